@@ -1,0 +1,3 @@
+#include "fs/job/job.h"
+
+struct job job;

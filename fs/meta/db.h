@@ -1,0 +1,73 @@
+/*
+ * The node's database: one LMDB file with the tables below. Only fibers use it.
+ *
+ * A change is db_begin(), puts and deletes, then db_commit(), with no wait between them. It is all or nothing, and
+ * survives the death of the daemon. A failed put or delete makes the commit fail, so callers check only that.
+ * What a read returns is borrowed until the next change or wait, and is not aligned: copy it out.
+ */
+#ifndef STAGEFS_META_DB_H
+#define STAGEFS_META_DB_H
+
+#include "fs/base/util.h"
+
+/* docs/store-format.md describes each. Numbers in keys are big-endian, so that they sort. */
+enum db_table {
+	DB_SETTINGS,
+	DB_INODES,
+	DB_ENTRIES,
+	DB_XATTRS,
+	DB_EXTENTS,
+	DB_OWNERS,
+	DB_ORPHANS,
+	DB_INTENTS,
+	DB_DECISIONS,
+	DB_PARTS,
+	DB_STAGING, /* keys (up to 511 bytes) and values are staging's own */
+	DB_NR_TABLES,
+};
+
+struct db_bytes {
+	const void *data;
+	size_t len;
+};
+
+/* A key of two numbers. */
+struct db_key {
+	uint64_t first_be, second_be;
+};
+
+struct db_key db_key(uint64_t first, uint64_t second);
+uint64_t db_key_first(struct db_bytes key);
+uint64_t db_key_second(struct db_bytes key);
+
+#define DB_BYTES(object) ((struct db_bytes){ &(object), sizeof(object) })
+
+int db_open(const char *path, struct reason *why);
+void db_close(void);
+/* Brings every committed change to the disk. Waits. */
+int db_sync(void);
+
+enum db_need {
+	DB_GROWS, /* refused with -ENOSPC when the disk is full */
+	DB_FREES, /* may use the reserve: for removals, and for finishing what was promised */
+};
+
+/* One change may add up to 256 KiB. */
+int db_begin(enum db_need need);
+void db_put(enum db_table table, struct db_bytes key, struct db_bytes value);
+/* A missing key is no error. */
+void db_delete(enum db_table table, struct db_bytes key);
+int db_commit(void);
+void db_abort(void);
+
+bool db_get(enum db_table table, struct db_bytes key, struct db_bytes *value);
+/* Copies a value of exactly `len` bytes. */
+bool db_read(enum db_table table, struct db_bytes key, void *value, size_t len);
+/* Finds the first record at or after `from`; db_next() finds the one after that, if nothing else was sought since. */
+bool db_seek(enum db_table table, struct db_bytes from, struct db_bytes *key, struct db_bytes *value);
+bool db_next(enum db_table table, struct db_bytes *key, struct db_bytes *value);
+/* Finds the last record at or before `from`. */
+bool db_seek_back(enum db_table table, struct db_bytes from, struct db_bytes *key, struct db_bytes *value);
+uint64_t db_count(enum db_table table);
+
+#endif

@@ -1,0 +1,1 @@
+meta_dep = net_dep

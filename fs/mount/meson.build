@@ -1,0 +1,1 @@
+mount_dep = data_dep

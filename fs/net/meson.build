@@ -1,0 +1,1 @@
+net_dep = job_dep

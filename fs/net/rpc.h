@@ -1,0 +1,48 @@
+/*
+ * Calls between nodes. A call to this node is a function call, and the same handler serves both kinds.
+ *
+ * Calls and handlers run in fibers and may wait. A call fails with -EIO once its node has been silent for the job's
+ * timeout, or its connection breaks; it may have taken effect all the same. Nothing is sent twice.
+ */
+#ifndef STAGEFS_NET_RPC_H
+#define STAGEFS_NET_RPC_H
+
+#include <sys/socket.h>
+
+#include "fs/base/util.h"
+#include "fs/net/protocol.h"
+
+/* The most that a request or a reply carries beyond its fixed part. */
+#define RPC_MAX_PAYLOAD (4 * MIB)
+
+/* One call, as both caller and handler see it. protocol.h gives the types of `req` and `rep`. */
+struct rpc {
+	uint32_t from; /* the calling node: set by rpc_call() */
+	const void *req;
+	void *rep; /* zeroed for the handler; reaches the caller only on success. NULL if the caller has no use for it */
+	const void *in; /* the request's payload */
+	size_t in_len;
+	void *out; /* room for the reply's payload, and how much of it the handler used */
+	size_t out_cap, out_len;
+};
+
+/* Returns 0, a positive result or -errno, which becomes the result of the call. */
+typedef int rpc_handler(struct rpc *call);
+
+void rpc_serve(enum op op, rpc_handler *handler);
+int rpc_call(uint32_t node, enum op op, struct rpc *call);
+/* A call without payloads. */
+int rpc_ask(uint32_t node, enum op op, const void *req, void *rep);
+
+/* Binds `address`, whose port is 0, and writes the chosen port back to it. Peers wait until rpc_start(). */
+int rpc_listen(struct sockaddr_storage *address, socklen_t address_len);
+/* Starts to accept peers. The job's table and secret are complete, and every handler is registered. */
+int rpc_start(void);
+
+struct rpc_counts {
+	uint64_t calls_sent, calls_served, connections;
+};
+
+struct rpc_counts rpc_counts(void);
+
+#endif
