@@ -32,6 +32,8 @@ struct job {
 	enum layout root_layout; /* of a new file system */
 	uint64_t capacity_bytes; /* the most that this node stores; 0 for what the disk allows */
 	bool no_passthrough;
+	char *mount_path; /* this node's, absolute and with links followed */
+	char *store_path; /* this node's private folder */
 };
 
 /* The job that this daemon serves. */

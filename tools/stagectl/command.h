@@ -1,0 +1,49 @@
+/* stagectl's commands, and what they share: reading options, and speaking to the user. */
+#ifndef STAGEFS_STAGECTL_COMMAND_H
+#define STAGEFS_STAGECTL_COMMAND_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum {
+	EXIT_DONE = 0,
+	EXIT_FAILED = 1, /* something was not done */
+	EXIT_USAGE = 2, /* the words alone are wrong */
+};
+
+/* A row of a command's options, which also prints its --help. The table ends with a zeroed row. */
+struct command_option {
+	const char *name; /* without the dashes */
+	const char *value; /* what --help calls its value; NULL if it takes none */
+	const char *help;
+};
+
+struct command {
+	const char *name;
+	const char *operands; /* "[OPTION]... SRC... DST" */
+	const char *summary; /* one line, for the list of commands */
+	const char *details; /* lines for --help, each with its line feed; may be NULL */
+	const char *examples; /* likewise, each indented by two spaces */
+	const struct command_option *options; /* may be NULL */
+	/*
+	 * Called for each option in order, with its index in `options`; `value` is NULL if it takes none. Returns 0, or
+	 * usage_error(). Options may come after operands, and "--" ends them.
+	 */
+	int (*take_option)(size_t index, const char *value);
+	/* Gets the operands alone, from argv[0]. Returns the exit status. Standard output is checked afterwards. */
+	int (*run)(int argc, char **argv);
+};
+
+/* main.c lists these. */
+extern const struct command up_command, down_command, status_command, where_command, layout_command;
+extern const struct command in_command, out_command, wait_command, cancel_command;
+
+/* Each prints one line to standard error, after "stagectl: ", with control characters made printable. */
+void notice(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void warning(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Returns EXIT_FAILED. */
+int failure(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Also points to the command's --help. Returns EXIT_USAGE. */
+int usage_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#endif
