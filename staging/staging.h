@@ -1,0 +1,33 @@
+/*
+ * Staging, as the daemon's main and its other commands see it. All but staging_worker_main() run in a fiber.
+ *
+ * Node 0 keeps the job's transfers, so on other nodes the lists below are empty and there is nothing to wait for.
+ */
+#ifndef STAGEFS_STAGING_STAGING_H
+#define STAGEFS_STAGING_STAGING_H
+
+#include "fs/control/json.h"
+
+/* After vfs_init(), before rpc_start(). Transfers that the store shows as running were killed, and count as failed. */
+void staging_init(void);
+
+/* Returns 0 once no transfer kept here is running or queued, or -ETIMEDOUT at the deadline (monotonic_ns). */
+int staging_wait_idle(int64_t deadline_ns);
+
+/* Cancels what runs, refuses new transfers, and ends the worker process, in bounded time. Other nodes still serve. */
+void staging_stop(void);
+
+/*
+ * A new array of the transfers that run, or that have ended and were not yet waited for. Each is an object with at
+ * least "id", "direction", "state", "files", "bytes", "total_files", "total_bytes", and "line": all that in words.
+ */
+json_t *staging_transfers(void);
+
+/* A new array of lines (json_bytes), one for each stage-out that has failed and was not made good since. */
+json_t *staging_failed_outs(void);
+
+/* The process that touches users' paths: the daemon starts its own program with this as the only argument. */
+#define STAGING_WORKER_FLAG "--worker"
+int staging_worker_main(void);
+
+#endif
