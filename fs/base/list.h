@@ -49,8 +49,8 @@ static inline void *list_item_after(const struct list *head, const struct list *
 #define list_next(head, item, type, member) ((type *)list_item_after(head, &(item)->member, offsetof(type, member)))
 
 /* Declares `item`. The body may remove it, but no other item. */
-#define list_for_each(item, head, type, member)                                                  \
-	for (type * item##_next, *(item) = list_first(head, type, member);                       \
+#define list_for_each(item, head, type, member)                            \
+	for (type * item##_next, *(item) = list_first(head, type, member); \
 	     (item) && (item##_next = list_next(head, item, type, member), true); (item) = item##_next)
 
 #endif

@@ -37,7 +37,7 @@ int fiber_wait_fd(int fd, short events, int64_t deadline_ns);
 
 enum leave {
 	LEAVE_BRIEF, /* microseconds as a rule: another thread takes over only if it lasts a millisecond or two */
-	LEAVE_LONG, /* another thread takes over at once */
+	LEAVE_LONG,  /* another thread takes over at once */
 };
 
 /* Gives up the node lock, but keeps the thread. No function of the daemon's may be called until loop_enter(). */
@@ -63,6 +63,16 @@ struct gate {
 
 void gate_lock(struct gate *gate);
 void gate_unlock(struct gate *gate);
+
+/* For work such as a flush, where one run serves all who asked before it began. Zeroed, it is ready for use. */
+struct rounds {
+	struct gate gate;
+	uint64_t begun;
+	int result;
+};
+
+/* Returns the result of a run of `fn` that began after this call: the caller's own, or another's. */
+int rounds_join(struct rounds *rounds, int (*fn)(void *arg), void *arg);
 
 /* Calls `fn`, which must not wait, once the deadline has passed. Zeroed, a timer is not set. */
 struct timer {
@@ -90,7 +100,9 @@ struct watch {
 
 int watch_add(struct watch *watch, int fd, uint32_t events, void (*fn)(struct watch *watch, uint32_t events));
 void watch_change(struct watch *watch, uint32_t events);
-/* Waits, in a fiber, if the watch is being called. Afterwards it may be freed. */
+/* No call of the watch begins after this. It never waits, so the watch itself may use it. */
+void watch_stop(struct watch *watch);
+/* As watch_stop(), but waits, in a fiber, if the watch is being called. Afterwards it may be freed. */
 void watch_remove(struct watch *watch);
 
 /* In a watch: drops the node lock around a non-blocking copy. */

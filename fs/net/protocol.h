@@ -36,9 +36,9 @@ struct attr {
 	/* Rises when the content may have changed. Two equal versions, both seen with no writers, are one content. */
 	uint64_t version;
 	uint64_t saved_version; /* see SET_SAVED */
-	uint32_t generation; /* of the chunk map: rises when a claim ends or moves */
+	uint32_t generation;	/* of the chunk map: rises when a claim ends or moves */
 	uint32_t mode, nlink, uid, gid;
-	uint32_t layout; /* enum layout */
+	uint32_t layout;  /* enum layout */
 	uint32_t writers; /* nodes that have written and not yet closed, or may write unseen */
 	uint32_t unused;
 };
@@ -52,8 +52,8 @@ enum {
 	SET_MTIME = 1 << 5,
 	SET_ATIME_NOW = 1 << 6,
 	SET_MTIME_NOW = 1 << 7,
-	SET_LAYOUT = 1 << 8, /* of a directory */
-	SET_SAVED = 1 << 9, /* records that `saved_version` has a copy outside the job; changes no time */
+	SET_LAYOUT = 1 << 8,	  /* of a directory */
+	SET_SAVED = 1 << 9,	  /* records that `saved_version` has a copy outside the job; changes no time */
 	SET_DROP_SETID = 1 << 10, /* clears set-user-ID, and set-group-ID of a group-executable file */
 };
 

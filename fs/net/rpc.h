@@ -19,7 +19,8 @@
 struct rpc {
 	uint32_t from; /* the calling node: set by rpc_call() */
 	const void *req;
-	void *rep; /* zeroed for the handler; reaches the caller only on success. NULL if the caller has no use for it */
+	void *rep; /* zeroed for the handler; reaches the caller only on success. NULL if the caller has no use for it
+		    */
 	const void *in; /* the request's payload */
 	size_t in_len;
 	void *out; /* room for the reply's payload, and how much of it the handler used */
