@@ -1,0 +1,90 @@
+# stagebench needs MPI and a parallel HDF5 that was built with that MPI. Nothing else in the tree does.
+
+# One row for each workload: its name, and its files in workloads/.
+bench_workloads = [
+  ['ior', ['ior.c', 'ior_api.c']],
+  ['athena', ['athena.c', 'athena_athdf.c', 'athena_rst.c']],
+]
+
+if get_option('bench').disabled()
+  subdir_done()
+endif
+
+# Debian has an HDF5 for each MPI, whose pkg-config file brings that MPI along; mpicc may belong to either.
+bench_deps = []
+foreach flavour : ['mpich', 'openmpi']
+  if bench_deps.length() == 0 and get_option('mpi') in ['auto', flavour]
+    bench_hdf5 = dependency('hdf5-' + flavour, method: 'pkg-config', required: false, include_type: 'system')
+    if bench_hdf5.found()
+      bench_deps = [bench_hdf5]
+    endif
+  endif
+endforeach
+
+# Elsewhere, take what the environment offers, and make sure that the two belong together.
+if bench_deps.length() == 0 and get_option('mpi') in ['auto', 'system']
+  bench_found = []
+  bench_offered = [
+    dependency('hdf5', language: 'c', required: false, include_type: 'system'),
+    dependency('mpi', language: 'c', required: false, include_type: 'system'),
+  ]
+  foreach offered : bench_offered
+    if offered.found() # a compiler wrapper may supply either unseen
+      bench_found += offered
+    endif
+  endforeach
+  bench_probe = '''
+    #define _GNU_SOURCE
+    #include <hdf5.h>
+    #include <link.h>
+    #include <string.h>
+    static int count(struct dl_phdr_info *library, size_t size, void *mpis)
+    {
+      *(int *)mpis += strstr(library->dlpi_name, "/libmpi.so") || strstr(library->dlpi_name, "/libmpich.so");
+      return 0;
+    }
+    int main(int argc, char **argv)
+    {
+      int mpis = 0;
+      if (argc > 1)
+        return MPI_Init(0, 0) + H5Pset_fapl_mpio(0, MPI_COMM_WORLD, MPI_INFO_NULL);
+      dl_iterate_phdr(count, &mpis);
+      return mpis > 1 ? 3 : 0;
+    }'''
+  if cc.links(bench_probe, dependencies: bench_found, name: 'MPI with parallel HDF5')
+    bench_deps = bench_found + [declare_dependency()]
+    if meson.can_run_host_binaries()
+      bench_result = cc.run(bench_probe, dependencies: bench_found, name: 'HDF5 uses the same MPI')
+      if bench_result.compiled() and bench_result.returncode() == 3
+        bench_deps = []
+      endif
+    endif
+  endif
+endif
+
+if bench_deps.length() == 0
+  bench_problem = ('stagebench needs MPI and a parallel HDF5 built with it: install libhdf5-mpich-dev, '
+    + 'or load matching modules and set MPICC')
+  if get_option('bench').enabled()
+    error(bench_problem)
+  endif
+  message(bench_problem + '; building without it')
+  subdir_done()
+endif
+
+bench_sources = files(
+  'main.c', 'core/app.c', 'core/files.c', 'core/h5.c', 'core/io.c', 'core/options.c', 'core/pattern.c',
+  'core/report.c', 'core/results.c', 'core/run.c')
+bench_rows = ''
+foreach row : bench_workloads
+  bench_rows += 'X(@0@)'.format(row[0])
+  foreach name : row[1]
+    bench_sources += files('workloads' / name)
+  endforeach
+endforeach
+
+stagebench = executable('stagebench', bench_sources,
+  c_args: '-DWORKLOADS=' + bench_rows,
+  include_directories: top_inc,
+  dependencies: bench_deps,
+  install: true)

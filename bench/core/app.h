@@ -1,0 +1,27 @@
+/* What the applications have in common: they compute, write an output, perhaps run a command, and start over. */
+#ifndef BENCH_APP_H
+#define BENCH_APP_H
+
+#include "bench/core/options.h"
+
+struct app {
+	int64_t outputs;
+	double compute_seconds;
+	bool spin;
+	const char *after, *finish;
+};
+
+extern struct app app;
+extern const struct setting app_settings[];
+
+/* Sleeps, or with --spin keeps a core busy, until run_now() reaches the deadline. */
+void app_compute_until(double deadline);
+/*
+ * Collective: runs all outputs, and reports the share of the time that went on them. `write_output` returns the time
+ * of its phases; making the data is no part of that, since the real program already holds it.
+ */
+void app_write_outputs(double (*write_output)(int64_t number));
+/* Collective: settles how `nr_ranks` make a grid. A grid of zeros is filled in, and a wrong one is refused. */
+void app_rank_grid(int64_t grid[3]);
+
+#endif
