@@ -1,0 +1,15 @@
+# Unit tests: one cmocka program a row. Everything else here is for pytest; see docs/testing.md.
+cmocka_dep = dependency('cmocka', required: get_option('tests'))
+
+if cmocka_dep.found()
+  # 'NAME': [DEPENDENCIES] builds and runs unit/test_NAME.c.
+  unit_tests = {
+  }
+
+  foreach name, dependencies : unit_tests
+    program = executable('test_' + name, 'unit/test_' + name + '.c',
+      include_directories: top_inc,
+      dependencies: [cmocka_dep] + dependencies)
+    test(name, program, timeout: 60)
+  endforeach
+endif

@@ -1,0 +1,197 @@
+"""The fixtures of all tests, and the rules that hold for each: a deadline, no sanitizer report, nothing left behind."""
+
+import os
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import leftovers  # noqa: E402
+from harness.host import BUILD, HERE, Host  # noqa: E402
+from harness.job import ClusterJob, Job  # noqa: E402
+from harness.namespaces import Cluster, PlainUser  # noqa: E402
+from harness.watchdog import Watchdog  # noqa: E402
+
+DATA_PATHS = {"passthrough": [], "daemon": ["--no-passthrough"]}
+JOB_KINDS = {f"{layout}-{path}": ["--layout", layout, *options]
+             for layout in ("auto", "local", "stripe") for path, options in DATA_PATHS.items()}
+# The kind "disk" is no job at all but one plain directory, which shows whether a test asks for the right thing.
+CHOSEN_KINDS = os.environ.get("STAGEFS_TEST_JOBS", ",".join(JOB_KINDS)).split(",")
+
+
+def pytest_configure(config):
+    unknown = set(CHOSEN_KINDS) - {"disk", *JOB_KINDS}
+    if unknown:
+        raise pytest.UsageError(f"STAGEFS_TEST_JOBS: no kind {unknown.pop()}; there are disk, {', '.join(JOB_KINDS)}")
+    os.umask(0o022)
+    root = config.run_root = Path(tempfile.mkdtemp(prefix="sfs-")).resolve()
+    root.chmod(0o755)
+    (root / "reports").mkdir()
+    (root / "reports").chmod(0o1777)
+    config.option.basetemp = root / "t"
+    config.watchdog = Watchdog(root)
+    os.environ.update({leftovers.MARK: str(root), "STAGEFS_BUILD": str(BUILD)})
+    for name in ("ASAN_OPTIONS", "UBSAN_OPTIONS", "TSAN_OPTIONS"):
+        os.environ[name] = f"{os.environ.get(name, '')}:log_path={root}/reports/report"
+
+
+def pytest_unconfigure(config):
+    if hasattr(config, "watchdog"):
+        config.watchdog.close()
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_protocol(item):
+    marker = item.get_closest_marker("timeout")
+    item.config.watchdog.set_deadline(float(marker.args[0] if marker else item.config.getini("timeout")))
+    yield
+    item.config.watchdog.set_deadline(0)
+
+
+def need_root(reason):
+    if os.geteuid() != 0:
+        pytest.skip(f"needs root {reason}")
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("root"):
+        need_root(" ".join([*marker.args, *marker.kwargs.values()]))
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    report = (yield).get_result()
+    directory = item.config.run_root / "reports"
+    faults = [item.config.watchdog.take_report(), *leftovers.sanitizer_reports(directory)]
+    for path in directory.iterdir():
+        path.unlink()
+    if report.skipped and os.environ.get("CI") == "true":
+        faults.append("in CI a skip is a failure")
+    if any(faults):
+        report.outcome = "failed"
+        report.longrepr = "\n".join(filter(None, [report.longreprtext, *faults]))
+    if report.failed:
+        jobs = [getattr(item, "funcargs", {}).get("job"), *getattr(item, "own_jobs", [])]
+        report.sections += [("daemons' logs", job.log_tails()) for job in jobs if isinstance(job, Job)]
+
+
+def fresh_directory(parent):
+    path = Path(tempfile.mkdtemp(prefix="", dir=parent))
+    path.chmod(0o755)
+    return path
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nothing_left_behind(pytestconfig):
+    yield
+    root = pytestconfig.run_root
+    deadline = time.monotonic() + 5
+    while (pids := leftovers.processes(root)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    left = [*map(leftovers.describe, pids), *leftovers.mounts(root)]
+    leftovers.destroy(pids, root)
+    assert not left, "this file's tests left processes or mounts behind"
+
+
+@pytest.fixture
+def scratch(pytestconfig):
+    """Like tmp_path, but with a short name, and open to other users and to a cluster's nodes."""
+    path = fresh_directory(pytestconfig.run_root)
+    yield path
+    if not os.environ.get("STAGEFS_TEST_KEEP") and not leftovers.mounts(path):
+        HERE.run("rm", "-rf", "--one-file-system", path, status=None)
+
+
+@pytest.fixture(params=DATA_PATHS)
+def data_path(request):
+    """Runs a test with and without passthrough; the value is the options for `up`."""
+    if request.param == "passthrough":
+        need_root("for FUSE passthrough")
+    return DATA_PATHS[request.param]
+
+
+@pytest.fixture
+def cleanup(scratch):
+    """An ExitStack that unwinds after the test."""
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start_job(request, scratch, cleanup):
+    """start_job(N, *options, host=HERE) or start_job(cluster, *options): a running job of the test's own."""
+    request.node.own_jobs = []
+
+    def start(nodes, *options, **place):
+        kind = ClusterJob if isinstance(nodes, Cluster) else Job
+        job = kind(scratch / f"job{len(request.node.own_jobs)}", nodes, options, **place)
+        request.node.own_jobs.append(job)
+        cleanup.callback(job.close)
+        return job.up()
+
+    return start
+
+
+@pytest.fixture
+def make_cluster(pytestconfig, scratch, cleanup):
+    """make_cluster(N): N hosts in network namespaces."""
+    need_root("to make network namespaces")
+
+    def make(count):
+        cluster = Cluster(fresh_directory(scratch), count, pytestconfig.run_root)
+        cleanup.callback(cluster.close)
+        return cluster
+
+    return make
+
+
+@pytest.fixture
+def plain_user(scratch, cleanup):
+    """A Host whose commands run without privileges. Its `home` is a directory that they may write to."""
+    if os.geteuid() == 0:
+        host = PlainUser(fresh_directory(scratch))
+        cleanup.callback(host.close)
+    else:
+        host = Host()
+        host.home = fresh_directory(scratch)
+    return host
+
+
+class PlainDirectory:
+    def __init__(self, directory):
+        self.mounts = [directory] * 3
+        self.kind = "disk"
+
+
+@pytest.fixture(scope="module", params=CHOSEN_KINDS)
+def job(request):
+    """A three-node job of each kind, shared by the tests of one file."""
+    directory = fresh_directory(request.config.run_root)
+    if request.param == "disk":
+        yield PlainDirectory(directory)
+        return
+    if request.param.endswith("passthrough"):
+        need_root("for FUSE passthrough")
+    job = Job(directory, 3, JOB_KINDS[request.param])
+    job.kind = request.param
+    try:
+        yield job.up()
+    finally:
+        job.close()
+
+
+@pytest.fixture
+def dirs(job):
+    """One new directory of the shared job, as each of its three nodes names it. Node 0 made it."""
+    if isinstance(job, Job) and not all(map(leftovers.alive, job.pids)):
+        # An earlier test broke the job, and has failed for it. This one gets a fair start.
+        job.destroy()
+        job.up()
+    name = fresh_directory(job.mounts[0]).name
+    yield [mount / name for mount in job.mounts]
+    if isinstance(job, Job):
+        assert all(map(leftovers.alive, job.pids)), "a daemon died"

@@ -1,0 +1,51 @@
+"""Builds and launches MPI programs with MPICH or Open MPI, under the names that Debian gives their commands."""
+
+import shutil
+
+import pytest
+
+from harness.host import HERE
+
+
+class Mpi:
+    def __init__(self, name, launch_options, environment):
+        self.name = name
+        self.launch_options = launch_options
+        self.environment = environment
+
+    def tool(self, name):
+        return shutil.which(f"{name}.{self.name}") or pytest.skip(f"{name}.{self.name} is not installed")
+
+    def run(self, directories, *words, host=HERE, env=None, options=(), **run_options):
+        """Runs rank i in directories[i]. Given relative names, a rank is then on the node whose mount that is."""
+        ranks = [word for directory in directories for word in (":", "-n", 1, "-wdir", directory, *words)]
+        return host.run(self.tool("mpiexec"), *self.launch_options, *options, *ranks[1:],
+                        env={**self.environment, **(env or {})}, **run_options)
+
+    def mpiexec_on(self, cluster):
+        """The words that start ranks on a Cluster's nodes in turn, from any of its hosts; `-n N PROGRAM` follows."""
+        hosts = ",".join(cluster.names)
+        if self.name == "mpich":
+            options = ["-launcher", "rsh", "-launcher-exec", cluster.rsh, "-hosts", hosts, "-genv", "UCX_TLS", "tcp"]
+        else:
+            options = ["--mca", "plm_rsh_agent", cluster.rsh, "--host", hosts, "--map-by", "node"]
+        settings = [f"{name}={value}" for name, value in self.environment.items()]
+        return ["env", *settings, self.tool("mpiexec"), *self.launch_options, *options]
+
+
+# Both keep to shared memory and loopback. MPI libraries do not free what they allocate.
+MPICH = Mpi("mpich", [], {"UCX_TLS": "self,sm", "UCX_LOG_LEVEL": "error", "LSAN_OPTIONS": "detect_leaks=0"})
+OPENMPI = Mpi("openmpi", ["--oversubscribe", "--bind-to", "none"], {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader,tcp",
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "LSAN_OPTIONS": "detect_leaks=0",
+})
+
+
+def for_program(path):
+    """The MPI that a program was linked with."""
+    return MPICH if "libmpich" in HERE.run("ldd", path).stdout else OPENMPI
