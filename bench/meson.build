@@ -3,7 +3,12 @@
 # One row for each workload: its name, and its files in workloads/.
 bench_workloads = [
   ['ior', ['ior.c', 'ior_api.c']],
+  ['mdtest', ['mdtest.c']],
   ['athena', ['athena.c', 'athena_athdf.c', 'athena_rst.c']],
+  ['nicam', ['nicam.c']],
+  ['r2d2', ['r2d2.c']],
+  ['argot', ['argot.c']],
+  ['dl', ['dl.c']],
 ]
 
 if get_option('bench').disabled()

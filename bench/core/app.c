@@ -15,6 +15,8 @@
 
 struct app app = { .outputs = 1 };
 
+static double computed; /* seconds, in this repeat */
+
 const struct setting app_settings[] = {
 	OPT_COUNT("outputs", 0, &app.outputs, 1, 99999, "outputs to write"),
 	OPT_SECONDS("compute", 0, &app.compute_seconds, "time spent computing before each output"),
@@ -31,6 +33,12 @@ void app_compute_until(double deadline)
 		run_sleep_until(deadline);
 	while (run_now() < deadline)
 		continue;
+}
+
+void app_compute(void)
+{
+	app_compute_until(run_now() + app.compute_seconds);
+	computed += app.compute_seconds;
 }
 
 /* Names reach the command in its environment, so that none is ever parsed by the shell. */
@@ -70,10 +78,11 @@ static double timed_command(const char *phase, const char *command, int64_t outp
 
 void app_write_outputs(double (*write_output)(int64_t number))
 {
-	double lost = 0, computed = app.compute_seconds * (double)app.outputs;
+	double lost = 0;
 
+	computed = 0;
 	for (int64_t number = 0; number < app.outputs; number++) {
-		app_compute_until(run_now() + app.compute_seconds);
+		app_compute();
 		lost += write_output(number);
 		lost += timed_command("after command", app.after, number);
 	}

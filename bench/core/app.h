@@ -16,6 +16,8 @@ extern const struct setting app_settings[];
 
 /* Sleeps, or with --spin keeps a core busy, until run_now() reaches the deadline. */
 void app_compute_until(double deadline);
+/* One stretch of --compute, which counts towards the run's time. app_write_outputs() has one before each output. */
+void app_compute(void);
 /*
  * Collective: runs all outputs, and reports the share of the time that went on them. `write_output` returns the time
  * of its phases; making the data is no part of that, since the real program already holds it.

@@ -119,13 +119,8 @@ void io_read_small(const struct file *file, int flags, int64_t bytes, int64_t ca
 
 void io_make_input(const struct file *file, int64_t bytes)
 {
-	int fd;
+	int fd = open(file->path, O_WRONLY | O_CREAT | O_EXCL, 0664);
 
-	if (run.read_only)
-		return;
-	file_claim(file);
-	run_agree();
-	fd = open(file->path, O_WRONLY | O_CREAT | O_EXCL, 0664);
 	if (fd >= 0)
 		write_pieces(file, fd, bytes, SMALL_BYTES);
 	else if (errno != EEXIST)

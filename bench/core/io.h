@@ -19,7 +19,7 @@ void io_close(const struct file *file, int fd, bool written);
 /* Writes, or reads and checks, a whole small file in calls of `call_bytes`, at most 64 KiB. */
 void io_write_small(const struct file *file, int flags, int64_t bytes, int64_t call_bytes);
 void io_read_small(const struct file *file, int flags, int64_t bytes, int64_t call_bytes);
-/* Collective: makes a small input that all ranks read, once in each directory if they have different ones. */
+/* Collective: makes a small input that all ranks have claimed, once in each directory if they have several. */
 void io_make_input(const struct file *file, int64_t bytes);
 
 FILE *stream_open(const struct file *file, const char *mode);

@@ -287,7 +287,9 @@ static void read_all(void)
 {
 	struct file file;
 
-	if (formats & (VTK | ATHDF))
+	if (formats & ATHDF) /* aggregators read it where they wrote it, whichever rank asks */
+		results_note_read(run.rank);
+	if (formats & VTK)
 		note_writers(&read_back);
 	if (formats & (RST | FINAL))
 		note_writers(&restarted);

@@ -320,8 +320,8 @@ static void read_pass(const char *phase, int64_t hops, const int64_t *written)
 
 	if (phase && opt.direct)
 		results_note_cache(CACHE_BYPASSED);
-	else if (phase)
-		results_note_read(owner);
+	else if (phase) /* interleaved collective calls go through aggregators, whichever rank asks */
+		results_note_read(opt.collective && opt.random && !opt.per_rank ? run.rank : owner);
 	run_pass(phase, false, owner, written[owner]);
 }
 
