@@ -93,3 +93,15 @@ stagebench = executable('stagebench', bench_sources,
   include_directories: top_inc,
   dependencies: bench_deps,
   install: true)
+
+# stagecompare is packed into one file, so that it works from any prefix with no module path.
+bench_python = find_program('python3', required: get_option('bench'))
+if bench_python.found()
+  custom_target('stagecompare',
+    input: files('compare/__init__.py', 'compare/chart.py', 'compare/cli.py', 'compare/runner.py', 'compare/table.py'),
+    output: 'stagecompare',
+    command: [bench_python, files('pack.py'), meson.project_version(), '@OUTPUT@', '@INPUT@'],
+    install: true,
+    install_dir: get_option('bindir'),
+    install_mode: 'rwxr-xr-x')
+endif

@@ -117,7 +117,7 @@ void io_read_small(const struct file *file, int flags, int64_t bytes, int64_t ca
 	io_close(file, fd, false);
 }
 
-void io_make_input(const struct file *file, int64_t bytes)
+static void make_if_missing(const struct file *file, int64_t bytes)
 {
 	int fd = open(file->path, O_WRONLY | O_CREAT | O_EXCL, 0664);
 
@@ -125,6 +125,16 @@ void io_make_input(const struct file *file, int64_t bytes)
 		write_pieces(file, fd, bytes, SMALL_BYTES);
 	else if (errno != EEXIST)
 		run_fail_errno("create", file->path);
+}
+
+/* Rank 0 goes first: a client that saw the file half made might cache its size, which no real run would meet. */
+void io_make_input(const struct file *file, int64_t bytes)
+{
+	if (run.rank == 0)
+		make_if_missing(file, bytes);
+	run_barrier();
+	if (run.rank != 0)
+		make_if_missing(file, bytes);
 	run_barrier();
 }
 

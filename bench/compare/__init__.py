@@ -1,0 +1,1 @@
+"""stagecompare: runs stagebench on several targets in turn, and compares them with the first."""
