@@ -20,7 +20,7 @@ DATA_PATHS = {"passthrough": [], "daemon": ["--no-passthrough"]}
 JOB_KINDS = {f"{layout}-{path}": ["--layout", layout, *options]
              for layout in ("auto", "local", "stripe") for path, options in DATA_PATHS.items()}
 # The kind "disk" is no job at all but one plain directory, which shows whether a test asks for the right thing.
-CHOSEN_KINDS = os.environ.get("STAGEFS_TEST_JOBS", ",".join(JOB_KINDS)).split(",")
+CHOSEN_KINDS = os.environ.get("STAGEFS_TEST_JOBS", "all").replace("all", ",".join(JOB_KINDS)).split(",")
 
 
 def pytest_configure(config):
@@ -42,6 +42,15 @@ def pytest_configure(config):
 def pytest_unconfigure(config):
     if hasattr(config, "watchdog"):
         config.watchdog.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps the tests that share a job, or else a file, on one pytest-xdist worker."""
+    for item in items:
+        kind = item.callspec.params.get("job", "") if hasattr(item, "callspec") else ""
+        if item.config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem + kind))
 
 
 @pytest.hookimpl(hookwrapper=True)
