@@ -16,8 +16,8 @@ struct known_job;
 /* Where a path leads. */
 struct place {
 	struct known_job *job; /* NULL if it is in no mount */
-	char *path; /* absolute, with links followed, the last too, and no "." or ".."; it need not exist */
-	char *inside; /* from the job's root: "/" or "/a/b"; NULL if it is in no mount */
+	char *path;	       /* absolute, with links followed, the last too, and no "." or ".."; it need not exist */
+	char *inside;	       /* from the job's root: "/" or "/a/b"; NULL if it is in no mount */
 };
 
 /* Fails only for a path that cannot be followed (empty, a loop of links), or that is in another user's mount. */
@@ -38,6 +38,6 @@ typedef void job_event_fn(void *arg, json_t *event);
 int job_request(struct known_job *known, const char *name, json_t *args, json_t **reply, struct reason *why);
 /* The same, and calls `on_event` for each control_event() of the handler's. */
 int job_stream(struct known_job *known, const char *name, json_t *args, job_event_fn *on_event, void *arg,
-	json_t **reply, struct reason *why);
+	       json_t **reply, struct reason *why);
 
 #endif

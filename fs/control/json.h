@@ -17,7 +17,7 @@ json_t *json_bytes(const char *bytes);
 char *json_bytes_dup(const json_t *value);
 
 /* Members of an object. A missing one, or one of another type, gives NULL, "", 0 or false. */
-char *json_get_bytes(const json_t *object, const char *key); /* the caller frees it */
+char *json_get_bytes(const json_t *object, const char *key);	  /* the caller frees it */
 const char *json_get_word(const json_t *object, const char *key); /* borrowed: for ASCII, not for names */
 int64_t json_get_int(const json_t *object, const char *key);
 bool json_get_bool(const json_t *object, const char *key);

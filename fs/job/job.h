@@ -24,11 +24,11 @@ struct job_node {
 };
 
 struct job {
-	uint8_t id[JOB_ID_BYTES]; /* names the file system: random at first, and the same after a resume */
+	uint8_t id[JOB_ID_BYTES];	  /* names the file system: random at first, and the same after a resume */
 	uint8_t secret[JOB_SECRET_BYTES]; /* new at every start */
 	uint32_t self, nr_nodes;
 	struct job_node *nodes;
-	int64_t timeout_ns; /* how long a silent node is waited for */
+	int64_t timeout_ns;	 /* how long a silent node is waited for */
 	enum layout root_layout; /* of a new file system */
 	uint64_t capacity_bytes; /* the most that this node stores; 0 for what the disk allows */
 	bool no_passthrough;

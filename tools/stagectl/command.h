@@ -8,22 +8,22 @@
 enum {
 	EXIT_DONE = 0,
 	EXIT_FAILED = 1, /* something was not done */
-	EXIT_USAGE = 2, /* the words alone are wrong */
+	EXIT_USAGE = 2,	 /* the words alone are wrong */
 };
 
 /* A row of a command's options, which also prints its --help. The table ends with a zeroed row. */
 struct command_option {
-	const char *name; /* without the dashes */
+	const char *name;  /* without the dashes */
 	const char *value; /* what --help calls its value; NULL if it takes none */
 	const char *help;
 };
 
 struct command {
 	const char *name;
-	const char *operands; /* "[OPTION]... SRC... DST" */
-	const char *summary; /* one line, for the list of commands */
-	const char *details; /* lines for --help, each with its line feed; may be NULL */
-	const char *examples; /* likewise, each indented by two spaces */
+	const char *operands;		      /* "[OPTION]... SRC... DST" */
+	const char *summary;		      /* one line, for the list of commands */
+	const char *details;		      /* lines for --help, each with its line feed; may be NULL */
+	const char *examples;		      /* likewise, each indented by two spaces */
 	const struct command_option *options; /* may be NULL */
 	/*
 	 * Called for each option in order, with its index in `options`; `value` is NULL if it takes none. Returns 0, or

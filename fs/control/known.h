@@ -1,0 +1,50 @@
+/* What this host knows of the user's jobs: find.c gathers it, client.c connects with it, and `up` and `down` read it.
+ */
+#ifndef STAGEFS_CONTROL_KNOWN_H
+#define STAGEFS_CONTROL_KNOWN_H
+
+#include "fs/control/client.h"
+#include "fs/control/lines.h"
+#include "fs/control/names.h"
+#include "fs/job/launcher.h"
+
+/* To one daemon: its socket, or the pipes of a launcher that runs a relay on its host. */
+struct connection {
+	bool open;
+	int read_fd, write_fd;
+	struct child relay; /* pid 0 if there is none */
+	struct lines lines;
+};
+
+struct known_job {
+	struct known_job *next;
+	struct tag tag;
+	json_t *record;	      /* from `up`, if that ran on this host; else NULL */
+	json_t *about;	      /* the reply to "hello", once connected */
+	uint32_t *nodes_here; /* those with a mount or a socket on this host */
+	size_t nr_nodes_here;
+	const char *mount_here; /* one that is in the mount table, or NULL */
+	char **mounts;		/* the paths that name it without being mounted here, once needed; ends with NULL */
+	bool node_named;	/* a path led to `first_node`, so that is the one to ask */
+	uint32_t first_node;
+	struct connection connection;
+	bool unreachable; /* tried in vain, for this reason: */
+	struct reason why;
+};
+
+/* All of them, alive or not, in a list. */
+struct known_job *known_jobs(void);
+/* A mount point to call the job by. */
+const char *job_label(struct known_job *known);
+/* Whether `path`, which has its links followed, is one of the job's mount points. */
+bool job_has_mount(struct known_job *known, const char *path);
+
+/* Whether it runs, as far as can be told without launching anything for a job whose launchers have all ended. */
+bool job_seems_alive(struct known_job *known);
+
+/* Returns 0 if a daemon has answered, now or before; else -EHOSTDOWN, with known->why. */
+int job_connect(struct known_job *known);
+/* Waits a little for the daemon to exit, which it does after `down`. */
+void job_await_exit(struct known_job *known);
+
+#endif

@@ -1,0 +1,181 @@
+#include "fs/control/mounts.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mount.h>
+#include <sys/vfs.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "fs/job/paths.h"
+
+/* The kernel writes blanks and backslashes as \ooo. */
+static char *unescape(const char *field)
+{
+	char *text = xmalloc(strlen(field) + 1), *end = text;
+
+	while (*field) {
+		if (*field == '\\' && strspn(field + 1, "01234567") >= 3) {
+			*end++ = (char)((field[1] - '0') << 6 | (field[2] - '0') << 3 | (field[3] - '0'));
+			field += 4;
+		} else {
+			*end++ = *field++;
+		}
+	}
+	*end = '\0';
+	return text;
+}
+
+/* "ID PARENT DEVICE ROOT PATH OPTIONS [TAG]... - TYPE SOURCE OPTIONS" */
+static bool parse_entry(char *line, struct mount_entry *entry)
+{
+	char *rest = strstr(line, " - "), *fields[5], *type, *source;
+
+	if (!rest)
+		return false;
+	*rest = '\0';
+	rest += 3;
+	for (size_t i = 0; i < ARRAY_SIZE(fields); i++)
+		fields[i] = strsep(&line, " ");
+	type = strsep(&rest, " ");
+	source = strsep(&rest, " ");
+	if (!fields[3] || !fields[4] || !source)
+		return false;
+	*entry = (struct mount_entry){ .root = unescape(fields[3]),
+				       .path = unescape(fields[4]),
+				       .type = unescape(type) };
+	entry->is_stagefs = strcmp(type, "fuse.stagefs") == 0 && daemon_name_parse(source, &entry->daemon);
+	/* Anyone can choose a source; the kernel vouches for user_id. */
+	if (entry->is_stagefs && rest && (rest = strstr(rest, ",user_id=")))
+		entry->daemon.uid = (uid_t)strtoul(rest + strlen(",user_id="), NULL, 10);
+	return true;
+}
+
+struct mount_table mounts_read(void)
+{
+	FILE *file = fopen("/proc/self/mountinfo", "re");
+	struct mount_table table = { 0 };
+	size_t line_room = 0, room = 0;
+	char *line = NULL;
+
+	if (!file)
+		return table;
+	while (getline(&line, &line_room, file) > 0) {
+		if (table.count == room) {
+			room = 2 * room + 64;
+			table.entries = xrealloc(table.entries, room * sizeof(*table.entries));
+		}
+		table.count += parse_entry(line, &table.entries[table.count]);
+	}
+	free(line);
+	fclose(file);
+	return table;
+}
+
+void mounts_free(struct mount_table *table)
+{
+	for (size_t i = 0; i < table->count; i++) {
+		free(table->entries[i].path);
+		free(table->entries[i].root);
+		free(table->entries[i].type);
+	}
+	free(table->entries);
+	*table = (struct mount_table){ 0 };
+}
+
+const struct mount_entry *mounts_find(const struct mount_table *table, const char *path)
+{
+	const struct mount_entry *best = NULL;
+
+	for (size_t i = 0; i < table->count; i++) {
+		const struct mount_entry *entry = &table->entries[i];
+
+		if (path_below(path, entry->path) && (!best || strlen(entry->path) >= strlen(best->path)))
+			best = entry;
+	}
+	return best;
+}
+
+bool mount_is_dead(const struct mount_entry *entry)
+{
+	struct statfs unused;
+
+	if (daemon_lives(daemon_name(&entry->daemon.tag, entry->daemon.node).text))
+		return false;
+	/* The daemon may be in another network namespace, so the kernel has the last word. It never caches statfs. */
+	return statfs(entry->path, &unused) != 0 && (errno == ENOTCONN || errno == ECONNABORTED);
+}
+
+/* Returns 0, or -errno with the program's own words in `said`. */
+static int run_fusermount(const char *path, char *said, size_t room)
+{
+	char *words[] = { "fusermount3", "-u", "-z", "--", (char *)path, NULL };
+	posix_spawn_file_actions_t actions;
+	int ends[2], status = 1, err;
+	ssize_t len;
+	pid_t pid;
+
+	if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0)
+		return -errno;
+	posix_spawn_file_actions_init(&actions);
+	posix_spawn_file_actions_adddup2(&actions, ends[1], STDERR_FILENO);
+	err = -posix_spawnp(&pid, words[0], &actions, NULL, words, environ);
+	posix_spawn_file_actions_destroy(&actions);
+	if (!err && (waitpid(pid, &status, 0) < 0 || status != 0))
+		err = -EPERM;
+	len = read(ends[0], said, room - 1);
+	said[MAX(len, 0)] = '\0';
+	said[strcspn(said, "\n")] = '\0';
+	close(ends[0]);
+	close(ends[1]);
+	return err;
+}
+
+int mount_detach(const char *path, struct reason *why)
+{
+	char said[256] = "";
+	int err;
+
+	if (umount2(path, MNT_DETACH | UMOUNT_NOFOLLOW) == 0)
+		return 0;
+	err = errno == EPERM ? run_fusermount(path, said, sizeof(said)) : -errno;
+	if (err)
+		reason_set(why, err, "cannot clear the dead mount at %s: %s; try fusermount3 -u -z on it", path,
+			   *said ? said : strerror(-err));
+	return err;
+}
+
+static bool is_listed(const struct mount_entry *entry)
+{
+	struct mount_table table = mounts_read();
+	const struct mount_entry *now = mounts_find(&table, entry->path);
+	bool listed = now && now->is_stagefs && strcmp(now->path, entry->path) == 0;
+
+	mounts_free(&table);
+	return listed;
+}
+
+int mounts_clear_dead(const struct tag *tag, struct reason *why)
+{
+	struct mount_table table = mounts_read();
+	int cleared = 0, err = 0;
+
+	for (size_t i = table.count; i-- > 0;) {
+		const struct mount_entry *entry = &table.entries[i];
+		int result;
+
+		if (!entry->is_stagefs || entry->daemon.uid != geteuid() || !tag_equal(&entry->daemon.tag, tag) ||
+		    mounts_find(&table, entry->path) != entry || !mount_is_dead(entry))
+			continue;
+		result = mount_detach(entry->path, why);
+		/* Another node on this host may have been quicker. */
+		if (result && is_listed(entry))
+			err = result;
+		cleared += !result;
+	}
+	mounts_free(&table);
+	return err ? err : cleared;
+}

@@ -1,0 +1,33 @@
+/* The mount table. It is the only safe way to learn of a FUSE mount: stat(2) fails on a dead one, or hangs. */
+#ifndef STAGEFS_CONTROL_MOUNTS_H
+#define STAGEFS_CONTROL_MOUNTS_H
+
+#include "fs/control/names.h"
+
+struct mount_entry {
+	char *path;
+	char *root; /* the directory of its file system that it shows: "/", unless it is a bind mount */
+	char *type;
+	bool is_stagefs;
+	struct daemon_id daemon; /* if it is */
+};
+
+struct mount_table {
+	struct mount_entry *entries; /* a mount comes after those that it covers */
+	size_t count;
+};
+
+/* Empty if /proc is missing. */
+struct mount_table mounts_read(void);
+void mounts_free(struct mount_table *table);
+/* The mount that `path`, which has its links followed, lies in; or NULL. */
+const struct mount_entry *mounts_find(const struct mount_table *table, const char *path);
+
+/* Whether this StageFS mount of the user's has lost its daemon. Blocks. */
+bool mount_is_dead(const struct mount_entry *entry);
+/* Detaches the user's mount at `path`, busy or not. Blocks. */
+int mount_detach(const char *path, struct reason *why);
+/* Detaches every dead mount of a job that is in sight. Returns how many, or -errno. */
+int mounts_clear_dead(const struct tag *tag, struct reason *why);
+
+#endif

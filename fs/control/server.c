@@ -1,0 +1,324 @@
+/*
+ * Serves commands, from the control socket and from other nodes. Only fibers enter.
+ *
+ * A client has one fiber that reads, and so sees it leave, and while a request runs a second for the handler. Requests
+ * on one connection run one after another. While one runs, an empty line each second tells the client that we live.
+ */
+#include "fs/control/server.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "fs/control/lines.h"
+#include "fs/control/names.h"
+#include "fs/job/job.h"
+#include "fs/net/rpc.h"
+
+#define HEARTBEAT_NS NS_PER_S
+
+struct client {
+	int fd;
+	int write_fd; /* a duplicate, so that a reader and a writer can wait at once */
+	struct gate writing;
+	struct timer heartbeat;
+	bool gone;
+	json_t *request; /* the one that runs */
+	struct waitq finished;
+	struct list sleepers;
+};
+
+/* A fiber in control_wait(). */
+struct sleeper {
+	struct list link;
+	struct waitq *queue;
+};
+
+struct control_call {
+	struct client *client; /* NULL in a call from a node */
+	struct reason why;
+	void (*after_reply)(void);
+};
+
+static struct command_row {
+	const char *name;
+	control_handler *handler;
+} * commands;
+static size_t nr_commands;
+static int listen_fd = -1;
+
+void control_serve(const char *name, control_handler *handler)
+{
+	commands = xrealloc(commands, (nr_commands + 1) * sizeof(*commands));
+	commands[nr_commands++] = (struct command_row){ name, handler };
+}
+
+int control_fail(struct control_call *call, int err, const char *format, ...)
+{
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(call->why.text, sizeof(call->why.text), format, args);
+	va_end(args);
+	return err;
+}
+
+void control_after_reply(struct control_call *call, void (*fn)(void))
+{
+	call->after_reply = fn;
+}
+
+static json_t *error_answer(int err, const char *message)
+{
+	return json_pack("{s:i, s:o}", "errno", -err, "message", json_bytes(*message ? message : strerror(-err)));
+}
+
+static int dispatch(struct control_call *call, const json_t *request, json_t *reply)
+{
+	const char *name = json_get_word(request, "command");
+	json_t *args = json_object_get(request, "args");
+
+	if (json_get_int(request, "version") != CONTROL_VERSION || !json_is_object(args))
+		return control_fail(call, -EPROTO, "the job runs StageFS %s; use the stagectl that started it",
+				    STAGEFS_VERSION);
+	for (size_t i = 0; i < nr_commands; i++)
+		if (strcmp(commands[i].name, name) == 0)
+			return commands[i].handler(call, args, reply);
+	return control_fail(call, -ENOSYS, "the job runs StageFS %s, which has no request '%.64s'", STAGEFS_VERSION,
+			    name);
+}
+
+static json_t *answer_request(struct control_call *call, const json_t *request)
+{
+	json_t *reply = json_object();
+	int err = dispatch(call, request, reply);
+
+	if (err >= 0)
+		return json_pack("{s:o}", "reply", reply);
+	json_decref(reply);
+	return error_answer(err, call->why.text);
+}
+
+/* Clients */
+
+static void mark_gone(struct client *client)
+{
+	client->gone = true;
+	list_for_each(sleeper, &client->sleepers, struct sleeper, link)
+		waitq_wake_all(sleeper->queue);
+}
+
+/* Takes over the reference. A client that is stopped holds up its own handler, and nothing else. */
+static int send_message(struct client *client, json_t *message)
+{
+	char *line = line_encode("", message);
+	size_t len = strlen(line), done = 0;
+
+	json_decref(message);
+	gate_lock(&client->writing);
+	while (done < len && !client->gone) {
+		ssize_t sent = send(client->write_fd, line + done, len - done, MSG_NOSIGNAL);
+
+		if (sent >= 0)
+			done += (size_t)sent;
+		else if (errno != EAGAIN || fiber_wait_fd(client->write_fd, POLLOUT, NO_DEADLINE) != 0)
+			mark_gone(client);
+	}
+	gate_unlock(&client->writing);
+	free(line);
+	return client->gone ? -EPIPE : 0;
+}
+
+int control_event(struct control_call *call, json_t *event)
+{
+	if (call->client)
+		return send_message(call->client, json_pack("{s:o}", "event", event));
+	json_decref(event);
+	return 0;
+}
+
+bool control_client_gone(const struct control_call *call)
+{
+	return call->client && call->client->gone;
+}
+
+int control_wait(struct control_call *call, struct waitq *queue, int64_t deadline_ns)
+{
+	struct sleeper sleeper = { .queue = queue };
+	int err;
+
+	if (control_client_gone(call))
+		return -EPIPE;
+	if (call->client)
+		list_append(&call->client->sleepers, &sleeper.link);
+	err = waitq_wait(queue, deadline_ns);
+	list_remove(&sleeper.link);
+	return control_client_gone(call) ? -EPIPE : err;
+}
+
+static void beat(struct timer *timer)
+{
+	struct client *client = container_of(timer, struct client, heartbeat);
+
+	if (!client->writing.held)
+		send(client->write_fd, "\n", 1, MSG_NOSIGNAL);
+	timer_set(timer, monotonic_ns() + HEARTBEAT_NS, beat);
+}
+
+static void run_request(void *arg)
+{
+	struct client *client = arg;
+	struct control_call call = { .client = client };
+	json_t *answer;
+
+	timer_set(&client->heartbeat, monotonic_ns() + HEARTBEAT_NS, beat);
+	answer = answer_request(&call, client->request);
+	timer_cancel(&client->heartbeat);
+	send_message(client, answer);
+	if (call.after_reply)
+		call.after_reply();
+	json_decref(client->request);
+	client->request = NULL;
+	waitq_wake_all(&client->finished);
+}
+
+static void await_request(struct client *client)
+{
+	while (client->request)
+		waitq_wait(&client->finished, NO_DEADLINE);
+}
+
+/* NULL once the client has left, or has sent what is no request. */
+static json_t *read_request(struct client *client, struct lines *lines)
+{
+	const char *line;
+
+	while (!(line = lines_take(lines))) {
+		int err = lines_fill(lines, client->fd);
+
+		if (err == -EAGAIN)
+			err = fiber_wait_fd(client->fd, POLLIN, NO_DEADLINE);
+		if (err == -EMSGSIZE)
+			send_message(client, error_answer(err, "the request is larger than the limit of 64 MiB"));
+		if (err)
+			return NULL;
+	}
+	return line_decode("", line);
+}
+
+static void serve_client(void *arg)
+{
+	struct client *client = arg;
+	struct lines lines = { 0 };
+	json_t *request;
+
+	while ((request = read_request(client, &lines))) {
+		await_request(client);
+		client->request = request;
+		fiber_spawn(run_request, client);
+	}
+	lines_free(&lines);
+	shutdown(client->fd, SHUT_RDWR);
+	mark_gone(client);
+	await_request(client);
+	close(client->write_fd);
+	close(client->fd);
+	free(client);
+}
+
+static void admit(int fd)
+{
+	int write_fd = socket_peer(fd) < 0 ? -1 : fcntl(fd, F_DUPFD_CLOEXEC, 0);
+	struct client *client;
+
+	if (write_fd < 0) {
+		close(fd);
+		return;
+	}
+	client = xcalloc(1, sizeof(*client));
+	client->fd = fd;
+	client->write_fd = write_fd;
+	fiber_spawn(serve_client, client);
+}
+
+static void accept_clients(void *arg)
+{
+	(void)arg;
+	for (;;) {
+		int fd = accept4(listen_fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+
+		if (fd >= 0) {
+			admit(fd);
+			fiber_yield();
+		} else if (errno != EAGAIN || fiber_wait_fd(listen_fd, POLLIN, NO_DEADLINE) != 0) {
+			/* Out of descriptors: the socket stays ready, so waiting on it would spin. */
+			fiber_sleep(100 * NS_PER_MS);
+		}
+	}
+}
+
+/* Nodes */
+
+static int serve_node(struct rpc *rpc)
+{
+	json_t *request = json_loadb(rpc->in, rpc->in_len, 0, NULL), *answer;
+	struct control_call call = { 0 };
+
+	answer = answer_request(&call, request);
+	rpc->out_len = json_dumpb(answer, rpc->out, rpc->out_cap, JSON_COMPACT);
+	json_decref(answer);
+	json_decref(request);
+	if (rpc->out_len > 0 && rpc->out_len <= rpc->out_cap)
+		return 0;
+	rpc->out_len = 0;
+	return -EMSGSIZE;
+}
+
+static int call_node(uint32_t node, const json_t *request, json_t **answer)
+{
+	char *text = line_encode("", request);
+	const struct nothing nothing = { 0 };
+	struct rpc rpc = { .req = &nothing, .in = text, .in_len = strlen(text), .out_cap = RPC_MAX_PAYLOAD };
+	int err = -EMSGSIZE;
+
+	/* Only the pages that the reply fills take memory. */
+	rpc.out = xmalloc(rpc.out_cap);
+	if (rpc.in_len <= RPC_MAX_PAYLOAD)
+		err = rpc_call(node, OP_CONTROL, &rpc);
+	*answer = err < 0 ? NULL : json_loadb(rpc.out, rpc.out_len, 0, NULL);
+	free(rpc.out);
+	free(text);
+	if (*answer)
+		return 0;
+	return err == -EMSGSIZE ? err : -EHOSTDOWN;
+}
+
+int control_ask(uint32_t node, const char *name, json_t *args, json_t **reply, struct reason *why)
+{
+	json_t *answer = NULL, *request = json_pack("{s:i, s:s, s:o}", "version", CONTROL_VERSION, "command", name,
+						    "args", args ? json_incref(args) : json_object());
+	int err = node < job.nr_nodes ? call_node(node, request, &answer) : -EINVAL;
+
+	json_decref(request);
+	if (err == -EHOSTDOWN && why)
+		return reason_set(why, err, "node %u (%s) does not answer", node, job.nodes[node].host);
+	if (err)
+		return why ? reason_set(why, err, "cannot ask node %u: %s", node, strerror(-err)) : err;
+	err = answer_unpack(answer, reply, why);
+	json_decref(answer);
+	return err;
+}
+
+int control_start(const char *name, struct reason *why)
+{
+	listen_fd = socket_listen(name);
+	if (listen_fd < 0)
+		return reason_set(why, listen_fd, "cannot open the control socket: %s", strerror(-listen_fd));
+	rpc_serve(OP_CONTROL, serve_node);
+	fiber_spawn(accept_clients, NULL);
+	return 0;
+}

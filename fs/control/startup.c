@@ -1,0 +1,52 @@
+#include "fs/control/startup.h"
+
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+
+json_t *options_to_json(const struct job_options *options)
+{
+	json_t *value = json_object();
+
+	for (enum job_option option = 0; option < NR_JOB_OPTIONS; option++)
+		if (options->text[option])
+			json_object_set_new(value, option_name(option), json_bytes(options->text[option]));
+	return value;
+}
+
+int options_from_json(const json_t *value, struct job_options *options, struct reason *why)
+{
+	int err = 0;
+
+	for (enum job_option option = 0; !err && option < NR_JOB_OPTIONS; option++) {
+		char *text = json_get_bytes(value, option_name(option));
+
+		if (text)
+			err = option_set(options, option, text, why);
+		free(text);
+	}
+	return err ? err : options_check(options, why);
+}
+
+json_t *down_node_row(uint32_t node, const char *host, int64_t pid)
+{
+	return json_pack("{s:i, s:s, s:I, s:s, s:i, s:i, s:i, s:n, s:n, s:n, s:n}", "node", (int)node, "host", host,
+			 "pid", (json_int_t)pid, "state", "down", "used_bytes", 0, "free_bytes", 0, "inodes", 0,
+			 "mount", "store", "data_path", "data_path_reason");
+}
+
+json_t *json_hex(const uint8_t *bytes, size_t len)
+{
+	char *hex = xmalloc(2 * len + 1);
+	json_t *value = json_string(sodium_bin2hex(hex, 2 * len + 1, bytes, len));
+
+	free(hex);
+	return value;
+}
+
+bool json_get_hex(const json_t *object, const char *key, uint8_t *bytes, size_t len)
+{
+	const char *hex = json_get_word(object, key);
+
+	return strlen(hex) == 2 * len && sodium_hex2bin(bytes, len, hex, 2 * len, NULL, NULL, NULL) == 0;
+}

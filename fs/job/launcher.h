@@ -1,0 +1,38 @@
+/* Starting stagefsd on a host, through the site's own command. */
+#ifndef STAGEFS_JOB_LAUNCHER_H
+#define STAGEFS_JOB_LAUNCHER_H
+
+#include <sys/types.h>
+
+#include "fs/base/util.h"
+
+/* ssh has no terminal here to ask for a password on; without BatchMode it would try empty ones. */
+#define DEFAULT_LAUNCHER "ssh -o BatchMode=yes {host}"
+
+/* Splits at blanks, with a shell's quotes and backslashes but none of its expansions. NULL if a quote is left open. */
+char **words_split(const char *text);
+void words_free(char **words);
+
+struct launch {
+	const char *launcher; /* as typed; NULL starts the program on this host */
+	const char *host;
+	const char *program;   /* an absolute path */
+	const char *argument;  /* nothing secret, and nothing that a shell would act on */
+	const char *directory; /* where the launcher starts, if that still exists; may be NULL */
+};
+
+/* A launcher, which leads a session of its own. The descriptors are our ends of its standard three, and never block. */
+struct child {
+	pid_t pid;
+	int input_fd, output_fd, error_fd;
+};
+
+/* A launcher that cannot be run says so on its standard error, and exits 127. It inherits no other descriptor. */
+int launcher_start(const struct launch *launch, struct child *child);
+
+/* Closes *fd unless it is -1, and sets it to -1. */
+void close_once(int *fd);
+/* Closes every descriptor above standard error. */
+void close_inherited(void);
+
+#endif

@@ -1,0 +1,167 @@
+#include "fs/job/options.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/job/address.h"
+#include "fs/job/launcher.h"
+#include "fs/job/text.h"
+
+#define OPTION_ROW(id, name, value, again, help) { name, again },
+static const struct {
+	const char *name;
+	bool needed_again;
+} rows[] = { JOB_OPTIONS(OPTION_ROW) };
+
+const char *option_name(enum job_option option)
+{
+	return rows[option].name;
+}
+
+/* These return NULL, or what would have been right. */
+
+static const char *read_nodes(struct job_options *options, const char *value)
+{
+	uint64_t count;
+
+	_Static_assert(JOB_MAX_LOCAL_NODES == 1000, "the message names this limit");
+	if (parse_count(value, JOB_MAX_LOCAL_NODES, &count) != 0 || count == 0)
+		return "give a number from 1 to 1000";
+	options->nr_local_nodes = (uint32_t)count;
+	return NULL;
+}
+
+static const char *read_capacity(struct job_options *options, const char *value)
+{
+	options->capacity_bytes = 0;
+	options->capacity_share = 0;
+	if (parse_share(value, &options->capacity_share) == 0 ||
+	    (parse_size(value, &options->capacity_bytes) == 0 && options->capacity_bytes > 0))
+		return NULL;
+	return "give a size above 0 and below 8E, such as 64M or 1.5T, or a share of the disk up to 100%";
+}
+
+static const char *read_launcher(const char *value)
+{
+	char **words = words_split(value);
+	bool closed = words != NULL;
+
+	words_free(words);
+	if (!closed)
+		return "close its quote";
+	return strstr(value, "{host}") ? NULL : "put {host} where the host's name goes, as in 'ssh {host}'";
+}
+
+static const char *read_value(struct job_options *options, enum job_option option, const char *value)
+{
+	switch (option) {
+	case OPTION_MOUNT:
+	case OPTION_STORE:
+	case OPTION_LOG:
+		return *value ? NULL : "give a directory";
+	case OPTION_NODES:
+		return read_nodes(options, value);
+	case OPTION_HOSTS:
+		return *value && strcmp(value, "@") != 0 ? NULL : "give a list of hosts, or @FILE";
+	case OPTION_LAUNCHER:
+		return read_launcher(value);
+	case OPTION_NETWORK:
+		return network_is_valid(value) ? NULL
+					       : "give an interface such as ib0, or a subnet such as 10.1.0.0/16";
+	case OPTION_LAYOUT:
+		return parse_layout(value, &options->layout) == 0 ? NULL : "give auto, local or stripe";
+	case OPTION_CAPACITY:
+		return read_capacity(options, value);
+	case OPTION_START_TIMEOUT:
+		if (parse_time(value, &options->start_timeout_ns) != 0 || options->start_timeout_ns == 0)
+			return "give a time such as 30s or 2m";
+		return NULL;
+	default:
+		return NULL;
+	}
+}
+
+int option_set(struct job_options *options, enum job_option option, const char *value, struct reason *why)
+{
+	const char *text = value ? value : "", *advice = read_value(options, option, text);
+
+	if (advice)
+		return reason_set(why, -EINVAL, "bad --%s '%.200s': %s", rows[option].name, text, advice);
+	/* Taking the last would leave a disk unused without a word. */
+	if (option == OPTION_STORE && options->text[option])
+		return reason_set(why, -EINVAL, "--store is given twice: a node has one store");
+	free(options->text[option]);
+	options->text[option] = xstrdup(text);
+	return 0;
+}
+
+int options_check(const struct job_options *options, struct reason *why)
+{
+	char *const *text = options->text;
+
+	if (!text[OPTION_MOUNT])
+		return reason_set(why, -EINVAL, "--mount is missing: name the directory to mount on");
+	if (text[OPTION_NODES] && text[OPTION_HOSTS])
+		return reason_set(why, -EINVAL, "give --nodes or --hosts, not both");
+	if (options->nr_local_nodes > 1 && !text[OPTION_LAUNCHER] && !strstr(text[OPTION_MOUNT], "{node}"))
+		return reason_set(
+			why, -EINVAL,
+			"%u nodes on one host need a mount point each: put {node} in --mount, as in '%.200s{node}'",
+			options->nr_local_nodes, text[OPTION_MOUNT]);
+	return 0;
+}
+
+int64_t options_start_timeout_ns(const struct job_options *options)
+{
+	return options->start_timeout_ns ? options->start_timeout_ns : 20 * NS_PER_S;
+}
+
+static char *with_batch_id(const char *pattern, const char *batch_id)
+{
+	return replace_all(pattern, "{job}", batch_id ? batch_id : "{job}");
+}
+
+char *options_resume_command(const struct job_options *options, const char *batch_id)
+{
+	char *command = xstrdup("stagectl up --resume");
+
+	for (size_t i = 0; i < NR_JOB_OPTIONS; i++) {
+		char *shorter = command, *value, *quoted;
+
+		if (!options->text[i] || !rows[i].needed_again)
+			continue;
+		/* The command may well be run in another batch job. */
+		value = with_batch_id(options->text[i], batch_id);
+		quoted = shell_quote(value);
+		command = xasprintf("%s --%s%s%s", shorter, rows[i].name, *value ? " " : "", *value ? quoted : "");
+		free(quoted);
+		free(value);
+		free(shorter);
+	}
+	return command;
+}
+
+const char *batch_job_id(void)
+{
+	static const char *const variables[] = { "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PJM_JOBID" };
+
+	for (size_t i = 0; i < ARRAY_SIZE(variables); i++) {
+		const char *id = getenv(variables[i]);
+
+		if (id && *id)
+			return id;
+	}
+	return NULL;
+}
+
+char *pattern_expand(const char *pattern, uint32_t node, const char *batch_id)
+{
+	char number[16], *with_node, *result;
+
+	snprintf(number, sizeof(number), "%u", node);
+	with_node = replace_all(pattern, "{node}", number);
+	result = with_batch_id(with_node, batch_id);
+	free(with_node);
+	return result;
+}

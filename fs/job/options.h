@@ -1,0 +1,62 @@
+/*
+ * The options of `up`. One table gives their names and help; one function reads them, in stagectl to refuse what is
+ * wrong and again in each daemon, which gets them as they were typed.
+ */
+#ifndef STAGEFS_JOB_OPTIONS_H
+#define STAGEFS_JOB_OPTIONS_H
+
+#include "fs/base/util.h"
+#include "fs/job/job.h"
+
+#define JOB_MAX_LOCAL_NODES 1000 /* fusermount3's own limit on mounts */
+#define JOB_TIMEOUT_NS (10 * NS_PER_S)
+
+/* Identifier, name, what its value is called (NULL for none), whether `up --resume` needs it again, and help. */
+#define JOB_OPTIONS(X)                                                                                               \
+	X(MOUNT, "mount", "DIR", true, "the mount point on every node; made if missing, refused if not empty")       \
+	X(STORE, "store", "DIR", true,                                                                               \
+	  "where each node keeps its data, in a private folder\n(default: $SLURM_TMPDIR, $PJM_LOCALTMP, $TMPDIR or " \
+	  "/tmp)")                                                                                                   \
+	X(NODES, "nodes", "N", true, "start N nodes on this host; --mount then needs {node}")                        \
+	X(HOSTS, "hosts", "LIST", true, "start a node on each host: a,b or n[01-16,20] or @FILE")                    \
+	X(LAUNCHER, "launcher", "WORDS", true, "the command that starts a program on {host} (default: ssh)")         \
+	X(NETWORK, "network", "IFACE|CIDR", true,                                                                    \
+	  "which of a node's addresses to use (default: the fastest\nnetwork that all hosts share)")                 \
+	X(LAYOUT, "layout", "NAME", false, "where new data goes: auto (default), local or stripe")                   \
+	X(CAPACITY, "capacity", "SIZE", true, "the most that one node stores: 64M, 1.5T, or 80% of its disk")        \
+	X(NO_PASSTHROUGH, "no-passthrough", NULL, true, "move all data through the daemon")                          \
+	X(LOG, "log", "DIR", true, "keep the daemons' logs there")                                                   \
+	X(RESUME, "resume", NULL, false, "open the stores that a job with this --mount and --store kept")            \
+	X(START_TIMEOUT, "start-timeout", "TIME", true, "give up when no node has answered for so long (default: 20s)")
+
+#define OPTION_ID(id, name, value, again, help) OPTION_##id,
+enum job_option {
+	JOB_OPTIONS(OPTION_ID) NR_JOB_OPTIONS
+};
+#undef OPTION_ID
+
+/* Zeroed, it holds the defaults. */
+struct job_options {
+	char *text[NR_JOB_OPTIONS]; /* as typed: NULL if not given, "" for one that takes no value */
+	uint32_t nr_local_nodes;
+	enum layout layout;
+	uint64_t capacity_bytes;
+	double capacity_share;
+	int64_t start_timeout_ns;
+};
+
+const char *option_name(enum job_option option);
+/* Checks the words alone: it looks at no file, host or network. The last value given counts. */
+int option_set(struct job_options *options, enum job_option option, const char *value, struct reason *why);
+/* Checks that the options fit together. */
+int options_check(const struct job_options *options, struct reason *why);
+int64_t options_start_timeout_ns(const struct job_options *options);
+/* The shell command that opens this job's stores again. The caller frees it. */
+char *options_resume_command(const struct job_options *options, const char *batch_id);
+
+/* The ID of the batch job that this process is in, or NULL. */
+const char *batch_job_id(void);
+/* `pattern` with {node} and, unless `batch_id` is NULL, {job} filled in. The caller frees it. */
+char *pattern_expand(const char *pattern, uint32_t node, const char *batch_id);
+
+#endif

@@ -1,0 +1,107 @@
+#include "fs/job/paths.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define MAX_LINKS 40 /* as the kernel */
+
+/* Moves `at` past the next name that is not ".", and returns that name's length; 0 at the end. */
+static size_t next_name(const char **at, const char **name)
+{
+	size_t len;
+
+	do {
+		*name = *at + strspn(*at, "/");
+		len = strcspn(*name, "/");
+		*at = *name + len;
+	} while (len == 1 && **name == '.');
+	return len;
+}
+
+static int append_name(char *path, const char *name, size_t len)
+{
+	size_t end = strlen(path);
+
+	if (end + 1 + len >= PATH_MAX)
+		return -ENAMETOOLONG;
+	path[end] = '/';
+	memcpy(path + end + 1, name, len);
+	path[end + 1 + len] = '\0';
+	return 0;
+}
+
+static void drop_name(char *path)
+{
+	char *slash = strrchr(path, '/');
+
+	if (slash)
+		*slash = '\0';
+}
+
+int path_absolute(const char *typed, char **path)
+{
+	char result[PATH_MAX] = "";
+	const char *name;
+	size_t len;
+
+	if (!*typed)
+		return -ENOENT;
+	if (*typed != '/' && !getcwd(result, sizeof(result)))
+		return -errno;
+	if (strcmp(result, "/") == 0)
+		*result = '\0';
+	while ((len = next_name(&typed, &name)))
+		if (append_name(result, name, len) != 0)
+			return -ENAMETOOLONG;
+	*path = xstrdup(*result ? result : "/");
+	return 0;
+}
+
+static ssize_t read_link_here(const char *path, char *target)
+{
+	return readlink(path, target, PATH_MAX);
+}
+
+int path_follow(const char *typed, link_reader *read_link, char **path)
+{
+	char done[PATH_MAX] = "", target[PATH_MAX], *todo = NULL, *longer;
+	int links = 0, err = path_absolute(typed, &todo);
+	const char *at = todo, *name;
+	size_t len;
+
+	while (!err && (len = next_name(&at, &name))) {
+		ssize_t target_len;
+
+		if (len == 2 && strncmp(name, "..", 2) == 0) {
+			drop_name(done);
+			continue;
+		}
+		err = append_name(done, name, len);
+		target_len = err ? 0 : (read_link ? read_link : read_link_here)(done, target);
+		if (target_len <= 0)
+			continue;
+		if (++links > MAX_LINKS)
+			err = -ELOOP;
+		drop_name(done);
+		if (*target == '/')
+			*done = '\0';
+		longer = xasprintf("%.*s%s", (int)target_len, target, at);
+		free(todo);
+		at = todo = longer;
+	}
+	free(todo);
+	if (!err)
+		*path = xstrdup(*done ? done : "/");
+	return err;
+}
+
+const char *path_below(const char *path, const char *top)
+{
+	size_t len = strcmp(top, "/") == 0 ? 0 : strlen(top);
+
+	if (strcmp(path, top) == 0)
+		return path + strlen(path);
+	return strncmp(path, top, len) == 0 && path[len] == '/' ? path + len : NULL;
+}

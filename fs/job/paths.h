@@ -1,0 +1,24 @@
+/* Paths as users type them. Results are the caller's to free. */
+#ifndef STAGEFS_JOB_PATHS_H
+#define STAGEFS_JOB_PATHS_H
+
+#include <sys/types.h>
+
+#include "fs/base/util.h"
+
+/* From the root, without "." or spare slashes. Follows no link, so it means the same on another host; ".." stays. */
+int path_absolute(const char *typed, char **path);
+
+/* As readlink(2), into PATH_MAX bytes. Anything but a positive result means "no link". */
+typedef ssize_t link_reader(const char *path, char *target);
+
+/*
+ * Absolute, with every link followed and no "..". What is missing or closed to us is taken as typed. A mount point
+ * itself is never asked, so a dead or hung mount can be named. `read_link` may be NULL.
+ */
+int path_follow(const char *typed, link_reader *read_link, char **path);
+
+/* What follows `top` in `path`: "" or "/more"; NULL if `path` is neither `top` nor below it. Borrowed from `path`. */
+const char *path_below(const char *path, const char *top);
+
+#endif

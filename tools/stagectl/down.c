@@ -1,0 +1,256 @@
+/* `stagectl down`: has a daemon stop the job, clears up after nodes that did not answer, and tells what became of it.
+ */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fs/control/known.h"
+#include "fs/control/mounts.h"
+#include "fs/control/record.h"
+#include "fs/control/startup.h"
+#include "tools/stagectl/command.h"
+#include "tools/stagectl/crew.h"
+
+#define MAX_LINES 10 /* of one kind */
+
+enum {
+	KEEP,
+	DISCARD,
+	FORCE,
+	NR_OPTIONS,
+};
+
+static const struct command_option options[] = {
+	[KEEP] = { "keep", NULL, "keep the stores, for 'stagectl up --resume'" },
+	[DISCARD] = { "discard", NULL, "remove the stores, even after a failed stage-out" },
+	[FORCE] = { "force", NULL, "wait for no transfer, detach busy mounts, and end hung daemons" },
+	[NR_OPTIONS] = { 0 },
+};
+
+static bool given[NR_OPTIONS];
+
+static int take_option(size_t index, const char *value)
+{
+	(void)value;
+	given[index] = true;
+	return given[KEEP] && given[DISCARD] ? usage_error("give --keep or --discard, not both") : 0;
+}
+
+static void on_event(void *arg, json_t *event)
+{
+	(void)arg;
+	if (json_get_bool(event, "waiting") && isatty(STDERR_FILENO))
+		notice("waiting for transfers to end");
+}
+
+/* What a daemon would have replied, for a job that has none left. */
+static json_t *outcome_of_dead(const struct known_job *known)
+{
+	json_t *lost = json_array(), *member;
+	size_t n;
+
+	json_array_foreach(json_object_get(known->record, "nodes"), n, member)
+		json_array_append_new(lost,
+				      json_pack("{s:i, s:s}", "node", (int)n, "host", json_get_word(member, "host")));
+	return json_pack("{s:b, s:b, s:o, s:O?}", "dead", true, "kept", !given[DISCARD], "lost", lost, "resume_command",
+			 json_object_get(known->record, "resume_command"));
+}
+
+static json_t *clear_order(const struct known_job *known, const struct member *member, bool remove)
+{
+	static const char *const copied[] = { "nr_nodes", "job_id", "batch_id", "options", "made" };
+	json_t *order = json_pack("{s:s, s:s, s:i, s:s, s:b, s:b}", "step", "clear", "tag", known->tag.text, "node",
+				  (int)member->node, "host", member->host, "force", given[FORCE], "remove", remove);
+
+	for (size_t i = 0; i < ARRAY_SIZE(copied); i++)
+		json_object_set(order, copied[i], json_object_get(known->record, copied[i]));
+	return order;
+}
+
+static void launch_clearers(struct crew *crew, const json_t *record, const json_t *lost)
+{
+	char *launcher = json_get_bytes(record, "launcher"), *program = json_get_bytes(record, "program");
+	char *directory = json_get_bytes(record, "directory");
+
+	crew_init(crew, json_array_size(lost), json_get_int(record, "start_timeout_ms") * NS_PER_MS);
+	crew->patient = true;
+	for (size_t i = 0; i < crew->count; i++) {
+		struct member *member = &crew->members[i];
+		const json_t *noted;
+
+		member->node = (uint32_t)json_get_int(json_array_get(lost, i), "node");
+		noted = json_array_get(json_object_get(record, "nodes"), member->node);
+		member->host = json_get_word(noted, "host");
+		member->launched = json_get_bool(noted, "launched");
+	}
+	crew_launch(crew, &(struct launch){ launcher, NULL, program ? program : "", ARGUMENT_NODE, directory });
+	free(directory);
+	free(program);
+	free(launcher);
+}
+
+/* Runs stagefsd once more on each lost node. Returns whether all are clear. */
+static bool clear_nodes(const struct known_job *known, const json_t *lost, bool remove)
+{
+	size_t nr_failed = 0;
+	struct crew crew;
+
+	launch_clearers(&crew, known->record, lost);
+	for (size_t i = 0; i < crew.count && !crew.signal; i++)
+		if (crew.members[i].state == MEMBER_READY)
+			crew_tell(&crew.members[i], clear_order(known, &crew.members[i], remove));
+	crew_await(&crew);
+	crew_end(&crew, NULL);
+	for (size_t i = 0; i < crew.count && !crew.signal; i++) {
+		const struct member *member = &crew.members[i];
+		char *trouble;
+
+		if (member->state == MEMBER_READY || ++nr_failed > MAX_LINES)
+			continue;
+		trouble = member_trouble(&crew, member);
+		failure("node %u (%s): cannot clear up: %s", member->node, member->host, trouble);
+		free(trouble);
+	}
+	if (crew.signal)
+		failure("interrupted; run 'stagectl down' again to clear up");
+	crew_free(&crew);
+	return nr_failed == 0 && !crew.signal;
+}
+
+static int clear_up(struct known_job *known, const json_t *outcome)
+{
+	const json_t *lost = json_object_get(outcome, "lost");
+	bool remove = !json_get_bool(outcome, "kept"), dead = json_get_bool(outcome, "dead"), cleared = true;
+	struct reason why;
+	int nr_mounts;
+
+	if (json_array_size(lost) && known->record)
+		cleared = clear_nodes(known, lost, remove);
+	/* Bind mounts too, which no daemon knows of. */
+	nr_mounts = mounts_clear_dead(&known->tag, &why);
+	if (nr_mounts < 0)
+		return failure("%s", why.text);
+	if (dead && !known->record && nr_mounts == 0)
+		return failure("%s", known->why.text);
+	if ((dead || json_array_size(lost)) && !known->record && remove)
+		return failure("the stores of nodes that did not answer are left; on the host that ran 'up', 'stagectl "
+			       "down --discard' removes them");
+	/* While a node is not clear, the record lets `down` try again; with both options the user has given it up. */
+	if (cleared || (given[FORCE] && given[DISCARD]))
+		record_remove(&known->tag);
+	return cleared ? EXIT_DONE : EXIT_FAILED;
+}
+
+static void tell_lines(const char *before, const json_t *lines)
+{
+	for (size_t i = 0; i < MIN(json_array_size(lines), MAX_LINES); i++) {
+		char *line = json_bytes_dup(json_array_get(lines, i));
+
+		notice("%s%s", before, line ? line : "");
+		free(line);
+	}
+	if (json_array_size(lines) > MAX_LINES)
+		notice("and %zu more like these", json_array_size(lines) - MAX_LINES);
+}
+
+static void tell_lost(const json_t *outcome)
+{
+	const json_t *lost = json_object_get(outcome, "lost");
+
+	if (json_get_bool(outcome, "dead")) {
+		warning("none of the job's daemons answered");
+		return;
+	}
+	for (size_t i = 0; i < MIN(json_array_size(lost), MAX_LINES); i++)
+		warning("node %d (%s) did not answer", (int)json_get_int(json_array_get(lost, i), "node"),
+			json_get_word(json_array_get(lost, i), "host"));
+	if (json_array_size(lost) > MAX_LINES)
+		warning("nor did %zu more nodes", json_array_size(lost) - MAX_LINES);
+}
+
+static void tell_kept(const json_t *outcome)
+{
+	char *command = json_get_bytes(outcome, "resume_command");
+	char *store = json_bytes_dup(json_array_get(json_object_get(outcome, "stores"), 0));
+
+	notice("the stores are kept%s%s; to open them again, run:", store ? ", such as " : "", store ? store : "");
+	/* Not through notice(): this line is for pasting, so it must stand exactly as it is. */
+	fprintf(stderr, "  %s\n", command ? command : "stagectl up --resume, with the options that started the job");
+	if (store && batch_job_id())
+		warning("many sites erase a node's disk when the batch job ends; save the results before then");
+	free(store);
+	free(command);
+}
+
+static int tell_outcome(const json_t *outcome)
+{
+	const json_t *failed = json_object_get(outcome, "failed_outs"), *errors = json_object_get(outcome, "errors");
+	long long unsaved = json_get_int(outcome, "unsaved_files");
+	bool kept = json_get_bool(outcome, "kept");
+
+	tell_lines("", errors);
+	tell_lines(kept ? "a stage-out failed: " : "warning: discarded, though a stage-out failed: ", failed);
+	if (unsaved)
+		notice("%lld written file%s never staged out%s", unsaved, unsaved == 1 ? " was" : "s were",
+		       kept	      ? ""
+		       : unsaved == 1 ? ", and is now removed"
+				      : ", and are now removed");
+	if (kept)
+		tell_kept(outcome);
+	return json_array_size(errors) || (kept && (!given[KEEP] || json_array_size(failed))) ? EXIT_FAILED : EXIT_DONE;
+}
+
+static int stop_job(struct known_job *known, json_t **outcome)
+{
+	struct reason why;
+
+	if (job_connect(known) != 0) {
+		*outcome = outcome_of_dead(known);
+		return 0;
+	}
+	if (job_stream(
+		    known, "down",
+		    json_pack("{s:b, s:b, s:b}", "keep", given[KEEP], "discard", given[DISCARD], "force", given[FORCE]),
+		    on_event, NULL, outcome, &why) != 0)
+		return failure("%s", why.text);
+	job_await_exit(known);
+	return 0;
+}
+
+static int run_down(int argc, char **argv)
+{
+	struct known_job *known;
+	struct reason why;
+	json_t *outcome;
+	int status;
+
+	if (argc > 1)
+		return usage_error("'down' takes one mount, not also '%s'", argv[1]);
+	if (job_find(argv[0], &known, &why) != 0)
+		return failure("%s", why.text);
+	if (batch_job_id() && !tag_of_batch(&known->tag, batch_job_id()))
+		return failure("the mount at %s was not started by this batch job (%s); stop it from the job that "
+			       "started it, or from outside any",
+			       job_label(known), batch_job_id());
+	if (stop_job(known, &outcome) != 0)
+		return EXIT_FAILED;
+	tell_lost(outcome);
+	status = clear_up(known, outcome);
+	status |= tell_outcome(outcome);
+	json_decref(outcome);
+	return status;
+}
+
+const struct command down_command = {
+	.name = "down",
+	.operands = "[MOUNT] [--keep|--discard] [--force]",
+	.summary = "Wait for transfers, unmount everywhere, and remove the stores.",
+	.details = "What was not staged out is lost. But if a stage-out has failed, or a node does not answer,\n"
+		   "the stores are kept, the command that resumes them is printed, and the exit status is 1.\n"
+		   "A mount with open files is left running. MOUNT may be left out if you have one job here.\n",
+	.examples = "  stagectl down\n"
+		    "  stagectl down /tmp/bb --keep\n",
+	.options = options,
+	.take_option = take_option,
+	.run = run_down,
+};

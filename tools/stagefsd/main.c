@@ -1,0 +1,250 @@
+/*
+ * stagefsd's main thread: it takes stagectl's orders from the launcher's pipes, and then only waits for the end.
+ *
+ * The daemon stays in its launcher's foreground, since a scheduler kills whatever a finished task leaves behind. Until
+ * "commit", losing stagectl undoes the start. After it, only `down` removes the store: a signal keeps it.
+ */
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "fs/base/log.h"
+#include "fs/base/loop.h"
+#include "fs/control/lines.h"
+#include "fs/control/startup.h"
+#include "fs/job/launcher.h"
+#include "fs/net/protocol.h"
+#include "staging/staging.h"
+#include "tools/stagefsd/node.h"
+
+enum stage {
+	STAGE_NEW,
+	STAGE_PREPARED,
+	STAGE_OPEN,
+	STAGE_JOINED,
+	STAGE_RUNNING,
+	STAGE_FAILED, /* waits for "abort", which brings the list of what the whole job has made */
+	STAGE_CLEARED,
+};
+
+static const struct transition {
+	const char *name;
+	enum stage from, to;
+	int (*run)(const json_t *order, json_t *answer, struct reason *why);
+} steps[] = {
+	{ "prepare", STAGE_NEW, STAGE_PREPARED, obey_prepare }, { "open", STAGE_PREPARED, STAGE_OPEN, obey_open },
+	{ "join", STAGE_OPEN, STAGE_JOINED, obey_join },	{ "commit", STAGE_JOINED, STAGE_RUNNING, obey_commit },
+	{ "clear", STAGE_NEW, STAGE_CLEARED, obey_clear },
+};
+
+static enum stage stage;
+static int order_fd = -1, answer_fd = -1, signal_fd = -1, exit_fd = -1;
+
+void node_exit(void)
+{
+	eventfd_write(exit_fd, 1);
+}
+
+static int stop_here(void *arg)
+{
+	struct reason why;
+
+	node_stop_staging();
+	node_unmount();
+	if (node_close_store(*(const bool *)arg, &why) == 0)
+		return 0;
+	log_error("%s", why.text);
+	return 1;
+}
+
+static _Noreturn void stop_and_exit(bool keep, int status)
+{
+	exit(loop_call(stop_here, &keep) ? 1 : status);
+}
+
+static _Noreturn void undo_start(void)
+{
+	stop_and_exit(node.resumed, 1);
+}
+
+/* Takes over the reference. The first line feed ends any banner that lacks its own. */
+static void send_answer(json_t *answer)
+{
+	char *line = line_encode("\n" MARK_ANSWER, answer);
+
+	write_all(answer_fd, line, strlen(line), INT64_MAX);
+	free(line);
+	json_decref(answer);
+}
+
+static void obey(const json_t *order)
+{
+	const char *name = json_get_word(order, "step");
+	struct reason why = { "stagefsd did not understand stagectl" };
+	json_t *answer, *made = json_object_get(order, "made");
+	const struct transition *step = NULL;
+
+	if (json_is_array(made))
+		json_array_extend(node.made, made);
+	if (strcmp(name, "abort") == 0)
+		undo_start();
+	for (size_t i = 0; i < ARRAY_SIZE(steps); i++)
+		if (strcmp(steps[i].name, name) == 0 && steps[i].from == stage)
+			step = &steps[i];
+	answer = json_object();
+	stage = step && step->run(order, answer, &why) == 0 ? step->to : STAGE_FAILED;
+	if (stage == STAGE_FAILED) {
+		json_object_set_new(answer, "error", json_bytes(why.text));
+		if (node.options.text[OPTION_LOG])
+			log_error("%s", why.text);
+	}
+	send_answer(answer);
+	if (step && step->to == STAGE_CLEARED)
+		exit(stage == STAGE_FAILED);
+}
+
+static void take_orders(void)
+{
+	static struct lines lines;
+	int err = lines_fill(&lines, order_fd);
+
+	for (const char *line; (line = lines_take(&lines));) {
+		json_t *order = line_decode(MARK_ORDER, line);
+
+		if (order)
+			obey(order);
+		json_decref(order);
+	}
+	if (!err || err == -EAGAIN)
+		return;
+	if (stage != STAGE_RUNNING)
+		undo_start();
+	lines_free(&lines);
+	close_once(&order_fd);
+	close_once(&answer_fd);
+}
+
+static void take_signal(void)
+{
+	struct signalfd_siginfo info;
+
+	if (read(signal_fd, &info, sizeof(info)) != sizeof(info))
+		return;
+	if (stage != STAGE_RUNNING)
+		undo_start();
+	/* At its time limit a batch job's every process gets SIGTERM, and the stage-out still has to run. */
+	if (node.batch_id && info.ssi_signo == SIGTERM) {
+		log_info("SIGTERM in a batch job: serving on until 'stagectl down'");
+		return;
+	}
+	log_info("%s: stopping this node, and keeping its store", strsignal((int)info.ssi_signo));
+	stop_and_exit(true, 0);
+}
+
+/* The pipes move out of the way, so that no child of ours can read the secret or hold the launcher up. */
+static int leave_caller(void)
+{
+	struct rlimit files;
+	int null_fd;
+
+	close_inherited();
+	order_fd = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3);
+	answer_fd = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3);
+	null_fd = open("/dev/null", O_RDWR | O_CLOEXEC);
+	if (order_fd < 0 || answer_fd < 0 || null_fd < 0 || dup2(null_fd, STDIN_FILENO) < 0 ||
+	    dup2(null_fd, STDOUT_FILENO) < 0 || chdir("/") != 0)
+		return -errno;
+	close(null_fd);
+	if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+		files.rlim_cur = files.rlim_max;
+		setrlimit(RLIMIT_NOFILE, &files);
+	}
+	/* Others' bits stay the user's choice; without the owner's, the store could not be used. */
+	umask(umask(0) & 077);
+	return 0;
+}
+
+/* Schedulers send HUP, USR1 and USR2 to every process of a job. They stay blocked for ever. */
+static int catch_signals(void)
+{
+	static const int faults[] = { SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGSYS, SIGTRAP };
+	sigset_t set;
+
+	signal(SIGPIPE, SIG_IGN);
+	signal(SIGXFSZ, SIG_IGN);
+	signal(SIGCHLD, SIG_DFL);
+	sigfillset(&set);
+	for (size_t i = 0; i < ARRAY_SIZE(faults); i++)
+		sigdelset(&set, faults[i]);
+	sigprocmask(SIG_SETMASK, &set, NULL);
+	sigemptyset(&set);
+	sigaddset(&set, SIGTERM);
+	sigaddset(&set, SIGINT);
+	signal_fd = signalfd(-1, &set, SFD_CLOEXEC);
+	exit_fd = eventfd(0, EFD_CLOEXEC);
+	return signal_fd < 0 || exit_fd < 0 ? -errno : 0;
+}
+
+static int node_main(void)
+{
+	int err = leave_caller();
+
+	if (!err)
+		err = catch_signals();
+	if (!err)
+		err = sodium_init() < 0 ? -ENOSYS : loop_start();
+	if (err) {
+		fprintf(stderr, "stagefsd: cannot start: %s\n", strerror(-err));
+		return 1;
+	}
+	node.made = json_array();
+	send_answer(json_pack("{s:s, s:i, s:i}", "version", STAGEFS_VERSION, "protocol", PROTOCOL_VERSION, "pid",
+			      (int)getpid()));
+	for (;;) {
+		struct pollfd fds[] = { { exit_fd, POLLIN, 0 }, { order_fd, POLLIN, 0 }, { signal_fd, POLLIN, 0 } };
+
+		poll(fds, ARRAY_SIZE(fds), -1);
+		if (fds[0].revents)
+			return 0;
+		if (fds[1].revents)
+			take_orders();
+		else if (fds[2].revents)
+			take_signal();
+	}
+}
+
+static const char help[] =
+	"Usage: stagefsd --help | --version\n"
+	"The StageFS daemon: one node's mount, and its part of the job's files.\n"
+	"\n"
+	"'stagectl up' starts it on every node and gives it its settings; 'stagectl down' stops it.\n"
+	"SIGINT, and SIGTERM outside a batch job, stop this node alone and keep its store.\n"
+	"\n"
+	"Example:\n"
+	"  stagectl up --mount /tmp/bb --log ./logs\n";
+
+int main(int argc, char **argv)
+{
+	const char *argument = argc == 2 ? argv[1] : "";
+
+	if (strcmp(argument, ARGUMENT_NODE) == 0)
+		return node_main();
+	if (strcmp(argument, STAGING_WORKER_FLAG) == 0)
+		return staging_worker_main();
+	if (strncmp(argument, ARGUMENT_RELAY, strlen(ARGUMENT_RELAY)) == 0)
+		return relay_main(argument + strlen(ARGUMENT_RELAY));
+	if (strcmp(argument, "--version") == 0)
+		return puts("stagefsd " STAGEFS_VERSION) < 0 || fflush(stdout) != 0;
+	if (strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0)
+		return fputs(help, stdout) < 0 || fflush(stdout) != 0;
+	fputs("stagefsd: this program is started by 'stagectl up'; see 'stagefsd --help'\n", stderr);
+	return 2;
+}

@@ -1,0 +1,100 @@
+/* The node's state, and taking it down. `down`, a signal and a failed start all stop it through here, even at once. */
+#include "tools/stagefsd/node.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/base/log.h"
+#include "fs/base/loop.h"
+#include "fs/control/startup.h"
+#include "fs/data/store.h"
+#include "fs/job/paths.h"
+#include "fs/mount/mount.h"
+#include "staging/staging.h"
+#include "tools/stagefsd/folder.h"
+#include "tools/stagefsd/places.h"
+
+struct node node;
+
+static struct gate stopping;
+
+int node_learn(const json_t *order, struct reason *why)
+{
+	int64_t self = json_get_int(order, "node"), nr_nodes = json_get_int(order, "nr_nodes");
+
+	if (node.host || self < 0 || self >= nr_nodes || nr_nodes > JOB_MAX_NODES ||
+	    !tag_parse(json_get_word(order, "tag"), &node.tag))
+		return reason_set(why, -EPROTO, "stagefsd did not understand stagectl");
+	job.self = (uint32_t)self;
+	job.nr_nodes = (uint32_t)nr_nodes;
+	node.host = xstrdup(json_get_word(order, "host"));
+	node.batch_id = json_get_bytes(order, "batch_id");
+	return options_from_json(json_object_get(order, "options"), &node.options, why);
+}
+
+int node_path(enum job_option option, char **path, struct reason *why)
+{
+	char *typed = pattern_expand(node.options.text[option], job.self, node.batch_id);
+	int err = path_follow(typed, NULL, path);
+
+	if (err)
+		reason_set(why, err, "cannot use --%s %.800s: %s", option_name(option), typed, strerror(-err));
+	free(typed);
+	return err;
+}
+
+void node_stop_staging(void)
+{
+	gate_lock(&stopping);
+	if (node.staging_runs)
+		staging_stop();
+	node.staging_runs = false;
+	gate_unlock(&stopping);
+}
+
+void node_unmount(void)
+{
+	gate_lock(&stopping);
+	node.mounted = false;
+	if (node.mount_started)
+		mount_stop();
+	node.mount_started = false;
+	gate_unlock(&stopping);
+}
+
+static int settle_folder(bool keep, struct reason *why)
+{
+	int err;
+
+	loop_leave(LEAVE_LONG);
+	err = keep ? folder_flush(job.store_path, why) : folder_remove(job.store_path, why);
+	loop_enter();
+	if (!err)
+		log_info("%s the store %s", keep ? "kept" : "removed", job.store_path);
+	return err;
+}
+
+int node_close_store(bool keep, struct reason *why)
+{
+	static bool closed;
+	int err = 0;
+
+	gate_lock(&stopping);
+	if (node.store_is_open) {
+		node.store_is_open = false;
+		err = store_close(keep);
+	}
+	if (err && keep)
+		reason_set(why, err, "cannot flush the store %s: %s; resume it before this host restarts",
+			   job.store_path, strerror(-err));
+	else if (job.store_path && !closed)
+		err = settle_folder(keep, why);
+	if (job.mount_path && !closed) {
+		loop_leave(LEAVE_LONG);
+		remove_made(job.mount_path, node.made);
+		loop_enter();
+	}
+	closed = true;
+	gate_unlock(&stopping);
+	return err;
+}

@@ -1,0 +1,56 @@
+/* This daemon's life: what it was told, what it has set up, and the parts that start, stop and describe it. */
+#ifndef STAGEFS_STAGEFSD_NODE_H
+#define STAGEFS_STAGEFSD_NODE_H
+
+#include "fs/control/json.h"
+#include "fs/control/names.h"
+#include "fs/job/options.h"
+
+/* Until the "join" step only the main thread uses this, itself or through loop_call(); afterwards, fibers. */
+struct node {
+	struct job_options options;
+	struct tag tag;
+	char *host;
+	char *batch_id;	  /* of the shell that ran `up`, which a launcher need not pass on; or NULL */
+	char *store_base; /* the directory that holds the private folder */
+	char *resume_command;
+	json_t *made;  /* the directories that the job made for its mount points: see places.h */
+	int64_t *pids; /* of every node's daemon */
+	bool resumed;
+	bool store_is_open;
+	bool staging_runs;
+	bool mount_started;
+	bool mounted; /* false too if someone else has unmounted it */
+};
+
+extern struct node node;
+
+/* Takes in what "prepare" and "clear" have in common: who we are, and the options. */
+int node_learn(const json_t *order, struct reason *why);
+/* An option's directory for this node, with links followed. The caller frees it. */
+int node_path(enum job_option option, char **path, struct reason *why);
+
+/* The steps of stopping, in order. Each runs in a fiber, and does nothing if it is not needed or was done before. */
+void node_stop_staging(void);
+void node_unmount(void);
+/* Also removes the mount point, if the job made it. */
+int node_close_store(bool keep, struct reason *why);
+
+/* Has the main thread end the process. Any thread may call. */
+void node_exit(void);
+
+/* start.c and clear.c: each carries out an order (see startup.h) on the main thread, and fills `answer` in. */
+int obey_prepare(const json_t *order, json_t *answer, struct reason *why);
+int obey_open(const json_t *order, json_t *answer, struct reason *why);
+int obey_join(const json_t *order, json_t *answer, struct reason *why);
+int obey_commit(const json_t *order, json_t *answer, struct reason *why);
+int obey_clear(const json_t *order, json_t *answer, struct reason *why);
+
+/* queries.c and stop.c register their commands. */
+void queries_init(void);
+void stop_init(void);
+
+/* relay.c: the whole of a run with ARGUMENT_RELAY. Returns the exit status. */
+int relay_main(const char *target);
+
+#endif

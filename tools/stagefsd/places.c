@@ -1,0 +1,226 @@
+#include "tools/stagefsd/places.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "fs/control/mounts.h"
+
+static const char *boot_id(void)
+{
+	static char id[64];
+	int fd;
+
+	if (*id)
+		return id;
+	fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+	if (fd < 0 || read(fd, id, 36) != 36)
+		gethostname(id, sizeof(id) - 1);
+	if (fd >= 0)
+		close(fd);
+	return id;
+}
+
+static json_t *identity_of(const struct stat *info)
+{
+	char *text = xasprintf("%s:%llx:%llx", boot_id(), (unsigned long long)info->st_dev,
+			       (unsigned long long)info->st_ino);
+	json_t *identity = json_bytes(text);
+
+	free(text);
+	return identity;
+}
+
+json_t *namespace_identity(const char *kind)
+{
+	char *path = xasprintf("/proc/self/ns/%s", kind);
+	struct stat info;
+
+	if (stat(path, &info) != 0)
+		memset(&info, 0, sizeof(info));
+	free(path);
+	return identity_of(&info);
+}
+
+static int make_one(const char *path, json_t *made)
+{
+	struct stat info;
+
+	if (stat(path, &info) == 0)
+		return S_ISDIR(info.st_mode) ? 0 : -ENOTDIR;
+	/* On a shared file system, another node may have been quicker. */
+	if (mkdir(path, 0777) != 0)
+		return errno == EEXIST ? 0 : -errno;
+	if (made && lstat(path, &info) == 0)
+		json_array_append_new(made, identity_of(&info));
+	return 0;
+}
+
+/* `made` may be NULL. */
+static int make_directories(const char *path, json_t *made)
+{
+	char *part = xstrdup(path);
+	int err = 0;
+
+	for (char *slash = strchr(part + 1, '/'); slash && !err; slash = strchr(slash + 1, '/')) {
+		*slash = '\0';
+		err = make_one(part, made);
+		*slash = '/';
+	}
+	free(part);
+	return err ? err : make_one(path, made);
+}
+
+static bool was_made(const char *path, const json_t *made)
+{
+	json_t *identity, *item;
+	bool found = false;
+	struct stat info;
+	size_t i;
+
+	if (lstat(path, &info) != 0)
+		return false;
+	identity = identity_of(&info);
+	json_array_foreach(made, i, item)
+		found |= json_equal(item, identity);
+	json_decref(identity);
+	return found;
+}
+
+void remove_made(const char *path, const json_t *made)
+{
+	char *part = xstrdup(path);
+
+	for (char *slash; (slash = strrchr(part, '/')); *slash = '\0') {
+		if (was_made(part, made))
+			rmdir(part);
+		if (access(part, F_OK) == 0)
+			break;
+	}
+	free(part);
+}
+
+/* Returns 1 if it has cleared a dead mount, 0 if nothing is in the way, or -errno. */
+static int clear_one(const char *path, struct reason *why)
+{
+	struct mount_table table = mounts_read();
+	const struct mount_entry *entry = mounts_find(&table, path);
+	bool exact = entry && strcmp(entry->path, path) == 0;
+	int result = 0;
+
+	if (!entry || !entry->is_stagefs) {
+		if (exact && strncmp(entry->type, "fuse", 4) == 0)
+			result = reason_set(why, -EBUSY,
+					    "the mount point %s is busy: a file system of type %s is mounted there; "
+					    "unmount it, or choose another --mount",
+					    path, entry->type);
+	} else if (entry->daemon.uid != geteuid()) {
+		result = reason_set(
+			why, -EBUSY,
+			"the mount point %s is busy: another user's job is mounted at %s; choose another --mount", path,
+			entry->path);
+	} else if (!exact) {
+		result = reason_set(why, -EBUSY,
+				    "the mount point %s is inside the StageFS mount %s; choose another --mount", path,
+				    entry->path);
+	} else if (!mount_is_dead(entry)) {
+		result = reason_set(why, -EBUSY,
+				    "the mount point %s is busy: a running job is already mounted there; stop it with "
+				    "'stagectl down', or choose another --mount",
+				    path);
+	} else {
+		result = mount_detach(path, why);
+		result = result ? result : 1;
+	}
+	mounts_free(&table);
+	return result;
+}
+
+static int check_empty(const char *path, struct reason *why)
+{
+	DIR *listing = opendir(path);
+	const struct dirent *entry;
+	int err = 0;
+
+	if (!listing)
+		return reason_set(why, -errno, "cannot read the mount point %s: %s; choose another --mount", path,
+				  strerror(errno));
+	while (!err && (entry = readdir(listing)))
+		if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+			err = reason_set(why, -ENOTEMPTY,
+					 "the mount point %s is not empty, and a mount would hide '%s'; empty it, or "
+					 "choose another --mount",
+					 path, entry->d_name);
+	closedir(listing);
+	return err;
+}
+
+int mount_point_prepare(const char *path, json_t *made, struct reason *why)
+{
+	struct stat info;
+	int err;
+
+	do
+		err = clear_one(path, why);
+	while (err > 0);
+	if (err)
+		return err;
+	if (stat(path, &info) == 0 && !S_ISDIR(info.st_mode))
+		return reason_set(why, -ENOTDIR,
+				  "the mount point %s is a file, not a directory; choose another --mount", path);
+	err = make_directories(path, made);
+	if (err)
+		return reason_set(why, err, "cannot make the mount point %s: %s; choose another --mount", path,
+				  strerror(-err));
+	if (access(path, W_OK | X_OK) != 0 && errno != EROFS)
+		return reason_set(why, -errno, "cannot write to the mount point %s: %s; choose a --mount of your own",
+				  path, strerror(errno));
+	return check_empty(path, why);
+}
+
+int mount_point_check_alone(const char *path, const char *source, struct reason *why)
+{
+	struct mount_table table = mounts_read();
+	int err = 0;
+
+	for (size_t i = 0; i < table.count; i++) {
+		const struct mount_entry *entry = &table.entries[i];
+
+		if (!entry->is_stagefs || strcmp(entry->path, path) != 0)
+			continue;
+		if (strcmp(daemon_name(&entry->daemon.tag, entry->daemon.node).text, source) != 0)
+			err = reason_set(why, -EBUSY,
+					 "the mount point %s is busy: another job has just mounted there; choose "
+					 "another --mount",
+					 path);
+		break;
+	}
+	mounts_free(&table);
+	return err;
+}
+
+int log_to(const char *directory, const char *name, struct reason *why)
+{
+	char *path = xasprintf("%s/%s", directory, name);
+	int err = make_directories(directory, NULL), fd = -1;
+	struct stat info;
+
+	/* The directory may be open to others, who could plant a link or a FIFO under a name that they can guess. */
+	if (!err)
+		fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0600);
+	if (!err && (fd < 0 || fstat(fd, &info) != 0))
+		err = -errno;
+	else if (!err && (!S_ISREG(info.st_mode) || info.st_nlink != 1 || info.st_uid != geteuid()))
+		err = -EEXIST;
+	if (err)
+		reason_set(why, err, "cannot write the log %s: %s; choose another --log", path, strerror(-err));
+	else
+		dup2(fd, STDERR_FILENO);
+	if (fd >= 0)
+		close(fd);
+	free(path);
+	return err;
+}

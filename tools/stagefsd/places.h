@@ -1,0 +1,25 @@
+/* The directories that a node needs besides its store: the mount point and the log's. Everything here blocks. */
+#ifndef STAGEFS_STAGEFSD_PLACES_H
+#define STAGEFS_STAGEFSD_PLACES_H
+
+#include "fs/base/util.h"
+#include "fs/control/json.h"
+
+/* Names this boot of this machine together with one of our namespaces ("mnt", "net"). */
+json_t *namespace_identity(const char *kind);
+
+/*
+ * Leaves an empty directory at `path` that is fit to mount on: it clears the user's dead mounts, and makes what is
+ * missing. What it makes is added to `made`, by identity rather than by name. Nodes may share parents, or the mount
+ * point itself, so `up` pools these lists and whoever leaves a directory last removes it.
+ */
+int mount_point_prepare(const char *path, json_t *made, struct reason *why);
+/* After mounting: fails if a job that started at the same moment has its mount beneath ours. */
+int mount_point_check_alone(const char *path, const char *source, struct reason *why);
+/* Removes `path` and its parents, for as long as they are empty and in `made`. */
+void remove_made(const char *path, const json_t *made);
+
+/* Points standard error to the end of the file `name` in `directory`, which is made if it is missing. */
+int log_to(const char *directory, const char *name, struct reason *why);
+
+#endif

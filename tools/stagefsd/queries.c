@@ -1,0 +1,239 @@
+/* Commands that ask about the job and its files: hello, status, where, layout and readlink. */
+#include <limits.h>
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/control/startup.h"
+#include "fs/data/store.h"
+#include "fs/data/vfs.h"
+#include "fs/job/text.h"
+#include "fs/mount/mount.h"
+#include "staging/staging.h"
+#include "tools/stagefsd/node.h"
+#include "tools/stagefsd/survey.h"
+
+#define LIST_BATCH 128
+
+static void set_count(json_t *object, const char *key, uint64_t count)
+{
+	json_object_set_new(object, key, json_integer((json_int_t)MIN(count, INT64_MAX)));
+}
+
+static int serve_hello(struct control_call *call, json_t *args, json_t *reply)
+{
+	char *pattern = replace_all(node.options.text[OPTION_MOUNT], "{job}", node.batch_id ? node.batch_id : "{job}");
+
+	(void)call;
+	(void)args;
+	set_count(reply, "node", job.self);
+	set_count(reply, "nr_nodes", job.nr_nodes);
+	json_object_set_new(reply, "host", json_bytes(node.host));
+	json_object_set_new(reply, "mount", json_bytes(pattern));
+	free(pattern);
+	return 0;
+}
+
+static int serve_node_status(struct control_call *call, json_t *args, json_t *reply)
+{
+	const char *reason = "the node is not mounted";
+	struct store_space space;
+	bool passthrough;
+
+	(void)args;
+	if (!node.store_is_open)
+		return control_fail(call, -ESHUTDOWN, "it is stopping");
+	space = store_space();
+	passthrough = node.mounted && mount_passthrough(&reason);
+	json_object_set_new(reply, "state", json_string(node.mounted ? "up" : "unmounted"));
+	set_count(reply, "used_bytes", space.used_bytes);
+	set_count(reply, "free_bytes", space.free_bytes);
+	set_count(reply, "inodes", space.used_inodes);
+	json_object_set_new(reply, "mount", json_bytes(job.mount_path));
+	json_object_set_new(reply, "store", json_bytes(job.store_path));
+	json_object_set_new(reply, "data_path", json_string(passthrough ? "passthrough" : "direct_io"));
+	json_object_set_new(reply, "data_path_reason", json_bytes(reason));
+	return json_object_set_new(reply, "transfers", staging_transfers());
+}
+
+static json_t *node_row(uint32_t n, json_t *said, json_t *transfers)
+{
+	json_t *row = down_node_row(n, job.nodes[n].host, node.pids[n]);
+
+	json_array_extend(transfers, json_object_get(said, "transfers"));
+	json_object_update_existing(row, said);
+	return row;
+}
+
+static int serve_status(struct control_call *call, json_t *args, json_t *reply)
+{
+	json_t *rows = json_array(), *transfers = json_array();
+	struct survey survey = survey_begin();
+	uint64_t used = 0, available = 0;
+	struct space space;
+
+	(void)call;
+	(void)args;
+	/* vfs_space() waits for removals to free their space; with a node lost it would only wait for that node again.
+	 */
+	survey_all(&survey, "hello", NULL);
+	if (survey.nr_lost == 0 && node.store_is_open)
+		vfs_space(&space);
+	survey_all(&survey, "node-status", NULL);
+	for (uint32_t n = 0; n < job.nr_nodes; n++) {
+		json_array_append_new(rows, node_row(n, survey.nodes[n].reply, transfers));
+		used += (uint64_t)json_get_int(survey.nodes[n].reply, "used_bytes");
+		available += (uint64_t)json_get_int(survey.nodes[n].reply, "free_bytes");
+	}
+	survey_end(&survey);
+	json_object_set_new(reply, "version", json_string(STAGEFS_VERSION));
+	set_count(reply, "used_bytes", used);
+	set_count(reply, "free_bytes", available);
+	json_object_set_new(reply, "nodes", rows);
+	return json_object_set_new(reply, "transfers", transfers);
+}
+
+static int resolve(const json_t *args, struct found *found)
+{
+	char *path = json_get_bytes(args, "path");
+	int err = !path ? -EINVAL : !node.store_is_open ? -ESHUTDOWN : vfs_resolve(path, found);
+
+	free(path);
+	return err == -ESTALE ? -ENOENT : err;
+}
+
+static int serve_readlink(struct control_call *call, json_t *args, json_t *reply)
+{
+	char target[PATH_MAX];
+	struct found found;
+	int err = resolve(args, &found);
+
+	(void)call;
+	if (err || !S_ISLNK(found.attr.mode))
+		return err;
+	err = vfs_readlink(found.attr.ino, target);
+	return err < 0 ? err : json_object_set_new(reply, "target", json_bytes(target));
+}
+
+static int serve_layout(struct control_call *call, json_t *args, json_t *reply)
+{
+	const char *name = json_get_word(args, "layout");
+	enum layout layout;
+	struct found found;
+	int err = resolve(args, &found);
+
+	if (!err && *name) {
+		if (parse_layout(name, &layout) != 0)
+			return -EINVAL;
+		if (!S_ISDIR(found.attr.mode))
+			return control_fail(call, -ENOTDIR,
+					    "not a directory: a file keeps the layout that it was made with");
+		err = vfs_setattr(FROM_DAEMON, found.attr.ino,
+				  &(struct attr_change){ .what = SET_LAYOUT, .layout = layout }, &found);
+	}
+	return err ? err
+		   : json_object_set_new(reply, "layout", json_string(layout_name((enum layout)found.attr.layout)));
+}
+
+/* Sums up the files below a directory. What is removed meanwhile is left out, and hard links count once. */
+struct census {
+	uint64_t *bytes, *file_bytes; /* by node */
+	uint64_t *pending;	      /* directories still to list */
+	size_t nr_pending, room;
+	void *linked; /* a tsearch() tree of the inodes met that have several names */
+};
+
+static int compare_inos(const void *a, const void *b)
+{
+	return memcmp(a, b, sizeof(uint64_t));
+}
+
+static bool met_before(struct census *census, uint64_t ino)
+{
+	uint64_t *key;
+
+	if (tfind(&ino, &census->linked, compare_inos))
+		return true;
+	key = xmalloc(sizeof(*key));
+	*key = ino;
+	if (!tsearch(key, &census->linked, compare_inos))
+		free(key);
+	return false;
+}
+
+static int count_inode(struct census *census, uint64_t ino, uint32_t mode)
+{
+	struct found found;
+	int err;
+
+	if (S_ISDIR(mode)) {
+		if (census->nr_pending == census->room) {
+			census->room = 2 * census->room + 16;
+			census->pending = xrealloc(census->pending, census->room * sizeof(*census->pending));
+		}
+		census->pending[census->nr_pending++] = ino;
+	}
+	if (!S_ISREG(mode))
+		return 0;
+	err = vfs_getattr(ino, &found);
+	if (!err && found.attr.nlink > 1 && met_before(census, ino))
+		return 0;
+	if (!err)
+		err = vfs_where(ino, census->file_bytes);
+	for (uint32_t n = 0; !err && n < job.nr_nodes; n++)
+		census->bytes[n] += census->file_bytes[n];
+	return err == -ESTALE ? 0 : err;
+}
+
+static int count_directory(struct control_call *call, struct census *census, uint64_t dir)
+{
+	struct dir_entry *entries = xcalloc(LIST_BATCH, sizeof(*entries));
+	uint64_t cookie = 0;
+	int count = 0, err = 0;
+
+	while (!err && (count = vfs_list(dir, cookie, entries, LIST_BATCH)) > 0) {
+		for (int i = 0; !err && i < count; i++)
+			err = count_inode(census, entries[i].ino, entries[i].type);
+		cookie = entries[count - 1].cookie;
+		fiber_yield();
+		if (control_client_gone(call) || !node.store_is_open)
+			err = -ECANCELED;
+	}
+	free(entries);
+	return err ? err : count == -ESTALE || count == -ENOENT ? 0 : count;
+}
+
+static int serve_where(struct control_call *call, json_t *args, json_t *reply)
+{
+	struct census census = { .bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)),
+				 .file_bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)) };
+	json_t *rows = json_array();
+	struct found found;
+	int err = resolve(args, &found);
+
+	if (!err)
+		err = count_inode(&census, found.attr.ino, found.attr.mode);
+	while (!err && census.nr_pending)
+		err = count_directory(call, &census, census.pending[--census.nr_pending]);
+	for (uint32_t n = 0; n < job.nr_nodes; n++)
+		if (census.bytes[n])
+			json_array_append_new(rows, json_pack("{s:i, s:s, s:I}", "node", (int)n, "host",
+							      job.nodes[n].host, "bytes", (json_int_t)census.bytes[n]));
+	json_object_set_new(reply, "nodes", rows);
+	tdestroy(census.linked, free);
+	free(census.pending);
+	free(census.file_bytes);
+	free(census.bytes);
+	return err;
+}
+
+void queries_init(void)
+{
+	control_serve("hello", serve_hello);
+	control_serve("status", serve_status);
+	control_serve("node-status", serve_node_status);
+	control_serve("readlink", serve_readlink);
+	control_serve("layout", serve_layout);
+	control_serve("where", serve_where);
+}

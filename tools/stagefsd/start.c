@@ -1,0 +1,278 @@
+/* The steps that start a node. Whatever a step sets up is noted in `node` at once, so that a failure can be undone. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "fs/base/log.h"
+#include "fs/control/server.h"
+#include "fs/control/startup.h"
+#include "fs/data/store.h"
+#include "fs/data/vfs.h"
+#include "fs/job/address.h"
+#include "fs/job/paths.h"
+#include "fs/mount/mount.h"
+#include "fs/net/rpc.h"
+#include "staging/staging.h"
+#include "tools/stagefsd/folder.h"
+#include "tools/stagefsd/node.h"
+#include "tools/stagefsd/places.h"
+
+static int refuse_order(struct reason *why)
+{
+	return reason_set(why, -EPROTO, "stagefsd did not understand stagectl");
+}
+
+static int check_fuse(struct reason *why)
+{
+	int fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
+
+	if (fd < 0)
+		return reason_set(
+			why, -errno, "cannot open /dev/fuse: %s; %s", strerror(errno),
+			errno == EACCES
+				? "ask the administrator to give it mode 0666"
+				: "ask the administrator to load the fuse module, or give the container that device");
+	close(fd);
+	return 0;
+}
+
+static int open_chosen_log(struct reason *why)
+{
+	char *directory, *name;
+	int err = node_path(OPTION_LOG, &directory, why);
+
+	if (err)
+		return err;
+	name = xasprintf("stagefsd-%u-%s.log", job.self, node.host);
+	if (path_below(directory, job.mount_path))
+		err = reason_set(why, -EINVAL, "the log directory %s is inside the mount point; choose another --log",
+				 directory);
+	else
+		err = log_to(directory, name, why);
+	free(name);
+	free(directory);
+	return err;
+}
+
+static int list_addresses(json_t *answer, struct reason *why)
+{
+	const char *network = node.options.text[OPTION_NETWORK];
+	struct address_list list = { 0 };
+	int err = network || job.nr_nodes > 1 ? addresses_here(network, node.host, &list, why) : 0;
+	json_t *texts = json_array();
+
+	for (size_t i = 0; i < list.count; i++)
+		json_array_append_new(texts, json_string(address_text(&list.items[i]).text));
+	json_object_set_new(answer, "addresses", texts);
+	free(list.items);
+	return err;
+}
+
+int obey_prepare(const json_t *order, json_t *answer, struct reason *why)
+{
+	json_t *warnings = json_array();
+	int err = node_learn(order, why);
+
+	json_object_set_new(answer, "warnings", warnings);
+	json_object_set(answer, "made", node.made);
+	if (!err)
+		err = node_path(OPTION_MOUNT, &job.mount_path, why);
+	if (!err && node.options.text[OPTION_LOG])
+		err = open_chosen_log(why);
+	if (!err)
+		err = check_fuse(why);
+	if (!err)
+		err = folder_choose_base(warnings, why);
+	if (!err)
+		err = list_addresses(answer, why);
+	if (!err)
+		err = mount_point_prepare(job.mount_path, node.made, why);
+	if (err)
+		return err;
+	json_object_set_new(answer, "mount", json_bytes(job.mount_path));
+	json_object_set_new(answer, "store", json_bytes(node.store_base));
+	json_object_set_new(answer, "kept", folder_list());
+	json_object_set_new(answer, "mount_namespace", namespace_identity("mnt"));
+	json_object_set_new(answer, "network_namespace", namespace_identity("net"));
+	return 0;
+}
+
+static int settle_capacity(struct reason *why)
+{
+	struct statvfs disk;
+
+	job.capacity_bytes = node.options.capacity_bytes;
+	if (node.options.capacity_share <= 0)
+		return 0;
+	if (statvfs(node.store_base, &disk) != 0 || disk.f_blocks == 0)
+		return reason_set(why, -EINVAL,
+				  "the disk of the store %s does not tell its size; give --capacity in bytes",
+				  node.store_base);
+	job.capacity_bytes = (uint64_t)((double)disk.f_blocks * (double)disk.f_frsize * node.options.capacity_share);
+	job.capacity_bytes = MAX(job.capacity_bytes, 1);
+	return 0;
+}
+
+struct opening {
+	struct address address;
+	uint16_t port;
+	struct reason *why;
+};
+
+static int open_and_listen(void *arg)
+{
+	struct opening *opening = arg;
+	struct sockaddr_storage socket;
+	socklen_t len = address_to_socket(&opening->address, 0, &socket);
+	int err = store_open(job.store_path, opening->why);
+
+	if (err)
+		return err;
+	node.store_is_open = true;
+	err = rpc_listen(&socket, len);
+	if (err)
+		return reason_set(opening->why, err,
+				  "cannot listen on %s: %s; bring that interface up, or choose another --network",
+				  address_text(&opening->address).text, strerror(-err));
+	opening->port = address_port(&socket);
+	return 0;
+}
+
+int obey_open(const json_t *order, json_t *answer, struct reason *why)
+{
+	struct opening opening = { .why = why };
+	char *kept = json_get_bytes(order, "folder");
+	int err = 0;
+
+	node.resumed = kept != NULL;
+	if (!json_get_hex(order, "job_id", job.id, sizeof(job.id)) ||
+	    address_parse(json_get_word(order, "address"), &opening.address) != 0)
+		err = refuse_order(why);
+	job.timeout_ns = JOB_TIMEOUT_NS;
+	job.root_layout = node.options.layout;
+	job.no_passthrough = node.options.text[OPTION_NO_PASSTHROUGH] != NULL;
+	if (!err)
+		err = settle_capacity(why);
+	if (!err)
+		err = kept ? folder_take(kept, why) : folder_make(json_get_int(order, "started_ns"), why);
+	if (!err)
+		err = loop_call(open_and_listen, &opening);
+	json_object_set_new(answer, "port", json_integer(opening.port));
+	free(kept);
+	return err;
+}
+
+static int read_table(const json_t *table, struct reason *why)
+{
+	if (json_array_size(table) != job.nr_nodes)
+		return refuse_order(why);
+	job.nodes = xcalloc(job.nr_nodes, sizeof(*job.nodes));
+	node.pids = xcalloc(job.nr_nodes, sizeof(*node.pids));
+	for (uint32_t n = 0; n < job.nr_nodes; n++) {
+		const json_t *row = json_array_get(table, n);
+		struct job_node *peer = &job.nodes[n];
+		struct address address;
+
+		if (address_parse(json_get_word(row, "address"), &address) != 0)
+			return refuse_order(why);
+		peer->host = xstrdup(json_get_word(row, "host"));
+		peer->address_len = address_to_socket(&address, (uint16_t)json_get_int(row, "port"), &peer->address);
+		node.pids[n] = json_get_int(row, "pid");
+	}
+	return 0;
+}
+
+struct joining {
+	const json_t *table;
+	struct reason *why;
+};
+
+/* Node 0, which has the root, and the next node: so every node is both heard and reached, at two calls each. */
+static int reach_neighbour(void *arg, size_t i)
+{
+	const struct joining *joining = arg;
+	uint32_t peer = i == 0 ? 0 : (job.self + 1) % job.nr_nodes;
+	const json_t *row = json_array_get(joining->table, peer);
+	const char *address = json_get_word(row, "address");
+
+	if (control_ask(peer, "hello", NULL, NULL, NULL) == 0)
+		return 0;
+	return reason_set(
+		joining->why, -EHOSTDOWN,
+		"cannot reach node %u (%s) at %.*s, port %d; choose another --network, or look for a firewall", peer,
+		job.nodes[peer].host, (int)strcspn(address, "/"), address, (int)json_get_int(row, "port"));
+}
+
+static void mount_ended(void)
+{
+	if (node.mounted)
+		log_warning("%s was unmounted; the store goes on serving the other nodes", job.mount_path);
+	node.mounted = false;
+}
+
+static int check_root(struct reason *why)
+{
+	struct attr_change change = { .what = SET_LAYOUT, .layout = node.options.layout };
+	struct found root;
+	int err = vfs_getattr(ROOT_INO, &root);
+
+	if (!err && job.self == 0 && node.resumed && node.options.text[OPTION_LAYOUT])
+		err = vfs_setattr(FROM_DAEMON, ROOT_INO, &change, NULL);
+	return err ? reason_set(why, err, "cannot read the root directory from node 0: %s", strerror(-err)) : 0;
+}
+
+static int serve_and_mount(void *arg)
+{
+	struct joining *joining = arg;
+	struct daemon_name name = daemon_name(&node.tag, job.self);
+	int err;
+
+	vfs_init();
+	staging_init();
+	node.staging_runs = true;
+	queries_init();
+	stop_init();
+	err = control_start(name.text, joining->why);
+	if (err)
+		return err;
+	err = rpc_start();
+	if (err)
+		return reason_set(joining->why, err, "cannot serve other nodes: %s", strerror(-err));
+	err = fiber_each(2, 2, reach_neighbour, joining);
+	if (err)
+		return err;
+	vfs_recover();
+	err = check_root(joining->why);
+	if (!err)
+		err = mount_start(job.mount_path, name.text, mount_ended, joining->why);
+	node.mount_started = node.mounted = !err;
+	return err;
+}
+
+int obey_join(const json_t *order, json_t *answer, struct reason *why)
+{
+	struct joining joining = { json_object_get(order, "table"), why };
+	int err = json_get_hex(order, "secret", job.secret, sizeof(job.secret)) ? 0 : refuse_order(why);
+
+	(void)answer;
+	node.resume_command = json_get_bytes(order, "resume_command");
+	if (!err)
+		err = read_table(joining.table, why);
+	if (!err)
+		err = loop_call(serve_and_mount, &joining);
+	return err ? err : mount_point_check_alone(job.mount_path, daemon_name(&node.tag, job.self).text, why);
+}
+
+int obey_commit(const json_t *order, json_t *answer, struct reason *why)
+{
+	int err = node.options.text[OPTION_LOG] ? 0 : log_to(job.store_path, "log", why);
+
+	(void)order;
+	(void)answer;
+	if (!err)
+		log_info("stagefsd %s is node %u of %u, on %s: mount %s, store %s", STAGEFS_VERSION, job.self,
+			 job.nr_nodes, node.host, job.mount_path, job.store_path);
+	return err;
+}

@@ -1,0 +1,265 @@
+/*
+ * `down`. The node that stagectl asks leads all nodes through these rounds, each finished everywhere before the next:
+ *
+ *   wait, check     nothing has changed yet: a busy mount, or the client's exit, ends it here
+ *   claim           one node picks one leader, so that two `down`s cannot decide differently about the stores
+ *   transfers, unmount
+ *   tally           nothing can write any more, so this is the last word on what is unsaved
+ *   close, exit     no mount needs any store now
+ *
+ * Stores are removed only if every node has vouched that no stage-out is owed, or the user said --discard.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/base/log.h"
+#include "fs/control/record.h"
+#include "fs/data/vfs.h"
+#include "fs/mount/mount.h"
+#include "staging/staging.h"
+#include "tools/stagefsd/node.h"
+#include "tools/stagefsd/survey.h"
+
+/* How often a leader that waits for transfers looks whether its client is still there. */
+#define WAIT_SLICE_NS NS_PER_S
+
+/* Every node's part */
+
+static int serve_wait(struct control_call *call, json_t *args, json_t *reply)
+{
+	int64_t deadline_ns = monotonic_ns() + json_get_int(args, "wait_ns");
+
+	(void)call;
+	return json_object_set_new(reply, "running",
+				   json_boolean(node.staging_runs && staging_wait_idle(deadline_ns) != 0));
+}
+
+static int serve_check(struct control_call *call, json_t *args, json_t *reply)
+{
+	(void)call;
+	(void)args;
+	json_object_set_new(reply, "mount", json_bytes(job.mount_path));
+	return json_object_set_new(reply, "open_files",
+				   json_integer(node.mounted ? (json_int_t)mount_open_files() : 0));
+}
+
+static int serve_claim(struct control_call *call, json_t *args, json_t *reply)
+{
+	static uint32_t leader = NO_NODE;
+	static struct gate deciding;
+	bool taken;
+
+	(void)call;
+	gate_lock(&deciding);
+	taken = leader != NO_NODE && control_ask(leader, "hello", NULL, NULL, NULL) == 0;
+	if (!taken)
+		leader = (uint32_t)json_get_int(args, "leader");
+	gate_unlock(&deciding);
+	return json_object_set_new(reply, "granted", json_boolean(!taken));
+}
+
+static int serve_transfers(struct control_call *call, json_t *args, json_t *reply)
+{
+	(void)call;
+	(void)args;
+	(void)reply;
+	node_stop_staging();
+	return 0;
+}
+
+static int serve_unmount(struct control_call *call, json_t *args, json_t *reply)
+{
+	(void)call;
+	(void)args;
+	(void)reply;
+	node_unmount();
+	return 0;
+}
+
+static int serve_tally(struct control_call *call, json_t *args, json_t *reply)
+{
+	(void)args;
+	if (!node.store_is_open)
+		return control_fail(call, -ESHUTDOWN, "it was stopping already");
+	json_object_set_new(reply, "failed_outs", staging_failed_outs());
+	return json_object_set_new(reply, "unsaved_files", json_integer((json_int_t)vfs_count_unsaved()));
+}
+
+static int serve_close(struct control_call *call, json_t *args, json_t *reply)
+{
+	struct reason why;
+	int err = node_close_store(!json_get_bool(args, "remove"), &why);
+
+	/* `up` may have run on this host, and `down` on another. With nodes lost, stagectl still needs the record. */
+	if (json_get_bool(args, "forget")) {
+		loop_leave(LEAVE_LONG);
+		record_remove(&node.tag);
+		loop_enter();
+	}
+	json_object_set_new(reply, "store", json_bytes(job.store_path));
+	return err ? control_fail(call, err, "%s", why.text) : 0;
+}
+
+/* Never answers: the leader learns that the process has gone from the connection that breaks. */
+static int serve_exit(struct control_call *call, json_t *args, json_t *reply)
+{
+	struct waitq never = { 0 };
+
+	(void)reply;
+	if (json_get_int(args, "leader") == job.self)
+		return 0;
+	if (node.store_is_open)
+		return control_fail(call, -EBUSY, "its store is still open");
+	node_exit();
+	return waitq_wait(&never, NO_DEADLINE);
+}
+
+/* The leader's part */
+
+static bool any_says(const struct survey *survey, const char *key)
+{
+	for (uint32_t n = 0; n < job.nr_nodes; n++)
+		if (json_get_bool(survey->nodes[n].reply, key))
+			return true;
+	return false;
+}
+
+static int await_transfers(struct control_call *call, struct survey *survey)
+{
+	json_t *args = json_pack("{s:I}", "wait_ns", (json_int_t)WAIT_SLICE_NS);
+	bool told = false;
+
+	for (survey_all(survey, "stop-wait", NULL); any_says(survey, "running") && !control_client_gone(call);
+	     told = true) {
+		if (!told)
+			control_event(call, json_pack("{s:b}", "waiting", true));
+		survey_all(survey, "stop-wait", args);
+	}
+	json_decref(args);
+	return control_client_gone(call) ? -EPIPE : 0;
+}
+
+static int check_idle(struct control_call *call, struct survey *survey)
+{
+	uint32_t first = 0, nr_busy = 0;
+	char *mount, others[64] = "";
+	int64_t count;
+
+	survey_all(survey, "stop-check", NULL);
+	for (uint32_t n = job.nr_nodes; n-- > 0;)
+		if (json_get_int(survey->nodes[n].reply, "open_files") > 0) {
+			first = n;
+			nr_busy++;
+		}
+	if (nr_busy == 0)
+		return 0;
+	if (nr_busy > 1)
+		snprintf(others, sizeof(others), ", as on %u more node%s", nr_busy - 1, nr_busy > 2 ? "s" : "");
+	mount = json_get_bytes(survey->nodes[first].reply, "mount");
+	count = json_get_int(survey->nodes[first].reply, "open_files");
+	control_fail(call, -EBUSY,
+		     "node %u (%s): the mount %s is busy with %lld open file%s%s; end the programs that use it, or "
+		     "give --force. The job still runs",
+		     first, job.nodes[first].host, mount, (long long)count, count == 1 ? "" : "s", others);
+	free(mount);
+	return -EBUSY;
+}
+
+static int claim(struct control_call *call, struct survey *survey, json_t *leader)
+{
+	for (uint32_t n = 0; n < job.nr_nodes; n++) {
+		survey_one(survey, n, "stop-claim", leader);
+		if (json_get_bool(survey->nodes[n].reply, "granted"))
+			return 0;
+		if (!survey->nodes[n].lost)
+			break;
+	}
+	return control_fail(call, -EALREADY, "another 'stagectl down' is stopping this job");
+}
+
+/* Returns whether every node has vouched for its store. */
+static bool tally(struct survey *survey, json_t *reply)
+{
+	json_t *failed = json_array();
+	int64_t unsaved = 0;
+	bool complete = true;
+
+	survey_all(survey, "stop-tally", NULL);
+	for (uint32_t n = 0; n < job.nr_nodes; n++) {
+		json_t *said = survey->nodes[n].reply;
+
+		complete &= said != NULL;
+		unsaved += json_get_int(said, "unsaved_files");
+		json_array_extend(failed, json_object_get(said, "failed_outs"));
+	}
+	json_object_set_new(reply, "failed_outs", failed);
+	json_object_set_new(reply, "unsaved_files", json_integer(unsaved));
+	return complete && json_array_size(failed) == 0;
+}
+
+static void close_stores(struct survey *survey, bool remove, json_t *reply)
+{
+	json_t *args = json_pack("{s:b, s:b}", "remove", remove, "forget", survey->nr_lost == 0);
+	json_t *lost = json_array(), *stores = json_array();
+
+	survey_all(survey, "stop-close", args);
+	json_decref(args);
+	for (uint32_t n = 0; n < job.nr_nodes; n++)
+		if (survey->nodes[n].lost)
+			json_array_append_new(lost, json_pack("{s:i, s:s}", "node", (int)n, "host", job.nodes[n].host));
+		else if (!remove)
+			json_array_append(stores, json_object_get(survey->nodes[n].reply, "store"));
+	json_object_set_new(reply, "kept", json_boolean(!remove));
+	json_object_set_new(reply, "stores", stores);
+	json_object_set_new(reply, "lost", lost);
+	json_object_set_new(reply, "resume_command", json_bytes(node.resume_command));
+}
+
+static void stop_everywhere(struct survey *survey, const json_t *args, json_t *leader, json_t *reply)
+{
+	bool safe;
+
+	log_info("stopping the job");
+	/* Node 0 directs the transfers: it cancels them while the others' workers still answer. */
+	survey_one(survey, 0, "stop-transfers", NULL);
+	survey_all(survey, "stop-transfers", NULL);
+	survey_all(survey, "stop-unmount", NULL);
+	safe = tally(survey, reply);
+	close_stores(survey, json_get_bool(args, "discard") || (safe && !json_get_bool(args, "keep")), reply);
+	survey_all(survey, "stop-exit", leader);
+	json_object_set(reply, "errors", survey->errors);
+}
+
+static int serve_down(struct control_call *call, json_t *args, json_t *reply)
+{
+	json_t *leader = json_pack("{s:i}", "leader", (int)job.self);
+	struct survey survey = survey_begin();
+	int err = 0;
+
+	if (json_get_bool(args, "force"))
+		survey_all(&survey, "hello", NULL);
+	else if ((err = await_transfers(call, &survey)) == 0)
+		err = check_idle(call, &survey);
+	if (!err)
+		err = claim(call, &survey, leader);
+	if (!err) {
+		stop_everywhere(&survey, args, leader, reply);
+		control_after_reply(call, node_exit);
+	}
+	survey_end(&survey);
+	json_decref(leader);
+	return err;
+}
+
+void stop_init(void)
+{
+	control_serve("down", serve_down);
+	control_serve("stop-wait", serve_wait);
+	control_serve("stop-check", serve_check);
+	control_serve("stop-claim", serve_claim);
+	control_serve("stop-transfers", serve_transfers);
+	control_serve("stop-unmount", serve_unmount);
+	control_serve("stop-tally", serve_tally);
+	control_serve("stop-close", serve_close);
+	control_serve("stop-exit", serve_exit);
+}

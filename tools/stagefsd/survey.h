@@ -1,0 +1,24 @@
+/* Asking every node the same thing, in rounds. A node that fails to answer once is not waited for again. */
+#ifndef STAGEFS_STAGEFSD_SURVEY_H
+#define STAGEFS_STAGEFSD_SURVEY_H
+
+#include "fs/control/server.h"
+
+struct survey_node {
+	bool lost;
+	json_t *reply; /* to the last round; NULL if it failed */
+};
+
+struct survey {
+	struct survey_node *nodes;
+	uint32_t nr_lost;
+	json_t *errors; /* from nodes that did answer, in all rounds: json_bytes(), each with its node's name */
+};
+
+struct survey survey_begin(void);
+/* These run in a fiber, and wait. `args` is borrowed, and may be NULL. */
+void survey_one(struct survey *survey, uint32_t node, const char *name, json_t *args);
+void survey_all(struct survey *survey, const char *name, json_t *args);
+void survey_end(struct survey *survey);
+
+#endif
