@@ -11,6 +11,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import leftovers  # noqa: E402
+from harness.agent import Agent  # noqa: E402
 from harness.host import BUILD, HERE, Host  # noqa: E402
 from harness.job import ClusterJob, Job  # noqa: E402
 from harness.namespaces import Cluster, PlainUser  # noqa: E402
@@ -170,10 +171,24 @@ def plain_user(scratch, cleanup):
     return host
 
 
+@pytest.fixture
+def start_agent():
+    """start_agent(path): an Agent with the file open for reading and writing, as `fd`."""
+    with ExitStack() as stack:
+        def start(path):
+            agent = Agent()
+            stack.callback(agent.kill)
+            agent.do("(fd := os.open(path, os.O_RDWR | os.O_CREAT, 0o644))", path=str(path))
+            return agent
+
+        yield start
+
+
 class PlainDirectory:
     def __init__(self, directory):
         self.mounts = [directory] * 3
         self.kind = "disk"
+        self.pids = []
 
 
 @pytest.fixture(scope="module", params=CHOSEN_KINDS)
