@@ -30,6 +30,7 @@ static const struct setting common_settings[] = {
 	OPT_FLAG("read-only", 0, &run.read_only, "read and check what an earlier run with --keep left"),
 	OPT_FLAG("overwrite", 0, &run.overwrite, "replace files that have the workload's names"),
 	OPT_COUNT("seed", 0, &run.seed, 0, UINT32_MAX, "changes the data and the random orders"),
+	OPT_FLAG("dry-run", 0, &run.dry_run, "only check the options against the ranks"),
 	OPT_FLAG("json", 0, &run.json, "print the results as JSON"),
 	{ 0 },
 };
@@ -135,8 +136,10 @@ int main(int argc, char **argv)
 		return 0;
 	}
 	plan(workload);
-	run_repeats(workload);
-	report_print(tables, preset);
+	if (!run.dry_run) {
+		run_repeats(workload);
+		report_print(tables, preset);
+	}
 	MPI_Finalize();
 	return 0;
 }

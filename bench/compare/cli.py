@@ -13,7 +13,7 @@ import sys
 import time
 
 from . import chart, table
-from .runner import Job, RunFailed, Target, default_launcher, measure
+from .runner import Job, RunFailed, Target, default_launcher, measure, try_words
 from .table import Record
 
 RECORD_FORMAT = 1
@@ -159,6 +159,14 @@ def make_job(args: argparse.Namespace) -> Job:
     return Job(os.path.abspath(program), launcher, args.ranks or args.nodes or 1, args.nodes, args.timeout)
 
 
+def check_workloads(job: Job, workloads: list[dict[str, str]]) -> None:
+    for workload in workloads:
+        try:
+            try_words(job, split_words(workload["arguments"]))
+        except RunFailed as error:
+            raise (ValueError if error.status == 2 else RunFailed)(f"workload '{workload['label']}': {error}") from None
+
+
 def run_round(job: Job, targets: list[Target], record: Record, number: int) -> None:
     """Targets follow each other closely, so that they meet the same noise; a different one leads in each round."""
     failed = {(run["workload"], run["target"]) for run in record["runs"] if "error" in run}
@@ -184,10 +192,11 @@ def compare(args: argparse.Namespace, version: str) -> Record:
     targets, workloads = read_targets(args), read_workloads(args)
     check_places(args, targets)
     job, started = make_job(args), time.monotonic()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch job's time limit keeps the results so far
+    check_workloads(job, workloads)
     record: Record = {
         "format": RECORD_FORMAT, "version": version, "interrupted": False, "workloads": workloads,
         "targets": [{"name": t.name, "directory": t.directory, "prefix": t.prefix} for t in targets], "runs": []}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch job's time limit keeps the results so far
     try:
         for number in range(args.rounds):
             if number and (time.monotonic() - started) * (number + 1) / number > args.time_limit:
@@ -239,5 +248,7 @@ def main(version: str) -> int:
         parser.error(str(error))
     except (RunFailed, OSError) as error:
         print(f"stagecompare: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
         return 1
     return int(record["interrupted"] or any("error" in run for run in record["runs"]))

@@ -18,6 +18,10 @@ CLEAN_UP_SECONDS = 60
 class RunFailed(Exception):
     """A run gave no result; the message says why."""
 
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 @dataclass
 class Target:
@@ -74,7 +78,8 @@ def execute(command: list[str], timeout: float) -> str:
     if process.returncode:
         lines = [line for line in errors.splitlines() if line.strip(" -")]
         ours = [line for line in lines if line.startswith("stagebench: ")]
-        raise RunFailed((ours or lines or [f"{command[0]} ended with status {process.returncode}"])[0])
+        message = (ours or lines or [f"{command[0]} ended with status {process.returncode}"])[0]
+        raise RunFailed(message, process.returncode)
     return output
 
 
@@ -107,6 +112,11 @@ def parse_result(job: Job, output: str) -> dict[str, Any]:
     if result["ranks"] != job.ranks:
         raise RunFailed(f"the launcher started {result['ranks']} ranks, not {job.ranks}; see --launcher")
     return result
+
+
+def try_words(job: Job, words: list[str]) -> None:
+    """Has stagebench check a workload against the job's ranks, without any I/O."""
+    execute(command_for(job, Target("", "", []), [*words, "--dry-run"], "."), max(job.timeout, CLEAN_UP_SECONDS))
 
 
 def measure(job: Job, target: Target, words: list[str]) -> dict[str, Any]:

@@ -141,7 +141,7 @@ void run_barrier(void)
 		if (run_now() > spin_until)
 			run_sleep_until(run_now() + 250e-6);
 	}
-	MPI_Wait(&request, MPI_STATUS_IGNORE); // NOLINT(clang-analyzer-optin.mpi.*): it does not know MPI_Ibarrier
+	MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
 int64_t run_max(int64_t value)

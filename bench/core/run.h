@@ -19,7 +19,7 @@ struct run {
 	/* From the command line. */
 	const char *dir_template;
 	int64_t nodes, repeats, seed;
-	bool keep, fsync, json, shift, overwrite, read_only, write_only;
+	bool keep, fsync, json, shift, overwrite, read_only, write_only, dry_run;
 
 	const char *workload;
 	int rank, nr_ranks, nr_nodes, nr_hosts;

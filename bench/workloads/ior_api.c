@@ -63,11 +63,15 @@ static void mpi_close(struct ior_file *f)
 static void hdf5_open(struct ior_file *f)
 {
 	hsize_t segment_items = (hsize_t)f->segment_bytes / 8, transfer_items = (hsize_t)f->transfer_bytes / 8;
+	hsize_t zero = 0, one = 1, memory_items = 8 * transfer_items;
 
 	f->h5_file = h5_open(&f->file, f->comm, f->writing);
 	f->h5_transfer = h5_transfer(&f->file, f->collective);
 	f->h5_file_space = h5_check(&f->file, "set up", H5Screate_simple(1, &segment_items, NULL));
-	f->h5_memory_space = h5_check(&f->file, "set up", H5Screate_simple(1, &transfer_items, NULL));
+	f->h5_memory_space = h5_check(&f->file, "set up", H5Screate_simple(1, &memory_items, NULL));
+	/* As in IOR, the buffer is the start of a larger space. That makes ROMIO read before a collective write. */
+	h5_check(&f->file, "set up",
+		 H5Sselect_hyperslab(f->h5_memory_space, H5S_SELECT_SET, &zero, NULL, &one, &transfer_items));
 	f->h5_dataset = H5I_INVALID_HID;
 }
 

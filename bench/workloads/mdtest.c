@@ -34,6 +34,7 @@ static struct {
 } opt = { .branches = 1 };
 
 static int64_t nr_dirs, first_dir; /* of a tree, numbered level by level; items start in first_dir */
+static bool renaming;
 static char *buffer;
 
 static const struct setting settings[] = {
@@ -88,6 +89,7 @@ static void plan_actions(void)
 		does[CREATE] = !run.read_only;
 		does[STAT] = does[READ] = !run.write_only;
 		does[REMOVE] = !run.read_only && !run.keep;
+		renaming = !run.read_only && !run.write_only;
 	}
 	if ((run.read_only && (does[CREATE] || does[REMOVE])) || (run.write_only && does[READ]) ||
 	    (run.keep && does[REMOVE]))
@@ -272,13 +274,38 @@ static int64_t item_phase(bool files, enum action action, int64_t count)
 	return done;
 }
 
+/* The first is parked, the next ones each take the name before theirs, and the first takes the name left free. */
+static void rename_phase(int64_t count)
+{
+	int owner = owner_for(STAT), maker = run_neighbour(owner, opt.stride);
+	struct file names[2], parked;
+	char dir_name[PATH_MAX / 2];
+
+	phase_start();
+	for (int64_t i = 0; i < count; i++) {
+		int64_t number = first_dir * opt.per_dir + i;
+
+		if (i % opt.per_dir == 0)
+			name_dir(dir_name, maker, number / opt.per_dir);
+		file_name(&names[i % 2], 0, "%s/dir.mdtest.%d.%" PRId64, dir_name, owner, number);
+		if (i == 0)
+			file_name(&parked, 0, "%s/dir.mdtest.%d.%" PRId64 "-XX", dir_name, owner, number);
+		if (rename(i == count - 1 ? parked.path : names[i % 2].path, i ? names[(i + 1) % 2].path : parked.path))
+			run_fail_errno("rename", names[i % 2].path);
+	}
+	phase_end_operations("dir rename", 0, count);
+}
+
 static void item_phases(bool files)
 {
 	int64_t count = opt.items;
 
-	for (enum action action = CREATE; action < NR_ACTIONS; action++)
+	for (enum action action = CREATE; action < NR_ACTIONS; action++) {
 		if (opt.does[action] && (files || action != READ))
 			count = item_phase(files, action, count);
+		if (!files && action == STAT && renaming && count > 1)
+			rename_phase(count);
+	}
 }
 
 static void repeat(void)
