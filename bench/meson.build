@@ -29,15 +29,26 @@ endforeach
 # Elsewhere, take what the environment offers, and make sure that the two belong together.
 if bench_deps.length() == 0 and get_option('mpi') in ['auto', 'system']
   bench_found = []
-  bench_offered = [
-    dependency('hdf5', language: 'c', required: false, include_type: 'system'),
-    dependency('mpi', language: 'c', required: false, include_type: 'system'),
-  ]
-  foreach offered : bench_offered
-    if offered.found() # a compiler wrapper may supply either unseen
-      bench_found += offered
-    endif
-  endforeach
+  bench_compile = []
+  bench_link = []
+  bench_hdf5 = dependency('hdf5', language: 'c', required: false, include_type: 'system')
+  if bench_hdf5.found() # a compiler wrapper may supply it unseen
+    bench_found += bench_hdf5
+  endif
+  # meson's own search prefers an installed Open MPI to the module that the user loaded, so ask the wrapper.
+  bench_mpicc = find_program('mpicc', required: false)
+  if bench_mpicc.found() and not cc.has_function('MPI_Init', prefix: '#include <mpi.h>')
+    bench_first = true
+    foreach word : run_command(bench_mpicc, '-show', check: false).stdout().split()
+      bench_word = ''.join(word.split('"'))
+      if bench_word.startswith('-I') or bench_word.startswith('-D')
+        bench_compile += bench_word
+      elif not bench_first # that is the compiler's name
+        bench_link += bench_word
+      endif
+      bench_first = false
+    endforeach
+  endif
   bench_probe = '''
     #define _GNU_SOURCE
     #include <hdf5.h>
@@ -56,10 +67,11 @@ if bench_deps.length() == 0 and get_option('mpi') in ['auto', 'system']
       dl_iterate_phdr(count, &mpis);
       return mpis > 1 ? 3 : 0;
     }'''
-  if cc.links(bench_probe, dependencies: bench_found, name: 'MPI with parallel HDF5')
-    bench_deps = bench_found + [declare_dependency()]
+  bench_with = {'dependencies': bench_found, 'args': bench_compile + bench_link}
+  if cc.links(bench_probe, kwargs: bench_with, name: 'MPI with parallel HDF5')
+    bench_deps = bench_found + [declare_dependency(compile_args: bench_compile, link_args: bench_link)]
     if meson.can_run_host_binaries()
-      bench_result = cc.run(bench_probe, dependencies: bench_found, name: 'HDF5 uses the same MPI')
+      bench_result = cc.run(bench_probe, kwargs: bench_with, name: 'HDF5 uses the same MPI')
       if bench_result.compiled() and bench_result.returncode() == 3
         bench_deps = []
       endif
@@ -69,7 +81,7 @@ endif
 
 if bench_deps.length() == 0
   bench_problem = ('stagebench needs MPI and a parallel HDF5 built with it: install libhdf5-mpich-dev, '
-    + 'or load matching modules and set MPICC')
+    + 'or load modules of the two that match')
   if get_option('bench').enabled()
     error(bench_problem)
   endif

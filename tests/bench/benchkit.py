@@ -69,7 +69,8 @@ def trace(words, tmp_path, ranks=1):
 
 
 def only(calls, name, path=""):
-    return [call for call in calls if call.name in name.split() and path in call.path]
+    """Leaves out the files with which Open MPI tries out locks."""
+    return [call for call in calls if call.name in name.split() and path in call.path and "locktest" not in call.path]
 
 
 def moved(calls, name, path=""):
