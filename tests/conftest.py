@@ -10,7 +10,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import leftovers  # noqa: E402
+from harness import leftovers, mpi  # noqa: E402
 from harness.agent import Agent  # noqa: E402
 from harness.host import BUILD, HERE, Host  # noqa: E402
 from harness.job import ClusterJob, Job  # noqa: E402
@@ -182,6 +182,14 @@ def start_agent():
             return agent
 
         yield start
+
+
+@pytest.fixture
+def bench_mpi():
+    """The MPI that stagebench was built with."""
+    if not HERE.programs["stagebench"].exists():
+        pytest.skip("stagebench was not built")
+    return mpi.for_program(HERE.programs["stagebench"])
 
 
 class PlainDirectory:

@@ -16,11 +16,15 @@ class Mpi:
     def tool(self, name):
         return shutil.which(f"{name}.{self.name}") or pytest.skip(f"{name}.{self.name} is not installed")
 
-    def run(self, directories, *words, host=HERE, env=None, options=(), **run_options):
+    def mpiexec(self):
+        """The words that start ranks on this host; `-n N PROGRAM` follows."""
+        settings = [f"{name}={value}" for name, value in self.environment.items()]
+        return ["env", *settings, self.tool("mpiexec"), *self.launch_options]
+
+    def run(self, directories, *words, host=HERE, **run_options):
         """Runs rank i in directories[i]. Given relative names, a rank is then on the node whose mount that is."""
         ranks = [word for directory in directories for word in (":", "-n", 1, "-wdir", directory, *words)]
-        return host.run(self.tool("mpiexec"), *self.launch_options, *options, *ranks[1:],
-                        env={**self.environment, **(env or {})}, **run_options)
+        return host.run(*self.mpiexec(), *ranks[1:], **run_options)
 
     def mpiexec_on(self, cluster):
         """The words that start ranks on a Cluster's nodes in turn, from any of its hosts; `-n N PROGRAM` follows."""
@@ -29,8 +33,7 @@ class Mpi:
             options = ["-launcher", "rsh", "-launcher-exec", cluster.rsh, "-hosts", hosts, "-genv", "UCX_TLS", "tcp"]
         else:
             options = ["--mca", "plm_rsh_agent", cluster.rsh, "--host", hosts, "--map-by", "node"]
-        settings = [f"{name}={value}" for name, value in self.environment.items()]
-        return ["env", *settings, self.tool("mpiexec"), *self.launch_options, *options]
+        return [*self.mpiexec(), *options]
 
 
 # Both keep to shared memory and loopback. MPI libraries do not free what they allocate.
