@@ -4,6 +4,9 @@ cmocka_dep = dependency('cmocka', required: get_option('tests'))
 if cmocka_dep.found()
   # 'NAME': [DEPENDENCIES] builds and runs unit/test_NAME.c.
   unit_tests = {
+    'hosts': [job_dep],
+    'json': [control_common_dep],
+    'settings': [job_dep],
   }
 
   foreach name, dependencies : unit_tests

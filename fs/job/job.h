@@ -32,6 +32,7 @@ struct job {
 	enum layout root_layout; /* of a new file system */
 	uint64_t capacity_bytes; /* the most that this node stores; 0 for what the disk allows */
 	bool no_passthrough;
+	bool allow_other;
 	char *mount_path; /* this node's, absolute and with links followed */
 	char *store_path; /* this node's private folder */
 };

@@ -49,7 +49,7 @@ int path_absolute(const char *typed, char **path)
 	if (!*typed)
 		return -ENOENT;
 	if (*typed != '/' && !getcwd(result, sizeof(result)))
-		return -errno;
+		return errno == ERANGE ? -ENAMETOOLONG : -ENOENT;
 	if (strcmp(result, "/") == 0)
 		*result = '\0';
 	while ((len = next_name(&typed, &name)))

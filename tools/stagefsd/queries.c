@@ -1,6 +1,5 @@
 /* Commands that ask about the job and its files: hello, status, where, layout and readlink. */
 #include <limits.h>
-#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -141,24 +140,17 @@ struct census {
 	uint64_t *bytes, *file_bytes; /* by node */
 	uint64_t *pending;	      /* directories still to list */
 	size_t nr_pending, room;
-	void *linked; /* a tsearch() tree of the inodes met that have several names */
+	json_t *linked; /* its keys are the inodes met that have several names */
 };
-
-static int compare_inos(const void *a, const void *b)
-{
-	return memcmp(a, b, sizeof(uint64_t));
-}
 
 static bool met_before(struct census *census, uint64_t ino)
 {
-	uint64_t *key;
+	char key[20];
 
-	if (tfind(&ino, &census->linked, compare_inos))
+	snprintf(key, sizeof(key), "%llx", (unsigned long long)ino);
+	if (json_object_get(census->linked, key))
 		return true;
-	key = xmalloc(sizeof(*key));
-	*key = ino;
-	if (!tsearch(key, &census->linked, compare_inos))
-		free(key);
+	json_object_set_new(census->linked, key, json_true());
 	return false;
 }
 
@@ -206,7 +198,8 @@ static int count_directory(struct control_call *call, struct census *census, uin
 
 static int serve_where(struct control_call *call, json_t *args, json_t *reply)
 {
-	struct census census = { .bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)),
+	struct census census = { .linked = json_object(),
+				 .bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)),
 				 .file_bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)) };
 	json_t *rows = json_array();
 	struct found found;
@@ -221,7 +214,7 @@ static int serve_where(struct control_call *call, json_t *args, json_t *reply)
 			json_array_append_new(rows, json_pack("{s:i, s:s, s:I}", "node", (int)n, "host",
 							      job.nodes[n].host, "bytes", (json_int_t)census.bytes[n]));
 	json_object_set_new(reply, "nodes", rows);
-	tdestroy(census.linked, free);
+	json_decref(census.linked);
 	free(census.pending);
 	free(census.file_bytes);
 	free(census.bytes);
