@@ -5,7 +5,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "fs/base/sched.h"
+#include "fs/base/fiber.h"
 
 /* The serial tells an event of this watch from a late one of an earlier watch on the same descriptor. */
 struct slot {

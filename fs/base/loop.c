@@ -13,8 +13,8 @@
 #include <string.h>
 
 #include "fs/base/context.h"
+#include "fs/base/fiber.h"
 #include "fs/base/log.h"
-#include "fs/base/sched.h"
 
 /* Long absences get fewer places than there are, so that they cannot keep out the brief ones. */
 #define MAX_AWAY 64
@@ -94,7 +94,8 @@ void fiber_wake(struct fiber *fiber)
 
 void fiber_yield(void)
 {
-	list_append(loop.polling ? &loop.ready : &loop.yielded, &loop.running->link);
+	list_append(&loop.yielded, &loop.running->link);
+	events_interrupt();
 	fiber_park();
 }
 

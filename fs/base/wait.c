@@ -1,5 +1,5 @@
 /* The ways in which a fiber waits. */
-#include "fs/base/sched.h"
+#include "fs/base/fiber.h"
 
 struct waiter {
 	struct list link;

@@ -12,6 +12,8 @@
 
 #include "fs/base/util.h"
 #include "fs/job/job.h"
+#include "fs/meta/entry.h"
+#include "fs/meta/xattr.h"
 #include "fs/net/protocol.h"
 
 /* Registers the file system's handlers: after store_open(), before rpc_start(). */
@@ -34,6 +36,8 @@ struct found {
 /* Names */
 
 int vfs_lookup(uint64_t dir, const char *name, struct found *found);
+/* Until when the name may be cached as `ino`, or 0. Notes that the kernel may be given it now. Does not wait. */
+int64_t vfs_name_until_ns(uint64_t dir, const char *name, uint64_t ino);
 /* Follows a path from the root, through no symbolic link (-ELOOP); a link at its end is itself the result. */
 int vfs_resolve(const char *path, struct found *found);
 
@@ -51,21 +55,21 @@ int vfs_unlink(enum origin origin, uint64_t dir, const char *name);
 int vfs_rmdir(enum origin origin, uint64_t dir, const char *name);
 /* `flags` may be RENAME_NOREPLACE or RENAME_EXCHANGE. */
 int vfs_rename(enum origin origin, uint64_t dir, const char *name, uint64_t new_dir, const char *new_name,
-	unsigned int flags);
+	       unsigned int flags);
 /* Removes a file's name only if it is still `ino`, at `version`, and no node has it open for writing; else -EBUSY. */
 int vfs_unlink_unchanged(uint64_t dir, const char *name, uint64_t ino, uint64_t version);
 
 struct dir_entry {
 	uint64_t ino;
 	uint64_t cookie; /* where the listing goes on after this entry: at least FIRST_COOKIE, and below 2^63 */
-	uint32_t type; /* S_IFMT bits */
+	uint32_t type;	 /* S_IFMT bits */
 	char name[NAME_BYTES + 1];
 };
 
-#define FIRST_COOKIE 3
-
 /* Lists up to `most` entries after `cookie` (0 at first), without "." and "..". Returns how many; 0 at the end. */
 int vfs_list(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t most);
+/* The same, with leases. An entry's `found` holds only if its name_until_ns is not 0. */
+int vfs_list_with_attrs(uint64_t dir, uint64_t cookie, struct dir_entry *entries, struct found *found, size_t most);
 
 /* Attributes */
 
@@ -79,11 +83,7 @@ int vfs_setattr(enum origin origin, uint64_t ino, const struct attr_change *chan
 /* Returns the length; `target` has PATH_MAX bytes, and ends in a NUL. */
 int vfs_readlink(uint64_t ino, char *target);
 
-/*
- * As the system calls, a size of 0 included. Names that start with XATTR_PRIVATE are for the daemon's own records:
- * they go with the inode, are not listed, and change neither its times nor its version.
- */
-#define XATTR_PRIVATE "stagefs."
+/* As the system calls, a size of 0 included. */
 int vfs_getxattr(uint64_t ino, const char *name, void *value, size_t size);
 int vfs_listxattr(uint64_t ino, char *names, size_t size);
 int vfs_setxattr(enum origin origin, uint64_t ino, const char *name, const void *value, size_t size, int flags);
@@ -97,7 +97,7 @@ struct handle;
 int vfs_open(enum origin origin, uint64_t ino, int flags, struct handle **handle);
 /* vfs_make() and vfs_open() of a regular file in one. */
 int vfs_create(enum origin origin, uint64_t dir, const char *name, const struct new_inode *what, int flags,
-	struct found *found, struct handle **handle);
+	       struct found *found, struct handle **handle);
 /* Always frees the handle. */
 int vfs_close(struct handle *handle);
 
@@ -112,6 +112,15 @@ int vfs_fsync_dir(uint64_t dir);
 int64_t vfs_seek(struct handle *handle, uint64_t offset, int whence);
 /* `mode` is fallocate(2)'s: 0, or KEEP_SIZE, PUNCH_HOLE and ZERO_RANGE. */
 int vfs_fallocate(struct handle *handle, int mode, uint64_t offset, uint64_t len);
+
+/* This node's store */
+
+/* Brings all that it holds to the disk. */
+int vfs_sync_node(void);
+/* Starts to write its share of the range to the disk, and does not wait for that. */
+int vfs_flush_range(struct handle *handle, uint64_t offset, uint64_t len);
+/* Brings its share of the range to the disk and out of memory, so that the next read comes from the disk. */
+int vfs_drop_cache(struct handle *handle, uint64_t offset, uint64_t len);
 
 /* Where data lies */
 

@@ -43,6 +43,7 @@ uint64_t db_key_second(struct db_bytes key);
 #define DB_BYTES(object) ((struct db_bytes){ &(object), sizeof(object) })
 
 int db_open(const char *path, struct reason *why);
+/* Refuses changes from here on, with -EROFS. Requests that are under way may still read. */
 void db_close(void);
 /* Brings every committed change to the disk. Waits. */
 int db_sync(void);
@@ -68,6 +69,8 @@ bool db_seek(enum db_table table, struct db_bytes from, struct db_bytes *key, st
 bool db_next(enum db_table table, struct db_bytes *key, struct db_bytes *value);
 /* Finds the last record at or before `from`. */
 bool db_seek_back(enum db_table table, struct db_bytes from, struct db_bytes *key, struct db_bytes *value);
+/* In a table of struct db_key: finds the first record of `first` whose second number is at least `from`. */
+bool db_seek_within(enum db_table table, uint64_t first, uint64_t from, uint64_t *second, struct db_bytes *value);
 uint64_t db_count(enum db_table table);
 
 #endif

@@ -1,1 +1,219 @@
+/* The fixed parts of the file system's requests and replies. Included by protocol.h, which pairs them up. */
+#ifndef STAGEFS_NET_MESSAGES_H
+#define STAGEFS_NET_MESSAGES_H
 
+struct ino_req {
+	uint64_t ino;
+};
+
+/*
+ * Requests about a file carry a note of the sender's last write to it that home has not heard of (realtime_ns, or
+ * 0), so that writes cost home no message.
+ */
+struct note_req {
+	uint64_t ino;
+	int64_t written_ns;
+};
+
+struct number_rep {
+	uint64_t value;
+};
+
+/* Attributes and names */
+
+struct attr_rep {
+	struct attr attr;
+	uint32_t leased, unused;
+};
+
+struct setattr_req {
+	struct note_req note;
+	struct attr_change change;
+	uint32_t from_kernel, unused;
+};
+
+/* The payload is the name, and for SETXATTR the value after it. */
+struct xattr_req {
+	uint64_t ino;
+	uint32_t name_len, flags;
+	uint32_t from_kernel, remove;
+};
+
+/* The request's payload is the name. Attributes come along, as the reply's payload, if the entry's node is home. */
+struct lookup_rep {
+	uint64_t ino;
+	uint32_t type, leased;
+};
+
+struct list_req {
+	uint64_t dir, cookie;
+	uint32_t most, with_leases;
+};
+
+/* The reply's payload is a row of these, each followed by its name. */
+struct listed {
+	uint64_t ino, cookie;
+	uint32_t type;
+	uint16_t name_len, leased;
+};
+
+/* With a name as payload, of that entry in directory `ino`; else of the inode's attributes. */
+struct recall_req {
+	uint64_t ino;
+};
+
+/* Changes of names: see fs/meta/txn.h. Steps are the payload. */
+
+enum step_kind {
+	STEP_ENTRY = 1, /* dir/name, which is `old_ino` (0: absent), becomes `ino` (0: is removed) */
+	STEP_NEW,	/* `ino`, which comes into being, is named dir/name */
+	STEP_LINK,	/* `ino` gains the name dir/name */
+	STEP_UNLINK,	/* `ino` loses a name */
+	STEP_MOVE,	/* one of `ino`'s names becomes dir/name */
+	STEP_MOVE_LOCK, /* holds the job-wide right to give a directory another parent */
+};
+
+/* Stored. */
+struct step {
+	uint32_t kind, name_len;
+	uint64_t dir, ino, old_ino;
+	uint32_t type, old_type; /* S_IFMT bits of `ino` and `old_ino` */
+	uint64_t only_version;	 /* STEP_UNLINK: 0, or refuse a file that has writers or another version */
+	char name[NAME_BYTES + 1];
+};
+
+/* Stored. */
+struct txn_req {
+	uint64_t id;	     /* unique to the coordinator, through its restarts too */
+	uint64_t done_below; /* the coordinator's lower ids, since its start, need no record any more */
+	int64_t time_ns;
+	uint32_t coordinator, decider;
+	uint32_t part;	      /* tells apart the shares of one change that a node prepares */
+	uint32_t may_wait;    /* the coordinator holds nothing yet, so waiting cannot deadlock */
+	uint32_t from_kernel; /* the coordinator's kernel asked for this, and needs no recall */
+	uint32_t shared;      /* other nodes have prepared, and may ask for the outcome */
+	uint32_t commit;      /* TXN_FINISH */
+	uint32_t unused;
+};
+
+struct txn_rep {
+	uint32_t leased; /* the coordinator may cache the name that step 0 set */
+	uint32_t unused;
+};
+
+/* Open files, at home */
+
+enum pin {
+	PIN_NONE,
+	PIN_READ,  /* the kernel reads the store's file directly */
+	PIN_MAP,   /* and may write to it through mappings; write() still comes to the daemon */
+	PIN_WRITE, /* and writes to it */
+};
+
+struct open_req {
+	uint64_t ino;
+	uint32_t pin; /* the most that is wanted */
+	uint32_t writable;
+};
+
+struct open_rep {
+	uint32_t pin;
+	uint32_t generation;
+	struct extent first; /* a start on the map; empty if there is none to cache */
+};
+
+/* Chunks first to end - 1, claimed ahead and never written. */
+struct give_back {
+	uint64_t first, end;
+};
+
+struct close_req {
+	struct note_req note;
+	struct give_back unused_chunks;
+	uint32_t stays_open; /* only the writing ends */
+	uint32_t unused;
+};
+
+/* Asks who owns chunks from `first` on. The reply's payload is a row of struct extent. */
+struct map_req {
+	uint64_t ino, first;
+};
+
+struct map_rep {
+	uint32_t generation;
+	uint32_t watched; /* CLAIM: some kernel caches the file's pages, so writes must be reported */
+};
+
+/* Makes the sender a writer, and gives chunks first to end - 1 owners. Replies as MAP does. */
+struct claim_req {
+	uint64_t ino, first, end;
+	struct give_back unused_chunks;
+	uint32_t ahead; /* how many more chunks the sender would like */
+	uint32_t full;	/* the sender has no room */
+};
+
+/* The owner of `chunk` has no room for `bytes` more. */
+struct spill_req {
+	uint64_t ino, chunk, bytes;
+	uint32_t generation, unused;
+};
+
+/* A range whose cached pages are out of date. A length of 0 reaches to the end of the file. */
+struct pages_req {
+	uint64_t ino, offset, len;
+	uint32_t spare_sender; /* the sender's own pages are the source of the change */
+	uint32_t unused;
+};
+
+/* Locks */
+
+enum lock_action {
+	LOCK_TEST,
+	LOCK_TRY,
+	LOCK_WAIT,
+	LOCK_CANCEL,	 /* ends the wait that has `ticket`; -ENOENT if there is none */
+	LOCK_END_HANDLE, /* drops all that was locked through `handle` */
+};
+
+struct lock_range {
+	uint64_t first, last;
+	uint32_t type; /* F_RDLCK, F_WRLCK or F_UNLCK */
+	uint32_t pid;
+};
+
+struct lock_req {
+	uint64_t ino, owner, handle, ticket;
+	struct lock_range range;
+	uint32_t action, is_flock;
+};
+
+/* A node's part of a file, at its owner */
+
+enum part_action {
+	PART_STAT,
+	PART_HELD,   /* as PART_STAT, and counts the bytes that are not in holes */
+	PART_FENCE,  /* refuses older generations from now on, and waits for their I/O */
+	PART_CUT,    /* PART_FENCE, and ends the part at `offset` if it is longer */
+	PART_RESIZE, /* PART_FENCE, and ends the part at `offset` */
+	PART_PIN,    /* makes the part `offset` long if it is shorter, and clears its time of last write */
+	PART_SYNC,
+	PART_ALLOCATE,
+	PART_RESERVE, /* PART_ALLOCATE that keeps the length */
+	PART_PUNCH,
+	PART_SEEK_DATA, /* both give the range's end if there is none in it */
+	PART_SEEK_HOLE,
+};
+
+struct part_req {
+	uint64_t ino, offset, len;
+	uint32_t generation;
+	uint32_t action; /* PART; for PART_WRITE, 1 to append instead */
+};
+
+struct part_rep {
+	uint64_t length, used_bytes;
+	uint64_t value;	    /* PART_HELD, PART_SEEK_DATA, PART_SEEK_HOLE */
+	int64_t written_ns; /* the store file's modification time; 0 if nothing wrote since PART_PIN */
+};
+
+#endif

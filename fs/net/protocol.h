@@ -14,6 +14,7 @@
 #define NAME_BYTES 255
 #define CHUNK_BYTES (1ULL << 20)
 #define FILE_MAX_BYTES ((uint64_t)INT64_MAX)
+#define FILE_MAX_CHUNKS (FILE_MAX_BYTES / CHUNK_BYTES + 1)
 #define NO_NODE UINT32_MAX
 
 /* An inode's number carries its home: the node that made it, and keeps its attributes, chunk map and locks. */
@@ -23,6 +24,12 @@
 static inline uint32_t ino_home(uint64_t ino)
 {
 	return (uint32_t)(ino >> INO_SERIAL_BITS);
+}
+
+/* How many chunks it takes to hold `bytes`. */
+static inline uint64_t chunks_for(uint64_t bytes)
+{
+	return bytes / CHUNK_BYTES + (bytes % CHUNK_BYTES != 0);
 }
 
 /* Stored. */
@@ -39,7 +46,7 @@ struct attr {
 	uint32_t generation;	/* of the chunk map: rises when a claim ends or moves */
 	uint32_t mode, nlink, uid, gid;
 	uint32_t layout;  /* enum layout */
-	uint32_t writers; /* nodes that have written and not yet closed, or may write unseen */
+	uint32_t writers; /* nodes that have it open for writing */
 	uint32_t unused;
 };
 
@@ -83,11 +90,49 @@ struct nothing {
 #include "fs/net/messages.h"
 
 /* Number, name, request, reply, and whether it has the connection for bulk data. Append; never reuse a number. */
-#define OPERATIONS(X)                          \
-	X(1, PING, nothing, nothing, false)    \
-	X(2, CONTROL, nothing, nothing, false) \
-	X(3, STAGING, nothing, nothing, false) \
-	X(4, STAGING_BULK, nothing, nothing, true)
+#define OPERATIONS(X)                                    \
+	X(1, PING, nothing, nothing, false)              \
+	X(2, CONTROL, nothing, nothing, false)           \
+	X(3, STAGING, nothing, nothing, false)           \
+	X(4, STAGING_BULK, nothing, nothing, true)       \
+	X(5, GETATTR, note_req, attr_rep, false)         \
+	X(6, GETATTR_MANY, nothing, nothing, false)      \
+	X(7, GETATTR_SETTLED, note_req, attr_rep, false) \
+	X(8, SETATTR, setattr_req, attr_rep, false)      \
+	X(9, GETXATTR, xattr_req, nothing, false)        \
+	X(10, LISTXATTR, ino_req, nothing, false)        \
+	X(11, SETXATTR, xattr_req, nothing, false)       \
+	X(12, LOOKUP, ino_req, lookup_rep, false)        \
+	X(13, LIST, list_req, nothing, false)            \
+	X(14, PARENT, ino_req, number_rep, false)        \
+	X(15, RECALL, recall_req, nothing, false)        \
+	X(16, TXN_PREPARE, txn_req, nothing, false)      \
+	X(17, TXN_DECIDE, txn_req, txn_rep, false)       \
+	X(18, TXN_FINISH, txn_req, nothing, false)       \
+	X(19, TXN_OUTCOME, txn_req, nothing, false)      \
+	X(20, OPEN, open_req, open_rep, false)           \
+	X(21, CLOSE, close_req, nothing, false)          \
+	X(22, NOTE, note_req, nothing, false)            \
+	X(23, SYNC, note_req, nothing, false)            \
+	X(24, MAP, map_req, map_rep, false)              \
+	X(25, CLAIM, claim_req, map_rep, false)          \
+	X(26, GIVE_BACK, ino_req, give_back, false)      \
+	X(27, SPILL, spill_req, nothing, false)          \
+	X(28, APPEND, ino_req, nothing, true)            \
+	X(29, WHERE, ino_req, nothing, false)            \
+	X(30, WATCH, ino_req, nothing, false)            \
+	X(31, WATCHED, ino_req, nothing, false)          \
+	X(32, WROTE, pages_req, nothing, false)          \
+	X(33, DROP_PAGES, pages_req, nothing, false)     \
+	X(34, LOCK, lock_req, lock_range, false)         \
+	X(35, DRAIN, ino_req, note_req, false)           \
+	X(36, PURGE, nothing, nothing, false)            \
+	X(37, ROOM, nothing, space, false)               \
+	X(38, JOB_SPACE, nothing, space, false)          \
+	X(39, PART, part_req, part_rep, false)           \
+	X(40, PART_READ, part_req, nothing, true)        \
+	X(41, PART_WRITE, part_req, nothing, true)       \
+	X(42, PART_DROP, nothing, nothing, false)
 
 #define OP_NUMBER(number, name, req, rep, bulk) OP_##name = (number),
 enum op {

@@ -1,6 +1,6 @@
 /* What the files behind loop.h share. */
-#ifndef STAGEFS_BASE_SCHED_H
-#define STAGEFS_BASE_SCHED_H
+#ifndef STAGEFS_BASE_FIBER_H
+#define STAGEFS_BASE_FIBER_H
 
 #include "fs/base/loop.h"
 

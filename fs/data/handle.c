@@ -1,0 +1,298 @@
+/* Opening, flushing, locking and closing files, and this node's side of keeping page caches true. */
+#include "fs/data/handle.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+
+#include "fs/net/rpc.h"
+
+static struct table open_files;
+static uint64_t last_handle_id;
+
+struct open_file *open_file_find(uint64_t ino)
+{
+	return table_find(&open_files, ino, 0, struct open_file, by_ino);
+}
+
+static struct open_file *open_file_get(uint64_t ino)
+{
+	struct open_file *file = open_file_find(ino);
+
+	if (!file) {
+		file = xcalloc(1, sizeof(*file));
+		file->ino = ino;
+		table_insert(&open_files, &file->by_ino, ino, 0);
+	}
+	file->refs++;
+	return file;
+}
+
+static void open_file_put(struct open_file *file)
+{
+	if (--file->refs)
+		return;
+	table_remove(&open_files, &file->by_ino);
+	map_free(&file->map);
+	free(file);
+}
+
+struct note_req note_take(uint64_t ino)
+{
+	const struct open_file *file = open_file_find(ino);
+
+	return (struct note_req){ ino, file && file->written_ns != file->noted_ns ? file->written_ns : 0 };
+}
+
+void note_delivered(const struct note_req *note)
+{
+	struct open_file *file = note->written_ns ? open_file_find(note->ino) : NULL;
+
+	if (file)
+		file->noted_ns = note->written_ns;
+}
+
+static int send_note(uint64_t ino, enum op op)
+{
+	struct note_req note = note_take(ino);
+	int err = note.written_ns || op != OP_NOTE ? rpc_ask(ino_home(ino), op, &note, NULL) : 0;
+
+	if (!err)
+		note_delivered(&note);
+	return err;
+}
+
+static int tell_open(struct open_file *file, bool writable, enum pin wanted)
+{
+	const struct open_req req = { .ino = file->ino, .pin = wanted, .writable = writable };
+	struct open_rep rep;
+	int err;
+
+	if (file->nr_handles && (!writable || file->nr_writable) && MIN(wanted, PIN_MAP) <= file->pin)
+		return 0;
+	err = rpc_ask(ino_home(file->ino), OP_OPEN, &req, &rep);
+	if (err)
+		return err;
+	file->pin = rep.pin;
+	map_learn(&file->map, rep.generation, &rep.first, rep.first.end ? 1 : 0, false);
+	return 0;
+}
+
+int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **result)
+{
+	bool writable = (flags & O_ACCMODE) != O_RDONLY;
+	struct open_file *file;
+	int err = 0;
+
+	if (flags & O_TRUNC)
+		err = vfs_setattr(origin, ino, &(struct attr_change){ .what = SET_SIZE }, NULL);
+	if (err)
+		return err;
+	file = open_file_get(ino);
+	gate_lock(&file->gate);
+	err = tell_open(file, writable, wanted);
+	if (!err) {
+		file->nr_handles++;
+		file->nr_writable += writable;
+		*result = xmalloc(sizeof(**result));
+		**result = (struct handle){ .file = file, .id = ++last_handle_id, .writable = writable };
+	}
+	gate_unlock(&file->gate);
+	if (err)
+		open_file_put(file);
+	return err;
+}
+
+int vfs_open(enum origin origin, uint64_t ino, int flags, struct handle **handle)
+{
+	return vfs_open_pinned(origin, ino, flags, PIN_NONE, handle);
+}
+
+int vfs_create(enum origin origin, uint64_t dir, const char *name, const struct new_inode *what, int flags,
+	       struct found *found, struct handle **handle)
+{
+	int err = vfs_make(origin, dir, name, what, found);
+
+	return err ? err : vfs_open(origin, found->attr.ino, flags & ~O_TRUNC, handle);
+}
+
+enum pin vfs_pin(const struct handle *handle)
+{
+	return handle->file->pin;
+}
+
+static void wait_for_reports(struct open_file *file)
+{
+	while (file->nr_reporting)
+		waitq_wait(&file->reported, NO_DEADLINE);
+}
+
+static int tell_close(struct open_file *file)
+{
+	const struct close_req req = {
+		.note = note_take(file->ino),
+		.unused_chunks = map_give_back(&file->map),
+		.stays_open = file->nr_handles != 0,
+	};
+
+	file->is_writer = false;
+	file->noted_ns = file->written_ns;
+	file->pin = MIN(file->pin, req.stays_open ? PIN_READ : PIN_NONE);
+	file->caches_pages &= req.stays_open;
+	return rpc_ask(ino_home(file->ino), OP_CLOSE, &req, NULL);
+}
+
+int vfs_close(struct handle *handle)
+{
+	struct open_file *file = handle->file;
+	int unlocked = vfs_end_locks(handle), err = 0;
+
+	gate_lock(&file->gate);
+	file->nr_handles--;
+	file->nr_writable -= handle->writable;
+	if (!file->nr_handles || (handle->writable && !file->nr_writable))
+		err = tell_close(file);
+	gate_unlock(&file->gate);
+	open_file_put(file);
+	free(handle);
+	return err ? err : unlocked;
+}
+
+int vfs_lock(struct handle *handle, struct lock_req req, struct lock_range *conflict)
+{
+	if (!handle->locking && (req.action == LOCK_TRY || req.action == LOCK_WAIT) && req.range.type != F_UNLCK) {
+		handle->locking = true;
+		handle->file->nr_locking++;
+	}
+	req.ino = handle->file->ino;
+	req.handle = handle->id;
+	return rpc_ask(ino_home(req.ino), OP_LOCK, &req, conflict);
+}
+
+int vfs_end_locks(struct handle *handle)
+{
+	if (!handle->locking)
+		return 0;
+	handle->locking = false;
+	handle->file->nr_locking--;
+	return vfs_lock(handle, (struct lock_req){ .action = LOCK_END_HANDLE }, NULL);
+}
+
+int vfs_flush(struct handle *handle, uint64_t lock_owner)
+{
+	const struct lock_req unlock = {
+		.owner = lock_owner,
+		.range = { .last = FILE_MAX_BYTES, .type = F_UNLCK },
+		.action = LOCK_TRY,
+	};
+	int unlocked = 0, err;
+
+	wait_for_reports(handle->file);
+	err = send_note(handle->file->ino, OP_NOTE);
+	if (handle->file->nr_locking)
+		unlocked = vfs_lock(handle, unlock, NULL);
+	return err ? err : unlocked;
+}
+
+int vfs_fsync(struct handle *handle)
+{
+	wait_for_reports(handle->file);
+	return send_note(handle->file->ino, OP_SYNC);
+}
+
+int vfs_fsync_dir(uint64_t dir)
+{
+	return send_note(dir, OP_SYNC);
+}
+
+int vfs_watch_pages(struct handle *handle)
+{
+	struct open_file *file = handle->file;
+	const struct ino_req req = { file->ino };
+	int err = file->caches_pages ? 0 : rpc_ask(ino_home(file->ino), OP_WATCH, &req, NULL);
+
+	file->caches_pages |= !err;
+	return err;
+}
+
+static int report_write(struct open_file *file, const struct pages_req *req)
+{
+	uint64_t times_watched = file->times_watched;
+	int watched = rpc_ask(ino_home(file->ino), OP_WROTE, req, NULL);
+
+	if (!watched)
+		file->times_unwatched = times_watched;
+	return MIN(watched, 0);
+}
+
+static void report_in_background(void *arg)
+{
+	struct pages_req *req = arg;
+	struct open_file *file = open_file_find(req->ino);
+
+	report_write(file, req);
+	if (!--file->nr_reporting)
+		waitq_wake_all(&file->reported);
+	open_file_put(file);
+	free(req);
+}
+
+int open_file_wrote(struct open_file *file, uint64_t offset, uint64_t len, bool written_back)
+{
+	struct pages_req req = { .ino = file->ino, .offset = offset, .len = len, .spare_sender = written_back }, *copy;
+
+	file->written_ns = realtime_ns();
+	if (file->times_watched == file->times_unwatched)
+		return 0;
+	if (!written_back)
+		return report_write(file, &req);
+	/* Dropping pages writes dirty ones back, so two nodes that waited here would wait for each other. */
+	copy = xmalloc(sizeof(*copy));
+	*copy = req;
+	file->refs++;
+	file->nr_reporting++;
+	fiber_spawn(report_in_background, copy);
+	return 0;
+}
+
+static int serve_watched(struct rpc *call)
+{
+	struct open_file *file = open_file_find(((const struct ino_req *)call->req)->ino);
+
+	if (file)
+		file->times_watched++;
+	return 0;
+}
+
+static int serve_drop_pages(struct rpc *call)
+{
+	const struct pages_req *req = call->req;
+
+	if (kernel_hooks)
+		kernel_hooks->drop_pages(req->ino, req->offset, req->len);
+	return 0;
+}
+
+static int serve_give_back(struct rpc *call)
+{
+	struct open_file *file = open_file_find(((const struct ino_req *)call->req)->ino);
+
+	if (file)
+		*(struct give_back *)call->rep = map_give_back(&file->map);
+	return 0;
+}
+
+static int serve_drain(struct rpc *call)
+{
+	if (kernel_hooks)
+		kernel_hooks->drain();
+	*(struct note_req *)call->rep = note_take(((const struct ino_req *)call->req)->ino);
+	return 0;
+}
+
+void handle_serve(void)
+{
+	rpc_serve(OP_WATCHED, serve_watched);
+	rpc_serve(OP_DROP_PAGES, serve_drop_pages);
+	rpc_serve(OP_GIVE_BACK, serve_give_back);
+	rpc_serve(OP_DRAIN, serve_drain);
+}

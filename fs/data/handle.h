@@ -1,0 +1,43 @@
+/* What this node knows of the files that it has open. For the client's own files. */
+#ifndef STAGEFS_DATA_HANDLE_H
+#define STAGEFS_DATA_HANDLE_H
+
+#include "fs/data/kernel.h"
+#include "fs/data/map.h"
+
+struct open_file {
+	struct table_link by_ino;
+	uint64_t ino;
+	unsigned int refs;
+	struct gate gate; /* orders this node's opens, closes and claims, so that home sees them as we do */
+	unsigned int nr_handles, nr_writable;
+	unsigned int nr_locking; /* handles through which a lock has been asked for */
+	enum pin pin;
+	bool is_writer;
+	struct map map;
+	int64_t written_ns, noted_ns; /* our last write, and the last that home has heard of */
+	/* Page caches: see fs/meta/pages.h. Writes are reported while the two counts differ. */
+	bool caches_pages;
+	uint64_t times_watched, times_unwatched;
+	unsigned int nr_reporting; /* reports of written-back pages that are under way */
+	struct waitq reported;
+};
+
+struct handle {
+	struct open_file *file;
+	uint64_t id;
+	bool writable, locking;
+};
+
+void handle_serve(void);
+
+/* NULL if the file is not open here. Borrowed until the next wait. */
+struct open_file *open_file_find(uint64_t ino);
+/* The note that goes with a request about `ino`, and what to call once home has answered it. */
+struct note_req note_take(uint64_t ino);
+void note_delivered(const struct note_req *note);
+
+/* After every change of the file's data. With `written_back`, this node's own pages are its source. */
+int open_file_wrote(struct open_file *file, uint64_t offset, uint64_t len, bool written_back);
+
+#endif

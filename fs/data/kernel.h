@@ -1,0 +1,39 @@
+/* What passes between the file system and the mount, beyond vfs.h: the kernel's caches, pins, and locks. */
+#ifndef STAGEFS_DATA_KERNEL_H
+#define STAGEFS_DATA_KERNEL_H
+
+#include "fs/data/part.h"
+#include "fs/data/vfs.h"
+
+/* Each is called in a fiber, and may wait. */
+struct kernel_hooks {
+	/* The kernel has let go of the name by `deadline_ns` in any case. */
+	void (*drop_name)(uint64_t dir, const char *name, int64_t deadline_ns);
+	/* Must not wait for any page. */
+	void (*drop_attr)(uint64_t ino);
+	/* A length of 0 reaches to the end. */
+	void (*drop_pages)(uint64_t ino, uint64_t offset, uint64_t len);
+	/* Returns when every close that the kernel has queued so far has been carried out. */
+	void (*drain)(void);
+};
+
+/* NULL while nothing is mounted. */
+extern const struct kernel_hooks *kernel_hooks;
+
+/* As vfs_open(), and asks for a pin. The node keeps a pin until its last handle is closed. */
+int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **handle);
+enum pin vfs_pin(const struct handle *handle);
+
+/* Before the kernel caches pages: from here until the last close, writes on any node have them dropped. */
+int vfs_watch_pages(struct handle *handle);
+/* vfs_write() of the kernel's own dirty pages. Other kernels drop theirs by the next vfs_flush(). */
+ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset);
+/* At every close(): shows this node's writes in the file's times everywhere, and ends `lock_owner`'s fcntl locks. */
+int vfs_flush(struct handle *handle, uint64_t lock_owner);
+
+/* Sets `req`'s inode and handle, and sends it. `conflict` is for LOCK_TEST. */
+int vfs_lock(struct handle *handle, struct lock_req req, struct lock_range *conflict);
+/* Ends all that was locked through the handle. vfs_close() does so too. */
+int vfs_end_locks(struct handle *handle);
+
+#endif

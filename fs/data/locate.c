@@ -1,0 +1,125 @@
+#include "fs/data/locate.h"
+
+#include "fs/data/disk.h"
+#include "fs/data/space.h"
+#include "fs/meta/claim.h"
+
+/* A claim's reply has room for every chunk of it, and for those that a stripe adds. */
+#define EXTENTS_PER_REPLY (MAX_CLAIM_CHUNKS + 32)
+
+static void cut_piece(const struct open_file *file, uint64_t offset, uint64_t len, uint64_t end_chunk, uint32_t node,
+		      struct piece *piece)
+{
+	piece->node = node;
+	piece->req = (struct part_req){
+		.ino = file->ino,
+		.offset = offset,
+		.len = MIN(len, end_chunk * CHUNK_BYTES - offset),
+		.generation = file->map.generation,
+	};
+}
+
+int locate(struct open_file *file, uint64_t offset, uint64_t len, struct piece *piece)
+{
+	const struct map_req req = { file->ino, offset / CHUNK_BYTES };
+	struct extent extents[EXTENTS_PER_REPLY];
+	struct map_rep rep;
+	struct rpc call = { .req = &req, .rep = &rep, .out = extents, .out_cap = sizeof(extents) };
+
+	while (!map_find(&file->map, req.first, &extents[0])) {
+		int err = rpc_call(ino_home(file->ino), OP_MAP, &call);
+
+		if (err)
+			return err;
+		if (!map_learn(&file->map, rep.generation, extents, call.out_len / sizeof(extents[0]), false))
+			continue;
+		if (!call.out_len || extents[0].first > req.first)
+			extents[0] =
+				(struct extent){ 0, call.out_len ? extents[0].first : FILE_MAX_CHUNKS, NO_NODE, 0 };
+		break;
+	}
+	cut_piece(file, offset, len, extents[0].end, extents[0].node, piece);
+	return 0;
+}
+
+static bool has_room(uint64_t bytes)
+{
+	bool room = disk_reserve(bytes);
+
+	if (room)
+		disk_unreserve(bytes);
+	return room;
+}
+
+/* With the file's gate held. Claims nothing if `len` is 0. */
+static int claim(struct open_file *file, uint64_t offset, uint64_t len, bool full)
+{
+	struct claim_req req = { .ino = file->ino, .full = full };
+	struct extent extents[EXTENTS_PER_REPLY];
+	struct map_rep rep;
+	struct rpc call = { .req = &req, .rep = &rep, .out = extents, .out_cap = sizeof(extents) };
+	int err;
+
+	if (len) {
+		req.first = offset / CHUNK_BYTES;
+		req.end = MIN(chunks_for(offset + len), req.first + (full ? 1 : MAX_CLAIM_CHUNKS));
+		req.ahead = map_plan_ahead(&file->map, req.first, req.end);
+	}
+	req.unused_chunks = map_give_back(&file->map);
+	err = rpc_call(ino_home(file->ino), OP_CLAIM, &call);
+	if (err)
+		return err;
+	file->is_writer = true;
+	file->times_watched += rep.watched;
+	map_learn(&file->map, rep.generation, extents, call.out_len / sizeof(extents[0]), true);
+	return 0;
+}
+
+int become_writer(struct open_file *file)
+{
+	int err;
+
+	if (file->is_writer)
+		return 0;
+	gate_lock(&file->gate);
+	err = file->is_writer ? 0 : claim(file, 0, 0, false);
+	gate_unlock(&file->gate);
+	return err;
+}
+
+int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, struct piece *piece)
+{
+	uint64_t chunk = offset / CHUNK_BYTES;
+	struct extent extent;
+
+	while (!file->is_writer || !map_find(&file->map, chunk, &extent)) {
+		bool full = !has_room(MIN(len, CHUNK_BYTES));
+		int err = 0;
+
+		/* What was just removed here should make room here, rather than send new data away. */
+		if (full) {
+			space_reclaim_here();
+			full = !has_room(MIN(len, CHUNK_BYTES));
+		}
+		gate_lock(&file->gate);
+		if (!file->is_writer || !map_find(&file->map, chunk, &extent))
+			err = claim(file, offset, len, full);
+		gate_unlock(&file->gate);
+		if (err)
+			return err;
+	}
+	cut_piece(file, offset, len, extent.end, extent.node, piece);
+	map_use(&file->map, chunk, chunks_for(offset + piece->req.len));
+	return 0;
+}
+
+int piece_call(struct open_file *file, const struct piece *piece, enum op op, struct rpc *call)
+{
+	int result;
+
+	call->req = &piece->req;
+	result = rpc_call(piece->node, op, call);
+	if (result == -ESTALE && file->map.generation == piece->req.generation)
+		map_forget(&file->map);
+	return result;
+}

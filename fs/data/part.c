@@ -1,0 +1,247 @@
+#include "fs/data/part.h"
+
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "fs/data/disk.h"
+#include "fs/job/job.h"
+#include "fs/meta/db.h"
+
+#define MAX_IDLE 256
+
+static struct {
+	struct table table;
+	struct list idle; /* least recently used first */
+	struct list uncounted;
+	size_t nr_idle, max_idle;
+} parts;
+
+int part_stat(struct part *part, struct part_rep *rep)
+{
+	struct stat file;
+
+	*rep = (struct part_rep){ 0 };
+	if (!part->nr_holds)
+		list_remove(&part->uncounted_link);
+	if (part->fd < 0)
+		return 0;
+	if (fstat(part->fd, &file))
+		return -errno;
+	rep->length = (uint64_t)file.st_size;
+	rep->used_bytes = (uint64_t)file.st_blocks * S_BLKSIZE;
+	rep->written_ns = timespec_to_ns(file.st_mtim);
+	if (file.st_nlink)
+		disk_count(part->used_bytes, rep->used_bytes);
+	part->used_bytes = rep->used_bytes;
+	return 0;
+}
+
+static void recount(struct part *part)
+{
+	struct part_rep rep;
+
+	part_stat(part, &rep);
+}
+
+void part_changed(struct part *part)
+{
+	if (!list_linked(&part->uncounted_link))
+		list_append(&parts.uncounted, &part->uncounted_link);
+	if (job.capacity_bytes)
+		recount(part);
+}
+
+void part_count_all(void)
+{
+	list_for_each(part, &parts.uncounted, struct part, uncounted_link)
+		recount(part);
+}
+
+static void destroy_idle(struct part *part)
+{
+	if (list_linked(&part->uncounted_link))
+		recount(part);
+	list_remove(&part->idle_link);
+	parts.nr_idle--;
+	table_remove(&parts.table, &part->by_ino);
+	if (part->fd >= 0)
+		close(part->fd);
+	free(part);
+}
+
+static size_t max_idle(void)
+{
+	struct rlimit files;
+
+	if (!parts.max_idle)
+		parts.max_idle = getrlimit(RLIMIT_NOFILE, &files) ? 1 : MIN(MAX_IDLE, files.rlim_cur / 8 + 1);
+	return parts.max_idle;
+}
+
+void part_put(struct part *part)
+{
+	if (--part->refs)
+		return;
+	list_append(&parts.idle, &part->idle_link);
+	if (++parts.nr_idle > max_idle())
+		destroy_idle(list_first(&parts.idle, struct part, idle_link));
+}
+
+static struct part *take(uint64_t ino)
+{
+	struct part *part = table_find(&parts.table, ino, 0, struct part, by_ino);
+	struct db_key key = db_key(ino, 0);
+
+	if (!part) {
+		part = xcalloc(1, sizeof(*part));
+		part->ino = ino;
+		part->fd = -1;
+		db_read(DB_PARTS, DB_BYTES(key), &part->generation, sizeof(part->generation));
+		table_insert(&parts.table, &part->by_ino, ino, 0);
+	} else if (!part->refs) {
+		list_remove(&part->idle_link);
+		parts.nr_idle--;
+	}
+	part->refs++;
+	return part;
+}
+
+static bool needs_opening(const struct part *part, bool create)
+{
+	return part->fd < 0 && (create || !part->looked_for);
+}
+
+static int open_file(struct part *part, bool create)
+{
+	int fd = disk_open_file(part->ino, create);
+	struct stat file;
+
+	if (fd < 0 && (create || fd != -ENOENT))
+		return fd == -EDQUOT ? -ENOSPC : fd;
+	part->looked_for = true;
+	part->fd = MAX(fd, -1);
+	/* What it holds already has been counted. */
+	part->used_bytes = fd < 0 || fstat(fd, &file) ? 0 : (uint64_t)file.st_blocks * S_BLKSIZE;
+	return 0;
+}
+
+int part_get(uint64_t ino, bool create, struct part **result)
+{
+	struct part *part = take(ino);
+	int err = 0;
+
+	if (needs_opening(part, create)) {
+		gate_lock(&part->gate);
+		if (needs_opening(part, create))
+			err = open_file(part, create);
+		gate_unlock(&part->gate);
+	}
+	if (err)
+		part_put(part);
+	*result = err ? NULL : part;
+	return err;
+}
+
+int part_hold(uint64_t ino, struct part **part)
+{
+	int err = part_get(ino, true, part);
+
+	if (err)
+		return err;
+	(*part)->nr_holds++;
+	part_changed(*part);
+	return 0;
+}
+
+void part_unhold(struct part *part)
+{
+	part->nr_holds--;
+	recount(part);
+	part_put(part);
+}
+
+int part_share(struct part *part, uint32_t generation)
+{
+	gate_lock(&part->gate);
+	gate_unlock(&part->gate);
+	if (generation < part->generation)
+		return -ESTALE;
+	part->nr_sharing++;
+	return 0;
+}
+
+void part_unshare(struct part *part)
+{
+	if (!--part->nr_sharing)
+		waitq_wake_all(&part->unshared);
+}
+
+void part_lock(struct part *part)
+{
+	gate_lock(&part->gate);
+	while (part->nr_sharing)
+		waitq_wait(&part->unshared, NO_DEADLINE);
+}
+
+void part_unlock(struct part *part)
+{
+	gate_unlock(&part->gate);
+}
+
+int part_fence(struct part *part, uint32_t generation)
+{
+	struct db_key key = db_key(part->ino, 0);
+	int err;
+
+	if (generation <= part->generation)
+		return generation < part->generation ? -ESTALE : 0;
+	err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	db_put(DB_PARTS, DB_BYTES(key), DB_BYTES(generation));
+	err = db_commit();
+	if (!err)
+		part->generation = generation;
+	return err;
+}
+
+/* Closes the part, so that its space goes with its name. Returns what was counted for it. */
+static uint64_t close_for_drop(uint64_t ino)
+{
+	struct part *part = table_find(&parts.table, ino, 0, struct part, by_ino);
+	uint64_t used_bytes = part && part->fd >= 0 ? part->used_bytes : UNCOUNTED;
+
+	if (part && !part->refs) {
+		list_remove(&part->uncounted_link);
+		destroy_idle(part);
+	}
+	return used_bytes;
+}
+
+static int forget_generations(const uint64_t *inos, size_t count)
+{
+	int err = db_count(DB_PARTS) ? db_begin(DB_FREES) : 1;
+
+	if (err)
+		return MIN(err, 0);
+	for (size_t i = 0; i < count; i++) {
+		struct db_key key = db_key(inos[i], 0);
+
+		db_delete(DB_PARTS, DB_BYTES(key));
+	}
+	return db_commit();
+}
+
+int part_drop(const uint64_t *inos, size_t count)
+{
+	uint64_t *used_bytes = xcalloc(count, sizeof(*used_bytes));
+	int err;
+
+	for (size_t i = 0; i < count; i++)
+		used_bytes[i] = close_for_drop(inos[i]);
+	err = disk_remove_files(inos, used_bytes, count);
+	free(used_bytes);
+	return err ? err : forget_generations(inos, count);
+}

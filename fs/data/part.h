@@ -1,0 +1,52 @@
+/*
+ * This node's part of a file: one sparse store file with the node's chunks at their own offsets, made at the first
+ * write. This file keeps parts open while they are in use, and some for a while after.
+ */
+#ifndef STAGEFS_DATA_PART_H
+#define STAGEFS_DATA_PART_H
+
+#include "fs/base/loop.h"
+#include "fs/base/table.h"
+#include "fs/net/protocol.h"
+
+struct part {
+	struct table_link by_ino;
+	struct list idle_link;	    /* while it has no reference */
+	struct list uncounted_link; /* while used_bytes may be behind */
+	uint64_t ino;
+	unsigned int refs, nr_holds;
+	int fd; /* -1 while there is no store file */
+	bool looked_for;
+	uint32_t generation; /* requests of an older one are refused */
+	uint64_t used_bytes;
+	/* Reads and writes run side by side. Whatever must not overlap them takes the gate and waits for them to end.
+	 */
+	struct gate gate;
+	unsigned int nr_sharing;
+	struct waitq unshared;
+};
+
+/* The caller puts the part. Without `create`, its fd may be -1. Waits. */
+int part_get(uint64_t ino, bool create, struct part **part);
+void part_put(struct part *part);
+/* As part_get() and part_put(), for as long as someone uses the store file behind the daemon's back. */
+int part_hold(uint64_t ino, struct part **part);
+void part_unhold(struct part *part);
+
+/* Begin and end I/O that may overlap other such I/O. -ESTALE for an old generation. */
+int part_share(struct part *part, uint32_t generation);
+void part_unshare(struct part *part);
+void part_lock(struct part *part);
+void part_unlock(struct part *part);
+
+/* Looks at the store file, and counts the space that it takes. */
+int part_stat(struct part *part, struct part_rep *rep);
+/* After a write: counts its space, at once if the node has a capacity and else when someone asks. */
+void part_changed(struct part *part);
+void part_count_all(void);
+
+/* Refuses older generations from now on, through restarts too. */
+int part_fence(struct part *part, uint32_t generation);
+int part_drop(const uint64_t *inos, size_t count);
+
+#endif

@@ -1,0 +1,87 @@
+/*
+ * MPI-IO calls statfs on every rank at every open. So the root's node asks the others on behalf of all, and one round
+ * of questions serves everyone who was waiting when it began.
+ */
+#include "fs/data/space.h"
+
+#include "fs/data/kernel.h"
+#include "fs/data/store.h"
+#include "fs/net/rpc.h"
+
+#define ASK_WIDTH 64
+
+struct census {
+	enum op op;
+	struct space total;
+};
+
+static struct rounds censuses;
+static struct space last_total;
+
+/* A node that does not answer adds nothing: its space is of no use to anyone. */
+static int ask_node(void *arg, size_t node)
+{
+	struct census *census = arg;
+	struct space space;
+
+	if (rpc_ask((uint32_t)node, census->op, NULL, census->op == OP_ROOM ? &space : NULL) || census->op != OP_ROOM)
+		return 0;
+	census->total.used_bytes += space.used_bytes;
+	census->total.free_bytes += space.free_bytes;
+	census->total.used_inodes += space.used_inodes;
+	census->total.free_inodes += space.free_inodes;
+	return 0;
+}
+
+static int take_census(void *arg)
+{
+	/* A close on one node lets a second purge, which frees space on a third. */
+	static const enum op ops[] = { OP_DRAIN, OP_PURGE, OP_ROOM };
+	struct census census = { 0 };
+
+	(void)arg;
+	for (size_t i = 0; i < ARRAY_SIZE(ops); i++) {
+		census.op = ops[i];
+		fiber_each(job.nr_nodes, ASK_WIDTH, ask_node, &census);
+	}
+	last_total = census.total;
+	return 0;
+}
+
+static int serve_job_space(struct rpc *call)
+{
+	rounds_join(&censuses, take_census, NULL);
+	*(struct space *)call->rep = last_total;
+	return 0;
+}
+
+static int serve_room(struct rpc *call)
+{
+	struct store_space here = store_space();
+
+	*(struct space *)call->rep =
+		(struct space){ here.used_bytes, here.free_bytes, here.used_inodes, here.free_inodes };
+	return 0;
+}
+
+int vfs_space(struct space *space)
+{
+	return rpc_ask(ino_home(ROOT_INO), OP_JOB_SPACE, NULL, space);
+}
+
+void space_reclaim_here(void)
+{
+	rpc_ask(job.self, OP_DRAIN, NULL, NULL);
+	rpc_ask(job.self, OP_PURGE, NULL, NULL);
+}
+
+void space_reclaim_everywhere(void)
+{
+	vfs_space(NULL);
+}
+
+void space_serve(void)
+{
+	rpc_serve(OP_JOB_SPACE, serve_job_space);
+	rpc_serve(OP_ROOM, serve_room);
+}

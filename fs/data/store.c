@@ -1,0 +1,97 @@
+#include "fs/data/store.h"
+
+#include <fcntl.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "fs/data/disk.h"
+#include "fs/data/identity.h"
+#include "fs/data/part.h"
+#include "fs/data/vfs.h"
+#include "fs/meta/db.h"
+#include "fs/meta/inode.h"
+
+/* Connections, store files and passthrough each take descriptors. */
+static void raise_file_limit(void)
+{
+	struct rlimit files;
+
+	if (getrlimit(RLIMIT_NOFILE, &files))
+		return;
+	files.rlim_cur = files.rlim_max;
+	setrlimit(RLIMIT_NOFILE, &files);
+}
+
+static int open_database(int dir_fd, const char *path, bool is_new, struct reason *why)
+{
+	char *db_path = xasprintf("%s/meta.db", path);
+	int err;
+
+	/* An empty database in its place would show a kept store as a file system with nothing in it. */
+	if (!is_new && faccessat(dir_fd, "meta.db", F_OK, 0))
+		err = reason_set(why, -EUCLEAN, "the store %s is damaged: its database is missing", path);
+	else
+		err = db_open(db_path, why);
+	free(db_path);
+	return err;
+}
+
+static int open_contents(int dir_fd, const char *path, struct reason *why)
+{
+	bool is_new;
+	int err = identity_take(dir_fd, path, &is_new, why);
+
+	if (!err)
+		err = open_database(dir_fd, path, is_new, why);
+	if (err)
+		return err;
+	err = inode_start();
+	if (!err)
+		err = disk_open(dir_fd);
+	return err ? reason_set(why, err, "cannot set up the store %s: %s", path, strerror(-err)) : 0;
+}
+
+int store_open(const char *path, struct reason *why)
+{
+	int err, dir_fd;
+
+	if (sodium_init() < 0)
+		return reason_set(why, -EIO, "cannot start libsodium");
+	raise_file_limit();
+	dir_fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	if (dir_fd < 0)
+		return reason_set(why, -errno, "cannot open the store %s: %s", path, strerror(errno));
+	err = open_contents(dir_fd, path, why);
+	close(dir_fd);
+	return err;
+}
+
+int vfs_sync_node(void)
+{
+	int err = disk_sync();
+
+	return err ? err : db_sync();
+}
+
+int store_close(bool keep)
+{
+	int err;
+
+	db_close();
+	if (!keep)
+		return 0;
+	err = vfs_sync_node();
+	return err ? err : identity_mark_stopped();
+}
+
+struct store_space store_space(void)
+{
+	struct space space;
+
+	part_count_all();
+	space = disk_space();
+	return (struct store_space){ space.used_bytes, space.free_bytes, db_count(DB_INODES), space.free_inodes };
+}

@@ -1,0 +1,47 @@
+/* Starts the file system's services on this node. */
+#include "fs/data/vfs.h"
+
+#include "fs/data/cache.h"
+#include "fs/data/handle.h"
+#include "fs/data/owner.h"
+#include "fs/data/space.h"
+#include "fs/meta/append.h"
+#include "fs/meta/attr.h"
+#include "fs/meta/claim.h"
+#include "fs/meta/intent.h"
+#include "fs/meta/lock.h"
+#include "fs/meta/lookup.h"
+#include "fs/meta/open.h"
+#include "fs/meta/orphan.h"
+#include "fs/meta/pages.h"
+#include "fs/meta/spill.h"
+
+void vfs_init(void)
+{
+	append_serve();
+	attr_serve();
+	cache_serve();
+	claim_serve();
+	handle_serve();
+	intent_serve();
+	lock_serve();
+	lookup_serve();
+	open_serve();
+	orphan_serve();
+	owner_serve();
+	pages_serve();
+	space_serve();
+	spill_serve();
+	xattr_serve();
+}
+
+void vfs_recover(void)
+{
+	intent_recover();
+	orphan_recover();
+}
+
+uint64_t vfs_count_unsaved(void)
+{
+	return inode_count_unsaved();
+}

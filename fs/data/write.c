@@ -1,0 +1,215 @@
+/* Writing, appending, and setting space aside or giving it up. Pieces go in order, so a file grows without gaps. */
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "fs/data/locate.h"
+#include "fs/data/space.h"
+
+/* Below this size, a preallocation that cannot fit is not worth a question to every node. */
+#define CHECKED_ALLOCATION_BYTES (256 * MIB)
+
+/* What has been tried for a piece that did not fit. */
+enum remedy {
+	TRIED_NOTHING,
+	TRIED_RECLAIMING_HERE,
+	TRIED_SPILLING,
+	TRIED_RECLAIMING_EVERYWHERE,
+	TRIED_ALL = TRIED_RECLAIMING_EVERYWHERE + 3,
+};
+
+/* Returns 0 if the piece is worth another try. */
+static int make_room(struct open_file *file, const struct piece *piece, enum remedy *tried)
+{
+	const struct spill_req req = {
+		.ino = file->ino,
+		.chunk = piece->req.offset / CHUNK_BYTES,
+		.bytes = piece->req.len,
+		.generation = piece->req.generation,
+	};
+	int err;
+
+	if (++*tried == TRIED_RECLAIMING_HERE) {
+		space_reclaim_here();
+		return 0;
+	}
+	if (*tried == TRIED_RECLAIMING_EVERYWHERE) {
+		space_reclaim_everywhere();
+		return 0;
+	}
+	if (*tried == TRIED_ALL)
+		return -ENOSPC;
+	err = rpc_ask(ino_home(file->ino), OP_SPILL, &req, NULL);
+	map_forget(&file->map);
+	return err == -ENOSPC && *tried == TRIED_SPILLING ? 0 : err;
+}
+
+/* Writes `data` to the start of the range or, if that is NULL, does `action` to it. Returns how far that went. */
+static int fill_piece(struct open_file *file, const void *data, uint64_t offset, uint64_t len, enum part_action action)
+{
+	enum remedy tried = TRIED_NOTHING;
+
+	for (int remaps = 0; remaps <= MAX_REMAPS;) {
+		/* A spill moves one chunk, so a piece that did not fit is tried again a chunk at a time. */
+		uint64_t most = tried ? CHUNK_BYTES - offset % CHUNK_BYTES : CHUNK_BYTES;
+		struct rpc call = { .in = data };
+		struct piece piece;
+		int result = locate_for_writing(file, offset, tried ? MIN(len, most) : len, &piece);
+
+		if (result)
+			return result;
+		piece.req.len = MIN(piece.req.len, most);
+		piece.req.action = data ? 0 : action;
+		call.in_len = data ? piece.req.len : 0;
+		result = piece_call(file, &piece, data ? OP_PART_WRITE : OP_PART, &call);
+		if (result >= 0)
+			return data ? result : (int)piece.req.len;
+		if (result == -ESTALE)
+			remaps++;
+		else if (result != -ENOSPC || (result = make_room(file, &piece, &tried)))
+			return result;
+	}
+	return -EIO;
+}
+
+static int check_range(const struct handle *handle, uint64_t offset, uint64_t len)
+{
+	if (!handle->writable)
+		return -EBADF;
+	return offset > FILE_MAX_BYTES || len > FILE_MAX_BYTES - offset ? -EFBIG : 0;
+}
+
+static ssize_t write_range(struct handle *handle, const char *data, size_t len, uint64_t offset, bool written_back)
+{
+	int result = check_range(handle, offset, len);
+	size_t done = 0;
+
+	while (done < len && result >= 0) {
+		result = fill_piece(handle->file, data + done, offset + done, len - done, 0);
+		done += (size_t)MAX(result, 0);
+		if (!result)
+			result = -EIO;
+	}
+	if (!done)
+		return result;
+	result = open_file_wrote(handle->file, offset, done, written_back);
+	return result ? result : (ssize_t)done;
+}
+
+ssize_t vfs_write(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
+{
+	return write_range(handle, buffer, len, offset, false);
+}
+
+ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
+{
+	return write_range(handle, buffer, len, offset, true);
+}
+
+ssize_t vfs_append(struct handle *handle, const void *buffer, size_t len)
+{
+	struct open_file *file = handle->file;
+	const struct ino_req req = { file->ino };
+	struct rpc call = { .req = &req, .in = buffer, .in_len = MIN(len, CHUNK_BYTES) };
+	int result = handle->writable ? become_writer(file) : -EBADF;
+
+	if (!result)
+		result = rpc_call(ino_home(file->ino), OP_APPEND, &call);
+	if (result == -ENOSPC) {
+		space_reclaim_everywhere();
+		result = rpc_call(ino_home(file->ino), OP_APPEND, &call);
+	}
+	if (result > 0)
+		file->written_ns = realtime_ns();
+	return result;
+}
+
+static int punch(struct open_file *file, uint64_t offset, uint64_t len)
+{
+	for (int remaps = 0; len;) {
+		struct piece piece;
+		int err = locate(file, offset, len, &piece);
+
+		if (err)
+			return err;
+		piece.req.action = PART_PUNCH;
+		if (piece.node != NO_NODE)
+			err = piece_call(file, &piece, OP_PART, &(struct rpc){ 0 });
+		if (err && (err != -ESTALE || ++remaps > MAX_REMAPS))
+			return err;
+		offset += err ? 0 : piece.req.len;
+		len -= err ? 0 : piece.req.len;
+	}
+	return 0;
+}
+
+/* Refuses at once what would fill every store and then fail. */
+static int check_could_fit(uint64_t ino, uint64_t len)
+{
+	struct space space;
+	struct found found;
+
+	if (len < CHECKED_ALLOCATION_BYTES || vfs_space(&space) || vfs_getattr(ino, &found))
+		return 0;
+	return len > space.free_bytes + found.attr.used_bytes ? -ENOSPC : 0;
+}
+
+static int allocate(struct open_file *file, uint64_t offset, uint64_t len, enum part_action action)
+{
+	for (uint64_t done = 0; done < len;) {
+		int result = fill_piece(file, NULL, offset + done, len - done, action);
+
+		if (result < 0)
+			return result;
+		done += (uint64_t)result;
+	}
+	return 0;
+}
+
+int vfs_fallocate(struct handle *handle, int mode, uint64_t offset, uint64_t len)
+{
+	struct open_file *file = handle->file;
+	int reported, err = check_range(handle, offset, len);
+
+	if (mode & ~(FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE))
+		return -EOPNOTSUPP;
+	if (!err && !(mode & FALLOC_FL_PUNCH_HOLE))
+		err = check_could_fit(file->ino, len);
+	if (!err)
+		err = become_writer(file);
+	if (err)
+		return err;
+	if (mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE))
+		err = punch(file, offset, len);
+	if (!err && !(mode & FALLOC_FL_PUNCH_HOLE))
+		err = allocate(file, offset, len, mode & FALLOC_FL_KEEP_SIZE ? PART_RESERVE : PART_ALLOCATE);
+	reported = open_file_wrote(file, offset, len, false);
+	return err ? err : reported;
+}
+
+static int advise(const struct handle *handle, uint64_t offset, uint64_t len, bool drop)
+{
+	struct part *part;
+	int fd, err = part_get(handle->file->ino, false, &part);
+
+	if (err)
+		return err;
+	fd = part->fd;
+	loop_leave(LEAVE_LONG);
+	if (fd >= 0 && drop)
+		err = fdatasync(fd) ? -errno : -posix_fadvise(fd, (off_t)offset, (off_t)len, POSIX_FADV_DONTNEED);
+	else if (fd >= 0)
+		err = sync_file_range(fd, (off_t)offset, (off_t)len, SYNC_FILE_RANGE_WRITE) ? -errno : 0;
+	loop_enter();
+	part_put(part);
+	return err;
+}
+
+int vfs_flush_range(struct handle *handle, uint64_t offset, uint64_t len)
+{
+	return advise(handle, offset, len, false);
+}
+
+int vfs_drop_cache(struct handle *handle, uint64_t offset, uint64_t len)
+{
+	return advise(handle, offset, len, true);
+}

@@ -1,0 +1,93 @@
+#include "fs/meta/append.h"
+
+#include "fs/meta/claim.h"
+#include "fs/meta/pages.h"
+#include "fs/meta/spill.h"
+
+/* A chunk that has just moved to the roomiest node and still does not fit will fit nowhere. */
+#define MAX_SPILLS 2
+
+/* Finds the chunk's owner, giving it one if need be. */
+static int own(struct file *file, uint32_t writer, uint64_t chunk, struct inode *inode, struct extent *extent)
+{
+	const struct claim_req req = { .ino = file->ino, .first = chunk, .end = chunk + 1 };
+	int err = inode_get(file->ino, inode);
+
+	if (err || (claim_list(file, inode, chunk, extent, 1) && extent->first <= chunk && !extent->tentative))
+		return err;
+	err = claim_chunks(file, writer, &req);
+	if (!err)
+		err = inode_get(file->ino, inode);
+	return err || chunkmap_find(inode, chunk, extent) ? err : -EIO;
+}
+
+/* Returns how many bytes were written: those that fall within one extent, at most. */
+static int write_piece(struct file *file, uint32_t writer, const void *data, size_t len, uint64_t offset)
+{
+	uint64_t chunk = offset / CHUNK_BYTES;
+
+	for (int spills = 0;; spills++) {
+		/* A kernel that writes through the pin appends to the same store file, so only that file knows its end.
+		 */
+		struct part_req req = { .ino = file->ino, .offset = offset, .action = file->pin == PIN_WRITE };
+		struct rpc call = { .req = &req, .in = data };
+		struct extent extent;
+		struct inode inode;
+		int result = own(file, writer, chunk, &inode, &extent);
+
+		if (result)
+			return result;
+		req.generation = inode.attr.generation;
+		call.in_len = inode.flags & INODE_AT_HOME ? len : MIN(len, CHUNK_BYTES - offset % CHUNK_BYTES);
+		result = rpc_call(extent.node, OP_PART_WRITE, &call);
+		if (result != -ENOSPC || spills == MAX_SPILLS)
+			return result;
+		result = spill_chunk(file, chunk, call.in_len);
+		if (result)
+			return result;
+	}
+}
+
+static int append_locked(struct file *file, const struct rpc *call, uint64_t *offset)
+{
+	struct inode inode;
+	size_t done = 0;
+	int result = size_read_locked(file, &inode);
+
+	if (result)
+		return result;
+	*offset = inode.attr.size;
+	if (call->in_len > FILE_MAX_BYTES - *offset)
+		return -EFBIG;
+	while (done < call->in_len) {
+		result = write_piece(file, call->from, (const char *)call->in + done, call->in_len - done,
+				     *offset + done);
+		if (result <= 0)
+			break;
+		done += (size_t)result;
+	}
+	return done ? (int)done : result;
+}
+
+/* The sender is a writer already. */
+static int serve_append(struct rpc *call)
+{
+	struct file *file = file_get(((const struct ino_req *)call->req)->ino);
+	struct inode inode;
+	uint64_t offset = 0;
+	int result = file_lock(file, &inode);
+
+	if (!result) {
+		result = file->nr_writers ? append_locked(file, call, &offset) : -EIO;
+		file_unlock(file);
+	}
+	if (result > 0)
+		pages_drop(file, offset, 0, NO_NODE);
+	file_put(file);
+	return result;
+}
+
+void append_serve(void)
+{
+	rpc_serve(OP_APPEND, serve_append);
+}

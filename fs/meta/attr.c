@@ -1,0 +1,230 @@
+#include "fs/meta/attr.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/job/job.h"
+#include "fs/meta/lease.h"
+#include "fs/meta/pages.h"
+#include "fs/meta/size.h"
+#include "fs/net/rpc.h"
+
+#define DRAIN_WIDTH 64
+#define GET_WIDTH 16
+
+int attr_take_note(const struct note_req *note)
+{
+	struct inode inode;
+	int err = note->written_ns ? inode_get(note->ino, &inode) : 0;
+
+	if (err || !note->written_ns || !inode_touch(&inode, note->written_ns))
+		return err;
+	return inode_save(&inode);
+}
+
+static void answer(const struct inode *inode, uint32_t node, struct attr_rep *rep)
+{
+	uint64_t ino = inode->attr.ino;
+
+	*rep = (struct attr_rep){ .attr = inode->attr };
+	rep->attr.writers = file_count_writable(ino);
+	/* A file with writers is unsettled. An inode with no name goes without a recall. */
+	rep->leased = !(inode->flags & INODE_UNSETTLED) && inode->attr.nlink && lease_grant_attr(ino, node);
+}
+
+bool attr_get_at_once(uint64_t ino, uint32_t node, struct attr_rep *rep)
+{
+	struct inode inode;
+
+	if (inode_get(ino, &inode) || inode.flags & (INODE_UNSETTLED | INODE_CUTTING))
+		return false;
+	answer(&inode, node, rep);
+	return true;
+}
+
+static int get(uint64_t ino, uint32_t node, struct attr_rep *rep)
+{
+	struct inode inode;
+	struct file *file;
+	int err;
+
+	if (attr_get_at_once(ino, node, rep))
+		return 0;
+	file = file_get(ino);
+	err = size_read(file, &inode);
+	if (!err)
+		answer(&inode, node, rep);
+	file_put(file);
+	return err;
+}
+
+static int serve_get(struct rpc *call)
+{
+	const struct note_req *req = call->req;
+	int err = attr_take_note(req);
+
+	return err ? err : get(req->ino, call->from, call->rep);
+}
+
+static int get_one_of_many(void *arg, size_t i)
+{
+	struct rpc *call = arg;
+	struct attr_rep *rep = (struct attr_rep *)call->out + i;
+
+	if (get(((const uint64_t *)call->in)[i], call->from, rep))
+		*rep = (struct attr_rep){ 0 };
+	return 0;
+}
+
+static int serve_get_many(struct rpc *call)
+{
+	size_t count = call->in_len / sizeof(uint64_t);
+	const uint64_t *inos = call->in;
+	struct attr_rep *reps = call->out;
+
+	if (call->out_cap < count * sizeof(*reps))
+		return -EPROTO;
+	call->out_len = count * sizeof(*reps);
+	for (size_t i = 0; i < count; i++)
+		if (!attr_get_at_once(inos[i], call->from, &reps[i]))
+			return fiber_each(count, GET_WIDTH, get_one_of_many, call);
+	return 0;
+}
+
+struct draining {
+	struct ino_req req;
+	uint32_t *nodes;
+};
+
+static int drain_writer(void *arg, size_t i)
+{
+	struct draining *draining = arg;
+	struct note_req note;
+	int err = rpc_ask(draining->nodes[i], OP_DRAIN, &draining->req, &note);
+
+	return err ? err : attr_take_note(&note);
+}
+
+static int serve_get_settled(struct rpc *call)
+{
+	const struct note_req *req = call->req;
+	const struct file *file = file_find(req->ino);
+	struct draining draining = { .req.ino = req->ino };
+	size_t count = 0;
+	int err;
+
+	if (file)
+		draining.nodes = file_list_nodes(file, true, &count);
+	err = fiber_each(count, DRAIN_WIDTH, drain_writer, &draining);
+	free(draining.nodes);
+	return err ? err : serve_get(call);
+}
+
+static void drop_setid(struct attr *attr)
+{
+	attr->mode &= ~(uint32_t)(attr->mode & S_IXGRP ? S_ISUID | S_ISGID : S_ISUID);
+}
+
+static void change_fields(struct inode *inode, const struct attr_change *change, int64_t now)
+{
+	struct attr *attr = &inode->attr;
+
+	if (change->what & SET_DROP_SETID && !S_ISDIR(attr->mode))
+		drop_setid(attr);
+	if (change->what & SET_MODE)
+		attr->mode = (attr->mode & S_IFMT) | (change->mode & ALLPERMS);
+	if (change->what & SET_UID)
+		attr->uid = change->uid;
+	if (change->what & SET_GID)
+		attr->gid = change->gid;
+	if (change->what & (SET_ATIME | SET_ATIME_NOW))
+		attr->atime_ns = change->what & SET_ATIME_NOW ? now : change->atime_ns;
+	if (change->what & (SET_MTIME | SET_MTIME_NOW)) {
+		attr->mtime_ns = change->what & SET_MTIME_NOW ? now : change->mtime_ns;
+		inode->mtime_set_ns = now;
+	}
+	if (change->what & SET_LAYOUT)
+		attr->layout = change->layout;
+	if (change->what & SET_SAVED)
+		attr->saved_version = change->saved_version;
+	if (change->what != SET_SAVED)
+		attr->ctime_ns = now;
+}
+
+static int check_change(const struct inode *inode, const struct attr_change *change)
+{
+	if (change->what & SET_SIZE && !S_ISREG(inode->attr.mode))
+		return S_ISDIR(inode->attr.mode) ? -EISDIR : -EINVAL;
+	if (change->what & SET_SIZE && change->size > FILE_MAX_BYTES)
+		return -EFBIG;
+	if (change->what & SET_LAYOUT && !S_ISDIR(inode->attr.mode))
+		return -ENOTDIR;
+	return change->what & SET_LAYOUT && change->layout > LAYOUT_STRIPE ? -EINVAL : 0;
+}
+
+static int change_locked(struct file *file, const struct attr_change *change)
+{
+	struct inode inode;
+	int err = 0;
+
+	/* Writes through a pin must be seen first, or they would later override the time that is set now. */
+	if (file->pin >= PIN_MAP)
+		err = size_read_locked(file, &inode);
+	if (!err && change->what & SET_SIZE)
+		err = size_set_locked(file, change->size, realtime_ns());
+	if (!err)
+		err = inode_get(file->ino, &inode);
+	if (err)
+		return err;
+	change_fields(&inode, change, realtime_ns());
+	return inode_save(&inode);
+}
+
+/* It shows in nothing that a kernel caches, and needs no owner. */
+static int mark_saved(const struct setattr_req *req, uint32_t node, struct attr_rep *rep)
+{
+	struct inode inode;
+	int err = inode_get(req->note.ino, &inode);
+
+	if (err)
+		return err;
+	change_fields(&inode, &req->change, 0);
+	err = inode_save(&inode);
+	return err ? err : get(req->note.ino, node, rep);
+}
+
+static int serve_set(struct rpc *call)
+{
+	const struct setattr_req *req = call->req;
+	uint32_t origin = req->from_kernel ? call->from : NO_NODE;
+	struct inode inode;
+	struct file *file;
+	int err = attr_take_note(&req->note);
+
+	if (err || req->change.what == SET_SAVED)
+		return err ? err : mark_saved(req, call->from, call->rep);
+	file = file_get(req->note.ino);
+	err = file_lock(file, &inode);
+	if (!err) {
+		struct lease *barred = lease_bar_attr(file->ino, origin);
+
+		err = check_change(&inode, &req->change);
+		if (!err)
+			err = change_locked(file, &req->change);
+		lease_unbar(barred);
+		file_unlock(file);
+	}
+	if (!err && req->change.what & SET_SIZE)
+		pages_drop(file, MIN(req->change.size, inode.attr.size), 0, origin);
+	file_put(file);
+	return err ? err : get(req->note.ino, call->from, call->rep);
+}
+
+void attr_serve(void)
+{
+	rpc_serve(OP_GETATTR, serve_get);
+	rpc_serve(OP_GETATTR_MANY, serve_get_many);
+	rpc_serve(OP_GETATTR_SETTLED, serve_get_settled);
+	rpc_serve(OP_SETATTR, serve_set);
+}

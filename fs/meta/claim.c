@@ -1,0 +1,234 @@
+#include "fs/meta/claim.h"
+
+#include "fs/job/job.h"
+#include "fs/meta/db.h"
+#include "fs/meta/lease.h"
+#include "fs/meta/place.h"
+#include "fs/net/rpc.h"
+
+/* Striped chunks have only one possible owner, so they are claimed ahead for good, and therefore not far. */
+#define MAX_STRIPE_AHEAD 16
+
+static void count_writer(struct file *file, uint32_t node)
+{
+	struct opener *opener = file_add_opener(file, node);
+
+	if (opener->writes)
+		return;
+	file->nr_writable += !opener->writable;
+	opener->writable = opener->writes = true;
+	file->nr_writers++;
+	/* Nothing waits between the end of the bar and the mark that the file is unsettled. */
+	lease_unbar(lease_bar_attr(file->ino, NO_NODE));
+}
+
+/* Opens a change of the database, in which the caller puts the inode. */
+static int begin_writing(struct file *file, uint32_t node, struct inode *inode)
+{
+	int err;
+
+	count_writer(file, node);
+	err = inode_get(file->ino, inode);
+	if (!err)
+		err = db_begin(DB_GROWS);
+	if (err)
+		return err;
+	inode->flags |= INODE_UNSETTLED;
+	if (inode->flags & INODE_AT_HOME)
+		owner_add(file->ino, job.self);
+	return 0;
+}
+
+int claim_add_unseen_writer(struct file *file, uint32_t node)
+{
+	struct inode inode;
+	int err = begin_writing(file, node, &inode);
+
+	if (err)
+		return err;
+	inode.flags |= INODE_UNSEEN;
+	file->was_pinned = true;
+	inode_put(&inode);
+	return db_commit();
+}
+
+int claim_end_ahead(struct file *file, uint32_t node, struct give_back unused)
+{
+	struct opener *opener = file_opener(file, node);
+	struct inode inode;
+	int err;
+
+	if (!opener)
+		return 0;
+	unused.first = MAX(unused.first, opener->ahead_first);
+	unused.end = MIN(unused.end, opener->ahead_end);
+	opener->ahead_first = opener->ahead_end = 0;
+	if (unused.first >= unused.end)
+		return 0;
+	err = inode_get(file->ino, &inode);
+	if (!err)
+		err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	chunkmap_set(&inode, unused.first, unused.end, NO_NODE);
+	return db_commit();
+}
+
+/* Has whoever claimed ahead into the range give back what it has not used. */
+static int clear_the_way(struct file *file, uint64_t first, uint64_t end)
+{
+	const struct ino_req req = { file->ino };
+	int err = 0;
+
+	/* Openers may be added during a call, but only the gate's holder removes one. */
+	for (uint32_t i = 0; i < file->nr_openers && !err; i++) {
+		struct opener opener = file->openers[i];
+		struct give_back unused;
+
+		if (opener.ahead_first >= end || opener.ahead_end <= first)
+			continue;
+		err = rpc_ask(opener.node, OP_GIVE_BACK, &req, &unused);
+		if (!err)
+			err = claim_end_ahead(file, opener.node, unused);
+	}
+	return err;
+}
+
+/* Finds the first run of holes within first to end - 1. */
+static bool find_holes(const struct inode *inode, uint64_t first, uint64_t end, struct extent *holes)
+{
+	struct extent next;
+	bool found;
+
+	while ((found = first < end && chunkmap_find(inode, first, &next)) && next.first <= first)
+		first = next.end;
+	*holes = (struct extent){ .first = first, .end = found ? MIN(next.first, end) : end };
+	return first < end;
+}
+
+static void give(const struct inode *inode, uint64_t first, uint64_t end, uint32_t node)
+{
+	chunkmap_set(inode, first, end, node);
+	owner_add(inode->attr.ino, node);
+}
+
+static void stripe_holes(const struct inode *inode, uint64_t first, uint64_t end)
+{
+	struct extent holes;
+
+	for (; find_holes(inode, first, end, &holes); first = holes.first + 1)
+		give(inode, holes.first, holes.first + 1, (uint32_t)((job.self + holes.first) % job.nr_nodes));
+}
+
+/* Returns what was claimed ahead. */
+static struct extent fill_holes(const struct inode *inode, const struct claim_req *req, uint32_t node, uint32_t ahead)
+{
+	struct extent holes, extra = { 0 };
+
+	for (uint64_t at = req->first; find_holes(inode, at, req->end, &holes); at = holes.end)
+		give(inode, holes.first, holes.end, node);
+	if (find_holes(inode, req->end, MIN(req->end + ahead, FILE_MAX_CHUNKS), &holes) && holes.first == req->end) {
+		extra = holes;
+		give(inode, extra.first, extra.end, node);
+	}
+	return extra;
+}
+
+int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
+{
+	uint32_t target = req->full ? place_guess_room((req->end - req->first) * CHUNK_BYTES) : node;
+	struct extent ahead = { 0 };
+	struct inode inode;
+	int err = clear_the_way(file, req->first, req->end);
+
+	if (!err)
+		err = begin_writing(file, node, &inode);
+	if (err)
+		return err;
+	if (target == NO_NODE)
+		target = node;
+	if (file->pin)
+		give(&inode, 0, req->end, file->pin_node);
+	else if (inode.attr.layout == LAYOUT_STRIPE)
+		stripe_holes(&inode, req->first, MIN(req->end + MIN(req->ahead, MAX_STRIPE_AHEAD), FILE_MAX_CHUNKS));
+	else
+		ahead = fill_holes(&inode, req, target, target == node ? MIN(req->ahead, MAX_AHEAD_CHUNKS) : 0);
+	inode.attr.version++;
+	inode_put(&inode);
+	err = db_commit();
+	if (!err && ahead.end) {
+		file_opener(file, node)->ahead_first = ahead.first;
+		file_opener(file, node)->ahead_end = ahead.end;
+	}
+	return err;
+}
+
+size_t claim_list(struct file *file, const struct inode *inode, uint64_t first, struct extent *extents, size_t most)
+{
+	struct extent extent;
+	size_t count = 0;
+
+	for (; count < most && chunkmap_find(inode, first, &extent); first = extent.end) {
+		const struct opener *owner = file->nr_writers ? file_opener(file, extent.node) : NULL;
+
+		if (owner && owner->ahead_first < extent.end && owner->ahead_end > extent.first) {
+			extent.first = MAX(extent.first, first);
+			extent.tentative = extent.first >= owner->ahead_first && extent.first < owner->ahead_end;
+			if (extent.first < owner->ahead_end)
+				extent.end = MIN(extent.end, extent.tentative ? owner->ahead_end : owner->ahead_first);
+		}
+		extents[count++] = extent;
+	}
+	return count;
+}
+
+static int reply_with_map(struct file *file, uint64_t first, struct rpc *call)
+{
+	struct map_rep *rep = call->rep;
+	struct inode inode;
+	int err = inode_get(file->ino, &inode);
+
+	if (err)
+		return err;
+	rep->generation = inode.attr.generation;
+	rep->watched = file->nr_caching != 0;
+	call->out_len = claim_list(file, &inode, first, call->out, call->out_cap / sizeof(struct extent)) *
+			sizeof(struct extent);
+	return 0;
+}
+
+static int map_locked(struct file *file, struct inode *inode, struct rpc *call)
+{
+	(void)inode;
+	return reply_with_map(file, ((const struct map_req *)call->req)->first, call);
+}
+
+static int claim_locked(struct file *file, struct inode *inode, struct rpc *call)
+{
+	const struct claim_req *req = call->req;
+	int err;
+
+	(void)inode;
+	if (req->first > req->end || req->end > FILE_MAX_CHUNKS || req->end - req->first > MAX_CLAIM_CHUNKS)
+		return -EPROTO;
+	err = claim_end_ahead(file, call->from, req->unused_chunks);
+	if (!err)
+		err = claim_chunks(file, call->from, req);
+	return err ? err : reply_with_map(file, req->first, call);
+}
+
+static int serve_map(struct rpc *call)
+{
+	return file_serve_locked(call, map_locked);
+}
+
+static int serve_claim(struct rpc *call)
+{
+	return file_serve_locked(call, claim_locked);
+}
+
+void claim_serve(void)
+{
+	rpc_serve(OP_MAP, serve_map);
+	rpc_serve(OP_CLAIM, serve_claim);
+}

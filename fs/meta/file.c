@@ -1,0 +1,82 @@
+#include "fs/meta/file.h"
+
+#include <stdlib.h>
+
+static struct table files;
+
+struct file *file_find(uint64_t ino)
+{
+	return table_find(&files, ino, 0, struct file, by_ino);
+}
+
+struct file *file_get(uint64_t ino)
+{
+	struct file *file = file_find(ino);
+
+	if (!file) {
+		file = xcalloc(1, sizeof(*file));
+		file->ino = ino;
+		table_insert(&files, &file->by_ino, ino, 0);
+	}
+	file->refs++;
+	return file;
+}
+
+void file_put(struct file *file)
+{
+	if (--file->refs || file->nr_openers)
+		return;
+	table_remove(&files, &file->by_ino);
+	free(file->openers);
+	free(file);
+}
+
+struct opener *file_opener(struct file *file, uint32_t node)
+{
+	for (uint32_t i = 0; i < file->nr_openers; i++)
+		if (file->openers[i].node == node)
+			return &file->openers[i];
+	return NULL;
+}
+
+struct opener *file_add_opener(struct file *file, uint32_t node)
+{
+	struct opener *opener = file_opener(file, node);
+
+	if (opener)
+		return opener;
+	file->openers = xrealloc(file->openers, (file->nr_openers + 1) * sizeof(*opener));
+	opener = &file->openers[file->nr_openers++];
+	*opener = (struct opener){ .node = node };
+	return opener;
+}
+
+void file_remove_opener(struct file *file, uint32_t node)
+{
+	struct opener *opener = file_opener(file, node);
+
+	if (!opener)
+		return;
+	file->nr_writable -= opener->writable;
+	file->nr_writers -= opener->writes;
+	file->nr_caching -= opener->caches;
+	*opener = file->openers[--file->nr_openers];
+}
+
+uint32_t file_count_writable(uint64_t ino)
+{
+	const struct file *file = file_find(ino);
+
+	return file ? file->nr_writable : 0;
+}
+
+uint32_t *file_list_nodes(const struct file *file, bool writable, size_t *count)
+{
+	uint32_t *nodes = xcalloc(file->nr_openers, sizeof(*nodes));
+
+	*count = 0;
+	for (uint32_t i = 0; i < file->nr_openers; i++)
+		if (writable ? file->openers[i].writable : file->openers[i].caches)
+			nodes[(*count)++] = file->openers[i].node;
+	return nodes;
+}

@@ -1,0 +1,53 @@
+/*
+ * What home knows of a regular file while it is in use: who has it open, who writes, and who holds the pin.
+ *
+ * The gate orders all that changes a file's chunk map, size or set of writers. Its holder may call owners and recall
+ * attributes, but never waits for a kernel to drop pages, since that waits for reads, and reads need the gate.
+ */
+#ifndef STAGEFS_META_FILE_H
+#define STAGEFS_META_FILE_H
+
+#include "fs/base/loop.h"
+#include "fs/base/table.h"
+#include "fs/meta/inode.h"
+
+struct opener {
+	uint32_t node;
+	bool writable;			 /* it has the file open for writing */
+	bool writes;			 /* and has written, or may write unseen: it is a writer */
+	bool caches;			 /* its kernel may hold pages of the file */
+	uint64_t ahead_first, ahead_end; /* chunks that it claimed before it needed them */
+};
+
+struct file {
+	struct table_link by_ino;
+	uint64_t ino;
+	unsigned int refs;
+	struct gate gate;
+	struct opener *openers;
+	uint32_t nr_openers, nr_writable, nr_writers, nr_caching;
+	/* While there is a pin, every chunk is on its node, whose part is as long as the file. */
+	enum pin pin;
+	uint32_t pin_node;
+	int64_t pin_written_ns; /* the part's modification time when home last looked */
+	bool was_pinned;	/* for writing: then INODE_UNSEEN is of this run, and the writes have been noted */
+	struct rounds syncs;
+};
+
+/* The state of `ino`, made if need be. The caller puts it. */
+struct file *file_get(uint64_t ino);
+void file_put(struct file *file);
+/* NULL if the file is not in use. Borrowed until the next wait. */
+struct file *file_find(uint64_t ino);
+
+/* Both are borrowed until the next wait. */
+struct opener *file_opener(struct file *file, uint32_t node);
+struct opener *file_add_opener(struct file *file, uint32_t node);
+void file_remove_opener(struct file *file, uint32_t node);
+
+/* How many nodes have the file open for writing. */
+uint32_t file_count_writable(uint64_t ino);
+/* The nodes that may write, or else those that cache pages, in an array that the caller frees. */
+uint32_t *file_list_nodes(const struct file *file, bool writable, size_t *count);
+
+#endif

@@ -1,0 +1,141 @@
+#include "fs/meta/inode.h"
+
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "fs/job/job.h"
+#include "fs/meta/db.h"
+#include "fs/meta/xattr.h"
+
+_Static_assert(sizeof(struct attr) == 112 && offsetof(struct inode, name) == 128, "store format");
+
+/* Numbers are set aside in batches, so that handing one out seldom changes the database. */
+#define NUMBERS_PER_BATCH 4096
+
+/* Stored. */
+struct counters {
+	uint64_t next_serial;
+	uint32_t incarnation, unused;
+};
+
+static const struct db_bytes counters_key = { "counters", 8 };
+static struct counters stored;
+static uint64_t next_serial;
+
+int inode_get(uint64_t ino, struct inode *inode)
+{
+	struct db_key key = db_key(ino, 0);
+	struct db_bytes value;
+
+	if (!db_get(DB_INODES, DB_BYTES(key), &value))
+		return -ESTALE;
+	if (value.len < offsetof(struct inode, name) || value.len > offsetof(struct inode, name) + NAME_BYTES)
+		return -EIO;
+	memcpy(inode, value.data, value.len);
+	inode->name_len = (uint32_t)(value.len - offsetof(struct inode, name));
+	inode->name[inode->name_len] = '\0';
+	return 0;
+}
+
+void inode_put(const struct inode *inode)
+{
+	struct db_key key = db_key(inode->attr.ino, 0);
+
+	db_put(DB_INODES, DB_BYTES(key), (struct db_bytes){ inode, offsetof(struct inode, name) + inode->name_len });
+}
+
+int inode_save(const struct inode *inode)
+{
+	int err = db_begin(DB_FREES);
+
+	if (err)
+		return err;
+	inode_put(inode);
+	return db_commit();
+}
+
+void inode_delete(uint64_t ino)
+{
+	struct db_key key = db_key(ino, 0);
+
+	db_delete(DB_INODES, DB_BYTES(key));
+	xattr_delete_all(ino);
+}
+
+bool inode_touch(struct inode *inode, int64_t time_ns)
+{
+	if (time_ns <= inode->mtime_set_ns)
+		return false;
+	inode->attr.mtime_ns = inode->mtime_set_ns = time_ns;
+	inode->attr.ctime_ns = MAX(inode->attr.ctime_ns, time_ns);
+	inode->attr.version++;
+	return true;
+}
+
+uint64_t inode_count_unsaved(void)
+{
+	struct db_bytes key, value;
+	uint64_t count = 0;
+
+	for (bool more = db_seek(DB_INODES, (struct db_bytes){ 0 }, &key, &value); more;
+	     more = db_next(DB_INODES, &key, &value)) {
+		struct attr attr = { 0 };
+
+		memcpy(&attr, value.data, MIN(value.len, sizeof(attr)));
+		count += S_ISREG(attr.mode) && attr.nlink && attr.version != attr.saved_version;
+	}
+	return count;
+}
+
+uint32_t inode_incarnation(void)
+{
+	return stored.incarnation;
+}
+
+uint64_t inode_next_number(void)
+{
+	if (next_serial == stored.next_serial) {
+		struct counters raised = stored;
+
+		raised.next_serial += NUMBERS_PER_BATCH;
+		if (raised.next_serial >> INO_SERIAL_BITS || db_begin(DB_FREES))
+			return 0;
+		db_put(DB_SETTINGS, counters_key, DB_BYTES(raised));
+		if (db_commit())
+			return 0;
+		stored = raised;
+	}
+	return (uint64_t)job.self << INO_SERIAL_BITS | next_serial++;
+}
+
+static void put_root(void)
+{
+	int64_t now = realtime_ns();
+	struct inode root = {
+		.attr = { .ino = ROOT_INO, .parent = ROOT_INO, .size = DIR_BYTES, .mode = S_IFDIR | 0755, .nlink = 2 },
+	};
+
+	root.attr.uid = getuid();
+	root.attr.gid = getgid();
+	root.attr.layout = job.root_layout;
+	root.attr.atime_ns = root.attr.mtime_ns = root.attr.ctime_ns = now;
+	inode_put(&root);
+}
+
+int inode_start(void)
+{
+	int err = db_begin(DB_FREES);
+
+	if (err)
+		return err;
+	if (!db_read(DB_SETTINGS, counters_key, &stored, sizeof(stored))) {
+		stored.next_serial = ROOT_INO + 1;
+		if (job.self == ino_home(ROOT_INO))
+			put_root();
+	}
+	stored.incarnation++;
+	next_serial = stored.next_serial;
+	db_put(DB_SETTINGS, counters_key, DB_BYTES(stored));
+	return db_commit();
+}

@@ -1,0 +1,47 @@
+/* The records of the inodes whose home this node is. Nothing here waits. */
+#ifndef STAGEFS_META_INODE_H
+#define STAGEFS_META_INODE_H
+
+#include "fs/base/util.h"
+#include "fs/net/protocol.h"
+
+#define DIR_BYTES 4096
+/* A symbolic link's target is kept as this extended attribute. */
+#define XATTR_TARGET "stagefs.target"
+
+enum {
+	INODE_UNSETTLED = 1 << 0, /* owners may hold more than `size` and `used_bytes` say */
+	INODE_CUTTING = 1 << 1,	  /* `size` is a truncation that some owners may not have carried out yet */
+	INODE_AT_HOME = 1 << 2,	  /* all chunks are home's, so there is no chunk map */
+	INODE_UNSEEN = 1 << 3,	  /* since it was last settled, it could be written without a daemon's knowledge */
+};
+
+/* Stored, up to the end of the name. */
+struct inode {
+	struct attr attr;
+	int64_t mtime_set_ns; /* when mtime was last set: an earlier write that is reported later leaves it alone */
+	uint32_t flags, name_len;
+	char name[NAME_BYTES + 1]; /* in attr.parent, so that the file can be saved by name if that directory is lost */
+};
+
+/* Counts this start, and makes the root if it belongs here and is missing. */
+int inode_start(void);
+/* How often this store has been opened. */
+uint32_t inode_incarnation(void);
+/* A number that has never been used, or 0 with a full disk. */
+uint64_t inode_next_number(void);
+
+/* -ESTALE if there is none. */
+int inode_get(uint64_t ino, struct inode *inode);
+/* Within a change of the database. */
+void inode_put(const struct inode *inode);
+/* A change of its own, which only rewrites a record. */
+int inode_save(const struct inode *inode);
+/* Within a change of the database: the record, and its extended attributes. */
+void inode_delete(uint64_t ino);
+
+/* Notes a change of the content at `time_ns`, unless a later one is known. Returns whether the inode changed. */
+bool inode_touch(struct inode *inode, int64_t time_ns);
+uint64_t inode_count_unsaved(void);
+
+#endif

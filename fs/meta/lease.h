@@ -1,0 +1,33 @@
+/*
+ * Who may cache an inode's attributes, or a name, as their home records it.
+ *
+ * A holder counts a lease from when it asked, and home from when it granted, so home always outwaits it. A change
+ * first bars what it will alter: that recalls every lease, and grants none until the change is done.
+ */
+#ifndef STAGEFS_META_LEASE_H
+#define STAGEFS_META_LEASE_H
+
+#include "fs/base/util.h"
+
+#define LEASE_NS (2 * NS_PER_S)
+/* The longest that a kernel may keep a name, and how long after giving it one we assume that it has let go. */
+#define KERNEL_NAME_NS (50 * NS_PER_MS)
+#define KERNEL_LETS_GO_NS (2 * KERNEL_NAME_NS)
+
+struct lease;
+
+/* Each returns whether `node` may cache. */
+bool lease_grant_attr(uint64_t ino, uint32_t node);
+bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t node);
+/* Makes `node` a holder even of a barred name: for the name that the barring change gives it. */
+void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node);
+/* Whether names in `dir` are recalled too often to be worth caching. */
+bool lease_is_contended(uint64_t dir);
+
+/* Both wait. `origin`, or NO_NODE, asked for the change and drops its own copy: it is not called, and stays a holder.
+ */
+struct lease *lease_bar_attr(uint64_t ino, uint32_t origin);
+struct lease *lease_bar_name(uint64_t dir, uint64_t hash, const char *name, uint32_t origin);
+void lease_unbar(struct lease *lease);
+
+#endif

@@ -1,0 +1,248 @@
+#include "fs/meta/open.h"
+
+#include <stdlib.h>
+
+#include "fs/job/job.h"
+#include "fs/meta/attr.h"
+#include "fs/meta/claim.h"
+#include "fs/meta/db.h"
+#include "fs/meta/orphan.h"
+
+static int ready_part(struct file *file, uint32_t node, const struct inode *inode)
+{
+	const struct part_req req = {
+		.ino = file->ino,
+		.offset = inode->attr.size,
+		.generation = inode->attr.generation,
+		.action = PART_PIN,
+	};
+
+	file->pin_written_ns = 0;
+	return rpc_ask(node, OP_PART, &req, NULL);
+}
+
+/* Whether all of a settled file's data is on `node`; if so, `owner` is its record. */
+static bool is_sole_owner(uint64_t ino, uint32_t node, struct owner *owner)
+{
+	size_t count;
+	struct owner *owners = owner_list(ino, false, &count);
+	bool sole = count == 1 && owners[0].node == node;
+
+	if (sole)
+		*owner = owners[0];
+	free(owners);
+	return sole;
+}
+
+/* A mapping may write to the holes, so they become the pin's too. */
+static int claim_all(const struct inode *inode, uint32_t node)
+{
+	struct extent extent;
+	int err;
+
+	if (chunkmap_find(inode, 0, &extent) && !extent.first && extent.end >= chunks_for(inode->attr.size))
+		return 0;
+	err = db_begin(DB_GROWS);
+	if (err)
+		return err;
+	chunkmap_set(inode, 0, chunks_for(inode->attr.size), node);
+	return db_commit();
+}
+
+/* A pin is only a faster way, so whatever goes wrong here leaves the file unpinned and nothing more. */
+static void pin_for_reading(struct file *file, uint32_t node)
+{
+	struct owner owner;
+	struct inode inode;
+
+	if (size_read_locked(file, &inode) || !inode.attr.size || !is_sole_owner(file->ino, node, &owner))
+		return;
+	if (file->nr_writers && !(inode.flags & INODE_AT_HOME))
+		return;
+	if (owner.length != inode.attr.size && ready_part(file, node, &inode))
+		return;
+	if (claim_all(&inode, node))
+		return;
+	file->pin = PIN_READ;
+	file->pin_node = node;
+}
+
+static int pin_for_writing(struct file *file, uint32_t node, enum pin pin)
+{
+	struct inode inode;
+	int err = claim_add_unseen_writer(file, node);
+
+	if (!err)
+		err = size_read_locked(file, &inode);
+	if (!err)
+		err = ready_part(file, node, &inode);
+	if (err)
+		return err;
+	file->pin = pin;
+	file->pin_node = node;
+	return 0;
+}
+
+static int grant_pin(struct file *file, const struct inode *inode, uint32_t node, enum pin wanted)
+{
+	/* Another kernel's pages could not be dropped after writes that no daemon sees. */
+	bool may_write = inode->flags & INODE_AT_HOME && node == job.self && wanted == PIN_WRITE && !file->nr_caching;
+
+	if (file->pin == PIN_READ && file->pin_node == node && wanted > PIN_READ)
+		return pin_for_writing(file, node, may_write ? PIN_WRITE : PIN_MAP);
+	if (!file->pin && may_write)
+		pin_for_writing(file, node, PIN_WRITE);
+	else if (!file->pin && wanted == PIN_READ)
+		pin_for_reading(file, node);
+	return 0;
+}
+
+static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
+{
+	const struct open_req *req = call->req;
+	struct open_rep *rep = call->rep;
+	struct opener *opener;
+	int err = req->pin ? grant_pin(file, inode, call->from, req->pin) : 0;
+
+	if (!err && req->pin)
+		err = inode_get(file->ino, inode);
+	if (err)
+		return err;
+	opener = file_add_opener(file, call->from);
+	file->nr_writable += req->writable && !opener->writable;
+	opener->writable |= req->writable;
+	rep->pin = file->pin_node == call->from ? file->pin : PIN_NONE;
+	rep->generation = inode->attr.generation;
+	claim_list(file, inode, 0, &rep->first, 1);
+	return 0;
+}
+
+static int serve_open(struct rpc *call)
+{
+	return file_serve_locked(call, open_locked);
+}
+
+static int end_writing(struct file *file, uint32_t node, const struct close_req *req)
+{
+	struct opener *opener = file_opener(file, node);
+	struct inode inode;
+	int err;
+
+	if (!opener || !opener->writable)
+		return 0;
+	if (!opener->writes) {
+		opener->writable = false;
+		file->nr_writable--;
+		return 0;
+	}
+	err = claim_end_ahead(file, node, req->unused_chunks);
+	if (file->pin > PIN_READ && file->pin_node == node) {
+		size_read_locked(file, &inode);
+		file->pin = PIN_READ;
+	}
+	opener = file_opener(file, node);
+	opener->writable = opener->writes = false;
+	file->nr_writable--;
+	/* If an owner cannot be reached now, the next one to ask for the size tries again. */
+	if (!--file->nr_writers)
+		size_read_locked(file, &inode);
+	return err;
+}
+
+/* This must let go of the file whatever state it is in, so it does not try to complete a truncation. */
+static int serve_close(struct rpc *call)
+{
+	const struct close_req *req = call->req;
+	struct file *file = file_get(req->note.ino);
+	int noted = attr_take_note(&req->note), err;
+	bool unused;
+
+	gate_lock(&file->gate);
+	err = end_writing(file, call->from, req);
+	if (!req->stays_open) {
+		file_remove_opener(file, call->from);
+		if (file->pin_node == call->from)
+			file->pin = PIN_NONE;
+	}
+	gate_unlock(&file->gate);
+	unused = !file->nr_openers;
+	file_put(file);
+	if (unused)
+		orphan_consider(req->note.ino);
+	return noted ? noted : err;
+}
+
+static int serve_note(struct rpc *call)
+{
+	return attr_take_note(call->req);
+}
+
+struct syncing {
+	struct part_req req;
+	struct owner *owners;
+	size_t count;
+};
+
+static int sync_piece(void *arg, size_t i)
+{
+	const struct syncing *syncing = arg;
+
+	return i ? db_sync() : owners_ask(syncing->owners, syncing->count, &syncing->req, NULL);
+}
+
+static int sync_file(void *arg)
+{
+	struct syncing syncing = { .req = { .ino = ((struct file *)arg)->ino, .action = PART_SYNC } };
+	int err;
+
+	syncing.owners = owner_list(syncing.req.ino, false, &syncing.count);
+	err = fiber_each(2, 2, sync_piece, &syncing);
+	free(syncing.owners);
+	return err;
+}
+
+static int serve_sync(struct rpc *call)
+{
+	const struct note_req *req = call->req;
+	struct file *file = file_get(req->ino);
+	int err = attr_take_note(req);
+
+	if (!err)
+		err = rounds_join(&file->syncs, sync_file, file);
+	file_put(file);
+	return err;
+}
+
+static int where_locked(struct file *file, struct inode *inode, struct rpc *call)
+{
+	const struct part_req req = { .ino = file->ino, .action = PART_HELD };
+	size_t count;
+	struct owner *owners = owner_list(file->ino, false, &count);
+	struct part_rep *reps = xcalloc(count, sizeof(*reps));
+	uint64_t *bytes = call->out;
+	int err = call->out_cap < job.nr_nodes * sizeof(*bytes) ? -EPROTO : owners_ask(owners, count, &req, reps);
+
+	(void)inode;
+	for (uint32_t node = 0; node < job.nr_nodes && !err; node++)
+		bytes[node] = 0;
+	for (size_t i = 0; i < count && !err; i++)
+		bytes[owners[i].node] = reps[i].value;
+	call->out_len = job.nr_nodes * sizeof(*bytes);
+	free(reps);
+	free(owners);
+	return err;
+}
+
+static int serve_where(struct rpc *call)
+{
+	return file_serve_locked(call, where_locked);
+}
+
+void open_serve(void)
+{
+	rpc_serve(OP_OPEN, serve_open);
+	rpc_serve(OP_CLOSE, serve_close);
+	rpc_serve(OP_NOTE, serve_note);
+	rpc_serve(OP_SYNC, serve_sync);
+	rpc_serve(OP_WHERE, serve_where);
+}

@@ -1,0 +1,230 @@
+/*
+ * The inode's record goes first, so that nothing can open it any more. The record of the orphan goes last, when every
+ * owner has dropped its part, so that a crash or a silent owner leaves the work to be found again.
+ */
+#include "fs/meta/orphan.h"
+
+#include <stdlib.h>
+
+#include "fs/base/expiry.h"
+#include "fs/meta/chunkmap.h"
+#include "fs/meta/db.h"
+#include "fs/meta/file.h"
+#include "fs/net/rpc.h"
+
+#define GRACE_NS (200 * NS_PER_MS)
+#define BATCH 32
+#define DROP_WIDTH 16
+
+struct orphan {
+	struct expiry_link grace; /* then in `due` */
+	uint64_t ino;
+};
+
+/* The parts that one node drops. */
+struct errand {
+	uint32_t node;
+	size_t count;
+	uint64_t inos[BATCH];
+};
+
+static void on_grace_over(struct expiry_link *item);
+
+static struct expiry graces = { .life_ns = GRACE_NS, .expire = on_grace_over };
+static struct list due;
+static struct rounds purges;
+static bool purge_planned;
+
+static bool is_orphan(uint64_t ino)
+{
+	struct db_key key = db_key(ino, 0);
+	struct db_bytes value;
+
+	return db_get(DB_ORPHANS, DB_BYTES(key), &value);
+}
+
+static bool has_owners(uint64_t ino)
+{
+	struct db_bytes value;
+	uint64_t node;
+
+	return db_seek_within(DB_OWNERS, ino, 0, &node, &value);
+}
+
+static void forget(uint64_t ino)
+{
+	struct db_key key = db_key(ino, 0);
+
+	db_delete(DB_ORPHANS, DB_BYTES(key));
+}
+
+void orphan_record(uint64_t ino)
+{
+	struct db_key key = db_key(ino, 0);
+
+	db_put(DB_ORPHANS, DB_BYTES(key), (struct db_bytes){ "", 0 });
+}
+
+static void queue(uint64_t ino)
+{
+	struct orphan *orphan = xcalloc(1, sizeof(*orphan));
+
+	orphan->ino = ino;
+	expiry_renew(&graces, &orphan->grace);
+}
+
+void orphan_consider(uint64_t ino)
+{
+	if (is_orphan(ino))
+		queue(ino);
+}
+
+/* Takes due orphans that are not in use. One that is open comes back at its last close. */
+static size_t take_batch(uint64_t *inos)
+{
+	size_t count = 0;
+
+	list_for_each(orphan, &due, struct orphan, grace.link) {
+		const struct file *file = file_find(orphan->ino);
+
+		if (count == BATCH)
+			break;
+		if (file && !file->nr_openers) {
+			expiry_renew(&graces, &orphan->grace);
+			continue;
+		}
+		if (!file)
+			inos[count++] = orphan->ino;
+		expiry_remove(&orphan->grace);
+		free(orphan);
+	}
+	return count;
+}
+
+/* Deletes the inodes, and leaves in `inos` those that have parts. Returns how many, or -errno. */
+static int delete_inodes(uint64_t *inos, size_t count)
+{
+	int left = 0, err = db_begin(DB_FREES);
+
+	if (err)
+		return err;
+	for (size_t i = 0; i < count; i++) {
+		inode_delete(inos[i]);
+		if (has_owners(inos[i]))
+			inos[left++] = inos[i];
+		else
+			forget(inos[i]);
+	}
+	err = db_commit();
+	return err ? err : left;
+}
+
+static struct errand *plan_errands(const uint64_t *inos, size_t count, size_t *nr_errands)
+{
+	struct errand *errands = NULL;
+
+	*nr_errands = 0;
+	for (size_t i = 0; i < count; i++) {
+		size_t nr_owners;
+		struct owner *owners = owner_list(inos[i], true, &nr_owners);
+
+		for (size_t j = 0; j < nr_owners; j++) {
+			size_t at = 0;
+
+			while (at < *nr_errands && errands[at].node != owners[j].node)
+				at++;
+			if (at == *nr_errands) {
+				errands = xrealloc(errands, ++*nr_errands * sizeof(*errands));
+				errands[at] = (struct errand){ .node = owners[j].node };
+			}
+			errands[at].inos[errands[at].count++] = inos[i];
+		}
+		free(owners);
+	}
+	return errands;
+}
+
+static int run_errand(void *arg, size_t i)
+{
+	const struct errand *errand = (const struct errand *)arg + i;
+	struct rpc call = { .in = errand->inos, .in_len = errand->count * sizeof(errand->inos[0]) };
+	int err = rpc_call(errand->node, OP_PART_DROP, &call);
+
+	if (!err)
+		err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	for (size_t j = 0; j < errand->count; j++) {
+		owner_delete(errand->inos[j], errand->node);
+		if (!has_owners(errand->inos[j]))
+			forget(errand->inos[j]);
+	}
+	return db_commit();
+}
+
+static void purge_batch(uint64_t *inos, size_t count)
+{
+	int left = delete_inodes(inos, count);
+	struct errand *errands;
+	size_t nr_errands;
+
+	if (left <= 0)
+		return;
+	for (int i = 0; i < left; i++)
+		if (chunkmap_cut(&(struct inode){ .attr.ino = inos[i] }, 0))
+			return;
+	errands = plan_errands(inos, (size_t)left, &nr_errands);
+	fiber_each(nr_errands, DROP_WIDTH, run_errand, errands);
+	free(errands);
+}
+
+static int purge_due(void *arg)
+{
+	uint64_t inos[BATCH];
+
+	(void)arg;
+	for (size_t count; (count = take_batch(inos)); fiber_yield())
+		purge_batch(inos, count);
+	return 0;
+}
+
+static void purge_in_background(void *arg)
+{
+	purge_planned = false;
+	rounds_join(&purges, purge_due, arg);
+}
+
+static void on_grace_over(struct expiry_link *item)
+{
+	list_append(&due, &item->link);
+	if (!purge_planned)
+		fiber_spawn(purge_in_background, NULL);
+	purge_planned = true;
+}
+
+/* Frees at once the space that is waiting for its grace to end. */
+static int serve_purge(struct rpc *call)
+{
+	(void)call;
+	list_for_each(orphan, &graces.items, struct orphan, grace.link) {
+		if (has_owners(orphan->ino)) {
+			expiry_remove(&orphan->grace);
+			list_append(&due, &orphan->grace.link);
+		}
+	}
+	return rounds_join(&purges, purge_due, NULL);
+}
+
+void orphan_serve(void)
+{
+	rpc_serve(OP_PURGE, serve_purge);
+}
+
+void orphan_recover(void)
+{
+	struct db_bytes key, value;
+
+	for (bool more = db_seek(DB_ORPHANS, (struct db_bytes){ 0 }, &key, &value); more;
+	     more = db_next(DB_ORPHANS, &key, &value))
+		queue(db_key_first(key));
+}

@@ -1,0 +1,16 @@
+/*
+ * Keeps kernels' page caches true. Only mappings, splice and AIO fill them, so this is the uncommon case: a node says
+ * so before it reads its first page, home tells the writers, and from then on they report each write to home, which
+ * has those pages dropped. That lasts until the node closes the file.
+ */
+#ifndef STAGEFS_META_PAGES_H
+#define STAGEFS_META_PAGES_H
+
+#include "fs/meta/file.h"
+
+void pages_serve(void);
+
+/* Has every kernel but that of `spared` drop the range (to the end, if `len` is 0). Never with the gate held. */
+void pages_drop(struct file *file, uint64_t offset, uint64_t len, uint32_t spared);
+
+#endif

@@ -1,0 +1,281 @@
+#include "fs/meta/size.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "fs/meta/db.h"
+
+#define ASK_WIDTH 64
+#define OWNERS_PER_CHANGE 512
+/* Up to this many owners are all asked, so that st_blocks is exact too. */
+#define FEW_OWNERS 4
+
+struct asking {
+	const struct owner *owners;
+	const struct part_req *req;
+	struct part_rep *reps;
+};
+
+static int ask_owner(void *arg, size_t i)
+{
+	const struct asking *asking = arg;
+
+	return rpc_ask(asking->owners[i].node, OP_PART, asking->req, asking->reps ? &asking->reps[i] : NULL);
+}
+
+int owners_ask(const struct owner *owners, size_t count, const struct part_req *req, struct part_rep *reps)
+{
+	struct asking asking = { owners, req, reps };
+
+	return fiber_each(count, ASK_WIDTH, ask_owner, &asking);
+}
+
+/* Records the owners' answers, and last of all the inode with `done_flags` cleared. */
+static int record_parts(struct inode *inode, struct owner *owners, const struct part_rep *reps, size_t count,
+			uint32_t done_flags)
+{
+	int err = db_begin(DB_FREES);
+
+	inode->attr.used_bytes = 0;
+	for (size_t i = 0; i < count && !err; i++) {
+		owners[i].length = reps[i].length;
+		owners[i].used_bytes = reps[i].used_bytes;
+		owner_put(inode->attr.ino, &owners[i]);
+		inode->attr.size = MAX(inode->attr.size, reps[i].length);
+		inode->attr.used_bytes += reps[i].used_bytes;
+		if ((i + 1) % OWNERS_PER_CHANGE == 0) {
+			err = db_commit();
+			err = err ? err : db_begin(DB_FREES);
+		}
+	}
+	if (err)
+		return err;
+	inode->flags &= ~done_flags;
+	inode_put(inode);
+	return db_commit();
+}
+
+static int settle(struct file *file, struct inode *inode)
+{
+	const struct part_req req = { .ino = file->ino, .action = PART_STAT };
+	size_t count;
+	struct owner *owners = owner_list(file->ino, false, &count);
+	struct part_rep *reps = xcalloc(count, sizeof(*reps));
+	int err = owners_ask(owners, count, &req, reps);
+
+	if (!err)
+		err = inode_get(file->ino, inode);
+	for (size_t i = 0; i < count && !err; i++)
+		if (inode->flags & INODE_UNSEEN && !file->was_pinned && reps[i].written_ns)
+			inode_touch(inode, MAX(reps[i].written_ns, inode->mtime_set_ns + 1));
+	if (!err)
+		err = record_parts(inode, owners, reps, count, INODE_UNSETTLED | INODE_UNSEEN);
+	free(reps);
+	free(owners);
+	return err;
+}
+
+/* Makes owners and chunk map agree with the recorded size. It can be repeated until it has succeeded. */
+static int complete_cut(struct file *file, struct inode *inode)
+{
+	const struct part_req req = {
+		.ino = file->ino,
+		.offset = inode->attr.size,
+		.generation = inode->attr.generation,
+		.action = file->pin ? PART_RESIZE : PART_CUT,
+	};
+	size_t count;
+	struct owner *owners = owner_list(file->ino, false, &count);
+	struct part_rep *reps = xcalloc(count, sizeof(*reps));
+	int err = owners_ask(owners, count, &req, reps);
+
+	for (uint32_t i = 0; i < file->nr_openers; i++)
+		file->openers[i].ahead_first = file->openers[i].ahead_end = 0;
+	for (size_t i = 0; i < count && !err; i++) {
+		owners[i].vacant = !req.offset && !file->pin && !(inode->flags & INODE_AT_HOME);
+		if (file->pin)
+			file->pin_written_ns = reps[i].written_ns;
+	}
+	if (!err)
+		err = chunkmap_cut(inode, chunks_for(req.offset));
+	if (!err)
+		err = inode_get(file->ino, inode);
+	if (!err)
+		err = record_parts(inode, owners, reps, count, INODE_CUTTING);
+	free(reps);
+	free(owners);
+	return err;
+}
+
+int file_lock(struct file *file, struct inode *inode)
+{
+	int err;
+
+	gate_lock(&file->gate);
+	err = inode_get(file->ino, inode);
+	if (!err && inode->flags & INODE_CUTTING)
+		err = complete_cut(file, inode);
+	if (err)
+		gate_unlock(&file->gate);
+	return err;
+}
+
+void file_unlock(struct file *file)
+{
+	gate_unlock(&file->gate);
+}
+
+int file_serve_locked(struct rpc *call, int (*handler)(struct file *file, struct inode *inode, struct rpc *call))
+{
+	struct file *file = file_get(*(const uint64_t *)call->req);
+	struct inode inode;
+	int result = file_lock(file, &inode);
+
+	if (!result) {
+		if (S_ISREG(inode.attr.mode))
+			result = handler(file, &inode, call);
+		else
+			result = S_ISDIR(inode.attr.mode) ? -EISDIR : -EINVAL;
+		file_unlock(file);
+	}
+	file_put(file);
+	return result;
+}
+
+/* What the owners that were asked have said. */
+struct survey {
+	uint64_t size;
+	int64_t more_used_bytes;
+	int64_t pin_written_ns;
+	uint32_t *asked;
+	size_t nr_asked;
+};
+
+static int survey_owner(const struct file *file, struct survey *survey, uint32_t node)
+{
+	const struct part_req req = { .ino = file->ino, .action = PART_STAT };
+	struct part_rep rep;
+	struct owner owner;
+	int err;
+
+	for (size_t i = 0; i < survey->nr_asked; i++)
+		if (survey->asked[i] == node)
+			return 0;
+	survey->asked = xrealloc(survey->asked, (survey->nr_asked + 1) * sizeof(node));
+	survey->asked[survey->nr_asked++] = node;
+	err = rpc_ask(node, OP_PART, &req, &rep);
+	if (err)
+		return err;
+	survey->size = MAX(survey->size, rep.length);
+	survey->more_used_bytes +=
+		(int64_t)(rep.used_bytes - (owner_get(file->ino, node, &owner) ? owner.used_bytes : 0));
+	if (file->pin >= PIN_MAP && node == file->pin_node)
+		survey->pin_written_ns = rep.written_ns;
+	return 0;
+}
+
+/* Asks from the highest claim down, until no lower one could reach past what is known. */
+static int survey_size(const struct file *file, const struct inode *inode, struct survey *survey)
+{
+	struct extent extent = { .first = FILE_MAX_CHUNKS };
+	size_t count;
+	struct owner *owners = owner_list(file->ino, false, &count);
+	int err = 0;
+
+	for (size_t i = 0; i < count && count <= FEW_OWNERS && !err; i++)
+		err = survey_owner(file, survey, owners[i].node);
+	while (!err && count > FEW_OWNERS && chunkmap_find_before(inode, extent.first, &extent) &&
+	       extent.end > survey->size / CHUNK_BYTES)
+		err = survey_owner(file, survey, extent.node);
+	free(owners);
+	return err;
+}
+
+/* Writes through a pin show only in the part's modification time, which follows a coarser clock than ours. */
+static int note_pinned_writes(struct file *file, struct inode *inode, int64_t written_ns)
+{
+	if (written_ns <= file->pin_written_ns)
+		return 0;
+	file->pin_written_ns = written_ns;
+	inode_touch(inode, MAX(written_ns, inode->mtime_set_ns + 1));
+	return inode_save(inode);
+}
+
+/* -EAGAIN if the file was truncated, spilled or settled meanwhile, which the holder of the gate never sees. */
+static int read_while_written(struct file *file, struct inode *inode)
+{
+	struct survey survey = { .size = inode->attr.size };
+	uint32_t generation = inode->attr.generation, flags = inode->flags;
+	int err = survey_size(file, inode, &survey);
+
+	free(survey.asked);
+	if (!err)
+		err = inode_get(file->ino, inode);
+	if (!err && (inode->attr.generation != generation || inode->flags != flags))
+		err = -EAGAIN;
+	if (!err)
+		err = note_pinned_writes(file, inode, survey.pin_written_ns);
+	if (err)
+		return err;
+	inode->attr.size = MAX(inode->attr.size, survey.size);
+	inode->attr.used_bytes = (uint64_t)MAX((int64_t)inode->attr.used_bytes + survey.more_used_bytes, 0);
+	return 0;
+}
+
+int size_read_locked(struct file *file, struct inode *inode)
+{
+	int err = inode_get(file->ino, inode);
+
+	if (err || !(inode->flags & INODE_UNSETTLED))
+		return err;
+	return file->nr_writers ? read_while_written(file, inode) : settle(file, inode);
+}
+
+int size_read(struct file *file, struct inode *inode)
+{
+	int err = inode_get(file->ino, inode);
+
+	if (err || !(inode->flags & (INODE_UNSETTLED | INODE_CUTTING)))
+		return err;
+	/* Many nodes may ask at once, so try without the gate. */
+	if (file->nr_writers && !(inode->flags & INODE_CUTTING)) {
+		err = read_while_written(file, inode);
+		/* With the writers gone, the answer would be leased though it may predate their last writes. */
+		if (err != -EAGAIN && (err || file->nr_writers))
+			return err;
+	}
+	err = file_lock(file, inode);
+	if (err)
+		return err;
+	err = size_read_locked(file, inode);
+	file_unlock(file);
+	return err;
+}
+
+int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
+{
+	struct inode inode;
+	int err = size_read_locked(file, &inode);
+	bool cuts;
+
+	if (err)
+		return err;
+	/* An equal size cuts too: that frees what was reserved beyond the end. */
+	cuts = (size <= inode.attr.size && (inode.attr.size || inode.attr.used_bytes)) || file->pin;
+	err = inode_get(file->ino, &inode);
+	if (!err)
+		err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	inode.attr.size = size;
+	inode_touch(&inode, MAX(time_ns, inode.mtime_set_ns + 1));
+	if (cuts) {
+		inode.attr.generation++;
+		inode.flags |= INODE_CUTTING;
+	}
+	if (file->pin)
+		chunkmap_set(&inode, 0, chunks_for(size), file->pin_node);
+	inode_put(&inode);
+	err = db_commit();
+	return err || !cuts ? err : complete_cut(file, &inode);
+}

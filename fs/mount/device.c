@@ -1,0 +1,257 @@
+#include "fs/mount/device.h"
+
+#include <fcntl.h>
+#include <linux/fuse.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "fs/base/loop.h"
+
+/* Linux's own header has these only from the version that brought each. */
+#define INIT_KILLPRIV_V2 (1ULL << 28)
+#define INIT_EXTENDED (1ULL << 30)
+#define INIT_DIRECT_MMAP (1ULL << 36)
+#define INIT_PASSTHROUGH (1ULL << 37)
+#define OPEN_PARALLEL_WRITES (1U << 6)
+#define OPEN_PASSTHROUGH (1U << 7)
+#define WRITE_DROPS_SETID (1U << 2)
+#define SETATTR_DROPS_SETID (1U << 11)
+#define OPEN_DROPS_SETID (1U << 0)
+
+#define LARGE_REPLY_BYTES (64 * KIB)
+
+struct init_in {
+	uint32_t major, minor, max_readahead, flags, flags_high;
+};
+
+struct init_out {
+	uint32_t major, minor, max_readahead, flags;
+	uint16_t max_background, congestion_threshold;
+	uint32_t max_write, time_gran;
+	uint16_t max_pages, map_alignment;
+	uint32_t flags_high, max_stack_depth, unused[6];
+};
+
+struct open_in {
+	uint32_t flags, open_flags;
+};
+
+struct create_in {
+	uint32_t flags, mode, umask, open_flags;
+};
+
+struct open_out {
+	uint64_t fh;
+	uint32_t flags;
+	int32_t backing_id;
+};
+
+struct backing_map {
+	int32_t fd;
+	uint32_t flags;
+	uint64_t unused;
+};
+
+#define IOCTL_BACKING_OPEN _IOW(229, 1, struct backing_map)
+#define IOCTL_BACKING_CLOSE _IOW(229, 2, uint32_t)
+
+/* A descriptor of our own, whose number is never reused: threads may be about to write to it when the mount ends. */
+static int device_fd = -1;
+
+/* `code` is 0 for a reply, or the kind of notification. */
+static int send_message(uint64_t unique, int code, const void *first, size_t first_len, const void *second,
+			size_t second_len)
+{
+	struct fuse_out_header header = { (uint32_t)(sizeof(header) + first_len + second_len), code, unique };
+	const struct iovec pieces[] = {
+		{ &header, sizeof(header) },
+		{ (void *)first, first_len },
+		{ (void *)second, second_len },
+	};
+
+	return writev(device_fd, pieces, ARRAY_SIZE(pieces)) < 0 ? -errno : 0;
+}
+
+/* Lets libfuse write its reply into a pipe. Returns the reply's length, or -errno. */
+static ssize_t capture_reply(struct fuse_session *session, const struct fuse_buf *request, void *reply, size_t size)
+{
+	int session_fd = fuse_session_fd(session), ends[2];
+	ssize_t len = -1;
+
+	if (pipe2(ends, O_CLOEXEC | O_NONBLOCK))
+		return -errno;
+	if (dup3(ends[1], session_fd, O_CLOEXEC) >= 0) {
+		fuse_session_process_buf(session, request);
+		if (dup3(device_fd, session_fd, O_CLOEXEC) >= 0)
+			len = read(ends[0], reply, size);
+	}
+	if (len < 0)
+		len = -errno;
+	close(ends[0]);
+	close(ends[1]);
+	return len;
+}
+
+static uint64_t offered_flags(const struct fuse_buf *request)
+{
+	struct init_in in = { 0 };
+
+	if (request->size > sizeof(struct fuse_in_header))
+		memcpy(&in, (const char *)request->mem + sizeof(struct fuse_in_header),
+		       MIN(sizeof(in), request->size - sizeof(struct fuse_in_header)));
+	return in.flags & INIT_EXTENDED ? (uint64_t)in.flags_high << 32 | in.flags : in.flags;
+}
+
+int device_start(struct fuse_session *session, const struct fuse_buf *request, bool want_passthrough,
+		 struct features *features)
+{
+	uint64_t added =
+		offered_flags(request) & (INIT_KILLPRIV_V2 | INIT_EXTENDED | INIT_DIRECT_MMAP | INIT_PASSTHROUGH);
+	struct {
+		struct fuse_out_header header;
+		struct init_out init;
+	} reply = { 0 };
+	ssize_t len;
+
+	device_fd = fcntl(fuse_session_fd(session), F_DUPFD_CLOEXEC, 0);
+	len = device_fd < 0 ? -errno : capture_reply(session, request, &reply, sizeof(reply));
+	if (len < 0 || reply.header.error)
+		return len < 0 ? (int)len : reply.header.error;
+	if (!want_passthrough)
+		added &= ~INIT_PASSTHROUGH;
+	/* For the tests, which cannot boot a kernel from before 6.6. */
+	if (getenv("STAGEFS_TEST_OLD_KERNEL"))
+		added = 0;
+	reply.init.flags |= (uint32_t)added;
+	reply.init.flags_high |= (uint32_t)(added >> 32);
+	reply.init.max_stack_depth = added & INIT_PASSTHROUGH ? 1 : 0;
+	features->passthrough = added & INIT_PASSTHROUGH;
+	features->direct_mmap = added & INIT_DIRECT_MMAP;
+	return write(device_fd, &reply, (size_t)len) < 0 ? -errno : 0;
+}
+
+void device_stop(void)
+{
+	int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
+
+	if (device_fd >= 0 && (nowhere < 0 || dup3(nowhere, device_fd, O_CLOEXEC) < 0))
+		close(device_fd);
+	if (nowhere >= 0)
+		close(nowhere);
+}
+
+struct request_info device_inspect(const void *request, size_t len)
+{
+	struct {
+		struct fuse_in_header header;
+		union {
+			struct fuse_read_in read;
+			struct fuse_write_in write;
+			struct fuse_setattr_in setattr;
+			struct open_in open;
+			struct create_in create;
+		};
+	} in = { 0 };
+	struct request_info info = { 0 };
+
+	memcpy(&in, request, MIN(len, sizeof(in)));
+	info.unique = in.header.unique;
+	info.is_release = in.header.opcode == FUSE_RELEASE;
+	info.fills_cache = in.header.opcode == FUSE_READ && !(in.read.read_flags & FUSE_READ_LOCKOWNER);
+	info.drops_setid = (in.header.opcode == FUSE_WRITE && in.write.write_flags & WRITE_DROPS_SETID) ||
+			   (in.header.opcode == FUSE_SETATTR && in.setattr.valid & SETATTR_DROPS_SETID) ||
+			   (in.header.opcode == FUSE_OPEN && in.open.open_flags & OPEN_DROPS_SETID) ||
+			   (in.header.opcode == FUSE_CREATE && in.create.open_flags & OPEN_DROPS_SETID);
+	return info;
+}
+
+static struct fuse_entry_out pack_entry(const struct fuse_entry_param *entry)
+{
+	const struct stat *st = &entry->attr;
+	struct timespec name_for = ns_to_timespec((int64_t)(entry->entry_timeout * NS_PER_S));
+	struct timespec attr_for = ns_to_timespec((int64_t)(entry->attr_timeout * NS_PER_S));
+
+	return (struct fuse_entry_out){
+		.nodeid = entry->ino,
+		.entry_valid = (uint64_t)name_for.tv_sec,
+		.entry_valid_nsec = (uint32_t)name_for.tv_nsec,
+		.attr_valid = (uint64_t)attr_for.tv_sec,
+		.attr_valid_nsec = (uint32_t)attr_for.tv_nsec,
+		.attr = {
+			.ino = st->st_ino,
+			.size = (uint64_t)st->st_size,
+			.blocks = (uint64_t)st->st_blocks,
+			.atime = (uint64_t)st->st_atim.tv_sec,
+			.mtime = (uint64_t)st->st_mtim.tv_sec,
+			.ctime = (uint64_t)st->st_ctim.tv_sec,
+			.atimensec = (uint32_t)st->st_atim.tv_nsec,
+			.mtimensec = (uint32_t)st->st_mtim.tv_nsec,
+			.ctimensec = (uint32_t)st->st_ctim.tv_nsec,
+			.mode = st->st_mode,
+			.nlink = (uint32_t)st->st_nlink,
+			.uid = st->st_uid,
+			.gid = st->st_gid,
+			.blksize = (uint32_t)st->st_blksize,
+		},
+	};
+}
+
+int device_reply_open(fuse_req_t req, uint64_t unique, const struct fuse_entry_param *entry, struct opened opened)
+{
+	static const uint32_t flags[] = {
+		[OPEN_DAEMON] = FOPEN_DIRECT_IO | OPEN_PARALLEL_WRITES,
+		[OPEN_CACHED] = 0,
+		[OPEN_MAP_THROUGH] = FOPEN_DIRECT_IO | OPEN_PASSTHROUGH,
+		[OPEN_THROUGH] = OPEN_PASSTHROUGH,
+	};
+	const struct open_out out = { opened.fh, flags[opened.mode], opened.backing_id };
+	struct fuse_entry_out packed = { 0 };
+
+	if (entry)
+		packed = pack_entry(entry);
+	fuse_reply_none(req);
+	return send_message(unique, 0, &packed, entry ? sizeof(packed) : 0, &out, sizeof(out));
+}
+
+int device_reply_data(fuse_req_t req, uint64_t unique, const void *data, size_t len)
+{
+	int err;
+
+	fuse_reply_none(req);
+	if (len >= LARGE_REPLY_BYTES)
+		loop_leave(LEAVE_BRIEF);
+	err = send_message(unique, 0, data, len, NULL, 0);
+	if (len >= LARGE_REPLY_BYTES)
+		loop_enter();
+	return err;
+}
+
+int device_drop_inode(uint64_t ino, int64_t offset, int64_t len)
+{
+	const struct fuse_notify_inval_inode_out out = { ino, offset, len };
+
+	return send_message(0, FUSE_NOTIFY_INVAL_INODE, &out, sizeof(out), NULL, 0);
+}
+
+int device_drop_name(uint64_t dir, const char *name)
+{
+	const struct fuse_notify_inval_entry_out out = { .parent = dir, .namelen = (uint32_t)strlen(name) };
+
+	return send_message(0, FUSE_NOTIFY_INVAL_ENTRY, &out, sizeof(out), name, out.namelen + 1);
+}
+
+int device_backing_open(int fd)
+{
+	struct backing_map map = { .fd = fd };
+	int id = ioctl(device_fd, IOCTL_BACKING_OPEN, &map);
+
+	return id < 0 ? -errno : id;
+}
+
+void device_backing_close(int id)
+{
+	ioctl(device_fd, IOCTL_BACKING_CLOSE, &id);
+}

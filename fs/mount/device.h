@@ -1,0 +1,61 @@
+/*
+ * The kernel's FUSE protocol, where libfuse as old as 3.3 does not reach: passthrough, mappings of direct_io handles,
+ * and the flags that say when set-ID bits must go. This is the only file that knows the wire format.
+ */
+#ifndef STAGEFS_MOUNT_DEVICE_H
+#define STAGEFS_MOUNT_DEVICE_H
+
+#define FUSE_USE_VERSION 31
+#include <fuse_lowlevel.h>
+
+#include "fs/base/util.h"
+
+/* What the kernel has agreed to. */
+struct features {
+	bool passthrough;
+	bool direct_mmap;
+};
+
+/* Has libfuse answer INIT, which is in `request`, and adds what it cannot ask for. */
+int device_start(struct fuse_session *session, const struct fuse_buf *request, bool want_passthrough,
+		 struct features *features);
+/* From here on, whatever is sent goes nowhere. */
+void device_stop(void);
+
+/* What libfuse does not pass on of a request. */
+struct request_info {
+	uint64_t unique;
+	bool is_release;
+	bool fills_cache; /* a READ for the page cache */
+	bool drops_setid;
+};
+
+struct request_info device_inspect(const void *request, size_t len);
+
+enum open_mode {
+	OPEN_DAEMON,	  /* every read and write comes to the daemon */
+	OPEN_CACHED,	  /* reads go through the page cache */
+	OPEN_MAP_THROUGH, /* as OPEN_DAEMON, but mappings use the store's file */
+	OPEN_THROUGH,	  /* all data goes to the store's file */
+};
+
+struct opened {
+	uint64_t fh;
+	enum open_mode mode;
+	int backing_id;
+};
+
+/* These end `req`, and return -errno if the kernel no longer waits for it. `entry` is NULL unless it is a CREATE. */
+int device_reply_open(fuse_req_t req, uint64_t unique, const struct fuse_entry_param *entry, struct opened opened);
+/* Waits, if the data is large. */
+int device_reply_data(fuse_req_t req, uint64_t unique, const void *data, size_t len);
+
+/* These may block, and need no node lock. An offset below 0 drops only attributes. */
+int device_drop_inode(uint64_t ino, int64_t offset, int64_t len);
+int device_drop_name(uint64_t dir, const char *name);
+
+/* Returns an id for `fd`, or -errno. */
+int device_backing_open(int fd);
+void device_backing_close(int id);
+
+#endif

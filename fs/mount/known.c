@@ -1,0 +1,130 @@
+#include "fs/mount/known.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "fs/base/table.h"
+#include "fs/meta/lease.h"
+
+struct known {
+	struct table_link by_ino;
+	uint64_t nr_entries;
+	int64_t handed_ns;
+	uint32_t mode;
+	struct attr last[]; /* one, unless it is a regular file */
+};
+
+static struct table inodes;
+
+static struct known *find(uint64_t ino)
+{
+	return table_find(&inodes, ino, 0, struct known, by_ino);
+}
+
+static void remember(struct known *known, const struct attr *attr)
+{
+	known->mode = attr->mode;
+	if (!S_ISREG(attr->mode))
+		known->last[0] = *attr;
+}
+
+void known_add(const struct found *found)
+{
+	struct known *known = find(found->attr.ino);
+
+	if (!known) {
+		known = xcalloc(1, sizeof(*known) + (S_ISREG(found->attr.mode) ? 0 : sizeof(found->attr)));
+		table_insert(&inodes, &known->by_ino, found->attr.ino, 0);
+	}
+	known->nr_entries++;
+	known->handed_ns = found->attr_until_ns ? monotonic_ns() : known->handed_ns;
+	remember(known, &found->attr);
+}
+
+void known_forget(uint64_t ino, uint64_t count)
+{
+	struct known *known = find(ino);
+
+	if (!known)
+		return;
+	known->nr_entries -= MIN(count, known->nr_entries);
+	if (known->nr_entries)
+		return;
+	table_remove(&inodes, &known->by_ino);
+	free(known);
+}
+
+int64_t known_arriving_until_ns(uint64_t ino)
+{
+	const struct known *known = find(ino);
+
+	if (!known)
+		return ino == ROOT_INO ? 0 : -1;
+	return known->handed_ns + KERNEL_LETS_GO_NS;
+}
+
+uint32_t known_mode(uint64_t ino)
+{
+	const struct known *known = find(ino);
+
+	return known ? known->mode : 0;
+}
+
+bool known_remains(uint64_t ino, struct found *found)
+{
+	const struct known *known = find(ino);
+
+	if (!known || S_ISREG(known->mode))
+		return false;
+	*found = (struct found){ .attr = known->last[0] };
+	found->attr.nlink = 0;
+	return true;
+}
+
+static struct stat to_stat(const struct attr *attr)
+{
+	return (struct stat){
+		.st_ino = attr->ino,
+		.st_mode = attr->mode,
+		.st_nlink = attr->nlink,
+		.st_uid = attr->uid,
+		.st_gid = attr->gid,
+		.st_rdev = attr->rdev,
+		.st_size = (off_t)attr->size,
+		/* Programs size their buffers by this. */
+		.st_blksize = S_ISREG(attr->mode) ? CHUNK_BYTES : 0,
+		.st_blocks = (blkcnt_t)(attr->used_bytes / S_BLKSIZE),
+		.st_atim = ns_to_timespec(attr->atime_ns),
+		.st_mtim = ns_to_timespec(attr->mtime_ns),
+		.st_ctim = ns_to_timespec(attr->ctime_ns),
+	};
+}
+
+static double seconds_until(int64_t until_ns, int64_t most_ns)
+{
+	int64_t left_ns = until_ns ? until_ns - monotonic_ns() : 0;
+
+	return left_ns <= 0 ? 0 : (double)MIN(left_ns, most_ns) / NS_PER_S;
+}
+
+struct fuse_entry_param known_entry(const struct found *found)
+{
+	/* The kernel cannot be told to drop an inode that it is still setting up, so attributes in an entry are brief.
+	 */
+	return (struct fuse_entry_param){
+		.ino = found->attr.ino,
+		.attr = to_stat(&found->attr),
+		.attr_timeout = seconds_until(found->attr_until_ns, KERNEL_NAME_NS),
+		.entry_timeout = seconds_until(found->name_until_ns, KERNEL_NAME_NS),
+	};
+}
+
+void known_reply_attr(fuse_req_t req, const struct found *found)
+{
+	struct known *known = find(found->attr.ino);
+	struct stat st = to_stat(&found->attr);
+
+	if (known)
+		remember(known, &found->attr);
+	fuse_reply_attr(req, &st, seconds_until(found->attr_until_ns, LEASE_NS));
+}

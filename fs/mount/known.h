@@ -1,0 +1,23 @@
+/* The inodes that this node's kernel knows, and how attributes are handed to it. Nothing here waits. */
+#ifndef STAGEFS_MOUNT_KNOWN_H
+#define STAGEFS_MOUNT_KNOWN_H
+
+#include "fs/data/vfs.h"
+#include "fs/mount/device.h"
+
+/* Each describes the inode for a reply that is sent before the next wait. */
+struct fuse_entry_param known_entry(const struct found *found);
+void known_reply_attr(fuse_req_t req, const struct found *found);
+
+/* The kernel has been given the inode in an entry; it has given back `count` of those. */
+void known_add(const struct found *found);
+void known_forget(uint64_t ino, uint64_t count);
+
+/* Until when an entry for the inode may still be on its way into the kernel's cache; -1 if the kernel has none. */
+int64_t known_arriving_until_ns(uint64_t ino);
+/* The mode that the kernel was last told, or 0. */
+uint32_t known_mode(uint64_t ino);
+/* Directories and special files stay in use without an open that we see. This gives what is left of a removed one. */
+bool known_remains(uint64_t ino, struct found *found);
+
+#endif

@@ -1,0 +1,102 @@
+/*
+ * Dropping a name takes the directory's lock, and dropping a page the page's, and their holder may be waiting for the
+ * very change that is waiting for us. So each runs on a thread of its own, and the recall goes on without it at a
+ * deadline.
+ */
+#include "fs/mount/notify.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/base/loop.h"
+#include "fs/mount/known.h"
+
+/* Leaves threads for the requests that these wait for. */
+#define MAX_THREADS 16
+#define RETRY_NS NS_PER_MS
+
+struct notice {
+	unsigned int refs;
+	bool done;
+	struct waitq ended;
+	int64_t expires_ns;
+	uint64_t ino, offset, len;
+	char name[]; /* empty for pages */
+};
+
+static unsigned int nr_threads;
+static struct waitq thread_ended;
+
+static void put(struct notice *notice)
+{
+	if (!--notice->refs)
+		free(notice);
+}
+
+static void deliver(void *arg)
+{
+	struct notice *notice = arg;
+
+	while (nr_threads == MAX_THREADS)
+		waitq_wait(&thread_ended, NO_DEADLINE);
+	if (monotonic_ns() < notice->expires_ns) {
+		nr_threads++;
+		loop_leave(LEAVE_BRIEF);
+		if (*notice->name)
+			device_drop_name(notice->ino, notice->name);
+		else
+			device_drop_inode(notice->ino, (int64_t)notice->offset, (int64_t)notice->len);
+		loop_enter();
+		nr_threads--;
+		waitq_wake_all(&thread_ended);
+	}
+	notice->done = true;
+	waitq_wake_all(&notice->ended);
+	put(notice);
+}
+
+static void post(const struct notice *model, const char *name, int64_t deadline_ns)
+{
+	size_t name_bytes = strlen(name) + 1;
+	struct notice *notice = xmalloc(sizeof(*notice) + name_bytes);
+
+	*notice = *model;
+	notice->refs = 2;
+	memcpy(notice->name, name, name_bytes);
+	fiber_spawn(deliver, notice);
+	while (!notice->done && !waitq_wait(&notice->ended, deadline_ns))
+		continue;
+	put(notice);
+}
+
+void notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
+{
+	post(&(struct notice){ .ino = dir, .expires_ns = deadline_ns }, name, deadline_ns);
+}
+
+void notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
+{
+	post(&(struct notice){ .ino = ino, .offset = offset, .len = len, .expires_ns = NO_DEADLINE }, "",
+	     monotonic_ns() + job.timeout_ns / 2);
+}
+
+void notify_drop_attr(uint64_t ino)
+{
+	while (known_arriving_until_ns(ino) >= 0) {
+		int err;
+
+		loop_leave(LEAVE_BRIEF);
+		err = device_drop_inode(ino, -1, 0);
+		loop_enter();
+		/* Either the kernel has evicted it, and will say so, or it has yet to take in our last reply. */
+		if (err != -ENOENT || known_arriving_until_ns(ino) <= monotonic_ns())
+			break;
+		fiber_sleep(RETRY_NS);
+	}
+}
+
+void notify_wait_idle(int64_t deadline_ns)
+{
+	while (nr_threads && !waitq_wait(&thread_ended, deadline_ns))
+		continue;
+}

@@ -1,0 +1,266 @@
+/*
+ * A passthrough mapping holds only the store's file, so the kernel releases its handle while it can still write. A
+ * lease on the store's file is granted only to its sole user: until we could have one, a handle is kept open.
+ */
+#include "fs/mount/opened.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "fs/data/disk.h"
+
+#define FIRST_CHECK_NS NS_PER_MS
+#define LAST_CHECK_NS NS_PER_S
+
+struct kernel_file {
+	struct table_link by_ino;
+	unsigned int refs, nr_handles;
+	struct gate gate;
+	int backing_id; /* 0 outside passthrough */
+	struct part *part;
+	struct kernel_handle *kept; /* released by the kernel, but perhaps still mapped */
+	struct list mapped_link;    /* while that is all that is left */
+	struct timer check;
+	int64_t check_after_ns;
+};
+
+struct kernel_handle {
+	struct kernel_file *file;
+	struct handle *handle;
+	bool writable;
+};
+
+static struct {
+	struct features features;
+	struct table files;
+	struct list mapped;
+	uint64_t nr_handles;
+} state;
+
+static struct kernel_handle *from_fh(uint64_t fh)
+{
+	return (struct kernel_handle *)(uintptr_t)
+		fh; /* NOLINT(performance-no-int-to-ptr): the kernel keeps it for us */
+}
+
+struct handle *opened_handle(uint64_t fh)
+{
+	return from_fh(fh)->handle;
+}
+
+uint64_t opened_count(void)
+{
+	return state.nr_handles;
+}
+
+static struct kernel_file *lock_file(uint64_t ino)
+{
+	struct kernel_file *file = table_find(&state.files, ino, 0, struct kernel_file, by_ino);
+
+	if (!file) {
+		file = xcalloc(1, sizeof(*file));
+		table_insert(&state.files, &file->by_ino, ino, 0);
+	}
+	file->refs++;
+	gate_lock(&file->gate);
+	return file;
+}
+
+static void unlock_file(struct kernel_file *file)
+{
+	gate_unlock(&file->gate);
+	if (--file->refs || file->nr_handles || file->kept)
+		return;
+	table_remove(&state.files, &file->by_ino);
+	free(file);
+}
+
+static void close_handle(struct kernel_handle *handle)
+{
+	vfs_close(handle->handle);
+	free(handle);
+	state.nr_handles--;
+}
+
+static bool is_mapped(const struct kernel_file *file)
+{
+	if (fcntl(file->part->fd, F_SETLEASE, F_WRLCK))
+		return errno == EAGAIN;
+	fcntl(file->part->fd, F_SETLEASE, F_UNLCK);
+	return false;
+}
+
+static void on_check(struct timer *timer);
+
+/* With the gate held: ends passthrough if nothing uses it any more. */
+static void leave_passthrough(struct kernel_file *file)
+{
+	if (!file->kept || file->nr_handles)
+		return;
+	if (is_mapped(file)) {
+		if (!list_linked(&file->mapped_link))
+			list_append(&state.mapped, &file->mapped_link);
+		file->check_after_ns = MIN(MAX(2 * file->check_after_ns, FIRST_CHECK_NS), LAST_CHECK_NS);
+		timer_set(&file->check, monotonic_ns() + file->check_after_ns, on_check);
+		return;
+	}
+	timer_cancel(&file->check);
+	file->check_after_ns = 0;
+	device_backing_close(file->backing_id);
+	file->backing_id = 0;
+	part_unhold(file->part);
+	close_handle(file->kept);
+	file->kept = NULL;
+	list_remove(&file->mapped_link);
+}
+
+static int check_file(void *inos, size_t i)
+{
+	struct kernel_file *file = lock_file(((const uint64_t *)inos)[i]);
+
+	leave_passthrough(file);
+	unlock_file(file);
+	return 0;
+}
+
+static void check_in_background(void *ino)
+{
+	check_file(ino, 0);
+	free(ino);
+}
+
+static void on_check(struct timer *timer)
+{
+	uint64_t *ino = xmalloc(sizeof(*ino));
+
+	*ino = container_of(timer, struct kernel_file, check)->by_ino.key;
+	fiber_spawn(check_in_background, ino);
+}
+
+void opened_check_mapped(void)
+{
+	uint64_t *inos = NULL;
+	size_t count = 0;
+
+	list_for_each(file, &state.mapped, struct kernel_file, mapped_link) {
+		inos = xrealloc(inos, (count + 1) * sizeof(*inos));
+		inos[count++] = file->by_ino.key;
+	}
+	fiber_each(count, 1, check_file, inos);
+	free(inos);
+}
+
+/* If this fails, the handle simply goes through the daemon. */
+static void enter_passthrough(struct kernel_file *file)
+{
+	if (part_hold(file->by_ino.key, &file->part))
+		return;
+	file->backing_id = device_backing_open(file->part->fd);
+	if (file->backing_id > 0)
+		return;
+	file->backing_id = 0;
+	part_unhold(file->part);
+}
+
+static enum pin pin_to_ask_for(const struct kernel_file *file, bool writable)
+{
+	if (!state.features.passthrough || (file->nr_handles && !file->backing_id))
+		return PIN_NONE;
+	if (!writable)
+		return PIN_READ;
+	/* A capacity can be kept to only if writes are seen. */
+	return job.capacity_bytes ? PIN_MAP : PIN_WRITE;
+}
+
+static enum open_mode mode_of(const struct kernel_file *file, const struct kernel_handle *handle)
+{
+	if (file->backing_id)
+		return handle->writable && vfs_pin(handle->handle) != PIN_WRITE ? OPEN_MAP_THROUGH : OPEN_THROUGH;
+	/* Such a kernel maps only what it caches. */
+	return state.features.direct_mmap || handle->writable ? OPEN_DAEMON : OPEN_CACHED;
+}
+
+int opened_open(uint64_t ino, int flags, struct opened *opened)
+{
+	struct kernel_file *file = lock_file(ino);
+	struct kernel_handle *handle = xmalloc(sizeof(*handle));
+	enum pin wanted;
+	int err;
+
+	*handle = (struct kernel_handle){ .file = file, .writable = (flags & O_ACCMODE) != O_RDONLY };
+	leave_passthrough(file);
+	wanted = pin_to_ask_for(file, handle->writable);
+	err = vfs_open_pinned(FROM_KERNEL, ino, flags, wanted, &handle->handle);
+	if (err) {
+		free(handle);
+	} else {
+		if (wanted && !file->backing_id && vfs_pin(handle->handle))
+			enter_passthrough(file);
+		timer_cancel(&file->check);
+		list_remove(&file->mapped_link);
+		file->nr_handles++;
+		state.nr_handles++;
+		*opened = (struct opened){ (uintptr_t)handle, mode_of(file, handle), file->backing_id };
+	}
+	unlock_file(file);
+	return err;
+}
+
+void opened_release(uint64_t fh)
+{
+	struct kernel_handle *handle = from_fh(fh), *spare = handle;
+	struct kernel_file *file = lock_file(handle->file->by_ino.key);
+
+	file->nr_handles--;
+	if (file->backing_id && (!file->kept || handle->writable > file->kept->writable)) {
+		vfs_end_locks(handle->handle);
+		spare = file->kept;
+		file->kept = handle;
+	}
+	if (spare)
+		close_handle(spare);
+	leave_passthrough(file);
+	unlock_file(file);
+}
+
+static int try_backing_file(void)
+{
+	/* No inode has the number 0. */
+	const uint64_t ino = 0, uncounted = UNCOUNTED;
+	int id, fd = disk_open_file(ino, true);
+
+	if (fd < 0)
+		return fd;
+	id = device_backing_open(fd);
+	if (id > 0)
+		device_backing_close(id);
+	close(fd);
+	disk_remove_files(&ino, &uncounted, 1);
+	return MIN(id, 0);
+}
+
+const char *opened_start(struct features features, bool *passthrough)
+{
+	int err = features.passthrough ? try_backing_file() : -ENOSYS;
+
+	state.features = features;
+	*passthrough = state.features.passthrough = !err;
+	/* Sent if someone opens a store file in the instant for which we hold a lease on it. */
+	signal(SIGIO, SIG_IGN);
+	if (job.no_passthrough)
+		return "--no-passthrough was given";
+	switch (err) {
+	case 0:
+		return "the kernel and this user's privileges allow it";
+	case -ENOSYS:
+		return "passthrough needs Linux 6.9 or later, built with CONFIG_FUSE_PASSTHROUGH";
+	case -EPERM:
+		return "passthrough needs root (CAP_SYS_ADMIN)";
+	case -ELOOP:
+		return "passthrough cannot use a store on a stacked file system, such as overlayfs";
+	default:
+		return "the kernel refused the store's files for passthrough";
+	}
+}

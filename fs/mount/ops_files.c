@@ -1,0 +1,242 @@
+/* FUSE operations on open files. */
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "fs/base/buffer.h"
+#include "fs/mount/known.h"
+#include "fs/mount/opened.h"
+#include "fs/mount/ops.h"
+
+/* How often a create goes round between a name that is taken and one that is gone. */
+#define MAX_CREATES 1000
+#define MAX_COPY_BYTES (64 * MIB)
+#define MAX_GROUPS 256
+
+static int drop_setid(uint64_t ino, uint32_t mode)
+{
+	if (!(mode & S_ISUID) && (mode & (S_ISGID | S_IXGRP)) != (S_ISGID | S_IXGRP))
+		return 0;
+	return vfs_setattr(FROM_DAEMON, ino, &(struct attr_change){ .what = SET_DROP_SETID }, NULL);
+}
+
+static void op_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
+{
+	struct request_info request = ops_request();
+	struct opened opened;
+	int err = request.drops_setid ? drop_setid(ino, known_mode(ino)) : 0;
+
+	if (!err)
+		err = opened_open(ino, info->flags, &opened);
+	if (err)
+		reply_status(req, err);
+	else if (device_reply_open(req, request.unique, NULL, opened))
+		opened_release(opened.fh);
+}
+
+static bool is_in_group(fuse_req_t req, gid_t group)
+{
+	gid_t groups[MAX_GROUPS];
+	int count = fuse_req_getgroups(req, MAX_GROUPS, groups);
+
+	for (int i = 0; i < MIN(count, MAX_GROUPS); i++)
+		if (groups[i] == group)
+			return true;
+	return fuse_req_ctx(req)->gid == group;
+}
+
+/* The kernel checks nothing on a file that it believes to have created. */
+static int check_access(fuse_req_t req, const struct attr *attr, int flags)
+{
+	uint32_t wanted = (flags & O_ACCMODE) == O_WRONLY ? 0 : R_OK, allowed = attr->mode;
+	uid_t uid = fuse_req_ctx(req)->uid;
+
+	if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC)
+		wanted |= W_OK;
+	if (uid == attr->uid)
+		allowed >>= 6;
+	else if (is_in_group(req, attr->gid))
+		allowed >>= 3;
+	return !uid || (allowed & wanted) == wanted ? 0 : -EACCES;
+}
+
+/* Another node has made the name since the kernel looked for it. -EAGAIN if it is gone again. */
+static int open_existing(fuse_req_t req, uint64_t dir, const char *name, int flags, bool drops_setid,
+			 struct found *found, struct opened *opened)
+{
+	int err = vfs_lookup(dir, name, found);
+
+	/* ESTALE has the kernel start over, and so follow a link or open a FIFO. */
+	if (!err && !S_ISREG(found->attr.mode))
+		return S_ISDIR(found->attr.mode) ? -EISDIR : -ESTALE;
+	if (!err)
+		err = check_access(req, &found->attr, flags);
+	if (!err && drops_setid)
+		err = drop_setid(found->attr.ino, found->attr.mode);
+	if (!err)
+		err = opened_open(found->attr.ino, flags, opened);
+	return err == -ENOENT || err == -ESTALE ? -EAGAIN : err;
+}
+
+static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, struct fuse_file_info *info)
+{
+	const struct new_inode what = { S_IFREG | (mode & ALLPERMS), fuse_req_ctx(req)->uid, fuse_req_ctx(req)->gid, 0,
+					0 };
+	struct request_info request = ops_request();
+	struct fuse_entry_param entry;
+	struct opened opened = { 0 };
+	struct found found;
+	int err = -EAGAIN;
+
+	for (int tries = 0; err == -EAGAIN && tries < MAX_CREATES; tries++) {
+		err = vfs_make(FROM_KERNEL, dir, name, &what, &found);
+		if (!err)
+			err = opened_open(found.attr.ino, info->flags & ~O_TRUNC, &opened);
+		else if (err == -EEXIST && !(info->flags & O_EXCL))
+			err = open_existing(req, dir, name, info->flags, request.drops_setid, &found, &opened);
+	}
+	if (err) {
+		reply_status(req, err);
+		return;
+	}
+	/* Opening may have waited, and leases may have been recalled meanwhile. */
+	found.attr_until_ns = 0;
+	found.name_until_ns = vfs_name_until_ns(dir, name, found.attr.ino);
+	entry = known_entry(&found);
+	if (device_reply_open(req, request.unique, &entry, opened))
+		opened_release(opened.fh);
+	else
+		known_add(&found);
+}
+
+static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, struct fuse_file_info *info)
+{
+	struct request_info request = ops_request();
+	struct handle *handle = opened_handle(info->fh);
+	void *buffer = buffer_get(size);
+	ssize_t len = request.fills_cache ? vfs_watch_pages(handle) : 0;
+
+	(void)ino;
+	if (!len)
+		len = vfs_read(handle, buffer, size, (uint64_t)offset);
+	if (len < 0)
+		reply_status(req, len);
+	else
+		device_reply_data(req, request.unique, buffer, (size_t)len);
+	buffer_put(buffer, size);
+}
+
+static void reply_written(fuse_req_t req, ssize_t len)
+{
+	if (len < 0)
+		reply_status(req, len);
+	else
+		fuse_reply_write(req, (size_t)len);
+}
+
+static ssize_t write_for_process(struct handle *handle, const char *data, size_t size, uint64_t offset, int flags)
+{
+	/* For an append, the kernel's offset comes from a size that may be out of date. */
+	ssize_t len = flags & O_APPEND ? vfs_append(handle, data, size) : vfs_write(handle, data, size, offset);
+	int err = len > 0 && flags & O_DSYNC ? vfs_fsync(handle) : 0;
+
+	return err ? err : len;
+}
+
+static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t size, off_t offset,
+		     struct fuse_file_info *info)
+{
+	struct handle *handle = opened_handle(info->fh);
+	ssize_t result = ops_request().drops_setid ? drop_setid(ino, known_mode(ino)) : 0;
+
+	if (!result && info->writepage)
+		result = vfs_write_back(handle, data, size, (uint64_t)offset);
+	else if (!result)
+		result = write_for_process(handle, data, size, (uint64_t)offset, info->flags);
+	reply_written(req, result);
+}
+
+static void op_flush(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
+{
+	(void)ino;
+	reply_status(req, vfs_flush(opened_handle(info->fh), info->lock_owner));
+}
+
+static void op_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
+{
+	(void)ino;
+	opened_release(info->fh);
+	reply_status(req, 0);
+}
+
+static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_file_info *info)
+{
+	(void)ino;
+	(void)data_only;
+	reply_status(req, vfs_fsync(opened_handle(info->fh)));
+}
+
+static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset, off_t len, struct fuse_file_info *info)
+{
+	(void)ino;
+	reply_status(req, vfs_fallocate(opened_handle(info->fh), mode, (uint64_t)offset, (uint64_t)len));
+}
+
+#ifdef HAVE_FUSE_LSEEK
+static void op_lseek(fuse_req_t req, fuse_ino_t ino, off_t offset, int whence, struct fuse_file_info *info)
+{
+	int64_t found = offset < 0 ? -ENXIO : vfs_seek(opened_handle(info->fh), (uint64_t)offset, whence);
+
+	(void)ino;
+	if (found < 0)
+		reply_status(req, found);
+	else
+		fuse_reply_lseek(req, found);
+}
+#endif
+
+#ifdef HAVE_FUSE_COPY
+static ssize_t copy(struct handle *from, uint64_t from_offset, struct handle *to, uint64_t to_offset, size_t len)
+{
+	void *buffer = buffer_get(CHUNK_BYTES);
+	ssize_t result = 1;
+	size_t done = 0;
+
+	while (done < len && result > 0) {
+		result = vfs_read(from, buffer, MIN(len - done, CHUNK_BYTES), from_offset + done);
+		if (result > 0)
+			result = vfs_write(to, buffer, (size_t)result, to_offset + done);
+		done += (size_t)MAX(result, 0);
+	}
+	buffer_put(buffer, CHUNK_BYTES);
+	return done ? (ssize_t)done : result;
+}
+
+static void op_copy_file_range(fuse_req_t req, fuse_ino_t from_ino, off_t from_offset, struct fuse_file_info *from,
+			       fuse_ino_t to_ino, off_t to_offset, struct fuse_file_info *to, size_t len, int flags)
+{
+	(void)from_ino;
+	(void)to_ino;
+	(void)flags;
+	reply_written(req, copy(opened_handle(from->fh), (uint64_t)from_offset, opened_handle(to->fh),
+				(uint64_t)to_offset, MIN(len, MAX_COPY_BYTES)));
+}
+#endif
+
+void ops_add_files(struct fuse_lowlevel_ops *ops)
+{
+	ops->open = op_open;
+	ops->create = op_create;
+	ops->read = op_read;
+	ops->write = op_write;
+	ops->flush = op_flush;
+	ops->release = op_release;
+	ops->fsync = op_fsync;
+	ops->fallocate = op_fallocate;
+#ifdef HAVE_FUSE_LSEEK
+	ops->lseek = op_lseek;
+#endif
+#ifdef HAVE_FUSE_COPY
+	ops->copy_file_range = op_copy_file_range;
+#endif
+}
