@@ -21,20 +21,28 @@ static struct mount_table mount_table;
 
 static struct known_job *job_with_tag(const struct tag *tag)
 {
-	struct known_job **at = &jobs;
+	struct known_job *known = jobs;
 
-	while (*at && !tag_equal(&(*at)->tag, tag))
-		at = &(*at)->next;
-	if (!*at) {
-		*at = xcalloc(1, sizeof(**at));
-		(*at)->tag = *tag;
+	while (known && !tag_equal(&known->tag, tag))
+		known = known->next;
+	return known;
+}
+
+static struct known_job *note_job(const struct tag *tag)
+{
+	struct known_job *known = job_with_tag(tag);
+
+	if (!known) {
+		known = xcalloc(1, sizeof(*known));
+		*known = (struct known_job){ .next = jobs, .tag = *tag };
+		jobs = known;
 	}
-	return *at;
+	return known;
 }
 
 static void note_daemon(const struct daemon_id *id)
 {
-	struct known_job *known = job_with_tag(&id->tag);
+	struct known_job *known = note_job(&id->tag);
 
 	for (size_t i = 0; i < known->nr_nodes_here; i++)
 		if (known->nodes_here[i] == id->node)
@@ -43,20 +51,22 @@ static void note_daemon(const struct daemon_id *id)
 	known->nodes_here[known->nr_nodes_here++] = id->node;
 }
 
-/* Anyone can give a socket such a name. */
+/* Anyone can give a socket such a name, so a socket that is the only sign of its job must be this user's. */
 static void note_socket(const struct daemon_id *id)
 {
-	int fd = socket_connect(daemon_name(&id->tag, id->node).text);
+	if (!job_with_tag(&id->tag)) {
+		int fd = socket_connect(daemon_name(&id->tag, id->node).text);
 
-	if (fd < 0)
-		return;
-	close(fd);
+		if (fd < 0)
+			return;
+		close(fd);
+	}
 	note_daemon(id);
 }
 
 static void note_record(const struct tag *tag, json_t *record)
 {
-	struct known_job *known = job_with_tag(tag);
+	struct known_job *known = note_job(tag);
 
 	json_decref(known->record);
 	known->record = json_incref(record);
@@ -77,12 +87,12 @@ struct known_job *known_jobs(void)
 		if (!entry->is_stagefs || entry->daemon.uid != geteuid())
 			continue;
 		note_daemon(&entry->daemon);
-		known = job_with_tag(&entry->daemon.tag);
+		known = note_job(&entry->daemon.tag);
 		if (!known->mount_here || strcmp(entry->path, known->mount_here) < 0)
 			known->mount_here = entry->path;
 	}
-	daemons_here(note_socket);
 	records_each(note_record);
+	daemons_here(note_socket);
 	return jobs;
 }
 
@@ -216,10 +226,8 @@ static char *inside_path(const char *root, const char *rest)
 
 static int place_in_mount(const struct mount_entry *entry, struct place *place, struct reason *why)
 {
-	struct known_job *known = jobs;
+	struct known_job *known = job_with_tag(&entry->daemon.tag);
 
-	while (known && !tag_equal(&known->tag, &entry->daemon.tag))
-		known = known->next;
 	/* A launcher may have changed the user; then the record leads there. */
 	if (!known || (entry->daemon.uid != geteuid() && !known->record))
 		return reason_set(why, -EACCES,

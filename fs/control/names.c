@@ -149,7 +149,8 @@ void daemons_here(void (*fn)(const struct daemon_id *id))
 		const char *name = strstr(line, " @" PREFIX);
 
 		line[strcspn(line, "\n")] = '\0';
-		if (name && daemon_name_parse(name + 2, &id) && id.uid == geteuid())
+		/* Every connection is listed under the same name; only the listener has this flag. */
+		if (name && strstr(line, " 00010000 ") && daemon_name_parse(name + 2, &id) && id.uid == geteuid())
 			fn(&id);
 	}
 	fclose(table);

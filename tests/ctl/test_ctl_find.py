@@ -10,7 +10,9 @@ import sys
 import pytest
 
 from ctl_support import kill, one_message, records, script, socket_name, tree
+from harness import leftovers
 from harness.host import HERE, run, stagectl
+from harness.namespaces import Namespace
 
 
 def hosts_of(done):
@@ -144,6 +146,30 @@ def test_only_a_private_record_is_believed(make_cluster, start_job, scratch):
     assert not believed()
     planted.chmod(0o700)
     assert believed()
+
+
+def test_commands_for_one_job_leave_other_jobs_alone(start_job):
+    stopped, other = start_job(1), start_job(1)
+    name = socket_name(stopped.mounts[0])
+    os.kill(stopped.pids[0], signal.SIGSTOP)
+    try:
+        for _ in range(20):
+            other.status()
+        # Connections queue up at a stopped daemon, and are listed under its name. Another test may add a few.
+        assert 1 <= leftovers.proc_file("self", "net/unix").count(name) < 20
+    finally:
+        os.kill(stopped.pids[0], signal.SIGCONT)
+
+
+@pytest.mark.root("for namespaces")
+def test_a_job_that_runs_out_of_reach_is_not_taken_for_dead(start_job, cleanup):
+    host = Namespace("--net")
+    cleanup.callback(host.close)
+    host.run("ip", "link", "set", "lo", "up")
+    job = start_job(1, host=host)
+    host.run("touch", job.mounts[0] / "f")
+    assert "still has the store" in stagectl("down", job.mounts[0], "--discard", status=1).stderr
+    assert host.run("ls", job.mounts[0]).stdout == "f\n"
 
 
 def test_bad_requests_leave_the_daemon_running(start_job):

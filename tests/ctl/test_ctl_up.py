@@ -141,13 +141,14 @@ def test_places_that_are_not_the_users(plain_user):
 
 
 @pytest.mark.root("for a mount namespace")
-def test_no_fuse_device_and_a_store_in_memory(scratch, store, cleanup):
+def test_a_store_in_memory_a_covered_mount_point_and_no_fuse_device(scratch, store, cleanup):
     host = Namespace()
     cleanup.callback(host.close)
     host.run("mount", "-t", "tmpfs", "none", store)
     warnings = host.stagectl("up", "--nodes", 3, "--mount", scratch / "m{node}", "--store", store).stderr
     host.stagectl("down", scratch / "m0")
     assert warnings.count("\n") == 1 and "and 2 more" in warnings and "in memory" in warnings
+    one_message(host.stagectl("up", "--mount", store, "--store", scratch, status=1), "busy", "tmpfs")
     host.script([["mount", "-t", "tmpfs", "none", "/dev"], ["mknod", "/dev/null", "c", 1, 3],
                  ["mknod", "/dev/urandom", "c", 1, 9]])
     one_message(host.stagectl("up", "--mount", scratch / "m", "--store", store, status=1), "node 0", "/dev/fuse")

@@ -90,8 +90,8 @@ static int settle_hosts(void)
 		if (*at <= ' ' || *at > '~' || *at == '/')
 			*at = '_';
 	if (!list && !up.options.nr_local_nodes && up.batch_id)
-		return failure("the nodes of batch job %s are not known; name them with --hosts, or give --nodes 1 for "
-			       "this host alone",
+		return failure("this is batch job %s: name its nodes, as in --hosts \"$SLURM_JOB_NODELIST\", or give "
+			       "--nodes 1 for this host alone",
 			       up.batch_id);
 	if (list && *list != '@' && hosts_parse(list, &up.hosts, &why) != 0)
 		return usage_error("bad --hosts: %s", why.text);

@@ -30,25 +30,26 @@ static int end_daemon(bool force, struct reason *why)
 			  force ? "it may be stuck on its disk" : "'stagectl down --force' ends it");
 }
 
-static int remove_stores(const char *job_id, struct reason *why)
+/* Sets *path to this node's folder of that job, or to NULL. Fails if a daemon that we cannot see has it open. */
+static int find_folder(const char *job_id, char **path, struct reason *why)
 {
-	int err = folder_choose_base(NULL, why);
-	json_t *list = err ? NULL : folder_list(), *kept;
+	json_t *list = folder_list(), *kept;
+	int err = 0;
 	size_t i;
 
 	json_array_foreach(list, i, kept) {
-		char *name, *path;
+		char *name;
 
-		if (err || strcmp(json_get_word(kept, "job_id"), job_id) != 0 || json_get_int(kept, "node") != job.self)
+		if (*path || strcmp(json_get_word(kept, "job_id"), job_id) != 0 ||
+		    json_get_int(kept, "node") != job.self)
 			continue;
 		name = json_get_bytes(kept, "name");
-		path = xasprintf("%s/%s", node.store_base, name);
-		if (json_get_bool(kept, "in_use"))
-			err = reason_set(why, -EBUSY, "the store %s is in use, and was left alone", path);
-		else
-			err = folder_remove(path, why);
-		free(path);
+		*path = xasprintf("%s/%s", node.store_base, name);
 		free(name);
+		if (json_get_bool(kept, "in_use"))
+			err = reason_set(why, -EBUSY,
+					 "a daemon still has the store %s open; run 'stagectl down' where it runs",
+					 *path);
 	}
 	json_decref(list);
 	return err;
@@ -65,6 +66,23 @@ static bool is_mounted_on(const char *path)
 	return mounted;
 }
 
+static int clear_places(const char *job_id, bool remove, struct reason *why)
+{
+	/* A store whose disk has gone is no reason to leave the dead mount. */
+	int base_err = folder_choose_base(NULL, why), err;
+	char *folder = NULL;
+
+	err = base_err ? 0 : find_folder(job_id, &folder, why);
+	if (!err)
+		err = mounts_clear_dead(&node.tag, why);
+	if (err >= 0 && !is_mounted_on(job.mount_path))
+		remove_made(job.mount_path, node.made);
+	if (err >= 0 && remove)
+		err = folder ? folder_remove(folder, why) : base_err == -ENOENT ? 0 : base_err;
+	free(folder);
+	return MIN(err, 0);
+}
+
 int obey_clear(const json_t *order, json_t *answer, struct reason *why)
 {
 	int err = node_learn(order, why);
@@ -74,11 +92,5 @@ int obey_clear(const json_t *order, json_t *answer, struct reason *why)
 		err = node_path(OPTION_MOUNT, &job.mount_path, why);
 	if (!err)
 		err = end_daemon(json_get_bool(order, "force"), why);
-	if (!err)
-		err = mounts_clear_dead(&node.tag, why);
-	if (err < 0)
-		return err;
-	if (!is_mounted_on(job.mount_path))
-		remove_made(job.mount_path, node.made);
-	return json_get_bool(order, "remove") ? remove_stores(json_get_word(order, "job_id"), why) : 0;
+	return err ? err : clear_places(json_get_word(order, "job_id"), json_get_bool(order, "remove"), why);
 }

@@ -112,7 +112,7 @@ static int clear_one(const char *path, struct reason *why)
 	int result = 0;
 
 	if (!entry || !entry->is_stagefs) {
-		if (exact && strncmp(entry->type, "fuse", 4) == 0)
+		if (exact && strcmp(entry->type, "autofs") != 0)
 			result = reason_set(why, -EBUSY,
 					    "the mount point %s is busy: a file system of type %s is mounted there; "
 					    "unmount it, or choose another --mount",
