@@ -52,7 +52,9 @@ class Panel:
         return [tick for tick in every if self.low * 0.999 <= tick <= self.high * 1.001]
 
     def frame(self, name: str, bottom: float) -> list[str]:
-        parts = [text(self.left + self.width / 2, TOP - 26, name, "middle", bold=True)]
+        parts = [text(self.left + self.width / 2, TOP - 26, name, "middle", bold=True),
+                 box(self.left - PANEL_GAP * 0.8, TOP, PANEL_GAP * 0.6, bottom - TOP, "#ffffff"),
+                 box(self.left, TOP - 21, self.width, 1, INK)]
         labelled = [self.x_of(1)]
         for tick in sorted(self.ticks(), key=lambda tick: abs(math.log(tick))):
             x, label = self.x_of(tick), f"{tick:g}"

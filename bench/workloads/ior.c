@@ -249,7 +249,9 @@ static void step(struct pass *pass)
 		file_fill(&pass->f.file, offset, buffer, opt.transfer);
 	else
 		file_check(&pass->f.file, offset, buffer, opt.transfer);
-	phase_discount(run_now() - paused + clock_seconds);
+	/* Writers of one file queue for its lock, so one's pause is another's turn, and costs no time. */
+	if (!pass->f.writing || opt.per_rank || run.nr_ranks == 1)
+		phase_discount(run_now() - paused + clock_seconds);
 	if (pass->f.writing)
 		api->transfer(&pass->f, offset, buffer);
 	if (pass->f.writing && opt.sync_each)
