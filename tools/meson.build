@@ -6,6 +6,7 @@ stagefsd = executable('stagefsd',
 
 stagectl = executable('stagectl',
   'stagectl/crew.c', 'stagectl/down.c', 'stagectl/files.c', 'stagectl/main.c', 'stagectl/plan.c',
-  'stagectl/status.c', 'stagectl/up.c',
-  dependencies: client_dep,
+  'stagectl/status.c', 'stagectl/transfer.c', 'stagectl/transfer_pairs.c', 'stagectl/transfer_wait.c',
+  'stagectl/transfer_watch.c', 'stagectl/up.c',
+  dependencies: [client_dep, staging_common_dep],
   install: true)

@@ -15,7 +15,8 @@
 #define FIRST_OPTION 256 /* above every short option */
 
 static const struct command *const commands[] = {
-	&up_command, &down_command, &status_command, &where_command, &layout_command,
+	&up_command,	 &down_command,	  &in_command,	  &out_command,	   &wait_command,
+	&cancel_command, &status_command, &where_command, &layout_command,
 };
 
 static const struct command *current;

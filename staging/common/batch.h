@@ -1,0 +1,120 @@
+/* A batch: files that go from one directory to one other. All work is handed on in this form. */
+#ifndef STAGEFS_STAGING_BATCH_H
+#define STAGEFS_STAGING_BATCH_H
+
+#include "fs/base/list.h"
+#include "staging/common/path.h"
+
+#define BATCH_MOST_ITEMS 256
+#define BATCH_MOST_BYTES (320 * KIB) /* when packed */
+
+enum end {
+	SOURCE,
+	TARGET,
+};
+
+/* Causes that no errno names. They travel as negative numbers, like the others. */
+enum {
+	E_CHANGED = 300, /* the source changed while it was read */
+	E_NO_ROOM,	 /* not now: the buffer or the table of open files is full */
+	E_LARGE,	 /* has holes or has grown, and must go in pieces */
+	E_MISMATCH,	 /* the target reads back differently */
+	E_OURS,		 /* a mount or a store of StageFS */
+	E_SPECIAL,	 /* the target is a device, socket or FIFO */
+	E_CANNOT_KEEP,	 /* the target has no such thing as this kind of link */
+	E_TOO_DEEP,
+	E_WORKER, /* the worker process died, or did not start */
+	E_NO_SPACE_IN_JOB,
+};
+
+/* What a file looked like at one moment. A mode of 0 says that there is none. */
+struct stamp {
+	uint64_t ino, dev, size, used_bytes;
+	uint64_t version; /* on the mount only, like `writers` */
+	int64_t atime_ns, mtime_ns, ctime_ns;
+	uint32_t mode, nlink, uid, gid, writers, unused;
+};
+
+/* Whether two stamps of one path show the same content. Inode numbers outside the mount may differ between nodes. */
+bool stamp_same(const struct stamp *a, const struct stamp *b, bool inside);
+
+enum {
+	ITEM_TEMP = 1 << 0,	  /* the target exists under its temporary name, which operations then use */
+	ITEM_BACKUP = 1 << 1,	  /* the file that it replaces becomes NAME.prev */
+	ITEM_CONFLICT = 1 << 2,	  /* the file that it replaces is kept under conflict_name() */
+	ITEM_CURRENT = 1 << 3,	  /* the target already has this content */
+	ITEM_FROM_IN = 1 << 4,	  /* ... because it is where the source was staged in from */
+	ITEM_FIRST_NAME = 1 << 5, /* other names of the file will be linked to this one */
+	ITEM_OTHER_NAME = 1 << 6, /* is one of those */
+	ITEM_FOLLOWED = 1 << 7,	  /* was reached through a symbolic link, and so is never removed */
+	ITEM_IN_PIECES = 1 << 8,  /* was flushed and verified piece by piece */
+	ITEM_CREATED = 1 << 9,	  /* a directory that was not there before */
+	ITEM_RESUMABLE = 1 << 10, /* its temporary file is worth keeping after an interruption */
+	ITEM_REFRESH = 1 << 11,	  /* is current, but its mode, times or attributes may not be */
+};
+
+struct item {
+	struct stamp stamp[2];
+	uint64_t sum;				/* XXH3 of a small file */
+	uint64_t nonce;				/* of a large file: names the copy whose pieces the ledger describes */
+	uint64_t link_key;			/* the same for all names of one file */
+	uint32_t data_at, data_len, xattrs_len; /* in the buffer: content or a link's text, then attributes */
+	uint32_t flags;
+	int32_t err; /* operations pass over an item that has one */
+	uint32_t attempts;
+	char name[2][NAME_BYTES + 1]; /* "." for the directory itself */
+};
+
+struct folder {
+	char *path;   /* from the job's root, if it is inside the mount */
+	uint64_t ino; /* inside the mount; 0 until it has been looked up */
+	bool inside;
+};
+
+enum {
+	BATCH_FRESH = 1 << 0,	 /* this transfer made the target directory, so nothing is in the way */
+	BATCH_ROUTED = 1 << 1,	 /* is at the node that holds its data */
+	BATCH_FOLLOWED = 1 << 2, /* the source directory was reached through a symbolic link */
+	BATCH_TOP = 1 << 3,	 /* a directory in it is itself the top, which patterns do not judge */
+};
+
+struct batch {
+	struct list link;
+	struct folder dir[2];
+	uint64_t ticket;  /* what DO_FLUSH needs to make the batch's changes safe; 0 if they are */
+	uint32_t top_len; /* how much of the target's path lies above what patterns see */
+	uint32_t flags;
+	size_t count, room;
+	struct item *items;
+};
+
+#define batch_for_each(each, batch) \
+	for (struct item * (each) = (batch)->items; (each) && (each) < (batch)->items + (batch)->count; (each)++)
+
+struct batch *batch_new(const struct folder *source, const struct folder *target);
+/* An empty batch between the same directories. */
+struct batch *batch_like(const struct batch *model);
+/* The same, with a copy of one item. */
+struct batch *batch_of(const struct batch *model, const struct item *item);
+void batch_free(struct batch *batch);
+/* These may move the batch's items. */
+struct item *batch_add(struct batch *batch, const struct item *item);
+struct item *batch_add_named(struct batch *batch, const char *source_name, const char *target_name);
+/* Moves the items that `chosen` picks to a new batch. Returns NULL if there is none. */
+struct batch *batch_take(struct batch *batch, bool (*chosen)(const struct item *item, const void *arg),
+			 const void *arg);
+struct batch *batch_take_flagged(struct batch *batch, uint32_t flags);
+/* Takes those with this error, and clears it. */
+struct batch *batch_take_failed(struct batch *batch, int err);
+/* Gives the error to every item that has none. */
+void batch_fail(struct batch *batch, int err);
+/* Which end is in the mount; SOURCE if neither is. */
+enum end batch_inner_end(const struct batch *batch);
+
+size_t batch_packed_len(const struct batch *batch);
+/* Returns batch_packed_len(). */
+size_t batch_pack(const struct batch *batch, void *packed);
+/* Checks everything. Returns NULL if it is malformed. */
+struct batch *batch_unpack(const void *packed, size_t len);
+
+#endif

@@ -1,0 +1,24 @@
+/* --include and --exclude: rsync's patterns, of which the first that matches decides. */
+#ifndef STAGEFS_STAGING_FILTER_H
+#define STAGEFS_STAGING_FILTER_H
+
+#include "fs/base/util.h"
+
+#define PATTERN_MOST_BYTES 1024
+#define FILTER_MOST_RULES 1000
+
+/* Zeroed, it admits everything. */
+struct filter {
+	struct rule *rules;
+	size_t count;
+};
+
+/* Returns -EINVAL for an empty pattern or an unclosed bracket, and -E2BIG past the limits. */
+int filter_add(struct filter *filter, bool include, const char *pattern);
+void filter_clear(struct filter *filter);
+/* `path` is relative to the top of the transfer. The directories above it are not judged. */
+bool filter_admits(const struct filter *filter, const char *path, bool is_dir);
+/* For a file, together with the directories that lead to it. */
+bool filter_reaches(const struct filter *filter, const char *path);
+
+#endif

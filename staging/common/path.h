@@ -1,0 +1,43 @@
+/* Absolute paths without ".", ".." or doubled slashes, and the names that staging makes up. The caller frees text. */
+#ifndef STAGEFS_STAGING_PATH_H
+#define STAGEFS_STAGING_PATH_H
+
+#include "fs/base/util.h"
+#include "fs/net/protocol.h"
+
+/* Staging opens paths piece by piece, so these and not PATH_MAX are its limits. */
+#define PATH_MOST_BYTES 32768
+#define PATH_MOST_DEPTH 4096
+
+/* The name "." stands for `dir` itself. */
+char *path_join(const char *dir, const char *name);
+char *path_parent(const char *path);
+/* Borrowed from `path`; "." for the root. */
+const char *path_name(const char *path);
+/* Whether `path` is `dir` or lies below it. */
+bool path_within(const char *path, const char *dir);
+/* Shortens `dir` until `path` is within it. */
+void path_widen(char *dir, const char *path);
+/* Whether it has the form above, and keeps to the limits of paths and names. */
+bool path_valid(const char *path);
+/* Copies the next name into `name` and steps over it. Returns false at the end. */
+bool path_step(const char **path, char name[NAME_BYTES + 1]);
+uint64_t path_hash(const char *text);
+
+struct name {
+	char text[NAME_BYTES + 1];
+};
+
+/*
+ * The name under which `name` is written. It has a fixed length, and the same job always picks the same, which is how
+ * a later transfer finds what an earlier one left.
+ */
+struct name temp_name(uint32_t job_tag, const char *name);
+/* Whether `name` is such a name; if so gives its tag, and path_hash() of the name that it stands for. */
+bool temp_name_parse(const char *name, uint32_t *job_tag, uint64_t *name_hash);
+/* NAME.prev. Returns false if that is too long. */
+bool backup_name(const char *name, struct name *backup);
+/* Where the other version goes when both sides changed. `mark` is unique to the transfer. */
+struct name conflict_name(const char *name, uint32_t mark);
+
+#endif

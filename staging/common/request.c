@@ -1,0 +1,188 @@
+/* The parts of requests that both sides carry out alike. */
+#include "staging/common/request.h"
+
+#include <linux/limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static bool fits(uint64_t at, uint64_t len)
+{
+	return at <= BLOCK_BYTES && len <= BLOCK_BYTES - at;
+}
+
+bool request_valid(const struct request *request, const struct batch *batch)
+{
+	if (request->op >= NR_REQUEST_OPS || request->end > TARGET || request->nr_segments > MOST_SEGMENTS ||
+	    !fits(0, request->data_in) || !fits(0, request->data_out) || request->batch_len > BATCH_MOST_BYTES)
+		return false;
+	if (request->op > DO_OPEN && !fits(0, request->len))
+		return false;
+	for (uint32_t i = 0; i < request->nr_segments; i++)
+		if (!fits(request->segments[i].at, request->segments[i].len))
+			return false;
+	if (!batch)
+		return true;
+	batch_for_each(item, batch)
+		if (!fits(item->data_at, (uint64_t)item->data_len + item->xattrs_len))
+			return false;
+	return batch->count == 1 || (request->op != DO_OPEN && request->op != DO_PROBE);
+}
+
+uint32_t job_tag(const uint8_t job_id[JOB_ID_BYTES])
+{
+	uint32_t tag;
+
+	memcpy(&tag, job_id, sizeof(tag));
+	return tag;
+}
+
+struct name request_name(const struct request *request, const struct item *item)
+{
+	struct name name;
+
+	if (request->end == TARGET && (item->flags & ITEM_TEMP))
+		return temp_name(job_tag(request->job_id), item->name[TARGET]);
+	memcpy(name.text, item->name[request->end], strlen(item->name[request->end]) + 1);
+	return name;
+}
+
+int request_aside(const struct request *request, const struct item *item, struct name *aside)
+{
+	if (item->flags & ITEM_CONFLICT)
+		*aside = conflict_name(item->name[TARGET], request->conflict_mark);
+	else if (!(item->flags & ITEM_BACKUP))
+		return 0;
+	else if (!backup_name(item->name[TARGET], aside))
+		return -ENAMETOOLONG;
+	return 1;
+}
+
+uint32_t mode_to_keep(const struct stamp *source, uint32_t uid, uint32_t gid)
+{
+	uint32_t mode = source->mode & ALLPERMS;
+
+	if (S_ISREG(source->mode) && source->uid != uid)
+		mode &= ~S_ISUID;
+	if (S_ISREG(source->mode) && source->gid != gid)
+		mode &= ~S_ISGID;
+	return mode;
+}
+
+int request_find_segments(struct request *request, int64_t (*seek)(void *file, uint64_t offset, int whence), void *file)
+{
+	const uint64_t end = request->offset + request->len;
+	uint64_t at = request->offset;
+
+	request->nr_segments = 0;
+	for (;;) {
+		int64_t data = seek(file, at, SEEK_DATA), hole;
+
+		request->next = data < 0 ? NO_MORE_DATA : (uint64_t)data;
+		if (data < 0 || (uint64_t)data >= end)
+			return data < 0 && data != -ENXIO ? (int)data : 0;
+		/* The last segment takes all that is left. */
+		hole = request->nr_segments == MOST_SEGMENTS - 1 ? (int64_t)end : seek(file, data, SEEK_HOLE);
+		if (hole <= data)
+			return hole < 0 && hole != -ENXIO ? (int)hole : -E_CHANGED;
+		at = MIN((uint64_t)hole, end);
+		request->segments[request->nr_segments++] = (struct segment){ data - request->offset, at - data };
+		if ((uint64_t)hole > end) {
+			request->next = end;
+			return 0;
+		}
+	}
+}
+
+bool listed_put(struct request *request, char *buffer, uint64_t ino, const char *name)
+{
+	size_t len = strlen(name) + 1;
+	uint64_t hash;
+	uint32_t tag;
+
+	if (!strcmp(name, ".") || !strcmp(name, ".."))
+		return true;
+	/* Half-written files are no part of a source. */
+	if (temp_name_parse(name, &tag, &hash) != !!(request->flags & WITH_TEMPS_ONLY))
+		return true;
+	if (!fits(request->data_out, sizeof(ino) + len))
+		return false;
+	memcpy(mempcpy(buffer + request->data_out, &ino, sizeof(ino)), name, len);
+	request->data_out += sizeof(ino) + len;
+	return true;
+}
+
+bool listed_next(const char **at, const char *end, struct list_entry *entry)
+{
+	const char *nul;
+
+	if ((size_t)(end - *at) <= sizeof(entry->ino))
+		return false;
+	memcpy(&entry->ino, *at, sizeof(entry->ino));
+	entry->name = *at + sizeof(entry->ino);
+	nul = memchr(entry->name, '\0', end - entry->name);
+	if (nul)
+		*at = nul + 1;
+	return nul;
+}
+
+/* Appends one attribute at `*at`. One that has gone since it was listed is left out. */
+static int xattr_load(const struct xattr_source *source, const char *name, char *buffer, size_t *at)
+{
+	size_t value_at = *at + strlen(name) + 1 + sizeof(uint32_t);
+	ssize_t got;
+	uint32_t len;
+
+	if (!fits(value_at, XATTR_SIZE_MAX))
+		return -E_NO_ROOM;
+	got = source->get(source->file, name, buffer + value_at, XATTR_SIZE_MAX);
+	if (got < 0)
+		return got == -ENODATA ? 0 : (int)got;
+	len = got;
+	memcpy(stpcpy(buffer + *at, name) + 1, &len, sizeof(len));
+	*at = value_at + len;
+	return 0;
+}
+
+int xattrs_load(struct request *request, struct item *item, char *buffer, const struct xattr_source *source)
+{
+	const size_t start = (size_t)item->data_at + item->data_len;
+	ssize_t len = S_ISLNK(item->stamp[SOURCE].mode) ? 0 : source->list(source->file, NULL, 0);
+	size_t at = start;
+	char *names = NULL;
+	int err = 0;
+
+	if (len > 0) {
+		names = xmalloc(XATTR_LIST_MAX);
+		len = source->list(source->file, names, XATTR_LIST_MAX);
+	}
+	if (len < 0 && len != -EOPNOTSUPP && len != -ENOSYS)
+		err = (int)len;
+	/* Others, such as lustre.lov, would override what the target directory says of striping. */
+	for (ssize_t i = 0; !err && i < len; i += (ssize_t)strlen(names + i) + 1)
+		if (!strncmp(names + i, "user.", strlen("user.")))
+			err = xattr_load(source, names + i, buffer, &at);
+	free(names);
+	if (err)
+		return err == -E_NO_ROOM && !item->data_at ? -E2BIG : err;
+	item->xattrs_len = at - start;
+	request->data_out = at;
+	return 0;
+}
+
+bool xattrs_next(const struct item *item, const char *buffer, size_t *done, struct xattr *xattr)
+{
+	const char *start = buffer + item->data_at + item->data_len, *end = start + item->xattrs_len;
+	const char *nul = memchr(start + *done, '\0', item->xattrs_len - *done);
+
+	if (!nul || (size_t)(end - nul) <= sizeof(xattr->len))
+		return false;
+	xattr->name = start + *done;
+	memcpy(&xattr->len, nul + 1, sizeof(xattr->len));
+	xattr->value = nul + 1 + sizeof(xattr->len);
+	if (xattr->len > (size_t)(end - xattr->value))
+		return false;
+	*done = xattr->value + xattr->len - start;
+	return true;
+}

@@ -1,0 +1,138 @@
+/*
+ * What staging does to files. Both sides of a copy take the same requests: inside.c carries them out on the job's file
+ * system, and the worker process on users' paths. So one engine stages both in and out.
+ *
+ * A request acts on one end of a batch, and leaves each item's result in the item. Data passes through one buffer.
+ */
+#ifndef STAGEFS_STAGING_REQUEST_H
+#define STAGEFS_STAGING_REQUEST_H
+
+#include "fs/job/job.h"
+#include "staging/common/batch.h"
+
+#define BLOCK_BYTES (2 * MIB) /* the buffer */
+#define SMALL_BYTES MIB	      /* the largest file that goes in a batch */
+#define MOST_SEGMENTS 257
+#define NO_MORE_DATA UINT64_MAX
+
+enum request_op {
+	/* On a batch's directory, or on no file at all */
+	DO_LIST, /* puts struct list_entry entries, from cookie `offset`, in the buffer; `next` is 0 at the end */
+	DO_MAKE_PARENTS, /* as mkdir -p */
+	DO_FLUSH,	 /* redeems the batch's ticket */
+	DO_MOUNTS,	 /* outside: puts the mount points, each with its NUL, in the buffer */
+	DO_PROBE,	 /* outside: see probe.c */
+	DO_RESOLVE,	 /* outside: as realpath(), on the path in the buffer */
+	/* On each item */
+	DO_STAT,       /* a missing target is no error */
+	DO_READ,       /* a small file or a link into the buffer, with its attributes; renews the stamp */
+	DO_WRITE,      /* the same from the buffer, under the temporary name */
+	DO_VERIFY,     /* reads a small file past the cache, and compares its sum */
+	DO_MAKE_DIR,   /* replaces a symbolic link, and leaves the directory writable */
+	DO_CREATE,     /* an empty temporary file of the source's size */
+	DO_SET_ATTRS,  /* the source's mode, times and attributes, where they differ */
+	DO_LINK,       /* gives the file whose path is in the buffer the temporary name, unless it has the real one */
+	DO_LAND,       /* renames the temporary file */
+	DO_DISCARD,    /* removes the temporary file */
+	DO_MARK_SAVED, /* inside: records that this version has a copy outside */
+	DO_REMOVE,     /* inside: removes the source, unless it has changed or is open for writing */
+	/* On a batch's only item, and then on its `handle` */
+	DO_OPEN,	/* for the range `offset`, `len` */
+	DO_SEEK,	/* sets `next` to the first data at or after `offset` */
+	DO_READ_BLOCK,	/* reads the data in `offset`, `len`; sets the segments, and `next` as above for what follows */
+	DO_WRITE_BLOCK, /* writes the segments */
+	DO_CLONE_BLOCK, /* outside: takes the range from `other_handle`, if that spares the network */
+	DO_CLOSE,	/* flushes first, if the file was opened for writing */
+	NR_REQUEST_OPS,
+};
+
+enum {
+	WITH_FOLLOW = 1 << 0, /* follows symbolic links, outside the mount */
+	WITH_TICKET = 1 << 1, /* may leave flushing to DO_FLUSH, where that is as safe */
+	WITH_SUMS = 1 << 2,
+	WITH_TEMPS_ONLY = 1 << 3, /* DO_LIST */
+	WITH_SETTLING = 1 << 4,	  /* DO_STAT: returns once any further change is sure to show in the stamp */
+	WITH_ATTRS_ONLY = 1 << 5, /* DO_READ: no content, and the stamp stays */
+	WITH_RESUME = 1 << 6,	  /* DO_CREATE: -ENOENT unless the file with the target's inode number is still there */
+	WITH_WRITING = 1 << 7,	  /* DO_OPEN */
+	WITH_NO_CACHE = 1 << 8,	  /* DO_OPEN */
+	WITH_BACKUP = 1 << 9,	  /* DO_MAKE_DIR */
+};
+
+/* What a target turned out unable to keep. */
+enum {
+	LOST_MODES = 1 << 0,
+	LOST_TIMES = 1 << 1,
+	LOST_XATTRS = 1 << 2,
+	LOST_SYMLINKS = 1 << 3,
+	LOST_HARD_LINKS = 1 << 4,
+	LOST_HOLES = 1 << 5,
+};
+
+/* Data within a block; the rest is holes. */
+struct segment {
+	uint32_t at, len;
+};
+
+struct request {
+	uint32_t op, end, flags;
+	int32_t result;
+	uint32_t lost;
+	uint32_t conflict_mark;
+	uint8_t job_id[JOB_ID_BYTES];
+	uint32_t data_in, data_out; /* how much of the buffer the request, and its answer, fill */
+	uint32_t batch_len;	    /* packed, on its way to or from the worker */
+	uint32_t nr_segments;
+	uint64_t handle, other_handle, offset, len, next;
+	struct segment segments[MOST_SEGMENTS];
+};
+
+static inline bool request_has_batch(const struct request *request)
+{
+	return request->op <= DO_OPEN;
+}
+
+/* Whether every range that the request and its batch name lies within the buffer. `batch` may be NULL. */
+bool request_valid(const struct request *request, const struct batch *batch);
+uint32_t job_tag(const uint8_t job_id[JOB_ID_BYTES]);
+/* The name that an item has at the request's end just now. */
+struct name request_name(const struct request *request, const struct item *item);
+/* Where the file that an item replaces is kept. Returns 1, 0 if it is not, or -ENAMETOOLONG. */
+int request_aside(const struct request *request, const struct item *item, struct name *aside);
+/* The mode for a copy: set-ID bits go only with their owner. */
+uint32_t mode_to_keep(const struct stamp *source, uint32_t uid, uint32_t gid);
+
+/* Fills in a request's segments and `next`. `seek` is lseek() with -errno. */
+int request_find_segments(struct request *request, int64_t (*seek)(void *file, uint64_t offset, int whence),
+			  void *file);
+
+/* An entry of DO_LIST's answer. */
+struct list_entry {
+	uint64_t ino;
+	const char *name;
+};
+
+/* Returns false if the buffer is full. */
+bool listed_put(struct request *request, char *buffer, uint64_t ino, const char *name);
+/* Steps through an answer. The name is borrowed from it. */
+bool listed_next(const char **at, const char *end, struct list_entry *entry);
+
+/* Extended attributes in the buffer: each is a name with its NUL, a 32-bit length, and the value. */
+struct xattr {
+	const char *name, *value;
+	uint32_t len;
+};
+
+struct xattr_source {
+	/* As listxattr() and getxattr(), with -errno. */
+	ssize_t (*list)(void *file, char *names, size_t size);
+	ssize_t (*get)(void *file, const char *name, void *value, size_t size);
+	void *file;
+};
+
+/* Puts a file's user attributes after the item's data, and counts both into `data_out`. */
+int xattrs_load(struct request *request, struct item *item, char *buffer, const struct xattr_source *source);
+/* `*done` starts at 0. */
+bool xattrs_next(const struct item *item, const char *buffer, size_t *done, struct xattr *xattr);
+
+#endif

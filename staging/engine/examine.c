@@ -1,0 +1,271 @@
+/*
+ * Decides what becomes of each file. Sizes and times alone never prove that a target is current: only the ledger does,
+ * by saying that neither file has changed since one was copied from the other.
+ */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "staging/engine/engine.h"
+#include "staging/engine/ledger.h"
+
+/* An item with this error is dropped without a word. */
+#define DONE_WITH (-ECANCELED)
+
+static bool is_dir(const struct item *item, const void *unused)
+{
+	(void)unused;
+	return S_ISDIR(item->stamp[SOURCE].mode);
+}
+
+static bool is_link(const struct item *item, const void *unused)
+{
+	(void)unused;
+	return !item->err && S_ISLNK(item->stamp[SOURCE].mode);
+}
+
+/* What could not be looked at, or is a link to follow, may be a file or a directory: either pattern excludes it. */
+static bool admitted(const struct share *share, const struct batch *batch, const struct item *item)
+{
+	const struct filter *filter = &share->options.filter;
+	const uint32_t mode = item->stamp[SOURCE].mode;
+	char *path;
+	const char *below;
+	bool admits;
+
+	if (!filter->count || ((batch->flags & BATCH_TOP) && (S_ISDIR(mode) || item->err)))
+		return true;
+	path = path_join(batch->dir[TARGET].path, item->name[TARGET]);
+	below = path + batch->top_len;
+	below += *below == '/';
+	admits = filter_admits(filter, below, S_ISDIR(mode));
+	if (!mode && admits)
+		admits = filter_admits(filter, below, true);
+	free(path);
+	return admits;
+}
+
+static void sift(struct share *share, struct batch *batch)
+{
+	batch_for_each(item, batch) {
+		const uint32_t mode = item->stamp[SOURCE].mode;
+
+		if (batch->flags & BATCH_FOLLOWED)
+			item->flags |= ITEM_FOLLOWED;
+		if (!admitted(share, batch, item)) {
+			item->err = DONE_WITH;
+		} else if (item->err == -E_OURS || (!item->err && !S_ISREG(mode) && !S_ISDIR(mode) && !S_ISLNK(mode))) {
+			note_warning(share, batch, item, "is %s: skipped",
+				     item->err ? "a StageFS mount" : "a device, a socket or a FIFO");
+			share->counts[COUNT_SKIPPED]++;
+			item->err = DONE_WITH;
+		}
+	}
+	drop_failed(share, batch, "reading");
+}
+
+static bool inner_same(const struct copy_record *record, const struct stamp *inner)
+{
+	return record->ino == inner->ino && record->version == inner->version && !inner->writers;
+}
+
+static bool outer_same(const struct copy_record *record, const struct stamp *outer)
+{
+	/* Each further hard link that a stage-out makes moves the change time. */
+	return record->outer_size == outer->size && record->outer_mtime_ns == outer->mtime_ns &&
+	       (record->outer_ctime_ns == outer->ctime_ns || (!record->from_in && outer->nlink > 1));
+}
+
+/* A daemon that was killed between a rename and its record has left a new target, which looks like the source. */
+static bool is_unrecorded_copy(const struct item *item, const struct copy_record *record, enum end inner)
+{
+	const struct stamp *source = &item->stamp[SOURCE], *target = &item->stamp[TARGET];
+
+	return target->ino != (inner == TARGET ? record->ino : record->outer_ino) && source->size == target->size &&
+	       source->mtime_ns == target->mtime_ns && source->mtime_ns % NS_PER_S;
+}
+
+static void judge(struct share *share, const struct batch *batch, struct item *item, const struct copy_record *record)
+{
+	const enum end inner = batch_inner_end(batch), outer = inner == SOURCE ? TARGET : SOURCE;
+	bool same[2];
+
+	same[inner] = inner_same(record, &item->stamp[inner]);
+	same[outer] = outer_same(record, &item->stamp[outer]);
+	if (same[TARGET])
+		item->nonce = record->nonce;
+	if (same[SOURCE] && same[TARGET]) {
+		item->flags |= ITEM_CURRENT | (record->from_in ? ITEM_FROM_IN : 0);
+		item->flags |= record->ctime_ns == item->stamp[inner].ctime_ns ? 0 : ITEM_REFRESH;
+	} else if (same[SOURCE] && inner == SOURCE && record->from_in) {
+		note_warning(share, batch, item,
+			     "is as it was staged in, and its original has changed since: left alone");
+		share->counts[COUNT_SKIPPED]++;
+		item->err = DONE_WITH;
+	} else if (!same[SOURCE] && !same[TARGET] && !is_unrecorded_copy(item, record, inner)) {
+		item->flags |= ITEM_CONFLICT;
+	}
+}
+
+static void compare(struct share *share, struct batch *batch)
+{
+	struct copy_record *records = xcalloc(batch->count + 1, sizeof(*records)), *record = records;
+	const bool in_ledger = batch->dir[batch_inner_end(batch)].inside;
+	const int err = in_ledger ? ledger_get_copies(batch, records) : 0;
+
+	batch_for_each(item, batch) {
+		const uint32_t mode = item->stamp[TARGET].mode;
+
+		if (S_ISDIR(mode))
+			item->err = -EISDIR;
+		else if (mode && !S_ISREG(mode) && !S_ISLNK(mode))
+			item->err = -E_SPECIAL;
+		else if (mode && err)
+			item->flags |= ITEM_CONFLICT; /* with the ledger out of reach, keeping both is safe */
+		else if (mode && record->ino)
+			judge(share, batch, item, record);
+		record++;
+	}
+	free(records);
+}
+
+/* NAME.prev may be a source too, and then is not the place for a backup. */
+static void plan_backups(struct share *share, struct batch *batch)
+{
+	struct batch *rivals = batch_like(batch);
+
+	batch_for_each(item, batch) {
+		struct name backup;
+
+		if (!backup_name(item->name[SOURCE], &backup))
+			backup = temp_name(0, "");
+		batch_add_named(rivals, backup.text, backup.text);
+	}
+	side_do(share, rivals, SOURCE, DO_STAT, 0, NULL);
+	for (size_t i = 0; i < batch->count; i++) {
+		struct item *item = &batch->items[i];
+		const bool taken = !rivals->items[i].err && !(batch->flags & BATCH_TOP);
+		struct name backup;
+
+		if (!item->stamp[TARGET].mode || (item->flags & (ITEM_CURRENT | ITEM_CONFLICT)))
+			continue;
+		item->flags |= ITEM_BACKUP;
+		if (taken || !backup_name(item->name[TARGET], &backup))
+			item->flags |= ITEM_CONFLICT;
+	}
+	batch_free(rivals);
+}
+
+static void look_at_targets(struct share *share, struct batch *batch)
+{
+	if ((batch->flags & BATCH_FRESH) || !batch->count)
+		return;
+	if (side_do(share, batch, TARGET, DO_STAT, 0, NULL) == -ENOENT && share->options.dry_run)
+		batch_for_each(item, batch)
+			item->err = 0;
+	drop_failed(share, batch, "looking at the target");
+	compare(share, batch);
+	drop_failed(share, batch, "looking at the target");
+	if (share->options.backup)
+		plan_backups(share, batch);
+}
+
+static void tally(struct share *share, struct batch *batch)
+{
+	const struct options *options = &share->options;
+
+	batch_for_each(item, batch) {
+		const struct stamp *source = &item->stamp[SOURCE];
+		const bool more_to_do =
+			options->verify || options->remove || source->nlink > 1 || (item->flags & ITEM_REFRESH);
+
+		if (!(item->flags & ITEM_CURRENT)) {
+			share->counts[COUNT_TOTAL_FILES]++;
+			share->counts[COUNT_TOTAL_BYTES] += S_ISREG(source->mode) ? source->size : 0;
+			if (options->dry_run)
+				note_plan(share, batch, item);
+		} else if (!more_to_do || options->dry_run) {
+			share->counts[COUNT_UNCHANGED]++;
+			item->err = DONE_WITH;
+		}
+		if (options->dry_run)
+			item->err = DONE_WITH;
+	}
+	drop_failed(share, batch, "");
+}
+
+/* The files of a directory are cleared with it; a named file has only its own temporary name. */
+static void sweep(struct share *share, struct batch *batch)
+{
+	batch_for_each(item, batch)
+		item->flags |= ITEM_TEMP;
+	if (batch->top_len == strlen(batch->dir[TARGET].path))
+		side_do(share, batch, TARGET, DO_DISCARD, 0, NULL);
+	batch_free(batch);
+}
+
+static void examine_stamped(struct share *share, struct walk *walk, struct batch *batch)
+{
+	struct batch *dirs;
+
+	sift(share, batch);
+	dirs = batch_take(batch, is_dir, NULL);
+	if (dirs) {
+		/* An existing directory on the mount is best walked at its home. */
+		if (dirs->dir[TARGET].inside && !(dirs->flags & BATCH_FRESH) && job.nr_nodes > 1)
+			side_do(share, dirs, TARGET, DO_STAT, 0, NULL);
+		batch_for_each(item, dirs) {
+			item->err = 0;
+			walk_into(walk, dirs, item);
+		}
+		batch_free(dirs);
+	}
+	if (share->options.sweep) {
+		sweep(share, batch);
+		return;
+	}
+	look_at_targets(share, batch);
+	tally(share, batch);
+	links_claim(share, batch);
+	place_and_copy(share, batch);
+}
+
+/* What a link leads to may be anywhere, so it goes on in a batch of its own. */
+static void follow(struct share *share, struct walk *walk, const struct batch *links, const struct item *link)
+{
+	struct folder found, dir;
+	struct batch *batch;
+	int err = inside_follow(share, links, link, &found);
+
+	if (err) {
+		batch = batch_of(links, link);
+		batch->items[0].stamp[SOURCE].mode = 0;
+		batch_fail(batch, err);
+	} else {
+		dir = (struct folder){ path_parent(found.path), 0, found.inside };
+		batch = batch_new(&dir, &links->dir[TARGET]);
+		batch->top_len = links->top_len;
+		batch->flags = links->flags | BATCH_FOLLOWED;
+		batch_add_named(batch, path_name(found.path), link->name[TARGET]);
+		free(dir.path);
+		side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
+	}
+	free(found.path);
+	examine_stamped(share, walk, batch);
+}
+
+void examine(struct share *share, struct walk *walk, struct batch *batch)
+{
+	struct batch *links = NULL;
+
+	if (share->stop)
+		batch->count = 0;
+	side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
+	if (share->options.dereference && batch->dir[SOURCE].inside)
+		links = batch_take(batch, is_link, NULL);
+	examine_stamped(share, walk, batch);
+	if (links)
+		batch_for_each(link, links)
+			follow(share, walk, links, link);
+	batch_free(links);
+}

@@ -1,0 +1,306 @@
+/* Requests on the job's own file system: names and directories. Staging is a client like any other. */
+#include "staging/engine/inside.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "fs/meta/db.h"
+#include "staging/engine/side.h"
+
+#define LIST_STEP 256
+#define LIST_STEPS 16
+#define REMOTE_WIDTH 16
+
+int inside_stamp(struct found *found, struct stamp *stamp)
+{
+	const struct attr *attr = &found->attr;
+	int err = attr->writers ? vfs_getattr_settled(attr->ino, found) : 0;
+
+	if (err)
+		return err;
+	*stamp = (struct stamp){
+		.ino = attr->ino,
+		.size = attr->size,
+		.used_bytes = attr->used_bytes,
+		.version = attr->version,
+		.atime_ns = attr->atime_ns,
+		.mtime_ns = attr->mtime_ns,
+		.ctime_ns = attr->ctime_ns,
+		.mode = attr->mode,
+		.nlink = attr->nlink,
+		.uid = attr->uid,
+		.gid = attr->gid,
+		.writers = attr->writers,
+	};
+	return 0;
+}
+
+struct new_inode inside_new_inode(const struct stamp *source, uint32_t mode)
+{
+	static struct new_inode user;
+	static bool known;
+
+	if (!known)
+		user = (struct new_inode){ .uid = geteuid(), .gid = getegid() };
+	known = true;
+	if (user.uid || !source)
+		return (struct new_inode){ .mode = mode, .uid = user.uid, .gid = user.gid };
+	return (struct new_inode){ .mode = mode, .uid = source->uid, .gid = source->gid };
+}
+
+int inside_look_up(uint64_t dir, const char *name, struct found *found)
+{
+	return strcmp(name, ".") ? vfs_lookup(dir, name, found) : vfs_getattr(dir, found);
+}
+
+int inside_find_dir(struct folder *dir, uint32_t make_mode)
+{
+	const struct new_inode what = inside_new_inode(NULL, S_IFDIR | make_mode);
+	const char *path = dir->path;
+	char name[NAME_BYTES + 1];
+	uint64_t ino = ROOT_INO;
+
+	if (dir->ino)
+		return 0;
+	while (path_step(&path, name)) {
+		struct found found;
+		int err = vfs_lookup(ino, name, &found);
+
+		if (err == -ENOENT && make_mode)
+			err = vfs_make(FROM_DAEMON, ino, name, &what, &found);
+		if (err == -EEXIST)
+			err = vfs_lookup(ino, name, &found);
+		if (err || !S_ISDIR(found.attr.mode))
+			return err ? err : -ENOTDIR;
+		ino = found.attr.ino;
+	}
+	dir->ino = ino;
+	return 0;
+}
+
+static int list(struct inside_task *task)
+{
+	struct dir_entry *entries = xmalloc(LIST_STEP * sizeof(*entries));
+	struct request *request = task->request;
+	int count = 1;
+
+	request->next = request->offset;
+	for (int step = 0; step < LIST_STEPS && count > 0; step++) {
+		count = vfs_list(task->dir, request->next, entries, LIST_STEP);
+		for (int i = 0; i < count; i++)
+			listed_put(request, task->buffer, entries[i].ino, entries[i].name);
+		request->next = count > 0 ? entries[count - 1].cookie : 0;
+	}
+	free(entries);
+	return MIN(count, 0);
+}
+
+_Static_assert((size_t)LIST_STEP *LIST_STEPS * sizeof(struct dir_entry) <= BLOCK_BYTES, "a listing fits the buffer");
+
+static int stat_item(struct inside_task *task, struct item *item)
+{
+	struct stamp *stamp = &item->stamp[task->request->end];
+	struct found found;
+	int err = inside_look_up(task->dir, request_name(task->request, item).text, &found);
+
+	*stamp = (struct stamp){ 0 };
+	if (!err)
+		err = inside_stamp(&found, stamp);
+	return (err == -ENOENT || err == -ESTALE) && task->request->end == TARGET ? 0 : err;
+}
+
+static int replace_link(struct inside_task *task, const char *name)
+{
+	struct name backup;
+
+	if (!(task->request->flags & WITH_BACKUP))
+		return vfs_unlink(FROM_DAEMON, task->dir, name);
+	if (!backup_name(name, &backup))
+		return -ENAMETOOLONG;
+	return vfs_rename(FROM_DAEMON, task->dir, name, task->dir, backup.text, 0);
+}
+
+static int make_dir(struct inside_task *task, struct item *item)
+{
+	const struct stamp *source = &item->stamp[SOURCE], *target = &item->stamp[TARGET];
+	const struct new_inode what = inside_new_inode(source, S_IFDIR | (source->mode & ACCESSPERMS) | S_IRWXU);
+	struct found found;
+	int err = stat_item(task, item);
+
+	if (!err && S_ISLNK(target->mode))
+		err = replace_link(task, item->name[TARGET]);
+	if (!err && (!target->mode || S_ISLNK(target->mode))) {
+		err = vfs_make(FROM_DAEMON, task->dir, item->name[TARGET], &what, &found);
+		item->flags |= err ? 0 : ITEM_CREATED;
+		if (!err || err == -EEXIST)
+			err = err ? stat_item(task, item) : inside_stamp(&found, &item->stamp[TARGET]);
+	}
+	return err || S_ISDIR(target->mode) ? err : -ENOTDIR;
+}
+
+int inside_discard(struct inside_task *task, struct item *item)
+{
+	const struct name name = request_name(task->request, item);
+	uint64_t hash;
+	uint32_t tag;
+	int err = temp_name_parse(name.text, &tag, &hash) ? vfs_unlink(FROM_DAEMON, task->dir, name.text) : -EPROTO;
+
+	return err == -ENOENT ? 0 : err;
+}
+
+static int link_item(struct inside_task *task, struct item *item)
+{
+	const char *path = task->buffer + item->data_at;
+	struct folder dir = { .path = path_parent(path) };
+	struct found first;
+	int err = inside_find_dir(&dir, 0);
+
+	free(dir.path);
+	if (!err)
+		err = vfs_lookup(dir.ino, path_name(path), &first);
+	if (err || first.attr.size != item->stamp[SOURCE].size || first.attr.mtime_ns != item->stamp[SOURCE].mtime_ns)
+		return -E_CHANGED;
+	if (item->stamp[TARGET].ino != first.attr.ino) {
+		item->flags |= ITEM_TEMP;
+		err = inside_discard(task, item);
+		if (!err)
+			err = vfs_link(FROM_DAEMON, first.attr.ino, task->dir, request_name(task->request, item).text,
+				       &(struct found){ 0 });
+	}
+	return err ? err : inside_stamp(&first, &item->stamp[TARGET]);
+}
+
+/* Gives the file that is about to be replaced a second name, so that its own is never missing. */
+static int keep_aside(uint64_t dir, const char *name, const char *aside)
+{
+	struct found old;
+	int err = vfs_lookup(dir, name, &old);
+
+	if (err || S_ISDIR(old.attr.mode))
+		return err == -ENOENT ? 0 : err ? err : -EISDIR;
+	err = vfs_unlink(FROM_DAEMON, dir, aside);
+	return err && err != -ENOENT ? err : vfs_link(FROM_DAEMON, old.attr.ino, dir, aside, &old);
+}
+
+static int land(struct inside_task *task, struct item *item)
+{
+	struct stamp *target = &item->stamp[TARGET];
+	struct found found;
+	struct name aside;
+	int err;
+
+	if (!(item->flags & ITEM_TEMP))
+		return 0;
+	err = request_aside(task->request, item, &aside);
+	if (err > 0)
+		err = keep_aside(task->dir, item->name[TARGET], aside.text);
+	if (!err)
+		err = vfs_rename(FROM_DAEMON, task->dir, request_name(task->request, item).text, task->dir,
+				 item->name[TARGET], 0);
+	if (err)
+		return err;
+	item->flags &= ~ITEM_TEMP;
+	/* The version stays the one from before the rename: from now on the application may write. */
+	if (!vfs_getattr(target->ino, &found))
+		target->ctime_ns = found.attr.ctime_ns;
+	return 0;
+}
+
+static int mark_saved(struct inside_task *task, struct item *item)
+{
+	const struct stamp *source = &item->stamp[SOURCE];
+	const struct attr_change change = { .what = SET_SAVED, .saved_version = source->version };
+
+	(void)task;
+	/* A failure costs only a line in what `down` says. */
+	if (S_ISREG(source->mode) && !source->writers && !(item->flags & (ITEM_CURRENT | ITEM_OTHER_NAME)))
+		vfs_setattr(FROM_DAEMON, source->ino, &change, NULL);
+	return 0;
+}
+
+static int remove_item(struct inside_task *task, struct item *item)
+{
+	return vfs_unlink_unchanged(task->dir, item->name[SOURCE], item->stamp[SOURCE].ino,
+				    item->stamp[SOURCE].version);
+}
+
+static const struct {
+	int (*each)(struct inside_task *task, struct item *item);
+	bool in_order; /* the items share the buffer */
+} handlers[DO_OPEN] = {
+	[DO_STAT] = { stat_item },
+	[DO_READ] = { inside_read, true },
+	[DO_WRITE] = { inside_write },
+	[DO_VERIFY] = { inside_verify, true },
+	[DO_MAKE_DIR] = { make_dir },
+	[DO_CREATE] = { inside_create },
+	[DO_SET_ATTRS] = { inside_set_attrs },
+	[DO_LINK] = { link_item },
+	[DO_LAND] = { land },
+	[DO_DISCARD] = { inside_discard },
+	[DO_MARK_SAVED] = { mark_saved },
+	[DO_REMOVE] = { remove_item },
+};
+
+static int run_item(void *arg, size_t i)
+{
+	struct inside_task *task = arg;
+	struct item *item = &task->batch->items[i];
+
+	if (!item->err)
+		item->err = handlers[task->request->op].each(task, item);
+	return 0;
+}
+
+static int run_items(struct inside_task *task)
+{
+	const struct request *request = task->request;
+	int err = 0;
+
+	/* Calls to other nodes are worth having in flight together. */
+	if (job.nr_nodes > 1 && task->batch->count > 1 && !handlers[request->op].in_order)
+		fiber_each(task->batch->count, REMOTE_WIDTH, run_item, task);
+	else
+		for (size_t i = 0; i < task->batch->count; i++)
+			run_item(task, i);
+	if (request->flags & WITH_TICKET)
+		task->batch->ticket = 1;
+	else if (request->op == DO_LAND && !(err = vfs_fsync_dir(task->dir)) && ino_home(task->dir) != job.self)
+		err = db_sync();
+	/* Local calls never wait, and the application's requests must not queue behind a whole transfer. */
+	fiber_yield();
+	return err;
+}
+
+/* The user's, which the daemon inherited and never changes. */
+static mode_t read_umask(void)
+{
+	static mode_t mask;
+	static bool known;
+
+	if (!known)
+		umask(mask = umask(S_IRWXG | S_IRWXO));
+	known = true;
+	return mask;
+}
+
+int inside_run(struct request *request, struct batch *batch, char *buffer)
+{
+	struct inside_task task = { .request = request, .batch = batch, .buffer = buffer };
+	struct folder *dir = &batch->dir[request->end];
+	int err;
+
+	if (!request_has_batch(request))
+		return inside_block_request(request, buffer);
+	if (request->op == DO_FLUSH)
+		return vfs_sync_node();
+	err = inside_find_dir(dir, request->op == DO_MAKE_PARENTS ? (ACCESSPERMS & ~read_umask()) | S_IRWXU : 0);
+	task.dir = dir->ino;
+	if (err || request->op == DO_MAKE_PARENTS)
+		return err;
+	if (request->op == DO_OPEN)
+		return inside_open(&task);
+	return request->op == DO_LIST ? list(&task) : run_items(&task);
+}

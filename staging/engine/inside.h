@@ -1,0 +1,34 @@
+/* Shared by inside.c, which has names and the dispatch, and inside_data.c, which has content and attributes. */
+#ifndef STAGEFS_STAGING_INSIDE_H
+#define STAGEFS_STAGING_INSIDE_H
+
+#include "fs/data/vfs.h"
+#include "staging/common/request.h"
+
+struct inside_task {
+	struct request *request;
+	struct batch *batch;
+	char *buffer;
+	uint64_t dir; /* the batch's directory at the request's end */
+};
+
+/* Sets the directory's inode number. Given a mode, makes what is missing. */
+int inside_find_dir(struct folder *dir, uint32_t make_mode);
+/* `name` may be ".". */
+int inside_look_up(uint64_t dir, const char *name, struct found *found);
+/* Stamps what `found` describes; a file that seems to have writers is first looked at again, exactly. */
+int inside_stamp(struct found *found, struct stamp *stamp);
+struct new_inode inside_new_inode(const struct stamp *source, uint32_t mode);
+/* Clears the temporary name, which a killed transfer may have left. */
+int inside_discard(struct inside_task *task, struct item *item);
+
+int inside_read(struct inside_task *task, struct item *item);
+int inside_write(struct inside_task *task, struct item *item);
+int inside_verify(struct inside_task *task, struct item *item);
+int inside_create(struct inside_task *task, struct item *item);
+int inside_set_attrs(struct inside_task *task, struct item *item);
+int inside_open(struct inside_task *task);
+/* All requests on a handle. */
+int inside_block_request(struct request *request, char *buffer);
+
+#endif

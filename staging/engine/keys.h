@@ -1,0 +1,34 @@
+/* Staging's keys in the database. docs/staging.md describes the records; all are part of the store's format. */
+#ifndef STAGEFS_STAGING_KEYS_H
+#define STAGEFS_STAGING_KEYS_H
+
+#include <endian.h>
+
+#include "fs/meta/db.h"
+
+/* Stored. What the key's three numbers are. */
+enum key_kind {
+	/* The ledger, on any node: hashes of an outside file's directory and name */
+	KEY_COPIES = 1,
+	KEY_PART = 2,
+	KEY_PIECE = 3, /* and the offset */
+	/* On the leader: the transfer's ID */
+	KEY_LAST_ID = 4, /* under ID 0 */
+	KEY_TRANSFER = 5,
+	KEY_UNWAITED = 6,
+	KEY_PAIR = 7, /* and a serial number */
+	KEY_OWED = 8, /* and a serial number */
+	KEY_LINK = 9, /* and the file's link key */
+};
+
+/* Big-endian, so that keys sort. */
+struct key {
+	uint64_t kind, first, second, third;
+};
+
+static inline struct key key_of(enum key_kind kind, uint64_t first, uint64_t second, uint64_t third)
+{
+	return (struct key){ htobe64(kind), htobe64(first), htobe64(second), htobe64(third) };
+}
+
+#endif

@@ -1,0 +1,268 @@
+/* Starts the worker process when staging needs it, lends out its lanes, and ends it when the node is idle. */
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include "fs/base/log.h"
+#include "staging/engine/side.h"
+#include "staging/staging.h"
+
+#define IDLE_NS (500 * NS_PER_MS)
+#define LOOK_NS (500 * NS_PER_MS)
+/* How long a stopped transfer waits for a request that does not come back. */
+#define HUNG_NS (10 * NS_PER_S)
+#define MEMORY_BYTES (NR_LANES * sizeof(struct lane_memory))
+
+struct lane {
+	struct worker *worker;
+	int fd;
+	bool lent;
+	bool unanswered; /* the worker still has it */
+};
+
+struct worker {
+	pid_t pid;
+	size_t refs; /* lanes that are lent, and one while it is current */
+	struct lane_memory *memory;
+	struct lane lanes[NR_LANES];
+};
+
+static struct worker *current;
+static struct waitq lane_freed[2]; /* own, guest */
+static struct timer idle_timer;
+static bool stopped;
+
+static void worker_put(struct worker *worker)
+{
+	if (--worker->refs)
+		return;
+	for (size_t i = 0; i < NR_LANES; i++)
+		if (worker->lanes[i].fd >= 0)
+			close(worker->lanes[i].fd);
+	if (worker->memory != MAP_FAILED)
+		munmap(worker->memory, MEMORY_BYTES);
+	free(worker);
+}
+
+/* A process that hangs in a file system may take any time to die. */
+static void reap(void *arg)
+{
+	struct worker *worker = arg;
+
+	for (int64_t pause_ns = NS_PER_MS; !waitpid(worker->pid, NULL, WNOHANG);
+	     pause_ns = MIN(2 * pause_ns, 60 * NS_PER_S))
+		fiber_sleep(pause_ns);
+	worker_put(worker);
+#ifdef __GLIBC__
+	malloc_trim(0);
+#endif
+}
+
+static void retire(struct worker *worker)
+{
+	if (!worker || worker != current)
+		return;
+	current = NULL;
+	kill(worker->pid, SIGKILL);
+	for (size_t i = 0; i < NR_LANES; i++)
+		shutdown(worker->lanes[i].fd, SHUT_RDWR);
+	waitq_wake_all(&lane_freed[0]);
+	waitq_wake_all(&lane_freed[1]);
+	fiber_spawn(reap, worker);
+}
+
+/* Moves a descriptor above those that the worker will get, so that handing them over overwrites none. */
+static int lifted(int fd)
+{
+	int high = fcntl(fd, F_DUPFD_CLOEXEC, FIRST_LANE_FD + NR_LANES), err = errno;
+
+	close(fd);
+	return high < 0 ? -err : high;
+}
+
+/* Returns the memory's descriptor. */
+static int share_memory(struct worker *worker)
+{
+	int fd = memfd_create("stagefs-lanes", MFD_CLOEXEC), err;
+
+	if (fd < 0)
+		return -errno;
+	if (!ftruncate(fd, MEMORY_BYTES))
+		worker->memory = mmap(NULL, MEMORY_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	if (worker->memory != MAP_FAILED)
+		return lifted(fd);
+	err = -errno;
+	close(fd);
+	return err;
+}
+
+/* Returns the worker's end. */
+static int connect_lane(struct lane *lane)
+{
+	int pair[2];
+
+	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair))
+		return -errno;
+	lane->fd = pair[0];
+	return lifted(pair[1]);
+}
+
+static int spawn(struct worker *worker)
+{
+	char *argv[] = { "stagefsd", STAGING_WORKER_FLAG, NULL };
+	posix_spawn_file_actions_t actions;
+	int theirs[1 + NR_LANES], count = 0, err = 0;
+
+	posix_spawn_file_actions_init(&actions);
+	for (; !err && count <= NR_LANES; count++) {
+		theirs[count] = count ? connect_lane(&worker->lanes[count - 1]) : share_memory(worker);
+		err = theirs[count] < 0
+			      ? theirs[count]
+			      : -posix_spawn_file_actions_adddup2(&actions, theirs[count], LANE_MEMORY_FD + count);
+	}
+	if (!err)
+		err = -posix_spawn(&worker->pid, "/proc/self/exe", &actions, NULL, argv, environ);
+	posix_spawn_file_actions_destroy(&actions);
+	while (count--)
+		if (theirs[count] >= 0)
+			close(theirs[count]);
+	return err;
+}
+
+static int start_worker(void)
+{
+	struct worker *worker = xcalloc(1, sizeof(*worker));
+	int err;
+
+	worker->refs = 1;
+	worker->memory = MAP_FAILED;
+	for (size_t i = 0; i < NR_LANES; i++)
+		worker->lanes[i] = (struct lane){ .worker = worker, .fd = -1 };
+	err = spawn(worker);
+	if (err) {
+		log_error("cannot start the staging worker: %s", strerror(-err));
+		worker_put(worker);
+		return -E_WORKER;
+	}
+	current = worker;
+	return 0;
+}
+
+static bool gives_up(struct share *share, int64_t since_ns)
+{
+	if (share && share->stop && monotonic_ns() > MAX(since_ns, share->stop_ns) + HUNG_NS)
+		share->hung = true;
+	return share && share->hung;
+}
+
+int lane_get(struct share *share, bool guest, struct lane **found)
+{
+	const size_t first = guest ? NR_OWN_LANES : 0, end = guest ? NR_LANES : NR_OWN_LANES;
+	const int64_t since_ns = monotonic_ns();
+
+	while (!stopped && !gives_up(share, since_ns)) {
+		if (!current && start_worker())
+			return -E_WORKER;
+		/* The lowest first, so that few buffers are ever touched. */
+		for (struct lane *lane = &current->lanes[first]; lane < &current->lanes[end]; lane++) {
+			if (!lane->lent) {
+				lane->lent = true;
+				current->refs++;
+				*found = lane;
+				return 0;
+			}
+		}
+		waitq_wait(&lane_freed[guest], monotonic_ns() + LOOK_NS);
+	}
+	return -ECANCELED;
+}
+
+/* Returns 0, -ETIMEDOUT or -E_WORKER. */
+static int await_answer(struct lane *lane, int64_t deadline_ns)
+{
+	for (;;) {
+		int err = fiber_wait_fd(lane->fd, POLLIN, deadline_ns);
+		char byte;
+		ssize_t got = err ? 0 : recv(lane->fd, &byte, 1, MSG_DONTWAIT);
+
+		if (err == -ETIMEDOUT)
+			return err;
+		if (got < 0 && (errno == EAGAIN || errno == EINTR))
+			continue;
+		lane->unanswered = false;
+		if (got == 1)
+			return 0;
+		retire(lane->worker);
+		return -E_WORKER;
+	}
+}
+
+static void put_when_answered(void *lane)
+{
+	await_answer(lane, NO_DEADLINE);
+	lane_put(lane);
+}
+
+void lane_put(struct lane *lane)
+{
+	if (lane->unanswered) {
+		fiber_spawn(put_when_answered, lane);
+		return;
+	}
+	lane->lent = false;
+	waitq_wake_one(&lane_freed[lane - lane->worker->lanes >= NR_OWN_LANES]);
+	worker_put(lane->worker);
+}
+
+struct lane_memory *lane_memory(struct lane *lane)
+{
+	return &lane->worker->memory[lane - lane->worker->lanes];
+}
+
+int lane_call(struct share *share, struct lane *lane)
+{
+	const int64_t since_ns = monotonic_ns();
+	int err;
+
+	if (send(lane->fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) != 1) {
+		retire(lane->worker);
+		return -E_WORKER;
+	}
+	lane->unanswered = true;
+	while ((err = await_answer(lane, monotonic_ns() + LOOK_NS)) == -ETIMEDOUT)
+		if (gives_up(share, since_ns))
+			return -ECANCELED;
+	return err;
+}
+
+static void end_idle_worker(struct timer *timer)
+{
+	(void)timer;
+	retire(current);
+}
+
+void lanes_wake(void)
+{
+	timer_cancel(&idle_timer);
+}
+
+void lanes_rest(void)
+{
+	timer_set(&idle_timer, monotonic_ns() + IDLE_NS, end_idle_worker);
+}
+
+void lanes_stop(void)
+{
+	stopped = true;
+	retire(current);
+}

@@ -1,0 +1,32 @@
+/* A transfer's options. They travel, and are stored, as the JSON object that stagectl sent. */
+#ifndef STAGEFS_STAGING_OPTIONS_H
+#define STAGEFS_STAGING_OPTIONS_H
+
+#include "fs/control/json.h"
+#include "staging/common/filter.h"
+
+enum placement {
+	PLACE_SPREAD,
+	PLACE_NODE,
+	PLACE_BLOCK, /* cyclic is blocks of one */
+};
+
+struct options {
+	bool verify, remove, atomic, backup, dereference, dry_run;
+	bool remove_late; /* a source may be needed twice, so none is removed until all are copied */
+	bool sweep;	  /* copies nothing, and only clears this job's temporary files */
+	enum placement place;
+	uint64_t place_number; /* the node, or ranks a node */
+	uint64_t bytes_per_s;  /* 0 for no limit */
+	uint32_t max_writers;
+	uint32_t origin; /* the node that was asked, whose view of outside paths is the one that counts */
+	uint32_t conflict_mark;
+	struct filter filter;
+	char *mount; /* as the user knows it */
+};
+
+/* Whatever it returns, options_clear() follows. */
+int options_parse(const json_t *json, struct options *options, struct reason *why);
+void options_clear(struct options *options);
+
+#endif

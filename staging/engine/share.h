@@ -1,0 +1,119 @@
+/*
+ * A node's share of a transfer. A node joins when work first reaches it, so a small transfer troubles few nodes. It
+ * reports to the leader as it goes, and leaves when the leader says so, or falls silent.
+ */
+#ifndef STAGEFS_STAGING_SHARE_H
+#define STAGEFS_STAGING_SHARE_H
+
+#include "staging/common/request.h"
+#include "staging/engine/crew.h"
+#include "staging/engine/message.h"
+#include "staging/engine/options.h"
+#include "staging/engine/spool.h"
+
+enum stop {
+	STOP_NONE,
+	STOP_INTERRUPTED, /* what is worth resuming stays */
+	STOP_CANCELLED,	  /* no temporary file stays */
+};
+
+/* Name, and its key in JSON. */
+#define COUNTS(X)                                                                     \
+	X(FILES, "files")                                                             \
+	X(BYTES, "bytes")                                                             \
+	X(TOTAL_FILES, "total_files") /* found so far to need copying */              \
+	X(TOTAL_BYTES, "total_bytes") /* their sizes */                               \
+	X(DONE_BYTES, "done_bytes")   /* of those: copied, holes, or there already */ \
+	X(REUSED_BYTES, "reused_bytes")                                               \
+	X(DIRECTORIES, "directories")                                                 \
+	X(UNCHANGED, "unchanged")                                                     \
+	X(SKIPPED, "skipped")                                                         \
+	X(REMOVED, "removed")                                                         \
+	X(CONFLICTS, "conflicts")                                                     \
+	X(FAILED, "failed")
+
+#define COUNT_NUMBER(name, key) COUNT_##name,
+enum count {
+	COUNTS(COUNT_NUMBER) NR_PUBLIC_COUNTS,
+	COUNT_UNSYNCED = NR_PUBLIC_COUNTS, /* changes to the stores that wait for the final flush */
+	NR_COUNTS,
+};
+#undef COUNT_NUMBER
+
+/* Finished files that wait for their names: land.c. */
+struct landing {
+	struct list queue;
+	size_t nr_items;
+	uint64_t bytes;
+	bool running, hurry;
+	bool committed; /* --atomic holds nothing back any more */
+	struct waitq changed;
+};
+
+struct share {
+	struct list link;
+	uint64_t id;
+	struct options options;
+	uint32_t via[2]; /* whose worker touches each end, where that is outside the mount */
+
+	enum stop stop;
+	int64_t stop_ns;
+	bool hung; /* the worker did not come back after the stop */
+	bool joining, ended;
+	int err; /* of joining or reporting; the leader cannot count on this share */
+	size_t users;
+	struct waitq changed;
+
+	/* Not yet reported */
+	uint64_t counts[NR_COUNTS];
+	json_t *notes;
+	size_t notes_bytes;
+	struct gate reporting;
+
+	uint32_t lost; /* LOST_ bits that were warned of */
+	uint64_t nr_changes;
+	struct slots walkers, examiners, senders, drivers;
+	struct landing landing;
+	struct spool held, other_names, removals, leftovers, dirs;
+};
+
+void shares_init(void);
+/* Interrupts all shares, and waits until the deadline for them to leave. */
+void shares_stop(int64_t deadline_ns);
+
+/* Joins the transfer if need be. */
+int share_get(uint64_t id, struct share **share);
+/* Returns NULL unless the node has joined. */
+struct share *share_find(uint64_t id);
+void share_put(struct share *share);
+/* After its last phase. */
+void share_end(struct share *share);
+/* Brings the leader up to date. Returns an error if anything may not have reached it. */
+int share_report(struct share *share);
+
+int share_send(struct share *share, uint32_t node, struct message *message);
+/* The batch becomes the start of the body, and args[0] its length. */
+int share_send_batch(struct share *share, uint32_t node, struct message *message, const struct batch *batch);
+/* The other end of that. `fn` takes the batch over; the message's body is what follows it. */
+int share_serve_batch(struct message *message, int (*fn)(struct share *, struct batch *, struct message *));
+
+/* Waits until --bwlimit lets the job move so much. Returns -ECANCELED if the transfer stops. */
+int share_throttle(struct share *share, uint64_t bytes);
+/* Counts changes that are about to be made. Returns WITH_TICKET once they are enough to be worth one big flush. */
+uint32_t share_flush_policy(struct share *share, size_t changes);
+
+/* notes.c: what the user is told. */
+
+/* A path as the user knows it, which the caller frees. */
+char *note_path(const struct share *share, const struct batch *batch, const struct item *item, enum end end);
+/* `step` is what was being done: "reading", "flushing". */
+void note_failure(struct share *share, const struct batch *batch, const struct item *item, const char *step);
+/* The text follows the source's path. */
+void note_warning(struct share *share, const struct batch *batch, const struct item *item, const char *format, ...)
+	__attribute__((format(printf, 4, 5)));
+/* One warning in the whole transfer for each LOST_ bit. */
+void note_lost(struct share *share, const struct batch *batch, uint32_t lost);
+/* What --dry-run would copy. */
+void note_plan(struct share *share, const struct batch *batch, const struct item *item);
+
+#endif

@@ -1,0 +1,171 @@
+/*
+ * What failed stage-outs still owe, which is why `down` keeps the stores. One that ran to its end owes the files that
+ * failed; any other owes all its sources. A later stage-out pays for each path that it covers, whatever its target.
+ */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/data/vfs.h"
+#include "staging/leader/transfer.h"
+#include "staging/staging.h"
+
+static const enum key_kind owing_kinds[] = { KEY_PAIR, KEY_OWED };
+static char *unrecorded;
+
+/* One source of the transfer that pays. */
+struct source {
+	uint64_t hash;
+	bool into;
+};
+
+struct payment {
+	const struct transfer *transfer;
+	struct source *sources;
+	size_t count;
+};
+
+int64_t rules_digest(const json_t *spec)
+{
+	const json_t *rules = json_object_get(spec, "rules");
+	char *text = json_array_size(rules) ? json_dumps(rules, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
+	int64_t digest = text ? (int64_t)(path_hash(text) >> 1 | 1) : 0;
+
+	free(text);
+	return digest;
+}
+
+static int by_hash(const void *a, const void *b)
+{
+	const uint64_t x = ((const struct source *)a)->hash, y = ((const struct source *)b)->hash;
+
+	return (x > y) - (x < y);
+}
+
+static void gather_sources(struct payment *payment)
+{
+	struct pair pair;
+
+	payment->sources = xcalloc(payment->transfer->nr_pairs + 1, sizeof(*payment->sources));
+	for (uint64_t serial = 0; history_next_pair(KEY_PAIR, payment->transfer->id, &serial, &pair); serial++) {
+		if ((pair.flags & PAIR_OWED) && payment->count < payment->transfer->nr_pairs)
+			payment->sources[payment->count++] =
+				(struct source){ path_hash(pair.path[SOURCE]), pair.flags & PAIR_INTO };
+		pair_clear(&pair);
+	}
+	qsort(payment->sources, payment->count, sizeof(*payment->sources), by_hash);
+}
+
+/* With other patterns than those of the transfer that failed, only a file that they let through is covered. */
+static bool passes_patterns(const struct payment *payment, const struct source *source, const char *top,
+			    const char *path)
+{
+	const char *below =
+		path + (source->into || !strcmp(top, path) ? (size_t)(strrchr(top, '/') - top) : strlen(top));
+	struct found found;
+
+	return !vfs_resolve(path, &found) && !S_ISDIR(found.attr.mode) &&
+	       filter_reaches(&payment->transfer->options.filter, below + (*below == '/'));
+}
+
+static bool covers(const struct payment *payment, const char *path, bool same_patterns)
+{
+	char *top = xstrdup(path);
+	bool covered = false;
+
+	for (bool more = true; more && !covered;) {
+		const struct source key = { .hash = path_hash(top) };
+		const struct source *source = bsearch(&key, payment->sources, payment->count, sizeof(key), by_hash);
+		char *slash = strrchr(top, '/');
+
+		covered = source && (same_patterns || passes_patterns(payment, source, top, path));
+		more = top[1];
+		slash[slash == top] = '\0';
+	}
+	free(top);
+	return covered;
+}
+
+static void pay(struct payment *payment, enum key_kind kind, uint64_t id)
+{
+	const int64_t digest = rules_digest(payment->transfer->spec);
+	json_t *record = history_load(id);
+	const bool same_patterns = !digest || digest == json_get_int(record, "rules_digest");
+	struct pair pair;
+
+	json_decref(record);
+	if (!payment->sources)
+		gather_sources(payment);
+	for (uint64_t serial = 0; history_next_pair(kind, id, &serial, &pair); serial++) {
+		if ((pair.flags & PAIR_OWED) && covers(payment, pair.path[SOURCE], same_patterns))
+			history_drop_row(kind, id, serial);
+		pair_clear(&pair);
+		if (serial % 1024 == 1023)
+			fiber_yield();
+	}
+}
+
+void owed_settle(const struct transfer *transfer)
+{
+	struct payment payment = { .transfer = transfer };
+
+	for (size_t i = 0; i < ARRAY_SIZE(owing_kinds); i++) {
+		for (uint64_t id = 0; history_next_with(owing_kinds[i], &id) && id < transfer->id; id++) {
+			const struct transfer *earlier = transfer_find(id);
+
+			if (!earlier || transfer_ended(earlier))
+				pay(&payment, owing_kinds[i], id);
+		}
+	}
+	free(payment.sources);
+}
+
+void owed_unrecorded(const char *why)
+{
+	if (!unrecorded)
+		unrecorded = xasprintf("a stage-out could not start: %s", why);
+}
+
+static void describe_debt(json_t *lines, uint64_t id, enum key_kind kind)
+{
+	json_t *record = history_load(id);
+	char *mount = json_get_bytes(json_object_get(record, "spec"), "mount"), *first = NULL, *line;
+	uint64_t count = 0;
+	struct pair pair;
+
+	for (uint64_t serial = 0; mount && history_next_pair(kind, id, &serial, &pair); serial++) {
+		if ((pair.flags & PAIR_OWED) && !count++)
+			first = xasprintf("%s%.1000s", mount, pair.path[SOURCE][1] ? pair.path[SOURCE] : "");
+		pair_clear(&pair);
+	}
+	if (count) {
+		char *more = count > 1 ? xasprintf(" and %" PRIu64 " more were", count - 1) : xstrdup(" was");
+
+		line = xasprintf("transfer %" PRIu64 " (%s): %s%s not staged out", id,
+				 json_get_word(json_object_get(record, "transfer"), "state"), first, more);
+		json_array_append_new(lines, json_bytes(line));
+		free(line);
+		free(more);
+	}
+	free(first);
+	free(mount);
+	json_decref(record);
+}
+
+json_t *staging_failed_outs(void)
+{
+	json_t *lines = json_array();
+
+	for (uint64_t id = 0; history_next_with(KEY_PAIR, &id); id++)
+		describe_debt(lines, id, KEY_PAIR);
+	for (uint64_t id = 0; history_next_with(KEY_OWED, &id); id++) {
+		uint64_t with_pairs = id;
+
+		if (!history_next_with(KEY_PAIR, &with_pairs) || with_pairs != id)
+			describe_debt(lines, id, KEY_OWED);
+	}
+	if (unrecorded)
+		json_array_append_new(lines, json_bytes(unrecorded));
+	return lines;
+}

@@ -1,0 +1,174 @@
+/* What shares ask of the leader: the options, somewhere to report, bandwidth, and nodes for new data. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/base/log.h"
+#include "fs/job/text.h"
+#include "staging/leader/transfer.h"
+
+/* What is kept for stagectl; the log has everything. Warnings leave room for failures. */
+#define NOTES_MOST_BYTES (160 * KIB)
+#define WARNINGS_MOST_BYTES (48 * KIB)
+#define PLAN_MOST_LINES 4096
+/* How far ahead of the others a node may get, for the sake of keeping files with their directory. */
+#define LEAST_SLACK (16 * KIB)
+#define SLACK_DIVISOR 16
+
+static struct transfer *running(const struct message *message)
+{
+	struct transfer *transfer = transfer_find(message->transfer);
+
+	return transfer && transfer->state == STATE_RUNNING && message->from < job.nr_nodes ? transfer : NULL;
+}
+
+static int serve_join(struct message *message)
+{
+	struct transfer *transfer = running(message);
+
+	if (!transfer)
+		return -ECANCELED;
+	transfer->members[message->from].joined = true;
+	message->out_len = json_dumpb(transfer->spec, message->out, message->out_cap, JSON_COMPACT);
+	if (message->out_len <= message->out_cap)
+		return transfer->stop;
+	message->out_len = 0;
+	return -EMSGSIZE;
+}
+
+static void record_debt(struct transfer *transfer, const json_t *owed)
+{
+	struct pair pair = { PAIR_OUT | PAIR_OWED, { json_bytes_dup(owed), "/" } };
+
+	if (!pair.path[SOURCE] || !path_valid(pair.path[SOURCE]) ||
+	    history_put_pairs(KEY_OWED, transfer->id, transfer->nr_owed++, &pair, 1))
+		transfer->owes_all = true;
+	free(pair.path[SOURCE]);
+}
+
+static void log_note(const struct transfer *transfer, const json_t *note, bool failure)
+{
+	char *message = json_get_bytes(note, "message"), *line = printable(message ? message : "");
+
+	log_line(failure ? "error" : "warning", "transfer %" PRIu64 ": %s", transfer->id, line);
+	free(line);
+	free(message);
+}
+
+void transfer_note(struct transfer *transfer, json_t *note)
+{
+	const bool failure = !strcmp(json_get_word(note, "kind"), "failure");
+	const uint32_t once = json_get_int(note, "once");
+	size_t len;
+
+	if (!strcmp(json_get_word(note, "kind"), "plan")) {
+		json_array_append(transfer->plan, note);
+		return;
+	}
+	if (once & transfer->warned_once)
+		return;
+	transfer->warned_once |= once;
+	transfer->nr_warnings += !failure;
+	if (json_object_get(note, "owed") && !transfer->options.dry_run)
+		record_debt(transfer, json_object_get(note, "owed"));
+	json_object_del(note, "owed");
+	log_note(transfer, note, failure);
+	len = json_dumpb(note, NULL, 0, JSON_COMPACT);
+	if (transfer->notes_bytes + len <= (failure ? NOTES_MOST_BYTES : WARNINGS_MOST_BYTES)) {
+		transfer->notes_bytes += len;
+		json_array_append(transfer->notes, note);
+	}
+}
+
+static int serve_report(struct message *message)
+{
+	struct transfer *transfer = running(message);
+	uint64_t counts[NR_COUNTS];
+	json_t *notes;
+	int stop;
+
+	if (!transfer || message->len < sizeof(counts))
+		return transfer ? -EPROTO : -ECANCELED;
+	notes = json_loadb((const char *)message->body + sizeof(counts), message->len - sizeof(counts), 0, NULL);
+	if (!notes)
+		return -EPROTO;
+	memcpy(counts, message->body, sizeof(counts));
+	for (size_t i = 0; i < NR_COUNTS; i++)
+		transfer->counts[i] += counts[i];
+	transfer->members[message->from].bytes += counts[COUNT_BYTES];
+	for (size_t i = 0; i < json_array_size(notes); i++)
+		transfer_note(transfer, json_array_get(notes, i));
+	json_decref(notes);
+
+	/* A dry run goes no faster than its reader. */
+	transfer->refs++;
+	if (json_array_size(transfer->plan))
+		waitq_wake_all(&transfer->changed);
+	while (json_array_size(transfer->plan) > PLAN_MOST_LINES && !transfer->stop)
+		waitq_wait(&transfer->changed, NO_DEADLINE);
+	stop = transfer->stop;
+	transfer_put(transfer);
+	return stop;
+}
+
+static int serve_take(struct message *message)
+{
+	struct transfer *transfer = running(message);
+	const int64_t now_ns = monotonic_ns();
+	int64_t wait_ns;
+
+	if (!transfer || !transfer->options.bytes_per_s || message->args[0] > BATCH_MOST_ITEMS * BLOCK_BYTES)
+		return -EPROTO;
+	transfer->bandwidth_free_ns = MAX(transfer->bandwidth_free_ns, now_ns) +
+				      (int64_t)(message->args[0] * NS_PER_S / transfer->options.bytes_per_s);
+	wait_ns = transfer->bandwidth_free_ns - now_ns;
+	return message_answer(message, &wait_ns, sizeof(wait_ns));
+}
+
+static uint32_t least_loaded(const struct member *members, uint32_t from)
+{
+	uint32_t least = from;
+
+	for (uint32_t i = 1; i < job.nr_nodes; i++)
+		if (members[(from + i) % job.nr_nodes].load < members[least].load)
+			least = (from + i) % job.nr_nodes;
+	return least;
+}
+
+static int serve_assign(struct message *message)
+{
+	struct transfer *transfer = running(message);
+	const bool sticks = message->args[0] < job.nr_nodes;
+	struct member *members;
+	uint64_t floor, cost;
+	uint32_t node;
+	int err = 0;
+
+	if (!transfer)
+		return -ECANCELED;
+	members = transfer->members;
+	node = least_loaded(members, transfer->id % job.nr_nodes);
+	floor = members[node].load;
+	if (sticks)
+		node = message->args[0];
+	for (size_t at = 0; !err && at + sizeof(cost) <= message->len; at += sizeof(cost)) {
+		if (members[node].load >
+		    floor + MAX(LEAST_SLACK, transfer->total_load / job.nr_nodes / SLACK_DIVISOR)) {
+			node = least_loaded(members, node);
+			floor = members[node].load;
+		}
+		memcpy(&cost, (const char *)message->body + at, sizeof(cost));
+		members[node].load += cost;
+		transfer->total_load += cost;
+		err = message_answer(message, &node, sizeof(node));
+	}
+	return err;
+}
+
+void serve_init(void)
+{
+	message_serve(MSG_JOIN, serve_join);
+	message_serve(MSG_REPORT, serve_report);
+	message_serve(MSG_TAKE, serve_take);
+	message_serve(MSG_ASSIGN, serve_assign);
+}

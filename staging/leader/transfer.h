@@ -1,0 +1,138 @@
+/* Transfers as the leader keeps them: in memory while they run, and in its database from their start. */
+#ifndef STAGEFS_STAGING_TRANSFER_H
+#define STAGEFS_STAGING_TRANSFER_H
+
+#include "staging/common/pair.h"
+#include "staging/engine/keys.h"
+#include "staging/engine/share.h"
+
+/* A transfer only ever moves down this list. Their names, in transfer.c, are stored and shown. */
+enum state {
+	STATE_DRAFT,  /* its pairs are still arriving */
+	STATE_QUEUED, /* behind an earlier transfer that touches the same paths */
+	STATE_RUNNING,
+	STATE_DONE,
+	STATE_FAILED,
+	STATE_INTERRUPTED,
+	STATE_CANCELLED,
+};
+
+struct pair {
+	uint32_t flags;
+	char *path[2];
+};
+
+#define MOST_SPANS 64
+
+/* A tree that a transfer reads or changes. */
+struct span {
+	char *path;
+	bool inside, changes;
+};
+
+struct transfer {
+	struct list link; /* in the order of their start */
+	uint64_t id;
+	size_t refs;
+	enum state state;
+	enum stop stop;
+	bool was_interrupted;
+	struct waitq changed;
+
+	json_t *spec; /* the options, as nodes get them */
+	struct options options;
+	uint64_t nr_pairs;
+	bool directions[2]; /* in, out */
+	char *shown[2];	    /* the first pair */
+	struct span spans[MOST_SPANS + 4];
+	size_t nr_spans;
+
+	int64_t made_ns, started_ns, ended_ns;
+	struct member {
+		bool joined;
+		uint64_t load, bytes;
+	} * members; /* by node */
+	uint64_t total_load;
+	int64_t bandwidth_free_ns;
+
+	uint64_t counts[NR_COUNTS];
+	uint64_t nr_warnings, nr_owed;
+	uint32_t warned_once;
+	bool owes_all; /* it is not known which files failed */
+	json_t *notes; /* failures and warnings, up to a limit */
+	size_t notes_bytes;
+	json_t *plan; /* --dry-run's lines that stagectl has not fetched yet */
+};
+
+/* transfer.c */
+
+/* Returns a draft, which the list of transfers holds. `spec` is borrowed. */
+int transfer_new(json_t *spec, struct transfer **transfer, struct reason *why);
+int transfer_add(struct transfer *transfer, const struct pair *pairs, size_t count);
+/* Queues a draft, which then runs by itself. */
+int transfer_start(struct transfer *transfer);
+void transfer_drop_draft(struct transfer *transfer);
+void transfer_stop(struct transfer *transfer, enum stop stop);
+/* One that is still in memory, or NULL. To keep it across a wait, take a reference. */
+struct transfer *transfer_find(uint64_t id);
+void transfer_put(struct transfer *transfer);
+/* Ends the transfer in the state that its counts call for. */
+void transfer_end(struct transfer *transfer);
+/* A failure that is no one file's. */
+void transfer_fail(struct transfer *transfer, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* The object that `status` and --json show. */
+json_t *transfer_describe(const struct transfer *transfer);
+/* Sets that object's "state" and "line". */
+void description_set_state(json_t *description, const char *state);
+
+static inline bool transfer_ended(const struct transfer *transfer)
+{
+	return transfer->state >= STATE_DONE;
+}
+
+/* run.c: takes a transfer through its walk and its phases. */
+void transfer_run(struct transfer *transfer);
+
+/* serve.c: what shares ask of the leader. */
+void serve_init(void);
+/* `note` is borrowed. */
+void transfer_note(struct transfer *transfer, json_t *note);
+
+/* history.c */
+
+/* Clears up after a daemon that was killed. */
+void history_recover(void);
+int history_next_id(uint64_t *id);
+/* The record has "transfer", a description; "notes"; and what a sweep needs of the options, as "spec". */
+int history_save(const struct transfer *transfer);
+/* NULL if there is none. */
+json_t *history_load(uint64_t id);
+void history_set_state(uint64_t id, const char *state);
+void history_forget(uint64_t id);
+void history_set_waited(uint64_t id);
+/* The first transfer from `*id` on that was not waited for. */
+bool history_next_unwaited(uint64_t *id);
+
+/* Rows of KEY_PAIR or KEY_OWED, numbered from `serial`. */
+int history_put_pairs(enum key_kind kind, uint64_t id, uint64_t serial, const struct pair *pairs, size_t count);
+/* The first row from `*serial` on. The caller frees it with pair_clear(). */
+bool history_next_pair(enum key_kind kind, uint64_t id, uint64_t *serial, struct pair *pair);
+void pair_clear(struct pair *pair);
+void history_drop_rows(enum key_kind kind, uint64_t id);
+/* Finds the first transfer from `*id` on that has rows of a kind. */
+bool history_next_with(enum key_kind kind, uint64_t *id);
+void history_drop_row(enum key_kind kind, uint64_t id, uint64_t serial);
+
+/* owed.c: what failed stage-outs have left in the stores. */
+
+/* Strikes off what a transfer that ran to its end has covered. Its own failures have rows of their own. */
+void owed_settle(const struct transfer *transfer);
+/* Remembers a stage-out that could not even be recorded. */
+void owed_unrecorded(const char *why);
+/* A number for a transfer's patterns, or 0 if it has none. */
+int64_t rules_digest(const json_t *spec);
+
+/* commands.c */
+void commands_init(void);
+
+#endif

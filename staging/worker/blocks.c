@@ -1,0 +1,236 @@
+/*
+ * Large files outside the mount, a block at a time. Aligned data bypasses the page cache, which belongs to the
+ * application; the rest, and everything on a file system that refuses O_DIRECT, goes through it.
+ *
+ * The daemon has one request at a time on each handle, so only the table needs a lock.
+ */
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "fs/base/table.h"
+#include "staging/worker/worker.h"
+
+#define IO_BYTES MIB
+
+struct open_file {
+	struct table_link link; /* its key is the handle */
+	int fd, direct_fd;	/* the second may be -1 */
+	bool writing;
+	struct stamp stamp; /* when it was opened */
+};
+
+static pthread_mutex_t files_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct table files;
+static uint64_t last_handle;
+
+int64_t fd_seek(void *fd, uint64_t offset, int whence)
+{
+	off_t found = lseek(*(int *)fd, (off_t)offset, whence);
+	struct stat st;
+
+	if (found >= 0 || (errno != EINVAL && errno != EOPNOTSUPP))
+		return found < 0 ? -errno : found;
+	/* A file system that knows nothing of holes has none. */
+	if (fstat(*(int *)fd, &st))
+		return -errno;
+	if (offset >= (uint64_t)st.st_size)
+		return -ENXIO;
+	return whence == SEEK_DATA ? (int64_t)offset : st.st_size;
+}
+
+static bool is_cached(int fd, uint64_t offset)
+{
+	void *page = mmap(NULL, 1, PROT_READ, MAP_SHARED, fd, (off_t)(offset - offset % DIRECT_ALIGN));
+	unsigned char resident = 0;
+
+	if (page == MAP_FAILED)
+		return false;
+	if (mincore(page, 1, &resident))
+		resident = 0;
+	munmap(page, 1);
+	return resident & 1;
+}
+
+static void file_free(struct open_file *file)
+{
+	if (file->fd >= 0)
+		close(file->fd);
+	if (file->direct_fd >= 0)
+		close(file->direct_fd);
+	free(file);
+}
+
+static int open_both(struct task *task, struct open_file *file)
+{
+	const struct request *request = task->request;
+	const struct item *item = &task->batch->items[0];
+	const int access = file->writing ? O_WRONLY : O_RDONLY;
+	const bool is_temp = request->end == TARGET && (item->flags & ITEM_TEMP);
+	struct stat st, direct;
+
+	file->fd = file_open(task, item, access);
+	if (file->fd < 0)
+		return file->fd;
+	if (fstat(file->fd, &st) || fcntl(file->fd, F_SETFL, 0))
+		return -errno;
+	file->stamp = stamp_of(&st);
+	if (!S_ISREG(st.st_mode) || (is_temp ? file->stamp.size != item->stamp[SOURCE].size
+					     : !stamp_same(&file->stamp, &item->stamp[request->end], false)))
+		return -E_CHANGED;
+	if (request->flags & WITH_NO_CACHE)
+		posix_fadvise(file->fd, (off_t)request->offset, (off_t)request->len, POSIX_FADV_DONTNEED);
+	else if (!file->writing && (!request->len || is_cached(file->fd, request->offset)))
+		return 0;
+	file->direct_fd = file_open(task, item, access | O_DIRECT);
+	if (file->direct_fd >= 0 && (fstat(file->direct_fd, &direct) || direct.st_ino != st.st_ino ||
+				     fcntl(file->direct_fd, F_SETFL, O_DIRECT)))
+		return -E_CHANGED;
+	return 0;
+}
+
+int block_open(struct task *task)
+{
+	struct open_file *file = xcalloc(1, sizeof(*file));
+	int err;
+
+	*file = (struct open_file){ .fd = -1, .direct_fd = -1, .writing = task->request->flags & WITH_WRITING };
+	err = open_both(task, file);
+	pthread_mutex_lock(&files_lock);
+	if (!err && files.count >= worker_limits.open_files)
+		err = -E_NO_ROOM;
+	if (!err) {
+		/* A handle from an earlier worker must not name a file of this one. */
+		last_handle = MAX(last_handle + 1, (uint64_t)monotonic_ns());
+		task->request->handle = last_handle;
+		table_insert(&files, &file->link, last_handle, 0);
+	}
+	pthread_mutex_unlock(&files_lock);
+	if (err)
+		file_free(file);
+	return err;
+}
+
+static struct open_file *file_find(uint64_t handle, bool take)
+{
+	struct open_file *file;
+
+	pthread_mutex_lock(&files_lock);
+	file = table_find(&files, handle, 0, struct open_file, link);
+	if (file && take)
+		table_remove(&files, &file->link);
+	pthread_mutex_unlock(&files_lock);
+	return file;
+}
+
+/* Cuts the segments into reads or writes. Returns how many. */
+static size_t plan_ios(const struct task *task, const struct open_file *file, struct io *ios)
+{
+	const struct request *request = task->request;
+	size_t count = 0;
+
+	for (uint32_t i = 0; i < request->nr_segments; i++) {
+		const size_t end = request->segments[i].at + request->segments[i].len;
+
+		for (size_t at = request->segments[i].at, len; at < end; at += len) {
+			bool direct = file->direct_fd >= 0 && at % DIRECT_ALIGN == 0 && end - at >= DIRECT_ALIGN &&
+				      request->offset % DIRECT_ALIGN == 0;
+
+			len = direct ? MIN((end - at) / DIRECT_ALIGN * DIRECT_ALIGN, IO_BYTES) : end - at;
+			ios[count++] = (struct io){
+				.kind = file->writing ? IO_WRITE : IO_READ,
+				.fd = direct ? file->direct_fd : file->fd,
+				.data = task->buffer + at,
+				.len = len,
+				.offset = request->offset + at,
+			};
+		}
+	}
+	return count;
+}
+
+static int move_segments(struct task *task, struct open_file *file)
+{
+	struct io ios[MOST_SEGMENTS * (BLOCK_BYTES / IO_BYTES + 1)];
+	size_t count = plan_ios(task, file, ios);
+
+	io_run(ios, count);
+	for (size_t i = 0; i < count; i++) {
+		if (ios[i].result == -EINVAL && ios[i].fd != file->fd) {
+			ios[i].fd = file->fd;
+			ios[i].result = io_now(ios[i]);
+		}
+		if (ios[i].result != (ssize_t)ios[i].len)
+			return ios[i].result < 0 ? (int)ios[i].result : -E_CHANGED;
+	}
+	return 0;
+}
+
+/* Asking for the next hole can cost a walk over all of a file's extents, so a file that has none is not asked. */
+static int64_t file_seek(void *arg, uint64_t offset, int whence)
+{
+	struct open_file *file = arg;
+
+	if (whence == SEEK_HOLE && file->stamp.used_bytes >= file->stamp.size && file->stamp.size > 64 * MIB)
+		return (int64_t)file->stamp.size;
+	return fd_seek(&file->fd, offset, whence);
+}
+
+static int clone_block(const struct request *request, const struct open_file *file)
+{
+	const struct open_file *old = file_find(request->other_handle, false);
+	off_t from = (off_t)request->offset, to = from;
+	struct stamp after;
+	struct stat st;
+
+	if (!old || !(fs_traits(file->fd) & FS_COPIES_ITSELF))
+		return -EOPNOTSUPP;
+	if (copy_file_range(old->fd, &from, file->fd, &to, request->len, 0) != (ssize_t)request->len ||
+	    fstat(old->fd, &st))
+		return -EOPNOTSUPP;
+	after = stamp_of(&st);
+	return stamp_same(&old->stamp, &after, false) ? 0 : -E_CHANGED;
+}
+
+static int close_file(struct open_file *file)
+{
+	struct io flush = { .kind = IO_FLUSH, .fd = file->fd };
+	int err;
+
+	if (file->writing)
+		io_run(&flush, 1);
+	err = (int)flush.result;
+	if (file->direct_fd >= 0 && close(file->direct_fd) && !err)
+		err = -errno;
+	if (close(file->fd) && !err)
+		err = -errno;
+	free(file);
+	return err;
+}
+
+int block_request(struct task *task)
+{
+	struct request *request = task->request;
+	struct open_file *file = file_find(request->handle, request->op == DO_CLOSE);
+	int err;
+
+	if (!file)
+		return -E_WORKER;
+	switch (request->op) {
+	case DO_SEEK:
+		request->len = 0;
+		return request_find_segments(request, file_seek, file);
+	case DO_READ_BLOCK:
+		err = file->writing ? -EBADF : request_find_segments(request, file_seek, file);
+		request->data_out = request->len;
+		return err ? err : move_segments(task, file);
+	case DO_WRITE_BLOCK:
+		return file->writing ? move_segments(task, file) : -EBADF;
+	case DO_CLONE_BLOCK:
+		return clone_block(request, file);
+	default:
+		return close_file(file);
+	}
+}

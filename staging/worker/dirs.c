@@ -1,0 +1,251 @@
+/* Directories outside the mount: opening them without following links, listing them, and making them. */
+#include <dirent.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#if __has_include(<linux/openat2.h>) && defined(SYS_openat2)
+#include <linux/openat2.h>
+#endif
+
+#include "fs/data/store.h"
+#include "staging/common/view.h"
+#include "staging/worker/worker.h"
+
+#define DIR_FLAGS (O_PATH | O_DIRECTORY | O_CLOEXEC)
+#define LIST_MOST_ENTRIES 32768
+
+/* Opens as much of `*path` as one system call takes, and steps over it. -ENOSYS if the kernel cannot. */
+static int open_stretch(int at, const char **path, bool follow)
+{
+#ifdef RESOLVE_NO_SYMLINKS
+	static atomic_bool missing;
+	struct open_how how = { .flags = DIR_FLAGS, .resolve = RESOLVE_NO_SYMLINKS };
+	const char *start = *path + 1;
+	size_t len = strnlen(start, PATH_MAX);
+	char stretch[PATH_MAX];
+	int fd;
+
+	if (missing || follow)
+		return -ENOSYS;
+	if (len == PATH_MAX)
+		len = (const char *)memrchr(start, '/', len) - start;
+	*(char *)mempcpy(stretch, start, len) = '\0';
+	fd = (int)syscall(SYS_openat2, at, stretch, &how, sizeof(how));
+	if (fd < 0 && (errno == ENOSYS || errno == EPERM)) {
+		missing = true;
+		return -ENOSYS;
+	}
+	*path = start + len;
+	return fd >= 0 ? fd : errno == ELOOP ? -ENOTDIR : -errno;
+#else
+	(void)at, (void)path, (void)follow;
+	return -ENOSYS;
+#endif
+}
+
+static int open_name(int at, const char *name, bool follow)
+{
+	int fd = openat(at, name, DIR_FLAGS | (follow ? 0 : O_NOFOLLOW));
+
+	return fd < 0 ? -errno : fd;
+}
+
+int dir_open(const char *path, bool follow)
+{
+	int fd = open_name(AT_FDCWD, "/", true);
+
+	while (fd >= 0 && path[0] && path[1]) {
+		char name[NAME_BYTES + 1];
+		int next = open_stretch(fd, &path, follow);
+
+		if (next == -ENOSYS && path_step(&path, name))
+			next = open_name(fd, name, follow);
+		close(fd);
+		fd = next;
+	}
+	return fd;
+}
+
+struct stamp stamp_of(const struct stat *st)
+{
+	return (struct stamp){
+		.ino = st->st_ino,
+		.dev = st->st_dev,
+		.size = st->st_size,
+		.used_bytes = (uint64_t)st->st_blocks * 512,
+		.atime_ns = timespec_to_ns(st->st_atim),
+		.mtime_ns = timespec_to_ns(st->st_mtim),
+		.ctime_ns = timespec_to_ns(st->st_ctim),
+		.mode = st->st_mode,
+		.nlink = st->st_nlink,
+		.uid = st->st_uid,
+		.gid = st->st_gid,
+	};
+}
+
+/* A store grows as it is copied into the job that it belongs to. */
+static bool is_own_store(const struct task *task)
+{
+	struct store_identity identity;
+	struct reason why;
+
+	return !store_identify(task->batch->dir[task->request->end].path, &identity, &why) &&
+	       !memcmp(identity.job_id, task->request->job_id, JOB_ID_BYTES);
+}
+
+static int list_entries(struct task *task, DIR *dir)
+{
+	struct request *request = task->request;
+
+	request->next = request->offset;
+	for (size_t seen = 0; seen < LIST_MOST_ENTRIES; seen++) {
+		const struct dirent *entry;
+
+		errno = 0;
+		entry = readdir(dir);
+		if (!entry) {
+			request->next = 0;
+			return -errno;
+		}
+		if (request->end == SOURCE && !strcmp(entry->d_name, "meta.db") && is_own_store(task))
+			return -E_OURS;
+		if (strlen(entry->d_name) > NAME_BYTES)
+			return -ENAMETOOLONG;
+		if (!listed_put(request, task->buffer, entry->d_ino, entry->d_name))
+			break;
+		request->next = entry->d_off;
+	}
+	/* Without a place to go on from, the rest would be left out in silence. */
+	return request->next && request->next != request->offset ? 0 : -EOVERFLOW;
+}
+
+int dir_list(struct task *task)
+{
+	int fd = openat(task->dir_fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	DIR *dir = NULL;
+	int err;
+
+	if (fd < 0)
+		return -errno;
+	if (!task->request->offset || lseek(fd, (off_t)task->request->offset, SEEK_SET) != -1)
+		dir = fdopendir(fd);
+	if (!dir) {
+		err = -errno;
+		close(fd);
+		return err;
+	}
+	err = list_entries(task, dir);
+	closedir(dir);
+	return err;
+}
+
+static int open_or_make(int at, const char *name)
+{
+	int fd = open_name(at, name, false), err;
+
+	if (fd != -ENOENT)
+		return fd;
+	if (mkdirat(at, name, (ACCESSPERMS & ~worker_limits.umask) | S_IRWXU) && errno != EEXIST)
+		return -errno;
+	err = flush_dir(at);
+	return err ? err : open_name(at, name, false);
+}
+
+int dir_make_parents(struct task *task)
+{
+	const char *path = task->batch->dir[TARGET].path;
+	char name[NAME_BYTES + 1];
+	int fd = dir_open("/", false);
+
+	while (fd >= 0 && path_step(&path, name)) {
+		int next = open_or_make(fd, name);
+
+		close(fd);
+		fd = next;
+	}
+	return fd < 0 ? fd : or_errno(close(fd));
+}
+
+static int clear_link(struct task *task, const char *name)
+{
+	struct name backup;
+
+	if (!(task->request->flags & WITH_BACKUP))
+		return or_errno(unlinkat(task->dir_fd, name, 0));
+	if (!backup_name(name, &backup))
+		return -ENAMETOOLONG;
+	return or_errno(renameat(task->dir_fd, name, task->dir_fd, backup.text));
+}
+
+static int make_new(struct task *task, struct item *item)
+{
+	if (mkdirat(task->dir_fd, item->name[TARGET], (item->stamp[SOURCE].mode & ACCESSPERMS) | S_IRWXU))
+		return errno == EEXIST ? 0 : -errno;
+	item->flags |= ITEM_CREATED;
+	/* With a journal, whatever is flushed inside the directory takes the directory along. */
+	return fs_traits(task->dir_fd) & FS_SYNCS_WHOLE ? 0 : flush_dir(task->dir_fd);
+}
+
+int dir_make(struct task *task, struct item *item)
+{
+	const char *name = item->name[TARGET];
+	const struct stamp *found = &item->stamp[TARGET];
+	int err = file_stat(task, item);
+
+	if (!err && S_ISLNK(found->mode))
+		err = clear_link(task, name);
+	if (!err && (!found->mode || S_ISLNK(found->mode))) {
+		err = make_new(task, item);
+		if (!err)
+			err = file_stat(task, item);
+	}
+	if (err)
+		return err;
+	if (!S_ISDIR(found->mode))
+		return -ENOTDIR;
+	/* If this fails, the directory is someone else's, and its mode may let us in all the same. */
+	if ((found->mode & S_IRWXU) != S_IRWXU)
+		fchmodat(task->dir_fd, name, (found->mode & ALLPERMS) | S_IRWXU, 0);
+	return 0;
+}
+
+/* Cuts the batch's path down to its nearest directory, and stamps that. The version tells hosts' own disks apart. */
+int dir_probe(struct task *task)
+{
+	char *path = task->batch->dir[task->request->end].path;
+	struct stamp *stamp = &task->batch->items[0].stamp[task->request->end];
+	struct stat st;
+	int fd, err;
+
+	while ((fd = dir_open(path, false)) < 0 && path[1]) {
+		char *slash = strrchr(path, '/');
+
+		slash[slash == path] = '\0';
+	}
+	if (fd < 0)
+		return fd;
+	err = or_errno(fstat(fd, &st));
+	if (!err) {
+		*stamp = stamp_of(&st);
+		stamp->version = fs_traits(fd) & FS_LOCAL ? view_of_host() : 0;
+	}
+	close(fd);
+	return err;
+}
+
+int dir_resolve(struct task *task)
+{
+	char resolved[PATH_MAX];
+
+	task->buffer[BLOCK_BYTES - 1] = '\0';
+	if (!realpath(task->buffer, resolved))
+		return -errno;
+	task->request->data_out = strlen(resolved) + 1;
+	memcpy(task->buffer, resolved, task->request->data_out);
+	return 0;
+}

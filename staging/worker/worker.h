@@ -1,0 +1,101 @@
+/*
+ * The worker process: the only part of the daemon that touches users' paths. It may hang on a parallel file system
+ * without taking the mount with it. It is plain blocking code, with a thread for each lane.
+ */
+#ifndef STAGEFS_STAGING_WORKER_H
+#define STAGEFS_STAGING_WORKER_H
+
+#include <sys/stat.h>
+
+#include "staging/common/lanes.h"
+
+/* One request, as it is carried out. */
+struct task {
+	struct request *request;
+	struct batch *batch;
+	char *buffer;
+	int dir_fd; /* the batch's directory at the request's end */
+};
+
+/* Set once, before the threads start. */
+struct worker_limits {
+	mode_t umask;			     /* the user's; the process runs with none */
+	size_t flushes_per_lane, open_files; /* shares of the descriptors that the process may have */
+};
+
+extern struct worker_limits worker_limits;
+
+static inline int or_errno(long result)
+{
+	return result < 0 ? -errno : 0;
+}
+
+/* dirs.c */
+/* Returns an O_PATH descriptor. The path may exceed PATH_MAX. Unless `follow` is set, a link in it is an error. */
+int dir_open(const char *path, bool follow);
+struct stamp stamp_of(const struct stat *st);
+int dir_list(struct task *task);
+int dir_make_parents(struct task *task);
+int dir_make(struct task *task, struct item *item);
+int dir_probe(struct task *task);
+int dir_resolve(struct task *task);
+
+/* mounts.c */
+int mounts_list(struct task *task);
+bool mount_is_stagefs(dev_t dev);
+
+enum {
+	FS_LOCAL = 1 << 0,	   /* no other host sees it */
+	FS_SYNCS_WHOLE = 1 << 1,   /* syncfs() is as good as fsync() of every file, and reports errors */
+	FS_COPIES_ITSELF = 1 << 2, /* copy_file_range() moves nothing over a network */
+};
+
+unsigned int fs_traits(int fd);
+
+/* flush.c */
+/* Before a change in the task's directory: whether flushing it can be left to the ticket that this gives the batch. */
+bool flush_later(struct task *task);
+int flush_redeem(struct task *task);
+int flush_dir(int dir_fd);
+
+/* files.c */
+int file_stat(struct task *task, struct item *item);
+int file_read(struct task *task, struct item *item);
+int files_write(struct task *task);
+int file_verify(struct task *task, struct item *item);
+int file_create(struct task *task, struct item *item);
+int file_set_attrs(struct task *task, struct item *item);
+/* Opens the item's regular file or directory, and never waits for a FIFO that has taken its place. */
+int file_open(struct task *task, const struct item *item, int flags);
+
+/* names.c */
+int name_link(struct task *task, struct item *item);
+int names_land(struct task *task);
+int name_discard(struct task *task, struct item *item);
+
+/* blocks.c */
+int block_open(struct task *task);
+/* All requests on a handle. */
+int block_request(struct task *task);
+int64_t fd_seek(void *fd, uint64_t offset, int whence);
+
+/* diskio.c */
+struct io {
+	enum {
+		IO_READ,
+		IO_WRITE,
+		IO_FLUSH
+	} kind;
+	int fd;
+	char *data;
+	size_t len;
+	uint64_t offset;
+	ssize_t result; /* bytes or -errno; less than `len` only at the end of a file that is read */
+};
+
+/* Has all of them in flight together, and waits for all. */
+void io_run(struct io *ios, size_t count);
+/* One, by plain system calls. Returns its result. */
+ssize_t io_now(struct io io);
+
+#endif

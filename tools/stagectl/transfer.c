@@ -1,0 +1,436 @@
+/* stagectl in and out: reads the words, hands the transfer to the job, and watches it. The daemons do the copying. */
+#include "tools/stagectl/transfer.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fs/control/known.h"
+#include "fs/job/text.h"
+#include "staging/common/filter.h"
+#include "staging/common/manifest.h"
+#include "staging/common/view.h"
+#include "tools/stagectl/command.h"
+
+/* Of paths in one request. Even if every byte needs an escape, that fits a message between nodes. */
+#define REQUEST_BYTES (256 * KIB)
+#define PAIR_OVERHEAD_BYTES 16
+#define RULES_MOST_BYTES (128 * KIB)
+#define MOST_BAD_LINES 20
+
+enum {
+	OPT_INTO,
+	OPT_MANIFEST,
+	OPT_INCLUDE,
+	OPT_EXCLUDE,
+	OPT_DEREFERENCE,
+	OPT_DRY_RUN,
+	OPT_VERIFY,
+	OPT_ATOMIC,
+	OPT_BACKUP,
+	OPT_REMOVE,
+	OPT_PLACE,
+	OPT_BWLIMIT,
+	OPT_MAX_WRITERS,
+	OPT_ASYNC,
+	OPT_PROGRESS,
+	OPT_JSON,
+	NR_OPTIONS,
+};
+
+static const struct command_option options[NR_OPTIONS + 1] = {
+	[OPT_INTO] = { "into", NULL, "put the sources inside DST, however many they are" },
+	[OPT_MANIFEST] = { "manifest", "FILE", "take 'SOURCE TARGET' lines from FILE ('-' for standard input)" },
+	[OPT_INCLUDE] = { "include", "PATTERN", "copy what matches, despite a later --exclude" },
+	[OPT_EXCLUDE] = { "exclude", "PATTERN", "leave out what matches; patterns are rsync's" },
+	[OPT_DEREFERENCE] = { "dereference", NULL, "copy what symbolic links lead to" },
+	[OPT_DRY_RUN] = { "dry-run", NULL, "list what would be copied, and change nothing" },
+	[OPT_VERIFY] = { "verify", NULL, "read each target back from the disk, and compare" },
+	[OPT_ATOMIC] = { "atomic", NULL, "replace nothing until every file is flushed" },
+	[OPT_BACKUP] = { "backup", NULL, "keep each replaced file as NAME.prev" },
+	[OPT_REMOVE] = { "remove", NULL, "out: free each file on the mount once its copy is safe" },
+	[OPT_PLACE] = { "place", "RULE", "in: spread (default), node:N, block:K or cyclic" },
+	[OPT_BWLIMIT] = { "bwlimit", "RATE", "at most so many bytes a second over all nodes (500M)" },
+	[OPT_MAX_WRITERS] = { "max-writers", "N", "out: at most N nodes write to the target (256)" },
+	[OPT_ASYNC] = { "async", NULL, "print the transfer's ID, and return; see 'stagectl wait'" },
+	[OPT_PROGRESS] = { "progress", NULL, "print a line of progress now and then, even to a log" },
+	[OPT_JSON] = { "json", NULL, "print the result as JSON" },
+};
+
+static struct {
+	bool given[NR_OPTIONS];
+	const char *manifest;
+	json_t *spec; /* what the job is told of the options */
+	size_t rules_bytes;
+} words;
+
+static struct known_job *volatile watched_job;
+static volatile sig_atomic_t interrupted;
+
+static int take_rule(bool include, const char *pattern)
+{
+	json_t *rules = json_object_get(words.spec, "rules");
+	struct filter trial = { 0 };
+	int err = filter_add(&trial, include, pattern);
+
+	filter_clear(&trial);
+	words.rules_bytes += strlen(pattern);
+	if (err == -E2BIG || json_array_size(rules) == FILTER_MOST_RULES || words.rules_bytes > RULES_MOST_BYTES)
+		return usage_error("the limits are %d patterns, %d bytes each and %s in all; use --manifest",
+				   FILTER_MOST_RULES, PATTERN_MOST_BYTES, size_text(RULES_MOST_BYTES).text);
+	if (err)
+		return usage_error("the pattern '%s' is empty, or has a '[' without its ']'", pattern);
+	return json_array_append_new(rules,
+				     json_pack("{s:b, s:o}", "include", include, "pattern", json_bytes(pattern)));
+}
+
+static int take_place(const char *rule)
+{
+	const char *kind = "block";
+	uint64_t number = 1;
+	int err = 0;
+
+	if (!strcmp(rule, "spread")) {
+		kind = rule;
+	} else if (!strncmp(rule, "node:", strlen("node:"))) {
+		kind = "node";
+		err = parse_count(rule + strlen("node:"), UINT32_MAX, &number);
+	} else if (!strncmp(rule, "block:", strlen("block:"))) {
+		err = parse_count(rule + strlen("block:"), UINT32_MAX, &number) || !number;
+	} else {
+		err = strcmp(rule, "cyclic");
+	}
+	if (err)
+		return usage_error("--place takes spread, node:N, block:K (K ranks a node) or cyclic, not '%s'", rule);
+	json_object_set_new(words.spec, "place", json_string(kind));
+	return json_object_set_new(words.spec, "place_number", json_integer((json_int_t)number));
+}
+
+static int take_rate(const char *rate)
+{
+	const size_t len = strlen(rate);
+	char *size = xasprintf("%.*s", (int)(len > 2 && !strcmp(rate + len - 2, "/s") ? len - 2 : len), rate);
+	uint64_t bytes;
+	int err = parse_size(size, &bytes);
+
+	free(size);
+	if (err || !bytes || bytes > INT64_MAX)
+		return usage_error("--bwlimit takes bytes a second, such as 500M or 1.5G, not '%s'", rate);
+	return json_object_set_new(words.spec, "bwlimit", json_integer((json_int_t)bytes));
+}
+
+static json_t *spec(void)
+{
+	if (!words.spec)
+		words.spec = json_pack("{s:[]}", "rules");
+	return words.spec;
+}
+
+static int take_option(size_t index, const char *value)
+{
+	uint64_t count;
+
+	spec();
+	if (index == OPT_MANIFEST && words.manifest)
+		return usage_error("--manifest can be given only once; join the files with cat");
+	words.given[index] = true;
+	switch (index) {
+	case OPT_MANIFEST:
+		words.manifest = value;
+		return 0;
+	case OPT_INCLUDE:
+	case OPT_EXCLUDE:
+		return take_rule(index == OPT_INCLUDE, value);
+	case OPT_PLACE:
+		return take_place(value);
+	case OPT_BWLIMIT:
+		return take_rate(value);
+	case OPT_MAX_WRITERS:
+		if (parse_count(value, INT32_MAX, &count) || !count)
+			return usage_error("--max-writers takes a number of nodes from 1 up, not '%s'", value);
+		return json_object_set_new(words.spec, "max_writers", json_integer((json_int_t)count));
+	default:
+		return 0;
+	}
+}
+
+static int check_words(enum direction direction, int argc, char **argv)
+{
+	const bool *given = words.given;
+
+	if (words.manifest && (argc || given[OPT_INTO]))
+		return usage_error("--manifest names the sources and targets: give no others, and no --into");
+	if (!words.manifest && argc < 2)
+		return usage_error("a source and a target are needed");
+	for (int i = 0; i < argc; i++)
+		if (!*argv[i])
+			return usage_error("a path is empty; is a variable not set?");
+	if (given[OPT_REMOVE] && direction == DIRECTION_IN)
+		return usage_error("--remove frees files on the mount, so it goes with 'out'; a stage-in never removes "
+				   "its source");
+	if (given[OPT_PLACE] && direction == DIRECTION_OUT)
+		return usage_error("--place goes with 'in'; a stage-out runs where the data lies");
+	if (given[OPT_ASYNC] && given[OPT_DRY_RUN])
+		return usage_error("--dry-run prints its list as it goes, so it cannot be --async");
+	return 0;
+}
+
+/* Goes on after a bad line, so that all are named at once. Leaves the first in `refusal`. */
+static void read_lines(struct manifest *manifest, struct pair_list *list, struct reason *refusal)
+{
+	unsigned int bad = 0;
+	struct reason why;
+
+	for (int got; (got = manifest_next(manifest, &why));) {
+		if (got > 0 && !pairs_add(list, manifest->names[0], manifest->names[1], DIRECTION_EITHER, false,
+					  manifest->line, &why))
+			continue;
+		if (!bad++)
+			reason_set(refusal, 0, "%.200s: line %u: %.780s", words.manifest, manifest->line, why.text);
+		failure("%s: line %u: %s", words.manifest, manifest->line, why.text);
+		if ((got < 0 && got != -EINVAL) || bad == MOST_BAD_LINES)
+			break;
+	}
+}
+
+static void read_manifest(struct pair_list *list, struct reason *refusal)
+{
+	struct manifest *manifest = xcalloc(1, sizeof(*manifest));
+
+	manifest->file = strcmp(words.manifest, "-") ? fopen(words.manifest, "re") : stdin;
+	if (manifest->file) {
+		read_lines(manifest, list, refusal);
+		fclose(manifest->file);
+	} else {
+		reason_set(refusal, 0, "cannot read the manifest %.800s: %s", words.manifest, strerror(errno));
+		failure("%s", refusal->text);
+	}
+	free(manifest);
+}
+
+/* Says why, and fills in `refusal`, if the transfer cannot start. */
+static void gather_pairs(enum direction direction, int argc, char **argv, struct pair_list *list,
+			 struct reason *refusal)
+{
+	bool overlap = false;
+	struct reason why;
+
+	if (words.manifest)
+		read_manifest(list, refusal);
+	for (int i = 0; i < argc - 1; i++) {
+		if (pairs_add(list, argv[i], argv[argc - 1], direction, words.given[OPT_INTO] || argc > 2, 0, &why) &&
+		    !refusal->text[0]) {
+			*refusal = why;
+			failure("%s", why.text);
+		}
+	}
+	if (!refusal->text[0] && pairs_check(list, &overlap, refusal))
+		failure("%s%s%s", words.manifest ? words.manifest : "", words.manifest ? ": " : "", refusal->text);
+	json_object_set_new(spec(), "sources_overlap", json_boolean(overlap));
+}
+
+static void complete_spec(const struct pair_list *list)
+{
+	static const struct {
+		size_t option;
+		const char *key;
+	} flags[] = { { OPT_VERIFY, "verify" }, { OPT_REMOVE, "remove" },	    { OPT_ATOMIC, "atomic" },
+		      { OPT_BACKUP, "backup" }, { OPT_DEREFERENCE, "dereference" }, { OPT_DRY_RUN, "dry_run" } };
+
+	for (size_t i = 0; i < ARRAY_SIZE(flags); i++)
+		json_object_set_new(words.spec, flags[i].key, json_boolean(words.given[flags[i].option]));
+	json_object_set_new(words.spec, "mount", json_bytes(list->mount));
+	json_object_set_new(words.spec, "view", json_integer((json_int_t)view_of_mounts()));
+	json_object_set(words.spec, "witnesses", list->witnesses);
+}
+
+/* The request that carries the next pairs. */
+static json_t *next_request(const struct pair_list *list, size_t *sent, int64_t id)
+{
+	json_t *pairs = json_array();
+	json_t *args = json_pack("{s:I, s:o, s:b}", "id", (json_int_t)id, "pairs", pairs, "out",
+				 list->has_out && !words.given[OPT_DRY_RUN]);
+
+	for (size_t bytes = 0; *sent < list->count && bytes < REQUEST_BYTES; ++*sent) {
+		const struct typed_pair *pair = &list->pairs[*sent];
+
+		json_array_append_new(pairs, json_pack("{s:o, s:o, s:i}", "source", json_bytes(pair->source), "target",
+						       json_bytes(pair->target), "flags", (int)pair->flags));
+		bytes += strlen(pair->source) + strlen(pair->target) + PAIR_OVERHEAD_BYTES;
+	}
+	if (!id)
+		json_object_set(args, "options", words.spec);
+	json_object_set_new(args, "start", json_boolean(*sent == list->count));
+	return args;
+}
+
+/* Sends all pairs but the last few, and returns the request that has those and starts the transfer. */
+static json_t *send_pairs(const struct pair_list *list, struct reason *why)
+{
+	size_t sent = 0;
+	json_t *args = next_request(list, &sent, 0), *reply;
+
+	while (sent < list->count) {
+		if (job_request(list->job, "transfer-add", args, &reply, why))
+			return NULL;
+		args = next_request(list, &sent, json_get_int(reply, "id"));
+		json_decref(reply);
+	}
+	return args;
+}
+
+/* Hanging up is what stops the transfer, as it does when this process is killed. A second signal ends the process. */
+static void interrupt(int signal_number)
+{
+	const int saved_errno = errno, null = open("/dev/null", O_RDONLY | O_CLOEXEC);
+
+	(void)signal_number;
+	if (!interrupted && watched_job->connection.open)
+		dup2(null, watched_job->connection.read_fd);
+	interrupted = true;
+	close(null);
+	errno = saved_errno;
+}
+
+static void on_event(void *arg, json_t *event)
+{
+	static const int signals[] = { SIGINT, SIGTERM };
+
+	watcher_event(arg, event);
+	for (size_t i = 0; json_object_get(event, "started") && i < ARRAY_SIZE(signals); i++) {
+		const struct sigaction action = { .sa_handler = interrupt, .sa_flags = SA_RESETHAND | SA_RESTART };
+		struct sigaction before;
+
+		if (!sigaction(signals[i], NULL, &before) && before.sa_handler != SIG_IGN)
+			sigaction(signals[i], &action, NULL);
+	}
+}
+
+static int run_in_foreground(struct known_job *known, json_t *args)
+{
+	struct watcher watcher = { .progress = words.given[OPT_PROGRESS],
+				   .json = words.given[OPT_JSON],
+				   .dry_run = words.given[OPT_DRY_RUN] };
+	struct reason why;
+	int err, status;
+
+	watched_job = known;
+	json_object_set_new(args, "follow", json_true());
+	err = job_stream(known, "transfer-add", args, on_event, &watcher, NULL, &why);
+	if (err && interrupted) {
+		watcher.notes_to_skip = watcher.notes_shown;
+		err = job_stream(known, "transfer-wait", json_pack("{s:I}", "id", (json_int_t)watcher.id),
+				 watcher_event, &watcher, NULL, &why);
+	}
+	if (err) {
+		watcher_make_room(&watcher);
+		json_decref(watcher.latest);
+		watcher.latest = NULL;
+	}
+	status = watcher_finish(&watcher, NULL);
+	return err ? failure("%s", why.text) : status;
+}
+
+static void ignore_event(void *arg, json_t *event)
+{
+	(void)arg, (void)event;
+}
+
+/* The job must know of a stage-out that was refused, or `down` would remove what it was to save. */
+static void report_refusal(struct pair_list *list, enum direction direction, const struct reason *refusal)
+{
+	struct reason why;
+	json_t *args;
+
+	if (!list->has_out || direction == DIRECTION_IN || words.given[OPT_DRY_RUN])
+		return;
+	complete_spec(list);
+	args = send_pairs(list, &why);
+	if (!args)
+		return;
+	json_object_set_new(args, "refusal", json_bytes(refusal->text));
+	json_object_set_new(args, "follow", json_true());
+	job_stream(list->job, "transfer-add", args, ignore_event, NULL, NULL, &why);
+}
+
+static int start(struct pair_list *list)
+{
+	struct reason why;
+	json_t *args, *reply;
+
+	complete_spec(list);
+	args = send_pairs(list, &why);
+	if (args && !words.given[OPT_ASYNC])
+		return run_in_foreground(list->job, args);
+	if (!args || job_request(list->job, "transfer-add", args, &reply, &why))
+		return failure("%s", why.text);
+	if (words.given[OPT_JSON])
+		json_print(stdout, reply);
+	else
+		printf("%" PRId64 "\n", json_get_int(reply, "id"));
+	json_decref(reply);
+	return EXIT_DONE;
+}
+
+static int run_transfer(enum direction direction, int argc, char **argv)
+{
+	struct pair_list list = { 0 };
+	struct reason refusal = { "" };
+	int status = check_words(direction, argc, argv);
+
+	if (status)
+		return status;
+	gather_pairs(direction, argc, argv, &list, &refusal);
+	if (refusal.text[0]) {
+		report_refusal(&list, direction, &refusal);
+		status = EXIT_FAILED;
+	} else if (!list.count) {
+		warning("%s names no files: nothing to do", words.manifest);
+	} else {
+		status = start(&list);
+	}
+	pairs_clear(&list);
+	return status;
+}
+
+static int run_in(int argc, char **argv)
+{
+	return run_transfer(DIRECTION_IN, argc, argv);
+}
+
+static int run_out(int argc, char **argv)
+{
+	return run_transfer(DIRECTION_OUT, argc, argv);
+}
+
+#define SHAPE                                                                                              \
+	"With one SRC, DST becomes a copy of it; a single file goes inside DST if that is a directory\n"   \
+	"or ends in '/'. Several go inside DST. Nothing at DST is deleted, only replaced. Repeating the\n" \
+	"command copies only what is missing or changed.\n"
+
+const struct command in_command = {
+	.name = "in",
+	.operands = "[OPTION]... SRC... DST",
+	.summary = "Copy files and trees into a mount, on all nodes at once",
+	.details = SHAPE,
+	.examples = "  stagectl in /lustre/case1 /tmp/bb/case1\n"
+		    "  stagectl in --place block:48 --into /lustre/init/*.pe* /tmp/bb/init\n",
+	.options = options,
+	.take_option = take_option,
+	.run = run_in,
+};
+
+const struct command out_command = {
+	.name = "out",
+	.operands = "[OPTION]... SRC... DST",
+	.summary = "Copy files and trees out of a mount, on all nodes at once",
+	.details = SHAPE "Exit status 0 means that every byte is on stable storage, under its name.\n",
+	.examples = "  stagectl out --verify /tmp/bb/case1 /lustre/results\n"
+		    "  stagectl out --async --remove --atomic --backup /tmp/bb/ckpt /lustre/ckpt\n",
+	.options = options,
+	.take_option = take_option,
+	.run = run_out,
+};
