@@ -25,6 +25,7 @@
 	X(LAYOUT, "layout", "NAME", false, "where new data goes: auto (default), local or stripe")                   \
 	X(CAPACITY, "capacity", "SIZE", true, "the most that one node stores: 64M, 1.5T, or 80% of its disk")        \
 	X(NO_PASSTHROUGH, "no-passthrough", NULL, true, "move all data through the daemon")                          \
+	X(ALLOW_OTHER, "allow-other", NULL, true, "let other users into the mount, where the site permits it")       \
 	X(LOG, "log", "DIR", true, "keep the daemons' logs there")                                                   \
 	X(RESUME, "resume", NULL, false, "open the stores that a job with this --mount and --store kept")            \
 	X(START_TIMEOUT, "start-timeout", "TIME", true, "give up when no node has answered for so long (default: 20s)")

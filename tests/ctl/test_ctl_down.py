@@ -114,6 +114,43 @@ def test_a_failed_stage_out_keeps_the_stores_until_it_is_made_good(start_job, sc
     assert (scratch / "result").read_text() == "precious" and tree(job.stores[1]) == []
 
 
+def slow_stage_out(job, target, rate):
+    data = os.urandom(4 * MIB)
+    (job.mounts[1] / "result").write_bytes(data)
+    stagectl("out", "--async", "--bwlimit", rate, job.mounts[0] / "result", target)
+    return data
+
+
+def test_down_waits_for_transfers(start_job, scratch):
+    job = start_job(2)
+    data = slow_stage_out(job, scratch / "result", "4M")
+    assert [transfer["direction"] for transfer in job.status()["transfers"]] == ["out"]
+    stagectl("down", job.mounts[1])
+    assert (scratch / "result").read_bytes() == data and tree(job.stores[1]) == []
+
+
+@pytest.mark.slow
+def test_a_down_that_is_interrupted_while_it_waits_stops_nothing(start_job, scratch):
+    job = start_job(2)
+    slow_stage_out(job, scratch / "result", "2M")
+    terminal, far_end = os.openpty()
+    with HERE.start(HERE.programs["stagectl"], "down", job.mounts[1], stderr=far_end) as process:
+        os.close(far_end)
+        assert b"waiting for transfers" in os.read(terminal, 1000)
+        process.terminate()
+    os.close(terminal)
+    stagectl("wait", "--mount", job.mounts[0])
+    assert [node["state"] for node in job.status()["nodes"]] == ["up", "up"]
+
+
+def test_force_cancels_a_stage_out_and_so_keeps_the_stores(start_job, scratch):
+    job = start_job(2)
+    data = slow_stage_out(job, scratch / "result", "100K")
+    resume(job, job.down("--force", status=1))
+    assert not (scratch / "result").exists() and (job.mounts[0] / "result").read_bytes() == data
+    assert "discarded, though a stage-out failed" in job.down("--discard").stderr
+
+
 @pytest.mark.parametrize("dead", [[0], [1], [0, 1]])
 def test_dead_nodes_keep_every_store(dead, start_job):
     job = start_job(2)

@@ -133,6 +133,19 @@ def test_a_dead_mount_is_cleared_and_its_store_left_alone(plain_user, start_job)
     assert plain_user.run("ls", job.mounts[0]).stdout == "old\n"
 
 
+@pytest.mark.root("to act as a second user")
+@pytest.mark.parametrize("options", [[], ["--allow-other"]])
+def test_other_users_get_in_only_on_request(options, start_job):
+    mount = start_job(1, *options).mounts[0]
+    mount.chmod(0o755)
+    for name, mode in [("open", 0o644), ("closed", 0o600)]:
+        (mount / name).write_text(name)
+        (mount / name).chmod(mode)
+    done = run("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "cat", mount / "open", mount / "closed",
+               status=1)
+    assert done.stdout == ("open" if options else "")
+
+
 def test_places_that_are_not_the_users(plain_user):
     home = plain_user.home
     one_message(plain_user.stagectl("up", "--mount", home / "m", "--store", "/usr", status=1), "/usr", "--store")

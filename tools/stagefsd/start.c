@@ -126,10 +126,14 @@ static int open_and_listen(void *arg)
 	struct opening *opening = arg;
 	struct sockaddr_storage socket;
 	socklen_t len = address_to_socket(&opening->address, 0, &socket);
-	int err = store_open(job.store_path, opening->why);
+	struct reason cause;
+	int err = store_open(job.store_path, &cause);
 
+	if (err == -ENOSPC || err == -EDQUOT)
+		return reason_set(opening->why, err, "%.900s; free some space there%s", cause.text,
+				  node.resumed ? "" : ", or choose another --store");
 	if (err)
-		return err;
+		return reason_set(opening->why, err, "%s", cause.text);
 	node.store_is_open = true;
 	err = rpc_listen(&socket, len);
 	if (err)
@@ -152,6 +156,7 @@ int obey_open(const json_t *order, json_t *answer, struct reason *why)
 		err = refuse_order(why);
 	job.timeout_ns = JOB_TIMEOUT_NS;
 	job.root_layout = node.options.layout;
+	job.allow_other = node.options.text[OPTION_ALLOW_OTHER] != NULL;
 	job.no_passthrough = node.options.text[OPTION_NO_PASSTHROUGH] != NULL;
 	if (!err)
 		err = settle_capacity(why);
