@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -70,8 +71,8 @@ def test_a_resume_that_fails_keeps_the_stores(start_job, scratch):
     folder.rename(scratch / "away")
     one_message(stagectl("up", *job.options, "--resume", status=1), "node 1", "missing")
     (scratch / "away").rename(folder)
-    # This one gets as far as opening them.
-    cut = """sh -c 'sed -u "/.join./Q" | "$@"' {host}"""
+    # This one gets as far as opening them. The brackets keep the pattern from matching the order that carries it.
+    cut = """sh -c 'sed -u "/:.joi[n]./Q" | "$@"' {host}"""
     stagectl("up", *job.options, "--resume", "--launcher", cut, status=1)
     job.up("--resume")
     assert (job.mounts[0] / "f").read_text() == "precious"
@@ -140,6 +141,7 @@ def test_a_down_that_is_interrupted_while_it_waits_stops_nothing(start_job, scra
         process.terminate()
     os.close(terminal)
     stagectl("wait", "--mount", job.mounts[0])
+    time.sleep(0.3)  # for a down that had wrongly gone on
     assert [node["state"] for node in job.status()["nodes"]] == ["up", "up"]
 
 
