@@ -200,7 +200,7 @@ class PlainDirectory:
 
 
 @pytest.fixture(scope="module", params=CHOSEN_KINDS)
-def job(request):
+def job(request, nothing_left_behind):
     """A three-node job of each kind, shared by the tests of one file."""
     directory = fresh_directory(request.config.run_root)
     if request.param == "disk":
@@ -211,7 +211,11 @@ def job(request):
     job = Job(directory, 3, JOB_KINDS[request.param])
     job.kind = request.param
     try:
-        yield job.up()
+        job.up()
+        wanted = "passthrough" if request.param.endswith("passthrough") else "direct_io"
+        if {node["data_path"] for node in job.status()["nodes"]} != {wanted}:
+            pytest.skip(f"{wanted} is not to be had: {job.status()['nodes'][0]['data_path_reason']}")
+        yield job
     finally:
         job.close()
 

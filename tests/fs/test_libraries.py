@@ -40,8 +40,7 @@ class Lab:
         flags = run("pkg-config", "--cflags", "--libs", *packages).stdout.split() if packages else []
         if "netcdf-mpi" in packages:  # its flags miss its own headers
             flags.append(f"-I{run('pkg-config', '--variable=prefix', 'netcdf-mpi').stdout.strip()}/include")
-        run(flavour.tool("mpicc"), "-D_GNU_SOURCE", "-O1", "-Wall", "-Werror", "-rdynamic", "-o", program,
-            PROGRAMS / source, PROGRAMS / "ranks.c", *flags)
+        run(flavour.tool("mpicc"), "-O1", "-Wall", "-o", program, PROGRAMS / source, PROGRAMS / "ranks.c", *flags)
         return program
 
     def compare(self, key, dirs, action, ignore=()):

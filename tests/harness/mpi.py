@@ -1,10 +1,22 @@
 """Builds and launches MPI programs with MPICH or Open MPI, under the names that Debian gives their commands."""
 
+import os
 import shutil
+from functools import cache
+from pathlib import Path
 
 import pytest
 
+from harness import leftovers
 from harness.host import HERE
+
+
+@cache
+def yielding():
+    """The settings that preload yield.c, even into a program that was built with AddressSanitizer."""
+    library = Path(os.environ[leftovers.MARK]) / "yield.so"
+    HERE.run("cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("yield.c"))
+    return {"LD_PRELOAD": library, "ASAN_OPTIONS": f"{os.environ['ASAN_OPTIONS']}:verify_asan_link_order=0"}
 
 
 class Mpi:
@@ -18,7 +30,8 @@ class Mpi:
 
     def mpiexec(self):
         """The words that start ranks on this host; `-n N PROGRAM` follows."""
-        settings = [f"{name}={value}" for name, value in self.environment.items()]
+        environment = {**self.environment, **(yielding() if self.name == "mpich" else {})}
+        settings = [f"{name}={value}" for name, value in environment.items()]
         return ["env", *settings, self.tool("mpiexec"), *self.launch_options]
 
     def run(self, directories, *words, host=HERE, **run_options):
@@ -30,7 +43,7 @@ class Mpi:
         """The words that start ranks on a Cluster's nodes in turn, from any of its hosts; `-n N PROGRAM` follows."""
         hosts = ",".join(cluster.names)
         if self.name == "mpich":
-            options = ["-launcher", "rsh", "-launcher-exec", cluster.rsh, "-hosts", hosts, "-genv", "UCX_TLS", "tcp"]
+            options = ["-launcher", "rsh", "-launcher-exec", cluster.rsh, "-hosts", hosts]
         else:
             options = ["--mca", "plm_rsh_agent", cluster.rsh, "--host", hosts, "--map-by", "node"]
         return [*self.mpiexec(), *options]

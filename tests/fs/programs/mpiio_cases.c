@@ -5,7 +5,7 @@
 
 /* Each rank's share, in ints. Together they span several chunks, and none ends at a page's end. */
 #define SHARE 200003L
-#define RUN 13
+#define RUN 331
 
 static MPI_File open_new(const char *name, int access)
 {

@@ -1,32 +1,10 @@
 /* The main() of the MPI test programs, and their test pattern. */
 #include "ranks.h"
 
-#include <dlfcn.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 int rank, nr_ranks;
-
-#ifdef MPICH
-/*
- * Debian's MPICH waits by calling this in a loop. With more ranks and daemons than cores, every message would then
- * wait for the end of a time slice. Open MPI has a setting that does the same as this.
- */
-unsigned ucp_worker_progress(void *worker);
-unsigned ucp_worker_progress(void *worker)
-{
-	static unsigned (*progress)(void *);
-	unsigned events;
-
-	if (!progress)
-		progress = (unsigned (*)(void *))dlsym(RTLD_NEXT, "ucp_worker_progress");
-	events = progress(worker);
-	if (!events)
-		sched_yield();
-	return events;
-}
-#endif
 
 void fail(const char *file, int line, const char *what)
 {
