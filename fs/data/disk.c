@@ -161,7 +161,8 @@ struct space disk_space(void)
 	uint64_t room = room_on_disk(&fs);
 
 	return (struct space){
-		.used_bytes = disk.used_bytes,
+		/* The capacity is for data. Index blocks that the disk adds later could carry the count past it. */
+		.used_bytes = job.capacity_bytes ? job.capacity_bytes - room_in_capacity() : disk.used_bytes,
 		.free_bytes = MIN(room, room_in_capacity()),
 		/* A file system that makes inodes as it needs them reports none at all. */
 		.free_inodes = fs.f_files ? fs.f_favail : room / disk.block_bytes,

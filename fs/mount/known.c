@@ -28,7 +28,7 @@ static void remember(struct known *known, const struct attr *attr)
 		known->last[0] = *attr;
 }
 
-void known_add(const struct found *found)
+static void count_entry(const struct found *found)
 {
 	struct known *known = find(found->attr.ino);
 
@@ -41,10 +41,11 @@ void known_add(const struct found *found)
 	remember(known, &found->attr);
 }
 
-void known_forget(uint64_t ino, uint64_t count)
+void known_forget(uint64_t node_id, uint64_t count)
 {
-	struct known *known = find(ino);
+	struct known *known = find(ino_of(node_id));
 
+	alias_forget(node_id, count);
 	if (!known)
 		return;
 	known->nr_entries -= MIN(count, known->nr_entries);
@@ -100,31 +101,38 @@ static struct stat to_stat(const struct attr *attr)
 	};
 }
 
-static double seconds_until(int64_t until_ns, int64_t most_ns)
+static double seconds_to_cache(uint64_t node_id, int64_t until_ns, int64_t most_ns)
 {
-	int64_t left_ns = until_ns ? until_ns - monotonic_ns() : 0;
+	int64_t now = monotonic_ns();
 
-	return left_ns <= 0 ? 0 : (double)MIN(left_ns, most_ns) / NS_PER_S;
+	until_ns = alias_cache_until_ns(node_id, MIN(until_ns, now + most_ns));
+	return until_ns <= now ? 0 : (double)(until_ns - now) / NS_PER_S;
 }
 
-struct fuse_entry_param known_entry(const struct found *found)
+struct fuse_entry_param known_entry(fuse_req_t req, uint64_t parent_id, const char *name, const struct found *found)
 {
+	uint64_t node_id = found->attr.ino;
+
+	if (S_ISDIR(found->attr.mode))
+		node_id = alias_add(parent_id, name, node_id, fuse_req_ctx(req)->pid);
+	count_entry(found);
 	/* The kernel cannot be told to drop an inode that it is still setting up, so attributes in an entry are brief.
 	 */
 	return (struct fuse_entry_param){
-		.ino = found->attr.ino,
+		.ino = node_id,
 		.attr = to_stat(&found->attr),
-		.attr_timeout = seconds_until(found->attr_until_ns, KERNEL_NAME_NS),
-		.entry_timeout = seconds_until(found->name_until_ns, KERNEL_NAME_NS),
+		.attr_timeout = seconds_to_cache(node_id, found->attr_until_ns, KERNEL_NAME_NS),
+		.entry_timeout = seconds_to_cache(parent_id, found->name_until_ns, KERNEL_NAME_NS),
 	};
 }
 
-void known_reply_attr(fuse_req_t req, const struct found *found)
+void known_reply_attr(fuse_req_t req, uint64_t node_id, const struct found *found)
 {
 	struct known *known = find(found->attr.ino);
 	struct stat st = to_stat(&found->attr);
 
+	alias_used(node_id, fuse_req_ctx(req)->pid);
 	if (known)
 		remember(known, &found->attr);
-	fuse_reply_attr(req, &st, seconds_until(found->attr_until_ns, LEASE_NS));
+	fuse_reply_attr(req, &st, seconds_to_cache(node_id, found->attr_until_ns, LEASE_NS));
 }

@@ -2,16 +2,14 @@
 #ifndef STAGEFS_MOUNT_KNOWN_H
 #define STAGEFS_MOUNT_KNOWN_H
 
-#include "fs/data/vfs.h"
+#include "fs/mount/alias.h"
 #include "fs/mount/device.h"
 
-/* Each describes the inode for a reply that is sent before the next wait. */
-struct fuse_entry_param known_entry(const struct found *found);
-void known_reply_attr(fuse_req_t req, const struct found *found);
-
-/* The kernel has been given the inode in an entry; it has given back `count` of those. */
-void known_add(const struct found *found);
-void known_forget(uint64_t ino, uint64_t count);
+/* Describes and counts an entry, for a reply that is sent before the next wait. If that fails, the caller forgets it.
+ */
+struct fuse_entry_param known_entry(fuse_req_t req, uint64_t parent_id, const char *name, const struct found *found);
+void known_forget(uint64_t node_id, uint64_t count);
+void known_reply_attr(fuse_req_t req, uint64_t node_id, const struct found *found);
 
 /* Until when an entry for the inode may still be on its way into the kernel's cache; -1 if the kernel has none. */
 int64_t known_arriving_until_ns(uint64_t ino);

@@ -71,7 +71,7 @@ static void post(const struct notice *model, const char *name, int64_t deadline_
 
 void notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
 {
-	post(&(struct notice){ .ino = dir, .expires_ns = deadline_ns }, name, deadline_ns);
+	post(&(struct notice){ .ino = alias_cached(dir), .expires_ns = deadline_ns }, name, deadline_ns);
 }
 
 void notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
@@ -83,10 +83,11 @@ void notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
 void notify_drop_attr(uint64_t ino)
 {
 	while (known_arriving_until_ns(ino) >= 0) {
+		uint64_t node_id = alias_cached(ino);
 		int err;
 
 		loop_leave(LEAVE_BRIEF);
-		err = device_drop_inode(ino, -1, 0);
+		err = device_drop_inode(node_id, -1, 0);
 		loop_enter();
 		/* Either the kernel has evicted it, and will say so, or it has yet to take in our last reply. */
 		if (err != -ENOENT || known_arriving_until_ns(ino) <= monotonic_ns())

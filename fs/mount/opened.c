@@ -27,6 +27,7 @@ struct kernel_file {
 };
 
 struct kernel_handle {
+	struct list link; /* in state.handles */
 	struct kernel_file *file;
 	struct handle *handle;
 	bool writable;
@@ -36,7 +37,7 @@ static struct {
 	struct features features;
 	struct table files;
 	struct list mapped;
-	uint64_t nr_handles;
+	struct list handles;
 } state;
 
 static struct kernel_handle *from_fh(uint64_t fh)
@@ -52,7 +53,11 @@ struct handle *opened_handle(uint64_t fh)
 
 uint64_t opened_count(void)
 {
-	return state.nr_handles;
+	uint64_t count = 0;
+
+	list_for_each(handle, &state.handles, struct kernel_handle, link)
+		count++;
+	return count;
 }
 
 static struct kernel_file *lock_file(uint64_t ino)
@@ -80,8 +85,8 @@ static void unlock_file(struct kernel_file *file)
 static void close_handle(struct kernel_handle *handle)
 {
 	vfs_close(handle->handle);
+	list_remove(&handle->link);
 	free(handle);
-	state.nr_handles--;
 }
 
 static bool is_mapped(const struct kernel_file *file)
@@ -201,7 +206,7 @@ int opened_open(uint64_t ino, int flags, struct opened *opened)
 		timer_cancel(&file->check);
 		list_remove(&file->mapped_link);
 		file->nr_handles++;
-		state.nr_handles++;
+		list_append(&state.handles, &handle->link);
 		*opened = (struct opened){ (uintptr_t)handle, mode_of(file, handle), file->backing_id };
 	}
 	unlock_file(file);

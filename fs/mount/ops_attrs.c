@@ -8,14 +8,14 @@
 
 #define BLOCK_BYTES 4096
 
-static void op_getattr(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
+static void op_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
 	struct found found;
-	int err = vfs_getattr(ino, &found);
+	int err = vfs_getattr(ino_of(id), &found);
 
 	(void)info;
-	if (!err || (err == -ESTALE && known_remains(ino, &found)))
-		known_reply_attr(req, &found);
+	if (!err || (err == -ESTALE && known_remains(ino_of(id), &found)))
+		known_reply_attr(req, id, &found);
 	else
 		reply_status(req, err);
 }
@@ -42,7 +42,7 @@ static uint32_t translate_changes(int fuse_bits)
 	return what;
 }
 
-static void op_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *st, int to_set, struct fuse_file_info *info)
+static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int to_set, struct fuse_file_info *info)
 {
 	struct attr_change change = {
 		.what = translate_changes(to_set),
@@ -60,11 +60,11 @@ static void op_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *st, int to_s
 	/* A request to set nothing is how the kernel asks for this before a passthrough write, or for chown(-1, -1). */
 	if (ops_request().drops_setid || !change.what)
 		change.what |= SET_DROP_SETID;
-	err = vfs_setattr(FROM_KERNEL, ino, &change, &found);
+	err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
 	if (err)
 		reply_status(req, err);
 	else
-		known_reply_attr(req, &found);
+		known_reply_attr(req, id, &found);
 }
 
 static bool is_users(const char *name)
@@ -82,39 +82,40 @@ static void reply_sized(fuse_req_t req, int len, const char *value, size_t size)
 		fuse_reply_xattr(req, (size_t)len);
 }
 
-static void op_getxattr(fuse_req_t req, fuse_ino_t ino, const char *name, size_t size)
+static void op_getxattr(fuse_req_t req, fuse_ino_t id, const char *name, size_t size)
 {
 	char *value = xmalloc(size);
 
-	reply_sized(req, is_users(name) ? vfs_getxattr(ino, name, value, size) : -EOPNOTSUPP, value, size);
+	reply_sized(req, is_users(name) ? vfs_getxattr(ino_of(id), name, value, size) : -EOPNOTSUPP, value, size);
 	free(value);
 }
 
-static void op_listxattr(fuse_req_t req, fuse_ino_t ino, size_t size)
+static void op_listxattr(fuse_req_t req, fuse_ino_t id, size_t size)
 {
 	char *names = xmalloc(size);
 
-	reply_sized(req, vfs_listxattr(ino, names, size), names, size);
+	reply_sized(req, vfs_listxattr(ino_of(id), names, size), names, size);
 	free(names);
 }
 
-static void op_setxattr(fuse_req_t req, fuse_ino_t ino, const char *name, const char *value, size_t size, int flags)
+static void op_setxattr(fuse_req_t req, fuse_ino_t id, const char *name, const char *value, size_t size, int flags)
 {
-	reply_status(req, is_users(name) ? vfs_setxattr(FROM_KERNEL, ino, name, value, size, flags) : -EOPNOTSUPP);
+	reply_status(req, is_users(name) ? vfs_setxattr(alias_origin(id), ino_of(id), name, value, size, flags)
+					 : -EOPNOTSUPP);
 }
 
-static void op_removexattr(fuse_req_t req, fuse_ino_t ino, const char *name)
+static void op_removexattr(fuse_req_t req, fuse_ino_t id, const char *name)
 {
-	reply_status(req, is_users(name) ? vfs_removexattr(FROM_KERNEL, ino, name) : -EOPNOTSUPP);
+	reply_status(req, is_users(name) ? vfs_removexattr(alias_origin(id), ino_of(id), name) : -EOPNOTSUPP);
 }
 
-static void op_statfs(fuse_req_t req, fuse_ino_t ino)
+static void op_statfs(fuse_req_t req, fuse_ino_t id)
 {
 	struct statvfs fs = { .f_bsize = BLOCK_BYTES, .f_frsize = BLOCK_BYTES, .f_namemax = NAME_BYTES };
 	struct space space;
 	int err = vfs_space(&space);
 
-	(void)ino;
+	(void)id;
 	if (err) {
 		reply_status(req, err);
 		return;

@@ -89,11 +89,11 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 	int err = -EAGAIN;
 
 	for (int tries = 0; err == -EAGAIN && tries < MAX_CREATES; tries++) {
-		err = vfs_make(FROM_KERNEL, dir, name, &what, &found);
+		err = vfs_make(alias_origin(dir), ino_of(dir), name, &what, &found);
 		if (!err)
 			err = opened_open(found.attr.ino, info->flags & ~O_TRUNC, &opened);
 		else if (err == -EEXIST && !(info->flags & O_EXCL))
-			err = open_existing(req, dir, name, info->flags, request.drops_setid, &found, &opened);
+			err = open_existing(req, ino_of(dir), name, info->flags, request.drops_setid, &found, &opened);
 	}
 	if (err) {
 		reply_status(req, err);
@@ -101,12 +101,12 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 	}
 	/* Opening may have waited, and leases may have been recalled meanwhile. */
 	found.attr_until_ns = 0;
-	found.name_until_ns = vfs_name_until_ns(dir, name, found.attr.ino);
-	entry = known_entry(&found);
-	if (device_reply_open(req, request.unique, &entry, opened))
+	found.name_until_ns = vfs_name_until_ns(ino_of(dir), name, found.attr.ino);
+	entry = known_entry(req, dir, name, &found);
+	if (device_reply_open(req, request.unique, &entry, opened)) {
+		known_forget(entry.ino, 1);
 		opened_release(opened.fh);
-	else
-		known_add(&found);
+	}
 }
 
 static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, struct fuse_file_info *info)

@@ -1,5 +1,6 @@
 /* FUSE operations on names and directories. */
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -12,7 +13,7 @@
 #define DIRENT_PLUS_BYTES 160
 #define MAX_LISTED 512
 
-static void reply_entry(fuse_req_t req, int err, const struct found *found)
+static void reply_entry(fuse_req_t req, fuse_ino_t dir, const char *name, int err, const struct found *found)
 {
 	struct fuse_entry_param entry;
 
@@ -20,16 +21,16 @@ static void reply_entry(fuse_req_t req, int err, const struct found *found)
 		reply_status(req, err);
 		return;
 	}
-	entry = known_entry(found);
-	if (!fuse_reply_entry(req, &entry))
-		known_add(found);
+	entry = known_entry(req, dir, name, found);
+	if (fuse_reply_entry(req, &entry))
+		known_forget(entry.ino, 1);
 }
 
 static void op_lookup(fuse_req_t req, fuse_ino_t dir, const char *name)
 {
 	struct found found;
 
-	reply_entry(req, vfs_lookup(dir, name, &found), &found);
+	reply_entry(req, dir, name, vfs_lookup(ino_of(dir), name, &found), &found);
 }
 
 static void op_forget(fuse_req_t req, fuse_ino_t ino, uint64_t count)
@@ -51,7 +52,7 @@ static void make(fuse_req_t req, fuse_ino_t dir, const char *name, struct new_in
 
 	what.uid = fuse_req_ctx(req)->uid;
 	what.gid = fuse_req_ctx(req)->gid;
-	reply_entry(req, vfs_make(FROM_KERNEL, dir, name, &what, &found), &found);
+	reply_entry(req, dir, name, vfs_make(alias_origin(dir), ino_of(dir), name, &what, &found), &found);
 }
 
 static void op_mknod(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, dev_t rdev)
@@ -84,27 +85,33 @@ static void op_link(fuse_req_t req, fuse_ino_t ino, fuse_ino_t dir, const char *
 {
 	struct found found;
 
-	reply_entry(req, vfs_link(FROM_KERNEL, ino, dir, name, &found), &found);
+	reply_entry(req, dir, name, vfs_link(alias_origin(dir), ino, ino_of(dir), name, &found), &found);
 }
 
 static void op_unlink(fuse_req_t req, fuse_ino_t dir, const char *name)
 {
-	reply_status(req, vfs_unlink(FROM_KERNEL, dir, name));
+	reply_status(req, vfs_unlink(alias_origin(dir), ino_of(dir), name));
 }
 
 static void op_rmdir(fuse_req_t req, fuse_ino_t dir, const char *name)
 {
-	reply_status(req, vfs_rmdir(FROM_KERNEL, dir, name));
+	reply_status(req, vfs_rmdir(alias_origin(dir), ino_of(dir), name));
 }
 
 static void op_rename(fuse_req_t req, fuse_ino_t dir, const char *name, fuse_ino_t new_dir, const char *new_name,
 		      unsigned int flags)
 {
-	reply_status(req, vfs_rename(FROM_KERNEL, dir, name, new_dir, new_name, flags));
+	enum origin origin = alias_origin(dir) == FROM_KERNEL ? alias_origin(new_dir) : FROM_DAEMON;
+	int err = vfs_rename(origin, ino_of(dir), name, ino_of(new_dir), new_name, flags);
+
+	if (!err)
+		alias_renamed(dir, name, new_dir, new_name, flags & RENAME_EXCHANGE);
+	reply_status(req, err);
 }
 
 struct listing {
 	fuse_req_t req;
+	fuse_ino_t dir;
 	bool plus;
 	char *buffer;
 	size_t size, used;
@@ -117,18 +124,18 @@ static bool add_entry(struct listing *listing, const struct dir_entry *entry, co
 	size_t len, room = listing->size - listing->used;
 	char *at = listing->buffer + listing->used;
 
-	if (found)
-		param = known_entry(found);
+	/* A directory may have moved, and only a lookup tells whether the kernel could follow. */
+	if (found && !S_ISDIR(entry->type))
+		param = known_entry(listing->req, listing->dir, entry->name, found);
 	if (listing->plus)
 		len = fuse_add_direntry_plus(listing->req, at, room, entry->name, &param, (off_t)entry->cookie);
 	else
 		len = fuse_add_direntry(listing->req, at, room, entry->name, &param.attr, (off_t)entry->cookie);
-	if (len > room)
-		return false;
-	listing->used += len;
-	if (found)
-		known_add(found);
-	return true;
+	if (len <= room)
+		listing->used += len;
+	else if (param.ino)
+		known_forget(param.ino, 1);
+	return len <= room;
 }
 
 static int add_dots(struct listing *listing, uint64_t dir, uint64_t cookie)
@@ -162,11 +169,11 @@ static int add_entries(struct listing *listing, uint64_t dir, uint64_t cookie)
 
 static void list(fuse_req_t req, fuse_ino_t dir, size_t size, off_t offset, bool plus)
 {
-	struct listing listing = { .req = req, .plus = plus, .buffer = xmalloc(size), .size = size };
-	int err = offset < FIRST_COOKIE - 1 ? add_dots(&listing, dir, (uint64_t)offset) : 0;
+	struct listing listing = { .req = req, .dir = dir, .plus = plus, .buffer = xmalloc(size), .size = size };
+	int err = offset < FIRST_COOKIE - 1 ? add_dots(&listing, ino_of(dir), (uint64_t)offset) : 0;
 
 	if (!err)
-		err = add_entries(&listing, dir, (uint64_t)offset);
+		err = add_entries(&listing, ino_of(dir), (uint64_t)offset);
 	if (err)
 		reply_status(req, err);
 	else
@@ -190,7 +197,7 @@ static void op_fsyncdir(fuse_req_t req, fuse_ino_t dir, int data_only, struct fu
 {
 	(void)data_only;
 	(void)info;
-	reply_status(req, vfs_fsync_dir(dir));
+	reply_status(req, vfs_fsync_dir(ino_of(dir)));
 }
 
 void ops_add_names(struct fuse_lowlevel_ops *ops)

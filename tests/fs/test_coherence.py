@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from contextlib import ExitStack
 from itertools import permutations
 
@@ -210,3 +211,24 @@ def test_sendfile_sees_an_overwrite_of_pages_that_it_has_cached(dirs, writer, re
         assert_same((scratch / "copy").read_bytes(), noise(64 * KIB, version))
         with opened(dirs[writer] / "f") as fd:
             os.write(fd, noise(64 * KIB, version + 1))
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+def test_a_directory_that_another_node_moved_can_be_moved_on_without_a_look(dirs, in_use):
+    """The kernel still has it in the old place, and cannot move its record while it holds the lock for a rename."""
+    for name in ("a/moved/below", "b", "c"):
+        (dirs[0] / name).mkdir(parents=True)
+    inside = os.open(dirs[0] / "a/moved", os.O_RDONLY)
+    if not in_use:
+        os.close(inside)
+    for there, back in (("b", "a"), ("c", "b"), ("a", "c")):
+        time.sleep(0.12)  # so that node 0's kernel is not told
+        os.rename(next(dirs[1].glob("*/moved")), dirs[1] / there / "moved")
+        os.rename(dirs[0] / there / "moved", dirs[0] / back / "moved")
+        assert os.listdir(dirs[2] / back / "moved") == ["below"]
+    if in_use:
+        os.mkdir("made", dir_fd=inside)
+        assert (dirs[0] / "c/moved/made").is_dir()
+        os.rmdir("made", dir_fd=inside)
+        assert not (dirs[0] / "c/moved/made").exists()
+        os.close(inside)
