@@ -9,6 +9,7 @@
 #define JOB_ID_BYTES 16
 #define JOB_SECRET_BYTES 32
 #define JOB_MAX_NODES 65536
+#define JOB_MAX_DISKS 16
 
 /* The rule that picks a new chunk's node. The numbers are stored. */
 enum layout {
@@ -35,6 +36,9 @@ struct job {
 	bool allow_other;
 	char *mount_path; /* this node's, absolute and with links followed */
 	char *store_path; /* this node's private folder */
+	/* Its private folder on each disk. The first is store_path. */
+	char *disk_paths[JOB_MAX_DISKS];
+	uint32_t nr_disks;
 };
 
 /* The job that this daemon serves. */
