@@ -7,6 +7,7 @@ if cmocka_dep.found()
     'hosts': [job_dep],
     'json': [control_common_dep],
     'settings': [job_dep],
+    'staging': [staging_common_dep],
   }
 
   foreach name, dependencies : unit_tests
@@ -16,3 +17,5 @@ if cmocka_dep.found()
     test(name, program, timeout: 60)
   endforeach
 endif
+
+subdir('staging')

@@ -71,7 +71,7 @@ static const char *cause(int err)
 	case E_MISMATCH:
 		return "The copy differs from what was written";
 	case E_OURS:
-		return "A StageFS mount is in the way";
+		return "A StageFS mount or store is in the way";
 	case E_SPECIAL:
 		return "The target is a device, a socket or a FIFO";
 	case E_TOO_DEEP:

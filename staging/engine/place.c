@@ -100,9 +100,10 @@ uint32_t place_piece(struct share *share, const struct batch *batch, uint64_t of
 
 	if (job.nr_nodes == 1 || !batch->dir[inner].inside || !in_many_pieces(item))
 		return job.self;
-	node = main_holder(item->stamp[inner].ino, offset, len, NO_NODE);
 	if (inner == SOURCE || (item->flags & ITEM_CURRENT))
-		return node == NO_NODE ? job.self : node;
+		return main_holder(item->stamp[inner].ino, offset, len, job.self);
+	/* A piece of a sparse file may be nearly all hole. */
+	len = MIN(len, MAX(item->stamp[SOURCE].used_bytes, FILE_COST));
 	node = named_node(&share->options, item->name[TARGET]);
 	if (node == NO_NODE)
 		assign(share, NO_NODE, &len, &node, 1);

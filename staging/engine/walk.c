@@ -361,6 +361,11 @@ struct walk *walk_begin(struct share *share)
 
 void walk_named(struct walk *walk, struct batch *batch)
 {
+	/* A directory has no temporary name. Its stamp is there if the caller has looked. */
+	if (batch->count == 1 && S_ISDIR(batch->items[0].stamp[SOURCE].mode)) {
+		crew_start_or_run(&walk->crew, &walk->share->examiners, run_examine, errand_new(walk, batch));
+		return;
+	}
 	if (!walk->named_dir || strcmp(walk->named_dir, batch->dir[TARGET].path) != 0) {
 		free(walk->named_dir);
 		walk->named_dir = xstrdup(batch->dir[TARGET].path);

@@ -88,14 +88,13 @@ struct stamp stamp_of(const struct stat *st)
 	};
 }
 
-/* A store grows as it is copied into the job that it belongs to. */
-static bool is_own_store(const struct task *task)
+/* A store grows as it is copied into its own job; and what is copied into one goes with it at `down`. */
+static bool is_own_store(const struct task *task, const char *path)
 {
 	struct store_identity identity;
 	struct reason why;
 
-	return !store_identify(task->batch->dir[task->request->end].path, &identity, &why) &&
-	       !memcmp(identity.job_id, task->request->job_id, JOB_ID_BYTES);
+	return !store_identify(path, &identity, &why) && !memcmp(identity.job_id, task->request->job_id, JOB_ID_BYTES);
 }
 
 static int list_entries(struct task *task, DIR *dir)
@@ -112,7 +111,8 @@ static int list_entries(struct task *task, DIR *dir)
 			request->next = 0;
 			return -errno;
 		}
-		if (request->end == SOURCE && !strcmp(entry->d_name, "meta.db") && is_own_store(task))
+		if (request->end == SOURCE && !strcmp(entry->d_name, "meta.db") &&
+		    is_own_store(task, task->batch->dir[SOURCE].path))
 			return -E_OURS;
 		if (strlen(entry->d_name) > NAME_BYTES)
 			return -ENAMETOOLONG;
@@ -158,13 +158,22 @@ static int open_or_make(int at, const char *name)
 
 int dir_make_parents(struct task *task)
 {
-	const char *path = task->batch->dir[TARGET].path;
+	const char *whole = task->batch->dir[TARGET].path, *path = whole;
 	char name[NAME_BYTES + 1];
 	int fd = dir_open("/", false);
 
 	while (fd >= 0 && path_step(&path, name)) {
 		int next = open_or_make(fd, name);
 
+		if (next >= 0 && !faccessat(next, "meta.db", F_OK, 0)) {
+			char *so_far = xasprintf("%.*s", (int)(path - whole), whole);
+
+			if (is_own_store(task, so_far)) {
+				close(next);
+				next = -E_OURS;
+			}
+			free(so_far);
+		}
 		close(fd);
 		fd = next;
 	}
@@ -191,6 +200,16 @@ static int make_new(struct task *task, struct item *item)
 	return fs_traits(task->dir_fd) & FS_SYNCS_WHOLE ? 0 : flush_dir(task->dir_fd);
 }
 
+static bool holds_own_store(const struct task *task, const char *name)
+{
+	char *path = path_join(task->batch->dir[TARGET].path, name), *database = xasprintf("%s/meta.db", name);
+	const bool holds = !faccessat(task->dir_fd, database, F_OK, 0) && is_own_store(task, path);
+
+	free(database);
+	free(path);
+	return holds;
+}
+
 int dir_make(struct task *task, struct item *item)
 {
 	const char *name = item->name[TARGET];
@@ -208,6 +227,8 @@ int dir_make(struct task *task, struct item *item)
 		return err;
 	if (!S_ISDIR(found->mode))
 		return -ENOTDIR;
+	if (!(item->flags & ITEM_CREATED) && holds_own_store(task, name))
+		return -E_OURS;
 	/* If this fails, the directory is someone else's, and its mode may let us in all the same. */
 	if ((found->mode & S_IRWXU) != S_IRWXU)
 		fchmodat(task->dir_fd, name, (found->mode & ALLPERMS) | S_IRWXU, 0);

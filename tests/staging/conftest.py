@@ -1,0 +1,56 @@
+import pytest
+
+pytest.register_assert_rewrite("staging_kit")
+
+import os  # noqa: E402
+import tempfile  # noqa: E402
+from pathlib import Path  # noqa: E402
+
+from harness.host import run  # noqa: E402
+from harness.job import Job  # noqa: E402
+from staging_kit import FaultFs  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def trio(pytestconfig, nothing_left_behind):
+    """A three-node job that the tests of one file share."""
+    job = Job(Path(tempfile.mkdtemp(prefix="", dir=pytestconfig.run_root)), 3)
+    try:
+        yield job.up()
+    finally:
+        job.close()
+
+
+@pytest.fixture
+def bbs(trio):
+    """A new directory on the shared job's mount, as each node names it."""
+    name = Path(tempfile.mkdtemp(prefix="", dir=trio.mounts[0])).name
+    return [mount / name for mount in trio.mounts]
+
+
+@pytest.fixture
+def bb(bbs):
+    """The same, on a node that is not the one that keeps the transfers."""
+    return bbs[1]
+
+
+@pytest.fixture
+def pfs(scratch, cleanup):
+    faulty = FaultFs(scratch / "faulty")
+    cleanup.callback(faulty.close)
+    return faulty
+
+
+@pytest.fixture
+def tmpfs(scratch, cleanup):
+    """tmpfs(options): a small file system of the test's own."""
+    if os.geteuid() != 0:
+        pytest.skip("needs root to mount a tmpfs")
+
+    def mount(options):
+        path = Path(tempfile.mkdtemp(prefix="tmpfs", dir=scratch))
+        run("mount", "-t", "tmpfs", "-o", options, "none", path)
+        cleanup.callback(run, "umount", "--lazy", path)
+        return path
+
+    return mount

@@ -1,0 +1,1 @@
+executable('faultfs', 'faultfs.c', dependencies: [fuse_dep, threads_dep])
