@@ -95,6 +95,7 @@ int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted
 		file->nr_writable += writable;
 		*result = xmalloc(sizeof(**result));
 		**result = (struct handle){ .file = file, .id = ++last_handle_id, .writable = writable };
+		(*result)->from_kernel = origin == FROM_KERNEL;
 	}
 	gate_unlock(&file->gate);
 	if (err)

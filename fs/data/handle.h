@@ -26,7 +26,7 @@ struct open_file {
 struct handle {
 	struct open_file *file;
 	uint64_t id;
-	bool writable, locking;
+	bool writable, locking, from_kernel;
 };
 
 void handle_serve(void);

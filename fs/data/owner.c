@@ -8,8 +8,10 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "fs/base/counters.h"
 #include "fs/data/disk.h"
 #include "fs/data/part.h"
+#include "fs/job/job.h"
 #include "fs/net/rpc.h"
 
 /* A copy of this size takes long enough to be worth waking another thread. */
@@ -261,12 +263,18 @@ static int serve_part(struct rpc *call)
 
 static int serve_read(struct rpc *call)
 {
-	return share(call, false, read_part);
+	int result = share(call, false, read_part);
+
+	counters_served(false, call->from == job.self ? 0 : result);
+	return result;
 }
 
 static int serve_write(struct rpc *call)
 {
-	return share(call, true, write_part);
+	int result = share(call, true, write_part);
+
+	counters_served(true, call->from == job.self ? 0 : result);
+	return result;
 }
 
 static int serve_drop(struct rpc *call)

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/counters.h"
 #include "fs/data/cache.h"
 #include "fs/data/locate.h"
 
@@ -61,6 +62,7 @@ ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offse
 			got = piece_call(file, &piece, OP_PART_READ, &call);
 		if (got < 0 && (got != -ESTALE || !call.out_cap || ++remaps > MAX_REMAPS))
 			return got;
+		counters_piece(handle->from_kernel, false, piece.node != job.self, got);
 		size.valid &= got >= 0 && size.generation == piece.req.generation;
 		done += (size_t)MAX(got, 0);
 		if (got < 0 || (size_t)got == piece.req.len)

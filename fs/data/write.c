@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "fs/base/counters.h"
 #include "fs/data/locate.h"
 #include "fs/data/space.h"
 
@@ -44,8 +45,9 @@ static int make_room(struct open_file *file, const struct piece *piece, enum rem
 }
 
 /* Writes `data` to the start of the range or, if that is NULL, does `action` to it. Returns how far that went. */
-static int fill_piece(struct open_file *file, const void *data, uint64_t offset, uint64_t len, enum part_action action)
+static int fill_piece(struct handle *handle, const void *data, uint64_t offset, uint64_t len, enum part_action action)
 {
+	struct open_file *file = handle->file;
 	enum remedy tried = TRIED_NOTHING;
 
 	for (int remaps = 0; remaps <= MAX_REMAPS;) {
@@ -61,6 +63,7 @@ static int fill_piece(struct open_file *file, const void *data, uint64_t offset,
 		piece.req.action = data ? 0 : action;
 		call.in_len = data ? piece.req.len : 0;
 		result = piece_call(file, &piece, data ? OP_PART_WRITE : OP_PART, &call);
+		counters_piece(handle->from_kernel, true, piece.node != job.self, data ? result : 0);
 		if (result >= 0)
 			return data ? result : (int)piece.req.len;
 		if (result == -ESTALE)
@@ -84,7 +87,7 @@ static ssize_t write_range(struct handle *handle, const char *data, size_t len, 
 	size_t done = 0;
 
 	while (done < len && result >= 0) {
-		result = fill_piece(handle->file, data + done, offset + done, len - done, 0);
+		result = fill_piece(handle, data + done, offset + done, len - done, 0);
 		done += (size_t)MAX(result, 0);
 		if (!result)
 			result = -EIO;
@@ -120,6 +123,9 @@ ssize_t vfs_append(struct handle *handle, const void *buffer, size_t len)
 	}
 	if (result > 0)
 		file->written_ns = realtime_ns();
+	/* Home counts its own appends, since only it knows where they go. */
+	if (ino_home(file->ino) != job.self)
+		counters_piece(handle->from_kernel, true, true, result);
 	return result;
 }
 
@@ -153,10 +159,10 @@ static int check_could_fit(uint64_t ino, uint64_t len)
 	return len > space.free_bytes + found.attr.used_bytes ? -ENOSPC : 0;
 }
 
-static int allocate(struct open_file *file, uint64_t offset, uint64_t len, enum part_action action)
+static int allocate(struct handle *handle, uint64_t offset, uint64_t len, enum part_action action)
 {
 	for (uint64_t done = 0; done < len;) {
-		int result = fill_piece(file, NULL, offset + done, len - done, action);
+		int result = fill_piece(handle, NULL, offset + done, len - done, action);
 
 		if (result < 0)
 			return result;
@@ -181,7 +187,7 @@ int vfs_fallocate(struct handle *handle, int mode, uint64_t offset, uint64_t len
 	if (mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE))
 		err = punch(file, offset, len);
 	if (!err && !(mode & FALLOC_FL_PUNCH_HOLE))
-		err = allocate(file, offset, len, mode & FALLOC_FL_KEEP_SIZE ? PART_RESERVE : PART_ALLOCATE);
+		err = allocate(handle, offset, len, mode & FALLOC_FL_KEEP_SIZE ? PART_RESERVE : PART_ALLOCATE);
 	reported = open_file_wrote(file, offset, len, false);
 	return err ? err : reported;
 }

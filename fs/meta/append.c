@@ -1,5 +1,7 @@
 #include "fs/meta/append.h"
 
+#include "fs/base/counters.h"
+#include "fs/job/job.h"
 #include "fs/meta/claim.h"
 #include "fs/meta/pages.h"
 #include "fs/meta/spill.h"
@@ -40,6 +42,8 @@ static int write_piece(struct file *file, uint32_t writer, const void *data, siz
 		req.generation = inode.attr.generation;
 		call.in_len = inode.flags & INODE_AT_HOME ? len : MIN(len, CHUNK_BYTES - offset % CHUNK_BYTES);
 		result = rpc_call(extent.node, OP_PART_WRITE, &call);
+		if (writer == job.self)
+			counters_piece(true, true, extent.node != job.self, result);
 		if (result != -ENOSPC || spills == MAX_SPILLS)
 			return result;
 		result = spill_chunk(file, chunk, call.in_len);

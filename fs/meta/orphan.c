@@ -5,7 +5,9 @@
 #include "fs/meta/orphan.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
+#include "fs/base/counters.h"
 #include "fs/base/expiry.h"
 #include "fs/meta/chunkmap.h"
 #include "fs/meta/db.h"
@@ -109,6 +111,10 @@ static int delete_inodes(uint64_t *inos, size_t count)
 	if (err)
 		return err;
 	for (size_t i = 0; i < count; i++) {
+		struct inode inode;
+
+		if (!inode_get(inos[i], &inode))
+			counters_removed(inos[i], S_ISDIR(inode.attr.mode), inode.attr.parent, inode.name);
 		inode_delete(inos[i]);
 		if (has_owners(inos[i]))
 			inos[left++] = inos[i];

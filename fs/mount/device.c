@@ -20,6 +20,7 @@
 #define WRITE_DROPS_SETID (1U << 2)
 #define SETATTR_DROPS_SETID (1U << 11)
 #define OPEN_DROPS_SETID (1U << 0)
+#define OPCODE_COPY 47
 
 #define LARGE_REPLY_BYTES (64 * KIB)
 
@@ -143,6 +144,55 @@ void device_stop(void)
 		close(nowhere);
 }
 
+static enum call_kind kind_of(uint32_t opcode)
+{
+	switch (opcode) {
+	case FUSE_LOOKUP:
+		return CALL_LOOKUP;
+	case FUSE_GETATTR:
+		return CALL_STAT;
+	case FUSE_OPEN:
+		return CALL_OPEN;
+	case FUSE_CREATE:
+	case FUSE_MKNOD:
+	case FUSE_MKDIR:
+	case FUSE_SYMLINK:
+	case FUSE_LINK:
+		return CALL_CREATE;
+	case FUSE_FLUSH:
+		return CALL_CLOSE;
+	case FUSE_UNLINK:
+	case FUSE_RMDIR:
+		return CALL_REMOVE;
+	case FUSE_RENAME:
+	case FUSE_RENAME2:
+		return CALL_RENAME;
+	case FUSE_READDIR:
+	case FUSE_READDIRPLUS:
+		return CALL_LIST;
+	case FUSE_SETATTR:
+		return CALL_SET_ATTRIBUTES;
+	case FUSE_FSYNC:
+	case FUSE_FSYNCDIR:
+		return CALL_SYNC;
+	case FUSE_GETLK:
+	case FUSE_SETLK:
+	case FUSE_SETLKW:
+		return CALL_LOCK;
+	case FUSE_READ:
+	case FUSE_WRITE:
+	case OPCODE_COPY:
+	case FUSE_RELEASE:
+	case FUSE_RELEASEDIR:
+	case FUSE_FORGET:
+	case FUSE_BATCH_FORGET:
+	case FUSE_INTERRUPT:
+		return CALL_UNCOUNTED;
+	default:
+		return CALL_OTHER;
+	}
+}
+
 struct request_info device_inspect(const void *request, size_t len)
 {
 	struct {
@@ -159,6 +209,7 @@ struct request_info device_inspect(const void *request, size_t len)
 
 	memcpy(&in, request, MIN(len, sizeof(in)));
 	info.unique = in.header.unique;
+	info.kind = kind_of(in.header.opcode);
 	info.is_release = in.header.opcode == FUSE_RELEASE;
 	info.fills_cache = in.header.opcode == FUSE_READ && !(in.read.read_flags & FUSE_READ_LOCKOWNER);
 	info.drops_setid = (in.header.opcode == FUSE_WRITE && in.write.write_flags & WRITE_DROPS_SETID) ||

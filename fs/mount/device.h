@@ -8,7 +8,7 @@
 #define FUSE_USE_VERSION 31
 #include <fuse_lowlevel.h>
 
-#include "fs/base/util.h"
+#include "fs/base/counters.h"
 
 /* What the kernel has agreed to. */
 struct features {
@@ -25,6 +25,7 @@ void device_stop(void);
 /* What libfuse does not pass on of a request. */
 struct request_info {
 	uint64_t unique;
+	enum call_kind kind;
 	bool is_release;
 	bool fills_cache; /* a READ for the page cache */
 	bool drops_setid;

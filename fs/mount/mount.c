@@ -51,9 +51,12 @@ struct request_info ops_request(void)
 static void serve(void *arg)
 {
 	struct request *request = arg;
+	int64_t began_ns = request->info.kind == CALL_UNCOUNTED ? 0 : monotonic_ns();
 
 	mnt.entered = request->info;
 	fuse_session_process_buf(mnt.session, &request->buf);
+	if (request->info.kind != CALL_UNCOUNTED)
+		counters_call(request->info.kind, began_ns);
 	if (request->info.is_release) {
 		list_remove(&request->release_link);
 		waitq_wake_all(&mnt.released);

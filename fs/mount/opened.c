@@ -208,6 +208,7 @@ int opened_open(uint64_t ino, int flags, struct opened *opened)
 		file->nr_handles++;
 		list_append(&state.handles, &handle->link);
 		*opened = (struct opened){ (uintptr_t)handle, mode_of(file, handle), file->backing_id };
+		counters_opened(ino, handle->writable, opened->mode == OPEN_THROUGH);
 	}
 	unlock_file(file);
 	return err;

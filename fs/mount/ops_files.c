@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "fs/base/buffer.h"
+#include "fs/data/handle.h"
 #include "fs/mount/known.h"
 #include "fs/mount/opened.h"
 #include "fs/mount/ops.h"
@@ -113,12 +114,13 @@ static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, s
 {
 	struct request_info request = ops_request();
 	struct handle *handle = opened_handle(info->fh);
+	int64_t began_ns = monotonic_ns();
 	void *buffer = buffer_get(size);
 	ssize_t len = request.fills_cache ? vfs_watch_pages(handle) : 0;
 
-	(void)ino;
 	if (!len)
 		len = vfs_read(handle, buffer, size, (uint64_t)offset);
+	counters_data(ino, false, len, began_ns);
 	if (len < 0)
 		reply_status(req, len);
 	else
@@ -147,12 +149,14 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t si
 		     struct fuse_file_info *info)
 {
 	struct handle *handle = opened_handle(info->fh);
+	int64_t began_ns = monotonic_ns();
 	ssize_t result = ops_request().drops_setid ? drop_setid(ino, known_mode(ino)) : 0;
 
 	if (!result && info->writepage)
 		result = vfs_write_back(handle, data, size, (uint64_t)offset);
 	else if (!result)
 		result = write_for_process(handle, data, size, (uint64_t)offset, info->flags);
+	counters_data(ino, true, result, began_ns);
 	reply_written(req, result);
 }
 
@@ -203,9 +207,15 @@ static ssize_t copy(struct handle *from, uint64_t from_offset, struct handle *to
 	size_t done = 0;
 
 	while (done < len && result > 0) {
+		int64_t began_ns = monotonic_ns();
+
 		result = vfs_read(from, buffer, MIN(len - done, CHUNK_BYTES), from_offset + done);
-		if (result > 0)
-			result = vfs_write(to, buffer, (size_t)result, to_offset + done);
+		counters_data(from->file->ino, false, result, began_ns);
+		if (result <= 0)
+			break;
+		began_ns = monotonic_ns();
+		result = vfs_write(to, buffer, (size_t)result, to_offset + done);
+		counters_data(to->file->ino, true, result, began_ns);
 		done += (size_t)MAX(result, 0);
 	}
 	buffer_put(buffer, CHUNK_BYTES);

@@ -5,6 +5,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "fs/base/counters.h"
 #include "fs/base/log.h"
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
@@ -238,6 +239,7 @@ static int serve_and_mount(void *arg)
 	staging_init();
 	node.staging_runs = true;
 	queries_init();
+	counters_start();
 	stop_init();
 	err = control_start(name.text, joining->why);
 	if (err)
