@@ -4,6 +4,8 @@
 #include <fcntl.h>
 #include <stdlib.h>
 
+#include "fs/data/grant.h"
+#include "fs/data/stream.h"
 #include "fs/net/rpc.h"
 
 static struct table open_files;
@@ -27,7 +29,7 @@ static struct open_file *open_file_get(uint64_t ino)
 	return file;
 }
 
-static void open_file_put(struct open_file *file)
+void open_file_put(struct open_file *file)
 {
 	if (--file->refs)
 		return;
@@ -38,8 +40,10 @@ static void open_file_put(struct open_file *file)
 
 struct note_req note_take(uint64_t ino)
 {
-	const struct open_file *file = open_file_find(ino);
+	struct open_file *file = open_file_find(ino);
 
+	if (file)
+		grant_notice_writes(file);
 	return (struct note_req){ ino, file && file->written_ns != file->noted_ns ? file->written_ns : 0 };
 }
 
@@ -73,6 +77,7 @@ static int tell_open(struct open_file *file, bool writable, enum pin wanted)
 	if (err)
 		return err;
 	file->pin = rep.pin;
+	file->pin_disk = rep.pin_disk;
 	map_learn(&file->map, rep.generation, &rep.first, rep.first.end ? 1 : 0, false);
 	return 0;
 }
@@ -121,6 +126,11 @@ enum pin vfs_pin(const struct handle *handle)
 	return handle->file->pin;
 }
 
+int vfs_hold_pinned(const struct handle *handle, struct part **part)
+{
+	return part_hold(handle->file->ino, handle->file->pin_disk, part);
+}
+
 static void wait_for_reports(struct open_file *file)
 {
 	while (file->nr_reporting)
@@ -147,6 +157,8 @@ int vfs_close(struct handle *handle)
 	struct open_file *file = handle->file;
 	int unlocked = vfs_end_locks(handle), err = 0;
 
+	stream_end(handle);
+	grant_end(handle);
 	gate_lock(&file->gate);
 	file->nr_handles--;
 	file->nr_writable -= handle->writable;
@@ -255,12 +267,18 @@ int open_file_wrote(struct open_file *file, uint64_t offset, uint64_t len, bool 
 	return 0;
 }
 
+void open_file_watched(struct open_file *file)
+{
+	file->times_watched++;
+	grant_revoke(file->ino);
+}
+
 static int serve_watched(struct rpc *call)
 {
 	struct open_file *file = open_file_find(((const struct ino_req *)call->req)->ino);
 
 	if (file)
-		file->times_watched++;
+		open_file_watched(file);
 	return 0;
 }
 

@@ -13,6 +13,8 @@ struct open_file {
 	unsigned int nr_handles, nr_writable;
 	unsigned int nr_locking; /* handles through which a lock has been asked for */
 	enum pin pin;
+	uint32_t pin_disk;
+	struct grants *grants; /* while a handle has any */
 	bool is_writer;
 	struct map map;
 	int64_t written_ns, noted_ns; /* our last write, and the last that home has heard of */
@@ -27,16 +29,23 @@ struct handle {
 	struct open_file *file;
 	uint64_t id;
 	bool writable, locking, from_kernel;
+	bool granted;
+	uint64_t run_first, run_end; /* the chunks of its latest unbroken run of write grants */
+	struct stream *stream;	     /* its read-ahead */
 };
 
 void handle_serve(void);
 
+void open_file_put(struct open_file *file);
 /* NULL if the file is not open here. Borrowed until the next wait. */
 struct open_file *open_file_find(uint64_t ino);
 /* The note that goes with a request about `ino`, and what to call once home has answered it. */
 struct note_req note_take(uint64_t ino);
 void note_delivered(const struct note_req *note);
 
+/* Some kernel has begun to cache the file's pages. */
+void open_file_watched(struct open_file *file);
+ssize_t open_file_read(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset);
 /* After every change of the file's data. With `written_back`, this node's own pages are its source. */
 int open_file_wrote(struct open_file *file, uint64_t offset, uint64_t len, bool written_back);
 

@@ -14,7 +14,7 @@
 #define RUNNING "running"
 #define STOPPED "stopped"
 
-static int identity_fd = -1;
+static int identity_fds[JOB_MAX_DISKS];
 
 static void read_boot_id(char *id)
 {
@@ -73,7 +73,8 @@ static int parse(const char *text, const char *path, struct store_identity *iden
 	if (!format || strcspn(job_hex, "\n") != 2 * sizeof(identity->job_id) ||
 	    sodium_hex2bin(identity->job_id, JOB_ID_BYTES, job_hex, 2 * sizeof(identity->job_id), NULL, NULL, NULL) ||
 	    !number_field(text, "node", &identity->node) || !number_field(text, "nodes", &identity->nr_nodes) ||
-	    identity->node >= identity->nr_nodes)
+	    identity->node >= identity->nr_nodes || !number_field(text, "disk", &identity->disk) ||
+	    !number_field(text, "disks", &identity->nr_disks) || identity->disk >= identity->nr_disks)
 		return reason_set(why, -EUCLEAN, "the store %s is damaged: its identity file cannot be read", path);
 	if (!field_is(text, "endian", byte_order()))
 		return reason_set(why, -EPROTONOSUPPORT,
@@ -114,66 +115,71 @@ int store_identify(const char *path, struct store_identity *identity, struct rea
 	return err;
 }
 
-static int write_identity(const char *state)
+static int write_identity(uint32_t disk, const char *state)
 {
 	char text[512], job_hex[2 * JOB_ID_BYTES + 1], boot_id[BOOT_ID_CHARS + 1];
 	ssize_t len, written;
 
 	read_boot_id(boot_id);
 	len = snprintf(text, sizeof(text),
-		       HEADING "format %u\njob %s\nnode %u\nnodes %u\nendian %s\nboot %s\nstate %s\n", STORE_FORMAT,
-		       sodium_bin2hex(job_hex, sizeof(job_hex), job.id, JOB_ID_BYTES), job.self, job.nr_nodes,
-		       byte_order(), boot_id, state);
-	written = pwrite(identity_fd, text, (size_t)len, 0);
+		       HEADING
+		       "format %u\njob %s\nnode %u\nnodes %u\ndisk %u\ndisks %u\nendian %s\nboot %s\nstate %s\n",
+		       STORE_FORMAT, sodium_bin2hex(job_hex, sizeof(job_hex), job.id, JOB_ID_BYTES), job.self,
+		       job.nr_nodes, disk, job.nr_disks, byte_order(), boot_id, state);
+	written = pwrite(identity_fds[disk], text, (size_t)len, 0);
 	if (written < 0)
 		return -errno;
 	return written == len ? 0 : -ENOSPC;
 }
 
-static int write_and_flush(const char *state)
+static int write_and_flush(uint32_t disk, const char *state)
 {
-	int err = write_identity(state);
+	int err = write_identity(disk, state);
 
-	return err || !fdatasync(identity_fd) ? err : -errno;
+	return err || !fdatasync(identity_fds[disk]) ? err : -errno;
 }
 
-static int check_is_ours(const char *path, struct reason *why)
+static int check_is_ours(uint32_t disk, const char *path, struct reason *why)
 {
 	struct store_identity identity = { 0 };
-	int err = read_identity(identity_fd, path, &identity, why);
+	int err = read_identity(identity_fds[disk], path, &identity, why);
 
 	if (err)
 		return err;
 	if (memcmp(identity.job_id, job.id, JOB_ID_BYTES) != 0 || identity.node != job.self ||
-	    identity.nr_nodes != job.nr_nodes)
-		return reason_set(why, -EINVAL, "the store %s belongs to another job or node", path);
+	    identity.nr_nodes != job.nr_nodes || identity.disk != disk || identity.nr_disks != job.nr_disks)
+		return reason_set(why, -EINVAL, "the store %s belongs to another job, node or disk", path);
 	return 0;
 }
 
-int identity_take(int dir_fd, const char *path, bool *is_new, struct reason *why)
+int identity_take(uint32_t disk, int dir_fd, const char *path, bool *is_new, struct reason *why)
 {
 	const int flags = O_RDWR | O_NOFOLLOW | O_CLOEXEC;
 	struct flock whole = { .l_type = F_WRLCK };
 	int err;
 
-	identity_fd = openat(dir_fd, FILE_NAME, flags | O_CREAT | O_EXCL, 0600);
-	*is_new = identity_fd >= 0;
+	identity_fds[disk] = openat(dir_fd, FILE_NAME, flags | O_CREAT | O_EXCL, 0600);
+	*is_new = identity_fds[disk] >= 0;
 	if (!*is_new && errno == EEXIST)
-		identity_fd = openat(dir_fd, FILE_NAME, flags);
-	if (identity_fd < 0)
+		identity_fds[disk] = openat(dir_fd, FILE_NAME, flags);
+	if (identity_fds[disk] < 0)
 		return reason_set(why, -errno, "cannot open the store %s: %s", path, strerror(errno));
 	/* Some network file systems have no locks; a store works there all the same. */
-	if (fcntl(identity_fd, F_OFD_SETLK, &whole) && (errno == EAGAIN || errno == EACCES))
+	if (fcntl(identity_fds[disk], F_OFD_SETLK, &whole) && (errno == EAGAIN || errno == EACCES))
 		return reason_set(why, -EBUSY, "the store %s is in use by a running job", path);
-	err = *is_new ? 0 : check_is_ours(path, why);
+	err = *is_new ? 0 : check_is_ours(disk, path, why);
 	if (err)
 		return err;
 	/* A kept store must stop calling itself clean before anything in it changes. */
-	err = *is_new ? write_identity(RUNNING) : write_and_flush(RUNNING);
+	err = *is_new ? write_identity(disk, RUNNING) : write_and_flush(disk, RUNNING);
 	return err ? reason_set(why, err, "cannot write to the store %s: %s", path, strerror(-err)) : 0;
 }
 
 int identity_mark_stopped(void)
 {
-	return write_and_flush(STOPPED);
+	int err = 0;
+
+	for (uint32_t disk = 0; disk < job.nr_disks && !err; disk++)
+		err = write_and_flush(disk, STOPPED);
+	return err;
 }

@@ -2,6 +2,7 @@
 #ifndef STAGEFS_DATA_KERNEL_H
 #define STAGEFS_DATA_KERNEL_H
 
+#include "fs/base/grant.h"
 #include "fs/data/part.h"
 #include "fs/data/vfs.h"
 
@@ -23,6 +24,22 @@ extern const struct kernel_hooks *kernel_hooks;
 /* As vfs_open(), and asks for a pin. The node keeps a pin until its last handle is closed. */
 int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **handle);
 enum pin vfs_pin(const struct handle *handle);
+/* Holds the part that the pin is on. */
+int vfs_hold_pinned(const struct handle *handle, struct part **part);
+
+/* Answers the preload library's question. */
+void vfs_grant(struct handle *handle, struct grant *grant);
+
+/* Data that was read ahead, in up to two pieces, which stay valid until vfs_return(). */
+struct loan {
+	const void *data[2];
+	size_t len[2];
+	struct slot *slots[2];
+};
+
+/* Call it for each of a process's reads. Returns whether it has the answer; if not, vfs_read() does. Waits. */
+bool vfs_borrow(struct handle *handle, size_t len, uint64_t offset, struct loan *loan);
+void vfs_return(struct loan *loan);
 
 /* Before the kernel caches pages: from here until the last close, writes on any node have them dropped. */
 int vfs_watch_pages(struct handle *handle);

@@ -7,15 +7,16 @@
 /* A claim's reply has room for every chunk of it, and for those that a stripe adds. */
 #define EXTENTS_PER_REPLY (MAX_CLAIM_CHUNKS + 32)
 
-static void cut_piece(const struct open_file *file, uint64_t offset, uint64_t len, uint64_t end_chunk, uint32_t node,
+static void cut_piece(const struct open_file *file, uint64_t offset, uint64_t len, uint64_t end_chunk, uint32_t site,
 		      struct piece *piece)
 {
-	piece->node = node;
+	piece->node = site == NO_SITE ? NO_NODE : site_node(site);
 	piece->req = (struct part_req){
 		.ino = file->ino,
 		.offset = offset,
 		.len = MIN(len, end_chunk * CHUNK_BYTES - offset),
 		.generation = file->map.generation,
+		.disk = (uint16_t)site_disk(site),
 	};
 }
 
@@ -35,26 +36,17 @@ int locate(struct open_file *file, uint64_t offset, uint64_t len, struct piece *
 			continue;
 		if (!call.out_len || extents[0].first > req.first)
 			extents[0] =
-				(struct extent){ 0, call.out_len ? extents[0].first : FILE_MAX_CHUNKS, NO_NODE, 0 };
+				(struct extent){ 0, call.out_len ? extents[0].first : FILE_MAX_CHUNKS, NO_SITE, 0 };
 		break;
 	}
-	cut_piece(file, offset, len, extents[0].end, extents[0].node, piece);
+	cut_piece(file, offset, len, extents[0].end, extents[0].site, piece);
 	return 0;
 }
 
-static bool has_room(uint64_t bytes)
-{
-	bool room = disk_reserve(bytes);
-
-	if (room)
-		disk_unreserve(bytes);
-	return room;
-}
-
 /* With the file's gate held. Claims nothing if `len` is 0. */
-static int claim(struct open_file *file, uint64_t offset, uint64_t len, bool full)
+static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t disk)
 {
-	struct claim_req req = { .ino = file->ino, .full = full };
+	struct claim_req req = { .ino = file->ino, .disk = disk };
 	struct extent extents[EXTENTS_PER_REPLY];
 	struct map_rep rep;
 	struct rpc call = { .req = &req, .rep = &rep, .out = extents, .out_cap = sizeof(extents) };
@@ -62,7 +54,7 @@ static int claim(struct open_file *file, uint64_t offset, uint64_t len, bool ful
 
 	if (len) {
 		req.first = offset / CHUNK_BYTES;
-		req.end = MIN(chunks_for(offset + len), req.first + (full ? 1 : MAX_CLAIM_CHUNKS));
+		req.end = MIN(chunks_for(offset + len), req.first + (disk == NO_SITE ? 1 : MAX_CLAIM_CHUNKS));
 		req.ahead = map_plan_ahead(&file->map, req.first, req.end);
 	}
 	req.unused_chunks = map_give_back(&file->map);
@@ -70,7 +62,8 @@ static int claim(struct open_file *file, uint64_t offset, uint64_t len, bool ful
 	if (err)
 		return err;
 	file->is_writer = true;
-	file->times_watched += rep.watched;
+	if (rep.watched)
+		open_file_watched(file);
 	map_learn(&file->map, rep.generation, extents, call.out_len / sizeof(extents[0]), true);
 	return 0;
 }
@@ -82,7 +75,7 @@ int become_writer(struct open_file *file)
 	if (file->is_writer)
 		return 0;
 	gate_lock(&file->gate);
-	err = file->is_writer ? 0 : claim(file, 0, 0, false);
+	err = file->is_writer ? 0 : claim(file, 0, 0, 0);
 	gate_unlock(&file->gate);
 	return err;
 }
@@ -93,22 +86,22 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 	struct extent extent;
 
 	while (!file->is_writer || !map_find(&file->map, chunk, &extent)) {
-		bool full = !has_room(MIN(len, CHUNK_BYTES));
+		uint32_t disk = disk_next(MIN(len, CHUNK_BYTES));
 		int err = 0;
 
 		/* What was just removed here should make room here, rather than send new data away. */
-		if (full) {
+		if (disk == NO_SITE) {
 			space_reclaim_here();
-			full = !has_room(MIN(len, CHUNK_BYTES));
+			disk = disk_next(MIN(len, CHUNK_BYTES));
 		}
 		gate_lock(&file->gate);
 		if (!file->is_writer || !map_find(&file->map, chunk, &extent))
-			err = claim(file, offset, len, full);
+			err = claim(file, offset, len, disk);
 		gate_unlock(&file->gate);
 		if (err)
 			return err;
 	}
-	cut_piece(file, offset, len, extent.end, extent.node, piece);
+	cut_piece(file, offset, len, extent.end, extent.site, piece);
 	map_use(&file->map, chunk, chunks_for(offset + piece->req.len));
 	return 0;
 }

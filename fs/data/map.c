@@ -6,7 +6,8 @@
 #include "fs/job/job.h"
 
 #define MAX_EXTENTS 16384
-#define MAX_AHEAD 128
+/* Each claim takes the next disk, so with several they are kept short. */
+#define MAX_AHEAD (job.nr_disks > 1 ? 8U : 128U)
 
 void map_free(struct map *map)
 {
@@ -44,7 +45,7 @@ bool map_find(const struct map *map, uint64_t chunk, struct extent *extent)
 	return true;
 }
 
-/* Puts `with` in place of whatever is known of its range; with NO_NODE, nothing. */
+/* Puts `with` in place of whatever is known of its range; with NO_SITE, nothing. */
 static void replace(struct map *map, struct extent with)
 {
 	size_t from = search(map, with.first), to = from, count = 0;
@@ -53,11 +54,11 @@ static void replace(struct map *map, struct extent with)
 	while (to < map->count && map->extents[to].first < with.end)
 		to++;
 	if (from < to && map->extents[from].first < with.first)
-		pieces[count++] = (struct extent){ map->extents[from].first, with.first, map->extents[from].node, 0 };
-	if (with.node != NO_NODE)
+		pieces[count++] = (struct extent){ map->extents[from].first, with.first, map->extents[from].site, 0 };
+	if (with.site != NO_SITE)
 		pieces[count++] = with;
 	if (from < to && map->extents[to - 1].end > with.end)
-		pieces[count++] = (struct extent){ with.end, map->extents[to - 1].end, map->extents[to - 1].node, 0 };
+		pieces[count++] = (struct extent){ with.end, map->extents[to - 1].end, map->extents[to - 1].site, 0 };
 	if (map->count + ARRAY_SIZE(pieces) > map->cap) {
 		map->cap = 2 * map->cap + ARRAY_SIZE(pieces);
 		map->extents = xrealloc(map->extents, map->cap * sizeof(with));
@@ -75,7 +76,7 @@ bool map_learn(struct map *map, uint32_t generation, const struct extent *extent
 		map_forget(map);
 	map->generation = generation;
 	for (size_t i = 0; i < count; i++) {
-		bool ours = claimed && extents[i].node == job.self;
+		bool ours = claimed && site_node(extents[i].site) == job.self;
 
 		if (extents[i].first >= extents[i].end || (extents[i].tentative && !ours))
 			continue;
@@ -97,7 +98,7 @@ struct give_back map_give_back(struct map *map)
 	struct give_back unused = map->ahead;
 
 	if (unused.first < unused.end)
-		replace(map, (struct extent){ .first = unused.first, .end = unused.end, .node = NO_NODE });
+		replace(map, (struct extent){ .first = unused.first, .end = unused.end, .site = NO_SITE });
 	map->ahead = (struct give_back){ 0 };
 	return unused;
 }

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "fs/data/cache.h"
+#include "fs/data/disk.h"
 #include "fs/data/find.h"
 #include "fs/meta/txn.h"
 #include "fs/net/rpc.h"
@@ -90,8 +91,11 @@ static void shape(struct inode *inode, const struct attr *dir, const char *name,
 		attr->size = DIR_BYTES;
 	} else if (S_ISLNK(what->mode)) {
 		attr->size = strlen(what->target);
-	} else if (S_ISREG(what->mode) && (dir->layout == LAYOUT_LOCAL || job.nr_nodes == 1)) {
+	} else if (S_ISREG(what->mode) && (dir->layout == LAYOUT_LOCAL || job.nr_nodes * job.nr_disks == 1)) {
+		uint32_t disk = job.nr_disks > 1 ? disk_next(CHUNK_BYTES) : 0;
+
 		inode->flags = INODE_AT_HOME;
+		inode->disk = disk == NO_SITE ? 0 : (uint16_t)disk;
 	}
 	inode->name_len = (uint32_t)strlen(name);
 	memcpy(inode->name, name, inode->name_len);

@@ -10,6 +10,7 @@
 
 #include "fs/base/counters.h"
 #include "fs/data/disk.h"
+#include "fs/data/grant.h"
 #include "fs/data/part.h"
 #include "fs/job/job.h"
 #include "fs/net/rpc.h"
@@ -85,10 +86,10 @@ static int64_t admit(const struct part *part, uint64_t offset, uint64_t len)
 	uint64_t block = disk_block_bytes(), first = offset / block * block, end = roundup(offset + len, block);
 	uint64_t bytes = end - first;
 
-	if (disk_reserve(bytes))
+	if (disk_reserve(part->disk, bytes))
 		return (int64_t)bytes;
 	bytes -= MIN(bytes, count_allocated(part->fd, first, end));
-	return disk_reserve(bytes) ? (int64_t)bytes : -ENOSPC;
+	return disk_reserve(part->disk, bytes) ? (int64_t)bytes : -ENOSPC;
 }
 
 static int read_part(struct part *part, const struct part_req *req, struct rpc *call)
@@ -125,7 +126,7 @@ static int write_part(struct part *part, const struct part_req *req, struct rpc 
 	loop_enter();
 	result = written < 0 ? disk_error() : (int)written;
 	part_changed(part);
-	disk_unreserve((uint64_t)reserved);
+	disk_unreserve(part->disk, (uint64_t)reserved);
 	return result;
 }
 
@@ -138,6 +139,8 @@ static int allocate(struct part *part, const struct part_req *req, int mode)
 
 	if (reserved < 0 || fd < 0)
 		return (int)MIN(reserved, 0);
+	if (punches)
+		grant_revoke(part->ino);
 	loop_leave(LEAVE_LONG);
 	err = fallocate(fd, mode, (off_t)req->offset, (off_t)req->len) ? disk_error() : 0;
 	/* A disk that cannot punch has still nothing to punch beyond the end. */
@@ -145,7 +148,7 @@ static int allocate(struct part *part, const struct part_req *req, int mode)
 		err = 0;
 	loop_enter();
 	part_changed(part);
-	disk_unreserve((uint64_t)reserved);
+	disk_unreserve(part->disk, (uint64_t)reserved);
 	return err;
 }
 
@@ -180,7 +183,7 @@ static int share(struct rpc *call, bool create, int (*act)(struct part *, const 
 
 	if (req->offset > FILE_MAX_BYTES || MAX(req->len, call->in_len) > FILE_MAX_BYTES - req->offset)
 		return -EFBIG;
-	result = part_get(req->ino, create, &part);
+	result = part_get(req->ino, req->disk, create, &part);
 	if (result)
 		return result;
 	result = part_share(part, req->generation);
@@ -217,7 +220,11 @@ static int act_alone(struct part *part, const struct part_req *req, struct part_
 	err = req->action == PART_PIN ? 0 : part_fence(part, req->generation);
 	if (!err)
 		err = part_stat(part, rep);
+	if (!err && req->action == PART_FENCE && req->offset < part->granted_end &&
+	    req->offset + req->len > part->granted_first)
+		err = -EBUSY;
 	if (!err && req->action != PART_FENCE && part->fd >= 0) {
+		grant_revoke(part->ino);
 		err = set_length(part, req, rep->length);
 		err = err ? err : part_stat(part, rep);
 	}
@@ -253,7 +260,7 @@ static int serve_part(struct rpc *call)
 		return -EPROTO;
 	if (req->action >= PART_ALLOCATE)
 		return share(call, req->action == PART_ALLOCATE || req->action == PART_RESERVE, act_shared);
-	err = part_get(req->ino, req->action == PART_PIN || req->action == PART_RESIZE, &part);
+	err = part_get(req->ino, req->disk, req->action == PART_PIN || req->action == PART_RESIZE, &part);
 	if (err)
 		return err;
 	err = looks ? look(part, req->action, call->rep) : act_alone(part, req, call->rep);
@@ -279,7 +286,7 @@ static int serve_write(struct rpc *call)
 
 static int serve_drop(struct rpc *call)
 {
-	return part_drop(call->in, call->in_len / sizeof(uint64_t));
+	return part_drop(((const struct part_req *)call->req)->disk, call->in, call->in_len / sizeof(uint64_t));
 }
 
 void owner_serve(void)

@@ -22,7 +22,7 @@ int part_stat(struct part *part, struct part_rep *rep)
 {
 	struct stat file;
 
-	*rep = (struct part_rep){ 0 };
+	*rep = (struct part_rep){ .granted = part->granted_end != 0 };
 	if (!part->nr_holds)
 		list_remove(&part->uncounted_link);
 	if (part->fd < 0)
@@ -89,17 +89,18 @@ void part_put(struct part *part)
 		destroy_idle(list_first(&parts.idle, struct part, idle_link));
 }
 
-static struct part *take(uint64_t ino)
+static struct part *take(uint64_t ino, uint32_t disk)
 {
-	struct part *part = table_find(&parts.table, ino, 0, struct part, by_ino);
-	struct db_key key = db_key(ino, 0);
+	struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);
+	struct db_key key = db_key(ino, disk);
 
 	if (!part) {
 		part = xcalloc(1, sizeof(*part));
 		part->ino = ino;
+		part->disk = disk;
 		part->fd = -1;
 		db_read(DB_PARTS, DB_BYTES(key), &part->generation, sizeof(part->generation));
-		table_insert(&parts.table, &part->by_ino, ino, 0);
+		table_insert(&parts.table, &part->by_ino, ino, disk);
 	} else if (!part->refs) {
 		list_remove(&part->idle_link);
 		parts.nr_idle--;
@@ -115,7 +116,7 @@ static bool needs_opening(const struct part *part, bool create)
 
 static int open_file(struct part *part, bool create)
 {
-	int fd = disk_open_file(part->ino, create);
+	int fd = disk_open_file(part->disk, part->ino, create);
 	struct stat file;
 
 	if (fd < 0 && (create || fd != -ENOENT))
@@ -127,11 +128,14 @@ static int open_file(struct part *part, bool create)
 	return 0;
 }
 
-int part_get(uint64_t ino, bool create, struct part **result)
+int part_get(uint64_t ino, uint32_t disk, bool create, struct part **result)
 {
-	struct part *part = take(ino);
+	struct part *part;
 	int err = 0;
 
+	if (disk >= job.nr_disks)
+		return -EIO;
+	part = take(ino, disk);
 	if (needs_opening(part, create)) {
 		gate_lock(&part->gate);
 		if (needs_opening(part, create))
@@ -144,9 +148,9 @@ int part_get(uint64_t ino, bool create, struct part **result)
 	return err;
 }
 
-int part_hold(uint64_t ino, struct part **part)
+int part_hold(uint64_t ino, uint32_t disk, struct part **part)
 {
-	int err = part_get(ino, true, part);
+	int err = part_get(ino, disk, true, part);
 
 	if (err)
 		return err;
@@ -192,7 +196,7 @@ void part_unlock(struct part *part)
 
 int part_fence(struct part *part, uint32_t generation)
 {
-	struct db_key key = db_key(part->ino, 0);
+	struct db_key key = db_key(part->ino, part->disk);
 	int err;
 
 	if (generation <= part->generation)
@@ -208,9 +212,9 @@ int part_fence(struct part *part, uint32_t generation)
 }
 
 /* Closes the part, so that its space goes with its name. Returns what was counted for it. */
-static uint64_t close_for_drop(uint64_t ino)
+static uint64_t close_for_drop(uint64_t ino, uint32_t disk)
 {
-	struct part *part = table_find(&parts.table, ino, 0, struct part, by_ino);
+	struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);
 	uint64_t used_bytes = part && part->fd >= 0 ? part->used_bytes : UNCOUNTED;
 
 	if (part && !part->refs) {
@@ -220,28 +224,28 @@ static uint64_t close_for_drop(uint64_t ino)
 	return used_bytes;
 }
 
-static int forget_generations(const uint64_t *inos, size_t count)
+static int forget_generations(uint32_t disk, const uint64_t *inos, size_t count)
 {
 	int err = db_count(DB_PARTS) ? db_begin(DB_FREES) : 1;
 
 	if (err)
 		return MIN(err, 0);
 	for (size_t i = 0; i < count; i++) {
-		struct db_key key = db_key(inos[i], 0);
+		struct db_key key = db_key(inos[i], disk);
 
 		db_delete(DB_PARTS, DB_BYTES(key));
 	}
 	return db_commit();
 }
 
-int part_drop(const uint64_t *inos, size_t count)
+int part_drop(uint32_t disk, const uint64_t *inos, size_t count)
 {
 	uint64_t *used_bytes = xcalloc(count, sizeof(*used_bytes));
 	int err;
 
 	for (size_t i = 0; i < count; i++)
-		used_bytes[i] = close_for_drop(inos[i]);
-	err = disk_remove_files(inos, used_bytes, count);
+		used_bytes[i] = close_for_drop(inos[i], disk);
+	err = disk_remove_files(disk, inos, used_bytes, count);
 	free(used_bytes);
-	return err ? err : forget_generations(inos, count);
+	return err ? err : forget_generations(disk, inos, count);
 }

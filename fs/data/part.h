@@ -1,5 +1,5 @@
 /*
- * This node's part of a file: one sparse store file with the node's chunks at their own offsets, made at the first
+ * A disk's part of a file: one sparse store file with that disk's chunks at their own offsets, made at the first
  * write. This file keeps parts open while they are in use, and some for a while after.
  */
 #ifndef STAGEFS_DATA_PART_H
@@ -14,11 +14,13 @@ struct part {
 	struct list idle_link;	    /* while it has no reference */
 	struct list uncounted_link; /* while used_bytes may be behind */
 	uint64_t ino;
+	uint32_t disk;
 	unsigned int refs, nr_holds;
 	int fd; /* -1 while there is no store file */
 	bool looked_for;
 	uint32_t generation; /* requests of an older one are refused */
 	uint64_t used_bytes;
+	uint64_t granted_first, granted_end; /* spans the bytes that processes hold grants on */
 	/* Reads and writes run side by side. Whatever must not overlap them takes the gate and waits for them to end.
 	 */
 	struct gate gate;
@@ -27,10 +29,10 @@ struct part {
 };
 
 /* The caller puts the part. Without `create`, its fd may be -1. Waits. */
-int part_get(uint64_t ino, bool create, struct part **part);
+int part_get(uint64_t ino, uint32_t disk, bool create, struct part **part);
 void part_put(struct part *part);
 /* As part_get() and part_put(), for as long as someone uses the store file behind the daemon's back. */
-int part_hold(uint64_t ino, struct part **part);
+int part_hold(uint64_t ino, uint32_t disk, struct part **part);
 void part_unhold(struct part *part);
 
 /* Begin and end I/O that may overlap other such I/O. -ESTALE for an old generation. */
@@ -47,6 +49,6 @@ void part_count_all(void);
 
 /* Refuses older generations from now on, through restarts too. */
 int part_fence(struct part *part, uint32_t generation);
-int part_drop(const uint64_t *inos, size_t count);
+int part_drop(uint32_t disk, const uint64_t *inos, size_t count);
 
 #endif

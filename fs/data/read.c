@@ -39,9 +39,8 @@ static int ask_size(struct open_file *file, struct known_size *size)
 	return err;
 }
 
-ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offset)
+ssize_t open_file_read(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset)
 {
-	struct open_file *file = handle->file;
 	struct known_size size = { 0 };
 	struct found found;
 	size_t done = 0;
@@ -62,7 +61,7 @@ ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offse
 			got = piece_call(file, &piece, OP_PART_READ, &call);
 		if (got < 0 && (got != -ESTALE || !call.out_cap || ++remaps > MAX_REMAPS))
 			return got;
-		counters_piece(handle->from_kernel, false, piece.node != job.self, got);
+		counters_piece(from_kernel, false, piece.node != job.self, got);
 		size.valid &= got >= 0 && size.generation == piece.req.generation;
 		done += (size_t)MAX(got, 0);
 		if (got < 0 || (size_t)got == piece.req.len)
@@ -75,6 +74,11 @@ ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offse
 		}
 	}
 	return (ssize_t)done;
+}
+
+ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offset)
+{
+	return open_file_read(handle->file, handle->from_kernel, buffer, len, offset);
 }
 
 int64_t vfs_seek(struct handle *handle, uint64_t offset, int whence)

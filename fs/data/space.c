@@ -4,6 +4,7 @@
  */
 #include "fs/data/space.h"
 
+#include "fs/data/disk.h"
 #include "fs/data/kernel.h"
 #include "fs/data/store.h"
 #include "fs/net/rpc.h"
@@ -64,6 +65,21 @@ static int serve_room(struct rpc *call)
 	return 0;
 }
 
+static int serve_disk_room(struct rpc *call)
+{
+	const struct disk_room *req = call->req;
+	struct disk_room *rep = call->rep;
+
+	part_count_all();
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		uint64_t bytes = disk == req->disk ? 0 : disk_room(disk);
+
+		if (bytes > rep->bytes)
+			*rep = (struct disk_room){ .bytes = bytes, .disk = disk };
+	}
+	return 0;
+}
+
 int vfs_space(struct space *space)
 {
 	return rpc_ask(ino_home(ROOT_INO), OP_JOB_SPACE, NULL, space);
@@ -84,4 +100,5 @@ void space_serve(void)
 {
 	rpc_serve(OP_JOB_SPACE, serve_job_space);
 	rpc_serve(OP_ROOM, serve_room);
+	rpc_serve(OP_DISK_ROOM, serve_disk_room);
 }

@@ -39,33 +39,42 @@ static int open_database(int dir_fd, const char *path, bool is_new, struct reaso
 	return err;
 }
 
-static int open_contents(int dir_fd, const char *path, struct reason *why)
+static int open_contents(uint32_t disk, int dir_fd, const char *path, struct reason *why)
 {
 	bool is_new;
-	int err = identity_take(dir_fd, path, &is_new, why);
+	int err = identity_take(disk, dir_fd, path, &is_new, why);
 
-	if (!err)
+	if (!err && !disk)
 		err = open_database(dir_fd, path, is_new, why);
 	if (err)
 		return err;
-	err = inode_start();
+	err = disk ? 0 : inode_start();
 	if (!err)
-		err = disk_open(dir_fd);
+		err = disk_open(disk, dir_fd);
 	return err ? reason_set(why, err, "cannot set up the store %s: %s", path, strerror(-err)) : 0;
+}
+
+static int open_folder(uint32_t disk, const char *path, struct reason *why)
+{
+	int err, dir_fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+
+	if (dir_fd < 0)
+		return reason_set(why, -errno, "cannot open the store %s: %s", path, strerror(errno));
+	err = open_contents(disk, dir_fd, path, why);
+	close(dir_fd);
+	return err;
 }
 
 int store_open(const char *path, struct reason *why)
 {
-	int err, dir_fd;
+	int err;
 
 	if (sodium_init() < 0)
 		return reason_set(why, -EIO, "cannot start libsodium");
 	raise_file_limit();
-	dir_fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	if (dir_fd < 0)
-		return reason_set(why, -errno, "cannot open the store %s: %s", path, strerror(errno));
-	err = open_contents(dir_fd, path, why);
-	close(dir_fd);
+	err = open_folder(0, path, why);
+	for (uint32_t disk = 1; disk < job.nr_disks && !err; disk++)
+		err = open_folder(disk, job.disk_paths[disk], why);
 	return err;
 }
 

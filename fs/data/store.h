@@ -10,7 +10,8 @@
 struct store_identity {
 	uint8_t job_id[JOB_ID_BYTES];
 	uint32_t node, nr_nodes;
-	bool in_use; /* a daemon has it open now */
+	uint32_t disk, nr_disks; /* which of the node's folders this is */
+	bool in_use;		 /* a daemon has it open now */
 };
 
 /*
@@ -22,7 +23,8 @@ int store_identify(const char *path, struct store_identity *identity, struct rea
 /*
  * In a fiber, once job.id, self, nr_nodes, root_layout and capacity_bytes are set. `path` is a folder that the caller
  * has made: an empty one becomes a new store, and a store of this job and node is opened again. The caller may keep
- * files of its own there, under names other than "identity", "meta.db" and "data".
+ * files of its own there, under names other than "identity", "meta.db", "epochs" and "data". The other folders of
+ * job.disk_paths, whose first is `path`, are opened in the same way.
  */
 int store_open(const char *path, struct reason *why);
 

@@ -192,10 +192,10 @@ int vfs_fallocate(struct handle *handle, int mode, uint64_t offset, uint64_t len
 	return err ? err : reported;
 }
 
-static int advise(const struct handle *handle, uint64_t offset, uint64_t len, bool drop)
+static int advise_part(const struct handle *handle, uint32_t disk, uint64_t offset, uint64_t len, bool drop)
 {
 	struct part *part;
-	int fd, err = part_get(handle->file->ino, false, &part);
+	int fd, err = part_get(handle->file->ino, disk, false, &part);
 
 	if (err)
 		return err;
@@ -207,6 +207,15 @@ static int advise(const struct handle *handle, uint64_t offset, uint64_t len, bo
 		err = sync_file_range(fd, (off_t)offset, (off_t)len, SYNC_FILE_RANGE_WRITE) ? -errno : 0;
 	loop_enter();
 	part_put(part);
+	return err;
+}
+
+static int advise(const struct handle *handle, uint64_t offset, uint64_t len, bool drop)
+{
+	int err = 0;
+
+	for (uint32_t disk = 0; disk < job.nr_disks && !err; disk++)
+		err = advise_part(handle, disk, offset, len, drop);
 	return err;
 }
 

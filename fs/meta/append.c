@@ -12,7 +12,9 @@
 /* Finds the chunk's owner, giving it one if need be. */
 static int own(struct file *file, uint32_t writer, uint64_t chunk, struct inode *inode, struct extent *extent)
 {
-	const struct claim_req req = { .ino = file->ino, .first = chunk, .end = chunk + 1 };
+	const struct claim_req req = {
+		.ino = file->ino, .first = chunk, .end = chunk + 1, .disk = chunk % job.nr_disks
+	};
 	int err = inode_get(file->ino, inode);
 
 	if (err || (claim_list(file, inode, chunk, extent, 1) && extent->first <= chunk && !extent->tentative))
@@ -40,10 +42,11 @@ static int write_piece(struct file *file, uint32_t writer, const void *data, siz
 		if (result)
 			return result;
 		req.generation = inode.attr.generation;
+		req.disk = (uint16_t)site_disk(extent.site);
 		call.in_len = inode.flags & INODE_AT_HOME ? len : MIN(len, CHUNK_BYTES - offset % CHUNK_BYTES);
-		result = rpc_call(extent.node, OP_PART_WRITE, &call);
+		result = rpc_call(site_node(extent.site), OP_PART_WRITE, &call);
 		if (writer == job.self)
-			counters_piece(true, true, extent.node != job.self, result);
+			counters_piece(true, true, site_node(extent.site) != job.self, result);
 		if (result != -ENOSPC || spills == MAX_SPILLS)
 			return result;
 		result = spill_chunk(file, chunk, call.in_len);

@@ -35,7 +35,7 @@ static int begin_writing(struct file *file, uint32_t node, struct inode *inode)
 		return err;
 	inode->flags |= INODE_UNSETTLED;
 	if (inode->flags & INODE_AT_HOME)
-		owner_add(file->ino, job.self);
+		owner_add(file->ino, inode_home_site(inode));
 	return 0;
 }
 
@@ -106,10 +106,10 @@ static bool find_holes(const struct inode *inode, uint64_t first, uint64_t end, 
 	return first < end;
 }
 
-static void give(const struct inode *inode, uint64_t first, uint64_t end, uint32_t node)
+static void give(const struct inode *inode, uint64_t first, uint64_t end, uint32_t site)
 {
-	chunkmap_set(inode, first, end, node);
-	owner_add(inode->attr.ino, node);
+	chunkmap_set(inode, first, end, site);
+	owner_add(inode->attr.ino, site);
 }
 
 static void stripe_holes(const struct inode *inode, uint64_t first, uint64_t end)
@@ -117,26 +117,28 @@ static void stripe_holes(const struct inode *inode, uint64_t first, uint64_t end
 	struct extent holes;
 
 	for (; find_holes(inode, first, end, &holes); first = holes.first + 1)
-		give(inode, holes.first, holes.first + 1, (uint32_t)((job.self + holes.first) % job.nr_nodes));
+		give(inode, holes.first, holes.first + 1,
+		     site_of((job.self + holes.first) % job.nr_nodes, holes.first / job.nr_nodes % job.nr_disks));
 }
 
 /* Returns what was claimed ahead. */
-static struct extent fill_holes(const struct inode *inode, const struct claim_req *req, uint32_t node, uint32_t ahead)
+static struct extent fill_holes(const struct inode *inode, const struct claim_req *req, uint32_t site, uint32_t ahead)
 {
 	struct extent holes, extra = { 0 };
 
 	for (uint64_t at = req->first; find_holes(inode, at, req->end, &holes); at = holes.end)
-		give(inode, holes.first, holes.end, node);
+		give(inode, holes.first, holes.end, site);
 	if (find_holes(inode, req->end, MIN(req->end + ahead, FILE_MAX_CHUNKS), &holes) && holes.first == req->end) {
 		extra = holes;
-		give(inode, extra.first, extra.end, node);
+		give(inode, extra.first, extra.end, site);
 	}
 	return extra;
 }
 
 int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 {
-	uint32_t target = req->full ? place_guess_room((req->end - req->first) * CHUNK_BYTES) : node;
+	bool full = req->disk >= job.nr_disks;
+	uint32_t target = full ? place_guess_room((req->end - req->first) * CHUNK_BYTES) : site_of(node, req->disk);
 	struct extent ahead = { 0 };
 	struct inode inode;
 	int err = clear_the_way(file, req->first, req->end);
@@ -145,14 +147,14 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 		err = begin_writing(file, node, &inode);
 	if (err)
 		return err;
-	if (target == NO_NODE)
-		target = node;
+	if (target == NO_SITE)
+		target = site_of(node, 0);
 	if (file->pin)
-		give(&inode, 0, req->end, file->pin_node);
+		give(&inode, 0, req->end, file->pin_site);
 	else if (inode.attr.layout == LAYOUT_STRIPE)
 		stripe_holes(&inode, req->first, MIN(req->end + MIN(req->ahead, MAX_STRIPE_AHEAD), FILE_MAX_CHUNKS));
 	else
-		ahead = fill_holes(&inode, req, target, target == node ? MIN(req->ahead, MAX_AHEAD_CHUNKS) : 0);
+		ahead = fill_holes(&inode, req, target, full ? 0 : MIN(req->ahead, MAX_AHEAD_CHUNKS));
 	inode.attr.version++;
 	inode_put(&inode);
 	err = db_commit();
@@ -169,7 +171,7 @@ size_t claim_list(struct file *file, const struct inode *inode, uint64_t first, 
 	size_t count = 0;
 
 	for (; count < most && chunkmap_find(inode, first, &extent); first = extent.end) {
-		const struct opener *owner = file->nr_writers ? file_opener(file, extent.node) : NULL;
+		const struct opener *owner = file->nr_writers ? file_opener(file, site_node(extent.site)) : NULL;
 
 		if (owner && owner->ahead_first < extent.end && owner->ahead_end > extent.first) {
 			extent.first = MAX(extent.first, first);

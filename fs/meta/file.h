@@ -26,9 +26,9 @@ struct file {
 	struct gate gate;
 	struct opener *openers;
 	uint32_t nr_openers, nr_writable, nr_writers, nr_caching;
-	/* While there is a pin, every chunk is on its node, whose part is as long as the file. */
+	/* While there is a pin, every chunk is at its site, whose part is as long as the file. */
 	enum pin pin;
-	uint32_t pin_node;
+	uint32_t pin_site;
 	int64_t pin_written_ns; /* the part's modification time when home last looked */
 	bool was_pinned;	/* for writing: then INODE_UNSEEN is of this run, and the writes have been noted */
 	struct rounds syncs;

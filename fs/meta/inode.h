@@ -12,7 +12,7 @@
 enum {
 	INODE_UNSETTLED = 1 << 0, /* owners may hold more than `size` and `used_bytes` say */
 	INODE_CUTTING = 1 << 1,	  /* `size` is a truncation that some owners may not have carried out yet */
-	INODE_AT_HOME = 1 << 2,	  /* all chunks are home's, so there is no chunk map */
+	INODE_AT_HOME = 1 << 2,	  /* all chunks are on home's `disk`, so there is no chunk map */
 	INODE_UNSEEN = 1 << 3,	  /* since it was last settled, it could be written without a daemon's knowledge */
 };
 
@@ -20,9 +20,15 @@ enum {
 struct inode {
 	struct attr attr;
 	int64_t mtime_set_ns; /* when mtime was last set: an earlier write that is reported later leaves it alone */
-	uint32_t flags, name_len;
+	uint16_t flags, disk;
+	uint32_t name_len;
 	char name[NAME_BYTES + 1]; /* in attr.parent, so that the file can be saved by name if that directory is lost */
 };
+
+static inline uint32_t inode_home_site(const struct inode *inode)
+{
+	return site_of(ino_home(inode->attr.ino), inode->disk);
+}
 
 /* Counts this start, and makes the root if it belongs here and is missing. */
 int inode_start(void);

@@ -8,7 +8,7 @@
 #include "fs/meta/db.h"
 #include "fs/meta/orphan.h"
 
-static int ready_part(struct file *file, uint32_t node, const struct inode *inode)
+static int ready_part(struct file *file, uint32_t site, const struct inode *inode)
 {
 	const struct part_req req = {
 		.ino = file->ino,
@@ -18,15 +18,15 @@ static int ready_part(struct file *file, uint32_t node, const struct inode *inod
 	};
 
 	file->pin_written_ns = 0;
-	return rpc_ask(node, OP_PART, &req, NULL);
+	return site_ask(site, req, NULL);
 }
 
-/* Whether all of a settled file's data is on `node`; if so, `owner` is its record. */
+/* Whether all of a settled file's data is on one disk of `node`; if so, `owner` is its record. */
 static bool is_sole_owner(uint64_t ino, uint32_t node, struct owner *owner)
 {
 	size_t count;
 	struct owner *owners = owner_list(ino, false, &count);
-	bool sole = count == 1 && owners[0].node == node;
+	bool sole = count == 1 && site_node(owners[0].site) == node;
 
 	if (sole)
 		*owner = owners[0];
@@ -35,7 +35,7 @@ static bool is_sole_owner(uint64_t ino, uint32_t node, struct owner *owner)
 }
 
 /* A mapping may write to the holes, so they become the pin's too. */
-static int claim_all(const struct inode *inode, uint32_t node)
+static int claim_all(const struct inode *inode, uint32_t site)
 {
 	struct extent extent;
 	int err;
@@ -45,7 +45,7 @@ static int claim_all(const struct inode *inode, uint32_t node)
 	err = db_begin(DB_GROWS);
 	if (err)
 		return err;
-	chunkmap_set(inode, 0, chunks_for(inode->attr.size), node);
+	chunkmap_set(inode, 0, chunks_for(inode->attr.size), site);
 	return db_commit();
 }
 
@@ -59,27 +59,27 @@ static void pin_for_reading(struct file *file, uint32_t node)
 		return;
 	if (file->nr_writers && !(inode.flags & INODE_AT_HOME))
 		return;
-	if (owner.length != inode.attr.size && ready_part(file, node, &inode))
+	if (owner.length != inode.attr.size && ready_part(file, owner.site, &inode))
 		return;
-	if (claim_all(&inode, node))
+	if (claim_all(&inode, owner.site))
 		return;
 	file->pin = PIN_READ;
-	file->pin_node = node;
+	file->pin_site = owner.site;
 }
 
-static int pin_for_writing(struct file *file, uint32_t node, enum pin pin)
+static int pin_for_writing(struct file *file, uint32_t site, enum pin pin)
 {
 	struct inode inode;
-	int err = claim_add_unseen_writer(file, node);
+	int err = claim_add_unseen_writer(file, site_node(site));
 
 	if (!err)
 		err = size_read_locked(file, &inode);
 	if (!err)
-		err = ready_part(file, node, &inode);
+		err = ready_part(file, site, &inode);
 	if (err)
 		return err;
 	file->pin = pin;
-	file->pin_node = node;
+	file->pin_site = site;
 	return 0;
 }
 
@@ -88,10 +88,10 @@ static int grant_pin(struct file *file, const struct inode *inode, uint32_t node
 	/* Another kernel's pages could not be dropped after writes that no daemon sees. */
 	bool may_write = inode->flags & INODE_AT_HOME && node == job.self && wanted == PIN_WRITE && !file->nr_caching;
 
-	if (file->pin == PIN_READ && file->pin_node == node && wanted > PIN_READ)
-		return pin_for_writing(file, node, may_write ? PIN_WRITE : PIN_MAP);
+	if (file->pin == PIN_READ && site_node(file->pin_site) == node && wanted > PIN_READ)
+		return pin_for_writing(file, file->pin_site, may_write ? PIN_WRITE : PIN_MAP);
 	if (!file->pin && may_write)
-		pin_for_writing(file, node, PIN_WRITE);
+		pin_for_writing(file, inode_home_site(inode), PIN_WRITE);
 	else if (!file->pin && wanted == PIN_READ)
 		pin_for_reading(file, node);
 	return 0;
@@ -111,7 +111,8 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	opener = file_add_opener(file, call->from);
 	file->nr_writable += req->writable && !opener->writable;
 	opener->writable |= req->writable;
-	rep->pin = file->pin_node == call->from ? file->pin : PIN_NONE;
+	rep->pin = site_node(file->pin_site) == call->from ? file->pin : PIN_NONE;
+	rep->pin_disk = (uint16_t)site_disk(file->pin_site);
 	rep->generation = inode->attr.generation;
 	claim_list(file, inode, 0, &rep->first, 1);
 	return 0;
@@ -136,7 +137,7 @@ static int end_writing(struct file *file, uint32_t node, const struct close_req 
 		return 0;
 	}
 	err = claim_end_ahead(file, node, req->unused_chunks);
-	if (file->pin > PIN_READ && file->pin_node == node) {
+	if (file->pin > PIN_READ && site_node(file->pin_site) == node) {
 		size_read_locked(file, &inode);
 		file->pin = PIN_READ;
 	}
@@ -161,7 +162,7 @@ static int serve_close(struct rpc *call)
 	err = end_writing(file, call->from, req);
 	if (!req->stays_open) {
 		file_remove_opener(file, call->from);
-		if (file->pin_node == call->from)
+		if (site_node(file->pin_site) == call->from)
 			file->pin = PIN_NONE;
 	}
 	gate_unlock(&file->gate);
@@ -226,7 +227,7 @@ static int where_locked(struct file *file, struct inode *inode, struct rpc *call
 	for (uint32_t node = 0; node < job.nr_nodes && !err; node++)
 		bytes[node] = 0;
 	for (size_t i = 0; i < count && !err; i++)
-		bytes[owners[i].node] = reps[i].value;
+		bytes[site_node(owners[i].site)] += reps[i].value;
 	call->out_len = job.nr_nodes * sizeof(*bytes);
 	free(reps);
 	free(owners);

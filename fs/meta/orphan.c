@@ -23,9 +23,9 @@ struct orphan {
 	uint64_t ino;
 };
 
-/* The parts that one node drops. */
+/* The parts that one site drops. */
 struct errand {
-	uint32_t node;
+	uint32_t site;
 	size_t count;
 	uint64_t inos[BATCH];
 };
@@ -48,9 +48,9 @@ static bool is_orphan(uint64_t ino)
 static bool has_owners(uint64_t ino)
 {
 	struct db_bytes value;
-	uint64_t node;
+	uint64_t site;
 
-	return db_seek_within(DB_OWNERS, ino, 0, &node, &value);
+	return db_seek_within(DB_OWNERS, ino, 0, &site, &value);
 }
 
 static void forget(uint64_t ino)
@@ -137,11 +137,11 @@ static struct errand *plan_errands(const uint64_t *inos, size_t count, size_t *n
 		for (size_t j = 0; j < nr_owners; j++) {
 			size_t at = 0;
 
-			while (at < *nr_errands && errands[at].node != owners[j].node)
+			while (at < *nr_errands && errands[at].site != owners[j].site)
 				at++;
 			if (at == *nr_errands) {
 				errands = xrealloc(errands, ++*nr_errands * sizeof(*errands));
-				errands[at] = (struct errand){ .node = owners[j].node };
+				errands[at] = (struct errand){ .site = owners[j].site };
 			}
 			errands[at].inos[errands[at].count++] = inos[i];
 		}
@@ -153,15 +153,16 @@ static struct errand *plan_errands(const uint64_t *inos, size_t count, size_t *n
 static int run_errand(void *arg, size_t i)
 {
 	const struct errand *errand = (const struct errand *)arg + i;
-	struct rpc call = { .in = errand->inos, .in_len = errand->count * sizeof(errand->inos[0]) };
-	int err = rpc_call(errand->node, OP_PART_DROP, &call);
+	const struct part_req req = { .disk = site_disk(errand->site) };
+	struct rpc call = { .req = &req, .in = errand->inos, .in_len = errand->count * sizeof(errand->inos[0]) };
+	int err = rpc_call(site_node(errand->site), OP_PART_DROP, &call);
 
 	if (!err)
 		err = db_begin(DB_FREES);
 	if (err)
 		return err;
 	for (size_t j = 0; j < errand->count; j++) {
-		owner_delete(errand->inos[j], errand->node);
+		owner_delete(errand->inos[j], errand->site);
 		if (!has_owners(errand->inos[j]))
 			forget(errand->inos[j]);
 	}
@@ -177,7 +178,7 @@ static void purge_batch(uint64_t *inos, size_t count)
 	if (left <= 0)
 		return;
 	for (int i = 0; i < left; i++)
-		if (chunkmap_cut(&(struct inode){ .attr.ino = inos[i] }, 0))
+		if (chunkmap_cut(&(struct inode){ .attr.ino = inos[i] }, 0, NULL, 0))
 			return;
 	errands = plan_errands(inos, (size_t)left, &nr_errands);
 	fiber_each(nr_errands, DROP_WIDTH, run_errand, errands);

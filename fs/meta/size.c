@@ -16,11 +16,17 @@ struct asking {
 	struct part_rep *reps;
 };
 
+int site_ask(uint32_t site, struct part_req req, struct part_rep *rep)
+{
+	req.disk = (uint16_t)site_disk(site);
+	return rpc_ask(site_node(site), OP_PART, &req, rep);
+}
+
 static int ask_owner(void *arg, size_t i)
 {
 	const struct asking *asking = arg;
 
-	return rpc_ask(asking->owners[i].node, OP_PART, asking->req, asking->reps ? &asking->reps[i] : NULL);
+	return site_ask(asking->owners[i].site, *asking->req, asking->reps ? &asking->reps[i] : NULL);
 }
 
 int owners_ask(const struct owner *owners, size_t count, const struct part_req *req, struct part_rep *reps)
@@ -87,21 +93,26 @@ static int complete_cut(struct file *file, struct inode *inode)
 	size_t count;
 	struct owner *owners = owner_list(file->ino, false, &count);
 	struct part_rep *reps = xcalloc(count, sizeof(*reps));
+	uint32_t *kept = xcalloc(count, sizeof(*kept));
+	size_t nr_kept = 0;
 	int err = owners_ask(owners, count, &req, reps);
 
 	for (uint32_t i = 0; i < file->nr_openers; i++)
 		file->openers[i].ahead_first = file->openers[i].ahead_end = 0;
 	for (size_t i = 0; i < count && !err; i++) {
-		owners[i].vacant = !req.offset && !file->pin && !(inode->flags & INODE_AT_HOME);
+		if (reps[i].granted)
+			kept[nr_kept++] = owners[i].site;
+		owners[i].vacant = !req.offset && !reps[i].granted && !file->pin && !(inode->flags & INODE_AT_HOME);
 		if (file->pin)
 			file->pin_written_ns = reps[i].written_ns;
 	}
 	if (!err)
-		err = chunkmap_cut(inode, chunks_for(req.offset));
+		err = chunkmap_cut(inode, chunks_for(req.offset), kept, nr_kept);
 	if (!err)
 		err = inode_get(file->ino, inode);
 	if (!err)
 		err = record_parts(inode, owners, reps, count, INODE_CUTTING);
+	free(kept);
 	free(reps);
 	free(owners);
 	return err;
@@ -151,7 +162,7 @@ struct survey {
 	size_t nr_asked;
 };
 
-static int survey_owner(const struct file *file, struct survey *survey, uint32_t node)
+static int survey_owner(const struct file *file, struct survey *survey, uint32_t site)
 {
 	const struct part_req req = { .ino = file->ino, .action = PART_STAT };
 	struct part_rep rep;
@@ -159,17 +170,17 @@ static int survey_owner(const struct file *file, struct survey *survey, uint32_t
 	int err;
 
 	for (size_t i = 0; i < survey->nr_asked; i++)
-		if (survey->asked[i] == node)
+		if (survey->asked[i] == site)
 			return 0;
-	survey->asked = xrealloc(survey->asked, (survey->nr_asked + 1) * sizeof(node));
-	survey->asked[survey->nr_asked++] = node;
-	err = rpc_ask(node, OP_PART, &req, &rep);
+	survey->asked = xrealloc(survey->asked, (survey->nr_asked + 1) * sizeof(site));
+	survey->asked[survey->nr_asked++] = site;
+	err = site_ask(site, req, &rep);
 	if (err)
 		return err;
 	survey->size = MAX(survey->size, rep.length);
 	survey->more_used_bytes +=
-		(int64_t)(rep.used_bytes - (owner_get(file->ino, node, &owner) ? owner.used_bytes : 0));
-	if (file->pin >= PIN_MAP && node == file->pin_node)
+		(int64_t)(rep.used_bytes - (owner_get(file->ino, site, &owner) ? owner.used_bytes : 0));
+	if (file->pin >= PIN_MAP && site == file->pin_site)
 		survey->pin_written_ns = rep.written_ns;
 	return 0;
 }
@@ -183,10 +194,10 @@ static int survey_size(const struct file *file, const struct inode *inode, struc
 	int err = 0;
 
 	for (size_t i = 0; i < count && count <= FEW_OWNERS && !err; i++)
-		err = survey_owner(file, survey, owners[i].node);
+		err = survey_owner(file, survey, owners[i].site);
 	while (!err && count > FEW_OWNERS && chunkmap_find_before(inode, extent.first, &extent) &&
 	       extent.end > survey->size / CHUNK_BYTES)
-		err = survey_owner(file, survey, extent.node);
+		err = survey_owner(file, survey, extent.site);
 	free(owners);
 	return err;
 }
@@ -274,7 +285,7 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 		inode.flags |= INODE_CUTTING;
 	}
 	if (file->pin)
-		chunkmap_set(&inode, 0, chunks_for(size), file->pin_node);
+		chunkmap_set(&inode, 0, chunks_for(size), file->pin_site);
 	inode_put(&inode);
 	err = db_commit();
 	return err || !cuts ? err : complete_cut(file, &inode);

@@ -22,6 +22,7 @@ int size_read_locked(struct file *file, struct inode *inode);
 /* For the holder of the gate, which has barred the attributes' leases. */
 int size_set_locked(struct file *file, uint64_t size, int64_t time_ns);
 
+int site_ask(uint32_t site, struct part_req req, struct part_rep *rep);
 /* Sends `req` to each of `owners`, side by side. `reps`, if not NULL, gets their answers. */
 int owners_ask(const struct owner *owners, size_t count, const struct part_req *req, struct part_rep *reps);
 

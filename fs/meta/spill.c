@@ -14,27 +14,28 @@ struct move {
 	uint32_t from, to;
 };
 
-static int act(const struct move *move, uint32_t node, enum part_action action, uint64_t offset, struct part_rep *rep)
+static int act(const struct move *move, uint32_t site, enum part_action action, uint64_t offset, struct part_rep *rep)
 {
 	struct part_req req = move->chunk;
 
 	req.action = action;
 	req.len -= offset - req.offset;
 	req.offset = offset;
-	return rpc_ask(node, OP_PART, &req, rep);
+	return site_ask(site, req, rep);
 }
 
 static int copy_run(const struct move *move, uint64_t offset, uint64_t len)
 {
-	struct part_req req = { move->chunk.ino, offset, len, move->chunk.generation, 0 };
+	struct part_req req = { move->chunk.ino, offset, len, move->chunk.generation, site_disk(move->from), 0 };
 	void *buffer = buffer_get(len);
 	struct rpc read = { .req = &req, .out = buffer, .out_cap = len };
-	int result = rpc_call(move->from, OP_PART_READ, &read);
+	int result = rpc_call(site_node(move->from), OP_PART_READ, &read);
 
 	if (result > 0) {
 		struct rpc write = { .req = &req, .in = buffer, .in_len = read.out_len };
 
-		result = rpc_call(move->to, OP_PART_WRITE, &write);
+		req.disk = (uint16_t)site_disk(move->to);
+		result = rpc_call(site_node(move->to), OP_PART_WRITE, &write);
 		if (result >= 0 && (size_t)result < read.out_len)
 			result = -ENOSPC;
 	}
@@ -96,7 +97,7 @@ static int change_owner(struct file *file, const struct move *move, uint64_t old
 int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes)
 {
 	uint64_t offset = chunk * CHUNK_BYTES;
-	struct move move = { .chunk = { file->ino, offset, MIN(CHUNK_BYTES, FILE_MAX_BYTES - offset), 0, 0 } };
+	struct move move = { .chunk = { file->ino, offset, MIN(CHUNK_BYTES, FILE_MAX_BYTES - offset), 0, 0, 0 } };
 	struct part_rep fenced;
 	struct extent extent;
 	struct inode inode;
@@ -106,9 +107,9 @@ int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes)
 		return err ? err : -ENOSPC;
 	if (!chunkmap_find(&inode, chunk, &extent) || extent.first > chunk)
 		return 0;
-	move.from = extent.node;
+	move.from = extent.site;
 	move.to = place_find_room(bytes, move.from);
-	if (move.to == NO_NODE)
+	if (move.to == NO_SITE)
 		return -ENOSPC;
 	err = raise_generation(file, &move);
 	if (!err)
@@ -121,7 +122,7 @@ int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes)
 	if (!err)
 		err = change_owner(file, &move, fenced.length);
 	act(&move, err ? move.to : move.from, PART_PUNCH, offset, NULL);
-	return err;
+	return err == -EBUSY ? -ENOSPC : err;
 }
 
 static int spill_locked(struct file *file, struct inode *inode, struct rpc *call)

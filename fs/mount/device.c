@@ -267,15 +267,16 @@ int device_reply_open(fuse_req_t req, uint64_t unique, const struct fuse_entry_p
 	return send_message(unique, 0, &packed, entry ? sizeof(packed) : 0, &out, sizeof(out));
 }
 
-int device_reply_data(fuse_req_t req, uint64_t unique, const void *data, size_t len)
+int device_reply_data(fuse_req_t req, uint64_t unique, const void *const data[2], const size_t len[2])
 {
+	bool large = len[0] + len[1] >= LARGE_REPLY_BYTES;
 	int err;
 
 	fuse_reply_none(req);
-	if (len >= LARGE_REPLY_BYTES)
+	if (large)
 		loop_leave(LEAVE_BRIEF);
-	err = send_message(unique, 0, data, len, NULL, 0);
-	if (len >= LARGE_REPLY_BYTES)
+	err = send_message(unique, 0, data[0], len[0], data[1], len[1]);
+	if (large)
 		loop_enter();
 	return err;
 }

@@ -48,8 +48,8 @@ struct opened {
 
 /* These end `req`, and return -errno if the kernel no longer waits for it. `entry` is NULL unless it is a CREATE. */
 int device_reply_open(fuse_req_t req, uint64_t unique, const struct fuse_entry_param *entry, struct opened opened);
-/* Waits, if the data is large. */
-int device_reply_data(fuse_req_t req, uint64_t unique, const void *data, size_t len);
+/* Sends two pieces, of which the second may be empty. Waits, if they are large. */
+int device_reply_data(fuse_req_t req, uint64_t unique, const void *const data[2], const size_t len[2]);
 
 /* These may block, and need no node lock. An offset below 0 drops only attributes. */
 int device_drop_inode(uint64_t ino, int64_t offset, int64_t len);

@@ -51,6 +51,11 @@ struct handle *opened_handle(uint64_t fh)
 	return from_fh(fh)->handle;
 }
 
+bool opened_is_passthrough(uint64_t fh)
+{
+	return from_fh(fh)->file->backing_id != 0;
+}
+
 uint64_t opened_count(void)
 {
 	uint64_t count = 0;
@@ -158,9 +163,9 @@ void opened_check_mapped(void)
 }
 
 /* If this fails, the handle simply goes through the daemon. */
-static void enter_passthrough(struct kernel_file *file)
+static void enter_passthrough(struct kernel_file *file, const struct handle *handle)
 {
-	if (part_hold(file->by_ino.key, &file->part))
+	if (vfs_hold_pinned(handle, &file->part))
 		return;
 	file->backing_id = device_backing_open(file->part->fd);
 	if (file->backing_id > 0)
@@ -202,7 +207,7 @@ int opened_open(uint64_t ino, int flags, struct opened *opened)
 		free(handle);
 	} else {
 		if (wanted && !file->backing_id && vfs_pin(handle->handle))
-			enter_passthrough(file);
+			enter_passthrough(file, handle->handle);
 		timer_cancel(&file->check);
 		list_remove(&file->mapped_link);
 		file->nr_handles++;
@@ -235,7 +240,7 @@ static int try_backing_file(void)
 {
 	/* No inode has the number 0. */
 	const uint64_t ino = 0, uncounted = UNCOUNTED;
-	int id, fd = disk_open_file(ino, true);
+	int id, fd = disk_open_file(0, ino, true);
 
 	if (fd < 0)
 		return fd;
@@ -243,7 +248,7 @@ static int try_backing_file(void)
 	if (id > 0)
 		device_backing_close(id);
 	close(fd);
-	disk_remove_files(&ino, &uncounted, 1);
+	disk_remove_files(0, &ino, &uncounted, 1);
 	return MIN(id, 0);
 }
 

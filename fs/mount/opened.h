@@ -16,6 +16,7 @@ const char *opened_start(struct features features, bool *passthrough);
 int opened_open(uint64_t ino, int flags, struct opened *opened);
 void opened_release(uint64_t fh);
 struct handle *opened_handle(uint64_t fh);
+bool opened_is_passthrough(uint64_t fh);
 
 /* Closes the files that only a mapping had kept open, if that has ended. */
 void opened_check_mapped(void);

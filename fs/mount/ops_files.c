@@ -1,5 +1,6 @@
 /* FUSE operations on open files. */
 #include <fcntl.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -115,16 +116,23 @@ static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, s
 	struct request_info request = ops_request();
 	struct handle *handle = opened_handle(info->fh);
 	int64_t began_ns = monotonic_ns();
-	void *buffer = buffer_get(size);
 	ssize_t len = request.fills_cache ? vfs_watch_pages(handle) : 0;
+	struct loan loan = { 0 };
+	void *buffer = NULL;
 
-	if (!len)
+	if (!len && vfs_borrow(handle, size, (uint64_t)offset, &loan)) {
+		len = (ssize_t)(loan.len[0] + loan.len[1]);
+	} else if (!len) {
+		loan.data[0] = buffer = buffer_get(size);
 		len = vfs_read(handle, buffer, size, (uint64_t)offset);
+		loan.len[0] = (size_t)len;
+	}
 	counters_data(ino, false, len, began_ns);
 	if (len < 0)
 		reply_status(req, len);
 	else
-		device_reply_data(req, request.unique, buffer, (size_t)len);
+		device_reply_data(req, request.unique, loan.data, loan.len);
+	vfs_return(&loan);
 	buffer_put(buffer, size);
 }
 
@@ -186,6 +194,26 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset,
 	reply_status(req, vfs_fallocate(opened_handle(info->fh), mode, (uint64_t)offset, (uint64_t)len));
 }
 
+/* The preload library's way in. Set-ID bits must be cleared by a write, so such a file's writes stay with us. */
+static void op_ioctl(fuse_req_t req, fuse_ino_t ino, int command, void *arg, struct fuse_file_info *info,
+		     unsigned int flags, const void *in, size_t in_len, size_t out_len)
+{
+	struct grant grant;
+
+	(void)arg;
+	if ((unsigned int)command != GRANT_IOCTL || flags & FUSE_IOCTL_DIR || in_len != sizeof(grant) ||
+	    out_len != sizeof(grant)) {
+		reply_status(req, -ENOTTY);
+		return;
+	}
+	memcpy(&grant, in, sizeof(grant));
+	grant.answer = GRANT_NEVER;
+	if (grant.version == GRANT_VERSION && !opened_is_passthrough(info->fh) &&
+	    !(grant.write && known_mode(ino) & (S_ISUID | S_ISGID)))
+		vfs_grant(opened_handle(info->fh), &grant);
+	fuse_reply_ioctl(req, 0, &grant, sizeof(grant));
+}
+
 #ifdef HAVE_FUSE_LSEEK
 static void op_lseek(fuse_req_t req, fuse_ino_t ino, off_t offset, int whence, struct fuse_file_info *info)
 {
@@ -243,6 +271,7 @@ void ops_add_files(struct fuse_lowlevel_ops *ops)
 	ops->release = op_release;
 	ops->fsync = op_fsync;
 	ops->fallocate = op_fallocate;
+	ops->ioctl = op_ioctl;
 #ifdef HAVE_FUSE_LSEEK
 	ops->lseek = op_lseek;
 #endif

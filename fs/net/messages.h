@@ -117,7 +117,7 @@ struct open_req {
 };
 
 struct open_rep {
-	uint32_t pin;
+	uint16_t pin, pin_disk;
 	uint32_t generation;
 	struct extent first; /* a start on the map; empty if there is none to cache */
 };
@@ -149,7 +149,7 @@ struct claim_req {
 	uint64_t ino, first, end;
 	struct give_back unused_chunks;
 	uint32_t ahead; /* how many more chunks the sender would like */
-	uint32_t full;	/* the sender has no room */
+	uint32_t disk;	/* the sender's, for the new chunks; NO_SITE if it has no room */
 };
 
 /* The owner of `chunk` has no room for `bytes` more. */
@@ -163,6 +163,12 @@ struct pages_req {
 	uint64_t ino, offset, len;
 	uint32_t spare_sender; /* the sender's own pages are the source of the change */
 	uint32_t unused;
+};
+
+/* Asks for the node's roomiest disk other than `disk` (which may be NO_SITE), and answers with it. */
+struct disk_room {
+	uint64_t bytes;
+	uint32_t disk, unused;
 };
 
 /* Locks */
@@ -192,7 +198,7 @@ struct lock_req {
 enum part_action {
 	PART_STAT,
 	PART_HELD,   /* as PART_STAT, and counts the bytes that are not in holes */
-	PART_FENCE,  /* refuses older generations from now on, and waits for their I/O */
+	PART_FENCE,  /* refuses older generations from now on, and waits for their I/O; -EBUSY for a granted range */
 	PART_CUT,    /* PART_FENCE, and ends the part at `offset` if it is longer */
 	PART_RESIZE, /* PART_FENCE, and ends the part at `offset` */
 	PART_PIN,    /* makes the part `offset` long if it is shorter, and clears its time of last write */
@@ -207,13 +213,16 @@ enum part_action {
 struct part_req {
 	uint64_t ino, offset, len;
 	uint32_t generation;
-	uint32_t action; /* PART; for PART_WRITE, 1 to append instead */
+	uint16_t disk;
+	uint16_t action; /* PART; for PART_WRITE, 1 to append instead */
 };
 
 struct part_rep {
 	uint64_t length, used_bytes;
 	uint64_t value;	    /* PART_HELD, PART_SEEK_DATA, PART_SEEK_HOLE */
 	int64_t written_ns; /* the store file's modification time; 0 if nothing wrote since PART_PIN */
+	uint32_t granted;   /* a process holds a grant (fs/base/grant.h), so the part keeps its chunks through a cut */
+	uint32_t unused;
 };
 
 #endif

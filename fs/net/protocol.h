@@ -26,6 +26,24 @@ static inline uint32_t ino_home(uint64_t ino)
 	return (uint32_t)(ino >> INO_SERIAL_BITS);
 }
 
+/* A site is one disk of one node: where a chunk can lie. */
+#define NO_SITE UINT32_MAX
+
+static inline uint32_t site_of(uint32_t node, uint32_t disk)
+{
+	return disk << 16 | node;
+}
+
+static inline uint32_t site_node(uint32_t site)
+{
+	return site & 0xffff;
+}
+
+static inline uint32_t site_disk(uint32_t site)
+{
+	return site >> 16;
+}
+
 /* How many chunks it takes to hold `bytes`. */
 static inline uint64_t chunks_for(uint64_t bytes)
 {
@@ -71,10 +89,10 @@ struct attr_change {
 	int64_t atime_ns, mtime_ns;
 };
 
-/* Chunks first to end - 1 belong to one node. */
+/* Chunks first to end - 1 lie at one site. */
 struct extent {
 	uint64_t first, end;
-	uint32_t node;
+	uint32_t site;
 	uint32_t tentative; /* claimed ahead by a writer, which may give it back: not to be cached */
 };
 
@@ -132,7 +150,8 @@ struct nothing {
 	X(39, PART, part_req, part_rep, false)           \
 	X(40, PART_READ, part_req, nothing, true)        \
 	X(41, PART_WRITE, part_req, nothing, true)       \
-	X(42, PART_DROP, nothing, nothing, false)
+	X(42, PART_DROP, part_req, nothing, false)       \
+	X(43, DISK_ROOM, disk_room, disk_room, false)
 
 #define OP_NUMBER(number, name, req, rep, bulk) OP_##name = (number),
 enum op {

@@ -77,11 +77,11 @@ static uint32_t main_holder(uint64_t ino, uint64_t offset, uint64_t len, uint32_
 		uint64_t held = 0;
 
 		for (int j = i; j < count; j++)
-			if (extents[j].node == extents[i].node && extents[j].first < end)
+			if (site_node(extents[j].site) == site_node(extents[i].site) && extents[j].first < end)
 				held += MIN(extents[j].end, end) - MAX(extents[j].first, first);
 		if (held > most) {
 			most = held;
-			otherwise = extents[i].node;
+			otherwise = site_node(extents[i].site);
 		}
 	}
 	return otherwise;

@@ -128,7 +128,11 @@ static int open_and_listen(void *arg)
 	struct sockaddr_storage socket;
 	socklen_t len = address_to_socket(&opening->address, 0, &socket);
 	struct reason cause;
-	int err = store_open(job.store_path, &cause);
+	int err;
+
+	job.disk_paths[0] = job.store_path;
+	job.nr_disks = 1;
+	err = store_open(job.store_path, &cause);
 
 	if (err == -ENOSPC || err == -EDQUOT)
 		return reason_set(opening->why, err, "%.900s; free some space there%s", cause.text,

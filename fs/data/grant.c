@@ -1,0 +1,285 @@
+/*
+ * Home knows nothing of grants. The part does, and says so when home would cut or move its chunks.
+ *
+ * A granted write passes no check of space, and a granted chunk cannot spill. So where room is short or a capacity is
+ * set, a write grant's blocks are allocated first, and the last few chunks of room are left to the daemon.
+ */
+#include "fs/data/grant.h"
+
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "fs/base/counters.h"
+#include "fs/data/disk.h"
+#include "fs/data/locate.h"
+
+#define EPOCHS_BYTES (GRANT_NR_EPOCHS * sizeof(uint32_t))
+#define AMPLE_BYTES (4096 * MIB)
+#define DAEMONS_BYTES (4 * CHUNK_BYTES)
+/* Chunks that are granted ahead can never be given back, so a writer gets few beyond what it has shown it needs. */
+#define MAX_EXTRA_CHUNKS 32
+#define RUN_PER_EXTRA_CHUNK 3
+
+struct granted_part {
+	struct part *part; /* held */
+	bool written, allocated;
+	int64_t seen_ns; /* the store file's modification time when we last looked */
+};
+
+struct grants {
+	unsigned int nr_handles;
+	struct granted_part disks[JOB_MAX_DISKS];
+};
+
+static _Atomic uint32_t *epochs;
+static struct grant_file epochs_file;
+
+static bool identify(int fd, struct grant_file *file)
+{
+	struct stat st;
+
+	if (fstat(fd, &st))
+		return false;
+	file->dev = st.st_dev;
+	file->ino = st.st_ino;
+	return true;
+}
+
+static bool map_epochs(void)
+{
+	void *words = MAP_FAILED;
+	int fd;
+
+	if ((size_t)snprintf(epochs_file.path, GRANT_PATH_BYTES, "%s/epochs", job.disk_paths[0]) >= GRANT_PATH_BYTES)
+		return false;
+	fd = open(epochs_file.path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+	if (fd < 0)
+		return false;
+	if (!posix_fallocate(fd, 0, EPOCHS_BYTES) && identify(fd, &epochs_file))
+		words = mmap(NULL, EPOCHS_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	close(fd);
+	epochs = words == MAP_FAILED ? NULL : words;
+	return epochs != NULL;
+}
+
+static uint32_t epoch_index(uint64_t ino)
+{
+	return table_hash(ino, 0) % GRANT_NR_EPOCHS;
+}
+
+void grant_revoke(uint64_t ino)
+{
+	/* Also without a grant, since processes remember refusals too. */
+	if (epochs && open_file_find(ino))
+		epochs[epoch_index(ino)]++;
+}
+
+void grant_notice_writes(struct open_file *file)
+{
+	for (uint32_t disk = 0; file->grants && file->is_writer && disk < job.nr_disks; disk++) {
+		struct granted_part *granted = &file->grants->disks[disk];
+		struct part_rep now;
+
+		if (!granted->written || part_stat(granted->part, &now) || now.written_ns == granted->seen_ns)
+			continue;
+		granted->seen_ns = now.written_ns;
+		/* The disk's clock is coarser than ours. */
+		file->written_ns = MAX(file->written_ns + 1, now.written_ns);
+	}
+}
+
+/* Gives back the blocks that were allocated beyond what was written. */
+static void trim(struct part *part)
+{
+	struct part_rep now;
+
+	part_lock(part);
+	if (!part_stat(part, &now) && !part->granted_end && !ftruncate(part->fd, (off_t)now.length))
+		part_changed(part);
+	part_unlock(part);
+}
+
+void grant_end(struct handle *handle)
+{
+	struct grants *grants = handle->file->grants;
+
+	if (!handle->granted || --grants->nr_handles)
+		return;
+	grant_notice_writes(handle->file);
+	handle->file->grants = NULL;
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++)
+		if (grants->disks[disk].part)
+			grants->disks[disk].part->granted_first = grants->disks[disk].part->granted_end = 0;
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		if (grants->disks[disk].allocated)
+			trim(grants->disks[disk].part);
+		if (grants->disks[disk].part)
+			part_unhold(grants->disks[disk].part);
+	}
+	free(grants);
+}
+
+static bool is_short_of_room(uint32_t disk)
+{
+	return job.capacity_bytes || disk_room(disk) < AMPLE_BYTES;
+}
+
+/* Returns the record of the handle's file on that disk, or NULL. */
+static struct granted_part *hold(struct handle *handle, uint32_t disk)
+{
+	struct open_file *file = handle->file;
+	struct part *part;
+
+	if (!file->grants)
+		file->grants = xcalloc(1, sizeof(*file->grants));
+	file->grants->nr_handles += !handle->granted;
+	handle->granted = true;
+	if (!file->grants->disks[disk].part) {
+		if (part_hold(file->ino, disk, &part))
+			return NULL;
+		if (file->grants->disks[disk].part)
+			part_unhold(part);
+		else
+			file->grants->disks[disk].part = part;
+	}
+	return &file->grants->disks[disk];
+}
+
+/* Records that `piece`, which is this node's, is granted, unless its generation has ended. */
+static bool give(struct granted_part *granted, const struct piece *piece, struct grant *grant)
+{
+	struct part *part = granted->part;
+	struct part_rep now = { .length = FILE_MAX_BYTES };
+
+	if (!disk_path(part->disk, part->ino, grant->store.path, GRANT_PATH_BYTES) ||
+	    !identify(part->fd, &grant->store) || part_share(part, piece->req.generation))
+		return false;
+	part_unshare(part);
+	grant->answer = GRANT_GIVEN;
+	grant->first = piece->req.offset;
+	grant->end = piece->req.offset + piece->req.len;
+	part->granted_first = part->granted_end ? MIN(part->granted_first, grant->first) : grant->first;
+	part->granted_end = MAX(part->granted_end, grant->end);
+	if (grant->write || !part_stat(part, &now))
+		counters_granted(part->ino, grant->write,
+				 MAX(MIN(grant->end, now.length), grant->offset) - grant->offset);
+	return true;
+}
+
+static void span_chunks(struct piece *piece, uint64_t first, uint64_t end)
+{
+	piece->req.offset = first * CHUNK_BYTES;
+	piece->req.len = MIN(end * CHUNK_BYTES, FILE_MAX_BYTES) - piece->req.offset;
+}
+
+static void refuse(struct grant *grant, const struct piece *piece)
+{
+	grant->end = MAX(grant->end, piece->req.offset + piece->req.len);
+}
+
+static void grant_reading(struct handle *handle, struct grant *grant)
+{
+	struct open_file *file = handle->file;
+	uint64_t chunk = grant->offset / CHUNK_BYTES;
+	struct granted_part *granted;
+	struct extent extent;
+	struct piece piece;
+
+	if (locate(file, grant->offset, FILE_MAX_BYTES - grant->offset, &piece) ||
+	    !map_find(&file->map, chunk, &extent))
+		return;
+	/* What may still be given back is not ours to grant. */
+	if (file->map.ahead.first < file->map.ahead.end && file->map.ahead.first < extent.end &&
+	    file->map.ahead.end > extent.first)
+		extent.end = file->map.ahead.first;
+	if (piece.node != job.self)
+		refuse(grant, &piece);
+	if (piece.node != job.self || extent.end <= chunk || (file->nr_writable && is_short_of_room(piece.req.disk)))
+		return;
+	span_chunks(&piece, extent.first, extent.end);
+	granted = hold(handle, piece.req.disk);
+	if (granted && !give(granted, &piece, grant))
+		map_forget(&file->map);
+}
+
+/* Returns where the grant ends, for a write that needs chunks first to end - 1 of `extent`. */
+static uint64_t plan_end(struct handle *handle, uint64_t first, uint64_t end, const struct extent *extent)
+{
+	if (first < handle->run_first || first > handle->run_end)
+		handle->run_first = first;
+	handle->run_end =
+		MIN(end + MIN((first - handle->run_first) / RUN_PER_EXTRA_CHUNK, MAX_EXTRA_CHUNKS), extent->end);
+	return handle->run_end;
+}
+
+static bool allocate(struct open_file *file, struct granted_part *granted, struct piece *piece)
+{
+	if (disk_room(piece->req.disk) < 2 * piece->req.len + DAEMONS_BYTES)
+		return false;
+	granted->allocated = true;
+	piece->req.action = PART_RESERVE;
+	return !piece_call(file, piece, OP_PART, &(struct rpc){ 0 });
+}
+
+static void grant_writing(struct handle *handle, struct grant *grant)
+{
+	struct open_file *file = handle->file;
+	uint64_t chunk = grant->offset / CHUNK_BYTES, end;
+	struct granted_part *granted;
+	struct extent extent;
+	struct part_rep now;
+	struct piece piece;
+	bool short_of_room;
+
+	if (locate_for_writing(file, grant->offset, MAX(grant->len, 1), &piece) ||
+	    !map_find(&file->map, chunk, &extent))
+		return;
+	if (piece.node != job.self) {
+		refuse(grant, &piece);
+		return;
+	}
+	short_of_room = is_short_of_room(piece.req.disk);
+	end = plan_end(handle, chunk, chunks_for(piece.req.offset + piece.req.len), &extent);
+	map_use(&file->map, chunk, end);
+	span_chunks(&piece, short_of_room ? chunk : extent.first, end);
+	granted = hold(handle, piece.req.disk);
+	/* Writes that must be reported to page caches go through the daemon. */
+	if (!granted || (short_of_room && !allocate(file, granted, &piece)) ||
+	    file->times_watched != file->times_unwatched)
+		return;
+	if (!give(granted, &piece, grant)) {
+		map_forget(&file->map);
+		return;
+	}
+	if (!granted->written && !part_stat(granted->part, &now))
+		granted->seen_ns = now.written_ns;
+	granted->written = true;
+	file->written_ns = realtime_ns();
+}
+
+void vfs_grant(struct handle *handle, struct grant *grant)
+{
+	uint64_t chunk = grant->offset / CHUNK_BYTES;
+
+	grant->answer = GRANT_NEVER;
+	if ((grant->write && !handle->writable) || (!epochs && !map_epochs()))
+		return;
+	grant->epochs = epochs_file;
+	grant->epoch_index = epoch_index(handle->file->ino);
+	/* Taken first, so that whatever revokes grants while we wait revokes this one too. */
+	grant->epoch = epochs[grant->epoch_index];
+	grant->answer = GRANT_NOT_HERE;
+	grant->first = chunk * CHUNK_BYTES;
+	grant->end = grant->first + CHUNK_BYTES;
+	if (grant->offset >= FILE_MAX_BYTES || grant->len > FILE_MAX_BYTES - grant->offset)
+		return;
+	if (grant->write)
+		grant_writing(handle, grant);
+	else
+		grant_reading(handle, grant);
+}

@@ -1,0 +1,14 @@
+/* The daemon's side of grants to the preload library: see fs/base/grant.h. */
+#ifndef STAGEFS_DATA_GRANT_H
+#define STAGEFS_DATA_GRANT_H
+
+#include "fs/data/handle.h"
+
+/* Has this node's processes ask again for their grants on the file. Does not wait. */
+void grant_revoke(uint64_t ino);
+/* Brings file->written_ns up to date with writes that were made under grants. Does not wait. */
+void grant_notice_writes(struct open_file *file);
+/* When the handle is closed. */
+void grant_end(struct handle *handle);
+
+#endif
