@@ -15,6 +15,7 @@ from harness.agent import Agent  # noqa: E402
 from harness.host import BUILD, HERE, Host  # noqa: E402
 from harness.job import ClusterJob, Job  # noqa: E402
 from harness.namespaces import Cluster, PlainUser  # noqa: E402
+from harness.site import Site, SlurmSite, SshSite  # noqa: E402
 from harness.watchdog import Watchdog  # noqa: E402
 
 DATA_PATHS = {"passthrough": [], "daemon": ["--no-passthrough"]}
@@ -85,8 +86,8 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = "\n".join(filter(None, [report.longreprtext, *faults]))
     if report.failed:
-        jobs = [getattr(item, "funcargs", {}).get("job"), *getattr(item, "own_jobs", [])]
-        report.sections += [("daemons' logs", job.log_tails()) for job in jobs if isinstance(job, Job)]
+        jobs = [getattr(item, "funcargs", {}).get("job"), *getattr(item, "own_jobs", []), *getattr(item, "sites", [])]
+        report.sections += [("daemons' logs", job.log_tails()) for job in jobs if isinstance(job, (Job, Site))]
 
 
 def fresh_directory(parent):
@@ -155,6 +156,21 @@ def make_cluster(pytestconfig, scratch, cleanup):
         cluster = Cluster(fresh_directory(scratch), count, pytestconfig.run_root)
         cleanup.callback(cluster.close)
         return cluster
+
+    return make
+
+
+@pytest.fixture
+def make_site(request, make_cluster, cleanup):
+    """make_site("slurm", *lines of slurm.conf) or make_site("ssh"): three nodes with real servers, and a plain user."""
+    request.node.sites = []
+
+    def make(kind, *settings, nodes=3):
+        site = {"slurm": SlurmSite, "ssh": SshSite}[kind](make_cluster(nodes))
+        request.node.sites.append(site)
+        cleanup.callback(site.close)
+        site.start(*settings)
+        return site
 
     return make
 
