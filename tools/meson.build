@@ -1,12 +1,18 @@
 stagefsd = executable('stagefsd',
-  'stagefsd/clear.c', 'stagefsd/folder.c', 'stagefsd/main.c', 'stagefsd/node.c', 'stagefsd/places.c',
+  'stagefsd/clear.c', 'stagefsd/cpus.c',
+  'stagefsd/folder.c', 'stagefsd/main.c', 'stagefsd/node.c', 'stagefsd/places.c',
   'stagefsd/queries.c', 'stagefsd/relay.c', 'stagefsd/start.c', 'stagefsd/stop.c', 'stagefsd/survey.c',
+  'stagefsd/ranks.c',
   dependencies: [control_dep, mount_dep, staging_dep],
   install: true)
 
 stagectl = executable('stagectl',
-  'stagectl/crew.c', 'stagectl/down.c', 'stagectl/files.c', 'stagectl/main.c', 'stagectl/plan.c',
+  'stagectl/crew.c', 'stagectl/down.c', 'stagectl/exec.c', 'stagectl/files.c', 'stagectl/main.c', 'stagectl/plan.c',
   'stagectl/status.c', 'stagectl/transfer.c', 'stagectl/transfer_pairs.c', 'stagectl/transfer_wait.c',
   'stagectl/transfer_watch.c', 'stagectl/up.c',
+  'stagectl/run.c', 'stagectl/run_child.c', 'stagectl/run_command.c', 'stagectl/run_limit.c', 'stagectl/run_try.c',
+  'stagectl/run_words.c',
+  c_args: ['-DSTAGEFS_LIBDIR="@0@"'.format(get_option('libdir')),
+    '-DSTAGEFS_FULL_LIBDIR="@0@"'.format(get_option('prefix') / get_option('libdir'))],
   dependencies: [client_dep, staging_common_dep],
   install: true)

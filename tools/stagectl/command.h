@@ -30,13 +30,19 @@ struct command {
 	 * usage_error(). Options may come after operands, and "--" ends them.
 	 */
 	int (*take_option)(size_t index, const char *value);
+	/* Optional: completes `options` before they are used. */
+	void (*fill_options)(void);
+	/* Optional: gets each operand before "--", in its turn among the options, and run() only those after it. */
+	int (*take_operand)(const char *word);
 	/* Gets the operands alone, from argv[0]. Returns the exit status. Standard output is checked afterwards. */
 	int (*run)(int argc, char **argv);
+	bool runs_operands; /* they are a command line, so the first of them ends the options */
 };
 
 /* main.c lists these. */
 extern const struct command up_command, down_command, status_command, where_command, layout_command;
-extern const struct command in_command, out_command, wait_command, cancel_command;
+extern const struct command in_command, out_command, wait_command, cancel_command, run_job_command;
+extern const struct command exec_command;
 
 /* Each prints one line to standard error, after "stagectl: ", with control characters made printable. */
 void notice(const char *format, ...) __attribute__((format(printf, 1, 2)));

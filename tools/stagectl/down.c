@@ -15,6 +15,7 @@
 
 enum {
 	KEEP,
+	KEEP_UNSAVED,
 	DISCARD,
 	FORCE,
 	NR_OPTIONS,
@@ -22,6 +23,7 @@ enum {
 
 static const struct command_option options[] = {
 	[KEEP] = { "keep", NULL, "keep the stores, for 'stagectl up --resume'" },
+	[KEEP_UNSAVED] = { "keep-unsaved", NULL, "keep them if any written file was never staged out" },
 	[DISCARD] = { "discard", NULL, "remove the stores, even after a failed stage-out" },
 	[FORCE] = { "force", NULL, "wait for no transfer, detach busy mounts, and end hung daemons" },
 	[NR_OPTIONS] = { 0 },
@@ -33,7 +35,9 @@ static int take_option(size_t index, const char *value)
 {
 	(void)value;
 	given[index] = true;
-	return given[KEEP] && given[DISCARD] ? usage_error("give --keep or --discard, not both") : 0;
+	return (given[KEEP] || given[KEEP_UNSAVED]) && given[DISCARD]
+		       ? usage_error("give --keep or --discard, not both")
+		       : 0;
 }
 
 static void on_event(void *arg, json_t *event)
@@ -208,10 +212,10 @@ static int stop_job(struct known_job *known, json_t **outcome)
 		*outcome = outcome_of_dead(known);
 		return 0;
 	}
-	if (job_stream(
-		    known, "down",
-		    json_pack("{s:b, s:b, s:b}", "keep", given[KEEP], "discard", given[DISCARD], "force", given[FORCE]),
-		    on_event, NULL, outcome, &why) != 0)
+	if (job_stream(known, "down",
+		       json_pack("{s:b, s:b, s:b, s:b}", "keep", given[KEEP], "keep_unsaved", given[KEEP_UNSAVED],
+				 "discard", given[DISCARD], "force", given[FORCE]),
+		       on_event, NULL, outcome, &why) != 0)
 		return failure("%s", why.text);
 	job_await_exit(known);
 	return 0;

@@ -15,8 +15,8 @@
 #define FIRST_OPTION 256 /* above every short option */
 
 static const struct command *const commands[] = {
-	&up_command,	 &down_command,	  &in_command,	  &out_command,	   &wait_command,
-	&cancel_command, &status_command, &where_command, &layout_command,
+	&run_job_command, &up_command,	   &down_command,  &in_command,	    &out_command,  &wait_command,
+	&cancel_command,  &status_command, &where_command, &layout_command, &exec_command,
 };
 
 static const struct command *current;
@@ -150,8 +150,15 @@ static int read_options(const struct command *command, const struct option *tabl
 
 		if (found == -1)
 			break;
+		if (found == 1 && command->take_operand) {
+			if ((status = command->take_operand(optarg)))
+				return status;
+			continue;
+		}
 		if (found == 1) {
 			argv[(*nr_operands)++] = optarg;
+			if (command->runs_operands)
+				break;
 			continue;
 		}
 		if (found == 'h')
@@ -196,6 +203,9 @@ static int dispatch(int argc, char **argv)
 		puts("stagectl " STAGEFS_VERSION);
 		return EXIT_DONE;
 	}
+	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
+		if (commands[i]->fill_options)
+			commands[i]->fill_options();
 	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
 		if (strcmp(argv[1 + help], commands[i]->name) == 0)
 			return help ? print_help(commands[i]) : run_command(commands[i], argc - 1, argv + 1);

@@ -138,6 +138,7 @@ const struct command cancel_command = {
 	.summary = "Stop transfers, and clear their temporary files",
 	.details = "Files that have arrived stay, and no target is left half written. A cancelled stage-out\n"
 		   "counts as failed: 'stagectl down' keeps the stores until those files have been staged out.\n",
+	.examples = "  stagectl cancel --mount /tmp/bb 3\n",
 	.options = cancel_options,
 	.take_option = take_option,
 	.run = run_cancel,

@@ -11,8 +11,9 @@ struct node {
 	struct job_options options;
 	struct tag tag;
 	char *host;
-	char *batch_id;	  /* of the shell that ran `up`, which a launcher need not pass on; or NULL */
-	char *store_base; /* the directory that holds the private folder */
+	char *batch_id;			  /* of the shell that ran `up`, which a launcher need not pass on; or NULL */
+	char *store_bases[JOB_MAX_DISKS]; /* the directories that hold the private folders, in the order typed */
+	uint32_t nr_bases;
 	char *resume_command;
 	json_t *made;  /* the directories that the job made for its mount points: see places.h */
 	int64_t *pids; /* of every node's daemon */
@@ -28,7 +29,10 @@ extern struct node node;
 /* Takes in what "prepare" and "clear" have in common: who we are, and the options. */
 int node_learn(const json_t *order, struct reason *why);
 /* An option's directory for this node, with links followed. The caller frees it. */
-int node_path(enum job_option option, char **path, struct reason *why);
+int node_path(enum job_option option, const char *pattern, char **path, struct reason *why);
+
+/* cpus.c: confines this process, and all that it starts, to the cores in --cpus. */
+int cpus_confine(const char *list, json_t *warnings, struct reason *why);
 
 /* The steps of stopping, in order. Each runs in a fiber, and does nothing if it is not needed or was done before. */
 void node_stop_staging(void);
@@ -46,8 +50,9 @@ int obey_join(const json_t *order, json_t *answer, struct reason *why);
 int obey_commit(const json_t *order, json_t *answer, struct reason *why);
 int obey_clear(const json_t *order, json_t *answer, struct reason *why);
 
-/* queries.c and stop.c register their commands. */
+/* queries.c, ranks.c and stop.c register their commands. */
 void queries_init(void);
+void ranks_init(void);
 void stop_init(void);
 
 /* relay.c: the whole of a run with ARGUMENT_RELAY. Returns the exit status. */

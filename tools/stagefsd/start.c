@@ -42,7 +42,7 @@ static int check_fuse(struct reason *why)
 static int open_chosen_log(struct reason *why)
 {
 	char *directory, *name;
-	int err = node_path(OPTION_LOG, &directory, why);
+	int err = node_path(OPTION_LOG, node.options.text[OPTION_LOG], &directory, why);
 
 	if (err)
 		return err;
@@ -79,13 +79,15 @@ int obey_prepare(const json_t *order, json_t *answer, struct reason *why)
 	json_object_set_new(answer, "warnings", warnings);
 	json_object_set(answer, "made", node.made);
 	if (!err)
-		err = node_path(OPTION_MOUNT, &job.mount_path, why);
+		err = node_path(OPTION_MOUNT, node.options.text[OPTION_MOUNT], &job.mount_path, why);
 	if (!err && node.options.text[OPTION_LOG])
 		err = open_chosen_log(why);
+	if (!err && node.options.text[OPTION_CPUS])
+		err = cpus_confine(node.options.text[OPTION_CPUS], warnings, why);
 	if (!err)
 		err = check_fuse(why);
 	if (!err)
-		err = folder_choose_base(warnings, why);
+		err = folder_choose_bases(warnings, why);
 	if (!err)
 		err = list_addresses(answer, why);
 	if (!err)
@@ -93,7 +95,7 @@ int obey_prepare(const json_t *order, json_t *answer, struct reason *why)
 	if (err)
 		return err;
 	json_object_set_new(answer, "mount", json_bytes(job.mount_path));
-	json_object_set_new(answer, "store", json_bytes(node.store_base));
+	json_object_set_new(answer, "store", json_bytes(node.store_bases[0]));
 	json_object_set_new(answer, "kept", folder_list());
 	json_object_set_new(answer, "mount_namespace", namespace_identity("mnt"));
 	json_object_set_new(answer, "network_namespace", namespace_identity("net"));
@@ -102,17 +104,22 @@ int obey_prepare(const json_t *order, json_t *answer, struct reason *why)
 
 static int settle_capacity(struct reason *why)
 {
-	struct statvfs disk;
+	double total = 0;
 
 	job.capacity_bytes = node.options.capacity_bytes;
 	if (node.options.capacity_share <= 0)
 		return 0;
-	if (statvfs(node.store_base, &disk) != 0 || disk.f_blocks == 0)
-		return reason_set(why, -EINVAL,
-				  "the disk of the store %s does not tell its size; give --capacity in bytes",
-				  node.store_base);
-	job.capacity_bytes = (uint64_t)((double)disk.f_blocks * (double)disk.f_frsize * node.options.capacity_share);
-	job.capacity_bytes = MAX(job.capacity_bytes, 1);
+	for (uint32_t i = 0; i < node.nr_bases; i++) {
+		struct statvfs disk;
+
+		if (statvfs(node.store_bases[i], &disk) != 0 || disk.f_blocks == 0)
+			return reason_set(why, -EINVAL,
+					  "the disk of the store %s does not tell its size; give --capacity in bytes",
+					  node.store_bases[i]);
+		if (!folder_base_shares_disk(i))
+			total += (double)disk.f_blocks * (double)disk.f_frsize;
+	}
+	job.capacity_bytes = MAX((uint64_t)(total * node.options.capacity_share), 1);
 	return 0;
 }
 
@@ -149,13 +156,20 @@ static int open_and_listen(void *arg)
 	return 0;
 }
 
+static int use_fabric(const struct address *address, struct reason *why)
+{
+	struct sockaddr_storage socket;
+
+	address_to_socket(address, 0, &socket);
+	return rpc_use_fabric(&socket, why);
+}
+
 int obey_open(const json_t *order, json_t *answer, struct reason *why)
 {
 	struct opening opening = { .why = why };
-	char *kept = json_get_bytes(order, "folder");
 	int err = 0;
 
-	node.resumed = kept != NULL;
+	node.resumed = json_is_string(json_object_get(order, "folder"));
 	if (!json_get_hex(order, "job_id", job.id, sizeof(job.id)) ||
 	    address_parse(json_get_word(order, "address"), &opening.address) != 0)
 		err = refuse_order(why);
@@ -163,14 +177,15 @@ int obey_open(const json_t *order, json_t *answer, struct reason *why)
 	job.root_layout = node.options.layout;
 	job.allow_other = node.options.text[OPTION_ALLOW_OTHER] != NULL;
 	job.no_passthrough = node.options.text[OPTION_NO_PASSTHROUGH] != NULL;
+	if (!err && node.options.fabric)
+		err = use_fabric(&opening.address, why);
 	if (!err)
 		err = settle_capacity(why);
 	if (!err)
-		err = kept ? folder_take(kept, why) : folder_make(json_get_int(order, "started_ns"), why);
+		err = node.resumed ? folders_take(why) : folders_make(json_get_int(order, "started_ns"), why);
 	if (!err)
 		err = loop_call(open_and_listen, &opening);
 	json_object_set_new(answer, "port", json_integer(opening.port));
-	free(kept);
 	return err;
 }
 
@@ -244,6 +259,7 @@ static int serve_and_mount(void *arg)
 	node.staging_runs = true;
 	queries_init();
 	counters_start();
+	ranks_init();
 	stop_init();
 	err = control_start(name.text, joining->why);
 	if (err)

@@ -1,0 +1,76 @@
+/* "ranks": counts or signals what `stagectl run` started, on every host of the job but the one that asks. */
+#include "fs/job/ranks.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/job/job.h"
+#include "tools/stagefsd/node.h"
+#include "tools/stagefsd/survey.h"
+
+static int serve_space(struct control_call *call, json_t *args, json_t *reply)
+{
+	char *space = ranks_space();
+
+	(void)call, (void)args;
+	json_object_set_new(reply, "space", json_string(space));
+	free(space);
+	return 0;
+}
+
+static int serve_here(struct control_call *call, json_t *args, json_t *reply)
+{
+	const int64_t signal = json_get_int(args, "signal");
+	const struct ranks_order order = { json_get_word(args, "mark"), 0, (int)signal,
+					   json_get_bool(args, "everyone") };
+	struct ranks_count count;
+
+	if (strlen(order.mark) != RANKS_MARK_LEN || signal < 0 || signal > SIGRTMAX)
+		return control_fail(call, -EINVAL, "no mark, or no such signal");
+	loop_leave(LEAVE_LONG);
+	count = ranks_signal(&order);
+	loop_enter();
+	json_object_set_new(reply, "running", json_integer(count.running));
+	return json_object_set_new(reply, "signalled", json_integer(count.signalled));
+}
+
+/* Leaves one node in the survey for each host, so that no rank gets the signal twice. */
+static void pick_nodes(struct survey *survey, const char *callers_space)
+{
+	json_t *seen = json_pack("{s:b}", callers_space, true);
+
+	survey_all(survey, "ranks-space", NULL);
+	for (uint32_t n = 0; n < job.nr_nodes; n++) {
+		const char *space = json_get_word(survey->nodes[n].reply, "space");
+
+		survey->nodes[n].lost |= json_object_get(seen, space) != NULL;
+		json_object_set_new(seen, space, json_true());
+	}
+	json_decref(seen);
+}
+
+static int serve_ranks(struct control_call *call, json_t *args, json_t *reply)
+{
+	struct survey survey = survey_begin();
+	struct ranks_count sum = { 0 };
+
+	(void)call;
+	pick_nodes(&survey, json_get_word(args, "space"));
+	survey_all(&survey, "ranks-here", args);
+	for (uint32_t n = 0; n < job.nr_nodes; n++) {
+		sum.running += json_get_int(survey.nodes[n].reply, "running");
+		sum.signalled += json_get_int(survey.nodes[n].reply, "signalled");
+	}
+	json_object_set_new(reply, "running", json_integer(sum.running));
+	json_object_set_new(reply, "signalled", json_integer(sum.signalled));
+	survey_end(&survey);
+	return 0;
+}
+
+void ranks_init(void)
+{
+	control_serve("ranks", serve_ranks);
+	control_serve("ranks-space", serve_space);
+	control_serve("ranks-here", serve_here);
+}
