@@ -6,33 +6,43 @@
 
 json_t *options_to_json(const struct job_options *options)
 {
-	json_t *value = json_object();
+	json_t *value = json_object(), *stores = json_array();
 
 	for (enum job_option option = 0; option < NR_JOB_OPTIONS; option++)
 		if (options->text[option])
 			json_object_set_new(value, option_name(option), json_bytes(options->text[option]));
+	for (uint32_t disk = 0; disk < options->nr_stores; disk++)
+		json_array_append_new(stores, json_bytes(options->stores[disk]));
+	json_object_set_new(value, "stores", stores);
 	return value;
+}
+
+static int take_option(struct job_options *options, enum job_option option, const json_t *value, struct reason *why)
+{
+	char *text = json_bytes_dup(value);
+	int err = text ? option_set(options, option, text, why) : 0;
+
+	free(text);
+	return err;
 }
 
 int options_from_json(const json_t *value, struct job_options *options, struct reason *why)
 {
+	const json_t *stores = json_object_get(value, "stores");
 	int err = 0;
 
-	for (enum job_option option = 0; !err && option < NR_JOB_OPTIONS; option++) {
-		char *text = json_get_bytes(value, option_name(option));
-
-		if (text)
-			err = option_set(options, option, text, why);
-		free(text);
-	}
+	for (enum job_option option = 0; !err && option < NR_JOB_OPTIONS; option++)
+		err = take_option(options, option, json_object_get(value, option_name(option)), why);
+	for (size_t disk = 0; !err && disk < json_array_size(stores); disk++)
+		err = take_option(options, OPTION_STORE, json_array_get(stores, disk), why);
 	return err ? err : options_check(options, why);
 }
 
 json_t *down_node_row(uint32_t node, const char *host, int64_t pid)
 {
-	return json_pack("{s:i, s:s, s:I, s:s, s:i, s:i, s:i, s:n, s:n, s:n, s:n}", "node", (int)node, "host", host,
-			 "pid", (json_int_t)pid, "state", "down", "used_bytes", 0, "free_bytes", 0, "inodes", 0,
-			 "mount", "store", "data_path", "data_path_reason");
+	return json_pack("{s:i, s:s, s:I, s:s, s:i, s:i, s:i, s:n, s:n, s:n, s:n, s:n, s:n}", "node", (int)node, "host",
+			 host, "pid", (json_int_t)pid, "state", "down", "used_bytes", 0, "free_bytes", 0, "inodes", 0,
+			 "mount", "store", "stores", "data_path", "data_path_reason", "network");
 }
 
 json_t *json_hex(const uint8_t *bytes, size_t len)

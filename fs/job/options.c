@@ -42,6 +42,14 @@ static const char *read_capacity(struct job_options *options, const char *value)
 	return "give a size above 0 and below 8E, such as 64M or 1.5T, or a share of the disk up to 100%";
 }
 
+static const char *read_cpus(const char *value)
+{
+	bool cpus[MAX_CPUS];
+
+	_Static_assert(MAX_CPUS == 8192, "the message names this limit");
+	return parse_cpus(value, cpus) == 0 ? NULL : "give numbers of cores below 8192, as in 0,1 or 48-51";
+}
+
 static const char *read_launcher(const char *value)
 {
 	char **words = words_split(value);
@@ -69,8 +77,13 @@ static const char *read_value(struct job_options *options, enum job_option optio
 	case OPTION_NETWORK:
 		return network_is_valid(value) ? NULL
 					       : "give an interface such as ib0, or a subnet such as 10.1.0.0/16";
+	case OPTION_TRANSPORT:
+		options->fabric = strcmp(value, "fabric") == 0;
+		return options->fabric || strcmp(value, "tcp") == 0 ? NULL : "give tcp or fabric";
 	case OPTION_LAYOUT:
 		return parse_layout(value, &options->layout) == 0 ? NULL : "give auto, local or stripe";
+	case OPTION_CPUS:
+		return read_cpus(value);
 	case OPTION_CAPACITY:
 		return read_capacity(options, value);
 	case OPTION_START_TIMEOUT:
@@ -82,15 +95,25 @@ static const char *read_value(struct job_options *options, enum job_option optio
 	}
 }
 
+static int add_store(struct job_options *options, const char *path, struct reason *why)
+{
+	for (uint32_t disk = 0; disk < options->nr_stores; disk++)
+		if (strcmp(options->stores[disk], path) == 0)
+			return reason_set(why, -EINVAL, "--store %.200s is given twice: name each disk once", path);
+	if (options->nr_stores == JOB_MAX_DISKS)
+		return reason_set(why, -EINVAL, "--store is given too often: a node has at most %d", JOB_MAX_DISKS);
+	options->stores[options->nr_stores++] = xstrdup(path);
+	return 0;
+}
+
 int option_set(struct job_options *options, enum job_option option, const char *value, struct reason *why)
 {
 	const char *text = value ? value : "", *advice = read_value(options, option, text);
 
 	if (advice)
 		return reason_set(why, -EINVAL, "bad --%s '%.200s': %s", rows[option].name, text, advice);
-	/* Taking the last would leave a disk unused without a word. */
-	if (option == OPTION_STORE && options->text[option])
-		return reason_set(why, -EINVAL, "--store is given twice: a node has one store");
+	if (option == OPTION_STORE)
+		return add_store(options, text, why);
 	free(options->text[option]);
 	options->text[option] = xstrdup(text);
 	return 0;
@@ -122,22 +145,27 @@ static char *with_batch_id(const char *pattern, const char *batch_id)
 	return replace_all(pattern, "{job}", batch_id ? batch_id : "{job}");
 }
 
+/* Frees `command`. The result may well be run in another batch job. */
+static char *with_option(char *command, enum job_option option, const char *text, const char *batch_id)
+{
+	char *value = with_batch_id(text, batch_id), *quoted = shell_quote(value);
+	char *longer = xasprintf("%s --%s%s%s", command, rows[option].name, *value ? " " : "", *value ? quoted : "");
+
+	free(quoted);
+	free(value);
+	free(command);
+	return longer;
+}
+
 char *options_resume_command(const struct job_options *options, const char *batch_id)
 {
 	char *command = xstrdup("stagectl up --resume");
 
-	for (size_t i = 0; i < NR_JOB_OPTIONS; i++) {
-		char *shorter = command, *value, *quoted;
-
-		if (!options->text[i] || !rows[i].needed_again)
-			continue;
-		/* The command may well be run in another batch job. */
-		value = with_batch_id(options->text[i], batch_id);
-		quoted = shell_quote(value);
-		command = xasprintf("%s --%s%s%s", shorter, rows[i].name, *value ? " " : "", *value ? quoted : "");
-		free(quoted);
-		free(value);
-		free(shorter);
+	for (enum job_option option = 0; option < NR_JOB_OPTIONS; option++) {
+		if (options->text[option] && rows[option].needed_again)
+			command = with_option(command, option, options->text[option], batch_id);
+		for (uint32_t disk = 0; option == OPTION_STORE && disk < options->nr_stores; disk++)
+			command = with_option(command, option, options->stores[disk], batch_id);
 	}
 	return command;
 }

@@ -12,22 +12,24 @@
 #define JOB_TIMEOUT_NS (10 * NS_PER_S)
 
 /* Identifier, name, what its value is called (NULL for none), whether `up --resume` needs it again, and help. */
-#define JOB_OPTIONS(X)                                                                                               \
-	X(MOUNT, "mount", "DIR", true, "the mount point on every node; made if missing, refused if not empty")       \
-	X(STORE, "store", "DIR", true,                                                                               \
-	  "where each node keeps its data, in a private folder\n(default: $SLURM_TMPDIR, $PJM_LOCALTMP, $TMPDIR or " \
-	  "/tmp)")                                                                                                   \
-	X(NODES, "nodes", "N", true, "start N nodes on this host; --mount then needs {node}")                        \
-	X(HOSTS, "hosts", "LIST", true, "start a node on each host: a,b or n[01-16,20] or @FILE")                    \
-	X(LAUNCHER, "launcher", "WORDS", true, "the command that starts a program on {host} (default: ssh)")         \
-	X(NETWORK, "network", "IFACE|CIDR", true,                                                                    \
-	  "which of a node's addresses to use (default: the fastest\nnetwork that all hosts share)")                 \
-	X(LAYOUT, "layout", "NAME", false, "where new data goes: auto (default), local or stripe")                   \
-	X(CAPACITY, "capacity", "SIZE", true, "the most that one node stores: 64M, 1.5T, or 80% of its disk")        \
-	X(NO_PASSTHROUGH, "no-passthrough", NULL, true, "move all data through the daemon")                          \
-	X(ALLOW_OTHER, "allow-other", NULL, true, "let other users into the mount, where the site permits it")       \
-	X(LOG, "log", "DIR", true, "keep the daemons' logs there")                                                   \
-	X(RESUME, "resume", NULL, false, "open the stores that a job with this --mount and --store kept")            \
+#define JOB_OPTIONS(X)                                                                                                 \
+	X(MOUNT, "mount", "DIR", true, "the mount point on every node; made if missing, refused if not empty")         \
+	X(STORE, "store", "DIR", true,                                                                                 \
+	  "where each node keeps its data, in a private folder\n(default: $SLURM_TMPDIR, $PJM_LOCALTMP, $TMPDIR or "   \
+	  "/tmp);\nrepeat it for several disks")                                                                       \
+	X(NODES, "nodes", "N", true, "start N nodes on this host; --mount then needs {node}")                          \
+	X(HOSTS, "hosts", "LIST", true, "start a node on each host: a,b or n[01-16,20] or @FILE")                      \
+	X(LAUNCHER, "launcher", "WORDS", true, "the command that starts a program on {host} (default: ssh)")           \
+	X(NETWORK, "network", "IFACE|CIDR", true,                                                                      \
+	  "which of a node's addresses to use (default: the fastest\nnetwork that all hosts share)")                   \
+	X(TRANSPORT, "transport", "NAME", true, "how nodes talk: tcp (default), or fabric for RDMA through libfabric") \
+	X(LAYOUT, "layout", "NAME", false, "where new data goes: auto (default), local or stripe")                     \
+	X(CAPACITY, "capacity", "SIZE", true, "the most that one node stores: 64M, 1.5T, or 80% of its disk")          \
+	X(CPUS, "cpus", "LIST", true, "the cores that the daemon may use: 0,1 or 48-51")                               \
+	X(NO_PASSTHROUGH, "no-passthrough", NULL, true, "move all data through the daemon")                            \
+	X(ALLOW_OTHER, "allow-other", NULL, true, "let other users into the mount, where the site permits it")         \
+	X(LOG, "log", "DIR", true, "keep the daemons' logs there")                                                     \
+	X(RESUME, "resume", NULL, false, "open the stores that a job with this --mount and --store kept")              \
 	X(START_TIMEOUT, "start-timeout", "TIME", true, "give up when no node has answered for so long (default: 20s)")
 
 #define OPTION_ID(id, name, value, again, help) OPTION_##id,
@@ -38,8 +40,11 @@ enum job_option {
 
 /* Zeroed, it holds the defaults. */
 struct job_options {
-	char *text[NR_JOB_OPTIONS]; /* as typed: NULL if not given, "" for one that takes no value */
+	char *text[NR_JOB_OPTIONS];  /* as typed: NULL if not given, "" for one that takes no value */
+	char *stores[JOB_MAX_DISKS]; /* every --store; text[OPTION_STORE] stays NULL */
+	uint32_t nr_stores;
 	uint32_t nr_local_nodes;
+	bool fabric;
 	enum layout layout;
 	uint64_t capacity_bytes;
 	double capacity_share;
@@ -47,7 +52,7 @@ struct job_options {
 };
 
 const char *option_name(enum job_option option);
-/* Checks the words alone: it looks at no file, host or network. The last value given counts. */
+/* Checks the words alone: it looks at no file, host or network. The last value counts, but --store adds up. */
 int option_set(struct job_options *options, enum job_option option, const char *value, struct reason *why);
 /* Checks that the options fit together. */
 int options_check(const struct job_options *options, struct reason *why);

@@ -113,6 +113,46 @@ int parse_time(const char *text, int64_t *ns)
 	return -EINVAL;
 }
 
+static bool read_cpu(const char **at, unsigned long *number)
+{
+	char *end;
+
+	if (**at < '0' || **at > '9')
+		return false;
+	*number = strtoul(*at, &end, 10);
+	*at = end;
+	return *number < MAX_CPUS;
+}
+
+/* If `mark` comes next, reads the number after it. */
+static bool read_cpu_after(const char **at, char mark, unsigned long *number)
+{
+	if (**at != mark)
+		return true;
+	++*at;
+	return read_cpu(at, number);
+}
+
+int parse_cpus(const char *text, bool *cpus)
+{
+	memset(cpus, 0, MAX_CPUS * sizeof(*cpus));
+	for (;; text++) {
+		unsigned long first, last, stride = 1;
+
+		text += strspn(text, " ");
+		if (!read_cpu(&text, &first))
+			return -EINVAL;
+		last = first;
+		if (!read_cpu_after(&text, '-', &last) || !read_cpu_after(&text, ':', &stride) || last < first ||
+		    !stride)
+			return -EINVAL;
+		for (; first <= last; first += stride)
+			cpus[first] = true;
+		if (*text != ',')
+			return *text ? -EINVAL : 0;
+	}
+}
+
 int parse_layout(const char *text, enum layout *layout)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(layout_names); i++)

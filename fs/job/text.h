@@ -5,6 +5,8 @@
 #include "fs/base/util.h"
 #include "fs/job/job.h"
 
+#define MAX_CPUS 8192
+
 /* Each returns 0, -EINVAL, or -ERANGE for a value that is too large. */
 int parse_count(const char *text, uint64_t most, uint64_t *count);
 /* "4096", "64M", "1.5T", "2GiB", "10kb": always in units of 1024. */
@@ -13,6 +15,8 @@ int parse_size(const char *text, uint64_t *bytes);
 int parse_share(const char *text, double *share);
 /* "10" and "10s", "500ms", "2m", "1.5h". */
 int parse_time(const char *text, int64_t *ns);
+/* "0,1", "48-51", "0-63:16": as taskset's --cpu-list. `cpus` has MAX_CPUS elements. */
+int parse_cpus(const char *text, bool *cpus);
 int parse_layout(const char *text, enum layout *layout);
 
 const char *layout_name(enum layout layout);

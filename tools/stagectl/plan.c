@@ -204,7 +204,7 @@ static int assign_folder(json_t *nodes, size_t n, const json_t *wanted)
 				       n, host_of(nodes, n));
 		error = json_get_bytes(kept, "error");
 		if (!error)
-			return json_object_set(node, "folder", json_object_get(kept, "name"));
+			return json_object_set(node, "folder", json_object_get(kept, "path"));
 		failure("node %zu (%s): %s", n, host_of(nodes, n), error);
 		free(error);
 		return EXIT_FAILED;
@@ -216,17 +216,15 @@ static void warn_of_kept(const json_t *nodes, const json_t *except)
 {
 	size_t n = 0;
 	const json_t *kept = best_kept(nodes, except, &n);
-	char *store, *name;
+	char *path;
 
 	if (!kept || json_get_bool(kept, "in_use"))
 		return;
-	store = json_get_bytes(json_array_get(nodes, n), "store");
-	name = json_get_bytes(kept, "name");
-	warning("node %zu (%s): an earlier job with this --mount kept its stores, such as %s/%s; they are left alone, "
+	path = json_get_bytes(kept, "path");
+	warning("node %zu (%s): an earlier job with this --mount kept its stores, such as %s; they are left alone, "
 		"%s",
-		n, host_of(nodes, n), store, name, except ? "for a later --resume" : "and --resume opens them");
-	free(name);
-	free(store);
+		n, host_of(nodes, n), path, except ? "for a later --resume" : "and --resume opens them");
+	free(path);
 }
 
 int plan_stores(json_t *nodes, bool resume, uint8_t *job_id)

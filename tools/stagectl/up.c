@@ -47,27 +47,31 @@ static void replace_option(enum job_option option, char *text)
 }
 
 /* Daemons do not share our working directory. */
+static int settle_path(enum job_option option, char **text)
+{
+	char *path;
+	int err;
+
+	if (!*text)
+		return 0;
+	if (strstr(*text, "{job}") && !up.batch_id)
+		return failure("--%s has {job}, but this is no batch job: SLURM_JOB_ID and the like are not set",
+			       option_name(option));
+	err = path_absolute(*text, &path);
+	if (err)
+		return failure("cannot use --%s %.200s: %s", option_name(option), *text, strerror(-err));
+	free(*text);
+	*text = path;
+	return 0;
+}
+
 static int settle_paths(void)
 {
-	static const enum job_option paths[] = { OPTION_MOUNT, OPTION_STORE, OPTION_LOG };
+	int status = settle_path(OPTION_MOUNT, &up.options.text[OPTION_MOUNT]);
 
-	for (size_t i = 0; i < ARRAY_SIZE(paths); i++) {
-		const char *typed = up.options.text[paths[i]];
-		char *path;
-		int err;
-
-		if (!typed)
-			continue;
-		if (strstr(typed, "{job}") && !up.batch_id)
-			return failure(
-				"--%s has {job}, but this is no batch job: SLURM_JOB_ID and the like are not set",
-				option_name(paths[i]));
-		err = path_absolute(typed, &path);
-		if (err)
-			return failure("cannot use --%s %.200s: %s", option_name(paths[i]), typed, strerror(-err));
-		replace_option(paths[i], path);
-	}
-	return 0;
+	for (uint32_t disk = 0; !status && disk < up.options.nr_stores; disk++)
+		status = settle_path(OPTION_STORE, &up.options.stores[disk]);
+	return status ? status : settle_path(OPTION_LOG, &up.options.text[OPTION_LOG]);
 }
 
 /* The file may be gone, or different, when the job is resumed. */
@@ -235,8 +239,8 @@ static void settle_resume_command(void)
 
 	json_array_foreach(up.nodes, n, node)
 		same &= json_equal(json_object_get(node, "store"), first);
-	if (same && !up.options.text[OPTION_STORE])
-		replace_option(OPTION_STORE, json_bytes_dup(first));
+	if (same && up.options.nr_stores == 0)
+		up.options.stores[up.options.nr_stores++] = json_bytes_dup(first);
 	up.resume_command = options_resume_command(&up.options, up.batch_id);
 }
 

@@ -7,6 +7,7 @@
 
 #include "fs/control/lines.h"
 #include "fs/control/mounts.h"
+#include "fs/control/startup.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/places.h"
@@ -30,31 +31,6 @@ static int end_daemon(bool force, struct reason *why)
 			  force ? "it may be stuck on its disk" : "'stagectl down --force' ends it");
 }
 
-/* Sets *path to this node's folder of that job, or to NULL. Fails if a daemon that we cannot see has it open. */
-static int find_folder(const char *job_id, char **path, struct reason *why)
-{
-	json_t *list = folder_list(), *kept;
-	int err = 0;
-	size_t i;
-
-	json_array_foreach(list, i, kept) {
-		char *name;
-
-		if (*path || strcmp(json_get_word(kept, "job_id"), job_id) != 0 ||
-		    json_get_int(kept, "node") != job.self)
-			continue;
-		name = json_get_bytes(kept, "name");
-		*path = xasprintf("%s/%s", node.store_base, name);
-		free(name);
-		if (json_get_bool(kept, "in_use"))
-			err = reason_set(why, -EBUSY,
-					 "a daemon still has the store %s open; run 'stagectl down' where it runs",
-					 *path);
-	}
-	json_decref(list);
-	return err;
-}
-
 /* A later job may be using the mount point; removing the directory would take that job's mount with it. */
 static bool is_mounted_on(const char *path)
 {
@@ -66,20 +42,20 @@ static bool is_mounted_on(const char *path)
 	return mounted;
 }
 
-static int clear_places(const char *job_id, bool remove, struct reason *why)
+static int clear_places(bool remove, struct reason *why)
 {
 	/* A store whose disk has gone is no reason to leave the dead mount. */
-	int base_err = folder_choose_base(NULL, why), err;
-	char *folder = NULL;
+	struct reason base_why;
+	int base_err = folder_choose_bases(NULL, &base_why), err = folders_find(why);
 
-	err = base_err ? 0 : find_folder(job_id, &folder, why);
 	if (!err)
 		err = mounts_clear_dead(&node.tag, why);
 	if (err >= 0 && !is_mounted_on(job.mount_path))
 		remove_made(job.mount_path, node.made);
 	if (err >= 0 && remove)
-		err = folder ? folder_remove(folder, why) : base_err == -ENOENT ? 0 : base_err;
-	free(folder);
+		err = folders_remove(why);
+	if (err >= 0 && remove && base_err && base_err != -ENOENT)
+		err = reason_set(why, base_err, "%s", base_why.text);
 	return MIN(err, 0);
 }
 
@@ -88,9 +64,11 @@ int obey_clear(const json_t *order, json_t *answer, struct reason *why)
 	int err = node_learn(order, why);
 
 	(void)answer;
+	if (!err && !json_get_hex(order, "job_id", job.id, sizeof(job.id)))
+		err = reason_set(why, -EPROTO, "stagefsd did not understand stagectl");
 	if (!err)
-		err = node_path(OPTION_MOUNT, &job.mount_path, why);
+		err = node_path(OPTION_MOUNT, node.options.text[OPTION_MOUNT], &job.mount_path, why);
 	if (!err)
 		err = end_daemon(json_get_bool(order, "force"), why);
-	return err ? err : clear_places(json_get_word(order, "job_id"), json_get_bool(order, "remove"), why);
+	return err ? err : clear_places(json_get_bool(order, "remove"), why);
 }

@@ -36,17 +36,30 @@ static int check_base(const char *path, struct reason *why)
 	return 0;
 }
 
+/* Takes over `path`. */
+static int add_base(char *path, struct reason *why)
+{
+	int err = check_base(path, why);
+
+	for (uint32_t i = 0; !err && i < node.nr_bases; i++)
+		if (strcmp(node.store_bases[i], path) == 0)
+			err = reason_set(why, -EINVAL, "two --store options lead to %s; name each disk once", path);
+	if (err)
+		free(path);
+	else
+		node.store_bases[node.nr_bases++] = path;
+	return err;
+}
+
 static int choose_default(struct reason *why)
 {
 	const char *candidates[] = { getenv("SLURM_TMPDIR"), getenv("PJM_LOCALTMP"), getenv("TMPDIR"), "/tmp" };
 	int err = -ENOENT;
+	char *path;
 
-	for (size_t i = 0; err && i < ARRAY_SIZE(candidates); i++) {
-		free(node.store_base);
-		node.store_base = NULL;
-		if (candidates[i] && *candidates[i] == '/' && path_follow(candidates[i], NULL, &node.store_base) == 0)
-			err = check_base(node.store_base, why);
-	}
+	for (size_t i = 0; err && i < ARRAY_SIZE(candidates); i++)
+		if (candidates[i] && *candidates[i] == '/' && path_follow(candidates[i], NULL, &path) == 0)
+			err = add_base(path, why);
 	return err;
 }
 
@@ -106,16 +119,39 @@ static void warn_of_base(const char *path, json_t *warnings)
 	mounts_free(&table);
 }
 
-int folder_choose_base(json_t *warnings, struct reason *why)
+bool folder_base_shares_disk(uint32_t base)
 {
-	int err;
+	struct stat this, other;
 
-	if (!node.options.text[OPTION_STORE])
-		err = choose_default(why);
-	else if ((err = node_path(OPTION_STORE, &node.store_base, why)) == 0)
-		err = check_base(node.store_base, why);
-	if (!err && warnings)
-		warn_of_base(node.store_base, warnings);
+	for (uint32_t i = 0; i < base; i++)
+		if (stat(node.store_bases[base], &this) == 0 && stat(node.store_bases[i], &other) == 0 &&
+		    this.st_dev == other.st_dev)
+			return true;
+	return false;
+}
+
+int folder_choose_bases(json_t *warnings, struct reason *why)
+{
+	int err = node.options.nr_stores ? 0 : choose_default(why);
+
+	for (uint32_t i = 0; i < node.options.nr_stores; i++) {
+		struct reason cause;
+		char *path;
+		int failed = node_path(OPTION_STORE, node.options.stores[i], &path, &cause);
+
+		if (!failed)
+			failed = add_base(path, &cause);
+		if (failed && (!err || err == -ENOENT))
+			err = reason_set(why, failed, "%s", cause.text);
+	}
+	for (uint32_t i = 0; !err && warnings && i < node.nr_bases; i++) {
+		warn_of_base(node.store_bases[i], warnings);
+		if (folder_base_shares_disk(i))
+			add_warning(warnings,
+				    xasprintf("the store %s is on the same file system as an earlier --store, so "
+					      "it adds neither room nor speed",
+					      node.store_bases[i]));
+	}
 	return err;
 }
 
@@ -135,30 +171,11 @@ static bool is_for_this_mount(const json_t *origin)
 	       member_is(origin, "mount", job.mount_path);
 }
 
-static void examine(const char *name, json_t *kept)
-{
-	char *path = xasprintf("%s/%s", node.store_base, name);
-	struct store_identity identity = { 0 };
-	struct reason why = { "" };
-	int err = store_identify(path, &identity, &why);
-
-	json_object_set_new(kept, "in_use", json_boolean(identity.in_use));
-	if (err == -ENOENT)
-		reason_set(&why, err, "%s holds no store: its job was killed while it started or stopped; remove it",
-			   path);
-	else if (!err && json_get_int(kept, "format") != ORIGIN_FORMAT)
-		err = reason_set(&why, -EPROTO, "the store %s is from a newer StageFS; resume it with that", path);
-	if (err)
-		json_object_set_new(kept, "error", json_bytes(why.text));
-	free(path);
-}
-
-json_t *folder_list(void)
+static void list_base(const char *base, json_t *origins)
 {
 	char *prefix = xasprintf("stagefs-%u-node", geteuid());
-	DIR *listing = opendir(node.store_base);
+	DIR *listing = opendir(base);
 	const struct dirent *entry;
-	json_t *list = json_array();
 
 	while (listing && (entry = readdir(listing))) {
 		int fd = strncmp(entry->d_name, prefix, strlen(prefix)) != 0
@@ -168,11 +185,12 @@ json_t *folder_list(void)
 
 		/* Of other nodes' folders, one is enough to tell the user that the hosts are in another order. */
 		if (is_for_this_mount(origin) &&
-		    (json_get_int(origin, "node") == job.self || json_array_size(list) == 0)) {
-			json_object_set_new(origin, "name", json_bytes(entry->d_name));
-			if (json_get_int(origin, "node") == job.self)
-				examine(entry->d_name, origin);
-			json_array_append(list, origin);
+		    (json_get_int(origin, "node") == job.self || json_array_size(origins) == 0)) {
+			char *path = xasprintf("%s/%s", base, entry->d_name);
+
+			json_object_set_new(origin, "path", json_bytes(path));
+			json_array_append(origins, origin);
+			free(path);
 		}
 		json_decref(origin);
 		if (fd >= 0)
@@ -181,59 +199,191 @@ json_t *folder_list(void)
 	if (listing)
 		closedir(listing);
 	free(prefix);
+}
+
+static json_t *list_origins(void)
+{
+	json_t *origins = json_array();
+
+	for (uint32_t i = 0; i < node.nr_bases; i++)
+		list_base(node.store_bases[i], origins);
+	return origins;
+}
+
+/* This node's folders of one job, by disk. */
+struct folder_set {
+	const json_t *origins[JOB_MAX_DISKS];
+	const json_t *first; /* NULL if there is none */
+	const json_t *twin;  /* one whose disk has another folder too */
+};
+
+static struct folder_set set_of(const json_t *origins, const json_t *job_id)
+{
+	struct folder_set set = { 0 };
+	const json_t *origin;
+	size_t i;
+
+	json_array_foreach(origins, i, origin) {
+		uint64_t disk = (uint64_t)json_get_int(origin, "disk");
+
+		if (json_get_int(origin, "node") != job.self || disk >= JOB_MAX_DISKS ||
+		    !json_equal(json_object_get(origin, "job_id"), job_id))
+			continue;
+		if (set.origins[disk])
+			set.twin = origin;
+		else
+			set.origins[disk] = origin;
+		if (!set.first)
+			set.first = origin;
+	}
+	return set;
+}
+
+static int check_folder(const json_t *origin, bool *in_use, struct reason *why)
+{
+	char *path = json_get_bytes(origin, "path");
+	struct store_identity identity = { 0 };
+	int err = store_identify(path, &identity, why);
+
+	*in_use |= identity.in_use;
+	if (err == -ENOENT)
+		reason_set(why, err, "%s holds no store: its job was killed while it started or stopped; remove it",
+			   path);
+	else if (!err && json_get_int(origin, "format") != ORIGIN_FORMAT)
+		err = reason_set(why, -EPROTO, "the store %s is from a newer StageFS; resume it with that", path);
+	free(path);
+	return err;
+}
+
+/* Whether the set, which is not empty, can be resumed with the stores that were named. */
+static int check_set(const struct folder_set *set, bool *in_use, struct reason *why)
+{
+	uint32_t nr_disks = (uint32_t)MIN(MAX(json_get_int(set->first, "nr_disks"), 1), JOB_MAX_DISKS), nr_found = 0;
+	char *path = json_get_bytes(set->twin ? set->twin : set->first, "path");
+	int err = 0;
+
+	for (uint32_t disk = 0; disk < nr_disks; disk++) {
+		struct reason cause;
+
+		nr_found += set->origins[disk] != NULL;
+		if (set->origins[disk] && check_folder(set->origins[disk], in_use, &cause) != 0 && !err)
+			err = reason_set(why, -EUCLEAN, "%s", cause.text);
+	}
+	if (!err && set->twin)
+		err = reason_set(why, -EEXIST, "the store %s is there twice; move the copy away", path);
+	if (!err && (nr_found < nr_disks || node.nr_bases != nr_disks))
+		err = reason_set(why, -ENOENT,
+				 "the kept job of %s had %u store%s here, and the %u given hold%s %u; give the same "
+				 "--store options as then",
+				 path, nr_disks, nr_disks == 1 ? "" : "s", node.nr_bases, node.nr_bases == 1 ? "s" : "",
+				 nr_found);
+	free(path);
+	return err;
+}
+
+json_t *folder_list(void)
+{
+	json_t *origins = list_origins(), *list = json_array(), *origin;
+	size_t i;
+
+	json_array_foreach(origins, i, origin) {
+		struct folder_set set = set_of(origins, json_object_get(origin, "job_id"));
+		bool in_use = false;
+		struct reason why;
+
+		if (json_get_int(origin, "node") != job.self)
+			json_array_append(list, origin);
+		if (origin != set.first)
+			continue;
+		if (check_set(&set, &in_use, &why) != 0)
+			json_object_set_new(origin, "error", json_bytes(why.text));
+		json_object_set_new(origin, "in_use", json_boolean(in_use));
+		json_array_append(list, origin);
+	}
+	json_decref(origins);
 	return list;
 }
 
-static int write_origin(const char *path, int64_t started_ns)
+static void add_disk(char *path)
 {
-	int err, fd = private_folder_open(AT_FDCWD, path);
+	job.disk_paths[job.nr_disks++] = path;
+	job.store_path = job.disk_paths[0];
+}
+
+static int write_origin(uint32_t disk, int64_t started_ns)
+{
+	int err, fd = private_folder_open(AT_FDCWD, job.disk_paths[disk]);
 	json_t *origin;
 
 	if (fd < 0)
 		return fd;
-	origin = json_pack("{s:i, s:o, s:i, s:i, s:I, s:o, s:o}", "format", ORIGIN_FORMAT, "job_id",
+	origin = json_pack("{s:i, s:o, s:i, s:i, s:i, s:i, s:I, s:o, s:o}", "format", ORIGIN_FORMAT, "job_id",
 			   json_hex(job.id, sizeof(job.id)), "node", (int)job.self, "nr_nodes", (int)job.nr_nodes,
-			   "started_ns", (json_int_t)started_ns, "mount_option",
-			   json_bytes(node.options.text[OPTION_MOUNT]), "mount", json_bytes(job.mount_path));
+			   "disk", (int)disk, "nr_disks", (int)node.nr_bases, "started_ns", (json_int_t)started_ns,
+			   "mount_option", json_bytes(node.options.text[OPTION_MOUNT]), "mount",
+			   json_bytes(job.mount_path));
 	err = private_file_write(fd, ORIGIN_FILE, origin);
 	json_decref(origin);
 	close(fd);
 	return err;
 }
 
-int folder_make(int64_t started_ns, struct reason *why)
+static int make_folder(uint32_t disk, int64_t started_ns, struct reason *why)
 {
-	char *path = xasprintf("%s/stagefs-%u-node%u-XXXXXX", node.store_base, geteuid(), job.self);
+	const char *base = node.store_bases[disk];
+	char *path = xasprintf("%s/stagefs-%u-node%u-XXXXXX", base, geteuid(), job.self);
 	int err = mkdtemp(path) ? 0 : -errno;
 
 	if (err) {
 		free(path);
 	} else {
-		job.store_path = path;
-		err = write_origin(path, started_ns);
+		add_disk(path);
+		err = write_origin(disk, started_ns);
 	}
-	if (err == -EPERM && job.store_path)
-		return reason_set(why, err, "the store %s cannot keep a folder private; choose another --store",
-				  node.store_base);
+	if (err == -EPERM && job.disk_paths[disk])
+		return reason_set(why, err, "the store %s cannot keep a folder private; choose another --store", base);
 	if (err)
-		return reason_set(why, err, "cannot write to the store %s: %s; choose another --store", node.store_base,
+		return reason_set(why, err, "cannot write to the store %s: %s; choose another --store", base,
 				  strerror(-err));
 	return 0;
 }
 
-int folder_take(const char *name, struct reason *why)
+int folders_make(int64_t started_ns, struct reason *why)
 {
-	char *path = xasprintf("%s/%s", node.store_base, name);
-	int fd = private_folder_open(AT_FDCWD, path);
+	int err = 0;
 
-	if (fd < 0) {
-		reason_set(why, fd, "cannot open the store %s: %s", path, strerror(-fd));
-		free(path);
-		return fd;
-	}
-	close(fd);
-	job.store_path = path;
-	return 0;
+	for (uint32_t disk = 0; !err && disk < node.nr_bases; disk++)
+		err = make_folder(disk, started_ns, why);
+	return err;
+}
+
+static int take_set(bool whole, struct reason *why)
+{
+	json_t *origins = list_origins(), *job_id = json_hex(job.id, sizeof(job.id));
+	struct folder_set set = set_of(origins, job_id);
+	bool in_use = false;
+	int err = set.first ? check_set(&set, &in_use, why) : reason_set(why, -ENOENT, "its kept store has gone");
+
+	for (uint32_t disk = 0; (!err || !whole) && disk < JOB_MAX_DISKS; disk++)
+		if (set.origins[disk])
+			add_disk(json_get_bytes(set.origins[disk], "path"));
+	json_decref(job_id);
+	json_decref(origins);
+	if (!whole && in_use)
+		return reason_set(why, -EBUSY,
+				  "a daemon still has the store %s open; run 'stagectl down' where it runs",
+				  job.store_path);
+	return whole ? err : 0;
+}
+
+int folders_take(struct reason *why)
+{
+	return take_set(true, why);
+}
+
+int folders_find(struct reason *why)
+{
+	return take_set(false, why);
 }
 
 static int flush_one(const char *folder, const char *name)
@@ -247,7 +397,7 @@ static int flush_one(const char *folder, const char *name)
 	return err;
 }
 
-int folder_flush(const char *path, struct reason *why)
+static int flush_folder(const char *path, struct reason *why)
 {
 	int err = flush_one(path, ORIGIN_FILE);
 
@@ -267,7 +417,7 @@ static int remove_entry(const char *path, const struct stat *info, int type, str
 	return (type == FTW_DP ? rmdir(path) : unlink(path)) == 0 || errno == ENOENT ? 0 : errno;
 }
 
-int folder_remove(const char *path, struct reason *why)
+static int remove_folder(const char *path, struct reason *why)
 {
 	int fd = private_folder_open(AT_FDCWD, path), err = fd < 0 ? fd : 0;
 
@@ -283,4 +433,27 @@ int folder_remove(const char *path, struct reason *why)
 	if (err && err != -ENOENT)
 		return reason_set(why, err, "cannot remove the store %s: %s; remove it by hand", path, strerror(-err));
 	return 0;
+}
+
+/* One disk's failure does not spare the others. */
+static int each_folder(int (*fn)(const char *path, struct reason *why), struct reason *why)
+{
+	int err = 0;
+
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		int failed = fn(job.disk_paths[disk], why);
+
+		err = failed ? failed : err;
+	}
+	return err;
+}
+
+int folders_flush(struct reason *why)
+{
+	return each_folder(flush_folder, why);
+}
+
+int folders_remove(struct reason *why)
+{
+	return each_folder(remove_folder, why);
 }

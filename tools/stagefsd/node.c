@@ -32,9 +32,9 @@ int node_learn(const json_t *order, struct reason *why)
 	return options_from_json(json_object_get(order, "options"), &node.options, why);
 }
 
-int node_path(enum job_option option, char **path, struct reason *why)
+int node_path(enum job_option option, const char *pattern, char **path, struct reason *why)
 {
-	char *typed = pattern_expand(node.options.text[option], job.self, node.batch_id);
+	char *typed = pattern_expand(pattern, job.self, node.batch_id);
 	int err = path_follow(typed, NULL, path);
 
 	if (err)
@@ -67,10 +67,10 @@ static int settle_folder(bool keep, struct reason *why)
 	int err;
 
 	loop_leave(LEAVE_LONG);
-	err = keep ? folder_flush(job.store_path, why) : folder_remove(job.store_path, why);
+	err = keep ? folders_flush(why) : folders_remove(why);
 	loop_enter();
-	if (!err)
-		log_info("%s the store %s", keep ? "kept" : "removed", job.store_path);
+	for (uint32_t disk = 0; !err && disk < job.nr_disks; disk++)
+		log_info("%s the store %s", keep ? "kept" : "removed", job.disk_paths[disk]);
 	return err;
 }
 

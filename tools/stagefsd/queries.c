@@ -9,6 +9,7 @@
 #include "fs/data/vfs.h"
 #include "fs/job/text.h"
 #include "fs/mount/mount.h"
+#include "fs/net/rpc.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"
@@ -34,6 +35,22 @@ static int serve_hello(struct control_call *call, json_t *args, json_t *reply)
 	return 0;
 }
 
+static json_t *network_status(void)
+{
+	struct rpc_counts counts = rpc_counts();
+	json_t *network =
+		json_pack("{s:s, s:s?}", "transport", counts.provider ? "fabric" : "tcp", "provider", counts.provider);
+
+	set_count(network, "connections", counts.connections);
+	set_count(network, "calls_sent", counts.calls_sent);
+	set_count(network, "calls_served", counts.calls_served);
+	set_count(network, "recalls_sent", counts.recalls_sent);
+	set_count(network, "fabric_messages", counts.fabric_messages);
+	set_count(network, "fabric_dropped", counts.fabric_dropped);
+	set_count(network, "rma_bytes", counts.rma_bytes);
+	return network;
+}
+
 static int serve_node_status(struct control_call *call, json_t *args, json_t *reply)
 {
 	const char *reason = "the node is not mounted";
@@ -51,8 +68,12 @@ static int serve_node_status(struct control_call *call, json_t *args, json_t *re
 	set_count(reply, "inodes", space.used_inodes);
 	json_object_set_new(reply, "mount", json_bytes(job.mount_path));
 	json_object_set_new(reply, "store", json_bytes(job.store_path));
+	json_object_set_new(reply, "stores", json_array());
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++)
+		json_array_append_new(json_object_get(reply, "stores"), json_bytes(job.disk_paths[disk]));
 	json_object_set_new(reply, "data_path", json_string(passthrough ? "passthrough" : "direct_io"));
 	json_object_set_new(reply, "data_path_reason", json_bytes(reason));
+	json_object_set_new(reply, "network", network_status());
 	return json_object_set_new(reply, "transfers", staging_transfers());
 }
 

@@ -137,8 +137,6 @@ static int open_and_listen(void *arg)
 	struct reason cause;
 	int err;
 
-	job.disk_paths[0] = job.store_path;
-	job.nr_disks = 1;
 	err = store_open(job.store_path, &cause);
 
 	if (err == -ENOSPC || err == -EDQUOT)
