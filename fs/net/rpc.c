@@ -15,9 +15,13 @@
 #include "fs/base/log.h"
 #include "fs/base/table.h"
 #include "fs/job/job.h"
+#include "fs/net/fabric.h"
+#include "fs/net/quota.h"
 #include "fs/net/tcp.h"
 
 #define TICKS_PER_TIMEOUT 10
+/* How many requests may hold a large buffer at once. The others' payloads stay with their senders meanwhile. */
+#define MAX_LARGE_REQUESTS 64
 
 struct op_info {
 	uint32_t req_len, rep_len;
@@ -61,15 +65,18 @@ struct request {
 	struct message_header header;
 	union fixed_part req;
 	void *payload;
+	struct ticket ticket;
 };
 
 static struct {
+	const struct transport *transport;
 	rpc_handler *handlers[NR_OPS];
 	struct peer **peers;
 	struct table pending;
 	uint64_t last_id;
+	struct quota large_requests;
 	struct rpc_counts counts;
-} rpc;
+} rpc = { .transport = &tcp_transport, .large_requests.left = MAX_LARGE_REQUESTS };
 
 void rpc_serve(enum op op, rpc_handler *handler)
 {
@@ -79,6 +86,7 @@ void rpc_serve(enum op op, rpc_handler *handler)
 struct rpc_counts rpc_counts(void)
 {
 	rpc.counts.connections = tcp_nr_connections();
+	fabric_count(&rpc.counts);
 	return rpc.counts;
 }
 
@@ -103,7 +111,13 @@ static int handle(enum op op, struct rpc *call, union fixed_part *rep)
 static void free_request(struct request *request)
 {
 	buffer_put(request->payload, request->header.payload_len);
+	ticket_return(&request->ticket);
 	free(request);
+}
+
+static bool is_large(enum op op, size_t bytes)
+{
+	return op_infos[op].bulk && bytes > CONN_PROMPT_BYTES;
 }
 
 static void serve_request(void *arg)
@@ -112,15 +126,17 @@ static void serve_request(void *arg)
 	struct message_header reply = { .id = request->header.id, .op = request->header.op };
 	union fixed_part rep;
 	struct rpc call = {
-		.from = conn_node(request->conn),
+		.from = request->conn->node,
 		.req = &request->req,
 		.in = request->payload,
 		.in_len = request->header.payload_len,
-		.out = request->header.out_cap ? buffer_get(request->header.out_cap) : NULL,
 		.out_cap = request->header.out_cap,
 	};
 
-	rpc.counts.calls_served++;
+	if (is_large(reply.op, call.out_cap) && !is_large(reply.op, call.in_len))
+		ticket_take(&request->ticket, &rpc.large_requests);
+	call.out = call.out_cap ? buffer_get(call.out_cap) : NULL;
+	rpc.counts.calls_served += reply.op != OP_PING;
 	reply.result = handle(reply.op, &call, &rep);
 	reply.fixed_len = reply.result < 0 ? 0 : op_infos[reply.op].rep_len;
 	reply.payload_len = (uint32_t)call.out_len;
@@ -130,19 +146,24 @@ static void serve_request(void *arg)
 	free_request(request);
 }
 
-static bool request_arriving(struct conn *conn, const struct message_header *header, struct landing *landing)
+static int request_arriving(struct conn *conn, const struct message_header *header, struct landing *landing,
+			    bool may_wait)
 {
 	struct request *request;
 
 	if (!header->op || header->op >= NR_OPS || header->fixed_len != op_infos[header->op].req_len ||
 	    header->payload_len > RPC_MAX_PAYLOAD || header->out_cap > RPC_MAX_PAYLOAD)
-		return false;
-	request = xmalloc(sizeof(*request));
+		return -EPROTO;
+	if (is_large(header->op, header->payload_len) && !rpc.large_requests.left && !may_wait)
+		return -EAGAIN;
+	request = xcalloc(1, sizeof(*request));
+	if (is_large(header->op, header->payload_len))
+		ticket_take(&request->ticket, &rpc.large_requests);
 	request->conn = conn;
 	request->header = *header;
 	request->payload = header->payload_len ? buffer_get(header->payload_len) : NULL;
 	*landing = (struct landing){ &request->req, request->payload, request };
-	return true;
+	return 0;
 }
 
 static void request_arrived(struct conn *conn, const struct message_header *header, void *owner)
@@ -168,15 +189,17 @@ static void end_call(struct pending *pending, int result)
 	waitq_wake_all(&pending->ended);
 }
 
-static bool reply_arriving(struct conn *conn, const struct message_header *header, struct landing *landing)
+static int reply_arriving(struct conn *conn, const struct message_header *header, struct landing *landing,
+			  bool may_wait)
 {
 	struct pending *pending = table_find(&rpc.pending, header->id, 0, struct pending, by_id);
 
+	(void)may_wait;
 	if (!pending || pending->conn != conn || header->payload_len > pending->call->out_cap ||
 	    header->fixed_len != (header->result < 0 ? 0 : op_infos[pending->op].rep_len))
-		return false;
+		return -EPROTO;
 	*landing = (struct landing){ &pending->rep, pending->call->out, pending };
-	return true;
+	return 0;
 }
 
 static void reply_arrived(struct conn *conn, const struct message_header *header, void *owner)
@@ -190,7 +213,7 @@ static void reply_arrived(struct conn *conn, const struct message_header *header
 
 static void callee_closed(struct conn *conn, void *owner)
 {
-	struct peer *peer = rpc.peers[conn_node(conn)];
+	struct peer *peer = rpc.peers[conn->node];
 
 	(void)owner;
 	list_for_each(pending, &peer->calls, struct pending, link)
@@ -215,8 +238,10 @@ static void on_tick(struct timer *timer)
 
 	peer->silent_ticks++;
 	for (size_t i = 0; i < ARRAY_SIZE(peer->conns); i++)
-		if (peer->conns[i] && conn_heard(peer->conns[i]))
+		if (peer->conns[i] && peer->conns[i]->heard) {
+			peer->conns[i]->heard = false;
 			peer->silent_ticks = 0;
+		}
 	if (list_empty(&peer->calls)) {
 		peer->silent_ticks = 0;
 		return;
@@ -246,7 +271,7 @@ static struct peer *peer_of(uint32_t node)
 
 static bool is_usable(const struct conn *conn)
 {
-	return conn && !conn_is_broken(conn);
+	return conn && !conn->broken;
 }
 
 struct dialling {
@@ -263,7 +288,7 @@ static int reconnect(void *arg)
 
 	if (is_usable(*dialling->conn))
 		return 0;
-	conn = tcp_connect(peer->node, &calling_ops, dialling->deadline_ns);
+	conn = rpc.transport->connect(peer->node, &calling_ops, dialling->deadline_ns);
 	if (!conn && !peer->unreachable)
 		log_error("cannot reach node %u (%s): %s", peer->node, job.nodes[peer->node].host, strerror(errno));
 	peer->unreachable = !conn;
@@ -303,7 +328,8 @@ static int call_peer(struct peer *peer, struct pending *pending)
 	pending->conn = connection(peer, op_infos[pending->op].bulk);
 	if (!pending->conn)
 		return -EIO;
-	rpc.counts.calls_sent++;
+	rpc.counts.calls_sent += pending->op != OP_PING;
+	rpc.counts.recalls_sent += pending->op == OP_RECALL;
 	table_insert(&rpc.pending, &pending->by_id, header.id, 0);
 	list_append(&peer->calls, &pending->link);
 	if (!timer_is_set(&peer->tick))
@@ -344,6 +370,11 @@ int rpc_listen(struct sockaddr_storage *address, socklen_t address_len)
 	return tcp_listen(address, address_len);
 }
 
+int rpc_use_fabric(const struct sockaddr_storage *address, struct reason *why)
+{
+	return fabric_open(address, &rpc.transport, why);
+}
+
 static int serve_ping(struct rpc *call)
 {
 	(void)call;
@@ -355,5 +386,5 @@ int rpc_start(void)
 	if (sodium_init() < 0)
 		return -EIO;
 	rpc_serve(OP_PING, serve_ping);
-	return tcp_accept_start(&serving_ops);
+	return rpc.transport->accept_start(&serving_ops);
 }

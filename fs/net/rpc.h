@@ -37,11 +37,21 @@ int rpc_ask(uint32_t node, enum op op, const void *req, void *rep);
 
 /* Binds `address`, whose port is 0, and writes the chosen port back to it. Peers wait until rpc_start(). */
 int rpc_listen(struct sockaddr_storage *address, socklen_t address_len);
+/*
+ * Has calls travel over libfabric, on the network of `address`. Every node of the job does so or none, before
+ * rpc_start(), and not in a fiber.
+ */
+int rpc_use_fabric(const struct sockaddr_storage *address, struct reason *why);
 /* Starts to accept peers. The job's table and secret are complete, and every handler is registered. */
 int rpc_start(void);
 
+/* Calls are those between nodes, pings aside. */
 struct rpc_counts {
 	uint64_t calls_sent, calls_served, connections;
+	uint64_t recalls_sent;			  /* among calls_sent */
+	const char *provider;			  /* libfabric's; NULL on tcp, where the rest is 0 */
+	uint64_t fabric_messages, fabric_dropped; /* that arrived: with a valid token, and without */
+	uint64_t rma_bytes;			  /* that this node has read */
 };
 
 struct rpc_counts rpc_counts(void);

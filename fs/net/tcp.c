@@ -24,12 +24,9 @@ enum piece {
 	PIECE_PAYLOAD,
 };
 
-struct conn {
+struct stream {
+	struct conn conn;
 	struct watch watch;
-	const struct conn_ops *ops;
-	uint32_t node;
-	unsigned int refs;
-	bool broken, heard;
 	struct gate sending;
 	struct waitq writable;
 	/* The message that is arriving: which piece, where its next byte goes, and how many are missing. */
@@ -38,6 +35,11 @@ struct conn {
 	enum piece piece;
 	char *at;
 	size_t missing;
+	/* While its payload waits for room, nothing is read, and what had been read beyond the header is kept here. */
+	bool stalled;
+	char *held;
+	size_t held_len;
+	struct waitq resumed;
 };
 
 /* A connection that has not proved the secret yet. */
@@ -54,36 +56,18 @@ static struct {
 	uint64_t nr_connections;
 } tcp = { .listen_fd = -1 };
 
-void conn_get(struct conn *conn)
+static struct stream *stream_of(struct conn *conn)
 {
-	conn->refs++;
+	return container_of(conn, struct stream, conn);
 }
 
-void conn_put(struct conn *conn)
+static void stream_free(struct conn *conn)
 {
-	if (--conn->refs)
-		return;
-	close(conn->watch.fd);
-	free(conn);
+	struct stream *stream = stream_of(conn);
+
+	close(stream->watch.fd);
+	free(stream);
 	tcp.nr_connections--;
-}
-
-uint32_t conn_node(const struct conn *conn)
-{
-	return conn->node;
-}
-
-bool conn_heard(struct conn *conn)
-{
-	bool heard = conn->heard;
-
-	conn->heard = false;
-	return heard;
-}
-
-bool conn_is_broken(const struct conn *conn)
-{
-	return conn->broken;
 }
 
 uint64_t tcp_nr_connections(void)
@@ -93,97 +77,152 @@ uint64_t tcp_nr_connections(void)
 
 static void finish_break(void *arg)
 {
-	struct conn *conn = arg;
+	struct stream *stream = arg;
 
-	watch_remove(&conn->watch);
-	conn->ops->closed(conn, conn->landing.owner);
-	conn_put(conn);
+	watch_remove(&stream->watch);
+	while (stream->stalled)
+		waitq_wait(&stream->resumed, NO_DEADLINE);
+	stream->conn.ops->closed(&stream->conn, stream->landing.owner);
+	conn_put(&stream->conn);
 }
 
-void conn_break(struct conn *conn)
+static void stream_shut(struct conn *conn)
 {
-	if (conn->broken)
-		return;
-	conn->broken = true;
-	watch_stop(&conn->watch);
-	shutdown(conn->watch.fd, SHUT_RDWR);
-	waitq_wake_all(&conn->writable);
-	fiber_spawn(finish_break, conn);
+	struct stream *stream = stream_of(conn);
+
+	watch_stop(&stream->watch);
+	shutdown(stream->watch.fd, SHUT_RDWR);
+	waitq_wake_all(&stream->writable);
+	fiber_spawn(finish_break, stream);
 }
 
-static void expect(struct conn *conn, enum piece piece, void *at, size_t len)
+static void expect(struct stream *stream, enum piece piece, void *at, size_t len)
 {
-	conn->piece = piece;
-	conn->at = at;
-	conn->missing = len;
+	stream->piece = piece;
+	stream->at = at;
+	stream->missing = len;
+}
+
+static void set_watch(struct stream *stream)
+{
+	watch_change(&stream->watch,
+		     (stream->stalled ? 0 : EPOLLIN) | (list_empty(&stream->writable.waiters) ? 0 : EPOLLOUT));
+}
+
+static void take_header(struct stream *stream, bool may_wait)
+{
+	int err = stream->conn.ops->arriving(&stream->conn, &stream->header, &stream->landing, may_wait);
+
+	stream->stalled = err == -EAGAIN;
+	if (!err) {
+		expect(stream, PIECE_FIXED, stream->landing.fixed, stream->header.fixed_len);
+	} else if (!stream->stalled) {
+		log_error("node %u sent a bad message (operation %u)", stream->conn.node, stream->header.op);
+		conn_break(&stream->conn);
+	}
+}
+
+static bool is_flowing(const struct stream *stream)
+{
+	return !stream->conn.broken && !stream->stalled;
 }
 
 /* Notes that `len` more bytes are in place, and moves on past each piece that is whole. */
-static void advance(struct conn *conn, size_t len)
+static void advance(struct stream *stream, size_t len)
 {
-	conn->at += len;
-	conn->missing -= len;
-	while (!conn->missing && !conn->broken) {
-		void *owner = conn->landing.owner;
+	stream->at += len;
+	stream->missing -= len;
+	while (!stream->missing && is_flowing(stream)) {
+		void *owner = stream->landing.owner;
 
-		if (conn->piece == PIECE_FIXED) {
-			expect(conn, PIECE_PAYLOAD, conn->landing.payload, conn->header.payload_len);
-		} else if (conn->piece == PIECE_PAYLOAD) {
-			conn->landing.owner = NULL;
-			conn->ops->arrived(conn, &conn->header, owner);
-			expect(conn, PIECE_HEADER, &conn->header, sizeof(conn->header));
-		} else if (conn->ops->arriving(conn, &conn->header, &conn->landing)) {
-			expect(conn, PIECE_FIXED, conn->landing.fixed, conn->header.fixed_len);
+		if (stream->piece == PIECE_FIXED) {
+			expect(stream, PIECE_PAYLOAD, stream->landing.payload, stream->header.payload_len);
+		} else if (stream->piece == PIECE_PAYLOAD) {
+			stream->landing.owner = NULL;
+			stream->conn.ops->arrived(&stream->conn, &stream->header, owner);
+			expect(stream, PIECE_HEADER, &stream->header, sizeof(stream->header));
 		} else {
-			log_error("node %u sent a bad message (operation %u)", conn->node, conn->header.op);
-			conn_break(conn);
+			take_header(stream, false);
 		}
 	}
 }
 
-static ssize_t receive_small(struct conn *conn)
+/* Returns how many of the bytes it took. */
+static size_t consume(struct stream *stream, const char *bytes, size_t count)
+{
+	size_t used = 0;
+
+	while (used < count && is_flowing(stream)) {
+		size_t len = MIN(count - used, stream->missing);
+
+		memcpy(stream->at, bytes + used, len);
+		used += len;
+		advance(stream, len);
+	}
+	return used;
+}
+
+_Static_assert(SMALL_BYTES <= CONN_PROMPT_BYTES, "what is held ends within the message that stalled");
+
+static void await_room(void *arg)
+{
+	struct stream *stream = arg;
+
+	take_header(stream, true);
+	consume(stream, stream->held, stream->held_len);
+	free(stream->held);
+	set_watch(stream);
+	waitq_wake_all(&stream->resumed);
+}
+
+static ssize_t receive_small(struct stream *stream)
 {
 	static char bytes[SMALL_BYTES];
-	ssize_t got = recv(conn->watch.fd, bytes, sizeof(bytes), 0);
+	ssize_t got = recv(stream->watch.fd, bytes, sizeof(bytes), 0);
+	size_t used = got > 0 ? consume(stream, bytes, (size_t)got) : 0;
 
-	for (ssize_t used = 0; used < got && !conn->broken;) {
-		size_t len = MIN((size_t)(got - used), conn->missing);
-
-		memcpy(conn->at, bytes + used, len);
-		used += (ssize_t)len;
-		advance(conn, len);
+	if (stream->stalled) {
+		stream->held_len = (size_t)got - used;
+		stream->held = memcpy(xmalloc(stream->held_len + 1), bytes + used, stream->held_len);
+		set_watch(stream);
+		fiber_spawn(await_room, stream);
 	}
 	return got;
 }
 
-static ssize_t receive_large(struct conn *conn)
+static ssize_t receive_large(struct stream *stream)
 {
 	ssize_t got;
 
 	loop_hold_begin();
-	got = recv(conn->watch.fd, conn->at, conn->missing, 0);
+	got = recv(stream->watch.fd, stream->at, stream->missing, 0);
 	loop_hold_end();
 	if (got > 0)
-		advance(conn, (size_t)got);
+		advance(stream, (size_t)got);
 	return got;
 }
 
 static void on_event(struct watch *watch, uint32_t events)
 {
-	struct conn *conn = container_of(watch, struct conn, watch);
+	struct stream *stream = container_of(watch, struct stream, watch);
 	ssize_t got;
 
 	if (events & EPOLLOUT) {
-		watch_change(watch, EPOLLIN);
-		waitq_wake_all(&conn->writable);
+		waitq_wake_all(&stream->writable);
+		set_watch(stream);
 	}
 	if (events == EPOLLOUT)
 		return;
-	got = conn->missing >= SMALL_BYTES ? receive_large(conn) : receive_small(conn);
+	if (stream->stalled) {
+		if (events & (EPOLLERR | EPOLLHUP))
+			conn_break(&stream->conn);
+		return;
+	}
+	got = stream->missing >= SMALL_BYTES ? receive_large(stream) : receive_small(stream);
 	if (got > 0)
-		conn->heard = true;
+		stream->conn.heard = true;
 	else if (!got || errno != EAGAIN)
-		conn_break(conn);
+		conn_break(&stream->conn);
 }
 
 static void skip_sent(struct msghdr *message, size_t sent)
@@ -196,8 +235,9 @@ static void skip_sent(struct msghdr *message, size_t sent)
 	}
 }
 
-void conn_send(struct conn *conn, const struct message_header *header, const void *fixed, const void *payload)
+static void stream_send(struct conn *conn, const struct message_header *header, const void *fixed, const void *payload)
 {
+	struct stream *stream = stream_of(conn);
 	struct iovec pieces[] = {
 		{ (void *)header, sizeof(*header) },
 		{ (void *)fixed, header->fixed_len },
@@ -205,10 +245,10 @@ void conn_send(struct conn *conn, const struct message_header *header, const voi
 	};
 	struct msghdr message = { .msg_iov = pieces, .msg_iovlen = ARRAY_SIZE(pieces) };
 	bool large = header->payload_len > SMALL_BYTES;
-	int fd = conn->watch.fd;
+	int fd = stream->watch.fd;
 
-	gate_lock(&conn->sending);
-	while (message.msg_iovlen && !conn->broken) {
+	gate_lock(&stream->sending);
+	while (message.msg_iovlen && !stream->conn.broken) {
 		ssize_t sent;
 
 		if (large)
@@ -219,31 +259,29 @@ void conn_send(struct conn *conn, const struct message_header *header, const voi
 		if (sent >= 0) {
 			skip_sent(&message, (size_t)sent);
 		} else if (errno != EAGAIN) {
-			conn_break(conn);
-		} else if (!conn->broken) {
-			watch_change(&conn->watch, EPOLLIN | EPOLLOUT);
-			waitq_wait(&conn->writable, NO_DEADLINE);
+			conn_break(&stream->conn);
+		} else if (!stream->conn.broken) {
+			watch_change(&stream->watch, (stream->stalled ? 0 : EPOLLIN) | EPOLLOUT);
+			waitq_wait(&stream->writable, NO_DEADLINE);
 		}
 	}
-	gate_unlock(&conn->sending);
+	gate_unlock(&stream->sending);
 }
 
 /* Takes over `fd`. The connection holds a reference to itself until it breaks. */
-static struct conn *conn_start(int fd, uint32_t node, const struct conn_ops *ops)
+static struct conn *stream_start(int fd, uint32_t node, const struct conn_ops *ops)
 {
-	struct conn *conn = xcalloc(1, sizeof(*conn));
+	struct stream *stream = xcalloc(1, sizeof(*stream));
 
-	conn->ops = ops;
-	conn->node = node;
-	conn->refs = 1;
-	expect(conn, PIECE_HEADER, &conn->header, sizeof(conn->header));
-	if (watch_add(&conn->watch, fd, EPOLLIN, on_event)) {
+	stream->conn = (struct conn){ .transport = &tcp_transport, .ops = ops, .node = node, .refs = 1 };
+	expect(stream, PIECE_HEADER, &stream->header, sizeof(stream->header));
+	if (watch_add(&stream->watch, fd, EPOLLIN, on_event)) {
 		close(fd);
-		free(conn);
+		free(stream);
 		return NULL;
 	}
 	tcp.nr_connections++;
-	return conn;
+	return &stream->conn;
 }
 
 static int open_socket(int family)
@@ -274,7 +312,7 @@ static int dial(uint32_t node, int64_t deadline_ns)
 	return err ? err : fd;
 }
 
-struct conn *tcp_connect(uint32_t node, const struct conn_ops *ops, int64_t deadline_ns)
+static struct conn *stream_connect(uint32_t node, const struct conn_ops *ops, int64_t deadline_ns)
 {
 	struct conn *conn;
 	int fd;
@@ -286,7 +324,7 @@ struct conn *tcp_connect(uint32_t node, const struct conn_ops *ops, int64_t dead
 		errno = -fd;
 		return NULL;
 	}
-	conn = conn_start(fd, node, ops);
+	conn = stream_start(fd, node, ops);
 	if (conn)
 		conn_get(conn);
 	return conn;
@@ -300,7 +338,7 @@ static void greet(void *arg)
 	if (handshake_answer(stranger->fd, &node, monotonic_ns() + job.timeout_ns))
 		close(stranger->fd);
 	else
-		conn_start(stranger->fd, node, tcp.accepted_ops);
+		stream_start(stranger->fd, node, tcp.accepted_ops);
 	list_remove(&stranger->link);
 	tcp.nr_strangers--;
 	free(stranger);
@@ -352,7 +390,7 @@ int tcp_listen(struct sockaddr_storage *address, socklen_t address_len)
 	return 0;
 }
 
-int tcp_accept_start(const struct conn_ops *ops)
+static int stream_accept_start(const struct conn_ops *ops)
 {
 	struct rlimit files;
 
@@ -365,3 +403,5 @@ int tcp_accept_start(const struct conn_ops *ops)
 	fiber_spawn(accept_peers, NULL);
 	return 0;
 }
+
+const struct transport tcp_transport = { stream_connect, stream_accept_start, stream_send, stream_shut, stream_free };

@@ -1,9 +1,14 @@
 """A real job, started and stopped with stagectl, and the checks that it left nothing behind."""
 
 import json
+import os
 
 from harness import leftovers
 from harness.host import HERE, wait_until
+
+TRANSPORT = os.environ.get("STAGEFS_TEST_TRANSPORT", "tcp")
+# libfabric's TCP provider, even on a machine that has a real fabric.
+os.environ["FI_PROVIDER"] = "tcp"
 
 
 class Job:
@@ -22,7 +27,7 @@ class Job:
         return self.host.stagectl(*words, **options)
 
     def up(self, *options):
-        self.stagectl("up", *self.options, "--log", self.logs, *options)
+        self.stagectl("up", "--transport", TRANSPORT, *self.options, "--log", self.logs, *options)
         self.pids = [node["pid"] for node in self.status()["nodes"]]
         return self
 

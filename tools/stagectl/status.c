@@ -96,6 +96,26 @@ static void print_data_paths(const json_t *nodes)
 	}
 }
 
+/* Nodes that differ in this could not have started together. */
+static void print_transport(const json_t *nodes)
+{
+	const json_t *node;
+	size_t n;
+
+	json_array_foreach(nodes, n, node) {
+		const json_t *network = json_object_get(node, "network");
+		const char *provider = json_get_word(network, "provider");
+
+		if (!json_is_object(network))
+			continue;
+		printf("Transport: %s", json_get_word(network, "transport"));
+		if (*provider)
+			printf(" (libfabric's provider %s)", provider);
+		putchar('\n');
+		return;
+	}
+}
+
 static void print_status(const json_t *status, size_t nr_up)
 {
 	const json_t *nodes = json_object_get(status, "nodes"), *transfers = json_object_get(status, "transfers"),
@@ -106,6 +126,7 @@ static void print_status(const json_t *status, size_t nr_up)
 	printf("\nNodes: %zu of %zu up\n", nr_up, json_array_size(nodes));
 	printf("Space: %s used, %s free\n", size_of(status, "used_bytes").text, size_of(status, "free_bytes").text);
 	print_data_paths(nodes);
+	print_transport(nodes);
 	printf("Transfers:%s\n", json_array_size(transfers) ? "" : " none");
 	json_array_foreach(transfers, i, transfer) {
 		char *line = shown(transfer, "line");

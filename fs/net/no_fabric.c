@@ -1,0 +1,16 @@
+/* What a build without libfabric's headers says to --transport fabric. */
+#include "fs/net/fabric.h"
+
+int fabric_open(const struct sockaddr_storage *address, const struct transport **transport, struct reason *why)
+{
+	(void)address;
+	(void)transport;
+	return reason_set(why, -ENOSYS,
+			  "this StageFS was built without libfabric; build it with -Dfabric=enabled, "
+			  "or use --transport tcp");
+}
+
+void fabric_count(struct rpc_counts *counts)
+{
+	(void)counts;
+}
