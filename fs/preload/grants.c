@@ -1,0 +1,186 @@
+/*
+ * The library's side of fs/base/grant.h. One thread at a time asks for a file and changes its runs. The others never
+ * wait for it, since they may be its signal handlers: they use the mount, which is always right.
+ */
+#include "fs/preload/grants.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <sys/sysmacros.h>
+
+#include "fs/base/grant.h"
+#include "fs/preload/descriptors.h"
+#include "fs/preload/system.h"
+
+/* Bytes that were elsewhere, a hole above all, may have come here since. */
+#define DETOURS_IF_ELSEWHERE 64
+/* Small calls that jump about in more runs than we keep should not pay for a question each. */
+#define DETOURS_IF_CROWDED 8
+
+/* Returns a descriptor, or -errno. */
+static int open_named(struct grant_file *name, int mode)
+{
+	struct statx info;
+	int fd;
+
+	name->path[sizeof(name->path) - 1] = '\0';
+	fd = (int)SYS(openat, AT_FDCWD, name->path, mode | O_CLOEXEC | O_NOATIME | O_NOCTTY | O_NONBLOCK);
+	if (fd < 0)
+		return fd;
+	if (system_stat(fd, &info) && makedev(info.stx_dev_major, info.stx_dev_minor) == name->dev &&
+	    info.stx_ino == name->ino)
+		return fd;
+	SYS(close, fd);
+	return -ESTALE;
+}
+
+static int map_epochs(struct file *file, struct grant_file *name)
+{
+	int fd = open_named(name, O_RDONLY);
+	long address;
+
+	if (fd < 0)
+		return fd;
+	address = SYS(mmap, NULL, GRANT_NR_EPOCHS * sizeof(uint32_t), PROT_READ, MAP_SHARED, fd, 0);
+	SYS(close, fd);
+	if (address < 0)
+		return (int)address;
+	file->epochs = (const _Atomic uint32_t *)address;
+	return 0;
+}
+
+/* Returns an index of file->stores, or -errno. */
+static int find_store(struct file *file, struct grant_file *name)
+{
+	int fd, kept, count = file->nr_stores;
+
+	for (int i = 0; i < count; i++)
+		if (file->stores[i].dev == name->dev && file->stores[i].ino == name->ino)
+			return i;
+	if (count == FILE_NR_STORES)
+		return -EMFILE;
+	fd = open_named(name, file->access[true].allowed ? O_RDWR : O_RDONLY);
+	if (fd < 0)
+		return fd;
+	kept = descriptors_keep(file, fd);
+	SYS(close, fd);
+	if (kept < 0)
+		return kept;
+	file->stores[count].dev = name->dev;
+	file->stores[count].ino = name->ino;
+	file->stores[count].fd = kept;
+	file->nr_stores = count + 1;
+	return count;
+}
+
+/* The epochs are mapped at the first grant. Until then all runs are refusals, which can do no harm. */
+static bool is_current(const struct file *file, const struct run *run)
+{
+	return !file->epochs || atomic_load(&file->epochs[run->epoch_index]) == run->epoch;
+}
+
+/* The new run swallows its like where they touch, and displaces others where they overlap. */
+static void remember(struct file *file, struct access *access, struct run run)
+{
+	unsigned kept = 0;
+
+	atomic_fetch_add(&file->changes, 1);
+	atomic_thread_fence(memory_order_release);
+	for (unsigned i = 0; i < access->nr_runs; i++) {
+		struct run old = access->runs[i];
+		bool alike = old.store == run.store && old.epoch == run.epoch && old.epoch_index == run.epoch_index;
+
+		if (alike && old.first <= run.end && run.first <= old.end) {
+			run.first = MIN(run.first, old.first);
+			run.end = MAX(run.end, old.end);
+		} else if ((old.end <= run.first || run.end <= old.first) && is_current(file, &old)) {
+			access->runs[kept++] = old;
+		}
+	}
+	access->runs[kept < FILE_NR_RUNS ? kept++ : access->victim++ % FILE_NR_RUNS] = run;
+	access->nr_runs = kept;
+	atomic_fetch_add(&file->changes, 1);
+}
+
+/* Reads without a lock: what it saw counts only if `changes` was even and has stayed. */
+static bool recall(struct file *file, const struct access *access, uint64_t offset, struct run *run)
+{
+	unsigned changes = atomic_load_explicit(&file->changes, memory_order_acquire);
+
+	for (unsigned i = access->nr_runs; i-- > 0;) {
+		*run = access->runs[i];
+		if (run->first <= offset && offset < run->end) {
+			atomic_thread_fence(memory_order_acquire);
+			return changes % 2 == 0 && changes == file->changes && is_current(file, run);
+		}
+	}
+	return false;
+}
+
+/* Returns 0, or -errno: -EAGAIN if it is worth asking again. */
+static int ask(struct file *file, bool write, uint64_t offset, uint64_t len, struct run *run)
+{
+	struct grant grant = { .version = GRANT_VERSION, .write = write, .offset = offset, .len = len };
+	long err;
+	int store;
+
+	/* Another process that shares the open file may have set this. */
+	if (write && SYS(fcntl, file->fd, F_GETFL) & O_APPEND)
+		return -EPERM;
+	err = SYS(ioctl, file->fd, GRANT_IOCTL, &grant);
+	if (err)
+		return err == -EINTR || err == -ENOSPC || err == -EAGAIN || err == -EIO ? -EAGAIN : -ENOTTY;
+	if (grant.answer != GRANT_GIVEN && grant.answer != GRANT_NOT_HERE)
+		return -EPERM;
+	if (offset < grant.first || grant.end <= offset || grant.epoch_index >= GRANT_NR_EPOCHS)
+		return -EPROTO;
+	*run = (struct run){ grant.first, grant.end, grant.epoch, (uint16_t)grant.epoch_index, NO_STORE };
+	if (grant.answer == GRANT_NOT_HERE)
+		return 0;
+	if (!file->epochs && map_epochs(file, &grant.epochs))
+		return -ENOENT;
+	store = find_store(file, &grant.store);
+	if (store < 0)
+		return -ENOENT;
+	run->store = (int16_t)store;
+	return 0;
+}
+
+static bool learn(struct file *file, bool write, uint64_t offset, uint64_t len, struct run *run)
+{
+	int err;
+
+	if (!file->access[write].allowed || atomic_exchange(&file->asking, true))
+		return false;
+	err = ask(file, write, offset, len, run);
+	if (!err)
+		remember(file, &file->access[write], *run);
+	else if (err != -EAGAIN)
+		file->access[write].allowed = false;
+	file->asking = false;
+	return !err && is_current(file, run);
+}
+
+static bool is_time_to_ask(struct access *access, unsigned period)
+{
+	return ++access->detours % period == 0;
+}
+
+int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len)
+{
+	struct access *access = &file->access[write];
+	struct run run;
+	bool known = recall(file, access, offset, &run);
+
+	if (known && run.store == NO_STORE && is_time_to_ask(access, DETOURS_IF_ELSEWHERE))
+		known = learn(file, write, offset, *len, &run);
+	else if (!known && (access->nr_runs < FILE_NR_RUNS || *len >= LARGE_CALL_BYTES ||
+			    is_time_to_ask(access, DETOURS_IF_CROWDED)))
+		known = learn(file, write, offset, *len, &run);
+	if (!known)
+		return -1;
+	*len = MIN(*len, run.end - offset);
+	return run.store == NO_STORE ? -1 : file->stores[run.store].fd;
+}

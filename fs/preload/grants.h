@@ -1,0 +1,13 @@
+/* Asks the daemon where a file's bytes are, and remembers its answers. */
+#ifndef STAGEFS_PRELOAD_GRANTS_H
+#define STAGEFS_PRELOAD_GRANTS_H
+
+#include "fs/preload/file.h"
+
+/*
+ * Returns the store's descriptor for the bytes from `offset`, or -1 if they must go through the mount. Shortens `len`
+ * to the bytes of which that is true.
+ */
+int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len);
+
+#endif

@@ -1,0 +1,57 @@
+/* System calls that leave errno alone, and the look-up of the functions that the wrappers hide. */
+#include "fs/preload/system.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+
+/* The linker defines these. */
+extern struct hidden __start_stagefs_hidden[] __attribute__((visibility("hidden")));
+extern struct hidden __stop_stagefs_hidden[] __attribute__((visibility("hidden")));
+
+static struct hidden libc_syscall = { "syscall", 0 };
+
+long system_call(long number, long a, long b, long c, long d, long e, long f)
+{
+	int saved = errno;
+	long result = ((long (*)(long, ...))system_next(&libc_syscall))(number, a, b, c, d, e, f);
+
+	if (result == -1) {
+		result = -errno;
+		errno = saved;
+	}
+	return result;
+}
+
+bool system_stat(int fd, struct statx *info)
+{
+	return SYS(statx, fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE | STATX_INO | STATX_SIZE, info) == 0;
+}
+
+/* Stands for a function that this C library is too old to have. */
+static long missing(void)
+{
+	errno = ENOSYS;
+	return -1;
+}
+
+void *system_look_up(struct hidden *hidden)
+{
+	int saved = errno;
+	void *function = dlsym(RTLD_NEXT, hidden->name);
+
+	if (!function) {
+		function = (void *)missing;
+		dlerror(); /* or the program would take our error for its own */
+	}
+	atomic_store_explicit(&hidden->function, function, memory_order_relaxed);
+	errno = saved;
+	return function;
+}
+
+void system_look_up_all(void)
+{
+	system_next(&libc_syscall);
+	for (struct hidden *hidden = __start_stagefs_hidden; hidden < __stop_stagefs_hidden; hidden++)
+		system_next(hidden);
+}
