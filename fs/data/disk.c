@@ -90,6 +90,17 @@ int disk_open_file(uint32_t disk, uint64_t ino, bool create)
 	return fd < 0 ? -errno : fd;
 }
 
+int disk_create_file(uint32_t disk, uint64_t ino)
+{
+	return create_file(disks[disk].fd, name_of(ino));
+}
+
+void disk_count_new_file(uint64_t used_bytes)
+{
+	all.nr_files++;
+	disk_count(0, used_bytes);
+}
+
 void disk_count(uint64_t before_bytes, uint64_t now_bytes)
 {
 	/* A disk may add index blocks to a file after we have counted it, so more can come back than went out. */

@@ -89,7 +89,7 @@ void part_put(struct part *part)
 		destroy_idle(list_first(&parts.idle, struct part, idle_link));
 }
 
-static struct part *take(uint64_t ino, uint32_t disk)
+struct part *part_take(uint64_t ino, uint32_t disk)
 {
 	struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);
 	struct db_key key = db_key(ino, disk);
@@ -135,7 +135,7 @@ int part_get(uint64_t ino, uint32_t disk, bool create, struct part **result)
 
 	if (disk >= job.nr_disks)
 		return -EIO;
-	part = take(ino, disk);
+	part = part_take(ino, disk);
 	if (needs_opening(part, create)) {
 		gate_lock(&part->gate);
 		if (needs_opening(part, create))

@@ -29,8 +29,10 @@ struct part {
 };
 
 /* The caller puts the part. Without `create`, its fd may be -1. Waits. */
-int part_get(uint64_t ino, uint32_t disk, bool create, struct part **part);
+int part_get(uint64_t ino, uint32_t disk, bool create, struct part **result);
 void part_put(struct part *part);
+/* As part_get(), but neither looks for the store file nor waits. */
+struct part *part_take(uint64_t ino, uint32_t disk);
 /* As part_get() and part_put(), for as long as someone uses the store file behind the daemon's back. */
 int part_hold(uint64_t ino, uint32_t disk, struct part **part);
 void part_unhold(struct part *part);

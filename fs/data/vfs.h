@@ -104,6 +104,18 @@ int vfs_close(struct handle *handle);
 /* Any length. A read is short only at the end of the file; a write, only if the rest met an error. */
 ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offset);
 ssize_t vfs_write(struct handle *handle, const void *buffer, size_t len, uint64_t offset);
+
+/* The whole content of a new file, which `handle` has open for writing unless `len` is 0. */
+struct fill {
+	struct handle *handle;
+	const void *data;
+	size_t len;
+	bool done;
+};
+
+/* A quicker way to write many small files. What it leaves undone is for vfs_write(), which also tells the error. */
+void vfs_fill(struct fill *fills, size_t count);
+
 /* Writes up to CHUNK_BYTES at the end of the file, in one piece. */
 ssize_t vfs_append(struct handle *handle, const void *buffer, size_t len);
 int vfs_fsync(struct handle *handle);

@@ -227,12 +227,11 @@ static int remove_item(struct inside_task *task, struct item *item)
 }
 
 static const struct {
-	int (*each)(struct inside_task *task, struct item *item);
+	inside_item_fn *each;
 	bool in_order; /* the items share the buffer */
 } handlers[DO_OPEN] = {
 	[DO_STAT] = { stat_item },
 	[DO_READ] = { inside_read, true },
-	[DO_WRITE] = { inside_write },
 	[DO_VERIFY] = { inside_verify, true },
 	[DO_MAKE_DIR] = { make_dir },
 	[DO_CREATE] = { inside_create },
@@ -244,14 +243,31 @@ static const struct {
 	[DO_REMOVE] = { remove_item },
 };
 
+struct pass {
+	struct inside_task *task;
+	inside_item_fn *fn;
+};
+
 static int run_item(void *arg, size_t i)
 {
-	struct inside_task *task = arg;
-	struct item *item = &task->batch->items[i];
+	const struct pass *pass = arg;
+	struct item *item = &pass->task->batch->items[i];
 
 	if (!item->err)
-		item->err = handlers[task->request->op].each(task, item);
+		item->err = pass->fn(pass->task, item);
 	return 0;
+}
+
+void inside_each(struct inside_task *task, inside_item_fn *fn, bool in_order)
+{
+	struct pass pass = { task, fn };
+
+	/* Calls to other nodes are worth having in flight together. */
+	if (job.nr_nodes > 1 && task->batch->count > 1 && !in_order)
+		fiber_each(task->batch->count, REMOTE_WIDTH, run_item, &pass);
+	else
+		for (size_t i = 0; i < task->batch->count; i++)
+			run_item(&pass, i);
 }
 
 static int run_items(struct inside_task *task)
@@ -259,12 +275,10 @@ static int run_items(struct inside_task *task)
 	const struct request *request = task->request;
 	int err = 0;
 
-	/* Calls to other nodes are worth having in flight together. */
-	if (job.nr_nodes > 1 && task->batch->count > 1 && !handlers[request->op].in_order)
-		fiber_each(task->batch->count, REMOTE_WIDTH, run_item, task);
+	if (request->op == DO_WRITE)
+		inside_write(task);
 	else
-		for (size_t i = 0; i < task->batch->count; i++)
-			run_item(task, i);
+		inside_each(task, handlers[request->op].each, handlers[request->op].in_order);
 	if (request->flags & WITH_TICKET)
 		task->batch->ticket = 1;
 	else if (request->op == DO_LAND && !(err = vfs_fsync_dir(task->dir)) && ino_home(task->dir) != job.self)

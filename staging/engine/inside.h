@@ -9,8 +9,14 @@ struct inside_task {
 	struct request *request;
 	struct batch *batch;
 	char *buffer;
-	uint64_t dir; /* the batch's directory at the request's end */
+	uint64_t dir;	    /* the batch's directory at the request's end */
+	struct fill *fills; /* by item, during DO_WRITE */
 };
+
+typedef int inside_item_fn(struct inside_task *task, struct item *item);
+
+/* Calls `fn` for each item without an error, and gives it the result. */
+void inside_each(struct inside_task *task, inside_item_fn *fn, bool in_order);
 
 /* Sets the directory's inode number. Given a mode, makes what is missing. */
 int inside_find_dir(struct folder *dir, uint32_t make_mode);
@@ -23,7 +29,7 @@ struct new_inode inside_new_inode(const struct stamp *source, uint32_t mode);
 int inside_discard(struct inside_task *task, struct item *item);
 
 int inside_read(struct inside_task *task, struct item *item);
-int inside_write(struct inside_task *task, struct item *item);
+void inside_write(struct inside_task *task);
 int inside_verify(struct inside_task *task, struct item *item);
 int inside_create(struct inside_task *task, struct item *item);
 int inside_set_attrs(struct inside_task *task, struct item *item);

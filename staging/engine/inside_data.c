@@ -196,7 +196,7 @@ int inside_set_attrs(struct inside_task *task, struct item *item)
 	return err || (task->request->flags & WITH_TICKET) ? err : flush_file(&item->stamp[TARGET]);
 }
 
-/* A symbolic link to `text`, or else a file, which stays open. */
+/* A symbolic link to `text`, or else a file, which stays open if there is a place for its handle. */
 static int make_temp(struct inside_task *task, struct item *item, const char *text, struct handle **handle)
 {
 	struct new_inode what = inside_new_inode(&item->stamp[SOURCE], text ? S_IFLNK | ACCESSPERMS : S_IFREG | 0600);
@@ -210,8 +210,8 @@ static int make_temp(struct inside_task *task, struct item *item, const char *te
 	for (int tries = 0; tries < 2 && err == -EEXIST; tries++) {
 		if (tries)
 			inside_discard(task, item);
-		err = text ? vfs_make(FROM_DAEMON, task->dir, temp.text, &what, &found)
-			   : vfs_create(FROM_DAEMON, task->dir, temp.text, &what, O_WRONLY, &found, handle);
+		err = text || !handle ? vfs_make(FROM_DAEMON, task->dir, temp.text, &what, &found)
+				      : vfs_create(FROM_DAEMON, task->dir, temp.text, &what, O_WRONLY, &found, handle);
 	}
 	if (!err)
 		item->stamp[TARGET] = (struct stamp){ .ino = found.attr.ino, .mode = found.attr.mode };
@@ -230,16 +230,37 @@ static int write_all(struct handle *handle, const char *data, size_t len, uint64
 	return 0;
 }
 
-int inside_write(struct inside_task *task, struct item *item)
+static int begin_write(struct inside_task *task, struct item *item)
 {
+	struct fill *fill = &task->fills[item - task->batch->items];
 	const char *data = task->buffer + item->data_at;
-	const bool is_link = S_ISLNK(item->stamp[SOURCE].mode);
-	struct handle *handle = NULL;
-	int err = make_temp(task, item, is_link ? data : NULL, &handle);
+	int err = make_temp(task, item, S_ISLNK(item->stamp[SOURCE].mode) ? data : NULL,
+			    item->data_len ? &fill->handle : NULL);
 
-	if (!err && !is_link)
-		err = close_checked(handle, write_all(handle, data, item->data_len, 0));
+	if (!err && fill->handle) {
+		fill->data = data;
+		fill->len = item->data_len;
+	}
+	return err;
+}
+
+static int end_write(struct inside_task *task, struct item *item)
+{
+	const struct fill *fill = &task->fills[item - task->batch->items];
+	int err = fill->len ? close_checked(fill->handle,
+					    fill->done ? 0 : write_all(fill->handle, fill->data, fill->len, 0))
+			    : 0;
+
 	return err ? err : inside_set_attrs(task, item);
+}
+
+void inside_write(struct inside_task *task)
+{
+	task->fills = xcalloc(task->batch->count, sizeof(*task->fills));
+	inside_each(task, begin_write, false);
+	vfs_fill(task->fills, task->batch->count);
+	inside_each(task, end_write, false);
+	free(task->fills);
 }
 
 int inside_verify(struct inside_task *task, struct item *item)
