@@ -1,3 +1,5 @@
+/* The checked longjmp() refuses to go to another stack. */
+#undef _FORTIFY_SOURCE
 #include "fs/base/context.h"
 
 #include <pthread.h>
@@ -99,7 +101,17 @@ void context_switch(struct context *from, struct context *to)
 #ifdef WITH_TSAN
 	__tsan_switch_to_fiber(to->sanitizer_fiber, 0);
 #endif
+#if defined(WITH_ASAN) || defined(WITH_TSAN)
 	swapcontext(&from->registers, &to->registers);
+#else
+	/* swapcontext() makes a system call for the signal mask, which is the same in all of ours. */
+	from->can_resume = true;
+	if (_setjmp(from->resume))
+		return;
+	if (to->can_resume)
+		_longjmp(to->resume, 1);
+	setcontext(&to->registers);
+#endif
 #ifdef WITH_ASAN
 	__sanitizer_finish_switch_fiber(fake_stack, NULL, NULL);
 #endif

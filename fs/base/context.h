@@ -2,11 +2,15 @@
 #ifndef STAGEFS_BASE_CONTEXT_H
 #define STAGEFS_BASE_CONTEXT_H
 
+#include <setjmp.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <ucontext.h>
 
 struct context {
 	ucontext_t registers;
+	jmp_buf resume;
+	bool can_resume;
 	void *stack;
 	size_t stack_bytes;
 	void *sanitizer_fiber;

@@ -1,5 +1,6 @@
 /* What wakes the loop: descriptors, through epoll, and timers, in a heap. */
 #include <limits.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -174,6 +175,13 @@ void events_poll(bool may_sleep)
 	for (int i = 0; i < count; i++)
 		dispatch(&ready[i]);
 	fire_timers();
+}
+
+bool events_pending(void)
+{
+	struct pollfd all = { .fd = events.epoll_fd, .events = POLLIN };
+
+	return poll(&all, 1, 0) > 0;
 }
 
 void events_interrupt(void)

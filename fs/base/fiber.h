@@ -14,6 +14,8 @@ void fiber_wake(struct fiber *fiber);
 int events_open(void);
 /* Calls the watches and timers that are due; with `may_sleep`, waits for one. One thread at a time calls this. */
 void events_poll(bool may_sleep);
+/* Whether a descriptor is ready now. */
+bool events_pending(void);
 /* Ends the sleep of events_poll(), if it sleeps. */
 void events_interrupt(void);
 

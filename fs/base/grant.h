@@ -22,8 +22,8 @@
 
 enum grant_answer {
 	GRANT_GIVEN = 1, /* bytes first to end - 1, which include the asked offset */
-	GRANT_NOT_HERE, /* use the mount for bytes first to end - 1, which include the asked offset */
-	GRANT_NEVER, /* use the mount for this kind of access (reading, or writing) through this handle */
+	GRANT_NOT_HERE,	 /* use the mount for bytes first to end - 1, which include the asked offset */
+	GRANT_NEVER,	 /* use the mount for this kind of access (reading, or writing) through this handle */
 };
 
 /* A file's name, and what fstat() must say of it: in a container, the name may mean another file. */
@@ -42,7 +42,7 @@ struct grant {
 	uint32_t epoch, epoch_index;
 	uint32_t unused;
 	uint64_t first, end;
-	struct grant_file store; /* with GRANT_GIVEN. A file may have one on each of the node's disks */
+	struct grant_file store;  /* with GRANT_GIVEN. A file may have one on each of the node's disks */
 	struct grant_file epochs; /* the same for all files of a mount */
 };
 

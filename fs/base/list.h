@@ -32,7 +32,7 @@ static inline void list_append(struct list *at, struct list *link)
 /* Does nothing to a link that is in no list. */
 static inline void list_remove(struct list *link)
 {
-	if (!link->next)
+	if (!link->next || !link->prev)
 		return;
 	link->prev->next = link->next;
 	link->next->prev = link->prev;

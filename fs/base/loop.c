@@ -105,6 +105,7 @@ static void fiber_main(void)
 
 	context_entered();
 	for (;;) {
+		/* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): fiber_spawn() has set it while we were parked */
 		self->fn(self->arg);
 		self->fn = NULL;
 		fiber_park();
@@ -269,7 +270,8 @@ void loop_leave(enum leave how)
 		waitq_wait(&loop.room_away, NO_DEADLINE);
 	loop.nr_away++;
 	loop.progress++;
-	if (unattended() && how == LEAVE_LONG) {
+	if (unattended() &&
+	    (how == LEAVE_LONG || (how == LEAVE_COPY && (!list_empty(&loop.ready) || events_pending())))) {
 		call_thread();
 	} else if (unattended() && !loop.standby) {
 		loop.standby = spare_thread();

@@ -37,6 +37,7 @@ int fiber_wait_fd(int fd, short events, int64_t deadline_ns);
 
 enum leave {
 	LEAVE_BRIEF, /* microseconds as a rule: another thread takes over only if it lasts a millisecond or two */
+	LEAVE_COPY,  /* under a millisecond: the same, but at once if other work is waiting already */
 	LEAVE_LONG,  /* another thread takes over at once */
 };
 
@@ -98,8 +99,8 @@ struct watch {
 	int fd;
 };
 
-int watch_add(struct watch *watch, int fd, uint32_t events, void (*fn)(struct watch *watch, uint32_t events));
-void watch_change(struct watch *watch, uint32_t events);
+int watch_add(struct watch *watch, int fd, uint32_t wanted, void (*fn)(struct watch *watch, uint32_t events));
+void watch_change(struct watch *watch, uint32_t wanted);
 /* No call of the watch begins after this. It never waits, so the watch itself may use it. */
 void watch_stop(struct watch *watch);
 /* As watch_stop(), but waits, in a fiber, if the watch is being called. Afterwards it may be freed. */

@@ -29,6 +29,7 @@ int waitq_wait(struct waitq *queue, int64_t deadline_ns)
 	if (deadline_ns != NO_DEADLINE)
 		timer_set(&waiter.timer, deadline_ns, on_deadline);
 	fiber_park();
+	/* NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): whoever woke us has taken us off the queue */
 	return waiter.result;
 }
 

@@ -116,10 +116,11 @@ void grant_end(struct handle *handle)
 		if (grants->disks[disk].part)
 			grants->disks[disk].part->granted_first = grants->disks[disk].part->granted_end = 0;
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		if (!grants->disks[disk].part)
+			continue;
 		if (grants->disks[disk].allocated)
 			trim(grants->disks[disk].part);
-		if (grants->disks[disk].part)
-			part_unhold(grants->disks[disk].part);
+		part_unhold(grants->disks[disk].part);
 	}
 	free(grants);
 }

@@ -22,7 +22,7 @@ struct kernel_hooks {
 extern const struct kernel_hooks *kernel_hooks;
 
 /* As vfs_open(), and asks for a pin. The node keeps a pin until its last handle is closed. */
-int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **handle);
+int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **result);
 enum pin vfs_pin(const struct handle *handle);
 /* Holds the part that the pin is on. */
 int vfs_hold_pinned(const struct handle *handle, struct part **part);

@@ -21,7 +21,7 @@
 
 static enum leave leave_for(size_t bytes)
 {
-	return bytes >= LONG_BYTES ? LEAVE_LONG : LEAVE_BRIEF;
+	return bytes >= LONG_BYTES ? LEAVE_COPY : LEAVE_BRIEF;
 }
 
 static int disk_error(void)

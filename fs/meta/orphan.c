@@ -187,7 +187,7 @@ static void purge_batch(uint64_t *inos, size_t count)
 
 static int purge_due(void *arg)
 {
-	uint64_t inos[BATCH];
+	uint64_t inos[BATCH] = { 0 };
 
 	(void)arg;
 	for (size_t count; (count = take_batch(inos)); fiber_yield())

@@ -98,7 +98,7 @@ int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes)
 {
 	uint64_t offset = chunk * CHUNK_BYTES;
 	struct move move = { .chunk = { file->ino, offset, MIN(CHUNK_BYTES, FILE_MAX_BYTES - offset), 0, 0, 0 } };
-	struct part_rep fenced;
+	struct part_rep fenced = { 0 };
 	struct extent extent;
 	struct inode inode;
 	int err = inode_get(file->ino, &inode);
