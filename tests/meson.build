@@ -6,6 +6,7 @@ if cmocka_dep.found()
   unit_tests = {
     'hosts': [job_dep],
     'json': [control_common_dep],
+    'map': [data_dep],
     'settings': [job_dep],
     'staging': [staging_common_dep],
   }
