@@ -22,6 +22,8 @@ void staging_stop(void);
  * least "id", "direction", "state", "files", "bytes", "total_files", "total_bytes", and "line": all that in words.
  */
 json_t *staging_transfers(void);
+/* A new object that sums up all transfers: "count", "unfinished", "files", "bytes", and "latest", a list as above. */
+json_t *staging_history(void);
 
 /* A new array of lines (json_bytes), one for each stage-out that has failed and was not made good since. */
 json_t *staging_failed_outs(void);

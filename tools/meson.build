@@ -2,11 +2,16 @@ stagefsd = executable('stagefsd',
   'stagefsd/clear.c', 'stagefsd/cpus.c',
   'stagefsd/folder.c', 'stagefsd/main.c', 'stagefsd/node.c', 'stagefsd/places.c',
   'stagefsd/queries.c', 'stagefsd/relay.c', 'stagefsd/start.c', 'stagefsd/stop.c', 'stagefsd/survey.c',
-  'stagefsd/ranks.c',
+  'stagefsd/ranks.c', 'stagefsd/report.c', 'stagefsd/probe.c',
+  c_args: uring_dep.found() ? ['-DHAVE_LIBURING'] : [],
   dependencies: [control_dep, mount_dep, staging_dep],
   install: true)
 
+subdir('report')
+
 stagectl = executable('stagectl',
+  'stagectl/doctor/kernel.c', 'stagectl/doctor/main.c', 'stagectl/doctor/places.c', 'stagectl/doctor/probe.c',
+  'stagectl/report.c',
   'stagectl/crew.c', 'stagectl/down.c', 'stagectl/exec.c', 'stagectl/files.c', 'stagectl/main.c', 'stagectl/plan.c',
   'stagectl/status.c', 'stagectl/transfer.c', 'stagectl/transfer_pairs.c', 'stagectl/transfer_wait.c',
   'stagectl/transfer_watch.c', 'stagectl/up.c',
@@ -14,5 +19,5 @@ stagectl = executable('stagectl',
   'stagectl/run_words.c',
   c_args: ['-DSTAGEFS_LIBDIR="@0@"'.format(get_option('libdir')),
     '-DSTAGEFS_FULL_LIBDIR="@0@"'.format(get_option('prefix') / get_option('libdir'))],
-  dependencies: [client_dep, staging_common_dep],
+  dependencies: [client_dep, report_dep, staging_common_dep],
   install: true)

@@ -23,6 +23,9 @@
 /* stagefsd's arguments: to be started as above, and to pass its pipes on to the control socket of TAG-NODE. */
 #define ARGUMENT_NODE "--node"
 #define ARGUMENT_RELAY "--relay="
+/* And to make a trial for `stagectl doctor`, whose result it prints as a line that starts with the mark. */
+#define ARGUMENT_PROBE "--probe"
+#define PROBE_MARK "stagefs-probe "
 
 json_t *options_to_json(const struct job_options *options);
 int options_from_json(const json_t *value, struct job_options *options, struct reason *why);

@@ -10,6 +10,13 @@ int fabric_open(const struct sockaddr_storage *address, const struct transport *
 			  "or use --transport tcp");
 }
 
+int fabric_list_providers(void (*fn)(void *arg, const char *name), void *arg, struct reason *why)
+{
+	(void)fn;
+	(void)arg;
+	return fabric_open(NULL, NULL, why);
+}
+
 void fabric_count(struct rpc_counts *counts)
 {
 	(void)counts;

@@ -10,6 +10,7 @@
 #include <string.h>
 
 #include "fs/job/job.h"
+#include "fs/net/fabric.h"
 
 #define LIBRARY "libfabric.so.1"
 #define API_VERSION FI_VERSION(1, 9)
@@ -89,9 +90,9 @@ static bool suits(const struct fi_info *info, const struct sockaddr_storage *add
 }
 
 /* libfabric lists the best first. */
-static struct fi_info *choose(const struct sockaddr_storage *address)
+static struct fi_info *list_offers(void)
 {
-	struct fi_info *hints = library.dupinfo(NULL), *offers = NULL, *chosen = NULL;
+	struct fi_info *hints = library.dupinfo(NULL), *offers = NULL;
 
 	if (!hints)
 		return NULL;
@@ -102,14 +103,37 @@ static struct fi_info *choose(const struct sockaddr_storage *address)
 	hints->domain_attr->threading = FI_THREAD_DOMAIN;
 	hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
 	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
-	if (library.getinfo(API_VERSION, NULL, NULL, 0, hints, &offers) == 0) {
-		for (const struct fi_info *info = offers; info && !chosen; info = info->next)
-			if (suits(info, address))
-				chosen = library.dupinfo(info);
-		library.freeinfo(offers);
-	}
+	if (library.getinfo(API_VERSION, NULL, NULL, 0, hints, &offers) != 0)
+		offers = NULL;
 	library.freeinfo(hints);
+	return offers;
+}
+
+static struct fi_info *choose(const struct sockaddr_storage *address)
+{
+	struct fi_info *offers = list_offers(), *chosen = NULL;
+
+	for (const struct fi_info *info = offers; info && !chosen; info = info->next)
+		if (suits(info, address))
+			chosen = library.dupinfo(info);
+	library.freeinfo(offers);
 	return chosen;
+}
+
+int fabric_list_providers(void (*fn)(void *arg, const char *name), void *arg, struct reason *why)
+{
+	struct fi_info *offers;
+	int err;
+
+	set_defaults();
+	err = load(why);
+	if (err)
+		return err;
+	offers = list_offers();
+	for (const struct fi_info *info = offers; info; info = info->next)
+		fn(arg, info->fabric_attr->prov_name);
+	library.freeinfo(offers);
+	return 0;
 }
 
 static int open_queue(void)

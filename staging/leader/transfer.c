@@ -16,6 +16,7 @@
 #define DRAFT_NS (600 * NS_PER_S)
 #define STOP_NS (15 * NS_PER_S)
 #define MOST_LISTED 1000
+#define MOST_IN_HISTORY 100
 
 static const char *const state_names[] = { "draft", "queued", "running", "done", "failed", "interrupted", "cancelled" };
 
@@ -304,6 +305,8 @@ json_t *transfer_describe(const struct transfer *transfer)
 			json_array_append_new(nodes, json_pack("{s:i, s:I}", "node", (int)node, "bytes",
 							       (json_int_t)transfer->members[node].bytes));
 	json_object_set_new(json, "nodes", nodes);
+	if (transfer->options.dry_run)
+		json_object_set_new(json, "dry_run", json_true());
 	description_set_state(json, state_names[transfer->state]);
 	return json;
 }
@@ -345,19 +348,51 @@ void staging_stop(void)
 	lanes_stop();
 }
 
+/* Without its list of nodes. */
+static json_t *description_of(uint64_t id)
+{
+	const struct transfer *transfer = transfer_find(id);
+	json_t *record = transfer ? NULL : history_load(id);
+	json_t *description = transfer ? transfer_describe(transfer) : json_incref(json_object_get(record, "transfer"));
+
+	json_object_del(description, "nodes");
+	json_decref(record);
+	return description;
+}
+
 json_t *staging_transfers(void)
 {
 	json_t *list = json_array();
 
-	for (uint64_t id = 0; json_array_size(list) < MOST_LISTED && history_next_unwaited(&id); id++) {
-		const struct transfer *transfer = transfer_find(id);
-		json_t *record = transfer ? NULL : history_load(id);
-		json_t *description =
-			transfer ? transfer_describe(transfer) : json_incref(json_object_get(record, "transfer"));
-
-		json_object_del(description, "nodes");
-		json_array_append_new(list, description);
-		json_decref(record);
-	}
+	for (uint64_t id = 0; json_array_size(list) < MOST_LISTED && history_next_unwaited(&id); id++)
+		json_array_append_new(list, description_of(id));
 	return list;
+}
+
+json_t *staging_history(void)
+{
+	json_int_t count = 0, unfinished = 0, files = 0, bytes = 0;
+	json_t *latest = json_array();
+
+	for (uint64_t id = 0; history_next_with(KEY_TRANSFER, &id); id++) {
+		json_t *description = description_of(id);
+		const char *state = json_get_word(description, "state");
+
+		if (!description || json_get_bool(description, "dry_run")) {
+			json_decref(description);
+			continue;
+		}
+		count++;
+		unfinished +=
+			strcmp(state, "done") != 0 && strcmp(state, "running") != 0 && strcmp(state, "queued") != 0;
+		files += json_get_int(description, "files");
+		bytes += json_get_int(description, "bytes");
+		json_array_append_new(latest, description);
+		if (json_array_size(latest) > MOST_IN_HISTORY)
+			json_array_remove(latest, 0);
+		if (count % MOST_IN_HISTORY == 0)
+			fiber_yield();
+	}
+	return json_pack("{s:I, s:I, s:I, s:I, s:o}", "count", count, "unfinished", unfinished, "files", files, "bytes",
+			 bytes, "latest", latest);
 }

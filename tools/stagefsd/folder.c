@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "fs/control/mounts.h"
+#include "fs/control/medium.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
 #include "fs/data/store.h"
@@ -63,13 +63,6 @@ static int choose_default(struct reason *why)
 	return err;
 }
 
-static bool is_one_of(const char *type, const char *const *types)
-{
-	while (*types && strcmp(*types, type) != 0)
-		types++;
-	return *types != NULL;
-}
-
 static void add_warning(json_t *warnings, char *text)
 {
 	json_array_append_new(warnings, json_bytes(text));
@@ -78,45 +71,21 @@ static void add_warning(json_t *warnings, char *text)
 
 static void warn_of_base(const char *path, json_t *warnings)
 {
-	static const char *const memory[] = { "tmpfs", "ramfs", "devtmpfs", NULL };
-	static const char *const network[] = { "nfs",
-					       "nfs4",
-					       "lustre",
-					       "gpfs",
-					       "beegfs",
-					       "ceph",
-					       "cifs",
-					       "smb3",
-					       "panfs",
-					       "wekafs",
-					       "9p",
-					       "afs",
-					       "dvs",
-					       "pvfs2",
-					       "virtiofs",
-					       "fuse.sshfs",
-					       "fuse.glusterfs",
-					       "fuse.ceph-fuse",
-					       "fuse.daos",
-					       "fuse.stagefs",
-					       NULL };
-	struct mount_table table = mounts_read();
-	const struct mount_entry *entry = mounts_find(&table, path);
+	const struct medium medium = medium_of(path);
 	struct stat info;
 
-	if (entry && is_one_of(entry->type, memory))
+	if (medium.kind == MEDIUM_MEMORY)
 		add_warning(warnings, xasprintf("the store %s is in memory (%s), which the application then lacks; "
 						"--store names a disk",
-						path, entry->type));
-	if (entry && is_one_of(entry->type, network))
+						path, medium.type));
+	if (medium.kind == MEDIUM_NETWORK)
 		add_warning(warnings, xasprintf("the store %s is on a network file system (%s), which is slow; --store "
 						"names a local disk",
-						path, entry->type));
+						path, medium.type));
 	if (stat(path, &info) == 0 && (info.st_mode & (S_IWOTH | S_ISVTX)) == S_IWOTH)
 		add_warning(warnings,
 			    xasprintf("any user may rename what is in the store %s; give it the sticky bit (chmod +t)",
 				      path));
-	mounts_free(&table);
 }
 
 bool folder_base_shares_disk(uint32_t base)

@@ -241,6 +241,8 @@ int main(int argc, char **argv)
 		return staging_worker_main();
 	if (strncmp(argument, ARGUMENT_RELAY, strlen(ARGUMENT_RELAY)) == 0)
 		return relay_main(argument + strlen(ARGUMENT_RELAY));
+	if (argc > 2 && strcmp(argv[1], ARGUMENT_PROBE) == 0)
+		return probe_main(argc - 2, argv + 2);
 	if (strcmp(argument, "--version") == 0)
 		return puts("stagefsd " STAGEFS_VERSION) < 0 || fflush(stdout) != 0;
 	if (strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0)

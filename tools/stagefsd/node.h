@@ -50,12 +50,15 @@ int obey_join(const json_t *order, json_t *answer, struct reason *why);
 int obey_commit(const json_t *order, json_t *answer, struct reason *why);
 int obey_clear(const json_t *order, json_t *answer, struct reason *why);
 
-/* queries.c, ranks.c and stop.c register their commands. */
+/* queries.c, report.c, ranks.c and stop.c register their commands. */
 void queries_init(void);
+void report_init(void);
 void ranks_init(void);
 void stop_init(void);
 
 /* relay.c: the whole of a run with ARGUMENT_RELAY. Returns the exit status. */
 int relay_main(const char *target);
+/* probe.c: likewise for ARGUMENT_PROBE, given the words after it. */
+int probe_main(int argc, char **argv);
 
 #endif

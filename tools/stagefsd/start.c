@@ -5,7 +5,6 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "fs/base/counters.h"
 #include "fs/base/log.h"
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
@@ -256,7 +255,7 @@ static int serve_and_mount(void *arg)
 	staging_init();
 	node.staging_runs = true;
 	queries_init();
-	counters_start();
+	report_init();
 	ranks_init();
 	stop_init();
 	err = control_start(name.text, joining->why);
