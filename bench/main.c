@@ -44,6 +44,7 @@ static void print_overview(void)
 		printf("  %-8s %s\n", workloads[i].name, workloads[i].workload->summary);
 	printf("\nOptions of every workload:\n");
 	options_print(common_settings);
+	printf("\nExample:\n  mpiexec -n 8 stagebench athena --dir /tmp/bb/run --preset reference\n");
 	printf("\nExit status: 0 on success, 1 for an I/O error or wrong data, 2 for a wrong command line.\n");
 }
 
@@ -60,6 +61,8 @@ static void print_help(const struct workload *workload)
 	for (const struct preset *preset = workload->presets; preset->name; preset++)
 		printf("  %-12s %s\n  %-12s %s\n", preset->name, preset->help, "", preset->words);
 	printf("\nSizes are in units of 1024 (4k, 1.5G). Times are seconds, or carry a unit (20ms, 2m).\n");
+	printf("\nExample:\n  mpiexec -n 8 stagebench %s --dir /tmp/bb/run --preset %s\n", run.workload,
+	       workload->presets->name);
 }
 
 static const struct workload *find_workload(const char *name)

@@ -109,7 +109,7 @@ stagebench = executable('stagebench', bench_sources,
 # stagecompare is packed into one file, so that it works from any prefix with no module path.
 bench_python = find_program('python3', required: get_option('bench'))
 if bench_python.found()
-  custom_target('stagecompare',
+  stagecompare = custom_target('stagecompare',
     input: files('compare/__init__.py', 'compare/chart.py', 'compare/cli.py', 'compare/runner.py', 'compare/table.py'),
     output: 'stagecompare',
     command: [bench_python, files('pack.py'), meson.project_version(), '@OUTPUT@', '@INPUT@'],
