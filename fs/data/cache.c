@@ -156,16 +156,25 @@ bool cache_get_name(uint64_t dir, const char *name, struct lookup_rep *entry)
 	return true;
 }
 
+bool cache_guess_name(uint64_t dir, const char *name, struct lookup_rep *entry)
+{
+	const struct name_item *cached = find_name(dir, entry_hash(name), name);
+
+	if (cached)
+		*entry = cached->entry;
+	return cached && cached->entry.ino;
+}
+
 void cache_put_name(uint64_t dir, const char *name, const struct lookup_rep *entry, struct stamp stamp)
 {
 	uint64_t hash = entry_hash(name);
 	struct name_item *cached;
 
-	if (!entry->leased || !may_cache(dir, hash, stamp))
+	if (!may_cache(dir, hash, stamp))
 		return;
 	cached = get_name(dir, hash, name);
 	cached->entry = *entry;
-	cached->item.until_ns = stamp.until_ns;
+	cached->item.until_ns = entry->leased ? stamp.until_ns : 0;
 	/* An older answer that is still on its way must not replace this one. */
 	note_change(dir, hash);
 }

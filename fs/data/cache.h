@@ -25,6 +25,8 @@ void cache_drop_attr(uint64_t ino);
 void cache_touch_dir(uint64_t dir, int64_t time_ns);
 
 bool cache_get_name(uint64_t dir, const char *name, struct lookup_rep *entry);
+/* What the name last was, lease or not. */
+bool cache_guess_name(uint64_t dir, const char *name, struct lookup_rep *entry);
 void cache_put_name(uint64_t dir, const char *name, const struct lookup_rep *entry, struct stamp stamp);
 /* Stops believing the name. With `kernel_keeps`, a recall of it still reaches the kernel for a while. */
 void cache_drop_name(uint64_t dir, const char *name, bool kernel_keeps);

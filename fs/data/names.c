@@ -50,6 +50,7 @@ static int run(struct txn *txn)
 			cache_drop_name(txn->steps[i].dir, txn->steps[i].name, true);
 	stamp = cache_stamp();
 	err = txn_run(txn);
+	stamp.until_ns = txn->name_until_ns;
 	forget_touched(txn, !err);
 	if (!err && first->ino && txn->name_until_ns)
 		cache_put_name(first->dir, first->name, &(struct lookup_rep){ first->ino, first->type, true }, stamp);
@@ -156,7 +157,9 @@ static int remove_name(enum origin origin, uint64_t dir, const char *name, bool 
 		struct txn txn = { .from_kernel = origin == FROM_KERNEL };
 		struct lookup_rep old;
 
-		err = find_entry(dir, name, &old);
+		/* The change checks the entry, so for a plain file the one that the kernel just looked up will do. */
+		if (plans || directory || only || !cache_guess_name(dir, name, &old) || S_ISDIR(old.type))
+			err = find_entry(dir, name, &old);
 		if (err)
 			break;
 		if (only && old.ino != only->ino)

@@ -1,6 +1,6 @@
 /*
  * MPI-IO calls statfs on every rank at every open. So the root's node asks the others on behalf of all, and one round
- * of questions serves everyone who was waiting when it began.
+ * of questions serves everyone who was waiting when it began; in a large job, also those who come just after.
  */
 #include "fs/data/space.h"
 
@@ -10,6 +10,8 @@
 #include "fs/net/rpc.h"
 
 #define ASK_WIDTH 64
+#define EXACT_UP_TO_NODES 16
+#define MAX_LAG_NS NS_PER_S
 
 struct census {
 	enum op op;
@@ -18,6 +20,7 @@ struct census {
 
 static struct rounds censuses;
 static struct space last_total;
+static int64_t last_total_ns;
 
 /* A node that does not answer adds nothing: its space is of no use to anyone. */
 static int ask_node(void *arg, size_t node)
@@ -46,12 +49,16 @@ static int take_census(void *arg)
 		fiber_each(job.nr_nodes, ASK_WIDTH, ask_node, &census);
 	}
 	last_total = census.total;
+	last_total_ns = monotonic_ns();
 	return 0;
 }
 
 static int serve_job_space(struct rpc *call)
 {
-	rounds_join(&censuses, take_census, NULL);
+	const struct space_req *req = call->req;
+
+	if (!req->may_lag || !last_total_ns || monotonic_ns() - last_total_ns > MAX_LAG_NS)
+		rounds_join(&censuses, take_census, NULL);
 	*(struct space *)call->rep = last_total;
 	return 0;
 }
@@ -82,7 +89,9 @@ static int serve_disk_room(struct rpc *call)
 
 int vfs_space(struct space *space)
 {
-	return rpc_ask(ino_home(ROOT_INO), OP_JOB_SPACE, NULL, space);
+	const struct space_req req = { .may_lag = job.nr_nodes > EXACT_UP_TO_NODES };
+
+	return rpc_ask(ino_home(ROOT_INO), OP_JOB_SPACE, &req, space);
 }
 
 void space_reclaim_here(void)
@@ -93,7 +102,7 @@ void space_reclaim_here(void)
 
 void space_reclaim_everywhere(void)
 {
-	vfs_space(NULL);
+	rpc_ask(ino_home(ROOT_INO), OP_JOB_SPACE, NULL, NULL);
 }
 
 void space_serve(void)

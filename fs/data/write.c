@@ -105,7 +105,16 @@ ssize_t vfs_write(struct handle *handle, const void *buffer, size_t len, uint64_
 
 ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
 {
-	return write_range(handle, buffer, len, offset, true);
+	struct found found;
+	ssize_t result = vfs_getattr(handle->file->ino, &found);
+	size_t within;
+
+	if (result)
+		return result;
+	/* A mapping never grows a file: what lies beyond the end has been truncated by another node. */
+	within = MIN(len, found.attr.size - MIN(found.attr.size, offset));
+	result = write_range(handle, buffer, within, offset, true);
+	return result == (ssize_t)within ? (ssize_t)len : result;
 }
 
 ssize_t vfs_append(struct handle *handle, const void *buffer, size_t len)

@@ -59,12 +59,12 @@ static struct lease *get(uint64_t ino, uint64_t subkey)
 	return lease;
 }
 
-static void add_holder(struct lease *lease, uint32_t node)
+static void add_holder(struct lease *lease, uint32_t node, int64_t for_ns)
 {
 	uint32_t at = 0;
 
 	expiry_renew(&lives, &lease->life);
-	lease->until_ns = lease->life.due_ns;
+	lease->until_ns = MAX(lease->until_ns, lease->life.due_ns - LEASE_NS + for_ns);
 	while (at < lease->nr_holders && lease->holders[at] < node)
 		at++;
 	if (at < lease->nr_holders && lease->holders[at] == node)
@@ -83,7 +83,7 @@ static bool grant(uint64_t ino, uint64_t subkey, uint32_t node)
 	lease = get(ino, subkey);
 	if (lease->nr_bars || lease->nr_recalls >= CONTENDED_RECALLS)
 		return false;
-	add_holder(lease, node);
+	add_holder(lease, node, LEASE_NS);
 	return true;
 }
 
@@ -107,7 +107,7 @@ bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t n
 
 void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node)
 {
-	add_holder(get(dir, hash), node);
+	add_holder(get(dir, hash), node, KERNEL_NAME_NS);
 }
 
 struct recall {
@@ -152,7 +152,7 @@ static void recall_all(struct lease *lease, const char *name, uint32_t origin)
 	if (lease->until_ns > monotonic_ns()) {
 		for (uint32_t i = 0; i < nr_holders; i++)
 			if (holders[i] == origin)
-				add_holder(lease, origin);
+				add_holder(lease, origin, 0);
 		fiber_each(nr_holders, RECALL_WIDTH, recall_from, &recall);
 	}
 	free(holders);

@@ -19,7 +19,9 @@ struct lease;
 /* Each returns whether `node` may cache. */
 bool lease_grant_attr(uint64_t ino, uint32_t node);
 bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t node);
-/* Makes `node` a holder even of a barred name: for the name that the barring change gives it. */
+/* Makes `node` a holder even of a barred name: for the name that the barring change gives it. The lease
+ * lasts only KERNEL_NAME_NS, since the maker of a name seldom looks it up, and whoever removes it would have to recall
+ * it. */
 void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node);
 /* Whether names in `dir` are recalled too often to be worth caching. */
 bool lease_is_contended(uint64_t dir);

@@ -273,7 +273,12 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 		return err;
 	/* An equal size cuts too: that frees what was reserved beyond the end. */
 	cuts = (size <= inode.attr.size && (inode.attr.size || inode.attr.used_bytes)) || file->pin;
-	err = inode_get(file->ino, &inode);
+	/* The store may refuse such a length, and that must be known before anything is recorded. */
+	if (file->pin && size > inode.attr.size)
+		err = site_ask(file->pin_site,
+			       (struct part_req){ .ino = file->ino, .offset = size, .action = PART_PIN }, NULL);
+	if (!err)
+		err = inode_get(file->ino, &inode);
 	if (!err)
 		err = db_begin(DB_FREES);
 	if (err)

@@ -17,6 +17,9 @@
 
 /* A request up to this size is copied, so that a waiting one holds no large buffer. */
 #define COPIED_BYTES (32 * KIB)
+/* Requests are read to here, so that a WRITE's data starts on a page: the kernel copies it page by page. */
+#define REQUEST_OFFSET (4096 - 80)
+#define REQUEST_BYTES (BUFFER_POOLED_BYTES - REQUEST_OFFSET)
 #define MAX_BACKGROUND 1024
 /* Under steady load the queue is never empty. No more than this can have been in it when a drain began. */
 #define MAX_QUEUED 8192
@@ -34,7 +37,7 @@ static struct {
 	bool mounted, reading;
 	struct watch watch;
 	void (*ended)(void);
-	void *buffer; /* for the next request */
+	char *buffer; /* for the next request */
 	uint64_t nr_read;
 	struct request_info entered;
 	struct list releases;
@@ -62,20 +65,20 @@ static void serve(void *arg)
 		waitq_wake_all(&mnt.released);
 	}
 	if (request->buf.mem != request->copy)
-		buffer_put(request->buf.mem, BUFFER_POOLED_BYTES);
+		buffer_put((char *)request->buf.mem - REQUEST_OFFSET, BUFFER_POOLED_BYTES);
 	free(request);
 }
 
 static void start_request(size_t len)
 {
 	struct request *request = xmalloc(sizeof(*request) + (len <= COPIED_BYTES ? len : 0));
+	char *bytes = mnt.buffer + REQUEST_OFFSET;
 
-	*request =
-		(struct request){ .serial = ++mnt.nr_read, .info = device_inspect(mnt.buffer, len), .buf.size = len };
+	*request = (struct request){ .serial = ++mnt.nr_read, .info = device_inspect(bytes, len), .buf.size = len };
 	if (len <= COPIED_BYTES) {
-		request->buf.mem = memcpy(request->copy, mnt.buffer, len);
+		request->buf.mem = memcpy(request->copy, bytes, len);
 	} else {
-		request->buf.mem = mnt.buffer;
+		request->buf.mem = bytes;
 		mnt.buffer = NULL;
 	}
 	if (request->info.is_release)
@@ -92,7 +95,7 @@ static void on_request(struct watch *watch, uint32_t events)
 		mnt.buffer = buffer_get(BUFFER_POOLED_BYTES);
 	mnt.reading = true;
 	loop_hold_begin();
-	len = read(watch->fd, mnt.buffer, BUFFER_POOLED_BYTES);
+	len = read(watch->fd, mnt.buffer + REQUEST_OFFSET, REQUEST_BYTES);
 	loop_hold_end();
 	mnt.reading = false;
 	if (len > 0) {

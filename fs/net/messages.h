@@ -171,6 +171,10 @@ struct disk_room {
 	uint32_t disk, unused;
 };
 
+struct space_req {
+	uint32_t may_lag, unused;
+};
+
 /* Locks */
 
 enum lock_action {

@@ -146,7 +146,7 @@ struct nothing {
 	X(35, DRAIN, ino_req, note_req, false)           \
 	X(36, PURGE, nothing, nothing, false)            \
 	X(37, ROOM, nothing, space, false)               \
-	X(38, JOB_SPACE, nothing, space, false)          \
+	X(38, JOB_SPACE, space_req, space, false)        \
 	X(39, PART, part_req, part_rep, false)           \
 	X(40, PART_READ, part_req, nothing, true)        \
 	X(41, PART_WRITE, part_req, nothing, true)       \

@@ -220,3 +220,21 @@ def test_an_impossible_size_is_refused_and_harms_nothing(dirs, node):
         assert error_of(fallocate, fd, 0, 2**63 - MIB, MIB - 1) in ("EFBIG", "ENOSPC")
         assert os.pread(fd, 10, 2**62) == b""
     assert_everywhere(dirs, "f", b"safe")
+
+
+def test_a_dirty_mapped_page_does_not_undo_another_nodes_truncation(dirs):
+    (dirs[0] / "f").write_bytes(b"a" * 16 * KIB)
+    with opened(dirs[0] / "f") as fd, mmap.mmap(fd, 16 * KIB) as mapped:
+        mapped[9000] = 1
+        os.truncate(dirs[1] / "f", 0)
+        assert os.fstat(fd).st_size == 0
+    assert_everywhere(dirs, "f", b"")
+
+
+def test_a_refused_truncation_leaves_a_file_that_is_being_read_as_it_was(dirs):
+    (dirs[0] / "f").write_bytes(b"0123456789")
+    with opened(dirs[0] / "f", os.O_RDONLY) as fd:
+        error = error_of(os.truncate, dirs[1] / "f", 1 << 50)
+        assert (error, os.fstat(fd).st_size) in [(None, 1 << 50), ("EFBIG", 10)]
+        os.truncate(dirs[1] / "f", 5)
+    assert_everywhere(dirs, "f", b"01234")
