@@ -25,6 +25,7 @@ enum {
 	E_TOO_DEEP,
 	E_WORKER, /* the worker process died, or did not start */
 	E_NO_SPACE_IN_JOB,
+	E_DONE_WITH, /* no failure: nothing more is to be done for the file */
 };
 
 /* What a file looked like at one moment. A mode of 0 says that there is none. */

@@ -9,9 +9,6 @@
 #include "staging/engine/engine.h"
 #include "staging/engine/ledger.h"
 
-/* An item with this error is dropped without a word. */
-#define DONE_WITH (-ECANCELED)
-
 static bool is_dir(const struct item *item, const void *unused)
 {
 	(void)unused;
@@ -53,12 +50,12 @@ static void sift(struct share *share, struct batch *batch)
 		if (batch->flags & BATCH_FOLLOWED)
 			item->flags |= ITEM_FOLLOWED;
 		if (!admitted(share, batch, item)) {
-			item->err = DONE_WITH;
+			item->err = -E_DONE_WITH;
 		} else if (item->err == -E_OURS || (!item->err && !S_ISREG(mode) && !S_ISDIR(mode) && !S_ISLNK(mode))) {
 			note_warning(share, batch, item, "is %s: skipped",
 				     item->err ? "a StageFS mount" : "a device, a socket or a FIFO");
 			share->counts[COUNT_SKIPPED]++;
-			item->err = DONE_WITH;
+			item->err = -E_DONE_WITH;
 		}
 	}
 	drop_failed(share, batch, "reading");
@@ -101,7 +98,7 @@ static void judge(struct share *share, const struct batch *batch, struct item *i
 		note_warning(share, batch, item,
 			     "is as it was staged in, and its original has changed since: left alone");
 		share->counts[COUNT_SKIPPED]++;
-		item->err = DONE_WITH;
+		item->err = -E_DONE_WITH;
 	} else if (!same[SOURCE] && !same[TARGET] && !is_unrecorded_copy(item, record, inner)) {
 		item->flags |= ITEM_CONFLICT;
 	}
@@ -186,10 +183,10 @@ static void tally(struct share *share, struct batch *batch)
 				note_plan(share, batch, item);
 		} else if (!more_to_do || options->dry_run) {
 			share->counts[COUNT_UNCHANGED]++;
-			item->err = DONE_WITH;
+			item->err = -E_DONE_WITH;
 		}
 		if (options->dry_run)
-			item->err = DONE_WITH;
+			item->err = -E_DONE_WITH;
 	}
 	drop_failed(share, batch, "");
 }

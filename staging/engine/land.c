@@ -40,12 +40,19 @@ static bool is_worth_keeping(const struct item *item, const void *share)
 void drop_failed(struct share *share, struct batch *batch, const char *step)
 {
 	struct batch *failed = batch_take(batch, has_error, NULL), *temps;
+	bool cancelled = false;
 
 	if (!failed)
 		return;
+	/* Work is dropped in silence only if the whole transfer has stopped, which another node may have heard first.
+	 */
+	batch_for_each(item, failed)
+		cancelled |= item->err == -ECANCELED;
+	if (cancelled && !share->stop)
+		share_catch_up(share);
 	batch_free(batch_take(failed, is_worth_keeping, share));
 	batch_for_each(item, failed) {
-		if (item->err != -ECANCELED && !share->options.sweep)
+		if (item->err != -E_DONE_WITH && !(item->err == -ECANCELED && share->stop) && !share->options.sweep)
 			note_failure(share, failed, item, step);
 		item->err = 0;
 	}

@@ -180,6 +180,9 @@ void links_make(struct share *share, struct batch *batch)
 		/* It was the same file as the first name already. */
 		if (!(item->flags & ITEM_TEMP))
 			item->flags &= ~(ITEM_CONFLICT | ITEM_BACKUP);
+		/* The sums under this name, if it was once the first, tell of other content. */
+		if ((item->flags & ITEM_TEMP) || !(item->flags & ITEM_CURRENT))
+			item->nonce = 0;
 	}
 	share_flush_policy(share, batch->count);
 	land(share, batch);

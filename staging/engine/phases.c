@@ -35,7 +35,7 @@ static int drain(struct share *share, struct spool *spool, void (*fn)(struct sha
 
 static void abandon(struct share *share, struct batch *batch)
 {
-	batch_fail(batch, -ECANCELED);
+	batch_fail(batch, share->stop ? -ECANCELED : -E_DONE_WITH);
 	drop_failed(share, batch, "");
 	batch_free(batch);
 }
@@ -94,7 +94,7 @@ static int finish_some_dirs(void *arg, size_t unused)
 		copy_attrs(share, batch, share_flush_policy(share, 1));
 		/* The source has gone since it was listed, and every file that this cost has been named. */
 		if (batch->items[0].err == -ESTALE)
-			batch->items[0].err = -ECANCELED;
+			batch->items[0].err = -E_DONE_WITH;
 		drop_failed(share, batch, "setting attributes");
 		flush_later(pass, batch);
 	}

@@ -62,6 +62,13 @@ int share_report(struct share *share)
 	return share->err;
 }
 
+void share_catch_up(struct share *share)
+{
+	gate_lock(&share->reporting);
+	send_report(share);
+	gate_unlock(&share->reporting);
+}
+
 static void share_free(struct share *share)
 {
 	struct spool *spools[] = { &share->held, &share->other_names, &share->removals, &share->leftovers,
@@ -87,10 +94,8 @@ static void tend_share(void *arg)
 		    share->err)
 			continue;
 		quiet = has_news(share) ? 0 : quiet + 1;
-		gate_lock(&share->reporting);
 		if (quiet % QUIET_REPORTS == 0)
-			send_report(share);
-		gate_unlock(&share->reporting);
+			share_catch_up(share);
 	}
 	share_free(share);
 }

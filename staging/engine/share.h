@@ -90,6 +90,8 @@ void share_put(struct share *share);
 void share_end(struct share *share);
 /* Brings the leader up to date. Returns an error if anything may not have reached it. */
 int share_report(struct share *share);
+/* Reports even with nothing to say, and so learns whether the transfer has stopped. */
+void share_catch_up(struct share *share);
 
 int share_send(struct share *share, uint32_t node, struct message *message);
 /* The batch becomes the start of the body, and args[0] its length. */

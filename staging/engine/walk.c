@@ -278,7 +278,7 @@ static const char *walk_dir(struct walk *walk, struct batch *parent)
 	} else if (item->err == -E_OURS) {
 		note_warning(share, parent, item, "is one of this job's stores: skipped");
 		share->counts[COUNT_SKIPPED]++;
-		item->err = -ECANCELED;
+		item->err = -E_DONE_WITH;
 	}
 	if (!item->err && !(share->options.sweep && (item->flags & ITEM_CREATED))) {
 		here = batch_below(parent);

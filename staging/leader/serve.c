@@ -11,9 +11,10 @@
 #define NOTES_MOST_BYTES (160 * KIB)
 #define WARNINGS_MOST_BYTES (48 * KIB)
 #define PLAN_MOST_LINES 4096
-/* How far ahead of the others a node may get, for the sake of keeping files with their directory. */
+/* How far ahead of the others a node may get, for the sake of keeping tiny files with their directory. */
+#define TINY_COST (64 * KIB)
 #define LEAST_SLACK (16 * KIB)
-#define SLACK_DIVISOR 16
+#define SLACK_DIVISOR 8
 
 static struct transfer *running(const struct message *message)
 {
@@ -28,6 +29,10 @@ static int serve_join(struct message *message)
 
 	if (!transfer)
 		return -ECANCELED;
+	/* It has left in between, and with it went work that it may have dropped, and failures that it never told of.
+	 */
+	if (transfer->members[message->from].joined)
+		return -ECONNRESET;
 	transfer->members[message->from].joined = true;
 	message->out_len = json_dumpb(transfer->spec, message->out, message->out_cap, JSON_COMPACT);
 	if (message->out_len <= message->out_cap)
@@ -152,12 +157,13 @@ static int serve_assign(struct message *message)
 	if (sticks)
 		node = message->args[0];
 	for (size_t at = 0; !err && at + sizeof(cost) <= message->len; at += sizeof(cost)) {
-		if (members[node].load >
-		    floor + MAX(LEAST_SLACK, transfer->total_load / job.nr_nodes / SLACK_DIVISOR)) {
+		const uint64_t slack = MAX(LEAST_SLACK, transfer->total_load / job.nr_nodes / SLACK_DIVISOR);
+
+		memcpy(&cost, (const char *)message->body + at, sizeof(cost));
+		if (members[node].load > floor + (cost < TINY_COST ? slack : 0)) {
 			node = least_loaded(members, node);
 			floor = members[node].load;
 		}
-		memcpy(&cost, (const char *)message->body + at, sizeof(cost));
 		members[node].load += cost;
 		transfer->total_load += cost;
 		err = message_answer(message, &node, sizeof(node));

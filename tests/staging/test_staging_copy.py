@@ -244,8 +244,7 @@ def test_a_stage_in_is_spread_evenly(scratch, trio, bb):
     write(scratch, {"large": big(3 * PIECE), **{f"d/{number}": noise(64 * KIB) for number in range(90)}})
     stage("in", scratch / "large", bb)
     assert trio.where(bb / "large") == dict.fromkeys(range(3), PIECE)
-    shares = [node["bytes"] // (64 * KIB) for node in stage("in", scratch / "d", bb / "d")["nodes"]]
-    assert len(shares) == 3 and max(shares) - min(shares) <= 4
+    assert [node["bytes"] for node in stage("in", scratch / "d", bb / "d")["nodes"]] == [30 * 64 * KIB] * 3
 
 
 def test_one_summary_line_and_progress_only_where_it_is_wanted(scratch, bb):

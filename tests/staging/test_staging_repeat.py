@@ -85,6 +85,22 @@ def test_only_the_changed_blocks_of_a_large_file_go_out_again(scratch, bb):
     assert_same((scratch / "out").read_bytes(), content)
 
 
+def test_blocks_are_not_taken_from_a_target_that_was_linked_since(scratch, bb):
+    def out(*names):
+        # The lines of a manifest start in the order of their targets, and the first name met is the one copied.
+        return stage("out", "--manifest", "-", input="".join(f"{bb}/{name} {scratch}/{name}\n" for name in names))
+
+    content = big(PIECE + MIB)
+    write(bb, {"b": content})
+    out("b")
+    os.link(bb / "b", bb / "a")
+    for first_byte, names in ((b"x", "ab"), (content[:1], "b")):
+        with opened(bb / "b") as fd:
+            os.pwrite(fd, first_byte, 0)
+        out(*names)
+    assert_same((scratch / "b").read_bytes(), content)
+
+
 def test_what_came_in_does_not_go_back(scratch, bb):
     home = write(scratch / "case", dict.fromkeys(["input", "edited there", "edited here", "deleted there"], "old"))
     stage("in", home, bb / "first")
