@@ -4,6 +4,7 @@ cmocka_dep = dependency('cmocka', required: get_option('tests'))
 if cmocka_dep.found()
   # 'NAME': [DEPENDENCIES] builds and runs unit/test_NAME.c.
   unit_tests = {
+    'counters': [base_dep, declare_dependency(link_args: '-Wl,--wrap=monotonic_ns')],
     'hosts': [job_dep],
     'json': [control_common_dep],
     'map': [data_dep],
@@ -19,4 +20,5 @@ if cmocka_dep.found()
   endforeach
 endif
 
+subdir('report')
 subdir('staging')

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/base/counters.h"
 #include "fs/data/disk.h"
 #include "fs/data/locate.h"
 #include "fs/data/part.h"
@@ -89,8 +90,10 @@ static void fill_group(struct fill *fills, size_t count)
 	for (size_t i = 0; i < count; i++)
 		if (slots[i].part)
 			put_part(&slots[i]);
-	for (size_t i = 0; i < count; i++)
+	for (size_t i = 0; i < count; i++) {
 		fills[i].done = fills[i].done && !open_file_wrote(fills[i].handle->file, 0, fills[i].len, false);
+		counters_piece(false, true, false, fills[i].done ? (int64_t)fills[i].len : 0);
+	}
 	free(slots);
 }
 

@@ -1,0 +1,1 @@
+executable('render', 'render.c', dependencies: report_dep)
