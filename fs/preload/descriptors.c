@@ -355,4 +355,9 @@ void descriptors_start(void)
 	eager = getenv("STAGEFS_TEST_PRELOAD_EAGER");
 	if (pthread_atfork(NULL, NULL, after_fork) == 0)
 		our_pid = SYS(getpid, 0);
+	/*
+	 * Once a process has threads, growing the kernel's table for a high number stalls it for some 10 ms. This call
+	 * grows the table now, and then fails.
+	 */
+	SYS(dup3, -1, lowest_own_fd(), 0);
 }

@@ -163,9 +163,12 @@ static bool learn(struct file *file, bool write, uint64_t offset, uint64_t len, 
 	return !err && is_current(file, run);
 }
 
-static bool is_time_to_ask(struct access *access, unsigned period)
+/* `known` is what was said of these bytes before, or NULL. */
+static bool is_worth_asking(struct access *access, const struct run *known, uint64_t len)
 {
-	return ++access->detours % period == 0;
+	if (known)
+		return known->store == NO_STORE && ++access->detours % DETOURS_IF_ELSEWHERE == 0;
+	return access->nr_runs < FILE_NR_RUNS || len >= LARGE_CALL_BYTES || ++access->detours % DETOURS_IF_CROWDED == 0;
 }
 
 int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len)
@@ -174,10 +177,7 @@ int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len)
 	struct run run;
 	bool known = recall(file, access, offset, &run);
 
-	if (known && run.store == NO_STORE && is_time_to_ask(access, DETOURS_IF_ELSEWHERE))
-		known = learn(file, write, offset, *len, &run);
-	else if (!known && (access->nr_runs < FILE_NR_RUNS || *len >= LARGE_CALL_BYTES ||
-			    is_time_to_ask(access, DETOURS_IF_CROWDED)))
+	if (is_worth_asking(access, known ? &run : NULL, *len))
 		known = learn(file, write, offset, *len, &run);
 	if (!known)
 		return -1;

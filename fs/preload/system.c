@@ -9,7 +9,7 @@
 extern struct hidden __start_stagefs_hidden[] __attribute__((visibility("hidden")));
 extern struct hidden __stop_stagefs_hidden[] __attribute__((visibility("hidden")));
 
-static struct hidden libc_syscall = { "syscall", 0 };
+static struct hidden libc_syscall = { .name = "syscall" };
 
 long system_call(long number, long a, long b, long c, long d, long e, long f)
 {

@@ -38,11 +38,11 @@ static inline void *system_next(struct hidden *hidden)
 }
 
 /* Starts the definition of an exported function. Its name in C differs, so libc's headers cannot rename it. */
-#define WRAPPER(type, name, parameters)                                                       \
-	static struct hidden hidden_##name                                                    \
-		__attribute__((section("stagefs_hidden"), used, aligned(16))) = { #name, 0 }; \
-	__attribute__((visibility("default"))) type wrap_##name parameters __asm__(#name);    \
-	type wrap_##name parameters
+#define WRAPPER(type, symbol, parameters)                                                            \
+	static struct hidden hidden_##symbol                                                         \
+		__attribute__((section("stagefs_hidden"), used, aligned(16))) = { .name = #symbol }; \
+	__attribute__((visibility("default"))) type wrap_##symbol parameters __asm__(#symbol);       \
+	type wrap_##symbol parameters
 
 #define NEXT(name) ((__typeof__(&wrap_##name))system_next(&hidden_##name))
 

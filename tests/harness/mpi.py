@@ -16,7 +16,8 @@ def yielding():
     """The settings that preload yield.c, even into a program that was built with AddressSanitizer."""
     library = Path(os.environ[leftovers.MARK]) / "yield.so"
     HERE.run("cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("yield.c"))
-    return {"LD_PRELOAD": library, "ASAN_OPTIONS": f"{os.environ['ASAN_OPTIONS']}:verify_asan_link_order=0"}
+    libraries = f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()
+    return {"LD_PRELOAD": libraries, "ASAN_OPTIONS": f"{os.environ['ASAN_OPTIONS']}:verify_asan_link_order=0"}
 
 
 class Mpi:

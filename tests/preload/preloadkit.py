@@ -1,0 +1,41 @@
+"""What the preload library's tests share: a process that has the library, and proof that it is at work."""
+
+import os
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness.host import BUILD
+
+LIBRARY = BUILD / "fs/preload/libstagefs-preload.so"
+PROGRAMS = Path(__file__).with_name("programs")
+
+# Given to each Agent.
+PRELUDE = """
+import ctypes, errno, resource, socket, subprocess
+from ctypes import c_long as long, c_void_p as pointer
+libc = ctypes.CDLL(None, use_errno=True)
+libc.fopen.restype = libc.fdopen.restype = libc.freopen.restype = pointer
+def warm(fd):
+    for _ in range(5):
+        os.pwrite(fd, b"w", 0)
+def stream(path, mode):
+    return pointer(libc.fopen(os.fsencode(path), mode))
+None"""
+
+
+def own_descriptors(pid):
+    """The numbers under which a process has files of a store open."""
+    return sorted(int(link.name) for link in Path(f"/proc/{pid}/fd").iterdir() if "/stagefs-" in os.readlink(link))
+
+
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        while any(task.joinpath("stat").read_text().rpartition(")")[2].split()[0] != "T"
+                  for task in Path(f"/proc/{pid}/task").iterdir()):
+            os.sched_yield()
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)

@@ -1,0 +1,278 @@
+/* Ways of sharing one descriptor, for a process that has the preload library. Each case checks its own result. */
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define CHECK(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
+#define NR_WRITERS 3
+#define NR_RECORDS 6000
+#define RECORD_WORDS 75 /* so that records straddle pages and chunks */
+
+struct record {
+	int writer, number, filling[RECORD_WORDS - 2];
+};
+
+static int fd;
+static atomic_int written[NR_WRITERS], nr_read;
+static atomic_bool finished;
+
+static void fail(int line, const char *condition)
+{
+	fprintf(stderr, "line %d: not so: %s (%m)\n", line, condition);
+	_exit(1);
+}
+
+static int create(const char *name)
+{
+	int new_fd = open(name, O_RDWR | O_CREAT, 0644);
+
+	CHECK(new_fd >= 0);
+	return new_fd;
+}
+
+static int nr_store_files(void)
+{
+	int count = 0;
+
+	for (int n = 0; n < 1100; n++) {
+		char link[32], target[1024] = "";
+
+		snprintf(link, sizeof(link), "/proc/self/fd/%d", n);
+		count += readlink(link, target, sizeof(target) - 1) > 0 && strstr(target, "/stagefs-");
+	}
+	return count;
+}
+
+static void put(int to, int writer)
+{
+	struct record record = { writer, written[writer]++, { 0 } };
+
+	record.filling[RECORD_WORDS - 3] = record.number;
+	CHECK(write(to, &record, sizeof(record)) == sizeof(record));
+}
+
+static void *put_all(void *counter)
+{
+	for (int i = 0; i < NR_RECORDS; i++)
+		put(fd, (int)((atomic_int *)counter - written));
+	return NULL;
+}
+
+/* Every record is whole, and each writer's are all there, in order. */
+static void verify(void)
+{
+	int seen[NR_WRITERS] = { 0 };
+	struct record record;
+	off_t at = 0;
+
+	CHECK(nr_store_files() > 0);
+	for (; pread(fd, &record, sizeof(record), at) > 0; at += sizeof(record)) {
+		CHECK(record.writer >= 0 && record.writer < NR_WRITERS);
+		CHECK(record.number == seen[record.writer]++ && record.filling[RECORD_WORDS - 3] == record.number);
+	}
+	for (int i = 0; i < NR_WRITERS; i++)
+		CHECK(seen[i] == written[i]);
+	CHECK(lseek(fd, 0, SEEK_CUR) == at);
+}
+
+static void in_threads(void *(*work)(void *))
+{
+	pthread_t threads[NR_WRITERS];
+
+	for (int i = 0; i < NR_WRITERS; i++)
+		CHECK(!pthread_create(&threads[i], NULL, work, &written[i]));
+	for (int i = 0; i < NR_WRITERS; i++)
+		CHECK(!pthread_join(threads[i], NULL));
+}
+
+static void reap(void)
+{
+	int status;
+
+	CHECK(wait(&status) > 0 && status == 0);
+}
+
+static void threads(void)
+{
+	in_threads(put_all);
+	verify();
+}
+
+/* The parent, a child with a copy of the descriptor, and a new program. */
+static void processes(void)
+{
+	for (int i = 0; i < 10; i++)
+		put(fd, 0);
+	if (fork() == 0) {
+		fd = dup(fd);
+		put_all(&written[1]);
+		_exit(nr_store_files() != 1);
+	}
+	if (fork() == 0) {
+		dup2(fd, STDOUT_FILENO);
+		execl("/proc/self/exe", "sharing", "heir", NULL);
+		_exit(1);
+	}
+	put_all(&written[0]);
+	reap();
+	reap();
+	written[1] = written[2] = NR_RECORDS;
+	verify();
+}
+
+static void heir(void)
+{
+	fd = STDOUT_FILENO;
+	put_all(&written[2]);
+	CHECK(nr_store_files() == 1);
+}
+
+static void on_alarm(int number)
+{
+	(void)number;
+	if (written[1] < NR_RECORDS)
+		put(fd, 1);
+}
+
+static void signals(void)
+{
+	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = on_alarm, .sa_flags = SA_RESTART }, NULL);
+	setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 200 }, { 0, 200 } }, NULL);
+	while (written[1] < 200)
+		put(fd, 0);
+	signal(SIGALRM, SIG_IGN);
+	verify();
+}
+
+static void *get_all(void *unused)
+{
+	static atomic_bool seen[NR_RECORDS];
+	struct record record;
+
+	while (read(fd, &record, sizeof(record)) == sizeof(record)) {
+		CHECK(record.filling[RECORD_WORDS - 3] == record.number &&
+		      !atomic_exchange(&seen[record.number], true));
+		nr_read++;
+	}
+	return unused;
+}
+
+static void readers(void)
+{
+	put_all(&written[0]);
+	CHECK(lseek(fd, 0, SEEK_SET) == 0);
+	in_threads(get_all);
+	CHECK(nr_read == NR_RECORDS);
+	verify();
+}
+
+/* What the child does to its descriptors must not reach the parent, whose memory it uses. */
+static void after_vfork(void)
+{
+	int other = create("other");
+
+	put_all(&written[0]);
+	if (vfork() == 0) {	 // NOLINT(clang-analyzer-unix.Vfork): programs do this
+		dup2(other, fd); // NOLINT(clang-analyzer-unix.Vfork)
+		for (int i = 0; i < 10; i++)
+			CHECK(write(fd, "x", 1) == 1);
+		closefrom(3);
+		_exit(0);
+	}
+	reap();
+	put_all(&written[0]);
+	CHECK(lseek(other, 0, SEEK_END) == 10 && nr_store_files() == 1);
+	verify();
+}
+
+static void *put_until_finished(void *unused)
+{
+	while (!finished)
+		put(fd, 0);
+	return unused;
+}
+
+/* A log is swapped under its writer: each record is in one of the files, and neither has a gap. */
+static void swaps(void)
+{
+	int files[2] = { dup(fd), create("other") }, total = 0;
+	struct record record;
+	pthread_t thread;
+
+	CHECK(!pthread_create(&thread, NULL, put_until_finished, NULL));
+	for (int i = 0; i < 100; i++) {
+		for (int goal = written[0] + 20; written[0] < goal;)
+			usleep(20);
+		CHECK(dup2(files[i % 2], fd) == fd);
+	}
+	finished = true;
+	CHECK(!pthread_join(thread, NULL));
+	for (int i = 0; i < 2; i++) {
+		int last = -1;
+
+		for (off_t at = 0; pread(files[i], &record, sizeof(record), at) > 0; at += sizeof(record), total++) {
+			CHECK(record.number > last);
+			last = record.number;
+		}
+	}
+	CHECK(total == written[0] && nr_store_files() > 0);
+}
+
+static void *rewrite(void *unused)
+{
+	while (pwrite(fd, "x", 1, 0) == 1)
+		written[0]++;
+	return unused;
+}
+
+static void cancel(void)
+{
+	pthread_t thread;
+	void *result;
+
+	CHECK(!pthread_create(&thread, NULL, rewrite, NULL));
+	while (written[0] < 100)
+		usleep(100);
+	CHECK(nr_store_files() == 1);
+	CHECK(!pthread_cancel(thread) && !pthread_join(thread, &result) && result == PTHREAD_CANCELED);
+	CHECK(!close(fd) && nr_store_files() == 0);
+}
+
+/* The stream is left for exit() to flush. */
+static void leave_open(void)
+{
+	FILE *stream = fdopen(fd, "w");
+	long len = 0;
+
+	CHECK(stream && fseek(stream, 0, SEEK_SET) == 0);
+	for (int i = 0; i < 100000; i++)
+		len += fprintf(stream, "%d\n", i);
+	CHECK(ftell(stream) == len && nr_store_files() == 1);
+}
+
+int main(int argc, char **argv)
+{
+	static const struct {
+		const char *name;
+		void (*run)(void);
+	} cases[] = { { "threads", threads }, { "processes", processes }, { "heir", heir },
+		      { "signals", signals }, { "readers", readers },	  { "vfork", after_vfork },
+		      { "swaps", swaps },     { "cancel", cancel },	  { "exit", leave_open } };
+
+	fd = create("f");
+	for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(cases[0]); i++) {
+		if (strcmp(argv[1], cases[i].name) == 0) {
+			cases[i].run();
+			return 0;
+		}
+	}
+	return 2;
+}
