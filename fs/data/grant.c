@@ -191,6 +191,9 @@ static void grant_reading(struct handle *handle, struct grant *grant)
 	struct extent extent;
 	struct piece piece;
 
+	/* A shared mapping may hold newer bytes, which the kernel writes back before a read through the mount. */
+	if (file->caches_pages && file->nr_writable)
+		return;
 	if (locate(file, grant->offset, FILE_MAX_BYTES - grant->offset, &piece) ||
 	    !map_find(&file->map, chunk, &extent))
 		return;

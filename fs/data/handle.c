@@ -98,6 +98,8 @@ int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted
 	if (!err) {
 		file->nr_handles++;
 		file->nr_writable += writable;
+		if (writable && file->caches_pages)
+			grant_revoke(ino);
 		*result = xmalloc(sizeof(**result));
 		**result = (struct handle){ .file = file, .id = ++last_handle_id, .writable = writable };
 		(*result)->from_kernel = origin == FROM_KERNEL;
@@ -223,6 +225,8 @@ int vfs_watch_pages(struct handle *handle)
 	const struct ino_req req = { file->ino };
 	int err = file->caches_pages ? 0 : rpc_ask(ino_home(file->ino), OP_WATCH, &req, NULL);
 
+	if (!err && !file->caches_pages && file->nr_writable)
+		grant_revoke(file->ino);
 	file->caches_pages |= !err;
 	return err;
 }
