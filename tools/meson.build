@@ -4,7 +4,7 @@ stagefsd = executable('stagefsd',
   'stagefsd/queries.c', 'stagefsd/relay.c', 'stagefsd/start.c', 'stagefsd/stop.c', 'stagefsd/survey.c',
   'stagefsd/ranks.c', 'stagefsd/report.c', 'stagefsd/probe.c',
   c_args: uring_dep.found() ? ['-DHAVE_LIBURING'] : [],
-  dependencies: [control_dep, mount_dep, staging_dep],
+  dependencies: [control_dep, launch_dep, mount_dep, staging_dep],
   install: true)
 
 subdir('report')
@@ -12,12 +12,14 @@ subdir('report')
 stagectl = executable('stagectl',
   'stagectl/doctor/kernel.c', 'stagectl/doctor/main.c', 'stagectl/doctor/places.c', 'stagectl/doctor/probe.c',
   'stagectl/report.c',
-  'stagectl/crew.c', 'stagectl/down.c', 'stagectl/exec.c', 'stagectl/files.c', 'stagectl/main.c', 'stagectl/plan.c',
+  'stagectl/down.c', 'stagectl/exec.c', 'stagectl/files.c', 'stagectl/main.c', 'stagectl/plan.c',
   'stagectl/status.c', 'stagectl/transfer.c', 'stagectl/transfer_pairs.c', 'stagectl/transfer_wait.c',
   'stagectl/transfer_watch.c', 'stagectl/up.c',
   'stagectl/run.c', 'stagectl/run_child.c', 'stagectl/run_command.c', 'stagectl/run_limit.c', 'stagectl/run_try.c',
-  'stagectl/run_words.c',
+  'stagectl/run_words.c', 'stagectl/srun.c',
   c_args: ['-DSTAGEFS_LIBDIR="@0@"'.format(get_option('libdir')),
     '-DSTAGEFS_FULL_LIBDIR="@0@"'.format(get_option('prefix') / get_option('libdir'))],
-  dependencies: [client_dep, report_dep, staging_common_dep],
+  dependencies: [client_dep, launch_dep, report_dep, staging_common_dep],
   install: true)
+
+subdir('stagefs-shim')

@@ -11,6 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "fs/control/gather.h"
 #include "fs/control/startup.h"
 
 /* A daemon that is slower than this to greet us is passed over, as long as there are others to try. */
@@ -165,23 +166,40 @@ static int await_relay(struct connection *connection, int64_t timeout_ns, const 
 	return err;
 }
 
+static int start_relay(const json_t *record, uint32_t node, const struct launch *launch, int64_t timeout_ns,
+		       struct child *relay)
+{
+	json_t *hosts;
+	int err;
+
+	if (!launcher_is_whole(launch->launcher))
+		return launcher_start(launch, relay);
+	hosts = record_hosts(record);
+	err = gather_one(launch, hosts, node, timeout_ns, relay);
+	json_decref(hosts);
+	return err;
+}
+
 static int connect_through_launcher(struct known_job *known, uint32_t node, struct reason *why)
 {
 	const json_t *record = known->record, *member = json_array_get(json_object_get(record, "nodes"), node);
 	char *launcher = json_get_bytes(record, "launcher"), *program = json_get_bytes(record, "program");
 	char *directory = json_get_bytes(record, "directory");
 	char *argument = xasprintf(ARGUMENT_RELAY "%s-%u", known->tag.text, node);
-	const struct launch launch = { json_get_bool(member, "launched") ? launcher : NULL,
-				       json_get_word(member, "host"), program ? program : "", argument, directory };
+	const struct launch launch = { .launcher = json_get_bool(member, "launched") ? launcher : NULL,
+				       .host = json_get_word(member, "host"),
+				       .program = program ? program : "",
+				       .argument = argument,
+				       .directory = directory };
+	int64_t timeout_ns = json_get_int(record, "start_timeout_ms") * NS_PER_MS;
 	struct child relay;
-	int err = launcher_start(&launch, &relay);
+	int err = start_relay(record, node, &launch, timeout_ns, &relay);
 
 	if (err) {
 		reason_set(why, err, "cannot start the launcher: %s", strerror(-err));
 	} else {
 		known->connection = (struct connection){ true, relay.output_fd, relay.input_fd, relay, { 0 } };
-		err = await_relay(&known->connection, json_get_int(record, "start_timeout_ms") * NS_PER_MS, launch.host,
-				  why);
+		err = await_relay(&known->connection, timeout_ns, launch.host, why);
 	}
 	if (err)
 		hang_up(&known->connection);

@@ -3,6 +3,36 @@
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+#include "fs/control/lines.h"
+#include "fs/net/protocol.h"
+
+json_t *greeting(void)
+{
+	return json_pack("{s:s, s:i, s:i}", "version", STAGEFS_VERSION, "protocol", PROTOCOL_VERSION, "pid",
+			 (int)getpid());
+}
+
+/* The first line feed ends any banner that lacks its own. */
+void answer_send(int fd, json_t *answer)
+{
+	char *line = line_encode("\n" MARK_ANSWER, answer);
+
+	write_all(fd, line, strlen(line), INT64_MAX);
+	free(line);
+	json_decref(answer);
+}
+
+json_t *record_hosts(const json_t *record)
+{
+	json_t *hosts = json_array(), *member;
+	size_t n;
+
+	json_array_foreach(json_object_get(record, "nodes"), n, member)
+		json_array_append_new(hosts, json_string(json_get_word(member, "host")));
+	return hosts;
+}
 
 json_t *options_to_json(const struct job_options *options)
 {

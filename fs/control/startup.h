@@ -23,6 +23,16 @@
 /* stagefsd's arguments: to be started as above, and to pass its pipes on to the control socket of TAG-NODE. */
 #define ARGUMENT_NODE "--node"
 #define ARGUMENT_RELAY "--relay="
+/* To launch further nodes (fs/launch), and to wait on a port to be told which of these it is to be (tunnel.h). */
+#define ARGUMENT_HUB "--hub"
+#define ARGUMENT_MEET "--meet="
+
+/* What a launched stagefsd says first. */
+json_t *greeting(void);
+/* Takes over the reference. Blocks. */
+void answer_send(int fd, json_t *answer);
+/* The names of the hosts in a record's "nodes". */
+json_t *record_hosts(const json_t *record);
 /* And to make a trial for `stagectl doctor`, whose result it prints as a line that starts with the mark. */
 #define ARGUMENT_PROBE "--probe"
 #define PROBE_MARK "stagefs-probe "

@@ -255,3 +255,13 @@ void addresses_choose(const struct address_list *lists, size_t nr_lists, size_t 
 				chosen[n] = i;
 	}
 }
+
+enum nearness address_nearness(const struct address_list *ours, const struct address *address)
+{
+	if (has_address(ours, address))
+		return OUR_OWN;
+	for (size_t i = 0; i < ours->count; i++)
+		if (in_subnet(address, &ours->items[i]))
+			return ON_OUR_SUBNET;
+	return BEHIND_A_ROUTER;
+}

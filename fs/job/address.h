@@ -47,4 +47,14 @@ int addresses_here(const char *network, const char *host, struct address_list *l
  */
 void addresses_choose(const struct address_list *lists, size_t nr_lists, size_t *chosen);
 
+/* How likely another host's address is to lead there from ours, best first. */
+enum nearness {
+	ON_OUR_SUBNET,
+	BEHIND_A_ROUTER,
+	OUR_OWN, /* the same host, or a bridge for containers */
+	NR_NEARNESSES,
+};
+
+enum nearness address_nearness(const struct address_list *ours, const struct address *address);
+
 #endif

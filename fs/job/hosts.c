@@ -350,6 +350,15 @@ int hosts_read_file(const char *path, struct host_list *list, struct reason *why
 	return err ? reason_set(why, err, "cannot use the host file %s: %s", path, cause.text) : 0;
 }
 
+char *hosts_join(const struct host_list *list)
+{
+	char *text = xcalloc((size_t)list->count + 1, HOST_NAME_BYTES + 1), *end = text;
+
+	for (uint32_t i = 0; i < list->count; i++)
+		end = stpcpy(stpcpy(end, i ? "," : ""), list->names[i]);
+	return text;
+}
+
 void hosts_free(struct host_list *list)
 {
 	for (uint32_t i = 0; i < list->count; i++)

@@ -18,6 +18,8 @@ struct host_list {
 /* Each returns 0 with at least one host, or -errno with an empty list. */
 int hosts_parse(const char *text, struct host_list *list, struct reason *why);
 int hosts_read_file(const char *path, struct host_list *list, struct reason *why);
+/* With commas. The caller frees it. */
+char *hosts_join(const struct host_list *list);
 void hosts_free(struct host_list *list);
 
 #endif

@@ -44,4 +44,10 @@ struct job {
 /* The job that this daemon serves. */
 extern struct job job;
 
+/*
+ * Into how many even groups to cut `count` nodes, if the first of each leads the rest and none leads more than
+ * `fan_out` (2 or more) directly: as few levels as can be, and then as few groups.
+ */
+uint32_t tree_groups(uint32_t count, uint32_t fan_out);
+
 #endif

@@ -54,8 +54,12 @@ void words_free(char **words)
 	free(words);
 }
 
-/* These hand their words to a shell on the other host, which splits them again. */
-static bool is_remote_shell(const char *word)
+bool launcher_is_whole(const char *launcher)
+{
+	return launcher && !strstr(launcher, "{host}");
+}
+
+bool is_remote_shell(const char *word)
 {
 	const char *name = basename(word);
 
@@ -107,33 +111,29 @@ void close_inherited(void)
 	closedir(listing);
 }
 
-static _Noreturn void become_launcher(char **words, const char *directory, const int *standard_fds)
+static void become_child(const struct launch *launch, const int *standard_fds)
 {
 	sigset_t none;
 
 	/* In its own session, it gets neither the Ctrl-C nor the hang-up that is meant for the caller. */
-	setsid();
+	if (!launch->same_session)
+		setsid();
 	for (int fd = 0; fd < 3; fd++)
 		dup2(standard_fds[fd], fd);
 	close_inherited();
 	signal(SIGPIPE, SIG_DFL);
 	sigemptyset(&none);
 	sigprocmask(SIG_SETMASK, &none, NULL);
-	if (directory && chdir(directory) != 0 && chdir("/") != 0)
+	if (launch->directory && chdir(launch->directory) != 0 && chdir("/") != 0)
 		_exit(127);
-	execvp(words[0], words);
-	dprintf(STDERR_FILENO, "cannot run %s: %s\n", words[0], strerror(errno));
-	_exit(127);
 }
 
-int launcher_start(const struct launch *launch, struct child *child)
+int child_fork(const struct launch *launch, struct child *child)
 {
-	int ours[3] = { -1, -1, -1 }, theirs[3] = { -1, -1, -1 }, ends[2];
-	char **words = command_line(launch);
-	int err = words ? 0 : -EINVAL;
+	int ours[3] = { -1, -1, -1 }, theirs[3] = { -1, -1, -1 }, ends[2], err = 0;
 	pid_t pid = 0;
 
-	for (int fd = 0; !err && fd < 3; fd++) {
+	for (int fd = 0; fd < 3; fd++) {
 		if (pipe2(ends, O_CLOEXEC) != 0) {
 			err = -errno;
 			break;
@@ -142,18 +142,108 @@ int launcher_start(const struct launch *launch, struct child *child)
 		theirs[fd] = ends[fd != STDIN_FILENO];
 		fcntl(ours[fd], F_SETFL, O_NONBLOCK);
 	}
-	if (words && !err) {
-		pid = fork();
-		if (pid == 0)
-			become_launcher(words, launch->directory, theirs);
-		err = pid < 0 ? -errno : 0;
+	if (!err && (pid = fork()) < 0)
+		err = -errno;
+	if (!err && pid == 0) {
+		become_child(launch, theirs);
+		*child = (struct child){ 0, -1, -1, -1 };
+		return 0;
 	}
 	for (int fd = 0; fd < 3; fd++) {
 		close_once(&theirs[fd]);
 		if (err)
 			close_once(&ours[fd]);
 	}
-	words_free(words);
 	*child = (struct child){ err ? 0 : pid, ours[0], ours[1], ours[2] };
 	return err;
+}
+
+static void prepare_whole(void)
+{
+	/* Daemons take these for the launcher's word on how many it has started, and in which order. */
+	static const char *const stale[] = { "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "PMI_SIZE", "PMI_RANK" };
+
+	for (size_t i = 0; i < ARRAY_SIZE(stale); i++)
+		unsetenv(stale[i]);
+	/*
+	 * srun and mpiexec answer a broken pipe by killing all that they started, and may print long after we have
+	 * gone: at a time limit, for one. So they hold reading ends of their own.
+	 */
+	open("/proc/self/fd/1", O_RDONLY | O_NONBLOCK); /* NOLINT(android-cloexec-open): to be inherited */
+	open("/proc/self/fd/2", O_RDONLY | O_NONBLOCK); /* NOLINT(android-cloexec-open): likewise */
+}
+
+int launcher_start(const struct launch *launch, struct child *child)
+{
+	char **words = command_line(launch);
+	int err;
+
+	*child = (struct child){ 0, -1, -1, -1 };
+	if (!words)
+		return -EINVAL;
+	err = child_fork(launch, child);
+	if (!err && child->pid == 0) {
+		if (launcher_is_whole(launch->launcher))
+			prepare_whole();
+		execvp(words[0], words);
+		dprintf(STDERR_FILENO, "cannot run %s: %s\n", words[0], strerror(errno));
+		_exit(127);
+	}
+	words_free(words);
+	return err;
+}
+
+void child_signal(const struct child *child, int number)
+{
+	/* The group does not exist until the child has got as far as setsid(). */
+	if (child->pid && kill(-child->pid, number) != 0)
+		kill(child->pid, number);
+}
+
+static void remember(struct last_words *said, const char *text, size_t len)
+{
+	size_t room = sizeof(said->text) - 1, old = strlen(said->text);
+	size_t new = MIN(len, room), kept = MIN(old, room - new);
+
+	memmove(said->text, said->text + old - kept, kept);
+	for (size_t i = 0; i < new; i++)
+		said->text[kept + i] = (char)(text[len - new + i] ? text[len - new + i] : ' ');
+	said->text[kept + new] = '\0';
+}
+
+void last_words_add_line(struct last_words *said, const char *line)
+{
+	if (!*line)
+		return;
+	remember(said, line, strlen(line));
+	remember(said, "\n", 1);
+}
+
+bool last_words_read(struct last_words *said, int *fd)
+{
+	char text[4096];
+	ssize_t len = *fd < 0 ? 0 : read(*fd, text, sizeof(text));
+
+	if (len > 0)
+		remember(said, text, (size_t)len);
+	else if (len == 0 || errno != EAGAIN)
+		close_once(fd);
+	return len > 0;
+}
+
+char *last_words_quote(const struct last_words *said)
+{
+	char *words = xmalloc(3 * sizeof(said->text) + 32), *end = words;
+	const char *at = said->text;
+
+	*words = '\0';
+	while (*(at += strspn(at, "\r\n "))) {
+		size_t len = strcspn(at, "\r\n");
+
+		end = mempcpy(stpcpy(end, end == words ? ", saying \"" : " / "), at, len);
+		at += len;
+	}
+	if (end > words)
+		memcpy(end, "\"", 2);
+	return words;
 }

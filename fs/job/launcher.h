@@ -19,9 +19,15 @@ struct launch {
 	const char *program;   /* an absolute path */
 	const char *argument;  /* nothing secret, and nothing that a shell would act on */
 	const char *directory; /* where the launcher starts, if that still exists; may be NULL */
+	bool same_session;     /* it stays in the caller's process group */
 };
 
-/* A launcher, which leads a session of its own. The descriptors are our ends of its standard three, and never block. */
+/* Whether it lacks {host}, and so is run once to start all nodes. False for NULL. */
+bool launcher_is_whole(const char *launcher);
+/* Whether a launcher's word names a program that hands its words to a shell on the other host. */
+bool is_remote_shell(const char *word);
+
+/* A launcher, which as a rule leads a session. The descriptors are our ends of its standard three, and never block. */
 struct child {
 	pid_t pid;
 	int input_fd, output_fd, error_fd;
@@ -29,6 +35,22 @@ struct child {
 
 /* A launcher that cannot be run says so on its standard error, and exits 127. It inherits no other descriptor. */
 int launcher_start(const struct launch *launch, struct child *child);
+
+/* The same up to the launcher itself. It returns in the child too, where child->pid is 0. */
+int child_fork(const struct launch *launch, struct child *child);
+/* To its whole process group, if it leads one. */
+void child_signal(const struct child *child, int number);
+
+/* The end of what a launcher has printed. */
+struct last_words {
+	char text[400];
+};
+
+void last_words_add_line(struct last_words *said, const char *line);
+/* Reads once, and closes *fd at its end. Returns whether there was anything. */
+bool last_words_read(struct last_words *said, int *fd);
+/* ', saying "..."' on one line, or nothing. The caller frees it. */
+char *last_words_quote(const struct last_words *said);
 
 /* Closes *fd unless it is -1, and sets it to -1. */
 void close_once(int *fd);

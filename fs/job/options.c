@@ -50,15 +50,27 @@ static const char *read_cpus(const char *value)
 	return parse_cpus(value, cpus) == 0 ? NULL : "give numbers of cores below 8192, as in 0,1 or 48-51";
 }
 
+static const char *read_fan_out(struct job_options *options, const char *value)
+{
+	uint64_t count = JOB_MAX_NODES;
+
+	if (strcmp(value, "all") != 0 && (parse_count(value, JOB_MAX_NODES, &count) != 0 || count < 2))
+		return "give a number from 2 to 65536, or all";
+	options->fan_out = (uint32_t)count;
+	return NULL;
+}
+
 static const char *read_launcher(const char *value)
 {
 	char **words = words_split(value);
-	bool closed = words != NULL;
+	const char *advice = NULL;
 
+	if (!words)
+		advice = "close its quote";
+	else if (!words[0] || (launcher_is_whole(value) && is_remote_shell(words[0])))
+		advice = "put {host} where the host's name goes, as in 'ssh {host}'";
 	words_free(words);
-	if (!closed)
-		return "close its quote";
-	return strstr(value, "{host}") ? NULL : "put {host} where the host's name goes, as in 'ssh {host}'";
+	return advice;
 }
 
 static const char *read_value(struct job_options *options, enum job_option option, const char *value)
@@ -82,6 +94,8 @@ static const char *read_value(struct job_options *options, enum job_option optio
 		return options->fabric || strcmp(value, "tcp") == 0 ? NULL : "give tcp or fabric";
 	case OPTION_LAYOUT:
 		return parse_layout(value, &options->layout) == 0 ? NULL : "give auto, local or stripe";
+	case OPTION_FAN_OUT:
+		return read_fan_out(options, value);
 	case OPTION_CPUS:
 		return read_cpus(value);
 	case OPTION_CAPACITY:
@@ -138,6 +152,11 @@ int options_check(const struct job_options *options, struct reason *why)
 int64_t options_start_timeout_ns(const struct job_options *options)
 {
 	return options->start_timeout_ns ? options->start_timeout_ns : 20 * NS_PER_S;
+}
+
+uint32_t options_fan_out(const struct job_options *options)
+{
+	return options->fan_out ? options->fan_out : JOB_FAN_OUT;
 }
 
 static char *with_batch_id(const char *pattern, const char *batch_id)

@@ -9,6 +9,7 @@
 #include "fs/job/job.h"
 
 #define JOB_MAX_LOCAL_NODES 1000 /* fusermount3's own limit on mounts */
+#define JOB_FAN_OUT 64U
 #define JOB_TIMEOUT_NS (10 * NS_PER_S)
 
 /* Identifier, name, what its value is called (NULL for none), whether `up --resume` needs it again, and help. */
@@ -18,8 +19,13 @@
 	  "where each node keeps its data, in a private folder\n(default: $SLURM_TMPDIR, $PJM_LOCALTMP, $TMPDIR or "   \
 	  "/tmp);\nrepeat it for several disks")                                                                       \
 	X(NODES, "nodes", "N", true, "start N nodes on this host; --mount then needs {node}")                          \
-	X(HOSTS, "hosts", "LIST", true, "start a node on each host: a,b or n[01-16,20] or @FILE")                      \
-	X(LAUNCHER, "launcher", "WORDS", true, "the command that starts a program on {host} (default: ssh)")           \
+	X(HOSTS, "hosts", "LIST", true,                                                                                \
+	  "start a node on each host: a,b or n[01-16,20] or @FILE\n(default: the batch job's nodes)")                  \
+	X(LAUNCHER, "launcher", "WORDS", true,                                                                         \
+	  "the command that starts a program on {host}; without {host}, on\nevery node at once (default: srun in a "   \
+	  "Slurm job, else ssh)")                                                                                      \
+	X(FAN_OUT, "fan-out", "N|all", true,                                                                           \
+	  "the most launchers that one host runs; nodes start the rest\n(default: 64)")                                \
 	X(NETWORK, "network", "IFACE|CIDR", true,                                                                      \
 	  "which of a node's addresses to use (default: the fastest\nnetwork that all hosts share)")                   \
 	X(TRANSPORT, "transport", "NAME", true, "how nodes talk: tcp (default), or fabric for RDMA through libfabric") \
@@ -44,6 +50,7 @@ struct job_options {
 	char *stores[JOB_MAX_DISKS]; /* every --store; text[OPTION_STORE] stays NULL */
 	uint32_t nr_stores;
 	uint32_t nr_local_nodes;
+	uint32_t fan_out;
 	bool fabric;
 	enum layout layout;
 	uint64_t capacity_bytes;
@@ -57,6 +64,7 @@ int option_set(struct job_options *options, enum job_option option, const char *
 /* Checks that the options fit together. */
 int options_check(const struct job_options *options, struct reason *why);
 int64_t options_start_timeout_ns(const struct job_options *options);
+uint32_t options_fan_out(const struct job_options *options);
 /* The shell command that opens this job's stores again. The caller frees it. */
 char *options_resume_command(const struct job_options *options, const char *batch_id);
 

@@ -8,8 +8,8 @@
 #include "fs/control/mounts.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
+#include "fs/launch/crew.h"
 #include "tools/stagectl/command.h"
-#include "tools/stagectl/crew.h"
 
 #define MAX_LINES 10 /* of one kind */
 
@@ -60,23 +60,32 @@ static json_t *outcome_of_dead(const struct known_job *known)
 			 json_object_get(known->record, "resume_command"));
 }
 
-static json_t *clear_order(const struct known_job *known, const struct member *member, bool remove)
+static void tell_clearers(struct crew *crew, const struct known_job *known, bool remove)
 {
 	static const char *const copied[] = { "nr_nodes", "job_id", "batch_id", "options", "made" };
-	json_t *order = json_pack("{s:s, s:s, s:i, s:s, s:b, s:b}", "step", "clear", "tag", known->tag.text, "node",
-				  (int)member->node, "host", member->host, "force", given[FORCE], "remove", remove);
+	json_t *order = json_pack("{s:s, s:s, s:b, s:b}", "step", "clear", "tag", known->tag.text, "force",
+				  given[FORCE], "remove", remove);
 
 	for (size_t i = 0; i < ARRAY_SIZE(copied); i++)
 		json_object_set(order, copied[i], json_object_get(known->record, copied[i]));
-	return order;
+	crew_tell_all(crew, order);
+	for (struct member *member = crew->members; member < crew->members + crew->count; member++)
+		if (member->state == MEMBER_ASKED)
+			crew_tell(member, json_pack("{s:i, s:s}", "node", (int)member->node, "host", member->host));
+	crew_await(crew);
 }
 
 static void launch_clearers(struct crew *crew, const json_t *record, const json_t *lost)
 {
 	char *launcher = json_get_bytes(record, "launcher"), *program = json_get_bytes(record, "program");
 	char *directory = json_get_bytes(record, "directory");
+	const struct launch launch = { .launcher = launcher,
+				       .program = program ? program : "",
+				       .directory = directory };
+	json_t *hosts = record_hosts(record);
 
-	crew_init(crew, json_array_size(lost), json_get_int(record, "start_timeout_ms") * NS_PER_MS);
+	crew_init(crew, json_array_size(lost), json_get_int(record, "start_timeout_ms") * NS_PER_MS,
+		  (size_t)json_get_int(record, "fan_out"));
 	crew->patient = true;
 	for (size_t i = 0; i < crew->count; i++) {
 		struct member *member = &crew->members[i];
@@ -87,7 +96,11 @@ static void launch_clearers(struct crew *crew, const json_t *record, const json_
 		member->host = json_get_word(noted, "host");
 		member->launched = json_get_bool(noted, "launched");
 	}
-	crew_launch(crew, &(struct launch){ launcher, NULL, program ? program : "", ARGUMENT_NODE, directory });
+	if (launcher_is_whole(launcher))
+		crew_gather(crew, &launch, hosts);
+	if (!crew->interrupted)
+		crew_launch(crew, &launch);
+	json_decref(hosts);
 	free(directory);
 	free(program);
 	free(launcher);
@@ -100,12 +113,10 @@ static bool clear_nodes(const struct known_job *known, const json_t *lost, bool 
 	struct crew crew;
 
 	launch_clearers(&crew, known->record, lost);
-	for (size_t i = 0; i < crew.count && !crew.signal; i++)
-		if (crew.members[i].state == MEMBER_READY)
-			crew_tell(&crew.members[i], clear_order(known, &crew.members[i], remove));
-	crew_await(&crew);
+	if (!crew.interrupted)
+		tell_clearers(&crew, known, remove);
 	crew_end(&crew, NULL);
-	for (size_t i = 0; i < crew.count && !crew.signal; i++) {
+	for (size_t i = 0; i < crew.count && !crew.interrupted; i++) {
 		const struct member *member = &crew.members[i];
 		char *trouble;
 
@@ -115,10 +126,10 @@ static bool clear_nodes(const struct known_job *known, const json_t *lost, bool 
 		failure("node %u (%s): cannot clear up: %s", member->node, member->host, trouble);
 		free(trouble);
 	}
-	if (crew.signal)
+	if (crew.interrupted)
 		failure("interrupted; run 'stagectl down' again to clear up");
 	crew_free(&crew);
-	return nr_failed == 0 && !crew.signal;
+	return nr_failed == 0 && !crew.interrupted;
 }
 
 static int clear_up(struct known_job *known, const json_t *outcome)

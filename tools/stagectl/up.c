@@ -8,11 +8,11 @@
 #include "fs/control/known.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
-#include "fs/job/hosts.h"
+#include "fs/job/batch.h"
 #include "fs/job/paths.h"
 #include "fs/job/text.h"
+#include "fs/launch/crew.h"
 #include "tools/stagectl/command.h"
-#include "tools/stagectl/crew.h"
 #include "tools/stagectl/plan.h"
 
 /* What a step returns when the crew knows the cause, which is told once the launchers have had their last word. */
@@ -23,6 +23,8 @@ static struct start {
 	const char *batch_id;
 	char this_host[HOST_NAME_MAX + 1];
 	struct host_list hosts; /* empty for a job on this host */
+	bool hosts_named;
+	char *launcher; /* NULL if every daemon is started directly */
 	char *program, *directory;
 	char *mount; /* node 0's, as this host spells it */
 	struct tag tag;
@@ -74,16 +76,6 @@ static int settle_paths(void)
 	return status ? status : settle_path(OPTION_LOG, &up.options.text[OPTION_LOG]);
 }
 
-/* The file may be gone, or different, when the job is resumed. */
-static char *join_hosts(const struct host_list *hosts)
-{
-	char *list = xmalloc((size_t)hosts->count * (HOST_NAME_BYTES + 1)), *end = list;
-
-	for (uint32_t i = 0; i < hosts->count; i++)
-		end = stpcpy(stpcpy(end, i ? "," : ""), hosts->names[i]);
-	return list;
-}
-
 static int settle_hosts(void)
 {
 	const char *list = up.options.text[OPTION_HOSTS];
@@ -93,17 +85,16 @@ static int settle_hosts(void)
 	for (char *at = up.this_host; *at; at++)
 		if (*at <= ' ' || *at > '~' || *at == '/')
 			*at = '_';
-	if (!list && !up.options.nr_local_nodes && up.batch_id)
-		return failure("this is batch job %s: name its nodes, as in --hosts \"$SLURM_JOB_NODELIST\", or give "
-			       "--nodes 1 for this host alone",
-			       up.batch_id);
+	if (!list && !up.options.nr_local_nodes && up.batch_id && batch_hosts(&up.hosts, &why) != 0)
+		return failure("%s", why.text);
 	if (list && *list != '@' && hosts_parse(list, &up.hosts, &why) != 0)
 		return usage_error("bad --hosts: %s", why.text);
-	if (list && *list == '@') {
-		if (hosts_read_file(list + 1, &up.hosts, &why) != 0)
-			return failure("%s", why.text);
-		replace_option(OPTION_HOSTS, join_hosts(&up.hosts));
-	}
+	if (list && *list == '@' && hosts_read_file(list + 1, &up.hosts, &why) != 0)
+		return failure("%s", why.text);
+	up.hosts_named = list != NULL;
+	/* When the job is resumed, the file or the batch job may be gone, or different. */
+	if (up.hosts.count && (!list || *list == '@'))
+		replace_option(OPTION_HOSTS, hosts_join(&up.hosts));
 	return 0;
 }
 
@@ -177,28 +168,46 @@ static bool is_this_host(const char *host)
 	       (strlen(host) == short_len && strncmp(host, up.this_host, short_len) == 0);
 }
 
-static const char *launcher(void)
+/* Returns the launcher for the start, which the caller frees; and sets the one for later visits to single nodes. */
+static char *choose_launcher(void)
 {
-	if (up.options.text[OPTION_LAUNCHER])
-		return up.options.text[OPTION_LAUNCHER];
-	return up.hosts.count ? DEFAULT_LAUNCHER : NULL;
+	char *whole = NULL;
+
+	if (up.options.text[OPTION_LAUNCHER]) {
+		up.launcher = xstrdup(up.options.text[OPTION_LAUNCHER]);
+	} else if (up.hosts.count > 1 || (up.hosts.count && (batch_launches() || !is_this_host(up.hosts.names[0])))) {
+		up.launcher = batch_host_launcher();
+		whole = batch_whole_launcher(&up.hosts, up.hosts_named);
+	}
+	return whole || !up.launcher ? whole : xstrdup(up.launcher);
 }
 
 static int launch(void)
 {
 	uint32_t count = up.hosts.count ? up.hosts.count : MAX(up.options.nr_local_nodes, 1);
+	char *launcher = choose_launcher();
+	const struct launch how = { .launcher = launcher, .program = up.program, .directory = up.directory };
+	bool launch_own = launcher && (up.options.text[OPTION_LAUNCHER] || batch_launches());
+	json_t *hosts = json_array();
+	int err;
 
-	crew_init(&up.crew, count, options_start_timeout_ns(&up.options));
+	crew_init(&up.crew, count, options_start_timeout_ns(&up.options), options_fan_out(&up.options));
 	for (uint32_t n = 0; n < count; n++) {
 		struct member *member = &up.crew.members[n];
 
 		member->node = n;
 		member->host = up.hosts.count ? up.hosts.names[n] : up.this_host;
-		member->launched = up.options.text[OPTION_LAUNCHER] || !is_this_host(member->host);
+		member->launched = launch_own || !is_this_host(member->host);
+		json_array_append_new(hosts, json_string(member->host));
 	}
-	return crew_launch(&up.crew, &(struct launch){ launcher(), NULL, up.program, ARGUMENT_NODE, NULL })
-		       ? CREW_FAILED
-		       : 0;
+	err = launcher_is_whole(launcher) ? crew_gather(&up.crew, &how, hosts) : 0;
+	if (!err)
+		err = crew_launch(&up.crew, &how);
+	if (!err && up.crew.nr_taken_over)
+		warning("nodes could not start others, so this host did; '--fan-out all' spares that try");
+	json_decref(hosts);
+	free(launcher);
+	return err ? CREW_FAILED : 0;
 }
 
 /* The options as daemons get them. The host list can be long, and they get the node table anyway. */
@@ -214,11 +223,12 @@ static int prepare(void)
 {
 	int err;
 
+	crew_tell_all(&up.crew,
+		      json_pack("{s:s, s:s, s:i, s:o, s:o}", "step", "prepare", "tag", up.tag.text, "nr_nodes",
+				(int)up.crew.count, "batch_id", json_bytes(up.batch_id), "options", daemon_options()));
 	for (uint32_t n = 0; n < up.crew.count; n++)
 		crew_tell(&up.crew.members[n],
-			  json_pack("{s:s, s:s, s:i, s:i, s:s, s:o, s:o}", "step", "prepare", "tag", up.tag.text,
-				    "node", (int)n, "nr_nodes", (int)up.crew.count, "host", up.crew.members[n].host,
-				    "batch_id", json_bytes(up.batch_id), "options", daemon_options()));
+			  json_pack("{s:i, s:s}", "node", (int)n, "host", up.crew.members[n].host));
 	err = crew_await(&up.crew);
 	for (uint32_t n = 0; n < up.crew.count; n++) {
 		json_t *answer = up.crew.members[n].answer;
@@ -259,16 +269,15 @@ static int plan(void)
 
 static int open_stores(void)
 {
-	int64_t started_ns = realtime_ns();
 	json_t *node;
 	size_t n;
 
+	crew_tell_all(&up.crew, json_pack("{s:s, s:o, s:I, s:O}", "step", "open", "job_id",
+					  json_hex(up.job_id, sizeof(up.job_id)), "started_ns",
+					  (json_int_t)realtime_ns(), "made", up.made));
 	json_array_foreach(up.nodes, n, node)
-		crew_tell(&up.crew.members[n],
-			  json_pack("{s:s, s:o, s:I, s:O, s:O?, s:O}", "step", "open", "job_id",
-				    json_hex(up.job_id, sizeof(up.job_id)), "started_ns", (json_int_t)started_ns,
-				    "address", json_object_get(node, "address"), "folder",
-				    json_object_get(node, "folder"), "made", up.made));
+		crew_tell(&up.crew.members[n], json_pack("{s:O, s:O?}", "address", json_object_get(node, "address"),
+							 "folder", json_object_get(node, "folder")));
 	return crew_await(&up.crew) ? CREW_FAILED : 0;
 }
 
@@ -304,15 +313,17 @@ static int leave_record(void)
 		const struct member *member = &up.crew.members[n];
 
 		json_array_append_new(members, json_pack("{s:s, s:b, s:i, s:I}", "host", member->host, "launched",
-							 member->launched, "launcher_pid", (int)member->child.pid,
-							 "pid", (json_int_t)member->daemon_pid));
+							 member->launched, "launcher_pid",
+							 (int)member_launcher_pid(&up.crew, member), "pid",
+							 (json_int_t)member->daemon_pid));
 	}
 	record = json_pack("{s:o, s:i, s:o, s:o, s:o, s:o, s:I, s:o, s:o, s:o, s:O, s:o}", "mount", json_bytes(mount),
-			   "nr_nodes", (int)up.crew.count, "nodes", members, "launcher", json_bytes(launcher()),
+			   "nr_nodes", (int)up.crew.count, "nodes", members, "launcher", json_bytes(up.launcher),
 			   "program", json_bytes(up.program), "directory", json_bytes(up.directory), "start_timeout_ms",
 			   (json_int_t)(up.crew.timeout_ns / NS_PER_MS), "job_id",
 			   json_hex(up.job_id, sizeof(up.job_id)), "batch_id", json_bytes(up.batch_id), "options",
 			   daemon_options(), "made", up.made, "resume_command", json_bytes(up.resume_command));
+	json_object_set_new(record, "fan_out", json_integer((json_int_t)up.crew.fan_out));
 	err = record_write(&up.tag, record);
 	if (err)
 		warning("cannot note the job in /tmp: %s; stagectl will find it only on its nodes", strerror(-err));
@@ -333,7 +344,7 @@ static void tell_culprit(void)
 	const struct member *culprit = crew_culprit(&up.crew, &nr_failed);
 	char *trouble, others[64] = "";
 
-	if (up.crew.signal || !culprit) {
+	if (up.crew.interrupted || !culprit) {
 		failure("interrupted; the job was not started");
 		return;
 	}
@@ -393,9 +404,9 @@ const struct command up_command = {
 	.name = "up",
 	.operands = "--mount DIR [OPTION]...",
 	.summary = "Start a daemon on every node, and mount the job's file system.",
-	.details = "It returns when every mount works, or undoes everything. Without --nodes or --hosts, this\n"
-		   "host is the only node. In a directory's name, {node} stands for the node's number, from 0,\n"
-		   "and {job} for the batch job's ID.\n",
+	.details = "It returns when every mount works, or undoes everything. Without --nodes or --hosts, the\n"
+		   "nodes are the batch job's, or else this host alone. In a directory's name, {node} stands for\n"
+		   "the node's number, from 0, and {job} for the batch job's ID.\n",
 	.examples = "  stagectl up --mount /tmp/bb\n"
 		    "  stagectl up --nodes 4 --mount '/tmp/bb{node}'\n"
 		    "  stagectl up --hosts 'n[01-16]' --mount /tmp/bb --store /nvme --network ib0\n",

@@ -20,8 +20,9 @@
 #include "fs/base/loop.h"
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
+#include "fs/control/tunnel.h"
 #include "fs/job/launcher.h"
-#include "fs/net/protocol.h"
+#include "fs/launch/crew.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"
 
@@ -75,16 +76,6 @@ static _Noreturn void undo_start(void)
 	stop_and_exit(node.resumed, 1);
 }
 
-/* Takes over the reference. The first line feed ends any banner that lacks its own. */
-static void send_answer(json_t *answer)
-{
-	char *line = line_encode("\n" MARK_ANSWER, answer);
-
-	write_all(answer_fd, line, strlen(line), INT64_MAX);
-	free(line);
-	json_decref(answer);
-}
-
 static void obey(const json_t *order)
 {
 	const char *name = json_get_word(order, "step");
@@ -106,7 +97,7 @@ static void obey(const json_t *order)
 		if (node.options.text[OPTION_LOG])
 			log_error("%s", why.text);
 	}
-	send_answer(answer);
+	answer_send(answer_fd, answer);
 	if (step && step->to == STAGE_CLEARED)
 		exit(stage == STAGE_FAILED);
 }
@@ -155,7 +146,6 @@ static int leave_caller(void)
 	struct rlimit files;
 	int null_fd;
 
-	close_inherited();
 	order_fd = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3);
 	answer_fd = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3);
 	null_fd = open("/dev/null", O_RDWR | O_CLOEXEC);
@@ -206,8 +196,7 @@ static int node_main(void)
 		return 1;
 	}
 	node.made = json_array();
-	send_answer(json_pack("{s:s, s:i, s:i}", "version", STAGEFS_VERSION, "protocol", PROTOCOL_VERSION, "pid",
-			      (int)getpid()));
+	answer_send(answer_fd, greeting());
 	for (;;) {
 		struct pollfd fds[] = { { exit_fd, POLLIN, 0 }, { order_fd, POLLIN, 0 }, { signal_fd, POLLIN, 0 } };
 
@@ -231,12 +220,29 @@ static const char help[] =
 	"Example:\n"
 	"  stagectl up --mount /tmp/bb --log ./logs\n";
 
+static bool is_meeting(const char *argument)
+{
+	return strncmp(argument, ARGUMENT_MEET, strlen(ARGUMENT_MEET)) == 0;
+}
+
+static int launched_main(const char *argument)
+{
+	close_inherited();
+	if (is_meeting(argument))
+		argument = tunnel_accept(argument + strlen(ARGUMENT_MEET));
+	if (!argument)
+		return 1;
+	if (strncmp(argument, ARGUMENT_RELAY, strlen(ARGUMENT_RELAY)) == 0)
+		return relay_main(argument + strlen(ARGUMENT_RELAY));
+	return strcmp(argument, ARGUMENT_HUB) == 0 ? hub_main() : node_main();
+}
+
 int main(int argc, char **argv)
 {
 	const char *argument = argc == 2 ? argv[1] : "";
 
-	if (strcmp(argument, ARGUMENT_NODE) == 0)
-		return node_main();
+	if (strcmp(argument, ARGUMENT_NODE) == 0 || strcmp(argument, ARGUMENT_HUB) == 0 || is_meeting(argument))
+		return launched_main(argument);
 	if (strcmp(argument, STAGING_WORKER_FLAG) == 0)
 		return staging_worker_main();
 	if (strncmp(argument, ARGUMENT_RELAY, strlen(ARGUMENT_RELAY)) == 0)

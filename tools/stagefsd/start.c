@@ -18,6 +18,7 @@
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/places.h"
+#include "tools/stagefsd/survey.h"
 
 static int refuse_order(struct reason *why)
 {
@@ -134,9 +135,7 @@ static int open_and_listen(void *arg)
 	struct sockaddr_storage socket;
 	socklen_t len = address_to_socket(&opening->address, 0, &socket);
 	struct reason cause;
-	int err;
-
-	err = store_open(job.store_path, &cause);
+	int err = store_open(job.store_path, &cause);
 
 	if (err == -ENOSPC || err == -EDQUOT)
 		return reason_set(opening->why, err, "%.900s; free some space there%s", cause.text,
@@ -211,11 +210,11 @@ struct joining {
 	struct reason *why;
 };
 
-/* Node 0, which has the root, and the next node: so every node is both heard and reached, at two calls each. */
+/* Its parent in a tree from node 0, and the next node: so every node is both heard and reached, and none by many. */
 static int reach_neighbour(void *arg, size_t i)
 {
 	const struct joining *joining = arg;
-	uint32_t peer = i == 0 ? 0 : (job.self + 1) % job.nr_nodes;
+	uint32_t peer = i == 0 ? job.self / JOB_FAN_OUT : (job.self + 1) % job.nr_nodes;
 	const json_t *row = json_array_get(joining->table, peer);
 	const char *address = json_get_word(row, "address");
 
@@ -258,6 +257,7 @@ static int serve_and_mount(void *arg)
 	report_init();
 	ranks_init();
 	stop_init();
+	survey_init();
 	err = control_start(name.text, joining->why);
 	if (err)
 		return err;
@@ -268,7 +268,7 @@ static int serve_and_mount(void *arg)
 	if (err)
 		return err;
 	vfs_recover();
-	err = check_root(joining->why);
+	err = job.self < JOB_FAN_OUT ? check_root(joining->why) : 0;
 	if (!err)
 		err = mount_start(job.mount_path, name.text, mount_ended, joining->why);
 	node.mount_started = node.mounted = !err;

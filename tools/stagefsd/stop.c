@@ -227,7 +227,7 @@ static void stop_everywhere(struct survey *survey, const json_t *args, json_t *l
 	safe = tally(survey, reply);
 	safe &= !json_get_bool(args, "keep_unsaved") || json_get_int(reply, "unsaved_files") == 0;
 	close_stores(survey, json_get_bool(args, "discard") || (safe && !json_get_bool(args, "keep")), reply);
-	survey_all(survey, "stop-exit", leader);
+	survey_all_inward(survey, "stop-exit", leader);
 	json_object_set(reply, "errors", survey->errors);
 }
 

@@ -1,8 +1,13 @@
+/*
+ * A round goes down a tree. A range of nodes is cut into a bounded number of groups; the first node of each is asked
+ * itself, and also asked to survey the rest. If it cannot, whoever asked it asks them one by one, so a node may get a
+ * command twice.
+ */
 #include "tools/stagefsd/survey.h"
 
 #include <stdlib.h>
 
-#include "fs/job/job.h"
+#include "tools/stagefsd/node.h"
 
 #define SURVEY_WIDTH 256
 
@@ -11,9 +16,9 @@ struct survey survey_begin(void)
 	return (struct survey){ .nodes = xcalloc(job.nr_nodes, sizeof(struct survey_node)), .errors = json_array() };
 }
 
-void survey_one(struct survey *survey, uint32_t node, const char *name, json_t *args)
+void survey_one(struct survey *survey, uint32_t n, const char *name, json_t *args)
 {
-	struct survey_node *asked = &survey->nodes[node];
+	struct survey_node *asked = &survey->nodes[n];
 	struct reason why;
 	int err;
 
@@ -21,12 +26,12 @@ void survey_one(struct survey *survey, uint32_t node, const char *name, json_t *
 	asked->reply = NULL;
 	if (asked->lost)
 		return;
-	err = control_ask(node, name, args, &asked->reply, &why);
+	err = control_ask(n, name, args, &asked->reply, &why);
 	if (err == -EHOSTDOWN) {
 		asked->lost = true;
 		survey->nr_lost++;
 	} else if (err) {
-		char *line = xasprintf("node %u (%s): %s", node, job.nodes[node].host, why.text);
+		char *line = xasprintf("node %u (%s): %s", n, job.nodes[n].host, why.text);
 
 		json_array_append_new(survey->errors, json_bytes(line));
 		free(line);
@@ -37,19 +42,126 @@ struct round {
 	struct survey *survey;
 	const char *name;
 	json_t *args;
+	bool inward;
+	uint32_t first, end;
+	uint32_t nr_groups;
 };
 
-static int ask_node(void *arg, size_t node)
+static int ask_node(void *arg, size_t i)
 {
 	const struct round *round = arg;
 
-	survey_one(round->survey, (uint32_t)node, round->name, round->args);
+	survey_one(round->survey, round->first + (uint32_t)i, round->name, round->args);
 	return 0;
+}
+
+static json_t *list_lost(const struct round *round)
+{
+	json_t *lost = json_array();
+
+	for (uint32_t n = round->first; n < round->end; n++)
+		if (round->survey->nodes[n].lost)
+			json_array_append_new(lost, json_integer(n));
+	return lost;
+}
+
+static void mark_lost(struct survey *survey, const json_t *lost)
+{
+	for (size_t i = 0; i < json_array_size(lost); i++) {
+		uint64_t n = (uint64_t)json_integer_value(json_array_get(lost, i));
+
+		if (n < job.nr_nodes && !survey->nodes[n].lost) {
+			survey->nodes[n].lost = true;
+			survey->nr_lost++;
+		}
+	}
+}
+
+static int delegate(const struct round *round, uint32_t deputy)
+{
+	json_t *reply = NULL, *args = json_pack("{s:s, s:O?, s:b, s:i, s:i, s:o}", "name", round->name, "args",
+						round->args, "inward", round->inward, "first", (int)round->first, "end",
+						(int)round->end, "lost", list_lost(round));
+	int err = control_ask(deputy, "survey", args, &reply, NULL);
+
+	for (uint32_t n = round->first; !err && n < round->end; n++) {
+		json_t *said = json_array_get(json_object_get(reply, "replies"), n - round->first);
+
+		json_decref(round->survey->nodes[n].reply);
+		round->survey->nodes[n].reply = json_is_object(said) ? json_incref(said) : NULL;
+	}
+	mark_lost(round->survey, json_object_get(reply, "lost"));
+	json_array_extend(round->survey->errors, json_object_get(reply, "errors"));
+	json_decref(reply);
+	json_decref(args);
+	return err;
+}
+
+/* Each group makes two tasks: its first node, and the rest. */
+static int ask_half_group(void *arg, size_t task)
+{
+	const struct round *round = arg;
+	uint64_t count = round->end - round->first, group = task / 2;
+	uint32_t deputy = round->first + (uint32_t)(group * count / round->nr_groups);
+	struct round rest = *round;
+
+	rest.first = deputy + 1;
+	rest.end = round->first + (uint32_t)((group + 1) * count / round->nr_groups);
+	if (task % 2 && rest.first < rest.end && (round->survey->nodes[deputy].lost || delegate(&rest, deputy) != 0))
+		fiber_each(rest.end - rest.first, SURVEY_WIDTH, ask_node, &rest);
+	if (task % 2 == round->inward)
+		survey_one(round->survey, deputy, round->name, round->args);
+	return 0;
+}
+
+static void run_round(struct round *round)
+{
+	/* A site that forbids nodes to launch one another still lets their daemons talk. */
+	round->nr_groups = tree_groups(round->end - round->first, MIN(options_fan_out(&node.options), JOB_FAN_OUT));
+	fiber_each(2 * (size_t)round->nr_groups, SURVEY_WIDTH, ask_half_group, round);
 }
 
 void survey_all(struct survey *survey, const char *name, json_t *args)
 {
-	fiber_each(job.nr_nodes, SURVEY_WIDTH, ask_node, &(struct round){ survey, name, args });
+	run_round(&(struct round){ .survey = survey, .name = name, .args = args, .end = job.nr_nodes });
+}
+
+void survey_all_inward(struct survey *survey, const char *name, json_t *args)
+{
+	run_round(&(struct round){ .survey = survey, .name = name, .args = args, .inward = true, .end = job.nr_nodes });
+}
+
+static int serve_survey(struct control_call *call, json_t *args, json_t *reply)
+{
+	int64_t first = json_get_int(args, "first"), end = json_get_int(args, "end");
+	json_t *passed = json_object_get(args, "args"), *replies;
+	struct survey survey;
+	struct round round = { .survey = &survey,
+			       .name = json_get_word(args, "name"),
+			       .args = json_is_object(passed) ? passed : NULL,
+			       .inward = json_get_bool(args, "inward"),
+			       .first = (uint32_t)first,
+			       .end = (uint32_t)end };
+
+	(void)call;
+	if (first < 0 || first >= end || end > job.nr_nodes)
+		return -EINVAL;
+	survey = survey_begin();
+	mark_lost(&survey, json_object_get(args, "lost"));
+	run_round(&round);
+	replies = json_array();
+	for (uint32_t n = round.first; n < round.end; n++)
+		json_array_append(replies, survey.nodes[n].reply ? survey.nodes[n].reply : json_null());
+	json_object_set_new(reply, "replies", replies);
+	json_object_set_new(reply, "lost", list_lost(&round));
+	json_object_set(reply, "errors", survey.errors);
+	survey_end(&survey);
+	return 0;
+}
+
+void survey_init(void)
+{
+	control_serve("survey", serve_survey);
 }
 
 void survey_end(struct survey *survey)

@@ -15,10 +15,15 @@ struct survey {
 	json_t *errors; /* from nodes that did answer, in all rounds: json_bytes(), each with its node's name */
 };
 
+/* Registers the command by which nodes pass a round on. */
+void survey_init(void);
+
 struct survey survey_begin(void);
 /* These run in a fiber, and wait. `args` is borrowed, and may be NULL. */
 void survey_one(struct survey *survey, uint32_t node, const char *name, json_t *args);
 void survey_all(struct survey *survey, const char *name, json_t *args);
+/* For a command after which a node passes nothing on: each gets it only after those below it. */
+void survey_all_inward(struct survey *survey, const char *name, json_t *args);
 void survey_end(struct survey *survey);
 
 #endif
