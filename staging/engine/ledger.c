@@ -181,7 +181,7 @@ static int send_one(const struct batch *batch, enum key_kind kind, uint64_t offs
 	message.len = sizeof(key) + (put ? len : 0);
 	message.out_cap = put ? 0 : len;
 	err = message_send(dir % job.nr_nodes, &message);
-	if (!put && (err || message.out_len != len))
+	if (got && (err || message.out_len != len))
 		memset(got, 0, len);
 	return err;
 }

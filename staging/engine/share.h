@@ -82,7 +82,7 @@ void shares_init(void);
 void shares_stop(int64_t deadline_ns);
 
 /* Joins the transfer if need be. */
-int share_get(uint64_t id, struct share **share);
+int share_get(uint64_t id, struct share **found);
 /* Returns NULL unless the node has joined. */
 struct share *share_find(uint64_t id);
 void share_put(struct share *share);

@@ -10,7 +10,7 @@
 struct lane;
 
 /* Waits for a free lane, and starts the worker if need be. Hold one at a time. `share` may be NULL for a guest. */
-int lane_get(struct share *share, bool guest, struct lane **lane);
+int lane_get(struct share *share, bool guest, struct lane **found);
 void lane_put(struct lane *lane);
 struct lane_memory *lane_memory(struct lane *lane);
 /* Has the worker carry out what the lane holds. Gives up if it hangs after the share has stopped. */

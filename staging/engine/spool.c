@@ -12,14 +12,14 @@
 #define PAGE_BYTES (512 * KIB)
 #define PAGES_IN_MEMORY 8
 
-struct page {
-	struct list link;
+struct spool_page {
+	struct spool_page *below;
 	char *data; /* NULL while it is in the file */
 	size_t len;
 	uint64_t offset;
 };
 
-static void page_out(struct spool *spool, struct page *page)
+static void page_out(struct spool *spool, struct spool_page *page)
 {
 	bool written;
 
@@ -39,7 +39,7 @@ static void page_out(struct spool *spool, struct page *page)
 	page->data = NULL;
 }
 
-static void page_in(struct spool *spool, struct page *page)
+static void page_in(struct spool *spool, struct spool_page *page)
 {
 	bool read;
 
@@ -53,22 +53,19 @@ static void page_in(struct spool *spool, struct page *page)
 	}
 }
 
-static void page_free(struct spool *spool, struct page *page)
+static void drop_top(struct spool *spool)
 {
-	list_remove(&page->link);
+	struct spool_page *page = spool->top;
+
+	spool->top = page->below;
 	spool->nr_pages--;
 	free(page->data);
 	free(page);
 }
 
-static struct page *top_page(const struct spool *spool)
-{
-	return spool->nr_pages ? container_of(spool->pages.prev, struct page, link) : NULL;
-}
-
 void spool_put(struct spool *spool, struct batch *batch)
 {
-	struct page *page;
+	struct spool_page *page;
 	uint32_t len;
 
 	if (!batch || !batch->count) {
@@ -77,13 +74,14 @@ void spool_put(struct spool *spool, struct batch *batch)
 	}
 	len = batch_packed_len(batch);
 	gate_lock(&spool->gate);
-	page = top_page(spool);
+	page = spool->top;
 	if (!page || !page->data || page->len + len + sizeof(len) > PAGE_BYTES) {
 		if (page && page->data && spool->nr_pages > PAGES_IN_MEMORY)
 			page_out(spool, page);
 		page = xcalloc(1, sizeof(*page));
 		page->data = xmalloc(PAGE_BYTES);
-		list_append(&spool->pages, &page->link);
+		page->below = spool->top;
+		spool->top = page;
 		spool->nr_pages++;
 	}
 	page->len += batch_pack(batch, page->data + page->len);
@@ -93,7 +91,7 @@ void spool_put(struct spool *spool, struct batch *batch)
 	batch_free(batch);
 }
 
-static struct batch *page_pop(struct spool *spool, struct page *page)
+static struct batch *page_pop(struct spool *spool, struct spool_page *page)
 {
 	struct batch *batch = NULL;
 	uint32_t len;
@@ -110,16 +108,16 @@ static struct batch *page_pop(struct spool *spool, struct page *page)
 struct batch *spool_take(struct spool *spool)
 {
 	struct batch *batch = NULL;
-	struct page *page;
+	struct spool_page *page;
 
 	gate_lock(&spool->gate);
-	while (!batch && (page = top_page(spool))) {
+	while (!batch && (page = spool->top)) {
 		if (!page->data)
 			page_in(spool, page);
 		if (page->len >= sizeof(uint32_t))
 			batch = page_pop(spool, page);
 		else
-			page_free(spool, page);
+			drop_top(spool);
 	}
 	gate_unlock(&spool->gate);
 	return batch;
@@ -127,8 +125,8 @@ struct batch *spool_take(struct spool *spool)
 
 void spool_clear(struct spool *spool)
 {
-	list_for_each(page, &spool->pages, struct page, link)
-		page_free(spool, page);
+	while (spool->top)
+		drop_top(spool);
 	if (spool->has_file)
 		close(spool->fd);
 	*spool = (struct spool){ 0 };

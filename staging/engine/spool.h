@@ -7,7 +7,7 @@
 
 /* Zeroed, it is empty. */
 struct spool {
-	struct list pages;
+	struct spool_page *top;
 	size_t nr_pages;
 	struct gate gate;
 	bool has_file;

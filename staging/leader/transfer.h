@@ -67,7 +67,7 @@ struct transfer {
 /* transfer.c */
 
 /* Returns a draft, which the list of transfers holds. `spec` is borrowed. */
-int transfer_new(json_t *spec, struct transfer **transfer, struct reason *why);
+int transfer_new(json_t *spec, struct transfer **made, struct reason *why);
 int transfer_add(struct transfer *transfer, const struct pair *pairs, size_t count);
 /* Queues a draft, which then runs by itself. */
 int transfer_start(struct transfer *transfer);

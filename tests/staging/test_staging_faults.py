@@ -4,9 +4,11 @@ import errno
 import os
 import resource
 import signal
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
-from harness.files import MIB, assert_same, meanwhile, opened
+from harness.files import KIB, MIB, assert_same, meanwhile, opened
 from harness.host import HERE, run, stagectl, wait_until
 from staging_kit import (PIECE, big, causes, describe, progress, stage, start, temps, texts, wait_for_bytes, worker_of,
                          write)
@@ -233,26 +235,62 @@ def test_a_stage_in_larger_than_the_job(scratch, start_job):
     wait_until(lambda: sum(job.used_bytes()) == 0, "the space is back")
 
 
-def test_paths_longer_than_path_max(scratch, bb):
-    def descend(top, make):
-        fd = os.open(top, os.O_RDONLY)
-        for _ in range(40):
+@contextmanager
+def descent(top, levels, make=False):
+    """A short name for a directory that lies so many names of 250 bytes below `top`."""
+    fd = os.open(top, os.O_RDONLY)
+    try:
+        for _ in range(levels):
             if make:
                 os.mkdir("d" * 250, dir_fd=fd)
             above, fd = fd, os.open("d" * 250, os.O_RDONLY, dir_fd=fd)
             os.close(above)
-        return fd
+        yield Path(f"/proc/self/fd/{fd}")
+    finally:
+        os.close(fd)
 
+
+def test_paths_longer_than_path_max(scratch, start_job):
+    """So many long paths also overflow the memory in which directories wait for their times."""
+    bb = start_job(1).mounts[0]
     (scratch / "in").mkdir()
-    files = {"small": b"deep", "large": big(2 * MIB)}
-    fd = descend(scratch / "in", True)
-    write(type(scratch)(f"/proc/self/fd/{fd}"), files)
-    os.close(fd)
-    stage("in", scratch / "in", bb)
-    stage("out", "--verify", bb, scratch / "out")
-    fd = descend(scratch / "out", False)
-    assert {path.name: path.read_bytes() for path in type(scratch)(f"/proc/self/fd/{fd}").iterdir()} == files
-    os.close(fd)
+    with descent(scratch / "in", 120, make=True) as deep:
+        write(deep, {"top/large": big(2 * MIB), **{f"top/{number}/small": "deep" for number in range(100)}})
+        wanted = describe(deep / "top")
+        with descent(deep, 15, make=True):
+            pass
+    assert [*causes(stage("in", scratch / "in", bb, status=1)).values()] == [
+        "The path has more than 32768 bytes, or 4096 levels"]
+    stage("out", "--verify", bb, scratch / "to")
+    with descent(scratch / "to", 120) as deep:
+        assert describe(deep / "top") == wanted
+
+
+@pytest.mark.slow
+def test_a_disk_that_fails_under_a_flush_of_many_files(scratch, tmpfs, cleanup, bb):
+    """The file system thinks that it has room, so the error comes only when the pages are written."""
+    image, target = tmpfs("size=8M") / "image", scratch / "disk"
+    target.mkdir()
+    run("truncate", "--size=64M", image)
+    run("mkfs.ext4", "-q", image)
+    run("mount", "-o", "loop", image, target)
+    cleanup.callback(run, "umount", "--lazy", target)
+    write(bb, {str(number): big(256 * KIB, number) for number in range(48)})
+    result = stage("out", "--remove", bb, target / "out", status=1)
+    assert "while flushing" in result["errors"][0]["message"]
+    assert len(os.listdir(bb)) == 48 - result["files"] >= 16
+
+
+def test_files_get_out_of_a_store_that_is_full(scratch, tmpfs):
+    store, mount = tmpfs("size=16M"), scratch / "mount"
+    stagectl("up", "--mount", mount, "--store", store)
+    try:
+        wanted = describe(write(mount / "d", {"large": big(3 * MIB), "small": "x"}))
+        assert "No space left" in run("dd", "if=/dev/zero", f"of={store}/filler", "bs=64K", status=1).stderr
+        assert stage("out", "--remove", mount / "d", scratch / "out")["removed"] == 2
+        assert describe(scratch / "out") == wanted
+    finally:
+        stagectl("down", "--discard", mount)
 
 
 @pytest.mark.slow

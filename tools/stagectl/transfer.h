@@ -52,8 +52,8 @@ struct watcher {
 	int64_t next_line_ns, line_gap_ns;
 };
 
-/* A job_event_fn. */
-void watcher_event(void *watcher, json_t *event);
+/* A job_event_fn, whose argument is the watcher. */
+void watcher_event(void *arg, json_t *event);
 /* Takes the progress bar off the terminal. */
 void watcher_make_room(struct watcher *watcher);
 /* Prints the summary, unless `results` is given: then appends the JSON to that. Returns the exit status. */

@@ -16,7 +16,10 @@ static char *own_name(const char *typed, const struct place *source)
 
 	for (size_t len = strlen(path); len > 1 && path[len - 1] == '/';)
 		path[--len] = '\0';
-	name = xstrdup(path_name(strcmp(path_name(path), ".") && strcmp(path_name(path), "..") ? path : source->path));
+	if (!strcmp(path_name(path), ".") || !strcmp(path_name(path), ".."))
+		name = xstrdup(path_name(source->path));
+	else
+		name = xstrdup(path_name(path));
 	free(path);
 	return name;
 }
