@@ -7,7 +7,7 @@ _stagefs_commands() {
 }
 
 _stagefs_options() {
-	"$@" --help 2>/dev/null | sed -n 's/^ \{2,6\}\(-[[:alnum:]], \)\?\(--[a-z][a-z0-9.-]*\).*/\2/p'
+	"$@" --help 2>/dev/null | sed -n 's/^ \{0,6\}\(-[[:alnum:]], \)\?\(--[a-z][a-z0-9.-]*\).*/\2/p'
 }
 
 _stagefs_values() {

@@ -8,6 +8,7 @@
 #include "fs/control/client.h"
 #include "fs/job/text.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/srun.h"
 
 #define LIBRARY "libstagefs-preload.so"
 /* As a shell's, so that they can be told from the command's own. */
@@ -145,7 +146,7 @@ static int become(int argc, char **argv)
 	char **words = is_open_mpi(argv[0]) ? ask_open_mpi_to_export(argc, argv) : NULL;
 	int err;
 
-	execvp(argv[0], words ? words : argv);
+	srun_exec(words ? words : argv);
 	err = errno;
 	free(words);
 	failure("cannot run '%s': %s", argv[0], strerror(err));

@@ -10,6 +10,7 @@
 
 #include "fs/job/text.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/srun.h"
 
 #define HELP_COLUMN 26
 #define FIRST_OPTION 256 /* above every short option */
@@ -200,6 +201,10 @@ static int dispatch(int argc, char **argv)
 		print_overview(help ? stdout : stderr);
 		return help ? EXIT_DONE : EXIT_USAGE;
 	}
+	if (strcmp(argv[1], ARGUMENT_SRUN) == 0)
+		return srun_main(argv + 1);
+	if (strcmp(argv[1], ARGUMENT_ENTER) == 0)
+		return enter_main(argv + 1);
 	if (strcmp(argv[1], "--version") == 0) {
 		puts("stagectl " STAGEFS_VERSION);
 		return EXIT_DONE;

@@ -9,6 +9,7 @@
 #include "fs/job/ranks.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run.h"
+#include "tools/stagectl/srun.h"
 
 /* A third of Slurm's usual KillWait, which leaves the rest to the stage-out. */
 #define SHORT_GRACE_NS (10 * NS_PER_S)
@@ -36,6 +37,7 @@ static void become_command(int verdict_fd)
 
 	setenv("STAGEFS_MOUNT", plan->mount, 1);
 	ranks_mark(command.mark);
+	srun_stand_in();
 	if (plan->directory && chdir(plan->directory) != 0) {
 		failure("cannot enter --chdir %s on this host: %s", plan->directory, strerror(errno));
 	} else {
@@ -44,7 +46,7 @@ static void become_command(int verdict_fd)
 		if (here)
 			setenv("PWD", here, 1);
 		child_restore_signals();
-		execvp(plan->command[0], plan->command);
+		srun_exec(plan->command);
 		status = errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
 		failure("cannot run %s%s%s: %s", plan->command[0], here ? " in " : "", here ? here : "",
 			strerror(errno));
