@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "fs/job/job.h"
 
@@ -25,6 +27,7 @@ static struct {
 	void (*on_note)(const void *bytes, size_t len);
 	struct known_address **known; /* by node */
 	struct list unposted;	      /* regions for receiving */
+	pid_t pid;		      /* also the ID of the main thread, which never holds the node lock */
 	struct watch watch;
 	struct waitq work;
 	int64_t busy_ns; /* when something was last posted or completed */
@@ -110,8 +113,18 @@ static void on_ready(struct watch *watch, uint32_t events)
 	waitq_wake_all(&endpoint.work);
 }
 
+/* libfabric takes itself apart at exit, after this. Keeping the node lock keeps every fiber out of it. */
+static void halt_loop(void)
+{
+	if (syscall(SYS_gettid) == endpoint.pid)
+		loop_hold_end();
+}
+
 int endpoint_start(void (*on_note)(const void *bytes, size_t len))
 {
+	endpoint.pid = getpid();
+	if (atexit(halt_loop))
+		return -ENOMEM;
 	endpoint.on_note = on_note;
 	endpoint.known = xcalloc(job.nr_nodes, sizeof(void *));
 	for (size_t i = 0; i < MIN(NR_RECEIVES, provider.info->rx_attr->size); i++) {

@@ -134,7 +134,7 @@ static int send_offer(struct link *link, struct note *note, const void *fixed, c
 
 	if (!region)
 		return -ENOMEM;
-	loop_leave(LEAVE_BRIEF);
+	loop_leave(LEAVE_COPY);
 	memcpy(region->bytes, payload, note->header.payload_len);
 	loop_enter();
 	if (link->conn.broken) {
