@@ -1,0 +1,90 @@
+"""How many calls between nodes an operation costs, recalls aside. A call is a request and its reply."""
+
+import json
+import os
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from harness.files import opened
+from harness.host import HERE, SOURCE, run
+
+NAMES = [f"f{number}" for number in range(200)]
+# Renewing leases on the directory and the root costs a few calls a second, however many operations there are.
+RENEWALS = 5
+
+
+def calls(job):
+    return sum(node["network"]["calls_sent"] - node["network"]["recalls_sent"] for node in job.status()["nodes"])
+
+
+@contextmanager
+def costs(job, most, least=0):
+    """Judges the calls of all nodes, for each name. Asking for the counts costs some too."""
+    start, first, before = time.monotonic(), calls(job), calls(job)
+    yield
+    spent = calls(job) - before - (before - first)
+    renewals = RENEWALS * (4 + time.monotonic() - start)
+    assert least * len(NAMES) <= spent <= most * len(NAMES) + renewals, f"{spent / len(NAMES)} calls each"
+
+
+def create(directory):
+    for name in NAMES:
+        with opened(directory / name) as fd:
+            os.write(fd, b"x")
+
+
+def each(function, directory):
+    for name in NAMES:
+        function(directory / name)
+
+
+@pytest.fixture(params=[3, 8])
+def seen(request, start_job):
+    """A job, and a directory that node 1 made as each node names it."""
+    job = start_job(request.param)
+    (job.mounts[1] / "d").mkdir()
+    return job, [mount / "d" for mount in job.mounts]
+
+
+def test_a_nodes_own_directory_costs_nothing(seen):
+    job, dirs = seen
+    with costs(job, 0):
+        create(dirs[1])
+        each(os.stat, dirs[1])
+        assert len(os.listdir(dirs[1])) == len(NAMES)
+        each(lambda path: path.rename(path.with_suffix(".new")).rename(path), dirs[1])
+        each(os.unlink, dirs[1])
+        each(os.mkdir, dirs[1])
+        each(os.rmdir, dirs[1])
+
+
+def test_another_nodes_directory(seen):
+    job, dirs = seen
+    with costs(job, 2, least=1):
+        create(dirs[2])
+    with costs(job, 2, least=1):
+        each(os.stat, dirs[0])
+    with costs(job, 3, least=1):
+        each(os.unlink, dirs[2])
+
+
+def test_removing_a_third_nodes_file(seen):
+    """The kernel looks a name up before it removes it. In a busy directory the daemon then has to look again."""
+    job, dirs = seen
+    create(dirs[2])
+    with costs(job, 2 + 1 + 3, least=3):
+        each(os.unlink, dirs[0])
+
+
+@pytest.mark.slow
+def test_measure_scale_counts_and_predicts(scratch):
+    build = HERE.programs["stagectl"].parents[1]
+    done = run(SOURCE / "tools/measure-scale", "--build", build, "--dir", scratch, "--nodes", "3,4,6", "--json")
+    result = json.loads(done.stdout)
+    measured = {name: runs[-1] for name, runs in result["workloads"].items()}
+    assert measured["own directory"]["calls"] < 5 * 3 * result["files"] <= measured["shared directory"]["calls"]
+    assert result["errors"]["shared directory"]["connections"] == [0]
+    assert result["predictions"]["3400"]["node 0's connections"] >= 3400
+    assert not list(scratch.iterdir())
