@@ -3,9 +3,11 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -25,6 +27,7 @@ struct file_name {
 struct disk {
 	int fd;
 	dev_t device;
+	bool hides_mapped_writes;
 	uint64_t reserved_bytes;  /* for writes under way */
 	uint64_t unchecked_bytes; /* may be written before the disk is asked again */
 };
@@ -202,6 +205,11 @@ uint32_t disk_next(uint64_t bytes)
 	return NO_SITE;
 }
 
+bool disk_hides_mapped_writes(uint32_t disk)
+{
+	return disks[disk].hides_mapped_writes;
+}
+
 uint64_t disk_block_bytes(void)
 {
 	return all.block_bytes;
@@ -279,6 +287,7 @@ int disk_open(uint32_t disk, int store_fd)
 {
 	bool is_new = !mkdirat(store_fd, "data", 0700);
 	struct statvfs fs;
+	struct statfs kind;
 	struct stat folder;
 	int err = 0;
 
@@ -288,6 +297,8 @@ int disk_open(uint32_t disk, int store_fd)
 	if (disks[disk].fd < 0 || fstatvfs(disks[disk].fd, &fs) || fstat(disks[disk].fd, &folder))
 		return -errno;
 	disks[disk].device = folder.st_dev;
+	disks[disk].hides_mapped_writes =
+		fstatfs(disks[disk].fd, &kind) || kind.f_type == TMPFS_MAGIC || kind.f_type == RAMFS_MAGIC;
 	all.block_bytes = MAX(MAX(fs.f_frsize, S_BLKSIZE), all.block_bytes);
 	for (unsigned int number = 0; number <= 0xff && !is_new && !err; number++)
 		err = count_folder(disk, number);

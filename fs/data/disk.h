@@ -31,6 +31,8 @@ void disk_unreserve(uint32_t disk, uint64_t bytes);
 uint32_t disk_next(uint64_t bytes);
 /* What more the disk can take now, within the node's capacity. */
 uint64_t disk_room(uint32_t disk);
+/* Whether a write through a mapping can leave a file's modification time as it was. */
+bool disk_hides_mapped_writes(uint32_t disk);
 uint64_t disk_block_bytes(void);
 struct space disk_space(void);
 

@@ -58,7 +58,8 @@ static int run(struct txn *txn)
 		const struct step *step = &txn->steps[i];
 
 		/* A lookup that ran beside the change may have cached what was there before. */
-		if (step->kind == STEP_ENTRY && step->old_ino && (err || i || !step->ino || !txn->name_until_ns))
+		if (step->kind == STEP_ENTRY && step->old_ino &&
+		    (err || i || !step->ino || !vfs_name_until_ns(step->dir, step->name, step->ino)))
 			cache_drop_name(step->dir, step->name, err || step->ino);
 	}
 	return err;
@@ -246,7 +247,12 @@ static int rename_once(enum origin origin, const struct renaming *names)
 	err = find_entry(names->new_dir, names->new_name, &target);
 	if (!err || err == -ENOENT)
 		err = check_target(names->flags, source, target);
-	if (err || source.ino == target.ino)
+	/* Either both are links to one file, or another node moved it from one to the other between our lookups. */
+	if (!err && source.ino == target.ino) {
+		err = find_entry(names->dir, names->name, &source);
+		return err || source.ino == target.ino ? err : -ESTALE;
+	}
+	if (err)
 		return err;
 	set_entry(&txn, names->new_dir, names->new_name, target, source);
 	set_entry(&txn, names->dir, names->name, source, exchange ? target : (struct lookup_rep){ 0 });

@@ -228,6 +228,7 @@ static int act_alone(struct part *part, const struct part_req *req, struct part_
 		err = set_length(part, req, rep->length);
 		err = err ? err : part_stat(part, rep);
 	}
+	rep->hides_writes = disk_hides_mapped_writes(part->disk);
 	part_unlock(part);
 	return err;
 }

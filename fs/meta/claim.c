@@ -18,8 +18,6 @@ static void count_writer(struct file *file, uint32_t node)
 	file->nr_writable += !opener->writable;
 	opener->writable = opener->writes = true;
 	file->nr_writers++;
-	/* Nothing waits between the end of the bar and the mark that the file is unsettled. */
-	lease_unbar(lease_bar_attr(file->ino, NO_NODE));
 }
 
 /* Opens a change of the database, in which the caller puts the inode. */
@@ -27,12 +25,15 @@ static int begin_writing(struct file *file, uint32_t node, struct inode *inode)
 {
 	int err;
 
-	count_writer(file, node);
+	/* Nothing waits between the end of the bar and the mark that the file is unsettled. */
+	if (!file->nr_writers)
+		lease_unbar(lease_bar_attr(file->ino, NO_NODE));
 	err = inode_get(file->ino, inode);
 	if (!err)
 		err = db_begin(DB_GROWS);
 	if (err)
 		return err;
+	count_writer(file, node);
 	inode->flags |= INODE_UNSETTLED;
 	if (inode->flags & INODE_AT_HOME)
 		owner_add(file->ino, inode_home_site(inode));

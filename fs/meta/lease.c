@@ -14,8 +14,12 @@ enum {
 	OF_DIRECTORY_HEAT, /* has no holders: only counts recalls of the directory's names */
 };
 
-/* After this many recalls from other nodes, with no lease's time between them, grants pause. */
+/*
+ * After this many recalls from other nodes, with no lease's time between them, grants pause: of a directory's names
+ * for a lease's time, and of attributes only until their changes calm down, since every path below needs them.
+ */
 #define CONTENDED_RECALLS 4
+#define CALM_NS (50 * NS_PER_MS)
 #define RECALL_WIDTH 64
 /* Bounds the memory that a fast walk of a large tree takes. */
 #define MAX_LEASES 200000
@@ -24,6 +28,7 @@ struct lease {
 	struct table_link by_key;
 	struct expiry_link life;
 	int64_t until_ns;  /* when the last grant ends */
+	int64_t barred_ns; /* when it was last changed */
 	uint32_t *holders; /* sorted */
 	uint32_t nr_holders, nr_bars, nr_recalls;
 	struct gate recalling;
@@ -81,7 +86,7 @@ static bool grant(uint64_t ino, uint64_t subkey, uint32_t node)
 	if (leases.count >= MAX_LEASES)
 		return false;
 	lease = get(ino, subkey);
-	if (lease->nr_bars || lease->nr_recalls >= CONTENDED_RECALLS)
+	if (lease->nr_bars || (lease->nr_recalls >= CONTENDED_RECALLS && monotonic_ns() < lease->barred_ns + CALM_NS))
 		return false;
 	add_holder(lease, node, LEASE_NS);
 	return true;
@@ -182,5 +187,6 @@ struct lease *lease_bar_name(uint64_t dir, uint64_t hash, const char *name, uint
 void lease_unbar(struct lease *lease)
 {
 	lease->nr_bars--;
+	lease->barred_ns = lease->nr_recalls ? monotonic_ns() : 0;
 	free_if_unused(lease);
 }

@@ -152,17 +152,21 @@ static int wait_for(struct locks *locks, const struct lock *wanted, uint64_t tic
 	return waiter.cancelled ? -EINTR : 0;
 }
 
-static int cancel(struct locks *locks, uint32_t node, uint64_t ticket)
+/* Ends the wait that has the ticket or, if that is 0, all waits through the handle. */
+static int cancel(struct locks *locks, uint32_t node, const struct lock_req *req)
 {
+	int err = -ENOENT;
+
 	list_for_each(waiter, &locks->waiters, struct waiter, link) {
-		if (waiter->wanted.node == node && waiter->ticket == ticket) {
+		if (waiter->wanted.node == node && waiter->wanted.handle == req->handle &&
+		    (!req->ticket || waiter->ticket == req->ticket)) {
 			waiter->cancelled = true;
 			list_remove(&waiter->link);
 			waitq_wake_all(&waiter->woken);
-			return 0;
+			err = 0;
 		}
 	}
-	return -ENOENT;
+	return err;
 }
 
 /* flock() lets go of the old lock before it asks for the other kind, so that two who upgrade do not deadlock. */
@@ -196,8 +200,10 @@ static int act(struct locks *locks, const struct lock_req *req, uint32_t node, s
 		begin_conversion(locks, &wanted);
 		return wait_for(locks, &wanted, req->ticket);
 	case LOCK_CANCEL:
-		return cancel(locks, node, req->ticket);
+		return cancel(locks, node, req);
 	case LOCK_END_HANDLE:
+		/* A wait whose connection broke is still queued here. */
+		cancel(locks, node, req);
 		list_for_each(lock, &locks->held, struct lock, link)
 			if (lock->node == node && lock->handle == req->handle)
 				drop(lock);

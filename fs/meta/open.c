@@ -8,7 +8,7 @@
 #include "fs/meta/db.h"
 #include "fs/meta/orphan.h"
 
-static int ready_part(struct file *file, uint32_t site, const struct inode *inode)
+static int ready_part(struct file *file, uint32_t site, const struct inode *inode, struct part_rep *rep)
 {
 	const struct part_req req = {
 		.ino = file->ino,
@@ -18,7 +18,7 @@ static int ready_part(struct file *file, uint32_t site, const struct inode *inod
 	};
 
 	file->pin_written_ns = 0;
-	return site_ask(site, req, NULL);
+	return site_ask(site, req, rep);
 }
 
 /* Whether all of a settled file's data is on one disk of `node`; if so, `owner` is its record. */
@@ -59,7 +59,7 @@ static void pin_for_reading(struct file *file, uint32_t node)
 		return;
 	if (file->nr_writers && !(inode.flags & INODE_AT_HOME))
 		return;
-	if (owner.length != inode.attr.size && ready_part(file, owner.site, &inode))
+	if (owner.length != inode.attr.size && ready_part(file, owner.site, &inode, NULL))
 		return;
 	if (claim_all(&inode, owner.site))
 		return;
@@ -67,15 +67,29 @@ static void pin_for_reading(struct file *file, uint32_t node)
 	file->pin_site = owner.site;
 }
 
+static int raise_version(uint64_t ino)
+{
+	struct inode inode;
+	int err = inode_get(ino, &inode);
+
+	if (err)
+		return err;
+	inode.attr.version++;
+	return inode_save(&inode);
+}
+
 static int pin_for_writing(struct file *file, uint32_t site, enum pin pin)
 {
+	struct part_rep part = { 0 };
 	struct inode inode;
 	int err = claim_add_unseen_writer(file, site_node(site));
 
 	if (!err)
 		err = size_read_locked(file, &inode);
 	if (!err)
-		err = ready_part(file, site, &inode);
+		err = ready_part(file, site, &inode, &part);
+	if (!err && part.hides_writes)
+		err = raise_version(file->ino);
 	if (err)
 		return err;
 	file->pin = pin;

@@ -1,10 +1,12 @@
 #include "fs/mount/alias.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "fs/base/table.h"
 #include "fs/meta/lease.h"
 
+#define NR_SIGHTINGS 4096
 #define MOVE_PAUSE_NS NS_PER_S
 #define NR_ALIASES (1 << (64 - ALIAS_SHIFT))
 
@@ -25,6 +27,13 @@ struct directory {
 	struct alias *aliases[NR_ALIASES];
 };
 
+/* What a thread found last. */
+struct sighting {
+	pid_t pid;
+	uint64_t ino, dir, hash;
+};
+
+static struct sighting sightings[NR_SIGHTINGS];
 static struct table directories, places;
 /* One move at a time is tried, so that the kernel's second attempt at a call cannot meet another. */
 static int64_t no_moves_until_ns;
@@ -58,7 +67,7 @@ static void place(struct alias *alias, uint64_t parent_id, uint64_t hash)
 }
 
 /* The kernel renames within one parent without fail. With every alias in use, it must try its luck. */
-static unsigned int choose(const struct directory *dir, uint64_t parent_id, uint64_t hash)
+static unsigned int choose(const struct directory *dir, uint64_t parent_id, uint64_t hash, bool just_moved)
 {
 	unsigned int best = dir->newest, best_rank = 0;
 
@@ -67,7 +76,7 @@ static unsigned int choose(const struct directory *dir, uint64_t parent_id, uint
 		unsigned int rank = !alias;
 
 		if (alias && !alias->moved_for && alias->by_place.key == parent_id)
-			rank = alias->by_place.subkey == hash ? 3 : 2;
+			rank = alias->by_place.subkey == hash ? 3 : 2 * !just_moved;
 		if (rank > best_rank) {
 			best = i;
 			best_rank = rank;
@@ -96,18 +105,31 @@ void alias_used(uint64_t node_id, pid_t pid)
 	}
 }
 
-uint64_t alias_add(uint64_t parent_id, const char *name, uint64_t ino, pid_t pid)
+void alias_end_sighting(pid_t pid)
+{
+	if (sightings[pid % NR_SIGHTINGS].pid == pid)
+		sightings[pid % NR_SIGHTINGS].ino = 0;
+}
+
+static bool has_just_moved(struct sighting now)
+{
+	struct sighting last = sightings[now.pid % NR_SIGHTINGS];
+
+	sightings[now.pid % NR_SIGHTINGS] = now;
+	return now.pid && last.pid == now.pid && last.ino == now.ino && (last.dir != now.dir || last.hash != now.hash);
+}
+
+static uint64_t add_directory(uint64_t parent_id, uint64_t hash, uint64_t ino, pid_t pid, bool just_moved)
 {
 	struct directory *dir = find(ino);
-	uint64_t hash = entry_hash(name);
 	unsigned int chosen;
 
 	if (!dir) {
 		dir = xcalloc(1, sizeof(*dir));
 		table_insert(&directories, &dir->by_ino, ino, 0);
 	}
-	chosen = choose(dir, parent_id, hash);
-	if (dir->aliases[chosen] || !try_to_move(dir->aliases[dir->newest], pid))
+	chosen = choose(dir, parent_id, hash, just_moved);
+	if (dir->aliases[chosen] || just_moved || !try_to_move(dir->aliases[dir->newest], pid))
 		dir->newest = chosen;
 	if (!dir->aliases[dir->newest]) {
 		dir->aliases[dir->newest] = xcalloc(1, sizeof(struct alias));
@@ -116,6 +138,19 @@ uint64_t alias_add(uint64_t parent_id, const char *name, uint64_t ino, pid_t pid
 	dir->aliases[dir->newest]->nr_entries++;
 	place(dir->aliases[dir->newest], parent_id, hash);
 	return (uint64_t)dir->newest << ALIAS_SHIFT | ino;
+}
+
+uint64_t alias_add(uint64_t parent_id, const char *name, const struct attr *attr, pid_t pid)
+{
+	uint64_t hash = entry_hash(name);
+	bool just_moved = has_just_moved((struct sighting){ pid, attr->ino, ino_of(parent_id), hash });
+
+	if (S_ISDIR(attr->mode))
+		return add_directory(parent_id, hash, attr->ino, pid, just_moved);
+	/* A FIFO or socket must stay one inode to the kernel, and a file with two links really has both names. */
+	if (just_moved && attr->nlink == 1 && (S_ISREG(attr->mode) || S_ISLNK(attr->mode)))
+		return 1ULL << ALIAS_SHIFT | attr->ino;
+	return attr->ino;
 }
 
 void alias_forget(uint64_t node_id, uint64_t count)
@@ -154,7 +189,7 @@ int64_t alias_cache_until_ns(uint64_t node_id, int64_t until_ns)
 	struct directory *dir = find(node_id);
 
 	if (!dir)
-		return until_ns;
+		return node_id == ino_of(node_id) ? until_ns : 0;
 	if (dir->cached != dir->newest && dir->cached_until_ns < monotonic_ns())
 		dir->cached = dir->newest;
 	if (dir->cached != dir->newest || dir->cached != node_id >> ALIAS_SHIFT)
@@ -177,7 +212,7 @@ enum origin alias_origin(uint64_t node_id)
 {
 	struct directory *dir = find(node_id);
 
-	if (dir && dir->cached != node_id >> ALIAS_SHIFT)
+	if ((dir ? dir->cached : 0) != node_id >> ALIAS_SHIFT)
 		return FROM_DAEMON;
 	/* A rename may carry a cached name into the directory. */
 	if (dir)

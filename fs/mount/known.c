@@ -109,12 +109,15 @@ static double seconds_to_cache(uint64_t node_id, int64_t until_ns, int64_t most_
 	return until_ns <= now ? 0 : (double)(until_ns - now) / NS_PER_S;
 }
 
-struct fuse_entry_param known_entry(fuse_req_t req, uint64_t parent_id, const char *name, const struct found *found)
+struct fuse_entry_param known_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
 {
-	uint64_t node_id = found->attr.ino;
+	uint64_t node_id = alias_add(parent_id, name, &found->attr, pid);
+	bool is_file_alias = node_id != found->attr.ino && !S_ISDIR(found->attr.mode);
 
-	if (S_ISDIR(found->attr.mode))
-		node_id = alias_add(parent_id, name, node_id, fuse_req_ctx(req)->pid);
+	/* What is done through the alias would not show in the attributes that are cached under the inode's own number.
+	 */
+	if (is_file_alias)
+		device_drop_inode(found->attr.ino, -1, 0);
 	count_entry(found);
 	/* The kernel cannot be told to drop an inode that it is still setting up, so attributes in an entry are brief.
 	 */
@@ -122,7 +125,7 @@ struct fuse_entry_param known_entry(fuse_req_t req, uint64_t parent_id, const ch
 		.ino = node_id,
 		.attr = to_stat(&found->attr),
 		.attr_timeout = seconds_to_cache(node_id, found->attr_until_ns, KERNEL_NAME_NS),
-		.entry_timeout = seconds_to_cache(parent_id, found->name_until_ns, KERNEL_NAME_NS),
+		.entry_timeout = seconds_to_cache(parent_id, is_file_alias ? 0 : found->name_until_ns, KERNEL_NAME_NS),
 	};
 }
 
@@ -131,6 +134,7 @@ void known_reply_attr(fuse_req_t req, uint64_t node_id, const struct found *foun
 	struct known *known = find(found->attr.ino);
 	struct stat st = to_stat(&found->attr);
 
+	alias_end_sighting(fuse_req_ctx(req)->pid);
 	alias_used(node_id, fuse_req_ctx(req)->pid);
 	if (known)
 		remember(known, &found->attr);

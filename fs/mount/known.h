@@ -5,9 +5,10 @@
 #include "fs/mount/alias.h"
 #include "fs/mount/device.h"
 
-/* Describes and counts an entry, for a reply that is sent before the next wait. If that fails, the caller forgets it.
+/* Describes and counts an entry for thread `pid`, for a reply that is sent before the next wait. If that fails, the
+ * caller forgets it.
  */
-struct fuse_entry_param known_entry(fuse_req_t req, uint64_t parent_id, const char *name, const struct found *found);
+struct fuse_entry_param known_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found);
 void known_forget(uint64_t node_id, uint64_t count);
 void known_reply_attr(fuse_req_t req, uint64_t node_id, const struct found *found);
 

@@ -26,8 +26,12 @@ static void op_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
 {
 	struct request_info request = ops_request();
 	struct opened opened;
-	int err = request.drops_setid ? drop_setid(ino, known_mode(ino)) : 0;
+	/* Under an alias: the kernel looks the name up again, and then gets the inode's own number. */
+	int err = ino == ino_of(ino) ? 0 : -ESTALE;
 
+	alias_end_sighting(fuse_req_ctx(req)->pid);
+	if (!err && request.drops_setid)
+		err = drop_setid(ino, known_mode(ino));
 	if (!err)
 		err = opened_open(ino, info->flags, &opened);
 	if (err)
@@ -104,7 +108,7 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 	/* Opening may have waited, and leases may have been recalled meanwhile. */
 	found.attr_until_ns = 0;
 	found.name_until_ns = vfs_name_until_ns(ino_of(dir), name, found.attr.ino);
-	entry = known_entry(req, dir, name, &found);
+	entry = known_entry(0, dir, name, &found);
 	if (device_reply_open(req, request.unique, &entry, opened)) {
 		known_forget(entry.ino, 1);
 		opened_release(opened.fh);

@@ -21,7 +21,7 @@ static void reply_entry(fuse_req_t req, fuse_ino_t dir, const char *name, int er
 		reply_status(req, err);
 		return;
 	}
-	entry = known_entry(req, dir, name, found);
+	entry = known_entry(fuse_req_ctx(req)->pid, dir, name, found);
 	if (fuse_reply_entry(req, &entry))
 		known_forget(entry.ino, 1);
 }
@@ -73,7 +73,7 @@ static void op_symlink(fuse_req_t req, const char *target, fuse_ino_t dir, const
 static void op_readlink(fuse_req_t req, fuse_ino_t ino)
 {
 	char target[PATH_MAX];
-	int len = vfs_readlink(ino, target);
+	int len = vfs_readlink(ino_of(ino), target);
 
 	if (len < 0)
 		reply_status(req, len);
@@ -85,7 +85,8 @@ static void op_link(fuse_req_t req, fuse_ino_t ino, fuse_ino_t dir, const char *
 {
 	struct found found;
 
-	reply_entry(req, dir, name, vfs_link(alias_origin(dir), ino, ino_of(dir), name, &found), &found);
+	alias_end_sighting(fuse_req_ctx(req)->pid);
+	reply_entry(req, dir, name, vfs_link(alias_origin(dir), ino_of(ino), ino_of(dir), name, &found), &found);
 }
 
 static void op_unlink(fuse_req_t req, fuse_ino_t dir, const char *name)
@@ -104,6 +105,7 @@ static void op_rename(fuse_req_t req, fuse_ino_t dir, const char *name, fuse_ino
 	enum origin origin = alias_origin(dir) == FROM_KERNEL ? alias_origin(new_dir) : FROM_DAEMON;
 	int err = vfs_rename(origin, ino_of(dir), name, ino_of(new_dir), new_name, flags);
 
+	alias_end_sighting(fuse_req_ctx(req)->pid);
 	if (!err)
 		alias_renamed(dir, name, new_dir, new_name, flags & RENAME_EXCHANGE);
 	reply_status(req, err);
@@ -126,7 +128,7 @@ static bool add_entry(struct listing *listing, const struct dir_entry *entry, co
 
 	/* A directory may have moved, and only a lookup tells whether the kernel could follow. */
 	if (found && !S_ISDIR(entry->type))
-		param = known_entry(listing->req, listing->dir, entry->name, found);
+		param = known_entry(0, listing->dir, entry->name, found);
 	if (listing->plus)
 		len = fuse_add_direntry_plus(listing->req, at, room, entry->name, &param, (off_t)entry->cookie);
 	else

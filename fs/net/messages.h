@@ -226,7 +226,7 @@ struct part_rep {
 	uint64_t value;	    /* PART_HELD, PART_SEEK_DATA, PART_SEEK_HOLE */
 	int64_t written_ns; /* the store file's modification time; 0 if nothing wrote since PART_PIN */
 	uint32_t granted;   /* a process holds a grant (fs/base/grant.h), so the part keeps its chunks through a cut */
-	uint32_t unused;
+	uint32_t hides_writes; /* PART_PIN: a write through a mapping may leave written_ns alone, as on tmpfs */
 };
 
 #endif

@@ -133,6 +133,9 @@ static void serve_request(void *arg)
 		.out_cap = request->header.out_cap,
 	};
 
+	/* An append's handler makes bulk calls itself, so two nodes' tickets would wait for each other. */
+	if (reply.op == OP_APPEND)
+		ticket_return(&request->ticket);
 	if (is_large(reply.op, call.out_cap) && !is_large(reply.op, call.in_len))
 		ticket_take(&request->ticket, &rpc.large_requests);
 	call.out = call.out_cap ? buffer_get(call.out_cap) : NULL;

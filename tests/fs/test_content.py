@@ -238,3 +238,19 @@ def test_a_refused_truncation_leaves_a_file_that_is_being_read_as_it_was(dirs):
         assert (error, os.fstat(fd).st_size) in [(None, 1 << 50), ("EFBIG", 10)]
         os.truncate(dirs[1] / "f", 5)
     assert_everywhere(dirs, "f", b"01234")
+
+
+@pytest.mark.root("to mount a tmpfs")
+def test_a_mapped_write_that_leaves_the_stores_time_alone_is_still_staged_out(make_cluster, start_job, scratch):
+    """On tmpfs, a page that was read through a mapping is then written without a fault."""
+    cluster = make_cluster(1)
+    [node] = cluster.nodes
+    node.run("mount", "-t", "tmpfs", "-o", "size=96m", "none", node.mkdir(cluster.disk / "store"))
+    job = start_job(cluster)
+    path = node.path(job.mounts[0]) / "f"
+    path.write_bytes(b"a" * 8 * KIB)
+    job.stagectl("out", job.mounts[0] / "f", scratch / "saved")
+    with opened(path) as fd, mmap.mmap(fd, 0) as mapped:
+        mapped[0] += 1
+    job.stagectl("out", job.mounts[0] / "f", scratch / "saved")
+    assert (scratch / "saved").read_bytes()[:2] == b"ba"

@@ -4,6 +4,7 @@ import os
 import random
 import threading
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -298,3 +299,36 @@ def test_a_storm_of_renames_listings_and_lookups_ends_with_every_file_in_one_pla
     assert all(path.read_text() == path.name for path in dirs[1].glob("*/f*"))
     assert snapshot(dirs[0]) == snapshot(dirs[1]) == snapshot(dirs[2])
     assert sum((dirs[2] / f"d{number}").stat().st_nlink for number in range(3)) == 9
+
+
+@pytest.mark.parametrize("make, items", [(Path.touch, 60), (Path.mkdir, 6)])
+@pytest.mark.parametrize("target", ["doing/{}", "todo/{}.taken"])
+def test_one_node_gets_each_item_of_a_queue_by_renaming_it(dirs, make, items, target):
+    """A rename whose two lookups straddle another node's sees one inode under both names."""
+    (dirs[0] / "todo").mkdir()
+    (dirs[1] / "doing").mkdir()
+    for item in range(items):
+        make(dirs[2] / f"todo/{item}")
+    start = threading.Barrier(len(dirs))
+
+    def take(_, top):
+        results = []
+        for item in range(items):
+            start.wait(30)
+            results.append(error_of(os.rename, top / f"todo/{item}", top / target.format(item)))
+        return results
+
+    for results in zip(*together(take, dirs)):
+        assert sorted(results, key=str) == ["ENOENT", "ENOENT", None]
+
+
+def test_a_lookup_beside_a_nodes_own_exchange_caches_nothing_old(dirs):
+    for name in "ab":
+        (dirs[2] / name).touch()
+    a, b = dirs[1] / "a", dirs[1] / "b"
+    inodes = [a.stat().st_ino, b.stat().st_ino]
+    with meanwhile(b.stat, b.stat):
+        for _ in range(40):
+            renameat2(a, b, RENAME_EXCHANGE)
+            inodes.reverse()
+            assert b.stat().st_ino == inodes[1]
