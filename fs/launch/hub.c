@@ -120,12 +120,16 @@ static int stay(void)
 	return 0;
 }
 
-static int end(json_t *order)
+/* Only an order to end is answered: any other report would pass for that of the round that was asked for. */
+static int end(const json_t *order)
 {
-	if (crew.members) {
-		crew_end(&crew, json_is_object(order) ? json_incref(order) : NULL);
+	json_t *last = json_object_get(order, "order");
+
+	if (!crew.members)
+		return 0;
+	crew_end(&crew, json_is_object(last) ? json_incref(last) : NULL);
+	if (order)
 		report();
-	}
 	return 0;
 }
 
@@ -147,13 +151,14 @@ int hub_main(void)
 		} else if (strcmp(step, "round") == 0 && crew.members) {
 			pass_on(order);
 		} else {
-			end(json_object_get(order, "order"));
+			end(order);
 			json_decref(order);
 			return 0;
 		}
-		/* An interrupted round is not reported: its end follows, which is. */
 		if (!crew.interrupted)
 			report();
+		else if (wait_ready(STDIN_FILENO, POLLIN, 0) != 0)
+			close(STDIN_FILENO); /* it was a signal, so no order to end will come */
 	}
 	return committed ? stay() : end(NULL);
 }

@@ -52,6 +52,7 @@ def test_each_command_has_help_and_its_options_are_in_the_manual(command):
     ("up --mount m" + "".join(f" --store s{disk}" for disk in range(17)), "at most 16"),
     ("up --mount m --cpus 3-1", "--cpus"),
     ("up --mount m --cpus 0,", "--cpus"),
+    ("up --mount m --fan-out 1", "--fan-out"),
     ("up --mount m --cpus 8192", "--cpus"),
     ("up --mount m --start-timeout soon", "30s"),
     ("down m --keep --discard", "not both"),
