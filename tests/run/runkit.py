@@ -1,0 +1,67 @@
+"""What the tests of `stagectl run` share: a place to run in, and a rank that writes a checkpoint when signalled."""
+
+import os
+import subprocess
+
+from harness import leftovers
+from harness.host import HERE, wait_until
+
+# Arguments: where to say that it is ready, and the signal. The checkpoint takes a moment, and counts the signals.
+RANK = """#!/bin/bash
+rank=${SLURM_PROCID:-0}
+rank=${PMI_RANK:-${OMPI_COMM_WORLD_RANK:-$rank}}
+count=0
+trap 'count=$((count + 1))' "${2:-TERM}"
+mkfifo "$1/never.$rank" && exec 3<>"$1/never.$rank"
+echo >"$1/ready.$rank"
+while ((!count)); do read -rt 0.1 -u 3; done
+read -rt "${3:-0.3}" -u 3
+echo "$count" >"checkpoint.$rank"
+"""
+
+
+def write_script(path, text):
+    path.write_text(text)
+    path.chmod(0o755)
+    return path
+
+
+def await_ranks(directory, count, seconds=30):
+    wait_until(lambda: len(list(directory.glob("ready.*"))) == count, "the ranks are ready", seconds)
+
+
+def checkpoints(directory):
+    """{rank: how many signals it got}"""
+    return {int(path.suffix[1:]): int(path.read_text()) for path in directory.glob("checkpoint.[0-9]")}
+
+
+class Place:
+    """`case` has an input, and is staged in to the mount and out again by `whole`."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        self.mount, self.store, self.case = directory / "bb", directory / "store", directory / "case"
+        self.store.mkdir()
+        self.case.mkdir()
+        (self.case / "input").write_text("old")
+        self.up = ["--mount", self.mount, "--store", self.store]
+        self.whole = ["--in", self.case, self.mount, "--chdir", self.mount, "--out", self.mount, self.case]
+        self.rank = [write_script(directory / "rank", RANK), directory]
+
+    def run(self, *words, **options):
+        return HERE.stagectl("run", *self.up, *words, **{"cwd": self.directory, **options})
+
+    def start(self, *words):
+        return HERE.start(HERE.programs["stagectl"], "run", *self.up, *words, cwd=self.directory, text=True,
+                          stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True)
+
+    def assert_stopped(self, kept=False):
+        assert not leftovers.mounts(self.directory)
+        assert not self.mount.exists()
+        assert bool(os.listdir(self.store)) == kept
+
+
+def finish(process, status):
+    message = process.communicate(timeout=40)[1]
+    assert process.returncode == status, message
+    return message
