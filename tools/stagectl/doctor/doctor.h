@@ -22,7 +22,7 @@ json_t *finding(const char *check, enum verdict verdict, const char *advice, con
  */
 json_t *probe(const char *what, const char *first, const char *second);
 
-/* kernel.c. `store` is NULL if no candidate is usable. check_fuse() returns whether it could mount. */
+/* kernel.c. `store` is NULL if no candidate is usable. check_fuse() returns whether mounts are worth trying. */
 bool check_fuse(const char *store, bool point_given);
 void check_io_uring(void);
 void check_fabric(void);
