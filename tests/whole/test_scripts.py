@@ -15,6 +15,7 @@ DEMO, SETUP = SOURCE / "tools/demo", SOURCE / "tools/setup"
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 @pytest.mark.root("for the second half of the table")
 def test_the_demo_compares_results_and_speeds_and_cleans_up(scratch, bench_mpi):
     output = run(DEMO, env={"TMPDIR": scratch, **bench_mpi.environment}).stdout
