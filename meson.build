@@ -10,6 +10,12 @@ add_project_arguments(
   cc.get_supported_arguments('-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla'),
   language: 'c')
 
+# Tables here leave their last fields zero, and build paths from macros, on purpose.
+if cc.get_id() == 'clang'
+  add_project_arguments(cc.get_supported_arguments('-Wno-missing-field-initializers', '-Wno-string-concatenation'),
+    language: 'c')
+endif
+
 # Headers are named from the top of the tree: "fs/base/log.h".
 top_inc = include_directories('.')
 

@@ -22,7 +22,8 @@ TOOLS = SOURCE / "tools/packaging"
 PATH = "/usr/bin:/bin"
 ATHENA = "stagebench athena --preset blast --formats rst"
 SHIPPED = ["share/stagefs/slurm/prolog", "share/stagefs/slurm/epilog", "share/stagefs/examples/one-line.sh",
-           "share/bash-completion/completions/stagectl", "share/doc/stagefs/docs/install.md", "bin/stagecompare"]
+           "share/bash-completion/completions/stagectl", "share/doc/stagefs/docs/install.md", "bin/stagecompare",
+           "share/stagefs/stagefs-shim/srun"]
 
 
 @pytest.fixture

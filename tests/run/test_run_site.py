@@ -63,10 +63,10 @@ def test_ranks_that_run_cannot_see_are_signalled_once_by_the_daemons(make_site):
                    *node.prefix[len(enter):]]
     mount = site.cluster.disk / "bb"
     process = node.start(
-        "sh", "-c", '"$@" & read -r go; kill $!; wait $!', "sh", "stagectl", "run", "--hosts", "n[1-3]", "--mount", mount,
-        "--store", site.cluster.disk, "--chdir", mount, "--out", mount, case, "--", mpi.MPICH.tool("mpiexec"),
-        "-launcher", "ssh", "-hosts", "n2,n3", "-n", 2, rank, case, stdin=subprocess.PIPE,
-        stderr=subprocess.PIPE, text=True)
+        "sh", "-c", '"$@" & read -r go; kill $!; wait $!', "sh", "stagectl", "run", "--hosts", "n[1-3]",
+        "--mount", mount, "--store", site.cluster.disk, "--chdir", mount, "--out", mount, case, "--",
+        mpi.MPICH.tool("mpiexec"), "-launcher", "ssh", "-hosts", "n2,n3", "-n", 2, rank, case,
+        stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     await_ranks(case, 2)
     finish(process, 0)
     assert checkpoints(case) == {0: 1, 1: 1}
