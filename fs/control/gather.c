@@ -5,12 +5,13 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
 #include "fs/control/tunnel.h"
+
+#define LEAVE_NS (2 * NS_PER_S)
 
 struct arrival {
 	json_t *said, *ticket;
@@ -253,11 +254,29 @@ int gather(const struct launch *launch, const json_t *hosts, int64_t timeout_ns,
 	return err;
 }
 
+/* It ends by itself once its processes have. A signal can catch mpiexec at a bad moment, so that comes second. */
+static void end_launcher(struct child *launcher)
+{
+	static const int signals[] = { SIGTERM, SIGKILL };
+	struct last_words said = { "" };
+
+	for (size_t i = 0; i < ARRAY_SIZE(signals) && launcher->error_fd >= 0; i++) {
+		int64_t deadline_ns = monotonic_ns() + LEAVE_NS;
+
+		while (launcher->error_fd >= 0 && monotonic_ns() < deadline_ns &&
+		       wait_ready(launcher->error_fd, POLLIN, deadline_ns) == 0)
+			last_words_read(&said, &launcher->error_fd);
+		if (launcher->error_fd >= 0)
+			child_signal(launcher, signals[i]);
+	}
+}
+
 int gather_one(const struct launch *launch, const json_t *hosts, size_t index, int64_t timeout_ns, struct child *child)
 {
 	struct launch inner = *launch;
 	struct gathering gathering;
 	struct reason why;
+	json_t *ticket;
 	int status = 1, err = child_fork(&(struct launch){ 0 }, child);
 
 	if (err || child->pid)
@@ -265,11 +284,13 @@ int gather_one(const struct launch *launch, const json_t *hosts, size_t index, i
 	/* Whoever kills our process group must end the launcher too. */
 	inner.same_session = true;
 	gather(&inner, hosts, timeout_ns, -1, &gathering, &why);
-	if (json_is_object(json_array_get(gathering.tickets, index)))
-		status = tunnel_run(json_array_get(gathering.tickets, index), launch->argument);
+	ticket = json_incref(json_array_get(gathering.tickets, index));
+	json_array_remove(gathering.tickets, index);
+	tunnel_dismiss(gathering.tickets);
+	if (json_is_object(ticket))
+		status = tunnel_run(ticket, launch->argument);
 	else
 		dprintf(STDERR_FILENO, "%s\n", why.text);
-	child_signal(&gathering.launcher, SIGTERM);
-	wait(NULL);
+	end_launcher(&gathering.launcher);
 	_exit(status);
 }

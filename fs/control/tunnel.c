@@ -197,7 +197,8 @@ int tunnel_run(const json_t *ticket, const char *argument)
 	if (!json_get_hex(ticket, "in", stream.in_key, KEY_BYTES) ||
 	    !json_get_hex(ticket, "out", stream.out_key, KEY_BYTES) || dial_any(&stream, ticket, argument) != 0)
 		return 1;
-	carry(&stream, STDIN_FILENO, STDOUT_FILENO, false);
+	if (*argument)
+		carry(&stream, STDIN_FILENO, STDOUT_FILENO, false);
 	close(stream.fd);
 	return 0;
 }
@@ -209,6 +210,18 @@ int tunnel_start(const json_t *ticket, const char *argument, struct child *child
 	if (!err && !child->pid)
 		_exit(tunnel_run(ticket, argument));
 	return err;
+}
+
+void tunnel_dismiss(const json_t *tickets)
+{
+	if (fork() != 0)
+		return;
+	close_inherited();
+	for (int fd = 0; fd < 3; fd++)
+		dup2(open("/dev/null", O_RDWR | O_CLOEXEC), fd);
+	for (size_t i = 0; i < json_array_size(tickets); i++)
+		tunnel_run(json_array_get(tickets, i), "");
+	_exit(0);
 }
 
 /* stagefsd's side */
@@ -349,7 +362,7 @@ static int meet(const char *invitation, char *argument)
 		return fd;
 	err = await_caller(fd, &stream, argument, monotonic_ns() + MIN(MAX(seconds, 0), INT_MAX) * NS_PER_S);
 	close(fd);
-	return err ? err : hand_over(&stream);
+	return err || !*argument ? err : hand_over(&stream);
 }
 
 const char *tunnel_accept(const char *invitation)

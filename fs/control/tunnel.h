@@ -27,10 +27,12 @@ json_t *tunnel_ticket(const struct tunnel_keys *keys, const json_t *arrival);
 int tunnel_run(const json_t *ticket, const char *argument);
 /* The same in a child, which then looks like a launcher with {host}. */
 int tunnel_start(const json_t *ticket, const char *argument, struct child *child);
+/* Tells the processes of an array of tickets that they are not needed. A child does it, which nobody waits for. */
+void tunnel_dismiss(const json_t *tickets);
 
 /*
  * stagefsd's side, given what follows ARGUMENT_MEET. Returns the argument to go on with, which lasts, once standard
- * input and output lead to the caller; or NULL, after saying why.
+ * input and output lead to the caller; "" if it is dismissed; or NULL, after saying why.
  */
 const char *tunnel_accept(const char *invitation);
 

@@ -11,6 +11,7 @@
 
 #include "fs/control/gather.h"
 #include "fs/control/startup.h"
+#include "fs/control/tunnel.h"
 #include "fs/launch/tree.h"
 
 /* After one node has failed, how long the others get to finish the step, and so to tell what they have made. */
@@ -201,7 +202,10 @@ int crew_gather(struct crew *crew, const struct launch *launch, const json_t *ho
 			member->ticket = json_incref(ticket);
 		else
 			member_refuse(member, xstrdup(why.text));
+		json_array_set_new(gathering.tickets, member->node, json_null());
 	}
+	if (crew->count < json_array_size(hosts))
+		tunnel_dismiss(gathering.tickets);
 	json_decref(gathering.tickets);
 	return crew->interrupted ? -EINTR : any_failed(crew) ? -EIO : 0;
 }
@@ -261,6 +265,12 @@ static bool is_leaving_hub(const struct link *link)
 	return link->kind == LINK_HUB && is_leaving(link);
 }
 
+/* It follows its processes, if it has been possible to talk to them. */
+static bool is_whole(const struct link *link)
+{
+	return link->kind == LINK_WHOLE;
+}
+
 static bool is_closing(const struct link *link)
 {
 	return link->child.output_fd < 0;
@@ -316,6 +326,8 @@ void crew_end(struct crew *crew, json_t *order)
 	await_exits(crew, is_closing, TERM_NS);
 	await_exits(crew, is_leaving, UNDO_NS);
 	await_exits(crew, is_leaving_hub, UNDO_NS);
+	if (crew->nr_links > 1)
+		await_exits(crew, is_whole, TERM_NS);
 	signal_all(crew, SIGTERM);
 	signal_all(crew, SIGKILL);
 	for (size_t i = 0; i < crew->nr_links; i++) {

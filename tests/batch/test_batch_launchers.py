@@ -1,11 +1,16 @@
 """Other schedulers' host files, real ssh, and mpiexec as the launcher."""
 
 import json
+import os
 
 import pytest
 
 from harness import leftovers, mpi
 from harness.host import stagectl, wait_until
+
+
+def running():
+    return set(leftovers.processes(os.environ[leftovers.MARK]))
 
 
 def hosts_of(host, **how):
@@ -64,6 +69,7 @@ def test_a_batch_job_whose_nodes_are_unknown(env, cause, scratch):
 @pytest.mark.parametrize("kind", [mpi.MPICH, mpi.OPENMPI], ids=lambda kind: kind.name)
 def test_mpiexec_as_the_launcher(kind, make_cluster, cleanup):
     cluster = make_cluster(3)
+    before = running()
     login, launcher = cluster.login, " ".join(map(str, kind.mpiexec_on(cluster)))
     words = ["up", "--hosts", "n3,n1,n2", "--mount", "/tmp/bb", "--store", cluster.disk, "--fan-out", 2, "--launcher"]
     assert "starts 2 processes, but the job has 3" in login.stagectl(*words, f"{launcher} -n 2", status=1).stderr
@@ -75,5 +81,5 @@ def test_mpiexec_as_the_launcher(kind, make_cluster, cleanup):
     cluster.nodes[0].run("sh", "-c", "echo shared > /tmp/bb/f")
     assert cluster.nodes[2].run("cat", "/tmp/bb/f").stdout == "shared\n"
     login.stagectl("down")
-    wait_until(lambda: not any(leftovers.alive(node["pid"]) for node in nodes), "the daemons have ended")
+    wait_until(lambda: running() <= before, "the daemons and their launcher have ended")
     assert not [path for disk in cluster.disks for path in disk.iterdir()]

@@ -230,8 +230,8 @@ static int launched_main(const char *argument)
 	close_inherited();
 	if (is_meeting(argument))
 		argument = tunnel_accept(argument + strlen(ARGUMENT_MEET));
-	if (!argument)
-		return 1;
+	if (!argument || !*argument)
+		return !argument;
 	if (strncmp(argument, ARGUMENT_RELAY, strlen(ARGUMENT_RELAY)) == 0)
 		return relay_main(argument + strlen(ARGUMENT_RELAY));
 	return strcmp(argument, ARGUMENT_HUB) == 0 ? hub_main() : node_main();
