@@ -23,6 +23,7 @@
 #define DAEMONS_BYTES (4 * CHUNK_BYTES)
 /* Chunks that are granted ahead can never be given back, so a writer gets few beyond what it has shown it needs. */
 #define MAX_EXTRA_CHUNKS 32
+#define MAX_PRIVATE_EXTRA_CHUNKS 128
 #define RUN_PER_EXTRA_CHUNK 3
 
 struct granted_part {
@@ -212,12 +213,17 @@ static void grant_reading(struct handle *handle, struct grant *grant)
 }
 
 /* Returns where the grant ends, for a write that needs chunks first to end - 1 of `extent`. */
-static uint64_t plan_end(struct handle *handle, uint64_t first, uint64_t end, const struct extent *extent)
+static uint64_t plan_end(struct handle *handle, uint64_t first, uint64_t end, const struct extent *extent, bool sparing)
 {
+	uint64_t extra;
+
 	if (first < handle->run_first || first > handle->run_end)
 		handle->run_first = first;
-	handle->run_end =
-		MIN(end + MIN((first - handle->run_first) / RUN_PER_EXTRA_CHUNK, MAX_EXTRA_CHUNKS), extent->end);
+	extra = MIN((first - handle->run_first) / RUN_PER_EXTRA_CHUNK, MAX_EXTRA_CHUNKS);
+	/* A run from the start of a file that this node made is most likely the whole of a private file. */
+	if (!sparing && !handle->run_first && ino_home(handle->file->ino) == job.self)
+		extra = MIN(2 * first, MAX_PRIVATE_EXTRA_CHUNKS);
+	handle->run_end = MIN(end + extra, extent->end);
 	return handle->run_end;
 }
 
@@ -248,7 +254,7 @@ static void grant_writing(struct handle *handle, struct grant *grant)
 		return;
 	}
 	short_of_room = is_short_of_room(piece.req.disk);
-	end = plan_end(handle, chunk, chunks_for(piece.req.offset + piece.req.len), &extent);
+	end = plan_end(handle, chunk, chunks_for(piece.req.offset + piece.req.len), &extent, short_of_room);
 	map_use(&file->map, chunk, end);
 	span_chunks(&piece, short_of_room ? chunk : extent.first, end);
 	granted = hold(handle, piece.req.disk);
