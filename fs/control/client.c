@@ -123,12 +123,17 @@ static int greet(struct known_job *known, int64_t silence_ns, struct reason *why
 	int err;
 	json_t *answer =
 		exchange(&known->connection, &(struct exchange){ .name = "hello", .silence_ns = silence_ns }, &err);
+	json_t *about = NULL;
 
 	if (answer)
-		err = answer_unpack(answer, &known->about, why);
+		err = answer_unpack(answer, &about, why);
 	else
 		reason_set(why, err, err == -ETIMEDOUT ? "its daemon does not answer" : "its daemon has ended");
 	json_decref(answer);
+	if (about) {
+		json_decref(known->about);
+		known->about = about;
+	}
 	if (err)
 		hang_up(&known->connection);
 	return err;
