@@ -166,8 +166,8 @@ static void prepare_whole(void)
 	for (size_t i = 0; i < ARRAY_SIZE(stale); i++)
 		unsetenv(stale[i]);
 	/*
-	 * srun and mpiexec answer a broken pipe by killing all that they started, and may print long after we have
-	 * gone: at a time limit, for one. So they hold reading ends of their own.
+	 * A launcher that meets a broken pipe may end all that it started, and may print long after we have
+	 * gone: at a time limit, for one. So it holds reading ends of its own.
 	 */
 	open("/proc/self/fd/1", O_RDONLY | O_NONBLOCK); /* NOLINT(android-cloexec-open): to be inherited */
 	open("/proc/self/fd/2", O_RDONLY | O_NONBLOCK); /* NOLINT(android-cloexec-open): likewise */

@@ -152,3 +152,12 @@ def test_a_launcher_for_all_nodes_needs_only_output_and_lets_no_stranger_in(scra
 def test_a_launcher_for_all_nodes_that_starts_others(body, cause, scratch, store):
     one_message(stagectl(*at_once(scratch, store, body), "--start-timeout", "1s", status=1), cause)
     assert_nothing_left(scratch)
+
+
+def test_a_launcher_for_all_nodes_may_print_after_up_has_ended(scratch, store, cleanup):
+    cleanup.callback(stagectl, "down", scratch / "m/0")
+    stagectl(*at_once(scratch, store, f"""start "$@" & start "$@" & start "$@" &
+        until [ -e {scratch}/go ]; do sleep 0.01; done
+        echo late && echo late >&2 && touch {scratch}/survived"""))
+    (scratch / "go").touch()
+    wait_until((scratch / "survived").exists, "the launcher has printed", 5)
