@@ -30,7 +30,7 @@ def rank(site, name):
 
 SCRIPT = """#!/bin/sh -e
 printf '#!/bin/sh\\ntouch "$1"\\n' >sim; chmod +x sim; mkdir sub
-srun -l --nodes 1 -vn 1 --exact sim by-name
+srun -l --nodes 1 -vn 1 --exact -o log.%t sim by-name
 stagectl exec "$(PATH=/usr/bin:/usr/local/bin command -v srun)" -N1 -n1 -D sub -- ../sim by-option
 srun -N1 -n1 --chdir ~ touch outside
 srun --multi-prog sim || touch refused
@@ -60,7 +60,8 @@ def test_a_normal_end_a_failure_and_a_script_that_calls_srun(make_site, bench_mp
     assert scripted_job.wait() == ("COMPLETED", 0)
     assert "couldn't chdir" not in scripted_job.output()
     assert "--multi-prog cannot start its tasks" in scripted_job.output()
-    assert all((scripted / name).exists() for name in ("by-name", "sub/by-option", "refused", "../outside"))
+    made = ("by-name", "sub/by-option", "refused", "../outside", "../log.0")
+    assert [name for name in made if not (scripted / name).exists()] == []
     site.assert_clean()
 
 
