@@ -151,6 +151,9 @@ static int send_offer(struct link *link, struct note *note, const void *fixed, c
 	if (!err)
 		err = route_await(&link->route, &offer.taken, link->calling);
 	list_remove(&offer.link);
+	/* The link ends before the key does: see fetch_offer(). */
+	if (err)
+		fail(link, "send to", err);
 	if (offer.taken)
 		region_put(region);
 	else
@@ -222,6 +225,9 @@ static void fetch_offer(void *arg)
 	/* Replies do not queue behind requests: there are only as many as this node has asked for. */
 	if (!link->calling)
 		ticket_take(&ticket, &fabric.fetching);
+	/* A sender that gave up has ended the key. Using it would cost the provider's connection, which links share. */
+	if (tcp_peer_has_left(link->tether))
+		conn_break(&link->conn);
 	err = read_offer(link, &fetch->note, fetch->fixed);
 	ticket_return(&ticket);
 	if (!err)

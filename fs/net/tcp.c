@@ -70,6 +70,13 @@ static void stream_free(struct conn *conn)
 	tcp.nr_connections--;
 }
 
+bool tcp_peer_has_left(struct conn *conn)
+{
+	struct pollfd end = { .fd = stream_of(conn)->watch.fd, .events = POLLRDHUP };
+
+	return poll(&end, 1, 0) > 0;
+}
+
 uint64_t tcp_nr_connections(void)
 {
 	return tcp.nr_connections;

@@ -71,10 +71,10 @@ def test_another_nodes_directory(seen):
 
 
 def test_removing_a_third_nodes_file(seen):
-    """The kernel looks a name up before it removes it. In a busy directory the daemon then has to look again."""
+    """The kernel looks a name up before it removes it."""
     job, dirs = seen
     create(dirs[2])
-    with costs(job, 2 + 1 + 3, least=3):
+    with costs(job, 2 + 3, least=3):
         each(os.unlink, dirs[0])
 
 

@@ -32,6 +32,12 @@ def traffic(job, which):
                  for pattern in (r"bytes_(?:sent|received):(\d+)", r"data_segs_(?:in|out):(\d+)"))
 
 
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: all("State:\tT" in path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status")),
+               "all of the daemon's threads have stopped")
+
+
 def test_calls_and_data_travel_over_libfabric(start_job):
     job = start_job(2, *FABRIC)
     assert "Transport: fabric (libfabric's provider tcp" in job.stagectl("status", job.mounts[0]).stdout
@@ -143,12 +149,13 @@ def test_a_killed_peer_gives_eio(start_job):
 def test_a_write_that_timed_out_never_lands_with_other_bytes(start_job):
     """The stopped node finds the offer when it wakes, after its sender has given up and moved other data."""
     job = start_job(3, *FABRIC)
-    old, late, other = (noise(MIB, seed) for seed in range(3))
+    # Small enough that the kernel never splits a call, of which a part might land.
+    old, late, other = (noise(512 * KIB, seed) for seed in range(3))
     (job.mounts[1] / "f").write_bytes(old)
     (job.mounts[2] / "g").write_bytes(old)
     with opened(job.mounts[0] / "f") as f, opened(job.mounts[0] / "g") as g:
         os.pwrite(f, old, 0)
-        os.kill(job.pids[1], signal.SIGSTOP)
+        stop(job.pids[1])
         try:
             assert error_of(os.pwrite, f, late, 0) == "EIO"
             os.pwrite(g, other, 0)
@@ -161,24 +168,33 @@ def test_a_write_that_timed_out_never_lands_with_other_bytes(start_job):
 
 @pytest.mark.concurrent
 @pytest.mark.parametrize("transport", ["tcp", "fabric"])
-def test_more_large_requests_than_a_server_has_room_for(start_job, cleanup, transport):
-    """Appends pile up at their files' home, node 0, while the node that holds the files' ends is stopped."""
+def test_a_stopped_reader_that_fills_a_server_only_delays_others(start_job, cleanup, transport):
+    """Node 0 has more replies for node 1 than it has room for, so node 2's writes have to wait for room."""
     job = start_job(3, "--transport", transport, "--no-passthrough")
-    names = [f"f{number}" for number in range(100)]
-    fds = []
-    for name in names:
-        (job.mounts[0] / name).touch()
-        (job.mounts[2] / name).write_bytes(b"head")
-        fds.append(cleanup.enter_context(opened(job.mounts[1] / name, os.O_WRONLY | os.O_APPEND)))
-        os.write(fds[-1], b":")
+    piece, readers = 256 * KIB, 110
+    old, new = noise(readers * piece, 1), noise(2 * MIB, 2)
+    (job.mounts[0] / "read").write_bytes(old)
+    (job.mounts[0] / "written").write_bytes(bytes(len(new)))
+    source = cleanup.enter_context(opened(job.mounts[1] / "read"))
+    target = cleanup.enter_context(opened(job.mounts[2] / "written"))
+    # Afterwards neither node needs anything of node 0 but the data.
+    for fd, content in (source, old), (target, new):
+        for offset in range(0, len(content), MIB):
+            os.pwrite(fd, os.pread(fd, 1, offset), offset)
 
-    def append_or_resume(number, fd):
-        if fd is not None:
-            return os.write(fd, noise(100 * KIB, number))
+    def act(number, is_reader):
+        if is_reader:
+            return os.pread(source, piece, number * piece)
         time.sleep(0.3)
-        os.kill(job.pids[2], signal.SIGCONT)
+        os.kill(job.pids[1], signal.SIGSTOP)
+        try:
+            os.kill(job.pids[0], signal.SIGCONT)
+            time.sleep(0.2)
+            assert os.pwrite(target, new, 0) == len(new)
+        finally:
+            os.kill(job.pids[1], signal.SIGCONT)
+        return b""
 
-    os.kill(job.pids[2], signal.SIGSTOP)
-    together(append_or_resume, [*fds, None])
-    for number, name in enumerate(names):
-        assert_same((job.mounts[0] / name).read_bytes(), b"head:" + noise(100 * KIB, number))
+    stop(job.pids[0])
+    assert_same(b"".join(together(act, [True] * readers + [False])), old)
+    assert_same((job.mounts[0] / "written").read_bytes(), new)
