@@ -111,7 +111,7 @@ bool temp_name_parse(const char *name, uint32_t *job_tag, uint64_t *name_hash)
 
 bool backup_name(const char *name, struct name *backup)
 {
-	return snprintf(backup->text, sizeof(backup->text), "%s.prev", name) <= NAME_BYTES;
+	return snprintf(backup->text, sizeof(backup->text), "%s" BACKUP_SUFFIX, name) <= NAME_BYTES;
 }
 
 struct name conflict_name(const char *name, uint32_t mark)

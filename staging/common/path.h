@@ -9,6 +9,8 @@
 #define PATH_MOST_BYTES 32768
 #define PATH_MOST_DEPTH 4096
 
+#define BACKUP_SUFFIX ".prev"
+
 /* The name "." stands for `dir` itself. */
 char *path_join(const char *dir, const char *name);
 char *path_parent(const char *path);

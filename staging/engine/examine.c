@@ -66,11 +66,13 @@ static bool inner_same(const struct copy_record *record, const struct stamp *inn
 	return record->ino == inner->ino && record->version == inner->version && !inner->writers;
 }
 
-static bool outer_same(const struct copy_record *record, const struct stamp *outer)
+static bool outer_same(const struct copy_record *record, const struct stamp *outer, const struct stamp *inner)
 {
 	/* Each further hard link that a stage-out makes moves the change time. */
-	return record->outer_size == outer->size && record->outer_mtime_ns == outer->mtime_ns &&
-	       (record->outer_ctime_ns == outer->ctime_ns || (!record->from_in && outer->nlink > 1));
+	const bool linked_since = !record->from_in && outer->nlink > 1 && inner->nlink > 1;
+
+	return record->outer_ino == outer->ino && record->outer_size == outer->size &&
+	       record->outer_mtime_ns == outer->mtime_ns && (record->outer_ctime_ns == outer->ctime_ns || linked_since);
 }
 
 /* A daemon that was killed between a rename and its record has left a new target, which looks like the source. */
@@ -88,7 +90,7 @@ static void judge(struct share *share, const struct batch *batch, struct item *i
 	bool same[2];
 
 	same[inner] = inner_same(record, &item->stamp[inner]);
-	same[outer] = outer_same(record, &item->stamp[outer]);
+	same[outer] = outer_same(record, &item->stamp[outer], &item->stamp[inner]);
 	if (same[TARGET])
 		item->nonce = record->nonce;
 	if (same[SOURCE] && same[TARGET]) {
@@ -101,6 +103,9 @@ static void judge(struct share *share, const struct batch *batch, struct item *i
 		item->err = -E_DONE_WITH;
 	} else if (!same[SOURCE] && !same[TARGET] && !is_unrecorded_copy(item, record, inner)) {
 		item->flags |= ITEM_CONFLICT;
+	} else if (same[SOURCE] && inner == TARGET && !share->options.backup) {
+		note_warning(share, batch, item,
+			     "replaces a copy that was changed on the mount; --backup would keep that");
 	}
 }
 

@@ -9,7 +9,7 @@
 /* Stored. What the key's three numbers are. */
 enum key_kind {
 	/* The ledger, on any node: hashes of an outside file's directory and name */
-	KEY_COPIES = 1,
+	KEY_COPIES = 1, /* and the place in the mount */
 	KEY_PART = 2,
 	KEY_PIECE = 3, /* and the offset */
 	/* On the leader: the transfer's ID */

@@ -7,6 +7,7 @@
  * power cut. In the stores, which a power cut voids anyway, one flush at the end of the transfer does for all.
  */
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 
 #include "staging/engine/engine.h"
@@ -179,10 +180,14 @@ void remove_sources(struct share *share, struct batch *batch)
 	batch_free(batch);
 }
 
-/* The walk may yet come upon these through another name, or through a link. */
+/* The walk may yet come upon these through another name or a link, or look for them before it makes a backup. */
 static bool is_still_needed(const struct item *item, const void *share)
 {
-	return item->stamp[SOURCE].nlink > 1 || ((const struct share *)share)->options.remove_late;
+	const struct options *options = &((const struct share *)share)->options;
+	const char *suffix = strrchr(item->name[SOURCE], '.');
+
+	return item->stamp[SOURCE].nlink > 1 || options->remove_late ||
+	       (options->backup && suffix && !strcmp(suffix, BACKUP_SUFFIX));
 }
 
 static int conclude(void *arg, size_t i)

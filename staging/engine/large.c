@@ -113,8 +113,9 @@ static bool resume(struct share *share, struct batch *batch)
 	struct part_record part;
 
 	ledger_get_part(batch, &part);
-	if (!part.temp_ino || part.place != ledger_place(batch, item) || part.source.writers ||
-	    item->stamp[SOURCE].writers || !stamp_same(&part.source, &item->stamp[SOURCE], batch->dir[SOURCE].inside))
+	if (!part.temp_ino || part.source.ino != item->stamp[SOURCE].ino || part.place != ledger_place(batch, item) ||
+	    part.source.writers || item->stamp[SOURCE].writers ||
+	    !stamp_same(&part.source, &item->stamp[SOURCE], batch->dir[SOURCE].inside))
 		return false;
 	item->stamp[TARGET].ino = part.temp_ino;
 	item->nonce = part.nonce;
@@ -178,7 +179,8 @@ static struct piece_result attempt(struct share *share, struct batch *batch, con
 	if (result.err)
 		return result;
 	result = (struct piece_result){ run_item(share, batch, SOURCE, DO_STAT, 0), STEP_READING };
-	if (!result.err && !stamp_same(&before, &item->stamp[SOURCE], batch->dir[SOURCE].inside))
+	if (!result.err && (before.ino != item->stamp[SOURCE].ino ||
+			    !stamp_same(&before, &item->stamp[SOURCE], batch->dir[SOURCE].inside)))
 		result.err = -E_CHANGED;
 	item->stamp[SOURCE].writers |= before.writers;
 	return result;

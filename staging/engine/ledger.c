@@ -11,9 +11,6 @@
 #include "staging/engine/keys.h"
 #include "staging/engine/message.h"
 
-/* One outside file may have been staged in to several places. */
-#define MOST_COPIES 4
-
 enum verb {
 	GET,
 	PUT,
@@ -24,39 +21,53 @@ struct copy_entry {
 	struct copy_record record;
 };
 
-/* Newest first. */
-static size_t read_copies(const struct key *key, struct copy_record records[MOST_COPIES])
+/* Finds the first record of the key's outside file, from the key's place on, and leaves its place in the key. */
+static bool seek_copy(struct key *key, struct copy_record *record)
 {
-	struct db_bytes value;
+	struct db_bytes found, value;
 
-	if (!db_get(DB_STAGING, DB_BYTES(*key), &value) || value.len > MOST_COPIES * sizeof(*records))
-		return 0;
-	memcpy(records, value.data, value.len);
-	return value.len / sizeof(*records);
+	if (!db_seek(DB_STAGING, DB_BYTES(*key), &found, &value) || found.len != sizeof(*key) ||
+	    memcmp(found.data, key, offsetof(struct key, third)) != 0 || value.len != sizeof(*record))
+		return false;
+	memcpy(key, found.data, sizeof(*key));
+	memcpy(record, value.data, sizeof(*record));
+	return true;
+}
+
+static bool next_copy(struct key *key, struct copy_record *record)
+{
+	key->third = htobe64(be64toh(key->third) + 1);
+	return key->third && seek_copy(key, record);
 }
 
 static struct copy_record find_copy(const struct copy_entry *wanted)
 {
-	struct copy_record records[MOST_COPIES], found = { 0 };
+	struct copy_record here, other;
+	struct key key = wanted->key;
 
-	for (size_t i = read_copies(&wanted->key, records); i-- > 0;)
-		if (records[i].ino == wanted->record.ino ||
-		    (records[i].place == wanted->record.place && found.ino != wanted->record.ino))
-			found = records[i];
-	return found;
+	if (!db_read(DB_STAGING, DB_BYTES(key), &here, sizeof(here)))
+		here = (struct copy_record){ 0 };
+	/* The inside file may have been moved. */
+	key.third = 0;
+	for (bool more = here.ino != wanted->record.ino && seek_copy(&key, &other); more;
+	     more = next_copy(&key, &other))
+		if (other.ino == wanted->record.ino)
+			return other;
+	return here;
 }
 
 static void store_copy(const struct copy_entry *entry)
 {
-	struct copy_record old[MOST_COPIES], records[MOST_COPIES] = { entry->record };
-	/* A stage-out has replaced the file that the other records tell of. */
-	const size_t nr_old = entry->record.from_in ? read_copies(&entry->key, old) : 0;
-	size_t count = 1;
+	struct copy_record other;
+	struct key key = entry->key;
 
-	for (size_t i = 0; i < nr_old && count < MOST_COPIES; i++)
-		if (old[i].ino != entry->record.ino && old[i].place != entry->record.place)
-			records[count++] = old[i];
-	db_put(DB_STAGING, DB_BYTES(entry->key), (struct db_bytes){ records, count * sizeof(*records) });
+	/* A stage-out supersedes earlier ones. Places that the file was staged in to are kept: they must not go back.
+	 */
+	key.third = 0;
+	for (bool more = !entry->record.from_in && seek_copy(&key, &other); more; more = next_copy(&key, &other))
+		if (!other.from_in || other.ino == entry->record.ino)
+			db_delete(DB_STAGING, DB_BYTES(key));
+	db_put(DB_STAGING, DB_BYTES(entry->key), DB_BYTES(entry->record));
 }
 
 static int serve_copies(struct message *message, enum verb verb)
@@ -135,7 +146,7 @@ static int send_copies(const struct batch *batch, enum verb verb, struct copy_re
 	batch_for_each(item, batch) {
 		const struct stamp *in = &item->stamp[inner], *out = &item->stamp[outer];
 
-		entry->key = key_of(KEY_COPIES, dir, path_hash(item->name[outer]), 0);
+		entry->key = key_of(KEY_COPIES, dir, path_hash(item->name[outer]), ledger_place(batch, item));
 		entry++->record = (struct copy_record){
 			.place = ledger_place(batch, item),
 			.ino = in->ino,

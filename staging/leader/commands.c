@@ -15,7 +15,7 @@
 
 static int parse_pair(const json_t *json, const struct options *options, struct pair *pair)
 {
-	*pair = (struct pair){ json_get_int(json, "flags") & (PAIR_OWED - 1),
+	*pair = (struct pair){ json_get_int(json, "flags") & (PAIR_UNKNOWN | (PAIR_OWED - 1)),
 			       { json_get_bytes(json, "source"), json_get_bytes(json, "target") } };
 	if ((pair->flags & PAIR_OUT) && !options->dry_run)
 		pair->flags |= PAIR_OWED;

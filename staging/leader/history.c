@@ -104,9 +104,10 @@ int history_save(const struct transfer *transfer)
 	const struct options *options = &transfer->options;
 	const char unwaited = 1;
 	int err = put_record(transfer->id,
-			     json_pack("{s:i, s:o, s:O, s:I, s:b, s:{s:o, s:i, s:b}}", "format", RECORD_FORMAT,
+			     json_pack("{s:i, s:o, s:O, s:I, s:I, s:b, s:{s:o, s:i, s:b}}", "format", RECORD_FORMAT,
 				       "transfer", transfer_describe(transfer), "notes", transfer->notes,
-				       "rules_digest", (json_int_t)rules_digest(transfer->spec), "has_leftovers",
+				       "rules_digest", (json_int_t)rules_digest(transfer->spec), "sources_digest",
+				       (json_int_t)transfer->sources_digest, "has_leftovers",
 				       !transfer_ended(transfer) || transfer->was_interrupted || transfer->owes_all,
 				       "spec", "mount", json_bytes(options->mount), "origin", (int)options->origin,
 				       "dereference", options->dereference));

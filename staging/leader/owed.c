@@ -69,17 +69,38 @@ static bool passes_patterns(const struct payment *payment, const struct source *
 	       filter_reaches(&payment->transfer->options.filter, below + (*below == '/'));
 }
 
-static bool covers(const struct payment *payment, const char *path, bool same_patterns)
+/* How the transfer that owes had chosen its files. */
+struct choice {
+	bool same_rules, same_sources;
+	bool followed_more; /* it followed links, and the one that pays does not */
+};
+
+static bool source_covers(const struct payment *payment, const struct source *source, const char *top,
+			  const struct pair *owed, const struct choice *choice)
 {
-	char *top = xstrdup(path);
-	bool covered = false;
+	if (choice->followed_more && top[1])
+		return false;
+	if (!payment->transfer->options.filter.count)
+		return true;
+	/* Equal patterns choose equal files only from the same top. */
+	if (choice->same_rules &&
+	    (choice->same_sources || (!strcmp(top, owed->path[SOURCE]) && source->into == !!(owed->flags & PAIR_INTO))))
+		return true;
+	return passes_patterns(payment, source, top, owed->path[SOURCE]);
+}
+
+static bool covers(const struct payment *payment, const struct pair *owed, const struct choice *choice)
+{
+	char *top = xstrdup(owed->path[SOURCE]);
+	/* What could not be read is taken to be the manifest that has now been staged out. */
+	bool covered = (owed->flags & PAIR_UNKNOWN) && json_get_bool(payment->transfer->spec, "manifest");
 
 	for (bool more = true; more && !covered;) {
 		const struct source key = { .hash = path_hash(top) };
 		const struct source *source = bsearch(&key, payment->sources, payment->count, sizeof(key), by_hash);
 		char *slash = strrchr(top, '/');
 
-		covered = source && (same_patterns || passes_patterns(payment, source, top, path));
+		covered = source && source_covers(payment, source, top, owed, choice);
 		more = top[1];
 		slash[slash == top] = '\0';
 	}
@@ -89,16 +110,21 @@ static bool covers(const struct payment *payment, const char *path, bool same_pa
 
 static void pay(struct payment *payment, enum key_kind kind, uint64_t id)
 {
-	const int64_t digest = rules_digest(payment->transfer->spec);
+	const struct transfer *payer = payment->transfer;
 	json_t *record = history_load(id);
-	const bool same_patterns = !digest || digest == json_get_int(record, "rules_digest");
+	const struct choice choice = {
+		.same_rules = rules_digest(payer->spec) == json_get_int(record, "rules_digest"),
+		.same_sources = payer->sources_digest == (uint64_t)json_get_int(record, "sources_digest"),
+		.followed_more =
+			json_get_bool(json_object_get(record, "spec"), "dereference") && !payer->options.dereference,
+	};
 	struct pair pair;
 
 	json_decref(record);
 	if (!payment->sources)
 		gather_sources(payment);
 	for (uint64_t serial = 0; history_next_pair(kind, id, &serial, &pair); serial++) {
-		if ((pair.flags & PAIR_OWED) && covers(payment, pair.path[SOURCE], same_patterns))
+		if ((pair.flags & PAIR_OWED) && covers(payment, &pair, &choice))
 			history_drop_row(kind, id, serial);
 		pair_clear(&pair);
 		if (serial % 1024 == 1023)
@@ -136,7 +162,9 @@ static void describe_debt(json_t *lines, uint64_t id, enum key_kind kind)
 
 	for (uint64_t serial = 0; mount && history_next_pair(kind, id, &serial, &pair); serial++) {
 		if ((pair.flags & PAIR_OWED) && !count++)
-			first = xasprintf("%s%.1000s", mount, pair.path[SOURCE][1] ? pair.path[SOURCE] : "");
+			first = pair.flags & PAIR_UNKNOWN
+					? xstrdup("what its manifest names")
+					: xasprintf("%s%.1000s", mount, pair.path[SOURCE][1] ? pair.path[SOURCE] : "");
 		pair_clear(&pair);
 	}
 	if (count) {

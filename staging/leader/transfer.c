@@ -133,6 +133,7 @@ int transfer_add(struct transfer *transfer, const struct pair *pairs, size_t cou
 								 inside && !pair->path[end][1] ? "" : pair->path[end]);
 		}
 		transfer->directions[out] = true;
+		transfer->sources_digest += path_hash(pair->path[SOURCE]) + (pair->flags & PAIR_INTO);
 		transfer->nr_pairs++;
 	}
 	return history_put_pairs(KEY_PAIR, transfer->id, serial, pairs, count);

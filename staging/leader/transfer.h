@@ -41,7 +41,7 @@ struct transfer {
 
 	json_t *spec; /* the options, as nodes get them */
 	struct options options;
-	uint64_t nr_pairs;
+	uint64_t nr_pairs, sources_digest;
 	bool directions[2]; /* in, out */
 	char *shown[2];	    /* the first pair */
 	struct span spans[MOST_SPANS + 4];

@@ -19,6 +19,7 @@ struct open_file {
 	struct table_link link; /* its key is the handle */
 	int fd, direct_fd;	/* the second may be -1 */
 	bool writing;
+	unsigned int refs;  /* requests at work on it, and one for the table; under files_lock */
 	struct stamp stamp; /* when it was opened */
 };
 
@@ -96,7 +97,9 @@ int block_open(struct task *task)
 	struct open_file *file = xcalloc(1, sizeof(*file));
 	int err;
 
-	*file = (struct open_file){ .fd = -1, .direct_fd = -1, .writing = task->request->flags & WITH_WRITING };
+	*file = (struct open_file){
+		.fd = -1, .direct_fd = -1, .refs = 1, .writing = task->request->flags & WITH_WRITING
+	};
 	err = open_both(task, file);
 	pthread_mutex_lock(&files_lock);
 	if (!err && files.count >= worker_limits.open_files)
@@ -113,16 +116,30 @@ int block_open(struct task *task)
 	return err;
 }
 
-static struct open_file *file_find(uint64_t handle, bool take)
+/* With `last`, the handle ends. */
+static struct open_file *file_get(uint64_t handle, bool last)
 {
 	struct open_file *file;
 
 	pthread_mutex_lock(&files_lock);
 	file = table_find(&files, handle, 0, struct open_file, link);
-	if (file && take)
+	if (file && last)
 		table_remove(&files, &file->link);
+	else if (file)
+		file->refs++;
 	pthread_mutex_unlock(&files_lock);
 	return file;
+}
+
+static void file_put(struct open_file *file)
+{
+	bool unused;
+
+	pthread_mutex_lock(&files_lock);
+	unused = file && !--file->refs;
+	pthread_mutex_unlock(&files_lock);
+	if (unused)
+		file_free(file);
 }
 
 /* Cuts the segments into reads or writes. Returns how many. */
@@ -178,9 +195,8 @@ static int64_t file_seek(void *arg, uint64_t offset, int whence)
 	return fd_seek(&file->fd, offset, whence);
 }
 
-static int clone_block(const struct request *request, const struct open_file *file)
+static int clone_block(const struct request *request, const struct open_file *file, const struct open_file *old)
 {
-	const struct open_file *old = file_find(request->other_handle, false);
 	off_t from = (off_t)request->offset, to = from;
 	struct stamp after;
 	struct stat st;
@@ -206,18 +222,16 @@ static int close_file(struct open_file *file)
 		err = -errno;
 	if (close(file->fd) && !err)
 		err = -errno;
-	free(file);
+	file->fd = file->direct_fd = -1;
 	return err;
 }
 
-int block_request(struct task *task)
+static int act(struct task *task, struct open_file *file)
 {
 	struct request *request = task->request;
-	struct open_file *file = file_find(request->handle, request->op == DO_CLOSE);
+	struct open_file *old;
 	int err;
 
-	if (!file)
-		return -E_WORKER;
 	switch (request->op) {
 	case DO_SEEK:
 		request->len = 0;
@@ -229,8 +243,20 @@ int block_request(struct task *task)
 	case DO_WRITE_BLOCK:
 		return file->writing ? move_segments(task, file) : -EBADF;
 	case DO_CLONE_BLOCK:
-		return clone_block(request, file);
+		old = file_get(request->other_handle, false);
+		err = clone_block(request, file, old);
+		file_put(old);
+		return err;
 	default:
 		return close_file(file);
 	}
+}
+
+int block_request(struct task *task)
+{
+	struct open_file *file = file_get(task->request->handle, task->request->op == DO_CLOSE);
+	int err = file ? act(task, file) : -E_WORKER;
+
+	file_put(file);
+	return err;
 }

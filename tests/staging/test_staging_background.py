@@ -170,7 +170,7 @@ def test_down_keeps_the_stores_until_each_failed_file_is_out(scratch, start_job)
     job.down()
 
 
-@pytest.mark.parametrize("how", ["missing", "cancelled", "refused"])
+@pytest.mark.parametrize("how", ["missing", "cancelled", "refused", "unset", "patterns", "links"])
 def test_each_kind_of_failed_stage_out_keeps_the_stores(scratch, start_job, how):
     job = start_job(1)
     top = write(job.mounts[0], {"d/file": "x" * 10000})
@@ -178,11 +178,32 @@ def test_each_kind_of_failed_stage_out_keeps_the_stores(scratch, start_job, how)
         stagectl("out", top / "typo", scratch / "out", status=1)
     elif how == "cancelled":
         stagectl("cancel", "--mount", top, start("out", "--bwlimit", "1", top / "d", scratch / "out"))
-    else:
+    elif how == "refused":
         stagectl("out", top / "d", top / "e", status=1)
+    elif how == "unset":
+        stagectl("out", top / "d", "", status=2)
+    elif how == "patterns":
+        stagectl("out", "--include", "file", "--exclude", "*", top / "d", "/dev/null/x", status=1)
+        stagectl("out", "--include", "file", "--exclude", "*", top, scratch / "nothing")
+    else:
+        (top / "links").mkdir()
+        (top / "links/link").symlink_to("../d/file")
+        stagectl("out", "--dereference", top / "links", "/dev/null/x", status=1)
+        stagectl("out", top / "links", scratch / "links")
     assert refuses_down(job) and texts(top) == {"d/file": "x" * 10000}
     stage("out", top, scratch / "all")
     assert not refuses_down(job)
+
+
+def test_a_manifest_that_cannot_be_read_keeps_the_stores(scratch, start_job, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", str(os.getpid()))  # so that this is the only job
+    job = start_job(1)
+    top = write(job.mounts[0], {"file": "x"})
+    stagectl("out", "--manifest", "-", input=f"{top}/file {scratch}/my results\n", status=1)
+    assert "what its manifest names was not staged out" in job.down(status=1).stderr
+    job.up("--resume")
+    stagectl("out", "--manifest", "-", input=f'{top}/file "{scratch}/my results"\n')
+    job.down()
 
 
 def test_a_failed_stage_in_does_not(scratch, start_job):

@@ -5,7 +5,7 @@ import os
 
 import pytest
 from harness.files import MIB, assert_same, opened
-from harness.host import stagectl
+from harness.host import stagectl, wait_until
 from staging_kit import PIECE, big, describe, stage, temps, texts, write
 
 
@@ -25,6 +25,7 @@ def test_only_what_is_missing_or_changed_comes_in_again(scratch, bb):
     (bb / "lost").unlink()
     result = stage("in", source, bb)
     assert (result["files"], result["unchanged"]) == (3, 1) and texts(bb) == texts(source)
+    assert len(result["warnings"]) == 1 and "spoilt replaces a copy that was changed" in result["warnings"][0]
 
 
 def test_changes_within_a_second_show_where_times_have_only_seconds(pfs, bb):
@@ -146,11 +147,45 @@ def test_backup_keeps_what_is_replaced(scratch, bb, direction):
     assert texts(target) == {"ckpt": "3", "ckpt.prev": "2"}
 
 
+def test_no_copy_of_an_input_goes_back_over_a_result(scratch, bb):
+    home = write(scratch / "case", {"file": "input"})
+    for member in range(6):
+        stage("in", home, bb / str(member))
+    stage("out", "--remove", write(bb / "5", {"file": "result"}), home)
+    assert stage("out", bb / "0", home)["skipped"] == 1 and texts(home) == {"file": "result"}
+    assert stage("out", write(bb / "1", {"file": "rival"}), home)["conflicts"] == 1
+
+
+def test_a_file_is_not_taken_for_its_twin(pfs, bb):
+    pfs.set(seconds=1)
+
+    def make_twins():
+        write(pfs.backing, {"one/file": "1", "two/file": "2"})
+        return len({int(path.stat().st_ctime) for path in pfs.backing.glob("*/file")}) == 1
+
+    wait_until(make_twins, "both were written in one second")
+    for name, text in (("one", "1"), ("two", "2")):
+        (pfs.backing / name).rename(pfs.backing / "case")
+        stage("in", pfs.path / "case", bb)
+        assert texts(bb) == {"file": text}
+        (pfs.backing / "case").rename(pfs.backing / name)
+
+
+def test_a_target_that_someone_linked_is_still_watched(scratch, bb):
+    stage("out", write(bb, {"file": "new"}), scratch / "out")
+    os.link(scratch / "out/file", scratch / "snapshot")
+    rewrite(scratch / "out/file", "bad")
+    stage("out", "--remove", bb, scratch / "out")
+    assert texts(scratch / "out") == {"file": "new"}
+
+
 def test_a_backup_overwrites_no_file_of_the_transfer(scratch, bb):
     write(scratch, {"a": "oldest", "n" * 255: "old"})
     write(bb, {"a": "new", "a.prev": "ours", "n" * 255: "long"})
     assert len(stage("out", "--backup", bb, scratch)["warnings"]) == 2
     assert texts(bb).items() <= texts(scratch).items() and {"oldest", "old"} <= set(texts(scratch).values())
+    manifest = f"{bb}/a {scratch}/b\n{bb}/a.prev {scratch}/b.prev\n"
+    assert "would overwrite" in stagectl("out", "--backup", "--manifest", "-", input=manifest, status=1).stderr
 
 
 def test_remove_frees_what_is_safe_and_keeps_what_is_open(scratch, bbs):

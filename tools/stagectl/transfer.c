@@ -220,6 +220,8 @@ static void gather_pairs(enum direction direction, int argc, char **argv, struct
 
 	if (words.manifest)
 		read_manifest(list, refusal);
+	if (refusal->text[0] && direction == DIRECTION_OUT && !words.given[OPT_DRY_RUN])
+		pairs_add_unknown(list);
 	for (int i = 0; i < argc - 1; i++) {
 		if (pairs_add(list, argv[i], argv[argc - 1], direction, words.given[OPT_INTO] || argc > 2, 0, &why) &&
 		    !refusal->text[0]) {
@@ -227,7 +229,8 @@ static void gather_pairs(enum direction direction, int argc, char **argv, struct
 			failure("%s", why.text);
 		}
 	}
-	if (!refusal->text[0] && pairs_check(list, &overlap, refusal))
+	if (!refusal->text[0] && (pairs_check(list, &overlap, refusal) ||
+				  (words.manifest && words.given[OPT_BACKUP] && pairs_check_backups(list, refusal))))
 		failure("%s%s%s", words.manifest ? words.manifest : "", words.manifest ? ": " : "", refusal->text);
 	json_object_set_new(spec(), "sources_overlap", json_boolean(overlap));
 }
@@ -237,8 +240,9 @@ static void complete_spec(const struct pair_list *list)
 	static const struct {
 		size_t option;
 		const char *key;
-	} flags[] = { { OPT_VERIFY, "verify" }, { OPT_REMOVE, "remove" },	    { OPT_ATOMIC, "atomic" },
-		      { OPT_BACKUP, "backup" }, { OPT_DEREFERENCE, "dereference" }, { OPT_DRY_RUN, "dry_run" } };
+	} flags[] = { { OPT_MANIFEST, "manifest" }, { OPT_VERIFY, "verify" }, { OPT_REMOVE, "remove" },
+		      { OPT_ATOMIC, "atomic" },	    { OPT_BACKUP, "backup" }, { OPT_DEREFERENCE, "dereference" },
+		      { OPT_DRY_RUN, "dry_run" } };
 
 	for (size_t i = 0; i < ARRAY_SIZE(flags); i++)
 		json_object_set_new(words.spec, flags[i].key, json_boolean(words.given[flags[i].option]));
@@ -340,12 +344,12 @@ static void ignore_event(void *arg, json_t *event)
 }
 
 /* The job must know of a stage-out that was refused, or `down` would remove what it was to save. */
-static void report_refusal(struct pair_list *list, enum direction direction, const struct reason *refusal)
+static void report_refusal(struct pair_list *list, const struct reason *refusal)
 {
 	struct reason why;
 	json_t *args;
 
-	if (!list->has_out || direction == DIRECTION_IN || words.given[OPT_DRY_RUN])
+	if (!list->has_out || words.given[OPT_DRY_RUN])
 		return;
 	complete_spec(list);
 	args = send_pairs(list, &why);
@@ -354,6 +358,19 @@ static void report_refusal(struct pair_list *list, enum direction direction, con
 	json_object_set_new(args, "refusal", json_bytes(refusal->text));
 	json_object_set_new(args, "follow", json_true());
 	job_stream(list->job, "transfer-add", args, ignore_event, NULL, NULL, &why);
+}
+
+/* In a job script, a target that is missing or empty is most often a variable that was not set. */
+static void report_wrong_words(int argc, char **argv)
+{
+	struct pair_list list = { 0 };
+	struct reason unused;
+
+	for (int i = 0; i < argc - (argc > 1); i++)
+		pairs_add(&list, argv[i], "", DIRECTION_OUT, false, 0, &unused);
+	spec();
+	report_refusal(&list, &(struct reason){ "the command's words were wrong" });
+	pairs_clear(&list);
 }
 
 static int start(struct pair_list *list)
@@ -381,11 +398,13 @@ static int run_transfer(enum direction direction, int argc, char **argv)
 	struct reason refusal = { "" };
 	int status = check_words(direction, argc, argv);
 
+	if (status && direction == DIRECTION_OUT)
+		report_wrong_words(argc, argv);
 	if (status)
 		return status;
 	gather_pairs(direction, argc, argv, &list, &refusal);
 	if (refusal.text[0]) {
-		report_refusal(&list, direction, &refusal);
+		report_refusal(&list, &refusal);
 		status = EXIT_FAILED;
 	} else if (!list.count) {
 		warning("%s names no files: nothing to do", words.manifest);

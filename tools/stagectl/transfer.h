@@ -37,6 +37,10 @@ int pairs_add(struct pair_list *list, const char *source, const char *target, en
 	      unsigned int line, struct reason *why);
 /* Sorts the pairs and drops repeats. Fails if two of them have one target. */
 int pairs_check(struct pair_list *list, bool *sources_overlap, struct reason *why);
+/* After that, for a manifest: fails if one line's backup is another line's target. */
+int pairs_check_backups(const struct pair_list *list, struct reason *why);
+/* Stands for the sources of a manifest that could not be read, in the list's job or else the user's only one. */
+void pairs_add_unknown(struct pair_list *list);
 void pairs_clear(struct pair_list *list);
 
 /* transfer_watch.c: showing a transfer. */

@@ -171,10 +171,17 @@ static int by_source(const void *one, const void *other)
 	return compare_sides(a, b) ? compare_sides(a, b) : compare_paths(a->source, b->source);
 }
 
+static int by_target_alone(const void *one, const void *other)
+{
+	const struct typed_pair *a = one, *b = other;
+
+	return compare_sides(a, b) ? compare_sides(a, b) : compare_paths(a->target, b->target);
+}
+
 static int by_target(const void *one, const void *other)
 {
 	const struct typed_pair *a = one, *b = other;
-	const int order = compare_sides(a, b) ? compare_sides(a, b) : compare_paths(a->target, b->target);
+	const int order = by_target_alone(a, b);
 
 	return order ? order : (a->line > b->line) - (a->line < b->line);
 }
@@ -221,6 +228,37 @@ int pairs_check(struct pair_list *list, bool *sources_overlap, struct reason *wh
 	}
 	list->count = kept;
 	return err;
+}
+
+int pairs_check_backups(const struct pair_list *list, struct reason *why)
+{
+	for (size_t i = 0; i < list->count; i++) {
+		const struct typed_pair *pair = &list->pairs[i];
+		const struct typed_pair key = { .target = xasprintf("%s" BACKUP_SUFFIX, pair->target),
+						.flags = pair->flags };
+		const struct typed_pair *rival = bsearch(&key, list->pairs, list->count, sizeof(key), by_target_alone);
+
+		free(key.target);
+		if (rival)
+			return reason_set(
+				why, -EINVAL,
+				"--backup of line %u would overwrite the target of line %u; give that one another name",
+				pair->line, rival->line);
+	}
+	return 0;
+}
+
+void pairs_add_unknown(struct pair_list *list)
+{
+	struct reason unused;
+
+	if (!list->job && job_find(NULL, &list->job, &unused)) {
+		list->job = NULL;
+		return;
+	}
+	if (!list->mount)
+		list->mount = xstrdup("/");
+	append(list, (struct typed_pair){ xstrdup("/"), xstrdup("/"), PAIR_OUT | PAIR_UNKNOWN, 0 });
 }
 
 void pairs_clear(struct pair_list *list)
