@@ -108,7 +108,7 @@ def test_a_store_that_cannot_be_trusted_is_refused_untouched(start_job, changes,
 
 
 def test_a_caller_without_the_secret_gets_no_proof_and_no_service(start_job):
-    job = start_job(2)
+    job = start_job(2, "--transport", "tcp")
     [line] = [line for line in run("ss", "-Hltnp").stdout.splitlines() if f"pid={job.pids[0]}," in line]
     host, port = line.split()[3].rsplit(":", 1)
     assert host == "127.0.0.1"
