@@ -7,7 +7,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "fs/base/table.h"
@@ -44,15 +44,9 @@ int64_t fd_seek(void *fd, uint64_t offset, int whence)
 
 static bool is_cached(int fd, uint64_t offset)
 {
-	void *page = mmap(NULL, 1, PROT_READ, MAP_SHARED, fd, (off_t)(offset - offset % DIRECT_ALIGN));
-	unsigned char resident = 0;
+	char byte;
 
-	if (page == MAP_FAILED)
-		return false;
-	if (mincore(page, 1, &resident))
-		resident = 0;
-	munmap(page, 1);
-	return resident & 1;
+	return preadv2(fd, &(struct iovec){ &byte, 1 }, 1, (off_t)offset, RWF_NOWAIT) == 1;
 }
 
 static void file_free(struct open_file *file)

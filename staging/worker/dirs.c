@@ -229,10 +229,10 @@ int dir_make(struct task *task, struct item *item)
 		return -ENOTDIR;
 	if (!(item->flags & ITEM_CREATED) && holds_own_store(task, name))
 		return -E_OURS;
-	/* If this fails, the directory is someone else's, and its mode may let us in all the same. */
-	if ((found->mode & S_IRWXU) != S_IRWXU)
-		fchmodat(task->dir_fd, name, (found->mode & ALLPERMS) | S_IRWXU, 0);
-	return 0;
+	if ((found->mode & S_IRWXU) == S_IRWXU || !fchmodat(task->dir_fd, name, (found->mode & ALLPERMS) | S_IRWXU, 0))
+		return 0;
+	/* It may be someone else's, with a mode that lets us in all the same. */
+	return errno == EIO ? -EIO : 0;
 }
 
 /* Cuts the batch's path down to its nearest directory, and stamps that. The version tells hosts' own disks apart. */
