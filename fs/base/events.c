@@ -1,12 +1,17 @@
 /* What wakes the loop: descriptors, through epoll, and timers, in a heap. */
 #include <limits.h>
 #include <poll.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "fs/base/fiber.h"
+
+#define SPIN_NS (50 * NS_PER_US)
+#define CROWDED_NS NS_PER_MS
+#define CROWDED_PAUSE_NS (200 * NS_PER_MS)
 
 /* The serial tells an event of this watch from a late one of an earlier watch on the same descriptor. */
 struct slot {
@@ -24,6 +29,7 @@ static struct {
 	struct timer **heap; /* from index 1 */
 	size_t nr_timers, heap_cap;
 	int64_t sleep_until_ns; /* 0 while awake */
+	bool expected;
 } events;
 
 static void heap_place(struct timer *timer, size_t slot)
@@ -163,13 +169,40 @@ static int sleep_ms(void)
 	return left_ns <= 0 ? 0 : (int)MIN((left_ns + NS_PER_MS - 1) / NS_PER_MS, INT_MAX);
 }
 
+void loop_expect_event(void)
+{
+	events.expected = true;
+}
+
+/* Looks for events without sleeping, and lets anyone else who wants the core have it. Only one thread is in here. */
+static int spin(struct epoll_event *ready, int most)
+{
+	static int64_t crowded_until_ns;
+	int64_t began_ns = monotonic_ns(), now = began_ns;
+	int count = 0;
+
+	while (!count && began_ns > crowded_until_ns && now - began_ns < SPIN_NS) {
+		sched_yield();
+		count = epoll_wait(events.epoll_fd, ready, most, 0);
+		now = monotonic_ns();
+	}
+	/* A computing process keeps the core for a whole slice, whereas a sleeper would have been let in at once. */
+	if (now - began_ns > CROWDED_NS)
+		crowded_until_ns = now + CROWDED_PAUSE_NS;
+	return count;
+}
+
 void events_poll(bool may_sleep)
 {
 	struct epoll_event ready[32];
 	int count, timeout_ms = may_sleep ? sleep_ms() : 0;
+	bool spins = timeout_ms && events.expected;
 
+	events.expected = false;
 	loop_hold_begin();
-	count = epoll_wait(events.epoll_fd, ready, ARRAY_SIZE(ready), timeout_ms);
+	count = spins ? spin(ready, ARRAY_SIZE(ready)) : 0;
+	if (!count)
+		count = epoll_wait(events.epoll_fd, ready, ARRAY_SIZE(ready), timeout_ms);
 	loop_hold_end();
 	events.sleep_until_ns = 0;
 	for (int i = 0; i < count; i++)

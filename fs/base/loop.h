@@ -106,6 +106,9 @@ void watch_stop(struct watch *watch);
 /* As watch_stop(), but waits, in a fiber, if the watch is being called. Afterwards it may be freed. */
 void watch_remove(struct watch *watch);
 
+/* Another event is likely within microseconds: worth a short look before sleeping, since waking takes longer. */
+void loop_expect_event(void);
+
 /* In a watch: drops the node lock around a non-blocking copy. */
 void loop_hold_begin(void);
 void loop_hold_end(void);

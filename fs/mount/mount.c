@@ -58,8 +58,11 @@ static void serve(void *arg)
 
 	mnt.entered = request->info;
 	fuse_session_process_buf(mnt.session, &request->buf);
-	if (request->info.kind != CALL_UNCOUNTED)
+	if (request->info.kind != CALL_UNCOUNTED) {
 		counters_call(request->info.kind, began_ns);
+		/* One call on a name is several requests in a row. For data, looking costs more than it saves. */
+		loop_expect_event();
+	}
 	if (request->info.is_release) {
 		list_remove(&request->release_link);
 		waitq_wake_all(&mnt.released);
