@@ -1,6 +1,7 @@
 """The fixtures of all tests, and the rules that hold for each: a deadline, no sanitizer report, nothing left behind."""
 
 import os
+import signal
 import tempfile
 import time
 from contextlib import ExitStack
@@ -30,6 +31,10 @@ def pytest_configure(config):
     if unknown:
         raise pytest.UsageError(f"STAGEFS_TEST_JOBS: no kind {unknown.pop()}; there are disk, {', '.join(JOB_KINDS)}")
     os.umask(0o022)
+    # A run that was started in the background, or under nohup, would hand these on as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
     root = config.run_root = Path(tempfile.mkdtemp(prefix="sfs-")).resolve()
     root.chmod(0o755)
     (root / "reports").mkdir()

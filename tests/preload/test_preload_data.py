@@ -188,8 +188,10 @@ def test_capacity_holds(start_job, preloaded, write):
     job = start_job(2, "--no-passthrough", "--capacity", "12M")
     agent, data = preloaded(job.mounts[0] / "f"), noise(128 * KIB)
     assert own_descriptors(agent.process.pid)
+    # A short write() tells its cause at the next call. fwrite() has made that call, and another would skip data.
+    again = "pass" if "fwrite" in write else write
     total, error, offset = agent.do(f"s = pointer(libc.fdopen(fd, b'w'))\nfor total in range(400):\n"
-                                    f"    if {write} != len(data):\n        {write}\n        break\n"
+                                    f"    if {write} != len(data):\n        {again}\n        break\n"
                                     "total * len(data), ctypes.get_errno(), os.lseek(fd, 0, 1)", data=data)
     assert error == errno.ENOSPC and 16 * MIB < total <= offset <= 24 * MIB
     assert agent.do("libc.ferror(s)") == ("fwrite" in write)
