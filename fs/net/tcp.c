@@ -188,7 +188,7 @@ static ssize_t receive_small(struct stream *stream)
 	ssize_t got = recv(stream->watch.fd, bytes, sizeof(bytes), 0);
 	size_t used = got > 0 ? consume(stream, bytes, (size_t)got) : 0;
 
-	if (stream->stalled) {
+	if (got > 0 && stream->stalled) {
 		stream->held_len = (size_t)got - used;
 		stream->held = memcpy(xmalloc(stream->held_len + 1), bytes + used, stream->held_len);
 		set_watch(stream);
