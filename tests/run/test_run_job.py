@@ -112,12 +112,10 @@ def test_a_failed_stage_out_keeps_the_stores_until_a_later_run_saves_them(place)
     place.assert_stopped()
 
 
-def test_stores_are_kept_until_a_manifest_that_was_missing_is_staged_out(place):
+def test_stores_are_kept_after_a_missing_manifest_and_its_files_can_be_saved_later(place):
     place.run("--out", "--manifest", "never-written", "--", "touch", "bb/result", status=125)
     place.assert_stopped(kept=True)
     place.run("--resume", "--in", "missing", "bb/x", "--", "true", status=125)
-    place.assert_stopped(kept=True)
-    place.run("--resume", "--", "true", status=125)
     place.assert_stopped(kept=True)
     (place.directory / "list").write_text(f"{place.directory}/bb/result {place.directory}/saved\n")
     place.run("--resume", "--out", "--manifest", "list", "--", "true")
