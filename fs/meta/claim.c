@@ -28,9 +28,7 @@ static int begin_writing(struct file *file, uint32_t node, struct inode *inode)
 	/* Nothing waits between the end of the bar and the mark that the file is unsettled. */
 	if (!file->nr_writers)
 		lease_unbar(lease_bar_attr(file->ino, NO_NODE));
-	err = inode_get(file->ino, inode);
-	if (!err)
-		err = db_begin(DB_GROWS);
+	err = inode_begin(file->ino, inode, DB_GROWS);
 	if (err)
 		return err;
 	count_writer(file, node);
@@ -66,9 +64,7 @@ int claim_end_ahead(struct file *file, uint32_t node, struct give_back unused)
 	opener->ahead_first = opener->ahead_end = 0;
 	if (unused.first >= unused.end)
 		return 0;
-	err = inode_get(file->ino, &inode);
-	if (!err)
-		err = db_begin(DB_FREES);
+	err = inode_begin(file->ino, &inode, DB_FREES);
 	if (err)
 		return err;
 	chunkmap_set(&inode, unused.first, unused.end, NO_NODE);

@@ -38,6 +38,13 @@ int inode_get(uint64_t ino, struct inode *inode)
 	return 0;
 }
 
+int inode_begin(uint64_t ino, struct inode *inode, enum db_need need)
+{
+	int err = inode_get(ino, inode);
+
+	return err ? err : db_begin(need);
+}
+
 void inode_put(const struct inode *inode)
 {
 	struct db_key key = db_key(inode->attr.ino, 0);

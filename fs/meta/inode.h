@@ -3,6 +3,7 @@
 #define STAGEFS_META_INODE_H
 
 #include "fs/base/util.h"
+#include "fs/meta/db.h"
 #include "fs/net/protocol.h"
 
 #define DIR_BYTES 4096
@@ -39,6 +40,8 @@ uint64_t inode_next_number(void);
 
 /* -ESTALE if there is none. */
 int inode_get(uint64_t ino, struct inode *inode);
+/* Reads the inode and begins a change of the database, which is open only on success. */
+int inode_begin(uint64_t ino, struct inode *inode, enum db_need need);
 /* Within a change of the database. */
 void inode_put(const struct inode *inode);
 /* A change of its own, which only rewrites a record. */

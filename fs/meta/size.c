@@ -278,9 +278,7 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 		err = site_ask(file->pin_site,
 			       (struct part_req){ .ino = file->ino, .offset = size, .action = PART_PIN }, NULL);
 	if (!err)
-		err = inode_get(file->ino, &inode);
-	if (!err)
-		err = db_begin(DB_FREES);
+		err = inode_begin(file->ino, &inode, DB_FREES);
 	if (err)
 		return err;
 	inode.attr.size = size;

@@ -65,10 +65,8 @@ static int copy_chunk(const struct move *move)
 static int raise_generation(struct file *file, struct move *move)
 {
 	struct inode inode;
-	int err = inode_get(file->ino, &inode);
+	int err = inode_begin(file->ino, &inode, DB_GROWS);
 
-	if (!err)
-		err = db_begin(DB_GROWS);
 	if (err)
 		return err;
 	move->chunk.generation = ++inode.attr.generation;
@@ -81,10 +79,8 @@ static int change_owner(struct file *file, const struct move *move, uint64_t old
 {
 	uint64_t chunk = move->chunk.offset / CHUNK_BYTES;
 	struct inode inode;
-	int err = inode_get(file->ino, &inode);
+	int err = inode_begin(file->ino, &inode, DB_GROWS);
 
-	if (!err)
-		err = db_begin(DB_GROWS);
 	if (err)
 		return err;
 	/* The old part may end in a hole, which the copy lacks. */
