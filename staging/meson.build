@@ -19,3 +19,7 @@ staging_lib = static_library('stagefs-staging',
   c_args: uring_dep.found() ? ['-DHAVE_LIBURING'] : [],
   dependencies: [staging_common_dep, control_dep, data_dep, sodium_dep, uring_dep])
 staging_dep = declare_dependency(link_with: staging_lib, dependencies: [staging_common_dep, control_dep, data_dep, uring_dep])
+
+subdir('copies')
+subdir('backing')
+subdir('rescue')

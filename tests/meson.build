@@ -22,3 +22,4 @@ endif
 
 subdir('report')
 subdir('staging')
+subdir('fuzz')

@@ -4,14 +4,14 @@ stagefsd = executable('stagefsd',
   'stagefsd/queries.c', 'stagefsd/relay.c', 'stagefsd/start.c', 'stagefsd/stop.c', 'stagefsd/survey.c',
   'stagefsd/ranks.c', 'stagefsd/report.c', 'stagefsd/probe.c',
   c_args: uring_dep.found() ? ['-DHAVE_LIBURING'] : [],
-  dependencies: [control_dep, launch_dep, mount_dep, staging_dep],
+  dependencies: [control_dep, launch_dep, mount_dep, staging_dep, copies_dep, backing_dep, rescue_dep],
   install: true)
 
 subdir('report')
 
 stagectl = executable('stagectl',
   'stagectl/doctor/kernel.c', 'stagectl/doctor/main.c', 'stagectl/doctor/places.c', 'stagectl/doctor/probe.c',
-  'stagectl/report.c',
+  'stagectl/flush.c', 'stagectl/prefetch.c', 'stagectl/report.c', 'stagectl/rescue.c',
   'stagectl/down.c', 'stagectl/exec.c', 'stagectl/files.c', 'stagectl/main.c', 'stagectl/plan.c',
   'stagectl/status.c', 'stagectl/transfer.c', 'stagectl/transfer_pairs.c', 'stagectl/transfer_wait.c',
   'stagectl/transfer_watch.c', 'stagectl/up.c',

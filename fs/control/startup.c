@@ -36,7 +36,7 @@ json_t *record_hosts(const json_t *record)
 
 json_t *options_to_json(const struct job_options *options)
 {
-	json_t *value = json_object(), *stores = json_array();
+	json_t *value = json_object(), *stores = json_array(), *excludes = json_array();
 
 	for (enum job_option option = 0; option < NR_JOB_OPTIONS; option++)
 		if (options->text[option])
@@ -44,6 +44,9 @@ json_t *options_to_json(const struct job_options *options)
 	for (uint32_t disk = 0; disk < options->nr_stores; disk++)
 		json_array_append_new(stores, json_bytes(options->stores[disk]));
 	json_object_set_new(value, "stores", stores);
+	for (size_t i = 0; i < options->nr_excludes; i++)
+		json_array_append_new(excludes, json_bytes(options->excludes[i]));
+	json_object_set_new(value, "excludes", excludes);
 	return value;
 }
 
@@ -58,13 +61,15 @@ static int take_option(struct job_options *options, enum job_option option, cons
 
 int options_from_json(const json_t *value, struct job_options *options, struct reason *why)
 {
-	const json_t *stores = json_object_get(value, "stores");
+	const json_t *stores = json_object_get(value, "stores"), *excludes = json_object_get(value, "excludes");
 	int err = 0;
 
 	for (enum job_option option = 0; !err && option < NR_JOB_OPTIONS; option++)
 		err = take_option(options, option, json_object_get(value, option_name(option)), why);
 	for (size_t disk = 0; !err && disk < json_array_size(stores); disk++)
 		err = take_option(options, OPTION_STORE, json_array_get(stores, disk), why);
+	for (size_t i = 0; !err && i < json_array_size(excludes); i++)
+		err = take_option(options, OPTION_EXCLUDE, json_array_get(excludes, i), why);
 	return err ? err : options_check(options, why);
 }
 

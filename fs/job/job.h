@@ -34,8 +34,9 @@ struct job {
 	uint64_t capacity_bytes; /* the most that this node stores; 0 for what the disk allows */
 	bool no_passthrough;
 	bool allow_other;
-	char *mount_path; /* this node's, absolute and with links followed */
-	char *store_path; /* this node's private folder */
+	char *backing_path; /* the directory that the mount is a cache of, with links followed; or NULL */
+	char *mount_path;   /* this node's, absolute and with links followed */
+	char *store_path;   /* this node's private folder */
 	/* Its private folder on each disk. The first is store_path. */
 	char *disk_paths[JOB_MAX_DISKS];
 	uint32_t nr_disks;

@@ -79,6 +79,7 @@ static const char *read_value(struct job_options *options, enum job_option optio
 	case OPTION_MOUNT:
 	case OPTION_STORE:
 	case OPTION_LOG:
+	case OPTION_BACKING:
 		return *value ? NULL : "give a directory";
 	case OPTION_NODES:
 		return read_nodes(options, value);
@@ -104,6 +105,11 @@ static const char *read_value(struct job_options *options, enum job_option optio
 		if (parse_time(value, &options->start_timeout_ns) != 0 || options->start_timeout_ns == 0)
 			return "give a time such as 30s or 2m";
 		return NULL;
+	case OPTION_TIMEOUT:
+		if (parse_time(value, &options->timeout_ns) != 0 || options->timeout_ns < JOB_MIN_TIMEOUT_NS ||
+		    options->timeout_ns > JOB_MAX_TIMEOUT_NS)
+			return "give a time from 200ms to 24h, such as 10s or 2m";
+		return NULL;
 	default:
 		return NULL;
 	}
@@ -128,6 +134,11 @@ int option_set(struct job_options *options, enum job_option option, const char *
 		return reason_set(why, -EINVAL, "bad --%s '%.200s': %s", rows[option].name, text, advice);
 	if (option == OPTION_STORE)
 		return add_store(options, text, why);
+	if (option == OPTION_EXCLUDE) {
+		options->excludes = xrealloc(options->excludes, (options->nr_excludes + 1) * sizeof(char *));
+		options->excludes[options->nr_excludes++] = xstrdup(text);
+		return 0;
+	}
 	free(options->text[option]);
 	options->text[option] = xstrdup(text);
 	return 0;
@@ -141,6 +152,8 @@ int options_check(const struct job_options *options, struct reason *why)
 		return reason_set(why, -EINVAL, "--mount is missing: name the directory to mount on");
 	if (text[OPTION_NODES] && text[OPTION_HOSTS])
 		return reason_set(why, -EINVAL, "give --nodes or --hosts, not both");
+	if (options->nr_excludes && !text[OPTION_BACKING])
+		return reason_set(why, -EINVAL, "--exclude says what is not written back, so it needs --backing");
 	if (options->nr_local_nodes > 1 && !text[OPTION_LAUNCHER] && !strstr(text[OPTION_MOUNT], "{node}"))
 		return reason_set(
 			why, -EINVAL,
@@ -152,6 +165,11 @@ int options_check(const struct job_options *options, struct reason *why)
 int64_t options_start_timeout_ns(const struct job_options *options)
 {
 	return options->start_timeout_ns ? options->start_timeout_ns : 20 * NS_PER_S;
+}
+
+int64_t options_timeout_ns(const struct job_options *options)
+{
+	return options->timeout_ns ? options->timeout_ns : JOB_TIMEOUT_NS;
 }
 
 uint32_t options_fan_out(const struct job_options *options)
@@ -185,6 +203,8 @@ char *options_resume_command(const struct job_options *options, const char *batc
 			command = with_option(command, option, options->text[option], batch_id);
 		for (uint32_t disk = 0; option == OPTION_STORE && disk < options->nr_stores; disk++)
 			command = with_option(command, option, options->stores[disk], batch_id);
+		for (size_t i = 0; option == OPTION_EXCLUDE && i < options->nr_excludes; i++)
+			command = with_option(command, option, options->excludes[i], batch_id);
 	}
 	return command;
 }

@@ -11,6 +11,8 @@
 #define JOB_MAX_LOCAL_NODES 1000 /* fusermount3's own limit on mounts */
 #define JOB_FAN_OUT 64U
 #define JOB_TIMEOUT_NS (10 * NS_PER_S)
+#define JOB_MIN_TIMEOUT_NS (200 * NS_PER_MS)
+#define JOB_MAX_TIMEOUT_NS (86400 * NS_PER_S)
 
 /* Identifier, name, what its value is called (NULL for none), whether `up --resume` needs it again, and help. */
 #define JOB_OPTIONS(X)                                                                                                 \
@@ -36,6 +38,11 @@
 	X(ALLOW_OTHER, "allow-other", NULL, true, "let other users into the mount, where the site permits it")         \
 	X(LOG, "log", "DIR", true, "keep the daemons' logs there")                                                     \
 	X(RESUME, "resume", NULL, false, "open the stores that a job with this --mount and --store kept")              \
+	X(TIMEOUT, "timeout", "TIME", true, "how long a silent node is waited for (default: 10s)")                     \
+	X(BACKING, "backing", "DIR", true,                                                                             \
+	  "make the mount a write-back cache of DIR: what you change or\nremove on the mount is changed or removed "   \
+	  "in DIR")                                                                                                    \
+	X(EXCLUDE, "exclude", "PATTERN", true, "with --backing: never write back what matches; may be repeated")       \
 	X(START_TIMEOUT, "start-timeout", "TIME", true, "give up when no node has answered for so long (default: 20s)")
 
 #define OPTION_ID(id, name, value, again, help) OPTION_##id,
@@ -55,15 +62,19 @@ struct job_options {
 	enum layout layout;
 	uint64_t capacity_bytes;
 	double capacity_share;
-	int64_t start_timeout_ns;
+	int64_t start_timeout_ns, timeout_ns;
+	char **excludes; /* every --exclude; text[OPTION_EXCLUDE] stays NULL */
+	size_t nr_excludes;
 };
 
 const char *option_name(enum job_option option);
-/* Checks the words alone: it looks at no file, host or network. The last value counts, but --store adds up. */
+/* Checks the words alone: it looks at no file, host or network. The last value counts, but --store and --exclude add
+ * up. */
 int option_set(struct job_options *options, enum job_option option, const char *value, struct reason *why);
 /* Checks that the options fit together. */
 int options_check(const struct job_options *options, struct reason *why);
 int64_t options_start_timeout_ns(const struct job_options *options);
+int64_t options_timeout_ns(const struct job_options *options);
 uint32_t options_fan_out(const struct job_options *options);
 /* The shell command that opens this job's stores again. The caller frees it. */
 char *options_resume_command(const struct job_options *options, const char *batch_id);

@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-#define PROTOCOL_VERSION 1
+#define PROTOCOL_VERSION 2
 
 #define NAME_BYTES 255
 #define CHUNK_BYTES (1ULL << 20)
@@ -151,7 +151,10 @@ struct nothing {
 	X(40, PART_READ, part_req, nothing, true)        \
 	X(41, PART_WRITE, part_req, nothing, true)       \
 	X(42, PART_DROP, part_req, nothing, false)       \
-	X(43, DISK_ROOM, disk_room, disk_room, false)
+	X(43, DISK_ROOM, disk_room, disk_room, false)    \
+	X(44, COPIES, nothing, nothing, false)           \
+	X(45, COPIES_BULK, nothing, nothing, true)       \
+	X(46, BACKING, nothing, nothing, false)
 
 #define OP_NUMBER(number, name, req, rep, bulk) OP_##name = (number),
 enum op {

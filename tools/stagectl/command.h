@@ -43,6 +43,7 @@ struct command {
 extern const struct command up_command, down_command, status_command, where_command, layout_command;
 extern const struct command in_command, out_command, wait_command, cancel_command, run_job_command;
 extern const struct command exec_command, report_command, doctor_command;
+extern const struct command rescue_command, prefetch_command, flush_command;
 
 /* Each prints one line to standard error, after "stagectl: ", with control characters made printable. */
 void notice(const char *format, ...) __attribute__((format(printf, 1, 2)));

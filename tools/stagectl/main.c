@@ -16,9 +16,9 @@
 #define FIRST_OPTION 256 /* above every short option */
 
 static const struct command *const commands[] = {
-	&run_job_command, &up_command,	   &down_command,   &in_command,    &out_command,
-	&wait_command,	  &cancel_command, &status_command, &where_command, &layout_command,
-	&exec_command,	  &report_command, &doctor_command,
+	&run_job_command, &up_command,	   &down_command,     &in_command,     &out_command,  &wait_command,
+	&cancel_command,  &status_command, &where_command,    &layout_command, &exec_command, &report_command,
+	&doctor_command,  &rescue_command, &prefetch_command, &flush_command,
 };
 
 static const struct command *current;

@@ -169,7 +169,7 @@ int obey_open(const json_t *order, json_t *answer, struct reason *why)
 	if (!json_get_hex(order, "job_id", job.id, sizeof(job.id)) ||
 	    address_parse(json_get_word(order, "address"), &opening.address) != 0)
 		err = refuse_order(why);
-	job.timeout_ns = JOB_TIMEOUT_NS;
+	job.timeout_ns = options_timeout_ns(&node.options);
 	job.root_layout = node.options.layout;
 	job.allow_other = node.options.text[OPTION_ALLOW_OTHER] != NULL;
 	job.no_passthrough = node.options.text[OPTION_NO_PASSTHROUGH] != NULL;

@@ -1,0 +1,1 @@
+backing_dep = declare_dependency()

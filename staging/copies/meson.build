@@ -1,0 +1,1 @@
+copies_dep = declare_dependency()

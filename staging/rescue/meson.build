@@ -1,0 +1,1 @@
+rescue_dep = declare_dependency()
