@@ -71,6 +71,7 @@ static void borrow_options(void)
 	size_t count = FIRST_PAIR_OPTION;
 
 	memcpy(options + NR_OWN_OPTIONS, up_command.options, NR_JOB_OPTIONS * sizeof(*options));
+	options[NR_OWN_OPTIONS + OPTION_EXCLUDE].help = "before any --in or --out: never write back what matches";
 	for (const struct command_option *option = out_command.options; option->name; option++) {
 		if (count == MOST_OPTIONS)
 			abort();
@@ -232,10 +233,22 @@ static int take_path(size_t index, const char *value, char **path)
 	return *value ? 0 : usage_error("--%s is empty; is a variable not set?", options[index].name);
 }
 
+/* Both `up` and the transfers have --exclude: after a pair it is that pair's, and before any it is up's. */
+static size_t option_meant(size_t index)
+{
+	const size_t first = plan.nr_pairs ? FIRST_PAIR_OPTION : NR_OWN_OPTIONS;
+
+	for (size_t i = first; options[i].name; i++)
+		if (strcmp(options[i].name, options[index].name) == 0)
+			return i;
+	return index;
+}
+
 static int take_option(size_t index, const char *value)
 {
 	struct reason why;
 
+	index = option_meant(index);
 	switch (index) {
 	case OPT_IN:
 		return take_pair(DIRECTION_IN, value);

@@ -73,6 +73,8 @@ static int settle_paths(void)
 
 	for (uint32_t disk = 0; !status && disk < up.options.nr_stores; disk++)
 		status = settle_path(OPTION_STORE, &up.options.stores[disk]);
+	if (!status)
+		status = settle_path(OPTION_BACKING, &up.options.text[OPTION_BACKING]);
 	return status ? status : settle_path(OPTION_LOG, &up.options.text[OPTION_LOG]);
 }
 
