@@ -23,6 +23,8 @@ enum db_table {
 	DB_DECISIONS,
 	DB_PARTS,
 	DB_STAGING, /* keys (up to 511 bytes) and values are staging's own */
+	DB_CHANGES, /* these two are staging/backing's own */
+	DB_BACKING,
 	DB_NR_TABLES,
 };
 

@@ -15,6 +15,8 @@ enum {
 	INODE_CUTTING = 1 << 1,	  /* `size` is a truncation that some owners may not have carried out yet */
 	INODE_AT_HOME = 1 << 2,	  /* all chunks are on home's `disk`, so there is no chunk map */
 	INODE_UNSEEN = 1 << 3,	  /* since it was last settled, it could be written without a daemon's knowledge */
+	INODE_BACKED = 1 << 4,	  /* the backing directory holds exactly this content */
+	INODE_UNLISTED = 1 << 5,  /* a directory that may have more names in the backing directory */
 };
 
 /* Stored, up to the end of the name. */

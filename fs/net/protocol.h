@@ -44,6 +44,22 @@ static inline uint32_t site_disk(uint32_t site)
 	return site >> 16;
 }
 
+/* In a chunk map: the chunk lies in that edition of the file in the backing directory. See fs/meta/backing.h. */
+static inline uint32_t backing_site(uint32_t edition)
+{
+	return 1U << 31 | edition;
+}
+
+static inline bool site_is_backing(uint32_t site)
+{
+	return site >> 31 && site != NO_SITE;
+}
+
+static inline uint32_t site_edition(uint32_t site)
+{
+	return site & ~(1U << 31);
+}
+
 /* How many chunks it takes to hold `bytes`. */
 static inline uint64_t chunks_for(uint64_t bytes)
 {

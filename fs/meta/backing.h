@@ -1,0 +1,60 @@
+/*
+ * What the file system asks of a backing directory (--backing), which staging/backing serves.
+ *
+ * A chunk that no store holds lies in the backing directory, and its extent has a site for which site_is_backing().
+ * That site names an edition of the file there: 0 for the one that was found, and one more for each that is written.
+ * A later edition has the same bytes in such a chunk, so extents need no change when one replaces another.
+ */
+#ifndef STAGEFS_META_BACKING_H
+#define STAGEFS_META_BACKING_H
+
+#include "fs/meta/inode.h"
+
+/* Takes `len` bytes that belong at `offset`. May wait. */
+typedef int backing_sink(void *arg, const void *data, size_t len, uint64_t offset);
+
+struct backing_hooks {
+	/*
+	 * At the home of a directory with INODE_UNLISTED: brings in `name`, which has no entry, if it is there; or with
+	 * NULL all names, and clears the flag. A name that is not there is no error. Waits.
+	 */
+	int (*import)(uint64_t dir, const char *name);
+	/* Both within the change of the database that alters the entry, or the inode whose home this is. */
+	void (*note_entry)(uint64_t dir, const char *name);
+	void (*note_inode)(uint64_t ino);
+	/*
+	 * A writer has found no room on `node`. Returns 0 when writing back has got further, so that something may have
+	 * become free to evict; -ENOSPC if nothing is left that could be written back. Waits.
+	 */
+	int (*hurry)(uint32_t node);
+	/* Looks whether someone else has changed the file there, and if so tries backing_renew(). Waits. */
+	int (*recheck)(uint64_t ino);
+
+	/* Passes on the data in a range, but not the holes. After -EAGAIN what it passed is void: start over. Waits. */
+	int (*read)(uint64_t ino, uint32_t edition, uint64_t offset, uint64_t len, backing_sink *sink, void *arg);
+	/* As lseek() with SEEK_DATA or SEEK_HOLE, but gives FILE_MAX_BYTES if no data follows. Waits. */
+	int64_t (*seek)(uint64_t ino, uint32_t edition, uint64_t offset, int whence);
+};
+
+/* NULL in a job without a backing directory. */
+extern const struct backing_hooks *backing_hooks;
+
+/* Within a change: gives a new regular file, which the caller puts, all its content in edition 0. */
+void backing_fill(struct inode *inode);
+
+/* These call the file's home, and wait. */
+
+/*
+ * The backing directory holds `version` under the file's name now. If that is still its version, and it has no writer,
+ * it becomes INODE_BACKED, and its chunks may be evicted; else -EBUSY.
+ */
+int backing_landed(uint64_t ino, uint64_t version);
+
+/*
+ * Has an INODE_BACKED file show what someone else has put in its place: drops what is cached, and takes size,
+ * used_bytes, mode and times from `attr`, whose version it sets. -EBUSY if the file has changed here, or those who
+ * have it open may have read some of it.
+ */
+int backing_renew(uint64_t ino, struct attr *attr);
+
+#endif
