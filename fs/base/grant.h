@@ -8,6 +8,9 @@
  *
  * Before each use the process compares the epoch with its word in the epochs file, and asks again if they differ.
  * That is how it learns that it should let go: reserved space was freed, or a kernel has begun to cache pages.
+ *
+ * A read-only copy (fs/data/copies.h) is only lent. The loan ends with the node's lease on the file, and the copy may
+ * be cut at any moment: so a read counts only if it began in time, and the epoch is still the same after it.
  */
 #ifndef STAGEFS_BASE_GRANT_H
 #define STAGEFS_BASE_GRANT_H
@@ -24,6 +27,7 @@ enum grant_answer {
 	GRANT_GIVEN = 1, /* bytes first to end - 1, which include the asked offset */
 	GRANT_NOT_HERE,	 /* use the mount for bytes first to end - 1, which include the asked offset */
 	GRANT_NEVER,	 /* use the mount for this kind of access (reading, or writing) through this handle */
+	GRANT_LENT,	 /* as GRANT_GIVEN, for reading a copy */
 };
 
 /* A file's name, and what fstat() must say of it: in a container, the name may mean another file. */
@@ -40,7 +44,7 @@ struct grant {
 	/* The answer */
 	uint32_t answer;
 	uint32_t epoch, epoch_index;
-	uint32_t unused;
+	uint32_t valid_us; /* with GRANT_LENT: for how long, from before the question */
 	uint64_t first, end;
 	struct grant_file store;  /* with GRANT_GIVEN. A file may have one on each of the node's disks */
 	struct grant_file epochs; /* the same for all files of a mount */

@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "fs/base/counters.h"
+#include "fs/data/copies.h"
 #include "fs/data/disk.h"
 #include "fs/data/locate.h"
 
@@ -184,6 +185,19 @@ static void refuse(struct grant *grant, const struct piece *piece)
 	grant->end = MAX(grant->end, piece->req.offset + piece->req.len);
 }
 
+static bool lend(uint64_t ino, struct grant *grant)
+{
+	uint64_t bytes;
+
+	copy_renew(ino);
+	bytes = copy_lend(ino, grant);
+	if (bytes) {
+		grant->answer = GRANT_LENT;
+		counters_granted(ino, false, bytes);
+	}
+	return bytes != 0;
+}
+
 static void grant_reading(struct handle *handle, struct grant *grant)
 {
 	struct open_file *file = handle->file;
@@ -193,7 +207,7 @@ static void grant_reading(struct handle *handle, struct grant *grant)
 	struct piece piece;
 
 	/* A shared mapping may hold newer bytes, which the kernel writes back before a read through the mount. */
-	if (file->caches_pages && file->nr_writable)
+	if ((file->caches_pages && file->nr_writable) || lend(file->ino, grant))
 		return;
 	if (locate(file, grant->offset, FILE_MAX_BYTES - grant->offset, &piece) ||
 	    !map_find(&file->map, chunk, &extent))

@@ -9,6 +9,7 @@
 
 #include "fs/base/counters.h"
 #include "fs/data/cache.h"
+#include "fs/data/copies.h"
 #include "fs/data/locate.h"
 
 /* A size, and the generation in which it holds. */
@@ -48,14 +49,21 @@ ssize_t open_file_read(struct open_file *file, bool from_kernel, void *buffer, s
 	if (offset >= FILE_MAX_BYTES)
 		return 0;
 	len = MIN(len, FILE_MAX_BYTES - offset);
+	copy_renew(file->ino);
 	if (cache_get_attr(file->ino, &found))
 		size = take_size(file, &found.attr);
 	for (int remaps = 0; done < len && (!size.valid || offset + done < size.bytes);) {
 		uint64_t at = offset + done, want = MIN(len - done, size.valid ? size.bytes - at : len);
 		struct rpc call = { .out = (char *)buffer + done };
 		struct piece piece;
-		int got = locate(file, at, MIN(want, CHUNK_BYTES), &piece);
+		int got = (int)copy_read(file->ino, call.out, want, at);
 
+		if (got) {
+			counters_piece(from_kernel, false, false, got);
+			done += (size_t)got;
+			continue;
+		}
+		got = locate(file, at, MIN(want, CHUNK_BYTES), &piece);
 		call.out_cap = got ? 0 : piece.req.len;
 		if (!got && piece.node != NO_NODE)
 			got = piece_call(file, &piece, OP_PART_READ, &call);

@@ -9,6 +9,7 @@
 #include "fs/base/buffer.h"
 #include "fs/base/expiry.h"
 #include "fs/data/cache.h"
+#include "fs/data/copies.h"
 
 #define WINDOW_CHUNKS 8
 #define MAX_SLOTS 96
@@ -105,7 +106,8 @@ static bool is_known_local(const struct open_file *file, uint64_t chunk)
 {
 	struct extent extent;
 
-	return map_find(&file->map, chunk, &extent) && site_node(extent.site) == job.self;
+	return (map_find(&file->map, chunk, &extent) && site_node(extent.site) == job.self) ||
+	       copy_has(file->ino, chunk);
 }
 
 static void fetch(struct handle *handle, uint64_t chunk, uint64_t version)

@@ -13,6 +13,7 @@
 /* An answer of the daemon: bytes first to end - 1 are in a store file, or must go through the mount. */
 struct run {
 	uint64_t first, end;
+	int64_t until_ns; /* of a loan, by this process's clock; else 0 */
 	uint32_t epoch;
 	uint16_t epoch_index;
 	int16_t store; /* an index of file.stores, or NO_STORE */

@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 #include <sys/sysmacros.h>
+#include <time.h>
 
 #include "fs/base/grant.h"
 #include "fs/preload/descriptors.h"
@@ -75,10 +76,27 @@ static int find_store(struct file *file, struct grant_file *name)
 	return count;
 }
 
+static int64_t now_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
 /* The epochs are mapped at the first grant. Until then all runs are refusals, which can do no harm. */
 static bool is_current(const struct file *file, const struct run *run)
 {
-	return !file->epochs || atomic_load(&file->epochs[run->epoch_index]) == run->epoch;
+	return (!file->epochs || atomic_load(&file->epochs[run->epoch_index]) == run->epoch) &&
+	       (!run->until_ns || now_ns() < run->until_ns);
+}
+
+bool grants_held(const struct file *file, const struct run *run)
+{
+	if (!run->until_ns)
+		return true;
+	atomic_thread_fence(memory_order_acquire);
+	return atomic_load(&file->epochs[run->epoch_index]) == run->epoch;
 }
 
 /* The new run swallows its like where they touch, and displaces others where they overlap. */
@@ -90,7 +108,8 @@ static void remember(struct file *file, struct access *access, struct run run)
 	atomic_thread_fence(memory_order_release);
 	for (unsigned i = 0; i < access->nr_runs; i++) {
 		struct run old = access->runs[i];
-		bool alike = old.store == run.store && old.epoch == run.epoch && old.epoch_index == run.epoch_index;
+		bool alike = old.store == run.store && old.epoch == run.epoch && old.epoch_index == run.epoch_index &&
+			     old.until_ns == run.until_ns;
 
 		if (alike && old.first <= run.end && run.first <= old.end) {
 			run.first = MIN(run.first, old.first);
@@ -123,6 +142,7 @@ static bool recall(struct file *file, const struct access *access, uint64_t offs
 static int ask(struct file *file, bool write, uint64_t offset, uint64_t len, struct run *run)
 {
 	struct grant grant = { .version = GRANT_VERSION, .write = write, .offset = offset, .len = len };
+	const int64_t asked_ns = now_ns();
 	long err;
 	int store;
 
@@ -132,18 +152,21 @@ static int ask(struct file *file, bool write, uint64_t offset, uint64_t len, str
 	err = SYS(ioctl, file->fd, GRANT_IOCTL, &grant);
 	if (err)
 		return err == -EINTR || err == -ENOSPC || err == -EAGAIN || err == -EIO ? -EAGAIN : -ENOTTY;
-	if (grant.answer != GRANT_GIVEN && grant.answer != GRANT_NOT_HERE)
+	if (grant.answer != GRANT_GIVEN && grant.answer != GRANT_NOT_HERE && (grant.answer != GRANT_LENT || write))
 		return -EPERM;
 	if (offset < grant.first || grant.end <= offset || grant.epoch_index >= GRANT_NR_EPOCHS)
 		return -EPROTO;
-	*run = (struct run){ grant.first, grant.end, grant.epoch, (uint16_t)grant.epoch_index, NO_STORE };
+	*run = (struct run){ grant.first, grant.end, 0, grant.epoch, (uint16_t)grant.epoch_index, NO_STORE };
 	if (grant.answer == GRANT_NOT_HERE)
 		return 0;
 	if (!file->epochs && map_epochs(file, &grant.epochs))
 		return -ENOENT;
 	store = find_store(file, &grant.store);
+	/* A copy may have been dropped since the answer. */
 	if (store < 0)
-		return -ENOENT;
+		return store == -ENOENT && grant.answer == GRANT_LENT ? 0 : -ENOENT;
+	if (grant.answer == GRANT_LENT)
+		run->until_ns = asked_ns + grant.valid_us * 1000LL;
 	run->store = (int16_t)store;
 	return 0;
 }
@@ -171,16 +194,15 @@ static bool is_worth_asking(struct access *access, const struct run *known, uint
 	return access->nr_runs < FILE_NR_RUNS || len >= LARGE_CALL_BYTES || ++access->detours % DETOURS_IF_CROWDED == 0;
 }
 
-int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len)
+int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len, struct run *run)
 {
 	struct access *access = &file->access[write];
-	struct run run;
-	bool known = recall(file, access, offset, &run);
+	bool known = recall(file, access, offset, run);
 
-	if (is_worth_asking(access, known ? &run : NULL, *len))
-		known = learn(file, write, offset, *len, &run);
+	if (is_worth_asking(access, known ? run : NULL, *len))
+		known = learn(file, write, offset, *len, run);
 	if (!known)
 		return -1;
-	*len = MIN(*len, run.end - offset);
-	return run.store == NO_STORE ? -1 : file->stores[run.store].fd;
+	*len = MIN(*len, run->end - offset);
+	return run->store == NO_STORE ? -1 : file->stores[run->store].fd;
 }

@@ -8,6 +8,8 @@
  * Returns the store's descriptor for the bytes from `offset`, or -1 if they must go through the mount. Shortens `len`
  * to the bytes of which that is true.
  */
-int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len);
+int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len, struct run *run);
+/* After a read of the run that grants_find() gave: whether what was read counts. */
+bool grants_held(const struct file *file, const struct run *run);
 
 #endif

@@ -76,9 +76,12 @@ static ssize_t move_all(struct file *file, struct call *call)
 	advance(call, 0);
 	while (call->left) {
 		uint64_t len = call->left;
-		int store = store_failed ? -1 : grants_find(file, call->write, call->offset, &len);
+		struct run run;
+		int store = store_failed ? -1 : grants_find(file, call->write, call->offset, &len, &run);
 		long moved = move(call, store < 0 ? file->fd : store, &len);
 
+		if (store >= 0 && !grants_held(file, &run))
+			moved = 0;
 		if (moved > 0) {
 			advance(call, (size_t)moved);
 			done += moved;

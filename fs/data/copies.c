@@ -1,0 +1,439 @@
+/*
+ * Keeps the copies, in the order of their last use.
+ *
+ * Whoever needs their room cannot wait, so they are cut under the node lock: from the end, and never much at a time.
+ */
+#include "fs/data/copy.h"
+
+#include <fcntl.h>
+#include <ftw.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "fs/data/disk.h"
+#include "fs/data/grant.h"
+
+#define FOLDER "copies"
+#define REAP_STEP_BYTES (4 * MIB)
+/* Copies leave this much of a disk free, for what is written without asking: the database, logs, other programs. */
+#define HEADROOM_SHARE 16
+#define HEADROOM_MOST_BYTES (1024 * MIB)
+#define HEADROOM_MOST_INODES 65536
+
+static struct {
+	bool open, reaping;
+	struct table by_ino;
+	struct list by_use, withdrawn;
+	uint64_t last_serial, used_bytes, used_on[JOB_MAX_DISKS];
+	int64_t spare_since_ns; /* while a copy looks for room: those used since then stay */
+} all = { .spare_since_ns = INT64_MAX };
+
+uint64_t copies_bytes(void)
+{
+	return all.used_bytes;
+}
+
+uint64_t copies_bytes_on(uint32_t disk)
+{
+	return all.used_on[disk];
+}
+
+static void count(struct copy *copy, int64_t more_bytes)
+{
+	copy->used_bytes += (uint64_t)more_bytes;
+	all.used_on[copy->disk] += (uint64_t)more_bytes;
+	all.used_bytes += (uint64_t)more_bytes;
+}
+
+bool copy_path(const struct copy *copy, char *path, size_t size)
+{
+	return (size_t)snprintf(path, size, "%s/" FOLDER "/%02x/%" PRIx64, job.disk_paths[copy->disk],
+				(unsigned int)(copy->serial >> 12 & 0xff), copy->serial) < size;
+}
+
+static void make_parent(char *path, int levels)
+{
+	char *slash = strrchr(path, '/');
+
+	*slash = '\0';
+	if (levels > 1)
+		make_parent(path, levels - 1);
+	mkdir(path, 0700);
+	*slash = '/';
+}
+
+int copy_open(const struct copy *copy, int flags)
+{
+	char path[PATH_MAX];
+	int fd;
+
+	if (!copy_path(copy, path, sizeof(path)))
+		return -ENAMETOOLONG;
+	fd = open(path, flags | O_NOFOLLOW | O_CLOEXEC, 0600);
+	if (fd < 0 && errno == ENOENT && flags & O_CREAT) {
+		make_parent(path, 2);
+		fd = open(path, flags | O_NOFOLLOW | O_CLOEXEC, 0600);
+	}
+	return fd < 0 ? -errno : fd;
+}
+
+struct copy *copy_find(uint64_t ino)
+{
+	return table_find(&all.by_ino, ino, 0, struct copy, by_ino);
+}
+
+void copy_unref(struct copy *copy)
+{
+	if (--copy->refs)
+		return;
+	free(copy->chunks);
+	free(copy);
+}
+
+void copy_touch(struct copy *copy)
+{
+	copy->used_ns = monotonic_ns();
+	list_remove(&copy->by_use);
+	list_append(&all.by_use, &copy->by_use);
+}
+
+bool copy_holds(const struct copy *copy, uint64_t chunk, size_t *index)
+{
+	size_t low = 0, high = copy->count;
+
+	while (low < high) {
+		size_t middle = low + (high - low) / 2;
+
+		if (copy->chunks[middle].chunk < chunk)
+			low = middle + 1;
+		else
+			high = middle;
+	}
+	*index = low;
+	return low < copy->count && copy->chunks[low].chunk == chunk;
+}
+
+/* Truncating frees the blocks even if a process has the file open. Returns whether it worked. */
+static bool shorten(struct copy *copy, uint64_t length)
+{
+	char path[PATH_MAX];
+	bool done;
+
+	copy->nr_cuts++;
+	grant_revoke(copy->id.ino);
+	if (!copy_path(copy, path, sizeof(path)))
+		return false;
+	copy->length = MIN(copy->length, length);
+	done = !truncate(path, (off_t)copy->length);
+	if (!length)
+		unlink(path);
+	return done;
+}
+
+static void remove_copy(struct copy *copy)
+{
+	shorten(copy, 0);
+	count(copy, -(int64_t)copy->used_bytes);
+	if (!copy->withdrawn)
+		table_remove(&all.by_ino, &copy->by_ino);
+	list_remove(&copy->by_use);
+	copy->count = 0;
+	copy->withdrawn = copy->removed = true;
+	copy_unref(copy);
+}
+
+/* Returns how much it has freed. */
+static uint64_t cut(struct copy *copy, uint64_t bytes)
+{
+	uint64_t freed = 0;
+
+	while (copy->count && freed < bytes)
+		freed += copy->chunks[--copy->count].used_bytes;
+	if (copy->count && !copy->nr_writing && shorten(copy, copy->chunks[copy->count].chunk * CHUNK_BYTES)) {
+		count(copy, -(int64_t)freed);
+		return freed;
+	}
+	freed = copy->used_bytes;
+	remove_copy(copy);
+	return freed;
+}
+
+static struct copy *next_victim(void)
+{
+	struct copy *copy = list_first(&all.withdrawn, struct copy, by_use);
+
+	if (copy)
+		return copy;
+	copy = list_first(&all.by_use, struct copy, by_use);
+	return copy && copy->used_ns < all.spare_since_ns ? copy : NULL;
+}
+
+bool copies_shed(uint64_t bytes)
+{
+	bool any = false;
+	struct copy *copy;
+
+	for (uint64_t freed = 0; (!any || freed < bytes) && (copy = next_victim()); any = true)
+		freed += cut(copy, MAX(bytes - freed, 1));
+	return any;
+}
+
+bool copies_make_room(uint32_t disk, uint64_t bytes)
+{
+	for (uint64_t room; (room = disk_room(disk)) < bytes;)
+		if (!copies_shed(bytes - room))
+			return false;
+	return true;
+}
+
+static void reap(void *unused)
+{
+	(void)unused;
+	for (struct copy *copy; (copy = list_first(&all.withdrawn, struct copy, by_use)); fiber_yield())
+		cut(copy, REAP_STEP_BYTES);
+	all.reaping = false;
+}
+
+void copy_discard(struct copy *copy)
+{
+	if (copy->withdrawn)
+		return;
+	copy->withdrawn = true;
+	grant_revoke(copy->id.ino);
+	table_remove(&all.by_ino, &copy->by_ino);
+	list_remove(&copy->by_use);
+	list_append(&all.withdrawn, &copy->by_use);
+	if (!all.reaping)
+		fiber_spawn(reap, NULL);
+	all.reaping = true;
+}
+
+void copy_withdraw(uint64_t ino, uint64_t version)
+{
+	struct copy *copy = copy_find(ino);
+
+	if (copy && copy->id.version < version)
+		copy_discard(copy);
+}
+
+static struct copy *find_exactly(const struct copy_id *id)
+{
+	struct copy *copy = copy_find(id->ino);
+
+	if (copy && !copy->id.version && id->draft && copy->id.draft == id->draft)
+		copy->id.version = id->version;
+	return copy && copy->id.version == id->version && (id->version || copy->id.draft == id->draft) ? copy : NULL;
+}
+
+bool copy_keep(const struct copy_id *id, uint64_t chunk)
+{
+	struct copy *copy = find_exactly(id);
+	size_t index;
+
+	if (copy)
+		copy_touch(copy);
+	return copy && copy_holds(copy, chunk, &index);
+}
+
+uint64_t copy_held_bytes(const struct copy_id *id)
+{
+	const struct copy *copy = id->version ? find_exactly(id) : NULL;
+	uint64_t bytes = 0;
+
+	for (size_t i = 0; copy && i < copy->count; i++)
+		bytes += copy->chunks[i].bytes;
+	return bytes;
+}
+
+static bool leaves_headroom(uint32_t disk, uint64_t bytes)
+{
+	struct statvfs fs;
+
+	if (statvfs(job.disk_paths[disk], &fs) ||
+	    (fs.f_files && fs.f_favail < MIN(fs.f_files / HEADROOM_SHARE, HEADROOM_MOST_INODES)))
+		return false;
+	return (uint64_t)fs.f_bavail * fs.f_frsize >=
+	       bytes + MIN((uint64_t)fs.f_blocks * fs.f_frsize / HEADROOM_SHARE, HEADROOM_MOST_BYTES);
+}
+
+static bool find_room(uint32_t disk, uint64_t bytes, int64_t since_ns)
+{
+	bool fits;
+
+	all.spare_since_ns = since_ns;
+	while (!(fits = leaves_headroom(disk, bytes)) && copies_shed(bytes))
+		;
+	fits = fits && disk_reserve(disk, bytes);
+	all.spare_since_ns = INT64_MAX;
+	if (fits)
+		disk_unreserve(disk, bytes);
+	return fits;
+}
+
+static struct copy *make(const struct copy_id *id)
+{
+	struct copy *copy = copy_find(id->ino);
+
+	if (copy)
+		copy_discard(copy);
+	copy = xmalloc(sizeof(*copy));
+	*copy = (struct copy){ .id = *id, .serial = ++all.last_serial, .refs = 1 };
+	for (uint32_t disk = 1; disk < job.nr_disks; disk++)
+		if (disk_room(disk) > disk_room(copy->disk))
+			copy->disk = disk;
+	table_insert(&all.by_ino, &copy->by_ino, id->ino, 0);
+	return copy;
+}
+
+/* The length of the run of blocks from `at` that are all holes, or all not. */
+static size_t run_of(const struct copy_chunk *chunk, size_t at, bool holes)
+{
+	const char *data = chunk->data;
+	size_t end = at;
+
+	if (!chunk->sparse)
+		return holes ? 0 : chunk->len - at;
+	for (size_t len; (len = MIN(disk_block_bytes(), chunk->len - end)); end += len)
+		if ((!data[end] && !memcmp(data + end, data + end + 1, len - 1)) != holes)
+			break;
+	return end - at;
+}
+
+static struct held_chunk measure(const struct copy_chunk *chunk)
+{
+	struct held_chunk held = { .chunk = chunk->chunk };
+
+	for (size_t at = 0, len; (at += run_of(chunk, at, true)) < chunk->len; at += len) {
+		len = run_of(chunk, at, false);
+		held.bytes += (uint32_t)len;
+	}
+	held.used_bytes = (uint32_t)roundup(MAX(held.bytes, 1), disk_block_bytes());
+	return held;
+}
+
+/* Without the node lock. Sets `end` to the end of the last byte that it wrote. */
+static int write_chunk(const struct copy *copy, const struct copy_chunk *chunk, uint64_t *end)
+{
+	const uint64_t offset = chunk->chunk * CHUNK_BYTES;
+	int fd = copy_open(copy, O_WRONLY | O_CREAT), err = MIN(fd, 0);
+
+	for (size_t at = 0, len; !err && (at += run_of(chunk, at, true)) < chunk->len; at += len) {
+		ssize_t written;
+
+		len = run_of(chunk, at, false);
+		written = pwrite(fd, (const char *)chunk->data + at, len, (off_t)(offset + at));
+		err = written < 0 ? -errno : (size_t)written < len ? -ENOSPC : 0;
+		*end = offset + at + len;
+	}
+	if (fd >= 0 && close(fd) && !err)
+		err = -errno;
+	return err == -EDQUOT ? -ENOSPC : err;
+}
+
+static void record(struct copy *copy, struct held_chunk held, uint64_t end)
+{
+	size_t index;
+
+	/* Two may have written the same bytes side by side. */
+	if (copy_holds(copy, held.chunk, &index)) {
+		count(copy, -(int64_t)held.used_bytes);
+		return;
+	}
+	if (copy->count == copy->cap) {
+		copy->cap = 2 * copy->cap + 1;
+		copy->chunks = xrealloc(copy->chunks, copy->cap * sizeof(held));
+	}
+	memmove(&copy->chunks[index + 1], &copy->chunks[index], (copy->count++ - index) * sizeof(held));
+	copy->chunks[index] = held;
+	copy->length = MAX(copy->length, end);
+}
+
+static int fill(struct copy *copy, const struct copy_chunk *chunk, struct held_chunk held)
+{
+	uint64_t end = 0;
+	int err;
+
+	count(copy, held.used_bytes);
+	copy->nr_writing++;
+	loop_leave(chunk->len >= 128 * KIB ? LEAVE_COPY : LEAVE_BRIEF);
+	err = write_chunk(copy, chunk, &end);
+	loop_enter();
+	copy->nr_writing--;
+	if (copy->removed) {
+		/* The write may have made the file again. */
+		shorten(copy, 0);
+		return -ENOSPC;
+	}
+	if (err)
+		copy_discard(copy);
+	else
+		record(copy, held, end);
+	return err;
+}
+
+int copy_put(const struct copy_id *id, const struct copy_chunk *chunk, int64_t since_ns)
+{
+	const struct held_chunk held = measure(chunk);
+	struct copy *copy = copy_find(id->ino);
+	int err = -ENOSPC;
+
+	if (!all.open)
+		return -ESHUTDOWN;
+	/* What comes late, when the file has changed since, is of no use. */
+	if (copy_keep(id, chunk->chunk) || (copy && copy->id.version > id->version))
+		return 0;
+	copy = find_exactly(id);
+	copy = copy ? copy : make(id);
+	copy_touch(copy);
+	copy->refs++;
+	if (find_room(copy->disk, held.used_bytes, MIN(since_ns, copy->used_ns)))
+		err = fill(copy, chunk, held);
+	else if (!copy->used_bytes)
+		copy_discard(copy);
+	copy_unref(copy);
+	return err;
+}
+
+static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *where)
+{
+	(void)info;
+	(void)type;
+	(void)where;
+	remove(path);
+	return 0;
+}
+
+static void empty_folders(void)
+{
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		char *path = xasprintf("%s/" FOLDER, job.disk_paths[disk]);
+
+		loop_leave(LEAVE_LONG);
+		nftw(path, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
+		loop_enter();
+		free(path);
+	}
+}
+
+void copies_start(void)
+{
+	empty_folders();
+	/* Whatever could not be removed must not be taken for a new copy's holes. */
+	all.last_serial = (uint64_t)realtime_ns();
+	all.open = true;
+}
+
+void copies_stop(void)
+{
+	if (!all.open)
+		return;
+	all.open = false;
+	while (copies_shed(REAP_STEP_BYTES))
+		fiber_yield();
+	empty_folders();
+}
