@@ -141,6 +141,11 @@ int control_event(struct control_call *call, json_t *event)
 	return 0;
 }
 
+bool control_is_local(const struct control_call *call)
+{
+	return call->client != NULL;
+}
+
 bool control_client_gone(const struct control_call *call)
 {
 	return call->client && call->client->gone;

@@ -28,6 +28,8 @@ int control_fail(struct control_call *call, int err, const char *format, ...) __
  */
 int control_event(struct control_call *call, json_t *event);
 
+/* Whether the call came over the control socket. Only then does the reply not cross the network in the clear. */
+bool control_is_local(const struct control_call *call);
 /* Whether the client has exited or hung up. Never true of a call from a node. */
 bool control_client_gone(const struct control_call *call);
 /* As waitq_wait(), but returns -EPIPE as soon as the client has gone. That wakes the queue's other waiters too. */
