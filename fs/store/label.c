@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#define BOOT_ID_CHARS 36
 #define HEADING "StageFS store\n"
 #define OUR_ORDER (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? "little" : "big")
 #define OTHER_ORDER (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? "big" : "little")
@@ -101,7 +102,7 @@ static void read_fields(const char *text, struct label *label)
 				 .stopped = field_is(text, "state", STOPPED) };
 	sodium_hex2bin(label->job_id, JOB_ID_BYTES, job_hex, strnlen(job_hex, 2 * sizeof(label->job_id)), NULL, NULL,
 		       NULL);
-	memcpy(label->boot_id, boot_id, MIN(strspn(boot_id, "0123456789abcdef-"), BOOT_ID_CHARS));
+	memcpy(label->boot_id, boot_id, MIN(strcspn(boot_id, "\n"), sizeof(label->boot_id) - 1));
 	read_backing(field(text, "backing"), label->backing);
 }
 
@@ -116,6 +117,11 @@ static int parse(const char *text, size_t len, const char *path, struct label *l
 		return reason_set(why, -EPROTONOSUPPORT,
 				  "the store %s has format %u, and this release reads up to %u; use a newer StageFS",
 				  path, format, FORMAT_BACKED);
+	if (format == FORMAT_BACKED && !*label->backing)
+		return reason_set(why, -EPROTONOSUPPORT,
+				  "the store %s has format %u but names no backing directory, so it is damaged or from "
+				  "a newer StageFS",
+				  path, format);
 	if (field_is(text, "endian", OTHER_ORDER))
 		return reason_set(why, -EPROTONOSUPPORT,
 				  "the store %s was written by a processor of another byte order", path);

@@ -10,7 +10,6 @@
 #define LABEL_FILE "identity"
 #define FORMAT_PLAIN 1
 #define FORMAT_BACKED 2
-#define BOOT_ID_CHARS 36
 #define LABEL_MAX_BYTES (512 + 3 * PATH_MAX)
 
 struct label {
@@ -18,7 +17,7 @@ struct label {
 	uint32_t node, nr_nodes;
 	uint32_t disk, nr_disks;
 	bool stopped;
-	char boot_id[BOOT_ID_CHARS + 1];
+	char boot_id[64];
 	char backing[PATH_MAX]; /* empty without --backing */
 };
 
@@ -27,7 +26,7 @@ void label_set_boot(struct label *label);
 /* Whether its machine went down while the store was open. */
 bool label_is_unclean(const struct label *label);
 
-/* `text` has LABEL_MAX_BYTES. Returns the length, which does not depend on the boot id or on `stopped`. */
+/* `text` has LABEL_MAX_BYTES. Returns the length, which does not depend on `stopped`. */
 size_t label_print(const struct label *label, char *text);
 /* `path` names the store in `why`. -EPROTONOSUPPORT for a store that this build cannot read, -EUCLEAN for damage. */
 int label_parse(const char *text, size_t len, const char *path, struct label *label, struct reason *why);
