@@ -93,7 +93,8 @@ static void shape(struct inode *inode, const struct attr *dir, const char *name,
 		attr->size = DIR_BYTES;
 	} else if (S_ISLNK(what->mode)) {
 		attr->size = strlen(what->target);
-	} else if (S_ISREG(what->mode) && (dir->layout == LAYOUT_LOCAL || job.nr_nodes * job.nr_disks == 1)) {
+	} else if (S_ISREG(what->mode) && !job.backing_path &&
+		   (dir->layout == LAYOUT_LOCAL || job.nr_nodes * job.nr_disks == 1)) {
 		uint32_t disk = job.nr_disks > 1 ? disk_next(CHUNK_BYTES) : 0;
 
 		inode->flags = INODE_AT_HOME;

@@ -7,6 +7,7 @@
 #include "fs/data/space.h"
 #include "fs/meta/append.h"
 #include "fs/meta/attr.h"
+#include "fs/meta/backing.h"
 #include "fs/meta/claim.h"
 #include "fs/meta/intent.h"
 #include "fs/meta/lock.h"
@@ -20,6 +21,7 @@ void vfs_init(void)
 {
 	append_serve();
 	attr_serve();
+	backing_serve();
 	cache_serve();
 	claim_serve();
 	handle_serve();

@@ -39,8 +39,9 @@ static int write_piece(struct file *file, uint32_t writer, const void *data, siz
 		struct inode inode;
 		int result = own(file, writer, chunk, &inode, &extent);
 
-		if (result)
-			return result;
+		/* After -ENODATA the sender loads the chunk, and asks again. */
+		if (result || site_is_backing(extent.site))
+			return result ? result : -ENODATA;
 		req.generation = inode.attr.generation;
 		req.disk = (uint16_t)site_disk(extent.site);
 		call.in_len = inode.flags & INODE_AT_HOME ? len : MIN(len, CHUNK_BYTES - offset % CHUNK_BYTES);

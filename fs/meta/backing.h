@@ -8,7 +8,7 @@
 #ifndef STAGEFS_META_BACKING_H
 #define STAGEFS_META_BACKING_H
 
-#include "fs/meta/inode.h"
+#include "fs/meta/file.h"
 
 /* Takes `len` bytes that belong at `offset`. May wait. */
 typedef int backing_sink(void *arg, const void *data, size_t len, uint64_t offset);
@@ -38,6 +38,26 @@ struct backing_hooks {
 
 /* NULL in a job without a backing directory. */
 extern const struct backing_hooks *backing_hooks;
+
+void backing_serve(void);
+
+/* For the rest of fs/meta. Without a backing directory, these do nothing. */
+
+/* Before `name` in `dir` is said to be missing; with NULL, before `dir` is listed or said to be empty. Waits. */
+int backing_import(uint64_t dir, const char *name);
+/* Within a change. */
+void backing_note_entry(uint64_t dir, const char *name);
+void backing_note_inode(uint64_t ino);
+/* When the last node that had the file open for writing has closed it. */
+void backing_note_closed(uint64_t ino);
+/* How much of the file lies in the backing directory alone, in whole chunks. */
+uint64_t backing_bytes(const struct inode *inode);
+/* Whether `offset` is within a chunk that lies there, and not at its start. */
+bool backing_splits(const struct inode *inode, uint64_t offset);
+/* Before an open: a file that is partly cached must still be the one that the rest will come from. Waits. */
+void backing_before_open(uint64_t ino);
+
+/* For staging/backing. */
 
 /* Within a change: gives a new regular file, which the caller puts, all its content in edition 0. */
 void backing_fill(struct inode *inode);

@@ -1,6 +1,7 @@
 #include "fs/meta/claim.h"
 
 #include "fs/job/job.h"
+#include "fs/meta/backing.h"
 #include "fs/meta/db.h"
 #include "fs/meta/lease.h"
 #include "fs/meta/place.h"
@@ -31,8 +32,10 @@ static int begin_writing(struct file *file, uint32_t node, struct inode *inode)
 	err = inode_begin(file->ino, inode, DB_GROWS);
 	if (err)
 		return err;
+	if (!file->nr_writers)
+		backing_note_inode(file->ino);
 	count_writer(file, node);
-	inode->flags |= INODE_UNSETTLED;
+	inode->flags = (inode->flags | INODE_UNSETTLED) & ~INODE_BACKED;
 	if (inode->flags & INODE_AT_HOME)
 		owner_add(file->ino, inode_home_site(inode));
 	return 0;
@@ -71,8 +74,7 @@ int claim_end_ahead(struct file *file, uint32_t node, struct give_back unused)
 	return db_commit();
 }
 
-/* Has whoever claimed ahead into the range give back what it has not used. */
-static int clear_the_way(struct file *file, uint64_t first, uint64_t end)
+int claim_clear_the_way(struct file *file, uint64_t first, uint64_t end)
 {
 	const struct ino_req req = { file->ino };
 	int err = 0;
@@ -138,7 +140,7 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 	uint32_t target = full ? place_guess_room((req->end - req->first) * CHUNK_BYTES) : site_of(node, req->disk);
 	struct extent ahead = { 0 };
 	struct inode inode;
-	int err = clear_the_way(file, req->first, req->end);
+	int err = claim_clear_the_way(file, req->first, req->end);
 
 	if (!err)
 		err = begin_writing(file, node, &inode);
@@ -150,6 +152,8 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 		give(&inode, 0, req->end, file->pin_site);
 	else if (inode.attr.layout == LAYOUT_STRIPE)
 		stripe_holes(&inode, req->first, MIN(req->end + MIN(req->ahead, MAX_STRIPE_AHEAD), FILE_MAX_CHUNKS));
+	else if (inode.attr.layout == LAYOUT_LOCAL && (full || node != job.self))
+		fill_holes(&inode, req, site_of(job.self, req->first % job.nr_disks), 0);
 	else
 		ahead = fill_holes(&inode, req, target, full ? 0 : MIN(req->ahead, MAX_AHEAD_CHUNKS));
 	inode.attr.version++;
@@ -168,7 +172,9 @@ size_t claim_list(struct file *file, const struct inode *inode, uint64_t first, 
 	size_t count = 0;
 
 	for (; count < most && chunkmap_find(inode, first, &extent); first = extent.end) {
-		const struct opener *owner = file->nr_writers ? file_opener(file, site_node(extent.site)) : NULL;
+		const struct opener *owner = file->nr_writers && !site_is_backing(extent.site)
+						     ? file_opener(file, site_node(extent.site))
+						     : NULL;
 
 		if (owner && owner->ahead_first < extent.end && owner->ahead_end > extent.first) {
 			extent.first = MAX(extent.first, first);
@@ -176,6 +182,7 @@ size_t claim_list(struct file *file, const struct inode *inode, uint64_t first, 
 			if (extent.first < owner->ahead_end)
 				extent.end = MIN(extent.end, extent.tentative ? owner->ahead_end : owner->ahead_first);
 		}
+		file->was_read |= !site_is_backing(extent.site);
 		extents[count++] = extent;
 	}
 	return count;

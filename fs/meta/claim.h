@@ -17,6 +17,8 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req);
 /* Ends what `node` claimed ahead: `unused` becomes holes again, and the rest stays its own. */
 int claim_end_ahead(struct file *file, uint32_t node, struct give_back unused);
 
+/* Has whoever claimed ahead into chunks first to end - 1 give back what it has not used. */
+int claim_clear_the_way(struct file *file, uint64_t first, uint64_t end);
 /* Lists up to `most` extents from chunk `first` on, with what was claimed ahead marked. Does not wait. */
 size_t claim_list(struct file *file, const struct inode *inode, uint64_t first, struct extent *extents, size_t most);
 

@@ -31,6 +31,8 @@ struct file {
 	uint32_t pin_site;
 	int64_t pin_written_ns; /* the part's modification time when home last looked */
 	bool was_pinned;	/* for writing: then INODE_UNSEEN is of this run, and the writes have been noted */
+	struct list loads;	/* see load.h */
+	bool was_read;		/* some of its data may have reached those who have it open */
 	struct rounds syncs;
 };
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "fs/job/job.h"
+#include "fs/meta/backing.h"
 #include "fs/meta/db.h"
 #include "fs/meta/xattr.h"
 
@@ -59,6 +60,7 @@ int inode_save(const struct inode *inode)
 	if (err)
 		return err;
 	inode_put(inode);
+	backing_note_inode(inode->attr.ino);
 	return db_commit();
 }
 
@@ -68,6 +70,7 @@ void inode_delete(uint64_t ino)
 
 	db_delete(DB_INODES, DB_BYTES(key));
 	xattr_delete_all(ino);
+	backing_note_inode(ino);
 }
 
 bool inode_touch(struct inode *inode, int64_t time_ns)

@@ -6,6 +6,7 @@
 #include "fs/base/log.h"
 #include "fs/base/loop.h"
 #include "fs/job/job.h"
+#include "fs/meta/backing.h"
 #include "fs/meta/db.h"
 #include "fs/meta/entry.h"
 #include "fs/meta/lease.h"
@@ -128,13 +129,29 @@ static int check_steps(const struct step *steps, size_t count)
 	return err;
 }
 
+/* What the steps take to be missing may still be in the backing directory. */
+static int import_names(const struct step *steps, size_t count)
+{
+	int err = 0;
+
+	for (size_t i = 0; i < count && !err; i++) {
+		if (steps[i].kind == STEP_ENTRY && !steps[i].old_ino)
+			err = backing_import(steps[i].dir, steps[i].name);
+		else if (steps[i].kind == STEP_UNLINK)
+			err = backing_import(steps[i].ino, NULL);
+	}
+	return err;
+}
+
 /* Locks, checks and recalls. On success a change of the database is open, and the caller ends the share. */
 static int begin_share(const struct txn_req *req, const struct step *steps, size_t count, struct share **result)
 {
 	enum db_need need = DB_FREES;
 	struct share *share;
-	int err;
+	int err = import_names(steps, count);
 
+	if (err)
+		return err;
 	if (req->may_wait)
 		err = wait_for_conflicts(steps, count, false);
 	else

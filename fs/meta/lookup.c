@@ -5,6 +5,7 @@
 
 #include "fs/job/job.h"
 #include "fs/meta/attr.h"
+#include "fs/meta/backing.h"
 #include "fs/meta/entry.h"
 #include "fs/meta/intent.h"
 #include "fs/meta/lease.h"
@@ -30,6 +31,8 @@ static int serve_lookup(struct rpc *call)
 	int err = entry_copy_name(probe.name, call->in, call->in_len);
 
 	if (!err)
+		err = backing_import(req->ino, probe.name);
+	if (!err)
 		err = intent_wait(&probe);
 	if (err)
 		return err;
@@ -51,8 +54,10 @@ static int serve_lookup(struct rpc *call)
 static int serve_list(struct rpc *call)
 {
 	const struct list_req *req = call->req;
-	int count = req->cookie < INT64_MAX ? entry_list(req, call->from, call->out, call->out_cap, &call->out_len) : 0;
+	int count = backing_import(req->dir, NULL);
 
+	if (!count && req->cookie < INT64_MAX)
+		count = entry_list(req, call->from, call->out, call->out_cap, &call->out_len);
 	return count ? count : check_directory(req->dir);
 }
 

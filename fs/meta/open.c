@@ -4,6 +4,7 @@
 
 #include "fs/job/job.h"
 #include "fs/meta/attr.h"
+#include "fs/meta/backing.h"
 #include "fs/meta/claim.h"
 #include "fs/meta/db.h"
 #include "fs/meta/orphan.h"
@@ -57,7 +58,7 @@ static void pin_for_reading(struct file *file, uint32_t node)
 
 	if (size_read_locked(file, &inode) || !inode.attr.size || !is_sole_owner(file->ino, node, &owner))
 		return;
-	if (file->nr_writers && !(inode.flags & INODE_AT_HOME))
+	if ((file->nr_writers && !(inode.flags & INODE_AT_HOME)) || backing_bytes(&inode))
 		return;
 	if (owner.length != inode.attr.size && ready_part(file, owner.site, &inode, NULL))
 		return;
@@ -134,6 +135,7 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 
 static int serve_open(struct rpc *call)
 {
+	backing_before_open(((const struct open_req *)call->req)->ino);
 	return file_serve_locked(call, open_locked);
 }
 
@@ -147,7 +149,8 @@ static int end_writing(struct file *file, uint32_t node, const struct close_req 
 		return 0;
 	if (!opener->writes) {
 		opener->writable = false;
-		file->nr_writable--;
+		if (!--file->nr_writable)
+			backing_note_closed(file->ino);
 		return 0;
 	}
 	err = claim_end_ahead(file, node, req->unused_chunks);
@@ -161,6 +164,8 @@ static int end_writing(struct file *file, uint32_t node, const struct close_req 
 	/* If an owner cannot be reached now, the next one to ask for the size tries again. */
 	if (!--file->nr_writers)
 		size_read_locked(file, &inode);
+	if (!file->nr_writable)
+		backing_note_closed(file->ino);
 	return err;
 }
 

@@ -3,7 +3,9 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "fs/meta/backing.h"
 #include "fs/meta/db.h"
+#include "fs/meta/load.h"
 
 #define ASK_WIDTH 64
 #define OWNERS_PER_CHANGE 512
@@ -42,7 +44,8 @@ static int record_parts(struct inode *inode, struct owner *owners, const struct 
 {
 	int err = db_begin(DB_FREES);
 
-	inode->attr.used_bytes = 0;
+	/* Chunks in the backing directory may be sparse, but hold no more than the whole file did. */
+	inode->attr.used_bytes = MIN(backing_bytes(inode), inode->attr.used_bytes);
 	for (size_t i = 0; i < count && !err; i++) {
 		owners[i].length = reps[i].length;
 		owners[i].used_bytes = reps[i].used_bytes;
@@ -197,7 +200,7 @@ static int survey_size(const struct file *file, const struct inode *inode, struc
 		err = survey_owner(file, survey, owners[i].site);
 	while (!err && count > FEW_OWNERS && chunkmap_find_before(inode, extent.first, &extent) &&
 	       extent.end > survey->size / CHUNK_BYTES)
-		err = survey_owner(file, survey, extent.site);
+		err = site_is_backing(extent.site) ? 0 : survey_owner(file, survey, extent.site);
 	free(owners);
 	return err;
 }
@@ -271,6 +274,9 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 
 	if (err)
 		return err;
+	/* The caller loads that chunk, and asks again. */
+	if (size < inode.attr.size && backing_splits(&inode, size))
+		return -ENODATA;
 	/* An equal size cuts too: that frees what was reserved beyond the end. */
 	cuts = (size <= inode.attr.size && (inode.attr.size || inode.attr.used_bytes)) || file->pin;
 	/* The store may refuse such a length, and that must be known before anything is recorded. */
@@ -282,6 +288,10 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 	if (err)
 		return err;
 	inode.attr.size = size;
+	inode.flags &= ~INODE_BACKED;
+	backing_note_inode(file->ino);
+	if (cuts)
+		load_void_all(file);
 	inode_touch(&inode, MAX(time_ns, inode.mtime_set_ns + 1));
 	if (cuts) {
 		inode.attr.generation++;

@@ -6,6 +6,7 @@
 #include "fs/meta/spill.h"
 
 #include "fs/base/buffer.h"
+#include "fs/job/job.h"
 #include "fs/meta/db.h"
 #include "fs/meta/place.h"
 
@@ -99,9 +100,9 @@ int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes)
 	struct inode inode;
 	int err = inode_get(file->ino, &inode);
 
-	if (err || inode.flags & INODE_AT_HOME || file->pin)
+	if (err || inode.flags & INODE_AT_HOME || inode.attr.layout == LAYOUT_LOCAL || file->pin)
 		return err ? err : -ENOSPC;
-	if (!chunkmap_find(&inode, chunk, &extent) || extent.first > chunk)
+	if (!chunkmap_find(&inode, chunk, &extent) || extent.first > chunk || site_is_backing(extent.site))
 		return 0;
 	move.from = extent.site;
 	move.to = place_find_room(bytes, move.from);

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/meta/backing.h"
 #include "fs/meta/entry.h"
 #include "fs/meta/file.h"
 #include "fs/meta/orphan.h"
@@ -116,6 +117,7 @@ static void apply_entry(const struct step *step, int64_t time_ns)
 	struct inode dir;
 
 	entry_set(step->dir, step->name, (struct entry){ .ino = step->ino, .type = step->type });
+	backing_note_entry(step->dir, step->name);
 	if (inode_get(step->dir, &dir))
 		return;
 	dir.attr.nlink += S_ISDIR(step->type);
@@ -131,6 +133,8 @@ void step_apply(const struct step *step, int64_t time_ns)
 
 	if (step->kind == STEP_ENTRY)
 		apply_entry(step, time_ns);
+	if (step->kind != STEP_MOVE_LOCK)
+		backing_note_inode(step->kind == STEP_ENTRY ? step->dir : step->ino);
 	if (step->kind == STEP_ENTRY || step->kind == STEP_NEW || inode_get(step->ino, &inode))
 		return;
 	inode.attr.ctime_ns = time_ns;

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/xattr.h>
 
+#include "fs/meta/backing.h"
 #include "fs/meta/db.h"
 #include "fs/meta/inode.h"
 #include "fs/meta/lease.h"
@@ -142,6 +143,7 @@ static int change(const struct rpc *call)
 	if (!is_private(call->in, req->name_len)) {
 		inode.attr.ctime_ns = realtime_ns();
 		inode_put(&inode);
+		backing_note_inode(req->ino);
 	}
 	return db_commit();
 }

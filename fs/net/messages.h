@@ -175,6 +175,49 @@ struct space_req {
 	uint32_t may_lag, unused;
 };
 
+/* The backing directory: see fs/meta/load.h and evict.h */
+
+/* Asks for the right to bring chunks from `first` on to the sender's `disk`; with NO_SITE, only to read them. */
+struct load_req {
+	uint64_t ino, first, end;
+	uint64_t ticket; /* the sender's name for this load */
+	uint32_t disk, unused;
+};
+
+/* What to read: bytes from chunk `first` on. `end` is 0 if that chunk is no longer in the backing directory. */
+struct load_rep {
+	uint64_t end, len;
+	uint32_t edition, unused;
+};
+
+struct load_end_req {
+	uint64_t ino, ticket;
+	uint64_t length; /* of the part */
+	uint32_t done, unused;
+};
+
+/* Frees what the sender's `disk` holds of chunks first to end - 1. */
+struct evict_req {
+	uint64_t ino, first, end;
+	uint32_t disk, unused;
+};
+
+struct landed_req {
+	uint64_t ino, version;
+};
+
+struct room_req {
+	uint64_t bytes;
+	uint32_t disk; /* or NO_SITE for any */
+	uint32_t may_wait;
+};
+
+/* See staging/backing/carry.h. */
+struct content_req {
+	uint64_t ino, offset, len;
+	uint32_t kind, edition, flags, disk;
+};
+
 /* Locks */
 
 enum lock_action {

@@ -170,7 +170,15 @@ struct nothing {
 	X(43, DISK_ROOM, disk_room, disk_room, false)    \
 	X(44, COPIES, nothing, nothing, false)           \
 	X(45, COPIES_BULK, nothing, nothing, true)       \
-	X(46, BACKING, nothing, nothing, false)
+	X(46, BACKING, nothing, nothing, false)          \
+	X(47, CONTENT, content_req, nothing, false)      \
+	X(48, LOAD_BEGIN, load_req, load_rep, false)     \
+	X(49, LOAD_END, load_end_req, nothing, false)    \
+	X(50, LOADING, load_end_req, nothing, false)     \
+	X(51, EVICT, evict_req, nothing, false)          \
+	X(52, LANDED, landed_req, nothing, false)        \
+	X(53, RENEW, attr, number_rep, false)            \
+	X(54, MAKE_ROOM, room_req, nothing, false)
 
 #define OP_NUMBER(number, name, req, rep, bulk) OP_##name = (number),
 enum op {

@@ -40,7 +40,8 @@ struct worker {
 static struct worker *current;
 static struct waitq lane_freed[2]; /* own, guest */
 static struct timer idle_timer;
-static bool stopped;
+static bool stopped, has_transfers;
+static size_t nr_holds;
 
 static void worker_put(struct worker *worker)
 {
@@ -248,17 +249,30 @@ int lane_call(struct share *share, struct lane *lane)
 static void end_idle_worker(struct timer *timer)
 {
 	(void)timer;
-	retire(current);
+	if (!has_transfers && !nr_holds)
+		retire(current);
 }
 
 void lanes_wake(void)
 {
-	timer_cancel(&idle_timer);
+	has_transfers = true;
 }
 
 void lanes_rest(void)
 {
+	has_transfers = false;
 	timer_set(&idle_timer, monotonic_ns() + IDLE_NS, end_idle_worker);
+}
+
+void lanes_hold(void)
+{
+	nr_holds++;
+}
+
+void lanes_release(void)
+{
+	if (!--nr_holds)
+		timer_set(&idle_timer, monotonic_ns() + IDLE_NS, end_idle_worker);
 }
 
 void lanes_stop(void)

@@ -92,10 +92,10 @@ static int take_answer(struct batch *batch, const struct lane_memory *memory)
 static int run_in_lane(struct share *share, struct batch *batch, struct request *request, struct lane *lane)
 {
 	struct lane_memory *memory = lane_memory(lane);
-	const uint32_t node = share->via[request->end];
+	const uint32_t node = share ? share->via[request->end] : job.self;
 	int err;
 
-	if (share->hung)
+	if (share && share->hung)
 		return -ECANCELED;
 	request->batch_len = request_has_batch(request) ? batch_pack(batch, memory->packed) : 0;
 	memory->request = *request;
@@ -106,6 +106,11 @@ static int run_in_lane(struct share *share, struct batch *batch, struct request 
 		return err;
 	*request = memory->request;
 	return request->result;
+}
+
+int side_run_here(struct batch *batch, struct request *request, struct lane *lane)
+{
+	return run_in_lane(NULL, batch, request, lane);
 }
 
 static int run_outside(struct share *share, struct batch *batch, struct request *request, struct lane *lane)

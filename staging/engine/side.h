@@ -18,6 +18,9 @@ int lane_call(struct share *share, struct lane *lane);
 /* The node has transfers, or has none left; soon after that the worker ends. */
 void lanes_wake(void);
 void lanes_rest(void);
+/* Likewise, for users of the worker other than transfers. These two are counted. */
+void lanes_hold(void);
+void lanes_release(void);
 /* Ends the worker now, and for good. */
 void lanes_stop(void);
 
@@ -29,6 +32,8 @@ void sides_init(void);
  * whose buffer the request uses; or NULL for a request that needs none.
  */
 int side_run(struct share *share, struct batch *batch, struct request *request, struct lane *lane);
+/* Through this node's worker, outside any transfer. */
+int side_run_here(struct batch *batch, struct request *request, struct lane *lane);
 /* For a request with nothing more to say. */
 int side_do(struct share *share, struct batch *batch, enum end end, enum request_op op, uint32_t flags,
 	    struct lane *lane);

@@ -1,0 +1,172 @@
+#include "fs/meta/backing.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "fs/meta/entry.h"
+#include "fs/meta/evict.h"
+#include "fs/meta/lease.h"
+#include "fs/meta/load.h"
+#include "fs/meta/size.h"
+
+const struct backing_hooks *backing_hooks;
+
+int backing_import(uint64_t dir, const char *name)
+{
+	struct inode inode;
+	struct entry entry;
+
+	if (!backing_hooks || inode_get(dir, &inode) || !(inode.flags & INODE_UNLISTED))
+		return 0;
+	return name && entry_get(dir, name, &entry) != -ENOENT ? 0 : backing_hooks->import(dir, name);
+}
+
+void backing_note_entry(uint64_t dir, const char *name)
+{
+	if (backing_hooks)
+		backing_hooks->note_entry(dir, name);
+}
+
+void backing_note_inode(uint64_t ino)
+{
+	if (backing_hooks)
+		backing_hooks->note_inode(ino);
+}
+
+void backing_note_closed(uint64_t ino)
+{
+	struct inode inode;
+
+	if (!backing_hooks || inode_get(ino, &inode) || inode.flags & INODE_BACKED || db_begin(DB_FREES))
+		return;
+	backing_hooks->note_inode(ino);
+	db_commit();
+}
+
+uint64_t backing_bytes(const struct inode *inode)
+{
+	struct extent extent = { 0 };
+	uint64_t chunks = 0;
+
+	while (backing_hooks && chunkmap_find(inode, extent.end, &extent))
+		chunks += site_is_backing(extent.site) ? extent.end - extent.first : 0;
+	return chunks * CHUNK_BYTES;
+}
+
+bool backing_splits(const struct inode *inode, uint64_t offset)
+{
+	struct extent extent;
+
+	return backing_hooks && offset % CHUNK_BYTES && chunkmap_find(inode, offset / CHUNK_BYTES, &extent) &&
+	       extent.first <= offset / CHUNK_BYTES && site_is_backing(extent.site);
+}
+
+void backing_before_open(uint64_t ino)
+{
+	struct inode inode;
+	uint64_t bytes;
+
+	if (!backing_hooks || file_find(ino) || inode_get(ino, &inode) || !(inode.flags & INODE_BACKED))
+		return;
+	bytes = backing_bytes(&inode);
+	if (bytes && bytes < inode.attr.size)
+		backing_hooks->recheck(ino);
+}
+
+void backing_fill(struct inode *inode)
+{
+	inode->flags |= INODE_BACKED;
+	chunkmap_set(inode, 0, chunks_for(inode->attr.size), backing_site(0));
+}
+
+int backing_landed(uint64_t ino, uint64_t version)
+{
+	return rpc_ask(ino_home(ino), OP_LANDED, &(struct landed_req){ ino, version }, NULL);
+}
+
+static int landed_locked(struct file *file, struct inode *inode, struct rpc *call)
+{
+	const struct landed_req *req = call->req;
+	int err = file->nr_writers ? -EBUSY : size_read_locked(file, inode);
+
+	if (!err && inode->attr.version != req->version)
+		err = -EBUSY;
+	if (!err)
+		err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	inode->flags |= INODE_BACKED;
+	inode->attr.saved_version = req->version;
+	inode_put(inode);
+	return db_commit();
+}
+
+int backing_renew(uint64_t ino, struct attr *attr)
+{
+	struct number_rep version;
+	int err;
+
+	attr->ino = ino;
+	err = rpc_ask(ino_home(ino), OP_RENEW, attr, &version);
+	if (!err)
+		attr->version = version.value;
+	return err;
+}
+
+static int take_on(uint64_t ino, const struct attr *new, uint64_t *version)
+{
+	struct inode inode;
+	int err = inode_begin(ino, &inode, DB_GROWS);
+
+	if (err)
+		return err;
+	chunkmap_set(&inode, 0, FILE_MAX_CHUNKS, NO_SITE);
+	inode.attr.size = new->size;
+	inode.attr.used_bytes = new->used_bytes;
+	inode.attr.mode = S_IFREG | (new->mode &ALLPERMS);
+	inode.attr.atime_ns = new->atime_ns;
+	inode.attr.mtime_ns = new->mtime_ns;
+	inode.attr.ctime_ns = new->ctime_ns;
+	inode.attr.generation++;
+	*version = inode.attr.saved_version = ++inode.attr.version;
+	backing_fill(&inode);
+	inode_put(&inode);
+	return db_commit();
+}
+
+static int renew_locked(struct file *file, struct inode *inode, struct rpc *call)
+{
+	const struct attr *new = call->req;
+	struct lease *barred;
+	int err;
+
+	if (new->size > FILE_MAX_BYTES)
+		return -EFBIG;
+	if (!(inode->flags & INODE_BACKED) || (file->was_read && file->nr_openers))
+		return -EBUSY;
+	load_void_all(file);
+	barred = lease_bar_attr(file->ino, NO_NODE);
+	err = evict_all(file);
+	if (!err)
+		err = take_on(file->ino, new, &((struct number_rep *)call->rep)->value);
+	lease_unbar(barred);
+	return err;
+}
+
+static int serve_landed(struct rpc *call)
+{
+	return file_serve_locked(call, landed_locked);
+}
+
+static int serve_renew(struct rpc *call)
+{
+	return file_serve_locked(call, renew_locked);
+}
+
+void backing_serve(void)
+{
+	evict_serve();
+	load_serve();
+	rpc_serve(OP_LANDED, serve_landed);
+	rpc_serve(OP_RENEW, serve_renew);
+}

@@ -1,0 +1,60 @@
+#include "staging/backing/outside.h"
+
+#include <string.h>
+
+#include "staging/engine/side.h"
+
+void outside_hold(void)
+{
+	lanes_hold();
+}
+
+void outside_release(void)
+{
+	lanes_release();
+}
+
+int outside_begin(struct lane **lane)
+{
+	int err;
+
+	lanes_hold();
+	err = lane_get(NULL, false, lane);
+	if (err)
+		lanes_release();
+	return err;
+}
+
+char *outside_buffer(struct lane *lane)
+{
+	return lane_memory(lane)->buffer;
+}
+
+void outside_end(struct lane *lane)
+{
+	lane_put(lane);
+	lanes_release();
+}
+
+int outside_run(struct lane *lane, struct batch *batch, struct request *request)
+{
+	struct lane *own = NULL;
+	int err = lane ? 0 : outside_begin(&own);
+
+	memcpy(request->job_id, job.id, JOB_ID_BYTES);
+	request->data_out = request->lost = 0;
+	if (!err)
+		err = side_run_here(batch, request, lane ? lane : own);
+	if (own)
+		outside_end(own);
+	if (err && batch)
+		batch_fail(batch, err);
+	return err;
+}
+
+struct batch *outside_batch(const char *dir)
+{
+	const struct folder folder = { .path = (char *)dir };
+
+	return batch_new(&folder, &folder);
+}
