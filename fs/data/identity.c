@@ -6,7 +6,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "fs/store/label.h"
+#include "fs/base/log.h"
+#include "fs/base/loop.h"
+#include "fs/store/scan.h"
+#include "fs/store/seal.h"
 
 #define RESCUE_ADVICE "it is left untouched, and 'stagectl rescue' copies out what it still holds"
 
@@ -93,7 +96,18 @@ static int check_backing(const struct label *label, const char *path, struct rea
 	return 0;
 }
 
-static int check_is_ours(uint32_t disk, const char *path, struct reason *why)
+/* Before LMDB sees the file. */
+static int check_database(int dir_fd, const char *path, const struct label *label, struct reason *why)
+{
+	int err;
+
+	loop_leave(LEAVE_LONG);
+	err = store_scan(dir_fd, path, label, &(struct scan_sink){ 0 }, why);
+	loop_enter();
+	return advise_rescue(why, err);
+}
+
+static int check_kept(uint32_t disk, int dir_fd, const char *path, struct reason *why)
 {
 	struct label label;
 	int err = read_identity(identity_fds[disk], path, &label, why);
@@ -105,7 +119,8 @@ static int check_is_ours(uint32_t disk, const char *path, struct reason *why)
 		return reason_set(why, -EINVAL,
 				  "the store %s belongs to another job, node or disk, or its identity file is damaged",
 				  path);
-	return check_backing(&label, path, why);
+	err = check_backing(&label, path, why);
+	return err || disk ? err : check_database(dir_fd, path, &label, why);
 }
 
 int identity_take(uint32_t disk, int dir_fd, const char *path, bool *is_new, struct reason *why)
@@ -123,18 +138,37 @@ int identity_take(uint32_t disk, int dir_fd, const char *path, bool *is_new, str
 	/* Some network file systems have no locks; a store works there all the same. */
 	if (fcntl(identity_fds[disk], F_OFD_SETLK, &whole) && (errno == EAGAIN || errno == EACCES))
 		return reason_set(why, -EBUSY, "the store %s is in use by a running job", path);
-	err = *is_new ? 0 : check_is_ours(disk, path, why);
+	err = *is_new ? 0 : check_kept(disk, dir_fd, path, why);
 	if (err)
 		return err;
 	/* A kept store must stop calling itself clean before anything in it changes. */
 	err = *is_new ? write_identity(disk, false) : write_and_flush(disk, false);
+	if (!err && !*is_new)
+		unlinkat(dir_fd, SEAL_FILE, 0);
 	return err ? reason_set(why, err, "cannot write to the store %s: %s", path, strerror(-err)) : 0;
+}
+
+static void seal(void)
+{
+	struct label label;
+	int dir_fd, err;
+
+	describe(0, true, &label);
+	loop_leave(LEAVE_LONG);
+	dir_fd = open(job.store_path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	err = dir_fd < 0 ? -errno : store_seal(dir_fd, &label);
+	if (dir_fd >= 0)
+		close(dir_fd);
+	loop_enter();
+	if (err)
+		log_warning("the store is kept without a seal: %s", strerror(-err));
 }
 
 int identity_mark_stopped(void)
 {
 	int err = 0;
 
+	seal();
 	for (uint32_t disk = 0; disk < job.nr_disks && !err; disk++)
 		err = write_and_flush(disk, true);
 	return err;
