@@ -16,6 +16,7 @@
 #include "fs/meta/orphan.h"
 #include "fs/meta/pages.h"
 #include "fs/meta/spill.h"
+#include "fs/net/nodes.h"
 
 void vfs_init(void)
 {
@@ -35,6 +36,19 @@ void vfs_init(void)
 	space_serve();
 	spill_serve();
 	xattr_serve();
+}
+
+static int greet(void *arg, size_t node)
+{
+	(void)arg;
+	node_answers((uint32_t)node);
+	return 0;
+}
+
+void vfs_rejoin(void)
+{
+	nodes_rejoin();
+	fiber_each(job.nr_nodes, 64, greet, NULL);
 }
 
 void vfs_recover(void)

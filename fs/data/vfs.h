@@ -18,6 +18,12 @@
 
 /* Registers the file system's handlers: after store_open(), before rpc_start(). */
 void vfs_init(void);
+/*
+ * Only for a daemon that replaces a dead one in a running job: straight after rpc_start(), with no wait in between.
+ * Tells every node of itself and its address, and holds back all requests but control calls until the others have said
+ * what they hold here, and its predecessor's leases are over. Waits for that: up to the timeout if a node is silent.
+ */
+void vfs_rejoin(void);
 /* After rpc_start(): completes, in the background, what a crash left half done. */
 void vfs_recover(void);
 

@@ -13,7 +13,8 @@ struct message_header {
 	int32_t result; /* of a reply */
 	uint32_t fixed_len, payload_len;
 	uint32_t out_cap; /* of a request: the most payload that its reply may carry */
-	uint32_t unused;
+	/* On the callee's clock, or 0. A reply: the time now. A request: until when its caller is sure to wait. */
+	uint32_t clock_ms;
 };
 
 _Static_assert(sizeof(struct message_header) == 32, "wire format");

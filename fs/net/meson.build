@@ -1,4 +1,4 @@
-net_sources = ['handshake.c', 'quota.c', 'rpc.c', 'tcp.c']
+net_sources = ['handshake.c', 'peer.c', 'quota.c', 'rpc.c', 'tcp.c']
 net_deps = [job_dep, sodium_dep]
 
 # Only libfabric's headers are used here: the library is loaded when a job asks for it.

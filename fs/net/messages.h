@@ -19,6 +19,15 @@ struct number_rep {
 	uint64_t value;
 };
 
+/* What each end of a new connection says of itself. */
+struct hello_req {
+	uint64_t boot;	   /* random: names this run of the daemon */
+	uint32_t rejoined; /* it replaces one that died while the job ran */
+	uint32_t bulk;	   /* which of the caller's two connections this is */
+	uint32_t address_len;
+	uint8_t address[28];
+};
+
 /* Attributes and names */
 
 struct attr_rep {
@@ -238,6 +247,33 @@ struct lock_req {
 	uint64_t ino, owner, handle, ticket;
 	struct lock_range range;
 	uint32_t action, is_flock;
+};
+
+/* Sessions: see fs/meta/session.h */
+
+enum locks_fate {
+	LOCKS_KEPT,
+	LOCKS_FORGOTTEN, /* home has restarted, and has given nobody else a lock yet */
+	LOCKS_LOST,
+};
+
+struct suspend_rep {
+	uint64_t epoch;
+	uint32_t locks, unused; /* enum locks_fate */
+};
+
+/* The payload is a row of struct holding. The result is 1 if the locks could not be had again. */
+struct restore_req {
+	uint64_t epoch;
+	uint32_t more, unused; /* another request brings the rest */
+};
+
+/* An open file or, if `lock.handle` is not 0, a lock on one. */
+struct holding {
+	struct lock_req lock; /* has the inode's number in any case */
+	int64_t written_ns;
+	uint8_t writable, writes, caches, pin;
+	uint32_t pin_disk;
 };
 
 /* A node's part of a file, at its owner */

@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-#define PROTOCOL_VERSION 2
+#define PROTOCOL_VERSION 3
 
 #define NAME_BYTES 255
 #define CHUNK_BYTES (1ULL << 20)
@@ -178,7 +178,14 @@ struct nothing {
 	X(51, EVICT, evict_req, nothing, false)          \
 	X(52, LANDED, landed_req, nothing, false)        \
 	X(53, RENEW, attr, number_rep, false)            \
-	X(54, MAKE_ROOM, room_req, nothing, false)
+	X(54, MAKE_ROOM, room_req, nothing, false)       \
+	X(60, HELLO, hello_req, hello_req, false)        \
+	X(61, AWAITED, number_rep, nothing, false)       \
+	X(62, KEEP, nothing, nothing, false)             \
+	X(63, REMIND, nothing, nothing, false)           \
+	X(64, SUSPEND, nothing, suspend_rep, false)      \
+	X(65, RESTORE, restore_req, nothing, false)      \
+	X(66, GETATTR_RECORDED, ino_req, attr_rep, false)
 
 #define OP_NUMBER(number, name, req, rep, bulk) OP_##name = (number),
 enum op {

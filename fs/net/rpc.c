@@ -1,9 +1,9 @@
 /*
- * Calls, their dispatch, and the watch on silent nodes.
+ * Calls, and their dispatch.
  *
- * A handler may rightly take long (a lock, a large fsync), so the deadline is on silence: while calls wait for a node
- * it is pinged, and they fail when it has sent nothing for the job's timeout. Silence is counted in ticks, so that a
- * pause of this node does not count against another.
+ * A request that lay in a stopped node's socket must not undo what was done after its caller gave up. So each says
+ * until when its caller is sure to wait, and one that begins later asks the caller first. A write that had already
+ * begun is waited for by later ones.
  */
 #include "fs/net/rpc.h"
 
@@ -16,10 +16,10 @@
 #include "fs/base/table.h"
 #include "fs/job/job.h"
 #include "fs/net/fabric.h"
+#include "fs/net/peer.h"
 #include "fs/net/quota.h"
 #include "fs/net/tcp.h"
 
-#define TICKS_PER_TIMEOUT 10
 /* How many requests may hold a large buffer at once. The others' payloads stay with their senders meanwhile. */
 #define MAX_LARGE_REQUESTS 64
 
@@ -38,21 +38,9 @@ union fixed_part {
 	OPERATIONS(OP_PARTS)
 };
 
-struct peer {
-	uint32_t node;
-	struct conn *conns[2]; /* by op_info.bulk */
-	struct rounds connecting[2];
-	struct list calls;
-	struct timer tick;
-	unsigned int silent_ticks;
-	bool pinging, unreachable;
-};
-
 struct pending {
 	struct table_link by_id;
-	struct list link; /* in peer.calls */
-	struct conn *conn;
-	enum op op;
+	struct peer_call sent;
 	struct rpc *call;
 	union fixed_part rep;
 	int result;
@@ -66,12 +54,16 @@ struct request {
 	union fixed_part req;
 	void *payload;
 	struct ticket ticket;
+	struct list writing_link;
 };
 
 static struct {
 	const struct transport *transport;
 	rpc_handler *handlers[NR_OPS];
-	struct peer **peers;
+	bool (*passes)(enum op op);
+	struct waitq released;
+	struct list writing; /* other nodes' requests that may be changing a part, oldest first */
+	struct waitq written;
 	struct table pending;
 	uint64_t last_id;
 	struct quota large_requests;
@@ -88,6 +80,79 @@ struct rpc_counts rpc_counts(void)
 	rpc.counts.connections = tcp_nr_connections();
 	fabric_count(&rpc.counts);
 	return rpc.counts;
+}
+
+void rpc_hold(bool (*passes)(enum op op))
+{
+	rpc.passes = passes;
+	waitq_wake_all(&rpc.released);
+}
+
+static void await_release(enum op op)
+{
+	while (rpc.passes && op != OP_PING && op != OP_AWAITED && op != OP_HELLO && !rpc.passes(op))
+		waitq_wait(&rpc.released, NO_DEADLINE);
+}
+
+static bool is_counted(enum op op)
+{
+	return op != OP_PING && (op < OP_HELLO || op > OP_RESTORE);
+}
+
+static uint32_t to_clock_ms(int64_t ns)
+{
+	return (uint32_t)(ns / NS_PER_MS);
+}
+
+static bool is_late(const struct request *request, int64_t now_ns)
+{
+	return request->header.clock_ms && (int32_t)(to_clock_ms(now_ns) - request->header.clock_ms) > 0;
+}
+
+static bool writes_part(enum op op, const struct part_req *req)
+{
+	return op == OP_PART_WRITE || (op == OP_PART && req && req->action >= PART_CUT && req->action <= PART_PUNCH &&
+				       req->action != PART_SYNC);
+}
+
+/* Whether a write to the file that came before `own` (NULL: any) may have been given up by its caller. */
+static bool follows_late_write(uint64_t ino, const struct request *own)
+{
+	list_for_each(request, &rpc.writing, struct request, writing_link) {
+		if (request == own)
+			break;
+		if (request->req.req_PART.ino == ino && is_late(request, monotonic_ns()))
+			return true;
+	}
+	return false;
+}
+
+static void await_late_writes(const struct part_req *req, const struct request *own)
+{
+	while (follows_late_write(req->ino, own))
+		waitq_wait(&rpc.written, NO_DEADLINE);
+}
+
+static bool is_awaited(const struct request *request)
+{
+	const struct number_rep id = { request->header.id };
+	int64_t now = monotonic_ns();
+
+	if (request->conn->broken)
+		return false;
+	if (is_late(request, now))
+		return rpc_ask(request->conn->node, OP_AWAITED, &id, NULL) > 0;
+	if (request->header.clock_ms)
+		peer_heard(peer_of(request->conn->node), now);
+	return true;
+}
+
+static int serve_awaited(struct rpc *call)
+{
+	const struct number_rep *id = call->req;
+	const struct pending *pending = table_find(&rpc.pending, id->value, 0, struct pending, by_id);
+
+	return pending && !pending->sent.conn->broken;
 }
 
 /* Runs the handler, whose reply goes to `rep`. */
@@ -120,6 +185,32 @@ static bool is_large(enum op op, size_t bytes)
 	return op_infos[op].bulk && bytes > CONN_PROMPT_BYTES;
 }
 
+static int answer_hello(const struct request *request, struct hello_req *rep)
+{
+	peer_describe_self(rep, false);
+	return peer_greeted(peer_of(request->conn->node), &request->req.req_HELLO, request->conn);
+}
+
+static int handle_request(struct request *request, struct rpc *call, union fixed_part *rep)
+{
+	enum op op = request->header.op;
+	bool writes = writes_part(op, call->req);
+	int result = -EIO;
+
+	await_release(op);
+	if (writes) {
+		list_append(&rpc.writing, &request->writing_link);
+		await_late_writes(call->req, request);
+	}
+	if (is_awaited(request))
+		result = op == OP_HELLO ? answer_hello(request, &rep->rep_HELLO) : handle(op, call, rep);
+	if (writes) {
+		list_remove(&request->writing_link);
+		waitq_wake_all(&rpc.written);
+	}
+	return result;
+}
+
 static void serve_request(void *arg)
 {
 	struct request *request = arg;
@@ -139,8 +230,9 @@ static void serve_request(void *arg)
 	if (is_large(reply.op, call.out_cap) && !is_large(reply.op, call.in_len))
 		ticket_take(&request->ticket, &rpc.large_requests);
 	call.out = call.out_cap ? buffer_get(call.out_cap) : NULL;
-	rpc.counts.calls_served += reply.op != OP_PING;
-	reply.result = handle(reply.op, &call, &rep);
+	rpc.counts.calls_served += is_counted(reply.op);
+	reply.result = handle_request(request, &call, &rep);
+	reply.clock_ms = to_clock_ms(monotonic_ns());
 	reply.fixed_len = reply.result < 0 ? 0 : op_infos[reply.op].rep_len;
 	reply.payload_len = (uint32_t)call.out_len;
 	conn_send(request->conn, &reply, &rep, call.out);
@@ -178,7 +270,7 @@ static void request_arrived(struct conn *conn, const struct message_header *head
 
 static void caller_closed(struct conn *conn, void *owner)
 {
-	(void)conn;
+	peer_incoming_closed(conn);
 	if (owner)
 		free_request(owner);
 }
@@ -186,7 +278,7 @@ static void caller_closed(struct conn *conn, void *owner)
 static void end_call(struct pending *pending, int result)
 {
 	table_remove(&rpc.pending, &pending->by_id);
-	list_remove(&pending->link);
+	list_remove(&pending->sent.link);
 	pending->result = result;
 	pending->done = true;
 	waitq_wake_all(&pending->ended);
@@ -198,8 +290,8 @@ static int reply_arriving(struct conn *conn, const struct message_header *header
 	struct pending *pending = table_find(&rpc.pending, header->id, 0, struct pending, by_id);
 
 	(void)may_wait;
-	if (!pending || pending->conn != conn || header->payload_len > pending->call->out_cap ||
-	    header->fixed_len != (header->result < 0 ? 0 : op_infos[pending->op].rep_len))
+	if (!pending || pending->sent.conn != conn || header->payload_len > pending->call->out_cap ||
+	    header->fixed_len != (header->result < 0 ? 0 : op_infos[pending->sent.op].rep_len))
 		return -EPROTO;
 	*landing = (struct landing){ &pending->rep, pending->call->out, pending };
 	return 0;
@@ -208,156 +300,154 @@ static int reply_arriving(struct conn *conn, const struct message_header *header
 static void reply_arrived(struct conn *conn, const struct message_header *header, void *owner)
 {
 	struct pending *pending = owner;
+	struct peer *peer = peer_of(conn->node);
 
-	(void)conn;
+	peer->clock_ms = header->clock_ms;
+	peer->heard_ns = peer->clock_read_ns = monotonic_ns();
+	pending->call->delivery = RPC_ANSWERED;
 	pending->call->out_len = header->payload_len;
 	end_call(pending, header->result);
 }
 
 static void callee_closed(struct conn *conn, void *owner)
 {
-	struct peer *peer = rpc.peers[conn->node];
+	struct peer *peer = peer_of(conn->node);
 
 	(void)owner;
-	list_for_each(pending, &peer->calls, struct pending, link)
-		if (pending->conn == conn)
+	list_for_each(pending, &peer->calls, struct pending, sent.link)
+		if (pending->sent.conn == conn)
 			end_call(pending, -EIO);
 }
 
 static const struct conn_ops serving_ops = { request_arriving, request_arrived, caller_closed };
 static const struct conn_ops calling_ops = { reply_arriving, reply_arrived, callee_closed };
 
-static void ping(void *arg)
-{
-	struct peer *peer = arg;
-
-	rpc_ask(peer->node, OP_PING, NULL, NULL);
-	peer->pinging = false;
-}
-
-static void on_tick(struct timer *timer)
-{
-	struct peer *peer = container_of(timer, struct peer, tick);
-
-	peer->silent_ticks++;
-	for (size_t i = 0; i < ARRAY_SIZE(peer->conns); i++)
-		if (peer->conns[i] && peer->conns[i]->heard) {
-			peer->conns[i]->heard = false;
-			peer->silent_ticks = 0;
-		}
-	if (list_empty(&peer->calls)) {
-		peer->silent_ticks = 0;
-		return;
-	}
-	if (peer->silent_ticks >= TICKS_PER_TIMEOUT - 1) {
-		log_error("node %u (%s) does not answer", peer->node, job.nodes[peer->node].host);
-		list_for_each(pending, &peer->calls, struct pending, link)
-			conn_break(pending->conn);
-		peer->silent_ticks = 0;
-	} else if (peer->silent_ticks && !peer->pinging) {
-		peer->pinging = true;
-		fiber_spawn(ping, peer);
-	}
-	timer_set(timer, monotonic_ns() + job.timeout_ns / TICKS_PER_TIMEOUT, on_tick);
-}
-
-static struct peer *peer_of(uint32_t node)
-{
-	if (!rpc.peers)
-		rpc.peers = xcalloc(job.nr_nodes, sizeof(void *));
-	if (!rpc.peers[node]) {
-		rpc.peers[node] = xcalloc(1, sizeof(struct peer));
-		rpc.peers[node]->node = node;
-	}
-	return rpc.peers[node];
-}
-
-static bool is_usable(const struct conn *conn)
-{
-	return conn && !conn->broken;
-}
-
-struct dialling {
-	struct peer *peer;
-	struct conn **conn;
-	int64_t deadline_ns;
-};
-
-static int reconnect(void *arg)
-{
-	struct dialling *dialling = arg;
-	struct peer *peer = dialling->peer;
-	struct conn *conn;
-
-	if (is_usable(*dialling->conn))
-		return 0;
-	conn = rpc.transport->connect(peer->node, &calling_ops, dialling->deadline_ns);
-	if (!conn && !peer->unreachable)
-		log_error("cannot reach node %u (%s): %s", peer->node, job.nodes[peer->node].host, strerror(errno));
-	peer->unreachable = !conn;
-	if (*dialling->conn)
-		conn_put(*dialling->conn);
-	*dialling->conn = conn;
-	return 0;
-}
-
-/* A connection that the caller puts, or NULL. */
-static struct conn *connection(struct peer *peer, bool bulk)
-{
-	struct dialling dialling = { peer, &peer->conns[bulk], 0 };
-
-	if (!is_usable(*dialling.conn)) {
-		dialling.deadline_ns = monotonic_ns() + job.timeout_ns;
-		rounds_join(&peer->connecting[bulk], reconnect, &dialling);
-	}
-	if (!is_usable(*dialling.conn))
-		return NULL;
-	conn_get(*dialling.conn);
-	return *dialling.conn;
-}
-
-static int call_peer(struct peer *peer, struct pending *pending)
+static int call_over(struct peer *peer, struct pending *pending)
 {
 	static const union fixed_part empty;
-	const struct rpc *call = pending->call;
+	struct rpc *call = pending->call;
+	enum op op = pending->sent.op;
 	struct message_header header = {
 		.id = ++rpc.last_id,
-		.op = pending->op,
-		.fixed_len = op_infos[pending->op].req_len,
+		.op = op,
+		.fixed_len = op_infos[op].req_len,
 		.payload_len = (uint32_t)call->in_len,
 		.out_cap = (uint32_t)call->out_cap,
 	};
 
-	pending->conn = connection(peer, op_infos[pending->op].bulk);
-	if (!pending->conn)
-		return -EIO;
-	rpc.counts.calls_sent += pending->op != OP_PING;
-	rpc.counts.recalls_sent += pending->op == OP_RECALL;
+	if (op != OP_PING && op != OP_HELLO && op != OP_AWAITED)
+		header.clock_ms = peer_patient_until_ms(peer) | 1;
+	call->delivery = RPC_IN_DOUBT;
+	rpc.counts.calls_sent += is_counted(op);
+	rpc.counts.recalls_sent += op == OP_RECALL;
 	table_insert(&rpc.pending, &pending->by_id, header.id, 0);
-	list_append(&peer->calls, &pending->link);
-	if (!timer_is_set(&peer->tick))
-		timer_set(&peer->tick, monotonic_ns() + job.timeout_ns / TICKS_PER_TIMEOUT, on_tick);
-	conn_send(pending->conn, &header, call->req ? call->req : &empty, call->in);
+	peer_add_call(peer, &pending->sent);
+	conn_send(pending->sent.conn, &header, call->req ? call->req : &empty, call->in);
 	while (!pending->done)
 		waitq_wait(&pending->ended, NO_DEADLINE);
-	conn_put(pending->conn);
 	return pending->result;
+}
+
+struct conn *rpc_connect(struct peer *peer, bool bulk, int64_t deadline_ns)
+{
+	struct conn *conn = rpc.transport->connect(peer->node, &calling_ops, deadline_ns);
+	struct hello_req hello;
+	struct rpc call = { .req = &hello };
+	struct pending pending = { .sent = { .conn = conn, .op = OP_HELLO }, .call = &call };
+
+	if (!conn)
+		return NULL;
+	peer_describe_self(&hello, bulk);
+	if (!conn->broken && !call_over(peer, &pending) && !peer_greeted(peer, &pending.rep.rep_HELLO, NULL))
+		return conn;
+	conn_break(conn);
+	conn_put(conn);
+	errno = ECONNRESET;
+	return NULL;
+}
+
+static int call_peer(struct peer *peer, struct pending *pending)
+{
+	int result;
+
+	pending->call->delivery = RPC_UNSENT;
+	pending->sent.conn = peer_connection(peer, op_infos[pending->sent.op].bulk);
+	if (!pending->sent.conn)
+		return -EIO;
+	result = call_over(peer, pending);
+	conn_put(pending->sent.conn);
+	return result;
+}
+
+static int call_self(enum op op, struct rpc *call, union fixed_part *rep)
+{
+	await_release(op);
+	if (!list_empty(&rpc.writing) && writes_part(op, call->req))
+		await_late_writes(call->req, NULL);
+	return handle(op, call, rep);
 }
 
 int rpc_call(uint32_t node, enum op op, struct rpc *call)
 {
-	struct pending pending = { .op = op, .call = call };
+	struct pending pending = { .sent.op = op, .call = call };
 	int result;
 
+	call->delivery = RPC_ANSWERED;
 	if (node >= job.nr_nodes)
 		return -ESTALE;
 	if (call->in_len > RPC_MAX_PAYLOAD || call->out_cap > RPC_MAX_PAYLOAD)
 		return -EMSGSIZE;
 	call->from = job.self;
 	call->out_len = 0;
-	result = node == job.self ? handle(op, call, &pending.rep) : call_peer(peer_of(node), &pending);
+	result = node == job.self ? call_self(op, call, &pending.rep) : call_peer(peer_of(node), &pending);
 	if (result >= 0 && call->rep)
 		memcpy(call->rep, &pending.rep, op_infos[op].rep_len);
+	return result;
+}
+
+struct detached {
+	uint32_t node;
+	enum op op;
+	union fixed_part req;
+	struct rpc call;
+	int result;
+	bool done, left;
+	struct waitq ended;
+	char in[];
+};
+
+static void run_detached(void *arg)
+{
+	struct detached *detached = arg;
+
+	detached->result = rpc_call(detached->node, detached->op, &detached->call);
+	detached->done = true;
+	waitq_wake_all(&detached->ended);
+	if (detached->left)
+		free(detached);
+}
+
+int rpc_call_until(uint32_t node, enum op op, struct rpc *call, int64_t deadline_ns)
+{
+	struct detached *detached;
+	int result;
+
+	if (node == job.self)
+		return rpc_call(node, op, call);
+	detached = xmalloc(sizeof(*detached) + call->in_len);
+	*detached = (struct detached){ .node = node, .op = op };
+	detached->call = (struct rpc){ .req = &detached->req, .in = detached->in, .in_len = call->in_len };
+	if (call->req)
+		memcpy(&detached->req, call->req, op_infos[op].req_len);
+	if (call->in_len)
+		memcpy(detached->in, call->in, call->in_len);
+	fiber_spawn(run_detached, detached);
+	waitq_wait(&detached->ended, deadline_ns);
+	detached->left = !detached->done;
+	if (detached->left)
+		return -ETIMEDOUT;
+	result = detached->result;
+	free(detached);
 	return result;
 }
 
@@ -388,6 +478,9 @@ int rpc_start(void)
 {
 	if (sodium_init() < 0)
 		return -EIO;
+	/* An earlier daemon's request may still be asked about. */
+	rpc.last_id = (uint64_t)randombytes_random() << 31;
 	rpc_serve(OP_PING, serve_ping);
+	rpc_serve(OP_AWAITED, serve_awaited);
 	return rpc.transport->accept_start(&serving_ops);
 }

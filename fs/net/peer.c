@@ -1,0 +1,379 @@
+/*
+ * A handler may rightly take long (a lock, a large fsync), so the deadline is on silence: while calls wait for a node
+ * it is pinged, and they fail when it has sent nothing for nearly the job's timeout. Silence is counted in ticks, so
+ * that a pause of this node does not count against another.
+ *
+ * One system call may need several nodes in turn, and must not wait out a timeout for each. So a call that is held up
+ * has the other nodes pinged too, and their silence is counted side by side in what is left of the timeout.
+ */
+#include "fs/net/peer.h"
+
+#include <sodium.h>
+#include <string.h>
+
+#include "fs/base/log.h"
+#include "fs/job/job.h"
+#include "fs/net/rpc.h"
+
+#define TICK_NS MIN(job.timeout_ns / 20, NS_PER_S / 2)
+#define QUIET_TICKS 2U
+#define LOST_TICKS ((unsigned int)(job.timeout_ns / TICK_NS) - QUIET_TICKS - 1)
+/* In a larger job, only silence has others pinged, and only those that we are connected to. */
+#define SMALL_JOB_NODES 64
+
+#define FIRST_PAUSE_NS (20 * NS_PER_MS)
+#define SILENT_PAUSE_NS NS_PER_S
+/* A new daemon greets us by itself. */
+#define DEAD_PAUSE_NS (30 * NS_PER_S)
+/* Short, since the kernel sends its SYNs ever more rarely. */
+#define PROBE_NS MIN(job.timeout_ns, 2 * NS_PER_S)
+/* Once in a while a call gives the probe a moment, so that the first one after a node's return succeeds. */
+#define AWAIT_PROBE_NS MIN(TICK_NS, 50 * NS_PER_MS)
+#define AWAIT_PROBE_EVERY_NS (10 * AWAIT_PROBE_NS)
+
+static struct {
+	struct peer **all;
+	struct list hooks;
+	uint64_t boot;
+	bool rejoined;
+	int64_t swept_ns;
+} peers;
+
+struct peer *peer_of(uint32_t node)
+{
+	struct peer *peer;
+
+	if (!peers.all)
+		peers.all = xcalloc(job.nr_nodes, sizeof(void *));
+	if (peers.all[node])
+		return peers.all[node];
+	peer = peers.all[node] = xcalloc(1, sizeof(*peer));
+	peer->node = node;
+	peer->lanes[0].peer = peer->lanes[1].peer = peer;
+	return peer;
+}
+
+static const struct peer *find(uint32_t node)
+{
+	return peers.all && node < job.nr_nodes ? peers.all[node] : NULL;
+}
+
+enum node_state node_state(uint32_t node)
+{
+	return find(node) ? find(node)->state : NODE_UP;
+}
+
+bool node_is_quiet(uint32_t node)
+{
+	return find(node) && (find(node)->state != NODE_UP || find(node)->silent_ticks >= QUIET_TICKS);
+}
+
+void nodes_watch(struct node_hooks *hooks)
+{
+	list_append(&peers.hooks, &hooks->link);
+}
+
+static bool is_usable(const struct conn *conn)
+{
+	return conn && !conn->broken;
+}
+
+static void hang_up(struct peer *peer)
+{
+	list_for_each(call, &peer->calls, struct peer_call, link)
+		conn_break(call->conn);
+	for (size_t i = 0; i < ARRAY_SIZE(peer->lanes); i++)
+		if (peer->lanes[i].conn)
+			conn_break(peer->lanes[i].conn);
+}
+
+static void start_dialling(struct lane *lane);
+
+static void lose(struct peer *peer, enum node_state state, const char *why)
+{
+	hang_up(peer);
+	peer->silent_ticks = 0;
+	start_dialling(&peer->lanes[0]);
+	if (peer->state >= state)
+		return;
+	log_error("cannot reach node %u (%s): %s", peer->node, job.nodes[peer->node].host, why);
+	peer->state = state;
+	peer->awaited_ns = monotonic_ns();
+	waitq_wake_all(&peer->changed);
+	list_for_each(hooks, &peers.hooks, struct node_hooks, link)
+		if (hooks->lost)
+			hooks->lost(peer->node);
+}
+
+void peer_heard(struct peer *peer, int64_t now_ns)
+{
+	peer->heard_ns = now_ns;
+	if (peer->state == NODE_UP)
+		return;
+	log_info("node %u (%s) is back", peer->node, job.nodes[peer->node].host);
+	peer->state = NODE_UP;
+	peer->silent_ticks = 0;
+	waitq_wake_all(&peer->changed);
+	waitq_wake_all(&peer->probe_wanted);
+	list_for_each(hooks, &peers.hooks, struct node_hooks, link)
+		if (hooks->returned)
+			hooks->returned(peer->node);
+}
+
+static void ping(void *arg)
+{
+	struct peer *peer = arg;
+
+	rpc_ask(peer->node, OP_PING, NULL, NULL);
+	peer->pinging = false;
+}
+
+void node_suspect(uint32_t node)
+{
+	struct peer *peer = node == job.self || node >= job.nr_nodes ? NULL : peer_of(node);
+
+	if (!peer || peer->pinging || peer->state != NODE_UP)
+		return;
+	peer->pinging = true;
+	fiber_spawn(ping, peer);
+}
+
+bool node_answers(uint32_t node)
+{
+	const struct peer *peer = find(node);
+
+	if (peer && is_usable(peer->lanes[0].conn) && monotonic_ns() - peer->heard_ns < TICK_NS)
+		return true;
+	/* The first may only find that an old connection has ended. */
+	return !rpc_ask(node, OP_PING, NULL, NULL) || (!node_is_lost(node) && !rpc_ask(node, OP_PING, NULL, NULL));
+}
+
+static void suspect_all(void)
+{
+	if (peers.swept_ns && monotonic_ns() - peers.swept_ns < job.timeout_ns / 2)
+		return;
+	peers.swept_ns = monotonic_ns();
+	for (uint32_t node = 0; node < job.nr_nodes; node++)
+		if (job.nr_nodes <= SMALL_JOB_NODES || (find(node) && is_usable(find(node)->lanes[0].conn)))
+			node_suspect(node);
+}
+
+/* Counts a tick for each call, and returns whether one that should be quick has just become slow. */
+static bool age_calls(struct peer *peer)
+{
+	bool slow = false;
+
+	list_for_each(call, &peer->calls, struct peer_call, link)
+		slow |= ++call->ticks == QUIET_TICKS && call->op > OP_STAGING_BULK && call->op != OP_LOCK;
+	return slow;
+}
+
+static void on_tick(struct timer *timer)
+{
+	struct peer *peer = container_of(timer, struct peer, tick);
+
+	peer->silent_ticks++;
+	for (size_t i = 0; i < ARRAY_SIZE(peer->lanes); i++)
+		if (peer->lanes[i].conn && peer->lanes[i].conn->heard) {
+			peer->lanes[i].conn->heard = false;
+			peer->silent_ticks = 0;
+		}
+	if (list_empty(&peer->calls) && !peer->nr_connecting) {
+		peer->silent_ticks = 0;
+		return;
+	}
+	if (((age_calls(peer) && job.nr_nodes <= SMALL_JOB_NODES) || peer->silent_ticks == QUIET_TICKS) &&
+	    peer->state == NODE_UP)
+		suspect_all();
+	if (peer->silent_ticks >= LOST_TICKS)
+		lose(peer, NODE_SILENT, "it does not answer");
+	else if (peer->silent_ticks)
+		node_suspect(peer->node);
+	timer_set(timer, monotonic_ns() + TICK_NS, on_tick);
+}
+
+static void start_ticking(struct peer *peer)
+{
+	if (timer_is_set(&peer->tick))
+		return;
+	for (size_t i = 0; i < ARRAY_SIZE(peer->lanes); i++)
+		if (peer->lanes[i].conn)
+			peer->lanes[i].conn->heard = false;
+	timer_set(&peer->tick, monotonic_ns() + TICK_NS, on_tick);
+}
+
+void peer_add_call(struct peer *peer, struct peer_call *call)
+{
+	list_append(&peer->calls, &call->link);
+	start_ticking(peer);
+}
+
+uint32_t peer_patient_until_ms(const struct peer *peer)
+{
+	int64_t passed_ns = monotonic_ns() - peer->clock_read_ns;
+	int64_t left_ns = ((int64_t)LOST_TICKS - peer->silent_ticks - QUIET_TICKS) * TICK_NS;
+
+	/* Its clock may run a little slower than ours. */
+	return peer->clock_ms + (uint32_t)((passed_ns - passed_ns / 1024 + left_ns) / NS_PER_MS);
+}
+
+static bool is_wanted(const struct lane *lane)
+{
+	const struct peer *peer = lane->peer;
+
+	return !is_usable(lane->conn) && (peer->state == NODE_UP ? peer->nr_connecting != 0 : lane == peer->lanes);
+}
+
+static void dial_once(struct lane *lane)
+{
+	struct peer *peer = lane->peer;
+	unsigned int nr_moves = peer->nr_moves;
+	int64_t deadline_ns = monotonic_ns() + (peer->state == NODE_UP ? job.timeout_ns : PROBE_NS);
+	struct conn *conn = rpc_connect(peer, lane != peer->lanes, deadline_ns);
+
+	if (conn) {
+		if (lane->conn)
+			conn_put(lane->conn);
+		lane->conn = conn;
+		peer_heard(peer, monotonic_ns());
+		waitq_wake_all(&peer->changed);
+	} else if (nr_moves == peer->nr_moves && (errno == ECONNREFUSED || errno == EACCES)) {
+		lose(peer, NODE_DEAD, strerror(errno));
+	} else if (errno == EPROTONOSUPPORT) {
+		lose(peer, NODE_SILENT, strerror(errno));
+	}
+}
+
+/* Any other failure may pass, as when a link is down for a moment: the ticks decide when it has lasted too long. */
+static void dial(void *arg)
+{
+	struct lane *lane = arg;
+	struct peer *peer = lane->peer;
+
+	for (int64_t pause_ns = FIRST_PAUSE_NS; is_wanted(lane); pause_ns *= 2) {
+		int64_t began_ns = monotonic_ns();
+		unsigned int nr_moves = peer->nr_moves;
+
+		dial_once(lane);
+		if (peer->state == NODE_UP)
+			pause_ns = MIN(pause_ns, TICK_NS);
+		else
+			pause_ns = MIN(pause_ns, peer->state == NODE_DEAD ? DEAD_PAUSE_NS : SILENT_PAUSE_NS);
+		if (is_wanted(lane) && nr_moves == peer->nr_moves)
+			waitq_wait(&peer->probe_wanted, began_ns + pause_ns);
+	}
+	lane->dialling = false;
+}
+
+static void start_dialling(struct lane *lane)
+{
+	if (!lane->dialling)
+		fiber_spawn(dial, lane);
+	lane->dialling = true;
+}
+
+static void await_probe(struct peer *peer)
+{
+	int64_t now = monotonic_ns();
+
+	if (now - peer->awaited_ns >= AWAIT_PROBE_EVERY_NS) {
+		peer->awaited_ns = now + AWAIT_PROBE_NS;
+		waitq_wake_all(&peer->probe_wanted);
+	}
+	if (now < peer->awaited_ns)
+		waitq_wait(&peer->changed, peer->awaited_ns);
+}
+
+struct conn *peer_connection(struct peer *peer, bool bulk)
+{
+	struct lane *lane = &peer->lanes[bulk];
+
+	if (peer->state != NODE_UP)
+		await_probe(peer);
+	while (peer->state == NODE_UP && !is_usable(lane->conn)) {
+		peer->nr_connecting++;
+		start_ticking(peer);
+		start_dialling(lane);
+		waitq_wait(&peer->changed, NO_DEADLINE);
+		peer->nr_connecting--;
+	}
+	if (peer->state != NODE_UP)
+		return NULL;
+	conn_get(lane->conn);
+	return lane->conn;
+}
+
+void node_set_address(uint32_t node, const struct sockaddr_storage *address, socklen_t address_len)
+{
+	struct job_node *known = &job.nodes[node];
+
+	if (known->address_len == address_len && !memcmp(&known->address, address, address_len))
+		return;
+	memcpy(&known->address, address, address_len);
+	known->address_len = address_len;
+	peer_of(node)->nr_moves++;
+	waitq_wake_all(&peer_of(node)->probe_wanted);
+}
+
+void nodes_rejoin(void)
+{
+	peers.rejoined = true;
+}
+
+void peer_describe_self(struct hello_req *hello, bool bulk)
+{
+	const struct job_node *self = &job.nodes[job.self];
+
+	while (!peers.boot)
+		randombytes_buf(&peers.boot, sizeof(peers.boot));
+	*hello = (struct hello_req){ .boot = peers.boot, .rejoined = peers.rejoined, .bulk = bulk };
+	hello->address_len = MIN(self->address_len, (uint32_t)sizeof(hello->address));
+	memcpy(hello->address, &self->address, hello->address_len);
+}
+
+static void note_restart(struct peer *peer, const struct hello_req *hello)
+{
+	struct sockaddr_storage address = { 0 };
+
+	log_info("node %u (%s) has a new daemon", peer->node, job.nodes[peer->node].host);
+	memcpy(&address, hello->address, hello->address_len);
+	node_set_address(peer->node, &address, hello->address_len);
+	for (size_t i = 0; i < ARRAY_SIZE(peer->lanes); i++) {
+		if (peer->lanes[i].conn)
+			conn_break(peer->lanes[i].conn);
+		if (peer->lanes[i].incoming)
+			conn_break(peer->lanes[i].incoming);
+	}
+	list_for_each(hooks, &peers.hooks, struct node_hooks, link)
+		if (hooks->restarted)
+			hooks->restarted(peer->node);
+}
+
+int peer_greeted(struct peer *peer, const struct hello_req *hello, struct conn *incoming)
+{
+	struct lane *lane = &peer->lanes[hello->bulk != 0];
+	bool restarted = hello->boot != peer->boot && (peer->boot || hello->rejoined);
+
+	if (hello->address_len > sizeof(hello->address) || peer->node == job.self)
+		return -EPROTO;
+	peer->boot = hello->boot;
+	if (restarted)
+		note_restart(peer, hello);
+	if (!incoming)
+		return 0;
+	/* The node has given up whatever is still on its way over the old one. */
+	if (lane->incoming && lane->incoming != incoming)
+		conn_break(lane->incoming);
+	lane->incoming = incoming;
+	peer_heard(peer, monotonic_ns());
+	return 0;
+}
+
+void peer_incoming_closed(struct conn *conn)
+{
+	struct peer *peer = peer_of(conn->node);
+
+	for (size_t i = 0; i < ARRAY_SIZE(peer->lanes); i++)
+		if (peer->lanes[i].incoming == conn)
+			peer->lanes[i].incoming = NULL;
+}
