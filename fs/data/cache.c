@@ -5,6 +5,7 @@
 
 #include "fs/base/expiry.h"
 #include "fs/base/table.h"
+#include "fs/data/copies.h"
 #include "fs/data/kernel.h"
 #include "fs/meta/lease.h"
 #include "fs/net/rpc.h"
@@ -116,6 +117,7 @@ void cache_drop_attr(uint64_t ino)
 {
 	note_change(ino, 0);
 	destroy(find(ino, 0));
+	copy_end_loans(ino);
 }
 
 void cache_touch_dir(uint64_t dir, int64_t time_ns)

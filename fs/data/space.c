@@ -4,6 +4,7 @@
  */
 #include "fs/data/space.h"
 
+#include "fs/data/copies.h"
 #include "fs/data/disk.h"
 #include "fs/data/kernel.h"
 #include "fs/data/store.h"
@@ -66,9 +67,11 @@ static int serve_job_space(struct rpc *call)
 static int serve_room(struct rpc *call)
 {
 	struct store_space here = store_space();
+	/* Copies give way to any write, so their room is free. */
+	uint64_t copies = MIN(copies_bytes(), here.used_bytes);
 
-	*(struct space *)call->rep =
-		(struct space){ here.used_bytes, here.free_bytes, here.used_inodes, here.free_inodes };
+	*(struct space *)call->rep = (struct space){ here.used_bytes - copies, here.free_bytes + copies,
+						     here.used_inodes, here.free_inodes };
 	return 0;
 }
 
@@ -79,7 +82,7 @@ static int serve_disk_room(struct rpc *call)
 
 	part_count_all();
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
-		uint64_t bytes = disk == req->disk ? 0 : disk_room(disk);
+		uint64_t bytes = disk == req->disk ? 0 : disk_room(disk) + copies_bytes_on(disk);
 
 		if (bytes > rep->bytes)
 			*rep = (struct disk_room){ .bytes = bytes, .disk = disk };

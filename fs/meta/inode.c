@@ -46,11 +46,15 @@ int inode_begin(uint64_t ino, struct inode *inode, enum db_need need)
 	return err ? err : db_begin(need);
 }
 
+void (*inode_watcher)(uint64_t ino, const struct attr *attr);
+
 void inode_put(const struct inode *inode)
 {
 	struct db_key key = db_key(inode->attr.ino, 0);
 
 	db_put(DB_INODES, DB_BYTES(key), (struct db_bytes){ inode, offsetof(struct inode, name) + inode->name_len });
+	if (inode_watcher)
+		inode_watcher(inode->attr.ino, &inode->attr);
 }
 
 int inode_save(const struct inode *inode)
@@ -70,6 +74,8 @@ void inode_delete(uint64_t ino)
 
 	db_delete(DB_INODES, DB_BYTES(key));
 	xattr_delete_all(ino);
+	if (inode_watcher)
+		inode_watcher(ino, NULL);
 	backing_note_inode(ino);
 }
 

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "fs/data/copies.h"
 #include "fs/data/disk.h"
 
 #define FIRST_CHECK_NS NS_PER_MS
@@ -180,8 +181,8 @@ static enum pin pin_to_ask_for(const struct kernel_file *file, bool writable)
 		return PIN_NONE;
 	if (!writable)
 		return PIN_READ;
-	/* A capacity can be kept to only if writes are seen. */
-	return job.capacity_bytes ? PIN_MAP : PIN_WRITE;
+	/* A capacity can be kept to, and copies can give way, only if writes are seen. */
+	return job.capacity_bytes || copies_bytes() ? PIN_MAP : PIN_WRITE;
 }
 
 static enum open_mode mode_of(const struct kernel_file *file, const struct kernel_handle *handle)

@@ -227,6 +227,21 @@ struct content_req {
 	uint32_t kind, edition, flags, disk;
 };
 
+/* Read-only copies: see fs/data/copy_home.h. */
+
+struct copies_req {
+	uint64_t transfer;
+	uint32_t kind, nr_segments;
+	/* The way of a packet to all nodes: see staging/copies/relay.c. */
+	uint32_t root, last, turn, first, count, unused;
+};
+
+struct copies_rep {
+	uint64_t bytes;
+	/* One more than a node that had no room, that could not write, and that did not answer; or 0. */
+	uint32_t full, failing, lost, unused;
+};
+
 /* Locks */
 
 enum lock_action {

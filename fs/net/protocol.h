@@ -168,8 +168,8 @@ struct nothing {
 	X(41, PART_WRITE, part_req, nothing, true)       \
 	X(42, PART_DROP, part_req, nothing, false)       \
 	X(43, DISK_ROOM, disk_room, disk_room, false)    \
-	X(44, COPIES, nothing, nothing, false)           \
-	X(45, COPIES_BULK, nothing, nothing, true)       \
+	X(44, COPIES, copies_req, copies_rep, false)     \
+	X(45, COPIES_BULK, copies_req, copies_rep, true) \
 	X(46, BACKING, nothing, nothing, false)          \
 	X(47, CONTENT, content_req, nothing, false)      \
 	X(48, LOAD_BEGIN, load_req, load_rep, false)     \

@@ -224,8 +224,8 @@ static void serve_request(void *arg)
 		.out_cap = request->header.out_cap,
 	};
 
-	/* An append's handler makes bulk calls itself, so two nodes' tickets would wait for each other. */
-	if (reply.op == OP_APPEND)
+	/* These handlers make bulk calls themselves, so two nodes' tickets would wait for each other. */
+	if (reply.op == OP_APPEND || reply.op == OP_COPIES_BULK)
 		ticket_return(&request->ticket);
 	if (is_large(reply.op, call.out_cap) && !is_large(reply.op, call.in_len))
 		ticket_take(&request->ticket, &rpc.large_requests);
