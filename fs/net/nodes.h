@@ -30,6 +30,8 @@ bool node_is_quiet(uint32_t node);
 bool node_answers(uint32_t node);
 /* Begins to find that out, and does not wait. */
 void node_suspect(uint32_t node);
+/* Takes it for silent now, and fails the calls that wait for it. Does not wait. */
+void node_give_up(uint32_t node);
 
 /* Each may be NULL, and must not wait: it spawns a fiber for that. */
 struct node_hooks {

@@ -105,6 +105,12 @@ static void lose(struct peer *peer, enum node_state state, const char *why)
 			hooks->lost(peer->node);
 }
 
+void node_give_up(uint32_t node)
+{
+	if (node != job.self && node < job.nr_nodes && !node_is_lost(node))
+		lose(peer_of(node), NODE_SILENT, "it was given up");
+}
+
 void peer_heard(struct peer *peer, int64_t now_ns)
 {
 	peer->heard_ns = now_ns;
