@@ -33,6 +33,16 @@ enum phase {
 
 void engine_init(void);
 
+/* --replicate, which staging/copies carries out. Both are called only for targets in the mount. */
+struct replicator {
+	/* Starts, in `crew`, to pass on a range of the temporary file that has just been written. */
+	void (*written)(struct share *share, struct crew *crew, const struct item *item, uint64_t offset, uint64_t len);
+	/* Gives every node what it lacks of these files, which have their names. The batch stays the caller's. */
+	void (*landed)(struct share *share, const struct batch *batch);
+};
+
+extern const struct replicator *replicator;
+
 /* walk.c */
 
 /* A directory that is being walked, or the paths that the user named. */

@@ -178,8 +178,8 @@ static void tally(struct share *share, struct batch *batch)
 
 	batch_for_each(item, batch) {
 		const struct stamp *source = &item->stamp[SOURCE];
-		const bool more_to_do =
-			options->verify || options->remove || source->nlink > 1 || (item->flags & ITEM_REFRESH);
+		const bool more_to_do = options->verify || options->remove || options->replicate || source->nlink > 1 ||
+					(item->flags & ITEM_REFRESH);
 
 		if (!(item->flags & ITEM_CURRENT)) {
 			share->counts[COUNT_TOTAL_FILES]++;

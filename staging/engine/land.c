@@ -200,6 +200,8 @@ static int conclude(void *arg, size_t i)
 		ledger_put_copies(batch);
 	batch_for_each(item, batch)
 		tell(share, batch, item);
+	if (share->options.replicate && batch->dir[TARGET].inside)
+		replicator->landed(share, batch);
 	if (batch->dir[SOURCE].inside)
 		side_do(share, batch, SOURCE, DO_MARK_SAVED, 0, NULL);
 	if (!batch->dir[SOURCE].inside || !share->options.remove) {

@@ -186,6 +186,21 @@ void note_lost(struct share *share, const struct batch *batch, uint32_t lost)
 	}
 }
 
+void note_once(struct share *share, uint32_t bit, const char *format, ...)
+{
+	struct reason words;
+	va_list args;
+
+	if (share->lost & bit)
+		return;
+	share->lost |= bit;
+	va_start(args, format);
+	vsnprintf(words.text, sizeof(words.text), format, args);
+	va_end(args);
+	queue(share,
+	      json_pack("{s:s, s:i, s:o}", "kind", "warning", "once", (int)bit, "message", json_bytes(words.text)));
+}
+
 void note_plan(struct share *share, const struct batch *batch, const struct item *item)
 {
 	json_t *note = item_note(share, batch, item, "plan");

@@ -50,6 +50,7 @@ int options_parse(const json_t *json, struct options *options, struct reason *wh
 		.backup = json_get_bool(json, "backup"),
 		.dereference = json_get_bool(json, "dereference"),
 		.dry_run = json_get_bool(json, "dry_run"),
+		.replicate = json_get_bool(json, "replicate"),
 		.remove_late = json_get_bool(json, "dereference") || json_get_bool(json, "sources_overlap"),
 		.sweep = json_get_bool(json, "sweep"),
 		.bytes_per_s = json_get_int(json, "bwlimit"),

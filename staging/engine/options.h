@@ -12,7 +12,7 @@ enum placement {
 };
 
 struct options {
-	bool verify, remove, atomic, backup, dereference, dry_run;
+	bool verify, remove, atomic, backup, dereference, dry_run, replicate;
 	bool remove_late; /* a source may be needed twice, so none is removed until all are copied */
 	bool sweep;	  /* copies nothing, and only clears this job's temporary files */
 	enum placement place;

@@ -9,6 +9,8 @@
 #define WIDTH 8
 #define MOST_TICKETS 16
 
+const struct replicator *replicator;
+
 struct drain {
 	struct share *share;
 	struct spool *spool;

@@ -12,6 +12,7 @@
 static struct slots running = { .free = 8 };
 
 struct piece {
+	struct crew replicating;
 	struct share *share;
 	struct batch *batch;
 	uint64_t offset, end;
@@ -124,6 +125,8 @@ static int copy_blocks(struct piece *piece)
 		if (!err)
 			err = copy_block(piece, offset, &written);
 		next = MIN(MAX(piece->source.next / BLOCK_BYTES * BLOCK_BYTES, offset + len), piece->end);
+		if (written && share->options.replicate && piece->batch->dir[TARGET].inside)
+			replicator->written(share, &piece->replicating, &piece->batch->items[0], offset, len);
 		share->counts[COUNT_BYTES] += written;
 		share->counts[COUNT_DONE_BYTES] += err || !piece->target.handle ? 0 : next - offset;
 		if (!err && sparse)
@@ -239,6 +242,7 @@ static int run_piece(struct share *share, struct batch *batch, struct message *m
 	result.err = share->stop ? -ECANCELED : run(&piece, message->args[2]);
 	result.step = piece.step;
 	slots_give(&running);
+	crew_wait(&piece.replicating);
 	batch_free(batch);
 	return message_answer(message, &result, sizeof(result));
 }

@@ -115,6 +115,8 @@ void note_warning(struct share *share, const struct batch *batch, const struct i
 	__attribute__((format(printf, 4, 5)));
 /* One warning in the whole transfer for each LOST_ bit. */
 void note_lost(struct share *share, const struct batch *batch, uint32_t lost);
+/* Likewise, for a `bit` above those. */
+void note_once(struct share *share, uint32_t bit, const char *format, ...) __attribute__((format(printf, 3, 4)));
 /* What --dry-run would copy. */
 void note_plan(struct share *share, const struct batch *batch, const struct item *item);
 

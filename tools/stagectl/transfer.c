@@ -33,6 +33,7 @@ enum {
 	OPT_BACKUP,
 	OPT_REMOVE,
 	OPT_PLACE,
+	OPT_REPLICATE,
 	OPT_BWLIMIT,
 	OPT_MAX_WRITERS,
 	OPT_ASYNC,
@@ -53,6 +54,7 @@ static const struct command_option options[NR_OPTIONS + 1] = {
 	[OPT_BACKUP] = { "backup", NULL, "keep each replaced file as NAME.prev" },
 	[OPT_REMOVE] = { "remove", NULL, "out: free each file on the mount once its copy is safe" },
 	[OPT_PLACE] = { "place", "RULE", "in: spread (default), node:N, block:K or cyclic" },
+	[OPT_REPLICATE] = { "replicate", NULL, "in: also put a read-only copy on every node" },
 	[OPT_BWLIMIT] = { "bwlimit", "RATE", "at most so many bytes a second over all nodes (500M)" },
 	[OPT_MAX_WRITERS] = { "max-writers", "N", "out: at most N nodes write to the target (256)" },
 	[OPT_ASYNC] = { "async", NULL, "print the transfer's ID, and return; see 'stagectl wait'" },
@@ -173,6 +175,8 @@ static int check_words(enum direction direction, int argc, char **argv)
 				   "its source");
 	if (given[OPT_PLACE] && direction == DIRECTION_OUT)
 		return usage_error("--place goes with 'in'; a stage-out runs where the data lies");
+	if (given[OPT_REPLICATE] && direction == DIRECTION_OUT)
+		return usage_error("--replicate makes copies on the nodes, so it goes with 'in'");
 	if (given[OPT_ASYNC] && given[OPT_DRY_RUN])
 		return usage_error("--dry-run prints its list as it goes, so it cannot be --async");
 	return 0;
@@ -240,9 +244,9 @@ static void complete_spec(const struct pair_list *list)
 	static const struct {
 		size_t option;
 		const char *key;
-	} flags[] = { { OPT_MANIFEST, "manifest" }, { OPT_VERIFY, "verify" }, { OPT_REMOVE, "remove" },
-		      { OPT_ATOMIC, "atomic" },	    { OPT_BACKUP, "backup" }, { OPT_DEREFERENCE, "dereference" },
-		      { OPT_DRY_RUN, "dry_run" } };
+	} flags[] = { { OPT_MANIFEST, "manifest" }, { OPT_VERIFY, "verify" },	   { OPT_REMOVE, "remove" },
+		      { OPT_ATOMIC, "atomic" },	    { OPT_BACKUP, "backup" },	   { OPT_DEREFERENCE, "dereference" },
+		      { OPT_DRY_RUN, "dry_run" },   { OPT_REPLICATE, "replicate" } };
 
 	for (size_t i = 0; i < ARRAY_SIZE(flags); i++)
 		json_object_set_new(words.spec, flags[i].key, json_boolean(words.given[flags[i].option]));
