@@ -8,10 +8,22 @@
 
 /* Opens the folder below `store_fd`, and counts what it holds. */
 int disk_open(uint32_t disk, int store_fd);
-int disk_sync(void);
+/* Use flaw.h, which remembers a failure. */
+int disk_sync(uint32_t disk);
+/* `visit` may wait. */
+int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino));
+
+/* errno, as a caller of the file system should get it. Needs no node lock. */
+int disk_error(void);
+/* Returns `err`. If that says that the disk is failing, it gets no new chunks until it passes a test. */
+int disk_failed(uint32_t disk, int err);
+/* 0, or the error with which the disk is failing. */
+int disk_fault(uint32_t disk);
 
 /* Returns a descriptor, or -ENOENT if the file is missing and `create` is not set. Waits. */
 int disk_open_file(uint32_t disk, uint64_t ino, bool create);
+/* The same, for a disk that takes no writes. */
+int disk_open_for_reading(uint32_t disk, uint64_t ino);
 /* For use without the node lock: returns a new file's descriptor, or -1. disk_count_new_file() follows, with the lock.
  */
 int disk_create_file(uint32_t disk, uint64_t ino);

@@ -16,8 +16,10 @@ struct part {
 	uint64_t ino;
 	uint32_t disk;
 	unsigned int refs, nr_holds;
-	int fd; /* -1 while there is no store file */
+	int fd;	       /* -1 while there is no store file */
+	int write_err; /* why `fd` is for reading only, or 0 */
 	bool looked_for;
+	bool doubted;	     /* the generation could not be read */
 	uint32_t generation; /* requests of an older one are refused */
 	uint64_t used_bytes;
 	uint64_t granted_first, granted_end; /* spans the bytes that processes hold grants on */
@@ -26,11 +28,15 @@ struct part {
 	struct gate gate;
 	unsigned int nr_sharing;
 	struct waitq unshared;
+	struct rounds flushes;
+	int64_t next_check_ns; /* for failed writes */
 };
 
-/* The caller puts the part. Without `create`, its fd may be -1. Waits. */
+/* The caller puts the part. Without `create`, its fd may be -1, or for reading only. Waits. */
 int part_get(uint64_t ino, uint32_t disk, bool create, struct part **result);
 void part_put(struct part *part);
+/* For a part that was got without `create`: returns the disk's error if it cannot be written. Waits. */
+int part_make_writable(struct part *part);
 /* As part_get(), but neither looks for the store file nor waits. */
 struct part *part_take(uint64_t ino, uint32_t disk);
 /* As part_get() and part_put(), for as long as someone uses the store file behind the daemon's back. */

@@ -4,6 +4,9 @@
  * A change is db_begin(), puts and deletes, then db_commit(), with no wait between them. It is all or nothing, and
  * survives the death of the daemon. A failed put or delete makes the commit fail, so callers check only that.
  * What a read returns is borrowed until the next change or wait, and is not aligned: copy it out.
+ *
+ * A read that fails finds nothing. The calls that this node is serving then fail with -EIO, and so do changes for a
+ * while. Code outside a handler that would draw a conclusion from an absence compares db_misreads() before and after.
  */
 #ifndef STAGEFS_META_DB_H
 #define STAGEFS_META_DB_H
@@ -49,10 +52,20 @@ int db_open(const char *path, struct reason *why);
 void db_close(void);
 /* Brings every committed change to the disk. Waits. */
 int db_sync(void);
+/* After db_close(), for a store that is not kept: removes what the database has outside its folder. */
+void db_discard(void);
+
+/* 0, or the error of the disk for which the database is in memory or cannot be read. */
+int db_fault(void);
+/* The database's disk has failed another file: looks whether it fails this one too. No change is open. */
+void db_check_disk(void);
+uint64_t db_misreads(void);
+/* For any file: the error of a write-back that has failed since this descriptor was last asked or flushed, or 0. */
+int db_failed_writes(int fd);
 
 enum db_need {
-	DB_GROWS, /* refused with -ENOSPC when the disk is full */
-	DB_FREES, /* may use the reserve: for removals, and for finishing what was promised */
+	DB_GROWS, /* refused with the disk's error when that is full or failing */
+	DB_FREES, /* may use the reserve, or memory: for removals, stage-out, and finishing what was promised */
 };
 
 /* One change may add up to 256 KiB. */
