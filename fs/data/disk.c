@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "fs/base/loop.h"
+#include "fs/data/copies.h"
 #include "fs/job/job.h"
 
 /* Data leaves this much of the disk to the database, so that a full node can still record a spill or a removal. */
@@ -141,7 +142,9 @@ int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_
 
 static uint64_t room_in_capacity(void)
 {
-	return job.capacity_bytes ? job.capacity_bytes - MIN(job.capacity_bytes, all.used_bytes) : UINT64_MAX;
+	uint64_t used_bytes = all.used_bytes + copies_bytes();
+
+	return job.capacity_bytes ? job.capacity_bytes - MIN(job.capacity_bytes, used_bytes) : UINT64_MAX;
 }
 
 static uint64_t room_on_disk(uint32_t disk, struct statvfs *fs)
@@ -181,8 +184,9 @@ static bool has_room(uint32_t disk, uint64_t bytes)
 
 bool disk_reserve(uint32_t disk, uint64_t bytes)
 {
-	if (!has_room(disk, bytes))
-		return false;
+	while (!has_room(disk, bytes))
+		if (!copies_shed(bytes))
+			return false;
 	disks[disk].unchecked_bytes -= bytes;
 	disks[disk].reserved_bytes += bytes;
 	all.reserved_bytes += bytes;
@@ -197,11 +201,13 @@ void disk_unreserve(uint32_t disk, uint64_t bytes)
 
 uint32_t disk_next(uint64_t bytes)
 {
-	for (uint32_t tries = 0; tries < job.nr_disks; tries++) {
-		all.turn = (all.turn + 1) % job.nr_disks;
-		if (has_room(all.turn, bytes))
-			return all.turn;
-	}
+	do {
+		for (uint32_t tries = 0; tries < job.nr_disks; tries++) {
+			all.turn = (all.turn + 1) % job.nr_disks;
+			if (has_room(all.turn, bytes))
+				return all.turn;
+		}
+	} while (copies_shed(bytes));
 	return NO_SITE;
 }
 
@@ -226,8 +232,8 @@ static bool repeats_a_device(uint32_t disk)
 struct space disk_space(void)
 {
 	/* The capacity is for data. Index blocks that a disk adds later could carry the count past it. */
-	struct space space = { .used_bytes =
-				       job.capacity_bytes ? job.capacity_bytes - room_in_capacity() : all.used_bytes };
+	struct space space = { .used_bytes = job.capacity_bytes ? job.capacity_bytes - room_in_capacity()
+								: all.used_bytes + copies_bytes() };
 
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
 		struct statvfs fs;

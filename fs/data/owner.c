@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "fs/base/counters.h"
+#include "fs/data/copies.h"
 #include "fs/data/disk.h"
 #include "fs/data/grant.h"
 #include "fs/data/part.h"
@@ -175,7 +176,7 @@ static int act_shared(struct part *part, const struct part_req *req, struct rpc 
 	}
 }
 
-static int share(struct rpc *call, bool create, int (*act)(struct part *, const struct part_req *, struct rpc *))
+static int share_once(struct rpc *call, bool create, int (*act)(struct part *, const struct part_req *, struct rpc *))
 {
 	const struct part_req *req = call->req;
 	struct part *part;
@@ -192,6 +193,16 @@ static int share(struct rpc *call, bool create, int (*act)(struct part *, const 
 		part_unshare(part);
 	}
 	part_put(part);
+	return result;
+}
+
+/* The disk may refuse what was admitted: it has no inode left, or a quota, or another program has filled it. */
+static int share(struct rpc *call, bool create, int (*act)(struct part *, const struct part_req *, struct rpc *))
+{
+	int result;
+
+	while ((result = share_once(call, create, act)) == -ENOSPC && copies_shed(CHUNK_BYTES))
+		;
 	return result;
 }
 

@@ -140,14 +140,21 @@ static int grow(size_t step_bytes)
 	return 0;
 }
 
+bool (*db_make_room)(uint64_t bytes);
+
 static int keep_headroom(void)
 {
 	MDB_envinfo info;
+	int err;
 
 	mdb_env_info(db.env, &info);
 	if ((info.me_last_pgno + 1) * db.page_bytes + HEADROOM_BYTES <= db.map_bytes)
 		return 0;
-	return grow(MIN(db.map_bytes, MAX_STEP_BYTES)) ? grow(HEADROOM_BYTES) : 0;
+	if (!grow(MIN(db.map_bytes, MAX_STEP_BYTES)))
+		return 0;
+	while ((err = grow(HEADROOM_BYTES)) == -ENOSPC && db_make_room && db_make_room(HEADROOM_BYTES))
+		;
+	return err;
 }
 
 int db_begin(enum db_need need)

@@ -88,4 +88,7 @@ bool db_seek_back(enum db_table table, struct db_bytes from, struct db_bytes *ke
 bool db_seek_within(enum db_table table, uint64_t first, uint64_t from, uint64_t *second, struct db_bytes *value);
 uint64_t db_count(enum db_table table);
 
+/* If set, is asked to free some of a full disk, and returns whether it has. Must not wait, nor use the database. */
+extern bool (*db_make_room)(uint64_t bytes);
+
 #endif
