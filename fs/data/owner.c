@@ -25,7 +25,7 @@ static enum leave leave_for(size_t bytes)
 	return bytes >= LONG_BYTES ? LEAVE_COPY : LEAVE_BRIEF;
 }
 
-static int disk_error(void)
+int disk_error(void)
 {
 	return errno == EDQUOT ? -ENOSPC : -errno;
 }

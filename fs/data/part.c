@@ -240,9 +240,12 @@ static int forget_generations(uint32_t disk, const uint64_t *inos, size_t count)
 
 int part_drop(uint32_t disk, const uint64_t *inos, size_t count)
 {
-	uint64_t *used_bytes = xcalloc(count, sizeof(*used_bytes));
+	uint64_t *used_bytes;
 	int err;
 
+	if (disk >= job.nr_disks)
+		return -EIO;
+	used_bytes = xcalloc(count, sizeof(*used_bytes));
 	for (size_t i = 0; i < count; i++)
 		used_bytes[i] = close_for_drop(inos[i], disk);
 	err = disk_remove_files(disk, inos, used_bytes, count);

@@ -344,13 +344,20 @@ static int grow(size_t step_bytes)
 	return 0;
 }
 
+bool (*db_make_room)(uint64_t bytes);
+
 static int keep_headroom(void)
 {
 	int err = 0;
 
 	if (file.used_bytes + HEADROOM_BYTES > file.map_bytes)
 		err = grow(MIN(file.map_bytes, MAX_STEP_BYTES));
-	return err == -ENOSPC ? grow(HEADROOM_BYTES) : err;
+	if (err != -ENOSPC)
+		return err;
+	while ((err = grow(HEADROOM_BYTES)) == -ENOSPC && !file.fd_is_refuge && db_make_room &&
+	       db_make_room(HEADROOM_BYTES))
+		;
+	return err;
 }
 
 /* The kernel forgets a page whose write has failed as soon as it needs the memory, and tells only those who ask. */
