@@ -1,0 +1,1 @@
+#include "fs/data/session.h"

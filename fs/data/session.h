@@ -1,0 +1,20 @@
+/* The client's side of sessions (fs/meta/session.h). */
+#ifndef STAGEFS_DATA_SESSION_H
+#define STAGEFS_DATA_SESSION_H
+
+#include "fs/data/handle.h"
+#include "fs/net/rpc.h"
+
+void sessions_serve(void);
+
+/* For as long as the file's state exists. Neither waits. */
+void session_add_file(struct open_file *file);
+void session_remove_file(struct open_file *file);
+
+/* A call to the file's home that changes what this node holds there. The caller notes the change before it waits. */
+int session_call(struct open_file *file, enum op op, struct rpc *call);
+int session_ask(struct open_file *file, enum op op, const void *req, void *rep);
+/* Returns 0 if home is sure to know what this node holds. Waits only if the lease has run out. */
+int session_check(struct open_file *file);
+
+#endif
