@@ -168,7 +168,7 @@ static void link_send(struct conn *conn, const struct message_header *header, co
 	struct ticket ticket = { 0 };
 	int err = 0;
 
-	if (header->op == OP_CONTROL) {
+	if (header->op == OP_CONTROL || header->op == OP_HELLO) {
 		conn_send(link->tether, header, fixed, payload);
 	} else if (sizeof(note) + header->fixed_len + header->payload_len <= NOTE_BYTES) {
 		err = send_note(link, &note, fixed, payload);
