@@ -31,6 +31,7 @@ static struct {
 	struct list by_use, withdrawn;
 	uint64_t last_serial, used_bytes, used_on[JOB_MAX_DISKS];
 	int64_t spare_since_ns; /* while a copy looks for room: those used since then stay */
+	int64_t shed_use_ns;	/* the latest use of any that had to go */
 } all = { .spare_since_ns = INT64_MAX };
 
 uint64_t copies_bytes(void)
@@ -178,9 +179,17 @@ bool copies_shed(uint64_t bytes)
 	bool any = false;
 	struct copy *copy;
 
-	for (uint64_t freed = 0; (!any || freed < bytes) && (copy = next_victim()); any = true)
+	for (uint64_t freed = 0; (!any || freed < bytes) && (copy = next_victim()); any = true) {
+		if (!copy->withdrawn)
+			all.shed_use_ns = MAX(all.shed_use_ns, copy->used_ns);
 		freed += cut(copy, MAX(bytes - freed, 1));
+	}
 	return any;
+}
+
+bool copies_shed_since(int64_t since_ns)
+{
+	return all.shed_use_ns >= since_ns;
 }
 
 bool copies_make_room(uint32_t disk, uint64_t bytes)

@@ -20,6 +20,8 @@ uint64_t copies_bytes_on(uint32_t disk);
 bool copies_shed(uint64_t bytes);
 /* Drops them until disk_room(disk) is at least `bytes`. Returns whether it now is. */
 bool copies_make_room(uint32_t disk, uint64_t bytes);
+/* Whether any that were last used at or after `since_ns` (monotonic_ns) have had to go. */
+bool copies_shed_since(int64_t since_ns);
 
 /* Empties the folders of copies. They take new ones between these two calls. Both wait. */
 void copies_start(void);

@@ -243,7 +243,7 @@ static uint64_t plan_end(struct handle *handle, uint64_t first, uint64_t end, co
 
 static bool allocate(struct open_file *file, struct granted_part *granted, struct piece *piece)
 {
-	if (disk_room(piece->req.disk) < 2 * piece->req.len + DAEMONS_BYTES)
+	if (!copies_make_room(piece->req.disk, 2 * piece->req.len + DAEMONS_BYTES))
 		return false;
 	granted->allocated = true;
 	piece->req.action = PART_RESERVE;

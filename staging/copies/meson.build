@@ -1,1 +1,4 @@
-copies_dep = declare_dependency()
+copies_lib = static_library('stagefs-copies',
+  'copies.c', 'relay.c', 'replicate.c', 'source.c',
+  dependencies: staging_dep)
+copies_dep = declare_dependency(link_with: copies_lib, dependencies: staging_dep)

@@ -36,10 +36,15 @@ static void print_holders(const char *typed, const json_t *nodes)
 
 	printf("%s:%s\n", path, json_array_size(nodes) ? "" : " no data");
 	json_array_foreach(nodes, i, node) {
-		long long bytes = json_get_int(node, "bytes");
+		long long bytes = json_get_int(node, "bytes"), copied = json_get_int(node, "copy_bytes");
 
-		printf("  node %d (%s): %lld bytes (%s)\n", (int)json_get_int(node, "node"),
-		       json_get_word(node, "host"), bytes, size_text((uint64_t)bytes).text);
+		printf("  node %d (%s): %lld bytes (%s)", (int)json_get_int(node, "node"), json_get_word(node, "host"),
+		       bytes, size_text((uint64_t)bytes).text);
+		if (copied == bytes)
+			printf(", a copy");
+		else if (copied)
+			printf(", %s of them a copy", size_text((uint64_t)copied).text);
+		putchar('\n');
 	}
 	free(path);
 }
@@ -84,7 +89,8 @@ const struct command where_command = {
 	.name = "where",
 	.operands = "PATH... [--json]",
 	.summary = "Show which nodes hold how many of a file's bytes.",
-	.details = "Holes are not counted. For a directory, it is the sum of all files below.\n",
+	.details =
+		"Read-only copies are counted, and holes are not. For a directory, it is the sum of all files below.\n",
 	.examples = "  stagectl where /tmp/bb/case1/restart.h5\n",
 	.options = where_options,
 	.take_option = take_where_option,

@@ -1,0 +1,18 @@
+#include "staging/copies/copies.h"
+
+#include "fs/data/copy_home.h"
+#include "fs/meta/db.h"
+#include "staging/copies/replicate.h"
+
+void copies_init(void)
+{
+	copies_start();
+	db_make_room = copies_shed;
+	copy_home_serve();
+	replicate_init();
+}
+
+void copies_end(void)
+{
+	copies_stop();
+}
