@@ -45,6 +45,9 @@ struct job {
 /* The job that this daemon serves. */
 extern struct job job;
 
+/* Keeps the memory of this process and its children out of core dumps, which sites collect and users pass on. */
+void job_guard_secret(void);
+
 /*
  * Into how many even groups to cut `count` nodes, if the first of each leads the rest and none leads more than
  * `fan_out` (2 or more) directly: as few levels as can be, and then as few groups.

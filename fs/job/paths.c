@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define MAX_LINKS 40 /* as the kernel */
@@ -64,6 +65,30 @@ static ssize_t read_link_here(const char *path, char *target)
 	return readlink(path, target, PATH_MAX);
 }
 
+/* Whether anyone can make names in the directory that holds `path`. */
+static bool parent_is_public(const char *path, struct stat *parent)
+{
+	char *above = xasprintf("%.*s/", (int)(strrchr(path, '/') - path), path);
+	bool is_public = stat(above, parent) == 0 && (parent->st_mode & S_IWOTH);
+
+	free(above);
+	return is_public;
+}
+
+static bool is_strangers(const struct stat *entry, const struct stat *parent)
+{
+	return entry->st_uid != geteuid() && entry->st_uid != 0 && entry->st_uid != parent->st_uid;
+}
+
+/* One that has gone since it was read was not ours, since the directory is sticky. */
+static bool link_is_planted(const char *path)
+{
+	struct stat parent, link;
+
+	return parent_is_public(path, &parent) && (parent.st_mode & S_ISVTX) &&
+	       (lstat(path, &link) != 0 || is_strangers(&link, &parent));
+}
+
 int path_follow(const char *typed, link_reader *read_link, char **path)
 {
 	char done[PATH_MAX] = "", target[PATH_MAX], *todo = NULL, *longer;
@@ -84,6 +109,8 @@ int path_follow(const char *typed, link_reader *read_link, char **path)
 			continue;
 		if (++links > MAX_LINKS)
 			err = -ELOOP;
+		else if (link_is_planted(done))
+			err = -EPERM;
 		drop_name(done);
 		if (*target == '/')
 			*done = '\0';
@@ -94,6 +121,41 @@ int path_follow(const char *typed, link_reader *read_link, char **path)
 	free(todo);
 	if (!err)
 		*path = xstrdup(*done ? done : "/");
+	return err;
+}
+
+const char *path_strerror(int err)
+{
+	return err == -EPERM ? "it leads through a link that another user has put in a directory that is open to all"
+			     : strerror(-err);
+}
+
+/* A colleague's directory for a group of ours, as projects have on scratch file systems. */
+static bool is_shared_with_us(const struct stat *entry)
+{
+	return geteuid() != 0 && S_ISDIR(entry->st_mode) && !(entry->st_mode & S_IWOTH) &&
+	       (entry->st_gid == getegid() || group_member(entry->st_gid));
+}
+
+int path_check_planted(const char *path, const char *option, struct reason *why)
+{
+	char *part = xstrdup(path);
+	struct stat parent, entry;
+	int err = 0;
+
+	for (size_t end = 0; !err && path[end];) {
+		part[end] = '/';
+		end += 1 + strcspn(path + end + 1, "/");
+		part[end] = '\0';
+		if (parent_is_public(part, &parent) && lstat(part, &entry) == 0 && is_strangers(&entry, &parent) &&
+		    !is_shared_with_us(&entry))
+			err = reason_set(
+				why, -EPERM,
+				"%.800s belongs to another user (ID %u), who could swap it for something else; "
+				"choose another --%s",
+				part, entry.st_uid, option);
+	}
+	free(part);
 	return err;
 }
 

@@ -14,9 +14,18 @@ typedef ssize_t link_reader(const char *path, char *target);
 
 /*
  * Absolute, with every link followed and no "..". What is missing or closed to us is taken as typed. A mount point
- * itself is never asked, so a dead or hung mount can be named. `read_link` may be NULL.
+ * itself is never asked, so a dead or hung mount can be named. `read_link` may be NULL. A link that another
+ * user has put in a directory such as /tmp gives -EPERM: the kernel would not follow it either.
  */
 int path_follow(const char *typed, link_reader *read_link, char **path);
+/* An error of path_follow(), in words. */
+const char *path_strerror(int err);
+
+/*
+ * Refuses a place for the job's own files that lies at or below something which another user has put in a directory
+ * that is open to all, and so could swap. `path` is from path_follow(); what is missing of it passes.
+ */
+int path_check_planted(const char *path, const char *option, struct reason *why);
 
 /* What follows `top` in `path`: "" or "/more"; NULL if `path` is neither `top` nor below it. Borrowed from `path`. */
 const char *path_below(const char *path, const char *top);

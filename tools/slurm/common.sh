@@ -31,14 +31,26 @@ give_up() {
 	exit 0
 }
 
-# as_user UID COMMAND...: root never follows a name that a user controls; the user does.
+# as_user UID COMMAND...: root never follows a name that a user controls; the user does. The user could stop the
+# command, so the time limit is root's.
 as_user() {
 	local name gid home groups=--init-groups
 	if ! IFS=: read -r name _ _ gid _ home _ < <(getent passwd "$1"); then
 		name=$1 gid=65534 home=/ groups=--clear-groups
 	fi
-	setpriv --reuid="$1" --regid="$gid" "$groups" env HOME="$home" USER="$name" LOGNAME="$name" PATH="$PATH" \
-		"${@:2}" </dev/null
+	timeout --foreground -s KILL "$((START_SECONDS + STOP_SECONDS + 5))" setpriv --reuid="$1" --regid="$gid" "$groups" \
+		env HOME="$home" USER="$name" LOGNAME="$name" PATH="$PATH" "${@:2}" </dev/null
+}
+
+# roots_alone PATH: whether no other user can change what that path leads to, or make a name in it.
+roots_alone() {
+	local path=$1 closed=(! -perm /022)
+	while [[ $(find "$path" -maxdepth 0 -uid 0 \( -type l -o "${closed[@]}" \) 2>/dev/null) ]]; do
+		[[ $path == / ]] && return
+		[[ ! -L $path ]] || [[ $(find "$path/" -maxdepth 0 -uid 0 "${closed[@]}") ]] || return
+		path=$(dirname "$path") closed=(\( -perm /1000 -o ! -perm /022 \))
+	done
+	false
 }
 
 cd / || exit 0

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "fs/control/mounts.h"
+#include "fs/job/paths.h"
 
 static const char *boot_id(void)
 {
@@ -59,19 +60,27 @@ static int make_one(const char *path, json_t *made)
 	return 0;
 }
 
-/* `made` may be NULL. */
-static int make_directories(const char *path, json_t *made)
+/* Each is judged once it is there, since another user may have been quicker. `made` is NULL for the log. */
+static int make_directories(const char *path, json_t *made, const char *option, struct reason *why)
 {
 	char *part = xstrdup(path);
 	int err = 0;
 
-	for (char *slash = strchr(part + 1, '/'); slash && !err; slash = strchr(slash + 1, '/')) {
-		*slash = '\0';
-		err = make_one(part, made);
-		*slash = '/';
+	for (size_t end = 0; !err && path[end];) {
+		int failed;
+
+		part[end] = '/';
+		end += 1 + strcspn(path + end + 1, "/");
+		part[end] = '\0';
+		failed = make_one(part, made);
+		err = path_check_planted(part, option, why);
+		if (!err && failed)
+			err = reason_set(why, failed, "cannot %s %s: %s; choose another --%s",
+					 made ? "make the mount point" : "write the log in", path, strerror(-failed),
+					 option);
 	}
 	free(part);
-	return err ? err : make_one(path, made);
+	return err;
 }
 
 static bool was_made(const char *path, const json_t *made)
@@ -171,10 +180,9 @@ int mount_point_prepare(const char *path, json_t *made, struct reason *why)
 	if (stat(path, &info) == 0 && !S_ISDIR(info.st_mode))
 		return reason_set(why, -ENOTDIR,
 				  "the mount point %s is a file, not a directory; choose another --mount", path);
-	err = make_directories(path, made);
+	err = make_directories(path, made, "mount", why);
 	if (err)
-		return reason_set(why, err, "cannot make the mount point %s: %s; choose another --mount", path,
-				  strerror(-err));
+		return err;
 	if (access(path, W_OK | X_OK) != 0 && errno != EROFS)
 		return reason_set(why, -errno, "cannot write to the mount point %s: %s; choose a --mount of your own",
 				  path, strerror(errno));
@@ -204,16 +212,18 @@ int mount_point_check_alone(const char *path, const char *source, struct reason 
 
 int log_to(const char *directory, const char *name, struct reason *why)
 {
-	char *path = xasprintf("%s/%s", directory, name);
-	int err = make_directories(directory, NULL), fd = -1;
+	int fd, err = make_directories(directory, NULL, "log", why);
 	struct stat info;
+	char *path;
 
+	if (err)
+		return err;
+	path = xasprintf("%s/%s", directory, name);
 	/* The directory may be open to others, who could plant a link or a FIFO under a name that they can guess. */
-	if (!err)
-		fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0600);
-	if (!err && (fd < 0 || fstat(fd, &info) != 0))
+	fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0600);
+	if (fd < 0 || fstat(fd, &info) != 0)
 		err = -errno;
-	else if (!err && (!S_ISREG(info.st_mode) || info.st_nlink != 1 || info.st_uid != geteuid()))
+	else if (!S_ISREG(info.st_mode) || info.st_nlink != 1 || info.st_uid != geteuid())
 		err = -EEXIST;
 	if (err)
 		reason_set(why, err, "cannot write the log %s: %s; choose another --log", path, strerror(-err));
