@@ -79,6 +79,27 @@ char *json_bytes_dup(const json_t *value)
 	return (char *)bytes;
 }
 
+static bool is_shallow(const char *text, size_t len)
+{
+	bool in_string = false;
+	ptrdiff_t depth = 0;
+
+	for (size_t i = 0; i < len && depth <= JSON_MOST_DEPTH; i++) {
+		if (text[i] == '"')
+			in_string = !in_string;
+		else if (in_string)
+			i += text[i] == '\\';
+		else
+			depth += (text[i] == '[' || text[i] == '{') - (text[i] == ']' || text[i] == '}');
+	}
+	return depth <= JSON_MOST_DEPTH;
+}
+
+json_t *json_read(const char *text, size_t len)
+{
+	return is_shallow(text, len) ? json_loadb(text, len, 0, NULL) : NULL;
+}
+
 char *json_get_bytes(const json_t *object, const char *key)
 {
 	return json_bytes_dup(json_object_get(object, key));

@@ -16,6 +16,12 @@ json_t *json_bytes(const char *bytes);
 /* What json_bytes() was given, which the caller frees; NULL if `value` is no string. */
 char *json_bytes_dup(const json_t *value);
 
+/* Jansson's own limit is more than a fiber's stack holds. */
+#define JSON_MOST_DEPTH 64
+
+/* An object or array; NULL if the text is none, or is nested too deeply. */
+json_t *json_read(const char *text, size_t len);
+
 /* Members of an object. A missing one, or one of another type, gives NULL, "", 0 or false. */
 char *json_get_bytes(const json_t *object, const char *key);	  /* the caller frees it */
 const char *json_get_word(const json_t *object, const char *key); /* borrowed: for ASCII, not for names */

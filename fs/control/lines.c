@@ -73,7 +73,7 @@ char *line_encode(const char *mark, const json_t *message)
 json_t *line_decode(const char *mark, const char *line)
 {
 	const char *at = strstr(line, mark);
-	json_t *message = at ? json_loads(at + strlen(mark), 0, NULL) : NULL;
+	json_t *message = at ? json_read(at + strlen(mark), strlen(at) - strlen(mark)) : NULL;
 
 	if (json_is_object(message))
 		return message;

@@ -11,6 +11,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -20,8 +21,13 @@
 #include "fs/net/rpc.h"
 
 #define HEARTBEAT_NS NS_PER_S
+#define MAX_CLIENTS 1024
+/* Parsed, a request may take forty times its length. */
+#define REQUEST_MAX_BYTES (8 * MIB)
 
 struct client {
+	struct list link; /* in `clients`, which begins with the one that has been silent longest */
+	bool has_asked;
 	int fd;
 	int write_fd; /* a duplicate, so that a reader and a writer can wait at once */
 	struct gate writing;
@@ -50,6 +56,8 @@ static struct command_row {
 } * commands;
 static size_t nr_commands;
 static int listen_fd = -1;
+static struct list clients;
+static size_t nr_clients, max_clients;
 
 void control_serve(const char *name, control_handler *handler)
 {
@@ -201,18 +209,37 @@ static void await_request(struct client *client)
 static json_t *read_request(struct client *client, struct lines *lines)
 {
 	const char *line;
+	json_t *request;
 
 	while (!(line = lines_take(lines))) {
-		int err = lines_fill(lines, client->fd);
+		int err = lines->end - lines->start > REQUEST_MAX_BYTES ? -EMSGSIZE : lines_fill(lines, client->fd);
 
 		if (err == -EAGAIN)
 			err = fiber_wait_fd(client->fd, POLLIN, NO_DEADLINE);
 		if (err == -EMSGSIZE)
-			send_message(client, error_answer(err, "the request is larger than the limit of 64 MiB"));
+			send_message(client, error_answer(err, "the request is larger than the limit of 8 MiB"));
 		if (err)
 			return NULL;
 	}
-	return line_decode("", line);
+	request = line_decode("", line);
+	if (!request && *line == '{')
+		send_message(client, error_answer(-EPROTO, "the request is no JSON, or is nested more than 64 deep"));
+	return request;
+}
+
+static void forget_client(struct client *client)
+{
+	nr_clients -= list_linked(&client->link);
+	list_remove(&client->link);
+}
+
+static void note_request(struct client *client)
+{
+	client->has_asked = true;
+	if (!list_linked(&client->link))
+		return;
+	list_remove(&client->link);
+	list_append(&clients, &client->link);
 }
 
 static void serve_client(void *arg)
@@ -222,6 +249,7 @@ static void serve_client(void *arg)
 	json_t *request;
 
 	while ((request = read_request(client, &lines))) {
+		note_request(client);
 		await_request(client);
 		client->request = request;
 		fiber_spawn(run_request, client);
@@ -230,14 +258,50 @@ static void serve_client(void *arg)
 	shutdown(client->fd, SHUT_RDWR);
 	mark_gone(client);
 	await_request(client);
+	forget_client(client);
 	close(client->write_fd);
 	close(client->fd);
 	free(client);
 }
 
+/* Hangs up on a client that waits for nothing; if it can, on one that has never asked. */
+static bool make_room(void)
+{
+	struct client *idlest = NULL;
+
+	list_for_each(client, &clients, struct client, link)
+		if (!client->request && (!idlest || client->has_asked < idlest->has_asked))
+			idlest = client;
+	if (!idlest)
+		return false;
+	forget_client(idlest);
+	shutdown(idlest->fd, SHUT_RDWR);
+	return true;
+}
+
+static bool may_enter(int fd)
+{
+	json_t *answer;
+	struct reason why;
+	char *line;
+
+	if (socket_peer(fd) < 0)
+		return false;
+	if (nr_clients < max_clients || make_room())
+		return true;
+	reason_set(&why, 0, "the daemon is serving %zu commands already, which is its limit; try again later",
+		   max_clients);
+	answer = error_answer(-EBUSY, why.text);
+	line = line_encode("", answer);
+	send(fd, line, strlen(line), MSG_NOSIGNAL);
+	free(line);
+	json_decref(answer);
+	return false;
+}
+
 static void admit(int fd)
 {
-	int write_fd = socket_peer(fd) < 0 ? -1 : fcntl(fd, F_DUPFD_CLOEXEC, 0);
+	int write_fd = may_enter(fd) ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : -1;
 	struct client *client;
 
 	if (write_fd < 0) {
@@ -247,6 +311,8 @@ static void admit(int fd)
 	client = xcalloc(1, sizeof(*client));
 	client->fd = fd;
 	client->write_fd = write_fd;
+	list_append(&clients, &client->link);
+	nr_clients++;
 	fiber_spawn(serve_client, client);
 }
 
@@ -270,7 +336,7 @@ static void accept_clients(void *arg)
 
 static int serve_node(struct rpc *rpc)
 {
-	json_t *request = json_loadb(rpc->in, rpc->in_len, 0, NULL), *answer;
+	json_t *request = json_read(rpc->in, rpc->in_len), *answer;
 	struct control_call call = { 0 };
 
 	answer = answer_request(&call, request);
@@ -294,7 +360,7 @@ static int call_node(uint32_t node, const json_t *request, json_t **answer)
 	rpc.out = xmalloc(rpc.out_cap);
 	if (rpc.in_len <= RPC_MAX_PAYLOAD)
 		err = rpc_call(node, OP_CONTROL, &rpc);
-	*answer = err < 0 ? NULL : json_loadb(rpc.out, rpc.out_len, 0, NULL);
+	*answer = err < 0 ? NULL : json_read(rpc.out, rpc.out_len);
 	free(rpc.out);
 	free(text);
 	if (*answer)
@@ -320,6 +386,11 @@ int control_ask(uint32_t node, const char *name, json_t *args, json_t **reply, s
 
 int control_start(const char *name, struct reason *why)
 {
+	struct rlimit files = { 0 };
+
+	/* Each takes two descriptors, and most must be left for the store and for peers. */
+	getrlimit(RLIMIT_NOFILE, &files);
+	max_clients = MIN(MAX_CLIENTS, files.rlim_cur / 8);
 	listen_fd = socket_listen(name);
 	if (listen_fd < 0)
 		return reason_set(why, listen_fd, "cannot open the control socket: %s", strerror(-listen_fd));

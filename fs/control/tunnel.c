@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -21,10 +22,13 @@
 #define HEADER_BYTES crypto_secretstream_xchacha20poly1305_HEADERBYTES
 #define KEY_BYTES crypto_kx_SESSIONKEYBYTES
 #define KEY_CHARS (2 * (size_t)crypto_kx_PUBLICKEYBYTES)
-/* What one address, or one caller that may be a stranger, gets. */
+/* What one address gets. */
 #define TRY_NS (3 * NS_PER_S)
 /* srun may mix lines of more than 1024 bytes with other tasks'. */
 #define MAX_ADDRESSES 6
+/* Callers that have not proved the ticket yet, and the most that they may say until then. */
+#define MAX_STRANGERS 256
+#define OPENING_BYTES 1024
 
 struct stream {
 	int fd;
@@ -240,7 +244,7 @@ static int listen_on(const char *text, uint16_t *port)
 		return -errno;
 	if (address.family == AF_INET6)
 		setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){ 0 }, sizeof(int));
-	if (bind(fd, (struct sockaddr *)&own, len) == 0 && listen(fd, 16) == 0 &&
+	if (bind(fd, (struct sockaddr *)&own, len) == 0 && listen(fd, SOMAXCONN) == 0 &&
 	    getsockname(fd, (struct sockaddr *)&own, &len) == 0) {
 		*port = address_port(&own);
 		return fd;
@@ -296,19 +300,69 @@ static int listen_and_announce(const struct tunnel_keys *keys, bool local)
 	return fd;
 }
 
+/* Returns 0 if the header and the first frame are there, so that reading them cannot block; -EAGAIN if they may come.
+ */
+static int peek_opening(int fd)
+{
+	uint8_t opening[OPENING_BYTES];
+	ssize_t got = recv(fd, opening, sizeof(opening), MSG_PEEK);
+	uint64_t needed = HEADER_BYTES + sizeof(uint32_t);
+	uint32_t head;
+
+	if (got >= (ssize_t)needed) {
+		memcpy(&head, opening + HEADER_BYTES, sizeof(head));
+		needed += (uint64_t)ntohl(head) + SEAL_BYTES;
+	}
+	if (got <= 0 || needed > sizeof(opening))
+		return -EPROTO;
+	/* So that poll() rests until the rest has come. */
+	setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &(int){ got < (ssize_t)needed ? (int)needed : 1 }, sizeof(int));
+	return got < (ssize_t)needed ? -EAGAIN : 0;
+}
+
+/* Returns whether this is our caller, whose connection then is the stream's. */
+static bool hear_stranger(struct pollfd *stranger, struct stream *stream, char *heard)
+{
+	int err = stranger->revents ? peek_opening(stranger->fd) : -EAGAIN;
+
+	if (err == -EAGAIN && !(stranger->revents & ~POLLIN))
+		return false;
+	stream->fd = stranger->fd;
+	stranger->fd = -1;
+	if (!err && shake_hands(stream, "", heard) == 0)
+		return true;
+	close_once(&stream->fd);
+	return false;
+}
+
+/* Nobody is waited for, and each newcomer takes the place of the oldest. */
 static int await_caller(int listen_fd, struct stream *stream, char *heard, int64_t deadline_ns)
 {
 	/* With no events asked for, poll() tells only that nobody reads our output any more. */
-	struct pollfd fds[] = { { listen_fd, POLLIN, 0 }, { STDOUT_FILENO, 0, 0 } };
+	struct pollfd fds[2 + MAX_STRANGERS] = { { listen_fd, POLLIN, 0 }, { STDOUT_FILENO, 0, 0 } },
+			      *strangers = fds + 2;
+	struct rlimit files = { 0 };
+	size_t room, next = 0;
+	bool met = false;
 
-	while (monotonic_ns() < deadline_ns && !fds[1].revents) {
-		poll(fds, ARRAY_SIZE(fds), poll_timeout_ms(deadline_ns));
-		stream->fd = accept4(listen_fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-		if (stream->fd >= 0 && shake_hands(stream, "", heard) == 0)
-			return 0;
-		close_once(&stream->fd);
+	getrlimit(RLIMIT_NOFILE, &files);
+	room = MIN(MAX_STRANGERS, files.rlim_cur / 4 + 1);
+	for (size_t i = 0; i < room; i++)
+		strangers[i] = (struct pollfd){ -1, POLLIN | POLLRDHUP, 0 };
+	while (!met && monotonic_ns() < deadline_ns && !fds[1].revents) {
+		if (poll(fds, 2 + room, poll_timeout_ms(deadline_ns)) <= 0)
+			continue;
+		for (size_t i = 0; i < room && !met; i++)
+			met = hear_stranger(&strangers[i], stream, heard);
+		if (fds[0].revents) {
+			close_once(&strangers[next].fd);
+			strangers[next].fd = accept4(listen_fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+			next = (next + 1) % room;
+		}
 	}
-	return -ETIMEDOUT;
+	for (size_t i = 0; i < room; i++)
+		close_once(&strangers[i].fd);
+	return met ? 0 : -ETIMEDOUT;
 }
 
 /* We stay the process that the launcher watches. A grandchild, which nobody need reap, carries the data. */

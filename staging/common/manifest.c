@@ -31,6 +31,10 @@ static int read_line(struct manifest *manifest, struct reason *why)
 	if (manifest->line > MANIFEST_MOST_LINES)
 		return reason_set(why, -E2BIG, "a manifest has at most %u lines; name directories, or split it",
 				  MANIFEST_MOST_LINES);
+	manifest->bytes += len + 1;
+	if (manifest->bytes > MANIFEST_MOST_BYTES)
+		return reason_set(why, -E2BIG, "a manifest has at most %llu MiB; name directories, or split it",
+				  MANIFEST_MOST_BYTES / MIB);
 	while (len && strchr(BLANKS, manifest->text[len - 1]))
 		len--;
 	manifest->text[len] = '\0';

@@ -8,11 +8,13 @@
 
 #define MANIFEST_LINE_MOST_BYTES (66 * KIB)
 #define MANIFEST_MOST_LINES 4000000U
+#define MANIFEST_MOST_BYTES (512 * MIB)
 
 /* Zeroed but for `file`, it is at the start. */
 struct manifest {
 	FILE *file;
-	unsigned int line;    /* the one last read */
+	unsigned int line; /* the one last read */
+	uint64_t bytes;
 	const char *names[2]; /* good until the next call */
 	char text[MANIFEST_LINE_MOST_BYTES + 1];
 };
