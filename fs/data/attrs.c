@@ -5,6 +5,7 @@
 
 #include "fs/data/cache.h"
 #include "fs/data/handle.h"
+#include "fs/data/load.h"
 #include "fs/meta/inode.h"
 #include "fs/net/rpc.h"
 
@@ -117,7 +118,9 @@ int vfs_setattr(enum origin origin, uint64_t ino, const struct attr_change *chan
 
 	cache_drop_attr(ino);
 	stamp = cache_stamp();
-	err = rpc_ask(ino_home(ino), OP_SETATTR, &req, &rep);
+	do
+		err = rpc_ask(ino_home(ino), OP_SETATTR, &req, &rep);
+	while (err == -ENODATA && !(err = load_for_writing(ino, change->size)));
 	if (!err) {
 		note_delivered(&req.note);
 		cache_put_attr(&rep, stamp, found ? found : &unused);

@@ -12,6 +12,7 @@
 #include "fs/data/disk.h"
 #include "fs/data/locate.h"
 #include "fs/data/part.h"
+#include "fs/data/recency.h"
 
 /* Several fibers may each have a group's descriptors open. */
 #define SHARE_OF_DESCRIPTORS 64
@@ -61,6 +62,7 @@ static void put_part(const struct slot *slot)
 		part->fd = slot->fd;
 		part->used_bytes = slot->used_bytes;
 		disk_count_new_file(slot->used_bytes);
+		recency_wrote(part->ino, part->disk, 0, slot->piece.req.len);
 	}
 	disk_unreserve(part->disk, slot->reserved_bytes);
 	part_unlock(part);

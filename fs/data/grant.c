@@ -18,6 +18,8 @@
 #include "fs/data/copies.h"
 #include "fs/data/disk.h"
 #include "fs/data/locate.h"
+#include "fs/data/recency.h"
+#include "fs/data/room.h"
 
 #define EPOCHS_BYTES (GRANT_NR_EPOCHS * sizeof(uint32_t))
 #define AMPLE_BYTES (4096 * MIB)
@@ -30,7 +32,8 @@
 struct granted_part {
 	struct part *part; /* held */
 	bool written, allocated;
-	int64_t seen_ns; /* the store file's modification time when we last looked */
+	uint64_t held_bytes; /* its share of `all_held_bytes` */
+	int64_t seen_ns;     /* the store file's modification time when we last looked */
 };
 
 struct grants {
@@ -40,6 +43,7 @@ struct grants {
 
 static _Atomic uint32_t *epochs;
 static struct grant_file epochs_file;
+static uint64_t all_held_bytes;
 
 static bool identify(int fd, struct grant_file *file)
 {
@@ -120,6 +124,7 @@ void grant_end(struct handle *handle)
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
 		if (!grants->disks[disk].part)
 			continue;
+		all_held_bytes -= grants->disks[disk].held_bytes;
 		if (grants->disks[disk].allocated)
 			trim(grants->disks[disk].part);
 		part_unhold(grants->disks[disk].part);
@@ -153,6 +158,14 @@ static struct granted_part *hold(struct handle *handle, uint32_t disk)
 	return &file->grants->disks[disk];
 }
 
+/* What is granted can be neither written back nor evicted, so a cache keeps some of its room free of grants. */
+static bool may_hold(const struct granted_part *granted, uint64_t more_bytes)
+{
+	const uint64_t bytes = all_held_bytes - granted->held_bytes + granted->part->used_bytes + more_bytes;
+
+	return !job.backing_path || bytes <= room_total_bytes() / 4 * 3;
+}
+
 /* Records that `piece`, which is this node's, is granted, unless its generation has ended. */
 static bool give(struct granted_part *granted, const struct piece *piece, struct grant *grant)
 {
@@ -163,6 +176,12 @@ static bool give(struct granted_part *granted, const struct piece *piece, struct
 	    !identify(part->fd, &grant->store) || part_share(part, piece->req.generation))
 		return false;
 	part_unshare(part);
+	all_held_bytes += part->used_bytes - granted->held_bytes;
+	granted->held_bytes = part->used_bytes;
+	if (grant->write)
+		recency_wrote(part->ino, part->disk, grant->offset, piece->req.offset + piece->req.len - grant->offset);
+	else
+		recency_read(part->ino, part->disk, piece->req.offset, piece->req.len);
 	grant->answer = GRANT_GIVEN;
 	grant->first = piece->req.offset;
 	grant->end = piece->req.offset + piece->req.len;
@@ -222,7 +241,7 @@ static void grant_reading(struct handle *handle, struct grant *grant)
 		return;
 	span_chunks(&piece, extent.first, extent.end);
 	granted = hold(handle, piece.req.disk);
-	if (granted && !give(granted, &piece, grant))
+	if (granted && may_hold(granted, 0) && !give(granted, &piece, grant))
 		map_forget(&file->map);
 }
 
@@ -243,6 +262,9 @@ static uint64_t plan_end(struct handle *handle, uint64_t first, uint64_t end, co
 
 static bool allocate(struct open_file *file, struct granted_part *granted, struct piece *piece)
 {
+	if (!may_hold(granted, piece->req.len))
+		return false;
+	room_make(piece->req.disk, 2 * piece->req.len + DAEMONS_BYTES);
 	if (!copies_make_room(piece->req.disk, 2 * piece->req.len + DAEMONS_BYTES))
 		return false;
 	granted->allocated = true;
@@ -273,7 +295,7 @@ static void grant_writing(struct handle *handle, struct grant *grant)
 	span_chunks(&piece, short_of_room ? chunk : extent.first, end);
 	granted = hold(handle, piece.req.disk);
 	/* Writes that must be reported to page caches go through the daemon. */
-	if (!granted || (short_of_room && !allocate(file, granted, &piece)) ||
+	if (!granted || !(short_of_room ? allocate(file, granted, &piece) : may_hold(granted, 0)) ||
 	    file->times_watched != file->times_unwatched)
 		return;
 	if (!give(granted, &piece, grant)) {

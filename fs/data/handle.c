@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "fs/data/grant.h"
+#include "fs/data/recency.h"
 #include "fs/data/stream.h"
 #include "fs/net/rpc.h"
 
@@ -130,6 +131,7 @@ enum pin vfs_pin(const struct handle *handle)
 
 int vfs_hold_pinned(const struct handle *handle, struct part **part)
 {
+	recency_read(handle->file->ino, handle->file->pin_disk, 0, FILE_MAX_BYTES);
 	return part_hold(handle->file->ino, handle->file->pin_disk, part);
 }
 

@@ -3,6 +3,7 @@
 #define STAGEFS_DATA_HANDLE_H
 
 #include "fs/data/kernel.h"
+#include "fs/data/lookahead.h"
 #include "fs/data/map.h"
 
 struct open_file {
@@ -31,7 +32,8 @@ struct handle {
 	bool writable, locking, from_kernel;
 	bool granted;
 	uint64_t run_first, run_end; /* the chunks of its latest unbroken run of write grants */
-	struct stream *stream;	     /* its read-ahead */
+	struct lookahead lookahead;
+	struct stream *stream; /* its read-ahead */
 };
 
 void handle_serve(void);

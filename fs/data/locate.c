@@ -1,6 +1,8 @@
 #include "fs/data/locate.h"
 
 #include "fs/data/disk.h"
+#include "fs/data/load.h"
+#include "fs/data/room.h"
 #include "fs/data/space.h"
 #include "fs/meta/claim.h"
 
@@ -10,7 +12,8 @@
 static void cut_piece(const struct open_file *file, uint64_t offset, uint64_t len, uint64_t end_chunk, uint32_t site,
 		      struct piece *piece)
 {
-	piece->node = site == NO_SITE ? NO_NODE : site_node(site);
+	piece->node = site == NO_SITE ? NO_NODE : site_is_backing(site) ? BACKING_NODE : site_node(site);
+	piece->edition = site_edition(site);
 	piece->req = (struct part_req){
 		.ino = file->ino,
 		.offset = offset,
@@ -43,7 +46,7 @@ int locate(struct open_file *file, uint64_t offset, uint64_t len, struct piece *
 	return 0;
 }
 
-/* With the file's gate held. Claims nothing if `len` is 0. */
+/* With the file's gate held. Claims nothing if `len` is 0. -ENODATA: the first chunk must be loaded. */
 static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t disk)
 {
 	struct claim_req req = { .ino = file->ino, .disk = disk };
@@ -65,7 +68,7 @@ static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t
 	if (rep.watched)
 		open_file_watched(file);
 	map_learn(&file->map, rep.generation, extents, call.out_len / sizeof(extents[0]), true);
-	return 0;
+	return len && call.out_len && site_is_backing(extents[0].site) ? -ENODATA : 0;
 }
 
 int become_writer(struct open_file *file)
@@ -92,12 +95,15 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 		/* What was just removed here should make room here, rather than send new data away. */
 		if (disk == NO_SITE) {
 			space_reclaim_here();
+			room_make(NO_SITE, MIN(len, CHUNK_BYTES));
 			disk = disk_next(MIN(len, CHUNK_BYTES));
 		}
 		gate_lock(&file->gate);
 		if (!file->is_writer || !map_find(&file->map, chunk, &extent))
 			err = claim(file, offset, len, disk);
 		gate_unlock(&file->gate);
+		if (err == -ENODATA)
+			err = load_for_writing(file->ino, offset);
 		if (err)
 			return err;
 	}

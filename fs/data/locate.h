@@ -5,10 +5,13 @@
 #include "fs/data/handle.h"
 #include "fs/net/rpc.h"
 
-/* The start of a range, as far as it has one owner. `node` is NO_NODE for a hole. */
+#define BACKING_NODE (NO_NODE - 1)
+
+/* The start of a range, as far as it has one owner. `node` is NO_NODE for a hole, or BACKING_NODE. */
 struct piece {
 	struct part_req req;
 	uint32_t node;
+	uint32_t edition; /* at BACKING_NODE */
 };
 
 /* How often a request is sent again because the map has changed under it. */
@@ -16,7 +19,7 @@ struct piece {
 
 /* Each sets `piece` to the start of the range. */
 int locate(struct open_file *file, uint64_t offset, uint64_t len, struct piece *piece);
-/* Makes this node a writer, and claims what has no owner yet. */
+/* Makes this node a writer, and claims what has no owner yet, or loads it. */
 int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, struct piece *piece);
 int become_writer(struct open_file *file);
 

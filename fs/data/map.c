@@ -78,7 +78,8 @@ bool map_learn(struct map *map, uint32_t generation, const struct extent *extent
 	for (size_t i = 0; i < count; i++) {
 		bool ours = claimed && site_node(extents[i].site) == job.self;
 
-		if (extents[i].first >= extents[i].end || (extents[i].tentative && !ours))
+		if (extents[i].first >= extents[i].end || (extents[i].tentative && !ours) ||
+		    site_is_backing(extents[i].site))
 			continue;
 		if (extents[i].tentative)
 			map->ahead = (struct give_back){ extents[i].first, extents[i].end };

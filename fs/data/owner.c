@@ -12,7 +12,9 @@
 #include "fs/data/copies.h"
 #include "fs/data/disk.h"
 #include "fs/data/grant.h"
+#include "fs/data/load.h"
 #include "fs/data/part.h"
+#include "fs/data/recency.h"
 #include "fs/job/job.h"
 #include "fs/net/rpc.h"
 
@@ -107,6 +109,7 @@ static int read_part(struct part *part, const struct part_req *req, struct rpc *
 		done += (size_t)got;
 	loop_enter();
 	call->out_len = done;
+	recency_read(part->ino, part->disk, req->offset, done);
 	return got < 0 ? -errno : (int)done;
 }
 
@@ -126,6 +129,7 @@ static int write_part(struct part *part, const struct part_req *req, struct rpc 
 		written = pwrite(fd, data.iov_base, data.iov_len, (off_t)req->offset);
 	loop_enter();
 	result = written < 0 ? disk_error() : (int)written;
+	recency_wrote(part->ino, part->disk, req->offset, (uint64_t)MAX(result, 0));
 	part_changed(part);
 	disk_unreserve(part->disk, (uint64_t)reserved);
 	return result;
@@ -142,6 +146,8 @@ static int allocate(struct part *part, const struct part_req *req, int mode)
 		return (int)MIN(reserved, 0);
 	if (punches)
 		grant_revoke(part->ino);
+	else
+		recency_wrote(part->ino, part->disk, req->offset, req->len);
 	loop_leave(LEAVE_LONG);
 	err = fallocate(fd, mode, (off_t)req->offset, (off_t)req->len) ? disk_error() : 0;
 	/* A disk that cannot punch has still nothing to punch beyond the end. */
@@ -270,6 +276,10 @@ static int serve_part(struct rpc *call)
 
 	if (req->action > PART_SEEK_HOLE)
 		return -EPROTO;
+	if (req->action == PART_CUT || req->action == PART_RESIZE)
+		load_void(req->ino, req->disk, 0, FILE_MAX_BYTES);
+	if (req->action == PART_PUNCH && req->generation != LOAD_GENERATION)
+		load_void(req->ino, req->disk, req->offset, req->len);
 	if (req->action >= PART_ALLOCATE)
 		return share(call, req->action == PART_ALLOCATE || req->action == PART_RESERVE, act_shared);
 	err = part_get(req->ino, req->disk, req->action == PART_PIN || req->action == PART_RESIZE, &part);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "fs/data/disk.h"
+#include "fs/data/recency.h"
 #include "fs/job/job.h"
 #include "fs/meta/db.h"
 
@@ -246,8 +247,10 @@ int part_drop(uint32_t disk, const uint64_t *inos, size_t count)
 	if (disk >= job.nr_disks)
 		return -EIO;
 	used_bytes = xcalloc(count, sizeof(*used_bytes));
-	for (size_t i = 0; i < count; i++)
+	for (size_t i = 0; i < count; i++) {
+		recency_forget(inos[i], disk);
 		used_bytes[i] = close_for_drop(inos[i], disk);
+	}
 	err = disk_remove_files(disk, inos, used_bytes, count);
 	free(used_bytes);
 	return err ? err : forget_generations(disk, inos, count);

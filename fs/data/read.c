@@ -10,7 +10,11 @@
 #include "fs/base/counters.h"
 #include "fs/data/cache.h"
 #include "fs/data/copies.h"
+#include "fs/data/load.h"
 #include "fs/data/locate.h"
+#include "fs/meta/backing.h"
+
+#define SPARE_LOADS 4
 
 /* A size, and the generation in which it holds. */
 struct known_size {
@@ -40,7 +44,22 @@ static int ask_size(struct open_file *file, struct known_size *size)
 	return err;
 }
 
-ssize_t open_file_read(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset)
+/* Gives -ESTALE when the piece is to be located again. `loads_left` bounds the race with eviction. */
+static int read_from_backing(struct piece *piece, void *buffer, int *loads_left)
+{
+	const uint64_t chunk = piece->req.offset / CHUNK_BYTES;
+	int err = (*loads_left)-- > 0 ? load_chunks(piece->req.ino, chunk, chunk + 1) : -ENOSPC;
+
+	/* A store that is full or failing need not keep anyone from reading. */
+	if (err != -ENOSPC && err != -EROFS)
+		return err ? err : -ESTALE;
+	*loads_left = 0;
+	piece->req.len = MIN(piece->req.len, CHUNK_BYTES - piece->req.offset % CHUNK_BYTES);
+	return load_past_store(piece->req.ino, buffer, piece->req.len, piece->req.offset);
+}
+
+static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset,
+			  int loads_left)
 {
 	struct known_size size = { 0 };
 	struct found found;
@@ -65,7 +84,9 @@ ssize_t open_file_read(struct open_file *file, bool from_kernel, void *buffer, s
 		}
 		got = locate(file, at, MIN(want, CHUNK_BYTES), &piece);
 		call.out_cap = got ? 0 : piece.req.len;
-		if (!got && piece.node != NO_NODE)
+		if (!got && piece.node == BACKING_NODE)
+			got = read_from_backing(&piece, call.out, &loads_left);
+		else if (!got && piece.node != NO_NODE)
 			got = piece_call(file, &piece, OP_PART_READ, &call);
 		if (got < 0 && (got != -ESTALE || !call.out_cap || ++remaps > MAX_REMAPS))
 			return got;
@@ -84,9 +105,29 @@ ssize_t open_file_read(struct open_file *file, bool from_kernel, void *buffer, s
 	return (ssize_t)done;
 }
 
+ssize_t open_file_read(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset)
+{
+	return read_range(file, from_kernel, buffer, len, offset,
+			  SPARE_LOADS + (int)MIN(chunks_for(len), MAX_REMAPS / 2));
+}
+
+ssize_t vfs_read_in_passing(struct handle *handle, void *buffer, size_t len, uint64_t offset)
+{
+	return read_range(handle->file, false, buffer, len, offset, 0);
+}
+
 ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offset)
 {
 	return open_file_read(handle->file, handle->from_kernel, buffer, len, offset);
+}
+
+static int seek_in_backing(const struct piece *piece, int whence, uint64_t *found)
+{
+	int64_t result =
+		backing_hooks ? backing_hooks->seek(piece->req.ino, piece->edition, piece->req.offset, whence) : -EIO;
+
+	*found = (uint64_t)result;
+	return result == -EAGAIN ? -ESTALE : (int)MIN(result, 0);
 }
 
 int64_t vfs_seek(struct handle *handle, uint64_t offset, int whence)
@@ -110,6 +151,8 @@ int64_t vfs_seek(struct handle *handle, uint64_t offset, int whence)
 		piece.req.action = whence == SEEK_DATA ? PART_SEEK_DATA : PART_SEEK_HOLE;
 		if (piece.node == NO_NODE)
 			found.value = whence == SEEK_DATA ? end : offset;
+		else if (piece.node == BACKING_NODE)
+			err = seek_in_backing(&piece, whence, &found.value);
 		else
 			err = piece_call(file, &piece, OP_PART, &call);
 		if (err && (err != -ESTALE || ++remaps > MAX_REMAPS))

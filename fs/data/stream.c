@@ -177,6 +177,7 @@ bool vfs_borrow(struct handle *handle, size_t len, uint64_t offset, struct loan 
 	struct found found;
 
 	*loan = (struct loan){ 0 };
+	lookahead_follow(handle, offset, len);
 	if (job.nr_nodes == 1 || handle->file->is_writer)
 		return false;
 	if (!stream)

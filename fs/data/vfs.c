@@ -3,7 +3,9 @@
 
 #include "fs/data/cache.h"
 #include "fs/data/handle.h"
+#include "fs/data/load.h"
 #include "fs/data/owner.h"
+#include "fs/data/room.h"
 #include "fs/data/space.h"
 #include "fs/meta/append.h"
 #include "fs/meta/attr.h"
@@ -27,12 +29,14 @@ void vfs_init(void)
 	claim_serve();
 	handle_serve();
 	intent_serve();
+	loads_serve();
 	lock_serve();
 	lookup_serve();
 	open_serve();
 	orphan_serve();
 	owner_serve();
 	pages_serve();
+	room_serve();
 	space_serve();
 	spill_serve();
 	xattr_serve();

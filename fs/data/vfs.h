@@ -131,6 +131,13 @@ int64_t vfs_seek(struct handle *handle, uint64_t offset, int whence);
 /* `mode` is fallocate(2)'s: 0, or KEEP_SIZE, PUNCH_HOLE and ZERO_RANGE. */
 int vfs_fallocate(struct handle *handle, int mode, uint64_t offset, uint64_t len);
 
+/* The backing directory */
+
+/* Brings those chunks of the range that lie there into this node's store. -ENOSPC if evicting makes no room. */
+int vfs_load(struct handle *handle, uint64_t offset, uint64_t len);
+/* As vfs_read(), but brings nothing into the store, and so needs no room. */
+ssize_t vfs_read_in_passing(struct handle *handle, void *buffer, size_t len, uint64_t offset);
+
 /* This node's store */
 
 /* Brings all that it holds to the disk. */
@@ -142,7 +149,10 @@ int vfs_drop_cache(struct handle *handle, uint64_t offset, uint64_t len);
 
 /* Where data lies */
 
-/* Lists up to `most` runs of claimed chunks, in order, that end after chunk `first`. Returns how many; 0 at the end. */
+/*
+ * Lists up to `most` runs of claimed chunks, in order, that end after chunk `first`. Returns how many; 0 at the end.
+ * Mind site_is_backing().
+ */
 int vfs_extents(uint64_t ino, uint64_t first, struct extent *extents, size_t most);
 /* Sets bytes[n], for each of the job's nodes, to how many of the file's bytes node n holds; holes are not counted. */
 int vfs_where(uint64_t ino, uint64_t *bytes);

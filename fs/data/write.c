@@ -3,11 +3,17 @@
 #include <unistd.h>
 
 #include "fs/base/counters.h"
+#include "fs/data/disk.h"
+#include "fs/data/load.h"
 #include "fs/data/locate.h"
+#include "fs/data/room.h"
 #include "fs/data/space.h"
 
 /* Below this size, a preallocation that cannot fit is not worth a question to every node. */
 #define CHECKED_ALLOCATION_BYTES (256 * MIB)
+
+/* Others may take the room that was made, but not every time. */
+#define MAX_TRIES_IN_VAIN 200
 
 /* What has been tried for a piece that did not fit. */
 enum remedy {
@@ -18,8 +24,7 @@ enum remedy {
 	TRIED_ALL = TRIED_RECLAIMING_EVERYWHERE + 3,
 };
 
-/* Returns 0 if the piece is worth another try. */
-static int make_room(struct open_file *file, const struct piece *piece, enum remedy *tried)
+static int spill(struct open_file *file, const struct piece *piece)
 {
 	const struct spill_req req = {
 		.ino = file->ino,
@@ -27,8 +32,37 @@ static int make_room(struct open_file *file, const struct piece *piece, enum rem
 		.bytes = piece->req.len,
 		.generation = piece->req.generation,
 	};
+	int err = rpc_ask(ino_home(file->ino), OP_SPILL, &req, NULL);
+
+	map_forget(&file->map);
+	return err;
+}
+
+/* With a backing directory: evicts, else spills, else waits. `in_vain` counts the tries that have freed nothing. */
+static int evict_or_wait(struct open_file *file, const struct piece *piece, int *in_vain)
+{
+	const uint64_t bytes = piece->req.len + disk_block_bytes();
+	int result = room_ask(piece->node, piece->req.disk, bytes, false);
+
+	if (result == -ENOSPC && !spill(file, piece))
+		result = 0;
+	if (result == -ENOSPC)
+		result = room_ask(piece->node, piece->req.disk, bytes, true);
+	if (result == -ENOSPC && room_ask_others(piece->node, CHUNK_BYTES + bytes) >= 0)
+		result = spill(file, piece);
+	*in_vain = result > 0 ? 0 : *in_vain + 1;
+	return *in_vain > MAX_TRIES_IN_VAIN ? -ENOSPC : MIN(result, 0);
+}
+
+/* Returns 0 if the piece is worth another try. */
+static int make_room(struct open_file *file, const struct piece *piece, enum remedy *tried, int *in_vain)
+{
 	int err;
 
+	if (job.backing_path) {
+		*tried = TRIED_SPILLING;
+		return evict_or_wait(file, piece, in_vain);
+	}
 	if (++*tried == TRIED_RECLAIMING_HERE) {
 		space_reclaim_here();
 		return 0;
@@ -39,8 +73,7 @@ static int make_room(struct open_file *file, const struct piece *piece, enum rem
 	}
 	if (*tried == TRIED_ALL)
 		return -ENOSPC;
-	err = rpc_ask(ino_home(file->ino), OP_SPILL, &req, NULL);
-	map_forget(&file->map);
+	err = spill(file, piece);
 	return err == -ENOSPC && *tried == TRIED_SPILLING ? 0 : err;
 }
 
@@ -50,7 +83,7 @@ static int fill_piece(struct handle *handle, const void *data, uint64_t offset, 
 	struct open_file *file = handle->file;
 	enum remedy tried = TRIED_NOTHING;
 
-	for (int remaps = 0; remaps <= MAX_REMAPS;) {
+	for (int remaps = 0, in_vain = 0; remaps <= MAX_REMAPS;) {
 		/* A spill moves one chunk, so a piece that did not fit is tried again a chunk at a time. */
 		uint64_t most = tried ? CHUNK_BYTES - offset % CHUNK_BYTES : CHUNK_BYTES;
 		struct rpc call = { .in = data };
@@ -68,7 +101,7 @@ static int fill_piece(struct handle *handle, const void *data, uint64_t offset, 
 			return data ? result : (int)piece.req.len;
 		if (result == -ESTALE)
 			remaps++;
-		else if (result != -ENOSPC || (result = make_room(file, &piece, &tried)))
+		else if (result != -ENOSPC || (result = make_room(file, &piece, &tried, &in_vain)))
 			return result;
 	}
 	return -EIO;
@@ -117,6 +150,42 @@ ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, ui
 	return result == (ssize_t)within ? (ssize_t)len : result;
 }
 
+/* Has the file's last chunk loaded, or room made after it. Returns whether anything was freed, or -errno. */
+static int ready_end(struct open_file *file, size_t len, int err)
+{
+	struct found found;
+	struct piece piece;
+	int result = vfs_getattr(file->ino, &found);
+
+	if (!result && err == -ENODATA)
+		return load_for_writing(file->ino, found.attr.size);
+	if (!result)
+		result = locate(file, found.attr.size, 1, &piece);
+	if (result)
+		return result;
+	len += 2 * disk_block_bytes();
+	if (piece.node < job.nr_nodes && piece.node != job.self)
+		result = room_ask(piece.node, piece.req.disk, len, true);
+	if (!result)
+		result = room_ask(job.self, piece.node == job.self ? piece.req.disk : NO_SITE, len, true);
+	return result == -ENOSPC ? room_ask_others(piece.node % job.nr_nodes, CHUNK_BYTES + len) : result;
+}
+
+static int append_with_backing(struct open_file *file, struct rpc *call)
+{
+	room_make(NO_SITE, call->in_len);
+	for (int in_vain = 0;;) {
+		int ready, result = rpc_call(ino_home(file->ino), OP_APPEND, call);
+
+		if (result != -ENOSPC && result != -ENODATA)
+			return result;
+		ready = ready_end(file, call->in_len, result);
+		in_vain = ready > 0 ? 0 : in_vain + 1;
+		if (ready < 0 || in_vain > MAX_TRIES_IN_VAIN)
+			return ready < 0 ? ready : -ENOSPC;
+	}
+}
+
 ssize_t vfs_append(struct handle *handle, const void *buffer, size_t len)
 {
 	struct open_file *file = handle->file;
@@ -125,8 +194,9 @@ ssize_t vfs_append(struct handle *handle, const void *buffer, size_t len)
 	int result = handle->writable ? become_writer(file) : -EBADF;
 
 	if (!result)
-		result = rpc_call(ino_home(file->ino), OP_APPEND, &call);
-	if (result == -ENOSPC) {
+		result = job.backing_path ? append_with_backing(file, &call)
+					  : rpc_call(ino_home(file->ino), OP_APPEND, &call);
+	if (result == -ENOSPC && !job.backing_path) {
 		space_reclaim_everywhere();
 		result = rpc_call(ino_home(file->ino), OP_APPEND, &call);
 	}
@@ -147,7 +217,9 @@ static int punch(struct open_file *file, uint64_t offset, uint64_t len)
 		if (err)
 			return err;
 		piece.req.action = PART_PUNCH;
-		if (piece.node != NO_NODE)
+		if (piece.node == BACKING_NODE && !(err = load_for_writing(file->ino, offset)))
+			continue;
+		if (!err && piece.node != NO_NODE)
 			err = piece_call(file, &piece, OP_PART, &(struct rpc){ 0 });
 		if (err && (err != -ESTALE || ++remaps > MAX_REMAPS))
 			return err;
@@ -163,7 +235,7 @@ static int check_could_fit(uint64_t ino, uint64_t len)
 	struct space space;
 	struct found found;
 
-	if (len < CHECKED_ALLOCATION_BYTES || vfs_space(&space) || vfs_getattr(ino, &found))
+	if (len < CHECKED_ALLOCATION_BYTES || job.backing_path || vfs_space(&space) || vfs_getattr(ino, &found))
 		return 0;
 	return len > space.free_bytes + found.attr.used_bytes ? -ENOSPC : 0;
 }

@@ -25,7 +25,7 @@ static int own(struct file *file, uint32_t writer, uint64_t chunk, struct inode 
 	return err || chunkmap_find(inode, chunk, extent) ? err : -EIO;
 }
 
-/* Returns how many bytes were written: those that fall within one extent, at most. */
+/* Returns how many bytes were written: those that fall within one extent, at most. Without data, sets room aside. */
 static int write_piece(struct file *file, uint32_t writer, const void *data, size_t len, uint64_t offset)
 {
 	uint64_t chunk = offset / CHUNK_BYTES;
@@ -45,12 +45,18 @@ static int write_piece(struct file *file, uint32_t writer, const void *data, siz
 		req.generation = inode.attr.generation;
 		req.disk = (uint16_t)site_disk(extent.site);
 		call.in_len = inode.flags & INODE_AT_HOME ? len : MIN(len, CHUNK_BYTES - offset % CHUNK_BYTES);
-		result = rpc_call(site_node(extent.site), OP_PART_WRITE, &call);
-		if (writer == job.self)
+		req.len = call.in_len;
+		if (data)
+			result = rpc_call(site_node(extent.site), OP_PART_WRITE, &call);
+		else
+			result = site_ask(extent.site,
+					  (struct part_req){ req.ino, offset, len, req.generation, 0, PART_RESERVE },
+					  NULL);
+		if (writer == job.self && data)
 			counters_piece(true, true, site_node(extent.site) != job.self, result);
 		if (result != -ENOSPC || spills == MAX_SPILLS)
 			return result;
-		result = spill_chunk(file, chunk, call.in_len);
+		result = spill_chunk(file, chunk, req.len);
 		if (result)
 			return result;
 	}
@@ -59,7 +65,7 @@ static int write_piece(struct file *file, uint32_t writer, const void *data, siz
 static int append_locked(struct file *file, const struct rpc *call, uint64_t *offset)
 {
 	struct inode inode;
-	size_t done = 0;
+	size_t done = 0, beyond;
 	int result = size_read_locked(file, &inode);
 
 	if (result)
@@ -67,6 +73,11 @@ static int append_locked(struct file *file, const struct rpc *call, uint64_t *of
 	*offset = inode.attr.size;
 	if (call->in_len > FILE_MAX_BYTES - *offset)
 		return -EFBIG;
+	/* A writer that may wait for room must get all of its record in, or none. */
+	beyond = (*offset % CHUNK_BYTES + call->in_len) - MIN(*offset % CHUNK_BYTES + call->in_len, CHUNK_BYTES);
+	if (job.backing_path && beyond &&
+	    (result = write_piece(file, call->from, NULL, beyond, *offset + call->in_len - beyond)))
+		return result;
 	while (done < call->in_len) {
 		result = write_piece(file, call->from, (const char *)call->in + done, call->in_len - done,
 				     *offset + done);

@@ -79,7 +79,7 @@ static uint32_t main_holder(uint64_t ino, uint64_t offset, uint64_t len, uint32_
 		for (int j = i; j < count; j++)
 			if (site_node(extents[j].site) == site_node(extents[i].site) && extents[j].first < end)
 				held += MIN(extents[j].end, end) - MAX(extents[j].first, first);
-		if (held > most) {
+		if (held > most && !site_is_backing(extents[i].site)) {
 			most = held;
 			otherwise = site_node(extents[i].site);
 		}

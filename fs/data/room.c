@@ -1,0 +1,209 @@
+#include "fs/data/room.h"
+
+#include "fs/data/copies.h"
+#include "fs/data/disk.h"
+#include "fs/data/load.h"
+#include "fs/data/recency.h"
+#include "fs/data/space.h"
+#include "fs/data/store.h"
+#include "fs/meta/backing.h"
+#include "fs/net/rpc.h"
+
+#define BATCH 32
+/* Beyond what is needed now, this share of the node is freed, so that not every write has to evict. */
+#define SPARE_SHARE 64
+#define MAX_SPARE_BYTES (64 * MIB)
+/* What was refused, being dirty as a rule, is offered again no sooner than this, unless nothing else is left. */
+#define OFFER_AGAIN_NS NS_PER_S
+#define LOOK_NS (20 * NS_PER_MS)
+
+static struct gate evicting;
+static uint64_t nr_evicted;
+
+/* One request to the keeper serves all of this node's writers. */
+static struct {
+	bool running;
+	int result;
+	uint64_t nr_ended;
+	struct waitq ended;
+} hurrying;
+
+uint64_t room_total_bytes(void)
+{
+	static uint64_t bytes;
+	struct space space;
+
+	if (!bytes) {
+		space = disk_space();
+		bytes = space.used_bytes + space.free_bytes;
+	}
+	return bytes;
+}
+
+static bool fits_on(uint32_t disk, uint64_t bytes)
+{
+	if (!disk_room(disk) || !disk_reserve(disk, bytes))
+		return false;
+	disk_unreserve(disk, bytes);
+	return true;
+}
+
+static bool fits(uint32_t disk, uint64_t bytes)
+{
+	for (uint32_t each = 0; each < job.nr_disks; each++)
+		if ((disk == NO_SITE || disk == each) && fits_on(each, bytes))
+			return true;
+	return false;
+}
+
+static int evict_unit(void *arg, size_t i)
+{
+	const struct evict_req *unit = (const struct evict_req *)arg + i;
+	int err = rpc_ask(ino_home(unit->ino), OP_EVICT, unit, NULL);
+
+	if (err && err != -ESTALE)
+		return 0;
+	recency_evicted(unit);
+	nr_evicted++;
+	return 0;
+}
+
+/* Returns whether anything was left to offer. */
+static bool evict_oldest(uint64_t wanted_bytes)
+{
+	struct evict_req units[BATCH];
+	uint64_t bytes, offered_bytes = 0;
+	size_t count = 0;
+
+	while (count < BATCH && offered_bytes < wanted_bytes && recency_offer(&units[count], &bytes)) {
+		offered_bytes += bytes;
+		count++;
+	}
+	fiber_each(count, BATCH, evict_unit, units);
+	return count != 0;
+}
+
+static void evict_until_it_fits(uint32_t disk, uint64_t bytes)
+{
+	static int64_t offered_ns;
+	const uint64_t spare_bytes = MIN(room_total_bytes() / SPARE_SHARE, MAX_SPARE_BYTES);
+	bool all_offered = monotonic_ns() > offered_ns + OFFER_AGAIN_NS;
+
+	recency_recall();
+	if (all_offered) {
+		recency_offer_again();
+		offered_ns = monotonic_ns();
+	}
+	while (!fits(disk, bytes + spare_bytes)) {
+		uint64_t room = disk_room(disk == NO_SITE ? 0 : disk);
+
+		if (evict_oldest(MAX(bytes + spare_bytes - MIN(room, bytes + spare_bytes), 1)))
+			continue;
+		if (all_offered || fits(disk, bytes) || !recency_offer_again())
+			break;
+		all_offered = true;
+	}
+}
+
+int room_make(uint32_t disk, uint64_t bytes)
+{
+	const uint64_t before = nr_evicted;
+
+	if (!backing_hooks)
+		return -ENOSPC;
+	bytes = roundup(bytes, disk_block_bytes());
+	if (fits(disk, bytes))
+		return 0;
+	if (bytes > room_total_bytes())
+		return -ENOSPC;
+	gate_lock(&evicting);
+	if (!fits(disk, bytes))
+		evict_until_it_fits(disk, bytes);
+	gate_unlock(&evicting);
+	while (!fits(disk, bytes))
+		if (!copies_shed(bytes))
+			return -ENOSPC;
+	return nr_evicted != before;
+}
+
+static void hurry(void *arg)
+{
+	(void)arg;
+	hurrying.result = backing_hooks->hurry(job.self);
+	hurrying.running = false;
+	hurrying.nr_ended++;
+	waitq_wake_all(&hurrying.ended);
+}
+
+/* Room may come before the keeper answers, from a removal or from a long draft. Returns -ENOSPC if none will. */
+static int await_write_back(uint32_t disk, uint64_t bytes)
+{
+	const uint64_t nr_ended = hurrying.nr_ended;
+
+	if (!hurrying.running)
+		fiber_spawn(hurry, NULL);
+	hurrying.running = true;
+	while (hurrying.nr_ended == nr_ended) {
+		if (fits(disk, bytes))
+			return 0;
+		waitq_wait(&hurrying.ended, monotonic_ns() + LOOK_NS);
+	}
+	return hurrying.result;
+}
+
+static int wait_for_room(uint32_t disk, uint64_t bytes)
+{
+	/* The keeper may have begun to look before the last write, so one refusal is not the last word. */
+	for (int refusals = 0; refusals < 2;) {
+		const uint64_t before = nr_evicted;
+		int err;
+
+		space_reclaim_here();
+		if (room_make(disk, bytes) >= 0)
+			return 1;
+		if (bytes > room_total_bytes())
+			break;
+		err = await_write_back(disk, roundup(bytes, disk_block_bytes()));
+		if (err && err != -ENOSPC)
+			return err;
+		refusals = err && nr_evicted == before && !load_is_busy() ? refusals + 1 : 0;
+		if (err)
+			fiber_sleep(LOOK_NS);
+	}
+	return room_make(disk, bytes);
+}
+
+static int serve_make_room(struct rpc *call)
+{
+	const struct room_req *req = call->req;
+	int result;
+
+	if (req->bytes > FILE_MAX_BYTES || (req->disk != NO_SITE && req->disk >= job.nr_disks))
+		return -EPROTO;
+	result = room_make(req->disk, req->bytes);
+	return result == -ENOSPC && backing_hooks && req->may_wait ? wait_for_room(req->disk, req->bytes) : result;
+}
+
+int room_ask(uint32_t node, uint32_t disk, uint64_t bytes, bool may_wait)
+{
+	const struct room_req req = { bytes, disk, may_wait };
+
+	return backing_hooks ? rpc_ask(node, OP_MAKE_ROOM, &req, NULL) : -ENOSPC;
+}
+
+int room_ask_others(uint32_t except, uint64_t bytes)
+{
+	for (uint32_t turn = 0; backing_hooks && turn < 2 * job.nr_nodes; turn++) {
+		uint32_t node = (except + turn) % job.nr_nodes;
+		int result = node == except ? -ENOSPC : room_ask(node, NO_SITE, bytes, turn >= job.nr_nodes);
+
+		if (result >= 0)
+			return result;
+	}
+	return -ENOSPC;
+}
+
+void room_serve(void)
+{
+	rpc_serve(OP_MAKE_ROOM, serve_make_room);
+}

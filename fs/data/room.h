@@ -1,0 +1,22 @@
+/*
+ * Makes room in a job with a backing directory: by evicting what it holds too, least recently used first, and by
+ * waiting until it holds more. `disk` may be NO_SITE, for any. Without a backing directory, all give -ENOSPC.
+ */
+#ifndef STAGEFS_DATA_ROOM_H
+#define STAGEFS_DATA_ROOM_H
+
+#include "fs/base/util.h"
+
+void room_serve(void);
+
+/* What the node could hold with nothing else on its disks. Does not wait. */
+uint64_t room_total_bytes(void);
+
+/* Evicts on this node until `bytes` fit. Returns whether it had to, or -ENOSPC. */
+int room_make(uint32_t disk, uint64_t bytes);
+/* The same on any node. With `may_wait`, fails only when nothing more can be written back. */
+int room_ask(uint32_t node, uint32_t disk, uint64_t bytes, bool may_wait);
+/* On some node other than `except`, for a chunk that has to spill. */
+int room_ask_others(uint32_t except, uint64_t bytes);
+
+#endif
