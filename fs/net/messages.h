@@ -221,7 +221,7 @@ struct room_req {
 	uint32_t may_wait;
 };
 
-/* See staging/backing/carry.h. */
+/* See staging/backing/content_calls.h. */
 struct content_req {
 	uint64_t ino, offset, len;
 	uint32_t kind, edition, flags, disk;

@@ -24,6 +24,9 @@ struct draft {
 	bool evict;
 	/* Where the edition that it builds on is lost, leaves holes rather than fail with -E_CHANGED_OUTSIDE. */
 	bool with_gaps;
+	/* Of a file that is open for writing, copies only what the draft has never had, and not what was overwritten.
+	 */
+	bool quick;
 
 	/* Results */
 	int err;	    /* -ESTALE: the inode is gone. The draft may exist whatever the error. */
@@ -45,6 +48,9 @@ struct name draft_name(uint64_t ino, uint32_t edition);
  * One call at a time for each file. Waits.
  */
 void content_write(struct draft *drafts, size_t count);
+
+/* When a draft that is not whole has been removed. Does not wait. */
+void content_forget(uint64_t ino);
 
 /* Where an edition of a file lies. */
 struct source {

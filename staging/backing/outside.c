@@ -49,7 +49,10 @@ int outside_run(struct lane *lane, struct batch *batch, struct request *request)
 		outside_end(own);
 	if (err && batch)
 		batch_fail(batch, err);
-	return err;
+	/* From here on, -ESTALE says that one of our own inodes is gone. */
+	for (size_t i = 0; batch && i < batch->count; i++)
+		batch->items[i].err = batch->items[i].err == -ESTALE ? -E_CHANGED : batch->items[i].err;
+	return err == -ESTALE ? -E_CHANGED : err;
 }
 
 struct batch *outside_batch(const char *dir)

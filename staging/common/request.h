@@ -42,6 +42,7 @@ enum request_op {
 	DO_READ_BLOCK,	/* reads the data in `offset`, `len`; sets the segments, and `next` as above for what follows */
 	DO_WRITE_BLOCK, /* writes the segments */
 	DO_CLONE_BLOCK, /* outside: takes the range from `other_handle`, if that spares the network */
+	DO_CLEAR_RANGE, /* outside: makes zeros, if it can a hole, from `offset` to `next` */
 	DO_CLOSE,	/* flushes first, if the file was opened for writing */
 	NR_REQUEST_OPS,
 };
@@ -57,6 +58,10 @@ enum {
 	WITH_WRITING = 1 << 7,	  /* DO_OPEN */
 	WITH_NO_CACHE = 1 << 8,	  /* DO_OPEN */
 	WITH_BACKUP = 1 << 9,	  /* DO_MAKE_DIR */
+	WITH_ANY_STAMP =
+		1 << 20, /* outside, DO_OPEN and WITH_RESUME: whatever the file looks like; the second resizes it */
+	WITH_SAME_STAMP = 1 << 21, /* outside, DO_READ_BLOCK and DO_SEEK: -E_CHANGED if it has changed since DO_OPEN */
+	WITH_HOLE = 1 << 22,	   /* outside, DO_SEEK: finds a hole instead */
 };
 
 /* What a target turned out unable to keep. */

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -65,6 +66,7 @@ static int open_both(struct task *task, struct open_file *file)
 	const int access = file->writing ? O_WRONLY : O_RDONLY;
 	const bool is_temp = request->end == TARGET && (item->flags & ITEM_TEMP);
 	struct stat st, direct;
+	bool same;
 
 	file->fd = file_open(task, item, access);
 	if (file->fd < 0)
@@ -72,8 +74,9 @@ static int open_both(struct task *task, struct open_file *file)
 	if (fstat(file->fd, &st) || fcntl(file->fd, F_SETFL, 0))
 		return -errno;
 	file->stamp = stamp_of(&st);
-	if (!S_ISREG(st.st_mode) || (is_temp ? file->stamp.size != item->stamp[SOURCE].size
-					     : !stamp_same(&file->stamp, &item->stamp[request->end], false)))
+	same = is_temp ? file->stamp.size == item->stamp[SOURCE].size
+		       : stamp_same(&file->stamp, &item->stamp[request->end], false);
+	if (!S_ISREG(st.st_mode) || !(same || request->flags & WITH_ANY_STAMP))
 		return -E_CHANGED;
 	if (request->flags & WITH_NO_CACHE)
 		posix_fadvise(file->fd, (off_t)request->offset, (off_t)request->len, POSIX_FADV_DONTNEED);
@@ -189,19 +192,78 @@ static int64_t file_seek(void *arg, uint64_t offset, int whence)
 	return fd_seek(&file->fd, offset, whence);
 }
 
-static int clone_block(const struct request *request, const struct open_file *file, const struct open_file *old)
+static int64_t dense_seek(void *arg, uint64_t offset, int whence)
 {
-	off_t from = (off_t)request->offset, to = from;
+	const struct open_file *file = arg;
+
+	if (offset >= file->stamp.size)
+		return -ENXIO;
+	return (int64_t)(whence == SEEK_DATA ? offset : file->stamp.size);
+}
+
+static int check_same(const struct open_file *file)
+{
 	struct stamp after;
 	struct stat st;
 
+	if (fstat(file->fd, &st))
+		return -errno;
+	after = stamp_of(&st);
+	return stamp_same(&file->stamp, &after, false) ? 0 : -E_CHANGED;
+}
+
+static int seek(struct request *request, struct open_file *file)
+{
+	int64_t hole;
+
+	request->len = 0;
+	if (!(request->flags & WITH_HOLE))
+		return request_find_segments(request, file_seek, file);
+	hole = file_seek(file, request->offset, SEEK_HOLE);
+	request->next = hole == -ENXIO ? request->offset : (uint64_t)hole;
+	return hole == -ENXIO ? 0 : (int)MIN(hole, 0);
+}
+
+/* Each call on a parallel file system takes its time, so a reader who waits for a small dense file is spared two. */
+static int read_block(struct task *task, struct open_file *file)
+{
+	struct request *request = task->request;
+	const bool dense = request->flags & WITH_SAME_STAMP && file->stamp.used_bytes >= file->stamp.size;
+	int err = file->writing ? -EBADF : request_find_segments(request, dense ? dense_seek : file_seek, file);
+
+	request->data_out = request->len;
+	return err ? err : move_segments(task, file);
+}
+
+static int clear_range(struct task *task, struct open_file *file)
+{
+	const uint64_t end = MIN(task->request->next, file->stamp.size);
+	int64_t at = (int64_t)task->request->offset;
+
+	if ((uint64_t)at >= end ||
+	    !fallocate(file->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, (off_t)end - at))
+		return 0;
+	memset(task->buffer, 0, BLOCK_BYTES);
+	while ((at = fd_seek(&file->fd, (uint64_t)at, SEEK_DATA)) >= 0 && (uint64_t)at < end) {
+		const size_t len = MIN(BLOCK_BYTES, end - (uint64_t)at);
+		ssize_t put = io_now((struct io){ IO_WRITE, file->fd, task->buffer, len, (uint64_t)at, 0 });
+
+		if (put < 0)
+			return (int)put;
+		at += (int64_t)len;
+	}
+	return at == -ENXIO ? 0 : (int)MIN(at, 0);
+}
+
+static int clone_block(const struct request *request, const struct open_file *file, const struct open_file *old)
+{
+	off_t from = (off_t)request->offset, to = from;
+
 	if (!old || !(fs_traits(file->fd) & FS_COPIES_ITSELF))
 		return -EOPNOTSUPP;
-	if (copy_file_range(old->fd, &from, file->fd, &to, request->len, 0) != (ssize_t)request->len ||
-	    fstat(old->fd, &st))
+	if (copy_file_range(old->fd, &from, file->fd, &to, request->len, 0) != (ssize_t)request->len)
 		return -EOPNOTSUPP;
-	after = stamp_of(&st);
-	return stamp_same(&old->stamp, &after, false) ? 0 : -E_CHANGED;
+	return check_same(old);
 }
 
 static int close_file(struct open_file *file)
@@ -228,12 +290,11 @@ static int act(struct task *task, struct open_file *file)
 
 	switch (request->op) {
 	case DO_SEEK:
-		request->len = 0;
-		return request_find_segments(request, file_seek, file);
 	case DO_READ_BLOCK:
-		err = file->writing ? -EBADF : request_find_segments(request, file_seek, file);
-		request->data_out = request->len;
-		return err ? err : move_segments(task, file);
+		err = request->op == DO_SEEK ? seek(request, file) : read_block(task, file);
+		return err || !(request->flags & WITH_SAME_STAMP) ? err : check_same(file);
+	case DO_CLEAR_RANGE:
+		return file->writing ? clear_range(task, file) : -EBADF;
 	case DO_WRITE_BLOCK:
 		return file->writing ? move_segments(task, file) : -EBADF;
 	case DO_CLONE_BLOCK:

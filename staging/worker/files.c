@@ -404,8 +404,11 @@ static int resume_temp(struct task *task, struct item *item)
 	if (fd < 0)
 		return fd;
 	err = stamp_fd(fd, &found);
-	if (!err && (!S_ISREG(found.mode) || found.nlink != 1 || found.ino != item->stamp[TARGET].ino ||
-		     found.size != item->stamp[SOURCE].size))
+	if (!err && task->request->flags & WITH_ANY_STAMP && S_ISREG(found.mode) && found.nlink == 1)
+		err = found.size == item->stamp[SOURCE].size ? 0
+							     : or_errno(ftruncate(fd, (off_t)item->stamp[SOURCE].size));
+	else if (!err && (!S_ISREG(found.mode) || found.nlink != 1 || found.ino != item->stamp[TARGET].ino ||
+			  found.size != item->stamp[SOURCE].size))
 		err = -ENOENT;
 	if (!err)
 		err = tolerate(task, fchmod(fd, TEMP_MODE), LOST_MODES);
