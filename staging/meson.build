@@ -8,12 +8,10 @@ staging_common_lib = static_library('stagefs-staging-common',
   dependencies: [base_dep, xxhash_dep])
 staging_common_dep = declare_dependency(link_with: staging_common_lib, dependencies: [base_dep, xxhash_dep])
 
-staging_lib = static_library('stagefs-staging',
-  'engine/crew.c', 'engine/examine.c', 'engine/follow.c', 'engine/inside.c', 'engine/inside_data.c', 'engine/land.c',
-  'engine/lane.c', 'engine/large.c', 'engine/ledger.c', 'engine/links.c', 'engine/message.c', 'engine/notes.c',
-  'engine/options.c', 'engine/phases.c', 'engine/piece.c', 'engine/place.c', 'engine/probe.c', 'engine/share.c',
-  'engine/side.c', 'engine/small.c', 'engine/spool.c', 'engine/walk.c',
-  'leader/commands.c', 'leader/history.c', 'leader/owed.c', 'leader/run.c', 'leader/serve.c', 'leader/transfer.c',
+subdir('engine')
+subdir('leader')
+
+staging_lib = static_library('stagefs-staging', engine_sources, leader_sources,
   'worker/blocks.c', 'worker/dirs.c', 'worker/diskio.c', 'worker/files.c', 'worker/flush.c', 'worker/main.c',
   'worker/mounts.c', 'worker/names.c',
   c_args: uring_dep.found() ? ['-DHAVE_LIBURING'] : [],

@@ -182,6 +182,11 @@ static bool has_room(uint32_t disk, uint64_t bytes)
 	return true;
 }
 
+bool disk_fits(uint32_t disk, uint64_t bytes)
+{
+	return disk_room(disk) && has_room(disk, bytes);
+}
+
 bool disk_reserve(uint32_t disk, uint64_t bytes)
 {
 	while (!has_room(disk, bytes))

@@ -39,6 +39,8 @@ void disk_count(uint64_t before_bytes, uint64_t now_bytes);
 /* Sets aside room for a write that is about to start, if capacity and disk allow; disk_unreserve() follows it. */
 bool disk_reserve(uint32_t disk, uint64_t bytes);
 void disk_unreserve(uint32_t disk, uint64_t bytes);
+/* Whether that would succeed, and a new file could be made, without dropping a copy. */
+bool disk_fits(uint32_t disk, uint64_t bytes);
 /* The next disk in turn that has room for `bytes`, or NO_SITE. */
 uint32_t disk_next(uint64_t bytes);
 /* What more the disk can take now, within the node's capacity. */

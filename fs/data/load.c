@@ -171,6 +171,16 @@ static int fill_part(struct loading *loading)
 	return err ? err : ended;
 }
 
+static uint32_t choose_disk(uint64_t ino, uint64_t chunk)
+{
+	const uint32_t first = (uint32_t)((ino + chunk / MAX_LOAD_CHUNKS) % job.nr_disks);
+
+	for (uint32_t i = 0; job.nr_disks > 1 && i < job.nr_disks; i++)
+		if (disk_fits((first + i) % job.nr_disks, CHUNK_BYTES))
+			return (first + i) % job.nr_disks;
+	return first;
+}
+
 int load_chunks(uint64_t ino, uint64_t first, uint64_t end)
 {
 	struct loading loading = { .req = { ino, first, MIN(end, first + MAX_LOAD_CHUNKS) },
@@ -187,9 +197,7 @@ int load_chunks(uint64_t ino, uint64_t first, uint64_t end)
 	}
 	while ((other = find_overlap(ino, first, loading.req.end)))
 		loading.req.end = other->req.first;
-	loading.req.disk = disk_next(CHUNK_BYTES);
-	if (loading.req.disk == NO_SITE)
-		loading.req.disk = (uint32_t)((ino + first / MAX_LOAD_CHUNKS) % job.nr_disks);
+	loading.req.disk = choose_disk(ino, first);
 	enlist(&loading);
 	err = rpc_ask(ino_home(ino), OP_LOAD_BEGIN, &loading.req, &loading.rep);
 	if (!err && loading.rep.end > first && loading.rep.end <= loading.req.end) {

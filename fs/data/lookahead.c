@@ -5,6 +5,7 @@
 #include "fs/data/cache.h"
 #include "fs/data/load.h"
 #include "fs/data/locate.h"
+#include "fs/data/recency.h"
 #include "fs/data/room.h"
 #include "fs/meta/load.h"
 
@@ -128,6 +129,8 @@ int vfs_load(struct handle *handle, uint64_t offset, uint64_t len)
 
 	if (err || offset >= found.attr.size)
 		return MIN(err, 0);
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++)
+		recency_read(handle->file->ino, disk, offset, MIN(len, found.attr.size - offset));
 	all.end = chunks_for(offset + MIN(len, found.attr.size - offset));
 	return fiber_each((all.end - all.first + step - 1) / step, LOAD_WIDTH, load_step, &all);
 }

@@ -40,18 +40,10 @@ uint64_t room_total_bytes(void)
 	return bytes;
 }
 
-static bool fits_on(uint32_t disk, uint64_t bytes)
-{
-	if (!disk_room(disk) || !disk_reserve(disk, bytes))
-		return false;
-	disk_unreserve(disk, bytes);
-	return true;
-}
-
 static bool fits(uint32_t disk, uint64_t bytes)
 {
 	for (uint32_t each = 0; each < job.nr_disks; each++)
-		if ((disk == NO_SITE || disk == each) && fits_on(each, bytes))
+		if ((disk == NO_SITE || disk == each) && disk_fits(each, bytes))
 			return true;
 	return false;
 }

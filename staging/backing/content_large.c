@@ -265,7 +265,7 @@ static int run_piece(struct pass *pass, struct record *record)
 	struct draft *draft = pass->draft;
 	const uint64_t offset = record->by_place.subkey * PIECE_BYTES;
 	struct content_req req = { draft->ino, offset, MIN(PIECE_BYTES, pass->source.size - offset), CONTENT_PIECE,
-				   draft->edition };
+				   .edition = draft->edition };
 	struct piece_sums state = { .sparse = pass->source.used_bytes < pass->source.size };
 	struct rpc evict = { .req = &req, .in = &state, .in_len = sizeof(state) };
 	bool from_outside = false;

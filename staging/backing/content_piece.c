@@ -216,7 +216,8 @@ int piece_serve_evict(struct rpc *call)
 {
 	const struct content_req *req = call->req;
 	const uint64_t first = req->offset / CHUNK_BYTES;
-	struct eviction eviction = { { req->ino, first, first + chunks_for(req->len), req->edition, is_in_draft } };
+	struct eviction eviction = { .drafted = { req->ino, first, first + chunks_for(req->len), req->edition,
+						  is_in_draft } };
 
 	if (call->in_len != sizeof(eviction.state) || req->len > PIECE_BYTES || req->offset > FILE_MAX_BYTES - req->len)
 		return -EPROTO;

@@ -119,7 +119,7 @@ static int send_group(void *groups, size_t index)
 	int err;
 
 	for (size_t i = 0; i < group->count; i++)
-		smalls[i] = (struct small_draft){ group->drafts[i]->ino, group->drafts[i]->edition };
+		smalls[i] = (struct small_draft){ .ino = group->drafts[i]->ino, .edition = group->drafts[i]->edition };
 	err = content_call(ino_home(smalls[0].ino), &req, smalls, call.out_cap, group->drafts[0]->dir, &call);
 	if (!err && call.out_len != call.out_cap)
 		err = -EPROTO;

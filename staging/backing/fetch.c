@@ -157,7 +157,7 @@ static int run(struct fetch *fetch)
 
 static int read_range(uint64_t ino, uint32_t edition, uint64_t offset, uint64_t len, backing_sink *sink, void *arg)
 {
-	struct fetch fetch = { ino, edition, offset, offset + len, sink, arg };
+	struct fetch fetch = { ino, edition, offset, offset + len, .sink = sink, .arg = arg };
 
 	return len ? run(&fetch) : 0;
 }
