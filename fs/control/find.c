@@ -196,46 +196,98 @@ static const struct mount_entry *stagefs_mount_of(const char *path)
 	return entry && entry->is_stagefs ? entry : NULL;
 }
 
-/* Links in a mount that is not mounted here are read by its job. */
-static ssize_t read_link_anywhere(const char *path, char *target)
+static char *inside_path(const char *root, const char *rest)
 {
-	struct match match = stagefs_mount_of(path) ? (struct match){ 0 } : match_unmounted(path);
+	return strcmp(root, "/") == 0 ? xstrdup(*rest ? rest : "/") : xasprintf("%s%s", root, rest);
+}
+
+/* The job of a mount, if that is the user's to ask. Its daemon there is asked first. */
+static struct known_job *job_of_mount(const struct mount_entry *entry)
+{
+	struct known_job *known = job_with_tag(&entry->daemon.tag);
+
+	/* A launcher may have changed the user; then the record leads there. */
+	if (!known || (entry->daemon.uid != geteuid() && !known->record))
+		return NULL;
+	if (!known->node_named)
+		known->first_node = entry->daemon.node;
+	known->node_named = true;
+	return known;
+}
+
+/* The reply has the file's "mode", and a link's "target". NULL if there is no such file, or it cannot be reached. */
+static json_t *ask_about(struct known_job *known, const char *inside)
+{
 	json_t *reply = NULL;
 	struct reason why;
-	size_t len = 0;
-	char *text;
 
-	if (!match.job)
-		return readlink(path, target, PATH_MAX);
-	if (*match.rest)
-		job_request(match.job, "readlink", json_pack("{s:o}", "path", json_bytes(match.rest)), &reply, &why);
+	job_request(known, "readlink", json_pack("{s:o}", "path", json_bytes(inside)), &reply, &why);
+	return reply;
+}
+
+static ssize_t read_link_in_job(struct known_job *known, const char *root, const char *rest, char *target)
+{
+	char *inside = inside_path(root, rest), *text;
+	json_t *reply = *rest ? ask_about(known, inside) : NULL;
+	size_t len = 0;
+
 	text = json_get_bytes(reply, "target");
 	if (text) {
 		len = MIN(strlen(text), PATH_MAX);
 		memcpy(target, text, len);
 	}
 	free(text);
+	free(inside);
 	json_decref(reply);
 	return (ssize_t)len;
 }
 
-static char *inside_path(const char *root, const char *rest)
+/* Links in a mount are read by its job: it may not be mounted here, and a stopped daemon's mount would hang. */
+static ssize_t read_link_anywhere(const char *path, char *target)
 {
-	return strcmp(root, "/") == 0 ? xstrdup(*rest ? rest : "/") : xasprintf("%s%s", root, rest);
+	/* Neither it nor anything above it is a link. Paths tend to come a directory at a time. */
+	static char *plain;
+	const struct mount_entry *entry = stagefs_mount_of(path);
+	struct match match = { 0 };
+	ssize_t len;
+
+	if (entry)
+		match = (struct match){ job_of_mount(entry), path_below(path, entry->path), false };
+	else
+		match = match_unmounted(path);
+	if (!match.job)
+		return readlink(path, target, PATH_MAX);
+	if (plain && path_below(plain, path))
+		return 0;
+	len = read_link_in_job(match.job, entry ? entry->root : "/", match.rest, target);
+	if (len == 0) {
+		free(plain);
+		plain = xstrdup(path);
+	}
+	return len;
+}
+
+int place_stat(const struct place *place, struct stat *info)
+{
+	json_t *reply;
+
+	if (!place->job || !stagefs_mount_of(place->path))
+		return stat(place->path, info);
+	reply = ask_about(place->job, place->inside);
+	*info = (struct stat){ .st_mode = (mode_t)json_get_int(reply, "mode") };
+	json_decref(reply);
+	errno = ENOENT;
+	return info->st_mode ? 0 : -1;
 }
 
 static int place_in_mount(const struct mount_entry *entry, struct place *place, struct reason *why)
 {
-	struct known_job *known = job_with_tag(&entry->daemon.tag);
+	struct known_job *known = job_of_mount(entry);
 
-	/* A launcher may have changed the user; then the record leads there. */
-	if (!known || (entry->daemon.uid != geteuid() && !known->record))
+	if (!known)
 		return reason_set(why, -EACCES,
 				  "the mount at %s belongs to another user (ID %u); run stagectl as that user",
 				  entry->path, entry->daemon.uid);
-	if (!known->node_named)
-		known->first_node = entry->daemon.node;
-	known->node_named = true;
 	place->job = known;
 	place->inside = inside_path(entry->root, path_below(place->path, entry->path));
 	return 0;
@@ -346,6 +398,11 @@ static int find_only(struct known_job **found, struct reason *why)
 	char labels[768] = "";
 	size_t count = 0;
 
+	/* With nothing to choose from, there is no need to wait for a daemon that is stopped. */
+	if (known_jobs() && !jobs->next && counts(jobs) && (jobs->mount_here || jobs->record)) {
+		*found = jobs;
+		return 0;
+	}
 	for (enum likelihood level = 0; level < NR_LIKELIHOODS && count == 0; level++)
 		for (struct known_job *known = known_jobs(); known; known = known->next) {
 			size_t len = strlen(labels);

@@ -1,7 +1,8 @@
-/* What this host knows of the user's jobs: find.c gathers it, client.c connects with it, and `up` and `down` read it.
- */
+/* What this host knows of the user's jobs: find.c gathers it, reach.c connects with it, and `up` and `down` read it. */
 #ifndef STAGEFS_CONTROL_KNOWN_H
 #define STAGEFS_CONTROL_KNOWN_H
+
+#include <sys/stat.h>
 
 #include "fs/control/client.h"
 #include "fs/control/lines.h"
@@ -16,10 +17,16 @@ struct connection {
 	struct lines lines;
 };
 
+/* request.c: `args` is borrowed, and may be NULL. */
+int connection_send(struct connection *connection, const char *name, json_t *args, int64_t deadline_ns);
+/* The next line, or NULL with *err set. `said`, unless it is NULL, gets the last that the launcher has printed. */
+const char *connection_line(struct connection *connection, int64_t deadline_ns, struct reason *said, int *err);
+void connection_close(struct connection *connection);
+
 struct known_job {
 	struct known_job *next;
 	struct tag tag;
-	json_t *record;	      /* from `up`, if that ran on this host; else NULL */
+	json_t *record;	      /* from `up` or a daemon, if either ran on this host; else NULL */
 	json_t *about;	      /* the reply to "hello", once connected */
 	uint32_t *nodes_here; /* those with a mount or a socket on this host */
 	size_t nr_nodes_here;
@@ -39,8 +46,16 @@ const char *job_label(struct known_job *known);
 /* Whether `path`, which has its links followed, is one of the job's mount points. */
 bool job_has_mount(struct known_job *known, const char *path);
 
+/* As stat(2), which would hang on a stopped daemon's mount. Of a file in a mount it tells only st_mode. */
+int place_stat(const struct place *place, struct stat *info);
+
 /* Whether it runs, as far as can be told without launching anything for a job whose launchers have all ended. */
 bool job_seems_alive(struct known_job *known);
+
+/* Its --timeout, or the default while that is not known. */
+int64_t job_timeout_ns(const struct known_job *known);
+/* If set, job_connect() waits only a few seconds for a daemon, whatever the timeout. */
+extern bool jobs_hurried;
 
 /* Returns 0 if a daemon has answered, now or before; else -EHOSTDOWN, with known->why. */
 int job_connect(struct known_job *known);

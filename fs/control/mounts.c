@@ -1,6 +1,8 @@
 #include "fs/control/mounts.h"
 
 #include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +12,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "fs/control/lines.h"
+#include "fs/job/launcher.h"
 #include "fs/job/paths.h"
+
+#define STATFS_NS (3 * NS_PER_S)
 
 /* The kernel writes blanks and backslashes as \ooo. */
 static char *unescape(const char *field)
@@ -99,14 +105,41 @@ const struct mount_entry *mounts_find(const struct mount_table *table, const cha
 	return best;
 }
 
-bool mount_is_dead(const struct mount_entry *entry)
+/* The kernel never caches statfs, and fails it at once on a dead mount. A stopped daemon's holds up a child instead. */
+static bool kernel_says_dead(const char *path)
 {
 	struct statfs unused;
+	bool dead = false;
+	int ends[2];
+	pid_t pid;
 
-	if (daemon_lives(daemon_name(&entry->daemon.tag, entry->daemon.node).text))
+	if (pipe2(ends, O_CLOEXEC) != 0)
 		return false;
-	/* The daemon may be in another network namespace, so the kernel has the last word. It never caches statfs. */
-	return statfs(entry->path, &unused) != 0 && (errno == ENOTCONN || errno == ECONNABORTED);
+	pid = fork();
+	if (pid == 0) {
+		/* It may outlast us, and must not keep a launcher's pipes open. */
+		dup2(ends[1], STDOUT_FILENO);
+		close(STDIN_FILENO);
+		close(STDERR_FILENO);
+		close_inherited();
+		dead = statfs(path, &unused) != 0 && (errno == ENOTCONN || errno == ECONNABORTED);
+		_exit(write(STDOUT_FILENO, &dead, 1) != 1);
+	}
+	close(ends[1]);
+	if (pid > 0 && wait_ready(ends[0], POLLIN, monotonic_ns() + STATFS_NS) == 0) {
+		dead = read(ends[0], &dead, 1) == 1 && dead;
+		waitpid(pid, NULL, 0);
+	} else if (pid > 0) {
+		kill(pid, SIGKILL);
+	}
+	close(ends[0]);
+	return dead;
+}
+
+bool mount_is_dead(const struct mount_entry *entry)
+{
+	/* The daemon may be in another network namespace, so the kernel has the last word. */
+	return !daemon_lives(daemon_name(&entry->daemon.tag, entry->daemon.node).text) && kernel_says_dead(entry->path);
 }
 
 /* Returns 0, or -errno with the program's own words in `said`. */

@@ -23,7 +23,7 @@ void mounts_free(struct mount_table *table);
 /* The mount that `path`, which has its links followed, lies in; or NULL. */
 const struct mount_entry *mounts_find(const struct mount_table *table, const char *path);
 
-/* Whether this StageFS mount of the user's has lost its daemon. Blocks. */
+/* Whether this StageFS mount of the user's has lost its daemon. Blocks for a few seconds at most. */
 bool mount_is_dead(const struct mount_entry *entry);
 /* Detaches the user's mount at `path`, busy or not. Blocks. */
 int mount_detach(const char *path, struct reason *why);

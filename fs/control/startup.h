@@ -4,10 +4,13 @@
  * each order, named by "step", with its results or with "error".
  *
  *   (none)   the daemon gives its versions
+ *   look     for --resume: options; it lists the kept stores in sight, and says whether their job runs on this host
+ *   ask      it passes a request on to a daemon of that job
+ *   leave    it is not needed, since its node runs; it exits
  *   prepare  options and node number; it checks the host, makes the mount point, lists addresses and kept stores
- *   open     job ID, address, and the store to resume; it opens the store and gives its port
+ *   open     job ID and address; it opens the store and gives its port
  *   join     the secret and the node table; it serves, reaches its neighbours, and mounts
- *   commit   from here on, the end of its input no longer undoes the start
+ *   commit   the job's record; from here on, the end of its input no longer undoes the start
  *   abort    it undoes everything, and exits without an answer
  *   clear    in place of all these: it clears up after a daemon that is gone
  */
@@ -26,6 +29,9 @@
 /* To launch further nodes (fs/launch), and to wait on a port to be told which of these it is to be (tunnel.h). */
 #define ARGUMENT_HUB "--hub"
 #define ARGUMENT_MEET "--meet="
+
+/* How long "look" may wait for daemons on its host that are stopped. */
+#define LOOK_NS (9 * NS_PER_S)
 
 /* What a launched stagefsd says first. */
 json_t *greeting(void);

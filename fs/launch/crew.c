@@ -158,7 +158,7 @@ static int64_t review(struct crew *crew, bool *worth_waiting)
 static bool any_failed(const struct crew *crew)
 {
 	for (size_t i = 0; i < crew->count; i++)
-		if (member_has_failed(&crew->members[i]))
+		if (member_has_failed(&crew->members[i]) && !crew->members[i].dropped)
 			return true;
 	return false;
 }
@@ -234,8 +234,17 @@ void crew_tell_all(struct crew *crew, json_t *order)
 	json_decref(crew->common);
 	crew->common = order;
 	for (size_t i = 0; i < crew->count; i++)
-		if (crew->members[i].state == MEMBER_READY)
+		if (crew->members[i].state == MEMBER_READY && !crew->members[i].dropped)
 			crew_tell(&crew->members[i], NULL);
+}
+
+void crew_drop(struct member *member)
+{
+	const struct link *link = member->link;
+
+	member->dropped = true;
+	if (member->state == MEMBER_SILENT && link && (link->kind == LINK_DAEMON || link->silent))
+		link_signal(link, SIGKILL);
 }
 
 static const struct link *whole_launcher(const struct crew *crew)
@@ -348,6 +357,8 @@ const struct member *crew_culprit(const struct crew *crew, size_t *nr_failed)
 	for (size_t i = 0; i < crew->count; i++) {
 		const struct member *member = &crew->members[i];
 
+		if (member->dropped)
+			continue;
 		*nr_failed += member_has_failed(member);
 		/* Others may have failed only because they could not reach one that ended. */
 		if (member_has_failed(member) && (!culprit || member->state > culprit->state))

@@ -31,6 +31,7 @@ struct member {
 
 	/* The rest is this folder's own. */
 	struct link *link;
+	bool dropped;
 	bool due;      /* an order is still to be sent */
 	json_t *order; /* the part of it that is this member's alone, or NULL */
 	char *trouble; /* in its hub's words */
@@ -73,6 +74,8 @@ void crew_tell(struct member *member, json_t *order);
 void crew_tell_all(struct crew *crew, json_t *order);
 /* Waits until all have answered, or none has for the time limit. Returns 0 if all are ready; else -EIO or -EINTR. */
 int crew_await(struct crew *crew);
+/* Later rounds leave it out, and do not fail for it. One that has failed keeps its state, and loses its launcher. */
+void crew_drop(struct member *member);
 
 /* The process here that lasts as long as the member's daemon. */
 pid_t member_launcher_pid(const struct crew *crew, const struct member *member);

@@ -84,8 +84,11 @@ static void pass_on(const json_t *order)
 
 		if (json_is_object(own))
 			crew_tell(&crew.members[i], json_incref(own));
+		else if (member_has_failed(&crew.members[i]))
+			crew_drop(&crew.members[i]);
 	}
 	crew.common = json_incref(common);
+	crew.timeout_ns = json_get_int(order, "timeout_ns");
 	committed = crew_await(&crew) == 0 && commits;
 }
 

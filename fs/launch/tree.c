@@ -129,7 +129,8 @@ void tree_send(struct crew *crew, struct link *link)
 		any = true;
 	}
 	if (any && link->kind == LINK_HUB) {
-		ask(link, json_pack("{s:s, s:O?, s:O}", "step", "round", "common", crew->common, "each", each));
+		ask(link, json_pack("{s:s, s:O?, s:O, s:I}", "step", "round", "common", crew->common, "each", each,
+				    "timeout_ns", (json_int_t)crew->timeout_ns));
 	} else if (any) {
 		order = json_copy(json_array_get(each, 0));
 		json_object_update_missing(order, crew->common);
@@ -172,7 +173,7 @@ static void take_report(struct crew *crew, struct link *link, const json_t *repo
 		enum member_state state = (enum member_state)json_get_int(row, "state");
 		struct member *member = link->members[i];
 
-		if (member->link != link)
+		if (member->link != link || member->dropped)
 			continue;
 		if (!link->leads && state != MEMBER_READY && !crew->interrupted) {
 			take_over(crew, link->members + i);
@@ -213,7 +214,7 @@ void tree_lose(struct crew *crew, struct link *link, enum member_state state)
 	for (size_t i = 0; i < link->nr_members; i++) {
 		struct member *member = link->members[i];
 
-		if (member->link != link)
+		if (member->link != link || member->dropped)
 			continue;
 		/* The nodes below a hub are not to blame for it. */
 		member->state = i == 0 || crew->patient ? state : MEMBER_ABSENT;

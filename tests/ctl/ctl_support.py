@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness import leftovers
@@ -44,6 +45,24 @@ def kill(*pids, number=signal.SIGKILL):
         os.kill(pid, number)
     # The last thread to go closes the descriptors.
     wait_until(lambda: not any(leftovers.alive(pid) or threads(pid) > 1 for pid in pids), "the daemons have ended")
+
+
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: "State:\tT" in leftovers.proc_file(pid, "status"), "the daemon has stopped")
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def states(job, host=None, node=0):
+    done = (host or job.host).stagectl("status", job.mounts[node], "--json", status=None)
+    found = [row["state"] for row in json.loads(done.stdout)["nodes"]]
+    assert done.returncode == (set(found) != {"up"})
+    return found
 
 
 def threads(pid):

@@ -87,8 +87,8 @@ def test_a_dead_first_node_is_passed_over_and_cleared(make_cluster, start_job):
     kill(job.pids[0])
     assert hosts_of(job.stagectl("status", "--json", status=1)) == [("n1", "down"), ("n2", "up")]
     assert "node 0 (n1) did not answer" in job.down(status=1).stderr
-    one_message(job.stagectl("up", *job.options, "--hosts", "n2,n1", "--resume", status=1), "order")
-    job.up("--resume")
+    job.up("--hosts", "n2,n1", "--resume")
+    assert hosts_of(job.stagectl("status", "--json")) == [("n1", "up"), ("n2", "up")]
 
 
 def test_the_network_that_all_hosts_share_is_chosen(make_cluster, start_job):

@@ -12,6 +12,7 @@
 #include "tools/stagectl/command.h"
 
 #define MAX_LINES 10 /* of one kind */
+#define MAX_LEADERS 3
 
 enum {
 	KEEP,
@@ -66,6 +67,8 @@ static void tell_clearers(struct crew *crew, const struct known_job *known, bool
 	json_t *order = json_pack("{s:s, s:s, s:b, s:b}", "step", "clear", "tag", known->tag.text, "force",
 				  given[FORCE], "remove", remove);
 
+	/* A daemon that is cut off may wait for the others while it stops. */
+	crew->timeout_ns += 10 * NS_PER_S + (given[FORCE] ? 0 : 3 * job_timeout_ns(known));
 	for (size_t i = 0; i < ARRAY_SIZE(copied); i++)
 		json_object_set(order, copied[i], json_object_get(known->record, copied[i]));
 	crew_tell_all(crew, order);
@@ -93,8 +96,10 @@ static void launch_clearers(struct crew *crew, const json_t *record, const json_
 
 		member->node = (uint32_t)json_get_int(json_array_get(lost, i), "node");
 		noted = json_array_get(json_object_get(record, "nodes"), member->node);
-		member->host = json_get_word(noted, "host");
-		member->launched = json_get_bool(noted, "launched");
+		/* It may have been restarted on another host since. */
+		member->host = json_get_word(json_array_get(lost, i), "host");
+		member->launched =
+			json_get_bool(noted, "launched") || strcmp(member->host, json_get_word(noted, "host")) != 0;
 	}
 	if (launcher_is_whole(launcher))
 		crew_gather(crew, &launch, hosts);
@@ -151,8 +156,9 @@ static int clear_up(struct known_job *known, const json_t *outcome)
 		return failure("the stores of nodes that did not answer are left; on the host that ran 'up', 'stagectl "
 			       "down --discard' removes them");
 	/* While a node is not clear, the record lets `down` try again; with both options the user has given it up. */
-	if (cleared || (given[FORCE] && given[DISCARD]))
-		record_remove(&known->tag);
+	record_remove(&known->tag);
+	if (!cleared && !(given[FORCE] && given[DISCARD]) && record_write(&known->tag, known->record) == 0)
+		notice("what is left there stays as it is; 'stagectl down' on this host tries again");
 	return cleared ? EXIT_DONE : EXIT_FAILED;
 }
 
@@ -191,6 +197,8 @@ static void tell_kept(const json_t *outcome)
 	notice("the stores are kept%s%s; to open them again, run:", store ? ", such as " : "", store ? store : "");
 	/* Not through notice(): this line is for pasting, so it must stand exactly as it is. */
 	fprintf(stderr, "  %s\n", command ? command : "stagectl up --resume, with the options that started the job");
+	if (json_array_size(json_object_get(outcome, "lost")))
+		notice("if a node's store is gone for good, 'stagectl rescue' copies out what the others hold");
 	if (store && batch_job_id())
 		warning("many sites erase a node's disk when the batch job ends; save the results before then");
 	free(store);
@@ -218,15 +226,20 @@ static int tell_outcome(const json_t *outcome)
 static int stop_job(struct known_job *known, json_t **outcome)
 {
 	struct reason why;
+	int err = -EHOSTDOWN;
 
-	if (job_connect(known) != 0) {
-		*outcome = outcome_of_dead(known);
-		return 0;
+	/* If the daemon that leads dies or stops, another does the rest. */
+	for (int tries = 0; err == -EHOSTDOWN && tries < MAX_LEADERS; tries++) {
+		if (job_connect(known) != 0) {
+			*outcome = outcome_of_dead(known);
+			return 0;
+		}
+		err = job_stream(known, "down",
+				 json_pack("{s:b, s:b, s:b, s:b}", "keep", given[KEEP], "keep_unsaved",
+					   given[KEEP_UNSAVED], "discard", given[DISCARD], "force", given[FORCE]),
+				 on_event, NULL, outcome, &why);
 	}
-	if (job_stream(known, "down",
-		       json_pack("{s:b, s:b, s:b, s:b}", "keep", given[KEEP], "keep_unsaved", given[KEEP_UNSAVED],
-				 "discard", given[DISCARD], "force", given[FORCE]),
-		       on_event, NULL, outcome, &why) != 0)
+	if (err)
 		return failure("%s", why.text);
 	job_await_exit(known);
 	return 0;
@@ -241,6 +254,7 @@ static int run_down(int argc, char **argv)
 
 	if (argc > 1)
 		return usage_error("'down' takes one mount, not also '%s'", argv[1]);
+	jobs_hurried = given[FORCE];
 	if (job_find(argv[0], &known, &why) != 0)
 		return failure("%s", why.text);
 	if (batch_job_id() && !tag_of_batch(&known->tag, batch_job_id()))

@@ -11,6 +11,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -222,21 +223,23 @@ static void keep_report(const char *path)
 		warning("the report %s was not written", path);
 }
 
-static bool job_runs(void)
+/* `status` prints something for as long as any of the job is left, even if no node is up. */
+static bool job_remains(void)
 {
-	const int null = open("/dev/null", O_WRONLY | O_CLOEXEC);
-	const bool runs = ask_job("status", NULL, NULL, null, null);
+	const int null = open("/dev/null", O_WRONLY | O_CLOEXEC), said = memfd_create("status", MFD_CLOEXEC);
+	const bool remains = ask_job("status", NULL, NULL, said, null) || lseek(said, 0, SEEK_END) > 0;
 
+	close(said);
 	close(null);
-	return runs;
+	return remains;
 }
 
-/* Only a program that is not the command's can still keep the mount busy, and nobody would be left to stop the job. */
+/* Another program may keep the mount busy, or a daemon may be stopped; and nobody would be left to end the job. */
 static bool bring_down(bool keep)
 {
 	if (ask_job("down", keep ? "--keep" : NULL, NULL, STDERR_FILENO, STDERR_FILENO))
 		return true;
-	if (!job_runs())
+	if (!job_remains())
 		return false;
 	notice("stopping the job by force");
 	return ask_job("down", "--force", keep || run.interrupts > 1 ? "--keep" : NULL, STDERR_FILENO, STDERR_FILENO);

@@ -90,15 +90,18 @@ static struct ranks_count signal_ranks(int signal, bool everyone)
 {
 	struct ranks_count count = ranks_signal(&(struct ranks_order){ command.mark, command.pid, signal, everyone });
 	char *space = ranks_space();
-	struct known_job *known;
+	struct known_job *known = NULL;
 	json_t *reply = NULL;
 	struct reason why;
+	int err = command.job_is_deaf ? 0 : job_find(command.plan->mount, &known, &why);
 
-	if (!command.job_is_deaf && (job_find(command.plan->mount, &known, &why) != 0 ||
-				     job_request(known, "ranks",
-						 json_pack("{s:s, s:s, s:i, s:b}", "mark", command.mark, "space", space,
-							   "signal", signal, "everyone", everyone),
-						 &reply, &why) != 0)) {
+	/* The daemon that answered last time may have died since. */
+	for (int tries = 0; !command.job_is_deaf && tries < 2 && (tries ? err == -EHOSTDOWN : !err); tries++)
+		err = job_request(known, "ranks",
+				  json_pack("{s:s, s:s, s:i, s:b}", "mark", command.mark, "space", space, "signal",
+					    signal, "everyone", everyone),
+				  &reply, &why);
+	if (err) {
 		warning("cannot reach the ranks on other hosts: %s", why.text);
 		command.job_is_deaf = true;
 	}

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/control/known.h"
 #include "staging/common/manifest.h"
 #include "staging/common/path.h"
 #include "tools/stagectl/command.h"
@@ -65,9 +66,13 @@ static int try_target(const char *target, bool must_be_directory)
 
 static bool is_directory(const char *path)
 {
+	struct place place;
+	struct reason why;
 	struct stat info;
+	bool is = place_find(path, &place, &why) == 0 && place_stat(&place, &info) == 0 && S_ISDIR(info.st_mode);
 
-	return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+	place_free(&place);
+	return is;
 }
 
 static int try_one(const struct run_plan *plan, const char *source, const char *target, enum direction direction,

@@ -149,6 +149,15 @@ static json_t *status_of_dead(const json_t *record)
 			 "nodes", rows, "transfers");
 }
 
+static const char *advice_on(const json_t *node)
+{
+	const char *cause = json_get_word(node, "cause");
+
+	if (strcmp(cause, "dead") == 0)
+		return ": its daemon has ended; the job's 'stagectl up' with --resume restarts it";
+	return *cause ? ": it does not answer, and is taken back when it does" : "";
+}
+
 static int run_status(int argc, char **argv)
 {
 	const json_t *node, *first_bad = NULL;
@@ -179,8 +188,9 @@ static int run_status(int argc, char **argv)
 	if (err)
 		failure("%s", why.text);
 	else if (first_bad)
-		err = failure("node %d (%s) is %s", (int)json_get_int(first_bad, "node"),
-			      json_get_word(first_bad, "host"), json_get_word(first_bad, "state"));
+		err = failure("node %d (%s) is %s%s", (int)json_get_int(first_bad, "node"),
+			      json_get_word(first_bad, "host"), json_get_word(first_bad, "state"),
+			      advice_on(first_bad));
 	json_decref(status);
 	return err ? EXIT_FAILED : EXIT_DONE;
 }

@@ -7,33 +7,13 @@
 
 #include "fs/control/known.h"
 #include "fs/control/record.h"
-#include "fs/control/startup.h"
 #include "fs/job/batch.h"
 #include "fs/job/paths.h"
-#include "fs/job/text.h"
-#include "fs/launch/crew.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/plan.h"
+#include "tools/stagectl/up.h"
 
-/* What a step returns when the crew knows the cause, which is told once the launchers have had their last word. */
-#define CREW_FAILED (-1)
-
-static struct start {
-	struct job_options options;
-	const char *batch_id;
-	char this_host[HOST_NAME_MAX + 1];
-	struct host_list hosts; /* empty for a job on this host */
-	bool hosts_named;
-	char *launcher; /* NULL if every daemon is started directly */
-	char *program, *directory;
-	char *mount; /* node 0's, as this host spells it */
-	struct tag tag;
-	uint8_t job_id[JOB_ID_BYTES];
-	char *resume_command;
-	struct crew crew;
-	json_t *nodes; /* what each has said of itself, and what was planned for it */
-	json_t *made;  /* the directories that any node has made */
-} up;
+struct start up;
 
 static int take_option(size_t index, const char *value)
 {
@@ -134,8 +114,7 @@ static bool has_our_mount(struct known_job *known)
 	return known->record && tag_of_batch(&known->tag, up.batch_id) && job_has_mount(known, up.mount);
 }
 
-/* A daemon refuses a mount point that is taken, but its launcher may give it a mount namespace that hides the mount. */
-static int refuse_twin(void)
+static int settle_mount(void)
 {
 	char *typed = pattern_expand(up.options.text[OPTION_MOUNT], 0, up.batch_id);
 	int err = path_follow(typed, NULL, &up.mount);
@@ -143,201 +122,43 @@ static int refuse_twin(void)
 	if (err)
 		failure("cannot use --mount %.200s: %s", typed, strerror(-err));
 	free(typed);
-	if (err)
-		return EXIT_FAILED;
+	return err ? EXIT_FAILED : 0;
+}
+
+struct known_job *up_twin(void)
+{
 	for (struct known_job *known = known_jobs(); known; known = known->next)
-		if (has_our_mount(known) && shares_a_host(known) && job_seems_alive(known) && job_connect(known) == 0)
-			return failure("node %d (%s): the mount point %s is busy: a running job is already mounted "
-				       "there; stop it with 'stagectl down', or choose another --mount",
-				       (int)json_get_int(known->about, "node"), json_get_word(known->about, "host"),
-				       up.mount);
-	return 0;
+		if (has_our_mount(known) && shares_a_host(known) && job_seems_alive(known))
+			return known;
+	return NULL;
+}
+
+int up_refuse_running(const json_t *about)
+{
+	char *typed = pattern_expand(up.options.text[OPTION_MOUNT], (uint32_t)json_get_int(about, "node"), up.batch_id);
+
+	failure("node %d (%s): the mount point %s is busy: a running job is already mounted there; stop it with "
+		"'stagectl down', or choose another --mount",
+		(int)json_get_int(about, "node"), json_get_word(about, "host"), typed);
+	free(typed);
+	return EXIT_FAILED;
+}
+
+/* A daemon refuses a mount point that is taken, but its launcher may give it a mount namespace that hides the mount. */
+int up_refuse_twin(void)
+{
+	struct known_job *twin = up_twin();
+
+	return twin && job_connect(twin) == 0 ? up_refuse_running(twin->about) : 0;
 }
 
 /* Their mount point is ours now, so nothing could name them any more. Their stores stay. */
 static void forget_dead_jobs(void)
 {
 	for (struct known_job *known = known_jobs(); known; known = known->next)
-		if (has_our_mount(known) && (up.hosts.count == 0 || shares_a_host(known)) && !job_seems_alive(known))
+		if (has_our_mount(known) && (up.hosts.count == 0 || shares_a_host(known)) &&
+		    !tag_equal(&known->tag, &up.tag) && !job_seems_alive(known))
 			record_remove(&known->tag);
-}
-
-static bool is_this_host(const char *host)
-{
-	size_t short_len = strcspn(up.this_host, ".");
-
-	return strcmp(host, "localhost") == 0 || strcmp(host, up.this_host) == 0 ||
-	       (strlen(host) == short_len && strncmp(host, up.this_host, short_len) == 0);
-}
-
-/* Returns the launcher for the start, which the caller frees; and sets the one for later visits to single nodes. */
-static char *choose_launcher(void)
-{
-	char *whole = NULL;
-
-	if (up.options.text[OPTION_LAUNCHER]) {
-		up.launcher = xstrdup(up.options.text[OPTION_LAUNCHER]);
-	} else if (up.hosts.count > 1 || (up.hosts.count && (batch_launches() || !is_this_host(up.hosts.names[0])))) {
-		up.launcher = batch_host_launcher();
-		whole = batch_whole_launcher(&up.hosts, up.hosts_named);
-	}
-	return whole || !up.launcher ? whole : xstrdup(up.launcher);
-}
-
-static int launch(void)
-{
-	uint32_t count = up.hosts.count ? up.hosts.count : MAX(up.options.nr_local_nodes, 1);
-	char *launcher = choose_launcher();
-	const struct launch how = { .launcher = launcher, .program = up.program, .directory = up.directory };
-	bool launch_own = launcher && (up.options.text[OPTION_LAUNCHER] || batch_launches());
-	json_t *hosts = json_array();
-	int err;
-
-	crew_init(&up.crew, count, options_start_timeout_ns(&up.options), options_fan_out(&up.options));
-	for (uint32_t n = 0; n < count; n++) {
-		struct member *member = &up.crew.members[n];
-
-		member->node = n;
-		member->host = up.hosts.count ? up.hosts.names[n] : up.this_host;
-		member->launched = launch_own || !is_this_host(member->host);
-		json_array_append_new(hosts, json_string(member->host));
-	}
-	err = launcher_is_whole(launcher) ? crew_gather(&up.crew, &how, hosts) : 0;
-	if (!err)
-		err = crew_launch(&up.crew, &how);
-	if (!err && up.crew.nr_taken_over)
-		warning("nodes could not start others, so this host did; '--fan-out all' spares that try");
-	json_decref(hosts);
-	free(launcher);
-	return err ? CREW_FAILED : 0;
-}
-
-/* The options as daemons get them. The host list can be long, and they get the node table anyway. */
-static json_t *daemon_options(void)
-{
-	json_t *options = options_to_json(&up.options);
-
-	json_object_del(options, option_name(OPTION_HOSTS));
-	return options;
-}
-
-static int prepare(void)
-{
-	int err;
-
-	crew_tell_all(&up.crew,
-		      json_pack("{s:s, s:s, s:i, s:o, s:o}", "step", "prepare", "tag", up.tag.text, "nr_nodes",
-				(int)up.crew.count, "batch_id", json_bytes(up.batch_id), "options", daemon_options()));
-	for (uint32_t n = 0; n < up.crew.count; n++)
-		crew_tell(&up.crew.members[n],
-			  json_pack("{s:i, s:s}", "node", (int)n, "host", up.crew.members[n].host));
-	err = crew_await(&up.crew);
-	for (uint32_t n = 0; n < up.crew.count; n++) {
-		json_t *answer = up.crew.members[n].answer;
-
-		json_array_extend(up.made, json_object_get(answer, "made"));
-		json_object_set_new(answer, "host", json_string(up.crew.members[n].host));
-		json_array_append(up.nodes, answer);
-	}
-	return err ? CREW_FAILED : 0;
-}
-
-/* The default store comes from the environment, which a later shell may not share. */
-static void settle_resume_command(void)
-{
-	const json_t *first = json_object_get(json_array_get(up.nodes, 0), "store"), *node;
-	bool same = true;
-	size_t n;
-
-	json_array_foreach(up.nodes, n, node)
-		same &= json_equal(json_object_get(node, "store"), first);
-	if (same && up.options.nr_stores == 0)
-		up.options.stores[up.options.nr_stores++] = json_bytes_dup(first);
-	up.resume_command = options_resume_command(&up.options, up.batch_id);
-}
-
-static int plan(void)
-{
-	int status = plan_check_mounts(up.nodes);
-
-	if (!status)
-		status = plan_addresses(up.nodes);
-	if (!status)
-		status = plan_stores(up.nodes, up.options.text[OPTION_RESUME] != NULL, up.job_id);
-	if (!status)
-		settle_resume_command();
-	return status;
-}
-
-static int open_stores(void)
-{
-	json_t *node;
-	size_t n;
-
-	crew_tell_all(&up.crew, json_pack("{s:s, s:o, s:I, s:O}", "step", "open", "job_id",
-					  json_hex(up.job_id, sizeof(up.job_id)), "started_ns",
-					  (json_int_t)realtime_ns(), "made", up.made));
-	json_array_foreach(up.nodes, n, node)
-		crew_tell(&up.crew.members[n], json_pack("{s:O, s:O?}", "address", json_object_get(node, "address"),
-							 "folder", json_object_get(node, "folder")));
-	return crew_await(&up.crew) ? CREW_FAILED : 0;
-}
-
-static int join(void)
-{
-	json_t *table = json_array(), *node;
-	uint8_t secret[JOB_SECRET_BYTES];
-	size_t n;
-
-	json_array_foreach(up.nodes, n, node) {
-		const struct member *member = &up.crew.members[n];
-
-		json_array_append_new(table, json_pack("{s:s, s:O, s:I, s:I}", "host", member->host, "address",
-						       json_object_get(node, "address"), "port",
-						       (json_int_t)json_get_int(member->answer, "port"), "pid",
-						       (json_int_t)member->daemon_pid));
-	}
-	randombytes_buf(secret, sizeof(secret));
-	crew_tell_all(&up.crew,
-		      json_pack("{s:s, s:o, s:o, s:o}", "step", "join", "secret", json_hex(secret, sizeof(secret)),
-				"table", table, "resume_command", json_bytes(up.resume_command)));
-	sodium_memzero(secret, sizeof(secret));
-	return crew_await(&up.crew) ? CREW_FAILED : 0;
-}
-
-static int leave_record(void)
-{
-	char *mount = replace_all(up.options.text[OPTION_MOUNT], "{job}", up.batch_id ? up.batch_id : "{job}");
-	json_t *members = json_array(), *record;
-	int err;
-
-	for (size_t n = 0; n < up.crew.count; n++) {
-		const struct member *member = &up.crew.members[n];
-
-		json_array_append_new(members, json_pack("{s:s, s:b, s:i, s:I}", "host", member->host, "launched",
-							 member->launched, "launcher_pid",
-							 (int)member_launcher_pid(&up.crew, member), "pid",
-							 (json_int_t)member->daemon_pid));
-	}
-	record = json_pack("{s:o, s:i, s:o, s:o, s:o, s:o, s:I, s:o, s:o, s:o, s:O, s:o}", "mount", json_bytes(mount),
-			   "nr_nodes", (int)up.crew.count, "nodes", members, "launcher", json_bytes(up.launcher),
-			   "program", json_bytes(up.program), "directory", json_bytes(up.directory), "start_timeout_ms",
-			   (json_int_t)(up.crew.timeout_ns / NS_PER_MS), "job_id",
-			   json_hex(up.job_id, sizeof(up.job_id)), "batch_id", json_bytes(up.batch_id), "options",
-			   daemon_options(), "made", up.made, "resume_command", json_bytes(up.resume_command));
-	json_object_set_new(record, "fan_out", json_integer((json_int_t)up.crew.fan_out));
-	err = record_write(&up.tag, record);
-	if (err)
-		warning("cannot note the job in /tmp: %s; stagectl will find it only on its nodes", strerror(-err));
-	json_decref(record);
-	free(mount);
-	return 0;
-}
-
-static int commit(void)
-{
-	crew_tell_all(&up.crew, json_pack("{s:s}", "step", "commit"));
-	return crew_await(&up.crew) ? CREW_FAILED : 0;
 }
 
 static void tell_culprit(void)
@@ -347,7 +168,7 @@ static void tell_culprit(void)
 	char *trouble, others[64] = "";
 
 	if (up.crew.interrupted || !culprit) {
-		failure("interrupted; the job was not started");
+		failure("interrupted; %s", up.running ? "no node was restarted" : "the job was not started");
 		return;
 	}
 	if (nr_failed > 1)
@@ -360,30 +181,38 @@ static void tell_culprit(void)
 
 static int start_job(void)
 {
-	static int (*const steps[])(void) = { launch, prepare, plan, open_stores, join, leave_record, commit };
-	int status = 0;
+	const bool resume = up.options.text[OPTION_RESUME] != NULL;
+	int status = resume ? 0 : up_refuse_twin();
 
+	if (status)
+		return status;
 	up.tag = tag_new(up.batch_id);
 	up.nodes = json_array();
 	up.made = json_array();
-	for (size_t i = 0; !status && i < ARRAY_SIZE(steps); i++)
-		status = steps[i]();
+	status = up_launch();
+	if (!status)
+		status = resume ? up_choose_stores() : up_choose_new();
+	if (!status)
+		status = up_start_nodes();
 	if (!status) {
 		crew_release(&up.crew);
 		plan_warn(up.nodes);
 		forget_dead_jobs();
-		return EXIT_DONE;
+		return up.running ? up_tell_restart(true) : EXIT_DONE;
 	}
 	crew_end(&up.crew, json_pack("{s:s, s:O}", "step", "abort", "made", up.made));
-	record_remove(&up.tag);
+	if (!up.running)
+		record_remove(&up.tag);
 	if (status == CREW_FAILED)
 		tell_culprit();
+	else if (status == NONE_TO_RESTART)
+		up_tell_restart(false);
 	return EXIT_FAILED;
 }
 
 static int run_up(int argc, char **argv)
 {
-	static int (*const steps[])(void) = { settle_hosts, settle_paths, find_daemon, refuse_twin, start_job };
+	static int (*const steps[])(void) = { settle_hosts, settle_paths, find_daemon, settle_mount, start_job };
 	struct reason why;
 	int status = 0;
 
@@ -408,7 +237,8 @@ const struct command up_command = {
 	.summary = "Start a daemon on every node, and mount the job's file system.",
 	.details = "It returns when every mount works, or undoes everything. Without --nodes or --hosts, the\n"
 		   "nodes are the batch job's, or else this host alone. In a directory's name, {node} stands for\n"
-		   "the node's number, from 0, and {job} for the batch job's ID.\n",
+		   "the node's number, from 0, and {job} for the batch job's ID. On a job that runs, the same words\n"
+		   "with --resume restart its dead nodes.\n",
 	.examples = "  stagectl up --mount /tmp/bb\n"
 		    "  stagectl up --nodes 4 --mount '/tmp/bb{node}'\n"
 		    "  stagectl up --hosts 'n[01-16]' --mount /tmp/bb --store /nvme --network ib0\n",

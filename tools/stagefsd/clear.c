@@ -7,26 +7,47 @@
 
 #include "fs/control/lines.h"
 #include "fs/control/mounts.h"
+#include "fs/control/record.h"
 #include "fs/control/startup.h"
 #include "tools/stagefsd/folder.h"
+#include "tools/stagefsd/kept.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/places.h"
+
+#define GREETING_NS (2 * NS_PER_S)
+#define DEATH_NS (5 * NS_PER_S)
+
+/* One that was only cut off can flush its store, which then outlasts a restart of the host. */
+static int stop_daemon(const char *name, bool force, struct reason *why)
+{
+	int err = neighbour_ask(name, "hello", NULL, GREETING_NS, NULL, why);
+
+	if (err)
+		return -EHOSTDOWN;
+	return neighbour_ask(name, "stop-alone", json_pack("{s:b}", "force", force), 2 * GREETING_NS, NULL, why);
+}
 
 /* The kernel says which process has the socket, so no stale or reused process ID is ever killed. */
 static int end_daemon(bool force, struct reason *why)
 {
 	struct daemon_name name = daemon_name(&node.tag, job.self);
 	int fd = socket_connect(name.text);
+	bool ended;
 	pid_t pid;
+	int err;
 
 	if (fd < 0)
 		return 0;
 	pid = socket_peer(fd);
-	if (force && pid > 0 && kill(pid, SIGKILL) == 0)
-		wait_ready(fd, POLLIN, monotonic_ns() + 5 * NS_PER_S);
+	err = stop_daemon(name.text, force, why);
+	if (err && force && pid > 0)
+		kill(pid, SIGKILL);
+	ended = wait_ready(fd, POLLIN, err && !force ? 0 : monotonic_ns() + DEATH_NS) == 0;
 	close(fd);
-	if (!daemon_lives(name.text))
+	if (ended && !daemon_lives(name.text))
 		return 0;
+	if (err && !force && err != -EHOSTDOWN && err != -ETIMEDOUT)
+		return err;
 	return reason_set(why, -EBUSY, "its daemon, process %d, is still there but does not answer; %s", (int)pid,
 			  force ? "it may be stuck on its disk" : "'stagectl down --force' ends it");
 }
@@ -46,7 +67,7 @@ static int clear_places(bool remove, struct reason *why)
 {
 	/* A store whose disk has gone is no reason to leave the dead mount. */
 	struct reason base_why;
-	int base_err = folder_choose_bases(NULL, &base_why), err = folders_find(why);
+	int err = kept_find(why), base_err = folder_choose_bases(NULL, &base_why);
 
 	if (!err)
 		err = mounts_clear_dead(&node.tag, why);
@@ -56,6 +77,8 @@ static int clear_places(bool remove, struct reason *why)
 		err = folders_remove(why);
 	if (err >= 0 && remove && base_err && base_err != -ENOENT)
 		err = reason_set(why, base_err, "%s", base_why.text);
+	if (err >= 0)
+		record_remove(&node.tag);
 	return MIN(err, 0);
 }
 

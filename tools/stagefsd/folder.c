@@ -1,6 +1,5 @@
 #include "tools/stagefsd/folder.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <ftw.h>
 #include <stdlib.h>
@@ -11,12 +10,8 @@
 #include "fs/control/medium.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
-#include "fs/data/store.h"
 #include "fs/job/paths.h"
 #include "tools/stagefsd/node.h"
-
-#define ORIGIN_FILE "origin"
-#define ORIGIN_FORMAT 1
 
 static int check_base(const char *path, struct reason *why)
 {
@@ -101,8 +96,11 @@ bool folder_base_shares_disk(uint32_t base)
 
 int folder_choose_bases(json_t *warnings, struct reason *why)
 {
-	int err = node.options.nr_stores ? 0 : choose_default(why);
+	int err;
 
+	while (node.nr_bases)
+		free(node.store_bases[--node.nr_bases]);
+	err = node.options.nr_stores ? 0 : choose_default(why);
 	for (uint32_t i = 0; i < node.options.nr_stores; i++) {
 		struct reason cause;
 		char *path;
@@ -124,159 +122,21 @@ int folder_choose_bases(json_t *warnings, struct reason *why)
 	return err;
 }
 
-static bool member_is(const json_t *object, const char *key, const char *bytes)
-{
-	char *value = json_get_bytes(object, key);
-	bool same = value && strcmp(value, bytes) == 0;
-
-	free(value);
-	return same;
-}
-
-/* The mount may be spelt as it was then, {job} and all, or in any way that leads to the same place. */
-static bool is_for_this_mount(const json_t *origin)
-{
-	return member_is(origin, "mount_option", node.options.text[OPTION_MOUNT]) ||
-	       member_is(origin, "mount", job.mount_path);
-}
-
-static void list_base(const char *base, json_t *origins)
-{
-	char *prefix = xasprintf("stagefs-%u-node", geteuid());
-	DIR *listing = opendir(base);
-	const struct dirent *entry;
-
-	while (listing && (entry = readdir(listing))) {
-		int fd = strncmp(entry->d_name, prefix, strlen(prefix)) != 0
-				 ? -1
-				 : private_folder_open(dirfd(listing), entry->d_name);
-		json_t *origin = fd < 0 ? NULL : private_file_read(fd, ORIGIN_FILE);
-
-		/* Of other nodes' folders, one is enough to tell the user that the hosts are in another order. */
-		if (is_for_this_mount(origin) &&
-		    (json_get_int(origin, "node") == job.self || json_array_size(origins) == 0)) {
-			char *path = xasprintf("%s/%s", base, entry->d_name);
-
-			json_object_set_new(origin, "path", json_bytes(path));
-			json_array_append(origins, origin);
-			free(path);
-		}
-		json_decref(origin);
-		if (fd >= 0)
-			close(fd);
-	}
-	if (listing)
-		closedir(listing);
-	free(prefix);
-}
-
-static json_t *list_origins(void)
-{
-	json_t *origins = json_array();
-
-	for (uint32_t i = 0; i < node.nr_bases; i++)
-		list_base(node.store_bases[i], origins);
-	return origins;
-}
-
-/* This node's folders of one job, by disk. */
-struct folder_set {
-	const json_t *origins[JOB_MAX_DISKS];
-	const json_t *first; /* NULL if there is none */
-	const json_t *twin;  /* one whose disk has another folder too */
-};
-
-static struct folder_set set_of(const json_t *origins, const json_t *job_id)
-{
-	struct folder_set set = { 0 };
-	const json_t *origin;
-	size_t i;
-
-	json_array_foreach(origins, i, origin) {
-		uint64_t disk = (uint64_t)json_get_int(origin, "disk");
-
-		if (json_get_int(origin, "node") != job.self || disk >= JOB_MAX_DISKS ||
-		    !json_equal(json_object_get(origin, "job_id"), job_id))
-			continue;
-		if (set.origins[disk])
-			set.twin = origin;
-		else
-			set.origins[disk] = origin;
-		if (!set.first)
-			set.first = origin;
-	}
-	return set;
-}
-
-static int check_folder(const json_t *origin, bool *in_use, struct reason *why)
-{
-	char *path = json_get_bytes(origin, "path");
-	struct store_identity identity = { 0 };
-	int err = store_identify(path, &identity, why);
-
-	*in_use |= identity.in_use;
-	if (err == -ENOENT)
-		reason_set(why, err, "%s holds no store: its job was killed while it started or stopped; remove it",
-			   path);
-	else if (!err && json_get_int(origin, "format") != ORIGIN_FORMAT)
-		err = reason_set(why, -EPROTO, "the store %s is from a newer StageFS; resume it with that", path);
-	free(path);
-	return err;
-}
-
-/* Whether the set, which is not empty, can be resumed with the stores that were named. */
-static int check_set(const struct folder_set *set, bool *in_use, struct reason *why)
-{
-	uint32_t nr_disks = (uint32_t)MIN(MAX(json_get_int(set->first, "nr_disks"), 1), JOB_MAX_DISKS), nr_found = 0;
-	char *path = json_get_bytes(set->twin ? set->twin : set->first, "path");
-	int err = 0;
-
-	for (uint32_t disk = 0; disk < nr_disks; disk++) {
-		struct reason cause;
-
-		nr_found += set->origins[disk] != NULL;
-		if (set->origins[disk] && check_folder(set->origins[disk], in_use, &cause) != 0 && !err)
-			err = reason_set(why, -EUCLEAN, "%s", cause.text);
-	}
-	if (!err && set->twin)
-		err = reason_set(why, -EEXIST, "the store %s is there twice; move the copy away", path);
-	if (!err && (nr_found < nr_disks || node.nr_bases != nr_disks))
-		err = reason_set(why, -ENOENT,
-				 "the kept job of %s had %u store%s here, and the %u given hold%s %u; give the same "
-				 "--store options as then",
-				 path, nr_disks, nr_disks == 1 ? "" : "s", node.nr_bases, node.nr_bases == 1 ? "s" : "",
-				 nr_found);
-	free(path);
-	return err;
-}
-
-json_t *folder_list(void)
-{
-	json_t *origins = list_origins(), *list = json_array(), *origin;
-	size_t i;
-
-	json_array_foreach(origins, i, origin) {
-		struct folder_set set = set_of(origins, json_object_get(origin, "job_id"));
-		bool in_use = false;
-		struct reason why;
-
-		if (json_get_int(origin, "node") != job.self)
-			json_array_append(list, origin);
-		if (origin != set.first)
-			continue;
-		if (check_set(&set, &in_use, &why) != 0)
-			json_object_set_new(origin, "error", json_bytes(why.text));
-		json_object_set_new(origin, "in_use", json_boolean(in_use));
-		json_array_append(list, origin);
-	}
-	json_decref(origins);
-	return list;
-}
-
-static void add_disk(char *path)
+void folder_add(char *path)
 {
 	job.disk_paths[job.nr_disks++] = path;
 	job.store_path = job.disk_paths[0];
+}
+
+void folders_mark(const char *mark, bool set)
+{
+	char *path = job.store_path ? xasprintf("%s/%s", job.store_path, mark) : NULL;
+
+	if (path && set)
+		mknod(path, S_IFREG | 0600, 0);
+	else if (path)
+		unlink(path);
+	free(path);
 }
 
 static int write_origin(uint32_t disk, int64_t started_ns)
@@ -306,7 +166,8 @@ static int make_folder(uint32_t disk, int64_t started_ns, struct reason *why)
 	if (err) {
 		free(path);
 	} else {
-		add_disk(path);
+		folder_add(path);
+		folders_mark(MARK_STARTING, true);
 		err = write_origin(disk, started_ns);
 	}
 	if (err == -EPERM && job.disk_paths[disk])
@@ -324,35 +185,6 @@ int folders_make(int64_t started_ns, struct reason *why)
 	for (uint32_t disk = 0; !err && disk < node.nr_bases; disk++)
 		err = make_folder(disk, started_ns, why);
 	return err;
-}
-
-static int take_set(bool whole, struct reason *why)
-{
-	json_t *origins = list_origins(), *job_id = json_hex(job.id, sizeof(job.id));
-	struct folder_set set = set_of(origins, job_id);
-	bool in_use = false;
-	int err = set.first ? check_set(&set, &in_use, why) : reason_set(why, -ENOENT, "its kept store has gone");
-
-	for (uint32_t disk = 0; (!err || !whole) && disk < JOB_MAX_DISKS; disk++)
-		if (set.origins[disk])
-			add_disk(json_get_bytes(set.origins[disk], "path"));
-	json_decref(job_id);
-	json_decref(origins);
-	if (!whole && in_use)
-		return reason_set(why, -EBUSY,
-				  "a daemon still has the store %s open; run 'stagectl down' where it runs",
-				  job.store_path);
-	return whole ? err : 0;
-}
-
-int folders_take(struct reason *why)
-{
-	return take_set(true, why);
-}
-
-int folders_find(struct reason *why)
-{
-	return take_set(false, why);
 }
 
 static int flush_one(const char *folder, const char *name)

@@ -19,6 +19,7 @@
 #include "fs/base/log.h"
 #include "fs/base/loop.h"
 #include "fs/control/lines.h"
+#include "fs/control/record.h"
 #include "fs/control/startup.h"
 #include "fs/control/tunnel.h"
 #include "fs/job/launcher.h"
@@ -33,17 +34,28 @@ enum stage {
 	STAGE_JOINED,
 	STAGE_RUNNING,
 	STAGE_FAILED, /* waits for "abort", which brings the list of what the whole job has made */
-	STAGE_CLEARED,
+	STAGE_DONE,
 };
+
+static int obey_leave(const json_t *order, json_t *answer, struct reason *why)
+{
+	(void)order, (void)answer, (void)why;
+	return 0;
+}
 
 static const struct transition {
 	const char *name;
 	enum stage from, to;
 	int (*run)(const json_t *order, json_t *answer, struct reason *why);
 } steps[] = {
-	{ "prepare", STAGE_NEW, STAGE_PREPARED, obey_prepare }, { "open", STAGE_PREPARED, STAGE_OPEN, obey_open },
-	{ "join", STAGE_OPEN, STAGE_JOINED, obey_join },	{ "commit", STAGE_JOINED, STAGE_RUNNING, obey_commit },
-	{ "clear", STAGE_NEW, STAGE_CLEARED, obey_clear },
+	{ "prepare", STAGE_NEW, STAGE_PREPARED, obey_prepare },
+	{ "open", STAGE_PREPARED, STAGE_OPEN, obey_open },
+	{ "join", STAGE_OPEN, STAGE_JOINED, obey_join },
+	{ "commit", STAGE_JOINED, STAGE_RUNNING, obey_commit },
+	{ "look", STAGE_NEW, STAGE_NEW, obey_look },
+	{ "ask", STAGE_NEW, STAGE_NEW, obey_ask },
+	{ "leave", STAGE_NEW, STAGE_DONE, obey_leave },
+	{ "clear", STAGE_NEW, STAGE_DONE, obey_clear },
 };
 
 static enum stage stage;
@@ -68,7 +80,11 @@ static int stop_here(void *arg)
 
 static _Noreturn void stop_and_exit(bool keep, int status)
 {
-	exit(loop_call(stop_here, &keep) ? 1 : status);
+	if (loop_call(stop_here, &keep))
+		status = 1;
+	if (node.wrote_record)
+		record_remove(&node.tag);
+	exit(status);
 }
 
 static _Noreturn void undo_start(void)
@@ -98,7 +114,7 @@ static void obey(const json_t *order)
 			log_error("%s", why.text);
 	}
 	answer_send(answer_fd, answer);
-	if (step && step->to == STAGE_CLEARED)
+	if (step && step->to == STAGE_DONE)
 		exit(stage == STAGE_FAILED);
 }
 

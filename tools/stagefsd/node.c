@@ -10,6 +10,7 @@
 #include "fs/data/store.h"
 #include "fs/job/paths.h"
 #include "fs/mount/mount.h"
+#include "staging/copies/copies.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/places.h"
@@ -18,14 +19,32 @@ struct node node;
 
 static struct gate stopping;
 
+/* "look" comes before "prepare", and may have had another node's number. */
+static void forget_settings(void)
+{
+	for (enum job_option option = 0; option < NR_JOB_OPTIONS; option++)
+		free(node.options.text[option]);
+	for (uint32_t disk = 0; disk < node.options.nr_stores; disk++)
+		free(node.options.stores[disk]);
+	for (size_t i = 0; i < node.options.nr_excludes; i++)
+		free(node.options.excludes[i]);
+	free(node.options.excludes);
+	node.options = (struct job_options){ 0 };
+	free(node.host);
+	free(node.batch_id);
+	free(job.mount_path);
+	job.mount_path = NULL;
+}
+
 int node_learn(const json_t *order, struct reason *why)
 {
 	int64_t self = json_get_int(order, "node"), nr_nodes = json_get_int(order, "nr_nodes");
 
-	if (node.host || self < 0 || self >= nr_nodes || nr_nodes > JOB_MAX_NODES ||
+	if (self < 0 || self >= nr_nodes || nr_nodes > JOB_MAX_NODES ||
 	    !tag_parse(json_get_word(order, "tag"), &node.tag))
 		return reason_set(why, -EPROTO, "stagefsd did not understand stagectl");
-	job.self = (uint32_t)self;
+	forget_settings();
+	job.self = node.place = (uint32_t)self;
 	job.nr_nodes = (uint32_t)nr_nodes;
 	node.host = xstrdup(json_get_word(order, "host"));
 	node.batch_id = json_get_bytes(order, "batch_id");
@@ -34,7 +53,7 @@ int node_learn(const json_t *order, struct reason *why)
 
 int node_path(enum job_option option, const char *pattern, char **path, struct reason *why)
 {
-	char *typed = pattern_expand(pattern, job.self, node.batch_id);
+	char *typed = pattern_expand(pattern, option == OPTION_STORE ? node.place : job.self, node.batch_id);
 	int err = path_follow(typed, NULL, path);
 
 	if (err)
@@ -43,11 +62,23 @@ int node_path(enum job_option option, const char *pattern, char **path, struct r
 	return err;
 }
 
+bool node_has_mount(const char *path, uint32_t number)
+{
+	char *typed = pattern_expand(node.options.text[OPTION_MOUNT], number, node.batch_id), *ours = NULL;
+	bool same = path && path_follow(typed, NULL, &ours) == 0 && strcmp(ours, path) == 0;
+
+	free(ours);
+	free(typed);
+	return same;
+}
+
 void node_stop_staging(void)
 {
+	node.stopping = true;
 	gate_lock(&stopping);
 	if (node.staging_runs)
 		staging_stop();
+	copies_end();
 	node.staging_runs = false;
 	gate_unlock(&stopping);
 }

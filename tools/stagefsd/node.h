@@ -14,10 +14,14 @@ struct node {
 	char *batch_id;			  /* of the shell that ran `up`, which a launcher need not pass on; or NULL */
 	char *store_bases[JOB_MAX_DISKS]; /* the directories that hold the private folders, in the order typed */
 	uint32_t nr_bases;
+	uint32_t place; /* what {node} stands for in --store: its own number, unless its store has moved */
 	char *resume_command;
-	json_t *made;  /* the directories that the job made for its mount points: see places.h */
-	int64_t *pids; /* of every node's daemon */
+	json_t *made; /* the directories that the job made for its mount points: see places.h */
 	bool resumed;
+	bool restarted; /* into a job that runs */
+	bool committed;
+	bool stopping, leads_down;
+	bool wrote_record;
 	bool store_is_open;
 	bool staging_runs;
 	bool mount_started;
@@ -26,10 +30,12 @@ struct node {
 
 extern struct node node;
 
-/* Takes in what "prepare" and "clear" have in common: who we are, and the options. */
+/* Takes in what "look", "prepare" and "clear" have in common: who we are, and the options. */
 int node_learn(const json_t *order, struct reason *why);
 /* An option's directory for this node, with links followed. The caller frees it. */
 int node_path(enum job_option option, const char *pattern, char **path, struct reason *why);
+/* Whether `path`, which has its links followed, is what --mount gives for the node of that number. */
+bool node_has_mount(const char *path, uint32_t number);
 
 /* cpus.c: confines this process, and all that it starts, to the cores in --cpus. */
 int cpus_confine(const char *list, json_t *warnings, struct reason *why);
@@ -43,14 +49,30 @@ int node_close_store(bool keep, struct reason *why);
 /* Has the main thread end the process. Any thread may call. */
 void node_exit(void);
 
-/* start.c and clear.c: each carries out an order (see startup.h) on the main thread, and fills `answer` in. */
+/* look.c, start.c and clear.c: each carries out an order (see startup.h) on the main thread, and fills `answer` in. */
+int obey_look(const json_t *order, json_t *answer, struct reason *why);
+int obey_ask(const json_t *order, json_t *answer, struct reason *why);
 int obey_prepare(const json_t *order, json_t *answer, struct reason *why);
 int obey_open(const json_t *order, json_t *answer, struct reason *why);
 int obey_join(const json_t *order, json_t *answer, struct reason *why);
 int obey_commit(const json_t *order, json_t *answer, struct reason *why);
 int obey_clear(const json_t *order, json_t *answer, struct reason *why);
 
-/* queries.c, report.c, ranks.c and stop.c register their commands. */
+/* look.c: asks a daemon on this host, and blocks. Takes over `args`. -ETIMEDOUT after so long a silence. */
+int neighbour_ask(const char *daemon, const char *command, json_t *args, int64_t silence_ns, json_t **reply,
+		  struct reason *why);
+
+/* record_copy.c: leaves the job's record on this host unless it is there. `record` lacks its "nodes". Blocks. */
+void node_leave_record(json_t *record, const json_t *table);
+
+/* rejoin.c: fills job.nodes in from the table of "join". Returns whether that was sound. */
+bool table_read(const json_t *table);
+int64_t table_pid(uint32_t number);
+/* Straight after a restarted daemon's rpc_start(): tells all nodes of it. Returns whether the job has heard. */
+bool rejoin_announce(uint32_t witness);
+
+/* queries.c, report.c, ranks.c, rejoin.c and stop.c register their commands. */
+void rejoin_init(void);
 void queries_init(void);
 void report_init(void);
 void ranks_init(void);

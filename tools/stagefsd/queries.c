@@ -5,10 +5,12 @@
 #include <sys/stat.h>
 
 #include "fs/control/startup.h"
+#include "fs/data/copy_home.h"
 #include "fs/data/store.h"
 #include "fs/data/vfs.h"
 #include "fs/job/text.h"
 #include "fs/mount/mount.h"
+#include "fs/net/nodes.h"
 #include "fs/net/rpc.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"
@@ -31,6 +33,9 @@ static int serve_hello(struct control_call *call, json_t *args, json_t *reply)
 	set_count(reply, "nr_nodes", job.nr_nodes);
 	json_object_set_new(reply, "host", json_bytes(node.host));
 	json_object_set_new(reply, "mount", json_bytes(pattern));
+	json_object_set_new(reply, "job_id", json_hex(job.id, sizeof(job.id)));
+	json_object_set_new(reply, "stopping", json_boolean(node.stopping));
+	set_count(reply, "timeout_ns", (uint64_t)job.timeout_ns);
 	free(pattern);
 	return 0;
 }
@@ -63,8 +68,10 @@ static int serve_node_status(struct control_call *call, json_t *args, json_t *re
 	space = store_space();
 	passthrough = node.mounted && mount_passthrough(&reason);
 	json_object_set_new(reply, "state", json_string(node.mounted ? "up" : "unmounted"));
+	set_count(reply, "pid", (uint64_t)table_pid(job.self));
 	set_count(reply, "used_bytes", space.used_bytes);
 	set_count(reply, "free_bytes", space.free_bytes);
+	set_count(reply, "copy_bytes", copies_bytes());
 	set_count(reply, "inodes", space.used_inodes);
 	json_object_set_new(reply, "mount", json_bytes(job.mount_path));
 	json_object_set_new(reply, "store", json_bytes(job.store_path));
@@ -79,10 +86,12 @@ static int serve_node_status(struct control_call *call, json_t *args, json_t *re
 
 static json_t *node_row(uint32_t n, json_t *said, json_t *transfers)
 {
-	json_t *row = down_node_row(n, job.nodes[n].host, node.pids[n]);
+	json_t *row = down_node_row(n, job.nodes[n].host, table_pid(n));
 
 	json_array_extend(transfers, json_object_get(said, "transfers"));
 	json_object_update_existing(row, said);
+	if (!said && node_is_lost(n))
+		json_object_set_new(row, "cause", json_string(node_state(n) == NODE_DEAD ? "dead" : "silent"));
 	return row;
 }
 
@@ -130,8 +139,11 @@ static int serve_readlink(struct control_call *call, json_t *args, json_t *reply
 	int err = resolve(args, &found);
 
 	(void)call;
-	if (err || !S_ISLNK(found.attr.mode))
+	if (err)
 		return err;
+	set_count(reply, "mode", found.attr.mode);
+	if (!S_ISLNK(found.attr.mode))
+		return 0;
 	err = vfs_readlink(found.attr.ino, target);
 	return err < 0 ? err : json_object_set_new(reply, "target", json_bytes(target));
 }
@@ -159,7 +171,10 @@ static int serve_layout(struct control_call *call, json_t *args, json_t *reply)
 /* Sums up the files below a directory. What is removed meanwhile is left out, and hard links count once. */
 struct census {
 	uint64_t *bytes, *file_bytes; /* by node */
-	uint64_t *pending;	      /* directories still to list */
+	uint64_t *copy_bytes;
+	struct copy_id files[LIST_BATCH]; /* whose copies are still to be counted */
+	size_t nr_files;
+	uint64_t *pending; /* directories still to list */
 	size_t nr_pending, room;
 	json_t *linked; /* its keys are the inodes met that have several names */
 };
@@ -173,6 +188,12 @@ static bool met_before(struct census *census, uint64_t ino)
 		return true;
 	json_object_set_new(census->linked, key, json_true());
 	return false;
+}
+
+static void count_copies(struct census *census)
+{
+	copies_where(census->files, census->nr_files, census->copy_bytes);
+	census->nr_files = 0;
 }
 
 static int count_inode(struct census *census, uint64_t ino, uint32_t mode)
@@ -196,6 +217,10 @@ static int count_inode(struct census *census, uint64_t ino, uint32_t mode)
 		err = vfs_where(ino, census->file_bytes);
 	for (uint32_t n = 0; !err && n < job.nr_nodes; n++)
 		census->bytes[n] += census->file_bytes[n];
+	if (!err)
+		census->files[census->nr_files++] = (struct copy_id){ .ino = ino, .version = found.attr.version };
+	if (census->nr_files == LIST_BATCH)
+		count_copies(census);
 	return err == -ESTALE ? 0 : err;
 }
 
@@ -221,6 +246,7 @@ static int serve_where(struct control_call *call, json_t *args, json_t *reply)
 {
 	struct census census = { .linked = json_object(),
 				 .bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)),
+				 .copy_bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)),
 				 .file_bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)) };
 	json_t *rows = json_array();
 	struct found found;
@@ -230,14 +256,18 @@ static int serve_where(struct control_call *call, json_t *args, json_t *reply)
 		err = count_inode(&census, found.attr.ino, found.attr.mode);
 	while (!err && census.nr_pending)
 		err = count_directory(call, &census, census.pending[--census.nr_pending]);
+	count_copies(&census);
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		if (census.bytes[n])
-			json_array_append_new(rows, json_pack("{s:i, s:s, s:I}", "node", (int)n, "host",
-							      job.nodes[n].host, "bytes", (json_int_t)census.bytes[n]));
+		if (census.bytes[n] || census.copy_bytes[n])
+			json_array_append_new(rows, json_pack("{s:i, s:s, s:I, s:I}", "node", (int)n, "host",
+							      job.nodes[n].host, "bytes",
+							      (json_int_t)(census.bytes[n] + census.copy_bytes[n]),
+							      "copy_bytes", (json_int_t)census.copy_bytes[n]));
 	json_object_set_new(reply, "nodes", rows);
 	json_decref(census.linked);
 	free(census.pending);
 	free(census.file_bytes);
+	free(census.copy_bytes);
 	free(census.bytes);
 	return err;
 }

@@ -5,6 +5,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "fs/base/crash.h"
 #include "fs/base/log.h"
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
@@ -14,8 +15,10 @@
 #include "fs/job/paths.h"
 #include "fs/mount/mount.h"
 #include "fs/net/rpc.h"
+#include "staging/copies/copies.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/folder.h"
+#include "tools/stagefsd/kept.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/places.h"
 #include "tools/stagefsd/survey.h"
@@ -78,6 +81,12 @@ int obey_prepare(const json_t *order, json_t *answer, struct reason *why)
 
 	json_object_set_new(answer, "warnings", warnings);
 	json_object_set(answer, "made", node.made);
+	node.restarted = json_get_bool(order, "restart");
+	if (json_is_integer(json_object_get(order, "place")))
+		node.place = (uint32_t)json_get_int(order, "place");
+	/* The store's lock says so too, but not on every file system. */
+	if (!err && node.restarted && daemon_lives(daemon_name(&node.tag, job.self).text))
+		err = reason_set(why, -EBUSY, "its daemon still runs; see 'stagectl status'");
 	if (!err)
 		err = node_path(OPTION_MOUNT, node.options.text[OPTION_MOUNT], &job.mount_path, why);
 	if (!err && node.options.text[OPTION_LOG])
@@ -96,7 +105,8 @@ int obey_prepare(const json_t *order, json_t *answer, struct reason *why)
 		return err;
 	json_object_set_new(answer, "mount", json_bytes(job.mount_path));
 	json_object_set_new(answer, "store", json_bytes(node.store_bases[0]));
-	json_object_set_new(answer, "kept", folder_list());
+	if (!node.options.text[OPTION_RESUME])
+		json_object_set_new(answer, "kept", kept_list(false));
 	json_object_set_new(answer, "mount_namespace", namespace_identity("mnt"));
 	json_object_set_new(answer, "network_namespace", namespace_identity("net"));
 	return 0;
@@ -165,7 +175,7 @@ int obey_open(const json_t *order, json_t *answer, struct reason *why)
 	struct opening opening = { .why = why };
 	int err = 0;
 
-	node.resumed = json_is_string(json_object_get(order, "folder"));
+	node.resumed = node.options.text[OPTION_RESUME] != NULL;
 	if (!json_get_hex(order, "job_id", job.id, sizeof(job.id)) ||
 	    address_parse(json_get_word(order, "address"), &opening.address) != 0)
 		err = refuse_order(why);
@@ -178,52 +188,48 @@ int obey_open(const json_t *order, json_t *answer, struct reason *why)
 	if (!err)
 		err = settle_capacity(why);
 	if (!err)
-		err = node.resumed ? folders_take(why) : folders_make(json_get_int(order, "started_ns"), why);
+		err = node.resumed ? kept_take(why) : folders_make(json_get_int(order, "started_ns"), why);
+	crash_point("start-folders");
 	if (!err)
 		err = loop_call(open_and_listen, &opening);
+	crash_point("start-opened");
 	json_object_set_new(answer, "port", json_integer(opening.port));
 	return err;
 }
 
-static int read_table(const json_t *table, struct reason *why)
-{
-	if (json_array_size(table) != job.nr_nodes)
-		return refuse_order(why);
-	job.nodes = xcalloc(job.nr_nodes, sizeof(*job.nodes));
-	node.pids = xcalloc(job.nr_nodes, sizeof(*node.pids));
-	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		const json_t *row = json_array_get(table, n);
-		struct job_node *peer = &job.nodes[n];
-		struct address address;
-
-		if (address_parse(json_get_word(row, "address"), &address) != 0)
-			return refuse_order(why);
-		peer->host = xstrdup(json_get_word(row, "host"));
-		peer->address_len = address_to_socket(&address, (uint16_t)json_get_int(row, "port"), &peer->address);
-		node.pids[n] = json_get_int(row, "pid");
-	}
-	return 0;
-}
+/* That of "join", until "commit". */
+static json_t *first_table;
 
 struct joining {
 	const json_t *table;
+	uint32_t witness; /* for a restart: a node that runs */
 	struct reason *why;
 };
 
-/* Its parent in a tree from node 0, and the next node: so every node is both heard and reached, and none by many. */
-static int reach_neighbour(void *arg, size_t i)
+static int refuse_unreached(const struct joining *joining, uint32_t peer)
 {
-	const struct joining *joining = arg;
-	uint32_t peer = i == 0 ? job.self / JOB_FAN_OUT : (job.self + 1) % job.nr_nodes;
 	const json_t *row = json_array_get(joining->table, peer);
 	const char *address = json_get_word(row, "address");
 
-	if (control_ask(peer, "hello", NULL, NULL, NULL) == 0)
-		return 0;
 	return reason_set(
 		joining->why, -EHOSTDOWN,
 		"cannot reach node %u (%s) at %.*s, port %d; choose another --network, or look for a firewall", peer,
 		job.nodes[peer].host, (int)strcspn(address, "/"), address, (int)json_get_int(row, "port"));
+}
+
+/* Its parent in a tree from node 0, and the next node: so every node is both heard and reached, and none by many. */
+static int reach_neighbour(void *arg, size_t i)
+{
+	uint32_t peer = i == 0 ? job.self / JOB_FAN_OUT : (job.self + 1) % job.nr_nodes;
+
+	return control_ask(peer, "hello", NULL, NULL, NULL) == 0 ? 0 : refuse_unreached(arg, peer);
+}
+
+static int reach_job(struct joining *joining)
+{
+	if (!node.restarted)
+		return fiber_each(2, 2, reach_neighbour, joining);
+	return rejoin_announce(joining->witness) ? 0 : refuse_unreached(joining, joining->witness);
 }
 
 static void mount_ended(void)
@@ -252,10 +258,12 @@ static int serve_and_mount(void *arg)
 
 	vfs_init();
 	staging_init();
+	copies_init();
 	node.staging_runs = true;
 	queries_init();
 	report_init();
 	ranks_init();
+	rejoin_init();
 	stop_init();
 	survey_init();
 	err = control_start(name.text, joining->why);
@@ -264,11 +272,11 @@ static int serve_and_mount(void *arg)
 	err = rpc_start();
 	if (err)
 		return reason_set(joining->why, err, "cannot serve other nodes: %s", strerror(-err));
-	err = fiber_each(2, 2, reach_neighbour, joining);
+	err = reach_job(joining);
 	if (err)
 		return err;
 	vfs_recover();
-	err = job.self < JOB_FAN_OUT ? check_root(joining->why) : 0;
+	err = job.self < JOB_FAN_OUT && !node.restarted ? check_root(joining->why) : 0;
 	if (!err)
 		err = mount_start(job.mount_path, name.text, mount_ended, joining->why);
 	node.mount_started = node.mounted = !err;
@@ -277,26 +285,39 @@ static int serve_and_mount(void *arg)
 
 int obey_join(const json_t *order, json_t *answer, struct reason *why)
 {
-	struct joining joining = { json_object_get(order, "table"), why };
+	struct joining joining = { json_object_get(order, "table"), (uint32_t)json_get_int(order, "witness"), why };
 	int err = json_get_hex(order, "secret", job.secret, sizeof(job.secret)) ? 0 : refuse_order(why);
 
 	(void)answer;
 	node.resume_command = json_get_bytes(order, "resume_command");
-	if (!err)
-		err = read_table(joining.table, why);
+	first_table = json_incref(json_object_get(order, "table"));
+	if (!err && (joining.witness >= job.nr_nodes || !table_read(joining.table)))
+		err = refuse_order(why);
 	if (!err)
 		err = loop_call(serve_and_mount, &joining);
 	return err ? err : mount_point_check_alone(job.mount_path, daemon_name(&node.tag, job.self).text, why);
+}
+
+static int note_committed(void *arg)
+{
+	(void)arg;
+	node.committed = true;
+	return 0;
 }
 
 int obey_commit(const json_t *order, json_t *answer, struct reason *why)
 {
 	int err = node.options.text[OPTION_LOG] ? 0 : log_to(job.store_path, "log", why);
 
-	(void)order;
 	(void)answer;
-	if (!err)
-		log_info("stagefsd %s is node %u of %u, on %s: mount %s, store %s", STAGEFS_VERSION, job.self,
-			 job.nr_nodes, node.host, job.mount_path, job.store_path);
-	return err;
+	if (err)
+		return err;
+	crash_point("start-commit");
+	folders_mark(MARK_STARTING, false);
+	folders_mark(MARK_REMOVING, false);
+	node_leave_record(json_object_get(order, "record"), first_table);
+	json_decref(first_table);
+	log_info("stagefsd %s is node %u of %u, on %s: mount %s, store %s", STAGEFS_VERSION, job.self, job.nr_nodes,
+		 node.host, job.mount_path, job.store_path);
+	return loop_call(note_committed, NULL);
 }

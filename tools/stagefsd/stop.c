@@ -5,6 +5,7 @@
  *   claim           one node picks one leader, so that two `down`s cannot decide differently about the stores
  *   transfers, unmount
  *   tally           nothing can write any more, so this is the last word on what is unsaved
+ *   doom            if the stores are to go, all are marked so before any is removed
  *   close, exit     no mount needs any store now
  *
  * Stores are removed only if every node has vouched that no stage-out is owed, or the user said --discard.
@@ -12,26 +13,45 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/crash.h"
 #include "fs/base/log.h"
 #include "fs/control/record.h"
 #include "fs/data/vfs.h"
 #include "fs/mount/mount.h"
+#include "fs/net/nodes.h"
 #include "staging/staging.h"
+#include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"
 
 /* How often a leader that waits for transfers looks whether its client is still there. */
 #define WAIT_SLICE_NS NS_PER_S
+/* With nodes lost, how long transfers may stand still before they count as waiting for those. */
+#define STALL_NS (3 * job.timeout_ns + 20 * NS_PER_S)
 
 /* Every node's part */
+
+static int64_t transfers_progress(void)
+{
+	json_t *transfers = staging_transfers(), *transfer;
+	int64_t sum = 0;
+	size_t i;
+
+	json_array_foreach(transfers, i, transfer)
+		sum += json_get_int(transfer, "files") + json_get_int(transfer, "bytes") +
+		       json_get_int(transfer, "total_files");
+	json_decref(transfers);
+	return sum;
+}
 
 static int serve_wait(struct control_call *call, json_t *args, json_t *reply)
 {
 	int64_t deadline_ns = monotonic_ns() + json_get_int(args, "wait_ns");
+	bool running = node.staging_runs && staging_wait_idle(deadline_ns) != 0;
 
 	(void)call;
-	return json_object_set_new(reply, "running",
-				   json_boolean(node.staging_runs && staging_wait_idle(deadline_ns) != 0));
+	json_object_set_new(reply, "progress", json_integer(running ? transfers_progress() : 0));
+	return json_object_set_new(reply, "running", json_boolean(running));
 }
 
 static int serve_check(struct control_call *call, json_t *args, json_t *reply)
@@ -60,9 +80,13 @@ static int serve_claim(struct control_call *call, json_t *args, json_t *reply)
 
 static int serve_transfers(struct control_call *call, json_t *args, json_t *reply)
 {
+	const json_t *lost = json_object_get(args, "lost");
+
 	(void)call;
-	(void)args;
 	(void)reply;
+	/* The leader has waited for them already. */
+	for (size_t i = 0; i < json_array_size(lost); i++)
+		node_give_up((uint32_t)json_integer_value(json_array_get(lost, i)));
 	node_stop_staging();
 	return 0;
 }
@@ -73,6 +97,7 @@ static int serve_unmount(struct control_call *call, json_t *args, json_t *reply)
 	(void)args;
 	(void)reply;
 	node_unmount();
+	crash_point("down-unmounted");
 	return 0;
 }
 
@@ -85,17 +110,37 @@ static int serve_tally(struct control_call *call, json_t *args, json_t *reply)
 	return json_object_set_new(reply, "unsaved_files", json_integer((json_int_t)vfs_count_unsaved()));
 }
 
+static int serve_doom(struct control_call *call, json_t *args, json_t *reply)
+{
+	(void)call, (void)args, (void)reply;
+	crash_point("down-doom");
+	loop_leave(LEAVE_LONG);
+	folders_mark(MARK_REMOVING, true);
+	loop_enter();
+	return 0;
+}
+
+static void exit_unasked(struct timer *timer)
+{
+	(void)timer;
+	node_exit();
+}
+
 static int serve_close(struct control_call *call, json_t *args, json_t *reply)
 {
+	static struct timer last_round;
 	struct reason why;
-	int err = node_close_store(!json_get_bool(args, "remove"), &why);
+	int err;
 
-	/* `up` may have run on this host, and `down` on another. With nodes lost, stagectl still needs the record. */
-	if (json_get_bool(args, "forget")) {
-		loop_leave(LEAVE_LONG);
-		record_remove(&node.tag);
-		loop_enter();
-	}
+	crash_point("down-close");
+	err = node_close_store(!json_get_bool(args, "remove"), &why);
+	/* With nodes lost, stagectl puts it back on its own host if it cannot clear up after them. */
+	loop_leave(LEAVE_LONG);
+	record_remove(&node.tag);
+	loop_enter();
+	/* The leader may die before it says "exit". */
+	if (!node.leads_down)
+		timer_set(&last_round, monotonic_ns() + STALL_NS, exit_unasked);
 	json_object_set_new(reply, "store", json_bytes(job.store_path));
 	return err ? control_fail(call, err, "%s", why.text) : 0;
 }
@@ -114,6 +159,30 @@ static int serve_exit(struct control_call *call, json_t *args, json_t *reply)
 	return waitq_wait(&never, NO_DEADLINE);
 }
 
+/* For a node that `down` has reached only through the launcher: it stops by itself, and keeps its store. */
+static int serve_alone(struct control_call *call, json_t *args, json_t *reply)
+{
+	const bool force = json_get_bool(args, "force");
+	struct reason why;
+	int err;
+
+	(void)reply;
+	if (!force && node.mounted && mount_open_files() > 0)
+		return control_fail(call, -EBUSY, "its mount %s is busy; end the programs that use it, or give --force",
+				    job.mount_path);
+	if (!force && node.staging_runs && staging_wait_idle(monotonic_ns() + job.timeout_ns) != 0)
+		return control_fail(call, -EBUSY, "it still runs a transfer; try again, or give --force");
+	log_info("cut off from a job that has stopped: stopping this node, and keeping its store");
+	for (uint32_t n = 0; force && n < job.nr_nodes; n++)
+		if (node_is_quiet(n))
+			node_give_up(n);
+	node_stop_staging();
+	node_unmount();
+	err = node_close_store(true, &why);
+	control_after_reply(call, node_exit);
+	return err ? control_fail(call, err, "%s", why.text) : 0;
+}
+
 /* The leader's part */
 
 static bool any_says(const struct survey *survey, const char *key)
@@ -124,15 +193,28 @@ static bool any_says(const struct survey *survey, const char *key)
 	return false;
 }
 
+static int64_t sum_of(const struct survey *survey, const char *key)
+{
+	int64_t sum = 0;
+
+	for (uint32_t n = 0; n < job.nr_nodes; n++)
+		sum += json_get_int(survey->nodes[n].reply, key);
+	return sum;
+}
+
 static int await_transfers(struct control_call *call, struct survey *survey)
 {
 	json_t *args = json_pack("{s:I}", "wait_ns", (json_int_t)WAIT_SLICE_NS);
-	bool told = false;
+	int64_t progress = -1, moved_ns = 0;
 
-	for (survey_all(survey, "stop-wait", NULL); any_says(survey, "running") && !control_client_gone(call);
-	     told = true) {
-		if (!told)
+	for (survey_all(survey, "stop-wait", NULL); any_says(survey, "running") && !control_client_gone(call);) {
+		if (progress < 0)
 			control_event(call, json_pack("{s:b}", "waiting", true));
+		if (survey->nr_lost == 0 || sum_of(survey, "progress") != progress)
+			moved_ns = monotonic_ns();
+		progress = sum_of(survey, "progress");
+		if (monotonic_ns() - moved_ns > STALL_NS)
+			break;
 		survey_all(survey, "stop-wait", args);
 	}
 	json_decref(args);
@@ -199,7 +281,7 @@ static bool tally(struct survey *survey, json_t *reply)
 
 static void close_stores(struct survey *survey, bool remove, json_t *reply)
 {
-	json_t *args = json_pack("{s:b, s:b}", "remove", remove, "forget", survey->nr_lost == 0);
+	json_t *args = json_pack("{s:b}", "remove", remove);
 	json_t *lost = json_array(), *stores = json_array();
 
 	survey_all(survey, "stop-close", args);
@@ -215,18 +297,38 @@ static void close_stores(struct survey *survey, bool remove, json_t *reply)
 	json_object_set_new(reply, "resume_command", json_bytes(node.resume_command));
 }
 
+static void stop_transfers(struct survey *survey)
+{
+	json_t *lost = json_array(), *args = json_pack("{s:o}", "lost", lost);
+
+	for (uint32_t n = 0; n < job.nr_nodes; n++)
+		if (survey->nodes[n].lost)
+			json_array_append_new(lost, json_integer(n));
+	/* Node 0 directs the transfers: it cancels them while the others' workers still answer. */
+	survey_one(survey, 0, "stop-transfers", args);
+	survey_all(survey, "stop-transfers", args);
+	json_decref(args);
+}
+
+/* Returns whether every store is marked. */
+static bool doom(struct survey *survey)
+{
+	survey_all(survey, "stop-doom", NULL);
+	return survey->nr_lost == 0;
+}
+
 static void stop_everywhere(struct survey *survey, const json_t *args, json_t *leader, json_t *reply)
 {
-	bool safe;
+	bool safe, remove;
 
 	log_info("stopping the job");
-	/* Node 0 directs the transfers: it cancels them while the others' workers still answer. */
-	survey_one(survey, 0, "stop-transfers", NULL);
-	survey_all(survey, "stop-transfers", NULL);
+	node.leads_down = true;
+	stop_transfers(survey);
 	survey_all(survey, "stop-unmount", NULL);
 	safe = tally(survey, reply);
 	safe &= !json_get_bool(args, "keep_unsaved") || json_get_int(reply, "unsaved_files") == 0;
-	close_stores(survey, json_get_bool(args, "discard") || (safe && !json_get_bool(args, "keep")), reply);
+	remove = json_get_bool(args, "discard") || (safe && !json_get_bool(args, "keep"));
+	close_stores(survey, remove && (doom(survey) || json_get_bool(args, "discard")), reply);
 	survey_all_inward(survey, "stop-exit", leader);
 	json_object_set(reply, "errors", survey->errors);
 }
@@ -237,10 +339,12 @@ static int serve_down(struct control_call *call, json_t *args, json_t *reply)
 	struct survey survey = survey_begin();
 	int err = 0;
 
-	if (json_get_bool(args, "force"))
+	survey.hurried = json_get_bool(args, "force");
+	if (survey.hurried)
 		survey_all(&survey, "hello", NULL);
 	else if ((err = await_transfers(call, &survey)) == 0)
 		err = check_idle(call, &survey);
+	survey.hurried = false;
 	if (!err)
 		err = claim(call, &survey, leader);
 	if (!err) {
@@ -261,6 +365,8 @@ void stop_init(void)
 	control_serve("stop-transfers", serve_transfers);
 	control_serve("stop-unmount", serve_unmount);
 	control_serve("stop-tally", serve_tally);
+	control_serve("stop-doom", serve_doom);
+	control_serve("stop-alone", serve_alone);
 	control_serve("stop-close", serve_close);
 	control_serve("stop-exit", serve_exit);
 }

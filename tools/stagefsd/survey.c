@@ -7,18 +7,31 @@
 
 #include <stdlib.h>
 
+#include "fs/net/nodes.h"
 #include "tools/stagefsd/node.h"
 
 #define SURVEY_WIDTH 256
+#define HURRIED_NS (3 * NS_PER_S)
 
 struct survey survey_begin(void)
 {
 	return (struct survey){ .nodes = xcalloc(job.nr_nodes, sizeof(struct survey_node)), .errors = json_array() };
 }
 
+struct impatience {
+	struct timer timer;
+	uint32_t node;
+};
+
+static void give_up(struct timer *timer)
+{
+	node_give_up(container_of(timer, struct impatience, timer)->node);
+}
+
 void survey_one(struct survey *survey, uint32_t n, const char *name, json_t *args)
 {
 	struct survey_node *asked = &survey->nodes[n];
+	struct impatience impatience = { .node = n };
 	struct reason why;
 	int err;
 
@@ -26,7 +39,10 @@ void survey_one(struct survey *survey, uint32_t n, const char *name, json_t *arg
 	asked->reply = NULL;
 	if (asked->lost)
 		return;
+	if (survey->hurried)
+		timer_set(&impatience.timer, monotonic_ns() + HURRIED_NS, give_up);
 	err = control_ask(n, name, args, &asked->reply, &why);
+	timer_cancel(&impatience.timer);
 	if (err == -EHOSTDOWN) {
 		asked->lost = true;
 		survey->nr_lost++;
@@ -82,8 +98,10 @@ static int delegate(const struct round *round, uint32_t deputy)
 	json_t *reply = NULL, *args = json_pack("{s:s, s:O?, s:b, s:i, s:i, s:o}", "name", round->name, "args",
 						round->args, "inward", round->inward, "first", (int)round->first, "end",
 						(int)round->end, "lost", list_lost(round));
-	int err = control_ask(deputy, "survey", args, &reply, NULL);
+	int err;
 
+	json_object_set_new(args, "hurried", json_boolean(round->survey->hurried));
+	err = control_ask(deputy, "survey", args, &reply, NULL);
 	for (uint32_t n = round->first; !err && n < round->end; n++) {
 		json_t *said = json_array_get(json_object_get(reply, "replies"), n - round->first);
 
@@ -147,6 +165,7 @@ static int serve_survey(struct control_call *call, json_t *args, json_t *reply)
 	if (first < 0 || first >= end || end > job.nr_nodes)
 		return -EINVAL;
 	survey = survey_begin();
+	survey.hurried = json_get_bool(args, "hurried");
 	mark_lost(&survey, json_object_get(args, "lost"));
 	run_round(&round);
 	replies = json_array();

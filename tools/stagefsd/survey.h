@@ -12,6 +12,7 @@ struct survey_node {
 struct survey {
 	struct survey_node *nodes;
 	uint32_t nr_lost;
+	bool hurried;	/* for commands that answer at once: a node that takes a few seconds is lost */
 	json_t *errors; /* from nodes that did answer, in all rounds: json_bytes(), each with its node's name */
 };
 
