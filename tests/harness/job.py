@@ -31,8 +31,8 @@ class Job:
         self.pids = [node["pid"] for node in self.status()["nodes"]]
         return self
 
-    def status(self):
-        return json.loads(self.stagectl("status", self.mounts[0], "--json").stdout)
+    def status(self, status=0):
+        return json.loads(self.stagectl("status", self.mounts[0], "--json", status=status).stdout)
 
     def used_bytes(self):
         """By node."""

@@ -4,14 +4,19 @@
  *   faultfs BACKING MOUNT CONTROL
  *
  * Each file in CONTROL switches something on while it exists, and holds a number:
- *   create, write, fsync, close, rename, fsyncdir, symlink, link, setxattr, chmod   fail with that errno
+ *   create, read, write, fsync, close, rename, fsyncdir, symlink, link, setxattr, chmod   fail with that errno
  *   corrupt   flips the first bit of every write
  *   seconds   times have no nanoseconds
  *   rate      reads and writes together move so many KiB a second
+ *   delay     opening, listing, reading, writing, flushing and renaming each take so many microseconds more
+ *   lookup    and so does looking at a file by its name
  *   hang      reads and writes wait
  * If CONTROL/log exists, reads, writes, flushes and renames are appended to it, with the ID of the process that asked.
+ * A read's line ends in the number of its bytes.
  */
+#ifndef FUSE_USE_VERSION
 #define FUSE_USE_VERSION 31
+#endif
 
 #include <dirent.h>
 #include <errno.h>
@@ -85,6 +90,14 @@ static void throttle(size_t bytes)
 	clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL);
 }
 
+static void linger(const char *name)
+{
+	const int us = setting(name);
+
+	if (us > 0)
+		usleep((useconds_t)us);
+}
+
 #define UNLESS(fault, call) (setting(fault) ? -setting(fault) : result(call))
 
 static void *do_init(struct fuse_conn_info *connection, struct fuse_config *config)
@@ -99,6 +112,8 @@ static int do_getattr(const char *path, struct stat *st, struct fuse_file_info *
 {
 	int err = result(file ? fstat((int)file->fh, st) : lstat(at(path), st));
 
+	if (!file && (err || !S_ISDIR(st->st_mode)))
+		linger("lookup");
 	if (setting("seconds"))
 		st->st_atim.tv_nsec = st->st_mtim.tv_nsec = st->st_ctim.tv_nsec = 0;
 	return err;
@@ -110,6 +125,7 @@ static int do_readdir(const char *path, void *list, fuse_fill_dir_t fill, off_t 
 	DIR *dir = opendir(at(path));
 
 	(void)offset, (void)file, (void)flags;
+	linger("delay");
 	if (!dir)
 		return -errno;
 	for (const struct dirent *entry; (entry = readdir(dir));)
@@ -128,6 +144,7 @@ static int do_create(const char *path, mode_t mode, struct fuse_file_info *file)
 	int fd = file->flags & O_CREAT && setting("create") ? -setting("create")
 							    : result(open(at(path), file->flags & ~O_DIRECT, mode));
 
+	linger("delay");
 	file->fh = fd;
 	return fd < 0 ? fd : 0;
 }
@@ -139,9 +156,12 @@ static int do_open(const char *path, struct fuse_file_info *file)
 
 static int do_read(const char *path, char *data, size_t len, off_t offset, struct fuse_file_info *file)
 {
-	int got = result(pread((int)file->fh, data, len, offset));
+	int got = UNLESS("read", pread((int)file->fh, data, len, offset));
+	char bytes[16];
 
-	record("read", path, "");
+	snprintf(bytes, sizeof(bytes), "%d", got > 0 ? got : 0);
+	record("read", path, bytes);
+	linger("delay");
 	while (setting("hang"))
 		usleep(10000);
 	throttle(got > 0 ? got : 0);
@@ -154,6 +174,7 @@ static int do_write(const char *path, const char *data, size_t len, off_t offset
 	int put;
 
 	record("write", path, "");
+	linger("delay");
 	while (setting("hang"))
 		usleep(10000);
 	throttle(len);
@@ -177,6 +198,7 @@ static int do_fsync(const char *path, int data_only, struct fuse_file_info *file
 {
 	(void)data_only, (void)file;
 	record("fsync", path, "");
+	linger("delay");
 	return -setting("fsync");
 }
 
@@ -190,6 +212,7 @@ static int do_fsyncdir(const char *path, int data_only, struct fuse_file_info *f
 static int do_rename(const char *from, const char *to, unsigned int flags)
 {
 	record("rename", from, to);
+	linger("delay");
 	return flags ? -EINVAL : UNLESS("rename", rename(at(from), at(to)));
 }
 
@@ -236,6 +259,20 @@ static int do_setxattr(const char *path, const char *name, const char *value, si
 	return UNLESS("setxattr", lsetxattr(at(path), name, value, size, flags));
 }
 
+/* Slow calls overlap, as on a real server. From 3.12 on, libfuse would stop at ten threads. */
+static void serve(struct fuse *fuse)
+{
+#if FUSE_USE_VERSION >= 312
+	struct fuse_loop_config *config = fuse_loop_cfg_create();
+
+	fuse_loop_cfg_set_max_threads(config, 256);
+	fuse_loop_mt(fuse, config);
+	fuse_loop_cfg_destroy(config);
+#else
+	fuse_loop_mt(fuse, 0);
+#endif
+}
+
 int main(int argc, char **argv)
 {
 	static const struct fuse_operations operations = {
@@ -275,7 +312,7 @@ int main(int argc, char **argv)
 		return 1;
 	puts("mounted");
 	fclose(stdout);
-	fuse_loop_mt(fuse, 0);
+	serve(fuse);
 	fuse_unmount(fuse);
 	/* libfuse never frees a directory whose release is still on its way, which a leak check would report. */
 	_exit(0);
