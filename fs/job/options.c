@@ -79,8 +79,11 @@ static const char *read_value(struct job_options *options, enum job_option optio
 	case OPTION_MOUNT:
 	case OPTION_STORE:
 	case OPTION_LOG:
-	case OPTION_BACKING:
 		return *value ? NULL : "give a directory";
+	case OPTION_BACKING:
+		return !*value			 ? "give a directory"
+		       : strstr(value, "{node}") ? "give one directory for all nodes"
+						 : NULL;
 	case OPTION_NODES:
 		return read_nodes(options, value);
 	case OPTION_HOSTS:

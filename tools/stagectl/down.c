@@ -46,6 +46,8 @@ static void on_event(void *arg, json_t *event)
 	(void)arg;
 	if (json_get_bool(event, "waiting") && isatty(STDERR_FILENO))
 		notice("waiting for transfers to end");
+	if (json_get_bool(event, "draining") && isatty(STDERR_FILENO))
+		notice("writing back to the backing directory");
 }
 
 /* What a daemon would have replied, for a job that has none left. */
@@ -205,11 +207,27 @@ static void tell_kept(const json_t *outcome)
 	free(command);
 }
 
+/* Returns whether the backing directory lacks something. */
+static bool tell_drain(const json_t *outcome)
+{
+	char *backing = json_get_bytes(outcome, "backing");
+	const bool undrained = json_get_bool(outcome, "undrained");
+
+	tell_lines("warning: ", json_object_get(outcome, "drain_warnings"));
+	tell_lines("", json_object_get(outcome, "drain_failures"));
+	if (undrained)
+		notice("not everything was written back to %s%s", backing ? backing : "the backing directory",
+		       json_get_bool(outcome, "kept") ? "; a resumed job goes on with that"
+						      : ", and the rest is now removed");
+	free(backing);
+	return undrained;
+}
+
 static int tell_outcome(const json_t *outcome)
 {
 	const json_t *failed = json_object_get(outcome, "failed_outs"), *errors = json_object_get(outcome, "errors");
 	long long unsaved = json_get_int(outcome, "unsaved_files");
-	bool kept = json_get_bool(outcome, "kept");
+	bool kept = json_get_bool(outcome, "kept"), undrained = tell_drain(outcome);
 
 	tell_lines("", errors);
 	tell_lines(kept ? "a stage-out failed: " : "warning: discarded, though a stage-out failed: ", failed);
@@ -220,7 +238,8 @@ static int tell_outcome(const json_t *outcome)
 				      : ", and are now removed");
 	if (kept)
 		tell_kept(outcome);
-	return json_array_size(errors) || (kept && (!given[KEEP] || json_array_size(failed))) ? EXIT_FAILED : EXIT_DONE;
+	return json_array_size(errors) || (kept && (!given[KEEP] || json_array_size(failed) || undrained)) ? EXIT_FAILED
+													   : EXIT_DONE;
 }
 
 static int stop_job(struct known_job *known, json_t **outcome)
@@ -276,6 +295,7 @@ const struct command down_command = {
 	.summary = "Wait for transfers, unmount everywhere, and remove the stores.",
 	.details = "What was not staged out is lost. But if a stage-out has failed, or a node does not answer,\n"
 		   "the stores are kept, the command that resumes them is printed, and the exit status is 1.\n"
+		   "With --backing, all is written back first; if that fails, the stores are kept likewise.\n"
 		   "A mount with open files is left running. MOUNT may be left out if you have one job here.\n",
 	.examples = "  stagectl down\n"
 		    "  stagectl down /tmp/bb --keep\n",

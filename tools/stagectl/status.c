@@ -116,6 +116,39 @@ static void print_transport(const json_t *nodes)
 	}
 }
 
+static void print_lines(const char *kind, const json_t *lines, int64_t count)
+{
+	const json_t *line;
+	size_t i;
+
+	json_array_foreach(lines, i, line) {
+		char *bytes = json_bytes_dup(line), *text = printable(bytes ? bytes : "");
+
+		printf("  %s: %s\n", kind, text);
+		free(text);
+		free(bytes);
+	}
+	if (count > (int64_t)json_array_size(lines))
+		printf("  and %lld more\n", (long long)count - (long long)json_array_size(lines));
+}
+
+static void print_backing(const json_t *backing)
+{
+	char *path = shown(backing, "path");
+	const long long files = json_get_int(backing, "dirty_files");
+
+	if (!json_is_integer(json_object_get(backing, "dirty_bytes")))
+		printf("Backing: %s: nothing is written back while node 0 is away\n", path);
+	else
+		printf("Backing: %s: %s in %lld file%s still to drain, %s written back%s\n", path,
+		       size_of(backing, "dirty_bytes").text, files, files == 1 ? "" : "s",
+		       size_of(backing, "written_bytes").text,
+		       json_get_int(backing, "pending_changes") ? "" : "; it is current");
+	print_lines("conflict", json_object_get(backing, "conflicts"), json_get_int(backing, "conflict_count"));
+	print_lines("error", json_object_get(backing, "errors"), json_get_int(backing, "error_count"));
+	free(path);
+}
+
 static void print_status(const json_t *status, size_t nr_up)
 {
 	const json_t *nodes = json_object_get(status, "nodes"), *transfers = json_object_get(status, "transfers"),
@@ -127,6 +160,8 @@ static void print_status(const json_t *status, size_t nr_up)
 	printf("Space: %s used, %s free\n", size_of(status, "used_bytes").text, size_of(status, "free_bytes").text);
 	print_data_paths(nodes);
 	print_transport(nodes);
+	if (json_is_object(json_object_get(status, "backing")))
+		print_backing(json_object_get(status, "backing"));
 	printf("Transfers:%s\n", json_array_size(transfers) ? "" : " none");
 	json_array_foreach(transfers, i, transfer) {
 		char *line = shown(transfer, "line");

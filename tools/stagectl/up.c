@@ -9,6 +9,7 @@
 #include "fs/control/record.h"
 #include "fs/job/batch.h"
 #include "fs/job/paths.h"
+#include "staging/common/filter.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/plan.h"
 #include "tools/stagectl/up.h"
@@ -210,9 +211,42 @@ static int start_job(void)
 	return EXIT_FAILED;
 }
 
+static int check_excludes(void)
+{
+	struct filter trial = { 0 };
+	int status = 0;
+
+	for (size_t i = 0; !status && i < up.options.nr_excludes; i++) {
+		int err = filter_add(&trial, false, up.options.excludes[i]);
+
+		if (err == -E2BIG)
+			status = usage_error("the limits of --exclude are %d patterns, of %d bytes each",
+					     FILTER_MOST_RULES, PATTERN_MOST_BYTES);
+		else if (err)
+			status = usage_error("the pattern '%s' is empty, or has a '[' without its ']'",
+					     up.options.excludes[i]);
+	}
+	filter_clear(&trial);
+	return status;
+}
+
+static int tell_of_backing(void)
+{
+	char *path = up.options.text[OPTION_BACKING] ? pattern_expand(up.options.text[OPTION_BACKING], 0, up.batch_id)
+						     : NULL;
+
+	if (path)
+		notice("the mount is a cache of %s: what is changed or removed on the mount is changed or removed "
+		       "there",
+		       path);
+	free(path);
+	return 0;
+}
+
 static int run_up(int argc, char **argv)
 {
-	static int (*const steps[])(void) = { settle_hosts, settle_paths, find_daemon, settle_mount, start_job };
+	static int (*const steps[])(void) = { check_excludes, settle_hosts, settle_paths,   find_daemon,
+					      settle_mount,   start_job,    tell_of_backing };
 	struct reason why;
 	int status = 0;
 

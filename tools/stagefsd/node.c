@@ -10,6 +10,7 @@
 #include "fs/data/store.h"
 #include "fs/job/paths.h"
 #include "fs/mount/mount.h"
+#include "staging/backing/backing.h"
 #include "staging/copies/copies.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/folder.h"
@@ -76,8 +77,10 @@ void node_stop_staging(void)
 {
 	node.stopping = true;
 	gate_lock(&stopping);
-	if (node.staging_runs)
+	if (node.staging_runs) {
+		backing_stop();
 		staging_stop();
+	}
 	copies_end();
 	node.staging_runs = false;
 	gate_unlock(&stopping);

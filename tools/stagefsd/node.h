@@ -78,6 +78,20 @@ void report_init(void);
 void ranks_init(void);
 void stop_init(void);
 
+/* backing.c. Without --backing, all but the last do nothing. */
+struct control_call;
+struct survey;
+/* Sets job.backing_path, once job.mount_path is set. */
+int node_find_backing(struct reason *why);
+/* Before rpc_start(), and after it: whether node 0 has the same directory. */
+int node_start_backing(struct reason *why);
+int node_check_backing(struct reason *why);
+/* A new value for `status`. */
+json_t *node_backing_status(bool keeper_answers);
+/* For the leader of `down`, once nothing is mounted. Returns whether all is written back, and tells why not in `reply`.
+ */
+bool node_drain_job(struct control_call *call, struct survey *survey, bool hurried, json_t *reply);
+
 /* relay.c: the whole of a run with ARGUMENT_RELAY. Returns the exit status. */
 int relay_main(const char *target);
 /* probe.c: likewise for ARGUMENT_PROBE, given the words after it. */

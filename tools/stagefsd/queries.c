@@ -115,6 +115,7 @@ static int serve_status(struct control_call *call, json_t *args, json_t *reply)
 		used += (uint64_t)json_get_int(survey.nodes[n].reply, "used_bytes");
 		available += (uint64_t)json_get_int(survey.nodes[n].reply, "free_bytes");
 	}
+	json_object_set_new(reply, "backing", node_backing_status(!survey.nodes[0].lost));
 	survey_end(&survey);
 	json_object_set_new(reply, "version", json_string(STAGEFS_VERSION));
 	set_count(reply, "used_bytes", used);

@@ -15,6 +15,7 @@
 #include "fs/job/paths.h"
 #include "fs/mount/mount.h"
 #include "fs/net/rpc.h"
+#include "staging/backing/backing.h"
 #include "staging/copies/copies.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/folder.h"
@@ -93,6 +94,8 @@ int obey_prepare(const json_t *order, json_t *answer, struct reason *why)
 		err = open_chosen_log(why);
 	if (!err && node.options.text[OPTION_CPUS])
 		err = cpus_confine(node.options.text[OPTION_CPUS], warnings, why);
+	if (!err)
+		err = node_find_backing(why);
 	if (!err)
 		err = check_fuse(why);
 	if (!err)
@@ -266,7 +269,9 @@ static int serve_and_mount(void *arg)
 	rejoin_init();
 	stop_init();
 	survey_init();
-	err = control_start(name.text, joining->why);
+	err = node_start_backing(joining->why);
+	if (!err)
+		err = control_start(name.text, joining->why);
 	if (err)
 		return err;
 	err = rpc_start();
@@ -277,6 +282,10 @@ static int serve_and_mount(void *arg)
 		return err;
 	vfs_recover();
 	err = job.self < JOB_FAN_OUT && !node.restarted ? check_root(joining->why) : 0;
+	if (!err)
+		err = node_check_backing(joining->why);
+	if (!err)
+		err = backing_recover(joining->why);
 	if (!err)
 		err = mount_start(job.mount_path, name.text, mount_ended, joining->why);
 	node.mount_started = node.mounted = !err;

@@ -3,6 +3,7 @@
  *
  *   wait, check     nothing has changed yet: a busy mount, or the client's exit, ends it here
  *   claim           one node picks one leader, so that two `down`s cannot decide differently about the stores
+ *   unmount, drain  with --backing only
  *   transfers, unmount
  *   tally           nothing can write any more, so this is the last word on what is unsaved
  *   doom            if the stores are to go, all are marked so before any is removed
@@ -317,15 +318,20 @@ static bool doom(struct survey *survey)
 	return survey->nr_lost == 0;
 }
 
-static void stop_everywhere(struct survey *survey, const json_t *args, json_t *leader, json_t *reply)
+static void stop_everywhere(struct control_call *call, struct survey *survey, const json_t *args, json_t *leader,
+			    json_t *reply)
 {
-	bool safe, remove;
+	bool safe = true, remove;
 
 	log_info("stopping the job");
 	node.leads_down = true;
+	if (job.backing_path) {
+		survey_all(survey, "stop-unmount", NULL);
+		safe = node_drain_job(call, survey, json_get_bool(args, "force"), reply);
+	}
 	stop_transfers(survey);
 	survey_all(survey, "stop-unmount", NULL);
-	safe = tally(survey, reply);
+	safe &= tally(survey, reply);
 	safe &= !json_get_bool(args, "keep_unsaved") || json_get_int(reply, "unsaved_files") == 0;
 	remove = json_get_bool(args, "discard") || (safe && !json_get_bool(args, "keep"));
 	close_stores(survey, remove && (doom(survey) || json_get_bool(args, "discard")), reply);
@@ -348,7 +354,7 @@ static int serve_down(struct control_call *call, json_t *args, json_t *reply)
 	if (!err)
 		err = claim(call, &survey, leader);
 	if (!err) {
-		stop_everywhere(&survey, args, leader, reply);
+		stop_everywhere(call, &survey, args, leader, reply);
 		control_after_reply(call, node_exit);
 	}
 	survey_end(&survey);
