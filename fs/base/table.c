@@ -71,3 +71,14 @@ void *table_find_item(const struct table *table, uint64_t key, uint64_t subkey, 
 			return (char *)link - link_offset;
 	return NULL;
 }
+
+uint64_t *table_keys(const struct table *table, size_t *count)
+{
+	uint64_t *keys = xcalloc(table->count + 1, sizeof(*keys));
+
+	*count = 0;
+	for (size_t i = 0; i < table->nr_buckets; i++)
+		for (const struct table_link *link = table->buckets[i]; link; link = link->next)
+			keys[(*count)++] = link->key;
+	return keys;
+}

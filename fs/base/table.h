@@ -19,6 +19,8 @@ uint64_t table_hash(uint64_t key, uint64_t subkey);
 void table_insert(struct table *table, struct table_link *link, uint64_t key, uint64_t subkey);
 void table_remove(struct table *table, struct table_link *link);
 void *table_find_item(const struct table *table, uint64_t key, uint64_t subkey, size_t link_offset);
+/* Every item's first key, in an array that the caller frees. */
+uint64_t *table_keys(const struct table *table, size_t *count);
 
 /* The item with that key, or NULL. */
 #define table_find(table, key, subkey, type, member) \

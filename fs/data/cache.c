@@ -37,7 +37,7 @@ static void expire(struct expiry_link *link);
 
 const struct kernel_hooks *kernel_hooks;
 static struct table items;
-static struct expiry lives = { .life_ns = LEASE_NS + KERNEL_LETS_GO_NS, .expire = expire };
+static struct expiry lives = { .expire = expire };
 static uint64_t last_serial, changed_at[NR_SLOTS];
 
 static struct item *find(uint64_t ino, uint64_t subkey)
@@ -238,5 +238,6 @@ static int serve_recall(struct rpc *call)
 
 void cache_serve(void)
 {
+	lives.life_ns = LEASE_NS + KERNEL_LETS_GO_NS;
 	rpc_serve(OP_RECALL, serve_recall);
 }

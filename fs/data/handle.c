@@ -6,8 +6,9 @@
 
 #include "fs/data/grant.h"
 #include "fs/data/recency.h"
+#include "fs/data/session.h"
 #include "fs/data/stream.h"
-#include "fs/net/rpc.h"
+#include "fs/meta/lockset.h"
 
 static struct table open_files;
 static uint64_t last_handle_id;
@@ -25,6 +26,7 @@ static struct open_file *open_file_get(uint64_t ino)
 		file = xcalloc(1, sizeof(*file));
 		file->ino = ino;
 		table_insert(&open_files, &file->by_ino, ino, 0);
+		session_add_file(file);
 	}
 	file->refs++;
 	return file;
@@ -35,6 +37,8 @@ void open_file_put(struct open_file *file)
 	if (--file->refs)
 		return;
 	table_remove(&open_files, &file->by_ino);
+	session_remove_file(file);
+	lockset_drop(&file->locks, job.self, 0);
 	map_free(&file->map);
 	free(file);
 }
@@ -74,7 +78,7 @@ static int tell_open(struct open_file *file, bool writable, enum pin wanted)
 
 	if (file->nr_handles && (!writable || file->nr_writable) && MIN(wanted, PIN_MAP) <= file->pin)
 		return 0;
-	err = rpc_ask(ino_home(file->ino), OP_OPEN, &req, &rep);
+	err = session_ask(file, OP_OPEN, &req, &rep);
 	if (err)
 		return err;
 	file->pin = rep.pin;
@@ -153,7 +157,7 @@ static int tell_close(struct open_file *file)
 	file->noted_ns = file->written_ns;
 	file->pin = MIN(file->pin, req.stays_open ? PIN_READ : PIN_NONE);
 	file->caches_pages &= req.stays_open;
-	return rpc_ask(ino_home(file->ino), OP_CLOSE, &req, NULL);
+	return session_ask(file, OP_CLOSE, &req, NULL);
 }
 
 int vfs_close(struct handle *handle)
@@ -174,23 +178,53 @@ int vfs_close(struct handle *handle)
 	return err ? err : unlocked;
 }
 
+int vfs_check_locks(struct handle *handle)
+{
+	int err = list_empty(&handle->file->locks) || !list_linked(&handle->locking_link) ? 0
+											  : session_check(handle->file);
+
+	return handle->lost_lock ? -EIO : err;
+}
+
+/* What is given up goes first, since home may act on a request whose answer never comes. */
+static int ask_for_lock(struct open_file *file, const struct lock_req *req, struct lock_range *conflict)
+{
+	const struct lock wanted = lock_wanted(req, job.self);
+	bool sets = file->session && (req->action == LOCK_TRY || req->action == LOCK_WAIT);
+	int err;
+
+	if (req->action == LOCK_END_HANDLE)
+		lockset_drop(&file->locks, job.self, req->handle);
+	if (sets)
+		lockset_begin_conversion(&file->locks, &wanted);
+	if (sets && req->range.type == F_UNLCK)
+		lockset_set(&file->locks, &wanted);
+	err = session_ask(file, OP_LOCK, req, conflict);
+	if (sets && !err && req->range.type != F_UNLCK)
+		lockset_set(&file->locks, &wanted);
+	return err;
+}
+
 int vfs_lock(struct handle *handle, struct lock_req req, struct lock_range *conflict)
 {
-	if (!handle->locking && (req.action == LOCK_TRY || req.action == LOCK_WAIT) && req.range.type != F_UNLCK) {
-		handle->locking = true;
-		handle->file->nr_locking++;
-	}
+	bool takes = (req.action == LOCK_TRY || req.action == LOCK_WAIT) && req.range.type != F_UNLCK;
+	int err;
+
+	if (takes && handle->lost_lock)
+		return -EIO;
+	if (takes && !list_linked(&handle->locking_link))
+		list_append(&handle->file->locking, &handle->locking_link);
 	req.ino = handle->file->ino;
 	req.handle = handle->id;
-	return rpc_ask(ino_home(req.ino), OP_LOCK, &req, conflict);
+	err = ask_for_lock(handle->file, &req, conflict);
+	return err || !takes ? err : vfs_check_locks(handle);
 }
 
 int vfs_end_locks(struct handle *handle)
 {
-	if (!handle->locking)
+	if (!list_linked(&handle->locking_link))
 		return 0;
-	handle->locking = false;
-	handle->file->nr_locking--;
+	list_remove(&handle->locking_link);
 	return vfs_lock(handle, (struct lock_req){ .action = LOCK_END_HANDLE }, NULL);
 }
 
@@ -205,7 +239,9 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner)
 
 	wait_for_reports(handle->file);
 	err = send_note(handle->file->ino, OP_NOTE);
-	if (handle->file->nr_locking)
+	if (!err)
+		err = vfs_check_locks(handle);
+	if (!list_empty(&handle->file->locking))
 		unlocked = vfs_lock(handle, unlock, NULL);
 	return err ? err : unlocked;
 }
@@ -225,7 +261,7 @@ int vfs_watch_pages(struct handle *handle)
 {
 	struct open_file *file = handle->file;
 	const struct ino_req req = { file->ino };
-	int err = file->caches_pages ? 0 : rpc_ask(ino_home(file->ino), OP_WATCH, &req, NULL);
+	int err = file->caches_pages ? session_check(file) : session_ask(file, OP_WATCH, &req, NULL);
 
 	if (!err && !file->caches_pages && file->nr_writable)
 		grant_revoke(file->ino);

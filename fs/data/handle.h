@@ -12,7 +12,10 @@ struct open_file {
 	unsigned int refs;
 	struct gate gate; /* orders this node's opens, closes and claims, so that home sees them as we do */
 	unsigned int nr_handles, nr_writable;
-	unsigned int nr_locking; /* handles through which a lock has been asked for */
+	struct list locking; /* handles through which a lock has been asked for */
+	/* If home is another node: our session there, and the locks that we hold. */
+	struct session *session;
+	struct list session_link, locks;
 	enum pin pin;
 	uint32_t pin_disk;
 	struct grants *grants; /* while a handle has any */
@@ -29,7 +32,9 @@ struct open_file {
 struct handle {
 	struct open_file *file;
 	uint64_t id;
-	bool writable, locking, from_kernel;
+	bool writable, from_kernel;
+	struct list locking_link;
+	bool lost_lock;
 	bool granted;
 	uint64_t run_first, run_end; /* the chunks of its latest unbroken run of write grants */
 	struct lookahead lookahead;

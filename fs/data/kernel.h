@@ -50,6 +50,8 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner);
 
 /* Sets `req`'s inode and handle, and sends it. `conflict` is for LOCK_TEST. */
 int vfs_lock(struct handle *handle, struct lock_req req, struct lock_range *conflict);
+/* Before and after I/O: -EIO if the handle has lost a lock, or if home cannot be asked whether it has. */
+int vfs_check_locks(struct handle *handle);
 /* Ends all that was locked through the handle. vfs_close() does so too. */
 int vfs_end_locks(struct handle *handle);
 

@@ -3,6 +3,7 @@
 #include "fs/data/disk.h"
 #include "fs/data/load.h"
 #include "fs/data/room.h"
+#include "fs/data/session.h"
 #include "fs/data/space.h"
 #include "fs/meta/claim.h"
 
@@ -61,7 +62,7 @@ static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t
 		req.ahead = map_plan_ahead(&file->map, req.first, req.end);
 	}
 	req.unused_chunks = map_give_back(&file->map);
-	err = rpc_call(ino_home(file->ino), OP_CLAIM, &call);
+	err = session_call(file, OP_CLAIM, &call);
 	if (err)
 		return err;
 	file->is_writer = true;
@@ -76,7 +77,7 @@ int become_writer(struct open_file *file)
 	int err;
 
 	if (file->is_writer)
-		return 0;
+		return session_check(file);
 	gate_lock(&file->gate);
 	err = file->is_writer ? 0 : claim(file, 0, 0, 0);
 	gate_unlock(&file->gate);
@@ -87,7 +88,10 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 {
 	uint64_t chunk = offset / CHUNK_BYTES;
 	struct extent extent;
+	int lapsed = file->is_writer ? session_check(file) : 0;
 
+	if (lapsed)
+		return lapsed;
 	while (!file->is_writer || !map_find(&file->map, chunk, &extent)) {
 		uint32_t disk = disk_next(MIN(len, CHUNK_BYTES));
 		int err = 0;

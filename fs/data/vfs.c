@@ -6,22 +6,25 @@
 #include "fs/data/load.h"
 #include "fs/data/owner.h"
 #include "fs/data/room.h"
+#include "fs/data/session.h"
 #include "fs/data/space.h"
 #include "fs/meta/append.h"
 #include "fs/meta/attr.h"
 #include "fs/meta/backing.h"
 #include "fs/meta/claim.h"
 #include "fs/meta/intent.h"
+#include "fs/meta/lease.h"
 #include "fs/meta/lock.h"
 #include "fs/meta/lookup.h"
 #include "fs/meta/open.h"
 #include "fs/meta/orphan.h"
 #include "fs/meta/pages.h"
+#include "fs/meta/session.h"
 #include "fs/meta/spill.h"
-#include "fs/net/nodes.h"
 
 void vfs_init(void)
 {
+	lease_start();
 	append_serve();
 	attr_serve();
 	backing_serve();
@@ -37,22 +40,16 @@ void vfs_init(void)
 	owner_serve();
 	pages_serve();
 	room_serve();
+	session_serve();
+	sessions_serve();
 	space_serve();
 	spill_serve();
 	xattr_serve();
 }
 
-static int greet(void *arg, size_t node)
-{
-	(void)arg;
-	node_answers((uint32_t)node);
-	return 0;
-}
-
 void vfs_rejoin(void)
 {
-	nodes_rejoin();
-	fiber_each(job.nr_nodes, 64, greet, NULL);
+	session_rejoin();
 }
 
 void vfs_recover(void)

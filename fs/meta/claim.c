@@ -5,7 +5,7 @@
 #include "fs/meta/db.h"
 #include "fs/meta/lease.h"
 #include "fs/meta/place.h"
-#include "fs/net/rpc.h"
+#include "fs/meta/session.h"
 
 /* Striped chunks have only one possible owner, so they are claimed ahead for good, and therefore not far. */
 #define MAX_STRIPE_AHEAD 16
@@ -39,6 +39,18 @@ static int begin_writing(struct file *file, uint32_t node, struct inode *inode)
 	if (inode->flags & INODE_AT_HOME)
 		owner_add(file->ino, inode_home_site(inode));
 	return 0;
+}
+
+int claim_restore_writer(struct file *file, uint32_t node)
+{
+	struct inode inode;
+	int err = begin_writing(file, node, &inode);
+
+	if (err)
+		return err;
+	inode.attr.version++;
+	inode_put(&inode);
+	return db_commit();
 }
 
 int claim_add_unseen_writer(struct file *file, uint32_t node)
@@ -230,7 +242,9 @@ static int serve_map(struct rpc *call)
 
 static int serve_claim(struct rpc *call)
 {
-	return file_serve_locked(call, claim_locked);
+	int err = session_admit(call->from);
+
+	return err ? err : file_serve_locked(call, claim_locked);
 }
 
 void claim_serve(void)

@@ -12,6 +12,8 @@ void claim_serve(void);
 /* Makes `node` a writer that bypasses the daemons: attributes are no longer leased, and the size is the owners' to
  * tell. */
 int claim_add_unseen_writer(struct file *file, uint32_t node);
+/* Counts a node that has been writing without this daemon's knowledge. */
+int claim_restore_writer(struct file *file, uint32_t node);
 /* Afterwards chunks req->first to req->end - 1 have owners for good. */
 int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req);
 /* Ends what `node` claimed ahead: `unused` becomes holes again, and the rest stays its own. */

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "fs/meta/session.h"
+
 static struct table files;
 
 struct file *file_find(uint64_t ino)
@@ -31,6 +33,11 @@ void file_put(struct file *file)
 	free(file);
 }
 
+uint64_t *file_list_all(size_t *count)
+{
+	return table_keys(&files, count);
+}
+
 struct opener *file_opener(struct file *file, uint32_t node)
 {
 	for (uint32_t i = 0; i < file->nr_openers; i++)
@@ -48,6 +55,7 @@ struct opener *file_add_opener(struct file *file, uint32_t node)
 	file->openers = xrealloc(file->openers, (file->nr_openers + 1) * sizeof(*opener));
 	opener = &file->openers[file->nr_openers++];
 	*opener = (struct opener){ .node = node };
+	session_count_opens(node, 1);
 	return opener;
 }
 
@@ -61,6 +69,7 @@ void file_remove_opener(struct file *file, uint32_t node)
 	file->nr_writers -= opener->writes;
 	file->nr_caching -= opener->caches;
 	*opener = file->openers[--file->nr_openers];
+	session_count_opens(node, -1);
 }
 
 uint32_t file_count_writable(uint64_t ino)

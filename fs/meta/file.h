@@ -41,6 +41,8 @@ struct file *file_get(uint64_t ino);
 void file_put(struct file *file);
 /* NULL if the file is not in use. Borrowed until the next wait. */
 struct file *file_find(uint64_t ino);
+/* The files in use, in an array that the caller frees. */
+uint64_t *file_list_all(size_t *count);
 
 /* Both are borrowed until the next wait. */
 struct opener *file_opener(struct file *file, uint32_t node);

@@ -37,7 +37,12 @@ struct lease {
 static void expire(struct expiry_link *item);
 
 static struct table leases;
-static struct expiry lives = { .life_ns = LEASE_NS + KERNEL_LETS_GO_NS, .expire = expire };
+static struct expiry lives = { .expire = expire };
+
+void lease_start(void)
+{
+	lives.life_ns = LEASE_NS + KERNEL_LETS_GO_NS;
+}
 
 static void free_if_unused(struct lease *lease)
 {
@@ -69,7 +74,7 @@ static void add_holder(struct lease *lease, uint32_t node, int64_t for_ns)
 	uint32_t at = 0;
 
 	expiry_renew(&lives, &lease->life);
-	lease->until_ns = MAX(lease->until_ns, lease->life.due_ns - LEASE_NS + for_ns);
+	lease->until_ns = MAX(lease->until_ns, lease->life.due_ns - LEASE_NS + MIN(for_ns, LEASE_NS));
 	while (at < lease->nr_holders && lease->holders[at] < node)
 		at++;
 	if (at < lease->nr_holders && lease->holders[at] == node)
@@ -133,7 +138,7 @@ static int recall_from(void *arg, size_t i)
 		return 0;
 	/* The daemon's own changes, such as a file's first write, recall from this node as a matter of course. */
 	recall->from_others |= recall->holders[i] != job.self || recall->origin != NO_NODE;
-	if (rpc_call(recall->holders[i], OP_RECALL, &call) < 0)
+	if (rpc_call_until(recall->holders[i], OP_RECALL, &call, recall->until_ns) < 0)
 		fiber_sleep(recall->until_ns - monotonic_ns());
 	return 0;
 }

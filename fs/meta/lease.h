@@ -8,13 +8,17 @@
 #define STAGEFS_META_LEASE_H
 
 #include "fs/base/util.h"
+#include "fs/job/job.h"
 
-#define LEASE_NS (2 * NS_PER_S)
+/* Outwaiting a lost holder takes only a part of the timeout. */
+#define LEASE_NS MIN(2 * NS_PER_S, job.timeout_ns / 4)
 /* The longest that a kernel may keep a name, and how long after giving it one we assume that it has let go. */
 #define KERNEL_NAME_NS (50 * NS_PER_MS)
 #define KERNEL_LETS_GO_NS (2 * KERNEL_NAME_NS)
 
 struct lease;
+
+void lease_start(void);
 
 /* Each returns whether `node` may cache. */
 bool lease_grant_attr(uint64_t ino, uint32_t node);

@@ -5,21 +5,14 @@
 
 #include "fs/base/loop.h"
 #include "fs/base/table.h"
-#include "fs/net/rpc.h"
-
-struct lock {
-	struct list link;
-	uint32_t node;
-	bool is_flock;
-	uint64_t owner, handle;
-	struct lock_range range;
-};
+#include "fs/meta/lockset.h"
+#include "fs/meta/session.h"
 
 struct waiter {
 	struct list link;
 	struct lock wanted;
 	uint64_t ticket;
-	bool cancelled;
+	int err;
 	struct waitq woken;
 };
 
@@ -31,73 +24,6 @@ struct locks {
 
 static struct table all_locks;
 
-static bool same_owner(const struct lock *a, const struct lock *b)
-{
-	return a->node == b->node && a->owner == b->owner && a->is_flock == b->is_flock;
-}
-
-static bool overlap(const struct lock_range *a, const struct lock_range *b)
-{
-	return a->first <= b->last && b->first <= a->last;
-}
-
-static struct lock *find_conflict(struct locks *locks, const struct lock *wanted)
-{
-	if (wanted->range.type == F_UNLCK)
-		return NULL;
-	list_for_each(lock, &locks->held, struct lock, link)
-		if (lock->is_flock == wanted->is_flock && !same_owner(lock, wanted) &&
-		    overlap(&lock->range, &wanted->range) &&
-		    (lock->range.type == F_WRLCK || wanted->range.type == F_WRLCK))
-			return lock;
-	return NULL;
-}
-
-static void add(struct list *before, const struct lock *model, uint64_t first, uint64_t last)
-{
-	struct lock *lock = xmalloc(sizeof(*lock));
-
-	*lock = *model;
-	lock->range.first = first;
-	lock->range.last = last;
-	list_append(before, &lock->link);
-}
-
-static void drop(struct lock *lock)
-{
-	list_remove(&lock->link);
-	free(lock);
-}
-
-/* Gives the owner `wanted` in place of whatever it held in that range. */
-static void set(struct locks *locks, const struct lock *wanted)
-{
-	struct lock_range merged = wanted->range;
-
-	list_for_each(lock, &locks->held, struct lock, link) {
-		const struct lock_range *old = &lock->range;
-
-		if (!same_owner(lock, wanted))
-			continue;
-		/* Ranges end below 2^63, so adding one cannot overflow. */
-		if (old->type == merged.type && old->first <= wanted->range.last + 1 &&
-		    wanted->range.first <= old->last + 1) {
-			merged.first = MIN(merged.first, old->first);
-			merged.last = MAX(merged.last, old->last);
-		} else if (overlap(old, &wanted->range)) {
-			if (old->first < wanted->range.first)
-				add(&lock->link, lock, old->first, wanted->range.first - 1);
-			if (old->last > wanted->range.last)
-				add(&lock->link, lock, wanted->range.last + 1, old->last);
-		} else {
-			continue;
-		}
-		drop(lock);
-	}
-	if (merged.type != F_UNLCK)
-		add(&locks->held, wanted, merged.first, merged.last);
-}
-
 /* Grants, in order of arrival, what has become free. A grant can turn a write lock into a read lock, and so free more.
  */
 static void grant_waiters(struct locks *locks)
@@ -105,9 +31,9 @@ static void grant_waiters(struct locks *locks)
 	for (bool granted = true; granted;) {
 		granted = false;
 		list_for_each(waiter, &locks->waiters, struct waiter, link) {
-			if (find_conflict(locks, &waiter->wanted))
+			if (lockset_find_conflict(&locks->held, &waiter->wanted))
 				continue;
-			set(locks, &waiter->wanted);
+			lockset_set(&locks->held, &waiter->wanted);
 			list_remove(&waiter->link);
 			waitq_wake_all(&waiter->woken);
 			granted = true;
@@ -126,7 +52,7 @@ static struct lock *find_lasting_conflict(struct locks *locks, const struct lock
 	size_t nr_drained = 0;
 	struct lock *conflict;
 
-	while ((conflict = find_conflict(locks, wanted))) {
+	while ((conflict = lockset_find_conflict(&locks->held, wanted))) {
 		size_t i = 0;
 
 		while (i < nr_drained && drained[i] != conflict->node)
@@ -149,7 +75,14 @@ static int wait_for(struct locks *locks, const struct lock *wanted, uint64_t tic
 	grant_waiters(locks);
 	while (list_linked(&waiter.link))
 		waitq_wait(&waiter.woken, NO_DEADLINE);
-	return waiter.cancelled ? -EINTR : 0;
+	return waiter.err;
+}
+
+static void end_wait(struct waiter *waiter, int err)
+{
+	waiter->err = err;
+	list_remove(&waiter->link);
+	waitq_wake_all(&waiter->woken);
 }
 
 /* Ends the wait that has the ticket or, if that is 0, all waits through the handle. */
@@ -160,26 +93,17 @@ static int cancel(struct locks *locks, uint32_t node, const struct lock_req *req
 	list_for_each(waiter, &locks->waiters, struct waiter, link) {
 		if (waiter->wanted.node == node && waiter->wanted.handle == req->handle &&
 		    (!req->ticket || waiter->ticket == req->ticket)) {
-			waiter->cancelled = true;
-			list_remove(&waiter->link);
-			waitq_wake_all(&waiter->woken);
+			end_wait(waiter, -EINTR);
 			err = 0;
 		}
 	}
 	return err;
 }
 
-/* flock() lets go of the old lock before it asks for the other kind, so that two who upgrade do not deadlock. */
-static void begin_conversion(struct locks *locks, const struct lock *wanted)
-{
-	list_for_each(lock, &locks->held, struct lock, link)
-		if (wanted->is_flock && same_owner(lock, wanted) && lock->range.type != wanted->range.type)
-			drop(lock);
-}
-
 static int act(struct locks *locks, const struct lock_req *req, uint32_t node, struct lock_range *rep)
 {
-	const struct lock wanted = { { 0 }, node, req->is_flock, req->owner, req->handle, req->range };
+	const struct lock wanted = lock_wanted(req, node);
+	uint64_t epoch = session_epoch(node);
 	const struct lock *conflict;
 
 	switch (req->action) {
@@ -191,48 +115,126 @@ static int act(struct locks *locks, const struct lock_req *req, uint32_t node, s
 			rep->pid = 0;
 		return 0;
 	case LOCK_TRY:
-		begin_conversion(locks, &wanted);
+		lockset_begin_conversion(&locks->held, &wanted);
 		if (find_lasting_conflict(locks, &wanted))
 			return -EAGAIN;
-		set(locks, &wanted);
+		if (session_epoch(node) != epoch)
+			return -ENOLINK;
+		lockset_set(&locks->held, &wanted);
 		return 0;
 	case LOCK_WAIT:
-		begin_conversion(locks, &wanted);
+		lockset_begin_conversion(&locks->held, &wanted);
 		return wait_for(locks, &wanted, req->ticket);
 	case LOCK_CANCEL:
 		return cancel(locks, node, req);
 	case LOCK_END_HANDLE:
 		/* A wait whose connection broke is still queued here. */
 		cancel(locks, node, req);
-		list_for_each(lock, &locks->held, struct lock, link)
-			if (lock->node == node && lock->handle == req->handle)
-				drop(lock);
+		lockset_drop(&locks->held, node, req->handle);
 		return 0;
 	default:
 		return -EPROTO;
 	}
 }
 
+static struct locks *get(uint64_t ino)
+{
+	struct locks *locks = table_find(&all_locks, ino, 0, struct locks, by_ino);
+
+	if (!locks) {
+		locks = xcalloc(1, sizeof(*locks));
+		table_insert(&all_locks, &locks->by_ino, ino, 0);
+	}
+	locks->refs++;
+	return locks;
+}
+
+static void put(struct locks *locks)
+{
+	if (--locks->refs || !list_empty(&locks->held))
+		return;
+	table_remove(&all_locks, &locks->by_ino);
+	free(locks);
+}
+
+static bool is_valid(const struct lock_req *req)
+{
+	return req->range.first <= req->range.last && req->range.last <= FILE_MAX_BYTES;
+}
+
 static int serve_lock(struct rpc *call)
 {
 	const struct lock_req *req = call->req;
-	struct locks *locks = table_find(&all_locks, req->ino, 0, struct locks, by_ino);
-	int err;
+	struct locks *locks;
+	int err = is_valid(req) ? session_admit(call->from) : -EINVAL;
 
-	if (req->range.first > req->range.last || req->range.last > FILE_MAX_BYTES)
-		return -EINVAL;
-	if (!locks) {
-		locks = xcalloc(1, sizeof(*locks));
-		table_insert(&all_locks, &locks->by_ino, req->ino, 0);
-	}
-	locks->refs++;
+	if (err)
+		return err;
+	locks = get(req->ino);
 	err = act(locks, req, call->from, call->rep);
 	grant_waiters(locks);
-	if (!--locks->refs && list_empty(&locks->held)) {
-		table_remove(&all_locks, &locks->by_ino);
-		free(locks);
-	}
+	put(locks);
 	return err;
+}
+
+static void for_each_file(void (*fn)(struct locks *locks, uint32_t node), uint32_t node)
+{
+	size_t count;
+	uint64_t *inos = table_keys(&all_locks, &count);
+
+	for (size_t i = 0; i < count; i++) {
+		struct locks *locks = get(inos[i]);
+
+		fn(locks, node);
+		put(locks);
+	}
+	free(inos);
+}
+
+static void end_waits(struct locks *locks, uint32_t node)
+{
+	list_for_each(waiter, &locks->waiters, struct waiter, link)
+		if (waiter->wanted.node == node)
+			end_wait(waiter, -ENOLINK);
+}
+
+void lock_end_waits(uint32_t node)
+{
+	for_each_file(end_waits, node);
+}
+
+static void drop_all(struct locks *locks, uint32_t node)
+{
+	lockset_drop(&locks->held, node, 0);
+}
+
+static void grant_freed(struct locks *locks, uint32_t node)
+{
+	(void)node;
+	grant_waiters(locks);
+}
+
+static bool reclaim(uint32_t node, const struct lock_req *req)
+{
+	const struct lock wanted = lock_wanted(req, node);
+	struct locks *locks = get(req->ino);
+	bool is_free = is_valid(req) && !lockset_find_conflict(&locks->held, &wanted);
+
+	if (is_free)
+		lockset_set(&locks->held, &wanted);
+	put(locks);
+	return is_free;
+}
+
+bool lock_restore(uint32_t node, const struct holding *rows, size_t count)
+{
+	bool restored = true;
+
+	for_each_file(drop_all, node);
+	for (size_t i = 0; i < count && restored; i++)
+		restored = !rows[i].lock.handle || reclaim(node, &rows[i].lock);
+	for_each_file(grant_freed, node);
+	return restored;
 }
 
 void lock_serve(void)

@@ -2,6 +2,14 @@
 #ifndef STAGEFS_META_LOCK_H
 #define STAGEFS_META_LOCK_H
 
+#include "fs/base/util.h"
+#include "fs/net/protocol.h"
+
 void lock_serve(void);
+
+/* For a node's session. Neither waits. */
+void lock_end_waits(uint32_t node);
+/* Puts the locks among `rows` in place of all that the node holds. Returns whether each was free. */
+bool lock_restore(uint32_t node, const struct holding *rows, size_t count);
 
 #endif

@@ -1,6 +1,7 @@
 meta_lib = static_library('stagefs-meta',
   'append.c', 'attr.c', 'backing.c', 'evict.c', 'load.c',
   'chunkmap.c', 'claim.c', 'db.c', 'entry.c', 'file.c', 'inode.c', 'intent.c', 'lease.c',
-  'lock.c', 'lookup.c', 'open.c', 'orphan.c', 'pages.c', 'place.c', 'size.c', 'spill.c', 'step.c', 'txn.c', 'xattr.c',
+  'lock.c', 'lockset.c', 'session.c',
+  'lookup.c', 'open.c', 'orphan.c', 'pages.c', 'place.c', 'size.c', 'spill.c', 'step.c', 'txn.c', 'xattr.c',
   dependencies: [net_dep, lmdb_dep])
 meta_dep = declare_dependency(link_with: meta_lib, dependencies: [net_dep, lmdb_dep])

@@ -1,6 +1,7 @@
 #include "fs/meta/open.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "fs/job/job.h"
 #include "fs/meta/attr.h"
@@ -8,6 +9,10 @@
 #include "fs/meta/claim.h"
 #include "fs/meta/db.h"
 #include "fs/meta/orphan.h"
+#include "fs/meta/pages.h"
+#include "fs/meta/session.h"
+
+#define RESTORE_WIDTH 16
 
 static int ready_part(struct file *file, uint32_t site, const struct inode *inode, struct part_rep *rep)
 {
@@ -135,6 +140,10 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 
 static int serve_open(struct rpc *call)
 {
+	int err = session_admit(call->from);
+
+	if (err)
+		return err;
 	backing_before_open(((const struct open_req *)call->req)->ino);
 	return file_serve_locked(call, open_locked);
 }
@@ -170,26 +179,133 @@ static int end_writing(struct file *file, uint32_t node, const struct close_req 
 }
 
 /* This must let go of the file whatever state it is in, so it does not try to complete a truncation. */
+static int close_locked(struct file *file, uint32_t node, const struct close_req *req)
+{
+	int err = end_writing(file, node, req);
+
+	if (req->stays_open)
+		return err;
+	file_remove_opener(file, node);
+	if (site_node(file->pin_site) == node)
+		file->pin = PIN_NONE;
+	if (!file->nr_openers)
+		orphan_consider(file->ino);
+	return err;
+}
+
 static int serve_close(struct rpc *call)
 {
 	const struct close_req *req = call->req;
-	struct file *file = file_get(req->note.ino);
-	int noted = attr_take_note(&req->note), err;
-	bool unused;
+	struct file *file;
+	int noted, err = session_admit(call->from);
 
+	if (err)
+		return err;
+	file = file_get(req->note.ino);
+	noted = attr_take_note(&req->note);
 	gate_lock(&file->gate);
-	err = end_writing(file, call->from, req);
-	if (!req->stays_open) {
-		file_remove_opener(file, call->from);
-		if (site_node(file->pin_site) == call->from)
-			file->pin = PIN_NONE;
-	}
+	err = close_locked(file, call->from, req);
 	gate_unlock(&file->gate);
-	unused = !file->nr_openers;
 	file_put(file);
-	if (unused)
-		orphan_consider(req->note.ino);
 	return noted ? noted : err;
+}
+
+/* The close never came, and so neither did the note of the last write. */
+static void close_unasked(struct file *file, uint32_t node, bool stays_open)
+{
+	const struct opener *opener = file_opener(file, node);
+
+	if (opener && opener->writes)
+		raise_version(file->ino);
+	close_locked(file, node, &(struct close_req){ .stays_open = stays_open });
+}
+
+static int reopen_locked(struct file *file, uint32_t node, const struct holding *row)
+{
+	struct opener *opener = file_add_opener(file, node);
+	bool writes = opener->writes;
+
+	if (row->pin && !file->pin) {
+		file->pin = row->pin;
+		file->pin_site = site_of(node, row->pin_disk);
+	}
+	if (!row->writable) {
+		close_unasked(file, node, true);
+		return 0;
+	}
+	file->nr_writable += !opener->writable;
+	opener->writable = true;
+	if (!writes && row->pin > PIN_READ)
+		return claim_add_unseen_writer(file, node);
+	return !writes && row->writes ? claim_restore_writer(file, node) : 0;
+}
+
+struct restoring {
+	uint32_t node;
+	const struct holding *rows; /* sorted */
+	size_t nr_rows;
+	uint64_t *inos;
+};
+
+static int by_ino(const void *a, const void *b)
+{
+	uint64_t left = ((const struct holding *)a)->lock.ino, right = ((const struct holding *)b)->lock.ino;
+
+	return (left > right) - (left < right);
+}
+
+/* A request that the node has given up may be waiting for the gate, to open the file. */
+static int close_if_unlisted(void *arg, size_t i)
+{
+	const struct restoring *restoring = arg;
+	const struct holding key = { .lock.ino = restoring->inos[i] };
+	struct file *file = file_find(key.lock.ino);
+
+	if (!file || (!file->gate.held && !file_opener(file, restoring->node)) ||
+	    (restoring->nr_rows && bsearch(&key, restoring->rows, restoring->nr_rows, sizeof(key), by_ino)))
+		return 0;
+	file = file_get(key.lock.ino);
+	gate_lock(&file->gate);
+	if (file_opener(file, restoring->node))
+		close_unasked(file, restoring->node, false);
+	gate_unlock(&file->gate);
+	file_put(file);
+	return 0;
+}
+
+/* A file that is gone says so at its next use. */
+static int reopen(void *arg, size_t i)
+{
+	const struct restoring *restoring = arg;
+	const struct holding *row = &restoring->rows[i];
+	struct inode inode;
+	struct file *file;
+	int err;
+
+	if (row->lock.handle || inode_get(row->lock.ino, &inode) || !S_ISREG(inode.attr.mode))
+		return 0;
+	file = file_get(row->lock.ino);
+	attr_take_note(&(struct note_req){ row->lock.ino, row->written_ns });
+	gate_lock(&file->gate);
+	err = reopen_locked(file, restoring->node, row);
+	gate_unlock(&file->gate);
+	if (!err && row->caches && !file_add_opener(file, restoring->node)->caches)
+		pages_watch(file, restoring->node);
+	file_put(file);
+	return err;
+}
+
+int open_restore(uint32_t node, struct holding *rows, size_t count)
+{
+	struct restoring restoring = { node, rows, count, NULL };
+	size_t nr_files;
+
+	if (count)
+		qsort(rows, count, sizeof(*rows), by_ino);
+	restoring.inos = file_list_all(&nr_files);
+	fiber_each(nr_files, RESTORE_WIDTH, close_if_unlisted, &restoring);
+	free(restoring.inos);
+	return fiber_each(count, RESTORE_WIDTH, reopen, &restoring);
 }
 
 static int serve_note(struct rpc *call)

@@ -2,6 +2,12 @@
 #ifndef STAGEFS_META_OPEN_H
 #define STAGEFS_META_OPEN_H
 
+#include "fs/base/util.h"
+#include "fs/net/protocol.h"
+
 void open_serve(void);
+
+/* Puts the open files among `rows`, which it sorts, in place of all that the node has open. Waits. */
+int open_restore(uint32_t node, struct holding *rows, size_t count);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "fs/net/rpc.h"
+#include "fs/meta/session.h"
 
 #define TELL_WIDTH 64
 
@@ -17,10 +17,12 @@ static int tell_one(void *arg, size_t i)
 {
 	const struct telling *telling = arg;
 
-	return telling->nodes[i] == telling->spared ? 0 : rpc_ask(telling->nodes[i], telling->op, telling->req, NULL);
+	if (telling->nodes[i] != telling->spared && rpc_ask(telling->nodes[i], telling->op, telling->req, NULL))
+		session_outwait(telling->nodes[i]);
+	return 0;
 }
 
-/* A node that cannot be reached can neither write nor read, so its silence is no failure. */
+/* A node whose session has lapsed neither writes nor keeps pages, so its silence is no failure. */
 static void tell(const struct file *file, bool writable, struct telling telling)
 {
 	size_t count;
@@ -38,16 +40,26 @@ void pages_drop(struct file *file, uint64_t offset, uint64_t len, uint32_t spare
 		tell(file, false, (struct telling){ .op = OP_DROP_PAGES, .req = &req, .spared = spared });
 }
 
-static int serve_watch(struct rpc *call)
+void pages_watch(struct file *file, uint32_t node)
 {
-	const struct ino_req *req = call->req;
-	struct file *file = file_get(req->ino);
-	struct opener *opener = file_add_opener(file, call->from);
+	const struct ino_req req = { file->ino };
+	struct opener *opener = file_add_opener(file, node);
 
 	file->nr_caching += !opener->caches;
 	opener->caches = true;
 	if (file->nr_writers)
-		tell(file, true, (struct telling){ .op = OP_WATCHED, .req = req, .spared = NO_NODE });
+		tell(file, true, (struct telling){ .op = OP_WATCHED, .req = &req, .spared = NO_NODE });
+}
+
+static int serve_watch(struct rpc *call)
+{
+	struct file *file;
+	int err = session_admit(call->from);
+
+	if (err)
+		return err;
+	file = file_get(((const struct ino_req *)call->req)->ino);
+	pages_watch(file, call->from);
 	file_put(file);
 	return 0;
 }

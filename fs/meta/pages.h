@@ -10,6 +10,8 @@
 
 void pages_serve(void);
 
+/* Notes that the node's kernel caches pages, and tells the writers. Never with the gate held. */
+void pages_watch(struct file *file, uint32_t node);
 /* Has every kernel but that of `spared` drop the range (to the end, if `len` is 0). Never with the gate held. */
 void pages_drop(struct file *file, uint64_t offset, uint64_t len, uint32_t spared);
 

@@ -128,7 +128,7 @@ static int decide(struct attempt *attempt, struct txn *txn, const struct step *s
 	else
 		err = rpc_call(attempt->req.decider, OP_TXN_DECIDE, &call);
 	attempt->outcome = err == -EIO && attempt->req.shared ? err : !err;
-	txn->name_until_ns = rep.leased ? asked_ns + KERNEL_NAME_NS : 0;
+	txn->name_until_ns = rep.leased ? asked_ns + MIN(KERNEL_NAME_NS, LEASE_NS) : 0;
 	return err;
 }
 

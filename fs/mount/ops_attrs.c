@@ -4,6 +4,7 @@
 #include <sys/statvfs.h>
 
 #include "fs/mount/known.h"
+#include "fs/mount/opened.h"
 #include "fs/mount/ops.h"
 
 #define BLOCK_BYTES 4096
@@ -56,11 +57,12 @@ static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int to_se
 	struct found found;
 	int err;
 
-	(void)info;
 	/* A request to set nothing is how the kernel asks for this before a passthrough write, or for chown(-1, -1). */
 	if (ops_request().drops_setid || !change.what)
 		change.what |= SET_DROP_SETID;
-	err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
+	err = info && change.what & SET_SIZE ? vfs_check_locks(opened_handle(info->fh)) : 0;
+	if (!err)
+		err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
 	if (err)
 		reply_status(req, err);
 	else

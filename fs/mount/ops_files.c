@@ -115,15 +115,25 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 	}
 }
 
+/* The daemon may have been stopped in the middle of the call. */
+static ssize_t still_locked(struct handle *handle, ssize_t result)
+{
+	int err = result < 0 ? 0 : vfs_check_locks(handle);
+
+	return err ? err : result;
+}
+
 static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, struct fuse_file_info *info)
 {
 	struct request_info request = ops_request();
 	struct handle *handle = opened_handle(info->fh);
 	int64_t began_ns = monotonic_ns();
-	ssize_t len = request.fills_cache ? vfs_watch_pages(handle) : 0;
+	ssize_t len = vfs_check_locks(handle);
 	struct loan loan = { 0 };
 	void *buffer = NULL;
 
+	if (!len && request.fills_cache)
+		len = vfs_watch_pages(handle);
 	if (!len && vfs_borrow(handle, size, (uint64_t)offset, &loan)) {
 		len = (ssize_t)(loan.len[0] + loan.len[1]);
 	} else if (!len) {
@@ -131,6 +141,7 @@ static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, s
 		len = vfs_read(handle, buffer, size, (uint64_t)offset);
 		loan.len[0] = (size_t)len;
 	}
+	len = still_locked(handle, len);
 	counters_data(ino, false, len, began_ns);
 	if (len < 0)
 		reply_status(req, len);
@@ -162,14 +173,17 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t si
 {
 	struct handle *handle = opened_handle(info->fh);
 	int64_t began_ns = monotonic_ns();
-	ssize_t result = ops_request().drops_setid ? drop_setid(ino, known_mode(ino)) : 0;
+	bool drops_setid = ops_request().drops_setid;
+	ssize_t result = vfs_check_locks(handle);
 
+	if (!result && drops_setid)
+		result = drop_setid(ino, known_mode(ino));
 	if (!result && info->writepage)
 		result = vfs_write_back(handle, data, size, (uint64_t)offset);
 	else if (!result)
 		result = write_for_process(handle, data, size, (uint64_t)offset, info->flags);
 	counters_data(ino, true, result, began_ns);
-	reply_written(req, result);
+	reply_written(req, still_locked(handle, result));
 }
 
 static void op_flush(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
@@ -189,13 +203,16 @@ static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_
 {
 	(void)ino;
 	(void)data_only;
-	reply_status(req, vfs_fsync(opened_handle(info->fh)));
+	reply_status(req, still_locked(opened_handle(info->fh), vfs_fsync(opened_handle(info->fh))));
 }
 
 static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset, off_t len, struct fuse_file_info *info)
 {
+	struct handle *handle = opened_handle(info->fh);
+	int err = vfs_check_locks(handle);
+
 	(void)ino;
-	reply_status(req, vfs_fallocate(opened_handle(info->fh), mode, (uint64_t)offset, (uint64_t)len));
+	reply_status(req, err ? err : vfs_fallocate(handle, mode, (uint64_t)offset, (uint64_t)len));
 }
 
 /* The preload library's way in. Set-ID bits must be cleared by a write, so such a file's writes stay with us. */
@@ -213,7 +230,7 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, int command, void *arg, str
 	memcpy(&grant, in, sizeof(grant));
 	grant.answer = GRANT_NEVER;
 	if (grant.version == GRANT_VERSION && !opened_is_passthrough(info->fh) &&
-	    !(grant.write && known_mode(ino) & (S_ISUID | S_ISGID)))
+	    !(grant.write && known_mode(ino) & (S_ISUID | S_ISGID)) && !vfs_check_locks(opened_handle(info->fh)))
 		vfs_grant(opened_handle(info->fh), &grant);
 	fuse_reply_ioctl(req, 0, &grant, sizeof(grant));
 }
@@ -235,7 +252,7 @@ static void op_lseek(fuse_req_t req, fuse_ino_t ino, off_t offset, int whence, s
 static ssize_t copy(struct handle *from, uint64_t from_offset, struct handle *to, uint64_t to_offset, size_t len)
 {
 	void *buffer = buffer_get(CHUNK_BYTES);
-	ssize_t result = 1;
+	ssize_t result = still_locked(to, still_locked(from, 1));
 	size_t done = 0;
 
 	while (done < len && result > 0) {

@@ -277,7 +277,7 @@ struct suspend_rep {
 	uint32_t locks, unused; /* enum locks_fate */
 };
 
-/* The payload is a row of struct holding. The result is 1 if the locks could not be had again. */
+/* The payload is a row of struct holding. */
 struct restore_req {
 	uint64_t epoch;
 	uint32_t more, unused; /* another request brings the rest */

@@ -1,0 +1,34 @@
+/*
+ * What a node holds at a home (opens, the right to write, pins, cached pages, locks) is its session there.
+ *
+ * A node renews its session while it has a file open, and relies on it only for SESSION_LEASE_NS after it last asked.
+ * Home ends the session of a node that is lost, a whole timeout after it last heard. That frees its locks. Its opens,
+ * pins and place among the writers go only if its daemon is dead: a node that is silent may come back, and meanwhile
+ * its processes may be using a pin or a grant, which nothing can recall.
+ *
+ * Whenever the two sides may differ, the session is suspended: its requests get -ENOLINK, until the node has restored
+ * it by listing all that it holds. At a home that has restarted, every session begins that way.
+ */
+#ifndef STAGEFS_META_SESSION_H
+#define STAGEFS_META_SESSION_H
+
+#include "fs/job/job.h"
+#include "fs/net/rpc.h"
+
+/* Shorter than the silence after which a call to the node fails. */
+#define SESSION_LEASE_NS (job.timeout_ns / 4 * 3)
+#define SESSION_RENEW_NS (job.timeout_ns / 4)
+
+void session_serve(void);
+/* See vfs_rejoin(). */
+void session_rejoin(void);
+
+/* First in the handler of each request that changes what a node holds. Waits only just after a restart. */
+int session_admit(uint32_t node);
+/* Changes whenever the session is suspended. */
+uint64_t session_epoch(uint32_t node);
+void session_count_opens(uint32_t node, int more);
+/* For a node that has missed news: suspends its session, and waits until it no longer relies on it. */
+void session_outwait(uint32_t node);
+
+#endif
