@@ -105,7 +105,7 @@ static int call_home(struct session *session, enum op op, struct rpc *call)
 	result = rpc_call(session->home, op, call);
 	if (!--session->nr_calls)
 		waitq_wake_all(&session->idle);
-	if (call->delivery != RPC_ANSWERED || result == -ENOLINK)
+	if (call->delivery != RPC_ANSWERED || result == -ENOLINK || (result == -EIO && op == OP_LOCK))
 		session->in_doubt = true;
 	else if (result != -EIO)
 		extend(session, asked_ns);

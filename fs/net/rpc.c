@@ -65,7 +65,7 @@ static struct {
 	struct list writing; /* other nodes' requests that may be changing a part, oldest first */
 	struct waitq written;
 	struct table pending;
-	uint64_t last_id;
+	uint64_t last_id, doubts;
 	struct quota large_requests;
 	struct rpc_counts counts;
 } rpc = { .transport = &tcp_transport, .large_requests.left = MAX_LARGE_REQUESTS };
@@ -155,10 +155,16 @@ static int serve_awaited(struct rpc *call)
 	return pending && !pending->sent.conn->broken;
 }
 
+void rpc_doubt(void)
+{
+	rpc.doubts++;
+}
+
 /* Runs the handler, whose reply goes to `rep`. */
 static int handle(enum op op, struct rpc *call, union fixed_part *rep)
 {
 	static const union fixed_part empty;
+	const uint64_t doubts = rpc.doubts;
 	struct rpc view = *call;
 	int result;
 
@@ -166,9 +172,14 @@ static int handle(enum op op, struct rpc *call, union fixed_part *rep)
 		return -ENOSYS;
 	memset(rep, 0, op_infos[op].rep_len);
 	view.req = call->req ? call->req : &empty;
+	/* Handlers may do sums with these, and hand them to memcpy(), even where they are empty. */
+	view.in = call->in ? call->in : &empty;
+	view.out = call->out ? call->out : rep;
 	view.rep = rep;
 	view.out_len = 0;
 	result = rpc.handlers[op](&view);
+	if (rpc.doubts != doubts)
+		result = -EIO;
 	call->out_len = result < 0 ? 0 : view.out_len;
 	return result;
 }

@@ -50,6 +50,9 @@ int rpc_call_until(uint32_t node, enum op op, struct rpc *call, int64_t deadline
 /* Until it is called with NULL, requests for which `passes` is false wait, this node's own too. */
 void rpc_hold(bool (*passes)(enum op op));
 
+/* What the handlers that are running have found out may be wrong: each of them fails with -EIO. */
+void rpc_doubt(void);
+
 /* Binds `address`, whose port is 0, and writes the chosen port back to it. Peers wait until rpc_start(). */
 int rpc_listen(struct sockaddr_storage *address, socklen_t address_len);
 /*
