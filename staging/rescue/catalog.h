@@ -1,0 +1,108 @@
+/* All that the stores of a job say of its files, in memory. */
+#ifndef STAGEFS_RESCUE_CATALOG_H
+#define STAGEFS_RESCUE_CATALOG_H
+
+#include <string.h>
+
+#include "staging/rescue/rows.h"
+#include "staging/rescue/source.h"
+
+enum trust {
+	TRUST_SOUND,
+	TRUST_DOUBTFUL, /* its record is on a damaged page */
+	TRUST_NONE,	/* it has no record: only a name, entries or data show that it exists */
+};
+
+/* An inode. Keyed by its number. */
+struct object {
+	struct row_key key;
+	uint64_t parent, size, rdev;
+	int64_t atime_ns, mtime_ns, mtime_set_ns;
+	char *name; /* its latest, in `parent`; or NULL */
+	uint32_t mode, nlink, uid, gid;
+	uint16_t flags, disk;
+	uint8_t trust;
+	bool is_named;	    /* by an entry */
+	uint32_t nr_places; /* in the tree, and not yet dealt with */
+	struct fate *fate;  /* while some of those have been begun */
+};
+
+/* An entry. Keyed by the directory and the name's hash. */
+struct naming {
+	struct row_key key;
+	uint64_t ino; /* 0 once it is removed */
+	char *name;
+	uint32_t type;
+	bool doubtful;
+};
+
+/* Keyed by the inode and the first chunk. */
+struct run {
+	struct row_key key;
+	uint64_t end;
+	uint32_t site;
+};
+
+/* Keyed by the inode and the site: a part as its home has recorded it, or as it was found. */
+struct part_length {
+	struct row_key key;
+	uint64_t length;
+	int64_t written_ns;
+};
+
+/* Keyed by the inode and a serial number. */
+struct attribute {
+	struct row_key key;
+	char *name; /* the value follows it, and then a zero byte */
+	size_t value_len;
+};
+
+/* Keyed by the site. */
+struct store {
+	struct row_key key;
+	const json_t *about; /* see sources_open() */
+	size_t host, index;  /* who reads it, and which of that host's it is */
+	uint32_t nr_disks;   /* of its node */
+	bool parts_unknown;
+};
+
+struct catalog {
+	struct label label; /* of one of its stores */
+	struct rows stores;
+	struct rows objects, namings, runs, owners, parts, attributes;
+	struct rows orphans, intents, decisions;
+	struct rows gaps[TABLE_OTHER]; /* keyed by the last inode and the first */
+};
+
+/* The argument of catalog_sink(). */
+struct intake {
+	struct catalog *catalog;
+	uint32_t site;
+};
+
+void catalog_init(struct catalog *catalog);
+struct source_sink catalog_sink(struct intake *intake);
+/* Once all stores are read: takes the others as lost, and ends half-done changes of names as a resume would. */
+void catalog_settle(struct catalog *catalog);
+void catalog_free(struct catalog *catalog);
+
+int store_label(const struct store *store, struct label *label);
+/* Whether records of that inode may be missing from the table, or wrong. */
+bool catalog_has_gap(const struct catalog *catalog, enum store_table table, uint64_t ino);
+
+static inline struct object *catalog_object(const struct catalog *catalog, uint64_t ino)
+{
+	return rows_find(&catalog->objects, ino, 0);
+}
+
+static inline struct store *catalog_store(const struct catalog *catalog, uint32_t site)
+{
+	return rows_find(&catalog->stores, site, 0);
+}
+
+static inline const char *attribute_value(const struct attribute *attribute)
+{
+	return attribute->name + strlen(attribute->name) + 1;
+}
+
+#endif

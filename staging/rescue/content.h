@@ -1,0 +1,43 @@
+/* Works out a regular file's size, which stores hold which of its bytes, and which bytes are gone. */
+#ifndef STAGEFS_RESCUE_CONTENT_H
+#define STAGEFS_RESCUE_CONTENT_H
+
+#include "staging/rescue/catalog.h"
+#include "staging/rescue/copy.h"
+
+enum loss_cause {
+	LOSS_NO_STORE,
+	LOSS_SHORT_PART,
+	LOSS_UNREADABLE,
+	LOSS_IN_BACKING,
+};
+
+/* Keyed by the offset and the length. */
+struct loss {
+	struct row_key key;
+	uint32_t site;
+	enum loss_cause cause;
+};
+
+/* What becomes of an inode that is no directory. */
+struct fate {
+	uint64_t size;
+	bool size_unknown; /* it may be longer */
+	const char *doubt; /* why nothing is certain of it; or NULL */
+	struct rows losses;
+	bool has_bytes; /* some of them are copied */
+	char *saved_as; /* where those lie, if it is not whole */
+	int err;	/* in writing it */
+	bool is_begun;	/* the first of its places has been dealt with */
+};
+
+/* Fills in `fate`, adds to `slices`, and brings the object's time up to date. */
+void content_plan(const struct catalog *catalog, struct object *object, struct fate *fate, struct rows *slices);
+void fate_lose(struct fate *fate, uint64_t offset, uint64_t end, uint32_t site, enum loss_cause cause);
+
+static inline bool fate_is_whole(const struct fate *fate)
+{
+	return !fate->doubt && !fate->size_unknown && !fate->losses.count;
+}
+
+#endif

@@ -1,0 +1,95 @@
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "staging/rescue/save.h"
+
+/* Takes over `reason`. */
+static json_t *new_problem(const struct place *place, const char *kind, char *reason)
+{
+	char *path = place_path(place);
+	json_t *problem =
+		json_pack("{s:o, s:s, s:o}", "path", json_bytes(path), "kind", kind, "reason", json_bytes(reason));
+
+	free(path);
+	free(reason);
+	return problem;
+}
+
+static void tell(const struct saving *saving, json_t *problem)
+{
+	saving->request->problem(problem);
+	json_decref(problem);
+}
+
+static json_t *loss_to_json(const struct loss *loss)
+{
+	static const char *const causes[] = {
+		[LOSS_NO_STORE] = "store missing",
+		[LOSS_SHORT_PART] = "data file missing or too short",
+		[LOSS_UNREADABLE] = "unreadable",
+		[LOSS_IN_BACKING] = "in the backing directory",
+	};
+	json_t *range = json_pack("{s:I, s:I, s:s}", "offset", (json_int_t)loss->key.first, "length",
+				  (json_int_t)loss->key.second, "cause", causes[loss->cause]);
+
+	if (loss->site != NO_SITE) {
+		json_object_set_new(range, "node", json_integer(site_node(loss->site)));
+		json_object_set_new(range, "disk", json_integer(site_disk(loss->site)));
+	}
+	return range;
+}
+
+static char *explain(const struct fate *fate, uint64_t lost_bytes)
+{
+	if (fate->doubt)
+		return xstrdup(fate->doubt);
+	if (!lost_bytes)
+		return xasprintf("it was being written, and a missing store may hold more than its %" PRIu64 " bytes",
+				 fate->size);
+	return xasprintf("%" PRIu64 " of its %" PRIu64 "%s bytes are missing", lost_bytes, fate->size,
+			 fate->size_unknown ? " or more" : "");
+}
+
+void tell_incomplete(const struct saving *saving, const struct place *place, const struct fate *fate,
+		     const char *saved_as)
+{
+	json_t *missing = json_array(), *problem;
+	uint64_t lost_bytes = 0;
+
+	for (size_t i = 0; i < fate->losses.count; i++) {
+		const struct loss *loss = rows_at(&fate->losses, i);
+
+		lost_bytes += loss->key.second;
+		json_array_append_new(missing, loss_to_json(loss));
+	}
+	problem = new_problem(place, "incomplete", explain(fate, lost_bytes));
+	json_object_set_new(problem, "size", fate->size_unknown ? json_null() : json_integer((json_int_t)fate->size));
+	json_object_set_new(problem, "missing", missing);
+	json_object_set_new(problem, "saved_as", json_bytes(saved_as));
+	saving->result->incomplete++;
+	tell(saving, problem);
+}
+
+void tell_lost_directory(const struct saving *saving, const struct place *place)
+{
+	uint64_t ino = place->object ? place->object->key.first : ROOT_INO;
+	bool has_store = catalog_store(&saving->catalog, site_of(ino_home(ino), 0));
+
+	saving->result->incomplete++;
+	tell(saving, new_problem(place, "directory",
+				 xasprintf("its records %s; what is found of it lies in %s/%" PRIx64,
+					   has_store ? "are damaged" : "were in a store that is missing",
+					   saving->places.incomplete->parent->name, ino)));
+}
+
+void tell_failure(const struct saving *saving, const struct place *place, const char *doing, int err)
+{
+	const char *cause = strerror(-err);
+
+	if (err == -EEXIST)
+		cause = "it is there already, and is not replaced from a store that may be damaged";
+	if (err == -EBUSY)
+		cause = "a store is in the way";
+	saving->result->failed++;
+	tell(saving, new_problem(place, "failed", xasprintf("cannot %s: %s", doing, cause)));
+}

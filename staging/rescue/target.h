@@ -1,0 +1,43 @@
+/*
+ * The directory that a rescue fills. Files are made in a private work directory at its top, and renamed from there.
+ * Every step below the top is one name relative to a descriptor, and follows no link, so nothing leads outside.
+ */
+#ifndef STAGEFS_RESCUE_TARGET_H
+#define STAGEFS_RESCUE_TARGET_H
+
+#include "staging/rescue/places.h"
+
+struct target {
+	char *path, *work_path;
+	int top_fd, work_fd;
+	struct place *top;
+	bool top_is_new;
+	bool flushes_each;  /* no one call flushes its whole file system */
+	bool trusts_owners; /* the stores are the user's own */
+	uint64_t nr_unkept; /* attributes that its file system does not take */
+	struct place *at;   /* the directory that `at_fd` is open on */
+	int at_fd;
+	bool at_changed;
+	int flush_err;
+};
+
+/* Makes the directory, and those above it, if need be. Refuses one that is in a store, or holds this job's. */
+int target_open(struct target *target, const char *path, const uint8_t *job_id, struct reason *why);
+void target_start(struct target *target, struct place *top);
+/* Returns a descriptor of the directory, made if need be, that is good until the next call; or -errno. */
+int target_enter(struct target *target, struct place *dir);
+/* Removes the work directory, which changes the top's time. */
+void target_end_work(struct target *target);
+/* Flushes. Returns the first error in doing so. */
+int target_close(struct target *target);
+
+/* Makes, in the work directory, what is neither a directory nor a regular file. */
+int target_make_special(struct target *target, const struct object *object, const char *link_target);
+/* Gives `name` in `dir_fd` the object's attributes, owner, mode and times. */
+int target_dress(struct target *target, const struct catalog *catalog, const struct object *object, int dir_fd,
+		 const char *name);
+/* Gives the object's work file a name. With `more_names` it stays in the work directory too. */
+int target_land(struct target *target, uint64_t ino, struct place *dir, const char *name, bool more_names,
+		bool replaces);
+
+#endif

@@ -1,0 +1,220 @@
+/*
+ * A part that ends early reads as a hole, so the loss of a data file would be served as zeros. Only a file's home knows
+ * how long each part was. So at a resume every home sends those lengths to the owners, which compare.
+ */
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/base/log.h"
+#include "fs/base/loop.h"
+#include "fs/data/disk.h"
+#include "fs/job/job.h"
+#include "fs/meta/chunkmap.h"
+#include "fs/net/rpc.h"
+#include "staging/rescue/rescue.h"
+#include "staging/rescue/rows.h"
+
+#define BATCH 8192
+#define WIDTH 32
+
+/* Keyed by the owner's node and the inode. */
+struct expected {
+	struct row_key key;
+	uint64_t length;
+	uint32_t disk, generation;
+};
+
+struct check {
+	uint32_t only_node; /* or NO_NODE */
+	struct rows batch;
+	struct rows shares; /* keyed by where a node's rows start, and how many they are */
+	bool *is_silent;    /* by node */
+	struct reason *why;
+};
+
+/* How long the site's part must be at least. A cache gives chunks up, and their part with the last of them. */
+static uint64_t least_length(const struct inode *inode, const struct owner *owner)
+{
+	uint64_t length = owner->vacant ? 0 : MIN(owner->length, inode->attr.size);
+	struct extent extent = { .first = chunks_for(length) };
+
+	if (!job.backing_path)
+		return length;
+	while (chunkmap_find_before(inode, extent.first, &extent))
+		if (extent.site == owner->site)
+			return MIN(length, extent.end * CHUNK_BYTES);
+	return 0;
+}
+
+static bool expect(uint64_t ino, uint32_t site, struct inode *inode, struct expected *expected)
+{
+	struct owner owner;
+
+	if (inode_get(ino, inode) || !inode->attr.nlink || !owner_get(ino, site, &owner))
+		return false;
+	*expected = (struct expected){
+		{ site_node(site), ino }, least_length(inode, &owner), site_disk(site), inode->attr.generation
+	};
+	return expected->length;
+}
+
+/* Returns whether there are more. */
+static bool collect(struct check *check, struct db_key *from)
+{
+	check->batch.count = check->batch.nr_sorted = check->shares.count = 0;
+	for (size_t i = 0; i < BATCH; i++) {
+		struct db_bytes key, value;
+		struct expected expected;
+		struct inode inode;
+		uint64_t ino;
+		uint32_t site;
+
+		if (!db_seek(DB_OWNERS, DB_BYTES(*from), &key, &value))
+			return false;
+		ino = db_key_first(key);
+		site = (uint32_t)db_key_second(key);
+		*from = db_key(ino, site + 1ULL);
+		if ((check->only_node == NO_NODE || check->only_node == site_node(site)) &&
+		    expect(ino, site, &inode, &expected))
+			*(struct expected *)rows_add(&check->batch, 0, 0) = expected;
+	}
+	return true;
+}
+
+/* Returns 0 if the file has been truncated or removed meanwhile. */
+static int name_damage(const struct check *check, const struct expected *sent, const char *words)
+{
+	uint32_t node = (uint32_t)sent->key.first;
+	struct expected now;
+	struct inode inode;
+
+	if (!expect(sent->key.second, site_of(node, sent->disk), &inode, &now) || now.generation != sent->generation ||
+	    now.length < sent->length)
+		return 0;
+	return reason_set(check->why, -EUCLEAN,
+			  "the store of node %u (%s) is damaged: %s, and should hold %" PRIu64 " bytes of the file "
+			  "'%s'; 'stagectl rescue' copies out what is whole",
+			  node, job.nodes[node].host, words, sent->length, inode.name);
+}
+
+static int ask_owner(void *arg, size_t i)
+{
+	struct check *check = arg;
+	const struct row_key *share = rows_at(&check->shares, i);
+	const struct expected *rows = rows_at(&check->batch, share->first);
+	uint32_t node = (uint32_t)rows->key.first;
+	int err = 0;
+
+	for (size_t done = 0; !err && done < share->second && !check->is_silent[node];) {
+		struct reason words = { "" };
+		struct rpc call = { .req = &(struct nothing){ 0 },
+				    .in = rows + done,
+				    .in_len = (share->second - done) * sizeof(*rows),
+				    .out = words.text,
+				    .out_cap = sizeof(words.text) - 1 };
+		int nr_sound = rpc_call(node, OP_CHECK_PARTS, &call);
+
+		if (nr_sound < 0) {
+			log_warning("node %u has not checked its data files: %s", node, strerror(-nr_sound));
+			check->is_silent[node] = true;
+			break;
+		}
+		done += (size_t)nr_sound;
+		if (done < share->second)
+			err = name_damage(check, &rows[done++], words.text);
+	}
+	return err;
+}
+
+static int check_batch(struct check *check)
+{
+	struct row_key *share = NULL;
+
+	rows_sort(&check->batch);
+	for (size_t i = 0; i < check->batch.count; i++) {
+		const struct expected *row = rows_at(&check->batch, i);
+
+		if (!share || row[-1].key.first != row->key.first)
+			share = rows_add(&check->shares, i, 0);
+		share->second++;
+	}
+	fiber_yield();
+	return fiber_each(check->shares.count, WIDTH, ask_owner, check);
+}
+
+static int check_as_home(uint32_t only_node, struct reason *why)
+{
+	struct check check = { only_node, ROWS_OF(struct expected), ROWS_OF(struct row_key),
+			       xcalloc(job.nr_nodes, sizeof(bool)), why };
+	struct db_key from = db_key(0, 0);
+	int err = 0;
+
+	for (bool more = true; more && !err;) {
+		more = collect(&check, &from);
+		err = check_batch(&check);
+	}
+	rows_free(&check.batch);
+	rows_free(&check.shares);
+	free(check.is_silent);
+	return err;
+}
+
+static bool part_is_sound(const struct expected *expected, struct reason *words)
+{
+	char path[PATH_MAX];
+	struct stat file;
+
+	if (expected->disk >= job.nr_disks || !disk_path(expected->disk, expected->key.second, path, sizeof(path)))
+		return true;
+	if (lstat(path, &file))
+		return reason_set(words, false, "its data file %s %s", path,
+				  errno == ENOENT ? "is missing" : "cannot be read");
+	return (S_ISREG(file.st_mode) && (uint64_t)file.st_size >= expected->length) ||
+	       reason_set(words, false, "its data file %s has %lld bytes", path, (long long)file.st_size);
+}
+
+/*
+ * Returns how many of the payload's parts are sound, up to the first that is not. Without a payload, checks the
+ * caller's parts as a home, and returns 1 if they are. Either way the reply's payload describes the damage.
+ */
+static int serve_check(struct rpc *call)
+{
+	size_t count = call->in_len / sizeof(struct expected), nr_sound = 0;
+	struct reason words = { "" };
+
+	if (!count)
+		nr_sound = !check_as_home(call->from, &words);
+	loop_leave(LEAVE_LONG);
+	while (nr_sound < count && part_is_sound((const struct expected *)call->in + nr_sound, &words))
+		nr_sound++;
+	loop_enter();
+	call->out_len = MIN(strlen(words.text), call->out_cap);
+	if (call->out_len)
+		memcpy(call->out, words.text, call->out_len);
+	return (int)nr_sound;
+}
+
+void rescue_init(void)
+{
+	rpc_serve(OP_CHECK_PARTS, serve_check);
+}
+
+static int ask_home(void *why, size_t node)
+{
+	struct reason words = { "" };
+	struct rpc call = { .req = &(struct nothing){ 0 }, .out = words.text, .out_cap = sizeof(words.text) - 1 };
+
+	if (node == job.self || rpc_call((uint32_t)node, OP_CHECK_PARTS, &call))
+		return 0;
+	return reason_set(why, -EUCLEAN, "%s", words.text);
+}
+
+int rescue_check_parts(bool alone, struct reason *why)
+{
+	int err = check_as_home(alone ? job.self : NO_NODE, why);
+
+	return err || !alone ? err : fiber_each(job.nr_nodes, WIDTH, ask_home, why);
+}
