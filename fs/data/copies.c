@@ -44,7 +44,7 @@ uint64_t copies_bytes_on(uint32_t disk)
 	return all.used_on[disk];
 }
 
-static void count(struct copy *copy, int64_t more_bytes)
+void copy_count(struct copy *copy, int64_t more_bytes)
 {
 	copy->used_bytes += (uint64_t)more_bytes;
 	all.used_on[copy->disk] += (uint64_t)more_bytes;
@@ -119,8 +119,7 @@ bool copy_holds(const struct copy *copy, uint64_t chunk, size_t *index)
 	return low < copy->count && copy->chunks[low].chunk == chunk;
 }
 
-/* Truncating frees the blocks even if a process has the file open. Returns whether it worked. */
-static bool shorten(struct copy *copy, uint64_t length)
+bool copy_shorten(struct copy *copy, uint64_t length)
 {
 	char path[PATH_MAX];
 	bool done;
@@ -138,8 +137,8 @@ static bool shorten(struct copy *copy, uint64_t length)
 
 static void remove_copy(struct copy *copy)
 {
-	shorten(copy, 0);
-	count(copy, -(int64_t)copy->used_bytes);
+	copy_shorten(copy, 0);
+	copy_count(copy, -(int64_t)copy->used_bytes);
 	if (!copy->withdrawn)
 		table_remove(&all.by_ino, &copy->by_ino);
 	list_remove(&copy->by_use);
@@ -155,8 +154,8 @@ static uint64_t cut(struct copy *copy, uint64_t bytes)
 
 	while (copy->count && freed < bytes)
 		freed += copy->chunks[--copy->count].used_bytes;
-	if (copy->count && !copy->nr_writing && shorten(copy, copy->chunks[copy->count].chunk * CHUNK_BYTES)) {
-		count(copy, -(int64_t)freed);
+	if (copy->count && !copy->nr_writing && copy_shorten(copy, copy->chunks[copy->count].chunk * CHUNK_BYTES)) {
+		copy_count(copy, -(int64_t)freed);
 		return freed;
 	}
 	freed = copy->used_bytes;
@@ -184,6 +183,16 @@ bool copies_shed(uint64_t bytes)
 			all.shed_use_ns = MAX(all.shed_use_ns, copy->used_ns);
 		freed += cut(copy, MAX(bytes - freed, 1));
 	}
+	return any;
+}
+
+bool copies_shed_before(uint64_t bytes, int64_t ns)
+{
+	bool any;
+
+	all.spare_since_ns = ns;
+	any = copies_shed(bytes);
+	all.spare_since_ns = INT64_MAX;
 	return any;
 }
 
@@ -230,7 +239,36 @@ void copy_withdraw(uint64_t ino, uint64_t version)
 		copy_discard(copy);
 }
 
-static struct copy *find_exactly(const struct copy_id *id)
+bool copy_forget_before(uint64_t ino, uint64_t chunk)
+{
+	struct copy *copy = copy_find(ino);
+	size_t nr_gone = 0;
+	int fd;
+
+	if (copy)
+		copy_holds(copy, chunk, &nr_gone);
+	nr_gone = MIN(nr_gone, REAP_STEP_BYTES / CHUNK_BYTES);
+	if (!nr_gone)
+		return false;
+	copy->nr_cuts++;
+	grant_revoke(ino);
+	fd = copy_open(copy, O_WRONLY);
+	if (fd < 0 ||
+	    fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)(copy->chunks[0].chunk * CHUNK_BYTES),
+		      (off_t)((copy->chunks[nr_gone - 1].chunk + 1 - copy->chunks[0].chunk) * CHUNK_BYTES))) {
+		copy_discard(copy);
+	} else {
+		for (size_t i = 0; i < nr_gone; i++)
+			copy_count(copy, -(int64_t)copy->chunks[i].used_bytes);
+		copy->count -= nr_gone;
+		memmove(copy->chunks, copy->chunks + nr_gone, copy->count * sizeof(*copy->chunks));
+	}
+	if (fd >= 0)
+		close(fd);
+	return true;
+}
+
+struct copy *copy_find_exactly(const struct copy_id *id)
 {
 	struct copy *copy = copy_find(id->ino);
 
@@ -241,7 +279,7 @@ static struct copy *find_exactly(const struct copy_id *id)
 
 bool copy_keep(const struct copy_id *id, uint64_t chunk)
 {
-	struct copy *copy = find_exactly(id);
+	struct copy *copy = copy_find_exactly(id);
 	size_t index;
 
 	if (copy)
@@ -251,7 +289,7 @@ bool copy_keep(const struct copy_id *id, uint64_t chunk)
 
 uint64_t copy_held_bytes(const struct copy_id *id)
 {
-	const struct copy *copy = id->version ? find_exactly(id) : NULL;
+	const struct copy *copy = id->version ? copy_find_exactly(id) : NULL;
 	uint64_t bytes = 0;
 
 	for (size_t i = 0; copy && i < copy->count; i++)
@@ -263,6 +301,9 @@ static bool leaves_headroom(uint32_t disk, uint64_t bytes)
 {
 	struct statvfs fs;
 
+	/* A cache keeps its disks full, and makes room as it goes. */
+	if (job.backing_path)
+		return true;
 	if (statvfs(job.disk_paths[disk], &fs) ||
 	    (fs.f_files && fs.f_favail < MIN(fs.f_files / HEADROOM_SHARE, HEADROOM_MOST_INODES)))
 		return false;
@@ -270,7 +311,7 @@ static bool leaves_headroom(uint32_t disk, uint64_t bytes)
 	       bytes + MIN((uint64_t)fs.f_blocks * fs.f_frsize / HEADROOM_SHARE, HEADROOM_MOST_BYTES);
 }
 
-static bool find_room(uint32_t disk, uint64_t bytes, int64_t since_ns)
+bool copies_find_room(uint32_t disk, uint64_t bytes, int64_t since_ns)
 {
 	bool fits;
 
@@ -284,10 +325,12 @@ static bool find_room(uint32_t disk, uint64_t bytes, int64_t since_ns)
 	return fits;
 }
 
-static struct copy *make(const struct copy_id *id)
+struct copy *copy_make(const struct copy_id *id)
 {
 	struct copy *copy = copy_find(id->ino);
 
+	if (!all.open)
+		return NULL;
 	if (copy)
 		copy_discard(copy);
 	copy = xmalloc(sizeof(*copy));
@@ -297,115 +340,6 @@ static struct copy *make(const struct copy_id *id)
 			copy->disk = disk;
 	table_insert(&all.by_ino, &copy->by_ino, id->ino, 0);
 	return copy;
-}
-
-/* The length of the run of blocks from `at` that are all holes, or all not. */
-static size_t run_of(const struct copy_chunk *chunk, size_t at, bool holes)
-{
-	const char *data = chunk->data;
-	size_t end = at;
-
-	if (!chunk->sparse)
-		return holes ? 0 : chunk->len - at;
-	for (size_t len; (len = MIN(disk_block_bytes(), chunk->len - end)); end += len)
-		if ((!data[end] && !memcmp(data + end, data + end + 1, len - 1)) != holes)
-			break;
-	return end - at;
-}
-
-static struct held_chunk measure(const struct copy_chunk *chunk)
-{
-	struct held_chunk held = { .chunk = chunk->chunk };
-
-	for (size_t at = 0, len; (at += run_of(chunk, at, true)) < chunk->len; at += len) {
-		len = run_of(chunk, at, false);
-		held.bytes += (uint32_t)len;
-	}
-	held.used_bytes = (uint32_t)roundup(MAX(held.bytes, 1), disk_block_bytes());
-	return held;
-}
-
-/* Without the node lock. Sets `end` to the end of the last byte that it wrote. */
-static int write_chunk(const struct copy *copy, const struct copy_chunk *chunk, uint64_t *end)
-{
-	const uint64_t offset = chunk->chunk * CHUNK_BYTES;
-	int fd = copy_open(copy, O_WRONLY | O_CREAT), err = MIN(fd, 0);
-
-	for (size_t at = 0, len; !err && (at += run_of(chunk, at, true)) < chunk->len; at += len) {
-		ssize_t written;
-
-		len = run_of(chunk, at, false);
-		written = pwrite(fd, (const char *)chunk->data + at, len, (off_t)(offset + at));
-		err = written < 0 ? -errno : (size_t)written < len ? -ENOSPC : 0;
-		*end = offset + at + len;
-	}
-	if (fd >= 0 && close(fd) && !err)
-		err = -errno;
-	return err == -EDQUOT ? -ENOSPC : err;
-}
-
-static void record(struct copy *copy, struct held_chunk held, uint64_t end)
-{
-	size_t index;
-
-	/* Two may have written the same bytes side by side. */
-	if (copy_holds(copy, held.chunk, &index)) {
-		count(copy, -(int64_t)held.used_bytes);
-		return;
-	}
-	if (copy->count == copy->cap) {
-		copy->cap = 2 * copy->cap + 1;
-		copy->chunks = xrealloc(copy->chunks, copy->cap * sizeof(held));
-	}
-	memmove(&copy->chunks[index + 1], &copy->chunks[index], (copy->count++ - index) * sizeof(held));
-	copy->chunks[index] = held;
-	copy->length = MAX(copy->length, end);
-}
-
-static int fill(struct copy *copy, const struct copy_chunk *chunk, struct held_chunk held)
-{
-	uint64_t end = 0;
-	int err;
-
-	count(copy, held.used_bytes);
-	copy->nr_writing++;
-	loop_leave(chunk->len >= 128 * KIB ? LEAVE_COPY : LEAVE_BRIEF);
-	err = write_chunk(copy, chunk, &end);
-	loop_enter();
-	copy->nr_writing--;
-	if (copy->removed) {
-		/* The write may have made the file again. */
-		shorten(copy, 0);
-		return -ENOSPC;
-	}
-	if (err)
-		copy_discard(copy);
-	else
-		record(copy, held, end);
-	return err;
-}
-
-int copy_put(const struct copy_id *id, const struct copy_chunk *chunk, int64_t since_ns)
-{
-	const struct held_chunk held = measure(chunk);
-	struct copy *copy = copy_find(id->ino);
-	int err = -ENOSPC;
-
-	if (!all.open)
-		return -ESHUTDOWN;
-	/* What comes late, when the file has changed since, is of no use. */
-	if (copy_keep(id, chunk->chunk) || (copy && copy->id.version > id->version))
-		return 0;
-	copy = find_exactly(id);
-	copy = copy ? copy : make(id);
-	copy_touch(copy);
-	copy->refs++;
-	if (find_room(copy->disk, held.used_bytes, MIN(since_ns, copy->used_ns)))
-		err = fill(copy, chunk, held);
-	else if (!copy->used_bytes)
-		copy_discard(copy);
-	copy_unref(copy);
-	return err;
 }
 
 static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *where)

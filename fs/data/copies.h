@@ -18,6 +18,8 @@ uint64_t copies_bytes(void);
 uint64_t copies_bytes_on(uint32_t disk);
 /* Drops at least `bytes` of the least recently used copies, or all. Returns whether there were any. */
 bool copies_shed(uint64_t bytes);
+/* The same, but only those that were last used before `ns` (monotonic_ns). */
+bool copies_shed_before(uint64_t bytes, int64_t ns);
 /* Drops them until disk_room(disk) is at least `bytes`. Returns whether it now is. */
 bool copies_make_room(uint32_t disk, uint64_t bytes);
 /* Whether any that were last used at or after `since_ns` (monotonic_ns) have had to go. */
@@ -52,6 +54,8 @@ int copy_put(const struct copy_id *id, const struct copy_chunk *chunk, int64_t s
 bool copy_keep(const struct copy_id *id, uint64_t chunk);
 /* Drops the file's copy, in the background, if it is a draft or of an older version. */
 void copy_withdraw(uint64_t ino, uint64_t version);
+/* Drops a few of the chunks before this one. Returns whether there were any. */
+bool copy_forget_before(uint64_t ino, uint64_t chunk);
 /* How many bytes of that version are here, holes aside. */
 uint64_t copy_held_bytes(const struct copy_id *id);
 
@@ -65,6 +69,16 @@ bool copy_has(uint64_t ino, uint64_t chunk);
 size_t copy_read(uint64_t ino, void *buffer, size_t len, uint64_t offset);
 
 struct grant;
+struct handle;
+
+/* While `stagectl prefetch --list` runs: hears how far a program has got in a file. Must not wait. */
+extern void (*copies_follower)(const struct handle *handle, uint64_t offset);
+
+static inline void copies_note_read(const struct handle *handle, uint64_t offset)
+{
+	if (copies_follower)
+		copies_follower(handle, offset);
+}
 
 /* Fills in the run, file and time of a GRANT_LENT. Returns its bytes from the asked offset on, or 0. Does not wait. */
 uint64_t copy_lend(uint64_t ino, struct grant *grant);

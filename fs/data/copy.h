@@ -1,4 +1,4 @@
-/* What copies.c, which keeps the copies, shares with copy_read.c, which uses them. */
+/* What copies.c, which keeps the copies, shares with copy_read.c and copy_write.c. */
 #ifndef STAGEFS_DATA_COPY_H
 #define STAGEFS_DATA_COPY_H
 
@@ -31,9 +31,18 @@ struct copy {
 
 /* Borrowed until the next wait, unless the caller adds to `refs`. */
 struct copy *copy_find(uint64_t ino);
+/* Likewise, if it is of that version or draft. */
+struct copy *copy_find_exactly(const struct copy_id *id);
+/* An empty one, in place of any other of the file; or NULL if the node is stopping. */
+struct copy *copy_make(const struct copy_id *id);
 void copy_unref(struct copy *copy);
 void copy_touch(struct copy *copy);
 void copy_discard(struct copy *copy);
+void copy_count(struct copy *copy, int64_t more_bytes);
+/* That frees the blocks even if a process has the file open. At 0 the file goes. Returns whether it worked. */
+bool copy_shorten(struct copy *copy, uint64_t length);
+/* Drops only copies that were last used before `since_ns`. Returns whether `bytes` fit. */
+bool copies_find_room(uint32_t disk, uint64_t bytes, int64_t since_ns);
 /* Sets `index` to where the chunk is in copy->chunks, or would be. */
 bool copy_holds(const struct copy *copy, uint64_t chunk, size_t *index);
 

@@ -13,6 +13,8 @@
 #define PAUSE_NS (100 * NS_PER_MS)
 #define LENT_MOST_CHUNKS 64
 
+void (*copies_follower)(const struct handle *handle, uint64_t offset);
+
 /* The file's copy, if a lease shows that it is current. */
 static struct copy *usable(uint64_t ino, struct found *found)
 {

@@ -28,6 +28,7 @@
 #define MAX_EXTRA_CHUNKS 32
 #define MAX_PRIVATE_EXTRA_CHUNKS 128
 #define RUN_PER_EXTRA_CHUNK 3
+#define FOLLOWED_CHUNKS 4
 
 struct granted_part {
 	struct part *part; /* held */
@@ -324,8 +325,13 @@ void vfs_grant(struct handle *handle, struct grant *grant)
 	grant->end = grant->first + CHUNK_BYTES;
 	if (grant->offset >= FILE_MAX_BYTES || grant->len > FILE_MAX_BYTES - grant->offset)
 		return;
-	if (grant->write)
+	if (grant->write) {
 		grant_writing(handle, grant);
-	else
-		grant_reading(handle, grant);
+		return;
+	}
+	copies_note_read(handle, grant->offset + grant->len);
+	grant_reading(handle, grant);
+	/* A reader that prefetching follows must show itself now and then. */
+	if (copies_follower)
+		grant->end = MIN(grant->end, (chunk + FOLLOWED_CHUNKS) * CHUNK_BYTES);
 }

@@ -74,6 +74,8 @@ static void evict_before(struct stream *stream, uint64_t chunk)
 
 void stream_end(struct handle *handle)
 {
+	if (handle->from_kernel)
+		copies_note_read(handle, FILE_MAX_BYTES);
 	if (handle->stream)
 		evict_before(handle->stream, FILE_MAX_CHUNKS);
 	free(handle->stream);
@@ -178,6 +180,7 @@ bool vfs_borrow(struct handle *handle, size_t len, uint64_t offset, struct loan 
 
 	*loan = (struct loan){ 0 };
 	lookahead_follow(handle, offset, len);
+	copies_note_read(handle, offset + len);
 	if (job.nr_nodes == 1 || handle->file->is_writer)
 		return false;
 	if (!stream)

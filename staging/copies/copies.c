@@ -2,6 +2,7 @@
 
 #include "fs/data/copy_home.h"
 #include "fs/meta/db.h"
+#include "staging/copies/prefetch.h"
 #include "staging/copies/replicate.h"
 
 void copies_init(void)
@@ -10,9 +11,11 @@ void copies_init(void)
 	db_make_room = copies_shed;
 	copy_home_serve();
 	replicate_init();
+	prefetch_init();
 }
 
 void copies_end(void)
 {
+	prefetch_end_all();
 	copies_stop();
 }

@@ -13,6 +13,7 @@
 #include <string.h>
 
 #include "fs/base/buffer.h"
+#include "fs/data/room.h"
 #include "staging/copies/source.h"
 
 #define PACKETS_IN_JOB 48
@@ -111,6 +112,9 @@ static void take(const struct packet *packet)
 			continue;
 		}
 		if (segment->len && segment->owner != job.self)
+			err = copy_put(&segment->id, &chunk, since_ns);
+		/* With a backing directory, clean data can make way. */
+		if (err == -ENOSPC && !copies_shed_since(since_ns) && room_make(NO_SITE, segment->len) > 0)
 			err = copy_put(&segment->id, &chunk, since_ns);
 		if (err)
 			*(err == -ENOSPC ? &packet->trouble->full : &packet->trouble->failing) = job.self + 1;
