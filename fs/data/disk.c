@@ -5,20 +5,25 @@
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "fs/base/log.h"
 #include "fs/base/loop.h"
 #include "fs/data/copies.h"
 #include "fs/job/job.h"
+#include "fs/meta/db.h"
 
 /* Data leaves this much of the disk to the database, so that a full node can still record a spill or a removal. */
 #define SPARED_BYTES (4 * MIB)
 /* The disk's free space is looked up again after this much has been written. */
 #define RECHECK_BYTES (16 * MIB)
+#define RETEST_NS (200 * NS_PER_MS)
+#define TEST_FILE "test"
 
 /* Files lie in 256 folders, each of which takes 4096 inodes of a home in a row. */
 struct file_name {
@@ -29,6 +34,7 @@ struct disk {
 	int fd;
 	dev_t device;
 	bool hides_mapped_writes;
+	int fault;
 	uint64_t reserved_bytes;  /* for writes under way */
 	uint64_t unchecked_bytes; /* may be written before the disk is asked again */
 };
@@ -56,6 +62,65 @@ bool disk_path(uint32_t disk, uint64_t ino, char *path, size_t size)
 	return (size_t)snprintf(path, size, "%s/data/%s", job.disk_paths[disk], name_of(ino).text) < size;
 }
 
+int disk_error(void)
+{
+	return errno == EDQUOT ? -ENOSPC : -errno;
+}
+
+static bool is_failure(int err)
+{
+	return err == -EIO || err == -EROFS || err == -EUCLEAN || err == -EBADMSG;
+}
+
+static int test_disk(int dir_fd)
+{
+	int fd = openat(dir_fd, TEST_FILE, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
+	int err = fd < 0 || write(fd, "", 1) < 0 || fdatasync(fd) ? disk_error() : 0;
+
+	if (fd >= 0) {
+		close(fd);
+		unlinkat(dir_fd, TEST_FILE, 0);
+	}
+	return err;
+}
+
+static void await_recovery(void *arg)
+{
+	struct disk *disk = arg;
+	const char *path = job.disk_paths[disk - disks];
+	int err = disk->fault;
+
+	log_error("the disk of %s fails: %s", path, strerror(-err));
+	while (is_failure(err)) {
+		disk->fault = err;
+		if (disk == disks)
+			db_check_disk();
+		fiber_sleep(RETEST_NS);
+		loop_leave(LEAVE_LONG);
+		err = test_disk(disk->fd);
+		loop_enter();
+	}
+	disk->fault = 0;
+	log_info("the disk of %s takes writes again", path);
+}
+
+int disk_failed(uint32_t disk, int err)
+{
+	/* Someone else has taken the room that we last saw. */
+	if (err == -ENOSPC)
+		disks[disk].unchecked_bytes = 0;
+	if (is_failure(err) && !disks[disk].fault) {
+		disks[disk].fault = err;
+		fiber_spawn(await_recovery, &disks[disk]);
+	}
+	return err;
+}
+
+int disk_fault(uint32_t disk)
+{
+	return disks[disk].fault;
+}
+
 static int create_file(int dir_fd, struct file_name name)
 {
 	const int flags = O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC;
@@ -79,18 +144,27 @@ int disk_open_file(uint32_t disk, uint64_t ino, bool create)
 	loop_leave(LEAVE_BRIEF);
 	fd = create ? create_file(disks[disk].fd, name) : -1;
 	created = fd >= 0;
-	/* On a full or read-only disk, a file that exists still opens. */
+	/* On a full disk, a file that exists still opens. */
 	if (!created) {
 		int create_err = create && errno != EEXIST ? errno : ENOENT;
 
 		fd = openat(disks[disk].fd, name.text, O_RDWR | O_CLOEXEC);
-		if (fd < 0 && errno == EROFS && !create)
-			fd = openat(disks[disk].fd, name.text, O_RDONLY | O_CLOEXEC);
 		if (fd < 0 && errno == ENOENT)
 			errno = create_err;
 	}
 	loop_enter();
 	all.nr_files += created;
+	return fd < 0 ? disk_failed(disk, disk_error()) : fd;
+}
+
+int disk_open_for_reading(uint32_t disk, uint64_t ino)
+{
+	struct file_name name = name_of(ino);
+	int fd;
+
+	loop_leave(LEAVE_BRIEF);
+	fd = openat(disks[disk].fd, name.text, O_RDONLY | O_CLOEXEC);
+	loop_enter();
 	return fd < 0 ? -errno : fd;
 }
 
@@ -137,7 +211,7 @@ int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_
 	loop_enter();
 	all.nr_files -= MIN(all.nr_files, removed);
 	disk_count(freed_bytes, 0);
-	return err;
+	return disk_failed(disk, err);
 }
 
 static uint64_t room_in_capacity(void)
@@ -162,7 +236,7 @@ uint64_t disk_room(uint32_t disk)
 	struct statvfs fs;
 	uint64_t room = room_on_disk(disk, &fs);
 
-	return fs.f_files && !fs.f_favail ? 0 : MIN(room, room_in_capacity());
+	return disks[disk].fault || (fs.f_files && !fs.f_favail) ? 0 : MIN(room, room_in_capacity());
 }
 
 static bool has_room(uint32_t disk, uint64_t bytes)
@@ -206,14 +280,20 @@ void disk_unreserve(uint32_t disk, uint64_t bytes)
 
 uint32_t disk_next(uint64_t bytes)
 {
+	uint32_t failing = NO_SITE;
+
 	do {
 		for (uint32_t tries = 0; tries < job.nr_disks; tries++) {
 			all.turn = (all.turn + 1) % job.nr_disks;
-			if (has_room(all.turn, bytes))
+			if (!has_room(all.turn, bytes))
+				continue;
+			if (!disks[all.turn].fault)
 				return all.turn;
+			failing = all.turn;
 		}
 	} while (copies_shed(bytes));
-	return NO_SITE;
+	/* Its error tells the writer more than chunks that go elsewhere without a word. */
+	return failing;
 }
 
 bool disk_hides_mapped_writes(uint32_t disk)
@@ -254,23 +334,21 @@ struct space disk_space(void)
 	return space;
 }
 
-static int sync_disk(void *arg, size_t disk)
+int disk_sync(uint32_t disk)
 {
+	struct statvfs fs;
 	int err;
 
-	(void)arg;
 	loop_leave(LEAVE_LONG);
-	err = syncfs(disks[disk].fd) ? -errno : 0;
+	err = syncfs(disks[disk].fd) || fstatvfs(disks[disk].fd, &fs) ? disk_error() : 0;
+	/* syncfs() does nothing there, and calls that a success. */
+	if (!err && fs.f_flag & ST_RDONLY)
+		err = -EROFS;
 	loop_enter();
-	return err;
+	return disk_failed(disk, err);
 }
 
-int disk_sync(void)
-{
-	return fiber_each(job.nr_disks, job.nr_disks, sync_disk, NULL);
-}
-
-static int count_folder(uint32_t disk, unsigned int number)
+static int each_in_folder(uint32_t disk, unsigned int number, void (*visit)(uint32_t disk, uint64_t ino))
 {
 	const struct dirent *entry;
 	char name[8];
@@ -283,15 +361,31 @@ static int count_folder(uint32_t disk, unsigned int number)
 	if (!folder)
 		return errno == ENOENT ? 0 : -errno;
 	while ((entry = readdir(folder))) {
-		struct stat file;
+		char *end;
+		uint64_t ino = strtoull(entry->d_name, &end, 16);
 
-		if (!fstatat(fd, entry->d_name, &file, AT_SYMLINK_NOFOLLOW) && S_ISREG(file.st_mode)) {
-			all.nr_files++;
-			all.used_bytes += (uint64_t)file.st_blocks * S_BLKSIZE;
-		}
+		if (!*end)
+			visit(disk, ino);
 	}
 	closedir(folder);
 	return 0;
+}
+
+int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino))
+{
+	int err = 0;
+
+	for (unsigned int number = 0; number <= 0xff && !err; number++)
+		err = each_in_folder(disk, number, visit);
+	return err;
+}
+
+static void count_file(uint32_t disk, uint64_t ino)
+{
+	struct stat file;
+
+	if (!fstatat(disks[disk].fd, name_of(ino).text, &file, AT_SYMLINK_NOFOLLOW) && S_ISREG(file.st_mode))
+		disk_count_new_file((uint64_t)file.st_blocks * S_BLKSIZE);
 }
 
 int disk_open(uint32_t disk, int store_fd)
@@ -300,7 +394,6 @@ int disk_open(uint32_t disk, int store_fd)
 	struct statvfs fs;
 	struct statfs kind;
 	struct stat folder;
-	int err = 0;
 
 	if (!is_new && errno != EEXIST)
 		return -errno;
@@ -311,7 +404,5 @@ int disk_open(uint32_t disk, int store_fd)
 	disks[disk].hides_mapped_writes =
 		fstatfs(disks[disk].fd, &kind) || kind.f_type == TMPFS_MAGIC || kind.f_type == RAMFS_MAGIC;
 	all.block_bytes = MAX(MAX(fs.f_frsize, S_BLKSIZE), all.block_bytes);
-	for (unsigned int number = 0; number <= 0xff && !is_new && !err; number++)
-		err = count_folder(disk, number);
-	return err;
+	return is_new ? 0 : disk_each_file(disk, count_file);
 }

@@ -9,7 +9,7 @@
 /* Opens the folder below `store_fd`, and counts what it holds. */
 int disk_open(uint32_t disk, int store_fd);
 /* Use flaw.h, which remembers a failure. */
-int disk_sync(void);
+int disk_sync(uint32_t disk);
 /* `visit` may wait. */
 int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino));
 

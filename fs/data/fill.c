@@ -33,7 +33,7 @@ static void take_part(const struct fill *fill, struct slot *slot)
 		return;
 	part = part_take(req->ino, req->disk);
 	slot->reserved_bytes = roundup(fill->len, disk_block_bytes());
-	if (part->fd >= 0 || part->refs > 1 || req->generation < part->generation ||
+	if (part->fd >= 0 || part->doubted || part->refs > 1 || req->generation < part->generation ||
 	    !disk_reserve(req->disk, slot->reserved_bytes)) {
 		part_put(part);
 		return;

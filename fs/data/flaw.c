@@ -215,7 +215,7 @@ static void examine(uint32_t disk, uint64_t ino)
 
 static int flush_disk(void *arg, size_t disk)
 {
-	int err = disk_sync();
+	int err = disk_sync((uint32_t)disk);
 
 	(void)arg;
 	if (err)

@@ -11,6 +11,7 @@
 #include "fs/base/counters.h"
 #include "fs/data/copies.h"
 #include "fs/data/disk.h"
+#include "fs/data/flaw.h"
 #include "fs/data/grant.h"
 #include "fs/data/load.h"
 #include "fs/data/part.h"
@@ -25,11 +26,6 @@
 static enum leave leave_for(size_t bytes)
 {
 	return bytes >= LONG_BYTES ? LEAVE_COPY : LEAVE_BRIEF;
-}
-
-int disk_error(void)
-{
-	return errno == EDQUOT ? -ENOSPC : -errno;
 }
 
 /* The next data or hole at or after `offset`, or `end` if there is none before that. */
@@ -98,11 +94,11 @@ static int64_t admit(const struct part *part, uint64_t offset, uint64_t len)
 static int read_part(struct part *part, const struct part_req *req, struct rpc *call)
 {
 	size_t len = MIN(req->len, call->out_cap), done = 0;
-	int fd = part->fd;
+	int fd = part->fd, err = flaw_check(part, req->offset, len, false);
 	ssize_t got = 1;
 
-	if (fd < 0)
-		return 0;
+	if (fd < 0 || err)
+		return err;
 	loop_leave(leave_for(len));
 	/* A short read may be an error part of the way, which only the next one tells from the end. */
 	while (done < len && (got = pread(fd, (char *)call->out + done, len - done, (off_t)(req->offset + done))) > 0)
@@ -110,14 +106,14 @@ static int read_part(struct part *part, const struct part_req *req, struct rpc *
 	loop_enter();
 	call->out_len = done;
 	recency_read(part->ino, part->disk, req->offset, done);
-	return got < 0 ? -errno : (int)done;
+	return got < 0 ? disk_failed(part->disk, -errno) : (int)done;
 }
 
 static int write_part(struct part *part, const struct part_req *req, struct rpc *call)
 {
 	const struct iovec data = { (void *)call->in, call->in_len };
-	int64_t reserved = admit(part, req->offset, call->in_len);
-	int fd = part->fd, result;
+	int fd = part->fd, result = flaw_check(part, req->offset, call->in_len, true);
+	int64_t reserved = result ? result : admit(part, req->offset, call->in_len);
 	ssize_t written;
 
 	if (reserved < 0)
@@ -128,7 +124,7 @@ static int write_part(struct part *part, const struct part_req *req, struct rpc 
 	else
 		written = pwrite(fd, data.iov_base, data.iov_len, (off_t)req->offset);
 	loop_enter();
-	result = written < 0 ? disk_error() : (int)written;
+	result = written < 0 ? disk_failed(part->disk, disk_error()) : (int)written;
 	recency_wrote(part->ino, part->disk, req->offset, (uint64_t)MAX(result, 0));
 	part_changed(part);
 	disk_unreserve(part->disk, (uint64_t)reserved);
@@ -144,6 +140,8 @@ static int allocate(struct part *part, const struct part_req *req, int mode)
 
 	if (reserved < 0 || fd < 0)
 		return (int)MIN(reserved, 0);
+	if (punches && (err = part_make_writable(part)))
+		return err;
 	if (punches)
 		grant_revoke(part->ino);
 	else
@@ -156,7 +154,7 @@ static int allocate(struct part *part, const struct part_req *req, int mode)
 	loop_enter();
 	part_changed(part);
 	disk_unreserve(part->disk, (uint64_t)reserved);
-	return err;
+	return disk_failed(part->disk, err);
 }
 
 static int act_shared(struct part *part, const struct part_req *req, struct rpc *call)
@@ -173,6 +171,11 @@ static int act_shared(struct part *part, const struct part_req *req, struct rpc 
 	case PART_PUNCH:
 		return allocate(part, req, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE);
 	default:
+		/* What was lost looks like a hole. */
+		if (flaw_lost_writes(part)) {
+			rep->value = req->offset + (req->action == PART_SEEK_DATA ? 0 : req->len);
+			return 0;
+		}
 		loop_leave(LEAVE_BRIEF);
 		found = seek(fd, req->offset, req->offset + req->len,
 			     req->action == PART_SEEK_DATA ? SEEK_DATA : SEEK_HOLE);
@@ -226,13 +229,19 @@ static int set_length(struct part *part, const struct part_req *req, uint64_t le
 	if (!err && req->action == PART_PIN)
 		err = futimens(fd, never_written) ? -errno : 0;
 	loop_enter();
-	return err;
+	if (err && part->write_err)
+		err = part->write_err;
+	if (!err && !wanted)
+		flaw_clear(part->ino, part->disk);
+	/* A failing disk need not hold up a truncation that has nothing to cut here. */
+	return disk_failed(part->disk, err) && (wanted != length || req->action != PART_CUT) ? err : 0;
 }
 
 static int act_alone(struct part *part, const struct part_req *req, struct part_rep *rep)
 {
 	int err;
 
+	part_make_writable(part);
 	part_lock(part);
 	err = req->action == PART_PIN ? 0 : part_fence(part, req->generation);
 	if (!err)
@@ -257,11 +266,10 @@ static int look(struct part *part, enum part_action action, struct part_rep *rep
 
 	if (err || fd < 0 || action == PART_STAT)
 		return err;
+	if (action == PART_SYNC)
+		return flaw_flush(part);
 	loop_leave(LEAVE_LONG);
-	if (action == PART_HELD)
-		result = count_data(fd, 0, rep->length);
-	else
-		result = fdatasync(fd) ? -errno : 0;
+	result = count_data(fd, 0, rep->length);
 	loop_enter();
 	rep->value = (uint64_t)result;
 	return (int)MIN(result, 0);

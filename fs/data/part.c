@@ -1,11 +1,13 @@
 #include "fs/data/part.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "fs/data/disk.h"
+#include "fs/data/flaw.h"
 #include "fs/data/recency.h"
 #include "fs/job/job.h"
 #include "fs/meta/db.h"
@@ -90,38 +92,57 @@ void part_put(struct part *part)
 		destroy_idle(list_first(&parts.idle, struct part, idle_link));
 }
 
+static void read_generation(struct part *part)
+{
+	struct db_key key = db_key(part->ino, part->disk);
+	uint64_t misreads = db_misreads();
+
+	db_read(DB_PARTS, DB_BYTES(key), &part->generation, sizeof(part->generation));
+	part->doubted = db_misreads() != misreads;
+}
+
 struct part *part_take(uint64_t ino, uint32_t disk)
 {
 	struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);
-	struct db_key key = db_key(ino, disk);
 
 	if (!part) {
 		part = xcalloc(1, sizeof(*part));
 		part->ino = ino;
 		part->disk = disk;
 		part->fd = -1;
-		db_read(DB_PARTS, DB_BYTES(key), &part->generation, sizeof(part->generation));
+		part->doubted = true;
 		table_insert(&parts.table, &part->by_ino, ino, disk);
 	} else if (!part->refs) {
 		list_remove(&part->idle_link);
 		parts.nr_idle--;
 	}
+	if (part->doubted)
+		read_generation(part);
 	part->refs++;
 	return part;
 }
 
 static bool needs_opening(const struct part *part, bool create)
 {
-	return part->fd < 0 && (create || !part->looked_for);
+	return part->fd < 0 ? create || !part->looked_for : create && part->write_err;
 }
 
 static int open_file(struct part *part, bool create)
 {
-	int fd = disk_open_file(part->disk, part->ino, create);
+	int fd = disk_open_file(part->disk, part->ino, create), write_err = fd == -ENOENT ? 0 : MIN(fd, 0);
 	struct stat file;
 
+	if (write_err && !create)
+		fd = disk_open_for_reading(part->disk, part->ino);
 	if (fd < 0 && (create || fd != -ENOENT))
-		return fd == -EDQUOT ? -ENOSPC : fd;
+		return fd;
+	part->write_err = fd < 0 ? 0 : write_err;
+	/* Reads may be under way on the old number. */
+	if (part->fd >= 0) {
+		dup3(fd, part->fd, O_CLOEXEC);
+		close(fd);
+		return 0;
+	}
 	part->looked_for = true;
 	part->fd = MAX(fd, -1);
 	/* What it holds already has been counted. */
@@ -129,24 +150,37 @@ static int open_file(struct part *part, bool create)
 	return 0;
 }
 
+static int open_if_needed(struct part *part, bool create)
+{
+	int err = 0;
+
+	if (!needs_opening(part, create))
+		return 0;
+	gate_lock(&part->gate);
+	if (needs_opening(part, create))
+		err = open_file(part, create);
+	gate_unlock(&part->gate);
+	return err;
+}
+
 int part_get(uint64_t ino, uint32_t disk, bool create, struct part **result)
 {
 	struct part *part;
-	int err = 0;
+	int err;
 
 	if (disk >= job.nr_disks)
 		return -EIO;
 	part = part_take(ino, disk);
-	if (needs_opening(part, create)) {
-		gate_lock(&part->gate);
-		if (needs_opening(part, create))
-			err = open_file(part, create);
-		gate_unlock(&part->gate);
-	}
+	err = part->doubted ? -EIO : open_if_needed(part, create);
 	if (err)
 		part_put(part);
 	*result = err ? NULL : part;
 	return err;
+}
+
+int part_make_writable(struct part *part)
+{
+	return part->write_err ? open_if_needed(part, true) : 0;
 }
 
 int part_hold(uint64_t ino, uint32_t disk, struct part **part)
@@ -155,6 +189,11 @@ int part_hold(uint64_t ino, uint32_t disk, struct part **part)
 
 	if (err)
 		return err;
+	/* Only the daemon can tell which of its bytes are right. */
+	if (flaw_lost_writes(*part)) {
+		part_put(*part);
+		return -EIO;
+	}
 	(*part)->nr_holds++;
 	part_changed(*part);
 	return 0;
@@ -253,5 +292,7 @@ int part_drop(uint32_t disk, const uint64_t *inos, size_t count)
 	}
 	err = disk_remove_files(disk, inos, used_bytes, count);
 	free(used_bytes);
+	for (size_t i = 0; i < count && !err; i++)
+		flaw_clear(inos[i], disk);
 	return err ? err : forget_generations(disk, inos, count);
 }

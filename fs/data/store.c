@@ -8,11 +8,13 @@
 #include <unistd.h>
 
 #include "fs/data/disk.h"
+#include "fs/data/flaw.h"
 #include "fs/data/identity.h"
 #include "fs/data/part.h"
 #include "fs/data/vfs.h"
 #include "fs/meta/db.h"
 #include "fs/meta/inode.h"
+#include "fs/meta/refuge.h"
 
 /* Connections, store files and passthrough each take descriptors. */
 static void raise_file_limit(void)
@@ -75,14 +77,17 @@ int store_open(const char *path, struct reason *why)
 	err = open_folder(0, path, why);
 	for (uint32_t disk = 1; disk < job.nr_disks && !err; disk++)
 		err = open_folder(disk, job.disk_paths[disk], why);
-	return err;
+	if (err)
+		return err;
+	flaw_load();
+	return db_misreads() ? reason_set(why, -EIO, "cannot read the database of the store %s", path) : 0;
 }
 
 int vfs_sync_node(void)
 {
-	int err = disk_sync();
+	int err = flaw_flush_all(), db_err = db_sync();
 
-	return err ? err : db_sync();
+	return err ? err : db_err;
 }
 
 int store_close(bool keep)
@@ -90,10 +95,33 @@ int store_close(bool keep)
 	int err;
 
 	db_close();
-	if (!keep)
+	if (!keep) {
+		db_discard();
 		return 0;
+	}
 	err = vfs_sync_node();
 	return err ? err : identity_mark_stopped();
+}
+
+void store_forget(const struct store_identity *identity)
+{
+	refuge_drop(identity->job_id, identity->node);
+}
+
+struct store_health store_health(void)
+{
+	struct store_health health = {
+		.err = db_fault(),
+		.names_in_memory = db_fault() && db_is_readable(),
+		.names_unreadable = !db_is_readable(),
+		.flawed_files = flaw_count(),
+	};
+
+	for (uint32_t disk = 0; disk < job.nr_disks && !health.err; disk++) {
+		health.err = disk_fault(disk);
+		health.disk = disk;
+	}
+	return health;
 }
 
 struct store_space store_space(void)

@@ -34,6 +34,18 @@ int store_open(const char *path, struct reason *why);
  */
 int store_close(bool keep);
 
+/* For a store that is removed with no daemon: removes what it may have outside its folder. Needs no loop. */
+void store_forget(const struct store_identity *identity);
+
+struct store_health {
+	int err; /* 0, or the -errno with which `disk` is failing */
+	uint32_t disk;
+	bool names_in_memory, names_unreadable;
+	uint64_t flawed_files; /* whose flush has failed, and that have not been emptied or removed since */
+};
+
+struct store_health store_health(void);
+
 /* What the node holds, and what more it can take. */
 struct store_space {
 	uint64_t used_bytes, free_bytes;

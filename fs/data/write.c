@@ -4,6 +4,7 @@
 
 #include "fs/base/counters.h"
 #include "fs/data/disk.h"
+#include "fs/data/flaw.h"
 #include "fs/data/load.h"
 #include "fs/data/locate.h"
 #include "fs/data/room.h"
@@ -280,10 +281,11 @@ static int advise_part(const struct handle *handle, uint32_t disk, uint64_t offs
 
 	if (err)
 		return err;
-	fd = part->fd;
+	err = drop ? flaw_flush(part) : 0;
+	fd = err ? -1 : part->fd;
 	loop_leave(LEAVE_LONG);
 	if (fd >= 0 && drop)
-		err = fdatasync(fd) ? -errno : -posix_fadvise(fd, (off_t)offset, (off_t)len, POSIX_FADV_DONTNEED);
+		err = -posix_fadvise(fd, (off_t)offset, (off_t)len, POSIX_FADV_DONTNEED);
 	else if (fd >= 0)
 		err = sync_file_range(fd, (off_t)offset, (off_t)len, SYNC_FILE_RANGE_WRITE) ? -errno : 0;
 	loop_enter();

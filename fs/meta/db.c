@@ -1,25 +1,17 @@
-/*
- * LMDB, written through its mapping and without flushes: the page cache outlives the daemon. The node lock does the
- * work of LMDB's own locks. A store to a mapped page that has no disk block would be a SIGBUS, so the map is never
- * larger than what has been allocated.
- */
+/* Tables and transactions. The node lock does the work of LMDB's own locks. */
 #include "fs/meta/db.h"
 
 #include <assert.h>
 #include <endian.h>
-#include <fcntl.h>
-#include <lmdb.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "fs/base/log.h"
-#include "fs/base/loop.h"
+#include "fs/meta/dbfile.h"
+#include "fs/net/rpc.h"
 
-/* DB_GROWS leaves this much of the map unused: room for the change itself, and the reserve. */
-#define HEADROOM_BYTES MIB
-#define FIRST_BYTES (2 * MIB)
-#define MAX_STEP_BYTES (64 * MIB)
+/* After a read has failed, what was made of its false "no such record" must not be recorded. */
+#define DOUBT_NS NS_PER_S
+#define LEAST_PAGE_BYTES (4 * KIB)
 
 static const char *const table_names[DB_NR_TABLES] = {
 	[DB_SETTINGS] = "settings",   [DB_INODES] = "inodes", [DB_ENTRIES] = "entries", [DB_XATTRS] = "xattrs",
@@ -28,18 +20,31 @@ static const char *const table_names[DB_NR_TABLES] = {
 	[DB_BACKING] = "backing",
 };
 
+/* One call of LMDB's. */
+struct access {
+	enum {
+		BEGIN,
+		PUT,
+		DELETE,
+		GET,
+		MOVE,
+		COUNT
+	} verb;
+	enum db_table table;
+	MDB_cursor_op how;
+	MDB_val key, value;
+};
+
 static struct {
-	MDB_env *env;
-	int fd;
 	MDB_dbi tables[DB_NR_TABLES];
-	size_t map_bytes, page_bytes;
-	MDB_txn *change; /* between db_begin() and its end */
+	MDB_txn *change; /* between db_begin() and its end, unless it has been abandoned */
 	int change_err;
 	MDB_txn *view; /* for reads outside a change */
 	bool view_open;
 	MDB_cursor *cursors[DB_NR_TABLES]; /* of whichever of the two is in use */
-	bool unsynced, closed;
-	struct rounds syncs;
+	bool closed;
+	uint64_t misreads;
+	int64_t doubt_until_ns;
 } db;
 
 struct db_key db_key(uint64_t first, uint64_t second)
@@ -70,7 +75,7 @@ static int to_errno(int code)
 {
 	if (code == MDB_MAP_FULL)
 		return -ENOSPC;
-	if (code < 0)
+	if (code < 0 && code != DBFILE_UNREADABLE)
 		log_error("database: %s", mdb_strerror(code));
 	return code < 0 ? -EIO : -code;
 }
@@ -102,59 +107,95 @@ static void close_view(void)
 	db.view_open = false;
 }
 
-/* A read that fails could only be taken for "no such record", and that must never be said wrongly. */
-static void must(int code)
+static int open_view(MDB_env *env)
 {
-	if (!code)
-		return;
-	log_error("cannot read the database: %s", mdb_strerror(code));
-	_exit(1);
+	int code = db.view ? mdb_txn_renew(db.view) : mdb_txn_begin(env, NULL, MDB_RDONLY, &db.view);
+
+	db.view_open = !code;
+	return code;
 }
 
-static MDB_txn *reader(void)
+static int find(MDB_txn *txn, struct access *access)
 {
+	MDB_cursor **cursor = &db.cursors[access->table];
+	int code = access->verb == MOVE && !*cursor ? mdb_cursor_open(txn, db.tables[access->table], cursor) : 0;
+
+	if (!code && access->verb == MOVE)
+		code = mdb_cursor_get(*cursor, &access->key, &access->value, access->how);
+	else if (!code)
+		code = mdb_get(txn, db.tables[access->table], &access->key, &access->value);
+	/* A long value has pages of its own, and the caller reads it unguarded. */
+	for (size_t left = code ? 0 : access->value.mv_size; left; left -= MIN(left, LEAST_PAGE_BYTES))
+		(void)((volatile char *)access->value.mv_data)[left - 1];
+	return code;
+}
+
+static int run_access(MDB_env *env, void *arg)
+{
+	struct access *access = arg;
+	MDB_stat stat = { 0 };
+	MDB_txn *txn;
+	int code;
+
+	if (access->verb == BEGIN)
+		return mdb_txn_begin(env, NULL, 0, &db.change);
+	if (access->verb == PUT)
+		return mdb_put(db.change, db.tables[access->table], &access->key, &access->value, 0);
+	if (access->verb == DELETE)
+		return mdb_del(db.change, db.tables[access->table], &access->key, NULL);
+	if (!db.change && !db.view_open && (code = open_view(env)))
+		return code;
+	txn = db.change ? db.change : db.view;
+	if (access->verb != COUNT)
+		return find(txn, access);
+	code = mdb_stat(txn, db.tables[access->table], &stat);
+	access->value.mv_size = stat.ms_entries;
+	return code;
+}
+
+static int try_access(struct access *access)
+{
+	int code = dbfile_guard(run_access, access);
+
+	/* LMDB may have left cursors of its own stack among the change's, so none of them can be closed. */
+	if (code == DBFILE_UNREADABLE && db.change) {
+		memset(db.cursors, 0, sizeof(db.cursors));
+		db.change = NULL;
+		db.change_err = -EIO;
+	}
+	return code;
+}
+
+/* The caller can only take this for "no such record", so no answer and no change may come of it. */
+static void misread(int code)
+{
+	int64_t now_ns = monotonic_ns();
+
+	if (now_ns > db.doubt_until_ns && code != DBFILE_UNREADABLE)
+		log_error("cannot read the database: %s", mdb_strerror(code));
+	db.doubt_until_ns = now_ns + DOUBT_NS;
+	db.misreads++;
+	rpc_doubt();
 	if (db.change)
-		return db.change;
-	if (!db.view_open)
-		must(db.view ? mdb_txn_renew(db.view) : mdb_txn_begin(db.env, NULL, MDB_RDONLY, &db.view));
-	db.view_open = true;
-	return db.view;
+		db.change_err = -EIO;
+	else
+		close_view();
 }
 
-static bool was_found(int code)
+static bool try_read(struct access *access)
 {
 	/* After a failed put the change is lost anyway, and its commit will say so. */
-	if (code != MDB_NOTFOUND && !(db.change && db.change_err))
-		must(code);
+	bool is_lost = db.change && db.change_err;
+	int code = try_access(access);
+
+	if (code && code != MDB_NOTFOUND && !is_lost)
+		misread(code);
 	return !code;
 }
 
-static int grow(size_t step_bytes)
+uint64_t db_misreads(void)
 {
-	int err = posix_fallocate(db.fd, (off_t)db.map_bytes, (off_t)step_bytes);
-
-	if (err)
-		return err == EDQUOT || err == EFBIG ? -ENOSPC : -err;
-	must(mdb_env_set_mapsize(db.env, db.map_bytes + step_bytes));
-	db.map_bytes += step_bytes;
-	return 0;
-}
-
-bool (*db_make_room)(uint64_t bytes);
-
-static int keep_headroom(void)
-{
-	MDB_envinfo info;
-	int err;
-
-	mdb_env_info(db.env, &info);
-	if ((info.me_last_pgno + 1) * db.page_bytes + HEADROOM_BYTES <= db.map_bytes)
-		return 0;
-	if (!grow(MIN(db.map_bytes, MAX_STEP_BYTES)))
-		return 0;
-	while ((err = grow(HEADROOM_BYTES)) == -ENOSPC && db_make_room && db_make_room(HEADROOM_BYTES))
-		;
-	return err;
+	return db.misreads;
 }
 
 int db_begin(enum db_need need)
@@ -164,26 +205,28 @@ int db_begin(enum db_need need)
 	assert(!db.change);
 	if (db.closed)
 		return -EROFS;
+	if (db.misreads && monotonic_ns() < db.doubt_until_ns)
+		return -EIO;
 	close_view();
-	err = keep_headroom();
-	if (err && need == DB_GROWS)
+	err = dbfile_prepare(need);
+	if (err)
 		return err;
 	db.change_err = 0;
-	return to_errno(mdb_txn_begin(db.env, NULL, 0, &db.change));
+	return to_errno(try_access(&(struct access){ .verb = BEGIN }));
 }
 
 void db_put(enum db_table table, struct db_bytes key, struct db_bytes value)
 {
-	MDB_val key_val = to_val(key), value_val = to_val(value);
+	struct access access = { .verb = PUT, .table = table, .key = to_val(key), .value = to_val(value) };
 
 	if (!db.change_err)
-		db.change_err = to_errno(mdb_put(db.change, db.tables[table], &key_val, &value_val, 0));
+		db.change_err = to_errno(try_access(&access));
 }
 
 void db_delete(enum db_table table, struct db_bytes key)
 {
-	MDB_val key_val = to_val(key);
-	int code = db.change_err ? 0 : mdb_del(db.change, db.tables[table], &key_val, NULL);
+	struct access access = { .verb = DELETE, .table = table, .key = to_val(key) };
+	int code = db.change_err ? 0 : try_access(&access);
 
 	if (code && code != MDB_NOTFOUND)
 		db.change_err = to_errno(code);
@@ -206,17 +249,16 @@ int db_commit(void)
 	}
 	close_cursors();
 	db.change = NULL;
-	db.unsynced = true;
-	return to_errno(mdb_txn_commit(change));
+	return to_errno(dbfile_commit(change));
 }
 
 bool db_get(enum db_table table, struct db_bytes key, struct db_bytes *value)
 {
-	MDB_val key_val = to_val(key), value_val;
+	struct access access = { .verb = GET, .table = table, .key = to_val(key) };
 
-	if (!was_found(mdb_get(reader(), db.tables[table], &key_val, &value_val)))
+	if (!try_read(&access))
 		return false;
-	*value = to_bytes(value_val);
+	*value = to_bytes(access.value);
 	return true;
 }
 
@@ -226,24 +268,22 @@ bool db_read(enum db_table table, struct db_bytes key, void *value, size_t len)
 
 	if (!db_get(table, key, &stored))
 		return false;
-	if (stored.len != len)
-		must(MDB_CORRUPTED);
-	memcpy(value, stored.data, len);
-	return true;
+	if (stored.len == len)
+		memcpy(value, stored.data, len);
+	else
+		misread(MDB_CORRUPTED);
+	return stored.len == len;
 }
 
 static bool move_cursor(enum db_table table, MDB_cursor_op how, MDB_val at, struct db_bytes *key,
 			struct db_bytes *value)
 {
-	MDB_txn *txn = reader();
-	MDB_val found;
+	struct access access = { .verb = MOVE, .table = table, .how = how, .key = at };
 
-	if (!db.cursors[table] && !was_found(mdb_cursor_open(txn, db.tables[table], &db.cursors[table])))
+	if (!try_read(&access))
 		return false;
-	if (!was_found(mdb_cursor_get(db.cursors[table], &at, &found, how)))
-		return false;
-	*key = to_bytes(at);
-	*value = to_bytes(found);
+	*key = to_bytes(access.key);
+	*value = to_bytes(access.value);
 	return true;
 }
 
@@ -279,93 +319,38 @@ bool db_seek_within(enum db_table table, uint64_t first, uint64_t from, uint64_t
 
 uint64_t db_count(enum db_table table)
 {
-	MDB_stat stat;
+	struct access access = { .verb = COUNT, .table = table };
 
-	return mdb_stat(reader(), db.tables[table], &stat) ? 0 : stat.ms_entries;
+	return try_access(&access) ? 0 : access.value.mv_size;
 }
 
-static int sync_file(void *arg)
+static int open_tables(MDB_env *env)
 {
-	int err;
+	MDB_txn *txn;
+	int code = mdb_txn_begin(env, NULL, 0, &txn);
 
-	(void)arg;
-	if (!db.unsynced)
-		return 0;
-	db.unsynced = false;
-	loop_leave(LEAVE_LONG);
-	err = fdatasync(db.fd) ? -errno : 0;
-	loop_enter();
-	if (err)
-		db.unsynced = true;
-	return err;
-}
-
-int db_sync(void)
-{
-	return rounds_join(&db.syncs, sync_file, NULL);
-}
-
-static int open_tables(void)
-{
-	int err = db_begin(DB_FREES);
-
-	if (err)
-		return err;
-	for (size_t i = 0; i < DB_NR_TABLES && !db.change_err; i++)
-		db.change_err = to_errno(mdb_dbi_open(db.change, table_names[i], MDB_CREATE, &db.tables[i]));
-	return db_commit();
-}
-
-static int open_env(const char *path)
-{
-	const unsigned int flags = MDB_NOSUBDIR | MDB_WRITEMAP | MDB_NOSYNC | MDB_NOLOCK | MDB_NORDAHEAD;
-	struct stat file;
-	MDB_stat stat;
-	int code;
-
-	db.map_bytes = lstat(path, &file) ? FIRST_BYTES : MAX((size_t)file.st_size, FIRST_BYTES);
-	code = mdb_env_create(&db.env);
-	if (!code)
-		code = mdb_env_set_maxdbs(db.env, DB_NR_TABLES);
-	if (!code)
-		code = mdb_env_set_mapsize(db.env, db.map_bytes);
-	if (!code)
-		code = mdb_env_open(db.env, path, flags, 0600);
-	if (!code)
-		code = mdb_env_get_fd(db.env, &db.fd);
-	if (!code)
-		code = mdb_env_stat(db.env, &stat);
 	if (code)
 		return code;
-	db.page_bytes = stat.ms_psize;
-	fcntl(db.fd, F_SETFD, FD_CLOEXEC);
-	return posix_fallocate(db.fd, 0, (off_t)db.map_bytes);
+	for (size_t i = 0; i < DB_NR_TABLES && !code; i++)
+		code = mdb_dbi_open(txn, table_names[i], MDB_CREATE, &db.tables[i]);
+	if (!code)
+		return mdb_txn_commit(txn);
+	mdb_txn_abort(txn);
+	return code;
 }
 
-/* LMDB writes a new file's first pages through the mapping, so make sure beforehand that the disk has room. */
-static int check_room(const char *path)
+static void end_view(void)
 {
-	int err, fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-
-	if (fd < 0)
-		return errno == EEXIST ? 0 : errno;
-	err = posix_fallocate(fd, 0, FIRST_BYTES);
-	close(fd);
-	unlink(path);
-	return err;
+	close_view();
+	mdb_txn_abort(db.view);
+	db.view = NULL;
 }
 
 int db_open(const char *path, struct reason *why)
 {
-	int code = check_room(path);
+	static const struct dbfile_user user = { open_tables, end_view };
 
-	if (!code)
-		code = open_env(path);
-	if (!code)
-		code = -open_tables();
-	if (code)
-		return reason_set(why, code < 0 ? -EIO : -code, "cannot open %s: %s", path, mdb_strerror(code));
-	return 0;
+	return dbfile_start(path, &user, why);
 }
 
 void db_close(void)

@@ -57,6 +57,7 @@ void db_discard(void);
 
 /* 0, or the error of the disk for which the database is in memory or cannot be read. */
 int db_fault(void);
+bool db_is_readable(void);
 /* The database's disk has failed another file: looks whether it fails this one too. No change is open. */
 void db_check_disk(void);
 uint64_t db_misreads(void);

@@ -412,6 +412,11 @@ int db_fault(void)
 	return file.place == ON_DISK ? 0 : file.cause;
 }
 
+bool db_is_readable(void)
+{
+	return file.place != STRANDED;
+}
+
 static int copy_file(int from, int to, size_t bytes)
 {
 	off_t at = 0;
@@ -581,7 +586,7 @@ static int open_file(const char *path)
 	return -errno;
 }
 
-int dbfile_open(const char *path, const struct dbfile_user *user, struct reason *why)
+int dbfile_start(const char *path, const struct dbfile_user *user, struct reason *why)
 {
 	const struct sigaction action = { .sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO | SA_NODEFER };
 	struct stat info;

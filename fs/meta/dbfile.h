@@ -14,7 +14,7 @@ struct dbfile_user {
 	void (*closing)(void);
 };
 
-int dbfile_open(const char *path, const struct dbfile_user *user, struct reason *why);
+int dbfile_start(const char *path, const struct dbfile_user *user, struct reason *why);
 /* Makes room for a change, or returns why there can be none. No transaction is open. */
 int dbfile_prepare(enum db_need need);
 
