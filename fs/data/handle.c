@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 
+#include "fs/data/copy.h"
 #include "fs/data/grant.h"
 #include "fs/data/recency.h"
 #include "fs/data/session.h"
@@ -72,7 +73,9 @@ static int send_note(uint64_t ino, enum op op)
 
 static int tell_open(struct open_file *file, bool writable, enum pin wanted)
 {
-	const struct open_req req = { .ino = file->ino, .pin = wanted, .writable = writable };
+	const struct open_req req = {
+		.ino = file->ino, .pin = wanted, .writable = writable, .has_copy = copy_find(file->ino) != NULL
+	};
 	struct open_rep rep;
 	int err;
 

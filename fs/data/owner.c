@@ -254,6 +254,9 @@ static int act_alone(struct part *part, const struct part_req *req, struct part_
 		err = set_length(part, req, rep->length);
 		err = err ? err : part_stat(part, rep);
 	}
+	/* More files pass through a cache than its disk may have inodes. */
+	if (!err && job.backing_path && req->action == PART_CUT && !req->offset)
+		part_discard(part);
 	rep->hides_writes = disk_hides_mapped_writes(part->disk);
 	part_unlock(part);
 	return err;

@@ -251,6 +251,19 @@ int part_fence(struct part *part, uint32_t generation)
 	return err;
 }
 
+void part_discard(struct part *part)
+{
+	const uint64_t used_bytes = part->used_bytes;
+
+	if (part->refs > 1 || part->fd < 0)
+		return;
+	close(part->fd);
+	part->fd = -1;
+	part->used_bytes = 0;
+	recency_forget(part->ino, part->disk);
+	disk_remove_files(part->disk, &part->ino, &used_bytes, 1);
+}
+
 /* Closes the part, so that its space goes with its name. Returns what was counted for it. */
 static uint64_t close_for_drop(uint64_t ino, uint32_t disk)
 {

@@ -57,6 +57,9 @@ void part_count_all(void);
 
 /* Refuses older generations from now on, through restarts too. */
 int part_fence(struct part *part, uint32_t generation);
+/* For the holder of its lock: gives an empty part's store file back to the disk, unless someone else uses it. */
+void part_discard(struct part *part);
+
 int part_drop(uint32_t disk, const uint64_t *inos, size_t count);
 
 #endif

@@ -61,15 +61,16 @@ bool backing_splits(const struct inode *inode, uint64_t offset)
 	       extent.first <= offset / CHUNK_BYTES && site_is_backing(extent.site);
 }
 
-void backing_before_open(uint64_t ino)
+void backing_before_open(const struct open_req *req)
 {
+	const uint64_t ino = req->ino;
 	struct inode inode;
 	uint64_t bytes;
 
 	if (!backing_hooks || file_find(ino) || inode_get(ino, &inode) || !(inode.flags & INODE_BACKED))
 		return;
 	bytes = backing_bytes(&inode);
-	if (bytes && bytes < inode.attr.size)
+	if (bytes && (bytes < inode.attr.size || req->has_copy))
 		backing_hooks->recheck(ino);
 }
 

@@ -55,7 +55,7 @@ uint64_t backing_bytes(const struct inode *inode);
 /* Whether `offset` is within a chunk that lies there, and not at its start. */
 bool backing_splits(const struct inode *inode, uint64_t offset);
 /* Before an open: a file that is partly cached must still be the one that the rest will come from. Waits. */
-void backing_before_open(uint64_t ino);
+void backing_before_open(const struct open_req *req);
 
 /* For staging/backing. */
 

@@ -66,16 +66,24 @@ static int give_to_backing(const struct inode *inode, struct extent range)
 	return err;
 }
 
-static int vacate(const struct inode *inode, uint32_t site)
+static int record_owner(uint64_t ino, const struct owner *owner)
 {
-	int err = site_ask(site, range_of(inode, (struct extent){ 0 }, PART_CUT), NULL);
+	int err = db_begin(DB_FREES);
 
-	if (!err)
-		err = db_begin(DB_FREES);
 	if (err)
 		return err;
-	owner_put(inode->attr.ino, &(struct owner){ .site = site, .vacant = true });
+	owner_put(ino, owner);
 	return db_commit();
+}
+
+/* The record never says that the part is longer than it is, nor that one with data is vacant. */
+static int vacate(const struct inode *inode, uint32_t site)
+{
+	int err = record_owner(inode->attr.ino, &(struct owner){ .site = site });
+
+	if (!err)
+		err = site_ask(site, range_of(inode, (struct extent){ 0 }, PART_CUT), NULL);
+	return err ? err : record_owner(inode->attr.ino, &(struct owner){ .site = site, .vacant = true });
 }
 
 static int evict_range(struct file *file, struct extent range)

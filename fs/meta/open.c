@@ -131,6 +131,7 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	opener = file_add_opener(file, call->from);
 	file->nr_writable += req->writable && !opener->writable;
 	opener->writable |= req->writable;
+	file->was_read |= req->has_copy;
 	rep->pin = site_node(file->pin_site) == call->from ? file->pin : PIN_NONE;
 	rep->pin_disk = (uint16_t)site_disk(file->pin_site);
 	rep->generation = inode->attr.generation;
@@ -144,7 +145,7 @@ static int serve_open(struct rpc *call)
 
 	if (err)
 		return err;
-	backing_before_open(((const struct open_req *)call->req)->ino);
+	backing_before_open(call->req);
 	return file_serve_locked(call, open_locked);
 }
 
@@ -225,6 +226,7 @@ static int reopen_locked(struct file *file, uint32_t node, const struct holding 
 	struct opener *opener = file_add_opener(file, node);
 	bool writes = opener->writes;
 
+	file->was_read = true;
 	if (row->pin && !file->pin) {
 		file->pin = row->pin;
 		file->pin_site = site_of(node, row->pin_disk);

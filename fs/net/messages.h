@@ -122,7 +122,8 @@ enum pin {
 struct open_req {
 	uint64_t ino;
 	uint32_t pin; /* the most that is wanted */
-	uint32_t writable;
+	uint16_t writable;
+	uint16_t has_copy; /* the sender may read without asking where the data is */
 };
 
 struct open_rep {
