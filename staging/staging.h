@@ -1,15 +1,17 @@
 /*
  * Staging, as the daemon's main and its other commands see it. All but staging_worker_main() run in a fiber.
  *
- * Node 0 keeps the job's transfers, so on other nodes the lists below are empty and there is nothing to wait for.
+ * Node 0 keeps the job's transfers, but another node keeps those that began while it was lost: ask all for the lists.
  */
 #ifndef STAGEFS_STAGING_STAGING_H
 #define STAGEFS_STAGING_STAGING_H
 
 #include "fs/control/json.h"
 
-/* After vfs_init(), before rpc_start(). Transfers that the store shows as running were killed, and count as failed. */
+/* After vfs_init(), before rpc_start(). Transfers that the store shows as running were killed, and are queued again. */
 void staging_init(void);
+/* Lets those run, once the job is up. Does not wait. */
+void staging_begin(void);
 
 /* Returns 0 once no transfer kept here is running or queued, or -ETIMEDOUT at the deadline (monotonic_ns). */
 int staging_wait_idle(int64_t deadline_ns);

@@ -25,6 +25,9 @@ enum {
 	E_TOO_DEEP,
 	E_WORKER, /* the worker process died, or did not start */
 	E_NO_SPACE_IN_JOB,
+	E_LOST,	     /* some of it is on a node that does not answer */
+	E_LOST_DIR,  /* the same of a directory */
+	E_LOST_WAY,  /* the same of a directory on the way to it */
 	E_DONE_WITH, /* no failure: nothing more is to be done for the file */
 };
 
@@ -33,7 +36,8 @@ struct stamp {
 	uint64_t ino, dev, size, used_bytes;
 	uint64_t version; /* on the mount only, like `writers` */
 	int64_t atime_ns, mtime_ns, ctime_ns;
-	uint32_t mode, nlink, uid, gid, writers, unused;
+	uint32_t mode, nlink, uid, gid, writers;
+	uint32_t unsaved; /* on the mount: this version has no copy outside */
 };
 
 /* Whether two stamps of one path show the same content. Inode numbers outside the mount may differ between nodes. */
@@ -52,6 +56,10 @@ enum {
 	ITEM_CREATED = 1 << 9,	  /* a directory that was not there before */
 	ITEM_RESUMABLE = 1 << 10, /* its temporary file is worth keeping after an interruption */
 	ITEM_REFRESH = 1 << 11,	  /* is current, but its mode, times or attributes may not be */
+	ITEM_UNPROVEN =
+		1 << 12, /* the target looks like a copy that no record tells of: current, if it compares equal */
+	ITEM_BY_NUMBER = 1 << 13, /* the source's directory is lost, so it is found by the inode number in its stamp */
+	ITEM_UNCHECKED = 1 << 14, /* the ledger cannot say whose the target is */
 };
 
 struct item {
@@ -73,10 +81,12 @@ struct folder {
 };
 
 enum {
-	BATCH_FRESH = 1 << 0,	 /* this transfer made the target directory, so nothing is in the way */
-	BATCH_ROUTED = 1 << 1,	 /* is at the node that holds its data */
-	BATCH_FOLLOWED = 1 << 2, /* the source directory was reached through a symbolic link */
-	BATCH_TOP = 1 << 3,	 /* a directory in it is itself the top, which patterns do not judge */
+	BATCH_FRESH = 1 << 0,	   /* this transfer made the target directory, so nothing is in the way */
+	BATCH_ROUTED = 1 << 1,	   /* is at the node that holds its data */
+	BATCH_FOLLOWED = 1 << 2,   /* the source directory was reached through a symbolic link */
+	BATCH_TOP = 1 << 3,	   /* a directory in it is itself the top, which patterns do not judge */
+	BATCH_SALVAGED = 1 << 4,   /* goes to lost+found */
+	BATCH_UNFILTERED = 1 << 5, /* where it was is not known, so patterns with paths cannot judge it */
 };
 
 struct batch {

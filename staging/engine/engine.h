@@ -7,6 +7,7 @@
  *   small.c     copies whole batches; large.c and piece.c split one file among nodes
  *   land.c      flushes, renames, flushes again, records, and frees
  *   links.c     makes the further names of hard-linked files
+ *   census.c    finds what has lost its directory with a node; scrub.c clears up after that node
  *   phases.c    ends a transfer: what must wait until all nodes have copied
  *
  * Work is handed on by calls that return when it is done, so the end of the walk is the end of all copying. Unless a
@@ -57,8 +58,15 @@ void walk_end(struct walk *walk);
 /* For examine.c: starts on one of the walk's directories. The batch stays the caller's. */
 void walk_into(struct walk *walk, const struct batch *batch, const struct item *item);
 
-/* examine.c: the batch has names only. */
+/* scrub.c: removes this job's temporary files from a tree outside the mount. */
+void scrub(struct share *share, const char *target);
+
+/* examine.c */
+
+/* The batch has names only. */
 void examine(struct share *share, struct walk *walk, struct batch *batch);
+/* For a resumed stage-in: drops the item, with a warning, if `target` is work that is newer than the command. */
+void spare_if_newer(struct share *share, const struct batch *batch, struct item *item, const struct stamp *target);
 
 /* place.c */
 

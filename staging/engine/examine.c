@@ -30,7 +30,8 @@ static bool admitted(const struct share *share, const struct batch *batch, const
 	const char *below;
 	bool admits;
 
-	if (!filter->count || ((batch->flags & BATCH_TOP) && (S_ISDIR(mode) || item->err)))
+	if (!filter->count || (batch->flags & BATCH_UNFILTERED) ||
+	    ((batch->flags & BATCH_TOP) && (S_ISDIR(mode) || item->err)))
 		return true;
 	path = path_join(batch->dir[TARGET].path, item->name[TARGET]);
 	below = path + batch->top_len;
@@ -42,8 +43,42 @@ static bool admitted(const struct share *share, const struct batch *batch, const
 	return admits;
 }
 
+static bool is_missing(const struct item *item, const void *unused)
+{
+	(void)unused;
+	return item->err == -ENOENT;
+}
+
+/* A source that --remove has taken before the work was cut short is not missing, if its copy is still there. */
+static void forgive_moved(struct share *share, struct batch *batch)
+{
+	struct batch *gone = batch_take(batch, is_missing, NULL);
+	struct copy_record *records;
+
+	if (!gone)
+		return;
+	records = xcalloc(gone->count, sizeof(*records));
+	batch_for_each(item, gone)
+		item->err = 0;
+	side_do(share, gone, TARGET, DO_STAT, 0, NULL);
+	ledger_get_copies(gone, records);
+	for (size_t i = 0; i < gone->count; i++) {
+		const struct stamp *target = &gone->items[i].stamp[TARGET];
+
+		if (records[i].ino && records[i].outer_ino == target->ino && records[i].outer_size == target->size &&
+		    records[i].outer_mtime_ns == target->mtime_ns)
+			share->counts[COUNT_UNCHANGED]++;
+		else
+			batch_add(batch, &gone->items[i])->err = -ENOENT;
+	}
+	free(records);
+	batch_free(gone);
+}
+
 static void sift(struct share *share, struct batch *batch)
 {
+	if (share->options.again && share->options.remove && batch->dir[SOURCE].inside)
+		forgive_moved(share, batch);
 	batch_for_each(item, batch) {
 		const uint32_t mode = item->stamp[SOURCE].mode;
 
@@ -109,6 +144,59 @@ static void judge(struct share *share, const struct batch *batch, struct item *i
 	}
 }
 
+/* A file system may drop the nanoseconds. */
+static bool looks_alike(const struct stamp *source, const struct stamp *target)
+{
+	return !((source->mode ^ target->mode) & S_IFMT) && source->size == target->size && !source->writers &&
+	       (source->mtime_ns == target->mtime_ns ||
+		source->mtime_ns - source->mtime_ns % NS_PER_S == target->mtime_ns);
+}
+
+/* To copy again what has arrived without a record would also replace its backup, or keep it as a second version. */
+static void give_benefit_of_doubt(struct item *item)
+{
+	if (item->err || (item->flags & ITEM_CURRENT) || !looks_alike(&item->stamp[SOURCE], &item->stamp[TARGET]))
+		return;
+	item->flags |= ITEM_UNPROVEN;
+	if (S_ISREG(item->stamp[SOURCE].mode))
+		item->flags |= ITEM_CURRENT | ITEM_REFRESH;
+	else
+		item->flags &= ~ITEM_CONFLICT;
+}
+
+void spare_if_newer(struct share *share, const struct batch *batch, struct item *item, const struct stamp *target)
+{
+	if (!target->mode ||
+	    (!target->writers && (!target->unsaved || target->ctime_ns < share->options.spare_since_ns)))
+		return;
+	if (S_ISLNK(target->mode) && looks_alike(&item->stamp[SOURCE], target))
+		return;
+	note_warning(share, batch, item, "has a target that was changed on the mount after the command: left alone");
+	share->counts[COUNT_SKIPPED]++;
+	item->err = -E_DONE_WITH;
+}
+
+static void compare_item(struct share *share, const struct batch *batch, struct item *item,
+			 const struct copy_record *record)
+{
+	const bool inside = batch->dir[TARGET].inside;
+
+	if (inside && share->options.spare_since_ns)
+		spare_if_newer(share, batch, item, &item->stamp[TARGET]);
+	if (item->err)
+		return;
+	/* With the ledger out of reach, or among what another job has salvaged, keeping both is safe. */
+	if (!record || (!record->ino && (batch->flags & BATCH_SALVAGED)))
+		item->flags |= ITEM_CONFLICT | ITEM_UNCHECKED;
+	else if (record->ino)
+		judge(share, batch, item, record);
+	if (share->options.again || (item->flags & ITEM_UNCHECKED))
+		give_benefit_of_doubt(item);
+	if (inside && (item->flags & ITEM_CURRENT) && S_ISREG(item->stamp[TARGET].mode) &&
+	    share_misses_data(share, item->stamp[TARGET].ino))
+		item->flags &= ~(ITEM_CURRENT | ITEM_FROM_IN | ITEM_REFRESH | ITEM_UNPROVEN | ITEM_CONFLICT);
+}
+
 static void compare(struct share *share, struct batch *batch)
 {
 	struct copy_record *records = xcalloc(batch->count + 1, sizeof(*records)), *record = records;
@@ -122,10 +210,8 @@ static void compare(struct share *share, struct batch *batch)
 			item->err = -EISDIR;
 		else if (mode && !S_ISREG(mode) && !S_ISLNK(mode))
 			item->err = -E_SPECIAL;
-		else if (mode && err)
-			item->flags |= ITEM_CONFLICT; /* with the ledger out of reach, keeping both is safe */
-		else if (mode && record->ino)
-			judge(share, batch, item, record);
+		else if (mode)
+			compare_item(share, batch, item, err ? NULL : record);
 		record++;
 	}
 	free(records);
@@ -149,7 +235,7 @@ static void plan_backups(struct share *share, struct batch *batch)
 		const bool taken = !rivals->items[i].err && !(batch->flags & BATCH_TOP);
 		struct name backup;
 
-		if (!item->stamp[TARGET].mode || (item->flags & (ITEM_CURRENT | ITEM_CONFLICT)))
+		if (!item->stamp[TARGET].mode || (item->flags & (ITEM_CURRENT | ITEM_CONFLICT | ITEM_UNPROVEN)))
 			continue;
 		item->flags |= ITEM_BACKUP;
 		if (taken || !backup_name(item->name[TARGET], &backup))

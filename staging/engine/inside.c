@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/data/find.h"
 #include "fs/meta/db.h"
 #include "staging/engine/side.h"
 
@@ -16,10 +17,14 @@
 int inside_stamp(struct found *found, struct stamp *stamp)
 {
 	const struct attr *attr = &found->attr;
-	int err = attr->writers ? vfs_getattr_settled(attr->ino, found) : 0;
+	struct found settled;
+	int err = attr->writers ? vfs_getattr_settled(attr->ino, &settled) : 0;
 
-	if (err)
+	/* A writer that is lost cannot say whether it had closed the file, which then counts as open. */
+	if (err && err != -EIO)
 		return err;
+	if (!err && attr->writers)
+		*found = settled;
 	*stamp = (struct stamp){
 		.ino = attr->ino,
 		.size = attr->size,
@@ -33,6 +38,7 @@ int inside_stamp(struct found *found, struct stamp *stamp)
 		.uid = attr->uid,
 		.gid = attr->gid,
 		.writers = attr->writers,
+		.unsaved = attr->version != attr->saved_version || !S_ISREG(attr->mode),
 	};
 	return 0;
 }
@@ -102,12 +108,18 @@ _Static_assert((size_t)LIST_STEP *LIST_STEPS * sizeof(struct dir_entry) <= BLOCK
 static int stat_item(struct inside_task *task, struct item *item)
 {
 	struct stamp *stamp = &item->stamp[task->request->end];
+	const bool by_number = task->request->end == SOURCE && (item->flags & ITEM_BY_NUMBER);
+	const struct name name = request_name(task->request, item);
+	struct lookup_rep entry;
 	struct found found;
-	int err = inside_look_up(task->dir, request_name(task->request, item).text, &found);
+	int err = by_number ? vfs_getattr(stamp->ino, &found) : inside_look_up(task->dir, name.text, &found);
 
-	*stamp = (struct stamp){ 0 };
+	*stamp = (struct stamp){ .ino = by_number ? stamp->ino : 0 };
 	if (!err)
 		err = inside_stamp(&found, stamp);
+	/* Of a file whose home is lost, its entry still tells the type. */
+	if (err == -EIO && !by_number && strcmp(name.text, ".") != 0 && !find_entry(task->dir, name.text, &entry))
+		stamp->mode = entry.type;
 	return (err == -ENOENT || err == -ESTALE) && task->request->end == TARGET ? 0 : err;
 }
 
@@ -215,7 +227,7 @@ static int mark_saved(struct inside_task *task, struct item *item)
 
 	(void)task;
 	/* A failure costs only a line in what `down` says. */
-	if (S_ISREG(source->mode) && !source->writers && !(item->flags & (ITEM_CURRENT | ITEM_OTHER_NAME)))
+	if (S_ISREG(source->mode) && !source->writers && source->unsaved && !(item->flags & ITEM_OTHER_NAME))
 		vfs_setattr(FROM_DAEMON, source->ino, &change, NULL);
 	return 0;
 }

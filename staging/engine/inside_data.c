@@ -208,8 +208,8 @@ static int make_temp(struct inside_task *task, struct item *item, const char *te
 	item->flags |= ITEM_TEMP;
 	temp = request_name(task->request, item);
 	for (int tries = 0; tries < 2 && err == -EEXIST; tries++) {
-		if (tries)
-			inside_discard(task, item);
+		if (tries && inside_discard(task, item) == -EIO)
+			return -EIO;
 		err = text || !handle ? vfs_make(FROM_DAEMON, task->dir, temp.text, &what, &found)
 				      : vfs_create(FROM_DAEMON, task->dir, temp.text, &what, O_WRONLY, &found, handle);
 	}

@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/base/crash.h"
 #include "staging/engine/engine.h"
 #include "staging/engine/ledger.h"
 
@@ -38,6 +39,17 @@ static bool is_worth_keeping(const struct item *item, const void *share)
 	       ((const struct share *)share)->stop == STOP_INTERRUPTED;
 }
 
+static void weigh_loss(const struct share *share, const struct batch *batch, struct item *item)
+{
+	if (item->err != -E_LOST && item->err != -EHOSTDOWN && item->err != -ECONNRESET)
+		return;
+	if (share->stop)
+		item->err = -ECANCELED;
+	/* The lost node may have been at work on it. */
+	else if (share->options.again && !share->options.dry_run && !batch->dir[TARGET].inside)
+		item->flags |= ITEM_TEMP;
+}
+
 void drop_failed(struct share *share, struct batch *batch, const char *step)
 {
 	struct batch *failed = batch_take(batch, has_error, NULL), *temps;
@@ -51,6 +63,10 @@ void drop_failed(struct share *share, struct batch *batch, const char *step)
 		cancelled |= item->err == -ECANCELED;
 	if (cancelled && !share->stop)
 		share_catch_up(share);
+	if (cancelled)
+		share_meet_loss(share);
+	batch_for_each(item, failed)
+		weigh_loss(share, failed, item);
 	batch_free(batch_take(failed, is_worth_keeping, share));
 	batch_for_each(item, failed) {
 		if (item->err != -E_DONE_WITH && !(item->err == -ECANCELED && share->stop) && !share->options.sweep)
@@ -86,10 +102,10 @@ static void flush(struct round *round, bool stores_too)
 		drop_failed(round->share, round->batches[i], "flushing");
 }
 
-static bool has_temps(const struct batch *batch)
+static bool has_any(const struct batch *batch, uint32_t flags)
 {
 	batch_for_each(item, batch)
-		if (item->flags & ITEM_TEMP)
+		if (item->flags & flags)
 			return true;
 	return false;
 }
@@ -101,7 +117,7 @@ static int verify(void *arg, size_t i)
 	struct lane *lane;
 	int err;
 
-	if (!has_temps(batch))
+	if (!has_any(batch, ITEM_TEMP))
 		return 0;
 	err = lane_get(round->share, false, &lane);
 	batch_fail(batch, err);
@@ -113,13 +129,36 @@ static int verify(void *arg, size_t i)
 	return 0;
 }
 
+/* Nobody waits for a resumed stage-in, so the application may have written a target since it was looked at. */
+static void spare_targets(struct share *share, struct batch *batch)
+{
+	struct batch *now = batch_like(batch);
+
+	batch_for_each(item, batch)
+		batch_add_named(now, item->name[SOURCE], item->name[TARGET]);
+	side_do(share, now, TARGET, DO_STAT, 0, NULL);
+	for (size_t i = 0; i < batch->count; i++) {
+		struct item *item = &batch->items[i];
+
+		if (item->flags & ITEM_TEMP)
+			item->err = now->items[i].err;
+		if ((item->flags & ITEM_TEMP) && !item->err)
+			spare_if_newer(share, batch, item, &now->items[i].stamp[TARGET]);
+	}
+	batch_free(now);
+}
+
 static int rename_batch(void *arg, size_t i)
 {
 	struct round *round = arg;
 	struct batch *batch = round->batches[i];
 
-	if (has_temps(batch))
+	if (round->share->options.spare_since_ns && batch->dir[TARGET].inside)
+		spare_targets(round->share, batch);
+	/* A copy that no record tells of may have a name that was never flushed. */
+	if (has_any(batch, ITEM_TEMP | ITEM_UNPROVEN))
 		side_do(round->share, batch, TARGET, DO_LAND, share_flush_policy(round->share, 0), NULL);
+	crash_point("stage-renamed");
 	drop_failed(round->share, batch, "renaming");
 	return 0;
 }
@@ -144,6 +183,7 @@ static void tell(struct share *share, const struct batch *batch, const struct it
 	share->counts[item->flags & ITEM_CURRENT ? COUNT_UNCHANGED : COUNT_FILES]++;
 	if (item->flags & ITEM_CURRENT)
 		return;
+	share->counts[COUNT_SALVAGED] += !!(batch->flags & BATCH_SALVAGED);
 	if (!batch->dir[TARGET].inside)
 		note_lost(share, batch, what_was_lost(&item->stamp[SOURCE], &item->stamp[TARGET]));
 	if (item->stamp[SOURCE].writers)
@@ -153,20 +193,22 @@ static void tell(struct share *share, const struct batch *batch, const struct it
 		return;
 	share->counts[COUNT_CONFLICTS] += !(item->flags & ITEM_BACKUP);
 	note_warning(share, batch, item, "%s: the target's version is kept beside the copy, as %s",
-		     item->flags & ITEM_BACKUP ? "cannot have a backup called .prev"
-					       : "and its target have both changed",
+		     item->flags & ITEM_BACKUP	    ? "cannot have a backup called .prev"
+		     : item->flags & ITEM_UNCHECKED ? "differs from its target, whose history is out of reach"
+						    : "and its target have both changed",
 		     conflict_name(item->name[TARGET], share->options.conflict_mark).text);
 }
 
-static bool must_stay(const struct item *item, const void *unused)
+static bool must_stay(const struct item *item, const void *batch)
 {
-	(void)unused;
-	return item->stamp[SOURCE].writers || (item->flags & ITEM_FOLLOWED);
+	return item->stamp[SOURCE].writers || (item->flags & ITEM_FOLLOWED) ||
+	       (((const struct batch *)batch)->flags & BATCH_SALVAGED);
 }
 
 void remove_sources(struct share *share, struct batch *batch)
 {
 	side_do(share, batch, SOURCE, DO_REMOVE, 0, NULL);
+	crash_point("stage-removed");
 	batch_for_each(item, batch) {
 		if (item->err == -EBUSY)
 			note_warning(share, batch, item,
@@ -198,17 +240,19 @@ static int conclude(void *arg, size_t i)
 
 	if (batch->dir[batch_inner_end(batch)].inside)
 		ledger_put_copies(batch);
+	crash_point("stage-recorded");
 	batch_for_each(item, batch)
 		tell(share, batch, item);
 	if (share->options.replicate && batch->dir[TARGET].inside)
 		replicator->landed(share, batch);
-	if (batch->dir[SOURCE].inside)
+	/* What is in lost+found is not where it was asked for. */
+	if (batch->dir[SOURCE].inside && !(batch->flags & BATCH_SALVAGED))
 		side_do(share, batch, SOURCE, DO_MARK_SAVED, 0, NULL);
 	if (!batch->dir[SOURCE].inside || !share->options.remove) {
 		batch_free(batch);
 		return 0;
 	}
-	batch_free(batch_take(batch, must_stay, NULL));
+	batch_free(batch_take(batch, must_stay, batch));
 	spool_put(&share->removals, batch_take(batch, is_still_needed, share));
 	remove_sources(share, batch);
 	return 0;
@@ -218,6 +262,7 @@ static void name_round(struct round *round)
 {
 	fiber_each(round->count, ROUND_WIDTH, rename_batch, round);
 	flush(round, false);
+	crash_point("stage-named");
 	fiber_each(round->count, ROUND_WIDTH, conclude, round);
 }
 
@@ -231,6 +276,7 @@ static void run_round(struct round *round)
 		round->batches[i]->ticket = 0;
 	}
 	flush(round, options->atomic || options->verify);
+	crash_point("stage-flushed");
 	if (options->verify)
 		fiber_each(round->count, ROUND_WIDTH, verify, round);
 	if (!options->atomic || share->landing.committed) {
@@ -317,6 +363,7 @@ void land_settle(struct share *share)
 /* Once begun, this goes on to the end even if the transfer is stopped. */
 void land_commit(struct share *share)
 {
+	crash_point("stage-commit");
 	share->landing.committed = true;
 	for (bool more = true; more;) {
 		struct round round = { .share = share };

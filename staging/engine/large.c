@@ -5,6 +5,7 @@
 #include <sodium.h>
 #include <sys/stat.h>
 
+#include "fs/base/crash.h"
 #include "fs/data/vfs.h"
 #include "staging/engine/engine.h"
 #include "staging/engine/ledger.h"
@@ -117,6 +118,8 @@ static bool resume(struct share *share, struct batch *batch)
 	    part.source.writers || item->stamp[SOURCE].writers ||
 	    !stamp_same(&part.source, &item->stamp[SOURCE], batch->dir[SOURCE].inside))
 		return false;
+	if (batch->dir[TARGET].inside && share_misses_data(share, part.temp_ino))
+		return false;
 	item->stamp[TARGET].ino = part.temp_ino;
 	item->nonce = part.nonce;
 	return !run_item(share, batch, TARGET, DO_CREATE, WITH_RESUME);
@@ -148,15 +151,17 @@ static int prepare(struct share *share, struct batch *batch)
 		randombytes_buf(&part.nonce, sizeof(part.nonce));
 		item->nonce = part.nonce |= 1;
 		/* First, since a new file may get the old one's inode number, and with it the old one's pieces. */
-		err = ledger_put_part(batch, &part);
-		if (err && err != -EHOSTDOWN)
-			return err;
+		if (ledger_put_part(batch, &part)) {
+			item->flags &= ~ITEM_RESUMABLE;
+			item->nonce = 0;
+		}
 	}
 	err = run_item(share, batch, TARGET, DO_CREATE, 0);
+	crash_point("stage-created");
 	if (!err && batch->dir[TARGET].inside && !fits_job(source))
 		err = -E_NO_SPACE_IN_JOB;
 	part.temp_ino = item->stamp[TARGET].ino;
-	if (!err && resumable)
+	if (!err && item->nonce)
 		ledger_put_part(batch, &part);
 	return err;
 }
@@ -178,6 +183,7 @@ static struct piece_result attempt(struct share *share, struct batch *batch, con
 	item->stamp[TARGET] = temp;
 	if (result.err)
 		return result;
+	crash_point("stage-pieces");
 	result = (struct piece_result){ run_item(share, batch, SOURCE, DO_STAT, 0), STEP_READING };
 	if (!result.err && (before.ino != item->stamp[SOURCE].ino ||
 			    !stamp_same(&before, &item->stamp[SOURCE], batch->dir[SOURCE].inside)))

@@ -73,7 +73,7 @@ static void store_copy(const struct copy_entry *entry)
 static int serve_copies(struct message *message, enum verb verb)
 {
 	struct copy_entry entry;
-	int err = verb == PUT ? db_begin(DB_GROWS) : 0;
+	int err = verb == PUT ? db_begin(DB_FREES) : 0;
 
 	for (size_t at = 0; !err && at + sizeof(entry) <= message->len; at += sizeof(entry)) {
 		memcpy(&entry, (const char *)message->body + at, sizeof(entry));
@@ -104,8 +104,8 @@ static int serve_ledger(struct message *message)
 	key.kind = htobe64(kind == KEY_PART ? KEY_PART : KEY_PIECE);
 	if (verb == GET)
 		return db_get(DB_STAGING, DB_BYTES(key), &value) ? message_answer(message, value.data, value.len) : 0;
-	/* A stale part must be replaced even in a full store, from which files must still get out. */
-	err = db_begin(kind == KEY_PART ? DB_FREES : DB_GROWS);
+	/* Files must get out of a full store too. */
+	err = db_begin(DB_FREES);
 	if (err)
 		return err;
 	value = (struct db_bytes){ (const char *)message->body + sizeof(key), message->len - sizeof(key) };

@@ -24,7 +24,7 @@ static int claim_one(struct message *message, const struct batch *batch, const s
 	struct db_bytes value;
 	const bool first = !db_get(DB_STAGING, DB_BYTES(*key), &value);
 
-	if (first && strlen(path) < PATH_MAX && !db_begin(DB_GROWS)) {
+	if (first && strlen(path) < PATH_MAX && !db_begin(DB_FREES)) {
 		db_put(DB_STAGING, DB_BYTES(*key), (struct db_bytes){ path, strlen(path) + 1 });
 		db_commit();
 	}
@@ -97,7 +97,7 @@ void links_claim(struct share *share, struct batch *batch)
 		return;
 	batch_for_each(item, linked)
 		item->link_key = link_key(linked, &item->stamp[SOURCE]);
-	answered = !share_send_batch(share, LEADER, &message, linked) && message.out_len == linked->count;
+	answered = !share_send_batch(share, leader_of(share->id), &message, linked) && message.out_len == linked->count;
 	for (size_t i = 0; i < linked->count; i++)
 		linked->items[i].flags |= !answered || first[i] ? ITEM_FIRST_NAME : ITEM_OTHER_NAME;
 	spool_put(&share->other_names, batch_take_flagged(linked, ITEM_OTHER_NAME));
@@ -115,7 +115,7 @@ void links_give_up(struct share *share, const struct batch *batch)
 		if (item->flags & ITEM_FIRST_NAME)
 			batch_add(firsts, item);
 	/* Were the leader not to hear of it, other names would be linked to an old target. */
-	if (firsts->count && share_send_batch(share, LEADER, &message, firsts))
+	if (firsts->count && share_send_batch(share, leader_of(share->id), &message, firsts))
 		share->err = -EHOSTDOWN;
 	batch_free(firsts);
 }
@@ -124,7 +124,7 @@ void links_give_up(struct share *share, const struct batch *batch)
 static int find_firsts(struct share *share, struct batch *batch, struct request *request, char *buffer)
 {
 	struct message message = { .kind = MSG_LINKS, .args = { 0, FIND }, .out = buffer, .out_cap = BLOCK_BYTES };
-	int err = share_send_batch(share, LEADER, &message, batch);
+	int err = share_send_batch(share, leader_of(share->id), &message, batch);
 
 	batch_for_each(item, batch) {
 		const char *path = buffer + request->data_in;
@@ -177,6 +177,8 @@ void links_make(struct share *share, struct batch *batch)
 	batch_for_each(item, batch) {
 		if (!(item->flags & ITEM_CURRENT) && S_ISREG(item->stamp[SOURCE].mode))
 			share->counts[COUNT_DONE_BYTES] += item->stamp[SOURCE].size;
+		if ((item->flags & ITEM_TEMP) && (item->flags & ITEM_UNPROVEN))
+			item->flags &= ~ITEM_CURRENT;
 		/* It was the same file as the first name already. */
 		if (!(item->flags & ITEM_TEMP))
 			item->flags &= ~(ITEM_CONFLICT | ITEM_BACKUP);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "staging/engine/share.h"
 
@@ -80,6 +81,12 @@ static const char *cause(int err)
 		return "The staging worker process ended, or could not start";
 	case E_NO_SPACE_IN_JOB:
 		return "No space left in the job's stores";
+	case E_LOST:
+		return LOST_CAUSE;
+	case E_LOST_DIR:
+		return "The directory is on a node that does not answer";
+	case E_LOST_WAY:
+		return "A directory on the way to it is on a node that does not answer";
 	case EHOSTDOWN:
 		return "Another node does not answer";
 	case ESTALE:
@@ -125,19 +132,32 @@ static const char *advice(int err, const struct batch *batch, const char *step)
 	}
 }
 
-void note_failure(struct share *share, const struct batch *batch, const struct item *item, const char *step)
+/* A directory that is lost, or a name that lies behind one: the leader looks for what survives of it. */
+static void note_wound(struct share *share, const struct batch *batch, const struct item *item)
+{
+	queue(share,
+	      json_pack("{s:s, s:o, s:o, s:i, s:b, s:b}", "kind", "wound", "source",
+			taken(path_join(batch->dir[SOURCE].path, item->name[SOURCE])), "target",
+			taken(path_join(batch->dir[TARGET].path, item->name[TARGET])), "top_len", (int)batch->top_len,
+			"is_top", !!(batch->flags & BATCH_TOP), "followed", !!(batch->flags & BATCH_FOLLOWED)));
+}
+
+static void tell_failure(struct share *share, const struct batch *batch, const struct item *item, const char *step)
 {
 	json_t *note = item_note(share, batch, item, "failure");
 	char *source = shortened(note_path(share, batch, item, SOURCE));
 	char *target = shortened(note_path(share, batch, item, TARGET));
+	const char *why = cause(item->err == -E_LOST && S_ISDIR(item->stamp[SOURCE].mode) ? -E_LOST_DIR : item->err);
 
-	json_object_set_new(note, "cause", json_string(cause(item->err)));
+	json_object_set_new(note, "cause", json_string(why));
 	json_object_set_new(note, "message",
 			    taken(xasprintf("%s: cannot stage %s %s to %s: %s (while %s)%s", job.nodes[job.self].host,
-					    batch->dir[TARGET].inside ? "in" : "out", source, target, cause(item->err),
-					    step, advice(item->err, batch, step))));
+					    batch->dir[TARGET].inside ? "in" : "out", source, target, why, step,
+					    advice(item->err, batch, step))));
+	if (item->err == -E_LOST || item->err == -E_LOST_DIR || item->err == -E_LOST_WAY)
+		json_object_set_new(note, "lost", json_true());
 	/* What a later stage-out must cover; behind a link, that is not known. */
-	if (!batch->dir[TARGET].inside)
+	if (!batch->dir[TARGET].inside && !(batch->flags & BATCH_SALVAGED))
 		json_object_set_new(note, "owed",
 				    batch->flags & BATCH_FOLLOWED
 					    ? json_true()
@@ -146,6 +166,17 @@ void note_failure(struct share *share, const struct batch *batch, const struct i
 	free(target);
 	share->counts[COUNT_FAILED]++;
 	queue(share, note);
+}
+
+void note_failure(struct share *share, const struct batch *batch, const struct item *item, const char *step)
+{
+	const uint32_t mode = item->stamp[SOURCE].mode;
+
+	if (item->err == -E_LOST && !batch->dir[TARGET].inside && (!mode || S_ISDIR(mode)) &&
+	    !(batch->flags & BATCH_SALVAGED) && !(item->flags & ITEM_BY_NUMBER))
+		note_wound(share, batch, item);
+	else
+		tell_failure(share, batch, item, step);
 }
 
 void note_warning(struct share *share, const struct batch *batch, const struct item *item, const char *format, ...)

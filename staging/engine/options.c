@@ -38,6 +38,15 @@ static int parse_rules(const json_t *rules, struct filter *filter, struct reason
 	return 0;
 }
 
+static bool *parse_lost(const json_t *nodes)
+{
+	bool *lost = json_array_size(nodes) ? xcalloc(job.nr_nodes, sizeof(*lost)) : NULL;
+
+	for (size_t i = 0; lost && i < json_array_size(nodes); i++)
+		lost[(uint64_t)json_integer_value(json_array_get(nodes, i)) % job.nr_nodes] = true;
+	return lost;
+}
+
 int options_parse(const json_t *json, struct options *options, struct reason *why)
 {
 	const int64_t max_writers = json_get_int(json, "max_writers");
@@ -53,6 +62,10 @@ int options_parse(const json_t *json, struct options *options, struct reason *wh
 		.replicate = json_get_bool(json, "replicate"),
 		.remove_late = json_get_bool(json, "dereference") || json_get_bool(json, "sources_overlap"),
 		.sweep = json_get_bool(json, "sweep"),
+		.again = json_get_bool(json, "again"),
+		.last_pass = json_get_bool(json, "last_pass"),
+		.lost = parse_lost(json_object_get(json, "lost")),
+		.spare_since_ns = json_get_bool(json, "resumed") ? json_get_int(json, "begun_ns") : 0,
 		.bytes_per_s = json_get_int(json, "bwlimit"),
 		.max_writers = max_writers > 0 ? MIN(max_writers, JOB_MAX_NODES) : DEFAULT_MAX_WRITERS,
 		.origin = json_get_int(json, "origin"),
@@ -70,5 +83,7 @@ void options_clear(struct options *options)
 {
 	filter_clear(&options->filter);
 	free(options->mount);
+	free(options->lost);
 	options->mount = NULL;
+	options->lost = NULL;
 }

@@ -13,8 +13,12 @@ enum placement {
 
 struct options {
 	bool verify, remove, atomic, backup, dereference, dry_run, replicate;
-	bool remove_late; /* a source may be needed twice, so none is removed until all are copied */
-	bool sweep;	  /* copies nothing, and only clears this job's temporary files */
+	bool remove_late;	/* a source may be needed twice, so none is removed until all are copied */
+	bool sweep;		/* copies nothing, and only clears this job's temporary files */
+	bool again;		/* some of the work may be done already, by a pass or a transfer that was cut short */
+	bool last_pass;		/* a node that is lost now is a failure */
+	bool *lost;		/* by node; NULL if none was lost when the pass began */
+	int64_t spare_since_ns; /* of a resumed stage-in: what has changed on the mount since then stays; else 0 */
 	enum placement place;
 	uint64_t place_number; /* the node, or ranks a node */
 	uint64_t bytes_per_s;  /* 0 for no limit */

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include "fs/data/vfs.h"
+#include "staging/engine/census.h"
 #include "staging/engine/engine.h"
 #include "staging/engine/ledger.h"
 
@@ -180,6 +181,7 @@ void engine_init(void)
 	place_init();
 	piece_init();
 	links_init();
+	census_init();
 	message_serve(MSG_PHASE, serve_phase);
 	message_serve(MSG_SYNC, serve_sync);
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "fs/base/crash.h"
 #include "staging/engine/engine.h"
 #include "staging/engine/ledger.h"
 
@@ -205,18 +206,31 @@ static int copy(struct piece *piece, bool has_old)
 	return flushed || !piece->share->options.verify ? flushed : verify(piece);
 }
 
+/*
+ * Outside, a temporary file that was made while the ledger was out of reach may have the inode number of the one that
+ * the ledger tells of. So there the piece is read back before it is believed.
+ */
+static bool is_there(struct piece *piece)
+{
+	if (piece->share->options.verify)
+		return !compare(piece);
+	piece->record = piece->before;
+	return piece->batch->dir[TARGET].inside || !verify(piece);
+}
+
 static int run(struct piece *piece, uint64_t old_nonce)
 {
 	const struct item *item = &piece->batch->items[0];
 	struct share *share = piece->share;
 	int err;
 
-	piece->summing = share->options.verify || (item->nonce && !piece->batch->dir[TARGET].inside);
+	piece->summing = share->options.verify || (item->flags & ITEM_CURRENT) ||
+			 (item->nonce && !piece->batch->dir[TARGET].inside);
 	if (item->flags & ITEM_CURRENT)
 		return compare(piece);
 	if (item->nonce)
 		ledger_get_piece(piece->batch, piece->offset, &piece->before);
-	if (item->nonce && piece->before.nonce == item->nonce && (!share->options.verify || !compare(piece))) {
+	if (item->nonce && piece->before.nonce == item->nonce && is_there(piece)) {
 		share->counts[COUNT_REUSED_BYTES] += piece->end - piece->offset;
 		share->counts[COUNT_DONE_BYTES] += piece->end - piece->offset;
 		return 0;
@@ -224,8 +238,10 @@ static int run(struct piece *piece, uint64_t old_nonce)
 	piece->record = (struct piece_record){ .nonce = item->nonce };
 	piece->step = STEP_READING;
 	err = copy(piece, old_nonce && piece->before.nonce == old_nonce);
+	crash_point("stage-piece");
 	if (!err && item->nonce)
 		ledger_put_piece(piece->batch, piece->offset, &piece->record);
+	crash_point("stage-piece-recorded");
 	return err;
 }
 

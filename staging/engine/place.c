@@ -49,6 +49,14 @@ static uint32_t named_node(const struct options *options, const char *name)
 	return end ? strtoull(name + start, NULL, 10) / options->place_number % job.nr_nodes : NO_NODE;
 }
 
+/* What was meant for a lost node is spread. */
+static uint32_t wanted_node(const struct share *share, const char *name)
+{
+	const uint32_t node = named_node(&share->options, name);
+
+	return share_knows_lost(share, node) ? NO_NODE : node;
+}
+
 /* Asks the leader for a node for each cost. Without an answer, the work stays here. */
 static void assign(struct share *share, uint32_t preferred, const uint64_t *costs, uint32_t *nodes, size_t count)
 {
@@ -59,7 +67,7 @@ static void assign(struct share *share, uint32_t preferred, const uint64_t *cost
 
 	message.out = nodes;
 	message.out_cap = count * sizeof(*nodes);
-	answered = count && !share_send(share, LEADER, &message) && message.out_len == message.out_cap;
+	answered = count && !share_send(share, leader_of(share->id), &message) && message.out_len == message.out_cap;
 	for (size_t i = 0; i < count; i++)
 		if (!answered || nodes[i] >= job.nr_nodes)
 			nodes[i] = job.self;
@@ -101,10 +109,10 @@ uint32_t place_piece(struct share *share, const struct batch *batch, uint64_t of
 	if (job.nr_nodes == 1 || !batch->dir[inner].inside || !in_many_pieces(item))
 		return job.self;
 	if (inner == SOURCE || (item->flags & ITEM_CURRENT))
-		return main_holder(item->stamp[inner].ino, offset, len, job.self);
+		return share_living(share, main_holder(item->stamp[inner].ino, offset, len, job.self));
 	/* A piece of a sparse file may be nearly all hole. */
 	len = MIN(len, MAX(item->stamp[SOURCE].used_bytes, FILE_COST));
-	node = named_node(&share->options, item->name[TARGET]);
+	node = wanted_node(share, item->name[TARGET]);
 	if (node == NO_NODE)
 		assign(share, NO_NODE, &len, &node, 1);
 	return node;
@@ -119,7 +127,7 @@ static void choose_for_in(struct share *share, const struct batch *batch, uint32
 	for (size_t i = 0; i < batch->count; i++) {
 		const struct item *item = &batch->items[i];
 
-		nodes[i] = named_node(&share->options, item->name[TARGET]);
+		nodes[i] = wanted_node(share, item->name[TARGET]);
 		if (item->flags & ITEM_CURRENT)
 			nodes[i] = MIN(ino_home(item->stamp[TARGET].ino), job.nr_nodes - 1);
 		if (nodes[i] == NO_NODE)
@@ -134,15 +142,15 @@ static void choose_for_in(struct share *share, const struct batch *batch, uint32
 }
 
 /* Only a file's home knows cheaply where its data lies, so a file goes there first. */
-static void choose_for_out(const struct batch *batch, uint32_t *nodes)
+static void choose_for_out(const struct share *share, const struct batch *batch, uint32_t *nodes)
 {
 	for (size_t i = 0; i < batch->count; i++) {
 		const struct item *item = &batch->items[i];
 		const struct stamp *source = &item->stamp[SOURCE];
 
-		nodes[i] = MIN(ino_home(source->ino), job.nr_nodes - 1);
+		nodes[i] = share_living(share, ino_home(source->ino));
 		if (nodes[i] == job.self && S_ISREG(source->mode) && source->size && !in_many_pieces(item))
-			nodes[i] = main_holder(source->ino, 0, source->size, job.self);
+			nodes[i] = share_living(share, main_holder(source->ino, 0, source->size, job.self));
 	}
 }
 
@@ -194,7 +202,7 @@ static void distribute(struct share *share, struct batch *batch, struct slots *s
 	if (job.nr_nodes > 1 && batch->dir[TARGET].inside)
 		choose_for_in(share, batch, nodes);
 	else if (job.nr_nodes > 1 && batch->dir[SOURCE].inside)
-		choose_for_out(batch, nodes);
+		choose_for_out(share, batch, nodes);
 	for (size_t i = 0; i < batch->count; i++)
 		if (nodes[i] != NO_NODE)
 			crew_start(&crew, slots, deliver, gather(share, batch, nodes, i));

@@ -11,6 +11,7 @@
 /* Even with nothing to say, so that a share notices when its leader is gone. */
 #define QUIET_REPORTS 20
 #define FEW_CHANGES 32
+#define LEAVE_NS (12 * NS_PER_S)
 
 static struct list shares;
 static struct waitq shares_changed;
@@ -38,6 +39,7 @@ static int send_report(struct share *share)
 	const size_t notes_len = json_dumpb(share->notes, NULL, 0, JSON_COMPACT);
 	struct message message = { .kind = MSG_REPORT, .len = sizeof(share->counts) + notes_len };
 	char *body = xmalloc(message.len);
+	const int64_t sent_ns = monotonic_ns();
 	int stop;
 
 	json_dumpb(share->notes, mempcpy(body, share->counts, sizeof(share->counts)), notes_len, JSON_COMPACT);
@@ -45,10 +47,12 @@ static int send_report(struct share *share)
 	json_array_clear(share->notes);
 	share->notes_bytes = 0;
 	message.body = body;
-	stop = share_send(share, LEADER, &message);
+	stop = share_send(share, leader_of(share->id), &message);
 	free(body);
 	if (stop < 0)
 		share->err = stop;
+	else if (leader_of(share->id) != job.self)
+		share->heard_ns = sent_ns;
 	share_stop(share, stop < 0 ? STOP_INTERRUPTED : MIN(stop, STOP_CANCELLED));
 	return share->err;
 }
@@ -69,6 +73,32 @@ void share_catch_up(struct share *share)
 	gate_unlock(&share->reporting);
 }
 
+/* While a leader was paused, the job may have found another. */
+static void notice_pause(struct share *share)
+{
+	const struct options *options = &share->options;
+
+	if (monotonic_ns() - share->heard_ns > MAX(job.timeout_ns / 2, 5 * REPORT_NS) && job.nr_nodes > 1 &&
+	    !options->dry_run && !options->last_pass && !share->err) {
+		share->err = -ECONNRESET;
+		share_stop(share, STOP_AGAIN);
+	}
+	share->heard_ns = monotonic_ns();
+}
+
+bool share_may_act(struct share *share)
+{
+	if (leader_of(share->id) == job.self) {
+		notice_pause(share);
+	} else if (monotonic_ns() - share->heard_ns > job.timeout_ns / 2) {
+		gate_lock(&share->reporting);
+		if (!share->err && monotonic_ns() - share->heard_ns > job.timeout_ns / 2)
+			send_report(share);
+		gate_unlock(&share->reporting);
+	}
+	return !share->err;
+}
+
 static void share_free(struct share *share)
 {
 	struct spool *spools[] = { &share->held, &share->other_names, &share->removals, &share->leftovers,
@@ -79,6 +109,7 @@ static void share_free(struct share *share)
 		spool_clear(spools[i]);
 	options_clear(&share->options);
 	json_decref(share->notes);
+	free(share->tally.inos);
 	free(share);
 	if (list_empty(&shares))
 		lanes_rest();
@@ -93,6 +124,8 @@ static void tend_share(void *arg)
 		if (!waitq_wait(&share->changed, monotonic_ns() + REPORT_NS) || share->joining || share->ended ||
 		    share->err)
 			continue;
+		if (leader_of(share->id) == job.self)
+			notice_pause(share);
 		quiet = has_news(share) ? 0 : quiet + 1;
 		if (quiet % QUIET_REPORTS == 0)
 			share_catch_up(share);
@@ -103,7 +136,7 @@ static void tend_share(void *arg)
 static int join(struct share *share)
 {
 	struct message message = { .kind = MSG_JOIN, .out = xmalloc(RPC_MAX_PAYLOAD), .out_cap = RPC_MAX_PAYLOAD };
-	int err = share_send(share, LEADER, &message);
+	int err = share_send(share, leader_of(share->id), &message);
 	json_t *options = err < 0 ? NULL : json_loadb(message.out, message.out_len, 0, NULL);
 	struct reason why;
 
@@ -126,6 +159,7 @@ static struct share *share_new(uint64_t id)
 	share->id = id;
 	share->notes = json_array();
 	share->joining = true;
+	share->heard_ns = monotonic_ns();
 	share->users = 1;
 	share->walkers.free = 16;
 	share->examiners.free = 12 * spread;
@@ -181,8 +215,16 @@ void share_end(struct share *share)
 
 int share_send(struct share *share, uint32_t node, struct message *message)
 {
+	int result;
+
 	message->transfer = share->id;
-	return message_send(node, message);
+	if (share_knows_lost(share, node))
+		return -EHOSTDOWN;
+	result = message_send(node, message);
+	if ((result == -EHOSTDOWN || result == -ECONNRESET) && node != leader_of(share->id) &&
+	    message->kind != MSG_PHASE)
+		share_meet_loss(share);
+	return result;
 }
 
 int share_send_batch(struct share *share, uint32_t node, struct message *message, const struct batch *batch)
@@ -225,7 +267,7 @@ int share_throttle(struct share *share, uint64_t bytes)
 	int64_t wait_ns = 0;
 	struct message message = { .kind = MSG_TAKE, .args = { bytes }, .out = &wait_ns, .out_cap = sizeof(wait_ns) };
 
-	if (share->options.bytes_per_s && bytes && !share->stop && !share_send(share, LEADER, &message)) {
+	if (share->options.bytes_per_s && bytes && !share->stop && !share_send(share, leader_of(share->id), &message)) {
 		const int64_t until_ns = monotonic_ns() + wait_ns;
 
 		while (!share->stop && monotonic_ns() < until_ns)
@@ -263,8 +305,44 @@ static int serve_sees(struct message *message)
 	return result;
 }
 
+static struct share *first_share(bool (*chosen)(const struct share *share, int64_t since_ns), int64_t since_ns)
+{
+	list_for_each(share, &shares, struct share, link)
+		if (chosen(share, since_ns))
+			return share;
+	return NULL;
+}
+
+static bool is_in_doubt(const struct share *share, int64_t since_ns)
+{
+	return !share->err && !share->ended && share->heard_ns < since_ns && leader_of(share->id) != job.self;
+}
+
+static bool is_leaving(const struct share *share, int64_t unused)
+{
+	(void)unused;
+	return share->err && !share->hung;
+}
+
+static int serve_roll(struct message *message)
+{
+	const int64_t since_ns = monotonic_ns();
+	struct share *share;
+
+	(void)message;
+	while ((share = first_share(is_in_doubt, since_ns))) {
+		share->users++;
+		share_catch_up(share);
+		share_put(share);
+	}
+	while (first_share(is_leaving, 0) && !waitq_wait(&shares_changed, since_ns + LEAVE_NS))
+		;
+	return 0;
+}
+
 void shares_init(void)
 {
+	message_serve(MSG_ROLL, serve_roll);
 	message_serve(MSG_STOP, serve_stop);
 	message_serve(MSG_SEES, serve_sees);
 }

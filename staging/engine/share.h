@@ -13,6 +13,7 @@
 
 enum stop {
 	STOP_NONE,
+	STOP_AGAIN,	  /* as the next, and then the leader starts another pass */
 	STOP_INTERRUPTED, /* what is worth resuming stays */
 	STOP_CANCELLED,	  /* no temporary file stays */
 };
@@ -30,12 +31,14 @@ enum stop {
 	X(SKIPPED, "skipped")                                                         \
 	X(REMOVED, "removed")                                                         \
 	X(CONFLICTS, "conflicts")                                                     \
+	X(SALVAGED, "salvaged") /* of the files: those in lost+found */               \
 	X(FAILED, "failed")
 
 #define COUNT_NUMBER(name, key) COUNT_##name,
 enum count {
 	COUNTS(COUNT_NUMBER) NR_PUBLIC_COUNTS,
 	COUNT_UNSYNCED = NR_PUBLIC_COUNTS, /* changes to the stores that wait for the final flush */
+	COUNT_LOSSES,			   /* the pass has lost a node */
 	NR_COUNTS,
 };
 #undef COUNT_NUMBER
@@ -50,9 +53,15 @@ struct landing {
 	struct waitq changed;
 };
 
+/* One inode number for each entry that leads to this node: census.c. */
+struct tally {
+	uint64_t *inos;
+	size_t count, room, done;
+};
+
 struct share {
 	struct list link;
-	uint64_t id;
+	uint64_t id; /* of the pass */
 	struct options options;
 	uint32_t via[2]; /* whose worker touches each end, where that is outside the mount */
 
@@ -60,7 +69,8 @@ struct share {
 	int64_t stop_ns;
 	bool hung; /* the worker did not come back after the stop */
 	bool joining, ended;
-	int err; /* of joining or reporting; the leader cannot count on this share */
+	int err;	  /* of joining or reporting; the leader cannot count on this share */
+	int64_t heard_ns; /* when the leader last counted on it */
 	size_t users;
 	struct waitq changed;
 
@@ -75,6 +85,7 @@ struct share {
 	struct slots walkers, examiners, senders, drivers;
 	struct landing landing;
 	struct spool held, other_names, removals, leftovers, dirs;
+	struct tally tally;
 };
 
 void shares_init(void);
@@ -92,6 +103,8 @@ void share_end(struct share *share);
 int share_report(struct share *share);
 /* Reports even with nothing to say, and so learns whether the transfer has stopped. */
 void share_catch_up(struct share *share);
+/* False once the leader may have given the work to others: a node that was paused or cut off must change no target. */
+bool share_may_act(struct share *share);
 
 int share_send(struct share *share, uint32_t node, struct message *message);
 /* The batch becomes the start of the body, and args[0] its length. */
@@ -104,7 +117,22 @@ int share_throttle(struct share *share, uint64_t bytes);
 /* Counts changes that are about to be made. Returns WITH_TICKET once they are enough to be worth one big flush. */
 uint32_t share_flush_policy(struct share *share, size_t changes);
 
+/* loss.c */
+
+/* Whether it was lost when the pass began. */
+bool share_knows_lost(const struct share *share, uint32_t node);
+/* The node, or this one in its place. */
+uint32_t share_living(const struct share *share, uint32_t node);
+/* Stops the pass, unless it is the last. */
+void share_meet_loss(struct share *share);
+/* After an EIO on the mount: whether a lost node explains it. A new one stops the pass. */
+bool share_blames_loss(struct share *share);
+/* Whether any of a file's chunks is on a node that the pass knows to be lost. */
+bool share_misses_data(const struct share *share, uint64_t ino);
+
 /* notes.c: what the user is told. */
+
+#define LOST_CAUSE "It is, or is in part, on a node that does not answer"
 
 /* A path as the user knows it, which the caller frees. */
 char *note_path(const struct share *share, const struct batch *batch, const struct item *item, enum end end);

@@ -129,6 +129,22 @@ static int run_outside(struct share *share, struct batch *batch, struct request 
 	return err;
 }
 
+static int run_inside(struct share *share, struct batch *batch, struct request *request, struct lane *lane)
+{
+	const int err = inside_run(request, batch, lane ? lane_memory(lane)->buffer : NULL);
+	bool in_doubt = err == -EIO;
+
+	share->counts[COUNT_UNSYNCED] += request->end == TARGET && (request->flags & WITH_TICKET);
+	batch_for_each(item, batch)
+		in_doubt |= item->err == -EIO;
+	if (!in_doubt || !share_blames_loss(share))
+		return err;
+	batch_for_each(item, batch)
+		if (item->err == -EIO)
+			item->err = -E_LOST;
+	return err == -EIO ? -E_LOST : err;
+}
+
 int side_run(struct share *share, struct batch *batch, struct request *request, struct lane *lane)
 {
 	const bool on_items = request->op >= DO_STAT && request->op < DO_OPEN;
@@ -139,12 +155,12 @@ int side_run(struct share *share, struct batch *batch, struct request *request, 
 	memcpy(request->job_id, job.id, JOB_ID_BYTES);
 	request->conflict_mark = share->options.conflict_mark;
 	request->data_out = request->lost = 0;
-	if (batch->dir[request->end].inside) {
-		err = inside_run(request, batch, lane ? lane_memory(lane)->buffer : NULL);
-		share->counts[COUNT_UNSYNCED] += request->end == TARGET && (request->flags & WITH_TICKET);
-	} else {
+	if (request->end == TARGET && request->op != DO_CLOSE && !share_may_act(share))
+		err = -ECANCELED;
+	else if (batch->dir[request->end].inside)
+		err = run_inside(share, batch, request, lane);
+	else
 		err = run_outside(share, batch, request, lane);
-	}
 	if (err && on_items)
 		batch_fail(batch, err);
 	note_lost(share, batch, request->lost);

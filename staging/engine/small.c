@@ -1,6 +1,7 @@
 /* Copies a batch on this node. Small files go through one buffer together: one request reads them, one writes them. */
 #include <sys/stat.h>
 
+#include "fs/base/crash.h"
 #include "staging/engine/engine.h"
 
 /* Enough to hide a parallel file system's latency, and to leave lanes for listing and landing. */
@@ -125,6 +126,7 @@ static struct batch *copy_some(struct share *share, struct batch *batch)
 	unread = relay(share, batch, share->options.verify ? WITH_SUMS : 0, DO_WRITE,
 		       share_flush_policy(share, batch->count));
 	slots_give(&copiers);
+	crash_point("stage-written");
 	skip_unkept_links(share, batch);
 	drop_failed(share, batch, "writing");
 	bytes = data_bytes(batch);
@@ -157,7 +159,7 @@ static struct batch *confirm(struct share *share, struct batch *batch)
 	batch_for_each(item, batch) {
 		struct batch *one;
 
-		if (!share->options.verify || !S_ISREG(item->stamp[SOURCE].mode))
+		if (!(share->options.verify || (item->flags & ITEM_UNPROVEN)) || !S_ISREG(item->stamp[SOURCE].mode))
 			continue;
 		one = batch_of(batch, item);
 		item->err = large_compare(share, one) ? 0 : -E_MISMATCH;
@@ -174,8 +176,8 @@ static struct batch *confirm(struct share *share, struct batch *batch)
 	if (!wrong)
 		return NULL;
 	batch_for_each(item, wrong) {
-		item->flags &= ~(ITEM_CURRENT | ITEM_FROM_IN | ITEM_REFRESH);
-		item->flags |= share->options.backup ? ITEM_BACKUP : 0;
+		item->flags &= ~(ITEM_CURRENT | ITEM_FROM_IN | ITEM_REFRESH | ITEM_UNPROVEN);
+		item->flags |= share->options.backup && !(item->flags & ITEM_CONFLICT) ? ITEM_BACKUP : 0;
 		item->nonce = 0;
 	}
 	share->counts[COUNT_TOTAL_FILES] += wrong->count;

@@ -218,7 +218,7 @@ static struct batch *batch_below(const struct batch *parent)
 	free(dir[SOURCE].path);
 	free(dir[TARGET].path);
 	here->top_len = parent->flags & BATCH_TOP ? strlen(here->dir[TARGET].path) : parent->top_len;
-	here->flags = parent->flags & BATCH_FOLLOWED;
+	here->flags = parent->flags & (BATCH_FOLLOWED | BATCH_SALVAGED | BATCH_UNFILTERED);
 	memcpy(batch_add_named(here, ".", ".")->stamp, item->stamp, sizeof(item->stamp));
 	return here;
 }
@@ -337,10 +337,10 @@ static void send_walk(void *arg)
 	struct message message = { .kind = MSG_WALK,
 				   .body = walk->above,
 				   .len = walk->nr_above * sizeof(*walk->above) };
+	const uint32_t node = share_living(walk->share, walker_for(walk->share, errand->batch));
 
 	message.args[1] = walk->depth + 1;
-	batch_fail(errand->batch,
-		   share_send_batch(walk->share, walker_for(walk->share, errand->batch), &message, errand->batch));
+	batch_fail(errand->batch, share_send_batch(walk->share, node, &message, errand->batch));
 	drop_failed(walk->share, errand->batch, "reading");
 	batch_free(errand->batch);
 	free(errand);

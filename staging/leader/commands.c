@@ -12,6 +12,7 @@
 
 #define POLL_NS (200 * NS_PER_MS)
 #define PLAN_REPLY_BYTES MIB
+#define LOST_REPLY_BYTES (256 * KIB)
 
 static int parse_pair(const json_t *json, const struct options *options, struct pair *pair)
 {
@@ -97,6 +98,26 @@ static void put_news(json_t *reply, json_t *description, json_t *notes, size_t s
 	json_object_set_new(reply, "ended", json_boolean(ended));
 }
 
+/* The lost files that its notes had no room for, a page at a time. They count as notes that follow the others. */
+static void put_more_lost(json_t *reply, const struct transfer *transfer, size_t seen)
+{
+	json_t *fresh = json_object_get(reply, "notes");
+	size_t i = seen - MIN(seen, json_array_size(transfer->notes));
+
+	for (size_t bytes = 0; i < json_array_size(transfer->more_lost) && bytes < LOST_REPLY_BYTES; i++) {
+		json_t *source = json_array_get(transfer->more_lost, i);
+		char *path = json_bytes_dup(source);
+		char *message = xasprintf("cannot stage %s: " LOST_CAUSE, path ? path : "");
+
+		json_array_append_new(fresh, json_pack("{s:s, s:O, s:s, s:o}", "kind", "failure", "source", source,
+						       "cause", LOST_CAUSE, "message", json_bytes(message)));
+		bytes += strlen(message);
+		free(message);
+		free(path);
+	}
+	json_object_set_new(reply, "ended", json_boolean(i >= json_array_size(transfer->more_lost)));
+}
+
 static void hand_over_plan(struct transfer *transfer, json_t *reply)
 {
 	json_t *lines = json_array(), *rest = json_array(), *line;
@@ -134,6 +155,8 @@ static int leader_poll(struct control_call *call, json_t *args, json_t *reply)
 	       !waitq_wait(&transfer->changed, deadline_ns))
 		;
 	put_news(reply, transfer_describe(transfer), transfer->notes, seen, transfer_ended(transfer));
+	if (transfer_ended(transfer))
+		put_more_lost(reply, transfer, seen);
 	hand_over_plan(transfer, reply);
 	transfer_put(transfer);
 	return 0;
@@ -145,10 +168,13 @@ static int leader_leave(struct control_call *call, json_t *args, json_t *reply)
 	struct transfer *transfer = transfer_find(json_get_int(args, "id"));
 
 	(void)call, (void)reply;
-	if (json_get_bool(args, "ended"))
+	if (json_get_bool(args, "ended")) {
 		history_set_waited(json_get_int(args, "id"));
-	else if (transfer && json_get_bool(args, "owner"))
+		if (transfer && transfer_ended(transfer) && json_array_size(transfer->more_lost))
+			transfer_release(transfer);
+	} else if (transfer && json_get_bool(args, "owner")) {
 		transfer_stop(transfer, STOP_INTERRUPTED);
+	}
 	return 0;
 }
 
@@ -226,17 +252,30 @@ static int leader_cancel(struct control_call *call, json_t *args, json_t *reply)
 	return err ? control_fail(call, err, "%s", why.text) : 0;
 }
 
-static int ask_leader(struct control_call *call, const char *name, json_t *args, json_t *reply)
+static int ask_leader(struct control_call *call, uint32_t leader, const char *name, json_t *args, json_t *reply)
 {
 	struct reason why;
 	json_t *answer;
-	int err = control_ask(LEADER, name, args, &answer, &why);
+	int err = control_ask(leader, name, args, &answer, &why);
 
+	if (err == -EHOSTDOWN)
+		return control_fail(
+			call, err,
+			"%s, and it keeps the transfer; repeat the command of a stage-out to save what survives",
+			why.text);
 	if (err)
 		return control_fail(call, err, "%s", why.text);
 	json_object_update(reply, answer);
 	json_decref(answer);
 	return 0;
+}
+
+/* An ID that no node could have given is node 0's to refuse. */
+static uint32_t keeper_of(const json_t *args)
+{
+	const uint64_t node = (uint64_t)json_get_int(args, "id") / IDS_PER_LEADER;
+
+	return node < job.nr_nodes ? (uint32_t)node : 0;
 }
 
 /* Passes a transfer's news on to stagectl, until it ends or stagectl goes. */
@@ -249,7 +288,7 @@ static int follow(struct control_call *call, json_int_t id, bool owner)
 	while (!err && !ended) {
 		json_t *news = json_object();
 
-		err = ask_leader(call, "leader-poll", args, news);
+		err = ask_leader(call, keeper_of(args), "leader-poll", args, news);
 		json_object_set_new(args, "seen",
 				    json_integer(json_get_int(args, "seen") +
 						 (json_int_t)json_array_size(json_object_get(news, "notes"))));
@@ -260,7 +299,7 @@ static int follow(struct control_call *call, json_int_t id, bool owner)
 			err = control_event(call, news);
 	}
 	json_object_set_new(args, "ended", json_boolean(!err));
-	control_ask(LEADER, "leader-leave", args, NULL, NULL);
+	control_ask(keeper_of(args), "leader-leave", args, NULL, NULL);
 	json_decref(args);
 	return err;
 }
@@ -271,9 +310,9 @@ static int command_add(struct control_call *call, json_t *args, json_t *reply)
 	int err;
 
 	json_object_set_new(options, "origin", json_integer(job.self));
-	if ((uint64_t)json_get_int(options, "view") == view_of_mounts())
-		json_object_del(options, "witnesses");
-	err = ask_leader(call, "leader-add", args, reply);
+	json_object_set_new(options, "same_view",
+			    json_boolean((uint64_t)json_get_int(options, "view") == view_of_mounts()));
+	err = ask_leader(call, options ? leader_choose() : keeper_of(args), "leader-add", args, reply);
 	if (err || !json_get_bool(args, "follow"))
 		return err;
 	/* So that stagectl knows what to wait for, should it be interrupted at once. */
@@ -284,17 +323,42 @@ static int command_add(struct control_call *call, json_t *args, json_t *reply)
 static int command_wait(struct control_call *call, json_t *args, json_t *reply)
 {
 	(void)reply;
-	return follow(call, json_get_int(args, "id"), false);
+	return follow(call, json_get_int(args, "id"), json_get_bool(args, "owner"));
 }
 
+struct unwaited {
+	uint32_t nodes[MOST_LEADERS];
+	json_t *answers[MOST_LEADERS];
+};
+
+static int ask_unwaited(void *arg, size_t i)
+{
+	struct unwaited *unwaited = arg;
+
+	control_ask(unwaited->nodes[i], "leader-unwaited", NULL, &unwaited->answers[i], NULL);
+	return 0;
+}
+
+/* "unheard" says that node 0 is lost, with whatever it kept. */
 static int command_unwaited(struct control_call *call, json_t *args, json_t *reply)
 {
-	return ask_leader(call, "leader-unwaited", args, reply);
+	struct unwaited unwaited = { 0 };
+	const size_t count = deputies_list(job.self, unwaited.nodes);
+	json_t *ids = json_array();
+
+	(void)call, (void)args;
+	fiber_each(count, count, ask_unwaited, &unwaited);
+	json_object_set_new(reply, "unheard", json_boolean(!unwaited.answers[0]));
+	for (size_t i = 0; i < count; i++) {
+		json_array_extend(ids, json_object_get(unwaited.answers[i], "ids"));
+		json_decref(unwaited.answers[i]);
+	}
+	return json_object_set_new(reply, "ids", ids);
 }
 
 static int command_cancel(struct control_call *call, json_t *args, json_t *reply)
 {
-	return ask_leader(call, "leader-cancel", args, reply);
+	return ask_leader(call, keeper_of(args), "leader-cancel", args, reply);
 }
 
 void commands_init(void)
@@ -303,8 +367,6 @@ void commands_init(void)
 	control_serve("transfer-wait", command_wait);
 	control_serve("transfer-unwaited", command_unwaited);
 	control_serve("transfer-cancel", command_cancel);
-	if (job.self != LEADER)
-		return;
 	control_serve("leader-add", leader_add);
 	control_serve("leader-poll", leader_poll);
 	control_serve("leader-leave", leader_leave);

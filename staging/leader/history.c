@@ -41,8 +41,9 @@ static int put_row(enum key_kind kind, uint64_t id, const void *data, size_t len
 void history_drop_row(enum key_kind kind, uint64_t id, uint64_t serial)
 {
 	const struct key key = key_of(kind, id, serial, 0);
+	struct db_bytes value;
 
-	if (db_begin(DB_FREES))
+	if (!db_get(DB_STAGING, DB_BYTES(key), &value) || db_begin(DB_FREES))
 		return;
 	db_delete(DB_STAGING, DB_BYTES(key));
 	db_commit();
@@ -83,46 +84,69 @@ int history_next_id(uint64_t *id)
 	const struct key key = key_of(KEY_LAST_ID, 0, 0, 0);
 
 	if (!db_read(DB_STAGING, DB_BYTES(key), id, sizeof(*id)))
-		*id = 0;
+		*id = job.self * IDS_PER_LEADER;
 	++*id;
 	return put_row(KEY_LAST_ID, 0, id, sizeof(*id));
+}
+
+static int put_json(enum key_kind kind, uint64_t id, const json_t *json)
+{
+	char *text = json_dumps(json, JSON_COMPACT);
+	int err = text ? put_row(kind, id, text, strlen(text)) : -ENOMEM;
+
+	free(text);
+	return err;
+}
+
+static json_t *get_json(enum key_kind kind, uint64_t id)
+{
+	const struct key key = key_of(kind, id, 0, 0);
+	struct db_bytes value;
+
+	return db_get(DB_STAGING, DB_BYTES(key), &value) ? json_loadb(value.data, value.len, 0, NULL) : NULL;
 }
 
 /* Takes the record over. */
 static int put_record(uint64_t id, json_t *record)
 {
-	char *text = json_dumps(record, JSON_COMPACT);
-	int err = text ? put_row(KEY_TRANSFER, id, text, strlen(text)) : -ENOMEM;
+	int err = put_json(KEY_TRANSFER, id, record);
 
-	free(text);
 	json_decref(record);
 	return err;
 }
 
-int history_save(const struct transfer *transfer)
+int history_save(const struct transfer *transfer, enum state state, bool ran_through)
 {
 	const struct options *options = &transfer->options;
+	json_t *description = transfer_describe(transfer);
 	const char unwaited = 1;
-	int err = put_record(transfer->id,
-			     json_pack("{s:i, s:o, s:O, s:I, s:I, s:b, s:{s:o, s:i, s:b}}", "format", RECORD_FORMAT,
-				       "transfer", transfer_describe(transfer), "notes", transfer->notes,
-				       "rules_digest", (json_int_t)rules_digest(transfer->spec), "sources_digest",
-				       (json_int_t)transfer->sources_digest, "has_leftovers",
-				       !transfer_ended(transfer) || transfer->was_interrupted || transfer->owes_all,
-				       "spec", "mount", json_bytes(options->mount), "origin", (int)options->origin,
-				       "dereference", options->dereference));
+	int err;
 
-	if (!err && transfer->state == STATE_QUEUED && !options->sweep && !options->dry_run)
-		err = put_row(KEY_UNWAITED, transfer->id, &unwaited, sizeof(unwaited));
-	return err;
+	description_set_state(description, state_names[state]);
+	err = put_record(transfer->id,
+			 json_pack("{s:i, s:o, s:O, s:I, s:I, s:b, s:b, s:{s:o, s:i, s:b}}", "format", RECORD_FORMAT,
+				   "transfer", description, "notes", transfer->notes, "rules_digest",
+				   (json_int_t)rules_digest(transfer->spec), "sources_digest",
+				   (json_int_t)transfer->sources_digest, "ran_through", ran_through, "has_leftovers",
+				   state == STATE_QUEUED || transfer->was_interrupted || transfer->owes_all, "spec",
+				   "mount", json_bytes(options->mount), "origin", (int)options->origin, "dereference",
+				   options->dereference));
+	if (err || state != STATE_QUEUED || options->sweep || options->dry_run)
+		return err;
+	/* Without its options it would only not be resumed. */
+	if (!transfer->counts[COUNT_FAILED])
+		put_json(KEY_SPEC, transfer->id, transfer->spec);
+	return put_row(KEY_UNWAITED, transfer->id, &unwaited, sizeof(unwaited));
 }
 
 json_t *history_load(uint64_t id)
 {
-	const struct key key = key_of(KEY_TRANSFER, id, 0, 0);
-	struct db_bytes value;
+	return get_json(KEY_TRANSFER, id);
+}
 
-	return db_get(DB_STAGING, DB_BYTES(key), &value) ? json_loadb(value.data, value.len, 0, NULL) : NULL;
+json_t *history_load_spec(uint64_t id)
+{
+	return get_json(KEY_SPEC, id);
 }
 
 void history_set_state(uint64_t id, const char *state)
@@ -200,20 +224,4 @@ void pair_clear(struct pair *pair)
 {
 	free(pair->path[SOURCE]);
 	free(pair->path[TARGET]);
-}
-
-void history_recover(void)
-{
-	for (uint64_t id = 0; history_next_with(KEY_PAIR, &id); id++) {
-		json_t *record = history_load(id);
-		const char *state = json_get_word(json_object_get(record, "transfer"), "state");
-
-		if (!record)
-			history_forget(id);
-		else if (!strcmp(state, "queued") || !strcmp(state, "running"))
-			history_set_state(id, "killed");
-		json_decref(record);
-	}
-	for (uint64_t id = 0; history_next_with(KEY_LINK, &id); id++)
-		history_drop_rows(KEY_LINK, id);
 }

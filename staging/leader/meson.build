@@ -1,2 +1,3 @@
 leader_sources = files(
-  'commands.c', 'history.c', 'owed.c', 'run.c', 'serve.c', 'transfer.c')
+  'commands.c', 'deputy.c', 'describe.c', 'history.c', 'owed.c', 'remains.c', 'resume.c', 'run.c', 'salvage.c',
+  'serve.c', 'transfer.c')

@@ -1,6 +1,7 @@
 /*
  * What failed stage-outs still owe, which is why `down` keeps the stores. One that ran to its end owes the files that
- * failed; any other owes all its sources. A later stage-out pays for each path that it covers, whatever its target.
+ * failed; any other owes all its sources. A later stage-out pays for each path that it covers, whatever its target,
+ * and on whichever node it is owed.
  */
 #include <inttypes.h>
 #include <stdlib.h>
@@ -11,17 +12,20 @@
 #include "staging/leader/transfer.h"
 #include "staging/staging.h"
 
+#define SOURCES_A_MESSAGE 65536
+
 static const enum key_kind owing_kinds[] = { KEY_PAIR, KEY_OWED };
 static char *unrecorded;
 
 /* One source of the transfer that pays. */
 struct source {
-	uint64_t hash;
-	bool into;
+	uint64_t hash, into;
 };
 
 struct payment {
-	const struct transfer *transfer;
+	const json_t *spec;
+	const struct options *options;
+	uint64_t sources_digest;
 	struct source *sources;
 	size_t count;
 };
@@ -43,15 +47,15 @@ static int by_hash(const void *a, const void *b)
 	return (x > y) - (x < y);
 }
 
-static void gather_sources(struct payment *payment)
+static void gather_sources(struct payment *payment, const struct transfer *transfer)
 {
 	struct pair pair;
 
-	payment->sources = xcalloc(payment->transfer->nr_pairs + 1, sizeof(*payment->sources));
-	for (uint64_t serial = 0; history_next_pair(KEY_PAIR, payment->transfer->id, &serial, &pair); serial++) {
-		if ((pair.flags & PAIR_OWED) && payment->count < payment->transfer->nr_pairs)
+	payment->sources = xcalloc(transfer->nr_pairs + 1, sizeof(*payment->sources));
+	for (uint64_t serial = 0; history_next_pair(KEY_PAIR, transfer->id, &serial, &pair); serial++) {
+		if ((pair.flags & PAIR_OWED) && payment->count < transfer->nr_pairs)
 			payment->sources[payment->count++] =
-				(struct source){ path_hash(pair.path[SOURCE]), pair.flags & PAIR_INTO };
+				(struct source){ path_hash(pair.path[SOURCE]), !!(pair.flags & PAIR_INTO) };
 		pair_clear(&pair);
 	}
 	qsort(payment->sources, payment->count, sizeof(*payment->sources), by_hash);
@@ -66,7 +70,7 @@ static bool passes_patterns(const struct payment *payment, const struct source *
 	struct found found;
 
 	return !vfs_resolve(path, &found) && !S_ISDIR(found.attr.mode) &&
-	       filter_reaches(&payment->transfer->options.filter, below + (*below == '/'));
+	       filter_reaches(&payment->options->filter, below + (*below == '/'));
 }
 
 /* How the transfer that owes had chosen its files. */
@@ -80,7 +84,7 @@ static bool source_covers(const struct payment *payment, const struct source *so
 {
 	if (choice->followed_more && top[1])
 		return false;
-	if (!payment->transfer->options.filter.count)
+	if (!payment->options->filter.count)
 		return true;
 	/* Equal patterns choose equal files only from the same top. */
 	if (choice->same_rules &&
@@ -93,7 +97,7 @@ static bool covers(const struct payment *payment, const struct pair *owed, const
 {
 	char *top = xstrdup(owed->path[SOURCE]);
 	/* What could not be read is taken to be the manifest that has now been staged out. */
-	bool covered = (owed->flags & PAIR_UNKNOWN) && json_get_bool(payment->transfer->spec, "manifest");
+	bool covered = (owed->flags & PAIR_UNKNOWN) && json_get_bool(payment->spec, "manifest");
 
 	for (bool more = true; more && !covered;) {
 		const struct source key = { .hash = path_hash(top) };
@@ -108,21 +112,18 @@ static bool covers(const struct payment *payment, const struct pair *owed, const
 	return covered;
 }
 
-static void pay(struct payment *payment, enum key_kind kind, uint64_t id)
+static void pay(const struct payment *payment, enum key_kind kind, uint64_t id)
 {
-	const struct transfer *payer = payment->transfer;
 	json_t *record = history_load(id);
 	const struct choice choice = {
-		.same_rules = rules_digest(payer->spec) == json_get_int(record, "rules_digest"),
-		.same_sources = payer->sources_digest == (uint64_t)json_get_int(record, "sources_digest"),
+		.same_rules = rules_digest(payment->spec) == json_get_int(record, "rules_digest"),
+		.same_sources = payment->sources_digest == (uint64_t)json_get_int(record, "sources_digest"),
 		.followed_more =
-			json_get_bool(json_object_get(record, "spec"), "dereference") && !payer->options.dereference,
+			json_get_bool(json_object_get(record, "spec"), "dereference") && !payment->options->dereference,
 	};
 	struct pair pair;
 
 	json_decref(record);
-	if (!payment->sources)
-		gather_sources(payment);
 	for (uint64_t serial = 0; history_next_pair(kind, id, &serial, &pair); serial++) {
 		if ((pair.flags & PAIR_OWED) && covers(payment, &pair, &choice))
 			history_drop_row(kind, id, serial);
@@ -132,19 +133,87 @@ static void pay(struct payment *payment, enum key_kind kind, uint64_t id)
 	}
 }
 
+/* Finds the first transfer from `*id` on that has ended, and has rows of a kind. */
+static bool next_debt(enum key_kind kind, uint64_t *id)
+{
+	for (; history_next_with(kind, id); ++*id) {
+		const struct transfer *transfer = transfer_find(*id);
+
+		if (!transfer || transfer_ended(transfer))
+			return true;
+	}
+	return false;
+}
+
+bool owed_any(void)
+{
+	uint64_t ids[2] = { 0, 0 };
+
+	return next_debt(KEY_PAIR, &ids[0]) || next_debt(KEY_OWED, &ids[1]);
+}
+
+static void pay_all(const struct payment *payment, uint64_t below_id)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(owing_kinds); i++)
+		for (uint64_t id = 0; next_debt(owing_kinds[i], &id) && id < below_id; id++)
+			pay(payment, owing_kinds[i], id);
+}
+
+/* The arguments are the length of the payer's options, and its sources' digest. Some of its sources follow those. */
+static int serve_pay(struct message *message)
+{
+	const size_t spec_len = MIN(message->args[0], message->len);
+	json_t *spec = json_loadb(message->body, spec_len, 0, NULL);
+	struct options options;
+	struct payment payment = { spec, &options, message->args[1], xmalloc(message->len - spec_len + 1),
+				   (message->len - spec_len) / sizeof(struct source) };
+	struct reason why;
+	const int err = options_parse(spec, &options, &why);
+
+	memcpy(payment.sources, (const char *)message->body + spec_len, message->len - spec_len);
+	/* Leaders take turns, so what has ended here did so before the payer ran. */
+	if (!err)
+		pay_all(&payment, UINT64_MAX);
+	free(payment.sources);
+	options_clear(&options);
+	json_decref(spec);
+	return err;
+}
+
+static void pay_elsewhere(const struct payment *payment, uint32_t node)
+{
+	const size_t spec_len = json_dumpb(payment->spec, NULL, 0, JSON_COMPACT);
+	char *body = xmalloc(spec_len + SOURCES_A_MESSAGE * sizeof(struct source));
+
+	json_dumpb(payment->spec, body, spec_len, JSON_COMPACT);
+	for (size_t done = 0; done < payment->count; done += SOURCES_A_MESSAGE) {
+		const size_t len = MIN(payment->count - done, SOURCES_A_MESSAGE) * sizeof(struct source);
+
+		memcpy(body + spec_len, &payment->sources[done], len);
+		message_send(node, &(struct message){ .kind = MSG_PAY,
+						      .args = { spec_len, payment->sources_digest },
+						      .body = body,
+						      .len = spec_len + len });
+	}
+	free(body);
+}
+
 void owed_settle(const struct transfer *transfer)
 {
-	struct payment payment = { .transfer = transfer };
+	struct payment payment = { transfer->spec, &transfer->options, transfer->sources_digest, NULL, 0 };
 
-	for (size_t i = 0; i < ARRAY_SIZE(owing_kinds); i++) {
-		for (uint64_t id = 0; history_next_with(owing_kinds[i], &id) && id < transfer->id; id++) {
-			const struct transfer *earlier = transfer_find(id);
-
-			if (!earlier || transfer_ended(earlier))
-				pay(&payment, owing_kinds[i], id);
-		}
-	}
+	if (!transfer->nr_debtors && !owed_any())
+		return;
+	gather_sources(&payment, transfer);
+	pay_all(&payment, transfer->id);
+	for (size_t i = 0; i < transfer->nr_debtors; i++)
+		pay_elsewhere(&payment, transfer->debtors[i]);
 	free(payment.sources);
+}
+
+void owed_init(void)
+{
+	message_serve(MSG_PAY, serve_pay);
 }
 
 void owed_unrecorded(const char *why)

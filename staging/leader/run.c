@@ -1,12 +1,21 @@
-/* Runs a transfer: starts the walk at each of its pairs, and then takes all nodes that joined through the phases. */
+/*
+ * Runs a transfer. A pass starts the walk at each of its pairs, and then takes all nodes that joined through the
+ * phases. A pass that loses a node is followed by another, among the nodes that are left.
+ */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/meta/inode.h"
 #include "staging/engine/engine.h"
 #include "staging/leader/transfer.h"
 
 #define NODES_AT_ONCE 256
+#define MOST_PASSES 64
+/* Passes that began with no more nodes lost than the one before: two nodes may reach the leader, but not each other. */
+#define MOST_VAIN_PASSES 6
+#define PAUSE_NS (50 * NS_PER_MS)
+#define MOST_NODES_NAMED 8
 
 struct run {
 	struct transfer *transfer;
@@ -31,14 +40,28 @@ static struct batch *batch_for(const struct pair *pair)
 	return batch;
 }
 
-static void tighten(struct share *share, struct pair *pair)
+static bool is_a_file(struct run *run, struct batch *batch, const char *path)
 {
-	struct batch *batch = batch_for(pair);
 	const struct item *item = &batch->items[0];
+	const struct options *options = &run->share->options;
+	uint32_t mode;
+
+	side_do(run->share, batch, SOURCE, DO_STAT, 0, NULL);
+	mode = item->stamp[SOURCE].mode;
+	if (item->err == -E_LOST && !mode && !run->share->stop)
+		mode = salvage_mode_of(run->transfer, run->share, path);
+	return mode ? !S_ISDIR(mode) : item->err == -ENOENT && options->again && options->remove;
+}
+
+static void tighten(struct run *run, struct pair *pair)
+{
+	struct share *share = run->share;
+	struct batch *batch = batch_for(pair);
+	struct item *item = &batch->items[0];
 	char *inside_it = path_join(pair->path[TARGET], item->name[SOURCE]);
 
-	side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
-	if (!item->err && !S_ISDIR(item->stamp[SOURCE].mode) && path_valid(inside_it)) {
+	if (is_a_file(run, batch, pair->path[SOURCE]) && path_valid(inside_it)) {
+		item->err = 0;
 		side_do(share, batch, TARGET, DO_STAT, 0, NULL);
 		if ((pair->flags & PAIR_SLASH) || S_ISDIR(item->stamp[TARGET].mode)) {
 			free(pair->path[TARGET]);
@@ -79,14 +102,16 @@ static void walk_pairs(struct run *run)
 {
 	struct walk *walk = walk_begin(run->share);
 	struct batch *pending = NULL;
+	uint64_t count = 0;
 	struct pair pair;
 
 	for (uint64_t serial = 0; !run->share->stop && history_next_pair(KEY_PAIR, run->transfer->id, &serial, &pair);
 	     serial++) {
 		struct batch *batch;
 
+		count++;
 		if (pair.flags & PAIR_LOOSE)
-			tighten(run->share, &pair);
+			tighten(run, &pair);
 		batch = batch_for(&pair);
 		pair_clear(&pair);
 		if (pending && goes_with(pending, batch)) {
@@ -101,6 +126,9 @@ static void walk_pairs(struct run *run)
 	if (pending)
 		launch(run->share, walk, pending);
 	walk_end(walk);
+	if (count < run->transfer->nr_pairs && !run->share->stop)
+		transfer_fail(run->transfer, "%s: cannot read the transfer's list of files back from the store",
+			      job.nodes[job.self].host);
 }
 
 static void find_probes(struct run *run)
@@ -129,14 +157,25 @@ static void node_failed(struct transfer *transfer, uint32_t node, int err)
 		      err == -EHOSTDOWN || err == -ECONNRESET ? "it does not answer, or lost touch" : strerror(-err));
 }
 
+static void lose_member(struct run *run, uint32_t node, int err)
+{
+	struct transfer *transfer = run->transfer;
+
+	if (transfer->stop <= STOP_AGAIN && !transfer->options.last_pass &&
+	    (err == -EHOSTDOWN || err == -ECONNRESET || err == -ECANCELED))
+		transfer_stop(transfer, STOP_AGAIN);
+	else
+		node_failed(transfer, node, err);
+}
+
 static int phase_on(void *arg, size_t node)
 {
 	struct run *run = arg;
 	struct message message = { .kind = MSG_PHASE, .args = { run->phase, run->argument } };
 	int result = run->transfer->members[node].joined ? share_send(run->share, node, &message) : 0;
 
-	if (result < 0) {
-		node_failed(run->transfer, node, result);
+	if (result < 0 && run->phase != PHASE_END) {
+		lose_member(run, node, result);
 		run->lost_node = true;
 		/* The leader's own share is ended whatever happens; others leave when they find the transfer gone. */
 		run->transfer->members[node].joined = false;
@@ -157,11 +196,12 @@ static uint64_t phase(struct run *run, enum phase which, uint64_t argument)
 
 static int sync_on(void *arg, size_t node)
 {
+	struct run *run = arg;
 	struct message message = { .kind = MSG_SYNC };
-	int result = message_send(node, &message);
+	int result = run->transfer->members[node].lost ? 0 : message_send(node, &message);
 
 	if (result)
-		node_failed(arg, node, -abs(result));
+		lose_member(run, node, -abs(result));
 	return 0;
 }
 
@@ -176,17 +216,39 @@ static bool commit(struct run *run)
 	}
 	phase(run, PHASE_ABANDON, 0);
 	if (!transfer->stop) {
-		transfer_fail(transfer, "--atomic: no file was replaced, since not all could be copied");
+		transfer_fail(transfer, "--atomic: no file was replaced, since not all could be copied%s",
+			      transfer->options.lost ? "; leave it out to save what survives" : "");
 		transfer->counts[COUNT_FAILED]--;
 	}
 	return false;
+}
+
+static void settle(void *run)
+{
+	phase(run, PHASE_SETTLE, 0);
+}
+
+/* Nobody can say what else the lost directories held, so the stage-out has failed whatever is saved. */
+static void salvage(struct run *run)
+{
+	struct transfer *transfer = run->transfer;
+
+	transfer->owes_all = true;
+	salvage_run(transfer, run->share, settle, run);
+	settle(run);
+	if (!transfer->counts[COUNT_FAILED] && !transfer->stop)
+		transfer_fail(transfer,
+			      "a directory above the source is on a node that does not answer; what was copied "
+			      "was found by the names that the others record");
 }
 
 static void finish(struct run *run)
 {
 	struct transfer *transfer = run->transfer;
 
-	phase(run, PHASE_SETTLE, 0);
+	settle(run);
+	if (json_array_size(transfer->wounds) && !transfer->stop)
+		salvage(run);
 	if ((!transfer->options.atomic || commit(run)) && !transfer->stop && !run->lost_node) {
 		phase(run, PHASE_LINKS, 0);
 		phase(run, PHASE_SETTLE, 0);
@@ -196,7 +258,7 @@ static void finish(struct run *run)
 	for (uint64_t level = 0; !transfer->stop && (level = phase(run, PHASE_DIRS, level));)
 		;
 	if (transfer->counts[COUNT_UNSYNCED] && !transfer->stop)
-		fiber_each(job.nr_nodes, NODES_AT_ONCE, sync_on, transfer);
+		fiber_each(job.nr_nodes, NODES_AT_ONCE, sync_on, run);
 }
 
 /* Nodes that do not see a path for themselves use the worker of the one that was asked, so that one joins first. */
@@ -205,26 +267,29 @@ static bool prepare(struct run *run)
 	struct transfer *transfer = run->transfer;
 	const uint32_t origin = transfer->options.origin;
 	struct message join = { .kind = MSG_SEES };
+	const json_t *witnesses =
+		json_get_bool(transfer->spec, "same_view") ? NULL : json_object_get(transfer->spec, "witnesses");
 	int err = share_send(run->share, origin, &join);
-	char *unseen = err < 0 ? NULL : probe_witnesses(run->share, json_object_get(transfer->spec, "witnesses"));
+	char *unseen = err < 0 ? NULL : probe_witnesses(run->share, witnesses);
+	const bool ready = err >= 0 && !unseen;
 
 	if (err < 0)
-		node_failed(transfer, origin, err);
-	else if (unseen)
+		lose_member(run, origin, err);
+	else if (unseen && !transfer->stop)
 		transfer_fail(transfer,
 			      "%s: %.700s is not the directory here that it is where stagectl runs; use a file system "
 			      "that both see, or run stagectl on one of the job's nodes",
 			      job.nodes[origin].host, unseen);
-	else
+	else if (!unseen)
 		find_probes(run);
 	free(unseen);
-	return !transfer->counts[COUNT_FAILED];
+	return ready;
 }
 
-void transfer_run(struct transfer *transfer)
+static void run_pass(struct transfer *transfer)
 {
 	struct run run = { .transfer = transfer };
-	int err = share_get(transfer->id, &run.share);
+	int err = share_get(transfer->pass, &run.share);
 
 	if (err) {
 		node_failed(transfer, job.self, err);
@@ -237,4 +302,79 @@ void transfer_run(struct transfer *transfer)
 	phase(&run, PHASE_END, 0);
 	share_end(run.share);
 	share_put(run.share);
+}
+
+static void warn_of_lost(struct transfer *transfer, const json_t *lost)
+{
+	for (size_t i = 0; i < MIN(json_array_size(lost), MOST_NODES_NAMED); i++) {
+		const uint32_t node = json_integer_value(json_array_get(lost, i));
+
+		transfer_warn(transfer, "node %u (%s) does not answer: going on without it", node,
+			      job.nodes[node].host);
+	}
+	if (json_array_size(lost) > MOST_NODES_NAMED)
+		transfer_warn(transfer, "nor do %zu more nodes", json_array_size(lost) - MOST_NODES_NAMED);
+}
+
+/* Tells the pass which nodes are lost. Returns how many. */
+static size_t plan_pass(struct transfer *transfer, bool last)
+{
+	json_t *spec = transfer->spec, *lost = roll_call(transfer);
+	struct reason why;
+
+	warn_of_lost(transfer, lost);
+	if (transfer->members[transfer->options.origin].lost) {
+		json_object_set_new(spec, "origin", json_integer(job.self));
+		spec_doubt_view(spec);
+	}
+	json_object_set_new(spec, "lost", lost);
+	json_object_set_new(spec, "last_pass", json_boolean(last));
+	options_clear(&transfer->options);
+	options_parse(spec, &transfer->options, &why);
+	return json_array_size(lost);
+}
+
+/* What has arrived, or has failed, stays counted. */
+static void forget_pass(struct transfer *transfer)
+{
+	uint64_t *counts = transfer->counts;
+
+	transfer->stop = STOP_NONE;
+	transfer->landed_before = counts[COUNT_FILES] - MIN(counts[COUNT_FILES], counts[COUNT_REMOVED]);
+	counts[COUNT_TOTAL_FILES] = counts[COUNT_FILES];
+	counts[COUNT_TOTAL_BYTES] = counts[COUNT_DONE_BYTES] = counts[COUNT_BYTES];
+	counts[COUNT_DIRECTORIES] = counts[COUNT_UNCHANGED] = counts[COUNT_SKIPPED] = 0;
+	for (uint32_t node = 0; node < job.nr_nodes; node++)
+		transfer->members[node].joined = false;
+	json_object_del(transfer->spec, "probes");
+	json_object_set_new(transfer->spec, "again", json_true());
+}
+
+void transfer_run(struct transfer *transfer)
+{
+	uint64_t *unchanged = &transfer->counts[COUNT_UNCHANGED];
+
+	for (size_t count = 1, vain = 0, most_lost = 0;; count++) {
+		/* Other nodes may still be in a pass of the daemon before this one. */
+		const uint64_t number = inode_incarnation() * (uint64_t)MOST_PASSES + count;
+		const uint64_t pass = transfer->id | (number << PASS_SHIFT & INT64_MAX);
+		size_t nr_lost;
+
+		turn_take(transfer);
+		nr_lost = plan_pass(transfer, count == MOST_PASSES || vain == MOST_VAIN_PASSES);
+		transfer->pass = pass;
+		if (!transfer->stop)
+			run_pass(transfer);
+		transfer->pass = 0;
+		turn_give();
+		salvage_end(transfer);
+		history_drop_rows(KEY_LINK, pass);
+		if (transfer->stop != STOP_AGAIN)
+			break;
+		forget_pass(transfer);
+		vain = nr_lost > most_lost ? 0 : vain + 1;
+		most_lost = MAX(most_lost, nr_lost);
+		fiber_sleep(PAUSE_NS << MIN(vain, MOST_VAIN_PASSES));
+	}
+	*unchanged -= MIN(*unchanged, transfer->landed_before);
 }

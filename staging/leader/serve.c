@@ -1,10 +1,12 @@
 /* What shares ask of the leader: the options, somewhere to report, bandwidth, and nodes for new data. */
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "fs/base/log.h"
 #include "fs/job/text.h"
+#include "staging/leader/remains.h"
 #include "staging/leader/transfer.h"
 
 /* What is kept for stagectl; the log has everything. Warnings leave room for failures. */
@@ -18,9 +20,9 @@
 
 static struct transfer *running(const struct message *message)
 {
-	struct transfer *transfer = transfer_find(message->transfer);
+	struct transfer *transfer = transfer_find(transfer_id_of(message->transfer));
 
-	return transfer && transfer->state == STATE_RUNNING && message->from < job.nr_nodes ? transfer : NULL;
+	return transfer && transfer->pass == message->transfer && message->from < job.nr_nodes ? transfer : NULL;
 }
 
 static int serve_join(struct message *message)
@@ -60,18 +62,43 @@ static void log_note(const struct transfer *transfer, const json_t *note, bool f
 	free(message);
 }
 
+/* A later pass meets the same failures, perhaps on other nodes and so in other words. */
+static bool was_told(struct transfer *transfer, json_t *note)
+{
+	const char *source = json_get_word(note, "source");
+	const bool unique = !json_object_del(note, "unique");
+	const json_t *pass;
+	char key[20];
+
+	snprintf(key, sizeof(key), "%" PRIx64,
+		 *source ? table_hash(path_hash(source), path_hash(json_get_word(note, "target")))
+			 : path_hash(json_get_word(note, "message")));
+	pass = json_object_get(transfer->told, key);
+	if (pass)
+		return unique || (uint64_t)json_integer_value(pass) != transfer->pass;
+	json_object_set_new(transfer->told, key, json_integer((json_int_t)transfer->pass));
+	return false;
+}
+
 void transfer_note(struct transfer *transfer, json_t *note)
 {
 	const bool failure = !strcmp(json_get_word(note, "kind"), "failure");
 	const uint32_t once = json_get_int(note, "once");
+	const bool lost = !json_object_del(note, "lost");
 	size_t len;
 
 	if (!strcmp(json_get_word(note, "kind"), "plan")) {
 		json_array_append(transfer->plan, note);
 		return;
 	}
-	if (once & transfer->warned_once)
+	if (!strcmp(json_get_word(note, "kind"), "wound")) {
+		json_array_append(transfer->wounds, note);
 		return;
+	}
+	if ((once & transfer->warned_once) || was_told(transfer, note)) {
+		transfer->counts[COUNT_FAILED] -= failure;
+		return;
+	}
 	transfer->warned_once |= once;
 	transfer->nr_warnings += !failure;
 	if (json_object_get(note, "owed") && !transfer->options.dry_run)
@@ -82,6 +109,8 @@ void transfer_note(struct transfer *transfer, json_t *note)
 	if (transfer->notes_bytes + len <= (failure ? NOTES_MOST_BYTES : WARNINGS_MOST_BYTES)) {
 		transfer->notes_bytes += len;
 		json_array_append(transfer->notes, note);
+	} else if (lost) {
+		json_array_append(transfer->more_lost, json_object_get(note, "source"));
 	}
 }
 
@@ -104,6 +133,8 @@ static int serve_report(struct message *message)
 	for (size_t i = 0; i < json_array_size(notes); i++)
 		transfer_note(transfer, json_array_get(notes, i));
 	json_decref(notes);
+	if (counts[COUNT_LOSSES])
+		transfer_stop(transfer, STOP_AGAIN);
 
 	/* A dry run goes no faster than its reader. */
 	transfer->refs++;
@@ -132,11 +163,14 @@ static int serve_take(struct message *message)
 
 static uint32_t least_loaded(const struct member *members, uint32_t from)
 {
-	uint32_t least = from;
+	uint32_t least = members[from].lost ? job.self : from;
 
-	for (uint32_t i = 1; i < job.nr_nodes; i++)
-		if (members[(from + i) % job.nr_nodes].load < members[least].load)
-			least = (from + i) % job.nr_nodes;
+	for (uint32_t i = 1; i < job.nr_nodes; i++) {
+		const uint32_t node = (from + i) % job.nr_nodes;
+
+		if (!members[node].lost && members[node].load < members[least].load)
+			least = node;
+	}
 	return least;
 }
 
@@ -171,8 +205,16 @@ static int serve_assign(struct message *message)
 	return err;
 }
 
+static int serve_remains(struct message *message)
+{
+	struct transfer *transfer = running(message);
+
+	return transfer && transfer->remains ? remains_add(transfer->remains, message) : -ECANCELED;
+}
+
 void serve_init(void)
 {
+	message_serve(MSG_REMAINS, serve_remains);
 	message_serve(MSG_JOIN, serve_join);
 	message_serve(MSG_REPORT, serve_report);
 	message_serve(MSG_TAKE, serve_take);

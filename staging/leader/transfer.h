@@ -6,7 +6,7 @@
 #include "staging/engine/keys.h"
 #include "staging/engine/share.h"
 
-/* A transfer only ever moves down this list. Their names, in transfer.c, are stored and shown. */
+/* A transfer only ever moves down this list. Their names are stored and shown. */
 enum state {
 	STATE_DRAFT,  /* its pairs are still arriving */
 	STATE_QUEUED, /* behind an earlier transfer that touches the same paths */
@@ -17,12 +17,15 @@ enum state {
 	STATE_CANCELLED,
 };
 
+extern const char *const state_names[];
+
 struct pair {
 	uint32_t flags;
 	char *path[2];
 };
 
 #define MOST_SPANS 64
+#define MOST_LEADERS 17
 
 /* A tree that a transfer reads or changes. */
 struct span {
@@ -37,6 +40,7 @@ struct transfer {
 	enum state state;
 	enum stop stop;
 	bool was_interrupted;
+	uint64_t pass; /* what messages call the pass that runs */
 	struct waitq changed;
 
 	json_t *spec; /* the options, as nodes get them */
@@ -49,7 +53,7 @@ struct transfer {
 
 	int64_t made_ns, started_ns, ended_ns;
 	struct member {
-		bool joined;
+		bool joined, lost;
 		uint64_t load, bytes;
 	} * members; /* by node */
 	uint64_t total_load;
@@ -61,6 +65,13 @@ struct transfer {
 	bool owes_all; /* it is not known which files failed */
 	json_t *notes; /* failures and warnings, up to a limit */
 	size_t notes_bytes;
+	json_t *told;	   /* hashes of those, each with the pass that told it */
+	json_t *more_lost; /* the sources of lost files, past that limit */
+	json_t *wounds;	   /* of this pass: see salvage.c */
+	struct remains *remains;
+	uint64_t landed_before;		/* files that earlier passes copied, and that this one will find unchanged */
+	uint32_t debtors[MOST_LEADERS]; /* other nodes that keep failed stage-outs */
+	size_t nr_debtors;
 	json_t *plan; /* --dry-run's lines that stagectl has not fetched yet */
 };
 
@@ -71,15 +82,24 @@ int transfer_new(json_t *spec, struct transfer **made, struct reason *why);
 int transfer_add(struct transfer *transfer, const struct pair *pairs, size_t count);
 /* Queues a draft, which then runs by itself. */
 int transfer_start(struct transfer *transfer);
+/* Queues one that the store has the pairs of. It runs after staging_begin(). NULL if `spec` is malformed. */
+struct transfer *transfer_revive(uint64_t id, json_t *spec);
 void transfer_drop_draft(struct transfer *transfer);
 void transfer_stop(struct transfer *transfer, enum stop stop);
 /* One that is still in memory, or NULL. To keep it across a wait, take a reference. */
 struct transfer *transfer_find(uint64_t id);
 void transfer_put(struct transfer *transfer);
+/* It has been waited for, and need no longer be kept in memory for that. */
+void transfer_release(struct transfer *transfer);
 /* Ends the transfer in the state that its counts call for. */
 void transfer_end(struct transfer *transfer);
+
+/* describe.c */
+
 /* A failure that is no one file's. */
 void transfer_fail(struct transfer *transfer, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Likewise, told once however many passes there are. */
+void transfer_warn(struct transfer *transfer, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* The object that `status` and --json show. */
 json_t *transfer_describe(const struct transfer *transfer);
 /* Sets that object's "state" and "line". */
@@ -93,6 +113,36 @@ static inline bool transfer_ended(const struct transfer *transfer)
 /* run.c: takes a transfer through its walk and its phases. */
 void transfer_run(struct transfer *transfer);
 
+/* deputy.c */
+
+void deputy_init(void);
+/* The nodes that may keep transfers, with `also` among them. Returns how many. */
+size_t deputies_list(uint32_t also, uint32_t nodes[MOST_LEADERS]);
+/* The node for a new transfer. */
+uint32_t leader_choose(void);
+/* Waits until no other node runs a transfer, or this one is stopped. turn_give() follows. */
+void turn_take(struct transfer *transfer);
+void turn_give(void);
+/* Marks the members that are lost, and returns their numbers. The others have left all earlier passes. */
+json_t *roll_call(struct transfer *transfer);
+
+/* salvage.c */
+
+/* Saves what survives behind the pass's wounds. settle(arg) has all nodes report. */
+void salvage_run(struct transfer *transfer, struct share *share, void (*settle)(void *arg), void *arg);
+/* The type of what a path behind a lost directory leads to, or 0. */
+uint32_t salvage_mode_of(struct transfer *transfer, struct share *share, const char *path);
+void salvage_end(struct transfer *transfer);
+
+/* resume.c */
+
+/* Clears up after a daemon that was killed, and queues its transfers. */
+void resume_init(void);
+/* Whether it is the first since then to have the sources of one of those. */
+bool resume_is_repeated_by(const struct transfer *transfer);
+/* The node that was asked may no longer see what stagectl saw. */
+void spec_doubt_view(json_t *spec);
+
 /* serve.c: what shares ask of the leader. */
 void serve_init(void);
 /* `note` is borrowed. */
@@ -100,11 +150,11 @@ void transfer_note(struct transfer *transfer, json_t *note);
 
 /* history.c */
 
-/* Clears up after a daemon that was killed. */
-void history_recover(void);
 int history_next_id(uint64_t *id);
 /* The record has "transfer", a description; "notes"; and what a sweep needs of the options, as "spec". */
-int history_save(const struct transfer *transfer);
+int history_save(const struct transfer *transfer, enum state state, bool ran_through);
+/* All the options of a transfer that is one to resume, until that row (KEY_SPEC) is dropped. */
+json_t *history_load_spec(uint64_t id);
 /* NULL if there is none. */
 json_t *history_load(uint64_t id);
 void history_set_state(uint64_t id, const char *state);
@@ -127,6 +177,8 @@ void history_drop_row(enum key_kind kind, uint64_t id, uint64_t serial);
 
 /* Strikes off what a transfer that ran to its end has covered. Its own failures have rows of their own. */
 void owed_settle(const struct transfer *transfer);
+bool owed_any(void);
+void owed_init(void);
 /* Remembers a stage-out that could not even be recorded. */
 void owed_unrecorded(const char *why);
 /* A number for a transfer's patterns, or 0 if it has none. */

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+import signal
 import stat
 import subprocess
 from pathlib import Path
 
 from harness.files import MIB, noise
 from harness.host import BUILD, HERE, wait_until
+from harness.leftovers import alive
 
 PIECE = 16 * MIB
 
@@ -123,3 +125,9 @@ class FaultFs:
         self.clear()
         self.process.terminate()
         self.process.communicate()
+
+
+def kill(job, *nodes):
+    for node in nodes:
+        os.kill(job.pids[node], signal.SIGKILL)
+    wait_until(lambda: not any(alive(job.pids[node]) for node in nodes), "the daemons have died")

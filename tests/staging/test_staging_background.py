@@ -110,26 +110,6 @@ def test_what_an_interruption_leaves_is_cleared(scratch, trio, bb, then):
     assert not temps(scratch)
 
 
-@pytest.mark.slow
-def test_a_killed_stage_out_has_failed_and_resumes_with_the_job(scratch, start_job):
-    job = start_job(2)
-    write(job.mounts[1], {"d/file": TWO_PIECES})
-    process, number = start_slowly(job, "out", job.mounts[1] / "d", scratch / "out")
-    for pid in job.pids:
-        os.kill(pid, signal.SIGKILL)
-    process.communicate()
-    assert process.returncode == 1
-    wait_until(lambda: not job.running(), "the daemons are dead")
-    job.up("--resume")
-    assert progress(job, number)["state"] == "killed"
-    assert "(killed)" in job.down(status=1).stderr
-    job.up("--resume")
-    assert stage("out", job.mounts[0] / "d", scratch / "out")["reused_bytes"] == 2 * MIB
-    assert_same((scratch / "out/file").read_bytes(), TWO_PIECES)
-    assert not temps(scratch / "out")
-    job.down()
-
-
 @pytest.mark.parametrize("source", ["d", "d/file"])
 def test_another_jobs_leftover_goes_only_with_its_file(scratch, pfs, start_job, bb, source):
     write(start_job(1).mounts[0], {"d/file": "x", "d/other": "y"})

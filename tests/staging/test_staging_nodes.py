@@ -1,13 +1,10 @@
 """Hosts that see different files at one path, and limits on how many of them write."""
 
-import os
-import signal
 from pathlib import Path
 
 import pytest
 from harness.files import MIB, noise
-from harness.host import wait_until
-from staging_kit import PIECE, big, describe, stage, start, texts, write
+from staging_kit import PIECE, big, describe, stage, texts, write
 
 
 @pytest.mark.slow
@@ -36,25 +33,6 @@ def test_a_mount_below_a_shared_source_that_only_the_caller_has(scratch, make_cl
         caller.path(scratch / "in" / name).write_text("x")
     stage("in", scratch / "in", job.mounts[0] / "d", host=caller)
     assert texts(cluster.nodes[0].path(job.mounts[0] / "d")) == dict.fromkeys(names, "x")
-
-
-@pytest.mark.slow
-def test_a_node_that_is_lost_fails_the_transfer_and_not_the_rest(scratch, pfs, start_job):
-    job = start_job(3)
-    write(job.mounts[0], {"d/here": "here"})
-    write(job.mounts[2], {"d/there": "there"})
-    pfs.set(hang=1, log="")
-    number = start("out", job.mounts[0] / "d", pfs.path)
-    wait_until(lambda: len([entry for entry in pfs.log() if entry[1] == "write"]) == 2, "both nodes write")
-    os.kill(job.pids[2], signal.SIGKILL)
-    pfs.clear()
-    assert "does not answer" in job.stagectl("wait", "--mount", job.mounts[0], number, status=1).stderr
-    assert (pfs.backing / "here").read_text() == "here" and not (pfs.backing / "there").exists()
-    job.stagectl("down", "--force", job.mounts[0], status=None)
-    wait_until(lambda: not job.running(), "the daemons have ended")
-    job.up("--resume")
-    stage("out", job.mounts[0] / "d", pfs.path)
-    assert texts(pfs.backing) == {"here": "here", "there": "there"}
 
 
 def test_from_a_host_that_is_no_node(scratch, make_cluster, start_job):

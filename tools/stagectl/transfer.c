@@ -20,6 +20,7 @@
 #define PAIR_OVERHEAD_BYTES 16
 #define RULES_MOST_BYTES (128 * KIB)
 #define MOST_BAD_LINES 20
+#define MOST_TRIES 8
 
 enum {
 	OPT_INTO,
@@ -317,7 +318,53 @@ static void on_event(void *arg, json_t *event)
 	}
 }
 
-static int run_in_foreground(struct known_job *known, json_t *args)
+static int start_and_follow(const struct pair_list *list, struct watcher *watcher, struct reason *why)
+{
+	json_t *args = send_pairs(list, why);
+
+	if (!args)
+		return -EIO;
+	json_object_set_new(args, "follow", json_true());
+	return job_stream(list->job, "transfer-add", args, on_event, watcher, NULL, why);
+}
+
+static int follow_again(struct known_job *known, struct watcher *watcher, size_t notes_of_others, struct reason *why)
+{
+	watcher->notes_to_skip = watcher->notes_shown - notes_of_others;
+	return job_stream(known, "transfer-wait",
+			  json_pack("{s:I, s:b}", "id", (json_int_t)watcher->id, "owner", !interrupted), watcher_event,
+			  watcher, NULL, why);
+}
+
+/*
+ * If the daemon that was asked is lost, another tells how the transfer goes on. If a living one says that the leader is
+ * lost, a stage-out starts over under a new leader.
+ */
+static int see_through(const struct pair_list *list, struct watcher *watcher, struct reason *why)
+{
+	int err = start_and_follow(list, watcher, why);
+	size_t notes_of_others = 0;
+
+	for (int tries = 0; err == -EHOSTDOWN && watcher->id && tries < MOST_TRIES; tries++) {
+		struct reason first = *why;
+
+		if (!list->job->connection.open) {
+			err = follow_again(list->job, watcher, notes_of_others, why);
+			if (list->job->unreachable)
+				return reason_set(why, err, "%s", first.text);
+		} else if (list->has_out && !interrupted && !watcher->dry_run) {
+			watcher_make_room(watcher);
+			warning("the node that led transfer %" PRId64 " does not answer: starting over without it",
+				watcher->id);
+			notes_of_others = watcher->notes_shown;
+			json_object_set_new(words.spec, "again", json_true());
+			err = start_and_follow(list, watcher, why);
+		}
+	}
+	return err;
+}
+
+static int run_in_foreground(const struct pair_list *list)
 {
 	struct watcher watcher = { .progress = words.given[OPT_PROGRESS],
 				   .json = words.given[OPT_JSON],
@@ -325,14 +372,8 @@ static int run_in_foreground(struct known_job *known, json_t *args)
 	struct reason why;
 	int err, status;
 
-	watched_job = known;
-	json_object_set_new(args, "follow", json_true());
-	err = job_stream(known, "transfer-add", args, on_event, &watcher, NULL, &why);
-	if (err && interrupted) {
-		watcher.notes_to_skip = watcher.notes_shown;
-		err = job_stream(known, "transfer-wait", json_pack("{s:I}", "id", (json_int_t)watcher.id),
-				 watcher_event, &watcher, NULL, &why);
-	}
+	watched_job = list->job;
+	err = see_through(list, &watcher, &why);
 	if (err) {
 		watcher_make_room(&watcher);
 		json_decref(watcher.latest);
@@ -383,9 +424,9 @@ static int start(struct pair_list *list)
 	json_t *args, *reply;
 
 	complete_spec(list);
+	if (!words.given[OPT_ASYNC])
+		return run_in_foreground(list);
 	args = send_pairs(list, &why);
-	if (args && !words.given[OPT_ASYNC])
-		return run_in_foreground(list->job, args);
 	if (!args || job_request(list->job, "transfer-add", args, &reply, &why))
 		return failure("%s", why.text);
 	if (words.given[OPT_JSON])

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/control/known.h"
 #include "staging/common/path.h"
 #include "staging/common/view.h"
 #include "tools/stagectl/transfer.h"
@@ -97,13 +98,13 @@ static bool goes_inside(const struct place *source, const struct place *target, 
 	struct stat st = { 0 };
 
 	/* Manifests name files, so there a source that is missing is taken for one. */
-	if (stat(source->path, &st) && !pair->line) {
+	if (place_stat(source, &st) && !pair->line) {
 		pair->flags |= PAIR_LOOSE | (slash ? PAIR_SLASH : 0);
 		return false;
 	}
 	if (S_ISDIR(st.st_mode) || slash)
 		return !S_ISDIR(st.st_mode);
-	if (!stat(target->path, &st))
+	if (!place_stat(target, &st))
 		return S_ISDIR(st.st_mode);
 	if (target->job && !pair->line)
 		pair->flags |= PAIR_LOOSE;

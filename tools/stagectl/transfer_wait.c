@@ -87,6 +87,9 @@ static int run_wait(int argc, char **argv)
 		status = failure("%s", why.text);
 	if (!status)
 		status = wait_for_all(known, argc ? ids : json_object_get(reply, "ids"));
+	if (json_get_bool(reply, "unheard"))
+		status = failure("node 0 does not answer, so the transfers that it keeps cannot be waited for; repeat "
+				 "the command of a stage-out to save what survives");
 	json_decref(reply);
 	json_decref(ids);
 	return status;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "fs/job/text.h"
+#include "staging/engine/message.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/transfer.h"
 
@@ -151,7 +152,8 @@ void watcher_event(void *arg, json_t *event)
 
 static void print_summary(const struct watcher *watcher)
 {
-	static const char *const others[][2] = { { "unchanged", "unchanged" },
+	static const char *const others[][2] = { { "salvaged", "of them in lost+found" },
+						 { "unchanged", "unchanged" },
 						 { "removed", "removed" },
 						 { "skipped", "skipped" },
 						 { "conflicts", "kept in both versions" },
@@ -185,7 +187,8 @@ static void print_what_next(const struct watcher *watcher)
 			       (int64_t)watcher->notes_shown;
 
 	if (untold > 0)
-		notice("%" PRId64 " more failures and warnings are in the log of node 0", untold);
+		notice("%" PRId64 " more failures and warnings are in the log of node %d", untold,
+		       (int)leader_of(watcher->id));
 	if (!strcmp(state, "cancelled"))
 		failure("transfer %" PRId64 " was cancelled", watcher->id);
 	else if (strcmp(state, "done") != 0 && strcmp(state, "failed") != 0 && !watcher->dry_run)
