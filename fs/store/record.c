@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #define COUNTERS_KEY "counters"
+#define FLAW_TAG "flaw"
 #define COUNTERS_BYTES 16
 #define EXTENT_BYTES 16
 
@@ -60,9 +61,25 @@ static bool is_type(uint32_t type)
 					       S_ISSOCK(type) || S_ISCHR(type) || S_ISBLK(type));
 }
 
+/* See fs/data/flaw.c. */
+static bool parse_flaw(const struct label *label, struct record *record)
+{
+	uint64_t key[3];
+	uint32_t value[2];
+
+	if (record->key.len != sizeof(key) || !copy_value(record, value, sizeof(value)))
+		return false;
+	memcpy(key, record->key.data, sizeof(key));
+	record->flaw.ino = value[1] ? key[1] : 0;
+	record->flaw.disk = (uint32_t)key[2];
+	return is_inode(label, key[1]) && key[2] < JOB_MAX_DISKS;
+}
+
 static bool parse_setting(const struct label *label, struct record *record)
 {
-	(void)label;
+	record->flaw.ino = 0;
+	if (record->key.len >= sizeof(FLAW_TAG) && !memcmp(record->key.data, FLAW_TAG, sizeof(FLAW_TAG)))
+		return parse_flaw(label, record);
 	return record->key.len != strlen(COUNTERS_KEY) ||
 	       memcmp(record->key.data, COUNTERS_KEY, record->key.len) != 0 || record->value.len == COUNTERS_BYTES;
 }

@@ -40,6 +40,10 @@ struct record {
 			size_t nr_steps;
 		} intent;
 		bool committed;
+		struct {
+			uint64_t ino; /* 0 for any other setting, and for a flaw that has lost nothing */
+			uint32_t disk;
+		} flaw;
 	};
 };
 

@@ -9,7 +9,7 @@
 #include "fs/store/seal.h"
 
 struct scan {
-	struct dbfile db;
+	struct btree_file db;
 	const char *path;
 	const struct label *label;
 	const struct scan_sink *sink;
@@ -44,7 +44,7 @@ __attribute__((format(printf, 2, 3))) static void damaged(struct scan *scan, con
 	va_start(args, format);
 	vsnprintf(what, sizeof(what), format, args);
 	va_end(args);
-	reason_set(scan->why, 0, "the store %s is damaged: its database " DBFILE_NAME " %s", scan->path, what);
+	reason_set(scan->why, 0, "the store %s is damaged: its database " DATABASE_FILE " %s", scan->path, what);
 }
 
 static void tell_gap(const struct scan *scan, enum store_table table, uint64_t first, uint64_t last)
@@ -98,7 +98,7 @@ static void on_table(void *arg, struct db_bytes name, struct db_bytes value, boo
 	scan->found[scan->table] = true;
 	scan->in_gap = scan->doubtful = doubtful || scan->all_doubtful;
 	scan->last_sound = 0;
-	if ((dbfile_walk(&scan->db, &tree, &visitor) != tree.entries || tree.flags) && scan->nr_faults == nr_faults) {
+	if ((btree_walk(&scan->db, &tree, &visitor) != tree.entries || tree.flags) && scan->nr_faults == nr_faults) {
 		damaged(scan, "has not as many %s as it has recorded", table_name(scan->table));
 		scan->in_gap = true;
 		scan->last_sound = 0;
@@ -110,11 +110,11 @@ static void on_table(void *arg, struct db_bytes name, struct db_bytes value, boo
 /* Without a seal, a head that is damaged may have been the later one, so all that the other leads to is in doubt. */
 static bool choose_head(struct scan *scan, int dir_fd)
 {
-	const struct db_head *newest = dbfile_newest(&scan->db);
-	bool sound = dbfile_heads_agree(&scan->db), usable = seal_apply(dir_fd, &scan->db, &sound);
+	const struct db_head *newest = btree_newest(&scan->db);
+	bool sound = btree_heads_agree(&scan->db), usable = seal_apply(dir_fd, &scan->db, &sound);
 
 	if (!usable && newest) {
-		dbfile_use(&scan->db, newest);
+		btree_use(&scan->db, newest);
 		scan->all_doubtful = !sound;
 		usable = true;
 	}
@@ -129,15 +129,15 @@ static void walk_all(struct scan *scan)
 {
 	const struct db_visitor visitor = { on_table, on_fault, scan };
 
-	dbfile_walk_tables(&scan->db, &visitor);
-	dbfile_walk_free(&scan->db, &visitor);
+	btree_walk_tables(&scan->db, &visitor);
+	btree_walk_free(&scan->db, &visitor);
 }
 
 int store_scan(int dir_fd, const char *path, const struct label *label, const struct scan_sink *sink,
 	       struct reason *why)
 {
 	struct scan scan = { .path = path, .label = label, .sink = sink, .why = why };
-	int fd = store_open_file(dir_fd, DBFILE_NAME, 0), err = fd < 0 ? fd : dbfile_open(&scan.db, fd);
+	int fd = store_open_file(dir_fd, DATABASE_FILE, 0), err = fd < 0 ? fd : btree_open(&scan.db, fd);
 
 	if (err == -ENOENT)
 		damaged(&scan, "is missing");
@@ -151,7 +151,7 @@ int store_scan(int dir_fd, const char *path, const struct label *label, const st
 			tell_gap(&scan, table, 0, UINT64_MAX);
 		}
 	}
-	dbfile_close(&scan.db);
+	btree_close(&scan.db);
 	if (fd >= 0)
 		close(fd);
 	return scan.nr_faults ? -EUCLEAN : 0;
@@ -161,18 +161,18 @@ int store_seal(int dir_fd, const struct label *label)
 {
 	struct reason why;
 	struct scan scan = { .path = "", .label = label, .sink = &(struct scan_sink){ 0 }, .why = &why };
-	int fd = store_open_file(dir_fd, DBFILE_NAME, 0), err = fd < 0 ? fd : dbfile_open(&scan.db, fd);
+	int fd = store_open_file(dir_fd, DATABASE_FILE, 0), err = fd < 0 ? fd : btree_open(&scan.db, fd);
 
-	if (!err && !dbfile_heads_agree(&scan.db))
+	if (!err && !btree_heads_agree(&scan.db))
 		err = -EUCLEAN;
 	if (!err) {
-		dbfile_use(&scan.db, dbfile_newest(&scan.db));
+		btree_use(&scan.db, btree_newest(&scan.db));
 		scan.db.sums = xcalloc(scan.db.nr_pages, sizeof(*scan.db.sums));
 		scan.db.fills_sums = true;
 		walk_all(&scan);
 		err = scan.nr_faults ? -EUCLEAN : seal_write(dir_fd, &scan.db);
 	}
-	dbfile_close(&scan.db);
+	btree_close(&scan.db);
 	if (fd >= 0)
 		close(fd);
 	return err;

@@ -24,7 +24,7 @@ static void digest_of(const struct seal *seal, const uint64_t *sums, size_t sums
 	crypto_generichash_final(&state, digest, sizeof(seal->digest));
 }
 
-int seal_write(int dir_fd, const struct dbfile *db)
+int seal_write(int dir_fd, const struct btree_file *db)
 {
 	struct seal seal = { .heads = { db->heads[0], db->heads[1] } };
 	const struct iovec pieces[] = { { &seal, sizeof(seal) }, { db->sums, db->nr_pages * sizeof(*db->sums) } };
@@ -56,7 +56,7 @@ static uint64_t *read_seal(int fd, struct seal *seal)
 	size_t bytes;
 
 	if (fstat(fd, &file) || !S_ISREG(file.st_mode) || read(fd, seal, sizeof(*seal)) != sizeof(*seal) ||
-	    !dbfile_head_is_valid(newest(seal)))
+	    !btree_head_is_valid(newest(seal)))
 		return NULL;
 	bytes = (newest(seal)->last_page + 1) * sizeof(*sums);
 	if ((uint64_t)file.st_size != sizeof(*seal) + bytes)
@@ -72,7 +72,7 @@ static uint64_t *read_seal(int fd, struct seal *seal)
 }
 
 /* A release that knows no seals leaves one in place. Unlike damage to a head's number, its changes move the root. */
-static bool is_outdated(const struct seal *seal, const struct dbfile *db)
+static bool is_outdated(const struct seal *seal, const struct btree_file *db)
 {
 	size_t txn = newest(seal)->txn;
 
@@ -83,7 +83,7 @@ static bool is_outdated(const struct seal *seal, const struct dbfile *db)
 	return false;
 }
 
-bool seal_apply(int dir_fd, struct dbfile *db, bool *heads_match)
+bool seal_apply(int dir_fd, struct btree_file *db, bool *heads_match)
 {
 	int fd = openat(dir_fd, SEAL_FILE, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
 	struct seal seal;
@@ -97,7 +97,7 @@ bool seal_apply(int dir_fd, struct dbfile *db, bool *heads_match)
 		free(sums);
 		return false;
 	}
-	dbfile_use(db, newest(&seal));
+	btree_use(db, newest(&seal));
 	db->sums = sums;
 	*heads_match = !memcmp(seal.heads, db->heads, sizeof(seal.heads));
 	return true;

@@ -25,6 +25,7 @@ void catalog_init(struct catalog *catalog)
 				     .owners = ROWS_OF(struct part_length),
 				     .parts = ROWS_OF(struct part_length),
 				     .attributes = ROWS_OF(struct attribute),
+				     .flaws = ROWS_OF(struct row_key),
 				     .orphans = ROWS_OF(struct row_key),
 				     .intents = ROWS_OF(struct prepared),
 				     .decisions = ROWS_OF(struct decision) };
@@ -125,7 +126,8 @@ static void take_record(void *arg, const struct record *record)
 		[TABLE_INODES] = add_object, [TABLE_ENTRIES] = add_naming, [TABLE_XATTRS] = add_attribute,
 		[TABLE_EXTENTS] = add_run,   [TABLE_INTENTS] = add_intent, [TABLE_DECISIONS] = add_decision,
 	};
-	struct catalog *catalog = ((struct intake *)arg)->catalog;
+	const struct intake *intake = arg;
+	struct catalog *catalog = intake->catalog;
 
 	/* A doubtful name is better than none. Other doubtful records are left to their gap. */
 	if (record->doubtful && record->table != TABLE_INODES && record->table != TABLE_ENTRIES)
@@ -136,6 +138,8 @@ static void take_record(void *arg, const struct record *record)
 		add_holding(&catalog->owners, record->first, record->owner.site, record->owner.length, 0);
 	else if (record->table == TABLE_ORPHANS)
 		rows_add(&catalog->orphans, record->first, 0);
+	else if (record->table == TABLE_SETTINGS && record->flaw.ino)
+		rows_add(&catalog->flaws, record->flaw.ino, site_of(site_node(intake->site), record->flaw.disk));
 }
 
 static uint64_t first_inode_of(uint64_t node)
@@ -297,8 +301,8 @@ static void add_ghosts(struct catalog *catalog)
 
 void catalog_settle(struct catalog *catalog)
 {
-	struct rows *others[] = { &catalog->namings, &catalog->runs,	   &catalog->owners,
-				  &catalog->parts,   &catalog->attributes, &catalog->decisions };
+	struct rows *others[] = { &catalog->namings,	&catalog->runs,	     &catalog->owners, &catalog->parts,
+				  &catalog->attributes, &catalog->decisions, &catalog->flaws };
 
 	for (size_t table = 0; table < TABLE_OTHER; table++) {
 		for (uint32_t node = 0; node < catalog->label.nr_nodes; node++)
@@ -317,9 +321,9 @@ void catalog_settle(struct catalog *catalog)
 
 void catalog_free(struct catalog *catalog)
 {
-	struct rows *all[] = { &catalog->stores,     &catalog->objects,	 &catalog->namings, &catalog->runs,
-			       &catalog->owners,     &catalog->parts,	 &catalog->orphans, &catalog->intents,
-			       &catalog->attributes, &catalog->decisions };
+	struct rows *all[] = { &catalog->stores,     &catalog->objects,	  &catalog->namings, &catalog->runs,
+			       &catalog->owners,     &catalog->parts,	  &catalog->orphans, &catalog->intents,
+			       &catalog->attributes, &catalog->decisions, &catalog->flaws };
 
 	for (size_t i = 0; i < catalog->objects.count; i++)
 		free(((struct object *)rows_at(&catalog->objects, i))->name);

@@ -70,6 +70,7 @@ struct catalog {
 	struct label label; /* of one of its stores */
 	struct rows stores;
 	struct rows objects, namings, runs, owners, parts, attributes;
+	struct rows flaws; /* keyed as parts: those whose disk has lost writes */
 	struct rows orphans, intents, decisions;
 	struct rows gaps[TABLE_OTHER]; /* keyed by the last inode and the first */
 };

@@ -124,6 +124,9 @@ static void plan_run(const struct plan *plan, uint32_t site, uint64_t offset, ui
 	uint64_t end = MIN(limit, plan->fate->size), recorded = MIN(end, length_at(&catalog->owners, plan->ino, site));
 	bool is_unknown = !part && (!store || store->parts_unknown);
 
+	/* The length of what a cache has loaded is not recorded, and there is a sure copy to prefer. */
+	if (plan->object->flags & INODE_BACKED)
+		recorded = end;
 	if (site_is_backing(site)) {
 		fate_lose(plan->fate, offset, end, NO_SITE, LOSS_IN_BACKING);
 	} else if (is_unknown) {
@@ -132,8 +135,13 @@ static void plan_run(const struct plan *plan, uint32_t site, uint64_t offset, ui
 		fate_lose(plan->fate, offset, is_exact ? recorded : end, site, store ? LOSS_UNREADABLE : LOSS_NO_STORE);
 		plan->fate->size_unknown |= plan->is_growing && limit > plan->fate->size;
 	} else {
-		add_slice(plan, store, offset, MIN(end, part ? part->length : 0));
-		fate_lose(plan->fate, MAX(offset, part ? part->length : 0), recorded, site, LOSS_SHORT_PART);
+		uint64_t length = part ? part->length : 0;
+
+		add_slice(plan, store, offset, MIN(end, length));
+		if (rows_find(&catalog->flaws, plan->ino, site))
+			fate_lose(plan->fate, offset, end, site, LOSS_UNWRITTEN);
+		else
+			fate_lose(plan->fate, MAX(offset, length), recorded, site, LOSS_SHORT_PART);
 	}
 }
 

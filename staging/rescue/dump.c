@@ -71,7 +71,7 @@ static void put_numbers(FILE *stream, enum fact_kind kind, uint64_t first, uint6
 
 static void put_record(void *stream, const struct record *record)
 {
-	if (record->table != TABLE_SETTINGS && record->table < TABLE_PARTS)
+	if (record->table == TABLE_SETTINGS ? record->flaw.ino : record->table < TABLE_PARTS)
 		put_fact(stream, record->doubtful ? FACT_DOUBTFUL_RECORD : FACT_RECORD, record->table, record->key,
 			 record->table == TABLE_ORPHANS ? (struct db_bytes){ "", 0 } : record->value);
 }
@@ -93,7 +93,7 @@ json_t *dump_write(int work_fd, uint32_t site, size_t index)
 	int err = -errno;
 
 	if (stream) {
-		result = source_read(index, &(struct source_sink){ put_record, put_gap, put_part, stream });
+		result = source_scan(index, &(struct source_sink){ put_record, put_gap, put_part, stream });
 		put_numbers(stream, FACT_END, 0, 0, 0);
 		err = end_writing(stream);
 	}

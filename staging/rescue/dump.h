@@ -5,7 +5,7 @@
 #include "staging/rescue/rows.h"
 #include "staging/rescue/source.h"
 
-/* As source_read(), into the file of `site`. The result has "trouble" if that could not be written. */
+/* As source_scan(), into the file of `site`. The result has "trouble" if that could not be written. */
 json_t *dump_write(int work_fd, uint32_t site, size_t index);
 /* Passes that file on to `sink`, and removes it. */
 int dump_read(int work_fd, uint32_t site, const struct label *label, const struct source_sink *sink);

@@ -10,7 +10,7 @@
 struct hands {
 	/* Returns an array with each host's answer from sources_open(), or with "trouble" if there is none. */
 	json_t *(*open)(const struct rescue_request *request, json_t *order);
-	/* Returns an array with each store's result from source_read(), or with "trouble" if there is none. */
+	/* Returns an array with each store's result from source_scan(), or with "trouble" if there is none. */
 	json_t *(*read)(struct catalog *catalog, const struct target *target);
 	/* As copy_slices(). `slices` has an element for each host. */
 	void (*copy)(const struct target *target, struct rows *slices);

@@ -27,7 +27,7 @@ static json_t *read_here(struct catalog *catalog, const struct target *target)
 		struct intake intake = { catalog, (uint32_t)store->key.first };
 		const struct source_sink sink = catalog_sink(&intake);
 
-		json_array_append_new(results, source_read(store->index, &sink));
+		json_array_append_new(results, source_scan(store->index, &sink));
 	}
 	return results;
 }
@@ -197,6 +197,16 @@ static void take_readings(struct saving *saving, const json_t *readings)
 	rows->count = rows->nr_sorted = kept;
 }
 
+static void warn_of_cache(const struct saving *saving)
+{
+	char *text = xasprintf("the stores are a cache of %s, and what is only there is not copied; 'stagectl up "
+			       "--resume' with that --backing writes their changes back",
+			       saving->catalog.label.backing);
+
+	saving->request->warn(text);
+	free(text);
+}
+
 static json_t *list_missing(const struct catalog *catalog)
 {
 	json_t *missing = json_array();
@@ -222,6 +232,8 @@ static void read_and_save(struct saving *saving)
 
 	if (!copy_interrupted) {
 		take_readings(saving, readings);
+		if (*saving->catalog.label.backing)
+			warn_of_cache(saving);
 		saving->result->missing_stores = list_missing(&saving->catalog);
 		catalog_settle(&saving->catalog);
 		save_all(saving);

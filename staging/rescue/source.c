@@ -344,7 +344,7 @@ static int list_parts(const struct source *source, const struct source_sink *sin
 	return err;
 }
 
-json_t *source_read(size_t index, const struct source_sink *sink)
+json_t *source_scan(size_t index, const struct source_sink *sink)
 {
 	const struct scan_sink records = { sink->record, sink->gap, sink->arg };
 	const struct source *source = &sources[index];

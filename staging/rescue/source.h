@@ -21,7 +21,7 @@ struct source_sink {
  */
 void sources_open(const json_t *request, json_t *answer);
 /* Returns an object: "damage" if it has met some, and "parts_unknown" if not all data files could be listed. */
-json_t *source_read(size_t index, const struct source_sink *sink);
+json_t *source_scan(size_t index, const struct source_sink *sink);
 /* Any thread may call. Returns a descriptor or -errno. */
 int source_open_part(size_t index, uint64_t ino);
 void sources_close(void);

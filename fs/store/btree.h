@@ -2,12 +2,12 @@
  * Reads an LMDB file without LMDB, which trusts every byte of it. Each page is checked before it is used, and none is
  * visited twice, so any file at all is read in bounded time and memory. Nothing is mapped: a bad sector is an error.
  */
-#ifndef STAGEFS_STORE_DBFILE_H
-#define STAGEFS_STORE_DBFILE_H
+#ifndef STAGEFS_STORE_BTREE_H
+#define STAGEFS_STORE_BTREE_H
 
 #include "fs/meta/db.h"
 
-#define DBFILE_NAME "meta.db"
+#define DATABASE_FILE "meta.db"
 
 /* These two are LMDB's MDB_db and MDB_meta. */
 struct db_tree {
@@ -23,7 +23,7 @@ struct db_head {
 	size_t last_page, txn;
 };
 
-struct dbfile {
+struct btree_file {
 	int fd;
 	uint64_t file_bytes;
 	struct db_head heads[2]; /* zeroed if one is not valid */
@@ -43,21 +43,21 @@ struct db_visitor {
 };
 
 /* Reads the two heads. `fd` is borrowed. */
-int dbfile_open(struct dbfile *db, int fd);
+int btree_open(struct btree_file *db, int fd);
 /* The later of the valid heads, or NULL. */
-const struct db_head *dbfile_newest(const struct dbfile *db);
+const struct db_head *btree_newest(const struct btree_file *db);
 /* Whether both are valid, and one follows the other. */
-bool dbfile_heads_agree(const struct dbfile *db);
-bool dbfile_head_is_valid(const struct db_head *head);
+bool btree_heads_agree(const struct btree_file *db);
+bool btree_head_is_valid(const struct db_head *head);
 /* Before any walk. */
-void dbfile_use(struct dbfile *db, const struct db_head *head);
-void dbfile_close(struct dbfile *db);
+void btree_use(struct btree_file *db, const struct db_head *head);
+void btree_close(struct btree_file *db);
 
 /* Visits the names of the tables, each with its struct db_tree. */
-void dbfile_walk_tables(struct dbfile *db, const struct db_visitor *visitor);
+void btree_walk_tables(struct btree_file *db, const struct db_visitor *visitor);
 /* Returns how many records it has found. */
-size_t dbfile_walk(struct dbfile *db, const struct db_tree *tree, const struct db_visitor *visitor);
+size_t btree_walk(struct btree_file *db, const struct db_tree *tree, const struct db_visitor *visitor);
 /* Last of all: checks that no page is both in use and free. Visits only faults. */
-void dbfile_walk_free(struct dbfile *db, const struct db_visitor *visitor);
+void btree_walk_free(struct btree_file *db, const struct db_visitor *visitor);
 
 #endif

@@ -1,4 +1,4 @@
-#include "fs/store/dbfile.h"
+#include "fs/store/btree.h"
 
 #include <fcntl.h>
 #include <lmdb.h>
@@ -61,7 +61,7 @@ struct bounds {
 };
 
 struct walk {
-	struct dbfile *db;
+	struct btree_file *db;
 	const struct db_visitor *visitor;
 	size_t page_bytes, nr_records;
 	bool of_tables, of_free_pages;
@@ -72,7 +72,7 @@ static bool read_at(int fd, void *data, size_t len, uint64_t offset)
 	return pread(fd, data, len, (off_t)offset) == (ssize_t)len;
 }
 
-bool dbfile_head_is_valid(const struct db_head *head)
+bool btree_head_is_valid(const struct db_head *head)
 {
 	uint32_t bytes = head->free.page_bytes;
 
@@ -82,24 +82,24 @@ bool dbfile_head_is_valid(const struct db_head *head)
 	       head->last_page < head->map_bytes / bytes;
 }
 
-static bool read_head(struct dbfile *db, size_t number, size_t page_bytes)
+static bool read_head(struct btree_file *db, size_t number, size_t page_bytes)
 {
 	struct db_head head;
 	struct page page;
 
 	if (!read_at(db->fd, &page, sizeof(page), number * page_bytes) || page.number != number ||
 	    page.flags != PAGE_HEAD || !read_at(db->fd, &head, sizeof(head), number * page_bytes + sizeof(page)) ||
-	    !dbfile_head_is_valid(&head) || (number && head.free.page_bytes != page_bytes))
+	    !btree_head_is_valid(&head) || (number && head.free.page_bytes != page_bytes))
 		return false;
 	db->heads[number] = head;
 	return true;
 }
 
-int dbfile_open(struct dbfile *db, int fd)
+int btree_open(struct btree_file *db, int fd)
 {
 	struct stat file;
 
-	*db = (struct dbfile){ .fd = fd };
+	*db = (struct btree_file){ .fd = fd };
 	if (fstat(fd, &file))
 		return -errno;
 	if (!S_ISREG(file.st_mode))
@@ -111,14 +111,14 @@ int dbfile_open(struct dbfile *db, int fd)
 	return 0;
 }
 
-const struct db_head *dbfile_newest(const struct dbfile *db)
+const struct db_head *btree_newest(const struct btree_file *db)
 {
 	const struct db_head *head = &db->heads[!db->heads[0].magic || db->heads[1].txn > db->heads[0].txn];
 
 	return head->magic ? head : NULL;
 }
 
-bool dbfile_heads_agree(const struct dbfile *db)
+bool btree_heads_agree(const struct btree_file *db)
 {
 	const struct db_head *even = &db->heads[0], *odd = &db->heads[1];
 
@@ -126,7 +126,7 @@ bool dbfile_heads_agree(const struct dbfile *db)
 	       (odd->txn == even->txn + 1 || odd->txn + 1 == even->txn);
 }
 
-void dbfile_use(struct dbfile *db, const struct db_head *head)
+void btree_use(struct btree_file *db, const struct db_head *head)
 {
 	db->head = *head;
 	db->nr_pages = MIN(head->last_page + 1, db->file_bytes / head->free.page_bytes);
@@ -134,7 +134,7 @@ void dbfile_use(struct dbfile *db, const struct db_head *head)
 	posix_fadvise(db->fd, 0, (off_t)(db->nr_pages * head->free.page_bytes), POSIX_FADV_WILLNEED);
 }
 
-void dbfile_close(struct dbfile *db)
+void btree_close(struct btree_file *db)
 {
 	free(db->seen);
 	free(db->sums);
@@ -171,7 +171,7 @@ static uint64_t sum_of(const void *data, size_t len)
 /* The sum is of the bytes in use: those before `lower`, and from `upper` to `end`. */
 static bool check_sum(const struct walk *walk, const struct page *page, size_t lower, size_t upper, size_t end)
 {
-	struct dbfile *db = walk->db;
+	struct btree_file *db = walk->db;
 	uint64_t sum;
 
 	if (!db->sums)
@@ -352,12 +352,12 @@ static size_t visit_tree(struct walk walk, const struct db_tree *tree)
 	return walk.nr_records;
 }
 
-void dbfile_walk_tables(struct dbfile *db, const struct db_visitor *visitor)
+void btree_walk_tables(struct btree_file *db, const struct db_visitor *visitor)
 {
 	visit_tree((struct walk){ .db = db, .visitor = visitor, .of_tables = true }, &db->head.main);
 }
 
-size_t dbfile_walk(struct dbfile *db, const struct db_tree *tree, const struct db_visitor *visitor)
+size_t btree_walk(struct btree_file *db, const struct db_tree *tree, const struct db_visitor *visitor)
 {
 	return visit_tree((struct walk){ .db = db, .visitor = visitor }, tree);
 }
@@ -386,7 +386,7 @@ static void pass_fault(void *arg, size_t page, const char *what)
 	fault(arg, page, what);
 }
 
-void dbfile_walk_free(struct dbfile *db, const struct db_visitor *visitor)
+void btree_walk_free(struct btree_file *db, const struct db_visitor *visitor)
 {
 	struct walk outer = { .db = db, .visitor = visitor };
 	const struct db_visitor inner = { claim_free, pass_fault, &outer };
