@@ -1,5 +1,6 @@
 #include "fs/control/names.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sodium.h>
 #include <stdio.h>
@@ -87,15 +88,19 @@ static int open_socket(const char *name, bool listening)
 	struct sockaddr_un address = { .sun_family = AF_UNIX };
 	size_t name_len = strnlen(name, sizeof(address.sun_path) - 1);
 	socklen_t len = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + name_len);
-	int err, fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+	int err, fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
 
 	if (fd < 0)
 		return -errno;
 	memcpy(address.sun_path + 1, name, name_len);
+	/* Anyone can fill a daemon's queue for a moment, which must not make it look dead. */
+	setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){ .tv_sec = 1 }, sizeof(struct timeval));
 	if (listening)
 		err = bind(fd, (struct sockaddr *)&address, len) != 0 || listen(fd, SOMAXCONN) != 0 ? -errno : 0;
 	else
 		err = connect(fd, (struct sockaddr *)&address, len) != 0 ? -errno : socket_peer(fd);
+	if (err >= 0 && fcntl(fd, F_SETFL, O_NONBLOCK) != 0)
+		err = -errno;
 	if (err >= 0)
 		return fd;
 	close(fd);

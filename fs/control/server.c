@@ -57,7 +57,7 @@ static struct command_row {
 static size_t nr_commands;
 static int listen_fd = -1;
 static struct list clients;
-static size_t nr_clients, max_clients;
+static size_t nr_clients, max_clients, nr_running;
 
 void control_serve(const char *name, control_handler *handler)
 {
@@ -85,6 +85,17 @@ static json_t *error_answer(int err, const char *message)
 	return json_pack("{s:i, s:o}", "errno", -err, "message", json_bytes(*message ? message : strerror(-err)));
 }
 
+/* A quarter of the places is kept for looking at the job and for stopping things. */
+static bool has_room_for(const char *name)
+{
+	static const char *const urgent[] = { "hello", "status", "down", "transfer-cancel" };
+	bool has_room = nr_running <= max_clients / 4 * 3;
+
+	for (size_t i = 0; i < ARRAY_SIZE(urgent); i++)
+		has_room |= strcmp(name, urgent[i]) == 0;
+	return has_room;
+}
+
 static int dispatch(struct control_call *call, const json_t *request, json_t *reply)
 {
 	const char *name = json_get_word(request, "command");
@@ -93,6 +104,10 @@ static int dispatch(struct control_call *call, const json_t *request, json_t *re
 	if (json_get_int(request, "version") != CONTROL_VERSION || !json_is_object(args))
 		return control_fail(call, -EPROTO, "the job runs StageFS %s; use the stagectl that started it",
 				    STAGEFS_VERSION);
+	if (call->client && !has_room_for(name))
+		return control_fail(call, -EBUSY,
+				    "the daemon is serving %zu commands, which is its limit; try again later",
+				    max_clients / 4 * 3);
 	for (size_t i = 0; i < nr_commands; i++)
 		if (strcmp(commands[i].name, name) == 0)
 			return commands[i].handler(call, args, reply);
@@ -189,7 +204,9 @@ static void run_request(void *arg)
 	json_t *answer;
 
 	timer_set(&client->heartbeat, monotonic_ns() + HEARTBEAT_NS, beat);
+	nr_running++;
 	answer = answer_request(&call, client->request);
+	nr_running--;
 	timer_cancel(&client->heartbeat);
 	send_message(client, answer);
 	if (call.after_reply)
@@ -279,29 +296,10 @@ static bool make_room(void)
 	return true;
 }
 
-static bool may_enter(int fd)
-{
-	json_t *answer;
-	struct reason why;
-	char *line;
-
-	if (socket_peer(fd) < 0)
-		return false;
-	if (nr_clients < max_clients || make_room())
-		return true;
-	reason_set(&why, 0, "the daemon is serving %zu commands already, which is its limit; try again later",
-		   max_clients);
-	answer = error_answer(-EBUSY, why.text);
-	line = line_encode("", answer);
-	send(fd, line, strlen(line), MSG_NOSIGNAL);
-	free(line);
-	json_decref(answer);
-	return false;
-}
-
 static void admit(int fd)
 {
-	int write_fd = may_enter(fd) ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : -1;
+	bool may_enter = socket_peer(fd) >= 0 && (nr_clients < max_clients || make_room());
+	int write_fd = may_enter ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : -1;
 	struct client *client;
 
 	if (write_fd < 0) {

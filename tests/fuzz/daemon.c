@@ -14,20 +14,38 @@
 #include "fs/control/server.h"
 #include "fs/data/store.h"
 #include "fs/data/vfs.h"
+#include "fs/job/address.h"
 #include "fs/net/rpc.h"
+#include "staging/copies/copies.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"
 
 #define INPUTS_PER_CHILD 300
 #define INPUT_MOST_BYTES 65536
-#define NR_NODES 2
+
+struct sockaddr_storage node_addresses[NR_NODES];
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's and the compiler's names */
 extern uint8_t __start___sancov_cntrs[], __stop___sancov_cntrs[];
 static uint8_t *const counters = __start___sancov_cntrs, *const counters_end = __stop___sancov_cntrs;
 
 int __wrap_posix_spawn(void);
+int __wrap_connect(int fd, const struct sockaddr *address, socklen_t len);
+int __real_connect(int fd, const struct sockaddr *address, socklen_t len);
+
+/* A message may give a node another address, which must never be dialled. */
+int __wrap_connect(int fd, const struct sockaddr *address, socklen_t len)
+{
+	bool is_ours = address->sa_family == AF_UNIX;
+
+	for (int n = 0; n < NR_NODES; n++)
+		is_ours |= len == sizeof(struct sockaddr_in) && memcmp(address, &node_addresses[n], len) == 0;
+	if (is_ours)
+		return __real_connect(fd, address, len);
+	errno = ECONNREFUSED;
+	return -1;
+}
 
 /* The worker would act on whatever paths an input names. */
 int __wrap_posix_spawn(void)
@@ -45,22 +63,27 @@ static struct {
 	uint8_t *counters; /* shared */
 } child;
 
-static void make_table(void)
+static json_t *table_row(const struct sockaddr_storage *address)
+{
+	return json_pack("{s:s, s:s, s:i}", "host", "host", "address", LOOPBACK_ADDRESS, "port", address_port(address));
+}
+
+static void listen_and_make_table(void)
 {
 	const struct sockaddr_in loopback = { .sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
 	int deaf = socket(AF_INET, SOCK_STREAM, 0);
-	struct job_node *nodes = xcalloc(NR_NODES, sizeof(*nodes));
+	socklen_t len = sizeof(loopback);
+	json_t *table;
 
-	for (int n = 0; n < NR_NODES; n++) {
-		nodes[n] = (struct job_node){ .host = "host", .address_len = sizeof(loopback) };
-		memcpy(&nodes[n].address, &loopback, sizeof(loopback));
-	}
+	for (int n = 0; n < NR_NODES; n++)
+		memcpy(&node_addresses[n], &loopback, len);
+	MUST(rpc_listen(&node_addresses[0], len) == 0);
 	/* It stays bound, so that the port is nobody else's. */
-	MUST(bind(deaf, (struct sockaddr *)&nodes[1].address, nodes[1].address_len) == 0);
-	MUST(getsockname(deaf, (struct sockaddr *)&nodes[1].address, &nodes[1].address_len) == 0);
-	job.nodes = nodes;
-	job.nr_nodes = NR_NODES;
-	node.pids = xcalloc(NR_NODES, sizeof(*node.pids));
+	MUST(bind(deaf, (struct sockaddr *)&node_addresses[1], len) == 0);
+	MUST(getsockname(deaf, (struct sockaddr *)&node_addresses[1], &len) == 0);
+	table = json_pack("[o, o]", table_row(&node_addresses[0]), table_row(&node_addresses[1]));
+	MUST(table_read(table));
+	json_decref(table);
 }
 
 static int serve(void *arg)
@@ -70,9 +93,10 @@ static int serve(void *arg)
 	(void)arg;
 	MUST(store_open(job.store_path, &why) == 0);
 	node.store_is_open = true;
-	MUST(rpc_listen(&job.nodes[0].address, job.nodes[0].address_len) == 0);
+	listen_and_make_table();
 	vfs_init();
 	staging_init();
+	copies_init();
 	queries_init();
 	report_init();
 	survey_init();
@@ -92,7 +116,7 @@ static void start_daemon(void)
 	node.host = "host";
 	node.tag = tag_new(NULL);
 	control_name = daemon_name(&node.tag, 0);
-	make_table();
+	job.nr_nodes = NR_NODES;
 	MUST(loop_start() == 0 && loop_call(serve, NULL) == 0);
 }
 

@@ -2,10 +2,13 @@
  * A daemon for a fuzzer: node 0 of two, with a store, its port and its control socket. Node 1 refuses connections.
  *
  * It runs in a child, which is replaced from time to time, since requests leave locks and waiting fibers behind. It has
- * no mount and no worker, and neither stops nor signals anything: no input reaches beyond its own store.
+ * no mount and no worker, dials no other address, and neither stops nor signals anything: no input reaches beyond its
+ * own store.
  */
 #ifndef STAGEFS_TESTS_FUZZ_DAEMON_H
 #define STAGEFS_TESTS_FUZZ_DAEMON_H
+
+#include <sys/socket.h>
 
 #include "fs/control/names.h"
 #include "tests/fuzz/fuzz.h"
@@ -21,6 +24,9 @@ struct playground {
 	uint64_t dir, file, subdir, link;
 };
 
+#define NR_NODES 2
+
+extern struct sockaddr_storage node_addresses[NR_NODES];
 extern struct daemon_name control_name;
 
 /* Runs `play` on the child's main thread, and takes over its coverage. `play` returns false if it left a request. */

@@ -17,7 +17,7 @@ if get_option('c_args').contains('-fsanitize=fuzzer-no-link')
     fuzzers += executable(name, name + '.c', 'daemon.c',
       objects: stagefsd.extract_all_objects(recursive: false),
       dependencies: [control_dep, launch_dep, mount_dep, staging_dep, copies_dep, backing_dep, rescue_dep],
-      link_args: ['-fsanitize=fuzzer', '-Wl,--allow-multiple-definition,--wrap=posix_spawn'])
+      link_args: ['-fsanitize=fuzzer', '-Wl,--allow-multiple-definition,--wrap=posix_spawn,--wrap=connect'])
   endforeach
   alias_target('fuzzers', fuzzers)
 endif

@@ -2,6 +2,7 @@
  * A peer that knows the secret sends a row of requests to the real handlers, staging's among them. Each reply must be
  * well formed, a bad header must end the connection, and afterwards the daemon must still answer.
  */
+#include <netinet/in.h>
 #include <poll.h>
 #include <sys/stat.h>
 
@@ -170,7 +171,7 @@ static int connect_as_peer(void *arg)
 {
 	(void)arg;
 	peer_fd = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
-	MUST(connect(peer_fd, (struct sockaddr *)&job.nodes[0].address, job.nodes[0].address_len) == 0 ||
+	MUST(connect(peer_fd, (struct sockaddr *)&node_addresses[0], sizeof(struct sockaddr_in)) == 0 ||
 	     errno == EINPROGRESS);
 	return handshake_call(peer_fd, 0, monotonic_ns() + DEADLINE_NS);
 }
