@@ -103,9 +103,9 @@ int store_close(bool keep)
 	return err ? err : identity_mark_stopped();
 }
 
-void store_forget(const struct store_identity *identity)
+void store_forget(void)
 {
-	refuge_drop(identity->job_id, identity->node);
+	refuge_drop(job.id, job.self);
 }
 
 struct store_health store_health(void)

@@ -34,8 +34,8 @@ int store_open(const char *path, struct reason *why);
  */
 int store_close(bool keep);
 
-/* For a store that is removed with no daemon: removes what it may have outside its folder. Needs no loop. */
-void store_forget(const struct store_identity *identity);
+/* For this node's store, when it is removed unopened: removes what it may have outside its folder. Needs no loop. */
+void store_forget(void);
 
 struct store_health {
 	int err; /* 0, or the -errno with which `disk` is failing */
