@@ -167,6 +167,20 @@ int refuge_make(int disk_fd, const char *map, size_t used_bytes, size_t map_byte
 	return -ENOMEM;
 }
 
+int refuge_open(int dir_fd, const uint8_t *job_id, uint32_t node)
+{
+	const struct names names = names_of(job_id, node);
+	struct stat file;
+	int fd = open_own(names.note);
+
+	if (fd >= 0)
+		close(fd);
+	else if (fstatat(dir_fd, "meta.db", &file, 0) || !(file.st_mode & S_ISVTX))
+		return -ENOENT;
+	fd = open_own(names.copy);
+	return fd < 0 ? -ESTALE : fd;
+}
+
 void refuge_drop(const uint8_t *job_id, uint32_t node)
 {
 	const struct names names = names_of(job_id, node);

@@ -19,6 +19,11 @@ int refuge_find(const char *path, int *cause, struct reason *why);
  */
 int refuge_make(int disk_fd, const char *map, size_t used_bytes, size_t map_bytes, int cause);
 
+/*
+ * For a reader of the store in `dir_fd` that changes nothing; needs no loop. Returns the descriptor of that node's
+ * refuge; -ENOENT if the database on the disk is the current one; or -ESTALE if it is not, and the refuge is gone.
+ */
+int refuge_open(int dir_fd, const uint8_t *job_id, uint32_t node);
 /* Removes that node's refuge, if it has one. Needs no loop. */
 void refuge_drop(const uint8_t *job_id, uint32_t node);
 
