@@ -1,6 +1,6 @@
 /*
  * Looks a file's device up in /proc/self/mountinfo. Device numbers are used again after an unmount, so an answer is
- * kept for a second at most. A wrong answer costs time only: the daemon alone can give a grant.
+ * kept for a second at most. A grant names a file for us to open, so only a mount of our own user counts.
  */
 #include "fs/preload/mounts.h"
 
@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "fs/preload/system.h"
 
@@ -20,9 +21,9 @@ static _Atomic uint64_t answers[NR_ANSWERS];
 /* Lines have no limit, so they are read a byte at a time, and only the start of each word is kept. */
 struct scan {
 	uint32_t minor;
-	char word[16];
+	char word[32];
 	unsigned len, field;
-	bool is_device, after_dash;
+	bool is_device, after_dash, has_our_type;
 	bool done, ours;
 };
 
@@ -37,13 +38,49 @@ static bool names_device(const char *word, uint32_t minor)
 	return number == minor;
 }
 
+static uint64_t take_number(const char **at)
+{
+	uint64_t number = 0;
+
+	for (*at += strspn(*at, " "); **at >= '0' && **at <= '9'; ++*at)
+		number = number * 10 + (uint64_t)(**at - '0');
+	return number;
+}
+
+/* Who we are outside a container that calls us root. */
+static uint64_t outer_user(void)
+{
+	long fd = SYS(openat, AT_FDCWD, "/proc/self/uid_map", O_RDONLY | O_CLOEXEC);
+	char map[32] = "";
+	const char *at = map;
+
+	if (fd >= 0) {
+		SYS(read, fd, map, sizeof(map) - 1);
+		SYS(close, fd);
+	}
+	return take_number(&at) == geteuid() ? take_number(&at) : geteuid();
+}
+
+/* "rw,user_id=1000,...", which the kernel vouches for. */
+static bool names_our_user(const char *options)
+{
+	const char *id = strstr(options, ",user_id=");
+	uint64_t user;
+
+	if (!id)
+		return false;
+	id += strlen(",user_id=");
+	user = take_number(&id);
+	return *id == ',' && (user == geteuid() || user == outer_user());
+}
+
 static void take_word(struct scan *scan)
 {
 	if (scan->field == DEVICE_FIELD) {
 		scan->is_device = names_device(scan->word, scan->minor);
 	} else if (scan->is_device && scan->after_dash) {
-		scan->ours = strcmp(scan->word, "fuse.stagefs") == 0;
-		scan->done = true;
+		scan->has_our_type = strcmp(scan->word, "fuse.stagefs") == 0;
+		scan->done = !scan->has_our_type;
 	}
 	scan->after_dash = strcmp(scan->word, "-") == 0;
 }
@@ -57,6 +94,10 @@ static void take_byte(struct scan *scan, char byte)
 	}
 	scan->word[scan->len] = '\0';
 	take_word(scan);
+	if (byte == '\n' && scan->has_our_type) {
+		scan->ours = names_our_user(scan->word);
+		scan->done = true;
+	}
 	scan->len = 0;
 	scan->field = byte == ' ' ? scan->field + 1 : 0;
 }
