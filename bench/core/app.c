@@ -42,28 +42,44 @@ void app_compute(void)
 }
 
 /* Names reach the command in its environment, so that none is ever parsed by the shell. */
-static void run_command(const char *command, int64_t output)
+pid_t app_start_command(const char *command, int input_fd)
 {
-	char *argv[] = { "sh", "-c", (char *)command, NULL }, number[24];
+	char *argv[] = { "sh", "-c", (char *)command, NULL };
 	posix_spawn_file_actions_t actions;
-	int error, status;
+	int error;
 	pid_t pid;
 
-	snprintf(number, sizeof(number), "%" PRId64, output);
-	if (setenv("STAGEBENCH_DIR", run.dir, 1) || setenv("STAGEBENCH_OUTPUT", number, 1) ||
-	    posix_spawn_file_actions_init(&actions) ||
+	if (setenv("STAGEBENCH_DIR", run.dir, 1) || posix_spawn_file_actions_init(&actions) ||
+	    (input_fd != STDIN_FILENO && posix_spawn_file_actions_adddup2(&actions, input_fd, STDIN_FILENO)) ||
 	    posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO)) /* stdout is for results */
 		run_fail("out of memory");
 	error = posix_spawn(&pid, "/bin/sh", &actions, NULL, argv, environ);
 	posix_spawn_file_actions_destroy(&actions);
 	if (error)
 		run_fail("cannot start '%s': %s", command, strerror(error));
+	return pid;
+}
+
+void app_await_command(pid_t pid, const char *command, const char *when, int64_t number)
+{
+	int status;
+
 	while (waitpid(pid, &status, 0) < 0)
 		if (errno != EINTR)
 			run_fail_errno("wait for", command);
 	if (status)
-		run_fail("'%s' failed after output %s, with status %d", command, number,
+		run_fail("'%s' failed %s %" PRId64 ", with status %d", command, when, number,
 			 WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
+}
+
+static void run_command(const char *command, int64_t output)
+{
+	char number[24];
+
+	snprintf(number, sizeof(number), "%" PRId64, output);
+	if (setenv("STAGEBENCH_OUTPUT", number, 1))
+		run_fail("out of memory");
+	app_await_command(app_start_command(command, STDIN_FILENO), command, "after output", output);
 }
 
 static double timed_command(const char *phase, const char *command, int64_t output)

@@ -2,6 +2,8 @@
 #ifndef BENCH_APP_H
 #define BENCH_APP_H
 
+#include <sys/types.h>
+
 #include "bench/core/options.h"
 
 struct app {
@@ -23,6 +25,10 @@ void app_compute(void);
  * of its phases; making the data is no part of that, since the real program already holds it.
  */
 void app_write_outputs(double (*write_output)(int64_t number));
+/* Starts a shell command that reads `input_fd`. */
+pid_t app_start_command(const char *command, int input_fd);
+/* Ends the run if it fails, saying `when` it did ("after output") and the number of that. */
+void app_await_command(pid_t pid, const char *command, const char *when, int64_t number);
 /* Collective: settles how `nr_ranks` make a grid. A grid of zeros is filled in, and a wrong one is refused. */
 void app_rank_grid(int64_t grid[3]);
 

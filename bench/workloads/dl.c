@@ -2,19 +2,23 @@
  * dl: training of a neural network. Ranks write a data set, then read it for some epochs, each in a new order.
  *
  * All ranks share one shuffle and take turns in it, so an epoch reads every sample exactly once. A rank reads a batch,
- * then computes; it is stalled while it reads. There is no read-ahead, which would hide what is being measured.
+ * then computes; it is stalled while it reads. It reads nothing ahead itself, but can tell a command the order.
  */
 #include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "bench/core/workload.h"
 
 #define FILES_PER_DIR 1000
 #define MAX_OPEN_FILES 256
+#define MAX_REPORTED_EPOCHS 10
 
 static struct {
 	int64_t files, per_file, sample_bytes, batch, epochs;
 	double compute_seconds;
+	const char *prefetch;
 } opt = { .files = 2000, .per_file = 1, .sample_bytes = 110 << 10, .batch = 32, .epochs = 2 };
 
 /* Files of many samples stay open through an epoch, each in the slot of its number. */
@@ -34,6 +38,8 @@ static const struct setting settings[] = {
 	OPT_COUNT("epochs", 0, &opt.epochs, 1, 100000, "times to read the data set"),
 	OPT_SECONDS("compute", 0, &opt.compute_seconds, "time spent computing on each batch"),
 	OPT_FLAG("spin", 0, &app.spin, "keep the cores busy in that time, instead of sleeping"),
+	OPT_WORD(SET_TEXT, "prefetch", 0, &opt.prefetch, "COMMAND",
+		 "run beside each epoch on each rank, with that rank's files in order as its input"),
 	{ 0 },
 };
 
@@ -143,13 +149,37 @@ static int64_t sample_at(int64_t epoch, int64_t turn)
 	return pattern_shuffle(order, turn * run.nr_ranks + run.rank, nr_samples());
 }
 
-/* Adds the epoch's time to *seconds, and returns the time for which this rank was stalled. */
+/* This rank's files, one a line, in the order of their first use. */
+static FILE *list_files(int64_t epoch, int64_t turns)
+{
+	bool *listed = run_alloc((size_t)opt.files, sizeof(*listed));
+	FILE *list = tmpfile();
+
+	for (int64_t turn = 0; list && turn < turns; turn++) {
+		int64_t number = sample_at(epoch, turn) / opt.per_file;
+		struct file file;
+
+		name_data(&file, number);
+		if (!listed[number])
+			fprintf(list, "%s\n", file.path);
+		listed[number] = true;
+	}
+	free(listed);
+	if (!list || fflush(list) || ferror(list) || fseek(list, 0, SEEK_SET))
+		run_fail_errno("write", "the list of files for --prefetch");
+	return list;
+}
+
+/* Sets *seconds to the epoch's time, and returns the time for which this rank was stalled. */
 static double run_epoch(int64_t epoch, double *seconds)
 {
 	int64_t turns = (nr_samples() - run.rank + run.nr_ranks - 1) / run.nr_ranks;
+	FILE *list = opt.prefetch ? list_files(epoch, turns) : NULL;
 	double stalled = 0;
+	pid_t prefetch;
 
 	phase_start();
+	prefetch = list ? app_start_command(opt.prefetch, fileno(list)) : 0;
 	for (int64_t first = 0; first < turns; first += opt.batch) {
 		int64_t count = turns - first < opt.batch ? turns - first : opt.batch;
 		double started = run_now(), loaded;
@@ -164,8 +194,28 @@ static double run_epoch(int64_t epoch, double *seconds)
 	}
 	for (size_t i = 0; i < COUNT_OF(slots); i++)
 		close_slot(&slots[i]);
-	*seconds += phase_end(epoch == 0 ? "first epoch" : "later epochs", turns * opt.sample_bytes, turns);
+	*seconds = phase_end(epoch == 0 ? "first epoch" : "later epochs", turns * opt.sample_bytes, turns);
+	if (list) {
+		app_await_command(prefetch, opt.prefetch, "in epoch", epoch + 1);
+		fclose(list);
+	}
 	return stalled;
+}
+
+static void report_epoch(int64_t epoch, double stalled, double seconds)
+{
+	static char texts[MAX_REPORTED_EPOCHS][4][48];
+	char(*text)[48];
+
+	if (epoch >= MAX_REPORTED_EPOCHS)
+		return;
+	text = texts[epoch];
+	snprintf(text[0], sizeof(*text), "epoch_%d_stalled_seconds", (int)epoch + 1);
+	snprintf(text[1], sizeof(*text), "Seconds stalled in epoch %d", (int)epoch + 1);
+	results_metric(text[0], text[1], stalled);
+	snprintf(text[2], sizeof(*text), "epoch_%d_stalled_share", (int)epoch + 1);
+	snprintf(text[3], sizeof(*text), "Share of epoch %d stalled", (int)epoch + 1);
+	results_metric(text[2], text[3], stalled / seconds);
 }
 
 static void repeat(void)
@@ -177,8 +227,13 @@ static void repeat(void)
 	if (run.write_only)
 		return;
 	results_note_read(run.rank); /* a shuffle leaves some samples with their writer */
-	for (int64_t epoch = 0; epoch < opt.epochs; epoch++)
-		stalled += run_max_seconds(run_epoch(epoch, &seconds));
+	for (int64_t epoch = 0; epoch < opt.epochs; epoch++) {
+		double epoch_seconds, epoch_stalled = run_max_seconds(run_epoch(epoch, &epoch_seconds));
+
+		report_epoch(epoch, epoch_stalled, epoch_seconds);
+		stalled += epoch_stalled;
+		seconds += epoch_seconds;
+	}
 	results_metric("stalled_seconds", "Seconds stalled on reads", stalled);
 	results_metric("stalled_share", "Share of the epochs stalled", stalled / seconds);
 	results_metric("samples_per_second", "Samples a second", (double)nr_samples() * (double)opt.epochs / seconds);
