@@ -1,6 +1,8 @@
 #include "fs/job/paths.h"
 
+#include <fcntl.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -157,6 +159,24 @@ int path_check_planted(const char *path, const char *option, struct reason *why)
 	}
 	free(part);
 	return err;
+}
+
+/* AT_SYMLINK_NOFOLLOW does this only from glibc 2.32 on. */
+int chmod_no_link(int dir_fd, const char *name, mode_t mode)
+{
+	int result = -1, fd = openat(dir_fd, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+	struct stat info;
+	char path[32];
+
+	if (fd < 0)
+		return -1;
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+	if (fstat(fd, &info) == 0 && !S_ISLNK(info.st_mode))
+		result = chmod(path, mode);
+	else
+		errno = ELOOP;
+	close(fd);
+	return result;
 }
 
 const char *path_below(const char *path, const char *top)

@@ -27,6 +27,9 @@ const char *path_strerror(int err);
  */
 int path_check_planted(const char *path, const char *option, struct reason *why);
 
+/* As fchmodat(2), but fails on a link, which whoever owns the directory may just have put there. */
+int chmod_no_link(int dir_fd, const char *name, mode_t mode);
+
 /* What follows `top` in `path`: "" or "/more"; NULL if `path` is neither `top` nor below it. Borrowed from `path`. */
 const char *path_below(const char *path, const char *top);
 
