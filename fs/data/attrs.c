@@ -125,6 +125,9 @@ int vfs_setattr(enum origin origin, uint64_t ino, const struct attr_change *chan
 		note_delivered(&req.note);
 		cache_put_attr(&rep, stamp, found ? found : &unused);
 	}
+	/* The truncation may still be completed, and later writes must come after it: they ask home first. */
+	if (err == -EIO && change->what & SET_SIZE && open_file_find(ino))
+		map_forget(&open_file_find(ino)->map);
 	/* A request that ran beside this one may bring what was there before. */
 	cache_drop_attr(ino);
 	return err;

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "fs/data/cache.h"
+#include "fs/data/handle.h"
 #include "fs/net/rpc.h"
 
 #define MAX_LIST_BYTES (64 * KIB)
@@ -70,6 +71,20 @@ int vfs_lookup(uint64_t dir, const char *name, struct found *found)
 		}
 	}
 	return err;
+}
+
+int vfs_lookup_damaged(uint64_t dir, const char *name, struct found *found)
+{
+	struct lookup_rep entry;
+	struct attr_rep rep;
+
+	/* A kernel that is given too small a size drops the pages beyond it, dirty ones too. */
+	if (!cache_guess_name(dir, name, &entry) || !S_ISREG(entry.type) || find_entry(dir, name, &entry) ||
+	    rpc_ask(ino_home(entry.ino), OP_GETATTR_RECORDED, &(struct ino_req){ entry.ino }, &rep) ||
+	    !S_ISREG(rep.attr.mode) || open_file_find(entry.ino))
+		return -EIO;
+	*found = (struct found){ .attr = rep.attr };
+	return 0;
 }
 
 int vfs_resolve(const char *path, struct found *found)

@@ -21,6 +21,12 @@ struct kernel_hooks {
 /* NULL while nothing is mounted. */
 extern const struct kernel_hooks *kernel_hooks;
 
+/*
+ * After vfs_lookup() gave -EIO: finds a file whose size a lost node keeps from being known, so that it can still be
+ * removed or replaced. Nothing of the result may be cached or shown.
+ */
+int vfs_lookup_damaged(uint64_t dir, const char *name, struct found *found);
+
 /* As vfs_open(), and asks for a pin. The node keeps a pin until its last handle is closed. */
 int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **result);
 enum pin vfs_pin(const struct handle *handle);

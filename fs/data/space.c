@@ -1,6 +1,6 @@
 /*
- * MPI-IO calls statfs on every rank at every open. So the root's node asks the others on behalf of all, and one round
- * of questions serves everyone who was waiting when it began; in a large job, also those who come just after.
+ * MPI-IO calls statfs on every rank at every open. So the first node that is up asks the others on behalf of all, and
+ * one round of questions serves everyone who was waiting when it began; in a large job, also those who come just after.
  */
 #include "fs/data/space.h"
 
@@ -29,7 +29,8 @@ static int ask_node(void *arg, size_t node)
 	struct census *census = arg;
 	struct space space;
 
-	if (rpc_ask((uint32_t)node, census->op, NULL, census->op == OP_ROOM ? &space : NULL) || census->op != OP_ROOM)
+	if (node_is_lost((uint32_t)node) ||
+	    rpc_ask((uint32_t)node, census->op, NULL, census->op == OP_ROOM ? &space : NULL) || census->op != OP_ROOM)
 		return 0;
 	census->total.used_bytes += space.used_bytes;
 	census->total.free_bytes += space.free_bytes;
@@ -90,11 +91,22 @@ static int serve_disk_room(struct rpc *call)
 	return 0;
 }
 
+static int ask_for_census(const struct space_req *req, struct space *space)
+{
+	uint32_t node = ino_home(ROOT_INO);
+	int err;
+
+	while (node_is_lost(node))
+		node++;
+	err = rpc_ask(node, OP_JOB_SPACE, req, space);
+	return err == -EIO && node != job.self ? rpc_ask(job.self, OP_JOB_SPACE, req, space) : err;
+}
+
 int vfs_space(struct space *space)
 {
 	const struct space_req req = { .may_lag = job.nr_nodes > EXACT_UP_TO_NODES };
 
-	return rpc_ask(ino_home(ROOT_INO), OP_JOB_SPACE, &req, space);
+	return ask_for_census(&req, space);
 }
 
 void space_reclaim_here(void)
@@ -105,7 +117,7 @@ void space_reclaim_here(void)
 
 void space_reclaim_everywhere(void)
 {
-	rpc_ask(ino_home(ROOT_INO), OP_JOB_SPACE, NULL, NULL);
+	ask_for_census(NULL, NULL);
 }
 
 void space_serve(void)

@@ -67,6 +67,16 @@ static int serve_get(struct rpc *call)
 	return err ? err : get(req->ino, call->from, call->rep);
 }
 
+static int serve_get_recorded(struct rpc *call)
+{
+	struct inode inode;
+	int err = inode_get(((const struct ino_req *)call->req)->ino, &inode);
+
+	if (!err)
+		((struct attr_rep *)call->rep)->attr = inode.attr;
+	return err;
+}
+
 static int get_one_of_many(void *arg, size_t i)
 {
 	struct rpc *call = arg;
@@ -103,7 +113,10 @@ static int drain_writer(void *arg, size_t i)
 	struct note_req note;
 	int err = rpc_ask(draining->nodes[i], OP_DRAIN, &draining->req, &note);
 
-	return err ? err : attr_take_note(&note);
+	/* A lost node has no closes to tell of, and still counts among the writers. */
+	if (err)
+		return node_is_lost(draining->nodes[i]) ? 0 : err;
+	return attr_take_note(&note);
 }
 
 static int serve_get_settled(struct rpc *call)
@@ -226,5 +239,6 @@ void attr_serve(void)
 	rpc_serve(OP_GETATTR, serve_get);
 	rpc_serve(OP_GETATTR_MANY, serve_get_many);
 	rpc_serve(OP_GETATTR_SETTLED, serve_get_settled);
+	rpc_serve(OP_GETATTR_RECORDED, serve_get_recorded);
 	rpc_serve(OP_SETATTR, serve_set);
 }

@@ -1,5 +1,6 @@
 #include "fs/meta/claim.h"
 
+#include "fs/base/crash.h"
 #include "fs/job/job.h"
 #include "fs/meta/backing.h"
 #include "fs/meta/db.h"
@@ -123,13 +124,41 @@ static void give(const struct inode *inode, uint64_t first, uint64_t end, uint32
 	owner_add(inode->attr.ino, site);
 }
 
+static uint32_t stripe_node(uint64_t chunk)
+{
+	uint32_t node = (uint32_t)((job.self + chunk) % job.nr_nodes);
+
+	while (node_is_lost(node))
+		node = (node + 1) % job.nr_nodes;
+	return node;
+}
+
+static uint64_t stripe_end(const struct claim_req *req)
+{
+	return MIN(req->end + MIN(req->ahead, MAX_STRIPE_AHEAD), FILE_MAX_CHUNKS);
+}
+
+/* Finds out which of a stripe's nodes are lost, since a chunk that went to one could never be written. */
+static void check_stripe(const struct file *file, const struct claim_req *req)
+{
+	uint32_t nodes[MAX_CLAIM_CHUNKS + MAX_STRIPE_AHEAD];
+	size_t count = MIN(MIN(stripe_end(req) - req->first, job.nr_nodes), ARRAY_SIZE(nodes));
+	struct inode inode;
+
+	if (job.nr_nodes == 1 || inode_get(file->ino, &inode) || inode.attr.layout != LAYOUT_STRIPE)
+		return;
+	for (size_t i = 0; i < count; i++)
+		nodes[i] = stripe_node(req->first + i);
+	nodes_answer(nodes, count);
+}
+
 static void stripe_holes(const struct inode *inode, uint64_t first, uint64_t end)
 {
 	struct extent holes;
 
 	for (; find_holes(inode, first, end, &holes); first = holes.first + 1)
 		give(inode, holes.first, holes.first + 1,
-		     site_of((job.self + holes.first) % job.nr_nodes, holes.first / job.nr_nodes % job.nr_disks));
+		     site_of(stripe_node(holes.first), holes.first / job.nr_nodes % job.nr_disks));
 }
 
 /* Returns what was claimed ahead. */
@@ -154,8 +183,10 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 	struct inode inode;
 	int err = claim_clear_the_way(file, req->first, req->end);
 
-	if (!err)
-		err = begin_writing(file, node, &inode);
+	if (err)
+		return err;
+	check_stripe(file, req);
+	err = begin_writing(file, node, &inode);
 	if (err)
 		return err;
 	if (target == NO_SITE)
@@ -163,14 +194,16 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 	if (file->pin)
 		give(&inode, 0, req->end, file->pin_site);
 	else if (inode.attr.layout == LAYOUT_STRIPE)
-		stripe_holes(&inode, req->first, MIN(req->end + MIN(req->ahead, MAX_STRIPE_AHEAD), FILE_MAX_CHUNKS));
+		stripe_holes(&inode, req->first, stripe_end(req));
 	else if (inode.attr.layout == LAYOUT_LOCAL && (full || node != job.self))
 		fill_holes(&inode, req, site_of(job.self, req->first % job.nr_disks), 0);
 	else
 		ahead = fill_holes(&inode, req, target, full ? 0 : MIN(req->ahead, MAX_AHEAD_CHUNKS));
 	inode.attr.version++;
 	inode_put(&inode);
+	crash_point("claim-begun");
 	err = db_commit();
+	crash_point("claim-recorded");
 	if (!err && ahead.end) {
 		file_opener(file, node)->ahead_first = ahead.first;
 		file_opener(file, node)->ahead_end = ahead.end;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/crash.h"
 #include "fs/base/log.h"
 #include "fs/base/loop.h"
 #include "fs/job/job.h"
@@ -13,6 +14,9 @@
 #include "fs/net/rpc.h"
 
 _Static_assert(sizeof(struct txn_req) == 56, "store format");
+
+#define ASK_AGAIN_NS MIN(NS_PER_S, job.timeout_ns / 8)
+#define LOOK_AGAIN_NS MIN(100 * NS_PER_MS, job.timeout_ns / 20)
 
 /* Stored, up to the last step in use. */
 struct intent {
@@ -33,6 +37,7 @@ struct share {
 
 /* Few changes are under way at a node at once, so a list will do. */
 static struct list shares;
+static struct waitq node_returned;
 
 static struct db_key intent_key(const struct txn_req *req)
 {
@@ -66,14 +71,63 @@ static struct share *find_conflict(const struct step *steps, size_t count, bool 
 	return NULL;
 }
 
+/* Begins to find out whether the nodes that the share waits for are there. Returns whether it is stuck for now. */
+static bool is_stuck(const struct share *share)
+{
+	if (!share->prepared)
+		return false;
+	node_suspect(share->intent.req.coordinator);
+	node_suspect(share->intent.req.decider);
+	return node_is_lost(share->intent.req.decider);
+}
+
+/* Time is counted in short waits, so that a pause of this node is not taken for a long one. */
 static int wait_for_conflicts(const struct step *steps, size_t count, bool prepared_only)
 {
+	int64_t waited_ns = 0;
 	struct share *other;
 
-	while ((other = find_conflict(steps, count, prepared_only)))
-		if (waitq_wait(&other->ended, monotonic_ns() + job.timeout_ns))
+	while ((other = find_conflict(steps, count, prepared_only))) {
+		if ((waited_ns || node_is_lost(other->intent.req.decider)) && is_stuck(other))
 			return -EIO;
+		if (waited_ns > 2 * job.timeout_ns)
+			return -EIO;
+		waited_ns = waitq_wait(&other->ended, monotonic_ns() + LOOK_AGAIN_NS) ? waited_ns + LOOK_AGAIN_NS : 0;
+	}
 	return 0;
+}
+
+static int refuse_conflicts(const struct step *steps, size_t count)
+{
+	const struct share *other = find_conflict(steps, count, false);
+
+	if (!other)
+		return 0;
+	return other->prepared && node_is_lost(other->intent.req.decider) ? -EIO : -EAGAIN;
+}
+
+static struct share *find_overdue(uint64_t dir)
+{
+	list_for_each(share, &shares, struct share, link)
+		for (size_t i = 0; i < share->nr_steps && share->prepared && !timer_is_set(&share->overdue); i++)
+			if (share->intent.steps[i].kind == STEP_ENTRY && share->intent.steps[i].dir == dir &&
+			    !node_is_lost(share->intent.req.decider))
+				return share;
+	return NULL;
+}
+
+void intent_catch_up(uint64_t dir)
+{
+	struct share *share;
+
+	for (int64_t waited_ns = 0; waited_ns < job.timeout_ns && (share = find_overdue(dir));
+	     waited_ns += LOOK_AGAIN_NS)
+		waitq_wait(&share->ended, monotonic_ns() + LOOK_AGAIN_NS);
+}
+
+void intent_pause(uint32_t node)
+{
+	waitq_wait(&node_returned, node_is_lost(node) ? NO_DEADLINE : monotonic_ns() + ASK_AGAIN_NS);
 }
 
 int intent_wait(const struct step *probe)
@@ -155,7 +209,7 @@ static int begin_share(const struct txn_req *req, const struct step *steps, size
 	if (req->may_wait)
 		err = wait_for_conflicts(steps, count, false);
 	else
-		err = find_conflict(steps, count, false) ? -EAGAIN : 0;
+		err = refuse_conflicts(steps, count);
 	if (!err)
 		err = check_steps(steps, count);
 	if (err)
@@ -208,7 +262,9 @@ static int finish(const struct txn_req *req, bool commit)
 	db_delete(DB_INTENTS, DB_BYTES(key));
 	for (size_t i = 0; i < share->nr_steps && !commit; i++)
 		step_undo(&share->intent.steps[i]);
+	crash_point("finish-begun");
 	err = commit ? apply_and_commit(share) : db_commit();
+	crash_point("finish-recorded");
 	if (!err)
 		end_share(share);
 	return err;
@@ -222,7 +278,7 @@ static void ask_for_outcome(void *arg)
 		int outcome = rpc_ask(req->decider, OP_TXN_OUTCOME, req, NULL);
 
 		if (outcome < 0 || finish(req, outcome))
-			fiber_sleep(ASK_AGAIN_NS);
+			intent_pause(req->decider);
 	}
 	free(req);
 }
@@ -246,7 +302,9 @@ int intent_prepare(const struct txn_req *req, const struct step *steps, size_t c
 	if (newborn)
 		step_prepare(newborn);
 	db_put(DB_INTENTS, DB_BYTES(key), (struct db_bytes){ &share->intent, sizeof(*req) + count * sizeof(*steps) });
+	crash_point("prepare-begun");
 	err = db_commit();
+	crash_point("prepare-recorded");
 	if (err) {
 		end_share(share);
 		return err;
@@ -292,7 +350,9 @@ int intent_decide(const struct txn_req *req, const struct step *steps, size_t co
 	}
 	if (newborn)
 		step_prepare(newborn);
+	crash_point("decide-begun");
 	err = apply_and_commit(share);
+	crash_point("decide-recorded");
 	end_share(share);
 	rep->leased = req->from_kernel && !lease_is_contended(steps[0].dir);
 	return err;
@@ -363,8 +423,25 @@ static void load_intent(struct db_bytes value)
 		add_share(&intent.req, intent.steps, (size_t)count)->prepared = true;
 }
 
+/* The coordinator will not tell the outcome. */
+static void on_coordinator_gone(uint32_t node)
+{
+	list_for_each(share, &shares, struct share, link)
+		if (share->intent.req.coordinator == node && timer_is_set(&share->overdue))
+			timer_set(&share->overdue, monotonic_ns(), on_overdue);
+}
+
+static void on_return(uint32_t node)
+{
+	(void)node;
+	waitq_wake_all(&node_returned);
+}
+
 void intent_serve(void)
 {
+	static struct node_hooks hooks = { .lost = on_coordinator_gone,
+					   .returned = on_return,
+					   .restarted = on_coordinator_gone };
 	struct db_bytes key, value;
 
 	for (bool more = db_seek(DB_INTENTS, (struct db_bytes){ 0 }, &key, &value); more;
@@ -373,6 +450,7 @@ void intent_serve(void)
 	/* No lease has been granted yet, so this does not wait. */
 	list_for_each(share, &shares, struct share, link)
 		bar_leases(share);
+	nodes_watch(&hooks);
 	rpc_serve(OP_TXN_PREPARE, serve_prepare);
 	rpc_serve(OP_TXN_DECIDE, serve_decide);
 	rpc_serve(OP_TXN_FINISH, serve_finish);

@@ -11,7 +11,6 @@
 
 /* A change's id is its coordinator's incarnation, above a counter of this many bits. */
 #define ID_COUNTER_BITS 40
-#define ASK_AGAIN_NS NS_PER_S
 
 /* Registers the handlers, and locks again what the log holds. */
 void intent_serve(void);
@@ -26,7 +25,11 @@ int intent_prepare(const struct txn_req *req, const struct step *steps, size_t c
 int intent_decide(const struct txn_req *req, const struct step *steps, size_t count, const struct newborn *newborn,
 		  struct txn_rep *rep);
 
-/* Waits until no prepared change would conflict with `probe`. -EIO if that takes longer than a node may be silent. */
+/* Waits until no prepared change would conflict with `probe`. -EIO if its decider is lost. */
 int intent_wait(const struct step *probe);
+/* Waits for the changes in `dir` that may have returned to their callers long since, unless their deciders are lost. */
+void intent_catch_up(uint64_t dir);
+/* The pause before `node` is asked again. If it is lost, that lasts until some node has returned. */
+void intent_pause(uint32_t node);
 
 #endif

@@ -56,6 +56,7 @@ static int serve_list(struct rpc *call)
 	const struct list_req *req = call->req;
 	int count = backing_import(req->dir, NULL);
 
+	intent_catch_up(req->dir);
 	if (!count && req->cookie < INT64_MAX)
 		count = entry_list(req, call->from, call->out, call->out_cap, &call->out_len);
 	return count ? count : check_directory(req->dir);

@@ -8,7 +8,9 @@
 #include <sys/stat.h>
 
 #include "fs/base/counters.h"
+#include "fs/base/crash.h"
 #include "fs/base/expiry.h"
+#include "fs/job/job.h"
 #include "fs/meta/chunkmap.h"
 #include "fs/meta/db.h"
 #include "fs/meta/file.h"
@@ -17,6 +19,9 @@
 #define GRACE_NS (200 * NS_PER_MS)
 #define BATCH 32
 #define DROP_WIDTH 16
+#define LOOK_AGAIN_NS (50 * NS_PER_MS)
+#define FIRST_RETRY_NS (200 * NS_PER_MS)
+#define LAST_RETRY_NS (60 * NS_PER_S)
 
 struct orphan {
 	struct expiry_link grace; /* then in `due` */
@@ -30,12 +35,25 @@ struct errand {
 	uint64_t inos[BATCH];
 };
 
+/* An errand in a fiber of its own, which goes on alone if its node falls silent. */
+struct runner {
+	struct errand errand;
+	bool done, left;
+	struct waitq ended;
+};
+
 static void on_grace_over(struct expiry_link *item);
 
 static struct expiry graces = { .life_ns = GRACE_NS, .expire = on_grace_over };
 static struct list due;
 static struct rounds purges;
 static bool purge_planned;
+/* After a failed errand, all orphans are looked at again: when a lost node returns, or else after a pause. */
+static struct {
+	bool on_return;
+	struct timer timer;
+	int64_t pause_ns;
+} retry;
 
 static bool is_orphan(uint64_t ino)
 {
@@ -150,13 +168,13 @@ static struct errand *plan_errands(const uint64_t *inos, size_t count, size_t *n
 	return errands;
 }
 
-static int run_errand(void *arg, size_t i)
+static int drop_parts(const struct errand *errand)
 {
-	const struct errand *errand = (const struct errand *)arg + i;
 	const struct part_req req = { .disk = site_disk(errand->site) };
 	struct rpc call = { .req = &req, .in = errand->inos, .in_len = errand->count * sizeof(errand->inos[0]) };
-	int err = rpc_call(site_node(errand->site), OP_PART_DROP, &call);
+	int err = node_is_lost(site_node(errand->site)) ? -EIO : rpc_call(site_node(errand->site), OP_PART_DROP, &call);
 
+	crash_point("purge-dropped");
 	if (!err)
 		err = db_begin(DB_FREES);
 	if (err)
@@ -169,17 +187,74 @@ static int run_errand(void *arg, size_t i)
 	return db_commit();
 }
 
+static void on_retry(struct timer *timer)
+{
+	(void)timer;
+	orphan_recover();
+}
+
+static void plan_retry(uint32_t node)
+{
+	if (node_is_lost(node)) {
+		retry.on_return = true;
+	} else if (!timer_is_set(&retry.timer)) {
+		retry.pause_ns = MIN(MAX(2 * retry.pause_ns, FIRST_RETRY_NS), LAST_RETRY_NS);
+		timer_set(&retry.timer, monotonic_ns() + retry.pause_ns, on_retry);
+	}
+}
+
+static void on_return(uint32_t node)
+{
+	(void)node;
+	if (retry.on_return || timer_is_set(&retry.timer))
+		timer_set(&retry.timer, monotonic_ns(), on_retry);
+	retry.on_return = false;
+	retry.pause_ns = 0;
+}
+
+static void run(void *arg)
+{
+	struct runner *runner = arg;
+
+	if (drop_parts(&runner->errand))
+		plan_retry(site_node(runner->errand.site));
+	runner->done = true;
+	waitq_wake_all(&runner->ended);
+	if (runner->left)
+		free(runner);
+}
+
+static int run_errand(void *errands, size_t i)
+{
+	struct runner *runner = xcalloc(1, sizeof(*runner));
+
+	runner->errand = ((const struct errand *)errands)[i];
+	fiber_spawn(run, runner);
+	while (!runner->done && !node_is_quiet(site_node(runner->errand.site)))
+		waitq_wait(&runner->ended, monotonic_ns() + LOOK_AGAIN_NS);
+	runner->left = true;
+	if (runner->done)
+		free(runner);
+	return 0;
+}
+
 static void purge_batch(uint64_t *inos, size_t count)
 {
 	int left = delete_inodes(inos, count);
 	struct errand *errands;
 	size_t nr_errands;
 
+	if (left < 0)
+		plan_retry(job.self);
 	if (left <= 0)
 		return;
-	for (int i = 0; i < left; i++)
-		if (chunkmap_cut(&(struct inode){ .attr.ino = inos[i] }, 0, NULL, 0))
+	crash_point("purge-deleted");
+	for (int i = 0; i < left; i++) {
+		if (chunkmap_cut(&(struct inode){ .attr.ino = inos[i] }, 0, NULL, 0)) {
+			plan_retry(job.self);
 			return;
+		}
+	}
 	errands = plan_errands(inos, (size_t)left, &nr_errands);
 	fiber_each(nr_errands, DROP_WIDTH, run_errand, errands);
 	free(errands);
@@ -224,6 +299,9 @@ static int serve_purge(struct rpc *call)
 
 void orphan_serve(void)
 {
+	static struct node_hooks hooks = { .returned = on_return, .restarted = on_return };
+
+	nodes_watch(&hooks);
 	rpc_serve(OP_PURGE, serve_purge);
 }
 

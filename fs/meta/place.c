@@ -28,7 +28,7 @@ static int ask_room(void *arg, size_t i)
 
 	if (search->except != NO_SITE && node == site_node(search->except))
 		req.disk = site_disk(search->except);
-	if (!rpc_ask(node, OP_DISK_ROOM, &req, &room) && room.bytes > search->best_bytes) {
+	if (!node_is_lost(node) && !rpc_ask(node, OP_DISK_ROOM, &req, &room) && room.bytes > search->best_bytes) {
 		search->best = site_of(node, room.disk);
 		search->best_bytes = room.bytes;
 	}
@@ -60,7 +60,7 @@ uint32_t place_find_room(uint64_t bytes, uint32_t except)
 
 uint32_t place_guess_room(uint64_t bytes)
 {
-	if (guess.budget_bytes < bytes || guess.until_ns < monotonic_ns())
+	if (guess.budget_bytes < bytes || guess.until_ns < monotonic_ns() || node_is_lost(site_node(guess.site)))
 		return place_find_room(1, NO_SITE);
 	guess.budget_bytes -= bytes;
 	return guess.site;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "fs/base/crash.h"
 #include "fs/meta/backing.h"
 #include "fs/meta/db.h"
 #include "fs/meta/load.h"
@@ -100,6 +101,7 @@ static int complete_cut(struct file *file, struct inode *inode)
 	size_t nr_kept = 0;
 	int err = owners_ask(owners, count, &req, reps);
 
+	crash_point("truncate-cut");
 	for (uint32_t i = 0; i < file->nr_openers; i++)
 		file->openers[i].ahead_first = file->openers[i].ahead_end = 0;
 	for (size_t i = 0; i < count && !err; i++) {
@@ -111,6 +113,7 @@ static int complete_cut(struct file *file, struct inode *inode)
 	}
 	if (!err)
 		err = chunkmap_cut(inode, chunks_for(req.offset), kept, nr_kept);
+	crash_point("truncate-unmapped");
 	if (!err)
 		err = inode_get(file->ino, inode);
 	if (!err)
@@ -175,11 +178,11 @@ static int survey_owner(const struct file *file, struct survey *survey, uint32_t
 	for (size_t i = 0; i < survey->nr_asked; i++)
 		if (survey->asked[i] == site)
 			return 0;
-	survey->asked = xrealloc(survey->asked, (survey->nr_asked + 1) * sizeof(site));
-	survey->asked[survey->nr_asked++] = site;
 	err = site_ask(site, req, &rep);
 	if (err)
 		return err;
+	survey->asked = xrealloc(survey->asked, (survey->nr_asked + 1) * sizeof(site));
+	survey->asked[survey->nr_asked++] = site;
 	survey->size = MAX(survey->size, rep.length);
 	survey->more_used_bytes +=
 		(int64_t)(rep.used_bytes - (owner_get(file->ino, site, &owner) ? owner.used_bytes : 0));
@@ -194,11 +197,15 @@ static int survey_size(const struct file *file, const struct inode *inode, struc
 	struct extent extent = { .first = FILE_MAX_CHUNKS };
 	size_t count;
 	struct owner *owners = owner_list(file->ino, false, &count);
+	bool asked_all = count <= FEW_OWNERS;
 	int err = 0;
 
-	for (size_t i = 0; i < count && count <= FEW_OWNERS && !err; i++)
-		err = survey_owner(file, survey, owners[i].site);
-	while (!err && count > FEW_OWNERS && chunkmap_find_before(inode, extent.first, &extent) &&
+	/* A lost owner matters only if the end of the file may be with it. */
+	for (size_t i = 0; i < count && asked_all; i++)
+		asked_all = !survey_owner(file, survey, owners[i].site);
+	if (!asked_all && inode->flags & INODE_AT_HOME)
+		err = survey_owner(file, survey, inode_home_site(inode));
+	while (!err && !asked_all && chunkmap_find_before(inode, extent.first, &extent) &&
 	       extent.end > survey->size / CHUNK_BYTES)
 		err = site_is_backing(extent.site) ? 0 : survey_owner(file, survey, extent.site);
 	free(owners);
@@ -262,8 +269,27 @@ int size_read(struct file *file, struct inode *inode)
 	if (err)
 		return err;
 	err = size_read_locked(file, inode);
+	/* It stays unsettled, but its size may be known without the owner that failed. */
+	if (err == -EIO && !file->nr_writers && !inode_get(file->ino, inode))
+		err = read_while_written(file, inode);
 	file_unlock(file);
 	return err;
+}
+
+/* A truncation that an owner misses keeps the whole file from use until that node is back. */
+static bool owners_answer(uint64_t ino)
+{
+	size_t count;
+	struct owner *owners = owner_list(ino, false, &count);
+	uint32_t *nodes = xcalloc(count + 1, sizeof(*nodes));
+	bool all;
+
+	for (size_t i = 0; i < count; i++)
+		nodes[i] = site_node(owners[i].site);
+	all = nodes_answer(nodes, count);
+	free(nodes);
+	free(owners);
+	return all;
 }
 
 int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
@@ -279,6 +305,8 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 		return -ENODATA;
 	/* An equal size cuts too: that frees what was reserved beyond the end. */
 	cuts = (size <= inode.attr.size && (inode.attr.size || inode.attr.used_bytes)) || file->pin;
+	if (cuts && !owners_answer(file->ino))
+		return -EIO;
 	/* The store may refuse such a length, and that must be known before anything is recorded. */
 	if (file->pin && size > inode.attr.size)
 		err = site_ask(file->pin_site,
@@ -300,6 +328,8 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 	if (file->pin)
 		chunkmap_set(&inode, 0, chunks_for(size), file->pin_site);
 	inode_put(&inode);
+	crash_point("truncate-begun");
 	err = db_commit();
+	crash_point("truncate-recorded");
 	return err || !cuts ? err : complete_cut(file, &inode);
 }

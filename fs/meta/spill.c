@@ -6,6 +6,7 @@
 #include "fs/meta/spill.h"
 
 #include "fs/base/buffer.h"
+#include "fs/base/crash.h"
 #include "fs/job/job.h"
 #include "fs/meta/db.h"
 #include "fs/meta/place.h"
@@ -109,15 +110,19 @@ int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes)
 	if (move.to == NO_SITE)
 		return -ENOSPC;
 	err = raise_generation(file, &move);
+	crash_point("spill-begun");
 	if (!err)
 		err = act(&move, move.from, PART_FENCE, offset, &fenced);
+	crash_point("spill-fenced");
 	if (!err)
 		err = copy_chunk(&move);
 	/* What fsync has promised must hold in the new place before the old one is given up. */
 	if (err > 0)
 		err = act(&move, move.to, PART_SYNC, offset, NULL);
+	crash_point("spill-copied");
 	if (!err)
 		err = change_owner(file, &move, fenced.length);
+	crash_point("spill-recorded");
 	act(&move, err ? move.to : move.from, PART_PUNCH, offset, NULL);
 	return err == -EBUSY ? -ENOSPC : err;
 }

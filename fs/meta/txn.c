@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/crash.h"
 #include "fs/base/loop.h"
 #include "fs/job/job.h"
 #include "fs/meta/intent.h"
@@ -12,6 +13,8 @@
 
 #define QUICK_RETRIES 2
 #define MAX_BACKOFF_MS 16
+/* Only a crowd of changes to the same names takes this long: one that is stuck behind a lost node fails at once. */
+#define MAX_RETRYING_NS MAX(3 * job.timeout_ns, 30 * NS_PER_S)
 
 /* One try at a change. */
 struct attempt {
@@ -72,12 +75,23 @@ static bool try_to_finish(struct attempt *attempt)
 			finished = false;
 		else
 			*node = NO_NODE;
+		crash_point("change-finishing");
 	}
 	if (finished) {
 		list_remove(&attempt->link);
 		free(attempt);
 	}
 	return finished;
+}
+
+static uint32_t awaited_node(const struct attempt *attempt)
+{
+	uint32_t node = attempt->req.decider;
+
+	for (size_t i = 0; i < attempt->nr_prepared && attempt->outcome >= 0; i++)
+		if (attempt->prepared[i] != NO_NODE)
+			node = attempt->prepared[i];
+	return node;
 }
 
 /* The decider must remember the outcome for as long as a node may need it, so the attempt stays until none does. */
@@ -90,7 +104,7 @@ static void finish_in_background(void *arg)
 			attempt->outcome = rpc_ask(attempt->req.decider, OP_TXN_OUTCOME, &attempt->req, NULL);
 		if (try_to_finish(attempt))
 			return;
-		fiber_sleep(ASK_AGAIN_NS);
+		intent_pause(awaited_node(attempt));
 	}
 }
 
@@ -108,6 +122,7 @@ static int prepare(struct attempt *attempt, uint32_t node, const struct step *st
 	/* A node whose answer was lost will ask for the outcome by itself. */
 	if (err)
 		return err;
+	crash_point("change-prepared");
 	attempt->prepared[attempt->nr_prepared++] = node;
 	attempt->req.shared = true;
 	/* Nobody can wait for an inode that has no name yet, and nobody who waits for the move lock holds anything. */
@@ -127,7 +142,8 @@ static int decide(struct attempt *attempt, struct txn *txn, const struct step *s
 		err = intent_decide(&attempt->req, steps, count, txn->newborn, &rep);
 	else
 		err = rpc_call(attempt->req.decider, OP_TXN_DECIDE, &call);
-	attempt->outcome = err == -EIO && attempt->req.shared ? err : !err;
+	crash_point("change-decided");
+	attempt->outcome = err == -EIO && attempt->req.shared && call.delivery != RPC_UNSENT ? err : !err;
 	txn->name_until_ns = rep.leased ? asked_ns + MIN(KERNEL_NAME_NS, LEASE_NS) : 0;
 	return err;
 }
@@ -176,7 +192,7 @@ static int try_once(struct txn *txn)
 
 int txn_run(struct txn *txn)
 {
-	int64_t deadline_ns = monotonic_ns() + 3 * job.timeout_ns;
+	int64_t deadline_ns = monotonic_ns() + MAX_RETRYING_NS;
 
 	for (uint32_t tries = 1;; tries++) {
 		int err = try_once(txn);

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/data/kernel.h"
 #include "fs/mount/known.h"
 #include "fs/mount/ops.h"
 
@@ -29,8 +30,11 @@ static void reply_entry(fuse_req_t req, fuse_ino_t dir, const char *name, int er
 static void op_lookup(fuse_req_t req, fuse_ino_t dir, const char *name)
 {
 	struct found found;
+	int err = vfs_lookup(ino_of(dir), name, &found);
 
-	reply_entry(req, dir, name, vfs_lookup(ino_of(dir), name, &found), &found);
+	if (err == -EIO)
+		err = vfs_lookup_damaged(ino_of(dir), name, &found);
+	reply_entry(req, dir, name, err, &found);
 }
 
 static void op_forget(fuse_req_t req, fuse_ino_t ino, uint64_t count)

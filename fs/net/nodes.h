@@ -28,6 +28,8 @@ bool node_is_quiet(uint32_t node);
 
 /* Whether the node answers. Pings it unless it has just been heard, and so waits for up to the timeout. */
 bool node_answers(uint32_t node);
+/* The same for several, side by side. Whoever is lost already is not asked. Returns whether all answer. */
+bool nodes_answer(const uint32_t *nodes, size_t count);
 /* Begins to find that out, and does not wait. */
 void node_suspect(uint32_t node);
 /* Takes it for silent now, and fails the calls that wait for it. Does not wait. */

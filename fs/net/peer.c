@@ -20,6 +20,7 @@
 #define LOST_TICKS ((unsigned int)(job.timeout_ns / TICK_NS) - QUIET_TICKS - 1)
 /* In a larger job, only silence has others pinged, and only those that we are connected to. */
 #define SMALL_JOB_NODES 64
+#define CHECK_WIDTH 256
 
 #define FIRST_PAUSE_NS (20 * NS_PER_MS)
 #define SILENT_PAUSE_NS NS_PER_S
@@ -144,14 +145,35 @@ void node_suspect(uint32_t node)
 	fiber_spawn(ping, peer);
 }
 
-bool node_answers(uint32_t node)
+static bool was_just_heard(uint32_t node)
 {
 	const struct peer *peer = find(node);
 
-	if (peer && is_usable(peer->lanes[0].conn) && monotonic_ns() - peer->heard_ns < TICK_NS)
-		return true;
+	return node == job.self ||
+	       (peer && is_usable(peer->lanes[0].conn) && monotonic_ns() - peer->heard_ns < TICK_NS);
+}
+
+bool node_answers(uint32_t node)
+{
 	/* The first may only find that an old connection has ended. */
-	return !rpc_ask(node, OP_PING, NULL, NULL) || (!node_is_lost(node) && !rpc_ask(node, OP_PING, NULL, NULL));
+	return was_just_heard(node) || !rpc_ask(node, OP_PING, NULL, NULL) ||
+	       (!node_is_lost(node) && !rpc_ask(node, OP_PING, NULL, NULL));
+}
+
+static int check_one(void *nodes, size_t i)
+{
+	uint32_t node = ((const uint32_t *)nodes)[i];
+
+	return !node_is_lost(node) && node_answers(node) ? 0 : -EIO;
+}
+
+bool nodes_answer(const uint32_t *nodes, size_t count)
+{
+	size_t nr_unsure = 0;
+
+	for (size_t i = 0; i < count; i++)
+		nr_unsure += !node_is_lost(nodes[i]) && !was_just_heard(nodes[i]);
+	return !fiber_each(count, MIN(nr_unsure, CHECK_WIDTH), check_one, (void *)nodes);
 }
 
 static void suspect_all(void)
