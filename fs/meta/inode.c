@@ -81,6 +81,8 @@ void inode_delete(uint64_t ino)
 
 bool inode_touch(struct inode *inode, int64_t time_ns)
 {
+	/* Callers add 1 to the last time. */
+	time_ns = MIN(time_ns, INT64_MAX - 1);
 	if (time_ns <= inode->mtime_set_ns)
 		return false;
 	inode->attr.mtime_ns = inode->mtime_set_ns = time_ns;

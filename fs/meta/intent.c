@@ -463,3 +463,8 @@ void intent_recover(void)
 		if (share->prepared && !timer_is_set(&share->overdue))
 			on_overdue(&share->overdue);
 }
+
+bool intent_is_held(const struct step *probe)
+{
+	return find_conflict(probe, 1, false);
+}

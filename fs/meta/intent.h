@@ -31,5 +31,7 @@ int intent_wait(const struct step *probe);
 void intent_catch_up(uint64_t dir);
 /* The pause before `node` is asked again. If it is lost, that lasts until some node has returned. */
 void intent_pause(uint32_t node);
+/* Whether a change that has checked its steps would conflict with `probe`. Does not wait. */
+bool intent_is_held(const struct step *probe);
 
 #endif

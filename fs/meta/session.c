@@ -300,6 +300,11 @@ void session_rejoin(void)
 	waitq_wake_all(&sessions.changed);
 }
 
+bool sessions_are_known(void)
+{
+	return !sessions.in_grace;
+}
+
 void session_serve(void)
 {
 	static struct node_hooks hooks = { .lost = on_change, .returned = on_change, .restarted = on_restart };

@@ -22,6 +22,8 @@
 void session_serve(void);
 /* See vfs_rejoin(). */
 void session_rejoin(void);
+/* False from a restart until each node has restored its session or is lost, and so writes no more. */
+bool sessions_are_known(void);
 
 /* First in the handler of each request that changes what a node holds. Waits only just after a restart. */
 int session_admit(uint32_t node);

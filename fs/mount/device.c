@@ -2,12 +2,14 @@
 
 #include <fcntl.h>
 #include <linux/fuse.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "fs/base/buffer.h"
 #include "fs/base/loop.h"
 
 /* Linux's own header has these only from the version that brought each. */
@@ -48,6 +50,10 @@ struct open_out {
 	uint64_t fh;
 	uint32_t flags;
 	int32_t backing_id;
+};
+
+struct copy_in {
+	uint64_t from_fh, from_offset, to_node_id, to_fh;
 };
 
 struct backing_map {
@@ -193,6 +199,20 @@ static enum call_kind kind_of(uint32_t opcode)
 	}
 }
 
+static bool starts_with_handle(uint32_t opcode)
+{
+	return opcode == FUSE_READ || opcode == FUSE_WRITE || opcode == FUSE_FLUSH || opcode == FUSE_RELEASE ||
+	       opcode == FUSE_FSYNC || opcode == FUSE_IOCTL || opcode == FUSE_FALLOCATE || opcode == FUSE_LSEEK ||
+	       opcode == FUSE_GETLK || opcode == FUSE_SETLK || opcode == FUSE_SETLKW || opcode == OPCODE_COPY;
+}
+
+static bool is_change(uint32_t opcode, enum call_kind kind)
+{
+	return kind == CALL_CREATE || kind == CALL_REMOVE || kind == CALL_RENAME || kind == CALL_SET_ATTRIBUTES ||
+	       opcode == FUSE_WRITE || opcode == FUSE_FALLOCATE || opcode == OPCODE_COPY || opcode == FUSE_SETXATTR ||
+	       opcode == FUSE_REMOVEXATTR;
+}
+
 struct request_info device_inspect(const void *request, size_t len)
 {
 	struct {
@@ -203,6 +223,8 @@ struct request_info device_inspect(const void *request, size_t len)
 			struct fuse_setattr_in setattr;
 			struct open_in open;
 			struct create_in create;
+			struct copy_in copy;
+			struct fuse_interrupt_in interrupt;
 		};
 	} in = { 0 };
 	struct request_info info = { 0 };
@@ -210,6 +232,16 @@ struct request_info device_inspect(const void *request, size_t len)
 	memcpy(&in, request, MIN(len, sizeof(in)));
 	info.unique = in.header.unique;
 	info.kind = kind_of(in.header.opcode);
+	info.node_id = in.header.opcode == OPCODE_COPY ? in.copy.to_node_id : in.header.nodeid;
+	info.handles[0] = starts_with_handle(in.header.opcode) ? in.read.fh : 0;
+	info.handles[1] = in.header.opcode == OPCODE_COPY ? in.copy.to_fh : 0;
+	if (in.header.opcode == FUSE_SETATTR && in.setattr.valid & FATTR_FH)
+		info.handles[0] = in.setattr.fh;
+	info.interrupts = in.header.opcode == FUSE_INTERRUPT ? in.interrupt.unique : 0;
+	info.pid = (pid_t)in.header.pid;
+	info.changes =
+		is_change(in.header.opcode, info.kind) || (in.header.opcode == FUSE_OPEN && in.open.flags & O_TRUNC);
+	info.is_flush = in.header.opcode == FUSE_FLUSH;
 	info.is_release = in.header.opcode == FUSE_RELEASE;
 	info.fills_cache = in.header.opcode == FUSE_READ && !(in.read.read_flags & FUSE_READ_LOCKOWNER);
 	info.drops_setid = (in.header.opcode == FUSE_WRITE && in.write.write_flags & WRITE_DROPS_SETID) ||
@@ -279,6 +311,41 @@ int device_reply_data(fuse_req_t req, uint64_t unique, const void *const data[2]
 	if (large)
 		loop_enter();
 	return err;
+}
+
+void device_reply_error(uint64_t unique, int err)
+{
+	send_message(unique, -err, NULL, 0, NULL, 0);
+}
+
+int device_clone(void)
+{
+	uint32_t original = (uint32_t)device_fd;
+	int err, fd = open("/dev/fuse", O_RDWR | O_NONBLOCK | O_CLOEXEC);
+
+	if (fd >= 0 && !ioctl(fd, FUSE_DEV_IOC_CLONE, &original))
+		return fd;
+	err = -errno;
+	if (fd >= 0)
+		close(fd);
+	return err;
+}
+
+void device_adopt(int fd)
+{
+	device_fd = fd;
+}
+
+void device_refuse_request(int timeout_ms)
+{
+	static union {
+		struct fuse_in_header header;
+		char room[BUFFER_POOLED_BYTES];
+	} request;
+	struct pollfd device = { .fd = device_fd, .events = POLLIN };
+
+	if (poll(&device, 1, timeout_ms) > 0 && read(device_fd, &request, sizeof(request)) > 0)
+		device_reply_error(request.header.unique, ENOTCONN);
 }
 
 int device_drop_inode(uint64_t ino, int64_t offset, int64_t len)

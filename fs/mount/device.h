@@ -26,7 +26,12 @@ void device_stop(void);
 struct request_info {
 	uint64_t unique;
 	enum call_kind kind;
-	bool is_release;
+	uint64_t node_id;    /* the inode that it is about: for a copy, the target */
+	uint64_t handles[2]; /* that it uses, or 0 */
+	uint64_t interrupts; /* of an INTERRUPT: the request that it means */
+	pid_t pid;
+	bool is_release, is_flush;
+	bool changes;	  /* the inode's content, attributes or entries */
 	bool fills_cache; /* a READ for the page cache */
 	bool drops_setid;
 };
@@ -50,6 +55,15 @@ struct opened {
 int device_reply_open(fuse_req_t req, uint64_t unique, const struct fuse_entry_param *entry, struct opened opened);
 /* Sends two pieces, of which the second may be empty. Waits, if they are large. */
 int device_reply_data(fuse_req_t req, uint64_t unique, const void *const data[2], const size_t len[2]);
+
+/* Answers a request behind libfuse's back, whose own reply then fails. */
+void device_reply_error(uint64_t unique, int err);
+
+/* Another connection to the mount, or -errno. When one is closed, only the requests that were read from it fail. */
+int device_clone(void);
+/* For the process that is given it. The second waits for one request at most, and fails it. */
+void device_adopt(int fd);
+void device_refuse_request(int timeout_ms);
 
 /* These may block, and need no node lock. An offset below 0 drops only attributes. */
 int device_drop_inode(uint64_t ino, int64_t offset, int64_t len);

@@ -7,7 +7,8 @@ foreach op, macro : {'lseek': 'HAVE_FUSE_LSEEK', 'copy_file_range': 'HAVE_FUSE_C
 endforeach
 
 mount_lib = static_library('stagefs-mount',
-  'alias.c', 'device.c', 'known.c', 'mount.c', 'notify.c', 'opened.c', 'ops_attrs.c', 'ops_files.c',
+  'alias.c', 'device.c', 'killable.c', 'known.c', 'mount.c', 'notifier.c', 'notify.c',
+  'opened.c', 'ops_attrs.c', 'ops_files.c',
   'ops_locks.c', 'ops_names.c',
   c_args: mount_args, dependencies: [data_dep, fuse_dep])
 mount_dep = declare_dependency(link_with: mount_lib, dependencies: [data_dep, fuse_dep])

@@ -11,6 +11,8 @@
 
 #include "fs/base/buffer.h"
 #include "fs/base/log.h"
+#include "fs/mount/killable.h"
+#include "fs/mount/notifier.h"
 #include "fs/mount/notify.h"
 #include "fs/mount/opened.h"
 #include "fs/mount/ops.h"
@@ -23,11 +25,13 @@
 #define MAX_BACKGROUND 1024
 /* Under steady load the queue is never empty. No more than this can have been in it when a drain began. */
 #define MAX_QUEUED 8192
+#define STOP_NS (2 * NS_PER_S)
 
 struct request {
 	struct list release_link; /* of a RELEASE, until it has been carried out */
 	uint64_t serial;
 	struct request_info info;
+	struct killable killable;
 	struct fuse_buf buf;
 	char copy[];
 };
@@ -51,13 +55,29 @@ struct request_info ops_request(void)
 	return mnt.entered;
 }
 
+static void await_abandoned(struct request *request)
+{
+	/* An abandoned write may be looking for room, and so draining: it must not wait for its own release. */
+	if (request->info.is_release && killable_must_wait(&request->killable, false)) {
+		list_remove(&request->release_link);
+		waitq_wake_all(&mnt.released);
+		killable_wait(&request->killable, false);
+		request->serial = mnt.nr_read;
+		list_append(&mnt.releases, &request->release_link);
+	}
+	killable_wait(&request->killable, true);
+}
+
 static void serve(void *arg)
 {
 	struct request *request = arg;
 	int64_t began_ns = request->info.kind == CALL_UNCOUNTED ? 0 : monotonic_ns();
 
+	await_abandoned(request);
 	mnt.entered = request->info;
-	fuse_session_process_buf(mnt.session, &request->buf);
+	if (!request->killable.abandoned)
+		fuse_session_process_buf(mnt.session, &request->buf);
+	killable_remove(&request->killable);
 	if (request->info.kind != CALL_UNCOUNTED) {
 		counters_call(request->info.kind, began_ns);
 		/* One call on a name is several requests in a row. For data, looking costs more than it saves. */
@@ -86,6 +106,7 @@ static void start_request(size_t len)
 	}
 	if (request->info.is_release)
 		list_append(&mnt.releases, &request->release_link);
+	killable_add(&request->killable, &request->info);
 	fiber_spawn(serve, request);
 }
 
@@ -242,7 +263,8 @@ void mount_stop(void)
 	mnt.mounted = false;
 	kernel_hooks = NULL;
 	/* A thread that is inside the kernel keeps the session alive, and may need requests served to get out. */
-	notify_wait_idle(monotonic_ns() + job.timeout_ns);
+	notify_wait_idle(monotonic_ns() + MIN(job.timeout_ns, STOP_NS));
+	notifier_stop();
 	watch_remove(&mnt.watch);
 	fuse_session_exit(mnt.session);
 	device_stop();

@@ -1,7 +1,7 @@
 /*
  * Dropping a name takes the directory's lock, and dropping a page the page's, and their holder may be waiting for the
- * very change that is waiting for us. So each runs on a thread of its own, and the recall goes on without it at a
- * deadline.
+ * very change that is waiting for us. So each runs on a thread of its own (notifier.h), and the recall goes on without
+ * it at a deadline.
  */
 #include "fs/mount/notify.h"
 
@@ -10,9 +10,8 @@
 
 #include "fs/base/loop.h"
 #include "fs/mount/known.h"
+#include "fs/mount/notifier.h"
 
-/* Leaves threads for the requests that these wait for. */
-#define MAX_THREADS 16
 #define RETRY_NS NS_PER_MS
 
 struct notice {
@@ -20,8 +19,7 @@ struct notice {
 	bool done;
 	struct waitq ended;
 	int64_t expires_ns;
-	uint64_t ino, offset, len;
-	char name[]; /* empty for pages */
+	struct invalidation what;
 };
 
 static unsigned int nr_threads;
@@ -37,16 +35,11 @@ static void deliver(void *arg)
 {
 	struct notice *notice = arg;
 
-	while (nr_threads == MAX_THREADS)
+	while (nr_threads == NOTIFIER_THREADS)
 		waitq_wait(&thread_ended, NO_DEADLINE);
 	if (monotonic_ns() < notice->expires_ns) {
 		nr_threads++;
-		loop_leave(LEAVE_BRIEF);
-		if (*notice->name)
-			device_drop_name(notice->ino, notice->name);
-		else
-			device_drop_inode(notice->ino, (int64_t)notice->offset, (int64_t)notice->len);
-		loop_enter();
+		notifier_send(&notice->what);
 		nr_threads--;
 		waitq_wake_all(&thread_ended);
 	}
@@ -57,12 +50,11 @@ static void deliver(void *arg)
 
 static void post(const struct notice *model, const char *name, int64_t deadline_ns)
 {
-	size_t name_bytes = strlen(name) + 1;
-	struct notice *notice = xmalloc(sizeof(*notice) + name_bytes);
+	struct notice *notice = xmalloc(sizeof(*notice));
 
 	*notice = *model;
 	notice->refs = 2;
-	memcpy(notice->name, name, name_bytes);
+	memcpy(notice->what.name, name, strnlen(name, NAME_BYTES));
 	fiber_spawn(deliver, notice);
 	while (!notice->done && !waitq_wait(&notice->ended, deadline_ns))
 		continue;
@@ -71,12 +63,12 @@ static void post(const struct notice *model, const char *name, int64_t deadline_
 
 void notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
 {
-	post(&(struct notice){ .ino = alias_cached(dir), .expires_ns = deadline_ns }, name, deadline_ns);
+	post(&(struct notice){ .what.ino = alias_cached(dir), .expires_ns = deadline_ns }, name, deadline_ns);
 }
 
 void notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
 {
-	post(&(struct notice){ .ino = ino, .offset = offset, .len = len, .expires_ns = NO_DEADLINE }, "",
+	post(&(struct notice){ .what = { .ino = ino, .offset = offset, .len = len }, .expires_ns = NO_DEADLINE }, "",
 	     monotonic_ns() + job.timeout_ns / 2);
 }
 

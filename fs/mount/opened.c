@@ -214,6 +214,9 @@ int opened_open(uint64_t ino, int flags, struct opened *opened)
 		file->nr_handles++;
 		list_append(&state.handles, &handle->link);
 		*opened = (struct opened){ (uintptr_t)handle, mode_of(file, handle), file->backing_id };
+		/* We shall see none of its reads. */
+		if (file->backing_id)
+			copies_note_read(handle->handle, FILE_MAX_BYTES);
 		counters_opened(ino, handle->writable, opened->mode == OPEN_THROUGH);
 	}
 	unlock_file(file);

@@ -7,6 +7,7 @@
 #ifndef STAGEFS_NET_PROTOCOL_H
 #define STAGEFS_NET_PROTOCOL_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #define PROTOCOL_VERSION 3
@@ -179,6 +180,7 @@ struct nothing {
 	X(52, LANDED, landed_req, nothing, false)        \
 	X(53, RENEW, attr, number_rep, false)            \
 	X(54, MAKE_ROOM, room_req, nothing, false)       \
+	X(59, CHECK_PARTS, nothing, nothing, false)      \
 	X(60, HELLO, hello_req, hello_req, false)        \
 	X(61, AWAITED, number_rep, nothing, false)       \
 	X(62, KEEP, nothing, nothing, false)             \

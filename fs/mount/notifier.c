@@ -1,0 +1,202 @@
+#include "fs/mount/notifier.h"
+
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "fs/base/log.h"
+#include "fs/base/loop.h"
+#include "fs/job/launcher.h"
+#include "fs/mount/device.h"
+#include "fs/mount/mount.h"
+
+#define SOCKET_FD STDIN_FILENO
+#define DEVICE_FD STDOUT_FILENO
+#define THREAD_STACK_BYTES (256 * KIB)
+#define REFUSE_MS 10
+#define EXIT_NS NS_PER_S
+
+static void invalidate(const struct invalidation *what)
+{
+	if (*what->name)
+		device_drop_name(what->ino, what->name);
+	else
+		device_drop_inode(what->ino, (int64_t)what->offset, (int64_t)what->len);
+}
+
+/* The process */
+
+static atomic_int nr_working;
+
+static void *work(void *arg)
+{
+	struct invalidation what;
+
+	while (recv(SOCKET_FD, &what, sizeof(what), 0) == sizeof(what)) {
+		what.name[NAME_BYTES] = '\0';
+		invalidate(&what);
+		send(SOCKET_FD, &what.id, sizeof(what.id), MSG_NOSIGNAL);
+	}
+	nr_working--;
+	return arg;
+}
+
+static void start_threads(void)
+{
+	pthread_attr_t attr;
+	pthread_t thread;
+
+	pthread_attr_init(&attr);
+	pthread_attr_setstacksize(&attr, THREAD_STACK_BYTES);
+	pthread_attr_setdetachstate(&attr, PTHREAD_CREATE_DETACHED);
+	for (int i = 0; i < NOTIFIER_THREADS; i++)
+		nr_working += !pthread_create(&thread, &attr, work, NULL);
+	pthread_attr_destroy(&attr);
+}
+
+int mount_notifier_main(void)
+{
+	struct pollfd daemon = { .fd = SOCKET_FD, .events = POLLRDHUP };
+	socklen_t len = sizeof(int);
+	sigset_t all;
+	int type;
+
+	if (getsockopt(SOCKET_FD, SOL_SOCKET, SO_TYPE, &type, &len) || type != SOCK_SEQPACKET) {
+		fputs("stagefsd: " MOUNT_NOTIFIER_FLAG " is for the daemon's own use\n", stderr);
+		return 2;
+	}
+	sigfillset(&all);
+	sigprocmask(SIG_SETMASK, &all, NULL);
+	prctl(PR_SET_NAME, "stagefs-notify");
+	/* If it was stopped along with the daemon, it must not keep the dead one's mount waiting. */
+	prctl(PR_SET_PDEATHSIG, SIGCONT);
+	close_inherited();
+	device_adopt(DEVICE_FD);
+	start_threads();
+	while (nr_working && poll(&daemon, 1, -1) <= 0)
+		continue;
+	while (nr_working)
+		device_refuse_request(REFUSE_MS);
+	return 0;
+}
+
+/* The daemon's side */
+
+struct sent {
+	struct list link;
+	uint64_t id;
+	bool done;
+	struct waitq ended;
+};
+
+static struct {
+	bool tried, running;
+	pid_t pid;
+	struct watch watch;
+	struct list sent;
+	uint64_t last_id;
+} notifier;
+
+static void hang_up(void)
+{
+	notifier.running = false;
+	watch_stop(&notifier.watch);
+	close(notifier.watch.fd);
+	list_for_each(sent, &notifier.sent, struct sent, link)
+		waitq_wake_all(&sent->ended);
+}
+
+static void on_answer(struct watch *watch, uint32_t events)
+{
+	uint64_t id;
+	ssize_t len = recv(watch->fd, &id, sizeof(id), MSG_DONTWAIT);
+
+	(void)events;
+	if (len == sizeof(id)) {
+		list_for_each(sent, &notifier.sent, struct sent, link) {
+			sent->done |= sent->id == id;
+			if (sent->done)
+				waitq_wake_all(&sent->ended);
+		}
+	} else if (len >= 0 || errno != EAGAIN) {
+		log_warning("the process that drops the kernel's caches has ended; the daemon takes over");
+		hang_up();
+	}
+}
+
+static int spawn(int socket_fd)
+{
+	char *argv[] = { "stagefsd", MOUNT_NOTIFIER_FLAG, NULL };
+	posix_spawn_file_actions_t actions;
+	int err, device_fd = device_clone();
+
+	if (device_fd < 0)
+		return device_fd;
+	posix_spawn_file_actions_init(&actions);
+	err = posix_spawn_file_actions_adddup2(&actions, socket_fd, SOCKET_FD);
+	if (!err)
+		err = posix_spawn_file_actions_adddup2(&actions, device_fd, DEVICE_FD);
+	if (!err)
+		err = posix_spawn(&notifier.pid, "/proc/self/exe", &actions, NULL, argv, environ);
+	posix_spawn_file_actions_destroy(&actions);
+	close(device_fd);
+	return -err;
+}
+
+static int start(void)
+{
+	int ends[2], err;
+
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
+		return -errno;
+	err = spawn(ends[1]);
+	if (!err)
+		err = watch_add(&notifier.watch, ends[0], EPOLLIN, on_answer);
+	if (err)
+		close(ends[0]);
+	close(ends[1]);
+	notifier.running = !err;
+	return err;
+}
+
+void notifier_send(struct invalidation *what)
+{
+	struct sent sent = { .id = what->id = ++notifier.last_id };
+	int err = notifier.tried ? 0 : start();
+
+	notifier.tried = true;
+	if (err)
+		log_warning("cannot start the process that drops the kernel's caches: %s", strerror(-err));
+	if (notifier.running && send(notifier.watch.fd, what, sizeof(*what), MSG_DONTWAIT | MSG_NOSIGNAL) > 0) {
+		list_append(&notifier.sent, &sent.link);
+		while (notifier.running && !sent.done)
+			waitq_wait(&sent.ended, NO_DEADLINE);
+		list_remove(&sent.link);
+	}
+	if (sent.done)
+		return;
+	loop_leave(LEAVE_BRIEF);
+	invalidate(what);
+	loop_enter();
+}
+
+void notifier_stop(void)
+{
+	int64_t deadline_ns = monotonic_ns() + EXIT_NS;
+
+	notifier.tried = true;
+	if (notifier.running)
+		hang_up();
+	while (notifier.pid && !waitpid(notifier.pid, NULL, WNOHANG) && monotonic_ns() < deadline_ns)
+		fiber_sleep(NS_PER_MS);
+	notifier.pid = 0;
+}
