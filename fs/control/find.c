@@ -18,6 +18,8 @@
 
 static struct known_job *jobs;
 static struct mount_table mount_table;
+/* Neither it nor anything above it is a link. Paths tend to come a directory at a time. */
+static char *plain;
 
 static struct known_job *job_with_tag(const struct tag *tag)
 {
@@ -94,6 +96,16 @@ struct known_job *known_jobs(void)
 	records_each(note_record);
 	daemons_here(note_socket);
 	return jobs;
+}
+
+void jobs_refresh(void)
+{
+	free(plain);
+	plain = NULL;
+	for (struct known_job *known = jobs; known; known = known->next) {
+		connection_close(&known->connection);
+		known->unreachable = false;
+	}
 }
 
 /* Inside a batch job, only what it started counts. */
@@ -245,8 +257,6 @@ static ssize_t read_link_in_job(struct known_job *known, const char *root, const
 /* Links in a mount are read by its job: it may not be mounted here, and a stopped daemon's mount would hang. */
 static ssize_t read_link_anywhere(const char *path, char *target)
 {
-	/* Neither it nor anything above it is a link. Paths tend to come a directory at a time. */
-	static char *plain;
 	const struct mount_entry *entry = stagefs_mount_of(path);
 	struct match match = { 0 };
 	ssize_t len;

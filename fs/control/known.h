@@ -41,6 +41,8 @@ struct known_job {
 
 /* All of them, alive or not, in a list. */
 struct known_job *known_jobs(void);
+/* After a long pause: forgets which daemons answered, and which paths were no links. */
+void jobs_refresh(void);
 /* A mount point to call the job by. */
 const char *job_label(struct known_job *known);
 /* Whether `path`, which has its links followed, is one of the job's mount points. */

@@ -7,7 +7,6 @@
 #include "tools/stagectl/run.h"
 
 #include <fcntl.h>
-#include <glob.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +14,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/control/known.h"
 #include "tools/stagectl/command.h"
 
 static struct {
@@ -22,6 +22,7 @@ static struct {
 	struct time_limit limit;
 	bool ending;	/* past the command: signals no longer stop a step */
 	bool given_up;	/* before the command */
+	bool missed; /* a pattern could not be matched everywhere */
 	int signal;	/* the one that gave it up, or 0 */
 	int interrupts; /* while ending */
 	pid_t *steps;	/* those that run */
@@ -102,16 +103,13 @@ static bool bring_up(void)
 /* The shell saw the sources of an --out before they existed. Returns whether this one was a pattern that matched. */
 static bool add_source(struct word_list *words, const char *source)
 {
-	glob_t found = { 0 };
-	struct stat info;
-	const bool matched = strpbrk(source, "*?[") && lstat(source, &info) != 0 && glob(source, 0, NULL, &found) == 0;
+	const size_t before = words->count;
 
-	for (size_t i = 0; matched && i < found.gl_pathc; i++)
-		word_add(words, found.gl_pathv[i]);
-	if (!matched)
-		word_add(words, source);
-	globfree(&found);
-	return matched;
+	run.missed |= !pattern_match(source, words);
+	if (words->count > before)
+		return true;
+	word_add(words, source);
+	return false;
 }
 
 static void start_transfer(const struct run_pair *pair, bool backup)
@@ -157,7 +155,7 @@ static bool stage(enum direction direction, bool backup)
 		if (!pair->async)
 			succeeded &= await_steps(run.nr_steps - 1);
 	}
-	return await_steps(0) && succeeded;
+	return await_steps(0) && succeeded && !run.missed;
 }
 
 /* Whoever uses the path next tells of a failure. */
@@ -260,6 +258,7 @@ static int finish(struct outcome outcome)
 	bool saved;
 
 	run.ending = true;
+	jobs_refresh();
 	if (outcome.status)
 		notice("the command ended with status %d; files that the stage-out replaces are kept as NAME.prev",
 		       outcome.status);

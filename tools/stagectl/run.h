@@ -47,6 +47,12 @@ void word_list_clear(struct word_list *list);
 /* run.c: carries it out, and returns the exit status. */
 int run_job(const struct run_plan *plan);
 
+/*
+ * run_glob.c: adds what `source` matches, if it is a pattern and not a file's name. Returns false, having said why, if
+ * there may be more.
+ */
+bool pattern_match(const char *source, struct word_list *found);
+
 /* run_try.c: finds what would fail only after the command. Says why, and returns an exit status. The job is up. */
 int run_try(const struct run_plan *plan);
 

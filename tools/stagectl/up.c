@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "fs/control/known.h"
+#include "fs/control/mounts.h"
 #include "fs/control/record.h"
 #include "fs/job/batch.h"
 #include "fs/job/paths.h"
@@ -115,10 +116,21 @@ static bool has_our_mount(struct known_job *known)
 	return known->record && tag_of_batch(&known->tag, up.batch_id) && job_has_mount(known, up.mount);
 }
 
+/* A StageFS mount may hang, and its daemons will refuse a mount point inside it. */
+static ssize_t read_link_outside(const char *path, char *target)
+{
+	struct mount_table table = mounts_read();
+	const struct mount_entry *entry = mounts_find(&table, path);
+	const bool inside = entry && entry->is_stagefs;
+
+	mounts_free(&table);
+	return inside ? 0 : readlink(path, target, PATH_MAX);
+}
+
 static int settle_mount(void)
 {
 	char *typed = pattern_expand(up.options.text[OPTION_MOUNT], 0, up.batch_id);
-	int err = path_follow(typed, NULL, &up.mount);
+	int err = path_follow(typed, read_link_outside, &up.mount);
 
 	if (err)
 		failure("cannot use --mount %.200s: %s", typed, strerror(-err));

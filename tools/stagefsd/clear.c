@@ -12,7 +12,6 @@
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/kept.h"
 #include "tools/stagefsd/node.h"
-#include "tools/stagefsd/places.h"
 
 #define GREETING_NS (2 * NS_PER_S)
 #define DEATH_NS (5 * NS_PER_S)
@@ -52,17 +51,6 @@ static int end_daemon(bool force, struct reason *why)
 			  force ? "it may be stuck on its disk" : "'stagectl down --force' ends it");
 }
 
-/* A later job may be using the mount point; removing the directory would take that job's mount with it. */
-static bool is_mounted_on(const char *path)
-{
-	struct mount_table table = mounts_read();
-	const struct mount_entry *entry = mounts_find(&table, path);
-	bool mounted = entry && entry->is_stagefs;
-
-	mounts_free(&table);
-	return mounted;
-}
-
 static int clear_places(bool remove, struct reason *why)
 {
 	/* A store whose disk has gone is no reason to leave the dead mount. */
@@ -71,8 +59,8 @@ static int clear_places(bool remove, struct reason *why)
 
 	if (!err)
 		err = mounts_clear_dead(&node.tag, why);
-	if (err >= 0 && !is_mounted_on(job.mount_path))
-		remove_made(job.mount_path, node.made);
+	if (err >= 0)
+		node_remove_mount_point();
 	if (err >= 0 && remove)
 		err = folders_remove(why);
 	if (err >= 0 && remove && base_err && base_err != -ENOENT)

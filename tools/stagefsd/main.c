@@ -89,6 +89,7 @@ static _Noreturn void stop_and_exit(bool keep, int status)
 
 static _Noreturn void undo_start(void)
 {
+	node.leaves_others = node.restarted;
 	stop_and_exit(node.resumed, 1);
 }
 
@@ -153,6 +154,7 @@ static void take_signal(void)
 		return;
 	}
 	log_info("%s: stopping this node, and keeping its store", strsignal((int)info.ssi_signo));
+	node.leaves_others = true;
 	stop_and_exit(true, 0);
 }
 

@@ -6,6 +6,7 @@
 
 #include "fs/base/log.h"
 #include "fs/base/loop.h"
+#include "fs/control/mounts.h"
 #include "fs/control/startup.h"
 #include "fs/data/store.h"
 #include "fs/job/paths.h"
@@ -108,6 +109,18 @@ static int settle_folder(bool keep, struct reason *why)
 	return err;
 }
 
+void node_remove_mount_point(void)
+{
+	struct mount_table table = mounts_read();
+	const struct mount_entry *entry = mounts_find(&table, job.mount_path);
+	const bool shared = job.nr_nodes > 1 && !strstr(node.options.text[OPTION_MOUNT], "{node}");
+
+	/* Removing a directory takes every mount on it away, a later job's or another host's. And a mount may hang. */
+	if (!(entry && entry->is_stagefs) && !(shared && node.leaves_others))
+		remove_made(job.mount_path, node.made);
+	mounts_free(&table);
+}
+
 int node_close_store(bool keep, struct reason *why)
 {
 	static bool closed;
@@ -125,7 +138,7 @@ int node_close_store(bool keep, struct reason *why)
 		err = settle_folder(keep, why);
 	if (job.mount_path && !closed) {
 		loop_leave(LEAVE_LONG);
-		remove_made(job.mount_path, node.made);
+		node_remove_mount_point();
 		loop_enter();
 	}
 	closed = true;

@@ -21,6 +21,7 @@ struct node {
 	bool restarted; /* into a job that runs */
 	bool committed;
 	bool stopping, leads_down;
+	bool leaves_others; /* it stops, or fails to restart, while the job runs on */
 	bool wrote_record;
 	bool store_is_open;
 	bool staging_runs;
@@ -45,6 +46,8 @@ void node_stop_staging(void);
 void node_unmount(void);
 /* Also removes the mount point, if the job made it. */
 int node_close_store(bool keep, struct reason *why);
+/* That alone, where it is safe. Blocks. */
+void node_remove_mount_point(void);
 
 /* Has the main thread end the process. Any thread may call. */
 void node_exit(void);

@@ -1,4 +1,4 @@
-/* Commands that ask about the job and its files: hello, status, where, layout and readlink. */
+/* Commands that ask about the job and its files: hello, status, where, layout, list and readlink. */
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -149,6 +149,29 @@ static int serve_readlink(struct control_call *call, json_t *args, json_t *reply
 	return err < 0 ? err : json_object_set_new(reply, "target", json_bytes(target));
 }
 
+/* Some of a directory's "names", and the "cookie" to go on from unless that was all. */
+static int serve_list(struct control_call *call, json_t *args, json_t *reply)
+{
+	struct dir_entry *entries;
+	struct found found;
+	int count = resolve(args, &found);
+	json_t *names;
+
+	(void)call;
+	if (count || !S_ISDIR(found.attr.mode))
+		return count ? count : -ENOTDIR;
+	entries = xcalloc(LIST_BATCH, sizeof(*entries));
+	count = vfs_list(found.attr.ino, (uint64_t)json_get_int(args, "cookie"), entries, LIST_BATCH);
+	names = json_array();
+	for (int i = 0; i < count; i++)
+		json_array_append_new(names, json_bytes(entries[i].name));
+	json_object_set_new(reply, "names", names);
+	if (count > 0)
+		json_object_set_new(reply, "cookie", json_integer((json_int_t)entries[count - 1].cookie));
+	free(entries);
+	return count == -ESTALE ? -ENOENT : MIN(count, 0);
+}
+
 static int serve_layout(struct control_call *call, json_t *args, json_t *reply)
 {
 	const char *name = json_get_word(args, "layout");
@@ -279,6 +302,7 @@ void queries_init(void)
 	control_serve("status", serve_status);
 	control_serve("node-status", serve_node_status);
 	control_serve("readlink", serve_readlink);
+	control_serve("list", serve_list);
 	control_serve("layout", serve_layout);
 	control_serve("where", serve_where);
 }

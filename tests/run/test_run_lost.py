@@ -1,0 +1,58 @@
+"""`stagectl run` when a node dies or stops under it."""
+
+import os
+
+import pytest
+
+from harness import leftovers
+from harness.host import HERE, stagectl
+
+# Arguments: the directory of the mounts, the signal, and the node that gets it.
+COMMAND = f"""
+    mkdir $0/m1/safe $0/m2/lost
+    echo saved > $0/m1/safe/a.h5
+    echo stored > $0/m2/lost/b.h5
+    kill -$1 $({HERE.programs['stagectl']} status $0/m0 --json | grep -o '"pid": *[0-9]*' | sed -n $(($2 + 1))p | tr -dc 0-9)"""
+
+
+@pytest.fixture
+def options(scratch, cleanup):
+    (scratch / "store").mkdir()
+    cleanup.callback(stagectl, "down", scratch / "m0", "--force", "--discard", status=None)
+    return ["--nodes", 3, "--mount", scratch / "m{node}", "--store", scratch / "store", "--timeout", "2s"]
+
+
+@pytest.mark.parametrize("signal", ["KILL", pytest.param("STOP", marks=pytest.mark.slow)])
+def test_what_can_be_saved_is_and_the_stores_are_kept(signal, options, scratch):
+    done = stagectl("run", *options, "--out", scratch / "m2/safe/*.h5", scratch / "first",
+                    "--out", scratch / "m0/*/b.h5", scratch / "second", "--", "sh", "-c", COMMAND, scratch, signal, 2,
+                    status=125)
+    assert (scratch / "first/a.h5").read_text() == "saved\n"
+    assert "cannot list" in done.stderr and "--resume" in done.stderr
+    assert not leftovers.mounts(scratch) and len(os.listdir(scratch / "store")) == 3
+    stagectl("up", *options, "--resume")
+    assert (scratch / "m0/lost/b.h5").read_text() == "stored\n"
+
+
+def test_a_dead_node_fails_the_run_though_all_was_saved(options, scratch):
+    stagectl("run", *options, "--out", scratch / "m0/safe", scratch / "safe", "--", "sh", "-c", COMMAND, scratch, "KILL",
+             2, status=125)
+    assert (scratch / "safe/a.h5").read_text() == "saved\n" and len(os.listdir(scratch / "store")) == 3
+
+
+def test_patterns_match_as_in_a_shell(options, scratch):
+    names = ["a1/x", "a1/.hidden", "a2/y", "b/z", "odd[1]", *(f"many/{number}" for number in range(300))]
+    script = f'cd $STAGEFS_MOUNT && mkdir a1 a2 b many && touch a3 {" ".join(names)} && ln -s b latest'
+    patterns = {"m0/a?/*": ["x", "y"], "m0/a*/": ["a1", "a2"], "m0/latest/*": ["z"], "m0/[b]/./z": ["z"],
+                "m0/many/*": sorted(map(str, range(300)))}
+    pairs = [word for number, pattern in enumerate(patterns) for word in ("--out", pattern, f"out{number}")]
+    stagectl("run", *options, *pairs, "--out", "m0/odd[1]", "odd", "--", "sh", "-fc", script, cwd=scratch)
+    assert [sorted(os.listdir(scratch / f"out{number}")) for number in range(len(patterns))] == list(patterns.values())
+    assert (scratch / "odd").is_file()
+
+
+def test_exclude_is_ups_only_before_any_pair(options, scratch):
+    assert "needs --backing" in stagectl("run", *options, "--exclude", "*.tmp", "--", "true", status=2).stderr
+    stagectl("run", *options, "--out", scratch / "m0", scratch / "out", "--exclude", "*.tmp", "--",
+             "touch", scratch / "m0/a", scratch / "m0/a.tmp")
+    assert os.listdir(scratch / "out") == ["a"]
