@@ -20,7 +20,7 @@ stagectl = executable('stagectl',
   'stagectl/run_glob.c', 'stagectl/run_words.c', 'stagectl/srun.c',
   c_args: ['-DSTAGEFS_LIBDIR="@0@"'.format(get_option('libdir')),
     '-DSTAGEFS_FULL_LIBDIR="@0@"'.format(get_option('prefix') / get_option('libdir'))],
-  dependencies: [client_dep, launch_dep, report_dep, staging_common_dep],
+  dependencies: [client_dep, launch_dep, report_dep, rescue_dep, staging_common_dep],
   install: true)
 
 subdir('stagefs-shim')

@@ -324,7 +324,7 @@ int place_find(const char *typed, struct place *place, struct reason *why)
 	*place = (struct place){ 0 };
 	err = path_follow(typed, read_link_anywhere, &place->path);
 	if (err)
-		return reason_set(why, err, "cannot follow the path '%.800s': %s", typed, strerror(-err));
+		return reason_set(why, err, "cannot follow the path '%.800s': %s", typed, path_strerror(err));
 	entry = stagefs_mount_of(place->path);
 	err = entry ? place_in_mount(entry, place, why) : place_elsewhere(place, why);
 	if (err)

@@ -10,6 +10,9 @@
 
 #include "fs/job/options.h"
 
+/* As in server.c, which hangs up on a longer one before it is written in full. */
+#define REQUEST_MAX_BYTES (8 * MIB)
+
 void connection_close(struct connection *connection)
 {
 	if (!connection->open)
@@ -80,7 +83,7 @@ int connection_send(struct connection *connection, const char *name, json_t *arg
 	json_t *request = json_pack("{s:i, s:s, s:o}", "version", CONTROL_VERSION, "command", name, "args",
 				    args ? json_incref(args) : json_object());
 	char *text = line_encode("", request);
-	int err = strlen(text) > LINE_MAX_BYTES ? -EMSGSIZE : write_quietly(connection->write_fd, text, deadline_ns);
+	int err = strlen(text) > REQUEST_MAX_BYTES ? -EMSGSIZE : write_quietly(connection->write_fd, text, deadline_ns);
 
 	free(text);
 	json_decref(request);
@@ -132,7 +135,7 @@ int job_stream(struct known_job *known, const char *name, json_t *args, job_even
 				  known->why.text);
 	connection_close(&known->connection);
 	if (err == -EMSGSIZE)
-		return reason_set(why, err, "the request or its reply is larger than the limit of 64 MiB");
+		return reason_set(why, err, "the request is larger than the limit of 8 MiB, or its reply than 64 MiB");
 	return reason_set(why, -EHOSTDOWN, "node %d (%s): the daemon %s; see 'stagectl status'",
 			  (int)json_get_int(known->about, "node"), json_get_word(known->about, "host"),
 			  err == -ETIMEDOUT ? "has fallen silent" : "ended before it had answered");

@@ -20,7 +20,7 @@ def causes(done):
 def assert_commands_work(job, node, scratch):
     """Through the mount of a node that does not answer."""
     mount = job.mounts[node]
-    assert [share["node"] for share in json.loads(stagectl("where", mount / "link/f", "--json").stdout)[0]["nodes"]] == [1]
+    assert job.where(mount / "link/f") == {1: len("precious")}
     assert stagectl("layout", mount / "d").stdout == "auto\n"
     stagectl("out", mount / "link/f", scratch / "copy")
     assert (scratch / "copy").read_text() == "precious"
@@ -60,7 +60,7 @@ def test_down_leaves_a_stopped_daemon_and_tells_how_to_go_on(start_job, scratch)
     with stopped(job.pids[1]):
         said = stagectl("down", job.mounts[1], status=1).stderr
         assert "node 1" in said and "--force" in said and "--resume" in said
-        assert leftovers.alive(job.pids[1]) and job.mounted() == [str(job.mounts[1])]
+        assert leftovers.alive(job.pids[1]) and job.mounted() == [job.mounts[1]]
     # The one node that is left is a running job, to which the other returns.
     job.up("--resume")
     assert (job.mounts[0] / "f").read_bytes() == data
@@ -99,7 +99,8 @@ def test_down_on_a_dead_nodes_host_clears_every_host(make_cluster, start_job):
 @pytest.mark.slow
 def test_a_launcher_that_hangs_for_one_host_does_not_hold_status_up(make_cluster, start_job, scratch):
     cluster = make_cluster(2)
-    launcher = f"""sh -c 'test ! -e {scratch}/$0 || exec sleep 1000; exec {cluster.launcher.split()[0]} $0 "$@"' {{host}}"""
+    enter = cluster.launcher.split()[0]
+    launcher = f"""sh -c 'test ! -e {scratch}/$0 || exec sleep 1000; exec {enter} $0 "$@"' {{host}}"""
     job = start_job(cluster, "--launcher", launcher, "--start-timeout", "1h", *TIMEOUT, host=cluster.login)
     (scratch / "n1").touch()
     assert states(job) == ["up", "up"]

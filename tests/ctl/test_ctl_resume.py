@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from ctl_support import MIB, kill, one_message, socket_name, states, tree
+from harness.host import wait_until
 
 
 def kept_job(start_job, nodes=2, *options):
@@ -120,6 +121,14 @@ def test_a_daemon_that_dies_before_the_stores_are_doomed_keeps_them_all(point, n
     assert (job.mounts[1] / "f").read_bytes() == data
 
 
+def bare_down(job):
+    """Node 0's reply to a client that, unlike stagectl, neither turns to another daemon nor clears up."""
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect("\0" + socket_name(job.mounts[0]))
+        client.sendall(b'{"version": 1, "command": "down", "args": {}}\n')
+        return client.makefile().read().strip()
+
+
 @pytest.mark.slow
 def test_a_half_removed_job_hides_no_kept_job(start_job):
     job, data = kept_job(start_job)
@@ -127,10 +136,8 @@ def test_a_half_removed_job_hides_no_kept_job(start_job):
     kill(job.pids[1])
     job.stagectl("up", *job.options, "--resume", env=crash("down-close"))
     job.pids = [row["pid"] for row in job.status()["nodes"]]
-    # The dead node's store is out of sight while `down` clears up.
-    job.stores[1].rename(job.directory / "away")
-    job.down(status=None)
-    (job.directory / "away").rename(job.stores[1])
+    assert '"kept":false' in bare_down(job).replace(" ", "")
+    wait_until(lambda: not job.running(), "the daemons have ended")
     assert len(os.listdir(job.stores[0])) == 1 and len(os.listdir(job.stores[1])) == 2
     assert "'down' removed it" in job.stagectl("up", *job.options, "--resume").stderr
     assert (job.mounts[1] / "f").read_bytes() == data
@@ -141,11 +148,7 @@ def test_a_half_removed_job_hides_no_kept_job(start_job):
 def test_a_down_that_died_with_its_leader_is_finished_first(start_job):
     job, data = kept_job(start_job, 3)
     resume_with_a_crash(job, 0, "down-unmounted")
-    # A client that, unlike stagectl, does not turn to another daemon.
-    with socket.socket(socket.AF_UNIX) as client:
-        client.connect("\0" + socket_name(job.mounts[0]))
-        client.sendall(b'{"version": 1, "command": "down", "args": {}}\n')
-        assert client.makefile().read().strip() == ""
+    assert bare_down(job) == ""
     assert states(job, node=1)[0] == "down"
     job.up("--resume")
     assert (job.mounts[1] / "f").read_bytes() == data

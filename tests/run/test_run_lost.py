@@ -12,7 +12,7 @@ COMMAND = f"""
     mkdir $0/m1/safe $0/m2/lost
     echo saved > $0/m1/safe/a.h5
     echo stored > $0/m2/lost/b.h5
-    kill -$1 $({HERE.programs['stagectl']} status $0/m0 --json | grep -o '"pid": *[0-9]*' | sed -n $(($2 + 1))p | tr -dc 0-9)"""
+    kill -$1 $({HERE.programs['stagectl']} status $0/m0 | awk -v node=$2 '$1 == node {{print $4}}')"""
 
 
 @pytest.fixture
@@ -35,8 +35,8 @@ def test_what_can_be_saved_is_and_the_stores_are_kept(signal, options, scratch):
 
 
 def test_a_dead_node_fails_the_run_though_all_was_saved(options, scratch):
-    stagectl("run", *options, "--out", scratch / "m0/safe", scratch / "safe", "--", "sh", "-c", COMMAND, scratch, "KILL",
-             2, status=125)
+    stagectl("run", *options, "--out", scratch / "m0/safe", scratch / "safe", "--", "sh", "-c", COMMAND, scratch,
+             "KILL", 2, status=125)
     assert (scratch / "safe/a.h5").read_text() == "saved\n" and len(os.listdir(scratch / "store")) == 3
 
 

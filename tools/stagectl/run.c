@@ -22,7 +22,7 @@ static struct {
 	struct time_limit limit;
 	bool ending;	/* past the command: signals no longer stop a step */
 	bool given_up;	/* before the command */
-	bool missed; /* a pattern could not be matched everywhere */
+	bool missed;	/* a pattern could not be matched everywhere */
 	int signal;	/* the one that gave it up, or 0 */
 	int interrupts; /* while ending */
 	pid_t *steps;	/* those that run */

@@ -149,6 +149,26 @@ static void print_backing(const json_t *backing)
 	free(path);
 }
 
+static void print_disk_faults(const json_t *nodes)
+{
+	const json_t *node;
+	size_t n;
+
+	json_array_foreach(nodes, n, node) {
+		const json_t *disk = json_object_get(node, "disk");
+		char *store = shown(disk, "store");
+
+		if (*json_get_word(disk, "error"))
+			printf("Failing disk on node %zu: %s: %s%s\n", n, store, json_get_word(disk, "error"),
+			       json_get_bool(disk, "names_in_memory") ? "; it makes no new names, and fsync fails"
+								      : "");
+		if (json_get_int(disk, "flawed_files"))
+			printf("Files on node %zu whose flush has failed: %lld\n", n,
+			       (long long)json_get_int(disk, "flawed_files"));
+		free(store);
+	}
+}
+
 static void print_status(const json_t *status, size_t nr_up)
 {
 	const json_t *nodes = json_object_get(status, "nodes"), *transfers = json_object_get(status, "transfers"),
@@ -158,6 +178,7 @@ static void print_status(const json_t *status, size_t nr_up)
 	print_nodes(nodes);
 	printf("\nNodes: %zu of %zu up\n", nr_up, json_array_size(nodes));
 	printf("Space: %s used, %s free\n", size_of(status, "used_bytes").text, size_of(status, "free_bytes").text);
+	print_disk_faults(nodes);
 	print_data_paths(nodes);
 	print_transport(nodes);
 	if (json_is_object(json_object_get(status, "backing")))

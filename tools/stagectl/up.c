@@ -133,7 +133,7 @@ static int settle_mount(void)
 	int err = path_follow(typed, read_link_outside, &up.mount);
 
 	if (err)
-		failure("cannot use --mount %.200s: %s", typed, strerror(-err));
+		failure("cannot use --mount %.200s: %s", typed, path_strerror(err));
 	free(typed);
 	return err ? EXIT_FAILED : 0;
 }

@@ -97,18 +97,44 @@ static void add_trouble(size_t node, const char *words, const char *advice)
 	free(line);
 }
 
+/* With --nodes all are on one host, and a node's member is the one that sees its store. */
+static void find_local_homes(struct member **homes)
+{
+	const char *job_id = json_get_word(about, "job_id");
+	bool *taken = xcalloc(up.crew.count, sizeof(*taken));
+
+	for (size_t step = 0; step < up.crew.count; step++)
+		for (size_t n = 0; n < up.crew.count; n++) {
+			const size_t i = (n + step) % up.crew.count;
+
+			if (homes[n] || taken[i] || !kept_row(look_of(&up.crew.members[i]), job_id, (int64_t)n))
+				continue;
+			homes[n] = &up.crew.members[i];
+			taken[i] = true;
+		}
+	for (size_t n = 0, i = 0; n < up.crew.count; n++) {
+		while (!homes[n] && taken[i])
+			i++;
+		if (!homes[n])
+			homes[n] = &up.crew.members[i++];
+	}
+	free(taken);
+}
+
 /* Sets homes[node] to the member on that node's host, if it was named. Returns those on other hosts. */
 static json_t *find_homes(struct member **homes)
 {
 	json_t *strangers = json_object();
 
-	for (size_t i = 0; up.hosts.count && i < up.crew.count; i++)
+	if (up.hosts.count == 0)
+		find_local_homes(homes);
+	for (size_t i = 0; i < up.hosts.count; i++)
 		json_object_set_new(strangers, up.crew.members[i].host, json_integer((json_int_t)i));
-	for (size_t n = 0; n < up.crew.count; n++) {
+	for (size_t n = 0; n < up.hosts.count; n++) {
 		const json_t *index = json_object_get(strangers, host_in_job(n));
 
-		if (!up.hosts.count || index)
-			homes[n] = &up.crew.members[index ? (size_t)json_integer_value(index) : n];
+		if (index)
+			homes[n] = &up.crew.members[json_integer_value(index)];
 		json_object_del(strangers, host_in_job(n));
 	}
 	return strangers;

@@ -2,6 +2,7 @@
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
@@ -72,6 +73,8 @@ int up_launch(void)
 		warning("nodes could not start others, so this host did; '--fan-out all' spares that try");
 	json_decref(hosts);
 	free(launcher);
+	/* The secret comes next: no core dump of this process from here on. A program that it runs is not affected. */
+	prctl(PR_SET_DUMPABLE, 0);
 	return !err || (err == -EIO && resumes()) ? 0 : CREW_FAILED;
 }
 

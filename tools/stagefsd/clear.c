@@ -9,6 +9,7 @@
 #include "fs/control/mounts.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
+#include "fs/data/store.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/kept.h"
 #include "tools/stagefsd/node.h"
@@ -63,6 +64,8 @@ static int clear_places(bool remove, struct reason *why)
 		node_remove_mount_point();
 	if (err >= 0 && remove)
 		err = folders_remove(why);
+	if (err >= 0 && remove)
+		store_forget();
 	if (err >= 0 && remove && base_err && base_err != -ENOENT)
 		err = reason_set(why, base_err, "%s", base_why.text);
 	if (err >= 0)

@@ -23,6 +23,8 @@ static int check_base(const char *path, struct reason *why)
 		return reason_set(why, -errno, "cannot use the store %s: %s; %s", path, strerror(errno),
 				  errno == ENOENT ? "make that directory, or choose another --store"
 						  : "choose another --store");
+	if (path_check_planted(path, "store", why) != 0)
+		return -EPERM;
 	if (!S_ISDIR(info.st_mode))
 		return reason_set(why, -ENOTDIR, "the store %s is not a directory; choose another --store", path);
 	if (access(path, W_OK | X_OK) != 0)

@@ -24,6 +24,7 @@
 #include "fs/control/tunnel.h"
 #include "fs/job/launcher.h"
 #include "fs/launch/crew.h"
+#include "staging/rescue/rescue.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"
 
@@ -104,6 +105,8 @@ static void obey(const json_t *order)
 		json_array_extend(node.made, made);
 	if (strcmp(name, "abort") == 0)
 		undo_start();
+	if (strcmp(name, RESCUE_STEP) == 0 && stage == STAGE_NEW)
+		exit(rescue_agent_main(order, order_fd, answer_fd));
 	for (size_t i = 0; i < ARRAY_SIZE(steps); i++)
 		if (strcmp(steps[i].name, name) == 0 && steps[i].from == stage)
 			step = &steps[i];
@@ -246,6 +249,7 @@ static bool is_meeting(const char *argument)
 static int launched_main(const char *argument)
 {
 	close_inherited();
+	job_guard_secret();
 	if (is_meeting(argument))
 		argument = tunnel_accept(argument + strlen(ARGUMENT_MEET));
 	if (!argument || !*argument)

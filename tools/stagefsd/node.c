@@ -59,7 +59,7 @@ int node_path(enum job_option option, const char *pattern, char **path, struct r
 	int err = path_follow(typed, NULL, path);
 
 	if (err)
-		reason_set(why, err, "cannot use --%s %.800s: %s", option_name(option), typed, strerror(-err));
+		reason_set(why, err, "cannot use --%s %.800s: %s", option_name(option), typed, path_strerror(err));
 	free(typed);
 	return err;
 }

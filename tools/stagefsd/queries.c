@@ -56,6 +56,17 @@ static json_t *network_status(void)
 	return network;
 }
 
+static json_t *disk_status(void)
+{
+	const struct store_health health = store_health();
+	json_t *disk = json_pack("{s:s?, s:o, s:b}", "error", health.err ? strerror(-health.err) : NULL, "store",
+				 health.err ? json_bytes(job.disk_paths[health.disk]) : json_null(), "names_in_memory",
+				 health.names_in_memory);
+
+	set_count(disk, "flawed_files", health.flawed_files);
+	return disk;
+}
+
 static int serve_node_status(struct control_call *call, json_t *args, json_t *reply)
 {
 	const char *reason = "the node is not mounted";
@@ -80,8 +91,11 @@ static int serve_node_status(struct control_call *call, json_t *args, json_t *re
 		json_array_append_new(json_object_get(reply, "stores"), json_bytes(job.disk_paths[disk]));
 	json_object_set_new(reply, "data_path", json_string(passthrough ? "passthrough" : "direct_io"));
 	json_object_set_new(reply, "data_path_reason", json_bytes(reason));
+	json_object_set_new(reply, "disk", disk_status());
 	json_object_set_new(reply, "network", network_status());
-	return json_object_set_new(reply, "transfers", staging_transfers());
+	/* A read that fails would fail this whole answer. */
+	return json_object_set_new(reply, "transfers",
+				   store_health().names_unreadable ? json_array() : staging_transfers());
 }
 
 static json_t *node_row(uint32_t n, json_t *said, json_t *transfers)

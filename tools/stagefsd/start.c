@@ -311,6 +311,7 @@ static int note_committed(void *arg)
 {
 	(void)arg;
 	node.committed = true;
+	staging_begin();
 	return 0;
 }
 
