@@ -24,6 +24,7 @@
 #include "fs/control/tunnel.h"
 #include "fs/job/launcher.h"
 #include "fs/launch/crew.h"
+#include "fs/mount/mount.h"
 #include "staging/rescue/rescue.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"
@@ -265,6 +266,8 @@ int main(int argc, char **argv)
 
 	if (strcmp(argument, ARGUMENT_NODE) == 0 || strcmp(argument, ARGUMENT_HUB) == 0 || is_meeting(argument))
 		return launched_main(argument);
+	if (strcmp(argument, MOUNT_NOTIFIER_FLAG) == 0)
+		return mount_notifier_main();
 	if (strcmp(argument, STAGING_WORKER_FLAG) == 0)
 		return staging_worker_main();
 	if (strncmp(argument, ARGUMENT_RELAY, strlen(ARGUMENT_RELAY)) == 0)
