@@ -60,6 +60,8 @@ enum {
 		1 << 12, /* the target looks like a copy that no record tells of: current, if it compares equal */
 	ITEM_BY_NUMBER = 1 << 13, /* the source's directory is lost, so it is found by the inode number in its stamp */
 	ITEM_UNCHECKED = 1 << 14, /* the ledger cannot say whose the target is */
+	ITEM_ALL_OURS =
+		1 << 15, /* the target has only attributes that staging gave it, and loses those the source lacks */
 };
 
 struct item {

@@ -131,6 +131,8 @@ static void judge(struct share *share, const struct batch *batch, struct item *i
 	if (same[SOURCE] && same[TARGET]) {
 		item->flags |= ITEM_CURRENT | (record->from_in ? ITEM_FROM_IN : 0);
 		item->flags |= record->ctime_ns == item->stamp[inner].ctime_ns ? 0 : ITEM_REFRESH;
+		if (!record->from_in && inner == SOURCE && record->outer_ctime_ns == item->stamp[outer].ctime_ns)
+			item->flags |= ITEM_ALL_OURS;
 	} else if (same[SOURCE] && inner == SOURCE && record->from_in) {
 		note_warning(share, batch, item,
 			     "is as it was staged in, and its original has changed since: left alone");

@@ -35,8 +35,10 @@ static bool has_error(const struct item *item, const void *unused)
 
 static bool is_worth_keeping(const struct item *item, const void *share)
 {
+	const enum stop stop = ((const struct share *)share)->stop;
+
 	return item->err == -ECANCELED && (item->flags & ITEM_RESUMABLE) &&
-	       ((const struct share *)share)->stop == STOP_INTERRUPTED;
+	       (stop == STOP_INTERRUPTED || stop == STOP_AGAIN);
 }
 
 static void weigh_loss(const struct share *share, const struct batch *batch, struct item *item)

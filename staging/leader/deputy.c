@@ -100,7 +100,7 @@ static int call_node(void *members, size_t node)
 json_t *roll_call(struct transfer *transfer)
 {
 	json_t *lost = json_array();
-	bool needed = json_get_bool(transfer->spec, "again");
+	bool needed = json_get_bool(transfer->spec, "again") || transfer->options.dry_run;
 
 	for (uint32_t node = 0; node < job.nr_nodes; node++)
 		needed |= node_is_lost(node);

@@ -14,7 +14,8 @@ struct killed {
 	json_t *spec;
 };
 
-/* The sources' digests of the transfers that were resumed, and whose commands have not been repeated since. */
+/* The sources' digests of the transfers that failed or were resumed, and whose commands have not been repeated since.
+ */
 static uint64_t *digests;
 static size_t nr_digests;
 
@@ -35,6 +36,12 @@ void spec_doubt_view(json_t *spec)
 		json_object_set_new(spec, "origin", json_integer(job.self));
 }
 
+void resume_expect_repeat(uint64_t sources_digest)
+{
+	digests = xrealloc(digests, (nr_digests + 1) * sizeof(*digests));
+	digests[nr_digests++] = sources_digest;
+}
+
 static void resume(const struct killed *killed)
 {
 	struct transfer *transfer;
@@ -47,8 +54,6 @@ static void resume(const struct killed *killed)
 		return;
 	/* Its pairs cover all that had failed so far. */
 	history_drop_rows(KEY_OWED, killed->id);
-	digests = xrealloc(digests, (nr_digests + 1) * sizeof(*digests));
-	digests[nr_digests++] = transfer->sources_digest;
 }
 
 static bool is_unfinished(const json_t *record)
@@ -83,9 +88,21 @@ static void resume_all(void)
 	free(killed);
 }
 
+static void recall_debts(enum key_kind kind)
+{
+	for (uint64_t id = 0; history_next_with(kind, &id); id++) {
+		json_t *record = history_load(id);
+
+		resume_expect_repeat(json_get_int(record, "sources_digest"));
+		json_decref(record);
+	}
+}
+
 void resume_init(void)
 {
 	resume_all();
+	recall_debts(KEY_PAIR);
+	recall_debts(KEY_OWED);
 	for (uint64_t id = 0; history_next_with(KEY_PAIR, &id); id++) {
 		json_t *record = history_load(id);
 
@@ -103,11 +120,10 @@ void resume_init(void)
 
 bool resume_is_repeated_by(const struct transfer *transfer)
 {
-	for (size_t i = 0; i < nr_digests; i++) {
-		if (digests[i] == transfer->sources_digest) {
+	const size_t before = nr_digests;
+
+	for (size_t i = nr_digests; i-- > 0;)
+		if (digests[i] == transfer->sources_digest)
 			digests[i] = digests[--nr_digests];
-			return true;
-		}
-	}
-	return false;
+	return nr_digests < before;
 }

@@ -14,7 +14,8 @@
 #define MOST_PASSES 64
 /* Passes that began with no more nodes lost than the one before: two nodes may reach the leader, but not each other. */
 #define MOST_VAIN_PASSES 6
-#define PAUSE_NS (50 * NS_PER_MS)
+/* Daemons often die together, and then a resume does better than a salvage. */
+#define PAUSE_NS (500 * NS_PER_MS)
 #define MOST_NODES_NAMED 8
 
 struct run {
@@ -275,7 +276,7 @@ static bool prepare(struct run *run)
 
 	if (err < 0)
 		lose_member(run, origin, err);
-	else if (unseen && !transfer->stop)
+	else if (unseen && !run->share->stop)
 		transfer_fail(transfer,
 			      "%s: %.700s is not the directory here that it is where stagectl runs; use a file system "
 			      "that both see, or run stagectl on one of the job's nodes",
@@ -299,6 +300,9 @@ static void run_pass(struct transfer *transfer)
 		walk_pairs(&run);
 		finish(&run);
 	}
+	/* A share that has stopped drops work in silence. */
+	if (run.share->stop && !transfer->stop && !transfer->owes_all)
+		lose_member(&run, job.self, -ECONNRESET);
 	phase(&run, PHASE_END, 0);
 	share_end(run.share);
 	share_put(run.share);
@@ -374,7 +378,7 @@ void transfer_run(struct transfer *transfer)
 		forget_pass(transfer);
 		vain = nr_lost > most_lost ? 0 : vain + 1;
 		most_lost = MAX(most_lost, nr_lost);
-		fiber_sleep(PAUSE_NS << MIN(vain, MOST_VAIN_PASSES));
+		fiber_sleep(PAUSE_NS);
 	}
 	*unchanged -= MIN(*unchanged, transfer->landed_before);
 }

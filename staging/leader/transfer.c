@@ -196,7 +196,7 @@ static void live(void *arg)
 	transfer_end(transfer);
 }
 
-/* A script that repeats its command after a resume must not fail for what that has done, nor wait at its old pace. */
+/* A command that is repeated must not trip over what was done for it before, nor wait for that at its old pace. */
 static void follow_resumed(struct transfer *transfer)
 {
 	if (transfer->options.dry_run || transfer->options.sweep || !resume_is_repeated_by(transfer))
@@ -263,6 +263,8 @@ void transfer_end(struct transfer *transfer)
 		state = stop == STOP_CANCELLED ? STATE_CANCELLED : STATE_INTERRUPTED;
 	if (ran_through && !passing && transfer->directions[true])
 		owed_settle(transfer);
+	if (state != STATE_DONE && !passing)
+		resume_expect_repeat(transfer->sources_digest);
 	crash_point("stage-ending");
 	transfer->ended_ns = monotonic_ns();
 	err = history_save(transfer, state, ran_through);

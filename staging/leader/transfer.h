@@ -138,7 +138,9 @@ void salvage_end(struct transfer *transfer);
 
 /* Clears up after a daemon that was killed, and queues its transfers. */
 void resume_init(void);
-/* Whether it is the first since then to have the sources of one of those. */
+/* A transfer with these sources has left work half done. */
+void resume_expect_repeat(uint64_t sources_digest);
+/* Whether it is the first since then to have the sources of such a one. */
 bool resume_is_repeated_by(const struct transfer *transfer);
 /* The node that was asked may no longer see what stagectl saw. */
 void spec_doubt_view(json_t *spec);

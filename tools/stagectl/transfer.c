@@ -21,6 +21,7 @@
 #define RULES_MOST_BYTES (128 * KIB)
 #define MOST_BAD_LINES 20
 #define MOST_TRIES 8
+#define PAUSE_US 500000
 
 enum {
 	OPT_INTO,
@@ -356,6 +357,8 @@ static int see_through(const struct pair_list *list, struct watcher *watcher, st
 			watcher_make_room(watcher);
 			warning("the node that led transfer %" PRId64 " does not answer: starting over without it",
 				watcher->id);
+			/* Daemons often die together, and then a resume does better than a salvage. */
+			usleep(PAUSE_US);
 			notes_of_others = watcher->notes_shown;
 			json_object_set_new(words.spec, "again", json_true());
 			err = start_and_follow(list, watcher, why);
