@@ -8,6 +8,9 @@
 #include "fs/meta/lease.h"
 #include "fs/meta/load.h"
 #include "fs/meta/size.h"
+#include "fs/meta/session.h"
+
+#define LOOK_NS (20 * NS_PER_MS)
 
 const struct backing_hooks *backing_hooks;
 
@@ -156,6 +159,9 @@ static int renew_locked(struct file *file, struct inode *inode, struct rpc *call
 
 static int serve_landed(struct rpc *call)
 {
+	/* Just after a restart, a writer may not have told us yet that it is one. */
+	while (!sessions_are_known())
+		fiber_sleep(LOOK_NS);
 	return file_serve_locked(call, landed_locked);
 }
 
