@@ -32,6 +32,16 @@ static int read_identity(int fd, const char *path, struct label *label, struct r
 	return advise_rescue(why, err);
 }
 
+/* The data folder is made after the identity file. */
+static bool has_data(const char *path)
+{
+	char *name = xasprintf("%s/data", path);
+	bool found = !access(name, F_OK);
+
+	free(name);
+	return found;
+}
+
 int store_identify(const char *path, struct store_identity *identity, struct reason *why)
 {
 	struct flock probe = { .l_type = F_RDLCK };
@@ -41,6 +51,9 @@ int store_identify(const char *path, struct store_identity *identity, struct rea
 
 	free(name);
 	*identity = (struct store_identity){ 0 };
+	if (fd < 0 && err == -ENOENT && has_data(path))
+		return reason_set(why, -EUCLEAN,
+				  "the store %s is damaged: its identity file is missing; " RESCUE_ADVICE, path);
 	if (fd < 0)
 		return reason_set(why, err, "cannot open the store %s: %s", path, strerror(-err));
 	identity->in_use = !fcntl(fd, F_OFD_GETLK, &probe) && probe.l_type != F_UNLCK;

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/meta/refuge.h"
 #include "fs/store/seal.h"
 
 struct scan {
@@ -133,11 +134,30 @@ static void walk_all(struct scan *scan)
 	btree_walk_free(&scan->db, &visitor);
 }
 
+/* While its disk fails, a daemon keeps the database elsewhere. */
+static int open_current(struct scan *scan, int dir_fd)
+{
+	int fd = refuge_open(dir_fd, scan->label->job_id, scan->label->node);
+
+	if (fd == -ESTALE)
+		damaged(scan, "is out of date: its disk failed, and the later changes are lost");
+	return fd >= 0 ? fd : store_open_file(dir_fd, DATABASE_FILE, 0);
+}
+
+bool store_disk_failed(int dir_fd, const struct label *label)
+{
+	int fd = label->disk ? -ENOENT : refuge_open(dir_fd, label->job_id, label->node);
+
+	if (fd >= 0)
+		close(fd);
+	return fd != -ENOENT;
+}
+
 int store_scan(int dir_fd, const char *path, const struct label *label, const struct scan_sink *sink,
 	       struct reason *why)
 {
 	struct scan scan = { .path = path, .label = label, .sink = sink, .why = why };
-	int fd = store_open_file(dir_fd, DATABASE_FILE, 0), err = fd < 0 ? fd : btree_open(&scan.db, fd);
+	int fd = open_current(&scan, dir_fd), err = fd < 0 ? fd : btree_open(&scan.db, fd);
 
 	if (err == -ENOENT)
 		damaged(&scan, "is missing");

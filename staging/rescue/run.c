@@ -161,9 +161,10 @@ static int choose_stores(struct saving *saving, const json_t *answers, struct re
 static void warn_of_unclean(const struct saving *saving, const struct store *store)
 {
 	char *path = said_by(saving, store->host, json_object_get(store->about, "path"));
-	char *text = xasprintf("%s was in use when its machine went down: whatever had not been flushed may be "
-			       "missing, or read as zeros, so check the files",
-			       path);
+	char *text = xasprintf(
+		"%s was in use when its machine went down or its disk failed: whatever had not been flushed may be "
+		"missing, or read as zeros, so check the files",
+		path);
 
 	saving->request->warn(text);
 	free(text);

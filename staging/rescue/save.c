@@ -148,9 +148,10 @@ static void land_incomplete(struct saving *saving, struct place *place)
 		char *name = name_with_number(is_nameless ? "inode" : place->name, ino, INCOMPLETE_ENDING);
 		int err = fate->err ? fate->err : target_land(&saving->target, ino, folder, name, false, true);
 
-		if (err)
+		/* A host that has failed may never have made the file. */
+		if (err && err != -ENOENT)
 			tell_failure(saving, place, "save what is left of it", err);
-		else
+		if (!err)
 			fate->saved_as = xasprintf("%s/%s/%s", folder->parent->name, folder->name, name);
 		free(name);
 	}
@@ -234,9 +235,9 @@ static void finish_directories(struct saving *saving)
 		if (!object || !S_ISDIR(object->mode) || object->trust != TRUST_SOUND || place->err ||
 		    !(place->parent ? place->is_tried : target->top_is_new))
 			continue;
-		err = target_enter(target, place->parent ? place->parent : place);
+		err = target_enter(target, place);
 		if (err >= 0)
-			err = target_dress(target, &saving->catalog, object, err, place->parent ? place->name : ".");
+			err = target_dress(target, &saving->catalog, object, err, ".");
 		if (err)
 			tell_failure(saving, place, "set all its attributes", err);
 	}
