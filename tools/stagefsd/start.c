@@ -10,6 +10,7 @@
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
 #include "fs/data/store.h"
+#include "fs/data/strays.h"
 #include "fs/data/vfs.h"
 #include "fs/job/address.h"
 #include "fs/job/paths.h"
@@ -17,6 +18,7 @@
 #include "fs/net/rpc.h"
 #include "staging/backing/backing.h"
 #include "staging/copies/copies.h"
+#include "staging/rescue/rescue.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/kept.h"
@@ -262,6 +264,7 @@ static int serve_and_mount(void *arg)
 	vfs_init();
 	staging_init();
 	copies_init();
+	rescue_init();
 	node.staging_runs = true;
 	queries_init();
 	report_init();
@@ -274,13 +277,17 @@ static int serve_and_mount(void *arg)
 		err = control_start(name.text, joining->why);
 	if (err)
 		return err;
+	strays_adopt();
 	err = rpc_start();
 	if (err)
 		return reason_set(joining->why, err, "cannot serve other nodes: %s", strerror(-err));
 	err = reach_job(joining);
+	if (!err && node.resumed)
+		err = rescue_check_parts(node.restarted, joining->why);
 	if (err)
 		return err;
 	vfs_recover();
+	strays_adopt_readers();
 	err = job.self < JOB_FAN_OUT && !node.restarted ? check_root(joining->why) : 0;
 	if (!err)
 		err = node_check_backing(joining->why);
