@@ -6,7 +6,7 @@
 #include <lmdb.h>
 #include <sys/stat.h>
 
-#include "fs/store/dbfile.h"
+#include "fs/store/btree.h"
 #include "fs/store/scan.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -126,7 +126,7 @@ static void make_database(void)
 	db.folder = xasprintf("%s/stagefs-fuzz-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
 	MUST(mkdtemp(db.folder) && atexit(remove_database) == 0);
 	db.page_bytes = MIN((size_t)getpagesize(), 32 * KIB);
-	db.path = xasprintf("%s/" DBFILE_NAME, db.folder);
+	db.path = xasprintf("%s/" DATABASE_FILE, db.folder);
 	for (uint64_t round = 0; round < 2; round++) {
 		MDB_txn *txn = begin(&env);
 
