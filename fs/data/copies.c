@@ -297,6 +297,17 @@ uint64_t copy_held_bytes(const struct copy_id *id)
 	return bytes;
 }
 
+struct copy_id *copies_list(uint32_t home, size_t *count)
+{
+	struct copy_id *ids = xcalloc(all.by_ino.count + 1, sizeof(*ids));
+
+	*count = 0;
+	list_for_each(copy, &all.by_use, struct copy, by_use)
+		if (ino_home(copy->id.ino) == home)
+			ids[(*count)++] = copy->id;
+	return ids;
+}
+
 static bool leaves_headroom(uint32_t disk, uint64_t bytes)
 {
 	struct statvfs fs;

@@ -59,6 +59,9 @@ bool copy_forget_before(uint64_t ino, uint64_t chunk);
 /* How many bytes of that version are here, holes aside. */
 uint64_t copy_held_bytes(const struct copy_id *id);
 
+/* The copies of files whose home is that node, in an array that the caller frees. */
+struct copy_id *copies_list(uint32_t home, size_t *count);
+
 /* Using them */
 
 /* Before a read: gets a lease, if there is a copy that needs one. Waits. */

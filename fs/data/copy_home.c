@@ -7,6 +7,7 @@
 #include "fs/base/table.h"
 #include "fs/job/job.h"
 #include "fs/meta/inode.h"
+#include "fs/net/nodes.h"
 
 #define ASK_WIDTH 64
 #define IDS_PER_CALL 2048
@@ -234,6 +235,23 @@ void copies_where(struct copy_id *ids, size_t count, uint64_t *bytes)
 	}
 }
 
+static void announce_again(void *home)
+{
+	size_t count;
+	struct copy_id *ids = copies_list(*(uint32_t *)home, &count);
+
+	copies_announce(ids, count, job.self);
+	free(ids);
+	free(home);
+}
+
+/* A home that was restarted has forgotten our copies, and one that was out of reach could not withdraw them. */
+static void on_return(uint32_t node)
+{
+	if (copies_bytes())
+		fiber_spawn(announce_again, memcpy(xmalloc(sizeof(node)), &node, sizeof(node)));
+}
+
 static int serve(struct rpc *call)
 {
 	const struct copies_req *req = call->req;
@@ -248,6 +266,9 @@ void copies_serve(enum copies_kind kind, rpc_handler *handler)
 
 void copy_home_serve(void)
 {
+	static struct node_hooks hooks = { .returned = on_return, .restarted = on_return };
+
+	nodes_watch(&hooks);
 	for (enum copies_kind kind = COPIES_ANNOUNCE; kind <= COPIES_WITHDRAW; kind++)
 		copies_serve(kind, serve_ids);
 	rpc_serve(OP_COPIES, serve);

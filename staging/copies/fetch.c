@@ -136,6 +136,8 @@ static void run_fetch(void *arg)
 	struct source source;
 	int err = source_begin(&source, fetch->ino);
 
+	while (source.id.version && fetch->first < fetch->end && copy_keep(&source.id, fetch->first))
+		fetch->first++;
 	if (!err || err == -EBUSY)
 		err = job.backing_path ? load(fetch, &source) : 0;
 	if (!err)

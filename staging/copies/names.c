@@ -80,8 +80,18 @@ static int resolve(char **path, struct found *found)
 static int look_up(void *arg, size_t i)
 {
 	struct lookup *lookup = (struct lookup *)arg + i;
+	size_t len = lookup->path ? strlen(lookup->path) : 0;
+	char *trimmed;
 
+	while (len && strchr(" \t", lookup->path[len - 1]))
+		len--;
+	trimmed = len && lookup->path[len] && lookup->path[len - 1] != '/' ? xasprintf("%.*s", (int)len, lookup->path)
+									   : NULL;
 	lookup->err = lookup->path ? resolve(&lookup->path, &lookup->found) : -EINVAL;
+	/* Editors leave blanks at the ends of lines, but a name may end in one too. */
+	if (lookup->err == -ENOENT && trimmed)
+		lookup->err = resolve(&trimmed, &lookup->found);
+	free(trimmed);
 	return 0;
 }
 

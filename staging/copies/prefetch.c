@@ -193,7 +193,7 @@ static int serve_prefetch(struct control_call *call, json_t *args, json_t *reply
 		end(prefetch);
 	else if (!prefetch->ended)
 		timer_set(&prefetch->lapse, prefetch->called_ns + LAPSE_NS, on_lapse);
-	prefetch_put(prefetch);
+	prefetch_put(prefetch); /* NOLINT(clang-analyzer-unix.Malloc): end() gave up another reference */
 	return err;
 }
 

@@ -60,16 +60,18 @@ static void move_reader(struct prefetch *prefetch, uint64_t position)
 	prefetch->stray = 0;
 }
 
-static void note_stray(struct prefetch *prefetch, uint64_t position)
+static void note_position(struct prefetch *prefetch, uint64_t position, bool in_new_file)
 {
-	if (prefetch->stray && monotonic_ns() > prefetch->reader_ns + AFTER_TWO_STRAYS_NS)
+	if (is_beyond_window(prefetch, position) && prefetch->stray && in_new_file &&
+	    monotonic_ns() > prefetch->reader_ns + AFTER_TWO_STRAYS_NS)
 		move_reader(prefetch, MIN(position, prefetch->stray));
 	if (!is_beyond_window(prefetch, position)) {
 		move_reader(prefetch, position);
 		return;
 	}
+	if (!prefetch->stray)
+		prefetch->stray_ns = monotonic_ns();
 	prefetch->stray = position;
-	prefetch->stray_ns = monotonic_ns();
 }
 
 static void note_read(struct prefetch *prefetch, struct listed_file *file, uint64_t handle_id, uint64_t offset)
@@ -84,10 +86,8 @@ static void note_read(struct prefetch *prefetch, struct listed_file *file, uint6
 		wish->handle_id = handle_id;
 		list_remove(&wish->unread_link);
 	}
-	if (wish && !is_beyond_window(prefetch, wish->start))
-		move_reader(prefetch, wish->start + MIN(offset, wish->bytes));
-	else if (begins)
-		note_stray(prefetch, wish->start);
+	if (begins || (wish && !is_beyond_window(prefetch, wish->start)))
+		note_position(prefetch, wish->start + MIN(offset, wish->bytes), begins);
 }
 
 void window_note_read(struct prefetch *prefetch, const struct handle *handle, uint64_t offset)

@@ -85,7 +85,7 @@ def test_what_is_missing_is_named_and_the_rest_comes(samples, scratch):
 
 def test_a_list_may_come_from_any_editor(samples, scratch):
     a, b, c = (os.path.relpath(path, samples.job.mounts[1]) for path in samples.paths[:3])
-    (scratch / "list").write_bytes(f"\ufeff{a}\r\n\r\n  \n./set/../{b}\r{c}".encode())
+    (scratch / "list").write_bytes(f"\ufeff{a} \r\n\r\n  \n./set/../{b}\r{c}".encode())
     samples.job.stagectl("prefetch", "--list", scratch / "list", cwd=samples.job.mounts[1])
     assert copy_bytes(samples.job) == [0, 3 * SAMPLE]
     samples.job.stagectl("prefetch", "--list", "-")
@@ -168,7 +168,9 @@ def test_one_large_file_is_followed_within(start_job, cleanup, through):
     write(job.mounts[0], {"shard": big(32 * MIB)})
     prefetch = samples.follow("--window", "6M", listed=[job.mounts[1] / "shard"])
     wait_until(lambda: copy_bytes(job)[1] >= 6 * MIB, "the window is full")
-    script = "import os, sys; f = os.open(sys.argv[1], 0); [os.read(f, 1 << 20) for _ in range(12)]; sys.stdin.read()"
+    # A look at the index at its end is not yet the reading.
+    script = "import os, sys; f = os.open(sys.argv[1], 0); os.pread(f, 9, 31 << 20); os.close(f); " \
+             "f = os.open(sys.argv[1], 0); [os.read(f, 1 << 20) for _ in range(12)]; sys.stdin.read()"
     with HERE.start(*(through and [HERE.programs["stagectl"], *through]), sys.executable, "-c", script,
                     job.mounts[1] / "shard", stdin=subprocess.PIPE):
         wait_until(lambda: copy_bytes(job)[1] >= 13 * MIB, "the window has moved")

@@ -9,6 +9,7 @@ import pytest
 from copies_kit import await_no_copies, bytes_read, copy_bytes, copy_files, everywhere, read_counts, remote_reads
 from harness.files import KIB, MIB, PUNCH_HOLE, assert_everywhere, assert_same, fallocate, noise, opened
 from harness.host import HERE, run, wait_until
+from harness.leftovers import alive
 from staging_kit import big, stage, start, temps, write
 
 
@@ -212,6 +213,18 @@ def test_a_lost_node_is_passed_over(start_job, scratch):
     assert "node 2" in done.stderr and "lacks copies" in done.stderr
     assert job.where(job.mounts[0] / "f") == dict.fromkeys([0, 1, 3, 4], 6 * MIB)
     job.destroy()
+
+
+def test_a_restarted_home_learns_of_the_copies_again(start_job, scratch):
+    job = start_job(3)
+    write(scratch, {"f": noise(MIB)})
+    replicate(job, scratch / "f", "--place", "node:1", name="f")
+    os.kill(job.pids[1], signal.SIGKILL)
+    wait_until(lambda: not alive(job.pids[1]), "the daemon has ended")
+    job.up("--resume")
+    wait_until(lambda: job.where(job.mounts[0] / "f") == everywhere(job, MIB), "the copies are known")
+    (job.mounts[0] / "f").unlink()
+    await_no_copies(job)
 
 
 def test_a_damaged_copy_is_dropped_and_none_outlives_the_job(start_job, scratch):
