@@ -5,9 +5,70 @@
 #include "staging/common/manifest.h"
 
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define BLANKS " \t\r\v\f"
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
+
+static int check_size(uint64_t lines, uint64_t bytes, struct reason *why)
+{
+	if (lines > MANIFEST_MOST_LINES)
+		return reason_set(why, -E2BIG, "a manifest has at most %u lines; name directories, or split it",
+				  MANIFEST_MOST_LINES);
+	if (bytes > MANIFEST_MOST_BYTES)
+		return reason_set(why, -E2BIG, "a manifest has at most %llu MiB; name directories, or split it",
+				  MANIFEST_MOST_BYTES / MIB);
+	return 0;
+}
+
+static int refuse_unread(struct reason *why)
+{
+	return reason_set(why, -EIO, "it cannot be read: %s", strerror(errno));
+}
+
+/* Reads to the end, or to what read_line() will refuse anyway. `copy_fd` may be -1. */
+static int skim(struct manifest *manifest, int fd, int copy_fd, struct reason *why)
+{
+	uint64_t bytes = 0, line_start = 0;
+	ssize_t got;
+
+	while (bytes - line_start <= MANIFEST_LINE_MOST_BYTES && (got = read(fd, manifest->text, 64 * KIB)) != 0) {
+		if (got < 0 || (copy_fd >= 0 && write(copy_fd, manifest->text, (size_t)got) != got))
+			return refuse_unread(why);
+		for (const char *at = manifest->text; at < manifest->text + got; at++) {
+			bytes++;
+			if (*at != '\n')
+				continue;
+			if (check_size(manifest->line, bytes, why) != 0)
+				return -E2BIG;
+			manifest->line++;
+			line_start = bytes;
+		}
+	}
+	return 0;
+}
+
+/* The caller takes minutes over the most lines, so a manifest is measured first. A pipe's is kept in memory for that.
+ */
+static int measure(struct manifest *manifest, struct reason *why)
+{
+	const int fd = fileno(manifest->file);
+	const off_t start = lseek(fd, 0, SEEK_CUR);
+	const int copy_fd = start < 0 && errno == ESPIPE ? memfd_create("manifest", MFD_CLOEXEC) : -1;
+	int err;
+
+	if (start < 0 && copy_fd < 0)
+		return 0;
+	manifest->line = 1;
+	err = skim(manifest, fd, copy_fd, why);
+	if (!err && ((copy_fd >= 0 && dup2(copy_fd, fd) < 0) || lseek(fd, MAX(start, 0), SEEK_SET) < 0))
+		err = refuse_unread(why);
+	if (copy_fd >= 0)
+		close(copy_fd);
+	manifest->line = err ? manifest->line : 0;
+	return err;
+}
 
 /* Returns 1, or 0 at the end. */
 static int read_line(struct manifest *manifest, struct reason *why)
@@ -25,16 +86,12 @@ static int read_line(struct manifest *manifest, struct reason *why)
 		manifest->text[len++] = (char)byte;
 	}
 	if (ferror(manifest->file))
-		return reason_set(why, -EIO, "it cannot be read: %s", strerror(errno));
+		return refuse_unread(why);
 	if (byte == EOF && !len)
 		return 0;
-	if (manifest->line > MANIFEST_MOST_LINES)
-		return reason_set(why, -E2BIG, "a manifest has at most %u lines; name directories, or split it",
-				  MANIFEST_MOST_LINES);
 	manifest->bytes += len + 1;
-	if (manifest->bytes > MANIFEST_MOST_BYTES)
-		return reason_set(why, -E2BIG, "a manifest has at most %llu MiB; name directories, or split it",
-				  MANIFEST_MOST_BYTES / MIB);
+	if (check_size(manifest->line, manifest->bytes, why) != 0)
+		return -E2BIG;
 	while (len && strchr(BLANKS, manifest->text[len - 1]))
 		len--;
 	manifest->text[len] = '\0';
@@ -71,8 +128,10 @@ static size_t split(char *at, const char *names[2])
 
 int manifest_next(struct manifest *manifest, struct reason *why)
 {
-	int more;
+	int more = manifest->line ? 0 : measure(manifest, why);
 
+	if (more < 0)
+		return more;
 	while ((more = read_line(manifest, why)) > 0) {
 		char *text = manifest->text;
 		bool has_return;

@@ -69,7 +69,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	unsigned int line = 0;
 	int result;
 
-	start(&manifest, data, size);
+	manifest.line = 0;
+	manifest.bytes = 0;
+	manifest.file = fdopen(file_of(data, size), "r");
 	do {
 		struct reason why = { "" };
 
