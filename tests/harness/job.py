@@ -28,7 +28,7 @@ class Job:
 
     def up(self, *options):
         self.stagectl("up", "--transport", TRANSPORT, *self.options, "--log", self.logs, *options)
-        self.pids = [node["pid"] for node in self.status()["nodes"]]
+        self.pids = [node["pid"] for node in self.status(None)["nodes"]]
         return self
 
     def status(self, status=0):
