@@ -43,6 +43,7 @@ enum message_kind {
 	MSG_LEDGER, /* see ledger.c */
 	MSG_SYNC,
 	MSG_ROLL, /* answered once the node has left every pass that is over */
+	MSG_LOST, /* the numbers of nodes that the leader has lost */
 	MSG_TURN, /* see deputy.c */
 	MSG_PAY,  /* see owed.c */
 	NR_MESSAGE_KINDS,

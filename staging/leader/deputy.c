@@ -3,6 +3,7 @@
  * to fail together. After a node's return there can be transfers at two leaders, which then take turns.
  */
 #include <stdlib.h>
+#include <string.h>
 
 #include "fs/net/nodes.h"
 #include "staging/leader/transfer.h"
@@ -97,22 +98,52 @@ static int call_node(void *members, size_t node)
 	return 0;
 }
 
+static int serve_lost(struct message *message)
+{
+	uint32_t node;
+
+	for (size_t at = 0; at + sizeof(node) <= message->len; at += sizeof(node)) {
+		memcpy(&node, (const char *)message->body + at, sizeof(node));
+		node_suspect(node);
+	}
+	return 0;
+}
+
+static int tell_of_lost(void *news, size_t node)
+{
+	struct message message = *(const struct message *)news;
+
+	message_send(node, &message);
+	return 0;
+}
+
 json_t *roll_call(struct transfer *transfer)
 {
 	json_t *lost = json_array();
+	uint32_t *nodes = xcalloc(job.nr_nodes, sizeof(*nodes));
+	struct message news = { .kind = MSG_LOST, .body = nodes };
 	bool needed = json_get_bool(transfer->spec, "again") || transfer->options.dry_run;
 
 	for (uint32_t node = 0; node < job.nr_nodes; node++)
 		needed |= node_is_lost(node);
 	if (needed)
 		fiber_each(job.nr_nodes, NODES_AT_ONCE, call_node, transfer->members);
-	for (uint32_t node = 0; needed && node < job.nr_nodes; node++)
-		if (transfer->members[node].lost)
+	for (uint32_t node = 0; needed && node < job.nr_nodes; node++) {
+		if (transfer->members[node].lost) {
+			nodes[json_array_size(lost)] = node;
 			json_array_append_new(lost, json_integer(node));
+		}
+	}
+	/* Else each node would begin its own timeout only when the walk got to it, one after another. */
+	news.len = json_array_size(lost) * sizeof(*nodes);
+	if (news.len)
+		fiber_each(job.nr_nodes, NODES_AT_ONCE, tell_of_lost, &news);
+	free(nodes);
 	return lost;
 }
 
 void deputy_init(void)
 {
+	message_serve(MSG_LOST, serve_lost);
 	message_serve(MSG_TURN, serve_turn);
 }

@@ -134,7 +134,7 @@ char *remains_path(struct remains *remains, uint64_t dir)
 	if (traceable && dir == ROOT_INO)
 		path = xstrdup(*below ? below : "/");
 	else
-		path = xasprintf(SOMEWHERE "/#%" PRIu64 "%s", dir, below);
+		path = xasprintf(SOMEWHERE "/#%" PRIx64 "%s", dir, below);
 	free(below);
 	return path;
 }

@@ -112,7 +112,7 @@ static void add_orphan(struct batch *batch, struct orphan *const *orphan, bool i
 	struct item *item = batch_add_named(batch, (*orphan)->name, (*orphan)->name);
 
 	if (!is_first && !strcmp(orphan[-1]->name, (*orphan)->name))
-		snprintf(item->name[TARGET], sizeof(item->name[TARGET]), "%.230s#%" PRIu64, (*orphan)->name,
+		snprintf(item->name[TARGET], sizeof(item->name[TARGET]), "%.230s#%" PRIx64, (*orphan)->name,
 			 (*orphan)->ino);
 	item->flags = ITEM_BY_NUMBER;
 	item->stamp[SOURCE].ino = (*orphan)->ino;

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from harness.disks import Ext4
 from harness.files import KIB, MIB, assert_same, meanwhile, opened
 from harness.host import HERE, run, stagectl, wait_until
+from harness.namespaces import Namespace
 from staging_kit import (PIECE, big, causes, describe, progress, stage, start, temps, texts, wait_for_bytes, worker_of,
                          write)
 
@@ -331,3 +333,27 @@ def test_a_target_that_hangs_holds_up_neither_the_mount_nor_cancel(pfs, start_jo
     stagectl("cancel", "--mount", job.mounts[0], number)
     assert progress(job, number)["state"] == "cancelled"
     pfs.clear()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["fill", "go_read_only"])
+def test_files_get_out_when_the_store_can_record_nothing(scratch, cleanup, fault):
+    if os.geteuid() != 0:
+        pytest.skip("needs root to mount a loop device")
+    host = Namespace()
+    cleanup.callback(host.close)
+    disk = Ext4(host, scratch / "disk")
+    cleanup.callback(disk.close)
+    mount = scratch / "mount"
+    host.stagectl("up", "--mount", mount, "--store", disk.path)
+    cleanup.callback(host.stagectl, "down", "--discard", "--force", mount, status=None)
+    top = write(host.path(mount) / "d", {"large": big(PIECE + MIB), **{f"sub/{number}": "x" for number in range(500)}})
+    os.link(top / "sub/0", top / "twin")
+    wanted = describe(top)
+    getattr(disk, fault)()
+    stage("out", mount / "missing", scratch / "none", host=host, status=1)
+    number = start("out", mount / "d", scratch / "out", host=host)
+    host.stagectl("wait", "--mount", mount, number)
+    assert describe(scratch / "out") == wanted
+    assert stage("out", "--remove", mount / "d", scratch / "out", host=host)["unchanged"] == 502
+    assert "missing was not staged out" in host.stagectl("down", mount, status=1).stderr

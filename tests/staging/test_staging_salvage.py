@@ -2,8 +2,11 @@
 
 import json
 import os
+import random
 import signal
 import subprocess
+import time
+from pathlib import Path
 
 import pytest
 from harness import leftovers
@@ -194,3 +197,69 @@ def test_a_stage_in_uses_the_other_nodes(scratch, start_job):
     assert stage("out", bb / "d", scratch / "out")["files"] == 24
     assert stage("out", bb / "d", scratch / "out")["unchanged"] == 24 and describe(scratch / "out") == wanted
     job.up("--resume")
+
+
+@pytest.mark.slow
+def test_files_that_were_open_when_a_node_died(scratch, start_job):
+    job = start_job(2, "--timeout", "3s")
+    make(job, {"d/": 0, "d/held": 0, "d/written": 0, "d/cut": 0})
+    with opened(job.mounts[1] / "d/cut") as fd:
+        os.pwrite(fd, b"far", 3 * CHUNK)
+    os.truncate(job.mounts[0] / "d/cut", len("d/cut"))
+    with opened(job.mounts[1] / "d/held") as held, opened(job.mounts[1] / "d/written") as written, \
+            open(os.devnull) as nothing:
+        os.pwrite(written, b"more", CHUNK)
+        kill(job, 1)
+        for fd in (held, written):
+            os.dup2(nothing.fileno(), fd)  # closes it without reporting that the mount is dead
+    with opened(job.mounts[0] / "d/cut") as fd:
+        os.pwrite(fd, b"D", 0)
+    assert causes(stage("out", job.mounts[0] / "d", scratch / "out", status=1)) == {"written": LOST}
+    assert texts(scratch / "out") == {"held": "d/held", "cut": "D/cut"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(int(os.environ.get("STAGEFS_TEST_SEEDS", 2))))
+def test_any_nodes_lost_at_any_moment(scratch, start_job, seed):
+    job, chance = start_job(5, "--timeout", "3s"), random.Random(seed)
+    victims = chance.sample(range(5), chance.choice([1, 2]))
+    directories, files, whole = {"": 0}, {}, set()
+    for number in range(25):
+        name, node = f"{chance.choice(list(directories))}d{number}/", chance.randrange(5)
+        (job.mounts[node] / name).mkdir()
+        directories[name] = node
+    for number in range(120):
+        name, nodes = f"{chance.choice(list(directories))}f{number}", chance.choices(range(5), k=1 + (number < 12))
+        files[name] = big(CHUNK * (len(nodes) - 1) + chance.randrange(1, 50_000), number)
+        for index, node in enumerate(nodes):
+            with opened(job.mounts[node] / name) as fd:
+                os.pwrite(fd, files[name][index * CHUNK:][:CHUNK], index * CHUNK)
+        if not {nodes[0], *job.where(job.mounts[0] / name)} & set(victims):
+            whole.add(Path(name).name)
+    asked = chance.choice([node for node in range(5) if node not in victims])
+    process = HERE.start(HERE.programs["stagectl"], "out", "--bwlimit", "20M", job.mounts[asked], scratch / "out",
+                         stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    how = chance.choice([signal.SIGKILL, signal.SIGSTOP])
+    try:
+        for node in victims:
+            time.sleep(chance.random() / 4)
+            os.kill(job.pids[node], how)
+        said = process.communicate()[0]
+    finally:
+        for node in victims if how == signal.SIGSTOP else []:
+            os.kill(job.pids[node], signal.SIGCONT)
+    by_name = {Path(name).name: content for name, content in files.items()}
+    saved = [path for path in (scratch / "out").rglob("f*") if path.is_file()]
+    assert all(path.read_bytes() == by_name[path.name] for path in saved), said
+    assert whole <= {path.name for path in saved}, said
+    for name in files:
+        if not (scratch / "out" / name).exists() and Path(name).name not in {path.name for path in saved}:
+            assert process.returncode == 1
+            assert directories[name.rpartition("f")[0]] in victims or f"/{Path(name).name} to " in said, said
+    if how == signal.SIGKILL:
+        assert not temps(scratch / "out"), said
+        job.up("--resume")
+    wait_until(lambda: stagectl("out", job.mounts[0], scratch / "out", status=None).returncode == 0, "they are back")
+    assert all((scratch / "out" / name).read_bytes() == content for name, content in files.items())
+    assert not temps(scratch / "out")
+    job.down()
