@@ -191,7 +191,11 @@ static void take_readings(struct saving *saving, const json_t *readings)
 		if (json_get_bool(store->about, "unclean") && !unlabelled)
 			warn_of_unclean(saving, store);
 		saving->result->unclean |= json_get_bool(store->about, "unclean");
-		saving->target.trusts_owners &= json_get_bool(store->about, "is_ours");
+		if (!json_get_bool(store->about, "is_ours")) {
+			saving->target.trusts_owners = false;
+			saving->target.uid = (uid_t)json_get_int(store->about, "uid");
+			saving->target.gid = (gid_t)json_get_int(store->about, "gid");
+		}
 		store->parts_unknown = json_get_bool(reading, "parts_unknown");
 		stores[kept++] = *store;
 	}

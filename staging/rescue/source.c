@@ -165,6 +165,8 @@ static void describe(const struct source *source, json_t *row)
 	json_object_set_new(row, "path", json_bytes(source->path));
 	json_object_set_new(row, "label", json_bytes(text));
 	json_object_set_new(row, "is_ours", json_boolean(source->folder.st_uid == geteuid()));
+	json_object_set_new(row, "uid", json_integer(source->folder.st_uid));
+	json_object_set_new(row, "gid", json_integer(source->folder.st_gid));
 	json_object_set_new(
 		row, "unclean",
 		json_boolean(label_is_unclean(&source->label) || store_disk_failed(source->dir_fd, &source->label)));

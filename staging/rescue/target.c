@@ -84,7 +84,7 @@ int target_open(struct target *target, const char *path, const uint8_t *job_id, 
 	*target = (struct target){ .top_fd = -1, .work_fd = -1, .at_fd = -1 };
 	err = path_follow(path, NULL, &target->path);
 	if (err)
-		return reason_set(why, err, "cannot use %.200s: %s", path, strerror(-err));
+		return reason_set(why, err, "cannot use %.200s: %s", path, path_strerror(err));
 	made = make_path(target->path, why);
 	if (made < 0)
 		return made;
@@ -150,7 +150,7 @@ static int open_existing(int parent_fd, const struct place *dir)
 	if (!S_ISDIR(found.st_mode))
 		return -ENOTDIR;
 	if ((found.st_mode & S_IRWXU) != S_IRWXU)
-		fchmodat(parent_fd, dir->name, (found.st_mode & ALLPERMS) | S_IRWXU, 0);
+		chmod_no_link(parent_fd, dir->name, (found.st_mode & ALLPERMS) | S_IRWXU);
 	fd = openat(parent_fd, dir->name, DIR_FLAGS);
 	return fd < 0 ? -errno : fd;
 }
@@ -258,10 +258,12 @@ static int set_attributes(struct target *target, const struct catalog *catalog, 
 static int set_owner(const struct target *target, const struct object *object, int dir_fd, const char *name,
 		     mode_t *mode)
 {
+	const uid_t uid = target->trusts_owners ? object->uid : target->uid;
+	const gid_t gid = target->trusts_owners ? object->gid : target->gid;
 	struct stat now;
 
 	*mode = object->mode & ALLPERMS;
-	if (geteuid() == 0 && fchownat(dir_fd, name, object->uid, object->gid, AT_SYMLINK_NOFOLLOW) && errno == EIO)
+	if (geteuid() == 0 && fchownat(dir_fd, name, uid, gid, AT_SYMLINK_NOFOLLOW) && errno == EIO)
 		return -EIO;
 	if (S_ISDIR(object->mode) || !(*mode & (S_ISUID | S_ISGID)))
 		return 0;
@@ -291,7 +293,7 @@ int target_dress(struct target *target, const struct catalog *catalog, const str
 	errs[1] = set_owner(target, object, dir_fd, name, &mode);
 	errs[2] = tolerate(target, utimensat(dir_fd, name, times, AT_SYMLINK_NOFOLLOW));
 	if (!errs[1] && !S_ISLNK(object->mode))
-		errs[3] = tolerate(target, fchmodat(dir_fd, name, mode, 0));
+		errs[3] = tolerate(target, chmod_no_link(dir_fd, name, mode));
 	return MIN(MIN(errs[0], errs[1]), MIN(errs[2], errs[3]));
 }
 

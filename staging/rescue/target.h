@@ -14,6 +14,8 @@ struct target {
 	bool top_is_new;
 	bool flushes_each;  /* no one call flushes its whole file system */
 	bool trusts_owners; /* the stores are the user's own */
+	uid_t uid;	    /* if not: their owner, who could have written anything in them, and gets every file */
+	gid_t gid;
 	uint64_t nr_unkept; /* attributes that its file system does not take */
 	struct place *at;   /* the directory that `at_fd` is open on */
 	int at_fd;
