@@ -166,6 +166,9 @@ def test_killed_daemons_stores_give_what_a_resume_gives(start_job, scratch, star
 
 @pytest.mark.slow
 def test_many_files_and_a_rescue_that_is_stopped_or_killed(start_job, scratch):
+    def content(number):
+        return b"" if number % 20 else noise(10, number)
+
     job, out = start_job(1), scratch / "out"
     fd = os.open(job.mounts[0], os.O_RDONLY)
     for _ in range(300):
@@ -176,7 +179,7 @@ def test_many_files_and_a_rescue_that_is_stopped_or_killed(start_job, scratch):
     os.close(os.open("bottom", os.O_CREAT, dir_fd=fd))
     os.close(fd)
     for number in range(9000):
-        (job.mounts[0] / f"f{number}").write_bytes(noise(10, number))
+        (job.mounts[0] / f"f{number}").write_bytes(content(number))
     job.down("--keep")
     for number in (signal.SIGTERM, signal.SIGKILL):
         process = HERE.start(HERE.programs["stagectl"], "rescue", job.stores[0], out, stdout=subprocess.DEVNULL)
@@ -184,7 +187,7 @@ def test_many_files_and_a_rescue_that_is_stopped_or_killed(start_job, scratch):
         process.send_signal(number)
         process.wait()
         assert number == signal.SIGKILL or not list(out.glob(".stagefs-rescue-*"))
-        assert all(path.read_bytes() == noise(10, int(path.name[1:])) for path in out.glob("f*"))
+        assert all(path.read_bytes() == content(int(path.name[1:])) for path in out.glob("f*"))
     assert rescue(job.stores[0], out)["files"] == 9001
     assert len(os.listdir(out)) == 9001
     assert run("find", out, "-name", "bottom", "-printf", "%d").stdout == "301"
@@ -198,6 +201,7 @@ def test_stores_on_the_local_disks_of_many_hosts(start_job, make_cluster, scratc
     fill(mounts)
     wanted = describe(mounts[0])
     store, launcher = cluster.disk / "store", ["--launcher", cluster.launcher]
+    enter = cluster.launcher.removesuffix(" {host}")
 
     def on(hosts, target, *options, status):
         return rescue("--hosts", hosts, *launcher, *options, store, target, host=cluster.login, status=status)
@@ -213,5 +217,13 @@ def test_stores_on_the_local_disks_of_many_hosts(start_job, make_cluster, scratc
     assert "dead: " in result["said"] and result["missing_stores"] == [{"node": 1}]
     assert set(result["problems"]) == {"d1", "spanning", "visitor"}
     assert_nothing_wrong(scratch / "some", wanted)
+    (scratch / "fails").write_text(f'''case $1 in n2) sed -nu '/"do":"copy"/q;p' | {enter} "$@" ;;
+                                      *) exec {enter} "$@" ;; esac''')
+    result = on("n[1-3]", scratch / "cut", "--launcher", f"sh {scratch}/fails {{host}}", status=1)
+    assert "n2: " in result["said"] and set(result["problems"]) == {"d1/own1", "spanning", "visitor"}
+    assert_nothing_wrong(scratch / "cut", wanted)
+    (scratch / "all").write_text(f'for host in n1 n2 n3; do {enter} $host "$@" & done; wait')
+    on("n[1-3]", scratch / "at once", "--launcher", f"sh {scratch}/all", status=0)
+    assert describe(scratch / "at once") == wanted
     assert "that all hosts share" in on("n[1-3]", "/run/private", status=1)["said"]
     assert list(map(describe, job.stores)) == before
