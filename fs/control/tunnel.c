@@ -357,7 +357,7 @@ static int await_caller(int listen_fd, struct stream *stream, char *heard, int64
 		if (fds[0].revents) {
 			close_once(&strangers[next].fd);
 			strangers[next].fd = accept4(listen_fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-			next = (next + 1) % room;
+			next = next + 1 < room ? next + 1 : 0;
 		}
 	}
 	for (size_t i = 0; i < room; i++)
