@@ -68,10 +68,10 @@ static ssize_t read_link_here(const char *path, char *target)
 }
 
 /* Whether anyone can make names in the directory that holds `path`. */
-static bool parent_is_public(const char *path, struct stat *parent)
+static bool parent_is_public(const char *path, entry_reader *look, struct stat *parent)
 {
 	char *above = xasprintf("%.*s/", (int)(strrchr(path, '/') - path), path);
-	bool is_public = stat(above, parent) == 0 && (parent->st_mode & S_IWOTH);
+	bool is_public = look(above, parent) == 0 && (parent->st_mode & S_IWOTH);
 
 	free(above);
 	return is_public;
@@ -83,15 +83,20 @@ static bool is_strangers(const struct stat *entry, const struct stat *parent)
 }
 
 /* One that has gone since it was read was not ours, since the directory is sticky. */
-static bool link_is_planted(const char *path)
+static bool link_is_planted(const char *path, entry_reader *look)
 {
 	struct stat parent, link;
 
-	return parent_is_public(path, &parent) && (parent.st_mode & S_ISVTX) &&
-	       (lstat(path, &link) != 0 || is_strangers(&link, &parent));
+	return parent_is_public(path, look, &parent) && (parent.st_mode & S_ISVTX) &&
+	       (look(path, &link) != 0 || is_strangers(&link, &parent));
 }
 
 int path_follow(const char *typed, link_reader *read_link, char **path)
+{
+	return path_follow_with(typed, read_link, lstat, path);
+}
+
+int path_follow_with(const char *typed, link_reader *read_link, entry_reader *look, char **path)
 {
 	char done[PATH_MAX] = "", target[PATH_MAX], *todo = NULL, *longer;
 	int links = 0, err = path_absolute(typed, &todo);
@@ -111,7 +116,7 @@ int path_follow(const char *typed, link_reader *read_link, char **path)
 			continue;
 		if (++links > MAX_LINKS)
 			err = -ELOOP;
-		else if (link_is_planted(done))
+		else if (link_is_planted(done, look))
 			err = -EPERM;
 		drop_name(done);
 		if (*target == '/')
@@ -149,8 +154,8 @@ int path_check_planted(const char *path, const char *option, struct reason *why)
 		part[end] = '/';
 		end += 1 + strcspn(path + end + 1, "/");
 		part[end] = '\0';
-		if (parent_is_public(part, &parent) && lstat(part, &entry) == 0 && is_strangers(&entry, &parent) &&
-		    !is_shared_with_us(&entry))
+		if (parent_is_public(part, lstat, &parent) && lstat(part, &entry) == 0 &&
+		    is_strangers(&entry, &parent) && !is_shared_with_us(&entry))
 			err = reason_set(
 				why, -EPERM,
 				"%.800s belongs to another user (ID %u), who could swap it for something else; "

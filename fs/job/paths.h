@@ -2,6 +2,7 @@
 #ifndef STAGEFS_JOB_PATHS_H
 #define STAGEFS_JOB_PATHS_H
 
+#include <sys/stat.h>
 #include <sys/types.h>
 
 #include "fs/base/util.h"
@@ -18,6 +19,10 @@ typedef ssize_t link_reader(const char *path, char *target);
  * user has put in a directory such as /tmp gives -EPERM: the kernel would not follow it either.
  */
 int path_follow(const char *typed, link_reader *read_link, char **path);
+/* As lstat(2); only st_mode and st_uid are used. A directory may be named with a slash at the end. */
+typedef int entry_reader(const char *path, struct stat *info);
+/* The same, for links in a mount that might hang. */
+int path_follow_with(const char *typed, link_reader *read_link, entry_reader *look, char **path);
 /* An error of path_follow(), in words. */
 const char *path_strerror(int err);
 
