@@ -6,7 +6,7 @@
 
 #include "fs/control/client.h"
 #include "fs/control/lines.h"
-#include "fs/control/names.h"
+#include "fs/control/mounts.h"
 #include "fs/job/launcher.h"
 
 /* To one daemon: its socket, or the pipes of a launcher that runs a relay on its host. */
@@ -41,6 +41,14 @@ struct known_job {
 
 /* All of them, alive or not, in a list. */
 struct known_job *known_jobs(void);
+/* Among those, or NULL. */
+struct known_job *job_with_tag(const struct tag *tag);
+/* The StageFS mount, anyone's, that `path` lies in; or NULL. */
+const struct mount_entry *stagefs_mount_of(const char *path);
+/* Inside a batch job, only what it started counts. */
+bool job_counts(const struct known_job *known);
+/* Every node's mount point, as it is spelt on this host. A job that is mounted here is not asked for the others. */
+char **job_mounts(struct known_job *known);
 /* After a long pause: forgets which daemons answered, and which paths were no links. */
 void jobs_refresh(void);
 /* A mount point to call the job by. */
@@ -48,7 +56,7 @@ const char *job_label(struct known_job *known);
 /* Whether `path`, which has its links followed, is one of the job's mount points. */
 bool job_has_mount(struct known_job *known, const char *path);
 
-/* As stat(2), which would hang on a stopped daemon's mount. Of a file in a mount it tells only st_mode. */
+/* As stat(2), which would hang on a stopped daemon's mount. Of a file in a mount it tells only st_mode and st_uid. */
 int place_stat(const struct place *place, struct stat *info);
 
 /* Whether it runs, as far as can be told without launching anything for a job whose launchers have all ended. */

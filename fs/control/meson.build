@@ -8,5 +8,5 @@ control_common_dep = declare_dependency(link_with: control_common_lib, dependenc
 control_lib = static_library('stagefs-control', 'server.c', dependencies: [control_common_dep, net_dep])
 control_dep = declare_dependency(link_with: control_lib, dependencies: [control_common_dep, net_dep])
 
-client_lib = static_library('stagefs-client', 'find.c', 'reach.c', 'request.c', dependencies: control_common_dep)
+client_lib = static_library('stagefs-client', 'find.c', 'place.c', 'reach.c', 'request.c', dependencies: control_common_dep)
 client_dep = declare_dependency(link_with: client_lib, dependencies: control_common_dep)

@@ -32,6 +32,22 @@ def test_pbs_over_real_ssh_with_noisy_shells_from_a_host_that_is_no_node(make_si
     site.assert_clean()
 
 
+@pytest.mark.slow
+def test_over_real_ssh_the_host_that_ran_up_is_restarted_from_another(make_site):
+    site = make_site("ssh")
+    first, second, third = site.nodes
+    words = ["up", "--hosts", "n[1-3]", "--mount", "/tmp/bb", "--store", site.cluster.disk]
+    first.stagectl(*words)
+    third.run("sh", "-c", "echo shared > /tmp/bb/f")
+    pids = [node["pid"] for node in json.loads(first.stagectl("status", "--json").stdout)["nodes"]]
+    first.run("sh", "-c", f"kill -9 {pids[0]}")
+    assert "restarted node 0 (n1)" in second.stagectl(*words, "--resume").stderr
+    assert first.run("cat", "/tmp/bb/f").stdout == "shared\n"
+    third.run("sh", "-c", f"kill -9 {pids[2]}")
+    third.stagectl("down", "--discard")
+    site.assert_clean()
+
+
 @pytest.mark.parametrize("env, text, shell, hosts", [
     ({"LSB_JOBID": 1, "LSB_DJOB_HOSTFILE": "{file}", "LSB_HOSTS": "other"}, "n1\nn1\nn2\n", "ssh", ["n1", "n2"]),
     ({"LSB_JOBID": 1, "LSB_MCPU_HOSTS": "n2 4 n1 4 "}, "", "ssh", ["n2", "n1"]),

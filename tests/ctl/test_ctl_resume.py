@@ -121,10 +121,10 @@ def test_a_daemon_that_dies_before_the_stores_are_doomed_keeps_them_all(point, n
     assert (job.mounts[1] / "f").read_bytes() == data
 
 
-def bare_down(job):
-    """Node 0's reply to a client that, unlike stagectl, neither turns to another daemon nor clears up."""
+def bare_down(job, node=0):
+    """A node's reply to a client that, unlike stagectl, neither turns to another daemon nor clears up."""
     with socket.socket(socket.AF_UNIX) as client:
-        client.connect("\0" + socket_name(job.mounts[0]))
+        client.connect("\0" + socket_name(job.mounts[node]))
         client.sendall(b'{"version": 1, "command": "down", "args": {}}\n')
         return client.makefile().read().strip()
 
@@ -142,6 +142,14 @@ def test_a_half_removed_job_hides_no_kept_job(start_job):
     assert "'down' removed it" in job.stagectl("up", *job.options, "--resume").stderr
     assert (job.mounts[1] / "f").read_bytes() == data
     job.stagectl("down", job.mounts[0])
+
+
+@pytest.mark.slow
+def test_a_leader_that_died_and_was_restarted_holds_no_claim(start_job):
+    job, _ = kept_job(start_job)
+    resume_with_a_crash(job, 1, "down-claimed")
+    assert bare_down(job, 1) == ""
+    job.up("--resume").down()
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "fs/control/known.h"
-#include "fs/control/mounts.h"
 #include "fs/control/record.h"
 #include "fs/job/batch.h"
 #include "fs/job/paths.h"
@@ -119,12 +118,7 @@ static bool has_our_mount(struct known_job *known)
 /* A StageFS mount may hang, and its daemons will refuse a mount point inside it. */
 static ssize_t read_link_outside(const char *path, char *target)
 {
-	struct mount_table table = mounts_read();
-	const struct mount_entry *entry = mounts_find(&table, path);
-	const bool inside = entry && entry->is_stagefs;
-
-	mounts_free(&table);
-	return inside ? 0 : readlink(path, target, PATH_MAX);
+	return stagefs_mount_of(path) ? 0 : readlink(path, target, PATH_MAX);
 }
 
 static int settle_mount(void)

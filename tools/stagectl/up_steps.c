@@ -265,14 +265,11 @@ static json_t *job_record(void)
 
 static json_t *recorded_nodes(void)
 {
-	const struct known_job *known = known_jobs();
+	const struct known_job *known = job_with_tag(&up.tag);
 	json_t *nodes = json_array(), *row;
-	const json_t *before;
+	const json_t *before = known ? json_object_get(known->record, "nodes") : NULL;
 	size_t n;
 
-	while (known && !tag_equal(&known->tag, &up.tag))
-		known = known->next;
-	before = known ? json_object_get(known->record, "nodes") : NULL;
 	json_array_foreach(table, n, row)
 		json_array_append_new(nodes,
 				      json_pack("{s:O, s:b, s:I, s:O}", "host", json_object_get(row, "host"),

@@ -35,6 +35,7 @@ static int serve_hello(struct control_call *call, json_t *args, json_t *reply)
 	json_object_set_new(reply, "mount", json_bytes(pattern));
 	json_object_set_new(reply, "job_id", json_hex(job.id, sizeof(job.id)));
 	json_object_set_new(reply, "stopping", json_boolean(node.stopping));
+	set_count(reply, "pid", (uint64_t)table_pid(job.self));
 	set_count(reply, "timeout_ns", (uint64_t)job.timeout_ns);
 	free(pattern);
 	return 0;
@@ -157,6 +158,7 @@ static int serve_readlink(struct control_call *call, json_t *args, json_t *reply
 	if (err)
 		return err;
 	set_count(reply, "mode", found.attr.mode);
+	set_count(reply, "uid", found.attr.uid);
 	if (!S_ISLNK(found.attr.mode))
 		return 0;
 	err = vfs_readlink(found.attr.ino, target);

@@ -8,6 +8,11 @@
 static const json_t *ours;
 static bool is_there;
 
+static bool both_have(const json_t *record, const char *key)
+{
+	return json_equal(json_object_get(record, key), json_object_get(ours, key));
+}
+
 static void survey_record(const struct tag *tag, json_t *record)
 {
 	const json_t *copier = json_object_get(record, "copied_by");
@@ -15,9 +20,10 @@ static void survey_record(const struct tag *tag, json_t *record)
 	if (tag_equal(tag, &node.tag)) {
 		is_there = true;
 		node.wrote_record |= copier != NULL;
-	} else if (copier && json_equal(json_object_get(record, "mount"), json_object_get(ours, "mount")) &&
-		   !daemon_lives(daemon_name(tag, (uint32_t)json_integer_value(copier)).text)) {
-		/* That job's mount point is ours now. */
+	} else if (both_have(record, "job_id") ||
+		   (copier && both_have(record, "mount") &&
+		    !daemon_lives(daemon_name(tag, (uint32_t)json_integer_value(copier)).text))) {
+		/* That job's stores or mount point are ours now. */
 		record_remove(tag);
 	}
 }

@@ -67,14 +67,21 @@ static int serve_check(struct control_call *call, json_t *args, json_t *reply)
 static int serve_claim(struct control_call *call, json_t *args, json_t *reply)
 {
 	static uint32_t leader = NO_NODE;
+	static int64_t leader_pid;
 	static struct gate deciding;
+	json_t *about = NULL;
 	bool taken;
 
 	(void)call;
 	gate_lock(&deciding);
-	taken = leader != NO_NODE && control_ask(leader, "hello", NULL, NULL, NULL) == 0;
-	if (!taken)
+	/* One that has died may have been restarted since. */
+	taken = leader != NO_NODE && control_ask(leader, "hello", NULL, &about, NULL) == 0 &&
+		json_get_int(about, "pid") == leader_pid;
+	json_decref(about);
+	if (!taken) {
 		leader = (uint32_t)json_get_int(args, "leader");
+		leader_pid = json_get_int(args, "pid");
+	}
 	gate_unlock(&deciding);
 	return json_object_set_new(reply, "granted", json_boolean(!taken));
 }
@@ -324,6 +331,7 @@ static void stop_everywhere(struct control_call *call, struct survey *survey, co
 	bool safe = true, remove;
 
 	log_info("stopping the job");
+	crash_point("down-claimed");
 	node.leads_down = true;
 	if (job.backing_path) {
 		survey_all(survey, "stop-unmount", NULL);
@@ -341,7 +349,7 @@ static void stop_everywhere(struct control_call *call, struct survey *survey, co
 
 static int serve_down(struct control_call *call, json_t *args, json_t *reply)
 {
-	json_t *leader = json_pack("{s:i}", "leader", (int)job.self);
+	json_t *leader = json_pack("{s:i, s:I}", "leader", (int)job.self, "pid", (json_int_t)table_pid(job.self));
 	struct survey survey = survey_begin();
 	int err = 0;
 
