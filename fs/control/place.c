@@ -87,7 +87,8 @@ static struct known_job *job_of_mount(const struct mount_entry *entry)
 	return known;
 }
 
-/* The reply has the file's "mode" and "uid", and a link's "target". NULL if there is no such file, or it cannot be reached. */
+/* The reply has the file's "mode" and "uid", and a link's "target". NULL if there is no such file, or it cannot be
+ * reached. */
 static json_t *ask_about(struct known_job *known, const char *inside)
 {
 	json_t *reply = NULL;

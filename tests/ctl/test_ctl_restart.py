@@ -136,6 +136,18 @@ def test_from_any_host_in_any_order_with_a_node_cut_off(make_cluster, start_job)
 
 
 @pytest.mark.slow
+def test_while_the_only_survivor_is_cut_off(make_cluster, start_job):
+    cluster = make_cluster(2)
+    job = start_job(cluster, "--layout", "stripe", *TIMEOUT)
+    data = fill(job)
+    cluster.set_link("n2", False)
+    kill(job.pids[0])
+    assert "reaches none of the running nodes" in restart(job).stderr
+    cluster.set_link("n2", True)
+    assert_whole(job, data)
+
+
+@pytest.mark.slow
 def test_a_host_that_cannot_be_reached_does_not_hold_back_the_others(make_cluster, start_job):
     cluster = make_cluster(3)
     job = start_job(cluster, *TIMEOUT)

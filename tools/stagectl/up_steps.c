@@ -221,6 +221,7 @@ static void fill_table(void)
 			row, "restarted_ns",
 			json_integer(MAX(realtime_ns(),
 					 json_get_int(json_array_get(table, member->node), "restarted_ns") + 1)));
+		json_object_set_new(row, "starts", json_true());
 		json_array_set_new(table, member->node, row);
 	}
 }
@@ -244,7 +245,14 @@ static int join(void)
 	crew_tell_all(&up.crew, json_pack("{s:s, s:o, s:O, s:o, s:O?}", "step", "join", "secret", job_secret(), "table",
 					  table, "resume_command", json_bytes(up.resume_command), "witness",
 					  json_object_get(up.running, "node")));
-	return crew_await(&up.crew) ? CREW_FAILED : 0;
+	if (crew_await(&up.crew) != 0)
+		return CREW_FAILED;
+	for (size_t i = 0; i < up.nr_starting; i++)
+		if (json_get_bool(up.starting[i]->answer, "alone"))
+			json_array_append_new(
+				json_object_get(json_array_get(up.nodes, i), "warnings"),
+				json_string("it reaches none of the running nodes yet; see 'stagectl status'"));
+	return 0;
 }
 
 /* All but its "nodes", which a daemon makes from its table. */

@@ -71,8 +71,8 @@ void node_leave_record(json_t *record, const json_t *table);
 /* rejoin.c: fills job.nodes in from the table of "join". Returns whether that was sound. */
 bool table_read(const json_t *table);
 int64_t table_pid(uint32_t number);
-/* Straight after a restarted daemon's rpc_start(): tells all nodes of it. Returns whether the job has heard. */
-bool rejoin_announce(uint32_t witness);
+/* Straight after a restarted daemon's rpc_start(): tells all nodes of it. Returns whether any that ran has heard. */
+bool rejoin_announce(void);
 
 /* queries.c, report.c, ranks.c, rejoin.c and stop.c register their commands. */
 void rejoin_init(void);

@@ -26,7 +26,7 @@ static struct row {
 	int64_t pid;
 	int64_t restarted_ns; /* 0 for the job's first daemon */
 	char *former_host;    /* a fiber may still be using it */
-	bool told;
+	bool starts_too, told;
 } * rows;
 
 static struct waitq all_told;
@@ -67,6 +67,7 @@ bool table_read(const json_t *table)
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
 		if (!take_row(n, json_array_get(table, n)))
 			return false;
+		rows[n].starts_too = json_get_bool(json_array_get(table, n), "starts");
 		job.nodes[n].address_len = address_to_socket(&rows[n].address, rows[n].port, &job.nodes[n].address);
 	}
 	return true;
@@ -140,7 +141,7 @@ static void on_return(uint32_t n)
 		fiber_spawn(tell_late, &rows[n]);
 }
 
-bool rejoin_announce(uint32_t witness)
+bool rejoin_announce(void)
 {
 	static struct node_hooks hooks = { .returned = on_return };
 	const int64_t deadline_ns = monotonic_ns() + TELL_NS;
@@ -151,10 +152,9 @@ bool rejoin_announce(uint32_t witness)
 	while (!tried_all && waitq_wait(&all_told, deadline_ns) == 0)
 		;
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		if (rows[n].told && !rows[n].restarted_ns)
+		if (rows[n].told && !rows[n].starts_too)
 			return true;
-	tell(NULL, witness);
-	return rows[witness].told;
+	return false;
 }
 
 /* All that a dead node needs to come back. */

@@ -15,6 +15,7 @@
 #include "fs/job/address.h"
 #include "fs/job/paths.h"
 #include "fs/mount/mount.h"
+#include "fs/net/nodes.h"
 #include "fs/net/rpc.h"
 #include "staging/backing/backing.h"
 #include "staging/copies/copies.h"
@@ -209,6 +210,7 @@ struct joining {
 	const json_t *table;
 	uint32_t witness; /* for a restart: a node that runs */
 	struct reason *why;
+	bool alone; /* no such node has answered */
 };
 
 static int refuse_unreached(const struct joining *joining, uint32_t peer)
@@ -234,7 +236,11 @@ static int reach_job(struct joining *joining)
 {
 	if (!node.restarted)
 		return fiber_each(2, 2, reach_neighbour, joining);
-	return rejoin_announce(joining->witness) ? 0 : refuse_unreached(joining, joining->witness);
+	joining->alone = !rejoin_announce();
+	/* Nodes that are only silent are told when they return. */
+	if (joining->alone && node_state(joining->witness) == NODE_DEAD)
+		return refuse_unreached(joining, joining->witness);
+	return 0;
 }
 
 static void mount_ended(void)
@@ -301,16 +307,17 @@ static int serve_and_mount(void *arg)
 
 int obey_join(const json_t *order, json_t *answer, struct reason *why)
 {
-	struct joining joining = { json_object_get(order, "table"), (uint32_t)json_get_int(order, "witness"), why };
+	struct joining joining = { json_object_get(order, "table"), (uint32_t)json_get_int(order, "witness"), why,
+				   false };
 	int err = json_get_hex(order, "secret", job.secret, sizeof(job.secret)) ? 0 : refuse_order(why);
 
-	(void)answer;
 	node.resume_command = json_get_bytes(order, "resume_command");
 	first_table = json_incref(json_object_get(order, "table"));
 	if (!err && (joining.witness >= job.nr_nodes || !table_read(joining.table)))
 		err = refuse_order(why);
 	if (!err)
 		err = loop_call(serve_and_mount, &joining);
+	json_object_set_new(answer, "alone", json_boolean(joining.alone));
 	return err ? err : mount_point_check_alone(job.mount_path, daemon_name(&node.tag, job.self).text, why);
 }
 
