@@ -1,6 +1,7 @@
 #include "fs/control/mounts.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
@@ -103,6 +104,18 @@ const struct mount_entry *mounts_find(const struct mount_table *table, const cha
 			best = entry;
 	}
 	return best;
+}
+
+ssize_t read_link_outside(const char *path, char *target)
+{
+	/* Mounts that come later are our own, and a mount point itself is never asked. */
+	static struct mount_table table;
+	const struct mount_entry *entry;
+
+	if (!table.count)
+		table = mounts_read();
+	entry = mounts_find(&table, path);
+	return entry && entry->is_stagefs ? 0 : readlink(path, target, PATH_MAX);
 }
 
 /* The kernel never caches statfs, and fails it at once on a dead mount. A stopped daemon's holds up a child instead. */

@@ -23,6 +23,9 @@ void mounts_free(struct mount_table *table);
 /* The mount that `path`, which has its links followed, lies in; or NULL. */
 const struct mount_entry *mounts_find(const struct mount_table *table, const char *path);
 
+/* As readlink(2), but sees no link in a StageFS mount, which might hang. For mount points, which may not lie in one. */
+ssize_t read_link_outside(const char *path, char *target);
+
 /* Whether this StageFS mount of the user's has lost its daemon. Blocks for a few seconds at most. */
 bool mount_is_dead(const struct mount_entry *entry);
 /* Detaches the user's mount at `path`, busy or not. Blocks. */

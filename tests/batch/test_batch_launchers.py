@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 
 import pytest
 
@@ -95,6 +96,10 @@ def test_mpiexec_as_the_launcher(kind, make_cluster, cleanup):
     for node, disk in zip(nodes, [cluster.disks[2], *cluster.disks[:2]]):
         assert [path.name.split("-")[2] for path in disk.iterdir()] == [f"node{node['node']}"]
     cluster.nodes[0].run("sh", "-c", "echo shared > /tmp/bb/f")
+    # Most launchers of this kind end all daemons when one is killed, but not when one leaves in good order.
+    os.kill(nodes[0]["pid"], signal.SIGTERM)
+    wait_until(lambda: not leftovers.alive(nodes[0]["pid"]), "the daemon has ended")
+    assert "restarted node 0 (n3)" in login.stagectl(*words, f"{launcher} -n 3", "--resume").stderr
     assert cluster.nodes[2].run("cat", "/tmp/bb/f").stdout == "shared\n"
     login.stagectl("down")
     wait_until(lambda: running() <= before, "the daemons and their launcher have ended")

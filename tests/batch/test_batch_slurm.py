@@ -72,20 +72,19 @@ def test_from_the_login_node_with_a_failed_start_and_a_dead_daemon(make_site):
     site.assert_clean()
 
 
-def test_dead_nodes_are_restarted_as_steps_of_their_own(make_site):
+def test_a_resume_in_another_order_and_a_restart_of_the_batch_hosts_node(make_site):
     site = make_site("slurm")
     job = site.submit(f"""set -e
         up="stagectl up --mount /tmp/bb --store {site.cluster.disk} --layout stripe"
-        end() {{ srun -N1 -n1 -w n$(($1 + 1)) kill -9 $(stagectl status | awk -v n=$1 '$1 == n {{print $4}}'); }}
         $up
         head -c 3M /dev/urandom | tee data > /tmp/bb/data
-        for node in 2 0; do
-            end $node
-            stagectl status > status || grep Nodes: status
-            $up --resume
-            srun cmp data /tmp/bb/data
-        done
+        stagectl down --keep
+        $up --resume --hosts n3,n1,n2
+        kill -9 $(stagectl status | awk '$1 == 0 {{print $4}}')
+        stagectl status > status || grep Nodes: status
+        $up --resume
+        srun cmp data /tmp/bb/data
         stagectl down""")
     assert job.wait() == ("COMPLETED", 0)
-    assert job.output().count("Nodes: 2 of 3 up") == 2 and "restarted node 0 (n1)" in job.output()
+    assert "Nodes: 2 of 3 up" in job.output() and "restarted node 0 (n1)" in job.output()
     site.assert_clean()

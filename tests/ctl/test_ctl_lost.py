@@ -48,6 +48,7 @@ def test_commands_on_a_stopped_daemons_mount(start_job, scratch):
     with stopped(job.pids[2]):
         assert causes(stagectl("status", job.mounts[2] / "d", "--json", status=1)) == [None, None, "silent"]
         assert_commands_work(job, 2, scratch)
+        one_message(stagectl("up", "--mount", job.mounts[2] / "d/m", status=1), "inside the StageFS mount")
     wait_until(lambda: states(job) == ["up"] * 3, "the node is back")
 
 

@@ -115,12 +115,6 @@ static bool has_our_mount(struct known_job *known)
 	return known->record && tag_of_batch(&known->tag, up.batch_id) && job_has_mount(known, up.mount);
 }
 
-/* A StageFS mount may hang, and its daemons will refuse a mount point inside it. */
-static ssize_t read_link_outside(const char *path, char *target)
-{
-	return stagefs_mount_of(path) ? 0 : readlink(path, target, PATH_MAX);
-}
-
 static int settle_mount(void)
 {
 	char *typed = pattern_expand(up.options.text[OPTION_MOUNT], 0, up.batch_id);

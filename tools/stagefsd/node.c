@@ -56,7 +56,7 @@ int node_learn(const json_t *order, struct reason *why)
 int node_path(enum job_option option, const char *pattern, char **path, struct reason *why)
 {
 	char *typed = pattern_expand(pattern, option == OPTION_STORE ? node.place : job.self, node.batch_id);
-	int err = path_follow(typed, NULL, path);
+	int err = path_follow(typed, option == OPTION_MOUNT ? read_link_outside : NULL, path);
 
 	if (err)
 		reason_set(why, err, "cannot use --%s %.800s: %s", option_name(option), typed, path_strerror(err));
@@ -67,7 +67,7 @@ int node_path(enum job_option option, const char *pattern, char **path, struct r
 bool node_has_mount(const char *path, uint32_t number)
 {
 	char *typed = pattern_expand(node.options.text[OPTION_MOUNT], number, node.batch_id), *ours = NULL;
-	bool same = path && path_follow(typed, NULL, &ours) == 0 && strcmp(ours, path) == 0;
+	bool same = path && path_follow(typed, read_link_outside, &ours) == 0 && strcmp(ours, path) == 0;
 
 	free(ours);
 	free(typed);
