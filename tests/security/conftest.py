@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+from guardkit import NEEDS_STRANGER, Stranger
+
+
+@pytest.fixture
+def stranger(plain_user):
+    """A second user without privileges, on plain_user's machine. `stranger.root` is root there."""
+    if os.geteuid() != 0:
+        pytest.skip(f"needs root {NEEDS_STRANGER}")
+    return Stranger(plain_user)
+
+
+@pytest.fixture(params=["user", "root"])
+def victim(request, plain_user, stranger):
+    """Whose job it is."""
+    return plain_user if request.param == "user" else stranger.root

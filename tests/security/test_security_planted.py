@@ -1,0 +1,127 @@
+"""What another user has put in a directory like /tmp is never turned against a job."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from guardkit import STRANGER, public_directory, script, socket_name
+from harness.host import SOURCE, run, wait_until
+
+
+@pytest.fixture
+def tmp(scratch):
+    return public_directory(scratch / "tmp")
+
+
+@pytest.fixture
+def precious(victim, scratch):
+    """An empty directory of the victim's, at which the links aim."""
+    return victim.mkdir(scratch / "precious")
+
+
+def up(victim, cleanup, status=0, **places):
+    cleanup.callback(victim.stagectl, "down", places["mount"], "--force", "--discard", status=None, cwd="/")
+    return victim.stagectl("up", *(f"--{name}={path}" for name, path in places.items()), status=status, cwd="/")
+
+
+@pytest.mark.parametrize("option", ["mount", "store", "log"])
+def test_a_planted_place_is_refused(option, victim, stranger, tmp, precious, scratch, cleanup):
+    own = victim.mkdir(scratch / "own")
+    stranger.run("sh", "-ec", f"ln -s {precious} link; mkdir -m 777 open open/below; mkfifo -m 666 fifo", cwd=tmp)
+    for name in ("link", "link/below", "open", "open/below", "fifo"):
+        done = up(victim, cleanup, status=1, **{"mount": own / "m", "store": own, option: tmp / name})
+        assert "another user" in done.stderr or (name == "fifo" and "not a directory" in done.stderr)
+    assert not [*precious.iterdir(), *own.iterdir(), *(tmp / "open/below").iterdir()]
+
+
+def test_own_links_and_a_colleagues_directory_for_our_group_are_used(plain_user, stranger, tmp, cleanup):
+    project = tmp / "project"
+    project.mkdir()
+    os.chown(project, STRANGER, plain_user.gid)
+    project.chmod(0o2775)
+    plain_user.run("ln", "-s", plain_user.home, tmp / "link")
+    up(plain_user, cleanup, mount=tmp / "link/m", store=project, log=project / "logs")
+    assert socket_name(plain_user.home / "m", plain_user.holder.pid) and list((project / "logs").iterdir())
+
+
+def test_a_planted_log_is_refused(victim, stranger, tmp, precious, scratch, cleanup):
+    own = victim.mkdir(scratch / "own")
+    up(victim, cleanup, mount=own / "m", store=own, log=tmp)
+    victim.stagectl("down", own / "m", cwd="/")
+    [log] = tmp.iterdir()
+    for plant in (f"ln -s {precious}/file", "mkfifo -m 666", "install -m 666 /dev/null", "mkdir -m 777"):
+        run("rm", "-r", log)
+        stranger.run("sh", "-c", f"{plant} {log}")
+        assert "cannot write the log" in up(victim, cleanup, status=1, mount=own / "m", store=own, log=tmp).stderr
+        assert not list(precious.iterdir()) and not (log.is_file() and log.read_text())
+
+
+def test_a_planted_store_is_neither_resumed_nor_removed(victim, stranger, tmp, scratch, cleanup):
+    mount = victim.mkdir(scratch / "own") / "m"
+    up(victim, cleanup, mount=mount, store=tmp)
+    victim.stagectl("down", mount, "--keep", cwd="/")
+    [kept] = tmp.iterdir()
+    elsewhere = kept.rename(scratch / "elsewhere")
+    shutil.copytree(elsewhere, kept)
+    run("chown", "-R", STRANGER, kept)
+    run("chmod", "-R", "a+rwX", kept)
+    stranger.run("ln", "-s", elsewhere, f"{str(kept)[:-6]}linked")
+    stranger.run("mkfifo", f"{str(kept)[:-6]}a-fifo")
+    before = sorted([*tmp.rglob("*"), *elsewhere.rglob("*")])
+    victim.stagectl("up", "--resume", "--mount", mount, "--store", tmp, status=1, cwd="/")
+    up(victim, cleanup, mount=mount, store=tmp)
+    victim.stagectl("down", mount, "--discard", cwd="/")
+    assert sorted([*tmp.rglob("*"), *elsewhere.rglob("*")]) == before
+
+
+def test_staging_follows_no_planted_link(victim, stranger, tmp, precious, start_job):
+    job = start_job(1, host=victim)
+    victim.run("sh", "-ec", f"echo mine > {precious}/f; mkdir d d/sub; echo new > d/f; echo new > d/sub/f; "
+               "head -c 3M /dev/zero > large", cwd=job.mounts[0])
+    stranger.run("ln", "-s", precious, tmp / "results")
+    for words in (["out", job.mounts[0] / "d", tmp / "results"], ["in", tmp / "results", job.mounts[0] / "taken"]):
+        assert "another user" in job.stagectl(*words, status=1, cwd="/").stderr
+
+    # A slow copy shows its temporary name, which the next copy of that file has too.
+    transfer = job.stagectl("out", "--async", "--bwlimit", "1K", job.mounts[0] / "large", tmp / "large", cwd="/")
+    [temporary] = wait_until(lambda: list(tmp.glob(".stagefs-*")), "the copy has begun")
+    job.stagectl("cancel", transfer.stdout.strip(), "--mount", job.mounts[0], cwd="/")
+    for name in (temporary, tmp / "f"):
+        stranger.run("ln", "-s", precious / "f", name)
+    stranger.run("ln", "-s", precious, tmp / "sub")
+    job.stagectl("out", job.mounts[0] / "large", tmp / "large", status=None, cwd="/")
+    job.stagectl("out", job.mounts[0] / "d", tmp, status=None, cwd="/")
+    assert [(path.name, path.read_text()) for path in precious.iterdir()] == [("f", "mine\n")]
+
+
+def slurm_script(name, scratch, **settings):
+    lines = {"LOG": scratch / "scripts.log", "START_SECONDS": 0, "STOP_SECONDS": 0, **settings}
+    (scratch / "settings").write_text("".join(f"{key}={value}\n" for key, value in lines.items()))
+    run(SOURCE / "tools/slurm" / name, env={"STAGEFS_SLURM_SETTINGS": scratch / "settings", "SLURM_JOB_ID": 7,
+                                            "SLURM_JOB_UID": STRANGER, "SLURM_JOB_CONSTRAINTS": "stagefs",
+                                            "SLURM_JOB_NODELIST": "n1"})
+    return (scratch / "scripts.log").read_text()
+
+
+@pytest.mark.parametrize("parent", ["", "theirs", "link"])
+def test_the_prolog_gives_away_no_directory(parent, stranger, tmp, scratch):
+    (scratch / "precious/7").mkdir(parents=True)
+    stranger.run("sh", "-ec", "mkdir theirs; ln -s ../precious link; ln -s ../precious/7 7; "
+                 "ln -s ../../precious/7 theirs/7", cwd=tmp)
+    log = slurm_script("prolog", scratch, MOUNT_PARENT=tmp / parent, PATH="/usr/sbin:/usr/bin")
+    assert (scratch / "precious/7").stat().st_uid == 0 and "MOUNT_PARENT" in log
+
+
+@pytest.mark.slow
+def test_the_epilog_acts_as_the_user_who_cannot_hold_it_up(stranger, tmp, scratch):
+    (scratch / "precious").mkdir()
+    (scratch / "precious/file").touch()
+    store = f"stagefs-{STRANGER}-node0-abcdef"
+    stranger.run("sh", "-ec", f"mkdir {store}; ln -s {scratch}/precious/new {store}/spared; "
+                 f"ln -s {scratch}/precious {store}/data; ln -s {scratch}/precious stagefs-0-node0-abcdef", cwd=tmp)
+    # As if the user had stopped the command, which is theirs to do.
+    script(Path(public_directory(scratch / "bin") / "touch"), '/usr/bin/touch "$@"; kill -STOP $$')
+    slurm_script("epilog", scratch, STORES=f"({tmp})", KEEP_MINUTES=0, PATH=f"{scratch}/bin:/usr/sbin:/usr/bin")
+    assert os.listdir(scratch / "precious") == ["file"]

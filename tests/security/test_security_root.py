@@ -1,0 +1,140 @@
+"""A daemon of root's that lets other users in gives them no more than their own rights."""
+
+import os
+import shutil
+import stat
+
+import pytest
+
+from guardkit import NEEDS_STRANGER, PYTHON, STRANGER, Stranger, public_directory
+from harness.host import HERE, wait_until
+
+# Prints each of the calls that is not refused.
+TRY = """import os, sys
+os.chdir(sys.argv[1])
+for call in sys.stdin.read().split(";"):
+    try:
+        eval(call.strip())
+        print(call)
+    except PermissionError:
+        pass"""
+FORBIDDEN = """open("secret"); open("closed/f"); os.listdir("closed"); open("readable", "r+"); open("readable", "a");
+    os.open("readable", os.O_RDONLY | os.O_TRUNC); os.open("secret", os.O_CREAT | os.O_RDWR); open("new", "w");
+    os.truncate("readable", 0); os.chmod("readable", 0o666); os.chown("public/own", 0, 0); os.utime("readable");
+    os.setxattr("readable", "user.a", b""); os.getxattr("secret", "user.a"); os.unlink("public/roots");
+    os.rename("public/own", "public/roots"); os.rename("readable", "public/moved");
+    os.mknod("public/null", 0o20666, 259); open("device", "w")"""
+
+WRITES = ["os.write(fd, b'x')", "[os.pwrite(fd, b'x', 0) for _ in range(9)]", "os.ftruncate(fd, 1)",
+          "os.posix_fallocate(fd, 0, 1 << 20)", "os.open(path, os.O_WRONLY | os.O_TRUNC)",
+          "os.copy_file_range(os.open(path + '-source', 0), fd, 1)"]
+
+# Makes nine calls on a file, which is enough for the preload library to ask for a grant, and lists its descriptors.
+USE = """import os, sys
+fd = os.open(sys.argv[1], os.O_RDONLY)
+assert all(os.pread(fd, 4, 0) == b"data" for _ in range(9))
+print([os.readlink(entry) for entry in os.scandir("/proc/self/fd")])"""
+
+
+@pytest.fixture
+def roots_job(start_job, data_path):
+    return start_job(2, "--allow-other", "--layout", "local", *data_path)
+
+
+@pytest.mark.root(NEEDS_STRANGER)
+def test_modes_bind_other_users(roots_job, scratch):
+    job, stranger = roots_job, Stranger(HERE)
+    top = job.mounts[0]
+    (top / "closed").mkdir(0o700)
+    public_directory(top / "public")
+    for name, mode in {"secret": 0o600, "readable": 0o644, "closed/f": 0o666, "public/roots": 0o666}.items():
+        (top / name).write_text("data")
+        (top / name).chmod(mode)
+    os.setxattr(top / "secret", "user.a", b"data")
+    os.mknod(top / "device", stat.S_IFCHR, os.makedev(1, 3))
+    (top / "device").chmod(0o666)
+    stranger.run("touch", top / "public/own")
+    assert (top / "public/own").stat().st_uid == STRANGER
+    for mount in job.mounts:
+        assert stranger.python(TRY, mount, input=FORBIDDEN + ';open("readable")').stdout == 'open("readable")\n'
+    stranger.programs = {"stagectl": shutil.copy(HERE.programs["stagectl"], scratch)}
+    for words in (["out", top / "secret", top / "public/loot"], ["layout", top, "stripe"], ["down", top]):
+        assert "another user" in stranger.stagectl(*words, status=1, cwd="/").stderr
+
+
+@pytest.mark.root(NEEDS_STRANGER)
+def test_set_id_bits_give_nothing_and_go_at_a_write(roots_job):
+    job, stranger = roots_job, Stranger(HERE)
+    shutil.copy("/usr/bin/id", job.mounts[0] / "id")
+    (job.mounts[0] / "id").chmod(0o6755)
+    assert stranger.run(job.mounts[0] / "id", "-u").stdout == f"{STRANGER}\n"
+    for node, mount in enumerate(job.mounts):
+        paths = [mount / f"f{node}-{number}" for number in range(len(WRITES))]
+        for path in paths:
+            for name in (path.name, f"{path.name}-source"):
+                (job.mounts[0] / name).write_text("data")
+            (job.mounts[0] / path.name).chmod(0o6777)
+        stranger.python("import os\n" + "".join(f"path = '{path}'; fd = os.open(path, os.O_WRONLY); {write}\n"
+                                                for path, write in zip(paths, WRITES)))
+        assert {write: oct((job.mounts[0] / path.name).stat().st_mode) for path, write in zip(paths, WRITES)} == \
+            dict.fromkeys(WRITES, "0o100777")
+
+
+def test_staging_makes_no_set_id_program_of_roots(stranger, start_job, scratch):
+    job = start_job(1, "--allow-other", host=stranger.root)
+    (scratch / "secret").write_text("root's")
+    (scratch / "secret").chmod(0o600)
+    stranger.root.run("mkdir", "-m", "1777", job.mounts[0] / "d", scratch / "d")
+    for top in (job.mounts[0], scratch):
+        stranger.run("sh", "-ec", f"install -m 6755 /usr/bin/id id; ln -s {scratch}/secret link", cwd=top / "d")
+    job.stagectl("out", job.mounts[0] / "d", scratch / "copy")
+    job.stagectl("in", scratch / "d", job.mounts[0] / "copy")
+    for top in (job.mounts[0], scratch):
+        assert stranger.run("find", top / "copy", "-perm", "/6000", "!", "-uid", STRANGER, cwd="/").stdout == ""
+        assert stranger.run("cmp", top / "copy/id", "/usr/bin/id") and stranger.is_denied("cat", top / "copy/link")
+
+
+@pytest.fixture
+def forged_store(stranger, start_job, scratch):
+    """A store of the stranger's, which claims that its files are root's."""
+    job = start_job(1)
+    (job.mounts[0] / "d").mkdir()
+    (job.mounts[0] / "d").chmod(0o777)
+    shutil.copy("/usr/bin/id", job.mounts[0] / "id")
+    (job.mounts[0] / "id").chmod(0o6755)
+    os.mknod(job.mounts[0] / "device", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+    os.utime(job.mounts[0] / "d", (7, 7))
+    job.down("--keep")
+    HERE.run("chown", "-R", f"{STRANGER}:{STRANGER}", job.stores[0])
+    return job.stores[0]
+
+
+def test_root_rescues_nothing_that_the_stores_owner_could_not_make(forged_store, scratch):
+    HERE.stagectl("rescue", forged_store, scratch / "saved", status=1)
+    found = {path.name: (path.stat().st_uid, path.stat().st_gid, oct(stat.S_IMODE(path.stat().st_mode)))
+             for path in (scratch / "saved").iterdir()}
+    assert found == {"d": (STRANGER, STRANGER, "0o777"), "id": (STRANGER, STRANGER, "0o755")}
+
+
+@pytest.mark.slow
+def test_a_rescue_follows_no_link_that_is_swapped_in(forged_store, stranger, scratch):
+    saved, precious = public_directory(scratch / "saved"), scratch / "precious"
+    precious.mkdir(0o700)
+    # A directory's mode is set right after its times.
+    rescue = HERE.start("strace", "-f", "-o", "/dev/null", "-e", "inject=utimensat:delay_exit=1000000",
+                        HERE.programs["stagectl"], "rescue", forged_store, saved,
+                        env={"ASAN_OPTIONS": f"{os.environ['ASAN_OPTIONS']}:detect_leaks=0"})
+    wait_until(lambda: (saved / "d").exists() and (saved / "d").stat().st_mtime == 7, "it has its times", 30)
+    stranger.run("sh", "-ec", f"mv d moved; ln -s {precious} d", cwd=saved)
+    assert rescue.wait() == 1 and stat.S_IMODE(precious.stat().st_mode) == 0o700
+
+
+def test_the_preload_library_takes_grants_from_its_own_users_mounts_alone(plain_user, stranger, start_job, scratch):
+    """Whoever serves a mount chooses the file that a grant names, and root could open any."""
+    (scratch / "fuse.conf").write_text("user_allow_other\n")
+    stranger.root.run("mount", "--bind", scratch / "fuse.conf", "/etc/fuse.conf")
+    job = start_job(1, "--allow-other", host=plain_user)
+    plain_user.run("sh", "-c", f"echo data > {job.mounts[0]}/f")
+    words = ["exec", PYTHON, "-c", USE, job.mounts[0] / "f"]
+    for host, has_grant in ((plain_user, True), (stranger.root, False), (stranger, False)):
+        assert (str(job.stores[0]) in host.stagectl(*words, cwd="/").stdout) == has_grant
