@@ -105,7 +105,7 @@ void cache_put_attr(const struct attr_rep *rep, struct stamp stamp, struct found
 {
 	struct attr_item *cached;
 
-	*found = (struct found){ .attr = rep->attr };
+	*found = (struct found){ .attr = rep->attr, .links_in_doubt = rep->links_in_doubt };
 	if (!rep->leased || !may_cache(rep->attr.ino, 0, stamp))
 		return;
 	cached = get(rep->attr.ino, 0, sizeof(*cached));

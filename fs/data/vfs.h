@@ -37,6 +37,7 @@ enum origin {
 struct found {
 	struct attr attr;
 	int64_t attr_until_ns, name_until_ns;
+	bool links_in_doubt; /* only a lost node knows whether attr.nlink is still true; never leased */
 };
 
 /* Names */

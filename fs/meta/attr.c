@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "fs/job/job.h"
+#include "fs/meta/intent.h"
 #include "fs/meta/lease.h"
 #include "fs/meta/pages.h"
 #include "fs/meta/size.h"
@@ -37,7 +38,7 @@ bool attr_get_at_once(uint64_t ino, uint32_t node, struct attr_rep *rep)
 {
 	struct inode inode;
 
-	if (inode_get(ino, &inode) || inode.flags & (INODE_UNSETTLED | INODE_CUTTING))
+	if (inode_get(ino, &inode) || inode.flags & (INODE_UNSETTLED | INODE_CUTTING) || intent_changes_links(ino))
 		return false;
 	answer(&inode, node, rep);
 	return true;
@@ -47,14 +48,18 @@ static int get(uint64_t ino, uint32_t node, struct attr_rep *rep)
 {
 	struct inode inode;
 	struct file *file;
+	bool in_doubt;
 	int err;
 
 	if (attr_get_at_once(ino, node, rep))
 		return 0;
+	/* The change may have returned to its caller. If that cannot be known, the content is still worth having. */
+	in_doubt = intent_changes_links(ino) && intent_wait(&(struct step){ .kind = STEP_LINK, .ino = ino });
 	file = file_get(ino);
 	err = size_read(file, &inode);
 	if (!err)
 		answer(&inode, node, rep);
+	rep->links_in_doubt = in_doubt;
 	file_put(file);
 	return err;
 }

@@ -106,6 +106,16 @@ static int refuse_conflicts(const struct step *steps, size_t count)
 	return other->prepared && node_is_lost(other->intent.req.decider) ? -EIO : -EAGAIN;
 }
 
+bool intent_changes_links(uint64_t ino)
+{
+	list_for_each(share, &shares, struct share, link)
+		for (size_t i = 0; i < share->nr_steps && share->prepared; i++)
+			if (share->intent.steps[i].ino == ino &&
+			    (share->intent.steps[i].kind == STEP_LINK || share->intent.steps[i].kind == STEP_UNLINK))
+				return true;
+	return false;
+}
+
 static struct share *find_overdue(uint64_t dir)
 {
 	list_for_each(share, &shares, struct share, link)

@@ -27,6 +27,8 @@ int intent_decide(const struct txn_req *req, const struct step *steps, size_t co
 
 /* Waits until no prepared change would conflict with `probe`. -EIO if its decider is lost. */
 int intent_wait(const struct step *probe);
+/* Whether a prepared change would give the inode a name, or take one. Does not wait. */
+bool intent_changes_links(uint64_t ino);
 /* Waits for the changes in `dir` that may have returned to their callers long since, unless their deciders are lost. */
 void intent_catch_up(uint64_t dir);
 /* The pause before `node` is asked again. If it is lost, that lasts until some node has returned. */

@@ -13,6 +13,7 @@
 #include "fs/mount/notifier.h"
 
 #define RETRY_NS NS_PER_MS
+#define PAGES_NS (5 * NS_PER_S)
 
 struct notice {
 	unsigned int refs;
@@ -69,7 +70,7 @@ void notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
 void notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
 {
 	post(&(struct notice){ .what = { .ino = ino, .offset = offset, .len = len }, .expires_ns = NO_DEADLINE }, "",
-	     monotonic_ns() + job.timeout_ns / 2);
+	     monotonic_ns() + PAGES_NS);
 }
 
 void notify_drop_attr(uint64_t ino)

@@ -15,6 +15,8 @@ static void op_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
 	int err = vfs_getattr(ino_of(id), &found);
 
 	(void)info;
+	if (!err && found.links_in_doubt)
+		err = -EIO;
 	if (!err || (err == -ESTALE && known_remains(ino_of(id), &found)))
 		known_reply_attr(req, id, &found);
 	else

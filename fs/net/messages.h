@@ -32,7 +32,8 @@ struct hello_req {
 
 struct attr_rep {
 	struct attr attr;
-	uint32_t leased, unused;
+	uint32_t leased;
+	uint32_t links_in_doubt; /* a lost node has decided whether it gained or lost a name */
 };
 
 struct setattr_req {
