@@ -44,6 +44,7 @@ class Board:
     def __init__(self):
         self.running = FORK.RawValue("b", False)
         self.stopped_nodes = FORK.RawArray("b", NODES)
+        self.nodes_lost = FORK.RawValue("b", False)
         self.node = FORK.RawValue("i", NOWHERE)
         self.calls = FORK.RawValue("q", 0)
 
@@ -181,7 +182,7 @@ class Lane:
         if not FIXTURES <= set(listed):
             raise Wrong(f"the listing of {directory} lacks {len(FIXTURES - set(listed))} names that never change")
         for names in [*self.files, self.folders]:
-            names.check_listing(directory, listed)
+            names.check_listing(directory, listed, self.board.nodes_lost.value)
 
     # Content
 

@@ -116,6 +116,7 @@ class Names:
     def settle(self, inodes):
         self.states = {(frozenset(inodes.items()), frozenset())}
         self.doubts = 0
+        self.renamed = set()
 
     def _outcomes(self):
         found, work = set(self.states), list(self.states)
@@ -137,6 +138,8 @@ class Names:
         """`verb` is make, remove, link or rename. `error` is 0, ENOENT or EEXIST; or None for a failure."""
         number = next(self.numbers)
         change = (verb, name, -number if verb == "make" else other)
+        if verb == "rename" and not error:
+            self.renamed.add(name)
         if error is None:
             self.doubts += 1
             self.states = {(names, pending | {(number, change)}) for names, pending in self.states}
@@ -165,10 +168,12 @@ class Names:
         self._keep(states, f"{name} is inode {inode} with {links} links")
         self.seen.add(inode)
 
-    def check_listing(self, directory, listed):
+    def check_listing(self, directory, listed, nodes_lost=False):
+        """While the node that decided a rename is lost, the old name may still be listed: a stated limit."""
         def inside(names):
             return {name for name in names if name.startswith(f"{directory}/")}
 
         found = inside(self.all) & {f"{directory}/{name}" for name in listed}
-        self._keep({state for state in self._outcomes() if inside(dict(state[0])) == found},
+        certain = found - self.renamed if nodes_lost else found
+        self._keep({state for state in self._outcomes() if certain <= inside(dict(state[0])) <= found},
                    f"{directory} lists {sorted(found)}")

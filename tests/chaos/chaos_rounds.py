@@ -102,6 +102,8 @@ class Chaos:
     def inflict(self, fault, node):
         self.note(f"{fault} {node}")
         self.counts[fault] += 1
+        for lane in self.lanes:
+            lane.board.nodes_lost.value |= not fault.startswith("fill")
         for node in range(NODES) if fault.endswith("all") else [node]:
             if fault.startswith("kill"):
                 self.signal(node, signal.SIGKILL)
@@ -172,6 +174,7 @@ class Chaos:
     def settle(self, closes_all=False):
         closes_all = closes_all or self.backing is not None
         for lane in self.lanes:
+            lane.board.nodes_lost.value = False
             lane.begin("settle", closes_all)
         found = {path: value for lane in self.lanes for path, value in lane.finish().items()}
         wait_until(lambda: not self.job.stagectl("status", self.job.mounts[0], status=None).returncode,

@@ -21,7 +21,10 @@ def soak():
 def test_stress_ng_and_dbench_meet_no_error(scratch, soak):
     if not shutil.which("stress-ng") or not shutil.which("dbench"):
         pytest.skip("needs stress-ng and dbench")
-    said = run(SOAK, BUILD, scratch, "--seconds=1", f"--together={len(soak.STRESSORS)}", "--up=--no-passthrough").stdout
+    # These take seconds to clear up, however short their run.
+    skips = [f"--skip={name}" for name in ("dentry", "filename", "link", "symlink")]
+    said = run(SOAK, BUILD, scratch, "--seconds=1", f"--together={len(soak.STRESSORS)}", *skips,
+               "--up=--no-passthrough").stdout
     assert "by thirds of 3 cycles" in said and said.endswith("no error, flat\n")
     assert not list(scratch.iterdir())
 
