@@ -2,7 +2,7 @@
  * The mount as a write-back cache of job.backing_path, as the daemon's main sees it. All of these run in a fiber, and
  * in a job without a backing directory they do nothing and succeed.
  *
- * Node 0 is the keeper: it alone changes names in the backing directory. keeper.h has the design.
+ * Node 0 is the keeper: it alone changes names in the backing directory. round.h has the design.
  */
 #ifndef STAGEFS_STAGING_BACKING_BACKING_H
 #define STAGEFS_STAGING_BACKING_BACKING_H
@@ -17,12 +17,18 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 int backing_recover(struct reason *why);
 
 /*
- * At node 0, for `down`, when no mount is left but all nodes still serve: writes everything back, and removes the
- * temporary files. Returns 0 when the stores hold nothing that the backing directory lacks, excluded names aside; -EIO
+ * At node 0, for `down`, when no mount is left but all nodes still serve: writes everything back.
+ * Returns 0 when the stores hold nothing that the backing directory lacks, excluded names aside; -EIO
  * if something could not be written; or -ECANCELED once `abandoned`, which may be NULL, has returned true. Appends
  * lines for the user (json_bytes) to both arrays; conflicts are warnings. It may be called again.
  */
 int backing_drain(bool (*abandoned)(void *arg), void *arg, json_t *failures, json_t *warnings);
+
+/*
+ * At node 0, after backing_drain(), if the stores are going to be removed: removes what is kept under hidden names for
+ * their sake. It may start `warnings` afresh, with those of the drain.
+ */
+int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *warnings);
 
 /* On every node, before staging_stop(): begins no more work. It does not wait for the backing directory. */
 void backing_stop(void);

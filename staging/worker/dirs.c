@@ -200,14 +200,23 @@ static int make_new(struct task *task, struct item *item)
 	return fs_traits(task->dir_fd) & FS_SYNCS_WHOLE ? 0 : flush_dir(task->dir_fd);
 }
 
-static bool holds_own_store(const struct task *task, const char *name)
+static bool holds_own_store(const struct task *task, int dir_fd, const char *dir, const char *name)
 {
-	char *path = path_join(task->batch->dir[TARGET].path, name), *database = xasprintf("%s/meta.db", name);
-	const bool holds = !faccessat(task->dir_fd, database, F_OK, 0) && is_own_store(task, path);
+	char *path = path_join(dir, name), *database = xasprintf("%s/meta.db", name);
+	const bool holds = !faccessat(dir_fd, database, F_OK, 0) && is_own_store(task, path);
 
 	free(database);
 	free(path);
 	return holds;
+}
+
+bool dir_is_ours(const struct task *task, int dir_fd, const char *dir, const char *name, const struct stamp *stamp)
+{
+	struct stat above;
+
+	if (!fstat(dir_fd, &above) && above.st_dev != stamp->dev && mount_is_stagefs(stamp->dev))
+		return true;
+	return holds_own_store(task, dir_fd, dir, name);
 }
 
 int dir_make(struct task *task, struct item *item)
@@ -227,7 +236,7 @@ int dir_make(struct task *task, struct item *item)
 		return err;
 	if (!S_ISDIR(found->mode))
 		return -ENOTDIR;
-	if (!(item->flags & ITEM_CREATED) && holds_own_store(task, name))
+	if (!(item->flags & ITEM_CREATED) && holds_own_store(task, task->dir_fd, task->batch->dir[TARGET].path, name))
 		return -E_OURS;
 	if ((found->mode & S_IRWXU) == S_IRWXU || !fchmodat(task->dir_fd, name, (found->mode & ALLPERMS) | S_IRWXU, 0))
 		return 0;

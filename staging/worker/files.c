@@ -26,7 +26,7 @@ int file_open(struct task *task, const struct item *item, int flags)
  * A file system's clock moves in ticks, whole seconds on Lustre. A second change within the tick of the first leaves
  * the stamp as it was, so a file is read only when that tick is over.
  */
-static void settle(const struct stamp *stamp)
+void stamp_settle(const struct stamp *stamp)
 {
 	const int64_t over_ns = stamp->ctime_ns + (stamp->ctime_ns % NS_PER_S ? 1 : NS_PER_S);
 
@@ -69,7 +69,7 @@ int file_stat(struct task *task, struct item *item)
 	    mount_is_stagefs(st.st_dev))
 		return -E_OURS;
 	if (request->flags & WITH_SETTLING)
-		settle(stamp);
+		stamp_settle(stamp);
 	return 0;
 }
 
@@ -95,7 +95,7 @@ static int read_link(struct task *task, struct item *item)
 
 	if (item->data_at + PATH_MAX > BLOCK_BYTES)
 		return -E_NO_ROOM;
-	settle(&before);
+	stamp_settle(&before);
 	len = readlinkat(task->dir_fd, item->name[SOURCE], task->buffer + item->data_at, PATH_MAX - 1);
 	if (len < 0 && errno != EINVAL)
 		return -errno;
@@ -122,7 +122,7 @@ static int read_content(struct task *task, struct item *item, int fd)
 		return -E_LARGE;
 	if (item->data_at + stamp->size > BLOCK_BYTES)
 		return -E_NO_ROOM;
-	settle(stamp);
+	stamp_settle(stamp);
 	got = io_now((struct io){ .kind = IO_READ, .fd = fd, .data = data, .len = stamp->size });
 	err = got < 0 ? (int)got : stamp_fd(fd, &after);
 	if (err || (uint64_t)got != stamp->size || !stamp_same(stamp, &after, false))
@@ -153,8 +153,7 @@ int file_read(struct task *task, struct item *item)
 	return err;
 }
 
-/* Turns "this file system, or this user, cannot keep that" into a warning. */
-static int tolerate(struct task *task, int result, uint32_t lost)
+int tolerate(struct task *task, int result, uint32_t lost)
 {
 	if (!result)
 		return 0;

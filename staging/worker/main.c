@@ -29,6 +29,7 @@ static const struct {
 	[DO_MOUNTS] = { .whole = mounts_list },
 	[DO_PROBE] = { .whole = dir_probe },
 	[DO_RESOLVE] = { .whole = dir_resolve },
+	[DO_DEEDS] = { .whole = deeds_run },
 	[DO_STAT] = { .each = file_stat, .in_dir = true },
 	[DO_READ] = { .each = file_read, .in_dir = true },
 	[DO_WRITE] = { .whole = files_write, .in_dir = true },

@@ -37,6 +37,8 @@ struct stamp stamp_of(const struct stat *st);
 int dir_list(struct task *task);
 int dir_make_parents(struct task *task);
 int dir_make(struct task *task, struct item *item);
+/* Whether the directory `name` in `dir` is a StageFS mount, or a store of this job. */
+bool dir_is_ours(const struct task *task, int dir_fd, const char *dir, const char *name, const struct stamp *stamp);
 int dir_probe(struct task *task);
 int dir_resolve(struct task *task);
 
@@ -58,7 +60,14 @@ bool flush_later(struct task *task);
 int flush_redeem(struct task *task);
 int flush_dir(int dir_fd);
 
+/* deeds.c */
+int deeds_run(struct task *task);
+
 /* files.c */
+/* Returns once any further change of the file is sure to show in its stamp. */
+void stamp_settle(const struct stamp *stamp);
+/* Turns "this file system, or this user, cannot keep that", after a call that gave `result`, into a warning. */
+int tolerate(struct task *task, int result, uint32_t lost);
 int file_stat(struct task *task, struct item *item);
 int file_read(struct task *task, struct item *item);
 int files_write(struct task *task);

@@ -1,14 +1,101 @@
+/* `stagectl flush`: waits until the backing directory is current. */
+#include <stdlib.h>
+
+#include "fs/control/client.h"
 #include "tools/stagectl/command.h"
+
+static const char *mount;
+
+static int take_option(size_t index, const char *value)
+{
+	(void)index;
+	mount = value;
+	return 0;
+}
+
+static int add_path(const char *typed, struct known_job **known, json_t *paths)
+{
+	int status = EXIT_DONE;
+	struct place place;
+	struct reason why;
+
+	if (place_find(typed, &place, &why) != 0)
+		status = failure("%s", why.text);
+	else if (!place.job)
+		status = failure("%s is not in the mount of a running job; 'stagectl status' shows the mounts", typed);
+	else if (*known && *known != place.job)
+		status = failure("%s is in another job's mount; flush one job at a time", typed);
+	else
+		json_array_append_new(paths, json_bytes(place.inside));
+	if (status == EXIT_DONE)
+		*known = place.job;
+	place_free(&place);
+	return status;
+}
+
+static int report(const json_t *reply)
+{
+	int status = EXIT_DONE;
+	const json_t *item;
+	size_t i;
+
+	json_array_foreach(json_object_get(reply, "warnings"), i, item) {
+		char *line = json_bytes_dup(item);
+
+		warning("%s", line ? line : "");
+		free(line);
+	}
+	json_array_foreach(json_object_get(reply, "failures"), i, item) {
+		char *line = json_bytes_dup(item);
+
+		status = failure("%s", line ? line : "");
+		free(line);
+	}
+	if (status != EXIT_DONE)
+		notice("the mount still has all of it, and keeps trying; remove the cause, then flush again");
+	return status;
+}
 
 static int run(int argc, char **argv)
 {
-	(void)argc;
-	(void)argv;
-	return failure("flush is not built yet");
+	struct known_job *known = NULL;
+	json_t *paths, *reply = NULL;
+	int status = EXIT_DONE;
+	struct reason why;
+
+	if ((mount || !argc) && job_find(mount, &known, &why) != 0)
+		return failure("%s", why.text);
+	paths = json_array();
+	for (int i = 0; i < argc; i++)
+		if (add_path(argv[i], &known, paths) != EXIT_DONE)
+			status = EXIT_FAILED;
+	/* The paths that are good are flushed all the same. */
+	if (!argc || json_array_size(paths)) {
+		if (job_request(known, "flush", json_pack("{s:O}", "paths", paths), &reply, &why) != 0)
+			status = failure("%s", why.text);
+		else if (report(reply) != EXIT_DONE)
+			status = EXIT_FAILED;
+	}
+	json_decref(reply);
+	json_decref(paths);
+	return status;
 }
 
-const struct command flush_command = { .name = "flush",
-				       .operands = "",
-				       .summary = "Waits until the backing directory is current.",
-				       .examples = "",
-				       .run = run };
+static const struct command_option options[] = {
+	{ "mount", "MOUNT", "the job, if no PATH names it and there are several" },
+	{ 0 },
+};
+
+const struct command flush_command = {
+	.name = "flush",
+	.operands = "[PATH]... [--mount MOUNT]",
+	.summary = "Wait until the backing directory is current.",
+	.details = "Returns 0 when all that was done to the paths, or to the whole mount, before this call is safely in\n"
+		   "the directory of 'up --backing'. A file that is still open for writing only gets a warning: it is\n"
+		   "saved under a temporary name, and gets its own when it is closed.\n",
+	.examples = "  stagectl flush\n"
+		    "  stagectl flush /tmp/bb/checkpoints\n",
+	.options = options,
+	.take_option = take_option,
+	.run = run,
+};

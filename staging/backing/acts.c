@@ -1,0 +1,535 @@
+#include "staging/backing/acts.h"
+
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/base/crash.h"
+#include "staging/backing/news.h"
+#include "staging/backing/outside.h"
+
+_Static_assert(sizeof(struct act) == 640, "store format");
+
+#define ROW_MOST 64
+#define ACTS_PER_CHANGE 8
+
+static struct {
+	struct errand row[ROW_MOST];
+	uint64_t victims[ROW_MOST]; /* the inodes that lose a name */
+	size_t count;
+	size_t nr_under_way; /* the first so many, which are in the database */
+	bool moves_dir;
+	int doubt;     /* why their outcome is unknown */
+	int flush_err; /* since acts_recover() */
+	uint64_t clock, move_clock;
+	struct waitq ended;
+} acts;
+
+static int run_deeds(struct lane *lane, size_t count, size_t len, struct request *request)
+{
+	struct batch *batch = outside_batch("/");
+	int err;
+
+	*request = (struct request){ .op = DO_DEEDS, .len = count, .data_in = (uint32_t)len };
+	err = outside_run(lane, batch, request);
+	batch_free(batch);
+	return err;
+}
+
+/* Returns where it is in the buffer, or 0 if there is no room. */
+static uint32_t put(char *buffer, size_t *used, const void *data, size_t len)
+{
+	if (len > BLOCK_BYTES - *used)
+		return 0;
+	memcpy(buffer + *used, data, len);
+	*used += len;
+	return (uint32_t)(*used - len);
+}
+
+/* Returns how many are answered, or -errno. */
+static int look_some(struct lane *lane, struct look *looks, size_t count, uint32_t flags)
+{
+	char *buffer = outside_buffer(lane);
+	struct deed *deeds = (struct deed *)(void *)buffer;
+	size_t used = count * sizeof(*deeds), packed = 0, done = 0;
+	struct request request;
+	int err;
+
+	for (; packed < count && used < BLOCK_BYTES / 4; packed++) {
+		deeds[packed] = (struct deed){ .kind = DEED_LOOK, .flags = flags };
+		deeds[packed].to_at = put(buffer, &used, looks[packed].path, strlen(looks[packed].path) + 1);
+	}
+	err = run_deeds(lane, packed, used, &request);
+	for (; !err && done < packed && (!done || deeds[done].err != -E_NO_ROOM); done++) {
+		const struct deed *deed = &deeds[done];
+		const size_t len = (size_t)deed->data_len + deed->xattrs_len;
+		struct look *look = &looks[done];
+
+		*look = (struct look){ look->path, deed->err == -E_NO_ROOM ? -E2BIG : deed->err, deed->result };
+		if (!look->err && len && deed->data_at + len <= BLOCK_BYTES) {
+			look->data = memcpy(xmalloc(len), buffer + deed->data_at, len);
+			look->data_len = deed->data_len;
+			look->xattrs_len = deed->xattrs_len;
+		}
+	}
+	return err ? err : (int)done;
+}
+
+void acts_look(struct look *looks, size_t count, uint32_t flags)
+{
+	struct lane *lane = NULL;
+	int result = count ? outside_begin(&lane) : 0;
+	size_t done = 0;
+
+	while (result >= 0 && done < count) {
+		result = look_some(lane, looks + done, MIN(count - done, ROW_MOST), flags);
+		done += MAX(result, 0);
+	}
+	for (; done < count; done++)
+		looks[done] = (struct look){ .path = looks[done].path, .err = result };
+	if (lane)
+		outside_end(lane);
+}
+
+static struct stamp stamp_at(const struct shadow *where)
+{
+	struct edition edition;
+	struct shadow there = { .ino = ROOT_INO };
+
+	if (where->dir && !shadow_at(where->dir, where->name.text, &there))
+		return (struct stamp){ 0 };
+	if (!edition_get(there.ino, there.edition, &edition) || !edition.stamp.mode)
+		return (struct stamp){ .mode = there.type };
+	return edition.stamp;
+}
+
+static char *path_at(const struct shadow *where)
+{
+	return shadow_path(where->dir ? where->dir : ROOT_INO, where->name.text);
+}
+
+static uint32_t put_path(char *buffer, size_t *used, const struct shadow *where)
+{
+	char *path = path_at(where);
+	const uint32_t at = path ? put(buffer, used, path, strlen(path) + 1) : 0;
+
+	free(path);
+	return at;
+}
+
+static bool pack(char *buffer, size_t *used, const struct errand *errand, struct deed *deed)
+{
+	const struct act *act = &errand->act;
+	const struct given *given = &act->given;
+
+	*deed = (struct deed){ .kind = act->kind, .flags = act->flags, .mark = act->mark };
+	deed->target = stamp_at(&act->to);
+	deed->wanted = (struct stamp){ .mode = given->mode, .uid = given->uid, .gid = given->gid };
+	deed->wanted.atime_ns = act->atime_ns;
+	deed->wanted.mtime_ns = given->mtime_ns;
+	if (act->from.dir) {
+		deed->source = stamp_at(&act->from);
+		deed->from_at = put_path(buffer, used, &act->from);
+	}
+	deed->to_at = put_path(buffer, used, &act->to);
+	if (errand->data) {
+		deed->data_len = errand->data_len;
+		deed->xattrs_len = errand->xattrs_len;
+		deed->data_at = put(buffer, used, errand->data, (size_t)errand->data_len + errand->xattrs_len);
+	}
+	return deed->to_at && (deed->from_at || !act->from.dir) && (deed->data_at || !errand->data);
+}
+
+static void tell_conflict(const struct act *act, const struct deed *deed)
+{
+	const char *name = act->to.name.text;
+	char *path = path_at(&act->to), *aside;
+
+	aside = shadow_path(act->to.dir, conflict_name(name_is_hidden(name) ? "stagefs" : name, act->mark).text);
+	if (deed->flags & DEED_SET_ASIDE && name_is_hidden(name))
+		news_conflict("a directory that left the mount held other names; they are kept in %s", aside);
+	else if (deed->flags & DEED_SET_ASIDE)
+		news_conflict("someone else changed %s; that version is kept as %s", path, aside);
+	else if (act->kind == DEED_REMOVE)
+		news_conflict("%s stays: it holds names that are excluded, or that someone else has put there", path);
+	else
+		news_conflict("someone else removed the directory %s; it was made again", path);
+	free(aside);
+	free(path);
+}
+
+static void follow_attrs(struct given *given, const struct act *act)
+{
+	if (act->flags & DEED_MODE)
+		given->mode = act->given.mode;
+	if (act->flags & DEED_TIMES)
+		given->mtime_ns = act->given.mtime_ns;
+	if (act->flags & DEED_XATTRS)
+		given->xattr_sum = act->given.xattr_sum;
+	if (act->flags & DEED_OWNER) {
+		given->uid = act->given.uid;
+		given->gid = act->given.gid;
+	}
+}
+
+static struct edition made_edition(const struct act *act, const struct deed *deed)
+{
+	struct edition edition = { .ino = act->to.ino, .number = act->to.edition, .version = act->version };
+
+	edition.given = act->given;
+	edition.given.xattr_sum = 0;
+	/* One that someone else has made keeps its mode. */
+	if (S_ISDIR(act->to.type) && !(deed->flags & DEED_WAS_THERE))
+		edition.given.mode = deed->result.mode;
+	return edition;
+}
+
+/* Within a change: the shadow tree follows a deed. */
+static void follow(const struct act *act, const struct deed *deed)
+{
+	struct shadow old = { 0 };
+	const bool replaces = act->to.dir && shadow_at(act->to.dir, act->to.name.text, &old);
+	const bool made_again = act->kind == DEED_MAKE && !deed->err && old.ino == act->to.ino && S_ISDIR(old.type) &&
+				!(deed->flags & DEED_WAS_THERE);
+	struct edition edition;
+	bool known = edition_get(act->to.ino, act->to.edition, &edition);
+
+	if (deed->flags & DEED_SET_ASIDE || made_again || (act->kind == DEED_REMOVE && deed->flags & DEED_WAS_THERE))
+		tell_conflict(act, deed);
+	if (!deed->err && act->kind == DEED_MAKE && (!known || made_again)) {
+		edition = made_edition(act, deed);
+		known = true;
+	}
+	if (!deed->err && act->kind == DEED_ATTRS && !(deed->flags & DEED_IN_DOUBT))
+		follow_attrs(&edition.given, act);
+	if (!deed->err && act->kind == DEED_MOVE && !name_is_hidden(act->to.name.text))
+		edition.flags &= ~EDITION_FRESH;
+	if (known && deed->result.mode) {
+		edition.stamp = deed->result;
+		edition_put(&edition);
+	}
+	if (deed->err || act->kind == DEED_ATTRS)
+		return;
+	if (act->kind == DEED_MOVE)
+		shadow_drop(&act->from);
+	if (act->kind == DEED_REMOVE)
+		shadow_drop(&act->to);
+	else
+		shadow_put(&act->to);
+	if (replaces)
+		editions_prune(old.ino, false);
+}
+
+static void note_unflushed(uint64_t dir)
+{
+	const struct shadow_key key = shadow_key(KEY_UNFLUSHED, dir, 0, 0);
+
+	if (dir)
+		db_put(DB_BACKING, DB_BYTES(key), (struct db_bytes){ "", 0 });
+}
+
+static int record_outcomes(const struct deed *deeds)
+{
+	int err = db_begin(DB_FREES);
+
+	/* Backwards, so that those that are left after a crash are the first so many. */
+	for (size_t i = acts.nr_under_way; !err && i--;) {
+		const struct shadow_key key = shadow_key(KEY_ACT, i, 0, 0);
+
+		follow(&acts.row[i].act, &deeds[i]);
+		if (deeds[i].flags & DEED_UNFLUSHED) {
+			note_unflushed(acts.row[i].act.from.dir);
+			note_unflushed(acts.row[i].act.to.dir);
+		}
+		db_delete(DB_BACKING, DB_BYTES(key));
+		if (i && i % ACTS_PER_CHANGE == 0 && !(err = db_commit()))
+			err = db_begin(DB_FREES);
+	}
+	return err ? err : db_commit();
+}
+
+static void begin_row(size_t count)
+{
+	acts.nr_under_way = count;
+	for (size_t i = 0; i < count; i++)
+		acts.moves_dir |= acts.row[i].act.kind == DEED_MOVE && S_ISDIR(acts.row[i].act.to.type);
+	acts.clock++;
+	acts.move_clock += acts.moves_dir;
+}
+
+static void end_row(int doubt)
+{
+	acts.doubt = doubt;
+	acts.clock++;
+	acts.move_clock += acts.moves_dir;
+	if (!doubt) {
+		acts.nr_under_way = 0;
+		acts.moves_dir = false;
+	}
+	waitq_wake_all(&acts.ended);
+}
+
+static int record_intents(size_t count)
+{
+	int err = db_begin(DB_FREES);
+
+	for (size_t i = 0; i < count && !err; i++) {
+		const struct shadow_key key = shadow_key(KEY_ACT, i, 0, 0);
+
+		db_put(DB_BACKING, DB_BYTES(key), DB_BYTES(acts.row[i].act));
+	}
+	return err ? err : db_commit();
+}
+
+/* Does the first so many as fit in the buffer, and gives their results. Returns how many, or -errno. */
+static int run_row(struct lane *lane, int *results)
+{
+	char *buffer = outside_buffer(lane);
+	struct deed *deeds = (struct deed *)(void *)buffer;
+	size_t used = acts.count * sizeof(*deeds), count = 0;
+	struct request request;
+	int err;
+
+	while (count < acts.count && pack(buffer, &used, &acts.row[count], &deeds[count]))
+		count++;
+	if (!count) {
+		results[0] = -ENAMETOOLONG;
+		return 1;
+	}
+	err = record_intents(count);
+	if (err)
+		return err;
+	begin_row(count);
+	crash_point("backing-before-acts");
+	err = run_deeds(lane, count, used, &request);
+	crash_point("backing-after-acts");
+	if (!err)
+		err = record_outcomes(deeds);
+	end_row(err);
+	if (err)
+		return err;
+	news_lost(request.lost);
+	news_progress();
+	acts.flush_err = -(int)request.next;
+	for (size_t i = 0; i < count; i++)
+		results[i] = deeds[i].err ? deeds[i].err : acts.flush_err;
+	return (int)count;
+}
+
+static void end_errand(struct errand *errand, int err)
+{
+	if (errand->done)
+		errand->done(errand, err);
+	free(errand->data);
+	errand->data = NULL;
+}
+
+void acts_finish(void)
+{
+	while (acts.count) {
+		const int blocked = acts.doubt ? acts.doubt : acts.flush_err;
+		struct lane *lane = NULL;
+		int results[ROW_MOST], done = blocked ? blocked : outside_begin(&lane);
+		size_t left = 0;
+
+		if (lane) {
+			done = run_row(lane, results);
+			outside_end(lane);
+		}
+		for (size_t i = 0; i < acts.count; i++) {
+			struct errand *errand = &acts.row[i];
+			const int err = done < 0 ? done : (int)i < done ? results[i] : -EAGAIN;
+
+			if (err != -EAGAIN || !i || (errand->is_held && errand->is_held(errand))) {
+				end_errand(errand, err);
+				continue;
+			}
+			acts.victims[left] = acts.victims[i];
+			acts.row[left++] = *errand;
+		}
+		acts.count = left;
+	}
+}
+
+void acts_queue(const struct errand *errand)
+{
+	struct shadow victim = { 0 };
+
+	if (acts.count == ROW_MOST)
+		acts_finish();
+	shadow_at(errand->act.to.dir, errand->act.to.name.text, &victim);
+	acts.victims[acts.count] = victim.ino;
+	acts.row[acts.count] = *errand;
+	if (!errand->act.mark)
+		acts.row[acts.count].act.mark = randombytes_random();
+	acts.count++;
+}
+
+static bool is_at(const struct shadow *shadow, uint64_t dir, const char *name)
+{
+	return name && shadow->dir == dir && !strcmp(shadow->name.text, name);
+}
+
+void acts_clear_way(uint64_t ino, uint64_t dir, const char *name)
+{
+	struct shadow there = { 0 };
+
+	if (name && acts.count)
+		shadow_at(dir, name, &there);
+	for (size_t i = 0; i < acts.count; i++) {
+		const struct act *act = &acts.row[i].act;
+		const uint64_t actor = act->to.ino, victim = acts.victims[i];
+
+		if (actor == ino || actor == dir || actor == there.ino ||
+		    (victim && (victim == ino || victim == there.ino)) || is_at(&act->from, dir, name) ||
+		    is_at(&act->to, dir, name))
+			acts_finish();
+	}
+}
+
+static void keep_result(const struct errand *errand, int err)
+{
+	*(int *)errand->arg = err;
+}
+
+int acts_do(const struct errand *errand)
+{
+	struct errand alone = *errand;
+	int err = 0;
+
+	alone.done = keep_result;
+	alone.arg = &err;
+	acts_finish();
+	acts_queue(&alone);
+	acts_finish();
+	return err;
+}
+
+static int settle_doubt(struct lane *lane)
+{
+	char *buffer = outside_buffer(lane);
+	struct deed *deeds = (struct deed *)(void *)buffer;
+	size_t used = acts.nr_under_way * sizeof(*deeds);
+	struct request request;
+	int err;
+
+	for (size_t i = 0; i < acts.nr_under_way; i++) {
+		if (!pack(buffer, &used, &acts.row[i], &deeds[i]))
+			return -ENAMETOOLONG;
+		deeds[i].flags |= DEED_IN_DOUBT;
+	}
+	err = run_deeds(lane, acts.nr_under_way, used, &request);
+	for (size_t i = 0; i < acts.nr_under_way && !err; i++)
+		err = deeds[i].err == -ECANCELED ? 0 : deeds[i].err;
+	return err ? err : record_outcomes(deeds);
+}
+
+static int flush_again(struct lane *lane, uint64_t dir)
+{
+	const struct shadow_key key = shadow_key(KEY_UNFLUSHED, dir, 0, 0);
+	char *buffer = outside_buffer(lane);
+	struct deed *deed = (struct deed *)(void *)buffer;
+	size_t used = sizeof(*deed);
+	struct request request;
+	int err = 0;
+
+	*deed = (struct deed){ .kind = DEED_FLUSH };
+	deed->to_at = put_path(buffer, &used, &(struct shadow){ .dir = dir, .name.text = "." });
+	if (deed->to_at)
+		err = run_deeds(lane, 1, used, &request);
+	if (!err)
+		err = deed->err ? deed->err : db_begin(DB_FREES);
+	if (err)
+		return err;
+	db_delete(DB_BACKING, DB_BYTES(key));
+	return db_commit();
+}
+
+static size_t load_intents(void)
+{
+	size_t count = 0;
+
+	for (; count < ROW_MOST; count++) {
+		const struct shadow_key key = shadow_key(KEY_ACT, count, 0, 0);
+
+		acts.row[count] = (struct errand){ 0 };
+		acts.victims[count] = 0;
+		if (!db_read(DB_BACKING, DB_BYTES(key), &acts.row[count].act, sizeof(struct act)))
+			break;
+	}
+	return count;
+}
+
+int acts_recover(void)
+{
+	const size_t count = load_intents();
+	uint64_t numbers[3] = { 0 };
+	struct lane *lane = NULL;
+	struct db_bytes value;
+	int err = 0;
+
+	if (count)
+		begin_row(count);
+	if (count || shadow_seek(KEY_UNFLUSHED, numbers, &value))
+		err = outside_begin(&lane);
+	if (count) {
+		err = err ? err : settle_doubt(lane);
+		end_row(err);
+	}
+	while (!err && shadow_seek(KEY_UNFLUSHED, numbers, &value))
+		err = flush_again(lane, numbers[0]);
+	if (lane)
+		outside_end(lane);
+	acts.flush_err = err;
+	return err;
+}
+
+void acts_init(void)
+{
+	const size_t count = load_intents();
+
+	if (count) {
+		begin_row(count);
+		end_row(-EIO);
+	}
+}
+
+int acts_doubt(void)
+{
+	return acts.doubt;
+}
+
+char *acts_busy_path(void)
+{
+	return acts.count ? path_at(&acts.row[0].act.to) : NULL;
+}
+
+uint64_t acts_move_clock(void)
+{
+	return acts.move_clock;
+}
+
+bool acts_touch(uint64_t ino)
+{
+	/* After a failure the row is the queue again, so it no longer says what is in doubt. */
+	if (acts.moves_dir || (ino && acts.doubt))
+		return true;
+	for (size_t i = 0; ino && i < acts.nr_under_way; i++)
+		if (acts.row[i].act.to.ino == ino || acts.victims[i] == ino)
+			return true;
+	return false;
+}
+
+int acts_wait(void)
+{
+	const uint64_t clock = acts.clock;
+	int64_t deadline_ns = NO_DEADLINE;
+
+	while (acts.nr_under_way && (acts.doubt || acts.clock == clock)) {
+		if (acts.doubt && deadline_ns == NO_DEADLINE)
+			deadline_ns = monotonic_ns() + job.timeout_ns;
+		if (waitq_wait(&acts.ended, deadline_ns))
+			return -EIO;
+	}
+	return 0;
+}

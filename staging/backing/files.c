@@ -1,0 +1,356 @@
+/* The turn of anything but a directory: giving it its names, from an edition that has the right content. */
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/base/crash.h"
+#include "fs/data/vfs.h"
+#include "staging/backing/round.h"
+
+#define LANDED_WIDTH 32
+
+bool file_is_in_flux(const struct subject *file)
+{
+	return S_ISREG(file->facts.attr.mode) && file->facts.attr.writers && !(file->facts.flags & INODE_BACKED);
+}
+
+static bool has_content(const struct subject *file, const struct shadow *name, struct edition *edition)
+{
+	return name->ino == file->ino && edition_get(file->ino, name->edition, edition) &&
+	       edition->version == file->version && !(edition->flags & EDITION_DRAFT);
+}
+
+static bool is_fulfilled(const struct subject *file, const struct wish *wish, struct shadow *there)
+{
+	struct edition edition;
+
+	return shadow_at(wish->dir->ino, wish->name, there) && has_content(file, there, &edition);
+}
+
+static bool find_gaps(const struct subject *file, struct shadow *name)
+{
+	for (struct edition at = { 0 }; edition_next(file->ino, &at);)
+		if (at.flags & EDITION_GAPS && at.version == file->version)
+			return shadow_of_edition(file->ino, at.number, name);
+	return false;
+}
+
+/* From worse to better. */
+enum use {
+	NO_USE,
+	STAYS,
+	IS_REPLACED, /* by something closed, so it should not be missing meanwhile */
+	LEAVES,
+};
+
+static enum use use_of(const struct round *round, const struct subject *file, const struct shadow *name)
+{
+	const struct wish *wish = round_wish(round, name->dir, name->hash);
+	struct edition edition;
+
+	if (!has_content(file, name, &edition) || edition.flags & (EDITION_UNSHARED | EDITION_GAPS))
+		return NO_USE;
+	if (name_is_hidden(name->name.text))
+		return LEAVES;
+	if (wish && wish->target == file && !wish->idle)
+		return STAYS;
+	if (survey_spares(round, name))
+		return NO_USE;
+	if (!wish || wish->idle)
+		return STAYS;
+	return wish->target && !wish->target->name && !file_is_in_flux(wish->target) ? IS_REPLACED : LEAVES;
+}
+
+static enum use find_source(const struct round *round, const struct subject *file, struct shadow *source)
+{
+	enum use best = NO_USE;
+
+	for (struct shadow name = { 0 }; best != LEAVES && shadow_next_of(file->ino, &name);) {
+		const enum use use = use_of(round, file, &name);
+
+		if (use > best) {
+			best = use;
+			*source = name;
+		}
+	}
+	return best;
+}
+
+struct wish *file_needs_draft(const struct round *round, const struct subject *file)
+{
+	struct shadow name;
+
+	if (!S_ISREG(file->facts.attr.mode) || find_gaps(file, &name))
+		return NULL;
+	subject_for_each_wish(wish, file)
+		if (!is_fulfilled(file, wish, &name))
+			return find_source(round, file, &name) ? NULL : wish;
+	return NULL;
+}
+
+static struct subject *subject_of(const struct errand *errand)
+{
+	return round_subject(errand->arg, errand->act.to.ino);
+}
+
+static bool is_held(const struct errand *errand)
+{
+	return turn_is_held(errand->arg, subject_of(errand));
+}
+
+/* Whether looking again has taken in someone else's change. */
+static bool was_renewed(const struct shadow *name)
+{
+	struct edition before, after;
+
+	return S_ISREG(name->type) && edition_get(name->ino, name->edition, &before) && !keeper_recheck(name->ino) &&
+	       edition_get(name->ino, name->edition, &after) &&
+	       memcmp(&before.stamp, &after.stamp, sizeof(before.stamp)) != 0;
+}
+
+static void on_placed(const struct errand *errand, int err)
+{
+	const struct act *act = &errand->act;
+	const bool far = act->from.dir != act->to.dir || !name_is_hidden(act->from.name.text);
+	const bool unshared = (err == -EXDEV && far) || (err == -E_CANNOT_KEEP && act->kind == DEED_LINK);
+	struct round *round = errand->arg;
+
+	if (!err) {
+		pace.written_files += act->flags & DEED_OURS && act->kind == DEED_MOVE;
+		return;
+	}
+	if (act->kind == DEED_MAKE || (!unshared && err != -E_CHANGED)) {
+		turn_missed(round, subject_of(errand), err == -EAGAIN ? HELD : FAILED, err);
+		return;
+	}
+	if (err == -E_CANNOT_KEEP)
+		news_lost(LOST_HARD_LINKS);
+	err = !unshared && was_renewed(&act->from) ? 0 : edition_add_flags(act->to.ino, act->from.edition, EDITION_UNSHARED);
+	round->widened = true;
+	turn_missed(round, subject_of(errand), err ? FAILED : AGAIN, err);
+}
+
+static int plan_making(const struct subject *file, struct errand *errand)
+{
+	struct act *act = &errand->act;
+	int len;
+
+	act->kind = DEED_MAKE;
+	act->version = file->version;
+	act->to.edition = edition_new_number(file->ino);
+	if (!S_ISLNK(act->to.type))
+		return 0;
+	errand->data = xmalloc(PATH_MAX);
+	len = vfs_readlink(file->ino, errand->data);
+	errand->data_len = (uint32_t)len + 1;
+	if (len < 0)
+		free(errand->data);
+	return MIN(len, 0);
+}
+
+static void plan_from(struct round *round, struct errand *errand, enum use use)
+{
+	struct act *act = &errand->act;
+	struct edition edition = { 0 };
+
+	edition_get(act->from.ino, act->from.edition, &edition);
+	act->kind = use == LEAVES ? DEED_MOVE : DEED_LINK;
+	act->flags = edition.flags & EDITION_FRESH ? DEED_OURS : 0;
+	act->to.edition = act->from.edition;
+	if (use != STAYS)
+		dirs_enter(round, act->from.dir);
+}
+
+static void place_at(struct round *round, struct subject *file, const struct wish *wish)
+{
+	const struct attr *attr = &file->facts.attr;
+	struct errand errand = { .is_held = is_held, .done = on_placed, .arg = round };
+	struct verdict verdict = { DONE };
+	enum use use = find_source(round, file, &errand.act.from);
+	int err = 0;
+
+	/* An open file's other names get their content when it is closed. */
+	if (!use && S_ISREG(attr->mode)) {
+		if (file->verdict.outcome != OPEN)
+			turn_missed(round, file, AGAIN, 0);
+		return;
+	}
+	verdict = removals_displace(round, wish, file);
+	if (verdict.outcome) {
+		turn_missed(round, file, verdict.outcome, verdict.err);
+		return;
+	}
+	errand.act.to = shadow_make(wish->dir->ino, wish->name, file->ino, 0, attr->mode);
+	errand.act.given = given_of(attr, 0);
+	errand.act.atime_ns = attr->atime_ns;
+	dirs_enter(round, wish->dir->ino);
+	if (use)
+		plan_from(round, &errand, use);
+	else
+		err = plan_making(file, &errand);
+	if (err) {
+		turn_missed(round, file, err == -ESTALE ? AGAIN : FAILED, err);
+		return;
+	}
+	if (use == IS_REPLACED && (err = acts_do(&errand)) != -E_CANNOT_KEEP) {
+		on_placed(&errand, err);
+		return;
+	}
+	if (use == IS_REPLACED)
+		errand.act.kind = DEED_MOVE;
+	acts_queue(&errand);
+}
+
+/* Theirs keeps the name. */
+static void place_with_gaps(struct round *round, struct subject *file, const struct shadow *hidden)
+{
+	const struct wish *wish = list_first(&file->wishes, struct wish, of_target);
+	struct errand errand = { .act = { .kind = DEED_MOVE, .flags = DEED_OURS, .from = *hidden } };
+	char *ours, *theirs = shadow_path(wish->dir->ino, wish->name);
+	int err;
+
+	errand.act.to = shadow_make(hidden->dir, conflict_name(wish->name, randombytes_random()).text, file->ino,
+				    hidden->edition, S_IFREG);
+	ours = shadow_path(hidden->dir, errand.act.to.name.text);
+	dirs_enter(round, hidden->dir);
+	err = acts_do(&errand);
+	if (err) {
+		turn_missed(round, file, FAILED, err);
+	} else if (!db_begin(DB_FREES)) {
+		news_conflict("someone else changed or removed %s; the mount's version is kept as %s, with holes "
+			      "where it had not been read",
+			      theirs, ours);
+		db_commit();
+	}
+	free(ours);
+	free(theirs);
+}
+
+void file_place(struct round *round, struct subject *file)
+{
+	struct shadow name;
+
+	acts_clear_way(file->ino, 0, NULL);
+	if (find_gaps(file, &name)) {
+		if (name_is_hidden(name.name.text))
+			place_with_gaps(round, file, &name);
+		return;
+	}
+	subject_for_each_wish(wish, file) {
+		acts_clear_way(file->ino, wish->dir->ino, wish->name);
+		if (file->verdict.outcome <= OPEN && !is_fulfilled(file, wish, &name))
+			place_at(round, file, wish);
+	}
+}
+
+static ssize_t list_xattrs(void *subject, char *names, size_t size)
+{
+	return vfs_listxattr(((struct subject *)subject)->ino, names, size);
+}
+
+static ssize_t get_xattr(void *subject, const char *name, void *value, size_t size)
+{
+	return vfs_getxattr(((struct subject *)subject)->ino, name, value, size);
+}
+
+static int load_xattrs(struct subject *subject, struct errand *errand)
+{
+	char *buffer = xmalloc(BLOCK_BYTES);
+	struct request request = { 0 };
+	struct item item = { 0 };
+	int err = xattrs_load(&request, &item, buffer, &(struct xattr_source){ list_xattrs, get_xattr, subject });
+
+	errand->xattrs_len = err ? 0 : item.xattrs_len;
+	if (errand->xattrs_len)
+		errand->data = memcpy(xmalloc(item.xattrs_len), buffer, item.xattrs_len);
+	free(buffer);
+	return err;
+}
+
+static void on_attrs_set(const struct errand *errand, int err)
+{
+	struct round *round = errand->arg;
+	const struct shadow *name = &errand->act.to;
+
+	/* It is someone else's now, and so are its attributes. */
+	if (err == -E_CHANGED && S_ISREG(name->type))
+		keeper_recheck(name->ino);
+	else if (err && err != -E_CHANGED)
+		round_judge(round, &subject_of(errand)->verdict, FAILED, err);
+}
+
+static uint32_t differences(const struct round *round, const struct subject *subject, const struct given *given)
+{
+	const struct attr *attr = &subject->facts.attr;
+	/* A directory's time may have moved only for names that are excluded. */
+	const bool by_the_way = subject->name && round->filter->count && attr->mtime_ns == attr->ctime_ns;
+	uint32_t flags = 0;
+
+	if (given->mode != attr->mode && !S_ISLNK(attr->mode))
+		flags |= DEED_MODE;
+	if (given->uid != attr->uid || given->gid != attr->gid)
+		flags |= DEED_OWNER | DEED_MODE;
+	if (given->mtime_ns != attr->mtime_ns && !by_the_way)
+		flags |= DEED_TIMES;
+	return flags | (given->xattr_sum != subject->facts.xattr_sum ? DEED_XATTRS : 0);
+}
+
+void attrs_follow(struct round *round, struct subject *subject, const struct shadow *name, uint32_t more)
+{
+	struct errand errand = { .act = { .kind = DEED_ATTRS, .to = *name }, .done = on_attrs_set, .arg = round };
+	struct edition edition;
+	int err = 0;
+
+	if (!edition_get(name->ino, name->edition, &edition))
+		return;
+	errand.act.flags = differences(round, subject, &edition.given) | more;
+	errand.act.given = given_of(&subject->facts.attr, subject->facts.xattr_sum);
+	errand.act.atime_ns = subject->facts.attr.atime_ns;
+	if (errand.act.flags & DEED_XATTRS)
+		err = load_xattrs(subject, &errand);
+	if (err)
+		round_judge(round, &subject->verdict, err == -ESTALE ? AGAIN : FAILED, err);
+	else if (errand.act.flags)
+		acts_queue(&errand);
+}
+
+struct landing {
+	struct round *round;
+	struct subject **files;
+};
+
+static int tell_home(void *arg, size_t i)
+{
+	const struct landing *landing = arg;
+	struct subject *file = landing->files[i];
+	struct shadow name;
+	int err;
+
+	if (file->verdict.outcome || !S_ISREG(file->facts.attr.mode) || file->facts.flags & INODE_BACKED ||
+	    !is_fulfilled(file, list_first(&file->wishes, struct wish, of_target), &name))
+		return 0;
+	err = backing_landed(file->ino, file->version);
+	if (!err)
+		pace_note_freeing();
+	else if (err != -EBUSY && err != -ESTALE)
+		round_judge(landing->round, &file->verdict, FAILED, err);
+	return 0;
+}
+
+void files_conclude(struct round *round, struct subject **files, size_t count)
+{
+	struct shadow name;
+
+	acts_finish();
+	for (size_t i = 0; i < count; i++) {
+		subject_for_each_wish(wish, files[i]) {
+			acts_clear_way(files[i]->ino, 0, NULL);
+			if (!files[i]->verdict.outcome && files[i]->version == files[i]->facts.attr.version &&
+			    is_fulfilled(files[i], wish, &name))
+				attrs_follow(round, files[i], &name, 0);
+		}
+	}
+	acts_finish();
+	crash_point("backing-landed");
+	fiber_each(count, LANDED_WIDTH, tell_home, &(struct landing){ round, files });
+}

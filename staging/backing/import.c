@@ -1,0 +1,462 @@
+/*
+ * A name is brought in only if the mount has never heard of it: it has no entry, no shadow and no note. So what was
+ * removed on the mount stays removed while the backing directory still has it.
+ */
+#include "staging/backing/import.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/meta/entry.h"
+#include "fs/meta/intent.h"
+#include "fs/meta/lease.h"
+#include "fs/meta/xattr.h"
+#include "staging/backing/acts.h"
+#include "staging/backing/outside.h"
+
+#define GROUP_MOST 32
+#define GROUP_WIDTH 8
+/* A directory that has been changed so often is listed if it is small, which spares later creates a look each. */
+#define BUSY_CHANGES 16
+#define SMALL_NAMES_PER_CHANGE 4
+#define CHANGE_BYTES_PER_NAME (4 * KIB)
+#define CHANGE_MOST_BYTES (64 * KIB)
+
+/* Names that are being looked at. */
+struct group {
+	struct list link;
+	uint64_t dir;
+	size_t count;
+	const char *names[GROUP_MOST];
+	bool overtaken[GROUP_MOST];
+	struct look looks[GROUP_MOST];
+	uint64_t relinked[GROUP_MOST]; /* inodes whose link count has risen */
+};
+
+/* Some of a directory's names. */
+struct page {
+	uint64_t dir, next;
+	char *text;
+	const char **names;
+	size_t count;
+};
+
+struct listing {
+	struct table_link by_dir;
+	unsigned int refs;
+	struct gate gate;
+};
+
+static struct list groups;
+static struct table listings;
+
+void import_overtaken(uint64_t dir, const char *name)
+{
+	list_for_each(group, &groups, struct group, link)
+		for (size_t i = 0; group->dir == dir && i < group->count; i++)
+			group->overtaken[i] |= !strcmp(group->names[i], name);
+}
+
+static bool is_unlisted(uint64_t dir)
+{
+	struct inode inode;
+
+	return !inode_get(dir, &inode) && inode.flags & INODE_UNLISTED && inode.attr.nlink;
+}
+
+static bool is_unheard_of(uint64_t dir, const char *name)
+{
+	struct shadow shadow;
+	struct entry entry;
+	uint64_t hash;
+	uint32_t tag;
+
+	return !temp_name_parse(name, &tag, &hash) && entry_get(dir, name, &entry) == -ENOENT &&
+	       !shadow_at(dir, name, &shadow) && !changes_has_entry(dir, name);
+}
+
+static void take_attrs(struct inode *inode, const struct stamp *stamp)
+{
+	struct attr *attr = &inode->attr;
+
+	attr->mode = stamp->mode;
+	attr->uid = stamp->uid;
+	attr->gid = stamp->gid;
+	attr->atime_ns = stamp->atime_ns;
+	attr->mtime_ns = stamp->mtime_ns;
+	attr->ctime_ns = stamp->ctime_ns;
+	attr->version = attr->saved_version = 1;
+	attr->nlink = S_ISDIR(stamp->mode) ? MAX(stamp->nlink, 2) : 1;
+	attr->size = S_ISDIR(stamp->mode) ? DIR_BYTES : stamp->size;
+	attr->used_bytes = S_ISREG(stamp->mode) ? stamp->used_bytes : 0;
+	inode->flags |= S_ISDIR(stamp->mode) ? INODE_UNLISTED : 0;
+}
+
+/* Within a change: the inode, its attributes and its edition. */
+static void put_inode(struct inode *inode, const struct look *look)
+{
+	const struct item item = { .data_len = look->data_len, .xattrs_len = look->xattrs_len };
+	const uint64_t ino = inode->attr.ino;
+	struct edition edition = { .ino = ino, .version = 1, .stamp = look->stamp };
+	struct xattr xattr;
+
+	take_attrs(inode, &look->stamp);
+	if (S_ISREG(inode->attr.mode))
+		backing_fill(inode);
+	if (look->data_len) {
+		inode->attr.size = look->data_len - 1;
+		xattr_put(ino, XATTR_TARGET, look->data, inode->attr.size);
+	}
+	for (size_t done = 0; look->xattrs_len && xattrs_next(&item, look->data, &done, &xattr);)
+		xattr_put(ino, xattr.name, xattr.value, xattr.len);
+	inode_put(inode);
+	edition.given = given_of(&inode->attr, changes_xattr_sum(ino));
+	edition.unseen_subdirs = S_ISDIR(inode->attr.mode) ? inode->attr.nlink - 2 : 0;
+	edition_put(&edition);
+}
+
+/* Within a change: if the file is here already under another name, gives it one more link. Returns it, or 0. */
+static uint64_t join(const struct stamp *stamp)
+{
+	const struct shadow_key key = shadow_key(KEY_LINKED, stamp->dev, stamp->ino, 0);
+	struct edition edition;
+	struct inode inode;
+	uint64_t ino;
+
+	if (!db_read(DB_BACKING, DB_BYTES(key), &ino, sizeof(ino)) || inode_get(ino, &inode) || !inode.attr.nlink ||
+	    !edition_latest(ino, &edition) || edition.number || edition.stamp.ino != stamp->ino ||
+	    edition.stamp.size != stamp->size || edition.stamp.mtime_ns != stamp->mtime_ns)
+		return 0;
+	inode.attr.nlink++;
+	inode_put(&inode);
+	/* A round that is writing the file does not know this name. */
+	if (S_ISREG(inode.attr.mode) && !(inode.flags & INODE_BACKED))
+		changes_note_inode(ino);
+	return ino;
+}
+
+/* Within a change. The link count that a directory came with has counted its subdirectories, as a rule. */
+static bool count_subdir(uint64_t dir)
+{
+	struct edition edition;
+	struct inode inode;
+
+	if (edition_get(dir, 0, &edition) && edition.unseen_subdirs) {
+		edition.unseen_subdirs--;
+		edition_put(&edition);
+		return false;
+	}
+	if (inode_get(dir, &inode))
+		return false;
+	inode.attr.nlink++;
+	inode_put(&inode);
+	return true;
+}
+
+static void put_name(struct group *group, size_t i, uint64_t ino, uint32_t layout)
+{
+	const struct stamp *stamp = &group->looks[i].stamp;
+	const struct shadow_key linked_key = shadow_key(KEY_LINKED, stamp->dev, stamp->ino, 0);
+	const bool linked = !S_ISDIR(stamp->mode) && stamp->nlink > 1;
+	struct inode inode = { .attr = { .ino = ino, .parent = group->dir, .layout = layout } };
+	struct shadow shadow;
+
+	group->relinked[i] = linked ? join(stamp) : 0;
+	if (group->relinked[i]) {
+		ino = group->relinked[i];
+	} else {
+		inode.name_len = (uint32_t)strlen(group->names[i]);
+		memcpy(inode.name, group->names[i], inode.name_len);
+		put_inode(&inode, &group->looks[i]);
+		if (linked)
+			db_put(DB_BACKING, DB_BYTES(linked_key), DB_BYTES(ino));
+	}
+	if (S_ISDIR(stamp->mode) && count_subdir(group->dir))
+		group->relinked[i] = group->dir;
+	entry_set(group->dir, group->names[i], (struct entry){ .ino = ino, .type = stamp->mode & S_IFMT });
+	shadow = shadow_make(group->dir, group->names[i], ino, 0, stamp->mode);
+	shadow_put(&shadow);
+}
+
+static bool is_wanted(const struct group *group, size_t i)
+{
+	const uint32_t mode = group->looks[i].stamp.mode;
+	struct step probe = { .kind = STEP_ENTRY, .dir = group->dir, .name_len = (uint32_t)strlen(group->names[i]) };
+
+	memcpy(probe.name, group->names[i], probe.name_len);
+	/* A change that holds the name has found it missing, and comes first. */
+	return !group->looks[i].err && (S_ISREG(mode) || S_ISDIR(mode) || S_ISLNK(mode) || S_ISFIFO(mode)) &&
+	       !group->overtaken[i] && is_unheard_of(group->dir, group->names[i]) && !intent_is_held(&probe);
+}
+
+static int put_group(struct group *group)
+{
+	uint64_t inos[GROUP_MOST] = { 0 };
+	struct inode dir;
+	size_t bytes = 0, wanted = 0;
+	int err = 0;
+
+	if (!is_unlisted(group->dir) || inode_get(group->dir, &dir))
+		return 0;
+	for (size_t i = 0; i < group->count && !err; i++) {
+		if (is_wanted(group, i) && !(inos[i] = inode_next_number()))
+			err = -ENOSPC;
+		wanted += inos[i] != 0;
+	}
+	if (err || !wanted)
+		return err;
+	err = db_begin(DB_GROWS);
+	for (size_t i = 0; i < group->count && !err; i++) {
+		if (inos[i] && is_unheard_of(group->dir, group->names[i]))
+			put_name(group, i, inos[i], dir.attr.layout);
+		bytes += CHANGE_BYTES_PER_NAME + group->looks[i].data_len + group->looks[i].xattrs_len;
+		if (bytes > CHANGE_MOST_BYTES) {
+			err = db_commit();
+			err = err ? err : db_begin(DB_GROWS);
+			bytes = 0;
+		}
+	}
+	return err ? err : db_commit();
+}
+
+static void clear_looks(struct group *group)
+{
+	for (size_t i = 0; i < group->count; i++) {
+		free((char *)group->looks[i].path);
+		free(group->looks[i].data);
+		group->looks[i] = (struct look){ 0 };
+	}
+}
+
+/* Gives the directory's path once no directory is on the move; NULL if it is not there. */
+static int settled_path(uint64_t dir, char **path, uint64_t *clock)
+{
+	int err = 0;
+
+	while (!err && acts_touch(0))
+		err = acts_wait();
+	*clock = acts_move_clock();
+	*path = err ? NULL : shadow_path(dir, ".");
+	return err;
+}
+
+static int look_at(struct group *group)
+{
+	uint64_t clock;
+	char *path;
+	int err;
+
+	do {
+		clear_looks(group);
+		err = settled_path(group->dir, &path, &clock);
+		if (!path)
+			return err;
+		for (size_t i = 0; i < group->count; i++)
+			group->looks[i].path = path_join(path, group->names[i]);
+		free(path);
+		acts_look(group->looks, group->count, DEED_ALL_ABOUT);
+	} while (clock != acts_move_clock());
+	for (size_t i = 0; i < group->count && !err; i++)
+		if (group->looks[i].err != -E_OURS && group->looks[i].err != -ENOENT)
+			err = group->looks[i].err == -E_WORKER ? -EIO : group->looks[i].err;
+	return err;
+}
+
+static int import_group(uint64_t dir, const char *const *names, size_t count)
+{
+	struct group group = { .dir = dir };
+	int err;
+
+	for (size_t i = 0; i < count; i++)
+		if (is_unheard_of(dir, names[i]))
+			group.names[group.count++] = names[i];
+	if (!group.count)
+		return 0;
+	list_append(&groups, &group.link);
+	err = look_at(&group);
+	list_remove(&group.link);
+	if (!err)
+		err = put_group(&group);
+	clear_looks(&group);
+	for (size_t i = 0; i < group.count; i++)
+		if (group.relinked[i])
+			lease_unbar(lease_bar_attr(group.relinked[i], NO_NODE));
+	return err;
+}
+
+static void page_free(struct page *page)
+{
+	free(page->text);
+	free(page->names);
+}
+
+static void page_fill(struct page *page, const char *buffer, size_t len)
+{
+	const char *at = page->text = memcpy(xmalloc(len + 1), buffer, len);
+	struct list_entry entry;
+
+	page->names = xcalloc(len / (sizeof(entry.ino) + 1) + 1, sizeof(*page->names));
+	while (listed_next(&at, page->text + len, &entry))
+		page->names[page->count++] = entry.name;
+}
+
+static int list_path(struct page *page, const char *path, uint64_t cookie)
+{
+	struct request request = { .op = DO_LIST, .end = TARGET, .offset = cookie };
+	struct batch *batch = outside_batch(path);
+	struct lane *lane;
+	int err = outside_begin(&lane);
+
+	if (!err) {
+		err = outside_run(lane, batch, &request);
+		if (!err)
+			page_fill(page, outside_buffer(lane), request.data_out);
+		page->next = err ? 0 : request.next;
+		outside_end(lane);
+	}
+	batch_free(batch);
+	return err == -ENOENT || err == -ENOTDIR ? 0 : err == -E_WORKER ? -EIO : err;
+}
+
+/* A directory that someone else has removed is empty. */
+static int page_read(uint64_t dir, uint64_t cookie, struct page *page)
+{
+	for (;;) {
+		uint64_t clock;
+		char *path;
+		int err = settled_path(dir, &path, &clock);
+
+		*page = (struct page){ .dir = dir };
+		if (!path)
+			return err;
+		err = list_path(page, path, cookie);
+		free(path);
+		if (clock == acts_move_clock())
+			return err;
+		page_free(page);
+	}
+}
+
+static int import_part(void *arg, size_t i)
+{
+	const struct page *page = arg;
+
+	return import_group(page->dir, page->names + i * GROUP_MOST, MIN(GROUP_MOST, page->count - i * GROUP_MOST));
+}
+
+static int mark_listed(uint64_t dir)
+{
+	struct edition edition = { 0 };
+	struct inode inode;
+	int err = inode_begin(dir, &inode, DB_FREES);
+
+	if (err)
+		return err == -ESTALE ? 0 : err;
+	edition_get(dir, 0, &edition);
+	inode.flags &= ~INODE_UNLISTED;
+	if (inode.attr.nlink)
+		inode.attr.nlink -= edition.unseen_subdirs;
+	inode_put(&inode);
+	err = db_commit();
+	if (edition.unseen_subdirs)
+		lease_unbar(lease_bar_attr(dir, NO_NODE));
+	return err;
+}
+
+/* Leaves a directory unlisted that has more than `most` names, unless that is 0. */
+static int list_locked(uint64_t dir, uint64_t most)
+{
+	uint64_t cookie = 0;
+	int err;
+
+	do {
+		struct page page;
+
+		err = page_read(dir, cookie, &page);
+		if (!err && most && (page.next || page.count > most))
+			err = -E2BIG;
+		if (!err)
+			err = fiber_each(howmany(page.count, GROUP_MOST), GROUP_WIDTH, import_part, &page);
+		cookie = page.next;
+		page_free(&page);
+	} while (!err && cookie);
+	return err ? err : mark_listed(dir);
+}
+
+static int list(uint64_t dir, uint64_t most)
+{
+	struct listing *listing = table_find(&listings, dir, 0, struct listing, by_dir);
+	int err;
+
+	if (listing && most)
+		return -EBUSY;
+	if (!listing) {
+		listing = xcalloc(1, sizeof(*listing));
+		table_insert(&listings, &listing->by_dir, dir, 0);
+	}
+	listing->refs++;
+	gate_lock(&listing->gate);
+	err = is_unlisted(dir) ? list_locked(dir, most) : 0;
+	gate_unlock(&listing->gate);
+	if (!--listing->refs) {
+		table_remove(&listings, &listing->by_dir);
+		free(listing);
+	}
+	return err;
+}
+
+/* Returns whether it is listed now. Each try takes four times as many changes as the last. */
+static bool list_if_busy(uint64_t dir)
+{
+	struct edition edition;
+	struct inode inode;
+
+	if (inode_get(dir, &inode) || !edition_get(dir, 0, &edition) ||
+	    inode.attr.version >> 2 * edition.listing_tries <= BUSY_CHANGES || db_begin(DB_FREES))
+		return false;
+	edition.listing_tries++;
+	edition_put(&edition);
+	return !db_commit() && !list(dir, inode.attr.version * SMALL_NAMES_PER_CHANGE);
+}
+
+int import_names(uint64_t dir, const char *name)
+{
+	if (!name)
+		return list(dir, 0);
+	return list_if_busy(dir) ? 0 : import_group(dir, &name, 1);
+}
+
+int import_ready_root(void)
+{
+	struct edition edition;
+	struct inode root;
+	int err = edition_get(ROOT_INO, 0, &edition) ? 1 : inode_begin(ROOT_INO, &root, DB_FREES);
+
+	if (err)
+		return MIN(err, 0);
+	root.flags |= INODE_UNLISTED;
+	inode_put(&root);
+	return db_commit();
+}
+
+int import_root(void)
+{
+	struct look look = { .path = job.backing_path };
+	struct edition edition;
+	struct inode root;
+	int err;
+
+	if (edition_get(ROOT_INO, 0, &edition))
+		return 0;
+	acts_look(&look, 1, DEED_ALL_ABOUT);
+	err = look.err ? look.err : S_ISDIR(look.stamp.mode) ? 0 : -ENOTDIR;
+	if (!err)
+		err = inode_begin(ROOT_INO, &root, DB_GROWS);
+	if (!err) {
+		put_inode(&root, &look);
+		err = db_commit();
+	}
+	free(look.data);
+	lease_unbar(lease_bar_attr(ROOT_INO, NO_NODE));
+	return err;
+}

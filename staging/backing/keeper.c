@@ -1,0 +1,411 @@
+#include "staging/backing/keeper.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/base/log.h"
+#include "staging/backing/round.h"
+
+#define DELAY_NS NS_PER_S
+#define AGAIN_NS (200 * NS_PER_MS)
+#define RETRY_NS (10 * NS_PER_MS)
+#define MOST_BACKOFF_NS (16 * NS_PER_S)
+/* Writes to an open file reach no daemon, so its draft is renewed by the clock; less often while nothing comes of it. */
+#define DRAFTS_NS (3 * NS_PER_S)
+#define MOST_DRAFTS_NS (96 * NS_PER_S)
+#define OUTRUN_ROUNDS 2
+#define CHANGING_ATTEMPTS 5
+#define MOST_ATTEMPTS 30
+#define HURRY_ATTEMPTS 5
+/* In timeouts: a silent backing directory shows in `status`, and then fails those who wait for it. */
+#define SLOW_TIMEOUTS 3
+#define HUNG_TIMEOUTS 12
+
+/* Something that a demand still waits for. */
+struct debt {
+	struct table_link by_key;
+	struct list link;
+	unsigned int attempt; /* the latest that found it undone */
+};
+
+static struct {
+	const struct filter *filter;
+	struct list demands;
+	struct waitq judged;
+	int64_t due_ns, not_before_ns, backoff_ns, drafts_due_ns, drafts_pause_ns;
+	uint64_t drafts_bytes; /* written, when they were last due */
+	unsigned int outrun_rounds, hurry_attempts;
+	uint64_t vain_hurries;
+	bool running, was_express, had_open, widened, drained;
+	struct lines errors;
+} keeper = { .due_ns = NO_DEADLINE, .drafts_pause_ns = DRAFTS_NS };
+
+static void plan_round(int64_t time_ns)
+{
+	keeper.due_ns = MIN(keeper.due_ns, MAX(time_ns, keeper.not_before_ns));
+	waitq_wake_all(&pace.changed);
+}
+
+void keeper_nudge(void)
+{
+	plan_round(monotonic_ns() + DELAY_NS);
+}
+
+static bool wants_express(const struct demand *demand)
+{
+	return demand->nr_paths && !demand->tried_express;
+}
+
+static void set_pace(void)
+{
+	pace.urgent = pace.express_asks = false;
+	list_for_each(demand, &keeper.demands, struct demand, link) {
+		pace.urgent |= !wants_express(demand);
+		pace.express_asks |= wants_express(demand) && !demand->joined;
+	}
+	waitq_wake_all(&pace.changed);
+}
+
+static void end_demand(struct demand *demand)
+{
+	demand->ended = true;
+	list_remove(&demand->link);
+	waitq_wake_all(&keeper.judged);
+}
+
+static void add_failure(struct lines *lines, const char *path, int err)
+{
+	lines_add(lines, "cannot write back %s%s: %s", job.backing_path, path && path[1] ? path : "", news_cause(err));
+}
+
+/* Calls `visit` for each name or inode that the round has left undone. An inode that has no name here has no path. */
+static void each_undone(struct round *round,
+			void (*visit)(void *arg, const char *path, struct verdict verdict, const uint64_t keys[3]),
+			void *arg)
+{
+	round_for_each_wish(wish, round) {
+		const uint64_t keys[3] = { wish->dir->ino, wish->by_name.subkey, wish->target ? wish->target->ino : 0 };
+		char *path = wish_verdict(wish).outcome ? wish_path(wish) : NULL;
+
+		if (path)
+			visit(arg, path, wish_verdict(wish), keys);
+		free(path);
+	}
+	round_for_each_subject(subject, round)
+		if (subject->verdict.outcome && list_empty(&subject->wishes) && !(subject->named && subject->facts.err))
+			visit(arg, subject->path, subject->verdict, (const uint64_t[3]){ 0, 0, subject->ino });
+}
+
+static void note_error(void *errors, const char *path, struct verdict verdict, const uint64_t keys[3])
+{
+	(void)keys;
+	if (verdict.outcome == FAILED)
+		add_failure(errors, path, verdict.err);
+}
+
+static void add_all(struct lines *to, const struct lines *from)
+{
+	for (size_t i = 0; i < json_array_size(from->kept); i++) {
+		char *line = json_bytes_dup(json_array_get(from->kept, i));
+
+		lines_add(to, "%s", line);
+		free(line);
+	}
+	to->count += from->count - json_array_size(from->kept);
+}
+
+static void keep_errors(struct round *round)
+{
+	struct lines errors = { 0 };
+
+	add_all(&errors, &round->troubles);
+	each_undone(round, note_error, &errors);
+	for (size_t i = 0; i < json_array_size(errors.kept) && !json_equal(errors.kept, keeper.errors.kept); i++) {
+		char *line = json_bytes_dup(json_array_get(errors.kept, i));
+
+		log_error("%s", line);
+		free(line);
+	}
+	lines_clear(&keeper.errors);
+	keeper.errors = errors;
+}
+
+struct hearing {
+	struct demand *demand;
+	bool owes_all;
+	size_t held, again;
+	char *example; /* a path that is held, or keeps changing */
+};
+
+static bool is_owed(const struct demand *demand, uint64_t key, uint64_t subkey)
+{
+	const struct debt *debt = table_find(&demand->owed, key, subkey, struct debt, by_key);
+
+	return debt && debt->attempt + 1 >= demand->attempts;
+}
+
+static void owe(struct demand *demand, uint64_t key, uint64_t subkey)
+{
+	struct debt *debt = table_find(&demand->owed, key, subkey, struct debt, by_key);
+
+	if (!debt) {
+		debt = xcalloc(1, sizeof(*debt));
+		table_insert(&demand->owed, &debt->by_key, key, subkey);
+		list_append(&demand->debts, &debt->link);
+	}
+	debt->attempt = demand->attempts;
+}
+
+/* What was done in one attempt is current as of the call, whatever has happened to it since. */
+static void hear(void *arg, const char *path, struct verdict verdict, const uint64_t keys[3])
+{
+	struct hearing *hearing = arg;
+	struct demand *demand = hearing->demand;
+	const bool changing = verdict.err == -E_CHANGED && verdict.outcome == AGAIN &&
+			      demand->attempts >= CHANGING_ATTEMPTS;
+
+	if (path ? !path_concerns(path, demand->paths, demand->nr_paths) : demand->nr_paths)
+		return;
+	if (!hearing->owes_all && !is_owed(demand, keys[0], keys[1]) && !is_owed(demand, keys[2], 0))
+		return;
+	if (keys[0])
+		owe(demand, keys[0], keys[1]);
+	if (keys[2])
+		owe(demand, keys[2], 0);
+	if (verdict.outcome == FAILED)
+		add_failure(&demand->failures, path, verdict.err);
+	else if ((verdict.outcome == OPEN || changing) && demand->final)
+		lines_add(&demand->failures, "cannot write back %s%s: It is still open for writing", job.backing_path, path);
+	else if (verdict.outcome == OPEN || changing)
+		lines_add(&demand->warnings, "%s%s is being written, and gets there when it is closed", job.backing_path, path);
+	else if (++*(verdict.outcome == HELD ? &hearing->held : &hearing->again) && path && !hearing->example)
+		hearing->example = xstrdup(path);
+}
+
+static void judge(struct demand *demand, struct round *round, bool owes_all)
+{
+	struct hearing hearing = { .demand = demand, .owes_all = owes_all || !demand->attempts };
+	const char *example;
+	bool stuck;
+
+	demand->attempts++;
+	demand->idle_attempts = round->widened ? 0 : demand->idle_attempts + 1;
+	lines_clear(&demand->failures);
+	lines_clear(&demand->warnings);
+	add_all(&demand->failures, &round->troubles);
+	each_undone(round, hear, &hearing);
+	example = hearing.example && hearing.example[1] ? hearing.example : "";
+	demand->tried_express |= hearing.held || hearing.again;
+	stuck = hearing.held && !round->nr_paths && keeper.errors.count;
+	if (stuck && !demand->failures.count)
+		add_all(&demand->failures, &keeper.errors);
+	if (stuck)
+		lines_add(&demand->failures, "%zu later changes wait for that, such as of %s%s", hearing.held,
+			  job.backing_path, example);
+	else if ((hearing.held || hearing.again) && demand->idle_attempts >= MOST_ATTEMPTS)
+		lines_add(&demand->failures, "cannot write back %s%s: It keeps changing", job.backing_path, example);
+	free(hearing.example);
+	if (round->widened && demand->attempts < MOST_ATTEMPTS && (hearing.again || !demand->failures.count))
+		return;
+	if (!demand->failures.count && (hearing.held || hearing.again))
+		return;
+	keeper.drained = demand->final && !demand->failures.count;
+	end_demand(demand);
+}
+
+static void take_demands(struct round *round)
+{
+	const bool others_wait = pace.urgent || pace.wants_room || monotonic_ns() >= keeper.due_ns;
+	const bool express = pace.express_asks && !(keeper.was_express && others_wait);
+
+	list_for_each(demand, &keeper.demands, struct demand, link) {
+		demand->joined = express == wants_express(demand);
+		if (!demand->joined)
+			continue;
+		round->flushing = true;
+		round->pinned |= demand->attempts > (demand->nr_paths ? 1 : 0) && !demand->final;
+		round->tidying |= demand->tidy;
+		round->paths = xrealloc(round->paths, (round->nr_paths + demand->nr_paths + 1) * sizeof(char *));
+		for (size_t i = 0; express && i < demand->nr_paths; i++)
+			round->paths[round->nr_paths++] = xstrdup(demand->paths[i]);
+	}
+	/* Neither kind of round may keep the other from getting anywhere. */
+	if (express || keeper.was_express)
+		round->patient_until_ns = monotonic_ns() + DELAY_NS;
+	keeper.was_express = express;
+	set_pace();
+}
+
+static void plan_next(const struct round *round)
+{
+	const int64_t now = monotonic_ns();
+
+	if (round->nr_paths || round->interrupted) {
+		plan_round(now + (round->nr_paths ? DELAY_NS : 0));
+		return;
+	}
+	keeper.outrun_rounds = round->outrun && !round->pinned ? keeper.outrun_rounds + 1 : 0;
+	keeper.backoff_ns = keeper.errors.count ? MIN(MAX(2 * keeper.backoff_ns, DELAY_NS), MOST_BACKOFF_NS) : 0;
+	keeper.not_before_ns = now + keeper.backoff_ns;
+	keeper.due_ns = MAX(keeper.due_ns, keeper.not_before_ns);
+	if (round->drafts_due) {
+		const bool idle = round->has_open && keeper.drafts_bytes == pace.written_bytes && keeper.had_open;
+
+		keeper.drafts_pause_ns = idle ? MIN(2 * keeper.drafts_pause_ns, MOST_DRAFTS_NS) : DRAFTS_NS;
+		keeper.drafts_due_ns = now + keeper.drafts_pause_ns;
+		keeper.drafts_bytes = pace.written_bytes;
+		keeper.had_open = round->has_open;
+	}
+	if (round->again || round->outrun || keeper.errors.count)
+		plan_round(now + AGAIN_NS);
+	if (round->has_open)
+		plan_round(keeper.drafts_due_ns);
+}
+
+static void end_hurry(const struct round *round, uint64_t freeings)
+{
+	if (round->nr_paths || round->interrupted || freeings != pace.freeings)
+		keeper.hurry_attempts = 0;
+	else if (!round->again || ++keeper.hurry_attempts >= HURRY_ATTEMPTS) {
+		keeper.hurry_attempts = 0;
+		keeper.vain_hurries++;
+		pace.wants_room = false;
+		waitq_wake_all(&pace.changed);
+	}
+}
+
+static void run_round(void)
+{
+	struct round round = { .filter = keeper.filter, .pinned = keeper.outrun_rounds >= OUTRUN_ROUNDS };
+	const uint64_t freeings = pace.freeings;
+	const bool hurried = pace.wants_room, owes_all = keeper.widened;
+
+	take_demands(&round);
+	round.drafts_due = monotonic_ns() >= keeper.drafts_due_ns;
+	if (!round.nr_paths)
+		keeper.due_ns = NO_DEADLINE;
+	news_progress();
+	keeper.running = true;
+	if (!round.tidying || keeper.drained)
+		round_run(&round);
+	else if (!acts_recover())
+		removals_drop_drafts(&round);
+	keeper.running = false;
+	keeper.widened = round.widened || (keeper.widened && (round.nr_paths || round.interrupted));
+	if (!round.nr_paths && !round.interrupted)
+		keep_errors(&round);
+	list_for_each(demand, &keeper.demands, struct demand, link) {
+		if (demand->joined && !round.interrupted)
+			judge(demand, &round, owes_all);
+		demand->joined = false;
+	}
+	if (hurried)
+		end_hurry(&round, freeings);
+	plan_next(&round);
+	set_pace();
+	round_free(&round);
+	while (round.nr_paths)
+		free(round.paths[--round.nr_paths]);
+	free(round.paths);
+	if (round.again)
+		fiber_sleep(RETRY_NS);
+}
+
+static void run(void *arg)
+{
+	(void)arg;
+	while (!pace.stopped)
+		if (!list_empty(&keeper.demands) || pace.wants_room || monotonic_ns() >= keeper.due_ns)
+			run_round();
+		else
+			waitq_wait(&pace.changed, keeper.due_ns);
+}
+
+void keeper_start(const struct filter *filter)
+{
+	keeper.filter = filter;
+	fiber_spawn(run, NULL);
+}
+
+void keeper_stop(void)
+{
+	pace.stopped = true;
+	waitq_wake_all(&pace.changed);
+	waitq_wake_all(&keeper.judged);
+}
+
+static bool is_silent(int64_t timeouts)
+{
+	return keeper.running && monotonic_ns() - news_progress_ns() > timeouts * job.timeout_ns;
+}
+
+static void add_silence(struct lines *lines)
+{
+	char *path = acts_busy_path();
+
+	path = path ? path : writes_busy_path();
+	lines_add(lines, "cannot write back %s: The backing directory has not answered for %lld s",
+		  path ? path : job.backing_path, (monotonic_ns() - news_progress_ns()) / NS_PER_S);
+	free(path);
+}
+
+void keeper_submit(struct demand *demand)
+{
+	list_append(&keeper.demands, &demand->link);
+	set_pace();
+}
+
+bool keeper_await(struct demand *demand, int64_t deadline_ns)
+{
+	if (!demand->ended && !pace.stopped)
+		waitq_wait(&keeper.judged, deadline_ns);
+	if (demand->ended || (!pace.stopped && !is_silent(HUNG_TIMEOUTS)))
+		return demand->ended;
+	if (pace.stopped)
+		lines_add(&demand->failures, "the job is stopping");
+	else
+		add_silence(&demand->failures);
+	end_demand(demand);
+	return true;
+}
+
+void keeper_withdraw(struct demand *demand)
+{
+	list_remove(&demand->link);
+	list_for_each(debt, &demand->debts, struct debt, link)
+		free(debt);
+	free(demand->owed.buckets);
+	lines_clear(&demand->failures);
+	lines_clear(&demand->warnings);
+	set_pace();
+}
+
+/* A round that is under way may have been planned before the writer's data came, so only the next one can say no. */
+int keeper_hurry(void)
+{
+	const uint64_t freeings = pace.freeings, vain = keeper.vain_hurries + keeper.running;
+
+	while (freeings == pace.freeings && keeper.vain_hurries <= vain && !pace.stopped && !is_silent(HUNG_TIMEOUTS)) {
+		if (!pace.wants_room)
+			waitq_wake_all(&pace.changed);
+		pace.wants_room = true;
+		waitq_wait(&pace.changed, monotonic_ns() + job.timeout_ns);
+	}
+	return freeings == pace.freeings ? -ENOSPC : 0;
+}
+
+void keeper_report(json_t *status)
+{
+	struct lines lines = { 0 };
+	json_t *errors = json_array();
+
+	if (is_silent(SLOW_TIMEOUTS))
+		add_silence(&lines);
+	add_all(&lines, &keeper.errors);
+	lines_copy(&lines, errors);
+	json_object_set_new(status, "errors", errors);
+	json_object_set_new(status, "error_count", json_integer((json_int_t)lines.count));
+	json_object_set_new(status, "written_bytes", json_integer((json_int_t)pace.written_bytes));
+	json_object_set_new(status, "written_files", json_integer((json_int_t)pace.written_files));
+	lines_clear(&lines);
+}

@@ -1,0 +1,45 @@
+/* The keeper's fiber, on node 0: decides when a round (round.h) runs, and answers those who wait for one. */
+#ifndef STAGEFS_STAGING_BACKING_KEEPER_H
+#define STAGEFS_STAGING_BACKING_KEEPER_H
+
+#include "fs/base/loop.h"
+#include "fs/base/table.h"
+#include "staging/backing/news.h"
+#include "staging/common/filter.h"
+
+/* A wish to have the backing directory current. Zeroed, but for what the caller fills in. */
+struct demand {
+	char **paths; /* from the mount's root; none for everything. Borrowed. */
+	size_t nr_paths;
+	bool final; /* the job ends: a file that is still open has failed */
+	bool tidy;  /* and its stores will go: what is hidden is no longer needed */
+
+	/* Results */
+	bool ended;
+	struct lines failures, warnings;
+
+	/* The keeper's */
+	struct list link;
+	bool joined, tried_express;
+	unsigned int attempts, idle_attempts;
+	struct table owed;
+	struct list debts;
+};
+
+/* `filter` stays in use. */
+void keeper_start(const struct filter *filter);
+void keeper_stop(void);
+void keeper_nudge(void);
+
+void keeper_submit(struct demand *demand);
+/* Waits a little, and returns whether it has ended. */
+bool keeper_await(struct demand *demand, int64_t deadline_ns);
+/* Whether it has ended or not. */
+void keeper_withdraw(struct demand *demand);
+
+/* The hook `hurry`. */
+int keeper_hurry(void);
+/* Adds "errors", "error_count", "written_bytes" and "written_files". */
+void keeper_report(json_t *status);
+
+#endif

@@ -1,0 +1,144 @@
+/* Tells readers where an edition lies, and finds out why a file is not what they were told. See content.h. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "staging/backing/acts.h"
+#include "staging/backing/content.h"
+#include "staging/backing/news.h"
+
+/* A file that is being looked at. */
+struct check {
+	struct table_link by_ino;
+	unsigned int refs;
+	struct gate gate;
+};
+
+static struct table checks;
+
+int keeper_locate(uint64_t ino, uint32_t number, bool settled, struct source *source)
+{
+	struct edition edition;
+	struct shadow name;
+	int err = 0;
+
+	(void)settled; /* waiting only for the acts that bear on this file is cheap enough to do always */
+	while (!err && acts_touch(ino))
+		err = acts_wait();
+	if (err)
+		return err;
+	if (!edition_get(ino, number, &edition) || !(edition.flags & (EDITION_DRAFT | EDITION_GAPS)))
+		if (!edition_latest(ino, &edition))
+			return -ESTALE;
+	if (!shadow_of_edition(ino, edition.number, &name))
+		return -E_CHANGED_OUTSIDE;
+	*source = (struct source){ shadow_path(name.dir, "."), name.name, edition.stamp, edition.flags & EDITION_DRAFT };
+	return source->dir ? 0 : -E_CHANGED_OUTSIDE;
+}
+
+static int renew(struct edition *edition, const struct stamp *stamp)
+{
+	struct attr attr = { .size = stamp->size, .used_bytes = stamp->used_bytes, .mode = stamp->mode };
+	int err;
+
+	attr.atime_ns = stamp->atime_ns;
+	attr.mtime_ns = stamp->mtime_ns;
+	attr.ctime_ns = stamp->ctime_ns;
+	err = S_ISREG(stamp->mode) && S_ISREG(edition->stamp.mode) ? backing_renew(edition->ino, &attr) : -EBUSY;
+	if (err)
+		return err;
+	if (!edition_get(edition->ino, edition->number, edition))
+		return -EBUSY;
+	edition->version = attr.version;
+	edition->given.mode = attr.mode;
+	edition->given.mtime_ns = attr.mtime_ns;
+	return 0;
+}
+
+static int give_up(uint64_t ino, uint32_t number, const char *path, bool removed)
+{
+	struct edition edition;
+
+	if (!edition_get(ino, number, &edition) || edition.flags & EDITION_LOST || db_begin(DB_FREES))
+		return -E_CHANGED_OUTSIDE;
+	edition.flags |= EDITION_LOST | EDITION_UNSHARED;
+	edition_put(&edition);
+	news_conflict("someone else %s %s while it was in use; what was not read before cannot be read",
+		      removed ? "removed" : "changed", path);
+	db_commit();
+	return -E_CHANGED_OUTSIDE;
+}
+
+static int judge(struct edition *edition, const struct look *look)
+{
+	const bool ours = edition->flags & EDITION_FRESH && look->stamp.mode && look->stamp.size == edition->stamp.size;
+	int err = ours || stamp_unchanged(&edition->stamp, &look->stamp) ? 0 : renew(edition, &look->stamp);
+
+	if (err == -EBUSY)
+		return give_up(edition->ino, edition->number, look->path, !look->stamp.mode);
+	if (!err)
+		err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	edition->stamp = look->stamp;
+	if (edition->flags & EDITION_LOST)
+		edition->flags &= ~(EDITION_LOST | EDITION_UNSHARED);
+	edition_put(edition);
+	return db_commit();
+}
+
+static char *path_of_latest(uint64_t ino, struct edition *edition)
+{
+	struct shadow name;
+
+	if (!edition_latest(ino, edition) || !shadow_of_edition(ino, edition->number, &name))
+		return NULL;
+	return shadow_path(name.dir, name.name.text);
+}
+
+/* Returns 1 if an act of ours came in between. */
+static int recheck_once(uint64_t ino)
+{
+	const uint64_t move_clock = acts_move_clock();
+	struct edition before, after;
+	struct look look = { .path = path_of_latest(ino, &before) };
+	char *path_after;
+	int err;
+
+	if (!look.path)
+		return -E_CHANGED_OUTSIDE;
+	acts_look(&look, 1, DEED_ALL_ABOUT);
+	path_after = path_of_latest(ino, &after);
+	if (acts_touch(ino) || move_clock != acts_move_clock() || !path_after || strcmp(path_after, look.path) != 0 ||
+	    memcmp(&before, &after, sizeof(before)) != 0)
+		err = 1;
+	else
+		err = look.err ? look.err : judge(&after, &look);
+	free(path_after);
+	free((char *)look.path);
+	free(look.data);
+	return err;
+}
+
+int keeper_recheck(uint64_t ino)
+{
+	struct check *check = table_find(&checks, ino, 0, struct check, by_ino);
+	int err = 1;
+
+	if (!check) {
+		check = xcalloc(1, sizeof(*check));
+		table_insert(&checks, &check->by_ino, ino, 0);
+	}
+	check->refs++;
+	gate_lock(&check->gate);
+	while (err > 0)
+		if (!acts_touch(ino))
+			err = recheck_once(ino);
+		else if (acts_wait())
+			err = -EIO;
+	gate_unlock(&check->gate);
+	if (!--check->refs) {
+		table_remove(&checks, &check->by_ino);
+		free(check);
+	}
+	return err;
+}

@@ -1,0 +1,237 @@
+#include "staging/backing/round.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define NODE_WIDTH 64
+
+struct pace pace;
+
+struct subject *round_subject(struct round *round, uint64_t ino)
+{
+	struct subject *subject = table_find(&round->subjects_by_ino, ino, 0, struct subject, by_ino);
+
+	if (!subject) {
+		subject = xcalloc(1, sizeof(*subject));
+		subject->ino = ino;
+		table_insert(&round->subjects_by_ino, &subject->by_ino, ino, 0);
+		list_append(&round->subjects, &subject->link);
+	}
+	return subject;
+}
+
+struct wish *round_wish(const struct round *round, uint64_t dir, uint64_t hash)
+{
+	return table_find(&round->wishes_by_name, dir, hash, struct wish, by_name);
+}
+
+struct subject **round_pick(struct round *round, bool (*chosen)(const struct subject *subject),
+			    int (*order)(const void *a, const void *b), size_t *count)
+{
+	struct subject **picked = xcalloc(round->subjects_by_ino.count + 1, sizeof(struct subject *));
+
+	*count = 0;
+	round_for_each_subject(subject, round)
+		if (chosen(subject))
+			picked[(*count)++] = subject;
+	if (order)
+		qsort(picked, *count, sizeof(struct subject *), order);
+	return picked;
+}
+
+void round_judge(struct round *round, struct verdict *verdict, enum outcome outcome, int err)
+{
+	if (outcome > verdict->outcome)
+		*verdict = (struct verdict){ outcome, err };
+	round->failed |= outcome == FAILED;
+	round->again |= outcome == AGAIN;
+	round->has_open |= outcome == OPEN;
+}
+
+struct verdict wish_verdict(const struct wish *wish)
+{
+	return wish->target && !wish->idle ? wish->target->verdict : wish->verdict;
+}
+
+char *wish_path(const struct wish *wish)
+{
+	return path_join(wish->dir->path, wish->name);
+}
+
+bool path_concerns(const char *path, char *const *paths, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		if (path_within(path, paths[i]) || path_within(paths[i], path))
+			return true;
+	return !count;
+}
+
+/* A file that was removed unwritten can be made up for only by what was closed before that removal. */
+static void follow_chain(struct round *round)
+{
+	for (; round->nr_chained < round->nr_vanished; round->nr_chained++) {
+		struct subject *vanished = round->vanished[round->nr_chained];
+
+		if (subject_removed_ns(vanished) + round->slack_ns < round->barrier_ns)
+			break;
+		vanished->keeps_note |= vanished->note.first_closed_ns < round->barrier_ns;
+		round->barrier_ns = MIN(round->barrier_ns, vanished->note.first_closed_ns);
+	}
+}
+
+void round_lower_barrier(struct round *round, const struct subject *subject)
+{
+	const int64_t closed_ns = subject->note.first_closed_ns;
+	const int64_t time_ns = closed_ns ? MIN(closed_ns, subject->turn_ns) : subject->turn_ns;
+
+	round->barrier_ns = MIN(round->barrier_ns, time_ns);
+	if (subject->verdict.outcome == OPEN || subject->verdict.outcome == FAILED)
+		round->lasting_barrier_ns = MIN(round->lasting_barrier_ns, time_ns);
+	follow_chain(round);
+}
+
+bool round_may_destroy(struct round *round, int64_t time_ns)
+{
+	if (time_ns + round->slack_ns < round->barrier_ns)
+		return true;
+	round->outrun |= time_ns + round->slack_ns < round->lasting_barrier_ns;
+	return false;
+}
+
+bool round_yields(struct round *round)
+{
+	const bool asked = pace.express_asks || (round->nr_paths && pace.wants_room);
+
+	round->interrupted |= pace.stopped || (asked && monotonic_ns() >= round->patient_until_ns);
+	return round->interrupted;
+}
+
+bool round_wait(struct round *round, int64_t deadline_ns)
+{
+	if (round_yields(round))
+		return false;
+	if (round->patient_until_ns > monotonic_ns())
+		deadline_ns = MIN(deadline_ns, round->patient_until_ns);
+	waitq_wait(&pace.changed, deadline_ns);
+	return true;
+}
+
+void pace_note_freeing(void)
+{
+	pace.freeings++;
+	pace.wants_room = false;
+	waitq_wake_all(&pace.changed);
+}
+
+struct pile {
+	struct receipt *receipts;
+	size_t count, room;
+};
+
+static void pile_add(struct pile *piles, uint64_t id, uint64_t hash, uint64_t seq)
+{
+	struct pile *pile = &piles[ino_home(id)];
+
+	if (pile->count == pile->room) {
+		pile->room = 2 * pile->room + 16;
+		pile->receipts = xrealloc(pile->receipts, pile->room * sizeof(*pile->receipts));
+	}
+	pile->receipts[pile->count++] = (struct receipt){ id, hash, seq };
+}
+
+/* A note that stays is harmless: the next round finds nothing to do for it. */
+static int deliver(void *piles, size_t node)
+{
+	struct pile *pile = (struct pile *)piles + node;
+
+	changes_forget((uint32_t)node, pile->receipts, pile->count);
+	free(pile->receipts);
+	return 0;
+}
+
+static bool has_no_use(const struct subject *subject)
+{
+	return S_ISREG(subject->facts.attr.mode) && subject->alive && subject->named && list_empty(&subject->wishes);
+}
+
+/* With `early`, only of the files that are excluded, so that they do not count as still to drain meanwhile. */
+static void forget(struct round *round, bool early)
+{
+	struct pile *piles = xcalloc(job.nr_nodes, sizeof(*piles));
+
+	round_for_each_wish(wish, round)
+		if (!early && wish->seq && wish_verdict(wish).outcome == DONE)
+			pile_add(piles, wish->dir->ino, wish->by_name.subkey, wish->seq);
+	round_for_each_subject(subject, round)
+		if (subject->note.seq && subject->verdict.outcome == DONE && !subject->keeps_note &&
+		    (!early || has_no_use(subject)))
+			pile_add(piles, subject->ino, 0, subject->note.seq);
+	fiber_each(job.nr_nodes, NODE_WIDTH, deliver, piles);
+	free(piles);
+}
+
+/* What was written with gaps is the user's from now on. */
+static void bury(const struct subject *subject)
+{
+	struct edition edition = { 0 };
+
+	if (!edition_next(subject->ino, &edition) || db_begin(DB_FREES))
+		return;
+	for (struct shadow name = { 0 }; shadow_next_of(subject->ino, &name);)
+		if (!name_is_hidden(name.name.text) && edition_get(name.ino, name.edition, &edition) &&
+		    edition.flags & EDITION_GAPS)
+			shadow_drop(&name);
+	editions_prune(subject->ino, true);
+	db_commit();
+	fiber_yield();
+}
+
+static int unpin(void *arg, size_t node)
+{
+	(void)arg;
+	changes_unpin((uint32_t)node);
+	return 0;
+}
+
+void round_run(struct round *round)
+{
+	int err = acts_recover();
+
+	if (err) {
+		lines_add(&round->troubles, "cannot finish changing %s: %s", job.backing_path, news_cause(err));
+		round->failed = true;
+		return;
+	}
+	survey_take(round);
+	forget(round, true);
+	dirs_make(round);
+	turns_run(round);
+	dirs_repair(round);
+	removals_run(round);
+	writes_for_open_files(round);
+	dirs_set_attrs(round);
+	round_for_each_subject(subject, round)
+		if (subject_is_gone(subject))
+			bury(subject);
+	forget(round, false);
+	if (round->pinned)
+		fiber_each(job.nr_nodes, NODE_WIDTH, unpin, NULL);
+}
+
+void round_free(struct round *round)
+{
+	round_for_each_wish(wish, round)
+		free(wish);
+	round_for_each_subject(subject, round) {
+		free(subject->name);
+		free(subject->path);
+		free(subject);
+	}
+	free(round->subjects_by_ino.buckets);
+	free(round->wishes_by_name.buckets);
+	free(round->vanished);
+	lines_clear(&round->troubles);
+	round->subjects_by_ino = round->wishes_by_name = (struct table){ 0 };
+	round->subjects = round->wishes = (struct list){ 0 };
+	round->vanished = NULL;
+}

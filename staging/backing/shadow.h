@@ -1,0 +1,105 @@
+/*
+ * The shadow tree: what the backing directory holds, as far as the keeper knows, in its table DB_BACKING. Nothing here
+ * waits, and what writes is called within a change of the database.
+ */
+#ifndef STAGEFS_STAGING_BACKING_SHADOW_H
+#define STAGEFS_STAGING_BACKING_SHADOW_H
+
+#include "fs/meta/db.h"
+#include "staging/backing/changes.h"
+#include "staging/worker/deed.h"
+
+/* A key is one of these and three numbers. */
+enum shadow_kind {
+	KEY_NAME = 'n',	     /* directory, hash: struct shadow */
+	KEY_NAME_OF = 'o',   /* inode, directory, hash */
+	KEY_HIDDEN = 'h',    /* directory, hash: of each name that draft_name() made */
+	KEY_EDITION = 'e',   /* inode, number: struct edition */
+	KEY_LINKED = 'l',    /* device and inode number of a file there with several names: our inode */
+	KEY_ACT = 'a',	     /* place in the row: struct act, while it is under way */
+	KEY_UNFLUSHED = 'u', /* directory */
+	KEY_CONFLICT = 'c',  /* serial number: a line for the user */
+};
+
+struct shadow_key {
+	uint8_t bytes[25];
+};
+
+struct shadow_key shadow_key(enum shadow_kind kind, uint64_t first, uint64_t second, uint64_t third);
+/* Finds the first record of that kind at or after `numbers`, and sets them to its own. */
+bool shadow_seek(enum shadow_kind kind, uint64_t numbers[3], struct db_bytes *value);
+
+/* A name there. Stored, up to the end of the name. */
+struct shadow {
+	uint64_t dir, hash, ino;
+	uint32_t edition, type;
+	struct name name;
+};
+
+struct shadow shadow_make(uint64_t dir, const char *name, uint64_t ino, uint32_t edition, uint32_t type);
+bool shadow_at(uint64_t dir, const char *name, struct shadow *shadow);
+/* Each steps to the next after `*at`, which is zeroed at first. */
+bool shadow_next_in(uint64_t dir, struct shadow *at);
+bool shadow_next_of(uint64_t ino, struct shadow *at);
+bool shadow_next_hidden(struct shadow *at);
+/* The name of a directory. */
+bool shadow_of(uint64_t ino, struct shadow *shadow);
+/* A name of that edition; a hidden one only if it has no other. Returns how many it has, counting up to 2. */
+int shadow_of_edition(uint64_t ino, uint32_t edition, struct shadow *shadow);
+bool name_is_hidden(const char *name);
+
+/* Takes the place of what had that name. */
+void shadow_put(const struct shadow *shadow);
+void shadow_drop(const struct shadow *shadow);
+/* A change of its own, for a name that is not there any more. */
+int shadow_rename(const struct shadow *shadow, const char *name);
+
+bool shadow_has_dir(uint64_t dir);
+/* Whether `dir` is `above`, or lies below it. */
+bool shadow_within(uint64_t dir, uint64_t above);
+/* Absolute, for the caller to free; NULL if the directory is not there. `name` may be ".". */
+char *shadow_path(uint64_t dir, const char *name);
+
+/* The attributes on the mount that an edition was last given. */
+struct given {
+	int64_t mtime_ns;
+	uint64_t xattr_sum;
+	uint32_t mode, uid, gid, unused;
+};
+
+struct given given_of(const struct attr *attr, uint64_t xattr_sum);
+
+enum {
+	EDITION_DRAFT = 1 << 0,	   /* is not whole yet */
+	EDITION_FRESH = 1 << 1,	   /* has only ever had its hidden name */
+	EDITION_GAPS = 1 << 2,	   /* lacks what was lost in a conflict, and goes under a conflict name */
+	EDITION_UNSHARED = 1 << 3, /* cannot get another name: that takes a new edition */
+	EDITION_LOST = 1 << 4,	   /* someone else has changed or removed it */
+};
+
+/* One file there, with all its names. A directory has number 0 alone. Stored. */
+struct edition {
+	uint64_t ino;
+	uint32_t number, flags;
+	uint64_t version; /* of the inode, whose content it is */
+	struct stamp stamp;
+	struct given given;
+	/* Of a directory that is not listed yet: */
+	uint32_t unseen_subdirs;
+	uint32_t listing_tries;
+};
+
+bool edition_get(uint64_t ino, uint32_t number, struct edition *edition);
+/* Steps upwards from `*at`, which is zeroed at first. */
+bool edition_next(uint64_t ino, struct edition *at);
+/* The one that chunks are read from: the latest that is whole and has no gaps. */
+bool edition_latest(uint64_t ino, struct edition *edition);
+/* A number above all that the inode has had. */
+uint32_t edition_new_number(uint64_t ino);
+void edition_put(const struct edition *edition);
+/* Drops those that have no name and that nothing refers to; with `gone`, nothing does. */
+void editions_prune(uint64_t ino, bool gone);
+/* A change of its own. */
+int edition_add_flags(uint64_t ino, uint32_t number, uint32_t flags);
+
+#endif

@@ -1,0 +1,216 @@
+/* Sorts a round's wishes: those that are excluded or out of date, removals, and names that an inode is to get. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "staging/backing/round.h"
+
+/* Marks a directory whose path is being worked out. Nodes describe at different moments, so there may be a loop. */
+static char on_the_way[] = "";
+
+/* A directory that is removed, or whose home is lost, goes by its name in the backing directory. */
+static struct subject *parent_of(struct round *round, const struct subject *dir, struct name *name)
+{
+	struct shadow there = { .dir = ROOT_INO, .name.text = "?" };
+
+	if (dir->alive && dir->name) {
+		there = shadow_make(dir->facts.attr.parent, dir->name, 0, 0, 0);
+	} else {
+		struct shadow found;
+
+		there = shadow_of(dir->ino, &found) ? found : there;
+	}
+	*name = there.name;
+	return round_subject(round, there.dir);
+}
+
+static void find_path(struct round *round, struct subject *dir)
+{
+	struct subject **way = NULL, *above = dir;
+	size_t depth = 0;
+	struct name name;
+
+	for (; !above->path; above = parent_of(round, above, &name)) {
+		way = xrealloc(way, (depth + 1) * sizeof(struct subject *));
+		way[depth++] = above;
+		above->path = on_the_way;
+	}
+	if (above->path == on_the_way)
+		above = round_subject(round, ROOT_INO);
+	for (; depth--; above = way[depth]) {
+		dir = way[depth];
+		parent_of(round, dir, &name);
+		dir->path = path_join(above->path, name.text);
+		dir->excluded = dir->alive && (above->excluded || !filter_admits(round->filter, dir->path + 1, true));
+		dir->in_scope = path_concerns(dir->path, round->paths, round->nr_paths);
+	}
+	free(way);
+}
+
+bool survey_spares(const struct round *round, const struct shadow *name)
+{
+	char *whole = round->filter->count ? shadow_path(name->dir, name->name.text) : NULL, *path;
+	bool spared = false;
+
+	if (!whole)
+		return false;
+	path = whole + (strcmp(job.backing_path, "/") ? strlen(job.backing_path) : 0);
+	for (bool is_dir = S_ISDIR(name->type); *path && !spared; is_dir = true) {
+		char *slash = strrchr(path, '/');
+
+		spared = !name_is_hidden(slash + 1) && !filter_admits(round->filter, path + 1, is_dir);
+		*slash = '\0';
+	}
+	free(whole);
+	return spared;
+}
+
+static bool is_dead(const struct subject *subject)
+{
+	return subject->described && !subject->alive && (!subject->facts.err || subject_is_gone(subject));
+}
+
+/* At the job's end, what is only on the mount is as good as gone. */
+static void give_up_on(struct subject *subject)
+{
+	subject->described = true;
+	subject->alive = false;
+	subject->facts = (struct facts){ .err = -ESTALE };
+}
+
+/* Whatever the shadow tree still has in a directory that is to go, goes too. */
+static void doom(struct round *round, struct subject *dir, int64_t time_ns)
+{
+	struct edition edition;
+
+	dir->doomed = true;
+	for (struct shadow name = { 0 }; shadow_next_in(dir->ino, &name);) {
+		struct wish *wish = round_wish(round, name.dir, name.hash);
+
+		if (name_is_hidden(name.name.text) || (wish && wish->seq) ||
+		    (edition_get(name.ino, name.edition, &edition) && edition.flags & EDITION_GAPS))
+			continue;
+		wish = wish ? wish : survey_add_wish(round, name.dir, name.name.text);
+		wish->target = NULL;
+		wish->time_ns = time_ns;
+		if (round->tidying)
+			give_up_on(round_subject(round, name.ino));
+	}
+}
+
+static bool doom_dead_dirs(struct round *round)
+{
+	bool any = false;
+
+	round_for_each_subject(subject, round) {
+		const struct wish *wish;
+		struct shadow name;
+
+		if (subject->doomed || !is_dead(subject) || !shadow_of(subject->ino, &name) || !S_ISDIR(name.type))
+			continue;
+		wish = round_wish(round, name.dir, name.hash);
+		if (!name_is_hidden(name.name.text) && (!wish || wish->target == subject))
+			continue;
+		doom(round, subject, wish ? wish->time_ns : subject_removed_ns(subject));
+		any = true;
+	}
+	return any;
+}
+
+static bool can_be_written(const struct subject *subject)
+{
+	const uint32_t mode = subject->facts.attr.mode;
+
+	return S_ISREG(mode) || S_ISDIR(mode) || S_ISLNK(mode) || S_ISFIFO(mode);
+}
+
+static void judge_wish(struct round *round, struct wish *wish, const char *path)
+{
+	struct subject *target = wish->target;
+	struct shadow there = { 0 };
+
+	shadow_at(wish->dir->ino, wish->name, &there);
+	if (target && (!target->alive || !wish->dir->alive)) {
+		const int err = is_dead(target) ? 0 : target->alive ? wish->dir->facts.err : target->facts.err;
+
+		wish->idle = true;
+		if (err && err != -ESTALE)
+			round_judge(round, &wish->verdict, FAILED, err);
+		else if (wish->seq)
+			round_judge(round, &wish->verdict, AGAIN, 0);
+		return;
+	}
+	if (target && (wish->dir->excluded || !can_be_written(target) ||
+		       !filter_admits(round->filter, path + 1, S_ISDIR(target->facts.attr.mode)))) {
+		target->named = true;
+		wish->idle = there.ino == target->ino;
+		wish->target = wish->idle ? target : NULL;
+	}
+	if (!wish->target)
+		wish->idle = !there.ino || survey_spares(round, &there);
+	if (!wish->target || wish->idle)
+		return;
+	list_append(&wish->target->wishes, &wish->of_target);
+	wish->target->in_scope |= wish->in_scope;
+}
+
+static bool has_vanished(const struct subject *subject)
+{
+	return is_dead(subject) && subject->note.first_closed_ns;
+}
+
+static int by_latest_removal(const void *a, const void *b)
+{
+	const int64_t left = subject_removed_ns(subject_at(a)), right = subject_removed_ns(subject_at(b));
+
+	return (left < right) - (left > right);
+}
+
+static void judge_subject(struct round *round, struct subject *subject)
+{
+	const bool unknown = subject->facts.err && !subject_is_gone(subject);
+
+	subject->turn_ns = subject->note.last_ns;
+	if (unknown && (subject->note.seq || subject->named)) {
+		round_judge(round, &subject->verdict, FAILED, subject->facts.err);
+		round_lower_barrier(round, subject);
+	}
+	/* What was closed between its close and its removal may be missing from the notes. */
+	if (has_vanished(subject) && subject->young && !round->pinned) {
+		subject->keeps_note = round->again = true;
+		round_lower_barrier(round, subject);
+	}
+	/* Its entry is at a node that was asked too early, or is lost. */
+	if (subject->alive && !subject->named && list_empty(&subject->wishes) && !subject->path &&
+	    (subject->young || round->troubles.count)) {
+		subject->keeps_note = true;
+		round->again |= subject->young;
+	}
+}
+
+void survey_judge(struct round *round)
+{
+	struct subject *root = round_subject(round, ROOT_INO);
+	struct shadow name;
+
+	for (struct shadow hidden = { 0 }; round->tidying && shadow_next_hidden(&hidden);)
+		give_up_on(round_subject(round, hidden.ino));
+	while (doom_dead_dirs(round))
+		survey_describe_new(round);
+	root->path = xstrdup("/");
+	root->in_scope = true;
+	round_for_each_subject(subject, round)
+		if (subject->name || (shadow_of(subject->ino, &name) && S_ISDIR(name.type)))
+			find_path(round, subject);
+	round_for_each_wish(wish, round) {
+		char *path;
+
+		find_path(round, wish->dir);
+		path = wish_path(wish);
+		wish->in_scope = path_concerns(path, round->paths, round->nr_paths);
+		judge_wish(round, wish, path);
+		free(path);
+	}
+	round->vanished = round_pick(round, has_vanished, by_latest_removal, &round->nr_vanished);
+	round_for_each_subject(subject, round)
+		judge_subject(round, subject);
+}

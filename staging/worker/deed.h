@@ -1,0 +1,62 @@
+/*
+ * DO_DEEDS: what the keeper of a backing directory has the worker do there. The buffer starts with `len` deeds, which
+ * are done in order, and their texts follow. After a change that fails, the rest get -EAGAIN.
+ *
+ * Nothing is replaced or removed unless it is what the deed expects; anything else is set aside under conflict_name().
+ */
+#ifndef STAGEFS_STAGING_DEED_H
+#define STAGEFS_STAGING_DEED_H
+
+#include <sys/stat.h>
+
+#include "staging/common/request.h"
+
+/* The numbers are stored. */
+enum deed_kind {
+	DEED_LOOK = 1, /* stamps `to`; a mode of 0 says that it is missing */
+	DEED_MOVE,     /* renames `from` to `to`; -E_CHANGED if `from` is not `source` */
+	DEED_LINK,     /* the same, but `from` stays */
+	DEED_MAKE,     /* `to` becomes a directory, FIFO or symbolic link, like `wanted` */
+	DEED_REMOVE,   /* of `to` */
+	DEED_ATTRS,    /* gives `to` those attributes of `wanted` that the flags name */
+	DEED_FLUSH,    /* of the directory `to` */
+};
+
+/* The numbers are stored. */
+enum {
+	DEED_ALL_ABOUT = 1 << 0, /* LOOK: also a link's text and the user attributes, once the stamp has settled */
+	DEED_OURS = 1 << 1,	 /* it is a temporary file, which nobody else changes */
+	DEED_MODE = 1 << 2,
+	DEED_OWNER = 1 << 3,
+	DEED_TIMES = 1 << 4,
+	DEED_XATTRS = 1 << 5,
+	DEED_IN_DOUBT = 1 << 6, /* was cut short: only finds out whether it was done, and gives -ECANCELED if not */
+
+	/* Results */
+	DEED_SET_ASIDE = 1 << 8,
+	DEED_WAS_THERE = 1 << 9, /* MAKE found the directory; REMOVE left one that is not empty */
+	DEED_UNFLUSHED = 1 << 10,
+};
+
+struct deed {
+	uint32_t kind, flags;
+	int32_t err;
+	uint32_t mark;				/* for conflict_name() */
+	uint32_t from_at, to_at;		/* absolute paths */
+	uint32_t data_at, data_len, xattrs_len; /* as in struct item */
+	uint32_t unused;
+	struct stamp source, target; /* what `from` and `to` are expected to be */
+	struct stamp wanted;
+	struct stamp result; /* of `to` */
+};
+
+/* Directories always are. Gaining or losing another name moves a file's ctime, and is no change. */
+static inline bool stamp_unchanged(const struct stamp *known, const struct stamp *now)
+{
+	if (!known->mode || (known->mode & S_IFMT) != (now->mode & S_IFMT))
+		return false;
+	return S_ISDIR(now->mode) || (known->size == now->size && known->mtime_ns == now->mtime_ns &&
+				      (known->ctime_ns == now->ctime_ns || known->nlink != now->nlink));
+}
+
+#endif

@@ -1,0 +1,344 @@
+/* Changing names in a backing directory: see deed.h. */
+#include "staging/worker/deeds.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fs/base/crash.h"
+
+/* A row of deeds, which keeps the latest directories open. */
+struct row {
+	struct task *task;
+	struct spot from, to;
+	int flush_err;
+};
+
+static bool is_missing(int err)
+{
+	return err == -ENOENT || err == -ENOTDIR;
+}
+
+static void spot_leave(struct row *row, struct spot *spot)
+{
+	int err = spot->changed ? flush_dir(spot->dir_fd) : 0;
+
+	/* A directory that was removed since needs no flush. */
+	if (err && err != -ENOENT && err != -ESTALE)
+		row->flush_err = err;
+	if (spot->dir && spot->dir_fd >= 0)
+		close(spot->dir_fd);
+	free(spot->dir);
+	*spot = (struct spot){ 0 };
+}
+
+static int spot_enter(struct row *row, struct spot *spot, uint32_t at)
+{
+	const char *path = row->task->buffer + at;
+	char *dir;
+
+	if (at >= BLOCK_BYTES || path[0] != '/' || !memchr(path, '\0', BLOCK_BYTES - at))
+		return -EPROTO;
+	dir = path_parent(path);
+	if (spot->dir && !strcmp(spot->dir, dir)) {
+		free(dir);
+	} else {
+		spot_leave(row, spot);
+		*spot = (struct spot){ .dir = dir, .dir_fd = dir_open(dir, false) };
+	}
+	spot->name = path_name(path);
+	return 0;
+}
+
+int spot_stamp(const struct spot *spot, struct stamp *stamp)
+{
+	struct stat st;
+	int err = spot->dir_fd;
+
+	if (err >= 0)
+		err = or_errno(fstatat(spot->dir_fd, spot->name, &st, AT_SYMLINK_NOFOLLOW));
+	*stamp = err ? (struct stamp){ 0 } : stamp_of(&st);
+	return is_missing(err) ? 0 : err;
+}
+
+/* Root acts for the owner of what is to take the name, who could not move another's file in a sticky directory. */
+static bool is_protected(const struct deed *deed, const struct spot *to, const struct stamp *theirs)
+{
+	const uint32_t uid = deed->wanted.uid;
+	struct stat dir;
+
+	return !geteuid() && uid && uid != theirs->uid && !fstat(to->dir_fd, &dir) && dir.st_mode & S_ISVTX &&
+	       uid != dir.st_uid;
+}
+
+/* Leaves at `to` nothing but what the deed expects. Returns 1 if that is there. */
+static int make_way(struct deed *deed, struct spot *to)
+{
+	struct stamp found;
+	int err = spot_stamp(to, &found);
+
+	if (err || !found.mode)
+		return err;
+	if (stamp_unchanged(&deed->target, &found) || (deed->kind == DEED_REMOVE && deed->flags & DEED_OURS))
+		return 1;
+	if (is_protected(deed, to, &found))
+		return -EPERM;
+	if (renameat(to->dir_fd, to->name, to->dir_fd, conflict_name(to->name, deed->mark).text))
+		return -errno;
+	deed->flags |= DEED_SET_ASIDE;
+	to->changed = true;
+	return 0;
+}
+
+static int take_name(struct deed *deed, int dir_fd, const char *name, struct spot *to)
+{
+	int err;
+
+	/* Where the flag is known, it saves a look, and leaves no moment for someone else to take the name. */
+	if (deed->target.mode || renameat2(dir_fd, name, to->dir_fd, to->name, RENAME_NOREPLACE)) {
+		err = make_way(deed, to);
+		if (err < 0 || renameat(dir_fd, name, to->dir_fd, to->name))
+			return err < 0 ? err : -errno;
+	}
+	to->changed = true;
+	return 0;
+}
+
+static int check_source(const struct deed *deed, const struct spot *from)
+{
+	struct stamp found;
+	int err = spot_stamp(from, &found);
+
+	if (err || stamp_unchanged(&deed->source, &found))
+		return err;
+	return found.mode && deed->flags & DEED_OURS ? 0 : -E_CHANGED;
+}
+
+static int move(struct deed *deed, struct spot *from, struct spot *to)
+{
+	const bool trusted = deed->flags & DEED_OURS && !deed->target.mode && from->dir_fd >= 0;
+	int err = trusted ? 0 : check_source(deed, from);
+
+	if (err || to->dir_fd < 0)
+		return err ? err : to->dir_fd;
+	/* With whole seconds, another's write within the second of our mtime would not show. */
+	if (deed->flags & DEED_OURS && deed->source.ctime_ns % NS_PER_S == 0)
+		stamp_settle(&(struct stamp){ .ctime_ns = deed->source.mtime_ns });
+	err = take_name(deed, from->dir_fd, from->name, to);
+	if (!err && strcmp(from->dir, to->dir) != 0)
+		from->changed = true;
+	return err == -ENOENT && check_source(deed, from) ? -E_CHANGED : err;
+}
+
+static struct name interim_name(const struct row *row)
+{
+	return temp_name(job_tag(row->task->request->job_id), row->to.name);
+}
+
+static int make_interim(struct row *row, const struct deed *deed, const char *name)
+{
+	const char *text = row->task->buffer + deed->data_at;
+	const int dir_fd = row->to.dir_fd;
+
+	if (deed->kind == DEED_LINK)
+		return or_errno(linkat(row->from.dir_fd, row->from.name, dir_fd, name, 0));
+	if (S_ISFIFO(deed->wanted.mode))
+		return or_errno(mkfifoat(dir_fd, name, deed->wanted.mode & ALLPERMS));
+	return deed->data_len && !text[deed->data_len - 1] ? or_errno(symlinkat(text, dir_fd, name)) : -EPROTO;
+}
+
+static int make_other(struct row *row, struct deed *deed)
+{
+	const struct name interim = interim_name(row);
+	int err = deed->kind == DEED_LINK ? check_source(deed, &row->from) : 0;
+
+	if (err || row->to.dir_fd < 0)
+		return err ? err : row->to.dir_fd;
+	err = make_interim(row, deed, interim.text);
+	if (err == -EEXIST && !unlinkat(row->to.dir_fd, interim.text, 0))
+		err = make_interim(row, deed, interim.text);
+	if (err == -EPERM || err == -EMLINK || err == -EOPNOTSUPP || err == -ENOSYS || err == -EXDEV)
+		return -E_CANNOT_KEEP;
+	if (err)
+		return err;
+	if (deed->kind == DEED_MAKE)
+		deed_dress(deed, row->to.dir_fd, interim.text);
+	err = take_name(deed, row->to.dir_fd, interim.text, &row->to);
+	if (err)
+		unlinkat(row->to.dir_fd, interim.text, 0);
+	return err;
+}
+
+static int make_dir(struct deed *deed, struct spot *to)
+{
+	const mode_t mode = (deed->wanted.mode & (ACCESSPERMS | S_ISVTX)) | S_IRWXU;
+	struct stamp found;
+	int err = to->dir_fd < 0 ? to->dir_fd : or_errno(mkdirat(to->dir_fd, to->name, mode));
+
+	if (err == -EEXIST && !spot_stamp(to, &found) && S_ISDIR(found.mode)) {
+		deed->flags |= DEED_WAS_THERE;
+		/* Root must not fill one user's directory for another. */
+		return !geteuid() && deed->wanted.uid && deed->wanted.uid != found.uid ? -EACCES : 0;
+	}
+	if (err == -EEXIST && (err = make_way(deed, to)) >= 0)
+		err = or_errno(mkdirat(to->dir_fd, to->name, mode));
+	if (err)
+		return err;
+	to->changed = true;
+	deed_dress(deed, to->dir_fd, to->name);
+	return 0;
+}
+
+static int remove_name(struct deed *deed, struct spot *to)
+{
+	int err = make_way(deed, to);
+
+	if (err <= 0)
+		return err;
+	err = or_errno(unlinkat(to->dir_fd, to->name, S_ISDIR(deed->target.mode) ? AT_REMOVEDIR : 0));
+	to->changed |= !err;
+	if (err != -ENOTEMPTY && err != -EEXIST)
+		return err == -ENOENT ? 0 : err;
+	if (!(deed->flags & DEED_OURS)) {
+		deed->flags |= DEED_WAS_THERE;
+		return 0;
+	}
+	/* Nobody would find what is left under a hidden name. */
+	deed->flags |= DEED_SET_ASIDE;
+	to->changed = true;
+	return or_errno(renameat(to->dir_fd, to->name, to->dir_fd, conflict_name("stagefs", deed->mark).text));
+}
+
+static bool looks_like(const struct stamp *known, const struct stamp *now)
+{
+	return (known->mode & S_IFMT) == (now->mode & S_IFMT) &&
+	       (S_ISDIR(now->mode) || (known->size == now->size && known->mtime_ns == now->mtime_ns));
+}
+
+static bool was_done(const struct deed *deed, const struct stamp *from, const struct stamp *to)
+{
+	switch (deed->kind) {
+	case DEED_MOVE:
+		return !from->mode && to->mode && (deed->flags & DEED_OURS || looks_like(&deed->source, to));
+	case DEED_LINK:
+		return to->mode && from->mode && to->nlink > 1 && to->ino == from->ino && looks_like(&deed->source, to);
+	case DEED_MAKE:
+		return (to->mode & S_IFMT) == (deed->wanted.mode & S_IFMT) && !stamp_unchanged(&deed->target, to) &&
+		       (S_ISDIR(to->mode) || to->mtime_ns / NS_PER_S == deed->wanted.mtime_ns / NS_PER_S);
+	case DEED_REMOVE:
+		return !to->mode;
+	default:
+		return looks_like(&deed->target, to) ||
+		       (to->size == deed->target.size && to->mtime_ns / NS_PER_S == deed->wanted.mtime_ns / NS_PER_S);
+	}
+}
+
+static int find_out(struct row *row, struct deed *deed)
+{
+	const struct name aside_name = conflict_name(row->to.name, deed->mark);
+	struct stamp from = { 0 }, to, aside;
+	int err;
+
+	if (row->to.dir_fd >= 0 && (deed->kind == DEED_LINK || deed->kind == DEED_MAKE))
+		unlinkat(row->to.dir_fd, interim_name(row).text, 0);
+	err = spot_stamp(&row->to, &to);
+	if (!err && deed->from_at)
+		err = spot_stamp(&row->from, &from);
+	if (!err)
+		err = spot_stamp(&(struct spot){ .dir_fd = row->to.dir_fd, .name = aside_name.text }, &aside);
+	if (err)
+		return err;
+	deed->flags |= aside.mode ? DEED_SET_ASIDE : 0;
+	row->to.changed |= row->to.dir_fd >= 0;
+	row->from.changed |= deed->from_at && row->from.dir_fd >= 0;
+	if (was_done(deed, &from, &to))
+		return 0;
+	/* A link that came and went has moved the ctime. */
+	if (deed->kind == DEED_LINK && looks_like(&deed->source, &from))
+		deed->result = from;
+	return -ECANCELED;
+}
+
+static int flush_named(const struct task *task, const struct deed *deed)
+{
+	int fd = dir_open(task->buffer + deed->to_at, false), err = fd < 0 ? fd : flush_dir(fd);
+
+	if (fd >= 0)
+		close(fd);
+	return is_missing(err) ? 0 : err;
+}
+
+static int change(struct row *row, struct deed *deed)
+{
+	if (deed->flags & DEED_IN_DOUBT)
+		return find_out(row, deed);
+	switch (deed->kind) {
+	case DEED_MOVE:
+		return deed->from_at ? move(deed, &row->from, &row->to) : -EPROTO;
+	case DEED_LINK:
+		return deed->from_at ? make_other(row, deed) : -EPROTO;
+	case DEED_MAKE:
+		return S_ISDIR(deed->wanted.mode) ? make_dir(deed, &row->to) : make_other(row, deed);
+	case DEED_REMOVE:
+		return remove_name(deed, &row->to);
+	case DEED_ATTRS:
+		return deed_attrs(row->task, deed, &row->to);
+	case DEED_FLUSH:
+		return flush_named(row->task, deed);
+	default:
+		return -EPROTO;
+	}
+}
+
+/* What is done stays done if this fails. A write just after ours must not pass for part of it. */
+static void stamp_again(struct deed *deed, const struct spot *to)
+{
+	const bool keeps_content = deed->kind == DEED_MOVE || deed->kind == DEED_LINK;
+	const int err = spot_stamp(to, &deed->result);
+
+	if (keeps_content && (err || !looks_like(&deed->source, &deed->result)))
+		deed->result = deed->source;
+	else if (err || !deed->result.mode)
+		deed->result = deed->kind == DEED_MAKE ? deed->wanted : deed->target;
+}
+
+static int do_one(struct row *row, struct deed *deed)
+{
+	int err = spot_enter(row, &row->to, deed->to_at);
+
+	if (!err && deed->from_at)
+		err = spot_enter(row, &row->from, deed->from_at);
+	if (err || (uint64_t)deed->data_at + deed->data_len + deed->xattrs_len > BLOCK_BYTES)
+		return -EPROTO;
+	if (deed->kind == DEED_LOOK)
+		return deed_look(row->task, deed, &row->to);
+	err = change(row, deed);
+	if (!err && deed->kind != DEED_REMOVE && deed->kind != DEED_FLUSH)
+		stamp_again(deed, &row->to);
+	crash_point("backing-deed");
+	return err;
+}
+
+int deeds_run(struct task *task)
+{
+	struct deed *deeds = (struct deed *)(void *)task->buffer;
+	const uint64_t count = task->request->len;
+	struct row row = { .task = task };
+	bool failed = false;
+
+	if (count > task->request->data_in / sizeof(*deeds))
+		return -EPROTO;
+	task->request->data_out = task->request->data_in;
+	for (struct deed *deed = deeds; deed < deeds + count; deed++) {
+		deed->err = failed ? -EAGAIN : do_one(&row, deed);
+		failed |= deed->err && deed->kind != DEED_LOOK && !(deed->flags & DEED_IN_DOUBT);
+	}
+	spot_leave(&row, &row.to);
+	spot_leave(&row, &row.from);
+	for (struct deed *deed = deeds; row.flush_err && deed < deeds + count; deed++)
+		deed->flags |= DEED_UNFLUSHED;
+	task->request->next = (uint64_t)-row.flush_err;
+	return 0;
+}

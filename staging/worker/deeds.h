@@ -1,0 +1,24 @@
+/* What deeds.c and deed_attrs.c share. */
+#ifndef STAGEFS_STAGING_DEEDS_H
+#define STAGEFS_STAGING_DEEDS_H
+
+#include "staging/worker/deed.h"
+#include "staging/worker/worker.h"
+
+/* One end of a deed. */
+struct spot {
+	int dir_fd; /* or -errno */
+	char *dir;
+	const char *name;
+	bool changed; /* the directory has, since it was opened */
+};
+
+/* A mode of 0 if it is missing, or its directory is. */
+int spot_stamp(const struct spot *spot, struct stamp *stamp);
+
+int deed_look(struct task *task, struct deed *deed, const struct spot *to);
+int deed_attrs(struct task *task, struct deed *deed, const struct spot *to);
+/* Gives what was just made the owner and times that the deed wants. An owner that cannot be kept is no failure. */
+int deed_dress(const struct deed *deed, int dir_fd, const char *name);
+
+#endif
