@@ -195,13 +195,43 @@ static int set_xattrs(struct task *task, const struct item *item, int fd, struct
 	return changes;
 }
 
+static bool source_has_xattr(const struct task *task, const struct item *item, const char *name)
+{
+	struct xattr xattr;
+
+	for (size_t done = 0; xattrs_next(item, task->buffer, &done, &xattr);)
+		if (!strcmp(xattr.name, name))
+			return true;
+	return false;
+}
+
+static int prune_xattrs(struct task *task, const struct item *item, int fd, struct stamp *now)
+{
+	char *names = xmalloc(XATTR_LIST_MAX);
+	const ssize_t len = flistxattr(fd, names, XATTR_LIST_MAX);
+	int changes = 0, err = 0;
+
+	for (const char *name = names; !err && name - names < len; name += strlen(name) + 1) {
+		if (strncmp(name, "user.", strlen("user.")) != 0 || source_has_xattr(task, item, name))
+			continue;
+		if (!(now->mode & S_IWUSR) && !fchmod(fd, (now->mode & ALLPERMS) | S_IWUSR))
+			now->mode |= S_IWUSR;
+		err = tolerate(task, fremovexattr(fd, name), LOST_XATTRS);
+		changes++;
+	}
+	free(names);
+	return err ? err : changes;
+}
+
 static int set_attrs(struct task *task, const struct item *item, int fd, struct stamp now)
 {
 	const struct stamp *source = &item->stamp[SOURCE];
 	const struct timespec times[2] = { ns_to_timespec(source->atime_ns), ns_to_timespec(source->mtime_ns) };
-	int changes = set_xattrs(task, item, fd, &now), err = MIN(changes, 0);
+	const int pruned = (item->flags & ITEM_ALL_OURS) && !(item->flags & ITEM_TEMP) ? prune_xattrs(task, item, fd, &now) : 0;
+	int changes = pruned < 0 ? pruned : set_xattrs(task, item, fd, &now), err = MIN(changes, 0);
 	uint32_t mode;
 
+	changes += pruned;
 	/* Only root can keep owners, and not everywhere; that is no failure. */
 	if ((now.uid != source->uid || now.gid != source->gid) && geteuid() == 0 &&
 	    !fchown(fd, source->uid, source->gid)) {

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/crash.h"
 #include "staging/worker/worker.h"
 
 static bool same_file(int dir_fd, const char *name, const struct stat *other)
@@ -66,6 +67,7 @@ static int keep_aside(int dir_fd, const char *name, const char *aside)
 		return -EISDIR;
 	if (unlinkat(dir_fd, aside, 0) && errno != ENOENT)
 		return -errno;
+	crash_point("stage-backup");
 	return or_errno(linkat(dir_fd, name, dir_fd, aside, 0) ? renameat(dir_fd, name, dir_fd, aside) : 0);
 }
 
@@ -78,6 +80,7 @@ static int land(struct task *task, struct item *item)
 		err = keep_aside(task->dir_fd, item->name[TARGET], aside.text);
 	if (err)
 		return err;
+	crash_point("stage-rename");
 	if (renameat(task->dir_fd, request_name(task->request, item).text, task->dir_fd, item->name[TARGET]))
 		return -errno;
 	item->flags &= ~ITEM_TEMP;
