@@ -13,6 +13,7 @@
 #endif
 
 #include "fs/data/store.h"
+#include "fs/job/paths.h"
 #include "staging/common/view.h"
 #include "staging/worker/worker.h"
 
@@ -238,7 +239,8 @@ int dir_make(struct task *task, struct item *item)
 		return -ENOTDIR;
 	if (!(item->flags & ITEM_CREATED) && holds_own_store(task, task->dir_fd, task->batch->dir[TARGET].path, name))
 		return -E_OURS;
-	if ((found->mode & S_IRWXU) == S_IRWXU || !fchmodat(task->dir_fd, name, (found->mode & ALLPERMS) | S_IRWXU, 0))
+	if ((found->mode & S_IRWXU) == S_IRWXU ||
+	    !chmod_no_link(task->dir_fd, name, (found->mode & ALLPERMS) | S_IRWXU))
 		return 0;
 	/* It may be someone else's, with a mode that lets us in all the same. */
 	return errno == EIO ? -EIO : 0;

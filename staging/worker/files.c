@@ -8,6 +8,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "fs/job/paths.h"
 #include "staging/worker/worker.h"
 
 #define MOST_FLUSHES 32
@@ -392,7 +393,7 @@ static int open_own(struct task *task, const struct item *item, int flags)
 	struct stat st;
 
 	if (fd != -EACCES || !(item->flags & ITEM_TEMP) || fstatat(task->dir_fd, name.text, &st, AT_SYMLINK_NOFOLLOW) ||
-	    !S_ISREG(st.st_mode) || fchmodat(task->dir_fd, name.text, TEMP_MODE, 0))
+	    !S_ISREG(st.st_mode) || chmod_no_link(task->dir_fd, name.text, TEMP_MODE))
 		return fd;
 	fd = file_open(task, item, flags);
 	if (fd >= 0 && (fchmod(fd, st.st_mode & ALLPERMS) || fsync(fd)))
