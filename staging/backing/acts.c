@@ -65,7 +65,8 @@ static int look_some(struct lane *lane, struct look *looks, size_t count, uint32
 		const size_t len = (size_t)deed->data_len + deed->xattrs_len;
 		struct look *look = &looks[done];
 
-		*look = (struct look){ look->path, deed->err == -E_NO_ROOM ? -E2BIG : deed->err, deed->result };
+		*look = (struct look){ .path = look->path, .stamp = deed->result };
+		look->err = deed->err == -E_NO_ROOM ? -E2BIG : deed->err;
 		if (!look->err && len && deed->data_at + len <= BLOCK_BYTES) {
 			look->data = memcpy(xmalloc(len), buffer + deed->data_at, len);
 			look->data_len = deed->data_len;

@@ -90,7 +90,8 @@ static void warn_of_path(struct lines *warnings, const char *path)
 
 	if (err == -ENOENT || err == -ENOTDIR)
 		lines_add(warnings, "%s is not on the mount", path + 1);
-	for (char *slash = parent; !err && slash && parent[1]; slash = strrchr(parent, '/'), slash[slash == parent] = '\0')
+	for (char *slash = parent; !err && slash && parent[1];
+	     slash = strrchr(parent, '/'), slash[slash == parent] = '\0')
 		if (!filter_admits(&filter, parent + 1, true))
 			found.attr.mode = 0;
 	if (!err && path[1] && (!found.attr.mode || !filter_admits(&filter, path + 1, S_ISDIR(found.attr.mode))))
@@ -176,7 +177,11 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 					  err == -E2BIG ? "is too long, or one too many"
 							: "is empty, or has an unclosed bracket");
 	}
-	hooks = (struct backing_hooks){ import, note_entry, changes_note_inode, hurry, recheck };
+	hooks = (struct backing_hooks){ .import = import,
+					.note_entry = note_entry,
+					.note_inode = changes_note_inode,
+					.hurry = hurry,
+					.recheck = recheck };
 	content_init(&hooks);
 	backing_hooks = &hooks;
 	changes_init(keeper_nudge);
@@ -198,7 +203,8 @@ int backing_recover(struct reason *why)
 	if (job.self == KEEPER) {
 		err = import_root();
 		if (err)
-			return reason_set(why, -EIO, "cannot use --backing %.800s: %s", job.backing_path, news_cause(err));
+			return reason_set(why, -EIO, "cannot use --backing %.800s: %s", job.backing_path,
+					  news_cause(err));
 		/* If this fails, the rounds try again, and say so. */
 		acts_recover();
 		start.ready = true;

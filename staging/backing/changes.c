@@ -95,7 +95,8 @@ static void record_put(const struct record *record)
 {
 	struct db_key key = db_key(record->change.id, record->change.hash);
 
-	db_put(DB_CHANGES, DB_BYTES(key), (struct db_bytes){ record, sizeof(record->change) + record->change.name_len });
+	db_put(DB_CHANGES, DB_BYTES(key),
+	       (struct db_bytes){ record, sizeof(record->change) + record->change.name_len });
 }
 
 static void record_renew(uint64_t id, uint64_t hash, struct record *record)
@@ -276,7 +277,8 @@ static int describe_one(void *arg, size_t i)
 	if (err)
 		return 0;
 	file = file_find(ino);
-	described->facts = (struct facts){ .attr = inode.attr, .flags = inode.flags, .is_open = file && file->nr_openers };
+	described->facts =
+		(struct facts){ .attr = inode.attr, .flags = inode.flags, .is_open = file && file->nr_openers };
 	described->facts.attr.writers = file_count_writable(ino);
 	described->facts.place = place_of(inode.attr.parent, inode.name);
 	described->facts.xattr_sum = changes_xattr_sum(ino);

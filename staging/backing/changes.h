@@ -18,8 +18,8 @@ struct change {
 	uint64_t ino;
 	uint32_t name_len;
 	/* Of an inode: */
-	uint32_t moved; /* it has had another name since the first note */
-	uint64_t place; /* the name that it had then */
+	uint32_t moved;			    /* it has had another name since the first note */
+	uint64_t place;			    /* the name that it had then */
 	int64_t first_closed_ns, closed_ns; /* with content that has not landed; or 0 */
 	uint64_t closed_seq, closed_version;
 	int64_t removed_ns;

@@ -136,9 +136,8 @@ bool dirs_needs_move(const struct subject *dir)
 {
 	struct shadow there;
 
-	subject_for_each_wish(wish, dir)
-		if (!shadow_at(wish->dir->ino, wish->name, &there) || there.ino != dir->ino)
-			return shadow_has_dir(dir->ino);
+	subject_for_each_wish(wish, dir) if (!shadow_at(wish->dir->ino, wish->name, &there) ||
+					     there.ino != dir->ino) return shadow_has_dir(dir->ino);
 	return false;
 }
 
@@ -197,7 +196,7 @@ static struct verdict move(struct round *round, struct subject *dir, const struc
 	int err = -EXDEV;
 
 	if (!writes_await_below(round, dir->ino))
-		return (struct verdict){ HELD };
+		return (struct verdict){ HELD, 0 };
 	verdict = removals_displace(round, wish, dir);
 	if (verdict.outcome)
 		return verdict;
@@ -220,7 +219,7 @@ bool dirs_move(struct round *round, struct subject *dir)
 	const struct wish *wish = wish_of(dir);
 	const bool current = dir->wishes.next == dir->wishes.prev &&
 			     (round->pinned || place_of(wish->dir->ino, wish->name) == dir->facts.place);
-	struct verdict verdict = { AGAIN };
+	struct verdict verdict = { AGAIN, 0 };
 
 	acts_finish();
 	if (!dir->in_scope || dir->holds_moves || round_yields(round))
@@ -271,18 +270,18 @@ static bool mend(struct round *round, uint64_t ino)
 
 void dirs_repair(struct round *round)
 {
-	round_for_each_subject(subject, round) {
+	round_for_each_subject(subject, round)
+	{
 		struct verdict *verdict = &subject->verdict;
 		bool mended = false;
 
 		if (verdict->outcome != FAILED || (verdict->err != -ENOENT && verdict->err != -ENOTDIR))
 			continue;
-		subject_for_each_wish(wish, subject)
-			mended |= mend(round, wish->dir->ino);
+		subject_for_each_wish(wish, subject) mended |= mend(round, wish->dir->ino);
 		for (struct shadow name = { 0 }; shadow_next_of(subject->ino, &name);)
 			mended |= mend(round, S_ISDIR(name.type) ? name.ino : name.dir);
 		if (mended)
-			*verdict = (struct verdict){ AGAIN };
+			*verdict = (struct verdict){ AGAIN, 0 };
 		round->again |= mended;
 		round->widened |= mended;
 	}

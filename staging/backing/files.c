@@ -82,9 +82,9 @@ struct wish *file_needs_draft(const struct round *round, const struct subject *f
 
 	if (!S_ISREG(file->facts.attr.mode) || find_gaps(file, &name))
 		return NULL;
-	subject_for_each_wish(wish, file)
-		if (!is_fulfilled(file, wish, &name))
-			return find_source(round, file, &name) ? NULL : wish;
+	subject_for_each_wish(wish, file) if (!is_fulfilled(file, wish, &name)) return find_source(round, file, &name)
+		? NULL
+		: wish;
 	return NULL;
 }
 
@@ -125,7 +125,9 @@ static void on_placed(const struct errand *errand, int err)
 	}
 	if (err == -E_CANNOT_KEEP)
 		news_lost(LOST_HARD_LINKS);
-	err = !unshared && was_renewed(&act->from) ? 0 : edition_add_flags(act->to.ino, act->from.edition, EDITION_UNSHARED);
+	err = !unshared && was_renewed(&act->from)
+		      ? 0
+		      : edition_add_flags(act->to.ino, act->from.edition, EDITION_UNSHARED);
 	round->widened = true;
 	turn_missed(round, subject_of(errand), err ? FAILED : AGAIN, err);
 }
@@ -165,7 +167,7 @@ static void place_at(struct round *round, struct subject *file, const struct wis
 {
 	const struct attr *attr = &file->facts.attr;
 	struct errand errand = { .is_held = is_held, .done = on_placed, .arg = round };
-	struct verdict verdict = { DONE };
+	struct verdict verdict = { DONE, 0 };
 	enum use use = find_source(round, file, &errand.act.from);
 	int err = 0;
 
@@ -236,7 +238,8 @@ void file_place(struct round *round, struct subject *file)
 			place_with_gaps(round, file, &name);
 		return;
 	}
-	subject_for_each_wish(wish, file) {
+	subject_for_each_wish(wish, file)
+	{
 		acts_clear_way(file->ino, wish->dir->ino, wish->name);
 		if (file->verdict.outcome <= OPEN && !is_fulfilled(file, wish, &name))
 			place_at(round, file, wish);
@@ -343,7 +346,8 @@ void files_conclude(struct round *round, struct subject **files, size_t count)
 
 	acts_finish();
 	for (size_t i = 0; i < count; i++) {
-		subject_for_each_wish(wish, files[i]) {
+		subject_for_each_wish(wish, files[i])
+		{
 			acts_clear_way(files[i]->ino, 0, NULL);
 			if (!files[i]->verdict.outcome && files[i]->version == files[i]->facts.attr.version &&
 			    is_fulfilled(files[i], wish, &name))

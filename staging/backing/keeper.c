@@ -10,7 +10,8 @@
 #define AGAIN_NS (200 * NS_PER_MS)
 #define RETRY_NS (10 * NS_PER_MS)
 #define MOST_BACKOFF_NS (16 * NS_PER_S)
-/* Writes to an open file reach no daemon, so its draft is renewed by the clock; less often while nothing comes of it. */
+/* Writes to an open file reach no daemon, so its draft is renewed by the clock; less often while nothing comes of it.
+ */
 #define DRAFTS_NS (3 * NS_PER_S)
 #define MOST_DRAFTS_NS (96 * NS_PER_S)
 #define OUTRUN_ROUNDS 2
@@ -83,7 +84,8 @@ static void each_undone(struct round *round,
 			void (*visit)(void *arg, const char *path, struct verdict verdict, const uint64_t keys[3]),
 			void *arg)
 {
-	round_for_each_wish(wish, round) {
+	round_for_each_wish(wish, round)
+	{
 		const uint64_t keys[3] = { wish->dir->ino, wish->by_name.subkey, wish->target ? wish->target->ino : 0 };
 		char *path = wish_verdict(wish).outcome ? wish_path(wish) : NULL;
 
@@ -91,9 +93,9 @@ static void each_undone(struct round *round,
 			visit(arg, path, wish_verdict(wish), keys);
 		free(path);
 	}
-	round_for_each_subject(subject, round)
-		if (subject->verdict.outcome && list_empty(&subject->wishes) && !(subject->named && subject->facts.err))
-			visit(arg, subject->path, subject->verdict, (const uint64_t[3]){ 0, 0, subject->ino });
+	round_for_each_subject(subject, round) if (subject->verdict.outcome && list_empty(&subject->wishes) &&
+						   !(subject->named && subject->facts.err))
+		visit(arg, subject->path, subject->verdict, (const uint64_t[3]){ 0, 0, subject->ino });
 }
 
 static void note_error(void *errors, const char *path, struct verdict verdict, const uint64_t keys[3])
@@ -161,8 +163,8 @@ static void hear(void *arg, const char *path, struct verdict verdict, const uint
 {
 	struct hearing *hearing = arg;
 	struct demand *demand = hearing->demand;
-	const bool changing = verdict.err == -E_CHANGED && verdict.outcome == AGAIN &&
-			      demand->attempts >= CHANGING_ATTEMPTS;
+	const bool changing =
+		verdict.err == -E_CHANGED && verdict.outcome == AGAIN && demand->attempts >= CHANGING_ATTEMPTS;
 
 	if (path ? !path_concerns(path, demand->paths, demand->nr_paths) : demand->nr_paths)
 		return;
@@ -175,9 +177,11 @@ static void hear(void *arg, const char *path, struct verdict verdict, const uint
 	if (verdict.outcome == FAILED)
 		add_failure(&demand->failures, path, verdict.err);
 	else if ((verdict.outcome == OPEN || changing) && demand->final)
-		lines_add(&demand->failures, "cannot write back %s%s: It is still open for writing", job.backing_path, path);
+		lines_add(&demand->failures, "cannot write back %s%s: It is still open for writing", job.backing_path,
+			  path);
 	else if (verdict.outcome == OPEN || changing)
-		lines_add(&demand->warnings, "%s%s is being written, and gets there when it is closed", job.backing_path, path);
+		lines_add(&demand->warnings, "%s%s is being written, and gets there when it is closed",
+			  job.backing_path, path);
 	else if (++*(verdict.outcome == HELD ? &hearing->held : &hearing->again) && path && !hearing->example)
 		hearing->example = xstrdup(path);
 }

@@ -31,7 +31,8 @@ int keeper_locate(uint64_t ino, uint32_t number, bool settled, struct source *so
 			return -ESTALE;
 	if (!shadow_of_edition(ino, edition.number, &name))
 		return -E_CHANGED_OUTSIDE;
-	*source = (struct source){ shadow_path(name.dir, "."), name.name, edition.stamp, edition.flags & EDITION_DRAFT };
+	*source =
+		(struct source){ shadow_path(name.dir, "."), name.name, edition.stamp, edition.flags & EDITION_DRAFT };
 	return source->dir ? 0 : -E_CHANGED_OUTSIDE;
 }
 

@@ -45,7 +45,8 @@ static struct errand hiding(struct round *round, const struct shadow *name, uint
 {
 	struct errand errand = { .act = { .kind = DEED_MOVE, .from = *name }, .arg = round };
 
-	errand.act.to = shadow_make(dir, draft_name(name->ino, name->edition).text, name->ino, name->edition, name->type);
+	errand.act.to =
+		shadow_make(dir, draft_name(name->ino, name->edition).text, name->ino, name->edition, name->type);
 	errand.act.flags = flags_of(name) & (EDITION_DRAFT | EDITION_FRESH) ? DEED_OURS : 0;
 	dirs_enter(round, name->dir);
 	dirs_enter(round, dir);
@@ -66,7 +67,7 @@ static struct verdict hide(struct round *round, const struct shadow *name, uint6
 
 	if (S_ISDIR(name->type) ? !writes_await_below(round, name->ino)
 				: flags_of(name) & EDITION_DRAFT && !writes_await_file(round, name->ino))
-		return (struct verdict){ HELD };
+		return (struct verdict){ HELD, 0 };
 	errand = hiding(round, name, dir);
 	if (S_ISDIR(name->type) && dir != name->dir)
 		dirs_enter(round, name->ino);
@@ -88,8 +89,9 @@ struct verdict removals_displace(struct round *round, const struct wish *wish, c
 	if (!shadow_at(wish->dir->ino, wish->name, &there))
 		return verdict_of(0);
 	if (S_ISDIR(there.type) || incoming->name) {
-		if (list_empty(&round_subject(round, there.ino)->wishes) && !round_may_destroy(round, incoming->turn_ns))
-			return (struct verdict){ HELD };
+		if (list_empty(&round_subject(round, there.ino)->wishes) &&
+		    !round_may_destroy(round, incoming->turn_ns))
+			return (struct verdict){ HELD, 0 };
 		verdict = hide(round, &there, there.dir);
 		/* Someone else has removed it. */
 		if (verdict.err == -E_CHANGED)
@@ -181,7 +183,8 @@ static bool is_garbage(struct round *round, const struct shadow *name)
 		round->again |= subject_is_gone(subject);
 		return false;
 	}
-	if (subject_is_gone(subject) || (subject->described && !subject->facts.err && !S_ISREG(name->type) && !subject->alive))
+	if (subject_is_gone(subject) ||
+	    (subject->described && !subject->facts.err && !S_ISREG(name->type) && !subject->alive))
 		return flags & (EDITION_DRAFT | EDITION_FRESH) || may_collect(round, subject);
 	if (flags & EDITION_GAPS)
 		return edition_get(name->ino, name->edition + 1, &edition) && !(edition.flags & EDITION_DRAFT) &&
@@ -212,7 +215,7 @@ static struct verdict forget_name(const struct shadow *name)
 
 static struct verdict remove_dir(struct round *round, const struct shadow *dir)
 {
-	struct verdict verdict = { DONE };
+	struct verdict verdict = { DONE, 0 };
 	struct errand errand;
 
 	for (struct shadow name = { 0 }; shadow_next_in(dir->ino, &name);) {
@@ -221,9 +224,9 @@ static struct verdict remove_dir(struct round *round, const struct shadow *dir)
 		if (name_is_hidden(name.name.text) || flags_of(&name) & EDITION_GAPS)
 			continue;
 		if (!wish || (wish->target && wish->idle))
-			return (struct verdict){ AGAIN };
+			return (struct verdict){ AGAIN, 0 };
 		if (!wish->idle)
-			return (struct verdict){ wish_verdict(wish).outcome > OPEN ? HELD : AGAIN };
+			return (struct verdict){ wish_verdict(wish).outcome > OPEN ? HELD : AGAIN, 0 };
 	}
 	/* What is left is excluded and stays, or is hidden and moves up. */
 	for (struct shadow name = { 0 }; !verdict.outcome && shadow_next_in(dir->ino, &name);)
@@ -255,7 +258,8 @@ static void remove_dirs(struct round *round)
 	struct shadow name;
 	size_t count = 0;
 
-	round_for_each_subject(dir, round) {
+	round_for_each_subject(dir, round)
+	{
 		struct wish *wish;
 
 		if (!dir->path || !shadow_of(dir->ino, &name) || !S_ISDIR(name.type) || name.ino != dir->ino)
@@ -286,16 +290,14 @@ void removals_run(struct round *round)
 {
 	struct shadow there;
 
-	round_for_each_wish(wish, round)
-		if (!wish->target && !wish->idle)
-			remove_file(round, wish);
+	round_for_each_wish(wish, round) if (!wish->target && !wish->idle) remove_file(round, wish);
 	acts_finish();
 	collect_garbage(round);
 	acts_finish();
 	remove_dirs(round);
-	round_for_each_wish(wish, round)
-		if (!wish->target && !wish->idle && !wish->verdict.outcome && shadow_at(wish->dir->ino, wish->name, &there))
-			round_judge(round, &wish->verdict, AGAIN, 0);
+	round_for_each_wish(wish, round) if (!wish->target && !wish->idle && !wish->verdict.outcome &&
+					     shadow_at(wish->dir->ino, wish->name, &there))
+		round_judge(round, &wish->verdict, AGAIN, 0);
 }
 
 void removals_drop_drafts(struct round *round)

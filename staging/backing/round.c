@@ -31,9 +31,7 @@ struct subject **round_pick(struct round *round, bool (*chosen)(const struct sub
 	struct subject **picked = xcalloc(round->subjects_by_ino.count + 1, sizeof(struct subject *));
 
 	*count = 0;
-	round_for_each_subject(subject, round)
-		if (chosen(subject))
-			picked[(*count)++] = subject;
+	round_for_each_subject(subject, round) if (chosen(subject)) picked[(*count)++] = subject;
 	if (order)
 		qsort(picked, *count, sizeof(struct subject *), order);
 	return picked;
@@ -159,13 +157,11 @@ static void forget(struct round *round, bool early)
 {
 	struct pile *piles = xcalloc(job.nr_nodes, sizeof(*piles));
 
-	round_for_each_wish(wish, round)
-		if (!early && wish->seq && wish_verdict(wish).outcome == DONE)
-			pile_add(piles, wish->dir->ino, wish->by_name.subkey, wish->seq);
-	round_for_each_subject(subject, round)
-		if (subject->note.seq && subject->verdict.outcome == DONE && !subject->keeps_note &&
-		    (!early || has_no_use(subject)))
-			pile_add(piles, subject->ino, 0, subject->note.seq);
+	round_for_each_wish(wish, round) if (!early && wish->seq && wish_verdict(wish).outcome == DONE)
+		pile_add(piles, wish->dir->ino, wish->by_name.subkey, wish->seq);
+	round_for_each_subject(subject, round) if (subject->note.seq && subject->verdict.outcome == DONE &&
+						   !subject->keeps_note && (!early || has_no_use(subject)))
+		pile_add(piles, subject->ino, 0, subject->note.seq);
 	fiber_each(job.nr_nodes, NODE_WIDTH, deliver, piles);
 	free(piles);
 }
@@ -210,9 +206,7 @@ void round_run(struct round *round)
 	removals_run(round);
 	writes_for_open_files(round);
 	dirs_set_attrs(round);
-	round_for_each_subject(subject, round)
-		if (subject_is_gone(subject))
-			bury(subject);
+	round_for_each_subject(subject, round) if (subject_is_gone(subject)) bury(subject);
 	forget(round, false);
 	if (round->pinned)
 		fiber_each(job.nr_nodes, NODE_WIDTH, unpin, NULL);
@@ -220,9 +214,9 @@ void round_run(struct round *round)
 
 void round_free(struct round *round)
 {
-	round_for_each_wish(wish, round)
-		free(wish);
-	round_for_each_subject(subject, round) {
+	round_for_each_wish(wish, round) free(wish);
+	round_for_each_subject(subject, round)
+	{
 		free(subject->name);
 		free(subject->path);
 		free(subject);

@@ -245,9 +245,8 @@ static void gather(struct round *round)
 		add_with_ancestors(round, name.dir);
 		round_subject(round, name.ino);
 	}
-	round_for_each_subject(subject, round)
-		if (subject->note.seq || subject->named)
-			add_standing_names(round, subject);
+	round_for_each_subject(subject, round) if (subject->note.seq || subject->named)
+		add_standing_names(round, subject);
 	survey_describe_new(round);
 	await_the_dying(round);
 	survey_judge(round);
@@ -258,7 +257,8 @@ static bool renote_moved(struct round *round)
 {
 	bool added = false;
 
-	round_for_each_subject(subject, round) {
+	round_for_each_subject(subject, round)
+	{
 		int noted;
 
 		if (!subject->name || !subject->alive || subject->excluded || !subject_was_moved(subject))

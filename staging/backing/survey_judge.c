@@ -101,7 +101,8 @@ static bool doom_dead_dirs(struct round *round)
 {
 	bool any = false;
 
-	round_for_each_subject(subject, round) {
+	round_for_each_subject(subject, round)
+	{
 		const struct wish *wish;
 		struct shadow name;
 
@@ -198,10 +199,10 @@ void survey_judge(struct round *round)
 		survey_describe_new(round);
 	root->path = xstrdup("/");
 	root->in_scope = true;
-	round_for_each_subject(subject, round)
-		if (subject->name || (shadow_of(subject->ino, &name) && S_ISDIR(name.type)))
-			find_path(round, subject);
-	round_for_each_wish(wish, round) {
+	round_for_each_subject(subject, round) if (subject->name || (shadow_of(subject->ino, &name) &&
+								     S_ISDIR(name.type))) find_path(round, subject);
+	round_for_each_wish(wish, round)
+	{
 		char *path;
 
 		find_path(round, wish->dir);
@@ -211,6 +212,5 @@ void survey_judge(struct round *round)
 		free(path);
 	}
 	round->vanished = round_pick(round, has_vanished, by_latest_removal, &round->nr_vanished);
-	round_for_each_subject(subject, round)
-		judge_subject(round, subject);
+	round_for_each_subject(subject, round) judge_subject(round, subject);
 }

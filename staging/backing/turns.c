@@ -62,8 +62,7 @@ void turn_missed(struct round *round, struct subject *subject, enum outcome outc
 		round_lower_barrier(round, subject);
 	if (outcome == OPEN)
 		return;
-	subject_for_each_wish(wish, subject)
-		hold_above(round, wish->dir->ino, subject->in_scope);
+	subject_for_each_wish(wish, subject) hold_above(round, wish->dir->ino, subject->in_scope);
 }
 
 /*
@@ -72,13 +71,12 @@ void turn_missed(struct round *round, struct subject *subject, enum outcome outc
  */
 bool turn_is_held(const struct round *round, const struct subject *file)
 {
-	const bool presses = round->failed && (round->flushing || pace.wants_room) && is_dirty(file) &&
-			     file->facts.attr.size;
+	const bool presses =
+		round->failed && (round->flushing || pace.wants_room) && is_dirty(file) && file->facts.attr.size;
 	struct shadow there;
 
-	subject_for_each_wish(wish, file)
-		if (wish->dir->holds_files && (!presses || shadow_at(wish->dir->ino, wish->name, &there)))
-			return true;
+	subject_for_each_wish(wish, file) if (wish->dir->holds_files &&
+					      (!presses || shadow_at(wish->dir->ino, wish->name, &there))) return true;
 	return false;
 }
 
@@ -94,15 +92,14 @@ static void time_file(struct round *round, struct subject *file)
 	struct shadow name;
 
 	file->turn_ns = is_dirty(file) && !file_is_in_flux(file) ? closed_ns(file) : file->note.first_ns;
-	subject_for_each_wish(wish, file)
-		file->turn_ns = MAX(file->turn_ns, wish->time_ns);
-	subject_for_each_wish(wish, file)
-		for (struct subject *dir = wish->dir; dir->latest_below_ns < file->turn_ns;
-		     dir = round_subject(round, name.dir)) {
-			dir->latest_below_ns = file->turn_ns;
-			if (!shadow_of(dir->ino, &name))
-				break;
-		}
+	subject_for_each_wish(wish, file) file->turn_ns = MAX(file->turn_ns, wish->time_ns);
+	subject_for_each_wish(wish, file) for (struct subject *dir = wish->dir; dir->latest_below_ns < file->turn_ns;
+					       dir = round_subject(round, name.dir))
+	{
+		dir->latest_below_ns = file->turn_ns;
+		if (!shadow_of(dir->ino, &name))
+			break;
+	}
 }
 
 /* One that takes the place of what was removed does so only when it is complete. */
@@ -110,7 +107,8 @@ static void time_dir(struct round *round, struct subject *dir)
 {
 	struct shadow there;
 
-	subject_for_each_wish(wish, dir) {
+	subject_for_each_wish(wish, dir)
+	{
 		dir->turn_ns = wish->time_ns;
 		if (shadow_at(wish->dir->ino, wish->name, &there) && !round_subject(round, there.ino)->alive)
 			dir->turn_ns = MAX(dir->turn_ns, dir->latest_below_ns + 1);
@@ -170,9 +168,8 @@ static void prepare(struct round *round, struct group *group, struct subject *fi
 		turn_missed(round, file, file_is_in_flux(file) ? OPEN : HELD, 0);
 		round_judge(round, &file->verdict, HELD, 0);
 	}
-	subject_for_each_wish(wish, file)
-		if (!file->verdict.outcome && !shadow_has_dir(wish->dir->ino))
-			turn_missed(round, file, wish->dir->verdict.outcome ? HELD : AGAIN, 0);
+	subject_for_each_wish(wish, file) if (!file->verdict.outcome && !shadow_has_dir(wish->dir->ino))
+		turn_missed(round, file, wish->dir->verdict.outcome ? HELD : AGAIN, 0);
 	if (file->verdict.outcome)
 		return;
 	file->version = file->facts.attr.version;
@@ -259,8 +256,8 @@ static bool may_begin(const struct line *line)
 
 	if (!next || next->name || !is_ready(line->round, next) || line->nr_groups >= AHEAD_MOST)
 		return false;
-	return line->nr_groups < job.nr_nodes ||
-	       (line->nr_groups < AHEAD_SMALL_GROUPS * job.nr_nodes && line->bytes < AHEAD_BYTES_PER_NODE * job.nr_nodes);
+	return line->nr_groups < job.nr_nodes || (line->nr_groups < AHEAD_SMALL_GROUPS * job.nr_nodes &&
+						  line->bytes < AHEAD_BYTES_PER_NODE * job.nr_nodes);
 }
 
 static void await_file(struct round *round, const struct subject *file)

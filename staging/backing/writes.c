@@ -63,10 +63,11 @@ void write_put(struct write *write)
 
 static void promote(struct draft *draft, const struct member *member)
 {
-	struct edition edition = { draft->ino, draft->edition, EDITION_FRESH, draft->version, draft->stamp };
+	struct edition edition = { .ino = draft->ino, .number = draft->edition, .version = draft->version };
 	int err = db_begin(DB_FREES);
 
-	edition.flags |= draft->with_gaps ? EDITION_GAPS : 0;
+	edition.flags = EDITION_FRESH | (draft->with_gaps ? EDITION_GAPS : 0);
+	edition.stamp = draft->stamp;
 	edition.given = member->given;
 	edition.given.mode = draft->stamp.mode;
 	if (!err) {
@@ -128,8 +129,9 @@ static int record_drafts(const struct write *write)
 
 	for (size_t i = 0; i < write->count && !err; i++) {
 		const struct draft *draft = &write->drafts[i];
-		const struct shadow name = shadow_make(write->members[i].dir, draft_name(draft->ino, draft->edition).text,
-						       draft->ino, draft->edition, S_IFREG);
+		const struct shadow name =
+			shadow_make(write->members[i].dir, draft_name(draft->ino, draft->edition).text, draft->ino,
+				    draft->edition, S_IFREG);
 
 		if (i % FILES_PER_CHANGE == 0 && (err = db_begin(DB_FREES)))
 			break;
@@ -156,7 +158,8 @@ struct write *write_start(struct round *round, struct subject **files, size_t co
 		dirs_enter(round, name.dir);
 		write->members[i].dir = name.dir;
 		write->members[i].given = given_of(&files[i]->facts.attr, files[i]->facts.xattr_sum);
-		write->drafts[i] = (struct draft){ files[i]->ino, name.edition, shadow_path(name.dir, ".") };
+		write->drafts[i] = (struct draft){ .ino = files[i]->ino, .edition = name.edition };
+		write->drafts[i].dir = shadow_path(name.dir, ".");
 		write->drafts[i].evict = pace.wants_room;
 		write->drafts[i].quick = !round->flushing;
 		if (!write->drafts[i].dir)
@@ -186,8 +189,8 @@ static void look_for_progress(struct write *write)
 	uint64_t sum = 0;
 
 	for (size_t i = 0; i < write->count; i++)
-		looks[i].path =
-			path_join(write->drafts[i].dir, draft_name(write->drafts[i].ino, write->drafts[i].edition).text);
+		looks[i].path = path_join(write->drafts[i].dir,
+					  draft_name(write->drafts[i].ino, write->drafts[i].edition).text);
 	acts_look(looks, write->count, 0);
 	for (size_t i = 0; i < write->count; i++) {
 		sum += (uint64_t)looks[i].stamp.mtime_ns + looks[i].stamp.used_bytes;
@@ -267,12 +270,13 @@ static void write_open(struct round *round, struct subject **files, size_t count
 
 	if (!write)
 		return;
-	if (waits && write_await(round, write))
-		for (size_t i = 0; i < count; i++)
-			if (write->drafts[i].err && write->drafts[i].err != -ESTALE)
-				round_judge(round, &files[i]->verdict, FAILED, write->drafts[i].err);
-			else if (write->drafts[i].whole)
-				round_judge(round, &files[i]->verdict, AGAIN, 0);
+	if (!waits || !write_await(round, write))
+		count = 0;
+	for (size_t i = 0; i < count; i++)
+		if (write->drafts[i].err && write->drafts[i].err != -ESTALE)
+			round_judge(round, &files[i]->verdict, FAILED, write->drafts[i].err);
+		else if (write->drafts[i].whole)
+			round_judge(round, &files[i]->verdict, AGAIN, 0);
 	write_put(write);
 }
 

@@ -45,8 +45,8 @@ static int read_xattrs(struct task *task, struct deed *deed, const struct spot *
 {
 	char *path = xasprintf("/proc/self/fd/%d/%s", to->dir_fd, to->name);
 	struct item item = { .data_at = deed->data_at };
-	int err = xattrs_load(task->request, &item, task->buffer,
-			      &(struct xattr_source){ list_xattrs, get_xattr, path });
+	int err =
+		xattrs_load(task->request, &item, task->buffer, &(struct xattr_source){ list_xattrs, get_xattr, path });
 
 	deed->xattrs_len = item.xattrs_len;
 	free(path);
@@ -93,14 +93,14 @@ static int set_xattrs(struct task *task, const struct deed *deed, const char *pa
 	const struct item item = { .data_at = deed->data_at, .xattrs_len = deed->xattrs_len };
 	char *names = xmalloc(XATTR_LIST_MAX);
 	const ssize_t len = listxattr(path, names, XATTR_LIST_MAX);
-	int err = tolerate(task, len < 0, LOST_XATTRS);
+	int err = tolerate_loss(task, len < 0, LOST_XATTRS);
 	struct xattr xattr;
 
 	for (ssize_t i = 0; !err && i < len; i += (ssize_t)strlen(names + i) + 1)
 		if (!strncmp(names + i, "user.", strlen("user.")) && !is_wanted(task, &item, names + i))
-			err = tolerate(task, removexattr(path, names + i), LOST_XATTRS);
+			err = tolerate_loss(task, removexattr(path, names + i), LOST_XATTRS);
 	for (size_t done = 0; !err && xattrs_next(&item, task->buffer, &done, &xattr);)
-		err = tolerate(task, setxattr(path, xattr.name, xattr.value, xattr.len, 0), LOST_XATTRS);
+		err = tolerate_loss(task, setxattr(path, xattr.name, xattr.value, xattr.len, 0), LOST_XATTRS);
 	free(names);
 	return err;
 }
@@ -126,9 +126,9 @@ static int set_all(struct task *task, const struct deed *deed, const char *path,
 	}
 	mode = deed->flags & DEED_MODE ? mode_to_keep(wanted, now.uid, now.gid) : old_mode;
 	if (mode != (now.mode & ALLPERMS))
-		mode_err = tolerate(task, chmod(path, mode), LOST_MODES);
+		mode_err = tolerate_loss(task, chmod(path, mode), LOST_MODES);
 	if (!err && !mode_err && deed->flags & DEED_TIMES && now.mtime_ns != wanted->mtime_ns)
-		err = tolerate(task, utimensat(AT_FDCWD, path, times, 0), LOST_TIMES);
+		err = tolerate_loss(task, utimensat(AT_FDCWD, path, times, 0), LOST_TIMES);
 	return err ? err : mode_err;
 }
 

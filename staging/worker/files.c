@@ -154,7 +154,7 @@ int file_read(struct task *task, struct item *item)
 	return err;
 }
 
-int tolerate(struct task *task, int result, uint32_t lost)
+int tolerate_loss(struct task *task, int result, uint32_t lost)
 {
 	if (!result)
 		return 0;
@@ -188,7 +188,7 @@ static int set_xattrs(struct task *task, const struct item *item, int fd, struct
 			continue;
 		if (!(now->mode & S_IWUSR) && !fchmod(fd, (now->mode & ALLPERMS) | S_IWUSR))
 			now->mode |= S_IWUSR;
-		err = tolerate(task, fsetxattr(fd, xattr.name, xattr.value, xattr.len, 0), LOST_XATTRS);
+		err = tolerate_loss(task, fsetxattr(fd, xattr.name, xattr.value, xattr.len, 0), LOST_XATTRS);
 		if (err)
 			return err;
 		changes++;
@@ -217,7 +217,7 @@ static int prune_xattrs(struct task *task, const struct item *item, int fd, stru
 			continue;
 		if (!(now->mode & S_IWUSR) && !fchmod(fd, (now->mode & ALLPERMS) | S_IWUSR))
 			now->mode |= S_IWUSR;
-		err = tolerate(task, fremovexattr(fd, name), LOST_XATTRS);
+		err = tolerate_loss(task, fremovexattr(fd, name), LOST_XATTRS);
 		changes++;
 	}
 	free(names);
@@ -228,7 +228,8 @@ static int set_attrs(struct task *task, const struct item *item, int fd, struct 
 {
 	const struct stamp *source = &item->stamp[SOURCE];
 	const struct timespec times[2] = { ns_to_timespec(source->atime_ns), ns_to_timespec(source->mtime_ns) };
-	const int pruned = (item->flags & ITEM_ALL_OURS) && !(item->flags & ITEM_TEMP) ? prune_xattrs(task, item, fd, &now) : 0;
+	const int pruned =
+		(item->flags & ITEM_ALL_OURS) && !(item->flags & ITEM_TEMP) ? prune_xattrs(task, item, fd, &now) : 0;
 	int changes = pruned < 0 ? pruned : set_xattrs(task, item, fd, &now), err = MIN(changes, 0);
 	uint32_t mode;
 
@@ -243,11 +244,11 @@ static int set_attrs(struct task *task, const struct item *item, int fd, struct 
 	}
 	mode = mode_to_keep(source, now.uid, now.gid);
 	if (!err && mode != (now.mode & ALLPERMS)) {
-		err = tolerate(task, fchmod(fd, mode), LOST_MODES);
+		err = tolerate_loss(task, fchmod(fd, mode), LOST_MODES);
 		changes++;
 	}
 	if (!err && now.mtime_ns != source->mtime_ns) {
-		err = tolerate(task, futimens(fd, times), LOST_TIMES);
+		err = tolerate_loss(task, futimens(fd, times), LOST_TIMES);
 		changes++;
 	}
 	return err ? err : changes;
@@ -262,7 +263,7 @@ static int set_link_attrs(struct task *task, const struct item *item)
 	if (geteuid() == 0 && fchownat(task->dir_fd, name.text, source->uid, source->gid, AT_SYMLINK_NOFOLLOW) &&
 	    errno == EIO)
 		return -EIO;
-	return tolerate(task, utimensat(task->dir_fd, name.text, times, AT_SYMLINK_NOFOLLOW), LOST_TIMES);
+	return tolerate_loss(task, utimensat(task->dir_fd, name.text, times, AT_SYMLINK_NOFOLLOW), LOST_TIMES);
 }
 
 static int close_checked(int fd, int err)
@@ -441,7 +442,7 @@ static int resume_temp(struct task *task, struct item *item)
 			  found.size != item->stamp[SOURCE].size))
 		err = -ENOENT;
 	if (!err)
-		err = tolerate(task, fchmod(fd, TEMP_MODE), LOST_MODES);
+		err = tolerate_loss(task, fchmod(fd, TEMP_MODE), LOST_MODES);
 	return close_checked(fd, err);
 }
 

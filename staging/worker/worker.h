@@ -67,7 +67,7 @@ int deeds_run(struct task *task);
 /* Returns once any further change of the file is sure to show in its stamp. */
 void stamp_settle(const struct stamp *stamp);
 /* Turns "this file system, or this user, cannot keep that", after a call that gave `result`, into a warning. */
-int tolerate(struct task *task, int result, uint32_t lost);
+int tolerate_loss(struct task *task, int result, uint32_t lost);
 int file_stat(struct task *task, struct item *item);
 int file_read(struct task *task, struct item *item);
 int files_write(struct task *task);

@@ -90,9 +90,10 @@ const struct command flush_command = {
 	.name = "flush",
 	.operands = "[PATH]... [--mount MOUNT]",
 	.summary = "Wait until the backing directory is current.",
-	.details = "Returns 0 when all that was done to the paths, or to the whole mount, before this call is safely in\n"
-		   "the directory of 'up --backing'. A file that is still open for writing only gets a warning: it is\n"
-		   "saved under a temporary name, and gets its own when it is closed.\n",
+	.details =
+		"Returns 0 when all that was done to the paths, or to the whole mount, before this call is safely in\n"
+		"the directory of 'up --backing'. A file that is still open for writing only gets a warning: it is\n"
+		"saved under a temporary name, and gets its own when it is closed.\n",
 	.examples = "  stagectl flush\n"
 		    "  stagectl flush /tmp/bb/checkpoints\n",
 	.options = options,
