@@ -87,7 +87,8 @@ def test_a_daemon_that_is_killed_during_a_blocked_invalidation_ends(start_job, s
     def is_blocked():
         children = [int(pid) for path in Path(f"/proc/{job.pids[1]}/task").glob("*/children")
                     for pid in path.read_text().split()]
-        return any("D" in threads(pid) for pid in [job.pids[1], *children])
+        # Not in the daemon itself, which only some kernels would let die.
+        return any("D" in threads(pid) for pid in children)
 
     # One process holds the root's lock on node 1, and waits for node 2. Another has just been given a name in it.
     assert (job.mounts[1] / "far").exists()
@@ -95,7 +96,7 @@ def test_a_daemon_that_is_killed_during_a_blocked_invalidation_ends(start_job, s
         blocker.begin("os.stat(top + '/far'), os.stat(top + '/near'), os.unlink(top + '/far')", top=top)
         wait_until(lambda: in_the_kernel(blocker.process.pid), "the lock is held")
         os.rename(job.mounts[0] / "near", job.mounts[0] / "moved")
-        wait_until(is_blocked, "the invalidation is blocked", 2)
+        wait_until(is_blocked, "the invalidation is blocked")
         looker.begin("os.mkdir(top + '/next')", top=top)
         kill(job.pids[1])
         for agent in (blocker, looker):
