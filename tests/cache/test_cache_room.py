@@ -1,0 +1,154 @@
+"""--backing with more data than room: clean data goes, dirty data never does, and writers wait."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from harness.files import MIB, assert_everywhere, assert_same, error_of, noise, opened, together
+from harness.host import HERE, wait_until
+from staging_kit import big, temps
+
+
+def test_ten_times_the_room_goes_through_and_reads_back(home, start_job, data_path):
+    job = start_job(2, "--backing", home, "--capacity", "4M", *data_path)
+    files = {f"f{number}": big(number * 600_000 + 1, number) for number in range(16)}
+    for number, (name, data) in enumerate(files.items()):
+        (job.mounts[number % 2] / name).write_bytes(data)
+    for name, data in files.items():
+        assert_everywhere(job.mounts, name, data)
+    assert max(job.used_bytes()) <= 4 * MIB
+    job.down()
+    for name, data in files.items():
+        assert_same((home / name).read_bytes(), data, name)
+    assert not temps(home)
+
+
+def test_the_least_recently_used_goes_first(home, start_job, data_path):
+    for name in "abcd":
+        (home / name).write_bytes(noise(3 * MIB))
+    job = start_job(1, "--backing", home, "--capacity", "10M", *data_path)
+    for name in "abcad":
+        (job.mounts[0] / name).read_bytes()
+    held = {name: job.where(job.mounts[0] / name).get(0, 0) // MIB for name in "abcd"}
+    assert held["b"] <= 1 and held["a"] == held["c"] == held["d"] == 3, held
+
+
+WRITE_FOR_LONG = """
+import os, sys
+sys.path[:0] = sys.argv[2:]
+from staging_kit import big
+data, fd = big(40 << 20), os.open(sys.argv[1], os.O_RDWR | os.O_CREAT, 0o644)
+for at in range(0, len(data), 300_000):
+    assert os.write(fd, data[at:at + 300_000]) == len(data[at:at + 300_000])
+    os.pwrite(fd, b"%08d" % at, 8)
+assert os.pread(fd, 100, 20 << 20) == data[20 << 20:][:100]
+print(at, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("preload", [False, True], ids=["mount", "preload"])
+def test_a_file_that_stays_open_drains_under_a_temporary_name(home, start_job, preload):
+    (home / "history").write_bytes(b"the last good one")
+    job = start_job(1, "--backing", home, "--capacity", "12M")
+    before = [HERE.programs["stagectl"], "exec"] if preload else []
+    with HERE.start(*before, sys.executable, "-c", WRITE_FOR_LONG, job.mounts[0] / "history", *sys.path,
+                    stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        last = int(writer.stdout.readline())
+        [temp] = temps(home)
+        assert temp.stat().st_blocks * 512 >= 28 * MIB
+        assert (home / "history").read_bytes() == b"the last good one"
+    job.stagectl("flush", job.mounts[0])
+    data = big(40 * MIB)
+    assert_everywhere([home, *job.mounts], "history", data[:8] + b"%08d" % last + data[16:])
+    assert not temps(home)
+
+
+def test_an_open_file_that_shrinks_and_grows_leaves_nothing_old_in_its_draft(home, start_job):
+    job = start_job(1, "--backing", home, "--capacity", "4M")
+    data = big(20 * MIB)
+    with opened(job.mounts[0] / "f") as fd:
+        assert os.write(fd, data) == len(data)
+        os.ftruncate(fd, 3 * MIB + 7)
+        os.pwrite(fd, b"end", 19 * MIB)
+    job.stagectl("flush", job.mounts[0])
+    assert_everywhere([home, *job.mounts], "f", data[:3 * MIB + 7].ljust(19 * MIB, b"\0") + b"end")
+
+
+@pytest.mark.concurrent
+def test_appends_from_all_nodes_wait_for_room_and_tear_no_record(home, start_job):
+    job = start_job(3, "--backing", home, "--capacity", "3M")
+    size, count = 70_001, 120
+
+    def append(node, mount):
+        with opened(mount / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND) as fd:
+            for number in range(count):
+                assert os.write(fd, bytes([node, number]).ljust(size, bytes([node + number]))) == size
+
+    together(append, job.mounts)
+    job.stagectl("flush", job.mounts[0])
+    log = (home / "log").read_bytes()
+    records = [log[at:at + size] for at in range(0, len(log), size)]
+    assert sorted(records) == [bytes([node, number]).ljust(size, bytes([node + number]))
+                               for node in range(3) for number in range(count)]
+
+
+def test_enospc_comes_only_when_nothing_can_drain_and_loses_nothing(pfs, start_job):
+    (pfs.backing / "input").write_bytes(big(3 * MIB, 1))
+    job = start_job(1, "--backing", pfs.path, "--capacity", "4M")
+    [mount] = job.mounts
+    (mount / "input").read_bytes()
+    pfs.set(write=errno.EDQUOT)
+    (mount / "kept").write_bytes(big(3 * MIB, 2))
+    assert error_of((mount / "more").write_bytes, big(3 * MIB, 3)) == "ENOSPC"
+    assert_same((mount / "kept").read_bytes(), big(3 * MIB, 2))
+    assert_same((mount / "input").read_bytes(), big(3 * MIB, 1), "what is read with no room at all")
+    pfs.clear()
+    (mount / "more").write_bytes(big(6 * MIB, 3))
+    job.down()
+    assert_same((pfs.backing / "kept").read_bytes(), big(3 * MIB, 2))
+    assert_same((pfs.backing / "more").read_bytes(), big(6 * MIB, 3))
+
+
+def test_excluded_data_is_never_evicted_and_others_take_the_rest(home, start_job):
+    job = start_job(2, "--backing", home, "--capacity", "4M", "--exclude", "*.tmp")
+    (job.mounts[0] / "a.tmp").write_bytes(big(4 * MIB - 8192))
+    (job.mounts[0] / "result").write_bytes(big(12 * MIB, 1))
+    assert_everywhere(job.mounts, "a.tmp", big(4 * MIB - 8192))
+    assert error_of((job.mounts[1] / "b.tmp").write_bytes, big(6 * MIB)) == "ENOSPC"
+    job.down()
+    assert os.listdir(home) == ["result"]
+    assert_same((home / "result").read_bytes(), big(12 * MIB, 1))
+
+
+def test_writers_wait_for_a_hung_backing_directory_and_can_be_killed(pfs, start_job):
+    job = start_job(1, "--backing", pfs.path, "--capacity", "4M")
+    pfs.set(hang=1, log="")
+    writers = [HERE.start("dd", "if=/dev/urandom", f"of={job.mounts[0] / name}", "bs=1M", "count=8",
+                          "iflag=fullblock", "status=none") for name in "ab"]
+    try:
+        wait_until(lambda: any(entry[1] == "write" for entry in pfs.log()), "the drain hangs")
+        assert [writer.poll() for writer in writers] == [None, None]
+        writers[0].kill()
+        assert writers[0].wait(30) == -signal.SIGKILL
+    finally:
+        pfs.clear()
+    assert writers[1].wait() == 0
+    job.stagectl("flush", job.mounts[0])
+    assert_same((pfs.backing / "b").read_bytes(), (job.mounts[0] / "b").read_bytes())
+    assert (pfs.backing / "b").stat().st_size == 8 * MIB
+
+
+def test_what_a_resumed_store_holds_can_be_evicted(home, start_job):
+    for name in "ab":
+        (home / name).write_bytes(big(7 * MIB, ord(name)))
+    job = start_job(1, "--backing", home, "--capacity", "8M")
+    (job.mounts[0] / "a").read_bytes()
+    job.down("--keep")
+    job.up("--resume")
+    assert_same((job.mounts[0] / "b").read_bytes(), big(7 * MIB, ord("b")))
+    assert job.where(job.mounts[0] / "b") == {0: 7 * MIB}
