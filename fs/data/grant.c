@@ -7,11 +7,13 @@
 #include "fs/data/grant.h"
 
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "fs/base/counters.h"
@@ -71,6 +73,9 @@ static bool map_epochs(void)
 		words = mmap(NULL, EPOCHS_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	close(fd);
 	epochs = words == MAP_FAILED ? NULL : words;
+	/* So that reading them never needs the disk. */
+	if (epochs)
+		mlock(words, EPOCHS_BYTES);
 	return epochs != NULL;
 }
 
@@ -79,11 +84,19 @@ static uint32_t epoch_index(uint64_t ino)
 	return table_hash(ino, 0) % GRANT_NR_EPOCHS;
 }
 
+/* The kernel does the addition, and so a failing disk gives an error where a store of ours would raise SIGBUS. */
+static void raise_epoch(uint32_t index)
+{
+	if (syscall(SYS_futex, &epochs[index], FUTEX_WAKE_OP_PRIVATE, 0, NULL, &epochs[index],
+		    FUTEX_OP(FUTEX_OP_ADD, 1, FUTEX_OP_CMP_EQ, 0)) < 0)
+		disk_failed(0, -EIO);
+}
+
 void grant_revoke(uint64_t ino)
 {
 	/* Also without a grant, since processes remember refusals too. */
 	if (epochs && open_file_find(ino))
-		epochs[epoch_index(ino)]++;
+		raise_epoch(epoch_index(ino));
 }
 
 void grant_notice_writes(struct open_file *file)
