@@ -1,0 +1,100 @@
+"""The seeded fault test. STAGEFS_TEST_CHAOS=ROUNDS[:SEED] sets how many random rounds it plays, and which."""
+
+import json
+import os
+import re
+
+import pytest
+
+from chaos_model import Wrong
+from chaos_rounds import Chaos
+
+ROUNDS, _, SEED = os.environ.get("STAGEFS_TEST_CHAOS", "4").partition(":")
+ROUNDS, SEED = int(ROUNDS), int(SEED or 1)
+WAYS = {"daemon": ["--no-passthrough"], "passthrough": [], "backing": ["--capacity", "3M"]}
+
+
+@pytest.fixture
+def make_chaos(request, make_cluster, start_job, scratch, cleanup):
+    def make(way="daemon", **settings):
+        backing = scratch / "backing" if way == "backing" else None
+        if backing:
+            backing.mkdir()
+        chaos = Chaos(make_cluster(4), start_job, SEED, WAYS[way], backing, **settings)
+        cleanup.callback(chaos.close)
+        return chaos
+
+    return make
+
+
+def play(chaos, rounds, *plan):
+    try:
+        for _ in range(rounds):
+            chaos.play(*plan)
+    except AssertionError as error:
+        lane = re.match(r"lane (\d+)", str(error))
+        story = chaos.story(int(lane[1]) if lane else 0)
+        (chaos.job.directory / "story").write_text(story)
+        error.args = (f"seed {chaos.seed}, round {chaos.round}: {error}\n{chaos.job.directory}/story ends:\n"
+                      f"{story[-2500:]}",)
+        raise
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(120 + 30 * ROUNDS)
+@pytest.mark.parametrize("way", WAYS)
+def test_no_answer_is_wrong_through_random_faults(make_chaos, way):
+    chaos = make_chaos(way)
+    play(chaos, ROUNDS)
+    figures = chaos.figures()
+    print(json.dumps(figures))
+    assert figures["calls"]["answered"] > 100 * ROUNDS
+
+
+def test_no_answer_is_wrong_through_each_kind_of_fault(make_chaos):
+    chaos = make_chaos()
+    for faults in ([("kill", 1), ("fill", 2)], [("stop", 2), ("cut", 3)], [("fill all", 0), ("kill all", 0)]):
+        play(chaos, 1, faults, True)
+    assert {"EIO", "ENOTCONN"} <= set(chaos.figures()["calls"])
+
+
+def parts(chaos):
+    return [path for disk in chaos.disks for path in disk.outside.glob("*/data/*/*")]
+
+
+def zero_the_data(chaos, found):
+    for path in parts(chaos):
+        path.write_bytes(bytes(path.stat().st_size))
+
+
+def lose_a_file(chaos, found):
+    (chaos.mounts[0] / next(filter(found.get, found))).unlink()
+
+
+def shorten_a_file(chaos, found):
+    path = max((chaos.mounts[0] / name for name in filter(found.get, found)), key=os.path.getsize)
+    os.truncate(path, path.stat().st_size - 1)
+
+
+def shorten_a_listing(chaos, found):
+    (chaos.mounts[0] / "d2" / f"{39:0200}").unlink()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("harm, complaint", [(zero_the_data, "a read of"), (lose_a_file, "but the names are"),
+                                             (shorten_a_file, "the size is"), (shorten_a_listing, "lacks 1 names")])
+def test_the_check_notices_harm_done_behind_its_back(make_chaos, harm, complaint):
+    chaos = make_chaos()
+    while not any(any(path.read_bytes()) for path in map(chaos.mounts[0].joinpath, chaos.settle(True))
+                  if path.is_file()):
+        chaos.play([])
+    harm(chaos, chaos.settle(True))
+    with pytest.raises(Wrong, match=complaint):
+        chaos.settle()
+
+
+@pytest.mark.slow
+def test_the_check_notices_a_call_that_outlasts_its_bound(make_chaos):
+    chaos = make_chaos(bound_s=0.3)
+    with pytest.raises(Wrong, match="has taken over"):
+        chaos.play([("cut", 0)], True)
