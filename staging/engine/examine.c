@@ -192,7 +192,8 @@ static void compare_item(struct share *share, const struct batch *batch, struct 
 		item->flags |= ITEM_CONFLICT | ITEM_UNCHECKED;
 	else if (record->ino)
 		judge(share, batch, item, record);
-	if (share->options.again || (item->flags & ITEM_UNCHECKED))
+	if ((item->flags & ITEM_UNCHECKED) ||
+	    (share->options.again && (share->options.backup || (item->flags & ITEM_CONFLICT))))
 		give_benefit_of_doubt(item);
 	if (inside && (item->flags & ITEM_CURRENT) && S_ISREG(item->stamp[TARGET].mode) &&
 	    share_misses_data(share, item->stamp[TARGET].ino))

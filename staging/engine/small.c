@@ -164,6 +164,14 @@ static struct batch *confirm(struct share *share, struct batch *batch)
 		one = batch_of(batch, item);
 		item->err = large_compare(share, one) ? 0 : -E_MISMATCH;
 		batch_free(one);
+		if (item->err) {
+			item->flags &= ~ITEM_UNPROVEN;
+		} else if ((item->flags & ITEM_UNPROVEN) && share->options.remove) {
+			/* Its flush may have failed, which a second one would not tell: it is written again, in place
+			 * of itself. */
+			item->flags &= ~ITEM_CONFLICT;
+			item->err = -E_MISMATCH;
+		}
 	}
 	wrong = batch_take_failed(batch, -E_MISMATCH);
 	refresh = batch_take_flagged(batch, ITEM_REFRESH);
@@ -176,8 +184,9 @@ static struct batch *confirm(struct share *share, struct batch *batch)
 	if (!wrong)
 		return NULL;
 	batch_for_each(item, wrong) {
+		item->flags |=
+			share->options.backup && !(item->flags & (ITEM_CONFLICT | ITEM_UNPROVEN)) ? ITEM_BACKUP : 0;
 		item->flags &= ~(ITEM_CURRENT | ITEM_FROM_IN | ITEM_REFRESH | ITEM_UNPROVEN);
-		item->flags |= share->options.backup && !(item->flags & ITEM_CONFLICT) ? ITEM_BACKUP : 0;
 		item->nonce = 0;
 	}
 	share->counts[COUNT_TOTAL_FILES] += wrong->count;

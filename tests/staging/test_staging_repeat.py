@@ -224,3 +224,15 @@ def test_down_counts_only_files_without_a_copy(scratch, start_job):
     stagectl("out", job.mounts[0] / "saved", scratch / "out")
     done = job.down()
     assert " 2 " in done.stdout + done.stderr and "never staged out" in done.stdout + done.stderr
+
+
+def test_a_removed_attribute_goes_from_the_copy_but_not_from_an_original(scratch, bb):
+    original = write(scratch, {"original": "x"}) / "original"
+    os.setxattr(original, "user.gone", b"1")
+    stage("in", original, bb / "file")
+    os.setxattr(bb / "file", "user.stays", b"2")
+    stage("out", bb / "file", scratch / "copy")
+    os.removexattr(bb / "file", "user.gone")
+    for target in (scratch / "copy", original):
+        assert stage("out", bb / "file", target)["unchanged"] == 1
+    assert os.listxattr(scratch / "copy") == ["user.stays"] and "user.gone" in os.listxattr(original)

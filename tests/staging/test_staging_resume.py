@@ -2,8 +2,10 @@
 
 import json
 import os
+import random
 import signal
 import subprocess
+import time
 
 import pytest
 from harness.files import MIB, assert_same
@@ -152,3 +154,60 @@ def test_a_named_source_that_was_removed_is_not_missing(scratch, start_job, monk
     stagectl(*words)
     assert wait(job)[0]["state"] == "done" and texts(scratch / "out") == {"file": "x"}
     assert "No such file" in stagectl(*words, status=1).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", ["backup", "rename", "created", "piece", "flushed", "renamed", "recorded", "removed"])
+def test_a_crash_of_a_node_that_does_not_lead_or_of_its_worker(scratch, start_job, monkeypatch, step):
+    monkeypatch.setenv("STAGEFS_TEST_CRASH", f"stage-{step}")
+    job = start_job(2)
+    monkeypatch.delenv("STAGEFS_TEST_CRASH")
+    source, new = job.mounts[0] / "file", big(2 * MIB)
+    (job.mounts[1] / "file").write_bytes(new)
+    target = write(scratch / "out", {"file": "old"})
+    words = ["out", "--remove", "--backup", source, target]
+    first = stagectl(*words, status=None)
+    assert f"crash point stage-{step}" in job.log_tails() and (first.returncode == 1 or step == "removed")
+    assert (target / "file").read_bytes() in (b"old", new)
+    job.stagectl("down", "--keep", job.mounts[0], status=None)
+    job.up("--resume")
+    if first.returncode:
+        stagectl(*words)
+    assert contents(target) == {"file": new, "file.prev": b"old"} and not source.exists()
+    job.down()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(int(os.environ.get("STAGEFS_TEST_SEEDS", 2))))
+def test_all_daemons_killed_at_any_moment(scratch, start_job, seed):
+    job, chance = start_job(3), random.Random(seed)
+    files = {f"{number % 7}/{number}": big(chance.choice([10, 5000, 300_000]), number) for number in range(150)}
+    files["large"] = TWO_PIECES
+    old = {name: b"old" for name in files if chance.random() < 0.3}
+    for name, content in files.items():
+        write(chance.choice(job.mounts) / "d", {name: content})
+    target = write(scratch / "out", old)
+    start("out", "--remove", "--backup", *chance.choice([[], ["--atomic"]]), job.mounts[1] / "d", target)
+    for _ in range(3):
+        time.sleep(chance.random() / 8)
+        kill(job, 0, 1, 2)
+        assert all((target / name).read_bytes() in (files[name], old.get(name))
+                   for name in files if name in old or (target / name).exists())
+        job.up("--resume")
+    assert wait(job)[0]["state"] == "done" and not contents(job.mounts[0] / "d")
+    assert contents(target) == {**files, **{f"{name}.prev": content for name, content in old.items()}}
+    job.down()
+
+
+@pytest.mark.slow
+def test_pieces_are_not_believed_of_a_temporary_file_that_lacks_them(scratch, start_job):
+    job = start_job(1)
+    write(job.mounts[0], {"file": TWO_PIECES})
+    wait_for_bytes(job, start("out", "--bwlimit", "8M", job.mounts[0], scratch / "out"), 8 * MIB)
+    kill(job, 0)
+    [temp] = temps(scratch / "out")
+    os.truncate(temp, 0)
+    os.truncate(temp, len(TWO_PIECES))
+    job.up("--resume")
+    stage("out", job.mounts[0], scratch / "out")
+    assert_same((scratch / "out/file").read_bytes(), TWO_PIECES)
