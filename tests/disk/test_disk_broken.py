@@ -91,6 +91,9 @@ def test_a_store_is_refused_once_its_failed_disk_has_been_mounted_anew(make_rig)
     rig.kill()
     rig.disk.mount_anew()
     assert "may be damaged" in rig.job.stagectl("up", *rig.job.options, "--resume", status=1).stderr
+    rig.job.stagectl("rescue", rig.disk.path, rig.job.stores[1], rig.target, status=1)
+    rig.check_results(rig.target / "results")
+    assert not (rig.target / "unflushed").exists()
     rig.job.destroy()
     assert not any(path.exists() for path in rig.seen_refuges)
 
@@ -165,3 +168,26 @@ def test_names_that_cannot_be_read_give_eio_until_they_can(make_rig, first):
     rig.check_recovery()
     assert set(os.listdir(rig.mounts[1] / "many")) - {"new"} == names
     rig.check_removal_and_stage_out()
+
+
+def test_the_daemon_lives_when_grants_cannot_be_revoked(make_rig):
+    rig = make_rig(Ext4, "--no-passthrough")
+    rig.job.stagectl("exec", "dd", "if=/dev/zero", f"of={rig.job.mounts[0]}/f", "bs=64k", "count=4",
+                     env={"STAGEFS_TEST_PRELOAD_EAGER": "1"})
+    set_immutable(rig.store / "epochs", True)
+    with opened(rig.mounts[0] / "f") as fd:
+        os.ftruncate(fd, 5)
+    set_immutable(rig.store / "epochs", False)
+    assert (rig.mounts[1] / "f").read_bytes() == bytes(5)
+
+
+def test_new_chunks_avoid_the_one_disk_of_a_node_that_has_failed(make_rig, scratch):
+    rig = make_rig(Ext4, "--no-passthrough")
+    rig.job.down()
+    (scratch / "first").mkdir()
+    rig.job.options = ["--store", scratch / "first", *rig.job.options]
+    rig.job.up()
+    rig.disk.go_read_only()
+    errors = [error_of(write_durably, rig.mounts[0] / str(number), b"data") for number in range(8)]
+    assert errors.count("EROFS") == 1 and errors.count(None) == 7
+    assert rig.disk_state()["store"].startswith(str(rig.disk.path)) and not rig.disk_state()["names_in_memory"]
