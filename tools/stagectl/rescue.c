@@ -168,10 +168,8 @@ static int conclude(const struct rescue_result *result, int err, const struct re
 	if (result->interrupted)
 		return failure("interrupted; the files that were saved are whole");
 	if (!complete)
-		return failure("not all may be saved: %" PRIu64 " incomplete, %" PRIu64 " failed, %" PRIu64
-			       " damaged store%s; keep the stores",
-			       result->incomplete, result->failed, result->damaged_stores,
-			       plural(result->damaged_stores));
+		return failure("%" PRIu64 " incomplete and %" PRIu64 " failed%s; keep the stores", result->incomplete,
+			       result->failed, result->damaged_stores ? ", and a store is damaged" : "");
 	return EXIT_DONE;
 }
 
