@@ -2,6 +2,7 @@
 #include "staging/worker/deeds.h"
 
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -92,12 +93,24 @@ static int make_way(struct deed *deed, struct spot *to)
 	return 0;
 }
 
+/* Where the flag is known, it saves a look, and leaves no moment for someone else to take the name. */
+static bool take_free_name(int dir_fd, const char *name, const struct spot *to)
+{
+	static atomic_bool unknown;
+
+	if (unknown)
+		return false;
+	if (!renameat2(dir_fd, name, to->dir_fd, to->name, RENAME_NOREPLACE))
+		return true;
+	unknown = errno == EINVAL || errno == ENOSYS;
+	return false;
+}
+
 static int take_name(struct deed *deed, int dir_fd, const char *name, struct spot *to)
 {
 	int err;
 
-	/* Where the flag is known, it saves a look, and leaves no moment for someone else to take the name. */
-	if (deed->target.mode || renameat2(dir_fd, name, to->dir_fd, to->name, RENAME_NOREPLACE)) {
+	if (deed->target.mode || !take_free_name(dir_fd, name, to)) {
 		err = make_way(deed, to);
 		if (err < 0 || renameat(dir_fd, name, to->dir_fd, to->name))
 			return err < 0 ? err : -errno;

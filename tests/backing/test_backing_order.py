@@ -1,0 +1,160 @@
+"""The order in which changes reach the backing directory, and what happens while it fails."""
+
+import errno
+import itertools
+import os
+import time
+
+import pytest
+
+from backing_kit import backing, flush, names, renames, shell, wait_until_drained
+from harness import files
+from harness.files import MIB, noise
+from harness.host import wait_until
+from staging.staging_kit import temps, texts, write
+
+
+def wait_for_error(job, text):
+    wait_until(lambda: any(text in line for line in backing(job)["errors"]), f"status shows {text!r}")
+
+
+def test_files_land_in_the_order_of_their_closing(start_on_pfs, pfs):
+    job = start_on_pfs(3)
+    pfs.set(log="", rate=8192)
+    order = ["data", *(f"part{number}" for number in range(20)), "DONE"]
+    for number, name in enumerate(order):
+        (job.mounts[number % 3] / name).write_bytes({"data": noise(9 * MIB), "DONE": b""}.get(name, b"part"))
+    flush(job)
+    assert renames(pfs) == order
+
+
+def test_a_file_that_is_removed_before_its_turn_is_never_written(start_on_pfs, pfs):
+    job = start_on_pfs(1)
+    pfs.set(hang=1, log="")
+    write(job.mounts[0], {"first": noise(17 * MIB)})
+    wait_until(lambda: pfs.log(), "the first file is under way")
+    write(job.mounts[0], {"sub/scratch": "x"})
+    (job.mounts[0] / "sub/scratch").unlink()
+    pfs.set(hang=0)
+    flush(job)
+    assert names(pfs.backing) == ["first", "sub"]
+    assert not [entry for entry in pfs.log() if entry[1] == "write" and entry[2].startswith("/sub/")]
+
+
+@pytest.mark.parametrize("script, after", [
+    ("echo 2 > a/new; rm ckpt", {"a/new": "2\n"}),
+    ("echo 2 > a/new; rm ckpt; echo 3 > newer; rm a/new", {"newer": "3\n"}),
+    ("mv ckpt ckpt.old; echo 2 > ckpt; rm ckpt.old", {"ckpt": "2\n"}),
+    ("echo 2 > a/tmp; mv a/tmp ckpt", {"ckpt": "2\n"}),
+], ids=["remove", "chain", "rotate", "replace"])
+def test_the_last_good_checkpoint_stays_while_its_successor_fails(start_on_pfs, pfs, script, after):
+    write(pfs.backing, {"ckpt": "1"})
+    job = start_on_pfs(2)
+    (job.mounts[1] / "a").mkdir()
+    pfs.set(write=errno.EDQUOT)
+    shell(job, script, 1)
+    said = flush(job, status=1)
+    assert f"{pfs.path}/{next(iter(after))}: Disk quota exceeded" in said
+    assert (pfs.backing / "ckpt").read_text() == "1" and backing(job)["error_count"] == 1
+    pfs.clear()
+    assert flush(job) == ""
+    assert texts(pfs.backing) == after and backing(job)["errors"] == []
+
+
+def test_a_directory_checkpoint_appears_in_one_step(start_on_pfs, pfs):
+    write(pfs.backing, {"ckpt/a": "1", "ckpt/b": "1"})
+    job = start_on_pfs(2)
+    pfs.set(write=errno.EIO)
+    shell(job, "mkdir tmp; echo 2 > tmp/a; echo 2 > tmp/b; mv ckpt old; mv tmp ckpt; rm -r old", 1)
+    flush(job, status=1)
+    assert {name: text for name, text in texts(pfs.backing).items() if name[0] != "."} == {"ckpt/a": "1", "ckpt/b": "1"}
+    pfs.clear()
+    flush(job)
+    assert texts(pfs.backing) == {"ckpt/a": "2\n", "ckpt/b": "2\n"} and not temps(pfs.backing)
+
+
+def test_a_failure_holds_up_only_what_may_depend_on_it(start_on_pfs, pfs):
+    write(pfs.backing, {"earlier": "", "later": ""})
+    job = start_on_pfs(1)
+    pfs.set(symlink=errno.EIO)
+    shell(job, "rm earlier; mkdir a b; ln -s x a/link; rm later; echo b > b/b; echo c > c; touch DONE")
+    wait_for_error(job, "a/link: Input/output error")
+    wait_until(lambda: (pfs.backing / "b/b").exists(), "another directory's file lands")
+    assert flush(job, job.mounts[0] / "b") == ""
+    assert "a/link" in flush(job, job.mounts[0] / "later", status=1)
+    assert "a/link" in job.down(status=1).stderr
+    assert [name for name in names(pfs.backing) if name[0] != "."] == ["a", "b", "b/b", "c", "later"]
+    pfs.clear()
+    job.up("--resume")
+    wait_until_drained(job)
+    assert names(pfs.backing) == ["DONE", "a", "a/link", "b", "b/b", "c"]
+
+
+@pytest.mark.parametrize("fault", ["create", "fsync", "rename", "fsyncdir"])
+def test_flush_fails_until_the_file_is_durable(start_on_pfs, pfs, fault):
+    job = start_on_pfs(1)
+    pfs.set(**{fault: errno.EIO})
+    write(job.mounts[0], {"result": "precious"})
+    for _ in range(2):
+        assert "Input/output error" in flush(job, status=1)
+    assert backing(job)["dirty_bytes"] == 8
+    pfs.clear()
+    flush(job)
+    assert texts(pfs.backing) == {"result": "precious"} and backing(job)["dirty_bytes"] == 0
+
+
+def test_flushing_one_path_does_not_wait_for_a_large_file(start_on_pfs, pfs):
+    job = start_on_pfs(1)
+    pfs.set(rate=256, log="")
+    write(job.mounts[0], {"large": noise(40 * MIB)})
+    wait_until(lambda: pfs.log(), "the large file is under way")
+    (job.mounts[0] / "small").touch()
+    flush(job, job.mounts[0] / "small")
+    assert (pfs.backing / "small").exists() and not (pfs.backing / "large").exists()
+    pfs.clear()
+    flush(job)
+    assert (pfs.backing / "large").read_bytes() == noise(40 * MIB)
+
+
+@pytest.mark.slow
+@pytest.mark.concurrent
+def test_writers_that_outrun_the_drain_starve_neither_flush_nor_removals(start_on_pfs, pfs):
+    write(pfs.backing, {"ckpt0": "0"})
+    job = start_on_pfs(2)
+    pfs.set(delay=20000)
+    numbers, latest = itertools.count(1), [0]
+
+    def checkpoint():
+        number = next(numbers)
+        (job.mounts[1] / f"ckpt{number}").write_text(str(number))
+        (job.mounts[0] / f"ckpt{number - 1}").unlink()
+        latest[0] = number
+        time.sleep(0.002)
+
+    def saved():
+        return [int(name[4:]) for name in os.listdir(pfs.backing) if name.startswith("ckpt")]
+
+    def first_is_gone():
+        assert saved() or saved(), "no checkpoint is left"
+        return 0 not in saved()
+
+    with files.meanwhile(checkpoint):
+        wait_until(first_is_gone, "a later checkpoint replaces the first", seconds=60)
+        for _ in range(3):
+            number = latest[0]
+            flush(job)
+            assert max(saved()) >= number
+    flush(job)
+    assert names(pfs.backing) == [f"ckpt{latest[0]}"]
+
+
+@pytest.mark.slow
+def test_a_hung_directory_shows_in_status_and_fails_flush(start_on_pfs, pfs):
+    job = start_on_pfs(1, "--timeout", "1s")
+    pfs.set(hang=1)
+    write(job.mounts[0], {"result": "precious"})
+    wait_for_error(job, "has not answered")
+    assert "result: The backing directory has not answered" in flush(job, status=1)
+    pfs.clear()
+    wait_until_drained(job)
+    assert texts(pfs.backing) == {"result": "precious"}
