@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/job/job.h"
 #include "staging/backing/acts.h"
 #include "staging/backing/content.h"
 #include "staging/backing/news.h"
@@ -69,11 +70,19 @@ static int give_up(uint64_t ino, uint32_t number, const char *path, bool removed
 	return -E_CHANGED_OUTSIDE;
 }
 
+/* The kernel has let the reader in by the old owner and mode, and a user may rename a file that they cannot read. */
+static bool has_other_rights(const struct stamp *known, const struct stamp *found)
+{
+	return job.allow_other && (found->uid != known->uid || found->gid != known->gid || found->mode != known->mode);
+}
+
 static int judge(struct edition *edition, const struct look *look)
 {
 	const bool ours = edition->flags & EDITION_FRESH && look->stamp.mode && look->stamp.size == edition->stamp.size;
-	int err = ours || stamp_unchanged(&edition->stamp, &look->stamp) ? 0 : renew(edition, &look->stamp);
+	int err = has_other_rights(&edition->stamp, &look->stamp) ? -EBUSY : 0;
 
+	if (!err && !ours && !stamp_unchanged(&edition->stamp, &look->stamp))
+		err = renew(edition, &look->stamp);
 	if (err == -EBUSY)
 		return give_up(edition->ino, edition->number, look->path, !look->stamp.mode);
 	if (!err)
