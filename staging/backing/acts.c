@@ -179,6 +179,8 @@ static struct edition made_edition(const struct act *act, const struct deed *dee
 
 	edition.given = act->given;
 	edition.given.xattr_sum = 0;
+	if (S_ISDIR(act->to.type))
+		edition.given.mtime_ns = TIME_DISTURBED;
 	/* One that someone else has made keeps its mode. */
 	if (S_ISDIR(act->to.type) && !(deed->flags & DEED_WAS_THERE))
 		edition.given.mode = deed->result.mode;

@@ -53,13 +53,20 @@ static uint64_t *way_to(uint64_t dir, size_t *depth)
 void dirs_enter(struct round *round, uint64_t dir)
 {
 	struct subject *subject = round_subject(round, dir);
+	struct edition edition;
 	uint64_t *way;
 	size_t depth;
 
-	subject->touched = subject->in_scope = true;
-	if (subject->opened || !geteuid())
+	if (subject->entered)
 		return;
-	subject->opened = true;
+	subject->entered = subject->in_scope = true;
+	if (edition_get(dir, 0, &edition) && !db_begin(DB_FREES)) {
+		edition.given.mtime_ns = TIME_DISTURBED;
+		edition_put(&edition);
+		db_commit();
+	}
+	if (!geteuid())
+		return;
 	way = way_to(dir, &depth);
 	for (size_t i = 0; i < depth; i++)
 		open_up(round, way[i], way[i] == dir ? S_IRWXU : S_IXUSR);
@@ -116,7 +123,6 @@ static void make(struct round *round, struct subject *dir)
 			shadow_make(parent, hidden ? draft_name(dir->ino, 0).text : wish->name, dir->ino, 0, S_IFDIR));
 	errand.done = on_made;
 	errand.arg = round;
-	dir->touched = true;
 	dirs_enter(round, parent);
 	acts_queue(&errand);
 }
@@ -306,7 +312,7 @@ void dirs_set_attrs(struct round *round)
 		if (!dir->in_scope || pace.stopped || (shuts && !writes_await_below(round, dir->ino)))
 			round_judge(round, &dir->verdict, HELD, 0);
 		else if (name.ino == dir->ino)
-			attrs_follow(round, dir, &name, dir->touched ? DEED_TIMES : 0);
+			attrs_follow(round, dir, &name);
 	}
 	acts_finish();
 	free(dirs);

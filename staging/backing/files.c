@@ -293,12 +293,12 @@ static uint32_t differences(const struct round *round, const struct subject *sub
 		flags |= DEED_MODE;
 	if (given->uid != attr->uid || given->gid != attr->gid)
 		flags |= DEED_OWNER | DEED_MODE;
-	if (given->mtime_ns != attr->mtime_ns && !by_the_way)
+	if (given->mtime_ns != attr->mtime_ns && (!by_the_way || given->mtime_ns == TIME_DISTURBED))
 		flags |= DEED_TIMES;
 	return flags | (given->xattr_sum != subject->facts.xattr_sum ? DEED_XATTRS : 0);
 }
 
-void attrs_follow(struct round *round, struct subject *subject, const struct shadow *name, uint32_t more)
+void attrs_follow(struct round *round, struct subject *subject, const struct shadow *name)
 {
 	struct errand errand = { .act = { .kind = DEED_ATTRS, .to = *name }, .done = on_attrs_set, .arg = round };
 	struct edition edition;
@@ -306,7 +306,7 @@ void attrs_follow(struct round *round, struct subject *subject, const struct sha
 
 	if (!edition_get(name->ino, name->edition, &edition))
 		return;
-	errand.act.flags = differences(round, subject, &edition.given) | more;
+	errand.act.flags = differences(round, subject, &edition.given);
 	errand.act.given = given_of(&subject->facts.attr, subject->facts.xattr_sum);
 	errand.act.atime_ns = subject->facts.attr.atime_ns;
 	if (errand.act.flags & DEED_XATTRS)
@@ -351,7 +351,7 @@ void files_conclude(struct round *round, struct subject **files, size_t count)
 			acts_clear_way(files[i]->ino, 0, NULL);
 			if (!files[i]->verdict.outcome && files[i]->version == files[i]->facts.attr.version &&
 			    is_fulfilled(files[i], wish, &name))
-				attrs_follow(round, files[i], &name, 0);
+				attrs_follow(round, files[i], &name);
 		}
 	}
 	acts_finish();

@@ -51,7 +51,7 @@ struct subject {
 
 	/* Of a directory */
 	char *name, *path; /* on the mount, from its root */
-	bool excluded, doomed, opened, touched, checked, repaired;
+	bool excluded, doomed, entered, checked, repaired;
 	bool holds_moves, holds_files; /* something below it has missed its turn */
 	int64_t latest_below_ns;
 };
@@ -206,8 +206,8 @@ struct wish *file_needs_draft(const struct round *round, const struct subject *f
 void file_place(struct round *round, struct subject *file);
 /* Once their names are done. */
 void files_conclude(struct round *round, struct subject **files, size_t count);
-/* Queues whatever makes the edition's attributes the subject's; `more` are DEED_ flags to set in any case. */
-void attrs_follow(struct round *round, struct subject *subject, const struct shadow *name, uint32_t more);
+/* Queues whatever makes the edition's attributes the subject's. */
+void attrs_follow(struct round *round, struct subject *subject, const struct shadow *name);
 
 /* removals.c */
 /* Readies the name for `incoming`: hides what has it now, unless that can be replaced and is not needed. */

@@ -67,6 +67,9 @@ struct given {
 	uint32_t mode, uid, gid, unused;
 };
 
+/* For the mtime of a directory that write-back itself changes. */
+#define TIME_DISTURBED INT64_MIN
+
 struct given given_of(const struct attr *attr, uint64_t xattr_sum);
 
 enum {

@@ -1,6 +1,7 @@
 """What the tests of --backing share."""
 
 import os
+from contextlib import suppress
 
 from harness.host import wait_until
 from staging.staging_kit import describe
@@ -26,7 +27,11 @@ def names(top):
 
 def assert_current(job, top):
     """The directory is exactly the mount, with no temporary file."""
-    assert describe(top) == describe(job.mounts[-1])
+    found = describe(top)
+    # A node may show a directory's old time until its lease ends.
+    with suppress(AssertionError):
+        wait_until(lambda: found == describe(job.mounts[-1]), "they are equal", seconds=5)
+    assert found == describe(job.mounts[-1])
 
 
 def shell(job, script, node=0):
