@@ -22,6 +22,8 @@ from harness.watchdog import Watchdog  # noqa: E402
 DATA_PATHS = {"passthrough": [], "daemon": ["--no-passthrough"]}
 JOB_KINDS = {f"{layout}-{path}": ["--layout", layout, *options]
              for layout in ("auto", "local", "stripe") for path, options in DATA_PATHS.items()}
+# A cache that is too small for most tests, so that their files are written back, evicted and loaded as they go.
+JOB_KINDS["backing"] = ["--capacity", "8M", "--no-passthrough"]
 # The kind "disk" is no job at all but one plain directory, which shows whether a test asks for the right thing.
 CHOSEN_KINDS = os.environ.get("STAGEFS_TEST_JOBS", "all").replace("all", ",".join(JOB_KINDS)).split(",")
 
@@ -220,6 +222,20 @@ class PlainDirectory:
         self.pids = []
 
 
+def outline(top):
+    """What is written back of a tree, as far as that is quick to compare."""
+    found = {}
+    for directory, subdirectories, files in os.walk(top):
+        for path in (Path(directory, name) for name in subdirectories + files):
+            info = path.lstat()
+            if path.is_symlink() or path.is_dir() or path.is_fifo():
+                found[path.relative_to(top)] = (info.st_mode, path.is_symlink() and os.readlink(path))
+            elif path.is_file():
+                content = hash(path.read_bytes()) if info.st_size < 1 << 27 and os.access(path, os.R_OK) else None
+                found[path.relative_to(top)] = (info.st_mode, info.st_size, info.st_mtime_ns, content)
+    return found
+
+
 @pytest.fixture(scope="module", params=CHOSEN_KINDS)
 def job(request, nothing_left_behind):
     """A three-node job of each kind, shared by the tests of one file."""
@@ -229,7 +245,8 @@ def job(request, nothing_left_behind):
         return
     if request.param.endswith("passthrough"):
         need_root("for FUSE passthrough")
-    job = Job(directory, 3, JOB_KINDS[request.param])
+    backing = ["--backing", fresh_directory(directory)] if request.param == "backing" else []
+    job = Job(directory, 3, JOB_KINDS[request.param] + backing)
     job.kind = request.param
     try:
         job.up()
@@ -237,6 +254,9 @@ def job(request, nothing_left_behind):
         if {node["data_path"] for node in job.status()["nodes"]} != {wanted}:
             pytest.skip(f"{wanted} is not to be had: {job.status()['nodes'][0]['data_path_reason']}")
         yield job
+        if backing:
+            job.stagectl("flush", job.mounts[0])
+            assert outline(backing[1]) == outline(job.mounts[0])
     finally:
         job.close()
 

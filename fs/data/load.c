@@ -127,9 +127,14 @@ static int clear_part(struct loading *loading)
 static int store(void *arg, const void *data, size_t len, uint64_t offset)
 {
 	struct loading *loading = arg;
+	int err;
 
 	unreserve(loading, roundup(len, disk_block_bytes()));
-	return change_part(loading, data, len, offset);
+	/* Another load may take that room while the part is being opened, and these bytes must not be read twice. */
+	for (int tries = 0; (err = change_part(loading, data, len, offset)) == -ENOSPC && tries < MAX_TRIES; tries++)
+		if (room_make(loading->req.disk, len) < 0)
+			break;
+	return err;
 }
 
 static int copy_out(void *arg, const void *data, size_t len, uint64_t offset)
