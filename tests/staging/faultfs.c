@@ -227,6 +227,11 @@ static int do_unlink(const char *path)
 	return result(unlink(at(path)));
 }
 
+static int do_rmdir(const char *path)
+{
+	return result(rmdir(at(path)));
+}
+
 static int do_symlink(const char *text, const char *path)
 {
 	return UNLESS("symlink", symlink(text, at(path)));
@@ -291,6 +296,7 @@ int main(int argc, char **argv)
 		.rename = do_rename,
 		.mkdir = do_mkdir,
 		.unlink = do_unlink,
+		.rmdir = do_rmdir,
 		.symlink = do_symlink,
 		.link = do_link,
 		.chmod = do_chmod,
