@@ -336,7 +336,7 @@ struct space disk_space(void)
 
 int disk_sync(uint32_t disk)
 {
-	struct statvfs fs;
+	struct statvfs fs = { 0 };
 	int err;
 
 	loop_leave(LEAVE_LONG);
