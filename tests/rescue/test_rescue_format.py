@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.files import CHUNK
+from harness.files import CHUNK, noise, opened
 from harness.host import HERE, run, stagectl
 from harness.job import Job
 from rescue_kit import describe, edit, folder, rescue
@@ -48,6 +48,24 @@ def test_a_rename_whose_decision_is_lost_keeps_the_old_name(old, scratch):
     assert (scratch / "out/d1/moving").read_text() == "renamed as the job stopped"
     assert [path.read_text() for path in scratch.glob("out/lost+found/*/moved")] == ["replaced"]
     assert not list(scratch.glob("out/**/orphan*"))
+
+
+def test_a_cache_is_format_2_and_opens_only_with_its_directory(start_job, scratch):
+    backing, other = HERE.mkdir(scratch / "back%\ning"), HERE.mkdir(scratch / "other")
+    (backing / "input").write_bytes(noise(3 * CHUNK))
+    job = start_job(1, "--backing", backing, "--exclude", "scratch")
+    with opened(job.mounts[0] / "input", os.O_RDONLY) as fd:
+        os.fstat(fd)
+    (job.mounts[0] / "scratch").write_text("only here")
+    job.down("--keep")
+    assert "format 2\n" in (folder(job.stores[0]) / "identity").read_text()
+    for options in ([], ["--backing", other]):
+        assert "back%" in stagectl("up", *job.options[:6], *options, "--resume", status=1).stderr
+    result = rescue(job.stores[0], scratch / "out")
+    assert result["backed"] == 1 and "a cache of" in result["said"]
+    assert os.listdir(scratch / "out") == ["scratch"]
+    job.up("--resume")
+    assert (job.mounts[0] / "scratch").read_text() == "only here"
 
 
 def test_a_plain_store_is_refused_with_a_backing_directory(old, scratch):
