@@ -8,10 +8,14 @@
 
 #include "fs/data/copies.h"
 #include "fs/job/text.h"
+#include "staging/common/lanes.h"
 
 /* So many files are known beyond those that were fetched: a reader is found even that far ahead. */
 #define MOST_WAITING 262144
 #define MOST_FETCHING 256
+#define USUAL_FETCHING 32
+/* The other lanes stay free for names, for reads that were not foreseen, and for writing back. */
+#define USUAL_LOADING (NR_OWN_LANES * 3 / 4)
 #define REST_AFTER_NS NS_PER_S
 #define LAPSE_NS (600 * NS_PER_S)
 #define LOOK_NS (250 * NS_PER_MS)
@@ -76,6 +80,7 @@ static void on_lapse(struct timer *timer)
 static struct prefetch *begin(const json_t *args)
 {
 	static uint64_t last_id;
+	const int64_t jobs = json_get_int(args, "jobs"), usual_jobs = job.backing_path ? USUAL_LOADING : USUAL_FETCHING;
 	struct prefetch *prefetch = xmalloc(sizeof(*prefetch));
 
 	/* A daemon that was restarted must not take an old number for one of its own. */
@@ -86,7 +91,7 @@ static struct prefetch *begin(const json_t *args)
 		.ordered = json_get_bool(args, "ordered"),
 		.asked_window_bytes = (uint64_t)MAX(json_get_int(args, "window"), 0),
 		.patience_ns = json_get_int(args, "patience_ns"),
-		.most_fetching = (size_t)MIN(MAX(json_get_int(args, "jobs"), 1), MOST_FETCHING),
+		.most_fetching = (size_t)MIN(jobs > 0 ? jobs : usual_jobs, MOST_FETCHING),
 		.began_ns = monotonic_ns(),
 		.moved_ns = monotonic_ns(),
 		.notes = json_array(),

@@ -113,6 +113,7 @@ def test_what_cannot_come_is_a_warning(start_job):
         assert "being written" in job.stagectl("prefetch", job.mounts[1] / "busy").stderr
 
 
+@pytest.mark.slow
 def test_an_epoch_larger_than_the_room_streams_through(start_job, cleanup):
     job = start_job(2, "--capacity", "8M")
     write(job.mounts[1], {"ballast": big(6 * MIB)})
@@ -126,6 +127,7 @@ def test_an_epoch_larger_than_the_room_streams_through(start_job, cleanup):
     assert (prefetch.wait(), prefetch.stderr.read(), remote_reads(job)) == (0, "", 0)
 
 
+@pytest.mark.slow
 def test_the_window_waits_for_a_reader_but_not_for_ever(samples):
     prefetch = samples.follow("--window", "640K", "--patience", "500ms")
     assert prefetch.wait() == 1 and "nothing on this node reads" in prefetch.stderr.read()
@@ -146,6 +148,7 @@ def test_readers_that_glance_skip_and_overtake(samples):
     assert prefetch.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_pipe_is_followed_as_it_is_written_and_a_kill_ends_it(samples):
     prefetch = samples.follow("--window", "640K", listed=[])
     for index in range(3):
@@ -178,6 +181,7 @@ def test_one_large_file_is_followed_within(start_job, cleanup, through):
     assert prefetch.wait() == 0
 
 
+@pytest.mark.slow
 def test_one_file_larger_than_the_node_streams_through(start_job, cleanup):
     job = start_job(4, "--capacity", "12M", "--layout", "stripe")
     content = big(24 * MIB)
@@ -207,6 +211,7 @@ def test_the_example_of_a_data_loader(start_job, cleanup):
     assert not done.stderr and copy_bytes(job)[1] > 0
 
 
+@pytest.mark.slow
 def test_the_example_that_runs_tasks_where_their_input_is(start_job, make_cluster):
     cluster = make_cluster(3)
     job = start_job(cluster)

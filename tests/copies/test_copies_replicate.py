@@ -194,6 +194,7 @@ def test_holes_stay_holes(start_job, scratch):
     assert remote_reads(job) == 0
 
 
+@pytest.mark.slow
 def test_a_cancelled_transfer_leaves_no_copies(start_job, scratch):
     job = start_job(3)
     write(scratch, {"f": big(40 * MIB)})
@@ -215,6 +216,7 @@ def test_a_lost_node_is_passed_over(start_job, scratch):
     job.destroy()
 
 
+@pytest.mark.slow
 def test_a_restarted_home_learns_of_the_copies_again(start_job, scratch):
     job = start_job(3)
     write(scratch, {"f": noise(MIB)})

@@ -30,7 +30,7 @@ static const struct command_option options[] = {
 	[OPT_LIST] = { "list", "FILE", "take one path a line from FILE ('-' for standard input), in that order" },
 	[OPT_WINDOW] = { "window", "SIZE",
 			 "with --list: stay at most SIZE ahead of the reader (a quarter of the room)" },
-	[OPT_JOBS] = { "jobs", "N", "fetch up to N files at once (32)" },
+	[OPT_JOBS] = { "jobs", "N", "fetch up to N files at once (32; 12 with a backing directory)" },
 	[OPT_PATIENCE] = { "patience", "TIME", "with --list: give up if the window stays full for this long (10m)" },
 	{ 0 },
 };
@@ -40,7 +40,7 @@ static struct {
 	uint64_t window_bytes, jobs;
 	int64_t patience_ns;
 	bool has_list_options;
-} words = { .jobs = 32, .patience_ns = 600 * NS_PER_S };
+} words = { .patience_ns = 600 * NS_PER_S };
 
 static struct {
 	struct known_job *job;
