@@ -5,12 +5,11 @@
 #include <string.h>
 
 #include "fs/base/crash.h"
+#include "staging/backing/acts_parts.h"
 #include "staging/backing/news.h"
-#include "staging/backing/outside.h"
 
 _Static_assert(sizeof(struct act) == 640, "store format");
 
-#define ROW_MOST 64
 #define ACTS_PER_CHANGE 8
 
 static struct {
@@ -24,204 +23,6 @@ static struct {
 	uint64_t clock, move_clock;
 	struct waitq ended;
 } acts;
-
-static int run_deeds(struct lane *lane, size_t count, size_t len, struct request *request)
-{
-	struct batch *batch = outside_batch("/");
-	int err;
-
-	*request = (struct request){ .op = DO_DEEDS, .len = count, .data_in = (uint32_t)len };
-	err = outside_run(lane, batch, request);
-	batch_free(batch);
-	return err;
-}
-
-/* Returns where it is in the buffer, or 0 if there is no room. */
-static uint32_t put(char *buffer, size_t *used, const void *data, size_t len)
-{
-	if (len > BLOCK_BYTES - *used)
-		return 0;
-	memcpy(buffer + *used, data, len);
-	*used += len;
-	return (uint32_t)(*used - len);
-}
-
-/* Returns how many are answered, or -errno. */
-static int look_some(struct lane *lane, struct look *looks, size_t count, uint32_t flags)
-{
-	char *buffer = outside_buffer(lane);
-	struct deed *deeds = (struct deed *)(void *)buffer;
-	size_t used = count * sizeof(*deeds), packed = 0, done = 0;
-	struct request request;
-	int err;
-
-	for (; packed < count && used < BLOCK_BYTES / 4; packed++) {
-		deeds[packed] = (struct deed){ .kind = DEED_LOOK, .flags = flags };
-		deeds[packed].to_at = put(buffer, &used, looks[packed].path, strlen(looks[packed].path) + 1);
-	}
-	err = run_deeds(lane, packed, used, &request);
-	for (; !err && done < packed && (!done || deeds[done].err != -E_NO_ROOM); done++) {
-		const struct deed *deed = &deeds[done];
-		const size_t len = (size_t)deed->data_len + deed->xattrs_len;
-		struct look *look = &looks[done];
-
-		*look = (struct look){ .path = look->path, .stamp = deed->result };
-		look->err = deed->err == -E_NO_ROOM ? -E2BIG : deed->err;
-		if (!look->err && len && deed->data_at + len <= BLOCK_BYTES) {
-			look->data = memcpy(xmalloc(len), buffer + deed->data_at, len);
-			look->data_len = deed->data_len;
-			look->xattrs_len = deed->xattrs_len;
-		}
-	}
-	return err ? err : (int)done;
-}
-
-void acts_look(struct look *looks, size_t count, uint32_t flags)
-{
-	struct lane *lane = NULL;
-	int result = count ? outside_begin(&lane) : 0;
-	size_t done = 0;
-
-	while (result >= 0 && done < count) {
-		result = look_some(lane, looks + done, MIN(count - done, ROW_MOST), flags);
-		done += MAX(result, 0);
-	}
-	for (; done < count; done++)
-		looks[done] = (struct look){ .path = looks[done].path, .err = result };
-	if (lane)
-		outside_end(lane);
-}
-
-static struct stamp stamp_at(const struct shadow *where)
-{
-	struct edition edition;
-	struct shadow there = { .ino = ROOT_INO };
-
-	if (where->dir && !shadow_at(where->dir, where->name.text, &there))
-		return (struct stamp){ 0 };
-	if (!edition_get(there.ino, there.edition, &edition) || !edition.stamp.mode)
-		return (struct stamp){ .mode = there.type };
-	return edition.stamp;
-}
-
-static char *path_at(const struct shadow *where)
-{
-	return shadow_path(where->dir ? where->dir : ROOT_INO, where->name.text);
-}
-
-static uint32_t put_path(char *buffer, size_t *used, const struct shadow *where)
-{
-	char *path = path_at(where);
-	const uint32_t at = path ? put(buffer, used, path, strlen(path) + 1) : 0;
-
-	free(path);
-	return at;
-}
-
-static bool pack(char *buffer, size_t *used, const struct errand *errand, struct deed *deed)
-{
-	const struct act *act = &errand->act;
-	const struct given *given = &act->given;
-
-	*deed = (struct deed){ .kind = act->kind, .flags = act->flags, .mark = act->mark };
-	deed->target = stamp_at(&act->to);
-	deed->wanted = (struct stamp){ .mode = given->mode, .uid = given->uid, .gid = given->gid };
-	deed->wanted.atime_ns = act->atime_ns;
-	deed->wanted.mtime_ns = given->mtime_ns;
-	if (act->from.dir) {
-		deed->source = stamp_at(&act->from);
-		deed->from_at = put_path(buffer, used, &act->from);
-	}
-	deed->to_at = put_path(buffer, used, &act->to);
-	if (errand->data) {
-		deed->data_len = errand->data_len;
-		deed->xattrs_len = errand->xattrs_len;
-		deed->data_at = put(buffer, used, errand->data, (size_t)errand->data_len + errand->xattrs_len);
-	}
-	return deed->to_at && (deed->from_at || !act->from.dir) && (deed->data_at || !errand->data);
-}
-
-static void tell_conflict(const struct act *act, const struct deed *deed)
-{
-	const char *name = act->to.name.text;
-	char *path = path_at(&act->to), *aside;
-
-	aside = shadow_path(act->to.dir, conflict_name(name_is_hidden(name) ? "stagefs" : name, act->mark).text);
-	if (deed->flags & DEED_SET_ASIDE && name_is_hidden(name))
-		news_conflict("a directory that left the mount held other names; they are kept in %s", aside);
-	else if (deed->flags & DEED_SET_ASIDE)
-		news_conflict("someone else changed %s; that version is kept as %s", path, aside);
-	else if (act->kind == DEED_REMOVE)
-		news_conflict("%s stays: it holds names that are excluded, or that someone else has put there", path);
-	else
-		news_conflict("someone else removed the directory %s; it was made again", path);
-	free(aside);
-	free(path);
-}
-
-static void follow_attrs(struct given *given, const struct act *act)
-{
-	if (act->flags & DEED_MODE)
-		given->mode = act->given.mode;
-	if (act->flags & DEED_TIMES)
-		given->mtime_ns = act->given.mtime_ns;
-	if (act->flags & DEED_XATTRS)
-		given->xattr_sum = act->given.xattr_sum;
-	if (act->flags & DEED_OWNER) {
-		given->uid = act->given.uid;
-		given->gid = act->given.gid;
-	}
-}
-
-static struct edition made_edition(const struct act *act, const struct deed *deed)
-{
-	struct edition edition = { .ino = act->to.ino, .number = act->to.edition, .version = act->version };
-
-	edition.given = act->given;
-	edition.given.xattr_sum = 0;
-	if (S_ISDIR(act->to.type))
-		edition.given.mtime_ns = TIME_DISTURBED;
-	/* One that someone else has made keeps its mode. */
-	if (S_ISDIR(act->to.type) && !(deed->flags & DEED_WAS_THERE))
-		edition.given.mode = deed->result.mode;
-	return edition;
-}
-
-/* Within a change: the shadow tree follows a deed. */
-static void follow(const struct act *act, const struct deed *deed)
-{
-	struct shadow old = { 0 };
-	const bool replaces = act->to.dir && shadow_at(act->to.dir, act->to.name.text, &old);
-	const bool made_again = act->kind == DEED_MAKE && !deed->err && old.ino == act->to.ino && S_ISDIR(old.type) &&
-				!(deed->flags & DEED_WAS_THERE);
-	struct edition edition;
-	bool known = edition_get(act->to.ino, act->to.edition, &edition);
-
-	if (deed->flags & DEED_SET_ASIDE || made_again || (act->kind == DEED_REMOVE && deed->flags & DEED_WAS_THERE))
-		tell_conflict(act, deed);
-	if (!deed->err && act->kind == DEED_MAKE && (!known || made_again)) {
-		edition = made_edition(act, deed);
-		known = true;
-	}
-	if (!deed->err && act->kind == DEED_ATTRS && !(deed->flags & DEED_IN_DOUBT))
-		follow_attrs(&edition.given, act);
-	if (!deed->err && act->kind == DEED_MOVE && !name_is_hidden(act->to.name.text))
-		edition.flags &= ~EDITION_FRESH;
-	if (known && deed->result.mode) {
-		edition.stamp = deed->result;
-		edition_put(&edition);
-	}
-	if (deed->err || act->kind == DEED_ATTRS)
-		return;
-	if (act->kind == DEED_MOVE)
-		shadow_drop(&act->from);
-	if (act->kind == DEED_REMOVE)
-		shadow_drop(&act->to);
-	else
-		shadow_put(&act->to);
-	if (replaces)
-		editions_prune(old.ino, false);
-}
 
 static void note_unflushed(uint64_t dir)
 {
@@ -239,7 +40,7 @@ static int record_outcomes(const struct deed *deeds)
 	for (size_t i = acts.nr_under_way; !err && i--;) {
 		const struct shadow_key key = shadow_key(KEY_ACT, i, 0, 0);
 
-		follow(&acts.row[i].act, &deeds[i]);
+		acts_follow(&acts.row[i].act, &deeds[i]);
 		if (deeds[i].flags & DEED_UNFLUSHED) {
 			note_unflushed(acts.row[i].act.from.dir);
 			note_unflushed(acts.row[i].act.to.dir);
@@ -293,7 +94,7 @@ static int run_row(struct lane *lane, int *results)
 	struct request request;
 	int err;
 
-	while (count < acts.count && pack(buffer, &used, &acts.row[count], &deeds[count]))
+	while (count < acts.count && acts_pack(buffer, &used, &acts.row[count], &deeds[count]))
 		count++;
 	if (!count) {
 		results[0] = -ENAMETOOLONG;
@@ -304,7 +105,7 @@ static int run_row(struct lane *lane, int *results)
 		return err;
 	begin_row(count);
 	crash_point("backing-before-acts");
-	err = run_deeds(lane, count, used, &request);
+	err = acts_run_deeds(lane, count, used, &request);
 	crash_point("backing-after-acts");
 	if (!err)
 		err = record_outcomes(deeds);
@@ -417,11 +218,11 @@ static int settle_doubt(struct lane *lane)
 	int err;
 
 	for (size_t i = 0; i < acts.nr_under_way; i++) {
-		if (!pack(buffer, &used, &acts.row[i], &deeds[i]))
+		if (!acts_pack(buffer, &used, &acts.row[i], &deeds[i]))
 			return -ENAMETOOLONG;
 		deeds[i].flags |= DEED_IN_DOUBT;
 	}
-	err = run_deeds(lane, acts.nr_under_way, used, &request);
+	err = acts_run_deeds(lane, acts.nr_under_way, used, &request);
 	for (size_t i = 0; i < acts.nr_under_way && !err; i++)
 		err = deeds[i].err == -ECANCELED ? 0 : deeds[i].err;
 	return err ? err : record_outcomes(deeds);
@@ -437,9 +238,9 @@ static int flush_again(struct lane *lane, uint64_t dir)
 	int err = 0;
 
 	*deed = (struct deed){ .kind = DEED_FLUSH };
-	deed->to_at = put_path(buffer, &used, &(struct shadow){ .dir = dir, .name.text = "." });
+	deed->to_at = acts_put_path(buffer, &used, &(struct shadow){ .dir = dir, .name.text = "." });
 	if (deed->to_at)
-		err = run_deeds(lane, 1, used, &request);
+		err = acts_run_deeds(lane, 1, used, &request);
 	if (!err)
 		err = deed->err ? deed->err : db_begin(DB_FREES);
 	if (err)
@@ -504,7 +305,7 @@ int acts_doubt(void)
 
 char *acts_busy_path(void)
 {
-	return acts.count ? path_at(&acts.row[0].act.to) : NULL;
+	return acts.count ? acts_path_at(&acts.row[0].act.to) : NULL;
 }
 
 uint64_t acts_move_clock(void)

@@ -82,21 +82,28 @@ static void tell(const struct demand *demand, json_t *failures, json_t *warnings
 	news_losses(warnings);
 }
 
+static bool is_excluded(const char *path, bool is_dir)
+{
+	char *rest = xstrdup(path);
+	bool excluded = false;
+
+	for (; !excluded && rest[0] && rest[1]; is_dir = true) {
+		excluded = !filter_admits(&filter, rest + 1, is_dir);
+		*strrchr(rest, '/') = '\0';
+	}
+	free(rest);
+	return excluded;
+}
+
 static void warn_of_path(struct lines *warnings, const char *path)
 {
 	struct found found;
 	const int err = vfs_resolve(path, &found);
-	char *parent = path_parent(path);
 
 	if (err == -ENOENT || err == -ENOTDIR)
 		lines_add(warnings, "%s is not on the mount", path + 1);
-	for (char *slash = parent; !err && slash && parent[1];
-	     slash = strrchr(parent, '/'), slash[slash == parent] = '\0')
-		if (!filter_admits(&filter, parent + 1, true))
-			found.attr.mode = 0;
-	if (!err && path[1] && (!found.attr.mode || !filter_admits(&filter, path + 1, S_ISDIR(found.attr.mode))))
+	else if (!err && is_excluded(path, S_ISDIR(found.attr.mode)))
 		lines_add(warnings, "%s is excluded, and is never written back", path + 1);
-	free(parent);
 }
 
 static int take_paths(struct demand *demand, const json_t *paths)

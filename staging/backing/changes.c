@@ -1,5 +1,4 @@
-/* The homes' side of changes.h. */
-#include <linux/limits.h>
+/* How a home keeps its notes: see changes.h. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -8,25 +7,14 @@
 #include "fs/job/job.h"
 #include "fs/meta/entry.h"
 #include "fs/meta/intent.h"
-#include "fs/meta/size.h"
+#include "fs/net/rpc.h"
 #include "staging/backing/changes_wire.h"
 
 #define MOST_NUDGE_PAUSE_NS (16 * NS_PER_S)
-#define TALLY_STRIDE 1024
-
-struct record {
-	struct change change;
-	char name[NAME_BYTES + 1];
-};
 
 static struct {
 	uint64_t counter;
 	bool running, nudged;
-	void (*on_nudge)(void);
-	char *snapshot; /* that the keeper is fetching */
-	size_t snapshot_len;
-	struct file **pins;
-	size_t nr_pins;
 } home;
 
 uint64_t place_of(uint64_t dir, const char *name)
@@ -49,7 +37,7 @@ uint64_t changes_xattr_sum(uint64_t ino)
 	return sum;
 }
 
-static uint64_t latest_seq(void)
+uint64_t changes_latest_seq(void)
 {
 	return (uint64_t)inode_incarnation() << ID_COUNTER_BITS | home.counter;
 }
@@ -73,7 +61,7 @@ static void nudge(void)
 	fiber_spawn(send_nudge, NULL);
 }
 
-static bool parse(struct db_bytes value, struct record *record)
+bool record_parse(struct db_bytes value, struct record *record)
 {
 	if (value.len < sizeof(record->change) || value.len > sizeof(record->change) + NAME_BYTES)
 		return false;
@@ -83,15 +71,15 @@ static bool parse(struct db_bytes value, struct record *record)
 	return true;
 }
 
-static bool record_get(uint64_t id, uint64_t hash, struct record *record)
+bool record_get(uint64_t id, uint64_t hash, struct record *record)
 {
 	struct db_key key = db_key(id, hash);
 	struct db_bytes value;
 
-	return db_get(DB_CHANGES, DB_BYTES(key), &value) && parse(value, record);
+	return db_get(DB_CHANGES, DB_BYTES(key), &value) && record_parse(value, record);
 }
 
-static void record_put(const struct record *record)
+void record_put(const struct record *record)
 {
 	struct db_key key = db_key(record->change.id, record->change.hash);
 
@@ -106,7 +94,7 @@ static void record_renew(uint64_t id, uint64_t hash, struct record *record)
 	if (!record_get(id, hash, record))
 		record->change = (struct change){ .id = id, .hash = hash, .first_ns = now };
 	home.counter++;
-	record->change.seq = latest_seq();
+	record->change.seq = changes_latest_seq();
 	record->change.last_ns = now;
 	nudge();
 }
@@ -121,7 +109,7 @@ void changes_note_entry(uint64_t dir, const char *name)
 	record_put(&record);
 }
 
-static bool lacks_backing(const struct inode *inode)
+bool lacks_backing(const struct inode *inode)
 {
 	return S_ISREG(inode->attr.mode) && !(inode->flags & INODE_BACKED);
 }
@@ -159,260 +147,9 @@ bool changes_has_entry(uint64_t dir, const char *name)
 	return record_get(dir, entry_hash(name), &record);
 }
 
-static int reply(struct rpc *call, const void *answer, size_t len)
+void changes_collected(void)
 {
-	if (call->out_cap < len)
-		return -EPROTO;
-	memcpy(call->out, answer, len);
-	call->out_len = len;
-	return 0;
-}
-
-static int serve_nudge(struct rpc *call)
-{
-	(void)call;
-	home.on_nudge();
-	return 0;
-}
-
-static int serve_mark(struct rpc *call)
-{
-	int err = rpc_ask(job.self, OP_DRAIN, NULL, NULL);
-
-	return err ? err : reply(call, &(struct mark){ latest_seq(), realtime_ns() }, sizeof(struct mark));
-}
-
-static int serve_unpin(struct rpc *call)
-{
-	(void)call;
-	while (home.nr_pins)
-		file_put(home.pins[--home.nr_pins]);
-	free(home.pins);
-	home.pins = NULL;
-	return 0;
-}
-
-static void add_to_snapshot(struct record *record, bool pin)
-{
-	struct change *change = &record->change;
-	struct entry entry;
-	struct inode inode;
-
-	if (change->hash)
-		change->ino = entry_get(change->id, record->name, &entry) ? 0 : entry.ino;
-	else if (pin && !inode_get(change->id, &inode) && lacks_backing(&inode))
-		home.pins[home.nr_pins++] = file_get(change->id);
-	memcpy(home.snapshot + home.snapshot_len, record, sizeof(*change) + change->name_len);
-	home.snapshot_len += sizeof(*change) + change->name_len;
-}
-
-static void take_snapshot(bool pin)
-{
-	struct db_bytes key, value;
-	struct record record;
-	size_t room = 0;
-
-	serve_unpin(NULL);
-	if (pin)
-		home.pins = xcalloc(db_count(DB_CHANGES) + 1, sizeof(struct file *));
-	home.snapshot_len = 0;
 	home.nudged = false;
-	for (bool more = db_seek(DB_CHANGES, (struct db_bytes){ 0 }, &key, &value); more;
-	     more = db_next(DB_CHANGES, &key, &value)) {
-		if (home.snapshot_len + sizeof(record) > room) {
-			room = 2 * room + sizeof(record);
-			home.snapshot = xrealloc(home.snapshot, room);
-		}
-		if (parse(value, &record))
-			add_to_snapshot(&record, pin);
-	}
-}
-
-static int serve_collect(struct rpc *call)
-{
-	struct collect_req req;
-
-	if (call->in_len != sizeof(req))
-		return -EPROTO;
-	memcpy(&req, call->in, sizeof(req));
-	if (!req.offset)
-		take_snapshot(req.pin);
-	if (req.offset && req.offset >= home.snapshot_len)
-		return -EIO;
-	if (home.snapshot_len)
-		reply(call, home.snapshot + req.offset, MIN(call->out_cap, home.snapshot_len - req.offset));
-	if (req.offset + call->out_len < home.snapshot_len)
-		return 1;
-	free(home.snapshot);
-	home.snapshot = NULL;
-	home.snapshot_len = 0;
-	return 0;
-}
-
-static int read_sized(uint64_t ino, struct inode *inode)
-{
-	struct file *file = file_get(ino);
-	int err = size_read(file, inode);
-
-	file_put(file);
-	return err;
-}
-
-static int describe_one(void *arg, size_t i)
-{
-	const struct rpc *call = arg;
-	struct described *described = (struct described *)call->out + i;
-	const struct file *file;
-	struct inode inode;
-	uint64_t ino;
-	int err;
-
-	memcpy(&ino, (const char *)call->in + i * sizeof(ino), sizeof(ino));
-	/* The size of a file that is open for writing is of no use, and would cost calls. */
-	err = file_count_writable(ino) ? inode_get(ino, &inode) : read_sized(ino, &inode);
-	/* Nor is that of one that was removed, whose owner may be lost. */
-	if (err && !inode_get(ino, &inode) && !inode.attr.nlink)
-		err = 0;
-	*described = (struct described){ .facts.err = err };
-	if (err)
-		return 0;
-	file = file_find(ino);
-	described->facts =
-		(struct facts){ .attr = inode.attr, .flags = inode.flags, .is_open = file && file->nr_openers };
-	described->facts.attr.writers = file_count_writable(ino);
-	described->facts.place = place_of(inode.attr.parent, inode.name);
-	described->facts.xattr_sum = changes_xattr_sum(ino);
-	memcpy(described->name, inode.name, inode.name_len);
-	return 0;
-}
-
-static int serve_describe(struct rpc *call)
-{
-	const size_t count = call->in_len / sizeof(uint64_t);
-
-	if (call->out_cap < count * sizeof(struct described))
-		return -EPROTO;
-	call->out_len = count * sizeof(struct described);
-	return fiber_each(count, 8, describe_one, call);
-}
-
-static void forget(const struct receipt *receipt)
-{
-	struct db_key key = db_key(receipt->id, receipt->hash);
-	struct record record;
-	struct change *change = &record.change;
-
-	if (!record_get(receipt->id, receipt->hash, &record))
-		return;
-	if (change->seq == receipt->seq) {
-		db_delete(DB_CHANGES, DB_BYTES(key));
-		return;
-	}
-	if (change->closed_seq <= receipt->seq)
-		change->closed_ns = 0;
-	change->first_closed_ns = change->closed_ns;
-	record_put(&record);
-}
-
-static int serve_forget(struct rpc *call)
-{
-	const size_t count = call->in_len / sizeof(struct receipt);
-	int err = count > FORGET_MOST ? -EPROTO : db_begin(DB_FREES);
-
-	if (err)
-		return err;
-	for (size_t i = 0; i < count; i++) {
-		struct receipt receipt;
-
-		memcpy(&receipt, (const char *)call->in + i * sizeof(receipt), sizeof(receipt));
-		forget(&receipt);
-	}
-	return db_commit();
-}
-
-static void renote(uint64_t dir, struct db_bytes value, struct renote_rep *rep)
-{
-	char name[NAME_BYTES + 1];
-	struct entry entry;
-
-	if (value.len <= sizeof(entry) ||
-	    entry_copy_name(name, (const char *)value.data + sizeof(entry), value.len - sizeof(entry)))
-		return;
-	memcpy(&entry, value.data, sizeof(entry));
-	if (S_ISDIR(entry.type))
-		rep->dirs[rep->nr_dirs++] = entry.ino;
-	if (changes_has_entry(dir, name))
-		return;
-	changes_note_entry(dir, name);
-	rep->noted++;
-}
-
-static int serve_renote(struct rpc *call)
-{
-	struct renote_rep rep = { 0 };
-	struct renote_req req;
-	struct db_bytes value;
-	int err = call->in_len != sizeof(req) ? -EPROTO : db_begin(DB_FREES);
-
-	if (err)
-		return err;
-	memcpy(&req, call->in, sizeof(req));
-	for (size_t i = 0; i < RENOTE_MOST; i++) {
-		if (!db_seek_within(DB_ENTRIES, req.dir, req.cookie + 1, &req.cookie, &value)) {
-			req.cookie = 0;
-			break;
-		}
-		renote(req.dir, value, &rep);
-	}
-	rep.cookie = req.cookie;
-	err = db_commit();
-	return err ? err : reply(call, &rep, sizeof(rep));
-}
-
-static void count_in(struct tally *tally, uint64_t ino)
-{
-	struct inode inode, sized;
-
-	if (inode_get(ino, &inode) || !lacks_backing(&inode) || !inode.attr.nlink)
-		return;
-	tally->files++;
-	tally->bytes += read_sized(ino, &sized) ? inode.attr.size : sized.attr.size;
-}
-
-static int serve_tally(struct rpc *call)
-{
-	struct db_key from = db_key(0, 0);
-	struct tally tally = { 0 };
-	struct db_bytes key, value;
-
-	while (db_seek(DB_CHANGES, DB_BYTES(from), &key, &value)) {
-		const uint64_t id = db_key_first(key), hash = db_key_second(key);
-
-		from = db_key(id, hash + 1);
-		if (!hash)
-			count_in(&tally, id);
-		if (++tally.changes % TALLY_STRIDE == 0)
-			fiber_yield();
-	}
-	return reply(call, &tally, sizeof(tally));
-}
-
-static int serve(struct rpc *call)
-{
-	static rpc_handler *const handlers[NR_ASKS] = {
-		[ASK_NUDGE] = serve_nudge,   [ASK_MARK] = serve_mark,	      [ASK_COLLECT] = serve_collect,
-		[ASK_UNPIN] = serve_unpin,   [ASK_DESCRIBE] = serve_describe, [ASK_FORGET] = serve_forget,
-		[ASK_RENOTE] = serve_renote, [ASK_TALLY] = serve_tally,
-	};
-	const uint64_t kind = ((const struct nothing *)call->req)->unused;
-
-	return kind < NR_ASKS ? handlers[kind](call) : -EPROTO;
-}
-
-void changes_init(void (*on_nudge)(void))
-{
-	home.on_nudge = on_nudge;
-	rpc_serve(OP_BACKING, serve);
 }
 
 void changes_nudge_again(void)

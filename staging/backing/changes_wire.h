@@ -1,4 +1,4 @@
-/* OP_BACKING, between changes.c and changes_ask.c. The request's fixed part is the kind. */
+/* What the files behind changes.h share. They talk with OP_BACKING, whose fixed part is the kind of request. */
 #ifndef STAGEFS_STAGING_BACKING_CHANGES_WIRE_H
 #define STAGEFS_STAGING_BACKING_CHANGES_WIRE_H
 
@@ -37,5 +37,18 @@ struct renote_rep {
 	uint32_t noted, nr_dirs;
 	uint64_t dirs[RENOTE_MOST];
 };
+
+struct record {
+	struct change change;
+	char name[NAME_BYTES + 1];
+};
+
+bool record_parse(struct db_bytes value, struct record *record);
+bool record_get(uint64_t id, uint64_t hash, struct record *record);
+void record_put(const struct record *record);
+bool lacks_backing(const struct inode *inode);
+uint64_t changes_latest_seq(void);
+/* The next note nudges the keeper again. */
+void changes_collected(void);
 
 #endif

@@ -16,18 +16,10 @@
 #define MOST_DRAFTS_NS (96 * NS_PER_S)
 #define OUTRUN_ROUNDS 2
 #define CHANGING_ATTEMPTS 5
-#define MOST_ATTEMPTS 30
 #define HURRY_ATTEMPTS 5
 /* In timeouts: a silent backing directory shows in `status`, and then fails those who wait for it. */
 #define SLOW_TIMEOUTS 3
 #define HUNG_TIMEOUTS 12
-
-/* Something that a demand still waits for. */
-struct debt {
-	struct table_link by_key;
-	struct list link;
-	unsigned int attempt; /* the latest that found it undone */
-};
 
 static struct {
 	const struct filter *filter;
@@ -69,59 +61,17 @@ static void set_pace(void)
 
 static void end_demand(struct demand *demand)
 {
+	keeper.drained = demand->final && !demand->failures.count;
 	demand->ended = true;
 	list_remove(&demand->link);
 	waitq_wake_all(&keeper.judged);
-}
-
-static void add_failure(struct lines *lines, const char *path, int err)
-{
-	lines_add(lines, "cannot write back %s%s: %s", job.backing_path, path && path[1] ? path : "", news_cause(err));
-}
-
-/* Calls `visit` for each name or inode that the round has left undone. An inode that has no name here has no path. */
-static void each_undone(struct round *round,
-			void (*visit)(void *arg, const char *path, struct verdict verdict, const uint64_t keys[3]),
-			void *arg)
-{
-	round_for_each_wish(wish, round)
-	{
-		const uint64_t keys[3] = { wish->dir->ino, wish->by_name.subkey, wish->target ? wish->target->ino : 0 };
-		char *path = wish_verdict(wish).outcome ? wish_path(wish) : NULL;
-
-		if (path)
-			visit(arg, path, wish_verdict(wish), keys);
-		free(path);
-	}
-	round_for_each_subject(subject, round) if (subject->verdict.outcome && list_empty(&subject->wishes) &&
-						   !(subject->named && subject->facts.err))
-		visit(arg, subject->path, subject->verdict, (const uint64_t[3]){ 0, 0, subject->ino });
-}
-
-static void note_error(void *errors, const char *path, struct verdict verdict, const uint64_t keys[3])
-{
-	(void)keys;
-	if (verdict.outcome == FAILED)
-		add_failure(errors, path, verdict.err);
-}
-
-static void add_all(struct lines *to, const struct lines *from)
-{
-	for (size_t i = 0; i < json_array_size(from->kept); i++) {
-		char *line = json_bytes_dup(json_array_get(from->kept, i));
-
-		lines_add(to, "%s", line);
-		free(line);
-	}
-	to->count += from->count - json_array_size(from->kept);
 }
 
 static void keep_errors(struct round *round)
 {
 	struct lines errors = { 0 };
 
-	add_all(&errors, &round->troubles);
-	each_undone(round, note_error, &errors);
+	round_list_errors(round, &errors);
 	for (size_t i = 0; i < json_array_size(errors.kept) && !json_equal(errors.kept, keeper.errors.kept); i++) {
 		char *line = json_bytes_dup(json_array_get(errors.kept, i));
 
@@ -130,91 +80,6 @@ static void keep_errors(struct round *round)
 	}
 	lines_clear(&keeper.errors);
 	keeper.errors = errors;
-}
-
-struct hearing {
-	struct demand *demand;
-	bool owes_all;
-	size_t held, again;
-	char *example; /* a path that is held, or keeps changing */
-};
-
-static bool is_owed(const struct demand *demand, uint64_t key, uint64_t subkey)
-{
-	const struct debt *debt = table_find(&demand->owed, key, subkey, struct debt, by_key);
-
-	return debt && debt->attempt + 1 >= demand->attempts;
-}
-
-static void owe(struct demand *demand, uint64_t key, uint64_t subkey)
-{
-	struct debt *debt = table_find(&demand->owed, key, subkey, struct debt, by_key);
-
-	if (!debt) {
-		debt = xcalloc(1, sizeof(*debt));
-		table_insert(&demand->owed, &debt->by_key, key, subkey);
-		list_append(&demand->debts, &debt->link);
-	}
-	debt->attempt = demand->attempts;
-}
-
-/* What was done in one attempt is current as of the call, whatever has happened to it since. */
-static void hear(void *arg, const char *path, struct verdict verdict, const uint64_t keys[3])
-{
-	struct hearing *hearing = arg;
-	struct demand *demand = hearing->demand;
-	const bool changing =
-		verdict.err == -E_CHANGED && verdict.outcome == AGAIN && demand->attempts >= CHANGING_ATTEMPTS;
-
-	if (path ? !path_concerns(path, demand->paths, demand->nr_paths) : demand->nr_paths)
-		return;
-	if (!hearing->owes_all && !is_owed(demand, keys[0], keys[1]) && !is_owed(demand, keys[2], 0))
-		return;
-	if (keys[0])
-		owe(demand, keys[0], keys[1]);
-	if (keys[2])
-		owe(demand, keys[2], 0);
-	if (verdict.outcome == FAILED)
-		add_failure(&demand->failures, path, verdict.err);
-	else if ((verdict.outcome == OPEN || changing) && demand->final)
-		lines_add(&demand->failures, "cannot write back %s%s: It is still open for writing", job.backing_path,
-			  path);
-	else if (verdict.outcome == OPEN || changing)
-		lines_add(&demand->warnings, "%s%s is being written, and gets there when it is closed",
-			  job.backing_path, path);
-	else if (++*(verdict.outcome == HELD ? &hearing->held : &hearing->again) && path && !hearing->example)
-		hearing->example = xstrdup(path);
-}
-
-static void judge(struct demand *demand, struct round *round, bool owes_all)
-{
-	struct hearing hearing = { .demand = demand, .owes_all = owes_all || !demand->attempts };
-	const char *example;
-	bool stuck;
-
-	demand->attempts++;
-	demand->idle_attempts = round->widened ? 0 : demand->idle_attempts + 1;
-	lines_clear(&demand->failures);
-	lines_clear(&demand->warnings);
-	add_all(&demand->failures, &round->troubles);
-	each_undone(round, hear, &hearing);
-	example = hearing.example && hearing.example[1] ? hearing.example : "";
-	demand->tried_express |= hearing.held || hearing.again;
-	stuck = hearing.held && !round->nr_paths && keeper.errors.count;
-	if (stuck && !demand->failures.count)
-		add_all(&demand->failures, &keeper.errors);
-	if (stuck)
-		lines_add(&demand->failures, "%zu later changes wait for that, such as of %s%s", hearing.held,
-			  job.backing_path, example);
-	else if ((hearing.held || hearing.again) && demand->idle_attempts >= MOST_ATTEMPTS)
-		lines_add(&demand->failures, "cannot write back %s%s: It keeps changing", job.backing_path, example);
-	free(hearing.example);
-	if (round->widened && demand->attempts < MOST_ATTEMPTS && (hearing.again || !demand->failures.count))
-		return;
-	if (!demand->failures.count && (hearing.held || hearing.again))
-		return;
-	keeper.drained = demand->final && !demand->failures.count;
-	end_demand(demand);
 }
 
 static void take_demands(struct round *round)
@@ -228,6 +93,7 @@ static void take_demands(struct round *round)
 			continue;
 		round->flushing = true;
 		round->pinned |= demand->attempts > (demand->nr_paths ? 1 : 0) && !demand->final;
+		round->impatient |= demand->attempts >= CHANGING_ATTEMPTS;
 		round->tidying |= demand->tidy;
 		round->paths = xrealloc(round->paths, (round->nr_paths + demand->nr_paths + 1) * sizeof(char *));
 		for (size_t i = 0; express && i < demand->nr_paths; i++)
@@ -299,8 +165,8 @@ static void run_round(void)
 	if (!round.nr_paths && !round.interrupted)
 		keep_errors(&round);
 	list_for_each(demand, &keeper.demands, struct demand, link) {
-		if (demand->joined && !round.interrupted)
-			judge(demand, &round, owes_all);
+		if (demand->joined && !round.interrupted && demand_judge(demand, &round, &keeper.errors, owes_all))
+			end_demand(demand);
 		demand->joined = false;
 	}
 	if (hurried)
@@ -376,11 +242,7 @@ bool keeper_await(struct demand *demand, int64_t deadline_ns)
 void keeper_withdraw(struct demand *demand)
 {
 	list_remove(&demand->link);
-	list_for_each(debt, &demand->debts, struct debt, link)
-		free(debt);
-	free(demand->owed.buckets);
-	lines_clear(&demand->failures);
-	lines_clear(&demand->warnings);
+	demand_clear(demand);
 	set_pace();
 }
 
@@ -405,7 +267,7 @@ void keeper_report(json_t *status)
 
 	if (is_silent(SLOW_TIMEOUTS))
 		add_silence(&lines);
-	add_all(&lines, &keeper.errors);
+	lines_add_all(&lines, &keeper.errors);
 	lines_copy(&lines, errors);
 	json_object_set_new(status, "errors", errors);
 	json_object_set_new(status, "error_count", json_integer((json_int_t)lines.count));

@@ -2,29 +2,8 @@
 #ifndef STAGEFS_STAGING_BACKING_KEEPER_H
 #define STAGEFS_STAGING_BACKING_KEEPER_H
 
-#include "fs/base/loop.h"
-#include "fs/base/table.h"
-#include "staging/backing/news.h"
+#include "staging/backing/demand.h"
 #include "staging/common/filter.h"
-
-/* A wish to have the backing directory current. Zeroed, but for what the caller fills in. */
-struct demand {
-	char **paths; /* from the mount's root; none for everything. Borrowed. */
-	size_t nr_paths;
-	bool final; /* the job ends: a file that is still open has failed */
-	bool tidy;  /* and its stores will go: what is hidden is no longer needed */
-
-	/* Results */
-	bool ended;
-	struct lines failures, warnings;
-
-	/* The keeper's */
-	struct list link;
-	bool joined, tried_express;
-	unsigned int attempts, idle_attempts;
-	struct table owed;
-	struct list debts;
-};
 
 /* `filter` stays in use. */
 void keeper_start(const struct filter *filter);

@@ -36,6 +36,17 @@ void lines_copy(const struct lines *lines, json_t *array)
 		json_array_append_new(array, json_sprintf("and %zu more like these", lines->count - NEWS_MOST_LINES));
 }
 
+void lines_add_all(struct lines *to, const struct lines *from)
+{
+	for (size_t i = 0; i < json_array_size(from->kept); i++) {
+		char *line = json_bytes_dup(json_array_get(from->kept, i));
+
+		lines_add(to, "%s", line);
+		free(line);
+	}
+	to->count += from->count - json_array_size(from->kept);
+}
+
 void lines_clear(struct lines *lines)
 {
 	json_decref(lines->kept);

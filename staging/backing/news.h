@@ -16,6 +16,7 @@ struct lines {
 void lines_add(struct lines *lines, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* Appends them, and a line that counts the rest. */
 void lines_copy(const struct lines *lines, json_t *array);
+void lines_add_all(struct lines *to, const struct lines *from);
 void lines_clear(struct lines *lines);
 
 const char *news_cause(int err);

@@ -36,7 +36,8 @@ static struct errand removing(struct round *round, const struct shadow *name)
 {
 	struct errand errand = { .act = { .kind = DEED_REMOVE, .to = *name }, .arg = round };
 
-	errand.act.flags = name_is_hidden(name->name.text) ? DEED_OURS : 0;
+	if (S_ISDIR(name->type) ? name_is_hidden(name->name.text) : flags_of(name) & (EDITION_DRAFT | EDITION_FRESH))
+		errand.act.flags = DEED_OURS;
 	dirs_enter(round, name->dir);
 	return errand;
 }

@@ -47,7 +47,7 @@ struct subject {
 	uint64_t version; /* the content that is to land */
 	bool described, named, alive, in_scope, keeps_note;
 	bool young; /* it was noted while the nodes were being asked */
-	bool closed_young;
+	bool closed_young, was_in_flux;
 
 	/* Of a directory */
 	char *name, *path; /* on the mount, from its root */
@@ -88,6 +88,7 @@ struct round {
 	char **paths; /* an express round deals with these alone */
 	size_t nr_paths;
 	bool flushing, drafts_due, tidying;
+	bool impatient; /* a file that changes while it is written counts as open */
 	/* Files land as the survey found them, even if they were removed since: else busy writers could outrun us. */
 	bool pinned;
 	int64_t patient_until_ns;

@@ -176,7 +176,7 @@ static void judge_subject(struct round *round, struct subject *subject)
 		round_lower_barrier(round, subject);
 	}
 	/* What was closed between its close and its removal may be missing from the notes. */
-	if (has_vanished(subject) && subject->young && !round->pinned) {
+	if (has_vanished(subject) && (subject->young || subject->named) && !round->pinned) {
 		subject->keeps_note = round->again = true;
 		round_lower_barrier(round, subject);
 	}

@@ -176,6 +176,11 @@ static void prepare(struct round *round, struct group *group, struct subject *fi
 	if (file_is_in_flux(file)) {
 		file->version = edition_latest(file->ino, &latest) ? latest.version : 0;
 		turn_missed(round, file, OPEN, 0);
+	} else if (file->was_in_flux && !round->pinned) {
+		/* Its turn is when it was closed, which the next round knows. */
+		round_judge(round, &file->verdict, AGAIN, 0);
+		if (file->note.first_closed_ns)
+			round_lower_barrier(round, file);
 	} else if (may_go_on(round, file) && file_needs_draft(round, file)) {
 		group->drafted[group->nr_drafted++] = file;
 	}
@@ -217,7 +222,7 @@ static void take_draft(struct round *round, struct subject *file, const struct d
 	else if (draft->err && draft->err != -ESTALE)
 		turn_missed(round, file, FAILED, draft->err);
 	else if (may_go_on(round, file))
-		turn_missed(round, file, AGAIN, -E_CHANGED);
+		turn_missed(round, file, round->impatient ? OPEN : AGAIN, 0);
 }
 
 static void end_group(struct line *line, struct group *group)
@@ -294,6 +299,7 @@ static void line_up(struct line *line)
 	line->turns = round_pick(line->round, has_turn, NULL, &line->count);
 	for (size_t i = 0; i < line->count; i++) {
 		line->turns[i]->surveyed_place = line->turns[i]->facts.place;
+		line->turns[i]->was_in_flux = file_is_in_flux(line->turns[i]);
 		if (!line->turns[i]->name)
 			time_file(line->round, line->turns[i]);
 	}

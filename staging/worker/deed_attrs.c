@@ -129,6 +129,9 @@ static int set_all(struct task *task, const struct deed *deed, const char *path,
 		mode_err = tolerate_loss(task, chmod(path, mode), LOST_MODES);
 	if (!err && !mode_err && deed->flags & DEED_TIMES && now.mtime_ns != wanted->mtime_ns)
 		err = tolerate_loss(task, utimensat(AT_FDCWD, path, times, 0), LOST_TIMES);
+	/* Names that came and went on the mount alone have moved a directory's time. */
+	if (err == -EROFS && S_ISDIR(now.mode) && deed->flags == DEED_TIMES)
+		err = 0;
 	return err ? err : mode_err;
 }
 

@@ -330,7 +330,8 @@ static int do_one(struct row *row, struct deed *deed)
 	err = change(row, deed);
 	if (!err && deed->kind != DEED_REMOVE && deed->kind != DEED_FLUSH)
 		stamp_again(deed, &row->to);
-	crash_point("backing-deed");
+	if (!(deed->flags & DEED_IN_DOUBT))
+		crash_point("backing-deed");
 	return err;
 }
 

@@ -1,0 +1,87 @@
+/* Has the shadow tree follow what a deed has done, and tells of the conflicts that it met. */
+#include <stdlib.h>
+
+#include "staging/backing/acts_parts.h"
+#include "staging/backing/news.h"
+
+static void tell_conflict(const struct act *act, const struct deed *deed)
+{
+	const char *name = act->to.name.text;
+	const bool hidden_dir = S_ISDIR(act->to.type) && name_is_hidden(name);
+	char *path = acts_path_at(&act->to), *aside;
+
+	aside = shadow_path(act->to.dir, conflict_name(hidden_dir ? "stagefs" : name, act->mark).text);
+	if (deed->flags & DEED_SET_ASIDE && hidden_dir)
+		news_conflict("a directory that left the mount held other names; they are kept in %s", aside);
+	else if (deed->flags & DEED_SET_ASIDE)
+		news_conflict("someone else changed %s; that version is kept as %s", path, aside);
+	else if (act->kind == DEED_REMOVE)
+		news_conflict("%s stays: it holds names that are excluded, or that someone else has put there", path);
+	else
+		news_conflict("someone else removed the directory %s; it was made again", path);
+	free(aside);
+	free(path);
+}
+
+static void follow_attrs(struct given *given, const struct act *act)
+{
+	if (act->flags & DEED_MODE)
+		given->mode = act->given.mode;
+	if (act->flags & DEED_TIMES)
+		given->mtime_ns = act->given.mtime_ns;
+	if (act->flags & DEED_XATTRS)
+		given->xattr_sum = act->given.xattr_sum;
+	if (act->flags & DEED_OWNER) {
+		given->uid = act->given.uid;
+		given->gid = act->given.gid;
+	}
+}
+
+static struct edition made_edition(const struct act *act, const struct deed *deed)
+{
+	struct edition edition = { .ino = act->to.ino, .number = act->to.edition, .version = act->version };
+
+	edition.given = act->given;
+	edition.given.xattr_sum = 0;
+	if (S_ISDIR(act->to.type))
+		edition.given.mtime_ns = TIME_DISTURBED;
+	/* One that someone else has made keeps its mode. */
+	if (S_ISDIR(act->to.type) && !(deed->flags & DEED_WAS_THERE))
+		edition.given.mode = deed->result.mode;
+	return edition;
+}
+
+void acts_follow(const struct act *act, const struct deed *deed)
+{
+	struct shadow old = { 0 };
+	const bool replaces = act->to.dir && shadow_at(act->to.dir, act->to.name.text, &old);
+	const bool made_again = act->kind == DEED_MAKE && !deed->err && old.ino == act->to.ino && S_ISDIR(old.type) &&
+				!(deed->flags & DEED_WAS_THERE);
+	struct edition edition;
+	bool known = edition_get(act->to.ino, act->to.edition, &edition);
+
+	if (deed->flags & DEED_SET_ASIDE || made_again || (act->kind == DEED_REMOVE && deed->flags & DEED_WAS_THERE))
+		tell_conflict(act, deed);
+	if (!deed->err && act->kind == DEED_MAKE && (!known || made_again)) {
+		edition = made_edition(act, deed);
+		known = true;
+	}
+	if (!deed->err && act->kind == DEED_ATTRS && !(deed->flags & DEED_IN_DOUBT))
+		follow_attrs(&edition.given, act);
+	if (!deed->err && act->kind == DEED_MOVE && !name_is_hidden(act->to.name.text))
+		edition.flags &= ~EDITION_FRESH;
+	if (known && deed->result.mode) {
+		edition.stamp = deed->result;
+		edition_put(&edition);
+	}
+	if (deed->err || act->kind == DEED_ATTRS)
+		return;
+	if (act->kind == DEED_MOVE)
+		shadow_drop(&act->from);
+	if (act->kind == DEED_REMOVE)
+		shadow_drop(&act->to);
+	else
+		shadow_put(&act->to);
+	if (replaces)
+		editions_prune(old.ino, false);
+}

@@ -1,0 +1,275 @@
+/* A home's answers to the keeper: see changes.h. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/job/job.h"
+#include "fs/meta/entry.h"
+#include "fs/meta/size.h"
+#include "staging/backing/changes_wire.h"
+
+#define TALLY_STRIDE 1024
+
+static struct {
+	void (*on_nudge)(void);
+	char *snapshot; /* that the keeper is fetching */
+	size_t snapshot_len;
+	struct file **pins;
+	size_t nr_pins;
+} home;
+
+static int reply(struct rpc *call, const void *answer, size_t len)
+{
+	if (call->out_cap < len)
+		return -EPROTO;
+	memcpy(call->out, answer, len);
+	call->out_len = len;
+	return 0;
+}
+
+static int serve_nudge(struct rpc *call)
+{
+	(void)call;
+	home.on_nudge();
+	return 0;
+}
+
+static int serve_mark(struct rpc *call)
+{
+	int err = rpc_ask(job.self, OP_DRAIN, NULL, NULL);
+
+	return err ? err : reply(call, &(struct mark){ changes_latest_seq(), realtime_ns() }, sizeof(struct mark));
+}
+
+static int serve_unpin(struct rpc *call)
+{
+	(void)call;
+	while (home.nr_pins)
+		file_put(home.pins[--home.nr_pins]);
+	free(home.pins);
+	home.pins = NULL;
+	return 0;
+}
+
+static void add_to_snapshot(struct record *record, bool pin)
+{
+	struct change *change = &record->change;
+	struct entry entry;
+	struct inode inode;
+
+	if (change->hash)
+		change->ino = entry_get(change->id, record->name, &entry) ? 0 : entry.ino;
+	else if (pin && !inode_get(change->id, &inode) && lacks_backing(&inode))
+		home.pins[home.nr_pins++] = file_get(change->id);
+	memcpy(home.snapshot + home.snapshot_len, record, sizeof(*change) + change->name_len);
+	home.snapshot_len += sizeof(*change) + change->name_len;
+}
+
+static void take_snapshot(bool pin)
+{
+	struct db_bytes key, value;
+	struct record record;
+	size_t room = 0;
+
+	serve_unpin(NULL);
+	if (pin)
+		home.pins = xcalloc(db_count(DB_CHANGES) + 1, sizeof(struct file *));
+	home.snapshot_len = 0;
+	changes_collected();
+	for (bool more = db_seek(DB_CHANGES, (struct db_bytes){ 0 }, &key, &value); more;
+	     more = db_next(DB_CHANGES, &key, &value)) {
+		if (home.snapshot_len + sizeof(record) > room) {
+			room = 2 * room + sizeof(record);
+			home.snapshot = xrealloc(home.snapshot, room);
+		}
+		if (record_parse(value, &record))
+			add_to_snapshot(&record, pin);
+	}
+}
+
+static int serve_collect(struct rpc *call)
+{
+	struct collect_req req;
+
+	if (call->in_len != sizeof(req))
+		return -EPROTO;
+	memcpy(&req, call->in, sizeof(req));
+	if (!req.offset)
+		take_snapshot(req.pin);
+	if (req.offset && req.offset >= home.snapshot_len)
+		return -EIO;
+	if (home.snapshot_len)
+		reply(call, home.snapshot + req.offset, MIN(call->out_cap, home.snapshot_len - req.offset));
+	if (req.offset + call->out_len < home.snapshot_len)
+		return 1;
+	free(home.snapshot);
+	home.snapshot = NULL;
+	home.snapshot_len = 0;
+	return 0;
+}
+
+static int read_sized(uint64_t ino, struct inode *inode)
+{
+	struct file *file = file_get(ino);
+	int err = size_read(file, inode);
+
+	file_put(file);
+	return err;
+}
+
+static int describe_one(void *arg, size_t i)
+{
+	const struct rpc *call = arg;
+	struct described *described = (struct described *)call->out + i;
+	const struct file *file;
+	struct inode inode;
+	uint64_t ino;
+	int err;
+
+	memcpy(&ino, (const char *)call->in + i * sizeof(ino), sizeof(ino));
+	/* The size of a file that is open for writing is of no use, and would cost calls. */
+	err = file_count_writable(ino) ? inode_get(ino, &inode) : read_sized(ino, &inode);
+	/* Nor is that of one that was removed, whose owner may be lost. */
+	if (err && !inode_get(ino, &inode) && !inode.attr.nlink)
+		err = 0;
+	*described = (struct described){ .facts.err = err };
+	if (err)
+		return 0;
+	file = file_find(ino);
+	described->facts =
+		(struct facts){ .attr = inode.attr, .flags = inode.flags, .is_open = file && file->nr_openers };
+	described->facts.attr.writers = file_count_writable(ino);
+	described->facts.place = place_of(inode.attr.parent, inode.name);
+	described->facts.xattr_sum = changes_xattr_sum(ino);
+	memcpy(described->name, inode.name, inode.name_len);
+	return 0;
+}
+
+static int serve_describe(struct rpc *call)
+{
+	const size_t count = call->in_len / sizeof(uint64_t);
+
+	if (call->out_cap < count * sizeof(struct described))
+		return -EPROTO;
+	call->out_len = count * sizeof(struct described);
+	return fiber_each(count, 8, describe_one, call);
+}
+
+static void forget(const struct receipt *receipt)
+{
+	struct db_key key = db_key(receipt->id, receipt->hash);
+	struct record record;
+	struct change *change = &record.change;
+
+	if (!record_get(receipt->id, receipt->hash, &record))
+		return;
+	if (change->seq == receipt->seq) {
+		db_delete(DB_CHANGES, DB_BYTES(key));
+		return;
+	}
+	if (change->closed_seq <= receipt->seq)
+		change->closed_ns = 0;
+	change->first_closed_ns = change->closed_ns;
+	record_put(&record);
+}
+
+static int serve_forget(struct rpc *call)
+{
+	const size_t count = call->in_len / sizeof(struct receipt);
+	int err = count > FORGET_MOST ? -EPROTO : db_begin(DB_FREES);
+
+	if (err)
+		return err;
+	for (size_t i = 0; i < count; i++) {
+		struct receipt receipt;
+
+		memcpy(&receipt, (const char *)call->in + i * sizeof(receipt), sizeof(receipt));
+		forget(&receipt);
+	}
+	return db_commit();
+}
+
+static void renote(uint64_t dir, struct db_bytes value, struct renote_rep *rep)
+{
+	char name[NAME_BYTES + 1];
+	struct entry entry;
+
+	if (value.len <= sizeof(entry) ||
+	    entry_copy_name(name, (const char *)value.data + sizeof(entry), value.len - sizeof(entry)))
+		return;
+	memcpy(&entry, value.data, sizeof(entry));
+	if (S_ISDIR(entry.type))
+		rep->dirs[rep->nr_dirs++] = entry.ino;
+	if (changes_has_entry(dir, name))
+		return;
+	changes_note_entry(dir, name);
+	rep->noted++;
+}
+
+static int serve_renote(struct rpc *call)
+{
+	struct renote_rep rep = { 0 };
+	struct renote_req req;
+	struct db_bytes value;
+	int err = call->in_len != sizeof(req) ? -EPROTO : db_begin(DB_FREES);
+
+	if (err)
+		return err;
+	memcpy(&req, call->in, sizeof(req));
+	for (size_t i = 0; i < RENOTE_MOST; i++) {
+		if (!db_seek_within(DB_ENTRIES, req.dir, req.cookie + 1, &req.cookie, &value)) {
+			req.cookie = 0;
+			break;
+		}
+		renote(req.dir, value, &rep);
+	}
+	rep.cookie = req.cookie;
+	err = db_commit();
+	return err ? err : reply(call, &rep, sizeof(rep));
+}
+
+static void count_in(struct tally *tally, uint64_t ino)
+{
+	struct inode inode, sized;
+
+	if (inode_get(ino, &inode) || !lacks_backing(&inode) || !inode.attr.nlink)
+		return;
+	tally->files++;
+	tally->bytes += read_sized(ino, &sized) ? inode.attr.size : sized.attr.size;
+}
+
+static int serve_tally(struct rpc *call)
+{
+	struct db_key from = db_key(0, 0);
+	struct tally tally = { 0 };
+	struct db_bytes key, value;
+
+	while (db_seek(DB_CHANGES, DB_BYTES(from), &key, &value)) {
+		const uint64_t id = db_key_first(key), hash = db_key_second(key);
+
+		from = db_key(id, hash + 1);
+		if (!hash)
+			count_in(&tally, id);
+		if (++tally.changes % TALLY_STRIDE == 0)
+			fiber_yield();
+	}
+	return reply(call, &tally, sizeof(tally));
+}
+
+static int serve(struct rpc *call)
+{
+	static rpc_handler *const handlers[NR_ASKS] = {
+		[ASK_NUDGE] = serve_nudge,   [ASK_MARK] = serve_mark,	      [ASK_COLLECT] = serve_collect,
+		[ASK_UNPIN] = serve_unpin,   [ASK_DESCRIBE] = serve_describe, [ASK_FORGET] = serve_forget,
+		[ASK_RENOTE] = serve_renote, [ASK_TALLY] = serve_tally,
+	};
+	const uint64_t kind = ((const struct nothing *)call->req)->unused;
+
+	return kind < NR_ASKS ? handlers[kind](call) : -EPROTO;
+}
+
+void changes_init(void (*on_nudge)(void))
+{
+	home.on_nudge = on_nudge;
+	rpc_serve(OP_BACKING, serve);
+}

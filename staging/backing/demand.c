@@ -1,0 +1,140 @@
+#include "staging/backing/demand.h"
+
+#include <stdlib.h>
+
+#include "staging/backing/round.h"
+
+#define MOST_ATTEMPTS 30
+
+/* Something that a demand still waits for. */
+struct debt {
+	struct table_link by_key;
+	struct list link;
+	unsigned int attempt; /* the latest that found it undone */
+};
+
+static void add_failure(struct lines *lines, const char *path, int err)
+{
+	lines_add(lines, "cannot write back %s%s: %s", job.backing_path, path && path[1] ? path : "", news_cause(err));
+}
+
+/* Calls `visit` for each name or inode that the round has left undone. An inode that has no name here has no path. */
+static void each_undone(struct round *round,
+			void (*visit)(void *arg, const char *path, struct verdict verdict, const uint64_t keys[3]),
+			void *arg)
+{
+	round_for_each_wish(wish, round)
+	{
+		const uint64_t keys[3] = { wish->dir->ino, wish->by_name.subkey, wish->target ? wish->target->ino : 0 };
+		char *path = wish_verdict(wish).outcome ? wish_path(wish) : NULL;
+
+		if (path)
+			visit(arg, path, wish_verdict(wish), keys);
+		free(path);
+	}
+	round_for_each_subject(subject, round) if (subject->verdict.outcome && list_empty(&subject->wishes) &&
+						   !(subject->named && subject->facts.err))
+		visit(arg, subject->path, subject->verdict, (const uint64_t[3]){ 0, 0, subject->ino });
+}
+
+static void note_error(void *errors, const char *path, struct verdict verdict, const uint64_t keys[3])
+{
+	(void)keys;
+	if (verdict.outcome == FAILED)
+		add_failure(errors, path, verdict.err);
+}
+
+void round_list_errors(struct round *round, struct lines *errors)
+{
+	lines_add_all(errors, &round->troubles);
+	each_undone(round, note_error, errors);
+}
+
+struct hearing {
+	struct demand *demand;
+	bool owes_all;
+	size_t held, again;
+	char *example; /* a path that is held, or keeps changing */
+};
+
+static bool is_owed(const struct demand *demand, uint64_t key, uint64_t subkey)
+{
+	const struct debt *debt = table_find(&demand->owed, key, subkey, struct debt, by_key);
+
+	return debt && debt->attempt + 1 >= demand->attempts;
+}
+
+static void owe(struct demand *demand, uint64_t key, uint64_t subkey)
+{
+	struct debt *debt = table_find(&demand->owed, key, subkey, struct debt, by_key);
+
+	if (!debt) {
+		debt = xcalloc(1, sizeof(*debt));
+		table_insert(&demand->owed, &debt->by_key, key, subkey);
+		list_append(&demand->debts, &debt->link);
+	}
+	debt->attempt = demand->attempts;
+}
+
+/* What was done in one attempt is current as of the call, whatever has happened to it since. */
+static void hear(void *arg, const char *path, struct verdict verdict, const uint64_t keys[3])
+{
+	struct hearing *hearing = arg;
+	struct demand *demand = hearing->demand;
+
+	if (path ? !path_concerns(path, demand->paths, demand->nr_paths) : demand->nr_paths)
+		return;
+	if (!hearing->owes_all && !is_owed(demand, keys[0], keys[1]) && !is_owed(demand, keys[2], 0))
+		return;
+	if (keys[0])
+		owe(demand, keys[0], keys[1]);
+	if (keys[2])
+		owe(demand, keys[2], 0);
+	if (verdict.outcome == FAILED)
+		add_failure(&demand->failures, path, verdict.err);
+	else if (verdict.outcome == OPEN && demand->final)
+		lines_add(&demand->failures, "cannot write back %s%s: It is still open for writing", job.backing_path,
+			  path);
+	else if (verdict.outcome == OPEN)
+		lines_add(&demand->warnings, "%s%s is being written, and gets there when it is closed",
+			  job.backing_path, path);
+	else if (++*(verdict.outcome == HELD ? &hearing->held : &hearing->again) && path && !hearing->example)
+		hearing->example = xstrdup(path);
+}
+
+bool demand_judge(struct demand *demand, struct round *round, const struct lines *errors, bool owes_all)
+{
+	struct hearing hearing = { .demand = demand, .owes_all = owes_all || !demand->attempts };
+	const char *example;
+	bool stuck;
+
+	demand->attempts++;
+	demand->idle_attempts = round->widened ? 0 : demand->idle_attempts + 1;
+	lines_clear(&demand->failures);
+	lines_clear(&demand->warnings);
+	lines_add_all(&demand->failures, &round->troubles);
+	each_undone(round, hear, &hearing);
+	example = hearing.example && hearing.example[1] ? hearing.example : "";
+	demand->tried_express |= hearing.held || hearing.again;
+	stuck = hearing.held && !round->nr_paths && errors->count;
+	if (stuck && !demand->failures.count)
+		lines_add_all(&demand->failures, errors);
+	if (stuck)
+		lines_add(&demand->failures, "%zu later changes wait for that, such as of %s%s", hearing.held,
+			  job.backing_path, example);
+	else if ((hearing.held || hearing.again) && demand->idle_attempts >= MOST_ATTEMPTS)
+		lines_add(&demand->failures, "cannot write back %s%s: It keeps changing", job.backing_path, example);
+	free(hearing.example);
+	if (round->widened && demand->attempts < MOST_ATTEMPTS && (hearing.again || !demand->failures.count))
+		return false;
+	return demand->failures.count || !(hearing.held || hearing.again);
+}
+
+void demand_clear(struct demand *demand)
+{
+	list_for_each(debt, &demand->debts, struct debt, link)
+		free(debt);
+	free(demand->owed.buckets);
+	lines_clear(&demand->failures);
+	lines_clear(&demand->warnings);
+}

@@ -1,0 +1,38 @@
+/* What a round (round.h) means for those who wait: `flush` and `down`. Nothing here waits. */
+#ifndef STAGEFS_STAGING_BACKING_DEMAND_H
+#define STAGEFS_STAGING_BACKING_DEMAND_H
+
+#include "fs/base/list.h"
+#include "fs/base/table.h"
+#include "staging/backing/news.h"
+
+struct round;
+
+/* A call to have the backing directory current. Zeroed, but for what the caller fills in. */
+struct demand {
+	char **paths; /* from the mount's root; none for everything. Borrowed. */
+	size_t nr_paths;
+	bool final; /* the job ends: a file that is still open has failed */
+	bool tidy;  /* and its stores will go: what is hidden is no longer needed */
+
+	/* Results */
+	bool ended;
+	struct lines failures, warnings;
+
+	/* The keeper's */
+	struct list link;
+	bool joined, tried_express;
+	unsigned int attempts, idle_attempts;
+	struct table owed;
+	struct list debts;
+};
+
+void round_list_errors(struct round *round, struct lines *errors);
+/*
+ * After a round that began after the demand was made: returns whether it is met, or has failed. With `owes_all` it
+ * also waits for changes that earlier rounds did not have.
+ */
+bool demand_judge(struct demand *demand, struct round *round, const struct lines *errors, bool owes_all);
+void demand_clear(struct demand *demand);
+
+#endif
