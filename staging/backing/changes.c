@@ -61,7 +61,7 @@ static void nudge(void)
 	fiber_spawn(send_nudge, NULL);
 }
 
-bool record_parse(struct db_bytes value, struct record *record)
+bool change_parse(struct db_bytes value, struct stored_change *record)
 {
 	if (value.len < sizeof(record->change) || value.len > sizeof(record->change) + NAME_BYTES)
 		return false;
@@ -71,15 +71,15 @@ bool record_parse(struct db_bytes value, struct record *record)
 	return true;
 }
 
-bool record_get(uint64_t id, uint64_t hash, struct record *record)
+bool change_get(uint64_t id, uint64_t hash, struct stored_change *record)
 {
 	struct db_key key = db_key(id, hash);
 	struct db_bytes value;
 
-	return db_get(DB_CHANGES, DB_BYTES(key), &value) && record_parse(value, record);
+	return db_get(DB_CHANGES, DB_BYTES(key), &value) && change_parse(value, record);
 }
 
-void record_put(const struct record *record)
+void change_put(const struct stored_change *record)
 {
 	struct db_key key = db_key(record->change.id, record->change.hash);
 
@@ -87,11 +87,11 @@ void record_put(const struct record *record)
 	       (struct db_bytes){ record, sizeof(record->change) + record->change.name_len });
 }
 
-static void record_renew(uint64_t id, uint64_t hash, struct record *record)
+static void change_renew(uint64_t id, uint64_t hash, struct stored_change *record)
 {
 	const int64_t now = realtime_ns();
 
-	if (!record_get(id, hash, record))
+	if (!change_get(id, hash, record))
 		record->change = (struct change){ .id = id, .hash = hash, .first_ns = now };
 	home.counter++;
 	record->change.seq = changes_latest_seq();
@@ -101,12 +101,12 @@ static void record_renew(uint64_t id, uint64_t hash, struct record *record)
 
 void changes_note_entry(uint64_t dir, const char *name)
 {
-	struct record record;
+	struct stored_change record;
 
-	record_renew(dir, entry_hash(name), &record);
+	change_renew(dir, entry_hash(name), &record);
 	record.change.name_len = (uint32_t)strlen(name);
 	memcpy(record.name, name, record.change.name_len);
-	record_put(&record);
+	change_put(&record);
 }
 
 bool lacks_backing(const struct inode *inode)
@@ -117,14 +117,14 @@ bool lacks_backing(const struct inode *inode)
 /* A rename is noted before it alters the inode, so the first note sees the old name. */
 void changes_note_inode(uint64_t ino)
 {
-	struct record record;
+	struct stored_change record;
 	struct change *change = &record.change;
 	struct inode inode;
 
-	record_renew(ino, 0, &record);
+	change_renew(ino, 0, &record);
 	if (inode_get(ino, &inode)) {
 		change->removed_ns = change->removed_ns ? change->removed_ns : change->last_ns;
-		record_put(&record);
+		change_put(&record);
 		return;
 	}
 	if (!change->place)
@@ -137,14 +137,14 @@ void changes_note_inode(uint64_t ino)
 		change->closed_ns = change->last_ns;
 		change->first_closed_ns = change->first_closed_ns ? change->first_closed_ns : change->last_ns;
 	}
-	record_put(&record);
+	change_put(&record);
 }
 
 bool changes_has_entry(uint64_t dir, const char *name)
 {
-	struct record record;
+	struct stored_change record;
 
-	return record_get(dir, entry_hash(name), &record);
+	return change_get(dir, entry_hash(name), &record);
 }
 
 void changes_collected(void)

@@ -51,7 +51,7 @@ static int serve_unpin(struct rpc *call)
 	return 0;
 }
 
-static void add_to_snapshot(struct record *record, bool pin)
+static void add_to_snapshot(struct stored_change *record, bool pin)
 {
 	struct change *change = &record->change;
 	struct entry entry;
@@ -68,7 +68,7 @@ static void add_to_snapshot(struct record *record, bool pin)
 static void take_snapshot(bool pin)
 {
 	struct db_bytes key, value;
-	struct record record;
+	struct stored_change record;
 	size_t room = 0;
 
 	serve_unpin(NULL);
@@ -82,7 +82,7 @@ static void take_snapshot(bool pin)
 			room = 2 * room + sizeof(record);
 			home.snapshot = xrealloc(home.snapshot, room);
 		}
-		if (record_parse(value, &record))
+		if (change_parse(value, &record))
 			add_to_snapshot(&record, pin);
 	}
 }
@@ -158,10 +158,10 @@ static int serve_describe(struct rpc *call)
 static void forget(const struct receipt *receipt)
 {
 	struct db_key key = db_key(receipt->id, receipt->hash);
-	struct record record;
+	struct stored_change record;
 	struct change *change = &record.change;
 
-	if (!record_get(receipt->id, receipt->hash, &record))
+	if (!change_get(receipt->id, receipt->hash, &record))
 		return;
 	if (change->seq == receipt->seq) {
 		db_delete(DB_CHANGES, DB_BYTES(key));
@@ -170,7 +170,7 @@ static void forget(const struct receipt *receipt)
 	if (change->closed_seq <= receipt->seq)
 		change->closed_ns = 0;
 	change->first_closed_ns = change->closed_ns;
-	record_put(&record);
+	change_put(&record);
 }
 
 static int serve_forget(struct rpc *call)

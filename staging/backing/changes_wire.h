@@ -38,14 +38,14 @@ struct renote_rep {
 	uint64_t dirs[RENOTE_MOST];
 };
 
-struct record {
+struct stored_change {
 	struct change change;
 	char name[NAME_BYTES + 1];
 };
 
-bool record_parse(struct db_bytes value, struct record *record);
-bool record_get(uint64_t id, uint64_t hash, struct record *record);
-void record_put(const struct record *record);
+bool change_parse(struct db_bytes value, struct stored_change *record);
+bool change_get(uint64_t id, uint64_t hash, struct stored_change *record);
+void change_put(const struct stored_change *record);
 bool lacks_backing(const struct inode *inode);
 uint64_t changes_latest_seq(void);
 /* The next note nudges the keeper again. */
