@@ -26,12 +26,12 @@ struct member {
 	bool launched;	/* through the launcher, rather than directly */
 	json_t *ticket; /* if the launcher has started all nodes at once: see tunnel.h */
 	enum member_state state;
+	bool dropped;	    /* see crew_drop() */
 	json_t *answer;	    /* the last */
 	int64_t daemon_pid; /* 0 until it has spoken */
 
 	/* The rest is this folder's own. */
 	struct link *link;
-	bool dropped;
 	bool due;      /* an order is still to be sent */
 	json_t *order; /* the part of it that is this member's alone, or NULL */
 	char *trouble; /* in its hub's words */

@@ -58,7 +58,7 @@ def test_only_dead_nodes_are_restarted(dead, start_job):
 
 @pytest.mark.slow
 def test_a_node_that_returns_keeps_the_jobs_settings(start_job):
-    job = start_job(2, "--layout", "stripe")
+    job = start_job(2, "--layout", "stripe", *TIMEOUT)
     job.stagectl("layout", job.mounts[0], "local")
     kill(job.pids[0])
     restart(job)
@@ -91,23 +91,26 @@ def test_no_store_is_opened_while_every_live_daemon_is_stopped(start_job):
 
 
 @pytest.mark.slow
-def test_a_node_without_its_store_does_not_hold_back_the_others(start_job, scratch):
-    job = start_job(3, "--layout", "stripe")
+def test_nodes_that_cannot_return_do_not_hold_back_the_others(start_job, scratch):
+    job = start_job(4, "--layout", "stripe", *TIMEOUT)
     data = fill(job)
     kill(*job.pids[1:])
-    [folder] = job.stores[1].iterdir()
-    folder.rename(scratch / "away")
-    done = restart(job, status=1)
-    assert "restarted node 2" in done.stderr and "its store is missing" in done.stderr
-    assert states(job) == ["up", "down", "up"]
-    (scratch / "away").rename(folder)
+    # One is seen to be missing, and one fails only when it is opened.
+    hidden = {next(job.stores[1].iterdir()): scratch / "folder", next(job.stores[2].glob("*/meta.db")): scratch / "db"}
+    for path, away in hidden.items():
+        path.rename(away)
+    said = restart(job, status=1).stderr
+    assert "restarted node 3" in said and "its store is missing" in said and "database is missing" in said
+    assert states(job) == ["up", "down", "down", "up"]
+    for path, away in hidden.items():
+        away.rename(path)
     restart(job)
     assert_whole(job, data)
 
 
 @pytest.mark.slow
 def test_a_restart_that_is_killed_leaves_the_job_and_the_store(start_job):
-    job = start_job(2, "--layout", "stripe")
+    job = start_job(2, "--layout", "stripe", *TIMEOUT)
     data = fill(job)
     kill(job.pids[1])
     for point in ("start-opened", "start-commit"):
@@ -162,7 +165,7 @@ def test_a_host_that_cannot_be_reached_does_not_hold_back_the_others(make_cluste
 @pytest.mark.slow
 def test_another_host_stands_in_with_the_dead_nodes_store(make_cluster, start_job):
     cluster = make_cluster(3)
-    job = start_job(cluster, "--hosts", "n1,n2", "--layout", "stripe")
+    job = start_job(cluster, "--hosts", "n1,n2", "--layout", "stripe", *TIMEOUT)
     data = os.urandom(2 * MIB)
     on(job, 0, "f").write_bytes(data)
     kill(job.pids[1], number=signal.SIGTERM)

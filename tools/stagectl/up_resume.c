@@ -255,10 +255,12 @@ int up_choose_stores(void)
 int up_tell_restart(bool done)
 {
 	for (const struct member *member = up.crew.members; member < up.crew.members + up.crew.count; member++) {
-		char *trouble = json_object_get(look_of(member), "kept") ? NULL : member_trouble(&up.crew, member);
+		const bool looked = json_object_get(look_of(member), "kept") != NULL;
+		const bool failed = member->dropped && json_object_get(look_of(member), "row");
+		char *trouble = !looked || failed ? member_trouble(&up.crew, member) : NULL;
 
 		if (trouble)
-			add_trouble(member->node, "cannot tell whether it is dead: ", trouble);
+			add_trouble(member->node, looked ? "" : "cannot tell whether it is dead: ", trouble);
 		free(trouble);
 	}
 	for (size_t i = 0; done && i < MIN(up.nr_starting, MAX_LINES); i++)

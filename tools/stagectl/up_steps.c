@@ -119,6 +119,28 @@ int up_choose_new(void)
 	return 0;
 }
 
+/* A node that fails to restart does not hold back the others. */
+static int settle_round(int err)
+{
+	size_t nr_ready = 0;
+
+	for (size_t i = 0; i < up.nr_starting; i++)
+		nr_ready += up.starting[i]->state == MEMBER_READY;
+	if (!err || err == -EINTR || !up.running || nr_ready == 0)
+		return err ? CREW_FAILED : 0;
+	nr_ready = 0;
+	for (size_t i = 0; i < up.nr_starting; i++) {
+		if (up.starting[i]->state == MEMBER_READY) {
+			up.starting[nr_ready++] = up.starting[i];
+			continue;
+		}
+		crew_drop(up.starting[i]);
+		json_array_remove(up.nodes, nr_ready);
+	}
+	up.nr_starting = nr_ready;
+	return 0;
+}
+
 static int prepare(void)
 {
 	int err;
@@ -135,14 +157,14 @@ static int prepare(void)
 	}
 	err = crew_await(&up.crew);
 	for (size_t i = 0; i < up.nr_starting; i++) {
-		json_t *answer = up.starting[i]->answer;
+		json_t *answer = up.starting[i]->answer ? json_incref(up.starting[i]->answer) : json_object();
 
 		json_array_extend(up.made, json_object_get(answer, "made"));
 		json_object_set_new(answer, "node", json_integer(up.starting[i]->node));
 		json_object_set_new(answer, "host", json_string(up.starting[i]->host));
-		json_array_append(up.nodes, answer);
+		json_array_append_new(up.nodes, answer);
 	}
-	return err ? CREW_FAILED : 0;
+	return settle_round(err);
 }
 
 /* The default store comes from the environment, which a later shell may not share. */
@@ -198,7 +220,7 @@ static int open_stores(void)
 	for (size_t i = 0; i < up.nr_starting; i++)
 		crew_tell(up.starting[i],
 			  json_pack("{s:O}", "address", json_object_get(json_array_get(up.nodes, i), "address")));
-	return crew_await(&up.crew) ? CREW_FAILED : 0;
+	return settle_round(crew_await(&up.crew));
 }
 
 static json_t *table;
@@ -245,7 +267,7 @@ static int join(void)
 	crew_tell_all(&up.crew, json_pack("{s:s, s:o, s:O, s:o, s:O?}", "step", "join", "secret", job_secret(), "table",
 					  table, "resume_command", json_bytes(up.resume_command), "witness",
 					  json_object_get(up.running, "node")));
-	if (crew_await(&up.crew) != 0)
+	if (settle_round(crew_await(&up.crew)) != 0)
 		return CREW_FAILED;
 	for (size_t i = 0; i < up.nr_starting; i++)
 		if (json_get_bool(up.starting[i]->answer, "alone"))
@@ -316,7 +338,7 @@ int up_start_nodes(void)
 	static int (*const steps[])(void) = { prepare, plan, open_stores, join, leave_record, commit };
 	int status = 0;
 
-	up.crew.patient = false;
+	up.crew.patient = up.running != NULL;
 	for (size_t i = 0; !status && i < ARRAY_SIZE(steps); i++)
 		status = steps[i]();
 	return status;
