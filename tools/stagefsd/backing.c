@@ -9,6 +9,7 @@
 #include "fs/job/paths.h"
 #include "staging/backing/backing.h"
 #include "staging/common/view.h"
+#include "staging/staging.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"
 
@@ -23,7 +24,7 @@ static struct {
 } seen;
 
 static struct {
-	bool running, abandoned;
+	bool running, abandoned, keep, discard;
 	int result;
 	json_t *failures, *warnings;
 	struct waitq ended;
@@ -135,9 +136,20 @@ static bool is_abandoned(void *arg)
 	return drain.abandoned;
 }
 
+static bool stores_will_go(void)
+{
+	json_t *failed = staging_failed_outs();
+	const bool safe = drain.result == 0 && json_array_size(failed) == 0 && staging_wait_idle(0) == 0;
+
+	json_decref(failed);
+	return drain.discard || (safe && !drain.keep);
+}
+
 static void run_drain(void *arg)
 {
 	drain.result = backing_drain(is_abandoned, arg, drain.failures, drain.warnings);
+	if (stores_will_go())
+		backing_tidy(is_abandoned, arg, drain.warnings);
 	drain.running = false;
 	waitq_wake_all(&drain.ended);
 }
@@ -152,6 +164,8 @@ static int serve_drain(struct control_call *call, json_t *args, json_t *reply)
 		drain.failures = json_array();
 		drain.warnings = json_array();
 		drain.running = true;
+		drain.keep = json_get_bool(args, "keep");
+		drain.discard = json_get_bool(args, "discard");
 		fiber_spawn(run_drain, NULL);
 	}
 	drain.abandoned |= json_get_bool(args, "abandon");
@@ -163,10 +177,12 @@ static int serve_drain(struct control_call *call, json_t *args, json_t *reply)
 	return json_object_set(reply, "warnings", drain.warnings);
 }
 
-bool node_drain_job(struct control_call *call, struct survey *survey, bool hurried, json_t *reply)
+bool node_drain_job(struct control_call *call, struct survey *survey, const json_t *down, json_t *reply)
 {
+	const bool hurried = json_get_bool(down, "force"), discard = json_get_bool(down, "discard");
+	const bool keep = json_get_bool(down, "keep") || json_get_bool(down, "keep_unsaved") || survey->nr_lost;
 	const int64_t began_ns = monotonic_ns();
-	json_t *args = json_object(), *said;
+	json_t *args = json_pack("{s:b, s:b}", "keep", keep, "discard", discard), *said;
 	bool told = false;
 
 	do {

@@ -93,7 +93,7 @@ int node_check_backing(struct reason *why);
 json_t *node_backing_status(bool keeper_answers);
 /* For the leader of `down`, once nothing is mounted. Returns whether all is written back, and tells why not in `reply`.
  */
-bool node_drain_job(struct control_call *call, struct survey *survey, bool hurried, json_t *reply);
+bool node_drain_job(struct control_call *call, struct survey *survey, const json_t *down, json_t *reply);
 
 /* relay.c: the whole of a run with ARGUMENT_RELAY. Returns the exit status. */
 int relay_main(const char *target);

@@ -335,7 +335,7 @@ static void stop_everywhere(struct control_call *call, struct survey *survey, co
 	node.leads_down = true;
 	if (job.backing_path) {
 		survey_all(survey, "stop-unmount", NULL);
-		safe = node_drain_job(call, survey, json_get_bool(args, "force"), reply);
+		safe = node_drain_job(call, survey, args, reply);
 	}
 	stop_transfers(survey);
 	survey_all(survey, "stop-unmount", NULL);
