@@ -95,15 +95,16 @@ def test_nodes_that_cannot_return_do_not_hold_back_the_others(start_job, scratch
     job = start_job(4, "--layout", "stripe", *TIMEOUT)
     data = fill(job)
     kill(*job.pids[1:])
-    # One is seen to be missing, and one fails only when it is opened.
-    hidden = {next(job.stores[1].iterdir()): scratch / "folder", next(job.stores[2].glob("*/meta.db")): scratch / "db"}
-    for path, away in hidden.items():
-        path.rename(away)
+    # One is seen to lack its store, and one fails only once it starts.
+    [folder] = job.stores[1].iterdir()
+    folder.rename(scratch / "away")
+    job.host.run("fusermount3", "-u", "-z", job.mounts[2])
+    (job.mounts[2] / "stray").touch()
     said = restart(job, status=1).stderr
-    assert "restarted node 3" in said and "its store is missing" in said and "database is missing" in said
+    assert "restarted node 3" in said and "its store is missing" in said and "is not empty" in said
     assert states(job) == ["up", "down", "down", "up"]
-    for path, away in hidden.items():
-        away.rename(path)
+    (scratch / "away").rename(folder)
+    (job.mounts[2] / "stray").unlink()
     restart(job)
     assert_whole(job, data)
 
