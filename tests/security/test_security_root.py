@@ -95,6 +95,54 @@ def test_staging_makes_no_set_id_program_of_roots(stranger, start_job, scratch):
 
 
 @pytest.fixture
+def backing(scratch):
+    top = public_directory(scratch / "backing")
+    (top / "closed").mkdir(0o700)
+    for name, mode in {"secret": 0o600, "readable": 0o644, "closed/f": 0o666, "program": 0o6777}.items():
+        (top / name).write_text("data")
+        (top / name).chmod(mode)
+    return top
+
+
+def test_write_back_gives_a_user_nothing_of_roots(stranger, backing, start_job):
+    job = start_job(2, "--allow-other", "--backing", backing, host=stranger.root)
+    calls = 'open("secret"); open("closed/f"); open("readable", "a"); os.unlink("secret"); open("readable")'
+    assert stranger.python(TRY, job.mounts[1], input=calls).stdout == ' open("readable")\n'
+    stranger.run("sh", "-ec", "mkdir d; install -m 6755 /usr/bin/id d/id; ln -s ../secret d/link; echo more >> program",
+                 cwd=job.mounts[1])
+    job.stagectl("flush", job.mounts[0])
+    made = [backing / "d", *(backing / "d").iterdir()]
+    assert [(path.lstat().st_uid, path.lstat().st_gid) for path in made] == [(STRANGER, STRANGER)] * 3
+    assert (backing / "program").read_text() == "datamore\n"
+    assert oct((backing / "program").stat().st_mode) == "0o100777"
+
+
+def test_a_cache_follows_no_link_that_is_swapped_in(stranger, backing, start_job):
+    stranger.run("sh", "-ec", "mkdir d; echo mine > d/f; echo mine > own; echo mine > mode", cwd=backing)
+    job = start_job(1, "--allow-other", "--backing", backing, "--timeout", "3s", host=stranger.root)
+    stranger.run("ls", "-lR", job.mounts[0] / "d", job.mounts[0] / "own", job.mounts[0] / "mode")
+    stranger.run("sh", "-ec", "mv d moved; ln -s closed d; ln -sf secret own; ln -sf secret mode", cwd=backing)
+    done = stranger.run("sh", "-c", "cat d/f own; echo new > d/new; echo new > d/f; chmod 666 mode; rm d/f",
+                        cwd=job.mounts[0], status=None)
+    job.stagectl("flush", job.mounts[0], status=None)
+    job.stagectl("down", job.mounts[0], "--force", "--discard", status=None)
+    assert "data" not in done.stdout and oct((backing / "secret").stat().st_mode) == "0o100600"
+    assert [(path.name, path.read_text()) for path in (backing / "closed").iterdir()] == [("f", "data")]
+
+
+def test_a_cache_reads_no_file_of_roots_that_is_swapped_in(stranger, backing, start_job):
+    """In a directory of their own, a user may rename what they cannot read."""
+    stranger.run("sh", "-ec", "mkdir d; printf mine > d/own", cwd=backing)
+    (backing / "secret").rename(backing / "d/secret")
+    stamp = (backing / "d/secret").stat().st_mtime_ns
+    os.utime(backing / "d/own", ns=(stamp, stamp))
+    job = start_job(1, "--allow-other", "--backing", backing, host=stranger.root)
+    stranger.run("ls", "-l", job.mounts[0] / "d/own")
+    stranger.run("mv", "-f", "secret", "own", cwd=backing / "d")
+    assert "data" not in stranger.run("cat", job.mounts[0] / "d/own", status=None).stdout
+
+
+@pytest.fixture
 def forged_store(stranger, start_job, scratch):
     """A store of the stranger's, which claims that its files are root's."""
     job = start_job(1)
