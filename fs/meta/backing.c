@@ -7,8 +7,8 @@
 #include "fs/meta/evict.h"
 #include "fs/meta/lease.h"
 #include "fs/meta/load.h"
-#include "fs/meta/size.h"
 #include "fs/meta/session.h"
+#include "fs/meta/size.h"
 
 #define LOOK_NS (20 * NS_PER_MS)
 
