@@ -35,7 +35,7 @@
 struct granted_part {
 	struct part *part; /* held */
 	bool written, allocated;
-	uint64_t held_bytes; /* its share of `all_held_bytes` */
+	uint64_t held_bytes; /* see room_hold() */
 	int64_t seen_ns;     /* the store file's modification time when we last looked */
 };
 
@@ -46,7 +46,6 @@ struct grants {
 
 static _Atomic uint32_t *epochs;
 static struct grant_file epochs_file;
-static uint64_t all_held_bytes;
 
 static bool identify(int fd, struct grant_file *file)
 {
@@ -119,7 +118,7 @@ static void trim(struct part *part)
 	struct part_rep now;
 
 	part_lock(part);
-	if (!part_stat(part, &now) && !part->granted_end && !ftruncate(part->fd, (off_t)now.length))
+	if (!part_stat(part, &now) && !part->granted.count && !ftruncate(part->fd, (off_t)now.length))
 		part_changed(part);
 	part_unlock(part);
 }
@@ -134,11 +133,11 @@ void grant_end(struct handle *handle)
 	handle->file->grants = NULL;
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++)
 		if (grants->disks[disk].part)
-			grants->disks[disk].part->granted_first = grants->disks[disk].part->granted_end = 0;
+			spans_clear(&grants->disks[disk].part->granted);
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
 		if (!grants->disks[disk].part)
 			continue;
-		all_held_bytes -= grants->disks[disk].held_bytes;
+		room_hold(&grants->disks[disk].held_bytes, 0);
 		if (grants->disks[disk].allocated)
 			trim(grants->disks[disk].part);
 		part_unhold(grants->disks[disk].part);
@@ -172,12 +171,9 @@ static struct granted_part *hold(struct handle *handle, uint32_t disk)
 	return &file->grants->disks[disk];
 }
 
-/* What is granted can be neither written back nor evicted, so a cache keeps some of its room free of grants. */
 static bool may_hold(const struct granted_part *granted, uint64_t more_bytes)
 {
-	const uint64_t bytes = all_held_bytes - granted->held_bytes + granted->part->used_bytes + more_bytes;
-
-	return !job.backing_path || bytes <= room_total_bytes() / 4 * 3;
+	return room_may_hold(granted->held_bytes, granted->part->used_bytes + more_bytes);
 }
 
 /* Records that `piece`, which is this node's, is granted, unless its generation has ended. */
@@ -190,8 +186,7 @@ static bool give(struct granted_part *granted, const struct piece *piece, struct
 	    !identify(part->fd, &grant->store) || part_share(part, piece->req.generation))
 		return false;
 	part_unshare(part);
-	all_held_bytes += part->used_bytes - granted->held_bytes;
-	granted->held_bytes = part->used_bytes;
+	room_hold(&granted->held_bytes, part->used_bytes);
 	if (grant->write)
 		recency_wrote(part->ino, part->disk, grant->offset, piece->req.offset + piece->req.len - grant->offset);
 	else
@@ -199,8 +194,7 @@ static bool give(struct granted_part *granted, const struct piece *piece, struct
 	grant->answer = GRANT_GIVEN;
 	grant->first = piece->req.offset;
 	grant->end = piece->req.offset + piece->req.len;
-	part->granted_first = part->granted_end ? MIN(part->granted_first, grant->first) : grant->first;
-	part->granted_end = MAX(part->granted_end, grant->end);
+	spans_add(&part->granted, (struct span){ grant->first / CHUNK_BYTES, chunks_for(grant->end) });
 	if (grant->write || !part_stat(part, &now))
 		counters_granted(part->ino, grant->write,
 				 MAX(MIN(grant->end, now.length), grant->offset) - grant->offset);

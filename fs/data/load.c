@@ -14,6 +14,7 @@
 #include "fs/meta/intent.h"
 #include "fs/meta/load.h"
 #include "fs/meta/size.h"
+#include "fs/net/nodes.h"
 
 #define MAX_TRIES 100
 
@@ -215,17 +216,31 @@ int load_chunks(uint64_t ino, uint64_t first, uint64_t end)
 	return err;
 }
 
-int load_for_writing(uint64_t ino, uint64_t offset)
+static int load_here(uint64_t ino, uint64_t chunk, bool may_wait)
 {
-	const uint64_t chunk = offset / CHUNK_BYTES;
 	int err = load_chunks(ino, chunk, chunk + 1);
 
-	for (int tries = 0; err == -ENOSPC && tries < MAX_TRIES; tries++) {
+	for (int tries = 0; err == -ENOSPC && may_wait && tries < MAX_TRIES; tries++) {
 		err = room_ask(job.self, NO_SITE, CHUNK_BYTES, true);
 		if (err < 0)
 			return err == -ENOSPC ? load_chunks(ino, chunk, chunk + 1) : err;
 		tries = err ? 0 : tries;
 		err = load_chunks(ino, chunk, chunk + 1);
+	}
+	return err;
+}
+
+int load_for_writing(uint64_t ino, uint64_t offset)
+{
+	struct load_here_req req = { .ino = ino, .chunk = offset / CHUNK_BYTES };
+	int err = load_here(ino, req.chunk, true);
+
+	for (uint32_t turn = 1; err == -ENOSPC && turn < 2 * job.nr_nodes; turn++) {
+		const uint32_t node = (job.self + turn) % job.nr_nodes;
+
+		req.may_wait = turn > job.nr_nodes;
+		if (node != job.self && !node_is_lost(node))
+			err = rpc_ask(node, OP_LOAD_HERE, &req, NULL);
 	}
 	return err;
 }
@@ -265,7 +280,15 @@ static int serve_loading(struct rpc *call)
 	return 0;
 }
 
+static int serve_load_here(struct rpc *call)
+{
+	const struct load_here_req *req = call->req;
+
+	return req->chunk < FILE_MAX_CHUNKS ? load_here(req->ino, req->chunk, req->may_wait) : -EPROTO;
+}
+
 void loads_serve(void)
 {
+	rpc_serve(OP_LOAD_HERE, serve_load_here);
 	rpc_serve(OP_LOADING, serve_loading);
 }

@@ -16,7 +16,7 @@ void loads_serve(void);
  * chunk again. -ENOSPC if no room can be made by evicting.
  */
 int load_chunks(uint64_t ino, uint64_t first, uint64_t end);
-/* The chunk at `offset`, which is to be changed: waits for room. */
+/* The chunk at `offset`, which is to be changed: waits for room, and else has another node load it. */
 int load_for_writing(uint64_t ino, uint64_t offset);
 /* Reads within one chunk, and keeps nothing. Returns how much; -ESTALE if the caller must look for the chunk again. */
 int load_past_store(uint64_t ino, void *buffer, size_t len, uint64_t offset);

@@ -239,6 +239,7 @@ static int set_length(struct part *part, const struct part_req *req, uint64_t le
 
 static int act_alone(struct part *part, const struct part_req *req, struct part_rep *rep)
 {
+	const struct span range = { req->offset / CHUNK_BYTES, chunks_for(req->offset + req->len) };
 	int err;
 
 	part_make_writable(part);
@@ -246,8 +247,7 @@ static int act_alone(struct part *part, const struct part_req *req, struct part_
 	err = req->action == PART_PIN ? 0 : part_fence(part, req->generation);
 	if (!err)
 		err = part_stat(part, rep);
-	if (!err && req->action == PART_FENCE && req->offset < part->granted_end &&
-	    req->offset + req->len > part->granted_first)
+	if (!err && req->action == PART_FENCE && spans_find(&part->granted, range).first < range.end)
 		err = -EBUSY;
 	if (!err && req->action != PART_FENCE && part->fd >= 0) {
 		grant_revoke(part->ino);

@@ -25,7 +25,7 @@ int part_stat(struct part *part, struct part_rep *rep)
 {
 	struct stat file;
 
-	*rep = (struct part_rep){ .granted = part->granted_end != 0 };
+	*rep = (struct part_rep){ .granted = part->granted.count != 0 };
 	if (!part->nr_holds)
 		list_remove(&part->uncounted_link);
 	if (part->fd < 0)
@@ -120,6 +120,13 @@ struct part *part_take(uint64_t ino, uint32_t disk)
 		read_generation(part);
 	part->refs++;
 	return part;
+}
+
+struct span part_find_granted(uint64_t ino, uint32_t disk, struct span range)
+{
+	const struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);
+
+	return spans_find(part ? &part->granted : &(struct spans){ 0 }, range);
 }
 
 static bool needs_opening(const struct part *part, bool create)

@@ -7,6 +7,7 @@
 
 #include "fs/base/loop.h"
 #include "fs/base/table.h"
+#include "fs/data/spans.h"
 #include "fs/net/protocol.h"
 
 struct part {
@@ -22,7 +23,7 @@ struct part {
 	bool doubted;	     /* the generation could not be read */
 	uint32_t generation; /* requests of an older one are refused */
 	uint64_t used_bytes;
-	uint64_t granted_first, granted_end; /* spans the bytes that processes hold grants on */
+	struct spans granted; /* the chunks that processes hold grants on */
 	/* Reads and writes run side by side. Whatever must not overlap them takes the gate and waits for them to end.
 	 */
 	struct gate gate;
@@ -39,6 +40,8 @@ void part_put(struct part *part);
 int part_make_writable(struct part *part);
 /* As part_get(), but neither looks for the store file nor waits. */
 struct part *part_take(uint64_t ino, uint32_t disk);
+/* As spans_find() on the granted chunks. Does not wait. */
+struct span part_find_granted(uint64_t ino, uint32_t disk, struct span range);
 /* As part_get() and part_put(), for as long as someone uses the store file behind the daemon's back. */
 int part_hold(uint64_t ino, uint32_t disk, struct part **part);
 void part_unhold(struct part *part);

@@ -3,10 +3,12 @@
 #include "fs/data/copies.h"
 #include "fs/data/disk.h"
 #include "fs/data/load.h"
+#include "fs/data/part.h"
 #include "fs/data/recency.h"
 #include "fs/data/space.h"
 #include "fs/data/store.h"
 #include "fs/meta/backing.h"
+#include "fs/meta/size.h"
 #include "fs/net/rpc.h"
 
 #define BATCH 32
@@ -16,9 +18,11 @@
 /* What was refused, being dirty as a rule, is offered again no sooner than this, unless nothing else is left. */
 #define OFFER_AGAIN_NS NS_PER_S
 #define LOOK_NS (20 * NS_PER_MS)
+#define UNHELD_SHARE 4
+#define MIN_UNHELD_BYTES (2 * CHUNK_BYTES)
 
 static struct gate evicting;
-static uint64_t nr_evicted;
+static uint64_t nr_evicted, all_held_bytes;
 
 /* One request to the keeper serves all of this node's writers. */
 static struct {
@@ -40,6 +44,19 @@ uint64_t room_total_bytes(void)
 	return bytes;
 }
 
+bool room_may_hold(uint64_t held_bytes, uint64_t bytes)
+{
+	return !job.backing_path ||
+	       all_held_bytes - held_bytes + bytes + MAX(room_total_bytes() / UNHELD_SHARE, MIN_UNHELD_BYTES) <=
+		       room_total_bytes();
+}
+
+void room_hold(uint64_t *held_bytes, uint64_t bytes)
+{
+	all_held_bytes += bytes - *held_bytes;
+	*held_bytes = bytes;
+}
+
 static bool fits(uint32_t disk, uint64_t bytes)
 {
 	for (uint32_t each = 0; each < job.nr_disks; each++)
@@ -48,11 +65,40 @@ static bool fits(uint32_t disk, uint64_t bytes)
 	return false;
 }
 
+static bool has_data(const struct evict_req *range)
+{
+	const struct part_req req = {
+		range->ino,    range->first * CHUNK_BYTES, (range->end - range->first) * CHUNK_BYTES, UINT32_MAX, 0,
+		PART_SEEK_DATA
+	};
+	struct part_rep data;
+
+	return !site_ask(site_of(job.self, range->disk), req, &data) && data.value < req.offset + req.len;
+}
+
+static void evict_between_grants(struct evict_req gap)
+{
+	for (struct span rest = { gap.first, gap.end }; rest.first < rest.end;) {
+		const struct span granted = part_find_granted(gap.ino, gap.disk, rest);
+
+		gap.first = rest.first;
+		gap.end = granted.first;
+		if (gap.first < gap.end && has_data(&gap) && rpc_ask(ino_home(gap.ino), OP_EVICT, &gap, NULL))
+			return;
+		rest.first = granted.end;
+	}
+}
+
 static int evict_unit(void *arg, size_t i)
 {
 	const struct evict_req *unit = (const struct evict_req *)arg + i;
-	int err = rpc_ask(ino_home(unit->ino), OP_EVICT, unit, NULL);
+	int err;
 
+	if (part_find_granted(unit->ino, unit->disk, (struct span){ unit->first, unit->end }).first < unit->end) {
+		evict_between_grants(*unit);
+		return 0;
+	}
+	err = rpc_ask(ino_home(unit->ino), OP_EVICT, unit, NULL);
 	if (err && err != -ESTALE)
 		return 0;
 	recency_evicted(unit);

@@ -12,6 +12,13 @@ void room_serve(void);
 /* What the node could hold with nothing else on its disks. Does not wait. */
 uint64_t room_total_bytes(void);
 
+/*
+ * What processes use without the daemon, by a grant or by passthrough, cannot be evicted, so a cache keeps some of its
+ * room free of it. The first says whether a holder may go from `held_bytes` to `bytes`. Neither waits.
+ */
+bool room_may_hold(uint64_t held_bytes, uint64_t bytes);
+void room_hold(uint64_t *held_bytes, uint64_t bytes);
+
 /* Evicts on this node until `bytes` fit. Returns whether it had to, or -ENOSPC. */
 int room_make(uint32_t disk, uint64_t bytes);
 /* The same on any node. With `may_wait`, fails only when nothing more can be written back. */

@@ -11,6 +11,7 @@
 
 #include "fs/data/copies.h"
 #include "fs/data/disk.h"
+#include "fs/data/room.h"
 
 #define FIRST_CHECK_NS NS_PER_MS
 #define LAST_CHECK_NS NS_PER_S
@@ -21,6 +22,7 @@ struct kernel_file {
 	struct gate gate;
 	int backing_id; /* 0 outside passthrough */
 	struct part *part;
+	uint64_t held_bytes;	    /* see room_hold() */
 	struct kernel_handle *kept; /* released by the kernel, but perhaps still mapped */
 	struct list mapped_link;    /* while that is all that is left */
 	struct timer check;
@@ -122,6 +124,7 @@ static void leave_passthrough(struct kernel_file *file)
 	device_backing_close(file->backing_id);
 	file->backing_id = 0;
 	part_unhold(file->part);
+	room_hold(&file->held_bytes, 0);
 	close_handle(file->kept);
 	file->kept = NULL;
 	list_remove(&file->mapped_link);
@@ -175,12 +178,31 @@ static void enter_passthrough(struct kernel_file *file, const struct handle *han
 	part_unhold(file->part);
 }
 
-static enum pin pin_to_ask_for(const struct kernel_file *file, bool writable)
+/* In a cache: counts what a pin would keep from being evicted, or returns false if that is too much. */
+static bool hold_room(struct kernel_file *file)
+{
+	uint64_t bytes = 0;
+
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		struct part *part;
+
+		if (part_get(file->by_ino.key, disk, false, &part))
+			return false;
+		bytes += part->used_bytes;
+		part_put(part);
+	}
+	if (!room_may_hold(file->held_bytes, bytes))
+		return false;
+	room_hold(&file->held_bytes, bytes);
+	return true;
+}
+
+static enum pin pin_to_ask_for(struct kernel_file *file, bool writable)
 {
 	if (!state.features.passthrough || (file->nr_handles && !file->backing_id))
 		return PIN_NONE;
 	if (!writable)
-		return PIN_READ;
+		return !job.backing_path || file->backing_id || hold_room(file) ? PIN_READ : PIN_NONE;
 	/* A capacity can be kept to, and copies can give way, only if writes are seen. */
 	return job.capacity_bytes || copies_bytes() ? PIN_MAP : PIN_WRITE;
 }
@@ -219,6 +241,8 @@ int opened_open(uint64_t ino, int flags, struct opened *opened)
 			copies_note_read(handle->handle, FILE_MAX_BYTES);
 		counters_opened(ino, handle->writable, opened->mode == OPEN_THROUGH);
 	}
+	if (!file->backing_id)
+		room_hold(&file->held_bytes, 0);
 	unlock_file(file);
 	return err;
 }

@@ -207,6 +207,12 @@ struct load_end_req {
 	uint32_t done, unused;
 };
 
+/* The sender wants to change the chunk, and has no room to load it. */
+struct load_here_req {
+	uint64_t ino, chunk;
+	uint32_t may_wait, unused;
+};
+
 /* Frees what the sender's `disk` holds of chunks first to end - 1. */
 struct evict_req {
 	uint64_t ino, first, end;

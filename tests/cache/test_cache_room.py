@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
@@ -152,3 +153,52 @@ def test_what_a_resumed_store_holds_can_be_evicted(home, start_job):
     job.up("--resume")
     assert_same((job.mounts[0] / "b").read_bytes(), big(7 * MIB, ord("b")))
     assert job.where(job.mounts[0] / "b") == {0: 7 * MIB}
+
+
+BOTH_ENDS_FIRST = """
+import os, sys
+fd = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT, 0o644)
+for number in [0, 31, *range(1, 31)]:
+    assert os.pwrite(fd, bytes([number]) * (1 << 20), number << 20) == 1 << 20
+"""
+
+
+def test_what_lies_between_two_grants_can_be_evicted(home, start_job):
+    job = start_job(1, "--backing", home, "--capacity", "12M", "--no-passthrough")
+    job.stagectl("exec", sys.executable, "-c", BOTH_ENDS_FIRST, job.mounts[0] / "f",
+                 env={"STAGEFS_TEST_PRELOAD_EAGER": "1"})
+    job.down()
+    assert_same((home / "f").read_bytes(), b"".join(bytes([number]) * MIB for number in range(32)))
+
+
+def test_inputs_that_stay_open_leave_room_for_output(home, start_job, data_path):
+    for name in "abcd":
+        (home / name).write_bytes(big(2 * MIB, ord(name)))
+    job = start_job(1, "--backing", home, "--capacity", "8M", *data_path)
+    with ExitStack() as stack:
+        inputs = {}
+        for name in "abcd":
+            (job.mounts[0] / name).read_bytes()
+            job.stagectl("flush", job.mounts[0])
+            inputs[name] = stack.enter_context(open(job.mounts[0] / name, "rb"))
+        (job.mounts[0] / "out").write_bytes(big(6 * MIB))
+        for name, file in inputs.items():
+            assert_same(file.read(), big(2 * MIB, ord(name)), name)
+
+
+def test_a_node_that_is_full_of_excluded_data_can_change_files_in_place(home, start_job):
+    data = big(3 * MIB - 5)
+    for name in ("written", "cut", "log"):
+        (home / name).write_bytes(data)
+    job = start_job(2, "--backing", home, "--capacity", "4M", "--exclude", "*.tmp")
+    mount = job.mounts[0]
+    (mount / "a.tmp").write_bytes(big(4 * MIB - 8192))
+    with opened(mount / "written") as fd:
+        os.pwrite(fd, b"x", 7)
+    os.truncate(mount / "cut", MIB + 9)
+    with open(mount / "log", "ab") as log:
+        log.write(b"the next line")
+    job.down()
+    assert_same((home / "written").read_bytes(), data[:7] + b"x" + data[8:])
+    assert_same((home / "cut").read_bytes(), data[:MIB + 9])
+    assert_same((home / "log").read_bytes(), data + b"the next line")
