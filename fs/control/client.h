@@ -22,6 +22,8 @@ struct place {
 
 /* Fails only for a path that cannot be followed (empty, a loop of links), or that is in another user's mount. */
 int place_find(const char *typed, struct place *place, struct reason *why);
+/* For a place in no mount: gives it the job whose mount it would be in, had that answered. Returns whether it did. */
+bool place_in_unreachable(struct place *place);
 void place_free(struct place *place);
 
 /* The job with a mount at or above `mount`; or, given NULL, the user's only job. */

@@ -213,6 +213,19 @@ int place_find(const char *typed, struct place *place, struct reason *why)
 	return err;
 }
 
+bool place_in_unreachable(struct place *place)
+{
+	for (struct known_job *known = known_jobs(); known && !place->job; known = known->next) {
+		const char *rest = known->unreachable && job_counts(known) ? below_any_mount(known, place->path) : NULL;
+
+		if (rest) {
+			place->job = known;
+			place->inside = inside_path("/", rest);
+		}
+	}
+	return place->job != NULL;
+}
+
 void place_free(struct place *place)
 {
 	free(place->path);

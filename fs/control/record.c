@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -12,6 +13,7 @@
 
 #define RECORD_FORMAT 1
 #define RECORD_FILE "job.json"
+#define NEXT_FILE "next.json"
 
 /* Not $TMPDIR, which differs between the shells of one user. The second is for a /tmp that is full or read-only. */
 static const char *const places[] = { "/tmp", "/dev/shm" };
@@ -96,10 +98,31 @@ int record_write(const struct tag *tag, json_t *record)
 
 struct visit {
 	void (*found)(const struct tag *tag, json_t *record);
-	const struct tag *doomed;
+	const struct tag *wanted; /* to be changed, or else removed */
+	void (*change)(json_t *record, void *arg);
+	void *arg;
+	int err;
 };
 
-static void visit_folder(const struct visit *visit, int place_fd, const char *name, const struct tag *tag)
+static int change_record(const struct visit *visit, int fd)
+{
+	json_t *record;
+	int err;
+
+	flock(fd, LOCK_EX);
+	record = private_file_read(fd, RECORD_FILE);
+	if (!record)
+		return -ENOENT;
+	visit->change(record, visit->arg);
+	unlinkat(fd, NEXT_FILE, 0);
+	err = private_file_write(fd, NEXT_FILE, record);
+	if (!err && renameat(fd, NEXT_FILE, fd, RECORD_FILE) != 0)
+		err = -errno;
+	json_decref(record);
+	return err;
+}
+
+static void visit_folder(struct visit *visit, int place_fd, const char *name, const struct tag *tag)
 {
 	int fd = private_folder_open(place_fd, name);
 
@@ -111,14 +134,17 @@ static void visit_folder(const struct visit *visit, int place_fd, const char *na
 		if (json_get_int(record, "format") == RECORD_FORMAT)
 			visit->found(tag, record);
 		json_decref(record);
-	} else if (tag_equal(tag, visit->doomed)) {
+	} else if (tag_equal(tag, visit->wanted) && visit->change) {
+		visit->err = change_record(visit, fd);
+	} else if (tag_equal(tag, visit->wanted)) {
+		unlinkat(fd, NEXT_FILE, 0);
 		unlinkat(fd, RECORD_FILE, 0);
 		unlinkat(place_fd, name, AT_REMOVEDIR);
 	}
 	close(fd);
 }
 
-static void visit_all(const struct visit *visit)
+static void visit_all(struct visit *visit)
 {
 	char *prefix = xasprintf("stagefs-job-%u-", geteuid());
 	size_t len = strlen(prefix);
@@ -143,7 +169,15 @@ void records_each(void (*fn)(const struct tag *tag, json_t *record))
 	visit_all(&(struct visit){ .found = fn });
 }
 
+int record_change(const struct tag *tag, void (*fn)(json_t *record, void *arg), void *arg)
+{
+	struct visit visit = { .wanted = tag, .change = fn, .arg = arg, .err = -ENOENT };
+
+	visit_all(&visit);
+	return visit.err;
+}
+
 void record_remove(const struct tag *tag)
 {
-	visit_all(&(struct visit){ .doomed = tag });
+	visit_all(&(struct visit){ .wanted = tag });
 }

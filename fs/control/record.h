@@ -19,6 +19,8 @@ json_t *private_file_read(int folder_fd, const char *name);
 int record_write(const struct tag *tag, json_t *record);
 /* Calls `fn`, which borrows the record, for each of this user's. */
 void records_each(void (*fn)(const struct tag *tag, json_t *record));
+/* Has `fn` change a record, which no other process changes meanwhile. -ENOENT if this host has none. */
+int record_change(const struct tag *tag, void (*fn)(json_t *record, void *arg), void *arg);
 void record_remove(const struct tag *tag);
 
 #endif

@@ -4,15 +4,18 @@
  * and on whichever node it is owed.
  */
 #include <inttypes.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
 #include "fs/data/vfs.h"
+#include "fs/job/paths.h"
 #include "staging/leader/transfer.h"
 #include "staging/staging.h"
 
 #define SOURCES_A_MESSAGE 65536
+#define MOST_FOLLOWED 4096 /* of one transfer's sources */
 
 static const enum key_kind owing_kinds[] = { KEY_PAIR, KEY_OWED };
 static char *unrecorded;
@@ -112,6 +115,37 @@ static bool covers(const struct payment *payment, const struct pair *owed, const
 	return covered;
 }
 
+static ssize_t read_link_inside(const char *path, char *target)
+{
+	const char *inside = path_below(path, job.mount_path);
+	struct found found;
+
+	if (!inside || !*inside || vfs_resolve(inside, &found) || !S_ISLNK(found.attr.mode))
+		return 0;
+	return vfs_readlink(found.attr.ino, target);
+}
+
+static int look_nowhere(const char *path, struct stat *info)
+{
+	(void)path, (void)info;
+	return -1;
+}
+
+/* A source may have links that were out of stagectl's reach. When its command is repeated, they are followed. */
+static bool covers_followed(const struct payment *payment, const struct pair *owed, const struct choice *choice)
+{
+	char *typed = xasprintf("%s%s", job.mount_path, owed->path[SOURCE]), *path = NULL;
+	const char *inside = path_follow_with(typed, read_link_inside, look_nowhere, &path)
+				     ? NULL
+				     : path_below(path, job.mount_path);
+	const bool covered =
+		inside && covers(payment, &(struct pair){ owed->flags, { *inside ? (char *)inside : "/" } }, choice);
+
+	free(path);
+	free(typed);
+	return covered;
+}
+
 static void pay(const struct payment *payment, enum key_kind kind, uint64_t id)
 {
 	json_t *record = history_load(id);
@@ -125,7 +159,10 @@ static void pay(const struct payment *payment, enum key_kind kind, uint64_t id)
 
 	json_decref(record);
 	for (uint64_t serial = 0; history_next_pair(kind, id, &serial, &pair); serial++) {
-		if ((pair.flags & PAIR_OWED) && covers(payment, &pair, &choice))
+		const bool follows = kind == KEY_PAIR && serial < MOST_FOLLOWED;
+
+		if ((pair.flags & PAIR_OWED) &&
+		    (covers(payment, &pair, &choice) || (follows && covers_followed(payment, &pair, &choice))))
 			history_drop_row(kind, id, serial);
 		pair_clear(&pair);
 		if (serial % 1024 == 1023)

@@ -81,9 +81,26 @@ static bool goes_with(const struct batch *one, const struct batch *other)
 	       !strcmp(one->dir[TARGET].path, other->dir[TARGET].path);
 }
 
-/* A source that is missing makes no directory. */
-static void launch(struct share *share, struct walk *walk, struct batch *batch)
+/* stagectl follows the links that it can read. To copy one that it could not would pass for saving what it leads to. */
+static bool refuse_link(struct run *run, const struct batch *batch, const struct item *item)
 {
+	char *path;
+
+	if (item->err || !batch->dir[SOURCE].inside || !S_ISLNK(item->stamp[SOURCE].mode))
+		return false;
+	path = note_path(run->share, batch, item, SOURCE);
+	transfer_fail(run->transfer,
+		      "cannot stage out %.800s: it is a link that was out of reach when the command was given; repeat "
+		      "the command",
+		      path);
+	free(path);
+	return true;
+}
+
+/* A source that is missing makes no directory. */
+static void launch(struct run *run, struct walk *walk, struct batch *batch)
+{
+	struct share *share = run->share;
 	bool any = false;
 
 	if (!share->options.dry_run && !share->options.sweep) {
@@ -92,7 +109,7 @@ static void launch(struct share *share, struct walk *walk, struct batch *batch)
 			any |= !item->err;
 	}
 	batch_for_each(item, batch)
-		item->err = 0;
+		item->err = refuse_link(run, batch, item) ? -E_DONE_WITH : 0;
 	if (any)
 		batch_fail(batch, side_do(share, batch, TARGET, DO_MAKE_PARENTS, 0, NULL));
 	drop_failed(share, batch, "making the directory");
@@ -121,11 +138,11 @@ static void walk_pairs(struct run *run)
 			continue;
 		}
 		if (pending)
-			launch(run->share, walk, pending);
+			launch(run, walk, pending);
 		pending = batch;
 	}
 	if (pending)
-		launch(run->share, walk, pending);
+		launch(run, walk, pending);
 	walk_end(walk);
 	if (count < run->transfer->nr_pairs && !run->share->stop)
 		transfer_fail(run->transfer, "%s: cannot read the transfer's list of files back from the store",

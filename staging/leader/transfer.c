@@ -184,7 +184,9 @@ static void live(void *arg)
 {
 	struct transfer *transfer = arg;
 
-	while (!transfer->stop && (blocker(transfer) || (!begun && json_get_bool(transfer->spec, "resumed"))))
+	/* One that was refused touches nothing, so it need not wait. */
+	while (!transfer->stop && !transfer->counts[COUNT_FAILED] &&
+	       (blocker(transfer) || (!begun && json_get_bool(transfer->spec, "resumed"))))
 		waitq_wait(&transfers_changed, NO_DEADLINE);
 	transfer->members = xcalloc(job.nr_nodes, sizeof(*transfer->members));
 	transfer->started_ns = monotonic_ns();

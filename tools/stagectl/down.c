@@ -10,6 +10,7 @@
 #include "fs/control/startup.h"
 #include "fs/launch/crew.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/untold.h"
 
 #define MAX_LINES 10 /* of one kind */
 #define MAX_LEADERS 3
@@ -253,15 +254,25 @@ static int stop_job(struct known_job *known, json_t **outcome)
 			*outcome = outcome_of_dead(known);
 			return 0;
 		}
+		if (!given[FORCE])
+			untold_deliver(known);
 		err = job_stream(known, "down",
-				 json_pack("{s:b, s:b, s:b, s:b}", "keep", given[KEEP], "keep_unsaved",
-					   given[KEEP_UNSAVED], "discard", given[DISCARD], "force", given[FORCE]),
+				 json_pack("{s:b, s:b, s:b, s:b}", "keep", given[KEEP] || untold_any(known),
+					   "keep_unsaved", given[KEEP_UNSAVED], "discard", given[DISCARD], "force",
+					   given[FORCE]),
 				 on_event, NULL, outcome, &why);
 	}
 	if (err)
 		return failure("%s", why.text);
 	job_await_exit(known);
 	return 0;
+}
+
+static void add_failed_out(json_t *outcome, const char *line)
+{
+	if (!json_object_get(outcome, "failed_outs"))
+		json_object_set_new(outcome, "failed_outs", json_array());
+	json_array_append_new(json_object_get(outcome, "failed_outs"), json_string(line));
 }
 
 static int run_down(int argc, char **argv)
@@ -282,6 +293,8 @@ static int run_down(int argc, char **argv)
 			       job_label(known), batch_job_id());
 	if (stop_job(known, &outcome) != 0)
 		return EXIT_FAILED;
+	if (untold_any(known))
+		add_failed_out(outcome, "it could not reach the job");
 	tell_lost(outcome);
 	status = clear_up(known, outcome);
 	status |= tell_outcome(outcome);

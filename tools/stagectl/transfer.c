@@ -14,6 +14,7 @@
 #include "staging/common/manifest.h"
 #include "staging/common/view.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/untold.h"
 
 /* Of paths in one request. Even if every byte needs an escape, that fits a message between nodes. */
 #define REQUEST_BYTES (256 * KIB)
@@ -277,19 +278,62 @@ static json_t *next_request(const struct pair_list *list, size_t *sent, int64_t 
 	return args;
 }
 
-/* Sends all pairs but the last few, and returns the request that has those and starts the transfer. */
-static json_t *send_pairs(const struct pair_list *list, struct reason *why)
+/* Sends all pairs but the last few, and gives the request that has those and starts the transfer. */
+static int send_pairs(const struct pair_list *list, json_t **args, struct reason *why)
 {
 	size_t sent = 0;
-	json_t *args = next_request(list, &sent, 0), *reply;
 
-	while (sent < list->count) {
-		if (job_request(list->job, "transfer-add", args, &reply, why))
-			return NULL;
-		args = next_request(list, &sent, json_get_int(reply, "id"));
+	for (*args = next_request(list, &sent, 0); sent < list->count;) {
+		json_t *reply;
+		const int err = job_request(list->job, "transfer-add", *args, &reply, why);
+
+		if (err)
+			return err;
+		*args = next_request(list, &sent, json_get_int(reply, "id"));
 		json_decref(reply);
 	}
-	return args;
+	return 0;
+}
+
+static bool saves_results(const struct pair_list *list)
+{
+	return list->has_out && !words.given[OPT_DRY_RUN];
+}
+
+static json_t *owed_pair(const char *source, unsigned int flags)
+{
+	return json_pack("{s:o, s:s, s:i}", "source", json_bytes(source), "target", "/", "flags", (int)flags);
+}
+
+/* For a stage-out that the job may not have recorded. A manifest may be too long to keep. */
+static void keep_untold(const struct pair_list *list, const struct reason *why)
+{
+	static const char *const choices[] = { "mount", "rules", "manifest", "dereference" };
+	json_t *pairs, *chosen;
+
+	if (!saves_results(list))
+		return;
+	pairs = json_array();
+	chosen = json_object();
+	for (size_t i = 0; i < ARRAY_SIZE(choices); i++)
+		json_object_set(chosen, choices[i], json_object_get(words.spec, choices[i]));
+	if (words.manifest)
+		json_array_append_new(pairs, owed_pair("/", PAIR_OUT | PAIR_UNKNOWN));
+	for (size_t i = 0; !words.manifest && i < list->count; i++)
+		json_array_append_new(pairs, owed_pair(list->pairs[i].source, list->pairs[i].flags));
+	untold_add(list->job, json_pack("{s:o, s:o, s:o, s:b, s:b}", "options", chosen, "pairs", pairs, "refusal",
+					json_bytes(why->text), "start", true, "follow", true));
+}
+
+/* Whether a living daemon says that the leader is lost, so that a stage-out starts over under a new one. */
+static bool starts_over(const struct pair_list *list, int err)
+{
+	if (err != -EHOSTDOWN || !list->job->connection.open || !saves_results(list) || interrupted)
+		return false;
+	/* Daemons often die together, and then a resume does better than a salvage. */
+	usleep(PAUSE_US);
+	json_object_set_new(words.spec, "again", json_true());
+	return true;
 }
 
 /* Hanging up is what stops the transfer, as it does when this process is killed. A second signal ends the process. */
@@ -321,10 +365,11 @@ static void on_event(void *arg, json_t *event)
 
 static int start_and_follow(const struct pair_list *list, struct watcher *watcher, struct reason *why)
 {
-	json_t *args = send_pairs(list, why);
+	json_t *args;
+	const int err = send_pairs(list, &args, why);
 
-	if (!args)
-		return -EIO;
+	if (err)
+		return err;
 	json_object_set_new(args, "follow", json_true());
 	return job_stream(list->job, "transfer-add", args, on_event, watcher, NULL, why);
 }
@@ -337,30 +382,26 @@ static int follow_again(struct known_job *known, struct watcher *watcher, size_t
 			  watcher, NULL, why);
 }
 
-/*
- * If the daemon that was asked is lost, another tells how the transfer goes on. If a living one says that the leader is
- * lost, a stage-out starts over under a new leader.
- */
+/* If the daemon that was asked is lost, another tells how the transfer goes on. */
 static int see_through(const struct pair_list *list, struct watcher *watcher, struct reason *why)
 {
 	int err = start_and_follow(list, watcher, why);
 	size_t notes_of_others = 0;
 
-	for (int tries = 0; err == -EHOSTDOWN && watcher->id && tries < MOST_TRIES; tries++) {
+	for (int tries = 0; err == -EHOSTDOWN && tries < MOST_TRIES; tries++) {
 		struct reason first = *why;
 
-		if (!list->job->connection.open) {
+		if (!list->job->connection.open && watcher->id) {
 			err = follow_again(list->job, watcher, notes_of_others, why);
 			if (list->job->unreachable)
 				return reason_set(why, err, "%s", first.text);
-		} else if (list->has_out && !interrupted && !watcher->dry_run) {
+		} else if (starts_over(list, err)) {
 			watcher_make_room(watcher);
-			warning("the node that led transfer %" PRId64 " does not answer: starting over without it",
-				watcher->id);
-			/* Daemons often die together, and then a resume does better than a salvage. */
-			usleep(PAUSE_US);
+			if (watcher->id)
+				warning("the node that led transfer %" PRId64
+					" does not answer: starting over without it",
+					watcher->id);
 			notes_of_others = watcher->notes_shown;
-			json_object_set_new(words.spec, "again", json_true());
 			err = start_and_follow(list, watcher, why);
 		}
 	}
@@ -377,6 +418,8 @@ static int run_in_foreground(const struct pair_list *list)
 
 	watched_job = list->job;
 	err = see_through(list, &watcher, &why);
+	if (err && !watcher.id)
+		keep_untold(list, &why);
 	if (err) {
 		watcher_make_room(&watcher);
 		json_decref(watcher.latest);
@@ -386,26 +429,24 @@ static int run_in_foreground(const struct pair_list *list)
 	return err ? failure("%s", why.text) : status;
 }
 
-static void ignore_event(void *arg, json_t *event)
-{
-	(void)arg, (void)event;
-}
-
 /* The job must know of a stage-out that was refused, or `down` would remove what it was to save. */
 static void report_refusal(struct pair_list *list, const struct reason *refusal)
 {
 	struct reason why;
 	json_t *args;
+	int err;
 
-	if (!list->has_out || words.given[OPT_DRY_RUN])
+	if (!saves_results(list))
 		return;
 	complete_spec(list);
-	args = send_pairs(list, &why);
-	if (!args)
-		return;
-	json_object_set_new(args, "refusal", json_bytes(refusal->text));
-	json_object_set_new(args, "follow", json_true());
-	job_stream(list->job, "transfer-add", args, ignore_event, NULL, NULL, &why);
+	err = send_pairs(list, &args, &why);
+	if (!err) {
+		json_object_set_new(args, "refusal", json_bytes(refusal->text));
+		json_object_set_new(args, "follow", json_true());
+		err = job_request(list->job, "transfer-add", args, NULL, &why);
+	}
+	if (err)
+		keep_untold(list, refusal);
 }
 
 /* In a job script, a target that is missing or empty is most often a variable that was not set. */
@@ -421,23 +462,36 @@ static void report_wrong_words(int argc, char **argv)
 	pairs_clear(&list);
 }
 
-static int start(struct pair_list *list)
+static int run_in_background(const struct pair_list *list)
 {
+	json_t *args, *reply = NULL;
 	struct reason why;
-	json_t *args, *reply;
+	int err, tries = 0;
 
-	complete_spec(list);
-	if (!words.given[OPT_ASYNC])
-		return run_in_foreground(list);
-	args = send_pairs(list, &why);
-	if (!args || job_request(list->job, "transfer-add", args, &reply, &why))
+	do {
+		err = send_pairs(list, &args, &why);
+		if (!err)
+			err = job_request(list->job, "transfer-add", args, &reply, &why);
+	} while (tries++ < MOST_TRIES && starts_over(list, err));
+	if (err) {
+		keep_untold(list, &why);
 		return failure("%s", why.text);
+	}
 	if (words.given[OPT_JSON])
 		json_print(stdout, reply);
 	else
 		printf("%" PRId64 "\n", json_get_int(reply, "id"));
 	json_decref(reply);
 	return EXIT_DONE;
+}
+
+static int start(struct pair_list *list)
+{
+	complete_spec(list);
+	/* First, so that this one may make up for them. */
+	if (saves_results(list))
+		untold_deliver(list->job);
+	return words.given[OPT_ASYNC] ? run_in_background(list) : run_in_foreground(list);
 }
 
 static int run_transfer(enum direction direction, int argc, char **argv)

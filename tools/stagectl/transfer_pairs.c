@@ -129,6 +129,8 @@ int pairs_add(struct pair_list *list, const char *source, const char *target, en
 
 	if (!err)
 		err = place_find(target, &to, why);
+	if (!err && !from.job && !to.job && place_in_unreachable(&from))
+		err = reason_set(why, -EHOSTDOWN, "%s", from.job->why.text);
 	if (!err)
 		err = check_sides(&from, &to, direction, why);
 	if (!err)

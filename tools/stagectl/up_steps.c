@@ -10,6 +10,7 @@
 #include "fs/job/text.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/plan.h"
+#include "tools/stagectl/untold.h"
 #include "tools/stagectl/up.h"
 
 static bool resumes(void)
@@ -317,6 +318,8 @@ static int leave_record(void)
 	json_t *record = job_record();
 	int err;
 
+	if (resumes())
+		untold_inherit(record);
 	json_object_set_new(record, "nodes", recorded_nodes());
 	if (up.running)
 		record_remove(&up.tag);

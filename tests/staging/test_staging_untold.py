@@ -1,0 +1,78 @@
+"""Stage-outs that meet a fault before the job has recorded them: `down` must still keep what they were to save."""
+
+import os
+import signal
+
+import pytest
+from harness.host import stagectl, wait_until
+from harness.leftovers import proc_file
+from staging_kit import kill, start, texts, write
+
+
+def pause(cleanup, pid):
+    """Returns the function that lets the daemon go on."""
+    def go_on():
+        if os.path.exists(f"/proc/{pid}"):
+            os.kill(pid, signal.SIGCONT)
+
+    os.kill(pid, signal.SIGSTOP)
+    cleanup.callback(go_on)
+    wait_until(lambda: "State:\tT" in proc_file(pid, "status"), "the daemon has stopped")
+    return go_on
+
+
+@pytest.mark.parametrize("options", [[], ["--force"]])
+def test_one_that_finds_the_daemons_dead(options, scratch, start_job):
+    job = start_job(1)
+    write(job.mounts[0], {"d/f": "precious"})
+    kill(job, 0)
+    stagectl("out", "--async", job.mounts[0] / "d", scratch / "d", status=1)
+    job.up("--resume")
+    assert "a stage-out failed" in job.down(*options, status=1).stderr
+    job.up("--resume")
+    assert texts(job.mounts[0]) == {"d/f": "precious"}
+
+
+def test_one_whose_launcher_fails_and_is_repeated(scratch, make_cluster, start_job):
+    cluster = make_cluster(1)
+    enter = cluster.launcher.split()[0]
+    job = start_job(cluster, "--launcher", f"""sh -c 'test ! -e {scratch}/fail && exec {enter} $0 "$@"' {{host}}""",
+                    host=cluster.login)
+    write(cluster.nodes[0].path(job.mounts[0]), {"d/f": "precious", "e/g": "precious too"})
+    (scratch / "fail").touch()
+    for name in "de":
+        assert "cannot reach the job" in job.stagectl("out", job.mounts[0] / name, scratch / name, status=1).stderr
+    (scratch / "fail").unlink()
+    job.stagectl("out", job.mounts[0] / "d", scratch / "d")
+    said = job.down(status=1).stderr
+    assert "bb/e was not staged out" in said and "bb/d" not in said
+
+
+@pytest.mark.slow
+def test_one_whose_leader_has_just_stopped(scratch, cleanup, start_job):
+    job = start_job(2, "--timeout", "2s")
+    write(job.mounts[1], {"d/f": "precious"})
+    # The daemon takes node 0 for the leader if it has heard from it within a twentieth of the timeout.
+    os.stat(job.mounts[1] / "d"), os.listdir(job.mounts[1])
+    go_on = pause(cleanup, job.pids[0])
+    stagectl("out", job.mounts[1] / "d", scratch / "d", status=None)
+    go_on()
+    assert texts(scratch / "d") == {"f": "precious"}
+
+
+@pytest.mark.slow
+def test_a_link_that_was_out_of_reach_is_not_taken_for_the_results(scratch, cleanup, start_job):
+    job = start_job(2, "--timeout", "1s")
+    bb = write(job.mounts[0], {"d/f": "precious", "slow": bytes(1 << 20) + b"x" * (8 << 20)})
+    (job.mounts[1] / "latest").symlink_to("d")
+    go_on = pause(cleanup, job.pids[1])
+    ahead = start("out", "--bwlimit", "1K", bb / "slow", scratch / "out/saved/slow")
+    number = start("out", bb / "latest", scratch / "out")
+    go_on()
+    wait_until(lambda: job.status(None)["nodes"][1]["state"] == "up", "the node is back")
+    stagectl("cancel", "--mount", bb, ahead)
+    assert "repeat the command" in stagectl("wait", "--mount", bb, number, status=1).stderr
+    stagectl("out", bb / "latest", scratch / "out")
+    stagectl("out", bb / "slow", scratch / "slow")
+    assert texts(scratch / "out") == {"f": "precious"}
+    job.down()

@@ -1,0 +1,58 @@
+#include "tools/stagectl/untold.h"
+
+#include <string.h>
+
+#include "fs/control/record.h"
+#include "tools/stagectl/command.h"
+
+#define UNTOLD "untold_outs"
+
+static json_t *list_in(json_t *record)
+{
+	if (!json_is_array(json_object_get(record, UNTOLD)))
+		json_object_set_new(record, UNTOLD, json_array());
+	return json_object_get(record, UNTOLD);
+}
+
+static void add(json_t *record, void *request)
+{
+	json_array_append(list_in(record), request);
+}
+
+void untold_add(struct known_job *known, json_t *request)
+{
+	if (record_change(&known->tag, add, request) != 0)
+		warning("the job does not know that this stage-out has failed; repeat it, or give 'down' --keep");
+	json_decref(request);
+}
+
+static void deliver(json_t *record, void *arg)
+{
+	struct known_job *known = arg;
+	json_t *list = list_in(record);
+	struct reason unused;
+
+	while (json_array_size(list) &&
+	       job_request(known, "transfer-add", json_incref(json_array_get(list, 0)), NULL, &unused) == 0)
+		json_array_remove(list, 0);
+	json_object_set(known->record, UNTOLD, list);
+}
+
+void untold_deliver(struct known_job *known)
+{
+	if (untold_any(known))
+		record_change(&known->tag, deliver, known);
+}
+
+bool untold_any(const struct known_job *known)
+{
+	return json_array_size(json_object_get(known->record, UNTOLD)) != 0;
+}
+
+void untold_inherit(json_t *record)
+{
+	for (const struct known_job *known = known_jobs(); known; known = known->next)
+		if (untold_any(known) &&
+		    !strcmp(json_get_word(known->record, "job_id"), json_get_word(record, "job_id")))
+			json_array_extend(list_in(record), json_object_get(known->record, UNTOLD));
+}
