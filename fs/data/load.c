@@ -235,7 +235,7 @@ int load_for_writing(uint64_t ino, uint64_t offset)
 	struct load_here_req req = { .ino = ino, .chunk = offset / CHUNK_BYTES };
 	int err = load_here(ino, req.chunk, true);
 
-	for (uint32_t turn = 1; err == -ENOSPC && turn < 2 * job.nr_nodes; turn++) {
+	for (uint32_t turn = 1; err == -ENOSPC && turn / 2 < job.nr_nodes; turn++) {
 		const uint32_t node = (job.self + turn) % job.nr_nodes;
 
 		req.may_wait = turn > job.nr_nodes;

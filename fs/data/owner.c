@@ -16,6 +16,7 @@
 #include "fs/data/load.h"
 #include "fs/data/part.h"
 #include "fs/data/recency.h"
+#include "fs/data/room.h"
 #include "fs/job/job.h"
 #include "fs/net/rpc.h"
 
@@ -142,6 +143,8 @@ static int allocate(struct part *part, const struct part_req *req, int mode)
 		return (int)MIN(reserved, 0);
 	if (punches && (err = part_make_writable(part)))
 		return err;
+	if (punches && req->generation != LOAD_GENERATION)
+		room_note_punch();
 	if (punches)
 		grant_revoke(part->ino);
 	else

@@ -18,17 +18,19 @@
 /* What was refused, being dirty as a rule, is offered again no sooner than this, unless nothing else is left. */
 #define OFFER_AGAIN_NS NS_PER_S
 #define LOOK_NS (20 * NS_PER_MS)
+/* While other nodes keep the keeper busy, it never says no. So many sweeps that free nothing here do. */
+#define MAX_VAIN_SWEEPS 10
 #define UNHELD_SHARE 4
 #define MIN_UNHELD_BYTES (2 * CHUNK_BYTES)
 
 static struct gate evicting;
-static uint64_t nr_evicted, all_held_bytes;
+static uint64_t nr_evicted, nr_punched, all_held_bytes;
 
 /* One request to the keeper serves all of this node's writers. */
 static struct {
 	bool running;
 	int result;
-	uint64_t nr_ended;
+	uint64_t nr_ended, sweeps;
 	struct waitq ended;
 } hurrying;
 
@@ -55,6 +57,11 @@ void room_hold(uint64_t *held_bytes, uint64_t bytes)
 {
 	all_held_bytes += bytes - *held_bytes;
 	*held_bytes = bytes;
+}
+
+void room_note_punch(void)
+{
+	nr_punched++;
 }
 
 static bool fits(uint32_t disk, uint64_t bytes)
@@ -167,7 +174,7 @@ int room_make(uint32_t disk, uint64_t bytes)
 static void hurry(void *arg)
 {
 	(void)arg;
-	hurrying.result = backing_hooks->hurry(job.self);
+	hurrying.result = backing_hooks->hurry(&hurrying.sweeps);
 	hurrying.running = false;
 	hurrying.nr_ended++;
 	waitq_wake_all(&hurrying.ended);
@@ -191,9 +198,12 @@ static int await_write_back(uint32_t disk, uint64_t bytes)
 
 static int wait_for_room(uint32_t disk, uint64_t bytes)
 {
+	uint64_t sweeps = hurrying.sweeps;
+
 	/* The keeper may have begun to look before the last write, so one refusal is not the last word. */
-	for (int refusals = 0; refusals < 2;) {
-		const uint64_t before = nr_evicted;
+	for (int refusals = 0, vain_sweeps = 0; refusals < 2 && vain_sweeps < MAX_VAIN_SWEEPS;) {
+		const uint64_t evicted = nr_evicted, punched = nr_punched;
+		bool stirs;
 		int err;
 
 		space_reclaim_here();
@@ -204,7 +214,10 @@ static int wait_for_room(uint32_t disk, uint64_t bytes)
 		err = await_write_back(disk, roundup(bytes, disk_block_bytes()));
 		if (err && err != -ENOSPC)
 			return err;
-		refusals = err && nr_evicted == before && !load_is_busy() ? refusals + 1 : 0;
+		stirs = nr_evicted != evicted || load_is_busy();
+		refusals = err && !stirs ? refusals + 1 : 0;
+		vain_sweeps = stirs || nr_punched != punched ? 0 : vain_sweeps + (sweeps != hurrying.sweeps);
+		sweeps = hurrying.sweeps;
 		if (err)
 			fiber_sleep(LOOK_NS);
 	}

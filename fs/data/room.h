@@ -19,6 +19,9 @@ uint64_t room_total_bytes(void);
 bool room_may_hold(uint64_t held_bytes, uint64_t bytes);
 void room_hold(uint64_t *held_bytes, uint64_t bytes);
 
+/* Some of a part is given up, as when a draft has it. Does not wait. */
+void room_note_punch(void);
+
 /* Evicts on this node until `bytes` fit. Returns whether it had to, or -ENOSPC. */
 int room_make(uint32_t disk, uint64_t bytes);
 /* The same on any node. With `may_wait`, fails only when nothing more can be written back. */

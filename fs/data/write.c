@@ -42,7 +42,7 @@ static int spill(struct open_file *file, const struct piece *piece)
 /* With a backing directory: evicts, else spills, else waits. `in_vain` counts the tries that have freed nothing. */
 static int evict_or_wait(struct open_file *file, const struct piece *piece, int *in_vain)
 {
-	const uint64_t bytes = piece->req.len + disk_block_bytes();
+	const uint64_t bytes = piece->req.offset % disk_block_bytes() + piece->req.len;
 	int result = room_ask(piece->node, piece->req.disk, bytes, false);
 
 	if (result == -ENOSPC && !spill(file, piece))

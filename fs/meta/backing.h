@@ -23,10 +23,11 @@ struct backing_hooks {
 	void (*note_entry)(uint64_t dir, const char *name);
 	void (*note_inode)(uint64_t ino);
 	/*
-	 * A writer has found no room on `node`. Returns 0 when writing back has got further, so that something may have
-	 * become free to evict; -ENOSPC if nothing is left that could be written back. Waits.
+	 * A writer has found no room. Returns 0 when writing back has got further, so that something may have become
+	 * free to evict; -ENOSPC if nothing is left that could be written back. `sweeps` rises each time that every
+	 * node's files have had their turn for a writer's sake. Waits.
 	 */
-	int (*hurry)(uint32_t node);
+	int (*hurry)(uint64_t *sweeps);
 	/* Looks whether someone else has changed the file there, and if so tries backing_renew(). Waits. */
 	int (*recheck)(uint64_t ino);
 

@@ -11,6 +11,7 @@
 #include "staging/backing/content.h"
 #include "staging/backing/import.h"
 #include "staging/backing/keeper.h"
+#include "staging/backing/round.h"
 
 #define NODE_WIDTH 64
 #define LOOK_NS (200 * NS_PER_MS)
@@ -45,18 +46,24 @@ static void note_entry(uint64_t dir, const char *name)
 	import_overtaken(dir, name);
 }
 
-static int hurry(uint32_t node)
+static int hurry(uint64_t *sweeps)
 {
-	int err = control_ask(KEEPER, "backing-hurry", NULL, NULL, NULL);
+	json_t *reply;
 
-	(void)node;
-	return err ? -ENOSPC : 0;
+	if (control_ask(KEEPER, "backing-hurry", NULL, &reply, NULL))
+		return -ENOSPC;
+	*sweeps = (uint64_t)json_get_int(reply, "sweeps");
+	json_decref(reply);
+	return 0;
 }
 
 static int serve_hurry(struct control_call *call, json_t *args, json_t *reply)
 {
-	(void)call, (void)args, (void)reply;
-	return keeper_hurry();
+	const int err = keeper_hurry();
+
+	(void)call, (void)args;
+	json_object_set_new(reply, "sweeps", json_integer((json_int_t)pace.sweeps));
+	return err;
 }
 
 static int recheck(uint64_t ino)

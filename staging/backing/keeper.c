@@ -139,7 +139,7 @@ static void end_hurry(const struct round *round, uint64_t freeings)
 	else if (!round->again || ++keeper.hurry_attempts >= HURRY_ATTEMPTS) {
 		keeper.hurry_attempts = 0;
 		keeper.vain_hurries++;
-		pace.wants_room = false;
+		pace.wants_room = pace.wants_sweep = false;
 		waitq_wake_all(&pace.changed);
 	}
 }
@@ -254,7 +254,7 @@ int keeper_hurry(void)
 	while (freeings == pace.freeings && keeper.vain_hurries <= vain && !pace.stopped && !is_silent(HUNG_TIMEOUTS)) {
 		if (!pace.wants_room)
 			waitq_wake_all(&pace.changed);
-		pace.wants_room = true;
+		pace.wants_room = pace.wants_sweep = true;
 		waitq_wait(&pace.changed, monotonic_ns() + job.timeout_ns);
 	}
 	return freeings == pace.freeings ? -ENOSPC : 0;

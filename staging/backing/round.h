@@ -73,9 +73,10 @@ struct wish {
 struct pace {
 	bool urgent;	   /* no file gets its grace */
 	bool wants_room;   /* a writer waits, and nothing has become free since it began to */
+	bool wants_sweep;  /* a writer has waited since open files last made room */
 	bool express_asks; /* a flush of certain paths waits for the round to end */
 	bool stopped;
-	uint64_t freeings;
+	uint64_t freeings, sweeps;
 	struct waitq changed; /* any of these has, or a write has ended */
 	uint64_t written_bytes, written_files;
 };

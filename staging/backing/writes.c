@@ -160,7 +160,7 @@ struct write *write_start(struct round *round, struct subject **files, size_t co
 		write->members[i].given = given_of(&files[i]->facts.attr, files[i]->facts.xattr_sum);
 		write->drafts[i] = (struct draft){ .ino = files[i]->ino, .edition = name.edition };
 		write->drafts[i].dir = shadow_path(name.dir, ".");
-		write->drafts[i].evict = pace.wants_room;
+		write->drafts[i].evict = pace.wants_sweep;
 		write->drafts[i].quick = !round->flushing;
 		if (!write->drafts[i].dir)
 			err = -ENOENT;
@@ -280,9 +280,10 @@ static void write_open(struct round *round, struct subject **files, size_t count
 	write_put(write);
 }
 
+/* The files that have just landed may all lie on other nodes than the one where a writer waits. */
 void writes_for_open_files(struct round *round)
 {
-	const bool waits = round->flushing || pace.wants_room;
+	const bool sweeps = pace.wants_sweep, waits = round->flushing || sweeps;
 	size_t count, due = 0;
 	struct subject **files = round_pick(round, is_open_with_data, NULL, &count);
 
@@ -294,4 +295,8 @@ void writes_for_open_files(struct round *round)
 	for (size_t done = 0; done < due && !round_yields(round); done += OPEN_GROUP_MOST)
 		write_open(round, files + done, MIN(due - done, OPEN_GROUP_MOST), waits);
 	free(files);
+	if (sweeps && !round->nr_paths && !round->interrupted) {
+		pace.sweeps++;
+		pace.wants_sweep = pace.wants_room;
+	}
 }

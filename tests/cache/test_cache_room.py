@@ -1,15 +1,17 @@
 """--backing with more data than room: clean data goes, dirty data never does, and writers wait."""
 
 import errno
+import itertools
 import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 
 import pytest
 
-from harness.files import MIB, assert_everywhere, assert_same, error_of, noise, opened, together
+from harness.files import MIB, assert_everywhere, assert_same, error_of, meanwhile, noise, opened, together
 from harness.host import HERE, wait_until
 from staging_kit import big, temps
 
@@ -202,3 +204,16 @@ def test_a_node_that_is_full_of_excluded_data_can_change_files_in_place(home, st
     assert_same((home / "written").read_bytes(), data[:7] + b"x" + data[8:])
     assert_same((home / "cut").read_bytes(), data[:MIB + 9])
     assert_same((home / "log").read_bytes(), data + b"the next line")
+
+
+def test_a_stream_of_small_files_on_another_node_keeps_no_writer_waiting(home, start_job):
+    job = start_job(2, "--backing", home, "--capacity", "4M", "--layout", "local", "--exclude", "*.tmp")
+    numbers = itertools.count()
+
+    def dd(name):
+        return HERE.run("timeout", "-s", "KILL", "30", "dd", "if=/dev/zero", f"of={job.mounts[0] / name}", "bs=1M",
+                        "count=24", status=None)
+
+    with meanwhile(lambda: [(job.mounts[1] / f"small{next(numbers)}").write_text("x"), time.sleep(0.005)]):
+        assert dd("large").returncode == 0
+        assert "No space left" in dd("large.tmp").stderr
