@@ -162,6 +162,21 @@ static int make_interim(struct row *row, const struct deed *deed, const char *na
 	return deed->data_len && !text[deed->data_len - 1] ? or_errno(symlinkat(text, dir_fd, name)) : -EPROTO;
 }
 
+static bool looks_like(const struct stamp *known, const struct stamp *now)
+{
+	return (known->mode & S_IFMT) == (now->mode & S_IFMT) &&
+	       (S_ISDIR(now->mode) || (known->size == now->size && known->mtime_ns == now->mtime_ns));
+}
+
+/* A link that came and went has moved the ctime. */
+static void stamp_source_again(const struct row *row, struct deed *deed)
+{
+	struct stamp from;
+
+	if (deed->kind == DEED_LINK && !spot_stamp(&row->from, &from) && looks_like(&deed->source, &from))
+		deed->result = from;
+}
+
 static int make_other(struct row *row, struct deed *deed)
 {
 	const struct name interim = interim_name(row);
@@ -179,8 +194,10 @@ static int make_other(struct row *row, struct deed *deed)
 	if (deed->kind == DEED_MAKE)
 		deed_dress(deed, row->to.dir_fd, interim.text);
 	err = take_name(deed, row->to.dir_fd, interim.text, &row->to);
-	if (err)
-		unlinkat(row->to.dir_fd, interim.text, 0);
+	if (!err)
+		return 0;
+	unlinkat(row->to.dir_fd, interim.text, 0);
+	stamp_source_again(row, deed);
 	return err;
 }
 
@@ -224,12 +241,6 @@ static int remove_name(struct deed *deed, struct spot *to)
 	return or_errno(renameat(to->dir_fd, to->name, to->dir_fd, conflict_name("stagefs", deed->mark).text));
 }
 
-static bool looks_like(const struct stamp *known, const struct stamp *now)
-{
-	return (known->mode & S_IFMT) == (now->mode & S_IFMT) &&
-	       (S_ISDIR(now->mode) || (known->size == now->size && known->mtime_ns == now->mtime_ns));
-}
-
 static bool was_done(const struct deed *deed, const struct stamp *from, const struct stamp *to)
 {
 	switch (deed->kind) {
@@ -268,9 +279,7 @@ static int find_out(struct row *row, struct deed *deed)
 	row->from.changed |= deed->from_at && row->from.dir_fd >= 0;
 	if (was_done(deed, &from, &to))
 		return 0;
-	/* A link that came and went has moved the ctime. */
-	if (deed->kind == DEED_LINK && looks_like(&deed->source, &from))
-		deed->result = from;
+	stamp_source_again(row, deed);
 	return -ECANCELED;
 }
 

@@ -1,5 +1,6 @@
 """Someone else changes the backing directory: both versions are kept, and the user is told."""
 
+import errno
 import os
 import re
 import shutil
@@ -93,3 +94,14 @@ def test_a_directory_that_both_made_is_shared(start_job, home):
     shell(job, "mkdir out; echo ours > out/ours")
     assert flush(job) == ""
     assert texts(home) == {"out/theirs": "theirs", "out/ours": "ours\n"}
+
+
+def test_a_link_that_failed_halfway_is_no_change_of_theirs(start_on_pfs, pfs):
+    write(pfs.backing, {"f": "old"})
+    job = start_on_pfs(1)
+    pfs.set(rename=errno.EDQUOT)
+    shell(job, "ln f g")
+    flush(job, status=1)
+    pfs.clear()
+    shell(job, "rm f g")
+    assert flush(job) == "" and names(pfs.backing) == []
