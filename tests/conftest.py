@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "staging_kit")
 
 from harness import leftovers, mpi  # noqa: E402
 from harness.agent import Agent  # noqa: E402
@@ -18,6 +18,7 @@ from harness.job import ClusterJob, Job  # noqa: E402
 from harness.namespaces import Cluster, PlainUser  # noqa: E402
 from harness.site import Site, SlurmSite, SshSite  # noqa: E402
 from harness.watchdog import Watchdog  # noqa: E402
+from staging_kit import FaultFs  # noqa: E402
 
 DATA_PATHS = {"passthrough": [], "daemon": ["--no-passthrough"]}
 JOB_KINDS = {f"{layout}-{path}": ["--layout", layout, *options]
@@ -122,6 +123,21 @@ def scratch(pytestconfig):
     yield path
     if not os.environ.get("STAGEFS_TEST_KEEP") and not leftovers.mounts(path):
         HERE.run("rm", "-rf", "--one-file-system", path, status=None)
+
+
+@pytest.fixture
+def home(scratch):
+    """An empty backing directory on the local disk."""
+    (scratch / "home").mkdir()
+    return scratch / "home"
+
+
+@pytest.fixture
+def pfs(scratch, cleanup):
+    """A directory with faults on demand: jobs get `path`, and tests look at `backing`."""
+    faulty = FaultFs(scratch / "faulty")
+    cleanup.callback(faulty.close)
+    return faulty
 
 
 @pytest.fixture(params=DATA_PATHS)

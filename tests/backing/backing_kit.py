@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from harness.host import wait_until
-from staging.staging_kit import describe
+from staging_kit import describe
 
 
 def flush(job, *paths, status=0):

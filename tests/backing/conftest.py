@@ -2,23 +2,6 @@ import pytest
 
 pytest.register_assert_rewrite("backing_kit")
 
-from staging.staging_kit import FaultFs  # noqa: E402
-
-
-@pytest.fixture
-def home(scratch):
-    """An empty backing directory on the local disk."""
-    (scratch / "home").mkdir()
-    return scratch / "home"
-
-
-@pytest.fixture
-def pfs(scratch, cleanup):
-    """A backing directory with faults on demand: jobs get `path`, and tests look at `backing`."""
-    faulty = FaultFs(scratch / "faulty")
-    cleanup.callback(faulty.close)
-    return faulty
-
 
 @pytest.fixture
 def start_on_pfs(pfs, start_job, cleanup):

@@ -10,7 +10,7 @@ import pytest
 from backing_kit import backing, flush, names, shell
 from harness import files
 from harness.files import MIB, noise
-from staging.staging_kit import texts, write
+from staging_kit import texts, write
 
 
 def unmarked(top):

@@ -9,7 +9,7 @@ from backing_kit import assert_current, backing, flush, names, shell
 from harness import leftovers
 from harness.files import MIB, noise
 from harness.host import wait_until
-from staging.staging_kit import temps, texts, write
+from staging_kit import temps, texts, write
 
 OLD = {"ckpt/a": "1", "ckpt/b": "1", "data": noise(2 * MIB), "x": "x", "y": "y", "gone/f": ""}
 SCRIPT = """mkdir tmp; echo 2 > tmp/a; echo 2 > tmp/b; mv ckpt old; mv tmp ckpt; rm -r old gone

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from backing_kit import flush
 from fs.test_model import NOISE, SECONDS, SET_BEFORE_NS, Machine, picks
 from harness.files import CHUNK
-from staging.staging_kit import describe
+from staging_kit import describe
 
 EXAMPLES = 12
 

@@ -10,7 +10,7 @@ from harness import files
 from harness.files import MIB, noise
 from harness.host import HERE, wait_until
 from harness.job import Job
-from staging.staging_kit import describe, temps, texts, write
+from staging_kit import describe, temps, texts, write
 
 
 def test_the_mount_shows_the_directory_and_reading_changes_nothing(start_job, home):

@@ -11,7 +11,7 @@ from backing_kit import backing, flush, names, renames, shell, wait_until_draine
 from harness import files
 from harness.files import MIB, noise
 from harness.host import wait_until
-from staging.staging_kit import temps, texts, write
+from staging_kit import temps, texts, write
 
 
 def wait_for_error(job, text):

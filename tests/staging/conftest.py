@@ -1,14 +1,11 @@
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 
-pytest.register_assert_rewrite("staging_kit")
-
-import os  # noqa: E402
-import tempfile  # noqa: E402
-from pathlib import Path  # noqa: E402
-
-from harness.host import run  # noqa: E402
-from harness.job import Job  # noqa: E402
-from staging_kit import FaultFs  # noqa: E402
+from harness.host import run
+from harness.job import Job
 
 
 @pytest.fixture(scope="module")
@@ -32,13 +29,6 @@ def bbs(trio):
 def bb(bbs):
     """The same, on a node that is not the one that keeps the transfers."""
     return bbs[1]
-
-
-@pytest.fixture
-def pfs(scratch, cleanup):
-    faulty = FaultFs(scratch / "faulty")
-    cleanup.callback(faulty.close)
-    return faulty
 
 
 @pytest.fixture
