@@ -251,7 +251,7 @@ def test_the_default_launcher_is_ssh_and_the_programs_work_from_any_folder(scrat
 
 
 @pytest.mark.slow
-def test_an_idle_daemon_is_small_and_asleep(start_job):
+def test_an_idle_daemon_is_small_and_asleep(make_cluster, start_job):
     def switches():
         return sum(int(line.split()[1]) for pid in job.pids for status in Path(f"/proc/{pid}/task").glob("*/status")
                    for line in status.read_text().splitlines() if "ctxt_switches" in line)
@@ -261,7 +261,7 @@ def test_an_idle_daemon_is_small_and_asleep(start_job):
         time.sleep(1.2)
         return switches() == before
 
-    job = start_job(2)
+    job = start_job(make_cluster(2))  # where no other test's programs can come upon the mounts
     wait_until(asleep, "no thread wakes for more than a second")
     for pid in job.pids:
         assert int(leftovers.proc_file(pid, "status").partition("VmRSS:")[2].split()[0]) < 16 * 1024
