@@ -28,6 +28,7 @@ enum {
 	E_LOST,	     /* some of it is on a node that does not answer */
 	E_LOST_DIR,  /* the same of a directory */
 	E_LOST_WAY,  /* the same of a directory on the way to it */
+	E_NEWER,     /* the target of a resumed stage-out is later work */
 	E_DONE_WITH, /* no failure: nothing more is to be done for the file */
 };
 

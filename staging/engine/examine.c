@@ -178,6 +178,14 @@ void spare_if_newer(struct share *share, const struct batch *batch, struct item 
 	item->err = -E_DONE_WITH;
 }
 
+/* A copy has its source's time, so what this transfer or an earlier one has put there does not count. */
+static bool is_later_work(const struct item *item, int64_t since_ns)
+{
+	const struct stamp *target = &item->stamp[TARGET];
+
+	return target->ctime_ns > since_ns && target->mtime_ns > MAX(since_ns, item->stamp[SOURCE].mtime_ns);
+}
+
 static void compare_item(struct share *share, const struct batch *batch, struct item *item,
 			 const struct copy_record *record)
 {
@@ -185,6 +193,8 @@ static void compare_item(struct share *share, const struct batch *batch, struct 
 
 	if (inside && share->options.spare_since_ns)
 		spare_if_newer(share, batch, item, &item->stamp[TARGET]);
+	else if (share->options.spare_since_ns && is_later_work(item, share->options.spare_since_ns))
+		item->err = -E_NEWER;
 	if (item->err)
 		return;
 	/* With the ledger out of reach, or among what another job has salvaged, keeping both is safe. */

@@ -87,6 +87,8 @@ static const char *cause(int err)
 		return "The directory is on a node that does not answer";
 	case E_LOST_WAY:
 		return "A directory on the way to it is on a node that does not answer";
+	case E_NEWER:
+		return "The target was written after the command was given, and is left alone";
 	case EHOSTDOWN:
 		return "Another node does not answer";
 	case ESTALE:
@@ -121,6 +123,8 @@ static const char *advice(int err, const struct batch *batch, const char *step)
 		return "; links lead in a circle: exclude one, or leave out --dereference";
 	case E_CHANGED:
 		return "; repeat the command when its writer has finished";
+	case E_NEWER:
+		return "; repeat the command to replace it, or choose another target";
 	case E_MISMATCH:
 	case EIO:
 		return "; check that file system, then repeat the command";

@@ -109,6 +109,24 @@ def test_a_stage_in_spares_newer_work(pfs, start_job):
     assert texts(bb) == {"absent": "input", "older": "input", "before": "newer", "during": "newer"}
 
 
+def test_a_stage_out_spares_the_results_of_a_later_job(scratch, start_job, monkeypatch):
+    monkeypatch.setenv("STAGEFS_TEST_CRASH", "stage-queued")
+    job = start_job(1)
+    monkeypatch.delenv("STAGEFS_TEST_CRASH")
+    source = write(job.mounts[0] / "d", dict.fromkeys(["absent", "older", "newer"], "crashed run"))
+    target = write(scratch / "out", {"older": "earlier run"})
+    stagectl("out", source, target, status=1)
+    wait_until(lambda: not alive(job.pids[0]), "the daemon has died")
+    time.sleep(0.02)  # the tick of file times
+    write(target, {"newer": "later run"})
+    job.up("--resume")
+    assert "d/newer was not staged out" in job.down(status=1).stderr
+    assert texts(target) == {"absent": "crashed run", "older": "crashed run", "newer": "later run"}
+    job.up("--resume")
+    assert stage("out", source, target)["files"] == 1
+    job.down()
+
+
 STEPS = ["queued", "written", "created", "piece", "piece-recorded", "pieces", "flushed", "commit", "renamed",
          "renamed:2", "named", "recorded", "recorded:2", "removed", "removed:2", "ending", "ended"]
 OLD = {"small": b"old", "sub/large": b"old too"}
