@@ -9,6 +9,9 @@
 #include "fs/control/json.h"
 #include "fs/control/names.h"
 
+/* A record's list of the stage-outs that never reached the job: see tools/stagectl/untold.h. */
+#define RECORD_UNTOLD "untold_outs"
+
 /* Opens `name` in `dir_fd` if it is a folder, not a link to one, that only this user may enter. Else -errno. */
 int private_folder_open(int dir_fd, const char *name);
 /* Writes a new file in a private folder. */

@@ -31,6 +31,30 @@ def test_one_that_finds_the_daemons_dead(options, scratch, start_job):
     assert "a stage-out failed" in job.down(*options, status=1).stderr
     job.up("--resume")
     assert texts(job.mounts[0]) == {"d/f": "precious"}
+    assert "a stage-out failed" in job.down(status=1).stderr
+
+
+def test_one_that_only_a_dead_jobs_down_has_heard_of(scratch, start_job):
+    job = start_job(1)
+    write(job.mounts[0], {"d/f": "precious"})
+    kill(job, 0)
+    stagectl("out", job.mounts[0] / "d", scratch / "d", status=1)
+    job.down(status=1)
+    job.up("--resume")
+    assert "/d was not staged out" in job.down(status=1).stderr
+    job.up("--resume")
+    stagectl("out", job.mounts[0] / "d", scratch / "d")
+    job.down()
+
+
+def test_one_on_a_node_whose_job_is_resumed_from_elsewhere(scratch, make_cluster, start_job):
+    cluster = make_cluster(1)
+    job, node = start_job(cluster, host=cluster.login), cluster.nodes[0]
+    write(node.path(job.mounts[0]), {"d/f": "precious"})
+    kill(job, 0)
+    node.stagectl("out", job.mounts[0] / "d", scratch / "d", status=1)
+    job.up("--resume")
+    assert "bb/d was not staged out" in node.stagectl("down", job.mounts[0], status=1).stderr
 
 
 def test_one_whose_launcher_fails_and_is_repeated(scratch, make_cluster, start_job):

@@ -162,6 +162,9 @@ static int clear_up(struct known_job *known, const json_t *outcome)
 	record_remove(&known->tag);
 	if (!cleared && !(given[FORCE] && given[DISCARD]) && record_write(&known->tag, known->record) == 0)
 		notice("what is left there stays as it is; 'stagectl down' on this host tries again");
+	/* Only the record knows of these stage-outs, and a resumed job must hear of them. */
+	else if (!remove && untold_any(known))
+		record_write(&known->tag, known->record);
 	return cleared ? EXIT_DONE : EXIT_FAILED;
 }
 

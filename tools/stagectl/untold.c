@@ -5,13 +5,11 @@
 #include "fs/control/record.h"
 #include "tools/stagectl/command.h"
 
-#define UNTOLD "untold_outs"
-
 static json_t *list_in(json_t *record)
 {
-	if (!json_is_array(json_object_get(record, UNTOLD)))
-		json_object_set_new(record, UNTOLD, json_array());
-	return json_object_get(record, UNTOLD);
+	if (!json_is_array(json_object_get(record, RECORD_UNTOLD)))
+		json_object_set_new(record, RECORD_UNTOLD, json_array());
+	return json_object_get(record, RECORD_UNTOLD);
 }
 
 static void add(json_t *record, void *request)
@@ -35,7 +33,7 @@ static void deliver(json_t *record, void *arg)
 	while (json_array_size(list) &&
 	       job_request(known, "transfer-add", json_incref(json_array_get(list, 0)), NULL, &unused) == 0)
 		json_array_remove(list, 0);
-	json_object_set(known->record, UNTOLD, list);
+	json_object_set(known->record, RECORD_UNTOLD, list);
 }
 
 void untold_deliver(struct known_job *known)
@@ -46,7 +44,7 @@ void untold_deliver(struct known_job *known)
 
 bool untold_any(const struct known_job *known)
 {
-	return json_array_size(json_object_get(known->record, UNTOLD)) != 0;
+	return json_array_size(json_object_get(known->record, RECORD_UNTOLD)) != 0;
 }
 
 void untold_inherit(json_t *record)
@@ -54,5 +52,5 @@ void untold_inherit(json_t *record)
 	for (const struct known_job *known = known_jobs(); known; known = known->next)
 		if (untold_any(known) &&
 		    !strcmp(json_get_word(known->record, "job_id"), json_get_word(record, "job_id")))
-			json_array_extend(list_in(record), json_object_get(known->record, UNTOLD));
+			json_array_extend(list_in(record), json_object_get(known->record, RECORD_UNTOLD));
 }

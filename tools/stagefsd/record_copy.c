@@ -5,7 +5,7 @@
 #include "fs/control/startup.h"
 #include "tools/stagefsd/node.h"
 
-static const json_t *ours;
+static json_t *ours;
 static bool is_there;
 
 static bool both_have(const json_t *record, const char *key)
@@ -23,6 +23,8 @@ static void survey_record(const struct tag *tag, json_t *record)
 	} else if (both_have(record, "job_id") ||
 		   (copier && both_have(record, "mount") &&
 		    !daemon_lives(daemon_name(tag, (uint32_t)json_integer_value(copier)).text))) {
+		if (both_have(record, "job_id"))
+			json_object_set(ours, RECORD_UNTOLD, json_object_get(record, RECORD_UNTOLD));
 		/* That job's stores or mount point are ours now. */
 		record_remove(tag);
 	}
