@@ -239,6 +239,14 @@ uint64_t disk_room(uint32_t disk)
 	return disks[disk].fault || (fs.f_files && !fs.f_favail) ? 0 : MIN(room, room_in_capacity());
 }
 
+bool disk_is_down_to_spared(void)
+{
+	struct statvfs fs;
+
+	disks[0].unchecked_bytes = 0;
+	return !room_on_disk(0, &fs);
+}
+
 static bool has_room(uint32_t disk, uint64_t bytes)
 {
 	struct disk *at = &disks[disk];

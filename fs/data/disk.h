@@ -41,6 +41,8 @@ bool disk_reserve(uint32_t disk, uint64_t bytes);
 void disk_unreserve(uint32_t disk, uint64_t bytes);
 /* Whether that would succeed, and a new file could be made, without dropping a copy. */
 bool disk_fits(uint32_t disk, uint64_t bytes);
+/* Whether the database's disk has no more free than what data must leave to it. */
+bool disk_is_down_to_spared(void);
 /* The next disk in turn that has room for `bytes`, or NO_SITE. */
 uint32_t disk_next(uint64_t bytes);
 /* What more the disk can take now, within the node's capacity. */

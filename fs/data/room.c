@@ -8,6 +8,7 @@
 #include "fs/data/space.h"
 #include "fs/data/store.h"
 #include "fs/meta/backing.h"
+#include "fs/meta/db.h"
 #include "fs/meta/size.h"
 #include "fs/net/rpc.h"
 
@@ -24,6 +25,7 @@
 #define MIN_UNHELD_BYTES (2 * CHUNK_BYTES)
 
 static struct gate evicting;
+static bool restoring;
 static uint64_t nr_evicted, nr_punched, all_held_bytes;
 
 /* One request to the keeper serves all of this node's writers. */
@@ -254,7 +256,24 @@ int room_ask_others(uint32_t except, uint64_t bytes)
 	return -ENOSPC;
 }
 
+/* The database cannot wait for room, so what data must leave to it is made free again after each of its steps. */
+static void restore_spared(void *arg)
+{
+	(void)arg;
+	if (disk_is_down_to_spared())
+		room_make(0, CHUNK_BYTES);
+	restoring = false;
+}
+
+static void on_db_growth(void)
+{
+	if (!restoring)
+		fiber_spawn(restore_spared, NULL);
+	restoring = true;
+}
+
 void room_serve(void)
 {
+	db_on_growth = job.backing_path ? on_db_growth : NULL;
 	rpc_serve(OP_MAKE_ROOM, serve_make_room);
 }

@@ -91,5 +91,7 @@ uint64_t db_count(enum db_table table);
 
 /* If set, is asked to free some of a full disk, and returns whether it has. Must not wait, nor use the database. */
 extern bool (*db_make_room)(uint64_t bytes);
+/* If set, is told each time that the database needs more of its disk. The same rules hold. */
+extern void (*db_on_growth)(void);
 
 #endif

@@ -72,13 +72,17 @@ static void fail(int cause)
 }
 
 bool (*db_make_room)(uint64_t bytes);
+void (*db_on_growth)(void);
 
 static int keep_headroom(void)
 {
-	int err = 0;
+	int err;
 
-	if (dbmap.used_bytes + HEADROOM_BYTES > dbmap.map_bytes)
-		err = dbmap_grow(MIN(dbmap.map_bytes, MAX_STEP_BYTES));
+	if (dbmap.used_bytes + HEADROOM_BYTES <= dbmap.map_bytes)
+		return 0;
+	if (db_on_growth)
+		db_on_growth();
+	err = dbmap_grow(MIN(dbmap.map_bytes, MAX_STEP_BYTES));
 	if (err != -ENOSPC)
 		return err;
 	while ((err = dbmap_grow(HEADROOM_BYTES)) == -ENOSPC && !dbmap.fd_is_refuge && db_make_room &&

@@ -217,3 +217,24 @@ def test_a_stream_of_small_files_on_another_node_keeps_no_writer_waiting(home, s
     with meanwhile(lambda: [(job.mounts[1] / f"small{next(numbers)}").write_text("x"), time.sleep(0.005)]):
         assert dd("large").returncode == 0
         assert "No space left" in dd("large.tmp").stderr
+
+
+@pytest.mark.parametrize("names", ["listed", "made"])
+def test_clean_data_makes_way_for_names_on_a_full_disk(home, start_job, scratch, cleanup, names):
+    def make_links(folder):
+        folder.mkdir()
+        for number in range(2500):
+            os.symlink("x" * 4000, folder / str(number))
+
+    disk = scratch / "job0/s0"
+    disk.mkdir(parents=True)
+    HERE.run("mount", "-t", "tmpfs", "-o", "size=48M", "none", disk)
+    cleanup.callback(HERE.run, "umount", "--lazy", disk)
+    (home / "input").write_bytes(noise(MIB) * 48)
+    if names == "listed":
+        make_links(home / "links")
+    [mount] = start_job(1, "--backing", home, "--exclude", "links/").mounts
+    (mount / "input").read_bytes()
+    if names == "made":
+        make_links(mount / "links")
+    assert len(os.listdir(mount / "links")) == 2500
