@@ -17,6 +17,7 @@ static struct {
 	uint64_t victims[ROW_MOST]; /* the inodes that lose a name */
 	size_t count;
 	size_t nr_under_way; /* the first so many, which are in the database */
+	size_t held_back;    /* of ROW_MOST. Rows start short after one was lost, lest the same be lost for ever. */
 	bool moves_dir;
 	int doubt;     /* why their outcome is unknown */
 	int flush_err; /* since acts_recover() */
@@ -90,11 +91,12 @@ static int run_row(struct lane *lane, int *results)
 {
 	char *buffer = outside_buffer(lane);
 	struct deed *deeds = (struct deed *)(void *)buffer;
+	const size_t most = ROW_MOST - acts.held_back;
 	size_t used = acts.count * sizeof(*deeds), count = 0;
 	struct request request;
 	int err;
 
-	while (count < acts.count && acts_pack(buffer, &used, &acts.row[count], &deeds[count]))
+	while (count < MIN(acts.count, most) && acts_pack(buffer, &used, &acts.row[count], &deeds[count]))
 		count++;
 	if (!count) {
 		results[0] = -ENAMETOOLONG;
@@ -110,6 +112,7 @@ static int run_row(struct lane *lane, int *results)
 	if (!err)
 		err = record_outcomes(deeds);
 	end_row(err);
+	acts.held_back = ROW_MOST - (err ? 1 : MIN(2 * most, ROW_MOST));
 	if (err)
 		return err;
 	news_lost(request.lost);
