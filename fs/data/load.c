@@ -230,11 +230,26 @@ static int load_here(uint64_t ino, uint64_t chunk, bool may_wait)
 	return err;
 }
 
+/* A file that is write-only in the backing directory becomes readable there when its draft is begun. */
+static int load_here_if_write_only(uint64_t ino, uint64_t chunk)
+{
+	int hurried = 0, err = -EACCES;
+	uint64_t sweeps;
+
+	for (int tries = 0; err == -EACCES && !hurried && tries < MAX_TRIES; tries++) {
+		hurried = backing_hooks->hurry(&sweeps);
+		err = load_here(ino, chunk, true);
+	}
+	return err;
+}
+
 int load_for_writing(uint64_t ino, uint64_t offset)
 {
 	struct load_here_req req = { .ino = ino, .chunk = offset / CHUNK_BYTES };
 	int err = load_here(ino, req.chunk, true);
 
+	if (err == -EACCES)
+		err = load_here_if_write_only(ino, req.chunk);
 	for (uint32_t turn = 1; err == -ENOSPC && turn / 2 < job.nr_nodes; turn++) {
 		const uint32_t node = (job.self + turn) % job.nr_nodes;
 

@@ -170,12 +170,12 @@ static int end_writing(struct file *file, uint32_t node, const struct close_req 
 	}
 	opener = file_opener(file, node);
 	opener->writable = opener->writes = false;
-	file->nr_writable--;
+	/* Write-back goes by the time of this, so it comes before any wait for the owners. */
+	if (!--file->nr_writable)
+		backing_note_closed(file->ino);
 	/* If an owner cannot be reached now, the next one to ask for the size tries again. */
 	if (!--file->nr_writers)
 		size_read_locked(file, &inode);
-	if (!file->nr_writable)
-		backing_note_closed(file->ino);
 	return err;
 }
 

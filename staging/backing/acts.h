@@ -23,6 +23,7 @@ struct errand {
 	struct act act;
 	char *data; /* a link's text, or else attributes; it is freed with the errand */
 	uint32_t data_len, xattrs_len;
+	bool exact_mode; /* and not mode_for_now() */
 	/* Optional. After an earlier one has failed: whether to leave this one, with -EAGAIN. */
 	bool (*is_held)(const struct errand *errand);
 	/* Optional. It must not queue. */

@@ -105,6 +105,8 @@ bool acts_pack(char *buffer, size_t *used, const struct errand *errand, struct d
 	*deed = (struct deed){ .kind = act->kind, .flags = act->flags, .mark = act->mark };
 	deed->target = stamp_at(&act->to);
 	deed->wanted = (struct stamp){ .mode = given->mode, .uid = given->uid, .gid = given->gid };
+	if (!errand->exact_mode)
+		deed->wanted.mode = mode_for_now(given->mode);
 	deed->wanted.atime_ns = act->atime_ns;
 	deed->wanted.mtime_ns = given->mtime_ns;
 	if (act->from.dir) {

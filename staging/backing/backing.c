@@ -205,7 +205,9 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 	control_serve("backing-hurry", serve_hurry);
 	control_serve("backing-recheck", serve_recheck);
 	acts_init();
-	return import_ready_root() ? reason_set(why, -ENOSPC, "cannot write to the store's database") : 0;
+	if (import_ready_root() || excluded_init(excludes, nr_excludes))
+		return reason_set(why, -ENOSPC, "cannot write to the store's database");
+	return 0;
 }
 
 int backing_recover(struct reason *why)
@@ -259,7 +261,7 @@ int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *warnings)
 	struct shadow hidden = { 0 };
 	int err;
 
-	if (!job.backing_path || job.self != KEEPER || !shadow_next_hidden(&hidden))
+	if (!job.backing_path || job.self != KEEPER || (!shadow_next_hidden(&hidden) && !modes_are_lent()))
 		return 0;
 	err = await_demand(&demand, abandoned, arg);
 	json_array_clear(warnings);

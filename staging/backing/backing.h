@@ -26,7 +26,7 @@ int backing_drain(bool (*abandoned)(void *arg), void *arg, json_t *failures, jso
 
 /*
  * At node 0, after backing_drain(), if the stores are going to be removed: removes what is kept under hidden names for
- * their sake. It may start `warnings` afresh, with those of the drain.
+ * their sake, and makes the modes exact. It may start `warnings` afresh, with those of the drain.
  */
 int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *warnings);
 

@@ -135,7 +135,9 @@ void changes_note_inode(uint64_t ino)
 		change->closed_version = inode.attr.version;
 		change->closed_seq = change->seq;
 		change->closed_ns = change->last_ns;
-		change->first_closed_ns = change->first_closed_ns ? change->first_closed_ns : change->last_ns;
+		/* A close gets here after its call has returned, so it may have been as early as the last write. */
+		if (!change->first_closed_ns)
+			change->first_closed_ns = MIN(change->last_ns, MAX(change->first_ns, inode.mtime_set_ns));
 	}
 	change_put(&record);
 }

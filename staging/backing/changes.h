@@ -82,6 +82,8 @@ struct receipt {
 int changes_forget(uint32_t node, const struct receipt *receipts, size_t count);
 /* Has every entry of the directory noted; with `deep`, all below it too. Returns how many were not noted yet. */
 int changes_renote(uint64_t dir, bool deep);
+/* The same for one name, which need not have an entry. */
+int changes_renote_name(uint64_t dir, const char *name);
 int changes_tally(uint32_t node, struct tally *tally);
 
 #endif

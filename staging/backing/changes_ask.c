@@ -137,6 +137,14 @@ int changes_renote(uint64_t dir, bool deep)
 	return err ? err : noted;
 }
 
+int changes_renote_name(uint64_t dir, const char *name)
+{
+	struct name_req req = { .dir = dir };
+
+	memcpy(req.name, name, strlen(name) + 1);
+	return ask_fixed(ino_home(dir), ASK_NOTE, &req, sizeof(req), NULL, 0);
+}
+
 int changes_tally(uint32_t node, struct tally *tally)
 {
 	return ask_fixed(node, ASK_TALLY, NULL, 0, tally, sizeof(*tally));

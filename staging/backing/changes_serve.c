@@ -228,6 +228,20 @@ static int serve_renote(struct rpc *call)
 	return err ? err : reply(call, &rep, sizeof(rep));
 }
 
+static int serve_note(struct rpc *call)
+{
+	const struct name_req *req = call->in;
+	char name[NAME_BYTES + 1];
+	int err = -EPROTO;
+
+	if (call->in_len == sizeof(*req) && !entry_copy_name(name, req->name, strnlen(req->name, sizeof(req->name))))
+		err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	changes_note_entry(req->dir, name);
+	return db_commit();
+}
+
 static void count_in(struct tally *tally, uint64_t ino)
 {
 	struct inode inode, sized;
@@ -261,7 +275,7 @@ static int serve(struct rpc *call)
 	static rpc_handler *const handlers[NR_ASKS] = {
 		[ASK_NUDGE] = serve_nudge,   [ASK_MARK] = serve_mark,	      [ASK_COLLECT] = serve_collect,
 		[ASK_UNPIN] = serve_unpin,   [ASK_DESCRIBE] = serve_describe, [ASK_FORGET] = serve_forget,
-		[ASK_RENOTE] = serve_renote, [ASK_TALLY] = serve_tally,
+		[ASK_RENOTE] = serve_renote, [ASK_TALLY] = serve_tally,	      [ASK_NOTE] = serve_note,
 	};
 	const uint64_t kind = ((const struct nothing *)call->req)->unused;
 

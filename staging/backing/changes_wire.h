@@ -16,6 +16,7 @@ enum {
 	ASK_FORGET,
 	ASK_RENOTE,
 	ASK_TALLY,
+	ASK_NOTE,
 	NR_ASKS,
 };
 
@@ -36,6 +37,11 @@ struct renote_rep {
 	uint64_t cookie; /* 0 at the end */
 	uint32_t noted, nr_dirs;
 	uint64_t dirs[RENOTE_MOST];
+};
+
+struct name_req {
+	uint64_t dir;
+	char name[NAME_BYTES + 1];
 };
 
 struct stored_change {

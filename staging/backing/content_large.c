@@ -12,6 +12,8 @@
 #include "fs/data/vfs.h"
 #include "fs/net/nodes.h"
 #include "staging/backing/content_calls.h"
+#include "staging/backing/news.h"
+#include "staging/backing/shadow.h"
 #include "staging/engine/crew.h"
 #include "staging/engine/inside.h"
 
@@ -257,6 +259,9 @@ static int copy_piece(struct pass *pass, struct record *record, uint32_t node, c
 		record->sums[i] = err ? SUM_UNKNOWN : state->sums[i];
 	record->copied_len = err ? 0 : req->len;
 	pass->draft->written_bytes += err ? 0 : state->written_bytes;
+	/* A draft that needs no change shows no progress itself, however long the comparing takes. */
+	if (!err)
+		news_progress();
 	return err;
 }
 
@@ -361,6 +366,7 @@ static int set_attrs(struct draft *draft, const struct stamp *source)
 		err = inside_read(&(struct inside_task){ .request = &request, .buffer = outside_buffer(lane) },
 				  batch->items);
 		request.data_in = request.data_out;
+		batch->items[0].stamp[SOURCE].mode = mode_for_now(batch->items[0].stamp[SOURCE].mode);
 		if (!err)
 			outside_run(lane, batch, &request);
 		copier_end(lane);

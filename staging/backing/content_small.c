@@ -3,6 +3,7 @@
 
 #include "fs/data/vfs.h"
 #include "staging/backing/content_calls.h"
+#include "staging/backing/shadow.h"
 #include "staging/engine/inside.h"
 
 /* A lane makes its files one after another, so calls are short unless there are files enough for many. */
@@ -62,6 +63,7 @@ static size_t gather(struct batch *batch, struct request *request, struct lane *
 			item->err = -E_LARGE;
 		if (item->err)
 			item->data_at = item->data_len = item->xattrs_len = 0;
+		item->stamp[SOURCE].mode = mode_for_now(item->stamp[SOURCE].mode);
 	}
 	return count;
 }

@@ -160,6 +160,8 @@ static void run_round(void)
 		round_run(&round);
 	else if (!acts_recover())
 		removals_drop_drafts(&round);
+	if (round.tidying)
+		modes_take_back(&round);
 	keeper.running = false;
 	keeper.widened = round.widened || (keeper.widened && (round.nr_paths || round.interrupted));
 	if (!round.nr_paths && !round.interrupted)

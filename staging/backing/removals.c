@@ -112,7 +112,7 @@ static bool may_remove(struct round *round, struct wish *wish, const struct subj
 {
 	enum outcome outcome = DONE;
 
-	if (wish->young && !round->pinned)
+	if (wish->young)
 		outcome = AGAIN;
 	else if (!wish->in_scope || pace.stopped || !round_may_destroy(round, wish->time_ns))
 		outcome = HELD;

@@ -68,13 +68,58 @@ bool path_concerns(const char *path, char *const *paths, size_t count)
 static void follow_chain(struct round *round)
 {
 	for (; round->nr_chained < round->nr_vanished; round->nr_chained++) {
-		struct subject *vanished = round->vanished[round->nr_chained];
+		const struct subject *vanished = round->vanished[round->nr_chained];
 
 		if (subject_removed_ns(vanished) + round->slack_ns < round->barrier_ns)
 			break;
-		vanished->keeps_note |= vanished->note.first_closed_ns < round->barrier_ns;
 		round->barrier_ns = MIN(round->barrier_ns, vanished->note.first_closed_ns);
 	}
+}
+
+static int by_time(const void *a, const void *b)
+{
+	return (*(const int64_t *)a > *(const int64_t *)b) - (*(const int64_t *)a < *(const int64_t *)b);
+}
+
+/* When what is still to be destroyed was given up, the earliest first. The caller frees them. */
+static int64_t *waiting_times(struct round *round, size_t *count)
+{
+	int64_t *times = xcalloc(round->wishes_by_name.count + round->subjects_by_ino.count + 1, sizeof(*times));
+	struct shadow there;
+
+	*count = 0;
+	round_for_each_wish(wish, round)
+	{
+		if (wish_verdict(wish).outcome > OPEN && shadow_at(wish->dir->ino, wish->name, &there))
+			times[(*count)++] = wish->target && !wish->idle ? wish->target->turn_ns : wish->time_ns;
+	}
+	round_for_each_subject(subject, round)
+	{
+		if (!subject->alive && subject->verdict.outcome)
+			times[(*count)++] = subject_removed_ns(subject);
+	}
+	qsort(times, *count, sizeof(*times), by_time);
+	return times;
+}
+
+/* A later round may have another barrier, and needs each link that leads on from a removal that waits. */
+static void keep_chains(struct round *round)
+{
+	size_t count, next = 0;
+	int64_t *times = waiting_times(round, &count), reach_ns = INT64_MIN;
+
+	for (size_t i = round->nr_vanished; i--;) {
+		struct subject *vanished = round->vanished[i];
+
+		for (; next < count && times[next] <= subject_removed_ns(vanished); next++)
+			reach_ns = MAX(reach_ns, times[next]);
+		/* A lost node may have removals that nobody knows of. */
+		if (round->barrier_ns == INT64_MIN || reach_ns + round->slack_ns >= vanished->note.first_closed_ns) {
+			vanished->keeps_note = true;
+			reach_ns = subject_removed_ns(vanished);
+		}
+	}
+	free(times);
 }
 
 void round_lower_barrier(struct round *round, const struct subject *subject)
@@ -207,6 +252,7 @@ void round_run(struct round *round)
 	writes_for_open_files(round);
 	dirs_set_attrs(round);
 	round_for_each_subject(subject, round) if (subject_is_gone(subject)) bury(subject);
+	keep_chains(round);
 	forget(round, false);
 	if (round->pinned)
 		fiber_each(job.nr_nodes, NODE_WIDTH, unpin, NULL);

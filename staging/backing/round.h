@@ -8,6 +8,7 @@
  *   writes.c    their content meanwhile, side by side, under hidden names
  *   files.c     a file's turn: its names and attributes
  *   removals.c  last of all, and only as far as the barrier lets them
+ *   modes.c     keeps a plain user's files readable there until the job ends
  *
  * The barrier is the time of the earliest close whose file has not landed. Nothing removed after it is destroyed.
  */
@@ -166,6 +167,11 @@ void survey_judge(struct round *round);
 /* Whether the name's path in the backing directory is excluded, so that it is not to be touched. */
 bool survey_spares(const struct round *round, const struct shadow *name);
 
+/* excluded.c */
+int excluded_init(char *const *excludes, size_t count);
+/* Returns whether it has added notes. */
+bool excluded_renote(struct round *round);
+
 /* dirs.c */
 void dirs_make(struct round *round);
 bool dirs_needs_move(const struct subject *dir);
@@ -210,6 +216,13 @@ void file_place(struct round *round, struct subject *file);
 void files_conclude(struct round *round, struct subject **files, size_t count);
 /* Queues whatever makes the edition's attributes the subject's. */
 void attrs_follow(struct round *round, struct subject *subject, const struct shadow *name);
+
+/* modes.c */
+/* Before a draft that may need the file's latest edition. May do acts. */
+void modes_lend(uint64_t ino);
+bool modes_are_lent(void);
+/* When nothing will be read any more. */
+void modes_take_back(struct round *round);
 
 /* removals.c */
 /* Readies the name for `incoming`: hides what has it now, unless that can be replaced and is not needed. */

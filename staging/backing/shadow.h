@@ -19,6 +19,7 @@ enum shadow_kind {
 	KEY_ACT = 'a',	     /* place in the row: struct act, while it is under way */
 	KEY_UNFLUSHED = 'u', /* directory */
 	KEY_CONFLICT = 'c',  /* serial number: a line for the user */
+	KEY_PATTERNS = 'x',  /* the sum of those of --exclude; 0 while names are still to be judged by new ones */
 };
 
 struct shadow_key {
@@ -66,6 +67,9 @@ struct given {
 	uint64_t xattr_sum;
 	uint32_t mode, uid, gid, unused;
 };
+
+/* The mode that it has there until the job ends: see modes.c. */
+uint32_t mode_for_now(uint32_t mode);
 
 /* For the mtime of a directory that write-back itself changes. */
 #define TIME_DISTURBED INT64_MIN

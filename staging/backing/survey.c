@@ -85,7 +85,9 @@ static void take_change(void *arg, const struct change *change, const char *name
 
 		wish->seq = change->seq;
 		wish->time_ns = change->last_ns - informant->ahead_ns;
-		wish->young = change->seq > informant->mark.seq;
+		/* A pinned round is not kept waiting by a name that changes again and again. */
+		wish->young = change->seq > informant->mark.seq &&
+			      (!round->pinned || change->first_ns >= informant->mark.now_ns);
 		wish->target = change->ino ? add_with_ancestors(round, change->ino) : NULL;
 		if (wish->target)
 			wish->target->named = true;
@@ -252,34 +254,15 @@ static void gather(struct round *round)
 	survey_judge(round);
 }
 
-/* Below a directory that was renamed, names may have ceased to be excluded. Returns whether that has added notes. */
-static bool renote_moved(struct round *round)
-{
-	bool added = false;
-
-	round_for_each_subject(subject, round)
-	{
-		int noted;
-
-		if (!subject->name || !subject->alive || subject->excluded || !subject_was_moved(subject))
-			continue;
-		noted = changes_renote(subject->ino, true);
-		if (noted < 0)
-			round_judge(round, &subject->verdict, FAILED, -EHOSTDOWN);
-		added |= noted > 0;
-	}
-	return added;
-}
-
 void survey_take(struct round *round)
 {
 	gather(round);
-	if (!round->filter->count || !renote_moved(round))
+	if (!excluded_renote(round))
 		return;
 	round_free(round);
 	round->nr_chained = 0;
 	round->failed = round->again = false;
 	gather(round);
-	round->widened = renote_moved(round);
+	round->widened = excluded_renote(round);
 	round->again |= round->widened;
 }

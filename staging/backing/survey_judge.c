@@ -46,21 +46,28 @@ static void find_path(struct round *round, struct subject *dir)
 	free(way);
 }
 
-bool survey_spares(const struct round *round, const struct shadow *name)
+static bool is_excluded(const struct round *round, const char *whole, bool is_dir)
 {
-	char *whole = round->filter->count ? shadow_path(name->dir, name->name.text) : NULL, *path;
-	bool spared = false;
+	char *path = xstrdup(whole);
+	bool excluded = false;
 
-	if (!whole)
-		return false;
-	path = whole + (strcmp(job.backing_path, "/") ? strlen(job.backing_path) : 0);
-	for (bool is_dir = S_ISDIR(name->type); *path && !spared; is_dir = true) {
+	for (; *path && !excluded; is_dir = true) {
 		char *slash = strrchr(path, '/');
 
-		spared = !name_is_hidden(slash + 1) && !filter_admits(round->filter, path + 1, is_dir);
+		excluded = !name_is_hidden(slash + 1) && !filter_admits(round->filter, path + 1, is_dir);
 		*slash = '\0';
 	}
-	free(whole);
+	free(path);
+	return excluded;
+}
+
+bool survey_spares(const struct round *round, const struct shadow *name)
+{
+	const size_t top_len = strcmp(job.backing_path, "/") ? strlen(job.backing_path) : 0;
+	char *path = round->filter->count ? shadow_path(name->dir, name->name.text) : NULL;
+	const bool spared = path && is_excluded(round, path + top_len, S_ISDIR(name->type));
+
+	free(path);
 	return spared;
 }
 
@@ -138,6 +145,11 @@ static void judge_wish(struct round *round, struct wish *wish, const char *path)
 			round_judge(round, &wish->verdict, FAILED, err);
 		else if (wish->seq)
 			round_judge(round, &wish->verdict, AGAIN, 0);
+		/* Its directory's home is lost. Only the file's own note leads back to a name that it has already. */
+		if (target->alive && wish->verdict.outcome == FAILED) {
+			target->keeps_note = true;
+			round->barrier_ns = round->lasting_barrier_ns = INT64_MIN;
+		}
 		return;
 	}
 	if (target && (wish->dir->excluded || !can_be_written(target) ||
@@ -146,8 +158,10 @@ static void judge_wish(struct round *round, struct wish *wish, const char *path)
 		wish->idle = there.ino == target->ino;
 		wish->target = wish->idle ? target : NULL;
 	}
+	/* In a directory that is to move, it goes by the path that it will have too. */
 	if (!wish->target)
-		wish->idle = !there.ino || survey_spares(round, &there);
+		wish->idle =
+			!there.ino || (survey_spares(round, &there) && is_excluded(round, path, S_ISDIR(there.type)));
 	if (!wish->target || wish->idle)
 		return;
 	list_append(&wish->target->wishes, &wish->of_target);

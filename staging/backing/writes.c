@@ -3,6 +3,7 @@
  * becomes an edition under its hidden name, where any later round finds it.
  */
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "fs/base/crash.h"
 #include "staging/backing/round.h"
@@ -70,6 +71,9 @@ static void promote(struct draft *draft, const struct member *member)
 	edition.stamp = draft->stamp;
 	edition.given = member->given;
 	edition.given.mode = draft->stamp.mode;
+	/* Only root's drafts come with their owners. Others leave it to the directory, unless a group was chosen. */
+	if (geteuid() && edition.given.gid != getegid())
+		edition.given.gid = draft->stamp.gid;
 	if (!err) {
 		edition_put(&edition);
 		err = db_commit();
@@ -156,6 +160,7 @@ struct write *write_start(struct round *round, struct subject **files, size_t co
 		const struct shadow name = draft_of(round, files[i]);
 
 		dirs_enter(round, name.dir);
+		modes_lend(files[i]->ino);
 		write->members[i].dir = name.dir;
 		write->members[i].given = given_of(&files[i]->facts.attr, files[i]->facts.xattr_sum);
 		write->drafts[i] = (struct draft){ .ino = files[i]->ino, .edition = name.edition };

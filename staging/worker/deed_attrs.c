@@ -75,7 +75,9 @@ int deed_dress(const struct deed *deed, int dir_fd, const char *name)
 
 	if (!S_ISDIR(wanted->mode))
 		utimensat(dir_fd, name, times, AT_SYMLINK_NOFOLLOW);
-	return geteuid() ? 0 : or_errno(fchownat(dir_fd, name, wanted->uid, wanted->gid, AT_SYMLINK_NOFOLLOW));
+	if (geteuid() && wanted->gid == getegid())
+		return 0;
+	return or_errno(fchownat(dir_fd, name, geteuid() ? (uid_t)-1 : wanted->uid, wanted->gid, AT_SYMLINK_NOFOLLOW));
 }
 
 static bool is_wanted(const struct task *task, const struct item *item, const char *name)
@@ -109,7 +111,7 @@ static int set_all(struct task *task, const struct deed *deed, const char *path,
 {
 	const struct stamp *wanted = &deed->wanted;
 	const struct timespec times[2] = { ns_to_timespec(wanted->atime_ns), ns_to_timespec(wanted->mtime_ns) };
-	const uint32_t old_mode = now.mode & ALLPERMS;
+	const uint32_t old_mode = now.mode & ALLPERMS, uid = geteuid() ? now.uid : wanted->uid;
 	uint32_t mode;
 	int err = 0, mode_err = 0;
 
@@ -118,9 +120,8 @@ static int set_all(struct task *task, const struct deed *deed, const char *path,
 			now.mode |= S_IWUSR;
 		err = set_xattrs(task, deed, path);
 	}
-	if (deed->flags & DEED_OWNER && (now.uid != wanted->uid || now.gid != wanted->gid) &&
-	    !chown(path, wanted->uid, wanted->gid)) {
-		now.uid = wanted->uid;
+	if (deed->flags & DEED_OWNER && (now.uid != uid || now.gid != wanted->gid) && !chown(path, uid, wanted->gid)) {
+		now.uid = uid;
 		now.gid = wanted->gid;
 		now.mode &= ~(S_ISUID | S_ISGID);
 	}

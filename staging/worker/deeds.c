@@ -106,6 +106,17 @@ static bool take_free_name(int dir_fd, const char *name, const struct spot *to)
 	return false;
 }
 
+/* A rename between two names of one file does nothing. The mount need not know that they are one. */
+static int drop_twin(int dir_fd, const char *name, const struct spot *to)
+{
+	struct stat old, new;
+
+	if (fstatat(dir_fd, name, &old, AT_SYMLINK_NOFOLLOW) || old.st_nlink < 2 ||
+	    fstatat(to->dir_fd, to->name, &new, AT_SYMLINK_NOFOLLOW))
+		return 0;
+	return old.st_dev == new.st_dev &&old.st_ino == new.st_ino ? or_errno(unlinkat(dir_fd, name, 0)) : 0;
+}
+
 static int take_name(struct deed *deed, int dir_fd, const char *name, struct spot *to)
 {
 	int err;
@@ -116,7 +127,7 @@ static int take_name(struct deed *deed, int dir_fd, const char *name, struct spo
 			return err < 0 ? err : -errno;
 	}
 	to->changed = true;
-	return 0;
+	return S_ISDIR(deed->target.mode) || deed->target.nlink < 2 ? 0 : drop_twin(dir_fd, name, to);
 }
 
 static int check_source(const struct deed *deed, const struct spot *from)

@@ -73,6 +73,19 @@ def test_a_lost_node_holds_up_removals_but_not_the_others_files(start_job, home)
     assert texts(home) == {"new": "new\n"}
 
 
+def test_a_name_in_a_lost_nodes_directory_gets_its_content_later(start_job, home):
+    job = start_job(2, "--backing", home)
+    shell(job, "mkdir d", 1)
+    shell(job, "echo old > f; ln f d/twin")
+    flush(job)
+    kill(job, [1])
+    shell(job, "echo new > f; mv f g")
+    flush(job, status=1)
+    job.up("--resume")
+    job.down()
+    assert texts(home) == {"g": "new\n", "d/twin": "new\n"}
+
+
 def test_discarding_leaves_no_draft(start_job, home):
     job = start_job(1, "--backing", home)
     with open(job.mounts[0] / "open", "wb", buffering=0) as file:

@@ -95,6 +95,32 @@ def test_removing_a_tree_with_hard_links_is_no_conflict(start_job, home):
     assert flush(job) == "" and names(home) == []
 
 
+@pytest.mark.parametrize("script, after", [("rm a; mv b a", ["a"]), ("rm a; ln b a", ["a", "b"])])
+def test_a_hard_link_takes_the_name_of_its_removed_twin(start_job, home, script, after):
+    write(home, {"a": "data"})
+    os.link(home / "a", home / "b")
+    job = start_job(1, "--backing", home)
+    shell(job, script)
+    assert flush(job) == "" and names(home) == after
+
+
+@pytest.mark.root("to give a plain user a second group")
+def test_a_plain_users_files_keep_their_group(start_job, plain_user):
+    plain_user.prefix[plain_user.prefix.index("--clear-groups")] = "--groups=4242"
+    home = plain_user.mkdir(plain_user.home / "home")
+    write(home, {"theirs": "old"})
+    os.chown(home / "theirs", 4343, 4242)
+    (home / "theirs").chmod(0o660)
+    job = Job(plain_user.home / "job", 1, ["--backing", home], host=plain_user)
+    try:
+        job.up()
+        shell(job, "echo more >> theirs; echo 1 > f; mkdir d; ln -s f l; mkfifo p; chgrp -h 4242 f d l p")
+        job.down()
+    finally:
+        job.close()
+    assert {path.name: path.lstat().st_gid for path in home.iterdir()} == dict.fromkeys(["theirs", *"fdlp"], 4242)
+
+
 def test_a_file_that_is_open_outlives_its_name(start_job, home):
     data = noise(3 * MIB)
     write(home, {"d/removed": data, "replaced": data})
@@ -140,6 +166,36 @@ def test_excluded_names_stay_on_the_mount(start_job, home):
     assert texts(home) == {"was.tmp": "theirs", "also.tmp": "also", "also": "also", "a": "1\n", "kept/sub/b": "2\n",
                            "d/in": "in", "d/new": "3\n"}
     assert not temps(home)
+
+
+@pytest.mark.parametrize("between", [flush, backing], ids=["flushed", "at once"])
+def test_what_was_removed_from_an_excluded_directory_does_not_come_back(start_job, home, between):
+    write(home, {"d.tmp/stale": "", "d.tmp/sub/stale": "", "d.tmp/gone/stale": "", "d.tmp/kept": "", "d.tmp/x.tmp": ""})
+    job = start_job(2, "--backing", home, "--exclude", "*.tmp")
+    shell(job, "cd d.tmp; rm -r stale sub/stale gone x.tmp; touch new", 1)
+    between(job)
+    shell(job, "mv d.tmp d", 1)
+    assert flush(job) == ""
+    assert names(home) == ["d", "d/kept", "d/new", "d/sub", "d/x.tmp"]
+
+
+def test_a_resume_with_other_patterns_writes_what_they_admit(start_job, home):
+    job = start_job(2, "--backing", home)
+    job.down("--keep")
+    job.up("--resume", "--exclude", "*.tmp")
+    shell(job, "echo 1 > a.tmp; mkdir d.tmp; echo 2 > d.tmp/b", 1)
+    job.down("--keep")
+    assert names(home) == []
+    job.up("--resume")
+    job.down()
+    assert texts(home) == {"a.tmp": "1\n", "d.tmp/b": "2\n"}
+
+
+def test_flushing_a_path_flushes_the_links_on_its_way(start_job, home):
+    job = start_job(1, "--backing", home)
+    shell(job, "mkdir d; echo 1 > d/f; ln -s f d/link; ln -s d latest")
+    assert flush(job, job.mounts[0] / "latest/link") == ""
+    assert (home / "latest/link").read_text() == "1\n"
 
 
 @pytest.mark.root("to mount a second file system within the backing directory")

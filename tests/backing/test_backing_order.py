@@ -8,10 +8,11 @@ import time
 import pytest
 
 from backing_kit import backing, flush, names, renames, shell, wait_until_drained
+from faults.faultkit import stopped
 from harness import files
 from harness.files import MIB, noise
 from harness.host import wait_until
-from staging_kit import temps, texts, write
+from staging_kit import kill, temps, texts, write
 
 
 def wait_for_error(job, text):
@@ -59,6 +60,54 @@ def test_the_last_good_checkpoint_stays_while_its_successor_fails(start_on_pfs, 
     pfs.clear()
     assert flush(job) == ""
     assert texts(pfs.backing) == after and backing(job)["errors"] == []
+
+
+@pytest.mark.parametrize("cause", ["failure", pytest.param("lost node", marks=pytest.mark.slow)])
+def test_a_chain_of_checkpoints_outlasts_another_cause_to_wait(start_on_pfs, pfs, cause):
+    write(pfs.backing, {"ckpt1": "1"})
+    job = start_on_pfs(2)
+    pfs.set(write=errno.EDQUOT, symlink=errno.EIO)
+    shell(job, "mkdir a; ln -s x a/link" if cause == "failure" else "true")
+    shell(job, "echo 2 > ckpt2; rm ckpt1; sleep 0.01")
+    shell(job, "echo 3 > ckpt3", 1)
+    shell(job, "rm ckpt2")
+    if cause == "lost node":
+        kill(job, 1)
+    flush(job, status=1)
+    if cause == "lost node":
+        job.up("--resume")
+    pfs.set(symlink=0)
+    flush(job, status=1)
+    assert (pfs.backing / "ckpt1").exists()
+
+
+def close_slowly(job, stopped_node, script):
+    """Node 1 closes `new`, whose home is node 2, while a node is stopped; and node 0 then runs the script."""
+    (job.mounts[2] / "new").touch()
+    with open(job.mounts[1] / "new", "r+b", buffering=0) as new:
+        new.write(noise(4 * MIB))
+        os.fsync(new.fileno())
+        with stopped(job.pids[stopped_node]):
+            new.close()
+            shell(job, f"{script}; sleep 0.3")
+
+
+def test_a_close_that_reaches_its_home_late_holds_up_a_removal(start_on_pfs, pfs):
+    write(pfs.backing, {"old": "1"})
+    job = start_on_pfs(3)
+    pfs.set(write=errno.EDQUOT)
+    close_slowly(job, 2, "rm old")
+    flush(job, status=1)
+    assert (pfs.backing / "old").exists()
+
+
+@pytest.mark.slow
+def test_a_slow_owner_does_not_put_a_marker_before_its_data(start_on_pfs, pfs):
+    job = start_on_pfs(4, "--layout", "stripe")
+    pfs.set(write=errno.EDQUOT)
+    close_slowly(job, 3, "sleep 0.4; touch DONE")
+    flush(job, status=1)
+    assert not (pfs.backing / "DONE").exists()
 
 
 def test_a_directory_checkpoint_appears_in_one_step(start_on_pfs, pfs):

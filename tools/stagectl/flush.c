@@ -1,7 +1,9 @@
 /* `stagectl flush`: waits until the backing directory is current. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "fs/control/client.h"
+#include "staging/common/path.h"
 #include "tools/stagectl/command.h"
 
 static const char *mount;
@@ -11,6 +13,35 @@ static int take_option(size_t index, const char *value)
 	(void)index;
 	mount = value;
 	return 0;
+}
+
+static void add_if_link(const char *dir, const char *name, const struct known_job *known, json_t *paths)
+{
+	char *typed = xasprintf("%s/%s", dir, name), *inside = NULL;
+	struct place above = { 0 }, place = { 0 };
+	struct reason why;
+
+	if (!place_find(*dir ? dir : "/", &above, &why) && above.job == known && !place_find(typed, &place, &why))
+		inside = path_join(above.inside, name);
+	if (inside && (place.job != known || strcmp(inside, place.inside) != 0))
+		json_array_append_new(paths, json_bytes(inside));
+	place_free(&above);
+	place_free(&place);
+	free(inside);
+	free(typed);
+}
+
+/* The path is to lead to the same place in the backing directory, so the links on its way are flushed too. */
+static void add_links(const char *typed, const struct known_job *known, json_t *paths)
+{
+	char *way = xasprintf("%s%s", *typed == '/' ? "" : "./", typed);
+
+	for (char *slash; (slash = strrchr(way, '/'));) {
+		*slash = '\0';
+		if (slash[1] && strcmp(slash + 1, ".") != 0 && strcmp(slash + 1, "..") != 0)
+			add_if_link(way, slash + 1, known, paths);
+	}
+	free(way);
 }
 
 static int add_path(const char *typed, struct known_job **known, json_t *paths)
@@ -27,8 +58,10 @@ static int add_path(const char *typed, struct known_job **known, json_t *paths)
 		status = failure("%s is in another job's mount; flush one job at a time", typed);
 	else
 		json_array_append_new(paths, json_bytes(place.inside));
-	if (status == EXIT_DONE)
+	if (status == EXIT_DONE) {
 		*known = place.job;
+		add_links(typed, *known, paths);
+	}
 	place_free(&place);
 	return status;
 }
