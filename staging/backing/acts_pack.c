@@ -80,7 +80,7 @@ static struct stamp stamp_at(const struct shadow *where)
 		return (struct stamp){ 0 };
 	if (!edition_get(there.ino, there.edition, &edition) || !edition.stamp.mode)
 		return (struct stamp){ .mode = there.type };
-	return edition.stamp;
+	return edition_expects(&edition);
 }
 
 char *acts_path_at(const struct shadow *where)

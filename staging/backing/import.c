@@ -115,6 +115,29 @@ static uint64_t join(const struct stamp *stamp)
 	return ino;
 }
 
+static void mark_twin(uint64_t ino)
+{
+	struct edition edition;
+
+	if (!edition_get(ino, 0, &edition))
+		return;
+	edition.flags |= EDITION_TWIN;
+	edition_put(&edition);
+}
+
+/* Within a change: the file's further names are to join this inode. */
+static void note_linked(const struct stamp *stamp, uint64_t ino)
+{
+	const struct shadow_key key = shadow_key(KEY_LINKED, stamp->dev, stamp->ino, 0);
+	uint64_t earlier;
+
+	if (db_read(DB_BACKING, DB_BYTES(key), &earlier, sizeof(earlier))) {
+		mark_twin(earlier);
+		mark_twin(ino);
+	}
+	db_put(DB_BACKING, DB_BYTES(key), DB_BYTES(ino));
+}
+
 /* Within a change. The link count that a directory came with has counted its subdirectories, as a rule. */
 static bool count_subdir(uint64_t dir)
 {
@@ -136,7 +159,6 @@ static bool count_subdir(uint64_t dir)
 static void put_name(struct group *group, size_t i, uint64_t ino, uint32_t layout)
 {
 	const struct stamp *stamp = &group->looks[i].stamp;
-	const struct shadow_key linked_key = shadow_key(KEY_LINKED, stamp->dev, stamp->ino, 0);
 	const bool linked = !S_ISDIR(stamp->mode) && stamp->nlink > 1;
 	struct inode inode = { .attr = { .ino = ino, .parent = group->dir, .layout = layout } };
 	struct shadow shadow;
@@ -149,7 +171,7 @@ static void put_name(struct group *group, size_t i, uint64_t ino, uint32_t layou
 		memcpy(inode.name, group->names[i], inode.name_len);
 		put_inode(&inode, &group->looks[i]);
 		if (linked)
-			db_put(DB_BACKING, DB_BYTES(linked_key), DB_BYTES(ino));
+			note_linked(stamp, ino);
 	}
 	if (S_ISDIR(stamp->mode) && count_subdir(group->dir))
 		group->relinked[i] = group->dir;

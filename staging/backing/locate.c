@@ -79,9 +79,10 @@ static bool has_other_rights(const struct stamp *known, const struct stamp *foun
 static int judge(struct edition *edition, const struct look *look)
 {
 	const bool ours = edition->flags & EDITION_FRESH && look->stamp.mode && look->stamp.size == edition->stamp.size;
+	const struct stamp expected = edition_expects(edition);
 	int err = has_other_rights(&edition->stamp, &look->stamp) ? -EBUSY : 0;
 
-	if (!err && !ours && !stamp_unchanged(&edition->stamp, &look->stamp))
+	if (!err && !ours && !stamp_unchanged(&expected, &look->stamp))
 		err = renew(edition, &look->stamp);
 	if (err == -EBUSY)
 		return give_up(edition->ino, edition->number, look->path, !look->stamp.mode);

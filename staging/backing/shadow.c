@@ -207,6 +207,15 @@ struct given given_of(const struct attr *attr, uint64_t xattr_sum)
 	return (struct given){ attr->mtime_ns, xattr_sum, attr->mode, attr->uid, attr->gid, 0 };
 }
 
+struct stamp edition_expects(const struct edition *edition)
+{
+	struct stamp stamp = edition->stamp;
+
+	if (edition->flags & EDITION_TWIN)
+		stamp.nlink = UINT32_MAX;
+	return stamp;
+}
+
 bool edition_get(uint64_t ino, uint32_t number, struct edition *edition)
 {
 	const struct shadow_key key = shadow_key(KEY_EDITION, ino, number, 0);

@@ -82,6 +82,7 @@ enum {
 	EDITION_GAPS = 1 << 2,	   /* lacks what was lost in a conflict, and goes under a conflict name */
 	EDITION_UNSHARED = 1 << 3, /* cannot get another name: that takes a new edition */
 	EDITION_LOST = 1 << 4,	   /* someone else has changed or removed it */
+	EDITION_TWIN = 1 << 5,	   /* is another inode's too, which had lost its names before this one was seen */
 };
 
 /* One file there, with all its names. A directory has number 0 alone. Stored. */
@@ -96,6 +97,8 @@ struct edition {
 	uint32_t listing_tries;
 };
 
+/* What stamp_unchanged() is to expect. What is done to a twin moves the ctime, so its link count matches none. */
+struct stamp edition_expects(const struct edition *edition);
 bool edition_get(uint64_t ino, uint32_t number, struct edition *edition);
 /* Steps upwards from `*at`, which is zeroed at first. */
 bool edition_next(uint64_t ino, struct edition *at);

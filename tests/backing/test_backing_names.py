@@ -104,6 +104,17 @@ def test_a_hard_link_takes_the_name_of_its_removed_twin(start_job, home, script,
     assert flush(job) == "" and names(home) == after
 
 
+@pytest.mark.parametrize("change, name", [("chmod 600 b", "b"), ("mv b c", "c")])
+def test_a_change_to_a_hard_link_is_no_conflict_with_its_removed_twin(start_job, home, change, name):
+    write(home, {"a": "data\n"})
+    os.link(home / "a", home / "b")
+    job = start_job(1, "--backing", home)
+    shell(job, f"rm a; {change}")
+    assert flush(job) == ""
+    shell(job, f"echo more >> {name}")
+    assert flush(job) == "" and texts(home) == {name: "data\nmore\n"}
+
+
 @pytest.mark.root("to give a plain user a second group")
 def test_a_plain_users_files_keep_their_group(start_job, plain_user):
     plain_user.prefix[plain_user.prefix.index("--clear-groups")] = "--groups=4242"
