@@ -1,28 +1,18 @@
 """Write-back that is cut short at any step goes on, and leaves nothing behind."""
 
-import os
-import signal
 
 import pytest
 
 from backing_kit import assert_current, backing, flush, names, shell
-from harness import leftovers
 from harness.files import MIB, noise
 from harness.host import wait_until
-from staging_kit import temps, texts, write
+from staging_kit import kill, temps, texts, write
 
 OLD = {"ckpt/a": "1", "ckpt/b": "1", "data": noise(2 * MIB), "x": "x", "y": "y", "gone/f": ""}
 SCRIPT = """mkdir tmp; echo 2 > tmp/a; echo 2 > tmp/b; mv ckpt old; mv tmp ckpt; rm -r old gone
             mv data moved; ln moved twin; chmod 600 moved; mv x z; mv y x; mv z y; ln -s x link; echo done > DONE"""
 POINTS = ["backing-drafts-written:1", "backing-landed:1", "backing-before-acts:3",
           *(f"backing-after-acts:{number}" for number in range(1, 13))]
-
-
-def kill(job, nodes):
-    for node in nodes:
-        if leftovers.alive(job.pids[node]):
-            os.kill(job.pids[node], signal.SIGKILL)
-        wait_until(lambda: not leftovers.alive(job.pids[node]), "the daemon has died")
 
 
 def assert_all_there(job, home):
@@ -43,7 +33,7 @@ def test_resume_goes_on_after_the_keeper_was_killed(start_job, home, monkeypatch
     monkeypatch.delenv("STAGEFS_TEST_CRASH")
     shell(job, SCRIPT, 1)
     job.stagectl("flush", "--mount", job.mounts[0], status=1)
-    kill(job, [0, 1])
+    kill(job, 0, 1)
     job.up("--resume")
     assert_all_there(job, home)
 
@@ -63,11 +53,11 @@ def test_write_back_outlives_workers_that_die(start_job, home, monkeypatch, numb
 def test_a_lost_node_holds_up_removals_but_not_the_others_files(start_job, home):
     write(home, {"old": "old"})
     job = start_job(3, "--backing", home)
-    kill(job, [2])
+    kill(job, 2)
     shell(job, "echo new > new; rm old", 1)
     assert "node 2" in flush(job, status=1)
     assert texts(home) == {"new": "new\n", "old": "old"} and backing(job)["error_count"]
-    kill(job, [0, 1])
+    kill(job, 0, 1)
     job.up("--resume")
     job.down()
     assert texts(home) == {"new": "new\n"}
@@ -78,7 +68,7 @@ def test_a_name_in_a_lost_nodes_directory_gets_its_content_later(start_job, home
     shell(job, "mkdir d", 1)
     shell(job, "echo old > f; ln f d/twin")
     flush(job)
-    kill(job, [1])
+    kill(job, 1)
     shell(job, "echo new > f; mv f g")
     flush(job, status=1)
     job.up("--resume")

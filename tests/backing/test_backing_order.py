@@ -8,10 +8,10 @@ import time
 import pytest
 
 from backing_kit import backing, flush, names, renames, shell, wait_until_drained
-from faults.faultkit import stopped
 from harness import files
 from harness.files import MIB, noise
 from harness.host import wait_until
+from harness.signals import stopped
 from staging_kit import kill, temps, texts, write
 
 

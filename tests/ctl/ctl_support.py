@@ -2,12 +2,9 @@
 
 import json
 import os
-import signal
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness import leftovers
-from harness.host import wait_until
 
 MIB = 1 << 20
 
@@ -40,34 +37,11 @@ def daemons():
     return [pid for pid, command in run_processes().items() if "stagefsd\0" in command]
 
 
-def kill(*pids, number=signal.SIGKILL):
-    for pid in pids:
-        os.kill(pid, number)
-    # The last thread to go closes the descriptors.
-    wait_until(lambda: not any(leftovers.alive(pid) or threads(pid) > 1 for pid in pids), "the daemons have ended")
-
-
-@contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        wait_until(lambda: "State:\tT" in leftovers.proc_file(pid, "status"), "the daemon has stopped")
-        yield
-    finally:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
-
-
 def states(job, host=None, node=0):
     done = (host or job.host).stagectl("status", job.mounts[node], "--json", status=None)
     found = [row["state"] for row in json.loads(done.stdout)["nodes"]]
     assert done.returncode == (set(found) != {"up"})
     return found
-
-
-def threads(pid):
-    status = leftovers.proc_file(pid, "status")
-    return int(status.partition("Threads:")[2].split()[0]) if status else 0
 
 
 def socket_name(mount):

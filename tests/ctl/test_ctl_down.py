@@ -9,9 +9,10 @@ import time
 
 import pytest
 
-from ctl_support import MIB, kill, one_message, records, tree
+from ctl_support import MIB, one_message, records, tree
 from harness import leftovers
 from harness.host import HERE, stagectl, wait_until
+from harness.signals import kill
 
 
 def resume_words(done):

@@ -9,10 +9,11 @@ import sys
 
 import pytest
 
-from ctl_support import kill, one_message, records, script, socket_name, tree
+from ctl_support import one_message, records, script, socket_name, tree
 from harness import leftovers
 from harness.host import HERE, run, stagectl
 from harness.namespaces import Namespace
+from harness.signals import kill
 
 
 def hosts_of(done):

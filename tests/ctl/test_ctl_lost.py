@@ -6,9 +6,10 @@ import signal
 
 import pytest
 
-from ctl_support import MIB, kill, one_message, records, states, stopped, tree
+from ctl_support import MIB, one_message, records, states, tree
 from harness import leftovers
 from harness.host import run, stagectl, wait_until
+from harness.signals import kill, stopped
 
 TIMEOUT = ("--timeout", "2s")
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from ctl_support import MIB, kill, one_message, tree
+from ctl_support import MIB, one_message, tree
 from harness import leftovers
 from harness.host import stagectl, wait_until
+from harness.signals import kill
 
 
 def stores(*paths):

@@ -6,8 +6,9 @@ import signal
 
 import pytest
 
-from ctl_support import MIB, kill, one_message, states, stopped
+from ctl_support import MIB, one_message, states
 from harness.host import wait_until
+from harness.signals import kill, stopped
 
 TIMEOUT = ("--timeout", "2s")
 

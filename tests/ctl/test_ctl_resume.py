@@ -6,8 +6,9 @@ import socket
 
 import pytest
 
-from ctl_support import MIB, kill, one_message, socket_name, states, tree
+from ctl_support import MIB, one_message, socket_name, states, tree
 from harness.host import wait_until
+from harness.signals import kill
 
 
 def kept_job(start_job, nodes=2, *options):

@@ -8,9 +8,10 @@ from collections import Counter
 
 import pytest
 
-from ctl_support import daemons, kill, one_message, run_processes, script, tree
+from ctl_support import daemons, one_message, run_processes, script, tree
 from harness import leftovers
 from harness.host import HERE, stagectl, wait_until
+from harness.signals import kill
 
 COUNT = 12  # three levels, with a fan-out of 2
 

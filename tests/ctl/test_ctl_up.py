@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from ctl_support import daemons, kill, one_message, records, run_processes, script, tree
+from ctl_support import daemons, one_message, records, run_processes, script, tree
 from harness import leftovers
 from harness.host import HERE, run, stagectl, wait_until
 from harness.namespaces import Namespace
+from harness.signals import kill
 
 
 def test_a_mount_alone_is_a_job_on_the_temporary_directory(scratch, store, up):

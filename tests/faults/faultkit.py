@@ -1,10 +1,7 @@
 """Ways to kill, stop and restart a job's daemons."""
 
 import errno
-import os
-import signal
 import time
-from contextlib import contextmanager, suppress
 
 from harness import leftovers
 from harness.host import wait_until
@@ -12,35 +9,6 @@ from harness.host import wait_until
 TIMEOUT = 2
 SHORT = ("--timeout", f"{TIMEOUT}s")
 ENDLESS = ("--timeout", "10m")
-
-
-def kill(*pids):
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not any(leftovers.alive(pid) or len(threads(pid)) > 1 for pid in pids), "the daemons have died")
-
-
-def threads(pid):
-    """The state of each."""
-    try:
-        names = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
-    return [leftovers.proc_file(pid, f"task/{name}/stat").rpartition(") ")[2][:1] for name in names]
-
-
-@contextmanager
-def stopped(*pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
-    try:
-        wait_until(lambda: all(set(threads(pid)) <= {"T", ""} for pid in pids), "the daemons have stopped")
-        yield
-    finally:
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
 
 
 def resume(job, **options):

@@ -4,10 +4,11 @@ import os
 
 import pytest
 
-from faultkit import SHORT, kill, resume
+from faultkit import SHORT, resume
 from harness import leftovers
 from harness.files import CHUNK, assert_everywhere, assert_same, error_of, noise, opened, renameat2
 from harness.host import wait_until
+from harness.signals import kill
 
 RENAME_EXCHANGE = 2
 ALL = None

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from faultkit import ENDLESS, in_the_kernel, kill, stopped, threads
+from faultkit import ENDLESS, in_the_kernel
 from harness import leftovers
 from harness.files import error_of
 from harness.host import wait_until
+from harness.signals import kill, stopped, threads
 
 CALLS = ["os.pread(fd, 1, 0)", "os.fsync(fd)", "os.fchmod(fd, 0o600)", "flock(fd, LOCK_EX)", "os.close(fd)",
          "os.stat(top + '/absent')", "os.listdir(top)", "os.mkdir(top + '/d')", "os.statvfs(top)", "os._exit(0)"]

@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from faultkit import ENDLESS, SHORT, TIMEOUT, kill, once_back, resume, seconds_for, stopped
+from faultkit import ENDLESS, SHORT, TIMEOUT, once_back, resume, seconds_for
 from harness.files import CHUNK, assert_same, error_of, noise, opened
 from harness.host import wait_until
+from harness.signals import kill, stopped
 
 
 def write_on(job, node, name, data, offset):

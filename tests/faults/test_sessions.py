@@ -6,10 +6,11 @@ import time
 
 import pytest
 
-from faultkit import ENDLESS, SHORT, TIMEOUT, kill, once_back, refusal, resume, stopped
+from faultkit import ENDLESS, SHORT, TIMEOUT, once_back, refusal, resume
 from harness import leftovers
 from harness.files import CHUNK, opened
 from harness.host import wait_until
+from harness.signals import kill, stopped
 
 LOCKS = {"flock": "flock(fd, LOCK_EX | how)", "fcntl": "lockf(fd, LOCK_EX | how, 10, 5)"}
 LOCK_NB = 4
@@ -46,7 +47,7 @@ def test_a_stopped_node_loses_its_locks_and_nothing_else(start_job, start_agent,
         os.statvfs(job.mounts[0])
     for code in ("os.pwrite(fd, b'2', 0)", "os.pread(fd, 1, 0)", "os.fsync(fd)", "os.ftruncate(fd, 0)", LOCKS[kind]):
         assert refusal(holder, code) == "EIO", code
-    assert reader.do("os.pread(fd, 20, 0)") == b"still here"
+    assert once_back(reader.do, "os.pread(fd, 20, 0)") == b"still here"
     assert queued.is_waiting()
     waiter.kill()
     queued.finish()

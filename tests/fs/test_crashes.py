@@ -2,22 +2,15 @@
 
 import os
 import random
-import signal
 import socket
 import threading
 import time
 
 import pytest
 
-from harness import leftovers
 from harness.files import CHUNK, assert_same, error_of, noise, opened, snapshot
 from harness.host import run, wait_until
-
-
-def kill(pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not any(map(leftovers.alive, pids)), "the daemons have died")
+from harness.signals import kill
 
 
 def identity_files(job):
@@ -51,7 +44,7 @@ def test_what_had_returned_survives_the_death_of_all_daemons(start_job, data_pat
             worker.start()
         wait_until(lambda: min(steps) > 5, "all have begun")
         time.sleep(random.Random(seed).random() / 50)
-        kill(job.pids)
+        kill(*job.pids)
         for worker in workers:
             worker.join()
         for fd in (first, second):
@@ -76,7 +69,7 @@ def test_a_dead_owners_chunks_give_an_error_and_never_zeros(start_job):
     with opened(job.mounts[1] / "f") as fd:
         os.pwrite(fd, b"b" * CHUNK, CHUNK)
     os.statvfs(job.mounts[0])
-    kill(job.pids[1:])
+    kill(*job.pids[1:])
     with opened(job.mounts[0] / "f", os.O_RDONLY) as fd:
         assert os.pread(fd, 10, 0) == b"a" * 10
         assert error_of(os.pread, fd, 10, CHUNK) == "EIO"

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from faults.faultkit import once_back
 from harness.files import KIB, MIB, assert_same, error_of, noise, opened, together
 from harness.host import HERE, run, stagectl, wait_until
+from harness.signals import stop
 
 FABRIC = ("--transport", "fabric", "--no-passthrough")
 
@@ -30,12 +32,6 @@ def traffic(job, which):
     table = run("ss", "-Htni", f"( {ports} )").stdout
     return tuple(sum(map(int, re.findall(pattern, table)))
                  for pattern in (r"bytes_(?:sent|received):(\d+)", r"data_segs_(?:in|out):(\d+)"))
-
-
-def stop(pid):
-    os.kill(pid, signal.SIGSTOP)
-    wait_until(lambda: all("State:\tT" in path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status")),
-               "all of the daemon's threads have stopped")
 
 
 def test_calls_and_data_travel_over_libfabric(start_job):
@@ -161,7 +157,7 @@ def test_a_write_that_timed_out_never_lands_with_other_bytes(start_job):
             os.pwrite(g, other, 0)
         finally:
             os.kill(job.pids[1], signal.SIGCONT)
-        assert os.pread(f, MIB, 0) in (old, late)
+        assert once_back(os.pread, f, MIB, 0) in (old, late)
         os.pwrite(f, late, 0)
     assert_same((job.mounts[1] / "f").read_bytes(), late)
 

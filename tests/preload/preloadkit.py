@@ -1,8 +1,6 @@
 """What the preload library's tests share: a process that has the library, and proof that it is at work."""
 
 import os
-import signal
-from contextlib import contextmanager
 from pathlib import Path
 
 from harness.host import BUILD
@@ -27,15 +25,3 @@ None"""
 def own_descriptors(pid):
     """The numbers under which a process has files of a store open."""
     return sorted(int(link.name) for link in Path(f"/proc/{pid}/fd").iterdir() if "/stagefs-" in os.readlink(link))
-
-
-@contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        while any(task.joinpath("stat").read_text().rpartition(")")[2].split()[0] != "T"
-                  for task in Path(f"/proc/{pid}/task").iterdir()):
-            os.sched_yield()
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)

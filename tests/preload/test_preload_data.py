@@ -7,10 +7,11 @@ import select
 import signal
 
 import pytest
-from preloadkit import PROGRAMS, own_descriptors, stopped
+from preloadkit import PROGRAMS, own_descriptors
 
 from harness.files import CHUNK, KIB, MIB, assert_everywhere, assert_same, noise, opened
 from harness.host import HERE, SOURCE, run, stagectl, wait_until
+from harness.signals import stopped
 
 # Each puts b"ab" at offset 2, or gets two bytes from there. The descriptor's offset is 2.
 WRITES = [f"libc.{call}" for call in (

@@ -3,13 +3,11 @@
 import hashlib
 import json
 import os
-import signal
 import stat
 from pathlib import Path
 
-from harness import leftovers
 from harness.files import CHUNK, noise, opened
-from harness.host import HERE, wait_until
+from harness.host import HERE
 
 ODD_NAME = os.fsdecode(b"odd \n\xff\x1b name")
 SPANNING = b"".join(noise(CHUNK, seed) for seed in range(3)) + b"end"
@@ -99,12 +97,6 @@ def edit(path, old, new):
 def flip(path, offset, bit=0):
     with opened(path) as fd:
         os.pwrite(fd, bytes([os.pread(fd, 1, offset)[0] ^ 1 << bit]), offset)
-
-
-def kill(pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not any(map(leftovers.alive, pids)), "the daemons have died")
 
 
 def stop_cleanly(job):

@@ -11,7 +11,8 @@ from harness.files import CHUNK, assert_same, noise, opened
 from harness.host import HERE, run, stagectl, wait_until
 from harness.job import Job
 from harness.namespaces import Namespace
-from rescue_kit import (SPANNING, assert_nothing_wrong, describe, edit, fill, folder, kill, rescue, stop_cleanly)
+from harness.signals import kill
+from rescue_kit import SPANNING, assert_nothing_wrong, describe, edit, fill, folder, rescue, stop_cleanly
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +152,7 @@ def test_killed_daemons_stores_give_what_a_resume_gives(start_job, scratch, star
     with opened(job.mounts[2] / "spanning") as fd:
         os.ftruncate(fd, CHUNK + 9)
         os.ftruncate(fd, 3 * CHUNK)
-    kill(job.pids)
+    kill(*job.pids)
     writer.kill()
     reader.kill()
     rescue(*job.stores, second, scratch / "out")

@@ -14,7 +14,8 @@ import pytest
 from harness import leftovers
 from harness.files import CHUNK, noise
 from harness.host import HERE, run, stagectl, wait_until
-from rescue_kit import assert_nothing_wrong, data_file, describe, edit, fill, flip, folder, kill, rescue, stop_cleanly
+from harness.signals import kill
+from rescue_kit import assert_nothing_wrong, data_file, describe, edit, fill, flip, folder, rescue, stop_cleanly
 
 PAGE = os.sysconf("SC_PAGESIZE")
 INODE_CUTTING = 2
@@ -172,7 +173,7 @@ def test_a_node_that_lost_a_data_file_is_not_restarted(start_job):
     wait_until(lambda: not leftovers.alive(job.pids[1]), "the daemon has stopped")
     data_file(job.stores[1], ino).unlink()
     assert "'spanning'" in stagectl("up", *job.options, "--resume", status=1).stderr
-    kill(job.pids[:1])
+    kill(*job.pids[:1])
 
 
 def test_a_truncation_that_was_only_recorded_is_completed(kept, scratch):
@@ -268,7 +269,7 @@ def test_a_database_with_a_long_history_is_not_taken_for_damaged(start_job, scra
         chance.shuffle(names)
         for _ in range(1200):
             names.pop().unlink()
-        kill(job.pids) if round else job.down("--keep")
+        kill(*job.pids) if round else job.down("--keep")
         job.up("--resume")
     wanted, _ = stop_cleanly(job)
     rescue(job.stores[0], scratch / "out")

@@ -3,14 +3,13 @@
 import hashlib
 import json
 import os
-import signal
 import stat
 import subprocess
 from pathlib import Path
 
+from harness import signals
 from harness.files import MIB, noise
 from harness.host import BUILD, HERE, wait_until
-from harness.leftovers import alive
 
 PIECE = 16 * MIB
 
@@ -128,6 +127,4 @@ class FaultFs:
 
 
 def kill(job, *nodes):
-    for node in nodes:
-        os.kill(job.pids[node], signal.SIGKILL)
-    wait_until(lambda: not any(alive(job.pids[node]) for node in nodes), "the daemons have died")
+    signals.kill(*(job.pids[node] for node in nodes))
