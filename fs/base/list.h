@@ -39,6 +39,16 @@ static inline void list_remove(struct list *link)
 	link->prev = link->next = NULL;
 }
 
+/* The list must not be empty. Unlike list_remove(), this shows a static analyzer that the head has changed. */
+static inline void list_remove_first(struct list *head)
+{
+	struct list *link = head->next;
+
+	head->next = link->next;
+	head->next->prev = head;
+	link->prev = link->next = NULL;
+}
+
 /* The item after `link`, or NULL at the end; `offset` is where items keep their link. */
 static inline void *list_item_after(const struct list *head, const struct list *link, size_t offset)
 {

@@ -126,8 +126,10 @@ void recency_forget(uint64_t ino, uint32_t disk)
 
 	if (!head)
 		return;
-	list_for_each(unit, &head->siblings, struct unit, siblings)
+	list_for_each(unit, &head->siblings, struct unit, siblings) {
+		list_remove_first(&head->siblings);
 		destroy(unit);
+	}
 	destroy(head);
 }
 

@@ -22,7 +22,7 @@ void recency_recall(void);
  */
 bool recency_offer(struct evict_req *unit, uint64_t *bytes);
 /* Unless the unit was used since it was offered, it holds nothing now. */
-void recency_evicted(const struct evict_req *unit);
+void recency_evicted(const struct evict_req *req);
 /* Returns whether any had been refused. */
 bool recency_offer_again(void);
 

@@ -136,7 +136,7 @@ void acts_finish(void)
 	while (acts.count) {
 		const int blocked = acts.doubt ? acts.doubt : acts.flush_err;
 		struct lane *lane = NULL;
-		int results[ROW_MOST], done = blocked ? blocked : outside_begin(&lane);
+		int results[ROW_MOST] = { 0 }, done = blocked ? blocked : outside_begin(&lane);
 		size_t left = 0;
 
 		if (lane) {

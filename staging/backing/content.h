@@ -62,10 +62,10 @@ struct source {
 
 /*
  * The keeper's, at node 0. For an edition that has landed, or was found, gives the latest that has; else the draft.
- * With `settled`, first waits for the renames and other changes that are under way there. It is called during
- * content_write() too, so it must not wait for that.
+ * It first waits for the renames and other changes that bear on the file. It is called during content_write() too, so
+ * it must not wait for that.
  */
-int keeper_locate(uint64_t ino, uint32_t edition, bool settled, struct source *source);
+int keeper_locate(uint64_t ino, uint32_t number, struct source *source);
 
 /*
  * The keeper's, at node 0, when a reader has found the file other than keeper_locate() said. Returns 0 if that was

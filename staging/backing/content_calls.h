@@ -15,7 +15,7 @@
 #include "staging/backing/outside.h"
 
 enum content_kind {
-	CONTENT_LOCATE,	 /* at the keeper; flags: 1 to wait for renames -> struct located, and the directory */
+	CONTENT_LOCATE,	 /* at the keeper -> struct located, and the directory */
 	CONTENT_RECHECK, /* at the keeper */
 	CONTENT_SMALL,	 /* `len` struct small_draft, and the directory -> the same structs; flags: the request's */
 	CONTENT_PIECE,	 /* struct piece_sums, and the directory -> struct piece_sums */

@@ -39,7 +39,7 @@ int fetch_serve_locate(struct rpc *call)
 
 	if (job.self != KEEPER || call->out_cap < sizeof(*located))
 		return -EPROTO;
-	err = keeper_locate(req->ino, req->edition, req->flags, &source);
+	err = keeper_locate(req->ino, req->edition, &source);
 	if (err)
 		return err;
 	located->stamp = source.stamp;
@@ -56,11 +56,9 @@ int fetch_serve_recheck(struct rpc *call)
 	return job.self == KEEPER ? keeper_recheck(((const struct content_req *)call->req)->ino) : -EPROTO;
 }
 
-static int locate(const struct fetch *fetch, bool settled, struct located *located)
+static int locate(const struct fetch *fetch, struct located *located)
 {
-	const struct content_req req = {
-		.ino = fetch->ino, .kind = CONTENT_LOCATE, .edition = fetch->edition, .flags = settled
-	};
+	const struct content_req req = { .ino = fetch->ino, .kind = CONTENT_LOCATE, .edition = fetch->edition };
 	struct rpc call = { .req = &req, .out = located, .out_cap = sizeof(*located) };
 	int err = rpc_call(KEEPER, OP_CONTENT, &call);
 
@@ -140,7 +138,7 @@ static int run(struct fetch *fetch)
 	struct located *located = xmalloc(sizeof(*located));
 	int err = 0;
 
-	for (int tries = 0; tries < MAX_TRIES && !(err = locate(fetch, tries, located)); tries++) {
+	for (int tries = 0; tries < MAX_TRIES && !(err = locate(fetch, located)); tries++) {
 		err = use(fetch, located);
 		if (!err || fetch->sink_err)
 			break;

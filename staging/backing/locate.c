@@ -16,13 +16,12 @@ struct check {
 
 static struct table checks;
 
-int keeper_locate(uint64_t ino, uint32_t number, bool settled, struct source *source)
+int keeper_locate(uint64_t ino, uint32_t number, struct source *source)
 {
 	struct edition edition;
 	struct shadow name;
 	int err = 0;
 
-	(void)settled; /* waiting only for the acts that bear on this file is cheap enough to do always */
 	while (!err && acts_touch(ino))
 		err = acts_wait();
 	if (err)

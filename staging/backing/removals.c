@@ -110,17 +110,14 @@ struct verdict removals_displace(struct round *round, const struct wish *wish, c
 
 static bool may_remove(struct round *round, struct wish *wish, const struct subject *victim)
 {
-	enum outcome outcome = DONE;
-
-	if (wish->young)
-		outcome = AGAIN;
-	else if (!wish->in_scope || pace.stopped || !round_may_destroy(round, wish->time_ns))
-		outcome = HELD;
-	else if (!list_empty(&victim->wishes) && victim->verdict.outcome > OPEN)
-		outcome = HELD;
+	const bool has_not_moved = !list_empty(&victim->wishes) && victim->verdict.outcome > OPEN;
 	/* Its new name will be in the next round's notes. */
-	else if (victim->name && victim->alive && !victim->excluded)
-		outcome = AGAIN;
+	const bool is_to_move = victim->name && victim->alive && !victim->excluded;
+	enum outcome outcome = wish->young || is_to_move ? AGAIN : DONE;
+
+	if (!wish->young &&
+	    (!wish->in_scope || pace.stopped || !round_may_destroy(round, wish->time_ns) || has_not_moved))
+		outcome = HELD;
 	round_judge(round, &wish->verdict, outcome, 0);
 	return !outcome;
 }

@@ -225,8 +225,9 @@ static void take_draft(struct round *round, struct subject *file, const struct d
 		turn_missed(round, file, round->impatient ? OPEN : AGAIN, 0);
 }
 
-static void end_group(struct line *line, struct group *group)
+static void end_first_group(struct line *line)
 {
+	struct group *group = list_first(&line->groups, struct group, link);
 	struct round *round = line->round;
 	const bool written = !group->write || write_await(round, group->write);
 
@@ -249,7 +250,7 @@ static void end_group(struct line *line, struct group *group)
 	files_conclude(round, group->files, group->count);
 	if (group->write)
 		write_put(group->write);
-	list_remove(&group->link);
+	list_remove_first(&line->groups);
 	line->nr_groups--;
 	line->bytes -= group->bytes;
 	free(group);
@@ -322,7 +323,7 @@ void turns_run(struct round *round)
 		if (may_begin(&line) && !round_yields(round))
 			begin_group(&line);
 		else if (line.nr_groups)
-			end_group(&line, list_first(&line.groups, struct group, link));
+			end_first_group(&line);
 		else if (!line.turns[line.next]->name)
 			await_file(round, line.turns[line.next]);
 		else if (!dirs_move(round, line.turns[line.next++]))

@@ -299,10 +299,10 @@ static int serve_where(struct control_call *call, json_t *args, json_t *reply)
 	count_copies(&census);
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
 		if (census.bytes[n] || census.copy_bytes[n])
-			json_array_append_new(rows, json_pack("{s:i, s:s, s:I, s:I}", "node", (int)n, "host",
-							      job.nodes[n].host, "bytes",
-							      (json_int_t)(census.bytes[n] + census.copy_bytes[n]),
-							      "copy_bytes", (json_int_t)census.copy_bytes[n]));
+			json_array_append_new(
+				rows, json_pack("{s:i, s:s, s:I, s:I}", "node", (int)n, "host", job.nodes[n].host,
+						"bytes", (json_int_t)census.bytes[n] + (json_int_t)census.copy_bytes[n],
+						"copy_bytes", (json_int_t)census.copy_bytes[n]));
 	json_object_set_new(reply, "nodes", rows);
 	json_decref(census.linked);
 	free(census.pending);
