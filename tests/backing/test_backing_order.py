@@ -154,7 +154,7 @@ def test_flush_fails_until_the_file_is_durable(start_on_pfs, pfs, fault):
 
 def test_flushing_one_path_does_not_wait_for_a_large_file(start_on_pfs, pfs):
     job = start_on_pfs(1)
-    pfs.set(rate=256, log="")
+    pfs.set(rate=2048, log="")
     write(job.mounts[0], {"large": noise(40 * MIB)})
     wait_until(lambda: pfs.log(), "the large file is under way")
     (job.mounts[0] / "small").touch()

@@ -69,12 +69,12 @@ static void check_record(struct input *input)
 	free(key);
 }
 
-static MDB_txn *begin(MDB_env **env)
+static MDB_txn *begin(MDB_env **env, size_t nr_pages)
 {
 	MDB_txn *txn;
 
 	MUST(mdb_env_create(env) == 0 && mdb_env_set_maxdbs(*env, 32) == 0 &&
-	     mdb_env_set_mapsize(*env, DB_PAGES * db.page_bytes) == 0);
+	     mdb_env_set_mapsize(*env, nr_pages * db.page_bytes) == 0);
 	MUST(mdb_env_open(*env, db.path, MDB_NOSUBDIR | MDB_WRITEMAP | MDB_NOLOCK | MDB_NOSYNC, 0600) == 0);
 	MUST(mdb_txn_begin(*env, NULL, 0, &txn) == 0);
 	return txn;
@@ -128,7 +128,7 @@ static void make_database(void)
 	db.page_bytes = MIN((size_t)getpagesize(), 32 * KIB);
 	db.path = xasprintf("%s/" DATABASE_FILE, db.folder);
 	for (uint64_t round = 0; round < 2; round++) {
-		MDB_txn *txn = begin(&env);
+		MDB_txn *txn = begin(&env, DB_PAGES);
 
 		for (enum store_table table = 0; table < TABLE_OTHER; table++)
 			MUST(mdb_dbi_open(txn, table_name(table), MDB_CREATE, &dbi) == 0);
@@ -165,7 +165,8 @@ static void on_record(void *sum, const struct record *record)
 static void check_with_lmdb(uint64_t scanned)
 {
 	MDB_env *env;
-	MDB_txn *txn = begin(&env);
+	/* The head may count every page as used, which loses nothing: a daemon grows the map. */
+	MDB_txn *txn = begin(&env, 2 * DB_PAGES);
 	uint64_t sum = 0;
 
 	for (enum store_table table = 0; table < TABLE_OTHER; table++) {

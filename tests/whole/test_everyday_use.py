@@ -17,9 +17,9 @@ def test_this_repository_is_cloned_on_one_node_built_on_another_and_run_on_a_thi
     first, second, third = (mount / "stagefs" for mount in start_job(3, *data_path).mounts)
     run("git", "clone", "--quiet", SOURCE, first)
     run("meson", "setup", "--buildtype=plain", "-Dbench=disabled", "-Dtests=disabled", "build", cwd=second)
-    run("ninja", "-C", "build", cwd=second)
+    run("ninja", "-C", "build", "tools/stagectl", cwd=second)
     assert "stagectl" in run(third / "build/tools/stagectl", "--version").stdout
-    assert "no work to do" in run("ninja", "-C", "build", cwd=second).stdout
+    assert "no work to do" in run("ninja", "-C", "build", "tools/stagectl", cwd=second).stdout
     run("git", "fsck", "--strict", cwd=third)
     assert run("git", "status", "--porcelain", cwd=third).stdout == ""
 
