@@ -38,6 +38,7 @@ def test_their_version_is_kept(start_job, home, ours, theirs, after):
     assert "conflict" in job.down().stderr and "conflict" in job.log_tails()
 
 
+@pytest.mark.medium
 def test_a_rewrite_within_the_same_second_is_seen(start_on_pfs, pfs):
     pfs.set(seconds=1)
     job = start_on_pfs(1)

@@ -63,6 +63,7 @@ def test_a_lost_node_holds_up_removals_but_not_the_others_files(start_job, home)
     assert texts(home) == {"new": "new\n"}
 
 
+@pytest.mark.medium
 def test_a_name_in_a_lost_nodes_directory_gets_its_content_later(start_job, home):
     job = start_job(2, "--backing", home)
     shell(job, "mkdir d", 1)

@@ -145,6 +145,7 @@ def test_a_file_that_is_open_outlives_its_name(start_job, home):
     assert texts(home) == {"replaced": "new\n"}
 
 
+@pytest.mark.medium
 def test_an_open_file_drains_under_a_temporary_name(start_job, home):
     write(home, {"log": "old"})
     job = start_job(2, "--backing", home)

@@ -19,6 +19,7 @@ def wait_for_error(job, text):
     wait_until(lambda: any(text in line for line in backing(job)["errors"]), f"status shows {text!r}")
 
 
+@pytest.mark.medium
 def test_files_land_in_the_order_of_their_closing(start_on_pfs, pfs):
     job = start_on_pfs(3)
     pfs.set(log="", rate=8192)
@@ -29,6 +30,7 @@ def test_files_land_in_the_order_of_their_closing(start_on_pfs, pfs):
     assert renames(pfs) == order
 
 
+@pytest.mark.medium
 def test_a_file_that_is_removed_before_its_turn_is_never_written(start_on_pfs, pfs):
     job = start_on_pfs(1)
     pfs.set(hang=1, log="")
@@ -122,6 +124,7 @@ def test_a_directory_checkpoint_appears_in_one_step(start_on_pfs, pfs):
     assert texts(pfs.backing) == {"ckpt/a": "2\n", "ckpt/b": "2\n"} and not temps(pfs.backing)
 
 
+@pytest.mark.medium
 def test_a_failure_holds_up_only_what_may_depend_on_it(start_on_pfs, pfs):
     write(pfs.backing, {"earlier": "", "later": ""})
     job = start_on_pfs(1)
@@ -152,6 +155,7 @@ def test_flush_fails_until_the_file_is_durable(start_on_pfs, pfs, fault):
     assert texts(pfs.backing) == {"result": "precious"} and backing(job)["dirty_bytes"] == 0
 
 
+@pytest.mark.medium
 def test_flushing_one_path_does_not_wait_for_a_large_file(start_on_pfs, pfs):
     job = start_on_pfs(1)
     pfs.set(rate=2048, log="")

@@ -24,6 +24,7 @@ def leftovers(directory):
     return list(directory.glob("*/stagecompare-*"))
 
 
+@pytest.mark.medium
 def test_targets_alternate_and_nodes_get_their_prefix(tmp_path):
     prefix = """b=sh -c 'echo "$0" >>log; exec "$@"' node{node}"""
     done = compare(tmp_path, IOR, "--nodes", 2, "--rounds", 2, "--json", "r.json", "--table", "t.md", "a", "b=n{node}",
@@ -36,6 +37,7 @@ def test_targets_alternate_and_nodes_get_their_prefix(tmp_path):
     assert not leftovers(tmp_path)
 
 
+@pytest.mark.medium
 def test_ratios_are_of_medians_and_names_stay_text(tmp_path):
     odd = "<b>|&"
     compare(tmp_path, IOR, "--rounds", 1, "--json", "r.json", "a", f"{odd}=b", "c=n0")
@@ -67,6 +69,7 @@ def test_a_failed_target_is_shown_and_the_others_go_on(tmp_path, script, timeout
     assert not leftovers(tmp_path)
 
 
+@pytest.mark.medium
 def test_an_interrupt_keeps_the_results_so_far(tmp_path):
     (tmp_path / "a").mkdir()
     waits = "--workload=argot --cells 4 --after 'touch started; exec sleep 60'"

@@ -41,6 +41,7 @@ def test_up_refuses_a_directory_that_each_node_has_for_itself(make_cluster, star
         start_job(cluster, "--backing", cluster.disk / "own")
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("how", [[], ["--keep"], ["--force"]], ids=str)
 def test_down_that_cannot_drain_keeps_the_stores_and_resume_goes_on(pfs, start_job, how):
     job = start_job(2, "--backing", pfs.path)

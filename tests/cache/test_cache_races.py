@@ -49,6 +49,7 @@ def work_among_others(path, model, chance, mine):
     os.close(fd)
 
 
+@pytest.mark.medium
 @pytest.mark.concurrent
 @pytest.mark.parametrize("layout", ["auto", pytest.param("local", marks=pytest.mark.slow),
                                     pytest.param("stripe", marks=pytest.mark.slow)])

@@ -14,6 +14,7 @@ def bytes_read(pfs):
     return sum(int(entry[-1]) for entry in pfs.log() if entry[1] == "read")
 
 
+@pytest.mark.medium
 @pytest.mark.concurrent
 def test_all_nodes_together_read_a_file_from_the_backing_directory_once(pfs, start_job):
     data = big(24 * MIB + 4096)
@@ -61,6 +62,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("layout", ["auto", "local", "stripe"])
 def test_changes_to_a_file_that_was_never_read(home, scratch, start_job, layout):
     data = noise(4 * MIB + 500 * KIB)

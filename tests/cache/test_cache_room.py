@@ -16,6 +16,7 @@ from harness.host import HERE, wait_until
 from staging_kit import big, temps
 
 
+@pytest.mark.medium
 def test_ten_times_the_room_goes_through_and_reads_back(home, start_job, data_path):
     job = start_job(2, "--backing", home, "--capacity", "4M", *data_path)
     files = {f"f{number}": big(number * 600_000 + 1, number) for number in range(16)}
@@ -54,6 +55,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("preload", [False, True], ids=["mount", "preload"])
 def test_a_file_that_stays_open_drains_under_a_temporary_name(home, start_job, preload):
     (home / "history").write_bytes(b"the last good one")
@@ -219,6 +221,7 @@ def test_a_stream_of_small_files_on_another_node_keeps_no_writer_waiting(home, s
         assert "No space left" in dd("large.tmp").stderr
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("names", ["listed", "made"])
 def test_clean_data_makes_way_for_names_on_a_full_disk(home, start_job, scratch, cleanup, names):
     def make_links(folder):

@@ -51,6 +51,7 @@ def test_no_answer_is_wrong_through_random_faults(make_chaos, way):
     assert figures["calls"]["answered"] > 100 * ROUNDS
 
 
+@pytest.mark.medium
 def test_no_answer_is_wrong_through_each_kind_of_fault(make_chaos):
     chaos = make_chaos()
     for faults in ([("kill", 1), ("fill", 2)], [("stop", 2), ("cut", 3)], [("fill all", 0), ("kill all", 0)]):

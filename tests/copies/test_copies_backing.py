@@ -31,6 +31,7 @@ def test_nodes_that_prefetch_together_read_the_directory_once(start_job, pfs, cl
     assert (bytes_read(pfs), remote_reads(job)) == (total, 0)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_an_epoch_larger_than_the_store_is_read_once(start_job, pfs, scratch, cleanup, data_path, nodes):
     count = 150

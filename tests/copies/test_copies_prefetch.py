@@ -136,6 +136,7 @@ def test_the_window_waits_for_a_reader_but_not_for_ever(samples):
     assert copy_bytes(samples.job)[1] == 100 * SAMPLE
 
 
+@pytest.mark.medium
 def test_readers_that_glance_skip_and_overtake(samples):
     prefetch = samples.follow("--window", "640K")
     samples.await_here(9)
@@ -164,6 +165,7 @@ def test_a_pipe_is_followed_as_it_is_written_and_a_kill_ends_it(samples):
     assert not samples.is_here(14)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("through", [[], ["exec"]], ids=["mount", "preload"])
 def test_one_large_file_is_followed_within(start_job, cleanup, through):
     job = start_job(2)

@@ -24,6 +24,7 @@ def replicate_one(job, scratch, content, *options):
     assert job.where(job.mounts[0] / "f") == everywhere(job, len(content))
 
 
+@pytest.mark.medium
 def test_the_source_is_read_once_and_every_node_reads_locally(start_job, pfs):
     job = start_job(4)
     files = {"large": big(35 * MIB + 5), "middle": big(3 * MIB + 1, 1), "chunk": noise(MIB), "empty": b"",

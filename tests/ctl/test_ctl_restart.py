@@ -42,6 +42,7 @@ def assert_whole(job, data):
     assert on(job, 0, "new1").read_bytes() == data
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("dead", [[1], pytest.param([0], marks=pytest.mark.slow),
                                   pytest.param([0, 2], marks=pytest.mark.slow)])
 def test_only_dead_nodes_are_restarted(dead, start_job):

@@ -28,6 +28,7 @@ def crash(point):
     return {"STAGEFS_TEST_CRASH": point}
 
 
+@pytest.mark.medium
 def test_stores_that_have_changed_places(start_job):
     job, data = kept_job(start_job, 3)
     folders = [folder_of(store) for store in job.stores]

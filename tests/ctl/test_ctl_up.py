@@ -204,6 +204,7 @@ def test_two_names_for_one_host_cannot_share_a_mount(scratch, store):
     assert tree(scratch) == ["launch", "store"]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_up_is_undone(number, scratch, store):
     # Host b's "commit" never arrives, so up waits with everything mounted.

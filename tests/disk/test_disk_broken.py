@@ -148,6 +148,7 @@ def test_data_that_cannot_be_read_gives_eio_until_it_can(make_rig, data_path):
     rig.check_removal_and_stage_out()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("first", [os.listdir, lambda path: os.mkdir(path / "new")], ids=["read", "change"])
 def test_names_that_cannot_be_read_give_eio_until_they_can(make_rig, first):
     rig = make_rig(forgiving_ext4, locks_pages=False)

@@ -32,6 +32,7 @@ def far(start_job):
     return job
 
 
+@pytest.mark.medium
 def test_every_kind_of_call_can_be_killed(far, start_agent):
     agents = [start_agent(far.mounts[0] / f"{number}/f") for number in range(len(CALLS))]
     for agent in agents:

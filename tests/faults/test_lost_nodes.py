@@ -16,6 +16,7 @@ def write_on(job, node, name, data, offset):
         os.pwrite(fd, data, offset)
 
 
+@pytest.mark.medium
 def test_a_stopped_node_costs_one_timeout_and_is_taken_back(start_job):
     job = start_job(3, *SHORT)
     data = noise(3 * CHUNK)
@@ -82,6 +83,7 @@ def test_a_write_that_failed_does_not_land_on_a_later_one(start_job):
     assert (job.mounts[1] / "f").read_bytes() == b"later"
 
 
+@pytest.mark.medium
 def test_stripes_and_statfs_go_round_dead_nodes(start_job):
     job = start_job(4, "--layout", "stripe", *ENDLESS)
     (job.mounts[1] / "d").mkdir()

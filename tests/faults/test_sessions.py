@@ -16,6 +16,7 @@ LOCKS = {"flock": "flock(fd, LOCK_EX | how)", "fcntl": "lockf(fd, LOCK_EX | how,
 LOCK_NB = 4
 
 
+@pytest.mark.medium
 def test_a_dead_nodes_locks_and_removed_files_go(start_job, start_agent):
     job = start_job(2, "--timeout", "1s")
     (job.mounts[0] / "removed").write_bytes(b"x" * CHUNK)
@@ -67,6 +68,7 @@ def test_locks_outlast_the_timeout_and_a_stopped_home(start_job, start_agent):
     assert refusal(rival, "flock(fd, LOCK_EX | LOCK_NB)") == "EAGAIN"
 
 
+@pytest.mark.medium
 def test_descriptors_outlive_their_homes_daemon(start_job, start_agent, data_path):
     job = start_job(3, *data_path, *ENDLESS)
     for name in ("f", "removed"):

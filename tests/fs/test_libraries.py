@@ -75,6 +75,7 @@ def test_mpi_io(lab, dirs, stack):
     lab.compare_ranks(stack, dirs, lab.build(STACKS[stack][0], "mpiio_cases.c", ()))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("stack", ["mpich", "ompio"])
 def test_parallel_hdf5(lab, dirs, stack):
     flavour = STACKS[stack][0]
@@ -103,6 +104,7 @@ def test_athena_outputs(lab, dirs, bench_mpi):
     run("h5diff", dirs[2] / athdf, disk / athdf)  # its bytes include the time of writing
 
 
+@pytest.mark.medium
 def test_fortran_stream_and_sequential_files(lab, dirs):
     program = lab.directory / "records"
     if not program.exists():

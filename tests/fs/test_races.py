@@ -186,6 +186,7 @@ def test_writes_that_race_truncations_leave_one_file_that_all_agree_on(dirs):
     assert_everywhere(dirs, "f", bytes(3 * CHUNK))
 
 
+@pytest.mark.medium
 def test_a_file_that_keeps_being_replaced_is_never_missing_or_partial(dirs):
     (dirs[0] / "current").write_text("0" * 100)
 
@@ -215,6 +216,7 @@ def test_an_empty_directory_that_keeps_being_replaced_is_never_missing(dirs):
     assert dirs[2].stat().st_nlink == 3
 
 
+@pytest.mark.medium
 def test_exchanges_lose_no_file(dirs):
     for number, directory in enumerate(dirs):
         (directory / f"d{number}").mkdir()
@@ -228,6 +230,7 @@ def test_exchanges_lose_no_file(dirs):
     assert sorted((dirs[0] / f"d{number}/f").read_text() for number in range(3)) == ["0", "1", "2"]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("count", [2, 3])
 def test_directories_moved_into_each_other_make_no_loop(dirs, count):
     for turn in range(ROUNDS):
@@ -258,6 +261,7 @@ def test_a_listing_has_each_untouched_entry_once_while_others_come_and_go(dirs):
             assert listed == Counter(stable)
 
 
+@pytest.mark.medium
 def test_nodes_that_remove_what_the_others_have_cached_do_not_deadlock(dirs):
     gate = threading.Barrier(3, timeout=60)
 
@@ -274,6 +278,7 @@ def test_nodes_that_remove_what_the_others_have_cached_do_not_deadlock(dirs):
     assert [os.listdir(directory) for directory in dirs] == [[]] * 3
 
 
+@pytest.mark.medium
 def test_a_storm_of_renames_listings_and_lookups_ends_with_every_file_in_one_place(dirs):
     for number, directory in enumerate(dirs):
         (directory / f"d{number}/sub{number}").mkdir(parents=True)

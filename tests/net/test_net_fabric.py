@@ -34,6 +34,7 @@ def traffic(job, which):
                  for pattern in (r"bytes_(?:sent|received):(\d+)", r"data_segs_(?:in|out):(\d+)"))
 
 
+@pytest.mark.medium
 def test_calls_and_data_travel_over_libfabric(start_job):
     job = start_job(2, *FABRIC)
     assert "Transport: fabric (libfabric's provider tcp" in job.stagectl("status", job.mounts[0]).stdout
@@ -85,6 +86,7 @@ def test_one_host_listens_on_loopback_and_sleeps_when_idle(start_job):
     wait_until(slept, "no thread of either daemon runs for 0.3 s")
 
 
+@pytest.mark.medium
 def test_a_message_without_the_token_is_dropped(start_job, scratch):
     flags = run("pkg-config", "--cflags", "--libs", "libfabric").stdout.split()
     run("cc", Path(__file__).with_name("stranger.c"), "-o", scratch / "stranger", *flags)
@@ -120,6 +122,7 @@ def test_an_unknown_transport_is_refused(scratch):
     assert "give tcp or fabric" in stagectl("up", "--mount", scratch / "m", "--transport", "rdma", status=2).stderr
 
 
+@pytest.mark.medium
 def test_hosts_use_their_own_addresses(make_cluster, start_job):
     cluster = make_cluster(2)
     job = start_job(cluster, *FABRIC)
@@ -162,6 +165,7 @@ def test_a_write_that_timed_out_never_lands_with_other_bytes(start_job):
     assert_same((job.mounts[1] / "f").read_bytes(), late)
 
 
+@pytest.mark.medium
 @pytest.mark.concurrent
 @pytest.mark.parametrize("transport", ["tcp", "fabric"])
 def test_a_stopped_reader_that_fills_a_server_only_delays_others(start_job, cleanup, transport):

@@ -218,6 +218,7 @@ def test_small_files_and_other_files_are_left_alone(dirs, scratch):
         assert [line.partition("(")[0] for line in lines if f"<{path}>" in line] == wanted
 
 
+@pytest.mark.medium
 def test_fortran(dirs, scratch):
     run("gfortran", "-o", scratch / "records", SOURCE / "tests/fs/programs/records.f90")
     (disk := scratch / "disk").mkdir()

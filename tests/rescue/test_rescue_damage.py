@@ -64,6 +64,7 @@ DATABASE_DAMAGE = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("sealed", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_damaged_database_is_named(kept, scratch, sealed):
     sound = kept.db.read_bytes()

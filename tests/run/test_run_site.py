@@ -114,6 +114,7 @@ def test_the_prolog_mounts_on_request_and_the_epilog_spares_what_is_unsaved(make
     site.assert_clean()
 
 
+@pytest.mark.medium
 def test_the_epilog_clears_a_killed_job_and_leaves_a_running_one(scratch, make_cluster, cleanup):
     host = make_cluster(1).nodes[0]  # it has no other test's dead mounts
     store, precious = host.mkdir(scratch / "store"), host.mkdir(scratch / "precious")

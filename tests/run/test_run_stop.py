@@ -62,6 +62,7 @@ def test_a_command_that_will_not_stop_is_killed_and_a_bystander_is_not(place, cl
     assert bystander.poll() is None
 
 
+@pytest.mark.medium
 def test_what_the_command_leaves_running_is_stopped_before_the_stage_out(place):
     script = 'setsid "$@" & until [ -e "$2/ready.0" ]; do sleep 0.02; done'
     done = place.run(*place.whole, "--", "sh", "-c", script, "sh", *place.rank)
@@ -79,6 +80,7 @@ def test_a_signal_during_the_stage_in_gives_up(place):
     place.assert_stopped()
 
 
+@pytest.mark.medium
 def test_the_stage_out_outlasts_sigterm_to_every_process(place):
     process = place.start("--out", "bb", "results", "--bwlimit", "4M", "--", "sh", "-c",
                           "head -c 6M /dev/urandom | tee copy >bb/large")

@@ -33,6 +33,7 @@ def make_zoo(top):
     return top
 
 
+@pytest.mark.medium
 @pytest.mark.concurrent
 @pytest.mark.parametrize("options", [[], ["--verify", "--atomic"]])
 def test_a_tree_survives_the_round_trip(scratch, bbs, options):
@@ -247,6 +248,7 @@ def test_a_stage_in_is_spread_evenly(scratch, trio, bb):
     assert [node["bytes"] for node in stage("in", scratch / "d", bb / "d")["nodes"]] == [30 * 64 * KIB] * 3
 
 
+@pytest.mark.medium
 def test_one_summary_line_and_progress_only_where_it_is_wanted(scratch, bb):
     write(scratch, {"file": big(4 * MIB)})
     words = ["in", "--bwlimit", "8M", scratch / "file"]

@@ -252,6 +252,7 @@ def descent(top, levels, make=False):
         os.close(fd)
 
 
+@pytest.mark.medium
 def test_paths_longer_than_path_max(scratch, start_job):
     """So many long paths also overflow the memory in which directories wait for their times."""
     bb = start_job(1).mounts[0]
@@ -310,6 +311,7 @@ def test_256_descriptors_are_enough(scratch, pfs, start_job):
     assert describe(pfs.backing / "d") == wanted
 
 
+@pytest.mark.medium
 def test_the_worker_holds_no_mount_and_its_death_is_an_error(scratch, start_job):
     job = start_job(1)
     write(job.mounts[0], {"file": big(8 * MIB)})

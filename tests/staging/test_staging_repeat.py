@@ -28,6 +28,7 @@ def test_only_what_is_missing_or_changed_comes_in_again(scratch, bb):
     assert len(result["warnings"]) == 1 and "spoilt replaces a copy that was changed" in result["warnings"][0]
 
 
+@pytest.mark.medium
 def test_changes_within_a_second_show_where_times_have_only_seconds(pfs, bb):
     pfs.set(seconds=1)
     for text in ("one", "two"):

@@ -25,6 +25,7 @@ def contents(top):
     return {str(path.relative_to(top)): path.read_bytes() for path in top.rglob("*") if path.is_file()}
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("dead", [[0, 1], [0]])
 def test_transfers_go_on_in_their_order(scratch, pfs, start_job, dead):
     job = start_job(2)
@@ -43,6 +44,7 @@ def test_transfers_go_on_in_their_order(scratch, pfs, start_job, dead):
     job.down()
 
 
+@pytest.mark.medium
 def test_down_waits_for_them(scratch, start_job):
     job = start_job(2)
     write(job.mounts[1], {"d/file": big(2 * MIB)})

@@ -33,6 +33,7 @@ def unnumbered(files):
             for name, text in files.items()}
 
 
+@pytest.mark.medium
 def test_what_is_whole_is_saved_and_the_rest_is_named(scratch, start_job):
     job = start_job(3)
     make(job, {"d/": 0, "d/a": 0, "d/b": 1, "d/homeless": 2, "d/gone/": 2, "d/gone/c": 1, "d/gone/unknown": 2,
@@ -58,6 +59,7 @@ def test_what_is_whole_is_saved_and_the_rest_is_named(scratch, start_job):
     job.down()
 
 
+@pytest.mark.medium
 def test_without_node_0(scratch, start_job):
     job = start_job(3)
     make(job, {"top": 1, "d/": 1, "d/a": 2, "d/homeless": 0, "d/gone/": 0, "d/gone/b": 2, "e/": 0, "e/c": 1})
@@ -184,6 +186,7 @@ def test_a_node_that_is_cut_off(scratch, make_cluster, start_job):
     job.down()
 
 
+@pytest.mark.medium
 def test_a_stage_in_uses_the_other_nodes(scratch, start_job):
     job = start_job(3)
     bb = job.mounts[0]

@@ -4,6 +4,8 @@ import json
 import os
 import shlex
 
+import pytest
+
 from harness.files import assert_same, noise, snapshot
 from harness.host import run
 
@@ -49,6 +51,7 @@ def run_script(host, lustre, mpiexec, **words):
     assert sum(share["bytes"] > 0 for share in where["nodes"]) > 1, "only one node held data"
 
 
+@pytest.mark.medium
 def test_on_four_hosts(make_cluster, scratch, data_path, bench_mpi):
     cluster = make_cluster(4)
     mount = cluster.disk / "bb"
