@@ -26,7 +26,8 @@ int keeper_locate(uint64_t ino, uint32_t number, struct source *source)
 		err = acts_wait();
 	if (err)
 		return err;
-	if (!edition_get(ino, number, &edition) || !(edition.flags & (EDITION_DRAFT | EDITION_GAPS)))
+	if (!edition_get(ino, number, &edition) || !(edition.flags & (EDITION_DRAFT | EDITION_GAPS)) ||
+	    edition.flags & EDITION_SPARE)
 		if (!edition_latest(ino, &edition))
 			return -ESTALE;
 	if (!shadow_of_edition(ino, edition.number, &name))

@@ -170,6 +170,18 @@ static bool may_collect(struct round *round, struct subject *subject)
 	return false;
 }
 
+/* While no write is under way, nothing can be evicted to the draft after the file's home has answered. */
+static bool give_up_draft(const struct subject *file, const struct shadow *name)
+{
+	struct subject now = { .ino = file->ino }, *asked = &now;
+
+	if (file->verdict.outcome || file->facts.attr.writers)
+		return false;
+	survey_describe(&asked, 1);
+	free(now.name);
+	return now.facts.flags & INODE_BACKED && !edition_add_flags(name->ino, name->edition, EDITION_SPARE);
+}
+
 static bool is_garbage(struct round *round, const struct shadow *name)
 {
 	struct subject *subject = round_subject(round, name->ino);
@@ -187,7 +199,9 @@ static bool is_garbage(struct round *round, const struct shadow *name)
 	if (flags & EDITION_GAPS)
 		return edition_get(name->ino, name->edition + 1, &edition) && !(edition.flags & EDITION_DRAFT) &&
 		       !(edition.flags & EDITION_GAPS);
-	return !(flags & EDITION_DRAFT) && !is_needed(round, name) && subject->verdict.outcome <= OPEN;
+	if (flags & EDITION_DRAFT)
+		return flags & EDITION_SPARE || give_up_draft(subject, name);
+	return !is_needed(round, name) && subject->verdict.outcome <= OPEN;
 }
 
 static void collect_garbage(struct round *round)

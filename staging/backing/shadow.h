@@ -83,6 +83,7 @@ enum {
 	EDITION_UNSHARED = 1 << 3, /* cannot get another name: that takes a new edition */
 	EDITION_LOST = 1 << 4,	   /* someone else has changed or removed it */
 	EDITION_TWIN = 1 << 5,	   /* is another inode's too, which had lost its names before this one was seen */
+	EDITION_SPARE = 1 << 6,	   /* a draft that is given up, since the latest edition has all that is in it */
 };
 
 /* One file there, with all its names. A directory has number 0 alone. Stored. */

@@ -17,6 +17,7 @@ struct member {
 	struct table_link by_ino;
 	uint64_t dir;
 	struct given given;
+	bool was_open;
 };
 
 struct write {
@@ -82,6 +83,14 @@ static void promote(struct draft *draft, const struct member *member)
 	draft->whole = !err;
 }
 
+/* An open file may be closed unchanged. As the latest edition, its draft could then neither get a name nor go. */
+static bool is_in_vain(const struct draft *draft, const struct member *member)
+{
+	struct edition latest;
+
+	return member->was_open && edition_latest(draft->ino, &latest) && latest.version == draft->version;
+}
+
 static void run_write(void *arg)
 {
 	struct write *write = arg;
@@ -99,6 +108,7 @@ static void run_write(void *arg)
 			content_write(draft, 1);
 			pace.written_bytes += draft->written_bytes;
 		}
+		draft->whole &= !is_in_vain(draft, &write->members[i]);
 		if (draft->whole)
 			promote(draft, &write->members[i]);
 		table_remove(&members, &write->members[i].by_ino);
@@ -121,7 +131,7 @@ static struct shadow draft_of(const struct round *round, const struct subject *f
 	struct shadow name;
 
 	if (edition_get(file->ino, number - 1, &edition) && edition.flags & EDITION_DRAFT &&
-	    shadow_of_edition(file->ino, edition.number, &name))
+	    !(edition.flags & EDITION_SPARE) && shadow_of_edition(file->ino, edition.number, &name))
 		return name;
 	wish = wish ? wish : list_first(&file->wishes, struct wish, of_target);
 	return shadow_make(wish->dir->ino, draft_name(file->ino, number).text, file->ino, number, S_IFREG);
@@ -162,6 +172,7 @@ struct write *write_start(struct round *round, struct subject **files, size_t co
 		dirs_enter(round, name.dir);
 		modes_lend(files[i]->ino);
 		write->members[i].dir = name.dir;
+		write->members[i].was_open = file_is_in_flux(files[i]);
 		write->members[i].given = given_of(&files[i]->facts.attr, files[i]->facts.xattr_sum);
 		write->drafts[i] = (struct draft){ .ino = files[i]->ino, .edition = name.edition };
 		write->drafts[i].dir = shadow_path(name.dir, ".");

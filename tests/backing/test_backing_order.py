@@ -155,6 +155,20 @@ def test_flush_fails_until_the_file_is_durable(start_on_pfs, pfs, fault):
     assert texts(pfs.backing) == {"result": "precious"} and backing(job)["dirty_bytes"] == 0
 
 
+def test_a_file_that_is_opened_again_in_vain_leaves_no_draft(start_on_pfs, pfs):
+    job = start_on_pfs(2, "--capacity", "4M")
+    data, path = noise(3 * MIB), job.mounts[1] / "f"
+    pfs.set(rename=errno.EDQUOT)
+    path.write_bytes(data)
+    flush(job, status=1)
+    with open(path, "r+b"):
+        pfs.clear()
+        (job.mounts[1] / "filler").write_bytes(noise(16 * MIB))
+        assert "is being written" in flush(job) and temps(pfs.backing)
+    assert flush(job) == "" and not temps(pfs.backing)
+    assert (pfs.backing / "f").read_bytes() == data == (job.mounts[0] / "f").read_bytes()
+
+
 @pytest.mark.medium
 def test_flushing_one_path_does_not_wait_for_a_large_file(start_on_pfs, pfs):
     job = start_on_pfs(1)
