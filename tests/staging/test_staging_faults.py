@@ -280,7 +280,8 @@ def test_a_disk_that_fails_under_a_flush_of_many_files(scratch, tmpfs, cleanup, 
     cleanup.callback(run, "umount", "--lazy", target)
     write(bb, {str(number): big(256 * KIB, number) for number in range(48)})
     result = stage("out", "--remove", bb, target / "out", status=1)
-    assert "while flushing" in result["errors"][0]["message"]
+    # After one failed flush, ext4 may refuse other files at an earlier step.
+    assert f"to {target}/out/" in result["errors"][0]["message"]
     assert len(os.listdir(bb)) == 48 - result["files"] >= 16
 
 
