@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/data/room.h"
 #include "fs/meta/entry.h"
 #include "fs/meta/intent.h"
 #include "fs/meta/lease.h"
@@ -16,6 +17,7 @@
 
 #define CHANGE_BYTES_PER_NAME (4 * KIB)
 #define CHANGE_MOST_BYTES (64 * KIB)
+#define ROOM_TRIES 8
 
 /* Names that are being looked at. */
 struct group {
@@ -263,7 +265,7 @@ static int look_at(struct group *group)
 	return err;
 }
 
-int import_group(uint64_t dir, const char *const *names, size_t count)
+static int try_group(uint64_t dir, const char *const *names, size_t count)
 {
 	struct group group = { .dir = dir };
 	int err;
@@ -282,6 +284,16 @@ int import_group(uint64_t dir, const char *const *names, size_t count)
 	for (size_t i = 0; i < group.count; i++)
 		if (group.relinked[i])
 			lease_unbar(lease_bar_attr(group.relinked[i], NO_NODE));
+	return err;
+}
+
+/* A long listing can outrun the eviction that makes room for the database. */
+int import_group(uint64_t dir, const char *const *names, size_t count)
+{
+	int err = try_group(dir, names, count);
+
+	for (int tries = 0; err == -ENOSPC && tries < ROOM_TRIES && room_make(0, CHUNK_BYTES) >= 0; tries++)
+		err = try_group(dir, names, count);
 	return err;
 }
 
