@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "staging/backing/acts_parts.h"
 #include "staging/backing/round.h"
 
 #define EDITIONS_PER_TURN 1024
@@ -68,11 +69,6 @@ bool modes_are_lent(void)
 	return geteuid() && next_loan(&edition, &name);
 }
 
-static char *path_of(const struct shadow *name)
-{
-	return shadow_path(name->dir ? name->dir : ROOT_INO, name->name.text);
-}
-
 static int by_longest_path(const void *a, const void *b)
 {
 	const size_t left = ((const struct loan *)a)->path_len, right = ((const struct loan *)b)->path_len;
@@ -83,7 +79,7 @@ static int by_longest_path(const void *a, const void *b)
 static void on_taken_back(const struct errand *errand, int err)
 {
 	struct round *round = errand->arg;
-	char *path = err && err != -E_CHANGED ? path_of(&errand->act.to) : NULL;
+	char *path = err && err != -E_CHANGED ? acts_path_at(&errand->act.to) : NULL;
 
 	if (path)
 		lines_add(&round->troubles, "cannot set the mode of %s: %s", path, news_cause(err));
@@ -98,7 +94,7 @@ void modes_take_back(struct round *round)
 	struct shadow name;
 
 	while (geteuid() && next_loan(&edition, &name)) {
-		char *path = path_of(&name);
+		char *path = acts_path_at(&name);
 
 		if (count == room) {
 			room = 2 * room + 16;
