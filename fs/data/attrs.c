@@ -6,6 +6,7 @@
 #include "fs/data/cache.h"
 #include "fs/data/handle.h"
 #include "fs/data/load.h"
+#include "fs/data/room.h"
 #include "fs/meta/inode.h"
 #include "fs/net/rpc.h"
 
@@ -172,7 +173,7 @@ static int change_xattr(struct xattr_req req, const char *name, const void *valu
 	memcpy(payload, name, req.name_len + 1);
 	if (size)
 		memcpy(payload + req.name_len, value, size);
-	err = rpc_call(ino_home(req.ino), OP_SETXATTR, &call);
+	err = room_call(ino_home(req.ino), OP_SETXATTR, &call);
 	cache_drop_attr(req.ino);
 	free(payload);
 	return err;

@@ -74,13 +74,15 @@ static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t
 
 int become_writer(struct open_file *file)
 {
-	int err;
+	int err, seen = 0;
 
 	if (file->is_writer)
 		return session_check(file);
-	gate_lock(&file->gate);
-	err = file->is_writer ? 0 : claim(file, 0, 0, 0);
-	gate_unlock(&file->gate);
+	do {
+		gate_lock(&file->gate);
+		err = file->is_writer ? 0 : claim(file, 0, 0, 0);
+		gate_unlock(&file->gate);
+	} while (room_retry(ino_home(file->ino), err, &seen));
 	return err;
 }
 
@@ -89,6 +91,7 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 	uint64_t chunk = offset / CHUNK_BYTES;
 	struct extent extent;
 	int lapsed = file->is_writer ? session_check(file) : 0;
+	int seen = 0;
 
 	if (lapsed)
 		return lapsed;
@@ -108,7 +111,7 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 		gate_unlock(&file->gate);
 		if (err == -ENODATA)
 			err = load_for_writing(file->ino, offset);
-		if (err)
+		if (err && !room_retry(ino_home(file->ino), err, &seen))
 			return err;
 	}
 	cut_piece(file, offset, len, extent.end, extent.site, piece);

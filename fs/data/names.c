@@ -7,6 +7,7 @@
 #include "fs/data/cache.h"
 #include "fs/data/disk.h"
 #include "fs/data/find.h"
+#include "fs/data/room.h"
 #include "fs/meta/txn.h"
 #include "fs/net/rpc.h"
 
@@ -39,7 +40,7 @@ static void forget_touched(const struct txn *txn, bool done)
 	}
 }
 
-static int run(struct txn *txn)
+static int run_once(struct txn *txn)
 {
 	const struct step *first = &txn->steps[0];
 	struct stamp stamp;
@@ -62,6 +63,21 @@ static int run(struct txn *txn)
 		    (err || i || !step->ino || !vfs_name_until_ns(step->dir, step->name, step->ino)))
 			cache_drop_name(step->dir, step->name, err || step->ino);
 	}
+	return err;
+}
+
+static int run(struct txn *txn)
+{
+	int seen[MAX_STEPS] = { 0 };
+	bool again;
+	int err;
+
+	do {
+		err = run_once(txn);
+		again = false;
+		for (size_t i = 0; i < txn->nr_steps; i++)
+			again |= room_retry(step_node(&txn->steps[i]), err, &seen[i]);
+	} while (again);
 	return err;
 }
 

@@ -1,5 +1,7 @@
 #include "fs/data/room.h"
 
+#include <limits.h>
+
 #include "fs/data/copies.h"
 #include "fs/data/disk.h"
 #include "fs/data/load.h"
@@ -10,7 +12,6 @@
 #include "fs/meta/backing.h"
 #include "fs/meta/db.h"
 #include "fs/meta/size.h"
-#include "fs/net/rpc.h"
 
 #define BATCH 32
 /* Beyond what is needed now, this share of the node is freed, so that not every write has to evict. */
@@ -256,7 +257,44 @@ int room_ask_others(uint32_t except, uint64_t bytes)
 	return -ENOSPC;
 }
 
-/* The database cannot wait for room, so what data must leave to it is made free again after each of its steps. */
+/* Once the database can grow, returns a number that changes with each refusal: the room may have come by itself. */
+static int serve_names_room(struct rpc *call)
+{
+	const uint64_t bytes = db_lacking_bytes();
+
+	(void)call;
+	if (bytes && backing_hooks) {
+		disk_is_down_to_spared();
+		/* This may fail and yet be enough, since the database may use what is spared. */
+		wait_for_room(0, bytes);
+		if (db_fault())
+			db_sync();
+	}
+	return db_lacking_bytes() ? -ENOSPC : (int)(db_refusals() % INT_MAX);
+}
+
+bool room_retry(uint32_t node, int result, int *seen)
+{
+	if (result != -ENOSPC || !backing_hooks)
+		return false;
+	result = rpc_ask(node, OP_NAMES_ROOM, NULL, NULL);
+	if (result < 0 || result == *seen)
+		return false;
+	*seen = result;
+	return true;
+}
+
+int room_call(uint32_t node, enum op op, struct rpc *call)
+{
+	int result, seen = 0;
+
+	do
+		result = rpc_call(node, op, call);
+	while (room_retry(node, result, &seen));
+	return result;
+}
+
+/* A change that is under way cannot wait for room, so the database's share is made free again as it is used. */
 static void restore_spared(void *arg)
 {
 	(void)arg;
@@ -276,4 +314,5 @@ void room_serve(void)
 {
 	db_on_growth = job.backing_path ? on_db_growth : NULL;
 	rpc_serve(OP_MAKE_ROOM, serve_make_room);
+	rpc_serve(OP_NAMES_ROOM, serve_names_room);
 }

@@ -5,7 +5,7 @@
 #ifndef STAGEFS_DATA_ROOM_H
 #define STAGEFS_DATA_ROOM_H
 
-#include "fs/base/util.h"
+#include "fs/net/rpc.h"
 
 void room_serve(void);
 
@@ -28,5 +28,13 @@ int room_make(uint32_t disk, uint64_t bytes);
 int room_ask(uint32_t node, uint32_t disk, uint64_t bytes, bool may_wait);
 /* On some node other than `except`, for a chunk that has to spill. */
 int room_ask_others(uint32_t except, uint64_t bytes);
+
+/*
+ * Whether a call to which `node` has answered `result` is worth another try: after -ENOSPC, waits until that node's
+ * database can grow. `seen` starts at 0. Not for the keeper, nor for one who holds what write-back may need.
+ */
+bool room_retry(uint32_t node, int result, int *seen);
+/* rpc_call() with those retries. */
+int room_call(uint32_t node, enum op op, struct rpc *call);
 
 #endif

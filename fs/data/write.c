@@ -176,7 +176,7 @@ static int append_with_backing(struct open_file *file, struct rpc *call)
 {
 	room_make(NO_SITE, call->in_len);
 	for (int in_vain = 0;;) {
-		int ready, result = rpc_call(ino_home(file->ino), OP_APPEND, call);
+		int ready, result = room_call(ino_home(file->ino), OP_APPEND, call);
 
 		if (result != -ENOSPC && result != -ENODATA)
 			return result;

@@ -43,7 +43,7 @@ static struct {
 	bool view_open;
 	MDB_cursor *cursors[DB_NR_TABLES]; /* of whichever of the two is in use */
 	bool closed;
-	uint64_t misreads;
+	uint64_t misreads, refusals;
 	int64_t doubt_until_ns;
 } db;
 
@@ -198,6 +198,11 @@ uint64_t db_misreads(void)
 	return db.misreads;
 }
 
+uint64_t db_refusals(void)
+{
+	return db.refusals;
+}
+
 int db_begin(enum db_need need)
 {
 	int err;
@@ -209,6 +214,7 @@ int db_begin(enum db_need need)
 		return -EIO;
 	close_view();
 	err = dbfile_prepare(need);
+	db.refusals += err == -ENOSPC;
 	if (err)
 		return err;
 	db.change_err = 0;

@@ -89,6 +89,10 @@ bool db_seek_back(enum db_table table, struct db_bytes from, struct db_bytes *ke
 bool db_seek_within(enum db_table table, uint64_t first, uint64_t from, uint64_t *second, struct db_bytes *value);
 uint64_t db_count(enum db_table table);
 
+/* 0 unless a full disk keeps the database from growing; else how much of the disk it needs. No change is open. */
+uint64_t db_lacking_bytes(void);
+/* How many changes a full disk has refused. */
+uint64_t db_refusals(void);
 /* If set, is asked to free some of a full disk, and returns whether it has. Must not wait, nor use the database. */
 extern bool (*db_make_room)(uint64_t bytes);
 /* If set, is told each time that the database needs more of its disk. The same rules hold. */

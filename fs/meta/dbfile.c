@@ -122,6 +122,13 @@ int dbfile_prepare(enum db_need need)
 	return dbmap.place == ON_DISK || (dbmap.place == IN_REFUGE && need == DB_FREES) ? 0 : dbmap.cause;
 }
 
+uint64_t db_lacking_bytes(void)
+{
+	if (dbmap.place == ON_DISK)
+		return keep_headroom() == -ENOSPC ? HEADROOM_BYTES : 0;
+	return dbmap.place == IN_REFUGE && dbmap.cause == -ENOSPC ? dbmap.map_bytes : 0;
+}
+
 int db_failed_writes(int fd)
 {
 	/* No page lies there, so this waits for nothing. */

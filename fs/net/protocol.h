@@ -181,6 +181,7 @@ struct nothing {
 	X(53, RENEW, attr, number_rep, false)            \
 	X(54, MAKE_ROOM, room_req, nothing, false)       \
 	X(55, LOAD_HERE, load_here_req, nothing, false)  \
+	X(56, NAMES_ROOM, nothing, nothing, false)       \
 	X(59, CHECK_PARTS, nothing, nothing, false)      \
 	X(60, HELLO, hello_req, hello_req, false)        \
 	X(61, AWAITED, number_rep, nothing, false)       \

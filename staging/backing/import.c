@@ -287,7 +287,7 @@ static int try_group(uint64_t dir, const char *const *names, size_t count)
 	return err;
 }
 
-/* A long listing can outrun the eviction that makes room for the database. */
+/* Evicting here spares a long listing from starting over. Waiting for the drain is left to whoever asked. */
 int import_group(uint64_t dir, const char *const *names, size_t count)
 {
 	int err = try_group(dir, names, count);

@@ -109,12 +109,12 @@ static bool take_free_name(int dir_fd, const char *name, const struct spot *to)
 /* A rename between two names of one file does nothing. The mount need not know that they are one. */
 static int drop_twin(int dir_fd, const char *name, const struct spot *to)
 {
-	struct stat old, new;
+	struct stat left, moved;
 
-	if (fstatat(dir_fd, name, &old, AT_SYMLINK_NOFOLLOW) || old.st_nlink < 2 ||
-	    fstatat(to->dir_fd, to->name, &new, AT_SYMLINK_NOFOLLOW))
+	if (fstatat(dir_fd, name, &left, AT_SYMLINK_NOFOLLOW) || left.st_nlink < 2 ||
+	    fstatat(to->dir_fd, to->name, &moved, AT_SYMLINK_NOFOLLOW))
 		return 0;
-	return old.st_dev == new.st_dev &&old.st_ino == new.st_ino ? or_errno(unlinkat(dir_fd, name, 0)) : 0;
+	return left.st_dev == moved.st_dev && left.st_ino == moved.st_ino ? or_errno(unlinkat(dir_fd, name, 0)) : 0;
 }
 
 static int take_name(struct deed *deed, int dir_fd, const char *name, struct spot *to)

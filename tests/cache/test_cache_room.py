@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -221,18 +222,26 @@ def test_a_stream_of_small_files_on_another_node_keeps_no_writer_waiting(home, s
         assert "No space left" in dd("large.tmp").stderr
 
 
-@pytest.mark.medium
-@pytest.mark.parametrize("names", ["listed", "made"])
-def test_clean_data_makes_way_for_names_on_a_full_disk(home, start_job, scratch, cleanup, names):
-    def make_links(folder):
-        folder.mkdir()
-        for number in range(2500):
-            os.symlink("x" * 4000, folder / str(number))
-
+@pytest.fixture
+def small_disk(scratch, cleanup):
+    """The store of the first job's node 0."""
     disk = scratch / "job0/s0"
     disk.mkdir(parents=True)
     HERE.run("mount", "-t", "tmpfs", "-o", "size=48M", "none", disk)
     cleanup.callback(HERE.run, "umount", "--lazy", disk)
+    return disk
+
+
+def make_links(folder):
+    folder.mkdir()
+    for number in range(2500):
+        os.symlink("x" * 4000, folder / str(number))
+
+
+@pytest.mark.medium
+@pytest.mark.root("to mount a small disk")
+@pytest.mark.parametrize("names", ["listed", "made"])
+def test_clean_data_makes_way_for_names_on_a_full_disk(home, small_disk, start_job, names):
     (home / "input").write_bytes(noise(MIB) * 48)
     if names == "listed":
         make_links(home / "links")
@@ -241,3 +250,46 @@ def test_clean_data_makes_way_for_names_on_a_full_disk(home, start_job, scratch,
     if names == "made":
         make_links(mount / "links")
     assert len(os.listdir(mount / "links")) == 2500
+
+
+@pytest.mark.medium
+@pytest.mark.root("to mount a small disk")
+@pytest.mark.parametrize("names", ["listed", "looked-up", "made", "attributes"])
+def test_names_on_a_full_disk_wait_for_the_drain(pfs, small_disk, start_job, names):
+    def use_names():
+        if names == "made":
+            make_links(mount / "links")
+        for number in range(2500):
+            if names == "attributes":
+                os.setxattr(mount / "links", f"user.{number}", b"x" * 4000)
+            elif names == "looked-up":
+                assert len(os.readlink(mount / "links" / str(number))) == 4000
+        return len((os.listxattr if names == "attributes" else os.listdir)(mount / "links"))
+
+    if names in ("listed", "looked-up"):
+        make_links(pfs.backing / "links")
+    job = start_job(1, "--backing", pfs.path, "--exclude", "links/")
+    [mount], data = job.mounts, big(40 * MIB)
+    if names == "attributes":
+        (mount / "links").mkdir()
+    pfs.set(hang=1)
+    (mount / "result").write_bytes(data)
+    with ThreadPoolExecutor(1) as pool:
+        using = pool.submit(use_names)
+        wait_until(lambda: using.done() or os.statvfs(small_disk).f_bavail * 4096 < MIB, "names fill the disk")
+        time.sleep(0.5)
+        pfs.clear()
+        assert using.result() == 2500
+    job.stagectl("flush", mount)
+    assert_everywhere([pfs.backing, mount], "result", data)
+
+
+@pytest.mark.medium
+@pytest.mark.root("to mount a small disk")
+def test_names_get_enospc_when_nothing_can_drain(home, small_disk, start_job):
+    [mount] = start_job(1, "--backing", home, "--exclude", "*").mounts
+    (mount / "scratch").write_bytes(big(40 * MIB))
+    assert error_of(make_links, mount / "links") == "ENOSPC"
+    (mount / "scratch").unlink()
+    make_links(mount / "more")
+    assert len(os.listdir(mount / "more")) == 2500
