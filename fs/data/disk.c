@@ -15,6 +15,7 @@
 #include "fs/base/log.h"
 #include "fs/base/loop.h"
 #include "fs/data/copies.h"
+#include "fs/data/roster.h"
 #include "fs/job/job.h"
 #include "fs/meta/db.h"
 
@@ -23,6 +24,7 @@
 /* The disk's free space is looked up again after this much has been written. */
 #define RECHECK_BYTES (16 * MIB)
 #define RETEST_NS (200 * NS_PER_MS)
+#define TELL_AGAIN_NS (10 * NS_PER_S)
 #define TEST_FILE "test"
 
 /* Files lie in 256 folders, each of which takes 4096 inodes of a home in a row. */
@@ -135,12 +137,26 @@ static int create_file(int dir_fd, struct file_name name)
 	return openat(dir_fd, name.text, flags, 0600);
 }
 
+static int tell_of_deletion(uint32_t disk, uint64_t ino)
+{
+	static int64_t told_ns;
+
+	if (!told_ns || monotonic_ns() > told_ns + TELL_AGAIN_NS) {
+		log_error("%s/data/%s has been deleted by someone else, and that data is lost", job.disk_paths[disk],
+			  name_of(ino).text);
+		told_ns = monotonic_ns();
+	}
+	return -EIO;
+}
+
 int disk_open_file(uint32_t disk, uint64_t ino, bool create)
 {
 	struct file_name name = name_of(ino);
+	const bool was_there = roster_has(disk, ino);
 	bool created;
 	int fd;
 
+	create &= !was_there;
 	loop_leave(LEAVE_BRIEF);
 	fd = create ? create_file(disks[disk].fd, name) : -1;
 	created = fd >= 0;
@@ -153,7 +169,10 @@ int disk_open_file(uint32_t disk, uint64_t ino, bool create)
 			errno = create_err;
 	}
 	loop_enter();
-	all.nr_files += created;
+	if (created)
+		disk_count_new_file(disk, ino, 0);
+	if (fd < 0 && errno == ENOENT && was_there && roster_has(disk, ino))
+		return tell_of_deletion(disk, ino);
 	return fd < 0 ? disk_failed(disk, disk_error()) : fd;
 }
 
@@ -165,7 +184,7 @@ int disk_open_for_reading(uint32_t disk, uint64_t ino)
 	loop_leave(LEAVE_BRIEF);
 	fd = openat(disks[disk].fd, name.text, O_RDONLY | O_CLOEXEC);
 	loop_enter();
-	return fd < 0 ? -errno : fd;
+	return fd >= 0 ? fd : errno == ENOENT && roster_has(disk, ino) ? -EIO : -errno;
 }
 
 int disk_create_file(uint32_t disk, uint64_t ino)
@@ -173,8 +192,9 @@ int disk_create_file(uint32_t disk, uint64_t ino)
 	return create_file(disks[disk].fd, name_of(ino));
 }
 
-void disk_count_new_file(uint64_t used_bytes)
+void disk_count_new_file(uint32_t disk, uint64_t ino, uint64_t used_bytes)
 {
+	roster_add(disk, ino);
 	all.nr_files++;
 	disk_count(0, used_bytes);
 }
@@ -193,6 +213,8 @@ int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_
 	uint64_t freed_bytes = 0, removed = 0;
 	int err = 0;
 
+	for (size_t i = 0; i < count; i++)
+		roster_remove(disk, inos[i]);
 	loop_leave(LEAVE_LONG);
 	for (size_t i = 0; i < count; i++) {
 		struct file_name name = name_of(inos[i]);
@@ -393,7 +415,7 @@ static void count_file(uint32_t disk, uint64_t ino)
 	struct stat file;
 
 	if (!fstatat(disks[disk].fd, name_of(ino).text, &file, AT_SYMLINK_NOFOLLOW) && S_ISREG(file.st_mode))
-		disk_count_new_file((uint64_t)file.st_blocks * S_BLKSIZE);
+		disk_count_new_file(disk, ino, (uint64_t)file.st_blocks * S_BLKSIZE);
 }
 
 int disk_open(uint32_t disk, int store_fd)

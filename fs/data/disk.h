@@ -20,14 +20,14 @@ int disk_failed(uint32_t disk, int err);
 /* 0, or the error with which the disk is failing. */
 int disk_fault(uint32_t disk);
 
-/* Returns a descriptor, or -ENOENT if the file is missing and `create` is not set. Waits. */
+/* Returns a descriptor, or -ENOENT if the file is missing and `create` is not set; -EIO if it was deleted. Waits. */
 int disk_open_file(uint32_t disk, uint64_t ino, bool create);
 /* The same, for a disk that takes no writes. */
 int disk_open_for_reading(uint32_t disk, uint64_t ino);
 /* For use without the node lock: returns a new file's descriptor, or -1. disk_count_new_file() follows, with the lock.
  */
 int disk_create_file(uint32_t disk, uint64_t ino);
-void disk_count_new_file(uint64_t used_bytes);
+void disk_count_new_file(uint32_t disk, uint64_t ino, uint64_t used_bytes);
 /* Writes the path of the file to `path`. Returns whether it fits. */
 bool disk_path(uint32_t disk, uint64_t ino, char *path, size_t size);
 /* Returns the first error, a missing file being none. `used_bytes[i]` is what was counted for it, or UNCOUNTED. */

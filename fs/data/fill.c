@@ -61,7 +61,7 @@ static void put_part(const struct slot *slot)
 	if (slot->fd >= 0) {
 		part->fd = slot->fd;
 		part->used_bytes = slot->used_bytes;
-		disk_count_new_file(slot->used_bytes);
+		disk_count_new_file(part->disk, part->ino, slot->used_bytes);
 		recency_wrote(part->ino, part->disk, 0, slot->piece.req.len);
 	}
 	disk_unreserve(part->disk, slot->reserved_bytes);
