@@ -147,7 +147,8 @@ int identity_take(uint32_t disk, int dir_fd, const char *path, bool *is_new, str
 	if (!*is_new && errno == EEXIST)
 		identity_fds[disk] = openat(dir_fd, LABEL_FILE, flags);
 	if (identity_fds[disk] < 0)
-		return reason_set(why, -errno, "cannot open the store %s: %s", path, strerror(errno));
+		return reason_set(why, -errno, "cannot open the store %s: %s%s", path, strerror(errno),
+				  errno == EROFS || errno == EIO ? "; " RESCUE_ADVICE : "");
 	/* Some network file systems have no locks; a store works there all the same. */
 	if (fcntl(identity_fds[disk], F_OFD_SETLK, &whole) && (errno == EAGAIN || errno == EACCES))
 		return reason_set(why, -EBUSY, "the store %s is in use by a running job", path);

@@ -101,6 +101,22 @@ static bool is_removed(const struct catalog *catalog, const struct object *objec
 	return !object->nlink && !object->is_named && rows_find(&catalog->orphans, object->key.first, 0);
 }
 
+/* Of those that share a latest name. A directory has no other, so it must still have had that one. */
+static void put_latest_first(struct rows *strays)
+{
+	for (size_t i = 0; i < strays->count; i++) {
+		struct stray *stray = rows_at(strays, i),
+			     *first = rows_find(strays, stray->key.first, stray->key.second);
+		struct object *object = stray->object;
+
+		if (S_ISDIR(first->object->mode) ||
+		    (!S_ISDIR(object->mode) && object->mtime_ns <= first->object->mtime_ns))
+			continue;
+		stray->object = first->object;
+		first->object = object;
+	}
+}
+
 static struct rows list_strays(const struct catalog *catalog, bool named_too)
 {
 	struct rows strays = ROWS_OF(struct stray);
@@ -115,6 +131,7 @@ static struct rows list_strays(const struct catalog *catalog, bool named_too)
 		((struct stray *)rows_add(&strays, object->name ? object->parent : 0, hash))->object = object;
 	}
 	rows_sort(&strays);
+	put_latest_first(&strays);
 	return strays;
 }
 

@@ -51,19 +51,37 @@ static char *explain(const struct fate *fate, uint64_t lost_bytes)
 			 fate->size_unknown ? " or more" : "");
 }
 
+/* A range may be lost for two causes. */
+static uint64_t count_lost(const struct rows *losses)
+{
+	struct rows sorted = ROWS_OF(struct row_key);
+	uint64_t bytes = 0, reached = 0;
+
+	for (size_t i = 0; i < losses->count; i++) {
+		const struct row_key *range = rows_at(losses, i);
+
+		rows_add(&sorted, range->first, range->second);
+	}
+	rows_sort(&sorted);
+	for (size_t i = 0; i < sorted.count; i++) {
+		const struct row_key *range = rows_at(&sorted, i);
+		const uint64_t end = MAX(reached, range->first + range->second);
+
+		bytes += end - MAX(reached, range->first);
+		reached = end;
+	}
+	rows_free(&sorted);
+	return bytes;
+}
+
 void tell_incomplete(const struct saving *saving, const struct place *place, const struct fate *fate,
 		     const char *saved_as)
 {
 	json_t *missing = json_array(), *problem;
-	uint64_t lost_bytes = 0;
 
-	for (size_t i = 0; i < fate->losses.count; i++) {
-		const struct loss *loss = rows_at(&fate->losses, i);
-
-		lost_bytes += loss->key.second;
-		json_array_append_new(missing, loss_to_json(loss));
-	}
-	problem = new_problem(place, "incomplete", explain(fate, lost_bytes));
+	for (size_t i = 0; i < fate->losses.count; i++)
+		json_array_append_new(missing, loss_to_json(rows_at(&fate->losses, i)));
+	problem = new_problem(place, "incomplete", explain(fate, count_lost(&fate->losses)));
 	json_object_set_new(problem, "size", fate->size_unknown ? json_null() : json_integer((json_int_t)fate->size));
 	json_object_set_new(problem, "missing", missing);
 	json_object_set_new(problem, "saved_as", json_bytes(saved_as));

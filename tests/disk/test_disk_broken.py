@@ -98,6 +98,18 @@ def test_a_store_is_refused_once_its_failed_disk_has_been_mounted_anew(make_rig)
     assert not any(path.exists() for path in rig.seen_refuges)
 
 
+@pytest.mark.medium
+def test_what_was_flushed_is_rescued_after_a_power_cut_in_the_first_seconds(make_rig):
+    rig = make_rig(Ext4)
+    write_durably(rig.mounts[0] / "f", noise(MIB))
+    rig.disk.shut_down()
+    rig.kill()
+    rig.disk.mount_anew()
+    rig.job.stagectl("rescue", rig.disk.path, rig.job.stores[1], rig.target, status=None)
+    assert_same((rig.target / "f").read_bytes(), noise(MIB))
+    rig.job.destroy()
+
+
 @pytest.mark.parametrize("kind", ["write", "fsync"])
 def test_a_failed_fsync_is_never_a_success_later(make_rig, data_path, kind):
     rig = make_rig(forgiving_ext4, "--layout", "local", *data_path)

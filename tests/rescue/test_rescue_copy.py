@@ -228,3 +228,14 @@ def test_stores_on_the_local_disks_of_many_hosts(start_job, make_cluster, scratc
     assert describe(scratch / "at once") == wanted
     assert "that all hosts share" in on("n[1-3]", "/run/private", status=1)["said"]
     assert list(map(describe, job.stores)) == before
+
+
+def test_a_name_that_several_files_have_had_goes_to_the_latest(start_job, scratch):
+    job = start_job(2)
+    (job.mounts[1] / "d").mkdir()
+    run("sh", "-ec", "for n in 1 2 3; do echo $n > ck$n; touch -d @$n ck$n; ln -f ck$n latest; done",
+        cwd=job.mounts[0] / "d")
+    job.down("--keep")
+    rescue(job.stores[0], scratch / "out", status=1)
+    found = {path.name: path.read_text() for path in scratch.glob("out/lost+found/*/latest*")}
+    assert found["latest"] == "3\n" and len(found) == 3

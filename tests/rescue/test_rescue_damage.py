@@ -141,7 +141,8 @@ def test_a_store_left_by_another_boot_is_only_rescued(kept, scratch):
     identity, out = kept.db.parent / "identity", scratch / "out"
     identity.write_text(re.sub("boot .*\nstate stopped", f"boot {'1' * 36}\nstate running", identity.read_text()))
     assert "stagectl rescue" in refusal(kept)
-    result = rescue(*kept.stores, out)
+    result = rescue(*kept.stores, out, status=1)
+    assert not result["complete"] and not result["problems"]
     assert result["unclean"] and "warning" in result["said"] and "machine went down" in result["said"]
     assert describe(out) == kept.wanted
     (out / "visitor").write_text("a sure copy")
@@ -225,7 +226,7 @@ def test_the_database_of_a_failed_disk_is_read_from_its_refuge(kept, scratch, cl
     cleanup.callback(refuge.unlink, missing_ok=True)
     refuge.write_bytes(kept.db.read_bytes())
     os.truncate(kept.db, 0)
-    assert "disk failed" in rescue(*kept.stores, scratch / "out")["said"]
+    assert "disk failed" in rescue(*kept.stores, scratch / "out", status=1)["said"]
     assert describe(scratch / "out") == kept.wanted
 
 

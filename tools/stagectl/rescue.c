@@ -154,11 +154,11 @@ static void tell_missing(const json_t *missing)
 static int conclude(const struct rescue_result *result, int err, const struct reason *why)
 {
 	bool lacks_stores = json_array_size(result->missing_stores) != 0;
-	bool complete = !err && !result->interrupted && !lacks_stores && !result->damaged_stores &&
-			!result->incomplete && !result->failed;
+	bool found_all = !err && !result->interrupted && !lacks_stores && !result->damaged_stores &&
+			 !result->incomplete && !result->failed;
 
 	if (result->missing_stores && as_json)
-		print_json(result, complete);
+		print_json(result, found_all && !result->unclean);
 	else if (result->missing_stores)
 		print_summary(result);
 	if (lacks_stores)
@@ -167,9 +167,11 @@ static int conclude(const struct rescue_result *result, int err, const struct re
 		return failure("%s", why->text);
 	if (result->interrupted)
 		return failure("interrupted; the files that were saved are whole");
-	if (!complete)
+	if (!found_all)
 		return failure("%" PRIu64 " incomplete and %" PRIu64 " failed%s; keep the stores", result->incomplete,
 			       result->failed, result->damaged_stores ? ", and a store is damaged" : "");
+	if (result->unclean)
+		return failure("all that the stores hold is saved, but the job's latest files may be missing or short");
 	return EXIT_DONE;
 }
 

@@ -11,6 +11,7 @@
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
 #include "fs/job/paths.h"
+#include "fs/store/label.h"
 #include "tools/stagefsd/node.h"
 
 static int check_base(const char *path, struct reason *why)
@@ -204,12 +205,16 @@ static int flush_folder(const char *path, struct reason *why)
 {
 	int err = flush_one(path, ORIGIN_FILE);
 
+	/* A clean stop has flushed it, and has said so if that failed. */
+	flush_one(path, LABEL_FILE);
 	if (!err)
 		err = flush_one(path, ".");
 	/* The directory above may be closed to reading, and most file systems commit it with its child. */
 	flush_one(path, "..");
-	return err ? reason_set(why, err, "cannot flush the store %s: %s; resume it before this host restarts", path,
-				strerror(-err))
+	return err ? reason_set(why, err,
+				"cannot flush the store %s: %s; resume it before this host restarts, or use 'stagectl "
+				"rescue'",
+				path, strerror(-err))
 		   : 0;
 }
 

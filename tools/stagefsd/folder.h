@@ -30,7 +30,7 @@ void folder_add(char *path);
 /* Sets or clears a mark. A disk that has no room for it goes without. */
 void folders_mark(const char *mark, bool set);
 
-/* Brings the files that are the folders' own, not the store's, to the disks. */
+/* Brings the files by which the folders are found and told apart to the disks. */
 int folders_flush(struct reason *why);
 int folders_remove(struct reason *why);
 

@@ -321,10 +321,22 @@ int obey_join(const json_t *order, json_t *answer, struct reason *why)
 	return err ? err : mount_point_check_alone(job.mount_path, daemon_name(&node.tag, job.self).text, why);
 }
 
+/* Else a power cut would leave nothing by which to find what the job has flushed. The start need not wait for it. */
+static void flush_folders(void *arg)
+{
+	struct reason why;
+
+	(void)arg;
+	loop_leave(LEAVE_LONG);
+	folders_flush(&why);
+	loop_enter();
+}
+
 static int note_committed(void *arg)
 {
 	(void)arg;
 	node.committed = true;
+	fiber_spawn(flush_folders, NULL);
 	staging_begin();
 	return 0;
 }
