@@ -45,7 +45,8 @@ static int evict_or_wait(struct open_file *file, const struct piece *piece, int 
 	const uint64_t bytes = piece->req.offset % disk_block_bytes() + piece->req.len;
 	int result = room_ask(piece->node, piece->req.disk, bytes, false);
 
-	if (result == -ENOSPC && !spill(file, piece))
+	/* The next node may have room for the chunk and not for the write, and would send it back. */
+	if (result == -ENOSPC && !*in_vain && !spill(file, piece))
 		result = 0;
 	if (result == -ENOSPC)
 		result = room_ask(piece->node, piece->req.disk, bytes, true);
@@ -187,19 +188,25 @@ static int append_with_backing(struct open_file *file, struct rpc *call)
 	}
 }
 
+static int append_once(struct open_file *file, struct rpc *call)
+{
+	int err = become_writer(file);
+
+	if (err)
+		return err;
+	return job.backing_path ? append_with_backing(file, call) : rpc_call(ino_home(file->ino), OP_APPEND, call);
+}
+
 ssize_t vfs_append(struct handle *handle, const void *buffer, size_t len)
 {
 	struct open_file *file = handle->file;
 	const struct ino_req req = { file->ino };
 	struct rpc call = { .req = &req, .in = buffer, .in_len = MIN(len, CHUNK_BYTES) };
-	int result = handle->writable ? become_writer(file) : -EBADF;
+	int result = handle->writable ? append_once(file, &call) : -EBADF;
 
-	if (!result)
-		result = job.backing_path ? append_with_backing(file, &call)
-					  : rpc_call(ino_home(file->ino), OP_APPEND, &call);
 	if (result == -ENOSPC && !job.backing_path) {
 		space_reclaim_everywhere();
-		result = rpc_call(ino_home(file->ino), OP_APPEND, &call);
+		result = append_once(file, &call);
 	}
 	if (result > 0)
 		file->written_ns = realtime_ns();

@@ -36,6 +36,9 @@ def test_a_full_disk_gives_enospc_and_lets_files_out(make_rig, data_path, make_d
     assert error_of(write_durably, rig.mounts[0] / "hog", bytes(80 * MIB)) == "ENOSPC"
     count = make_names(rig.mounts[0] / "names")
     assert len(os.listdir(rig.mounts[1] / "names")) == count
+    for mount in rig.mounts:
+        with opened(mount / "doomed", os.O_WRONLY | os.O_APPEND) as fd:
+            assert error_of(os.write, fd, bytes(MIB)) == "ENOSPC"
     rig.check_removal_and_stage_out()
     shutil.rmtree(rig.mounts[1] / "names")
     (rig.mounts[1] / "hog").unlink()
