@@ -28,7 +28,7 @@ enum {
 	E_LOST,	     /* some of it is on a node that does not answer */
 	E_LOST_DIR,  /* the same of a directory */
 	E_LOST_WAY,  /* the same of a directory on the way to it */
-	E_NEWER,     /* the target of a resumed stage-out is later work */
+	E_NEWER,     /* the target of a stage-out that was held up is later work */
 	E_DONE_WITH, /* no failure: nothing more is to be done for the file */
 };
 
@@ -63,6 +63,7 @@ enum {
 	ITEM_UNCHECKED = 1 << 14, /* the ledger cannot say whose the target is */
 	ITEM_ALL_OURS =
 		1 << 15, /* the target has only attributes that staging gave it, and loses those the source lacks */
+	ITEM_BACKED = 1 << 16, /* its outer end is its own place in the backing directory, so it is never removed */
 };
 
 struct item {

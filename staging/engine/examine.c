@@ -6,8 +6,12 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/job/paths.h"
 #include "staging/engine/engine.h"
 #include "staging/engine/ledger.h"
+
+/* For note_once() */
+#define WARNED_BACKED (1 << 15)
 
 static bool is_dir(const struct item *item, const void *unused)
 {
@@ -178,12 +182,21 @@ void spare_if_newer(struct share *share, const struct batch *batch, struct item 
 	item->err = -E_DONE_WITH;
 }
 
-/* A copy has its source's time, so what this transfer or an earlier one has put there does not count. */
-static bool is_later_work(const struct item *item, int64_t since_ns)
+/*
+ * A copy has its source's time, so what this transfer or an earlier one has put there does not count. That of a later
+ * transfer is told by when it arrived.
+ */
+static bool is_later_work(const struct item *item, const struct options *options)
 {
-	const struct stamp *target = &item->stamp[TARGET];
+	const struct stamp *source = &item->stamp[SOURCE], *target = &item->stamp[TARGET];
+	const bool overtaken = options->overtaken_until_ns != 0;
 
-	return target->ctime_ns > since_ns && target->mtime_ns > MAX(since_ns, item->stamp[SOURCE].mtime_ns);
+	if ((!options->again && !overtaken) || target->ctime_ns <= options->begun_ns)
+		return false;
+	if (target->mtime_ns > MAX(options->begun_ns, source->mtime_ns))
+		return true;
+	return target->ctime_ns >= options->overtaken_since_ns && target->ctime_ns <= options->overtaken_until_ns &&
+	       !looks_alike(source, target);
 }
 
 static void compare_item(struct share *share, const struct batch *batch, struct item *item,
@@ -191,9 +204,14 @@ static void compare_item(struct share *share, const struct batch *batch, struct 
 {
 	const bool inside = batch->dir[TARGET].inside;
 
+	/* The mount shows that very file, or has a later version. */
+	if (item->flags & ITEM_BACKED && (inside || looks_alike(&item->stamp[SOURCE], &item->stamp[TARGET]))) {
+		item->flags |= ITEM_CURRENT;
+		return;
+	}
 	if (inside && share->options.spare_since_ns)
 		spare_if_newer(share, batch, item, &item->stamp[TARGET]);
-	else if (share->options.spare_since_ns && is_later_work(item, share->options.spare_since_ns))
+	else if (!inside && is_later_work(item, &share->options))
 		item->err = -E_NEWER;
 	if (item->err)
 		return;
@@ -305,6 +323,24 @@ static void sweep(struct share *share, struct batch *batch)
 	batch_free(batch);
 }
 
+static void mark_backed(struct share *share, struct batch *batch)
+{
+	const enum end inner = batch_inner_end(batch), outer = inner == SOURCE ? TARGET : SOURCE;
+	const char *below = job.backing_path ? path_below(batch->dir[outer].path, job.backing_path) : NULL;
+
+	if (!below || !batch->dir[inner].inside || strcmp(below + (*below == '/'), batch->dir[inner].path + 1) != 0)
+		return;
+	batch_for_each(item, batch) {
+		if (strcmp(item->name[SOURCE], item->name[TARGET]) != 0)
+			continue;
+		item->flags |= ITEM_BACKED;
+		if (inner == SOURCE)
+			note_once(share, WARNED_BACKED,
+				  "the target is the backing directory, which gets files by itself: one that is not "
+				  "there yet will be there twice, and none is removed; use 'stagectl flush'");
+	}
+}
+
 static void examine_stamped(struct share *share, struct walk *walk, struct batch *batch)
 {
 	struct batch *dirs;
@@ -325,6 +361,7 @@ static void examine_stamped(struct share *share, struct walk *walk, struct batch
 		sweep(share, batch);
 		return;
 	}
+	mark_backed(share, batch);
 	look_at_targets(share, batch);
 	tally(share, batch);
 	links_claim(share, batch);

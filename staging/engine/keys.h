@@ -16,10 +16,11 @@ enum key_kind {
 	KEY_LAST_ID = 4, /* under ID 0 */
 	KEY_TRANSFER = 5,
 	KEY_UNWAITED = 6,
-	KEY_PAIR = 7,  /* and a serial number */
-	KEY_OWED = 8,  /* and a serial number */
-	KEY_LINK = 9,  /* and the file's link key */
-	KEY_SPEC = 10, /* while it is one to resume */
+	KEY_PAIR = 7,	/* and a serial number */
+	KEY_OWED = 8,	/* and a serial number */
+	KEY_LINK = 9,	/* and the file's link key */
+	KEY_SPEC = 10,	/* while it is one to resume */
+	KEY_TURNS = 11, /* under ID 0 */
 };
 
 /* Big-endian, so that keys sort. */

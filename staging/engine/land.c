@@ -203,7 +203,7 @@ static void tell(struct share *share, const struct batch *batch, const struct it
 
 static bool must_stay(const struct item *item, const void *batch)
 {
-	return item->stamp[SOURCE].writers || (item->flags & ITEM_FOLLOWED) ||
+	return item->stamp[SOURCE].writers || (item->flags & (ITEM_FOLLOWED | ITEM_BACKED)) ||
 	       (((const struct batch *)batch)->flags & BATCH_SALVAGED);
 }
 

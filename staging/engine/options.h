@@ -18,7 +18,11 @@ struct options {
 	bool again;		/* some of the work may be done already, by a pass or a transfer that was cut short */
 	bool last_pass;		/* a node that is lost now is a failure */
 	bool *lost;		/* by node; NULL if none was lost when the pass began */
-	int64_t spare_since_ns; /* of a resumed transfer: a target that was written since then stays; else 0 */
+	int64_t spare_since_ns; /* of a resumed transfer: a target on the mount that was written since then stays; else
+				   0 */
+	int64_t begun_ns;
+	/* When another leader ran a transfer that was begun after this one; or 0. */
+	int64_t overtaken_since_ns, overtaken_until_ns;
 	enum placement place;
 	uint64_t place_number; /* the node, or ranks a node */
 	uint64_t bytes_per_s;  /* 0 for no limit */

@@ -18,6 +18,15 @@ enum {
 	TURN_HAS_DEBTS = 1 << 1,
 };
 
+/* A file system's clock may be behind or ahead of a node's, and may keep whole seconds. */
+#define CLOCK_SLACK_NS NS_PER_S
+
+/* Stored: when a node has led transfers. */
+struct turns {
+	int64_t since_ns, until_ns; /* from the first to the last; 0 while that runs */
+	int64_t latest_begun_ns;
+};
+
 /* Of this node's transfers: those that have the turn, or are asking for it. */
 static size_t nr_claims;
 
@@ -50,25 +59,65 @@ uint32_t leader_choose(void)
 	return job.self;
 }
 
+static struct turns turns_get(void)
+{
+	const struct key key = key_of(KEY_TURNS, 0, 0, 0);
+	struct turns turns = { 0 };
+
+	db_read(DB_STAGING, DB_BYTES(key), &turns, sizeof(turns));
+	return turns;
+}
+
+static void turns_note(const struct transfer *transfer, bool running)
+{
+	const struct key key = key_of(KEY_TURNS, 0, 0, 0);
+	struct turns turns = turns_get();
+
+	turns.since_ns = turns.since_ns ? turns.since_ns : realtime_ns();
+	turns.until_ns = running ? 0 : realtime_ns();
+	turns.latest_begun_ns = MAX(turns.latest_begun_ns, json_get_int(transfer->spec, "begun_ns"));
+	if (transfer->options.dry_run || transfer->options.sweep || db_begin(DB_FREES))
+		return;
+	db_put(DB_STAGING, DB_BYTES(key), DB_BYTES(turns));
+	db_commit();
+}
+
 static int serve_turn(struct message *message)
 {
-	(void)message;
+	struct turns turns = turns_get();
+
+	turns.until_ns = turns.until_ns ? turns.until_ns : realtime_ns();
+	message_answer(message, &turns, sizeof(turns));
 	return (nr_claims ? TURN_TAKEN : 0) | (owed_any() ? TURN_HAS_DEBTS : 0);
 }
 
 struct poll {
 	uint32_t nodes[MOST_LEADERS];
 	int answers[MOST_LEADERS];
+	struct turns turns[MOST_LEADERS];
 };
 
 static int ask_for_turn(void *arg, size_t i)
 {
 	struct poll *poll = arg;
-	const int answer =
-		poll->nodes[i] == job.self ? 0 : message_send(poll->nodes[i], &(struct message){ .kind = MSG_TURN });
+	struct message message = { .kind = MSG_TURN, .out = &poll->turns[i], .out_cap = sizeof(poll->turns[i]) };
+	const int answer = poll->nodes[i] == job.self ? 0 : message_send(poll->nodes[i], &message);
 
 	poll->answers[i] = MAX(answer, 0);
 	return poll->answers[i] & TURN_TAKEN ? -EBUSY : 0;
+}
+
+/* What another leader has saved for a later command must not be replaced by this one. */
+static void note_if_overtaken(json_t *spec, const struct turns *turns)
+{
+	const int64_t since_ns = json_get_int(spec, "overtaken_since_ns");
+	const int64_t until_ns = json_get_int(spec, "overtaken_until_ns");
+
+	if (turns->latest_begun_ns <= json_get_int(spec, "begun_ns"))
+		return;
+	json_object_set_new(spec, "overtaken_since_ns",
+			    json_integer(MIN(since_ns ? since_ns : INT64_MAX, turns->since_ns - CLOCK_SLACK_NS)));
+	json_object_set_new(spec, "overtaken_until_ns", json_integer(MAX(until_ns, turns->until_ns + CLOCK_SLACK_NS)));
 }
 
 void turn_take(struct transfer *transfer)
@@ -82,14 +131,21 @@ void turn_take(struct transfer *transfer)
 		waitq_wait(&transfer->changed, monotonic_ns() + RETRY_NS + realtime_ns() % 97 * NS_PER_MS);
 	}
 	transfer->nr_debtors = 0;
-	for (size_t i = 0; i < count; i++)
+	for (size_t i = 0; i < count; i++) {
 		if (poll.answers[i] & TURN_HAS_DEBTS)
 			transfer->debtors[transfer->nr_debtors++] = poll.nodes[i];
+		note_if_overtaken(transfer->spec, &poll.turns[i]);
+	}
+	/* So that what lands from now on does not pass for the other leader's work. */
+	if (realtime_ns() < json_get_int(transfer->spec, "overtaken_until_ns"))
+		fiber_sleep(CLOCK_SLACK_NS);
+	turns_note(transfer, true);
 }
 
-void turn_give(void)
+void turn_give(const struct transfer *transfer)
 {
 	nr_claims--;
+	turns_note(transfer, nr_claims != 0);
 }
 
 static int call_node(void *members, size_t node)

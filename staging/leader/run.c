@@ -387,7 +387,7 @@ void transfer_run(struct transfer *transfer)
 		if (!transfer->stop)
 			run_pass(transfer);
 		transfer->pass = 0;
-		turn_give();
+		turn_give(transfer);
 		salvage_end(transfer);
 		history_drop_rows(KEY_LINK, pass);
 		if (transfer->stop != STOP_AGAIN)

@@ -122,7 +122,7 @@ size_t deputies_list(uint32_t also, uint32_t nodes[MOST_LEADERS]);
 uint32_t leader_choose(void);
 /* Waits until no other node runs a transfer, or this one is stopped. turn_give() follows. */
 void turn_take(struct transfer *transfer);
-void turn_give(void);
+void turn_give(const struct transfer *transfer);
 /* Marks the members that are lost, and returns their numbers. The others have left all earlier passes. */
 json_t *roll_call(struct transfer *transfer);
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import leftovers
+from harness import leftovers, signals
 from harness.files import CHUNK, MIB, assert_same, opened
 from harness.host import HERE, stagectl, wait_until
 from staging_kit import PIECE, big, causes, describe, kill, stage, start, temps, texts, write
@@ -166,6 +166,28 @@ def test_a_node_that_is_lost_during_the_transfer(pfs, start_job, victim, asked, 
     wait_until(lambda: stagectl("out", job.mounts[1] / "d", pfs.path, status=None).returncode == 0, "it is back")
     assert (pfs.backing / "mine").read_text() == "d/mine" and len(texts(pfs.backing / "sub")) == 21
     job.down()
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+def test_a_leader_that_returns_replaces_nothing_that_was_saved_meanwhile(pfs, start_job, how):
+    job = start_job(3, "--timeout", "2s")
+    bb = write(job.mounts[2], {"1/a": "first", "1/b": "first", "2/a": "second", "2/own": "second",
+                               "3/a": "third", "3/b": "third"})
+    pfs.start_and_hang("out", bb / "1", pfs.path)
+    start("out", bb / "2", pfs.path)
+    try:
+        signals.kill(job.pids[0]) if how == signal.SIGKILL else signals.stop(job.pids[0])
+        pfs.clear()
+        stagectl("out", "--remove", bb / "3", pfs.path, status=None)
+        assert [(pfs.backing / name).read_text() for name in "ab"] == ["third", "third"]
+    finally:
+        job.up("--resume") if how == signal.SIGKILL else os.kill(job.pids[0], signal.SIGCONT)
+    assert "is left alone" in stagectl("wait", "--mount", job.mounts[0], status=1).stderr
+    saved = texts(pfs.backing)
+    assert (saved["a"], saved["b"], saved["own"]) == ("third", "third", "second")
+    stage("out", bb / "2", pfs.path)
+    assert (pfs.backing / "a").read_text() == "second"
 
 
 @pytest.mark.slow
