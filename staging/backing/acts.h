@@ -56,6 +56,7 @@ int acts_wait(void);
 
 struct look {
 	const char *path;
+	uint64_t dir; /* that it is to lie in; or 0 */
 	int err;
 	struct stamp stamp;
 	char *data; /* with DEED_ALL_ABOUT, for the caller to free */

@@ -25,6 +25,13 @@ static uint32_t put(char *buffer, size_t *used, const void *data, size_t len)
 	return (uint32_t)(*used - len);
 }
 
+static struct stamp stamp_of_dir(uint64_t dir)
+{
+	struct edition edition;
+
+	return job.allow_other && dir && edition_get(dir, 0, &edition) ? edition.stamp : (struct stamp){ 0 };
+}
+
 /* Returns how many are answered, or -errno. */
 static int look_some(struct lane *lane, struct look *looks, size_t count, uint32_t flags)
 {
@@ -36,6 +43,7 @@ static int look_some(struct lane *lane, struct look *looks, size_t count, uint32
 
 	for (; packed < count && used < BLOCK_BYTES / 4; packed++) {
 		deeds[packed] = (struct deed){ .kind = DEED_LOOK, .flags = flags };
+		deeds[packed].to_dir = stamp_of_dir(looks[packed].dir);
 		deeds[packed].to_at = put(buffer, &used, looks[packed].path, strlen(looks[packed].path) + 1);
 	}
 	err = acts_run_deeds(lane, packed, used, &request);
@@ -104,6 +112,8 @@ bool acts_pack(char *buffer, size_t *used, const struct errand *errand, struct d
 
 	*deed = (struct deed){ .kind = act->kind, .flags = act->flags, .mark = act->mark };
 	deed->target = stamp_at(&act->to);
+	deed->to_dir = stamp_of_dir(act->to.dir);
+	deed->from_dir = stamp_of_dir(act->from.dir);
 	deed->wanted = (struct stamp){ .mode = given->mode, .uid = given->uid, .gid = given->gid };
 	if (!errand->exact_mode)
 		deed->wanted.mode = mode_for_now(given->mode);

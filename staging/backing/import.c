@@ -255,7 +255,7 @@ static int look_at(struct group *group)
 		if (!path)
 			return err;
 		for (size_t i = 0; i < group->count; i++)
-			group->looks[i].path = path_join(path, group->names[i]);
+			group->looks[i] = (struct look){ .path = path_join(path, group->names[i]), .dir = group->dir };
 		free(path);
 		acts_look(group->looks, group->count, DEED_ALL_ABOUT);
 	} while (clock != acts_move_clock());

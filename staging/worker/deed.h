@@ -45,7 +45,8 @@ struct deed {
 	uint32_t from_at, to_at;		/* absolute paths */
 	uint32_t data_at, data_len, xattrs_len; /* as in struct item */
 	uint32_t unused;
-	struct stamp source, target; /* what `from` and `to` are expected to be */
+	struct stamp source, target;   /* what `from` and `to` are expected to be */
+	struct stamp from_dir, to_dir; /* likewise their directories, if we act for other users; else zeroed */
 	struct stamp wanted;
 	struct stamp result; /* of `to` */
 };
@@ -57,6 +58,15 @@ static inline bool stamp_unchanged(const struct stamp *known, const struct stamp
 		return false;
 	return S_ISDIR(now->mode) || (known->size == now->size && known->mtime_ns == now->mtime_ns &&
 				      (known->ctime_ns == now->ctime_ns || known->nlink != now->nlink));
+}
+
+/* A user may rename a directory that is closed to them into the place of their own. */
+static inline bool deed_finds_swap(const struct deed *deed, const struct stamp *known, const struct stamp *now)
+{
+	if (!deed->to_dir.mode || !S_ISDIR(known->mode) || !S_ISDIR(now->mode))
+		return false;
+	return known->uid != now->uid ||
+	       (known->ino != now->ino && (known->gid != now->gid || known->mode != now->mode));
 }
 
 #endif

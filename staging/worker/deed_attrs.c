@@ -165,7 +165,8 @@ int deed_attrs(struct task *task, struct deed *deed, const struct spot *to)
 	err = or_errno(fstat(fd, &st));
 	if (!err) {
 		now = stamp_of(&st);
-		err = stamp_unchanged(&deed->target, &now) ? 0 : -E_CHANGED;
+		err = stamp_unchanged(&deed->target, &now) && !deed_finds_swap(deed, &deed->target, &now) ? 0
+													  : -E_CHANGED;
 	}
 	if (!err && S_ISLNK(now.mode))
 		deed_dress(deed, to->dir_fd, to->name);

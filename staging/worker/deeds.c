@@ -331,10 +331,26 @@ static void stamp_again(struct deed *deed, const struct spot *to)
 	const bool keeps_content = deed->kind == DEED_MOVE || deed->kind == DEED_LINK;
 	const int err = spot_stamp(to, &deed->result);
 
-	if (keeps_content && (err || !looks_like(&deed->source, &deed->result)))
+	if (keeps_content &&
+	    (err || !looks_like(&deed->source, &deed->result) || deed_finds_swap(deed, &deed->source, &deed->result)))
 		deed->result = deed->source;
 	else if (err || !deed->result.mode)
 		deed->result = deed->kind == DEED_MAKE ? deed->wanted : deed->target;
+}
+
+static bool is_swapped(const struct deed *deed, const struct spot *spot, const struct stamp *dir,
+		       const struct stamp *known)
+{
+	struct stamp found;
+	struct stat st;
+
+	if (!deed->to_dir.mode || deed->flags & DEED_IN_DOUBT || spot->dir_fd < 0)
+		return false;
+	if (fstat(spot->dir_fd, &st))
+		return true;
+	found = stamp_of(&st);
+	return deed_finds_swap(deed, dir, &found) ||
+	       (S_ISDIR(known->mode) && !spot_stamp(spot, &found) && deed_finds_swap(deed, known, &found));
 }
 
 static int do_one(struct row *row, struct deed *deed)
@@ -345,6 +361,9 @@ static int do_one(struct row *row, struct deed *deed)
 		err = spot_enter(row, &row->from, deed->from_at);
 	if (err || (uint64_t)deed->data_at + deed->data_len + deed->xattrs_len > BLOCK_BYTES)
 		return -EPROTO;
+	if (is_swapped(deed, &row->to, &deed->to_dir, &deed->target) ||
+	    (deed->from_at && is_swapped(deed, &row->from, &deed->from_dir, &deed->source)))
+		return -EACCES;
 	if (deed->kind == DEED_LOOK)
 		return deed_look(row->task, deed, &row->to);
 	err = change(row, deed);

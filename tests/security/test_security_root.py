@@ -7,6 +7,7 @@ import stat
 import pytest
 
 from guardkit import NEEDS_STRANGER, PYTHON, STRANGER, Stranger, public_directory
+from harness.files import snapshot
 from harness.host import HERE, wait_until
 
 # Prints each of the calls that is not refused.
@@ -140,6 +141,23 @@ def test_a_cache_reads_no_file_of_roots_that_is_swapped_in(stranger, backing, st
     stranger.run("ls", "-l", job.mounts[0] / "d/own")
     stranger.run("mv", "-f", "secret", "own", cwd=backing / "d")
     assert "data" not in stranger.run("cat", job.mounts[0] / "d/own", status=None).stdout
+
+
+@pytest.mark.parametrize("act", ["echo new > new", "rm f", "chmod 777 .", "mv f ../taken", "cat g", "ls"])
+def test_a_cache_uses_no_directory_of_roots_that_is_swapped_in(stranger, backing, start_job, act):
+    stranger.run("sh", "-ec", "mkdir -p own/d; printf mine > own/d/f", cwd=backing)
+    closed = (backing / "closed").rename(backing / "own/closed")
+    (closed / "g").write_text("data")
+    before = snapshot(closed), closed.stat().st_mode
+    job = start_job(1, "--allow-other", "--backing", backing, "--timeout", "3s", host=stranger.root)
+    stranger.run("ls", "-l", job.mounts[0] / "own/d/f")
+    stranger.run("sh", "-ec", "mv d moved; mv closed d", cwd=backing / "own")
+    done = stranger.run("sh", "-c", act, cwd=job.mounts[0] / "own/d", status=None)
+    job.stagectl("flush", job.mounts[0], status=None)
+    job.stagectl("down", job.mounts[0], "--force", "--discard", status=None)
+    closed = backing / "own/d"
+    found = {name: what for name, what in snapshot(closed).items() if not name.startswith(".stagefs-")}
+    assert "data" not in done.stdout and "g" not in done.stdout and (found, closed.stat().st_mode) == before
 
 
 @pytest.fixture
