@@ -47,7 +47,9 @@ def test_it(start_job):
 """),
     "leftover": ("left processes or mounts behind", """
 def test_it():
-    subprocess.Popen(["sleep", "100"])
+    # In the middle of an exec, a process shows no environment.
+    left = subprocess.Popen([sys.executable, "-uc", "import time; print(); time.sleep(100)"], stdout=subprocess.PIPE)
+    left.stdout.readline()
 """),
 }
 
@@ -61,7 +63,7 @@ def test_a_run_with_a_fault_fails_and_still_cleans_up(fault, scratch):
     (scratch / "harness").symlink_to(SOURCE / "tests/harness")
     (scratch / "staging_kit.py").symlink_to(SOURCE / "tests/staging/staging_kit.py")
     (scratch / "tmp").mkdir()
-    (scratch / "test_bad.py").write_text(f"import os, signal, subprocess, pytest\n{source}")
+    (scratch / "test_bad.py").write_text(f"import os, signal, subprocess, sys, pytest\n{source}")
     done = run("env", "--unset=STAGEFS_TEST_KEEP", sys.executable, "-m", "pytest", scratch, status=1,
                env={"CI": "true", "TMPDIR": scratch / "tmp"})
     assert message in done.stdout
