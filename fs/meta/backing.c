@@ -64,16 +64,12 @@ bool backing_splits(const struct inode *inode, uint64_t offset)
 	       extent.first <= offset / CHUNK_BYTES && site_is_backing(extent.site);
 }
 
-void backing_before_open(const struct open_req *req)
+void backing_before_open(uint64_t ino)
 {
-	const uint64_t ino = req->ino;
 	struct inode inode;
-	uint64_t bytes;
 
-	if (!backing_hooks || file_find(ino) || inode_get(ino, &inode) || !(inode.flags & INODE_BACKED))
-		return;
-	bytes = backing_bytes(&inode);
-	if (bytes && (bytes < inode.attr.size || req->has_copy))
+	if (backing_hooks && !file_find(ino) && !inode_get(ino, &inode) && inode.flags & INODE_BACKED &&
+	    backing_bytes(&inode))
 		backing_hooks->recheck(ino);
 }
 

@@ -55,8 +55,8 @@ void backing_note_closed(uint64_t ino);
 uint64_t backing_bytes(const struct inode *inode);
 /* Whether `offset` is within a chunk that lies there, and not at its start. */
 bool backing_splits(const struct inode *inode, uint64_t offset);
-/* Before an open: a file that is partly cached must still be the one that the rest will come from. Waits. */
-void backing_before_open(const struct open_req *req);
+/* Before an open: attributes and cached data must be of the file that the rest will come from. Waits. */
+void backing_before_open(uint64_t ino);
 
 /* For staging/backing. */
 

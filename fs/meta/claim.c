@@ -15,6 +15,7 @@ static void count_writer(struct file *file, uint32_t node)
 {
 	struct opener *opener = file_add_opener(file, node);
 
+	file->resting_version = 0;
 	if (opener->writes)
 		return;
 	file->nr_writable += !opener->writable;

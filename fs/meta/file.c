@@ -79,6 +79,14 @@ uint32_t file_count_writable(uint64_t ino)
 	return file ? file->nr_writable : 0;
 }
 
+bool file_is_resting(const struct inode *inode)
+{
+	const struct file *file = file_find(inode->attr.ino);
+
+	return file && file->nr_writable && file->resting_version == inode->attr.version && inode->attr.size &&
+	       !(inode->flags & (INODE_UNSETTLED | INODE_CUTTING));
+}
+
 uint32_t *file_list_nodes(const struct file *file, bool writable, size_t *count)
 {
 	uint32_t *nodes = xcalloc(file->nr_openers, sizeof(*nodes));

@@ -29,10 +29,12 @@ struct file {
 	/* While there is a pin, every chunk is at its site, whose part is as long as the file. */
 	enum pin pin;
 	uint32_t pin_site;
-	int64_t pin_written_ns; /* the part's modification time when home last looked */
-	bool was_pinned;	/* for writing: then INODE_UNSEEN is of this run, and the writes have been noted */
-	struct list loads;	/* see load.h */
-	bool was_read;		/* some of its data may have reached those who have it open */
+	int64_t pin_written_ns;	  /* the part's modification time when home last looked */
+	bool was_pinned;	  /* for writing: then INODE_UNSEEN is of this run, and the writes have been noted */
+	struct list loads;	  /* see load.h */
+	bool was_read;		  /* some of its data may have reached those who have it open */
+	uint64_t resting_version; /* that it was closed with, if it has had no writer since it was opened again; else 0
+				   */
 	struct rounds syncs;
 };
 
@@ -51,6 +53,8 @@ void file_remove_opener(struct file *file, uint32_t node);
 
 /* How many nodes have the file open for writing. */
 uint32_t file_count_writable(uint64_t ino);
+/* Whether it is open for writing, but still exactly as it was when nobody last had it so, and not empty. */
+bool file_is_resting(const struct inode *inode);
 /* The nodes that may write, or else those that cache pages, in an array that the caller frees. */
 uint32_t *file_list_nodes(const struct file *file, bool writable, size_t *count);
 

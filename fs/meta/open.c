@@ -128,6 +128,8 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 		err = inode_get(file->ino, inode);
 	if (err)
 		return err;
+	if (req->writable && !file->nr_writable)
+		file->resting_version = inode->attr.version;
 	opener = file_add_opener(file, call->from);
 	file->nr_writable += req->writable && !opener->writable;
 	opener->writable |= req->writable;
@@ -145,7 +147,7 @@ static int serve_open(struct rpc *call)
 
 	if (err)
 		return err;
-	backing_before_open(call->req);
+	backing_before_open(((const struct open_req *)call->req)->ino);
 	return file_serve_locked(call, open_locked);
 }
 

@@ -82,7 +82,7 @@ struct attr {
 	uint32_t mode, nlink, uid, gid;
 	uint32_t layout;  /* enum layout */
 	uint32_t writers; /* nodes that have it open for writing */
-	uint32_t unused;
+	uint32_t resting; /* see file_is_resting() */
 };
 
 enum {

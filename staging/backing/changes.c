@@ -99,14 +99,25 @@ static void change_renew(uint64_t id, uint64_t hash, struct stored_change *recor
 	nudge();
 }
 
-void changes_note_entry(uint64_t dir, const char *name)
+static void note_entry(uint64_t dir, const char *name, bool moved)
 {
 	struct stored_change record;
 
 	change_renew(dir, entry_hash(name), &record);
 	record.change.name_len = (uint32_t)strlen(name);
+	record.change.moved = moved;
 	memcpy(record.name, name, record.change.name_len);
 	change_put(&record);
+}
+
+void changes_note_entry(uint64_t dir, const char *name)
+{
+	note_entry(dir, name, false);
+}
+
+void changes_note_uncovered(uint64_t dir, const char *name)
+{
+	note_entry(dir, name, true);
 }
 
 bool lacks_backing(const struct inode *inode)

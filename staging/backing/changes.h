@@ -17,15 +17,16 @@ struct change {
 	/* Of an entry, as it is when it is collected: */
 	uint64_t ino;
 	uint32_t name_len;
+	/* An inode has had another name since the first note; an entry's directory may have, and it is as it was. */
+	uint32_t moved;
 	/* Of an inode: */
-	uint32_t moved;			    /* it has had another name since the first note */
 	uint64_t place;			    /* the name that it had then */
 	int64_t first_closed_ns, closed_ns; /* with content that has not landed; or 0 */
 	uint64_t closed_seq, closed_version;
 	int64_t removed_ns;
 };
 
-/* An inode as it is now. */
+/* An inode as it is now. A file that is resting counts as closed. */
 struct facts {
 	struct attr attr;
 	uint64_t place, xattr_sum;
@@ -80,8 +81,11 @@ struct receipt {
 
 /* Drops the notes, unless they were renewed since. */
 int changes_forget(uint32_t node, const struct receipt *receipts, size_t count);
-/* Has every entry of the directory noted; with `deep`, all below it too. Returns how many were not noted yet. */
-int changes_renote(uint64_t dir, bool deep);
+/*
+ * Has every entry of the directory noted. With `uncovered`, all below it too, as names that may have been excluded so
+ * far. Returns how many were not noted yet.
+ */
+int changes_renote(uint64_t dir, bool uncovered);
 /* The same for one name, which need not have an entry. */
 int changes_renote_name(uint64_t dir, const char *name);
 int changes_tally(uint32_t node, struct tally *tally);

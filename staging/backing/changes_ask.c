@@ -107,9 +107,9 @@ int changes_forget(uint32_t node, const struct receipt *receipts, size_t count)
 	return err;
 }
 
-int changes_renote(uint64_t dir, bool deep)
+int changes_renote(uint64_t dir, bool uncovered)
 {
-	struct renote_req req = { dir, 0 };
+	struct renote_req req = { dir, 0, uncovered };
 	uint64_t *todo = NULL;
 	size_t nr_todo = 0;
 	int noted = 0, err;
@@ -121,7 +121,7 @@ int changes_renote(uint64_t dir, bool deep)
 		if (err)
 			break;
 		noted += (int)rep.noted;
-		if (deep && rep.nr_dirs && rep.nr_dirs <= RENOTE_MOST) {
+		if (uncovered && rep.nr_dirs && rep.nr_dirs <= RENOTE_MOST) {
 			todo = xrealloc(todo, (nr_todo + rep.nr_dirs) * sizeof(*todo));
 			memcpy(todo + nr_todo, rep.dirs, rep.nr_dirs * sizeof(*todo));
 			nr_todo += rep.nr_dirs;

@@ -138,7 +138,7 @@ static int describe_one(void *arg, size_t i)
 	file = file_find(ino);
 	described->facts =
 		(struct facts){ .attr = inode.attr, .flags = inode.flags, .is_open = file && file->nr_openers };
-	described->facts.attr.writers = file_count_writable(ino);
+	described->facts.attr.writers = file_is_resting(&inode) ? 0 : file_count_writable(ino);
 	described->facts.place = place_of(inode.attr.parent, inode.name);
 	described->facts.xattr_sum = changes_xattr_sum(ino);
 	memcpy(described->name, inode.name, inode.name_len);
@@ -189,7 +189,7 @@ static int serve_forget(struct rpc *call)
 	return db_commit();
 }
 
-static void renote(uint64_t dir, struct db_bytes value, struct renote_rep *rep)
+static void renote(const struct renote_req *req, struct db_bytes value, struct renote_rep *rep)
 {
 	char name[NAME_BYTES + 1];
 	struct entry entry;
@@ -200,9 +200,9 @@ static void renote(uint64_t dir, struct db_bytes value, struct renote_rep *rep)
 	memcpy(&entry, value.data, sizeof(entry));
 	if (S_ISDIR(entry.type))
 		rep->dirs[rep->nr_dirs++] = entry.ino;
-	if (changes_has_entry(dir, name))
+	if (changes_has_entry(req->dir, name))
 		return;
-	changes_note_entry(dir, name);
+	(req->uncovered ? changes_note_uncovered : changes_note_entry)(req->dir, name);
 	rep->noted++;
 }
 
@@ -221,7 +221,7 @@ static int serve_renote(struct rpc *call)
 			req.cookie = 0;
 			break;
 		}
-		renote(req.dir, value, &rep);
+		renote(&req, value, &rep);
 	}
 	rep.cookie = req.cookie;
 	err = db_commit();

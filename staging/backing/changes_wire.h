@@ -30,7 +30,7 @@ struct described {
 };
 
 struct renote_req {
-	uint64_t dir, cookie;
+	uint64_t dir, cookie, uncovered;
 };
 
 struct renote_rep {
@@ -52,6 +52,8 @@ struct stored_change {
 bool change_parse(struct db_bytes value, struct stored_change *record);
 bool change_get(uint64_t id, uint64_t hash, struct stored_change *record);
 void change_put(const struct stored_change *record);
+/* Of an entry that was excluded when it was made. */
+void changes_note_uncovered(uint64_t dir, const char *name);
 bool lacks_backing(const struct inode *inode);
 uint64_t changes_latest_seq(void);
 /* The next note nudges the keeper again. */

@@ -38,6 +38,8 @@ struct draft {
 
 /* Beside those of batch.h: chunks lie in a file that someone else has changed or removed. */
 #define E_CHANGED_OUTSIDE 350
+/* Chunks were evicted to a draft that someone else has removed. */
+#define E_DRAFT_LOST 351
 
 /* Listings of the worker's leave it out, and temp_name_parse() knows it. */
 struct name draft_name(uint64_t ino, uint32_t edition);

@@ -165,6 +165,8 @@ static int begin_afresh(struct pass *pass)
 	if (found <= 0)
 		return found ? found : on_draft(pass, DO_CREATE, 0);
 	err = on_draft(pass, DO_CREATE, WITH_RESUME | WITH_ANY_STAMP);
+	if (err == -ENOENT)
+		return -E_DRAFT_LOST;
 	for (; !err && found > 0; found = find_evicted(pass->draft, done, &evicted)) {
 		err = clear_range(pass->draft, done * CHUNK_BYTES, evicted.first * CHUNK_BYTES);
 		for (done = evicted.first; done < evicted.end; done++)
@@ -346,12 +348,17 @@ static int copy_pieces(struct pass *pass)
 	return pass->err;
 }
 
+/* A file that is resting counts as closed. */
 static int stamp_source(uint64_t ino, struct stamp *stamp)
 {
 	struct found found;
 	int err = vfs_getattr(ino, &found);
 
-	return err ? err : inside_stamp(&found, stamp);
+	if (!err)
+		err = inside_stamp(&found, stamp);
+	if (!err && found.attr.resting)
+		stamp->writers = 0;
+	return err;
 }
 
 static int set_attrs(struct draft *draft, const struct stamp *source)
@@ -392,6 +399,17 @@ static int finish(struct pass *pass)
 	return err;
 }
 
+/* A draft that cannot be completed must not keep other files out. Returns whether its records still hold. */
+static bool give_quota_back(struct pass *pass)
+{
+	const int err = pass->draft->err;
+
+	pass->progress = table_find(&progresses, pass->draft->ino, 0, struct progress, by_ino);
+	if ((err != -ENOSPC && err != -EDQUOT) || pass->source.writers || !pass->progress || pass->progress->nr_doubted)
+		return true;
+	return !begin_afresh(pass);
+}
+
 void large_write(struct draft *draft)
 {
 	static bool ready;
@@ -407,6 +425,6 @@ void large_write(struct draft *draft)
 		draft->err = copy_pieces(&pass);
 	if (!draft->err)
 		draft->err = finish(&pass);
-	if (draft->whole || draft->err == -ESTALE)
+	if (draft->whole || draft->err == -ESTALE || !give_quota_back(&pass))
 		content_forget(draft->ino);
 }

@@ -92,6 +92,12 @@ bool excluded_renote(struct round *round)
 			noted = renote_below(round, subject->ino);
 		if (noted < 0)
 			round_judge(round, &subject->verdict, FAILED, -EHOSTDOWN);
+		/* This round does not know what is below it, which may be the successor of what is to be removed. */
+		if (noted) {
+			subject->holds_moves = true;
+			round_judge(round, &subject->verdict, AGAIN, 0);
+			round->barrier_ns = INT64_MIN;
+		}
 		added |= noted > 0;
 	}
 	return added;

@@ -270,14 +270,25 @@ static int load_xattrs(struct subject *subject, struct errand *errand)
 	return err;
 }
 
+static void tell_of_lost_mode(const struct shadow *name)
+{
+	char *path = shadow_path(name->dir, name->name.text);
+
+	if (path && !db_begin(DB_FREES)) {
+		news_conflict("someone else changed %s; that version keeps its own mode and owner", path);
+		db_commit();
+	}
+	free(path);
+}
+
 static void on_attrs_set(const struct errand *errand, int err)
 {
 	struct round *round = errand->arg;
 	const struct shadow *name = &errand->act.to;
 
 	/* It is someone else's now, and so are its attributes. */
-	if (err == -E_CHANGED && S_ISREG(name->type))
-		keeper_recheck(name->ino);
+	if (err == -E_CHANGED && was_renewed(name) && errand->act.flags & DEED_MODE)
+		tell_of_lost_mode(name);
 	else if (err && err != -E_CHANGED)
 		round_judge(round, &subject_of(errand)->verdict, FAILED, err);
 }

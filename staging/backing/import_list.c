@@ -45,6 +45,15 @@ static void page_fill(struct page *page, const char *buffer, size_t len)
 		page->names[page->count++] = entry.name;
 }
 
+/* Its file system may be away for a while. */
+static bool top_is_there(void)
+{
+	struct look look = { .path = job.backing_path };
+
+	acts_look(&look, 1, 0);
+	return !look.err && S_ISDIR(look.stamp.mode);
+}
+
 static int list_path(struct page *page, const char *path, uint64_t cookie)
 {
 	struct request request = { .op = DO_LIST, .end = TARGET, .offset = cookie };
@@ -60,7 +69,9 @@ static int list_path(struct page *page, const char *path, uint64_t cookie)
 		outside_end(lane);
 	}
 	batch_free(batch);
-	return err == -ENOENT || err == -ENOTDIR ? 0 : err == -E_WORKER ? -EIO : err;
+	if (err == -ENOENT || err == -ENOTDIR)
+		return top_is_there() ? 0 : -EIO;
+	return err == -E_WORKER ? -EIO : err;
 }
 
 /* A directory that someone else has removed is empty. */

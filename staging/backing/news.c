@@ -59,6 +59,9 @@ const char *news_cause(int err)
 	case E_CHANGED:
 	case E_CHANGED_OUTSIDE:
 		return "Someone else is changing it";
+	case E_DRAFT_LOST:
+		return "Someone else removed its temporary file, which held the only copy of a part; save what can be "
+		       "read, and remove it on the mount";
 	case E_CANNOT_KEEP:
 		return "That file system cannot hold such a file";
 	case E_WORKER:

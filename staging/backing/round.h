@@ -66,7 +66,8 @@ struct wish {
 	int64_t time_ns;
 	struct verdict verdict; /* of a removal, or if it is idle; else the target's counts */
 	bool young, in_scope;
-	bool idle; /* nothing is to be done for it */
+	bool idle;	/* nothing is to be done for it */
+	bool uncovered; /* `time_ns` is only when that was noticed */
 	char name[];
 };
 

@@ -84,6 +84,7 @@ static void take_change(void *arg, const struct change *change, const char *name
 		struct wish *wish = survey_add_wish(round, change->id, name);
 
 		wish->seq = change->seq;
+		wish->uncovered = change->moved;
 		wish->time_ns = change->last_ns - informant->ahead_ns;
 		/* A pinned round is not kept waiting by a name that changes again and again. */
 		wish->young = change->seq > informant->mark.seq &&

@@ -87,12 +87,17 @@ static int64_t closed_ns(const struct subject *file)
 	return noted_ns ? MAX(MIN(noted_ns, file->facts.attr.ctime_ns), noted_ns - LATE_CLOSE_NS) : 0;
 }
 
+static int64_t named_ns(const struct wish *wish, const struct subject *file)
+{
+	return wish->uncovered ? MIN(wish->time_ns, file->facts.attr.ctime_ns) : wish->time_ns;
+}
+
 static void time_file(struct round *round, struct subject *file)
 {
 	struct shadow name;
 
 	file->turn_ns = is_dirty(file) && !file_is_in_flux(file) ? closed_ns(file) : file->note.first_ns;
-	subject_for_each_wish(wish, file) file->turn_ns = MAX(file->turn_ns, wish->time_ns);
+	subject_for_each_wish(wish, file) file->turn_ns = MAX(file->turn_ns, named_ns(wish, file));
 	subject_for_each_wish(wish, file) for (struct subject *dir = wish->dir; dir->latest_below_ns < file->turn_ns;
 					       dir = round_subject(round, name.dir))
 	{

@@ -10,7 +10,7 @@ import pytest
 from backing_kit import backing, flush, names, shell
 from harness import files
 from harness.files import MIB, noise
-from staging_kit import texts, write
+from staging_kit import big, describe, stage, temps, texts, write
 
 
 def unmarked(top):
@@ -106,3 +106,86 @@ def test_a_link_that_failed_halfway_is_no_change_of_theirs(start_on_pfs, pfs):
     pfs.clear()
     shell(job, "rm f g")
     assert flush(job) == "" and names(pfs.backing) == []
+
+
+@pytest.mark.parametrize("ours, after", [
+    ("echo ours >> f", {"f": "theirs\nours\n"}),
+    ("printf T 1<> f", {"f": "Theirs\n"}),
+    ("echo ours > f", {"f": "ours\n", "f.conflict": "theirs\n"}),
+])
+def test_a_file_that_was_only_listed_is_written_as_it_is_now(start_job, home, ours, after):
+    write(home, {"f": "old"})
+    job = start_job(2, "--backing", home)
+    shell(job, "ls -l", 1)
+    write(home, {"f": "theirs\n"})
+    shell(job, ours, 1)
+    flush(job)
+    assert unmarked(home) == after and (job.mounts[0] / "f").read_text() == after["f"]
+
+
+def test_a_draft_that_they_removed_is_named_as_a_loss(start_job, home):
+    job = start_job(1, "--backing", home, "--capacity", "4M")
+    with files.opened(job.mounts[0] / "f") as fd:
+        assert os.write(fd, big(12 * MIB)) == 12 * MIB
+        flush(job)
+        [draft] = temps(home)
+        draft.unlink()
+    assert "temporary file, which held the only copy" in flush(job, status=1)
+    assert files.error_of((job.mounts[0] / "f").read_bytes) == "EIO"
+    (job.mounts[0] / "f").unlink()
+    assert flush(job) == "" and names(home) == []
+
+
+@pytest.mark.parametrize("options", [[], ["--replicate", "--verify"]])
+def test_staging_a_tree_in_to_its_own_place_changes_nothing(start_job, home, options):
+    write(home, {"env/large": noise(9 * MIB), "env/lib/small": "small", "env/empty": ""})
+    os.link(home / "env/large", home / "env/lib/twin")
+    (home / "env/link").symlink_to("large")
+    before = describe(home), {path: path.lstat().st_ino for path in home.rglob("*")}
+    job = start_job(3, "--backing", home)
+    assert stage("in", *options, home / "env", job.mounts[1] / "env")["files"] == 0
+    if options:
+        assert job.where(job.mounts[0] / "env/large") == dict.fromkeys(range(3), 9 * MIB)
+    assert describe(job.mounts[2]) == before[0] and flush(job) == ""
+    assert (describe(home), {path: path.lstat().st_ino for path in home.rglob("*")}) == before
+
+
+@pytest.mark.parametrize("options", [[], ["--remove"]])
+def test_staging_a_tree_out_to_its_own_place_loses_nothing(start_job, home, options):
+    write(home, {"d/input": "input"})
+    job = start_job(2, "--backing", home, "--exclude", "*.tmp")
+    stage("in", home / "d", job.mounts[0] / "d")
+    write(job.mounts[1], {"d/result": "result", "d/wanted.tmp": "excluded"})
+    flush(job)
+    assert "stagectl flush" in job.stagectl("out", *options, job.mounts[1] / "d", home / "d").stderr
+    assert flush(job) == ""
+    assert texts(home / "d") == texts(job.mounts[0] / "d") == {"input": "input", "result": "result",
+                                                               "wanted.tmp": "excluded"}
+
+
+def test_an_open_shows_the_size_of_the_version_that_is_read(start_job, home):
+    write(home, {"f": "old"})
+    job = start_job(2, "--backing", home)
+    shell(job, "ls -l", 1)
+    write(home, {"f": "much longer"})
+    with files.opened(job.mounts[1] / "f", os.O_RDONLY) as fd:
+        assert os.read(fd, os.fstat(fd).st_size) == b"much longer"
+
+
+def test_a_mode_that_their_version_does_not_get_is_a_conflict(start_job, home):
+    write(home, {"f": "old"})
+    job = start_job(1, "--backing", home)
+    shell(job, "cat f")
+    write(home, {"f": "newer"})
+    shell(job, "chmod 600 f")
+    assert "keeps its own mode" in flush(job) and (job.mounts[0] / "f").read_text() == "newer"
+
+
+def test_nothing_is_listed_as_empty_while_the_whole_directory_is_away(start_job, home, scratch):
+    write(home, {"d/f": "here"})
+    job = start_job(1, "--backing", home)
+    assert (job.mounts[0] / "d").is_dir()
+    home.rename(scratch / "away")
+    assert files.error_of(os.listdir, job.mounts[0] / "d") == "EIO"
+    (scratch / "away").rename(home)
+    assert os.listdir(job.mounts[0] / "d") == ["f"]

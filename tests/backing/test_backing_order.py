@@ -10,7 +10,7 @@ import pytest
 from backing_kit import backing, flush, names, renames, shell, wait_until_drained
 from harness import files
 from harness.files import MIB, noise
-from harness.host import wait_until
+from harness.host import HERE, wait_until
 from harness.signals import stopped
 from staging_kit import kill, temps, texts, write
 
@@ -62,6 +62,22 @@ def test_the_last_good_checkpoint_stays_while_its_successor_fails(start_on_pfs, 
     pfs.clear()
     assert flush(job) == ""
     assert texts(pfs.backing) == after and backing(job)["errors"] == []
+
+
+@pytest.mark.parametrize("between", ["true", "flush"])
+def test_a_checkpoint_that_was_filled_under_an_excluded_name_lands_before_the_old_one_goes(start_on_pfs, pfs, between):
+    write(pfs.backing, {"ck1/data": "1"})
+    job = start_on_pfs(2, "--exclude", "*.tmp")
+    shell(job, "mkdir -p ck.tmp/sub; touch ck.tmp/DONE; echo 2 > ck.tmp/sub/data; touch ck.tmp/DONE", 1)
+    if between == "flush":
+        flush(job)
+    pfs.set(write=errno.EDQUOT, log="")
+    shell(job, "mv ck.tmp ck2; rm -r ck1", 1)
+    flush(job, status=1)
+    assert (pfs.backing / "ck1/data").read_text() == "1" and not (pfs.backing / "ck2").exists()
+    pfs.clear()
+    assert flush(job) == ""
+    assert texts(pfs.backing) == {"ck2/sub/data": "2\n", "ck2/DONE": ""}
 
 
 @pytest.mark.parametrize("cause", ["failure", pytest.param("lost node", marks=pytest.mark.slow)])
@@ -155,13 +171,46 @@ def test_flush_fails_until_the_file_is_durable(start_on_pfs, pfs, fault):
     assert texts(pfs.backing) == {"result": "precious"} and backing(job)["dirty_bytes"] == 0
 
 
+@pytest.mark.parametrize("size", [100, 9 * MIB])
+def test_a_closed_file_lands_although_it_is_open_again(start_on_pfs, pfs, size):
+    write(pfs.backing, {"old": "1"})
+    job = start_on_pfs(2)
+    data, path = noise(size), job.mounts[1] / "f"
+    pfs.set(rename=errno.EDQUOT)
+    path.write_bytes(data)
+    shell(job, "touch DONE; rm old")
+    flush(job, status=1)
+    with open(path, "r+b", buffering=0) as again:
+        pfs.clear()
+        assert flush(job) == ""
+        assert names(pfs.backing) == ["DONE", "f"] and (pfs.backing / "f").read_bytes() == data
+        again.write(b"new")
+        assert "is being written" in flush(job) and (pfs.backing / "f").read_bytes() == data
+    assert flush(job) == "" and (pfs.backing / "f").read_bytes() == b"new" + data[3:]
+
+
+@pytest.mark.parametrize("first", ["write", "truncate"])
+def test_a_shared_file_does_not_land_between_its_writers(start_on_pfs, pfs, first):
+    job = start_on_pfs(2)
+    with files.opened(job.mounts[0] / "f") as late:
+        with files.opened(job.mounts[1] / "f") as early:
+            assert os.write(early, b"head") if first == "write" else not os.ftruncate(early, 4)
+        assert "is being written" in flush(job) and not (pfs.backing / "f").exists()
+        os.pwrite(late, b"tail", 4)
+    assert flush(job) == "" and (pfs.backing / "f").read_bytes()[4:] == b"tail"
+
+
+@pytest.mark.medium
 def test_a_file_that_is_opened_again_in_vain_leaves_no_draft(start_on_pfs, pfs):
     job = start_on_pfs(2, "--capacity", "4M")
     data, path = noise(3 * MIB), job.mounts[1] / "f"
     pfs.set(rename=errno.EDQUOT)
     path.write_bytes(data)
     flush(job, status=1)
-    with open(path, "r+b"):
+    with open(job.mounts[0] / "f", "r+b"):
+        # Its new daemon cannot know that the file is still as it was closed.
+        kill(job, 1)
+        job.up("--resume")
         pfs.clear()
         (job.mounts[1] / "filler").write_bytes(noise(16 * MIB))
         assert "is being written" in flush(job) and temps(pfs.backing)
@@ -225,3 +274,17 @@ def test_a_hung_directory_shows_in_status_and_fails_flush(start_on_pfs, pfs):
     pfs.clear()
     wait_until_drained(job)
     assert texts(pfs.backing) == {"result": "precious"}
+
+
+@pytest.mark.root("to mount a small backing directory")
+def test_a_file_that_does_not_fit_leaves_the_quota_to_those_that_do(start_job, home, cleanup):
+    HERE.run("mount", "-t", "tmpfs", "-o", "size=12M", "none", home)
+    cleanup.callback(HERE.run, "umount", "--lazy", home)
+    job = start_job(1, "--backing", home)
+    write(job.mounts[0], {"a/large": noise(16 * MIB)})
+    assert "No space" in flush(job, status=1)
+    write(job.mounts[0], {"b/small": noise(MIB)})
+    wait_until(lambda: not job.stagectl("flush", job.mounts[0] / "b/small", status=None).returncode, "it has room")
+    assert (home / "b/small").read_bytes() == noise(MIB)
+    HERE.run("mount", "-o", "remount,size=20M", home)
+    assert flush(job) == "" and (home / "a/large").read_bytes() == noise(16 * MIB)

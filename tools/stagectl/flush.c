@@ -85,7 +85,8 @@ static int report(const json_t *reply)
 		free(line);
 	}
 	if (status != EXIT_DONE)
-		notice("the mount still has all of it, and keeps trying; remove the cause, then flush again");
+		notice("the stores keep what is not written, and it is tried again; remove the cause, then flush "
+		       "again");
 	return status;
 }
 

@@ -253,13 +253,21 @@ static int abandon(int status)
 	return run.signal ? EXIT_SIGNAL_BASE + run.signal : status;
 }
 
+static bool stages_out(void)
+{
+	for (size_t i = 0; i < run.plan->nr_pairs; i++)
+		if (run.plan->pairs[i].direction == DIRECTION_OUT)
+			return true;
+	return false;
+}
+
 static int finish(struct outcome outcome)
 {
 	bool saved;
 
 	run.ending = true;
 	jobs_refresh();
-	if (outcome.status)
+	if (outcome.status && stages_out())
 		notice("the command ended with status %d; files that the stage-out replaces are kept as NAME.prev",
 		       outcome.status);
 	saved = stage(DIRECTION_OUT, outcome.status != 0 || outcome.stopped);
