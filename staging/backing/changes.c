@@ -130,6 +130,7 @@ void changes_note_inode(uint64_t ino)
 {
 	struct stored_change record;
 	struct change *change = &record.change;
+	const int64_t since_ns = change_get(ino, 0, &record) ? change->first_ns : 1;
 	struct inode inode;
 
 	change_renew(ino, 0, &record);
@@ -146,9 +147,12 @@ void changes_note_inode(uint64_t ino)
 		change->closed_version = inode.attr.version;
 		change->closed_seq = change->seq;
 		change->closed_ns = change->last_ns;
-		/* A close gets here after its call has returned, so it may have been as early as the last write. */
+		/*
+		 * A close gets here after its call has returned, so it may have been as early as the last write. That
+		 * is before the first note if the file was excluded until now.
+		 */
 		if (!change->first_closed_ns)
-			change->first_closed_ns = MIN(change->last_ns, MAX(change->first_ns, inode.mtime_set_ns));
+			change->first_closed_ns = MIN(change->last_ns, MAX(since_ns, inode.mtime_set_ns));
 	}
 	change_put(&record);
 }

@@ -64,20 +64,28 @@ def test_the_last_good_checkpoint_stays_while_its_successor_fails(start_on_pfs, 
     assert texts(pfs.backing) == after and backing(job)["errors"] == []
 
 
-@pytest.mark.parametrize("between", ["true", "flush"])
-def test_a_checkpoint_that_was_filled_under_an_excluded_name_lands_before_the_old_one_goes(start_on_pfs, pfs, between):
+@pytest.mark.parametrize("script, after", [
+    ("mv ck.tmp ck2; rm -r ck1", "ck2/sub/data"),
+    ("mv ck1 old; mv ck.tmp ck1; rm -r old", "ck1/sub/data"),
+    ("rm -r ck1; mv ck.tmp ck1", "ck1/sub/data"),
+    ("rm -r ck1; mv ck.tmp/sub/data ck2", "ck2"),
+], ids=["remove", "swap", "replace", "file"])
+def test_what_was_filled_under_an_excluded_name_lands_before_the_old_checkpoint_goes(start_on_pfs, pfs, script, after):
     write(pfs.backing, {"ck1/data": "1"})
     job = start_on_pfs(2, "--exclude", "*.tmp")
-    shell(job, "mkdir -p ck.tmp/sub; touch ck.tmp/DONE; echo 2 > ck.tmp/sub/data; touch ck.tmp/DONE", 1)
-    if between == "flush":
-        flush(job)
-    pfs.set(write=errno.EDQUOT, log="")
-    shell(job, "mv ck.tmp ck2; rm -r ck1", 1)
+    shell(job, "ls -R; mkdir -p ck.tmp/sub; echo 2 > ck.tmp/sub/data", 1)
+    flush(job)
+    # So that one round sees all of the script.
+    pfs.set(hang=1, log="")
+    shell(job, "echo 0 > first")
+    wait_until(lambda: pfs.log(), "the drain hangs")
+    shell(job, script, 1)
+    pfs.set(create=errno.EDQUOT, hang=0)
     flush(job, status=1)
-    assert (pfs.backing / "ck1/data").read_text() == "1" and not (pfs.backing / "ck2").exists()
+    assert "1" in texts(pfs.backing).values() and not (pfs.backing / "ck2").exists()
     pfs.clear()
     assert flush(job) == ""
-    assert texts(pfs.backing) == {"ck2/sub/data": "2\n", "ck2/DONE": ""}
+    assert texts(pfs.backing) == {after: "2\n", "first": "0\n"}
 
 
 @pytest.mark.parametrize("cause", ["failure", pytest.param("lost node", marks=pytest.mark.slow)])
