@@ -32,6 +32,7 @@ def assert_whole(top, wanted):
     assert (top / "d1/growing").stat().st_size == 2 * CHUNK + len("unsettled")
 
 
+@pytest.mark.root("to read the files in those stores, which are root's")
 def test_rescue_and_resume_open_format_1_whole(old, scratch):
     rescue(*old.stores, scratch / "out")
     assert_whole(scratch / "out", old.wanted)
