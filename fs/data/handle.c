@@ -3,7 +3,9 @@
 
 #include <fcntl.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "fs/base/log.h"
 #include "fs/data/copy.h"
 #include "fs/data/grant.h"
 #include "fs/data/recency.h"
@@ -181,6 +183,21 @@ int vfs_close(struct handle *handle)
 	return err ? err : unlocked;
 }
 
+void open_file_spoil(struct open_file *file, int err)
+{
+	if (file->spoilt_id != last_handle_id)
+		log_warning("changes to a mapping of inode %llu are lost: %s", (unsigned long long)file->ino,
+			    strerror(-err));
+	file->spoilt_id = last_handle_id;
+	file->spoilt_err = err;
+}
+
+int vfs_check(struct handle *handle)
+{
+	return handle->writable && handle->id <= handle->file->spoilt_id ? handle->file->spoilt_err
+									 : vfs_check_locks(handle);
+}
+
 int vfs_check_locks(struct handle *handle)
 {
 	int err = list_empty(&handle->file->locks) || !list_linked(&handle->locking_link) ? 0
@@ -243,7 +260,7 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner)
 	wait_for_reports(handle->file);
 	err = send_note(handle->file->ino, OP_NOTE);
 	if (!err)
-		err = vfs_check_locks(handle);
+		err = vfs_check(handle);
 	if (!list_empty(&handle->file->locking))
 		unlocked = vfs_lock(handle, unlock, NULL);
 	return err ? err : unlocked;

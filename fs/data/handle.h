@@ -27,6 +27,8 @@ struct open_file {
 	uint64_t times_watched, times_unwatched;
 	unsigned int nr_reporting; /* reports of written-back pages that are under way */
 	struct waitq reported;
+	uint64_t spoilt_id; /* writable handles up to this one were open when a dirty page was lost */
+	int spoilt_err;
 };
 
 struct handle {
@@ -53,6 +55,8 @@ void note_delivered(const struct note_req *note);
 /* Some kernel has begun to cache the file's pages. */
 void open_file_watched(struct open_file *file);
 ssize_t open_file_read(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset);
+/* The kernel forgets a page that it could not write back, and a mapping then shows the old bytes again. */
+void open_file_spoil(struct open_file *file, int err);
 /* After every change of the file's data. With `written_back`, this node's own pages are its source. */
 int open_file_wrote(struct open_file *file, uint64_t offset, uint64_t len, bool written_back);
 

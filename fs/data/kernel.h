@@ -58,6 +58,8 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner);
 int vfs_lock(struct handle *handle, struct lock_req req, struct lock_range *conflict);
 /* Before and after I/O: -EIO if the handle has lost a lock, or if home cannot be asked whether it has. */
 int vfs_check_locks(struct handle *handle);
+/* The same; or why vfs_write_back() has failed while the handle was open for writing. */
+int vfs_check(struct handle *handle);
 /* Ends all that was locked through the handle. vfs_close() does so too. */
 int vfs_end_locks(struct handle *handle);
 

@@ -138,7 +138,7 @@ ssize_t vfs_write(struct handle *handle, const void *buffer, size_t len, uint64_
 	return write_range(handle, buffer, len, offset, false);
 }
 
-ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
+static ssize_t write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
 {
 	struct found found;
 	ssize_t result = vfs_getattr(handle->file->ino, &found);
@@ -150,6 +150,21 @@ ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, ui
 	within = MIN(len, found.attr.size - MIN(found.attr.size, offset));
 	result = write_range(handle, buffer, within, offset, true);
 	return result == (ssize_t)within ? (ssize_t)len : result;
+}
+
+ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
+{
+	ssize_t result = vfs_check_locks(handle);
+	size_t done = 0;
+
+	/* The kernel does not send the rest of a short write again. */
+	while (done < len && result >= 0 &&
+	       (result = write_back(handle, (const char *)buffer + done, len - done, offset + done)) > 0)
+		done += (size_t)result;
+	if (done == len)
+		return (ssize_t)len;
+	open_file_spoil(handle->file, result ? (int)result : -EIO);
+	return handle->file->spoilt_err;
 }
 
 /* Has the file's last chunk loaded, or room made after it. Returns whether anything was freed, or -errno. */

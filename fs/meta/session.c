@@ -305,6 +305,14 @@ bool sessions_are_known(void)
 	return !sessions.in_grace;
 }
 
+bool sessions_may_be_hidden(void)
+{
+	for (uint32_t node = 0; sessions.rejoined && node < job.nr_nodes; node++)
+		if (node_state(node) == NODE_SILENT && session_of(node)->locks == LOCKS_FORGOTTEN)
+			return true;
+	return false;
+}
+
 void session_serve(void)
 {
 	static struct node_hooks hooks = { .lost = on_change, .returned = on_change, .restarted = on_restart };

@@ -24,6 +24,8 @@ void session_serve(void);
 void session_rejoin(void);
 /* False from a restart until each node has restored its session or is lost, and so writes no more. */
 bool sessions_are_known(void);
+/* Whether a silent node may have files open of which only an earlier daemon knew. */
+bool sessions_may_be_hidden(void);
 
 /* First in the handler of each request that changes what a node holds. Waits only just after a restart. */
 int session_admit(uint32_t node);

@@ -7,6 +7,7 @@
 #include "fs/meta/entry.h"
 #include "fs/meta/file.h"
 #include "fs/meta/orphan.h"
+#include "fs/meta/session.h"
 #include "fs/meta/xattr.h"
 
 _Static_assert(sizeof(struct step) == 304, "store format");
@@ -94,7 +95,8 @@ int step_check(const struct step *step)
 		return -EMLINK;
 	if (step->kind == STEP_UNLINK && S_ISDIR(inode.attr.mode) && !entry_none_in(step->ino))
 		return -ENOTEMPTY;
-	if (step->only_version && (inode.attr.version != step->only_version || file_count_writable(step->ino)))
+	if (step->only_version &&
+	    (inode.attr.version != step->only_version || file_count_writable(step->ino) || sessions_may_be_hidden()))
 		return -EBUSY;
 	return 0;
 }

@@ -128,7 +128,7 @@ static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, s
 	struct request_info request = ops_request();
 	struct handle *handle = opened_handle(info->fh);
 	int64_t began_ns = monotonic_ns();
-	ssize_t len = vfs_check_locks(handle);
+	ssize_t len = vfs_check(handle);
 	struct loan loan = { 0 };
 	void *buffer = NULL;
 
@@ -174,7 +174,7 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t si
 	struct handle *handle = opened_handle(info->fh);
 	int64_t began_ns = monotonic_ns();
 	bool drops_setid = ops_request().drops_setid;
-	ssize_t result = vfs_check_locks(handle);
+	ssize_t result = info->writepage ? 0 : vfs_check(handle);
 
 	if (!result && drops_setid)
 		result = drop_setid(ino, known_mode(ino));
@@ -201,9 +201,11 @@ static void op_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *in
 
 static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_file_info *info)
 {
+	const int err = vfs_fsync(opened_handle(info->fh));
+
 	(void)ino;
 	(void)data_only;
-	reply_status(req, still_locked(opened_handle(info->fh), vfs_fsync(opened_handle(info->fh))));
+	reply_status(req, err ? err : vfs_check(opened_handle(info->fh)));
 }
 
 static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset, off_t len, struct fuse_file_info *info)
@@ -230,7 +232,7 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, int command, void *arg, str
 	memcpy(&grant, in, sizeof(grant));
 	grant.answer = GRANT_NEVER;
 	if (grant.version == GRANT_VERSION && !opened_is_passthrough(info->fh) &&
-	    !(grant.write && known_mode(ino) & (S_ISUID | S_ISGID)) && !vfs_check_locks(opened_handle(info->fh)))
+	    !(grant.write && known_mode(ino) & (S_ISUID | S_ISGID)) && !vfs_check(opened_handle(info->fh)))
 		vfs_grant(opened_handle(info->fh), &grant);
 	fuse_reply_ioctl(req, 0, &grant, sizeof(grant));
 }

@@ -163,3 +163,37 @@ def test_nothing_wakes_a_daemon_once_nothing_is_held(start_job, start_agent):
         return switches() == before
 
     wait_until(is_asleep, "the daemons sleep")
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("fault", ["stop", "kill"])
+def test_changes_to_a_mapping_are_kept_or_their_loss_is_an_error(start_job, start_agent, fault):
+    job = start_job(2, "--timeout", "1s", "--no-passthrough")
+    (job.mounts[1] / "f").write_bytes(b"old")
+    writer = start_agent(job.mounts[0] / "f")
+    writer.do("view = mmap.mmap(fd, 0)\nview.write(b'new')")
+    with stopped(job.pids[1]):
+        if fault == "kill":
+            kill(job.pids[1])
+        wait_until(lambda: "changes to a mapping" in job.log_tails(), "the pages are dropped")
+    if fault == "kill":
+        resume(job)
+    assert once_back((job.mounts[0] / "f").read_bytes) == b"old"
+    for call in ("os.pread(fd, 3, 0)", "os.pwrite(fd, b'x', 0)", "os.close(os.dup(fd))", "os.fsync(fd)", "os.fsync(fd)"):
+        assert refusal(writer, call) == "EIO", call
+    with opened(job.mounts[0] / "f") as fd:
+        assert os.pwrite(fd, b"new", 0) == 3
+        os.fsync(fd)
+
+
+@pytest.mark.medium
+def test_a_restarted_home_removes_no_source_that_a_silent_node_may_be_writing(start_job, start_agent, scratch):
+    job = start_job(3, "--timeout", "1s", "--no-passthrough")
+    (job.mounts[0] / "f").write_bytes(b"old")
+    writer = start_agent(job.mounts[1] / "f")
+    with stopped(job.pids[1]):
+        kill(job.pids[0])
+        job.stagectl("up", *job.options, "--log", job.logs, "--resume", status=None)
+        assert "not removed" in job.stagectl("out", "--remove", job.mounts[0] / "f", scratch / "f").stderr
+    once_back(lambda: writer.do("os.pwrite(fd, b'new', 0)"))
+    assert (job.mounts[0] / "f").read_bytes() == b"new"
