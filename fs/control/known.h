@@ -56,6 +56,8 @@ const char *job_label(struct known_job *known);
 /* Whether `path`, which has its links followed, is one of the job's mount points. */
 bool job_has_mount(struct known_job *known, const char *path);
 
+/* Fills in the job and the inner path from `place->path` alone, if that lies in a mount of the user's on this host. */
+bool place_in_mount_here(struct place *place);
 /* As stat(2), which would hang on a stopped daemon's mount. Of a file in a mount it tells only st_mode and st_uid. */
 int place_stat(const struct place *place, struct stat *info);
 

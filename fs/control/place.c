@@ -213,6 +213,14 @@ int place_find(const char *typed, struct place *place, struct reason *why)
 	return err;
 }
 
+bool place_in_mount_here(struct place *place)
+{
+	const struct mount_entry *entry = stagefs_mount_of(place->path);
+	struct reason unused;
+
+	return entry && !place_in_mount(entry, place, &unused);
+}
+
 bool place_in_unreachable(struct place *place)
 {
 	for (struct known_job *known = known_jobs(); known && !place->job; known = known->next) {

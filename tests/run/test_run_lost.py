@@ -34,6 +34,13 @@ def test_what_can_be_saved_is_and_the_stores_are_kept(signal, options, scratch):
     assert (scratch / "m0/lost/b.h5").read_text() == "stored\n"
 
 
+def test_a_pattern_in_a_lost_directory_saves_what_is_whole(options, scratch):
+    command = COMMAND.replace("    kill", "    echo whole | tee $0/m1/lost/c.h5 > $0/m1/lost/c.log\n    kill")
+    stagectl("run", *options, "--out", scratch / "m0/lost/*.h5", scratch / "out", "--", "sh", "-c", command, scratch,
+             "KILL", 2, status=125)
+    assert [(path.name, path.read_text()) for path in scratch.glob("out/**/*.*")] == [("c.h5", "whole\n")]
+
+
 def test_a_dead_node_fails_the_run_though_all_was_saved(options, scratch):
     stagectl("run", *options, "--out", scratch / "m0/safe", scratch / "safe", "--", "sh", "-c", COMMAND, scratch,
              "KILL", 2, status=125)

@@ -2,9 +2,10 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
-from harness.host import stagectl, wait_until
+from harness.host import HERE, stagectl, wait_until
 from harness.leftovers import proc_file
 from staging_kit import kill, start, texts, write
 
@@ -99,4 +100,20 @@ def test_a_link_that_was_out_of_reach_is_not_taken_for_the_results(scratch, clea
     stagectl("out", bb / "latest", scratch / "out")
     stagectl("out", bb / "slow", scratch / "slow")
     assert texts(scratch / "out") == {"f": "precious"}
+    job.down()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_one_that_is_ended_while_it_waits_for_a_node(number, scratch, start_job, cleanup):
+    job = start_job(2, "--timeout", "2m")
+    write(job.mounts[1], {"d/f": "precious"})
+    go_on = pause(cleanup, job.pids[1])
+    with HERE.start(HERE.programs["stagectl"], "out", job.mounts[1] / "d", scratch / "d") as waiting:
+        wait_until(lambda: any("socket:" in os.path.realpath(fd) for fd in Path(f"/proc/{waiting.pid}/fd").iterdir())
+                   and "State:\tS" in proc_file(waiting.pid, "status"), "it waits for its daemon")
+        waiting.send_signal(number)
+    go_on()
+    assert "a stage-out failed" in job.down(status=1).stderr
+    job.up("--resume")
+    stagectl("out", job.mounts[0] / "d", scratch / "d")
     job.down()

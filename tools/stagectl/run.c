@@ -100,12 +100,28 @@ static bool bring_up(void)
 	return await_steps(0);
 }
 
+/* Only a stage-out can find what survives of a directory that is lost. It also makes `down` keep the stores. */
+static void start_salvage(const struct run_pair *pair, const char *source)
+{
+	struct word_list words = { 0 };
+
+	word_add(&words, "out");
+	word_add_all(&words, &pair->options);
+	word_add(&words, "--backup");
+	pattern_as_filter(source, &words);
+	word_add(&words, pair->paths.words[pair->paths.count - 1]);
+	start_step(&words, STDERR_FILENO, STDERR_FILENO);
+}
+
 /* The shell saw the sources of an --out before they existed. Returns whether this one was a pattern that matched. */
-static bool add_source(struct word_list *words, const char *source)
+static bool add_source(struct word_list *words, const struct run_pair *pair, const char *source)
 {
 	const size_t before = words->count;
+	const bool complete = pattern_match(source, words);
 
-	run.missed |= !pattern_match(source, words);
+	run.missed |= !complete;
+	if (!complete && pair->direction == DIRECTION_OUT)
+		start_salvage(pair, source);
 	if (words->count > before)
 		return true;
 	word_add(words, source);
@@ -119,7 +135,7 @@ static void start_transfer(const struct run_pair *pair, bool backup)
 
 	for (size_t i = 0; i < pair->paths.count; i++)
 		if (i + 1 < pair->paths.count)
-			into |= add_source(&paths, pair->paths.words[i]);
+			into |= add_source(&paths, pair, pair->paths.words[i]);
 		else
 			word_add(&paths, pair->paths.words[i]);
 	word_add(&words, pair->direction == DIRECTION_IN ? "in" : "out");

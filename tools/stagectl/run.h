@@ -52,6 +52,8 @@ int run_job(const struct run_plan *plan);
  * there may be more.
  */
 bool pattern_match(const char *source, struct word_list *found);
+/* Adds the options and source with which `out` takes all that the pattern may match, and perhaps more. */
+void pattern_as_filter(const char *source, struct word_list *words);
 
 /* run_try.c: finds what would fail only after the command. Says why, and returns an exit status. The job is up. */
 int run_try(const struct run_plan *plan);

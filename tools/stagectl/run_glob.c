@@ -4,6 +4,7 @@
  */
 #include <fnmatch.h>
 #include <glob.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -103,19 +104,43 @@ static bool exists(const char *path)
 	return found;
 }
 
+/* The length of the directory before the first wildcard. */
+static size_t fixed_len(const char *source)
+{
+	size_t len = strcspn(source, WILDCARDS "\\");
+
+	while (len > 0 && source[len - 1] != '/')
+		len--;
+	return len;
+}
+
 bool pattern_match(const char *source, struct word_list *found)
 {
-	size_t len = strcspn(source, WILDCARDS);
+	const size_t len = fixed_len(source);
 	char *directory;
 	bool complete;
 
-	if (!source[len] || exists(source))
+	if (!strpbrk(source, WILDCARDS) || exists(source))
 		return true;
-	len = strcspn(source, WILDCARDS "\\");
-	while (len > 0 && source[len - 1] != '/')
-		len--;
 	directory = xasprintf("%.*s", (int)len, source);
 	complete = match_below(directory, source + len, found);
 	free(directory);
 	return complete;
+}
+
+void pattern_as_filter(const char *source, struct word_list *words)
+{
+	char *whole = xstrdup(source), *directory = xasprintf("%.*s.", (int)fixed_len(source), source);
+	const char *last = basename(whole);
+	char *rules[] = { xstrdup("--include=*/"), xasprintf("--include=%s", last), xasprintf("--include=%s/***", last),
+			  xstrdup("--exclude=*") };
+
+	for (size_t i = 0; i < ARRAY_SIZE(rules); i++) {
+		word_add(words, rules[i]);
+		free(rules[i]);
+	}
+	word_add(words, "--");
+	word_add(words, directory);
+	free(directory);
+	free(whole);
 }

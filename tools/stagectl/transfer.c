@@ -306,23 +306,40 @@ static json_t *owed_pair(const char *source, unsigned int flags)
 }
 
 /* For a stage-out that the job may not have recorded. A manifest may be too long to keep. */
-static void keep_untold(const struct pair_list *list, const struct reason *why)
+static json_t *untold_request(const struct pair_list *list, const char *why)
 {
 	static const char *const choices[] = { "mount", "rules", "manifest", "dereference" };
-	json_t *pairs, *chosen;
+	json_t *pairs = json_array(), *chosen = json_object();
 
-	if (!saves_results(list))
-		return;
-	pairs = json_array();
-	chosen = json_object();
 	for (size_t i = 0; i < ARRAY_SIZE(choices); i++)
 		json_object_set(chosen, choices[i], json_object_get(words.spec, choices[i]));
 	if (words.manifest)
 		json_array_append_new(pairs, owed_pair("/", PAIR_OUT | PAIR_UNKNOWN));
 	for (size_t i = 0; !words.manifest && i < list->count; i++)
 		json_array_append_new(pairs, owed_pair(list->pairs[i].source, list->pairs[i].flags));
-	untold_add(list->job, json_pack("{s:o, s:o, s:o, s:b, s:b}", "options", chosen, "pairs", pairs, "refusal",
-					json_bytes(why->text), "start", true, "follow", true));
+	return json_pack("{s:o, s:o, s:o, s:b, s:b}", "options", chosen, "pairs", pairs, "refusal", json_bytes(why),
+			 "start", true, "follow", true);
+}
+
+static void keep_untold(const struct pair_list *list, const struct reason *why)
+{
+	if (saves_results(list))
+		untold_add(list->job, untold_request(list, why->text));
+}
+
+/* Following the paths may wait for a node as long as the timeout, and the command may be ended meanwhile. */
+static void announce(int argc, char **argv)
+{
+	struct pair_list list = { 0 };
+
+	for (int i = 0; i < argc - 1; i++)
+		pairs_add_at_a_glance(&list, argv[i]);
+	if (saves_results(&list)) {
+		spec();
+		complete_spec(&list);
+		untold_announce(list.job, untold_request(&list, "it was ended before it could start"));
+	}
+	pairs_clear(&list);
 }
 
 /* Whether a living daemon says that the leader is lost, so that a stage-out starts over under a new one. */
@@ -354,6 +371,8 @@ static void on_event(void *arg, json_t *event)
 	static const int signals[] = { SIGINT, SIGTERM };
 
 	watcher_event(arg, event);
+	if (json_object_get(event, "started"))
+		untold_withdraw();
 	for (size_t i = 0; json_object_get(event, "started") && i < ARRAY_SIZE(signals); i++) {
 		const struct sigaction action = { .sa_handler = interrupt, .sa_flags = SA_RESETHAND | SA_RESTART };
 		struct sigaction before;
@@ -392,6 +411,10 @@ static int see_through(const struct pair_list *list, struct watcher *watcher, st
 		struct reason first = *why;
 
 		if (!list->job->connection.open && watcher->id) {
+			if (interrupted) {
+				watcher_make_room(watcher);
+				notice("stopping; interrupt again to leave at once");
+			}
 			err = follow_again(list->job, watcher, notes_of_others, why);
 			if (list->job->unreachable)
 				return reason_set(why, err, "%s", first.text);
@@ -504,6 +527,8 @@ static int run_transfer(enum direction direction, int argc, char **argv)
 		report_wrong_words(argc, argv);
 	if (status)
 		return status;
+	if (direction == DIRECTION_OUT)
+		announce(argc, argv);
 	gather_pairs(direction, argc, argv, &list, &refusal);
 	if (refusal.text[0]) {
 		report_refusal(&list, &refusal);
@@ -513,6 +538,7 @@ static int run_transfer(enum direction direction, int argc, char **argv)
 	} else {
 		status = start(&list);
 	}
+	untold_withdraw();
 	pairs_clear(&list);
 	return status;
 }

@@ -35,6 +35,8 @@ enum direction {
  */
 int pairs_add(struct pair_list *list, const char *source, const char *target, enum direction direction, bool into,
 	      unsigned int line, struct reason *why);
+/* Adds a source that lies, as typed, in a mount on this host. Asks no daemon, and so follows no link. */
+void pairs_add_at_a_glance(struct pair_list *list, const char *source);
 /* Sorts the pairs and drops repeats. Fails if two of them have one target. */
 int pairs_check(struct pair_list *list, bool *sources_overlap, struct reason *why);
 /* After that, for a manifest: fails if one line's backup is another line's target. */

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "fs/control/known.h"
+#include "fs/job/paths.h"
 #include "staging/common/path.h"
 #include "staging/common/view.h"
 #include "tools/stagectl/transfer.h"
@@ -152,6 +153,23 @@ int pairs_add(struct pair_list *list, const char *source, const char *target, en
 	place_free(&from);
 	place_free(&to);
 	return err;
+}
+
+static ssize_t no_link(const char *path, char *target) /* NOLINT(readability-non-const-parameter): a link_reader */
+{
+	(void)path, (void)target;
+	return 0;
+}
+
+void pairs_add_at_a_glance(struct pair_list *list, const char *source)
+{
+	struct place place = { 0 };
+	struct reason unused;
+
+	if (!path_follow(source, no_link, &place.path) && place_in_mount_here(&place) && path_valid(place.inside) &&
+	    !use_job(list, &place, &unused))
+		append(list, (struct typed_pair){ xstrdup(place.inside), xstrdup("/"), PAIR_OUT, 0 });
+	place_free(&place);
 }
 
 /* With the slash before all other bytes, what lies below a path comes right after it. */

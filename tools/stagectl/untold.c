@@ -1,6 +1,8 @@
 #include "tools/stagectl/untold.h"
 
+#include <signal.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "fs/control/record.h"
 #include "tools/stagectl/command.h"
@@ -24,15 +26,53 @@ void untold_add(struct known_job *known, json_t *request)
 	json_decref(request);
 }
 
+static struct known_job *announced;
+
+void untold_announce(struct known_job *known, json_t *request)
+{
+	json_object_set_new(request, "pid", json_integer(getpid()));
+	announced = record_change(&known->tag, add, request) == 0 ? known : NULL;
+	json_decref(request);
+}
+
+static void withdraw(json_t *record, void *arg)
+{
+	json_t *list = list_in(record);
+
+	(void)arg;
+	for (size_t i = json_array_size(list); i--;)
+		if (json_get_int(json_array_get(list, i), "pid") == getpid())
+			json_array_remove(list, i);
+}
+
+void untold_withdraw(void)
+{
+	if (announced)
+		record_change(&announced->tag, withdraw, NULL);
+	announced = NULL;
+}
+
+static bool has_failed(const json_t *request)
+{
+	const pid_t pid = (pid_t)json_get_int(request, "pid");
+
+	return pid <= 0 || kill(pid, 0) != 0;
+}
+
 static void deliver(json_t *record, void *arg)
 {
 	struct known_job *known = arg;
 	json_t *list = list_in(record);
 	struct reason unused;
 
-	while (json_array_size(list) &&
-	       job_request(known, "transfer-add", json_incref(json_array_get(list, 0)), NULL, &unused) == 0)
-		json_array_remove(list, 0);
+	for (size_t i = 0; i < json_array_size(list);) {
+		if (!has_failed(json_array_get(list, i)))
+			i++;
+		else if (job_request(known, "transfer-add", json_incref(json_array_get(list, i)), NULL, &unused) == 0)
+			json_array_remove(list, i);
+		else
+			break;
+	}
 	json_object_set(known->record, RECORD_UNTOLD, list);
 }
 
@@ -44,7 +84,12 @@ void untold_deliver(struct known_job *known)
 
 bool untold_any(const struct known_job *known)
 {
-	return json_array_size(json_object_get(known->record, RECORD_UNTOLD)) != 0;
+	const json_t *list = json_object_get(known->record, RECORD_UNTOLD);
+
+	for (size_t i = 0; i < json_array_size(list); i++)
+		if (has_failed(json_array_get(list, i)))
+			return true;
+	return false;
 }
 
 void untold_inherit(json_t *record)

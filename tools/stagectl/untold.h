@@ -9,6 +9,9 @@
 
 /* Takes over `request`. */
 void untold_add(struct known_job *known, json_t *request);
+/* The same, for one that has failed if this process ends before untold_withdraw(). */
+void untold_announce(struct known_job *known, json_t *request);
+void untold_withdraw(void);
 /* Tells the job of them, as far as it listens. */
 void untold_deliver(struct known_job *known);
 bool untold_any(const struct known_job *known);
