@@ -5,6 +5,7 @@
  */
 #include "staging/copies/replicate.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -13,6 +14,7 @@
 #include "staging/engine/engine.h"
 
 #define BLOCKS_AT_ONCE 24
+#define LOAD_CHUNKS 8
 
 enum {
 	WARNED_FULL = 1 << 16,
@@ -48,7 +50,7 @@ static void warn(struct share *share, const struct copies_rep *trouble)
 		const char *cause, *advice;
 	} kinds[] = {
 		{ trouble->full, WARNED_FULL, "has no room for all copies", "it reads the rest from other nodes" },
-		{ trouble->failing, WARNED_FAILING, "met an error in its store, so some copies are missing",
+		{ trouble->failing, WARNED_FAILING, "could not read or keep some data, so copies are missing",
 		  "see its log, then repeat the command" },
 		{ trouble->lost, WARNED_LOST, "does not answer, and lacks copies",
 		  "see 'stagectl status', then repeat the command" },
@@ -78,12 +80,27 @@ static void ship(struct cargo *cargo)
 	free(ids);
 }
 
+/* What is loaded here needs no copy here. If it cannot be, sending it will find out why. */
+static void load(struct source *source, uint64_t chunk, uint64_t end, uint32_t *site)
+{
+	const uint64_t count = MIN(MIN(source->extent.end, end) - chunk, LOAD_CHUNKS);
+	struct extent extent;
+
+	if (source_open(source) || vfs_load(source->handle, chunk * CHUNK_BYTES, count * CHUNK_BYTES) < 0 ||
+	    vfs_extents(source->id.ino, chunk, &extent, 1) <= 0 || extent.first > chunk)
+		return;
+	source->extent = extent;
+	*site = extent.site;
+}
+
 static void add_chunks(struct cargo *cargo, struct source *source, uint64_t chunk, uint64_t end)
 {
 	uint32_t site;
 	int found = 0;
 
 	for (; !cargo->share->stop && (found = source_next(source, &chunk, end, &site)) > 0; chunk++) {
+		if (site_is_backing(site))
+			load(source, chunk, end, &site);
 		cargo->segments[cargo->count++] = (struct copy_segment){
 			.id = source->id,
 			.chunk = chunk,
@@ -133,8 +150,13 @@ static void add_file(struct cargo *cargo, const struct batch *batch, const struc
 {
 	const struct stamp *target = &item->stamp[TARGET];
 	struct source source;
-	int err = source_begin(&source, target->ino);
+	struct handle *handle;
+	int err;
 
+	/* An open finds out whether the backing directory has a later version. */
+	if (item->flags & ITEM_BACKED && !vfs_open(FROM_DAEMON, target->ino, O_RDONLY, &handle))
+		vfs_close(handle);
+	err = source_begin(&source, target->ino);
 	if (err == -EBUSY)
 		note_warning(cargo->share, batch, item, "is being written on the mount: not replicated");
 	else if (err && err != -ESTALE)

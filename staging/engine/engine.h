@@ -65,6 +65,8 @@ void scrub(struct share *share, const char *target);
 
 /* The batch has names only. */
 void examine(struct share *share, struct walk *walk, struct batch *batch);
+/* In type, size and time, of which a file system may drop the nanoseconds. */
+bool looks_alike(const struct stamp *source, const struct stamp *target);
 /* For a resumed stage-in: drops the item, with a warning, if `target` is work that is newer than the command. */
 void spare_if_newer(struct share *share, const struct batch *batch, struct item *item, const struct stamp *target);
 

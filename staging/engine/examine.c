@@ -6,12 +6,9 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "fs/job/paths.h"
+#include "staging/engine/backed.h"
 #include "staging/engine/engine.h"
 #include "staging/engine/ledger.h"
-
-/* For note_once() */
-#define WARNED_BACKED (1 << 15)
 
 static bool is_dir(const struct item *item, const void *unused)
 {
@@ -150,8 +147,7 @@ static void judge(struct share *share, const struct batch *batch, struct item *i
 	}
 }
 
-/* A file system may drop the nanoseconds. */
-static bool looks_alike(const struct stamp *source, const struct stamp *target)
+bool looks_alike(const struct stamp *source, const struct stamp *target)
 {
 	return !((source->mode ^ target->mode) & S_IFMT) && source->size == target->size && !source->writers &&
 	       (source->mtime_ns == target->mtime_ns ||
@@ -172,8 +168,12 @@ static void give_benefit_of_doubt(struct item *item)
 
 void spare_if_newer(struct share *share, const struct batch *batch, struct item *item, const struct stamp *target)
 {
-	if (!target->mode ||
-	    (!target->writers && (!target->unsaved || target->ctime_ns < share->options.spare_since_ns)))
+	const int64_t since_ns = share->options.spare_since_ns;
+	/* It may have been saved since it was written. A copy has its source's time. */
+	const bool written =
+		target->unsaved || (target->mtime_ns >= since_ns && !looks_alike(&item->stamp[SOURCE], target));
+
+	if (!target->mode || (!target->writers && (!written || target->ctime_ns < since_ns)))
 		return;
 	if (S_ISLNK(target->mode) && looks_alike(&item->stamp[SOURCE], target))
 		return;
@@ -189,9 +189,8 @@ void spare_if_newer(struct share *share, const struct batch *batch, struct item 
 static bool is_later_work(const struct item *item, const struct options *options)
 {
 	const struct stamp *source = &item->stamp[SOURCE], *target = &item->stamp[TARGET];
-	const bool overtaken = options->overtaken_until_ns != 0;
 
-	if ((!options->again && !overtaken) || target->ctime_ns <= options->begun_ns)
+	if ((!options->again && !options->overtaken) || target->ctime_ns <= options->begun_ns)
 		return false;
 	if (target->mtime_ns > MAX(options->begun_ns, source->mtime_ns))
 		return true;
@@ -204,11 +203,8 @@ static void compare_item(struct share *share, const struct batch *batch, struct 
 {
 	const bool inside = batch->dir[TARGET].inside;
 
-	/* The mount shows that very file, or has a later version. */
-	if (item->flags & ITEM_BACKED && (inside || looks_alike(&item->stamp[SOURCE], &item->stamp[TARGET]))) {
-		item->flags |= ITEM_CURRENT;
+	if (item->flags & ITEM_BACKED && backed_judge(share, batch, item))
 		return;
-	}
 	if (inside && share->options.spare_since_ns)
 		spare_if_newer(share, batch, item, &item->stamp[TARGET]);
 	else if (!inside && is_later_work(item, &share->options))
@@ -216,10 +212,14 @@ static void compare_item(struct share *share, const struct batch *batch, struct 
 	if (item->err)
 		return;
 	/* With the ledger out of reach, or among what another job has salvaged, keeping both is safe. */
-	if (!record || (!record->ino && (batch->flags & BATCH_SALVAGED)))
+	if (!record || (!record->ino && (batch->flags & BATCH_SALVAGED || item->flags & ITEM_BACKED)))
 		item->flags |= ITEM_CONFLICT | ITEM_UNCHECKED;
 	else if (record->ino)
 		judge(share, batch, item, record);
+	/* A later command may have found the target in place, or may have had a leader that cannot be asked. */
+	if (!inside && share->options.overtaken && !item->err && !(item->flags & ITEM_CURRENT) &&
+	    !(record && record->ino && outer_same(record, &item->stamp[TARGET], &item->stamp[SOURCE])))
+		item->flags |= ITEM_CONFLICT | ITEM_UNCHECKED;
 	if ((item->flags & ITEM_UNCHECKED) ||
 	    (share->options.again && (share->options.backup || (item->flags & ITEM_CONFLICT))))
 		give_benefit_of_doubt(item);
@@ -323,28 +323,11 @@ static void sweep(struct share *share, struct batch *batch)
 	batch_free(batch);
 }
 
-static void mark_backed(struct share *share, struct batch *batch)
-{
-	const enum end inner = batch_inner_end(batch), outer = inner == SOURCE ? TARGET : SOURCE;
-	const char *below = job.backing_path ? path_below(batch->dir[outer].path, job.backing_path) : NULL;
-
-	if (!below || !batch->dir[inner].inside || strcmp(below + (*below == '/'), batch->dir[inner].path + 1) != 0)
-		return;
-	batch_for_each(item, batch) {
-		if (strcmp(item->name[SOURCE], item->name[TARGET]) != 0)
-			continue;
-		item->flags |= ITEM_BACKED;
-		if (inner == SOURCE)
-			note_once(share, WARNED_BACKED,
-				  "the target is the backing directory, which gets files by itself: one that is not "
-				  "there yet will be there twice, and none is removed; use 'stagectl flush'");
-	}
-}
-
 static void examine_stamped(struct share *share, struct walk *walk, struct batch *batch)
 {
 	struct batch *dirs;
 
+	backed_mark(share, batch);
 	sift(share, batch);
 	dirs = batch_take(batch, is_dir, NULL);
 	if (dirs) {
@@ -361,7 +344,6 @@ static void examine_stamped(struct share *share, struct walk *walk, struct batch
 		sweep(share, batch);
 		return;
 	}
-	mark_backed(share, batch);
 	look_at_targets(share, batch);
 	tally(share, batch);
 	links_claim(share, batch);

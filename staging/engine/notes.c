@@ -89,6 +89,8 @@ static const char *cause(int err)
 		return "A directory on the way to it is on a node that does not answer";
 	case E_NEWER:
 		return "The target was written after the command was given, and is left alone";
+	case E_UNDRAINED:
+		return "It cannot all be written back there; 'stagectl flush' says why";
 	case EHOSTDOWN:
 		return "Another node does not answer";
 	case ESTALE:

@@ -67,6 +67,7 @@ int options_parse(const json_t *json, struct options *options, struct reason *wh
 		.lost = parse_lost(json_object_get(json, "lost")),
 		.spare_since_ns = json_get_bool(json, "resumed") ? json_get_int(json, "begun_ns") : 0,
 		.begun_ns = json_get_int(json, "begun_ns"),
+		.overtaken = json_get_bool(json, "overtaken"),
 		.overtaken_since_ns = json_get_int(json, "overtaken_since_ns"),
 		.overtaken_until_ns = json_get_int(json, "overtaken_until_ns"),
 		.bytes_per_s = json_get_int(json, "bwlimit"),

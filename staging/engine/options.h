@@ -21,7 +21,8 @@ struct options {
 	int64_t spare_since_ns; /* of a resumed transfer: a target on the mount that was written since then stays; else
 				   0 */
 	int64_t begun_ns;
-	/* When another leader ran a transfer that was begun after this one; or 0. */
+	/* Whether another leader may have run a transfer that was begun after this one; and when, or 0. */
+	bool overtaken;
 	int64_t overtaken_since_ns, overtaken_until_ns;
 	enum placement place;
 	uint64_t place_number; /* the node, or ranks a node */

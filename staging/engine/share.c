@@ -73,6 +73,13 @@ void share_catch_up(struct share *share)
 	gate_unlock(&share->reporting);
 }
 
+static int64_t latest_pause_ns;
+
+int64_t share_latest_pause_ns(void)
+{
+	return latest_pause_ns;
+}
+
 /* While a leader was paused, the job may have found another. */
 static void notice_pause(struct share *share)
 {
@@ -81,6 +88,7 @@ static void notice_pause(struct share *share)
 	if (monotonic_ns() - share->heard_ns > MAX(job.timeout_ns / 2, 5 * REPORT_NS) && job.nr_nodes > 1 &&
 	    !options->dry_run && !options->last_pass && !share->err) {
 		share->err = -ECONNRESET;
+		latest_pause_ns = realtime_ns();
 		share_stop(share, STOP_AGAIN);
 	}
 	share->heard_ns = monotonic_ns();

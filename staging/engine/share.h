@@ -105,6 +105,8 @@ int share_report(struct share *share);
 void share_catch_up(struct share *share);
 /* False once the leader may have given the work to others: a node that was paused or cut off must change no target. */
 bool share_may_act(struct share *share);
+/* When, by realtime_ns(), this node last found that it had been paused as a leader; or 0. */
+int64_t share_latest_pause_ns(void);
 
 int share_send(struct share *share, uint32_t node, struct message *message);
 /* The batch becomes the start of the body, and args[0] its length. */

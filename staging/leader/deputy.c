@@ -16,6 +16,7 @@
 enum {
 	TURN_TAKEN = 1 << 0,
 	TURN_HAS_DEBTS = 1 << 1,
+	TURN_UNANSWERED = 1 << 2,
 };
 
 /* A file system's clock may be behind or ahead of a node's, and may keep whole seconds. */
@@ -103,7 +104,7 @@ static int ask_for_turn(void *arg, size_t i)
 	struct message message = { .kind = MSG_TURN, .out = &poll->turns[i], .out_cap = sizeof(poll->turns[i]) };
 	const int answer = poll->nodes[i] == job.self ? 0 : message_send(poll->nodes[i], &message);
 
-	poll->answers[i] = MAX(answer, 0);
+	poll->answers[i] = answer < 0 ? TURN_UNANSWERED : answer;
 	return poll->answers[i] & TURN_TAKEN ? -EBUSY : 0;
 }
 
@@ -115,9 +116,15 @@ static void note_if_overtaken(json_t *spec, const struct turns *turns)
 
 	if (turns->latest_begun_ns <= json_get_int(spec, "begun_ns"))
 		return;
+	json_object_set_new(spec, "overtaken", json_true());
 	json_object_set_new(spec, "overtaken_since_ns",
 			    json_integer(MIN(since_ns ? since_ns : INT64_MAX, turns->since_ns - CLOCK_SLACK_NS)));
 	json_object_set_new(spec, "overtaken_until_ns", json_integer(MAX(until_ns, turns->until_ns + CLOCK_SLACK_NS)));
+}
+
+static bool was_away(const json_t *spec)
+{
+	return json_get_bool(spec, "resumed") || share_latest_pause_ns() > json_get_int(spec, "begun_ns");
 }
 
 void turn_take(struct transfer *transfer)
@@ -134,6 +141,8 @@ void turn_take(struct transfer *transfer)
 	for (size_t i = 0; i < count; i++) {
 		if (poll.answers[i] & TURN_HAS_DEBTS)
 			transfer->debtors[transfer->nr_debtors++] = poll.nodes[i];
+		if (poll.answers[i] & TURN_UNANSWERED && was_away(transfer->spec))
+			json_object_set_new(transfer->spec, "overtaken", json_true());
 		note_if_overtaken(transfer->spec, &poll.turns[i]);
 	}
 	/* So that what lands from now on does not pass for the other leader's work. */

@@ -229,13 +229,19 @@ static bool commit(struct run *run)
 	struct transfer *transfer = run->transfer;
 
 	if (!transfer->stop && !transfer->counts[COUNT_FAILED]) {
+		transfer->began_commit = true;
 		phase(run, PHASE_COMMIT, 0);
 		return true;
 	}
 	phase(run, PHASE_ABANDON, 0);
 	if (!transfer->stop) {
-		transfer_fail(transfer, "--atomic: no file was replaced, since not all could be copied%s",
-			      transfer->options.lost ? "; leave it out to save what survives" : "");
+		if (transfer->began_commit)
+			transfer_fail(transfer,
+				      "--atomic: a node was lost while files were being renamed, so the target is "
+				      "a mixture of old and new; repeat the command when it is back");
+		else
+			transfer_fail(transfer, "--atomic: no file was replaced, since not all could be copied%s",
+				      transfer->options.lost ? "; leave it out to save what survives" : "");
 		transfer->counts[COUNT_FAILED]--;
 	}
 	return false;

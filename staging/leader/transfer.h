@@ -40,7 +40,8 @@ struct transfer {
 	enum state state;
 	enum stop stop;
 	bool was_interrupted;
-	uint64_t pass; /* what messages call the pass that runs */
+	bool began_commit; /* --atomic */
+	uint64_t pass;	   /* what messages call the pass that runs */
 	struct waitq changed;
 
 	json_t *spec; /* the options, as nodes get them */

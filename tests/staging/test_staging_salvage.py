@@ -190,6 +190,42 @@ def test_a_leader_that_returns_replaces_nothing_that_was_saved_meanwhile(pfs, st
     assert (pfs.backing / "a").read_text() == "second"
 
 
+@pytest.mark.medium
+@pytest.mark.parametrize("deputy", ["lives", "dies"])
+def test_a_leader_that_returns_keeps_what_may_have_been_saved_meanwhile(pfs, start_job, deputy):
+    job = start_job(3, "--timeout", "2s")
+    # The ledger has each name on one node, which may be the silent one.
+    names = [f"f{number}" for number in range(12)]
+    bb = write(job.mounts[2], {f"{age}/{name}": age for age in ("old", "new") for name in names})
+    if deputy == "lives":
+        # So the later command finds them in place, and leaves no mark on them.
+        stage("out", bb / "new", pfs.path)
+    pfs.start_and_hang("out", "--atomic", bb / "old", pfs.path)
+    kill(job, 0)
+    pfs.clear()
+    stagectl("out", "--remove", bb / "new", pfs.path, status=None)
+    with signals.stopped(*([job.pids[1]] if deputy == "dies" else [])):
+        stagectl("up", *job.options, "--log", job.logs, "--resume", status=None)
+        stagectl("wait", "--mount", job.mounts[0], status=None)
+    kept = {name.partition(".")[0] for name, text in texts(pfs.backing).items() if text == "new"}
+    assert kept == set(names)
+
+
+def test_an_atomic_stage_out_says_when_a_node_was_lost_among_its_renames(scratch, start_job, monkeypatch):
+    job = start_job(2)
+    kill(job, 1)
+    monkeypatch.setenv("STAGEFS_TEST_CRASH", "stage-commit")
+    job.up("--resume")
+    monkeypatch.delenv("STAGEFS_TEST_CRASH")
+    make(job, {"d/": 0})
+    for node in range(2):
+        write(job.mounts[node], {f"d/{node}": big(2 * MIB)})
+    said = stagectl("out", "--atomic", job.mounts[0] / "d", scratch / "out", status=1).stderr
+    assert (scratch / "out/0").exists() and "mixture" in said and "no file was replaced" not in said
+    job.up("--resume")
+    stage("out", "--atomic", job.mounts[0] / "d", scratch / "out")
+
+
 @pytest.mark.slow
 def test_a_node_that_is_cut_off(scratch, make_cluster, start_job):
     cluster = make_cluster(3)
