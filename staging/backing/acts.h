@@ -61,6 +61,7 @@ struct look {
 	struct stamp stamp;
 	char *data; /* with DEED_ALL_ABOUT, for the caller to free */
 	uint32_t data_len, xattrs_len;
+	uint32_t granted; /* as in struct deed */
 };
 
 /* Waits. */

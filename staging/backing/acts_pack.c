@@ -6,7 +6,7 @@
 
 int acts_run_deeds(struct lane *lane, size_t count, size_t len, struct request *request)
 {
-	struct batch *batch = outside_batch("/");
+	struct batch *batch = outside_batch(job.backing_path);
 	int err;
 
 	*request = (struct request){ .op = DO_DEEDS, .len = count, .data_in = (uint32_t)len };
@@ -52,7 +52,7 @@ static int look_some(struct lane *lane, struct look *looks, size_t count, uint32
 		const size_t len = (size_t)deed->data_len + deed->xattrs_len;
 		struct look *look = &looks[done];
 
-		*look = (struct look){ .path = look->path, .stamp = deed->result };
+		*look = (struct look){ .path = look->path, .stamp = deed->result, .granted = deed->granted };
 		look->err = deed->err == -E_NO_ROOM ? -E2BIG : deed->err;
 		if (!look->err && len && deed->data_at + len <= BLOCK_BYTES) {
 			look->data = memcpy(xmalloc(len), buffer + deed->data_at, len);

@@ -26,7 +26,7 @@ struct change {
 	int64_t removed_ns;
 };
 
-/* An inode as it is now. A file that is resting counts as closed. */
+/* An inode as it is now. */
 struct facts {
 	struct attr attr;
 	uint64_t place, xattr_sum;

@@ -138,7 +138,8 @@ static int describe_one(void *arg, size_t i)
 	file = file_find(ino);
 	described->facts =
 		(struct facts){ .attr = inode.attr, .flags = inode.flags, .is_open = file && file->nr_openers };
-	described->facts.attr.writers = file_is_resting(&inode) ? 0 : file_count_writable(ino);
+	described->facts.attr.writers = file_count_writable(ino);
+	described->facts.attr.resting = file_is_resting(&inode);
 	described->facts.place = place_of(inode.attr.parent, inode.name);
 	described->facts.xattr_sum = changes_xattr_sum(ino);
 	memcpy(described->name, inode.name, inode.name_len);

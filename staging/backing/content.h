@@ -27,6 +27,8 @@ struct draft {
 	/* Of a file that is open for writing, copies only what the draft has never had, and not what was overwritten.
 	 */
 	bool quick;
+	/* A file that is resting counts as closed. */
+	bool may_rest;
 
 	/* Results */
 	int err;	    /* -ESTALE: the inode is gone. The draft may exist whatever the error. */
@@ -75,5 +77,8 @@ int keeper_locate(uint64_t ino, uint32_t number, struct source *source);
  * -E_CHANGED_OUTSIDE. It must not wait for content_write() either.
  */
 int keeper_recheck(uint64_t ino);
+
+/* Whether the backing directory itself is there: its file system may be away for a while. Waits. */
+bool keeper_top_is_there(void);
 
 #endif

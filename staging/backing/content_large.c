@@ -166,7 +166,7 @@ static int begin_afresh(struct pass *pass)
 		return found ? found : on_draft(pass, DO_CREATE, 0);
 	err = on_draft(pass, DO_CREATE, WITH_RESUME | WITH_ANY_STAMP);
 	if (err == -ENOENT)
-		return -E_DRAFT_LOST;
+		return keeper_top_is_there() ? -E_DRAFT_LOST : -EIO;
 	for (; !err && found > 0; found = find_evicted(pass->draft, done, &evicted)) {
 		err = clear_range(pass->draft, done * CHUNK_BYTES, evicted.first * CHUNK_BYTES);
 		for (done = evicted.first; done < evicted.end; done++)
@@ -348,15 +348,14 @@ static int copy_pieces(struct pass *pass)
 	return pass->err;
 }
 
-/* A file that is resting counts as closed. */
-static int stamp_source(uint64_t ino, struct stamp *stamp)
+static int stamp_source(const struct draft *draft, struct stamp *stamp)
 {
 	struct found found;
-	int err = vfs_getattr(ino, &found);
+	int err = vfs_getattr(draft->ino, &found);
 
 	if (!err)
 		err = inside_stamp(&found, stamp);
-	if (!err && found.attr.resting)
+	if (!err && found.attr.resting && draft->may_rest)
 		stamp->writers = 0;
 	return err;
 }
@@ -388,7 +387,7 @@ static int finish(struct pass *pass)
 {
 	struct draft *draft = pass->draft;
 	struct stamp after;
-	int err = stamp_source(draft->ino, &after);
+	int err = stamp_source(draft, &after);
 
 	if (err || pass->source.writers || after.writers || !stamp_same(&pass->source, &after, true))
 		return err;
@@ -418,7 +417,7 @@ void large_write(struct draft *draft)
 	if (!ready)
 		piece_slots.free = MIN((size_t)PIECES_PER_NODE * job.nr_nodes, MAX_PIECES);
 	ready = true;
-	draft->err = stamp_source(draft->ino, &pass.source);
+	draft->err = stamp_source(draft, &pass.source);
 	if (!draft->err)
 		draft->err = prepare(&pass);
 	if (!draft->err)

@@ -9,9 +9,20 @@
 
 #define LANDED_WIDTH 32
 
+/* A program may make a file, close it, and only then fill it. So a resting one must not replace anything. */
+bool file_is_open(const struct subject *file)
+{
+	struct shadow there;
+
+	if (!file->facts.attr.resting)
+		return file->facts.attr.writers;
+	subject_for_each_wish(wish, file) if (shadow_at(wish->dir->ino, wish->name, &there)) return true;
+	return false;
+}
+
 bool file_is_in_flux(const struct subject *file)
 {
-	return S_ISREG(file->facts.attr.mode) && file->facts.attr.writers && !(file->facts.flags & INODE_BACKED);
+	return S_ISREG(file->facts.attr.mode) && file_is_open(file) && !(file->facts.flags & INODE_BACKED);
 }
 
 static bool has_content(const struct subject *file, const struct shadow *name, struct edition *edition)

@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "fs/data/room.h"
 #include "fs/meta/entry.h"
@@ -83,6 +84,11 @@ static void put_inode(struct inode *inode, const struct look *look)
 	struct xattr xattr;
 
 	take_attrs(inode, &look->stamp);
+	/* The kernel judges by owner and mode alone. */
+	if (look->granted && !job.allow_other) {
+		inode->attr.uid = geteuid();
+		inode->attr.mode = (inode->attr.mode & ~(S_IRWXU | S_ISUID)) | look->granted << 6;
+	}
 	if (S_ISREG(inode->attr.mode))
 		backing_fill(inode);
 	if (look->data_len) {

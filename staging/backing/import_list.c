@@ -4,6 +4,7 @@
 
 #include "fs/meta/lease.h"
 #include "staging/backing/acts.h"
+#include "staging/backing/content.h"
 #include "staging/backing/import.h"
 #include "staging/backing/import_parts.h"
 #include "staging/backing/outside.h"
@@ -45,15 +46,6 @@ static void page_fill(struct page *page, const char *buffer, size_t len)
 		page->names[page->count++] = entry.name;
 }
 
-/* Its file system may be away for a while. */
-static bool top_is_there(void)
-{
-	struct look look = { .path = job.backing_path };
-
-	acts_look(&look, 1, 0);
-	return !look.err && S_ISDIR(look.stamp.mode);
-}
-
 static int list_path(struct page *page, const char *path, uint64_t cookie)
 {
 	struct request request = { .op = DO_LIST, .end = TARGET, .offset = cookie };
@@ -70,7 +62,7 @@ static int list_path(struct page *page, const char *path, uint64_t cookie)
 	}
 	batch_free(batch);
 	if (err == -ENOENT || err == -ENOTDIR)
-		return top_is_there() ? 0 : -EIO;
+		return keeper_top_is_there() ? 0 : -EIO;
 	return err == -E_WORKER ? -EIO : err;
 }
 

@@ -29,6 +29,7 @@ static struct {
 	uint64_t drafts_bytes; /* written, when they were last due */
 	unsigned int outrun_rounds, hurry_attempts;
 	uint64_t vain_hurries;
+	int64_t mending_since_ns; /* when rounds began to fail for causes that may pass; or 0 */
 	bool running, was_express, had_open, widened, drained;
 	struct lines errors;
 } keeper = { .due_ns = NO_DEADLINE, .drafts_pause_ns = DRAFTS_NS };
@@ -80,6 +81,11 @@ static void keep_errors(struct round *round)
 	}
 	lines_clear(&keeper.errors);
 	keeper.errors = errors;
+	/* Nobody waits for a node that is lost. */
+	if (!round->may_mend || round->barrier_ns == INT64_MIN)
+		keeper.mending_since_ns = 0;
+	else if (!keeper.mending_since_ns)
+		keeper.mending_since_ns = monotonic_ns();
 }
 
 static void take_demands(struct round *round)
@@ -136,6 +142,8 @@ static void end_hurry(const struct round *round, uint64_t freeings)
 {
 	if (round->nr_paths || round->interrupted || freeings != pace.freeings)
 		keeper.hurry_attempts = 0;
+	else if (keeper.mending_since_ns && monotonic_ns() < keeper.mending_since_ns + HUNG_TIMEOUTS * job.timeout_ns)
+		waitq_wait(&pace.changed, monotonic_ns() + MIN(DELAY_NS, job.timeout_ns));
 	else if (!round->again || ++keeper.hurry_attempts >= HURRY_ATTEMPTS) {
 		keeper.hurry_attempts = 0;
 		keeper.vain_hurries++;

@@ -153,3 +153,11 @@ int keeper_recheck(uint64_t ino)
 	}
 	return err;
 }
+
+bool keeper_top_is_there(void)
+{
+	struct look look = { .path = job.backing_path };
+
+	acts_look(&look, 1, 0);
+	return !look.err && S_ISDIR(look.stamp.mode);
+}

@@ -37,11 +37,18 @@ struct subject **round_pick(struct round *round, bool (*chosen)(const struct sub
 	return picked;
 }
 
+/* As while a server of the backing directory fails over. */
+static bool may_pass(int err)
+{
+	return err == -EIO || err == -ETIMEDOUT || err == -ENOTCONN || err == -ESHUTDOWN || err == -E_WORKER;
+}
+
 void round_judge(struct round *round, struct verdict *verdict, enum outcome outcome, int err)
 {
 	if (outcome > verdict->outcome)
 		*verdict = (struct verdict){ outcome, err };
 	round->failed |= outcome == FAILED;
+	round->may_mend |= outcome == FAILED && may_pass(err);
 	round->again |= outcome == AGAIN;
 	round->has_open |= outcome == OPEN;
 }
@@ -241,6 +248,7 @@ void round_run(struct round *round)
 	if (err) {
 		lines_add(&round->troubles, "cannot finish changing %s: %s", job.backing_path, news_cause(err));
 		round->failed = true;
+		round->may_mend = may_pass(err);
 		return;
 	}
 	survey_take(round);

@@ -106,8 +106,9 @@ struct round {
 	/* Results */
 	struct lines troubles; /* that concern everything: a lost node, say */
 	bool failed, again, has_open, interrupted;
-	bool outrun;  /* a removal was held only because the mount kept changing */
-	bool widened; /* it has made more notes */
+	bool may_mend; /* something has failed for a cause that may pass by itself */
+	bool outrun;   /* a removal was held only because the mount kept changing */
+	bool widened;  /* it has made more notes */
 };
 
 /* round.c */
@@ -208,7 +209,9 @@ char *writes_busy_path(void);
 void writes_for_open_files(struct round *round);
 
 /* files.c */
-/* Whether it is open for writing, and may differ from its latest edition. */
+/* For writing. One that is resting, and is to get new names only, counts as closed. */
+bool file_is_open(const struct subject *file);
+/* Whether it is open, and may differ from its latest edition. */
 bool file_is_in_flux(const struct subject *file);
 /* The first of its names that takes a new edition; or NULL. */
 struct wish *file_needs_draft(const struct round *round, const struct subject *file);

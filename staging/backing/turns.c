@@ -139,7 +139,7 @@ static int64_t grace_ends_ns(const struct round *round, const struct subject *fi
 {
 	const int64_t since_ns = MIN(closed_ns(file) + LATE_CLOSE_NS, round->surveyed_ns);
 
-	if (!is_dirty(file) || !file->in_scope || file->facts.attr.writers)
+	if (!is_dirty(file) || !file->in_scope || file_is_open(file))
 		return 0;
 	if (pace.urgent || pace.wants_room || round->pinned || round->nr_paths)
 		return file->facts.attr.size || !file->young ? 0 : round->surveyed_ns + EMPTY_GRACE_NS;
@@ -194,7 +194,7 @@ static void prepare(struct round *round, struct group *group, struct subject *fi
 static bool is_ready(const struct round *round, const struct subject *file)
 {
 	return grace_ends_ns(round, file) <= realtime_ns() &&
-	       (!file->in_scope || file->facts.attr.writers || !writes_include(file->ino));
+	       (!file->in_scope || file_is_open(file) || !writes_include(file->ino));
 }
 
 static void begin_group(struct line *line)

@@ -177,6 +177,7 @@ struct write *write_start(struct round *round, struct subject **files, size_t co
 		write->drafts[i] = (struct draft){ .ino = files[i]->ino, .edition = name.edition };
 		write->drafts[i].dir = shadow_path(name.dir, ".");
 		write->drafts[i].evict = pace.wants_sweep;
+		write->drafts[i].may_rest = files[i]->facts.attr.resting && !write->members[i].was_open;
 		write->drafts[i].quick = !round->flushing;
 		if (!write->drafts[i].dir)
 			err = -ENOENT;

@@ -1,6 +1,7 @@
 /*
  * DO_DEEDS: what the keeper of a backing directory has the worker do there. The buffer starts with `len` deeds, which
- * are done in order, and their texts follow. After a change that fails, the rest get -EAGAIN.
+ * are done in order, and their texts follow. After a change that fails, the rest get -EAGAIN. The batch names the
+ * backing directory.
  *
  * Nothing is replaced or removed unless it is what the deed expects; anything else is set aside under conflict_name().
  */
@@ -44,7 +45,7 @@ struct deed {
 	uint32_t mark;				/* for conflict_name() */
 	uint32_t from_at, to_at;		/* absolute paths */
 	uint32_t data_at, data_len, xattrs_len; /* as in struct item */
-	uint32_t unused;
+	uint32_t granted; /* by LOOK: our R_OK, W_OK and X_OK, if an ACL gives more than the mode shows; else 0 */
 	struct stamp source, target;   /* what `from` and `to` are expected to be */
 	struct stamp from_dir, to_dir; /* likewise their directories, if we act for other users; else zeroed */
 	struct stamp wanted;

@@ -53,6 +53,22 @@ static int read_xattrs(struct task *task, struct deed *deed, const struct spot *
 	return err;
 }
 
+static uint32_t find_granted(const struct spot *to, const struct stamp *found)
+{
+	const bool in_group = found->gid == getegid() || group_member(found->gid);
+	const uint32_t shown = found->mode >> (in_group ? 3 : 0) & S_IRWXO;
+	/* The group's bits of a file with an ACL are its mask. */
+	const uint32_t possible = found->mode >> 3 & S_IRWXO & ~shown;
+	uint32_t more = 0;
+
+	if (!geteuid() || found->uid == geteuid() || S_ISLNK(found->mode))
+		return 0;
+	for (uint32_t right = X_OK; right <= R_OK; right *= 2)
+		if (possible & right && !faccessat(to->dir_fd, to->name, (int)right, 0))
+			more |= right;
+	return more ? shown | more : 0;
+}
+
 int deed_look(struct task *task, struct deed *deed, const struct spot *to)
 {
 	const struct stamp *found = &deed->result;
@@ -64,6 +80,7 @@ int deed_look(struct task *task, struct deed *deed, const struct spot *to)
 		return -E_OURS;
 	if (!S_ISDIR(found->mode))
 		stamp_settle(found);
+	deed->granted = find_granted(to, found);
 	deed->data_at = task->request->data_out;
 	return S_ISLNK(found->mode) ? read_target(task, deed, to) : read_xattrs(task, deed, to);
 }

@@ -35,6 +35,17 @@ static void spot_leave(struct row *row, struct spot *spot)
 	*spot = (struct spot){ 0 };
 }
 
+/* While the whole backing directory is missing, nothing in it counts as removed. */
+static int open_dir(const struct row *row, const char *dir)
+{
+	const int fd = dir_open(dir, false);
+	const int top_fd = is_missing(fd) ? dir_open(row->task->batch->dir[TARGET].path, false) : 0;
+
+	if (is_missing(fd) && top_fd >= 0)
+		close(top_fd);
+	return top_fd < 0 ? -EIO : fd;
+}
+
 static int spot_enter(struct row *row, struct spot *spot, uint32_t at)
 {
 	const char *path = row->task->buffer + at;
@@ -47,7 +58,7 @@ static int spot_enter(struct row *row, struct spot *spot, uint32_t at)
 		free(dir);
 	} else {
 		spot_leave(row, spot);
-		*spot = (struct spot){ .dir = dir, .dir_fd = dir_open(dir, false) };
+		*spot = (struct spot){ .dir = dir, .dir_fd = open_dir(row, dir) };
 	}
 	spot->name = path_name(path);
 	return 0;

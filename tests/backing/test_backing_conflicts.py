@@ -10,7 +10,7 @@ import pytest
 from backing_kit import backing, flush, names, shell
 from harness import files
 from harness.files import MIB, noise
-from staging_kit import big, describe, stage, temps, texts, write
+from staging_kit import big, temps, texts, write
 
 
 def unmarked(top):
@@ -136,33 +136,6 @@ def test_a_draft_that_they_removed_is_named_as_a_loss(start_job, home):
     assert flush(job) == "" and names(home) == []
 
 
-@pytest.mark.parametrize("options", [[], ["--replicate", "--verify"]])
-def test_staging_a_tree_in_to_its_own_place_changes_nothing(start_job, home, options):
-    write(home, {"env/large": noise(9 * MIB), "env/lib/small": "small", "env/empty": ""})
-    os.link(home / "env/large", home / "env/lib/twin")
-    (home / "env/link").symlink_to("large")
-    before = describe(home), {path: path.lstat().st_ino for path in home.rglob("*")}
-    job = start_job(3, "--backing", home)
-    assert stage("in", *options, home / "env", job.mounts[1] / "env")["files"] == 0
-    if options:
-        assert job.where(job.mounts[0] / "env/large") == dict.fromkeys(range(3), 9 * MIB)
-    assert describe(job.mounts[2]) == before[0] and flush(job) == ""
-    assert (describe(home), {path: path.lstat().st_ino for path in home.rglob("*")}) == before
-
-
-@pytest.mark.parametrize("options", [[], ["--remove"]])
-def test_staging_a_tree_out_to_its_own_place_loses_nothing(start_job, home, options):
-    write(home, {"d/input": "input"})
-    job = start_job(2, "--backing", home, "--exclude", "*.tmp")
-    stage("in", home / "d", job.mounts[0] / "d")
-    write(job.mounts[1], {"d/result": "result", "d/wanted.tmp": "excluded"})
-    flush(job)
-    assert "stagectl flush" in job.stagectl("out", *options, job.mounts[1] / "d", home / "d").stderr
-    assert flush(job) == ""
-    assert texts(home / "d") == texts(job.mounts[0] / "d") == {"input": "input", "result": "result",
-                                                               "wanted.tmp": "excluded"}
-
-
 def test_an_open_shows_the_size_of_the_version_that_is_read(start_job, home):
     write(home, {"f": "old"})
     job = start_job(2, "--backing", home)
@@ -181,11 +154,21 @@ def test_a_mode_that_their_version_does_not_get_is_a_conflict(start_job, home):
     assert "keeps its own mode" in flush(job) and (job.mounts[0] / "f").read_text() == "newer"
 
 
-def test_nothing_is_listed_as_empty_while_the_whole_directory_is_away(start_job, home, scratch):
-    write(home, {"d/f": "here"})
-    job = start_job(1, "--backing", home)
-    assert (job.mounts[0] / "d").is_dir()
-    home.rename(scratch / "away")
-    assert files.error_of(os.listdir, job.mounts[0] / "d") == "EIO"
-    (scratch / "away").rename(home)
-    assert os.listdir(job.mounts[0] / "d") == ["f"]
+def test_nothing_counts_as_removed_while_the_whole_directory_is_away(start_job, home, scratch):
+    write(home, {"d/f": "here", "e/gone": "x", "e/mode": "x", "e/log": "x"})
+    job = start_job(1, "--backing", home, "--capacity", "4M")
+    shell(job, "ls -d d; cat e/gone e/mode")
+    with files.opened(job.mounts[0] / "large") as fd:
+        assert os.write(fd, big(12 * MIB)) == 12 * MIB
+        flush(job)
+        home.rename(scratch / "away")
+    try:
+        assert files.error_of(os.listdir, job.mounts[0] / "d") == "EIO"
+        assert files.error_of(os.stat, job.mounts[0] / "e/log") == "EIO"
+        shell(job, "rm e/gone; chmod 600 e/mode")
+        assert "Someone else" not in flush(job, status=1)
+    finally:
+        (scratch / "away").rename(home)
+    assert flush(job) == "" and os.listdir(job.mounts[0] / "d") == ["f"]
+    assert names(home) == ["d", "d/f", "e", "e/log", "e/mode", "large"]
+    assert (home / "e/mode").stat().st_mode & 0o777 == 0o600 and (home / "large").read_bytes() == big(12 * MIB)

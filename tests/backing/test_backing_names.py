@@ -1,6 +1,7 @@
 """What the mount shows of the backing directory, and that every kind of change gets there."""
 
 import os
+import struct
 import time
 
 import pytest
@@ -130,6 +131,25 @@ def test_a_plain_users_files_keep_their_group(start_job, plain_user):
     finally:
         job.close()
     assert {path.name: path.lstat().st_gid for path in home.iterdir()} == dict.fromkeys(["theirs", *"fdlp"], 4242)
+
+
+def test_a_plain_user_gets_into_what_an_acl_opens_to_them(start_job, plain_user):
+    rows = [(1, 7, -1), (2, 7, plain_user.uid), (4, 0, -1), (16, 7, -1), (32, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *row) for row in rows)
+    home = write(plain_user.home / "project", {"f": "f", "d/g": "g", "closed": "closed"})
+    (home / "closed").chmod(0o600)
+    for path in (home, home / "f", home / "d"):
+        os.setxattr(path, "system.posix_acl_access", acl)
+    job = Job(plain_user.home / "job", 1, ["--backing", home], host=plain_user)
+    try:
+        job.up()
+        shell(job, "cat f d/g > d/both; echo new > new; ! cat closed")
+        job.down()
+    finally:
+        job.close()
+    assert texts(home) == {"f": "f", "d/g": "g", "d/both": "fg", "new": "new\n", "closed": "closed"}
+    for path in (home, home / "f", home / "d"):
+        assert path.stat().st_uid == 0 and os.getxattr(path, "system.posix_acl_access") == acl
 
 
 def test_a_file_that_is_open_outlives_its_name(start_job, home):

@@ -197,6 +197,20 @@ def test_a_closed_file_lands_although_it_is_open_again(start_on_pfs, pfs, size):
     assert flush(job) == "" and (pfs.backing / "f").read_bytes() == b"new" + data[3:]
 
 
+def test_a_file_that_is_made_and_then_opened_again_replaces_nothing_until_it_is_closed(start_on_pfs, pfs):
+    write(pfs.backing, {"ckpt": "good"})
+    job = start_on_pfs(2)
+    pfs.set(create=errno.EDQUOT)
+    write(job.mounts[0], {"ckpt": "head"})
+    with files.opened(job.mounts[1] / "ckpt") as fd:
+        flush(job, status=None)
+        pfs.clear()
+        for _ in range(2):
+            assert "is being written" in flush(job) and (pfs.backing / "ckpt").read_text() == "good"
+        os.pwrite(fd, b"body", 4)
+    assert flush(job) == "" and texts(pfs.backing) == {"ckpt": "headbody"}
+
+
 @pytest.mark.parametrize("first", ["write", "truncate"])
 def test_a_shared_file_does_not_land_between_its_writers(start_on_pfs, pfs, first):
     job = start_on_pfs(2)

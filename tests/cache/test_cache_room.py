@@ -115,6 +115,28 @@ def test_appends_from_all_nodes_wait_for_room_and_tear_no_record(home, start_job
                                for node in range(3) for number in range(count)]
 
 
+@pytest.mark.medium
+def test_writers_wait_while_the_directory_fails_for_a_moment(pfs, start_job):
+    job = start_job(1, "--backing", pfs.path, "--capacity", "4M")
+    pfs.set(write=errno.EIO)
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: [(job.mounts[0] / name).write_bytes(big(3 * MIB)) for name in "abc"])
+        wait_until(lambda: job.status(status=None)["backing"]["errors"], "write-back fails")
+        time.sleep(1)
+        pfs.clear()
+        writing.result()
+    job.stagectl("flush", job.mounts[0])
+    assert_everywhere([pfs.backing], "c", big(3 * MIB))
+
+
+@pytest.mark.medium
+def test_writers_get_enospc_when_the_directory_fails_for_good(pfs, start_job):
+    job = start_job(1, "--backing", pfs.path, "--capacity", "4M", "--timeout", "200ms")
+    pfs.set(write=errno.EIO)
+    assert error_of((job.mounts[0] / "f").write_bytes, big(6 * MIB)) == "ENOSPC"
+    pfs.clear()
+
+
 def test_enospc_comes_only_when_nothing_can_drain_and_loses_nothing(pfs, start_job):
     (pfs.backing / "input").write_bytes(big(3 * MIB, 1))
     job = start_job(1, "--backing", pfs.path, "--capacity", "4M")
