@@ -30,6 +30,8 @@ struct backing_hooks {
 	int (*hurry)(uint64_t *sweeps);
 	/* Looks whether someone else has changed the file there, and if so tries backing_renew(). Waits. */
 	int (*recheck)(uint64_t ino);
+	/* Whether --exclude keeps that path, from the mount's root, from being written back. */
+	bool (*is_excluded)(const char *path, bool is_dir);
 
 	/* Passes on the data in a range, but not the holes. After -EAGAIN what it passed is void: start over. Waits. */
 	int (*read)(uint64_t ino, uint32_t edition, uint64_t offset, uint64_t len, backing_sink *sink, void *arg);

@@ -195,7 +195,8 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 					.note_entry = note_entry,
 					.note_inode = changes_note_inode,
 					.hurry = hurry,
-					.recheck = recheck };
+					.recheck = recheck,
+					.is_excluded = is_excluded };
 	content_init(&hooks);
 	backing_hooks = &hooks;
 	changes_init(keeper_nudge);

@@ -84,8 +84,10 @@ static void put_inode(struct inode *inode, const struct look *look)
 	struct xattr xattr;
 
 	take_attrs(inode, &look->stamp);
-	/* The kernel judges by owner and mode alone. */
-	if (look->granted && !job.allow_other) {
+	/* The kernel judges by owner and mode alone, and lets the owner of a sticky directory remove anything. */
+	if (look->granted && !job.allow_other && S_ISDIR(inode->attr.mode) && inode->attr.mode & S_ISVTX) {
+		inode->attr.mode |= look->granted;
+	} else if (look->granted && !job.allow_other) {
 		inode->attr.uid = geteuid();
 		inode->attr.mode = (inode->attr.mode & ~(S_IRWXU | S_ISUID)) | look->granted << 6;
 	}

@@ -65,6 +65,7 @@ enum {
 	ITEM_ALL_OURS =
 		1 << 15, /* the target has only attributes that staging gave it, and loses those the source lacks */
 	ITEM_BACKED = 1 << 16, /* its outer end is its own place in the backing directory, so it is never removed */
+	ITEM_LEFT = 1 << 17,   /* ... and it is not to be copied, since the mount shows it, or write-back brings it */
 };
 
 struct item {

@@ -6,19 +6,24 @@
 
 #include "fs/control/server.h"
 #include "fs/job/paths.h"
+#include "fs/meta/backing.h"
 #include "staging/engine/engine.h"
 
-static bool is_own_place(const struct batch *batch, const struct item *item)
+static void mark(const struct batch *batch, struct item *item)
 {
 	const enum end inner = batch_inner_end(batch), outer = inner == SOURCE ? TARGET : SOURCE;
 	char *inside = path_join(batch->dir[inner].path, item->name[inner]);
 	char *outside = path_join(batch->dir[outer].path, item->name[outer]);
 	const char *below = path_below(outside, job.backing_path);
-	const bool is_own = below && !strcmp(*below ? below : "/", inside);
 
+	if (below && !strcmp(*below ? below : "/", inside)) {
+		const bool excluded =
+			inner == SOURCE && backing_hooks->is_excluded(inside, S_ISDIR(item->stamp[SOURCE].mode));
+
+		item->flags |= ITEM_BACKED | (excluded ? 0 : ITEM_LEFT);
+	}
 	free(inside);
 	free(outside);
-	return is_own;
 }
 
 static int write_back(const struct batch *batch)
@@ -49,34 +54,46 @@ void backed_mark(struct share *share, struct batch *batch)
 	if (!job.backing_path || !batch->dir[batch_inner_end(batch)].inside)
 		return;
 	batch_for_each(item, batch) {
-		item->flags |= !item->err && is_own_place(batch, item) ? ITEM_BACKED : 0;
+		if (!item->err)
+			mark(batch, item);
 		any |= item->flags & ITEM_BACKED;
 	}
 	if (!any || !is_named || !batch->dir[SOURCE].inside || share->options.dry_run || share->options.sweep)
 		return;
 	err = write_back(batch);
 	side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
-	batch_for_each(item, batch)
-		if (item->flags & ITEM_BACKED && !item->err)
-			item->err = err;
+	/* What is excluded can be saved all the same. */
+	batch_for_each(item, batch) {
+		if (!err || item->err || !(item->flags & ITEM_LEFT))
+			continue;
+		item->err = err;
+		note_failure(share, batch, item, "waiting for write-back");
+		item->err = 0;
+	}
 }
 
-bool backed_judge(struct share *share, const struct batch *batch, struct item *item)
+static void pass_over(struct share *share, const struct batch *batch, struct item *item)
 {
-	const struct stamp *inner = &item->stamp[batch_inner_end(batch)];
 	const bool alike = looks_alike(&item->stamp[SOURCE], &item->stamp[TARGET]);
 
-	if (batch->dir[TARGET].inside) {
-		item->flags |= ITEM_CURRENT;
-		return true;
-	}
-	if (!inner->writers && (S_ISREG(inner->mode) ? inner->unsaved : !alike))
-		return false;
-	if (!alike)
+	if (!alike && !share->options.dry_run)
 		note_warning(share, batch, item,
-			     inner->writers ? "is open for writing, and gets there when it is closed"
-					    : "has been changed in the backing directory: left alone");
+			     item->stamp[SOURCE].writers
+				     ? "is open for writing, and gets there when it is closed"
+				     : "differs in the backing directory, and is left to write-back");
 	share->counts[alike ? COUNT_UNCHANGED : COUNT_SKIPPED]++;
 	item->err = -E_DONE_WITH;
-	return true;
+}
+
+void backed_judge(struct share *share, struct batch *batch)
+{
+	batch_for_each(item, batch) {
+		if (!(item->flags & ITEM_LEFT))
+			continue;
+		if (batch->dir[SOURCE].inside)
+			pass_over(share, batch, item);
+		else if (item->stamp[TARGET].mode)
+			item->flags |= ITEM_CURRENT;
+	}
+	drop_failed(share, batch, "");
 }

@@ -4,9 +4,10 @@
 
 #include "staging/engine/share.h"
 
-/* Sets ITEM_BACKED, once the sources are stamped. For a stage-out it waits for write-back, and stamps them again. */
+/* Sets ITEM_BACKED and ITEM_LEFT, once the sources are stamped. For a stage-out it waits for write-back, and stamps
+ * them again. */
 void backed_mark(struct share *share, struct batch *batch);
-/* For such an item whose target exists. Returns false if it is to be copied, which only an excluded file is. */
-bool backed_judge(struct share *share, const struct batch *batch, struct item *item);
+/* Once the targets are stamped: settles the items with ITEM_LEFT. */
+void backed_judge(struct share *share, struct batch *batch);
 
 #endif

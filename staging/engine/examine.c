@@ -19,7 +19,7 @@ static bool is_dir(const struct item *item, const void *unused)
 static bool is_link(const struct item *item, const void *unused)
 {
 	(void)unused;
-	return !item->err && S_ISLNK(item->stamp[SOURCE].mode);
+	return !item->err && S_ISLNK(item->stamp[SOURCE].mode) && !(item->flags & ITEM_LEFT);
 }
 
 /* What could not be looked at, or is a link to follow, may be a file or a directory: either pattern excludes it. */
@@ -203,7 +203,7 @@ static void compare_item(struct share *share, const struct batch *batch, struct 
 {
 	const bool inside = batch->dir[TARGET].inside;
 
-	if (item->flags & ITEM_BACKED && backed_judge(share, batch, item))
+	if (item->flags & ITEM_LEFT)
 		return;
 	if (inside && share->options.spare_since_ns)
 		spare_if_newer(share, batch, item, &item->stamp[TARGET]);
@@ -327,7 +327,6 @@ static void examine_stamped(struct share *share, struct walk *walk, struct batch
 {
 	struct batch *dirs;
 
-	backed_mark(share, batch);
 	sift(share, batch);
 	dirs = batch_take(batch, is_dir, NULL);
 	if (dirs) {
@@ -345,6 +344,7 @@ static void examine_stamped(struct share *share, struct walk *walk, struct batch
 		return;
 	}
 	look_at_targets(share, batch);
+	backed_judge(share, batch);
 	tally(share, batch);
 	links_claim(share, batch);
 	place_and_copy(share, batch);
@@ -381,6 +381,7 @@ void examine(struct share *share, struct walk *walk, struct batch *batch)
 	if (share->stop)
 		batch->count = 0;
 	side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
+	backed_mark(share, batch);
 	if (share->options.dereference && batch->dir[SOURCE].inside)
 		links = batch_take(batch, is_link, NULL);
 	examine_stamped(share, walk, batch);

@@ -138,12 +138,13 @@ def test_a_plain_user_gets_into_what_an_acl_opens_to_them(start_job, plain_user)
     acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *row) for row in rows)
     home = write(plain_user.home / "project", {"f": "f", "d/g": "g", "closed": "closed"})
     (home / "closed").chmod(0o600)
+    (home / "d").chmod(0o1700)
     for path in (home, home / "f", home / "d"):
         os.setxattr(path, "system.posix_acl_access", acl)
     job = Job(plain_user.home / "job", 1, ["--backing", home], host=plain_user)
     try:
         job.up()
-        shell(job, "cat f d/g > d/both; echo new > new; ! cat closed")
+        shell(job, "cat f d/g > d/both; echo new > new; if cat closed || rm -f d/g; then exit 1; fi")
         job.down()
     finally:
         job.close()

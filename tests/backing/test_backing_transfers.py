@@ -1,12 +1,13 @@
 """`in` and `out` in a job with a backing directory, above all between a path and its own place there."""
 
+import errno
 import os
 import re
 
 import pytest
 
-from backing_kit import flush
-from harness.files import MIB, noise
+from backing_kit import flush, shell
+from harness.files import MIB, noise, opened
 from harness.host import wait_until
 from staging_kit import describe, kill, stage, texts, write
 
@@ -46,6 +47,32 @@ def test_staging_a_tree_out_to_its_own_place_loses_nothing(start_job, home, opti
             **wanted, "edited": "theirs", "same.tmp.conflict": "AAAA"}
         assert flush(job) == ""
     assert texts(job.mounts[0] / "d") == {**wanted, "edited": "old"}
+
+
+def test_such_a_stage_out_saves_exactly_what_is_excluded(start_job, home, scratch):
+    write(home, {"a.tmp": "old", "b.tmp": "old"})
+    job = start_job(2, "--backing", home, "--exclude", "*.tmp")
+    shell(job, "echo a > a.tmp; echo b > b; ln -s b link")
+    flush(job)
+    shell(job, "ln -f b b.tmp")
+    stage("out", job.mounts[0] / "a.tmp", scratch / "elsewhere")
+    with opened(job.mounts[1] / "open") as fd:
+        os.write(fd, b"half")
+        assert "when it is closed" in job.stagectl("out", "--dereference", job.mounts[0], home).stderr
+        assert not (home / "open").exists()
+    assert flush(job) == "" and (home / "link").is_symlink()
+    assert [(home / name).read_text() for name in ("a.tmp", "b.tmp", "open")] == ["a\n", "b\n", "half"]
+
+
+def test_such_a_stage_out_saves_what_it_can_while_write_back_fails(start_on_pfs, pfs):
+    job = start_on_pfs(1, "--exclude", "*.tmp")
+    pfs.set(symlink=errno.EIO)
+    shell(job, "ln -s x link; echo a > a.tmp")
+    assert "stagectl flush" in job.stagectl("out", job.mounts[0], pfs.path, status=1).stderr
+    assert (pfs.backing / "a.tmp").read_text() == "a\n"
+    pfs.clear()
+    stage("out", job.mounts[0], pfs.path)
+    job.down()
 
 
 def test_a_resumed_stage_in_spares_newer_work_that_has_drained(start_job, home, pfs):

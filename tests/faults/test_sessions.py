@@ -179,7 +179,7 @@ def test_changes_to_a_mapping_are_kept_or_their_loss_is_an_error(start_job, star
     if fault == "kill":
         resume(job)
     assert once_back((job.mounts[0] / "f").read_bytes) == b"old"
-    for call in ("os.pread(fd, 3, 0)", "os.pwrite(fd, b'x', 0)", "os.close(os.dup(fd))", "os.fsync(fd)", "os.fsync(fd)"):
+    for call in ("os.pread(fd, 3, 0)", "os.pwrite(fd, b'x', 0)", "os.close(os.dup(fd))", *["os.fsync(fd)"] * 2):
         assert refusal(writer, call) == "EIO", call
     with opened(job.mounts[0] / "f") as fd:
         assert os.pwrite(fd, b"new", 0) == 3
