@@ -1,4 +1,4 @@
-/* stagectl in and out: reads the words, hands the transfer to the job, and watches it. The daemons do the copying. */
+/* stagectl in and out: hands the transfer to the job, and watches it. The daemons do the copying. */
 #include "tools/stagectl/transfer.h"
 
 #include <fcntl.h>
@@ -9,254 +9,18 @@
 #include <unistd.h>
 
 #include "fs/control/known.h"
-#include "fs/job/text.h"
-#include "staging/common/filter.h"
-#include "staging/common/manifest.h"
-#include "staging/common/view.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/transfer_words.h"
 #include "tools/stagectl/untold.h"
 
 /* Of paths in one request. Even if every byte needs an escape, that fits a message between nodes. */
 #define REQUEST_BYTES (256 * KIB)
 #define PAIR_OVERHEAD_BYTES 16
-#define RULES_MOST_BYTES (128 * KIB)
-#define MOST_BAD_LINES 20
 #define MOST_TRIES 8
 #define PAUSE_US 500000
 
-enum {
-	OPT_INTO,
-	OPT_MANIFEST,
-	OPT_INCLUDE,
-	OPT_EXCLUDE,
-	OPT_DEREFERENCE,
-	OPT_DRY_RUN,
-	OPT_VERIFY,
-	OPT_ATOMIC,
-	OPT_BACKUP,
-	OPT_REMOVE,
-	OPT_PLACE,
-	OPT_REPLICATE,
-	OPT_BWLIMIT,
-	OPT_MAX_WRITERS,
-	OPT_ASYNC,
-	OPT_PROGRESS,
-	OPT_JSON,
-	NR_OPTIONS,
-};
-
-static const struct command_option options[NR_OPTIONS + 1] = {
-	[OPT_INTO] = { "into", NULL, "put the sources inside DST, however many they are" },
-	[OPT_MANIFEST] = { "manifest", "FILE", "take 'SOURCE TARGET' lines from FILE ('-' for standard input)" },
-	[OPT_INCLUDE] = { "include", "PATTERN", "copy what matches, despite a later --exclude" },
-	[OPT_EXCLUDE] = { "exclude", "PATTERN", "leave out what matches; patterns are rsync's" },
-	[OPT_DEREFERENCE] = { "dereference", NULL, "copy what symbolic links lead to" },
-	[OPT_DRY_RUN] = { "dry-run", NULL, "list what would be copied, and change nothing" },
-	[OPT_VERIFY] = { "verify", NULL, "read each target back from the disk, and compare" },
-	[OPT_ATOMIC] = { "atomic", NULL, "replace nothing until every file is flushed" },
-	[OPT_BACKUP] = { "backup", NULL, "keep each replaced file as NAME.prev" },
-	[OPT_REMOVE] = { "remove", NULL, "out: free each file on the mount once its copy is safe" },
-	[OPT_PLACE] = { "place", "RULE", "in: spread (default), node:N, block:K or cyclic" },
-	[OPT_REPLICATE] = { "replicate", NULL, "in: also put a read-only copy on every node" },
-	[OPT_BWLIMIT] = { "bwlimit", "RATE", "at most so many bytes a second over all nodes (500M)" },
-	[OPT_MAX_WRITERS] = { "max-writers", "N", "out: at most N nodes write to the target (256)" },
-	[OPT_ASYNC] = { "async", NULL, "print the transfer's ID, and return; see 'stagectl wait'" },
-	[OPT_PROGRESS] = { "progress", NULL, "print a line of progress now and then, even to a log" },
-	[OPT_JSON] = { "json", NULL, "print the result as JSON" },
-};
-
-static struct {
-	bool given[NR_OPTIONS];
-	const char *manifest;
-	json_t *spec; /* what the job is told of the options */
-	size_t rules_bytes;
-} words;
-
 static struct known_job *volatile watched_job;
 static volatile sig_atomic_t interrupted;
-
-static int take_rule(bool include, const char *pattern)
-{
-	json_t *rules = json_object_get(words.spec, "rules");
-	struct filter trial = { 0 };
-	int err = filter_add(&trial, include, pattern);
-
-	filter_clear(&trial);
-	words.rules_bytes += strlen(pattern);
-	if (err == -E2BIG || json_array_size(rules) == FILTER_MOST_RULES || words.rules_bytes > RULES_MOST_BYTES)
-		return usage_error("the limits are %d patterns, %d bytes each and %s in all; use --manifest",
-				   FILTER_MOST_RULES, PATTERN_MOST_BYTES, size_text(RULES_MOST_BYTES).text);
-	if (err)
-		return usage_error("the pattern '%s' is empty, or has a '[' without its ']'", pattern);
-	return json_array_append_new(rules,
-				     json_pack("{s:b, s:o}", "include", include, "pattern", json_bytes(pattern)));
-}
-
-static int take_place(const char *rule)
-{
-	const char *kind = "block";
-	uint64_t number = 1;
-	int err = 0;
-
-	if (!strcmp(rule, "spread")) {
-		kind = rule;
-	} else if (!strncmp(rule, "node:", strlen("node:"))) {
-		kind = "node";
-		err = parse_count(rule + strlen("node:"), UINT32_MAX, &number);
-	} else if (!strncmp(rule, "block:", strlen("block:"))) {
-		err = parse_count(rule + strlen("block:"), UINT32_MAX, &number) || !number;
-	} else {
-		err = strcmp(rule, "cyclic");
-	}
-	if (err)
-		return usage_error("--place takes spread, node:N, block:K (K ranks a node) or cyclic, not '%s'", rule);
-	json_object_set_new(words.spec, "place", json_string(kind));
-	return json_object_set_new(words.spec, "place_number", json_integer((json_int_t)number));
-}
-
-static int take_rate(const char *rate)
-{
-	const size_t len = strlen(rate);
-	char *size = xasprintf("%.*s", (int)(len > 2 && !strcmp(rate + len - 2, "/s") ? len - 2 : len), rate);
-	uint64_t bytes;
-	int err = parse_size(size, &bytes);
-
-	free(size);
-	if (err || !bytes || bytes > INT64_MAX)
-		return usage_error("--bwlimit takes bytes a second, such as 500M or 1.5G, not '%s'", rate);
-	return json_object_set_new(words.spec, "bwlimit", json_integer((json_int_t)bytes));
-}
-
-static json_t *spec(void)
-{
-	if (!words.spec)
-		words.spec = json_pack("{s:[]}", "rules");
-	return words.spec;
-}
-
-static int take_option(size_t index, const char *value)
-{
-	uint64_t count;
-
-	spec();
-	if (index == OPT_MANIFEST && words.manifest)
-		return usage_error("--manifest can be given only once; join the files with cat");
-	words.given[index] = true;
-	switch (index) {
-	case OPT_MANIFEST:
-		words.manifest = value;
-		return 0;
-	case OPT_INCLUDE:
-	case OPT_EXCLUDE:
-		return take_rule(index == OPT_INCLUDE, value);
-	case OPT_PLACE:
-		return take_place(value);
-	case OPT_BWLIMIT:
-		return take_rate(value);
-	case OPT_MAX_WRITERS:
-		if (parse_count(value, INT32_MAX, &count) || !count)
-			return usage_error("--max-writers takes a number of nodes from 1 up, not '%s'", value);
-		return json_object_set_new(words.spec, "max_writers", json_integer((json_int_t)count));
-	default:
-		return 0;
-	}
-}
-
-static int check_words(enum direction direction, int argc, char **argv)
-{
-	const bool *given = words.given;
-
-	if (words.manifest && (argc || given[OPT_INTO]))
-		return usage_error("--manifest names the sources and targets: give no others, and no --into");
-	if (!words.manifest && argc < 2)
-		return usage_error("a source and a target are needed");
-	for (int i = 0; i < argc; i++)
-		if (!*argv[i])
-			return usage_error("a path is empty; is a variable not set?");
-	if (given[OPT_REMOVE] && direction == DIRECTION_IN)
-		return usage_error("--remove frees files on the mount, so it goes with 'out'; a stage-in never removes "
-				   "its source");
-	if (given[OPT_PLACE] && direction == DIRECTION_OUT)
-		return usage_error("--place goes with 'in'; a stage-out runs where the data lies");
-	if (given[OPT_REPLICATE] && direction == DIRECTION_OUT)
-		return usage_error("--replicate makes copies on the nodes, so it goes with 'in'");
-	if (given[OPT_ASYNC] && given[OPT_DRY_RUN])
-		return usage_error("--dry-run prints its list as it goes, so it cannot be --async");
-	return 0;
-}
-
-/* Goes on after a bad line, so that all are named at once. Leaves the first in `refusal`. */
-static void read_lines(struct manifest *manifest, struct pair_list *list, struct reason *refusal)
-{
-	unsigned int bad = 0;
-	struct reason why;
-
-	for (int got; (got = manifest_next(manifest, &why));) {
-		if (got > 0 && !pairs_add(list, manifest->names[0], manifest->names[1], DIRECTION_EITHER, false,
-					  manifest->line, &why))
-			continue;
-		if (!bad++)
-			reason_set(refusal, 0, "%.200s: line %u: %.780s", words.manifest, manifest->line, why.text);
-		failure("%s: line %u: %s", words.manifest, manifest->line, why.text);
-		if ((got < 0 && got != -EINVAL) || bad == MOST_BAD_LINES)
-			break;
-	}
-}
-
-static void read_manifest(struct pair_list *list, struct reason *refusal)
-{
-	struct manifest *manifest = xcalloc(1, sizeof(*manifest));
-
-	manifest->file = strcmp(words.manifest, "-") ? fopen(words.manifest, "re") : stdin;
-	if (manifest->file) {
-		read_lines(manifest, list, refusal);
-		fclose(manifest->file);
-	} else {
-		reason_set(refusal, 0, "cannot read the manifest %.800s: %s", words.manifest, strerror(errno));
-		failure("%s", refusal->text);
-	}
-	free(manifest);
-}
-
-/* Says why, and fills in `refusal`, if the transfer cannot start. */
-static void gather_pairs(enum direction direction, int argc, char **argv, struct pair_list *list,
-			 struct reason *refusal)
-{
-	bool overlap = false;
-	struct reason why;
-
-	if (words.manifest)
-		read_manifest(list, refusal);
-	if (refusal->text[0] && direction == DIRECTION_OUT && !words.given[OPT_DRY_RUN])
-		pairs_add_unknown(list);
-	for (int i = 0; i < argc - 1; i++) {
-		if (pairs_add(list, argv[i], argv[argc - 1], direction, words.given[OPT_INTO] || argc > 2, 0, &why) &&
-		    !refusal->text[0]) {
-			*refusal = why;
-			failure("%s", why.text);
-		}
-	}
-	if (!refusal->text[0] && (pairs_check(list, &overlap, refusal) ||
-				  (words.manifest && words.given[OPT_BACKUP] && pairs_check_backups(list, refusal))))
-		failure("%s%s%s", words.manifest ? words.manifest : "", words.manifest ? ": " : "", refusal->text);
-	json_object_set_new(spec(), "sources_overlap", json_boolean(overlap));
-}
-
-static void complete_spec(const struct pair_list *list)
-{
-	static const struct {
-		size_t option;
-		const char *key;
-	} flags[] = { { OPT_MANIFEST, "manifest" }, { OPT_VERIFY, "verify" },	   { OPT_REMOVE, "remove" },
-		      { OPT_ATOMIC, "atomic" },	    { OPT_BACKUP, "backup" },	   { OPT_DEREFERENCE, "dereference" },
-		      { OPT_DRY_RUN, "dry_run" },   { OPT_REPLICATE, "replicate" } };
-
-	for (size_t i = 0; i < ARRAY_SIZE(flags); i++)
-		json_object_set_new(words.spec, flags[i].key, json_boolean(words.given[flags[i].option]));
-	json_object_set_new(words.spec, "mount", json_bytes(list->mount));
-	json_object_set_new(words.spec, "view", json_integer((json_int_t)view_of_mounts()));
-	json_object_set(words.spec, "witnesses", list->witnesses);
-}
 
 /* The request that carries the next pairs. */
 static json_t *next_request(const struct pair_list *list, size_t *sent, int64_t id)
@@ -335,8 +99,8 @@ static void announce(int argc, char **argv)
 	for (int i = 0; i < argc - 1; i++)
 		pairs_add_at_a_glance(&list, argv[i]);
 	if (saves_results(&list)) {
-		spec();
-		complete_spec(&list);
+		words_spec();
+		words_complete_spec(&list);
 		untold_announce(list.job, untold_request(&list, "it was ended before it could start"));
 	}
 	pairs_clear(&list);
@@ -461,7 +225,7 @@ static void report_refusal(struct pair_list *list, const struct reason *refusal)
 
 	if (!saves_results(list))
 		return;
-	complete_spec(list);
+	words_complete_spec(list);
 	err = send_pairs(list, &args, &why);
 	if (!err) {
 		json_object_set_new(args, "refusal", json_bytes(refusal->text));
@@ -480,7 +244,7 @@ static void report_wrong_words(int argc, char **argv)
 
 	for (int i = 0; i < argc - (argc > 1); i++)
 		pairs_add(&list, argv[i], "", DIRECTION_OUT, false, 0, &unused);
-	spec();
+	words_spec();
 	report_refusal(&list, &(struct reason){ "the command's words were wrong" });
 	pairs_clear(&list);
 }
@@ -510,7 +274,7 @@ static int run_in_background(const struct pair_list *list)
 
 static int start(struct pair_list *list)
 {
-	complete_spec(list);
+	words_complete_spec(list);
 	/* First, so that this one may make up for them. */
 	if (saves_results(list))
 		untold_deliver(list->job);
@@ -521,7 +285,7 @@ static int run_transfer(enum direction direction, int argc, char **argv)
 {
 	struct pair_list list = { 0 };
 	struct reason refusal = { "" };
-	int status = check_words(direction, argc, argv);
+	int status = words_check(direction, argc, argv);
 
 	if (status && direction == DIRECTION_OUT)
 		report_wrong_words(argc, argv);
@@ -529,7 +293,7 @@ static int run_transfer(enum direction direction, int argc, char **argv)
 		return status;
 	if (direction == DIRECTION_OUT)
 		announce(argc, argv);
-	gather_pairs(direction, argc, argv, &list, &refusal);
+	words_gather_pairs(direction, argc, argv, &list, &refusal);
 	if (refusal.text[0]) {
 		report_refusal(&list, &refusal);
 		status = EXIT_FAILED;
@@ -565,8 +329,8 @@ const struct command in_command = {
 	.details = SHAPE,
 	.examples = "  stagectl in /lustre/case1 /tmp/bb/case1\n"
 		    "  stagectl in --place block:48 --into /lustre/init/*.pe* /tmp/bb/init\n",
-	.options = options,
-	.take_option = take_option,
+	.options = transfer_options,
+	.take_option = words_take,
 	.run = run_in,
 };
 
@@ -577,7 +341,7 @@ const struct command out_command = {
 	.details = SHAPE "Exit status 0 means that every byte is on stable storage, under its name.\n",
 	.examples = "  stagectl out --verify /tmp/bb/case1 /lustre/results\n"
 		    "  stagectl out --async --remove --atomic --backup /tmp/bb/ckpt /lustre/ckpt\n",
-	.options = options,
-	.take_option = take_option,
+	.options = transfer_options,
+	.take_option = words_take,
 	.run = run_out,
 };
