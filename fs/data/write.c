@@ -15,6 +15,8 @@
 
 /* Others may take the room that was made, but not every time. */
 #define MAX_TRIES_IN_VAIN 200
+/* A wait that has failed took long, and room elsewhere is of no use to a chunk that may not move. */
+#define TRIES_PER_FAILED_WAIT (MAX_TRIES_IN_VAIN / 5)
 
 /* What has been tried for a piece that did not fit. */
 enum remedy {
@@ -30,7 +32,8 @@ static int spill(struct open_file *file, const struct piece *piece)
 	const struct spill_req req = {
 		.ino = file->ino,
 		.chunk = piece->req.offset / CHUNK_BYTES,
-		.bytes = piece->req.len,
+		/* A cache can wait for room, so it moves no chunk to a node that may have to send it back. */
+		.bytes = piece->req.len + (job.backing_path ? CHUNK_BYTES : 0),
 		.generation = piece->req.generation,
 	};
 	int err = rpc_ask(ino_home(file->ino), OP_SPILL, &req, NULL);
@@ -45,13 +48,14 @@ static int evict_or_wait(struct open_file *file, const struct piece *piece, int 
 	const uint64_t bytes = piece->req.offset % disk_block_bytes() + piece->req.len;
 	int result = room_ask(piece->node, piece->req.disk, bytes, false);
 
-	/* The next node may have room for the chunk and not for the write, and would send it back. */
-	if (result == -ENOSPC && !*in_vain && !spill(file, piece))
+	if (result == -ENOSPC && !spill(file, piece))
 		result = 0;
 	if (result == -ENOSPC)
 		result = room_ask(piece->node, piece->req.disk, bytes, true);
-	if (result == -ENOSPC && room_ask_others(piece->node, CHUNK_BYTES + bytes) >= 0)
+	if (result == -ENOSPC && room_ask_others(piece->node, CHUNK_BYTES + bytes) >= 0) {
+		*in_vain += TRIES_PER_FAILED_WAIT;
 		result = spill(file, piece);
+	}
 	*in_vain = result > 0 ? 0 : *in_vain + 1;
 	return *in_vain > MAX_TRIES_IN_VAIN ? -ENOSPC : MIN(result, 0);
 }
@@ -168,7 +172,7 @@ ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, ui
 }
 
 /* Has the file's last chunk loaded, or room made after it. Returns whether anything was freed, or -errno. */
-static int ready_end(struct open_file *file, size_t len, int err)
+static int ready_end(struct open_file *file, size_t len, int err, int *in_vain)
 {
 	struct found found;
 	struct piece piece;
@@ -185,7 +189,11 @@ static int ready_end(struct open_file *file, size_t len, int err)
 		result = room_ask(piece.node, piece.req.disk, len, true);
 	if (!result)
 		result = room_ask(job.self, piece.node == job.self ? piece.req.disk : NO_SITE, len, true);
-	return result == -ENOSPC ? room_ask_others(piece.node % job.nr_nodes, CHUNK_BYTES + len) : result;
+	if (result != -ENOSPC)
+		return result;
+	*in_vain += TRIES_PER_FAILED_WAIT;
+	result = room_ask_others(piece.node % job.nr_nodes, CHUNK_BYTES + len);
+	return MIN(result, 0);
 }
 
 static int append_with_backing(struct open_file *file, struct rpc *call)
@@ -196,7 +204,7 @@ static int append_with_backing(struct open_file *file, struct rpc *call)
 
 		if (result != -ENOSPC && result != -ENODATA)
 			return result;
-		ready = ready_end(file, call->in_len, result);
+		ready = ready_end(file, call->in_len, result, &in_vain);
 		in_vain = ready > 0 ? 0 : in_vain + 1;
 		if (ready < 0 || in_vain > MAX_TRIES_IN_VAIN)
 			return ready < 0 ? ready : -ENOSPC;

@@ -51,6 +51,14 @@ def test_no_answer_is_wrong_through_random_faults(make_chaos, way):
     assert figures["calls"]["answered"] > 100 * ROUNDS
 
 
+@pytest.mark.slow
+def test_no_writer_of_a_cache_keeps_waiting_for_a_disk_that_others_have_filled(make_chaos):
+    chaos = make_chaos("backing")
+    for number in range(12):
+        play(chaos, 1, [("fill", number % 4)], True)
+    assert chaos.figures()["calls"]["answered"] > 1000
+
+
 @pytest.mark.medium
 def test_no_answer_is_wrong_through_each_kind_of_fault(make_chaos):
     chaos = make_chaos()
