@@ -250,7 +250,8 @@ static int act_alone(struct part *part, const struct part_req *req, struct part_
 	err = req->action == PART_PIN ? 0 : part_fence(part, req->generation);
 	if (!err)
 		err = part_stat(part, rep);
-	if (!err && req->action == PART_FENCE && spans_find(&part->granted, range).first < range.end)
+	if (!err && req->action == PART_FENCE &&
+	    (part->is_stray || spans_find(&part->granted, range).first < range.end))
 		err = -EBUSY;
 	if (!err && req->action != PART_FENCE && part->fd >= 0) {
 		grant_revoke(part->ino);

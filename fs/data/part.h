@@ -20,6 +20,7 @@ struct part {
 	int fd;	       /* -1 while there is no store file */
 	int write_err; /* why `fd` is for reading only, or 0 */
 	bool looked_for;
+	bool is_stray;	     /* see strays.h: none of its chunks may move */
 	bool doubted;	     /* the generation could not be read */
 	uint32_t generation; /* requests of an older one are refused */
 	uint64_t used_bytes;

@@ -20,7 +20,7 @@
 struct stray {
 	struct list link; /* among the readers */
 	uint64_t ino;
-	uint32_t disk;
+	struct part *part; /* held */
 	struct handle *handle;
 };
 
@@ -39,18 +39,16 @@ static void hold(void *arg)
 {
 	struct stray *stray = arg;
 	int64_t pause_ns = FIRST_CHECK_NS;
-	struct part *part;
 
-	if (!stray->handle && vfs_open_pinned(FROM_KERNEL, stray->ino, O_RDONLY, PIN_READ, &stray->handle)) {
-		free(stray);
-		return;
-	}
-	if (vfs_pin(stray->handle) && !part_hold(stray->ino, stray->disk, &part)) {
-		for (; is_open_elsewhere(part->fd); pause_ns = MIN(2 * pause_ns, LAST_CHECK_NS))
-			fiber_sleep(pause_ns);
-		part_unhold(part);
-	}
-	vfs_close(stray->handle);
+	/* Its home may be lost, or may refuse the pin. What is here stays all the same. */
+	if (!stray->handle && vfs_open_pinned(FROM_KERNEL, stray->ino, O_RDONLY, PIN_READ, &stray->handle))
+		stray->handle = NULL;
+	for (; is_open_elsewhere(stray->part->fd); pause_ns = MIN(2 * pause_ns, LAST_CHECK_NS))
+		fiber_sleep(pause_ns);
+	stray->part->is_stray = false;
+	part_unhold(stray->part);
+	if (stray->handle)
+		vfs_close(stray->handle);
 	free(stray);
 }
 
@@ -67,14 +65,16 @@ static void examine(uint32_t disk, uint64_t ino)
 	int fd = disk_open_for_reading(disk, ino);
 	bool is_stray = fd >= 0 && is_open_elsewhere(fd);
 	struct stray *stray;
+	struct part *part;
 
 	if (fd >= 0)
 		close(fd);
-	if (!is_stray)
+	if (!is_stray || part_hold(ino, disk, &part))
 		return;
+	part->is_stray = true;
 	stray = xcalloc(1, sizeof(*stray));
 	stray->ino = ino;
-	stray->disk = disk;
+	stray->part = part;
 	if (may_be_written(ino) && !vfs_open_pinned(FROM_KERNEL, ino, O_RDWR, PIN_WRITE, &stray->handle))
 		fiber_spawn(hold, stray);
 	else

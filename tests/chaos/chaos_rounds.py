@@ -184,12 +184,13 @@ class Chaos:
         return found
 
     def flush_leaves_no_temporary(self):
-        self.job.stagectl("flush", self.job.mounts[0])
-        return not list(self.backing.rglob(".stagefs-*"))
+        """It fails until the other nodes have taken each other back too."""
+        failed = self.job.stagectl("flush", self.job.mounts[0], status=None).returncode
+        return not failed and not list(self.backing.rglob(".stagefs-*"))
 
     def compare_backing(self, found):
         # A removed file keeps one while it is open, and a close on a dead mount takes a while to be noticed.
-        wait_until(self.flush_leaves_no_temporary, "no temporary file is left")
+        wait_until(self.flush_leaves_no_temporary, "a flush succeeds, and leaves no temporary file")
         there = {str(path.relative_to(self.backing)): None if path.is_dir() else digest(path.read_bytes())
                  for path in self.backing.rglob("*")}
         wanted = {**dict.fromkeys(DIRECTORIES), **found,

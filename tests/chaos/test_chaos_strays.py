@@ -49,6 +49,26 @@ def test_a_read_that_passes_through_a_dead_mount_sees_later_writes(start_job, st
     assert reader.do("os.pread(fd, 9, at)", at=CHUNK) == b"more"
 
 
+@pytest.mark.root("for FUSE passthrough")
+@pytest.mark.parametrize("made_on", [0, 1])
+def test_what_a_dead_mount_still_reads_is_not_evicted(start_job, start_agent, home, made_on):
+    job = start_job(2, "--timeout", "2s", "--backing", home, "--capacity", "8M")
+    need_passthrough(job)
+    (job.mounts[made_on] / "f").touch()
+    (job.mounts[1] / "f").write_bytes(noise(CHUNK))
+    os.statvfs(job.mounts[1])
+    reader = start_agent(job.mounts[0] / "other")
+    reader.do("(fd := os.open(path, os.O_RDONLY))", path=str(job.mounts[1] / "f"))
+    # With a writer, the new daemon cannot pin the file again.
+    with opened(job.mounts[0] / "f") as fd:
+        os.pwrite(fd, b"new", 0)
+        restart(job, 1)
+    job.stagectl("flush", job.mounts[0] / "f")
+    for number in range(20):
+        (job.mounts[1] / f"filler{number}").write_bytes(noise(CHUNK))
+    assert reader.do("os.pread(fd, 9, 0)") == b"new" + noise(CHUNK)[3:9]
+
+
 def test_a_grant_ends_with_the_restart_of_its_daemon(start_job, start_agent, monkeypatch):
     job = start_job(2, "--no-passthrough", "--timeout", "2s")
     library = job.stagectl("exec", "printenv", "LD_PRELOAD").stdout.strip()
