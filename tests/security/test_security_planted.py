@@ -125,3 +125,11 @@ def test_the_epilog_acts_as_the_user_who_cannot_hold_it_up(stranger, tmp, scratc
     script(Path(public_directory(scratch / "bin") / "touch"), '/usr/bin/touch "$@"; kill -STOP $$')
     slurm_script("epilog", scratch, STORES=f"({tmp})", KEEP_MINUTES=0, PATH=f"{scratch}/bin:/usr/sbin:/usr/bin")
     assert os.listdir(scratch / "precious") == ["file"]
+
+
+def test_the_epilog_evaluates_nothing_that_the_user_says(stranger, tmp, scratch):
+    stranger.run("mkdir", tmp / f"stagefs-{STRANGER}-node0-abcdef")
+    # As if the user had traced the command, which is theirs to do.
+    script(public_directory(scratch / "bin") / "stat", f"echo 'STORES[$(touch {scratch}/ran)0]'")
+    slurm_script("epilog", scratch, STORES=f"({tmp})", PATH=f"{scratch}/bin:/usr/sbin:/usr/bin")
+    assert not (scratch / "ran").exists()
