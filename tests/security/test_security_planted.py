@@ -133,3 +133,17 @@ def test_the_epilog_evaluates_nothing_that_the_user_says(stranger, tmp, scratch)
     script(public_directory(scratch / "bin") / "stat", f"echo 'STORES[$(touch {scratch}/ran)0]'")
     slurm_script("epilog", scratch, STORES=f"({tmp})", PATH=f"{scratch}/bin:/usr/sbin:/usr/bin")
     assert not (scratch / "ran").exists()
+
+
+@pytest.mark.slow
+def test_the_epilog_does_not_wait_for_output_that_the_user_keeps_open(stranger, tmp, scratch):
+    stranger.run("mkdir", tmp / f"stagefs-{STRANGER}-node0-abcdef")
+    # The child ends when the test does, or else after 20 s.
+    script(public_directory(scratch / "bin") / "stat",
+           f'[ "$2" = %i ] || exit 1\n(timeout 20 sh -c "until [ -e {tmp}/ended ]; do sleep 0.1; done"; '
+           f'touch {tmp}/left) &')
+    slurm_script("epilog", scratch, STORES=f"({tmp})", PATH=f"{scratch}/bin:/usr/sbin:/usr/bin")
+    waited = (tmp / "left").exists()
+    (tmp / "ended").touch()
+    wait_until((tmp / "left").exists, "the child has ended")
+    assert not waited

@@ -42,6 +42,11 @@ as_user() {
 		env HOME="$home" USER="$name" LOGNAME="$name" PATH="$PATH" "${@:2}" </dev/null
 }
 
+# Stands between a user's command and $(...), since the user could keep the output open, or never end it.
+bounded() {
+	timeout --foreground -s KILL "$((START_SECONDS + STOP_SECONDS + 5))" head -c 65536
+}
+
 # roots_alone PATH: whether no other user can change what that path leads to, or make a name in it.
 roots_alone() {
 	local path=$1 closed=(! -perm /022)
