@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "fs/job/job.h"
+#include "fs/job/paths.h"
 
 #define DIGITS "0123456789"
 #define WORD_START "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_" DIGITS
@@ -323,11 +324,11 @@ static size_t narrow_utf16(char *text, size_t len)
 
 int hosts_read_file(const char *path, struct host_list *list, struct reason *why)
 {
-	int err, fd = open(path, O_RDONLY | O_CLOEXEC);
+	int err, fd = path_open(path, O_RDONLY);
 	struct reason cause;
 	size_t line_nr = 0;
 	char *text = NULL;
-	ssize_t len = fd < 0 ? -errno : read_all(fd, &text);
+	ssize_t len = fd < 0 ? fd : read_all(fd, &text);
 
 	*list = (struct host_list){ 0 };
 	if (fd >= 0)
@@ -335,7 +336,7 @@ int hosts_read_file(const char *path, struct host_list *list, struct reason *why
 	if (len == -EFBIG) {
 		err = reason_set(&cause, -EFBIG, "it is larger than the limit of 64 MiB");
 	} else if (len < 0 || !text) {
-		err = reason_set(&cause, (int)len, "%s", strerror((int)-len));
+		err = reason_set(&cause, (int)len, "%s", path_strerror((int)len));
 	} else {
 		len = (ssize_t)narrow_utf16(text, (size_t)len);
 		text[len] = '\0';

@@ -131,6 +131,55 @@ int path_follow_with(const char *typed, link_reader *read_link, entry_reader *lo
 	return err;
 }
 
+/* A link in /proc, such as /dev/stdin leads to, may stand for a pipe or a removed file. Only the kernel can follow it.
+ */
+static ssize_t read_link_outside_proc(const char *path, char *target)
+{
+	return path_below(path, "/proc") ? 0 : read_link_here(path, target);
+}
+
+/* `path` had no link in it a moment ago, so one that is there now has just been planted. */
+static int open_without_links(char *path, int flags)
+{
+	int fd = open("/", O_PATH | O_DIRECTORY | O_CLOEXEC);
+
+	for (char *rest = path + 1; fd >= 0 && rest;) {
+		const char *name = strsep(&rest, "/");
+		int next = openat(fd, *name ? name : ".",
+				  (rest ? O_PATH | O_DIRECTORY : flags) | O_NOFOLLOW | O_CLOEXEC, 0666);
+		int saved_errno = errno;
+
+		close(fd);
+		errno = saved_errno;
+		fd = next;
+	}
+	return fd;
+}
+
+int path_open(const char *typed, int flags)
+{
+	char *path;
+	int fd, err = path_follow(typed, read_link_outside_proc, &path);
+
+	if (err)
+		return err;
+	fd = path_below(path, "/proc") ? open(path, flags | O_CLOEXEC, 0666) : open_without_links(path, flags);
+	if (fd < 0)
+		fd = errno == EPERM ? -EACCES : -errno;
+	free(path);
+	return fd;
+}
+
+FILE *path_open_stream(const char *typed, bool to_write)
+{
+	int fd = path_open(typed, to_write ? O_WRONLY | O_CREAT | O_TRUNC : O_RDONLY);
+
+	if (fd >= 0)
+		return fdopen(fd, to_write ? "w" : "r");
+	errno = -fd;
+	return NULL;
+}
+
 const char *path_strerror(int err)
 {
 	return err == -EPERM ? "it leads through a link that another user has put in a directory that is open to all"

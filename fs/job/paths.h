@@ -2,6 +2,7 @@
 #ifndef STAGEFS_JOB_PATHS_H
 #define STAGEFS_JOB_PATHS_H
 
+#include <stdio.h>
 #include <sys/stat.h>
 #include <sys/types.h>
 
@@ -23,7 +24,11 @@ int path_follow(const char *typed, link_reader *read_link, char **path);
 typedef int entry_reader(const char *path, struct stat *info);
 /* The same, for links in a mount that might hang. */
 int path_follow_with(const char *typed, link_reader *read_link, entry_reader *look, char **path);
-/* An error of path_follow(), in words. */
+/* As open(2) with O_CLOEXEC and mode 0666, for a file that the user names. Returns -errno; -EPERM as path_follow(). */
+int path_open(const char *typed, int flags);
+/* The same for a stream, to read or to overwrite. Returns NULL and sets errno. */
+FILE *path_open_stream(const char *typed, bool to_write);
+/* An error of path_follow() or path_open(), in words. */
 const char *path_strerror(int err);
 
 /*

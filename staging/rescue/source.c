@@ -13,6 +13,7 @@
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
 #include "fs/job/launcher.h"
+#include "fs/job/paths.h"
 #include "fs/job/text.h"
 
 #define ORIGIN_FILE "origin"
@@ -227,7 +228,7 @@ static void add_source(int dir_fd, char *path, const json_t *request, json_t *an
 
 static void add_path(const char *path, const json_t *request, json_t *answer)
 {
-	int fd = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+	int fd = path_open(path, O_PATH | O_DIRECTORY);
 	const struct dirent *entry;
 	size_t nr_found = 0;
 	DIR *listing;
@@ -238,7 +239,8 @@ static void add_path(const char *path, const json_t *request, json_t *answer)
 	}
 	listing = fd < 0 ? NULL : open_listing(fd, ".");
 	if (!listing)
-		add_missing(answer, xasprintf("cannot read %s: %s", path, strerror(errno)));
+		add_missing(answer,
+			    xasprintf("cannot read %s: %s", path, fd < 0 ? path_strerror(fd) : strerror(errno)));
 	close_once(&fd);
 	if (!listing)
 		return;

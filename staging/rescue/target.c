@@ -62,7 +62,7 @@ static int make_path(char *path, struct reason *why)
 		*end = '\0';
 		made = !mkdir(path, 0777);
 		err = made ? 0 : -errno;
-		fd = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+		fd = open(path, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
 		if (fd < 0) {
 			err = errno == ENOENT && err ? err : -errno;
 			return reason_set(why, err, "cannot make the directory %s: %s", path, strerror(-err));

@@ -96,6 +96,31 @@ def test_staging_follows_no_planted_link(victim, stranger, tmp, precious, start_
     assert [(path.name, path.read_text()) for path in precious.iterdir()] == [("f", "mine\n")]
 
 
+def test_no_file_that_an_option_names_is_reached_by_a_planted_link(victim, stranger, tmp, precious, start_job):
+    job = start_job(1, host=victim)
+    victim.run("sh", "-ec", "echo '# mine' > f", cwd=precious)
+    stranger.run("sh", "-ec", f"ln -s {precious}/f f; ln -s {precious} d", cwd=tmp)
+    mount, store = job.mounts[0], victim.mkdir(precious.parent / "own")
+    start = ["run", "--mount", store / "m", "--store", store]
+    said = [victim.stagectl(*words, status=None, cwd="/").stderr for words in (
+        ["in", "--manifest", tmp / "f"], ["prefetch", "--list", tmp / "f"],
+        ["rescue", "--hosts", f"@{tmp}/f", store, store / "saved"], ["rescue", tmp / "d", store / "saved"],
+        ["report", mount, "--html", tmp / "f"], ["report", mount, "--html", tmp / "d/new"],
+        [*start, "--report", tmp / "f", "--", "true"], [*start, "--report", tmp / "d/sub/new", "--", "true"],
+        [*start, "--chdir", tmp / "d", "--", "touch", "new"])]
+    assert os.listdir(precious) == ["f"] and (precious / "f").read_text() == "# mine\n"
+    assert [text for text in said if "another user" not in text] == []
+
+
+def test_an_option_may_name_an_own_link_or_a_pipe(plain_user, tmp, start_job):
+    job = start_job(1, host=plain_user)
+    plain_user.run("sh", "-ec", "ln -s page link; ln -s /dev/fd/1 output", cwd=tmp)
+    job.stagectl("report", job.mounts[0], "--html", tmp / "link", cwd="/")
+    assert "<html" in (tmp / "page").read_text()
+    words = [plain_user.programs["stagectl"], "report", job.mounts[0], "--html", tmp / "output"]
+    assert "<html" in plain_user.run("sh", "-c", '"$@" | cat', "sh", *words, cwd="/").stdout
+
+
 def slurm_script(name, scratch, **settings):
     lines = {"LOG": scratch / "scripts.log", "START_SECONDS": 0, "STOP_SECONDS": 0, **settings}
     (scratch / "settings").write_text("".join(f"{key}={value}\n" for key, value in lines.items()))

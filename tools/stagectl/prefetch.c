@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "fs/control/known.h"
+#include "fs/job/paths.h"
 #include "fs/job/text.h"
 #include "tools/stagectl/command.h"
 
@@ -261,10 +262,10 @@ static int run_prefetch(int argc, char **argv)
 	for (int i = 0; i < argc && !run.broken; i++)
 		add_path(argv[i]);
 	if (words.list) {
-		int fd = strcmp(words.list, "-") ? open(words.list, O_RDONLY | O_CLOEXEC) : STDIN_FILENO;
+		int fd = strcmp(words.list, "-") ? path_open(words.list, O_RDONLY) : STDIN_FILENO;
 
 		if (fd < 0)
-			refuse_list(strerror(errno));
+			refuse_list(path_strerror(fd));
 		else
 			read_list(fd);
 	}

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "fs/job/paths.h"
 #include "tools/report/model.h"
 #include "tools/stagectl/command.h"
 
@@ -51,14 +52,14 @@ static json_t *gather(struct known_job *known)
 
 static int save(const char *path, report_printer *print, const json_t *report)
 {
-	FILE *file = fopen(path, "we");
-	bool failed = !file;
+	FILE *file = path_open_stream(path, true);
+	bool failed;
 
-	if (file) {
-		print(file, report);
-		failed = ferror(file);
-		failed |= fclose(file) != 0;
-	}
+	if (!file)
+		return failure("cannot write the report to %s: %s", path, path_strerror(-errno));
+	print(file, report);
+	failed = ferror(file);
+	failed |= fclose(file) != 0;
 	return failed ? failure("cannot write the report to %s: %s", path, strerror(errno)) : EXIT_DONE;
 }
 

@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "fs/control/known.h"
+#include "fs/job/paths.h"
 #include "tools/stagectl/command.h"
 
 static struct {
@@ -221,17 +222,20 @@ static bool ends_with(const char *text, const char *end)
 /* The results matter more, so a report that fails changes no exit status. */
 static void keep_report(const char *path)
 {
+	char *followed = NULL;
 	bool written;
 	int fd;
 
-	make_directories(path, false);
+	if (path_follow(path, NULL, &followed) == 0)
+		make_directories(followed, false);
+	free(followed);
 	if (ends_with(path, ".html") || ends_with(path, ".htm")) {
 		written = ask_job("report", "--html", path, STDERR_FILENO, STDERR_FILENO);
-	} else if ((fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) >= 0) {
+	} else if ((fd = path_open(path, O_WRONLY | O_CREAT | O_TRUNC)) >= 0) {
 		written = ask_job("report", ends_with(path, ".json") ? "--json" : NULL, NULL, fd, STDERR_FILENO);
 		written &= close(fd) == 0;
 	} else {
-		written = !failure("cannot open %s: %s", path, strerror(errno));
+		written = !failure("cannot open %s: %s", path, path_strerror(fd));
 	}
 	if (!written)
 		warning("the report %s was not written", path);

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/job/paths.h"
 #include "fs/job/ranks.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run.h"
@@ -30,16 +31,26 @@ static struct {
 	struct outcome outcome;
 } command;
 
+static int enter(const char *directory)
+{
+	int fd = path_open(directory, O_PATH | O_DIRECTORY), err = fd < 0 ? fd : fchdir(fd) ? -errno : 0;
+
+	if (fd >= 0)
+		close(fd);
+	return err;
+}
+
 static void become_command(int verdict_fd)
 {
 	const struct run_plan *plan = command.plan;
-	int status = EXIT_RUN_FAILED;
+	int status = EXIT_RUN_FAILED, err;
 
 	setenv("STAGEFS_MOUNT", plan->mount, 1);
 	ranks_mark(command.mark);
 	srun_stand_in();
-	if (plan->directory && chdir(plan->directory) != 0) {
-		failure("cannot enter --chdir %s on this host: %s", plan->directory, strerror(errno));
+	err = plan->directory ? enter(plan->directory) : 0;
+	if (err) {
+		failure("cannot enter --chdir %s on this host: %s", plan->directory, path_strerror(err));
 	} else {
 		char *here = plan->directory ? getcwd(NULL, 0) : NULL;
 

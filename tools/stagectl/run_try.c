@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "fs/control/known.h"
+#include "fs/job/paths.h"
 #include "staging/common/manifest.h"
 #include "staging/common/path.h"
 #include "tools/stagectl/command.h"
@@ -100,9 +101,9 @@ static int try_manifest(const struct run_plan *plan, const char *path)
 	struct reason why;
 	int status = 0, got;
 
-	manifest->file = fopen(path, "re");
+	manifest->file = path_open_stream(path, false);
 	if (!manifest->file)
-		warning("the targets in %s cannot be tried yet: %s", path, strerror(errno));
+		warning("the targets in %s cannot be tried yet: %s", path, path_strerror(-errno));
 	while (manifest->file && !status && (got = manifest_next(manifest, &why)))
 		status = got < 0 ? failure("%s: line %u: %s", path, manifest->line, why.text)
 				 : try_one(plan, manifest->names[0], manifest->names[1], DIRECTION_EITHER, false);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/job/paths.h"
 #include "fs/job/text.h"
 #include "staging/common/filter.h"
 #include "staging/common/manifest.h"
@@ -165,12 +166,12 @@ static void read_manifest(struct pair_list *list, struct reason *refusal)
 {
 	struct manifest *manifest = xcalloc(1, sizeof(*manifest));
 
-	manifest->file = strcmp(words.manifest, "-") ? fopen(words.manifest, "re") : stdin;
+	manifest->file = strcmp(words.manifest, "-") ? path_open_stream(words.manifest, false) : stdin;
 	if (manifest->file) {
 		read_lines(manifest, list, refusal);
 		fclose(manifest->file);
 	} else {
-		reason_set(refusal, 0, "cannot read the manifest %.800s: %s", words.manifest, strerror(errno));
+		reason_set(refusal, 0, "cannot read the manifest %.800s: %s", words.manifest, path_strerror(-errno));
 		failure("%s", refusal->text);
 	}
 	free(manifest);
