@@ -139,9 +139,25 @@ static void go_up(struct target *target)
 	move_to(target, fd < 0 ? target->top : parent, fd < 0 ? target->top_fd : fd);
 }
 
-/* An earlier rescue may have left it closed to its owner. */
-static int open_existing(int parent_fd, const struct place *dir)
+/* Then the stores' owner chooses the names, and must get or replace nothing that is not theirs. */
+static bool acts_for_another(const struct target *target)
 {
+	return !target->trusts_owners && geteuid() == 0;
+}
+
+/* A new one is given away at once, so that the next rescue takes it even if this one is killed. */
+static int check_theirs(const struct target *target, const struct place *dir, int fd, const struct stat *found,
+			bool is_new)
+{
+	if (is_new)
+		return fchown(fd, target->uid, target->gid) && errno == EIO ? -EIO : 0;
+	return found->st_uid == target->uid || found->st_ino == dir->target_ino ? 0 : -EPERM;
+}
+
+/* An earlier rescue may have left it closed to its owner. */
+static int open_existing(const struct target *target, const struct place *dir)
+{
+	const int parent_fd = target->at_fd;
 	struct stat found;
 	int fd;
 
@@ -149,7 +165,7 @@ static int open_existing(int parent_fd, const struct place *dir)
 		return -errno;
 	if (!S_ISDIR(found.st_mode))
 		return -ENOTDIR;
-	if ((found.st_mode & S_IRWXU) != S_IRWXU)
+	if ((found.st_mode & S_IRWXU) != S_IRWXU && !acts_for_another(target))
 		chmod_no_link(parent_fd, dir->name, (found.st_mode & ALLPERMS) | S_IRWXU);
 	fd = openat(parent_fd, dir->name, DIR_FLAGS);
 	return fd < 0 ? -errno : fd;
@@ -158,14 +174,17 @@ static int open_existing(int parent_fd, const struct place *dir)
 static int go_down(struct target *target, struct place *dir)
 {
 	int fd, make_err = dir->is_tried ? 0 : mkdirat(target->at_fd, dir->name, 0700) ? -errno : 0;
+	const bool is_new = !dir->is_tried && !make_err;
 	struct stat found = { 0 };
 
-	target->at_changed |= !dir->is_tried && !make_err;
+	target->at_changed |= is_new;
 	dir->is_tried = true;
-	fd = open_existing(target->at_fd, dir);
+	fd = open_existing(target, dir);
 	dir->err = fd == -ENOENT && make_err ? make_err : MIN(fd, 0);
 	if (!dir->err && (fstat(fd, &found) || (make_err && is_store_folder(fd))))
 		dir->err = -EBUSY;
+	if (!dir->err && acts_for_another(target))
+		dir->err = check_theirs(target, dir, fd, &found, is_new);
 	dir->target_ino = found.st_ino;
 	if (dir->err)
 		close_once(&fd);
@@ -308,6 +327,10 @@ int target_land(struct target *target, uint64_t ino, struct place *dir, const ch
 		return dir_fd;
 	if (!replaces && !fstatat(dir_fd, name, &there, AT_SYMLINK_NOFOLLOW))
 		return -EEXIST;
+	/* Every directory below the top is theirs. */
+	if (acts_for_another(target) && dir == target->top && !fstatat(dir_fd, name, &there, AT_SYMLINK_NOFOLLOW) &&
+	    there.st_uid != target->uid)
+		return -EPERM;
 	if (more_names && linkat(target->work_fd, own.text, target->work_fd, SPARE_LINK, 0))
 		return -errno;
 	err = renameat(target->work_fd, more_names ? SPARE_LINK : own.text, dir_fd, name) ? -errno : 0;

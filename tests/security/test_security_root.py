@@ -182,6 +182,20 @@ def test_root_rescues_nothing_that_the_stores_owner_could_not_make(forged_store,
     assert found == {"d": (STRANGER, STRANGER, "0o777"), "id": (STRANGER, STRANGER, "0o755")}
 
 
+def test_root_rescues_over_nothing_of_other_users(forged_store, scratch):
+    saved = scratch / "saved"
+    (saved / "d").mkdir(0o700, parents=True)
+    (saved / "id").write_text("root's")
+    before = snapshot(saved), (saved / "d").stat().st_uid, (saved / "d").stat().st_mode
+    HERE.stagectl("rescue", forged_store, saved, status=1)
+    assert (snapshot(saved), (saved / "d").stat().st_uid, (saved / "d").stat().st_mode) == before
+
+
+def test_root_can_repeat_a_rescue_for_another_user(forged_store, scratch):
+    first, second = (HERE.stagectl("rescue", forged_store, scratch / "saved", status=1).stdout for _ in range(2))
+    assert first == second and first.count("failed:") == 1
+
+
 @pytest.mark.slow
 def test_a_rescue_follows_no_link_that_is_swapped_in(forged_store, stranger, scratch):
     saved, precious = public_directory(scratch / "saved"), scratch / "precious"
