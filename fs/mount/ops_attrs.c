@@ -1,8 +1,10 @@
 /* FUSE operations on attributes, extended attributes and space. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/statvfs.h>
 
+#include "fs/data/handle.h"
 #include "fs/mount/known.h"
 #include "fs/mount/opened.h"
 #include "fs/mount/ops.h"
@@ -45,6 +47,22 @@ static uint32_t translate_changes(int fuse_bits)
 	return what;
 }
 
+/* The kernel lets anyone call chown(-1, -1), and leaves it to us who may clear set-ID bits that way. */
+static int check_empty_change(fuse_req_t req, uint64_t ino)
+{
+	const struct open_file *file = open_file_find(ino);
+	const uid_t uid = fuse_req_ctx(req)->uid;
+	struct found found;
+	int err;
+
+	if (!job.allow_other || !uid || (file && file->nr_writable))
+		return 0;
+	err = vfs_getattr(ino, &found);
+	if (err || found.attr.uid == uid || S_ISDIR(found.attr.mode))
+		return err;
+	return found.attr.mode & (S_ISUID | S_ISGID) ? -EPERM : 0;
+}
+
 static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int to_set, struct fuse_file_info *info)
 {
 	struct attr_change change = {
@@ -57,12 +75,13 @@ static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int to_se
 		.mtime_ns = timespec_to_ns(st->st_mtim),
 	};
 	struct found found;
-	int err;
+	int err = change.what ? 0 : check_empty_change(req, ino_of(id));
 
 	/* A request to set nothing is how the kernel asks for this before a passthrough write, or for chown(-1, -1). */
 	if (ops_request().drops_setid || !change.what)
 		change.what |= SET_DROP_SETID;
-	err = info && change.what & SET_SIZE ? vfs_check_locks(opened_handle(info->fh)) : 0;
+	if (info && change.what & SET_SIZE)
+		err = vfs_check_locks(opened_handle(info->fh));
 	if (!err)
 		err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
 	if (err)

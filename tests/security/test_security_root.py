@@ -81,6 +81,17 @@ def test_set_id_bits_give_nothing_and_go_at_a_write(roots_job):
             dict.fromkeys(WRITES, "0o100777")
 
 
+@pytest.mark.root(NEEDS_STRANGER)
+def test_a_chown_that_changes_nothing_clears_no_set_id_bit_of_another_users(roots_job):
+    job, stranger = roots_job, Stranger(HERE)
+    for name, owner in {"roots": 0, "own": STRANGER}.items():
+        (job.mounts[0] / name).touch()
+        os.chown(job.mounts[0] / name, owner, owner)
+        (job.mounts[0] / name).chmod(0o6755)
+    stranger.python(TRY, job.mounts[1], input='os.chown("roots", -1, -1); os.chown("own", -1, -1)')
+    assert [oct((job.mounts[0] / name).stat().st_mode) for name in ("roots", "own")] == ["0o106755", "0o100755"]
+
+
 def test_staging_makes_no_set_id_program_of_roots(stranger, start_job, scratch):
     job = start_job(1, "--allow-other", host=stranger.root)
     (scratch / "secret").write_text("root's")
