@@ -27,6 +27,14 @@ extern const struct kernel_hooks *kernel_hooks;
  */
 int vfs_lookup_damaged(uint64_t dir, const char *name, struct found *found);
 
+/*
+ * As vfs_unlink() or vfs_rmdir(), and vfs_rename(), but -EPERM where a sticky directory forbids it to `caller`, unless
+ * that is 0. The kernel has checked what the names were when it looked, and another node may have changed them since.
+ */
+int vfs_remove_for(uid_t caller, enum origin origin, uint64_t dir, const char *name, bool directory);
+int vfs_rename_for(uid_t caller, enum origin origin, uint64_t dir, const char *name, uint64_t new_dir,
+		   const char *new_name, unsigned int flags);
+
 /* As vfs_open(), and asks for a pin. The node keeps a pin until its last handle is closed. */
 int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **result);
 enum pin vfs_pin(const struct handle *handle);

@@ -7,6 +7,7 @@
 #include "fs/data/cache.h"
 #include "fs/data/disk.h"
 #include "fs/data/find.h"
+#include "fs/data/kernel.h"
 #include "fs/data/room.h"
 #include "fs/meta/txn.h"
 #include "fs/net/rpc.h"
@@ -166,8 +167,26 @@ int vfs_link(enum origin origin, uint64_t ino, uint64_t dir, const char *name, s
 	return err == -ESTALE ? -ENOENT : err;
 }
 
+/* The change then checks that the entry is still `ino`. -ESTALE if that has gone already. */
+static int check_sticky(uid_t caller, uint64_t dir, uint64_t ino)
+{
+	const struct ino_req req = { ino };
+	struct attr_rep rep;
+	struct found found;
+	int err;
+
+	if (!caller || !ino)
+		return 0;
+	err = vfs_getattr(dir, &found);
+	if (err || !(found.attr.mode & S_ISVTX) || found.attr.uid == caller)
+		return err == -ESTALE ? -ENOENT : err;
+	err = rpc_ask(ino_home(ino), OP_GETATTR_RECORDED, &req, &rep);
+	return err || rep.attr.uid == caller ? err : -EPERM;
+}
+
 /* With `only`, removes the name only if it is that inode at that version. */
-static int remove_name(enum origin origin, uint64_t dir, const char *name, bool directory, const struct attr *only)
+static int remove_name(uid_t caller, enum origin origin, uint64_t dir, const char *name, bool directory,
+		       const struct attr *only)
 {
 	int err = check_name(name);
 
@@ -176,7 +195,7 @@ static int remove_name(enum origin origin, uint64_t dir, const char *name, bool 
 		struct lookup_rep old;
 
 		/* The change checks the entry, so for a plain file the one that the kernel just looked up will do. */
-		if (plans || directory || only || !cache_guess_name(dir, name, &old) || S_ISDIR(old.type))
+		if (plans || directory || only || caller || !cache_guess_name(dir, name, &old) || S_ISDIR(old.type))
 			err = find_entry(dir, name, &old);
 		if (err)
 			break;
@@ -184,6 +203,9 @@ static int remove_name(enum origin origin, uint64_t dir, const char *name, bool 
 			return -EBUSY;
 		if (S_ISDIR(old.type) != directory)
 			return directory ? -ENOTDIR : -EISDIR;
+		err = check_sticky(caller, dir, old.ino);
+		if (err)
+			continue;
 		set_entry(&txn, dir, name, old, (struct lookup_rep){ 0 });
 		txn_add(&txn, STEP_UNLINK, 0, NULL, old.ino)->only_version = only ? only->version : 0;
 		err = run(&txn);
@@ -193,17 +215,22 @@ static int remove_name(enum origin origin, uint64_t dir, const char *name, bool 
 
 int vfs_unlink(enum origin origin, uint64_t dir, const char *name)
 {
-	return remove_name(origin, dir, name, false, NULL);
+	return remove_name(0, origin, dir, name, false, NULL);
 }
 
 int vfs_rmdir(enum origin origin, uint64_t dir, const char *name)
 {
-	return remove_name(origin, dir, name, true, NULL);
+	return remove_name(0, origin, dir, name, true, NULL);
+}
+
+int vfs_remove_for(uid_t caller, enum origin origin, uint64_t dir, const char *name, bool directory)
+{
+	return remove_name(caller, origin, dir, name, directory, NULL);
 }
 
 int vfs_unlink_unchanged(uint64_t dir, const char *name, uint64_t ino, uint64_t version)
 {
-	return version ? remove_name(FROM_DAEMON, dir, name, false, &(struct attr){ .ino = ino, .version = version })
+	return version ? remove_name(0, FROM_DAEMON, dir, name, false, &(struct attr){ .ino = ino, .version = version })
 		       : -EBUSY;
 }
 
@@ -239,6 +266,7 @@ struct renaming {
 	uint64_t dir, new_dir;
 	const char *name, *new_name;
 	unsigned int flags;
+	uid_t caller;
 };
 
 static int check_target(unsigned int flags, struct lookup_rep source, struct lookup_rep target)
@@ -269,6 +297,10 @@ static int rename_once(enum origin origin, const struct renaming *names)
 		err = find_entry(names->dir, names->name, &source);
 		return err || source.ino == target.ino ? err : -ESTALE;
 	}
+	if (!err)
+		err = check_sticky(names->caller, names->dir, source.ino);
+	if (!err)
+		err = check_sticky(names->caller, names->new_dir, target.ino);
 	if (err)
 		return err;
 	set_entry(&txn, names->new_dir, names->new_name, target, source);
@@ -286,7 +318,13 @@ static int rename_once(enum origin origin, const struct renaming *names)
 int vfs_rename(enum origin origin, uint64_t dir, const char *name, uint64_t new_dir, const char *new_name,
 	       unsigned int flags)
 {
-	const struct renaming names = { dir, new_dir, name, new_name, flags };
+	return vfs_rename_for(0, origin, dir, name, new_dir, new_name, flags);
+}
+
+int vfs_rename_for(uid_t caller, enum origin origin, uint64_t dir, const char *name, uint64_t new_dir,
+		   const char *new_name, unsigned int flags)
+{
+	const struct renaming names = { dir, new_dir, name, new_name, flags, caller };
 	int err = check_name(name);
 
 	if (!err)

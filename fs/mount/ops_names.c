@@ -93,21 +93,27 @@ static void op_link(fuse_req_t req, fuse_ino_t ino, fuse_ino_t dir, const char *
 	reply_entry(req, dir, name, vfs_link(alias_origin(dir), ino_of(ino), ino_of(dir), name, &found), &found);
 }
 
+/* Without --allow-other there is nobody to guard a name from. */
+static uid_t caller_of(fuse_req_t req)
+{
+	return job.allow_other ? fuse_req_ctx(req)->uid : 0;
+}
+
 static void op_unlink(fuse_req_t req, fuse_ino_t dir, const char *name)
 {
-	reply_status(req, vfs_unlink(alias_origin(dir), ino_of(dir), name));
+	reply_status(req, vfs_remove_for(caller_of(req), alias_origin(dir), ino_of(dir), name, false));
 }
 
 static void op_rmdir(fuse_req_t req, fuse_ino_t dir, const char *name)
 {
-	reply_status(req, vfs_rmdir(alias_origin(dir), ino_of(dir), name));
+	reply_status(req, vfs_remove_for(caller_of(req), alias_origin(dir), ino_of(dir), name, true));
 }
 
 static void op_rename(fuse_req_t req, fuse_ino_t dir, const char *name, fuse_ino_t new_dir, const char *new_name,
 		      unsigned int flags)
 {
 	enum origin origin = alias_origin(dir) == FROM_KERNEL ? alias_origin(new_dir) : FROM_DAEMON;
-	int err = vfs_rename(origin, ino_of(dir), name, ino_of(new_dir), new_name, flags);
+	int err = vfs_rename_for(caller_of(req), origin, ino_of(dir), name, ino_of(new_dir), new_name, flags);
 
 	alias_end_sighting(fuse_req_ctx(req)->pid);
 	if (!err)

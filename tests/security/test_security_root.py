@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import time
 
 import pytest
 
@@ -35,6 +36,16 @@ USE = """import os, sys
 fd = os.open(sys.argv[1], os.O_RDONLY)
 assert all(os.pread(fd, 4, 0) == b"data" for _ in range(9))
 print([os.readlink(entry) for entry in os.scandir("/proc/self/fd")])"""
+
+KEEP_TRYING = """import os, sys
+os.chdir(sys.argv[2])
+def make(name):
+    open(name, "a").close()
+while True:
+    try:
+        exec(sys.argv[1])
+    except OSError:
+        pass"""
 
 
 @pytest.fixture
@@ -90,6 +101,39 @@ def test_a_chown_that_changes_nothing_clears_no_set_id_bit_of_another_users(root
         (job.mounts[0] / name).chmod(0o6755)
     stranger.python(TRY, job.mounts[1], input='os.chown("roots", -1, -1); os.chown("own", -1, -1)')
     assert [oct((job.mounts[0] / name).stat().st_mode) for name in ("roots", "own")] == ["0o106755", "0o100755"]
+
+
+@pytest.mark.root(NEEDS_STRANGER)
+@pytest.mark.parametrize("act", ["make('own'); os.rename('own', 'f')", "make('f'); os.unlink('f')",
+                                 "make('f'); os.rename('f', 'own')"],
+                         ids=["replace", "remove", "move"])
+def test_a_sticky_directory_guards_a_name_that_another_node_has_just_taken(roots_job, act):
+    job, stranger = roots_job, Stranger(HERE)
+    top = public_directory(job.mounts[0] / "public")
+    other = stranger.start(PYTHON, "-c", KEEP_TRYING, act, job.mounts[1] / "public", cwd="/")
+    try:
+        wait_until(lambda: os.listdir(top), "the other user has begun")
+        deadline = time.monotonic() + 2
+        while time.monotonic() < deadline:
+            (top / "roots").touch()
+            made = (top / "roots").stat().st_ino
+            (top / "roots").rename(top / "f")
+            time.sleep(0.002)
+            assert (top / "f").stat().st_ino == made
+            (top / "f").unlink()
+    finally:
+        other.kill()
+        other.wait()
+
+
+@pytest.mark.root(NEEDS_STRANGER)
+def test_a_sticky_directory_leaves_users_their_own_files_and_its_owner_all(roots_job):
+    job, stranger = roots_job, Stranger(HERE)
+    top = public_directory(job.mounts[0] / "public")
+    stranger.run("sh", "-ec", "touch a b; mv a b; rm b; mkdir d; rmdir d; mkdir -m 1777 own", cwd=top)
+    (top / "own/roots").touch()
+    stranger.run("sh", "-ec", "mv own/roots own/moved; rm -rf own", cwd=job.mounts[1] / "public")
+    assert not os.listdir(top)
 
 
 def test_staging_makes_no_set_id_program_of_roots(stranger, start_job, scratch):
