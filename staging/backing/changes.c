@@ -87,16 +87,19 @@ void change_put(const struct stored_change *record)
 	       (struct db_bytes){ record, sizeof(record->change) + record->change.name_len });
 }
 
-static void change_renew(uint64_t id, uint64_t hash, struct stored_change *record)
+/* Returns whether there was a note already. */
+static bool change_renew(uint64_t id, uint64_t hash, struct stored_change *record)
 {
 	const int64_t now = realtime_ns();
+	const bool existed = change_get(id, hash, record);
 
-	if (!change_get(id, hash, record))
+	if (!existed)
 		record->change = (struct change){ .id = id, .hash = hash, .first_ns = now };
 	home.counter++;
 	record->change.seq = changes_latest_seq();
 	record->change.last_ns = now;
 	nudge();
+	return existed;
 }
 
 static void note_entry(uint64_t dir, const char *name, bool moved)
@@ -130,10 +133,9 @@ void changes_note_inode(uint64_t ino)
 {
 	struct stored_change record;
 	struct change *change = &record.change;
-	const int64_t since_ns = change_get(ino, 0, &record) ? change->first_ns : 1;
+	const int64_t since_ns = change_renew(ino, 0, &record) ? change->first_ns : 1;
 	struct inode inode;
 
-	change_renew(ino, 0, &record);
 	if (inode_get(ino, &inode)) {
 		change->removed_ns = change->removed_ns ? change->removed_ns : change->last_ns;
 		change_put(&record);

@@ -75,6 +75,17 @@ static void take_attrs(struct inode *inode, const struct stamp *stamp)
 	inode->flags |= S_ISDIR(stamp->mode) ? INODE_UNLISTED : 0;
 }
 
+/* The kernel judges by owner and mode alone, and lets the owner of a sticky directory remove anything. */
+static void show_granted(struct attr *attr, uint32_t granted)
+{
+	if (S_ISDIR(attr->mode) && attr->mode & S_ISVTX) {
+		attr->mode |= granted;
+		return;
+	}
+	attr->uid = geteuid();
+	attr->mode = (attr->mode & ~(S_IRWXU | S_ISUID)) | granted << 6;
+}
+
 /* Within a change: the inode, its attributes and its edition. */
 static void put_inode(struct inode *inode, const struct look *look)
 {
@@ -84,13 +95,8 @@ static void put_inode(struct inode *inode, const struct look *look)
 	struct xattr xattr;
 
 	take_attrs(inode, &look->stamp);
-	/* The kernel judges by owner and mode alone, and lets the owner of a sticky directory remove anything. */
-	if (look->granted && !job.allow_other && S_ISDIR(inode->attr.mode) && inode->attr.mode & S_ISVTX) {
-		inode->attr.mode |= look->granted;
-	} else if (look->granted && !job.allow_other) {
-		inode->attr.uid = geteuid();
-		inode->attr.mode = (inode->attr.mode & ~(S_IRWXU | S_ISUID)) | look->granted << 6;
-	}
+	if (look->granted && !job.allow_other)
+		show_granted(&inode->attr, look->granted);
 	if (S_ISREG(inode->attr.mode))
 		backing_fill(inode);
 	if (look->data_len) {

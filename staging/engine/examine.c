@@ -168,7 +168,7 @@ static void give_benefit_of_doubt(struct item *item)
 
 void spare_if_newer(struct share *share, const struct batch *batch, struct item *item, const struct stamp *target)
 {
-	const int64_t since_ns = share->options.spare_since_ns;
+	const int64_t since_ns = share->options.begun_ns;
 	/* It may have been saved since it was written. A copy has its source's time. */
 	const bool written =
 		target->unsaved || (target->mtime_ns >= since_ns && !looks_alike(&item->stamp[SOURCE], target));
@@ -205,7 +205,7 @@ static void compare_item(struct share *share, const struct batch *batch, struct 
 
 	if (item->flags & ITEM_LEFT)
 		return;
-	if (inside && share->options.spare_since_ns)
+	if (inside && share->options.resumed)
 		spare_if_newer(share, batch, item, &item->stamp[TARGET]);
 	else if (!inside && is_later_work(item, &share->options))
 		item->err = -E_NEWER;

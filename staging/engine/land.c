@@ -155,7 +155,7 @@ static int rename_batch(void *arg, size_t i)
 	struct round *round = arg;
 	struct batch *batch = round->batches[i];
 
-	if (round->share->options.spare_since_ns && batch->dir[TARGET].inside)
+	if (round->share->options.resumed && batch->dir[TARGET].inside)
 		spare_targets(round->share, batch);
 	/* A copy that no record tells of may have a name that was never flushed. */
 	if (has_any(batch, ITEM_TEMP | ITEM_UNPROVEN))

@@ -65,7 +65,7 @@ int options_parse(const json_t *json, struct options *options, struct reason *wh
 		.again = json_get_bool(json, "again"),
 		.last_pass = json_get_bool(json, "last_pass"),
 		.lost = parse_lost(json_object_get(json, "lost")),
-		.spare_since_ns = json_get_bool(json, "resumed") ? json_get_int(json, "begun_ns") : 0,
+		.resumed = json_get_bool(json, "resumed"),
 		.begun_ns = json_get_int(json, "begun_ns"),
 		.overtaken = json_get_bool(json, "overtaken"),
 		.overtaken_since_ns = json_get_int(json, "overtaken_since_ns"),

@@ -39,11 +39,15 @@ static void spot_leave(struct row *row, struct spot *spot)
 static int open_dir(const struct row *row, const char *dir)
 {
 	const int fd = dir_open(dir, false);
-	const int top_fd = is_missing(fd) ? dir_open(row->task->batch->dir[TARGET].path, false) : 0;
+	int top_fd;
 
-	if (is_missing(fd) && top_fd >= 0)
-		close(top_fd);
-	return top_fd < 0 ? -EIO : fd;
+	if (!is_missing(fd))
+		return fd;
+	top_fd = dir_open(row->task->batch->dir[TARGET].path, false);
+	if (top_fd < 0)
+		return -EIO;
+	close(top_fd);
+	return fd;
 }
 
 static int spot_enter(struct row *row, struct spot *spot, uint32_t at)

@@ -123,13 +123,9 @@ def test_a_plain_users_files_keep_their_group(start_job, plain_user):
     write(home, {"theirs": "old"})
     os.chown(home / "theirs", 4343, 4242)
     (home / "theirs").chmod(0o660)
-    job = Job(plain_user.home / "job", 1, ["--backing", home], host=plain_user)
-    try:
-        job.up()
-        shell(job, "echo more >> theirs; echo 1 > f; mkdir d; ln -s f l; mkfifo p; chgrp -h 4242 f d l p")
-        job.down()
-    finally:
-        job.close()
+    job = start_job(1, "--backing", home, host=plain_user)
+    shell(job, "echo more >> theirs; echo 1 > f; mkdir d; ln -s f l; mkfifo p; chgrp -h 4242 f d l p")
+    job.down()
     assert {path.name: path.lstat().st_gid for path in home.iterdir()} == dict.fromkeys(["theirs", *"fdlp"], 4242)
 
 
@@ -141,13 +137,9 @@ def test_a_plain_user_gets_into_what_an_acl_opens_to_them(start_job, plain_user)
     (home / "d").chmod(0o1700)
     for path in (home, home / "f", home / "d"):
         os.setxattr(path, "system.posix_acl_access", acl)
-    job = Job(plain_user.home / "job", 1, ["--backing", home], host=plain_user)
-    try:
-        job.up()
-        shell(job, "cat f d/g > d/both; echo new > new; if cat closed || rm -f d/g; then exit 1; fi")
-        job.down()
-    finally:
-        job.close()
+    job = start_job(1, "--backing", home, host=plain_user)
+    shell(job, "cat f d/g > d/both; echo new > new; if cat closed || rm -f d/g; then exit 1; fi")
+    job.down()
     assert texts(home) == {"f": "f", "d/g": "g", "d/both": "fg", "new": "new\n", "closed": "closed"}
     for path in (home, home / "f", home / "d"):
         assert path.stat().st_uid == 0 and os.getxattr(path, "system.posix_acl_access") == acl
