@@ -105,10 +105,29 @@ uint32_t acts_put_path(char *buffer, size_t *used, const struct shadow *where)
 	return at;
 }
 
+/* Of a file whose new edition is about to get its first name: the latest one that has had a name. */
+static bool find_elder(const struct act *act, struct shadow *elder)
+{
+	bool found = false;
+
+	if (act->kind != DEED_MOVE || !(act->flags & DEED_OURS) || !S_ISREG(act->to.type))
+		return false;
+	for (struct edition at = { 0 }; edition_next(act->to.ino, &at);) {
+		struct shadow name;
+
+		if (at.flags & (EDITION_DRAFT | EDITION_FRESH) || !shadow_of_edition(at.ino, at.number, &name))
+			continue;
+		*elder = name;
+		found = true;
+	}
+	return found;
+}
+
 bool acts_pack(char *buffer, size_t *used, const struct errand *errand, struct deed *deed)
 {
 	const struct act *act = &errand->act;
 	const struct given *given = &act->given;
+	struct shadow elder;
 
 	*deed = (struct deed){ .kind = act->kind, .flags = act->flags, .mark = act->mark };
 	deed->target = stamp_at(&act->to);
@@ -124,6 +143,12 @@ bool acts_pack(char *buffer, size_t *used, const struct errand *errand, struct d
 		deed->from_at = acts_put_path(buffer, used, &act->from);
 	}
 	deed->to_at = acts_put_path(buffer, used, &act->to);
+	if (find_elder(act, &elder)) {
+		deed->elder = stamp_at(&elder);
+		deed->elder_at = acts_put_path(buffer, used, &elder);
+		if (!deed->elder_at)
+			return false;
+	}
 	if (errand->data) {
 		deed->data_len = errand->data_len;
 		deed->xattrs_len = errand->xattrs_len;

@@ -42,13 +42,14 @@ enum {
 struct deed {
 	uint32_t kind, flags;
 	int32_t err;
-	uint32_t mark;				/* for conflict_name() */
-	uint32_t from_at, to_at;		/* absolute paths */
+	uint32_t mark;		 /* for conflict_name() */
+	uint32_t from_at, to_at; /* absolute paths */
+	uint32_t elder_at;	 /* MOVE: likewise an earlier edition, whose ACL `from` is to get; or 0 */
 	uint32_t data_at, data_len, xattrs_len; /* as in struct item */
 	uint32_t granted; /* by LOOK: our R_OK, W_OK and X_OK, if an ACL gives more than the mode shows; else 0 */
 	struct stamp source, target;   /* what `from` and `to` are expected to be */
 	struct stamp from_dir, to_dir; /* likewise their directories, if we act for other users; else zeroed */
-	struct stamp wanted;
+	struct stamp elder, wanted;
 	struct stamp result; /* of `to` */
 };
 

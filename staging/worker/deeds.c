@@ -50,12 +50,17 @@ static int open_dir(const struct row *row, const char *dir)
 	return fd;
 }
 
+static bool is_path_at(const struct task *task, uint32_t at)
+{
+	return at < BLOCK_BYTES && task->buffer[at] == '/' && memchr(task->buffer + at, '\0', BLOCK_BYTES - at);
+}
+
 static int spot_enter(struct row *row, struct spot *spot, uint32_t at)
 {
 	const char *path = row->task->buffer + at;
 	char *dir;
 
-	if (at >= BLOCK_BYTES || path[0] != '/' || !memchr(path, '\0', BLOCK_BYTES - at))
+	if (!is_path_at(row->task, at))
 		return -EPROTO;
 	dir = path_parent(path);
 	if (spot->dir && !strcmp(spot->dir, dir)) {
@@ -155,7 +160,7 @@ static int check_source(const struct deed *deed, const struct spot *from)
 	return found.mode && deed->flags & DEED_OURS ? 0 : -E_CHANGED;
 }
 
-static int move(struct deed *deed, struct spot *from, struct spot *to)
+static int move(struct task *task, struct deed *deed, struct spot *from, struct spot *to)
 {
 	const bool trusted = deed->flags & DEED_OURS && !deed->target.mode && from->dir_fd >= 0;
 	int err = trusted ? 0 : check_source(deed, from);
@@ -165,7 +170,9 @@ static int move(struct deed *deed, struct spot *from, struct spot *to)
 	/* With whole seconds, another's write within the second of our mtime would not show. */
 	if (deed->flags & DEED_OURS && deed->source.ctime_ns % NS_PER_S == 0)
 		stamp_settle(&(struct stamp){ .ctime_ns = deed->source.mtime_ns });
-	err = take_name(deed, from->dir_fd, from->name, to);
+	err = deed->elder_at ? deed_pass_acl(task, deed, from) : 0;
+	if (!err)
+		err = take_name(deed, from->dir_fd, from->name, to);
 	if (!err && strcmp(from->dir, to->dir) != 0)
 		from->changed = true;
 	return err == -ENOENT && check_source(deed, from) ? -E_CHANGED : err;
@@ -324,7 +331,7 @@ static int change(struct row *row, struct deed *deed)
 		return find_out(row, deed);
 	switch (deed->kind) {
 	case DEED_MOVE:
-		return deed->from_at ? move(deed, &row->from, &row->to) : -EPROTO;
+		return deed->from_at ? move(row->task, deed, &row->from, &row->to) : -EPROTO;
 	case DEED_LINK:
 		return deed->from_at ? make_other(row, deed) : -EPROTO;
 	case DEED_MAKE:
@@ -374,7 +381,8 @@ static int do_one(struct row *row, struct deed *deed)
 
 	if (!err && deed->from_at)
 		err = spot_enter(row, &row->from, deed->from_at);
-	if (err || (uint64_t)deed->data_at + deed->data_len + deed->xattrs_len > BLOCK_BYTES)
+	if (err || (uint64_t)deed->data_at + deed->data_len + deed->xattrs_len > BLOCK_BYTES ||
+	    (deed->elder_at && !is_path_at(row->task, deed->elder_at)))
 		return -EPROTO;
 	if (is_swapped(deed, &row->to, &deed->to_dir, &deed->target) ||
 	    (deed->from_at && is_swapped(deed, &row->from, &deed->from_dir, &deed->source)))

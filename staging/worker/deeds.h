@@ -20,5 +20,7 @@ int deed_look(struct task *task, struct deed *deed, const struct spot *to);
 int deed_attrs(struct task *task, struct deed *deed, const struct spot *to);
 /* Gives what was just made the owner and times that the deed wants. An owner that cannot be kept is no failure. */
 int deed_dress(const struct deed *deed, int dir_fd, const char *name);
+/* Gives the temporary file `from` the POSIX ACL of the deed's elder, or none if that has none. Its mode stays. */
+int deed_pass_acl(struct task *task, const struct deed *deed, const struct spot *from);
 
 #endif
