@@ -80,5 +80,7 @@ int keeper_recheck(uint64_t ino);
 
 /* Whether the backing directory itself is there: its file system may be away for a while. Waits. */
 bool keeper_top_is_there(void);
+/* Whether it is known not to be, rather than failing. Waits. */
+bool keeper_top_is_gone(void);
 
 #endif

@@ -15,6 +15,7 @@
 #include "fs/meta/xattr.h"
 #include "staging/backing/acts.h"
 #include "staging/backing/import_parts.h"
+#include "staging/backing/outside.h"
 
 #define CHANGE_BYTES_PER_NAME (4 * KIB)
 #define CHANGE_MOST_BYTES (64 * KIB)
@@ -313,10 +314,13 @@ int import_group(uint64_t dir, const char *const *names, size_t count)
 
 int import_ready_root(void)
 {
+	const struct shadow_key key = shadow_key(KEY_ANCHOR, 0, 0, 0);
 	struct edition edition;
 	struct inode root;
-	int err = edition_get(ROOT_INO, 0, &edition) ? 1 : inode_begin(ROOT_INO, &root, DB_FREES);
+	int err;
 
+	db_read(DB_BACKING, DB_BYTES(key), &outside_anchor, sizeof(outside_anchor));
+	err = edition_get(ROOT_INO, 0, &edition) ? 1 : inode_begin(ROOT_INO, &root, DB_FREES);
 	if (err)
 		return MIN(err, 0);
 	root.flags |= INODE_UNLISTED;
@@ -324,8 +328,22 @@ int import_ready_root(void)
 	return db_commit();
 }
 
+static int find_anchor(const struct stamp *top)
+{
+	struct batch *batch = outside_batch(job.backing_path);
+	struct request request = { .op = DO_FIND_MOUNT, .end = TARGET };
+	const int err = outside_run(NULL, batch, &request);
+
+	batch_free(batch);
+	if (!err)
+		outside_anchor =
+			(struct anchor){ top->ino, (uint32_t)strlen(job.backing_path), (uint32_t)request.next };
+	return err;
+}
+
 int import_root(void)
 {
+	const struct shadow_key key = shadow_key(KEY_ANCHOR, 0, 0, 0);
 	struct look look = { .path = job.backing_path };
 	struct edition edition;
 	struct inode root;
@@ -334,11 +352,12 @@ int import_root(void)
 	if (edition_get(ROOT_INO, 0, &edition))
 		return 0;
 	acts_look(&look, 1, DEED_ALL_ABOUT);
-	err = look.err ? look.err : S_ISDIR(look.stamp.mode) ? 0 : -ENOTDIR;
+	err = look.err ? look.err : S_ISDIR(look.stamp.mode) ? find_anchor(&look.stamp) : -ENOTDIR;
 	if (!err)
 		err = inode_begin(ROOT_INO, &root, DB_GROWS);
 	if (!err) {
 		put_inode(&root, &look);
+		db_put(DB_BACKING, DB_BYTES(key), DB_BYTES(outside_anchor));
 		err = db_commit();
 	}
 	free(look.data);

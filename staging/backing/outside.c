@@ -4,6 +4,8 @@
 
 #include "staging/engine/side.h"
 
+struct anchor outside_anchor;
+
 void outside_hold(void)
 {
 	lanes_hold();
@@ -46,6 +48,7 @@ int outside_run(struct lane *lane, struct batch *batch, struct request *request)
 	int err = lane ? 0 : outside_begin(&own);
 
 	memcpy(request->job_id, job.id, JOB_ID_BYTES);
+	request->anchor = outside_anchor;
 	request->data_out = request->lost = 0;
 	if (!err)
 		err = side_run_here(batch, request, lane ? lane : own);

@@ -6,6 +6,9 @@
 
 struct lane;
 
+/* For every request. Only the keeper sets it: what others write has no name until the keeper has found it. */
+extern struct anchor outside_anchor;
+
 /* Waits for a lane, whose buffer requests then use. Hold one at a time, and never across a call that may read a file.
  */
 int outside_begin(struct lane **lane);

@@ -241,7 +241,7 @@ static int unpin(void *arg, size_t node)
 	return 0;
 }
 
-void round_run(struct round *round)
+static void take_steps(struct round *round)
 {
 	int err = acts_recover();
 
@@ -264,6 +264,15 @@ void round_run(struct round *round)
 	forget(round, false);
 	if (round->pinned)
 		fiber_each(job.nr_nodes, NODE_WIDTH, unpin, NULL);
+}
+
+void round_run(struct round *round)
+{
+	take_steps(round);
+	if (round->failed && keeper_top_is_gone()) {
+		lines_add(&round->troubles, "%s is missing, or its file system is not mounted", job.backing_path);
+		round->may_mend = true;
+	}
 }
 
 void round_free(struct round *round)

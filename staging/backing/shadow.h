@@ -18,6 +18,7 @@ enum shadow_kind {
 	KEY_LINKED = 'l',    /* device and inode number of a file there with several names: our inode */
 	KEY_ACT = 'a',	     /* place in the row: struct act, while it is under way */
 	KEY_UNFLUSHED = 'u', /* directory */
+	KEY_ANCHOR = 'm',    /* struct anchor */
 	KEY_CONFLICT = 'c',  /* serial number: a line for the user */
 	KEY_PATTERNS = 'x',  /* the sum of those of --exclude; 0 while names are still to be judged by new ones */
 };

@@ -23,6 +23,7 @@ enum request_op {
 	DO_MOUNTS,	 /* outside: puts the mount points, each with its NUL, in the buffer */
 	DO_PROBE,	 /* outside: see probe.c */
 	DO_RESOLVE,	 /* outside: as realpath(), on the path in the buffer */
+	DO_FIND_MOUNT,	 /* outside: `next` is the length of the directory's mount point, with 0 for "/" */
 	DO_DEEDS,	 /* outside: see worker/deed.h; `next` is the errno of a flush that failed */
 	/* On each item */
 	DO_STAT,       /* a missing target is no error */
@@ -80,6 +81,15 @@ struct segment {
 	uint32_t at, len;
 };
 
+/*
+ * Tells a backing directory from what lies beneath its file system's mount. The lengths are those of its path and of
+ * the mount point, with which the batch's directory begins. If zeroed, any directory will do. Stored.
+ */
+struct anchor {
+	uint64_t top_ino;
+	uint32_t top_len, mount_len;
+};
+
 struct request {
 	uint32_t op, end, flags;
 	int32_t result;
@@ -90,6 +100,7 @@ struct request {
 	uint32_t batch_len;	    /* packed, on its way to or from the worker */
 	uint32_t nr_segments;
 	uint64_t handle, other_handle, offset, len, next;
+	struct anchor anchor;
 	struct segment segments[MOST_SEGMENTS];
 };
 

@@ -38,12 +38,12 @@ static void spot_leave(struct row *row, struct spot *spot)
 /* While the whole backing directory is missing, nothing in it counts as removed. */
 static int open_dir(const struct row *row, const char *dir)
 {
-	const int fd = dir_open(dir, false);
+	const int fd = dir_open_anchored(row->task, dir, false);
 	int top_fd;
 
 	if (!is_missing(fd))
 		return fd;
-	top_fd = dir_open(row->task->batch->dir[TARGET].path, false);
+	top_fd = dir_open_anchored(row->task, row->task->batch->dir[TARGET].path, false);
 	if (top_fd < 0)
 		return -EIO;
 	close(top_fd);
@@ -316,9 +316,9 @@ static int find_out(struct row *row, struct deed *deed)
 	return -ECANCELED;
 }
 
-static int flush_named(const struct task *task, const struct deed *deed)
+static int flush_named(const struct row *row, const struct deed *deed)
 {
-	int fd = dir_open(task->buffer + deed->to_at, false), err = fd < 0 ? fd : flush_dir(fd);
+	int fd = open_dir(row, row->task->buffer + deed->to_at), err = fd < 0 ? fd : flush_dir(fd);
 
 	if (fd >= 0)
 		close(fd);
@@ -341,7 +341,7 @@ static int change(struct row *row, struct deed *deed)
 	case DEED_ATTRS:
 		return deed_attrs(row->task, deed, &row->to);
 	case DEED_FLUSH:
-		return flush_named(row->task, deed);
+		return flush_named(row, deed);
 	default:
 		return -EPROTO;
 	}

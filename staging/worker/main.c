@@ -29,6 +29,7 @@ static const struct {
 	[DO_MOUNTS] = { .whole = mounts_list },
 	[DO_PROBE] = { .whole = dir_probe },
 	[DO_RESOLVE] = { .whole = dir_resolve },
+	[DO_FIND_MOUNT] = { .whole = anchor_find_mount },
 	[DO_DEEDS] = { .whole = deeds_run },
 	[DO_STAT] = { .each = file_stat, .in_dir = true },
 	[DO_READ] = { .each = file_read, .in_dir = true },
@@ -51,7 +52,8 @@ static int run_on_batch(struct task *task)
 	if (!handlers[request->op].whole && !handlers[request->op].each)
 		return -EPROTO;
 	if (handlers[request->op].in_dir) {
-		task->dir_fd = dir_open(task->batch->dir[request->end].path, request->flags & WITH_FOLLOW);
+		task->dir_fd =
+			dir_open_anchored(task, task->batch->dir[request->end].path, request->flags & WITH_FOLLOW);
 		if (task->dir_fd < 0)
 			return task->dir_fd;
 	}

@@ -42,6 +42,11 @@ bool dir_is_ours(const struct task *task, int dir_fd, const char *dir, const cha
 int dir_probe(struct task *task);
 int dir_resolve(struct task *task);
 
+/* anchor.c */
+int anchor_find_mount(struct task *task);
+/* As dir_open(), but all is missing while the file system of the request's anchor is not mounted. */
+int dir_open_anchored(const struct task *task, const char *path, bool follow);
+
 /* mounts.c */
 int mounts_list(struct task *task);
 bool mount_is_stagefs(dev_t dev);

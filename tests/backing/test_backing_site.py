@@ -3,8 +3,13 @@
 import os
 import struct
 
+import pytest
+
 from backing_kit import flush, shell
-from staging_kit import write
+from harness import files
+from harness.host import HERE
+from harness.namespaces import Namespace
+from staging_kit import texts, write
 
 ACCESS, DEFAULT = "system.posix_acl_access", "system.posix_acl_default"
 
@@ -42,3 +47,68 @@ def test_only_a_new_file_gets_the_directorys_default_acl(start_job, home):
     shell(job, "echo more >> plain; umask 007; echo new > new")
     job.down()
     assert acls(home) == {"plain": None, "new": acl(4242)} and (home / "plain").stat().st_mode & 0o777 == 0o660
+
+
+class Server:
+    """A file system at `point`, which can be taken away and brought back."""
+
+    def __init__(self, scratch):
+        self.host = Namespace()
+        self.export, self.point = HERE.mkdir(scratch / "export"), HERE.mkdir(scratch / "point")
+        self.host.run("mount", "-t", "tmpfs", "none", self.export)
+        self.files = self.host.path(self.export)
+        self.mount()
+
+    def mount(self):
+        self.host.run("mount", "--bind", self.export, self.point)
+
+    def unmount(self):
+        self.host.run("umount", "--lazy", self.point)
+
+
+@pytest.fixture
+def server(scratch, cleanup):
+    made = Server(scratch)
+    cleanup.callback(made.host.close)
+    return made
+
+
+@pytest.mark.root("to mount")
+@pytest.mark.parametrize("below", [".", "case"])
+@pytest.mark.parametrize("restart", [False, True], ids=["running", "resumed"])
+def test_what_lies_beneath_a_mount_does_not_pass_for_it(server, start_job, below, restart):
+    real, beneath = write(server.files / below, {"d/f": "f", "gone": "x"}), server.point / below
+    beneath.mkdir(exist_ok=True)
+    job = start_job(1, "--backing", beneath, "--timeout", "2s", host=server.host)
+    mount = job.host.path(job.mounts[0])
+    shell(job, "ls -d d; cat gone")
+    if restart:
+        job.down("--keep")
+    server.unmount()
+    if restart:
+        job.up("--resume")
+    try:
+        assert [files.error_of(os.listdir, path) for path in (mount, mount / "d")] == ["EIO", "EIO"]
+        shell(job, "echo result > gone")
+        assert "is not mounted" in flush(job, status=1) and not os.listdir(beneath)
+    finally:
+        server.mount()
+    assert flush(job) == "" and sorted(os.listdir(mount)) == ["d", "gone"]
+    assert texts(real) == {"d/f": "f", "gone": "result\n"}
+
+
+@pytest.mark.root("to mount")
+def test_the_same_directory_is_taken_wherever_its_mount_begins(server, start_job):
+    """A container has a mount of just that directory, and the job is resumed outside."""
+    real, case = write(server.files / "case", {"f": "f"}), server.point / "case"
+    server.unmount()
+    case.mkdir()
+    server.host.run("mount", "--bind", server.export / "case", case)
+    job = start_job(1, "--backing", case, host=server.host)
+    job.down("--keep")
+    server.host.run("umount", case)
+    server.mount()
+    job.up("--resume")
+    shell(job, "cp f g")
+    job.down()
+    assert texts(real) == {"f": "f", "g": "f"}
