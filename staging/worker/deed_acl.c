@@ -73,9 +73,9 @@ static int write_acl(struct task *task, const struct deed *deed, const struct sp
 		return err;
 	if (is_impostor(deed, &deed->source, &draft.stamp))
 		task->request->lost |= len ? LOST_MODES : 0;
-	else if (!len) /* It may have the directory's default one. */
-		err = tolerate_loss(task, removexattr(draft.path, ACL_NAME) && errno != ENODATA, LOST_MODES);
-	else if (!(err = tolerate_loss(task, setxattr(draft.path, ACL_NAME, acl, len, 0), LOST_MODES)))
+	else if (!len && getxattr(draft.path, ACL_NAME, NULL, 0) > 0) /* the directory's default one */
+		err = tolerate_loss(task, removexattr(draft.path, ACL_NAME), LOST_MODES);
+	else if (len && !(err = tolerate_loss(task, setxattr(draft.path, ACL_NAME, acl, len, 0), LOST_MODES)))
 		err = tolerate_loss(task, chmod(draft.path, draft.stamp.mode & ALLPERMS), LOST_MODES);
 	close(draft.fd);
 	return err;
