@@ -118,7 +118,8 @@ def resume_with_a_crash(job, node, point):
 def test_a_daemon_that_dies_before_the_stores_are_doomed_keeps_them_all(point, node, start_job):
     job, data = kept_job(start_job, 3)
     resume_with_a_crash(job, node, point)
-    assert "the stores are kept" in job.down(status=1).stderr
+    said = job.down(status=1).stderr
+    assert "the stores are kept" in said and "'stagectl rescue' copies out what the others hold" in said
     job.up("--resume")
     assert (job.mounts[1] / "f").read_bytes() == data
 

@@ -218,6 +218,16 @@ def test_a_part_whose_disk_lost_writes_is_not_whole(kept, scratch):
     assert "lost writes" in result["problems"]["d0/own0"]["missing"][0]["cause"]
 
 
+def test_bytes_that_are_lost_for_two_causes_count_once(kept, scratch):
+    ino, size = kept.inodes["d0/own0"], kept.wanted["d0/own0"]["size"]
+    put_record(kept.db, b"settings", struct.pack("8sQQ", b"flaw", ino, 0), struct.pack("iI", -5, 1))
+    done = run("strace", "-f", "-o", "/dev/null", "-P", data_file(kept.stores[0], ino), "-e",
+               "inject=pread64,copy_file_range:error=EIO", HERE.programs["stagectl"], "rescue", *kept.stores,
+               scratch / "out", status=1)
+    assert "lost writes" in done.stdout and "unreadable" in done.stdout
+    assert f"d0/own0: {size} of its {size} bytes are missing" in done.stdout
+
+
 def test_the_database_of_a_failed_disk_is_read_from_its_refuge(kept, scratch, cleanup):
     name = hashlib.blake2b(b"db 0", digest_size=16, key=job_id_of(kept.db.parent)).hexdigest()
     refuge = Path(f"/dev/shm/stagefs-{name}.db")

@@ -52,7 +52,8 @@ def test_the_command_has_the_mount_its_input_and_our_streams(place):
 
 @pytest.mark.parametrize("ending, status", [("exit 7", 7), ("kill -KILL $$", 137)])
 def test_after_a_failure_the_good_copy_is_kept(place, ending, status):
-    place.run(*place.whole, "--", "sh", "-c", f"printf torn >input; {ending}", status=status)
+    done = place.run(*place.whole, "--", "sh", "-c", f"printf torn >input; {ending}", status=status)
+    assert f"ended with status {status}; files that the stage-out replaces are kept as NAME.prev" in done.stderr
     assert {path.name: path.read_text() for path in place.case.iterdir()} == {"input": "torn", "input.prev": "old"}
     place.assert_stopped()
 

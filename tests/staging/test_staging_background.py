@@ -83,6 +83,7 @@ def test_an_interrupted_transfer_resumes_within_a_file(scratch, trio, bb, direct
     errors = process.communicate()[1]
     if signal_number == signal.SIGINT:
         assert process.returncode == 1 and "was interrupted; repeat the command" in errors
+        assert "interrupt again to leave at once" in errors
     assert "was interrupted" in stagectl("wait", "--mount", bb, number, status=1).stderr
     assert (there / "file").read_text() == "old" and len(temps(there)) == 1
     result = stage(direction, here, there)
