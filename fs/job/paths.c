@@ -131,19 +131,19 @@ int path_follow_with(const char *typed, link_reader *read_link, entry_reader *lo
 	return err;
 }
 
-/* A link in /proc, such as /dev/stdin leads to, may stand for a pipe or a removed file. Only the kernel can follow it.
- */
+/* Only the kernel can follow a link in /proc, such as /dev/stdin leads to: it may stand for a pipe. */
 static ssize_t read_link_outside_proc(const char *path, char *target)
 {
 	return path_below(path, "/proc") ? 0 : read_link_here(path, target);
 }
 
-/* `path` had no link in it a moment ago, so one that is there now has just been planted. */
-static int open_without_links(char *path, int flags)
+/* Returns -errno. A link gives -ELOOP or -ENOTDIR, or with O_CREAT in a sticky directory -EACCES. */
+static int open_without_links(const char *path, int flags)
 {
-	int fd = open("/", O_PATH | O_DIRECTORY | O_CLOEXEC);
+	char *names = xstrdup(path);
+	int fd = open(*path == '/' ? "/" : ".", O_PATH | O_DIRECTORY | O_CLOEXEC);
 
-	for (char *rest = path + 1; fd >= 0 && rest;) {
+	for (char *rest = names; fd >= 0 && rest;) {
 		const char *name = strsep(&rest, "/");
 		int next = openat(fd, *name ? name : ".",
 				  (rest ? O_PATH | O_DIRECTORY : flags) | O_NOFOLLOW | O_CLOEXEC, 0666);
@@ -153,21 +153,30 @@ static int open_without_links(char *path, int flags)
 		errno = saved_errno;
 		fd = next;
 	}
+	fd = fd < 0 ? -errno : fd;
+	free(names);
 	return fd;
 }
 
 int path_open(const char *typed, int flags)
 {
-	char *path;
-	int fd, err = path_follow(typed, read_link_outside_proc, &path);
+	/* As typed first, since the working directory may be out of reach from the root. */
+	int fd = *typed ? open_without_links(typed, flags) : -ENOENT;
 
-	if (err)
-		return err;
-	fd = path_below(path, "/proc") ? open(path, flags | O_CLOEXEC, 0666) : open_without_links(path, flags);
-	if (fd < 0)
-		fd = errno == EPERM ? -EACCES : -errno;
-	free(path);
-	return fd;
+	if (fd == -ELOOP || fd == -ENOTDIR || fd == -EACCES) {
+		char *path;
+		const int err = path_follow(typed, read_link_outside_proc, &path);
+
+		if (err)
+			return err;
+		/* It had no link a moment ago, so one that is there now has just been planted. */
+		if (!path_below(path, "/proc"))
+			fd = open_without_links(path, flags);
+		else if ((fd = open(path, flags | O_CLOEXEC, 0666)) < 0)
+			fd = -errno;
+		free(path);
+	}
+	return fd == -EPERM ? -EACCES : fd;
 }
 
 FILE *path_open_stream(const char *typed, bool to_write)
