@@ -30,6 +30,7 @@ enum {
 	E_LOST_WAY,  /* the same of a directory on the way to it */
 	E_NEWER,     /* the target of a stage-out that was held up is later work */
 	E_UNDRAINED, /* write-back, which is to bring it there, fails */
+	E_PLANTED,   /* --dereference has met a link that path_follow() refuses */
 	E_DONE_WITH, /* no failure: nothing more is to be done for the file */
 };
 

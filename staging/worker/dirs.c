@@ -270,11 +270,22 @@ int dir_probe(struct task *task)
 	return err;
 }
 
+int link_check(const char *path)
+{
+	char *followed = NULL;
+	const int err = path_follow(path, NULL, &followed);
+
+	free(followed);
+	return err == -EPERM ? -E_PLANTED : 0;
+}
+
 int dir_resolve(struct task *task)
 {
 	char resolved[PATH_MAX];
 
 	task->buffer[BLOCK_BYTES - 1] = '\0';
+	if (link_check(task->buffer))
+		return -E_PLANTED;
 	if (!realpath(task->buffer, resolved))
 		return -errno;
 	task->request->data_out = strlen(resolved) + 1;

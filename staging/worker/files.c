@@ -54,16 +54,29 @@ static int stamp_fd(int fd, struct stamp *stamp)
 	return 0;
 }
 
+static int stat_name(const struct task *task, const char *name, struct stat *st)
+{
+	int err = or_errno(fstatat(task->dir_fd, name, st, AT_SYMLINK_NOFOLLOW));
+	char *path;
+
+	if (err || !S_ISLNK(st->st_mode) || !(task->request->flags & WITH_FOLLOW))
+		return err;
+	path = path_join(task->batch->dir[task->request->end].path, name);
+	err = link_check(path);
+	free(path);
+	return err ? err : or_errno(fstatat(task->dir_fd, name, st, 0));
+}
+
 int file_stat(struct task *task, struct item *item)
 {
 	const struct request *request = task->request;
 	struct stamp *stamp = &item->stamp[request->end];
 	struct stat st, above;
+	const int err = stat_name(task, request_name(request, item).text, &st);
 
-	if (fstatat(task->dir_fd, request_name(request, item).text, &st,
-		    request->flags & WITH_FOLLOW ? 0 : AT_SYMLINK_NOFOLLOW)) {
+	if (err) {
 		*stamp = (struct stamp){ 0 };
-		return errno == ENOENT && request->end == TARGET ? 0 : -errno;
+		return err == -ENOENT && request->end == TARGET ? 0 : err;
 	}
 	*stamp = stamp_of(&st);
 	if (S_ISDIR(st.st_mode) && !fstat(task->dir_fd, &above) && above.st_dev != st.st_dev &&

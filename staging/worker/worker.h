@@ -40,6 +40,8 @@ int dir_make(struct task *task, struct item *item);
 /* Whether the directory `name` in `dir` is a StageFS mount, or a store of this job. */
 bool dir_is_ours(const struct task *task, int dir_fd, const char *dir, const char *name, const struct stamp *stamp);
 int dir_probe(struct task *task);
+/* -E_PLANTED if the path leads through a link that a stranger has put in a directory such as /tmp; else 0. */
+int link_check(const char *path);
 int dir_resolve(struct task *task);
 
 /* anchor.c */

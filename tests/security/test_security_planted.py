@@ -112,6 +112,29 @@ def test_no_file_that_an_option_names_is_reached_by_a_planted_link(victim, stran
     assert [text for text in said if "another user" not in text] == []
 
 
+def test_an_option_may_name_a_file_here_though_the_way_here_is_closed(plain_user, scratch, start_job):
+    job = start_job(1, host=plain_user)
+    here = plain_user.mkdir(scratch / "closed/here")
+    os.chown(here.parent, 0, 0)
+    here.parent.chmod(0o700)
+    as_user = plain_user.prefix.index("setpriv")
+    run(*plain_user.prefix[:as_user], "env", "-C", here, *plain_user.prefix[as_user:], plain_user.programs["stagectl"],
+        "report", job.mounts[0], "--html", "page")
+    assert "<html" in (here / "page").read_text()
+
+
+@pytest.mark.parametrize("direction", ["in", "out"])
+def test_dereference_follows_no_planted_link(victim, stranger, tmp, precious, start_job, direction):
+    job = start_job(1, host=victim)
+    victim.run("sh", "-ec", "echo secret > f", cwd=precious)
+    stranger.run("sh", "-ec", f"ln -s {precious}/f file; ln -s {precious} dir", cwd=tmp)
+    victim.run("sh", "-ec", f"ln -s {precious}/f own; ln -s file second", cwd=tmp)
+    victim.run("sh", "-ec", f"mkdir links; ln -s {tmp}/file {tmp}/dir {tmp}/own {tmp}/second links", cwd=job.mounts[0])
+    source, target = (tmp, job.mounts[0] / "got") if direction == "in" else (job.mounts[0] / "links", precious / "got")
+    said = job.stagectl(direction, "--dereference", source, target, status=1).stderr
+    assert victim.run("ls", target).stdout == "own\n" and said.count("another user") == 3
+
+
 def test_an_option_may_name_an_own_link_or_a_pipe(plain_user, tmp, start_job):
     job = start_job(1, host=plain_user)
     plain_user.run("sh", "-ec", "ln -s page link; ln -s /dev/fd/1 output", cwd=tmp)
