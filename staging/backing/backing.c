@@ -11,6 +11,7 @@
 #include "staging/backing/content.h"
 #include "staging/backing/import.h"
 #include "staging/backing/keeper.h"
+#include "staging/backing/outside.h"
 #include "staging/backing/round.h"
 
 #define NODE_WIDTH 64
@@ -217,11 +218,10 @@ int backing_recover(struct reason *why)
 
 	if (!job.backing_path)
 		return 0;
+	err = job.self == KEEPER ? import_root() : outside_find_anchor();
+	if (err)
+		return reason_set(why, -EIO, "cannot use --backing %.800s: %s", job.backing_path, news_cause(err));
 	if (job.self == KEEPER) {
-		err = import_root();
-		if (err)
-			return reason_set(why, -EIO, "cannot use --backing %.800s: %s", job.backing_path,
-					  news_cause(err));
 		/* If this fails, the rounds try again, and say so. */
 		acts_recover();
 		start.ready = true;

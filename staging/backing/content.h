@@ -42,6 +42,8 @@ struct draft {
 #define E_CHANGED_OUTSIDE 350
 /* Chunks were evicted to a draft that someone else has removed. */
 #define E_DRAFT_LOST 351
+/* A node that was to write it lacks the backing directory. */
+#define E_UNMOUNTED 352
 
 /* Listings of the worker's leave it out, and temp_name_parse() knows it. */
 struct name draft_name(uint64_t ino, uint32_t edition);
@@ -80,7 +82,5 @@ int keeper_recheck(uint64_t ino);
 
 /* Whether the backing directory itself is there: its file system may be away for a while. Waits. */
 bool keeper_top_is_there(void);
-/* Whether it is known not to be, rather than failing. Waits. */
-bool keeper_top_is_gone(void);
 
 #endif

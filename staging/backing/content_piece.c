@@ -173,7 +173,7 @@ int piece_serve(struct rpc *call)
 	batch_free(piece.draft);
 	list_remove(&piece.link);
 	waitq_wake_all(&piece_ended);
-	return err;
+	return err == -ENOENT && outside_top_is_gone() ? -E_UNMOUNTED : err;
 }
 
 int piece_serve_sum(struct rpc *call)

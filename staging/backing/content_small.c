@@ -108,6 +108,10 @@ int small_serve(struct rpc *call)
 	for (size_t done = 0; done < req->len;)
 		done += write_some(dir, req->flags & WITH_TICKET, lane, smalls + done, req->len - done);
 	copier_end(lane);
+	for (size_t i = 0; i < req->len && !err; i++)
+		err = smalls[i].err == -ENOENT ? -ENOENT : 0;
+	if (err && outside_top_is_gone())
+		return -E_UNMOUNTED;
 	call->out_len = bytes;
 	return 0;
 }

@@ -328,19 +328,6 @@ int import_ready_root(void)
 	return db_commit();
 }
 
-static int find_anchor(const struct stamp *top)
-{
-	struct batch *batch = outside_batch(job.backing_path);
-	struct request request = { .op = DO_FIND_MOUNT, .end = TARGET };
-	const int err = outside_run(NULL, batch, &request);
-
-	batch_free(batch);
-	if (!err)
-		outside_anchor =
-			(struct anchor){ top->ino, (uint32_t)strlen(job.backing_path), (uint32_t)request.next };
-	return err;
-}
-
 int import_root(void)
 {
 	const struct shadow_key key = shadow_key(KEY_ANCHOR, 0, 0, 0);
@@ -352,7 +339,7 @@ int import_root(void)
 	if (edition_get(ROOT_INO, 0, &edition))
 		return 0;
 	acts_look(&look, 1, DEED_ALL_ABOUT);
-	err = look.err ? look.err : S_ISDIR(look.stamp.mode) ? find_anchor(&look.stamp) : -ENOTDIR;
+	err = look.err ? look.err : S_ISDIR(look.stamp.mode) ? outside_find_anchor() : -ENOTDIR;
 	if (!err)
 		err = inode_begin(ROOT_INO, &root, DB_GROWS);
 	if (!err) {

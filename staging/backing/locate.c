@@ -6,7 +6,6 @@
 #include "staging/backing/acts.h"
 #include "staging/backing/content.h"
 #include "staging/backing/news.h"
-#include "staging/backing/outside.h"
 
 /* A file that is being looked at. */
 struct check {
@@ -161,13 +160,4 @@ bool keeper_top_is_there(void)
 
 	acts_look(&look, 1, 0);
 	return !look.err && S_ISDIR(look.stamp.mode);
-}
-
-bool keeper_top_is_gone(void)
-{
-	struct batch *batch = outside_batch(job.backing_path);
-	const int err = outside_run(NULL, batch, &(struct request){ .op = DO_STAT, .end = TARGET });
-
-	batch_free(batch);
-	return err == -ENOENT || err == -ENOTDIR;
 }

@@ -62,6 +62,8 @@ const char *news_cause(int err)
 	case E_DRAFT_LOST:
 		return "Someone else removed its temporary file, which held the only copy of a part; save what can be "
 		       "read, and remove it on the mount";
+	case E_UNMOUNTED:
+		return "On a node that holds some of it, the directory is missing or its file system is not mounted";
 	case E_CANNOT_KEEP:
 		return "That file system cannot hold such a file";
 	case E_WORKER:

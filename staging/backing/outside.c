@@ -68,3 +68,29 @@ struct batch *outside_batch(const char *dir)
 
 	return batch_new(&folder, &folder);
 }
+
+static int run_on_top(struct request *request)
+{
+	struct batch *batch = outside_batch(job.backing_path);
+	const int err = outside_run(NULL, batch, request);
+
+	batch_free(batch);
+	return err;
+}
+
+int outside_find_anchor(void)
+{
+	struct request request = { .op = DO_FIND_MOUNT, .end = TARGET };
+	const int err = run_on_top(&request);
+
+	if (!err)
+		outside_anchor = request.anchor;
+	return err;
+}
+
+bool outside_top_is_gone(void)
+{
+	const int err = run_on_top(&(struct request){ .op = DO_STAT, .end = TARGET });
+
+	return err == -ENOENT || err == -ENOTDIR;
+}

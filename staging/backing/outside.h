@@ -6,8 +6,13 @@
 
 struct lane;
 
-/* For every request. Only the keeper sets it: what others write has no name until the keeper has found it. */
+/* For every request. Each node finds its own, since their mounts may differ. The keeper's is stored. */
 extern struct anchor outside_anchor;
+
+/* Sets it to where the backing directory is now. Waits. */
+int outside_find_anchor(void);
+/* Whether this node is known to lack the backing directory itself, rather than to fail on it. Waits. */
+bool outside_top_is_gone(void);
 
 /* Waits for a lane, whose buffer requests then use. Hold one at a time, and never across a call that may read a file.
  */

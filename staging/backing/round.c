@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "staging/backing/outside.h"
+
 #define NODE_WIDTH 64
 
 struct pace pace;
@@ -40,7 +42,8 @@ struct subject **round_pick(struct round *round, bool (*chosen)(const struct sub
 /* As while a server of the backing directory fails over. */
 static bool may_pass(int err)
 {
-	return err == -EIO || err == -ETIMEDOUT || err == -ENOTCONN || err == -ESHUTDOWN || err == -E_WORKER;
+	return err == -EIO || err == -ETIMEDOUT || err == -ENOTCONN || err == -ESHUTDOWN || err == -E_WORKER ||
+	       err == -E_UNMOUNTED;
 }
 
 void round_judge(struct round *round, struct verdict *verdict, enum outcome outcome, int err)
@@ -269,7 +272,7 @@ static void take_steps(struct round *round)
 void round_run(struct round *round)
 {
 	take_steps(round);
-	if (round->failed && keeper_top_is_gone()) {
+	if (round->failed && outside_top_is_gone()) {
 		lines_add(&round->troubles, "%s is missing, or its file system is not mounted", job.backing_path);
 		round->may_mend = true;
 	}

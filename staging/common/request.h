@@ -23,7 +23,7 @@ enum request_op {
 	DO_MOUNTS,	 /* outside: puts the mount points, each with its NUL, in the buffer */
 	DO_PROBE,	 /* outside: see probe.c */
 	DO_RESOLVE,	 /* outside: as realpath(), on the path in the buffer */
-	DO_FIND_MOUNT,	 /* outside: `next` is the length of the directory's mount point, with 0 for "/" */
+	DO_FIND_MOUNT,	 /* outside: sets `anchor` for the directory */
 	DO_DEEDS,	 /* outside: see worker/deed.h; `next` is the errno of a flush that failed */
 	/* On each item */
 	DO_STAT,       /* a missing target is no error */

@@ -41,11 +41,12 @@ int anchor_find_mount(struct task *task)
 {
 	const char *path = task->batch->dir[TARGET].path;
 	size_t len = strlen(path);
-	int found = 0;
+	struct statx top = { 0 };
+	int found = identify(path, len, &top);
 
-	while (len && !(found = is_mount_point(path, len)))
+	while (!found && len && !(found = is_mount_point(path, len)))
 		len = parent_len(path, len);
-	task->request->next = len;
+	task->request->anchor = (struct anchor){ top.stx_ino, (uint32_t)strlen(path), (uint32_t)len };
 	return MIN(found, 0);
 }
 

@@ -2,6 +2,9 @@
 
 import os
 import struct
+import tempfile
+import threading
+from pathlib import Path
 
 import pytest
 
@@ -112,3 +115,37 @@ def test_the_same_directory_is_taken_wherever_its_mount_begins(server, start_job
     shell(job, "cp f g")
     job.down()
     assert texts(real) == {"f": "f", "g": "f"}
+
+
+@pytest.fixture
+def start_on_share(make_cluster, start_job, scratch, cleanup):
+    """start_on_share(parent, *options): two nodes, each with its own mount of a new directory in `parent`."""
+    def start(parent, *options):
+        real, point = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=parent))), HERE.mkdir(scratch / "pfs")
+        cluster = make_cluster(2)
+        for node in cluster.nodes:
+            node.run("mount", "--bind", real, point)
+        return start_job(cluster, "--backing", point, *options), cluster.nodes[1], real, point
+
+    return start
+
+
+def test_another_node_writes_nothing_beneath_its_mount(start_on_share):
+    job, node, real, point = start_on_share("/dev/shm", "--timeout", "2s")
+    node.run("umount", point)
+    (node.path(job.mounts[1]) / "f").write_text("result")
+    assert "is not mounted" in flush(job, status=1) and not os.listdir(point)
+    node.run("mount", "--bind", real, point)
+    assert flush(job) == "" and texts(real) == {"f": "result"}
+
+
+def test_a_writer_without_room_waits_until_its_node_has_mounted_it_again(start_on_share, cleanup):
+    job, node, real, point = start_on_share("/dev/shm", "--timeout", "2s", "--capacity", "8M", "--no-passthrough")
+    data, remount = os.urandom(20 << 20), threading.Timer(2, node.run, ["mount", "--bind", real, point])
+    with open(node.path(job.mounts[1]) / "f", "wb") as file:
+        file.write(data)
+        node.run("umount", "--lazy", point)
+        remount.start()
+        cleanup.callback(remount.join)
+        file.write(data)
+    assert flush(job) == "" and os.listdir(real) == ["f"] and hash((real / "f").read_bytes()) == hash(data * 2)
