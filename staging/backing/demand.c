@@ -109,7 +109,7 @@ bool demand_judge(struct demand *demand, struct round *round, const struct lines
 	bool stuck;
 
 	demand->attempts++;
-	demand->idle_attempts = round->widened ? 0 : demand->idle_attempts + 1;
+	demand->idle_attempts = round->widened && !round->in_vain ? 0 : demand->idle_attempts + 1;
 	lines_clear(&demand->failures);
 	lines_clear(&demand->warnings);
 	lines_add_all(&demand->failures, &round->troubles);

@@ -140,6 +140,7 @@ static void on_placed(const struct errand *errand, int err)
 		      ? 0
 		      : edition_add_flags(act->to.ino, act->from.edition, EDITION_UNSHARED);
 	round->widened = true;
+	round->in_vain |= !unshared && act->flags & DEED_OURS && act->kind == DEED_MOVE;
 	turn_missed(round, subject_of(errand), err ? FAILED : AGAIN, err);
 }
 

@@ -109,6 +109,7 @@ struct round {
 	bool may_mend; /* something has failed for a cause that may pass by itself */
 	bool outrun;   /* a removal was held only because the mount kept changing */
 	bool widened;  /* it has made more notes */
+	bool in_vain;  /* a whole draft was not there when its turn came, which may repeat for ever */
 };
 
 /* round.c */

@@ -149,3 +149,14 @@ def test_a_writer_without_room_waits_until_its_node_has_mounted_it_again(start_o
         cleanup.callback(remount.join)
         file.write(data)
     assert flush(job) == "" and os.listdir(real) == ["f"] and hash((real / "f").read_bytes()) == hash(data * 2)
+
+
+def test_flush_gives_up_on_a_file_that_never_arrives_at_node_0(start_on_share, scratch):
+    """A mount from the same file system cannot be told from what lies beneath it."""
+    job, node, real, point = start_on_share(scratch)
+    node.run("umount", point)
+    (node.path(job.mounts[1]) / "f").write_text("result")
+    assert f"cannot write back {point}/f" in flush(job, status=1)
+    node.run("mount", "--bind", real, point)
+    flush(job)
+    assert texts(real) == {"f": "result"}
