@@ -130,6 +130,27 @@ static int check_ranges(struct parser *parser, const char *pattern)
 	return 0;
 }
 
+/* A copy with each bracket of one number written out, so that expand() need not do that for every name. */
+static char *fold_ranges(const char *pattern)
+{
+	char *folded = xstrdup(pattern), *end = folded;
+
+	for (const char *at = pattern; *at; at++) {
+		const char *close = at;
+		struct range range;
+
+		if (*at == '[' && read_range(&close, &range) && *close == ']' && range.first == range.last) {
+			end += snprintf(end, (size_t)range.width + 1, "%0*llu", range.width,
+					(unsigned long long)range.first);
+			at = close;
+		} else {
+			*end++ = *at;
+		}
+	}
+	*end = '\0';
+	return folded;
+}
+
 /* Adds name[0..len) followed by each expansion of `rest`. Every level makes the name longer, which bounds the depth. */
 /* NOLINTNEXTLINE(misc-no-recursion) */
 static int expand(struct parser *parser, char *name, size_t len, const char *rest)
@@ -163,14 +184,19 @@ static bool is_count(const char *text)
 
 static int add_entry(struct parser *parser, char *entry)
 {
-	char name[HOST_NAME_BYTES + MAX_DIGITS + 1], *colon = strrchr(entry, ':');
+	char name[HOST_NAME_BYTES + MAX_DIGITS + 1], *colon = strrchr(entry, ':'), *folded;
 	int err;
 
 	if (colon && colon > entry && !is_ipv6(entry) && is_count(colon + 1))
 		*colon = '\0';
 	parser->entry = entry;
 	err = check_ranges(parser, entry);
-	return err ? err : expand(parser, name, 0, entry);
+	if (err)
+		return err;
+	folded = fold_ranges(entry);
+	err = expand(parser, name, 0, folded);
+	free(folded);
+	return err;
 }
 
 /* Joins "slots = 4" and "host : 4" into one word each. */

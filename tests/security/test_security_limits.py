@@ -40,6 +40,7 @@ def fed(host, producer, *words):
     ("n" + "[1]" * 20000, "at most 255 bytes"),
     ("[" * 100000, "bad range"),
     pytest.param("n[1-65536]," * 10000, "4194304 names", marks=pytest.mark.slow),
+    pytest.param(f"n[1-65536]{'[1]' * 248}," * 65, "4194304 names", marks=pytest.mark.slow),
     ("@/dev/zero", "limit of 64 MiB"),
 ], ids=lambda text: text[:24])
 def test_host_lists(hosts, cause, scratch):
