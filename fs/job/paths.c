@@ -158,6 +158,20 @@ static int open_without_links(const char *path, int flags)
 	return fd;
 }
 
+/* As path_follow(), but it keeps what only the kernel can judge: links in /proc, and that a directory is meant. */
+static int follow_to_open(const char *typed, char **path)
+{
+	const char *last = strrchr(typed, '/');
+	char *followed = NULL;
+	const int err = path_below(typed, "/proc") ? 0 : path_follow(typed, read_link_outside_proc, &followed);
+
+	if (!err)
+		*path = xasprintf("%s%s", followed ? followed : typed,
+				  last && (!last[1] || strcmp(last, "/.") == 0) ? "/" : "");
+	free(followed);
+	return err;
+}
+
 int path_open(const char *typed, int flags)
 {
 	/* As typed first, since the working directory may be out of reach from the root. */
@@ -165,7 +179,7 @@ int path_open(const char *typed, int flags)
 
 	if (fd == -ELOOP || fd == -ENOTDIR || fd == -EACCES) {
 		char *path;
-		const int err = path_follow(typed, read_link_outside_proc, &path);
+		const int err = follow_to_open(typed, &path);
 
 		if (err)
 			return err;

@@ -195,3 +195,13 @@ def test_the_epilog_does_not_wait_for_output_that_the_user_keeps_open(stranger, 
     (tmp / "ended").touch()
     wait_until((tmp / "left").exists, "the child has ended")
     assert not waited
+
+
+def test_the_check_for_planted_links_changes_no_paths_meaning(start_job, scratch):
+    job = start_job(1)
+    (scratch / "file").write_text("kept")
+    for typed in ("file/", "file/."):
+        job.stagectl("report", job.mounts[0], "--html", typed, cwd=scratch, status=1)
+    assert (scratch / "file").read_text() == "kept"
+    job.stagectl("report", job.mounts[0], "--html", "/proc/self/cwd/../io.html", cwd=job.logs)
+    assert (job.directory / "io.html").exists()
