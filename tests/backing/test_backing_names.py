@@ -129,6 +129,7 @@ def test_a_plain_users_files_keep_their_group(start_job, plain_user):
     assert {path.name: path.lstat().st_gid for path in home.iterdir()} == dict.fromkeys(["theirs", *"fdlp"], 4242)
 
 
+@pytest.mark.root("to make files of another user")
 def test_a_plain_user_gets_into_what_an_acl_opens_to_them(start_job, plain_user):
     rows = [(1, 7, -1), (2, 7, plain_user.uid), (4, 0, -1), (16, 7, -1), (32, 0, -1)]
     acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *row) for row in rows)

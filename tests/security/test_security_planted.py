@@ -112,6 +112,7 @@ def test_no_file_that_an_option_names_is_reached_by_a_planted_link(victim, stran
     assert [text for text in said if "another user" not in text] == []
 
 
+@pytest.mark.root("to close a directory to a plain user")
 def test_an_option_may_name_a_file_here_though_the_way_here_is_closed(plain_user, scratch, start_job):
     job = start_job(1, host=plain_user)
     here = plain_user.mkdir(scratch / "closed/here")
