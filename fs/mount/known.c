@@ -6,24 +6,91 @@
 #include "fs/base/table.h"
 #include "fs/meta/lease.h"
 
+/*
+ * The kernel throws away attributes that a drop overtakes, and then judges the caller by the owner and mode that it had
+ * before: for a new mount's root, by none at all. So new ones go out uncached for a while, and what is not cached is
+ * not dropped.
+ */
+#define SETTLE_NS (100 * NS_PER_MS)
+
+struct rights {
+	uint32_t mode, uid, gid;
+	uint32_t nr_cached; /* the number of its latest reply that the kernel may keep */
+	int64_t settle_ns, cached_until_ns;
+};
+
 struct known {
 	struct table_link by_ino;
 	uint64_t nr_entries;
 	int64_t handed_ns;
-	uint32_t mode;
+	struct rights rights;
 	struct attr last[]; /* one, unless it is a regular file */
 };
 
 static struct table inodes;
+static struct rights root_rights;
+static uint32_t nr_cached;
 
 static struct known *find(uint64_t ino)
 {
 	return table_find(&inodes, ino, 0, struct known, by_ino);
 }
 
+static struct rights *rights_of(uint64_t ino)
+{
+	struct known *known = find(ino);
+
+	return known ? &known->rights : ino == ROOT_INO ? &root_rights : NULL;
+}
+
+void known_take_rights(const struct attr *attr)
+{
+	struct rights *rights = rights_of(attr->ino);
+
+	if (!rights)
+		return;
+	rights->mode = attr->mode;
+	rights->uid = attr->uid;
+	rights->gid = attr->gid;
+}
+
+/* Returns until when the kernel may cache them. */
+static int64_t hand_over(const struct found *found)
+{
+	const struct attr *attr = &found->attr;
+	struct rights *rights = rights_of(attr->ino);
+
+	if (!rights)
+		return found->attr_until_ns;
+	if (rights->mode != attr->mode || rights->uid != attr->uid || rights->gid != attr->gid) {
+		known_take_rights(attr);
+		rights->settle_ns = monotonic_ns() + SETTLE_NS;
+	}
+	if (!found->attr_until_ns || (rights->settle_ns && rights->settle_ns > monotonic_ns()))
+		return 0;
+	rights->nr_cached = ++nr_cached;
+	rights->cached_until_ns = MAX(rights->cached_until_ns, found->attr_until_ns + KERNEL_LETS_GO_NS);
+	return found->attr_until_ns;
+}
+
+bool known_may_be_cached(uint64_t ino, uint32_t *mark)
+{
+	const struct rights *rights = rights_of(ino);
+
+	*mark = rights ? rights->nr_cached : 0;
+	return rights && rights->cached_until_ns > monotonic_ns();
+}
+
+void known_dropped(uint64_t ino, uint32_t mark)
+{
+	struct rights *rights = rights_of(ino);
+
+	if (rights && rights->nr_cached == mark)
+		rights->cached_until_ns = 0;
+}
+
 static void remember(struct known *known, const struct attr *attr)
 {
-	known->mode = attr->mode;
 	if (!S_ISREG(attr->mode))
 		known->last[0] = *attr;
 }
@@ -35,6 +102,7 @@ static void count_entry(const struct found *found)
 	if (!known) {
 		known = xcalloc(1, sizeof(*known) + (S_ISREG(found->attr.mode) ? 0 : sizeof(found->attr)));
 		table_insert(&inodes, &known->by_ino, found->attr.ino, 0);
+		known_take_rights(&found->attr);
 	}
 	known->nr_entries++;
 	known->handed_ns = found->attr_until_ns ? monotonic_ns() : known->handed_ns;
@@ -68,14 +136,14 @@ uint32_t known_mode(uint64_t ino)
 {
 	const struct known *known = find(ino);
 
-	return known ? known->mode : 0;
+	return known ? known->rights.mode : 0;
 }
 
 bool known_remains(uint64_t ino, struct found *found)
 {
 	const struct known *known = find(ino);
 
-	if (!known || S_ISREG(known->mode))
+	if (!known || S_ISREG(known->rights.mode))
 		return false;
 	*found = (struct found){ .attr = known->last[0] };
 	found->attr.nlink = 0;
@@ -124,7 +192,7 @@ struct fuse_entry_param known_entry(pid_t pid, uint64_t parent_id, const char *n
 	return (struct fuse_entry_param){
 		.ino = node_id,
 		.attr = to_stat(&found->attr),
-		.attr_timeout = seconds_to_cache(node_id, found->attr_until_ns, KERNEL_NAME_NS),
+		.attr_timeout = seconds_to_cache(node_id, hand_over(found), KERNEL_NAME_NS),
 		.entry_timeout = seconds_to_cache(parent_id, is_file_alias ? 0 : found->name_until_ns, KERNEL_NAME_NS),
 	};
 }
@@ -138,5 +206,5 @@ void known_reply_attr(fuse_req_t req, uint64_t node_id, const struct found *foun
 	alias_used(node_id, fuse_req_ctx(req)->pid);
 	if (known)
 		remember(known, &found->attr);
-	fuse_reply_attr(req, &st, seconds_to_cache(node_id, found->attr_until_ns, LEASE_NS));
+	fuse_reply_attr(req, &st, seconds_to_cache(node_id, hand_over(found), LEASE_NS));
 }

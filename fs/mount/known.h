@@ -11,6 +11,11 @@
 struct fuse_entry_param known_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found);
 void known_forget(uint64_t node_id, uint64_t count);
 void known_reply_attr(fuse_req_t req, uint64_t node_id, const struct found *found);
+/* Before a reply that the kernel is sure to take, as that to SETATTR. */
+void known_take_rights(const struct attr *attr);
+/* Whether the kernel may trust attributes of it. A drop that begins now gives `mark` back when it has succeeded. */
+bool known_may_be_cached(uint64_t ino, uint32_t *mark);
+void known_dropped(uint64_t ino, uint32_t mark);
 
 /* Until when an entry for the inode may still be on its way into the kernel's cache; -1 if the kernel has none. */
 int64_t known_arriving_until_ns(uint64_t ino);

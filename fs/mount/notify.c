@@ -75,13 +75,17 @@ void notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
 
 void notify_drop_attr(uint64_t ino)
 {
-	while (known_arriving_until_ns(ino) >= 0) {
+	uint32_t mark;
+
+	while (known_may_be_cached(ino, &mark)) {
 		uint64_t node_id = alias_cached(ino);
 		int err;
 
 		loop_leave(LEAVE_BRIEF);
 		err = device_drop_inode(node_id, -1, 0);
 		loop_enter();
+		if (!err)
+			known_dropped(ino, mark);
 		/* Either the kernel has evicted it, and will say so, or it has yet to take in our last reply. */
 		if (err != -ENOENT || known_arriving_until_ns(ino) <= monotonic_ns())
 			break;

@@ -84,6 +84,8 @@ static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int to_se
 		err = vfs_check_locks(opened_handle(info->fh));
 	if (!err)
 		err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
+	if (!err && id == ino_of(id))
+		known_take_rights(&found.attr);
 	if (err)
 		reply_status(req, err);
 	else
