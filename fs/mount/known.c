@@ -127,9 +127,7 @@ int64_t known_arriving_until_ns(uint64_t ino)
 {
 	const struct known *known = find(ino);
 
-	if (!known)
-		return ino == ROOT_INO ? 0 : -1;
-	return known->handed_ns + KERNEL_LETS_GO_NS;
+	return known ? known->handed_ns + KERNEL_LETS_GO_NS : 0;
 }
 
 uint32_t known_mode(uint64_t ino)

@@ -17,7 +17,7 @@ void known_take_rights(const struct attr *attr);
 bool known_may_be_cached(uint64_t ino, uint32_t *mark);
 void known_dropped(uint64_t ino, uint32_t mark);
 
-/* Until when an entry for the inode may still be on its way into the kernel's cache; -1 if the kernel has none. */
+/* Until when an entry for the inode may still be on its way into the kernel's cache; 0 if there is none. */
 int64_t known_arriving_until_ns(uint64_t ino);
 /* The mode that the kernel was last told, or 0. */
 uint32_t known_mode(uint64_t ino);
