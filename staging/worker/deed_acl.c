@@ -1,7 +1,5 @@
 /* A changed file is a new one in a backing directory. Without its ACL, its group would get the rights of the mask. */
-#include <fcntl.h>
 #include <linux/limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/xattr.h>
 #include <unistd.h>
@@ -10,29 +8,15 @@
 
 #define ACL_NAME "system.posix_acl_access"
 
-struct held_file {
-	int fd;
-	char path[32];
-	struct stamp stamp;
-};
-
 /* Returns -ENOENT too if it is no regular file. */
 static int hold(int dir_fd, const char *name, struct held_file *file)
 {
-	struct stat st;
-	int err;
+	const int err = file_hold(dir_fd, name, file);
 
-	file->fd = openat(dir_fd, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
-	if (file->fd < 0)
-		return -errno;
-	err = fstat(file->fd, &st) ? -errno : S_ISREG(st.st_mode) ? 0 : -ENOENT;
-	if (err) {
-		close(file->fd);
+	if (err || S_ISREG(file->stamp.mode))
 		return err;
-	}
-	snprintf(file->path, sizeof(file->path), "/proc/self/fd/%d", file->fd);
-	file->stamp = stamp_of(&st);
-	return 0;
+	close(file->fd);
+	return -ENOENT;
 }
 
 /* Where we act for other users, one of them may have put another file in its place. */

@@ -153,14 +153,11 @@ static int set_all(struct task *task, const struct deed *deed, const char *path,
 	return err ? err : mode_err;
 }
 
-static int set_and_flush(struct task *task, const struct deed *deed, int fd, const struct stamp *now)
+static int set_and_flush(struct task *task, const struct deed *deed, const struct held_file *file)
 {
-	char path[32];
-	int err, open_fd;
+	const int open_fd = S_ISFIFO(file->stamp.mode) ? -1 : open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+	int err = set_all(task, deed, file->path, file->stamp);
 
-	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
-	open_fd = S_ISFIFO(now->mode) ? -1 : open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-	err = set_all(task, deed, path, *now);
 	if (open_fd < 0)
 		return err;
 	if (!err && fsync(open_fd) && errno != EINVAL && errno != ENOSYS && errno != EOPNOTSUPP)
@@ -169,29 +166,41 @@ static int set_and_flush(struct task *task, const struct deed *deed, int fd, con
 	return err;
 }
 
+int file_hold(int dir_fd, const char *name, struct held_file *file)
+{
+	struct stat st;
+	int err;
+
+	file->fd = openat(dir_fd, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+	if (file->fd < 0)
+		return -errno;
+	err = or_errno(fstat(file->fd, &st));
+	if (err) {
+		close(file->fd);
+		return err;
+	}
+	snprintf(file->path, sizeof(file->path), "/proc/self/fd/%d", file->fd);
+	file->stamp = stamp_of(&st);
+	return 0;
+}
+
 int deed_attrs(struct task *task, struct deed *deed, const struct spot *to)
 {
-	int fd = to->dir_fd < 0 ? -1 : openat(to->dir_fd, to->name, O_PATH | O_NOFOLLOW | O_CLOEXEC), err;
-	struct stamp now;
+	struct held_file file = { 0 };
+	int err = to->dir_fd < 0 ? to->dir_fd : file_hold(to->dir_fd, to->name, &file);
 	struct stat st;
 
-	if (fd < 0) {
-		err = to->dir_fd < 0 ? to->dir_fd : -errno;
+	if (err)
 		return err == -ENOENT || err == -ENOTDIR ? -E_CHANGED : err;
-	}
-	err = or_errno(fstat(fd, &st));
-	if (!err) {
-		now = stamp_of(&st);
-		err = stamp_unchanged(&deed->target, &now) && !deed_finds_swap(deed, &deed->target, &now) ? 0
-													  : -E_CHANGED;
-	}
-	if (!err && S_ISLNK(now.mode))
+	if (!stamp_unchanged(&deed->target, &file.stamp) || deed_finds_swap(deed, &deed->target, &file.stamp))
+		err = -E_CHANGED;
+	else if (S_ISLNK(file.stamp.mode))
 		deed_dress(deed, to->dir_fd, to->name);
-	else if (!err)
-		err = set_and_flush(task, deed, fd, &now);
+	else
+		err = set_and_flush(task, deed, &file);
 	/* Half of a change moves the ctime too. */
-	if (err && err != -E_CHANGED && !fstat(fd, &st))
+	if (err && err != -E_CHANGED && !fstat(file.fd, &st))
 		deed->result = stamp_of(&st);
-	close(fd);
+	close(file.fd);
 	return err;
 }

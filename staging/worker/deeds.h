@@ -1,4 +1,4 @@
-/* What deeds.c and deed_attrs.c share. */
+/* What deeds.c, deed_attrs.c and deed_acl.c share. */
 #ifndef STAGEFS_STAGING_DEEDS_H
 #define STAGEFS_STAGING_DEEDS_H
 
@@ -15,6 +15,16 @@ struct spot {
 
 /* A mode of 0 if it is missing, or its directory is. */
 int spot_stamp(const struct spot *spot, struct stamp *stamp);
+
+/* A file that is reached through /proc, by a descriptor that only names it. */
+struct held_file {
+	int fd;
+	char path[32];
+	struct stamp stamp;
+};
+
+/* Follows no link. On success the caller closes `fd`. */
+int file_hold(int dir_fd, const char *name, struct held_file *file);
 
 int deed_look(struct task *task, struct deed *deed, const struct spot *to);
 int deed_attrs(struct task *task, struct deed *deed, const struct spot *to);
