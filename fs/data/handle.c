@@ -155,9 +155,13 @@ static int tell_close(struct open_file *file)
 	const struct close_req req = {
 		.note = note_take(file->ino),
 		.unused_chunks = map_give_back(&file->map),
+		.written_bytes = file->written_bytes,
 		.stays_open = file->nr_handles != 0,
+		.torn = file->torn,
 	};
 
+	file->torn = false;
+	file->written_bytes = 0;
 	file->is_writer = false;
 	file->noted_ns = file->written_ns;
 	file->pin = MIN(file->pin, req.stays_open ? PIN_READ : PIN_NONE);
@@ -181,6 +185,16 @@ int vfs_close(struct handle *handle)
 	open_file_put(file);
 	free(handle);
 	return err ? err : unlocked;
+}
+
+void vfs_tear(struct handle *handle)
+{
+	handle->file->torn |= handle->writable;
+}
+
+void vfs_count_written(struct handle *handle, uint64_t bytes)
+{
+	handle->file->written_bytes += bytes;
 }
 
 void open_file_spoil(struct open_file *file, int err)

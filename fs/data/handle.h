@@ -29,6 +29,9 @@ struct open_file {
 	struct waitq reported;
 	uint64_t spoilt_id; /* writable handles up to this one were open when a dirty page was lost */
 	int spoilt_err;
+	/* For home, when the last writable handle is closed. */
+	bool torn;
+	uint64_t written_bytes;
 };
 
 struct handle {

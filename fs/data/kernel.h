@@ -61,6 +61,10 @@ int vfs_watch_pages(struct handle *handle);
 ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset);
 /* At every close(): shows this node's writes in the file's times everywhere, and ends `lock_owner`'s fcntl locks. */
 int vfs_flush(struct handle *handle, uint64_t lock_owner);
+/* The writing through this handle has not ended in good order: see file_is_torn(). */
+void vfs_tear(struct handle *handle);
+/* Bytes written through the handle, none of them twice. A torn file is whole again if they add up to its size. */
+void vfs_count_written(struct handle *handle, uint64_t bytes);
 
 /* Sets `req`'s inode and handle, and sends it. `conflict` is for LOCK_TEST. */
 int vfs_lock(struct handle *handle, struct lock_req req, struct lock_range *conflict);

@@ -31,6 +31,7 @@ static void answer(const struct inode *inode, uint32_t node, struct attr_rep *re
 	*rep = (struct attr_rep){ .attr = inode->attr };
 	rep->attr.writers = file_count_writable(ino);
 	rep->attr.resting = file_is_resting(inode);
+	rep->attr.torn = file_is_torn(inode);
 	/* A file with writers is unsettled. An inode with no name goes without a recall. */
 	rep->leased = !(inode->flags & INODE_UNSETTLED) && inode->attr.nlink && lease_grant_attr(ino, node);
 }

@@ -37,7 +37,7 @@ static int begin_writing(struct file *file, uint32_t node, struct inode *inode)
 	if (!file->nr_writers)
 		backing_note_inode(file->ino);
 	count_writer(file, node);
-	inode->flags = (inode->flags | INODE_UNSETTLED) & ~INODE_BACKED;
+	inode->flags = (inode->flags | INODE_UNSETTLED | INODE_TORN) & ~INODE_BACKED;
 	if (inode->flags & INODE_AT_HOME)
 		owner_add(file->ino, inode_home_site(inode));
 	return 0;

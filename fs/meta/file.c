@@ -1,6 +1,7 @@
 #include "fs/meta/file.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "fs/meta/session.h"
 
@@ -85,6 +86,23 @@ bool file_is_resting(const struct inode *inode)
 
 	return file && file->nr_writable && file->resting_version == inode->attr.version && inode->attr.size &&
 	       !(inode->flags & (INODE_UNSETTLED | INODE_CUTTING));
+}
+
+bool file_ends_whole(const struct file *file)
+{
+	return !file->nr_writable && file->began_whole && file->in_order;
+}
+
+bool file_is_torn(const struct inode *inode)
+{
+	const struct file *file = file_find(inode->attr.ino);
+
+	if (!S_ISREG(inode->attr.mode) || (file && file_ends_whole(file)))
+		return false;
+	if (inode->flags & INODE_TORN)
+		return true;
+	/* Opening stores nothing, so an empty file may have been open when an earlier daemon died. */
+	return !inode->attr.size && ((file && file->nr_writable) || inode->attr.ctime_ns < inode_reopened_ns());
 }
 
 uint32_t *file_list_nodes(const struct file *file, bool writable, size_t *count)

@@ -35,6 +35,10 @@ struct file {
 	bool was_read;		  /* some of its data may have reached those who have it open */
 	uint64_t resting_version; /* that it was closed with, if it has had no writer since it was opened again; else 0
 				   */
+	/* Since the first of those who have it open for writing opened it: see file_is_torn(). */
+	bool began_whole;	/* it was whole then, or has been emptied since */
+	bool in_order;		/* none of them has torn it */
+	uint64_t written_bytes; /* by those who have closed it */
 	struct rounds syncs;
 };
 
@@ -55,6 +59,14 @@ void file_remove_opener(struct file *file, uint32_t node);
 uint32_t file_count_writable(uint64_t ino);
 /* Whether it is open for writing, but still exactly as it was when nobody last had it so, and not empty. */
 bool file_is_resting(const struct inode *inode);
+/*
+ * Whether its content may be only a part of what was meant: it is being changed, or a writer failed. INODE_TORN is
+ * stored with the first change, so it outlasts a daemon's death. It is cleared when the last writer closes the file,
+ * if all closed it in good order, and it was whole when they began or they have emptied it or written all of it.
+ */
+bool file_is_torn(const struct inode *inode);
+/* Whether the last writer is closing it just now, and leaves it whole. */
+bool file_ends_whole(const struct file *file);
 /* The nodes that may write, or else those that cache pages, in an array that the caller frees. */
 uint32_t *file_list_nodes(const struct file *file, bool writable, size_t *count);
 

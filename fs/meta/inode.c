@@ -23,6 +23,7 @@ struct counters {
 static const struct db_bytes counters_key = { "counters", 8 };
 static struct counters stored;
 static uint64_t next_serial;
+static int64_t reopened_ns;
 
 int inode_get(uint64_t ino, struct inode *inode)
 {
@@ -111,6 +112,11 @@ uint32_t inode_incarnation(void)
 	return stored.incarnation;
 }
 
+int64_t inode_reopened_ns(void)
+{
+	return reopened_ns;
+}
+
 uint64_t inode_next_number(void)
 {
 	if (next_serial == stored.next_serial) {
@@ -152,7 +158,7 @@ int inode_start(void)
 		if (job.self == ino_home(ROOT_INO))
 			put_root();
 	}
-	stored.incarnation++;
+	reopened_ns = stored.incarnation++ ? realtime_ns() : 0;
 	next_serial = stored.next_serial;
 	db_put(DB_SETTINGS, counters_key, DB_BYTES(stored));
 	return db_commit();

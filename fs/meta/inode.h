@@ -17,6 +17,7 @@ enum {
 	INODE_UNSEEN = 1 << 3,	  /* since it was last settled, it could be written without a daemon's knowledge */
 	INODE_BACKED = 1 << 4,	  /* the backing directory holds exactly this content */
 	INODE_UNLISTED = 1 << 5,  /* a directory that may have more names in the backing directory */
+	INODE_TORN = 1 << 6,	  /* it has been changed, and not closed in good order since */
 };
 
 /* Stored, up to the end of the name. */
@@ -37,6 +38,8 @@ static inline uint32_t inode_home_site(const struct inode *inode)
 int inode_start(void);
 /* How often this store has been opened. */
 uint32_t inode_incarnation(void);
+/* When that last happened (realtime_ns), or 0 if the store is new. */
+int64_t inode_reopened_ns(void);
 /* A number that has never been used, or 0 with a full disk. */
 uint64_t inode_next_number(void);
 

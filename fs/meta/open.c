@@ -108,6 +108,8 @@ static int grant_pin(struct file *file, const struct inode *inode, uint32_t node
 	/* Another kernel's pages could not be dropped after writes that no daemon sees. */
 	bool may_write = inode->flags & INODE_AT_HOME && node == job.self && wanted == PIN_WRITE && !file->nr_caching;
 
+	/* Only writes that are seen can tell that all of a torn file has been written again. */
+	may_write &= file->nr_writable ? file->began_whole : !(inode->flags & INODE_TORN);
 	if (file->pin == PIN_READ && site_node(file->pin_site) == node && wanted > PIN_READ)
 		return pin_for_writing(file, file->pin_site, may_write ? PIN_WRITE : PIN_MAP);
 	if (!file->pin && may_write)
@@ -122,12 +124,18 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	const struct open_req *req = call->req;
 	struct open_rep *rep = call->rep;
 	struct opener *opener;
+	const bool is_first_writable = req->writable && !file->nr_writable;
+	const bool is_whole = !(inode->flags & INODE_TORN);
 	int err = req->pin ? grant_pin(file, inode, call->from, req->pin) : 0;
 
 	if (!err && req->pin)
 		err = inode_get(file->ino, inode);
 	if (err)
 		return err;
+	if (is_first_writable) {
+		file->began_whole = is_whole;
+		file->in_order = true;
+	}
 	if (req->writable && !file->nr_writable)
 		file->resting_version = inode->attr.version;
 	opener = file_add_opener(file, call->from);
@@ -151,14 +159,33 @@ static int serve_open(struct rpc *call)
 	return file_serve_locked(call, open_locked);
 }
 
+/* After the last writer's close. Settling has mostly done all that is needed. */
+static int record_wholeness(struct file *file)
+{
+	struct inode inode;
+	int err = inode_get(file->ino, &inode);
+	bool torn = !err && inode.flags & INODE_TORN, was_torn = torn;
+
+	if (!err && !file->in_order)
+		torn |= !inode.attr.size;
+	else if (torn && file->began_whole)
+		torn = false;
+	else if (torn && file->written_bytes && !(inode.flags & INODE_UNSETTLED))
+		torn = file->written_bytes < inode.attr.size;
+	file->began_whole = file->in_order = false;
+	file->written_bytes = 0;
+	if (torn == was_torn)
+		return 0;
+	inode.flags ^= INODE_TORN;
+	return inode_save(&inode);
+}
+
 static int end_writing(struct file *file, uint32_t node, const struct close_req *req)
 {
 	struct opener *opener = file_opener(file, node);
 	struct inode inode;
 	int err;
 
-	if (!opener || !opener->writable)
-		return 0;
 	if (!opener->writes) {
 		opener->writable = false;
 		if (!--file->nr_writable)
@@ -184,8 +211,16 @@ static int end_writing(struct file *file, uint32_t node, const struct close_req 
 /* This must let go of the file whatever state it is in, so it does not try to complete a truncation. */
 static int close_locked(struct file *file, uint32_t node, const struct close_req *req)
 {
-	int err = end_writing(file, node, req);
+	const struct opener *opener = file_opener(file, node);
+	int recorded = 0, err = 0;
 
+	if (opener && opener->writable) {
+		file->in_order &= !req->torn;
+		file->written_bytes += req->written_bytes;
+		err = end_writing(file, node, req);
+		recorded = file->nr_writable ? 0 : record_wholeness(file);
+	}
+	err = err ? err : recorded;
 	if (req->stays_open)
 		return err;
 	file_remove_opener(file, node);
@@ -220,7 +255,7 @@ static void close_unasked(struct file *file, uint32_t node, bool stays_open)
 
 	if (opener && opener->writes)
 		raise_version(file->ino);
-	close_locked(file, node, &(struct close_req){ .stays_open = stays_open });
+	close_locked(file, node, &(struct close_req){ .stays_open = stays_open, .torn = true });
 }
 
 static int reopen_locked(struct file *file, uint32_t node, const struct holding *row)

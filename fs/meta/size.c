@@ -79,7 +79,8 @@ static int settle(struct file *file, struct inode *inode)
 		if (inode->flags & INODE_UNSEEN && !file->was_pinned && reps[i].written_ns)
 			inode_touch(inode, MAX(reps[i].written_ns, inode->mtime_set_ns + 1));
 	if (!err)
-		err = record_parts(inode, owners, reps, count, INODE_UNSETTLED | INODE_UNSEEN);
+		err = record_parts(inode, owners, reps, count,
+				   INODE_UNSETTLED | INODE_UNSEEN | (file_ends_whole(file) ? INODE_TORN : 0));
 	free(reps);
 	free(owners);
 	return err;
@@ -316,7 +317,10 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 	if (err)
 		return err;
 	inode.attr.size = size;
-	inode.flags &= ~INODE_BACKED;
+	inode.flags &= ~(INODE_BACKED | (size ? 0 : INODE_TORN));
+	inode.flags |= file->nr_writable ? INODE_TORN : 0;
+	if (!size && file->nr_writable)
+		file->began_whole = file->in_order = true;
 	backing_note_inode(file->ino);
 	if (cuts)
 		load_void_all(file);

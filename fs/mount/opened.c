@@ -15,6 +15,8 @@
 
 #define FIRST_CHECK_NS NS_PER_MS
 #define LAST_CHECK_NS NS_PER_S
+/* The kernel itself holds the store's file for a moment after a release. */
+#define SURELY_MAPPED_NS (250 * NS_PER_MS)
 
 struct kernel_file {
 	struct table_link by_ino;
@@ -27,6 +29,7 @@ struct kernel_file {
 	struct list mapped_link;    /* while that is all that is left */
 	struct timer check;
 	int64_t check_after_ns;
+	int64_t released_ns, mapped_ns; /* when `kept` was released, and when it was last found mapped */
 };
 
 struct kernel_handle {
@@ -34,6 +37,7 @@ struct kernel_handle {
 	struct kernel_file *file;
 	struct handle *handle;
 	bool writable;
+	struct writers writers;
 };
 
 static struct {
@@ -52,6 +56,11 @@ static struct kernel_handle *from_fh(uint64_t fh)
 struct handle *opened_handle(uint64_t fh)
 {
 	return from_fh(fh)->handle;
+}
+
+struct writers *opened_writers(uint64_t fh)
+{
+	return &from_fh(fh)->writers;
 }
 
 bool opened_is_passthrough(uint64_t fh)
@@ -92,6 +101,7 @@ static void unlock_file(struct kernel_file *file)
 
 static void close_handle(struct kernel_handle *handle)
 {
+	writers_end(&handle->writers);
 	vfs_close(handle->handle);
 	list_remove(&handle->link);
 	free(handle);
@@ -113,12 +123,15 @@ static void leave_passthrough(struct kernel_file *file)
 	if (!file->kept || file->nr_handles)
 		return;
 	if (is_mapped(file)) {
+		file->mapped_ns = monotonic_ns();
 		if (!list_linked(&file->mapped_link))
 			list_append(&state.mapped, &file->mapped_link);
 		file->check_after_ns = MIN(MAX(2 * file->check_after_ns, FIRST_CHECK_NS), LAST_CHECK_NS);
 		timer_set(&file->check, monotonic_ns() + file->check_after_ns, on_check);
 		return;
 	}
+	if (file->mapped_ns - file->released_ns > SURELY_MAPPED_NS)
+		writers_check_mapping(&file->kept->writers);
 	timer_cancel(&file->check);
 	file->check_after_ns = 0;
 	device_backing_close(file->backing_id);
@@ -215,7 +228,7 @@ static enum open_mode mode_of(const struct kernel_file *file, const struct kerne
 	return state.features.direct_mmap || handle->writable ? OPEN_DAEMON : OPEN_CACHED;
 }
 
-int opened_open(uint64_t ino, int flags, struct opened *opened)
+int opened_open(uint64_t ino, int flags, pid_t thread, struct opened *opened)
 {
 	struct kernel_file *file = lock_file(ino);
 	struct kernel_handle *handle = xmalloc(sizeof(*handle));
@@ -236,6 +249,8 @@ int opened_open(uint64_t ino, int flags, struct opened *opened)
 		file->nr_handles++;
 		list_append(&state.handles, &handle->link);
 		*opened = (struct opened){ (uintptr_t)handle, mode_of(file, handle), file->backing_id };
+		if (handle->writable)
+			handle->writers = (struct writers){ handle->handle, thread, .unseen = file->backing_id != 0 };
 		/* We shall see none of its reads. */
 		if (file->backing_id)
 			copies_note_read(handle->handle, FILE_MAX_BYTES);
@@ -257,6 +272,7 @@ void opened_release(uint64_t fh)
 		vfs_end_locks(handle->handle);
 		spare = file->kept;
 		file->kept = handle;
+		file->released_ns = monotonic_ns();
 	}
 	if (spare)
 		close_handle(spare);

@@ -9,13 +9,15 @@
 
 #include "fs/data/kernel.h"
 #include "fs/mount/device.h"
+#include "fs/mount/writers.h"
 
 /* Tries whether passthrough works here, and returns why or why not. */
 const char *opened_start(struct features features, bool *passthrough);
 
-int opened_open(uint64_t ino, int flags, struct opened *opened);
+int opened_open(uint64_t ino, int flags, pid_t thread, struct opened *opened);
 void opened_release(uint64_t fh);
 struct handle *opened_handle(uint64_t fh);
+struct writers *opened_writers(uint64_t fh);
 bool opened_is_passthrough(uint64_t fh);
 
 /* Closes the files that only a mapping had kept open, if that has ended. */

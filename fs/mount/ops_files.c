@@ -33,7 +33,7 @@ static void op_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
 	if (!err && request.drops_setid)
 		err = drop_setid(ino, known_mode(ino));
 	if (!err)
-		err = opened_open(ino, info->flags, &opened);
+		err = opened_open(ino, info->flags, fuse_req_ctx(req)->pid, &opened);
 	if (err)
 		reply_status(req, err);
 	else if (device_reply_open(req, request.unique, NULL, opened))
@@ -80,7 +80,7 @@ static int open_existing(fuse_req_t req, uint64_t dir, const char *name, int fla
 	if (!err && drops_setid)
 		err = drop_setid(found->attr.ino, found->attr.mode);
 	if (!err)
-		err = opened_open(found->attr.ino, flags, opened);
+		err = opened_open(found->attr.ino, flags, fuse_req_ctx(req)->pid, opened);
 	return err == -ENOENT || err == -ESTALE ? -EAGAIN : err;
 }
 
@@ -97,7 +97,7 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 	for (int tries = 0; err == -EAGAIN && tries < MAX_CREATES; tries++) {
 		err = vfs_make(alias_origin(dir), ino_of(dir), name, &what, &found);
 		if (!err)
-			err = opened_open(found.attr.ino, info->flags & ~O_TRUNC, &opened);
+			err = opened_open(found.attr.ino, info->flags & ~O_TRUNC, fuse_req_ctx(req)->pid, &opened);
 		else if (err == -EEXIST && !(info->flags & O_EXCL))
 			err = open_existing(req, ino_of(dir), name, info->flags, request.drops_setid, &found, &opened);
 	}
@@ -176,6 +176,8 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t si
 	bool drops_setid = ops_request().drops_setid;
 	ssize_t result = info->writepage ? 0 : vfs_check(handle);
 
+	if (info->writepage)
+		writers_check_mapping(opened_writers(info->fh));
 	if (!result && drops_setid)
 		result = drop_setid(ino, known_mode(ino));
 	if (!result && info->writepage)
@@ -183,13 +185,24 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t si
 	else if (!result)
 		result = write_for_process(handle, data, size, (uint64_t)offset, info->flags);
 	counters_data(ino, true, result, began_ns);
-	reply_written(req, still_locked(handle, result));
+	result = still_locked(handle, result);
+	writers_wrote(opened_writers(info->fh), info->writepage ? 0 : info->lock_owner, (uint64_t)offset, size, result);
+	reply_written(req, result);
+}
+
+/* For a call whose failure leaves the file without something that its writer meant it to have. */
+static void reply_or_tear(fuse_req_t req, struct handle *handle, int err)
+{
+	if (err == -EIO || err == -ENOSPC || err == -EDQUOT)
+		vfs_tear(handle);
+	reply_status(req, err);
 }
 
 static void op_flush(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
 {
 	(void)ino;
-	reply_status(req, vfs_flush(opened_handle(info->fh), info->lock_owner));
+	writers_close(opened_writers(info->fh), info->lock_owner, fuse_req_ctx(req)->pid);
+	reply_or_tear(req, opened_handle(info->fh), vfs_flush(opened_handle(info->fh), info->lock_owner));
 }
 
 static void op_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
@@ -205,7 +218,7 @@ static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_
 
 	(void)ino;
 	(void)data_only;
-	reply_status(req, err ? err : vfs_check(opened_handle(info->fh)));
+	reply_or_tear(req, opened_handle(info->fh), err ? err : vfs_check(opened_handle(info->fh)));
 }
 
 static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset, off_t len, struct fuse_file_info *info)
@@ -214,7 +227,7 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset,
 	int err = vfs_check_locks(handle);
 
 	(void)ino;
-	reply_status(req, err ? err : vfs_fallocate(handle, mode, (uint64_t)offset, (uint64_t)len));
+	reply_or_tear(req, handle, err ? err : vfs_fallocate(handle, mode, (uint64_t)offset, (uint64_t)len));
 }
 
 /* The preload library's way in. Set-ID bits must be cleared by a write, so such a file's writes stay with us. */
@@ -234,6 +247,8 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, int command, void *arg, str
 	if (grant.version == GRANT_VERSION && !opened_is_passthrough(info->fh) &&
 	    !(grant.write && known_mode(ino) & (S_ISUID | S_ISGID)) && !vfs_check(opened_handle(info->fh)))
 		vfs_grant(opened_handle(info->fh), &grant);
+	if (grant.write && grant.answer == GRANT_GIVEN)
+		writers_wrote(opened_writers(info->fh), 0, grant.offset, grant.len, (ssize_t)grant.len);
 	fuse_reply_ioctl(req, 0, &grant, sizeof(grant));
 }
 
@@ -276,11 +291,14 @@ static ssize_t copy(struct handle *from, uint64_t from_offset, struct handle *to
 static void op_copy_file_range(fuse_req_t req, fuse_ino_t from_ino, off_t from_offset, struct fuse_file_info *from,
 			       fuse_ino_t to_ino, off_t to_offset, struct fuse_file_info *to, size_t len, int flags)
 {
+	const ssize_t result = copy(opened_handle(from->fh), (uint64_t)from_offset, opened_handle(to->fh),
+				    (uint64_t)to_offset, MIN(len, MAX_COPY_BYTES));
+
 	(void)from_ino;
 	(void)to_ino;
 	(void)flags;
-	reply_written(req, copy(opened_handle(from->fh), (uint64_t)from_offset, opened_handle(to->fh),
-				(uint64_t)to_offset, MIN(len, MAX_COPY_BYTES)));
+	writers_wrote(opened_writers(to->fh), 0, (uint64_t)to_offset, (size_t)MAX(result, 0), result);
+	reply_written(req, result);
 }
 #endif
 

@@ -141,8 +141,9 @@ struct give_back {
 struct close_req {
 	struct note_req note;
 	struct give_back unused_chunks;
-	uint32_t stays_open; /* only the writing ends */
-	uint32_t unused;
+	uint64_t written_bytes; /* see vfs_count_written() */
+	uint32_t stays_open;	/* only the writing ends */
+	uint32_t torn;		/* see vfs_tear() */
 };
 
 /* Asks who owns chunks from `first` on. The reply's payload is a row of struct extent. */

@@ -10,7 +10,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define PROTOCOL_VERSION 3
+#define PROTOCOL_VERSION 4
 
 #define NAME_BYTES 255
 #define CHUNK_BYTES (1ULL << 20)
@@ -82,7 +82,8 @@ struct attr {
 	uint32_t mode, nlink, uid, gid;
 	uint32_t layout;  /* enum layout */
 	uint32_t writers; /* nodes that have it open for writing */
-	uint32_t resting; /* see file_is_resting() */
+	uint16_t resting; /* see file_is_resting() */
+	uint16_t torn;	  /* see file_is_torn() */
 };
 
 enum {

@@ -140,6 +140,7 @@ static int describe_one(void *arg, size_t i)
 		(struct facts){ .attr = inode.attr, .flags = inode.flags, .is_open = file && file->nr_openers };
 	described->facts.attr.writers = file_count_writable(ino);
 	described->facts.attr.resting = file_is_resting(&inode);
+	described->facts.attr.torn = file_is_torn(&inode);
 	described->facts.place = place_of(inode.attr.parent, inode.name);
 	described->facts.xattr_sum = changes_xattr_sum(ino);
 	memcpy(described->name, inode.name, inode.name_len);

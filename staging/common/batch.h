@@ -40,7 +40,8 @@ struct stamp {
 	uint64_t version; /* on the mount only, like `writers` */
 	int64_t atime_ns, mtime_ns, ctime_ns;
 	uint32_t mode, nlink, uid, gid, writers;
-	uint32_t unsaved; /* on the mount: this version has no copy outside */
+	uint16_t unsaved; /* on the mount: this version has no copy outside */
+	uint16_t torn;	  /* on the mount: see file_is_torn() */
 };
 
 /* Whether two stamps of one path show the same content. Inode numbers outside the mount may differ between nodes. */

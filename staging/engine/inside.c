@@ -39,6 +39,7 @@ int inside_stamp(struct found *found, struct stamp *stamp)
 		.gid = attr->gid,
 		.writers = attr->writers,
 		.unsaved = attr->version != attr->saved_version || !S_ISREG(attr->mode),
+		.torn = attr->torn,
 	};
 	return 0;
 }

@@ -191,6 +191,8 @@ static void tell(struct share *share, const struct batch *batch, const struct it
 	if (item->stamp[SOURCE].writers)
 		note_warning(share, batch, item, "is still open for writing: its copy may be incomplete%s",
 			     share->options.remove ? ", so it was not removed" : "");
+	else if (item->stamp[SOURCE].torn)
+		note_warning(share, batch, item, "was not closed in good order: it may be incomplete");
 	if (!(item->flags & ITEM_CONFLICT))
 		return;
 	share->counts[COUNT_CONFLICTS] += !(item->flags & ITEM_BACKUP);
