@@ -27,7 +27,8 @@ TORN = {
     "its parent holds the descriptor": OPEN + "subprocess.run('echo new; kill -9 $$', shell=True, stdout=fd)",
     "the same, before it wrote": OPEN + "subprocess.run('kill -9 $$', shell=True, stdout=fd)",
     "the parent is killed between writers": OPEN + "subprocess.run(['echo', 'new'], stdout=fd); die()",
-    "only a mapping is left": MAP + "[open('ck').close() or time.sleep(0.2) for _ in range(3)]; die()",
+    "only a mapping is left": MAP + "[open('ck').close() or time.sleep(0.2) for _ in range(3)]; "
+                                    "ctypes.memmove(at, b'N', 1); die()",
     "appended to later": KILLED + "open('ck', 'a').write('er')",
     "patched later": KILLED + "open('ck', 'r+').write('N')",
 }
