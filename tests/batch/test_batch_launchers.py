@@ -29,7 +29,7 @@ def test_pbs_over_real_ssh_with_noisy_shells_from_a_host_that_is_no_node(make_si
     site.nodes[0].run("sh", "-c", "echo shared > /tmp/bb/f")
     assert site.nodes[2].run("cat", "/tmp/bb/f").stdout == "shared\n"
     assert hosts_of(site.login, env=env) == ["n2", "n1", "n3"]
-    site.login.stagectl("down", env=env)
+    site.login.stagectl("down", "--discard", env=env)
     site.assert_clean()
 
 
@@ -101,6 +101,6 @@ def test_mpiexec_as_the_launcher(kind, make_cluster, cleanup):
     wait_until(lambda: not leftovers.alive(nodes[0]["pid"]), "the daemon has ended")
     assert "restarted node 0 (n3)" in login.stagectl(*words, f"{launcher} -n 3", "--resume").stderr
     assert cluster.nodes[2].run("cat", "/tmp/bb/f").stdout == "shared\n"
-    login.stagectl("down")
+    login.stagectl("down", "--discard")
     wait_until(lambda: running() <= before, "the daemons and their launcher have ended")
     assert not [path for disk in cluster.disks for path in disk.iterdir()]

@@ -37,7 +37,7 @@ def test_two_jobs_share_nodes_and_one_saves_its_results_after_signals(make_site)
         srun -N1 -n1 -w n3 sh -c "echo $SLURM_JOB_ID > $bb/id"
         echo ready
         until [ -e finish ]; do sleep 0.1; done
-        cat $bb/id && stagectl down"""
+        cat $bb/id && stagectl down --discard"""
     first, second = site.submit(f"OPTIONS='--fan-out 2'{script}"), site.submit(f"OPTIONS='--hosts n3,n1'{script}")
     first.await_output("ready")
     second.await_output("ready")
@@ -84,7 +84,7 @@ def test_a_resume_in_another_order_and_a_restart_of_the_batch_hosts_node(make_si
         stagectl status > status || grep Nodes: status
         $up --resume
         srun cmp data /tmp/bb/data
-        stagectl down""")
+        stagectl down --discard""")
     assert job.wait() == ("COMPLETED", 0)
     assert "Nodes: 2 of 3 up" in job.output() and "restarted node 0 (n1)" in job.output()
     site.assert_clean()

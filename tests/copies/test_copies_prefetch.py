@@ -200,7 +200,7 @@ def test_one_file_larger_than_the_node_streams_through(start_job, cleanup):
 def test_down_ends_it(samples):
     prefetch = samples.follow("--window", "640K")
     samples.await_here(9)
-    samples.job.down()
+    samples.job.down("--discard")
     assert prefetch.wait() == 1
 
 

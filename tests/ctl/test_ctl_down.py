@@ -29,7 +29,7 @@ def test_down_counts_what_was_never_staged_out(start_job):
     job = start_job(2)
     for node, name in enumerate("aba"):
         (job.mounts[node % 2] / f"{name}{node}").write_text("x")
-    assert "3 written files were never staged out" in job.down().stderr
+    assert "3 written files were never staged out" in job.down("--discard").stderr
     assert tree(job.stores[0]) == tree(job.stores[1]) == []
     one_message(stagectl("down", job.mounts[0], status=1), "no job")
     one_message(stagectl("status", job.mounts[0], status=1), "no job")
@@ -59,7 +59,7 @@ def test_resume_takes_the_newest_job_of_that_mount(scratch, store, up):
     for name in ("newer", "older"):
         up(scratch / "m", "--store", store, "--resume")
         assert os.listdir(scratch / "m") == [name]
-        stagectl("down", scratch / "m")
+        stagectl("down", "--discard", scratch / "m")
     assert len(os.listdir(store)) == 1
 
 
@@ -88,14 +88,14 @@ def test_an_open_file_makes_a_mount_busy_but_a_working_directory_does_not(start_
         one_message(stagectl("down", job.mounts[0], status=1), "node 1", "busy", "--force")
         file.write(b"still works")
         assert (job.mounts[0] / "f").read_bytes() == b"still works"
-    job.down()
+    job.down("--discard")
 
 
 def test_force_detaches_a_busy_mount(start_job, data_path):
     job = start_job(2, *data_path)
     fd = os.open(job.mounts[1] / "f", os.O_CREAT | os.O_WRONLY)
     try:
-        job.down("--force")
+        job.down("--force", "--discard")
     finally:
         with pytest.raises(OSError):
             os.close(fd) or os.fstat(fd)
@@ -203,7 +203,7 @@ def test_a_node_that_was_unmounted_by_hand_still_serves(start_job):
     wait_until(lambda: "unmounted" in stagectl("status", job.mounts[0], status=None).stdout, "status tells")
     stagectl("status", job.mounts[1], status=1)
     assert (job.mounts[0] / "f").read_text() == "x"
-    job.down()
+    job.down("--discard")
 
 
 def test_downs_at_once_agree_about_the_stores(start_job):

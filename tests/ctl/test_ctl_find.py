@@ -48,7 +48,7 @@ def test_any_spelling_of_a_path_leads_to_the_job(start_job, scratch):
     for path in (scratch / "short/f", f"{scratch}/short/..//link", "../m0/d/./f", "link"):
         [answer] = json.loads(stagectl("where", "--json", path, cwd=job.mounts[1]).stdout)
         assert answer["path"] == str(path) and [share["bytes"] for share in answer["nodes"]] == [5]
-    stagectl("down", ".", cwd=job.mounts[1])
+    stagectl("down", "--discard", ".", cwd=job.mounts[1])
 
 
 def test_the_host_that_ran_up_need_not_be_a_node(make_cluster, start_job, scratch):
@@ -67,7 +67,7 @@ def test_the_host_that_ran_up_need_not_be_a_node(make_cluster, start_job, scratc
     login.stagectl("out", mount / "d", scratch / "saved")
     login.stagectl("in", scratch / "saved", mount / "again")
     assert first.run("cat", mount / "again/f").stdout == "hello\n"
-    login.stagectl("down")
+    login.stagectl("down", "--discard")
     assert not job.mounted() and [tree(disk) for disk in cluster.disks] == [["store"]] * 2
     assert not records(mount, login.path("/tmp"))
 

@@ -35,7 +35,7 @@ def test_two_disks_hold_a_file_larger_than_either_and_resume_in_any_order(make_c
         one_message(host.stagectl("up", "--resume", "--mount", mount, *stores(*wrong), status=1), "had 2 stores")
     host.stagectl("up", "--resume", "--mount", mount, *stores(b, a))
     assert host.path(mount / "f").read_bytes() == data
-    host.stagectl("down")
+    host.stagectl("down", "--discard")
     assert tree(host.path(cluster.disk)) == ["a", "b", "c"]
 
 

@@ -55,7 +55,7 @@ def test_only_dead_nodes_are_restarted(dead, start_job):
     assert_whole(job, data)
     assert len(job.mounted()) == 3
     one_message(restart(job, status=1), "busy", "a running job")
-    job.down()
+    job.down("--discard")
 
 
 @pytest.mark.slow

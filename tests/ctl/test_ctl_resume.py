@@ -92,7 +92,7 @@ def test_a_start_that_was_killed_hides_no_kept_job(point, start_job):
     assert len(os.listdir(job.stores[0]) + os.listdir(job.stores[1])) > 2
     assert "killed while it started" in job.stagectl("up", *job.options, "--resume").stderr
     assert (job.mounts[1] / "f").read_bytes() == data
-    job.stagectl("down", job.mounts[0])
+    job.stagectl("down", "--discard", job.mounts[0])
     one_message(job.stagectl("up", *job.options, "--resume", status=1), "nothing to resume")
 
 
@@ -115,9 +115,10 @@ def resume_with_a_crash(job, node, point):
 @pytest.mark.slow
 @pytest.mark.parametrize("node", [0, 1])
 @pytest.mark.parametrize("point", ["down-unmounted", "down-doom"])
-def test_a_daemon_that_dies_before_the_stores_are_doomed_keeps_them_all(point, node, start_job):
+def test_a_daemon_that_dies_before_the_stores_are_doomed_keeps_them_all(point, node, start_job, scratch):
     job, data = kept_job(start_job, 3)
     resume_with_a_crash(job, node, point)
+    job.stagectl("out", job.mounts[0], scratch / "out")
     said = job.down(status=1).stderr
     assert "the stores are kept" in said and "'stagectl rescue' copies out what the others hold" in said
     job.up("--resume")
@@ -144,7 +145,7 @@ def test_a_half_removed_job_hides_no_kept_job(start_job):
     assert len(os.listdir(job.stores[0])) == 1 and len(os.listdir(job.stores[1])) == 2
     assert "'down' removed it" in job.stagectl("up", *job.options, "--resume").stderr
     assert (job.mounts[1] / "f").read_bytes() == data
-    job.stagectl("down", job.mounts[0])
+    job.stagectl("down", "--discard", job.mounts[0])
 
 
 @pytest.mark.slow
@@ -152,7 +153,7 @@ def test_a_leader_that_died_and_was_restarted_holds_no_claim(start_job):
     job, _ = kept_job(start_job)
     resume_with_a_crash(job, 1, "down-claimed")
     assert bare_down(job, 1) == ""
-    job.up("--resume").down()
+    job.up("--resume").down("--discard")
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ def test_no_host_runs_more_launchers_than_the_fan_out(words, scratch):
     with open(scratch / "m/5/f") as busy:
         one_message(stagectl("down", scratch / "m/0", status=1), "node 5 (h5)", "busy")
         assert busy.read() == "far"
-    assert "1 written file" in stagectl("down", scratch / "m/3").stderr
+    assert "1 written file" in stagectl("down", "--discard", scratch / "m/3").stderr
     assert_nothing_left(scratch)
 
 

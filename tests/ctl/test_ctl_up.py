@@ -26,7 +26,7 @@ def test_a_mount_alone_is_a_job_on_the_temporary_directory(scratch, store, up):
     [node] = json.loads(stagectl("status", mount, "--json").stdout)["nodes"]
     assert (node["store"], node["mount"]) == (str(folder), str(mount))
     assert os.readlink(f"/proc/{node['pid']}/cwd") == "/"
-    stagectl("down", mount)
+    stagectl("down", "--discard", mount)
     wait_until(lambda: not daemons(), "the daemon has gone", 1)
     assert tree(scratch) == ["store"] and not records(scratch)
 
@@ -111,13 +111,13 @@ def test_a_live_mount_is_refused_and_unharmed(start_job, store):
 
 def test_of_two_ups_on_one_mount_one_wins(scratch, store, cleanup):
     (scratch / "m").mkdir()
-    cleanup.callback(stagectl, "down", scratch / "m", status=None)
+    cleanup.callback(stagectl, "down", "--discard", scratch / "m", status=None)
     for _ in range(5):
         words = [HERE.programs["stagectl"], "up", "--mount", scratch / "m", "--store", store]
         racers = [HERE.start(*words, stderr=subprocess.DEVNULL) for _ in range(2)]
         assert sorted(racer.wait() for racer in racers) == [0, 1]
         (scratch / "m/f").touch()
-        stagectl("down", scratch / "m")
+        stagectl("down", "--discard", scratch / "m")
         assert tree(scratch) == ["m", "store"] and not leftovers.mounts(scratch)
 
 

@@ -53,13 +53,13 @@ def test_patterns_match_as_in_a_shell(options, scratch):
     patterns = {"m0/a?/*": ["x", "y"], "m0/a*/": ["a1", "a2"], "m0/latest/*": ["z"], "m0/[b]/./z": ["z"],
                 "m0/many/*": sorted(map(str, range(300)))}
     pairs = [word for number, pattern in enumerate(patterns) for word in ("--out", pattern, f"out{number}")]
-    stagectl("run", *options, *pairs, "--out", "m0/odd[1]", "odd", "--", "sh", "-fc", script, cwd=scratch)
+    stagectl("run", *options, "--discard", *pairs, "--out", "m0/odd[1]", "odd", "--", "sh", "-fc", script, cwd=scratch)
     assert [sorted(os.listdir(scratch / f"out{number}")) for number in range(len(patterns))] == list(patterns.values())
     assert (scratch / "odd").is_file()
 
 
 def test_exclude_is_ups_only_before_any_pair(options, scratch):
     assert "needs --backing" in stagectl("run", *options, "--exclude", "*.tmp", "--", "true", status=2).stderr
-    stagectl("run", *options, "--out", scratch / "m0", scratch / "out", "--exclude", "*.tmp", "--",
+    stagectl("run", *options, "--out", scratch / "m0", scratch / "out", "--exclude", "*.tmp", "--discard", "--",
              "touch", scratch / "m0/a", scratch / "m0/a.tmp")
     assert os.listdir(scratch / "out") == ["a"]

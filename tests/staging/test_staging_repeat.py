@@ -223,7 +223,7 @@ def test_down_counts_only_files_without_a_copy(scratch, start_job):
     stagectl("in", write(scratch / "in", {"input": "x", "large": big(PIECE + 1)}), job.mounts[0] / "in")
     write(job.mounts[1], {"saved/a": "a", "forgotten/b": "b", "forgotten/c": "c"})
     stagectl("out", job.mounts[0] / "saved", scratch / "out")
-    done = job.down()
+    done = job.down("--discard")
     assert " 2 " in done.stdout + done.stderr and "never staged out" in done.stdout + done.stderr
 
 

@@ -56,7 +56,7 @@ def test_what_is_whole_is_saved_and_the_rest_is_named(scratch, start_job):
     job.up("--resume")
     stage("out", job.mounts[0] / "d", scratch / "whole")
     assert texts(scratch / "whole/gone")["kept/e"] == "d/gone/kept/e"
-    job.down()
+    job.down("--discard")
 
 
 @pytest.mark.medium

@@ -25,8 +25,8 @@ enum {
 
 static const struct command_option options[] = {
 	[KEEP] = { "keep", NULL, "keep the stores, for 'stagectl up --resume'" },
-	[KEEP_UNSAVED] = { "keep-unsaved", NULL, "keep them if any written file was never staged out" },
-	[DISCARD] = { "discard", NULL, "remove the stores, even after a failed stage-out" },
+	[KEEP_UNSAVED] = { "keep-unsaved", NULL, "keep them if any file is unsaved, which is the default" },
+	[DISCARD] = { "discard", NULL, "remove the stores, with all that is unsaved" },
 	[FORCE] = { "force", NULL, "wait for no transfer, detach busy mounts, and end hung daemons" },
 	[NR_OPTIONS] = { 0 },
 };
@@ -260,9 +260,8 @@ static int stop_job(struct known_job *known, json_t **outcome)
 		if (!given[FORCE])
 			untold_deliver(known);
 		err = job_stream(known, "down",
-				 json_pack("{s:b, s:b, s:b, s:b}", "keep", given[KEEP] || untold_any(known),
-					   "keep_unsaved", given[KEEP_UNSAVED], "discard", given[DISCARD], "force",
-					   given[FORCE]),
+				 json_pack("{s:b, s:b, s:b}", "keep", given[KEEP] || untold_any(known), "discard",
+					   given[DISCARD], "force", given[FORCE]),
 				 on_event, NULL, outcome, &why);
 	}
 	if (err)
@@ -309,7 +308,7 @@ const struct command down_command = {
 	.name = "down",
 	.operands = "[MOUNT] [--keep|--discard] [--force]",
 	.summary = "Wait for transfers, unmount everywhere, and remove the stores.",
-	.details = "What was not staged out is lost. But if a stage-out has failed, or a node does not answer,\n"
+	.details = "If a file was never staged out, a stage-out has failed, or a node does not answer,\n"
 		   "the stores are kept, the command that resumes them is printed, and the exit status is 1.\n"
 		   "With --backing, all is written back first; if that fails, the stores are kept likewise.\n"
 		   "A mount with open files is left running. MOUNT may be left out if you have one job here.\n",

@@ -255,7 +255,11 @@ static bool job_remains(void)
 /* Another program may keep the mount busy, or a daemon may be stopped; and nobody would be left to end the job. */
 static bool bring_down(bool keep)
 {
-	if (ask_job("down", keep ? "--keep" : NULL, NULL, STDERR_FILENO, STDERR_FILENO))
+	if (ask_job("down",
+		    keep		? "--keep"
+		    : run.plan->discard ? "--discard"
+					: NULL,
+		    NULL, STDERR_FILENO, STDERR_FILENO))
 		return true;
 	if (!job_remains())
 		return false;

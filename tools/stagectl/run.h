@@ -31,7 +31,7 @@ struct run_pair {
 struct run_plan {
 	struct word_list up_options;
 	char *mount; /* node 0's, from the root */
-	bool resume;
+	bool resume, discard;
 	struct run_pair *pairs;
 	size_t nr_pairs;
 	char *directory, *report;		     /* or NULL */

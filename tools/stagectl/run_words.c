@@ -16,6 +16,7 @@
 enum {
 	OPT_IN,
 	OPT_OUT,
+	OPT_DISCARD,
 	OPT_CHDIR,
 	OPT_REPORT,
 	OPT_TIME_LIMIT,
@@ -29,6 +30,7 @@ enum {
 static struct command_option options[MOST_OPTIONS + 1] = {
 	[OPT_IN] = { "in", "SRC DST", "stage in before the command; repeat it for more" },
 	[OPT_OUT] = { "out", "SRC DST", "stage out after the command, in the order given" },
+	[OPT_DISCARD] = { "discard", NULL, "drop what no --out took, rather than save it in stagefs-unsaved-XXXXXXXX" },
 	[OPT_CHDIR] = { "chdir", "DIR", "run the command there; inside the mount, it is made if missing" },
 	[OPT_REPORT] = { "report", "FILE", "keep the job's report: HTML for .html, JSON for .json, else text" },
 	[OPT_TIME_LIMIT] = { "time-limit", "TIME", "the time that is left: 90m, 12h, 1-12:00:00 (default: Slurm's)" },
@@ -254,6 +256,9 @@ static int take_option(size_t index, const char *value)
 		return take_pair(DIRECTION_IN, value);
 	case OPT_OUT:
 		return take_pair(DIRECTION_OUT, value);
+	case OPT_DISCARD:
+		plan.discard = true;
+		return 0;
 	case OPT_CHDIR:
 		return take_path(index, value, &plan.directory);
 	case OPT_REPORT:

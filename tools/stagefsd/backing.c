@@ -180,7 +180,7 @@ static int serve_drain(struct control_call *call, json_t *args, json_t *reply)
 bool node_drain_job(struct control_call *call, struct survey *survey, const json_t *down, json_t *reply)
 {
 	const bool hurried = json_get_bool(down, "force"), discard = json_get_bool(down, "discard");
-	const bool keep = json_get_bool(down, "keep") || json_get_bool(down, "keep_unsaved") || survey->nr_lost;
+	const bool keep = json_get_bool(down, "keep") || survey->nr_lost;
 	const int64_t began_ns = monotonic_ns();
 	json_t *args = json_pack("{s:b, s:b}", "keep", keep, "discard", discard), *said;
 	bool told = false;

@@ -340,7 +340,7 @@ static void stop_everywhere(struct control_call *call, struct survey *survey, co
 	stop_transfers(survey);
 	survey_all(survey, "stop-unmount", NULL);
 	safe &= tally(survey, reply);
-	safe &= !json_get_bool(args, "keep_unsaved") || json_get_int(reply, "unsaved_files") == 0;
+	safe &= job.backing_path || json_get_int(reply, "unsaved_files") == 0;
 	remove = json_get_bool(args, "discard") || (safe && !json_get_bool(args, "keep"));
 	close_stores(survey, remove && (doom(survey) || json_get_bool(args, "discard")), reply);
 	survey_all_inward(survey, "stop-exit", leader);
