@@ -1,8 +1,7 @@
-"""Makes format1.tar.xz with a release that writes format 1. The tests only read it, so run this just to change it.
+"""Makes format1.tar.xz or format2.tar.xz with the first release. The tests only read them, so run this just to change
+one.
 
-    sudo unshare --mount --uts /usr/bin/python3 tests/rescue/make_format1.py BUILD
-
-The job is stopped cleanly in the middle of a rename that is prepared and decided, and with an orphan still open.
+    sudo unshare --mount --uts /usr/bin/python3 tests/rescue/make_format.py BUILD FORMAT
 """
 
 import json
@@ -26,6 +25,7 @@ from rescue_kit import describe, fill, folder  # noqa: E402
 TOP = Path("/mnt")
 MOUNTS = [TOP / f"m{node}" for node in range(3)]
 STORES = [TOP / f"s{node}" for node in range(3)]
+BACKING, IMAGE = TOP / "dir", TOP / "dir.ext4"
 
 
 def stop(pids):
@@ -34,8 +34,14 @@ def stop(pids):
     wait_until(lambda: not any(map(leftovers.alive, pids)), "the daemons have stopped", 60)
 
 
-def make_stores(host):
-    host.stagectl("up", "--nodes", 3, "--mount", TOP / "m{node}", "--store", TOP / "s{node}", "--no-passthrough")
+def start(host, *options):
+    host.stagectl("up", "--nodes", 3, "--mount", TOP / "m{node}", "--store", TOP / "s{node}", "--no-passthrough",
+                  *options)
+
+
+def make_format1(host):
+    """The job is stopped cleanly in the middle of a rename that is prepared and decided, and with an orphan open."""
+    start(host)
     pids = [node["pid"] for node in json.loads(host.stagectl("status", MOUNTS[0], "--json").stdout)["nodes"]]
     fill(MOUNTS, spanning=b"".join(bytes([number]) * CHUNK for number in (1, 2, 3)) + b"end")
     (MOUNTS[1] / "d1/cut").write_bytes(b"c" * 9000)
@@ -73,6 +79,37 @@ def interrupt_rename(pids):
     stop(pids[::2])
 
 
+def make_format2(host):
+    """Changes of every kind are still to be written back. The directory is kept as an image, for its change times."""
+    BACKING.mkdir()
+    run("mkfs.ext4", "-q", "-O", "^has_journal", "-I", 256, IMAGE, "16M")
+    run("mount", "-o", "loop", IMAGE, BACKING)
+    (BACKING / "lost+found").rmdir()
+    for name in ("loaded", "unread", "moving", "removed", "replaced", "private"):
+        (BACKING / name).write_text(name)
+    (BACKING / "patched").write_bytes(b"p" * 2 * CHUNK)
+    start(host, "--backing", BACKING, "--exclude", "*.tmp")
+    (MOUNTS[1] / "saved").write_text("written back")
+    (MOUNTS[2] / "loaded").read_bytes()
+    host.stagectl("flush", MOUNTS[0])
+    wanted = describe(BACKING)
+    run("mount", "-o", "remount,ro", BACKING)
+    (MOUNTS[1] / "new").mkdir()
+    (MOUNTS[2] / "new/result").write_bytes(b"r" * CHUNK + b"end")
+    (MOUNTS[2] / "new/link").symlink_to("result")
+    (MOUNTS[1] / "scratch.tmp").write_text("never written back")
+    (MOUNTS[1] / "replaced").write_text("its successor")
+    with opened(MOUNTS[1] / "patched") as fd:
+        os.pwrite(fd, b"patch", CHUNK + 5)
+    (MOUNTS[0] / "moving").rename(MOUNTS[0] / "new/moved")
+    (MOUNTS[0] / "removed").unlink()
+    (MOUNTS[0] / "private").chmod(0o600)
+    host.stagectl("down", MOUNTS[0], "--keep", status=None)
+    assert describe(BACKING) == wanted
+    run("umount", BACKING)
+    return wanted
+
+
 def anonymous(member):
     member.uid = member.gid = 0
     member.uname = member.gname = ""
@@ -86,13 +123,14 @@ def main():
     shutil.copytree(f"/proc/self/fd/{build}/tools", TOP / "build/tools", ignore=shutil.ignore_patterns("*.p"))
     for store in STORES:
         store.mkdir()
-    (TOP / "wanted.json").write_text(json.dumps(make_stores(Host(TOP / "build")), indent=1))
+    make = {"1": make_format1, "2": make_format2}[sys.argv[2]]
+    (TOP / "wanted.json").write_text(json.dumps(make(Host(TOP / "build")), indent=1))
     for path in (folder(store) / "identity" for store in STORES):
         assert "state stopped" in path.read_text()
         path.write_text(re.sub("boot .*", "boot " + "0" * 36, path.read_text()))
         (path.parent / "log").unlink()
-    with tarfile.open(Path(__file__).with_name("format1.tar.xz"), "w:xz") as archive:
-        for path in (*STORES, TOP / "wanted.json"):
+    with tarfile.open(Path(__file__).with_name(f"format{sys.argv[2]}.tar.xz"), "w:xz") as archive:
+        for path in (*STORES, TOP / "wanted.json", *TOP.glob(IMAGE.name)):
             archive.add(path, path.name, filter=anonymous)
     Host(TOP / "build").stagectl("down", MOUNTS[0], "--force", "--discard", status=None)
 
