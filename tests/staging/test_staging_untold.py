@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,15 @@ def pause(cleanup, pid):
     cleanup.callback(go_on)
     wait_until(lambda: "State:\tT" in proc_file(pid, "status"), "the daemon has stopped")
     return go_on
+
+
+def has_socket(pid):
+    """Of its own: a standard stream may be one too. Descriptors come and go while they are listed."""
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if int(fd.name) > 2 and os.readlink(fd).startswith("socket:"):
+                return True
+    return False
 
 
 @pytest.mark.parametrize("options", [[], ["--force"]])
@@ -109,8 +119,8 @@ def test_one_that_is_ended_while_it_waits_for_a_node(number, scratch, start_job,
     write(job.mounts[1], {"d/f": "precious"})
     go_on = pause(cleanup, job.pids[1])
     with HERE.start(HERE.programs["stagectl"], "out", job.mounts[1] / "d", scratch / "d") as waiting:
-        wait_until(lambda: any("socket:" in os.path.realpath(fd) for fd in Path(f"/proc/{waiting.pid}/fd").iterdir())
-                   and "State:\tS" in proc_file(waiting.pid, "status"), "it waits for its daemon")
+        wait_until(lambda: has_socket(waiting.pid) and "State:\tS" in proc_file(waiting.pid, "status"),
+                   "it waits for its daemon")
         waiting.send_signal(number)
     go_on()
     assert "a stage-out failed" in job.down(status=1).stderr
