@@ -60,6 +60,12 @@ socklen_t address_to_socket(const struct address *address, uint16_t port, struct
 	return sizeof(v6);
 }
 
+bool address_is_loopback(const struct address *address)
+{
+	return address->family == AF_INET ? address->bytes[0] == IN_LOOPBACKNET
+					  : !memcmp(address->bytes, &in6addr_loopback, sizeof(address->bytes));
+}
+
 uint16_t address_port(const struct sockaddr_storage *socket)
 {
 	struct sockaddr_in v4;

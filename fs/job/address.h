@@ -25,6 +25,7 @@ int address_parse(const char *text, struct address *address);
 /* With the prefix. */
 struct address_text address_text(const struct address *address);
 socklen_t address_to_socket(const struct address *address, uint16_t port, struct sockaddr_storage *socket);
+bool address_is_loopback(const struct address *address);
 uint16_t address_port(const struct sockaddr_storage *socket);
 
 /* Whether `text` has the form of an interface's name or of a subnet. */

@@ -175,6 +175,11 @@ int64_t options_timeout_ns(const struct job_options *options)
 	return options->timeout_ns ? options->timeout_ns : JOB_TIMEOUT_NS;
 }
 
+bool options_trust_network(const struct job_options *options)
+{
+	return options->fabric || options->text[OPTION_TRUST_NETWORK];
+}
+
 uint32_t options_fan_out(const struct job_options *options)
 {
 	return options->fan_out ? options->fan_out : JOB_FAN_OUT;

@@ -31,6 +31,8 @@
 	X(NETWORK, "network", "IFACE|CIDR", true,                                                                      \
 	  "which of a node's addresses to use (default: the fastest\nnetwork that all hosts share)")                   \
 	X(TRANSPORT, "transport", "NAME", true, "how nodes talk: tcp (default), or fabric for RDMA through libfabric") \
+	X(TRUST_NETWORK, "trust-network", NULL, true,                                                                  \
+	  "neither encrypt nor sign what hosts send to each other;\n--transport fabric implies it")                    \
 	X(LAYOUT, "layout", "NAME", false, "where new data goes: auto (default), local or stripe")                     \
 	X(CAPACITY, "capacity", "SIZE", true, "the most that one node stores: 64M, 1.5T, or 80% of its disk")          \
 	X(CPUS, "cpus", "LIST", true, "the cores that the daemon may use: 0,1 or 48-51")                               \
@@ -75,6 +77,7 @@ int option_set(struct job_options *options, enum job_option option, const char *
 int options_check(const struct job_options *options, struct reason *why);
 int64_t options_start_timeout_ns(const struct job_options *options);
 int64_t options_timeout_ns(const struct job_options *options);
+bool options_trust_network(const struct job_options *options);
 uint32_t options_fan_out(const struct job_options *options);
 /* The shell command that opens this job's stores again. The caller frees it. */
 char *options_resume_command(const struct job_options *options, const char *batch_id);

@@ -30,7 +30,7 @@ struct conn {
 	bool heard; /* set whenever something arrives */
 };
 
-/* Where an arriving message goes. The memory stays in use until arrived() or closed(). */
+/* Where an arriving message goes. The memory stays in use until arrived() or abandoned(). */
 struct landing {
 	void *fixed, *payload;
 	void *owner;
@@ -44,8 +44,10 @@ struct conn_ops {
 	/* -EAGAIN: ask again with `may_wait`, from a fiber. -EPROTO: a bad header, which ends the connection. */
 	int (*arriving)(struct conn *conn, const struct message_header *header, struct landing *landing, bool may_wait);
 	void (*arrived)(struct conn *conn, const struct message_header *header, void *owner);
-	/* `owner` is that of a message that was cut short, or NULL. A request that was waiting may still arrive. */
-	void (*closed)(struct conn *conn, void *owner);
+	/* In place of arrived(): the message was cut short or is not authentic, and the connection is broken. */
+	void (*abandoned)(struct conn *conn, void *owner);
+	/* A request that was waiting may still arrive. */
+	void (*closed)(struct conn *conn);
 };
 
 struct transport {

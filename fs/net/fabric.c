@@ -22,6 +22,7 @@
 #include "fs/job/job.h"
 #include "fs/net/endpoint.h"
 #include "fs/net/quota.h"
+#include "fs/net/stream.h"
 #include "fs/net/tcp.h"
 
 #define OP_GREETING 0 /* no operation has this number */
@@ -226,7 +227,7 @@ static void fetch_offer(void *arg)
 	if (!link->calling)
 		ticket_take(&ticket, &fabric.fetching);
 	/* A sender that gave up has ended the key. Using it would cost the provider's connection, which links share. */
-	if (tcp_peer_has_left(link->tether))
+	if (stream_peer_has_left(link->tether))
 		conn_break(&link->conn);
 	err = read_offer(link, &fetch->note, fetch->fixed);
 	ticket_return(&ticket);
@@ -375,7 +376,15 @@ static void tether_arrived(struct conn *tether, const struct message_header *hea
 	}
 }
 
-static void tether_closed(struct conn *tether, void *owner)
+static void tether_abandoned(struct conn *tether, void *owner)
+{
+	struct link *link = tether->user;
+
+	if (owner)
+		link->conn.ops->abandoned(&link->conn, owner);
+}
+
+static void tether_closed(struct conn *tether)
 {
 	struct link *link = tether->user;
 
@@ -384,11 +393,11 @@ static void tether_closed(struct conn *tether, void *owner)
 	conn_break(&link->conn);
 	if (link->greeted)
 		table_remove(&fabric.links, &link->by_token);
-	link->conn.ops->closed(&link->conn, owner);
+	link->conn.ops->closed(&link->conn);
 	conn_put(&link->conn);
 }
 
-static const struct conn_ops tether_ops = { tether_arriving, tether_arrived, tether_closed };
+static const struct conn_ops tether_ops = { tether_arriving, tether_arrived, tether_abandoned, tether_closed };
 
 static struct conn *link_connect(uint32_t node, const struct conn_ops *ops, int64_t deadline_ns)
 {

@@ -18,6 +18,7 @@
 #include "fs/net/fabric.h"
 #include "fs/net/peer.h"
 #include "fs/net/quota.h"
+#include "fs/net/stream.h"
 #include "fs/net/tcp.h"
 
 /* How many requests may hold a large buffer at once. The others' payloads stay with their senders meanwhile. */
@@ -44,7 +45,7 @@ struct pending {
 	struct rpc *call;
 	union fixed_part rep;
 	int result;
-	bool done;
+	bool landing, done;
 	struct waitq ended;
 };
 
@@ -77,7 +78,7 @@ void rpc_serve(enum op op, rpc_handler *handler)
 
 struct rpc_counts rpc_counts(void)
 {
-	rpc.counts.connections = tcp_nr_connections();
+	rpc.counts.connections = stream_count();
 	fabric_count(&rpc.counts);
 	return rpc.counts;
 }
@@ -279,11 +280,10 @@ static void request_arrived(struct conn *conn, const struct message_header *head
 	fiber_spawn(serve_request, owner);
 }
 
-static void caller_closed(struct conn *conn, void *owner)
+static void request_abandoned(struct conn *conn, void *owner)
 {
-	peer_incoming_closed(conn);
-	if (owner)
-		free_request(owner);
+	(void)conn;
+	free_request(owner);
 }
 
 static void end_call(struct pending *pending, int result)
@@ -301,9 +301,11 @@ static int reply_arriving(struct conn *conn, const struct message_header *header
 	struct pending *pending = table_find(&rpc.pending, header->id, 0, struct pending, by_id);
 
 	(void)may_wait;
-	if (!pending || pending->sent.conn != conn || header->payload_len > pending->call->out_cap ||
+	if (!pending || pending->landing || pending->sent.conn != conn ||
+	    header->payload_len > pending->call->out_cap ||
 	    header->fixed_len != (header->result < 0 ? 0 : op_infos[pending->sent.op].rep_len))
 		return -EPROTO;
+	pending->landing = true;
 	*landing = (struct landing){ &pending->rep, pending->call->out, pending };
 	return 0;
 }
@@ -320,18 +322,24 @@ static void reply_arrived(struct conn *conn, const struct message_header *header
 	end_call(pending, header->result);
 }
 
-static void callee_closed(struct conn *conn, void *owner)
+static void reply_abandoned(struct conn *conn, void *owner)
+{
+	(void)conn;
+	end_call(owner, -EIO);
+}
+
+static void callee_closed(struct conn *conn)
 {
 	struct peer *peer = peer_of(conn->node);
 
-	(void)owner;
 	list_for_each(pending, &peer->calls, struct pending, sent.link)
 		if (pending->sent.conn == conn)
 			end_call(pending, -EIO);
 }
 
-static const struct conn_ops serving_ops = { request_arriving, request_arrived, caller_closed };
-static const struct conn_ops calling_ops = { reply_arriving, reply_arrived, callee_closed };
+static const struct conn_ops serving_ops = { request_arriving, request_arrived, request_abandoned,
+					     peer_incoming_closed };
+static const struct conn_ops calling_ops = { reply_arriving, reply_arrived, reply_abandoned, callee_closed };
 
 static int call_over(struct peer *peer, struct pending *pending)
 {

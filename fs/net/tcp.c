@@ -4,43 +4,15 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/epoll.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "fs/base/log.h"
 #include "fs/job/job.h"
-#include "fs/net/handshake.h"
+#include "fs/net/stream.h"
 
-/* Up to this many bytes, a copy is cheaper than another system call, or than giving up the node lock. */
-#define SMALL_BYTES (16 * KIB)
 #define MAX_STRANGERS 1024
+#define MAX_BAD_PROOFS 3
 #define RETRY_NS (20 * NS_PER_MS)
-
-enum piece {
-	PIECE_HEADER,
-	PIECE_FIXED,
-	PIECE_PAYLOAD,
-};
-
-struct stream {
-	struct conn conn;
-	struct watch watch;
-	struct gate sending;
-	struct waitq writable;
-	/* The message that is arriving: which piece, where its next byte goes, and how many are missing. */
-	struct message_header header;
-	struct landing landing;
-	enum piece piece;
-	char *at;
-	size_t missing;
-	/* While its payload waits for room, nothing is read, and what had been read beyond the header is kept here. */
-	bool stalled;
-	char *held;
-	size_t held_len;
-	struct waitq resumed;
-};
 
 /* A connection that has not proved the secret yet. */
 struct stranger {
@@ -53,242 +25,24 @@ static struct {
 	const struct conn_ops *accepted_ops;
 	struct list strangers;
 	size_t nr_strangers, max_strangers;
-	uint64_t nr_connections;
+	bool trusts_network;
 } tcp = { .listen_fd = -1 };
 
-static struct stream *stream_of(struct conn *conn)
+int tcp_init(bool trusts_network)
 {
-	return container_of(conn, struct stream, conn);
+	tcp.trusts_network = trusts_network;
+	return trusts_network ? 0 : cipher_init();
 }
 
-static void stream_free(struct conn *conn)
+bool tcp_encrypts(void)
 {
-	struct stream *stream = stream_of(conn);
-
-	close(stream->watch.fd);
-	free(stream);
-	tcp.nr_connections--;
+	return !tcp.trusts_network;
 }
 
-bool tcp_peer_has_left(struct conn *conn)
+/* Takes over `fd`. */
+static struct conn *start(int fd, uint32_t node, const struct conn_ops *ops, const struct agreement *agreed)
 {
-	struct pollfd end = { .fd = stream_of(conn)->watch.fd, .events = POLLRDHUP };
-
-	return poll(&end, 1, 0) > 0;
-}
-
-uint64_t tcp_nr_connections(void)
-{
-	return tcp.nr_connections;
-}
-
-static void finish_break(void *arg)
-{
-	struct stream *stream = arg;
-
-	watch_remove(&stream->watch);
-	while (stream->stalled)
-		waitq_wait(&stream->resumed, NO_DEADLINE);
-	stream->conn.ops->closed(&stream->conn, stream->landing.owner);
-	conn_put(&stream->conn);
-}
-
-static void stream_shut(struct conn *conn)
-{
-	struct stream *stream = stream_of(conn);
-
-	watch_stop(&stream->watch);
-	shutdown(stream->watch.fd, SHUT_RDWR);
-	waitq_wake_all(&stream->writable);
-	fiber_spawn(finish_break, stream);
-}
-
-static void expect(struct stream *stream, enum piece piece, void *at, size_t len)
-{
-	stream->piece = piece;
-	stream->at = at;
-	stream->missing = len;
-}
-
-static void set_watch(struct stream *stream)
-{
-	watch_change(&stream->watch,
-		     (stream->stalled ? 0 : EPOLLIN) | (list_empty(&stream->writable.waiters) ? 0 : EPOLLOUT));
-}
-
-static void take_header(struct stream *stream, bool may_wait)
-{
-	int err = stream->conn.ops->arriving(&stream->conn, &stream->header, &stream->landing, may_wait);
-
-	stream->stalled = err == -EAGAIN;
-	if (!err) {
-		expect(stream, PIECE_FIXED, stream->landing.fixed, stream->header.fixed_len);
-	} else if (!stream->stalled) {
-		log_error("node %u sent a bad message (operation %u)", stream->conn.node, stream->header.op);
-		conn_break(&stream->conn);
-	}
-}
-
-static bool is_flowing(const struct stream *stream)
-{
-	return !stream->conn.broken && !stream->stalled;
-}
-
-/* Notes that `len` more bytes are in place, and moves on past each piece that is whole. */
-static void advance(struct stream *stream, size_t len)
-{
-	stream->at += len;
-	stream->missing -= len;
-	while (!stream->missing && is_flowing(stream)) {
-		void *owner = stream->landing.owner;
-
-		if (stream->piece == PIECE_FIXED) {
-			expect(stream, PIECE_PAYLOAD, stream->landing.payload, stream->header.payload_len);
-		} else if (stream->piece == PIECE_PAYLOAD) {
-			stream->landing.owner = NULL;
-			stream->conn.ops->arrived(&stream->conn, &stream->header, owner);
-			expect(stream, PIECE_HEADER, &stream->header, sizeof(stream->header));
-		} else {
-			take_header(stream, false);
-		}
-	}
-}
-
-/* Returns how many of the bytes it took. */
-static size_t consume(struct stream *stream, const char *bytes, size_t count)
-{
-	size_t used = 0;
-
-	while (used < count && is_flowing(stream)) {
-		size_t len = MIN(count - used, stream->missing);
-
-		memcpy(stream->at, bytes + used, len);
-		used += len;
-		advance(stream, len);
-	}
-	return used;
-}
-
-_Static_assert(SMALL_BYTES <= CONN_PROMPT_BYTES, "what is held ends within the message that stalled");
-
-static void await_room(void *arg)
-{
-	struct stream *stream = arg;
-
-	take_header(stream, true);
-	consume(stream, stream->held, stream->held_len);
-	free(stream->held);
-	set_watch(stream);
-	waitq_wake_all(&stream->resumed);
-}
-
-static ssize_t receive_small(struct stream *stream)
-{
-	static char bytes[SMALL_BYTES];
-	ssize_t got = recv(stream->watch.fd, bytes, sizeof(bytes), 0);
-	size_t used = got > 0 ? consume(stream, bytes, (size_t)got) : 0;
-
-	if (got > 0 && stream->stalled) {
-		stream->held_len = (size_t)got - used;
-		stream->held = memcpy(xmalloc(stream->held_len + 1), bytes + used, stream->held_len);
-		set_watch(stream);
-		fiber_spawn(await_room, stream);
-	}
-	return got;
-}
-
-static ssize_t receive_large(struct stream *stream)
-{
-	ssize_t got;
-
-	loop_hold_begin();
-	got = recv(stream->watch.fd, stream->at, stream->missing, 0);
-	loop_hold_end();
-	if (got > 0)
-		advance(stream, (size_t)got);
-	return got;
-}
-
-static void on_event(struct watch *watch, uint32_t events)
-{
-	struct stream *stream = container_of(watch, struct stream, watch);
-	ssize_t got;
-
-	if (events & EPOLLOUT) {
-		waitq_wake_all(&stream->writable);
-		set_watch(stream);
-	}
-	if (events == EPOLLOUT)
-		return;
-	if (stream->stalled) {
-		if (events & (EPOLLERR | EPOLLHUP))
-			conn_break(&stream->conn);
-		return;
-	}
-	got = stream->missing >= SMALL_BYTES ? receive_large(stream) : receive_small(stream);
-	if (got > 0)
-		stream->conn.heard = true;
-	else if (!got || errno != EAGAIN)
-		conn_break(&stream->conn);
-}
-
-static void skip_sent(struct msghdr *message, size_t sent)
-{
-	for (; message->msg_iovlen && sent >= message->msg_iov->iov_len; message->msg_iovlen--)
-		sent -= message->msg_iov++->iov_len;
-	if (message->msg_iovlen) {
-		message->msg_iov->iov_base = (char *)message->msg_iov->iov_base + sent;
-		message->msg_iov->iov_len -= sent;
-	}
-}
-
-static void stream_send(struct conn *conn, const struct message_header *header, const void *fixed, const void *payload)
-{
-	struct stream *stream = stream_of(conn);
-	struct iovec pieces[] = {
-		{ (void *)header, sizeof(*header) },
-		{ (void *)fixed, header->fixed_len },
-		{ (void *)payload, header->payload_len },
-	};
-	struct msghdr message = { .msg_iov = pieces, .msg_iovlen = ARRAY_SIZE(pieces) };
-	bool large = header->payload_len > SMALL_BYTES;
-	int fd = stream->watch.fd;
-
-	gate_lock(&stream->sending);
-	while (message.msg_iovlen && !stream->conn.broken) {
-		ssize_t sent;
-
-		if (large)
-			loop_leave(LEAVE_BRIEF);
-		sent = sendmsg(fd, &message, MSG_NOSIGNAL);
-		if (large)
-			loop_enter();
-		if (sent >= 0) {
-			skip_sent(&message, (size_t)sent);
-		} else if (errno != EAGAIN) {
-			conn_break(&stream->conn);
-		} else if (!stream->conn.broken) {
-			watch_change(&stream->watch, (stream->stalled ? 0 : EPOLLIN) | EPOLLOUT);
-			waitq_wait(&stream->writable, NO_DEADLINE);
-		}
-	}
-	gate_unlock(&stream->sending);
-}
-
-/* Takes over `fd`. The connection holds a reference to itself until it breaks. */
-static struct conn *stream_start(int fd, uint32_t node, const struct conn_ops *ops)
-{
-	struct stream *stream = xcalloc(1, sizeof(*stream));
-
-	stream->conn = (struct conn){ .transport = &tcp_transport, .ops = ops, .node = node, .refs = 1 };
-	expect(stream, PIECE_HEADER, &stream->header, sizeof(stream->header));
-	if (watch_add(&stream->watch, fd, EPOLLIN, on_event)) {
-		close(fd);
-		free(stream);
-		return NULL;
-	}
-	tcp.nr_connections++;
-	return &stream->conn;
+	return stream_start(fd, &(struct conn){ .transport = &tcp_transport, .ops = ops, .node = node }, agreed);
 }
 
 static int open_socket(int family)
@@ -302,7 +56,7 @@ static int open_socket(int family)
 	return fd;
 }
 
-static int dial(uint32_t node, int64_t deadline_ns)
+static int dial(uint32_t node, struct agreement *agreed, int64_t deadline_ns)
 {
 	const struct job_node *peer = &job.nodes[node];
 	int err = 0, fd = open_socket(peer->address.ss_family);
@@ -313,25 +67,31 @@ static int dial(uint32_t node, int64_t deadline_ns)
 		err = errno == EINPROGRESS ? fiber_wait_fd(fd, POLLOUT, deadline_ns) : -errno;
 	/* If the connection failed, the first send says why. */
 	if (!err)
-		err = handshake_call(fd, node, deadline_ns);
+		err = handshake_call(fd, node, agreed, deadline_ns);
 	if (err)
 		close(fd);
 	return err ? err : fd;
 }
 
-static struct conn *stream_connect(uint32_t node, const struct conn_ops *ops, int64_t deadline_ns)
+/* A node that is crowded with strangers drops the oldest, which may be us; and a proof may be changed on its way. */
+static bool may_pass(int err, int *nr_bad_proofs)
 {
-	struct conn *conn;
-	int fd;
+	return err == -ECONNRESET || err == -EPIPE || (err == -EACCES && ++*nr_bad_proofs < MAX_BAD_PROOFS);
+}
 
-	/* A node that is crowded with strangers drops the oldest, and that may have been us. */
-	while (((fd = dial(node, deadline_ns)) == -ECONNRESET || fd == -EPIPE) && monotonic_ns() < deadline_ns)
+static struct conn *tcp_connect(uint32_t node, const struct conn_ops *ops, int64_t deadline_ns)
+{
+	struct agreement agreed = { .encrypts = tcp_encrypts() };
+	struct conn *conn;
+	int fd, nr_bad_proofs = 0;
+
+	while (may_pass(fd = dial(node, &agreed, deadline_ns), &nr_bad_proofs) && monotonic_ns() < deadline_ns)
 		fiber_sleep(RETRY_NS);
 	if (fd < 0) {
 		errno = -fd;
 		return NULL;
 	}
-	conn = stream_start(fd, node, ops);
+	conn = start(fd, node, ops, &agreed);
 	if (conn)
 		conn_get(conn);
 	return conn;
@@ -340,12 +100,13 @@ static struct conn *stream_connect(uint32_t node, const struct conn_ops *ops, in
 static void greet(void *arg)
 {
 	struct stranger *stranger = arg;
+	struct agreement agreed = { .encrypts = tcp_encrypts() };
 	uint32_t node;
 
-	if (handshake_answer(stranger->fd, &node, monotonic_ns() + job.timeout_ns))
+	if (handshake_answer(stranger->fd, &node, &agreed, monotonic_ns() + job.timeout_ns))
 		close(stranger->fd);
 	else
-		stream_start(stranger->fd, node, tcp.accepted_ops);
+		start(stranger->fd, node, tcp.accepted_ops, &agreed);
 	list_remove(&stranger->link);
 	tcp.nr_strangers--;
 	free(stranger);
@@ -397,7 +158,7 @@ int tcp_listen(struct sockaddr_storage *address, socklen_t address_len)
 	return 0;
 }
 
-static int stream_accept_start(const struct conn_ops *ops)
+static int tcp_accept_start(const struct conn_ops *ops)
 {
 	struct rlimit files;
 
@@ -411,4 +172,4 @@ static int stream_accept_start(const struct conn_ops *ops)
 	return 0;
 }
 
-const struct transport tcp_transport = { stream_connect, stream_accept_start, stream_send, stream_shut, stream_free };
+const struct transport tcp_transport = { tcp_connect, tcp_accept_start, stream_send, stream_shut, stream_free };

@@ -8,9 +8,9 @@
 
 extern const struct transport tcp_transport;
 
+/* Traffic is encrypted unless both ends trust the network. Returns -ENOSYS if this node cannot encrypt and must. */
+int tcp_init(bool trusts_network);
+bool tcp_encrypts(void);
 int tcp_listen(struct sockaddr_storage *address, socklen_t address_len);
-/* Whether the peer has ended a connection of this transport's, even if its watch has yet to see that. */
-bool tcp_peer_has_left(struct conn *conn);
-uint64_t tcp_nr_connections(void);
 
 #endif

@@ -16,6 +16,7 @@
 #include "fs/data/vfs.h"
 #include "fs/job/address.h"
 #include "fs/net/rpc.h"
+#include "fs/net/tcp.h"
 #include "staging/copies/copies.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"
@@ -77,6 +78,7 @@ static void listen_and_make_table(void)
 
 	for (int n = 0; n < NR_NODES; n++)
 		memcpy(&node_addresses[n], &loopback, len);
+	MUST(tcp_init(true) == 0);
 	MUST(rpc_listen(&node_addresses[0], len) == 0);
 	/* It stays bound, so that the port is nobody else's. */
 	MUST(bind(deaf, (struct sockaddr *)&node_addresses[1], len) == 0);

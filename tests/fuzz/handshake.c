@@ -36,8 +36,10 @@ struct meeting {
 static int shake(int who, int fd)
 {
 	int64_t deadline_ns = monotonic_ns() + 20 * NS_PER_S;
+	struct agreement agreed = { .encrypts = true };
 	uint32_t node = UINT32_MAX;
-	int err = who == CALLER ? handshake_call(fd, 0, deadline_ns) : handshake_answer(fd, &node, deadline_ns);
+	int err = who == CALLER ? handshake_call(fd, 0, &agreed, deadline_ns)
+				: handshake_answer(fd, &node, &agreed, deadline_ns);
 
 	MUST(err <= 0 && err != -ETIMEDOUT && (err || who == CALLER || node == job.self));
 	return err;

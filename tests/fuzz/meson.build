@@ -6,6 +6,7 @@ if get_option('c_args').contains('-fsanitize=fuzzer-no-link')
     'hosts': [job_dep],
     'manifests': [staging_common_dep],
     'stores': [store_dep, lmdb_dep],
+    'stream': [net_dep],
     'values': [job_dep, cc.find_library('m')],
   }
     fuzzers += executable(name, name + '.c',

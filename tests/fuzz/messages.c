@@ -173,7 +173,7 @@ static int connect_as_peer(void *arg)
 	peer_fd = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
 	MUST(connect(peer_fd, (struct sockaddr *)&node_addresses[0], sizeof(struct sockaddr_in)) == 0 ||
 	     errno == EINPROGRESS);
-	return handshake_call(peer_fd, 0, monotonic_ns() + DEADLINE_NS);
+	return handshake_call(peer_fd, 0, &(struct agreement){ 0 }, monotonic_ns() + DEADLINE_NS);
 }
 
 static bool receive(void *data, size_t len)

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import shlex
+import sysconfig
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -110,6 +111,8 @@ def test_the_file_system_compiles_for_aarch64(scratch):
 
     def machine(number):
         flags = [word for word in shlex.split(entries[number]["command"]) if word[:2] in ("-I", "-D", "-W", "-s")]
+        # OpenSSL's configuration is among this machine's own headers, and serves any 64-bit one.
+        flags += ["-idirafter", f"/usr/include/{sysconfig.get_config_var('MULTIARCH')}"]
         output = scratch / f"{number}.o"
         run("aarch64-linux-gnu-gcc", *flags, "-Werror", "-c", entries[number]["file"], "-o", output, cwd=BUILD)
         return int.from_bytes(output.read_bytes()[18:20], "little")

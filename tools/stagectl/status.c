@@ -111,7 +111,9 @@ static void print_transport(const json_t *nodes)
 		printf("Transport: %s", json_get_word(network, "transport"));
 		if (*provider)
 			printf(" (libfabric's provider %s)", provider);
-		putchar('\n');
+		puts(json_get_bool(network, "encrypted") ? ", encrypted"
+		     : json_get_bool(network, "trusted") ? ", not encrypted"
+							 : "");
 		return;
 	}
 }

@@ -12,6 +12,7 @@
 #include "fs/mount/mount.h"
 #include "fs/net/nodes.h"
 #include "fs/net/rpc.h"
+#include "fs/net/tcp.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"
@@ -47,6 +48,8 @@ static json_t *network_status(void)
 	json_t *network =
 		json_pack("{s:s, s:s?}", "transport", counts.provider ? "fabric" : "tcp", "provider", counts.provider);
 
+	json_object_set_new(network, "encrypted", json_boolean(tcp_encrypts()));
+	json_object_set_new(network, "trusted", json_boolean(options_trust_network(&node.options)));
 	set_count(network, "connections", counts.connections);
 	set_count(network, "calls_sent", counts.calls_sent);
 	set_count(network, "calls_served", counts.calls_served);

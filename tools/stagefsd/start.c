@@ -17,6 +17,7 @@
 #include "fs/mount/mount.h"
 #include "fs/net/nodes.h"
 #include "fs/net/rpc.h"
+#include "fs/net/tcp.h"
 #include "staging/backing/backing.h"
 #include "staging/copies/copies.h"
 #include "staging/rescue/rescue.h"
@@ -176,6 +177,16 @@ static int use_fabric(const struct address *address, struct reason *why)
 	return rpc_use_fabric(&socket, why);
 }
 
+/* What a node sends over the loopback interface never leaves its host. */
+static int choose_encryption(const struct address *address, struct reason *why)
+{
+	if (!tcp_init(options_trust_network(&node.options) || address_is_loopback(address)))
+		return 0;
+	return reason_set(why, -ENOSYS,
+			  "cannot encrypt traffic, since OpenSSL does not offer AES-256-GCM here; "
+			  "check its configuration, or give --trust-network");
+}
+
 int obey_open(const json_t *order, json_t *answer, struct reason *why)
 {
 	struct opening opening = { .why = why };
@@ -189,6 +200,8 @@ int obey_open(const json_t *order, json_t *answer, struct reason *why)
 	job.root_layout = node.options.layout;
 	job.allow_other = node.options.text[OPTION_ALLOW_OTHER] != NULL;
 	job.no_passthrough = node.options.text[OPTION_NO_PASSTHROUGH] != NULL;
+	if (!err)
+		err = choose_encryption(&opening.address, why);
 	if (!err && node.options.fabric)
 		err = use_fabric(&opening.address, why);
 	if (!err)
