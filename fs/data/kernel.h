@@ -35,6 +35,9 @@ int vfs_remove_for(uid_t caller, enum origin origin, uint64_t dir, const char *n
 int vfs_rename_for(uid_t caller, enum origin origin, uint64_t dir, const char *name, uint64_t new_dir,
 		   const char *new_name, unsigned int flags);
 
+/* For O_TMPFILE: a regular file that vfs_link() can give its first name. The caller opens it at once. */
+int vfs_make_unnamed(uint64_t dir, const struct new_inode *what, struct found *found);
+
 /* As vfs_open(), and asks for a pin. The node keeps a pin until its last handle is closed. */
 int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **result);
 enum pin vfs_pin(const struct handle *handle);

@@ -9,6 +9,7 @@
 #include "fs/data/find.h"
 #include "fs/data/kernel.h"
 #include "fs/data/room.h"
+#include "fs/meta/orphan.h"
 #include "fs/meta/txn.h"
 #include "fs/net/rpc.h"
 
@@ -145,6 +146,25 @@ int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct ne
 	/* No lease on the attributes: the first write would only have to recall it. */
 	*found = (struct found){ .attr = newborn.inode.attr, .name_until_ns = vfs_name_until_ns(dir, name, ino) };
 	return 0;
+}
+
+int vfs_make_unnamed(uint64_t dir, const struct new_inode *what, struct found *found)
+{
+	struct inode inode = { 0 };
+	int seen = 0, err = vfs_getattr(dir, found);
+
+	if (err || !found->attr.nlink)
+		return err && err != -ESTALE ? err : -ENOENT;
+	inode.attr.ino = inode_next_number();
+	if (!inode.attr.ino)
+		return -ENOSPC;
+	shape(&inode, &found->attr, "", what);
+	inode.attr.nlink = 0;
+	do
+		err = orphan_make(&inode);
+	while (room_retry(job.self, err, &seen));
+	*found = (struct found){ .attr = inode.attr };
+	return err;
 }
 
 int vfs_link(enum origin origin, uint64_t ino, uint64_t dir, const char *name, struct found *found)

@@ -14,6 +14,7 @@
 #include "fs/meta/chunkmap.h"
 #include "fs/meta/db.h"
 #include "fs/meta/file.h"
+#include "fs/meta/intent.h"
 #include "fs/net/rpc.h"
 
 #define GRACE_NS (200 * NS_PER_MS)
@@ -71,7 +72,7 @@ static bool has_owners(uint64_t ino)
 	return db_seek_within(DB_OWNERS, ino, 0, &site, &value);
 }
 
-static void forget(uint64_t ino)
+void orphan_forget(uint64_t ino)
 {
 	struct db_key key = db_key(ino, 0);
 
@@ -83,6 +84,17 @@ void orphan_record(uint64_t ino)
 	struct db_key key = db_key(ino, 0);
 
 	db_put(DB_ORPHANS, DB_BYTES(key), (struct db_bytes){ "", 0 });
+}
+
+int orphan_make(const struct inode *inode)
+{
+	int err = db_begin(DB_GROWS);
+
+	if (err)
+		return err;
+	inode_put(inode);
+	orphan_record(inode->attr.ino);
+	return db_commit();
 }
 
 static void queue(uint64_t ino)
@@ -99,7 +111,7 @@ void orphan_consider(uint64_t ino)
 		queue(ino);
 }
 
-/* Takes due orphans that are not in use. One that is open comes back at its last close. */
+/* Takes due orphans that are neither in use nor getting a name. One that is open comes back at its last close. */
 static size_t take_batch(uint64_t *inos)
 {
 	size_t count = 0;
@@ -109,11 +121,12 @@ static size_t take_batch(uint64_t *inos)
 
 		if (count == BATCH)
 			break;
-		if (file && !file->nr_openers) {
+		if (file ? !file->nr_openers
+			 : intent_is_held(&(struct step){ .kind = STEP_LINK, .ino = orphan->ino })) {
 			expiry_renew(&graces, &orphan->grace);
 			continue;
 		}
-		if (!file)
+		if (!file && is_orphan(orphan->ino))
 			inos[count++] = orphan->ino;
 		expiry_remove(&orphan->grace);
 		free(orphan);
@@ -137,7 +150,7 @@ static int delete_inodes(uint64_t *inos, size_t count)
 		if (has_owners(inos[i]))
 			inos[left++] = inos[i];
 		else
-			forget(inos[i]);
+			orphan_forget(inos[i]);
 	}
 	err = db_commit();
 	return err ? err : left;
@@ -182,7 +195,7 @@ static int drop_parts(const struct errand *errand)
 	for (size_t j = 0; j < errand->count; j++) {
 		owner_delete(errand->inos[j], errand->site);
 		if (!has_owners(errand->inos[j]))
-			forget(errand->inos[j]);
+			orphan_forget(errand->inos[j]);
 	}
 	return db_commit();
 }

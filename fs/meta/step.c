@@ -85,7 +85,8 @@ int step_check(const struct step *step)
 	if (step->kind == STEP_NEW || step->kind == STEP_MOVE_LOCK)
 		return 0;
 	err = inode_get(step->ino, &inode);
-	if (!err && !inode.attr.nlink)
+	/* A file that was made with no name can be given one, but a removed one cannot come back. */
+	if (!err && !inode.attr.nlink && (step->kind != STEP_LINK || inode.name_len))
 		err = -ESTALE;
 	if (err)
 		return err;
@@ -145,7 +146,8 @@ void step_apply(const struct step *step, int64_t time_ns)
 		if (!inode.attr.nlink)
 			orphan_record(step->ino);
 	} else {
-		inode.attr.nlink += step->kind == STEP_LINK;
+		if (step->kind == STEP_LINK && !inode.attr.nlink++)
+			orphan_forget(step->ino);
 		inode.attr.parent = step->dir;
 		inode.name_len = step->name_len;
 		memcpy(inode.name, step->name, step->name_len);

@@ -23,6 +23,7 @@
 #define SETATTR_DROPS_SETID (1U << 11)
 #define OPEN_DROPS_SETID (1U << 0)
 #define OPCODE_COPY 47
+#define OPCODE_TMPFILE 51
 
 #define LARGE_REPLY_BYTES (64 * KIB)
 
@@ -213,7 +214,7 @@ static bool is_change(uint32_t opcode, enum call_kind kind)
 	       opcode == FUSE_REMOVEXATTR;
 }
 
-struct request_info device_inspect(const void *request, size_t len)
+struct request_info device_inspect(void *request, size_t len)
 {
 	struct {
 		struct fuse_in_header header;
@@ -230,6 +231,10 @@ struct request_info device_inspect(const void *request, size_t len)
 	struct request_info info = { 0 };
 
 	memcpy(&in, request, MIN(len, sizeof(in)));
+	if (in.header.opcode == OPCODE_TMPFILE) {
+		in.header.opcode = FUSE_CREATE;
+		memcpy(request, &in.header, sizeof(in.header));
+	}
 	info.unique = in.header.unique;
 	info.kind = kind_of(in.header.opcode);
 	info.node_id = in.header.opcode == OPCODE_COPY ? in.copy.to_node_id : in.header.nodeid;

@@ -1,6 +1,6 @@
 /*
  * The kernel's FUSE protocol, where libfuse as old as 3.3 does not reach: passthrough, mappings of direct_io handles,
- * and the flags that say when set-ID bits must go. This is the only file that knows the wire format.
+ * O_TMPFILE, and the flags that say when set-ID bits must go. This is the only file that knows the wire format.
  */
 #ifndef STAGEFS_MOUNT_DEVICE_H
 #define STAGEFS_MOUNT_DEVICE_H
@@ -36,7 +36,8 @@ struct request_info {
 	bool drops_setid;
 };
 
-struct request_info device_inspect(const void *request, size_t len);
+/* Also turns a TMPFILE into the CREATE that it is laid out as. The flags still have O_TMPFILE. */
+struct request_info device_inspect(void *request, size_t len);
 
 enum open_mode {
 	OPEN_DAEMON,	  /* every read and write comes to the daemon */

@@ -95,7 +95,10 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 	int err = -EAGAIN;
 
 	for (int tries = 0; err == -EAGAIN && tries < MAX_CREATES; tries++) {
-		err = vfs_make(alias_origin(dir), ino_of(dir), name, &what, &found);
+		if ((info->flags & O_TMPFILE) == O_TMPFILE)
+			err = vfs_make_unnamed(ino_of(dir), &what, &found);
+		else
+			err = vfs_make(alias_origin(dir), ino_of(dir), name, &what, &found);
 		if (!err)
 			err = opened_open(found.attr.ino, info->flags & ~O_TRUNC, fuse_req_ctx(req)->pid, &opened);
 		else if (err == -EEXIST && !(info->flags & O_EXCL))
