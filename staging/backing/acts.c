@@ -64,6 +64,9 @@ static void begin_row(size_t count)
 
 static void end_row(int doubt)
 {
+	/* The database may have taken back what it was told. */
+	if (doubt)
+		shadow_forget_paths();
 	acts.doubt = doubt;
 	acts.clock++;
 	acts.move_clock += acts.moves_dir;

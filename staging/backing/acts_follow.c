@@ -82,6 +82,7 @@ void acts_follow(const struct act *act, const struct deed *deed)
 		shadow_drop(&act->to);
 	else
 		shadow_put(&act->to);
-	if (replaces)
+	/* Pruning looks through all of a file's names, so it is not done for each one that gets the new edition. */
+	if (replaces && (old.ino != act->to.ino || act->kind != DEED_LINK))
 		editions_prune(old.ino, false);
 }

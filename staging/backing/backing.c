@@ -114,39 +114,50 @@ static void warn_of_path(struct lines *warnings, const char *path)
 		lines_add(warnings, "%s is excluded, and is never written back", path + 1);
 }
 
-static int take_paths(struct demand *demand, const json_t *paths)
+static void free_paths(char **paths)
 {
-	demand->paths = xcalloc(json_array_size(paths) + 1, sizeof(char *));
-	for (size_t i = 0; i < json_array_size(paths); i++) {
-		char *path = json_bytes_dup(json_array_get(paths, i));
+	for (char **path = paths; path && *path; path++)
+		free(*path);
+	free(paths);
+}
 
-		if (!path || !path_valid(path)) {
-			free(path);
-			return -EINVAL;
+/* Ends with NULL. Returns NULL if one is not valid. */
+static char **take_paths(const json_t *array)
+{
+	char **paths = xcalloc(json_array_size(array) + 1, sizeof(char *));
+
+	for (size_t i = 0; i < json_array_size(array); i++) {
+		paths[i] = json_bytes_dup(json_array_get(array, i));
+		if (!paths[i] || !path_valid(paths[i])) {
+			free_paths(paths);
+			return NULL;
 		}
-		demand->paths[demand->nr_paths++] = path;
 	}
-	return 0;
+	return paths;
 }
 
 static int flush_here(struct control_call *call, json_t *args, json_t *reply)
 {
+	const json_t *array = json_object_get(args, "paths");
+	char **paths = take_paths(array);
 	struct demand demand = { 0 };
-	int err = take_paths(&demand, json_object_get(args, "paths"));
+	int err = 0;
 
-	if (!err)
-		keeper_submit(&demand);
+	if (!paths)
+		return -EINVAL;
+	scope_add(&demand.scope, paths, json_array_size(array));
+	keeper_submit(&demand);
 	while (!err && !keeper_await(&demand, monotonic_ns() + LOOK_NS))
 		err = control_client_gone(call) ? -EPIPE : 0;
-	for (size_t i = 0; i < demand.nr_paths && !err && !demand.failures.count; i++)
-		warn_of_path(&demand.warnings, demand.paths[i]);
+	for (size_t i = 0; paths[i] && !err && !demand.failures.count; i++) {
+		warn_of_path(&demand.warnings, paths[i]);
+		round_share_loop();
+	}
 	json_object_set_new(reply, "failures", json_array());
 	json_object_set_new(reply, "warnings", json_array());
 	tell(&demand, json_object_get(reply, "failures"), json_object_get(reply, "warnings"));
 	keeper_withdraw(&demand);
-	while (demand.nr_paths)
-		free(demand.paths[--demand.nr_paths]);
-	free(demand.paths);
+	free_paths(paths);
 	return err;
 }
 

@@ -23,8 +23,7 @@ static void each_undone(struct round *round,
 			void (*visit)(void *arg, const char *path, struct verdict verdict, const uint64_t keys[3]),
 			void *arg)
 {
-	round_for_each_wish(wish, round)
-	{
+	list_for_each(wish, &round->wishes, struct wish, link) {
 		const uint64_t keys[3] = { wish->dir->ino, wish->by_name.subkey, wish->target ? wish->target->ino : 0 };
 		char *path = wish_verdict(wish).outcome ? wish_path(wish) : NULL;
 
@@ -32,9 +31,9 @@ static void each_undone(struct round *round,
 			visit(arg, path, wish_verdict(wish), keys);
 		free(path);
 	}
-	round_for_each_subject(subject, round) if (subject->verdict.outcome && list_empty(&subject->wishes) &&
-						   !(subject->named && subject->facts.err))
-		visit(arg, subject->path, subject->verdict, (const uint64_t[3]){ 0, 0, subject->ino });
+	list_for_each(subject, &round->subjects, struct subject, link)
+		if (subject->verdict.outcome && list_empty(&subject->wishes) && !(subject->named && subject->facts.err))
+			visit(arg, subject->path, subject->verdict, (const uint64_t[3]){ 0, 0, subject->ino });
 }
 
 static void note_error(void *errors, const char *path, struct verdict verdict, const uint64_t keys[3])
@@ -82,7 +81,7 @@ static void hear(void *arg, const char *path, struct verdict verdict, const uint
 	struct hearing *hearing = arg;
 	struct demand *demand = hearing->demand;
 
-	if (path ? !path_concerns(path, demand->paths, demand->nr_paths) : demand->nr_paths)
+	if (path ? !scope_concerns(&demand->scope, path) : demand->scope.count)
 		return;
 	if (!hearing->owes_all && !is_owed(demand, keys[0], keys[1]) && !is_owed(demand, keys[2], 0))
 		return;
@@ -116,7 +115,7 @@ bool demand_judge(struct demand *demand, struct round *round, const struct lines
 	each_undone(round, hear, &hearing);
 	example = hearing.example && hearing.example[1] ? hearing.example : "";
 	demand->tried_express |= hearing.held || hearing.again;
-	stuck = hearing.held && !round->nr_paths && errors->count;
+	stuck = hearing.held && !round->scope.count && errors->count;
 	if (stuck && !demand->failures.count)
 		lines_add_all(&demand->failures, errors);
 	if (stuck)
@@ -135,6 +134,7 @@ void demand_clear(struct demand *demand)
 	list_for_each(debt, &demand->debts, struct debt, link)
 		free(debt);
 	free(demand->owed.buckets);
+	scope_clear(&demand->scope);
 	lines_clear(&demand->failures);
 	lines_clear(&demand->warnings);
 }

@@ -5,13 +5,13 @@
 #include "fs/base/list.h"
 #include "fs/base/table.h"
 #include "staging/backing/news.h"
+#include "staging/backing/scope.h"
 
 struct round;
 
 /* A call to have the backing directory current. Zeroed, but for what the caller fills in. */
 struct demand {
-	char **paths; /* from the mount's root; none for everything. Borrowed. */
-	size_t nr_paths;
+	struct scope scope;
 	bool final; /* the job ends: a file that is still open has failed */
 	bool tidy;  /* and its stores will go: what is hidden is no longer needed */
 

@@ -37,24 +37,29 @@ static void open_up(struct round *round, uint64_t dir, uint32_t needed)
 	acts_do(&errand);
 }
 
-/* From the root down. The caller frees it. */
-static uint64_t *way_to(uint64_t dir, size_t *depth)
+/* From `dir` up, until the root or one that is `done`. The caller frees it. */
+static struct subject **way_up(struct round *round, uint64_t dir, bool (*done)(const struct subject *dir),
+			       size_t *count)
 {
-	uint64_t *way = NULL;
+	struct subject **way = NULL;
 
-	for (*depth = 0; dir; dir = name_of(dir).dir) {
-		way = xrealloc(way, (*depth + 1) * sizeof(*way));
-		memmove(way + 1, way, (*depth)++ * sizeof(*way));
-		way[0] = dir;
+	for (*count = 0; dir && !done(round_subject(round, dir)); dir = name_of(dir).dir) {
+		way = array_grow(way, *count, sizeof(struct subject *));
+		way[(*count)++] = round_subject(round, dir);
 	}
 	return way;
+}
+
+static bool is_searchable(const struct subject *dir)
+{
+	return dir->searchable;
 }
 
 void dirs_enter(struct round *round, uint64_t dir)
 {
 	struct subject *subject = round_subject(round, dir);
 	struct edition edition;
-	uint64_t *way;
+	struct subject **way;
 	size_t depth;
 
 	if (subject->entered)
@@ -67,9 +72,12 @@ void dirs_enter(struct round *round, uint64_t dir)
 	}
 	if (!geteuid())
 		return;
-	way = way_to(dir, &depth);
-	for (size_t i = 0; i < depth; i++)
-		open_up(round, way[i], way[i] == dir ? S_IRWXU : S_IXUSR);
+	way = way_up(round, name_of(dir).dir, is_searchable, &depth);
+	while (depth--) {
+		open_up(round, way[depth]->ino, S_IXUSR);
+		way[depth]->searchable = true;
+	}
+	open_up(round, dir, S_IRWXU);
 	free(way);
 }
 
@@ -78,18 +86,9 @@ static bool is_new_dir(const struct subject *subject)
 	return subject->name && wish_of(subject) && !shadow_has_dir(subject->ino);
 }
 
-static size_t depth_of(const char *path)
-{
-	size_t depth = 0;
-
-	for (; *path; path++)
-		depth += *path == '/' && path[1];
-	return depth;
-}
-
 static int by_depth(const void *a, const void *b)
 {
-	const size_t left = depth_of(subject_at(a)->path), right = depth_of(subject_at(b)->path);
+	const size_t left = subject_at(a)->depth, right = subject_at(b)->depth;
 
 	return left != right ? (left > right) - (left < right) : strcmp(subject_at(a)->path, subject_at(b)->path);
 }
@@ -132,7 +131,7 @@ void dirs_make(struct round *round)
 	size_t count;
 	struct subject **dirs = round_pick(round, is_new_dir, by_depth, &count);
 
-	for (size_t i = 0; i < count; i++)
+	for (size_t i = 0; i < count; i++, round_share_loop())
 		make(round, dirs[i]);
 	acts_finish();
 	free(dirs);
@@ -188,6 +187,7 @@ static int leave_behind(struct subject *dir, const struct shadow *name)
 		more = hand_over_some(dir->ino, heir.ino);
 		if (!more) {
 			db_delete(DB_BACKING, DB_BYTES(key));
+			shadow_forget_path(dir->ino);
 			editions_prune(dir->ino, true);
 		}
 		err = db_commit();
@@ -239,10 +239,15 @@ bool dirs_move(struct round *round, struct subject *dir)
 	return true;
 }
 
+static bool is_repaired(const struct subject *dir)
+{
+	return dir->repaired || dir->ino == ROOT_INO;
+}
+
 static void repair(struct round *round, struct subject *dir)
 {
 	struct look look = { .path = shadow_path(dir->ino, ".") };
-	uint64_t *way;
+	struct subject **way;
 	size_t depth;
 	int err = 0;
 
@@ -252,10 +257,10 @@ static void repair(struct round *round, struct subject *dir)
 	free((char *)look.path);
 	if (look.err || S_ISDIR(look.stamp.mode) || dir->ino == ROOT_INO)
 		return;
-	way = way_to(dir->ino, &depth);
-	for (size_t i = 1; i < depth && !err; i++) {
-		struct subject *step = round_subject(round, way[i]);
-		struct errand errand = making(step, name_of(way[i]));
+	way = way_up(round, dir->ino, is_repaired, &depth);
+	while (depth-- && !err) {
+		struct subject *step = way[depth];
+		struct errand errand = making(step, name_of(step->ino));
 
 		errand.act.given.mode |= S_IFDIR;
 		err = acts_do(&errand);
@@ -304,7 +309,7 @@ void dirs_set_attrs(struct round *round)
 	size_t count;
 	struct subject **dirs = round_pick(round, may_need_attrs, by_depth, &count);
 
-	while (count--) {
+	for (; count--; round_share_loop()) {
 		struct subject *dir = dirs[count];
 		const struct shadow name = name_of(dir->ino);
 		const bool shuts = (dir->facts.attr.mode & S_IRWXU) != S_IRWXU;

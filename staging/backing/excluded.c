@@ -12,20 +12,20 @@ static uint64_t new_patterns;
 /* Has the names noted that may have stayed there only because they were excluded. Returns how many, or -errno. */
 static int renote_spared(struct round *round, uint64_t top)
 {
-	uint64_t *todo = xcalloc(1, sizeof(*todo));
+	uint64_t *todo = array_grow(NULL, 0, sizeof(*todo));
 	size_t nr_todo = 1;
 	int noted = 0, err = 0;
 
 	for (todo[0] = top; nr_todo && !err; fiber_yield()) {
 		const uint64_t dir = todo[--nr_todo];
 
-		for (struct shadow name = { 0 }; !err && shadow_next_in(dir, &name);) {
+		for (struct shadow name = { 0 }; !err && shadow_next_in(dir, &name); round_share_loop()) {
 			const struct wish *wish = round_wish(round, dir, name.hash);
 
 			if (name_is_hidden(name.name.text))
 				continue;
 			if (S_ISDIR(name.type)) {
-				todo = xrealloc(todo, (nr_todo + 1) * sizeof(*todo));
+				todo = array_grow(todo, nr_todo, sizeof(*todo));
 				todo[nr_todo++] = name.ino;
 			}
 			if (!(wish && wish->seq) && survey_spares(round, &name)) {
@@ -77,6 +77,11 @@ static int renote_all(void)
 	return err ? err : noted;
 }
 
+bool excluded_may_uncover(const struct subject *dir)
+{
+	return dir->ino != ROOT_INO && dir->name && dir->alive && !dir->excluded && subject_was_moved(dir);
+}
+
 bool excluded_renote(struct round *round)
 {
 	bool added = false;
@@ -87,8 +92,7 @@ bool excluded_renote(struct round *round)
 
 		if (subject->ino == ROOT_INO)
 			noted = new_patterns ? renote_all() : 0;
-		else if (round->filter->count && subject->name && subject->alive && !subject->excluded &&
-			 subject_was_moved(subject))
+		else if (round->filter->count && excluded_may_uncover(subject) && !subject->below_moved)
 			noted = renote_below(round, subject->ino);
 		if (noted < 0)
 			round_judge(round, &subject->verdict, FAILED, -EHOSTDOWN);

@@ -54,7 +54,7 @@ enum use {
 	LEAVES,
 };
 
-static enum use use_of(const struct round *round, const struct subject *file, const struct shadow *name)
+static enum use use_of(struct round *round, const struct subject *file, const struct shadow *name)
 {
 	const struct wish *wish = round_wish(round, name->dir, name->hash);
 	struct edition edition;
@@ -72,28 +72,47 @@ static enum use use_of(const struct round *round, const struct subject *file, co
 	return wish->target && !wish->target->name && !file_is_in_flux(wish->target) ? IS_REPLACED : LEAVES;
 }
 
-static enum use find_source(const struct round *round, const struct subject *file, struct shadow *source)
-{
-	enum use best = NO_USE;
+/* Goes on from one name of a file to the next, since it may have thousands. Zeroed at first. */
+struct search {
+	struct shadow at, source;
+};
 
-	for (struct shadow name = { 0 }; best != LEAVES && shadow_next_of(file->ino, &name);) {
-		const enum use use = use_of(round, file, &name);
+static enum use search_on(struct round *round, const struct subject *file, struct search *search, enum use best)
+{
+	for (; best != LEAVES && shadow_next_of(file->ino, &search->at); round_share_loop()) {
+		const enum use use = use_of(round, file, &search->at);
 
 		if (use > best) {
 			best = use;
-			*source = name;
+			search->source = search->at;
 		}
 	}
 	return best;
 }
 
-struct wish *file_needs_draft(const struct round *round, const struct subject *file)
+static enum use find_source(struct round *round, const struct subject *file, struct search *search)
 {
+	enum use use = NO_USE;
+
+	if (search->source.ino) {
+		if (shadow_at(search->source.dir, search->source.name.text, &search->source))
+			use = use_of(round, file, &search->source);
+		use = search_on(round, file, search, use);
+	}
+	if (use)
+		return use;
+	*search = (struct search){ 0 };
+	return search_on(round, file, search, NO_USE);
+}
+
+struct wish *file_needs_draft(struct round *round, const struct subject *file)
+{
+	struct search search = { 0 };
 	struct shadow name;
 
 	if (!S_ISREG(file->facts.attr.mode) || find_gaps(file, &name))
 		return NULL;
-	subject_for_each_wish(wish, file) if (!is_fulfilled(file, wish, &name)) return find_source(round, file, &name)
+	subject_for_each_wish(wish, file) if (!is_fulfilled(file, wish, &name)) return find_source(round, file, &search)
 		? NULL
 		: wish;
 	return NULL;
@@ -175,21 +194,14 @@ static void plan_from(struct round *round, struct errand *errand, enum use use)
 		dirs_enter(round, act->from.dir);
 }
 
-static void place_at(struct round *round, struct subject *file, const struct wish *wish)
+static void place_at(struct round *round, struct subject *file, const struct wish *wish, const struct shadow *source,
+		     enum use use)
 {
 	const struct attr *attr = &file->facts.attr;
-	struct errand errand = { .is_held = is_held, .done = on_placed, .arg = round };
-	struct verdict verdict = { DONE, 0 };
-	enum use use = find_source(round, file, &errand.act.from);
+	struct errand errand = { .act.from = *source, .is_held = is_held, .done = on_placed, .arg = round };
+	const struct verdict verdict = removals_displace(round, wish, file);
 	int err = 0;
 
-	/* An open file's other names get their content when it is closed. */
-	if (!use && S_ISREG(attr->mode)) {
-		if (file->verdict.outcome != OPEN)
-			turn_missed(round, file, AGAIN, 0);
-		return;
-	}
-	verdict = removals_displace(round, wish, file);
 	if (verdict.outcome) {
 		turn_missed(round, file, verdict.outcome, verdict.err);
 		return;
@@ -242,6 +254,7 @@ static void place_with_gaps(struct round *round, struct subject *file, const str
 
 void file_place(struct round *round, struct subject *file)
 {
+	struct search search = { 0 };
 	struct shadow name;
 
 	acts_clear_way(file->ino, 0, NULL);
@@ -252,9 +265,20 @@ void file_place(struct round *round, struct subject *file)
 	}
 	subject_for_each_wish(wish, file)
 	{
+		enum use use;
+
+		round_share_loop();
 		acts_clear_way(file->ino, wish->dir->ino, wish->name);
-		if (file->verdict.outcome <= OPEN && !is_fulfilled(file, wish, &name))
-			place_at(round, file, wish);
+		if (file->verdict.outcome > OPEN || is_fulfilled(file, wish, &name))
+			continue;
+		use = find_source(round, file, &search);
+		if (!use && S_ISREG(file->facts.attr.mode)) {
+			/* An open file's other names get their content when it is closed. */
+			if (file->verdict.outcome != OPEN)
+				turn_missed(round, file, AGAIN, 0);
+			return;
+		}
+		place_at(round, file, wish, &search.source, use);
 	}
 }
 
@@ -371,6 +395,7 @@ void files_conclude(struct round *round, struct subject **files, size_t count)
 	for (size_t i = 0; i < count; i++) {
 		subject_for_each_wish(wish, files[i])
 		{
+			round_share_loop();
 			acts_clear_way(files[i]->ino, 0, NULL);
 			if (!files[i]->verdict.outcome && files[i]->version == files[i]->facts.attr.version &&
 			    is_fulfilled(files[i], wish, &name))

@@ -47,7 +47,7 @@ void keeper_nudge(void)
 
 static bool wants_express(const struct demand *demand)
 {
-	return demand->nr_paths && !demand->tried_express;
+	return demand->scope.count && !demand->tried_express;
 }
 
 static void set_pace(void)
@@ -98,12 +98,11 @@ static void take_demands(struct round *round)
 		if (!demand->joined)
 			continue;
 		round->flushing = true;
-		round->pinned |= demand->attempts > (demand->nr_paths ? 1 : 0) && !demand->final;
+		round->pinned |= demand->attempts > (demand->scope.count ? 1 : 0) && !demand->final;
 		round->impatient |= demand->attempts >= CHANGING_ATTEMPTS;
 		round->tidying |= demand->tidy;
-		round->paths = xrealloc(round->paths, (round->nr_paths + demand->nr_paths + 1) * sizeof(char *));
-		for (size_t i = 0; express && i < demand->nr_paths; i++)
-			round->paths[round->nr_paths++] = xstrdup(demand->paths[i]);
+		if (express)
+			scope_add(&round->scope, demand->scope.paths, demand->scope.count);
 	}
 	/* Neither kind of round may keep the other from getting anywhere. */
 	if (express || keeper.was_express)
@@ -116,8 +115,8 @@ static void plan_next(const struct round *round)
 {
 	const int64_t now = monotonic_ns();
 
-	if (round->nr_paths || round->interrupted) {
-		plan_round(now + (round->nr_paths ? DELAY_NS : 0));
+	if (round->scope.count || round->interrupted) {
+		plan_round(now + (round->scope.count ? DELAY_NS : 0));
 		return;
 	}
 	keeper.outrun_rounds = round->outrun && !round->pinned ? keeper.outrun_rounds + 1 : 0;
@@ -140,7 +139,7 @@ static void plan_next(const struct round *round)
 
 static void end_hurry(const struct round *round, uint64_t freeings)
 {
-	if (round->nr_paths || round->interrupted || freeings != pace.freeings)
+	if (round->scope.count || round->interrupted || freeings != pace.freeings)
 		keeper.hurry_attempts = 0;
 	else if (keeper.mending_since_ns && monotonic_ns() < keeper.mending_since_ns + HUNG_TIMEOUTS * job.timeout_ns)
 		waitq_wait(&pace.changed, monotonic_ns() + MIN(DELAY_NS, job.timeout_ns));
@@ -152,6 +151,24 @@ static void end_hurry(const struct round *round, uint64_t freeings)
 	}
 }
 
+static struct demand *first_joined(void)
+{
+	list_for_each(demand, &keeper.demands, struct demand, link)
+		if (demand->joined)
+			return demand;
+	return NULL;
+}
+
+/* Demands come and go whenever this yields. */
+static void judge_demands(struct round *round, bool owes_all)
+{
+	for (struct demand *demand; (demand = first_joined()); round_share_loop()) {
+		demand->joined = false;
+		if (!round->interrupted && demand_judge(demand, round, &keeper.errors, owes_all))
+			end_demand(demand);
+	}
+}
+
 static void run_round(void)
 {
 	struct round round = { .filter = keeper.filter, .pinned = keeper.outrun_rounds >= OUTRUN_ROUNDS };
@@ -160,7 +177,7 @@ static void run_round(void)
 
 	take_demands(&round);
 	round.drafts_due = monotonic_ns() >= keeper.drafts_due_ns;
-	if (!round.nr_paths)
+	if (!round.scope.count)
 		keeper.due_ns = NO_DEADLINE;
 	news_progress();
 	keeper.running = true;
@@ -171,22 +188,17 @@ static void run_round(void)
 	if (round.tidying)
 		modes_take_back(&round);
 	keeper.running = false;
-	keeper.widened = round.widened || (keeper.widened && (round.nr_paths || round.interrupted));
-	if (!round.nr_paths && !round.interrupted)
+	keeper.widened = round.widened || (keeper.widened && (round.scope.count || round.interrupted));
+	if (!round.scope.count && !round.interrupted)
 		keep_errors(&round);
-	list_for_each(demand, &keeper.demands, struct demand, link) {
-		if (demand->joined && !round.interrupted && demand_judge(demand, &round, &keeper.errors, owes_all))
-			end_demand(demand);
-		demand->joined = false;
-	}
+	judge_demands(&round, owes_all);
 	if (hurried)
 		end_hurry(&round, freeings);
 	plan_next(&round);
 	set_pace();
 	round_free(&round);
-	while (round.nr_paths)
-		free(round.paths[--round.nr_paths]);
-	free(round.paths);
+	scope_clear(&round.scope);
+	shadow_forget_paths();
 	if (round.again)
 		fiber_sleep(RETRY_NS);
 }

@@ -10,8 +10,6 @@
 #include "staging/backing/acts_parts.h"
 #include "staging/backing/round.h"
 
-#define EDITIONS_PER_TURN 1024
-
 struct loan {
 	struct shadow name;
 	struct given given;
@@ -49,14 +47,13 @@ static bool next_loan(struct edition *at, struct shadow *name)
 	uint64_t numbers[3] = { at->ino, at->number + 1ULL, 0 };
 	struct db_bytes value;
 
-	for (size_t seen = 1; shadow_seek(KEY_EDITION, numbers, &value); seen++, numbers[1]++) {
+	for (round_share_loop(); shadow_seek(KEY_EDITION, numbers, &value); numbers[1]++) {
 		*name = (struct shadow){ .ino = ROOT_INO, .type = S_IFDIR, .name.text = "." };
 		if (edition_get(numbers[0], (uint32_t)numbers[1], at) &&
 		    at->stamp.mode & mode_for_now(at->given.mode) & ~at->given.mode &&
 		    (at->ino == ROOT_INO || shadow_of_edition(at->ino, at->number, name)))
 			return true;
-		if (seen % EDITIONS_PER_TURN == 0)
-			fiber_yield();
+		round_share_loop();
 	}
 	return false;
 }
@@ -90,22 +87,18 @@ void modes_take_back(struct round *round)
 {
 	struct edition edition = { 0 };
 	struct loan *loans = NULL;
-	size_t count = 0, room = 0;
+	size_t count = 0;
 	struct shadow name;
 
 	while (geteuid() && next_loan(&edition, &name)) {
 		char *path = acts_path_at(&name);
 
-		if (count == room) {
-			room = 2 * room + 16;
-			loans = xrealloc(loans, room * sizeof(*loans));
-		}
+		loans = array_grow(loans, count, sizeof(*loans));
 		if (path)
 			loans[count++] = (struct loan){ name, edition.given, strlen(path) };
 		free(path);
 	}
-	if (count)
-		qsort(loans, count, sizeof(*loans), by_longest_path);
+	round_sort(loans, count, sizeof(*loans), by_longest_path);
 	for (size_t i = 0; i < count; i++) {
 		struct errand errand = setting(&loans[i].name, &loans[i].given);
 

@@ -162,7 +162,7 @@ static void remove_file(struct round *round, struct wish *wish)
 /* What is hidden may be the last good version of something whose successor has not landed. */
 static bool may_collect(struct round *round, struct subject *subject)
 {
-	const bool may = !round->nr_paths || subject->in_scope || !subject->path;
+	const bool may = !round->scope.count || subject->in_scope || !subject->path;
 
 	if (may && !pace.stopped && round_may_destroy(round, subject_removed_ns(subject)))
 		return true;
@@ -206,7 +206,7 @@ static bool is_garbage(struct round *round, const struct shadow *name)
 
 static void collect_garbage(struct round *round)
 {
-	for (struct shadow name = { 0 }; shadow_next_hidden(&name);) {
+	for (struct shadow name = { 0 }; shadow_next_hidden(&name); round_share_loop()) {
 		acts_clear_way(name.ino, 0, NULL);
 		if (!S_ISDIR(name.type) && is_garbage(round, &name))
 			queue_removal(round, &name);
@@ -230,7 +230,7 @@ static struct verdict remove_dir(struct round *round, const struct shadow *dir)
 	struct verdict verdict = { DONE, 0 };
 	struct errand errand;
 
-	for (struct shadow name = { 0 }; shadow_next_in(dir->ino, &name);) {
+	for (struct shadow name = { 0 }; shadow_next_in(dir->ino, &name); round_share_loop()) {
 		const struct wish *wish = round_wish(round, name.dir, name.hash);
 
 		if (name_is_hidden(name.name.text) || flags_of(&name) & EDITION_GAPS)
@@ -241,7 +241,7 @@ static struct verdict remove_dir(struct round *round, const struct shadow *dir)
 			return (struct verdict){ wish_verdict(wish).outcome > OPEN ? HELD : AGAIN, 0 };
 	}
 	/* What is left is excluded and stays, or is hidden and moves up. */
-	for (struct shadow name = { 0 }; !verdict.outcome && shadow_next_in(dir->ino, &name);)
+	for (struct shadow name = { 0 }; !verdict.outcome && shadow_next_in(dir->ino, &name); round_share_loop())
 		verdict = name_is_hidden(name.name.text) ? hide(round, &name, dir->dir) : forget_name(&name);
 	if (verdict.outcome)
 		return verdict;
@@ -283,8 +283,8 @@ static void remove_dirs(struct round *round)
 			 may_collect(round, dir))
 			add_leaver(leavers, &count, dir->ino, &dir->verdict);
 	}
-	qsort(leavers, count, sizeof(*leavers), by_longest_path);
-	for (size_t i = 0; i < count; i++) {
+	round_sort(leavers, count, sizeof(*leavers), by_longest_path);
+	for (size_t i = 0; i < count; i++, round_share_loop()) {
 		const struct subject *dir = round_subject(round, leavers[i].ino);
 		struct verdict verdict;
 

@@ -6,8 +6,26 @@
 #include "staging/backing/outside.h"
 
 #define NODE_WIDTH 64
+#define STEPS_PER_YIELD 1024
 
 struct pace pace;
+
+void round_share_loop(void)
+{
+	static unsigned int steps;
+
+	if (++steps % STEPS_PER_YIELD == 0)
+		fiber_yield();
+}
+
+void round_sort(void *items, size_t count, size_t size, int (*order)(const void *a, const void *b))
+{
+	if (count < 2)
+		return;
+	loop_leave(LEAVE_BRIEF);
+	qsort(items, count, size, order);
+	loop_enter();
+}
 
 struct subject *round_subject(struct round *round, uint64_t ino)
 {
@@ -35,7 +53,7 @@ struct subject **round_pick(struct round *round, bool (*chosen)(const struct sub
 	*count = 0;
 	round_for_each_subject(subject, round) if (chosen(subject)) picked[(*count)++] = subject;
 	if (order)
-		qsort(picked, *count, sizeof(struct subject *), order);
+		round_sort(picked, *count, sizeof(struct subject *), order);
 	return picked;
 }
 
@@ -64,14 +82,6 @@ struct verdict wish_verdict(const struct wish *wish)
 char *wish_path(const struct wish *wish)
 {
 	return path_join(wish->dir->path, wish->name);
-}
-
-bool path_concerns(const char *path, char *const *paths, size_t count)
-{
-	for (size_t i = 0; i < count; i++)
-		if (path_within(path, paths[i]) || path_within(paths[i], path))
-			return true;
-	return !count;
 }
 
 /* A file that was removed unwritten can be made up for only by what was closed before that removal. */
@@ -108,7 +118,7 @@ static int64_t *waiting_times(struct round *round, size_t *count)
 		if (!subject->alive && subject->verdict.outcome)
 			times[(*count)++] = subject_removed_ns(subject);
 	}
-	qsort(times, *count, sizeof(*times), by_time);
+	round_sort(times, *count, sizeof(*times), by_time);
 	return times;
 }
 
@@ -153,7 +163,7 @@ bool round_may_destroy(struct round *round, int64_t time_ns)
 
 bool round_yields(struct round *round)
 {
-	const bool asked = pace.express_asks || (round->nr_paths && pace.wants_room);
+	const bool asked = pace.express_asks || (round->scope.count && pace.wants_room);
 
 	round->interrupted |= pace.stopped || (asked && monotonic_ns() >= round->patient_until_ns);
 	return round->interrupted;
@@ -178,17 +188,14 @@ void pace_note_freeing(void)
 
 struct pile {
 	struct receipt *receipts;
-	size_t count, room;
+	size_t count;
 };
 
 static void pile_add(struct pile *piles, uint64_t id, uint64_t hash, uint64_t seq)
 {
 	struct pile *pile = &piles[ino_home(id)];
 
-	if (pile->count == pile->room) {
-		pile->room = 2 * pile->room + 16;
-		pile->receipts = xrealloc(pile->receipts, pile->room * sizeof(*pile->receipts));
-	}
+	pile->receipts = array_grow(pile->receipts, pile->count, sizeof(*pile->receipts));
 	pile->receipts[pile->count++] = (struct receipt){ id, hash, seq };
 }
 
@@ -280,9 +287,9 @@ void round_run(struct round *round)
 
 void round_free(struct round *round)
 {
-	round_for_each_wish(wish, round) free(wish);
-	round_for_each_subject(subject, round)
-	{
+	list_for_each(wish, &round->wishes, struct wish, link)
+		free(wish);
+	list_for_each(subject, &round->subjects, struct subject, link) {
 		free(subject->name);
 		free(subject->path);
 		free(subject);
@@ -294,4 +301,7 @@ void round_free(struct round *round)
 	round->subjects_by_ino = round->wishes_by_name = (struct table){ 0 };
 	round->subjects = round->wishes = (struct list){ 0 };
 	round->vanished = NULL;
+	round->last_described = NULL;
+	free(round->admitted_dir);
+	round->admitted_dir = NULL;
 }

@@ -18,6 +18,7 @@
 #include "staging/backing/acts.h"
 #include "staging/backing/content.h"
 #include "staging/backing/news.h"
+#include "staging/backing/scope.h"
 #include "staging/common/filter.h"
 
 /* From better to worse. */
@@ -52,7 +53,9 @@ struct subject {
 
 	/* Of a directory */
 	char *name, *path; /* on the mount, from its root */
-	bool excluded, doomed, entered, checked, repaired;
+	size_t depth;
+	bool excluded, doomed, entered, searchable, checked, repaired;
+	bool below_moved;	       /* one above it is such as excluded_may_uncover() picks */
 	bool holds_moves, holds_files; /* something below it has missed its turn */
 	int64_t latest_below_ns;
 };
@@ -88,8 +91,7 @@ extern struct pace pace;
 struct round {
 	/* Orders */
 	const struct filter *filter;
-	char **paths; /* an express round deals with these alone */
-	size_t nr_paths;
+	struct scope scope; /* an express round deals with these paths alone */
 	bool flushing, drafts_due, tidying;
 	bool impatient; /* a file that changes while it is written counts as open */
 	/* Files land as the survey found them, even if they were removed since: else busy writers could outrun us. */
@@ -98,7 +100,9 @@ struct round {
 
 	struct table subjects_by_ino, wishes_by_name;
 	struct list subjects, wishes;
-	struct subject **vanished; /* closed, and removed before they landed: the latest first */
+	struct subject *last_described; /* and so are all before it */
+	char *admitted_dir;		/* the latest that was found not to be excluded, with all above it */
+	struct subject **vanished;	/* closed, and removed before they landed: the latest first */
 	size_t nr_vanished, nr_chained;
 	int64_t surveyed_ns, barrier_ns, slack_ns;
 	int64_t lasting_barrier_ns; /* as far as failures and open files alone put it */
@@ -122,8 +126,6 @@ void round_judge(struct round *round, struct verdict *verdict, enum outcome outc
 struct verdict wish_verdict(const struct wish *wish);
 /* On the mount, from its root. The caller frees it. */
 char *wish_path(const struct wish *wish);
-/* Whether the path is, leads to, or lies below one of `paths`. All are if there is none. */
-bool path_concerns(const char *path, char *const *paths, size_t count);
 /* Notes that the subject's content has not landed. */
 void round_lower_barrier(struct round *round, const struct subject *subject);
 bool round_may_destroy(struct round *round, int64_t time_ns);
@@ -132,9 +134,19 @@ bool round_yields(struct round *round);
 /* Waits for a change of pace, or the deadline. Returns false if the round yields. */
 bool round_wait(struct round *round, int64_t deadline_ns);
 void pace_note_freeing(void);
+/* For each step of a long computation, outside any change of the database: lets other fibers run now and then. */
+void round_share_loop(void);
+/* As qsort(), but other fibers run meanwhile, so `order` may read nothing but the round's own data. */
+void round_sort(void *items, size_t count, size_t size, int (*order)(const void *a, const void *b));
 /* The subjects that `chosen` picks, in an array that the caller frees. */
 struct subject **round_pick(struct round *round, bool (*chosen)(const struct subject *subject),
 			    int (*order)(const void *a, const void *b), size_t *count);
+
+/* Makes room for one more in an array that has `count` items, and has only ever grown this way. */
+static inline void *array_grow(void *items, size_t count, size_t size)
+{
+	return count & (count - 1) ? items : xrealloc(items, (2 * count + 1) * size);
+}
 
 static inline struct subject *subject_at(const void *slot)
 {
@@ -157,8 +169,12 @@ static inline int64_t subject_removed_ns(const struct subject *subject)
 }
 
 #define subject_for_each_wish(each, subject) list_for_each(each, &(subject)->wishes, struct wish, of_target)
-#define round_for_each_subject(each, round) list_for_each(each, &(round)->subjects, struct subject, link)
-#define round_for_each_wish(each, round) list_for_each(each, &(round)->wishes, struct wish, link)
+/* Both may wait. They also reach what the body adds. */
+#define round_for_each_subject(each, round) round_for_each(each, &(round)->subjects, struct subject)
+#define round_for_each_wish(each, round) round_for_each(each, &(round)->wishes, struct wish)
+#define round_for_each(each, head, type)                           \
+	for (type * (each) = list_first(head, type, link); (each); \
+	     round_share_loop(), (each) = list_next(head, each, type, link))
 
 /* survey.c and survey_judge.c */
 void survey_take(struct round *round);
@@ -168,10 +184,12 @@ void survey_describe_new(struct round *round);
 struct wish *survey_add_wish(struct round *round, uint64_t dir, const char *name);
 void survey_judge(struct round *round);
 /* Whether the name's path in the backing directory is excluded, so that it is not to be touched. */
-bool survey_spares(const struct round *round, const struct shadow *name);
+bool survey_spares(struct round *round, const struct shadow *name);
 
 /* excluded.c */
 int excluded_init(char *const *excludes, size_t count);
+/* Whether names below the directory may have ceased to be excluded. */
+bool excluded_may_uncover(const struct subject *dir);
 /* Returns whether it has added notes. */
 bool excluded_renote(struct round *round);
 
@@ -215,7 +233,7 @@ bool file_is_open(const struct subject *file);
 /* Whether it is open, and may differ from its latest edition. */
 bool file_is_in_flux(const struct subject *file);
 /* The first of its names that takes a new edition; or NULL. */
-struct wish *file_needs_draft(const struct round *round, const struct subject *file);
+struct wish *file_needs_draft(struct round *round, const struct subject *file);
 void file_place(struct round *round, struct subject *file);
 /* Once their names are done. */
 void files_conclude(struct round *round, struct subject **files, size_t count);

@@ -121,6 +121,7 @@ void shadow_drop(const struct shadow *shadow)
 		shadow_key(KEY_HIDDEN, shadow->dir, shadow->hash, 0),
 	};
 
+	shadow_forget_path(shadow->ino);
 	for (size_t i = 0; i < ARRAY_SIZE(keys); i++)
 		db_delete(DB_BACKING, DB_BYTES(keys[i]));
 }
@@ -134,6 +135,7 @@ void shadow_put(const struct shadow *shadow)
 
 	if (get(shadow->dir, shadow->hash, &old))
 		shadow_drop(&old);
+	shadow_forget_path(shadow->ino);
 	db_put(DB_BACKING, DB_BYTES(key),
 	       (struct db_bytes){ shadow, offsetof(struct shadow, name) + strlen(shadow->name.text) });
 	db_put(DB_BACKING, DB_BYTES(of_key), no_value);
@@ -167,39 +169,6 @@ bool shadow_within(uint64_t dir, uint64_t above)
 	while (dir != above && shadow_of(dir, &shadow))
 		dir = shadow.dir;
 	return dir == above;
-}
-
-static char *prepend(char *end, const char *name)
-{
-	const size_t len = strlen(name);
-
-	end -= len + 1;
-	*end = '/';
-	memcpy(end + 1, name, len); /* NOLINT(bugprone-not-null-terminated-result): the rest of the path follows */
-	return end;
-}
-
-char *shadow_path(uint64_t dir, const char *name)
-{
-	const size_t top_len = strcmp(job.backing_path, "/") ? strlen(job.backing_path) : 0;
-	const bool named = strcmp(name, ".") != 0;
-	size_t len = top_len + (named ? 1 + strlen(name) : 0);
-	struct shadow shadow;
-	char *path, *at;
-
-	for (uint64_t up = dir; up != ROOT_INO; up = shadow.dir) {
-		if (!shadow_of(up, &shadow))
-			return NULL;
-		len += 1 + strlen(shadow.name.text);
-	}
-	if (!len)
-		return xstrdup("/");
-	path = xcalloc(1, len + 1);
-	memcpy(path, job.backing_path, top_len);
-	at = named ? prepend(path + len, name) : path + len;
-	for (uint64_t up = dir; up != ROOT_INO && shadow_of(up, &shadow); up = shadow.dir)
-		at = prepend(at, shadow.name.text);
-	return path;
 }
 
 struct given given_of(const struct attr *attr, uint64_t xattr_sum)

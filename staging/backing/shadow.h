@@ -61,6 +61,9 @@ bool shadow_has_dir(uint64_t dir);
 bool shadow_within(uint64_t dir, uint64_t above);
 /* Absolute, for the caller to free; NULL if the directory is not there. `name` may be ".". */
 char *shadow_path(uint64_t dir, const char *name);
+/* Both drop what shadow_path() has cached: of an inode whose name changes, and of all. */
+void shadow_forget_path(uint64_t ino);
+void shadow_forget_paths(void);
 
 /* The attributes on the mount that an edition was last given. */
 struct given {

@@ -13,7 +13,6 @@
 /* A removed file that nobody has open goes within a moment. */
 #define DYING_LOOKS 6
 #define DYING_PAUSE_NS (75 * NS_PER_MS)
-#define YIELD_EVERY 4096
 
 struct informant {
 	struct round *round;
@@ -103,8 +102,7 @@ static void take_change(void *arg, const struct change *change, const char *name
 		to_our_clock(&subject->note.closed_ns, informant);
 		to_our_clock(&subject->note.removed_ns, informant);
 	}
-	if (change->seq % YIELD_EVERY == 0)
-		fiber_yield();
+	round_share_loop();
 }
 
 static int collect(void *informants, size_t node)
@@ -144,7 +142,7 @@ static void add_standing_names(struct round *round, struct subject *subject)
 {
 	struct edition edition;
 
-	for (struct shadow name = { 0 }; shadow_next_of(subject->ino, &name) && !S_ISDIR(name.type);)
+	for (struct shadow name = { 0 }; shadow_next_of(subject->ino, &name) && !S_ISDIR(name.type); round_share_loop())
 		if (!name_is_hidden(name.name.text) && !round_wish(round, name.dir, name.hash) &&
 		    edition_get(name.ino, name.edition, &edition) && !(edition.flags & EDITION_GAPS))
 			survey_add_wish(round, name.dir, name.name.text)->target = subject;
@@ -184,8 +182,9 @@ void survey_describe(struct subject **subjects, size_t count)
 	struct errand_to_home *errands = xcalloc(count + 1, sizeof(*errands));
 	size_t nr_errands = 0;
 
-	memcpy(sorted, subjects, count * sizeof(struct subject *));
-	qsort(sorted, count, sizeof(struct subject *), by_ino);
+	if (count)
+		memcpy(sorted, subjects, count * sizeof(struct subject *));
+	round_sort(sorted, count, sizeof(struct subject *), by_ino);
 	for (size_t i = 0; i < count; i++) {
 		if (!i || ino_home(sorted[i]->ino) != ino_home(sorted[i - 1]->ino) ||
 		    errands[nr_errands - 1].count == DESCRIBE_MOST)
@@ -197,15 +196,25 @@ void survey_describe(struct subject **subjects, size_t count)
 	free(sorted);
 }
 
-static bool is_undescribed(const struct subject *subject)
+/* In an array that the caller frees. */
+static struct subject **take_undescribed(struct round *round, size_t *count)
 {
-	return !subject->described;
+	const struct list *at = round->last_described ? &round->last_described->link : &round->subjects;
+	struct subject **subjects = NULL;
+
+	for (*count = 0; at->next && at->next != &round->subjects; at = at->next) {
+		round->last_described = container_of(at->next, struct subject, link);
+		subjects = array_grow(subjects, *count, sizeof(struct subject *));
+		if (!round->last_described->described)
+			subjects[(*count)++] = round->last_described;
+	}
+	return subjects;
 }
 
 void survey_describe_new(struct round *round)
 {
 	for (size_t count = 1; count;) {
-		struct subject **subjects = round_pick(round, is_undescribed, NULL, &count);
+		struct subject **subjects = take_undescribed(round, &count);
 
 		survey_describe(subjects, count);
 		for (size_t i = 0; i < count; i++) {
@@ -214,6 +223,7 @@ void survey_describe_new(struct round *round)
 			subjects[i]->alive = attr->nlink || (round->pinned && subjects[i]->named && attr->ino);
 			if (S_ISDIR(attr->mode) && subjects[i]->alive)
 				add_with_ancestors(round, attr->parent);
+			round_share_loop();
 		}
 		free(subjects);
 	}
@@ -244,7 +254,7 @@ static void gather(struct round *round)
 {
 	ask_nodes(round);
 	round_subject(round, ROOT_INO);
-	for (struct shadow name = { 0 }; shadow_next_hidden(&name);) {
+	for (struct shadow name = { 0 }; shadow_next_hidden(&name); round_share_loop()) {
 		add_with_ancestors(round, name.dir);
 		round_subject(round, name.ino);
 	}

@@ -30,7 +30,7 @@ static void find_path(struct round *round, struct subject *dir)
 	struct name name;
 
 	for (; !above->path; above = parent_of(round, above, &name)) {
-		way = xrealloc(way, (depth + 1) * sizeof(struct subject *));
+		way = array_grow(way, depth, sizeof(struct subject *));
 		way[depth++] = above;
 		above->path = on_the_way;
 	}
@@ -40,28 +40,35 @@ static void find_path(struct round *round, struct subject *dir)
 		dir = way[depth];
 		parent_of(round, dir, &name);
 		dir->path = path_join(above->path, name.text);
+		dir->depth = above->depth + 1;
+		dir->below_moved = above->below_moved || excluded_may_uncover(above);
 		dir->excluded = dir->alive && (above->excluded || !filter_admits(round->filter, dir->path + 1, true));
-		dir->in_scope = path_concerns(dir->path, round->paths, round->nr_paths);
+		dir->in_scope = scope_concerns(&round->scope, dir->path);
 	}
 	free(way);
 }
 
-static bool is_excluded(const struct round *round, const char *whole, bool is_dir)
+static bool is_excluded(struct round *round, const char *whole, bool is_dir)
 {
-	char *path = xstrdup(whole);
+	char *path = xstrdup(whole), *end = path + strlen(path);
 	bool excluded = false;
 
 	for (; *path && !excluded; is_dir = true) {
-		char *slash = strrchr(path, '/');
-
-		excluded = !name_is_hidden(slash + 1) && !filter_admits(round->filter, path + 1, is_dir);
-		*slash = '\0';
+		if (is_dir && round->admitted_dir && path_within(round->admitted_dir, path))
+			break;
+		end = memrchr(path, '/', (size_t)(end - path));
+		excluded = !name_is_hidden(end + 1) && !filter_admits(round->filter, path + 1, is_dir);
+		*end = '\0';
 	}
 	free(path);
+	if (!excluded) {
+		free(round->admitted_dir);
+		round->admitted_dir = path_parent(whole);
+	}
 	return excluded;
 }
 
-bool survey_spares(const struct round *round, const struct shadow *name)
+bool survey_spares(struct round *round, const struct shadow *name)
 {
 	const size_t top_len = strcmp(job.backing_path, "/") ? strlen(job.backing_path) : 0;
 	char *path = round->filter->count ? shadow_path(name->dir, name->name.text) : NULL;
@@ -90,7 +97,7 @@ static void doom(struct round *round, struct subject *dir, int64_t time_ns)
 	struct edition edition;
 
 	dir->doomed = true;
-	for (struct shadow name = { 0 }; shadow_next_in(dir->ino, &name);) {
+	for (struct shadow name = { 0 }; shadow_next_in(dir->ino, &name); round_share_loop()) {
 		struct wish *wish = round_wish(round, name.dir, name.hash);
 
 		if (name_is_hidden(name.name.text) || (wish && wish->seq) ||
@@ -221,7 +228,7 @@ void survey_judge(struct round *round)
 
 		find_path(round, wish->dir);
 		path = wish_path(wish);
-		wish->in_scope = path_concerns(path, round->paths, round->nr_paths);
+		wish->in_scope = scope_concerns(&round->scope, path);
 		judge_wish(round, wish, path);
 		free(path);
 	}

@@ -92,16 +92,16 @@ static int64_t named_ns(const struct wish *wish, const struct subject *file)
 	return wish->uncovered ? MIN(wish->time_ns, file->facts.attr.ctime_ns) : wish->time_ns;
 }
 
-static void time_file(struct round *round, struct subject *file)
+static void time_file(struct subject *file)
 {
-	struct shadow name;
-
 	file->turn_ns = is_dirty(file) && !file_is_in_flux(file) ? closed_ns(file) : file->note.first_ns;
 	subject_for_each_wish(wish, file) file->turn_ns = MAX(file->turn_ns, named_ns(wish, file));
-	subject_for_each_wish(wish, file) for (struct subject *dir = wish->dir; dir->latest_below_ns < file->turn_ns;
-					       dir = round_subject(round, name.dir))
-	{
-		dir->latest_below_ns = file->turn_ns;
+}
+
+static void time_above(struct round *round, struct subject *dir, int64_t turn_ns)
+{
+	for (struct shadow name; dir->latest_below_ns < turn_ns; dir = round_subject(round, name.dir)) {
+		dir->latest_below_ns = turn_ns;
 		if (!shadow_of(dir->ino, &name))
 			break;
 	}
@@ -141,7 +141,7 @@ static int64_t grace_ends_ns(const struct round *round, const struct subject *fi
 
 	if (!is_dirty(file) || !file->in_scope || file_is_open(file))
 		return 0;
-	if (pace.urgent || pace.wants_room || round->pinned || round->nr_paths)
+	if (pace.urgent || pace.wants_room || round->pinned || round->scope.count)
 		return file->facts.attr.size || !file->young ? 0 : round->surveyed_ns + EMPTY_GRACE_NS;
 	return since_ns + GRACE_NS;
 }
@@ -292,7 +292,7 @@ static void move_the_rest(struct round *round, struct subject **dirs, size_t cou
 	for (size_t before = 0; count && count != before;) {
 		before = count;
 		count = 0;
-		for (size_t i = 0; i < before; i++)
+		for (size_t i = 0; i < before; i++, round_share_loop())
 			if (!dirs_move(round, dirs[i]))
 				dirs[count++] = dirs[i];
 	}
@@ -303,16 +303,21 @@ static void move_the_rest(struct round *round, struct subject **dirs, size_t cou
 static void line_up(struct line *line)
 {
 	line->turns = round_pick(line->round, has_turn, NULL, &line->count);
-	for (size_t i = 0; i < line->count; i++) {
+	for (size_t i = 0; i < line->count; i++, round_share_loop()) {
 		line->turns[i]->surveyed_place = line->turns[i]->facts.place;
 		line->turns[i]->was_in_flux = file_is_in_flux(line->turns[i]);
 		if (!line->turns[i]->name)
-			time_file(line->round, line->turns[i]);
+			time_file(line->turns[i]);
 	}
-	for (size_t i = 0; i < line->count; i++)
+	/* The latest first, so that each directory is climbed through once. */
+	round_sort(line->turns, line->count, sizeof(struct subject *), by_turn);
+	for (size_t i = line->count; i--; round_share_loop())
+		subject_for_each_wish(wish, line->turns[i]) if (!line->turns[i]->name)
+			time_above(line->round, wish->dir, line->turns[i]->turn_ns);
+	for (size_t i = 0; i < line->count; i++, round_share_loop())
 		if (line->turns[i]->name)
 			time_dir(line->round, line->turns[i]);
-	qsort(line->turns, line->count, sizeof(struct subject *), by_turn);
+	round_sort(line->turns, line->count, sizeof(struct subject *), by_turn);
 }
 
 void turns_run(struct round *round)
@@ -333,8 +338,9 @@ void turns_run(struct round *round)
 			await_file(round, line.turns[line.next]);
 		else if (!dirs_move(round, line.turns[line.next++]))
 			late[nr_late++] = line.turns[line.next - 1];
+		round_share_loop();
 	}
-	for (; line.next < line.count; line.next++)
+	for (; line.next < line.count; line.next++, round_share_loop())
 		turn_missed(round, line.turns[line.next], HELD, 0);
 	move_the_rest(round, late, nr_late);
 	free(late);

@@ -15,6 +15,7 @@
 
 struct member {
 	struct table_link by_ino;
+	struct write *write;
 	uint64_t dir;
 	struct given given;
 	bool was_open;
@@ -123,7 +124,7 @@ static void run_write(void *arg)
 }
 
 /* The draft that it has, or else the one that it is to get: beside its name, whose striping and quota it inherits. */
-static struct shadow draft_of(const struct round *round, const struct subject *file)
+static struct shadow draft_of(struct round *round, const struct subject *file)
 {
 	const struct wish *wish = file_needs_draft(round, file);
 	const uint32_t number = edition_new_number(file->ino);
@@ -171,6 +172,7 @@ struct write *write_start(struct round *round, struct subject **files, size_t co
 
 		dirs_enter(round, name.dir);
 		modes_lend(files[i]->ino);
+		write->members[i].write = write;
 		write->members[i].dir = name.dir;
 		write->members[i].was_open = file_is_in_flux(files[i]);
 		write->members[i].given = given_of(&files[i]->facts.attr, files[i]->facts.xattr_sum);
@@ -245,9 +247,13 @@ bool write_await(struct round *round, struct write *write)
 
 static struct write *find(uint64_t ino, uint64_t above)
 {
+	const struct member *member = table_find(&members, ino, 0, struct member, by_ino);
+
+	if (!above)
+		return member ? member->write : NULL;
 	list_for_each(write, &writes, struct write, link)
 		for (size_t i = 0; i < write->count; i++)
-			if (write->drafts[i].ino == ino || (above && shadow_within(write->members[i].dir, above)))
+			if (shadow_within(write->members[i].dir, above))
 				return write;
 	return NULL;
 }
@@ -304,7 +310,7 @@ void writes_for_open_files(struct round *round)
 	size_t count, due = 0;
 	struct subject **files = round_pick(round, is_open_with_data, NULL, &count);
 
-	for (size_t i = 0; i < count; i++)
+	for (size_t i = 0; i < count; i++, round_share_loop())
 		if (waits ? writes_await_file(round, files[i]->ino)
 			  : round->drafts_due && !writes_include(files[i]->ino) &&
 				    files[i]->note.first_ns + LONG_OPEN_NS <= realtime_ns())
@@ -312,7 +318,7 @@ void writes_for_open_files(struct round *round)
 	for (size_t done = 0; done < due && !round_yields(round); done += OPEN_GROUP_MOST)
 		write_open(round, files + done, MIN(due - done, OPEN_GROUP_MOST), waits);
 	free(files);
-	if (sweeps && !round->nr_paths && !round->interrupted) {
+	if (sweeps && !round->scope.count && !round->interrupted) {
 		pace.sweeps++;
 		pace.wants_sweep = pace.wants_room;
 	}

@@ -6,6 +6,9 @@
 #include "staging/common/path.h"
 #include "tools/stagectl/command.h"
 
+/* Of paths in one request, which may have to pass from node to node. */
+#define REQUEST_BYTES (3 * MIB)
+
 static const char *mount;
 
 static int take_option(size_t index, const char *value)
@@ -90,10 +93,28 @@ static int report(const json_t *reply)
 	return status;
 }
 
+/* Those from `*next` on that fit in one request. */
+static int flush_some(struct known_job *known, const json_t *paths, size_t *next)
+{
+	json_t *some = json_array(), *reply = NULL;
+	struct reason why;
+	int status;
+
+	for (size_t bytes = 0; *next < json_array_size(paths) && bytes < REQUEST_BYTES; ++*next) {
+		json_array_append(some, json_array_get(paths, *next));
+		bytes += json_dumpb(json_array_get(paths, *next), NULL, 0, JSON_ENCODE_ANY | JSON_ENSURE_ASCII) + 2;
+	}
+	if (job_request(known, "flush", json_pack("{s:o}", "paths", some), &reply, &why) != 0)
+		return failure("%s", why.text);
+	status = report(reply);
+	json_decref(reply);
+	return status;
+}
+
 static int run(int argc, char **argv)
 {
 	struct known_job *known = NULL;
-	json_t *paths, *reply = NULL;
+	json_t *paths;
 	int status = EXIT_DONE;
 	struct reason why;
 
@@ -104,13 +125,11 @@ static int run(int argc, char **argv)
 		if (add_path(argv[i], &known, paths) != EXIT_DONE)
 			status = EXIT_FAILED;
 	/* The paths that are good are flushed all the same. */
-	if (!argc || json_array_size(paths)) {
-		if (job_request(known, "flush", json_pack("{s:O}", "paths", paths), &reply, &why) != 0)
-			status = failure("%s", why.text);
-		else if (report(reply) != EXIT_DONE)
+	for (size_t next = 0; next < json_array_size(paths);)
+		if (flush_some(known, paths, &next) != EXIT_DONE)
 			status = EXIT_FAILED;
-	}
-	json_decref(reply);
+	if (!argc)
+		status = flush_some(known, paths, &(size_t){ 0 });
 	json_decref(paths);
 	return status;
 }

@@ -1,0 +1,71 @@
+"""What write-back costs grows no faster than what it is asked to do."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+
+from backing_kit import flush, shell
+from harness.host import HERE
+
+pytestmark = pytest.mark.slow
+
+
+def cpu_seconds(pid):
+    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def rewrite_links(top, count):
+    (top / "f").write_text("data")
+    for number in range(count):
+        os.link(top / "f", top / f"link{number}")
+    HERE.stagectl("flush", top)
+    (top / "f").write_text("more")
+
+
+def make_chain(top, count):
+    fd = os.open(top, os.O_RDONLY)
+    for _ in range(count):
+        os.mkdir("d", dir_fd=fd)
+        above, fd = fd, os.open("d", os.O_RDONLY, dir_fd=fd)
+        os.close(above)
+    os.close(fd)
+
+
+@pytest.mark.parametrize("make, count", [(rewrite_links, 150), (make_chain, 100)])
+def test_eight_times_the_work_costs_node_0_about_eight_times_as_much(start_job, home, make, count):
+    job = start_job(1, "--backing", home)
+    costs = []
+    for size in (count, 8 * count):
+        before = cpu_seconds(job.pids[0])
+        make(HERE.mkdir(job.mounts[0] / str(size)), size)
+        flush(job)
+        shell(job, f"rm -r {size}")
+        flush(job)
+        costs.append(cpu_seconds(job.pids[0]) - before)
+        assert not os.listdir(home)
+    assert costs[1] < 16 * costs[0]
+
+
+def test_a_flush_does_not_compare_each_pending_path_with_each_that_it_names(start_on_pfs, pfs):
+    job = start_on_pfs(1)
+    pfs.set(create=errno.EIO)
+    paths = [job.mounts[0] / f"d/{number}" for number in range(6000)]
+    (job.mounts[0] / "d").mkdir()
+    for path in paths:
+        path.touch()
+    costs = []
+    for named in (paths[:1], paths):
+        before = cpu_seconds(job.pids[0])
+        assert "Input/output error" in flush(job, *named, status=1)
+        costs.append(cpu_seconds(job.pids[0]) - before)
+    assert costs[1] < 6 * costs[0]
+
+
+def test_another_node_passes_on_more_paths_than_a_message_holds(start_job, home):
+    job = start_job(2, "--backing", home)
+    deep = "/".join(["long" * 60] * 15)
+    shell(job, f"mkdir -p {deep}; cd {deep}; touch first last", 1)
+    said = job.stagectl("flush", "first", *range(2500), "last", cwd=job.mounts[1] / deep).stderr
+    assert sorted(os.listdir(home / deep)) == ["first", "last"] and "warning" in said
