@@ -5,6 +5,8 @@
 
 #include "fs/meta/session.h"
 
+enum command_state command_state;
+
 static struct table files;
 
 struct file *file_find(uint64_t ino)
@@ -93,13 +95,20 @@ bool file_ends_whole(const struct file *file)
 	return !file->nr_writable && file->began_whole && file->in_order;
 }
 
+bool file_was_stopped(const struct inode *inode)
+{
+	return inode->flags & INODE_STOPPED && command_state != COMMAND_ENDED_WELL;
+}
+
 bool file_is_torn(const struct inode *inode)
 {
 	const struct file *file = file_find(inode->attr.ino);
 
-	if (!S_ISREG(inode->attr.mode) || (file && file_ends_whole(file)))
+	if (!S_ISREG(inode->attr.mode))
 		return false;
-	if (inode->flags & INODE_TORN)
+	if (file && file_ends_whole(file))
+		return command_state == COMMAND_STOPS;
+	if (inode->flags & INODE_TORN || file_was_stopped(inode))
 		return true;
 	/* Opening stores nothing, so an empty file may have been open when an earlier daemon died. */
 	return !inode->attr.size && ((file && file->nr_writable) || inode->attr.ctime_ns < inode_reopened_ns());

@@ -42,6 +42,13 @@ struct file {
 	struct rounds syncs;
 };
 
+/* How far `stagectl run` has got with stopping its command. A program may close what it has only half written. */
+extern enum command_state {
+	COMMAND_RUNS,
+	COMMAND_STOPS,
+	COMMAND_ENDED_WELL,
+} command_state;
+
 /* The state of `ino`, made if need be. The caller puts it. */
 struct file *file_get(uint64_t ino);
 void file_put(struct file *file);
@@ -65,6 +72,8 @@ bool file_is_resting(const struct inode *inode);
  * if all closed it in good order, and it was whole when they began or they have emptied it or written all of it.
  */
 bool file_is_torn(const struct inode *inode);
+/* Whether that is so because its writers were being stopped, and have not been heard to end well. */
+bool file_was_stopped(const struct inode *inode);
 /* Whether the last writer is closing it just now, and leaves it whole. */
 bool file_ends_whole(const struct file *file);
 /* The nodes that may write, or else those that cache pages, in an array that the caller frees. */

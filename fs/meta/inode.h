@@ -18,6 +18,7 @@ enum {
 	INODE_BACKED = 1 << 4,	  /* the backing directory holds exactly this content */
 	INODE_UNLISTED = 1 << 5,  /* a directory that may have more names in the backing directory */
 	INODE_TORN = 1 << 6,	  /* it has been changed, and not closed in good order since */
+	INODE_STOPPED = 1 << 7,	  /* it was changed and closed while the job's command was being stopped */
 };
 
 /* Stored, up to the end of the name. */

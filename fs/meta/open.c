@@ -125,7 +125,8 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	struct open_rep *rep = call->rep;
 	struct opener *opener;
 	const bool is_first_writable = req->writable && !file->nr_writable;
-	const bool is_whole = !(inode->flags & INODE_TORN);
+	const bool is_whole =
+		!(inode->flags & INODE_TORN) && (!file_was_stopped(inode) || command_state == COMMAND_STOPS);
 	int err = req->pin ? grant_pin(file, inode, call->from, req->pin) : 0;
 
 	if (!err && req->pin)
@@ -159,25 +160,33 @@ static int serve_open(struct rpc *call)
 	return file_serve_locked(call, open_locked);
 }
 
+static bool ends_torn(const struct file *file, const struct inode *inode)
+{
+	if (!file->in_order)
+		return inode->flags & INODE_TORN || !inode->attr.size;
+	if (file->began_whole || !(inode->flags & INODE_TORN))
+		return false;
+	return !file->written_bytes || file->written_bytes < inode->attr.size || inode->flags & INODE_UNSETTLED;
+}
+
 /* After the last writer's close. Settling has mostly done all that is needed. */
 static int record_wholeness(struct file *file)
 {
 	struct inode inode;
 	int err = inode_get(file->ino, &inode);
-	bool torn = !err && inode.flags & INODE_TORN, was_torn = torn;
 
-	if (!err && !file->in_order)
-		torn |= !inode.attr.size;
-	else if (torn && file->began_whole)
-		torn = false;
-	else if (torn && file->written_bytes && !(inode.flags & INODE_UNSETTLED))
-		torn = file->written_bytes < inode.attr.size;
+	if (!err) {
+		const uint16_t before = inode.flags;
+
+		inode.flags = (before & ~INODE_TORN) | (ends_torn(file, &inode) ? INODE_TORN : 0);
+		if (inode.attr.version != file->resting_version || !inode.attr.size)
+			inode.flags =
+				(inode.flags & ~INODE_STOPPED) | (command_state == COMMAND_STOPS ? INODE_STOPPED : 0);
+		err = inode.flags == before ? 0 : inode_save(&inode);
+	}
 	file->began_whole = file->in_order = false;
 	file->written_bytes = 0;
-	if (torn == was_torn)
-		return 0;
-	inode.flags ^= INODE_TORN;
-	return inode_save(&inode);
+	return err == -ESTALE ? 0 : err;
 }
 
 static int end_writing(struct file *file, uint32_t node, const struct close_req *req)

@@ -123,6 +123,18 @@ static struct ranks_count signal_ranks(int signal, bool everyone)
 	return count;
 }
 
+/* A file that is closed between the two counts as half written, unless the second comes. */
+static void tell_of_stop(bool ended_well)
+{
+	struct known_job *known;
+	json_t *reply = NULL;
+	struct reason why;
+
+	if (!command.job_is_deaf && !job_find(command.plan->mount, &known, &why))
+		job_request(known, "stopping", json_pack("{s:b}", "ended_well", ended_well), &reply, &why);
+	json_decref(reply);
+}
+
 static bool is_warning(int signal)
 {
 	return signal == 0 || signal == SIGUSR1 || signal == SIGUSR2;
@@ -171,6 +183,7 @@ static void stop(int cause)
 
 	command.outcome.stopped = true;
 	command.interrupted = cause == SIGINT;
+	tell_of_stop(false);
 	/* A launcher may be about to start its ranks, or to end. If they still cannot be found, it is the only way. */
 	if (!signal_ranks(signal, false).signalled && !await_all(MIN(deadline_ns, monotonic_ns() + SETTLE_NS)) &&
 	    !signal_ranks(signal, false).signalled)
@@ -227,6 +240,8 @@ struct outcome command_run(const struct run_plan *plan, struct time_limit limit)
 	command.outcome.started = sodium_init() >= 0 && start();
 	if (command.outcome.started)
 		watch();
+	if (command.outcome.stopped && !command.outcome.status)
+		tell_of_stop(true);
 	while (!command.outcome.started && !has_ended())
 		child_next_signal(NEVER);
 	return command.outcome;

@@ -1,4 +1,7 @@
-/* "ranks": counts or signals what `stagectl run` started, on every host of the job but the one that asks. */
+/*
+ * "ranks": counts or signals what `stagectl run` started, on every host of the job but the one that asks.
+ * "stopping": tells every node that it is being stopped, or that it has then ended well.
+ */
 #include "fs/job/ranks.h"
 
 #include <signal.h>
@@ -6,6 +9,7 @@
 #include <string.h>
 
 #include "fs/job/job.h"
+#include "fs/meta/file.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"
 
@@ -68,8 +72,28 @@ static int serve_ranks(struct control_call *call, json_t *args, json_t *reply)
 	return 0;
 }
 
+static int serve_stopping_here(struct control_call *call, json_t *args, json_t *reply)
+{
+	(void)call, (void)reply;
+	command_state = json_get_bool(args, "ended_well") ? COMMAND_ENDED_WELL : COMMAND_STOPS;
+	return 0;
+}
+
+static int serve_stopping(struct control_call *call, json_t *args, json_t *reply)
+{
+	struct survey survey = survey_begin();
+
+	(void)call, (void)reply;
+	survey.hurried = true;
+	survey_all(&survey, "stopping-here", args);
+	survey_end(&survey);
+	return 0;
+}
+
 void ranks_init(void)
 {
+	control_serve("stopping", serve_stopping);
+	control_serve("stopping-here", serve_stopping_here);
 	control_serve("ranks", serve_ranks);
 	control_serve("ranks-space", serve_space);
 	control_serve("ranks-here", serve_here);
