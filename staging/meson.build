@@ -8,15 +8,15 @@ staging_common_lib = static_library('stagefs-staging-common',
   dependencies: [base_dep, xxhash_dep])
 staging_common_dep = declare_dependency(link_with: staging_common_lib, dependencies: [base_dep, xxhash_dep])
 
+subdir('posix')
 subdir('engine')
 subdir('leader')
 
 staging_lib = static_library('stagefs-staging', engine_sources, leader_sources,
-  'worker/blocks.c', 'worker/dirs.c', 'worker/diskio.c', 'worker/files.c', 'worker/flush.c', 'worker/main.c',
+  'worker/blocks.c', 'worker/dirs.c', 'worker/files.c', 'worker/flush.c', 'worker/main.c',
   'worker/anchor.c', 'worker/mounts.c', 'worker/names.c',
-  c_args: uring_dep.found() ? ['-DHAVE_LIBURING'] : [],
-  dependencies: [staging_common_dep, control_dep, data_dep, sodium_dep, uring_dep])
-staging_dep = declare_dependency(link_with: staging_lib, dependencies: [staging_common_dep, control_dep, data_dep, uring_dep])
+  dependencies: [posix_dep, control_dep, data_dep])
+staging_dep = declare_dependency(link_with: staging_lib, dependencies: [posix_dep, control_dep, data_dep])
 
 subdir('copies')
 subdir('backing')

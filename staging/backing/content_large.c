@@ -33,6 +33,7 @@ struct progress {
 	struct table_link by_ino;
 	uint32_t edition;
 	uint64_t size;
+	struct temp_mark mark; /* zeroed after a call that may or may not have changed its length */
 	struct list records;
 	uint32_t *doubted; /* nodes that may still be writing a piece */
 	size_t nr_doubted;
@@ -101,13 +102,21 @@ void content_forget(uint64_t ino)
 	free(progress);
 }
 
+static void note_mark(struct progress *progress, const struct item *item)
+{
+	if (item->err != -E_TAMPERED)
+		progress->mark = item->err ? (struct temp_mark){ 0 } : item->temp;
+}
+
 static int on_draft(struct pass *pass, enum request_op op, uint32_t flags)
 {
 	struct batch *batch = draft_batch(pass->draft->dir, pass->draft->ino, pass->draft->edition);
 	int err;
 
 	batch->items[0].stamp[SOURCE] = pass->source;
+	batch->items[0].temp = pass->progress->mark;
 	outside_run(NULL, batch, &(struct request){ .op = op, .end = TARGET, .flags = flags });
+	note_mark(pass->progress, batch->items);
 	err = batch->items[0].err;
 	batch_free(batch);
 	return err;
@@ -195,6 +204,7 @@ static int prepare(struct pass *pass)
 	struct progress *progress = table_find(&progresses, draft->ino, 0, struct progress, by_ino);
 	int err = -ENOENT;
 
+	pass->progress = progress;
 	if (progress && progress->edition == draft->edition) {
 		err = await_doubted(progress);
 		if (!err)
@@ -202,7 +212,11 @@ static int prepare(struct pass *pass)
 		/* It may have been cut although that failed. */
 		cut_records(progress, err ? MIN(progress->size, pass->source.size) : pass->source.size);
 	}
-	pass->progress = progress;
+	if (err == -E_TAMPERED) {
+		const int evicted = find_evicted(draft, 0, &(struct extent){ 0 });
+
+		err = evicted < 0 ? evicted : evicted ? -E_DRAFT_LOST : -ENOENT;
+	}
 	if (err != -ENOENT)
 		return err;
 	content_forget(draft->ino);
@@ -360,14 +374,16 @@ static int stamp_source(const struct draft *draft, struct stamp *stamp)
 	return err;
 }
 
-static int set_attrs(struct draft *draft, const struct stamp *source)
+static int set_attrs(struct pass *pass, const struct stamp *source)
 {
+	struct draft *draft = pass->draft;
 	struct batch *batch = draft_batch(draft->dir, draft->ino, draft->edition);
 	struct request request = { .op = DO_SET_ATTRS, .end = TARGET, .flags = WITH_ATTRS_ONLY };
 	struct lane *lane;
 	int err = copier_begin(&lane);
 
 	batch->items[0].stamp[SOURCE] = *source;
+	batch->items[0].temp = pass->progress->mark;
 	if (!err) {
 		err = inside_read(&(struct inside_task){ .request = &request, .buffer = outside_buffer(lane) },
 				  batch->items);
@@ -377,6 +393,7 @@ static int set_attrs(struct draft *draft, const struct stamp *source)
 			outside_run(lane, batch, &request);
 		copier_end(lane);
 	}
+	note_mark(pass->progress, batch->items);
 	draft->stamp = batch->items[0].stamp[TARGET];
 	err = err ? err : batch->items[0].err;
 	batch_free(batch);
@@ -390,8 +407,8 @@ static int finish(struct pass *pass)
 	int err = stamp_source(draft, &after);
 
 	if (err || pass->source.writers || after.writers || !stamp_same(&pass->source, &after, true))
-		return err;
-	err = set_attrs(draft, &after);
+		return err ? err : on_draft(pass, DO_CREATE, WITH_RESUME | WITH_ANY_STAMP | WITH_FINISH);
+	err = set_attrs(pass, &after);
 	crash_point("draft-whole");
 	draft->whole = !err;
 	draft->version = after.version;

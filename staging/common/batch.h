@@ -31,6 +31,7 @@ enum {
 	E_NEWER,     /* the target of a stage-out that was held up is later work */
 	E_UNDRAINED, /* write-back, which is to bring it there, fails */
 	E_PLANTED,   /* --dereference has met a link that path_follow() refuses */
+	E_TAMPERED,  /* someone has shortened or replaced a temporary file */
 	E_DONE_WITH, /* no failure: nothing more is to be done for the file */
 };
 
@@ -68,10 +69,27 @@ enum {
 		1 << 15, /* the target has only attributes that staging gave it, and loses those the source lacks */
 	ITEM_BACKED = 1 << 16, /* its outer end is its own place in the backing directory, so it is never removed */
 	ITEM_LEFT = 1 << 17,   /* ... and it is not to be copied, since the mount shows it, or write-back brings it */
+	ITEM_TORN = 1 << 18,   /* the source may be half written, so the file that it replaces is kept */
+	ITEM_DROP_PREV = 1 << 19, /* an older NAME.prev may go for that, or for a backup */
+	ITEM_OVERWRITE = 1 << 20,
+};
+
+/* What has become of a file that was replaced. */
+enum kept {
+	KEPT_NOTHING,
+	KEPT_PREV,
+	KEPT_CONFLICT,
+};
+
+/* Tells an unfinished temporary file outside the mount from any other: see staging/posix/temp.h. */
+struct temp_mark {
+	uint64_t ino, length;
 };
 
 struct item {
 	struct stamp stamp[2];
+	struct stamp old; /* the target, when it was examined */
+	struct temp_mark temp;
 	uint64_t sum;				/* XXH3 of a small file */
 	uint64_t nonce;				/* of a large file: names the copy whose pieces the ledger describes */
 	uint64_t link_key;			/* the same for all names of one file */
@@ -79,6 +97,7 @@ struct item {
 	uint32_t flags;
 	int32_t err; /* operations pass over an item that has one */
 	uint32_t attempts;
+	uint32_t kept, kept_mark;     /* by DO_LAND: enum kept, and for conflict_name() */
 	char name[2][NAME_BYTES + 1]; /* "." for the directory itself */
 };
 

@@ -31,7 +31,7 @@ enum request_op {
 	DO_WRITE,      /* the same from the buffer, under the temporary name */
 	DO_VERIFY,     /* reads a small file past the cache, and compares its sum */
 	DO_MAKE_DIR,   /* replaces a symbolic link, and leaves the directory writable */
-	DO_CREATE,     /* an empty temporary file of the source's size */
+	DO_CREATE,     /* an empty temporary file for the source's size; outside, sets the item's `temp` */
 	DO_SET_ATTRS,  /* the source's mode, times and attributes, where they differ */
 	DO_LINK,       /* gives the file whose path is in the buffer the temporary name, unless it has the real one */
 	DO_LAND,       /* renames the temporary file */
@@ -60,6 +60,7 @@ enum {
 	WITH_WRITING = 1 << 7,	  /* DO_OPEN */
 	WITH_NO_CACHE = 1 << 8,	  /* DO_OPEN */
 	WITH_BACKUP = 1 << 9,	  /* DO_MAKE_DIR */
+	WITH_FINISH = 1 << 19,	  /* outside, WITH_RESUME: cuts it to its content, since nobody writes to it for now */
 	WITH_ANY_STAMP =
 		1 << 20, /* outside, DO_OPEN and WITH_RESUME: whatever the file looks like; the second resizes it */
 	WITH_SAME_STAMP = 1 << 21, /* outside, DO_READ_BLOCK and DO_SEEK: -E_CHANGED if it has changed since DO_OPEN */

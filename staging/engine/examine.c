@@ -237,6 +237,7 @@ static void compare(struct share *share, struct batch *batch)
 	batch_for_each(item, batch) {
 		const uint32_t mode = item->stamp[TARGET].mode;
 
+		item->old = item->stamp[TARGET];
 		if (S_ISDIR(mode))
 			item->err = -EISDIR;
 		else if (mode && !S_ISREG(mode) && !S_ISLNK(mode))
@@ -268,7 +269,7 @@ static void plan_backups(struct share *share, struct batch *batch)
 
 		if (!item->stamp[TARGET].mode || (item->flags & (ITEM_CURRENT | ITEM_CONFLICT | ITEM_UNPROVEN)))
 			continue;
-		item->flags |= ITEM_BACKUP;
+		item->flags |= ITEM_BACKUP | ITEM_DROP_PREV;
 		if (taken || !backup_name(item->name[TARGET], &backup))
 			item->flags |= ITEM_CONFLICT;
 	}

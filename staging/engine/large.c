@@ -121,6 +121,7 @@ static bool resume(struct share *share, struct batch *batch)
 	if (batch->dir[TARGET].inside && share_misses_data(share, part.temp_ino))
 		return false;
 	item->stamp[TARGET].ino = part.temp_ino;
+	item->temp = (struct temp_mark){ 0 };
 	item->nonce = part.nonce;
 	return !run_item(share, batch, TARGET, DO_CREATE, WITH_RESUME);
 }
@@ -166,21 +167,15 @@ static int prepare(struct share *share, struct batch *batch)
 	return err;
 }
 
-static struct piece_result attempt(struct share *share, struct batch *batch, const struct stamp *old,
-				   uint64_t old_nonce)
+static struct piece_result attempt(struct share *share, struct batch *batch, uint64_t old_nonce)
 {
 	struct item *item = &batch->items[0];
 	const struct stamp before = item->stamp[SOURCE];
 	struct piece_result result = { prepare(share, batch), STEP_WRITING };
-	const struct stamp temp = item->stamp[TARGET];
 
 	if (result.err)
 		return result;
-	/* Outside, the temporary file is found by its name, and the stamp is free to describe the old target. */
-	if (!batch->dir[TARGET].inside)
-		item->stamp[TARGET] = *old;
 	result = run_pieces(share, batch, batch->dir[TARGET].inside ? 0 : old_nonce);
-	item->stamp[TARGET] = temp;
 	if (result.err)
 		return result;
 	crash_point("stage-pieces");
@@ -196,7 +191,6 @@ const char *large_copy(struct share *share, struct batch *batch)
 {
 	static const char *const steps[] = { "reading", "writing", "flushing", "verifying" };
 	struct item *item = &batch->items[0];
-	const struct stamp old = item->stamp[TARGET];
 	const uint64_t old_nonce = item->nonce;
 
 	item->flags |= ITEM_IN_PIECES;
@@ -205,7 +199,7 @@ const char *large_copy(struct share *share, struct batch *batch)
 		struct piece_result result = { -E_CHANGED, STEP_READING };
 
 		if (S_ISREG(item->stamp[SOURCE].mode))
-			result = attempt(share, batch, &old, old_nonce);
+			result = attempt(share, batch, old_nonce);
 		item->err = result.err;
 		if (result.err == -E_CHANGED && result.step == STEP_READING) {
 			copy_again(share, batch, WITH_SETTLING);

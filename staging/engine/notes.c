@@ -91,6 +91,8 @@ static const char *cause(int err)
 		return "The target was written after the command was given, and is left alone";
 	case E_UNDRAINED:
 		return "It cannot all be written back there; 'stagectl flush' says why";
+	case E_TAMPERED:
+		return "Someone has shortened or replaced its temporary file";
 	case E_PLANTED:
 		return "It leads through a link that another user has put in a directory that is open to all";
 	case EHOSTDOWN:

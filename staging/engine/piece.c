@@ -201,7 +201,7 @@ static int copy(struct piece *piece, bool has_old)
 	close_end(piece, &piece->source);
 	flushed = close_end(piece, &piece->target);
 	if (err)
-		return err == -E_CHANGED && piece->step != STEP_READING ? -ENOENT : err;
+		return err == -E_CHANGED && piece->step != STEP_READING ? -E_TAMPERED : err;
 	piece->step = STEP_FLUSHING;
 	return flushed || !piece->share->options.verify ? flushed : verify(piece);
 }

@@ -184,8 +184,9 @@ static struct batch *confirm(struct share *share, struct batch *batch)
 	if (!wrong)
 		return NULL;
 	batch_for_each(item, wrong) {
-		item->flags |=
-			share->options.backup && !(item->flags & (ITEM_CONFLICT | ITEM_UNPROVEN)) ? ITEM_BACKUP : 0;
+		item->flags |= share->options.backup && !(item->flags & (ITEM_CONFLICT | ITEM_UNPROVEN))
+				       ? ITEM_BACKUP | ITEM_DROP_PREV
+				       : 0;
 		item->flags &= ~(ITEM_CURRENT | ITEM_FROM_IN | ITEM_REFRESH | ITEM_UNPROVEN);
 		item->nonce = 0;
 	}

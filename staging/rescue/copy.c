@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "staging/posix/fstype.h"
 #include "staging/rescue/source.h"
-#include "staging/worker/worker.h"
 
 /* Where each file waits for a flush of its own; elsewhere threads would only contend for the directory. */
 #define MANY_THREADS 16

@@ -1,7 +1,6 @@
-# From staging's library it takes only what the worker knows of file systems.
-rescue_deps = [store_dep, launch_dep, staging_common_dep, threads_dep]
+rescue_deps = [store_dep, launch_dep, posix_dep]
 rescue_lib = static_library('stagefs-rescue',
   'agent.c', 'catalog.c', 'content.c', 'copy.c', 'dump.c', 'places.c', 'problem.c', 'remote.c', 'rows.c', 'run.c',
   'save.c', 'source.c', 'target.c', 'verify.c',
-  link_with: staging_lib, dependencies: rescue_deps)
+  dependencies: rescue_deps)
 rescue_dep = declare_dependency(link_with: rescue_lib, dependencies: rescue_deps)

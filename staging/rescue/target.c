@@ -11,8 +11,9 @@
 #include "fs/control/record.h"
 #include "fs/job/launcher.h"
 #include "fs/job/paths.h"
+#include "staging/posix/dir.h"
+#include "staging/posix/fstype.h"
 #include "staging/rescue/copy.h"
-#include "staging/worker/worker.h"
 
 #define WORK_PREFIX ".stagefs-rescue-"
 #define SPARE_LINK "link"
@@ -113,7 +114,7 @@ static void note_flush(struct target *target, int err)
 static void move_to(struct target *target, struct place *dir, int fd)
 {
 	if (target->at_changed && target->flushes_each)
-		note_flush(target, flush_dir(target->at_fd));
+		note_flush(target, dir_flush(target->at_fd));
 	if (target->at_fd != target->top_fd)
 		close_once(&target->at_fd);
 	target->at = dir;
@@ -229,7 +230,7 @@ int target_close(struct target *target)
 	target_end_work(target);
 	move_to(target, NULL, -1);
 	if (target->top && target->flushes_each)
-		note_flush(target, flush_dir(target->top_fd));
+		note_flush(target, dir_flush(target->top_fd));
 	if (target->top && syncfs(target->top_fd) && !target->flushes_each)
 		note_flush(target, -errno);
 	close_once(&target->top_fd);

@@ -10,7 +10,7 @@
 static int identify(const char *path, size_t len, struct statx *info)
 {
 	char *dir = xasprintf("%.*s", (int)MAX(len, 1), path);
-	const int fd = dir_open(dir, false);
+	const int fd = dir_open(dir, DIR_CACHED);
 	int err;
 
 	free(dir);
@@ -66,10 +66,10 @@ static int check_anchor(const struct anchor *anchor, const char *path)
 	return result || top.stx_ino == anchor->top_ino ? result : -ENOENT;
 }
 
-int dir_open_anchored(const struct task *task, const char *path, bool follow)
+int dir_open_anchored(const struct task *task, const char *path, unsigned int flags)
 {
 	const struct request *request = task->request;
-	const int fd = dir_open(path, follow);
+	const int fd = dir_open(path, flags);
 	int err;
 
 	if (fd < 0 || !request->anchor.mount_len)

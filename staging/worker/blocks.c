@@ -28,21 +28,6 @@ static pthread_mutex_t files_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct table files;
 static uint64_t last_handle;
 
-int64_t fd_seek(void *fd, uint64_t offset, int whence)
-{
-	off_t found = lseek(*(int *)fd, (off_t)offset, whence);
-	struct stat st;
-
-	if (found >= 0 || (errno != EINVAL && errno != EOPNOTSUPP))
-		return found < 0 ? -errno : found;
-	/* A file system that knows nothing of holes has none. */
-	if (fstat(*(int *)fd, &st))
-		return -errno;
-	if (offset >= (uint64_t)st.st_size)
-		return -ENXIO;
-	return whence == SEEK_DATA ? (int64_t)offset : st.st_size;
-}
-
 static bool is_cached(int fd, uint64_t offset)
 {
 	char byte;
@@ -65,8 +50,10 @@ static int open_both(struct task *task, struct open_file *file)
 	const struct item *item = &task->batch->items[0];
 	const int access = file->writing ? O_WRONLY : O_RDONLY;
 	const bool is_temp = request->end == TARGET && (item->flags & ITEM_TEMP);
+	const struct stamp *expected =
+		request->end == TARGET && item->old.mode ? &item->old : &item->stamp[request->end];
 	struct stat st, direct;
-	bool same;
+	int err = 0;
 
 	file->fd = file_open(task, item, access);
 	if (file->fd < 0)
@@ -74,10 +61,13 @@ static int open_both(struct task *task, struct open_file *file)
 	if (fstat(file->fd, &st) || fcntl(file->fd, F_SETFL, 0))
 		return -errno;
 	file->stamp = stamp_of(&st);
-	same = is_temp ? file->stamp.size == item->stamp[SOURCE].size
-		       : stamp_same(&file->stamp, &item->stamp[request->end], false);
-	if (!S_ISREG(st.st_mode) || !(same || request->flags & WITH_ANY_STAMP))
-		return -E_CHANGED;
+	if (is_temp)
+		err = temp_check(file->fd, &file->stamp, &item->temp);
+	else if (!S_ISREG(st.st_mode) ||
+		 !(request->flags & WITH_ANY_STAMP || stamp_same(&file->stamp, expected, false)))
+		err = -E_CHANGED;
+	if (err)
+		return err;
 	if (request->flags & WITH_NO_CACHE)
 		posix_fadvise(file->fd, (off_t)request->offset, (off_t)request->len, POSIX_FADV_DONTNEED);
 	else if (!file->writing && (!request->len || is_cached(file->fd, request->offset)))
@@ -204,12 +194,9 @@ static int64_t dense_seek(void *arg, uint64_t offset, int whence)
 static int check_same(const struct open_file *file)
 {
 	struct stamp after;
-	struct stat st;
+	const int err = stamp_now(file->fd, "", &after);
 
-	if (fstat(file->fd, &st))
-		return -errno;
-	after = stamp_of(&st);
-	return stamp_same(&file->stamp, &after, false) ? 0 : -E_CHANGED;
+	return err || stamp_same(&file->stamp, &after, false) ? err : -E_CHANGED;
 }
 
 static int seek(struct request *request, struct open_file *file)

@@ -3,14 +3,14 @@
  * are done in order, and their texts follow. After a change that fails, the rest get -EAGAIN. The batch names the
  * backing directory.
  *
- * Nothing is replaced or removed unless it is what the deed expects; anything else is set aside under conflict_name().
+ * What a deed replaces or removes is kept as staging/posix/replace.h says.
  */
 #ifndef STAGEFS_STAGING_DEED_H
 #define STAGEFS_STAGING_DEED_H
 
 #include <sys/stat.h>
 
-#include "staging/common/request.h"
+#include "staging/posix/stamp.h"
 
 /* The numbers are stored. */
 enum deed_kind {
@@ -32,11 +32,13 @@ enum {
 	DEED_TIMES = 1 << 4,
 	DEED_XATTRS = 1 << 5,
 	DEED_IN_DOUBT = 1 << 6, /* was cut short: only finds out whether it was done, and gives -ECANCELED if not */
+	DEED_TORN = 1 << 7,	/* MOVE, LINK: the file may be half written, so what it replaces is kept */
 
 	/* Results */
-	DEED_SET_ASIDE = 1 << 8,
+	DEED_SET_ASIDE = 1 << 8, /* under conflict_name(), with the mark as it is now */
 	DEED_WAS_THERE = 1 << 9, /* MAKE found the directory; REMOVE left one that is not empty */
 	DEED_UNFLUSHED = 1 << 10,
+	DEED_KEPT_PREV = 1 << 11, /* what it has replaced is NAME.prev */
 };
 
 struct deed {
@@ -52,15 +54,6 @@ struct deed {
 	struct stamp elder, wanted;
 	struct stamp result; /* of `to` */
 };
-
-/* Directories always are. Gaining or losing another name moves a file's ctime, and is no change. */
-static inline bool stamp_unchanged(const struct stamp *known, const struct stamp *now)
-{
-	if (!known->mode || (known->mode & S_IFMT) != (now->mode & S_IFMT))
-		return false;
-	return S_ISDIR(now->mode) || (known->size == now->size && known->mtime_ns == now->mtime_ns &&
-				      (known->ctime_ns == now->ctime_ns || known->nlink != now->nlink));
-}
 
 /* A user may rename a directory that is closed to them into the place of their own. */
 static inline bool deed_finds_swap(const struct deed *deed, const struct stamp *known, const struct stamp *now)

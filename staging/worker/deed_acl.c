@@ -31,7 +31,7 @@ static ssize_t read_acl(const struct task *task, const struct deed *deed, char *
 {
 	const char *path = task->buffer + deed->elder_at;
 	char *dir = path_parent(path);
-	const int dir_fd = dir_open(dir, false);
+	const int dir_fd = dir_open(dir, 0);
 	struct held_file elder = { 0 };
 	ssize_t len = dir_fd < 0 ? dir_fd : hold(dir_fd, path_name(path), &elder);
 

@@ -2,7 +2,6 @@
 #include "staging/worker/deeds.h"
 
 #include <fcntl.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,7 +23,7 @@ static bool is_missing(int err)
 
 static void spot_leave(struct row *row, struct spot *spot)
 {
-	int err = spot->changed ? flush_dir(spot->dir_fd) : 0;
+	int err = spot->changed ? dir_flush(spot->dir_fd) : 0;
 
 	/* A directory that was removed since needs no flush. */
 	if (err && err != -ENOENT && err != -ESTALE)
@@ -38,12 +37,12 @@ static void spot_leave(struct row *row, struct spot *spot)
 /* While the whole backing directory is missing, nothing in it counts as removed. */
 static int open_dir(const struct row *row, const char *dir)
 {
-	const int fd = dir_open_anchored(row->task, dir, false);
+	const int fd = dir_open_anchored(row->task, dir, 0);
 	int top_fd;
 
 	if (!is_missing(fd))
 		return fd;
-	top_fd = dir_open_anchored(row->task, row->task->batch->dir[TARGET].path, false);
+	top_fd = dir_open_anchored(row->task, row->task->batch->dir[TARGET].path, 0);
 	if (top_fd < 0)
 		return -EIO;
 	close(top_fd);
@@ -75,79 +74,45 @@ static int spot_enter(struct row *row, struct spot *spot, uint32_t at)
 
 int spot_stamp(const struct spot *spot, struct stamp *stamp)
 {
-	struct stat st;
 	int err = spot->dir_fd;
 
+	*stamp = (struct stamp){ 0 };
 	if (err >= 0)
-		err = or_errno(fstatat(spot->dir_fd, spot->name, &st, AT_SYMLINK_NOFOLLOW));
-	*stamp = err ? (struct stamp){ 0 } : stamp_of(&st);
+		err = stamp_now(spot->dir_fd, spot->name, stamp);
 	return is_missing(err) ? 0 : err;
 }
 
+struct deed_replacement {
+	struct replacement how;
+	uint32_t uid; /* on whose behalf it is done */
+};
+
 /* Root acts for the owner of what is to take the name, who could not move another's file in a sticky directory. */
-static bool is_protected(const struct deed *deed, const struct spot *to, const struct stamp *theirs)
+static int check_sticky(const struct replacement *how, struct named name, const struct stamp *theirs)
 {
-	const uint32_t uid = deed->wanted.uid;
+	const uint32_t uid = container_of(how, struct deed_replacement, how)->uid;
 	struct stat dir;
 
-	return !geteuid() && uid && uid != theirs->uid && !fstat(to->dir_fd, &dir) && dir.st_mode & S_ISVTX &&
-	       uid != dir.st_uid;
-}
-
-/* Leaves at `to` nothing but what the deed expects. Returns 1 if that is there. */
-static int make_way(struct deed *deed, struct spot *to)
-{
-	struct stamp found;
-	int err = spot_stamp(to, &found);
-
-	if (err || !found.mode)
-		return err;
-	if (stamp_unchanged(&deed->target, &found) || (deed->kind == DEED_REMOVE && deed->flags & DEED_OURS))
-		return 1;
-	if (is_protected(deed, to, &found))
-		return -EPERM;
-	if (renameat(to->dir_fd, to->name, to->dir_fd, conflict_name(to->name, deed->mark).text))
-		return -errno;
-	deed->flags |= DEED_SET_ASIDE;
-	to->changed = true;
-	return 0;
-}
-
-/* Where the flag is known, it saves a look, and leaves no moment for someone else to take the name. */
-static bool take_free_name(int dir_fd, const char *name, const struct spot *to)
-{
-	static atomic_bool unknown;
-
-	if (unknown)
-		return false;
-	if (!renameat2(dir_fd, name, to->dir_fd, to->name, RENAME_NOREPLACE))
-		return true;
-	unknown = errno == EINVAL || errno == ENOSYS;
-	return false;
-}
-
-/* A rename between two names of one file does nothing. The mount need not know that they are one. */
-static int drop_twin(int dir_fd, const char *name, const struct spot *to)
-{
-	struct stat left, moved;
-
-	if (fstatat(dir_fd, name, &left, AT_SYMLINK_NOFOLLOW) || left.st_nlink < 2 ||
-	    fstatat(to->dir_fd, to->name, &moved, AT_SYMLINK_NOFOLLOW))
+	if (geteuid() || !uid || uid == theirs->uid || fstat(name.dir_fd, &dir))
 		return 0;
-	return left.st_dev == moved.st_dev && left.st_ino == moved.st_ino ? or_errno(unlinkat(dir_fd, name, 0)) : 0;
+	return dir.st_mode & S_ISVTX && uid != dir.st_uid ? -EPERM : 0;
 }
 
-static int take_name(struct deed *deed, int dir_fd, const char *name, struct spot *to)
+/* With `from`, that takes the name `to`. Without, returns as replace_make_way(). */
+static int take_name(struct deed *deed, const struct named *from, struct spot *to)
 {
-	int err;
+	const uint32_t flags = REPLACE_DIRS | (deed->flags & DEED_TORN ? REPLACE_TORN : 0);
+	struct deed_replacement ours = { { deed->target, flags, deed->mark, .permit = check_sticky },
+					 deed->wanted.uid };
+	const struct named name = { to->dir_fd, to->name };
+	const int result = from ? replace(*from, name, &ours.how) : replace_make_way(name, &ours.how);
 
-	if (deed->target.mode || !take_free_name(dir_fd, name, to)) {
-		err = make_way(deed, to);
-		if (err < 0 || renameat(dir_fd, name, to->dir_fd, to->name))
-			return err < 0 ? err : -errno;
-	}
-	to->changed = true;
-	return S_ISDIR(deed->target.mode) || deed->target.nlink < 2 ? 0 : drop_twin(dir_fd, name, to);
+	deed->mark = ours.how.mark;
+	deed->flags |= ours.how.kept == KEPT_CONFLICT ? DEED_SET_ASIDE
+		       : ours.how.kept == KEPT_PREV   ? DEED_KEPT_PREV
+						      : 0;
+	to->changed |= ours.how.kept != KEPT_NOTHING || (from && !result);
+	return result;
 }
 
 static int check_source(const struct deed *deed, const struct spot *from)
@@ -157,13 +122,15 @@ static int check_source(const struct deed *deed, const struct spot *from)
 
 	if (err || stamp_unchanged(&deed->source, &found))
 		return err;
-	return found.mode && deed->flags & DEED_OURS ? 0 : -E_CHANGED;
+	if (!found.mode || !(deed->flags & DEED_OURS))
+		return -E_CHANGED;
+	/* Its times may move as a network file system writes it back. */
+	return S_ISREG(found.mode) && deed->source.ino && found.size != deed->source.size ? -E_CHANGED : 0;
 }
 
 static int move(struct task *task, struct deed *deed, struct spot *from, struct spot *to)
 {
-	const bool trusted = deed->flags & DEED_OURS && !deed->target.mode && from->dir_fd >= 0;
-	int err = trusted ? 0 : check_source(deed, from);
+	int err = check_source(deed, from);
 
 	if (err || to->dir_fd < 0)
 		return err ? err : to->dir_fd;
@@ -172,7 +139,7 @@ static int move(struct task *task, struct deed *deed, struct spot *from, struct 
 		stamp_settle(&(struct stamp){ .ctime_ns = deed->source.mtime_ns });
 	err = deed->elder_at ? deed_pass_acl(task, deed, from) : 0;
 	if (!err)
-		err = take_name(deed, from->dir_fd, from->name, to);
+		err = take_name(deed, &(struct named){ from->dir_fd, from->name }, to);
 	if (!err && strcmp(from->dir, to->dir) != 0)
 		from->changed = true;
 	return err == -ENOENT && check_source(deed, from) ? -E_CHANGED : err;
@@ -226,7 +193,7 @@ static int make_other(struct row *row, struct deed *deed)
 		return err;
 	if (deed->kind == DEED_MAKE)
 		deed_dress(deed, row->to.dir_fd, interim.text);
-	err = take_name(deed, row->to.dir_fd, interim.text, &row->to);
+	err = take_name(deed, &(struct named){ row->to.dir_fd, interim.text }, &row->to);
 	if (!err)
 		return 0;
 	unlinkat(row->to.dir_fd, interim.text, 0);
@@ -245,7 +212,7 @@ static int make_dir(struct deed *deed, struct spot *to)
 		/* Root must not fill one user's directory for another. */
 		return !geteuid() && deed->wanted.uid && deed->wanted.uid != found.uid ? -EACCES : 0;
 	}
-	if (err == -EEXIST && (err = make_way(deed, to)) >= 0)
+	if (err == -EEXIST && (err = take_name(deed, NULL, to)) >= 0)
 		err = or_errno(mkdirat(to->dir_fd, to->name, mode));
 	if (err)
 		return err;
@@ -256,10 +223,10 @@ static int make_dir(struct deed *deed, struct spot *to)
 
 static int remove_name(struct deed *deed, struct spot *to)
 {
-	int err = make_way(deed, to);
+	int err = to->dir_fd < 0 ? to->dir_fd : deed->flags & DEED_OURS ? 1 : take_name(deed, NULL, to);
 
 	if (err <= 0)
-		return err;
+		return is_missing(err) ? 0 : err;
 	err = or_errno(unlinkat(to->dir_fd, to->name, S_ISDIR(deed->target.mode) ? AT_REMOVEDIR : 0));
 	to->changed |= !err;
 	if (err != -ENOTEMPTY && err != -EEXIST)
@@ -318,7 +285,7 @@ static int find_out(struct row *row, struct deed *deed)
 
 static int flush_named(const struct row *row, const struct deed *deed)
 {
-	int fd = open_dir(row, row->task->buffer + deed->to_at), err = fd < 0 ? fd : flush_dir(fd);
+	int fd = open_dir(row, row->task->buffer + deed->to_at), err = fd < 0 ? fd : dir_flush(fd);
 
 	if (fd >= 0)
 		close(fd);

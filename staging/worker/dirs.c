@@ -1,93 +1,18 @@
-/* Directories outside the mount: opening them without following links, listing them, and making them. */
+/* Directories outside the mount: listing them, and making them. */
 #include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
-#if __has_include(<linux/openat2.h>) && defined(SYS_openat2)
-#include <linux/openat2.h>
-#endif
 
 #include "fs/data/store.h"
 #include "fs/job/paths.h"
 #include "staging/common/view.h"
 #include "staging/worker/worker.h"
 
-#define DIR_FLAGS (O_PATH | O_DIRECTORY | O_CLOEXEC)
 #define LIST_MOST_ENTRIES 32768
-
-/* Opens as much of `*path` as one system call takes, and steps over it. -ENOSYS if the kernel cannot. */
-static int open_stretch(int at, const char **path, bool follow)
-{
-#ifdef RESOLVE_NO_SYMLINKS
-	static atomic_bool missing;
-	struct open_how how = { .flags = DIR_FLAGS, .resolve = RESOLVE_NO_SYMLINKS };
-	const char *start = *path + 1;
-	size_t len = strnlen(start, PATH_MAX);
-	char stretch[PATH_MAX];
-	int fd;
-
-	if (missing || follow)
-		return -ENOSYS;
-	if (len == PATH_MAX)
-		len = (const char *)memrchr(start, '/', len) - start;
-	*(char *)mempcpy(stretch, start, len) = '\0';
-	fd = (int)syscall(SYS_openat2, at, stretch, &how, sizeof(how));
-	if (fd < 0 && (errno == ENOSYS || errno == EPERM)) {
-		missing = true;
-		return -ENOSYS;
-	}
-	*path = start + len;
-	return fd >= 0 ? fd : errno == ELOOP ? -ENOTDIR : -errno;
-#else
-	(void)at, (void)path, (void)follow;
-	return -ENOSYS;
-#endif
-}
-
-static int open_name(int at, const char *name, bool follow)
-{
-	int fd = openat(at, name, DIR_FLAGS | (follow ? 0 : O_NOFOLLOW));
-
-	return fd < 0 ? -errno : fd;
-}
-
-int dir_open(const char *path, bool follow)
-{
-	int fd = open_name(AT_FDCWD, "/", true);
-
-	while (fd >= 0 && path[0] && path[1]) {
-		char name[NAME_BYTES + 1];
-		int next = open_stretch(fd, &path, follow);
-
-		if (next == -ENOSYS && path_step(&path, name))
-			next = open_name(fd, name, follow);
-		close(fd);
-		fd = next;
-	}
-	return fd;
-}
-
-struct stamp stamp_of(const struct stat *st)
-{
-	return (struct stamp){
-		.ino = st->st_ino,
-		.dev = st->st_dev,
-		.size = st->st_size,
-		.used_bytes = (uint64_t)st->st_blocks * 512,
-		.atime_ns = timespec_to_ns(st->st_atim),
-		.mtime_ns = timespec_to_ns(st->st_mtim),
-		.ctime_ns = timespec_to_ns(st->st_ctim),
-		.mode = st->st_mode,
-		.nlink = st->st_nlink,
-		.uid = st->st_uid,
-		.gid = st->st_gid,
-	};
-}
 
 /* A store grows as it is copied into its own job; and what is copied into one goes with it at `down`. */
 static bool is_own_store(const struct task *task, const char *path)
@@ -147,21 +72,21 @@ int dir_list(struct task *task)
 
 static int open_or_make(int at, const char *name)
 {
-	int fd = open_name(at, name, false), err;
+	int fd = dir_open_below(at, name), err;
 
 	if (fd != -ENOENT)
 		return fd;
 	if (mkdirat(at, name, (ACCESSPERMS & ~worker_limits.umask) | S_IRWXU) && errno != EEXIST)
 		return -errno;
-	err = flush_dir(at);
-	return err ? err : open_name(at, name, false);
+	err = dir_flush(at);
+	return err ? err : dir_open_below(at, name);
 }
 
 int dir_make_parents(struct task *task)
 {
 	const char *whole = task->batch->dir[TARGET].path, *path = whole;
 	char name[NAME_BYTES + 1];
-	int fd = dir_open("/", false);
+	int fd = dir_open("/", 0);
 
 	while (fd >= 0 && path_step(&path, name)) {
 		int next = open_or_make(fd, name);
@@ -198,7 +123,7 @@ static int make_new(struct task *task, struct item *item)
 		return errno == EEXIST ? 0 : -errno;
 	item->flags |= ITEM_CREATED;
 	/* With a journal, whatever is flushed inside the directory takes the directory along. */
-	return fs_traits(task->dir_fd) & FS_SYNCS_WHOLE ? 0 : flush_dir(task->dir_fd);
+	return fs_traits(task->dir_fd) & FS_SYNCS_WHOLE ? 0 : dir_flush(task->dir_fd);
 }
 
 static bool holds_own_store(const struct task *task, int dir_fd, const char *dir, const char *name)
@@ -251,21 +176,17 @@ int dir_probe(struct task *task)
 {
 	char *path = task->batch->dir[task->request->end].path;
 	struct stamp *stamp = &task->batch->items[0].stamp[task->request->end];
-	struct stat st;
 	int fd, err;
 
-	while ((fd = dir_open(path, false)) < 0 && path[1]) {
+	while ((fd = dir_open(path, 0)) < 0 && path[1]) {
 		char *slash = strrchr(path, '/');
 
 		slash[slash == path] = '\0';
 	}
 	if (fd < 0)
 		return fd;
-	err = or_errno(fstat(fd, &st));
-	if (!err) {
-		*stamp = stamp_of(&st);
-		stamp->version = fs_traits(fd) & FS_LOCAL ? view_of_host() : 0;
-	}
+	err = stamp_opened(fd, stamp);
+	stamp->version = fs_traits(fd) & FS_LOCAL ? view_of_host() : 0;
 	close(fd);
 	return err;
 }

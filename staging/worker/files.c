@@ -12,7 +12,6 @@
 #include "staging/worker/worker.h"
 
 #define MOST_FLUSHES 32
-#define TEMP_MODE (S_IRUSR | S_IWUSR)
 
 int file_open(struct task *task, const struct item *item, int flags)
 {
@@ -23,64 +22,34 @@ int file_open(struct task *task, const struct item *item, int flags)
 	return fd < 0 ? -errno : fd;
 }
 
-/*
- * A file system's clock moves in ticks, whole seconds on Lustre. A second change within the tick of the first leaves
- * the stamp as it was, so a file is read only when that tick is over.
- */
-void stamp_settle(const struct stamp *stamp)
+static int stamp_name(const struct task *task, const char *name, struct stamp *stamp)
 {
-	const int64_t over_ns = stamp->ctime_ns + (stamp->ctime_ns % NS_PER_S ? 1 : NS_PER_S);
-
-	for (;;) {
-		struct timespec now, pause;
-		int64_t left_ns;
-
-		clock_gettime(CLOCK_REALTIME_COARSE, &now);
-		left_ns = over_ns - timespec_to_ns(now);
-		if (left_ns <= 0 || left_ns > 2 * NS_PER_S)
-			return;
-		pause = ns_to_timespec(MAX(left_ns, NS_PER_MS));
-		nanosleep(&pause, NULL);
-	}
-}
-
-static int stamp_fd(int fd, struct stamp *stamp)
-{
-	struct stat st;
-
-	if (fstat(fd, &st))
-		return -errno;
-	*stamp = stamp_of(&st);
-	return 0;
-}
-
-static int stat_name(const struct task *task, const char *name, struct stat *st)
-{
-	int err = or_errno(fstatat(task->dir_fd, name, st, AT_SYMLINK_NOFOLLOW));
+	int fd, err = stamp_now(task->dir_fd, name, stamp);
 	char *path;
 
-	if (err || !S_ISLNK(st->st_mode) || !(task->request->flags & WITH_FOLLOW))
+	if (err || !S_ISLNK(stamp->mode) || !(task->request->flags & WITH_FOLLOW))
 		return err;
+	*stamp = (struct stamp){ 0 };
 	path = path_join(task->batch->dir[task->request->end].path, name);
 	err = link_check(path);
 	free(path);
-	return err ? err : or_errno(fstatat(task->dir_fd, name, st, 0));
+	fd = err ? -1 : openat(task->dir_fd, name, O_PATH | O_CLOEXEC);
+	if (fd < 0)
+		return err ? err : -errno;
+	return close_checked(fd, stamp_now(fd, "", stamp));
 }
 
 int file_stat(struct task *task, struct item *item)
 {
 	const struct request *request = task->request;
 	struct stamp *stamp = &item->stamp[request->end];
-	struct stat st, above;
-	const int err = stat_name(task, request_name(request, item).text, &st);
+	const int err = stamp_name(task, request_name(request, item).text, stamp);
+	struct stat above;
 
-	if (err) {
-		*stamp = (struct stamp){ 0 };
+	if (err)
 		return err == -ENOENT && request->end == TARGET ? 0 : err;
-	}
-	*stamp = stamp_of(&st);
-	if (S_ISDIR(st.st_mode) && !fstat(task->dir_fd, &above) && above.st_dev != st.st_dev &&
-	    mount_is_stagefs(st.st_dev))
+	if (S_ISDIR(stamp->mode) && !fstat(task->dir_fd, &above) && above.st_dev != stamp->dev &&
+	    mount_is_stagefs(stamp->dev))
 		return -E_OURS;
 	if (request->flags & WITH_SETTLING)
 		stamp_settle(stamp);
@@ -127,7 +96,7 @@ static int read_content(struct task *task, struct item *item, int fd)
 	struct stamp *stamp = &item->stamp[SOURCE], after = { 0 };
 	char *data = task->buffer + item->data_at;
 	ssize_t got;
-	int err = stamp_fd(fd, stamp);
+	int err = stamp_opened(fd, stamp);
 
 	if (err || !S_ISREG(stamp->mode))
 		return err ? err : -E_CHANGED;
@@ -138,7 +107,7 @@ static int read_content(struct task *task, struct item *item, int fd)
 		return -E_NO_ROOM;
 	stamp_settle(stamp);
 	got = io_now((struct io){ .kind = IO_READ, .fd = fd, .data = data, .len = stamp->size });
-	err = got < 0 ? (int)got : stamp_fd(fd, &after);
+	err = got < 0 ? (int)got : stamp_now(fd, "", &after);
 	if (err || (uint64_t)got != stamp->size || !stamp_same(stamp, &after, false))
 		return err ? err : -E_CHANGED;
 	item->data_len = got;
@@ -256,7 +225,7 @@ static int set_attrs(struct task *task, const struct item *item, int fd, struct 
 		changes++;
 	}
 	mode = mode_to_keep(source, now.uid, now.gid);
-	if (!err && mode != (now.mode & ALLPERMS)) {
+	if (!err && (mode != (now.mode & ALLPERMS) || item->temp.ino)) {
 		err = tolerate_loss(task, fchmod(fd, mode), LOST_MODES);
 		changes++;
 	}
@@ -279,48 +248,40 @@ static int set_link_attrs(struct task *task, const struct item *item)
 	return tolerate_loss(task, utimensat(task->dir_fd, name.text, times, AT_SYMLINK_NOFOLLOW), LOST_TIMES);
 }
 
-static int close_checked(int fd, int err)
-{
-	return close(fd) && !err && errno != EINTR ? -errno : err;
-}
-
 int file_set_attrs(struct task *task, struct item *item)
 {
-	const bool is_dir = S_ISDIR(item->stamp[SOURCE].mode);
+	const bool is_dir = S_ISDIR(item->stamp[SOURCE].mode), unfinished = item->flags & ITEM_TEMP && item->temp.ino;
 	struct stamp *now = &item->stamp[TARGET];
 	int fd, changes, err;
 
 	if (S_ISLNK(item->stamp[SOURCE].mode))
 		return now->mtime_ns == item->stamp[SOURCE].mtime_ns ? 0 : set_link_attrs(task, item);
-	fd = file_open(task, item, O_RDONLY);
-	if (fd == -EACCES) {
+	fd = file_open(task, item, unfinished ? O_WRONLY : O_RDONLY);
+	if (fd == -EACCES && !unfinished) {
 		task->request->lost |= LOST_MODES;
 		return 0;
 	}
 	if (fd < 0)
 		return fd;
-	err = stamp_fd(fd, now);
+	err = unfinished ? temp_finish(fd, item->stamp[SOURCE].size, &item->temp) : 0;
+	if (!err)
+		err = stamp_opened(fd, now);
 	changes = err ? err : set_attrs(task, item, fd, *now);
 	err = MIN(changes, 0);
 	if (changes > 0 && !flush_later(task) && fsync(fd) && !(is_dir && errno == EINVAL))
 		err = -errno;
 	if (changes > 0 && !err)
-		err = stamp_fd(fd, now);
+		err = stamp_opened(fd, now);
 	return close_checked(fd, err);
 }
 
-/* What has the temporary name already is a leftover, or planted: it is removed, never opened. */
 static int create_temp(struct task *task, struct item *item, mode_t mode)
 {
-	const struct name temp = temp_name(job_tag(task->request->job_id), item->name[TARGET]);
-	const int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
-	int fd = openat(task->dir_fd, temp.text, flags, mode);
+	const int fd =
+		temp_create(task->dir_fd, temp_name(job_tag(task->request->job_id), item->name[TARGET]).text, mode);
 
-	if (fd < 0 && errno == EEXIST && !unlinkat(task->dir_fd, temp.text, 0))
-		fd = openat(task->dir_fd, temp.text, flags, mode);
-	if (fd < 0)
-		return -errno;
-	item->flags |= ITEM_TEMP;
+	item->temp = (struct temp_mark){ 0 };
+	item->flags |= fd < 0 ? 0 : ITEM_TEMP;
 	return fd;
 }
 
@@ -351,7 +312,7 @@ static int write_file(struct task *task, struct item *item)
 		return fd;
 	put = io_now(
 		(struct io){ .kind = IO_WRITE, .fd = fd, .data = task->buffer + item->data_at, .len = item->data_len });
-	err = put < 0 ? (int)put : stamp_fd(fd, &now);
+	err = put < 0 ? (int)put : stamp_opened(fd, &now);
 	/* A network file system may still move the time, as it writes the data back, unless the time was set. */
 	now.mtime_ns = ~item->stamp[SOURCE].mtime_ns;
 	if (!err)
@@ -440,21 +401,24 @@ int file_verify(struct task *task, struct item *item)
 
 static int resume_temp(struct task *task, struct item *item)
 {
-	struct stamp found = { 0 };
+	const uint32_t flags = task->request->flags;
+	const uint64_t size = item->stamp[SOURCE].size, ino = item->stamp[TARGET].ino;
+	struct stamp *found = &item->stamp[TARGET];
 	int fd, err;
 
 	item->flags |= ITEM_TEMP;
 	fd = open_own(task, item, O_WRONLY);
 	if (fd < 0)
 		return fd;
-	err = stamp_fd(fd, &found);
-	if (!err && task->request->flags & WITH_ANY_STAMP && S_ISREG(found.mode) && found.nlink == 1)
-		err = found.size == item->stamp[SOURCE].size ? 0
-							     : or_errno(ftruncate(fd, (off_t)item->stamp[SOURCE].size));
-	else if (!err && (!S_ISREG(found.mode) || found.nlink != 1 || found.ino != item->stamp[TARGET].ino ||
-			  found.size != item->stamp[SOURCE].size))
+	err = stamp_opened(fd, found);
+	if (!err &&
+	    (found->nlink != 1 || (!(flags & WITH_ANY_STAMP) && (found->ino != ino || !temp_fits(found, size)))))
 		err = -ENOENT;
 	if (!err)
+		err = temp_check(fd, found, &item->temp);
+	if (!err)
+		err = flags & WITH_FINISH ? temp_finish(fd, size, &item->temp) : temp_resize(fd, size, &item->temp);
+	if (!err && (found->mode & ALLPERMS) != TEMP_MODE)
 		err = tolerate_loss(task, fchmod(fd, TEMP_MODE), LOST_MODES);
 	return close_checked(fd, err);
 }
@@ -468,6 +432,6 @@ int file_create(struct task *task, struct item *item)
 	fd = create_temp(task, item, TEMP_MODE);
 	if (fd < 0)
 		return fd;
-	err = or_errno(ftruncate(fd, (off_t)item->stamp[SOURCE].size));
-	return close_checked(fd, err ? err : stamp_fd(fd, &item->stamp[TARGET]));
+	err = temp_resize(fd, item->stamp[SOURCE].size, &item->temp);
+	return close_checked(fd, err ? err : stamp_opened(fd, &item->stamp[TARGET]));
 }

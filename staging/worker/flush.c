@@ -74,21 +74,3 @@ int flush_redeem(struct task *task)
 	}
 	return -E_WORKER;
 }
-
-int flush_dir(int dir_fd)
-{
-	int fd = openat(dir_fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	int err;
-
-	if (fd < 0 && errno == EACCES) {
-		/* A drop box cannot be opened, which leaves only this. */
-		sync();
-		return 0;
-	}
-	if (fd < 0)
-		return -errno;
-	err = or_errno(fsync(fd));
-	close(fd);
-	/* File systems that change directories at once may have no flush for them. */
-	return err == -EINVAL || err == -EOPNOTSUPP || err == -ENOSYS ? 0 : err;
-}

@@ -44,28 +44,35 @@ static const struct {
 	[DO_OPEN] = { .whole = block_open, .in_dir = true },
 };
 
-static int run_on_batch(struct task *task)
+static int run_in_dir(struct task *task, unsigned int dir_flags)
 {
 	const struct request *request = task->request;
 	int err = 0;
 
-	if (!handlers[request->op].whole && !handlers[request->op].each)
-		return -EPROTO;
-	if (handlers[request->op].in_dir) {
-		task->dir_fd =
-			dir_open_anchored(task, task->batch->dir[request->end].path, request->flags & WITH_FOLLOW);
-		if (task->dir_fd < 0)
-			return task->dir_fd;
-	}
+	task->dir_fd = dir_open_anchored(task, task->batch->dir[request->end].path, dir_flags);
+	if (task->dir_fd < 0)
+		return task->dir_fd;
 	if (handlers[request->op].whole)
 		err = handlers[request->op].whole(task);
 	else
 		batch_for_each(item, task->batch)
 			if (!item->err)
 				item->err = handlers[request->op].each(task, item);
-	if (task->dir_fd >= 0)
-		close(task->dir_fd);
+	close(task->dir_fd);
 	return err;
+}
+
+static int run_on_batch(struct task *task)
+{
+	const struct request *request = task->request;
+	const unsigned int dir_flags = request->flags & WITH_FOLLOW ? DIR_FOLLOW : 0;
+
+	if (!handlers[request->op].in_dir)
+		return handlers[request->op].whole ? handlers[request->op].whole(task) : -EPROTO;
+	/* An open proves which file it has, so it asks for the names again only if that was the wrong one. */
+	if (request->op == DO_OPEN && !run_in_dir(task, dir_flags | DIR_CACHED))
+		return 0;
+	return run_in_dir(task, dir_flags);
 }
 
 static int run(struct lane_memory *lane)

@@ -1,10 +1,8 @@
-/* What is mounted where, and what each kind of file system can be trusted with. */
+/* What is mounted where. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/sysmacros.h>
-#include <sys/utsname.h>
-#include <sys/vfs.h>
 
 #include "staging/worker/worker.h"
 
@@ -94,36 +92,4 @@ static int is_stagefs_at(const struct mount_line *mount, void *dev)
 bool mount_is_stagefs(dev_t dev)
 {
 	return each_mount(is_stagefs_at, &dev) > 0;
-}
-
-/* syncfs() has reported failed writes since Linux 5.8, and the failures of the file system's own flush since 5.17. */
-static bool syncfs_reports_errors(void)
-{
-	struct utsname system;
-
-	return !uname(&system) && strverscmp(system.release, "5.17") >= 0;
-}
-
-unsigned int fs_traits(int fd)
-{
-	static const struct {
-		uint32_t magic;
-		unsigned int traits;
-	} known[] = {
-		{ 0xef53, FS_LOCAL | FS_COPIES_ITSELF | FS_SYNCS_WHOLE },     /* ext2, ext3, ext4 */
-		{ 0x58465342, FS_LOCAL | FS_COPIES_ITSELF | FS_SYNCS_WHOLE }, /* XFS */
-		{ 0x9123683e, FS_LOCAL | FS_COPIES_ITSELF | FS_SYNCS_WHOLE }, /* Btrfs */
-		{ 0x01021994, FS_LOCAL | FS_COPIES_ITSELF | FS_SYNCS_WHOLE }, /* tmpfs */
-		{ 0x2fc12fc1, FS_LOCAL | FS_COPIES_ITSELF },		      /* ZFS */
-		{ 0x794c7630, FS_LOCAL | FS_COPIES_ITSELF },		      /* overlay */
-		{ 0x858458f6, FS_LOCAL },				      /* ramfs */
-	};
-	struct statfs fs;
-
-	if (fstatfs(fd, &fs))
-		return 0;
-	for (size_t i = 0; i < ARRAY_SIZE(known); i++)
-		if (known[i].magic == (uint32_t)fs.f_type)
-			return known[i].traits & (syncfs_reports_errors() ? ~0U : ~(unsigned int)FS_SYNCS_WHOLE);
-	return 0;
 }

@@ -1,11 +1,10 @@
-/* Giving finished files their names outside the mount. A name that existed is never missing, even for a moment. */
+/* Giving finished files their names outside the mount. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "fs/base/crash.h"
 #include "staging/worker/worker.h"
 
 static bool same_file(int dir_fd, const char *name, const struct stat *other)
@@ -47,7 +46,7 @@ int name_link(struct task *task, struct item *item)
 	if (!item->data_len || path[item->data_len - 1] || !path_valid(path))
 		return -EPROTO;
 	parent = path_parent(path);
-	dir_fd = dir_open(parent, false);
+	dir_fd = dir_open(parent, 0);
 	free(parent);
 	if (dir_fd < 0)
 		return -E_CHANGED;
@@ -56,37 +55,40 @@ int name_link(struct task *task, struct item *item)
 	return err;
 }
 
-/* Gives the file that is about to be replaced a second name; or moves it, where there are no hard links. */
-static int keep_aside(int dir_fd, const char *name, const char *aside)
+static uint32_t replace_flags(const struct item *item)
 {
-	struct stat old;
-
-	if (fstatat(dir_fd, name, &old, AT_SYMLINK_NOFOLLOW))
-		return errno == ENOENT ? 0 : -errno;
-	if (S_ISDIR(old.st_mode))
-		return -EISDIR;
-	if (unlinkat(dir_fd, aside, 0) && errno != ENOENT)
-		return -errno;
-	crash_point("stage-backup");
-	return or_errno(linkat(dir_fd, name, dir_fd, aside, 0) ? renameat(dir_fd, name, dir_fd, aside) : 0);
+	return (item->flags & ITEM_CONFLICT ? REPLACE_FOREIGN : 0) | (item->flags & ITEM_TORN ? REPLACE_TORN : 0) |
+	       (item->flags & ITEM_BACKUP ? REPLACE_BACKUP : 0) |
+	       (item->flags & ITEM_DROP_PREV ? REPLACE_DROP_PREV : 0) |
+	       (item->flags & ITEM_OVERWRITE ? REPLACE_OVERWRITE : 0);
 }
 
 static int land(struct task *task, struct item *item)
 {
-	struct name aside;
-	int err = request_aside(task->request, item, &aside);
+	const struct name temp = request_name(task->request, item);
+	const struct stamp *source = &item->stamp[SOURCE];
+	struct replacement how = { .expected = item->old,
+				   .flags = replace_flags(item),
+				   .mark = task->request->conflict_mark };
+	struct stamp before, *after = &item->stamp[TARGET];
+	int err = stamp_now(task->dir_fd, temp.text, &before);
 
-	if (err > 0)
-		err = keep_aside(task->dir_fd, item->name[TARGET], aside.text);
+	if (!err && S_ISREG(source->mode) && (!S_ISREG(before.mode) || before.size != source->size))
+		err = -E_TAMPERED;
+	if (!err)
+		err = replace((struct named){ task->dir_fd, temp.text },
+			      (struct named){ task->dir_fd, item->name[TARGET] }, &how);
+	item->kept = how.kept;
+	item->kept_mark = how.mark;
 	if (err)
 		return err;
-	crash_point("stage-rename");
-	if (renameat(task->dir_fd, request_name(task->request, item).text, task->dir_fd, item->name[TARGET]))
-		return -errno;
 	item->flags &= ~ITEM_TEMP;
 	err = file_stat(task, item);
-	if (!err && S_ISREG(item->stamp[SOURCE].mode) && item->stamp[TARGET].size != item->stamp[SOURCE].size)
+	if (!err && S_ISREG(source->mode) && after->size != source->size)
 		err = -E_MISMATCH;
+	/* A write just after the rename must not pass for part of the copy. */
+	if (!err && after->mtime_ns != before.mtime_ns)
+		*after = before;
 	return err;
 }
 
@@ -97,7 +99,7 @@ int names_land(struct task *task)
 	batch_for_each(item, task->batch)
 		if (!item->err && (item->flags & ITEM_TEMP))
 			item->err = land(task, item);
-	return later ? 0 : flush_dir(task->dir_fd);
+	return later ? 0 : dir_flush(task->dir_fd);
 }
 
 int name_discard(struct task *task, struct item *item)

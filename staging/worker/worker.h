@@ -8,6 +8,12 @@
 #include <sys/stat.h>
 
 #include "staging/common/lanes.h"
+#include "staging/posix/dir.h"
+#include "staging/posix/diskio.h"
+#include "staging/posix/fstype.h"
+#include "staging/posix/replace.h"
+#include "staging/posix/stamp.h"
+#include "staging/posix/temp.h"
 
 /* One request, as it is carried out. */
 struct task {
@@ -25,15 +31,7 @@ struct worker_limits {
 
 extern struct worker_limits worker_limits;
 
-static inline int or_errno(long result)
-{
-	return result < 0 ? -errno : 0;
-}
-
 /* dirs.c */
-/* Returns an O_PATH descriptor. The path may exceed PATH_MAX. Unless `follow` is set, a link in it is an error. */
-int dir_open(const char *path, bool follow);
-struct stamp stamp_of(const struct stat *st);
 int dir_list(struct task *task);
 int dir_make_parents(struct task *task);
 int dir_make(struct task *task, struct item *item);
@@ -47,32 +45,21 @@ int dir_resolve(struct task *task);
 /* anchor.c */
 int anchor_find_mount(struct task *task);
 /* As dir_open(), but all is missing while the file system of the request's anchor is not mounted. */
-int dir_open_anchored(const struct task *task, const char *path, bool follow);
+int dir_open_anchored(const struct task *task, const char *path, unsigned int flags);
 
 /* mounts.c */
 int mounts_list(struct task *task);
 bool mount_is_stagefs(dev_t dev);
 
-enum {
-	FS_LOCAL = 1 << 0,	   /* no other host sees it */
-	FS_SYNCS_WHOLE = 1 << 1,   /* syncfs() is as good as fsync() of every file, and reports errors */
-	FS_COPIES_ITSELF = 1 << 2, /* copy_file_range() moves nothing over a network */
-};
-
-unsigned int fs_traits(int fd);
-
 /* flush.c */
 /* Before a change in the task's directory: whether flushing it can be left to the ticket that this gives the batch. */
 bool flush_later(struct task *task);
 int flush_redeem(struct task *task);
-int flush_dir(int dir_fd);
 
 /* deeds.c */
 int deeds_run(struct task *task);
 
 /* files.c */
-/* Returns once any further change of the file is sure to show in its stamp. */
-void stamp_settle(const struct stamp *stamp);
 /* Turns "this file system, or this user, cannot keep that", after a call that gave `result`, into a warning. */
 int tolerate_loss(struct task *task, int result, uint32_t lost);
 int file_stat(struct task *task, struct item *item);
@@ -93,25 +80,5 @@ int name_discard(struct task *task, struct item *item);
 int block_open(struct task *task);
 /* All requests on a handle. */
 int block_request(struct task *task);
-int64_t fd_seek(void *fd, uint64_t offset, int whence);
-
-/* diskio.c */
-struct io {
-	enum {
-		IO_READ,
-		IO_WRITE,
-		IO_FLUSH
-	} kind;
-	int fd;
-	char *data;
-	size_t len;
-	uint64_t offset;
-	ssize_t result; /* bytes or -errno; less than `len` only at the end of a file that is read */
-};
-
-/* Has all of them in flight together, and waits for all. */
-void io_run(struct io *ios, size_t count);
-/* One, by plain system calls. Returns its result. */
-ssize_t io_now(struct io io);
 
 #endif

@@ -1,4 +1,6 @@
 /* Reads, writes and flushes in flight together: through a ring for each thread, or else a pool of threads for all. */
+#include "staging/posix/diskio.h"
+
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -9,7 +11,6 @@
 #endif
 
 #include "fs/base/log.h"
-#include "staging/worker/worker.h"
 
 #define RING_DEPTH 32
 #define POOL_THREADS 32
@@ -197,4 +198,19 @@ void io_run(struct io *ios, size_t count)
 		ios += done;
 	if (count)
 		pool_run(ios, count);
+}
+
+int64_t fd_seek(void *fd, uint64_t offset, int whence)
+{
+	off_t found = lseek(*(int *)fd, (off_t)offset, whence);
+	struct stat st;
+
+	if (found >= 0 || (errno != EINVAL && errno != EOPNOTSUPP))
+		return found < 0 ? -errno : found;
+	/* A file system that knows nothing of holes has none. */
+	if (fstat(*(int *)fd, &st))
+		return -errno;
+	if (offset >= (uint64_t)st.st_size)
+		return -ENXIO;
+	return whence == SEEK_DATA ? (int64_t)offset : st.st_size;
 }

@@ -1,0 +1,169 @@
+#include "staging/posix/replace.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+
+#include "fs/base/crash.h"
+#include "staging/posix/fstype.h"
+#include "staging/posix/stamp.h"
+
+#define MOST_MARKS 1000
+
+static int look(struct named name, struct stamp *found)
+{
+	const int err = stamp_now(name.dir_fd, name.name, found);
+
+	return err == -ENOENT || err == -ENOTDIR ? 0 : err;
+}
+
+static bool same_inode(const struct stamp *a, const struct stamp *b)
+{
+	return a->mode && b->mode && a->dev == b->dev && a->ino == b->ino;
+}
+
+static bool wants_prev(const struct replacement *how)
+{
+	return how->flags & REPLACE_BACKUP || (how->flags & REPLACE_TORN && !(how->flags & REPLACE_OVERWRITE));
+}
+
+static bool is_expected(const struct replacement *how, const struct stamp *found)
+{
+	struct stamp expected = how->expected;
+
+	/* Keeping another of its names has moved its ctime. It is kept either way, so this only picks the name. */
+	if (expected.nlink > 1 && how->flags & REPLACE_BACKUP)
+		expected.ctime_ns = found->ctime_ns;
+	return !(how->flags & REPLACE_FOREIGN) && stamp_unchanged(&expected, found);
+}
+
+/* What is due to the file in the way, whatever its content. */
+static int judge(struct named name, const struct stamp *found, const struct replacement *how, enum kept *kept)
+{
+	const bool expected = is_expected(how, found);
+
+	if (S_ISDIR(found->mode) && !(how->flags & REPLACE_DIRS))
+		return -EISDIR;
+	if (!expected && !(how->flags & REPLACE_OVERWRITE))
+		*kept = KEPT_CONFLICT;
+	else
+		*kept = wants_prev(how) && !S_ISDIR(found->mode) ? KEPT_PREV : KEPT_NOTHING;
+	return expected || !how->permit ? 0 : how->permit(how, name, found);
+}
+
+/* With `linking` the file keeps its own name too, if it can. -EEXIST if another file has `aside`. */
+static int put_aside(struct named name, const struct stamp *found, const char *aside, bool linking)
+{
+	struct stamp there;
+	int err = look((struct named){ name.dir_fd, aside }, &there);
+
+	/* An earlier try has got so far. */
+	if (!err && same_inode(found, &there))
+		return linking ? 0 : or_errno(unlinkat(name.dir_fd, name.name, 0));
+	if (err || there.mode)
+		return err ? err : -EEXIST;
+	if (linking && !linkat(name.dir_fd, name.name, name.dir_fd, aside, 0))
+		return 0;
+	return linking && errno == EEXIST ? -EEXIST : or_errno(renameat(name.dir_fd, name.name, name.dir_fd, aside));
+}
+
+static int keep_prev(struct named name, const struct stamp *found, const struct replacement *how, bool linking)
+{
+	struct name prev;
+	int err = backup_name(name.name, &prev) ? put_aside(name, found, prev.text, linking) : -EEXIST;
+
+	if (err != -EEXIST || !(how->flags & REPLACE_DROP_PREV) || !backup_name(name.name, &prev) ||
+	    unlinkat(name.dir_fd, prev.text, 0))
+		return err;
+	crash_point("stage-backup");
+	return put_aside(name, found, prev.text, linking);
+}
+
+static int keep(struct named name, const struct stamp *found, struct replacement *how, enum kept kept, bool linking)
+{
+	int err = kept == KEPT_PREV ? keep_prev(name, found, how, linking) : -EEXIST;
+
+	for (int tries = 0; err == -EEXIST && tries < MOST_MARKS; tries++) {
+		how->mark += tries > 0;
+		kept = KEPT_CONFLICT;
+		err = put_aside(name, found, conflict_name(name.name, how->mark).text, linking);
+	}
+	if (!err)
+		how->kept = kept;
+	return err;
+}
+
+/* It saves a look, and leaves no moment for someone else to take the name. NFS and Lustre refuse the flag. */
+static bool take_free_name(struct named from, struct named to)
+{
+	return fs_traits(to.dir_fd) & FS_LOCAL &&
+	       !renameat2(from.dir_fd, from.name, to.dir_fd, to.name, RENAME_NOREPLACE);
+}
+
+/* A backup is wanted even of a file that only grew; but a file's equal is not to push out an older one. */
+static bool needs_no_copy(struct named from, const struct stamp *new, struct named to, const struct stamp *found,
+			  const struct replacement *how)
+{
+	struct stamp there;
+	struct name prev;
+
+	if (how->flags & REPLACE_BACKUP &&
+	    (new->size != found->size || !backup_name(to.name, &prev) || stamp_now(to.dir_fd, prev.text, &there)))
+		return false;
+	return content_within(to, found, from);
+}
+
+static int keep_if_due(struct named from, struct named to, const struct stamp *found, struct replacement *how)
+{
+	enum kept kept = KEPT_NOTHING;
+	struct stamp new;
+	int err = judge(to, found, how, &kept);
+
+	if (err || kept == KEPT_NOTHING)
+		return err;
+	err = stamp_now(from.dir_fd, from.name, &new);
+	if (err || needs_no_copy(from, &new, to, found, how))
+		return err;
+	return keep(to, found, how, kept, !S_ISDIR(new.mode) && !S_ISDIR(found->mode));
+}
+
+/* A rename between two names of one file does nothing. */
+static int drop_twin(struct named from, const struct stamp *replaced)
+{
+	struct stamp left;
+
+	if (S_ISDIR(replaced->mode) || replaced->nlink < 2 || look(from, &left) || !same_inode(&left, replaced))
+		return 0;
+	return or_errno(unlinkat(from.dir_fd, from.name, 0));
+}
+
+int replace(struct named from, struct named to, struct replacement *how)
+{
+	struct stamp found;
+	int err;
+
+	how->kept = KEPT_NOTHING;
+	if (!how->expected.mode && take_free_name(from, to))
+		return 0;
+	err = look(to, &found);
+	if (!err && found.mode)
+		err = keep_if_due(from, to, &found, how);
+	if (err)
+		return err;
+	crash_point("stage-rename");
+	err = or_errno(renameat(from.dir_fd, from.name, to.dir_fd, to.name));
+	return err ? err : drop_twin(from, &found);
+}
+
+int replace_make_way(struct named name, struct replacement *how)
+{
+	enum kept kept = KEPT_NOTHING;
+	struct stamp found;
+	int err = look(name, &found);
+
+	how->kept = KEPT_NOTHING;
+	if (!err && found.mode)
+		err = judge(name, &found, how, &kept);
+	if (err || !found.mode)
+		return err;
+	return kept == KEPT_NOTHING ? 1 : keep(name, &found, how, kept, false);
+}
