@@ -10,6 +10,7 @@ from backing_kit import flush, shell
 from harness.host import HERE
 
 pytestmark = pytest.mark.slow
+LONG_WAY = "/".join(["long" * 60] * 15)
 
 
 def cpu_seconds(pid):
@@ -51,21 +52,21 @@ def test_eight_times_the_work_costs_node_0_about_eight_times_as_much(start_job, 
 def test_a_flush_does_not_compare_each_pending_path_with_each_that_it_names(start_on_pfs, pfs):
     job = start_on_pfs(1)
     pfs.set(create=errno.EIO)
-    paths = [job.mounts[0] / f"d/{number}" for number in range(6000)]
-    (job.mounts[0] / "d").mkdir()
-    for path in paths:
-        path.touch()
-    costs = []
-    for named in (paths[:1], paths):
+
+    def cost(count):
         before = cpu_seconds(job.pids[0])
-        assert "Input/output error" in flush(job, *named, status=1)
-        costs.append(cpu_seconds(job.pids[0]) - before)
-    assert costs[1] < 6 * costs[0]
+        job.stagectl("flush", *["x"] * count, cwd=job.mounts[0])
+        return cpu_seconds(job.pids[0]) - before
+
+    shell(job, "ls")
+    of_names = cost(20000)
+    shell(job, "seq 3000 | xargs touch")
+    of_pending = cost(1)
+    assert cost(20000) < 5 * (of_names + of_pending)
 
 
 def test_another_node_passes_on_more_paths_than_a_message_holds(start_job, home):
     job = start_job(2, "--backing", home)
-    deep = "/".join(["long" * 60] * 15)
-    shell(job, f"mkdir -p {deep}; cd {deep}; touch first last", 1)
-    said = job.stagectl("flush", "first", *range(2500), "last", cwd=job.mounts[1] / deep).stderr
-    assert sorted(os.listdir(home / deep)) == ["first", "last"] and "warning" in said
+    shell(job, f"mkdir -p {LONG_WAY}; cd {LONG_WAY}; touch first last", 1)
+    said = job.stagectl("flush", "first", *range(2500), "last", cwd=job.mounts[1] / LONG_WAY).stderr
+    assert sorted(os.listdir(home / LONG_WAY)) == ["first", "last"] and "warning" in said
