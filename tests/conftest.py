@@ -56,11 +56,11 @@ def pytest_unconfigure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keeps the tests that share a job, or else a file, on one pytest-xdist worker."""
+    """Keeps the tests that share a job or the virtual machine, or else a file, on one pytest-xdist worker."""
     for item in items:
         kind = item.callspec.params.get("job", "") if hasattr(item, "callspec") else ""
         if item.config.pluginmanager.hasplugin("xdist"):
-            item.add_marker(pytest.mark.xdist_group(item.path.stem + kind))
+            item.add_marker(pytest.mark.xdist_group("guest" if "guest" in item.fixturenames else item.path.stem + kind))
 
 
 @pytest.hookimpl(hookwrapper=True)
