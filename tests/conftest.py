@@ -27,6 +27,10 @@ JOB_KINDS = {f"{layout}-{path}": ["--layout", layout, *options]
 JOB_KINDS["backing"] = ["--capacity", "8M", "--no-passthrough"]
 # The kind "disk" is no job at all but one plain directory, which shows whether a test asks for the right thing.
 CHOSEN_KINDS = os.environ.get("STAGEFS_TEST_JOBS", "all").replace("all", ",".join(JOB_KINDS)).split(",")
+# When tools/check is root, it runs these folders' tests as a plain user, but for those that need root.
+USER_FOLDERS = {"backing", "cache", "copies", "fs", "nfs", "preload", "rescue", "run", "safety", "staging"}
+ROOT_FIXTURES = {"make_cluster": "to make network namespaces", "tmpfs": "to mount a tmpfs",
+                 "stranger": "to act as a second user"}
 
 
 def pytest_configure(config):
@@ -54,13 +58,27 @@ def pytest_unconfigure(config):
         config.watchdog.close()
 
 
+def parameter(item, name):
+    return item.callspec.params.get(name, "") if hasattr(item, "callspec") else ""
+
+
+def mark_who_runs(item):
+    for name in ROOT_FIXTURES.keys() & item.fixturenames:
+        item.add_marker(pytest.mark.root(ROOT_FIXTURES[name]))
+    if parameter(item, "job").endswith("passthrough") or parameter(item, "data_path") == "passthrough":
+        item.add_marker(pytest.mark.root("for FUSE passthrough"))
+    if item.path.parent.name in USER_FOLDERS and not item.get_closest_marker("root"):
+        item.add_marker(pytest.mark.user)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keeps the tests that share a job or the virtual machine, or else a file, on one pytest-xdist worker."""
     for item in items:
-        kind = item.callspec.params.get("job", "") if hasattr(item, "callspec") else ""
+        mark_who_runs(item)
+        # The tests that share the virtual machine or a job, or else a file, stay on one worker.
+        group = "guest" if "guest" in item.fixturenames else item.path.stem + parameter(item, "job")
         if item.config.pluginmanager.hasplugin("xdist"):
-            item.add_marker(pytest.mark.xdist_group("guest" if "guest" in item.fixturenames else item.path.stem + kind))
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -71,14 +89,9 @@ def pytest_runtest_protocol(item):
     item.config.watchdog.set_deadline(0)
 
 
-def need_root(reason):
-    if os.geteuid() != 0:
-        pytest.skip(f"needs root {reason}")
-
-
 def pytest_runtest_setup(item):
-    for marker in item.iter_markers("root"):
-        need_root(" ".join([*marker.args, *marker.kwargs.values()]))
+    if (marker := item.get_closest_marker("root")) and os.geteuid() != 0:
+        pytest.skip(" ".join(["needs root", *marker.args, *marker.kwargs.values()]))
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -143,8 +156,6 @@ def pfs(scratch, cleanup):
 @pytest.fixture(params=DATA_PATHS)
 def data_path(request):
     """Runs a test with and without passthrough; the value is the options for `up`."""
-    if request.param == "passthrough":
-        need_root("for FUSE passthrough")
     return DATA_PATHS[request.param]
 
 
@@ -173,8 +184,6 @@ def start_job(request, scratch, cleanup):
 @pytest.fixture
 def make_cluster(pytestconfig, scratch, cleanup):
     """make_cluster(N): N hosts in network namespaces."""
-    need_root("to make network namespaces")
-
     def make(count):
         cluster = Cluster(fresh_directory(scratch), count, pytestconfig.run_root)
         cleanup.callback(cluster.close)
@@ -259,8 +268,6 @@ def job(request, nothing_left_behind):
     if request.param == "disk":
         yield PlainDirectory(directory)
         return
-    if request.param.endswith("passthrough"):
-        need_root("for FUSE passthrough")
     backing = ["--backing", fresh_directory(directory)] if request.param == "backing" else []
     job = Job(directory, 3, JOB_KINDS[request.param] + backing)
     job.kind = request.param

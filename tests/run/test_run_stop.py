@@ -1,6 +1,7 @@
 """How `stagectl run` stops its command: signals, the time limit, and ranks behind launchers and on other hosts."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -41,11 +42,11 @@ def test_the_default_reserve_is_a_twentieth_of_the_limit(place):
         now = int(time.time())
         times = {"SLURM_JOB_START_TIME": now + left - 2000, "SLURM_JOB_END_TIME": now + left}
         return place.run("--nodes", 1, "--", "/bin/true", status=status,
-                         env={"SLURM_JOB_ID": 1, "PATH": place.store, **times})
+                         env={"SLURM_JOB_ID": 1, "PATH": place.directory, **times})
 
     assert "no more than the reserve is left" in run(99, 125).stderr
-    if os.geteuid() == 0:  # others need fusermount3 on the PATH
-        run(130, 0)
+    (place.directory / "fusermount3").symlink_to(shutil.which("fusermount3"))
+    run(130, 0)
 
 
 def test_a_command_that_will_not_stop_is_killed_and_a_bystander_is_not(place, cleanup):

@@ -1,15 +1,11 @@
-import os
-
 import pytest
 
-from guardkit import NEEDS_STRANGER, Stranger
+from guardkit import Stranger
 
 
 @pytest.fixture
 def stranger(plain_user):
     """A second user without privileges, on plain_user's machine. `stranger.root` is root there."""
-    if os.geteuid() != 0:
-        pytest.skip(f"needs root {NEEDS_STRANGER}")
     return Stranger(plain_user)
 
 

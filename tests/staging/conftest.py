@@ -1,4 +1,3 @@
-import os
 import tempfile
 from pathlib import Path
 
@@ -34,9 +33,6 @@ def bb(bbs):
 @pytest.fixture
 def tmpfs(scratch, cleanup):
     """tmpfs(options): a small file system of the test's own."""
-    if os.geteuid() != 0:
-        pytest.skip("needs root to mount a tmpfs")
-
     def mount(options):
         path = Path(tempfile.mkdtemp(prefix="tmpfs", dir=scratch))
         run("mount", "-t", "tmpfs", "-o", options, "none", path)

@@ -340,9 +340,8 @@ def test_a_target_that_hangs_holds_up_neither_the_mount_nor_cancel(pfs, start_jo
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["fill", "go_read_only"])
+@pytest.mark.root("to mount a loop device")
 def test_files_get_out_when_the_store_can_record_nothing(scratch, cleanup, fault):
-    if os.geteuid() != 0:
-        pytest.skip("needs root to mount a loop device")
     host = Namespace()
     cleanup.callback(host.close)
     disk = Ext4(host, scratch / "disk")
