@@ -119,12 +119,31 @@ bool copy_holds(const struct copy *copy, uint64_t chunk, size_t *index)
 	return low < copy->count && copy->chunks[low].chunk == chunk;
 }
 
+bool copy_check(struct copy *copy)
+{
+	struct stat file = { 0 };
+	char path[PATH_MAX];
+	uint64_t stamp;
+
+	if (!copy->length || !copy_path(copy, path, sizeof(path)))
+		return true;
+	stat(path, &file);
+	stamp = table_hash(file.st_ino, (uint64_t)timespec_to_ns(file.st_ctim));
+	if ((uint64_t)file.st_size < copy->length || (!copy->nr_writing && copy->stamp && copy->stamp != stamp)) {
+		copy_discard(copy);
+		return false;
+	}
+	copy->stamp = copy->nr_writing ? 0 : stamp;
+	return true;
+}
+
 bool copy_shorten(struct copy *copy, uint64_t length)
 {
 	char path[PATH_MAX];
 	bool done;
 
 	copy->nr_cuts++;
+	copy->stamp = 0;
 	grant_revoke(copy->id.ino);
 	if (!copy_path(copy, path, sizeof(path)))
 		return false;

@@ -22,6 +22,7 @@ struct copy {
 	size_t count, cap;
 	uint64_t length;     /* of the file */
 	uint64_t used_bytes; /* with those of writes under way */
+	uint64_t stamp;	     /* a hash of its inode number and change time, after our last change; or 0 */
 	uint64_t nr_cuts;    /* a read that overlaps a cut may have seen zeros */
 	unsigned int refs, nr_writing;
 	bool withdrawn; /* is in the table no more */
@@ -39,6 +40,8 @@ void copy_unref(struct copy *copy);
 void copy_touch(struct copy *copy);
 void copy_discard(struct copy *copy);
 void copy_count(struct copy *copy, int64_t more_bytes);
+/* Discards the copy, and returns false, if someone else has shortened, replaced or written to its file. */
+bool copy_check(struct copy *copy);
 /* That frees the blocks even if a process has the file open. At 0 the file goes. Returns whether it worked. */
 bool copy_shorten(struct copy *copy, uint64_t length);
 /* Drops only copies that were last used before `since_ns`. Returns whether `bytes` fit. */

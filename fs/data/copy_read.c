@@ -95,7 +95,7 @@ uint64_t copy_lend(uint64_t ino, struct grant *grant)
 	size_t at, first, last;
 	struct stat file;
 
-	if (!copy || !copy_holds(copy, grant->offset / CHUNK_BYTES, &at) ||
+	if (!copy || !copy_check(copy) || !copy_holds(copy, grant->offset / CHUNK_BYTES, &at) ||
 	    !copy_path(copy, grant->store.path, GRANT_PATH_BYTES) || stat(grant->store.path, &file))
 		return 0;
 	for (first = at; first && at - first < LENT_MOST_CHUNKS; first--)

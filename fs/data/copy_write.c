@@ -82,16 +82,19 @@ static int fill(struct copy *copy, const struct copy_chunk *chunk, struct held_c
 	err = write_chunk(copy, chunk, &end);
 	loop_enter();
 	copy->nr_writing--;
+	copy->stamp = 0;
 	if (copy->removed) {
 		/* The write may have made the file again. */
 		copy_shorten(copy, 0);
 		return -ENOSPC;
 	}
-	if (err)
+	if (err) {
 		copy_discard(copy);
-	else
-		record(copy, held, end);
-	return err;
+		return err;
+	}
+	record(copy, held, end);
+	copy_check(copy);
+	return 0;
 }
 
 int copy_put(const struct copy_id *id, const struct copy_chunk *chunk, int64_t since_ns)
@@ -100,6 +103,9 @@ int copy_put(const struct copy_id *id, const struct copy_chunk *chunk, int64_t s
 	struct copy *copy = copy_find(id->ino);
 	int err = -ENOSPC;
 
+	/* A write would make a hole of what has been cut off. */
+	if (copy && !copy_check(copy))
+		copy = NULL;
 	/* What comes late, when the file has changed since, is of no use. */
 	if (copy_keep(id, chunk->chunk) || (copy && copy->id.version > id->version))
 		return 0;

@@ -16,6 +16,7 @@
 #include "fs/base/loop.h"
 #include "fs/data/copies.h"
 #include "fs/data/roster.h"
+#include "fs/data/tamper.h"
 #include "fs/job/job.h"
 #include "fs/meta/db.h"
 
@@ -27,7 +28,6 @@
 #define TELL_AGAIN_NS (10 * NS_PER_S)
 #define TEST_FILE "test"
 
-/* Files lie in 256 folders, each of which takes 4096 inodes of a home in a row. */
 struct file_name {
 	char text[32];
 };
@@ -35,7 +35,7 @@ struct file_name {
 struct disk {
 	int fd;
 	dev_t device;
-	bool hides_mapped_writes;
+	bool hides_mapped_writes, has_steady_attrs;
 	int fault;
 	uint64_t reserved_bytes;  /* for writes under way */
 	uint64_t unchecked_bytes; /* may be written before the disk is asked again */
@@ -50,12 +50,17 @@ static struct {
 	uint32_t turn;
 } all;
 
+/* A folder takes 4096 inodes of a home in a row. */
+unsigned int disk_folder_of(uint64_t ino)
+{
+	return (unsigned int)(((ino >> 12) + ino_home(ino)) % DISK_NR_FOLDERS);
+}
+
 static struct file_name name_of(uint64_t ino)
 {
 	struct file_name name;
 
-	snprintf(name.text, sizeof(name.text), "%02x/%" PRIx64, (unsigned int)(((ino >> 12) + ino_home(ino)) & 0xff),
-		 ino);
+	snprintf(name.text, sizeof(name.text), "%02x/%" PRIx64, disk_folder_of(ino), ino);
 	return name;
 }
 
@@ -125,7 +130,7 @@ int disk_fault(uint32_t disk)
 
 static int create_file(int dir_fd, struct file_name name)
 {
-	const int flags = O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC;
+	const int flags = O_RDWR | O_CREAT | O_EXCL | O_NOATIME | O_CLOEXEC;
 	int fd = openat(dir_fd, name.text, flags, 0600);
 	struct file_name folder = name;
 
@@ -152,7 +157,7 @@ static int tell_of_deletion(uint32_t disk, uint64_t ino)
 int disk_open_file(uint32_t disk, uint64_t ino, bool create)
 {
 	struct file_name name = name_of(ino);
-	const bool was_there = roster_has(disk, ino);
+	const bool was_there = roster_find(disk, ino);
 	bool created;
 	int fd;
 
@@ -164,14 +169,17 @@ int disk_open_file(uint32_t disk, uint64_t ino, bool create)
 	if (!created) {
 		int create_err = create && errno != EEXIST ? errno : ENOENT;
 
-		fd = openat(disks[disk].fd, name.text, O_RDWR | O_CLOEXEC);
+		fd = openat(disks[disk].fd, name.text, O_RDWR | O_NOATIME | O_CLOEXEC);
+		/* Only a file's owner may leave its time of access alone. */
+		if (fd < 0 && errno == EPERM)
+			fd = openat(disks[disk].fd, name.text, O_RDWR | O_CLOEXEC);
 		if (fd < 0 && errno == ENOENT)
 			errno = create_err;
 	}
 	loop_enter();
 	if (created)
 		disk_count_new_file(disk, ino, 0);
-	if (fd < 0 && errno == ENOENT && was_there && roster_has(disk, ino))
+	if (fd < 0 && errno == ENOENT && was_there && roster_find(disk, ino))
 		return tell_of_deletion(disk, ino);
 	return fd < 0 ? disk_failed(disk, disk_error()) : fd;
 }
@@ -184,7 +192,7 @@ int disk_open_for_reading(uint32_t disk, uint64_t ino)
 	loop_leave(LEAVE_BRIEF);
 	fd = openat(disks[disk].fd, name.text, O_RDONLY | O_CLOEXEC);
 	loop_enter();
-	return fd >= 0 ? fd : errno == ENOENT && roster_has(disk, ino) ? -EIO : -errno;
+	return fd >= 0 ? fd : errno == ENOENT && roster_find(disk, ino) ? -EIO : -errno;
 }
 
 int disk_create_file(uint32_t disk, uint64_t ino)
@@ -331,6 +339,11 @@ bool disk_hides_mapped_writes(uint32_t disk)
 	return disks[disk].hides_mapped_writes;
 }
 
+bool disk_has_steady_attrs(uint32_t disk)
+{
+	return disks[disk].has_steady_attrs;
+}
+
 uint64_t disk_block_bytes(void)
 {
 	return all.block_bytes;
@@ -405,24 +418,27 @@ int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino))
 {
 	int err = 0;
 
-	for (unsigned int number = 0; number <= 0xff && !err; number++)
+	for (unsigned int number = 0; number < DISK_NR_FOLDERS && !err; number++)
 		err = each_in_folder(disk, number, visit);
 	return err;
 }
 
 static void count_file(uint32_t disk, uint64_t ino)
 {
-	struct stat file;
+	struct statx file;
 
-	if (!fstatat(disks[disk].fd, name_of(ino).text, &file, AT_SYMLINK_NOFOLLOW) && S_ISREG(file.st_mode))
-		disk_count_new_file(disk, ino, (uint64_t)file.st_blocks * S_BLKSIZE);
+	if (statx(disks[disk].fd, name_of(ino).text, AT_SYMLINK_NOFOLLOW, TAMPER_STATX, &file) ||
+	    !S_ISREG(file.stx_mode))
+		return;
+	disk_count_new_file(disk, ino, file.stx_blocks * S_BLKSIZE);
+	tamper_note_found(disk, ino, &file);
 }
 
 int disk_open(uint32_t disk, int store_fd)
 {
 	bool is_new = !mkdirat(store_fd, "data", 0700);
 	struct statvfs fs;
-	struct statfs kind;
+	struct statfs kind = { 0 };
 	struct stat folder;
 
 	if (!is_new && errno != EEXIST)
@@ -433,6 +449,8 @@ int disk_open(uint32_t disk, int store_fd)
 	disks[disk].device = folder.st_dev;
 	disks[disk].hides_mapped_writes =
 		fstatfs(disks[disk].fd, &kind) || kind.f_type == TMPFS_MAGIC || kind.f_type == RAMFS_MAGIC;
+	disks[disk].has_steady_attrs = kind.f_type == EXT4_SUPER_MAGIC || kind.f_type == XFS_SUPER_MAGIC ||
+				       (uint32_t)kind.f_type == BTRFS_SUPER_MAGIC || kind.f_type == TMPFS_MAGIC;
 	all.block_bytes = MAX(MAX(fs.f_frsize, S_BLKSIZE), all.block_bytes);
 	return is_new ? 0 : disk_each_file(disk, count_file);
 }

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -10,6 +11,7 @@
 
 #include "fs/base/log.h"
 #include "fs/data/disk.h"
+#include "fs/data/grant.h"
 #include "fs/job/job.h"
 #include "fs/meta/db.h"
 
@@ -20,7 +22,7 @@
 enum harm {
 	HARM_UNFLUSHED, /* every read is right, but a power cut may change that */
 	HARM_CACHED,	/* only what has stayed in the page cache is right */
-	HARM_LOST,	/* the same, but an earlier daemon found it, and anyone may have filled the cache since */
+	HARM_LOST, /* nothing is: it was tampered with, or anyone may have filled the cache since the last daemon */
 };
 
 /* A record of DB_SETTINGS. */
@@ -80,24 +82,49 @@ void flaw_load(void)
 	}
 }
 
-static void record(const struct part *part, int err, enum harm harm)
+/* Returns whether that is news. */
+static bool remember(const struct part *part, int err, enum harm harm)
 {
 	const struct flaw_key key = { KEY_TAG, part->ino, part->disk };
 	struct flaw *flaw = find(part->ino, part->disk);
 
 	if (flaw && flaw->what.harm >= harm)
-		return;
+		return false;
 	flaw = flaw ? flaw : add(part->ino, part->disk, (struct flaw_value){ .err = err });
 	flaw->what.harm = harm;
+	if (harm != HARM_UNFLUSHED)
+		grant_revoke(part->ino);
+	if (!db_begin(DB_FREES)) {
+		db_put(DB_SETTINGS, DB_BYTES(key), DB_BYTES(flaw->what));
+		db_commit();
+	}
+	return true;
+}
+
+static void record(const struct part *part, int err, enum harm harm)
+{
+	if (!remember(part, err, harm))
+		return;
 	log_error("the disk of %s has not taken the data of inode %" PRIx64 ": %s", job.disk_paths[part->disk],
 		  part->ino, strerror(-err));
 	/* Reading ahead would fill the cache with stale pages. */
 	posix_fadvise(part->fd, 0, 0, POSIX_FADV_RANDOM);
 	disk_failed(part->disk, err);
-	if (db_begin(DB_FREES))
-		return;
-	db_put(DB_SETTINGS, DB_BYTES(key), DB_BYTES(flaw->what));
-	db_commit();
+}
+
+void flaw_tampered(struct part *part, const char *how)
+{
+	char path[PATH_MAX];
+
+	if (remember(part, -EIO, HARM_LOST) && disk_path(part->disk, part->ino, path, sizeof(path)))
+		log_error("%s has been %s by someone else, and its data gives EIO", path, how);
+}
+
+bool flaw_is_lost(const struct part *part)
+{
+	const struct flaw *flaw = find(part->ino, part->disk);
+
+	return flaw && flaw->what.harm == HARM_LOST;
 }
 
 void flaw_clear(uint64_t ino, uint32_t disk)
@@ -191,7 +218,7 @@ int flaw_check(struct part *part, uint64_t offset, uint64_t len, bool writes)
 
 	if (!flaw_lost_writes(part) || !len)
 		return 0;
-	if (find(part->ino, part->disk)->what.harm == HARM_LOST || fstat(part->fd, &file))
+	if (flaw_is_lost(part) || fstat(part->fd, &file))
 		return -EIO;
 	length = (uint64_t)file.st_size;
 	posix_fadvise(part->fd, 0, 0, POSIX_FADV_RANDOM);

@@ -22,6 +22,7 @@
 #include "fs/data/locate.h"
 #include "fs/data/recency.h"
 #include "fs/data/room.h"
+#include "fs/data/tamper.h"
 
 #define EPOCHS_BYTES (GRANT_NR_EPOCHS * sizeof(uint32_t))
 #define AMPLE_BYTES (4096 * MIB)
@@ -118,8 +119,12 @@ static void trim(struct part *part)
 	struct part_rep now;
 
 	part_lock(part);
-	if (!part_stat(part, &now) && !part->granted.count && !ftruncate(part->fd, (off_t)now.length))
-		part_changed(part);
+	if (!part_stat(part, &now) && !part->granted.count) {
+		tamper_begin_change(part);
+		if (!ftruncate(part->fd, (off_t)now.length))
+			part_changed(part);
+		tamper_end_change(part, 0);
+	}
 	part_unlock(part);
 }
 
@@ -182,7 +187,7 @@ static bool give(struct granted_part *granted, const struct piece *piece, struct
 	struct part *part = granted->part;
 	struct part_rep now = { .length = FILE_MAX_BYTES };
 
-	if (!disk_path(part->disk, part->ino, grant->store.path, GRANT_PATH_BYTES) ||
+	if (part_check(part) || !disk_path(part->disk, part->ino, grant->store.path, GRANT_PATH_BYTES) ||
 	    !identify(part->fd, &grant->store) || part_share(part, piece->req.generation))
 		return false;
 	part_unshare(part);

@@ -75,8 +75,9 @@ static int send_note(uint64_t ino, enum op op)
 
 static int tell_open(struct open_file *file, bool writable, enum pin wanted)
 {
+	struct copy *copy = copy_find(file->ino);
 	const struct open_req req = {
-		.ino = file->ino, .pin = wanted, .writable = writable, .has_copy = copy_find(file->ino) != NULL
+		.ino = file->ino, .pin = wanted, .writable = writable, .has_copy = copy && copy_check(copy)
 	};
 	struct open_rep rep;
 	int err;
@@ -100,6 +101,9 @@ int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted
 
 	if (flags & O_TRUNC)
 		err = vfs_setattr(origin, ino, &(struct attr_change){ .what = SET_SIZE }, NULL);
+	/* The kernel puts every open of a file in passthrough, if one is. */
+	if (!err)
+		err = part_check_held(ino);
 	if (err)
 		return err;
 	file = open_file_get(ino);
@@ -176,6 +180,9 @@ int vfs_close(struct handle *handle)
 
 	stream_end(handle);
 	grant_end(handle);
+	/* Changes that come after this are no longer the writer's. */
+	if (handle->writable)
+		part_check_held(file->ino);
 	gate_lock(&file->gate);
 	file->nr_handles--;
 	file->nr_writable -= handle->writable;
@@ -275,6 +282,8 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner)
 	err = send_note(handle->file->ino, OP_NOTE);
 	if (!err)
 		err = vfs_check(handle);
+	if (!err)
+		err = part_check_held(handle->file->ino);
 	if (!list_empty(&handle->file->locking))
 		unlocked = vfs_lock(handle, unlock, NULL);
 	return err ? err : unlocked;

@@ -17,6 +17,7 @@
 #include "fs/data/part.h"
 #include "fs/data/recency.h"
 #include "fs/data/room.h"
+#include "fs/data/tamper.h"
 #include "fs/job/job.h"
 #include "fs/net/rpc.h"
 
@@ -96,6 +97,7 @@ static int read_part(struct part *part, const struct part_req *req, struct rpc *
 {
 	size_t len = MIN(req->len, call->out_cap), done = 0;
 	int fd = part->fd, err = flaw_check(part, req->offset, len, false);
+	const uint64_t least = tamper_least_length(part);
 	ssize_t got = 1;
 
 	if (fd < 0 || err)
@@ -105,26 +107,37 @@ static int read_part(struct part *part, const struct part_req *req, struct rpc *
 	while (done < len && (got = pread(fd, (char *)call->out + done, len - done, (off_t)(req->offset + done))) > 0)
 		done += (size_t)got;
 	loop_enter();
+	if (!got && req->offset + done < least)
+		return tamper_found_short(part);
 	call->out_len = done;
 	recency_read(part->ino, part->disk, req->offset, done);
 	return got < 0 ? disk_failed(part->disk, -errno) : (int)done;
 }
 
+static int check_for_writing(struct part *part, uint64_t offset, uint64_t len)
+{
+	int err = tamper_check_length(part);
+
+	return err ? err : flaw_check(part, offset, len, true);
+}
+
 static int write_part(struct part *part, const struct part_req *req, struct rpc *call)
 {
 	const struct iovec data = { (void *)call->in, call->in_len };
-	int fd = part->fd, result = flaw_check(part, req->offset, call->in_len, true);
+	int fd = part->fd, result = check_for_writing(part, req->offset, call->in_len);
 	int64_t reserved = result ? result : admit(part, req->offset, call->in_len);
 	ssize_t written;
 
 	if (reserved < 0)
 		return (int)reserved;
+	tamper_begin_change(part);
 	loop_leave(leave_for(data.iov_len));
 	if (req->action)
 		written = pwritev2(fd, &data, 1, 0, RWF_APPEND);
 	else
 		written = pwrite(fd, data.iov_base, data.iov_len, (off_t)req->offset);
 	loop_enter();
+	tamper_end_change(part, written > 0 && !req->action ? req->offset + (uint64_t)written : 0);
 	result = written < 0 ? disk_failed(part->disk, disk_error()) : (int)written;
 	recency_wrote(part->ino, part->disk, req->offset, (uint64_t)MAX(result, 0));
 	part_changed(part);
@@ -149,12 +162,15 @@ static int allocate(struct part *part, const struct part_req *req, int mode)
 		grant_revoke(part->ino);
 	else
 		recency_wrote(part->ino, part->disk, req->offset, req->len);
+	tamper_check_length(part);
+	tamper_begin_change(part);
 	loop_leave(LEAVE_LONG);
 	err = fallocate(fd, mode, (off_t)req->offset, (off_t)req->len) ? disk_error() : 0;
 	/* A disk that cannot punch has still nothing to punch beyond the end. */
 	if (err && punches && !fstat(fd, &file) && (uint64_t)file.st_size <= req->offset)
 		err = 0;
 	loop_enter();
+	tamper_end_change(part, err || mode ? 0 : req->offset + req->len);
 	part_changed(part);
 	disk_unreserve(part->disk, (uint64_t)reserved);
 	return disk_failed(part->disk, err);
@@ -175,7 +191,7 @@ static int act_shared(struct part *part, const struct part_req *req, struct rpc 
 		return allocate(part, req, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE);
 	default:
 		/* What was lost looks like a hole. */
-		if (flaw_lost_writes(part)) {
+		if (tamper_check_length(part) || flaw_lost_writes(part)) {
 			rep->value = req->offset + (req->action == PART_SEEK_DATA ? 0 : req->len);
 			return 0;
 		}
@@ -226,12 +242,14 @@ static int set_length(struct part *part, const struct part_req *req, uint64_t le
 
 	if (req->action != PART_RESIZE)
 		wanted = req->action == PART_CUT ? MIN(wanted, length) : MAX(wanted, length);
+	tamper_begin_resize(part, wanted);
 	loop_leave(leave_for(length - MIN(length, wanted)));
 	if (wanted != length || req->action != PART_PIN)
 		err = ftruncate(fd, (off_t)wanted) ? disk_error() : 0;
 	if (!err && req->action == PART_PIN)
 		err = futimens(fd, never_written) ? -errno : 0;
 	loop_enter();
+	tamper_end_resize(part);
 	if (err && part->write_err)
 		err = part->write_err;
 	if (!err && !wanted)
@@ -253,6 +271,8 @@ static int act_alone(struct part *part, const struct part_req *req, struct part_
 	if (!err && req->action == PART_FENCE &&
 	    (part->is_stray || spans_find(&part->granted, range).first < range.end))
 		err = -EBUSY;
+	if (!err && req->action == PART_PIN && flaw_is_lost(part))
+		err = -EIO;
 	if (!err && req->action != PART_FENCE && part->fd >= 0) {
 		grant_revoke(part->ino);
 		err = set_length(part, req, rep->length);

@@ -9,6 +9,7 @@
 #include "fs/data/disk.h"
 #include "fs/data/flaw.h"
 #include "fs/data/recency.h"
+#include "fs/data/tamper.h"
 #include "fs/job/job.h"
 #include "fs/meta/db.h"
 
@@ -23,19 +24,19 @@ static struct {
 
 int part_stat(struct part *part, struct part_rep *rep)
 {
-	struct stat file;
+	struct statx file;
 
 	*rep = (struct part_rep){ .granted = part->granted.count != 0 };
 	if (!part->nr_holds)
 		list_remove(&part->uncounted_link);
 	if (part->fd < 0)
 		return 0;
-	if (fstat(part->fd, &file))
+	if (statx(part->fd, "", AT_EMPTY_PATH, TAMPER_STATX, &file))
 		return -errno;
-	rep->length = (uint64_t)file.st_size;
-	rep->used_bytes = (uint64_t)file.st_blocks * S_BLKSIZE;
-	rep->written_ns = timespec_to_ns(file.st_mtim);
-	if (file.st_nlink)
+	rep->length = tamper_check(part, &file);
+	rep->used_bytes = file.stx_blocks * S_BLKSIZE;
+	rep->written_ns = timespec_to_ns((struct timespec){ file.stx_mtime.tv_sec, file.stx_mtime.tv_nsec });
+	if (file.stx_nlink)
 		disk_count(part->used_bytes, rep->used_bytes);
 	part->used_bytes = rep->used_bytes;
 	return 0;
@@ -46,6 +47,35 @@ static void recount(struct part *part)
 	struct part_rep rep;
 
 	part_stat(part, &rep);
+}
+
+void part_look(uint64_t ino)
+{
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);
+
+		if (part)
+			recount(part);
+	}
+}
+
+int part_check(struct part *part)
+{
+	recount(part);
+	return flaw_is_lost(part) ? -EIO : 0;
+}
+
+int part_check_held(uint64_t ino)
+{
+	int err = 0;
+
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);
+
+		if (part && part->nr_holds && part_check(part))
+			err = -EIO;
+	}
+	return err;
 }
 
 void part_changed(struct part *part)
@@ -137,7 +167,7 @@ static bool needs_opening(const struct part *part, bool create)
 static int open_file(struct part *part, bool create)
 {
 	int fd = disk_open_file(part->disk, part->ino, create), write_err = fd == -ENOENT ? 0 : MIN(fd, 0);
-	struct stat file;
+	struct statx file;
 
 	if (write_err && !create)
 		fd = disk_open_for_reading(part->disk, part->ino);
@@ -152,8 +182,13 @@ static int open_file(struct part *part, bool create)
 	}
 	part->looked_for = true;
 	part->fd = MAX(fd, -1);
+	part->used_bytes = 0;
+	if (fd < 0 || statx(fd, "", AT_EMPTY_PATH, TAMPER_STATX, &file))
+		return 0;
 	/* What it holds already has been counted. */
-	part->used_bytes = fd < 0 || fstat(fd, &file) ? 0 : (uint64_t)file.st_blocks * S_BLKSIZE;
+	part->used_bytes = file.stx_blocks * S_BLKSIZE;
+	tamper_watch(part);
+	tamper_check(part, &file);
 	return 0;
 }
 
@@ -197,7 +232,7 @@ int part_hold(uint64_t ino, uint32_t disk, struct part **part)
 	if (err)
 		return err;
 	/* Only the daemon can tell which of its bytes are right. */
-	if (flaw_lost_writes(*part)) {
+	if (part_check(*part) || flaw_lost_writes(*part)) {
 		part_put(*part);
 		return -EIO;
 	}
@@ -208,8 +243,9 @@ int part_hold(uint64_t ino, uint32_t disk, struct part **part)
 
 void part_unhold(struct part *part)
 {
-	part->nr_holds--;
+	/* What the holder has written is no tampering. */
 	recount(part);
+	part->nr_holds--;
 	part_put(part);
 }
 

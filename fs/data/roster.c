@@ -5,11 +5,12 @@
 #include "fs/base/table.h"
 
 /* A home numbers its inodes in a row. */
-#define INOS_PER_ROW 64
+#define INOS_PER_ROW 16
 
 struct row {
 	struct table_link by_place;
 	uint64_t bits;
+	struct roster_entry entries[INOS_PER_ROW];
 };
 
 static struct table rows;
@@ -33,6 +34,7 @@ void roster_add(uint32_t disk, uint64_t ino)
 		table_insert(&rows, &row->by_place, ino / INOS_PER_ROW, disk);
 	}
 	row->bits |= bit_of(ino);
+	row->entries[ino % INOS_PER_ROW] = (struct roster_entry){ 0 };
 }
 
 void roster_remove(uint32_t disk, uint64_t ino)
@@ -45,9 +47,9 @@ void roster_remove(uint32_t disk, uint64_t ino)
 	free(row);
 }
 
-bool roster_has(uint32_t disk, uint64_t ino)
+struct roster_entry *roster_find(uint32_t disk, uint64_t ino)
 {
-	const struct row *row = find(disk, ino);
+	struct row *row = find(disk, ino);
 
-	return row && row->bits & bit_of(ino);
+	return row && row->bits & bit_of(ino) ? &row->entries[ino % INOS_PER_ROW] : NULL;
 }

@@ -11,6 +11,7 @@
 #include "fs/data/disk.h"
 #include "fs/data/kernel.h"
 #include "fs/data/part.h"
+#include "fs/data/tamper.h"
 #include "fs/job/job.h"
 #include "fs/meta/inode.h"
 
@@ -45,6 +46,8 @@ static void hold(void *arg)
 		stray->handle = NULL;
 	for (; is_open_elsewhere(stray->part->fd); pause_ns = MIN(2 * pause_ns, LAST_CHECK_NS))
 		fiber_sleep(pause_ns);
+	/* What it has written is no tampering. */
+	part_check(stray->part);
 	stray->part->is_stray = false;
 	part_unhold(stray->part);
 	if (stray->handle)
@@ -107,15 +110,20 @@ static bool may_use_passthrough(void)
 	return !syscall(SYS_capget, &header, sets) && sets[0].effective & CAP_TO_MASK(CAP_SYS_ADMIN);
 }
 
-void strays_adopt(void)
+static void adopt_all(void)
 {
-	if (inode_incarnation() == 1)
-		return;
 	end_grants();
 	/* Sent if someone opens a file in the instant for which we hold a lease on it. */
 	signal(SIGIO, SIG_IGN);
 	for (uint32_t disk = 0; disk < job.nr_disks && may_use_passthrough(); disk++)
 		disk_each_file(disk, examine);
+}
+
+void strays_adopt(void)
+{
+	if (inode_incarnation() > 1)
+		adopt_all();
+	tamper_start();
 }
 
 void strays_adopt_readers(void)

@@ -1,0 +1,168 @@
+#include "fs/data/tamper.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/inotify.h>
+#include <unistd.h>
+
+#include "fs/data/disk.h"
+#include "fs/data/flaw.h"
+#include "fs/data/handle.h"
+#include "fs/data/roster.h"
+#include "fs/job/job.h"
+
+static int64_t started_ns = INT64_MAX;
+
+static struct {
+	struct watch watch;
+	bool is_open;
+	uint8_t watched[JOB_MAX_DISKS][DISK_NR_FOLDERS / NBBY];
+} inotify;
+
+static int64_t to_ns(struct statx_timestamp time)
+{
+	return timespec_to_ns((struct timespec){ time.tv_sec, time.tv_nsec });
+}
+
+static struct roster_entry entry_for(uint32_t disk, const struct statx *file)
+{
+	const int64_t born_ns = file->stx_mask & STATX_BTIME ? to_ns(file->stx_btime) : 0;
+	struct roster_entry entry = { .length = file->stx_size };
+
+	if (disk_has_steady_attrs(disk)) {
+		entry.identity = (uint32_t)table_hash(file->stx_ino, (uint64_t)born_ns) | 1;
+		entry.modified = (uint32_t)table_hash((uint64_t)to_ns(file->stx_mtime), 0) | 1;
+	}
+	return entry;
+}
+
+void tamper_note_found(uint32_t disk, uint64_t ino, const struct statx *file)
+{
+	*roster_find(disk, ino) = entry_for(disk, file);
+}
+
+/* By the daemon, or by a process that it has let in. */
+static bool may_be_changing(const struct part *part)
+{
+	const struct open_file *file = part->nr_holds ? open_file_find(part->ino) : NULL;
+
+	return part->nr_changing || part->is_stray || (file && file->nr_writable);
+}
+
+/* Users keep cleaners away with touch(1), which sets both times. */
+static bool shows_a_write(const struct statx *file)
+{
+	return to_ns(file->stx_mtime) > started_ns && to_ns(file->stx_mtime) != to_ns(file->stx_atime);
+}
+
+uint64_t tamper_check(struct part *part, const struct statx *file)
+{
+	struct roster_entry *known = roster_find(part->disk, part->ino), now = entry_for(part->disk, file);
+
+	if (!known || part->is_resizing)
+		return now.length;
+	if (!file->stx_nlink || (known->identity && known->identity != now.identity))
+		flaw_tampered(part, "deleted or replaced");
+	else if (now.length < known->length)
+		tamper_found_short(part);
+	else if (known->modified && known->modified != now.modified && shows_a_write(file) && !may_be_changing(part))
+		flaw_tampered(part, "written to");
+	now.length = MAX(now.length, known->length);
+	*known = now;
+	return now.length;
+}
+
+uint64_t tamper_least_length(const struct part *part)
+{
+	const struct roster_entry *known = roster_find(part->disk, part->ino);
+
+	return known ? known->length : 0;
+}
+
+int tamper_found_short(struct part *part)
+{
+	flaw_tampered(part, "shortened");
+	return -EIO;
+}
+
+/* Unlike fstat(), this does not make the next write take a fine-grained time, which costs it a journal entry. */
+int tamper_check_length(struct part *part)
+{
+	const uint64_t least = tamper_least_length(part);
+	const off_t length = least ? lseek(part->fd, 0, SEEK_END) : 0;
+
+	return length >= 0 && (uint64_t)length < least ? tamper_found_short(part) : 0;
+}
+
+void tamper_begin_change(struct part *part)
+{
+	part->nr_changing++;
+}
+
+void tamper_end_change(struct part *part, uint64_t end)
+{
+	struct roster_entry *known = roster_find(part->disk, part->ino);
+
+	part->nr_changing--;
+	if (!known)
+		return;
+	known->length = MAX(known->length, end);
+	known->modified = 0;
+}
+
+void tamper_begin_resize(struct part *part, uint64_t length)
+{
+	struct roster_entry *known = roster_find(part->disk, part->ino);
+
+	if (known)
+		known->length = MIN(known->length, length);
+	part->is_resizing = true;
+	tamper_begin_change(part);
+}
+
+void tamper_end_resize(struct part *part)
+{
+	part->is_resizing = false;
+	tamper_end_change(part, 0);
+}
+
+/* A file that is not open here is compared when it is opened, and so are all if events are lost. */
+static void on_events(struct watch *watch, uint32_t ready)
+{
+	_Alignas(struct inotify_event) char events[4 * KIB];
+	const ssize_t len = read(watch->fd, events, sizeof(events));
+
+	(void)ready;
+	for (ssize_t at = 0; at < len;) {
+		const struct inotify_event *event = (const void *)(events + at);
+
+		if (event->len)
+			part_look(strtoull(event->name, NULL, 16));
+		at += (ssize_t)(sizeof(*event) + event->len);
+	}
+}
+
+void tamper_start(void)
+{
+	int fd = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
+
+	started_ns = realtime_ns();
+	inotify.is_open = fd >= 0 && !watch_add(&inotify.watch, fd, EPOLLIN, on_events);
+	if (fd >= 0 && !inotify.is_open)
+		close(fd);
+}
+
+void tamper_watch(const struct part *part)
+{
+	uint8_t *watched = inotify.watched[part->disk];
+	char path[PATH_MAX];
+
+	if (!inotify.is_open || isset(watched, disk_folder_of(part->ino)) ||
+	    !disk_path(part->disk, part->ino, path, sizeof(path)))
+		return;
+	setbit(watched, disk_folder_of(part->ino));
+	*strrchr(path, '/') = '\0';
+	inotify_add_watch(inotify.watch.fd, path, IN_CLOSE_WRITE | IN_MOVED_TO | IN_ONLYDIR);
+}
