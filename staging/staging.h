@@ -13,7 +13,7 @@ void staging_init(void);
 /* Lets those run, once the job is up. Does not wait. */
 void staging_begin(void);
 
-/* Returns 0 once no transfer kept here is running or queued, or -ETIMEDOUT at the deadline (monotonic_ns). */
+/* Returns 0 once no transfer kept here is running or queued, or -ETIMEDOUT at the deadline (clock.h). */
 int staging_wait_idle(int64_t deadline_ns);
 
 /* Cancels what runs, refuses new transfers, and ends the worker process, in bounded time. Other nodes still serve. */

@@ -7,6 +7,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/fiber.h"
 
 #define SPIN_NS (50 * NS_PER_US)
@@ -40,12 +41,12 @@ static void heap_place(struct timer *timer, size_t slot)
 
 static void heap_settle(struct timer *timer, size_t slot)
 {
-	for (; slot > 1 && events.heap[slot / 2]->deadline_ns > timer->deadline_ns; slot /= 2)
+	for (; slot > 1 && events.heap[slot / 2]->wake_ns > timer->wake_ns; slot /= 2)
 		heap_place(events.heap[slot / 2], slot);
 	for (size_t child; (child = slot * 2) <= events.nr_timers; slot = child) {
-		if (child < events.nr_timers && events.heap[child + 1]->deadline_ns < events.heap[child]->deadline_ns)
+		if (child < events.nr_timers && events.heap[child + 1]->wake_ns < events.heap[child]->wake_ns)
 			child++;
-		if (events.heap[child]->deadline_ns >= timer->deadline_ns)
+		if (events.heap[child]->wake_ns >= timer->wake_ns)
 			break;
 		heap_place(events.heap[child], slot);
 	}
@@ -73,8 +74,9 @@ void timer_set(struct timer *timer, int64_t deadline_ns, void (*fn)(struct timer
 	}
 	timer->fn = fn;
 	timer->deadline_ns = deadline_ns;
+	timer->wake_ns = wake_time_ns(deadline_ns);
 	heap_settle(timer, ++events.nr_timers);
-	if (deadline_ns < events.sleep_until_ns)
+	if (timer->wake_ns < events.sleep_until_ns)
 		events_interrupt();
 }
 
@@ -82,11 +84,14 @@ static void fire_timers(void)
 {
 	int64_t now = events.nr_timers ? monotonic_ns() : 0;
 
-	while (events.nr_timers && events.heap[1]->deadline_ns <= now) {
+	while (events.nr_timers && events.heap[1]->wake_ns <= now) {
 		struct timer *timer = events.heap[1];
 
 		timer_cancel(timer);
-		timer->fn(timer);
+		if (time_left_ns(timer->deadline_ns))
+			timer_set(timer, timer->deadline_ns, timer->fn);
+		else
+			timer->fn(timer);
 	}
 }
 
@@ -162,7 +167,7 @@ static int sleep_ms(void)
 {
 	int64_t left_ns;
 
-	events.sleep_until_ns = events.nr_timers ? events.heap[1]->deadline_ns : NO_DEADLINE;
+	events.sleep_until_ns = events.nr_timers ? events.heap[1]->wake_ns : NO_DEADLINE;
 	if (events.sleep_until_ns == NO_DEADLINE)
 		return -1;
 	left_ns = events.sleep_until_ns - monotonic_ns();

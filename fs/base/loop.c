@@ -6,15 +6,14 @@
  * a resting thread stands by: it looks in every STANDBY_NS, and takes over if nothing has moved.
  */
 #include <malloc.h>
-#include <pthread.h>
 #include <semaphore.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "fs/base/context.h"
 #include "fs/base/fiber.h"
 #include "fs/base/log.h"
+#include "fs/base/thread.h"
 
 /* Long absences get fewer places than there are, so that they cannot keep out the brief ones. */
 #define MAX_AWAY 64
@@ -22,7 +21,6 @@
 #define STANDBY_NS (2 * NS_PER_MS)
 #define RUNS_PER_POLL 32
 #define SPARE_FIBERS 64
-#define THREAD_STACK_BYTES MIB
 
 struct thread {
 	struct context context;
@@ -219,24 +217,14 @@ static void *thread_main(void *arg)
 static int add_thread(void)
 {
 	struct thread *thread = xcalloc(1, sizeof(*thread));
-	sigset_t all, before;
-	pthread_attr_t attr;
-	pthread_t id;
 	int err;
 
 	sem_init(&thread->wake, 0, 0);
-	pthread_attr_init(&attr);
-	pthread_attr_setstacksize(&attr, THREAD_STACK_BYTES);
-	pthread_attr_setdetachstate(&attr, PTHREAD_CREATE_DETACHED);
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	err = pthread_create(&id, &attr, thread_main, thread);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	pthread_attr_destroy(&attr);
+	err = thread_start(thread_main, thread);
 	if (err) {
-		log_error("cannot start a thread: %s", strerror(err));
+		log_error("cannot start a thread: %s", strerror(-err));
 		free(thread);
-		return -err;
+		return err;
 	}
 	list_append(&loop.resting, &thread->link);
 	return 0;

@@ -16,6 +16,7 @@
 
 #include "fs/base/list.h"
 
+/* A deadline may be on either clock of clock.h. */
 #define NO_DEADLINE INT64_MAX
 
 /* Starts the threads, which block all signals. Call once, after any fork. */
@@ -51,7 +52,7 @@ struct waitq {
 	struct list waiters;
 };
 
-/* Returns 0 when woken, or -ETIMEDOUT at the deadline (monotonic_ns). Callers check their condition again. */
+/* Returns 0 when woken, or -ETIMEDOUT at the deadline. Callers check their condition again. */
 int waitq_wait(struct waitq *queue, int64_t deadline_ns);
 void waitq_wake_one(struct waitq *queue);
 void waitq_wake_all(struct waitq *queue);
@@ -78,7 +79,7 @@ int rounds_join(struct rounds *rounds, int (*fn)(void *arg), void *arg);
 /* Calls `fn`, which must not wait, once the deadline has passed. Zeroed, a timer is not set. */
 struct timer {
 	void (*fn)(struct timer *timer);
-	int64_t deadline_ns;
+	int64_t deadline_ns, wake_ns;
 	size_t slot;
 };
 

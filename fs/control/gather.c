@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
 #include "fs/control/tunnel.h"
@@ -47,7 +48,7 @@ static void hear_line(struct meeting *meeting, const char *line)
 
 static int await_arrivals(struct meeting *meeting, int64_t timeout_ns, int stop_fd)
 {
-	int64_t deadline_ns = monotonic_ns() + timeout_ns;
+	int64_t deadline_ns = awake_ns() + timeout_ns;
 
 	while (meeting->count < meeting->wanted) {
 		struct pollfd fds[] = { { stop_fd, POLLIN, 0 },
@@ -67,10 +68,10 @@ static int await_arrivals(struct meeting *meeting, int64_t timeout_ns, int stop_
 		if (meeting->announced && meeting->announced != meeting->wanted)
 			return -ERANGE;
 		if (meeting->count > before)
-			deadline_ns = monotonic_ns() + timeout_ns;
+			deadline_ns = awake_ns() + timeout_ns;
 		else if (err && err != -EAGAIN)
 			return -EPIPE;
-		else if (monotonic_ns() >= deadline_ns)
+		else if (awake_ns() >= deadline_ns)
 			return -ETIMEDOUT;
 	}
 	return 0;
@@ -261,9 +262,9 @@ static void end_launcher(struct child *launcher)
 	struct last_words said = { "" };
 
 	for (size_t i = 0; i < ARRAY_SIZE(signals) && launcher->error_fd >= 0; i++) {
-		int64_t deadline_ns = monotonic_ns() + LEAVE_NS;
+		int64_t deadline_ns = awake_ns() + LEAVE_NS;
 
-		while (launcher->error_fd >= 0 && monotonic_ns() < deadline_ns &&
+		while (launcher->error_fd >= 0 && awake_ns() < deadline_ns &&
 		       wait_ready(launcher->error_fd, POLLIN, deadline_ns) == 0)
 			last_words_read(&said, &launcher->error_fd);
 		if (launcher->error_fd >= 0)

@@ -6,6 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
+
 #define READ_BYTES 4096
 
 int lines_fill(struct lines *lines, int fd)
@@ -102,7 +104,7 @@ int answer_unpack(const json_t *answer, json_t **reply, struct reason *why)
 
 int poll_timeout_ms(int64_t deadline_ns)
 {
-	int64_t left_ns = deadline_ns - monotonic_ns();
+	int64_t left_ns = sleep_time_ns(deadline_ns);
 
 	return left_ns <= 0 ? 0 : (int)MIN(left_ns / NS_PER_MS + 1, INT_MAX);
 }
@@ -118,7 +120,7 @@ int wait_ready(int fd, short events, int64_t deadline_ns)
 			return 0;
 		if (ready < 0 && errno != EINTR)
 			return -errno;
-		if (ready == 0 && monotonic_ns() >= deadline_ns)
+		if (ready == 0 && !time_left_ns(deadline_ns))
 			return -ETIMEDOUT;
 	}
 }

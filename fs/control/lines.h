@@ -30,10 +30,10 @@ json_t *line_decode(const char *mark, const char *line);
  */
 int answer_unpack(const json_t *answer, json_t **reply, struct reason *why);
 
-/* These block, so they are not for fibers. Each returns 0 or -errno: ETIMEDOUT at the deadline (monotonic_ns). */
+/* These block, so they are not for fibers. Each returns 0 or -errno: ETIMEDOUT at the deadline (clock.h). */
 int wait_ready(int fd, short events, int64_t deadline_ns);
 int write_all(int fd, const char *data, size_t len, int64_t deadline_ns);
-/* poll(2)'s timeout for a deadline. */
+/* poll(2)'s timeout for a deadline. It may end before the deadline does. */
 int poll_timeout_ms(int64_t deadline_ns);
 
 #endif

@@ -13,6 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/lines.h"
 #include "fs/job/launcher.h"
 #include "fs/job/paths.h"
@@ -139,7 +140,7 @@ static bool kernel_says_dead(const char *path)
 		_exit(write(STDOUT_FILENO, &dead, 1) != 1);
 	}
 	close(ends[1]);
-	if (pid > 0 && wait_ready(ends[0], POLLIN, monotonic_ns() + STATFS_NS) == 0) {
+	if (pid > 0 && wait_ready(ends[0], POLLIN, awake_ns() + STATFS_NS) == 0) {
 		dead = read(ends[0], &dead, 1) == 1 && dead;
 		waitpid(pid, NULL, 0);
 	} else if (pid > 0) {

@@ -10,6 +10,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/lines.h"
 #include "fs/job/job.h"
 
@@ -98,7 +99,7 @@ static int open_socket(const char *name, bool listening)
 	if (listening)
 		err = bind(fd, (struct sockaddr *)&address, len) != 0 || listen(fd, SOMAXCONN) != 0 ? -errno : 0;
 	else
-		err = connect(fd, (struct sockaddr *)&address, len) != 0 ? -errno : socket_peer(fd);
+		err = TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, len)) != 0 ? -errno : socket_peer(fd);
 	if (err >= 0 && fcntl(fd, F_SETFL, O_NONBLOCK) != 0)
 		err = -errno;
 	if (err >= 0)
@@ -137,7 +138,7 @@ bool daemon_lives(const char *name)
 		return fd == -EAGAIN;
 	/* Even a request without a command is answered. */
 	lives = send(fd, "{}\n", 3, MSG_NOSIGNAL) == 3 &&
-		(wait_ready(fd, POLLIN, monotonic_ns() + 2 * NS_PER_S) != 0 || read(fd, &byte, 1) == 1);
+		(wait_ready(fd, POLLIN, awake_ns() + 2 * NS_PER_S) != 0 || read(fd, &byte, 1) == 1);
 	close(fd);
 	return lives;
 }

@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/gather.h"
 #include "fs/control/startup.h"
 #include "fs/job/text.h"
@@ -54,7 +55,7 @@ int64_t job_timeout_ns(const struct known_job *known)
 static void say_hello(const struct search *search, struct attempt *attempt)
 {
 	attempt->host = NULL;
-	attempt->deadline_ns = monotonic_ns() + search->patience_ns;
+	attempt->deadline_ns = awake_ns() + search->patience_ns;
 	/* If this fails, so does the next read. */
 	connection_send(&attempt->connection, "hello", NULL, attempt->deadline_ns);
 }
@@ -103,7 +104,7 @@ static void begin_relay(const struct search *search, struct attempt *attempt)
 	else
 		attempt->connection = (struct connection){ true, relay.output_fd, relay.input_fd, relay, { 0 } };
 	attempt->host = launch.host;
-	attempt->deadline_ns = monotonic_ns() + search->launch_ns;
+	attempt->deadline_ns = awake_ns() + search->launch_ns;
 	reason_set(&attempt->said, 0, "it said nothing");
 	free(argument);
 	free(directory);
@@ -159,7 +160,7 @@ static bool next_relay(struct search *search, uint32_t *node)
 /* Returns the new try's head start, or -1 if there is nothing more to try for now. */
 static int64_t begin_next(struct search *search, bool first)
 {
-	const int64_t spent_ns = monotonic_ns() - search->began_ns;
+	const int64_t spent_ns = awake_ns() - search->began_ns;
 	const int64_t head_start_ns = MIN(HEAD_START_NS, search->patience_ns / 2);
 	struct attempt *attempt = search->tries;
 
@@ -210,10 +211,10 @@ static int hear(struct search *search, struct attempt *attempt)
 		if (err != -EAGAIN)
 			return err;
 		err = -ETIMEDOUT;
-		if (monotonic_ns() >= attempt->deadline_ns)
+		if (awake_ns() >= attempt->deadline_ns)
 			break;
 	}
-	if (err == -ETIMEDOUT && monotonic_ns() < attempt->deadline_ns)
+	if (err == -ETIMEDOUT && awake_ns() < attempt->deadline_ns)
 		return -EAGAIN;
 	if (attempt->host)
 		return reason_set(search->why, -EHOSTDOWN, "the launcher %s for %s (%s)",
@@ -248,10 +249,10 @@ static void run_search(struct search *search)
 	int64_t next_ns = 0;
 
 	for (bool first = true; !found->open; first = false) {
-		if (monotonic_ns() >= next_ns) {
+		if (awake_ns() >= next_ns) {
 			const int64_t head_start_ns = begin_next(search, first);
 
-			next_ns = head_start_ns < 0 ? INT64_MAX : monotonic_ns() + head_start_ns;
+			next_ns = head_start_ns < 0 ? INT64_MAX : awake_ns() + head_start_ns;
 		}
 		if (!await_news(search, next_ns))
 			return;
@@ -280,7 +281,7 @@ int job_connect(struct known_job *known)
 	search = xcalloc(1, sizeof(*search));
 	search->known = known;
 	search->why = &cause;
-	search->began_ns = monotonic_ns();
+	search->began_ns = awake_ns();
 	/* A daemon that is merely waiting for a core must not pass for stopped, however short the timeout. */
 	search->patience_ns =
 		MAX(jobs_hurried ? MIN(job_timeout_ns(known), HURRIED_NS) : job_timeout_ns(known), NS_PER_S);

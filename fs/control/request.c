@@ -8,6 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/job/options.h"
 
 /* As in server.c, which hangs up on a longer one before it is written in full. */
@@ -61,7 +62,7 @@ const char *connection_line(struct connection *connection, int64_t deadline_ns, 
 			hear_launcher(&connection->relay, said);
 		*err = lines_fill(&connection->lines, connection->read_fd);
 		if (*err == -EAGAIN)
-			*err = monotonic_ns() < deadline_ns ? 0 : -ETIMEDOUT;
+			*err = time_left_ns(deadline_ns) ? 0 : -ETIMEDOUT;
 		if (*err)
 			return NULL;
 	}
@@ -103,8 +104,8 @@ static json_t *exchange(struct connection *connection, const struct exchange *wh
 {
 	const char *line;
 
-	*err = connection_send(connection, what->name, what->args, monotonic_ns() + what->silence_ns);
-	while (!*err && (line = connection_line(connection, monotonic_ns() + what->silence_ns, NULL, err))) {
+	*err = connection_send(connection, what->name, what->args, awake_ns() + what->silence_ns);
+	while (!*err && (line = connection_line(connection, awake_ns() + what->silence_ns, NULL, err))) {
 		json_t *answer = line_decode("", line), *event = json_object_get(answer, "event");
 
 		if (answer && !event)
@@ -148,7 +149,7 @@ int job_request(struct known_job *known, const char *name, json_t *args, json_t 
 
 void job_await_exit(struct known_job *known)
 {
-	int64_t deadline_ns = monotonic_ns() + MAX(job_timeout_ns(known), JOB_TIMEOUT_NS);
+	int64_t deadline_ns = awake_ns() + MAX(job_timeout_ns(known), JOB_TIMEOUT_NS);
 	int err = 0;
 
 	while (known->connection.open && !err)

@@ -15,6 +15,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/lines.h"
 #include "fs/control/names.h"
 #include "fs/job/job.h"
@@ -188,13 +189,14 @@ int control_wait(struct control_call *call, struct waitq *queue, int64_t deadlin
 	return control_client_gone(call) ? -EPIPE : err;
 }
 
+/* While a command runs, this also keeps awake_ns() going. */
 static void beat(struct timer *timer)
 {
 	struct client *client = container_of(timer, struct client, heartbeat);
 
 	if (!client->writing.held)
 		send(client->write_fd, "\n", 1, MSG_NOSIGNAL);
-	timer_set(timer, monotonic_ns() + HEARTBEAT_NS, beat);
+	timer_set(timer, awake_ns() + HEARTBEAT_NS, beat);
 }
 
 static void run_request(void *arg)
@@ -203,7 +205,7 @@ static void run_request(void *arg)
 	struct control_call call = { .client = client };
 	json_t *answer;
 
-	timer_set(&client->heartbeat, monotonic_ns() + HEARTBEAT_NS, beat);
+	timer_set(&client->heartbeat, awake_ns() + HEARTBEAT_NS, beat);
 	nr_running++;
 	answer = answer_request(&call, client->request);
 	nr_running--;

@@ -13,6 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
 #include "fs/job/address.h"
@@ -81,7 +82,7 @@ static ssize_t receive_frame(struct stream *stream, char *data, int64_t deadline
 /* Both ends say a word, which proves that they have the keys. `heard` has room for FRAME_BYTES and a NUL. */
 static int shake_hands(struct stream *stream, const char *word, char *heard)
 {
-	int64_t deadline_ns = monotonic_ns() + TRY_NS;
+	int64_t deadline_ns = awake_ns() + TRY_NS;
 	uint8_t header[HEADER_BYTES];
 	ssize_t len;
 	int err;
@@ -349,7 +350,7 @@ static int await_caller(int listen_fd, struct stream *stream, char *heard, int64
 	room = MIN(MAX_STRANGERS, files.rlim_cur / 4 + 1);
 	for (size_t i = 0; i < room; i++)
 		strangers[i] = (struct pollfd){ -1, POLLIN | POLLRDHUP, 0 };
-	while (!met && monotonic_ns() < deadline_ns && !fds[1].revents) {
+	while (!met && awake_ns() < deadline_ns && !fds[1].revents) {
 		if (poll(fds, 2 + room, poll_timeout_ms(deadline_ns)) <= 0)
 			continue;
 		for (size_t i = 0; i < room && !met; i++)
@@ -414,7 +415,7 @@ static int meet(const char *invitation, char *argument)
 	fd = listen_and_announce(&keys, strcmp(rest, "-local") == 0);
 	if (fd < 0)
 		return fd;
-	err = await_caller(fd, &stream, argument, monotonic_ns() + MIN(MAX(seconds, 0), INT_MAX) * NS_PER_S);
+	err = await_caller(fd, &stream, argument, awake_ns() + MIN(MAX(seconds, 0), INT_MAX) * NS_PER_S);
 	close(fd);
 	return err || !*argument ? err : hand_over(&stream);
 }

@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/gather.h"
 #include "fs/control/startup.h"
 #include "fs/control/tunnel.h"
@@ -79,9 +80,9 @@ static int64_t beat(struct crew *crew)
 
 	if (crew->answer_fd < 0)
 		return INT64_MAX;
-	if (monotonic_ns() >= crew->beat_ns) {
+	if (awake_ns() >= crew->beat_ns) {
 		write_all(crew->answer_fd, line, sizeof(line) - 1, INT64_MAX);
-		crew->beat_ns = monotonic_ns() + BEAT_NS;
+		crew->beat_ns = awake_ns() + BEAT_NS;
 	}
 	return crew->beat_ns;
 }
@@ -136,7 +137,7 @@ static int64_t deadline_of(const struct crew *crew, const struct link *link)
  */
 static int64_t review(struct crew *crew, bool *worth_waiting)
 {
-	int64_t next_ns = 0, now_ns = monotonic_ns();
+	int64_t next_ns = 0, now_ns = awake_ns();
 
 	*worth_waiting = false;
 	for (size_t i = 0; i < crew->nr_links; i++) {
@@ -172,9 +173,9 @@ int crew_await(struct crew *crew)
 		tree_send(crew, &crew->links[i]);
 	json_decref(crew->common);
 	crew->common = NULL;
-	crew->progress_ns = monotonic_ns();
+	crew->progress_ns = awake_ns();
 	while ((deadline_ns = review(crew, &worth_waiting))) {
-		int64_t now_ns = monotonic_ns();
+		int64_t now_ns = awake_ns();
 
 		if (crew->interrupted || (!crew->patient && any_failed(crew)))
 			give_up_ns = MIN(give_up_ns, worth_waiting ? now_ns + STRAGGLER_NS : now_ns);
@@ -288,13 +289,13 @@ static bool is_closing(const struct link *link)
 /* Waits while a running launcher meets the condition, which may be NULL. */
 static void await_exits(struct crew *crew, bool (*condition)(const struct link *link), int64_t wait_ns)
 {
-	int64_t deadline_ns = monotonic_ns() + wait_ns;
+	int64_t deadline_ns = awake_ns() + wait_ns;
 
 	for (size_t i = 0; i < crew->nr_links; i++) {
 		struct link *link = &crew->links[i];
 
 		link_check_exit(link);
-		while (link_is_running(link) && (!condition || condition(link)) && monotonic_ns() < deadline_ns) {
+		while (link_is_running(link) && (!condition || condition(link)) && awake_ns() < deadline_ns) {
 			for (size_t k = 0; k < crew->nr_links; k++)
 				if (!crew->links[k].order)
 					close_once(&crew->links[k].child.input_fd);

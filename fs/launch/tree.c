@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/startup.h"
 #include "fs/control/tunnel.h"
 #include "fs/net/protocol.h"
@@ -58,7 +59,7 @@ static bool add_link(struct crew *crew, struct member **members, size_t count)
 							    strerror(-err), err == -EMFILE ? 'n' : 'u'));
 	}
 	crew->nr_links += !err;
-	crew->progress_ns = monotonic_ns();
+	crew->progress_ns = awake_ns();
 	return !err || crew->patient;
 }
 
@@ -93,7 +94,7 @@ static void take_over(struct crew *crew, struct member **member)
 static void ask(struct link *link, json_t *order)
 {
 	link->asked = true;
-	link->heard_ns = monotonic_ns();
+	link->heard_ns = awake_ns();
 	link_send(link, order);
 	json_decref(order);
 }
@@ -193,7 +194,7 @@ void tree_hear(void *arg, struct link *link, json_t *answer)
 {
 	struct crew *crew = arg;
 
-	link->heard_ns = monotonic_ns();
+	link->heard_ns = awake_ns();
 	if (!json_get_bool(answer, "alive")) {
 		crew->progress_ns = link->heard_ns;
 		link->asked = false;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/crash.h"
 #include "fs/base/loop.h"
 #include "fs/job/job.h"
@@ -192,14 +193,14 @@ static int try_once(struct txn *txn)
 
 int txn_run(struct txn *txn)
 {
-	int64_t deadline_ns = monotonic_ns() + MAX_RETRYING_NS;
+	int64_t deadline_ns = awake_ns() + MAX_RETRYING_NS;
 
 	for (uint32_t tries = 1;; tries++) {
 		int err = try_once(txn);
 
 		if (err != -EAGAIN)
 			return err;
-		if (monotonic_ns() > deadline_ns)
+		if (awake_ns() > deadline_ns)
 			return -EIO;
 		if (tries <= QUICK_RETRIES)
 			fiber_yield();

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "fs/base/buffer.h"
+#include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "fs/mount/killable.h"
 #include "fs/mount/notifier.h"
@@ -220,7 +221,7 @@ static int agree_with_kernel(struct features *features)
 	ssize_t len = -1;
 
 	if (!err)
-		err = fiber_wait_fd(fd, POLLIN, monotonic_ns() + job.timeout_ns);
+		err = fiber_wait_fd(fd, POLLIN, awake_ns() + job.timeout_ns);
 	if (!err && (len = read(fd, init.mem, BUFFER_POOLED_BYTES)) < 0)
 		err = -errno;
 	init.size = (size_t)len;
@@ -263,7 +264,7 @@ void mount_stop(void)
 	mnt.mounted = false;
 	kernel_hooks = NULL;
 	/* A thread that is inside the kernel keeps the session alive, and may need requests served to get out. */
-	notify_wait_idle(monotonic_ns() + MIN(job.timeout_ns, STOP_NS));
+	notify_wait_idle(awake_ns() + MIN(job.timeout_ns, STOP_NS));
 	notifier_stop();
 	watch_remove(&mnt.watch);
 	fuse_session_exit(mnt.session);

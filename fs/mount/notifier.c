@@ -13,6 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "fs/base/loop.h"
 #include "fs/job/launcher.h"
@@ -191,12 +192,12 @@ void notifier_send(struct invalidation *what)
 
 void notifier_stop(void)
 {
-	int64_t deadline_ns = monotonic_ns() + EXIT_NS;
+	int64_t deadline_ns = awake_ns() + EXIT_NS;
 
 	notifier.tried = true;
 	if (notifier.running)
 		hang_up();
-	while (notifier.pid && !waitpid(notifier.pid, NULL, WNOHANG) && monotonic_ns() < deadline_ns)
+	while (notifier.pid && !waitpid(notifier.pid, NULL, WNOHANG) && awake_ns() < deadline_ns)
 		fiber_sleep(NS_PER_MS);
 	notifier.pid = 0;
 }

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/loop.h"
 #include "fs/mount/known.h"
 #include "fs/mount/notifier.h"
@@ -70,7 +71,7 @@ void notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
 void notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
 {
 	post(&(struct notice){ .what = { .ino = ino, .offset = offset, .len = len }, .expires_ns = NO_DEADLINE }, "",
-	     monotonic_ns() + PAGES_NS);
+	     awake_ns() + PAGES_NS);
 }
 
 void notify_drop_attr(uint64_t ino)

@@ -9,11 +9,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/job/job.h"
 
 #define NR_RECEIVES 64
-/* Time is counted in ticks, so that a pause of this node does not count against another. */
-#define TICKS_PER_TIMEOUT 10
 /* How long to try again at once, before sleeping between tries. */
 #define EAGER_NS (200 * NS_PER_US)
 #define LONGEST_NAP_NS (8 * NS_PER_MS)
@@ -163,35 +162,20 @@ void route_close(struct route *route)
 	waitq_wake_all(&route->changed);
 }
 
-struct patience {
-	int64_t tick_ns;
-	unsigned int ticks;
-};
-
 /* Returns 0 while it is worth going on. */
-static int check(const struct route *route, struct patience *patience)
+static int check(const struct route *route, int64_t deadline_ns)
 {
-	int64_t now = monotonic_ns();
-
-	if (now >= patience->tick_ns) {
-		patience->tick_ns = now + job.timeout_ns / TICKS_PER_TIMEOUT;
-		patience->ticks++;
-	}
-	return route->closed ? -ECONNRESET : patience->ticks > TICKS_PER_TIMEOUT ? -ETIMEDOUT : 0;
+	return route->closed ? -ECONNRESET : time_left_ns(deadline_ns) ? 0 : -ETIMEDOUT;
 }
 
 int route_await(struct route *route, const bool *done, bool patient)
 {
-	struct patience patience = { 0 };
+	const int64_t deadline_ns = patient ? NO_DEADLINE : awake_ns() + job.timeout_ns;
+	int err = 0;
 
-	while (!*done) {
-		int err = check(route, &patience);
-
-		if (err && (route->closed || !patient))
-			return err;
-		waitq_wait(&route->changed, patience.tick_ns);
-	}
-	return 0;
+	while (!*done && !(err = check(route, deadline_ns)))
+		waitq_wait(&route->changed, deadline_ns);
+	return err;
 }
 
 struct operation {
@@ -217,12 +201,13 @@ static int try_post(const struct route *route, const struct operation *op)
 /* EAGAIN means a full queue, a connection being made, or a dead peer; nothing tells when it is over. */
 static int post(struct route *route, const struct operation *op)
 {
-	struct patience patience = { 0 };
+	int64_t deadline_ns;
 	int err;
 
 	gate_lock(&route->posting);
+	deadline_ns = awake_ns() + job.timeout_ns;
 	endpoint.busy_ns = monotonic_ns();
-	for (int64_t since_ns = endpoint.busy_ns; !(err = check(route, &patience)); nap(&route->changed, since_ns)) {
+	for (int64_t since_ns = endpoint.busy_ns; !(err = check(route, deadline_ns)); nap(&route->changed, since_ns)) {
 		err = try_post(route, op);
 		if (err != -FI_EAGAIN)
 			break;

@@ -11,6 +11,7 @@
 #include <sodium.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "fs/job/job.h"
 #include "fs/net/rpc.h"
@@ -256,7 +257,7 @@ static void dial_once(struct lane *lane)
 {
 	struct peer *peer = lane->peer;
 	unsigned int nr_moves = peer->nr_moves;
-	int64_t deadline_ns = monotonic_ns() + (peer->state == NODE_UP ? job.timeout_ns : PROBE_NS);
+	int64_t deadline_ns = awake_ns() + (peer->state == NODE_UP ? job.timeout_ns : PROBE_NS);
 	struct conn *conn = rpc_connect(peer, lane != peer->lanes, deadline_ns);
 
 	if (conn) {

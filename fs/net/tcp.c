@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/job/job.h"
 #include "fs/net/stream.h"
 
@@ -85,7 +86,7 @@ static struct conn *tcp_connect(uint32_t node, const struct conn_ops *ops, int64
 	struct conn *conn;
 	int fd, nr_bad_proofs = 0;
 
-	while (may_pass(fd = dial(node, &agreed, deadline_ns), &nr_bad_proofs) && monotonic_ns() < deadline_ns)
+	while (may_pass(fd = dial(node, &agreed, deadline_ns), &nr_bad_proofs) && awake_ns() < deadline_ns)
 		fiber_sleep(RETRY_NS);
 	if (fd < 0) {
 		errno = -fd;
@@ -103,7 +104,7 @@ static void greet(void *arg)
 	struct agreement agreed = { .encrypts = tcp_encrypts() };
 	uint32_t node;
 
-	if (handshake_answer(stranger->fd, &node, &agreed, monotonic_ns() + job.timeout_ns))
+	if (handshake_answer(stranger->fd, &node, &agreed, awake_ns() + job.timeout_ns))
 		close(stranger->fd);
 	else
 		start(stranger->fd, node, tcp.accepted_ops, &agreed);

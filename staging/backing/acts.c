@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/crash.h"
 #include "staging/backing/acts_parts.h"
 #include "staging/backing/news.h"
@@ -337,7 +338,7 @@ int acts_wait(void)
 
 	while (acts.nr_under_way && (acts.doubt || acts.clock == clock)) {
 		if (acts.doubt && deadline_ns == NO_DEADLINE)
-			deadline_ns = monotonic_ns() + job.timeout_ns;
+			deadline_ns = awake_ns() + job.timeout_ns;
 		if (waitq_wait(&acts.ended, deadline_ns))
 			return -EIO;
 	}

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/server.h"
 #include "fs/data/vfs.h"
 #include "fs/net/nodes.h"
@@ -28,7 +29,7 @@ static struct {
 
 static int await_start(void)
 {
-	const int64_t deadline_ns = monotonic_ns() + job.timeout_ns;
+	const int64_t deadline_ns = awake_ns() + job.timeout_ns;
 
 	while (!start.ready)
 		if (waitq_wait(&start.queue, deadline_ns))

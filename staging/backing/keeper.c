@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "staging/backing/round.h"
 
@@ -85,7 +86,7 @@ static void keep_errors(struct round *round)
 	if (!round->may_mend || round->barrier_ns == INT64_MIN)
 		keeper.mending_since_ns = 0;
 	else if (!keeper.mending_since_ns)
-		keeper.mending_since_ns = monotonic_ns();
+		keeper.mending_since_ns = awake_ns();
 }
 
 static void take_demands(struct round *round)
@@ -141,8 +142,8 @@ static void end_hurry(const struct round *round, uint64_t freeings)
 {
 	if (round->scope.count || round->interrupted || freeings != pace.freeings)
 		keeper.hurry_attempts = 0;
-	else if (keeper.mending_since_ns && monotonic_ns() < keeper.mending_since_ns + HUNG_TIMEOUTS * job.timeout_ns)
-		waitq_wait(&pace.changed, monotonic_ns() + MIN(DELAY_NS, job.timeout_ns));
+	else if (keeper.mending_since_ns && awake_ns() < keeper.mending_since_ns + HUNG_TIMEOUTS * job.timeout_ns)
+		waitq_wait(&pace.changed, awake_ns() + MIN(DELAY_NS, job.timeout_ns));
 	else if (!round->again || ++keeper.hurry_attempts >= HURRY_ATTEMPTS) {
 		keeper.hurry_attempts = 0;
 		keeper.vain_hurries++;
@@ -228,7 +229,7 @@ void keeper_stop(void)
 
 static bool is_silent(int64_t timeouts)
 {
-	return keeper.running && monotonic_ns() - news_progress_ns() > timeouts * job.timeout_ns;
+	return keeper.running && awake_ns() - news_progress_ns() > timeouts * job.timeout_ns;
 }
 
 static void add_silence(struct lines *lines)
@@ -237,7 +238,7 @@ static void add_silence(struct lines *lines)
 
 	path = path ? path : writes_busy_path();
 	lines_add(lines, "cannot write back %s: The backing directory has not answered for %lld s",
-		  path ? path : job.backing_path, (monotonic_ns() - news_progress_ns()) / NS_PER_S);
+		  path ? path : job.backing_path, (awake_ns() - news_progress_ns()) / NS_PER_S);
 	free(path);
 }
 

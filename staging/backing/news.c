@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "staging/backing/content.h"
 #include "staging/backing/shadow.h"
@@ -143,7 +144,7 @@ void news_losses(json_t *array)
 
 void news_progress(void)
 {
-	progress_ns = monotonic_ns();
+	progress_ns = awake_ns();
 }
 
 int64_t news_progress_ns(void)

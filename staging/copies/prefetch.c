@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 
+#include "fs/base/clock.h"
 #include "fs/data/copies.h"
 #include "fs/job/text.h"
 #include "staging/common/lanes.h"
@@ -93,7 +94,7 @@ static struct prefetch *begin(const json_t *args)
 		.patience_ns = json_get_int(args, "patience_ns"),
 		.most_fetching = (size_t)MIN(jobs > 0 ? jobs : usual_jobs, MOST_FETCHING),
 		.began_ns = monotonic_ns(),
-		.moved_ns = monotonic_ns(),
+		.moved_ns = awake_ns(),
 		.notes = json_array(),
 	};
 	list_append(&runs, &prefetch->link);
@@ -128,7 +129,7 @@ static int attend(struct prefetch *prefetch, struct control_call *call)
 		nr_sharing += other->ordered && prefetch_is_wanted(other);
 	window_update(prefetch, nr_sharing);
 	fetch_more(prefetch);
-	if (prefetch->next && !prefetch->nr_fetching && monotonic_ns() - prefetch->moved_ns > prefetch->patience_ns)
+	if (prefetch->next && !prefetch->nr_fetching && awake_ns() - prefetch->moved_ns > prefetch->patience_ns)
 		return control_fail(call, -ETIMEDOUT,
 				    "the window of %s is full, and nothing on this node reads the list: stopped before "
 				    "%.600s; see --window and --patience",
@@ -141,13 +142,13 @@ static int await(struct prefetch *prefetch, struct control_call *call, bool (*re
 	int64_t look_ns = 0;
 
 	do {
-		if (monotonic_ns() >= look_ns || json_array_size(prefetch->notes) || prefetch->ended ||
+		if (awake_ns() >= look_ns || json_array_size(prefetch->notes) || prefetch->ended ||
 		    control_client_gone(call)) {
 			int err = attend(prefetch, call);
 
 			if (err)
 				return err;
-			look_ns = monotonic_ns() + LOOK_NS;
+			look_ns = awake_ns() + LOOK_NS;
 		}
 		if (!reached(prefetch))
 			control_wait(call, &prefetch->changed, look_ns);
@@ -209,7 +210,7 @@ void prefetch_init(void)
 
 void prefetch_end_all(void)
 {
-	const int64_t deadline_ns = monotonic_ns() + END_WAIT_NS;
+	const int64_t deadline_ns = awake_ns() + END_WAIT_NS;
 
 	closed = true;
 	list_for_each(prefetch, &runs, struct prefetch, link)

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/data/copies.h"
 #include "fs/data/disk.h"
 #include "fs/data/store.h"
@@ -56,7 +57,8 @@ static bool is_passed(const struct prefetch *prefetch, uint64_t position)
 static void move_reader(struct prefetch *prefetch, uint64_t position)
 {
 	prefetch->reader = MAX(prefetch->reader, position);
-	prefetch->reader_ns = prefetch->moved_ns = monotonic_ns();
+	prefetch->reader_ns = monotonic_ns();
+	prefetch->moved_ns = awake_ns();
 	prefetch->stray = 0;
 }
 
@@ -222,7 +224,7 @@ bool window_take(struct prefetch *prefetch, struct fetch *fetch)
 	if (!wish->sparse)
 		fetch->end = MIN(fetch->end, fetch->first + most);
 	wish->next_chunk = fetch->end;
-	prefetch->moved_ns = monotonic_ns();
-	wish->fetched_ns = wish->fetched_ns ? wish->fetched_ns : prefetch->moved_ns;
+	prefetch->moved_ns = awake_ns();
+	wish->fetched_ns = wish->fetched_ns ? wish->fetched_ns : monotonic_ns();
 	return true;
 }

@@ -13,6 +13,7 @@
 #include <malloc.h>
 #endif
 
+#include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "staging/engine/side.h"
 #include "staging/staging.h"
@@ -161,7 +162,7 @@ static int start_worker(void)
 
 static bool gives_up(struct share *share, int64_t since_ns)
 {
-	if (share && share->stop && monotonic_ns() > MAX(since_ns, share->stop_ns) + HUNG_NS)
+	if (share && share->stop && awake_ns() > MAX(since_ns, share->stop_ns) + HUNG_NS)
 		share->hung = true;
 	return share && share->hung;
 }
@@ -169,7 +170,7 @@ static bool gives_up(struct share *share, int64_t since_ns)
 int lane_get(struct share *share, bool guest, struct lane **found)
 {
 	const size_t first = guest ? NR_OWN_LANES : 0, end = guest ? NR_LANES : NR_OWN_LANES;
-	const int64_t since_ns = monotonic_ns();
+	const int64_t since_ns = awake_ns();
 
 	while (!stopped && !gives_up(share, since_ns)) {
 		if (!current && start_worker())
@@ -183,7 +184,7 @@ int lane_get(struct share *share, bool guest, struct lane **found)
 				return 0;
 			}
 		}
-		waitq_wait(&lane_freed[guest], monotonic_ns() + LOOK_NS);
+		waitq_wait(&lane_freed[guest], awake_ns() + LOOK_NS);
 	}
 	return -ECANCELED;
 }
@@ -232,7 +233,7 @@ struct lane_memory *lane_memory(struct lane *lane)
 
 int lane_call(struct share *share, struct lane *lane)
 {
-	const int64_t since_ns = monotonic_ns();
+	const int64_t since_ns = awake_ns();
 	int err;
 
 	if (send(lane->fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) != 1) {
@@ -240,7 +241,7 @@ int lane_call(struct share *share, struct lane *lane)
 		return -E_WORKER;
 	}
 	lane->unanswered = true;
-	while ((err = await_answer(lane, monotonic_ns() + LOOK_NS)) == -ETIMEDOUT)
+	while ((err = await_answer(lane, awake_ns() + LOOK_NS)) == -ETIMEDOUT)
 		if (gives_up(share, since_ns))
 			return -ECANCELED;
 	return err;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/net/rpc.h"
 #include "staging/engine/side.h"
 
@@ -21,7 +22,7 @@ static void share_stop(struct share *share, enum stop stop)
 	if (stop <= share->stop)
 		return;
 	share->stop = stop;
-	share->stop_ns = monotonic_ns();
+	share->stop_ns = awake_ns();
 	waitq_wake_all(&share->changed);
 	waitq_wake_all(&share->landing.changed);
 }
@@ -334,7 +335,7 @@ static bool is_leaving(const struct share *share, int64_t unused)
 
 static int serve_roll(struct message *message)
 {
-	const int64_t since_ns = monotonic_ns();
+	const int64_t since_ns = monotonic_ns(), deadline_ns = awake_ns() + LEAVE_NS;
 	struct share *share;
 
 	(void)message;
@@ -343,7 +344,7 @@ static int serve_roll(struct message *message)
 		share_catch_up(share);
 		share_put(share);
 	}
-	while (first_share(is_leaving, 0) && !waitq_wait(&shares_changed, since_ns + LEAVE_NS))
+	while (first_share(is_leaving, 0) && !waitq_wait(&shares_changed, deadline_ns))
 		;
 	return 0;
 }

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/crash.h"
 #include "fs/base/log.h"
 #include "staging/engine/engine.h"
@@ -71,7 +72,7 @@ void transfer_drop_draft(struct transfer *transfer)
 static void drop_old_draft(void)
 {
 	list_for_each(transfer, &transfers, struct transfer, link) {
-		if (transfer->state == STATE_DRAFT && monotonic_ns() > transfer->made_ns + DRAFT_NS) {
+		if (transfer->state == STATE_DRAFT && awake_ns() > transfer->made_ns + DRAFT_NS) {
 			transfer_drop_draft(transfer);
 			return;
 		}
@@ -84,7 +85,7 @@ static int make(json_t *spec, struct transfer **made, struct reason *why)
 	int err;
 
 	transfer->refs = 1;
-	transfer->made_ns = monotonic_ns();
+	transfer->made_ns = awake_ns();
 	transfer->spec = json_deep_copy(spec);
 	transfer->notes = json_array();
 	transfer->told = json_object();
@@ -346,7 +347,7 @@ int staging_wait_idle(int64_t deadline_ns)
 
 void staging_stop(void)
 {
-	const int64_t deadline_ns = monotonic_ns() + STOP_NS;
+	const int64_t deadline_ns = awake_ns() + STOP_NS;
 
 	closed = true;
 	/* An `up` that fails leaves them for the next. */

@@ -14,6 +14,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/known.h"
 #include "fs/job/paths.h"
 #include "tools/stagectl/command.h"
@@ -33,7 +34,7 @@ static struct {
 /* Returns whether the steps that run are to stop. */
 static bool heed(int signal)
 {
-	if (signal == SIGCHLD)
+	if (signal == SIGCHLD || (signal == 0 && !limit_is_near(run.plan, &run.limit)))
 		return false;
 	if (run.ending) {
 		if (signal == SIGINT && ++run.interrupts == 1)
@@ -209,7 +210,7 @@ static bool prepare(void)
 	make_working_directory();
 	while ((signal = child_next_signal(0)))
 		heed(signal);
-	if (!run.given_up && monotonic_ns() >= run.limit.stop_ns)
+	if (!run.given_up)
 		heed(0);
 	return !run.given_up;
 }
@@ -307,10 +308,10 @@ int run_job(const struct run_plan *plan)
 	run.plan = plan;
 	child_init();
 	limit_check_caller();
-	run.limit = limit_find(plan, monotonic_ns());
+	run.limit = limit_find(plan);
 	if (run.limit.end_ns == NEVER && plan->reserve_ns != NOT_GIVEN)
 		warning("--reserve does nothing, since no time limit is known; give --time-limit");
-	if (monotonic_ns() >= run.limit.stop_ns) {
+	if (!time_left_ns(run.limit.stop_ns)) {
 		failure("no more than the reserve is left of the job's time limit; give a shorter --reserve");
 		return EXIT_RUN_FAILED;
 	}

@@ -58,14 +58,16 @@ void pattern_as_filter(const char *source, struct word_list *words);
 /* run_try.c: finds what would fail only after the command. Says why, and returns an exit status. The job is up. */
 int run_try(const struct run_plan *plan);
 
-/* run_limit.c: the time limit. Times are monotonic_ns(). */
+/* run_limit.c: the time limit. Its times are deadlines (fs/base/clock.h). */
 
 struct time_limit {
 	int64_t end_ns, stop_ns; /* NEVER if there is none */
 };
 
-/* Asks Slurm unless the plan has a limit, which counts from `started_ns`. */
-struct time_limit limit_find(const struct run_plan *plan, int64_t started_ns);
+/* Asks Slurm unless the plan has a limit, which counts from now. */
+struct time_limit limit_find(const struct run_plan *plan);
+/* Whether only the reserve is left. Before it says so, it asks Slurm again, and may move the limit. */
+bool limit_is_near(const struct run_plan *plan, struct time_limit *limit);
 /* Warns if scancel would end the batch script that called us. */
 void limit_check_caller(void);
 

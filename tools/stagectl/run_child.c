@@ -11,6 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run.h"
 
@@ -36,12 +37,12 @@ void child_init(void)
 int child_next_signal(int64_t deadline_ns)
 {
 	for (;;) {
-		const struct timespec left = ns_to_timespec(MIN(MAX(deadline_ns - monotonic_ns(), 0), 3600 * NS_PER_S));
+		const struct timespec left = ns_to_timespec(MIN(sleep_time_ns(deadline_ns), 3600 * NS_PER_S));
 		const int found = sigtimedwait(&taken, NULL, &left);
 
 		if (found > 0)
 			return found;
-		if (monotonic_ns() >= deadline_ns)
+		if (!time_left_ns(deadline_ns))
 			return 0;
 	}
 }

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/job/paths.h"
 #include "fs/job/ranks.h"
 #include "tools/stagectl/command.h"
@@ -149,7 +150,7 @@ static int64_t grace_ns(int cause)
 		return command.plan->grace_ns;
 	if (!is_warning(cause) || limit->end_ns == NEVER)
 		return SHORT_GRACE_NS;
-	return MAX((limit->end_ns - MAX(limit->stop_ns, monotonic_ns())) / 2, SHORT_GRACE_NS);
+	return MAX(MIN(limit->end_ns - limit->stop_ns, time_left_ns(limit->end_ns)) / 2, SHORT_GRACE_NS);
 }
 
 /* Returns whether all of it has ended by the deadline, which a signal can bring forward. */
@@ -162,56 +163,44 @@ static bool await_all(int64_t deadline_ns)
 		if (has_ended()) {
 			if (signal_ranks(0, false).running == 0)
 				return true;
-			until_ns = MIN(deadline_ns, monotonic_ns() + poll_ns);
+			until_ns = MIN(deadline_ns, awake_ns() + poll_ns);
 			poll_ns = MIN(poll_ns * 3 / 2, LAST_POLL_NS);
 		}
-		if (monotonic_ns() >= deadline_ns)
+		if (awake_ns() >= deadline_ns)
 			return false;
 		signal = child_next_signal(until_ns);
 		if (signal == SIGINT && command.interrupted)
 			return false;
 		command.interrupted |= signal == SIGINT;
 		if (signal != SIGCHLD && !is_warning(signal))
-			deadline_ns = MIN(deadline_ns, monotonic_ns() + grace_ns(signal));
+			deadline_ns = MIN(deadline_ns, awake_ns() + grace_ns(signal));
 	}
 }
 
 static void stop(int cause)
 {
-	const int64_t deadline_ns = monotonic_ns() + grace_ns(cause);
+	const int64_t deadline_ns = awake_ns() + grace_ns(cause);
 	const int signal = command.plan->signal;
 
 	command.outcome.stopped = true;
 	command.interrupted = cause == SIGINT;
 	tell_of_stop(false);
 	/* A launcher may be about to start its ranks, or to end. If they still cannot be found, it is the only way. */
-	if (!signal_ranks(signal, false).signalled && !await_all(MIN(deadline_ns, monotonic_ns() + SETTLE_NS)) &&
+	if (!signal_ranks(signal, false).signalled && !await_all(MIN(deadline_ns, awake_ns() + SETTLE_NS)) &&
 	    !signal_ranks(signal, false).signalled)
 		signal_ranks(signal, true);
 	if (await_all(deadline_ns))
 		return;
 	notice("the command has not ended within its grace time; killing it");
 	signal_ranks(SIGKILL, false);
-	if (await_all(monotonic_ns() + SETTLE_NS))
+	if (await_all(awake_ns() + SETTLE_NS))
 		return;
 	signal_ranks(SIGKILL, true);
-	if (await_all(monotonic_ns() + SETTLE_NS))
+	if (await_all(awake_ns() + SETTLE_NS))
 		return;
 	warning("some of the command's processes cannot be killed; staging out all the same");
 	if (command.pid)
 		command.outcome.status = EXIT_SIGNAL_BASE + SIGKILL;
-}
-
-/* Slurm's administrators can extend a job while it runs. */
-static bool time_is_up(void)
-{
-	if (command.plan->time_limit_ns == NOT_GIVEN) {
-		const struct time_limit now = limit_find(command.plan, 0);
-
-		if (now.stop_ns != NEVER && now.stop_ns > command.limit.stop_ns + 10 * NS_PER_S)
-			command.limit = now;
-	}
-	return monotonic_ns() >= command.limit.stop_ns;
 }
 
 static void watch(void)
@@ -219,14 +208,14 @@ static void watch(void)
 	while (!has_ended()) {
 		const int signal = child_next_signal(command.limit.stop_ns);
 
-		if (signal == SIGCHLD || (signal == 0 && !time_is_up()))
+		if (signal == SIGCHLD || (signal == 0 && !limit_is_near(command.plan, &command.limit)))
 			continue;
 		notice("%s: stopping the command, and then staging out",
 		       signal ? strsignal(signal) : "the time limit is near");
 		stop(signal);
 		return;
 	}
-	if (await_all(monotonic_ns() + SETTLE_NS))
+	if (await_all(awake_ns() + SETTLE_NS))
 		return;
 	warning("the command has left processes running; stopping them before the stage-out");
 	stop(SIGTERM);

@@ -7,10 +7,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
+#include "fs/control/lines.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run.h"
 
-#define SQUEUE_WAIT_MS 15000
+#define SQUEUE_WAIT_NS (15 * NS_PER_S)
+/* Two answers about one end may differ by this much, since they are in whole seconds. */
+#define SQUEUE_ERROR_NS (2 * NS_PER_S)
 #define RESERVE_SHARE 20 /* one part in so many */
 #define MOST_SECONDS (10LL * 365 * 86400)
 
@@ -83,7 +87,7 @@ static bool ask_squeue(const char *id, int64_t *limit_s, int64_t *left_s)
 		become_squeue(id, ends[1]);
 	close(ends[1]);
 	lines = fdopen(ends[0], "r");
-	if (lines && poll(&(struct pollfd){ ends[0], POLLIN, 0 }, 1, SQUEUE_WAIT_MS) > 0)
+	if (lines && wait_ready(ends[0], POLLIN, awake_ns() + SQUEUE_WAIT_NS) == 0)
 		answered = read_squeue(lines, id, limit_s, left_s);
 	if (lines)
 		fclose(lines);
@@ -117,18 +121,37 @@ static bool ask_slurm(int64_t *limit_s, int64_t *left_s)
 	return end != 0;
 }
 
-struct time_limit limit_find(const struct run_plan *plan, int64_t started_ns)
+static struct time_limit limit_of(const struct run_plan *plan, int64_t limit_ns, int64_t end_ns)
 {
-	int64_t limit_ns = plan->time_limit_ns, end_ns = started_ns + limit_ns, limit_s, left_s;
+	const int64_t reserve_ns = plan->reserve_ns == NOT_GIVEN ? limit_ns / RESERVE_SHARE : plan->reserve_ns;
 
-	if (limit_ns == NOT_GIVEN) {
-		if (!ask_slurm(&limit_s, &left_s))
-			return (struct time_limit){ NEVER, NEVER };
-		limit_ns = limit_s * NS_PER_S;
-		end_ns = monotonic_ns() + left_s * NS_PER_S;
+	return (struct time_limit){ end_ns, end_ns - reserve_ns };
+}
+
+/* Slurm alone knows whether a pause was its own, for which it moves the end. So its limit is kept in real time. */
+struct time_limit limit_find(const struct run_plan *plan)
+{
+	int64_t limit_s, left_s;
+
+	if (plan->time_limit_ns != NOT_GIVEN) {
+		awake_keep_time();
+		return limit_of(plan, plan->time_limit_ns, awake_ns() + plan->time_limit_ns);
 	}
-	return (struct time_limit){ end_ns, end_ns - (plan->reserve_ns == NOT_GIVEN ? limit_ns / RESERVE_SHARE
-										    : plan->reserve_ns) };
+	if (!ask_slurm(&limit_s, &left_s))
+		return (struct time_limit){ NEVER, NEVER };
+	return limit_of(plan, limit_s * NS_PER_S, monotonic_ns() + left_s * NS_PER_S);
+}
+
+/* The job may have been suspended, or an administrator may have extended it. */
+bool limit_is_near(const struct run_plan *plan, struct time_limit *limit)
+{
+	if (!time_left_ns(limit->stop_ns) && plan->time_limit_ns == NOT_GIVEN) {
+		const struct time_limit now = limit_find(plan);
+
+		if (now.stop_ns != NEVER && now.stop_ns > limit->stop_ns + SQUEUE_ERROR_NS)
+			*limit = now;
+	}
+	return !time_left_ns(limit->stop_ns);
 }
 
 static bool survives_sigterm(pid_t pid)

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/medium.h"
 #include "fs/control/server.h"
 #include "fs/job/paths.h"
@@ -170,7 +171,7 @@ static int serve_drain(struct control_call *call, json_t *args, json_t *reply)
 	}
 	drain.abandoned |= json_get_bool(args, "abandon");
 	if (drain.running)
-		waitq_wait(&drain.ended, monotonic_ns() + SLICE_NS);
+		waitq_wait(&drain.ended, awake_ns() + SLICE_NS);
 	json_object_set_new(reply, "running", json_boolean(drain.running && !drain.abandoned));
 	json_object_set_new(reply, "drained", json_boolean(!drain.running && drain.result == 0));
 	json_object_set(reply, "failures", drain.failures);
@@ -181,12 +182,12 @@ bool node_drain_job(struct control_call *call, struct survey *survey, const json
 {
 	const bool hurried = json_get_bool(down, "force"), discard = json_get_bool(down, "discard");
 	const bool keep = json_get_bool(down, "keep") || survey->nr_lost;
-	const int64_t began_ns = monotonic_ns();
+	const int64_t began_ns = awake_ns();
 	json_t *args = json_pack("{s:b, s:b}", "keep", keep, "discard", discard), *said;
 	bool told = false;
 
 	do {
-		const bool abandon = control_client_gone(call) || (hurried && monotonic_ns() > began_ns + HURRIED_NS);
+		const bool abandon = control_client_gone(call) || (hurried && awake_ns() > began_ns + HURRIED_NS);
 
 		json_object_set_new(args, "abandon", json_boolean(abandon));
 		survey_one(survey, 0, "stop-drain", args);

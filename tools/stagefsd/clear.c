@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/lines.h"
 #include "fs/control/mounts.h"
 #include "fs/control/record.h"
@@ -42,7 +43,7 @@ static int end_daemon(bool force, struct reason *why)
 	err = stop_daemon(name.text, force, why);
 	if (err && force && pid > 0)
 		kill(pid, SIGKILL);
-	ended = wait_ready(fd, POLLIN, err && !force ? 0 : monotonic_ns() + DEATH_NS) == 0;
+	ended = wait_ready(fd, POLLIN, err && !force ? 0 : awake_ns() + DEATH_NS) == 0;
 	close(fd);
 	if (ended && !daemon_lives(name.text))
 		return 0;

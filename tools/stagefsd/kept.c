@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/medium.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
@@ -258,7 +259,7 @@ int kept_take(struct reason *why)
 int kept_find(struct reason *why)
 {
 	const uint32_t nr_places = store_names_node() ? job.nr_nodes : 1;
-	const int64_t deadline_ns = monotonic_ns() + DYING_NS;
+	const int64_t deadline_ns = awake_ns() + DYING_NS;
 	struct store_identity identity;
 	bool in_use = false;
 
@@ -266,7 +267,7 @@ int kept_find(struct reason *why)
 		take_set(list_sets_at((job.self + i) % job.nr_nodes), false, &in_use, why);
 	if (!job.store_path)
 		node.place = job.self;
-	while (in_use && monotonic_ns() < deadline_ns) {
+	while (in_use && awake_ns() < deadline_ns) {
 		usleep(DYING_POLL_US);
 		store_identify(job.store_path, &identity, why);
 		in_use = identity.in_use;

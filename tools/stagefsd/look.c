@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
 #include "fs/job/paths.h"
@@ -23,7 +24,7 @@ static int await_answer(int fd, int64_t silence_ns, json_t **answer)
 		const char *line = lines_take(&lines);
 
 		if (!line && (err = lines_fill(&lines, fd)) == -EAGAIN)
-			err = wait_ready(fd, POLLIN, monotonic_ns() + silence_ns);
+			err = wait_ready(fd, POLLIN, awake_ns() + silence_ns);
 		*answer = line ? line_decode("", line) : NULL;
 		if (json_object_get(*answer, "event")) {
 			json_decref(*answer);
@@ -43,7 +44,7 @@ int neighbour_ask(const char *daemon, const char *command, json_t *args, int64_t
 	int fd = socket_connect(daemon), err = MIN(fd, 0);
 
 	if (!err)
-		err = write_all(fd, line, strlen(line), monotonic_ns() + silence_ns);
+		err = write_all(fd, line, strlen(line), awake_ns() + silence_ns);
 	if (!err)
 		err = await_answer(fd, silence_ns, &answer);
 	if (err)
@@ -101,28 +102,28 @@ static json_t *greet(const struct daemon_id *id, json_t *row)
 
 static json_t *find_running(const json_t *rows)
 {
-	const int64_t deadline_ns = monotonic_ns() + LOOK_NS - GREETING_NS;
+	const int64_t deadline_ns = awake_ns() + LOOK_NS - GREETING_NS;
 	json_t *about = NULL;
 
 	nr_daemons = 0;
 	if (json_array_size(rows))
 		daemons_here(note_daemon);
 	for (size_t i = 0; i < json_array_size(rows); i++)
-		for (size_t k = 0; k < nr_daemons && !about && monotonic_ns() < deadline_ns; k++)
+		for (size_t k = 0; k < nr_daemons && !about && awake_ns() < deadline_ns; k++)
 			about = greet(&daemons[k], json_array_get(rows, i));
 	return about;
 }
 
 static void list_stores(json_t *answer)
 {
-	const int64_t deadline_ns = monotonic_ns() + DYING_NS;
+	const int64_t deadline_ns = awake_ns() + DYING_NS;
 
 	for (;;) {
 		json_t *rows = kept_list(true), *running = find_running(rows);
 
 		json_object_set_new(answer, "kept", rows);
 		json_object_set_new(answer, "running", running ? running : json_null());
-		if (running || !json_get_bool(json_array_get(rows, 0), "in_use") || monotonic_ns() >= deadline_ns)
+		if (running || !json_get_bool(json_array_get(rows, 0), "in_use") || awake_ns() >= deadline_ns)
 			return;
 		usleep(DYING_POLL_US);
 	}

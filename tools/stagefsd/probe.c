@@ -12,6 +12,7 @@
 #endif
 
 #include "fs/base/buffer.h"
+#include "fs/base/clock.h"
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
 #include "fs/mount/device.h"
@@ -38,7 +39,7 @@ static int try_backing_file(const char *store)
 static int greet_kernel(struct fuse_session *session, struct features *features)
 {
 	struct fuse_buf init = { .mem = xmalloc(BUFFER_POOLED_BYTES) };
-	ssize_t len = wait_ready(fuse_session_fd(session), POLLIN, monotonic_ns() + INIT_WAIT_NS);
+	ssize_t len = wait_ready(fuse_session_fd(session), POLLIN, awake_ns() + INIT_WAIT_NS);
 
 	if (!len && (len = read(fuse_session_fd(session), init.mem, BUFFER_POOLED_BYTES)) < 0)
 		len = -errno;

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "fs/control/record.h"
 #include "fs/control/server.h"
@@ -144,7 +145,7 @@ static void on_return(uint32_t n)
 bool rejoin_announce(void)
 {
 	static struct node_hooks hooks = { .returned = on_return };
-	const int64_t deadline_ns = monotonic_ns() + TELL_NS;
+	const int64_t deadline_ns = awake_ns() + TELL_NS;
 
 	nodes_watch(&hooks);
 	fiber_spawn(tell_all, NULL);

@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/crash.h"
 #include "fs/base/log.h"
 #include "fs/control/record.h"
@@ -47,7 +48,7 @@ static int64_t transfers_progress(void)
 
 static int serve_wait(struct control_call *call, json_t *args, json_t *reply)
 {
-	int64_t deadline_ns = monotonic_ns() + json_get_int(args, "wait_ns");
+	int64_t deadline_ns = awake_ns() + json_get_int(args, "wait_ns");
 	bool running = node.staging_runs && staging_wait_idle(deadline_ns) != 0;
 
 	(void)call;
@@ -148,7 +149,7 @@ static int serve_close(struct control_call *call, json_t *args, json_t *reply)
 	loop_enter();
 	/* The leader may die before it says "exit". */
 	if (!node.leads_down)
-		timer_set(&last_round, monotonic_ns() + STALL_NS, exit_unasked);
+		timer_set(&last_round, awake_ns() + STALL_NS, exit_unasked);
 	json_object_set_new(reply, "store", json_bytes(job.store_path));
 	return err ? control_fail(call, err, "%s", why.text) : 0;
 }
@@ -178,7 +179,7 @@ static int serve_alone(struct control_call *call, json_t *args, json_t *reply)
 	if (!force && node.mounted && mount_open_files() > 0)
 		return control_fail(call, -EBUSY, "its mount %s is busy; end the programs that use it, or give --force",
 				    job.mount_path);
-	if (!force && node.staging_runs && staging_wait_idle(monotonic_ns() + job.timeout_ns) != 0)
+	if (!force && node.staging_runs && staging_wait_idle(awake_ns() + job.timeout_ns) != 0)
 		return control_fail(call, -EBUSY, "it still runs a transfer; try again, or give --force");
 	log_info("cut off from a job that has stopped: stopping this node, and keeping its store");
 	for (uint32_t n = 0; force && n < job.nr_nodes; n++)
@@ -219,9 +220,9 @@ static int await_transfers(struct control_call *call, struct survey *survey)
 		if (progress < 0)
 			control_event(call, json_pack("{s:b}", "waiting", true));
 		if (survey->nr_lost == 0 || sum_of(survey, "progress") != progress)
-			moved_ns = monotonic_ns();
+			moved_ns = awake_ns();
 		progress = sum_of(survey, "progress");
-		if (monotonic_ns() - moved_ns > STALL_NS)
+		if (awake_ns() - moved_ns > STALL_NS)
 			break;
 		survey_all(survey, "stop-wait", args);
 	}

@@ -7,6 +7,7 @@
 
 #include <stdlib.h>
 
+#include "fs/base/clock.h"
 #include "fs/net/nodes.h"
 #include "tools/stagefsd/node.h"
 
@@ -40,7 +41,7 @@ void survey_one(struct survey *survey, uint32_t n, const char *name, json_t *arg
 	if (asked->lost)
 		return;
 	if (survey->hurried)
-		timer_set(&impatience.timer, monotonic_ns() + HURRIED_NS, give_up);
+		timer_set(&impatience.timer, awake_ns() + HURRIED_NS, give_up);
 	err = control_ask(n, name, args, &asked->reply, &why);
 	timer_cancel(&impatience.timer);
 	if (err == -EHOSTDOWN) {

@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
 #include "tools/stagectl/doctor/doctor.h"
@@ -45,7 +46,7 @@ static int start(char **words, pid_t *pid)
 /* Reads to the end. Returns -ETIMEDOUT if that does not come. */
 static int listen_to(int fd, json_t **found, struct reason *said)
 {
-	const int64_t deadline_ns = monotonic_ns() + PROBE_S * NS_PER_S;
+	const int64_t deadline_ns = awake_ns() + PROBE_S * NS_PER_S;
 	struct lines lines = { 0 };
 	int err;
 
