@@ -8,6 +8,7 @@
 #include "fs/base/log.h"
 #include "fs/data/copy.h"
 #include "fs/data/grant.h"
+#include "fs/data/mapping.h"
 #include "fs/data/recency.h"
 #include "fs/data/session.h"
 #include "fs/data/stream.h"
@@ -66,7 +67,8 @@ void note_delivered(const struct note_req *note)
 static int send_note(uint64_t ino, enum op op)
 {
 	struct note_req note = note_take(ino);
-	int err = note.written_ns || op != OP_NOTE ? rpc_ask(ino_home(ino), op, &note, NULL) : 0;
+	const bool may_have_written = note.written_ns || (op == OP_NOTE && open_file_find(ino)->pin >= PIN_MAP);
+	int err = may_have_written || op != OP_NOTE ? rpc_ask(ino_home(ino), op, &note, NULL) : 0;
 
 	if (!err)
 		note_delivered(&note);
@@ -144,14 +146,33 @@ enum pin vfs_pin(const struct handle *handle)
 
 int vfs_hold_pinned(const struct handle *handle, struct part **part)
 {
+	int err;
+
 	recency_read(handle->file->ino, handle->file->pin_disk, 0, FILE_MAX_BYTES);
-	return part_hold(handle->file->ino, handle->file->pin_disk, part);
+	err = part_hold(handle->file->ino, handle->file->pin_disk, part);
+	/* A merge that began before the pin counts on being the only writer. */
+	if (!err && !part_share(*part, UINT32_MAX))
+		part_unshare(*part);
+	return err;
 }
 
-static void wait_for_reports(struct open_file *file)
+void open_file_begin_write_back(struct open_file *file)
 {
-	while (file->nr_reporting)
-		waitq_wait(&file->reported, NO_DEADLINE);
+	file->refs++;
+	file->nr_writing_back++;
+}
+
+void open_file_end_write_back(struct open_file *file)
+{
+	if (!--file->nr_writing_back)
+		waitq_wake_all(&file->written_back);
+	open_file_put(file);
+}
+
+void open_file_await_write_backs(struct open_file *file)
+{
+	while (file->nr_writing_back)
+		waitq_wait(&file->written_back, NO_DEADLINE);
 }
 
 static int tell_close(struct open_file *file)
@@ -180,6 +201,7 @@ int vfs_close(struct handle *handle)
 
 	stream_end(handle);
 	grant_end(handle);
+	mapping_end(handle);
 	/* Changes that come after this are no longer the writer's. */
 	if (handle->writable)
 		part_check_held(file->ino);
@@ -231,7 +253,7 @@ int vfs_check_locks(struct handle *handle)
 static int ask_for_lock(struct open_file *file, const struct lock_req *req, struct lock_range *conflict)
 {
 	const struct lock wanted = lock_wanted(req, job.self);
-	bool sets = file->session && (req->action == LOCK_TRY || req->action == LOCK_WAIT);
+	const bool sets = req->action == LOCK_TRY || req->action == LOCK_WAIT, held_any = !list_empty(&file->locks);
 	int err;
 
 	if (req->action == LOCK_END_HANDLE)
@@ -240,7 +262,14 @@ static int ask_for_lock(struct open_file *file, const struct lock_req *req, stru
 		lockset_begin_conversion(&file->locks, &wanted);
 	if (sets && req->range.type == F_UNLCK)
 		lockset_set(&file->locks, &wanted);
+	if (list_empty(&file->locks))
+		file->stored_outside_locks = false;
+	/* Only a process's own request has a ticket. */
+	file->takes_turns |= held_any && list_empty(&file->locks) && req->ticket && !req->is_flock;
 	err = session_ask(file, OP_LOCK, req, conflict);
+	/* Else two nodes that have both stored would refuse each other for good. */
+	if (err == -ENOLCK)
+		file->stored_outside_locks = false;
 	if (sets && !err && req->range.type != F_UNLCK)
 		lockset_set(&file->locks, &wanted);
 	return err;
@@ -278,7 +307,7 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner)
 	};
 	int unlocked = 0, err;
 
-	wait_for_reports(handle->file);
+	open_file_await_write_backs(handle->file);
 	err = send_note(handle->file->ino, OP_NOTE);
 	if (!err)
 		err = vfs_check(handle);
@@ -291,7 +320,7 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner)
 
 int vfs_fsync(struct handle *handle)
 {
-	wait_for_reports(handle->file);
+	open_file_await_write_backs(handle->file);
 	return send_note(handle->file->ino, OP_SYNC);
 }
 
@@ -328,9 +357,7 @@ static void report_in_background(void *arg)
 	struct open_file *file = open_file_find(req->ino);
 
 	report_write(file, req);
-	if (!--file->nr_reporting)
-		waitq_wake_all(&file->reported);
-	open_file_put(file);
+	open_file_end_write_back(file);
 	free(req);
 }
 
@@ -346,8 +373,7 @@ int open_file_wrote(struct open_file *file, uint64_t offset, uint64_t len, bool 
 	/* Dropping pages writes dirty ones back, so two nodes that waited here would wait for each other. */
 	copy = xmalloc(sizeof(*copy));
 	*copy = req;
-	file->refs++;
-	file->nr_reporting++;
+	open_file_begin_write_back(file);
 	fiber_spawn(report_in_background, copy);
 	return 0;
 }

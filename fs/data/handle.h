@@ -5,6 +5,7 @@
 #include "fs/data/kernel.h"
 #include "fs/data/lookahead.h"
 #include "fs/data/map.h"
+#include "fs/data/twins.h"
 
 struct open_file {
 	struct table_link by_ino;
@@ -12,10 +13,10 @@ struct open_file {
 	unsigned int refs;
 	struct gate gate; /* orders this node's opens, closes and claims, so that home sees them as we do */
 	unsigned int nr_handles, nr_writable;
-	struct list locking; /* handles through which a lock has been asked for */
-	/* If home is another node: our session there, and the locks that we hold. */
-	struct session *session;
-	struct list session_link, locks;
+	struct list locking;	 /* handles through which a lock has been asked for */
+	struct list locks;	 /* that this node holds */
+	struct session *session; /* if home is another node */
+	struct list session_link;
 	enum pin pin;
 	uint32_t pin_disk;
 	struct grants *grants; /* while a handle has any */
@@ -25,9 +26,13 @@ struct open_file {
 	/* Page caches: see fs/meta/pages.h. Writes are reported while the two counts differ. */
 	bool caches_pages;
 	uint64_t times_watched, times_unwatched;
-	unsigned int nr_reporting; /* reports of written-back pages that are under way */
-	struct waitq reported;
-	uint64_t spoilt_id; /* writable handles up to this one were open when a dirty page was lost */
+	unsigned int nr_mappable; /* see vfs_allow_mapping() */
+	struct twins twins;
+	unsigned int nr_writing_back; /* dirty pages, and reports of them, that are under way */
+	struct waitq written_back;
+	bool stored_outside_locks; /* through a mapping, since this node last held no lock */
+	bool takes_turns;	   /* it has unlocked its last lock, other than by a close */
+	uint64_t spoilt_id;	   /* writable handles up to this one were open when a dirty page was lost */
 	int spoilt_err;
 	/* For home, when the last writable handle is closed. */
 	bool torn;
@@ -37,7 +42,7 @@ struct open_file {
 struct handle {
 	struct open_file *file;
 	uint64_t id;
-	bool writable, from_kernel;
+	bool writable, mappable, from_kernel;
 	struct list locking_link;
 	bool lost_lock;
 	bool granted;
@@ -58,6 +63,11 @@ void note_delivered(const struct note_req *note);
 /* Some kernel has begun to cache the file's pages. */
 void open_file_watched(struct open_file *file);
 ssize_t open_file_read(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset);
+/* Writes a range within one chunk: `data` is as merge_write() takes it. */
+int handle_merge(struct handle *handle, const char *data, size_t len, uint64_t offset);
+void open_file_begin_write_back(struct open_file *file);
+void open_file_end_write_back(struct open_file *file);
+void open_file_await_write_backs(struct open_file *file);
 /* The kernel forgets a page that it could not write back, and a mapping then shows the old bytes again. */
 void open_file_spoil(struct open_file *file, int err);
 /* After every change of the file's data. With `written_back`, this node's own pages are its source. */

@@ -12,10 +12,12 @@ struct kernel_hooks {
 	void (*drop_name)(uint64_t dir, const char *name, int64_t deadline_ns);
 	/* Must not wait for any page. */
 	void (*drop_attr)(uint64_t ino);
-	/* A length of 0 reaches to the end. */
-	void (*drop_pages)(uint64_t ino, uint64_t offset, uint64_t len);
+	/* A length of 0 reaches to the end. Returns false if the kernel is still at it after a few seconds. */
+	bool (*drop_pages)(uint64_t ino, uint64_t offset, uint64_t len);
 	/* Returns when every close that the kernel has queued so far has been carried out. */
 	void (*drain)(void);
+	/* See fs/mount/passthrough.h. */
+	bool (*find_mapping)(pid_t pid, uint64_t ino, uint64_t *first, uint64_t *last);
 };
 
 /* NULL while nothing is mounted. */
@@ -60,7 +62,11 @@ void vfs_return(struct loan *loan);
 
 /* Before the kernel caches pages: from here until the last close, writes on any node have them dropped. */
 int vfs_watch_pages(struct handle *handle);
-/* vfs_write() of the kernel's own dirty pages. Other kernels drop theirs by the next vfs_flush(). */
+/* Before the open is answered: the kernel may dirty pages of its cache through a mapping of this handle. */
+void vfs_allow_mapping(struct handle *handle);
+/* Before the kernel's cache is given `pages`, which it fills up to `len` with zeros. */
+int vfs_note_pages(struct handle *handle, const struct loan *pages, size_t len, uint64_t offset);
+/* Writes the bytes that have changed in the kernel's dirty pages. Other kernels drop theirs by the next vfs_flush(). */
 ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset);
 /* At every close(): shows this node's writes in the file's times everywhere, and ends `lock_owner`'s fcntl locks. */
 int vfs_flush(struct handle *handle, uint64_t lock_owner);

@@ -14,6 +14,7 @@
 #include "fs/data/flaw.h"
 #include "fs/data/grant.h"
 #include "fs/data/load.h"
+#include "fs/data/merge.h"
 #include "fs/data/part.h"
 #include "fs/data/recency.h"
 #include "fs/data/room.h"
@@ -123,25 +124,45 @@ static int check_for_writing(struct part *part, uint64_t offset, uint64_t len)
 
 static int write_part(struct part *part, const struct part_req *req, struct rpc *call)
 {
-	const struct iovec data = { (void *)call->in, call->in_len };
-	int fd = part->fd, result = check_for_writing(part, req->offset, call->in_len);
-	int64_t reserved = result ? result : admit(part, req->offset, call->in_len);
+	const struct iovec data = { (void *)call->in, req->action == PART_MERGE ? req->len : call->in_len };
+	const struct open_file *file = req->action == PART_MERGE ? open_file_find(part->ino) : NULL;
+	const bool is_pinned = file && file->pin;
+	int fd = part->fd, result = check_for_writing(part, req->offset, data.iov_len);
+	int64_t reserved = result ? result : admit(part, req->offset, data.iov_len);
 	ssize_t written;
 
 	if (reserved < 0)
 		return (int)reserved;
 	tamper_begin_change(part);
 	loop_leave(leave_for(data.iov_len));
-	if (req->action)
+	if (req->action == PART_MERGE)
+		written = merge_write(fd, data.iov_base, data.iov_len, req->offset, is_pinned);
+	else if (req->action)
 		written = pwritev2(fd, &data, 1, 0, RWF_APPEND);
 	else
 		written = pwrite(fd, data.iov_base, data.iov_len, (off_t)req->offset);
 	loop_enter();
-	tamper_end_change(part, written > 0 && !req->action ? req->offset + (uint64_t)written : 0);
+	tamper_end_change(
+		part, written > 0 && (!req->action || req->action == PART_MERGE) ? req->offset + (uint64_t)written : 0);
 	result = written < 0 ? disk_failed(part->disk, disk_error()) : (int)written;
 	recency_wrote(part->ino, part->disk, req->offset, (uint64_t)MAX(result, 0));
 	part_changed(part);
 	disk_unreserve(part->disk, (uint64_t)reserved);
+	return result;
+}
+
+/* It reads before it writes, so it trades its share of the part for the lock. */
+static int merge_part(struct part *part, const struct part_req *req, struct rpc *call)
+{
+	int result;
+
+	if (!req->len || call->in_len != 2 * req->len)
+		return -EPROTO;
+	part_unshare(part);
+	part_lock(part);
+	result = req->generation < part->generation ? -ESTALE : write_part(part, req, call);
+	part->nr_sharing++;
+	part_unlock(part);
 	return result;
 }
 
@@ -335,7 +356,8 @@ static int serve_read(struct rpc *call)
 
 static int serve_write(struct rpc *call)
 {
-	int result = share(call, true, write_part);
+	int result =
+		share(call, true, ((const struct part_req *)call->req)->action == PART_MERGE ? merge_part : write_part);
 
 	counters_served(true, call->from == job.self ? 0 : result);
 	return result;

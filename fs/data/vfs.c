@@ -4,6 +4,7 @@
 #include "fs/data/cache.h"
 #include "fs/data/handle.h"
 #include "fs/data/load.h"
+#include "fs/data/mapping.h"
 #include "fs/data/owner.h"
 #include "fs/data/room.h"
 #include "fs/data/session.h"
@@ -35,6 +36,7 @@ void vfs_init(void)
 	loads_serve();
 	lock_serve();
 	lookup_serve();
+	mapping_serve();
 	open_serve();
 	orphan_serve();
 	owner_serve();

@@ -99,8 +99,8 @@ static int fill_piece(struct handle *handle, const void *data, uint64_t offset, 
 		if (result)
 			return result;
 		piece.req.len = MIN(piece.req.len, most);
-		piece.req.action = data ? 0 : action;
-		call.in_len = data ? piece.req.len : 0;
+		piece.req.action = action;
+		call.in_len = data ? piece.req.len * (action == PART_MERGE ? 2 : 1) : 0;
 		result = piece_call(file, &piece, data ? OP_PART_WRITE : OP_PART, &call);
 		counters_piece(handle->from_kernel, true, piece.node != job.self, data ? result : 0);
 		if (result >= 0)
@@ -120,55 +120,28 @@ static int check_range(const struct handle *handle, uint64_t offset, uint64_t le
 	return offset > FILE_MAX_BYTES || len > FILE_MAX_BYTES - offset ? -EFBIG : 0;
 }
 
-static ssize_t write_range(struct handle *handle, const char *data, size_t len, uint64_t offset, bool written_back)
+ssize_t vfs_write(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
 {
 	int result = check_range(handle, offset, len);
 	size_t done = 0;
 
 	while (done < len && result >= 0) {
-		result = fill_piece(handle, data + done, offset + done, len - done, 0);
+		result = fill_piece(handle, (const char *)buffer + done, offset + done, len - done, 0);
 		done += (size_t)MAX(result, 0);
 		if (!result)
 			result = -EIO;
 	}
 	if (!done)
 		return result;
-	result = open_file_wrote(handle->file, offset, done, written_back);
+	result = open_file_wrote(handle->file, offset, done, false);
 	return result ? result : (ssize_t)done;
 }
 
-ssize_t vfs_write(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
+int handle_merge(struct handle *handle, const char *data, size_t len, uint64_t offset)
 {
-	return write_range(handle, buffer, len, offset, false);
-}
+	int result = fill_piece(handle, data, offset, len, PART_MERGE);
 
-static ssize_t write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
-{
-	struct found found;
-	ssize_t result = vfs_getattr(handle->file->ino, &found);
-	size_t within;
-
-	if (result)
-		return result;
-	/* A mapping never grows a file: what lies beyond the end has been truncated by another node. */
-	within = MIN(len, found.attr.size - MIN(found.attr.size, offset));
-	result = write_range(handle, buffer, within, offset, true);
-	return result == (ssize_t)within ? (ssize_t)len : result;
-}
-
-ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
-{
-	ssize_t result = vfs_check_locks(handle);
-	size_t done = 0;
-
-	/* The kernel does not send the rest of a short write again. */
-	while (done < len && result >= 0 &&
-	       (result = write_back(handle, (const char *)buffer + done, len - done, offset + done)) > 0)
-		done += (size_t)result;
-	if (done == len)
-		return (ssize_t)len;
-	open_file_spoil(handle->file, result ? (int)result : -EIO);
-	return handle->file->spoilt_err;
+	return result < 0 ? result : open_file_wrote(handle->file, offset, len, true);
 }
 
 /* Has the file's last chunk loaded, or room made after it. Returns whether anything was freed, or -errno. */

@@ -3,9 +3,11 @@
 #include <fcntl.h>
 #include <stdlib.h>
 
+#include "fs/base/log.h"
 #include "fs/base/loop.h"
 #include "fs/base/table.h"
 #include "fs/meta/lockset.h"
+#include "fs/meta/pages.h"
 #include "fs/meta/session.h"
 
 struct waiter {
@@ -20,6 +22,7 @@ struct locks {
 	struct table_link by_ino;
 	unsigned int refs;
 	struct list held, waiters;
+	bool has_warned;
 };
 
 static struct table all_locks;
@@ -100,10 +103,57 @@ static int cancel(struct locks *locks, uint32_t node, const struct lock_req *req
 	return err;
 }
 
+/*
+ * SQLite's WAL index and LMDB's lock file are shared memory: each process keeps a read lock on one byte to show that it
+ * is there, and stores elsewhere. Stores reach other nodes too late for that, so a second node is refused.
+ */
+static int check_mappings(struct locks *locks, const struct lock *granted, bool may_refuse)
+{
+	size_t count;
+	uint32_t *users = pages_before_lock(locks->by_ino.key, granted->node, &count);
+	struct lock undo = *granted;
+
+	while (count && !lockset_is_shared(&locks->held, granted->node, users[count - 1]))
+		count--;
+	if (count && may_refuse && !locks->has_warned) {
+		locks->has_warned = true;
+		log_warning("node %u is refused a lock on inode %llu: node %u uses that file as shared memory, "
+			    "as SQLite's WAL mode and LMDB do, and that works on one node at a time",
+			    granted->node, (unsigned long long)locks->by_ino.key, users[count - 1]);
+	}
+	free(users);
+	if (!count || !may_refuse)
+		return 0;
+	undo.range.type = F_UNLCK;
+	lockset_set(&locks->held, &undo);
+	return -ENOLCK;
+}
+
+static int try_lock(struct locks *locks, const struct lock *wanted)
+{
+	const uint64_t epoch = session_epoch(wanted->node);
+
+	if (find_lasting_conflict(locks, wanted))
+		return -EAGAIN;
+	if (session_epoch(wanted->node) != epoch)
+		return -ENOLINK;
+	lockset_set(&locks->held, wanted);
+	return 0;
+}
+
+static int set_lock(struct locks *locks, const struct lock *wanted, const struct lock_req *req)
+{
+	const bool is_new = !wanted->is_flock && !lockset_is_conversion(&locks->held, wanted);
+	int err;
+
+	lockset_begin_conversion(&locks->held, wanted);
+	err = req->action == LOCK_TRY ? try_lock(locks, wanted) : wait_for(locks, wanted, req->ticket);
+	return err || wanted->range.type == F_UNLCK ? err : check_mappings(locks, wanted, is_new);
+}
+
 static int act(struct locks *locks, const struct lock_req *req, uint32_t node, struct lock_range *rep)
 {
 	const struct lock wanted = lock_wanted(req, node);
-	uint64_t epoch = session_epoch(node);
 	const struct lock *conflict;
 
 	switch (req->action) {
@@ -115,16 +165,8 @@ static int act(struct locks *locks, const struct lock_req *req, uint32_t node, s
 			rep->pid = 0;
 		return 0;
 	case LOCK_TRY:
-		lockset_begin_conversion(&locks->held, &wanted);
-		if (find_lasting_conflict(locks, &wanted))
-			return -EAGAIN;
-		if (session_epoch(node) != epoch)
-			return -ENOLINK;
-		lockset_set(&locks->held, &wanted);
-		return 0;
 	case LOCK_WAIT:
-		lockset_begin_conversion(&locks->held, &wanted);
-		return wait_for(locks, &wanted, req->ticket);
+		return set_lock(locks, &wanted, req);
 	case LOCK_CANCEL:
 		return cancel(locks, node, req);
 	case LOCK_END_HANDLE:

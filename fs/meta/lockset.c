@@ -25,6 +25,35 @@ struct lock *lockset_find_conflict(struct list *held, const struct lock *wanted)
 	return NULL;
 }
 
+bool lockset_covers(struct list *held, uint64_t first, uint64_t last)
+{
+	list_for_each(lock, held, struct lock, link)
+		if (lock->range.first <= first && lock->range.last >= last)
+			return true;
+	return false;
+}
+
+bool lockset_is_conversion(struct list *held, const struct lock *wanted)
+{
+	list_for_each(lock, held, struct lock, link)
+		if (same_owner(lock, wanted) && overlap(&lock->range, &wanted->range))
+			return true;
+	return false;
+}
+
+bool lockset_is_shared(struct list *held, uint32_t node, uint32_t other)
+{
+	list_for_each(ours, held, struct lock, link) {
+		if (ours->node != node || ours->is_flock)
+			continue;
+		/* Two nodes' locks overlap only if both are for reading. */
+		list_for_each(theirs, held, struct lock, link)
+			if (theirs->node == other && !theirs->is_flock && overlap(&ours->range, &theirs->range))
+				return true;
+	}
+	return false;
+}
+
 static void add(struct list *before, const struct lock *model, uint64_t first, uint64_t last)
 {
 	struct lock *lock = xmalloc(sizeof(*lock));

@@ -19,6 +19,12 @@ static inline struct lock lock_wanted(const struct lock_req *req, uint32_t node)
 }
 
 struct lock *lockset_find_conflict(struct list *held, const struct lock *wanted);
+/* Whether one lock reaches over all of these bytes. */
+bool lockset_covers(struct list *held, uint64_t first, uint64_t last);
+/* Whether the owner holds a lock in that range. */
+bool lockset_is_conversion(struct list *held, const struct lock *wanted);
+/* Whether both nodes have an fcntl read lock on some byte. */
+bool lockset_is_shared(struct list *held, uint32_t node, uint32_t other);
 /* Gives the owner `wanted` in place of whatever it held in that range. */
 void lockset_set(struct list *held, const struct lock *wanted);
 /* flock() lets go of the old lock before it asks for the other kind, so that two who upgrade do not deadlock. */

@@ -250,6 +250,7 @@ static int serve_close(struct rpc *call)
 		return err;
 	file = file_get(req->note.ino);
 	noted = attr_take_note(&req->note);
+	pages_drop_unseen(file, call->from);
 	gate_lock(&file->gate);
 	err = close_locked(file, call->from, req);
 	gate_unlock(&file->gate);
@@ -358,7 +359,12 @@ int open_restore(uint32_t node, struct holding *rows, size_t count)
 
 static int serve_note(struct rpc *call)
 {
-	return attr_take_note(call->req);
+	const struct note_req *req = call->req;
+	struct file *file = file_get(req->ino);
+
+	pages_drop_unseen(file, call->from);
+	file_put(file);
+	return attr_take_note(req);
 }
 
 struct syncing {
@@ -391,6 +397,7 @@ static int serve_sync(struct rpc *call)
 	struct file *file = file_get(req->ino);
 	int err = attr_take_note(req);
 
+	pages_drop_unseen(file, call->from);
 	if (!err)
 		err = rounds_join(&file->syncs, sync_file, file);
 	file_put(file);

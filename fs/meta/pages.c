@@ -13,16 +13,20 @@ struct telling {
 	uint32_t spared;
 };
 
+/* Leaves in `nodes` only those that answer 1. A node whose session has lapsed neither writes nor keeps pages. */
 static int tell_one(void *arg, size_t i)
 {
 	const struct telling *telling = arg;
+	int result =
+		telling->nodes[i] == telling->spared ? 0 : rpc_ask(telling->nodes[i], telling->op, telling->req, NULL);
 
-	if (telling->nodes[i] != telling->spared && rpc_ask(telling->nodes[i], telling->op, telling->req, NULL))
+	if (result < 0)
 		session_outwait(telling->nodes[i]);
+	if (result <= 0)
+		telling->nodes[i] = NO_NODE;
 	return 0;
 }
 
-/* A node whose session has lapsed neither writes nor keeps pages, so its silence is no failure. */
 static void tell(const struct file *file, bool writable, struct telling telling)
 {
 	size_t count;
@@ -38,6 +42,41 @@ void pages_drop(struct file *file, uint64_t offset, uint64_t len, uint32_t spare
 
 	if (file->nr_caching)
 		tell(file, false, (struct telling){ .op = OP_DROP_PAGES, .req = &req, .spared = spared });
+}
+
+static bool writes_unseen(const struct file *file, uint32_t node)
+{
+	return file->pin >= PIN_MAP && site_node(file->pin_site) == node;
+}
+
+void pages_drop_unseen(struct file *file, uint32_t node)
+{
+	if (writes_unseen(file, node))
+		pages_drop(file, 0, 0, node);
+}
+
+uint32_t *pages_before_lock(uint64_t ino, uint32_t node, size_t *count)
+{
+	const struct ino_req req = { ino };
+	struct file *file = file_get(ino);
+	struct telling telling = { OP_WRITE_BACK, &req, NULL, node };
+	size_t nr_asked = 0;
+
+	if (file->nr_caching || file->pin >= PIN_MAP)
+		telling.nodes = xcalloc(file->nr_openers + 1, sizeof(*telling.nodes));
+	for (uint32_t i = 0; telling.nodes && i < file->nr_openers; i++)
+		if ((file->openers[i].caches && file->openers[i].writable) ||
+		    writes_unseen(file, file->openers[i].node))
+			telling.nodes[nr_asked++] = file->openers[i].node;
+	fiber_each(nr_asked, TELL_WIDTH, tell_one, &telling);
+	if (file->was_pinned)
+		pages_drop(file, 0, 0, NO_NODE);
+	file_put(file);
+	*count = 0;
+	for (size_t i = 0; i < nr_asked; i++)
+		if (telling.nodes[i] != NO_NODE)
+			telling.nodes[(*count)++] = telling.nodes[i];
+	return telling.nodes;
 }
 
 void pages_watch(struct file *file, uint32_t node)

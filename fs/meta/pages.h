@@ -14,5 +14,13 @@ void pages_serve(void);
 void pages_watch(struct file *file, uint32_t node);
 /* Has every kernel but that of `spared` drop the range (to the end, if `len` is 0). Never with the gate held. */
 void pages_drop(struct file *file, uint64_t offset, uint64_t len, uint32_t spared);
+/* The same for the whole file, if `node` may have written to it by passthrough. */
+void pages_drop_unseen(struct file *file, uint32_t node);
+/*
+ * Before `node` is told that it has a lock: brings it all that other nodes have stored through mappings or written by
+ * passthrough. Returns the nodes that store outside their locks and never let go of them, in an array that the caller
+ * frees.
+ */
+uint32_t *pages_before_lock(uint64_t ino, uint32_t node, size_t *count);
 
 #endif

@@ -9,6 +9,6 @@ endforeach
 mount_lib = static_library('stagefs-mount',
   'alias.c', 'device.c', 'killable.c', 'known.c', 'mount.c', 'notifier.c', 'notify.c',
   'opened.c', 'ops_attrs.c', 'ops_files.c',
-  'ops_locks.c', 'ops_names.c', 'writers.c',
+  'ops_locks.c', 'ops_names.c', 'passthrough.c', 'writers.c',
   c_args: mount_args, dependencies: [data_dep, fuse_dep])
 mount_dep = declare_dependency(link_with: mount_lib, dependencies: [data_dep, fuse_dep])

@@ -17,6 +17,7 @@
 #include "fs/mount/notify.h"
 #include "fs/mount/opened.h"
 #include "fs/mount/ops.h"
+#include "fs/mount/passthrough.h"
 
 /* A request up to this size is copied, so that a waiting one holds no large buffer. */
 #define COPIED_BYTES (32 * KIB)
@@ -153,7 +154,8 @@ static void drain(void)
 	opened_check_mapped();
 }
 
-static const struct kernel_hooks hooks = { notify_drop_name, notify_drop_attr, notify_drop_pages, drain };
+static const struct kernel_hooks hooks = { notify_drop_name, notify_drop_attr, notify_drop_pages, drain,
+					   passthrough_find_mapping };
 
 static void op_init(void *data, struct fuse_conn_info *conn)
 {

@@ -50,9 +50,10 @@ static void deliver(void *arg)
 	put(notice);
 }
 
-static void post(const struct notice *model, const char *name, int64_t deadline_ns)
+static bool post(const struct notice *model, const char *name, int64_t deadline_ns)
 {
 	struct notice *notice = xmalloc(sizeof(*notice));
+	bool done;
 
 	*notice = *model;
 	notice->refs = 2;
@@ -60,7 +61,9 @@ static void post(const struct notice *model, const char *name, int64_t deadline_
 	fiber_spawn(deliver, notice);
 	while (!notice->done && !waitq_wait(&notice->ended, deadline_ns))
 		continue;
+	done = notice->done;
 	put(notice);
+	return done;
 }
 
 void notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
@@ -68,10 +71,10 @@ void notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
 	post(&(struct notice){ .what.ino = alias_cached(dir), .expires_ns = deadline_ns }, name, deadline_ns);
 }
 
-void notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
+bool notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
 {
-	post(&(struct notice){ .what = { .ino = ino, .offset = offset, .len = len }, .expires_ns = NO_DEADLINE }, "",
-	     awake_ns() + PAGES_NS);
+	return post(&(struct notice){ .what = { .ino = ino, .offset = offset, .len = len }, .expires_ns = NO_DEADLINE },
+		    "", awake_ns() + PAGES_NS);
 }
 
 void notify_drop_attr(uint64_t ino)

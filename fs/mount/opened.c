@@ -251,6 +251,8 @@ int opened_open(uint64_t ino, int flags, pid_t thread, struct opened *opened)
 		*opened = (struct opened){ (uintptr_t)handle, mode_of(file, handle), file->backing_id };
 		if (handle->writable)
 			handle->writers = (struct writers){ handle->handle, thread, .unseen = file->backing_id != 0 };
+		if ((flags & O_ACCMODE) == O_RDWR && !file->backing_id && state.features.direct_mmap)
+			vfs_allow_mapping(handle->handle);
 		/* We shall see none of its reads. */
 		if (file->backing_id)
 			copies_note_read(handle->handle, FILE_MAX_BYTES);

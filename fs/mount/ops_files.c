@@ -144,6 +144,8 @@ static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, s
 		len = vfs_read(handle, buffer, size, (uint64_t)offset);
 		loan.len[0] = (size_t)len;
 	}
+	if (len >= 0 && request.fills_cache && vfs_note_pages(handle, &loan, size, (uint64_t)offset))
+		len = -EIO;
 	len = still_locked(handle, len);
 	counters_data(ino, false, len, began_ns);
 	if (len < 0)

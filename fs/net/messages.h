@@ -315,6 +315,7 @@ enum part_action {
 	PART_PUNCH,
 	PART_SEEK_DATA, /* both give the range's end if there is none in it */
 	PART_SEEK_HOLE,
+	PART_MERGE, /* PART_WRITE only: the payload is `len` bytes and their twin (fs/data/merge.h) */
 };
 
 struct part_req {

@@ -142,13 +142,12 @@ def test_a_private_mapping_changes_nothing(dirs, start_agent):
 def test_a_mapping_sees_another_nodes_overwrite(job, dirs, start_agent, mapper, writer):
     (dirs[0] / "f").write_bytes(bytes(8192))
     agent = start_agent(dirs[mapper] / "f")
-    map_it = "pages = mmap.mmap(fd, 0, prot=mmap.PROT_READ)\npages[5000]"
-    assert agent.do(map_it) == 0
+    assert agent.do("pages = mmap.mmap(fd, 0, prot=mmap.PROT_READ)\npages[5000]") == 0
     with opened(dirs[writer] / "f") as fd:
         for value in (1, 2, 3):
             os.pwrite(fd, bytes([value]), 5000)
-            if job.kind == "local-passthrough":  # no daemon hears of such a write, so it shows at the next open
-                agent.do(f"pages.close()\nos.close(fd)\nfd = os.open(path, os.O_RDONLY)\n{map_it}")
+            if job.kind == "local-passthrough":  # no daemon hears of such a write, so it shows at a close
+                os.close(os.dup(fd))
             assert agent.do("pages[5000]") == value
 
 
