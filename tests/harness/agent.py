@@ -26,9 +26,9 @@ while True:
 
 
 class Agent:
-    def __init__(self):
-        self.process = subprocess.Popen([sys.executable, "-I", "-S", "-c", _SERVE], stdin=subprocess.PIPE,
-                                        stdout=subprocess.PIPE)
+    def __init__(self, launcher=(), **popen_options):
+        self.process = subprocess.Popen([*launcher, sys.executable, "-I", "-S", "-c", _SERVE], stdin=subprocess.PIPE,
+                                        stdout=subprocess.PIPE, **popen_options)
 
     def begin(self, code, **values):
         """Starts some lines, of which the last is an expression. `values` become variables, and stay."""

@@ -1,0 +1,167 @@
+"""What StageFS promises its users, as checks on what is found outside the mount. It knows nothing of how that is done.
+
+1. Nothing unsaved is deleted unless the user said so.
+2. A file is replaced without a copy only by its own, whole successor.
+3. A copy is never more open, or less the project's, than the user chose.
+
+Every write makes a version that differs from all others. A file holds a version if it starts with it, since a file that
+only grew may replace its own beginning.
+"""
+
+import re
+import shutil
+from collections import defaultdict
+
+from safety_tree import NAMES, OLD_ACCESS_S, Rights, make_directories, rights_of
+
+
+def label(version):
+    return b"+".join(dict.fromkeys(re.findall(rb"v\d+(?= )", version))).decode()
+
+
+def holds(contents, version):
+    return any(content and content.startswith(version) for content in contents)
+
+
+class Versions:
+    """The first two promises. Names are relative to the mount, and to the directory that it is staged from and to."""
+
+    def __init__(self):
+        self.serials = {}  # of the whole versions
+        self.arrived = set()  # those that have been outside, whole or not
+        self.owed = {}  # {whole version: name}: it must be outside somewhere
+        self.successors = []  # (name, version, the versions that it may replace if it is whole)
+        self.at_name = {}
+        self.start_job()
+
+    def start_job(self):
+        self.seen = defaultdict(set)  # by name: what the job has read or written there
+        self.work = {}  # {version: name}: what the job wrote, and has not dropped since
+
+    def within(self, content):
+        return {version for version in self.serials if holds([content], version)}
+
+    def close(self, version):
+        self.serials.setdefault(version, len(self.serials))
+
+    def read(self, name, content):
+        self.seen[name] |= self.within(content)
+
+    def put(self, name, version, old, is_work=True):
+        """The job writes or renames `version` to a name that had `old`."""
+        self.work.pop(old, None)
+        self.successors.append((name, version, self.seen[name] - {version}))
+        self.seen[name].add(version)
+        if is_work:
+            self.work[version] = name
+
+    def release(self, versions):
+        for version in versions:
+            self.owed.pop(version, None)
+
+    def unsaved(self):
+        return {version: name for version, name in self.work.items() if version not in self.arrived}
+
+    def _note_arrivals(self, contents, at_name):
+        for version in {*self.serials, *(version for _, version, _ in self.successors)} - self.arrived:
+            if holds(contents, version):
+                self.arrived.add(version)
+                if version in self.serials:
+                    self.owed[version] = self.work.get(version, "a file")
+        self.owed |= {content: name for name, content in at_name.items()
+                      if content in self.serials and content != self.at_name.get(name)}
+        self.at_name = at_name
+
+    def _is_superseded(self, old, in_case):
+        for name, version, replaced in self.successors:
+            if old in replaced:
+                # What was kept for the sake of a torn file is needed only until the name has a later whole one.
+                later = [new for new in self.within(self.at_name.get(name)) if self.serials[new] > self.serials[old]]
+                if later or (version in self.serials and holds(in_case, version)):
+                    return True
+        return False
+
+    def check_outside(self, outside, case):
+        contents, in_case = ([entry.content for entry in found.values()] for found in (outside, case))
+        self._note_arrivals(contents, {name: case[name].content for name in NAMES if name in case})
+        self.release([version for version in self.owed if self._is_superseded(version, in_case)])
+        for version, name in self.owed.items():
+            assert holds(contents, version), f"replaced without a copy: {label(version)} of {name}"
+
+    def check_mount(self, mount):
+        """What is unsaved is still there, under whatever name."""
+        for version, name in self.unsaved().items():
+            assert holds(mount.values(), version), f"replaced on the mount: the unsaved {label(version)} of {name}"
+        self.work = {content: name for name, content in mount.items() if content in self.work}
+        for name, content in mount.items():
+            self.read(name, content)
+
+    def check_saved(self, outside, chosen, when):
+        for version, name in self.work.items():
+            assert not chosen(version, name) or holds([entry.content for entry in outside.values()], version), (
+                f"not saved {when}: {label(version)} of {name}")
+
+
+class Permissions:
+    """The third promise. What a direct write would have got is found by making one, in a twin of the directory."""
+
+    def __init__(self, twin):
+        self.twin = twin
+        self.last = {}
+        self.start_job()
+
+    def start_job(self):
+        self.chosen = defaultdict(set)  # by name: what the job has asked for, in place of what is outside
+        self.if_new = defaultdict(set)  # what it may have if there was nothing outside
+        self.made = {}
+
+    def _direct(self, name, mode):
+        if not self.twin.exists():
+            make_directories(self.twin)
+        path = self.twin / name
+        path.parent.mkdir(exist_ok=True)
+        path.touch(mode) if mode else path.mkdir(exist_ok=True)
+        rights = rights_of(path)
+        if mode:
+            path.unlink()
+        shutil.rmtree(self.twin / "new", ignore_errors=True)
+        return rights
+
+    def make(self, name, mode=None, in_place_of_another=False):
+        """The job makes a file, or with no mode a directory, under the present umask."""
+        rights = self._direct(name, mode)
+        self.made[name] = mode
+        self.if_new[name].add(rights)
+        if in_place_of_another or (mode and not int(rights.mode, 8) & 0o077):
+            self.chosen[name].add(rights)
+
+    def chmod(self, name, mode):
+        self.chosen[name].add(Rights(f"{mode:o}", None, None))
+
+    def rename(self, old, new):
+        self.chosen[new] |= self.chosen[old] | self.if_new[old] | {self._direct(new, self.made.get(old) or 0o666)}
+        self.made[new] = self.made.get(old)
+
+    def accept(self, name, path):
+        """Someone outside has changed this."""
+        self.last.pop(name, None)
+        if path.exists():
+            self.last[name] = rights_of(path)
+
+    def check(self, case, settled):
+        """New directories may get their rights last, so they count only if no transfer or write-back is unfinished."""
+        for name in (name for name in (".", "d", "new", *NAMES) if name in case):
+            rights = case[name].rights
+            if name not in self.last and case[name].content is None and not settled:
+                continue
+            allowed = self.chosen[name] | ({self.last[name]} if name in self.last else self.if_new[name])
+            for field, value, *choices in zip(Rights._fields, rights, *allowed):
+                assert value in choices, f"wrong rights: {name} has the {field} {value}, and not one of {choices}"
+            self.if_new[name].add(rights)
+        self.last = {name: case[name].rights for name in (".", "d", "new", *NAMES)
+                     if name in case and (settled or name in self.last or case[name].content is not None)}
+
+
+def check_access_times(case, work):
+    for name, entry in case.items():
+        assert entry.content not in work or entry.access_s > OLD_ACCESS_S, f"wrong rights: {name} seems long unused"
