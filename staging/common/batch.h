@@ -63,8 +63,8 @@ enum {
 	ITEM_REFRESH = 1 << 11,	  /* is current, but its mode, times or attributes may not be */
 	ITEM_UNPROVEN =
 		1 << 12, /* the target looks like a copy that no record tells of: current, if it compares equal */
-	ITEM_BY_NUMBER = 1 << 13, /* the source's directory is lost, so it is found by the inode number in its stamp */
-	ITEM_UNCHECKED = 1 << 14, /* the ledger cannot say whose the target is */
+	ITEM_BY_NUMBER = 1 << 13,  /* the source's directory is lost, so it is found by the inode number in its stamp */
+	ITEM_SHIFT_PREV = 1 << 14, /* an older NAME.prev makes way, and is kept under conflict_name() */
 	ITEM_ALL_OURS =
 		1 << 15, /* the target has only attributes that staging gave it, and loses those the source lacks */
 	ITEM_BACKED = 1 << 16, /* its outer end is its own place in the backing directory, so it is never removed */
@@ -72,6 +72,18 @@ enum {
 	ITEM_TORN = 1 << 18,   /* the source may be half written, so the file that it replaces is kept */
 	ITEM_DROP_PREV = 1 << 19, /* an older NAME.prev may go for that, or for a backup */
 	ITEM_OVERWRITE = 1 << 20,
+};
+
+/* What the job knows of a target that is to be replaced. From TARGET_UNSEEN on, it is not the job's to lose. */
+enum history {
+	TARGET_OURS,	    /* there is none, or the job has read or written this version */
+	TARGET_SAVED_WHOLE, /* it has written it, and from a whole file */
+	TARGET_OTHERS_COPY, /* it has read or written it, for another file on the mount */
+	TARGET_EQUAL,	    /* it has the source's content */
+	TARGET_UNSEEN,
+	TARGET_CHANGED,	     /* since the last copy */
+	TARGET_BOTH_CHANGED, /* and so has the source */
+	TARGET_UNCHECKED,    /* the ledger cannot say */
 };
 
 /* What has become of a file that was replaced. */
@@ -97,6 +109,7 @@ struct item {
 	uint32_t flags;
 	int32_t err; /* operations pass over an item that has one */
 	uint32_t attempts;
+	uint32_t history;	      /* enum history */
 	uint32_t kept, kept_mark;     /* by DO_LAND: enum kept, and for conflict_name() */
 	char name[2][NAME_BYTES + 1]; /* "." for the directory itself */
 };

@@ -10,6 +10,8 @@
 #define PATH_MOST_DEPTH 4096
 
 #define BACKUP_SUFFIX ".prev"
+/* How many names are tried for a conflict. */
+#define MOST_CONFLICT_MARKS 1000
 
 /* The name "." stands for `dir` itself. */
 char *path_join(const char *dir, const char *name);

@@ -48,17 +48,6 @@ struct name request_name(const struct request *request, const struct item *item)
 	return name;
 }
 
-int request_aside(const struct request *request, const struct item *item, struct name *aside)
-{
-	if (item->flags & ITEM_CONFLICT)
-		*aside = conflict_name(item->name[TARGET], request->conflict_mark);
-	else if (!(item->flags & ITEM_BACKUP))
-		return 0;
-	else if (!backup_name(item->name[TARGET], aside))
-		return -ENAMETOOLONG;
-	return 1;
-}
-
 uint32_t mode_to_keep(const struct stamp *source, uint32_t uid, uint32_t gid)
 {
 	uint32_t mode = source->mode & ALLPERMS;

@@ -30,7 +30,7 @@ enum request_op {
 	DO_READ,       /* a small file or a link into the buffer, with its attributes; renews the stamp */
 	DO_WRITE,      /* the same from the buffer, under the temporary name */
 	DO_VERIFY,     /* reads a small file past the cache, and compares its sum */
-	DO_MAKE_DIR,   /* replaces a symbolic link, and leaves the directory writable */
+	DO_MAKE_DIR,   /* replaces a symbolic link as DO_LAND would, and leaves the directory writable */
 	DO_CREATE,     /* an empty temporary file for the source's size; outside, sets the item's `temp` */
 	DO_SET_ATTRS,  /* the source's mode, times and attributes, where they differ */
 	DO_LINK,       /* gives the file whose path is in the buffer the temporary name, unless it has the real one */
@@ -59,8 +59,8 @@ enum {
 	WITH_RESUME = 1 << 6,	  /* DO_CREATE: -ENOENT unless the file with the target's inode number is still there */
 	WITH_WRITING = 1 << 7,	  /* DO_OPEN */
 	WITH_NO_CACHE = 1 << 8,	  /* DO_OPEN */
-	WITH_BACKUP = 1 << 9,	  /* DO_MAKE_DIR */
-	WITH_FINISH = 1 << 19,	  /* outside, WITH_RESUME: cuts it to its content, since nobody writes to it for now */
+	WITH_SPARING = 1 << 9, /* outside, DO_LAND: -E_NEWER for a target that has been written since it was examined */
+	WITH_FINISH = 1 << 19, /* outside, WITH_RESUME: cuts it to its content, since nobody writes to it for now */
 	WITH_ANY_STAMP =
 		1 << 20, /* outside, DO_OPEN and WITH_RESUME: whatever the file looks like; the second resizes it */
 	WITH_SAME_STAMP = 1 << 21, /* outside, DO_READ_BLOCK and DO_SEEK: -E_CHANGED if it has changed since DO_OPEN */
@@ -115,8 +115,6 @@ bool request_valid(const struct request *request, const struct batch *batch);
 uint32_t job_tag(const uint8_t job_id[JOB_ID_BYTES]);
 /* The name that an item has at the request's end just now. */
 struct name request_name(const struct request *request, const struct item *item);
-/* Where the file that an item replaces is kept. Returns 1, 0 if it is not, or -ENAMETOOLONG. */
-int request_aside(const struct request *request, const struct item *item, struct name *aside);
 /* The mode for a copy: set-ID bits go only with their owner. */
 uint32_t mode_to_keep(const struct stamp *source, uint32_t uid, uint32_t gid);
 

@@ -6,6 +6,7 @@
  *   place.c     picks the node for the copy
  *   small.c     copies whole batches; large.c and piece.c split one file among nodes
  *   land.c      flushes, renames, flushes again, records, and frees
+ *   keep.c      says which of the replaced files are kept; fence.c spares another leader's work
  *   links.c     makes the further names of hard-linked files
  *   census.c    finds what has lost its directory with a node; scrub.c clears up after that node
  *   phases.c    ends a transfer: what must wait until all nodes have copied
@@ -67,6 +68,8 @@ void scrub(struct share *share, const char *target);
 void examine(struct share *share, struct walk *walk, struct batch *batch);
 /* In type, size and time, of which a file system may drop the nanoseconds. */
 bool looks_alike(const struct stamp *source, const struct stamp *target);
+/* Whether a file on the mount is just as it was staged in or out, so that nothing is lost with it. */
+bool target_has_copy(const struct stamp *target);
 /* For a resumed stage-in: drops the item, with a warning, if `target` is work that is newer than the command. */
 void spare_if_newer(struct share *share, const struct batch *batch, struct item *item, const struct stamp *target);
 
@@ -121,6 +124,28 @@ void land_settle(struct share *share);
 void land_commit(struct share *share);
 /* --remove. */
 void remove_sources(struct share *share, struct batch *batch);
+
+/* keep.c and fence.c: the batch stays the caller's. */
+
+bool target_is_foreign(const struct item *item);
+/* Gives the items their flags for DO_LAND. */
+void keep_plan(struct share *share, struct batch *batch);
+/* The same for DO_MAKE_DIR. */
+uint32_t keep_flags_for_dir(const struct options *options);
+/* After either: warns of what was kept, and counts it. */
+void keep_tell(struct share *share, const struct batch *batch, const struct item *item);
+
+/* The answer to MSG_RIVALS: whether another leader has run a later command. */
+enum rivals {
+	RIVALS_NONE,
+	RIVALS_UNKNOWN,
+	RIVALS_LED,
+};
+
+/* Fails the items whose targets, when they were examined, may have been another leader's work. */
+void fence_check(struct share *share, struct batch *batch);
+/* DO_LAND, which fails those whose targets may have become that since. */
+void fence_land(struct share *share, struct batch *batch);
 
 /* links.c */
 

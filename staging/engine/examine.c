@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/meta/inode.h"
 #include "staging/engine/backed.h"
 #include "staging/engine/engine.h"
 #include "staging/engine/ledger.h"
@@ -111,13 +112,27 @@ static bool outer_same(const struct copy_record *record, const struct stamp *out
 	       record->outer_mtime_ns == outer->mtime_ns && (record->outer_ctime_ns == outer->ctime_ns || linked_since);
 }
 
-/* A daemon that was killed between a rename and its record has left a new target, which looks like the source. */
-static bool is_unrecorded_copy(const struct item *item, const struct copy_record *record, enum end inner)
+bool target_has_copy(const struct stamp *target)
 {
-	const struct stamp *source = &item->stamp[SOURCE], *target = &item->stamp[TARGET];
+	/* The copy that write-back has made goes when the file does. */
+	return !target->unsaved && !target->writers && !job.backing_path;
+}
 
-	return target->ino != (inner == TARGET ? record->ino : record->outer_ino) && source->size == target->size &&
-	       source->mtime_ns == target->mtime_ns && source->mtime_ns % NS_PER_S;
+static void leave_alone(struct share *share, const struct batch *batch, struct item *item, const char *why)
+{
+	note_warning(share, batch, item, "%s: left alone", why);
+	share->counts[COUNT_SKIPPED]++;
+	item->err = -E_DONE_WITH;
+}
+
+static enum history history_of_copy(const struct batch *batch, const struct item *item,
+				    const struct copy_record *record)
+{
+	if (batch->dir[TARGET].inside)
+		return TARGET_OURS;
+	if (record->ino != item->stamp[SOURCE].ino && record->place != ledger_place(batch, item))
+		return TARGET_OTHERS_COPY;
+	return record->from_in || record->torn || record->version == NO_VERSION ? TARGET_OURS : TARGET_SAVED_WHOLE;
 }
 
 static void judge(struct share *share, const struct batch *batch, struct item *item, const struct copy_record *record)
@@ -134,17 +149,13 @@ static void judge(struct share *share, const struct batch *batch, struct item *i
 		item->flags |= record->ctime_ns == item->stamp[inner].ctime_ns ? 0 : ITEM_REFRESH;
 		if (!record->from_in && inner == SOURCE && record->outer_ctime_ns == item->stamp[outer].ctime_ns)
 			item->flags |= ITEM_ALL_OURS;
-	} else if (same[SOURCE] && inner == SOURCE && record->from_in) {
-		note_warning(share, batch, item,
-			     "is as it was staged in, and its original has changed since: left alone");
-		share->counts[COUNT_SKIPPED]++;
-		item->err = -E_DONE_WITH;
-	} else if (!same[SOURCE] && !same[TARGET] && !is_unrecorded_copy(item, record, inner)) {
-		item->flags |= ITEM_CONFLICT;
-	} else if (same[SOURCE] && inner == TARGET && !share->options.backup) {
-		note_warning(share, batch, item,
-			     "replaces a copy that was changed on the mount; --backup would keep that");
 	}
+	if (same[TARGET])
+		item->history = history_of_copy(batch, item, record);
+	else
+		item->history = same[SOURCE] ? TARGET_CHANGED : TARGET_BOTH_CHANGED;
+	if (item->history == TARGET_CHANGED && inner == SOURCE && record->from_in && !share->options.overwrite)
+		leave_alone(share, batch, item, "is as it was staged in, and its original has changed since");
 }
 
 bool looks_alike(const struct stamp *source, const struct stamp *target)
@@ -154,16 +165,39 @@ bool looks_alike(const struct stamp *source, const struct stamp *target)
 		source->mtime_ns - source->mtime_ns % NS_PER_S == target->mtime_ns);
 }
 
-/* To copy again what has arrived without a record would also replace its backup, or keep it as a second version. */
+/*
+ * To copy again what has arrived without a record would also replace its backup; and a large file is compared by all
+ * nodes here, but by one before its rename. Holes are not compared.
+ */
+static bool is_worth_comparing(const struct options *options, const struct item *item)
+{
+	const struct stamp *source = &item->stamp[SOURCE];
+
+	if (item->history == TARGET_UNCHECKED || (options->again && (options->backup || target_is_foreign(item))))
+		return true;
+	return target_is_foreign(item) && !options->overwrite &&
+	       (S_ISLNK(source->mode) || source->used_bytes >= source->size) &&
+	       (options->backup || source->size > SMALL_BYTES);
+}
+
 static void give_benefit_of_doubt(struct item *item)
 {
 	if (item->err || (item->flags & ITEM_CURRENT) || !looks_alike(&item->stamp[SOURCE], &item->stamp[TARGET]))
 		return;
-	item->flags |= ITEM_UNPROVEN;
-	if (S_ISREG(item->stamp[SOURCE].mode))
-		item->flags |= ITEM_CURRENT | ITEM_REFRESH;
-	else
-		item->flags &= ~ITEM_CONFLICT;
+	item->flags |= ITEM_UNPROVEN | (S_ISREG(item->stamp[SOURCE].mode) ? ITEM_CURRENT | ITEM_REFRESH : 0);
+}
+
+/* A job that is resumed repeats its stage-in, and is to go on from where it had got. */
+static void weigh_work(struct share *share, const struct batch *batch, struct item *item)
+{
+	const struct stamp *target = &item->stamp[TARGET];
+	const bool is_from_before = target->ctime_ns < inode_reopened_ns() && !share->options.resumed;
+	const bool is_new_input = item->history == TARGET_UNSEEN && !target->unsaved;
+
+	if (is_from_before && !is_new_input && !share->options.overwrite && !looks_alike(&item->stamp[SOURCE], target))
+		leave_alone(share, batch, item, "has a target that the job had changed before it was resumed");
+	else if (item->history != TARGET_UNCHECKED && target_has_copy(target))
+		item->history = TARGET_OURS;
 }
 
 void spare_if_newer(struct share *share, const struct batch *batch, struct item *item, const struct stamp *target)
@@ -177,9 +211,7 @@ void spare_if_newer(struct share *share, const struct batch *batch, struct item 
 		return;
 	if (S_ISLNK(target->mode) && looks_alike(&item->stamp[SOURCE], target))
 		return;
-	note_warning(share, batch, item, "has a target that was changed on the mount after the command: left alone");
-	share->counts[COUNT_SKIPPED]++;
-	item->err = -E_DONE_WITH;
+	leave_alone(share, batch, item, "has a target that was changed on the mount after the command");
 }
 
 /*
@@ -213,19 +245,23 @@ static void compare_item(struct share *share, const struct batch *batch, struct 
 		return;
 	/* With the ledger out of reach, or among what another job has salvaged, keeping both is safe. */
 	if (!record || (!record->ino && (batch->flags & BATCH_SALVAGED || item->flags & ITEM_BACKED)))
-		item->flags |= ITEM_CONFLICT | ITEM_UNCHECKED;
+		item->history = TARGET_UNCHECKED;
 	else if (record->ino)
 		judge(share, batch, item, record);
+	else
+		item->history = TARGET_UNSEEN;
 	/* A later command may have found the target in place, or may have had a leader that cannot be asked. */
-	if (!inside && share->options.overtaken && !item->err && !(item->flags & ITEM_CURRENT) &&
-	    !(record && record->ino && outer_same(record, &item->stamp[TARGET], &item->stamp[SOURCE])))
-		item->flags |= ITEM_CONFLICT | ITEM_UNCHECKED;
-	if ((item->flags & ITEM_UNCHECKED) ||
-	    (share->options.again && (share->options.backup || (item->flags & ITEM_CONFLICT))))
+	if (!inside && share->options.overtaken && (target_is_foreign(item) || item->history == TARGET_OTHERS_COPY))
+		item->history = TARGET_UNCHECKED;
+	if (inside && target_is_foreign(item))
+		weigh_work(share, batch, item);
+	if (is_worth_comparing(&share->options, item))
 		give_benefit_of_doubt(item);
 	if (inside && (item->flags & ITEM_CURRENT) && S_ISREG(item->stamp[TARGET].mode) &&
-	    share_misses_data(share, item->stamp[TARGET].ino))
-		item->flags &= ~(ITEM_CURRENT | ITEM_FROM_IN | ITEM_REFRESH | ITEM_UNPROVEN | ITEM_CONFLICT);
+	    share_misses_data(share, item->stamp[TARGET].ino)) {
+		item->flags &= ~(ITEM_CURRENT | ITEM_FROM_IN | ITEM_REFRESH | ITEM_UNPROVEN);
+		item->history = TARGET_EQUAL;
+	}
 }
 
 static void compare(struct share *share, struct batch *batch)
@@ -249,33 +285,6 @@ static void compare(struct share *share, struct batch *batch)
 	free(records);
 }
 
-/* NAME.prev may be a source too, and then is not the place for a backup. */
-static void plan_backups(struct share *share, struct batch *batch)
-{
-	struct batch *rivals = batch_like(batch);
-
-	batch_for_each(item, batch) {
-		struct name backup;
-
-		if (!backup_name(item->name[SOURCE], &backup))
-			backup = temp_name(0, "");
-		batch_add_named(rivals, backup.text, backup.text);
-	}
-	side_do(share, rivals, SOURCE, DO_STAT, 0, NULL);
-	for (size_t i = 0; i < batch->count; i++) {
-		struct item *item = &batch->items[i];
-		const bool taken = !rivals->items[i].err && !(batch->flags & BATCH_TOP);
-		struct name backup;
-
-		if (!item->stamp[TARGET].mode || (item->flags & (ITEM_CURRENT | ITEM_CONFLICT | ITEM_UNPROVEN)))
-			continue;
-		item->flags |= ITEM_BACKUP | ITEM_DROP_PREV;
-		if (taken || !backup_name(item->name[TARGET], &backup))
-			item->flags |= ITEM_CONFLICT;
-	}
-	batch_free(rivals);
-}
-
 static void look_at_targets(struct share *share, struct batch *batch)
 {
 	if ((batch->flags & BATCH_FRESH) || !batch->count)
@@ -286,8 +295,6 @@ static void look_at_targets(struct share *share, struct batch *batch)
 	drop_failed(share, batch, "looking at the target");
 	compare(share, batch);
 	drop_failed(share, batch, "looking at the target");
-	if (share->options.backup)
-		plan_backups(share, batch);
 }
 
 static void tally(struct share *share, struct batch *batch)

@@ -124,15 +124,13 @@ static int stat_item(struct inside_task *task, struct item *item)
 	return (err == -ENOENT || err == -ESTALE) && task->request->end == TARGET ? 0 : err;
 }
 
-static int replace_link(struct inside_task *task, const char *name)
+static int replace_link(struct inside_task *task, struct item *item)
 {
-	struct name backup;
+	int err;
 
-	if (!(task->request->flags & WITH_BACKUP))
-		return vfs_unlink(FROM_DAEMON, task->dir, name);
-	if (!backup_name(name, &backup))
-		return -ENAMETOOLONG;
-	return vfs_rename(FROM_DAEMON, task->dir, name, task->dir, backup.text, 0);
+	item->old = item->stamp[TARGET];
+	err = inside_keep(task, item, &item->old);
+	return err ? err : vfs_unlink(FROM_DAEMON, task->dir, item->name[TARGET]);
 }
 
 static int make_dir(struct inside_task *task, struct item *item)
@@ -143,7 +141,7 @@ static int make_dir(struct inside_task *task, struct item *item)
 	int err = stat_item(task, item);
 
 	if (!err && S_ISLNK(target->mode))
-		err = replace_link(task, item->name[TARGET]);
+		err = replace_link(task, item);
 	if (!err && (!target->mode || S_ISLNK(target->mode))) {
 		err = vfs_make(FROM_DAEMON, task->dir, item->name[TARGET], &what, &found);
 		item->flags |= err ? 0 : ITEM_CREATED;
@@ -185,42 +183,6 @@ static int link_item(struct inside_task *task, struct item *item)
 	return err ? err : inside_stamp(&first, &item->stamp[TARGET]);
 }
 
-/* Gives the file that is about to be replaced a second name, so that its own is never missing. */
-static int keep_aside(uint64_t dir, const char *name, const char *aside)
-{
-	struct found old;
-	int err = vfs_lookup(dir, name, &old);
-
-	if (err || S_ISDIR(old.attr.mode))
-		return err == -ENOENT ? 0 : err ? err : -EISDIR;
-	err = vfs_unlink(FROM_DAEMON, dir, aside);
-	return err && err != -ENOENT ? err : vfs_link(FROM_DAEMON, old.attr.ino, dir, aside, &old);
-}
-
-static int land(struct inside_task *task, struct item *item)
-{
-	struct stamp *target = &item->stamp[TARGET];
-	struct found found;
-	struct name aside;
-	int err;
-
-	if (!(item->flags & ITEM_TEMP))
-		return 0;
-	err = request_aside(task->request, item, &aside);
-	if (err > 0)
-		err = keep_aside(task->dir, item->name[TARGET], aside.text);
-	if (!err)
-		err = vfs_rename(FROM_DAEMON, task->dir, request_name(task->request, item).text, task->dir,
-				 item->name[TARGET], 0);
-	if (err)
-		return err;
-	item->flags &= ~ITEM_TEMP;
-	/* The version stays the one from before the rename: from now on the application may write. */
-	if (!vfs_getattr(target->ino, &found))
-		target->ctime_ns = found.attr.ctime_ns;
-	return 0;
-}
-
 static int mark_saved(struct inside_task *task, struct item *item)
 {
 	const struct stamp *source = &item->stamp[SOURCE];
@@ -243,17 +205,10 @@ static const struct {
 	inside_item_fn *each;
 	bool in_order; /* the items share the buffer */
 } handlers[DO_OPEN] = {
-	[DO_STAT] = { stat_item },
-	[DO_READ] = { inside_read, true },
-	[DO_VERIFY] = { inside_verify, true },
-	[DO_MAKE_DIR] = { make_dir },
-	[DO_CREATE] = { inside_create },
-	[DO_SET_ATTRS] = { inside_set_attrs },
-	[DO_LINK] = { link_item },
-	[DO_LAND] = { land },
-	[DO_DISCARD] = { inside_discard },
-	[DO_MARK_SAVED] = { mark_saved },
-	[DO_REMOVE] = { remove_item },
+	[DO_STAT] = { stat_item },	  [DO_READ] = { inside_read, true }, [DO_VERIFY] = { inside_verify, true },
+	[DO_MAKE_DIR] = { make_dir },	  [DO_CREATE] = { inside_create },   [DO_SET_ATTRS] = { inside_set_attrs },
+	[DO_LINK] = { link_item },	  [DO_LAND] = { inside_land },	     [DO_DISCARD] = { inside_discard },
+	[DO_MARK_SAVED] = { mark_saved }, [DO_REMOVE] = { remove_item },
 };
 
 struct pass {

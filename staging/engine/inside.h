@@ -1,4 +1,4 @@
-/* Shared by inside.c, which has names and the dispatch, and inside_data.c, which has content and attributes. */
+/* Shared by inside.c (names and the dispatch), inside_data.c (content and attributes) and inside_land.c. */
 #ifndef STAGEFS_STAGING_INSIDE_H
 #define STAGEFS_STAGING_INSIDE_H
 
@@ -27,6 +27,10 @@ int inside_stamp(struct found *found, struct stamp *stamp);
 struct new_inode inside_new_inode(const struct stamp *source, uint32_t mode);
 /* Clears the temporary name, which a killed transfer may have left. */
 int inside_discard(struct inside_task *task, struct item *item);
+
+/* Gives `old`, the file at the target, the second name that is due to it, if any. */
+int inside_keep(struct inside_task *task, struct item *item, const struct stamp *old);
+int inside_land(struct inside_task *task, struct item *item);
 
 int inside_read(struct inside_task *task, struct item *item);
 void inside_write(struct inside_task *task);

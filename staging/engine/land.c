@@ -157,9 +157,12 @@ static int rename_batch(void *arg, size_t i)
 
 	if (round->share->options.resumed && batch->dir[TARGET].inside)
 		spare_targets(round->share, batch);
+	fence_check(round->share, batch);
+	drop_failed(round->share, batch, "renaming");
+	keep_plan(round->share, batch);
 	/* A copy that no record tells of may have a name that was never flushed. */
 	if (has_any(batch, ITEM_TEMP | ITEM_UNPROVEN))
-		side_do(round->share, batch, TARGET, DO_LAND, share_flush_policy(round->share, 0), NULL);
+		fence_land(round->share, batch);
 	crash_point("stage-renamed");
 	drop_failed(round->share, batch, "renaming");
 	return 0;
@@ -193,14 +196,7 @@ static void tell(struct share *share, const struct batch *batch, const struct it
 			     share->options.remove ? ", so it was not removed" : "");
 	else if (item->stamp[SOURCE].torn)
 		note_warning(share, batch, item, "was not closed in good order: it may be incomplete");
-	if (!(item->flags & ITEM_CONFLICT))
-		return;
-	share->counts[COUNT_CONFLICTS] += !(item->flags & ITEM_BACKUP);
-	note_warning(share, batch, item, "%s: the target's version is kept beside the copy, as %s",
-		     item->flags & ITEM_BACKUP	    ? "cannot have a backup called .prev"
-		     : item->flags & ITEM_UNCHECKED ? "differs from its target, whose history is out of reach"
-						    : "and its target have both changed",
-		     conflict_name(item->name[TARGET], share->options.conflict_mark).text);
+	keep_tell(share, batch, item);
 }
 
 static bool must_stay(const struct item *item, const void *batch)
@@ -232,8 +228,7 @@ static bool is_still_needed(const struct item *item, const void *share)
 	const struct options *options = &((const struct share *)share)->options;
 	const char *suffix = strrchr(item->name[SOURCE], '.');
 
-	return item->stamp[SOURCE].nlink > 1 || options->remove_late ||
-	       (options->backup && suffix && !strcmp(suffix, BACKUP_SUFFIX));
+	return item->stamp[SOURCE].nlink > 1 || options->remove_late || (suffix && !strcmp(suffix, BACKUP_SUFFIX));
 }
 
 static int conclude(void *arg, size_t i)

@@ -40,6 +40,12 @@ static bool next_copy(struct key *key, struct copy_record *record)
 	return key->third && seek_copy(key, record);
 }
 
+static bool tells_of_target(const struct copy_record *record, const struct copy_record *wanted)
+{
+	return wanted->ino && !wanted->from_in && record->outer_ino == wanted->outer_ino &&
+	       record->outer_ctime_ns == wanted->outer_ctime_ns;
+}
+
 static struct copy_record find_copy(const struct copy_entry *wanted)
 {
 	struct copy_record here, other;
@@ -50,9 +56,12 @@ static struct copy_record find_copy(const struct copy_entry *wanted)
 	/* The inside file may have been moved. */
 	key.third = 0;
 	for (bool more = here.ino != wanted->record.ino && seek_copy(&key, &other); more;
-	     more = next_copy(&key, &other))
+	     more = next_copy(&key, &other)) {
 		if (other.ino == wanted->record.ino)
 			return other;
+		if (!here.ino && tells_of_target(&other, &wanted->record))
+			here = other;
+	}
 	return here;
 }
 
@@ -158,6 +167,7 @@ static int send_copies(const struct batch *batch, enum verb verb, struct copy_re
 			.outer_ctime_ns = out->ctime_ns,
 			.nonce = item->nonce,
 			.from_in = inner == TARGET || (item->flags & ITEM_FROM_IN),
+			.torn = in->torn,
 		};
 	}
 	message.len = batch->count * sizeof(*entries);

@@ -19,7 +19,9 @@ struct copy_record {
 	uint64_t outer_ino, outer_size;
 	int64_t outer_mtime_ns, outer_ctime_ns;
 	uint64_t nonce;
-	uint64_t from_in; /* the outside file is the original */
+	uint16_t from_in; /* the outside file is the original */
+	uint16_t torn;	  /* the inside one was not whole */
+	uint32_t unused;
 };
 
 /* Stored. A large file's temporary copy. */
@@ -37,7 +39,10 @@ struct piece_record {
 void ledger_init(void);
 uint64_t ledger_place(const struct batch *batch, const struct item *item);
 
-/* One record for each item: about the same inside file, or else about one that had its path. */
+/*
+ * One record for each item: about the same inside file; or else about one that had its path; or else, for a
+ * stage-out, about any that was equal to the target as it is now.
+ */
 int ledger_get_copies(const struct batch *batch, struct copy_record *records);
 /* Records that each item's two stamps go together. */
 int ledger_put_copies(const struct batch *batch);

@@ -178,10 +178,7 @@ void links_make(struct share *share, struct batch *batch)
 		if (!(item->flags & ITEM_CURRENT) && S_ISREG(item->stamp[SOURCE].mode))
 			share->counts[COUNT_DONE_BYTES] += item->stamp[SOURCE].size;
 		if ((item->flags & ITEM_TEMP) && (item->flags & ITEM_UNPROVEN))
-			item->flags &= ~(ITEM_CURRENT | ITEM_UNPROVEN);
-		/* It was the same file as the first name already. */
-		if (!(item->flags & ITEM_TEMP))
-			item->flags &= ~(ITEM_CONFLICT | ITEM_BACKUP);
+			item->flags &= ~ITEM_CURRENT;
 		/* The sums under this name, if it was once the first, tell of other content. */
 		if ((item->flags & ITEM_TEMP) || !(item->flags & ITEM_CURRENT))
 			item->nonce = 0;

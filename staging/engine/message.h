@@ -30,6 +30,7 @@ enum message_kind {
 	MSG_ASSIGN,  /* args: the preferred node; costs -> nodes */
 	MSG_LINKS,   /* see links.c */
 	MSG_REMAINS, /* a row of struct remnant */
+	MSG_RIVALS,  /* -> enum rivals */
 	/* To a node's share of a transfer */
 	MSG_SEES,   /* args: enum end -> whether the node sees those paths itself */
 	MSG_STOP,   /* args: enum stop */

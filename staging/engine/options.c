@@ -57,6 +57,8 @@ int options_parse(const json_t *json, struct options *options, struct reason *wh
 		.remove = json_get_bool(json, "remove"),
 		.atomic = json_get_bool(json, "atomic"),
 		.backup = json_get_bool(json, "backup"),
+		.overwrite = json_get_bool(json, "overwrite"),
+		.after_failure = json_get_bool(json, "after_failure"),
 		.dereference = json_get_bool(json, "dereference"),
 		.dry_run = json_get_bool(json, "dry_run"),
 		.replicate = json_get_bool(json, "replicate"),

@@ -169,7 +169,7 @@ static struct batch *confirm(struct share *share, struct batch *batch)
 		} else if ((item->flags & ITEM_UNPROVEN) && share->options.remove) {
 			/* Its flush may have failed, which a second one would not tell: it is written again, in place
 			 * of itself. */
-			item->flags &= ~ITEM_CONFLICT;
+			item->history = TARGET_EQUAL;
 			item->err = -E_MISMATCH;
 		}
 	}
@@ -184,9 +184,6 @@ static struct batch *confirm(struct share *share, struct batch *batch)
 	if (!wrong)
 		return NULL;
 	batch_for_each(item, wrong) {
-		item->flags |= share->options.backup && !(item->flags & (ITEM_CONFLICT | ITEM_UNPROVEN))
-				       ? ITEM_BACKUP | ITEM_DROP_PREV
-				       : 0;
 		item->flags &= ~(ITEM_CURRENT | ITEM_FROM_IN | ITEM_REFRESH | ITEM_UNPROVEN);
 		item->nonce = 0;
 	}

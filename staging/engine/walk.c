@@ -228,7 +228,9 @@ static void make_target(struct share *share, struct batch *parent)
 	struct item *item = &parent->items[0];
 
 	if (!share->options.dry_run && !share->options.sweep) {
-		side_do(share, parent, TARGET, DO_MAKE_DIR, share->options.backup ? WITH_BACKUP : 0, NULL);
+		item->flags |= keep_flags_for_dir(&share->options);
+		side_do(share, parent, TARGET, DO_MAKE_DIR, 0, NULL);
+		keep_tell(share, parent, item);
 		return;
 	}
 	if (!(parent->flags & BATCH_FRESH) && side_do(share, parent, TARGET, DO_STAT, 0, NULL) == -ENOENT)

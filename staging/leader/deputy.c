@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "fs/net/nodes.h"
+#include "staging/engine/engine.h"
 #include "staging/leader/transfer.h"
 
 #define MOST_DEPUTIES 16
@@ -151,6 +152,29 @@ void turn_take(struct transfer *transfer)
 	turns_note(transfer, true);
 }
 
+/* A daemon that is dead leads nothing. One that is silent may be on the other side of a broken network. */
+static int serve_rivals(struct message *message)
+{
+	const struct transfer *transfer = transfer_find(transfer_id_of(message->transfer));
+	enum rivals rivals = RIVALS_NONE;
+	struct poll poll = { 0 };
+	int64_t begun_ns;
+	size_t count;
+
+	if (!transfer)
+		return -ECANCELED;
+	begun_ns = transfer->options.begun_ns;
+	count = deputies_list(transfer->options.origin, poll.nodes);
+	fiber_each(count, count, ask_for_turn, &poll);
+	for (size_t i = 0; i < count; i++) {
+		if (poll.turns[i].latest_begun_ns > begun_ns)
+			return RIVALS_LED;
+		if (poll.answers[i] & TURN_UNANSWERED && node_state(poll.nodes[i]) != NODE_DEAD)
+			rivals = RIVALS_UNKNOWN;
+	}
+	return rivals;
+}
+
 void turn_give(const struct transfer *transfer)
 {
 	nr_claims--;
@@ -210,5 +234,6 @@ json_t *roll_call(struct transfer *transfer)
 void deputy_init(void)
 {
 	message_serve(MSG_LOST, serve_lost);
+	message_serve(MSG_RIVALS, serve_rivals);
 	message_serve(MSG_TURN, serve_turn);
 }

@@ -7,8 +7,6 @@
 #include "staging/posix/fstype.h"
 #include "staging/posix/stamp.h"
 
-#define MOST_MARKS 1000
-
 static int look(struct named name, struct stamp *found)
 {
 	const int err = stamp_now(name.dir_fd, name.name, found);
@@ -66,13 +64,38 @@ static int put_aside(struct named name, const struct stamp *found, const char *a
 	return linking && errno == EEXIST ? -EEXIST : or_errno(renameat(name.dir_fd, name.name, name.dir_fd, aside));
 }
 
-static int keep_prev(struct named name, const struct stamp *found, const struct replacement *how, bool linking)
+static int keep_conflict(struct named name, const struct stamp *found, struct replacement *how, bool linking)
+{
+	int err = -EEXIST;
+
+	for (int tries = 0; err == -EEXIST && tries < MOST_CONFLICT_MARKS; tries++) {
+		how->mark += tries > 0;
+		err = put_aside(name, found, conflict_name(name.name, how->mark).text, linking);
+	}
+	return err;
+}
+
+/* -EEXIST if it stays. */
+static int clear_prev(struct named prev, struct replacement *how)
+{
+	struct stamp found;
+
+	if (how->flags & REPLACE_DROP_PREV)
+		return unlinkat(prev.dir_fd, prev.name, 0) ? -EEXIST : 0;
+	if (!(how->flags & REPLACE_SHIFT_PREV) || look(prev, &found) || keep_conflict(prev, &found, how, false))
+		return -EEXIST;
+	return 0;
+}
+
+static int keep_prev(struct named name, const struct stamp *found, struct replacement *how, bool linking)
 {
 	struct name prev;
-	int err = backup_name(name.name, &prev) ? put_aside(name, found, prev.text, linking) : -EEXIST;
+	int err;
 
-	if (err != -EEXIST || !(how->flags & REPLACE_DROP_PREV) || !backup_name(name.name, &prev) ||
-	    unlinkat(name.dir_fd, prev.text, 0))
+	if (!backup_name(name.name, &prev))
+		return -EEXIST;
+	err = put_aside(name, found, prev.text, linking);
+	if (err != -EEXIST || clear_prev((struct named){ name.dir_fd, prev.text }, how))
 		return err;
 	crash_point("stage-backup");
 	return put_aside(name, found, prev.text, linking);
@@ -82,10 +105,9 @@ static int keep(struct named name, const struct stamp *found, struct replacement
 {
 	int err = kept == KEPT_PREV ? keep_prev(name, found, how, linking) : -EEXIST;
 
-	for (int tries = 0; err == -EEXIST && tries < MOST_MARKS; tries++) {
-		how->mark += tries > 0;
+	if (err == -EEXIST) {
 		kept = KEPT_CONFLICT;
-		err = put_aside(name, found, conflict_name(name.name, how->mark).text, linking);
+		err = keep_conflict(name, found, how, linking);
 	}
 	if (!err)
 		how->kept = kept;
@@ -136,6 +158,18 @@ static int drop_twin(struct named from, const struct stamp *replaced)
 	return or_errno(unlinkat(from.dir_fd, from.name, 0));
 }
 
+/* The file has not been replaced after all, so it needs no second name. */
+static void take_back(struct named name, const struct stamp *found, struct replacement *how)
+{
+	struct name aside = conflict_name(name.name, how->mark);
+	struct stamp there;
+
+	if (how->kept == KEPT_PREV)
+		backup_name(name.name, &aside);
+	if (how->kept && !look(name, &there) && same_inode(found, &there) && !unlinkat(name.dir_fd, aside.text, 0))
+		how->kept = KEPT_NOTHING;
+}
+
 int replace(struct named from, struct named to, struct replacement *how)
 {
 	struct stamp found;
@@ -151,6 +185,8 @@ int replace(struct named from, struct named to, struct replacement *how)
 		return err;
 	crash_point("stage-rename");
 	err = or_errno(renameat(from.dir_fd, from.name, to.dir_fd, to.name));
+	if (err)
+		take_back(to, &found, how);
 	return err ? err : drop_twin(from, &found);
 }
 

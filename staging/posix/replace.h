@@ -9,12 +9,13 @@
 #include "staging/posix/compare.h"
 
 enum {
-	REPLACE_FOREIGN = 1 << 0,   /* what is expected there is not the new file's predecessor */
-	REPLACE_TORN = 1 << 1,	    /* the new file may be half written */
-	REPLACE_BACKUP = 1 << 2,    /* the user wants NAME.prev */
-	REPLACE_DROP_PREV = 1 << 3, /* an existing NAME.prev may go; else the old file gets a conflict name */
-	REPLACE_OVERWRITE = 1 << 4, /* the user wants no copy, but for a backup */
-	REPLACE_DIRS = 1 << 5,	    /* a directory in the way is treated like a file; else it gives -EISDIR */
+	REPLACE_FOREIGN = 1 << 0,    /* what is expected there is not the new file's predecessor */
+	REPLACE_TORN = 1 << 1,	     /* the new file may be half written */
+	REPLACE_BACKUP = 1 << 2,     /* the user wants NAME.prev */
+	REPLACE_DROP_PREV = 1 << 3,  /* an existing NAME.prev may go; else the old file gets a conflict name */
+	REPLACE_OVERWRITE = 1 << 4,  /* the user wants no copy, but for a backup */
+	REPLACE_DIRS = 1 << 5,	     /* a directory in the way is treated like a file; else it gives -EISDIR */
+	REPLACE_SHIFT_PREV = 1 << 6, /* an existing NAME.prev gets the conflict name itself */
 };
 
 struct replacement {

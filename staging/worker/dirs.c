@@ -106,17 +106,6 @@ int dir_make_parents(struct task *task)
 	return fd < 0 ? fd : or_errno(close(fd));
 }
 
-static int clear_link(struct task *task, const char *name)
-{
-	struct name backup;
-
-	if (!(task->request->flags & WITH_BACKUP))
-		return or_errno(unlinkat(task->dir_fd, name, 0));
-	if (!backup_name(name, &backup))
-		return -ENAMETOOLONG;
-	return or_errno(renameat(task->dir_fd, name, task->dir_fd, backup.text));
-}
-
 static int make_new(struct task *task, struct item *item)
 {
 	if (mkdirat(task->dir_fd, item->name[TARGET], (item->stamp[SOURCE].mode & ACCESSPERMS) | S_IRWXU))
@@ -152,7 +141,7 @@ int dir_make(struct task *task, struct item *item)
 	int err = file_stat(task, item);
 
 	if (!err && S_ISLNK(found->mode))
-		err = clear_link(task, name);
+		err = names_clear_link(task, item);
 	if (!err && (!found->mode || S_ISLNK(found->mode))) {
 		err = make_new(task, item);
 		if (!err)

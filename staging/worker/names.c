@@ -60,7 +60,29 @@ static uint32_t replace_flags(const struct item *item)
 	return (item->flags & ITEM_CONFLICT ? REPLACE_FOREIGN : 0) | (item->flags & ITEM_TORN ? REPLACE_TORN : 0) |
 	       (item->flags & ITEM_BACKUP ? REPLACE_BACKUP : 0) |
 	       (item->flags & ITEM_DROP_PREV ? REPLACE_DROP_PREV : 0) |
+	       (item->flags & ITEM_SHIFT_PREV ? REPLACE_SHIFT_PREV : 0) |
 	       (item->flags & ITEM_OVERWRITE ? REPLACE_OVERWRITE : 0);
+}
+
+/* Another of its names may have been replaced meanwhile, which moves its change time. */
+static int spare_written(const struct replacement *how, struct named name, const struct stamp *found)
+{
+	const struct stamp *old = &how->expected;
+
+	(void)name;
+	return old->mode && old->size == found->size && old->mtime_ns == found->mtime_ns ? 0 : -E_NEWER;
+}
+
+int names_clear_link(struct task *task, struct item *item)
+{
+	struct replacement how = { .expected = item->stamp[TARGET],
+				   .flags = replace_flags(item),
+				   .mark = task->request->conflict_mark };
+	const int left = replace_make_way((struct named){ task->dir_fd, item->name[TARGET] }, &how);
+
+	item->kept = how.kept;
+	item->kept_mark = how.mark;
+	return left > 0 ? or_errno(unlinkat(task->dir_fd, item->name[TARGET], 0)) : left;
 }
 
 static int land(struct task *task, struct item *item)
@@ -69,7 +91,8 @@ static int land(struct task *task, struct item *item)
 	const struct stamp *source = &item->stamp[SOURCE];
 	struct replacement how = { .expected = item->old,
 				   .flags = replace_flags(item),
-				   .mark = task->request->conflict_mark };
+				   .mark = task->request->conflict_mark,
+				   .permit = task->request->flags & WITH_SPARING ? spare_written : NULL };
 	struct stamp before, *after = &item->stamp[TARGET];
 	int err = stamp_now(task->dir_fd, temp.text, &before);
 

@@ -74,6 +74,8 @@ int file_open(struct task *task, const struct item *item, int flags);
 /* names.c */
 int name_link(struct task *task, struct item *item);
 int names_land(struct task *task);
+/* Frees the target's name, which is a symbolic link's, for a directory. */
+int names_clear_link(struct task *task, struct item *item);
 int name_discard(struct task *task, struct item *item);
 
 /* blocks.c */

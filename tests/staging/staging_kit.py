@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import stat
 import subprocess
 from pathlib import Path
@@ -52,6 +53,17 @@ def texts(top):
     """{relative name: text} for the regular files below `top`."""
     return {str(path.relative_to(top)): path.read_text() for path in top.rglob("*")
             if path.is_file() and not path.is_symlink()}
+
+
+def kept(top):
+    """texts(), with the marks taken from the names of conflicts, of which there may be several."""
+    found = {}
+    for name, text in texts(top).items():
+        if re.search(r"\.conflict-[0-9a-f]{8}$", name):
+            found.setdefault(name[:-9], set()).add(text)
+        else:
+            found[name] = text
+    return found
 
 
 def describe(top):

@@ -30,6 +30,10 @@ def test_the_order_is_write_flush_rename_flush(pfs, bb):
         assert ("fsyncdir", os.path.dirname(made)) in log[log.index(("mkdir", made)):renames[0][0]]
 
 
+def without_conflicts(described):
+    return {name: entry for name, entry in described.items() if ".conflict-" not in name}
+
+
 @pytest.mark.parametrize("fault, code", [("create", errno.EDQUOT), ("write", errno.EDQUOT), ("fsync", errno.ENOSPC),
                                          ("close", errno.EDQUOT), ("close", errno.EIO), ("rename", errno.EXDEV),
                                          ("fsyncdir", errno.EIO)])
@@ -43,8 +47,10 @@ def test_an_error_at_any_step_fails_the_file_and_keeps_both_ends(pfs, bb, fault,
     if fault != "fsyncdir":
         assert texts(pfs.backing) == {"small": "old", "large": "old"}
     pfs.clear()
-    assert stage("out", bb, pfs.path)["files"] == 2
-    assert describe(pfs.backing) == wanted
+    result = stage("out", bb, pfs.path)
+    assert result["files"] + result["unchanged"] == 2
+    assert [path.read_text() for path in pfs.backing.glob("*.conflict-*")] == ["old", "old"]
+    assert without_conflicts(describe(pfs.backing)) == wanted
 
 
 def test_verify_finds_what_the_target_spoils(pfs, bb):
@@ -95,7 +101,7 @@ def test_atomic_replaces_all_or_nothing(scratch, bb):
     assert causes(result) == {"blocked": "Is a directory"} and (result["files"], result["failed"]) == (0, 1)
     assert texts(target) == before and len(texts(bb)) == 61
     (bb / "2/blocked").unlink()
-    stage("out", "--atomic", "--remove", bb, target)
+    stage("out", "--atomic", "--remove", "--overwrite", bb, target)
     assert texts(target) == {**dict.fromkeys(before, "new"), "2/blocked/x": "x"} and not texts(bb)
 
 
@@ -206,7 +212,7 @@ def test_links_below_the_target_are_replaced_and_never_followed(scratch, bb, dir
     for name, target in {"dir": victim, "small": victim / "file", "large": victim / "file"}.items():
         (there / name).symlink_to(target)
     stage(direction, here, there)
-    assert describe(there) == describe(here) and texts(victim) == {"file": "precious"}
+    assert without_conflicts(describe(there)) == describe(here) and texts(victim) == {"file": "precious"}
 
 
 @pytest.mark.parametrize("direction", ["in", "out"])

@@ -6,7 +6,7 @@ import os
 import pytest
 from harness.files import MIB, assert_same, opened
 from harness.host import stagectl, wait_until
-from staging_kit import PIECE, big, describe, stage, temps, texts, write
+from staging_kit import PIECE, big, describe, kept, stage, temps, texts, write
 
 
 def rewrite(path, text):
@@ -24,8 +24,9 @@ def test_only_what_is_missing_or_changed_comes_in_again(scratch, bb):
     rewrite(bb / "spoilt", "bad")
     (bb / "lost").unlink()
     result = stage("in", source, bb)
-    assert (result["files"], result["unchanged"]) == (3, 1) and texts(bb) == texts(source)
-    assert len(result["warnings"]) == 1 and "spoilt replaces a copy that was changed" in result["warnings"][0]
+    assert (result["files"], result["unchanged"]) == (3, 1)
+    assert kept(bb) == {**texts(source), "spoilt.conflict": {"bad"}}
+    assert len(result["warnings"]) == 1 and "spoilt replaces a file that was changed" in result["warnings"][0]
 
 
 @pytest.mark.medium
@@ -177,7 +178,7 @@ def test_a_target_that_someone_linked_is_still_watched(scratch, bb):
     os.link(scratch / "out/file", scratch / "snapshot")
     rewrite(scratch / "out/file", "bad")
     stage("out", "--remove", bb, scratch / "out")
-    assert texts(scratch / "out") == {"file": "new"}
+    assert kept(scratch / "out") == {"file": "new", "file.conflict": {"bad"}}
 
 
 def test_a_backup_overwrites_no_file_of_the_transfer(scratch, bb):

@@ -11,7 +11,7 @@ import pytest
 from harness.files import MIB, assert_same
 from harness.host import HERE, stagectl, wait_until
 from harness.leftovers import alive
-from staging_kit import PIECE, big, kill, progress, stage, start, temps, texts, wait_for_bytes, write
+from staging_kit import PIECE, big, kept, kill, progress, stage, start, temps, texts, wait_for_bytes, write
 
 # The last piece is short, and so is flushed long before the other.
 TWO_PIECES = big(PIECE + 2 * MIB)
@@ -107,8 +107,9 @@ def test_a_stage_in_spares_newer_work(pfs, start_job):
     wait_until(lambda: any(entry[1] == "read" for entry in pfs.log()), "the transfer hangs again")
     write(bb, {"during": "newer"})
     pfs.clear()
-    assert [warning.endswith("left alone") for warning in wait(job)[0]["warnings"]] == [True, True]
-    assert texts(bb) == {"absent": "input", "older": "input", "before": "newer", "during": "newer"}
+    assert sorted(warning.endswith("left alone") for warning in wait(job)[0]["warnings"]) == [False, True, True]
+    assert kept(bb) == {"absent": "input", "older": "input", "older.conflict": {"to be replaced"}, "before": "newer",
+                        "during": "newer"}
 
 
 def test_a_stage_out_spares_the_results_of_a_later_job(scratch, start_job, monkeypatch):
@@ -123,7 +124,8 @@ def test_a_stage_out_spares_the_results_of_a_later_job(scratch, start_job, monke
     write(target, {"newer": "later run"})
     job.up("--resume")
     assert "d/newer was not staged out" in job.down(status=1).stderr
-    assert texts(target) == {"absent": "crashed run", "older": "crashed run", "newer": "later run"}
+    assert kept(target) == {"absent": "crashed run", "older": "crashed run", "older.conflict": {"earlier run"},
+                            "newer": "later run"}
     job.up("--resume")
     assert stage("out", source, target)["files"] == 1
     job.down()

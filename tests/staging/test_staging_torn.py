@@ -74,7 +74,9 @@ def out_after(script, mount, target):
 
 @pytest.mark.parametrize("case", TORN)
 def test_a_torn_file_keeps_its_last_whole_version(bb, scratch, case):
-    assert "not closed in good order" in out_after(TORN[case], bb, scratch)
+    said = out_after(TORN[case], bb, scratch)
+    assert "not closed in good order" in said and "as ck.prev" in said
+    assert texts(scratch) == {**texts(bb), "ck.prev": "whole"}
 
 
 @pytest.mark.parametrize("case", WHOLE)

@@ -5,6 +5,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+/* Set by `run` for its stage-outs, if its command has failed. */
+#define AFTER_FAILURE_VARIABLE "STAGEFS_COMMAND_FAILED"
+
 enum {
 	EXIT_DONE = 0,
 	EXIT_FAILED = 1, /* something was not done */

@@ -142,7 +142,7 @@ static void start_transfer(const struct run_pair *pair, bool backup)
 			word_add(&paths, pair->paths.words[i]);
 	word_add(&words, pair->direction == DIRECTION_IN ? "in" : "out");
 	word_add_all(&words, &pair->options);
-	if (backup)
+	if (backup && !pair->overwrite)
 		word_add(&words, "--backup");
 	if (into)
 		word_add(&words, "--into");
@@ -295,6 +295,8 @@ static int finish(struct outcome outcome)
 	if (outcome.status && stages_out())
 		notice("the command ended with status %d; files that the stage-out replaces are kept as NAME.prev",
 		       outcome.status);
+	if (outcome.status)
+		setenv(AFTER_FAILURE_VARIABLE, "1", 1);
 	saved = stage(DIRECTION_OUT, outcome.status != 0 || outcome.stopped);
 	if (run.plan->report)
 		keep_report(run.plan->report);

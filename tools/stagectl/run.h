@@ -25,7 +25,7 @@ struct run_pair {
 	struct word_list paths; /* the sources, then the target; none with a manifest */
 	struct word_list options;
 	char *manifest;
-	bool into, async, json;
+	bool into, async, json, overwrite;
 };
 
 struct run_plan {

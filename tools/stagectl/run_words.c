@@ -170,6 +170,7 @@ static int take_pair_option(size_t index, const char *value)
 	if (pair->direction == DIRECTION_OUT && (strcmp(name, "place") == 0 || strcmp(name, "replicate") == 0))
 		return usage_error("--%s goes after --in; a stage-out runs where the data lies", name);
 	pair->into |= strcmp(name, "into") == 0;
+	pair->overwrite |= strcmp(name, "overwrite") == 0;
 	pair->json |= strcmp(name, "json") == 0;
 	if (strcmp(name, "async") == 0)
 		pair->async = true;

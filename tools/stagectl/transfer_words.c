@@ -22,6 +22,7 @@ const struct command_option transfer_options[NR_OPTIONS + 1] = {
 	[OPT_VERIFY] = { "verify", NULL, "read each target back from the disk, and compare" },
 	[OPT_ATOMIC] = { "atomic", NULL, "replace nothing until every file is flushed" },
 	[OPT_BACKUP] = { "backup", NULL, "keep each replaced file as NAME.prev" },
+	[OPT_OVERWRITE] = { "overwrite", NULL, "replace whatever is at the target, and keep no copy of it" },
 	[OPT_REMOVE] = { "remove", NULL, "out: free each file on the mount once its copy is safe" },
 	[OPT_PLACE] = { "place", "RULE", "in: spread (default), node:N, block:K or cyclic" },
 	[OPT_REPLICATE] = { "replicate", NULL, "in: also put a read-only copy on every node" },
@@ -204,12 +205,13 @@ void words_complete_spec(const struct pair_list *list)
 	static const struct {
 		size_t option;
 		const char *key;
-	} flags[] = { { OPT_MANIFEST, "manifest" }, { OPT_VERIFY, "verify" },	   { OPT_REMOVE, "remove" },
-		      { OPT_ATOMIC, "atomic" },	    { OPT_BACKUP, "backup" },	   { OPT_DEREFERENCE, "dereference" },
-		      { OPT_DRY_RUN, "dry_run" },   { OPT_REPLICATE, "replicate" } };
+	} flags[] = { { OPT_MANIFEST, "manifest" }, { OPT_VERIFY, "verify" },	    { OPT_REMOVE, "remove" },
+		      { OPT_ATOMIC, "atomic" },	    { OPT_BACKUP, "backup" },	    { OPT_DEREFERENCE, "dereference" },
+		      { OPT_DRY_RUN, "dry_run" },   { OPT_REPLICATE, "replicate" }, { OPT_OVERWRITE, "overwrite" } };
 
 	for (size_t i = 0; i < ARRAY_SIZE(flags); i++)
 		json_object_set_new(words.spec, flags[i].key, json_boolean(words.given[flags[i].option]));
+	json_object_set_new(words.spec, "after_failure", json_boolean(getenv(AFTER_FAILURE_VARIABLE)));
 	json_object_set_new(words.spec, "mount", json_bytes(list->mount));
 	json_object_set_new(words.spec, "view", json_integer((json_int_t)view_of_mounts()));
 	json_object_set(words.spec, "witnesses", list->witnesses);
