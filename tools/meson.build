@@ -1,5 +1,5 @@
 stagefsd = executable('stagefsd',
-  'stagefsd/backing.c', 'stagefsd/clear.c', 'stagefsd/cpus.c',
+  'stagefsd/backing.c', 'stagefsd/clear.c', 'stagefsd/cpus.c', 'stagefsd/limits.c',
   'stagefsd/kept.c', 'stagefsd/look.c', 'stagefsd/record_copy.c', 'stagefsd/rejoin.c',
   'stagefsd/folder.c', 'stagefsd/main.c', 'stagefsd/node.c', 'stagefsd/places.c',
   'stagefsd/queries.c', 'stagefsd/relay.c', 'stagefsd/start.c', 'stagefsd/stop.c', 'stagefsd/survey.c',

@@ -5,6 +5,7 @@
 
 #include "fs/base/log.h"
 #include "fs/base/loop.h"
+#include "fs/base/shortage.h"
 
 #define SMALL_BYTES (64 * KIB)
 #define KEEP_NS (2 * NS_PER_S)
@@ -25,6 +26,8 @@ void *buffer_get(size_t bytes)
 {
 	void *buffer;
 
+	if (bytes > BUFFER_POOLED_BYTES)
+		memory_has_grown();
 	if (!is_pooled(bytes))
 		return xmalloc(bytes);
 	pool.used = true;
@@ -35,6 +38,7 @@ void *buffer_get(size_t bytes)
 		log_error("no memory for a buffer");
 		abort();
 	}
+	memory_has_grown();
 	return buffer;
 }
 
@@ -51,7 +55,8 @@ void buffer_put(void *buffer, size_t bytes)
 {
 	if (!buffer || !is_pooled(bytes)) {
 		free(buffer);
-	} else if (pool.nr_spare == ARRAY_SIZE(pool.spare)) {
+	} else if (pool.nr_spare == ARRAY_SIZE(pool.spare) ||
+		   (pool.nr_spare >= ARRAY_SIZE(pool.spare) / 8 && memory_is_short())) {
 		munmap(buffer, BUFFER_POOLED_BYTES);
 	} else {
 		pool.spare[pool.nr_spare++] = buffer;

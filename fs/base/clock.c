@@ -16,8 +16,10 @@ int64_t awake_ns(void)
 	const int64_t now_ns = monotonic_ns();
 
 	for (int64_t before_ns = read_at_ns; before_ns < now_ns;)
-		if (atomic_compare_exchange_weak(&read_at_ns, &before_ns, now_ns))
-			return value_ns += MIN(now_ns - before_ns, LONGEST_GAP_NS);
+		if (atomic_compare_exchange_weak(&read_at_ns, &before_ns, now_ns)) {
+			value_ns += MIN(now_ns - before_ns, LONGEST_GAP_NS);
+			break;
+		}
 	return value_ns;
 }
 

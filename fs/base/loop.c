@@ -13,11 +13,17 @@
 #include "fs/base/context.h"
 #include "fs/base/fiber.h"
 #include "fs/base/log.h"
+#include "fs/base/shortage.h"
 #include "fs/base/thread.h"
 
 /* Long absences get fewer places than there are, so that they cannot keep out the brief ones. */
 #define MAX_AWAY 64
 #define MAX_AWAY_LONG 48
+/* Beside those that are away, one attends to events, and one is left for brief absences. */
+#define MIN_THREADS 3
+#define THREAD_RETRY_NS NS_PER_S
+/* A further thread only adds speed, and its stack is never given back. */
+#define THREAD_SPARE_BYTES (128 * MIB)
 #define STANDBY_NS (2 * NS_PER_MS)
 #define RUNS_PER_POLL 32
 #define SPARE_FIBERS 64
@@ -42,11 +48,12 @@ static struct {
 	/* A semaphore, since it is taken on one stack and given up on another. It guards the rest. */
 	sem_t lock;
 	struct list ready, yielded, spare, resting;
-	size_t nr_spare, nr_away, runs_since_poll;
+	size_t nr_threads, nr_spare, nr_away, runs_since_poll;
 	struct fiber *running;
 	struct thread *standby;
 	struct waitq room_away;
 	uint64_t progress;
+	int64_t no_threads_until_ns;
 	bool polling;
 } loop;
 
@@ -122,6 +129,7 @@ void fiber_spawn(void (*fn)(void *arg), void *arg)
 	} else {
 		fiber = xcalloc(1, sizeof(*fiber));
 		context_create(&fiber->context, fiber_main);
+		memory_has_grown();
 	}
 	fiber->fn = fn;
 	fiber->arg = arg;
@@ -138,7 +146,7 @@ static void run_fiber(struct thread *self, struct fiber *fiber)
 	self->fiber = loop.running = NULL;
 	if (fiber->fn)
 		return;
-	if (loop.nr_spare < SPARE_FIBERS) {
+	if (loop.nr_spare < SPARE_FIBERS && (loop.nr_spare < SPARE_FIBERS / 8 || !memory_is_short())) {
 		list_append(&loop.spare, &fiber->link);
 		loop.nr_spare++;
 	} else {
@@ -222,18 +230,34 @@ static int add_thread(void)
 	sem_init(&thread->wake, 0, 0);
 	err = thread_start(thread_main, thread);
 	if (err) {
-		log_error("cannot start a thread: %s", strerror(-err));
 		free(thread);
 		return err;
 	}
 	list_append(&loop.resting, &thread->link);
+	loop.nr_threads++;
+	memory_has_grown();
 	return 0;
+}
+
+static bool try_add_thread(void)
+{
+	int err;
+
+	if (monotonic_ns() < loop.no_threads_until_ns)
+		return false;
+	err = memory_has_room(THREAD_SPARE_BYTES) ? add_thread() : -ENOMEM;
+	if (err && !loop.no_threads_until_ns)
+		log_warning("cannot start a thread, so this node is slower: %s; raise 'ulimit -%c'", strerror(-err),
+			    err == -ENOMEM ? 'v' : 'u');
+	if (err)
+		loop.no_threads_until_ns = monotonic_ns() + THREAD_RETRY_NS;
+	return !err;
 }
 
 /* The thread that rested last, or a new one. NULL if none can be had: then work waits for the caller's return. */
 static struct thread *spare_thread(void)
 {
-	if (list_empty(&loop.resting) && add_thread())
+	if (list_empty(&loop.resting) && !try_add_thread())
 		return NULL;
 	return container_of(loop.resting.prev, struct thread, link);
 }
@@ -252,9 +276,20 @@ static bool call_thread(void)
 	return true;
 }
 
+/* The last thread never leaves: a call that blocks would silence the node. */
+static bool may_leave(enum leave how)
+{
+	if (loop.nr_away >= (how == LEAVE_LONG ? MAX_AWAY_LONG : MAX_AWAY))
+		return false;
+	while (loop.nr_threads < loop.nr_away + MIN_THREADS - (how != LEAVE_LONG))
+		if (!try_add_thread())
+			return false;
+	return true;
+}
+
 void loop_leave(enum leave how)
 {
-	while (loop.nr_away >= (how == LEAVE_LONG ? MAX_AWAY_LONG : MAX_AWAY))
+	while (!may_leave(how))
 		waitq_wait(&loop.room_away, NO_DEADLINE);
 	loop.nr_away++;
 	loop.progress++;
@@ -274,7 +309,8 @@ void loop_enter(void)
 	lock();
 	loop.running = this_thread()->fiber;
 	loop.nr_away--;
-	if (loop.nr_away < MAX_AWAY_LONG)
+	/* Unless a long absence would be let in, the first who waits may not be the one who can go. */
+	if (loop.nr_away < MAX_AWAY_LONG && loop.nr_threads >= loop.nr_away + MIN_THREADS)
 		waitq_wake_one(&loop.room_away);
 	else
 		waitq_wake_all(&loop.room_away);
@@ -331,7 +367,12 @@ int loop_start(void)
 	mallopt(M_ARENA_MAX, 1);
 #endif
 	sem_init(&loop.lock, 0, 0);
-	err = call_thread() ? 0 : -EAGAIN;
+	while (!err && loop.nr_threads < MIN_THREADS)
+		err = add_thread();
+	if (!err) {
+		descriptors_reserve();
+		call_thread();
+	}
 	unlock();
 	return err;
 }

@@ -2,7 +2,10 @@
 #ifndef STAGEFS_BASE_THREAD_H
 #define STAGEFS_BASE_THREAD_H
 
-/* Its stack is 1 MiB, whatever `ulimit -s` says. Returns 0 or -errno. */
+/*
+ * Its stack is 1 MiB, whatever `ulimit -s` says. Returns 0 or -errno. The user's own programs count against `ulimit -u`
+ * too, so beyond its first four a process takes no more than a sixteenth of that.
+ */
 int thread_start(void *(*fn)(void *arg), void *arg);
 
 #endif

@@ -1,5 +1,6 @@
 /* The ways in which a fiber waits. */
 #include "fs/base/fiber.h"
+#include "fs/base/shortage.h"
 
 struct waiter {
 	struct list link;
@@ -107,9 +108,9 @@ static void each_work(void *arg)
 
 int fiber_each(size_t count, size_t width, int (*fn)(void *arg, size_t i), void *arg)
 {
-	struct each each = { .fn = fn, .arg = arg, .count = count, .nr_working = MAX(MIN(count, width), 1) };
+	struct each each = { .fn = fn, .arg = arg, .count = count, .nr_working = 1 };
 
-	for (size_t i = 1; i < each.nr_working; i++)
+	for (; each.nr_working < MIN(count, width) && !memory_is_short(); each.nr_working++)
 		fiber_spawn(each_work, &each);
 	each_work(&each);
 	while (each.nr_working)

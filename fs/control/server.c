@@ -16,6 +16,7 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
+#include "fs/base/shortage.h"
 #include "fs/control/lines.h"
 #include "fs/control/names.h"
 #include "fs/job/job.h"
@@ -301,9 +302,11 @@ static bool make_room(void)
 static void admit(int fd)
 {
 	bool may_enter = socket_peer(fd) >= 0 && (nr_clients < max_clients || make_room());
-	int write_fd = may_enter ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : -1;
 	struct client *client;
+	int write_fd = -1;
 
+	while (may_enter && (write_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0 && descriptors_make_room(-errno))
+		continue;
 	if (write_fd < 0) {
 		close(fd);
 		return;
@@ -320,15 +323,8 @@ static void accept_clients(void *arg)
 {
 	(void)arg;
 	for (;;) {
-		int fd = accept4(listen_fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-
-		if (fd >= 0) {
-			admit(fd);
-			fiber_yield();
-		} else if (errno != EAGAIN || fiber_wait_fd(listen_fd, POLLIN, NO_DEADLINE) != 0) {
-			/* Out of descriptors: the socket stays ready, so waiting on it would spin. */
-			fiber_sleep(100 * NS_PER_MS);
-		}
+		admit(accept_with_room(listen_fd));
+		fiber_yield();
 	}
 }
 

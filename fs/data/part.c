@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
+#include "fs/base/shortage.h"
 #include "fs/data/disk.h"
 #include "fs/data/flaw.h"
 #include "fs/data/recency.h"
@@ -13,6 +15,7 @@
 #include "fs/job/job.h"
 #include "fs/meta/db.h"
 
+#define RETRY_NS (5 * NS_PER_MS)
 #define MAX_IDLE 256
 
 static struct {
@@ -104,6 +107,15 @@ static void destroy_idle(struct part *part)
 	free(part);
 }
 
+static bool close_idle(void)
+{
+	struct part *oldest = list_first(&parts.idle, struct part, idle_link);
+
+	if (oldest)
+		destroy_idle(oldest);
+	return oldest;
+}
+
 static size_t max_idle(void)
 {
 	struct rlimit files;
@@ -119,7 +131,7 @@ void part_put(struct part *part)
 		return;
 	list_append(&parts.idle, &part->idle_link);
 	if (++parts.nr_idle > max_idle())
-		destroy_idle(list_first(&parts.idle, struct part, idle_link));
+		close_idle();
 }
 
 static void read_generation(struct part *part)
@@ -169,6 +181,8 @@ static int open_file(struct part *part, bool create)
 	int fd = disk_open_file(part->disk, part->ino, create), write_err = fd == -ENOENT ? 0 : MIN(fd, 0);
 	struct statx file;
 
+	if (descriptors_ran_out(fd))
+		return fd;
 	if (write_err && !create)
 		fd = disk_open_for_reading(part->disk, part->ino);
 	if (fd < 0 && (create || fd != -ENOENT))
@@ -192,6 +206,24 @@ static int open_file(struct part *part, bool create)
 	return 0;
 }
 
+/* Parts that are in use hold their descriptors only for a call, as a rule. */
+static int open_when_there_is_room(struct part *part, bool create)
+{
+	static struct reclaimer reclaimer = { .close_one = close_idle };
+	const int64_t deadline_ns = awake_ns() + job.timeout_ns / 2;
+	int err;
+
+	descriptors_add_reclaimer(&reclaimer);
+	while (descriptors_ran_out(err = open_file(part, create))) {
+		if (descriptors_make_room(err))
+			continue;
+		if (!time_left_ns(deadline_ns))
+			return -EIO;
+		fiber_sleep(RETRY_NS);
+	}
+	return err;
+}
+
 static int open_if_needed(struct part *part, bool create)
 {
 	int err = 0;
@@ -200,7 +232,7 @@ static int open_if_needed(struct part *part, bool create)
 		return 0;
 	gate_lock(&part->gate);
 	if (needs_opening(part, create))
-		err = open_file(part, create);
+		err = open_when_there_is_room(part, create);
 	gate_unlock(&part->gate);
 	return err;
 }

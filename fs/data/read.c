@@ -50,8 +50,8 @@ static int read_from_backing(struct piece *piece, void *buffer, int *loads_left)
 	const uint64_t chunk = piece->req.offset / CHUNK_BYTES;
 	int err = (*loads_left)-- > 0 ? load_chunks(piece->req.ino, chunk, chunk + 1) : -ENOSPC;
 
-	/* A store that is full or failing need not keep anyone from reading. */
-	if (err != -ENOSPC && err != -EROFS)
+	/* A store that is full, failing or held to `ulimit -f` need not keep anyone from reading. */
+	if (err != -ENOSPC && err != -EROFS && err != -EFBIG)
 		return err ? err : -ESTALE;
 	*loads_left = 0;
 	piece->req.len = MIN(piece->req.len, CHUNK_BYTES - piece->req.offset % CHUNK_BYTES);

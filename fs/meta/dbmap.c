@@ -16,6 +16,7 @@
 #include <unistd.h>
 
 #include "fs/base/log.h"
+#include "fs/base/shortage.h"
 #include "fs/meta/refuge.h"
 
 #define MAX_LOCKED_BYTES (256 * MIB)
@@ -264,6 +265,9 @@ int dbmap_grow(size_t step_bytes)
 {
 	int code;
 
+	/* A mapping that fails to grow is lost. */
+	if (!memory_has_room(step_bytes))
+		return -ENOSPC;
 	errno = posix_fallocate(dbmap.fd, (off_t)dbmap.map_bytes, (off_t)step_bytes);
 	if (errno)
 		return dbmap_error();

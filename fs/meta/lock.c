@@ -5,6 +5,7 @@
 
 #include "fs/base/log.h"
 #include "fs/base/loop.h"
+#include "fs/base/shortage.h"
 #include "fs/base/table.h"
 #include "fs/meta/lockset.h"
 #include "fs/meta/pages.h"
@@ -76,6 +77,10 @@ static int wait_for(struct locks *locks, const struct lock *wanted, uint64_t tic
 
 	list_append(&locks->waiters, &waiter.link);
 	grant_waiters(locks);
+	if (list_linked(&waiter.link) && memory_is_short()) {
+		list_remove(&waiter.link);
+		return -ENOLCK;
+	}
 	while (list_linked(&waiter.link))
 		waitq_wait(&waiter.woken, NO_DEADLINE);
 	return waiter.err;

@@ -12,12 +12,14 @@
 #include "fs/base/buffer.h"
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
+#include "fs/base/shortage.h"
 #include "fs/mount/killable.h"
 #include "fs/mount/notifier.h"
 #include "fs/mount/notify.h"
 #include "fs/mount/opened.h"
 #include "fs/mount/ops.h"
 #include "fs/mount/passthrough.h"
+#include "fs/net/quota.h"
 
 /* A request up to this size is copied, so that a waiting one holds no large buffer. */
 #define COPIED_BYTES (32 * KIB)
@@ -34,6 +36,7 @@ struct request {
 	uint64_t serial;
 	struct request_info info;
 	struct killable killable;
+	struct ticket *ticket; /* if memory was short */
 	struct fuse_buf buf;
 	char copy[];
 };
@@ -43,7 +46,8 @@ static struct {
 	bool mounted, reading;
 	struct watch watch;
 	void (*ended)(void);
-	char *buffer; /* for the next request */
+	char *buffer;	       /* for the next request */
+	struct ticket *ticket; /* the same */
 	uint64_t nr_read;
 	struct request_info entered;
 	struct list releases;
@@ -91,6 +95,9 @@ static void serve(void *arg)
 	}
 	if (request->buf.mem != request->copy)
 		buffer_put((char *)request->buf.mem - REQUEST_OFFSET, BUFFER_POOLED_BYTES);
+	if (request->ticket)
+		ticket_return(request->ticket);
+	free(request->ticket);
 	free(request);
 }
 
@@ -108,15 +115,32 @@ static void start_request(size_t len)
 	}
 	if (request->info.is_release)
 		list_append(&mnt.releases, &request->release_link);
+	request->ticket = mnt.ticket;
+	mnt.ticket = NULL;
 	killable_add(&request->killable, &request->info);
 	fiber_spawn(serve, request);
+}
+
+/* Requests stay with the kernel meanwhile. */
+static void await_ticket(void *arg)
+{
+	struct ticket *ticket = xcalloc(1, sizeof(*ticket));
+
+	(void)arg;
+	ticket_take(ticket, &short_memory_quota);
+	mnt.ticket = ticket;
+	watch_change(&mnt.watch, EPOLLIN);
 }
 
 static void on_request(struct watch *watch, uint32_t events)
 {
 	ssize_t len;
 
-	(void)events;
+	if (events == EPOLLIN && !mnt.ticket && memory_is_short()) {
+		watch_change(watch, 0);
+		fiber_spawn(await_ticket, NULL);
+		return;
+	}
 	if (!mnt.buffer)
 		mnt.buffer = buffer_get(BUFFER_POOLED_BYTES);
 	mnt.reading = true;

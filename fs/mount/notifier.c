@@ -1,7 +1,6 @@
 #include "fs/mount/notifier.h"
 
 #include <poll.h>
-#include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdatomic.h>
@@ -16,13 +15,13 @@
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "fs/base/loop.h"
+#include "fs/base/thread.h"
 #include "fs/job/launcher.h"
 #include "fs/mount/device.h"
 #include "fs/mount/mount.h"
 
 #define SOCKET_FD STDIN_FILENO
 #define DEVICE_FD STDOUT_FILENO
-#define THREAD_STACK_BYTES (256 * KIB)
 #define REFUSE_MS 10
 #define EXIT_NS NS_PER_S
 
@@ -51,19 +50,6 @@ static void *work(void *arg)
 	return arg;
 }
 
-static void start_threads(void)
-{
-	pthread_attr_t attr;
-	pthread_t thread;
-
-	pthread_attr_init(&attr);
-	pthread_attr_setstacksize(&attr, THREAD_STACK_BYTES);
-	pthread_attr_setdetachstate(&attr, PTHREAD_CREATE_DETACHED);
-	for (int i = 0; i < NOTIFIER_THREADS; i++)
-		nr_working += !pthread_create(&thread, &attr, work, NULL);
-	pthread_attr_destroy(&attr);
-}
-
 int mount_notifier_main(void)
 {
 	struct pollfd daemon = { .fd = SOCKET_FD, .events = POLLRDHUP };
@@ -82,7 +68,8 @@ int mount_notifier_main(void)
 	prctl(PR_SET_PDEATHSIG, SIGCONT);
 	close_inherited();
 	device_adopt(DEVICE_FD);
-	start_threads();
+	for (int i = 0; i < NOTIFIER_THREADS; i++)
+		nr_working += !thread_start(work, NULL);
 	while (nr_working && poll(&daemon, 1, -1) <= 0)
 		continue;
 	while (nr_working)
@@ -185,7 +172,7 @@ void notifier_send(struct invalidation *what)
 	}
 	if (sent.done)
 		return;
-	loop_leave(LEAVE_BRIEF);
+	loop_leave(LEAVE_LONG);
 	invalidate(what);
 	loop_enter();
 }

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
+#include "fs/base/shortage.h"
 #include "fs/mount/opened.h"
 #include "fs/mount/ops.h"
 
@@ -49,19 +50,20 @@ static void on_interrupt(fuse_req_t req, void *arg)
 static void set_lock(fuse_req_t req, const struct fuse_file_info *info, struct lock_req lock, bool may_wait)
 {
 	struct lock_wait wait = { .handle = opened_handle(info->fh), .ticket = ops_request().unique };
+	const bool has_no_room = may_wait && memory_is_short();
 	int err;
 
 	lock.owner = info->lock_owner;
 	lock.ticket = wait.ticket;
-	lock.action = may_wait ? LOCK_WAIT : LOCK_TRY;
-	if (may_wait)
+	lock.action = may_wait && !has_no_room ? LOCK_WAIT : LOCK_TRY;
+	if (lock.action == LOCK_WAIT)
 		fuse_req_interrupt_func(req, on_interrupt, &wait);
 	err = vfs_lock(wait.handle, lock, NULL);
 	fuse_req_interrupt_func(req, NULL, NULL);
 	wait.ended = true;
 	while (wait.cancelling)
 		waitq_wait(&wait.cancel_done, NO_DEADLINE);
-	reply_status(req, err);
+	reply_status(req, has_no_room && err == -EAGAIN ? -ENOLCK : err);
 }
 
 static void op_setlk(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info, struct flock *lock, int may_wait)

@@ -13,6 +13,7 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
+#include "fs/base/shortage.h"
 #include "fs/job/job.h"
 #include "fs/net/rpc.h"
 
@@ -264,6 +265,7 @@ static void dial_once(struct lane *lane)
 		if (lane->conn)
 			conn_put(lane->conn);
 		lane->conn = conn;
+		lane->overdue = false;
 		peer_heard(peer, monotonic_ns());
 		waitq_wake_all(&peer->changed);
 	} else if (nr_moves == peer->nr_moves && (errno == ECONNREFUSED || errno == EACCES)) {
@@ -279,6 +281,9 @@ static void dial(void *arg)
 	struct lane *lane = arg;
 	struct peer *peer = lane->peer;
 
+	/* A call that has taken the other lane does not wait for this one, but asks for one try. */
+	if (lane->overdue && !is_wanted(lane))
+		dial_once(lane);
 	for (int64_t pause_ns = FIRST_PAUSE_NS; is_wanted(lane); pause_ns *= 2) {
 		int64_t began_ns = monotonic_ns();
 		unsigned int nr_moves = peer->nr_moves;
@@ -294,8 +299,28 @@ static void dial(void *arg)
 	lane->dialling = false;
 }
 
+/* Closes a connection of ours that no call is using. The next call opens it again. */
+static bool close_idle(void)
+{
+	for (uint32_t node = 0; node < job.nr_nodes; node++)
+		for (size_t i = ARRAY_SIZE(peers.all[node]->lanes); find(node) && i-- > 0;) {
+			struct lane *lane = &peers.all[node]->lanes[i];
+
+			if (!lane->conn || !list_empty(&lane->peer->calls) || lane->peer->nr_connecting)
+				continue;
+			conn_break(lane->conn);
+			conn_put(lane->conn);
+			lane->conn = NULL;
+			return true;
+		}
+	return false;
+}
+
 static void start_dialling(struct lane *lane)
 {
+	static struct reclaimer reclaimer = { .close_one = close_idle, .is_costly = true };
+
+	descriptors_add_reclaimer(&reclaimer);
 	if (!lane->dialling)
 		fiber_spawn(dial, lane);
 	lane->dialling = true;
@@ -313,23 +338,36 @@ static void await_probe(struct peer *peer)
 		waitq_wait(&peer->changed, peer->awaited_ns);
 }
 
+/*
+ * Either node may lack the descriptor for a second connection. While the first answers pings, no silence would end the
+ * wait; so a call whose own lane is overdue takes the other.
+ */
+static struct conn *choose_connection(struct peer *peer, bool bulk)
+{
+	struct lane *own = &peer->lanes[bulk], *other = &peer->lanes[!bulk];
+
+	if (is_usable(own->conn))
+		return own->conn;
+	start_dialling(own);
+	return own->overdue && is_usable(other->conn) ? other->conn : NULL;
+}
+
 struct conn *peer_connection(struct peer *peer, bool bulk)
 {
-	struct lane *lane = &peer->lanes[bulk];
+	struct conn *conn = NULL;
 
 	if (peer->state != NODE_UP)
 		await_probe(peer);
-	while (peer->state == NODE_UP && !is_usable(lane->conn)) {
+	while (peer->state == NODE_UP && !(conn = choose_connection(peer, bulk))) {
 		peer->nr_connecting++;
 		start_ticking(peer);
-		start_dialling(lane);
-		waitq_wait(&peer->changed, NO_DEADLINE);
+		if (waitq_wait(&peer->changed, monotonic_ns() + QUIET_TICKS * TICK_NS))
+			peer->lanes[bulk].overdue = !is_usable(peer->lanes[bulk].conn);
 		peer->nr_connecting--;
 	}
-	if (peer->state != NODE_UP)
-		return NULL;
-	conn_get(lane->conn);
-	return lane->conn;
+	if (conn)
+		conn_get(conn);
+	return conn;
 }
 
 void node_set_address(uint32_t node, const struct sockaddr_storage *address, socklen_t address_len)

@@ -11,6 +11,7 @@ struct lane {
 	struct conn *conn;     /* ours, once it has been greeted */
 	struct conn *incoming; /* the node's latest */
 	bool dialling;
+	bool overdue; /* a call has waited for it in vain */
 };
 
 struct peer {

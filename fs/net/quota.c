@@ -2,6 +2,8 @@
 
 #define LAPSE_NS NS_PER_S
 
+struct quota short_memory_quota = { .left = 4 };
+
 static void on_lapse(struct timer *timer)
 {
 	ticket_return(container_of(timer, struct ticket, lapse));

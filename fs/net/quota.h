@@ -20,6 +20,9 @@ struct ticket {
 	struct timer lapse;
 };
 
+/* For all requests, other nodes' and the kernel's, that begin while memory is short. */
+extern struct quota short_memory_quota;
+
 /* Waits while nothing is left. */
 void ticket_take(struct ticket *ticket, struct quota *quota);
 /* Does nothing to a ticket that is not held. */

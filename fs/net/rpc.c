@@ -13,6 +13,7 @@
 
 #include "fs/base/buffer.h"
 #include "fs/base/log.h"
+#include "fs/base/shortage.h"
 #include "fs/base/table.h"
 #include "fs/job/job.h"
 #include "fs/net/fabric.h"
@@ -55,7 +56,7 @@ struct request {
 	union fixed_part req;
 	void *payload;
 	struct ticket ticket;
-	struct list writing_link;
+	struct list writing_link, deferred_link;
 };
 
 static struct {
@@ -68,6 +69,7 @@ static struct {
 	struct table pending;
 	uint64_t last_id, doubts;
 	struct quota large_requests;
+	struct list deferred; /* requests that wait, without a fiber, while memory is short */
 	struct rpc_counts counts;
 } rpc = { .transport = &tcp_transport, .large_requests.left = MAX_LARGE_REQUESTS };
 
@@ -239,7 +241,7 @@ static void serve_request(void *arg)
 	/* These handlers make bulk calls themselves, so two nodes' tickets would wait for each other. */
 	if (reply.op == OP_APPEND || reply.op == OP_COPIES_BULK)
 		ticket_return(&request->ticket);
-	if (is_large(reply.op, call.out_cap) && !is_large(reply.op, call.in_len))
+	if (is_large(reply.op, call.out_cap) && !is_large(reply.op, call.in_len) && !request->ticket.quota)
 		ticket_take(&request->ticket, &rpc.large_requests);
 	call.out = call.out_cap ? buffer_get(call.out_cap) : NULL;
 	rpc.counts.calls_served += is_counted(reply.op);
@@ -256,16 +258,17 @@ static void serve_request(void *arg)
 static int request_arriving(struct conn *conn, const struct message_header *header, struct landing *landing,
 			    bool may_wait)
 {
+	struct quota *quota = memory_is_short() ? &short_memory_quota : &rpc.large_requests;
 	struct request *request;
 
 	if (!header->op || header->op >= NR_OPS || header->fixed_len != op_infos[header->op].req_len ||
 	    header->payload_len > RPC_MAX_PAYLOAD || header->out_cap > RPC_MAX_PAYLOAD)
 		return -EPROTO;
-	if (is_large(header->op, header->payload_len) && !rpc.large_requests.left && !may_wait)
+	if (is_large(header->op, header->payload_len) && !quota->left && !may_wait)
 		return -EAGAIN;
 	request = xcalloc(1, sizeof(*request));
 	if (is_large(header->op, header->payload_len))
-		ticket_take(&request->ticket, &rpc.large_requests);
+		ticket_take(&request->ticket, quota);
 	request->conn = conn;
 	request->header = *header;
 	request->payload = header->payload_len ? buffer_get(header->payload_len) : NULL;
@@ -273,11 +276,29 @@ static int request_arriving(struct conn *conn, const struct message_header *head
 	return 0;
 }
 
+static void start_deferred(void *arg)
+{
+	(void)arg;
+	for (struct request *request; (request = list_first(&rpc.deferred, struct request, deferred_link));) {
+		if (memory_is_short())
+			ticket_take(&request->ticket, &short_memory_quota);
+		list_remove(&request->deferred_link);
+		fiber_spawn(serve_request, request);
+	}
+}
+
 static void request_arrived(struct conn *conn, const struct message_header *header, void *owner)
 {
-	(void)header;
+	struct request *request = owner;
+
 	conn_get(conn);
-	fiber_spawn(serve_request, owner);
+	if (!is_counted(header->op) || request->ticket.quota || (list_empty(&rpc.deferred) && !memory_is_short())) {
+		fiber_spawn(serve_request, request);
+		return;
+	}
+	if (list_empty(&rpc.deferred))
+		fiber_spawn(start_deferred, NULL);
+	list_append(&rpc.deferred, &request->deferred_link);
 }
 
 static void request_abandoned(struct conn *conn, void *owner)

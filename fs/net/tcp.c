@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
+#include "fs/base/shortage.h"
 #include "fs/job/job.h"
 #include "fs/net/stream.h"
 
@@ -60,8 +61,10 @@ static int open_socket(int family)
 static int dial(uint32_t node, struct agreement *agreed, int64_t deadline_ns)
 {
 	const struct job_node *peer = &job.nodes[node];
-	int err = 0, fd = open_socket(peer->address.ss_family);
+	int err = 0, fd;
 
+	while (descriptors_make_room(fd = open_socket(peer->address.ss_family)))
+		continue;
 	if (fd < 0)
 		return fd;
 	if (connect(fd, (const struct sockaddr *)&peer->address, peer->address_len))
@@ -132,14 +135,8 @@ static void accept_peers(void *arg)
 {
 	(void)arg;
 	for (;;) {
-		int fd = accept4(tcp.listen_fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-
-		if (fd >= 0) {
-			admit(fd);
-			fiber_yield();
-		} else if (errno != EAGAIN || fiber_wait_fd(tcp.listen_fd, POLLIN, NO_DEADLINE)) {
-			fiber_sleep(RETRY_NS);
-		}
+		admit(accept_with_room(tcp.listen_fd));
+		fiber_yield();
 	}
 }
 

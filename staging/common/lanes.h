@@ -12,9 +12,12 @@
 #define NR_GUEST_LANES 8
 #define NR_LANES (NR_OWN_LANES + NR_GUEST_LANES)
 
+/* The memory is in one file, or in as many as `ulimit -f` makes necessary. */
+#define MAX_MEMORY_FILES NR_LANES
+
 /* The worker's descriptors. */
-#define LANE_MEMORY_FD 3
-#define FIRST_LANE_FD 4
+#define FIRST_LANE_FD 3
+#define FIRST_MEMORY_FD (FIRST_LANE_FD + NR_LANES)
 
 /* What O_DIRECT may ask of offsets, lengths and addresses: the largest page size in use. */
 #define DIRECT_ALIGN (64 * KIB)
@@ -29,5 +32,10 @@ struct lane_memory {
 };
 
 _Static_assert(sizeof(struct lane_memory) % DIRECT_ALIGN == 0, "every lane's buffer starts on a page");
+
+#define LANES_BYTES (NR_LANES * sizeof(struct lane_memory))
+
+/* Maps the files one behind the other, until they make up LANES_BYTES. Returns NULL if that fails. */
+struct lane_memory *lanes_map(const int *fds, size_t count);
 
 #endif

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -15,6 +16,7 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
+#include "fs/base/shortage.h"
 #include "staging/engine/side.h"
 #include "staging/staging.h"
 
@@ -22,7 +24,8 @@
 #define LOOK_NS (500 * NS_PER_MS)
 /* How long a stopped transfer waits for a request that does not come back. */
 #define HUNG_NS (10 * NS_PER_S)
-#define MEMORY_BYTES (NR_LANES * sizeof(struct lane_memory))
+#define START_NS (5 * NS_PER_S)
+#define RETRY_NS (100 * NS_PER_MS)
 
 struct lane {
 	struct worker *worker;
@@ -43,6 +46,7 @@ static struct waitq lane_freed[2]; /* own, guest */
 static struct timer idle_timer;
 static bool stopped, has_transfers;
 static size_t nr_holds;
+static int64_t failing_since_ns; /* to start a worker, or 0 */
 
 static void worker_put(struct worker *worker)
 {
@@ -51,8 +55,8 @@ static void worker_put(struct worker *worker)
 	for (size_t i = 0; i < NR_LANES; i++)
 		if (worker->lanes[i].fd >= 0)
 			close(worker->lanes[i].fd);
-	if (worker->memory != MAP_FAILED)
-		munmap(worker->memory, MEMORY_BYTES);
+	if (worker->memory)
+		munmap(worker->memory, LANES_BYTES);
 	free(worker);
 }
 
@@ -83,61 +87,86 @@ static void retire(struct worker *worker)
 	fiber_spawn(reap, worker);
 }
 
-/* Moves a descriptor above those that the worker will get, so that handing them over overwrites none. */
-static int lifted(int fd)
+/* Moves a descriptor above the one that it is to be in the worker, so that handing them over in order overwrites none.
+ */
+static int lifted(int fd, int above)
 {
-	int high = fcntl(fd, F_DUPFD_CLOEXEC, FIRST_LANE_FD + NR_LANES), err = errno;
+	int high, err;
 
+	if (fd > above)
+		return fd;
+	high = fcntl(fd, F_DUPFD_CLOEXEC, above + 1);
+	err = errno;
 	close(fd);
 	return high < 0 ? -err : high;
 }
 
-/* Returns the memory's descriptor. */
-static int share_memory(struct worker *worker)
-{
-	int fd = memfd_create("stagefs-lanes", MFD_CLOEXEC), err;
+/* The descriptors that the worker gets, from FIRST_LANE_FD on. */
+struct handover {
+	int fds[NR_LANES + MAX_MEMORY_FILES];
+	int count;
+};
 
-	if (fd < 0)
-		return -errno;
-	if (!ftruncate(fd, MEMORY_BYTES))
-		worker->memory = mmap(NULL, MEMORY_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-	if (worker->memory != MAP_FAILED)
-		return lifted(fd);
-	err = -errno;
-	close(fd);
-	return err;
+/* Takes over `fd`, or errno if that is negative. */
+static int hand_over(struct handover *theirs, int fd)
+{
+	fd = fd < 0 ? -errno : lifted(fd, FIRST_LANE_FD + theirs->count);
+	if (fd >= 0)
+		theirs->fds[theirs->count++] = fd;
+	return MIN(fd, 0);
 }
 
-/* Returns the worker's end. */
-static int connect_lane(struct lane *lane)
+static int share_memory(struct worker *worker, struct handover *theirs)
+{
+	struct rlimit limit = { RLIM_INFINITY, RLIM_INFINITY };
+	size_t lanes_per_file;
+	int err = 0;
+
+	getrlimit(RLIMIT_FSIZE, &limit);
+	lanes_per_file = (size_t)MAX(MIN(limit.rlim_cur / sizeof(struct lane_memory), NR_LANES), 1);
+	for (size_t first = 0; !err && first < NR_LANES; first += lanes_per_file) {
+		const size_t bytes = MIN(lanes_per_file, NR_LANES - first) * sizeof(struct lane_memory);
+
+		err = hand_over(theirs, memfd_create("stagefs-lanes", MFD_CLOEXEC));
+		if (!err && ftruncate(theirs->fds[theirs->count - 1], (off_t)bytes))
+			err = -errno;
+	}
+	if (err)
+		return err;
+	worker->memory = lanes_map(theirs->fds + NR_LANES, (size_t)theirs->count - NR_LANES);
+	memory_has_grown();
+	return worker->memory ? 0 : -ENOMEM;
+}
+
+static int connect_lane(struct lane *lane, struct handover *theirs)
 {
 	int pair[2];
 
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair))
 		return -errno;
 	lane->fd = pair[0];
-	return lifted(pair[1]);
+	return hand_over(theirs, pair[1]);
 }
 
 static int spawn(struct worker *worker)
 {
 	char *argv[] = { "stagefsd", STAGING_WORKER_FLAG, NULL };
 	posix_spawn_file_actions_t actions;
-	int theirs[1 + NR_LANES], count = 0, err = 0;
+	struct handover theirs = { 0 };
+	int err = memory_has_room(LANES_BYTES) ? 0 : -ENOMEM;
 
+	for (size_t i = 0; !err && i < NR_LANES; i++)
+		err = connect_lane(&worker->lanes[i], &theirs);
+	if (!err)
+		err = share_memory(worker, &theirs);
 	posix_spawn_file_actions_init(&actions);
-	for (; !err && count <= NR_LANES; count++) {
-		theirs[count] = count ? connect_lane(&worker->lanes[count - 1]) : share_memory(worker);
-		err = theirs[count] < 0
-			      ? theirs[count]
-			      : -posix_spawn_file_actions_adddup2(&actions, theirs[count], LANE_MEMORY_FD + count);
-	}
+	for (int i = 0; !err && i < theirs.count; i++)
+		err = -posix_spawn_file_actions_adddup2(&actions, theirs.fds[i], FIRST_LANE_FD + i);
 	if (!err)
 		err = -posix_spawn(&worker->pid, "/proc/self/exe", &actions, NULL, argv, environ);
 	posix_spawn_file_actions_destroy(&actions);
-	while (count--)
-		if (theirs[count] >= 0)
-			close(theirs[count]);
+	while (theirs.count)
+		close(theirs.fds[--theirs.count]);
 	return err;
 }
 
@@ -147,17 +176,32 @@ static int start_worker(void)
 	int err;
 
 	worker->refs = 1;
-	worker->memory = MAP_FAILED;
 	for (size_t i = 0; i < NR_LANES; i++)
 		worker->lanes[i] = (struct lane){ .worker = worker, .fd = -1 };
 	err = spawn(worker);
 	if (err) {
-		log_error("cannot start the staging worker: %s", strerror(-err));
 		worker_put(worker);
-		return -E_WORKER;
+		return err;
 	}
 	current = worker;
+	failing_since_ns = 0;
 	return 0;
+}
+
+/* What it lacks may soon be free: processes end, and spare buffers go back. Waits before it says so. */
+static bool may_start_later(int err)
+{
+	if (!failing_since_ns)
+		failing_since_ns = awake_ns();
+	if (descriptors_reclaim(err))
+		return true;
+	if ((err != -EAGAIN && err != -ENOMEM && !descriptors_ran_out(err)) ||
+	    awake_ns() > failing_since_ns + START_NS) {
+		log_error("cannot start the staging worker: %s", strerror(-err));
+		return false;
+	}
+	fiber_sleep(RETRY_NS);
+	return true;
 }
 
 static bool gives_up(struct share *share, int64_t since_ns)
@@ -173,7 +217,11 @@ int lane_get(struct share *share, bool guest, struct lane **found)
 	const int64_t since_ns = awake_ns();
 
 	while (!stopped && !gives_up(share, since_ns)) {
-		if (!current && start_worker())
+		const int err = current ? 0 : start_worker();
+
+		if (err && may_start_later(err))
+			continue;
+		if (err)
 			return -E_WORKER;
 		/* The lowest first, so that few buffers are ever touched. */
 		for (struct lane *lane = &current->lanes[first]; lane < &current->lanes[end]; lane++) {

@@ -112,6 +112,8 @@ static const char *advice(int err, const struct batch *batch, const char *step)
 	case E_NO_SPACE_IN_JOB:
 		return batch->dir[TARGET].inside ? "; remove files from the mount, stage less, or use more nodes"
 						 : "; free space there, then repeat the command";
+	case EFBIG:
+		return "; start the job with a higher `ulimit -f`, or choose a file system that takes such a file";
 	case EROFS:
 		return "; choose a target that can be written";
 	case EACCES:

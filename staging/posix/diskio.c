@@ -11,6 +11,7 @@
 #endif
 
 #include "fs/base/log.h"
+#include "fs/base/thread.h"
 
 #define RING_DEPTH 32
 #define POOL_THREADS 32
@@ -88,12 +89,11 @@ static void *pool_thread(void *unused)
 static void pool_run(struct io *ios, size_t count)
 {
 	struct round round = { .ios = ios, .count = count, .ended = PTHREAD_COND_INITIALIZER };
-	pthread_t thread;
 
 	pthread_mutex_lock(&pool.lock);
 	list_append(&pool.rounds, &round.link);
 	for (size_t i = pool.nr_idle + 1; i < count && pool.nr_threads < POOL_THREADS; i++)
-		pool.nr_threads += !pthread_create(&thread, NULL, pool_thread, NULL);
+		pool.nr_threads += !thread_start(pool_thread, NULL);
 	for (size_t i = 1; i < count; i++)
 		pthread_cond_signal(&pool.work);
 	while (round.taken < count)

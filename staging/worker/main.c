@@ -1,13 +1,14 @@
 /* The worker process's start, and the loop of each lane. The process ends as soon as the daemon closes a lane. */
-#include <pthread.h>
+#include <malloc.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "fs/base/thread.h"
 #include "staging/staging.h"
 #include "staging/worker/worker.h"
 
@@ -93,18 +94,47 @@ static int run(struct lane_memory *lane)
 	return err;
 }
 
-static void *serve_lane(void *arg)
+/* Ends the process once the daemon has gone. */
+static void serve_request(size_t lane)
 {
-	struct lane_memory *lane = arg;
-	int fd = FIRST_LANE_FD + (int)(lane - lanes);
+	const int fd = FIRST_LANE_FD + (int)lane;
 	char byte;
 
-	while (read(fd, &byte, 1) == 1) {
-		lane->request.result = run(lane);
-		if (write(fd, &byte, 1) != 1)
-			break;
-	}
-	_exit(0);
+	if (read(fd, &byte, 1) != 1)
+		_exit(0);
+	lanes[lane].request.result = run(&lanes[lane]);
+	if (write(fd, &byte, 1) != 1)
+		_exit(0);
+}
+
+static void *serve_lane(void *arg)
+{
+	for (;;)
+		serve_request((size_t)((struct lane_memory *)arg - lanes));
+	return NULL;
+}
+
+/* The last lane, and those for which `ulimit -u` has left no thread. */
+static _Noreturn void serve_lanes_from(size_t first)
+{
+	struct pollfd fds[NR_LANES];
+
+	for (size_t i = 0; i < NR_LANES; i++)
+		fds[i] = (struct pollfd){ FIRST_LANE_FD + (int)i, POLLIN, 0 };
+	for (;;)
+		if (poll(fds + first, NR_LANES - first, -1) > 0)
+			for (size_t i = first; i < NR_LANES; i++)
+				if (fds[i].revents)
+					serve_request(i);
+}
+
+static struct lane_memory *map_lanes(void)
+{
+	int fds[MAX_MEMORY_FILES];
+
+	for (int i = 0; i < MAX_MEMORY_FILES; i++)
+		fds[i] = FIRST_MEMORY_FD + i;
+	return lanes_map(fds, MAX_MEMORY_FILES);
 }
 
 /* Holding the mount's descriptor would keep a dead daemon's mount from failing. */
@@ -136,28 +166,26 @@ static void share_out_descriptors(void)
 
 int staging_worker_main(void)
 {
+	size_t nr_threads = 0;
 	sigset_t all;
 
 	/* Like the daemon, it must outlast the signals that a batch system sends to a whole job. */
 	sigfillset(&all);
 	sigprocmask(SIG_SETMASK, &all, NULL);
 	prctl(PR_SET_NAME, "stagefs-worker");
-	lanes = mmap(NULL, NR_LANES * sizeof(*lanes), PROT_READ | PROT_WRITE, MAP_SHARED, LANE_MEMORY_FD, 0);
-	if (lanes == MAP_FAILED) {
+	lanes = map_lanes();
+	if (!lanes) {
 		fputs("stagefsd: " STAGING_WORKER_FLAG " is for the daemon's own use\n", stderr);
 		return 2;
 	}
 	close_inherited();
+#ifdef M_ARENA_MAX
+	/* Each arena takes 64 MiB of what `ulimit -v` allows. */
+	mallopt(M_ARENA_MAX, 1);
+#endif
 	worker_limits.umask = umask(0);
 	share_out_descriptors();
-	for (size_t i = 1; i < NR_LANES; i++) {
-		pthread_t thread;
-
-		if (pthread_create(&thread, NULL, serve_lane, &lanes[i])) {
-			fputs("stagefsd: the staging worker cannot start its threads; raise `ulimit -u`\n", stderr);
-			return 1;
-		}
-	}
-	serve_lane(&lanes[0]);
-	return 0;
+	while (nr_threads < NR_LANES - 1 && !thread_start(serve_lane, &lanes[nr_threads]))
+		nr_threads++;
+	serve_lanes_from(nr_threads);
 }

@@ -44,9 +44,10 @@ def fed(host, producer, *words):
     ("@/dev/zero", "limit of 64 MiB"),
 ], ids=lambda text: text[:24])
 def test_host_lists(hosts, cause, scratch):
+    # Wrong words are a usage error; what is wrong in a file is not.
     done = capped().stagectl("up", "--mount", scratch / "m", "--hosts", hosts, "--launcher", "false {host}",
-                             status=None)
-    assert done.returncode in (1, 2) and cause in done.stderr and len(done.stderr) < 1000
+                             status=1 if hosts.startswith("@") else 2)
+    assert cause in done.stderr and len(done.stderr) < 1000
 
 
 @pytest.mark.parametrize("producer, cause", [
@@ -72,11 +73,12 @@ def test_patterns_and_paths(start_job, scratch):
     # Either would take a backtracking matcher for ever.
     capped().stagectl("in", "--exclude", "*a" * 100 + "b", "--exclude", "**a" * 300 + "b", source, target)
     assert [path.read_text() for path in target.glob("*/*/*")] == ["kept"]
-    for words, cause in [(["--exclude", "a" * 1025, source, target], "1024"),
-                         (["--exclude=a"] * 1001 + [source, target], "1000"),
-                         ([source, f"{target}{'/a' * 50000}"], "too long")]:
-        done = capped().stagectl("in", *words, status=None)
-        assert done.returncode in (1, 2) and cause in done.stderr.replace(",", "") and len(done.stderr) < 2000
+    # A bad pattern is a usage error. A path that cannot be looked up is a failure, as with any other errno.
+    for words, status, cause in [(["--exclude", "a" * 1025, source, target], 2, "1024"),
+                                 (["--exclude=a"] * 1001 + [source, target], 2, "1000"),
+                                 ([source, f"{target}{'/a' * 50000}"], 1, "too long")]:
+        done = capped().stagectl("in", *words, status=status)
+        assert cause in done.stderr.replace(",", "") and len(done.stderr) < 2000
 
 
 @pytest.mark.slow

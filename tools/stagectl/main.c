@@ -230,12 +230,25 @@ static void fill_standard_fds(void)
 		close(fd);
 }
 
+static void take_no_notice(int number)
+{
+	(void)number;
+}
+
+/* A write past `ulimit -f` is then an error like any other. Unlike SIG_IGN, a handler does not pass to a command. */
+static void survive_file_limit(void)
+{
+	if (signal(SIGXFSZ, take_no_notice) == SIG_IGN)
+		signal(SIGXFSZ, SIG_IGN);
+}
+
 int main(int argc, char **argv)
 {
 	int status;
 
 	fill_standard_fds();
 	signal(SIGCHLD, SIG_DFL);
+	survive_file_limit();
 	status = dispatch(argc, argv);
 	if (fflush(stdout) != 0 || ferror(stdout))
 		return failure("cannot write to standard output: %s", strerror(errno));

@@ -76,6 +76,8 @@ void limit_check_caller(void);
 void child_init(void);
 /* Waits for SIGCHLD or a signal that asks us to stop, and returns it; or 0 at the deadline. */
 int child_next_signal(int64_t deadline_ns);
+/* As fork(). At `ulimit -u` it waits a while for other processes to end, as a shell does. */
+pid_t child_fork_patiently(void);
 /* In a new child: the signals as our caller gave them to us. */
 void child_restore_signals(void);
 /* Runs stagectl with these words, out of reach of the terminal's and the scheduler's signals. Returns -1 on failure. */

@@ -15,6 +15,9 @@
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run.h"
 
+#define FORK_PATIENCE_NS (15 * NS_PER_S)
+#define FORK_RETRY_US 50000
+
 static sigset_t taken, inherited;
 
 void child_init(void)
@@ -47,6 +50,16 @@ int child_next_signal(int64_t deadline_ns)
 	}
 }
 
+pid_t child_fork_patiently(void)
+{
+	const int64_t deadline_ns = awake_ns() + FORK_PATIENCE_NS;
+	pid_t pid;
+
+	while ((pid = fork()) < 0 && errno == EAGAIN && time_left_ns(deadline_ns))
+		usleep(FORK_RETRY_US);
+	return pid;
+}
+
 void child_restore_signals(void)
 {
 	sigprocmask(SIG_SETMASK, &inherited, NULL);
@@ -73,7 +86,7 @@ pid_t child_start_step(const struct word_list *words, int output_fd, int error_f
 
 	word_add(&line, "stagectl");
 	word_add_all(&line, words);
-	pid = fork();
+	pid = child_fork_patiently();
 	if (pid == 0) {
 		char *self = realpath("/proc/self/exe", NULL);
 

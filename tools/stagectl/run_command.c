@@ -78,7 +78,7 @@ static bool start(void)
 	sodium_bin2hex(command.mark, sizeof(command.mark), random, sizeof(random));
 	if (pipe2(ends, O_CLOEXEC) != 0)
 		return !failure("cannot start the command: %s", strerror(errno));
-	command.pid = fork();
+	command.pid = child_fork_patiently();
 	if (command.pid == 0)
 		become_command(ends[1]);
 	if (command.pid < 0)

@@ -214,7 +214,8 @@ static int node_main(void)
 	if (!err)
 		err = sodium_init() < 0 ? -ENOSYS : loop_start();
 	if (err) {
-		fprintf(stderr, "stagefsd: cannot start: %s\n", strerror(-err));
+		fprintf(stderr, "stagefsd: cannot start: %s%s\n", strerror(-err),
+			err == -EAGAIN ? "; raise 'ulimit -u' and 'ulimit -v'" : "");
 		return 1;
 	}
 	node.made = json_array();

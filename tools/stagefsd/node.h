@@ -38,6 +38,9 @@ int node_path(enum job_option option, const char *pattern, char **path, struct r
 /* Whether `path`, which has its links followed, is what --mount gives for the node of that number. */
 bool node_has_mount(const char *path, uint32_t number);
 
+/* limits.c: fails if a limit that this process has inherited is too low to work under. */
+int limits_check(json_t *warnings, struct reason *why);
+
 /* cpus.c: confines this process, and all that it starts, to the cores in --cpus. */
 int cpus_confine(const char *list, json_t *warnings, struct reason *why);
 

@@ -99,6 +99,8 @@ int obey_prepare(const json_t *order, json_t *answer, struct reason *why)
 	if (!err && node.options.text[OPTION_CPUS])
 		err = cpus_confine(node.options.text[OPTION_CPUS], warnings, why);
 	if (!err)
+		err = limits_check(warnings, why);
+	if (!err)
 		err = node_find_backing(why);
 	if (!err)
 		err = check_fuse(why);
