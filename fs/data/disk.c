@@ -28,6 +28,7 @@
 #define TELL_AGAIN_NS (10 * NS_PER_S)
 #define TEST_FILE "test"
 
+/* Files lie in 256 folders, each of which takes 4096 inodes of a home in a row. */
 struct file_name {
 	char text[32];
 };
@@ -50,17 +51,12 @@ static struct {
 	uint32_t turn;
 } all;
 
-/* A folder takes 4096 inodes of a home in a row. */
-unsigned int disk_folder_of(uint64_t ino)
-{
-	return (unsigned int)(((ino >> 12) + ino_home(ino)) % DISK_NR_FOLDERS);
-}
-
 static struct file_name name_of(uint64_t ino)
 {
 	struct file_name name;
 
-	snprintf(name.text, sizeof(name.text), "%02x/%" PRIx64, disk_folder_of(ino), ino);
+	snprintf(name.text, sizeof(name.text), "%02x/%" PRIx64, (unsigned int)(((ino >> 12) + ino_home(ino)) & 0xff),
+		 ino);
 	return name;
 }
 
@@ -258,7 +254,8 @@ static uint64_t room_on_disk(uint32_t disk, struct statvfs *fs)
 	if (fstatvfs(disks[disk].fd, fs))
 		*fs = (struct statvfs){ 0 };
 	bytes = (uint64_t)fs->f_bavail * fs->f_frsize;
-	return bytes - MIN(bytes, SPARED_BYTES);
+	/* The journal takes up to twice as much as the records do. */
+	return bytes - MIN(bytes, SPARED_BYTES + (disk ? 0 : 2 * db_used_bytes()));
 }
 
 uint64_t disk_room(uint32_t disk)
@@ -418,7 +415,7 @@ int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino))
 {
 	int err = 0;
 
-	for (unsigned int number = 0; number < DISK_NR_FOLDERS && !err; number++)
+	for (unsigned int number = 0; number <= 0xff && !err; number++)
 		err = each_in_folder(disk, number, visit);
 	return err;
 }

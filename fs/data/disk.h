@@ -6,8 +6,6 @@
 #include "fs/base/util.h"
 #include "fs/net/protocol.h"
 
-#define DISK_NR_FOLDERS 256
-
 /* Opens the folder below `store_fd`, and counts what it holds. */
 int disk_open(uint32_t disk, int store_fd);
 /* Use flaw.h, which remembers a failure. */
@@ -30,7 +28,6 @@ int disk_open_for_reading(uint32_t disk, uint64_t ino);
  */
 int disk_create_file(uint32_t disk, uint64_t ino);
 void disk_count_new_file(uint32_t disk, uint64_t ino, uint64_t used_bytes);
-unsigned int disk_folder_of(uint64_t ino);
 /* Writes the path of the file to `path`. Returns whether it fits. */
 bool disk_path(uint32_t disk, uint64_t ino, char *path, size_t size);
 /* Returns the first error, a missing file being none. `used_bytes[i]` is what was counted for it, or UNCOUNTED. */

@@ -105,7 +105,7 @@ int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted
 		err = vfs_setattr(origin, ino, &(struct attr_change){ .what = SET_SIZE }, NULL);
 	/* The kernel puts every open of a file in passthrough, if one is. */
 	if (!err)
-		err = part_check_held(ino);
+		err = part_check_all(ino);
 	if (err)
 		return err;
 	file = open_file_get(ino);
@@ -204,7 +204,7 @@ int vfs_close(struct handle *handle)
 	mapping_end(handle);
 	/* Changes that come after this are no longer the writer's. */
 	if (handle->writable)
-		part_check_held(file->ino);
+		part_check_all(file->ino);
 	gate_lock(&file->gate);
 	file->nr_handles--;
 	file->nr_writable -= handle->writable;
@@ -312,7 +312,7 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner)
 	if (!err)
 		err = vfs_check(handle);
 	if (!err)
-		err = part_check_held(handle->file->ino);
+		err = part_check_all(handle->file->ino);
 	if (!list_empty(&handle->file->locking))
 		unlocked = vfs_lock(handle, unlock, NULL);
 	return err ? err : unlocked;

@@ -155,8 +155,8 @@ int identity_take(uint32_t disk, int dir_fd, const char *path, bool *is_new, str
 	err = *is_new ? 0 : check_kept(disk, dir_fd, path, why);
 	if (err)
 		return err;
-	/* A kept store must stop calling itself clean before anything in it changes. */
-	err = *is_new ? write_identity(disk, false) : write_and_flush(disk, false);
+	/* A rescue needs it after a power cut, and a kept store must stop calling itself clean before it changes. */
+	err = write_and_flush(disk, false);
 	if (!err && !*is_new)
 		unlinkat(dir_fd, SEAL_FILE, 0);
 	return err ? reason_set(why, err, "cannot write to the store %s: %s", path, strerror(-err)) : 0;

@@ -17,12 +17,16 @@
 
 #define RETRY_NS (5 * NS_PER_MS)
 #define MAX_IDLE 256
+#define CHECK_NS NS_PER_S
+#define MAX_IDLE_CHECKS 3
 
 static struct {
 	struct table table;
 	struct list idle; /* least recently used first */
 	struct list uncounted;
 	size_t nr_idle, max_idle;
+	struct timer check;
+	unsigned int idle_checks; /* since a part was last used */
 } parts;
 
 int part_stat(struct part *part, struct part_rep *rep)
@@ -52,30 +56,20 @@ static void recount(struct part *part)
 	part_stat(part, &rep);
 }
 
-void part_look(uint64_t ino)
-{
-	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
-		struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);
-
-		if (part)
-			recount(part);
-	}
-}
-
 int part_check(struct part *part)
 {
 	recount(part);
 	return flaw_is_lost(part) ? -EIO : 0;
 }
 
-int part_check_held(uint64_t ino)
+int part_check_all(uint64_t ino)
 {
 	int err = 0;
 
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
 		struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);
 
-		if (part && part->nr_holds && part_check(part))
+		if (part && part_check(part) && part->nr_holds)
 			err = -EIO;
 	}
 	return err;
@@ -125,6 +119,19 @@ static size_t max_idle(void)
 	return parts.max_idle;
 }
 
+/* No read looks at a store file that is open already, so this does. An idle node stops, and looks when it wakes. */
+static void check_open_files(struct timer *timer)
+{
+	size_t count;
+	uint64_t *inos = table_keys(&parts.table, &count);
+
+	for (size_t i = 0; i < count; i++)
+		part_check_all(inos[i]);
+	free(inos);
+	if (++parts.idle_checks < MAX_IDLE_CHECKS || parts.table.count > parts.nr_idle)
+		timer_set(timer, monotonic_ns() + CHECK_NS, check_open_files);
+}
+
 void part_put(struct part *part)
 {
 	if (--part->refs)
@@ -161,6 +168,9 @@ struct part *part_take(uint64_t ino, uint32_t disk)
 	if (part->doubted)
 		read_generation(part);
 	part->refs++;
+	parts.idle_checks = 0;
+	if (!timer_is_set(&parts.check))
+		check_open_files(&parts.check);
 	return part;
 }
 
@@ -201,7 +211,6 @@ static int open_file(struct part *part, bool create)
 		return 0;
 	/* What it holds already has been counted. */
 	part->used_bytes = file.stx_blocks * S_BLKSIZE;
-	tamper_watch(part);
 	tamper_check(part, &file);
 	return 0;
 }

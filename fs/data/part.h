@@ -57,12 +57,10 @@ void part_unlock(struct part *part);
 
 /* Looks at the store file, and counts the space that it takes. */
 int part_stat(struct part *part, struct part_rep *rep);
-/* The same, for each of the inode's store files that is open. */
-void part_look(uint64_t ino);
 /* Returns -EIO if a process that has the store file open might get wrong bytes from it. */
 int part_check(struct part *part);
-/* The same, for those of the inode's parts that are held. */
-int part_check_held(uint64_t ino);
+/* Looks at each of the inode's store files that is open, and returns the same for those that are held. */
+int part_check_all(uint64_t ino);
 /* After a write: counts its space, at once if the node has a capacity and else when someone asks. */
 void part_changed(struct part *part);
 void part_count_all(void);

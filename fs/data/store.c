@@ -14,6 +14,7 @@
 #include "fs/data/vfs.h"
 #include "fs/meta/db.h"
 #include "fs/meta/inode.h"
+#include "fs/meta/journal.h"
 #include "fs/meta/refuge.h"
 
 /* Connections, store files and passthrough each take descriptors. */
@@ -50,6 +51,9 @@ static int open_contents(uint32_t disk, int dir_fd, const char *path, struct rea
 		err = open_database(dir_fd, path, is_new, why);
 	if (err)
 		return err;
+	/* What it holds may have been promised. If this fails, so does the next fsync. */
+	if (!disk && !is_new)
+		journal_sync();
 	err = disk ? 0 : inode_start();
 	if (!err)
 		err = disk_open(disk, dir_fd);
@@ -83,11 +87,16 @@ int store_open(const char *path, struct reason *why)
 	return db_misreads() ? reason_set(why, -EIO, "cannot read the database of the store %s", path) : 0;
 }
 
+static int flush_with(int (*flush_names)(void))
+{
+	int err = flaw_flush_all(), names_err = flush_names();
+
+	return err ? err : names_err;
+}
+
 int vfs_sync_node(void)
 {
-	int err = flaw_flush_all(), db_err = db_sync();
-
-	return err ? err : db_err;
+	return flush_with(journal_sync);
 }
 
 int store_close(bool keep)
@@ -99,8 +108,11 @@ int store_close(bool keep)
 		db_discard();
 		return 0;
 	}
-	err = vfs_sync_node();
-	return err ? err : identity_mark_stopped();
+	err = flush_with(db_sync);
+	err = err ? err : identity_mark_stopped();
+	if (!err)
+		journal_remove();
+	return err;
 }
 
 void store_forget(void)

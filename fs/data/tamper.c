@@ -1,25 +1,13 @@
 #include "fs/data/tamper.h"
 
-#include <limits.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/epoll.h>
-#include <sys/inotify.h>
 #include <unistd.h>
 
 #include "fs/data/disk.h"
 #include "fs/data/flaw.h"
 #include "fs/data/handle.h"
 #include "fs/data/roster.h"
-#include "fs/job/job.h"
 
 static int64_t started_ns = INT64_MAX;
-
-static struct {
-	struct watch watch;
-	bool is_open;
-	uint8_t watched[JOB_MAX_DISKS][DISK_NR_FOLDERS / NBBY];
-} inotify;
 
 static int64_t to_ns(struct statx_timestamp time)
 {
@@ -128,41 +116,7 @@ void tamper_end_resize(struct part *part)
 	tamper_end_change(part, 0);
 }
 
-/* A file that is not open here is compared when it is opened, and so are all if events are lost. */
-static void on_events(struct watch *watch, uint32_t ready)
-{
-	_Alignas(struct inotify_event) char events[4 * KIB];
-	const ssize_t len = read(watch->fd, events, sizeof(events));
-
-	(void)ready;
-	for (ssize_t at = 0; at < len;) {
-		const struct inotify_event *event = (const void *)(events + at);
-
-		if (event->len)
-			part_look(strtoull(event->name, NULL, 16));
-		at += (ssize_t)(sizeof(*event) + event->len);
-	}
-}
-
 void tamper_start(void)
 {
-	int fd = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
-
 	started_ns = realtime_ns();
-	inotify.is_open = fd >= 0 && !watch_add(&inotify.watch, fd, EPOLLIN, on_events);
-	if (fd >= 0 && !inotify.is_open)
-		close(fd);
-}
-
-void tamper_watch(const struct part *part)
-{
-	uint8_t *watched = inotify.watched[part->disk];
-	char path[PATH_MAX];
-
-	if (!inotify.is_open || isset(watched, disk_folder_of(part->ino)) ||
-	    !disk_path(part->disk, part->ino, path, sizeof(path)))
-		return;
-	setbit(watched, disk_folder_of(part->ino));
-	*strrchr(path, '/') = '\0';
-	inotify_add_watch(inotify.watch.fd, path, IN_CLOSE_WRITE | IN_MOVED_TO | IN_ONLYDIR);
 }

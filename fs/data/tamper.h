@@ -1,7 +1,7 @@
 /*
  * Notices that someone else has shortened, replaced, deleted or written to a store file, and gives its part a flaw.
- * A file is compared with its entry in the roster whenever it is opened or its length is asked for, and when inotify
- * says that a writer has closed it; a read or a write compares only its length. For fibers; nothing waits.
+ * A file is compared with its entry in the roster whenever it is opened or its length is asked for, and once a
+ * second while it is open; a read or a write compares only its length. For fibers; nothing waits.
  */
 #ifndef STAGEFS_DATA_TAMPER_H
 #define STAGEFS_DATA_TAMPER_H
@@ -18,8 +18,6 @@ void tamper_note_found(uint32_t disk, uint64_t ino, const struct statx *file);
 /* From now on, no process of an earlier daemon's mount writes to a store file, bar those of strays. */
 void tamper_start(void);
 
-/* The part's store file has been opened. */
-void tamper_watch(const struct part *part);
 /* Returns the length that the part should have. */
 uint64_t tamper_check(struct part *part, const struct statx *file);
 /* How long the part is known to be, without a system call. */

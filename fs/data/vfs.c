@@ -22,6 +22,7 @@
 #include "fs/meta/pages.h"
 #include "fs/meta/session.h"
 #include "fs/meta/spill.h"
+#include "fs/meta/sync.h"
 
 void vfs_init(void)
 {
@@ -46,6 +47,7 @@ void vfs_init(void)
 	sessions_serve();
 	space_serve();
 	spill_serve();
+	sync_serve();
 	xattr_serve();
 }
 

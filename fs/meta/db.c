@@ -47,6 +47,8 @@ static struct {
 	int64_t doubt_until_ns;
 } db;
 
+const struct db_observer *db_observer;
+
 struct db_key db_key(uint64_t first, uint64_t second)
 {
 	return (struct db_key){ htobe64(first), htobe64(second) };
@@ -225,6 +227,8 @@ void db_put(enum db_table table, struct db_bytes key, struct db_bytes value)
 {
 	struct access access = { .verb = PUT, .table = table, .key = to_val(key), .value = to_val(value) };
 
+	if (db_observer)
+		db_observer->changed(table, key, &value);
 	if (!db.change_err)
 		db.change_err = to_errno(try_access(&access));
 }
@@ -232,8 +236,11 @@ void db_put(enum db_table table, struct db_bytes key, struct db_bytes value)
 void db_delete(enum db_table table, struct db_bytes key)
 {
 	struct access access = { .verb = DELETE, .table = table, .key = to_val(key) };
-	int code = db.change_err ? 0 : try_access(&access);
+	int code;
 
+	if (db_observer)
+		db_observer->changed(table, key, NULL);
+	code = db.change_err ? 0 : try_access(&access);
 	if (code && code != MDB_NOTFOUND)
 		db.change_err = to_errno(code);
 }
@@ -243,11 +250,14 @@ void db_abort(void)
 	close_cursors();
 	mdb_txn_abort(db.change);
 	db.change = NULL;
+	if (db_observer)
+		db_observer->ended(false);
 }
 
 int db_commit(void)
 {
 	MDB_txn *change = db.change;
+	int err;
 
 	if (db.change_err) {
 		db_abort();
@@ -255,7 +265,10 @@ int db_commit(void)
 	}
 	close_cursors();
 	db.change = NULL;
-	return to_errno(dbfile_commit(change));
+	err = to_errno(dbfile_commit(change));
+	if (db_observer)
+		db_observer->ended(!err);
+	return err;
 }
 
 bool db_get(enum db_table table, struct db_bytes key, struct db_bytes *value)

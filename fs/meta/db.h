@@ -13,7 +13,7 @@
 
 #include "fs/base/util.h"
 
-/* docs/store-format.md describes each. Numbers in keys are big-endian, so that they sort. */
+/* Stored. docs/store-format.md describes each. Numbers in keys are big-endian, so that they sort. */
 enum db_table {
 	DB_SETTINGS,
 	DB_INODES,
@@ -50,7 +50,7 @@ uint64_t db_key_second(struct db_bytes key);
 int db_open(const char *path, struct reason *why);
 /* Refuses changes from here on, with -EROFS. Requests that are under way may still read. */
 void db_close(void);
-/* Brings every committed change to the disk. Waits. */
+/* Brings every committed change to the disk, where it stays only until the next one: see journal.h. Waits. */
 int db_sync(void);
 /* After db_close(), for a store that is not kept: removes what the database has outside its folder. */
 void db_discard(void);
@@ -89,6 +89,14 @@ bool db_seek_back(enum db_table table, struct db_bytes from, struct db_bytes *ke
 bool db_seek_within(enum db_table table, uint64_t first, uint64_t from, uint64_t *second, struct db_bytes *value);
 uint64_t db_count(enum db_table table);
 
+/* If set, hears of each put, of each delete (with NULL), and of the change's end. Must not wait, nor use the database.
+ */
+extern const struct db_observer {
+	void (*changed)(enum db_table table, struct db_bytes key, const struct db_bytes *value);
+	void (*ended)(bool committed);
+} * db_observer;
+
+uint64_t db_used_bytes(void);
 /* 0 unless a full disk keeps the database from growing; else how much of the disk it needs. No change is open. */
 uint64_t db_lacking_bytes(void);
 /* How many changes a full disk has refused. */

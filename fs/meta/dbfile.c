@@ -122,6 +122,11 @@ int dbfile_prepare(enum db_need need)
 	return dbmap.place == ON_DISK || (dbmap.place == IN_REFUGE && need == DB_FREES) ? 0 : dbmap.cause;
 }
 
+uint64_t db_used_bytes(void)
+{
+	return dbmap.used_bytes;
+}
+
 uint64_t db_lacking_bytes(void)
 {
 	if (dbmap.place == ON_DISK)

@@ -6,6 +6,7 @@
 #include "fs/job/job.h"
 #include "fs/meta/claim.h"
 #include "fs/meta/load.h"
+#include "fs/meta/sync.h"
 
 #define EXTENTS_PER_CHANGE 512
 
@@ -98,6 +99,7 @@ static int evict_range(struct file *file, struct extent range)
 		err = give_to_backing(&inode, range);
 	if (err)
 		return err;
+	sync_before_evicting(file->ino);
 	if (!part.granted && list_empty(&file->loads) && !find_own(&inode, all, &own))
 		return vacate(&inode, range.site);
 	return site_ask(range.site, range_of(&inode, range, PART_PUNCH), NULL);
@@ -151,6 +153,7 @@ static int record_drafted(struct file *file, struct extent run, uint32_t edition
 	inode_put(&inode);
 	err = db_commit();
 	crash_point("evict-drafted");
+	sync_before_freeing(file->ino);
 	return err ? err : site_ask(run.site, range_of(&inode, run, PART_PUNCH), NULL);
 }
 

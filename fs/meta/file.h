@@ -40,6 +40,7 @@ struct file {
 	bool in_order;		/* none of them has torn it */
 	uint64_t written_bytes; /* by those who have closed it */
 	struct rounds syncs;
+	uint64_t synced_names; /* a hash of its names when the path to it was last flushed */
 };
 
 /* How far `stagectl run` has got with stopping its command. A program may close what it has only half written. */

@@ -367,43 +367,6 @@ static int serve_note(struct rpc *call)
 	return attr_take_note(req);
 }
 
-struct syncing {
-	struct part_req req;
-	struct owner *owners;
-	size_t count;
-};
-
-static int sync_piece(void *arg, size_t i)
-{
-	const struct syncing *syncing = arg;
-
-	return i ? db_sync() : owners_ask(syncing->owners, syncing->count, &syncing->req, NULL);
-}
-
-static int sync_file(void *arg)
-{
-	struct syncing syncing = { .req = { .ino = ((struct file *)arg)->ino, .action = PART_SYNC } };
-	int err;
-
-	syncing.owners = owner_list(syncing.req.ino, false, &syncing.count);
-	err = fiber_each(2, 2, sync_piece, &syncing);
-	free(syncing.owners);
-	return err;
-}
-
-static int serve_sync(struct rpc *call)
-{
-	const struct note_req *req = call->req;
-	struct file *file = file_get(req->ino);
-	int err = attr_take_note(req);
-
-	pages_drop_unseen(file, call->from);
-	if (!err)
-		err = rounds_join(&file->syncs, sync_file, file);
-	file_put(file);
-	return err;
-}
-
 static int where_locked(struct file *file, struct inode *inode, struct rpc *call)
 {
 	const struct part_req req = { .ino = file->ino, .action = PART_HELD };
@@ -434,6 +397,5 @@ void open_serve(void)
 	rpc_serve(OP_OPEN, serve_open);
 	rpc_serve(OP_CLOSE, serve_close);
 	rpc_serve(OP_NOTE, serve_note);
-	rpc_serve(OP_SYNC, serve_sync);
 	rpc_serve(OP_WHERE, serve_where);
 }

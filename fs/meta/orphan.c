@@ -15,6 +15,7 @@
 #include "fs/meta/db.h"
 #include "fs/meta/file.h"
 #include "fs/meta/intent.h"
+#include "fs/meta/sync.h"
 #include "fs/net/rpc.h"
 
 #define GRACE_NS (200 * NS_PER_MS)
@@ -253,6 +254,8 @@ static int run_errand(void *errands, size_t i)
 
 static void purge_batch(uint64_t *inos, size_t count)
 {
+	uint32_t nodes[BATCH + 1];
+	const size_t nr_nodes = sync_list_nodes(inos, count, nodes);
 	int left = delete_inodes(inos, count);
 	struct errand *errands;
 	size_t nr_errands;
@@ -262,6 +265,7 @@ static void purge_batch(uint64_t *inos, size_t count)
 	if (left <= 0)
 		return;
 	crash_point("purge-deleted");
+	sync_nodes(nodes, nr_nodes);
 	for (int i = 0; i < left; i++) {
 		if (chunkmap_cut(&(struct inode){ .attr.ino = inos[i] }, 0, NULL, 0)) {
 			plan_retry(job.self);

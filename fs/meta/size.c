@@ -7,6 +7,7 @@
 #include "fs/meta/backing.h"
 #include "fs/meta/db.h"
 #include "fs/meta/load.h"
+#include "fs/meta/sync.h"
 
 #define ASK_WIDTH 64
 #define OWNERS_PER_CHANGE 512
@@ -100,8 +101,11 @@ static int complete_cut(struct file *file, struct inode *inode)
 	struct part_rep *reps = xcalloc(count, sizeof(*reps));
 	uint32_t *kept = xcalloc(count, sizeof(*kept));
 	size_t nr_kept = 0;
-	int err = owners_ask(owners, count, &req, reps);
+	int err;
 
+	if (req.offset)
+		sync_before_freeing(file->ino);
+	err = owners_ask(owners, count, &req, reps);
 	crash_point("truncate-cut");
 	for (uint32_t i = 0; i < file->nr_openers; i++)
 		file->openers[i].ahead_first = file->openers[i].ahead_end = 0;

@@ -9,6 +9,7 @@
 #include "fs/base/crash.h"
 #include "fs/job/job.h"
 #include "fs/meta/db.h"
+#include "fs/meta/journal.h"
 #include "fs/meta/place.h"
 
 struct move {
@@ -123,7 +124,8 @@ int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes)
 	if (!err)
 		err = change_owner(file, &move, fenced.length);
 	crash_point("spill-recorded");
-	act(&move, err ? move.to : move.from, PART_PUNCH, offset, NULL);
+	if (err || !journal_sync_if_begun())
+		act(&move, err ? move.to : move.from, PART_PUNCH, offset, NULL);
 	return err == -EBUSY ? -ENOSPC : err;
 }
 

@@ -28,6 +28,20 @@ static bool is_private(const void *name, size_t len)
 	return len >= strlen(XATTR_PRIVATE) && !memcmp(name, XATTR_PRIVATE, strlen(XATTR_PRIVATE));
 }
 
+bool xattr_get(uint64_t ino, const char *name, struct db_bytes *value)
+{
+	struct xattr_key key;
+
+	return db_get(DB_XATTRS, make_key(&key, ino, name, strlen(name)), value);
+}
+
+void xattr_delete(uint64_t ino, const char *name)
+{
+	struct xattr_key key;
+
+	db_delete(DB_XATTRS, make_key(&key, ino, name, strlen(name)));
+}
+
 void xattr_put(uint64_t ino, const char *name, const void *value, size_t len)
 {
 	struct xattr_key key;

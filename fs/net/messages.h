@@ -6,6 +6,11 @@ struct ino_req {
 	uint64_t ino;
 };
 
+/* An entry, by the hash of its name. With inode 0, none. */
+struct entry_req {
+	uint64_t ino, dir, hash;
+};
+
 /*
  * Requests about a file carry a note of the sender's last write to it that home has not heard of (realtime_ns, or
  * 0), so that writes cost home no message.

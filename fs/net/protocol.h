@@ -191,7 +191,8 @@ struct nothing {
 	X(64, SUSPEND, nothing, suspend_rep, false)       \
 	X(65, RESTORE, restore_req, nothing, false)       \
 	X(66, GETATTR_RECORDED, ino_req, attr_rep, false) \
-	X(67, WRITE_BACK, ino_req, nothing, false)
+	X(67, WRITE_BACK, ino_req, nothing, false)        \
+	X(68, SYNC_PATH, entry_req, entry_req, false)
 
 #define OP_NUMBER(number, name, req, rep, bulk) OP_##name = (number),
 enum op {

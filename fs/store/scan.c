@@ -6,8 +6,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/meta/journal.h"
 #include "fs/meta/refuge.h"
+#include "fs/store/replay.h"
 #include "fs/store/seal.h"
+
+_Static_assert((int)JOURNAL_LAST_TABLE == (int)TABLE_STAGING, "the journal numbers its tables as we do");
 
 struct scan {
 	struct btree_file db;
@@ -153,27 +157,72 @@ bool store_disk_failed(int dir_fd, const struct label *label)
 	return fd != -ENOENT;
 }
 
+static void on_replayed(void *arg, enum db_table table, struct db_bytes key, struct db_bytes value)
+{
+	struct scan *scan = arg;
+
+	scan->table = (enum store_table)table;
+	on_record(scan, key, value, false);
+	if (scan->in_gap)
+		tell_gap(scan, scan->table, 0, UINT64_MAX);
+	scan->in_gap = false;
+}
+
+static void read_database(struct scan *scan, int dir_fd)
+{
+	int fd = open_current(scan, dir_fd), err = fd < 0 ? fd : btree_open(&scan->db, fd);
+
+	if (err == -ENOENT)
+		damaged(scan, "is missing");
+	else if (err)
+		damaged(scan, "cannot be read: %s", strerror(-err));
+	else if (choose_head(scan, dir_fd))
+		walk_all(scan);
+	for (enum store_table table = 0; table < TABLE_OTHER; table++) {
+		if (!scan->found[table]) {
+			damaged(scan, "has lost its %s", table_name(table));
+			tell_gap(scan, table, 0, UINT64_MAX);
+		}
+	}
+	btree_close(&scan->db);
+	if (fd >= 0)
+		close(fd);
+}
+
+/* A database that was in use when the page cache was lost may be any mix of its old and new pages. */
+static bool may_be_torn(struct scan *scan, int dir_fd)
+{
+	struct scan trial = {
+		.path = scan->path, .label = scan->label, .sink = &(struct scan_sink){ 0 }, .why = scan->why
+	};
+	int refuge = refuge_open(dir_fd, scan->label->job_id, scan->label->node);
+
+	if (refuge >= 0)
+		close(refuge);
+	if (refuge == -ENOENT && label_is_unclean(scan->label))
+		return true;
+	read_database(&trial, dir_fd);
+	scan->nr_faults = trial.nr_faults;
+	return trial.nr_faults;
+}
+
+static bool replay_if_torn(struct scan *scan, int dir_fd)
+{
+	int fd = scan->label->stopped || !scan->sink->record ? -1 : store_open_file(dir_fd, JOURNAL_FILE, 0);
+	bool replayed = fd >= 0 && may_be_torn(scan, dir_fd) && journal_replay(fd, on_replayed, scan);
+
+	if (fd >= 0)
+		close(fd);
+	return replayed;
+}
+
 int store_scan(int dir_fd, const char *path, const struct label *label, const struct scan_sink *sink,
 	       struct reason *why)
 {
 	struct scan scan = { .path = path, .label = label, .sink = sink, .why = why };
-	int fd = open_current(&scan, dir_fd), err = fd < 0 ? fd : btree_open(&scan.db, fd);
 
-	if (err == -ENOENT)
-		damaged(&scan, "is missing");
-	else if (err)
-		damaged(&scan, "cannot be read: %s", strerror(-err));
-	else if (choose_head(&scan, dir_fd))
-		walk_all(&scan);
-	for (enum store_table table = 0; table < TABLE_OTHER; table++) {
-		if (!scan.found[table]) {
-			damaged(&scan, "has lost its %s", table_name(table));
-			tell_gap(&scan, table, 0, UINT64_MAX);
-		}
-	}
-	btree_close(&scan.db);
-	if (fd >= 0)
-		close(fd);
+	if (!replay_if_torn(&scan, dir_fd))
+		read_database(&scan, dir_fd);
 	return scan.nr_faults ? -EUCLEAN : 0;
 }
 

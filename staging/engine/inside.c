@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "fs/data/find.h"
-#include "fs/meta/db.h"
+#include "fs/meta/journal.h"
 #include "staging/engine/side.h"
 
 #define LIST_STEP 256
@@ -250,7 +250,7 @@ static int run_items(struct inside_task *task)
 	if (request->flags & WITH_TICKET)
 		task->batch->ticket = 1;
 	else if (request->op == DO_LAND && !(err = vfs_fsync_dir(task->dir)) && ino_home(task->dir) != job.self)
-		err = db_sync();
+		err = journal_sync();
 	/* Local calls never wait, and the application's requests must not queue behind a whole transfer. */
 	fiber_yield();
 	return err;

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "staging/rescue/unflushed.h"
+
 /* Both are keyed by the change's coordinator and id. */
 struct prepared {
 	struct row_key key;
@@ -54,6 +56,7 @@ static void add_object(struct catalog *catalog, const struct record *record)
 				   .rdev = inode->attr.rdev,
 				   .atime_ns = inode->attr.atime_ns,
 				   .mtime_ns = inode->attr.mtime_ns,
+				   .ctime_ns = inode->attr.ctime_ns,
 				   .mtime_set_ns = inode->mtime_set_ns,
 				   .name = *record->name ? xstrdup(record->name) : NULL,
 				   .mode = inode->attr.mode,
@@ -182,6 +185,21 @@ bool catalog_has_gap(const struct catalog *catalog, enum store_table table, uint
 	const struct row_key *gap = rows_seek(&catalog->gaps[table], ino, 0);
 
 	return gap && gap->second <= ino;
+}
+
+bool catalog_mark(const struct catalog *catalog, uint64_t ino, struct sync_mark *mark)
+{
+	rows_for_each_of(attribute, &catalog->attributes, ino, struct attribute) {
+		if (strcmp(attribute->name, XATTR_SYNCED) != 0)
+			continue;
+		*mark = (struct sync_mark){ 0 };
+		memcpy(mark, attribute_value(attribute),
+		       MIN(attribute->value_len, offsetof(struct sync_mark, name) + NAME_BYTES));
+		if (strchr(mark->name, '/') || !strcmp(mark->name, ".") || !strcmp(mark->name, ".."))
+			*mark->name = '\0';
+		return true;
+	}
+	return false;
 }
 
 static void rename_to(char **name, const struct step *step)
@@ -317,6 +335,10 @@ void catalog_settle(struct catalog *catalog)
 	rows_sort(&catalog->namings);
 	rows_sort(&catalog->orphans);
 	add_ghosts(catalog);
+	for (size_t i = 0; i < catalog->stores.count; i++)
+		catalog->is_unclean |= json_get_bool(((struct store *)rows_at(&catalog->stores, i))->about, "unclean");
+	if (catalog->is_unclean)
+		unflushed_end_renames(catalog);
 }
 
 void catalog_free(struct catalog *catalog)

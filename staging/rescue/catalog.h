@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "fs/meta/sync.h"
 #include "staging/rescue/rows.h"
 #include "staging/rescue/source.h"
 
@@ -17,7 +18,7 @@ enum trust {
 struct object {
 	struct row_key key;
 	uint64_t parent, size, rdev;
-	int64_t atime_ns, mtime_ns, mtime_set_ns;
+	int64_t atime_ns, mtime_ns, ctime_ns, mtime_set_ns;
 	char *name; /* its latest, in `parent`; or NULL */
 	uint32_t mode, nlink, uid, gid;
 	uint16_t flags, disk;
@@ -68,6 +69,7 @@ struct store {
 
 struct catalog {
 	struct label label; /* of one of its stores */
+	bool is_unclean;    /* some store may have lost what was not flushed */
 	struct rows stores;
 	struct rows objects, namings, runs, owners, parts, attributes;
 	struct rows flaws; /* keyed as parts: those whose disk has lost writes */
@@ -90,6 +92,9 @@ void catalog_free(struct catalog *catalog);
 int store_label(const struct store *store, struct label *label);
 /* Whether records of that inode may be missing from the table, or wrong. */
 bool catalog_has_gap(const struct catalog *catalog, enum store_table table, uint64_t ino);
+
+/* Finds what an fsync has promised of the inode. */
+bool catalog_mark(const struct catalog *catalog, uint64_t ino, struct sync_mark *mark);
 
 static inline struct object *catalog_object(const struct catalog *catalog, uint64_t ino)
 {

@@ -7,6 +7,7 @@ struct plan {
 	struct fate *fate;
 	struct rows *slices;
 	bool is_growing; /* parts may be longer than the home has recorded */
+	bool is_marked;	 /* see fs/meta/sync.h */
 };
 
 void fate_lose(struct fate *fate, uint64_t offset, uint64_t end, uint32_t site, enum loss_cause cause)
@@ -115,6 +116,12 @@ static void settle(const struct plan *plan)
 	}
 }
 
+/* A power cut may keep an eviction's holes, and lose its record. */
+static bool may_be_evicted(const struct plan *plan)
+{
+	return plan->catalog->is_unclean && plan->object->flags & INODE_BACKED && !plan->is_marked;
+}
+
 /* Bytes `offset` to `limit` are the site's. Those beyond the end of its part are a hole, if the part is whole. */
 static void plan_run(const struct plan *plan, uint32_t site, uint64_t offset, uint64_t limit)
 {
@@ -127,7 +134,7 @@ static void plan_run(const struct plan *plan, uint32_t site, uint64_t offset, ui
 	/* The length of what a cache has loaded is not recorded, and there is a sure copy to prefer. */
 	if (plan->object->flags & INODE_BACKED)
 		recorded = end;
-	if (site_is_backing(site)) {
+	if (site_is_backing(site) || may_be_evicted(plan)) {
 		fate_lose(plan->fate, offset, end, NO_SITE, LOSS_IN_BACKING);
 	} else if (is_unknown) {
 		bool is_exact = !(plan->object->flags & INODE_UNSETTLED) && !is_cache(catalog);
@@ -145,11 +152,40 @@ static void plan_run(const struct plan *plan, uint32_t site, uint64_t offset, ui
 	}
 }
 
+static void plan_runs(const struct plan *plan)
+{
+	if (plan->object->flags & INODE_AT_HOME)
+		plan_run(plan, site_of(ino_home(plan->ino), plan->object->disk), 0, FILE_MAX_BYTES);
+	rows_for_each_of(run, &plan->catalog->runs, plan->ino, struct run)
+		plan_run(plan, run->site, run->key.second * CHUNK_BYTES, run->end * CHUNK_BYTES);
+}
+
+/* After a power cut, a file that lacks only what was added since its fsync ends where that begins to be missing. */
+static bool lacks_only_unflushed(const struct plan *plan, const struct sync_mark *mark)
+{
+	const struct rows *losses = &plan->fate->losses;
+
+	for (size_t i = 0; i < losses->count; i++) {
+		const struct loss *loss = rows_at(losses, i);
+
+		if (loss->cause != LOSS_SHORT_PART || loss->key.first < mark->size)
+			return false;
+	}
+	return losses->count && plan->catalog->is_unclean && !(plan->object->flags & INODE_BACKED);
+}
+
 void content_plan(const struct catalog *catalog, struct object *object, struct fate *fate, struct rows *slices)
 {
 	bool is_growing = (object->flags & (INODE_UNSETTLED | INODE_CUTTING)) == INODE_UNSETTLED;
-	const struct plan plan = { catalog, object, object->key.first, fate, slices, is_growing };
-	uint32_t home_site = site_of(ino_home(plan.ino), object->disk);
+	struct sync_mark mark;
+	const struct plan plan = { catalog,
+				   object,
+				   object->key.first,
+				   fate,
+				   slices,
+				   is_growing,
+				   catalog_mark(catalog, object->key.first, &mark) };
+	const size_t nr_slices = slices->count;
 
 	fate->doubt = find_doubt(&plan);
 	if (fate->doubt) {
@@ -159,8 +195,12 @@ void content_plan(const struct catalog *catalog, struct object *object, struct f
 	fate->size = object->size;
 	if (is_growing)
 		settle(&plan);
-	if (object->flags & INODE_AT_HOME)
-		plan_run(&plan, home_site, 0, FILE_MAX_BYTES);
-	rows_for_each_of(run, &catalog->runs, plan.ino, struct run)
-		plan_run(&plan, run->site, run->key.second * CHUNK_BYTES, run->end * CHUNK_BYTES);
+	plan_runs(&plan);
+	if (!plan.is_marked || !lacks_only_unflushed(&plan, &mark))
+		return;
+	fate->size = ((const struct loss *)rows_at(&fate->losses, 0))->key.first;
+	fate->losses.count = 0;
+	slices->count = nr_slices;
+	object->flags |= INODE_TORN;
+	plan_runs(&plan);
 }

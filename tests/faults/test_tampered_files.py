@@ -67,8 +67,6 @@ def test_a_changed_data_file_is_an_error_everywhere(start_job, scratch, data_pat
     for name, harm in HARMS.items():
         harm(parts[name])
     parts["touched"].touch()
-    if state == "open":
-        await_log(job, parts["refilled"])
 
     for name in HARMS:
         for mount in reversed(job.mounts):
@@ -117,7 +115,7 @@ def test_a_passthrough_reader_is_told_when_it_closes(start_job):
     assert errors == ("EIO", "EIO")
 
 
-@pytest.mark.parametrize("harm", ["shortened", "refilled"])
+@pytest.mark.parametrize("harm", ["shortened", pytest.param("refilled", marks=pytest.mark.medium)])
 def test_the_preload_library_gives_the_error_too(start_job, start_agent, monkeypatch, harm):
     job = start_job(1, "--no-passthrough")
     (job.mounts[0] / "f").write_bytes(DATA)

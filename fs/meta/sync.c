@@ -1,0 +1,229 @@
+#include "fs/meta/sync.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/job/job.h"
+#include "fs/meta/attr.h"
+#include "fs/meta/entry.h"
+#include "fs/meta/journal.h"
+#include "fs/meta/pages.h"
+#include "fs/meta/size.h"
+#include "fs/meta/xattr.h"
+
+#define SYNC_WIDTH 64
+/* Directories that move meanwhile could lead round in a circle. */
+#define MAX_DEPTH 65536
+
+static bool is_marked(uint64_t ino)
+{
+	struct db_bytes value;
+
+	return xattr_get(ino, XATTR_SYNCED, &value);
+}
+
+static int put_mark(const struct inode *inode, uint64_t size)
+{
+	struct sync_mark mark = { .size = size, .parent = inode->attr.parent };
+	const size_t len = offsetof(struct sync_mark, name) + inode->name_len;
+	struct db_bytes old;
+	int err;
+
+	memcpy(mark.name, inode->name, inode->name_len);
+	if (xattr_get(inode->attr.ino, XATTR_SYNCED, &old) && old.len == len && !memcmp(old.data, &mark, len))
+		return 0;
+	err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	xattr_put(inode->attr.ino, XATTR_SYNCED, &mark, len);
+	return db_commit();
+}
+
+/* So that a resume notices if the part of a file that was still being written has become shorter. */
+static int record_length(struct inode *inode, uint32_t site, uint64_t length)
+{
+	struct owner owner;
+	int err;
+
+	if (!(inode->flags & INODE_UNSETTLED) || !owner_get(inode->attr.ino, site, &owner) || owner.vacant ||
+	    owner.length >= length)
+		return 0;
+	err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	owner.length = length;
+	owner_put(inode->attr.ino, &owner);
+	inode->attr.size = MAX(inode->attr.size, length);
+	inode_put(inode);
+	return db_commit();
+}
+
+/* Owners give the length that they had before they flushed. A truncation meanwhile makes that meaningless. */
+static int sync_parts(const struct inode *before)
+{
+	const struct part_req req = { .ino = before->attr.ino, .action = PART_SYNC };
+	size_t count;
+	struct owner *owners = owner_list(req.ino, false, &count);
+	struct part_rep *reps = xcalloc(count, sizeof(*reps));
+	uint64_t size = before->attr.size;
+	struct inode now;
+	int err = owners_ask(owners, count, &req, reps);
+
+	err = err ? err : inode_get(req.ino, &now);
+	if (!err && now.attr.generation == before->attr.generation && !(before->flags & INODE_CUTTING)) {
+		for (size_t i = 0; i < count && !err; i++) {
+			size = MAX(size, reps[i].length);
+			err = record_length(&now, owners[i].site, reps[i].length);
+		}
+	}
+	err = err ? err : put_mark(&now, MIN(size, now.attr.size));
+	free(reps);
+	free(owners);
+	return err;
+}
+
+static struct entry_req name_of(const struct inode *inode)
+{
+	if (inode->attr.ino == ROOT_INO)
+		return (struct entry_req){ 0 };
+	return (struct entry_req){ inode->attr.ino, inode->attr.parent, entry_hash(inode->name) };
+}
+
+static bool is_entered(const struct entry_req *name)
+{
+	const struct db_key key = db_key(name->dir, name->hash);
+	struct entry entry = { 0 };
+	struct db_bytes value;
+
+	if (db_get(DB_ENTRIES, DB_BYTES(key), &value))
+		memcpy(&entry, value.data, MIN(value.len, sizeof(entry)));
+	return entry.ino == name->ino;
+}
+
+/* Follows the path upwards while it is this node's, flushes, and answers with the next name. -ESTALE if it breaks. */
+static int serve_sync_path(struct rpc *call)
+{
+	struct entry_req *name = call->rep;
+	struct inode dir;
+	int err = 0;
+
+	*name = *(const struct entry_req *)call->req;
+	for (size_t depth = 0; !err && name->ino && ino_home(name->dir) == job.self; depth++) {
+		if (depth == MAX_DEPTH || !is_entered(name) || inode_get(name->dir, &dir))
+			return -ESTALE;
+		err = put_mark(&dir, 0);
+		*name = name_of(&dir);
+	}
+	return err ? err : journal_sync();
+}
+
+static int sync_node(void *nodes, size_t i)
+{
+	const uint32_t node = nodes ? ((const uint32_t *)nodes)[i] : (uint32_t)i;
+	struct entry_req none = { 0 };
+	int err = node_is_quiet(node) ? 0 : rpc_ask(node, OP_SYNC_PATH, &none, &none);
+
+	return node_is_lost(node) ? 0 : err;
+}
+
+int sync_nodes(const uint32_t *nodes, size_t count)
+{
+	return fiber_each(count, SYNC_WIDTH, sync_node, (void *)nodes);
+}
+
+/* An inode knows only its latest name. Its others may be with any node. */
+static int sync_names(const struct inode *inode)
+{
+	struct entry_req name = name_of(inode), next;
+	int err = 0;
+
+	for (size_t calls = 0; !err && name.ino; calls++, name = next) {
+		next = name;
+		err = calls < MAX_DEPTH ? rpc_ask(ino_home(name.dir), OP_SYNC_PATH, &name, &next) : -ESTALE;
+	}
+	if (err == -ESTALE || (!err && !S_ISDIR(inode->attr.mode) && inode->attr.nlink > 1))
+		return sync_nodes(NULL, job.nr_nodes);
+	return err;
+}
+
+/* While it is in use, a file's path is followed again only if its own names have changed. */
+static int sync_path(struct file *file, const struct inode *inode)
+{
+	const uint64_t names = table_hash(table_hash(inode->attr.parent, entry_hash(inode->name)), inode->attr.nlink);
+	int err = !inode->attr.nlink || file->synced_names == names ? 0 : sync_names(inode);
+
+	if (!err)
+		file->synced_names = names;
+	return err;
+}
+
+static int sync_file(void *arg)
+{
+	struct file *file = arg;
+	struct inode inode;
+	int err = inode_get(file->ino, &inode);
+
+	err = err ? err : sync_parts(&inode);
+	err = err ? err : sync_path(file, &inode);
+	/* It has been removed. */
+	if (err == -ESTALE)
+		err = 0;
+	return err ? err : journal_sync();
+}
+
+static int serve_sync(struct rpc *call)
+{
+	const struct note_req *req = call->req;
+	struct file *file = file_get(req->ino);
+	int err = attr_take_note(req);
+
+	pages_drop_unseen(file, call->from);
+	if (!err)
+		err = rounds_join(&file->syncs, sync_file, file);
+	file_put(file);
+	return err;
+}
+
+void sync_serve(void)
+{
+	rpc_serve(OP_SYNC, serve_sync);
+	rpc_serve(OP_SYNC_PATH, serve_sync_path);
+}
+
+void sync_before_freeing(uint64_t ino)
+{
+	if (is_marked(ino))
+		journal_sync();
+}
+
+void sync_before_evicting(uint64_t ino)
+{
+	if (!is_marked(ino) || db_begin(DB_FREES))
+		return;
+	xattr_delete(ino, XATTR_SYNCED);
+	db_commit();
+	journal_sync();
+}
+
+static size_t add_node(uint32_t *nodes, size_t count, uint32_t node)
+{
+	for (size_t i = 0; i < count; i++)
+		if (nodes[i] == node)
+			return count;
+	nodes[count] = node;
+	return count + 1;
+}
+
+size_t sync_list_nodes(const uint64_t *inos, size_t count, uint32_t *nodes)
+{
+	size_t nr_nodes = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		struct inode inode;
+
+		if (is_marked(inos[i]) && !inode_get(inos[i], &inode) && S_ISREG(inode.attr.mode))
+			nr_nodes = add_node(nodes, add_node(nodes, nr_nodes, job.self), ino_home(inode.attr.parent));
+	}
+	return nr_nodes;
+}

@@ -1,0 +1,36 @@
+/*
+ * fsync at a file's home: flushes its parts, its records, and those of every directory on the path to it. Such an inode
+ * gets a mark, which tells a rescue what was promised, and keeps its data from being freed ahead of the records.
+ */
+#ifndef STAGEFS_META_SYNC_H
+#define STAGEFS_META_SYNC_H
+
+#include "fs/meta/inode.h"
+
+/* The mark is kept as this extended attribute. */
+#define XATTR_SYNCED "stagefs.synced"
+
+/* Stored, up to the end of the name: the inode as it was last flushed. */
+struct sync_mark {
+	uint64_t size, parent;
+	char name[NAME_BYTES + 1];
+};
+
+void sync_serve(void);
+
+/*
+ * Before some of a file's data is freed: flushes the records that say so, if the file has a mark. A disk that fails
+ * must not keep anyone from making room, so that is no error. Waits.
+ */
+void sync_before_freeing(uint64_t ino);
+/* The same for a file that the backing directory holds, which needs that only once. */
+void sync_before_evicting(uint64_t ino);
+/*
+ * Before `count` orphans are deleted: returns how many nodes must flush before their data is freed, so that no name
+ * that was flushed leads to it. `nodes` has room for count + 1. Does not wait.
+ */
+size_t sync_list_nodes(const uint64_t *inos, size_t count, uint32_t *nodes);
+/* Passes over those that do not answer. */
+int sync_nodes(const uint32_t *nodes, size_t count);
+
+#endif
