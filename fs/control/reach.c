@@ -14,6 +14,7 @@
 
 #include "fs/base/clock.h"
 #include "fs/control/gather.h"
+#include "fs/control/sealed.h"
 #include "fs/control/startup.h"
 #include "fs/job/text.h"
 
@@ -77,7 +78,7 @@ static int start_relay(const json_t *record, uint32_t node, const struct launch 
 	int err;
 
 	if (!launcher_is_whole(launch->launcher))
-		return launcher_start(launch, relay);
+		return sealed_start(launch, relay);
 	hosts = record_hosts(record);
 	err = gather_one(launch, hosts, node, timeout_ns, relay);
 	json_decref(hosts);

@@ -29,6 +29,8 @@
 /* To launch further nodes (fs/launch), and to wait on a port to be told which of these it is to be (tunnel.h). */
 #define ARGUMENT_HUB "--hub"
 #define ARGUMENT_MEET "--meet="
+/* Before any of the first three: to have its pipes encrypted (sealed.h). */
+#define ARGUMENT_SEALED "--sealed="
 
 /* How long "look" may wait for daemons on its host that are stopped. */
 #define LOOK_NS (9 * NS_PER_S)

@@ -10,7 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "fs/base/clock.h"
@@ -366,34 +365,9 @@ static int await_caller(int listen_fd, struct stream *stream, char *heard, int64
 	return met ? 0 : -ETIMEDOUT;
 }
 
-/* We stay the process that the launcher watches. A grandchild, which nobody need reap, carries the data. */
-static int hand_over(struct stream *stream)
+static void carry_for_daemon(void *stream, int from_fd, int to_fd)
 {
-	int input[2], output[2], status = 0;
-	pid_t pid;
-
-	if (pipe2(input, O_CLOEXEC) != 0 || pipe2(output, O_CLOEXEC) != 0 || (pid = fork()) < 0)
-		return -errno;
-	if (pid == 0) {
-		pid = fork();
-		if (pid == 0) {
-			close(input[0]);
-			close(output[1]);
-			carry(stream, output[0], input[1], true);
-		}
-		_exit(pid < 0);
-	}
-	waitpid(pid, &status, 0);
-	/* Some launchers take the end of a process's output for the end of the process, so a copy stays open. */
-	if (fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3) < 0 || dup2(input[0], STDIN_FILENO) < 0 ||
-	    dup2(output[1], STDOUT_FILENO) < 0)
-		return -errno;
-	for (int end = 0; end < 2; end++) {
-		close(input[end]);
-		close(output[end]);
-	}
-	close(stream->fd);
-	return status ? -EAGAIN : 0;
+	carry(stream, from_fd, to_fd, true);
 }
 
 static int meet(const char *invitation, char *argument)
@@ -417,7 +391,11 @@ static int meet(const char *invitation, char *argument)
 		return fd;
 	err = await_caller(fd, &stream, argument, awake_ns() + MIN(MAX(seconds, 0), INT_MAX) * NS_PER_S);
 	close(fd);
-	return err || !*argument ? err : hand_over(&stream);
+	if (err || !*argument)
+		return err;
+	err = child_interpose(carry_for_daemon, &stream);
+	close(stream.fd);
+	return err;
 }
 
 const char *tunnel_accept(const char *invitation)

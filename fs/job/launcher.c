@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "fs/job/text.h"
@@ -64,6 +65,24 @@ bool is_remote_shell(const char *word)
 	const char *name = basename(word);
 
 	return strcmp(name, "ssh") == 0 || strcmp(name, "rsh") == 0 || strcmp(name, "pjrsh") == 0;
+}
+
+bool launcher_is_in_clear(const char *launcher)
+{
+	static const char *const programs[] = { "aprun",     "blaunch", "flux",	 "jsrun", "mpiexec", "mpirun",
+						"pbs_tmrsh", "pbsdsh",	"pjrsh", "qrsh",  "rsh",     "srun" };
+	char **words = words_split(launcher ? launcher : "");
+	bool found = false;
+
+	for (size_t i = 0; words && words[i]; i++) {
+		char *name = basename(words[i]);
+
+		name[strcspn(name, ".")] = '\0'; /* mpiexec.mpich */
+		for (size_t k = 0; k < ARRAY_SIZE(programs); k++)
+			found |= strcmp(name, programs[k]) == 0;
+	}
+	words_free(words);
+	return found;
 }
 
 static char **command_line(const struct launch *launch)
@@ -158,6 +177,36 @@ int child_fork(const struct launch *launch, struct child *child)
 	return err;
 }
 
+/* We stay the process that the launcher watches. A grandchild, which nobody need reap, carries the data. */
+int child_interpose(void (*carry)(void *arg, int from_fd, int to_fd), void *arg)
+{
+	int input[2], output[2], status = 0;
+	pid_t pid;
+
+	if (pipe2(input, O_CLOEXEC) != 0 || pipe2(output, O_CLOEXEC) != 0 || (pid = fork()) < 0)
+		return -errno;
+	if (pid == 0) {
+		pid = fork();
+		if (pid == 0) {
+			close(input[0]);
+			close(output[1]);
+			signal(SIGPIPE, SIG_IGN);
+			carry(arg, output[0], input[1]);
+		}
+		_exit(pid < 0);
+	}
+	waitpid(pid, &status, 0);
+	/* Some launchers take the end of a process's output for the end of the process, so a copy stays open. */
+	if (fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3) < 0 || dup2(input[0], STDIN_FILENO) < 0 ||
+	    dup2(output[1], STDOUT_FILENO) < 0)
+		return -errno;
+	for (int end = 0; end < 2; end++) {
+		close(input[end]);
+		close(output[end]);
+	}
+	return status ? -EAGAIN : 0;
+}
+
 static void prepare_whole(void)
 {
 	/* Daemons take these for the launcher's word on how many it has started, and in which order. */
@@ -173,23 +222,25 @@ static void prepare_whole(void)
 	open("/proc/self/fd/2", O_RDONLY | O_NONBLOCK); /* NOLINT(android-cloexec-open): likewise */
 }
 
-int launcher_start(const struct launch *launch, struct child *child)
+void launcher_exec(const struct launch *launch)
 {
 	char **words = command_line(launch);
-	int err;
 
-	*child = (struct child){ 0, -1, -1, -1 };
-	if (!words)
-		return -EINVAL;
-	err = child_fork(launch, child);
-	if (!err && child->pid == 0) {
-		if (launcher_is_whole(launch->launcher))
-			prepare_whole();
+	if (launcher_is_whole(launch->launcher))
+		prepare_whole();
+	if (words)
 		execvp(words[0], words);
-		dprintf(STDERR_FILENO, "cannot run %s: %s\n", words[0], strerror(errno));
-		_exit(127);
-	}
-	words_free(words);
+	dprintf(STDERR_FILENO, "cannot run %s: %s\n", words ? words[0] : launch->launcher,
+		strerror(words ? errno : EINVAL));
+	_exit(127);
+}
+
+int launcher_start(const struct launch *launch, struct child *child)
+{
+	const int err = child_fork(launch, child);
+
+	if (!err && child->pid == 0)
+		launcher_exec(launch);
 	return err;
 }
 

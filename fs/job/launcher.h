@@ -26,6 +26,8 @@ struct launch {
 bool launcher_is_whole(const char *launcher);
 /* Whether a launcher's word names a program that hands its words to a shell on the other host. */
 bool is_remote_shell(const char *word);
+/* Whether it names a program that is known to send a process's input and output over the network as they are. */
+bool launcher_is_in_clear(const char *launcher);
 
 /* A launcher, which as a rule leads a session. The descriptors are our ends of its standard three, and never block. */
 struct child {
@@ -38,6 +40,13 @@ int launcher_start(const struct launch *launch, struct child *child);
 
 /* The same up to the launcher itself. It returns in the child too, where child->pid is 0. */
 int child_fork(const struct launch *launch, struct child *child);
+/* The rest of it, in the child. */
+_Noreturn void launcher_exec(const struct launch *launch);
+/*
+ * Puts pipes in place of this process's standard input and output. Another process, which keeps the old ones, runs
+ * `carry`: it reads our output from `from_fd`, and writes our input to `to_fd`.
+ */
+int child_interpose(void (*carry)(void *arg, int from_fd, int to_fd), void *arg);
 /* To its whole process group, if it leads one. */
 void child_signal(const struct child *child, int number);
 

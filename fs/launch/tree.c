@@ -13,6 +13,7 @@
 #include <string.h>
 
 #include "fs/base/clock.h"
+#include "fs/control/sealed.h"
 #include "fs/control/startup.h"
 #include "fs/control/tunnel.h"
 #include "fs/net/protocol.h"
@@ -37,7 +38,7 @@ static int start_child(const struct crew *crew, const struct member *member, str
 		launch.launcher = NULL;
 	/* Whatever ends a hub's process group must end its daemon too. */
 	launch.same_session = !member->launched && crew->order_fd >= 0;
-	return launcher_start(&launch, &link->child);
+	return sealed_start(&launch, &link->child);
 }
 
 /* Returns whether to go on launching. */

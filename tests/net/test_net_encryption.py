@@ -105,6 +105,39 @@ def test_run_passes_the_option_on(cluster):
         assert [node["network"]["encrypted"] for node in json.loads(done.stdout)["nodes"]] == [expected] * 2
 
 
+def cleartext_launcher(cluster, on_input="cat"):
+    """Stands for srun, and keeps what it would send between hosts."""
+    path, tap = cluster.directory / "srun", cluster.directory / "tap"
+    path.write_text(f'#!/bin/bash\necho "$@" >>{tap}; echo Welcome\n'
+                    f'exec {cluster.rsh} "$@" < <({on_input} | tee -a {tap}) > >(tee -p -a {tap})\n')
+    path.chmod(0o755)
+    return f"{path} {{host}}", tap
+
+
+def test_a_launcher_that_sends_in_clear_is_shown_nothing(make_cluster, start_job, scratch):
+    cluster = make_cluster(3)
+    cluster.launcher, tap = cleartext_launcher(cluster)
+    job = start_job(cluster, "--fan-out", 2, host=cluster.login)
+    (mounts_of(job)[1] / NAME).write_bytes(LINE)
+    restart_second_node(job, *job.options)
+    job.stagectl("out", job.mounts[0] / NAME, scratch / NAME)
+    job.down("--keep")
+    job.stagectl("rescue", "--hosts", "n[1-3]", "--launcher", cluster.launcher, cluster.disk / "store",
+                 scratch / "rescued")
+    assert (scratch / NAME).read_bytes() == (scratch / "rescued" / NAME).read_bytes() == LINE
+    passed = tap.read_text()
+    assert all(word in passed for word in ("--node", "--hub", "--relay"))
+    assert not [word for word in (NAME, "secret", "rescued", "{") if word in passed]
+
+
+def test_a_change_in_a_launchers_pipe_ends_the_start(make_cluster):
+    cluster = make_cluster(2)
+    launcher, _ = cleartext_launcher(cluster, "sed -u 2p")
+    said = cluster.login.stagectl("up", "--hosts", "n[1-2]", "--launcher", launcher, "--mount", cluster.disk / "bb",
+                                  status=1).stderr
+    assert "changed on its way" in said
+
+
 def unless_eio(action):
     try:
         return action()

@@ -20,6 +20,7 @@
 #include "fs/base/loop.h"
 #include "fs/control/lines.h"
 #include "fs/control/record.h"
+#include "fs/control/sealed.h"
 #include "fs/control/startup.h"
 #include "fs/control/tunnel.h"
 #include "fs/job/launcher.h"
@@ -243,21 +244,24 @@ static const char help[] =
 	"Example:\n"
 	"  stagectl up --mount /tmp/bb --log ./logs\n";
 
-static bool is_meeting(const char *argument)
+/* What follows the prefix, or NULL if the argument does not begin with it. */
+static const char *value_of(const char *argument, const char *prefix)
 {
-	return strncmp(argument, ARGUMENT_MEET, strlen(ARGUMENT_MEET)) == 0;
+	return strncmp(argument, prefix, strlen(prefix)) == 0 ? argument + strlen(prefix) : NULL;
 }
 
 static int launched_main(const char *argument)
 {
 	close_inherited();
 	job_guard_secret();
-	if (is_meeting(argument))
-		argument = tunnel_accept(argument + strlen(ARGUMENT_MEET));
+	if (value_of(argument, ARGUMENT_MEET))
+		argument = tunnel_accept(value_of(argument, ARGUMENT_MEET));
+	else if (value_of(argument, ARGUMENT_SEALED))
+		argument = sealed_accept(value_of(argument, ARGUMENT_SEALED));
 	if (!argument || !*argument)
 		return !argument;
-	if (strncmp(argument, ARGUMENT_RELAY, strlen(ARGUMENT_RELAY)) == 0)
-		return relay_main(argument + strlen(ARGUMENT_RELAY));
+	if (value_of(argument, ARGUMENT_RELAY))
+		return relay_main(value_of(argument, ARGUMENT_RELAY));
 	return strcmp(argument, ARGUMENT_HUB) == 0 ? hub_main() : node_main();
 }
 
@@ -265,14 +269,15 @@ int main(int argc, char **argv)
 {
 	const char *argument = argc == 2 ? argv[1] : "";
 
-	if (strcmp(argument, ARGUMENT_NODE) == 0 || strcmp(argument, ARGUMENT_HUB) == 0 || is_meeting(argument))
+	if (strcmp(argument, ARGUMENT_NODE) == 0 || strcmp(argument, ARGUMENT_HUB) == 0 ||
+	    value_of(argument, ARGUMENT_MEET) || value_of(argument, ARGUMENT_SEALED))
 		return launched_main(argument);
 	if (strcmp(argument, MOUNT_NOTIFIER_FLAG) == 0)
 		return mount_notifier_main();
 	if (strcmp(argument, STAGING_WORKER_FLAG) == 0)
 		return staging_worker_main();
-	if (strncmp(argument, ARGUMENT_RELAY, strlen(ARGUMENT_RELAY)) == 0)
-		return relay_main(argument + strlen(ARGUMENT_RELAY));
+	if (value_of(argument, ARGUMENT_RELAY))
+		return relay_main(value_of(argument, ARGUMENT_RELAY));
 	if (argc > 2 && strcmp(argv[1], ARGUMENT_PROBE) == 0)
 		return probe_main(argc - 2, argv + 2);
 	if (strcmp(argument, "--version") == 0)
