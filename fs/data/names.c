@@ -97,7 +97,8 @@ static void shape(struct inode *inode, const struct attr *dir, const char *name,
 	struct attr *attr = &inode->attr;
 
 	attr->parent = dir->ino;
-	attr->mode = what->mode;
+	attr->mode = what->mode & ~what->umask;
+	attr->marks = what->is_copy ? 0 : MARK_MADE | (what->mode & what->umask & MARK_UMASK);
 	attr->nlink = 1;
 	attr->uid = what->uid;
 	attr->gid = dir->mode & S_ISGID ? dir->gid : what->gid;

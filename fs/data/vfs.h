@@ -53,6 +53,8 @@ struct new_inode {
 	uint32_t uid, gid;
 	uint64_t rdev;
 	const char *target; /* of a symbolic link */
+	uint32_t umask;
+	bool is_copy; /* of an outside file */
 };
 
 /* Makes a file, directory, link or special file, whose home is this node. -EEXIST if the name is taken. */

@@ -146,10 +146,30 @@ static void drop_setid(struct attr *attr)
 	attr->mode &= ~(uint32_t)(attr->mode & S_IXGRP ? S_ISUID | S_ISGID : S_ISUID);
 }
 
+static uint16_t marks_after(const struct attr *attr, const struct attr_change *change)
+{
+	uint32_t marks = attr->marks;
+
+	if (change->what & SET_MARKS)
+		return (uint16_t)change->marks;
+	if (change->what & SET_MODE) {
+		marks = (marks & ~(MARK_UMASK | MARK_NO_MODE)) | MARK_MODE_CHOSEN;
+		if (S_ISDIR(attr->mode) && (attr->mode ^ change->mode) & S_ISGID)
+			marks = (marks & ~MARK_SETGID_CLEARED) | (attr->mode & S_ISGID ? MARK_SETGID_CLEARED : 0);
+	}
+	if ((change->what & SET_UID && change->uid != attr->uid) ||
+	    (change->what & SET_GID && change->gid != attr->gid))
+		marks = (marks & ~MARK_GROUP_LOST) | MARK_OWNER_CHOSEN;
+	if (change->what & (SET_SIZE | SET_ATIME_NOW))
+		marks &= ~MARK_ATIME_SET;
+	return (uint16_t)((change->what & (SET_ATIME | SET_ATIME_NOW)) == SET_ATIME ? marks | MARK_ATIME_SET : marks);
+}
+
 static void change_fields(struct inode *inode, const struct attr_change *change, int64_t now)
 {
 	struct attr *attr = &inode->attr;
 
+	attr->marks = marks_after(attr, change);
 	if (change->what & SET_DROP_SETID && !S_ISDIR(attr->mode))
 		drop_setid(attr);
 	if (change->what & SET_MODE)

@@ -89,6 +89,7 @@ bool inode_touch(struct inode *inode, int64_t time_ns)
 	inode->attr.mtime_ns = inode->mtime_set_ns = time_ns;
 	inode->attr.ctime_ns = MAX(inode->attr.ctime_ns, time_ns);
 	inode->attr.version++;
+	inode->attr.marks &= ~MARK_ATIME_SET;
 	return true;
 }
 
@@ -142,6 +143,7 @@ static void put_root(void)
 
 	root.attr.uid = getuid();
 	root.attr.gid = getgid();
+	root.attr.marks = MARK_MADE | MARK_NO_MODE;
 	root.attr.layout = job.root_layout;
 	root.attr.atime_ns = root.attr.mtime_ns = root.attr.ctime_ns = now;
 	inode_put(&root);

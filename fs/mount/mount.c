@@ -185,7 +185,7 @@ static void op_init(void *data, struct fuse_conn_info *conn)
 {
 	const unsigned int wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO | FUSE_CAP_PARALLEL_DIROPS |
 				    FUSE_CAP_ATOMIC_O_TRUNC | FUSE_CAP_POSIX_LOCKS | FUSE_CAP_FLOCK_LOCKS |
-				    FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO;
+				    FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_DONT_MASK;
 
 	(void)data;
 	/* Above all no write-back cache: it writes whole pages, and so undoes what other nodes wrote beside ours. */

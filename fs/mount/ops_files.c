@@ -86,8 +86,9 @@ static int open_existing(fuse_req_t req, uint64_t dir, const char *name, int fla
 
 static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, struct fuse_file_info *info)
 {
-	const struct new_inode what = { S_IFREG | (mode & ALLPERMS), fuse_req_ctx(req)->uid, fuse_req_ctx(req)->gid, 0,
-					0 };
+	const struct fuse_ctx *caller = fuse_req_ctx(req);
+	const struct new_inode what = { S_IFREG | (mode & ALLPERMS), caller->uid, caller->gid,
+					.umask = caller->umask & ACCESSPERMS };
 	struct request_info request = ops_request();
 	struct fuse_entry_param entry;
 	struct opened opened = { 0 };

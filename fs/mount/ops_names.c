@@ -56,6 +56,7 @@ static void make(fuse_req_t req, fuse_ino_t dir, const char *name, struct new_in
 
 	what.uid = fuse_req_ctx(req)->uid;
 	what.gid = fuse_req_ctx(req)->gid;
+	what.umask = what.target ? 0 : fuse_req_ctx(req)->umask & ACCESSPERMS;
 	reply_entry(req, dir, name, vfs_make(alias_origin(dir), ino_of(dir), name, &what, &found), &found);
 }
 

@@ -82,8 +82,22 @@ struct attr {
 	uint32_t mode, nlink, uid, gid;
 	uint32_t layout;  /* enum layout */
 	uint32_t writers; /* nodes that have it open for writing */
-	uint16_t resting; /* see file_is_resting() */
-	uint16_t torn;	  /* see file_is_torn() */
+	uint8_t resting;  /* see file_is_resting() */
+	uint8_t torn;	  /* see file_is_torn() */
+	uint16_t marks;
+};
+
+/* Where a file's permissions and access time come from, which decides what its copies outside get. Stored. */
+enum {
+	MARK_UMASK = 077,	       /* the bits that its maker asked for, and that the umask took */
+	MARK_MADE = 1 << 6,	       /* by the job; else it is a copy of an outside file */
+	MARK_NO_MODE = 1 << 7,	       /* the root, until it is given one */
+	MARK_MODE_CHOSEN = 1 << 8,     /* by chmod */
+	MARK_OWNER_CHOSEN = 1 << 9,    /* by chown or chgrp */
+	MARK_SETGID_CLEARED = 1 << 10, /* a directory has had the bit, and a chmod has taken it */
+	MARK_ATIME_SET = 1 << 11,      /* by utimensat, and it has not been written since */
+	MARK_GROUP_LOST = 1 << 12,     /* its original has a group that the user is not in */
+	MARK_ACL = 1 << 13,	       /* its original has an ACL, which it keeps as a private attribute */
 };
 
 enum {
@@ -98,11 +112,12 @@ enum {
 	SET_LAYOUT = 1 << 8,	  /* of a directory */
 	SET_SAVED = 1 << 9,	  /* records that `saved_version` has a copy outside the job; changes no time */
 	SET_DROP_SETID = 1 << 10, /* clears set-user-ID, and set-group-ID of a group-executable file */
+	SET_MARKS = 1 << 15,	  /* to `marks`, whatever else the change would make of them */
 };
 
 struct attr_change {
 	uint32_t what; /* SET_ bits */
-	uint32_t mode, uid, gid, layout, unused;
+	uint32_t mode, uid, gid, layout, marks;
 	uint64_t size, saved_version;
 	int64_t atime_ns, mtime_ns;
 };

@@ -25,8 +25,10 @@ static void tell_conflict(const struct act *act, const struct deed *deed)
 
 static void follow_attrs(struct given *given, const struct act *act)
 {
-	if (act->flags & DEED_MODE)
+	if (act->flags & DEED_MODE) {
 		given->mode = act->given.mode;
+		given->marks = act->given.marks;
+	}
 	if (act->flags & DEED_TIMES)
 		given->mtime_ns = act->given.mtime_ns;
 	if (act->flags & DEED_XATTRS)
@@ -45,9 +47,10 @@ static struct edition made_edition(const struct act *act, const struct deed *dee
 	edition.given.xattr_sum = 0;
 	if (S_ISDIR(act->to.type))
 		edition.given.mtime_ns = TIME_DISTURBED;
-	/* One that someone else has made keeps its mode. */
+	/* A new one is open to its owner for now. One that someone else has made keeps its mode. */
 	if (S_ISDIR(act->to.type) && !(deed->flags & DEED_WAS_THERE))
-		edition.given.mode = deed->result.mode;
+		edition.given.mode =
+			act->given.marks & MARK_MODE_CHOSEN ? deed->result.mode : act->given.mode | S_IRWXU;
 	return edition;
 }
 
@@ -70,6 +73,8 @@ void acts_follow(const struct act *act, const struct deed *deed)
 		follow_attrs(&edition.given, act);
 	if (!deed->err && act->kind == DEED_MOVE && !name_is_hidden(act->to.name.text))
 		edition.flags &= ~EDITION_FRESH;
+	if (!deed->err && (act->kind == DEED_MOVE || act->kind == DEED_LINK))
+		edition.flags &= ~EDITION_PRIVATE;
 	if (known && deed->result.mode) {
 		edition.stamp = deed->result;
 		edition_put(&edition);

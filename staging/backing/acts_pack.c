@@ -110,8 +110,6 @@ static bool find_elder(const struct act *act, struct shadow *elder)
 {
 	bool found = false;
 
-	if (act->kind != DEED_MOVE || !(act->flags & DEED_OURS) || !S_ISREG(act->to.type))
-		return false;
 	for (struct edition at = { 0 }; edition_next(act->to.ino, &at);) {
 		struct shadow name;
 
@@ -123,32 +121,53 @@ static bool find_elder(const struct act *act, struct shadow *elder)
 	return found;
 }
 
+static struct stamp stamp_given(const struct given *given, bool exact_mode)
+{
+	return (struct stamp){ .mtime_ns = given->mtime_ns,
+			       .mode = exact_mode ? given->mode : mode_for_now(given->mode),
+			       .uid = given->uid,
+			       .gid = given->gid,
+			       .marks = (uint16_t)given->marks };
+}
+
+/* Has a private edition get its permissions with its first name. Returns false if there is no room. */
+static bool pack_elder(char *buffer, size_t *used, const struct act *act, struct deed *deed)
+{
+	struct edition ours, theirs;
+	struct stamp now, before;
+	struct shadow elder;
+
+	if (!act->from.dir || !edition_get(act->from.ino, act->from.edition, &ours) || !(ours.flags & EDITION_PRIVATE))
+		return true;
+	deed->flags |= DEED_MODE;
+	deed->wanted = stamp_given(&ours.given, false);
+	if (!find_elder(act, &elder) || !edition_get(elder.ino, elder.edition, &theirs))
+		return true;
+	now = stamp_given(&ours.given, true);
+	before = stamp_given(&theirs.given, true);
+	deed->flags |= stamp_permissions(&now) == stamp_permissions(&before) ? DEED_IN_SYNC : 0;
+	deed->elder = stamp_at(&elder);
+	deed->elder_at = acts_put_path(buffer, used, &elder);
+	return deed->elder_at;
+}
+
 bool acts_pack(char *buffer, size_t *used, const struct errand *errand, struct deed *deed)
 {
 	const struct act *act = &errand->act;
-	const struct given *given = &act->given;
-	struct shadow elder;
 
 	*deed = (struct deed){ .kind = act->kind, .flags = act->flags, .mark = act->mark };
 	deed->target = stamp_at(&act->to);
 	deed->to_dir = stamp_of_dir(act->to.dir);
 	deed->from_dir = stamp_of_dir(act->from.dir);
-	deed->wanted = (struct stamp){ .mode = given->mode, .uid = given->uid, .gid = given->gid };
-	if (!errand->exact_mode)
-		deed->wanted.mode = mode_for_now(given->mode);
+	deed->wanted = stamp_given(&act->given, errand->exact_mode);
 	deed->wanted.atime_ns = act->atime_ns;
-	deed->wanted.mtime_ns = given->mtime_ns;
 	if (act->from.dir) {
 		deed->source = stamp_at(&act->from);
 		deed->from_at = acts_put_path(buffer, used, &act->from);
 	}
 	deed->to_at = acts_put_path(buffer, used, &act->to);
-	if (find_elder(act, &elder)) {
-		deed->elder = stamp_at(&elder);
-		deed->elder_at = acts_put_path(buffer, used, &elder);
-		if (!deed->elder_at)
-			return false;
-	}
+	if (!pack_elder(buffer, used, act, deed))
+		return false;
 	if (errand->data) {
 		deed->data_len = errand->data_len;
 		deed->xattrs_len = errand->xattrs_len;

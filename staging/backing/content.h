@@ -29,6 +29,8 @@ struct draft {
 	bool quick;
 	/* A file that is resting counts as closed. */
 	bool may_rest;
+	/* It gets no permissions yet. */
+	bool stays_private;
 
 	/* Results */
 	int err;	    /* -ESTALE: the inode is gone. The draft may exist whatever the error. */

@@ -383,6 +383,7 @@ static int set_attrs(struct pass *pass, const struct stamp *source)
 	int err = copier_begin(&lane);
 
 	batch->items[0].stamp[SOURCE] = *source;
+	batch->items[0].flags |= draft->stays_private ? ITEM_PRIVATE : 0;
 	batch->items[0].temp = pass->progress->mark;
 	if (!err) {
 		err = inside_read(&(struct inside_task){ .request = &request, .buffer = outside_buffer(lane) },

@@ -19,6 +19,7 @@ struct small_draft {
 	uint32_t edition;
 	int32_t err;
 	uint64_t version;
+	uint64_t item_flags;
 	struct stamp stamp;
 };
 
@@ -53,6 +54,7 @@ static size_t gather(struct batch *batch, struct request *request, struct lane *
 	for (size_t i = 0; i < count; i++) {
 		struct item *item = draft_add(batch, smalls[i].ino, smalls[i].edition);
 
+		item->flags |= smalls[i].item_flags & ITEM_PRIVATE;
 		item->err = examine(item, smalls[i].edition);
 		if (!item->err)
 			item->err = inside_read(&task, item);
@@ -125,7 +127,9 @@ static int send_group(void *groups, size_t index)
 	int err;
 
 	for (size_t i = 0; i < group->count; i++)
-		smalls[i] = (struct small_draft){ .ino = group->drafts[i]->ino, .edition = group->drafts[i]->edition };
+		smalls[i] = (struct small_draft){ .ino = group->drafts[i]->ino,
+						  .edition = group->drafts[i]->edition,
+						  .item_flags = group->drafts[i]->stays_private ? ITEM_PRIVATE : 0 };
 	err = content_call(ino_home(smalls[0].ino), &req, smalls, call.out_cap, group->drafts[0]->dir, &call);
 	if (!err && call.out_len != call.out_cap)
 		err = -EPROTO;

@@ -336,7 +336,7 @@ static uint32_t differences(const struct round *round, const struct subject *sub
 	const bool by_the_way = subject->name && round->filter->count && attr->mtime_ns == attr->ctime_ns;
 	uint32_t flags = 0;
 
-	if (given->mode != attr->mode && !S_ISLNK(attr->mode))
+	if ((given->mode != attr->mode || (given->marks ^ attr->marks) & MARK_MODE_CHOSEN) && !S_ISLNK(attr->mode))
 		flags |= DEED_MODE;
 	if (given->uid != attr->uid || given->gid != attr->gid)
 		flags |= DEED_OWNER | DEED_MODE;

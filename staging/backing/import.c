@@ -64,6 +64,7 @@ static void take_attrs(struct inode *inode, const struct stamp *stamp)
 	struct attr *attr = &inode->attr;
 
 	attr->mode = stamp->mode;
+	attr->marks = 0;
 	attr->uid = stamp->uid;
 	attr->gid = stamp->gid;
 	attr->atime_ns = stamp->atime_ns;
@@ -104,7 +105,7 @@ static void put_inode(struct inode *inode, const struct look *look)
 		inode->attr.size = look->data_len - 1;
 		xattr_put(ino, XATTR_TARGET, look->data, inode->attr.size);
 	}
-	for (size_t done = 0; look->xattrs_len && xattrs_next(&item, look->data, &done, &xattr);)
+	for (size_t done = 0; look->xattrs_len && xattrs_next(xattrs_of(&item, look->data), &done, &xattr);)
 		xattr_put(ino, xattr.name, xattr.value, xattr.len);
 	inode_put(inode);
 	edition.given = given_of(&inode->attr, changes_xattr_sum(ino));

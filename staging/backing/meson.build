@@ -3,7 +3,7 @@ backing_lib = static_library('stagefs-backing',
   'acts.c', 'acts_follow.c', 'acts_pack.c', 'changes.c', 'changes_ask.c', 'changes_serve.c', 'demand.c', 'dirs.c',
   'excluded.c', 'files.c', 'import.c', 'import_list.c', 'keeper.c', 'locate.c', 'modes.c', 'news.c', 'removals.c',
   'round.c', 'scope.c', 'shadow.c', 'shadow_paths.c', 'survey.c', 'survey_judge.c', 'turns.c', 'writes.c',
-  '../worker/deed_acl.c', '../worker/deed_attrs.c', '../worker/deeds.c',
+  '../worker/deed_attrs.c', '../worker/deeds.c',
   'content.c', 'content_large.c', 'content_piece.c', 'content_small.c', 'fetch.c',
   dependencies: [staging_dep, sodium_dep])
 backing_dep = declare_dependency(link_with: backing_lib, dependencies: [staging_dep])

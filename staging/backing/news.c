@@ -133,6 +133,9 @@ void news_losses(json_t *array)
 		const char *line;
 	} losses[] = {
 		{ LOST_MODES, "the backing directory did not take some modes" },
+		{ LOST_GROUPS,
+		  "some files could not keep their group in the backing directory, and are closed to the new one" },
+		{ LOST_ACLS, "the backing directory did not take some ACLs" },
 		{ LOST_XATTRS, "the backing directory did not take some extended attributes" },
 		{ LOST_HARD_LINKS, "some hard links became copies in the backing directory" },
 	};

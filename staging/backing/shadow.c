@@ -173,7 +173,7 @@ bool shadow_within(uint64_t dir, uint64_t above)
 
 struct given given_of(const struct attr *attr, uint64_t xattr_sum)
 {
-	return (struct given){ attr->mtime_ns, xattr_sum, attr->mode, attr->uid, attr->gid, 0 };
+	return (struct given){ attr->mtime_ns, xattr_sum, attr->mode, attr->uid, attr->gid, attr->marks };
 }
 
 struct stamp edition_expects(const struct edition *edition)

@@ -69,7 +69,7 @@ void shadow_forget_paths(void);
 struct given {
 	int64_t mtime_ns;
 	uint64_t xattr_sum;
-	uint32_t mode, uid, gid, unused;
+	uint32_t mode, uid, gid, marks;
 };
 
 /* The mode that it has there until the job ends: see modes.c. */
@@ -88,6 +88,7 @@ enum {
 	EDITION_LOST = 1 << 4,	   /* someone else has changed or removed it */
 	EDITION_TWIN = 1 << 5,	   /* is another inode's too, which had lost its names before this one was seen */
 	EDITION_SPARE = 1 << 6,	   /* a draft that is given up, since the latest edition has all that is in it */
+	EDITION_PRIVATE = 1 << 15, /* is closed to others until its first name, when it takes after its elder */
 };
 
 /* One file there, with all its names. A directory has number 0 alone. Stored. */

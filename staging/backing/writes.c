@@ -72,9 +72,11 @@ static void promote(struct draft *draft, const struct member *member)
 	edition.flags = EDITION_FRESH | (draft->with_gaps ? EDITION_GAPS : 0);
 	edition.stamp = draft->stamp;
 	edition.given = member->given;
-	edition.given.mode = draft->stamp.mode;
-	/* Only root's drafts come with their owners. Others leave it to the directory, unless a group was chosen. */
-	if (geteuid() && edition.given.gid != getegid())
+	edition.flags |= draft->stays_private ? EDITION_PRIVATE : 0;
+	/* A mode that nobody has chosen is right as the directory has made it. */
+	if (!draft->stays_private && edition.given.marks & MARK_MODE_CHOSEN)
+		edition.given.mode = draft->stamp.mode;
+	if (!draft->stays_private && edition.given.marks & MARK_OWNER_CHOSEN)
 		edition.given.gid = draft->stamp.gid;
 	if (!err) {
 		edition_put(&edition);
@@ -178,6 +180,7 @@ struct write *write_start(struct round *round, struct subject **files, size_t co
 		write->members[i].given = given_of(&files[i]->facts.attr, files[i]->facts.xattr_sum);
 		write->drafts[i] = (struct draft){ .ino = files[i]->ino, .edition = name.edition };
 		write->drafts[i].dir = shadow_path(name.dir, ".");
+		write->drafts[i].stays_private = edition_latest(files[i]->ino, &(struct edition){ 0 });
 		write->drafts[i].evict = pace.wants_sweep;
 		write->drafts[i].may_rest = files[i]->facts.attr.resting && !write->members[i].was_open;
 		write->drafts[i].quick = !round->flushing;

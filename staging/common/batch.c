@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #define ITEM_FIXED_BYTES offsetof(struct item, name)
 
@@ -26,6 +27,14 @@ bool stamp_same(const struct stamp *a, const struct stamp *b, bool inside)
 	/* A writer that the daemon does not see raises no version, but does move the time. */
 	return a->ino == b->ino && a->version == b->version &&
 	       (a->mtime_ns == b->mtime_ns || !(a->writers || b->writers));
+}
+
+uint32_t stamp_permissions(const struct stamp *stamp)
+{
+	const uint64_t chosen = stamp->marks & (MARK_MODE_CHOSEN | MARK_OWNER_CHOSEN);
+	const uint64_t words[] = { chosen << 32 | stamp->mode, (uint64_t)stamp->uid << 32 | stamp->gid };
+
+	return (uint32_t)XXH3_64bits(words, sizeof(words)) | 1;
 }
 
 struct batch *batch_new(const struct folder *source, const struct folder *target)

@@ -41,12 +41,15 @@ struct stamp {
 	uint64_t version; /* on the mount only, like `writers` */
 	int64_t atime_ns, mtime_ns, ctime_ns;
 	uint32_t mode, nlink, uid, gid, writers;
-	uint16_t unsaved; /* on the mount: this version has no copy outside */
-	uint16_t torn;	  /* on the mount: see file_is_torn() */
+	uint8_t unsaved; /* on the mount: this version has no copy outside */
+	uint8_t torn;	 /* on the mount: see file_is_torn() */
+	uint16_t marks;	 /* on the mount: as in struct attr */
 };
 
 /* Whether two stamps of one path show the same content. Inode numbers outside the mount may differ between nodes. */
 bool stamp_same(const struct stamp *a, const struct stamp *b, bool inside);
+/* Changes when the job changes who may use the file. Never 0. Stored. */
+uint32_t stamp_permissions(const struct stamp *stamp);
 
 enum {
 	ITEM_TEMP = 1 << 0,	  /* the target exists under its temporary name, which operations then use */
@@ -72,6 +75,8 @@ enum {
 	ITEM_TORN = 1 << 18,   /* the source may be half written, so the file that it replaces is kept */
 	ITEM_DROP_PREV = 1 << 19, /* an older NAME.prev may go for that, or for a backup */
 	ITEM_OVERWRITE = 1 << 20,
+	ITEM_PRIVATE =
+		1 << 28, /* its temporary file stays closed to others; who gives it its name gives it its permissions */
 };
 
 /* What the job knows of a target that is to be replaced. From TARGET_UNSEEN on, it is not the job's to lose. */
@@ -110,6 +115,7 @@ struct item {
 	int32_t err; /* operations pass over an item that has one */
 	uint32_t attempts;
 	uint32_t history;	      /* enum history */
+	uint32_t synced_permissions;  /* stamp_permissions() of the source at its last copy to or from `old`; or 0 */
 	uint32_t kept, kept_mark;     /* by DO_LAND: enum kept, and for conflict_name() */
 	char name[2][NAME_BYTES + 1]; /* "." for the directory itself */
 };

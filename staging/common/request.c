@@ -59,6 +59,13 @@ uint32_t mode_to_keep(const struct stamp *source, uint32_t uid, uint32_t gid)
 	return mode;
 }
 
+uint32_t mode_for_other_group(uint32_t mode)
+{
+	const uint32_t both = mode >> 3 & mode & S_IRWXO;
+
+	return (mode & ~(S_IRWXG | S_IRWXO)) | both << 3 | both;
+}
+
 int request_find_segments(struct request *request, int64_t (*seek)(void *file, uint64_t offset, int whence), void *file)
 {
 	const uint64_t end = request->offset + request->len;
@@ -116,6 +123,16 @@ bool listed_next(const char **at, const char *end, struct list_entry *entry)
 	return nul;
 }
 
+bool xattr_is_users(const char *name)
+{
+	return !strncmp(name, "user.", strlen("user."));
+}
+
+bool xattr_is_acl(const char *name)
+{
+	return !strcmp(name, XATTR_ACL) || !strcmp(name, XATTR_DEFAULT_ACL);
+}
+
 /* Appends one attribute at `*at`. One that has gone since it was listed is left out. */
 static int xattr_load(const struct xattr_source *source, const char *name, char *buffer, size_t *at)
 {
@@ -150,7 +167,7 @@ int xattrs_load(struct request *request, struct item *item, char *buffer, const 
 		err = (int)len;
 	/* Others, such as lustre.lov, would override what the target directory says of striping. */
 	for (ssize_t i = 0; !err && i < len; i += (ssize_t)strlen(names + i) + 1)
-		if (!strncmp(names + i, "user.", strlen("user.")))
+		if (xattr_is_users(names + i) || xattr_is_acl(names + i))
 			err = xattr_load(source, names + i, buffer, &at);
 	free(names);
 	if (err)
@@ -160,11 +177,19 @@ int xattrs_load(struct request *request, struct item *item, char *buffer, const 
 	return 0;
 }
 
-bool xattrs_next(const struct item *item, const char *buffer, size_t *done, struct xattr *xattr)
+struct xattr_list xattrs_of(const struct item *item, const char *buffer)
 {
-	const char *start = buffer + item->data_at + item->data_len, *end = start + item->xattrs_len;
-	const char *nul = memchr(start + *done, '\0', item->xattrs_len - *done);
+	return (struct xattr_list){ buffer + item->data_at + item->data_len, item->xattrs_len };
+}
 
+bool xattrs_next(struct xattr_list list, size_t *done, struct xattr *xattr)
+{
+	const char *start = list.data, *end, *nul;
+
+	if (*done >= list.len)
+		return false;
+	end = start + list.len;
+	nul = memchr(start + *done, '\0', list.len - *done);
 	if (!nul || (size_t)(end - nul) <= sizeof(xattr->len))
 		return false;
 	xattr->name = start + *done;
@@ -174,4 +199,12 @@ bool xattrs_next(const struct item *item, const char *buffer, size_t *done, stru
 		return false;
 	*done = xattr->value + xattr->len - start;
 	return true;
+}
+
+bool xattrs_find(struct xattr_list list, const char *name, struct xattr *xattr)
+{
+	for (size_t done = 0; xattrs_next(list, &done, xattr);)
+		if (!strcmp(xattr->name, name))
+			return true;
+	return false;
 }

@@ -75,6 +75,8 @@ enum {
 	LOST_SYMLINKS = 1 << 3,
 	LOST_HARD_LINKS = 1 << 4,
 	LOST_HOLES = 1 << 5,
+	LOST_GROUPS = 1 << 6,
+	LOST_ACLS = 1 << 7,
 };
 
 /* Data within a block; the rest is holes. */
@@ -96,6 +98,7 @@ struct request {
 	int32_t result;
 	uint32_t lost;
 	uint32_t conflict_mark;
+	uint32_t umask; /* the user's, for directories that no program has given a mode */
 	uint8_t job_id[JOB_ID_BYTES];
 	uint32_t data_in, data_out; /* how much of the buffer the request, and its answer, fill */
 	uint32_t batch_len;	    /* packed, on its way to or from the worker */
@@ -117,6 +120,8 @@ uint32_t job_tag(const uint8_t job_id[JOB_ID_BYTES]);
 struct name request_name(const struct request *request, const struct item *item);
 /* The mode for a copy: set-ID bits go only with their owner. */
 uint32_t mode_to_keep(const struct stamp *source, uint32_t uid, uint32_t gid);
+/* For a copy that cannot have its group: neither the old group nor the new one gains anything. */
+uint32_t mode_for_other_group(uint32_t mode);
 
 /* Fills in a request's segments and `next`. `seek` is lseek() with -errno. */
 int request_find_segments(struct request *request, int64_t (*seek)(void *file, uint64_t offset, int whence),
@@ -139,6 +144,18 @@ struct xattr {
 	uint32_t len;
 };
 
+struct xattr_list {
+	const char *data;
+	size_t len;
+};
+
+/* Beside user attributes, a list may hold these: see staging/posix/acl.h. The mount keeps them to itself. */
+#define XATTR_ACL "stagefs.acl"
+#define XATTR_DEFAULT_ACL "stagefs.default_acl"
+
+bool xattr_is_users(const char *name);
+bool xattr_is_acl(const char *name);
+
 struct xattr_source {
 	/* As listxattr() and getxattr(), with -errno. */
 	ssize_t (*list)(void *file, char *names, size_t size);
@@ -146,9 +163,11 @@ struct xattr_source {
 	void *file;
 };
 
-/* Puts a file's user attributes after the item's data, and counts both into `data_out`. */
+/* Puts a file's user attributes and ACLs after the item's data, and counts both into `data_out`. */
 int xattrs_load(struct request *request, struct item *item, char *buffer, const struct xattr_source *source);
+struct xattr_list xattrs_of(const struct item *item, const char *buffer);
 /* `*done` starts at 0. */
-bool xattrs_next(const struct item *item, const char *buffer, size_t *done, struct xattr *xattr);
+bool xattrs_next(struct xattr_list list, size_t *done, struct xattr *xattr);
+bool xattrs_find(struct xattr_list list, const char *name, struct xattr *xattr);
 
 #endif

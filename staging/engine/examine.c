@@ -274,6 +274,7 @@ static void compare(struct share *share, struct batch *batch)
 		const uint32_t mode = item->stamp[TARGET].mode;
 
 		item->old = item->stamp[TARGET];
+		item->synced_permissions = err ? 0 : ledger_synced_permissions(record, &item->old);
 		if (S_ISDIR(mode))
 			item->err = -EISDIR;
 		else if (mode && !S_ISREG(mode) && !S_ISLNK(mode))

@@ -74,7 +74,7 @@ static int trail_step(struct trail *trail, const char *name, const char *rest)
 		trail_set(trail, path_parent(dir.path), xstrdup(rest));
 		return 0;
 	}
-	err = inside_find_dir(&dir, 0);
+	err = inside_find_dir(&dir);
 	if (!err)
 		err = inside_look_up(dir.ino, name, &found);
 	if (!err && !S_ISLNK(found.attr.mode))

@@ -40,21 +40,17 @@ int inside_stamp(struct found *found, struct stamp *stamp)
 		.writers = attr->writers,
 		.unsaved = attr->version != attr->saved_version || !S_ISREG(attr->mode),
 		.torn = attr->torn,
+		.marks = attr->marks,
 	};
 	return 0;
 }
 
-struct new_inode inside_new_inode(const struct stamp *source, uint32_t mode)
+int inside_restamp(uint64_t ino, struct stamp *stamp)
 {
-	static struct new_inode user;
-	static bool known;
+	struct found found;
+	int err = vfs_getattr(ino, &found);
 
-	if (!known)
-		user = (struct new_inode){ .uid = geteuid(), .gid = getegid() };
-	known = true;
-	if (user.uid || !source)
-		return (struct new_inode){ .mode = mode, .uid = user.uid, .gid = user.gid };
-	return (struct new_inode){ .mode = mode, .uid = source->uid, .gid = source->gid };
+	return err ? err : inside_stamp(&found, stamp);
 }
 
 int inside_look_up(uint64_t dir, const char *name, struct found *found)
@@ -62,9 +58,9 @@ int inside_look_up(uint64_t dir, const char *name, struct found *found)
 	return strcmp(name, ".") ? vfs_lookup(dir, name, found) : vfs_getattr(dir, found);
 }
 
-int inside_find_dir(struct folder *dir, uint32_t make_mode)
+/* With `what`, makes those that are missing. */
+static int find_dir(struct folder *dir, const struct new_inode *what)
 {
-	const struct new_inode what = inside_new_inode(NULL, S_IFDIR | make_mode);
 	const char *path = dir->path;
 	char name[NAME_BYTES + 1];
 	uint64_t ino = ROOT_INO;
@@ -75,8 +71,8 @@ int inside_find_dir(struct folder *dir, uint32_t make_mode)
 		struct found found;
 		int err = vfs_lookup(ino, name, &found);
 
-		if (err == -ENOENT && make_mode)
-			err = vfs_make(FROM_DAEMON, ino, name, &what, &found);
+		if (err == -ENOENT && what)
+			err = vfs_make(FROM_DAEMON, ino, name, what, &found);
 		if (err == -EEXIST)
 			err = vfs_lookup(ino, name, &found);
 		if (err || !S_ISDIR(found.attr.mode))
@@ -85,6 +81,16 @@ int inside_find_dir(struct folder *dir, uint32_t make_mode)
 	}
 	dir->ino = ino;
 	return 0;
+}
+
+int inside_find_dir(struct folder *dir)
+{
+	return find_dir(dir, NULL);
+}
+
+static int make_parents(struct folder *dir, uint32_t umask)
+{
+	return find_dir(dir, &(struct new_inode){ S_IFDIR | ACCESSPERMS, geteuid(), getegid(), .umask = umask });
 }
 
 static int list(struct inside_task *task)
@@ -166,7 +172,7 @@ static int link_item(struct inside_task *task, struct item *item)
 	const char *path = task->buffer + item->data_at;
 	struct folder dir = { .path = path_parent(path) };
 	struct found first;
-	int err = inside_find_dir(&dir, 0);
+	int err = inside_find_dir(&dir);
 
 	free(dir.path);
 	if (!err)
@@ -256,18 +262,6 @@ static int run_items(struct inside_task *task)
 	return err;
 }
 
-/* The user's, which the daemon inherited and never changes. */
-static mode_t read_umask(void)
-{
-	static mode_t mask;
-	static bool known;
-
-	if (!known)
-		umask(mask = umask(S_IRWXG | S_IRWXO));
-	known = true;
-	return mask;
-}
-
 int inside_run(struct request *request, struct batch *batch, char *buffer)
 {
 	struct inside_task task = { .request = request, .batch = batch, .buffer = buffer };
@@ -278,7 +272,7 @@ int inside_run(struct request *request, struct batch *batch, char *buffer)
 		return inside_block_request(request, buffer);
 	if (request->op == DO_FLUSH)
 		return vfs_sync_node();
-	err = inside_find_dir(dir, request->op == DO_MAKE_PARENTS ? (ACCESSPERMS & ~read_umask()) | S_IRWXU : 0);
+	err = request->op == DO_MAKE_PARENTS ? make_parents(dir, request->umask) : inside_find_dir(dir);
 	task.dir = dir->ino;
 	if (err || request->op == DO_MAKE_PARENTS)
 		return err;

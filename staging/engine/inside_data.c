@@ -1,4 +1,4 @@
-/* Requests on the job's own file system: content and attributes. */
+/* Requests on the job's own file system: content. */
 #include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -20,24 +20,6 @@ struct open_file {
 
 static struct table files;
 static uint64_t last_handle;
-
-static int restamp(uint64_t ino, struct stamp *stamp)
-{
-	struct found found;
-	int err = vfs_getattr(ino, &found);
-
-	return err ? err : inside_stamp(&found, stamp);
-}
-
-static ssize_t list_xattrs(void *ino, char *names, size_t size)
-{
-	return vfs_listxattr(*(uint64_t *)ino, names, size);
-}
-
-static ssize_t get_xattr(void *ino, const char *name, void *value, size_t size)
-{
-	return vfs_getxattr(*(uint64_t *)ino, name, value, size);
-}
 
 static int read_link(struct inside_task *task, struct item *item)
 {
@@ -85,7 +67,7 @@ static int read_content(struct inside_task *task, struct item *item)
 		if (err)
 			return err;
 	}
-	err = restamp(stamp->ino, &after);
+	err = inside_restamp(stamp->ino, &after);
 	if (err || !stamp_same(stamp, &after, true))
 		return err ? err : -E_CHANGED;
 	item->stamp[SOURCE].writers |= after.writers;
@@ -96,8 +78,7 @@ static int read_content(struct inside_task *task, struct item *item)
 
 int inside_read(struct inside_task *task, struct item *item)
 {
-	struct stamp *stamp = &item->stamp[SOURCE];
-	const struct xattr_source xattrs = { list_xattrs, get_xattr, &stamp->ino };
+	const struct stamp *stamp = &item->stamp[SOURCE];
 	int err = 0;
 
 	item->data_at = task->request->data_out;
@@ -105,70 +86,9 @@ int inside_read(struct inside_task *task, struct item *item)
 	if (!(task->request->flags & WITH_ATTRS_ONLY))
 		err = S_ISLNK(stamp->mode) ? read_link(task, item) : read_content(task, item);
 	if (!err)
-		err = xattrs_load(task->request, item, task->buffer, &xattrs);
+		err = inside_load_xattrs(task, item);
 	/* Another file may have the name by now. */
 	return err == -ESTALE && !(task->request->flags & WITH_ATTRS_ONLY) ? -E_CHANGED : err;
-}
-
-static bool has_xattr(uint64_t ino, const struct xattr *xattr)
-{
-	char *value = xmalloc(xattr->len + 1);
-	bool has = vfs_getxattr(ino, xattr->name, value, xattr->len + 1) == (int)xattr->len &&
-		   !memcmp(value, xattr->value, xattr->len);
-
-	free(value);
-	return has;
-}
-
-static int set_xattrs(struct inside_task *task, const struct item *item)
-{
-	const uint64_t ino = item->stamp[TARGET].ino;
-	struct xattr xattr;
-
-	for (size_t done = 0; xattrs_next(item, task->buffer, &done, &xattr);) {
-		int err = has_xattr(ino, &xattr)
-				  ? 0
-				  : vfs_setxattr(FROM_DAEMON, ino, xattr.name, xattr.value, xattr.len, 0);
-
-		if (err == -EOPNOTSUPP || err == -E2BIG || err == -ERANGE)
-			task->request->lost |= LOST_XATTRS;
-		else if (err)
-			return err;
-	}
-	return 0;
-}
-
-/* A temporary file, which has been closed, is also marked as having a copy outside. */
-static int set_attrs(struct inside_task *task, struct item *item)
-{
-	const struct stamp *source = &item->stamp[SOURCE];
-	struct stamp *target = &item->stamp[TARGET], now;
-	struct attr_change change = { .atime_ns = source->atime_ns, .mtime_ns = source->mtime_ns };
-	struct found found;
-	int err = set_xattrs(task, item);
-
-	if (!err)
-		err = restamp(target->ino, &now);
-	if (err)
-		return err;
-	change.mode = mode_to_keep(source, now.uid, now.gid);
-	change.saved_version = now.version;
-	if (change.mode != (now.mode & ALLPERMS) && !S_ISLNK(source->mode))
-		change.what |= SET_MODE;
-	/* A directory's times may lag, so they are always set. */
-	if (now.mtime_ns != source->mtime_ns || S_ISDIR(source->mode))
-		change.what |= SET_ATIME | SET_MTIME;
-	if ((item->flags & ITEM_TEMP) && S_ISREG(source->mode))
-		change.what |= SET_SAVED;
-	if (change.what) {
-		err = vfs_setattr(FROM_DAEMON, target->ino, &change, &found);
-		if (!err)
-			err = inside_stamp(&found, &now);
-	}
-	if (!(item->flags & ITEM_TEMP))
-		now.version = target->version;
-	*target = now;
-	return err;
 }
 
 static int close_checked(struct handle *handle, int err)
@@ -191,7 +111,7 @@ static int flush_file(const struct stamp *stamp)
 
 int inside_set_attrs(struct inside_task *task, struct item *item)
 {
-	int err = set_attrs(task, item);
+	int err = inside_copy_attrs(task, item);
 
 	return err || (task->request->flags & WITH_TICKET) ? err : flush_file(&item->stamp[TARGET]);
 }

@@ -174,8 +174,6 @@ static uint32_t what_was_lost(const struct stamp *source, const struct stamp *ta
 
 	if (!S_ISREG(source->mode))
 		return 0;
-	if ((source->mode ^ target->mode) & ACCESSPERMS)
-		lost |= LOST_MODES;
 	if (source->mtime_ns != target->mtime_ns)
 		lost |= LOST_TIMES;
 	if (source->size > 4 * MIB && source->used_bytes < source->size / 16 && target->used_bytes >= source->size)

@@ -166,6 +166,7 @@ static int send_copies(const struct batch *batch, enum verb verb, struct copy_re
 			.outer_mtime_ns = out->mtime_ns,
 			.outer_ctime_ns = out->ctime_ns,
 			.nonce = item->nonce,
+			.permissions = stamp_permissions(in),
 			.from_in = inner == TARGET || (item->flags & ITEM_FROM_IN),
 			.torn = in->torn,
 		};
@@ -180,6 +181,11 @@ static int send_copies(const struct batch *batch, enum verb verb, struct copy_re
 int ledger_get_copies(const struct batch *batch, struct copy_record *records)
 {
 	return send_copies(batch, GET, records);
+}
+
+uint32_t ledger_synced_permissions(const struct copy_record *record, const struct stamp *target)
+{
+	return record->outer_ino == target->ino ? record->permissions : 0;
 }
 
 int ledger_put_copies(const struct batch *batch)

@@ -19,9 +19,14 @@ struct copy_record {
 	uint64_t outer_ino, outer_size;
 	int64_t outer_mtime_ns, outer_ctime_ns;
 	uint64_t nonce;
+#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
 	uint16_t from_in; /* the outside file is the original */
 	uint16_t torn;	  /* the inside one was not whole */
-	uint32_t unused;
+	uint32_t permissions; /* stamp_permissions() of the inside one, or 0 */
+#else
+	uint32_t permissions;
+	uint16_t torn, from_in;
+#endif
 };
 
 /* Stored. A large file's temporary copy. */
@@ -44,6 +49,8 @@ uint64_t ledger_place(const struct batch *batch, const struct item *item);
  * stage-out, about any that was equal to the target as it is now.
  */
 int ledger_get_copies(const struct batch *batch, struct copy_record *records);
+/* For an item's `synced_permissions`. */
+uint32_t ledger_synced_permissions(const struct copy_record *record, const struct stamp *target);
 /* Records that each item's two stamps go together. */
 int ledger_put_copies(const struct batch *batch);
 

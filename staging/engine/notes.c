@@ -214,6 +214,8 @@ void note_lost(struct share *share, const struct batch *batch, uint32_t lost)
 		"symbolic links, so they are skipped",
 		"hard links, so they become copies",
 		"holes, so they take space",
+		"a group that you are not in, so the copies give their new group no more than everyone",
+		"ACLs, so the copies give nobody what only those gave",
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(words); i++) {

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "fs/job/job.h"
 #include "staging/common/path.h"
@@ -76,6 +77,7 @@ int options_parse(const json_t *json, struct options *options, struct reason *wh
 		.max_writers = max_writers > 0 ? MIN(max_writers, JOB_MAX_NODES) : DEFAULT_MAX_WRITERS,
 		.origin = json_get_int(json, "origin"),
 		.conflict_mark = json_get_int(json, "conflict_mark"),
+		.umask = ~json_get_int(json, "umask_allows") & (S_IRWXG | S_IRWXO),
 		.mount = json_get_bytes(json, "mount"),
 	};
 	if (!options->mount || !path_valid(options->mount) || options->origin >= job.nr_nodes)

@@ -30,6 +30,7 @@ struct options {
 	uint32_t max_writers;
 	uint32_t origin; /* the node that was asked, whose view of outside paths is the one that counts */
 	uint32_t conflict_mark;
+	uint32_t umask; /* of the command */
 	struct filter filter;
 	char *mount; /* as the user knows it */
 };

@@ -78,6 +78,21 @@ static void flush_later(struct dirs_pass *pass, struct batch *batch)
 		flush_dirs(pass->share, batch);
 }
 
+/* What the job has chosen for a directory is passed on once, so that it does not undo a later choice at the target. */
+static void finish_dir(struct share *share, struct batch *batch)
+{
+	struct item *item = &batch->items[0];
+	const bool is_chosen =
+		batch->dir[SOURCE].inside && item->stamp[SOURCE].marks & (MARK_MODE_CHOSEN | MARK_OWNER_CHOSEN);
+	struct copy_record record;
+
+	if (is_chosen && !(batch->flags & BATCH_FRESH) && !ledger_get_copies(batch, &record))
+		item->synced_permissions = ledger_synced_permissions(&record, &item->old);
+	copy_attrs(share, batch, share_flush_policy(share, 1));
+	if (is_chosen && !batch->items[0].err)
+		ledger_put_copies(batch);
+}
+
 static int finish_some_dirs(void *arg, size_t unused)
 {
 	struct dirs_pass *pass = arg;
@@ -94,7 +109,7 @@ static int finish_some_dirs(void *arg, size_t unused)
 			spool_put(&pass->later, batch);
 			continue;
 		}
-		copy_attrs(share, batch, share_flush_policy(share, 1));
+		finish_dir(share, batch);
 		/* The source has gone since it was listed, and every file that this cost has been named. */
 		if (batch->items[0].err == -ESTALE)
 			batch->items[0].err = -E_DONE_WITH;

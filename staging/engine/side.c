@@ -154,6 +154,7 @@ int side_run(struct share *share, struct batch *batch, struct request *request, 
 		return 0;
 	memcpy(request->job_id, job.id, JOB_ID_BYTES);
 	request->conflict_mark = share->options.conflict_mark;
+	request->umask = share->options.umask;
 	request->data_out = request->lost = 0;
 	if (request->end == TARGET && request->op != DO_CLOSE && !share_may_act(share))
 		err = -ECANCELED;

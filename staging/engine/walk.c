@@ -220,6 +220,7 @@ static struct batch *batch_below(const struct batch *parent)
 	here->top_len = parent->flags & BATCH_TOP ? strlen(here->dir[TARGET].path) : parent->top_len;
 	here->flags = parent->flags & (BATCH_FOLLOWED | BATCH_SALVAGED | BATCH_UNFILTERED);
 	memcpy(batch_add_named(here, ".", ".")->stamp, item->stamp, sizeof(item->stamp));
+	here->items[0].old = item->stamp[TARGET];
 	return here;
 }
 

@@ -3,12 +3,6 @@
 
 #include "staging/posix/posix.h"
 
-/* A name in a directory. */
-struct named {
-	int dir_fd;
-	const char *name;
-};
-
 /*
  * Whether `whole` has all of `part`, which looks like `stamp`: a file that begins with its bytes, or a link with its
  * text. False if that cannot be found out, or `part` changes meanwhile.

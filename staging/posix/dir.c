@@ -107,6 +107,19 @@ int dir_open(const char *path, unsigned int flags)
 	return open_refreshing(path, flags & DIR_FOLLOW);
 }
 
+int dir_open_readable(const char *path)
+{
+	const int dir_fd = dir_open(path, 0);
+	int fd;
+
+	if (dir_fd < 0)
+		return dir_fd;
+	fd = openat(dir_fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	fd = fd < 0 ? -errno : fd;
+	close(dir_fd);
+	return fd;
+}
+
 int dir_flush(int dir_fd)
 {
 	int fd = openat(dir_fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);

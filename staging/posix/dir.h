@@ -14,6 +14,8 @@ enum {
  * names in the directory, whatever other hosts have renamed.
  */
 int dir_open(const char *path, unsigned int flags);
+/* The same, for a descriptor that can list and flush. */
+int dir_open_readable(const char *path);
 /* One step of that, without following a link. */
 int dir_open_below(int dir_fd, const char *name);
 /* Has the client forget the directory's names, if another host has changed any. */

@@ -1,22 +1,11 @@
 #include "staging/posix/temp.h"
 
-#include <fcntl.h>
 #include <sodium.h>
 
 #include "staging/posix/fstype.h"
 #include "staging/posix/stamp.h"
 
 #define MOST_EXTRA_BYTES 4096
-
-int temp_create(int dir_fd, const char *name, mode_t mode)
-{
-	const int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
-	int fd = openat(dir_fd, name, flags, mode);
-
-	if (fd < 0 && errno == EEXIST && !unlinkat(dir_fd, name, 0))
-		fd = openat(dir_fd, name, flags, mode);
-	return fd < 0 ? -errno : fd;
-}
 
 int temp_resize(int fd, uint64_t size, struct temp_mark *mark)
 {

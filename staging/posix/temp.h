@@ -10,8 +10,6 @@
 
 #define TEMP_MODE (S_IRUSR | S_IWUSR)
 
-/* Returns it open for writing. What has the name already is a leftover, or planted: it is removed, never opened. */
-int temp_create(int dir_fd, const char *name, mode_t mode);
 /* Makes room for `size` bytes of content. `mark` is zeroed for a new file, and else must have passed temp_check(). */
 int temp_resize(int fd, uint64_t size, struct temp_mark *mark);
 /* -E_TAMPERED unless the file, which looks like `now`, is the marked one and has its length. A zeroed mark passes. */

@@ -19,6 +19,7 @@
 
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
+#include "staging/posix/dir.h"
 #include "staging/rescue/copy.h"
 #include "staging/rescue/dump.h"
 #include "staging/rescue/rescue.h"
@@ -39,10 +40,10 @@ static void read_stores(const json_t *order, json_t *answer)
 	const json_t *store;
 	size_t i;
 
-	agent.work_fd = open(path ? path : "", O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+	agent.work_fd = path && path_valid(path) ? dir_open_readable(path) : -ENOENT;
 	if (agent.work_fd < 0)
 		json_object_set_new(answer, "error",
-				    json_pack("s++", "it cannot use the target: ", strerror(errno),
+				    json_pack("s++", "it cannot use the target: ", strerror(-agent.work_fd),
 					      "; DST must be on a file system that all hosts share"));
 	json_array_foreach(json_object_get(order, "stores"), i, store) {
 		size_t index = (size_t)json_get_int(store, "index");

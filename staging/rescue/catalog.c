@@ -63,6 +63,7 @@ static void add_object(struct catalog *catalog, const struct record *record)
 				   .nlink = inode->attr.nlink,
 				   .uid = inode->attr.uid,
 				   .gid = inode->attr.gid,
+				   .marks = inode->attr.marks,
 				   .flags = inode->flags,
 				   .disk = inode->disk,
 				   .trust = record->doubtful ? TRUST_DOUBTFUL : TRUST_SOUND };

@@ -21,7 +21,7 @@ struct object {
 	int64_t atime_ns, mtime_ns, ctime_ns, mtime_set_ns;
 	char *name; /* its latest, in `parent`; or NULL */
 	uint32_t mode, nlink, uid, gid;
-	uint16_t flags, disk;
+	uint16_t flags, disk, marks;
 	uint8_t trust;
 	bool is_named;	    /* by an entry */
 	uint32_t nr_places; /* in the tree, and not yet dealt with */

@@ -26,10 +26,12 @@ struct fate {
 	bool size_unknown; /* it may be longer */
 	const char *doubt; /* why nothing is certain of it; or NULL */
 	struct rows losses;
-	bool has_bytes; /* some of them are copied */
-	char *saved_as; /* where those lie, if it is not whole */
-	int err;	/* in writing it */
-	bool is_begun;	/* the first of its places has been dealt with */
+	struct temp_mark mark; /* if several hosts write it */
+	bool has_bytes;	       /* some of them are copied */
+	char *saved_as;	       /* where those lie, if it is not whole */
+	int err;	       /* in writing it */
+	bool has_attrs;
+	bool is_begun; /* the first of its places has been dealt with */
 };
 
 /* Fills in `fate`, adds to `slices`, and brings the object's time up to date. */

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "staging/posix/create.h"
+#include "staging/posix/diskio.h"
 #include "staging/posix/fstype.h"
 #include "staging/rescue/source.h"
 
@@ -31,28 +33,20 @@ struct work_name work_name(uint64_t ino)
 	return name;
 }
 
-int work_file_create(int work_fd, uint64_t ino, uint64_t size)
+int work_file_create(int work_fd, uint64_t ino, uint64_t size, struct temp_mark *mark)
 {
-	int err, fd = openat(work_fd, work_name(ino).text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+	const int fd = create_file((struct named){ work_fd, work_name(ino).text }, PRIVATE_FILE);
+	const int err = fd < 0 ? 0 : temp_resize(fd, size, mark);
 
-	if (fd >= 0 && !ftruncate(fd, (off_t)size))
-		return fd;
-	err = -errno;
-	if (fd >= 0)
-		close(fd);
-	return err;
+	return err ? close_checked(fd, err) : fd;
 }
 
-static int write_at(int fd, const char *data, size_t len, uint64_t offset)
+static int write_at(int fd, char *data, size_t len, uint64_t offset)
 {
-	for (size_t done = 0; done < len;) {
-		ssize_t written = pwrite(fd, data + done, len - done, (off_t)(offset + done));
+	const ssize_t put =
+		io_now((struct io){ .kind = IO_WRITE, .fd = fd, .data = data, .len = len, .offset = offset });
 
-		if (written <= 0)
-			return written ? -errno : -ENOSPC;
-		done += (size_t)written;
-	}
-	return 0;
+	return put < 0 ? (int)put : 0;
 }
 
 /* What follows a bad sector is still worth having. */
@@ -97,14 +91,14 @@ static void copy_slice(struct slice *slice, int to, char *buffer)
 	close(from);
 }
 
-static int open_target(int work_fd, const struct slice *slice)
+static int open_target(int work_fd, const struct slice *slice, struct temp_mark *mark)
 {
 	int fd;
 
 	if (copy_interrupted)
 		return -EINTR;
 	if (slice->creates)
-		return work_file_create(work_fd, slice->key.first, slice->file_size);
+		return work_file_create(work_fd, slice->key.first, slice->file_size, mark);
 	fd = openat(work_fd, work_name(slice->key.first).text, O_WRONLY | O_NOFOLLOW | O_CLOEXEC);
 	return fd < 0 ? -errno : fd;
 }
@@ -112,20 +106,21 @@ static int open_target(int work_fd, const struct slice *slice)
 static void copy_file(const struct copying *copying, struct slice *first, char *buffer)
 {
 	const struct slice *end = copying->slices + copying->count;
-	int fd = open_target(copying->work_fd, first), err = MIN(fd, 0);
+	struct temp_mark mark = { 0 };
+	int fd = open_target(copying->work_fd, first, &mark), err = MIN(fd, 0);
 
 	for (struct slice *slice = first; !err && slice < end && slice->key.first == first->key.first; slice++) {
 		copy_slice(slice, fd, buffer);
 		err = slice->write_err;
 	}
+	if (!err && first->creates)
+		err = temp_finish(fd, first->file_size, &mark);
 	/* The file is of no use now, and others may need its room. */
 	if (err && fd >= 0 && first->creates)
 		unlinkat(copying->work_fd, work_name(first->key.first).text, 0);
 	if (!err && copying->flushes_each && fsync(fd))
 		err = -errno;
-	if (fd >= 0 && close(fd) && !err)
-		err = -errno;
-	first->write_err = err;
+	first->write_err = fd < 0 ? err : close_checked(fd, err);
 }
 
 static void *copy_files(void *arg)

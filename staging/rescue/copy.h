@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "staging/posix/temp.h"
 #include "staging/rescue/rows.h"
 
 /* Keyed by the inode and the offset. */
@@ -24,7 +25,7 @@ struct work_name {
 
 struct work_name work_name(uint64_t ino);
 /* Makes the file with its final size. Returns a descriptor or -errno. */
-int work_file_create(int work_fd, uint64_t ino, uint64_t size);
+int work_file_create(int work_fd, uint64_t ino, uint64_t size, struct temp_mark *mark);
 
 /* A file's slices are next to each other. Fills in their errors, which are -errno. */
 void copy_slices(int work_fd, struct slice *slices, size_t count);

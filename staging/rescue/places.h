@@ -11,7 +11,9 @@ struct place {
 	uint32_t depth;
 	bool is_found; /* it lies in lost+found */
 	/* Of a directory, once it has been made or tried. */
-	bool is_tried;
+	bool is_tried, is_new;
+	bool is_like_top;   /* a new file gets there what it would get in the top */
+	uint32_t lent_mode; /* rights that its owner has for now */
 	int err;
 	uint64_t target_ino;
 };

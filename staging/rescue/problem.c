@@ -107,8 +107,25 @@ void tell_failure(const struct saving *saving, const struct place *place, const 
 
 	if (err == -EEXIST)
 		cause = "it is there already, and is not replaced from a store that may be damaged";
+	if (err == -E_TAMPERED)
+		cause = "someone has shortened its temporary file";
 	if (err == -EBUSY)
 		cause = "a store is in the way";
 	saving->result->failed++;
 	tell(saving, new_problem(place, "failed", xasprintf("cannot %s: %s", doing, cause)));
+}
+
+void tell_kept(const struct saving *saving, const struct place *dir, const char *name, const struct replacement *how)
+{
+	struct name aside = conflict_name(name, how->mark);
+	char *in = place_path(dir), *text;
+
+	if (how->kept == KEPT_PREV)
+		backup_name(name, &aside);
+	text = xasprintf("%s/%s %s: the version that was there is kept as %s", in, name,
+			 how->flags & REPLACE_TORN ? "may be half written" : "was there already", aside.text);
+	saving->result->conflicts++;
+	saving->request->warn(text);
+	free(text);
+	free(in);
 }

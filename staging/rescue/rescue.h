@@ -10,6 +10,7 @@ struct rescue_request {
 	char **stores; /* absolute */
 	size_t nr_stores;
 	const char *destination;
+	bool overwrite;
 	const char *job; /* the start of its id; or NULL */
 
 	struct host_list hosts; /* empty if the stores are on this host */
@@ -25,8 +26,9 @@ struct rescue_request {
 
 struct rescue_result {
 	uint64_t files, directories, bytes;
-	uint64_t found;	 /* of the files, those in lost+found */
-	uint64_t backed; /* files that are left to the backing directory */
+	uint64_t found;	    /* of the files, those in lost+found */
+	uint64_t backed;    /* files that are left to the backing directory */
+	uint64_t conflicts; /* files in the way that were kept under another name */
 	uint64_t incomplete, failed;
 	uint64_t damaged_stores;
 	json_t *missing_stores; /* objects with "node", and "disk" unless all of the node's are missing */

@@ -244,8 +244,9 @@ static void read_and_save(struct saving *saving)
 		save_all(saving);
 	}
 	json_decref(readings);
-	if (saving->target.nr_unkept)
-		saving->request->warn("the target's file system has not kept all modes, times and user attributes");
+	if (saving->target.lost)
+		saving->request->warn(
+			"the target's file system has not kept all modes, groups, ACLs, times and user attributes");
 }
 
 static int fill_target(struct saving *saving, struct reason *why)

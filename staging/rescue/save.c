@@ -1,5 +1,7 @@
 #include "staging/rescue/save.h"
 
+#include <fcntl.h>
+#include <sodium.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -21,13 +23,25 @@ static bool is_left_to_backing(const struct object *object)
 
 static int create_here(const struct saving *saving, const struct object *object)
 {
-	int fd = work_file_create(saving->target.work_fd, object->key.first, object->fate->size), err = MIN(fd, 0);
+	const int fd =
+		work_file_create(saving->target.work_fd, object->key.first, object->fate->size, &object->fate->mark);
 
-	if (!err && saving->target.flushes_each && object->fate->size && fsync(fd))
-		err = -errno;
-	if (fd >= 0 && close(fd) && !err)
-		err = -errno;
-	return err;
+	return fd < 0 ? fd : close_checked(fd, 0);
+}
+
+/* For a file that create_here() has made, once every host has written its share. */
+static int finish_here(const struct saving *saving, const struct object *object)
+{
+	const int fd =
+		openat(saving->target.work_fd, work_name(object->key.first).text, O_WRONLY | O_NOFOLLOW | O_CLOEXEC);
+	int err;
+
+	if (fd < 0)
+		return -errno;
+	err = temp_finish(fd, object->fate->size, &object->fate->mark);
+	if (!err && object->fate->size)
+		err = or_errno(fsync(fd));
+	return close_checked(fd, err);
 }
 
 /* Returns how many bytes it has handed out. */
@@ -114,19 +128,45 @@ static void take_results(struct saving *saving, struct rows *slices)
 	rows_free(slices);
 }
 
+/* No daemon is left to say whether its writers closed it, and an open alone leaves no trace. */
+static bool may_be_torn(const struct object *object)
+{
+	return S_ISREG(object->mode) &&
+	       (object->flags & (INODE_TORN | INODE_UNSETTLED | INODE_CUTTING) || !object->fate->size);
+}
+
+/* A rescue has no record of what the job has read or written, so what is in the way is never taken for its own. */
+static int land_as(struct saving *saving, const struct object *object, struct place *dir, const char *name,
+		   uint32_t flags)
+{
+	struct replacement how = { .flags = may_be_torn(object) ? REPLACE_TORN : REPLACE_FOREIGN,
+				   .mark = randombytes_random() };
+	int err;
+
+	how.flags |= saving->request->overwrite ? REPLACE_OVERWRITE : 0;
+	err = target_land(&saving->target, object->key.first, dir, name, flags, &how);
+	if (how.kept != KEPT_NOTHING)
+		tell_kept(saving, dir, name, &how);
+	return err;
+}
+
 static void land_whole(struct saving *saving, struct place *place)
 {
 	const struct object *object = place->object;
-	struct target *target = &saving->target;
-	int err = 0;
+	const bool only_new = saving->result->unclean && !saving->request->overwrite;
+	int err = target_enter(&saving->target, place->parent);
 
-	if (!object->fate->is_begun)
-		err = target_dress(target, &saving->catalog, object, target->work_fd,
-				   work_name(object->key.first).text);
-	if (err)
+	if (err >= 0 && !object->fate->has_attrs)
+		err = target_set_attrs(&saving->target, &saving->catalog, object, place->parent, place->name);
+	if (err == -E_TAMPERED)
+		object->fate->err = err;
+	else if (err < 0 && !place->parent->err)
 		tell_failure(saving, place, "set all its attributes", err);
-	err = target_land(target, object->key.first, place->parent, place->name, object->nr_places > 1,
-			  !saving->result->unclean);
+	object->fate->has_attrs = !place->parent->err;
+	err = object->fate->err;
+	if (!err)
+		err = land_as(saving, object, place->parent, place->name,
+			      (object->nr_places > 1 ? LAND_MORE_NAMES : 0) | (only_new ? LAND_ONLY_NEW : 0));
 	if (err) {
 		tell_failure(saving, place, "save it", err);
 		return;
@@ -146,7 +186,7 @@ static void land_incomplete(struct saving *saving, struct place *place)
 	if (!fate->is_begun && fate->has_bytes) {
 		bool is_nameless = place->parent == folder->parent;
 		char *name = name_with_number(is_nameless ? "inode" : place->name, ino, INCOMPLETE_ENDING);
-		int err = fate->err ? fate->err : target_land(&saving->target, ino, folder, name, false, true);
+		int err = fate->err ? fate->err : land_as(saving, place->object, folder, name, 0);
 
 		/* A host that has failed may never have made the file. */
 		if (err && err != -ENOENT)
@@ -170,6 +210,8 @@ static void land_file(struct saving *saving, struct place *place)
 {
 	struct object *object = place->object;
 
+	if (object->fate->mark.ino && !object->fate->is_begun && !object->fate->err)
+		object->fate->err = finish_here(saving, object);
 	if (is_left_to_backing(object))
 		saving->result->backed++;
 	else if (!fate_is_whole(object->fate))
@@ -235,9 +277,7 @@ static void finish_directories(struct saving *saving)
 		if (!object || !S_ISDIR(object->mode) || object->trust != TRUST_SOUND || place->err ||
 		    !(place->parent ? place->is_tried : target->top_is_new))
 			continue;
-		err = target_enter(target, place);
-		if (err >= 0)
-			err = target_dress(target, &saving->catalog, object, err, ".");
+		err = target_finish_dir(target, &saving->catalog, place);
 		if (err)
 			tell_failure(saving, place, "set all its attributes", err);
 	}

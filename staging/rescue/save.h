@@ -21,6 +21,8 @@ void save_all(struct saving *saving);
 void tell_incomplete(const struct saving *saving, const struct place *place, const struct fate *fate,
 		     const char *saved_as);
 void tell_lost_directory(const struct saving *saving, const struct place *place);
+/* What had `name` in `dir` is now under another name. */
+void tell_kept(const struct saving *saving, const struct place *dir, const char *name, const struct replacement *how);
 void tell_failure(const struct saving *saving, const struct place *place, const char *doing, int err);
 
 #endif

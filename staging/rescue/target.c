@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 
 #include "fs/control/record.h"
@@ -13,10 +12,12 @@
 #include "fs/job/paths.h"
 #include "staging/posix/dir.h"
 #include "staging/posix/fstype.h"
-#include "staging/rescue/copy.h"
+#include "staging/posix/stamp.h"
+#include "staging/rescue/content.h"
 
 #define WORK_PREFIX ".stagefs-rescue-"
 #define SPARE_LINK "link"
+#define TRIAL "trial"
 #define DIR_FLAGS (O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)
 
 static void each_name(int dir_fd, void (*fn)(int dir_fd, const char *name))
@@ -49,33 +50,31 @@ static void remove_if_abandoned(int dir_fd, const char *name)
 	close_once(&fd);
 }
 
-/* `path` has no link in it. Returns whether its last part was made, or -errno. */
-static int make_path(char *path, struct reason *why)
+/* `target->path` has no link in it. Returns whether its last part was made, or -errno. */
+static int make_path(const struct target *target, struct reason *why)
 {
-	bool made = false;
+	char name[NAME_BYTES + 1];
+	int fd = dir_open("/", 0), made = -EEXIST;
 
-	for (char *end = path; *end;) {
-		char next;
-		int fd, err;
+	for (const char *rest = target->path; fd >= 0 && path_step(&rest, name);) {
+		const int len = (int)(rest - target->path);
+		int next;
 
-		end += 1 + strcspn(end + 1, "/");
-		next = *end;
-		*end = '\0';
-		made = !mkdir(path, 0777);
-		err = made ? 0 : -errno;
-		fd = open(path, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-		if (fd < 0) {
-			err = errno == ENOENT && err ? err : -errno;
-			return reason_set(why, err, "cannot make the directory %s: %s", path, strerror(-err));
-		}
-		err = is_store_folder(fd) ? -EINVAL : 0;
+		dir_refresh(fd);
+		made = create_dir((struct named){ fd, name }, (struct creation){ ACCESSPERMS, target->umask });
+		next = dir_open_below(fd, name);
 		close(fd);
-		if (err)
-			return reason_set(why, err, "%s is a store, which a rescue never changes; choose another DST",
-					  path);
-		*end = next;
+		fd = next == -ENOENT && made ? made : next;
+		if (fd < 0)
+			return reason_set(why, fd, "cannot make the directory %.*s: %s", len, target->path,
+					  strerror(-fd));
+		if (is_store_folder(fd))
+			return reason_set(why, close_checked(fd, -EINVAL),
+					  "%.*s is a store, which a rescue never changes; choose another DST", len,
+					  target->path);
 	}
-	return made;
+	close_once(&fd);
+	return !made;
 }
 
 int target_open(struct target *target, const char *path, const uint8_t *job_id, struct reason *why)
@@ -83,16 +82,17 @@ int target_open(struct target *target, const char *path, const uint8_t *job_id, 
 	int made, err;
 
 	*target = (struct target){ .top_fd = -1, .work_fd = -1, .at_fd = -1 };
+	umask(target->umask = umask(S_IRWXG | S_IRWXO));
 	err = path_follow(path, NULL, &target->path);
 	if (err)
 		return reason_set(why, err, "cannot use %.200s: %s", path, path_strerror(err));
-	made = make_path(target->path, why);
+	made = make_path(target, why);
 	if (made < 0)
 		return made;
 	target->top_is_new = made;
-	target->top_fd = open(target->path, DIR_FLAGS);
+	target->top_fd = dir_open_readable(target->path);
 	if (target->top_fd < 0)
-		return reason_set(why, -errno, "cannot open %s: %s", path, strerror(errno));
+		return reason_set(why, target->top_fd, "cannot open %s: %s", path, strerror(-target->top_fd));
 	if (holds_store_of(target->top_fd, job_id))
 		return reason_set(why, -EINVAL, "%s holds a store of this job; the last word is where the files go",
 				  path);
@@ -122,10 +122,59 @@ static void move_to(struct target *target, struct place *dir, int fd)
 	target->at_changed = false;
 }
 
+/* Then the stores' owner chooses the names, and must get or replace nothing that is not theirs. */
+static bool acts_for_another(const struct target *target)
+{
+	return !target->trusts_owners && geteuid() == 0;
+}
+
+static struct stamp source_of(const struct target *target, const struct object *object)
+{
+	struct stamp source = { .atime_ns = object->atime_ns,
+				.mtime_ns = object->mtime_ns,
+				.mode = object->mode,
+				.uid = object->uid,
+				.gid = object->gid,
+				.marks = object->marks };
+
+	if (target->trusts_owners)
+		return source;
+	source.uid = target->uid;
+	source.gid = target->gid;
+	source.marks |= acts_for_another(target) ? MARK_OWNER_CHOSEN : 0;
+	source.mode &= S_ISDIR(source.mode) ? ~0U : ~(uint32_t)(S_ISUID | S_ISGID);
+	return source;
+}
+
+static bool is_sound(const struct place *dir)
+{
+	return dir->object && dir->object->trust == TRUST_SOUND;
+}
+
+/* Whether making it leaves what its parent hands down to new files. */
+static bool changes_no_defaults(const struct target *target, const struct place *dir)
+{
+	const struct stamp source = is_sound(dir) ? source_of(target, dir->object) : (struct stamp){ 0 };
+
+	return !(source.mode & S_ISGID) && !(source.marks & MARK_SETGID_CLEARED) &&
+	       (geteuid() == 0 || !source.mode || permissions_are_plain(&source));
+}
+
+/* A new top is closed as far as the root was before anything goes into it. Root gives it away only at the end. */
 void target_start(struct target *target, struct place *top)
 {
 	target->top = top;
+	top->is_new = target->top_is_new;
+	top->is_like_top = !top->is_new || changes_no_defaults(target, top);
 	move_to(target, top, target->top_fd);
+	if (top->is_new && is_sound(top)) {
+		struct stamp source = source_of(target, top->object);
+
+		source.uid = geteuid();
+		source.gid = geteuid() ? source.gid : getegid();
+		source.mode &= geteuid() ? ~0U : ~(uint32_t)(S_IWGRP | S_IWOTH);
+		attrs_begin_dir((struct named){ target->top_fd, "." }, &source, target->umask, &target->lost);
+	}
 }
 
 /* If someone has moved the directory, ".." is not the one that we came from. */
@@ -140,12 +189,6 @@ static void go_up(struct target *target)
 	move_to(target, fd < 0 ? target->top : parent, fd < 0 ? target->top_fd : fd);
 }
 
-/* Then the stores' owner chooses the names, and must get or replace nothing that is not theirs. */
-static bool acts_for_another(const struct target *target)
-{
-	return !target->trusts_owners && geteuid() == 0;
-}
-
 /* A new one is given away at once, so that the next rescue takes it even if this one is killed. */
 static int check_theirs(const struct target *target, const struct place *dir, int fd, const struct stat *found,
 			bool is_new)
@@ -156,7 +199,7 @@ static int check_theirs(const struct target *target, const struct place *dir, in
 }
 
 /* An earlier rescue may have left it closed to its owner. */
-static int open_existing(const struct target *target, const struct place *dir)
+static int open_existing(const struct target *target, struct place *dir)
 {
 	const int parent_fd = target->at_fd;
 	struct stat found;
@@ -166,15 +209,28 @@ static int open_existing(const struct target *target, const struct place *dir)
 		return -errno;
 	if (!S_ISDIR(found.st_mode))
 		return -ENOTDIR;
-	if ((found.st_mode & S_IRWXU) != S_IRWXU && !acts_for_another(target))
-		chmod_no_link(parent_fd, dir->name, (found.st_mode & ALLPERMS) | S_IRWXU);
+	if ((found.st_mode & S_IRWXU) != S_IRWXU && !acts_for_another(target) &&
+	    !chmod_no_link(parent_fd, dir->name, (found.st_mode & ALLPERMS) | S_IRWXU))
+		dir->lent_mode = ~found.st_mode & S_IRWXU;
 	fd = openat(parent_fd, dir->name, DIR_FLAGS);
 	return fd < 0 ? -errno : fd;
 }
 
+static int make_dir(struct target *target, struct place *dir)
+{
+	const struct named name = { target->at_fd, dir->name };
+	const struct stamp source = is_sound(dir) ? source_of(target, dir->object) : (struct stamp){ 0 };
+	const int err = source.mode ? attrs_make_dir(name, &source, target->umask, &target->lost)
+				    : create_dir(name, PRIVATE_DIR);
+
+	dir->is_new = !err;
+	dir->is_like_top = !err && dir->parent->is_like_top && changes_no_defaults(target, dir);
+	return err;
+}
+
 static int go_down(struct target *target, struct place *dir)
 {
-	int fd, make_err = dir->is_tried ? 0 : mkdirat(target->at_fd, dir->name, 0700) ? -errno : 0;
+	int fd, make_err = dir->is_tried ? 0 : make_dir(target, dir);
 	const bool is_new = !dir->is_tried && !make_err;
 	struct stat found = { 0 };
 
@@ -191,6 +247,8 @@ static int go_down(struct target *target, struct place *dir)
 		close_once(&fd);
 	else
 		move_to(target, dir, fd);
+	if (!dir->err && !dir->is_new)
+		dir_refresh(fd);
 	return dir->err;
 }
 
@@ -234,6 +292,7 @@ int target_close(struct target *target)
 	if (target->top && syncfs(target->top_fd) && !target->flushes_each)
 		note_flush(target, -errno);
 	close_once(&target->top_fd);
+	base_clear(&target->base);
 	free(target->work_path);
 	free(target->path);
 	return target->flush_err;
@@ -250,91 +309,133 @@ int target_make_special(struct target *target, const struct object *object, cons
 	return mknodat(target->work_fd, name.text, (object->mode & S_IFMT) | 0600, object->rdev) ? -errno : 0;
 }
 
-/* A file system that has no such thing is no reason to withhold the content. */
-static int tolerate(struct target *target, int result)
+struct attribute_source {
+	const struct catalog *catalog;
+	uint64_t ino;
+};
+
+static ssize_t list_attributes(void *arg, char *names, size_t size)
 {
-	bool is_lack = result && (errno == EOPNOTSUPP || errno == EPERM || errno == ENOSYS);
+	const struct attribute_source *source = arg;
+	size_t used = 0;
 
-	target->nr_unkept += is_lack;
-	return result && !is_lack ? -errno : 0;
-}
+	rows_for_each_of(attribute, &source->catalog->attributes, source->ino, struct attribute) {
+		const size_t len = strlen(attribute->name) + 1;
 
-static int set_attributes(struct target *target, const struct catalog *catalog, uint64_t ino, int fd)
-{
-	int err = 0;
-
-	rows_for_each_of(attribute, &catalog->attributes, ino, struct attribute) {
-		int failed = 0;
-
-		if (!strncmp(attribute->name, "user.", strlen("user.")))
-			failed = tolerate(target, fsetxattr(fd, attribute->name, attribute_value(attribute),
-							    attribute->value_len, 0));
-		err = err ? err : failed;
+		if (size && len > size - used)
+			break;
+		if (size)
+			memcpy(names + used, attribute->name, len);
+		used += len;
 	}
-	return err;
+	return (ssize_t)used;
 }
 
-/* Sets the owner if root may. A set-ID bit stays only with the owner or group that it was given for. */
-static int set_owner(const struct target *target, const struct object *object, int dir_fd, const char *name,
-		     mode_t *mode)
+static ssize_t get_attribute(void *arg, const char *name, void *value, size_t size)
 {
-	const uid_t uid = target->trusts_owners ? object->uid : target->uid;
-	const gid_t gid = target->trusts_owners ? object->gid : target->gid;
-	struct stat now;
+	const struct attribute_source *source = arg;
 
-	*mode = object->mode & ALLPERMS;
-	if (geteuid() == 0 && fchownat(dir_fd, name, uid, gid, AT_SYMLINK_NOFOLLOW) && errno == EIO)
-		return -EIO;
-	if (S_ISDIR(object->mode) || !(*mode & (S_ISUID | S_ISGID)))
-		return 0;
-	if (fstatat(dir_fd, name, &now, AT_SYMLINK_NOFOLLOW))
-		return -errno;
-	if (now.st_uid != object->uid || !target->trusts_owners)
-		*mode &= ~S_ISUID;
-	if (now.st_gid != object->gid || !target->trusts_owners)
-		*mode &= ~S_ISGID;
-	return 0;
-}
-
-int target_dress(struct target *target, const struct catalog *catalog, const struct object *object, int dir_fd,
-		 const char *name)
-{
-	const struct timespec times[2] = { ns_to_timespec(object->atime_ns), ns_to_timespec(object->mtime_ns) };
-	int errs[4] = { 0 };
-	mode_t mode;
-
-	if ((S_ISREG(object->mode) || S_ISDIR(object->mode)) &&
-	    rows_next(&catalog->attributes, object->key.first, NULL)) {
-		int fd = openat(dir_fd, name, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
-
-		errs[0] = fd < 0 ? -errno : set_attributes(target, catalog, object->key.first, fd);
-		close_once(&fd);
+	rows_for_each_of(attribute, &source->catalog->attributes, source->ino, struct attribute) {
+		if (strcmp(attribute->name, name) != 0 || attribute->value_len > size)
+			continue;
+		memcpy(value, attribute_value(attribute), attribute->value_len);
+		return (ssize_t)attribute->value_len;
 	}
-	errs[1] = set_owner(target, object, dir_fd, name, &mode);
-	errs[2] = tolerate(target, utimensat(dir_fd, name, times, AT_SYMLINK_NOFOLLOW));
-	if (!errs[1] && !S_ISLNK(object->mode))
-		errs[3] = tolerate(target, chmod_no_link(dir_fd, name, mode));
-	return MIN(MIN(errs[0], errs[1]), MIN(errs[2], errs[3]));
+	return -ENODATA;
 }
 
-int target_land(struct target *target, uint64_t ino, struct place *dir, const char *name, bool more_names,
-		bool replaces)
+static int set_attrs(struct target *target, const struct catalog *catalog, const struct object *object,
+		     struct held_file *file, const struct base *base)
+{
+	struct attribute_source attributes = { catalog, object->key.first };
+	struct attrs attrs = { ATTRS_ALL, source_of(target, object), .base = base, .user_umask = target->umask };
+	char *buffer = rows_next(&catalog->attributes, attributes.ino, NULL) ? xmalloc(BLOCK_BYTES) : NULL;
+	struct item item = { 0 };
+	int result;
+
+	if (buffer && xattrs_load(&(struct request){ 0 }, &item, buffer,
+				  &(struct xattr_source){ list_attributes, get_attribute, &attributes }))
+		target->lost |= LOST_XATTRS;
+	attrs.xattrs = (struct xattr_list){ buffer, item.xattrs_len };
+	result = attrs_set(file, &attrs, &target->lost);
+	free(buffer);
+	return MIN(result, 0);
+}
+
+/* The work directory is the place for a trial where it serves, since nothing is left there if the rescue is killed. */
+static int find_base(struct target *target, const struct stamp *source, struct place *dir, const char *name)
+{
+	const int dir_fd = target_enter(target, dir);
+	const struct place *like = dir->is_like_top ? NULL : dir;
+	const struct name trial = temp_name(0, TRIAL);
+	int err = dir_fd < 0 ? dir_fd : -ENOENT;
+
+	if (dir_fd >= 0 && !dir->is_new && S_ISREG(source->mode))
+		err = base_from_old(&target->base, (struct named){ dir_fd, name }, source, NULL);
+	if (err != -ENOENT || dir_fd < 0)
+		return err;
+	if (like != target->base_dir)
+		base_clear(&target->base);
+	target->base_dir = like;
+	return base_from_trial(&target->base, (struct named){ like ? dir_fd : target->work_fd, trial.text },
+			       creation_of(source, target->umask));
+}
+
+int target_set_attrs(struct target *target, const struct catalog *catalog, const struct object *object,
+		     struct place *dir, const char *name)
+{
+	const struct stamp source = source_of(target, object);
+	const struct work_name own = work_name(object->key.first);
+	const struct named work = { target->work_fd, own.text };
+	struct held_file file;
+	int err;
+
+	if (S_ISLNK(object->mode))
+		return attrs_set_unopened(work, &source, &target->lost);
+	err = find_base(target, &source, dir, name);
+	if (!err)
+		err = file_hold(work, &file);
+	if (err)
+		return err;
+	if (S_ISREG(object->mode) && file.stamp.size != object->fate->size)
+		return close_checked(file.fd, -E_TAMPERED);
+	return close_checked(file.fd, set_attrs(target, catalog, object, &file, &target->base));
+}
+
+int target_finish_dir(struct target *target, const struct catalog *catalog, struct place *dir)
+{
+	const int fd = target_enter(target, dir);
+	struct held_file file;
+	struct base own;
+	const int err = fd < 0 ? fd : file_hold_open(fd, &file);
+
+	if (err)
+		return err;
+	own = base_own(&file.stamp, dir->is_new);
+	own.mode &= ~dir->lent_mode;
+	return set_attrs(target, catalog, dir->object, &file, &own);
+}
+
+int target_land(struct target *target, uint64_t ino, struct place *dir, const char *name, uint32_t flags,
+		struct replacement *how)
 {
 	const struct work_name own = work_name(ino);
+	const bool more_names = flags & LAND_MORE_NAMES;
 	int err, dir_fd = target_enter(target, dir);
-	struct stat there;
 
 	if (dir_fd < 0)
 		return dir_fd;
-	if (!replaces && !fstatat(dir_fd, name, &there, AT_SYMLINK_NOFOLLOW))
+	if (!dir->is_new)
+		stamp_now(dir_fd, name, &how->expected);
+	if (how->expected.mode && flags & LAND_ONLY_NEW)
 		return -EEXIST;
 	/* Every directory below the top is theirs. */
-	if (acts_for_another(target) && dir == target->top && !fstatat(dir_fd, name, &there, AT_SYMLINK_NOFOLLOW) &&
-	    there.st_uid != target->uid)
+	if (acts_for_another(target) && dir == target->top && how->expected.mode && how->expected.uid != target->uid)
 		return -EPERM;
 	if (more_names && linkat(target->work_fd, own.text, target->work_fd, SPARE_LINK, 0))
 		return -errno;
-	err = renameat(target->work_fd, more_names ? SPARE_LINK : own.text, dir_fd, name) ? -errno : 0;
+	err = replace((struct named){ target->work_fd, more_names ? SPARE_LINK : own.text },
+		      (struct named){ dir_fd, name }, how);
 	if (err && more_names)
 		unlinkat(target->work_fd, SPARE_LINK, 0);
 	target->at_changed = true;

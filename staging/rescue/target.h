@@ -5,6 +5,8 @@
 #ifndef STAGEFS_RESCUE_TARGET_H
 #define STAGEFS_RESCUE_TARGET_H
 
+#include "staging/posix/attrs.h"
+#include "staging/posix/replace.h"
 #include "staging/rescue/places.h"
 
 struct target {
@@ -16,8 +18,11 @@ struct target {
 	bool trusts_owners; /* the stores are the user's own */
 	uid_t uid;	    /* if not: their owner, who could have written anything in them, and gets every file */
 	gid_t gid;
-	uint64_t nr_unkept; /* attributes that its file system does not take */
-	struct place *at;   /* the directory that `at_fd` is open on */
+	mode_t umask;	  /* the user's */
+	uint32_t lost;	  /* what its file system does not take: LOST_ bits */
+	struct base base; /* of the latest file */
+	const struct place *base_dir;
+	struct place *at; /* the directory that `at_fd` is open on */
 	int at_fd;
 	bool at_changed;
 	int flush_err;
@@ -35,11 +40,19 @@ int target_close(struct target *target);
 
 /* Makes, in the work directory, what is neither a directory nor a regular file. */
 int target_make_special(struct target *target, const struct object *object, const char *link_target);
-/* Gives `name` in `dir_fd` the object's attributes, owner, mode and times. */
-int target_dress(struct target *target, const struct catalog *catalog, const struct object *object, int dir_fd,
-		 const char *name);
-/* Gives the object's work file a name. With `more_names` it stays in the work directory too. */
-int target_land(struct target *target, uint64_t ino, struct place *dir, const char *name, bool more_names,
-		bool replaces);
+/* Gives the object's work file the attributes, permissions and times that it is to have as `name` in `dir`. */
+int target_set_attrs(struct target *target, const struct catalog *catalog, const struct object *object,
+		     struct place *dir, const char *name);
+/* The same for a directory, once it is full. */
+int target_finish_dir(struct target *target, const struct catalog *catalog, struct place *dir);
+
+enum {
+	LAND_MORE_NAMES = 1 << 0, /* it stays in the work directory too */
+	LAND_ONLY_NEW = 1 << 1,	  /* -EEXIST if the name is taken */
+};
+
+/* Gives the object's work file a name. The caller sets the flags and the mark of `how`. */
+int target_land(struct target *target, uint64_t ino, struct place *dir, const char *name, uint32_t flags,
+		struct replacement *how);
 
 #endif

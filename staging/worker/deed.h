@@ -27,12 +27,14 @@ enum deed_kind {
 enum {
 	DEED_ALL_ABOUT = 1 << 0, /* LOOK: also a link's text and the user attributes, once the stamp has settled */
 	DEED_OURS = 1 << 1,	 /* it is a temporary file, which nobody else changes */
-	DEED_MODE = 1 << 2,
+	DEED_MODE = 1 << 2,	 /* MOVE and LINK: `from` first gets its permissions, by `elder` and `wanted` */
 	DEED_OWNER = 1 << 3,
 	DEED_TIMES = 1 << 4,
 	DEED_XATTRS = 1 << 5,
 	DEED_IN_DOUBT = 1 << 6, /* was cut short: only finds out whether it was done, and gives -ECANCELED if not */
 	DEED_TORN = 1 << 7,	/* MOVE, LINK: the file may be half written, so what it replaces is kept */
+
+	DEED_IN_SYNC = 1 << 15, /* the permissions on the mount are as they were for `elder` */
 
 	/* Results */
 	DEED_SET_ASIDE = 1 << 8, /* under conflict_name(), with the mark as it is now */
@@ -44,9 +46,9 @@ enum {
 struct deed {
 	uint32_t kind, flags;
 	int32_t err;
-	uint32_t mark;		 /* for conflict_name() */
-	uint32_t from_at, to_at; /* absolute paths */
-	uint32_t elder_at;	 /* MOVE: likewise an earlier edition, whose ACL `from` is to get; or 0 */
+	uint32_t mark;				/* for conflict_name() */
+	uint32_t from_at, to_at;		/* absolute paths */
+	uint32_t elder_at;			/* likewise an earlier edition of `from`; or 0 */
 	uint32_t data_at, data_len, xattrs_len; /* as in struct item */
 	uint32_t granted; /* by LOOK: our R_OK, W_OK and X_OK, if an ACL gives more than the mode shows; else 0 */
 	struct stamp source, target;   /* what `from` and `to` are expected to be */

@@ -1,12 +1,7 @@
-/*
- * Reading and setting attributes in a backing directory. Files are reached through /proc, by descriptors that only
- * name them: that follows no link, opens no FIFO, and needs no right to read.
- */
+/* Reading and setting attributes in a backing directory. */
 #include <fcntl.h>
 #include <linux/limits.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
@@ -85,79 +80,32 @@ int deed_look(struct task *task, struct deed *deed, const struct spot *to)
 	return S_ISLNK(found->mode) ? read_target(task, deed, to) : read_xattrs(task, deed, to);
 }
 
-int deed_dress(const struct deed *deed, int dir_fd, const char *name)
+/* The keeper has compared, so what a deed names is to be set as it says, and nothing else. */
+static struct attrs attrs_of(const struct task *task, const struct deed *deed, const struct base *own)
 {
-	const struct stamp *wanted = &deed->wanted;
-	const struct timespec times[2] = { ns_to_timespec(wanted->atime_ns), ns_to_timespec(wanted->mtime_ns) };
+	struct attrs attrs = { .source = deed->wanted,
+			       .xattrs = { task->buffer + deed->data_at, deed->xattrs_len },
+			       .base = own };
 
-	if (!S_ISDIR(wanted->mode))
-		utimensat(dir_fd, name, times, AT_SYMLINK_NOFOLLOW);
-	if (geteuid() && wanted->gid == getegid())
-		return 0;
-	return or_errno(fchownat(dir_fd, name, geteuid() ? (uid_t)-1 : wanted->uid, wanted->gid, AT_SYMLINK_NOFOLLOW));
+	attrs.what = (deed->flags & DEED_XATTRS ? ATTRS_XATTRS | ATTRS_PRUNE : 0) |
+		     (deed->flags & (DEED_MODE | DEED_OWNER) ? ATTRS_PERMISSIONS : 0) |
+		     (deed->flags & DEED_TIMES ? ATTRS_TIMES : 0);
+	attrs.source.marks &= MARK_SETGID_CLEARED | MARK_ATIME_SET;
+	attrs.source.marks |= MARK_MADE | MARK_MODE_CHOSEN | (deed->flags & DEED_OWNER ? MARK_OWNER_CHOSEN : 0);
+	return attrs;
 }
 
-static bool is_wanted(const struct task *task, const struct item *item, const char *name)
-{
-	struct xattr xattr;
-
-	for (size_t done = 0; xattrs_next(item, task->buffer, &done, &xattr);)
-		if (!strcmp(xattr.name, name))
-			return true;
-	return false;
-}
-
-static int set_xattrs(struct task *task, const struct deed *deed, const char *path)
-{
-	const struct item item = { .data_at = deed->data_at, .xattrs_len = deed->xattrs_len };
-	char *names = xmalloc(XATTR_LIST_MAX);
-	const ssize_t len = listxattr(path, names, XATTR_LIST_MAX);
-	int err = tolerate_loss(task, len < 0, LOST_XATTRS);
-	struct xattr xattr;
-
-	for (ssize_t i = 0; !err && i < len; i += (ssize_t)strlen(names + i) + 1)
-		if (!strncmp(names + i, "user.", strlen("user.")) && !is_wanted(task, &item, names + i))
-			err = tolerate_loss(task, removexattr(path, names + i), LOST_XATTRS);
-	for (size_t done = 0; !err && xattrs_next(&item, task->buffer, &done, &xattr);)
-		err = tolerate_loss(task, setxattr(path, xattr.name, xattr.value, xattr.len, 0), LOST_XATTRS);
-	free(names);
-	return err;
-}
-
-static int set_all(struct task *task, const struct deed *deed, const char *path, struct stamp now)
-{
-	const struct stamp *wanted = &deed->wanted;
-	const struct timespec times[2] = { ns_to_timespec(wanted->atime_ns), ns_to_timespec(wanted->mtime_ns) };
-	const uint32_t old_mode = now.mode & ALLPERMS, uid = geteuid() ? now.uid : wanted->uid;
-	uint32_t mode;
-	int err = 0, mode_err = 0;
-
-	if (deed->flags & DEED_XATTRS) {
-		if (!(now.mode & S_IWUSR) && !chmod(path, old_mode | S_IWUSR))
-			now.mode |= S_IWUSR;
-		err = set_xattrs(task, deed, path);
-	}
-	if (deed->flags & DEED_OWNER && (now.uid != uid || now.gid != wanted->gid) && !chown(path, uid, wanted->gid)) {
-		now.uid = uid;
-		now.gid = wanted->gid;
-		now.mode &= ~(S_ISUID | S_ISGID);
-	}
-	mode = deed->flags & DEED_MODE ? mode_to_keep(wanted, now.uid, now.gid) : old_mode;
-	if (mode != (now.mode & ALLPERMS))
-		mode_err = tolerate_loss(task, chmod(path, mode), LOST_MODES);
-	if (!err && !mode_err && deed->flags & DEED_TIMES && now.mtime_ns != wanted->mtime_ns)
-		err = tolerate_loss(task, utimensat(AT_FDCWD, path, times, 0), LOST_TIMES);
-	/* Names that came and went on the mount alone have moved a directory's time. */
-	if (err == -EROFS && S_ISDIR(now.mode) && deed->flags == DEED_TIMES)
-		err = 0;
-	return err ? err : mode_err;
-}
-
-static int set_and_flush(struct task *task, const struct deed *deed, const struct held_file *file)
+static int set_and_flush(struct task *task, const struct deed *deed, struct held_file *file)
 {
 	const int open_fd = S_ISFIFO(file->stamp.mode) ? -1 : open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-	int err = set_all(task, deed, file->path, file->stamp);
+	const struct base own = base_own(&file->stamp, false);
+	const struct attrs attrs = attrs_of(task, deed, &own);
+	const int changes = attrs_set(file, &attrs, &task->request->lost);
+	int err = MIN(changes, 0);
 
+	/* Names that came and went on the mount alone have moved a directory's time. */
+	if (err == -EROFS && S_ISDIR(file->stamp.mode) && deed->flags == DEED_TIMES)
+		err = 0;
 	if (open_fd < 0)
 		return err;
 	if (!err && fsync(open_fd) && errno != EINVAL && errno != ENOSYS && errno != EOPNOTSUPP)
@@ -166,41 +114,76 @@ static int set_and_flush(struct task *task, const struct deed *deed, const struc
 	return err;
 }
 
-int file_hold(int dir_fd, const char *name, struct held_file *file)
-{
-	struct stat st;
-	int err;
-
-	file->fd = openat(dir_fd, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
-	if (file->fd < 0)
-		return -errno;
-	err = or_errno(fstat(file->fd, &st));
-	if (err) {
-		close(file->fd);
-		return err;
-	}
-	snprintf(file->path, sizeof(file->path), "/proc/self/fd/%d", file->fd);
-	file->stamp = stamp_of(&st);
-	return 0;
-}
-
 int deed_attrs(struct task *task, struct deed *deed, const struct spot *to)
 {
+	const struct named name = { to->dir_fd, to->name };
 	struct held_file file = { 0 };
-	int err = to->dir_fd < 0 ? to->dir_fd : file_hold(to->dir_fd, to->name, &file);
-	struct stat st;
+	int err = to->dir_fd < 0 ? to->dir_fd : file_hold(name, &file);
 
 	if (err)
 		return err == -ENOENT || err == -ENOTDIR ? -E_CHANGED : err;
 	if (!stamp_unchanged(&deed->target, &file.stamp) || deed_finds_swap(deed, &deed->target, &file.stamp))
 		err = -E_CHANGED;
 	else if (S_ISLNK(file.stamp.mode))
-		deed_dress(deed, to->dir_fd, to->name);
+		attrs_set_unopened(name, &deed->wanted, &task->request->lost);
 	else
 		err = set_and_flush(task, deed, &file);
 	/* Half of a change moves the ctime too. */
-	if (err && err != -E_CHANGED && !fstat(file.fd, &st))
-		deed->result = stamp_of(&st);
+	if (err && err != -E_CHANGED)
+		stamp_opened(file.fd, &deed->result);
 	close(file.fd);
 	return err;
+}
+
+/* Where we act for other users, one of them may have put another file in its place. */
+static bool is_impostor(const struct deed *deed, const struct stamp *known, const struct stamp *now)
+{
+	return !S_ISREG(now->mode) || (deed->to_dir.mode && (now->uid != known->uid || now->size != known->size ||
+							     now->mtime_ns != known->mtime_ns));
+}
+
+static int find_elders_base(struct task *task, const struct deed *deed)
+{
+	const char *path = task->buffer + deed->elder_at;
+	char *dir = path_parent(path);
+	const int dir_fd = dir_open(dir, 0);
+	struct stamp found;
+	int err = dir_fd;
+
+	free(dir);
+	if (dir_fd >= 0)
+		err = close_checked(dir_fd, base_from_old(&task->base, (struct named){ dir_fd, path_name(path) },
+							  &deed->wanted, &found));
+	return err == -ENOTDIR || err == -EACCES || (!err && is_impostor(deed, &deed->elder, &found)) ? -ENOENT : err;
+}
+
+static int pass_permissions(struct task *task, const struct deed *deed, const struct spot *from, struct held_file *file)
+{
+	const struct name trial = temp_name(job_tag(task->request->job_id), from->name);
+	struct attrs attrs = { .what = ATTRS_PERMISSIONS, .source = deed->wanted, .base = &task->base };
+	int err = deed->elder_at ? find_elders_base(task, deed) : -ENOENT;
+
+	if (!err && deed->flags & DEED_IN_SYNC)
+		attrs.what |= ATTRS_IN_SYNC;
+	if (err == -ENOENT) {
+		base_clear(&task->base);
+		err = base_from_trial(&task->base, (struct named){ from->dir_fd, trial.text },
+				      creation_of(&deed->wanted, 0));
+	}
+	return err ? err : attrs_set(file, &attrs, &task->request->lost);
+}
+
+int deed_pass_permissions(struct task *task, const struct deed *deed, const struct spot *from)
+{
+	struct held_file file;
+	int err = from->dir_fd < 0 ? from->dir_fd : file_hold((struct named){ from->dir_fd, from->name }, &file);
+
+	if (err)
+		return err == -ENOENT || err == -ENOTDIR ? -E_CHANGED : err;
+	if (is_impostor(deed, &deed->source, &file.stamp))
+		task->request->lost |= LOST_MODES;
+	else
+		err = pass_permissions(task, deed, from, &file);
+	close(file.fd);
+	return MIN(err, 0);
 }

@@ -137,7 +137,7 @@ static int move(struct task *task, struct deed *deed, struct spot *from, struct 
 	/* With whole seconds, another's write within the second of our mtime would not show. */
 	if (deed->flags & DEED_OURS && deed->source.ctime_ns % NS_PER_S == 0)
 		stamp_settle(&(struct stamp){ .ctime_ns = deed->source.mtime_ns });
-	err = deed->elder_at ? deed_pass_acl(task, deed, from) : 0;
+	err = deed->flags & DEED_MODE ? deed_pass_permissions(task, deed, from) : 0;
 	if (!err)
 		err = take_name(deed, &(struct named){ from->dir_fd, from->name }, to);
 	if (!err && strcmp(from->dir, to->dir) != 0)
@@ -158,7 +158,7 @@ static int make_interim(struct row *row, const struct deed *deed, const char *na
 	if (deed->kind == DEED_LINK)
 		return or_errno(linkat(row->from.dir_fd, row->from.name, dir_fd, name, 0));
 	if (S_ISFIFO(deed->wanted.mode))
-		return or_errno(mkfifoat(dir_fd, name, deed->wanted.mode & ALLPERMS));
+		return create_fifo((struct named){ dir_fd, name }, creation_of(&deed->wanted, 0));
 	return deed->data_len && !text[deed->data_len - 1] ? or_errno(symlinkat(text, dir_fd, name)) : -EPROTO;
 }
 
@@ -182,6 +182,8 @@ static int make_other(struct row *row, struct deed *deed)
 	const struct name interim = interim_name(row);
 	int err = deed->kind == DEED_LINK ? check_source(deed, &row->from) : 0;
 
+	if (!err && deed->kind == DEED_LINK && deed->flags & DEED_MODE)
+		err = deed_pass_permissions(row->task, deed, &row->from);
 	if (err || row->to.dir_fd < 0)
 		return err ? err : row->to.dir_fd;
 	err = make_interim(row, deed, interim.text);
@@ -192,7 +194,8 @@ static int make_other(struct row *row, struct deed *deed)
 	if (err)
 		return err;
 	if (deed->kind == DEED_MAKE)
-		deed_dress(deed, row->to.dir_fd, interim.text);
+		attrs_set_unopened((struct named){ row->to.dir_fd, interim.text }, &deed->wanted,
+				   &row->task->request->lost);
 	err = take_name(deed, &(struct named){ row->to.dir_fd, interim.text }, &row->to);
 	if (!err)
 		return 0;
@@ -201,11 +204,11 @@ static int make_other(struct row *row, struct deed *deed)
 	return err;
 }
 
-static int make_dir(struct deed *deed, struct spot *to)
+static int make_dir(struct task *task, struct deed *deed, struct spot *to)
 {
-	const mode_t mode = (deed->wanted.mode & (ACCESSPERMS | S_ISVTX)) | S_IRWXU;
+	const struct named name = { to->dir_fd, to->name };
 	struct stamp found;
-	int err = to->dir_fd < 0 ? to->dir_fd : or_errno(mkdirat(to->dir_fd, to->name, mode));
+	int err = to->dir_fd < 0 ? to->dir_fd : attrs_make_dir(name, &deed->wanted, 0, &task->request->lost);
 
 	if (err == -EEXIST && !spot_stamp(to, &found) && S_ISDIR(found.mode)) {
 		deed->flags |= DEED_WAS_THERE;
@@ -213,12 +216,9 @@ static int make_dir(struct deed *deed, struct spot *to)
 		return !geteuid() && deed->wanted.uid && deed->wanted.uid != found.uid ? -EACCES : 0;
 	}
 	if (err == -EEXIST && (err = take_name(deed, NULL, to)) >= 0)
-		err = or_errno(mkdirat(to->dir_fd, to->name, mode));
-	if (err)
-		return err;
-	to->changed = true;
-	deed_dress(deed, to->dir_fd, to->name);
-	return 0;
+		err = attrs_make_dir(name, &deed->wanted, 0, &task->request->lost);
+	to->changed |= !err;
+	return err;
 }
 
 static int remove_name(struct deed *deed, struct spot *to)
@@ -302,7 +302,7 @@ static int change(struct row *row, struct deed *deed)
 	case DEED_LINK:
 		return deed->from_at ? make_other(row, deed) : -EPROTO;
 	case DEED_MAKE:
-		return S_ISDIR(deed->wanted.mode) ? make_dir(deed, &row->to) : make_other(row, deed);
+		return S_ISDIR(deed->wanted.mode) ? make_dir(row->task, deed, &row->to) : make_other(row, deed);
 	case DEED_REMOVE:
 		return remove_name(deed, &row->to);
 	case DEED_ATTRS:

@@ -70,15 +70,15 @@ int dir_list(struct task *task)
 	return err;
 }
 
-static int open_or_make(int at, const char *name)
+static int open_or_make(int at, const char *name, mode_t umask)
 {
 	int fd = dir_open_below(at, name), err;
 
 	if (fd != -ENOENT)
 		return fd;
-	if (mkdirat(at, name, (ACCESSPERMS & ~worker_limits.umask) | S_IRWXU) && errno != EEXIST)
-		return -errno;
-	err = dir_flush(at);
+	err = create_dir((struct named){ at, name }, (struct creation){ ACCESSPERMS, umask });
+	if (!err || err == -EEXIST)
+		err = dir_flush(at);
 	return err ? err : dir_open_below(at, name);
 }
 
@@ -89,7 +89,7 @@ int dir_make_parents(struct task *task)
 	int fd = dir_open("/", 0);
 
 	while (fd >= 0 && path_step(&path, name)) {
-		int next = open_or_make(fd, name);
+		int next = open_or_make(fd, name, task->request->umask);
 
 		if (next >= 0 && !faccessat(next, "meta.db", F_OK, 0)) {
 			char *so_far = xasprintf("%.*s", (int)(path - whole), whole);
@@ -108,8 +108,11 @@ int dir_make_parents(struct task *task)
 
 static int make_new(struct task *task, struct item *item)
 {
-	if (mkdirat(task->dir_fd, item->name[TARGET], (item->stamp[SOURCE].mode & ACCESSPERMS) | S_IRWXU))
-		return errno == EEXIST ? 0 : -errno;
+	const struct named name = { task->dir_fd, item->name[TARGET] };
+	const int err = attrs_make_dir(name, &item->stamp[SOURCE], task->request->umask, &task->request->lost);
+
+	if (err)
+		return err == -EEXIST ? 0 : err;
 	item->flags |= ITEM_CREATED;
 	/* With a journal, whatever is flushed inside the directory takes the directory along. */
 	return fs_traits(task->dir_fd) & FS_SYNCS_WHOLE ? 0 : dir_flush(task->dir_fd);

@@ -1,10 +1,8 @@
 /* Small files and links outside the mount, and every file's attributes. Each write, flush and close is checked. */
 #include <fcntl.h>
 #include <limits.h>
-#include <linux/limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -56,20 +54,6 @@ int file_stat(struct task *task, struct item *item)
 	return 0;
 }
 
-static ssize_t list_xattrs(void *fd, char *names, size_t size)
-{
-	ssize_t len = flistxattr(*(int *)fd, names, size);
-
-	return len < 0 ? -errno : len;
-}
-
-static ssize_t get_xattr(void *fd, const char *name, void *value, size_t size)
-{
-	ssize_t len = fgetxattr(*(int *)fd, name, value, size);
-
-	return len < 0 ? -errno : len;
-}
-
 static int read_link(struct task *task, struct item *item)
 {
 	const struct stamp before = item->stamp[SOURCE];
@@ -116,6 +100,23 @@ static int read_content(struct task *task, struct item *item, int fd)
 	return 0;
 }
 
+/* From here on the mode is the one that is safe without the ACL, wherever that may not follow. */
+static int read_xattrs(struct task *task, struct item *item, int fd)
+{
+	const struct xattr_source source = acl_and_xattrs_of(&fd);
+	const int err = xattrs_load(task->request, item, task->buffer, &source);
+	struct stamp *stamp = &item->stamp[SOURCE];
+	struct xattr acl;
+
+	for (size_t done = 0; !err && xattrs_next(xattrs_of(item, task->buffer), &done, &acl);) {
+		if (!xattr_is_acl(acl.name))
+			continue;
+		stamp->mode = acl_safe_mode((struct acl){ (char *)acl.value, acl.len }, stamp->mode);
+		stamp->marks |= MARK_ACL;
+	}
+	return err;
+}
+
 int file_read(struct task *task, struct item *item)
 {
 	const bool attrs_only = task->request->flags & WITH_ATTRS_ONLY;
@@ -130,155 +131,97 @@ int file_read(struct task *task, struct item *item)
 		return fd;
 	err = attrs_only ? 0 : read_content(task, item, fd);
 	if (!err)
-		err = xattrs_load(task->request, item, task->buffer,
-				  &(struct xattr_source){ list_xattrs, get_xattr, &fd });
+		err = read_xattrs(task, item, fd);
 	close(fd);
 	return err;
 }
 
-int tolerate_loss(struct task *task, int result, uint32_t lost)
+/* Whether a new file can be made with its final permissions, which saves two calls. */
+static bool is_made_as_it_ends(const struct item *item)
 {
-	if (!result)
-		return 0;
-	if (errno != EOPNOTSUPP && errno != ENOSYS && errno != EPERM && errno != EACCES && errno != EINVAL &&
-	    !(lost == LOST_XATTRS && (errno == E2BIG || errno == ERANGE || errno == ENOSPC)))
-		return -errno;
-	task->request->lost |= lost;
-	return 0;
+	return !item->old.mode && !(item->flags & ITEM_PRIVATE) && permissions_are_plain(&item->stamp[SOURCE]);
 }
 
-static bool has_xattr(int fd, const struct xattr *xattr)
-{
-	char *value = xmalloc(xattr->len + 1);
-	bool has = fgetxattr(fd, xattr->name, value, xattr->len + 1) == (ssize_t)xattr->len &&
-		   !memcmp(value, xattr->value, xattr->len);
-
-	free(value);
-	return has;
-}
-
-/* These take what the file is like `now`, and return how many changes they made. */
-static int set_xattrs(struct task *task, const struct item *item, int fd, struct stamp *now)
-{
-	struct xattr xattr;
-	int changes = 0;
-
-	for (size_t done = 0; xattrs_next(item, task->buffer, &done, &xattr);) {
-		int err;
-
-		if (!(item->flags & ITEM_TEMP) && has_xattr(fd, &xattr))
-			continue;
-		if (!(now->mode & S_IWUSR) && !fchmod(fd, (now->mode & ALLPERMS) | S_IWUSR))
-			now->mode |= S_IWUSR;
-		err = tolerate_loss(task, fsetxattr(fd, xattr.name, xattr.value, xattr.len, 0), LOST_XATTRS);
-		if (err)
-			return err;
-		changes++;
-	}
-	return changes;
-}
-
-static bool source_has_xattr(const struct task *task, const struct item *item, const char *name)
-{
-	struct xattr xattr;
-
-	for (size_t done = 0; xattrs_next(item, task->buffer, &done, &xattr);)
-		if (!strcmp(xattr.name, name))
-			return true;
-	return false;
-}
-
-static int prune_xattrs(struct task *task, const struct item *item, int fd, struct stamp *now)
-{
-	char *names = xmalloc(XATTR_LIST_MAX);
-	const ssize_t len = flistxattr(fd, names, XATTR_LIST_MAX);
-	int changes = 0, err = 0;
-
-	for (const char *name = names; !err && name - names < len; name += strlen(name) + 1) {
-		if (strncmp(name, "user.", strlen("user.")) != 0 || source_has_xattr(task, item, name))
-			continue;
-		if (!(now->mode & S_IWUSR) && !fchmod(fd, (now->mode & ALLPERMS) | S_IWUSR))
-			now->mode |= S_IWUSR;
-		err = tolerate_loss(task, fremovexattr(fd, name), LOST_XATTRS);
-		changes++;
-	}
-	free(names);
-	return err ? err : changes;
-}
-
-static int set_attrs(struct task *task, const struct item *item, int fd, struct stamp now)
+/* For a temporary file that is still closed to others. */
+static int find_base(struct task *task, const struct item *item)
 {
 	const struct stamp *source = &item->stamp[SOURCE];
-	const struct timespec times[2] = { ns_to_timespec(source->atime_ns), ns_to_timespec(source->mtime_ns) };
-	const int pruned =
-		(item->flags & ITEM_ALL_OURS) && !(item->flags & ITEM_TEMP) ? prune_xattrs(task, item, fd, &now) : 0;
-	int changes = pruned < 0 ? pruned : set_xattrs(task, item, fd, &now), err = MIN(changes, 0);
-	uint32_t mode;
+	const struct name trial = temp_name(job_tag(task->request->job_id), request_name(task->request, item).text);
+	const struct named old = { task->dir_fd, item->name[TARGET] };
+	const int err = item->old.mode ? base_from_old(&task->base, old, source, NULL) : -ENOENT;
 
-	changes += pruned;
-	/* Only root can keep owners, and not everywhere; that is no failure. */
-	if ((now.uid != source->uid || now.gid != source->gid) && geteuid() == 0 &&
-	    !fchown(fd, source->uid, source->gid)) {
-		now.uid = source->uid;
-		now.gid = source->gid;
-		now.mode &= ~(S_ISUID | S_ISGID);
-		changes++;
-	}
-	mode = mode_to_keep(source, now.uid, now.gid);
-	if (!err && (mode != (now.mode & ALLPERMS) || item->temp.ino)) {
-		err = tolerate_loss(task, fchmod(fd, mode), LOST_MODES);
-		changes++;
-	}
-	if (!err && now.mtime_ns != source->mtime_ns) {
-		err = tolerate_loss(task, futimens(fd, times), LOST_TIMES);
-		changes++;
-	}
-	return err ? err : changes;
+	if (err != -ENOENT)
+		return err;
+	return base_from_trial(&task->base, (struct named){ task->dir_fd, trial.text }, creation_of(source, 0));
+}
+
+/* With `own`, the file's permissions are the ones to start from. Returns as attrs_set(). */
+static int set_attrs(struct task *task, const struct item *item, struct held_file *file, const struct base *own,
+		     uint32_t what)
+{
+	struct attrs attrs = { what | ATTRS_ALL, item->stamp[SOURCE], xattrs_of(item, task->buffer),
+			       own ? own : &task->base, task->request->umask };
+	int err = 0;
+
+	if (item->flags & ITEM_PRIVATE)
+		attrs.what &= ~ATTRS_PERMISSIONS;
+	else if (!own)
+		err = find_base(task, item);
+	if (!attrs.base->is_new && item->synced_permissions == stamp_permissions(&attrs.source))
+		attrs.what |= ATTRS_IN_SYNC;
+	return err ? err : attrs_set(file, &attrs, &task->request->lost);
 }
 
 static int set_link_attrs(struct task *task, const struct item *item)
 {
-	const struct stamp *source = &item->stamp[SOURCE];
-	const struct timespec times[2] = { ns_to_timespec(source->atime_ns), ns_to_timespec(source->mtime_ns) };
 	const struct name name = request_name(task->request, item);
 
-	if (geteuid() == 0 && fchownat(task->dir_fd, name.text, source->uid, source->gid, AT_SYMLINK_NOFOLLOW) &&
-	    errno == EIO)
-		return -EIO;
-	return tolerate_loss(task, utimensat(task->dir_fd, name.text, times, AT_SYMLINK_NOFOLLOW), LOST_TIMES);
+	return attrs_set_unopened((struct named){ task->dir_fd, name.text }, &item->stamp[SOURCE],
+				  &task->request->lost);
+}
+
+static int set_open_attrs(struct task *task, struct item *item, int fd)
+{
+	struct held_file file;
+	struct base own;
+	int err = item->flags & ITEM_TEMP ? temp_finish(fd, item->stamp[SOURCE].size, &item->temp) : 0;
+
+	if (!err)
+		err = file_hold_open(fd, &file);
+	if (err || item->flags & ITEM_TEMP)
+		return err ? err : set_attrs(task, item, &file, NULL, 0);
+	own = base_own(&file.stamp, S_ISDIR(file.stamp.mode) && task->batch->flags & BATCH_FRESH);
+	/* Its mode may have been opened up since it was examined. */
+	if (S_ISDIR(item->old.mode) && item->old.ino == file.stamp.ino)
+		own.mode &= item->old.mode | ~S_IRWXU;
+	return set_attrs(task, item, &file, &own, item->flags & ITEM_ALL_OURS ? ATTRS_PRUNE : 0);
 }
 
 int file_set_attrs(struct task *task, struct item *item)
 {
-	const bool is_dir = S_ISDIR(item->stamp[SOURCE].mode), unfinished = item->flags & ITEM_TEMP && item->temp.ino;
-	struct stamp *now = &item->stamp[TARGET];
+	const bool is_dir = S_ISDIR(item->stamp[SOURCE].mode), is_temp = item->flags & ITEM_TEMP;
 	int fd, changes, err;
 
 	if (S_ISLNK(item->stamp[SOURCE].mode))
-		return now->mtime_ns == item->stamp[SOURCE].mtime_ns ? 0 : set_link_attrs(task, item);
-	fd = file_open(task, item, unfinished ? O_WRONLY : O_RDONLY);
-	if (fd == -EACCES && !unfinished) {
+		return item->stamp[TARGET].mtime_ns == item->stamp[SOURCE].mtime_ns ? 0 : set_link_attrs(task, item);
+	fd = file_open(task, item, is_temp ? O_WRONLY : O_RDONLY);
+	if (fd == -EACCES && !is_temp) {
 		task->request->lost |= LOST_MODES;
 		return 0;
 	}
 	if (fd < 0)
 		return fd;
-	err = unfinished ? temp_finish(fd, item->stamp[SOURCE].size, &item->temp) : 0;
-	if (!err)
-		err = stamp_opened(fd, now);
-	changes = err ? err : set_attrs(task, item, fd, *now);
+	changes = set_open_attrs(task, item, fd);
 	err = MIN(changes, 0);
-	if (changes > 0 && !flush_later(task) && fsync(fd) && !(is_dir && errno == EINVAL))
+	if (!err && (changes || is_temp) && !flush_later(task) && fsync(fd) && !(is_dir && errno == EINVAL))
 		err = -errno;
-	if (changes > 0 && !err)
-		err = stamp_opened(fd, now);
-	return close_checked(fd, err);
+	return close_checked(fd, err ? err : stamp_opened(fd, &item->stamp[TARGET]));
 }
 
-static int create_temp(struct task *task, struct item *item, mode_t mode)
+static int create_temp(struct task *task, struct item *item, struct creation how)
 {
-	const int fd =
-		temp_create(task->dir_fd, temp_name(job_tag(task->request->job_id), item->name[TARGET]).text, mode);
+	const struct name temp = temp_name(job_tag(task->request->job_id), item->name[TARGET]);
+	const int fd = create_file((struct named){ task->dir_fd, temp.text }, how);
 
 	item->temp = (struct temp_mark){ 0 };
 	item->flags |= fd < 0 ? 0 : ITEM_TEMP;
@@ -302,21 +245,21 @@ static int write_link(struct task *task, struct item *item)
 /* Returns the open file. */
 static int write_file(struct task *task, struct item *item)
 {
-	/* The final mode from the start saves a system call, unless the file is to change hands. */
-	const mode_t mode = item->stamp[SOURCE].gid == getegid() ? item->stamp[SOURCE].mode & ACCESSPERMS : 0;
-	int fd = create_temp(task, item, mode | TEMP_MODE), err;
-	struct stamp now = { 0 };
+	const bool as_it_ends = is_made_as_it_ends(item);
+	int fd = create_temp(task, item, as_it_ends ? creation_of(&item->stamp[SOURCE], 0) : PRIVATE_FILE), err;
+	struct held_file file;
+	struct base own;
 	ssize_t put;
 
 	if (fd < 0)
 		return fd;
 	put = io_now(
 		(struct io){ .kind = IO_WRITE, .fd = fd, .data = task->buffer + item->data_at, .len = item->data_len });
-	err = put < 0 ? (int)put : stamp_opened(fd, &now);
-	/* A network file system may still move the time, as it writes the data back, unless the time was set. */
-	now.mtime_ns = ~item->stamp[SOURCE].mtime_ns;
-	if (!err)
-		err = set_attrs(task, item, fd, now);
+	err = put < 0 ? (int)put : file_hold_open(fd, &file);
+	if (!err) {
+		own = base_own(&file.stamp, true);
+		err = set_attrs(task, item, &file, as_it_ends ? &own : NULL, ATTRS_WRITTEN);
+	}
 	return err < 0 ? close_checked(fd, err) : fd;
 }
 
@@ -419,7 +362,7 @@ static int resume_temp(struct task *task, struct item *item)
 	if (!err)
 		err = flags & WITH_FINISH ? temp_finish(fd, size, &item->temp) : temp_resize(fd, size, &item->temp);
 	if (!err && (found->mode & ALLPERMS) != TEMP_MODE)
-		err = tolerate_loss(task, fchmod(fd, TEMP_MODE), LOST_MODES);
+		err = tolerate_loss(fchmod(fd, TEMP_MODE), LOST_MODES, &task->request->lost);
 	return close_checked(fd, err);
 }
 
@@ -429,7 +372,7 @@ int file_create(struct task *task, struct item *item)
 
 	if (task->request->flags & WITH_RESUME)
 		return resume_temp(task, item);
-	fd = create_temp(task, item, TEMP_MODE);
+	fd = create_temp(task, item, PRIVATE_FILE);
 	if (fd < 0)
 		return fd;
 	err = temp_resize(fd, item->stamp[SOURCE].size, &item->temp);

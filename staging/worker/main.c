@@ -90,6 +90,7 @@ static int run(struct lane_memory *lane)
 		err = run_on_batch(&task);
 		task.request->batch_len = batch_pack(task.batch, lane->packed);
 	}
+	base_clear(&task.base);
 	batch_free(task.batch);
 	return err;
 }
@@ -183,7 +184,6 @@ int staging_worker_main(void)
 	/* Each arena takes 64 MiB of what `ulimit -v` allows. */
 	mallopt(M_ARENA_MAX, 1);
 #endif
-	worker_limits.umask = umask(0);
 	share_out_descriptors();
 	while (nr_threads < NR_LANES - 1 && !thread_start(serve_lane, &lanes[nr_threads]))
 		nr_threads++;

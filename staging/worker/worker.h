@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 
 #include "staging/common/lanes.h"
+#include "staging/posix/attrs.h"
 #include "staging/posix/dir.h"
 #include "staging/posix/diskio.h"
 #include "staging/posix/fstype.h"
@@ -20,12 +21,12 @@ struct task {
 	struct request *request;
 	struct batch *batch;
 	char *buffer;
-	int dir_fd; /* the batch's directory at the request's end */
+	int dir_fd;	  /* the batch's directory at the request's end */
+	struct base base; /* of the latest copy, which may serve the next */
 };
 
 /* Set once, before the threads start. */
 struct worker_limits {
-	mode_t umask;			     /* the user's; the process runs with none */
 	size_t flushes_per_lane, open_files; /* shares of the descriptors that the process may have */
 };
 
@@ -60,8 +61,6 @@ int flush_redeem(struct task *task);
 int deeds_run(struct task *task);
 
 /* files.c */
-/* Turns "this file system, or this user, cannot keep that", after a call that gave `result`, into a warning. */
-int tolerate_loss(struct task *task, int result, uint32_t lost);
 int file_stat(struct task *task, struct item *item);
 int file_read(struct task *task, struct item *item);
 int files_write(struct task *task);

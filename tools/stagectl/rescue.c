@@ -21,6 +21,7 @@ enum {
 	TAKE_FAN_OUT,
 	TAKE_TIMEOUT,
 	TAKE_JOB,
+	TAKE_OVERWRITE,
 	TAKE_JSON,
 };
 
@@ -32,6 +33,7 @@ static const struct command_option options[] = {
 	[TAKE_FAN_OUT] = { "fan-out", "N|all", "as for 'up'" },
 	[TAKE_TIMEOUT] = { "start-timeout", "TIME", "go on without a host that is silent for so long (default: 20s)" },
 	[TAKE_JOB] = { "job", "ID", "take only the stores of the job whose ID starts so" },
+	[TAKE_OVERWRITE] = { "overwrite", NULL, "replace what is in DST, and keep no copy of it" },
 	[TAKE_JSON] = { "json", NULL, "print the result as JSON" },
 	{ 0 },
 };
@@ -53,6 +55,8 @@ static int take_option(size_t index, const char *value)
 		return option_set(&launching, as_for_up[index], value, &why) ? usage_error("%s", why.text) : 0;
 	if (index == TAKE_JSON)
 		as_json = true;
+	else if (index == TAKE_OVERWRITE)
+		request.overwrite = true;
 	else if (!*value || value[strspn(value, "0123456789abcdef")])
 		return usage_error("--job takes the start of the ID in a store's identity file, not '%s'", value);
 	else
@@ -113,10 +117,11 @@ static void print_json(const struct rescue_result *result, bool complete)
 {
 	printf("%s],\n\"complete\": %s, \"files\": %" PRIu64 ", \"directories\": %" PRIu64 ", \"bytes\": %" PRIu64
 	       ", \"lost_and_found\": %" PRIu64 ",\n\"backed\": %" PRIu64 ", \"incomplete\": %" PRIu64
-	       ", \"failed\": %" PRIu64 ", \"damaged_stores\": %" PRIu64 ", \"unclean\": %s,\n\"missing_stores\": ",
+	       ", \"conflicts\": %" PRIu64 ", \"failed\": %" PRIu64 ", \"damaged_stores\": %" PRIu64
+	       ", \"unclean\": %s,\n\"missing_stores\": ",
 	       nr_problems ? "" : "{\"problems\": [", complete ? "true" : "false", result->files, result->directories,
-	       result->bytes, result->found, result->backed, result->incomplete, result->failed, result->damaged_stores,
-	       result->unclean ? "true" : "false");
+	       result->bytes, result->found, result->backed, result->incomplete, result->conflicts, result->failed,
+	       result->damaged_stores, result->unclean ? "true" : "false");
 	json_print(stdout, result->missing_stores);
 	puts("}");
 }

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "fs/job/paths.h"
 #include "fs/job/text.h"
@@ -208,7 +209,10 @@ void words_complete_spec(const struct pair_list *list)
 	} flags[] = { { OPT_MANIFEST, "manifest" }, { OPT_VERIFY, "verify" },	    { OPT_REMOVE, "remove" },
 		      { OPT_ATOMIC, "atomic" },	    { OPT_BACKUP, "backup" },	    { OPT_DEREFERENCE, "dereference" },
 		      { OPT_DRY_RUN, "dry_run" },   { OPT_REPLICATE, "replicate" }, { OPT_OVERWRITE, "overwrite" } };
+	const mode_t mask = umask(0);
 
+	umask(mask);
+	json_object_set_new(words.spec, "umask_allows", json_integer(ACCESSPERMS & ~mask));
 	for (size_t i = 0; i < ARRAY_SIZE(flags); i++)
 		json_object_set_new(words.spec, flags[i].key, json_boolean(words.given[flags[i].option]));
 	json_object_set_new(words.spec, "after_failure", json_boolean(getenv(AFTER_FAILURE_VARIABLE)));

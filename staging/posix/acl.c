@@ -1,0 +1,172 @@
+#include "staging/posix/acl.h"
+
+#include <endian.h>
+#include <linux/limits.h>
+#include <linux/posix_acl.h>
+#include <linux/posix_acl_xattr.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/xattr.h>
+
+/* RFC 7530, section 6.2.1 */
+#define NFS4_ALLOW 0
+#define NFS4_INHERIT_ONLY 0x8
+#define NFS4_READ 0x1
+#define NFS4_WRITE 0x2
+#define NFS4_EXECUTE 0x20
+
+static const char *const names[] = {
+	[ACL_POSIX_ACCESS] = "system.posix_acl_access",
+	[ACL_POSIX_DEFAULT] = "system.posix_acl_default",
+	[ACL_NFS4] = "system.nfs4_acl",
+};
+
+static ssize_t read_kind(const struct held_file *file, enum acl_kind kind, char *data, size_t size)
+{
+	const ssize_t len = file->is_open ? fgetxattr(file->fd, names[kind], data + 1, size - 1)
+					  : getxattr(file->path, names[kind], data + 1, size - 1);
+
+	data[0] = (char)kind;
+	return len < 0 ? -errno : len + 1;
+}
+
+static ssize_t read_access(const struct held_file *file, char *data, size_t size)
+{
+	const ssize_t len = read_kind(file, ACL_POSIX_ACCESS, data, size);
+
+	return len == -EOPNOTSUPP ? read_kind(file, ACL_NFS4, data, size) : len;
+}
+
+static bool means_none(ssize_t err)
+{
+	return err == -ENODATA || err == -EOPNOTSUPP || err == -ENOSYS;
+}
+
+int acl_read(const struct held_file *file, struct acl *acl)
+{
+	ssize_t len = -ERANGE;
+
+	/* The kernel clears as much memory as it is offered. */
+	*acl = (struct acl){ 0 };
+	for (size_t size = KIB; len == -ERANGE && size <= XATTR_SIZE_MAX; size *= 8) {
+		acl->data = xrealloc(acl->data, size);
+		len = read_access(file, acl->data, size);
+	}
+	acl->len = MAX(len, 0);
+	return len >= 0 || means_none(len) ? 0 : (int)len;
+}
+
+int acl_write(const struct held_file *file, struct acl acl)
+{
+	if (!acl.len)
+		return removexattr(file->path, names[ACL_POSIX_ACCESS]);
+	if ((unsigned char)acl.data[0] < ARRAY_SIZE(names))
+		return setxattr(file->path, names[(unsigned char)acl.data[0]], acl.data + 1, acl.len - 1, 0);
+	errno = EINVAL;
+	return -1;
+}
+
+static uint32_t posix_group_rights(struct acl acl)
+{
+	struct posix_acl_xattr_entry entry;
+
+	for (size_t at = 1 + sizeof(struct posix_acl_xattr_header); at + sizeof(entry) <= acl.len;
+	     at += sizeof(entry)) {
+		memcpy(&entry, acl.data + at, sizeof(entry));
+		if (le16toh(entry.e_tag) == ACL_GROUP_OBJ)
+			return le16toh(entry.e_perm);
+	}
+	return 0;
+}
+
+static bool is_called(const char *who, uint32_t len, const char *name)
+{
+	return len == strlen(name) && !memcmp(who, name, len);
+}
+
+/* After their count, each entry is a type, flags, rights and a name. Sets `plain` if none names a user or group. */
+static uint32_t nfs4_group_rights(struct acl acl, bool *plain)
+{
+	uint32_t head[4], allowed = 0, decided = 0;
+
+	*plain = true;
+	for (size_t at = 1 + sizeof(*head); at + sizeof(head) <= acl.len;) {
+		const char *who = acl.data + at + sizeof(head);
+		uint32_t len;
+
+		memcpy(head, acl.data + at, sizeof(head));
+		len = be32toh(head[3]);
+		if (len > acl.len - at - sizeof(head))
+			break;
+		at += sizeof(head) + roundup(len, sizeof(*head));
+		if (!is_called(who, len, "GROUP@") && !is_called(who, len, "EVERYONE@")) {
+			*plain &= is_called(who, len, "OWNER@");
+		} else if (!(be32toh(head[1]) & NFS4_INHERIT_ONLY)) {
+			allowed |= be32toh(head[0]) == NFS4_ALLOW ? be32toh(head[2]) & ~decided : 0;
+			decided |= be32toh(head[2]);
+		}
+	}
+	return (allowed & NFS4_READ ? R_OK : 0) | (allowed & NFS4_WRITE ? W_OK : 0) |
+	       (allowed & NFS4_EXECUTE ? X_OK : 0);
+}
+
+uint32_t acl_safe_mode(struct acl acl, uint32_t mode)
+{
+	uint32_t rights = S_IRWXO;
+	bool plain;
+
+	if (acl.len && acl.data[0] == ACL_POSIX_ACCESS)
+		rights = posix_group_rights(acl);
+	else if (acl.len && acl.data[0] == ACL_NFS4)
+		rights = nfs4_group_rights(acl, &plain);
+	return mode & ~(S_IRWXG & ~(rights << 3));
+}
+
+static ssize_t list_names(void *fd, char *list, size_t size)
+{
+	const ssize_t len = flistxattr(*(int *)fd, list, size);
+	size_t used = 0;
+
+	if (len <= 0 || !size)
+		return len < 0 ? -errno : len;
+	/* Each of our names is shorter than the one that it stands for. */
+	for (size_t at = 0; at < (size_t)len;) {
+		const char *name = list + at;
+
+		at += strlen(name) + 1;
+		if (!strcmp(name, names[ACL_POSIX_ACCESS]) || !strcmp(name, names[ACL_NFS4]))
+			name = XATTR_ACL;
+		else if (!strcmp(name, names[ACL_POSIX_DEFAULT]))
+			name = XATTR_DEFAULT_ACL;
+		used += strlen(memmove(list + used, name, strlen(name) + 1)) + 1;
+	}
+	return (ssize_t)used;
+}
+
+/* NFSv4 shows a list for every file, if only one that repeats its mode. */
+static ssize_t get_acl(const struct held_file *file, bool is_default, char *value, size_t size)
+{
+	const ssize_t len =
+		is_default ? read_kind(file, ACL_POSIX_DEFAULT, value, size) : read_access(file, value, size);
+	bool plain = false;
+
+	if (len > 0 && value[0] == ACL_NFS4)
+		nfs4_group_rights((struct acl){ value, (size_t)len }, &plain);
+	return plain || means_none(len) ? -ENODATA : len;
+}
+
+static ssize_t get_value(void *fd, const char *name, void *value, size_t size)
+{
+	const struct held_file file = { .fd = *(int *)fd, .is_open = true };
+	ssize_t len;
+
+	if (xattr_is_acl(name))
+		return get_acl(&file, !strcmp(name, XATTR_DEFAULT_ACL), value, size);
+	len = fgetxattr(file.fd, name, value, size);
+	return len < 0 ? -errno : len;
+}
+
+struct xattr_source acl_and_xattrs_of(int *fd)
+{
+	return (struct xattr_source){ list_names, get_value, fd };
+}

@@ -1,0 +1,238 @@
+#include "staging/posix/permissions.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "staging/posix/stamp.h"
+
+#define SPECIAL_BITS (S_ISUID | S_ISGID | S_ISVTX)
+#define READ_BITS (S_IRUSR | S_IRGRP | S_IROTH)
+
+struct base base_own(const struct stamp *now, bool is_new)
+{
+	return (struct base){ now->mode & ALLPERMS, now->uid, now->gid, .is_new = is_new, .is_own = true };
+}
+
+void base_clear(struct base *base)
+{
+	free(base->acl.data);
+	*base = (struct base){ 0 };
+}
+
+static int base_from(struct base *base, const struct held_file *file, bool is_new)
+{
+	*base = base_own(&file->stamp, is_new);
+	base->is_own = false;
+	return acl_read(file, &base->acl);
+}
+
+/* Anyone can put a file in a directory such as /tmp; and root acts for the source's owner, who is not this file's. */
+static bool is_a_strangers(int dir_fd, const struct stamp *old, const struct stamp *source)
+{
+	struct stat dir;
+
+	if (old->uid == (geteuid() ? geteuid() : source->uid))
+		return false;
+	if (!geteuid() && source->uid)
+		return true;
+	return fstat(dir_fd, &dir) || (dir.st_mode & S_ISVTX && dir.st_uid != old->uid);
+}
+
+int base_from_old(struct base *base, struct named old, const struct stamp *source, struct stamp *found)
+{
+	struct held_file file;
+	int err = file_hold(old, &file);
+
+	if (err)
+		return err;
+	if (found)
+		*found = file.stamp;
+	if (S_ISREG(file.stamp.mode) && !is_a_strangers(old.dir_fd, &file.stamp, source)) {
+		base_clear(base);
+		err = base_from(base, &file, false);
+	} else {
+		err = -ENOENT;
+	}
+	close(file.fd);
+	return err;
+}
+
+int base_from_trial(struct base *base, struct named trial, struct creation how)
+{
+	struct held_file file;
+	int fd, err;
+
+	if (base->is_new && !base->is_own && base->tried.mode == how.mode && base->tried.umask == how.umask)
+		return 0;
+	base_clear(base);
+	fd = create_file(trial, how);
+	if (fd < 0)
+		return fd;
+	err = file_hold_open(fd, &file);
+	if (!err)
+		err = base_from(base, &file, true);
+	close(fd);
+	if (unlinkat(trial.dir_fd, trial.name, 0) && !err)
+		err = -errno;
+	base->tried = how;
+	if (err)
+		base_clear(base);
+	return err;
+}
+
+static bool has_own_group(const struct stamp *source)
+{
+	return source->marks & MARK_OWNER_CHOSEN ||
+	       (source->gid != getegid() && (!(source->marks & MARK_MADE) || !geteuid()));
+}
+
+bool permissions_are_plain(const struct stamp *source)
+{
+	return !has_own_group(source) && !(source->marks & (MARK_GROUP_LOST | MARK_ACL));
+}
+
+/* Whether the group has other rights than everyone. */
+static bool group_matters(const struct stamp *source)
+{
+	return (source->mode >> 3 ^ source->mode) & S_IRWXO || source->marks & MARK_ACL;
+}
+
+static uint32_t choose_group(const struct permissions *wanted)
+{
+	const struct stamp *source = wanted->source;
+	const struct base *base = wanted->base;
+
+	if (wanted->in_sync || !has_own_group(source))
+		return base->gid;
+	if (source->marks & MARK_OWNER_CHOSEN)
+		return source->gid;
+	if (!base->is_new && S_ISDIR(source->mode))
+		return base->gid;
+	/* A group that the directory gives is the project's, and has the quota. */
+	if (base->is_new && base->gid == getegid())
+		return source->gid;
+	return group_matters(source) && !(source->marks & MARK_MADE) ? source->gid : base->gid;
+}
+
+static uint32_t choose_owner(const struct permissions *wanted)
+{
+	const struct stamp *source = wanted->source;
+
+	if (wanted->base->is_new || (!wanted->in_sync && source->marks & MARK_OWNER_CHOSEN))
+		return source->uid;
+	return wanted->in_sync || S_ISDIR(source->mode) || !source->uid ? wanted->base->uid : source->uid;
+}
+
+/* The target's, less all rights of a class to which the source gives none. A program stays one. */
+static uint32_t mode_over_old(uint32_t old, const struct stamp *source, mode_t asked)
+{
+	uint32_t mode = (old & ACCESSPERMS) | (source->mode & (S_IRWXU | SPECIAL_BITS));
+
+	if (source->mode & S_IXUSR && !(old & S_IXUSR))
+		mode |= (mode & READ_BITS) >> 2;
+	return mode & ~(asked & S_IRWXG ? 0 : S_IRWXG) & ~(asked & S_IRWXO ? 0 : S_IRWXO);
+}
+
+/* `base_mode` is the base's, or that of the source's own ACL. */
+static uint32_t choose_mode(const struct permissions *wanted, uint32_t base_mode, mode_t asked)
+{
+	const struct stamp *source = wanted->source;
+	const bool is_dir = S_ISDIR(source->mode);
+	const uint32_t inherited = is_dir && !(source->marks & MARK_SETGID_CLEARED) ? base_mode & S_ISGID : 0;
+	uint32_t own = source->mode & (S_IRWXU | SPECIAL_BITS);
+
+	if (wanted->in_sync)
+		return is_dir ? base_mode & ~(S_IRWXU & ~own) : base_mode & ~(SPECIAL_BITS & ~own);
+	if (source->marks & MARK_MODE_CHOSEN)
+		return (source->mode & ALLPERMS) | inherited;
+	/* The owner's rights may have been lent, by a transfer that was cut short. */
+	if (!wanted->base->is_new)
+		return is_dir ? base_mode & ~(S_IRWXU & ~own) : mode_over_old(base_mode, source, asked);
+	if (is_dir && source->marks & MARK_MADE)
+		own &= ~S_ISGID;
+	return (base_mode & asked & (S_IRWXG | S_IRWXO)) | own | inherited;
+}
+
+/* Owners that cannot be kept are no failure. Returns how many changes it has made. */
+static int set_owners(struct held_file *file, uint32_t uid, uint32_t gid)
+{
+	if (geteuid())
+		uid = file->stamp.uid;
+	if (uid == file->stamp.uid && gid == file->stamp.gid)
+		return 0;
+	if (chown(file->path, uid == file->stamp.uid ? (uid_t)-1 : uid, gid))
+		return errno == EIO ? -EIO : 0;
+	return stamp_opened(file->fd, &file->stamp) ? -EIO : 1;
+}
+
+/* Returns 1 if the file has it now, 0 if it cannot, or -errno. */
+static int set_acl(struct held_file *file, struct acl acl, uint32_t *lost)
+{
+	uint32_t failed = 0;
+	struct acl now;
+	int err = acl_read(file, &now);
+
+	if (!err && (now.len != acl.len || (acl.len && memcmp(now.data, acl.data, acl.len) != 0))) {
+		err = tolerate_loss(acl_write(file, acl), LOST_ACLS, &failed);
+		if (!err)
+			err = stamp_now(file->fd, "", &file->stamp);
+	}
+	free(now.data);
+	*lost |= failed;
+	return err ? err : !failed;
+}
+
+/* Gives the file the ACL that is due. Returns the mode that goes with it, or -errno. */
+static int settle_acl(struct held_file *file, const struct permissions *wanted, bool has_group, uint32_t *lost)
+{
+	const struct base *base = wanted->base;
+	const mode_t asked = creation_of(wanted->source, wanted->user_umask).mode;
+	int done = 0;
+
+	if (base->is_new && wanted->default_acl.len)
+		done = tolerate_loss(acl_write(file, wanted->default_acl), LOST_ACLS, lost);
+	if (!done && base->is_new && wanted->acl.len && has_group)
+		done = set_acl(file, wanted->acl, lost);
+	if (done)
+		return done < 0 ? done : (int)choose_mode(wanted, file->stamp.mode & ALLPERMS, ACCESSPERMS);
+	done = base->is_own ? 1 : has_group || !base->acl.len ? set_acl(file, base->acl, lost) : 0;
+	if (done < 0)
+		return done;
+	return (int)choose_mode(wanted, done ? base->mode : acl_safe_mode(base->acl, base->mode), asked);
+}
+
+static int set_mode(struct held_file *file, uint32_t mode, uint32_t *lost)
+{
+	int err = tolerate_loss(file->is_open ? fchmod(file->fd, mode) : chmod(file->path, mode), LOST_MODES, lost);
+
+	if (!err)
+		err = stamp_opened(file->fd, &file->stamp);
+	if (!err && (file->stamp.mode ^ mode) & ACCESSPERMS)
+		*lost |= LOST_MODES;
+	return err;
+}
+
+int permissions_set(struct held_file *file, const struct permissions *wanted, uint32_t *lost)
+{
+	const struct stamp *source = wanted->source, before = file->stamp;
+	const uint32_t gid = choose_group(wanted);
+	const bool group_lost = source->marks & MARK_GROUP_LOST && wanted->base->is_new;
+	int changes = set_owners(file, choose_owner(wanted), gid), err;
+	const bool has_group = file->stamp.gid == gid && !group_lost;
+	struct stamp chosen = *source;
+
+	err = changes < 0 ? changes : settle_acl(file, wanted, has_group, lost);
+	if (err < 0)
+		return err;
+	chosen.mode = (source->mode & S_IFMT) | (uint32_t)err;
+	if (!has_group && mode_for_other_group(chosen.mode) != chosen.mode) {
+		chosen.mode = mode_for_other_group(chosen.mode);
+		*lost |= LOST_GROUPS;
+	}
+	chosen.mode = mode_to_keep(&chosen, file->stamp.uid, file->stamp.gid) | (wanted->stays_open ? S_IRWXU : 0);
+	changes += file->stamp.ctime_ns != before.ctime_ns;
+	if (chosen.mode == (file->stamp.mode & ALLPERMS) && !wanted->always_chmod)
+		return changes;
+	err = set_mode(file, chosen.mode, lost);
+	return err ? err : changes + 1;
+}
