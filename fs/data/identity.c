@@ -185,5 +185,8 @@ int identity_mark_stopped(void)
 	seal();
 	for (uint32_t disk = 0; disk < job.nr_disks && !err; disk++)
 		err = write_and_flush(disk, true);
+	/* `down` returns before the process has ended, and the next command may want the store at once. */
+	for (uint32_t disk = 0; disk < job.nr_disks && !err; disk++)
+		fcntl(identity_fds[disk], F_OFD_SETLK, &(struct flock){ .l_type = F_UNLCK });
 	return err;
 }
