@@ -20,8 +20,8 @@ struct copy_record {
 	int64_t outer_mtime_ns, outer_ctime_ns;
 	uint64_t nonce;
 #if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
-	uint16_t from_in; /* the outside file is the original */
-	uint16_t torn;	  /* the inside one was not whole */
+	uint16_t from_in;     /* the outside file is the original */
+	uint16_t torn;	      /* the inside one was not whole */
 	uint32_t permissions; /* stamp_permissions() of the inside one, or 0 */
 #else
 	uint32_t permissions;

@@ -21,6 +21,15 @@ static bool links_agree(struct named a, struct named b)
 	return len >= 0 && readlinkat(b.dir_fd, b.name, right, sizeof(right)) == len && !memcmp(left, right, len);
 }
 
+static bool special_files_agree(struct named a, struct named b)
+{
+	struct stat left, right;
+
+	return !fstatat(a.dir_fd, a.name, &left, AT_SYMLINK_NOFOLLOW) &&
+	       !fstatat(b.dir_fd, b.name, &right, AT_SYMLINK_NOFOLLOW) && !S_ISDIR(left.st_mode) &&
+	       !((left.st_mode ^ right.st_mode) & S_IFMT) && left.st_rdev == right.st_rdev;
+}
+
 /* The first offset from `at` on where either file may have data. */
 static uint64_t next_data(int fds[2], uint64_t at)
 {
@@ -69,7 +78,7 @@ bool content_within(struct named part, const struct stamp *stamp, struct named w
 	int fds[2];
 
 	if (!S_ISREG(stamp->mode))
-		return S_ISLNK(stamp->mode) && links_agree(part, whole);
+		return S_ISLNK(stamp->mode) ? links_agree(part, whole) : special_files_agree(part, whole);
 	fds[0] = openat(part.dir_fd, part.name, flags);
 	fds[1] = openat(whole.dir_fd, whole.name, flags);
 	within = files_agree(fds, stamp);

@@ -1,4 +1,5 @@
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,8 @@ def trio(pytestconfig, nothing_left_behind):
 @pytest.fixture
 def bbs(trio):
     """A new directory on the shared job's mount, as each node names it."""
-    name = Path(tempfile.mkdtemp(prefix="", dir=trio.mounts[0])).name
+    name = uuid.uuid4().hex[:8]
+    (trio.mounts[0] / name).mkdir()
     return [mount / name for mount in trio.mounts]
 
 
