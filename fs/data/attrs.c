@@ -2,7 +2,9 @@
 #include <linux/limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
+#include "fs/base/filetime.h"
 #include "fs/data/cache.h"
 #include "fs/data/handle.h"
 #include "fs/data/load.h"
@@ -29,7 +31,32 @@ static int ask_for_attr(uint64_t ino, enum op op, struct found *found)
 
 int vfs_getattr(uint64_t ino, struct found *found)
 {
-	return cache_get_attr(ino, found) ? 0 : ask_for_attr(ino, OP_GETATTR, found);
+	return cache_get_attr(ino, found) && found->attr_until_ns ? 0 : ask_for_attr(ino, OP_GETATTR, found);
+}
+
+int vfs_stat(uint64_t ino, struct found *found)
+{
+	return cache_get_attr(ino, found) && found->attr_until_ns ? 0 : ask_for_attr(ino, OP_STAT, found);
+}
+
+void vfs_open_dir(uint64_t dir)
+{
+	if (cache_end_lag(dir) && kernel_hooks)
+		kernel_hooks->drop_attr(dir);
+}
+
+uint32_t vfs_mode_for_writing(struct handle *handle, uint32_t known_mode)
+{
+	struct open_file *file = handle->file;
+	struct found found;
+
+	if (!file->may_be_setid)
+		return known_mode;
+	file->may_be_setid = false;
+	if (!vfs_getattr(file->ino, &found))
+		return found.attr.mode;
+	file->may_be_setid = true;
+	return known_mode | S_ISUID;
 }
 
 int vfs_getattr_settled(uint64_t ino, struct found *found)
@@ -124,6 +151,7 @@ int vfs_setattr(enum origin origin, uint64_t ino, const struct attr_change *chan
 	while (err == -ENODATA && !(err = load_for_writing(ino, change->size)));
 	if (!err) {
 		note_delivered(&req.note);
+		filetime_catch_up();
 		cache_put_attr(&rep, stamp, found ? found : &unused);
 	}
 	/* The truncation may still be completed, and later writes must come after it: they ask home first. */

@@ -17,12 +17,15 @@ struct stamp {
 void cache_serve(void);
 struct stamp cache_stamp(void);
 
+/* found->attr_until_ns is 0 if a directory's times may be out of date. */
 bool cache_get_attr(uint64_t ino, struct found *found);
 /* Fills in `found` from the reply, and caches it if it may. */
 void cache_put_attr(const struct attr_rep *rep, struct stamp stamp, struct found *found);
 void cache_drop_attr(uint64_t ino);
-/* Shows this node's change of a directory in its times; other nodes' changes do when the lease ends. */
+/* Shows this node's change of a directory in its times. */
 void cache_touch_dir(uint64_t dir, int64_t time_ns);
+/* Trusts the directory's times only under their lease again. Returns whether that is a change. */
+bool cache_end_lag(uint64_t dir);
 
 bool cache_get_name(uint64_t dir, const char *name, struct lookup_rep *entry);
 /* What the name last was, lease or not. */

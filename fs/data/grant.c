@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 #include "fs/base/counters.h"
+#include "fs/base/filetime.h"
 #include "fs/data/copies.h"
 #include "fs/data/disk.h"
 #include "fs/data/locate.h"
@@ -108,8 +109,7 @@ void grant_notice_writes(struct open_file *file)
 		if (!granted->written || part_stat(granted->part, &now) || now.written_ns == granted->seen_ns)
 			continue;
 		granted->seen_ns = now.written_ns;
-		/* The disk's clock is coarser than ours. */
-		file->written_ns = MAX(file->written_ns + 1, now.written_ns);
+		file->written_ns = MAX(file->written_ns + 1, filetime_of_write(now.written_ns));
 	}
 }
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/filetime.h"
 #include "fs/base/log.h"
 #include "fs/data/copy.h"
 #include "fs/data/grant.h"
@@ -12,7 +13,7 @@
 #include "fs/data/recency.h"
 #include "fs/data/session.h"
 #include "fs/data/stream.h"
-#include "fs/meta/lockset.h"
+#include "fs/meta/deadlock.h"
 
 static struct table open_files;
 static uint64_t last_handle_id;
@@ -60,8 +61,10 @@ void note_delivered(const struct note_req *note)
 {
 	struct open_file *file = note->written_ns ? open_file_find(note->ino) : NULL;
 
-	if (file)
-		file->noted_ns = note->written_ns;
+	if (!file)
+		return;
+	file->noted_ns = note->written_ns;
+	filetime_catch_up();
 }
 
 static int send_note(uint64_t ino, enum op op)
@@ -254,6 +257,7 @@ static int ask_for_lock(struct open_file *file, const struct lock_req *req, stru
 {
 	const struct lock wanted = lock_wanted(req, job.self);
 	const bool sets = req->action == LOCK_TRY || req->action == LOCK_WAIT, held_any = !list_empty(&file->locks);
+	struct deadlock_wait wait;
 	int err;
 
 	if (req->action == LOCK_END_HANDLE)
@@ -266,7 +270,9 @@ static int ask_for_lock(struct open_file *file, const struct lock_req *req, stru
 		file->stored_outside_locks = false;
 	/* Only a process's own request has a ticket. */
 	file->takes_turns |= held_any && list_empty(&file->locks) && req->ticket && !req->is_flock;
+	deadlock_begin_wait(&wait, req);
 	err = session_ask(file, OP_LOCK, req, conflict);
+	deadlock_end_wait(&wait);
 	/* Else two nodes that have both stored would refuse each other for good. */
 	if (err == -ENOLCK)
 		file->stored_outside_locks = false;
@@ -364,8 +370,12 @@ static void report_in_background(void *arg)
 int open_file_wrote(struct open_file *file, uint64_t offset, uint64_t len, bool written_back)
 {
 	struct pages_req req = { .ino = file->ino, .offset = offset, .len = len, .spare_sender = written_back }, *copy;
+	const int64_t last_ns = file->written_ns;
 
 	file->written_ns = realtime_ns();
+	/* Not for each of a stream of writes, since every store file's time would then have to be stored anew. */
+	if (last_ns == file->noted_ns || file->written_ns - last_ns > NS_PER_MS)
+		filetime_catch_up();
 	if (file->times_watched == file->times_unwatched)
 		return 0;
 	if (!written_back)
@@ -411,12 +421,28 @@ static int serve_give_back(struct rpc *call)
 	return 0;
 }
 
+static int serve_setid(struct rpc *call)
+{
+	struct open_file *file = open_file_find(((const struct ino_req *)call->req)->ino);
+
+	if (file) {
+		file->may_be_setid = true;
+		grant_revoke(file->ino);
+	}
+	return 0;
+}
+
+static int serve_ask_note(struct rpc *call)
+{
+	*(struct note_req *)call->rep = note_take(((const struct ino_req *)call->req)->ino);
+	return 0;
+}
+
 static int serve_drain(struct rpc *call)
 {
 	if (kernel_hooks)
 		kernel_hooks->drain();
-	*(struct note_req *)call->rep = note_take(((const struct ino_req *)call->req)->ino);
-	return 0;
+	return serve_ask_note(call);
 }
 
 void handle_serve(void)
@@ -424,5 +450,7 @@ void handle_serve(void)
 	rpc_serve(OP_WATCHED, serve_watched);
 	rpc_serve(OP_DROP_PAGES, serve_drop_pages);
 	rpc_serve(OP_GIVE_BACK, serve_give_back);
+	rpc_serve(OP_SETID, serve_setid);
+	rpc_serve(OP_ASK_NOTE, serve_ask_note);
 	rpc_serve(OP_DRAIN, serve_drain);
 }

@@ -20,7 +20,7 @@ struct open_file {
 	enum pin pin;
 	uint32_t pin_disk;
 	struct grants *grants; /* while a handle has any */
-	bool is_writer;
+	bool is_writer, may_be_setid;
 	struct map map;
 	int64_t written_ns, noted_ns; /* our last write, and the last that home has heard of */
 	/* Page caches: see fs/meta/pages.h. Writes are reported while the two counts differ. */

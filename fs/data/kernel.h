@@ -37,6 +37,13 @@ int vfs_remove_for(uid_t caller, enum origin origin, uint64_t dir, const char *n
 int vfs_rename_for(uid_t caller, enum origin origin, uint64_t dir, const char *name, uint64_t new_dir,
 		   const char *new_name, unsigned int flags);
 
+/* As vfs_getattr(), but a file's times and blocks include the writes that home has yet to hear of. */
+int vfs_stat(uint64_t ino, struct found *found);
+/* A program that lists a directory may compare its times before and after. */
+void vfs_open_dir(uint64_t dir);
+/* `known_mode`, unless a set-ID bit has been set since the file was opened. */
+uint32_t vfs_mode_for_writing(struct handle *handle, uint32_t known_mode);
+
 /* For O_TMPFILE: a regular file that vfs_link() can give its first name. The caller opens it at once. */
 int vfs_make_unnamed(uint64_t dir, const struct new_inode *what, struct found *found);
 

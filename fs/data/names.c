@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/base/filetime.h"
 #include "fs/data/cache.h"
 #include "fs/data/disk.h"
 #include "fs/data/find.h"
@@ -130,7 +131,8 @@ int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct ne
 	uint64_t ino;
 	int err = check_new(name, what);
 
-	if (!err)
+	/* Its times are of no use here. */
+	if (!err && !cache_get_attr(dir, found))
 		err = vfs_getattr(dir, found);
 	if (err)
 		return err == -ESTALE ? -ENOENT : err;
@@ -144,6 +146,7 @@ int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct ne
 	err = run(&txn);
 	if (err)
 		return err;
+	filetime_catch_up();
 	/* No lease on the attributes: the first write would only have to recall it. */
 	*found = (struct found){ .attr = newborn.inode.attr, .name_until_ns = vfs_name_until_ns(dir, name, ino) };
 	return 0;

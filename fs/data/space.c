@@ -1,6 +1,7 @@
 /*
  * MPI-IO calls statfs on every rank at every open. So the first node that is up asks the others on behalf of all, and
- * one round of questions serves everyone who was waiting when it began; in a large job, also those who come just after.
+ * one round of questions serves everyone who was waiting when it began; while many nodes ask, also those who come just
+ * after.
  */
 #include "fs/data/space.h"
 
@@ -55,11 +56,30 @@ static int take_census(void *arg)
 	return 0;
 }
 
+/* Whether more than a few nodes have asked within the same second. */
+static bool is_one_of_many(uint32_t node)
+{
+	static uint32_t askers[EXACT_UP_TO_NODES], nr_askers;
+	static int64_t first_ns;
+
+	if (monotonic_ns() - first_ns > MAX_LAG_NS) {
+		first_ns = monotonic_ns();
+		nr_askers = 0;
+	}
+	for (uint32_t i = 0; i < nr_askers && nr_askers < EXACT_UP_TO_NODES; i++)
+		if (askers[i] == node)
+			return false;
+	if (nr_askers == EXACT_UP_TO_NODES)
+		return true;
+	askers[nr_askers++] = node;
+	return false;
+}
+
 static int serve_job_space(struct rpc *call)
 {
 	const struct space_req *req = call->req;
 
-	if (!req->may_lag || !last_total_ns || monotonic_ns() - last_total_ns > MAX_LAG_NS)
+	if (!req->may_lag || !is_one_of_many(call->from) || monotonic_ns() - last_total_ns > MAX_LAG_NS)
 		rounds_join(&censuses, take_census, NULL);
 	*(struct space *)call->rep = last_total;
 	return 0;

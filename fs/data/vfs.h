@@ -160,7 +160,7 @@ int vfs_extents(uint64_t ino, uint64_t first, struct extent *extents, size_t mos
 /* Sets bytes[n], for each of the job's nodes, to how many of the file's bytes node n holds; holes are not counted. */
 int vfs_where(uint64_t ino, uint64_t *bytes);
 
-/* The sum over all stores, once removals that have returned have freed their space. Up to 1 s old in a large job. */
+/* The sum over all stores, once removals that have returned have freed their space. Up to 1 s old if many ask. */
 int vfs_space(struct space *space);
 
 /* How many regular files with their home here have a version other than the one that SET_SAVED last recorded. */

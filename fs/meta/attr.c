@@ -34,6 +34,7 @@ static void answer(const struct inode *inode, uint32_t node, struct attr_rep *re
 	rep->attr.torn = file_is_torn(inode);
 	/* A file with writers is unsettled. An inode with no name goes without a recall. */
 	rep->leased = !(inode->flags & INODE_UNSETTLED) && inode->attr.nlink && lease_grant_attr(ino, node);
+	rep->times_leased = rep->leased && (!S_ISDIR(inode->attr.mode) || lease_grant_times(ino, node));
 }
 
 bool attr_get_at_once(uint64_t ino, uint32_t node, struct attr_rep *rep)
@@ -139,6 +140,55 @@ static int serve_get_settled(struct rpc *call)
 	err = fiber_each(count, DRAIN_WIDTH, drain_writer, &draining);
 	free(draining.nodes);
 	return err ? err : serve_get(call);
+}
+
+static int ask_for_note(void *arg, size_t i)
+{
+	struct draining *draining = arg;
+	struct note_req note;
+
+	if (!node_is_lost(draining->nodes[i]) && !rpc_ask(draining->nodes[i], OP_ASK_NOTE, &draining->req, &note))
+		attr_take_note(&note);
+	return 0;
+}
+
+/* What a lost node has written stays out of it. */
+static int ask_writers(void *arg)
+{
+	struct file *file = arg;
+	struct draining draining = { .req.ino = file->ino, .nodes = xcalloc(file->nr_openers + 1, sizeof(uint32_t)) };
+	size_t count = 0;
+
+	for (uint32_t i = 0; i < file->nr_openers; i++)
+		if (file->openers[i].writes)
+			draining.nodes[count++] = file->openers[i].node;
+	fiber_each(count, DRAIN_WIDTH, ask_for_note, &draining);
+	free(draining.nodes);
+	file->used_bytes = size_count_used(file);
+	return 0;
+}
+
+/* One round of questions serves all who were waiting when it began. A sole writer's request brings its own note. */
+static int serve_stat(struct rpc *call)
+{
+	const struct note_req *req = call->req;
+	struct attr_rep *rep = call->rep;
+	struct file *file = file_find(req->ino);
+	const struct opener *asker = file ? file_opener(file, call->from) : NULL;
+	int err;
+
+	if (!file || !file->nr_writers)
+		return serve_get(call);
+	file = file_get(req->ino);
+	if (file->nr_writers == 1 && asker && asker->writes)
+		file->used_bytes = size_count_used(file);
+	else
+		rounds_join(&file->stats, ask_writers, file);
+	err = serve_get(call);
+	if (!err && file->nr_writers && file->used_bytes >= 0)
+		rep->attr.used_bytes = (uint64_t)file->used_bytes;
+	file_put(file);
+	return err;
 }
 
 static void drop_setid(struct attr *attr)
@@ -257,6 +307,8 @@ static int serve_set(struct rpc *call)
 	}
 	if (!err && req->change.what & SET_SIZE)
 		pages_drop(file, MIN(req->change.size, inode.attr.size), 0, origin);
+	if (!err && req->change.what & SET_MODE && req->change.mode & (S_ISUID | S_ISGID))
+		pages_tell_setid(file);
 	file_put(file);
 	return err ? err : get(req->note.ino, call->from, call->rep);
 }
@@ -264,6 +316,7 @@ static int serve_set(struct rpc *call)
 void attr_serve(void)
 {
 	rpc_serve(OP_GETATTR, serve_get);
+	rpc_serve(OP_STAT, serve_stat);
 	rpc_serve(OP_GETATTR_MANY, serve_get_many);
 	rpc_serve(OP_GETATTR_SETTLED, serve_get_settled);
 	rpc_serve(OP_GETATTR_RECORDED, serve_get_recorded);

@@ -39,7 +39,8 @@ struct file {
 	bool began_whole;	/* it was whole then, or has been emptied since */
 	bool in_order;		/* none of them has torn it */
 	uint64_t written_bytes; /* by those who have closed it */
-	struct rounds syncs;
+	struct rounds syncs, stats;
+	int64_t used_bytes;    /* what size_count_used() gave the latest stat */
 	uint64_t synced_names; /* a hash of its names when the path to it was last flushed */
 };
 

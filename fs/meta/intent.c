@@ -179,6 +179,8 @@ static void bar_leases(struct share *share)
 				lease_bar_name(step->dir, entry_hash(step->name), step->name, origin);
 		if (step_changes_links(step))
 			share->bars[share->nr_bars++] = lease_bar_attr(step->dir, origin);
+		else if (step->kind == STEP_ENTRY)
+			share->bars[share->nr_bars++] = lease_bar_times(step->dir, origin);
 		if (step->kind == STEP_LINK || step->kind == STEP_UNLINK || step->kind == STEP_MOVE)
 			share->bars[share->nr_bars++] = lease_bar_attr(step->ino, origin);
 	}

@@ -11,6 +11,7 @@
 /* Subkeys beside the hashes of names, which are higher. */
 enum {
 	OF_ATTR,
+	OF_TIMES,	   /* of a directory */
 	OF_DIRECTORY_HEAT, /* has no holders: only counts recalls of the directory's names */
 };
 
@@ -102,6 +103,11 @@ bool lease_grant_attr(uint64_t ino, uint32_t node)
 	return grant(ino, OF_ATTR, node);
 }
 
+bool lease_grant_times(uint64_t dir, uint32_t node)
+{
+	return grant(dir, OF_TIMES, node);
+}
+
 bool lease_is_contended(uint64_t dir)
 {
 	const struct lease *heat = table_find(&leases, dir, OF_DIRECTORY_HEAT, struct lease, by_key);
@@ -153,7 +159,8 @@ static void count_recall(struct lease *lease)
 static void recall_all(struct lease *lease, const char *name, uint32_t origin)
 {
 	uint32_t *holders = lease->holders, nr_holders = lease->nr_holders;
-	struct recall recall = { { lease->by_key.key }, name, holders, origin, lease->until_ns, false };
+	const struct recall_req req = { .ino = lease->by_key.key, .only_times = lease->by_key.subkey == OF_TIMES };
+	struct recall recall = { req, name, holders, origin, lease->until_ns, false };
 
 	if (!nr_holders || (nr_holders == 1 && holders[0] == origin))
 		return;
@@ -182,6 +189,11 @@ static struct lease *bar(struct lease *lease, const char *name, uint32_t origin)
 struct lease *lease_bar_attr(uint64_t ino, uint32_t origin)
 {
 	return bar(get(ino, OF_ATTR), "", origin);
+}
+
+struct lease *lease_bar_times(uint64_t dir, uint32_t origin)
+{
+	return bar(get(dir, OF_TIMES), "", origin);
 }
 
 struct lease *lease_bar_name(uint64_t dir, uint64_t hash, const char *name, uint32_t origin)

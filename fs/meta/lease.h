@@ -22,6 +22,8 @@ void lease_start(void);
 
 /* Each returns whether `node` may cache. */
 bool lease_grant_attr(uint64_t ino, uint32_t node);
+/* A directory's times change with each entry, while every path through it needs only its other attributes. */
+bool lease_grant_times(uint64_t dir, uint32_t node);
 bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t node);
 /* Makes `node` a holder even of a barred name: for the name that the barring change gives it. The lease
  * lasts only KERNEL_NAME_NS, since the maker of a name seldom looks it up, and whoever removes it would have to recall
@@ -30,9 +32,10 @@ void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node);
 /* Whether names in `dir` are recalled too often to be worth caching. */
 bool lease_is_contended(uint64_t dir);
 
-/* Both wait. `origin`, or NO_NODE, asked for the change and drops its own copy: it is not called, and stays a holder.
+/* These wait. `origin`, or NO_NODE, asked for the change and drops its own copy: it is not called, and stays a holder.
  */
 struct lease *lease_bar_attr(uint64_t ino, uint32_t origin);
+struct lease *lease_bar_times(uint64_t dir, uint32_t origin);
 struct lease *lease_bar_name(uint64_t dir, uint64_t hash, const char *name, uint32_t origin);
 void lease_unbar(struct lease *lease);
 

@@ -7,7 +7,7 @@
 #include "fs/base/loop.h"
 #include "fs/base/shortage.h"
 #include "fs/base/table.h"
-#include "fs/meta/lockset.h"
+#include "fs/meta/deadlock.h"
 #include "fs/meta/pages.h"
 #include "fs/meta/session.h"
 
@@ -71,6 +71,24 @@ static struct lock *find_lasting_conflict(struct locks *locks, const struct lock
 	return conflict;
 }
 
+static void end_wait(struct waiter *waiter, int err)
+{
+	waiter->err = err;
+	list_remove(&waiter->link);
+	waitq_wake_all(&waiter->woken);
+}
+
+/* The search sees each link at another time, so a cycle must be found twice. */
+static bool is_deadlocked(struct locks *locks, const struct waiter *waiter)
+{
+	const struct deadlock_req search = { .origin_owner = waiter->wanted.owner, .origin_node = waiter->wanted.node };
+
+	for (int i = 0; i < 2; i++)
+		if (!list_linked(&waiter->link) || !deadlock_search(&locks->held, &waiter->wanted, search))
+			return false;
+	return list_linked(&waiter->link);
+}
+
 static int wait_for(struct locks *locks, const struct lock *wanted, uint64_t ticket)
 {
 	struct waiter waiter = { .wanted = *wanted, .ticket = ticket };
@@ -81,16 +99,11 @@ static int wait_for(struct locks *locks, const struct lock *wanted, uint64_t tic
 		list_remove(&waiter.link);
 		return -ENOLCK;
 	}
+	if (!wanted->is_flock && is_deadlocked(locks, &waiter))
+		end_wait(&waiter, -EDEADLK);
 	while (list_linked(&waiter.link))
 		waitq_wait(&waiter.woken, NO_DEADLINE);
 	return waiter.err;
-}
-
-static void end_wait(struct waiter *waiter, int err)
-{
-	waiter->err = err;
-	list_remove(&waiter->link);
-	waitq_wake_all(&waiter->woken);
 }
 
 /* Ends the wait that has the ticket or, if that is 0, all waits through the handle. */
@@ -224,6 +237,17 @@ static int serve_lock(struct rpc *call)
 	return err;
 }
 
+static int serve_follow_holders(struct rpc *call)
+{
+	const struct deadlock_req *search = call->req;
+	const struct lock wanted = lock_wanted(&search->lock, call->from);
+	struct locks *locks = get(search->lock.ino);
+	const bool found = deadlock_search(&locks->held, &wanted, *search);
+
+	put(locks);
+	return found;
+}
+
 static void for_each_file(void (*fn)(struct locks *locks, uint32_t node), uint32_t node)
 {
 	size_t count;
@@ -286,5 +310,7 @@ bool lock_restore(uint32_t node, const struct holding *rows, size_t count)
 
 void lock_serve(void)
 {
+	deadlock_serve();
 	rpc_serve(OP_LOCK, serve_lock);
+	rpc_serve(OP_FOLLOW_HOLDERS, serve_follow_holders);
 }

@@ -13,14 +13,16 @@ static bool overlap(const struct lock_range *a, const struct lock_range *b)
 	return a->first <= b->last && b->first <= a->last;
 }
 
+bool lockset_conflict(const struct lock *held, const struct lock *wanted)
+{
+	return wanted->range.type != F_UNLCK && held->is_flock == wanted->is_flock && !same_owner(held, wanted) &&
+	       overlap(&held->range, &wanted->range) && (held->range.type == F_WRLCK || wanted->range.type == F_WRLCK);
+}
+
 struct lock *lockset_find_conflict(struct list *held, const struct lock *wanted)
 {
-	if (wanted->range.type == F_UNLCK)
-		return NULL;
 	list_for_each(lock, held, struct lock, link)
-		if (lock->is_flock == wanted->is_flock && !same_owner(lock, wanted) &&
-		    overlap(&lock->range, &wanted->range) &&
-		    (lock->range.type == F_WRLCK || wanted->range.type == F_WRLCK))
+		if (lockset_conflict(lock, wanted))
 			return lock;
 	return NULL;
 }

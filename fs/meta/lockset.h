@@ -18,6 +18,7 @@ static inline struct lock lock_wanted(const struct lock_req *req, uint32_t node)
 	return (struct lock){ { 0 }, node, req->is_flock, req->owner, req->handle, req->range };
 }
 
+bool lockset_conflict(const struct lock *held, const struct lock *wanted);
 struct lock *lockset_find_conflict(struct list *held, const struct lock *wanted);
 /* Whether one lock reaches over all of these bytes. */
 bool lockset_covers(struct list *held, uint64_t first, uint64_t last);

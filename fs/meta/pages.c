@@ -79,6 +79,13 @@ uint32_t *pages_before_lock(uint64_t ino, uint32_t node, size_t *count)
 	return telling.nodes;
 }
 
+void pages_tell_setid(const struct file *file)
+{
+	const struct ino_req req = { file->ino };
+
+	tell(file, true, (struct telling){ .op = OP_SETID, .req = &req, .spared = NO_NODE });
+}
+
 void pages_watch(struct file *file, uint32_t node)
 {
 	const struct ino_req req = { file->ino };

@@ -22,5 +22,7 @@ void pages_drop_unseen(struct file *file, uint32_t node);
  * frees.
  */
 uint32_t *pages_before_lock(uint64_t ino, uint32_t node, size_t *count);
+/* Tells the nodes that may write that their next write has a set-ID bit to clear. Never with the gate held. */
+void pages_tell_setid(const struct file *file);
 
 #endif

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "fs/base/crash.h"
+#include "fs/base/filetime.h"
 #include "fs/meta/backing.h"
 #include "fs/meta/db.h"
 #include "fs/meta/load.h"
@@ -223,7 +224,7 @@ static int note_pinned_writes(struct file *file, struct inode *inode, int64_t wr
 	if (written_ns <= file->pin_written_ns)
 		return 0;
 	file->pin_written_ns = written_ns;
-	inode_touch(inode, MAX(written_ns, inode->mtime_set_ns + 1));
+	inode_touch(inode, MAX(filetime_of_write(written_ns), inode->mtime_set_ns + 1));
 	return inode_save(inode);
 }
 
@@ -279,6 +280,25 @@ int size_read(struct file *file, struct inode *inode)
 		err = read_while_written(file, inode);
 	file_unlock(file);
 	return err;
+}
+
+int64_t size_count_used(const struct file *file)
+{
+	const struct part_req req = { .ino = file->ino, .action = PART_STAT };
+	size_t count;
+	struct owner *owners = owner_list(file->ino, false, &count);
+	struct part_rep *reps = xcalloc(count, sizeof(*reps));
+	int64_t bytes = -1;
+	struct inode inode;
+
+	if (count > FEW_OWNERS && !owners_ask(owners, count, &req, reps) && !inode_get(file->ino, &inode)) {
+		bytes = (int64_t)MIN(backing_bytes(&inode), inode.attr.used_bytes);
+		for (size_t i = 0; i < count; i++)
+			bytes += (int64_t)reps[i].used_bytes;
+	}
+	free(reps);
+	free(owners);
+	return bytes;
 }
 
 /* A truncation that an owner misses keeps the whole file from use until that node is back. */

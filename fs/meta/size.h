@@ -19,6 +19,8 @@ int file_serve_locked(struct rpc *call, int (*handler)(struct file *file, struct
 int size_read(struct file *file, struct inode *inode);
 /* The same, for the holder of the gate. */
 int size_read_locked(struct file *file, struct inode *inode);
+/* The room that a file with writers takes; or -1 if size_read() has that right, or an owner is lost. */
+int64_t size_count_used(const struct file *file);
 /* For the holder of the gate, which has barred the attributes' leases. */
 int size_set_locked(struct file *file, uint64_t size, int64_t time_ns);
 

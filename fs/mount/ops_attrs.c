@@ -14,9 +14,9 @@
 static void op_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
 	struct found found;
-	int err = vfs_getattr(ino_of(id), &found);
+	/* The kernel names a handle only when it wants the size. */
+	int err = (info ? vfs_getattr : vfs_stat)(ino_of(id), &found);
 
-	(void)info;
 	if (!err && found.links_in_doubt)
 		err = -EIO;
 	if (!err || (err == -ESTALE && known_remains(ino_of(id), &found)))

@@ -22,6 +22,13 @@ static int drop_setid(uint64_t ino, uint32_t mode)
 	return vfs_setattr(FROM_DAEMON, ino, &(struct attr_change){ .what = SET_DROP_SETID }, NULL);
 }
 
+/* For calls where the kernel goes by the mode that it last saw, and does not say whether the caller may keep the bits.
+ */
+static int drop_unseen_setid(fuse_req_t req, struct handle *handle)
+{
+	return fuse_req_ctx(req)->uid ? drop_setid(handle->file->ino, vfs_mode_for_writing(handle, 0)) : 0;
+}
+
 static void op_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
 {
 	struct request_info request = ops_request();
@@ -185,7 +192,7 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t si
 	if (info->writepage)
 		writers_check_mapping(opened_writers(info->fh));
 	if (!result && drops_setid)
-		result = drop_setid(ino, known_mode(ino));
+		result = drop_setid(ino, vfs_mode_for_writing(handle, known_mode(ino)));
 	if (!result && info->writepage)
 		result = vfs_write_back(handle, data, size, (uint64_t)offset);
 	else if (!result)
@@ -233,6 +240,8 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset,
 	int err = vfs_check_locks(handle);
 
 	(void)ino;
+	if (!err)
+		err = drop_unseen_setid(req, handle);
 	reply_or_tear(req, handle, err ? err : vfs_fallocate(handle, mode, (uint64_t)offset, (uint64_t)len));
 }
 
@@ -251,7 +260,8 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, int command, void *arg, str
 	memcpy(&grant, in, sizeof(grant));
 	grant.answer = GRANT_NEVER;
 	if (grant.version == GRANT_VERSION && !opened_is_passthrough(info->fh) &&
-	    !(grant.write && known_mode(ino) & (S_ISUID | S_ISGID)) && !vfs_check(opened_handle(info->fh)))
+	    !(grant.write && (known_mode(ino) & (S_ISUID | S_ISGID) || opened_handle(info->fh)->file->may_be_setid)) &&
+	    !vfs_check(opened_handle(info->fh)))
 		vfs_grant(opened_handle(info->fh), &grant);
 	if (grant.write && grant.answer == GRANT_GIVEN)
 		writers_wrote(opened_writers(info->fh), 0, grant.offset, grant.len, (ssize_t)grant.len);
@@ -297,8 +307,10 @@ static ssize_t copy(struct handle *from, uint64_t from_offset, struct handle *to
 static void op_copy_file_range(fuse_req_t req, fuse_ino_t from_ino, off_t from_offset, struct fuse_file_info *from,
 			       fuse_ino_t to_ino, off_t to_offset, struct fuse_file_info *to, size_t len, int flags)
 {
-	const ssize_t result = copy(opened_handle(from->fh), (uint64_t)from_offset, opened_handle(to->fh),
-				    (uint64_t)to_offset, MIN(len, MAX_COPY_BYTES));
+	const int err = drop_unseen_setid(req, opened_handle(to->fh));
+	const ssize_t result = err ? err
+				   : copy(opened_handle(from->fh), (uint64_t)from_offset, opened_handle(to->fh),
+					  (uint64_t)to_offset, MIN(len, MAX_COPY_BYTES));
 
 	(void)from_ino;
 	(void)to_ino;

@@ -37,7 +37,8 @@ struct hello_req {
 
 struct attr_rep {
 	struct attr attr;
-	uint32_t leased;
+	uint16_t leased;
+	uint16_t times_leased;	 /* a directory's times have a lease of their own */
 	uint32_t links_in_doubt; /* a lost node has decided whether it gained or lost a name */
 };
 
@@ -75,6 +76,7 @@ struct listed {
 /* With a name as payload, of that entry in directory `ino`; else of the inode's attributes. */
 struct recall_req {
 	uint64_t ino;
+	uint32_t only_times, unused;
 };
 
 /* Changes of names: see fs/meta/txn.h. Steps are the payload. */
@@ -276,6 +278,13 @@ struct lock_req {
 	uint64_t ino, owner, handle, ticket;
 	struct lock_range range;
 	uint32_t action, is_flock;
+};
+
+/* See fs/meta/deadlock.h. FOLLOW_WAIT names only the lock's owner; FOLLOW_HOLDERS has what that waits for. */
+struct deadlock_req {
+	struct lock_req lock;
+	uint64_t origin_owner;
+	uint32_t origin_node, hops;
 };
 
 /* Sessions: see fs/meta/session.h */

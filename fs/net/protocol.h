@@ -207,7 +207,12 @@ struct nothing {
 	X(65, RESTORE, restore_req, nothing, false)       \
 	X(66, GETATTR_RECORDED, ino_req, attr_rep, false) \
 	X(67, WRITE_BACK, ino_req, nothing, false)        \
-	X(68, SYNC_PATH, entry_req, entry_req, false)
+	X(68, SYNC_PATH, entry_req, entry_req, false)     \
+	X(69, STAT, note_req, attr_rep, false)            \
+	X(70, ASK_NOTE, ino_req, note_req, false)         \
+	X(71, SETID, ino_req, nothing, false)             \
+	X(72, FOLLOW_WAIT, deadlock_req, nothing, false)  \
+	X(73, FOLLOW_HOLDERS, deadlock_req, nothing, false)
 
 #define OP_NUMBER(number, name, req, rep, bulk) OP_##name = (number),
 enum op {

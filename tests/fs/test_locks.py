@@ -220,3 +220,27 @@ def test_hundreds_of_waiters_leave_the_daemons_free_and_each_get_a_turn(job, dir
         fcntl.flock(fds[0], fcntl.LOCK_EX)
         together(lambda number, fd: wait_for_turn(fd) if number else hold(fd), fds)
     assert (dirs[2] / "f").read_bytes() == b"()" * waiters
+
+
+@pytest.mark.parametrize("nodes", [(1, 1), (0, 1), (0, 1, 2)])
+def test_the_wait_that_closes_a_cycle_fails(dirs, start_agent, nodes):
+    """Each process holds a file whose home is its own node, and waits for the next one's."""
+    ring = [start_agent(dirs[node] / str(at)) for at, node in enumerate(nodes)]
+    for at, agent in enumerate(ring):
+        agent.do("lockf(fd, LOCK_EX)\n(next := os.open(other, os.O_RDWR))",
+                 other=str(dirs[nodes[at]] / str((at + 1) % len(ring))))
+    for agent in ring[:-1]:
+        agent.begin("lockf(next, LOCK_EX)")
+        assert agent.is_waiting()
+    assert error_of(ring[-1].do, "lockf(next, LOCK_EX)") == "EDEADLOCK"
+    for agent, waiter in zip(ring[::-1], ring[-2::-1]):
+        agent.kill()
+        waiter.finish()
+
+
+def test_of_two_readers_that_both_upgrade_one_fails(agents):
+    for agent in agents:
+        agent.do("lockf(fd, LOCK_SH)")
+    agents[1].begin("lockf(fd, LOCK_EX)")
+    assert agents[1].is_waiting()
+    assert error_of(agents[2].do, "lockf(fd, LOCK_EX)") == "EDEADLOCK"

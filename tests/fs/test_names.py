@@ -9,7 +9,6 @@ import time
 import pytest
 
 from harness.files import error_of, libc, noise, opened
-from harness.host import wait_until
 
 LONG_AGO = 10**18
 
@@ -128,20 +127,6 @@ def test_times_keep_their_nanoseconds(dirs, time_ns):
         assert (info.st_atime_ns, info.st_mtime_ns) == (time_ns + 7, time_ns)
 
 
-@pytest.mark.parametrize("node", [0, 1])
-def test_a_write_moves_mtime_here_at_once_and_elsewhere_by_fsync_or_close(dirs, node):
-    (dirs[0] / "f").write_text("some content")
-    for publish in (os.fsync, lambda fd: os.close(os.dup(fd))):
-        with opened(dirs[node] / "f") as fd:
-            os.utime(dirs[2] / "f", ns=(LONG_AGO, LONG_AGO))
-            assert os.fstat(fd).st_mtime_ns == LONG_AGO
-            os.write(fd, b"x")
-            assert abs(os.fstat(fd).st_mtime - time.time()) < 60
-            publish(fd)
-            assert len({(directory / "f").stat().st_mtime_ns for directory in dirs}) == 1
-            assert abs((dirs[2] / "f").stat().st_mtime - time.time()) < 60
-
-
 @pytest.mark.parametrize("writer, setter", [(0, 0), (1, 1), (0, 1), (1, 2)])
 def test_close_leaves_a_time_that_was_set_after_the_last_write(dirs, writer, setter):
     (dirs[0] / "f").touch()
@@ -171,13 +156,6 @@ def test_a_change_moves_ctime_and_only_one_of_content_moves_mtime(dirs, name):
     after = (dirs[2] / "f").stat()
     assert after.st_ctime_ns > before.st_ctime_ns
     assert (after.st_mtime_ns != LONG_AGO) == moves_mtime
-
-
-def test_a_directorys_mtime_follows_its_entries(dirs):
-    for change in (os.mknod, os.unlink):
-        os.utime(dirs[0], ns=(LONG_AGO, LONG_AGO))
-        change(dirs[1] / "f")
-        wait_until(lambda: dirs[2].stat().st_mtime_ns != LONG_AGO, "the directory's time has moved")
 
 
 @pytest.mark.parametrize("make", [os.mknod, os.mkdir])

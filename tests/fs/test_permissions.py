@@ -46,6 +46,11 @@ test "$(stat -c %a $a/setuid)" = 755
 chmod 6755 $a/setuid
 truncate -s 1 $b/setuid
 test "$(stat -c %a $a/setuid)" = 755
+exec 3>> $b/setuid
+echo before >&3
+chmod 6755 $a/setuid
+echo after >&3
+test "$(stat -c %a $a/setuid)" = 755
 """
 
 

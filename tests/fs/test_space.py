@@ -188,3 +188,11 @@ def test_disks_that_really_fill_up_spill_and_then_give_enospc(make_cluster, star
     os.unlink(mounts[1] / "f")
     (mounts[0] / "again").write_bytes(block * 8)
     assert_everywhere(mounts, "again", block * 8)
+
+
+@pytest.mark.medium
+def test_df_on_one_node_of_a_large_job_is_exact(start_job):
+    job = start_job(17, "--capacity", "8M")
+    before = os.statvfs(job.mounts[5])
+    (job.mounts[9] / "f").write_bytes(noise(2 * MIB))
+    assert (before.f_bfree - os.statvfs(job.mounts[5]).f_bfree) * before.f_frsize >= 2 * MIB

@@ -70,6 +70,15 @@ def test_another_nodes_directory(seen):
         each(os.unlink, dirs[2])
 
 
+def test_nodes_that_change_one_directory_side_by_side(seen):
+    """Keeping its times true costs each node a few calls at the start, and none for each name."""
+    job, dirs = seen
+    with costs(job, 2 * (2 + 0.2), least=2):
+        for name in NAMES:
+            for node in (0, 2):
+                os.mknod(dirs[node] / f"{name}.{node}")
+
+
 def test_removing_a_third_nodes_file(seen):
     """The kernel looks a name up before it removes it."""
     job, dirs = seen
