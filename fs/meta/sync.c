@@ -122,7 +122,7 @@ static int sync_node(void *nodes, size_t i)
 {
 	const uint32_t node = nodes ? ((const uint32_t *)nodes)[i] : (uint32_t)i;
 	struct entry_req none = { 0 };
-	int err = node_is_quiet(node) ? 0 : rpc_ask(node, OP_SYNC_PATH, &none, &none);
+	int err = nodes && node_is_quiet(node) ? 0 : rpc_ask(node, OP_SYNC_PATH, &none, &none);
 
 	return node_is_lost(node) ? 0 : err;
 }

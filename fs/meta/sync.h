@@ -30,7 +30,7 @@ void sync_before_evicting(uint64_t ino);
  * that was flushed leads to it. `nodes` has room for count + 1. Does not wait.
  */
 size_t sync_list_nodes(const uint64_t *inos, size_t count, uint32_t *nodes);
-/* Passes over those that do not answer. */
+/* Passes over those that are slow to answer. With NULL, flushes nodes 0 to count - 1 unless they are lost. */
 int sync_nodes(const uint32_t *nodes, size_t count);
 
 #endif

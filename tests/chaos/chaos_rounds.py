@@ -12,6 +12,7 @@ from chaos_lane import DIRECTORIES, FIXTURES, FORK, NODES, NOWHERE, Board, diges
 from chaos_model import Wrong
 from harness import leftovers
 from harness.disks import Tmpfs
+from harness.files import error_of
 from harness.host import wait_until
 
 TIMEOUT_S = 0.5
@@ -184,13 +185,18 @@ class Chaos:
         return found
 
     def flush_leaves_no_temporary(self):
-        """It fails until the other nodes have taken each other back too."""
-        failed = self.job.stagectl("flush", self.job.mounts[0], status=None).returncode
-        return not failed and not list(self.backing.rglob(".stagefs-*"))
+        self.job.stagectl("flush", self.job.mounts[0])
+        return not list(self.backing.rglob(".stagefs-*"))
+
+    def all_reach_all(self):
+        """Each node judges for itself who is lost, and `status` shows only one's view. A listing is never cached."""
+        return not any(error_of(os.listdir, mount / directory) for mount in self.mounts for directory in DIRECTORIES)
 
     def compare_backing(self, found):
-        # A removed file keeps one while it is open, and a close on a dead mount takes a while to be noticed.
-        wait_until(self.flush_leaves_no_temporary, "a flush succeeds, and leaves no temporary file")
+        wait_until(self.all_reach_all, "the nodes have taken each other back")
+        # Every flush must succeed. But a removed file keeps a temporary name while it is open, and a close on a dead
+        # mount takes a while to be noticed.
+        wait_until(self.flush_leaves_no_temporary, "a flush leaves no temporary file")
         there = {str(path.relative_to(self.backing)): None if path.is_dir() else digest(path.read_bytes())
                  for path in self.backing.rglob("*")}
         wanted = {**dict.fromkeys(DIRECTORIES), **found,

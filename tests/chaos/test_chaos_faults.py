@@ -67,12 +67,8 @@ def test_no_answer_is_wrong_through_each_kind_of_fault(make_chaos):
     assert {"EIO", "ENOTCONN"} <= set(chaos.figures()["calls"])
 
 
-def parts(chaos):
-    return [path for disk in chaos.disks for path in disk.outside.glob("*/data/*/*")]
-
-
 def zero_the_data(chaos, found):
-    for path in parts(chaos):
+    for path in (chaos.mounts[0] / name for name in filter(found.get, found)):
         path.write_bytes(bytes(path.stat().st_size))
 
 

@@ -110,6 +110,27 @@ def test_what_was_flushed_is_rescued_after_a_power_cut_in_the_first_seconds(make
     rig.job.destroy()
 
 
+@pytest.mark.medium
+@pytest.mark.parametrize("change", ["replaced", "cut"])
+def test_flushed_data_is_not_freed_ahead_of_its_records(make_rig, change):
+    rig = make_rig(Ext4)
+    write_durably(rig.mounts[0] / "f", noise(MIB) * 2)
+    if change == "replaced":
+        write_durably(rig.mounts[0] / "new", noise(MIB))
+        (rig.mounts[0] / "new").rename(rig.mounts[0] / "f")
+    else:
+        os.truncate(rig.mounts[0] / "f", MIB)
+    os.statvfs(rig.mounts[0])
+    # This commits the disk's own journal, with the freeing in it.
+    write_durably(rig.disk.outside / "unrelated", b"x")
+    rig.disk.shut_down()
+    rig.kill()
+    rig.disk.mount_anew()
+    rig.job.stagectl("rescue", rig.disk.path, rig.job.stores[1], rig.target, status=None)
+    assert_same((rig.target / "f").read_bytes(), noise(MIB))
+    rig.job.destroy()
+
+
 @pytest.mark.parametrize("kind", ["write", "fsync"])
 def test_a_failed_fsync_is_never_a_success_later(make_rig, data_path, kind):
     rig = make_rig(forgiving_ext4, "--layout", "local", *data_path)
