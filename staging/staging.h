@@ -7,6 +7,7 @@
 #define STAGEFS_STAGING_STAGING_H
 
 #include "fs/control/json.h"
+#include "staging/common/filter.h"
 
 /* After vfs_init(), before rpc_start(). Transfers that the store shows as running were killed, and are queued again. */
 void staging_init(void);
@@ -29,6 +30,14 @@ json_t *staging_history(void);
 
 /* A new array of lines (json_bytes), one for each stage-out that has failed and was not made good since. */
 json_t *staging_failed_outs(void);
+
+/*
+ * Finds the files and symbolic links that have no copy outside, are not `scratch`, and were not left out by the
+ * patterns of a stage-out kept here. Returns a new object: their "count"; how many of those are "unreadable" and so
+ * only in doubt; and the first few "names". With `marks`, all else is marked as saved, for a transfer that is
+ * "unsaved_only".
+ */
+json_t *staging_unsaved(const struct filter *scratch, bool marks);
 
 /* The process that touches users' paths: the daemon starts its own program with this as the only argument. */
 #define STAGING_WORKER_FLAG "--worker"

@@ -155,8 +155,6 @@ int options_check(const struct job_options *options, struct reason *why)
 		return reason_set(why, -EINVAL, "--mount is missing: name the directory to mount on");
 	if (text[OPTION_NODES] && text[OPTION_HOSTS])
 		return reason_set(why, -EINVAL, "give --nodes or --hosts, not both");
-	if (options->nr_excludes && !text[OPTION_BACKING])
-		return reason_set(why, -EINVAL, "--exclude says what is not written back, so it needs --backing");
 	if (options->nr_local_nodes > 1 && !text[OPTION_LAUNCHER] && !strstr(text[OPTION_MOUNT], "{node}"))
 		return reason_set(
 			why, -EINVAL,

@@ -44,7 +44,7 @@
 	X(BACKING, "backing", "DIR", true,                                                                             \
 	  "make the mount a write-back cache of DIR: what you change or\nremove on the mount is changed or removed "   \
 	  "in DIR")                                                                                                    \
-	X(EXCLUDE, "exclude", "PATTERN", true, "with --backing: never write back what matches; may be repeated")       \
+	X(EXCLUDE, "exclude", "PATTERN", true, "what matches is scratch: never unsaved, never written back")           \
 	X(START_TIMEOUT, "start-timeout", "TIME", true, "give up when no node has answered for so long (default: 20s)")
 
 #define OPTION_ID(id, name, value, again, help) OPTION_##id,

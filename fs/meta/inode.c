@@ -100,10 +100,12 @@ uint64_t inode_count_unsaved(void)
 
 	for (bool more = db_seek(DB_INODES, (struct db_bytes){ 0 }, &key, &value); more;
 	     more = db_next(DB_INODES, &key, &value)) {
-		struct attr attr = { 0 };
+		struct inode inode = { 0 };
+		const struct attr *attr = &inode.attr;
 
-		memcpy(&attr, value.data, MIN(value.len, sizeof(attr)));
-		count += S_ISREG(attr.mode) && attr.nlink && attr.version != attr.saved_version;
+		memcpy(&inode, value.data, MIN(value.len, offsetof(struct inode, name)));
+		count += (S_ISREG(attr->mode) || S_ISLNK(attr->mode)) && attr->nlink &&
+			 (!attr_is_saved(attr) || (inode.flags & INODE_UNSETTLED));
 	}
 	return count;
 }

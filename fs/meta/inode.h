@@ -35,6 +35,12 @@ static inline uint32_t inode_home_site(const struct inode *inode)
 	return site_of(ino_home(inode->attr.ino), inode->disk);
 }
 
+/* Whether this version has a copy outside the job, as far as writers have told of their changes. */
+static inline bool attr_is_saved(const struct attr *attr)
+{
+	return attr->version == attr->saved_version;
+}
+
 /* Counts this start, and makes the root if it belongs here and is missing. */
 int inode_start(void);
 /* How often this store has been opened. */

@@ -250,7 +250,7 @@ static int apply_and_commit(const struct share *share)
 	int err;
 
 	for (size_t i = 0; i < share->nr_steps; i++)
-		step_apply(&share->intent.steps[i], req->time_ns);
+		step_apply(&share->intent.steps[i], req);
 	err = db_commit();
 	for (size_t i = 0; i < share->nr_steps && !err; i++) {
 		const struct step *step = &share->intent.steps[i];

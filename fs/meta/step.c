@@ -130,8 +130,9 @@ static void apply_entry(const struct step *step, int64_t time_ns)
 	inode_put(&dir);
 }
 
-void step_apply(const struct step *step, int64_t time_ns)
+void step_apply(const struct step *step, const struct txn_req *req)
 {
+	const int64_t time_ns = req->time_ns;
 	struct inode inode;
 
 	if (step->kind == STEP_ENTRY)
@@ -148,6 +149,9 @@ void step_apply(const struct step *step, int64_t time_ns)
 	} else {
 		if (step->kind == STEP_LINK && !inode.attr.nlink++)
 			orphan_forget(step->ino);
+		/* Its copy outside goes by the old name, which the program may well use again. */
+		if (step->kind == STEP_MOVE && req->from_kernel)
+			inode.attr.saved_version = 0;
 		inode.attr.parent = step->dir;
 		inode.name_len = step->name_len;
 		memcpy(inode.name, step->name, step->name_len);

@@ -29,7 +29,7 @@ int step_check(const struct step *step);
 /* These three work within a change of the database. A new inode exists from before its name is decided. */
 void step_prepare(const struct newborn *newborn);
 void step_undo(const struct step *step);
-void step_apply(const struct step *step, int64_t time_ns);
+void step_apply(const struct step *step, const struct txn_req *req);
 /* After the change that applied it is committed. */
 void step_applied(const struct step *step);
 

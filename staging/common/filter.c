@@ -111,15 +111,20 @@ static int rule_parse(struct rule *rule, char *text)
 	return rule->nr_tokens ? 0 : -EINVAL;
 }
 
+size_t filter_sign_len(const char *pattern)
+{
+	return (pattern[0] == '+' || pattern[0] == '-') && pattern[1] == ' ' ? 2 : 0;
+}
+
 int filter_add(struct filter *filter, bool include, const char *pattern)
 {
-	struct rule rule = { .include = include };
+	struct rule rule = { .include = filter_sign_len(pattern) ? pattern[0] == '+' : include };
 	char *text;
 	int err;
 
 	if (strlen(pattern) > PATTERN_MOST_BYTES || filter->count >= FILTER_MOST_RULES)
 		return -E2BIG;
-	text = xstrdup(pattern);
+	text = xstrdup(pattern + filter_sign_len(pattern));
 	err = rule_parse(&rule, text);
 	free(text);
 	if (err) {

@@ -13,6 +13,8 @@ struct filter {
 	size_t count;
 };
 
+/* The length of a leading "+ " or "- ", which overrules `include` as it does in rsync. */
+size_t filter_sign_len(const char *pattern);
 /* Returns -EINVAL for an empty pattern or an unclosed bracket, and -E2BIG past the limits. */
 int filter_add(struct filter *filter, bool include, const char *pattern);
 void filter_clear(struct filter *filter);

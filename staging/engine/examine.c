@@ -86,7 +86,11 @@ static void sift(struct share *share, struct batch *batch)
 
 		if (batch->flags & BATCH_FOLLOWED)
 			item->flags |= ITEM_FOLLOWED;
-		if (!admitted(share, batch, item)) {
+		if (share->options.unsaved_only && !item->err && !item->stamp[SOURCE].unsaved &&
+		    !item->stamp[SOURCE].writers) {
+			item->err = -E_DONE_WITH;
+		} else if (!admitted(share, batch, item)) {
+			share->counts[COUNT_LEFT_OUT]++;
 			item->err = -E_DONE_WITH;
 		} else if (item->err == -E_OURS || (!item->err && !S_ISREG(mode) && !S_ISDIR(mode) && !S_ISLNK(mode))) {
 			note_warning(share, batch, item, "is %s: skipped",
@@ -305,7 +309,7 @@ static void tally(struct share *share, struct batch *batch)
 	batch_for_each(item, batch) {
 		const struct stamp *source = &item->stamp[SOURCE];
 		const bool more_to_do = options->verify || options->remove || options->replicate || source->nlink > 1 ||
-					(item->flags & ITEM_REFRESH);
+					(item->flags & ITEM_REFRESH) || (batch->dir[SOURCE].inside && source->unsaved);
 
 		if (!(item->flags & ITEM_CURRENT)) {
 			share->counts[COUNT_TOTAL_FILES]++;
@@ -397,5 +401,8 @@ void examine(struct share *share, struct walk *walk, struct batch *batch)
 	if (links)
 		batch_for_each(link, links)
 			follow(share, walk, links, link);
+	/* What they lead to stands for them, and is owed if it fails. */
+	if (links && !share->options.dry_run && !share->options.sweep)
+		side_do(share, links, SOURCE, DO_MARK_SAVED, 0, NULL);
 	batch_free(links);
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/job/paths.h"
 #include "staging/engine/inside.h"
 #include "staging/engine/side.h"
 
@@ -24,22 +25,38 @@ static void trail_set(struct trail *trail, char *at, char *rest)
 	trail->rest = rest;
 }
 
+/* What follows the mount point in an absolute path, or NULL. */
+static const char *below_mount(const struct share *share, const char *path)
+{
+	const char *below = path_below(path, share->options.mount);
+
+	return below ? below : path_below(path, job.mount_path);
+}
+
+bool inside_leads_in(const struct share *share, const struct item *link)
+{
+	char text[PATH_MAX], *path = NULL;
+	const bool leads_in = vfs_readlink(link->stamp[SOURCE].ino, text) > 0 && text[0] == '/' &&
+			      !path_absolute(text, &path) && below_mount(share, path);
+
+	free(path);
+	return leads_in;
+}
+
 /* Goes on with an absolute path, as an application on this node would. Frees the path. */
 static int trail_jump(struct trail *trail, char *path)
 {
-	const char *mounts[] = { trail->share->options.mount, job.mount_path };
+	const char *inside = below_mount(trail->share, path);
 	const struct folder outside = { .path = "/" };
 	struct request request = { .op = DO_RESOLVE, .data_in = strlen(path) + 1 };
 	struct batch *batch;
 	struct lane *lane;
 	int err;
 
-	for (size_t i = 0; i < ARRAY_SIZE(mounts); i++) {
-		if (path_within(path, mounts[i])) {
-			trail_set(trail, xstrdup("/"), xstrdup(path + strlen(mounts[i])));
-			free(path);
-			return 0;
-		}
+	if (inside) {
+		trail_set(trail, xstrdup("/"), xstrdup(inside));
+		free(path);
+		return 0;
 	}
 	err = request.data_in > PATH_MAX ? -ENAMETOOLONG : lane_get(trail->share, false, &lane);
 	if (!err) {

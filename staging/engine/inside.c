@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "fs/data/find.h"
+#include "fs/meta/inode.h"
 #include "fs/meta/journal.h"
 #include "staging/engine/side.h"
 
@@ -38,7 +39,7 @@ int inside_stamp(struct found *found, struct stamp *stamp)
 		.uid = attr->uid,
 		.gid = attr->gid,
 		.writers = attr->writers,
-		.unsaved = attr->version != attr->saved_version || !S_ISREG(attr->mode),
+		.unsaved = !attr_is_saved(attr),
 		.torn = attr->torn,
 		.marks = attr->marks,
 	};
@@ -195,8 +196,8 @@ static int mark_saved(struct inside_task *task, struct item *item)
 	const struct attr_change change = { .what = SET_SAVED, .saved_version = source->version };
 
 	(void)task;
-	/* A failure costs only a line in what `down` says. */
-	if (S_ISREG(source->mode) && !source->writers && source->unsaved && !(item->flags & ITEM_OTHER_NAME))
+	/* After a failure it still counts as unsaved, which loses nothing. */
+	if (!source->writers && source->unsaved && !(item->flags & ITEM_OTHER_NAME))
 		vfs_setattr(FROM_DAEMON, source->ino, &change, NULL);
 	return 0;
 }

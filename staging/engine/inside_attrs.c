@@ -146,7 +146,7 @@ int inside_copy_attrs(struct inside_task *task, struct item *item)
 	if (now.mtime_ns != source->mtime_ns || S_ISDIR(source->mode))
 		change.what |= SET_ATIME | SET_MTIME;
 	change.saved_version = now.version;
-	if ((item->flags & ITEM_TEMP) && S_ISREG(source->mode))
+	if (item->flags & ITEM_TEMP)
 		change.what |= SET_SAVED;
 	if (change.what || change.marks != now.marks) {
 		change.what |= SET_MARKS;

@@ -21,6 +21,9 @@ enum key_kind {
 	KEY_LINK = 9,	/* and the file's link key */
 	KEY_SPEC = 10,	/* while it is one to resume */
 	KEY_TURNS = 11, /* under ID 0 */
+	/* On the leader, whatever the transfer */
+	KEY_RULES = 12,	   /* the digest of patterns */
+	KEY_LEFT_OUT = 13, /* the hash of a source, that digest, and whether patterns saw the source's name */
 };
 
 /* Big-endian, so that keys sort. */

@@ -189,6 +189,10 @@ static void tell(struct share *share, const struct batch *batch, const struct it
 	share->counts[COUNT_SALVAGED] += !!(batch->flags & BATCH_SALVAGED);
 	if (!batch->dir[TARGET].inside)
 		note_lost(share, batch, what_was_lost(&item->stamp[SOURCE], &item->stamp[TARGET]));
+	if (batch->dir[SOURCE].inside && S_ISLNK(item->stamp[SOURCE].mode) && inside_leads_in(share, item))
+		note_warning(share, batch, item,
+			     "is a link into the mount, so its copy leads nowhere after the job; make it relative, or "
+			     "give --dereference");
 	if (item->stamp[SOURCE].writers)
 		note_warning(share, batch, item, "is still open for writing: its copy may be incomplete%s",
 			     share->options.remove ? ", so it was not removed" : "");

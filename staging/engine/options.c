@@ -25,7 +25,7 @@ static int parse_place(const json_t *json, struct options *options, struct reaso
 	return 0;
 }
 
-static int parse_rules(const json_t *rules, struct filter *filter, struct reason *why)
+int options_parse_rules(const json_t *rules, struct filter *filter, struct reason *why)
 {
 	for (size_t i = 0; i < json_array_size(rules); i++) {
 		const json_t *rule = json_array_get(rules, i);
@@ -64,6 +64,7 @@ int options_parse(const json_t *json, struct options *options, struct reason *wh
 		.dry_run = json_get_bool(json, "dry_run"),
 		.replicate = json_get_bool(json, "replicate"),
 		.remove_late = json_get_bool(json, "dereference") || json_get_bool(json, "sources_overlap"),
+		.unsaved_only = json_get_bool(json, "unsaved_only"),
 		.sweep = json_get_bool(json, "sweep"),
 		.again = json_get_bool(json, "again"),
 		.last_pass = json_get_bool(json, "last_pass"),
@@ -84,7 +85,7 @@ int options_parse(const json_t *json, struct options *options, struct reason *wh
 		return reason_set(why, -EPROTO,
 				  "the request is malformed; is stagectl of the same release as stagefsd?");
 	err = parse_place(json, options, why);
-	return err ? err : parse_rules(json_object_get(json, "rules"), &options->filter, why);
+	return err ? err : options_parse_rules(json_object_get(json, "rules"), &options->filter, why);
 }
 
 void options_clear(struct options *options)

@@ -15,6 +15,7 @@ struct options {
 	bool verify, remove, atomic, backup, overwrite, dereference, dry_run, replicate;
 	bool after_failure; /* of the command of `stagectl run`, which wrote the sources */
 	bool remove_late;   /* a source may be needed twice, so none is removed until all are copied */
+	bool unsaved_only;  /* goes by the marks of staging_unsaved(), and leaves the top directory as it is */
 	bool sweep;	    /* copies nothing, and only clears this job's temporary files */
 	bool again;	    /* some of the work may be done already, by a pass or a transfer that was cut short */
 	bool last_pass;	    /* a node that is lost now is a failure */
@@ -37,6 +38,7 @@ struct options {
 
 /* Whatever it returns, options_clear() follows. */
 int options_parse(const json_t *json, struct options *options, struct reason *why);
+int options_parse_rules(const json_t *rules, struct filter *filter, struct reason *why);
 void options_clear(struct options *options);
 
 #endif

@@ -86,6 +86,8 @@ static void finish_dir(struct share *share, struct batch *batch)
 		batch->dir[SOURCE].inside && item->stamp[SOURCE].marks & (MARK_MODE_CHOSEN | MARK_OWNER_CHOSEN);
 	struct copy_record record;
 
+	if (share->options.unsaved_only && !batch->dir[SOURCE].path[1])
+		return;
 	if (is_chosen && !(batch->flags & BATCH_FRESH) && !ledger_get_copies(batch, &record))
 		item->synced_permissions = ledger_synced_permissions(&record, &item->old);
 	copy_attrs(share, batch, share_flush_policy(share, 1));

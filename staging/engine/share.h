@@ -39,6 +39,7 @@ enum count {
 	COUNTS(COUNT_NUMBER) NR_PUBLIC_COUNTS,
 	COUNT_UNSYNCED = NR_PUBLIC_COUNTS, /* changes to the stores that wait for the final flush */
 	COUNT_LOSSES,			   /* the pass has lost a node */
+	COUNT_LEFT_OUT,			   /* by patterns */
 	NR_COUNTS,
 };
 #undef COUNT_NUMBER

@@ -45,6 +45,8 @@ int side_open(struct share *share, struct batch *batch, struct request *request)
 int inside_run(struct request *request, struct batch *batch, char *buffer);
 /* Follows the symbolic link that an item of the mount is. Gives where it leads, which the caller frees. */
 int inside_follow(struct share *share, const struct batch *batch, const struct item *item, struct folder *found);
+/* Whether such a link holds an absolute path into the mount. */
+bool inside_leads_in(const struct share *share, const struct item *link);
 
 /* probe.c: which nodes see the same outside paths as the node that was asked. */
 

@@ -18,7 +18,7 @@ static int parse_pair(const json_t *json, const struct options *options, struct 
 {
 	*pair = (struct pair){ json_get_int(json, "flags") & (PAIR_UNKNOWN | (PAIR_OWED - 1)),
 			       { json_get_bytes(json, "source"), json_get_bytes(json, "target") } };
-	if ((pair->flags & PAIR_OUT) && !options->dry_run)
+	if ((pair->flags & PAIR_OUT) && !options->dry_run && !options->unsaved_only)
 		pair->flags |= PAIR_OWED;
 	for (int end = SOURCE; end <= TARGET; end++)
 		if (!pair->path[end] || !path_valid(pair->path[end]))

@@ -89,7 +89,7 @@ int history_next_id(uint64_t *id)
 	return put_row(KEY_LAST_ID, 0, id, sizeof(*id));
 }
 
-static int put_json(enum key_kind kind, uint64_t id, const json_t *json)
+int history_put_json(enum key_kind kind, uint64_t id, const json_t *json)
 {
 	char *text = json_dumps(json, JSON_COMPACT);
 	int err = text ? put_row(kind, id, text, strlen(text)) : -ENOMEM;
@@ -98,7 +98,7 @@ static int put_json(enum key_kind kind, uint64_t id, const json_t *json)
 	return err;
 }
 
-static json_t *get_json(enum key_kind kind, uint64_t id)
+json_t *history_get_json(enum key_kind kind, uint64_t id)
 {
 	const struct key key = key_of(kind, id, 0, 0);
 	struct db_bytes value;
@@ -109,7 +109,7 @@ static json_t *get_json(enum key_kind kind, uint64_t id)
 /* Takes the record over. */
 static int put_record(uint64_t id, json_t *record)
 {
-	int err = put_json(KEY_TRANSFER, id, record);
+	int err = history_put_json(KEY_TRANSFER, id, record);
 
 	json_decref(record);
 	return err;
@@ -135,18 +135,18 @@ int history_save(const struct transfer *transfer, enum state state, bool ran_thr
 		return err;
 	/* Without its options it would only not be resumed. */
 	if (!transfer->counts[COUNT_FAILED])
-		put_json(KEY_SPEC, transfer->id, transfer->spec);
+		history_put_json(KEY_SPEC, transfer->id, transfer->spec);
 	return put_row(KEY_UNWAITED, transfer->id, &unwaited, sizeof(unwaited));
 }
 
 json_t *history_load(uint64_t id)
 {
-	return get_json(KEY_TRANSFER, id);
+	return history_get_json(KEY_TRANSFER, id);
 }
 
 json_t *history_load_spec(uint64_t id)
 {
-	return get_json(KEY_SPEC, id);
+	return history_get_json(KEY_SPEC, id);
 }
 
 void history_set_state(uint64_t id, const char *state)

@@ -64,16 +64,31 @@ static void gather_sources(struct payment *payment, const struct transfer *trans
 	qsort(payment->sources, payment->count, sizeof(*payment->sources), by_hash);
 }
 
+const char *path_for_patterns(const char *path, const char *source, bool into)
+{
+	const char *below =
+		path + (into || !strcmp(source, path) ? (size_t)(strrchr(source, '/') - source) : strlen(source));
+
+	return below + (*below == '/');
+}
+
+bool path_go_up(char *path)
+{
+	char *slash = strrchr(path, '/');
+	const bool moved = path[1];
+
+	slash[slash == path] = '\0';
+	return moved;
+}
+
 /* With other patterns than those of the transfer that failed, only a file that they let through is covered. */
 static bool passes_patterns(const struct payment *payment, const struct source *source, const char *top,
 			    const char *path)
 {
-	const char *below =
-		path + (source->into || !strcmp(top, path) ? (size_t)(strrchr(top, '/') - top) : strlen(top));
 	struct found found;
 
 	return !vfs_resolve(path, &found) && !S_ISDIR(found.attr.mode) &&
-	       filter_reaches(&payment->options->filter, below + (*below == '/'));
+	       filter_reaches(&payment->options->filter, path_for_patterns(path, top, source->into));
 }
 
 /* How the transfer that owes had chosen its files. */
@@ -102,14 +117,11 @@ static bool covers(const struct payment *payment, const struct pair *owed, const
 	/* What could not be read is taken to be the manifest that has now been staged out. */
 	bool covered = (owed->flags & PAIR_UNKNOWN) && json_get_bool(payment->spec, "manifest");
 
-	for (bool more = true; more && !covered;) {
+	for (bool more = true; more && !covered; more = path_go_up(top)) {
 		const struct source key = { .hash = path_hash(top) };
 		const struct source *source = bsearch(&key, payment->sources, payment->count, sizeof(key), by_hash);
-		char *slash = strrchr(top, '/');
 
 		covered = source && source_covers(payment, source, top, owed, choice);
-		more = top[1];
-		slash[slash == top] = '\0';
 	}
 	free(top);
 	return covered;
@@ -187,6 +199,39 @@ bool owed_any(void)
 	uint64_t ids[2] = { 0, 0 };
 
 	return next_debt(KEY_PAIR, &ids[0]) || next_debt(KEY_OWED, &ids[1]);
+}
+
+static void add_owed(struct owed_set *set, enum key_kind kind, uint64_t id)
+{
+	struct pair pair;
+
+	for (uint64_t serial = 0; history_next_pair(kind, id, &serial, &pair); serial++) {
+		if (!(set->count & (set->count + 1)))
+			set->paths = xrealloc(set->paths, 2 * (set->count + 1) * sizeof(*set->paths));
+		if (pair.flags & PAIR_OWED)
+			set->paths[set->count++] = (struct source){ .hash = path_hash(pair.path[SOURCE]) };
+		pair_clear(&pair);
+		if (serial % 1024 == 1023)
+			fiber_yield();
+	}
+}
+
+struct owed_set owed_set(void)
+{
+	struct owed_set set = { 0 };
+
+	for (size_t i = 0; i < ARRAY_SIZE(owing_kinds); i++)
+		for (uint64_t id = 0; next_debt(owing_kinds[i], &id); id++)
+			add_owed(&set, owing_kinds[i], id);
+	if (set.count)
+		qsort(set.paths, set.count, sizeof(*set.paths), by_hash);
+	return set;
+}
+
+bool owed_set_has(const struct owed_set *set, const char *path)
+{
+	return set->count && bsearch(&(struct source){ .hash = path_hash(path) }, set->paths, set->count,
+				     sizeof(*set->paths), by_hash);
 }
 
 static void pay_all(const struct payment *payment, uint64_t below_id)

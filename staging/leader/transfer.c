@@ -253,20 +253,55 @@ struct transfer *transfer_revive(uint64_t id, json_t *spec)
 	return transfer;
 }
 
+static bool patterns_chose_nothing(const struct transfer *transfer)
+{
+	const uint64_t *counts = transfer->counts;
+
+	return counts[COUNT_LEFT_OUT] && !transfer->stop && !transfer->options.sweep &&
+	       !(counts[COUNT_TOTAL_FILES] + counts[COUNT_UNCHANGED] + counts[COUNT_SKIPPED] + counts[COUNT_FAILED]);
+}
+
+/* Nothing is owed for it: the files stay unsaved, and the next try will have other patterns. */
+static void tell_of_no_choice(struct transfer *transfer)
+{
+	static const char words[] = "the patterns choose no file: the first that matches decides, and an excluded "
+				    "directory is not entered (see --include '*/')";
+
+	/* A first run has no checkpoint to stage in, and an earlier try of --remove may have taken all. */
+	if (!transfer->directions[true] || (transfer->options.again && transfer->options.remove)) {
+		transfer_warn(transfer, words);
+		return;
+	}
+	transfer_fail(transfer, words);
+	transfer->owes_all = false;
+}
+
+static void settle_stage_out(const struct transfer *transfer)
+{
+	owed_settle(transfer);
+	unsaved_pass_links(json_object_get(transfer->spec, "links"));
+	if (transfer->counts[COUNT_LEFT_OUT])
+		left_out_record(transfer);
+}
+
 /* The record comes before the pairs go: at any moment the store has either a transfer to resume, or its result. */
 void transfer_end(struct transfer *transfer)
 {
 	const enum stop stop = transfer->stop;
 	const bool passing = transfer->options.sweep || transfer->options.dry_run;
 	const bool ran_through = passing || (!stop && !transfer->owes_all);
-	enum state state = transfer->counts[COUNT_FAILED] ? STATE_FAILED : STATE_DONE;
+	const bool chose_nothing = patterns_chose_nothing(transfer);
+	enum state state;
 	int err;
 
+	if (chose_nothing)
+		tell_of_no_choice(transfer);
+	state = transfer->counts[COUNT_FAILED] ? STATE_FAILED : STATE_DONE;
 	if (stop)
 		state = stop == STOP_CANCELLED ? STATE_CANCELLED : STATE_INTERRUPTED;
-	if (ran_through && !passing && transfer->directions[true])
-		owed_settle(transfer);
-	if (state != STATE_DONE && !passing)
+	if (ran_through && !passing && !chose_nothing && transfer->directions[true])
+		settle_stage_out(transfer);
+	if (state != STATE_DONE && !passing && !chose_nothing)
 		resume_expect_repeat(transfer->sources_digest);
 	crash_point("stage-ending");
 	transfer->ended_ns = monotonic_ns();

@@ -2,6 +2,7 @@
 #ifndef STAGEFS_STAGING_TRANSFER_H
 #define STAGEFS_STAGING_TRANSFER_H
 
+#include "fs/base/table.h"
 #include "staging/common/pair.h"
 #include "staging/engine/keys.h"
 #include "staging/engine/share.h"
@@ -154,6 +155,9 @@ void transfer_note(struct transfer *transfer, json_t *note);
 /* history.c */
 
 int history_next_id(uint64_t *id);
+int history_put_json(enum key_kind kind, uint64_t id, const json_t *json);
+/* NULL if there is none. */
+json_t *history_get_json(enum key_kind kind, uint64_t id);
 /* The record has "transfer", a description; "notes"; and what a sweep needs of the options, as "spec". */
 int history_save(const struct transfer *transfer, enum state state, bool ran_through);
 /* All the options of a transfer that is one to resume, until that row (KEY_SPEC) is dropped. */
@@ -186,6 +190,30 @@ void owed_init(void);
 void owed_unrecorded(const char *why);
 /* A number for a transfer's patterns, or 0 if it has none. */
 int64_t rules_digest(const json_t *spec);
+/* What patterns see of `path`, which is a pair's source or lies below it. Borrowed from `path`. */
+const char *path_for_patterns(const char *path, const char *source, bool into);
+/* Cuts off the last name. Returns false at the root. */
+bool path_go_up(char *path);
+
+/* The paths that are owed here. The caller frees `paths`. */
+struct owed_set {
+	struct source *paths;
+	size_t count;
+};
+
+struct owed_set owed_set(void);
+bool owed_set_has(const struct owed_set *set, const char *path);
+
+/* left_out.c */
+
+/* For a stage-out that ran to its end, and whose patterns left something out. */
+void left_out_record(const struct transfer *transfer);
+/* Whether a stage-out of `source` has left out that file since it last changed. `cache` starts zeroed. */
+bool left_out_of(struct table *cache, const char *source, const char *path, int64_t changed_ns);
+void left_out_clear(struct table *cache);
+
+/* unsaved.c: the links at these paths count as saved, since a stage-out was asked for what they lead to. */
+void unsaved_pass_links(const json_t *paths);
 
 /* commands.c */
 void commands_init(void);

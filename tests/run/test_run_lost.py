@@ -59,7 +59,6 @@ def test_patterns_match_as_in_a_shell(options, scratch):
 
 
 def test_exclude_is_ups_only_before_any_pair(options, scratch):
-    assert "needs --backing" in stagectl("run", *options, "--exclude", "*.tmp", "--", "true", status=2).stderr
-    stagectl("run", *options, "--out", scratch / "m0", scratch / "out", "--exclude", "*.tmp", "--discard", "--",
+    stagectl("run", *options, "--exclude", "a", "--out", scratch / "m0", scratch / "out", "--exclude", "*.tmp", "--",
              "touch", scratch / "m0/a", scratch / "m0/a.tmp")
-    assert os.listdir(scratch / "out") == ["a"]
+    assert os.listdir(scratch / "out") == ["a"] and not list(scratch.glob("stagefs-unsaved-*"))

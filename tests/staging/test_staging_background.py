@@ -165,7 +165,7 @@ def test_each_kind_of_failed_stage_out_keeps_the_stores(scratch, start_job, how)
         stagectl("out", top / "d", "", status=2)
     elif how == "patterns":
         stagectl("out", "--include", "file", "--exclude", "*", top / "d", "/dev/null/x", status=1)
-        stagectl("out", "--include", "file", "--exclude", "*", top, scratch / "nothing")
+        stagectl("out", "--include", "file", "--exclude", "*", top, scratch / "nothing", status=1)
     else:
         (top / "links").mkdir()
         (top / "links/link").symlink_to("../d/file")

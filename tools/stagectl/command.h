@@ -47,6 +47,10 @@ extern const struct command up_command, down_command, status_command, where_comm
 extern const struct command in_command, out_command, wait_command, cancel_command, run_job_command;
 extern const struct command exec_command, report_command, doctor_command;
 extern const struct command rescue_command, prefetch_command, flush_command;
+/* Not for users, but steps of `run`. One takes MOUNT DIR; the other is a `down` for which no file is unsaved. */
+#define STEP_SAVE_UNSAVED "--save-unsaved"
+#define STEP_DROP_UNSAVED "--drop-unsaved"
+extern const struct command save_unsaved_step, drop_unsaved_step;
 
 /* Each prints one line to standard error, after "stagectl: ", with control characters made printable. */
 void notice(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -10,6 +10,7 @@
 #include "fs/control/startup.h"
 #include "fs/launch/crew.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/run.h"
 #include "tools/stagectl/untold.h"
 
 #define MAX_LINES 10 /* of one kind */
@@ -32,6 +33,7 @@ static const struct command_option options[] = {
 };
 
 static bool given[NR_OPTIONS];
+static bool drops_unsaved;
 
 static int take_option(size_t index, const char *value)
 {
@@ -227,19 +229,37 @@ static bool tell_drain(const json_t *outcome)
 	return undrained;
 }
 
-static int tell_outcome(const json_t *outcome)
+void down_tell_unsaved(const json_t *unsaved, const char *mount, const char *before)
+{
+	const json_t *names = json_object_get(unsaved, "names");
+	const long long count = json_get_int(unsaved, "count"), more = count - (long long)json_array_size(names);
+
+	if (json_get_int(unsaved, "unreadable"))
+		notice("%sthese were never staged out, or are on nodes that do not answer:", before);
+	else if (count)
+		notice("%s%lld written file%s never staged out:", before, count, count == 1 ? " was" : "s were");
+	for (size_t i = 0; i < json_array_size(names); i++) {
+		char *name = json_bytes_dup(json_array_get(names, i));
+
+		notice("  %s%s", mount, name && name[1] ? name : "");
+		free(name);
+	}
+	if (more > 0)
+		notice("  and %s%lld more", json_get_int(unsaved, "unreadable") ? "at least " : "", more);
+}
+
+static int tell_outcome(const json_t *outcome, const char *mount)
 {
 	const json_t *failed = json_object_get(outcome, "failed_outs"), *errors = json_object_get(outcome, "errors");
-	long long unsaved = json_get_int(outcome, "unsaved_files");
+	const json_t *unsaved = json_object_get(outcome, "unsaved");
 	bool kept = json_get_bool(outcome, "kept"), undrained = tell_drain(outcome);
 
 	tell_lines("", errors);
 	tell_lines(kept ? "a stage-out failed: " : "warning: discarded, though a stage-out failed: ", failed);
-	if (unsaved)
-		notice("%lld written file%s never staged out%s", unsaved, unsaved == 1 ? " was" : "s were",
-		       kept	      ? ""
-		       : unsaved == 1 ? ", and is now removed"
-				      : ", and are now removed");
+	down_tell_unsaved(unsaved, mount, kept ? "" : "discarded: ");
+	if (kept && !given[KEEP] && json_get_int(unsaved, "count") > json_get_int(unsaved, "unreadable"))
+		notice("resume the job, and then save them with 'stagectl out' or drop them with 'stagectl down "
+		       "--discard'");
 	if (kept)
 		tell_kept(outcome);
 	return json_array_size(errors) || (kept && (!given[KEEP] || json_array_size(failed) || undrained)) ? EXIT_FAILED
@@ -260,8 +280,9 @@ static int stop_job(struct known_job *known, json_t **outcome)
 		if (!given[FORCE])
 			untold_deliver(known);
 		err = job_stream(known, "down",
-				 json_pack("{s:b, s:b, s:b}", "keep", given[KEEP] || untold_any(known), "discard",
-					   given[DISCARD], "force", given[FORCE]),
+				 json_pack("{s:b, s:b, s:b, s:b}", "keep", given[KEEP] || untold_any(known),
+					   "drop_unsaved", drops_unsaved, "discard", given[DISCARD], "force",
+					   given[FORCE]),
 				 on_event, NULL, outcome, &why);
 	}
 	if (err)
@@ -282,6 +303,7 @@ static int run_down(int argc, char **argv)
 	struct known_job *known;
 	struct reason why;
 	json_t *outcome;
+	char *mount;
 	int status;
 
 	if (argc > 1)
@@ -297,12 +319,28 @@ static int run_down(int argc, char **argv)
 		return EXIT_FAILED;
 	if (untold_any(known))
 		add_failed_out(outcome, "it could not reach the job");
+	mount = xstrdup(job_label(known));
 	tell_lost(outcome);
 	status = clear_up(known, outcome);
-	status |= tell_outcome(outcome);
+	status |= tell_outcome(outcome, mount);
+	free(mount);
 	json_decref(outcome);
 	return status;
 }
+
+static int run_down_dropping(int argc, char **argv)
+{
+	drops_unsaved = true;
+	return run_down(argc, argv);
+}
+
+const struct command drop_unsaved_step = { .name = "down",
+					   .operands = "",
+					   .summary = "",
+					   .examples = "",
+					   .options = options,
+					   .take_option = take_option,
+					   .run = run_down_dropping };
 
 const struct command down_command = {
 	.name = "down",

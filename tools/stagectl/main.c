@@ -205,6 +205,10 @@ static int dispatch(int argc, char **argv)
 		return srun_main(argv + 1);
 	if (strcmp(argv[1], ARGUMENT_ENTER) == 0)
 		return enter_main(argv + 1);
+	if (strcmp(argv[1], STEP_SAVE_UNSAVED) == 0)
+		return run_command(&save_unsaved_step, argc - 1, argv + 1);
+	if (strcmp(argv[1], STEP_DROP_UNSAVED) == 0)
+		return run_command(&drop_unsaved_step, argc - 1, argv + 1);
 	if (strcmp(argv[1], "--version") == 0) {
 		puts("stagectl " STAGEFS_VERSION);
 		return EXIT_DONE;

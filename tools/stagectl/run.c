@@ -2,7 +2,7 @@
  * `stagectl run`: up, in, the command, out, down.
  *
  * Until the command starts, a signal or the time limit gives the run up. Once it has started, every --out is tried
- * whatever happens, and the stores are removed only if all succeeded.
+ * whatever happens, then what they missed is saved, and the stores are removed only if all that succeeded.
  */
 #include "tools/stagectl/run.h"
 
@@ -176,8 +176,7 @@ static bool stage(enum direction direction, bool backup)
 	return await_steps(0) && succeeded && !run.missed;
 }
 
-/* Whoever uses the path next tells of a failure. */
-static void make_directories(const char *path, bool last_too)
+void make_directories(const char *path, bool last_too)
 {
 	char *copy = xstrdup(path);
 
@@ -256,24 +255,44 @@ static bool job_remains(void)
 /* Another program may keep the mount busy, or a daemon may be stopped; and nobody would be left to end the job. */
 static bool bring_down(bool keep)
 {
-	if (ask_job("down",
-		    keep		? "--keep"
-		    : run.plan->discard ? "--discard"
-					: NULL,
-		    NULL, STDERR_FILENO, STDERR_FILENO))
+	const char *down = run.plan->discard ? STEP_DROP_UNSAVED : "down";
+
+	if (ask_job(down, keep ? "--keep" : NULL, NULL, STDERR_FILENO, STDERR_FILENO))
 		return true;
 	if (!job_remains())
 		return false;
 	notice("stopping the job by force");
-	return ask_job("down", "--force", keep || run.interrupts > 1 ? "--keep" : NULL, STDERR_FILENO, STDERR_FILENO);
+	return ask_job(down, "--force", keep || run.interrupts > 1 ? "--keep" : NULL, STDERR_FILENO, STDERR_FILENO);
+}
+
+static bool save_unsaved(void)
+{
+	struct word_list words = { 0 };
+	char *parent;
+
+	/* With a backing directory, `down` writes them there. */
+	if (run.plan->discard || run.plan->backed)
+		return true;
+	if (run.interrupts > 1)
+		return false;
+	parent = unsaved_parent(run.plan);
+	word_add(&words, STEP_SAVE_UNSAVED);
+	word_add(&words, run.plan->mount);
+	word_add(&words, parent);
+	free(parent);
+	start_step(&words, STDERR_FILENO, STDERR_FILENO);
+	return await_steps(0);
 }
 
 /* Stores that were resumed hold an earlier job's results. */
 static int abandon(int status)
 {
+	bool saved;
+
 	notice("the command was not started");
 	run.ending = true;
-	if (!bring_down(run.plan->resume))
+	saved = !run.plan->resume || save_unsaved();
+	if (!bring_down(run.plan->resume) || !saved)
 		return EXIT_RUN_FAILED;
 	return run.signal ? EXIT_SIGNAL_BASE + run.signal : status;
 }
@@ -298,6 +317,7 @@ static int finish(struct outcome outcome)
 	if (outcome.status)
 		setenv(AFTER_FAILURE_VARIABLE, "1", 1);
 	saved = stage(DIRECTION_OUT, outcome.status != 0 || outcome.stopped);
+	saved &= save_unsaved();
 	if (run.plan->report)
 		keep_report(run.plan->report);
 	return bring_down(!saved) && saved ? outcome.status : EXIT_RUN_FAILED;

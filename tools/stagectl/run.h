@@ -31,7 +31,7 @@ struct run_pair {
 struct run_plan {
 	struct word_list up_options;
 	char *mount; /* node 0's, from the root */
-	bool resume, discard;
+	bool resume, discard, backed;
 	struct run_pair *pairs;
 	size_t nr_pairs;
 	char *directory, *report;		     /* or NULL */
@@ -46,6 +46,13 @@ void word_list_clear(struct word_list *list);
 
 /* run.c: carries it out, and returns the exit status. */
 int run_job(const struct run_plan *plan);
+/* Makes those that are missing. Whoever uses the path next tells of a failure. */
+void make_directories(const char *path, bool last_too);
+
+/* run_unsaved.c: the directory in which stagefs-unsaved-XXXXXXXX is to be made. The caller frees it. */
+char *unsaved_parent(const struct run_plan *plan);
+/* down.c: names the files in a daemon's account of what is unsaved, if there are any. */
+void down_tell_unsaved(const json_t *unsaved, const char *mount, const char *before);
 
 /*
  * run_glob.c: adds what `source` matches, if it is a pattern and not a file's name. Returns false, having said why, if

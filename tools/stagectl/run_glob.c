@@ -132,8 +132,8 @@ void pattern_as_filter(const char *source, struct word_list *words)
 {
 	char *whole = xstrdup(source), *directory = xasprintf("%.*s.", (int)fixed_len(source), source);
 	const char *last = basename(whole);
-	char *rules[] = { xstrdup("--include=*/"), xasprintf("--include=%s", last), xasprintf("--include=%s/***", last),
-			  xstrdup("--exclude=*") };
+	char *rules[] = { xstrdup("--include=*/"), xasprintf("--include=+ %s", last),
+			  xasprintf("--include=+ %s/***", last), xstrdup("--exclude=*") };
 
 	for (size_t i = 0; i < ARRAY_SIZE(rules); i++) {
 		word_add(words, rules[i]);

@@ -10,6 +10,7 @@
 #include "staging/common/manifest.h"
 #include "staging/common/path.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/habits.h"
 #include "tools/stagectl/run.h"
 
 /* A full disk or quota may show only at the write, the flush or the close. */
@@ -77,14 +78,14 @@ static bool is_directory(const char *path)
 }
 
 static int try_one(const struct run_plan *plan, const char *source, const char *target, enum direction direction,
-		   bool into)
+		   bool into, unsigned int line)
 {
 	struct pair_list list = { 0 };
 	struct known_job *ours = NULL;
 	struct reason why;
 	int status = 0;
 
-	if (pairs_add(&list, source, target, direction, into, 0, &why) || job_find(plan->mount, &ours, &why))
+	if (pairs_add(&list, source, target, direction, into, line, &why) || job_find(plan->mount, &ours, &why))
 		status = failure("%s", why.text);
 	else if (list.job != ours)
 		status = failure("%s is not in this run's mount, %s", source, plan->mount);
@@ -106,7 +107,8 @@ static int try_manifest(const struct run_plan *plan, const char *path)
 		warning("the targets in %s cannot be tried yet: %s", path, path_strerror(-errno));
 	while (manifest->file && !status && (got = manifest_next(manifest, &why)))
 		status = got < 0 ? failure("%s: line %u: %s", path, manifest->line, why.text)
-				 : try_one(plan, manifest->names[0], manifest->names[1], DIRECTION_EITHER, false);
+				 : try_one(plan, manifest->names[0], manifest->names[1], DIRECTION_EITHER, false,
+					   manifest->line);
 	if (manifest->file)
 		fclose(manifest->file);
 	free(manifest);
@@ -125,7 +127,7 @@ static int try_pair(const struct run_plan *plan, const struct run_pair *pair)
 										  : try_manifest(plan, pair->manifest);
 	for (size_t i = 0; !status && i + 1 < paths->count; i++)
 		status = try_one(plan, paths->words[i], paths->words[paths->count - 1], DIRECTION_OUT,
-				 pair->into || paths->count > 2);
+				 pair->into || paths->count > 2, 0);
 	return status;
 }
 
@@ -137,7 +139,7 @@ static int try_report(const char *path)
 	char *directory = NULL;
 	int err, status = 0;
 
-	if (place_find(path, &place, &why) != 0)
+	if (habits_check_path(path, NULL, false, &why) || place_find(path, &place, &why))
 		return failure("%s", why.text);
 	if (place.job) {
 		status = failure("the report %s would be removed with the mount; put it elsewhere", path);
@@ -155,6 +157,20 @@ static int try_report(const char *path)
 	return status;
 }
 
+/* Many runs leave nothing unsaved, so this is no reason to refuse one. */
+static void try_unsaved(const struct run_plan *plan)
+{
+	char *parent = unsaved_parent(plan);
+	int err;
+	char *directory = first_directory(parent, true, &err);
+
+	if (err || faccessat(AT_FDCWD, directory, W_OK | X_OK, AT_EACCESS) != 0)
+		warning("files that no --out takes cannot be saved in %s: %s; they would stay in the stores", parent,
+			strerror(err ? -err : errno));
+	free(directory);
+	free(parent);
+}
+
 int run_try(const struct run_plan *plan)
 {
 	int status = plan->report ? try_report(plan->report) : 0;
@@ -162,5 +178,7 @@ int run_try(const struct run_plan *plan)
 	for (size_t i = 0; i < plan->nr_pairs; i++)
 		if (plan->pairs[i].direction == DIRECTION_OUT)
 			status |= try_pair(plan, &plan->pairs[i]);
+	if (!status && !plan->discard && !plan->backed)
+		try_unsaved(plan);
 	return status;
 }

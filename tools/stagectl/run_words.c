@@ -73,7 +73,8 @@ static void borrow_options(void)
 	size_t count = FIRST_PAIR_OPTION;
 
 	memcpy(options + NR_OWN_OPTIONS, up_command.options, NR_JOB_OPTIONS * sizeof(*options));
-	options[NR_OWN_OPTIONS + OPTION_EXCLUDE].help = "before any --in or --out: never write back what matches";
+	options[NR_OWN_OPTIONS + OPTION_EXCLUDE].help =
+		"before any --in or --out: what matches is scratch, and may be dropped";
 	for (const struct command_option *option = out_command.options; option->name; option++) {
 		if (count == MOST_OPTIONS)
 			abort();
@@ -311,6 +312,7 @@ static int run_run(int argc, char **argv)
 	if (plan.time_limit_ns != NOT_GIVEN && plan.reserve_ns >= plan.time_limit_ns)
 		return usage_error("--reserve leaves nothing of --time-limit for the command");
 	plan.command = argv;
+	plan.backed = job_options.text[OPTION_BACKING] != NULL;
 	plan.resume = job_options.text[OPTION_RESUME] != NULL;
 	mount = expand(job_options.text[OPTION_MOUNT]);
 	err = path_absolute(mount, &plan.mount);

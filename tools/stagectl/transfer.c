@@ -297,6 +297,8 @@ static int run_transfer(enum direction direction, int argc, char **argv)
 	if (refusal.text[0]) {
 		report_refusal(&list, &refusal);
 		status = EXIT_FAILED;
+	} else if (!list.count && direction == DIRECTION_OUT) {
+		status = failure("the manifest %s names no files, so nothing was staged out", words.manifest);
 	} else if (!list.count) {
 		warning("%s names no files: nothing to do", words.manifest);
 	} else {

@@ -2,6 +2,8 @@
 #ifndef STAGEFS_STAGECTL_TRANSFER_H
 #define STAGEFS_STAGECTL_TRANSFER_H
 
+#include <sys/types.h>
+
 #include "fs/control/client.h"
 #include "staging/common/pair.h"
 
@@ -20,6 +22,7 @@ struct pair_list {
 	struct known_job *job;
 	char *mount;
 	json_t *witnesses; /* outside directories as this process sees them */
+	json_t *links;	   /* in the mount, that were followed to sources */
 	bool has_out;
 };
 
@@ -44,6 +47,8 @@ int pairs_check_backups(const struct pair_list *list, struct reason *why);
 /* Stands for the sources of a manifest that could not be read, in the list's job or else the user's only one. */
 void pairs_add_unknown(struct pair_list *list);
 void pairs_clear(struct pair_list *list);
+/* For path_follow(), to take a path as it was typed. */
+ssize_t no_link(const char *path, char *target);
 
 /* transfer_watch.c: showing a transfer. */
 

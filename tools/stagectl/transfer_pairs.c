@@ -7,9 +7,12 @@
 #include "fs/job/paths.h"
 #include "staging/common/path.h"
 #include "staging/common/view.h"
+#include "tools/stagectl/habits.h"
 #include "tools/stagectl/transfer.h"
 
 #define MOST_WITNESSES 16
+#define MOST_LINKS 256
+#define LINK_MOST_BYTES 512
 
 /* The name that a source has inside a directory: as typed, even if it is a link. */
 static char *own_name(const char *typed, const struct place *source)
@@ -112,6 +115,37 @@ static bool goes_inside(const struct place *source, const struct place *target, 
 	return false;
 }
 
+ssize_t no_link(const char *path, char *target) /* NOLINT(readability-non-const-parameter): a link_reader */
+{
+	(void)path, (void)target;
+	return 0;
+}
+
+/* The first link in the mount that led to the source, if any: the copy stands for it. */
+static void add_link(struct pair_list *list, const char *typed, const struct place *source)
+{
+	const char *inside = NULL;
+	char *path = NULL;
+	size_t same = 0;
+	json_t *link;
+
+	if (!path_follow(typed, no_link, &path) && strcmp(path, source->path) != 0) {
+		while (path[same] == source->path[same])
+			same++;
+		same += path[same] == '/' && (!source->path[same] || source->path[same] == '/');
+		*strchrnul(path + same, '/') = '\0';
+		inside = path_below(path, list->mount);
+	}
+	link = inside ? json_bytes(inside) : NULL;
+	if (link && !list->links)
+		list->links = json_array();
+	if (link && json_array_size(list->links) < MOST_LINKS && strlen(inside) < LINK_MOST_BYTES &&
+	    !json_equal(link, json_array_get(list->links, json_array_size(list->links) - 1)))
+		json_array_append(list->links, link);
+	json_decref(link);
+	free(path);
+}
+
 static void append(struct pair_list *list, struct typed_pair pair)
 {
 	if (!(list->count & (list->count + 1)))
@@ -130,6 +164,10 @@ int pairs_add(struct pair_list *list, const char *source, const char *target, en
 
 	if (!err)
 		err = place_find(target, &to, why);
+	if (!err)
+		err = habits_check_path(source, target, line, why);
+	if (!err)
+		err = habits_check_path(target, source, line, why);
 	if (!err && !from.job && !to.job && place_in_unreachable(&from))
 		err = reason_set(why, -EHOSTDOWN, "%s", from.job->why.text);
 	if (!err)
@@ -146,6 +184,8 @@ int pairs_add(struct pair_list *list, const char *source, const char *target, en
 		pair.target = path_join(to.job ? to.inside : to.path, name);
 		append(list, pair);
 		add_witness(list, from.job ? to.path : from.path);
+		if (from.job)
+			add_link(list, source, &from);
 		free(name);
 	} else if (from.job && direction != DIRECTION_IN && path_valid(from.inside) && !use_job(list, &from, &unused)) {
 		append(list, (struct typed_pair){ xstrdup(from.inside), xstrdup("/"), PAIR_OUT, line });
@@ -153,12 +193,6 @@ int pairs_add(struct pair_list *list, const char *source, const char *target, en
 	place_free(&from);
 	place_free(&to);
 	return err;
-}
-
-static ssize_t no_link(const char *path, char *target) /* NOLINT(readability-non-const-parameter): a link_reader */
-{
-	(void)path, (void)target;
-	return 0;
 }
 
 void pairs_add_at_a_glance(struct pair_list *list, const char *source)
@@ -291,4 +325,5 @@ void pairs_clear(struct pair_list *list)
 	free(list->pairs);
 	free(list->mount);
 	json_decref(list->witnesses);
+	json_decref(list->links);
 }

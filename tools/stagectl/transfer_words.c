@@ -9,6 +9,7 @@
 #include "staging/common/filter.h"
 #include "staging/common/manifest.h"
 #include "staging/common/view.h"
+#include "tools/stagectl/habits.h"
 
 #define RULES_MOST_BYTES (128 * KIB)
 #define MOST_BAD_LINES 20
@@ -39,16 +40,15 @@ struct transfer_words words;
 static int take_rule(bool include, const char *pattern)
 {
 	json_t *rules = json_object_get(words.spec, "rules");
-	struct filter trial = { 0 };
-	int err = filter_add(&trial, include, pattern);
+	struct reason why;
 
-	filter_clear(&trial);
 	words.rules_bytes += strlen(pattern);
-	if (err == -E2BIG || json_array_size(rules) == FILTER_MOST_RULES || words.rules_bytes > RULES_MOST_BYTES)
+	if (strlen(pattern) > PATTERN_MOST_BYTES || json_array_size(rules) == FILTER_MOST_RULES ||
+	    words.rules_bytes > RULES_MOST_BYTES)
 		return usage_error("the limits are %d patterns, %d bytes each and %s in all; use --manifest",
 				   FILTER_MOST_RULES, PATTERN_MOST_BYTES, size_text(RULES_MOST_BYTES).text);
-	if (err)
-		return usage_error("the pattern '%s' is empty, or has a '[' without its ']'", pattern);
+	if (habits_check_pattern(pattern, NULL, &why))
+		return usage_error("%s", why.text);
 	return json_array_append_new(rules,
 				     json_pack("{s:b, s:o}", "include", include, "pattern", json_bytes(pattern)));
 }
@@ -179,6 +179,20 @@ static void read_manifest(struct pair_list *list, struct reason *refusal)
 	free(manifest);
 }
 
+static int check_rules(const char *mount, struct reason *why)
+{
+	const json_t *rules = json_object_get(words.spec, "rules");
+	int err = 0;
+
+	for (size_t i = 0; !err && i < json_array_size(rules); i++) {
+		char *pattern = json_get_bytes(json_array_get(rules, i), "pattern");
+
+		err = habits_check_pattern(pattern, mount, why);
+		free(pattern);
+	}
+	return err;
+}
+
 void words_gather_pairs(enum direction direction, int argc, char **argv, struct pair_list *list, struct reason *refusal)
 {
 	bool overlap = false;
@@ -195,7 +209,7 @@ void words_gather_pairs(enum direction direction, int argc, char **argv, struct 
 			failure("%s", why.text);
 		}
 	}
-	if (!refusal->text[0] && (pairs_check(list, &overlap, refusal) ||
+	if (!refusal->text[0] && (check_rules(list->mount, refusal) || pairs_check(list, &overlap, refusal) ||
 				  (words.manifest && words.given[OPT_BACKUP] && pairs_check_backups(list, refusal))))
 		failure("%s%s%s", words.manifest ? words.manifest : "", words.manifest ? ": " : "", refusal->text);
 	json_object_set_new(words_spec(), "sources_overlap", json_boolean(overlap));
@@ -218,5 +232,6 @@ void words_complete_spec(const struct pair_list *list)
 	json_object_set_new(words.spec, "after_failure", json_boolean(getenv(AFTER_FAILURE_VARIABLE)));
 	json_object_set_new(words.spec, "mount", json_bytes(list->mount));
 	json_object_set_new(words.spec, "view", json_integer((json_int_t)view_of_mounts()));
+	json_object_set(words.spec, "links", list->links);
 	json_object_set(words.spec, "witnesses", list->witnesses);
 }

@@ -11,6 +11,7 @@
 #include "fs/job/paths.h"
 #include "staging/common/filter.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/habits.h"
 #include "tools/stagectl/plan.h"
 #include "tools/stagectl/up.h"
 
@@ -32,11 +33,14 @@ static void replace_option(enum job_option option, char *text)
 /* Daemons do not share our working directory. */
 static int settle_path(enum job_option option, char **text)
 {
+	struct reason why;
 	char *path;
 	int err;
 
 	if (!*text)
 		return 0;
+	if (habits_check_path(*text, NULL, false, &why))
+		return failure("--%s %s", option_name(option), why.text);
 	if (strstr(*text, "{job}") && !up.batch_id)
 		return failure("--%s has {job}, but this is no batch job: SLURM_JOB_ID and the like are not set",
 			       option_name(option));
@@ -213,21 +217,14 @@ static int start_job(void)
 
 static int check_excludes(void)
 {
-	struct filter trial = { 0 };
-	int status = 0;
+	struct reason why;
 
-	for (size_t i = 0; !status && i < up.options.nr_excludes; i++) {
-		int err = filter_add(&trial, false, up.options.excludes[i]);
-
-		if (err == -E2BIG)
-			status = usage_error("the limits of --exclude are %d patterns, of %d bytes each",
-					     FILTER_MOST_RULES, PATTERN_MOST_BYTES);
-		else if (err)
-			status = usage_error("the pattern '%s' is empty, or has a '[' without its ']'",
-					     up.options.excludes[i]);
-	}
-	filter_clear(&trial);
-	return status;
+	if (up.options.nr_excludes > FILTER_MOST_RULES)
+		return usage_error("--exclude can be given at most %d times", FILTER_MOST_RULES);
+	for (size_t i = 0; i < up.options.nr_excludes; i++)
+		if (habits_check_pattern(up.options.excludes[i], up.options.text[OPTION_MOUNT], &why))
+			return usage_error("%s", why.text);
+	return 0;
 }
 
 static int tell_of_backing(void)

@@ -9,7 +9,7 @@
  *   doom            if the stores are to go, all are marked so before any is removed
  *   close, exit     no mount needs any store now
  *
- * Stores are removed only if every node has vouched that no stage-out is owed, or the user said --discard.
+ * Stores are removed only if every node has vouched that nothing is unsaved or owed, or the user said --discard.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -116,7 +116,20 @@ static int serve_tally(struct control_call *call, json_t *args, json_t *reply)
 	if (!node.store_is_open)
 		return control_fail(call, -ESHUTDOWN, "it was stopping already");
 	json_object_set_new(reply, "failed_outs", staging_failed_outs());
-	return json_object_set_new(reply, "unsaved_files", json_integer((json_int_t)vfs_count_unsaved()));
+	return json_object_set_new(reply, "any_unsaved", json_boolean(vfs_count_unsaved()));
+}
+
+static int serve_search(struct control_call *call, json_t *args, json_t *reply)
+{
+	struct filter scratch = { 0 };
+
+	if (!node.store_is_open)
+		return control_fail(call, -ESHUTDOWN, "it was stopping already");
+	for (size_t i = 0; i < node.options.nr_excludes; i++)
+		filter_add(&scratch, false, node.options.excludes[i]);
+	json_object_set_new(reply, "unsaved", staging_unsaved(&scratch, json_get_bool(args, "marks")));
+	filter_clear(&scratch);
+	return 0;
 }
 
 static int serve_doom(struct control_call *call, json_t *args, json_t *reply)
@@ -268,11 +281,23 @@ static int claim(struct control_call *call, struct survey *survey, json_t *leade
 	return control_fail(call, -EALREADY, "another 'stagectl down' is stopping this job");
 }
 
-/* Returns whether every node has vouched for its store. */
-static bool tally(struct survey *survey, json_t *reply)
+/* Node 0 knows what patterns have left out. Returns a new object, as staging_unsaved(), or NULL. */
+static json_t *search_unsaved(struct survey *survey, bool marks)
 {
-	json_t *failed = json_array();
-	int64_t unsaved = 0;
+	json_t *args = json_pack("{s:b}", "marks", marks);
+	uint32_t searcher = 0;
+
+	survey_one(survey, searcher, "stop-search", args);
+	if (survey->nodes[searcher].lost)
+		survey_one(survey, searcher = job.self, "stop-search", args);
+	json_decref(args);
+	return json_incref(json_object_get(survey->nodes[searcher].reply, "unsaved"));
+}
+
+/* Returns whether every node has vouched for its store. With --backing, the drain answers for the files. */
+static bool tally(struct survey *survey, bool files_count, json_t *reply)
+{
+	json_t *failed = json_array(), *unsaved;
 	bool complete = true;
 
 	survey_all(survey, "stop-tally", NULL);
@@ -280,12 +305,15 @@ static bool tally(struct survey *survey, json_t *reply)
 		json_t *said = survey->nodes[n].reply;
 
 		complete &= said != NULL;
-		unsaved += json_get_int(said, "unsaved_files");
 		json_array_extend(failed, json_object_get(said, "failed_outs"));
 	}
 	json_object_set_new(reply, "failed_outs", failed);
-	json_object_set_new(reply, "unsaved_files", json_integer(unsaved));
-	return complete && json_array_size(failed) == 0;
+	complete &= json_array_size(failed) == 0;
+	if (!files_count || job.backing_path || (complete && !any_says(survey, "any_unsaved")))
+		return complete;
+	unsaved = search_unsaved(survey, false);
+	json_object_set_new(reply, "unsaved", unsaved);
+	return complete && unsaved && json_get_int(unsaved, "count") == 0;
 }
 
 static void close_stores(struct survey *survey, bool remove, json_t *reply)
@@ -329,6 +357,8 @@ static bool doom(struct survey *survey)
 static void stop_everywhere(struct control_call *call, struct survey *survey, const json_t *args, json_t *leader,
 			    json_t *reply)
 {
+	const bool files_count = !json_get_bool(args, "drop_unsaved") &&
+				 !(json_get_bool(args, "discard") && json_get_bool(args, "force"));
 	bool safe = true, remove;
 
 	log_info("stopping the job");
@@ -340,8 +370,7 @@ static void stop_everywhere(struct control_call *call, struct survey *survey, co
 	}
 	stop_transfers(survey);
 	survey_all(survey, "stop-unmount", NULL);
-	safe &= tally(survey, reply);
-	safe &= job.backing_path || json_get_int(reply, "unsaved_files") == 0;
+	safe &= tally(survey, files_count, reply);
 	remove = json_get_bool(args, "discard") || (safe && !json_get_bool(args, "keep"));
 	close_stores(survey, remove && (doom(survey) || json_get_bool(args, "discard")), reply);
 	survey_all_inward(survey, "stop-exit", leader);
@@ -371,15 +400,33 @@ static int serve_down(struct control_call *call, json_t *args, json_t *reply)
 	return err;
 }
 
+/* For `run`, which is about to save them. */
+static int serve_unsaved(struct control_call *call, json_t *args, json_t *reply)
+{
+	struct survey survey = survey_begin();
+	json_t *unsaved = NULL;
+	int err = await_transfers(call, &survey);
+
+	(void)args;
+	if (!err && !(unsaved = search_unsaved(&survey, true)))
+		err = control_fail(call, -ESHUTDOWN, "the job is stopping");
+	json_object_update(reply, unsaved);
+	json_decref(unsaved);
+	survey_end(&survey);
+	return err;
+}
+
 void stop_init(void)
 {
 	control_serve("down", serve_down);
+	control_serve("unsaved", serve_unsaved);
 	control_serve("stop-wait", serve_wait);
 	control_serve("stop-check", serve_check);
 	control_serve("stop-claim", serve_claim);
 	control_serve("stop-transfers", serve_transfers);
 	control_serve("stop-unmount", serve_unmount);
 	control_serve("stop-tally", serve_tally);
+	control_serve("stop-search", serve_search);
 	control_serve("stop-doom", serve_doom);
 	control_serve("stop-alone", serve_alone);
 	control_serve("stop-close", serve_close);
