@@ -112,10 +112,10 @@ def test_a_live_mount_is_refused_and_unharmed(start_job, store):
 def test_of_two_ups_on_one_mount_one_wins(scratch, store, cleanup):
     (scratch / "m").mkdir()
     cleanup.callback(stagectl, "down", "--discard", scratch / "m", status=None)
-    for _ in range(5):
+    for count in [2, 6] * 5:
         words = [HERE.programs["stagectl"], "up", "--mount", scratch / "m", "--store", store]
-        racers = [HERE.start(*words, stderr=subprocess.DEVNULL) for _ in range(2)]
-        assert sorted(racer.wait() for racer in racers) == [0, 1]
+        racers = [HERE.start(*words, stderr=subprocess.DEVNULL) for _ in range(count)]
+        assert sorted(racer.wait() for racer in racers) == [0] + [1] * (count - 1)
         (scratch / "m/f").touch()
         stagectl("down", "--discard", scratch / "m")
         assert tree(scratch) == ["m", "store"] and not leftovers.mounts(scratch)

@@ -7,8 +7,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
+#include "fs/base/table.h"
 #include "fs/control/mounts.h"
+#include "fs/job/launcher.h"
 #include "fs/job/paths.h"
+#include "staging/common/path.h"
+
+#define TURN_NS (5 * NS_PER_S)
+#define TURN_POLL_US 1000
 
 static const char *boot_id(void)
 {
@@ -112,6 +119,26 @@ void remove_made(const char *path, const json_t *made)
 	free(part);
 }
 
+/*
+ * Mounts stack, and only the topmost can be unmounted, whoever's it is. So daemons take turns between looking at a
+ * mount point and mounting or unmounting there. They lock a byte of /dev/fuse: all can open that, and no other host
+ * shares it. Since anyone could hold the lock for ever, we go on without it after a while. Returns what to close, or
+ * -1.
+ */
+static int lock_mount_point(const char *path)
+{
+	const int64_t deadline_ns = awake_ns() + TURN_NS;
+	const int fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
+	struct flock turn = { .l_type = F_WRLCK, .l_len = 1 };
+	struct stat mounts = { 0 };
+
+	stat("/proc/self/ns/mnt", &mounts);
+	turn.l_start = (off_t)(table_hash(path_hash(path), mounts.st_ino) >> 2);
+	while (fcntl(fd, F_OFD_SETLK, &turn) != 0 && errno == EAGAIN && time_left_ns(deadline_ns))
+		usleep(TURN_POLL_US);
+	return fd;
+}
+
 /* Returns 1 if it has cleared a dead mount, 0 if nothing is in the way, or -errno. */
 static int clear_one(const char *path, struct reason *why)
 {
@@ -169,12 +196,13 @@ static int check_empty(const char *path, struct reason *why)
 
 int mount_point_prepare(const char *path, json_t *made, struct reason *why)
 {
+	int lock_fd = lock_mount_point(path), err;
 	struct stat info;
-	int err;
 
 	do
 		err = clear_one(path, why);
 	while (err > 0);
+	close_once(&lock_fd);
 	if (err)
 		return err;
 	if (stat(path, &info) == 0 && !S_ISDIR(info.st_mode))
@@ -189,23 +217,19 @@ int mount_point_prepare(const char *path, json_t *made, struct reason *why)
 	return check_empty(path, why);
 }
 
-int mount_point_check_alone(const char *path, const char *source, struct reason *why)
+int mount_point_claim(const char *path, int *lock_fd, struct reason *why)
 {
-	struct mount_table table = mounts_read();
+	struct mount_table table;
+	const struct mount_entry *entry;
 	int err = 0;
 
-	for (size_t i = 0; i < table.count; i++) {
-		const struct mount_entry *entry = &table.entries[i];
-
-		if (!entry->is_stagefs || strcmp(entry->path, path) != 0)
-			continue;
-		if (strcmp(daemon_name(&entry->daemon.tag, entry->daemon.node).text, source) != 0)
-			err = reason_set(why, -EBUSY,
-					 "the mount point %s is busy: another job has just mounted there; choose "
-					 "another --mount",
-					 path);
-		break;
-	}
+	*lock_fd = lock_mount_point(path);
+	table = mounts_read();
+	entry = mounts_find(&table, path);
+	if (entry && entry->is_stagefs)
+		err = reason_set(
+			why, -EBUSY,
+			"the mount point %s is busy: another job has just mounted there; choose another --mount", path);
 	mounts_free(&table);
 	return err;
 }

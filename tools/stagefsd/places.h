@@ -14,8 +14,8 @@ json_t *namespace_identity(const char *kind);
  * point itself, so `up` pools these lists and whoever leaves a directory last removes it.
  */
 int mount_point_prepare(const char *path, json_t *made, struct reason *why);
-/* After mounting: fails if a job that started at the same moment has its mount beneath ours. */
-int mount_point_check_alone(const char *path, const char *source, struct reason *why);
+/* Just before mounting: fails if another job was quicker. None can mount there until the caller closes `*lock_fd`. */
+int mount_point_claim(const char *path, int *lock_fd, struct reason *why);
 /* Removes `path` and its parents, for as long as they are empty and in `made`. */
 void remove_made(const char *path, const json_t *made);
 

@@ -276,10 +276,9 @@ static int check_root(struct reason *why)
 	return err ? reason_set(why, err, "cannot read the root directory from node 0: %s", strerror(-err)) : 0;
 }
 
-static int serve_and_mount(void *arg)
+static int serve(void *arg)
 {
 	struct joining *joining = arg;
-	struct daemon_name name = daemon_name(&node.tag, job.self);
 	int err;
 
 	vfs_init();
@@ -295,7 +294,7 @@ static int serve_and_mount(void *arg)
 	survey_init();
 	err = node_start_backing(joining->why);
 	if (!err)
-		err = control_start(name.text, joining->why);
+		err = control_start(daemon_name(&node.tag, job.self).text, joining->why);
 	if (err)
 		return err;
 	strays_adopt();
@@ -312,10 +311,13 @@ static int serve_and_mount(void *arg)
 	err = job.self < JOB_FAN_OUT && !node.restarted ? check_root(joining->why) : 0;
 	if (!err)
 		err = node_check_backing(joining->why);
-	if (!err)
-		err = backing_recover(joining->why);
-	if (!err)
-		err = mount_start(job.mount_path, name.text, mount_ended, joining->why);
+	return err ? err : backing_recover(joining->why);
+}
+
+static int mount_here(void *why)
+{
+	const int err = mount_start(job.mount_path, daemon_name(&node.tag, job.self).text, mount_ended, why);
+
 	node.mount_started = node.mounted = !err;
 	return err;
 }
@@ -324,6 +326,7 @@ int obey_join(const json_t *order, json_t *answer, struct reason *why)
 {
 	struct joining joining = { json_object_get(order, "table"), (uint32_t)json_get_int(order, "witness"), why,
 				   false };
+	int lock_fd = -1;
 	int err = json_get_hex(order, "secret", job.secret, sizeof(job.secret)) ? 0 : refuse_order(why);
 
 	node.resume_command = json_get_bytes(order, "resume_command");
@@ -331,9 +334,14 @@ int obey_join(const json_t *order, json_t *answer, struct reason *why)
 	if (!err && (joining.witness >= job.nr_nodes || !table_read(joining.table)))
 		err = refuse_order(why);
 	if (!err)
-		err = loop_call(serve_and_mount, &joining);
+		err = loop_call(serve, &joining);
+	if (!err)
+		err = mount_point_claim(job.mount_path, &lock_fd, why);
+	if (!err)
+		err = loop_call(mount_here, why);
+	close_once(&lock_fd);
 	json_object_set_new(answer, "alone", json_boolean(joining.alone));
-	return err ? err : mount_point_check_alone(job.mount_path, daemon_name(&node.tag, job.self).text, why);
+	return err;
 }
 
 /* Else a power cut would leave nothing by which to find what the job has flushed. The start need not wait for it. */
