@@ -63,6 +63,12 @@ def test_nothing_is_made_without_need(place, words):
     place.assert_stopped()
 
 
+@pytest.mark.parametrize("words, status", [(["$SCRATCH/out"], 125), (["out", "--include", "{mount}/a"], 2)])
+def test_what_would_be_misread_is_refused_before_the_command(place, words, status):
+    place.run("--out", "bb", *(word.format(mount=place.mount) for word in words), "--", "touch", "ran", status=status)
+    assert sorted(os.listdir(place.directory)) == ["case", "rank", "store"]
+
+
 def test_discard_does_not_drop_what_a_stage_out_failed_for(place):
     out = f"{HERE.programs['stagectl']} out a {place.case}/input/a"
     place.run("--discard", *inside(f"touch a; {out}; true"), status=125)

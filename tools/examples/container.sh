@@ -8,7 +8,7 @@ case=$1
 mount=/tmp/bb-$SLURM_JOB_ID
 
 stagectl up --mount "$mount"
-trap 'stagectl down "$mount" --keep-unsaved' EXIT
+trap 'stagectl down "$mount"' EXIT
 stagectl in "$case" "$mount"
 
 needs=$(stagectl exec --print "$mount")

@@ -5,6 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/control/medium.h"
+#include "fs/job/options.h"
 #include "fs/job/paths.h"
 #include "staging/common/manifest.h"
 #include "staging/common/path.h"
@@ -99,6 +101,8 @@ static int save(char *mount, const char *parent)
 
 	if (!status) {
 		warning("no --out took them, so they go to %s", target);
+		if (batch_job_id() && medium_of(target).kind != MEDIUM_NETWORK)
+			warning("that is this node's own disk, which many sites erase when the batch job ends");
 		json_object_set_new(words_spec(), "unsaved_only", json_true());
 		status = out_command.run(2, (char *[]){ mount, target, NULL });
 		if (!status || rmdir(target) != 0)

@@ -9,6 +9,7 @@
 #include "fs/job/paths.h"
 #include "fs/job/text.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/habits.h"
 #include "tools/stagectl/run.h"
 
 #define MOST_OPTIONS 96
@@ -284,6 +285,22 @@ static int take_option(size_t index, const char *value)
 	return 0;
 }
 
+/* The stage-out itself would refuse these only after the command. */
+static int check_patterns(const struct run_pair *pair)
+{
+	struct reason why;
+
+	for (size_t i = 0; i < pair->options.count; i++) {
+		const char *word = pair->options.words[i], *value = strchr(word, '=');
+		const bool is_pattern = !strncmp(word, "--include=", strlen("--include=")) ||
+					!strncmp(word, "--exclude=", strlen("--exclude="));
+
+		if (is_pattern && habits_check_pattern(value + 1, plan.mount, &why))
+			return usage_error("%s", why.text);
+	}
+	return 0;
+}
+
 static int check_pair(const struct run_pair *pair)
 {
 	if (!pair->manifest && pair->paths.count < 2)
@@ -319,6 +336,9 @@ static int run_run(int argc, char **argv)
 	if (err)
 		failure("cannot use --mount %.200s: %s", mount, strerror(-err));
 	free(mount);
+	for (size_t i = 0; !err && i < plan.nr_pairs; i++)
+		if (check_patterns(&plan.pairs[i]))
+			return EXIT_USAGE;
 	return err ? EXIT_RUN_FAILED : run_job(&plan);
 }
 
@@ -330,6 +350,7 @@ const struct command run_job_command = {
 		   "Each --out target is tried before the command starts. The command finds the mount in\n"
 		   "$STAGEFS_MOUNT. On SIGTERM, SIGINT, SIGHUP, SIGUSR1 or SIGUSR2, or when only the reserve is left,\n"
 		   "its ranks get --signal. If it failed or was stopped, the stage-out has --backup.\n"
+		   "What no --out took is saved in stagefs-unsaved-XXXXXXXX, beside the first target.\n"
 		   "The exit status is 125 if up, in, out or down failed, and else the command's (128 + N for a\n"
 		   "signal). In a batch script, put 'exec' before it, so that scancel does not end the shell first.\n",
 	.examples = "  exec stagectl run --mount /tmp/bb --in \"$SCRATCH/case\" /tmp/bb --chdir /tmp/bb \\\n"
