@@ -7,7 +7,14 @@
  * A read that comes up short says nothing about the end of the file: only the mount knows that.
  *
  * Before each use the process compares the epoch with its word in the epochs file, and asks again if they differ.
- * That is how it learns that it should let go: reserved space was freed, or a kernel has begun to cache pages.
+ * That is how it learns that it should let go: reserved space was freed, a kernel has begun to cache pages, or a
+ * descriptor was closed, which the daemon hears of however it was done.
+ *
+ * The kernel does not see a granted write, and its size of the file would stay behind. So a write that ends beyond what
+ * every kernel knows, or after which the epoch has changed, is followed by a note. The only opener of a file can save
+ * those: it inflates its kernel's size, by a fallocate() of the byte before GRANT_INFLATED_BYTES that changes nothing
+ * else. Calls that go by that size then reach the daemon, which knows the true end. A write at that size is an append.
+ * stat() and SEEK_END ask first, and every answer ends the inflation and changes the epoch.
  *
  * A read-only copy (fs/data/copies.h) is only lent. The loan ends with the node's lease on the file, and the copy may
  * be cut at any moment: so a read counts only if it began in time, and the epoch is still the same after it.
@@ -18,10 +25,15 @@
 #include <stdint.h>
 #include <sys/ioctl.h>
 
-#define GRANT_VERSION 1
+#define GRANT_VERSION 2
 #define GRANT_PATH_BYTES 1024
-/* The epochs file is an array of this many uint32_t, to be mapped shared and read-only. */
-#define GRANT_NR_EPOCHS 1024
+/* The epochs file is an array of uint32_t, to be mapped shared and read-only. The last changes if the daemon dies. */
+#define GRANT_NR_EPOCHS 1023
+#define GRANT_DAEMON_WORD GRANT_NR_EPOCHS
+#define GRANT_EPOCHS_BYTES ((GRANT_NR_EPOCHS + 1) * sizeof(uint32_t))
+/* Appends raise an inflated size further, by less than the span. */
+#define GRANT_INFLATED_BYTES (0x5354414700000000ULL)
+#define GRANT_INFLATED_SPAN (1ULL << 48)
 
 enum grant_answer {
 	GRANT_GIVEN = 1, /* bytes first to end - 1, which include the asked offset */
@@ -46,11 +58,26 @@ struct grant {
 	uint32_t epoch, epoch_index;
 	uint32_t valid_us; /* with GRANT_LENT: for how long, from before the question */
 	uint64_t first, end;
+	uint32_t daemon; /* the last word of the epochs file */
+	uint32_t may_inflate;
+	uint64_t known_bytes;	  /* a write that ends here or before needs no note */
 	struct grant_file store;  /* with GRANT_GIVEN. A file may have one on each of the node's disks */
 	struct grant_file epochs; /* the same for all files of a mount */
 };
 
+enum grant_note_kind {
+	NOTE_WROTE = 1, /* `len` bytes at `offset`, which is answered with the new known_bytes */
+	NOTE_APPENDING, /* while `len` is 1, this thread's writes have RWF_APPEND */
+	NOTE_TELL, /* `offset` is the descriptor's. It is put right if it comes from an append that another overtook */
+};
+
+struct grant_note {
+	uint32_t kind, may_inflate;
+	uint64_t offset, len;
+};
+
 /* Any failure means: use the mount. */
 #define GRANT_IOCTL _IOWR('S', 0xb5, struct grant)
+#define GRANT_NOTE_IOCTL _IOWR('S', 0xb6, struct grant_note)
 
 #endif

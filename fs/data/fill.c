@@ -93,7 +93,9 @@ static void fill_group(struct fill *fills, size_t count)
 		if (slots[i].part)
 			put_part(&slots[i]);
 	for (size_t i = 0; i < count; i++) {
-		fills[i].done = fills[i].done && !open_file_wrote(fills[i].handle->file, 0, fills[i].len, false);
+		fills[i].done = fills[i].done && !open_file_wrote(fills[i].handle->file, 0, fills[i].len, false) &&
+				!growth_wrote(fills[i].handle->file,
+					      (struct extension){ fills[i].len, slots[i].piece.req.generation, false });
 		counters_piece(false, true, false, fills[i].done ? (int64_t)fills[i].len : 0);
 	}
 	free(slots);

@@ -25,7 +25,6 @@
 #include "fs/data/room.h"
 #include "fs/data/tamper.h"
 
-#define EPOCHS_BYTES (GRANT_NR_EPOCHS * sizeof(uint32_t))
 #define AMPLE_BYTES (4096 * MIB)
 #define DAEMONS_BYTES (4 * CHUNK_BYTES)
 /* Chunks that are granted ahead can never be given back, so a writer gets few beyond what it has shown it needs. */
@@ -60,8 +59,20 @@ static bool identify(int fd, struct grant_file *file)
 	return true;
 }
 
+/* The kernel treats the word as a robust mutex that this thread holds. The daemon has no others. */
+static void mark_until_death(_Atomic uint32_t *word)
+{
+	static struct robust_list_head head;
+	static struct robust_list entry = { &head.list };
+
+	head.list.next = &entry;
+	head.futex_offset = (long)((uintptr_t)word - (uintptr_t)&entry);
+	syscall(SYS_set_robust_list, &head, sizeof(head));
+}
+
 static bool map_epochs(void)
 {
+	const uint32_t thread = (uint32_t)syscall(SYS_gettid);
 	void *words = MAP_FAILED;
 	int fd;
 
@@ -70,14 +81,17 @@ static bool map_epochs(void)
 	fd = open(epochs_file.path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
 	if (fd < 0)
 		return false;
-	if (!posix_fallocate(fd, 0, EPOCHS_BYTES) && identify(fd, &epochs_file))
-		words = mmap(NULL, EPOCHS_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	if (!posix_fallocate(fd, 0, GRANT_EPOCHS_BYTES) && identify(fd, &epochs_file) &&
+	    pwrite(fd, &thread, sizeof(thread), GRANT_DAEMON_WORD * sizeof(thread)) == sizeof(thread))
+		words = mmap(NULL, GRANT_EPOCHS_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	close(fd);
-	epochs = words == MAP_FAILED ? NULL : words;
+	if (words == MAP_FAILED)
+		return false;
+	epochs = words;
 	/* So that reading them never needs the disk. */
-	if (epochs)
-		mlock(words, EPOCHS_BYTES);
-	return epochs != NULL;
+	mlock(words, GRANT_EPOCHS_BYTES);
+	mark_until_death(&epochs[GRANT_DAEMON_WORD]);
+	return true;
 }
 
 static uint32_t epoch_index(uint64_t ino)
@@ -111,6 +125,25 @@ void grant_notice_writes(struct open_file *file)
 		granted->seen_ns = now.written_ns;
 		file->written_ns = MAX(file->written_ns + 1, filetime_of_write(now.written_ns));
 	}
+}
+
+uint64_t grant_written_length(const struct open_file *file)
+{
+	uint64_t length = 0;
+
+	for (uint32_t disk = 0; file->grants && disk < job.nr_disks; disk++) {
+		struct part_rep now;
+
+		if (file->grants->disks[disk].written && !part_stat(file->grants->disks[disk].part, &now))
+			length = MAX(length, now.length);
+	}
+	return length;
+}
+
+void grant_flush(const struct handle *handle)
+{
+	if (handle->asked)
+		grant_revoke(handle->file->ino);
 }
 
 /* Gives back the blocks that were allocated beyond what was written. */
@@ -166,7 +199,7 @@ static struct granted_part *hold(struct handle *handle, uint32_t disk)
 	file->grants->nr_handles += !handle->granted;
 	handle->granted = true;
 	if (!file->grants->disks[disk].part) {
-		if (part_hold(file->ino, disk, &part))
+		if (part_lend(file->ino, disk, &part))
 			return NULL;
 		if (file->grants->disks[disk].part)
 			part_unhold(part);
@@ -318,6 +351,8 @@ static void grant_writing(struct handle *handle, struct grant *grant)
 	if (!granted->written && !part_stat(granted->part, &now))
 		granted->seen_ns = now.written_ns;
 	granted->written = true;
+	grant->known_bytes = growth_known_everywhere(file);
+	grant->may_inflate = growth_may_inflate(file);
 	file->written_ns = realtime_ns();
 }
 
@@ -328,7 +363,9 @@ void vfs_grant(struct handle *handle, struct grant *grant)
 	grant->answer = GRANT_NEVER;
 	if ((grant->write && !handle->writable) || (!epochs && !map_epochs()))
 		return;
+	handle->asked = true;
 	grant->epochs = epochs_file;
+	grant->daemon = epochs[GRANT_DAEMON_WORD];
 	grant->epoch_index = epoch_index(handle->file->ino);
 	/* Taken first, so that whatever revokes grants while we wait revokes this one too. */
 	grant->epoch = epochs[grant->epoch_index];
@@ -346,4 +383,37 @@ void vfs_grant(struct handle *handle, struct grant *grant)
 	/* A reader that prefetching follows must show itself now and then. */
 	if (copies_follower)
 		grant->end = MIN(grant->end, (chunk + FOLLOWED_CHUNKS) * CHUNK_BYTES);
+}
+
+static int note_write(struct open_file *file, struct grant_note *note)
+{
+	/* A truncation may have cut the write since. */
+	const uint64_t length = grant_written_length(file), offset = MIN(note->offset, length);
+	const struct extension write = { offset + MIN(note->len, length - offset), growth_generation(file), false };
+	int err = write.end > offset ? open_file_wrote(file, offset, write.end - offset, false) : 0;
+
+	if (!err)
+		err = growth_wrote(file, write);
+	file->growth.notes_awaited -= file->growth.notes_awaited != 0;
+	note->offset = growth_known_everywhere(file);
+	note->may_inflate = growth_may_inflate(file);
+	return err;
+}
+
+int vfs_note(struct handle *handle, pid_t thread, struct grant_note *note)
+{
+	switch (note->kind) {
+	case NOTE_WROTE:
+		return handle->granted ? note_write(handle->file, note) : -EBADF;
+	case NOTE_APPENDING:
+		if (note->len || handle->appending_thread == thread)
+			handle->appending_thread = note->len ? thread : 0;
+		return 0;
+	case NOTE_TELL:
+		if (note->offset == handle->append_offset)
+			note->offset = handle->append_offset = handle->append_end;
+		return 0;
+	default:
+		return -EINVAL;
+	}
 }

@@ -78,16 +78,20 @@ static int send_note(uint64_t ino, enum op op)
 	return err;
 }
 
-static int tell_open(struct open_file *file, bool writable, enum pin wanted)
+static int tell_open(struct open_file *file, bool writable, enum pin wanted, bool by_kernel)
 {
 	struct copy *copy = copy_find(file->ino);
 	const struct open_req req = {
-		.ino = file->ino, .pin = wanted, .writable = writable, .has_copy = copy && copy_check(copy)
+		.ino = file->ino,
+		.pin = wanted,
+		.by_kernel = by_kernel && !file->growth.nr_kernel_handles,
+		.writable = writable,
+		.has_copy = copy && copy_check(copy),
 	};
 	struct open_rep rep;
 	int err;
 
-	if (file->nr_handles && (!writable || file->nr_writable) && MIN(wanted, PIN_MAP) <= file->pin)
+	if (file->nr_handles && (!writable || file->nr_writable) && MIN(wanted, PIN_MAP) <= file->pin && !req.by_kernel)
 		return 0;
 	err = session_ask(file, OP_OPEN, &req, &rep);
 	if (err)
@@ -95,26 +99,31 @@ static int tell_open(struct open_file *file, bool writable, enum pin wanted)
 	file->pin = rep.pin;
 	file->pin_disk = rep.pin_disk;
 	map_learn(&file->map, rep.generation, &rep.first, rep.first.end ? 1 : 0, false);
+	growth_learn(file, rep.generation, rep.size);
 	return 0;
 }
 
 int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **result)
 {
 	bool writable = (flags & O_ACCMODE) != O_RDONLY;
+	struct found emptied = { 0 };
 	struct open_file *file;
 	int err = 0;
 
 	if (flags & O_TRUNC)
-		err = vfs_setattr(origin, ino, &(struct attr_change){ .what = SET_SIZE }, NULL);
+		err = vfs_setattr(origin, ino, &(struct attr_change){ .what = SET_SIZE }, &emptied);
 	/* The kernel puts every open of a file in passthrough, if one is. */
 	if (!err)
 		err = part_check_all(ino);
 	if (err)
 		return err;
 	file = open_file_get(ino);
+	growth_learn(file, emptied.attr.generation, 0);
 	gate_lock(&file->gate);
-	err = tell_open(file, writable, wanted);
+	err = tell_open(file, writable, wanted, origin == FROM_KERNEL);
 	if (!err) {
+		if (origin == FROM_KERNEL)
+			growth_opened(file);
 		file->nr_handles++;
 		file->nr_writable += writable;
 		if (writable && file->caches_pages)
@@ -152,7 +161,7 @@ int vfs_hold_pinned(const struct handle *handle, struct part **part)
 	int err;
 
 	recency_read(handle->file->ino, handle->file->pin_disk, 0, FILE_MAX_BYTES);
-	err = part_hold(handle->file->ino, handle->file->pin_disk, part);
+	err = part_lend(handle->file->ino, handle->file->pin_disk, part);
 	/* A merge that began before the pin counts on being the only writer. */
 	if (!err && !part_share(*part, UINT32_MAX))
 		part_unshare(*part);
@@ -209,6 +218,8 @@ int vfs_close(struct handle *handle)
 	if (handle->writable)
 		part_check_all(file->ino);
 	gate_lock(&file->gate);
+	if (handle->from_kernel)
+		growth_closed(file);
 	file->nr_handles--;
 	file->nr_writable -= handle->writable;
 	if (!file->nr_handles || (handle->writable && !file->nr_writable))
@@ -313,8 +324,11 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner)
 	};
 	int unlocked = 0, err;
 
+	grant_flush(handle);
 	open_file_await_write_backs(handle->file);
 	err = send_note(handle->file->ino, OP_NOTE);
+	if (!err)
+		err = growth_report_unseen(handle->file);
 	if (!err)
 		err = vfs_check(handle);
 	if (!err)
@@ -326,8 +340,11 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner)
 
 int vfs_fsync(struct handle *handle)
 {
+	int err;
+
 	open_file_await_write_backs(handle->file);
-	return send_note(handle->file->ino, OP_SYNC);
+	err = send_note(handle->file->ino, OP_SYNC);
+	return err ? err : growth_report_unseen(handle->file);
 }
 
 int vfs_fsync_dir(uint64_t dir)

@@ -2,6 +2,8 @@
 #ifndef STAGEFS_DATA_HANDLE_H
 #define STAGEFS_DATA_HANDLE_H
 
+#include "fs/data/caller.h"
+#include "fs/data/growth.h"
 #include "fs/data/kernel.h"
 #include "fs/data/lookahead.h"
 #include "fs/data/map.h"
@@ -22,7 +24,11 @@ struct open_file {
 	struct grants *grants; /* while a handle has any */
 	bool is_writer, may_be_setid;
 	struct map map;
-	int64_t written_ns, noted_ns; /* our last write, and the last that home has heard of */
+	struct growth growth;
+	struct gate appending; /* keeps the requests of an asynchronous append in order */
+	struct append_call append;
+	unsigned int nr_unshared_writes; /* the kernel's that are under way, and began while growth was not reported */
+	int64_t written_ns, noted_ns;	 /* our last write, and the last that home has heard of */
 	/* Page caches: see fs/meta/pages.h. Writes are reported while the two counts differ. */
 	bool caches_pages;
 	uint64_t times_watched, times_unwatched;
@@ -45,8 +51,10 @@ struct handle {
 	bool writable, mappable, from_kernel;
 	struct list locking_link;
 	bool lost_lock;
-	bool granted;
-	uint64_t run_first, run_end; /* the chunks of its latest unbroken run of write grants */
+	bool asked, granted, was_inflated;  /* the preload library's doing */
+	pid_t appending_thread;		    /* see NOTE_APPENDING */
+	uint64_t append_offset, append_end; /* where the kernel believes that its last append ended, and the truth */
+	uint64_t run_first, run_end;	    /* the chunks of its latest unbroken run of write grants */
 	struct lookahead lookahead;
 	struct stream *stream; /* its read-ahead */
 };

@@ -18,6 +18,9 @@ struct kernel_hooks {
 	void (*drain)(void);
 	/* See fs/mount/passthrough.h. */
 	bool (*find_mapping)(pid_t pid, uint64_t ino, uint64_t *first, uint64_t *last);
+	/* The first never lowers the kernel's size of the file. The second has the kernel ask for it. */
+	void (*raise_size)(uint64_t ino, uint64_t size);
+	void (*refresh_size)(uint64_t ino);
 };
 
 /* NULL while nothing is mounted. */
@@ -53,8 +56,18 @@ enum pin vfs_pin(const struct handle *handle);
 /* Holds the part that the pin is on. */
 int vfs_hold_pinned(const struct handle *handle, struct part **part);
 
-/* Answers the preload library's question. */
+/* Answer the preload library. */
 void vfs_grant(struct handle *handle, struct grant *grant);
+int vfs_note(struct handle *handle, pid_t thread, struct grant_note *note);
+/* Whether the library may inflate the kernel's size, which it then does. */
+bool vfs_inflate(struct handle *handle);
+
+/* The size to give the kernel with `attr`, before the next wait: it may have grown since. Ends an inflation. */
+uint64_t vfs_size_for_kernel(const struct attr *attr);
+/* Just after the kernel's first open on this node, this is the size. */
+uint64_t vfs_least_size(const struct handle *handle);
+/* One request of `thread`'s call. If that appends, `offset` comes from a size that may be out of date. */
+ssize_t vfs_write_for(pid_t thread, int flags, struct handle *handle, const void *buffer, size_t len, uint64_t offset);
 
 /* Data that was read ahead, in up to two pieces, which stay valid until vfs_return(). */
 struct loan {

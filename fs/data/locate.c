@@ -68,6 +68,8 @@ static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t
 	file->is_writer = true;
 	if (rep.watched)
 		open_file_watched(file);
+	if (rep.shared)
+		growth_share(file);
 	map_learn(&file->map, rep.generation, extents, call.out_len / sizeof(extents[0]), true);
 	return len && call.out_len && site_is_backing(extents[0].site) ? -ENODATA : 0;
 }

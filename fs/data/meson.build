@@ -1,5 +1,5 @@
 data_lib = static_library('stagefs-data',
-  'load.c', 'lookahead.c', 'recency.c', 'room.c',
+  'caller.c', 'growth.c', 'load.c', 'lookahead.c', 'recency.c', 'room.c',
   'attrs.c', 'cache.c', 'copies.c', 'copy_home.c', 'copy_read.c', 'copy_write.c',
   'disk.c', 'fill.c', 'find.c', 'flaw.c', 'grant.c', 'handle.c', 'identity.c', 'locate.c',
   'map.c', 'mapping.c', 'merge.c', 'names.c', 'owner.c', 'part.c', 'read.c', 'roster.c', 'session.c',

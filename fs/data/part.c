@@ -17,6 +17,8 @@
 
 #define RETRY_NS (5 * NS_PER_MS)
 #define MAX_IDLE 256
+#define IDLE_SHARE 8
+#define HELD_SHARE 4
 #define CHECK_NS NS_PER_S
 #define MAX_IDLE_CHECKS 3
 
@@ -24,7 +26,7 @@ static struct {
 	struct table table;
 	struct list idle; /* least recently used first */
 	struct list uncounted;
-	size_t nr_idle, max_idle;
+	size_t nr_idle, nr_held, max_open;
 	struct timer check;
 	unsigned int idle_checks; /* since a part was last used */
 } parts;
@@ -110,13 +112,14 @@ static bool close_idle(void)
 	return oldest;
 }
 
-static size_t max_idle(void)
+/* One in `share` of the daemon's descriptors. */
+static size_t budget(size_t share)
 {
 	struct rlimit files;
 
-	if (!parts.max_idle)
-		parts.max_idle = getrlimit(RLIMIT_NOFILE, &files) ? 1 : MIN(MAX_IDLE, files.rlim_cur / 8 + 1);
-	return parts.max_idle;
+	if (!parts.max_open)
+		parts.max_open = getrlimit(RLIMIT_NOFILE, &files) ? 1 : files.rlim_cur;
+	return parts.max_open / share + 1;
 }
 
 /* No read looks at a store file that is open already, so this does. An idle node stops, and looks when it wakes. */
@@ -137,7 +140,7 @@ void part_put(struct part *part)
 	if (--part->refs)
 		return;
 	list_append(&parts.idle, &part->idle_link);
-	if (++parts.nr_idle > max_idle())
+	if (++parts.nr_idle > MIN(MAX_IDLE, budget(IDLE_SHARE)))
 		close_idle();
 }
 
@@ -277,16 +280,26 @@ int part_hold(uint64_t ino, uint32_t disk, struct part **part)
 		part_put(*part);
 		return -EIO;
 	}
-	(*part)->nr_holds++;
+	parts.nr_held += !(*part)->nr_holds++;
 	part_changed(*part);
 	return 0;
+}
+
+int part_lend(uint64_t ino, uint32_t disk, struct part **part)
+{
+	const int err = part_hold(ino, disk, part);
+
+	if (err || (*part)->nr_holds > 1 || parts.nr_held <= budget(HELD_SHARE))
+		return err;
+	part_unhold(*part);
+	return -EMFILE;
 }
 
 void part_unhold(struct part *part)
 {
 	/* What the holder has written is no tampering. */
 	recount(part);
-	part->nr_holds--;
+	parts.nr_held -= !--part->nr_holds;
 	part_put(part);
 }
 

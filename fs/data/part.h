@@ -48,6 +48,8 @@ struct span part_find_granted(uint64_t ino, uint32_t disk, struct span range);
 /* As part_get() and part_put(), for as long as someone uses the store file behind the daemon's back. */
 int part_hold(uint64_t ino, uint32_t disk, struct part **part);
 void part_unhold(struct part *part);
+/* part_hold() for what is only a faster way: -EMFILE long before the daemon runs out of descriptors. */
+int part_lend(uint64_t ino, uint32_t disk, struct part **part);
 
 /* Begin and end I/O that may overlap other such I/O. -ESTALE for an old generation. */
 int part_share(struct part *part, uint32_t generation);

@@ -134,7 +134,8 @@ static struct holding describe_file(struct open_file *file)
 		.writes = file->is_writer,
 		.caches = file->caches_pages,
 		.pin = (uint8_t)file->pin,
-		.pin_disk = file->pin ? file->pin_disk : 0,
+		.pin_disk = (uint16_t)(file->pin ? file->pin_disk : 0),
+		.by_kernel = file->growth.nr_kernel_handles != 0,
 	};
 }
 
@@ -205,9 +206,11 @@ static int restore(struct session *session)
 		return err;
 	session->in_doubt = session->died_in_lease = false;
 	distrust_caches(session);
-	list_for_each(file, &session->files, struct open_file, session_link)
+	list_for_each(file, &session->files, struct open_file, session_link) {
 		if (file->is_writer)
 			open_file_watched(file);
+		growth_distrust(file);
+	}
 	extend(session, asked_ns);
 	return 0;
 }

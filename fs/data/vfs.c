@@ -13,6 +13,7 @@
 #include "fs/meta/attr.h"
 #include "fs/meta/backing.h"
 #include "fs/meta/claim.h"
+#include "fs/meta/growth.h"
 #include "fs/meta/intent.h"
 #include "fs/meta/lease.h"
 #include "fs/meta/lock.h"
@@ -31,7 +32,10 @@ void vfs_init(void)
 	attr_serve();
 	backing_serve();
 	cache_serve();
+	caller_serve();
 	claim_serve();
+	growth_serve();
+	growth_serve_node();
 	handle_serve();
 	intent_serve();
 	loads_serve();

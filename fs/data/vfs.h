@@ -125,8 +125,6 @@ struct fill {
 /* A quicker way to write many small files. What it leaves undone is for vfs_write(), which also tells the error. */
 void vfs_fill(struct fill *fills, size_t count);
 
-/* Writes up to CHUNK_BYTES at the end of the file, in one piece. */
-ssize_t vfs_append(struct handle *handle, const void *buffer, size_t len);
 int vfs_fsync(struct handle *handle);
 int vfs_fsync_dir(uint64_t dir);
 /* `whence` is SEEK_DATA or SEEK_HOLE. Returns the offset, or -ENXIO. */

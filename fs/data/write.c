@@ -122,6 +122,7 @@ static int check_range(const struct handle *handle, uint64_t offset, uint64_t le
 
 ssize_t vfs_write(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
 {
+	const uint32_t generation = growth_generation(handle->file);
 	int result = check_range(handle, offset, len);
 	size_t done = 0;
 
@@ -134,6 +135,9 @@ ssize_t vfs_write(struct handle *handle, const void *buffer, size_t len, uint64_
 	if (!done)
 		return result;
 	result = open_file_wrote(handle->file, offset, done, false);
+	if (!result)
+		result = growth_wrote(handle->file,
+				      (struct extension){ offset + done, generation, handle->from_kernel });
 	return result ? result : (ssize_t)done;
 }
 
@@ -193,22 +197,52 @@ static int append_once(struct open_file *file, struct rpc *call)
 	return job.backing_path ? append_with_backing(file, call) : rpc_call(ino_home(file->ino), OP_APPEND, call);
 }
 
-ssize_t vfs_append(struct handle *handle, const void *buffer, size_t len)
+static ssize_t append(struct handle *handle, pid_t thread, const void *buffer, size_t len, uint64_t offset)
 {
 	struct open_file *file = handle->file;
-	const struct ino_req req = { file->ino };
-	struct rpc call = { .req = &req, .in = buffer, .in_len = MIN(len, CHUNK_BYTES) };
-	int result = handle->writable ? append_once(file, &call) : -EBADF;
+	const struct append_req req = { file->ino, caller_begin_append(file, thread, offset, len) };
+	struct size_req rep;
+	struct rpc call = { .req = &req, .rep = &rep, .in = buffer, .in_len = MIN(len, CHUNK_BYTES) };
+	int err, result = append_once(file, &call);
 
 	if (result == -ENOSPC && !job.backing_path) {
 		space_reclaim_everywhere();
 		result = append_once(file, &call);
 	}
-	if (result > 0)
-		file->written_ns = realtime_ns();
 	/* Home counts its own appends, since only it knows where they go. */
 	if (ino_home(file->ino) != job.self)
-		counters_piece(handle->from_kernel, true, true, result);
+		counters_piece(true, true, true, result);
+	if (result > 0) {
+		file->written_ns = realtime_ns();
+		handle->append_offset = offset + (uint64_t)result;
+		handle->append_end = rep.size;
+		err = growth_wrote(file,
+				   (struct extension){ rep.size, rep.generation, rep.size == handle->append_offset });
+		result = err ? err : result;
+	}
+	caller_end_append(file, len, result);
+	return result;
+}
+
+ssize_t vfs_write_for(pid_t thread, int flags, struct handle *handle, const void *buffer, size_t len, uint64_t offset)
+{
+	struct open_file *file = handle->file;
+	bool is_unshared;
+	ssize_t result;
+
+	if (!handle->writable)
+		return -EBADF;
+	if (flags & O_APPEND || caller_appends(handle, thread, offset, len, flags)) {
+		gate_lock(&file->appending);
+		result = append(handle, thread, buffer, len, offset);
+		gate_unlock(&file->appending);
+	} else {
+		is_unshared = !growth_is_shared(file);
+		file->nr_unshared_writes += is_unshared;
+		result = vfs_write(handle, buffer, len, offset);
+		file->nr_unshared_writes -= is_unshared;
+	}
+	file->growth.append_floor = MAX(file->growth.append_floor, file->growth.raised);
 	return result;
 }
 
@@ -259,6 +293,7 @@ static int allocate(struct handle *handle, uint64_t offset, uint64_t len, enum p
 int vfs_fallocate(struct handle *handle, int mode, uint64_t offset, uint64_t len)
 {
 	struct open_file *file = handle->file;
+	const uint32_t generation = growth_generation(file);
 	int reported, err = check_range(handle, offset, len);
 
 	if (mode & ~(FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE))
@@ -274,6 +309,8 @@ int vfs_fallocate(struct handle *handle, int mode, uint64_t offset, uint64_t len
 	if (!err && !(mode & FALLOC_FL_PUNCH_HOLE))
 		err = allocate(handle, offset, len, mode & FALLOC_FL_KEEP_SIZE ? PART_RESERVE : PART_ALLOCATE);
 	reported = open_file_wrote(file, offset, len, false);
+	if (!err && !reported && !(mode & FALLOC_FL_KEEP_SIZE))
+		reported = growth_wrote(file, (struct extension){ offset + len, generation, handle->from_kernel });
 	return err ? err : reported;
 }
 

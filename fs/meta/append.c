@@ -88,20 +88,50 @@ static int append_locked(struct file *file, const struct rpc *call, uint64_t *of
 	return done ? (int)done : result;
 }
 
-/* The sender is a writer already. */
-static int serve_append(struct rpc *call)
+static int append(struct file *file, struct rpc *call)
 {
-	struct file *file = file_get(((const struct ino_req *)call->req)->ino);
 	struct inode inode;
 	uint64_t offset = 0;
 	int result = file_lock(file, &inode);
 
-	if (!result) {
-		result = file->nr_writers ? append_locked(file, call, &offset) : -EIO;
-		file_unlock(file);
+	if (result)
+		return result;
+	result = file->nr_writers ? append_locked(file, call, &offset) : -EIO;
+	file_unlock(file);
+	if (result > 0)
+		*(struct size_req *)call->rep =
+			(struct size_req){ file->ino, offset + (uint64_t)result, inode.attr.generation, false };
+	return result;
+}
+
+/* Waits until no other node's call has more to append. A node's own kernel keeps its calls apart. */
+static void take_turn(struct file *file, uint32_t node, uint64_t call)
+{
+	const struct append_turn last = file->append;
+
+	if (last.held && last.node != node && file_opener(file, last.node))
+		rpc_ask(last.node, OP_APPEND_END, &(struct append_req){ file->ino, last.call }, NULL);
+	file->append = (struct append_turn){ call != 0, node, call };
+}
+
+/* The sender is a writer already. */
+static int serve_append(struct rpc *call)
+{
+	const struct append_req *req = call->req;
+	const struct size_req *rep = call->rep;
+	struct file *file = file_get(req->ino);
+	int result;
+
+	if (req->call && file->append.node == call->from && file->append.call == req->call) {
+		result = append(file, call);
+	} else {
+		gate_lock(&file->appends);
+		take_turn(file, call->from, req->call);
+		result = append(file, call);
+		gate_unlock(&file->appends);
 	}
 	if (result > 0)
-		pages_drop(file, offset, 0, NO_NODE);
+		pages_drop(file, rep->size - (uint64_t)result, 0, NO_NODE);
 	file_put(file);
 	return result;
 }

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "fs/job/job.h"
+#include "fs/meta/growth.h"
 #include "fs/meta/intent.h"
 #include "fs/meta/lease.h"
 #include "fs/meta/pages.h"
@@ -305,8 +306,10 @@ static int serve_set(struct rpc *call)
 		lease_unbar(barred);
 		file_unlock(file);
 	}
-	if (!err && req->change.what & SET_SIZE)
+	if (!err && req->change.what & SET_SIZE) {
 		pages_drop(file, MIN(req->change.size, inode.attr.size), 0, origin);
+		growth_truncated(file, origin);
+	}
 	if (!err && req->change.what & SET_MODE && req->change.mode & (S_ISUID | S_ISGID))
 		pages_tell_setid(file);
 	file_put(file);

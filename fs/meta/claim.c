@@ -4,6 +4,7 @@
 #include "fs/job/job.h"
 #include "fs/meta/backing.h"
 #include "fs/meta/db.h"
+#include "fs/meta/growth.h"
 #include "fs/meta/lease.h"
 #include "fs/meta/place.h"
 #include "fs/meta/session.h"
@@ -266,6 +267,8 @@ static int claim_locked(struct file *file, struct inode *inode, struct rpc *call
 	err = claim_end_ahead(file, call->from, req->unused_chunks);
 	if (!err)
 		err = claim_chunks(file, call->from, req);
+	if (!err)
+		((struct map_rep *)call->rep)->shared = growth_is_reported_by(file, call->from);
 	return err ? err : reply_with_map(file, req->first, call);
 }
 

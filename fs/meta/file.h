@@ -16,7 +16,24 @@ struct opener {
 	bool writable;			 /* it has the file open for writing */
 	bool writes;			 /* and has written, or may write unseen: it is a writer */
 	bool caches;			 /* its kernel may hold pages of the file */
+	bool by_kernel, reports_growth;	 /* see growth.h */
 	uint64_t ahead_first, ahead_end; /* chunks that it claimed before it needed them */
+};
+
+/* See growth.h. */
+struct kernel_sizes {
+	struct gate gate; /* one round of calls at a time */
+	uint32_t generation;
+	uint32_t source; /* the node whose kernel knows `wanted` already */
+	uint64_t wanted, told;
+	bool shrunk; /* and kernels have yet to hear of it */
+};
+
+/* Whose call may have more to append. */
+struct append_turn {
+	bool held;
+	uint32_t node;
+	uint64_t call;
 };
 
 struct file {
@@ -42,6 +59,9 @@ struct file {
 	struct rounds syncs, stats;
 	int64_t used_bytes;    /* what size_count_used() gave the latest stat */
 	uint64_t synced_names; /* a hash of its names when the path to it was last flushed */
+	struct kernel_sizes sizes;
+	struct append_turn append;
+	struct gate appends; /* the queue for that turn */
 };
 
 /* How far `stagectl run` has got with stopping its command. A program may close what it has only half written. */

@@ -8,6 +8,7 @@
 #include "fs/meta/backing.h"
 #include "fs/meta/claim.h"
 #include "fs/meta/db.h"
+#include "fs/meta/growth.h"
 #include "fs/meta/orphan.h"
 #include "fs/meta/pages.h"
 #include "fs/meta/session.h"
@@ -108,6 +109,8 @@ static int grant_pin(struct file *file, const struct inode *inode, uint32_t node
 	/* Another kernel's pages could not be dropped after writes that no daemon sees. */
 	bool may_write = inode->flags & INODE_AT_HOME && node == job.self && wanted == PIN_WRITE && !file->nr_caching;
 
+	/* Nor could its size be raised. */
+	may_write &= !growth_is_open_elsewhere(file, node);
 	/* Only writes that are seen can tell that all of a torn file has been written again. */
 	may_write &= file->nr_writable ? file->began_whole : !(inode->flags & INODE_TORN);
 	if (file->pin == PIN_READ && site_node(file->pin_site) == node && wanted > PIN_READ)
@@ -119,6 +122,15 @@ static int grant_pin(struct file *file, const struct inode *inode, uint32_t node
 	return 0;
 }
 
+/* Returns the size. Writes that it does not include are reported. */
+static uint64_t open_for_kernel(struct file *file, uint32_t node, bool is_written, struct inode *inode)
+{
+	struct inode exact;
+
+	growth_add_kernel(file, node);
+	return is_written && !size_read_locked(file, &exact) ? exact.attr.size : inode->attr.size;
+}
+
 static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 {
 	const struct open_req *req = call->req;
@@ -127,6 +139,7 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	const bool is_first_writable = req->writable && !file->nr_writable;
 	const bool is_whole =
 		!(inode->flags & INODE_TORN) && (!file_was_stopped(inode) || command_state == COMMAND_STOPS);
+	const bool is_written = file->nr_writers;
 	int err = req->pin ? grant_pin(file, inode, call->from, req->pin) : 0;
 
 	if (!err && req->pin)
@@ -143,6 +156,8 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	file->nr_writable += req->writable && !opener->writable;
 	opener->writable |= req->writable;
 	file->was_read |= req->has_copy;
+	if (req->by_kernel)
+		rep->size = open_for_kernel(file, call->from, is_written, inode);
 	rep->pin = site_node(file->pin_site) == call->from ? file->pin : PIN_NONE;
 	rep->pin_disk = (uint16_t)site_disk(file->pin_site);
 	rep->generation = inode->attr.generation;
@@ -337,6 +352,8 @@ static int reopen(void *arg, size_t i)
 	attr_take_note(&(struct note_req){ row->lock.ino, row->written_ns });
 	gate_lock(&file->gate);
 	err = reopen_locked(file, restoring->node, row);
+	if (row->by_kernel)
+		growth_add_kernel(file, restoring->node);
 	gate_unlock(&file->gate);
 	if (!err && row->caches && !file_add_opener(file, restoring->node)->caches)
 		pages_watch(file, restoring->node);

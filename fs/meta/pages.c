@@ -4,35 +4,12 @@
 
 #include "fs/meta/session.h"
 
-#define TELL_WIDTH 64
-
-struct telling {
-	enum op op;
-	const void *req;
-	uint32_t *nodes;
-	uint32_t spared;
-};
-
-/* Leaves in `nodes` only those that answer 1. A node whose session has lapsed neither writes nor keeps pages. */
-static int tell_one(void *arg, size_t i)
-{
-	const struct telling *telling = arg;
-	int result =
-		telling->nodes[i] == telling->spared ? 0 : rpc_ask(telling->nodes[i], telling->op, telling->req, NULL);
-
-	if (result < 0)
-		session_outwait(telling->nodes[i]);
-	if (result <= 0)
-		telling->nodes[i] = NO_NODE;
-	return 0;
-}
-
 static void tell(const struct file *file, bool writable, struct telling telling)
 {
 	size_t count;
 
 	telling.nodes = file_list_nodes(file, writable, &count);
-	fiber_each(count, TELL_WIDTH, tell_one, &telling);
+	session_tell(&telling, count);
 	free(telling.nodes);
 }
 
@@ -68,7 +45,7 @@ uint32_t *pages_before_lock(uint64_t ino, uint32_t node, size_t *count)
 		if ((file->openers[i].caches && file->openers[i].writable) ||
 		    writes_unseen(file, file->openers[i].node))
 			telling.nodes[nr_asked++] = file->openers[i].node;
-	fiber_each(nr_asked, TELL_WIDTH, tell_one, &telling);
+	session_tell(&telling, nr_asked);
 	if (file->was_pinned)
 		pages_drop(file, 0, 0, NO_NODE);
 	file_put(file);

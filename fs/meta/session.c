@@ -11,6 +11,7 @@
 
 #define OVERDUE_NS (job.timeout_ns / 3)
 #define REMIND_WIDTH 1024
+#define TELL_WIDTH 64
 
 struct session {
 	uint32_t node;
@@ -165,6 +166,24 @@ void session_outwait(uint32_t node)
 	suspend(session);
 	if (left_ns > 0)
 		fiber_sleep(left_ns);
+}
+
+static int tell_one(void *arg, size_t i)
+{
+	const struct telling *telling = arg;
+	int result =
+		telling->nodes[i] == telling->spared ? 0 : rpc_ask(telling->nodes[i], telling->op, telling->req, NULL);
+
+	if (result < 0)
+		session_outwait(telling->nodes[i]);
+	if (result <= 0)
+		telling->nodes[i] = NO_NODE;
+	return 0;
+}
+
+void session_tell(struct telling *telling, size_t count)
+{
+	fiber_each(count, TELL_WIDTH, tell_one, telling);
 }
 
 static int serve_keep(struct rpc *call)

@@ -35,4 +35,17 @@ void session_count_opens(uint32_t node, int more);
 /* For a node that has missed news: suspends its session, and waits until it no longer relies on it. */
 void session_outwait(uint32_t node);
 
+struct telling {
+	enum op op;
+	const void *req;
+	uint32_t *nodes;
+	uint32_t spared;
+};
+
+/*
+ * Sends news to `nodes`, and leaves there only those that answer 1. One that does not take it is outwaited: a node
+ * whose session has lapsed neither writes nor keeps pages.
+ */
+void session_tell(struct telling *telling, size_t count);
+
 #endif

@@ -328,6 +328,7 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 	/* The caller loads that chunk, and asks again. */
 	if (size < inode.attr.size && backing_splits(&inode, size))
 		return -ENODATA;
+	file->sizes.shrunk |= size < inode.attr.size;
 	/* An equal size cuts too: that frees what was reserved beyond the end. */
 	cuts = (size <= inode.attr.size && (inode.attr.size || inode.attr.used_bytes)) || file->pin;
 	if (cuts && !owners_answer(file->ino))

@@ -367,6 +367,15 @@ int device_drop_name(uint64_t dir, const char *name)
 	return send_message(0, FUSE_NOTIFY_INVAL_ENTRY, &out, sizeof(out), name, out.namelen + 1);
 }
 
+/* The kernel raises the size before it copies the byte. That is at no valid address, so no page is changed. */
+int device_raise_size(uint64_t ino, uint64_t size)
+{
+	const struct fuse_notify_store_out out = { .nodeid = ino, .offset = size - 1, .size = 1 };
+	const int err = send_message(0, FUSE_NOTIFY_STORE, &out, sizeof(out), NULL, 1);
+
+	return err == -EFAULT ? 0 : err;
+}
+
 int device_backing_open(int fd)
 {
 	struct backing_map map = { .fd = fd };

@@ -69,6 +69,8 @@ void device_refuse_request(int timeout_ms);
 /* These may block, and need no node lock. An offset below 0 drops only attributes. */
 int device_drop_inode(uint64_t ino, int64_t offset, int64_t len);
 int device_drop_name(uint64_t dir, const char *name);
+/* Waits for the lock of the file's last page. */
+int device_raise_size(uint64_t ino, uint64_t size);
 
 /* Returns an id for `fd`, or -errno. */
 int device_backing_open(int fd);

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "fs/base/table.h"
+#include "fs/data/handle.h"
 #include "fs/meta/lease.h"
 
 /*
@@ -24,6 +25,7 @@ struct known {
 	uint64_t nr_entries;
 	int64_t handed_ns;
 	struct rights rights;
+	struct known_size size;
 	struct attr last[]; /* one, unless it is a regular file */
 };
 
@@ -87,6 +89,8 @@ void known_dropped(uint64_t ino, uint32_t mark)
 
 	if (rights && rights->nr_cached == mark)
 		rights->cached_until_ns = 0;
+	if (find(ino))
+		find(ino)->size.doubted = true;
 }
 
 static void remember(struct known *known, const struct attr *attr)
@@ -148,6 +152,26 @@ bool known_remains(uint64_t ino, struct found *found)
 	return true;
 }
 
+struct known_size *known_size(uint64_t ino)
+{
+	struct known *known = find(ino);
+
+	return known ? &known->size : NULL;
+}
+
+static uint64_t give_size(const struct attr *attr)
+{
+	struct known_size *kernel = known_size(attr->ino);
+	const uint64_t size = vfs_size_for_kernel(attr);
+
+	if (kernel)
+		kernel->given_bytes = size;
+	/* With the file closed, no inflation can overtake this reply. */
+	if (kernel && !open_file_find(attr->ino))
+		kernel->nr_deflations = kernel->nr_inflations;
+	return size;
+}
+
 static struct stat to_stat(const struct attr *attr)
 {
 	return (struct stat){
@@ -157,7 +181,7 @@ static struct stat to_stat(const struct attr *attr)
 		.st_uid = attr->uid,
 		.st_gid = attr->gid,
 		.st_rdev = attr->rdev,
-		.st_size = (off_t)attr->size,
+		.st_size = (off_t)give_size(attr),
 		/* Programs size their buffers by this. */
 		.st_blksize = S_ISREG(attr->mode) ? CHUNK_BYTES : 0,
 		.st_blocks = (blkcnt_t)(attr->used_bytes / S_BLKSIZE),

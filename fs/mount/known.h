@@ -17,6 +17,14 @@ void known_take_rights(const struct attr *attr);
 bool known_may_be_cached(uint64_t ino, uint32_t *mark);
 void known_dropped(uint64_t ino, uint32_t mark);
 
+struct known_size {
+	uint64_t given_bytes;		       /* in the latest attributes */
+	bool doubted;			       /* a drop may have had the kernel throw those away */
+	uint32_t nr_inflations, nr_deflations; /* it may be inflated while they differ: see fs/base/grant.h */
+};
+
+/* NULL if the kernel does not know the inode. Borrowed until the next wait. */
+struct known_size *known_size(uint64_t ino);
 /* Until when an entry for the inode may still be on its way into the kernel's cache; 0 if there is none. */
 int64_t known_arriving_until_ns(uint64_t ino);
 /* The mode that the kernel was last told, or 0. */

@@ -13,6 +13,7 @@
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "fs/base/shortage.h"
+#include "fs/mount/isize.h"
 #include "fs/mount/killable.h"
 #include "fs/mount/notifier.h"
 #include "fs/mount/notify.h"
@@ -178,8 +179,10 @@ static void drain(void)
 	opened_check_mapped();
 }
 
-static const struct kernel_hooks hooks = { notify_drop_name, notify_drop_attr, notify_drop_pages, drain,
-					   passthrough_find_mapping };
+static const struct kernel_hooks hooks = {
+	notify_drop_name,	  notify_drop_attr, notify_drop_pages, drain,
+	passthrough_find_mapping, isize_raise,	    isize_refresh,
+};
 
 static void op_init(void *data, struct fuse_conn_info *conn)
 {

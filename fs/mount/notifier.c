@@ -1,5 +1,6 @@
 #include "fs/mount/notifier.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
@@ -9,6 +10,7 @@
 #include <sys/epoll.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -23,12 +25,32 @@
 #define SOCKET_FD STDIN_FILENO
 #define DEVICE_FD STDOUT_FILENO
 #define REFUSE_MS 10
+#define MAX_LOOKS 16
 #define EXIT_NS NS_PER_S
+
+/* The kernel throws an answer away if the inode has changed since the question. */
+static void look_at(const char *path)
+{
+	struct statx told, kept;
+	const int fd = open(path, O_PATH | O_CLOEXEC);
+
+	for (int tries = 0; fd >= 0 && tries < MAX_LOOKS; tries++)
+		if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE, &told) ||
+		    statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &kept) ||
+		    kept.stx_size == told.stx_size)
+			break;
+	if (fd >= 0)
+		close(fd);
+}
 
 static void invalidate(const struct invalidation *what)
 {
-	if (*what->name)
+	if (what->kind == DROP_NAME)
 		device_drop_name(what->ino, what->name);
+	else if (what->kind == RAISE_SIZE)
+		device_raise_size(what->ino, what->len);
+	else if (what->kind == LOOK_AT)
+		look_at(what->name);
 	else
 		device_drop_inode(what->ino, (int64_t)what->offset, (int64_t)what->len);
 }
@@ -42,7 +64,7 @@ static void *work(void *arg)
 	struct invalidation what;
 
 	while (recv(SOCKET_FD, &what, sizeof(what), 0) == sizeof(what)) {
-		what.name[NAME_BYTES] = '\0';
+		what.name[sizeof(what.name) - 1] = '\0';
 		invalidate(&what);
 		send(SOCKET_FD, &what.id, sizeof(what.id), MSG_NOSIGNAL);
 	}

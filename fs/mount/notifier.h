@@ -1,5 +1,5 @@
 /*
- * The process that tells the kernel to drop names and pages.
+ * The process that tells the kernel to drop names and pages, and corrects its sizes.
  *
  * Such a call can block, unkillably, on a lock whose holder waits for the daemon. In a thread of a daemon that is then
  * killed, it would keep /dev/fuse open, and so the holder waiting, for ever. This process has a connection of its own
@@ -8,15 +8,25 @@
 #ifndef STAGEFS_MOUNT_NOTIFIER_H
 #define STAGEFS_MOUNT_NOTIFIER_H
 
+#include <linux/limits.h>
+
 #include "fs/net/protocol.h"
 
 /* How many calls it makes at once. */
 #define NOTIFIER_THREADS 16
 
+enum invalidation_kind {
+	DROP_PAGES,
+	DROP_NAME,
+	RAISE_SIZE, /* to `len` */
+	LOOK_AT,    /* stat() of the path in `name` */
+};
+
 struct invalidation {
 	uint64_t id; /* set by notifier_send() */
 	uint64_t ino, offset, len;
-	char name[NAME_BYTES + 1]; /* empty for pages */
+	enum invalidation_kind kind;
+	char name[PATH_MAX];
 };
 
 /* Waits until the kernel has done it. Starts the process at first; if that cannot be had, a thread does the work. */

@@ -15,6 +15,9 @@
 
 #define RETRY_NS NS_PER_MS
 #define PAGES_NS (5 * NS_PER_S)
+/* A look needs the root's lock, which a create with O_TRUNC there holds while it truncates. */
+#define LOOK_NS (2 * NS_PER_S)
+#define ARRIVAL_NS NS_PER_S
 
 struct notice {
 	unsigned int refs;
@@ -57,7 +60,7 @@ static bool post(const struct notice *model, const char *name, int64_t deadline_
 
 	*notice = *model;
 	notice->refs = 2;
-	memcpy(notice->what.name, name, strnlen(name, NAME_BYTES));
+	memcpy(notice->what.name, name, strnlen(name, sizeof(notice->what.name) - 1));
 	fiber_spawn(deliver, notice);
 	while (!notice->done && !waitq_wait(&notice->ended, deadline_ns))
 		continue;
@@ -68,7 +71,8 @@ static bool post(const struct notice *model, const char *name, int64_t deadline_
 
 void notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
 {
-	post(&(struct notice){ .what.ino = alias_cached(dir), .expires_ns = deadline_ns }, name, deadline_ns);
+	post(&(struct notice){ .what = { .ino = alias_cached(dir), .kind = DROP_NAME }, .expires_ns = deadline_ns },
+	     name, deadline_ns);
 }
 
 bool notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
@@ -95,6 +99,34 @@ void notify_drop_attr(uint64_t ino)
 			break;
 		fiber_sleep(RETRY_NS);
 	}
+}
+
+void notify_raise_size(uint64_t ino, uint64_t size, bool has_pages)
+{
+	const struct notice notice = { .what = { .ino = ino, .len = size, .kind = RAISE_SIZE },
+				       .expires_ns = NO_DEADLINE };
+	const int64_t began_ns = awake_ns();
+
+	if (has_pages) {
+		post(&notice, "", began_ns + PAGES_NS);
+		return;
+	}
+	while (known_size(ino)) {
+		int err;
+
+		loop_leave(LEAVE_BRIEF);
+		err = device_raise_size(ino, size);
+		loop_enter();
+		/* The kernel has yet to take in our reply to a create. */
+		if (err != -ENOENT || awake_ns() > began_ns + ARRIVAL_NS)
+			break;
+		fiber_sleep(RETRY_NS);
+	}
+}
+
+bool notify_look_at(const char *path)
+{
+	return post(&(struct notice){ .what.kind = LOOK_AT, .expires_ns = NO_DEADLINE }, path, awake_ns() + LOOK_NS);
 }
 
 void notify_wait_idle(int64_t deadline_ns)

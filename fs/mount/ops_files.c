@@ -6,6 +6,7 @@
 
 #include "fs/base/buffer.h"
 #include "fs/data/handle.h"
+#include "fs/mount/isize.h"
 #include "fs/mount/known.h"
 #include "fs/mount/opened.h"
 #include "fs/mount/ops.h"
@@ -41,6 +42,8 @@ static void op_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
 		err = drop_setid(ino, known_mode(ino));
 	if (!err)
 		err = opened_open(ino, info->flags, fuse_req_ctx(req)->pid, &opened);
+	if (!err)
+		isize_opened(opened_handle(opened.fh), info->flags);
 	if (err)
 		reply_status(req, err);
 	else if (device_reply_open(req, request.unique, NULL, opened))
@@ -152,6 +155,8 @@ static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, s
 		len = vfs_read(handle, buffer, size, (uint64_t)offset);
 		loan.len[0] = (size_t)len;
 	}
+	if (request.fills_cache)
+		len = isize_check_fill(handle, (uint64_t)offset, len);
 	if (len >= 0 && request.fills_cache && vfs_note_pages(handle, &loan, size, (uint64_t)offset))
 		len = -EIO;
 	len = still_locked(handle, len);
@@ -172,10 +177,10 @@ static void reply_written(fuse_req_t req, ssize_t len)
 		fuse_reply_write(req, (size_t)len);
 }
 
-static ssize_t write_for_process(struct handle *handle, const char *data, size_t size, uint64_t offset, int flags)
+static ssize_t write_for_process(pid_t thread, struct handle *handle, const char *data, size_t size, uint64_t offset,
+				 int flags)
 {
-	/* For an append, the kernel's offset comes from a size that may be out of date. */
-	ssize_t len = flags & O_APPEND ? vfs_append(handle, data, size) : vfs_write(handle, data, size, offset);
+	ssize_t len = vfs_write_for(thread, flags, handle, data, size, offset);
 	int err = len > 0 && flags & O_DSYNC ? vfs_fsync(handle) : 0;
 
 	return err ? err : len;
@@ -196,7 +201,7 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t si
 	if (!result && info->writepage)
 		result = vfs_write_back(handle, data, size, (uint64_t)offset);
 	else if (!result)
-		result = write_for_process(handle, data, size, (uint64_t)offset, info->flags);
+		result = write_for_process(fuse_req_ctx(req)->pid, handle, data, size, (uint64_t)offset, info->flags);
 	counters_data(ino, true, result, began_ns);
 	result = still_locked(handle, result);
 	writers_wrote(opened_writers(info->fh), info->writepage ? 0 : info->lock_owner, (uint64_t)offset, size, result);
@@ -240,9 +245,26 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset,
 	int err = vfs_check_locks(handle);
 
 	(void)ino;
+	if (handle->granted && !mode && len == 1 && (uint64_t)offset == GRANT_INFLATED_BYTES - 1) {
+		reply_status(req, isize_inflate(handle));
+		return;
+	}
 	if (!err)
 		err = drop_unseen_setid(req, handle);
 	reply_or_tear(req, handle, err ? err : vfs_fallocate(handle, mode, (uint64_t)offset, (uint64_t)len));
+}
+
+static void take_note(fuse_req_t req, struct handle *handle, const void *in)
+{
+	struct grant_note note;
+	int err;
+
+	memcpy(&note, in, sizeof(note));
+	err = vfs_note(handle, fuse_req_ctx(req)->pid, &note);
+	if (err)
+		reply_status(req, err);
+	else
+		fuse_reply_ioctl(req, 0, &note, sizeof(note));
 }
 
 /* The preload library's way in. Set-ID bits must be cleared by a write, so such a file's writes stay with us. */
@@ -252,6 +274,11 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, int command, void *arg, str
 	struct grant grant;
 
 	(void)arg;
+	if ((unsigned int)command == GRANT_NOTE_IOCTL && !(flags & FUSE_IOCTL_DIR) &&
+	    in_len == sizeof(struct grant_note) && out_len == in_len) {
+		take_note(req, opened_handle(info->fh), in);
+		return;
+	}
 	if ((unsigned int)command != GRANT_IOCTL || flags & FUSE_IOCTL_DIR || in_len != sizeof(grant) ||
 	    out_len != sizeof(grant)) {
 		reply_status(req, -ENOTTY);

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "fs/data/kernel.h"
+#include "fs/mount/isize.h"
 #include "fs/mount/known.h"
 #include "fs/mount/ops.h"
 
@@ -29,10 +30,13 @@ static void reply_entry(fuse_req_t req, fuse_ino_t dir, const char *name, int er
 
 static void op_lookup(fuse_req_t req, fuse_ino_t dir, const char *name)
 {
-	struct found found;
-	int err = vfs_lookup(ino_of(dir), name, &found);
+	const uint64_t named = isize_named(ino_of(dir), name);
+	struct found found = { 0 };
+	int err = named ? vfs_getattr(named, &found) : vfs_lookup(ino_of(dir), name, &found);
 
-	if (err == -EIO)
+	if (named)
+		alias_end_sighting(fuse_req_ctx(req)->pid);
+	else if (err == -EIO)
 		err = vfs_lookup_damaged(ino_of(dir), name, &found);
 	reply_entry(req, dir, name, err, &found);
 }

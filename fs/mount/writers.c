@@ -1,25 +1,11 @@
 #include "fs/mount/writers.h"
 
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-static bool read_proc(pid_t thread, const char *name, char *text, size_t size)
-{
-	ssize_t len;
-	int fd;
-
-	snprintf(text, size, "/proc/%d/%s", (int)thread, name);
-	fd = open(text, O_RDONLY | O_CLOEXEC);
-	if (fd < 0)
-		return false;
-	len = read(fd, text, size - 1);
-	close(fd);
-	text[MAX(len, 0)] = '\0';
-	return len > 0;
-}
+#include "fs/base/proc.h"
 
 /*
  * Whether the thread is ending by a signal or with a failure status, or /proc does not show it.
@@ -31,11 +17,11 @@ static bool may_have_failed(pid_t thread)
 {
 	char text[2 * KIB], *at;
 
-	if (!read_proc(thread, "statm", text, sizeof(text)))
+	if (!proc_read(thread, "statm", text, sizeof(text)))
 		return true;
 	if (text[0] != '0')
 		return false;
-	if (!read_proc(thread, "stat", text, sizeof(text)))
+	if (!proc_read(thread, "stat", text, sizeof(text)))
 		return true;
 	at = strrchr(text, ')');
 	for (int field = 3; at && field <= 52; field++)

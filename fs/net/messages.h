@@ -129,7 +129,8 @@ enum pin {
 
 struct open_req {
 	uint64_t ino;
-	uint32_t pin; /* the most that is wanted */
+	uint16_t pin; /* the most that is wanted */
+	uint16_t by_kernel;
 	uint16_t writable;
 	uint16_t has_copy; /* the sender may read without asking where the data is */
 };
@@ -137,6 +138,7 @@ struct open_req {
 struct open_rep {
 	uint16_t pin, pin_disk;
 	uint32_t generation;
+	uint64_t size;	     /* if it was opened by the kernel */
 	struct extent first; /* a start on the map; empty if there is none to cache */
 };
 
@@ -160,7 +162,8 @@ struct map_req {
 
 struct map_rep {
 	uint32_t generation;
-	uint32_t watched; /* CLAIM: some kernel caches the file's pages, so writes must be reported */
+	uint16_t watched; /* CLAIM: some kernel caches the file's pages, so writes must be reported */
+	uint16_t shared;  /* CLAIM: another node's kernel has it open, so growth must be reported */
 };
 
 /* Makes the sender a writer, and gives chunks first to end - 1 owners. Replies as MAP does. */
@@ -182,6 +185,24 @@ struct pages_req {
 	uint64_t ino, offset, len;
 	uint32_t spare_sender; /* the sender's own pages are the source of the change */
 	uint32_t unused;
+};
+
+/* In that generation, the file is at least so long. See fs/meta/growth.h. */
+struct size_req {
+	uint64_t ino, size;
+	uint32_t generation;
+	uint32_t shrunk; /* SIZE: it has been longer */
+};
+
+struct grew_rep {
+	uint64_t told; /* what every kernel knows by now */
+	uint32_t shared, unused;
+};
+
+/* The payload is the data, and the reply says where that ends. */
+struct append_req {
+	uint64_t ino;
+	uint64_t call; /* the same in all requests of one call; 0 if none can follow. See fs/data/caller.h */
 };
 
 /* Asks for the node's roomiest disk other than `disk` (which may be NO_SITE), and answers with it. */
@@ -311,7 +332,7 @@ struct holding {
 	struct lock_req lock; /* has the inode's number in any case */
 	int64_t written_ns;
 	uint8_t writable, writes, caches, pin;
-	uint32_t pin_disk;
+	uint16_t pin_disk, by_kernel;
 };
 
 /* A node's part of a file, at its owner */

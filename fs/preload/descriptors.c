@@ -3,6 +3,7 @@
  * matter how the program got it, and small files cost nothing.
  *
  * Invariants: a number that leads to a file is barred before the kernel frees it, so no call lands in the wrong file.
+ * If it is closed where no wrapper sees it, the daemon still does, and changes the epoch: then it is looked at again.
  * A file's own descriptors are closed by its last user, unless the program has taken their numbers.
  */
 #include "fs/preload/descriptors.h"
@@ -15,20 +16,16 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 #include <sys/resource.h>
-#include <time.h>
+#include <sys/sysmacros.h>
 
 #include "fs/base/grant.h"
 #include "fs/preload/mounts.h"
 #include "fs/preload/system.h"
 
-#define NR_FDS 65536
 #define NR_FILES 256
 #define SMALL_CALLS 3 /* as many as a grant costs */
 /* Above what select() can watch; much higher, and each fork would copy a large table. */
 #define HIGH_FD 1024
-/* A call that was left by longjmp() never ends, so the wait for one is bounded. */
-#define NAP_NS 100000
-#define MAX_NAPS 20000
 
 /* An entry below these counts the small calls so far. */
 enum {
@@ -57,10 +54,7 @@ bool descriptors_are_ours(void)
 
 static void extend_table(int fd)
 {
-	unsigned end = atomic_load(&table_end);
-
-	while (end <= (unsigned)fd && !atomic_compare_exchange_weak(&table_end, &end, (unsigned)fd + 1))
-		;
+	system_raise(&table_end, (unsigned)fd + 1);
 }
 
 static bool replace(int fd, unsigned from, unsigned to)
@@ -81,12 +75,13 @@ static void clear(struct file *file)
 		int fd = atomic_exchange(&file->stores[i].fd, -1);
 
 		if (fd >= 0) {
-			SYS(close, fd);
+			if (system_is_file(fd, file->stores[i].dev, file->stores[i].ino))
+				SYS(close, fd);
 			replace(fd, FIRST_OWN + index_of(file), 0);
 		}
 	}
 	if (file->epochs)
-		SYS(munmap, file->epochs, GRANT_NR_EPOCHS * sizeof(uint32_t));
+		SYS(munmap, file->epochs, GRANT_EPOCHS_BYTES);
 	file->epochs = NULL;
 	file->nr_stores = 0;
 	file->asking = false;
@@ -113,16 +108,11 @@ static void release(struct file *file)
 		clear(file);
 }
 
-static void nap(void)
-{
-	SYS(nanosleep, &(struct timespec){ .tv_nsec = NAP_NS });
-}
-
 /* In a signal handler, the call that it would wait for may be the one that it interrupted. */
 static void wait_for_calls(struct file *file)
 {
 	for (int naps = 0; atomic_load(&file->refs) > 1 && !thread.depth && naps < MAX_NAPS; naps++)
-		nap();
+		system_nap();
 }
 
 /* The program wants the number of a store's descriptor: the file is dropped, but that number is not closed. */
@@ -132,7 +122,7 @@ static void surrender(int fd, struct file *file)
 
 	if (!hold(file)) {
 		for (int naps = 0; table[fd] == own && naps < MAX_NAPS; naps++)
-			nap(); /* it is being closed */
+			system_nap(); /* it is being closed */
 		return;
 	}
 	if (replace(file->fd, FIRST_FILE + index_of(file), 0))
@@ -234,6 +224,7 @@ static struct file *new_file(int fd)
 	for (struct file *file = files; file < files + NR_FILES; file++) {
 		if (!file->taken && !atomic_exchange(&file->taken, true)) {
 			file->fd = fd;
+			file->inflated_epoch = -1;
 			file->refs = 2;
 			return file;
 		}
@@ -243,10 +234,13 @@ static struct file *new_file(int fd)
 
 static void read_flags(struct file *file)
 {
-	long flags = SYS(fcntl, file->fd, F_GETFL);
+	const long flags = file->flags = SYS(fcntl, file->fd, F_GETFL);
+	struct statx info;
 
-	if (flags < 0 || flags & (O_PATH | O_DIRECT))
+	if (flags < 0 || flags & (O_PATH | O_DIRECT) || !system_stat(file->fd, &info))
 		return;
+	file->dev = makedev(info.stx_dev_major, info.stx_dev_minor);
+	file->ino = info.stx_ino;
 	file->access[false].allowed = (flags & O_ACCMODE) == O_RDONLY || (flags & O_ACCMODE) == O_RDWR;
 	file->access[true].allowed =
 		((flags & O_ACCMODE) == O_WRONLY || (flags & O_ACCMODE) == O_RDWR) && !(flags & (O_APPEND | O_DSYNC));
@@ -292,14 +286,32 @@ static struct file *consider(int fd, unsigned calls, bool write, size_t len)
 	return NULL;
 }
 
+static bool is_unchanged(struct file *file)
+{
+	const _Atomic uint32_t *epochs = file->epochs;
+	const uint32_t epoch = epochs ? epochs[file->epoch_index] : 0;
+
+	if (!epochs || epoch == file->checked_epoch)
+		return true;
+	if (!system_is_file(file->fd, file->dev, file->ino) || SYS(fcntl, file->fd, F_GETFL) != file->flags)
+		return false;
+	for (int i = 0; i < file->nr_stores; i++)
+		if (!system_is_file(file->stores[i].fd, file->stores[i].dev, file->stores[i].ino))
+			return false;
+	file->checked_epoch = epoch;
+	return true;
+}
+
 static struct file *hold_entry(int fd, unsigned entry)
 {
 	struct file *file = &files[entry - FIRST_FILE];
 
 	if ((thread.maybe_child && !descriptors_are_ours()) || !hold(file))
 		return NULL;
-	if (table[fd] == entry)
+	if (table[fd] == entry && is_unchanged(file))
 		return file;
+	if (replace(fd, entry, 0))
+		release(file);
 	release(file);
 	return NULL;
 }

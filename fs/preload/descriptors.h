@@ -6,6 +6,7 @@
 
 #include "fs/preload/file.h"
 
+#define NR_FDS 65536
 /* A call of this size repays a request to the daemon by itself. */
 #define LARGE_CALL_BYTES (64 * 1024)
 

@@ -13,10 +13,12 @@
 /* An answer of the daemon: bytes first to end - 1 are in a store file, or must go through the mount. */
 struct run {
 	uint64_t first, end;
-	int64_t until_ns; /* of a loan, by this process's clock; else 0 */
+	uint64_t known_bytes; /* a write that ends here or before needs no note */
+	int64_t until_ns;     /* of a loan, by this process's clock; else 0 */
 	uint32_t epoch;
 	uint16_t epoch_index;
 	int16_t store; /* an index of file.stores, or NO_STORE */
+	bool may_inflate;
 };
 
 /* For reading, or for writing. */
@@ -37,10 +39,15 @@ struct file {
 	_Atomic bool taken;
 	_Atomic int refs; /* one for the table, and one for each call under way */
 	int fd;
+	long flags;
+	uint64_t dev, ino;
 	/* grants.c. Only the thread that set `asking` changes what follows; `changes` is odd while it changes runs. */
 	_Atomic bool asking;
 	_Atomic unsigned changes;
-	const _Atomic uint32_t *epochs;
+	const _Atomic uint32_t *_Atomic epochs;
+	uint32_t epoch_index, daemon;	/* set before `epochs` */
+	_Atomic uint32_t checked_epoch; /* in which the number was last seen to mean this file */
+	_Atomic int64_t inflated_epoch; /* or -1 */
 	_Atomic int nr_stores;
 	struct store stores[FILE_NR_STORES];
 	struct access access[2]; /* by "is it a write?" */

@@ -8,11 +8,12 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/param.h>
-#include <sys/sysmacros.h>
 #include <time.h>
 
 #include "fs/base/grant.h"
 #include "fs/preload/descriptors.h"
+#include "fs/preload/offsets.h"
+#include "fs/preload/sizes.h"
 #include "fs/preload/system.h"
 
 /* Bytes that were elsewhere, a hole above all, may have come here since. */
@@ -23,31 +24,32 @@
 /* Returns a descriptor, or -errno. */
 static int open_named(struct grant_file *name, int mode)
 {
-	struct statx info;
 	int fd;
 
 	name->path[sizeof(name->path) - 1] = '\0';
 	fd = (int)SYS(openat, AT_FDCWD, name->path, mode | O_CLOEXEC | O_NOATIME | O_NOCTTY | O_NONBLOCK);
 	if (fd < 0)
 		return fd;
-	if (system_stat(fd, &info) && makedev(info.stx_dev_major, info.stx_dev_minor) == name->dev &&
-	    info.stx_ino == name->ino)
+	if (system_is_file(fd, name->dev, name->ino))
 		return fd;
 	SYS(close, fd);
 	return -ESTALE;
 }
 
-static int map_epochs(struct file *file, struct grant_file *name)
+static int map_epochs(struct file *file, struct grant *grant)
 {
-	int fd = open_named(name, O_RDONLY);
+	int fd = open_named(&grant->epochs, O_RDONLY);
 	long address;
 
 	if (fd < 0)
 		return fd;
-	address = SYS(mmap, NULL, GRANT_NR_EPOCHS * sizeof(uint32_t), PROT_READ, MAP_SHARED, fd, 0);
+	address = SYS(mmap, NULL, GRANT_EPOCHS_BYTES, PROT_READ, MAP_SHARED, fd, 0);
 	SYS(close, fd);
 	if (address < 0)
 		return (int)address;
+	file->epoch_index = grant->epoch_index;
+	file->checked_epoch = grant->epoch;
+	file->daemon = grant->daemon;
 	file->epochs = (const _Atomic uint32_t *)address;
 	return 0;
 }
@@ -84,11 +86,17 @@ static int64_t now_ns(void)
 	return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
+static bool is_epoch(const struct file *file, const struct run *run)
+{
+	const _Atomic uint32_t *epochs = file->epochs;
+
+	return epochs[run->epoch_index] == run->epoch && epochs[GRANT_DAEMON_WORD] == file->daemon;
+}
+
 /* The epochs are mapped at the first grant. Until then all runs are refusals, which can do no harm. */
 static bool is_current(const struct file *file, const struct run *run)
 {
-	return (!file->epochs || atomic_load(&file->epochs[run->epoch_index]) == run->epoch) &&
-	       (!run->until_ns || now_ns() < run->until_ns);
+	return (!file->epochs || is_epoch(file, run)) && (!run->until_ns || now_ns() < run->until_ns);
 }
 
 bool grants_held(const struct file *file, const struct run *run)
@@ -96,7 +104,7 @@ bool grants_held(const struct file *file, const struct run *run)
 	if (!run->until_ns)
 		return true;
 	atomic_thread_fence(memory_order_acquire);
-	return atomic_load(&file->epochs[run->epoch_index]) == run->epoch;
+	return is_epoch(file, run);
 }
 
 /* The new run swallows its like where they touch, and displaces others where they overlap. */
@@ -114,6 +122,7 @@ static void remember(struct file *file, struct access *access, struct run run)
 		if (alike && old.first <= run.end && run.first <= old.end) {
 			run.first = MIN(run.first, old.first);
 			run.end = MAX(run.end, old.end);
+			run.known_bytes = MAX(run.known_bytes, old.known_bytes);
 		} else if ((old.end <= run.first || run.end <= old.first) && is_current(file, &old)) {
 			access->runs[kept++] = old;
 		}
@@ -146,8 +155,9 @@ static int ask(struct file *file, bool write, uint64_t offset, uint64_t len, str
 	long err;
 	int store;
 
-	/* Another process that shares the open file may have set this. */
-	if (write && SYS(fcntl, file->fd, F_GETFL) & O_APPEND)
+	/* Until the epochs are mapped, nothing tells of a close that no wrapper saw. */
+	if (!file->epochs &&
+	    (!system_is_file(file->fd, file->dev, file->ino) || SYS(fcntl, file->fd, F_GETFL) != file->flags))
 		return -EPERM;
 	err = SYS(ioctl, file->fd, GRANT_IOCTL, &grant);
 	if (err)
@@ -156,10 +166,12 @@ static int ask(struct file *file, bool write, uint64_t offset, uint64_t len, str
 		return -EPERM;
 	if (offset < grant.first || grant.end <= offset || grant.epoch_index >= GRANT_NR_EPOCHS)
 		return -EPROTO;
-	*run = (struct run){ grant.first, grant.end, 0, grant.epoch, (uint16_t)grant.epoch_index, NO_STORE };
+	*run = (struct run){ grant.first, grant.end,	    grant.known_bytes,
+			     0,		  grant.epoch,	    (uint16_t)grant.epoch_index,
+			     NO_STORE,	  grant.may_inflate };
 	if (grant.answer == GRANT_NOT_HERE)
 		return 0;
-	if (!file->epochs && map_epochs(file, &grant.epochs))
+	if (!file->epochs && map_epochs(file, &grant))
 		return -ENOENT;
 	store = find_store(file, &grant.store);
 	/* A copy may have been dropped since the answer. */
@@ -205,4 +217,38 @@ int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len, s
 		return -1;
 	*len = MIN(*len, run->end - offset);
 	return run->store == NO_STORE ? -1 : file->stores[run->store].fd;
+}
+
+static bool inflate(struct file *file, const struct run *run)
+{
+	if (!run->may_inflate || !offsets_is_private(file->fd) || !is_epoch(file, run) || !sizes_inflate(file->fd))
+		return false;
+	if (is_epoch(file, run) && offsets_is_private(file->fd)) {
+		file->inflated_epoch = run->epoch;
+		return true;
+	}
+	/* Whatever ended the inflation may have come too early to undo it. */
+	sizes_deflate(file->fd);
+	return false;
+}
+
+bool grants_wrote(struct file *file, struct run *run, uint64_t offset, uint64_t len)
+{
+	struct grant_note note = { .kind = NOTE_WROTE, .offset = offset, .len = len };
+
+	if (file->inflated_epoch == run->epoch && is_epoch(file, run))
+		return true;
+	if (offset + len >= run->known_bytes && inflate(file, run))
+		return true;
+	if (offset + len <= run->known_bytes && is_epoch(file, run))
+		return true;
+	if (SYS(ioctl, file->fd, GRANT_NOTE_IOCTL, &note))
+		return false;
+	run->known_bytes = note.offset;
+	run->may_inflate = note.may_inflate;
+	if (is_epoch(file, run) && !atomic_exchange(&file->asking, true)) {
+		remember(file, &file->access[true], *run);
+		file->asking = false;
+	}
+	return true;
 }

@@ -11,5 +11,7 @@
 int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len, struct run *run);
 /* After a read of the run that grants_find() gave: whether what was read counts. */
 bool grants_held(const struct file *file, const struct run *run);
+/* After a write to it: whether every kernel knows of those bytes. If not, they must be written through the mount. */
+bool grants_wrote(struct file *file, struct run *run, uint64_t offset, uint64_t len);
 
 #endif

@@ -1,6 +1,6 @@
 /*
- * glibc's stdio does not call the exported read() and write(), but two entries of a table that it also exports. Once a
- * stream is on the mount, those two are replaced; buffering and all else stay glibc's. If the table is not as
+ * glibc's stdio does not call the exported read(), write() and lseek(), but entries of a table that it also exports.
+ * Once a stream is on the mount, those are replaced; buffering and all else stay glibc's. If the table is not as
  * expected, it is left alone and streams use the mount.
  */
 #include "fs/preload/streams.h"
@@ -13,6 +13,7 @@
 #include <sys/mman.h>
 
 #include "fs/preload/mounts.h"
+#include "fs/preload/sizes.h"
 #include "fs/preload/system.h"
 #include "fs/preload/transfer.h"
 
@@ -21,6 +22,7 @@
 struct entries {
 	ssize_t (*_Atomic read)(FILE *stream, void *data, ssize_t len);
 	ssize_t (*_Atomic write)(FILE *stream, const void *data, ssize_t len);
+	off_t (*_Atomic seek)(FILE *stream, off_t distance, int whence);
 };
 
 static struct entries glibc;
@@ -63,6 +65,11 @@ static ssize_t write_stream(FILE *stream, const void *data, ssize_t len)
 	return done;
 }
 
+static off_t seek_stream(FILE *stream, off_t distance, int whence)
+{
+	return sizes_sought(stream->_fileno, distance, whence, glibc.seek(stream, distance, whence));
+}
+
 static uintptr_t page_of(uintptr_t address)
 {
 	return address & ~(page_bytes - 1);
@@ -86,11 +93,12 @@ static void replace_entries(struct entries *entries)
 {
 	uintptr_t start = page_of((uintptr_t)entries), len = (uintptr_t)(entries + 1) - start;
 
-	if (entries->read != glibc.read || entries->write != glibc.write ||
+	if (entries->read != glibc.read || entries->write != glibc.write || entries->seek != glibc.seek ||
 	    SYS(mprotect, start, len, PROT_READ | PROT_WRITE))
 		return;
 	entries->read = read_stream;
 	entries->write = write_stream;
+	entries->seek = seek_stream;
 	if (was_protected)
 		SYS(mprotect, start, len, PROT_READ);
 }
@@ -109,7 +117,8 @@ void streams_start(void)
 
 	glibc.read = (ssize_t(*)(FILE *, void *, ssize_t))dlsym(RTLD_NEXT, "_IO_file_read");
 	glibc.write = (ssize_t(*)(FILE *, const void *, ssize_t))dlsym(RTLD_NEXT, "_IO_file_write");
-	if (!table || !glibc.read || !glibc.write) {
+	glibc.seek = (off_t(*)(FILE *, off_t, int))dlsym(RTLD_NEXT, "_IO_file_seek");
+	if (!table || !glibc.read || !glibc.write || !glibc.seek) {
 		dlerror();
 		return;
 	}

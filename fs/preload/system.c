@@ -4,6 +4,10 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <sys/sysmacros.h>
+#include <time.h>
+
+#define NAP_NS 100000
 
 /* The linker defines these. */
 extern struct hidden __start_stagefs_hidden[] __attribute__((visibility("hidden")));
@@ -26,6 +30,26 @@ long system_call(long number, long a, long b, long c, long d, long e, long f)
 bool system_stat(int fd, struct statx *info)
 {
 	return SYS(statx, fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE | STATX_INO | STATX_SIZE, info) == 0;
+}
+
+bool system_is_file(int fd, uint64_t dev, uint64_t ino)
+{
+	struct statx info;
+
+	return system_stat(fd, &info) && makedev(info.stx_dev_major, info.stx_dev_minor) == dev && info.stx_ino == ino;
+}
+
+void system_nap(void)
+{
+	SYS(nanosleep, &(struct timespec){ .tv_nsec = NAP_NS });
+}
+
+void system_raise(_Atomic unsigned *value, unsigned least)
+{
+	unsigned old = atomic_load(value);
+
+	while (old < least && !atomic_compare_exchange_weak(value, &old, least))
+		;
 }
 
 /* Stands for a function that this C library is too old to have. */

@@ -9,6 +9,7 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -20,6 +21,12 @@ long system_call(long number, long a, long b, long c, long d, long e, long f);
 
 /* From the kernel's cache, so it never waits for a server; the size may be out of date. */
 bool system_stat(int fd, struct statx *info);
+bool system_is_file(int fd, uint64_t dev, uint64_t ino);
+
+/* A call that was left by longjmp() never ends, so a wait for one takes at most so many naps. */
+#define MAX_NAPS 20000
+void system_nap(void);
+void system_raise(_Atomic unsigned *value, unsigned least);
 
 /* A function that the library hides. All lie in one section, so that they can be looked up before any signal comes. */
 struct hidden {
@@ -43,6 +50,14 @@ static inline void *system_next(struct hidden *hidden)
 		__attribute__((section("stagefs_hidden"), used, aligned(16))) = { .name = #symbol }; \
 	__attribute__((visibility("default"))) type wrap_##symbol parameters __asm__(#symbol);       \
 	type wrap_##symbol parameters
+
+/* A last argument that the caller left out is passed on as whatever was in its place, as the C library does. */
+#define TAKE_LAST(type, name, after) \
+	va_list rest;                \
+	type name;                   \
+	va_start(rest, after);       \
+	name = va_arg(rest, type);   \
+	va_end(rest)
 
 #define NEXT(name) ((__typeof__(&wrap_##name))system_next(&hidden_##name))
 

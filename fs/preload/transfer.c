@@ -3,16 +3,19 @@
  * alone knows the end of the file, and alone reports errors.
  *
  * The file offset stays in the kernel, where dup(), fork() and exec() share it. A call first moves it past its bytes:
- * that is atomic, and FUSE does not tell the daemon. What the call did not use is given back.
+ * that is atomic, and FUSE does not tell the daemon. What the call did not use is given back. See offsets.h.
  */
 #include "fs/preload/transfer.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sys/param.h>
 #include <unistd.h>
 
 #include "fs/preload/descriptors.h"
 #include "fs/preload/grants.h"
+#include "fs/preload/offsets.h"
+#include "fs/preload/sizes.h"
 #include "fs/preload/system.h"
 
 /* The kernel cuts longer calls short, to a length that depends on its page size. */
@@ -80,7 +83,8 @@ static ssize_t move_all(struct file *file, struct call *call)
 		int store = store_failed ? -1 : grants_find(file, call->write, call->offset, &len, &run);
 		long moved = move(call, store < 0 ? file->fd : store, &len);
 
-		if (store >= 0 && !grants_held(file, &run))
+		if (store >= 0 && moved > 0 &&
+		    !(call->write ? grants_wrote(file, &run, call->offset, (uint64_t)moved) : grants_held(file, &run)))
 			moved = 0;
 		if (moved > 0) {
 			advance(call, (size_t)moved);
@@ -95,11 +99,16 @@ static ssize_t move_all(struct file *file, struct call *call)
 	return done;
 }
 
-/* If another writer has gone on from our end, stepping back would have the next one overwrite it: leave a gap. */
+/*
+ * If another thread has written on from our end, stepping back would have the next one overwrite it: leave a gap. If
+ * someone has read on, the descriptor is shared in a way that no wrapper saw.
+ */
 static void give_back(int fd, const struct call *call)
 {
-	if (!call->write || SYS(lseek, fd, 0, SEEK_CUR) == (long)(call->offset + call->left))
-		SYS(lseek, fd, -(long)call->left, SEEK_CUR);
+	if (call->write && SYS(lseek, fd, 0, SEEK_CUR) != (long)(call->offset + call->left))
+		return;
+	if (SYS(lseek, fd, -(long)call->left, SEEK_CUR) != (long)call->offset)
+		offsets_share(fd);
 }
 
 static ssize_t move_at_file_offset(struct file *file, struct call *call)
@@ -116,6 +125,25 @@ static ssize_t move_at_file_offset(struct file *file, struct call *call)
 	return result;
 }
 
+static ssize_t move_if_exact(struct file *file, struct call *call, bool at_file_offset)
+{
+	const bool is_private = offsets_is_private(file->fd);
+	unsigned ticket;
+	ssize_t result;
+
+	/* Another process may have set O_APPEND. */
+	if (!at_file_offset)
+		return call->write && !is_private && SYS(fcntl, file->fd, F_GETFL) & O_APPEND ? DECLINED
+											      : move_all(file, call);
+	if (call->write)
+		return is_private ? move_at_file_offset(file, call) : DECLINED;
+	if (!offsets_begin_read(file->fd, &ticket))
+		return DECLINED;
+	result = move_at_file_offset(file, call);
+	offsets_end_read(ticket);
+	return result;
+}
+
 ssize_t transfer(int fd, bool write, const struct iovec *parts, int nr_parts, off_t offset)
 {
 	struct call call = { write, parts, 0, (uint64_t)offset, total_bytes(parts, nr_parts) };
@@ -124,11 +152,13 @@ ssize_t transfer(int fd, bool write, const struct iovec *parts, int nr_parts, of
 
 	if (!call.left || offset < AT_FILE_OFFSET || offset > LONG_MAX - (long)call.left)
 		return DECLINED;
+	if (offset == AT_FILE_OFFSET)
+		sizes_note_move(fd, write);
 	file = descriptors_get(fd, write, call.left);
 	if (!file)
 		return DECLINED;
 	if (file->access[write].allowed)
-		result = offset == AT_FILE_OFFSET ? move_at_file_offset(file, &call) : move_all(file, &call);
+		result = move_if_exact(file, &call, offset == AT_FILE_OFFSET);
 	descriptors_put(file);
 	return result;
 }

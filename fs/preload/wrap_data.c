@@ -1,8 +1,11 @@
-/* The wrappers of the calls that read and write. */
+/* The wrappers of the calls that read, write and seek. */
 #include <errno.h>
 #include <pthread.h>
+#include <stdarg.h>
+#include <sys/ioctl.h>
 
 #include "fs/preload/descriptors.h"
+#include "fs/preload/sizes.h"
 #include "fs/preload/system.h"
 #include "fs/preload/transfer.h"
 
@@ -52,9 +55,21 @@ static ssize_t single(int fd, bool write, const void *data, size_t len, off_t of
 #define PLACED_VECTOR(name, write)                                                                                \
 	DATA_CALL(name, (int fd, const struct iovec *parts, int count, off_t offset), (fd, parts, count, offset), \
 		  offset >= 0, vector(fd, write, parts, count, offset))
-#define FLAGGED_VECTOR(name, write)                                                              \
+#define FLAGGED_READ(name)                                                                       \
 	DATA_CALL(name, (int fd, const struct iovec *parts, int count, off_t offset, int flags), \
-		  (fd, parts, count, offset, flags), !flags, vector(fd, write, parts, count, offset))
+		  (fd, parts, count, offset, flags), !flags, vector(fd, READ, parts, count, offset))
+#define FLAGGED_WRITE(name)                                                                             \
+	WRAPPER(ssize_t, name, (int fd, const struct iovec *parts, int count, off_t offset, int flags)) \
+	{                                                                                               \
+		ssize_t result = flags ? DECLINED : vector(fd, WRITE, parts, count, offset);            \
+		const bool appends = flags & RWF_APPEND && sizes_begin_append(fd);                      \
+                                                                                                        \
+		if (result == DECLINED)                                                                 \
+			result = NEXT(name)(fd, parts, count, offset, flags);                           \
+		if (appends)                                                                            \
+			sizes_end_append(fd, result > 0 && offset == AT_FILE_OFFSET);                   \
+		return result;                                                                          \
+	}
 /* What _FORTIFY_SOURCE makes of pread(). The C library reports an overflow. */
 #define PLACED_CHECKED(name)                                                                                        \
 	DATA_CALL(name, (int fd, void *data, size_t len, off_t offset, size_t room), (fd, data, len, offset, room), \
@@ -72,11 +87,43 @@ PLACED_VECTOR(preadv, READ)
 PLACED_VECTOR(preadv64, READ)
 PLACED_VECTOR(pwritev, WRITE)
 PLACED_VECTOR(pwritev64, WRITE)
-FLAGGED_VECTOR(preadv2, READ)
-FLAGGED_VECTOR(preadv64v2, READ)
-FLAGGED_VECTOR(pwritev2, WRITE)
-FLAGGED_VECTOR(pwritev64v2, WRITE)
+FLAGGED_READ(preadv2)
+FLAGGED_READ(preadv64v2)
+FLAGGED_WRITE(pwritev2)
+FLAGGED_WRITE(pwritev64v2)
 PLACED_CHECKED(__pread_chk)
 PLACED_CHECKED(__pread64_chk)
 DATA_CALL(__read_chk, (int fd, void *data, size_t len, size_t room), (fd, data, len, room), len <= room,
 	  single(fd, READ, data, len, AT_FILE_OFFSET))
+
+#define SEEKS(name)                                                                          \
+	WRAPPER(off_t, name, (int fd, off_t distance, int whence))                           \
+	{                                                                                    \
+		return sizes_sought(fd, distance, whence, NEXT(name)(fd, distance, whence)); \
+	}
+
+SEEKS(lseek)
+SEEKS(lseek64)
+
+/* With an inflated size, these could fail where they should come up short. */
+#define GOES_BY_SIZE(name, parameters, arguments) \
+	WRAPPER(ssize_t, name, parameters)        \
+	{                                         \
+		sizes_deflate(from);              \
+		return NEXT(name) arguments;      \
+	}
+
+GOES_BY_SIZE(sendfile, (int to, int from, off_t *offset, size_t len), (to, from, offset, len))
+GOES_BY_SIZE(sendfile64, (int to, int from, off_t *offset, size_t len), (to, from, offset, len))
+GOES_BY_SIZE(splice, (int from, off_t *from_offset, int to, off_t *to_offset, size_t len, unsigned flags),
+	     (from, from_offset, to, to_offset, len, flags))
+GOES_BY_SIZE(copy_file_range, (int from, off_t *from_offset, int to, off_t *to_offset, size_t len, unsigned flags),
+	     (from, from_offset, to, to_offset, len, flags))
+
+WRAPPER(int, ioctl, (int fd, unsigned long command, ...))
+{
+	TAKE_LAST(void *, argument, command);
+	if (command == FIONREAD && descriptors_may_matter(fd))
+		sizes_deflate(fd);
+	return NEXT(ioctl)(fd, command, argument);
+}

@@ -12,6 +12,8 @@
 #include <unistd.h>
 
 #include "fs/preload/descriptors.h"
+#include "fs/preload/offsets.h"
+#include "fs/preload/sizes.h"
 #include "fs/preload/streams.h"
 #include "fs/preload/system.h"
 
@@ -20,6 +22,12 @@
 #endif
 #ifndef SYS_dup2
 #define SYS_dup2 (-1)
+#endif
+#ifndef SYS_fork
+#define SYS_fork (-1)
+#endif
+#ifndef SYS_clone3
+#define SYS_clone3 435
 #endif
 #ifndef CLOSE_RANGE_CLOEXEC
 #define CLOSE_RANGE_CLOEXEC 4
@@ -31,6 +39,7 @@ __attribute__((constructor)) static void start(void)
 
 	system_look_up_all();
 	descriptors_start();
+	offsets_start();
 	streams_start();
 	errno = saved;
 }
@@ -40,6 +49,7 @@ WRAPPER(int, close, (int fd))
 	int result;
 
 	descriptors_bar(fd);
+	offsets_closed(fd);
 	result = NEXT(close)(fd);
 	descriptors_forget(fd);
 	return result;
@@ -80,8 +90,10 @@ static void before_replacing(int fd)
 		descriptors_bar(fd);
 }
 
-static void after_replacing(int fd)
+static void after_replacing(int from, int fd, long result)
 {
+	if (result >= 0)
+		offsets_copied(from, fd);
 	if (!descriptors_are_ours())
 		return;
 	descriptors_forget(fd);
@@ -89,15 +101,15 @@ static void after_replacing(int fd)
 		streams_notice(fd);
 }
 
-#define REPLACES(name, parameters, arguments)  \
-	WRAPPER(int, name, parameters)         \
-	{                                      \
-		int result;                    \
-                                               \
-		before_replacing(fd);          \
-		result = NEXT(name) arguments; \
-		after_replacing(fd);           \
-		return result;                 \
+#define REPLACES(name, parameters, arguments)      \
+	WRAPPER(int, name, parameters)             \
+	{                                          \
+		int result;                        \
+                                                   \
+		before_replacing(fd);              \
+		result = NEXT(name) arguments;     \
+		after_replacing(from, fd, result); \
+		return result;                     \
 	}
 
 REPLACES(dup2, (int from, int fd), (from, fd))
@@ -110,17 +122,20 @@ WRAPPER(long, syscall, (long number, long a, long b, long c, long d, long e, lon
 
 	if (number == SYS_close) {
 		descriptors_bar((int)a);
+		offsets_closed((int)a);
 		result = NEXT(syscall)(number, a, b, c, d, e, f);
 		descriptors_forget((int)a);
 	} else if (number == SYS_dup2 || number == SYS_dup3) {
 		before_replacing((int)b);
 		result = NEXT(syscall)(number, a, b, c, d, e, f);
-		after_replacing((int)b);
+		after_replacing((int)a, (int)b, result);
 	} else if (number == SYS_close_range) {
 		before_close_range((unsigned)a, (unsigned)b, c);
 		result = NEXT(syscall)(number, a, b, c, d, e, f);
 		after_close_range((unsigned)a, (unsigned)b, c);
 	} else {
+		if (number == SYS_fork || number == SYS_clone || number == SYS_clone3)
+			offsets_share_all();
 		return NEXT(syscall)(number, a, b, c, d, e, f);
 	}
 	return result;
@@ -129,6 +144,15 @@ WRAPPER(long, syscall, (long number, long a, long b, long c, long d, long e, lon
 static int handed_out(int fd)
 {
 	descriptors_forget(fd);
+	offsets_opened(fd);
+	return fd;
+}
+
+static int copied(int from, int fd)
+{
+	descriptors_forget(fd);
+	if (fd >= 0)
+		offsets_copied(from, fd);
 	return fd;
 }
 
@@ -141,7 +165,9 @@ static bool made_room(void)
 static int after_fcntl(int fd, int command, long argument, int result)
 {
 	if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)
-		return handed_out(result);
+		return copied(fd, result);
+	if (command == F_SETFL && argument & O_APPEND)
+		sizes_deflate(fd);
 	/* Flags belong to the open file, which other numbers may share. */
 	if (command == F_SETFL && argument & (O_APPEND | O_DIRECT))
 		descriptors_let_go();
@@ -149,14 +175,6 @@ static int after_fcntl(int fd, int command, long argument, int result)
 		descriptors_forget(fd);
 	return result;
 }
-
-/* A last argument that the caller left out is passed on as whatever was in its place, as the C library does. */
-#define TAKE_LAST(type, name, after) \
-	va_list rest;                \
-	type name;                   \
-	va_start(rest, after);       \
-	name = va_arg(rest, type);   \
-	va_end(rest)
 
 #define CONTROLS(name)                                                                        \
 	WRAPPER(int, name, (int fd, int command, ...))                                        \
@@ -196,10 +214,18 @@ HANDS_OUT(__openat_2, (int dir, const char *path, int flags), (dir, path, flags)
 HANDS_OUT(__openat64_2, (int dir, const char *path, int flags), (dir, path, flags))
 HANDS_OUT(creat, (const char *path, mode_t mode), (path, mode))
 HANDS_OUT(creat64, (const char *path, mode_t mode), (path, mode))
-HANDS_OUT(dup, (int fd), (fd))
 HANDS_OUT(socket, (int domain, int type, int protocol), (domain, type, protocol))
 HANDS_OUT(accept, (int fd, void *address, void *len), (fd, address, len))
 HANDS_OUT(accept4, (int fd, void *address, void *len, int flags), (fd, address, len, flags))
+
+WRAPPER(int, dup, (int from))
+{
+	int fd = NEXT(dup)(from);
+
+	if (fd < 0 && made_room())
+		fd = NEXT(dup)(from);
+	return copied(from, fd);
+}
 
 /* A failure spoils the pattern, so there is no second try. */
 #define MAKES_TEMPORARY(name, parameters, arguments)     \
@@ -251,6 +277,7 @@ static FILE *new_stream(FILE *stream)
                                                        \
 		if (!stream && made_room())            \
 			stream = NEXT(name) arguments; \
+		offsets_opened(number_of(stream));     \
 		return new_stream(stream);             \
 	}
 
@@ -262,8 +289,10 @@ WRAPPER(FILE *, fdopen, (int fd, const char *mode))
 {
 	FILE *stream = NEXT(fdopen)(fd, mode);
 
-	if (stream && mode[0] == 'a')
+	if (stream && mode[0] == 'a') {
 		descriptors_let_go();
+		sizes_deflate(fd);
+	}
 	return new_stream(stream);
 }
 
@@ -275,6 +304,7 @@ WRAPPER(FILE *, fdopen, (int fd, const char *mode))
 		descriptors_bar(fd);                                              \
 		stream = NEXT(name)(path, mode, stream);                          \
 		descriptors_forget(fd);                                           \
+		offsets_opened(number_of(stream));                                \
 		return new_stream(stream);                                        \
 	}
 
@@ -287,6 +317,7 @@ WRAPPER(int, fclose, (FILE * stream))
 	int result, fd = number_of(stream);
 
 	descriptors_bar(fd);
+	offsets_closed(fd);
 	result = NEXT(fclose)(stream);
 	descriptors_forget(fd);
 	return result;

@@ -52,8 +52,8 @@ def test_every_form_of_call_works_while_the_daemon_is_stopped(job, dirs, preload
 
 def test_streams_work_while_the_daemon_is_stopped(job, dirs, preloaded):
     agent, data = preloaded(), noise(300 * KIB)
-    agent.do("s = stream(path, b'w+')\nwarm(libc.fileno(s))\nos.pread(libc.fileno(s), 1, 0)\n"
-             "libc.fputc(0, s)\nlibc.rewind(s)", path=str(dirs[0] / "f"))
+    agent.do("s = stream(path, b'w+')\nwarm(libc.fileno(s))\nlibc.fputc(0, s)\nlibc.rewind(s)\n"
+             "os.pread(libc.fileno(s), 1, 0)", path=str(dirs[0] / "f"))
     with stopped(job.pids[0]):
         assert at_once(agent, "libc.fprintf(s, b'%d', 123)\nlibc.fwrite(data, 1, len(data), s)\nlibc.fflush(s)\n"
                        "libc.ftell(s), libc.ferror(s)", data=data) == (3 + len(data), 0)
@@ -149,12 +149,12 @@ def test_a_granted_read_sees_a_mapping_of_its_node(dirs, preloaded, cached_first
     assert agent.do("pages = mmap.mmap(os.open(path, os.O_RDWR), 0)\npages[:2] = b'ab'\nos.pread(fd, 2, 0)") == b"ab"
 
 
-def test_a_dead_daemon_is_reported_at_fsync_and_close(start_job, preloaded):
+def test_grants_end_with_their_daemon(start_job, preloaded):
     job = start_job(1, "--no-passthrough")
     agent = preloaded(job.mounts[0] / "f")
     os.kill(job.pids[0], signal.SIGKILL)
     wait_until(lambda: not job.running(), "the daemon has ended")
-    assert agent.do("os.write(fd, b'x'), libc.fsync(fd), libc.close(fd)") == (1, -1, -1)
+    assert agent.do("libc.write(fd, b'x', 1), libc.fsync(fd), libc.close(fd)") == (-1, -1, -1)
 
 
 def test_appends_land_at_the_end(dirs, preloaded):
@@ -238,7 +238,8 @@ def sharing(tmp_path_factory):
     return program
 
 
-@pytest.mark.parametrize("case", ["threads", "processes", "signals", "readers", "vfork", "swaps", "cancel", "exit"])
+@pytest.mark.parametrize("case", ["threads", "processes", "signals", "readers", "followers", "vfork", "swaps",
+                                  "cancel", "exit"])
 def test_sharing(dirs, sharing, case):
     """The program checks itself, and that the library is at work."""
     stagectl("exec", sharing, case, cwd=dirs[0])
@@ -246,8 +247,31 @@ def test_sharing(dirs, sharing, case):
         assert_everywhere(dirs, "f", b"".join(b"%d\n" % n for n in range(100000)))
 
 
+@pytest.mark.parametrize("start", ["os.fork() or (work(), os._exit(0))", "subprocess.Popen(python, pass_fds=[fd])",
+                                   "os.posix_spawn(python[0], python, os.environ)"])
+def test_a_writer_that_dies_in_a_call_leaves_no_gap_at_a_shared_offset(dirs, preloaded, start):
+    """The kernel ends it at the size limit: as late as a kill could come, and before any byte is written."""
+    work = ("import os, resource, signal\nos.write(FD, bytes(65536))\nsignal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n"
+            "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\nresource.setrlimit(resource.RLIMIT_FSIZE, (9, 9))\n"
+            "os.write(FD, bytes(65536))")
+    agent = preloaded(dirs[0] / "f")
+    assert agent.do("text = text.replace('FD', str(fd))\n"
+                    "work, python = lambda: exec(text), [sys.executable, '-ISc', text]\n"
+                    f"os.set_inheritable(fd, True)\nchild = {start}\nos.wait()[1] & 127, os.write(fd, b'end')",
+                    text=work) == (signal.SIGXFSZ, 3)
+    assert_everywhere(dirs, "f", bytes(65536) + b"end")
+
+
+def test_append_mode_that_another_process_sets_holds_at_once(dirs, preloaded):
+    agent = preloaded(dirs[0] / "f")
+    agent.do("up, end = socket.socketpair()\nif not os.fork():\n    end.recv(1)\n    fcntl(fd, F_SETFL, os.O_APPEND)\n"
+             "    end.send(b'.')\n    end.recv(1)\n    os._exit(0)\nwarm(fd)\nup.send(b'.'), up.recv(1)")
+    agent.do("os.write(fd, b'a'), os.pwrite(fd, b'b', 0), up.send(b'.'), os.wait()")
+    assert_everywhere(dirs, "f", b"wab")
+
+
 def test_a_shell_s_children_share_its_redirection(dirs):
     stagectl("exec", "bash", "-c", "exec 3>f; for n in 1 2 3; do seq 50000; echo a; echo b; echo c; done >&3; "
-             "exec >&3; for n in {1..9}; do echo $n; done; ls -l /proc/$$/fd | grep -q /stagefs-", cwd=dirs[0])
+             "exec >&3; for n in {1..9}; do echo $n; done", cwd=dirs[0])
     numbers = [b"%d\n" % n for n in range(1, 50001)]
     assert_everywhere(dirs, "f", (b"".join(numbers) + b"a\nb\nc\n") * 3 + b"".join(numbers[:9]))

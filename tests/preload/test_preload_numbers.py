@@ -1,6 +1,7 @@
 """However a descriptor number changes its meaning, no write lands in the wrong file."""
 
 import platform
+import resource
 
 import pytest
 from preloadkit import own_descriptors
@@ -55,6 +56,34 @@ def test_a_number_that_was_closed_unseen_is_handed_out_again(dirs, scratch, agen
     assert agent.do(f"unseen.close(fd)\n{opening} == fd, os.write(fd, b'other')") == (True, 5)
     assert (scratch / "other").read_bytes() == b"other"
     assert_everywhere(dirs, "f", b"w")
+
+
+@pytest.mark.parametrize("call", ["os.write(fd, b'other')", "os.pwrite(fd, b'other', 0)"])
+@pytest.mark.parametrize("on_mount", [False, True])
+def test_a_number_that_is_closed_and_opened_unseen(dirs, scratch, agent, on_mount, call):
+    other = (dirs[0] if on_mount else scratch) / "other"
+    assert agent.do(f"unseen.close(fd)\nunseen.creat(name, 0o644) == fd, {call}", name=bytes(other)) == (True, 5)
+    assert other.read_bytes() == b"other"
+    assert_everywhere(dirs, "f", b"w")
+
+
+def test_the_same_file_opened_unseen_has_its_new_rights(dirs, agent):
+    assert agent.do("unseen.close(fd)\nunseen.open(path.encode(), os.O_RDONLY) == fd, libc.write(fd, b'x', 1)") == (
+        True, -1)
+    assert_everywhere(dirs, "f", b"w")
+
+
+@pytest.mark.parametrize("options", [["--no-passthrough"], ["--layout", "local"]])
+def test_fast_paths_give_way_when_the_daemon_is_short_of_descriptors(start_job, preloaded, options):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    job = start_job(2, *options)
+    resource.prlimit(job.pids[0], resource.RLIMIT_NOFILE, (128, 128))
+    agent = preloaded()
+    agent.do("resource.setrlimit(resource.RLIMIT_NOFILE, limits)\n"
+             "fds = [os.open(f'{top}/{n}', os.O_RDWR | os.O_CREAT, 0o644) for n in range(150)]\n"
+             "[os.write(fd, b'x' * 65536) for fd in fds]", top=job.mounts[0], limits=limits)
+    assert {path.read_bytes() for path in job.mounts[1].iterdir()} == {b"x" * 65536}
+    assert own_descriptors(agent.process.pid) or "local" in options
 
 
 def test_own_descriptors_are_high_and_end_at_exec(agent):

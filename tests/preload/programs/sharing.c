@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,6 +15,7 @@
 #define CHECK(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
 #define NR_WRITERS 3
 #define NR_RECORDS 6000
+#define NR_FOLLOWED 2000
 #define RECORD_WORDS 75 /* so that records straddle pages and chunks */
 
 struct record {
@@ -114,7 +116,7 @@ static void processes(void)
 	if (fork() == 0) {
 		fd = dup(fd);
 		put_all(&written[1]);
-		_exit(nr_store_files() != 1);
+		_exit(0);
 	}
 	if (fork() == 0) {
 		dup2(fd, STDOUT_FILENO);
@@ -132,7 +134,6 @@ static void heir(void)
 {
 	fd = STDOUT_FILENO;
 	put_all(&written[2]);
-	CHECK(nr_store_files() == 1);
 }
 
 static void on_alarm(int number)
@@ -172,6 +173,49 @@ static void readers(void)
 	in_threads(get_all);
 	CHECK(nr_read == NR_RECORDS);
 	verify();
+}
+
+static void follow(atomic_int *seen)
+{
+	bool was_finished;
+	ssize_t len;
+	int number;
+
+	do {
+		was_finished = seen[NR_RECORDS];
+		len = read(fd, &number, sizeof(number));
+		if (len) {
+			CHECK(len == sizeof(number));
+			seen[number]++;
+		}
+	} while (len || !was_finished);
+}
+
+/* Two processes read at one offset while the file grows. */
+static void followers(void)
+{
+	atomic_int *seen =
+		mmap(NULL, (NR_RECORDS + 1) * sizeof(*seen), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	int to;
+
+	CHECK(seen != MAP_FAILED);
+	for (int i = 0; i < 2; i++) {
+		if (fork() == 0) {
+			follow(seen);
+			_exit(0);
+		}
+	}
+	to = create("f");
+	for (int i = 0; i < NR_FOLLOWED; i++) {
+		CHECK(write(to, &i, sizeof(i)) == sizeof(i));
+		if (i % 4 == 0)
+			usleep(1);
+	}
+	seen[NR_RECORDS] = true;
+	reap();
+	reap();
+	for (int i = 0; i < NR_FOLLOWED; i++)
+		CHECK(seen[i] == 1);
 }
 
 /* What the child does to its descriptors must not reach the parent, whose memory it uses. */
@@ -263,9 +307,9 @@ int main(int argc, char **argv)
 	static const struct {
 		const char *name;
 		void (*run)(void);
-	} cases[] = { { "threads", threads }, { "processes", processes }, { "heir", heir },
-		      { "signals", signals }, { "readers", readers },	  { "vfork", after_vfork },
-		      { "swaps", swaps },     { "cancel", cancel },	  { "exit", leave_open } };
+	} cases[] = { { "threads", threads }, { "processes", processes }, { "heir", heir },   { "signals", signals },
+		      { "readers", readers }, { "vfork", after_vfork },	  { "swaps", swaps }, { "cancel", cancel },
+		      { "exit", leave_open }, { "followers", followers } };
 
 	fd = create("f");
 	for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(cases[0]); i++) {

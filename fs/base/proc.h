@@ -1,0 +1,11 @@
+/* What /proc shows of another process's thread. */
+#ifndef STAGEFS_BASE_PROC_H
+#define STAGEFS_BASE_PROC_H
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+/* Reads the thread's file `name` into `text`, as a string. Some of them block while the process is in exec(). */
+bool proc_read(pid_t thread, const char *name, char *text, size_t size);
+
+#endif

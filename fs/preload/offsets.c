@@ -1,0 +1,131 @@
+#include "fs/preload/offsets.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdint.h>
+
+#include "fs/preload/descriptors.h"
+#include "fs/preload/sizes.h"
+#include "fs/preload/system.h"
+
+#define NR_TICKETS 4096
+#define PRIVATE 0x80000000U
+
+/* Copies of a descriptor have one serial number. With it goes PRIVATE, until the offset is shared. */
+static _Atomic uint32_t serials[NR_FDS], last_serial;
+static _Atomic unsigned serials_end;
+static _Atomic bool reading[NR_TICKETS];
+static _Thread_local bool is_reading __attribute__((tls_model("initial-exec")));
+
+static uint32_t serial_of(int fd)
+{
+	return (unsigned)fd < NR_FDS ? serials[fd] : 0;
+}
+
+static void set_serial(int fd, uint32_t serial)
+{
+	if ((unsigned)fd >= NR_FDS)
+		return;
+	system_raise(&serials_end, (unsigned)fd + 1);
+	serials[fd] = serial;
+}
+
+/* A child of vfork() has other descriptors under our numbers. */
+void offsets_opened(int fd)
+{
+	if (fd >= 0 && descriptors_are_ours())
+		set_serial(fd, ++last_serial | PRIVATE);
+}
+
+void offsets_copied(int from, int fd)
+{
+	if (descriptors_are_ours())
+		set_serial(fd, serial_of(from));
+	else
+		offsets_share(from);
+}
+
+void offsets_closed(int fd)
+{
+	if (serial_of(fd) && descriptors_are_ours())
+		serials[fd] = 0;
+}
+
+bool offsets_is_private(int fd)
+{
+	return serial_of(fd) & PRIVATE;
+}
+
+void offsets_share(int fd)
+{
+	const uint32_t serial = serial_of(fd);
+
+	if (!(serial & PRIVATE))
+		return;
+	for (unsigned other = 0; other < serials_end; other++)
+		if (serials[other] == serial)
+			serials[other] &= ~PRIVATE;
+	sizes_deflate(fd);
+}
+
+void offsets_share_all(void)
+{
+	for (unsigned fd = 0; fd < serials_end; fd++)
+		if (serials[fd] & PRIVATE && atomic_fetch_and(&serials[fd], ~PRIVATE))
+			sizes_deflate((int)fd);
+}
+
+void offsets_share_inherited(void)
+{
+	for (unsigned fd = 0; fd < serials_end; fd++)
+		if (serials[fd] & PRIVATE && SYS(fcntl, fd, F_GETFD) == 0)
+			offsets_share((int)fd);
+}
+
+static void wait_for_reader(unsigned ticket)
+{
+	for (int naps = 0; reading[ticket]; naps++) {
+		if (naps == MAX_NAPS)
+			reading[ticket] = false;
+		system_nap();
+	}
+}
+
+bool offsets_begin_read(int fd, unsigned *ticket)
+{
+	const uint32_t serial = serial_of(fd);
+
+	/* A signal handler cannot wait for the call that it has interrupted. */
+	if (!serial || is_reading)
+		return false;
+	*ticket = serial % NR_TICKETS;
+	is_reading = true;
+	if (serial & PRIVATE && !atomic_exchange(&reading[*ticket], true)) {
+		if (offsets_is_private(fd))
+			return true;
+		reading[*ticket] = false;
+	}
+	offsets_share(fd);
+	wait_for_reader(*ticket);
+	is_reading = false;
+	return false;
+}
+
+void offsets_end_read(unsigned ticket)
+{
+	reading[ticket] = false;
+	is_reading = false;
+}
+
+static void after_fork(void)
+{
+	for (unsigned fd = 0; fd < serials_end; fd++) {
+		if (serials[fd])
+			reading[serials[fd] % NR_TICKETS] = false;
+	}
+}
+
+void offsets_start(void)
+{
+	pthread_atfork(offsets_share_all, NULL, after_fork);
+}
