@@ -1,12 +1,14 @@
 """A file is replaced without a copy only by its own, whole successor."""
 
+import json
 import os
 
 import pytest
 
+from harness import signals
 from harness.files import MIB, opened
 from harness.host import stagectl, wait_until
-from staging_kit import big, kept, kill, stage, start, temps, texts, write
+from staging_kit import big, kept, kill, stage, start, texts, worker_of, write
 
 
 @pytest.fixture(params=["in", "out"])
@@ -183,24 +185,29 @@ def test_what_was_open_when_a_daemon_died_is_torn(scratch, start_job, cleanup, d
 
 
 @pytest.mark.slow
-def test_a_leader_that_is_cut_off_leaves_later_results_alone(scratch, make_cluster, start_job):
+@pytest.mark.parametrize("looks", ["before the cut", "after it"])
+def test_a_leader_that_is_cut_off_leaves_later_results_alone(scratch, make_cluster, start_job, looks):
     cluster = make_cluster(3)
     job = start_job(cluster, "--timeout", "2s")
     bb, names = job.mounts[0], [f"f{number}" for number in range(12)]
     leader, other = cluster.nodes[:2]
-    write(leader.path(bb), {"slow": big(4 * MIB), **{f"old/{name}": "old" for name in names}})
+    write(leader.path(bb), {"first": "x" * 1000, **{f"old/{name}": "old" for name in names}})
     write(other.path(bb), {f"new/{name}": "new" for name in names})
-    target = scratch / "out"
-    # One has looked at its targets before the cut, and the other looks at them afterwards.
-    slow = start("out", "--bwlimit", "1", bb / "slow", target / "lost+found/new/f0", host=leader)
-    queued = start("out", bb / "old", target / "lost+found/new", host=leader)
-    wait_until(lambda: temps(target), "the first has begun")
-    cluster.set_link(cluster.names[0], False)
+    # With the root's node lost, that is where the later command puts the directory.
+    target = scratch / "out/lost+found/new"
+    if looks == "after it":
+        first = start("out", "--bwlimit", "1", bb / "first", target / "f0", host=leader)
+    number = start("out", "--bwlimit", "8" if looks == "before the cut" else "1M", bb / "old", target, host=leader)
+    wait_until(lambda: any(t["total_files"] for t in json.loads(leader.stagectl("status", "--json", bb).stdout)[
+        "transfers"]), "it has looked at its targets")
     try:
-        stage("out", bb, target, host=other, status=1)
-        leader.stagectl("cancel", "--mount", bb, slow)
-        said = leader.stagectl("wait", "--mount", bb, queued, status=1).stderr
+        with signals.stopped(*([worker_of(job.pids[0])] if looks == "before the cut" else [])):
+            cluster.set_link(cluster.names[0], False)
+            stage("out", bb, scratch / "out", host=other, status=1)
+        if looks == "after it":
+            leader.stagectl("cancel", "--mount", bb, first)
+        said = leader.stagectl("wait", "--mount", bb, number, status=1).stderr
     finally:
         cluster.set_link(cluster.names[0], True)
     assert said.count("is left alone") == len(names)
-    assert texts(target / "lost+found/new") == dict.fromkeys(names, "new")
+    assert texts(target) == dict.fromkeys(names, "new")

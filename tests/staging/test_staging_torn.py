@@ -64,11 +64,12 @@ def bb(pair):
     return Path(tempfile.mkdtemp(prefix="", dir=pair.mounts[1]))
 
 
-def out_after(script, mount, target):
+def out_after(script, mount, target, launcher=()):
     """Saves a whole checkpoint, runs the script on it, and saves it again. Returns what `out` said."""
     write(mount, {"ck": "whole"})
     HERE.stagectl("out", mount / "ck", target / "ck")
-    assert not subprocess.run([sys.executable, "-Sc", PRELUDE + script], cwd=mount, capture_output=True).stderr
+    words = [*launcher, sys.executable, "-Sc", PRELUDE + script]
+    assert not subprocess.run(words, cwd=mount, capture_output=True).stderr
     return HERE.stagectl("out", mount / "ck", target / "ck").stderr
 
 
@@ -81,7 +82,14 @@ def test_a_torn_file_keeps_its_last_whole_version(bb, scratch, case):
 
 @pytest.mark.parametrize("case", WHOLE)
 def test_a_whole_file_replaces_its_own_last_version(pair, bb, scratch, case):
-    if pair.kind == "passthrough" and "inherited" in case:
-        pytest.skip("nobody sees which process writes")
+    if pair.kind == "passthrough" and ("inherited" in case or "in place" in case):
+        pytest.skip("nobody sees who writes what")
     assert "warning" not in out_after(WHOLE[case], bb, scratch)
     assert texts(scratch) == texts(bb)
+
+
+@pytest.mark.parametrize("end, kept", [("die()", {"ck.prev": "whole"}), ("os._exit(0)", {})])
+def test_a_writer_with_the_preload_library(bb, scratch, end, kept):
+    script = OPEN + "[os.write(fd, b'new' * 4096) for _ in range(64)]; " + end
+    out_after(script, bb, scratch, [HERE.programs["stagectl"], "exec"])
+    assert texts(scratch) == {**texts(bb), **kept}
