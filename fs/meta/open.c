@@ -111,8 +111,6 @@ static int grant_pin(struct file *file, const struct inode *inode, uint32_t node
 
 	/* Nor could its size be raised. */
 	may_write &= !growth_is_open_elsewhere(file, node);
-	/* Only writes that are seen can tell that all of a torn file has been written again. */
-	may_write &= file->nr_writable ? file->began_whole : !(inode->flags & INODE_TORN);
 	if (file->pin == PIN_READ && site_node(file->pin_site) == node && wanted > PIN_READ)
 		return pin_for_writing(file, file->pin_site, may_write ? PIN_WRITE : PIN_MAP);
 	if (!file->pin && may_write)
