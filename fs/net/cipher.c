@@ -10,8 +10,9 @@
 
 _Static_assert(CIPHER_KEY_BYTES == crypto_kdf_KEYBYTES, "keys are derived from the secret");
 
-/* Making a context costs more than a small record, so each thread keeps one. Nothing here waits. */
-static EVP_CIPHER_CTX *thread_context(void)
+/* Making a context costs more than a small record, so each thread keeps one. Not inlined, since fibers change threads.
+ */
+static __attribute__((noinline)) EVP_CIPHER_CTX *thread_context(void)
 {
 	static _Thread_local EVP_CIPHER_CTX *context;
 
