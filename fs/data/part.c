@@ -61,7 +61,7 @@ static void recount(struct part *part)
 int part_check(struct part *part)
 {
 	recount(part);
-	return flaw_is_lost(part) ? -EIO : 0;
+	return flaw_lost_writes(part) ? -EIO : 0;
 }
 
 int part_check_all(uint64_t ino)
@@ -71,7 +71,9 @@ int part_check_all(uint64_t ino)
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
 		struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);
 
-		if (part && part_check(part) && part->nr_holds)
+		if (part && !part->nr_holds)
+			recount(part);
+		else if (part && part_check(part) && flaw_is_lost(part))
 			err = -EIO;
 	}
 	return err;
@@ -276,7 +278,7 @@ int part_hold(uint64_t ino, uint32_t disk, struct part **part)
 	if (err)
 		return err;
 	/* Only the daemon can tell which of its bytes are right. */
-	if (part_check(*part) || flaw_lost_writes(*part)) {
+	if (part_check(*part)) {
 		part_put(*part);
 		return -EIO;
 	}

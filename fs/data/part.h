@@ -61,7 +61,7 @@ void part_unlock(struct part *part);
 int part_stat(struct part *part, struct part_rep *rep);
 /* Returns -EIO if a process that has the store file open might get wrong bytes from it. */
 int part_check(struct part *part);
-/* Looks at each of the inode's store files that is open, and returns the same for those that are held. */
+/* Looks at each of the inode's store files that is open, and returns -EIO if one that is held is lost. */
 int part_check_all(uint64_t ino);
 /* After a write: counts its space, at once if the node has a capacity and else when someone asks. */
 void part_changed(struct part *part);

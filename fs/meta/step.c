@@ -8,6 +8,7 @@
 #include "fs/meta/file.h"
 #include "fs/meta/orphan.h"
 #include "fs/meta/session.h"
+#include "fs/meta/sync.h"
 #include "fs/meta/xattr.h"
 
 _Static_assert(sizeof(struct step) == 304, "store format");
@@ -163,4 +164,6 @@ void step_applied(const struct step *step)
 {
 	if (step->kind == STEP_UNLINK)
 		orphan_consider(step->ino);
+	if (step->kind == STEP_ENTRY && step->ino)
+		sync_note_entry(step->ino);
 }

@@ -16,6 +16,12 @@
 /* Directories that move meanwhile could lead round in a circle. */
 #define MAX_DEPTH 65536
 
+/* The other nodes whose inodes have got names here since we last had them flush. */
+static struct {
+	uint8_t homes[JOB_MAX_NODES / NBBY];
+	struct rounds syncs;
+} named;
+
 static bool is_marked(uint64_t ino)
 {
 	struct db_bytes value;
@@ -118,18 +124,38 @@ static int serve_sync_path(struct rpc *call)
 	return err ? err : journal_sync();
 }
 
-static int sync_node(void *nodes, size_t i)
+/* A node that is lost may hold nothing of the file. */
+static int sync_node(void *arg, size_t node)
 {
-	const uint32_t node = nodes ? ((const uint32_t *)nodes)[i] : (uint32_t)i;
 	struct entry_req none = { 0 };
-	int err = nodes && node_is_quiet(node) ? 0 : rpc_ask(node, OP_SYNC_PATH, &none, &none);
+	int err = rpc_ask((uint32_t)node, OP_SYNC_PATH, &none, &none);
 
-	return node_is_lost(node) ? 0 : err;
+	(void)arg;
+	return node_is_lost((uint32_t)node) ? 0 : err;
 }
 
-int sync_nodes(const uint32_t *nodes, size_t count)
+void sync_note_entry(uint64_t ino)
 {
-	return fiber_each(count, SYNC_WIDTH, sync_node, (void *)nodes);
+	if (ino_home(ino) != job.self)
+		setbit(named.homes, ino_home(ino) % JOB_MAX_NODES);
+}
+
+static int sync_home(void *arg, size_t node)
+{
+	int err;
+
+	if (isclr(named.homes, node))
+		return 0;
+	clrbit(named.homes, node);
+	err = sync_node(arg, node);
+	if (err || node_is_lost((uint32_t)node))
+		setbit(named.homes, node);
+	return err;
+}
+
+static int sync_homes(void *arg)
+{
+	return fiber_each(job.nr_nodes, SYNC_WIDTH, sync_home, arg);
 }
 
 /* An inode knows only its latest name. Its others may be with any node. */
@@ -143,7 +169,7 @@ static int sync_names(const struct inode *inode)
 		err = calls < MAX_DEPTH ? rpc_ask(ino_home(name.dir), OP_SYNC_PATH, &name, &next) : -ESTALE;
 	}
 	if (err == -ESTALE || (!err && !S_ISDIR(inode->attr.mode) && inode->attr.nlink > 1))
-		return sync_nodes(NULL, job.nr_nodes);
+		return fiber_each(job.nr_nodes, SYNC_WIDTH, sync_node, NULL);
 	return err;
 }
 
@@ -166,6 +192,8 @@ static int sync_file(void *arg)
 
 	err = err ? err : sync_parts(&inode);
 	err = err ? err : sync_path(file, &inode);
+	if (!err && S_ISDIR(inode.attr.mode))
+		err = rounds_join(&named.syncs, sync_homes, NULL);
 	/* It has been removed. */
 	if (err == -ESTALE)
 		err = 0;
@@ -226,4 +254,18 @@ size_t sync_list_nodes(const uint64_t *inos, size_t count, uint32_t *nodes)
 			nr_nodes = add_node(nodes, add_node(nodes, nr_nodes, job.self), ino_home(inode.attr.parent));
 	}
 	return nr_nodes;
+}
+
+static int sync_unless_quiet(void *nodes, size_t i)
+{
+	const uint32_t node = ((const uint32_t *)nodes)[i];
+
+	if (!node_is_quiet(node))
+		sync_node(NULL, node);
+	return 0;
+}
+
+void sync_nodes(const uint32_t *nodes, size_t count)
+{
+	fiber_each(count, SYNC_WIDTH, sync_unless_quiet, (void *)nodes);
 }

@@ -17,6 +17,8 @@ struct sync_mark {
 };
 
 void sync_serve(void);
+/* The inode has got a name here, so the next fsync of a directory flushes its home too. */
+void sync_note_entry(uint64_t ino);
 
 /*
  * Before some of a file's data is freed: flushes the records that say so, if the file has a mark. A disk that fails
@@ -30,7 +32,7 @@ void sync_before_evicting(uint64_t ino);
  * that was flushed leads to it. `nodes` has room for count + 1. Does not wait.
  */
 size_t sync_list_nodes(const uint64_t *inos, size_t count, uint32_t *nodes);
-/* Passes over those that are slow to answer. With NULL, flushes nodes 0 to count - 1 unless they are lost. */
-int sync_nodes(const uint32_t *nodes, size_t count);
+/* Passes over those that fail, or are slow to answer. */
+void sync_nodes(const uint32_t *nodes, size_t count);
 
 #endif

@@ -77,6 +77,13 @@ def with_records_of(stores, others, nodes):
     return boot_again(stores)
 
 
+def lose_databases(job, place):
+    stores = boot_again(copy_stores(job, place))
+    for store in stores:
+        (folder(store) / "meta.db").write_bytes(b"")
+    return stores
+
+
 def churn(job, count):
     """Uses every node's free pages many times over."""
     for node, mount in enumerate(job.mounts):
@@ -125,10 +132,17 @@ def test_fsync_flushes_every_node_on_the_path_and_no_other(start_job, scratch):
     os.link(job.mounts[3] / "a/b/f", job.mounts[3] / "aside/first")
     os.link(job.mounts[3] / "a/b/f", job.mounts[3] / "latest")
     save(job.mounts[3] / "a/b/f", b"deep")
-    stores = boot_again(copy_stores(job, scratch / "cut"))
-    for store in stores:
-        (folder(store) / "meta.db").write_bytes(b"")
-    has_all(stores, scratch / "out", dict.fromkeys(["a/b/f", "aside/first", "latest"], b"deep"))
+    wanted = dict.fromkeys(["a/b/f", "aside/first", "latest"], b"deep")
+    has_all(lose_databases(job, scratch / "cut"), scratch / "out", wanted)
+
+
+def test_fsync_of_a_directory_flushes_what_other_nodes_made_in_it(start_job, scratch):
+    job = start_job(3, "--no-passthrough")
+    (job.mounts[1] / "latest").symlink_to("step9")
+    (job.mounts[2] / "DONE").touch()
+    sync_directory(job.mounts[0])
+    has_all(lose_databases(job, scratch / "cut"), scratch / "out", {"DONE": b""})
+    assert os.readlink(scratch / "out/latest") == "step9"
 
 
 @pytest.mark.parametrize("behind", [(1,), (2,), (3,), (1, 3), (2, 3)])
@@ -186,9 +200,7 @@ def test_the_journal_does_not_grow_with_the_changes(start_job, scratch):
     sync_directory(job.mounts[0])
     sizes = {path.name: path.stat().st_size for path in folder(job.stores[0]).glob("[mj]*")}
     assert sizes["journal"] < 3 * MIB and sizes["meta.db"] <= 4 * MIB
-    stores = boot_again(copy_stores(job, scratch / "cut"))
-    (folder(stores[0]) / "meta.db").write_bytes(b"")
-    has_all(stores, scratch / "out", {"f": b"kept"})
+    has_all(lose_databases(job, scratch / "cut"), scratch / "out", {"f": b"kept"})
     assert os.getxattr(scratch / "out/f", "user.note") == b"the last"
 
 
