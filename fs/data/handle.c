@@ -15,6 +15,8 @@
 #include "fs/data/stream.h"
 #include "fs/meta/deadlock.h"
 
+#define HELD_PAUSE_NS (10 * NS_PER_MS)
+
 static struct table open_files;
 static uint64_t last_handle_id;
 
@@ -120,7 +122,12 @@ int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted
 	file = open_file_get(ino);
 	growth_learn(file, emptied.attr.generation, 0);
 	gate_lock(&file->gate);
-	err = tell_open(file, writable, wanted, origin == FROM_KERNEL);
+	/* Write-back is finishing a copy, and may have to open the file for that. */
+	while ((err = tell_open(file, writable, wanted, origin == FROM_KERNEL)) == -EINPROGRESS) {
+		gate_unlock(&file->gate);
+		fiber_sleep(HELD_PAUSE_NS);
+		gate_lock(&file->gate);
+	}
 	if (!err) {
 		if (origin == FROM_KERNEL)
 			growth_opened(file);

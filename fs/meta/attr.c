@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "fs/job/job.h"
+#include "fs/meta/backing.h"
 #include "fs/meta/growth.h"
 #include "fs/meta/intent.h"
 #include "fs/meta/lease.h"
@@ -295,6 +296,8 @@ static int serve_set(struct rpc *call)
 
 	if (err || req->change.what == SET_SAVED)
 		return err ? err : mark_saved(req, call->from, call->rep);
+	if (req->change.what & SET_SIZE)
+		backing_before_truncate(req->note.ino);
 	file = file_get(req->note.ino);
 	err = file_lock(file, &inode);
 	if (!err) {

@@ -73,6 +73,22 @@ void backing_before_open(uint64_t ino)
 		backing_hooks->recheck(ino);
 }
 
+/* Whoever has just emptied it must go on, or the empty file would pass for a whole version. */
+int backing_admit_writer(uint64_t ino)
+{
+	struct inode inode;
+
+	return backing_hooks && !inode_get(ino, &inode) && inode.attr.size && backing_hooks->holds_up(ino)
+		       ? -EINPROGRESS
+		       : 0;
+}
+
+void backing_before_truncate(uint64_t ino)
+{
+	while (!file_count_writable(ino) && backing_admit_writer(ino))
+		fiber_sleep(LOOK_NS);
+}
+
 void backing_fill(struct inode *inode)
 {
 	inode->flags |= INODE_BACKED;

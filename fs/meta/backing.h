@@ -30,6 +30,8 @@ struct backing_hooks {
 	int (*hurry)(uint64_t *sweeps);
 	/* Looks whether someone else has changed the file there, and if so tries backing_renew(). Waits. */
 	int (*recheck)(uint64_t ino);
+	/* At a file's home: whether write-back needs it to stand still just now, so that a new writer is to wait. */
+	bool (*holds_up)(uint64_t ino);
 	/* Whether --exclude keeps that path, from the mount's root, from being written back. */
 	bool (*is_excluded)(const char *path, bool is_dir);
 
@@ -59,6 +61,10 @@ uint64_t backing_bytes(const struct inode *inode);
 bool backing_splits(const struct inode *inode, uint64_t offset);
 /* Before an open: attributes and cached data must be of the file that the rest will come from. Waits. */
 void backing_before_open(uint64_t ino);
+/* Before an open for writing. -EINPROGRESS: its node is to ask again in a moment, and to serve readers meanwhile. */
+int backing_admit_writer(uint64_t ino);
+/* Waits for the same reason. */
+void backing_before_truncate(uint64_t ino);
 
 /* For staging/backing. */
 

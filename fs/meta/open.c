@@ -165,12 +165,14 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 
 static int serve_open(struct rpc *call)
 {
+	const struct open_req *req = call->req;
 	int err = session_admit(call->from);
 
 	if (err)
 		return err;
-	backing_before_open(((const struct open_req *)call->req)->ino);
-	return file_serve_locked(call, open_locked);
+	backing_before_open(req->ino);
+	err = req->writable ? backing_admit_writer(req->ino) : 0;
+	return err ? err : file_serve_locked(call, open_locked);
 }
 
 static bool ends_torn(const struct file *file, const struct inode *inode)

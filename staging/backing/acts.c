@@ -22,7 +22,7 @@ static struct {
 	bool moves_dir;
 	int doubt;     /* why their outcome is unknown */
 	int flush_err; /* since acts_recover() */
-	uint64_t clock, move_clock;
+	uint64_t clock, move_clock, nr_recovered;
 	struct waitq ended;
 } acts;
 
@@ -230,8 +230,10 @@ static int settle_doubt(struct lane *lane)
 		deeds[i].flags |= DEED_IN_DOUBT;
 	}
 	err = acts_run_deeds(lane, acts.nr_under_way, used, &request);
-	for (size_t i = 0; i < acts.nr_under_way && !err; i++)
+	for (size_t i = 0; i < acts.nr_under_way && !err; i++) {
 		err = deeds[i].err == -ECANCELED ? 0 : deeds[i].err;
+		acts.nr_recovered += !deeds[i].err;
+	}
 	return err ? err : record_outcomes(deeds);
 }
 
@@ -303,6 +305,11 @@ void acts_init(void)
 		begin_row(count);
 		end_row(-EIO);
 	}
+}
+
+uint64_t acts_nr_recovered(void)
+{
+	return acts.nr_recovered;
 }
 
 int acts_doubt(void)

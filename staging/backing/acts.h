@@ -42,6 +42,8 @@ int acts_do(const struct errand *errand);
 void acts_init(void);
 /* Settles what was cut short, and repeats flushes that failed. No act succeeds until this has. */
 int acts_recover(void);
+/* How many acts it has found to be done. */
+uint64_t acts_nr_recovered(void);
 
 /* Why the outcome of some acts is unknown; or 0. */
 int acts_doubt(void);

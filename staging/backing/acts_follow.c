@@ -10,8 +10,13 @@ static void tell_conflict(const struct act *act, const struct deed *deed)
 	const bool hidden_dir = S_ISDIR(act->to.type) && name_is_hidden(name);
 	char *path = acts_path_at(&act->to), *aside;
 
-	aside = shadow_path(act->to.dir, conflict_name(hidden_dir ? "stagefs" : name, act->mark).text);
-	if (deed->flags & DEED_SET_ASIDE && hidden_dir)
+	aside = shadow_path(act->to.dir, conflict_name(hidden_dir ? "stagefs" : name, deed->mark).text);
+	if (deed->flags & DEED_KEPT_PREV)
+		news_conflict("%s was not closed in good order; the version before it is kept as %s" BACKUP_SUFFIX,
+			      path, path);
+	else if (deed->flags & DEED_SET_ASIDE && act->flags & DEED_TORN)
+		news_conflict("%s was not closed in good order; the version before it is kept as %s", path, aside);
+	else if (deed->flags & DEED_SET_ASIDE && hidden_dir)
 		news_conflict("a directory that left the mount held other names; they are kept in %s", aside);
 	else if (deed->flags & DEED_SET_ASIDE)
 		news_conflict("someone else changed %s; that version is kept as %s", path, aside);
@@ -23,12 +28,36 @@ static void tell_conflict(const struct act *act, const struct deed *deed)
 	free(path);
 }
 
-static void follow_attrs(struct given *given, const struct act *act)
+/* The name under which it is kept has moved its ctime. */
+static void note_kept(const struct shadow *old)
 {
-	if (act->flags & DEED_MODE) {
+	struct edition edition;
+
+	if (!edition_get(old->ino, old->edition, &edition))
+		return;
+	edition.flags |= EDITION_TWIN;
+	edition_put(&edition);
+}
+
+static void follow_move(struct edition *edition, bool elder_is_safe)
+{
+	edition->flags &= ~EDITION_FRESH;
+	if (edition->flags & EDITION_TORN && elder_is_safe)
+		edition->flags |= EDITION_COVERED;
+}
+
+/* Of a deed that was cut short, only the mode shows. The rest is set again. */
+static void follow_attrs(struct given *given, const struct act *act, const struct deed *deed)
+{
+	const bool in_doubt = deed->flags & DEED_IN_DOUBT;
+
+	if (act->flags & DEED_MODE &&
+	    (!in_doubt || !((deed->result.mode ^ mode_for_now(act->given.mode)) & ACCESSPERMS)))
 		given->mode = act->given.mode;
+	if (in_doubt)
+		return;
+	if (act->flags & DEED_MODE)
 		given->marks = act->given.marks;
-	}
 	if (act->flags & DEED_TIMES)
 		given->mtime_ns = act->given.mtime_ns;
 	if (act->flags & DEED_XATTRS)
@@ -60,19 +89,23 @@ void acts_follow(const struct act *act, const struct deed *deed)
 	const bool replaces = act->to.dir && shadow_at(act->to.dir, act->to.name.text, &old);
 	const bool made_again = act->kind == DEED_MAKE && !deed->err && old.ino == act->to.ino && S_ISDIR(old.type) &&
 				!(deed->flags & DEED_WAS_THERE);
+	const bool kept = deed->flags & (DEED_SET_ASIDE | DEED_KEPT_PREV);
 	struct edition edition;
-	bool known = edition_get(act->to.ino, act->to.edition, &edition);
+	bool known;
 
-	if (deed->flags & DEED_SET_ASIDE || made_again || (act->kind == DEED_REMOVE && deed->flags & DEED_WAS_THERE))
+	if (kept && replaces)
+		note_kept(&old);
+	known = edition_get(act->to.ino, act->to.edition, &edition);
+	if (kept || made_again || (act->kind == DEED_REMOVE && deed->flags & DEED_WAS_THERE))
 		tell_conflict(act, deed);
 	if (!deed->err && act->kind == DEED_MAKE && (!known || made_again)) {
 		edition = made_edition(act, deed);
 		known = true;
 	}
-	if (!deed->err && act->kind == DEED_ATTRS && !(deed->flags & DEED_IN_DOUBT))
-		follow_attrs(&edition.given, act);
-	if (!deed->err && act->kind == DEED_MOVE && !name_is_hidden(act->to.name.text))
-		edition.flags &= ~EDITION_FRESH;
+	if (!deed->err && act->kind == DEED_ATTRS)
+		follow_attrs(&edition.given, act, deed);
+	if (!deed->err && known && act->kind == DEED_MOVE && !name_is_hidden(act->to.name.text))
+		follow_move(&edition, replaces && (kept || !(act->flags & DEED_TORN)));
 	if (!deed->err && (act->kind == DEED_MOVE || act->kind == DEED_LINK))
 		edition.flags &= ~EDITION_PRIVATE;
 	if (known && deed->result.mode) {

@@ -10,6 +10,7 @@
 #include "fs/net/nodes.h"
 #include "staging/backing/acts.h"
 #include "staging/backing/content.h"
+#include "staging/backing/holds.h"
 #include "staging/backing/import.h"
 #include "staging/backing/keeper.h"
 #include "staging/backing/outside.h"
@@ -141,7 +142,7 @@ static int flush_here(struct control_call *call, json_t *args, json_t *reply)
 {
 	const json_t *array = json_object_get(args, "paths");
 	char **paths = take_paths(array);
-	struct demand demand = { 0 };
+	struct demand demand = { .audit = json_get_bool(args, "audit") ? AUDIT_WANTED : AUDIT_NONE };
 	int err = 0;
 
 	if (!paths)
@@ -209,6 +210,7 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 					.note_inode = changes_note_inode,
 					.hurry = hurry,
 					.recheck = recheck,
+					.holds_up = hold_stops_writer,
 					.is_excluded = is_excluded };
 	content_init(&hooks);
 	backing_hooks = &hooks;
@@ -257,7 +259,7 @@ static int await_demand(struct demand *demand, bool (*abandoned)(void *arg), voi
 
 int backing_drain(bool (*abandoned)(void *arg), void *arg, json_t *failures, json_t *warnings)
 {
-	struct demand demand = { .final = true };
+	struct demand demand = { .final = true, .audit = AUDIT_WANTED };
 	int err;
 
 	if (!job.backing_path || job.self != KEEPER)
@@ -268,7 +270,7 @@ int backing_drain(bool (*abandoned)(void *arg), void *arg, json_t *failures, jso
 	return err;
 }
 
-int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *warnings)
+int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *failures, json_t *warnings)
 {
 	struct demand demand = { .final = true, .tidy = true };
 	struct shadow hidden = { 0 };
@@ -278,7 +280,7 @@ int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *warnings)
 		return 0;
 	err = await_demand(&demand, abandoned, arg);
 	json_array_clear(warnings);
-	tell(&demand, warnings, warnings);
+	tell(&demand, failures, warnings);
 	keeper_withdraw(&demand);
 	hidden = (struct shadow){ 0 };
 	for (size_t i = 0; i < NEWS_MOST_LINES && shadow_next_hidden(&hidden); i++) {

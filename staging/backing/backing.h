@@ -26,9 +26,9 @@ int backing_drain(bool (*abandoned)(void *arg), void *arg, json_t *failures, jso
 
 /*
  * At node 0, after backing_drain(), if the stores are going to be removed: removes what is kept under hidden names for
- * their sake, and makes the modes exact. It may start `warnings` afresh, with those of the drain.
+ * their sake, and makes the modes exact. Returns as that does. It may start `warnings` afresh, with those of the drain.
  */
-int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *warnings);
+int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *failures, json_t *warnings);
 
 /* On every node, before staging_stop(): begins no more work. It does not wait for the backing directory. */
 void backing_stop(void);
@@ -38,8 +38,8 @@ void backing_stop(void);
  *   path                       the backing directory
  *   dirty_bytes, dirty_files   still to drain
  *   pending_changes            names and inodes whose changes have not reached it; 0 when it is current
- *   written_bytes, written_files, conflict_count, error_count
- *   conflicts, errors          the first few, as lines for the user (json_bytes)
+ *   written_bytes, written_files, conflict_count, error_count, waiting_count
+ *   conflicts, errors, waiting the first few, as lines for the user (json_bytes)
  */
 json_t *backing_status(void);
 

@@ -147,6 +147,7 @@ void changes_note_inode(uint64_t ino)
 	if (lacks_backing(&inode) && inode.attr.nlink && (inode.attr.size || inode.flags & INODE_UNSETTLED) &&
 	    inode.attr.version != change->closed_version && !file_count_writable(ino)) {
 		change->closed_version = inode.attr.version;
+		change->closes++;
 		change->closed_seq = change->seq;
 		change->closed_ns = change->last_ns;
 		/*

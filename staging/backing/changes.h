@@ -14,8 +14,10 @@ struct change {
 	uint64_t id, hash; /* a directory and entry_hash(); or an inode and 0 */
 	uint64_t seq;	   /* rises with each note at the node */
 	int64_t first_ns, last_ns;
-	/* Of an entry, as it is when it is collected: */
-	uint64_t ino;
+	union {
+		uint64_t ino;	 /* of an entry, as it is when it is collected */
+		uint64_t closes; /* of an inode: how often it has been changed and closed */
+	};
 	uint32_t name_len;
 	/* An inode has had another name since the first note; an entry's directory may have, and it is as it was. */
 	uint32_t moved;
@@ -72,7 +74,7 @@ int changes_unpin(uint32_t node);
 
 #define DESCRIBE_MOST 512
 
-/* Of inodes with one home. Directories' names come too, which the caller frees. */
+/* Of inodes with one home. Their latest names come too, which the caller frees. */
 void changes_describe(const uint64_t *inos, size_t count, struct facts *facts, char **names);
 
 struct receipt {
@@ -88,6 +90,11 @@ int changes_forget(uint32_t node, const struct receipt *receipts, size_t count);
 int changes_renote(uint64_t dir, bool uncovered);
 /* The same for one name, which need not have an entry. */
 int changes_renote_name(uint64_t dir, const char *name);
+/* Has a regular file count as not written back. -ENODATA if the stores hold none of its content. */
+int changes_rewrite(uint64_t ino);
+/* hold_begin() and hold_end(), at the file's home. */
+int changes_hold(uint64_t ino);
+void changes_release(uint64_t ino);
 int changes_tally(uint32_t node, struct tally *tally);
 
 #endif

@@ -1,7 +1,6 @@
 /* The keeper's side of changes.h. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "fs/meta/entry.h"
 #include "fs/net/rpc.h"
@@ -89,7 +88,7 @@ void changes_describe(const uint64_t *inos, size_t count, struct facts *facts, c
 	for (size_t i = 0; i < count; i++) {
 		facts[i] = err ? (struct facts){ .err = -EHOSTDOWN } : all[i].facts;
 		all[i].name[NAME_BYTES] = '\0';
-		names[i] = S_ISDIR(facts[i].attr.mode) ? xstrdup(all[i].name) : NULL;
+		names[i] = facts[i].attr.mode ? xstrdup(all[i].name) : NULL;
 	}
 	free(all);
 }
@@ -143,6 +142,26 @@ int changes_renote_name(uint64_t dir, const char *name)
 
 	memcpy(req.name, name, strlen(name) + 1);
 	return ask_fixed(ino_home(dir), ASK_NOTE, &req, sizeof(req), NULL, 0);
+}
+
+static int ask_about(uint64_t ino, uint64_t kind)
+{
+	return ask_fixed(ino_home(ino), kind, &ino, sizeof(ino), NULL, 0);
+}
+
+int changes_rewrite(uint64_t ino)
+{
+	return ask_about(ino, ASK_REWRITE);
+}
+
+int changes_hold(uint64_t ino)
+{
+	return ask_about(ino, ASK_HOLD);
+}
+
+void changes_release(uint64_t ino)
+{
+	ask_about(ino, ASK_RELEASE);
 }
 
 int changes_tally(uint32_t node, struct tally *tally)

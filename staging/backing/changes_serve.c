@@ -7,6 +7,7 @@
 #include "fs/meta/entry.h"
 #include "fs/meta/size.h"
 #include "staging/backing/changes_wire.h"
+#include "staging/backing/holds.h"
 
 #define TALLY_STRIDE 1024
 
@@ -244,6 +245,58 @@ static int serve_note(struct rpc *call)
 	return db_commit();
 }
 
+/* 0, which no inode has, if the request is malformed. */
+static uint64_t ino_in(const struct rpc *call)
+{
+	uint64_t ino = 0;
+
+	if (call->in_len == sizeof(ino))
+		memcpy(&ino, call->in, sizeof(ino));
+	return ino;
+}
+
+static int rewrite_locked(struct inode *inode)
+{
+	int err;
+
+	if (!inode->attr.nlink)
+		return -ESTALE;
+	if (inode->attr.size && backing_bytes(inode) >= inode->attr.size)
+		return -ENODATA;
+	err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	inode->flags &= ~INODE_BACKED;
+	inode_put(inode);
+	changes_note_inode(inode->attr.ino);
+	return db_commit();
+}
+
+static int serve_rewrite(struct rpc *call)
+{
+	struct file *file = file_get(ino_in(call));
+	struct inode inode;
+	int err = file_lock(file, &inode);
+
+	if (!err) {
+		err = rewrite_locked(&inode);
+		file_unlock(file);
+	}
+	file_put(file);
+	return err;
+}
+
+static int serve_hold(struct rpc *call)
+{
+	return hold_begin(ino_in(call));
+}
+
+static int serve_release(struct rpc *call)
+{
+	hold_end(ino_in(call));
+	return 0;
+}
+
 static void count_in(struct tally *tally, uint64_t ino)
 {
 	struct inode inode, sized;
@@ -275,9 +328,10 @@ static int serve_tally(struct rpc *call)
 static int serve(struct rpc *call)
 {
 	static rpc_handler *const handlers[NR_ASKS] = {
-		[ASK_NUDGE] = serve_nudge,   [ASK_MARK] = serve_mark,	      [ASK_COLLECT] = serve_collect,
-		[ASK_UNPIN] = serve_unpin,   [ASK_DESCRIBE] = serve_describe, [ASK_FORGET] = serve_forget,
-		[ASK_RENOTE] = serve_renote, [ASK_TALLY] = serve_tally,	      [ASK_NOTE] = serve_note,
+		[ASK_NUDGE] = serve_nudge,     [ASK_MARK] = serve_mark,		[ASK_COLLECT] = serve_collect,
+		[ASK_UNPIN] = serve_unpin,     [ASK_DESCRIBE] = serve_describe, [ASK_FORGET] = serve_forget,
+		[ASK_RENOTE] = serve_renote,   [ASK_TALLY] = serve_tally,	[ASK_NOTE] = serve_note,
+		[ASK_REWRITE] = serve_rewrite, [ASK_HOLD] = serve_hold,		[ASK_RELEASE] = serve_release,
 	};
 	const uint64_t kind = ((const struct nothing *)call->req)->unused;
 

@@ -17,6 +17,9 @@ enum {
 	ASK_RENOTE,
 	ASK_TALLY,
 	ASK_NOTE,
+	ASK_REWRITE, /* these three send an inode number */
+	ASK_HOLD,
+	ASK_RELEASE,
 	NR_ASKS,
 };
 

@@ -60,6 +60,20 @@ struct batch *draft_batch(const char *dir, uint64_t ino, uint32_t edition)
 	return batch;
 }
 
+int draft_check_length(struct lane *lane, const char *dir, const char *name, uint64_t length)
+{
+	struct batch *batch = outside_batch(dir);
+	int err;
+
+	batch_add_named(batch, name, name);
+	outside_run(lane, batch, &(struct request){ .op = DO_STAT, .end = SOURCE });
+	err = batch->items[0].err;
+	if (!err && batch->items[0].stamp[SOURCE].size < length)
+		err = -E_TAMPERED;
+	batch_free(batch);
+	return err;
+}
+
 int content_call(uint32_t node, const struct content_req *req, const void *head, size_t head_len, const char *dir,
 		 struct rpc *call)
 {

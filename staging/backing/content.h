@@ -31,10 +31,13 @@ struct draft {
 	bool may_rest;
 	/* It gets no permissions yet. */
 	bool stays_private;
+	/* If it changes meanwhile, its writers may be held up for a moment: see holds.h. */
+	bool may_hold;
 
 	/* Results */
 	int err;	    /* -ESTALE: the inode is gone. The draft may exist whatever the error. */
 	bool whole;	    /* it is exactly `version`, with mode, times and attributes, and is flushed: it may land */
+	bool torn;	    /* that version was not closed in good order */
 	uint64_t version;   /* for backing_landed() */
 	struct stamp stamp; /* of a draft that is whole */
 	uint64_t written_bytes, freed_bytes;

@@ -35,13 +35,16 @@ enum content_kind {
 struct piece_sums {
 	uint64_t sums[PIECE_CHUNKS];
 	uint64_t written_bytes;
-	uint32_t skipped; /* a bit for each chunk that is to be left as it is */
-	uint32_t sparse;  /* pages of zeros become holes */
+	struct temp_mark mark; /* of the draft */
+	uint32_t skipped;      /* a bit for each chunk that is to be left as it is */
+	uint32_t sparse;       /* pages of zeros become holes */
 };
 
 /* A batch whose only item is the draft. */
 struct batch *draft_batch(const char *dir, uint64_t ino, uint32_t edition);
 struct item *draft_add(struct batch *batch, uint64_t ino, uint32_t edition);
+/* -E_TAMPERED if the draft is shorter. `lane` may be NULL. */
+int draft_check_length(struct lane *lane, const char *dir, const char *name, uint64_t length);
 /* Waits for one of the lanes that copying may take; the rest are for readers, whom copying may need. */
 int copier_begin(struct lane **lane);
 void copier_end(struct lane *lane);

@@ -20,6 +20,8 @@
 #define PIECES_PER_NODE 8
 #define MAX_PIECES 512
 #define EXTENTS_PER_CALL 256
+/* After a longer pass, another one catches up before writers are held. */
+#define BRIEF_PASS_NS NS_PER_S
 
 struct record {
 	struct table_link by_place; /* the inode, and the piece's number */
@@ -44,6 +46,7 @@ struct pass {
 	struct progress *progress;
 	struct stamp source;
 	struct crew crew;
+	bool holding; /* the file's writers */
 	int err;
 };
 
@@ -122,13 +125,50 @@ static int on_draft(struct pass *pass, enum request_op op, uint32_t flags)
 	return err;
 }
 
-static int clear_range(const struct draft *draft, uint64_t offset, uint64_t end)
+/* With 0 it holds nothing, and so lacks nothing. */
+static int record_least_length(const struct draft *draft, uint64_t length)
 {
+	struct edition edition;
+	int err;
+
+	if (!edition_get(draft->ino, draft->edition, &edition) || edition.stamp.size == length)
+		return 0;
+	edition.stamp.size = length;
+	if (!length)
+		edition.flags &= ~EDITION_LOST;
+	err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	edition_put(&edition);
+	return db_commit();
+}
+
+/* Gives the draft that is there the file's size, which must not hide that someone has shortened it. */
+static int resume(struct pass *pass)
+{
+	const struct draft *draft = pass->draft;
+	struct edition edition = { 0 };
+	int err;
+
+	edition_get(draft->ino, draft->edition, &edition);
+	if (edition.flags & EDITION_LOST)
+		return -E_TAMPERED;
+	err = record_least_length(draft, MIN(edition.stamp.size, pass->source.size));
+	if (!err && !pass->progress->mark.ino)
+		err = draft_check_length(NULL, draft->dir, draft_name(draft->ino, draft->edition).text,
+					 MIN(edition.stamp.size, pass->source.size));
+	return err ? err : on_draft(pass, DO_CREATE, WITH_RESUME | WITH_ANY_STAMP);
+}
+
+static int clear_range(const struct pass *pass, uint64_t offset, uint64_t end)
+{
+	const struct draft *draft = pass->draft;
 	struct request request = { .op = DO_OPEN, .end = TARGET, .flags = WITH_WRITING | WITH_ANY_STAMP };
 	struct batch *batch = draft_batch(draft->dir, draft->ino, draft->edition);
 	struct lane *lane;
 	int closed, err = offset < end ? copier_begin(&lane) : 1;
 
+	batch->items[0].temp = pass->progress->mark;
 	if (!err) {
 		err = outside_run(lane, batch, &request);
 		if (!err) {
@@ -171,17 +211,19 @@ static int begin_afresh(struct pass *pass)
 
 	cut_records(pass->progress, 0);
 	pass->progress->size = pass->source.size;
-	if (found <= 0)
-		return found ? found : on_draft(pass, DO_CREATE, 0);
-	err = on_draft(pass, DO_CREATE, WITH_RESUME | WITH_ANY_STAMP);
-	if (err == -ENOENT)
+	if (found <= 0) {
+		err = found ? found : record_least_length(pass->draft, 0);
+		return err ? err : on_draft(pass, DO_CREATE, 0);
+	}
+	err = resume(pass);
+	if (err == -ENOENT || err == -E_TAMPERED)
 		return keeper_top_is_there() ? -E_DRAFT_LOST : -EIO;
 	for (; !err && found > 0; found = find_evicted(pass->draft, done, &evicted)) {
-		err = clear_range(pass->draft, done * CHUNK_BYTES, evicted.first * CHUNK_BYTES);
+		err = clear_range(pass, done * CHUNK_BYTES, evicted.first * CHUNK_BYTES);
 		for (done = evicted.first; done < evicted.end; done++)
 			record_get(pass->progress, done / PIECE_CHUNKS)->sums[done % PIECE_CHUNKS] = SUM_UNKNOWN;
 	}
-	return err || found ? MIN(err, found) : clear_range(pass->draft, done * CHUNK_BYTES, pass->source.size);
+	return err || found ? MIN(err, found) : clear_range(pass, done * CHUNK_BYTES, pass->source.size);
 }
 
 static int await_doubted(struct progress *progress)
@@ -208,13 +250,16 @@ static int prepare(struct pass *pass)
 	if (progress && progress->edition == draft->edition) {
 		err = await_doubted(progress);
 		if (!err)
-			err = on_draft(pass, DO_CREATE, WITH_RESUME | WITH_ANY_STAMP);
+			err = resume(pass);
 		/* It may have been cut although that failed. */
 		cut_records(progress, err ? MIN(progress->size, pass->source.size) : pass->source.size);
 	}
 	if (err == -E_TAMPERED) {
 		const int evicted = find_evicted(draft, 0, &(struct extent){ 0 });
 
+		/* Later pieces may have made it long again, so readers and later daemons must be told. */
+		if (evicted > 0)
+			edition_add_flags(draft->ino, draft->edition, EDITION_LOST);
 		err = evicted < 0 ? evicted : evicted ? -E_DRAFT_LOST : -ENOENT;
 	}
 	if (err != -ENOENT)
@@ -287,7 +332,8 @@ static int run_piece(struct pass *pass, struct record *record)
 	const uint64_t offset = record->by_place.subkey * PIECE_BYTES;
 	struct content_req req = { draft->ino, offset, MIN(PIECE_BYTES, pass->source.size - offset), CONTENT_PIECE,
 				   .edition = draft->edition };
-	struct piece_sums state = { .sparse = pass->source.used_bytes < pass->source.size };
+	struct piece_sums state = { .mark = pass->progress->mark,
+				    .sparse = pass->source.used_bytes < pass->source.size };
 	struct rpc evict = { .req = &req, .in = &state, .in_len = sizeof(state) };
 	bool from_outside = false;
 	int result = plan(pass, offset / CHUNK_BYTES, &state, &from_outside);
@@ -401,18 +447,27 @@ static int set_attrs(struct pass *pass, const struct stamp *source)
 	return err;
 }
 
+static void release_writers(struct pass *pass)
+{
+	if (pass->holding)
+		changes_release(pass->draft->ino);
+	pass->holding = false;
+}
+
 static int finish(struct pass *pass)
 {
 	struct draft *draft = pass->draft;
 	struct stamp after;
 	int err = stamp_source(draft, &after);
 
+	release_writers(pass);
 	if (err || pass->source.writers || after.writers || !stamp_same(&pass->source, &after, true))
 		return err ? err : on_draft(pass, DO_CREATE, WITH_RESUME | WITH_ANY_STAMP | WITH_FINISH);
 	err = set_attrs(pass, &after);
 	crash_point("draft-whole");
 	draft->whole = !err;
 	draft->version = after.version;
+	draft->torn = after.torn;
 	return err;
 }
 
@@ -427,6 +482,40 @@ static bool give_quota_back(struct pass *pass)
 	return !begin_afresh(pass);
 }
 
+/* Returns whether it is worth another, since the file has changed meanwhile. */
+static bool run_pass(struct pass *pass)
+{
+	struct draft *draft = pass->draft;
+
+	pass->err = 0;
+	draft->err = stamp_source(draft, &pass->source);
+	if (!draft->err)
+		draft->err = prepare(pass);
+	if (!draft->err)
+		draft->err = record_least_length(draft, pass->source.size);
+	if (!draft->err)
+		draft->err = copy_pieces(pass);
+	if (!draft->err)
+		draft->err = finish(pass);
+	release_writers(pass);
+	return !draft->err && !draft->whole;
+}
+
+static void run_passes(struct pass *pass)
+{
+	const int64_t began_ns = monotonic_ns();
+	bool behind = run_pass(pass);
+
+	/* The next pass finds out what that means. */
+	if (pass->draft->err == -E_TAMPERED)
+		behind = run_pass(pass);
+	if (behind && pass->draft->may_hold && monotonic_ns() - began_ns > BRIEF_PASS_NS)
+		behind = run_pass(pass);
+	pass->holding = behind && pass->draft->may_hold && !changes_hold(pass->draft->ino);
+	if (pass->holding)
+		run_pass(pass);
+}
+
 void large_write(struct draft *draft)
 {
 	static bool ready;
@@ -435,13 +524,7 @@ void large_write(struct draft *draft)
 	if (!ready)
 		piece_slots.free = MIN((size_t)PIECES_PER_NODE * job.nr_nodes, MAX_PIECES);
 	ready = true;
-	draft->err = stamp_source(draft, &pass.source);
-	if (!draft->err)
-		draft->err = prepare(&pass);
-	if (!draft->err)
-		draft->err = copy_pieces(&pass);
-	if (!draft->err)
-		draft->err = finish(&pass);
+	run_passes(&pass);
 	if (draft->whole || draft->err == -ESTALE || !give_quota_back(&pass))
 		content_forget(draft->ino);
 }

@@ -161,6 +161,7 @@ int piece_serve(struct rpc *call)
 		waitq_wait(&piece_ended, NO_DEADLINE);
 	list_append(&running, &piece.link);
 	piece.draft = draft_batch(dir, req->ino, req->edition);
+	piece.draft->items[0].temp = piece.state->mark;
 	err = vfs_open(FROM_DAEMON, req->ino, O_RDONLY, &piece.source);
 	if (!err) {
 		err = copier_begin(&piece.lane);

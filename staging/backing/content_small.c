@@ -18,7 +18,7 @@ struct small_draft {
 	uint64_t ino;
 	uint32_t edition;
 	int32_t err;
-	uint64_t version;
+	uint64_t version, torn;
 	uint64_t item_flags;
 	struct stamp stamp;
 };
@@ -88,6 +88,10 @@ static size_t write_some(const char *dir, uint32_t flags, struct lane *lane, str
 		const struct item *item = &batch->items[i];
 
 		smalls[i].err = item->err || item->stamp[TARGET].mode ? item->err : -ENOENT;
+		/* Someone has shortened it. The other way starts afresh. */
+		if (!smalls[i].err && item->stamp[TARGET].size != item->stamp[SOURCE].size)
+			smalls[i].err = -E_LARGE;
+		smalls[i].torn = item->stamp[SOURCE].torn;
 		smalls[i].version = item->stamp[SOURCE].version;
 		smalls[i].stamp = item->stamp[TARGET];
 	}
@@ -143,6 +147,7 @@ static int send_group(void *groups, size_t index)
 			continue;
 		draft->whole = true;
 		draft->version = smalls[i].version;
+		draft->torn = smalls[i].torn;
 		draft->stamp = smalls[i].stamp;
 		draft->written_bytes = draft->stamp.size;
 	}

@@ -4,7 +4,11 @@
 
 #include "staging/backing/round.h"
 
+#define OPEN_LINE "%s%s is being written, and gets there when it is closed"
 #define MOST_ATTEMPTS 30
+#define MOST_VAIN_RETRIES 3
+#define MOST_RETRIES 1000
+#define STARVED_NS (3 * OVERDUE_NS)
 
 /* Something that a demand still waits for. */
 struct debt {
@@ -47,6 +51,28 @@ void round_list_errors(struct round *round, struct lines *errors)
 {
 	lines_add_all(errors, &round->troubles);
 	each_undone(round, note_error, errors);
+}
+
+void round_list_delays(struct round *round, struct lines *busy, struct lines *open)
+{
+	const int64_t now_ns = realtime_ns();
+
+	list_for_each(file, &round->subjects, struct subject, link) {
+		const struct wish *wish = list_first(&file->wishes, struct wish, of_target);
+		const int64_t age_ns = now_ns - file->note.first_closed_ns;
+		char *path;
+
+		if (!wish || (file->verdict.outcome != OPEN && file->verdict.outcome != AGAIN))
+			continue;
+		path = wish_path(wish);
+		if (file_is_reopened(round, file) && age_ns > STARVED_NS)
+			lines_add(busy,
+				  "cannot write back %s%s: For %lld s it has changed faster than it can be copied",
+				  job.backing_path, path, age_ns / NS_PER_S);
+		else if (file->verdict.outcome == OPEN)
+			lines_add(open, OPEN_LINE, job.backing_path, path);
+		free(path);
+	}
 }
 
 struct hearing {
@@ -95,13 +121,12 @@ static void hear(void *arg, const char *path, struct verdict verdict, const uint
 		lines_add(&demand->failures, "cannot write back %s%s: It is still open for writing", job.backing_path,
 			  path);
 	else if (verdict.outcome == OPEN)
-		lines_add(&demand->warnings, "%s%s is being written, and gets there when it is closed",
-			  job.backing_path, path);
+		lines_add(&demand->warnings, OPEN_LINE, job.backing_path, path);
 	else if (++*(verdict.outcome == HELD ? &hearing->held : &hearing->again) && path && !hearing->example)
 		hearing->example = xstrdup(path);
 }
 
-bool demand_judge(struct demand *demand, struct round *round, const struct lines *errors, bool owes_all)
+static bool is_settled(struct demand *demand, struct round *round, const struct lines *errors, bool owes_all)
 {
 	struct hearing hearing = { .demand = demand, .owes_all = owes_all || !demand->attempts };
 	const char *example;
@@ -127,6 +152,30 @@ bool demand_judge(struct demand *demand, struct round *round, const struct lines
 	if (round->widened && demand->attempts < MOST_ATTEMPTS && (hearing.again || !demand->failures.count))
 		return false;
 	return demand->failures.count || !(hearing.held || hearing.again);
+}
+
+/* No later round makes up for the last, so what may pass by itself is tried again: longer, while workers get on. */
+static bool deserves_retry(struct demand *demand, const struct round *round)
+{
+	if (demand->nr_recovered != acts_nr_recovered())
+		demand->vain_retries = demand->idle_attempts = 0;
+	demand->nr_recovered = acts_nr_recovered();
+	return demand->final && round->may_mend && demand->vain_retries++ < MOST_VAIN_RETRIES &&
+	       demand->attempts < MOST_RETRIES;
+}
+
+bool demand_judge(struct demand *demand, struct round *round, const struct lines *errors, bool owes_all)
+{
+	const bool settled = is_settled(demand, round, errors, owes_all);
+
+	if (settled && demand->failures.count)
+		return !deserves_retry(demand, round);
+	if (demand->audit == AUDIT_DUE && !round->troubles.count && !acts_doubt())
+		demand->audit = AUDIT_NONE;
+	if (!settled || !demand->audit)
+		return settled;
+	demand->audit = AUDIT_DUE;
+	return false;
 }
 
 void demand_clear(struct demand *demand)

@@ -9,11 +9,19 @@
 
 struct round;
 
+/* Once all else is done, a demand may have the backing directory audited. */
+enum audit_state {
+	AUDIT_NONE,
+	AUDIT_WANTED,
+	AUDIT_DUE,
+};
+
 /* A call to have the backing directory current. Zeroed, but for what the caller fills in. */
 struct demand {
 	struct scope scope;
 	bool final; /* the job ends: a file that is still open has failed */
 	bool tidy;  /* and its stores will go: what is hidden is no longer needed */
+	enum audit_state audit;
 
 	/* Results */
 	bool ended;
@@ -22,12 +30,15 @@ struct demand {
 	/* The keeper's */
 	struct list link;
 	bool joined, tried_express;
-	unsigned int attempts, idle_attempts;
+	unsigned int attempts, idle_attempts, vain_retries;
+	uint64_t nr_recovered;
 	struct table owed;
 	struct list debts;
 };
 
 void round_list_errors(struct round *round, struct lines *errors);
+/* The files that change too often to be written back, and those that are open. */
+void round_list_delays(struct round *round, struct lines *busy, struct lines *open);
 /*
  * After a round that began after the demand was made: returns whether it is met, or has failed. With `owes_all` it
  * also waits for changes that earlier rounds did not have.

@@ -10,6 +10,7 @@
 #include "staging/backing/round.h"
 
 #define NAMES_PER_CHANGE 8
+#define KEYS_PER_CHANGE 64
 
 static struct wish *wish_of(const struct subject *dir)
 {
@@ -24,6 +25,33 @@ static struct shadow name_of(uint64_t dir)
 	return name;
 }
 
+/* However this round ends, one sets the directory's attributes again. */
+static int disturb(struct round *round, uint64_t dir)
+{
+	const struct shadow_key key = shadow_key(KEY_DISTURBED, dir, 0, 0);
+	struct subject *subject = round_subject(round, dir);
+	struct edition edition;
+	int err = edition_get(dir, 0, &edition) ? db_begin(DB_FREES) : -ESTALE;
+
+	subject->disturbed = subject->in_scope = true;
+	if (err)
+		return err;
+	edition.given.mtime_ns = TIME_DISTURBED;
+	edition_put(&edition);
+	db_put(DB_BACKING, DB_BYTES(key), (struct db_bytes){ "", 0 });
+	return db_commit();
+}
+
+bool dirs_next_disturbed(uint64_t *dir)
+{
+	uint64_t numbers[3] = { *dir + 1, 0, 0 };
+	struct db_bytes value;
+	const bool found = shadow_seek(KEY_DISTURBED, numbers, &value);
+
+	*dir = numbers[0];
+	return found;
+}
+
 static void open_up(struct round *round, uint64_t dir, uint32_t needed)
 {
 	struct errand errand = { .act = { .kind = DEED_ATTRS, .flags = DEED_MODE, .to = name_of(dir) } };
@@ -33,8 +61,8 @@ static void open_up(struct round *round, uint64_t dir, uint32_t needed)
 		return;
 	errand.act.given = edition.given;
 	errand.act.given.mode |= S_IRWXU;
-	round_subject(round, dir)->in_scope = true;
-	acts_do(&errand);
+	if (!disturb(round, dir))
+		acts_do(&errand);
 }
 
 /* From `dir` up, until the root or one that is `done`. The caller frees it. */
@@ -58,18 +86,13 @@ static bool is_searchable(const struct subject *dir)
 void dirs_enter(struct round *round, uint64_t dir)
 {
 	struct subject *subject = round_subject(round, dir);
-	struct edition edition;
 	struct subject **way;
 	size_t depth;
 
 	if (subject->entered)
 		return;
-	subject->entered = subject->in_scope = true;
-	if (edition_get(dir, 0, &edition) && !db_begin(DB_FREES)) {
-		edition.given.mtime_ns = TIME_DISTURBED;
-		edition_put(&edition);
-		db_commit();
-	}
+	subject->entered = true;
+	disturb(round, dir);
 	if (!geteuid())
 		return;
 	way = way_up(round, name_of(dir).dir, is_searchable, &depth);
@@ -300,7 +323,30 @@ void dirs_repair(struct round *round)
 
 static bool may_need_attrs(const struct subject *subject)
 {
-	return subject->name && subject->path && subject->alive && !subject->excluded && shadow_has_dir(subject->ino);
+	return subject->name && subject->path && subject->alive && (!subject->excluded || subject->disturbed) &&
+	       shadow_has_dir(subject->ino);
+}
+
+static bool is_restored(const struct subject *dir)
+{
+	return dir->disturbed && (!shadow_has_dir(dir->ino) || subject_is_gone(dir) ||
+				  (dir->described && !dir->facts.err && !dir->verdict.outcome));
+}
+
+static void forget_disturbed(struct round *round)
+{
+	size_t count;
+	struct subject **dirs = round_pick(round, is_restored, NULL, &count);
+
+	for (size_t done = 0; done < count && !db_begin(DB_FREES); fiber_yield()) {
+		for (const size_t end = MIN(done + KEYS_PER_CHANGE, count); done < end; done++) {
+			const struct shadow_key key = shadow_key(KEY_DISTURBED, dirs[done]->ino, 0, 0);
+
+			db_delete(DB_BACKING, DB_BYTES(key));
+		}
+		db_commit();
+	}
+	free(dirs);
 }
 
 /* The deepest first, since a mode may shut us out. */
@@ -321,4 +367,5 @@ void dirs_set_attrs(struct round *round)
 	}
 	acts_finish();
 	free(dirs);
+	forget_disturbed(round);
 }

@@ -68,7 +68,13 @@ static int locate(const struct fetch *fetch, struct located *located)
 	return call.out_len > offsetof(struct located, dir) && !((char *)located)[call.out_len - 1] ? 0 : -EPROTO;
 }
 
-static int read_blocks(struct fetch *fetch, struct lane *lane, struct request *request)
+/* A draft changes all the time, but what is missing from its end must not pass for a hole. */
+static int check_draft(const struct located *located, struct lane *lane)
+{
+	return located->is_draft ? draft_check_length(lane, located->dir, located->name.text, located->stamp.size) : 0;
+}
+
+static int read_blocks(struct fetch *fetch, const struct located *located, struct lane *lane, struct request *request)
 {
 	while (fetch->offset < fetch->end) {
 		int err;
@@ -77,6 +83,8 @@ static int read_blocks(struct fetch *fetch, struct lane *lane, struct request *r
 		request->offset = fetch->offset;
 		request->len = MIN(BLOCK_BYTES, fetch->end - fetch->offset);
 		err = outside_run(lane, NULL, request);
+		if (!err)
+			err = check_draft(located, lane);
 		for (uint32_t i = 0; !err && i < request->nr_segments; i++) {
 			const struct segment *data = &request->segments[i];
 
@@ -90,13 +98,15 @@ static int read_blocks(struct fetch *fetch, struct lane *lane, struct request *r
 	return 0;
 }
 
-static int seek(struct fetch *fetch, struct lane *lane, struct request *request)
+static int seek(struct fetch *fetch, const struct located *located, struct lane *lane, struct request *request)
 {
 	int err;
 
 	request->op = DO_SEEK;
 	request->flags |= fetch->seek_flags;
 	err = outside_run(lane, NULL, request);
+	if (!err)
+		err = check_draft(located, lane);
 	if (!err)
 		fetch->offset = MIN(request->next, FILE_MAX_BYTES);
 	return err;
@@ -117,7 +127,8 @@ static int use(struct fetch *fetch, const struct located *located)
 		err = outside_run(lane, batch, &request);
 		request.len = 0;
 		if (!err) {
-			err = fetch->sink ? read_blocks(fetch, lane, &request) : seek(fetch, lane, &request);
+			err = fetch->sink ? read_blocks(fetch, located, lane, &request)
+					  : seek(fetch, located, lane, &request);
 			request.op = DO_CLOSE;
 			outside_run(lane, NULL, &request);
 		}
@@ -129,7 +140,8 @@ static int use(struct fetch *fetch, const struct located *located)
 
 static bool is_mismatch(int err)
 {
-	return err == -E_CHANGED || err == -ENOENT || err == -ENOTDIR || err == -ELOOP || err == -ESTALE;
+	return err == -E_CHANGED || err == -ENOENT || err == -ENOTDIR || err == -ELOOP || err == -ESTALE ||
+	       err == -E_TAMPERED;
 }
 
 static int run(struct fetch *fetch)

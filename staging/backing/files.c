@@ -8,12 +8,16 @@
 #include "staging/backing/round.h"
 
 #define LANDED_WIDTH 32
+#define SEVERAL_CLOSES 3
+#define LATELY_NS (5 * NS_PER_S)
 
 /* A program may make a file, close it, and only then fill it. So a resting one must not replace anything. */
 bool file_is_open(const struct subject *file)
 {
 	struct shadow there;
 
+	if (file->busy)
+		return false;
 	if (!file->facts.attr.resting)
 		return file->facts.attr.writers;
 	subject_for_each_wish(wish, file) if (shadow_at(wish->dir->ino, wish->name, &there)) return true;
@@ -25,10 +29,26 @@ bool file_is_in_flux(const struct subject *file)
 	return S_ISREG(file->facts.attr.mode) && file_is_open(file) && !(file->facts.flags & INODE_BACKED);
 }
 
+bool file_is_reopened(const struct round *round, const struct subject *file)
+{
+	return file->note.closes >= SEVERAL_CLOSES && file->note.first_closed_ns &&
+	       file->note.closed_ns + LATELY_NS > round->surveyed_ns;
+}
+
+bool file_is_overdue(const struct round *round, const struct subject *file)
+{
+	struct edition latest;
+
+	if (!file_is_reopened(round, file) || !file->in_scope || file->facts.flags & INODE_BACKED ||
+	    (edition_latest(file->ino, &latest) && latest.version == file->facts.attr.version))
+		return false;
+	return round->flushing || file->note.first_closed_ns + OVERDUE_NS < round->surveyed_ns;
+}
+
 static bool has_content(const struct subject *file, const struct shadow *name, struct edition *edition)
 {
 	return name->ino == file->ino && edition_get(file->ino, name->edition, edition) &&
-	       edition->version == file->version && !(edition->flags & EDITION_DRAFT);
+	       edition->version == file->version && !(edition->flags & (EDITION_DRAFT | EDITION_MISSING));
 }
 
 static bool is_fulfilled(const struct subject *file, const struct wish *wish, struct shadow *there)
@@ -181,6 +201,15 @@ static int plan_making(const struct subject *file, struct errand *errand)
 	return MIN(len, 0);
 }
 
+static bool replaces_covered(const struct act *act)
+{
+	struct edition edition;
+	struct shadow there;
+
+	return shadow_at(act->to.dir, act->to.name.text, &there) && edition_get(there.ino, there.edition, &edition) &&
+	       edition.flags & EDITION_COVERED && there.ino == act->to.ino;
+}
+
 static void plan_from(struct round *round, struct errand *errand, enum use use)
 {
 	struct act *act = &errand->act;
@@ -189,6 +218,8 @@ static void plan_from(struct round *round, struct errand *errand, enum use use)
 	edition_get(act->from.ino, act->from.edition, &edition);
 	act->kind = use == LEAVES ? DEED_MOVE : DEED_LINK;
 	act->flags = edition.flags & EDITION_FRESH ? DEED_OURS : 0;
+	if (edition.flags & EDITION_TORN && !replaces_covered(act))
+		act->flags |= DEED_TORN;
 	act->to.edition = act->from.edition;
 	if (use != STAYS)
 		dirs_enter(round, act->from.dir);
@@ -244,7 +275,7 @@ static void place_with_gaps(struct round *round, struct subject *file, const str
 		turn_missed(round, file, FAILED, err);
 	} else if (!db_begin(DB_FREES)) {
 		news_conflict("someone else changed or removed %s; the mount's version is kept as %s, with holes "
-			      "where it had not been read",
+			      "for any part that the stores did not hold",
 			      theirs, ours);
 		db_commit();
 	}

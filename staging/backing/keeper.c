@@ -32,7 +32,7 @@ static struct {
 	uint64_t vain_hurries;
 	int64_t mending_since_ns; /* when rounds began to fail for causes that may pass; or 0 */
 	bool running, was_express, had_open, widened, drained;
-	struct lines errors;
+	struct lines errors, busy_files, open_files;
 } keeper = { .due_ns = NO_DEADLINE, .drafts_pause_ns = DRAFTS_NS };
 
 static void plan_round(int64_t time_ns)
@@ -82,6 +82,9 @@ static void keep_errors(struct round *round)
 	}
 	lines_clear(&keeper.errors);
 	keeper.errors = errors;
+	lines_clear(&keeper.busy_files);
+	lines_clear(&keeper.open_files);
+	round_list_delays(round, &keeper.busy_files, &keeper.open_files);
 	/* Nobody waits for a node that is lost. */
 	if (!round->may_mend || round->barrier_ns == INT64_MIN)
 		keeper.mending_since_ns = 0;
@@ -102,6 +105,10 @@ static void take_demands(struct round *round)
 		round->pinned |= demand->attempts > (demand->scope.count ? 1 : 0) && !demand->final;
 		round->impatient |= demand->attempts >= CHANGING_ATTEMPTS;
 		round->tidying |= demand->tidy;
+		round->discards |= demand->tidy && !keeper.drained;
+		round->audits |= demand->audit == AUDIT_DUE && demand->final;
+		if (demand->audit == AUDIT_DUE)
+			scope_add(&round->claimed, demand->scope.paths, demand->scope.count);
 		if (express)
 			scope_add(&round->scope, demand->scope.paths, demand->scope.count);
 	}
@@ -182,12 +189,7 @@ static void run_round(void)
 		keeper.due_ns = NO_DEADLINE;
 	news_progress();
 	keeper.running = true;
-	if (!round.tidying || keeper.drained)
-		round_run(&round);
-	else if (!acts_recover())
-		removals_drop_drafts(&round);
-	if (round.tidying)
-		modes_take_back(&round);
+	round_run(&round);
 	keeper.running = false;
 	keeper.widened = round.widened || (keeper.widened && (round.scope.count || round.interrupted));
 	if (!round.scope.count && !round.interrupted)
@@ -199,6 +201,7 @@ static void run_round(void)
 	set_pace();
 	round_free(&round);
 	scope_clear(&round.scope);
+	scope_clear(&round.claimed);
 	shadow_forget_paths();
 	if (round.again)
 		fiber_sleep(RETRY_NS);
@@ -283,18 +286,29 @@ int keeper_hurry(void)
 	return freeings == pace.freeings ? -ENOSPC : 0;
 }
 
+/* Takes the lines. */
+static void report_lines(json_t *status, const char *key, const char *count_key, struct lines *lines)
+{
+	json_t *array = json_array();
+
+	lines_copy(lines, array);
+	json_object_set_new(status, key, array);
+	json_object_set_new(status, count_key, json_integer((json_int_t)lines->count));
+	lines_clear(lines);
+}
+
 void keeper_report(json_t *status)
 {
 	struct lines lines = { 0 };
-	json_t *errors = json_array();
 
 	if (is_silent(SLOW_TIMEOUTS))
 		add_silence(&lines);
 	lines_add_all(&lines, &keeper.errors);
-	lines_copy(&lines, errors);
-	json_object_set_new(status, "errors", errors);
-	json_object_set_new(status, "error_count", json_integer((json_int_t)lines.count));
+	lines_add_all(&lines, &keeper.busy_files);
+	report_lines(status, "errors", "error_count", &lines);
+	writes_list_slow(&lines);
+	lines_add_all(&lines, &keeper.open_files);
+	report_lines(status, "waiting", "waiting_count", &lines);
 	json_object_set_new(status, "written_bytes", json_integer((json_int_t)pace.written_bytes));
 	json_object_set_new(status, "written_files", json_integer((json_int_t)pace.written_files));
-	lines_clear(&lines);
 }

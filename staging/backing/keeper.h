@@ -18,7 +18,7 @@ void keeper_withdraw(struct demand *demand);
 
 /* The hook `hurry`. */
 int keeper_hurry(void);
-/* Adds "errors", "error_count", "written_bytes" and "written_files". */
+/* Adds "errors", "error_count", "waiting", "waiting_count", "written_bytes" and "written_files". */
 void keeper_report(json_t *status);
 
 #endif

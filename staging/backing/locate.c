@@ -30,7 +30,8 @@ int keeper_locate(uint64_t ino, uint32_t number, struct source *source)
 	    edition.flags & EDITION_SPARE)
 		if (!edition_latest(ino, &edition))
 			return -ESTALE;
-	if (!shadow_of_edition(ino, edition.number, &name))
+	if (!shadow_of_edition(ino, edition.number, &name) ||
+	    (edition.flags & EDITION_DRAFT && edition.flags & EDITION_LOST))
 		return -E_CHANGED_OUTSIDE;
 	*source =
 		(struct source){ shadow_path(name.dir, "."), name.name, edition.stamp, edition.flags & EDITION_DRAFT };

@@ -73,13 +73,20 @@ static int by_longest_path(const void *a, const void *b)
 	return (left < right) - (left > right);
 }
 
+/* What has failed below a directory can be tried again only while that can be searched. */
+static bool would_shut_out(const struct errand *errand)
+{
+	const struct round *round = errand->arg;
+
+	return round->failed && !round->discards && S_ISDIR(errand->act.to.type) && !(errand->act.given.mode & S_IXUSR);
+}
+
 static void on_taken_back(const struct errand *errand, int err)
 {
-	struct round *round = errand->arg;
-	char *path = err && err != -E_CHANGED ? acts_path_at(&errand->act.to) : NULL;
+	char *path = err && err != -E_CHANGED && err != -EAGAIN ? acts_path_at(&errand->act.to) : NULL;
 
 	if (path)
-		lines_add(&round->troubles, "cannot set the mode of %s: %s", path, news_cause(err));
+		round_trouble(errand->arg, "cannot set the mode of", path, err);
 	free(path);
 }
 
@@ -99,13 +106,15 @@ void modes_take_back(struct round *round)
 		free(path);
 	}
 	round_sort(loans, count, sizeof(*loans), by_longest_path);
-	for (size_t i = 0; i < count; i++) {
+	for (size_t i = 0; i < count; i++, round_share_loop()) {
 		struct errand errand = setting(&loans[i].name, &loans[i].given);
 
 		errand.exact_mode = true;
 		errand.done = on_taken_back;
+		errand.is_held = would_shut_out;
 		errand.arg = round;
-		acts_queue(&errand);
+		if (!would_shut_out(&errand))
+			acts_queue(&errand);
 	}
 	acts_finish();
 	free(loans);

@@ -59,9 +59,11 @@ const char *news_cause(int err)
 	switch (-err) {
 	case E_CHANGED:
 	case E_CHANGED_OUTSIDE:
+	case E_TAMPERED:
 		return "Someone else is changing it";
 	case E_DRAFT_LOST:
-		return "Someone else removed its temporary file, which held the only copy of a part; save what can be "
+		return "Someone else removed or shortened its temporary file, which held the only copy of a part; save "
+		       "what can be "
 		       "read, and remove it on the mount";
 	case E_UNMOUNTED:
 		return "On a node that holds some of it, the directory is missing or its file system is not mounted";

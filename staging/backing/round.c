@@ -74,6 +74,34 @@ void round_judge(struct round *round, struct verdict *verdict, enum outcome outc
 	round->has_open |= outcome == OPEN;
 }
 
+void round_trouble(struct round *round, const char *what, const char *path, int err)
+{
+	lines_add(&round->troubles, "%s %s: %s", what, path, news_cause(err));
+	round->failed = true;
+	round->may_mend |= may_pass(err);
+}
+
+bool round_walk(uint64_t top, enum walk_step (*visit)(void *arg, const struct shadow *name), void *arg)
+{
+	uint64_t *todo = array_grow(NULL, 0, sizeof(*todo));
+	enum walk_step step = WALK_INTO;
+	size_t nr_todo = 1;
+
+	for (todo[0] = top; nr_todo && step != WALK_STOP;) {
+		const uint64_t dir = todo[--nr_todo];
+
+		for (struct shadow name = { 0 }; step != WALK_STOP && shadow_next_in(dir, &name); round_share_loop()) {
+			step = visit(arg, &name);
+			if (step != WALK_INTO || !S_ISDIR(name.type))
+				continue;
+			todo = array_grow(todo, nr_todo, sizeof(*todo));
+			todo[nr_todo++] = name.ino;
+		}
+	}
+	free(todo);
+	return step == WALK_STOP;
+}
+
 struct verdict wish_verdict(const struct wish *wish)
 {
 	return wish->target && !wish->idle ? wish->target->verdict : wish->verdict;
@@ -251,16 +279,22 @@ static int unpin(void *arg, size_t node)
 	return 0;
 }
 
+/* A name whose file is replaced, or is renamed, again and again can only be caught by a pinned round. */
+static void note_overdue(struct round *round)
+{
+	const int64_t since_ns = realtime_ns() - OVERDUE_NS;
+
+	round_for_each_wish(wish, round)
+	{
+		if (!wish->target || wish_verdict(wish).outcome != AGAIN)
+			continue;
+		round->outrun |= wish->seq && wish->first_ns < since_ns;
+		round->outrun |= wish->target->note.moved && wish->target->note.first_ns < since_ns;
+	}
+}
+
 static void take_steps(struct round *round)
 {
-	int err = acts_recover();
-
-	if (err) {
-		lines_add(&round->troubles, "cannot finish changing %s: %s", job.backing_path, news_cause(err));
-		round->failed = true;
-		round->may_mend = may_pass(err);
-		return;
-	}
 	survey_take(round);
 	forget(round, true);
 	dirs_make(round);
@@ -271,6 +305,7 @@ static void take_steps(struct round *round)
 	dirs_set_attrs(round);
 	round_for_each_subject(subject, round) if (subject_is_gone(subject)) bury(subject);
 	keep_chains(round);
+	note_overdue(round);
 	forget(round, false);
 	if (round->pinned)
 		fiber_each(job.nr_nodes, NODE_WIDTH, unpin, NULL);
@@ -278,7 +313,20 @@ static void take_steps(struct round *round)
 
 void round_run(struct round *round)
 {
-	take_steps(round);
+	const int err = acts_recover();
+
+	if (err)
+		round_trouble(round, "cannot finish changing", job.backing_path, err);
+	if (!err && round->tidying)
+		excluded_keep_found(round);
+	if (!err && round->discards)
+		removals_drop_drafts(round);
+	else if (!round->failed)
+		take_steps(round);
+	if (!round->interrupted && !acts_doubt())
+		audit_run(round);
+	if (round->tidying && (round->discards || !round->failed))
+		modes_take_back(round);
 	if (round->failed && outside_top_is_gone()) {
 		lines_add(&round->troubles, "%s is missing, or its file system is not mounted", job.backing_path);
 		round->may_mend = true;

@@ -8,6 +8,7 @@
  *   writes.c    their content meanwhile, side by side, under hidden names
  *   files.c     a file's turn: its names and attributes
  *   removals.c  last of all, and only as far as the barrier lets them
+ *   audit.c     for `down` and `out`: whether what has landed is still there
  *   modes.c     keeps a plain user's files readable there until the job ends
  *
  * The barrier is the time of the earliest close whose file has not landed. Nothing removed after it is destroyed.
@@ -20,6 +21,9 @@
 #include "staging/backing/news.h"
 #include "staging/backing/scope.h"
 #include "staging/common/filter.h"
+
+/* What keeps changing for so long without landing is made to. */
+#define OVERDUE_NS (2 * NS_PER_S)
 
 /* From better to worse. */
 enum outcome {
@@ -50,11 +54,12 @@ struct subject {
 	bool described, named, alive, in_scope, keeps_note;
 	bool young; /* it was noted while the nodes were being asked */
 	bool closed_young, was_in_flux;
+	bool busy; /* it is closed again and again, and counts as closed until its draft has failed to catch up */
 
 	/* Of a directory */
 	char *name, *path; /* on the mount, from its root */
 	size_t depth;
-	bool excluded, doomed, entered, searchable, checked, repaired;
+	bool excluded, doomed, disturbed, entered, searchable, checked, repaired;
 	bool below_moved;	       /* one above it is such as excluded_may_uncover() picks */
 	bool holds_moves, holds_files; /* something below it has missed its turn */
 	int64_t latest_below_ns;
@@ -66,7 +71,7 @@ struct wish {
 	struct list link, of_target;
 	struct subject *dir, *target; /* without a target, it is to be removed */
 	uint64_t seq;		      /* of its note; 0 if it has none, and only stands for a name that is there */
-	int64_t time_ns;
+	int64_t first_ns, time_ns;
 	struct verdict verdict; /* of a removal, or if it is idle; else the target's counts */
 	bool young, in_scope;
 	bool idle;	/* nothing is to be done for it */
@@ -91,8 +96,11 @@ extern struct pace pace;
 struct round {
 	/* Orders */
 	const struct filter *filter;
-	struct scope scope; /* an express round deals with these paths alone */
+	struct scope scope;   /* an express round deals with these paths alone */
+	struct scope claimed; /* by a stage-out, which wants them audited */
+	bool audits;	      /* all that the job has written */
 	bool flushing, drafts_due, tidying;
+	bool discards;	/* it is tidying although not everything has been written back */
 	bool impatient; /* a file that changes while it is written counts as open */
 	/* Files land as the survey found them, even if they were removed since: else busy writers could outrun us. */
 	bool pinned;
@@ -123,6 +131,8 @@ void round_free(struct round *round);
 struct subject *round_subject(struct round *round, uint64_t ino);
 struct wish *round_wish(const struct round *round, uint64_t dir, uint64_t hash);
 void round_judge(struct round *round, struct verdict *verdict, enum outcome outcome, int err);
+/* A failure that belongs to no name or inode. */
+void round_trouble(struct round *round, const char *what, const char *path, int err);
 struct verdict wish_verdict(const struct wish *wish);
 /* On the mount, from its root. The caller frees it. */
 char *wish_path(const struct wish *wish);
@@ -141,6 +151,15 @@ void round_sort(void *items, size_t count, size_t size, int (*order)(const void 
 /* The subjects that `chosen` picks, in an array that the caller frees. */
 struct subject **round_pick(struct round *round, bool (*chosen)(const struct subject *subject),
 			    int (*order)(const void *a, const void *b), size_t *count);
+
+enum walk_step {
+	WALK_INTO, /* if it is a directory */
+	WALK_PAST,
+	WALK_STOP,
+};
+
+/* Visits the shadow tree's names below `top`. Returns whether it was stopped. May wait. */
+bool round_walk(uint64_t top, enum walk_step (*visit)(void *arg, const struct shadow *name), void *arg);
 
 /* Makes room for one more in an array that has `count` items, and has only ever grown this way. */
 static inline void *array_grow(void *items, size_t count, size_t size)
@@ -192,6 +211,8 @@ int excluded_init(char *const *excludes, size_t count);
 bool excluded_may_uncover(const struct subject *dir);
 /* Returns whether it has added notes. */
 bool excluded_renote(struct round *round);
+/* At the job's end: gives a name to what is hidden, if it was there before the job and is still on the mount. */
+void excluded_keep_found(struct round *round);
 
 /* dirs.c */
 void dirs_make(struct round *round);
@@ -200,6 +221,8 @@ bool dirs_needs_move(const struct subject *dir);
 bool dirs_move(struct round *round, struct subject *dir);
 /* Before a change in the directory: makes it writable until the round's end. May do acts. */
 void dirs_enter(struct round *round, uint64_t dir);
+/* Steps through those whose attributes are still to be set again. `*dir` is 0 at first. */
+bool dirs_next_disturbed(uint64_t *dir);
 /* Makes again what someone else has removed. */
 void dirs_repair(struct round *round);
 void dirs_set_attrs(struct round *round);
@@ -224,6 +247,8 @@ bool writes_await_file(struct round *round, uint64_t ino);
 bool writes_await_below(struct round *round, uint64_t dir);
 /* The file whose draft has been under way the longest, for the caller to free; or NULL. */
 char *writes_busy_path(void);
+/* Adds a line for each draft that has been under way for long. */
+void writes_list_slow(struct lines *lines);
 /* Brings the drafts of open files up to date, where that is due. */
 void writes_for_open_files(struct round *round);
 
@@ -232,6 +257,10 @@ void writes_for_open_files(struct round *round);
 bool file_is_open(const struct subject *file);
 /* Whether it is open, and may differ from its latest edition. */
 bool file_is_in_flux(const struct subject *file);
+/* Whether it has been changed and closed several times, and lately, without landing. */
+bool file_is_reopened(const struct round *round, const struct subject *file);
+/* Whether it is to be `busy`. */
+bool file_is_overdue(const struct round *round, const struct subject *file);
 /* The first of its names that takes a new edition; or NULL. */
 struct wish *file_needs_draft(struct round *round, const struct subject *file);
 void file_place(struct round *round, struct subject *file);
@@ -239,6 +268,9 @@ void file_place(struct round *round, struct subject *file);
 void files_conclude(struct round *round, struct subject **files, size_t count);
 /* Queues whatever makes the edition's attributes the subject's. */
 void attrs_follow(struct round *round, struct subject *subject, const struct shadow *name);
+
+/* audit.c */
+void audit_run(struct round *round);
 
 /* modes.c */
 /* Before a draft that may need the file's latest edition. May do acts. */

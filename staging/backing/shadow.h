@@ -18,6 +18,7 @@ enum shadow_kind {
 	KEY_LINKED = 'l',    /* device and inode number of a file there with several names: our inode */
 	KEY_ACT = 'a',	     /* place in the row: struct act, while it is under way */
 	KEY_UNFLUSHED = 'u', /* directory */
+	KEY_DISTURBED = 'd', /* directory: write-back has changed its time or mode, and is to set them again */
 	KEY_ANCHOR = 'm',    /* struct anchor */
 	KEY_CONFLICT = 'c',  /* serial number: a line for the user */
 	KEY_PATTERNS = 'x',  /* the sum of those of --exclude; 0 while names are still to be judged by new ones */
@@ -88,6 +89,11 @@ enum {
 	EDITION_LOST = 1 << 4,	   /* someone else has changed or removed it */
 	EDITION_TWIN = 1 << 5,	   /* is another inode's too, which had lost its names before this one was seen */
 	EDITION_SPARE = 1 << 6,	   /* a draft that is given up, since the latest edition has all that is in it */
+	EDITION_MISSING = 1 << 7,  /* an audit has not found it as it was, and a new one is to be written */
+	EDITION_YIELDS = 1 << 8,   /* ... under a conflict name, since someone else's later work has the name */
+	EDITION_FOUND = 1 << 9,	   /* descends from one that the job did not write */
+	EDITION_TORN = 1 << 10,	   /* was not closed in good order, so what it replaces is kept */
+	EDITION_COVERED = 1 << 11, /* ... and has been, so another such edition may simply replace this one */
 	EDITION_PRIVATE = 1 << 15, /* is closed to others until its first name, when it takes after its elder */
 };
 
@@ -95,13 +101,19 @@ enum {
 struct edition {
 	uint64_t ino;
 	uint32_t number, flags;
-	uint64_t version; /* of the inode, whose content it is */
-	struct stamp stamp;
+	uint64_t version;   /* of the inode, whose content it is */
+	struct stamp stamp; /* of a draft, only the size: it is at least that long */
 	struct given given;
 	/* Of a directory that is not listed yet: */
 	uint32_t unseen_subdirs;
 	uint32_t listing_tries;
 };
+
+/* Whether the file was there before the job had it. Directories that the job makes have no version. */
+static inline bool edition_was_found(const struct edition *edition)
+{
+	return edition->flags & EDITION_FOUND || (!edition->number && edition->version);
+}
 
 /* What stamp_unchanged() is to expect. What is done to a twin moves the ctime, so its link count matches none. */
 struct stamp edition_expects(const struct edition *edition);

@@ -84,6 +84,7 @@ static void take_change(void *arg, const struct change *change, const char *name
 
 		wish->seq = change->seq;
 		wish->uncovered = change->moved;
+		wish->first_ns = change->first_ns - informant->ahead_ns;
 		wish->time_ns = change->last_ns - informant->ahead_ns;
 		/* A pinned round is not kept waiting by a name that changes again and again. */
 		wish->young = change->seq > informant->mark.seq &&
@@ -164,7 +165,9 @@ static int describe_at_home(void *errands, size_t i)
 		subject->facts = facts[j];
 		subject->described = true;
 		free(subject->name);
-		subject->name = names[j];
+		subject->name = S_ISDIR(facts[j].attr.mode) ? names[j] : NULL;
+		if (!subject->name)
+			free(names[j]);
 	}
 	free(facts);
 	fiber_yield();
@@ -254,6 +257,8 @@ static void gather(struct round *round)
 {
 	ask_nodes(round);
 	round_subject(round, ROOT_INO);
+	for (uint64_t dir = 0; dirs_next_disturbed(&dir); round_share_loop())
+		add_with_ancestors(round, dir)->disturbed = true;
 	for (struct shadow name = { 0 }; shadow_next_hidden(&name); round_share_loop()) {
 		add_with_ancestors(round, name.dir);
 		round_subject(round, name.ino);

@@ -222,12 +222,15 @@ static void begin_group(struct line *line)
 
 static void take_draft(struct round *round, struct subject *file, const struct draft *draft)
 {
+	const bool stays_open = file->busy && file->facts.attr.writers;
+
+	file->busy &= draft->whole;
 	if (draft->whole)
 		file->version = draft->version;
 	else if (draft->err && draft->err != -ESTALE)
 		turn_missed(round, file, FAILED, draft->err);
 	else if (may_go_on(round, file))
-		turn_missed(round, file, round->impatient ? OPEN : AGAIN, 0);
+		turn_missed(round, file, round->impatient || stays_open ? OPEN : AGAIN, 0);
 }
 
 static void end_first_group(struct line *line)
@@ -247,7 +250,7 @@ static void end_first_group(struct line *line)
 		if (group->write && drafted < group->nr_drafted && group->drafted[drafted] == file)
 			take_draft(round, file, write_result(group->write, drafted++));
 		/* A file that was closed before it may not be among the notes. */
-		if (!file->verdict.outcome && is_dirty(file) && file->closed_young && !round->pinned)
+		if (!file->verdict.outcome && is_dirty(file) && file->closed_young && !round->pinned && !file->busy)
 			turn_missed(round, file, AGAIN, 0);
 		if (file->version && may_go_on(round, file))
 			file_place(round, file);
@@ -305,6 +308,7 @@ static void line_up(struct line *line)
 	line->turns = round_pick(line->round, has_turn, NULL, &line->count);
 	for (size_t i = 0; i < line->count; i++, round_share_loop()) {
 		line->turns[i]->surveyed_place = line->turns[i]->facts.place;
+		line->turns[i]->busy = file_is_overdue(line->round, line->turns[i]);
 		line->turns[i]->was_in_flux = file_is_in_flux(line->turns[i]);
 		if (!line->turns[i]->name)
 			time_file(line->turns[i]);

@@ -25,6 +25,7 @@ struct write {
 	struct list link;
 	unsigned int refs;
 	bool running, looking;
+	int64_t began_ns;
 	uint64_t looks; /* what its drafts last looked like, summed up */
 	char *first_path;
 	size_t count;
@@ -47,6 +48,14 @@ char *writes_busy_path(void)
 	return write ? xasprintf("%s%s", job.backing_path, write->first_path) : NULL;
 }
 
+void writes_list_slow(struct lines *lines)
+{
+	list_for_each(write, &writes, struct write, link)
+		if (monotonic_ns() - write->began_ns > LONG_OPEN_NS)
+			lines_add(lines, "%s%s has been on its way for %lld s", job.backing_path, write->first_path,
+				  (monotonic_ns() - write->began_ns) / NS_PER_S);
+}
+
 const struct draft *write_result(const struct write *write, size_t i)
 {
 	return &write->drafts[i];
@@ -67,9 +76,12 @@ void write_put(struct write *write)
 static void promote(struct draft *draft, const struct member *member)
 {
 	struct edition edition = { .ino = draft->ino, .number = draft->edition, .version = draft->version };
+	struct edition latest;
 	int err = db_begin(DB_FREES);
 
-	edition.flags = EDITION_FRESH | (draft->with_gaps ? EDITION_GAPS : 0);
+	edition.flags = EDITION_FRESH | (draft->with_gaps ? EDITION_GAPS : 0) | (draft->torn ? EDITION_TORN : 0);
+	if (edition_latest(draft->ino, &latest) && edition_was_found(&latest))
+		edition.flags |= EDITION_FOUND;
 	edition.stamp = draft->stamp;
 	edition.given = member->given;
 	edition.flags |= draft->stays_private ? EDITION_PRIVATE : 0;
@@ -106,7 +118,7 @@ static void run_write(void *arg)
 
 		pace.written_bytes += draft->written_bytes;
 		freed |= draft->freed_bytes != 0;
-		if (draft->err == -E_CHANGED_OUTSIDE) {
+		if (draft->err == -E_CHANGED_OUTSIDE && !draft->with_gaps) {
 			draft->with_gaps = true;
 			content_write(draft, 1);
 			pace.written_bytes += draft->written_bytes;
@@ -152,7 +164,9 @@ static int record_drafts(const struct write *write)
 
 		if (i % FILES_PER_CHANGE == 0 && (err = db_begin(DB_FREES)))
 			break;
-		edition_put(&(struct edition){ .ino = draft->ino, .number = draft->edition, .flags = EDITION_DRAFT });
+		if (!edition_get(draft->ino, draft->edition, &(struct edition){ 0 }))
+			edition_put(&(struct edition){
+				.ino = draft->ino, .number = draft->edition, .flags = EDITION_DRAFT });
 		shadow_put(&name);
 		if ((i + 1) % FILES_PER_CHANGE == 0 || i + 1 == write->count)
 			err = db_commit();
@@ -160,12 +174,20 @@ static int record_drafts(const struct write *write)
 	return err;
 }
 
+static bool yields_name(const struct subject *file)
+{
+	struct edition latest;
+
+	return edition_latest(file->ino, &latest) && latest.flags & EDITION_YIELDS &&
+	       latest.version == file->facts.attr.version && !file->facts.attr.writers;
+}
+
 struct write *write_start(struct round *round, struct subject **files, size_t count)
 {
 	struct write *write = xcalloc(1, sizeof(*write));
 	int err = 0;
 
-	*write = (struct write){ .refs = 1, .count = count };
+	*write = (struct write){ .refs = 1, .began_ns = monotonic_ns(), .count = count };
 	write->first_path = wish_path(list_first(&files[0]->wishes, struct wish, of_target));
 	write->drafts = xcalloc(count, sizeof(*write->drafts));
 	write->members = xcalloc(count, sizeof(*write->members));
@@ -182,8 +204,11 @@ struct write *write_start(struct round *round, struct subject **files, size_t co
 		write->drafts[i].dir = shadow_path(name.dir, ".");
 		write->drafts[i].stays_private = edition_latest(files[i]->ino, &(struct edition){ 0 });
 		write->drafts[i].evict = pace.wants_sweep;
-		write->drafts[i].may_rest = files[i]->facts.attr.resting && !write->members[i].was_open;
-		write->drafts[i].quick = !round->flushing;
+		write->drafts[i].may_rest =
+			files[i]->facts.attr.resting && !write->members[i].was_open && !files[i]->busy;
+		write->drafts[i].may_hold = files[i]->busy;
+		write->drafts[i].with_gaps = yields_name(files[i]);
+		write->drafts[i].quick = !round->flushing && !files[i]->busy;
 		if (!write->drafts[i].dir)
 			err = -ENOENT;
 	}

@@ -1,10 +1,11 @@
 """What the tests of --backing share."""
 
 import os
+import re
 from contextlib import suppress
 
 from harness.host import wait_until
-from staging_kit import describe
+from staging_kit import describe, texts
 
 
 def flush(job, *paths, status=0):
@@ -23,6 +24,11 @@ def wait_until_drained(job):
 
 def names(top):
     return sorted(str(path.relative_to(top)) for path in top.rglob("*"))
+
+
+def unmarked(top):
+    """As texts(), without the number in conflict names."""
+    return {re.sub(r"\.conflict-[0-9a-f]{8}", ".conflict", name): text for name, text in texts(top).items()}
 
 
 def assert_current(job, top):

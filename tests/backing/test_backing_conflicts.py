@@ -2,19 +2,14 @@
 
 import errno
 import os
-import re
 import shutil
 
 import pytest
 
-from backing_kit import backing, flush, names, shell
+from backing_kit import backing, flush, names, shell, unmarked
 from harness import files
 from harness.files import MIB, noise
-from staging_kit import big, temps, texts, write
-
-
-def unmarked(top):
-    return {re.sub(r"\.conflict-[0-9a-f]{8}", ".conflict", name): text for name, text in texts(top).items()}
+from staging_kit import big, kill, temps, texts, write
 
 
 @pytest.mark.parametrize("ours, theirs, after", [
@@ -123,13 +118,18 @@ def test_a_file_that_was_only_listed_is_written_as_it_is_now(start_job, home, ou
     assert unmarked(home) == after and (job.mounts[0] / "f").read_text() == after["f"]
 
 
-def test_a_draft_that_they_removed_is_named_as_a_loss(start_job, home):
+@pytest.mark.parametrize("harm", ["remove", "shorten", "shorten and resume"])
+def test_a_draft_that_they_removed_or_shortened_is_named_as_a_loss(start_job, home, harm):
     job = start_job(1, "--backing", home, "--capacity", "4M")
     with files.opened(job.mounts[0] / "f") as fd:
         assert os.write(fd, big(12 * MIB)) == 12 * MIB
         flush(job)
         [draft] = temps(home)
-        draft.unlink()
+        os.unlink(draft) if harm == "remove" else os.truncate(draft, 100)
+        assert files.error_of(os.pread, fd, MIB, 0) == "EIO"
+    if harm == "shorten and resume":
+        kill(job, 0)
+        job.up("--resume")
     assert "temporary file, which held the only copy" in flush(job, status=1)
     assert files.error_of((job.mounts[0] / "f").read_bytes) == "EIO"
     (job.mounts[0] / "f").unlink()

@@ -1,5 +1,6 @@
 """Write-back that is cut short at any step goes on, and leaves nothing behind."""
 
+import errno
 
 import pytest
 
@@ -88,3 +89,31 @@ def test_discarding_leaves_no_draft(start_job, home):
         assert names(home) == []
         with pytest.raises(OSError):
             file.close()
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("mode", ["555", "100"])
+def test_every_directory_has_its_mode_in_the_end_although_workers_die(start_job, plain_user, monkeypatch, mode):
+    """Write-back opens up the old ones, and a plain user's keeps the new ones readable until the job ends."""
+    home = plain_user.mkdir(plain_user.home / "home")
+    plain_user.run("sh", "-ec", "for n in `seq 12`; do mkdir old$n; touch old$n/f; chmod 555 old$n; done", cwd=home)
+    monkeypatch.setenv("STAGEFS_TEST_CRASH", "backing-deed:7")
+    job = start_job(1, "--backing", home, host=plain_user)
+    shell(job, f"for n in `seq 12`; do echo new > old$n/f; mkdir -m {mode} new$n; done")
+    job.down()
+    found = {(path.name[:3], oct(path.stat().st_mode)[-3:]) for path in home.iterdir()}
+    plain_user.run("chmod", "-R", "u+rwX", home)
+    assert found == {("old", "555"), ("new", mode)} and list(texts(home).values()) == ["new\n"] * 12
+
+
+def test_down_keeps_the_stores_until_the_last_step_has_succeeded(start_on_pfs, pfs):
+    write(pfs.backing, {"f": "old"})
+    job = start_on_pfs(1, "--exclude", "*.tmp")
+    shell(job, "mv f f.tmp")
+    flush(job)
+    pfs.set(rename=errno.EIO)
+    assert "f.tmp: Input/output error" in job.down(status=1).stderr
+    pfs.clear()
+    job.up("--resume")
+    job.down()
+    assert texts(pfs.backing) == {"f.tmp": "old"}

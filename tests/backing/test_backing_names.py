@@ -188,7 +188,9 @@ def test_excluded_names_stay_on_the_mount(start_job, home):
     shell(job, "mv d.tmp d; mkdir e; echo 4 > e/e")
     flush(job)
     shell(job, "mv e e.tmp")
-    assert "warning" not in job.down().stderr
+    assert "result.tmp was there before the job" in job.down().stderr
+    assert (home / "result.tmp").read_bytes() == noise(2 * MIB)
+    (home / "result.tmp").unlink()
     assert texts(home) == {"was.tmp": "theirs", "also.tmp": "also", "also": "also", "a": "1\n", "kept/sub/b": "2\n",
                            "d/in": "in", "d/new": "3\n"}
     assert not temps(home)

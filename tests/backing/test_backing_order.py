@@ -270,14 +270,14 @@ def test_writers_that_outrun_the_drain_starve_neither_flush_nor_removals(start_o
         time.sleep(0.002)
 
     def saved():
-        return [int(name[4:]) for name in os.listdir(pfs.backing) if name.startswith("ckpt")]
-
-    def first_is_gone():
-        assert saved() or saved(), "no checkpoint is left"
-        return 0 not in saved()
+        """A listing that is made while names come and go may miss them all, so nothing changes them meanwhile."""
+        with stopped(pfs.process.pid):
+            found = [int(name[4:]) for name in os.listdir(pfs.backing) if name.startswith("ckpt")]
+        assert found, "no checkpoint is left"
+        return found
 
     with files.meanwhile(checkpoint):
-        wait_until(first_is_gone, "a later checkpoint replaces the first", seconds=60)
+        wait_until(lambda: 0 not in saved(), "a later checkpoint replaces the first", seconds=60)
         for _ in range(3):
             number = latest[0]
             flush(job)

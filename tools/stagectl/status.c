@@ -147,6 +147,7 @@ static void print_backing(const json_t *backing)
 		       size_of(backing, "written_bytes").text,
 		       json_get_int(backing, "pending_changes") ? "" : "; it is current");
 	print_lines("conflict", json_object_get(backing, "conflicts"), json_get_int(backing, "conflict_count"));
+	print_lines("waiting", json_object_get(backing, "waiting"), json_get_int(backing, "waiting_count"));
 	print_lines("error", json_object_get(backing, "errors"), json_get_int(backing, "error_count"));
 	free(path);
 }

@@ -149,8 +149,11 @@ static bool stores_will_go(void)
 static void run_drain(void *arg)
 {
 	drain.result = backing_drain(is_abandoned, arg, drain.failures, drain.warnings);
-	if (stores_will_go())
-		backing_tidy(is_abandoned, arg, drain.warnings);
+	if (stores_will_go()) {
+		const int err = backing_tidy(is_abandoned, arg, drain.failures, drain.warnings);
+
+		drain.result = drain.result ? drain.result : err;
+	}
 	drain.running = false;
 	waitq_wake_all(&drain.ended);
 }
