@@ -44,6 +44,14 @@ static void file_free(struct open_file *file)
 	free(file);
 }
 
+/* A cached name may lead to another file, which was made in the same tick of the clock. */
+static bool is_expected(const struct open_file *file, const struct stamp *expected)
+{
+	return stamp_same(&file->stamp, expected, false) &&
+	       (file->stamp.ino == expected->ino || !expected->ino ||
+		(fs_traits(file->fd) & (FS_CACHES_NAMES | FS_OWN_NUMBERS)) != FS_CACHES_NAMES);
+}
+
 static int open_both(struct task *task, struct open_file *file)
 {
 	const struct request *request = task->request;
@@ -63,8 +71,7 @@ static int open_both(struct task *task, struct open_file *file)
 	file->stamp = stamp_of(&st);
 	if (is_temp)
 		err = temp_check(file->fd, &file->stamp, &item->temp);
-	else if (!S_ISREG(st.st_mode) ||
-		 !(request->flags & WITH_ANY_STAMP || stamp_same(&file->stamp, expected, false)))
+	else if (!S_ISREG(st.st_mode) || !(request->flags & WITH_ANY_STAMP || is_expected(file, expected)))
 		err = -E_CHANGED;
 	if (err)
 		return err;

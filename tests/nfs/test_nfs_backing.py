@@ -71,3 +71,21 @@ def test_write_back_goes_on_after_killed_daemons(nfs):
     nfs.up("--backing $NFS --resume")
     nfs.n1("stagectl down $BB")
     nfs.assert_holds({"f": "large2"})
+
+
+def test_a_node_tells_files_with_equal_sizes_and_times_apart(nfs):
+    nfs.server("""
+        mkdir $NFS/cur $NFS/new; cd $NFS; head -c 3M $SAMPLES/large1 > cur/f; head -c 3M $SAMPLES/large2 > new/f
+        until [ "`stat -c %y%z cur/f`" = "`stat -c %y%z new/f`" ]; do touch -d @1000 cur/f new/f; done""")
+    nfs.up("--backing $NFS")
+    nfs.n2("cmp -n 1000 $BB/cur/f $SAMPLES/large1")
+    nfs.n1("cd $BB; mv cur old; mv new cur; stagectl flush $BB")
+    nfs.n2("cmp -n 3M $BB/cur/f $SAMPLES/large2")
+
+
+def test_down_writes_again_what_was_removed_at_the_server(nfs):
+    nfs.up("--backing $NFS")
+    nfs.n1("spread large1 $BB/f; cp $SAMPLES/small1 $BB/stays; stagectl flush $BB")
+    nfs.server("rm $NFS/f")
+    nfs.n1("stagectl down $BB")
+    nfs.assert_holds({"f": "large1", "stays": "small1"})
