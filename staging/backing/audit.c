@@ -15,12 +15,6 @@ struct audit {
 	struct look looks[ROW_MOST];
 };
 
-static bool has_same_content(const struct stamp *known, const struct stamp *now)
-{
-	return (known->mode & S_IFMT) == (now->mode & S_IFMT) && known->size == now->size &&
-	       known->mtime_ns == now->mtime_ns;
-}
-
 static int record(const struct shadow *name, uint32_t flags, const char *path, const char *sequel)
 {
 	int err = edition_add_flags(name->ino, name->edition, flags);
@@ -57,7 +51,7 @@ static int judge(struct audit *audit, const struct shadow *name, const struct lo
 		return look->err == -EACCES ? 0 : look->err;
 	if (!edition_get(name->ino, name->edition, &edition) || edition.flags & (EDITION_GAPS | EDITION_MISSING))
 		return 0;
-	if (look->stamp.mode && (!edition.number || has_same_content(&edition.stamp, &look->stamp)))
+	if (look->stamp.mode && (!edition.number || stamp_has_content(&look->stamp, &edition.stamp)))
 		return 0;
 	return write_again(audit, name, look);
 }

@@ -17,6 +17,8 @@ static struct {
 	bool running, nudged;
 } home;
 
+void (*changes_watcher)(uint64_t id, uint64_t hash);
+
 uint64_t place_of(uint64_t dir, const char *name)
 {
 	return XXH3_64bits_withSeed(name, strlen(name), dir);
@@ -99,6 +101,8 @@ static bool change_renew(uint64_t id, uint64_t hash, struct stored_change *recor
 	record->change.seq = changes_latest_seq();
 	record->change.last_ns = now;
 	nudge();
+	if (changes_watcher)
+		changes_watcher(id, hash);
 	return existed;
 }
 

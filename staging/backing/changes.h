@@ -40,6 +40,12 @@ struct tally {
 	uint64_t changes, files, bytes;
 };
 
+/* Makes room for one more in an array that has `count` items, and has only ever grown this way. */
+static inline void *array_grow(void *items, size_t count, size_t size)
+{
+	return count & (count - 1) ? items : xrealloc(items, (2 * count + 1) * size);
+}
+
 /* Stands for one name in one directory. */
 uint64_t place_of(uint64_t dir, const char *name);
 /* Of the user attributes of an inode whose home this is. */

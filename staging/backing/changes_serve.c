@@ -11,13 +11,7 @@
 
 #define TALLY_STRIDE 1024
 
-static struct {
-	void (*on_nudge)(void);
-	char *snapshot; /* that the keeper is fetching */
-	size_t snapshot_len;
-	struct file **pins;
-	size_t nr_pins;
-} home;
+static void (*nudged)(void);
 
 static int reply(struct rpc *call, const void *answer, size_t len)
 {
@@ -31,7 +25,7 @@ static int reply(struct rpc *call, const void *answer, size_t len)
 static int serve_nudge(struct rpc *call)
 {
 	(void)call;
-	home.on_nudge();
+	nudged();
 	return 0;
 }
 
@@ -40,73 +34,6 @@ static int serve_mark(struct rpc *call)
 	int err = rpc_ask(job.self, OP_DRAIN, NULL, NULL);
 
 	return err ? err : reply(call, &(struct mark){ changes_latest_seq(), realtime_ns() }, sizeof(struct mark));
-}
-
-static int serve_unpin(struct rpc *call)
-{
-	(void)call;
-	while (home.nr_pins)
-		file_put(home.pins[--home.nr_pins]);
-	free(home.pins);
-	home.pins = NULL;
-	return 0;
-}
-
-static void add_to_snapshot(struct stored_change *record, bool pin)
-{
-	struct change *change = &record->change;
-	struct entry entry;
-	struct inode inode;
-
-	if (change->hash)
-		change->ino = entry_get(change->id, record->name, &entry) ? 0 : entry.ino;
-	else if (pin && !inode_get(change->id, &inode) && lacks_backing(&inode))
-		home.pins[home.nr_pins++] = file_get(change->id);
-	memcpy(home.snapshot + home.snapshot_len, record, sizeof(*change) + change->name_len);
-	home.snapshot_len += sizeof(*change) + change->name_len;
-}
-
-static void take_snapshot(bool pin)
-{
-	struct db_bytes key, value;
-	struct stored_change record;
-	size_t room = 0;
-
-	serve_unpin(NULL);
-	if (pin)
-		home.pins = xcalloc(db_count(DB_CHANGES) + 1, sizeof(struct file *));
-	home.snapshot_len = 0;
-	changes_collected();
-	for (bool more = db_seek(DB_CHANGES, (struct db_bytes){ 0 }, &key, &value); more;
-	     more = db_next(DB_CHANGES, &key, &value)) {
-		if (home.snapshot_len + sizeof(record) > room) {
-			room = 2 * room + sizeof(record);
-			home.snapshot = xrealloc(home.snapshot, room);
-		}
-		if (change_parse(value, &record))
-			add_to_snapshot(&record, pin);
-	}
-}
-
-static int serve_collect(struct rpc *call)
-{
-	struct collect_req req;
-
-	if (call->in_len != sizeof(req))
-		return -EPROTO;
-	memcpy(&req, call->in, sizeof(req));
-	if (!req.offset)
-		take_snapshot(req.pin);
-	if (req.offset && req.offset >= home.snapshot_len)
-		return -EIO;
-	if (home.snapshot_len)
-		reply(call, home.snapshot + req.offset, MIN(call->out_cap, home.snapshot_len - req.offset));
-	if (req.offset + call->out_len < home.snapshot_len)
-		return 1;
-	free(home.snapshot);
-	home.snapshot = NULL;
-	home.snapshot_len = 0;
-	return 0;
 }
 
 static int read_sized(uint64_t ino, struct inode *inode)
@@ -328,10 +255,18 @@ static int serve_tally(struct rpc *call)
 static int serve(struct rpc *call)
 {
 	static rpc_handler *const handlers[NR_ASKS] = {
-		[ASK_NUDGE] = serve_nudge,     [ASK_MARK] = serve_mark,		[ASK_COLLECT] = serve_collect,
-		[ASK_UNPIN] = serve_unpin,     [ASK_DESCRIBE] = serve_describe, [ASK_FORGET] = serve_forget,
-		[ASK_RENOTE] = serve_renote,   [ASK_TALLY] = serve_tally,	[ASK_NOTE] = serve_note,
-		[ASK_REWRITE] = serve_rewrite, [ASK_HOLD] = serve_hold,		[ASK_RELEASE] = serve_release,
+		[ASK_NUDGE] = serve_nudge,
+		[ASK_MARK] = serve_mark,
+		[ASK_COLLECT] = changes_serve_collect,
+		[ASK_UNPIN] = changes_serve_unpin,
+		[ASK_DESCRIBE] = serve_describe,
+		[ASK_FORGET] = serve_forget,
+		[ASK_RENOTE] = serve_renote,
+		[ASK_TALLY] = serve_tally,
+		[ASK_NOTE] = serve_note,
+		[ASK_REWRITE] = serve_rewrite,
+		[ASK_HOLD] = serve_hold,
+		[ASK_RELEASE] = serve_release,
 	};
 	const uint64_t kind = ((const struct nothing *)call->req)->unused;
 
@@ -340,6 +275,6 @@ static int serve(struct rpc *call)
 
 void changes_init(void (*on_nudge)(void))
 {
-	home.on_nudge = on_nudge;
+	nudged = on_nudge;
 	rpc_serve(OP_BACKING, serve);
 }

@@ -2,6 +2,7 @@
 #ifndef STAGEFS_STAGING_BACKING_CHANGES_WIRE_H
 #define STAGEFS_STAGING_BACKING_CHANGES_WIRE_H
 
+#include "fs/net/rpc.h"
 #include "staging/backing/changes.h"
 
 #define FORGET_MOST 64
@@ -59,7 +60,11 @@ void change_put(const struct stored_change *record);
 void changes_note_uncovered(uint64_t dir, const char *name);
 bool lacks_backing(const struct inode *inode);
 uint64_t changes_latest_seq(void);
+/* If set, hears of each note that is made or renewed. Must not wait. */
+extern void (*changes_watcher)(uint64_t id, uint64_t hash);
 /* The next note nudges the keeper again. */
 void changes_collected(void);
+
+rpc_handler changes_serve_collect, changes_serve_unpin;
 
 #endif

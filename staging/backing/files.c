@@ -354,7 +354,8 @@ static void on_attrs_set(const struct errand *errand, int err)
 	const struct shadow *name = &errand->act.to;
 
 	/* It is someone else's now, and so are its attributes. */
-	if (err == -E_CHANGED && was_renewed(name) && errand->act.flags & DEED_MODE)
+	if (err == -E_CHANGED && (was_renewed(name) || (name->edition && S_ISREG(name->type))) &&
+	    errand->act.flags & DEED_MODE)
 		tell_of_lost_mode(name);
 	else if (err && err != -E_CHANGED)
 		round_judge(round, &subject_of(errand)->verdict, FAILED, err);

@@ -2,10 +2,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/data/vfs.h"
 #include "fs/job/job.h"
 #include "staging/backing/acts.h"
 #include "staging/backing/content.h"
 #include "staging/backing/news.h"
+
+#define EXTENTS_PER_CALL 256
 
 /* A file that is being looked at. */
 struct check {
@@ -77,6 +80,26 @@ static bool has_other_rights(const struct stamp *known, const struct stamp *foun
 	return job.allow_other && (found->uid != known->uid || found->gid != known->gid || found->mode != known->mode);
 }
 
+static bool is_all_stored(uint64_t ino)
+{
+	struct extent extents[EXTENTS_PER_CALL];
+	int count;
+
+	for (uint64_t at = 0; (count = vfs_extents(ino, at, extents, ARRAY_SIZE(extents))) > 0;
+	     at = extents[count - 1].end)
+		for (int i = 0; i < count; i++)
+			if (site_is_backing(extents[i].site))
+				return false;
+	return !count;
+}
+
+/* What the job has written is not dropped from the stores for someone else's version. Waits. */
+static bool is_last_copy(const struct edition *edition, const struct stamp *found)
+{
+	return edition->number && !(edition->flags & EDITION_FRESH) && found->mode &&
+	       !stamp_has_content(found, &edition->stamp) && is_all_stored(edition->ino);
+}
+
 static int judge(struct edition *edition, const struct look *look)
 {
 	const bool ours = edition->flags & EDITION_FRESH && look->stamp.mode && look->stamp.size == edition->stamp.size;
@@ -113,18 +136,20 @@ static int recheck_once(uint64_t ino)
 	const uint64_t move_clock = acts_move_clock();
 	struct edition before, after;
 	struct look look = { .path = path_of_latest(ino, &before) };
+	bool last_copy;
 	char *path_after;
 	int err;
 
 	if (!look.path)
 		return -E_CHANGED_OUTSIDE;
 	acts_look(&look, 1, DEED_ALL_ABOUT);
+	last_copy = !look.err && is_last_copy(&before, &look.stamp);
 	path_after = path_of_latest(ino, &after);
 	if (acts_touch(ino) || move_clock != acts_move_clock() || !path_after || strcmp(path_after, look.path) != 0 ||
 	    memcmp(&before, &after, sizeof(before)) != 0)
 		err = 1;
 	else
-		err = look.err ? look.err : judge(&after, &look);
+		err = look.err ? look.err : last_copy ? -E_CHANGED_OUTSIDE : judge(&after, &look);
 	free(path_after);
 	free((char *)look.path);
 	free(look.data);

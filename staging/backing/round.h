@@ -161,12 +161,6 @@ enum walk_step {
 /* Visits the shadow tree's names below `top`. Returns whether it was stopped. May wait. */
 bool round_walk(uint64_t top, enum walk_step (*visit)(void *arg, const struct shadow *name), void *arg);
 
-/* Makes room for one more in an array that has `count` items, and has only ever grown this way. */
-static inline void *array_grow(void *items, size_t count, size_t size)
-{
-	return count & (count - 1) ? items : xrealloc(items, (2 * count + 1) * size);
-}
-
 static inline struct subject *subject_at(const void *slot)
 {
 	return *(struct subject *const *)slot;

@@ -115,6 +115,13 @@ static inline bool edition_was_found(const struct edition *edition)
 	return edition->flags & EDITION_FOUND || (!edition->number && edition->version);
 }
 
+/* Unlike stamp_unchanged(), this lets a chmod pass. */
+static inline bool stamp_has_content(const struct stamp *now, const struct stamp *known)
+{
+	return (known->mode & S_IFMT) == (now->mode & S_IFMT) && known->size == now->size &&
+	       known->mtime_ns == now->mtime_ns;
+}
+
 /* What stamp_unchanged() is to expect. What is done to a twin moves the ctime, so its link count matches none. */
 struct stamp edition_expects(const struct edition *edition);
 bool edition_get(uint64_t ino, uint32_t number, struct edition *edition);

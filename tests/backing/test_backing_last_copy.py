@@ -59,6 +59,19 @@ def test_down_keeps_the_jobs_version_beside_a_later_one(start_job, home):
     assert len(list(home.rglob("*.conflict-*"))) == 1
 
 
+@pytest.mark.parametrize("script, after", [
+    ("mv result moved", {"moved": "result\n", "result.conflict": "theirs"}),
+    ("chmod 600 result", {"result": "theirs", "result.conflict": "result\n"}),
+])
+def test_their_version_does_not_push_the_jobs_out_of_the_stores(start_job, home, script, after):
+    job = write_results(start_job, home)
+    write(home, {"run/sub/result": "theirs"})
+    shell(job, f"cd run/sub; {script}")
+    assert "someone else changed" in flush(job)
+    job.down()
+    assert unmarked(home / "run/sub") == after
+
+
 def test_down_keeps_the_stores_if_that_fails(start_on_pfs, pfs):
     job = start_on_pfs(1)
     write(job.mounts[0], {"result": "precious"})
