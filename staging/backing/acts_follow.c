@@ -46,18 +46,19 @@ static void follow_move(struct edition *edition, bool elder_is_safe)
 		edition->flags |= EDITION_COVERED;
 }
 
-/* Of a deed that was cut short, only the mode shows. The rest is set again. */
+/* A deed that was cut short is done again. Only that it has opened up or closed a directory must not be missed. */
 static void follow_attrs(struct given *given, const struct act *act, const struct deed *deed)
 {
 	const bool in_doubt = deed->flags & DEED_IN_DOUBT;
+	const uint32_t wanted = mode_for_now(act->given.mode) & S_IRWXU;
+	const bool shows = wanted == (deed->result.mode & S_IRWXU) && wanted != (mode_for_now(given->mode) & S_IRWXU);
 
-	if (act->flags & DEED_MODE &&
-	    (!in_doubt || !((deed->result.mode ^ mode_for_now(act->given.mode)) & ACCESSPERMS)))
+	if (act->flags & DEED_MODE && (!in_doubt || shows)) {
 		given->mode = act->given.mode;
+		given->marks = act->given.marks;
+	}
 	if (in_doubt)
 		return;
-	if (act->flags & DEED_MODE)
-		given->marks = act->given.marks;
 	if (act->flags & DEED_TIMES)
 		given->mtime_ns = act->given.mtime_ns;
 	if (act->flags & DEED_XATTRS)

@@ -43,10 +43,11 @@ def test_a_stage_out_fails_for_a_file_that_is_nowhere(start_job, home):
 
 def test_down_writes_again_what_the_job_wrote_and_someone_has_removed(start_job, home):
     job = write_results(start_job, home)
+    mode = (home / "run/sub/result").stat().st_mode
     shutil.rmtree(home / "run")
     assert "result; it is written again" in job.down().stderr
     assert names(home) == ["run", "run/link", "run/sub", "run/sub/result"]
-    assert texts(home) == {"run/sub/result": "result\n"}
+    assert texts(home) == {"run/sub/result": "result\n"} and (home / "run/sub/result").stat().st_mode == mode
 
 
 def test_down_keeps_the_jobs_version_beside_a_later_one(start_job, home):
