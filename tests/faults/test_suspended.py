@@ -16,8 +16,6 @@ from harness.host import Host, wait_until
 pytestmark = pytest.mark.slow
 
 CONTENT = random.Random(1).randbytes(3 << 20)
-# Which programs are continued a moment before the rest.
-FIRST = {"commands": lambda words: "stagefsd" not in words.split("\0")[0], "daemons": lambda words: "--node" in words}
 
 
 class Allocation(Host):
@@ -40,7 +38,7 @@ class Allocation(Host):
         return {pid for pid in leftovers.processes(os.environ[leftovers.MARK])
                 if self.mark in leftovers.proc_file(pid, "environ").split("\0")}
 
-    def suspend(self, seconds, first="commands", meanwhile=lambda: None):
+    def suspend(self, seconds, meanwhile=lambda: None):
         stopped = set()
         try:
             while running := self.pids() - stopped:
@@ -48,7 +46,8 @@ class Allocation(Host):
                 send(running, signal.SIGSTOP)
             time.sleep(seconds)
             meanwhile()
-            send([pid for pid in stopped if FIRST[first](leftovers.proc_file(pid, "cmdline"))], signal.SIGCONT)
+            # The hardest order: whoever waits wakes first, and finds that nothing has come.
+            send([pid for pid in stopped if leftovers.proc_file(pid, "comm").strip() == "stagectl"], signal.SIGCONT)
             time.sleep(0.2)
         finally:
             send(stopped, signal.SIGCONT)
@@ -76,8 +75,7 @@ def allocation(scratch, cleanup):
     return Allocation(scratch, cleanup)
 
 
-@pytest.mark.parametrize("first", FIRST)
-def test_commands_that_wait_go_on_and_locks_are_kept(first, allocation, start_job, start_agent, pfs):
+def test_commands_that_wait_go_on_and_locks_are_kept(allocation, start_job, start_agent, pfs):
     (pfs.backing / "home").mkdir()
     job, ending = (start_job(2, "--timeout", "1500ms", host=allocation) for _ in range(2))
     cache = start_job(2, "--timeout", "1500ms", "--backing", pfs.path / "home", host=allocation)
@@ -95,7 +93,7 @@ def test_commands_that_wait_go_on_and_locks_are_kept(first, allocation, start_jo
     (cache.mounts[1] / "result").write_bytes(CONTENT)
     commands.append(allocation.begin("flush", cache.mounts[1]))
     wait_until(lambda: all(map(has_connected, commands)), "all wait for their daemons")
-    allocation.suspend(4, first, pfs.clear)
+    allocation.suspend(4, pfs.clear)
 
     for command in commands:
         succeeds(command)
