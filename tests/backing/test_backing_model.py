@@ -47,7 +47,7 @@ class BackedMachine(Machine):
         self.disk = Path(tempfile.mkdtemp(dir=scratch))
         self.home = home / self.disk.name
         self.mounts = [mount / self.disk.name for mount in job.mounts]
-        self.handles, self.unsure_mtime = [], set()
+        self.handles, self.mappings, self.unsure_mtime, self.passthrough = [], [], set(), False
         populate(self.disk)
         populate(self.home)
 
@@ -65,16 +65,16 @@ class BackedMachine(Machine):
     @rule()
     def flush_and_compare(self):
         flush(self.job)
-        held = {os.fstat(fd).st_ino for fd, _ in self.handles}
+        held = {os.fstat(fd).st_ino for fd, _ in self.handles} | {
+            os.fstat(mapping.fd).st_ino for mapping, *_ in self.mappings}
         still_open = [name for name in self.existing() if (self.disk / name).lstat().st_ino in held]
         left_out = {str(path.relative_to(self.home)) for path in self.home.rglob("*")
                     if any(map(path.is_relative_to, (self.home / name for name in still_open)))
-                    or (self.handles and path.name.startswith(".stagefs-") and stat.S_ISREG(path.lstat().st_mode))}
+                    or (held and path.name.startswith(".stagefs-") and stat.S_ISREG(path.lstat().st_mode))}
         assert facts(self.home, left_out) == facts(self.mounts[0], still_open)
 
     def teardown(self):
-        while self.handles:
-            self.close(0)
+        self.close_everything()
         self.flush_and_compare()
         for node in range(3):
             self.compare_everything(node)

@@ -1,5 +1,6 @@
 """Random calls go to a random node's mount and to a plain directory. Every result and errno must be the same.
 
+Only the rules that look at attributes call stat on a mount: that would bring its kernel's size of a file up to date.
 By default a few fixed examples run. STAGEFS_TEST_MODEL_SECONDS=N tries new ones for N seconds on each kind of job.
 """
 
@@ -7,6 +8,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,13 +18,15 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from harness import files
+from harness import files, kernel_io
 from harness.files import CHUNK, assert_same
+from harness.host import HERE, SOURCE
 
 SECONDS = float(os.environ.get("STAGEFS_TEST_MODEL_SECONDS", 0))
 NOISE = files.noise(2 * CHUNK + 256)
 # A time before this was set by a rule; a later one came from the clock.
 SET_BEFORE_NS = 10**18
+MAPPED_BYTES = 6 * CHUNK
 
 nodes = st.integers(0, 2)
 picks = st.integers(0, 255)
@@ -36,7 +40,10 @@ open_flags = st.sampled_from([access | extra for access in (os.O_RDWR, os.O_RDON
     0, os.O_CREAT, os.O_CREAT | os.O_EXCL, os.O_APPEND, os.O_NOFOLLOW, os.O_CREAT | os.O_TRUNC)
     if access != os.O_RDONLY or not extra & os.O_TRUNC])
 xattr_names = st.sampled_from(["user.a", "user.b"])
+readers = st.sampled_from([os.pread, os.pread, kernel_io.aio_read, kernel_io.sendfile_read, kernel_io.splice_read])
+writers = st.sampled_from([os.pwrite, os.pwrite, os.pwrite, kernel_io.aio_write, kernel_io.splice_write])
 with_open_file = precondition(lambda self: self.handles)
+with_mapping = precondition(lambda self: self.mappings)
 
 
 def outcome(function, *arguments):
@@ -47,13 +54,15 @@ def outcome(function, *arguments):
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, dirs, scratch):
+    def __init__(self, dirs, scratch, passthrough=False):
         super().__init__()
+        self.passthrough = passthrough
         self.disk = Path(tempfile.mkdtemp(dir=scratch))
         self.mounts = [directory / self.disk.name for directory in dirs]
         self.mounts[0].mkdir(0o700)
         self.handles = []  # (on the disk, on a mount)
-        # By the disk's inode: files whose mtime may lag, or that a call touched which need not move it.
+        self.mappings = []  # the same
+        # By the disk's inode: files that a call touched which need not move it.
         self.unsure_mtime = set()
 
     def existing(self, directory=""):
@@ -95,17 +104,25 @@ class Machine(RuleBasedStateMachine):
             self.unsure_mtime.add(os.fstat(on_disk).st_ino)
         self.same(outcome(function, on_mount), outcome(function, on_disk))
 
+    def see_passthrough_writes(self):
+        """Other nodes' kernels hear of them at a close."""
+        if self.passthrough:
+            for fd in [fd for _, fd in self.handles] + [mapping.fd for _, mapping, _ in self.mappings]:
+                os.close(os.dup(fd))
+
     def unsure_of(self, path):
         return getattr(outcome(os.stat, self.disk / self.name(path)), "st_ino", None)
 
-    @initialize(home=nodes, shared=st.booleans())
-    def start_with_something_to_work_on(self, home, shared):
+    @initialize(home=nodes, shared=st.booleans(), mapped=st.booleans())
+    def start_with_something_to_work_on(self, home, shared, mapped):
         for top in (self.disk, self.mounts[(home + 1) % 3]):
             (top / "a").mkdir()
         for top in (self.disk, self.mounts[home]):
             (top / "b").write_bytes(NOISE[:5000])
         for node in range(3 if shared else 0):
             self.handles.append((os.open(self.disk / "b", os.O_RDWR), os.open(self.mounts[node] / "b", os.O_RDWR)))
+            if mapped:
+                self.map(node, True)
 
     @rule(node=nodes, path=new_paths, mode=modes)
     def mkdir(self, node, path, mode):
@@ -174,20 +191,76 @@ class Machine(RuleBasedStateMachine):
             os.close(fd)
 
     @with_open_file
-    @rule(pick=picks, offset=offsets, length=lengths, seed=picks)
-    def write(self, pick, offset, length, seed):
-        self.by_handle(pick, lambda fd: os.pwrite(fd, NOISE[seed:seed + length], offset), changes=True)
+    @rule(pick=picks, offset=offsets, length=lengths, seed=picks, write=writers)
+    def write(self, pick, offset, length, seed, write=os.pwrite):
+        self.by_handle(pick, lambda fd: write(fd, NOISE[seed:seed + length], offset))
 
     @with_open_file
-    @rule(pick=picks, offset=offsets, length=lengths, seed=picks, reader=picks)
-    def write_and_read_back(self, pick, offset, length, seed, reader):
+    @rule(pick=picks, offset=offsets, length=lengths, seed=picks, reader=picks, read=readers)
+    def write_and_read_back(self, pick, offset, length, seed, reader, read):
         self.write(pick, offset, length, seed)
-        self.read(reader, max(0, offset - 2), length + 4)
+        self.read(reader, max(0, offset - 2), length + 4, read)
 
     @with_open_file
+    @rule(pick=picks, offset=offsets, length=lengths, read=readers)
+    def read(self, pick, offset, length, read=os.pread):
+        if read is not os.pread:
+            self.see_passthrough_writes()
+        self.by_handle(pick, lambda fd: read(fd, length, offset))
+
+    @with_open_file
+    @rule(pick=picks, length=lengths, seed=picks, flags=st.sampled_from([0, os.RWF_APPEND]))
+    def write_on(self, pick, length, seed, flags):
+        """At the descriptor's offset, or with O_APPEND or RWF_APPEND at the end."""
+        data = NOISE[seed:seed + length]
+        self.by_handle(pick, lambda fd: os.pwritev(fd, [data], -1, flags) if flags else os.write(fd, data))
+        self.by_handle(pick, lambda fd: os.lseek(fd, 0, os.SEEK_CUR))
+
+    @with_open_file
+    @rule(source=picks, into=picks, start=offsets, offset=offsets, length=lengths)
+    def copy_file_range(self, source, into, start, offset, length):
+        disk, mount = zip(*(self.handles[pick % len(self.handles)] for pick in (source, into)))
+        nodes = {os.readlink(f"/proc/self/fd/{fd}").split(self.disk.name)[0] for fd in mount}
+        self.see_passthrough_writes()
+        # Between two mounts the kernel refuses; and within one file, what a first call copies changes the second.
+        if len(nodes) == 1 and (not os.path.sameopenfile(*disk) or offset + length <= start):
+            self.same(*(outcome(kernel_io.copy_range, *fds, length, start, offset) for fds in (mount, disk)))
+
+    @with_open_file
+    @rule(pick=picks, writable=st.booleans())
+    def map(self, pick, writable):
+        pair = [outcome(kernel_io.Mapping, fd, MAPPED_BYTES, writable) for fd in self.handles[pick % len(self.handles)]]
+        if isinstance(pair[0], str) or isinstance(pair[1], str):
+            self.same(pair[1], pair[0])
+        else:
+            self.mappings.append((*pair, writable))
+
+    @with_mapping
+    @rule(pick=picks)
+    def unmap(self, pick):
+        for mapping in self.mappings.pop(pick % len(self.mappings))[:2]:
+            mapping.close()
+
+    @with_mapping
     @rule(pick=picks, offset=offsets, length=lengths)
-    def read(self, pick, offset, length):
-        self.by_handle(pick, lambda fd: os.pread(fd, length, offset))
+    def load(self, pick, offset, length):
+        on_disk, on_mount, _ = self.mappings[pick % len(self.mappings)]
+        self.see_passthrough_writes()
+        self.same(on_mount.load(length, offset), on_disk.load(length, offset))
+
+    @with_mapping
+    @rule(chosen=st.lists(picks, min_size=1, max_size=3), offset=offsets, length=lengths, seed=picks)
+    def store(self, chosen, offset, length, seed):
+        """Each stores beside the one before, and only then are they synced."""
+        chosen = [mapping[:2] for pick in chosen if (mapping := self.mappings[pick % len(self.mappings)])[2]]
+        self.see_passthrough_writes()
+        for at, (on_disk, on_mount) in enumerate(chosen):
+            info, start = os.fstat(on_disk.fd), offset + at * length
+            self.unsure_mtime.add(info.st_ino)
+            for mapping in (on_disk, on_mount):
+                mapping.store(NOISE[seed:seed + min(length, max(0, min(info.st_size, MAPPED_BYTES) - start))], start)
+        for _, on_mount in chosen:
+            on_mount.sync()
 
     @with_open_file
     @rule(pick=picks, size=offsets)
@@ -212,23 +285,44 @@ class Machine(RuleBasedStateMachine):
         for pick in range(len(self.handles)):
             self.look_at_handle(pick)
 
-    def teardown(self):
+    def close_everything(self):
+        while self.mappings:
+            self.unmap(0)
         while self.handles:
             self.close(0)
+
+    def teardown(self):
+        self.close_everything()
         for node in range(3):
             self.compare_everything(node)
         shutil.rmtree(self.mounts[1])
         shutil.rmtree(self.disk)
 
 
-@pytest.mark.timeout(SECONDS + 600 if SECONDS else 120)
-def test_three_mounts_behave_like_one_local_directory(dirs, scratch):
+def run_machine(dirs, scratch, kind, examples):
     # Shrinking can take minutes, so only a run that asked for time does it.
     phases = [Phase.generate, Phase.shrink] if SECONDS else [Phase.generate]
-    options = settings(max_examples=40, stateful_step_count=60, derandomize=not SECONDS, phases=phases, deadline=None,
-                       database=None, report_multiple_bugs=False, suppress_health_check=list(HealthCheck))
+    options = settings(max_examples=examples, stateful_step_count=60, derandomize=not SECONDS, phases=phases,
+                       deadline=None, database=None, report_multiple_bugs=False,
+                       suppress_health_check=list(HealthCheck))
     end = time.monotonic() + SECONDS
     while True:
-        run_state_machine_as_test(lambda: Machine(dirs, scratch), settings=options)
+        run_state_machine_as_test(lambda: Machine(dirs, scratch, "passthrough" in kind), settings=options)
         if time.monotonic() >= end:
             break
+
+
+@pytest.mark.timeout(SECONDS + 600 if SECONDS else 120)
+def test_three_mounts_behave_like_one_local_directory(job, dirs, scratch):
+    run_machine(dirs, scratch, job.kind, 40)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(SECONDS + 600 if SECONDS else 120)
+def test_they_do_so_under_exec(job, dirs, scratch):
+    HERE.stagectl("exec", sys.executable, __file__, job.kind, scratch, *dirs, cwd=scratch,
+                  env={"PYTHONPATH": str(SOURCE / "tests"), "STAGEFS_TEST_PRELOAD_EAGER": "1"})
+
+
+if __name__ == "__main__":
+    run_machine([Path(name) for name in sys.argv[3:]], sys.argv[2], sys.argv[1], 12)
