@@ -11,6 +11,7 @@
 #include "fs/data/grant.h"
 #include "fs/data/mapping.h"
 #include "fs/data/recency.h"
+#include "fs/data/revoke.h"
 #include "fs/data/session.h"
 #include "fs/data/stream.h"
 #include "fs/meta/deadlock.h"
@@ -132,6 +133,7 @@ int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted
 		if (origin == FROM_KERNEL)
 			growth_opened(file);
 		file->nr_handles++;
+		file->is_revoked = false;
 		file->nr_writable += writable;
 		if (writable && file->caches_pages)
 			grant_revoke(ino);
@@ -311,6 +313,7 @@ int vfs_lock(struct handle *handle, struct lock_req req, struct lock_range *conf
 	req.ino = handle->file->ino;
 	req.handle = handle->id;
 	err = ask_for_lock(handle->file, &req, conflict);
+	revoke_note_locks(handle->file);
 	return err || !takes ? err : vfs_check_locks(handle);
 }
 

@@ -21,6 +21,8 @@ struct open_file {
 	struct list session_link;
 	enum pin pin;
 	uint32_t pin_disk;
+	bool is_marked_locked, must_revoke, is_revoked; /* see revoke.h; the last, if no open has come since */
+	struct rounds revocations;
 	struct grants *grants; /* while a handle has any */
 	bool is_writer, may_be_setid;
 	struct map map;

@@ -17,6 +17,7 @@ struct kernel_hooks {
 	/* Returns when every close that the kernel has queued so far has been carried out. */
 	void (*drain)(void);
 	/* See fs/mount/passthrough.h. */
+	bool (*revoke)(uint64_t ino);
 	bool (*find_mapping)(pid_t pid, uint64_t ino, uint64_t *first, uint64_t *last);
 	/* The first never lowers the kernel's size of the file. The second has the kernel ask for it. */
 	void (*raise_size)(uint64_t ino, uint64_t size);

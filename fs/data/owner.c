@@ -17,6 +17,7 @@
 #include "fs/data/merge.h"
 #include "fs/data/part.h"
 #include "fs/data/recency.h"
+#include "fs/data/revoke.h"
 #include "fs/data/room.h"
 #include "fs/data/tamper.h"
 #include "fs/job/job.h"
@@ -323,6 +324,12 @@ static int look(struct part *part, enum part_action action, struct part_rep *rep
 	return (int)MIN(result, 0);
 }
 
+static bool changes_content(const struct part_req *req)
+{
+	return req->action == PART_CUT || req->action == PART_RESIZE || req->action == PART_ALLOCATE ||
+	       req->action == PART_PUNCH;
+}
+
 static int serve_part(struct rpc *call)
 {
 	const struct part_req *req = call->req;
@@ -332,6 +339,8 @@ static int serve_part(struct rpc *call)
 
 	if (req->action > PART_SEEK_HOLE)
 		return -EPROTO;
+	if (changes_content(req) && (err = revoke_before_change(req->ino, req->disk)))
+		return err;
 	if (req->action == PART_CUT || req->action == PART_RESIZE)
 		load_void(req->ino, req->disk, 0, FILE_MAX_BYTES);
 	if (req->action == PART_PUNCH && req->generation != LOAD_GENERATION)
@@ -356,9 +365,11 @@ static int serve_read(struct rpc *call)
 
 static int serve_write(struct rpc *call)
 {
-	int result =
-		share(call, true, ((const struct part_req *)call->req)->action == PART_MERGE ? merge_part : write_part);
+	const struct part_req *req = call->req;
+	int result = revoke_before_change(req->ino, req->disk);
 
+	if (!result)
+		result = share(call, true, req->action == PART_MERGE ? merge_part : write_part);
 	counters_served(true, call->from == job.self ? 0 : result);
 	return result;
 }

@@ -179,6 +179,13 @@ struct part *part_take(uint64_t ino, uint32_t disk)
 	return part;
 }
 
+bool part_is_locked_by_stray(uint64_t ino, uint32_t disk)
+{
+	const struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);
+
+	return part && part->is_locked_by_stray;
+}
+
 struct span part_find_granted(uint64_t ino, uint32_t disk, struct span range)
 {
 	const struct part *part = table_find(&parts.table, ino, disk, struct part, by_ino);

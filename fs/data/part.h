@@ -20,9 +20,10 @@ struct part {
 	int fd;	       /* -1 while there is no store file */
 	int write_err; /* why `fd` is for reading only, or 0 */
 	bool looked_for;
-	bool is_stray;	     /* see strays.h: none of its chunks may move */
-	bool doubted;	     /* the generation could not be read */
-	uint32_t generation; /* requests of an older one are refused */
+	bool is_stray;		 /* see strays.h: none of its chunks may move */
+	bool is_locked_by_stray; /* see revoke.h */
+	bool doubted;		 /* the generation could not be read */
+	uint32_t generation;	 /* requests of an older one are refused */
 	uint64_t used_bytes;
 	struct spans granted; /* the chunks that processes hold grants on */
 	/* Reads and writes run side by side. Whatever must not overlap them takes the gate and waits for them to end.
@@ -43,6 +44,7 @@ void part_put(struct part *part);
 int part_make_writable(struct part *part);
 /* As part_get(), but neither looks for the store file nor waits. */
 struct part *part_take(uint64_t ino, uint32_t disk);
+bool part_is_locked_by_stray(uint64_t ino, uint32_t disk);
 /* As spans_find() on the granted chunks. Does not wait. */
 struct span part_find_granted(uint64_t ino, uint32_t disk, struct span range);
 /* As part_get() and part_put(), for as long as someone uses the store file behind the daemon's back. */

@@ -4,6 +4,7 @@
 
 #include "fs/base/log.h"
 #include "fs/data/grant.h"
+#include "fs/data/revoke.h"
 #include "fs/meta/lockset.h"
 #include "fs/meta/session.h"
 
@@ -118,10 +119,12 @@ static void lose_locks(struct session *session)
 		list_for_each(lock, &file->locks, struct lock, link)
 			list_for_each(handle, &file->locking, struct handle, locking_link)
 				handle->lost_lock |= handle->id == lock->handle;
-		if (!list_empty(&file->locks))
-			log_warning("locks on inode %llu are lost; their descriptors give EIO until they are closed",
-				    (unsigned long long)file->ino);
+		if (list_empty(&file->locks))
+			continue;
+		log_warning("locks on inode %llu are lost; their descriptors give EIO until they are closed",
+			    (unsigned long long)file->ino);
 		lockset_drop(&file->locks, job.self, 0);
+		revoke_soon(file);
 	}
 }
 
@@ -261,6 +264,11 @@ static void on_timer(struct timer *timer)
 	}
 	if (leased)
 		timer_set(timer, session->until_ns, on_timer);
+}
+
+bool session_is_leased(struct open_file *file)
+{
+	return !file->session || is_leased(file->session);
 }
 
 int session_check(struct open_file *file)

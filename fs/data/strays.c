@@ -11,6 +11,7 @@
 #include "fs/data/disk.h"
 #include "fs/data/kernel.h"
 #include "fs/data/part.h"
+#include "fs/data/revoke.h"
 #include "fs/data/tamper.h"
 #include "fs/job/job.h"
 #include "fs/meta/inode.h"
@@ -48,7 +49,9 @@ static void hold(void *arg)
 		fiber_sleep(pause_ns);
 	/* What it has written is no tampering. */
 	part_check(stray->part);
-	stray->part->is_stray = false;
+	if (stray->part->is_locked_by_stray)
+		revoke_was_locked(stray->part->fd, false);
+	stray->part->is_stray = stray->part->is_locked_by_stray = false;
 	part_unhold(stray->part);
 	if (stray->handle)
 		vfs_close(stray->handle);
@@ -67,6 +70,7 @@ static void examine(uint32_t disk, uint64_t ino)
 {
 	int fd = disk_open_for_reading(disk, ino);
 	bool is_stray = fd >= 0 && is_open_elsewhere(fd);
+	const bool was_locked = fd >= 0 && revoke_was_locked(fd, is_stray);
 	struct stray *stray;
 	struct part *part;
 
@@ -75,6 +79,7 @@ static void examine(uint32_t disk, uint64_t ino)
 	if (!is_stray || part_hold(ino, disk, &part))
 		return;
 	part->is_stray = true;
+	part->is_locked_by_stray = was_locked;
 	stray = xcalloc(1, sizeof(*stray));
 	stray->ino = ino;
 	stray->part = part;

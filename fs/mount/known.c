@@ -113,6 +113,15 @@ static void count_entry(const struct found *found)
 	remember(known, &found->attr);
 }
 
+bool known_count_again(uint64_t ino)
+{
+	struct known *known = find(ino);
+
+	if (known)
+		known->nr_entries++;
+	return known != NULL;
+}
+
 void known_forget(uint64_t node_id, uint64_t count)
 {
 	struct known *known = find(ino_of(node_id));

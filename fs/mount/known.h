@@ -9,6 +9,8 @@
  * caller forgets it.
  */
 struct fuse_entry_param known_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found);
+/* Counts another entry for an inode that the kernel knows, or returns false. */
+bool known_count_again(uint64_t ino);
 void known_forget(uint64_t node_id, uint64_t count);
 void known_reply_attr(fuse_req_t req, uint64_t node_id, const struct found *found);
 /* Before a reply that the kernel is sure to take, as that to SETATTR. */

@@ -180,8 +180,8 @@ static void drain(void)
 }
 
 static const struct kernel_hooks hooks = {
-	notify_drop_name,	  notify_drop_attr, notify_drop_pages, drain,
-	passthrough_find_mapping, isize_raise,	    isize_refresh,
+	notify_drop_name,   notify_drop_attr,	      notify_drop_pages, drain,
+	passthrough_revoke, passthrough_find_mapping, isize_raise,	 isize_refresh,
 };
 
 static void op_init(void *data, struct fuse_conn_info *conn)

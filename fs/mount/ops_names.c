@@ -9,6 +9,7 @@
 #include "fs/mount/isize.h"
 #include "fs/mount/known.h"
 #include "fs/mount/ops.h"
+#include "fs/mount/passthrough.h"
 
 /* The least room that an entry takes in a listing, without and with attributes. */
 #define DIRENT_BYTES 32
@@ -32,8 +33,11 @@ static void op_lookup(fuse_req_t req, fuse_ino_t dir, const char *name)
 {
 	const uint64_t named = isize_named(ino_of(dir), name);
 	struct found found = { 0 };
-	int err = named ? vfs_getattr(named, &found) : vfs_lookup(ino_of(dir), name, &found);
+	int err;
 
+	if (passthrough_answer_lookup(req, ino_of(dir), name))
+		return;
+	err = named ? vfs_getattr(named, &found) : vfs_lookup(ino_of(dir), name, &found);
 	if (named)
 		alias_end_sighting(fuse_req_ctx(req)->pid);
 	else if (err == -EIO)
