@@ -16,6 +16,8 @@
  * else. Calls that go by that size then reach the daemon, which knows the true end. A write at that size is an append.
  * stat() and SEEK_END ask first, and every answer ends the inflation and changes the epoch.
  *
+ * A grant on a file whose home is another node ends with the node's session there, and is then asked for again.
+ *
  * A read-only copy (fs/data/copies.h) is only lent. The loan ends with the node's lease on the file, and the copy may
  * be cut at any moment: so a read counts only if it began in time, and the epoch is still the same after it.
  */
@@ -56,7 +58,7 @@ struct grant {
 	/* The answer */
 	uint32_t answer;
 	uint32_t epoch, epoch_index;
-	uint32_t valid_us; /* with GRANT_LENT: for how long, from before the question */
+	uint32_t valid_us; /* unless 0: for how long, from before the question */
 	uint64_t first, end;
 	uint32_t daemon; /* the last word of the epochs file */
 	uint32_t may_inflate;

@@ -60,7 +60,7 @@ bool caller_appends(struct handle *handle, pid_t thread, uint64_t offset, size_t
 	const bool may_follow = file->append.may_go_on && offset == file->append.next_offset;
 	struct piece piece;
 
-	if (offset - GRANT_INFLATED_BYTES < GRANT_INFLATED_SPAN && handle->was_inflated)
+	if (growth_is_inflated_end(handle, offset))
 		return true;
 	if (thread && thread == handle->appending_thread)
 		return true;

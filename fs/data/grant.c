@@ -23,6 +23,7 @@
 #include "fs/data/locate.h"
 #include "fs/data/recency.h"
 #include "fs/data/room.h"
+#include "fs/data/session.h"
 #include "fs/data/tamper.h"
 
 #define AMPLE_BYTES (4096 * MIB)
@@ -356,6 +357,16 @@ static void grant_writing(struct handle *handle, struct grant *grant)
 	file->written_ns = realtime_ns();
 }
 
+/* A stopped daemon cannot revoke anything, and home then goes on without this node. */
+static void end_with_session(const struct open_file *file, struct grant *grant)
+{
+	if (grant->answer != GRANT_GIVEN || !file->session)
+		return;
+	grant->valid_us = (uint32_t)MIN(session_left_ns(file) / 1000, (int64_t)UINT32_MAX);
+	if (!grant->valid_us)
+		grant->answer = GRANT_NOT_HERE;
+}
+
 void vfs_grant(struct handle *handle, struct grant *grant)
 {
 	uint64_t chunk = grant->offset / CHUNK_BYTES;
@@ -374,15 +385,18 @@ void vfs_grant(struct handle *handle, struct grant *grant)
 	grant->end = grant->first + CHUNK_BYTES;
 	if (grant->offset >= FILE_MAX_BYTES || grant->len > FILE_MAX_BYTES - grant->offset)
 		return;
+	if (growth_is_inflated_end(handle, grant->offset))
+		return;
 	if (grant->write) {
 		grant_writing(handle, grant);
-		return;
+	} else {
+		copies_note_read(handle, grant->offset + grant->len);
+		grant_reading(handle, grant);
 	}
-	copies_note_read(handle, grant->offset + grant->len);
-	grant_reading(handle, grant);
 	/* A reader that prefetching follows must show itself now and then. */
-	if (copies_follower)
+	if (copies_follower && !grant->write)
 		grant->end = MIN(grant->end, (chunk + FOLLOWED_CHUNKS) * CHUNK_BYTES);
+	end_with_session(handle->file, grant);
 }
 
 static int note_write(struct open_file *file, struct grant_note *note)

@@ -61,8 +61,13 @@ bool vfs_inflate(struct handle *handle)
 {
 	if (!growth_may_inflate(handle->file))
 		return false;
-	handle->file->growth.inflated = true;
+	handle->file->growth.inflated = handle->was_inflated = true;
 	return true;
+}
+
+bool growth_is_inflated_end(const struct handle *handle, uint64_t offset)
+{
+	return handle->was_inflated && offset - GRANT_INFLATED_BYTES < GRANT_INFLATED_SPAN;
 }
 
 uint64_t vfs_size_for_kernel(const struct attr *attr)
@@ -97,6 +102,18 @@ static void raise_kernel(struct open_file *file, uint32_t generation, uint64_t s
 		growth->raised = MAX(growth->raised, size);
 	else if (kernel_hooks)
 		kernel_hooks->refresh_size(file->ino);
+}
+
+void vfs_raise_again(uint64_t ino)
+{
+	struct open_file *file = open_file_find(ino);
+
+	if (!file)
+		return;
+	file->refs++;
+	follow(file, 0)->raised = 0;
+	raise_kernel(file, file->growth.generation, file->growth.least);
+	open_file_put(file);
 }
 
 /* -EAGAIN if the write's generation has ended. */

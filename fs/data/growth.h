@@ -4,6 +4,7 @@
 
 #include "fs/net/protocol.h"
 
+struct handle;
 struct open_file;
 
 struct growth {
@@ -49,5 +50,7 @@ void growth_closed(struct open_file *file);
 /* Home may have been unable to tell us of changes. */
 void growth_distrust(struct open_file *file);
 bool growth_may_inflate(const struct open_file *file);
+/* Whether the offset comes from an inflated size, and so means the end of the file. */
+bool growth_is_inflated_end(const struct handle *handle, uint64_t offset);
 
 #endif

@@ -67,6 +67,8 @@ bool vfs_inflate(struct handle *handle);
 uint64_t vfs_size_for_kernel(const struct attr *attr);
 /* Just after the kernel's first open on this node, this is the size. */
 uint64_t vfs_least_size(const struct handle *handle);
+/* Tells the kernel once more of the size that the file is known to have. */
+void vfs_raise_again(uint64_t ino);
 /* One request of `thread`'s call. If that appends, `offset` comes from a size that may be out of date. */
 ssize_t vfs_write_for(pid_t thread, int flags, struct handle *handle, const void *buffer, size_t len, uint64_t offset);
 

@@ -281,6 +281,11 @@ int session_check(struct open_file *file)
 	return err;
 }
 
+int64_t session_left_ns(const struct open_file *file)
+{
+	return MAX(file->session->until_ns - monotonic_ns(), 0);
+}
+
 int session_call(struct open_file *file, enum op op, struct rpc *call)
 {
 	struct session *session = file->session;

@@ -18,5 +18,7 @@ int session_ask(struct open_file *file, enum op op, const void *req, void *rep);
 bool session_is_leased(struct open_file *file);
 /* Returns 0 if home is sure to know what this node holds. Waits only if the lease has run out. */
 int session_check(struct open_file *file);
+/* For a file whose home is another node: how long that stays so, whatever happens. Does not wait. */
+int64_t session_left_ns(const struct open_file *file);
 
 #endif

@@ -8,6 +8,7 @@
 #include <sys/random.h>
 
 #include "fs/data/handle.h"
+#include "fs/meta/lease.h"
 #include "fs/mount/known.h"
 #include "fs/mount/notify.h"
 
@@ -46,6 +47,27 @@ static bool may_be_inflated(uint64_t ino)
 	return kernel && kernel->nr_inflations != kernel->nr_deflations;
 }
 
+static void raise_later(void *ino)
+{
+	fiber_sleep(KERNEL_LETS_GO_NS);
+	vfs_raise_again(*(uint64_t *)ino);
+	free(ino);
+}
+
+/* The caller may have yet to take in that reply, which would undo a raise. Nothing tells when it has. */
+static void outlast_forced_size(uint64_t ino)
+{
+	struct known_size *kernel = known_size(ino);
+	uint64_t *copy;
+
+	if (!kernel || monotonic_ns() - kernel->forced_ns > KERNEL_LETS_GO_NS)
+		return;
+	kernel->forced_ns = 0;
+	copy = xmalloc(sizeof(*copy));
+	*copy = ino;
+	fiber_spawn(raise_later, copy);
+}
+
 /* An inflated size is not raised, and a reply that is on its way could then set it to an older one. */
 void isize_raise(uint64_t ino, uint64_t size)
 {
@@ -54,6 +76,7 @@ void isize_raise(uint64_t ino, uint64_t size)
 
 	if (may_be_inflated(ino))
 		isize_refresh(ino);
+	outlast_forced_size(ino);
 	notify_raise_size(ino, size, has_pages);
 }
 
@@ -64,6 +87,8 @@ void isize_opened(const struct handle *handle, int flags)
 	const bool is_first = handle->file->growth.nr_kernel_handles == 1;
 	bool doubted;
 
+	if (kernel && flags & O_TRUNC)
+		kernel->forced_ns = monotonic_ns();
 	if (!kernel || flags & O_TRUNC)
 		return;
 	doubted = kernel->doubted;
@@ -81,7 +106,6 @@ int isize_inflate(struct handle *handle)
 	if (!kernel || !vfs_inflate(handle))
 		return -EBUSY;
 	kernel->nr_inflations++;
-	handle->was_inflated = true;
 	return 0;
 }
 

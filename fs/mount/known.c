@@ -54,6 +54,8 @@ void known_take_rights(const struct attr *attr)
 	rights->mode = attr->mode;
 	rights->uid = attr->uid;
 	rights->gid = attr->gid;
+	if (find(attr->ino))
+		find(attr->ino)->size.forced_ns = monotonic_ns();
 }
 
 /* Returns until when the kernel may cache them. */
@@ -218,6 +220,9 @@ struct fuse_entry_param known_entry(pid_t pid, uint64_t parent_id, const char *n
 	if (is_file_alias)
 		device_drop_inode(found->attr.ino, -1, 0);
 	count_entry(found);
+	/* As in the reply to a create or link. */
+	if (!pid || found->attr.nlink > 1)
+		find(found->attr.ino)->size.forced_ns = monotonic_ns();
 	/* The kernel cannot be told to drop an inode that it is still setting up, so attributes in an entry are brief.
 	 */
 	return (struct fuse_entry_param){

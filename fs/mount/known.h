@@ -20,8 +20,9 @@ bool known_may_be_cached(uint64_t ino, uint32_t *mark);
 void known_dropped(uint64_t ino, uint32_t mark);
 
 struct known_size {
-	uint64_t given_bytes;		       /* in the latest attributes */
-	bool doubted;			       /* a drop may have had the kernel throw those away */
+	uint64_t given_bytes; /* in the latest attributes */
+	bool doubted;	      /* a drop may have had the kernel throw those away */
+	int64_t forced_ns; /* of the latest reply whose size the kernel takes even if it has since heard of another */
 	uint32_t nr_inflations, nr_deflations; /* it may be inflated while they differ: see fs/base/grant.h */
 };
 

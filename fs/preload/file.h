@@ -14,7 +14,7 @@
 struct run {
 	uint64_t first, end;
 	uint64_t known_bytes; /* a write that ends here or before needs no note */
-	int64_t until_ns;     /* of a loan, by this process's clock; else 0 */
+	int64_t until_ns;     /* by this process's clock, or 0 */
 	uint32_t epoch;
 	uint16_t epoch_index;
 	int16_t store; /* an index of file.stores, or NO_STORE */

@@ -117,11 +117,12 @@ static void remember(struct file *file, struct access *access, struct run run)
 	for (unsigned i = 0; i < access->nr_runs; i++) {
 		struct run old = access->runs[i];
 		bool alike = old.store == run.store && old.epoch == run.epoch && old.epoch_index == run.epoch_index &&
-			     old.until_ns == run.until_ns;
+			     !old.until_ns == !run.until_ns;
 
 		if (alike && old.first <= run.end && run.first <= old.end) {
 			run.first = MIN(run.first, old.first);
 			run.end = MAX(run.end, old.end);
+			run.until_ns = MAX(run.until_ns, old.until_ns);
 			run.known_bytes = MAX(run.known_bytes, old.known_bytes);
 		} else if ((old.end <= run.first || run.end <= old.first) && is_current(file, &old)) {
 			access->runs[kept++] = old;
@@ -177,7 +178,7 @@ static int ask(struct file *file, bool write, uint64_t offset, uint64_t len, str
 	/* A copy may have been dropped since the answer. */
 	if (store < 0)
 		return store == -ENOENT && grant.answer == GRANT_LENT ? 0 : -ENOENT;
-	if (grant.answer == GRANT_LENT)
+	if (grant.answer == GRANT_LENT || grant.valid_us)
 		run->until_ns = asked_ns + grant.valid_us * 1000LL;
 	run->store = (int16_t)store;
 	return 0;

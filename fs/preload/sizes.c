@@ -64,7 +64,12 @@ void sizes_note_move(int fd, bool by_write)
 
 long sizes_sought(int fd, long distance, int whence, long result)
 {
-	if (result < 0 || !descriptors_may_matter(fd) || !just_wrote[fd])
+	if (result < 0 || !descriptors_may_matter(fd))
+		return result;
+	/* After an append that no wrapper saw. */
+	if (has_inflated && (uint64_t)result > GRANT_INFLATED_BYTES && whence == SEEK_CUR && mounts_file_size(fd) >= 0)
+		return correct_offset(fd, result);
+	if (!just_wrote[fd])
 		return result;
 	sizes_note_move(fd, false);
 	if (distance || whence != SEEK_CUR || !(SYS(fcntl, fd, F_GETFL) & O_APPEND) || mounts_file_size(fd) < 0)

@@ -1,6 +1,7 @@
 """Reads and writes skip the daemon, and still give what the mount would."""
 
 import errno
+import fcntl
 import os
 import random
 import select
@@ -155,6 +156,20 @@ def test_grants_end_with_their_daemon(start_job, preloaded):
     os.kill(job.pids[0], signal.SIGKILL)
     wait_until(lambda: not job.running(), "the daemon has ended")
     assert agent.do("libc.write(fd, b'x', 1), libc.fsync(fd), libc.close(fd)") == (-1, -1, -1)
+
+
+@pytest.mark.medium
+def test_grants_end_with_the_locks_of_a_stopped_daemon(start_job, preloaded):
+    job = start_job(2, "--no-passthrough", "--timeout", "2s")
+    with opened(job.mounts[0] / "f") as fd:
+        agent = preloaded(job.mounts[1] / "f")
+        agent.do("flock(fd, LOCK_EX), warm(fd)")
+        assert own_descriptors(agent.process.pid)
+        with stopped(job.pids[1]):
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            agent.begin("libc.pwrite(fd, b'x', 1, long(0)), ctypes.get_errno()")
+            assert agent.is_waiting()
+        assert agent.finish() == (-1, errno.EIO)
 
 
 def test_appends_land_at_the_end(dirs, preloaded):

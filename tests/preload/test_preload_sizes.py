@@ -139,6 +139,14 @@ def test_extending_writes_need_no_daemon_and_show_no_false_size(job, dirs, prelo
         assert writer.do(f"[os.write(fd, b'y') for _ in range(8)]\n{call}") == size, call
 
 
+def test_writing_goes_on_at_the_end_after_an_append_that_the_library_did_not_see(dirs, preloaded):
+    writer = opener(preloaded(), dirs[0] / "f")
+    writer.do("os.write(fd, a)\nmark = ctypes.create_string_buffer(b'!')\n"
+              "bare.pwritev2(fd, (long * 2)(ctypes.addressof(mark), 1), 1, long(-1), os.RWF_APPEND)", a=FIRST)
+    assert writer.do("os.write(fd, b), os.lseek(fd, 0, 1)", b=SECOND)[1] == len(FIRST + b"!" + SECOND)
+    assert_everywhere(dirs, "f", FIRST + b"!" + SECOND)
+
+
 def test_a_mapping_ends_with_the_file_and_keeps_its_stores(dirs, preloaded):
     writer = opener(preloaded(), dirs[0] / "f")
     writer.do("os.write(fd, b)", b=SECOND)
