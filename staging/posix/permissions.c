@@ -165,40 +165,30 @@ static int set_owners(struct held_file *file, uint32_t uid, uint32_t gid)
 	return stamp_opened(file->fd, &file->stamp) ? -EIO : 1;
 }
 
+/* Returns 1, 0 or -errno. */
+static int has_acl(const struct held_file *file, struct acl acl)
+{
+	struct acl now;
+	const int err = acl_read(file, &now);
+	const bool has = now.len == acl.len && (!acl.len || !memcmp(now.data, acl.data, acl.len));
+
+	free(now.data);
+	return err ? err : has;
+}
+
 /* Returns 1 if the file has it now, 0 if it cannot, or -errno. */
 static int set_acl(struct held_file *file, struct acl acl, uint32_t *lost)
 {
 	uint32_t failed = 0;
-	struct acl now;
-	int err = acl_read(file, &now);
+	int err = has_acl(file, acl);
 
-	if (!err && (now.len != acl.len || (acl.len && memcmp(now.data, acl.data, acl.len) != 0))) {
-		err = tolerate_loss(acl_write(file, acl), LOST_ACLS, &failed);
-		if (!err)
-			err = stamp_now(file->fd, "", &file->stamp);
-	}
-	free(now.data);
+	if (err)
+		return err;
+	err = tolerate_loss(acl_write(file, acl), LOST_ACLS, &failed);
+	if (!err)
+		err = stamp_now(file->fd, "", &file->stamp);
 	*lost |= failed;
 	return err ? err : !failed;
-}
-
-/* Gives the file the ACL that is due. Returns the mode that goes with it, or -errno. */
-static int settle_acl(struct held_file *file, const struct permissions *wanted, bool has_group, uint32_t *lost)
-{
-	const struct base *base = wanted->base;
-	const mode_t asked = creation_of(wanted->source, wanted->user_umask).mode;
-	int done = 0;
-
-	if (base->is_new && wanted->default_acl.len)
-		done = tolerate_loss(acl_write(file, wanted->default_acl), LOST_ACLS, lost);
-	if (!done && base->is_new && wanted->acl.len && has_group)
-		done = set_acl(file, wanted->acl, lost);
-	if (done)
-		return done < 0 ? done : (int)choose_mode(wanted, file->stamp.mode & ALLPERMS, ACCESSPERMS);
-	done = base->is_own ? 1 : has_group || !base->acl.len ? set_acl(file, base->acl, lost) : 0;
-	if (done < 0)
-		return done;
-	return (int)choose_mode(wanted, done ? base->mode : acl_safe_mode(base->acl, base->mode), asked);
 }
 
 static int set_mode(struct held_file *file, uint32_t mode, uint32_t *lost)
@@ -210,6 +200,38 @@ static int set_mode(struct held_file *file, uint32_t mode, uint32_t *lost)
 	if (!err && (file->stamp.mode ^ mode) & ACCESSPERMS)
 		*lost |= LOST_MODES;
 	return err;
+}
+
+/* An NFSv4 server translates an ACL that it is given, and may lose detail. One that is inherited needs only its mode.
+ */
+static int pass_acl(struct held_file *file, const struct base *base, uint32_t *lost)
+{
+	const int err =
+		base->is_new && base->acl.len && base->acl.data[0] == ACL_NFS4 ? set_mode(file, base->mode, lost) : 0;
+
+	return err ? err : set_acl(file, base->acl, lost);
+}
+
+/* Gives the file the ACL that is due. Returns the mode that goes with it, or -errno. */
+static int settle_acl(struct held_file *file, const struct permissions *wanted, bool has_group, uint32_t *lost)
+{
+	const struct base *base = wanted->base;
+	mode_t asked = creation_of(wanted->source, wanted->user_umask).mode;
+	int done = 0;
+
+	if (base->is_new && wanted->default_acl.len)
+		done = tolerate_loss(acl_write(file, wanted->default_acl), LOST_ACLS, lost);
+	if (!done && base->is_new && wanted->acl.len && has_group)
+		done = set_acl(file, wanted->acl, lost);
+	if (done)
+		return done < 0 ? done : (int)choose_mode(wanted, file->stamp.mode & ALLPERMS, ACCESSPERMS);
+	done = base->is_own ? 1 : has_group || !base->acl.len ? pass_acl(file, base, lost) : 0;
+	if (done < 0)
+		return done;
+	/* The mount shows less than the source's ACL gives. */
+	if (wanted->acl.len && has_acl(file, wanted->acl) > 0)
+		asked |= S_IRWXG;
+	return (int)choose_mode(wanted, done ? base->mode : acl_safe_mode(base->acl, base->mode), asked);
 }
 
 int permissions_set(struct held_file *file, const struct permissions *wanted, uint32_t *lost)

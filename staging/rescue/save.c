@@ -132,7 +132,7 @@ static void take_results(struct saving *saving, struct rows *slices)
 static bool may_be_torn(const struct object *object)
 {
 	return S_ISREG(object->mode) &&
-	       (object->flags & (INODE_TORN | INODE_UNSETTLED | INODE_CUTTING) || !object->fate->size);
+	       (object->flags & (INODE_TORN | INODE_STOPPED | INODE_UNSETTLED | INODE_CUTTING) || !object->fate->size);
 }
 
 /* A rescue has no record of what the job has read or written, so what is in the way is never taken for its own. */

@@ -105,3 +105,17 @@ def test_a_round_trip_keeps_times_modes_and_groups(nfs):
     assert nfs.server("cd $NFS; stat -c '%n %a %G' . d large small d/new").stdout.splitlines() == [
         ". 2770 project", "d 2755 project", "large 640 project", "small 600 project", "d/new 644 project"]
     assert set(nfs.server("cd $NFS; stat -c %.2Y large small d/new").stdout.split()) == {"1000000000.25"}
+
+
+def test_acls_are_kept_and_inherited(nfs):
+    nfs.server("""
+        cd $NFS; cp $SAMPLES/small1 small; cp $SAMPLES/medium1 large; chmod 600 small large; mkdir new twin
+        setfacl -m u:4242:r small large; setfacl -d -m u:4242:rwx,o::--- new twin""")
+    show = "getfacl --omit-header --numeric"
+    before = nfs.server(f"cd $NFS; {show} small large").stdout
+    make = "mkdir d; cp $SAMPLES/small1 d/small; cat $SAMPLES/medium1 >large"
+    nfs.n1(f"cd $NFS/twin; {make}")
+    nfs.run("--in $NFS/small $NFS/large $BB --out $BB $NFS --out $BB/small $BB/large $NFS/copy", f"""
+        cd $BB; stat -c %a small | grep -x 600; echo more | tee -a small >>large; mkdir new; cd new; {make}""")
+    assert [nfs.server(f"cd $NFS/{place}; {show} small large").stdout for place in (".", "copy")] == [before] * 2
+    assert len({nfs.server(f"cd $NFS/{place}; {show} d d/small large").stdout for place in ("new", "twin")}) == 1

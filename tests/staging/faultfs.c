@@ -10,6 +10,7 @@
  *   rate      reads and writes together move so many KiB a second
  *   delay     opening, listing, reading, writing, flushing and renaming each take so many microseconds more
  *   lookup    and so does looking at a file by its name
+ *   attributes   changes of modes and times are logged too
  *   hang      reads and writes wait
  * If CONTROL/log exists, reads, writes, flushes and renames are appended to it, with the ID of the process that asked.
  * A read's line ends in the number of its bytes.
@@ -245,6 +246,8 @@ static int do_link(const char *from, const char *to)
 static int do_chmod(const char *path, mode_t mode, struct fuse_file_info *file)
 {
 	(void)file;
+	if (setting("attributes"))
+		record("chmod", path, "");
 	return UNLESS("chmod", chmod(at(path), mode));
 }
 
@@ -256,6 +259,8 @@ static int do_truncate(const char *path, off_t size, struct fuse_file_info *file
 static int do_utimens(const char *path, const struct timespec times[2], struct fuse_file_info *file)
 {
 	(void)file;
+	if (setting("attributes"))
+		record("utimens", path, "");
 	return result(utimensat(AT_FDCWD, at(path), times, AT_SYMLINK_NOFOLLOW));
 }
 

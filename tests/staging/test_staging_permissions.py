@@ -98,7 +98,7 @@ def test_what_the_job_makes_gets_what_a_direct_write_would(start_job, twins, sh,
     assert not differences(target, twin)
 
 
-@pytest.mark.parametrize("way", ["out", "backing"])
+@pytest.mark.parametrize("way", ["out", "backing", "rescue"])
 def test_a_round_trip_changes_only_what_the_job_has_changed(start_job, twins, sh, way):
     target, twin = twins(f"chmod 750 .; {INPUTS}")
     script = """
@@ -183,3 +183,13 @@ def test_a_group_that_cannot_be_kept_gives_the_new_one_nothing(start_job, plain_
         [warning] = stage("out", job.mounts[0], home / place, host=plain_user)["warnings"]
         assert "a group that you are not in" in warning
         assert stat.S_IMODE((home / place / "f").stat().st_mode) == 0o600
+
+
+def test_a_file_that_several_nodes_wrote_gets_a_chmod_before_its_time(bb, pfs):
+    """On Lustre that makes each writer's cached open close. A later close would bring its own time back."""
+    (bb / "f").write_bytes(bytes(2 << 20))
+    (bb / "f").chmod(0o600)
+    pfs.set(log="", attributes=1)
+    stage("out", bb / "f", pfs.path)
+    operations = [entry[1] for entry in pfs.log()]
+    assert operations[operations.index("utimens") - 1] == "chmod"
