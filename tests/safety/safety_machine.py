@@ -82,6 +82,7 @@ class Machine:
                 if Path(name).is_relative_to("case")}
         self.versions.check_outside(self.found, case)
         self.permissions.check(case, self.settled)
+        self.permissions.check_copies(self.found, self.versions)
         check_access_times(case, self.versions.work)
         if staging(self):
             self.versions.check_mount(safety_tree.contents(self.mount()))
@@ -139,6 +140,11 @@ class Machine:
         self.versions.check_saved(self.found, lambda version, name: version in unsaved and not self.is_scratch(name),
                                   when)
 
+    def check_modes_arrived(self):
+        for name, mode in self.modes.items():
+            if name not in self.edited and not self.is_scratch(name) and (self.mount() / name).exists():
+                assert (self.case / name).stat().st_mode & 0o777 == mode, f"wrong rights: {name} lacks the job's chmod"
+
     def has_stores(self):
         return any(any(store.iterdir()) for store in self.job.stores)
 
@@ -147,7 +153,7 @@ class Machine:
     def new_job(self):
         self.backing = self.chance(0.35)
         self.excludes = self.chance(0.3)
-        self.edited, self.unflushed = set(), set()
+        self.edited, self.unflushed, self.modes = set(), set(), {}
         self.versions.start_job()
         self.permissions.start_job()
         self.say(f"\numask {(mask := 0o077 if self.chance(0.2) else 0o022):03o}")
@@ -316,6 +322,7 @@ class Machine:
             self.versions.work = {version: name for version, name in self.versions.work.items()
                                   if not Path(name).is_relative_to(part)}
         self.make_parent(part)
+        self.modes.clear()
         self.stagectl("in", self.case / part, self.mount() / part, *options, statuses=(0, 1) if self.held else (0,))
 
     @step(7, running)
@@ -337,6 +344,8 @@ class Machine:
         self.settled |= target == self.case
         self.versions.check_saved(safety_tree.scan(self.outside), lambda version, name: name not in self.held
                                   and Path(name).is_relative_to(part), "by an out that succeeded")
+        if target == self.case and "--exclude=/a" not in options:
+            self.check_modes_arrived()
 
     @step(4, backed)
     def flush(self):
@@ -347,6 +356,7 @@ class Machine:
         unsaved = self.versions.unsaved()
         self.versions.check_saved(self.found, lambda version, name: version in unsaved and name not in self.held
                                   and not self.is_scratch(name), "by a flush that succeeded")
+        self.check_modes_arrived()
 
     # What the program does on the mount.
 
@@ -365,6 +375,7 @@ class Machine:
         """Reads a file that is about to be changed, and returns its content, or None if there is none."""
         self.make_parent(name)
         self.unflushed.add(name)
+        self.modes.pop(name, None)
         self.settled &= not self.backing
         try:
             content = (self.mount() / name).read_bytes()
@@ -439,6 +450,7 @@ class Machine:
         if old is not None:
             self.say(f"chmod {(mode := self.random.choice([0o600, 0o640, 0o700])):o}", path := self.mount() / name)
             self.permissions.chmod(name, mode)
+            self.modes[name] = mode
             path.chmod(mode)
 
     # What the colleague does.

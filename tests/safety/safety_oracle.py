@@ -23,6 +23,10 @@ def holds(contents, version):
     return any(content and content.startswith(version) for content in contents)
 
 
+def is_private(rights):
+    return rights.mode.endswith("00")
+
+
 class Versions:
     """The first two promises. Names are relative to the mount, and to the directory that it is staged from and to."""
 
@@ -108,6 +112,7 @@ class Permissions:
     def __init__(self, twin):
         self.twin = twin
         self.last = {}
+        self.public = set()  # versions that have been under a name that was not private
         self.start_job()
 
     def start_job(self):
@@ -132,7 +137,7 @@ class Permissions:
         rights = self._direct(name, mode)
         self.made[name] = mode
         self.if_new[name].add(rights)
-        if in_place_of_another or (mode and not int(rights.mode, 8) & 0o077):
+        if in_place_of_another or (mode and is_private(rights)):
             self.chosen[name].add(rights)
 
     def chmod(self, name, mode):
@@ -147,6 +152,7 @@ class Permissions:
         self.last.pop(name, None)
         if path.exists():
             self.last[name] = rights_of(path)
+            self.if_new[name].add(self.last[name])
 
     def check(self, case, settled):
         """New directories may get their rights last, so they count only if no transfer or write-back is unfinished."""
@@ -160,6 +166,15 @@ class Permissions:
             self.if_new[name].add(rights)
         self.last = {name: case[name].rights for name in (".", "d", "new", *NAMES)
                      if name in case and (settled or name in self.last or case[name].content is not None)}
+
+    def check_copies(self, outside, versions):
+        """What was always private stays so, under whatever name it is kept or saved."""
+        for name in NAMES:
+            if not all(map(is_private, self.chosen[name] | self.if_new[name])):
+                self.public |= versions.seen[name] | {versions.at_name.get(name)}
+        for name, entry in outside.items():
+            assert is_private(entry.rights) or entry.content in self.public or entry.content not in versions.arrived, (
+                f"wrong rights: {name} exposes the private {label(entry.content)}")
 
 
 def check_access_times(case, work):
