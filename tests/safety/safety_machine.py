@@ -154,6 +154,7 @@ class Machine:
         self.backing = self.chance(0.35)
         self.excludes = self.chance(0.3)
         self.edited, self.unflushed, self.modes = set(), set(), {}
+        self.interrupted = False  # whether a stage-out may have failed
         self.versions.start_job()
         self.permissions.start_job()
         self.say(f"\numask {(mask := 0o077 if self.chance(0.2) else 0o022):03o}")
@@ -231,8 +232,8 @@ class Machine:
     def note_run_ended(self, status, commands_status):
         run, self.run = self.run, None
         self.say_result(self.run_log.read_text(), status)
-        wanted = commands_status if running(self) else 125
-        assert status == wanted, f"run exited with {status}, and not {wanted}"
+        wanted = [commands_status] * running(self) + [125] * self.interrupted
+        assert status in wanted, f"run exited with {status}, and not {wanted}"
         assert self.has_stores() == (status == 125)
         if run["discard"]:
             self.versions.work = {version: name for version, name in self.versions.work.items()
@@ -256,7 +257,7 @@ class Machine:
     @contextmanager
     def in_transfer(self):
         """Most often, the block runs at some moment of a stage-out or a flush."""
-        flush = None
+        flush, self.interrupted = None, True
         if self.backing and self.chance(0.6):
             self.say("stagectl flush &")
             flush = self.job.host.start(self.job.host.programs["stagectl"], "flush", self.mount(), stderr=DEVNULL)
@@ -340,6 +341,7 @@ class Machine:
             self.versions.work = {version: name for version, name in self.versions.work.items() if name != "a"}
         statuses = (0, 1) if self.held or "--exclude=/a" in options else (0,)
         if self.stagectl("out", self.mount() / part, target, *options, statuses=statuses).returncode:
+            self.interrupted = True
             return
         self.settled |= target == self.case
         self.versions.check_saved(safety_tree.scan(self.outside), lambda version, name: name not in self.held
@@ -475,7 +477,7 @@ class Machine:
             self.versions.release(self.versions.within(old))
         if how not in ("remove", "chmod"):
             path.write_bytes(content)
-        self.permissions.accept(name, path)
+        self.permissions.accept(name, path, is_another_file=how in ("replace", "remove"))
         if not no_job(self):
             self.edited.add(name)
 

@@ -12,7 +12,7 @@ import re
 import shutil
 from collections import defaultdict
 
-from safety_tree import NAMES, OLD_ACCESS_S, Rights, make_directories, rights_of
+from safety_tree import ACL_OWNING_GROUP, NAMES, OLD_ACCESS_S, Rights, make_directories, rights_of
 
 
 def label(version):
@@ -24,7 +24,13 @@ def holds(contents, version):
 
 
 def is_private(rights):
-    return rights.mode.endswith("00")
+    return not rights.mode or rights.mode.endswith("00")
+
+
+def without_acl(rights):
+    """Only the mode, in which the owning group's entry takes the place of the mask."""
+    [granted] = [bits for tag, bits, _ in rights.acl[0] if tag == ACL_OWNING_GROUP] or [7]
+    return Rights(f"{int(rights.mode, 8) & (~0o070 | granted << 3):o}", None, None)
 
 
 class Versions:
@@ -143,12 +149,19 @@ class Permissions:
     def chmod(self, name, mode):
         self.chosen[name].add(Rights(f"{mode:o}", None, None))
 
-    def rename(self, old, new):
-        self.chosen[new] |= self.chosen[old] | self.if_new[old] | {self._direct(new, self.made.get(old) or 0o666)}
-        self.made[new] = self.made.get(old)
+    def _allowed_if_new(self, name):
+        """A file that was outside before may also come back as a new one, without its ACL or what that granted."""
+        direct = {self._direct(name, 0o666)._replace(mode=None)} if name in NAMES else set()
+        return self.if_new[name] | direct | {without_acl(rights) for rights in self.if_new[name]}
 
-    def accept(self, name, path):
-        """Someone outside has changed this."""
+    def rename(self, old, new):
+        self.made[new] = self.made.get(old, 0o666)
+        self.chosen[new] |= self.chosen[old] | self._allowed_if_new(old) | {self._direct(new, self.made[new])}
+
+    def accept(self, name, path, is_another_file=False):
+        """Someone outside has changed this. In place of another file, the job's may return with its own rights."""
+        if is_another_file:
+            self.chosen[name] |= self._allowed_if_new(name)
         self.last.pop(name, None)
         if path.exists():
             self.last[name] = rights_of(path)
@@ -160,7 +173,7 @@ class Permissions:
             rights = case[name].rights
             if name not in self.last and case[name].content is None and not settled:
                 continue
-            allowed = self.chosen[name] | ({self.last[name]} if name in self.last else self.if_new[name])
+            allowed = self.chosen[name] | ({self.last[name]} if name in self.last else self._allowed_if_new(name))
             for field, value, *choices in zip(Rights._fields, rights, *allowed):
                 assert value in choices, f"wrong rights: {name} has the {field} {value}, and not one of {choices}"
             self.if_new[name].add(rights)

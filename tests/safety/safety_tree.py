@@ -11,7 +11,8 @@ from harness.host import run
 
 NAMES = ["a", "b", "log", "d/c", "d/e", "new/f", "x.tmp"]
 OLD_ACCESS_S = 1_000_000_000
-_ACL_GROUP_ENTRIES = {0x02, 0x04, 0x08}  # named users, the owning group, named groups
+ACL_OWNING_GROUP = 0x04
+_ACL_GROUP_ENTRIES = {0x02, ACL_OWNING_GROUP, 0x08}  # with named users and groups
 
 # `acl` has the entries that the mode does not show. `content` is None for a directory.
 Rights = namedtuple("Rights", "mode group acl")
