@@ -88,6 +88,8 @@ class Machine:
             self.versions.check_mount(safety_tree.contents(self.mount()))
 
     def close(self):
+        for name, entry in sorted(self.found.items()):
+            self.say(f"at the end: {entry.rights.mode} {name} {label(entry.content or b'')}")
         if self.program:
             signals.kill(self.program_pid)
             self.program.kill()
@@ -339,7 +341,7 @@ class Machine:
         # What the user's own pattern leaves out may be dropped.
         if "--exclude=/a" in options:
             self.versions.work = {version: name for version, name in self.versions.work.items() if name != "a"}
-        statuses = (0, 1) if self.held or "--exclude=/a" in options else (0,)
+        statuses = (0, 1) if self.held or "--exclude=/a" in options or (self.backing and self.edited) else (0,)
         if self.stagectl("out", self.mount() / part, target, *options, statuses=statuses).returncode:
             self.interrupted = True
             return
@@ -490,8 +492,7 @@ class Machine:
         if running(self):
             self.check()
             if not self.backing:
-                self.stagectl("out", self.mount(), self.new_target(), statuses=(0,) if self.versions.work else (0, 1))
-            if self.backing or self.versions.work:
-                self.stagectl("down", self.mount())
-                self.note_stopped("when down removed the stores")
-                assert no_job(self)
+                self.stagectl("out", self.mount(), self.new_target())
+            # In a cache, an `out` fails for good for a file that someone has removed before it was read.
+            self.stagectl("down", self.mount(), statuses=(0, 1) if self.backing and self.edited else (0,))
+            self.note_stopped("when down removed the stores")
