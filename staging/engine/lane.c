@@ -188,6 +188,16 @@ static int start_worker(void)
 	return 0;
 }
 
+/* A worker that was killed while it had no request is replaced before one fails for it. */
+static int ensure_worker(void)
+{
+	siginfo_t ended = { 0 };
+
+	if (current && !waitid(P_PID, (id_t)current->pid, &ended, WEXITED | WNOHANG | WNOWAIT) && ended.si_pid)
+		retire(current);
+	return current ? 0 : start_worker();
+}
+
 /* What it lacks may soon be free: processes end, and spare buffers go back. Waits before it says so. */
 static bool may_start_later(int err)
 {
@@ -217,7 +227,7 @@ int lane_get(struct share *share, bool guest, struct lane **found)
 	const int64_t since_ns = awake_ns();
 
 	while (!stopped && !gives_up(share, since_ns)) {
-		const int err = current ? 0 : start_worker();
+		const int err = ensure_worker();
 
 		if (err && may_start_later(err))
 			continue;

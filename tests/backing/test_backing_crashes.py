@@ -5,9 +5,10 @@ import errno
 import pytest
 
 from backing_kit import assert_current, backing, flush, names, shell
+from harness import signals
 from harness.files import MIB, noise
 from harness.host import wait_until
-from staging_kit import kill, temps, texts, write
+from staging_kit import kill, temps, texts, worker_of, write
 
 OLD = {"ckpt/a": "1", "ckpt/b": "1", "data": noise(2 * MIB), "x": "x", "y": "y", "gone/f": ""}
 SCRIPT = """mkdir tmp; echo 2 > tmp/a; echo 2 > tmp/b; mv ckpt old; mv tmp ckpt; rm -r old gone
@@ -117,3 +118,11 @@ def test_down_keeps_the_stores_until_the_last_step_has_succeeded(start_on_pfs, p
     job.up("--resume")
     job.down()
     assert texts(pfs.backing) == {"f.tmp": "old"}
+
+
+def test_a_worker_that_is_killed_at_rest_fails_no_read(start_job, home):
+    write(home, {"first": "1", "second": "2"})
+    job = start_job(1, "--backing", home)
+    assert (job.mounts[0] / "first").read_text() == "1"
+    signals.kill(*filter(None, [worker_of(job.pids[0])]))
+    assert (job.mounts[0] / "second").read_text() == "2"
