@@ -63,6 +63,7 @@ struct grant {
 	uint32_t daemon; /* the last word of the epochs file */
 	uint32_t may_inflate;
 	uint64_t known_bytes;	  /* a write that ends here or before needs no note */
+	uint64_t store_bytes;	  /* with GRANT_GIVEN: how long that file is at least, while the epoch lasts */
 	struct grant_file store;  /* with GRANT_GIVEN. A file may have one on each of the node's disks */
 	struct grant_file epochs; /* the same for all files of a mount */
 };
@@ -70,6 +71,7 @@ struct grant {
 enum grant_note_kind {
 	NOTE_WROTE = 1, /* `len` bytes at `offset`, which is answered with the new known_bytes */
 	NOTE_APPENDING, /* while `len` is 1, this thread's writes have RWF_APPEND */
+	NOTE_SHORTENED, /* someone else has cut off the end of the store file whose inode number is `offset` */
 	NOTE_TELL, /* `offset` is the descriptor's. It is put right if it comes from an append that another overtook */
 };
 

@@ -231,6 +231,7 @@ static bool give(struct granted_part *granted, const struct piece *piece, struct
 	else
 		recency_read(part->ino, part->disk, piece->req.offset, piece->req.len);
 	grant->answer = GRANT_GIVEN;
+	grant->store_bytes = tamper_least_length(part);
 	grant->first = piece->req.offset;
 	grant->end = piece->req.offset + piece->req.len;
 	spans_add(&part->granted, (struct span){ grant->first / CHUNK_BYTES, chunks_for(grant->end) });
@@ -399,6 +400,19 @@ void vfs_grant(struct handle *handle, struct grant *grant)
 	end_with_session(handle->file, grant);
 }
 
+static int note_shortened(const struct grants *grants, uint64_t store_ino)
+{
+	struct grant_file store;
+
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		struct part *part = grants->disks[disk].part;
+
+		if (part && identify(part->fd, &store) && store.ino == store_ino)
+			tamper_found_short(part);
+	}
+	return 0;
+}
+
 static int note_write(struct open_file *file, struct grant_note *note)
 {
 	/* A truncation may have cut the write since. */
@@ -419,6 +433,8 @@ int vfs_note(struct handle *handle, pid_t thread, struct grant_note *note)
 	switch (note->kind) {
 	case NOTE_WROTE:
 		return handle->granted ? note_write(handle->file, note) : -EBADF;
+	case NOTE_SHORTENED:
+		return handle->granted ? note_shortened(handle->file->grants, note->offset) : -EBADF;
 	case NOTE_APPENDING:
 		if (note->len || handle->appending_thread == thread)
 			handle->appending_thread = note->len ? thread : 0;

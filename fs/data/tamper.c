@@ -42,7 +42,7 @@ static bool may_be_changing(const struct part *part)
 /* Users keep cleaners away with touch(1), which sets both times. */
 static bool shows_a_write(const struct statx *file)
 {
-	return to_ns(file->stx_mtime) > started_ns && to_ns(file->stx_mtime) != to_ns(file->stx_atime);
+	return to_ns(file->stx_ctime) > started_ns && to_ns(file->stx_mtime) != to_ns(file->stx_atime);
 }
 
 uint64_t tamper_check(struct part *part, const struct statx *file)

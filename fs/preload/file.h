@@ -31,7 +31,9 @@ struct access {
 
 struct store {
 	uint64_t dev, ino;
-	_Atomic int fd; /* -1 once the program has taken the number */
+	_Atomic int fd;		 /* -1 once the program has taken the number */
+	_Atomic uint64_t least;	 /* a length that it has had, and in the low bits the epoch of that */
+	_Atomic int64_t used_ns; /* when we last began to write to it */
 };
 
 struct file {

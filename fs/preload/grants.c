@@ -20,6 +20,9 @@
 #define DETOURS_IF_ELSEWHERE 64
 /* Small calls that jump about in more runs than we keep should not pay for a question each. */
 #define DETOURS_IF_CROWDED 8
+#define LEAST_EPOCH_BITS 16
+/* Writes that follow each other faster than this would feel the cost of a look at the store file's length. */
+#define BURST_NS 20000
 
 /* Returns a descriptor, or -errno. */
 static int open_named(struct grant_file *name, int mode)
@@ -148,6 +151,38 @@ static bool recall(struct file *file, const struct access *access, uint64_t offs
 	return false;
 }
 
+static uint64_t pack_least(uint64_t bytes, uint32_t epoch)
+{
+	return MIN(bytes, UINT64_MAX >> LEAST_EPOCH_BITS) << LEAST_EPOCH_BITS | (uint16_t)epoch;
+}
+
+/* 0 if it is of another epoch, since the file may have been truncated. */
+static uint64_t least_length(const struct store *store, uint32_t epoch)
+{
+	const uint64_t least = store->least;
+
+	return (uint16_t)least == (uint16_t)epoch ? least >> LEAST_EPOCH_BITS : 0;
+}
+
+/* A write would make a hole of what someone else has cut off. The daemon is told, and refuses it. */
+static bool is_shortened(struct file *file, const struct run *run)
+{
+	struct store *store = &file->stores[run->store];
+	struct grant_note note = { .kind = NOTE_SHORTENED, .offset = store->ino };
+	const uint64_t least = least_length(store, run->epoch);
+	const int64_t now = now_ns();
+	long length;
+
+	if (now - atomic_exchange(&store->used_ns, now) < BURST_NS || !least)
+		return false;
+	length = SYS(lseek, store->fd, 0, SEEK_END);
+	if (length < 0 || (uint64_t)length >= least)
+		return false;
+	if (is_epoch(file, run))
+		SYS(ioctl, file->fd, GRANT_NOTE_IOCTL, &note);
+	return true;
+}
+
 /* Returns 0, or -errno: -EAGAIN if it is worth asking again. */
 static int ask(struct file *file, bool write, uint64_t offset, uint64_t len, struct run *run)
 {
@@ -181,6 +216,7 @@ static int ask(struct file *file, bool write, uint64_t offset, uint64_t len, str
 	if (grant.answer == GRANT_LENT || grant.valid_us)
 		run->until_ns = asked_ns + grant.valid_us * 1000LL;
 	run->store = (int16_t)store;
+	file->stores[store].least = pack_least(grant.store_bytes, grant.epoch);
 	return 0;
 }
 
@@ -217,7 +253,7 @@ int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len, s
 	if (!known)
 		return -1;
 	*len = MIN(*len, run->end - offset);
-	return run->store == NO_STORE ? -1 : file->stores[run->store].fd;
+	return run->store == NO_STORE || (write && is_shortened(file, run)) ? -1 : file->stores[run->store].fd;
 }
 
 static bool inflate(struct file *file, const struct run *run)
@@ -236,7 +272,10 @@ static bool inflate(struct file *file, const struct run *run)
 bool grants_wrote(struct file *file, struct run *run, uint64_t offset, uint64_t len)
 {
 	struct grant_note note = { .kind = NOTE_WROTE, .offset = offset, .len = len };
+	struct store *store = &file->stores[run->store];
 
+	if (offset + len > least_length(store, run->epoch))
+		store->least = pack_least(offset + len, run->epoch);
 	if (file->inflated_epoch == run->epoch && is_epoch(file, run))
 		return true;
 	if (offset + len >= run->known_bytes && inflate(file, run))

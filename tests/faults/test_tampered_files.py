@@ -115,15 +115,33 @@ def test_a_passthrough_reader_is_told_when_it_closes(start_job):
     assert errors == ("EIO", "EIO")
 
 
+@pytest.fixture
+def start_preloaded(start_agent, monkeypatch):
+    def start(job, path):
+        with monkeypatch.context() as patch:
+            patch.setenv("LD_PRELOAD", job.stagectl("exec", "printenv", "LD_PRELOAD").stdout.strip())
+            patch.setenv("STAGEFS_TEST_PRELOAD_EAGER", "1")
+            return start_agent(path)
+
+    return start
+
+
+def test_the_preload_library_writes_no_hole_over_what_was_cut_off(start_job, start_preloaded):
+    job = start_job(1, "--no-passthrough")
+    writer = start_preloaded(job, job.mounts[0] / "f")
+    writer.do("[os.write(fd, b'x' * 4096) for _ in range(20)]")
+    [part] = job.stores[0].glob("*/data/*/*")
+    os.truncate(part, 5)
+    assert error_of(writer.do, "os.write(fd, b'more')") == "EIO"
+    assert error_of((job.mounts[0] / "f").read_bytes) == "EIO"
+
+
 @pytest.mark.parametrize("harm", ["shortened", pytest.param("refilled", marks=pytest.mark.medium)])
-def test_the_preload_library_gives_the_error_too(start_job, start_agent, monkeypatch, harm):
+def test_the_preload_library_gives_the_error_too(start_job, start_preloaded, harm):
     job = start_job(1, "--no-passthrough")
     (job.mounts[0] / "f").write_bytes(DATA)
     part = part_of(job, 0, "f")
-    with monkeypatch.context() as patch:
-        patch.setenv("LD_PRELOAD", job.stagectl("exec", "printenv", "LD_PRELOAD").stdout.strip())
-        patch.setenv("STAGEFS_TEST_PRELOAD_EAGER", "1")
-        reader = start_agent(job.mounts[0] / "other")
+    reader = start_preloaded(job, job.mounts[0] / "other")
     reader.do("(fd := os.open(path, os.O_RDONLY))", path=str(job.mounts[0] / "f"))
     settle(job)
     assert reader.do(f"os.pread(fd, 9, {2 * CHUNK})") == DATA[2 * CHUNK:][:9]
