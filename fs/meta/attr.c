@@ -217,6 +217,11 @@ static uint16_t marks_after(const struct attr *attr, const struct attr_change *c
 	return (uint16_t)((change->what & (SET_ATIME | SET_ATIME_NOW)) == SET_ATIME ? marks | MARK_ATIME_SET : marks);
 }
 
+static bool is_about_copies(const struct attr_change *change)
+{
+	return change->what == SET_SAVED || change->what == SET_UNSAVED;
+}
+
 static void change_fields(struct inode *inode, const struct attr_change *change, int64_t now)
 {
 	struct attr *attr = &inode->attr;
@@ -240,7 +245,9 @@ static void change_fields(struct inode *inode, const struct attr_change *change,
 		attr->layout = change->layout;
 	if (change->what & SET_SAVED)
 		attr->saved_version = change->saved_version;
-	if (change->what != SET_SAVED)
+	if (change->what & SET_UNSAVED && (attr->saved_version & SAVED_COPY) == change->saved_version)
+		attr->saved_version = 0;
+	if (!is_about_copies(change))
 		attr->ctime_ns = now;
 }
 
@@ -294,7 +301,7 @@ static int serve_set(struct rpc *call)
 	struct file *file;
 	int err = attr_take_note(&req->note);
 
-	if (err || req->change.what == SET_SAVED)
+	if (err || is_about_copies(&req->change))
 		return err ? err : mark_saved(req, call->from, call->rep);
 	if (req->change.what & SET_SIZE)
 		backing_before_truncate(req->note.ino);

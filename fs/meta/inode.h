@@ -35,10 +35,15 @@ static inline uint32_t inode_home_site(const struct inode *inode)
 	return site_of(ino_home(inode->attr.ino), inode->disk);
 }
 
+/* Stored. The top bits of attr.saved_version may tell which copy it is. */
+#define SAVED_VERSION ((1ULL << 40) - 1)
+#define SAVED_FROM_IN (1ULL << 63)		     /* it is the original */
+#define SAVED_COPY (~SAVED_VERSION & ~SAVED_FROM_IN) /* a hash of its path, or 0 */
+
 /* Whether this version has a copy outside the job, as far as writers have told of their changes. */
 static inline bool attr_is_saved(const struct attr *attr)
 {
-	return attr->version == attr->saved_version;
+	return attr->version == (attr->saved_version & SAVED_VERSION);
 }
 
 /* Counts this start, and makes the root if it belongs here and is missing. */

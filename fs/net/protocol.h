@@ -112,6 +112,7 @@ enum {
 	SET_LAYOUT = 1 << 8,	  /* of a directory */
 	SET_SAVED = 1 << 9,	  /* records that `saved_version` has a copy outside the job; changes no time */
 	SET_DROP_SETID = 1 << 10, /* clears set-user-ID, and set-group-ID of a group-executable file */
+	SET_UNSAVED = 1 << 14,	  /* alone: the copy that `saved_version` names is gone; see SAVED_COPY */
 	SET_MARKS = 1 << 15,	  /* to `marks`, whatever else the change would make of them */
 };
 

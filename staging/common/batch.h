@@ -109,6 +109,7 @@ struct item {
 	struct temp_mark temp;
 	uint64_t sum;				/* XXH3 of a small file */
 	uint64_t nonce;				/* of a large file: names the copy whose pieces the ledger describes */
+	uint64_t old_source;			/* the inode of another file on the mount whose copy `old` is, or 0 */
 	uint64_t link_key;			/* the same for all names of one file */
 	uint32_t data_at, data_len, xattrs_len; /* in the buffer: content or a link's text, then attributes */
 	uint32_t flags;

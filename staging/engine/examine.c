@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/data/vfs.h"
 #include "fs/meta/inode.h"
 #include "staging/engine/backed.h"
 #include "staging/engine/engine.h"
@@ -116,10 +117,20 @@ static bool outer_same(const struct copy_record *record, const struct stamp *out
 	       record->outer_mtime_ns == outer->mtime_ns && (record->outer_ctime_ns == outer->ctime_ns || linked_since);
 }
 
+/* What a file on the mount records of its copy, or 0 if staging has made none of this version. */
+static uint64_t copy_of(const struct stamp *file)
+{
+	struct found found;
+
+	if (file->unsaved || file->writers || vfs_getattr(file->ino, &found) || found.attr.version != file->version)
+		return 0;
+	return found.attr.saved_version & ~SAVED_VERSION;
+}
+
 bool target_has_copy(const struct stamp *target)
 {
-	/* The copy that write-back has made goes when the file does. */
-	return !target->unsaved && !target->writers && !job.backing_path;
+	/* Write-back may take the copy away with the file. */
+	return !job.backing_path && copy_of(target);
 }
 
 static void leave_alone(struct share *share, const struct batch *batch, struct item *item, const char *why)
@@ -148,6 +159,8 @@ static void judge(struct share *share, const struct batch *batch, struct item *i
 	same[outer] = outer_same(record, &item->stamp[outer], &item->stamp[inner]);
 	if (same[TARGET])
 		item->nonce = record->nonce;
+	if (same[TARGET] && inner == SOURCE && record->ino != item->stamp[SOURCE].ino)
+		item->old_source = record->ino;
 	if (same[SOURCE] && same[TARGET]) {
 		item->flags |= ITEM_CURRENT | (record->from_in ? ITEM_FROM_IN : 0);
 		item->flags |= record->ctime_ns == item->stamp[inner].ctime_ns ? 0 : ITEM_REFRESH;
@@ -196,9 +209,9 @@ static void weigh_work(struct share *share, const struct batch *batch, struct it
 {
 	const struct stamp *target = &item->stamp[TARGET];
 	const bool is_from_before = target->ctime_ns < inode_reopened_ns() && !share->options.resumed;
-	const bool is_new_input = item->history == TARGET_UNSEEN && !target->unsaved;
 
-	if (is_from_before && !is_new_input && !share->options.overwrite && !looks_alike(&item->stamp[SOURCE], target))
+	if (is_from_before && !share->options.overwrite && !looks_alike(&item->stamp[SOURCE], target) &&
+	    !(copy_of(target) & SAVED_FROM_IN))
 		leave_alone(share, batch, item, "has a target that the job had changed before it was resumed");
 	else if (item->history != TARGET_UNCHECKED && target_has_copy(target))
 		item->history = TARGET_OURS;

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/base/table.h"
 #include "fs/data/find.h"
 #include "fs/meta/inode.h"
 #include "fs/meta/journal.h"
@@ -190,14 +191,27 @@ static int link_item(struct inside_task *task, struct item *item)
 	return err ? err : inside_stamp(&first, &item->stamp[TARGET]);
 }
 
+uint64_t inside_copy_mark(const struct batch *batch, const struct item *item)
+{
+	const enum end outer = batch_inner_end(batch) == SOURCE ? TARGET : SOURCE;
+
+	return (table_hash(path_hash(batch->dir[outer].path), path_hash(item->name[outer])) & SAVED_COPY) |
+	       (SAVED_VERSION + 1);
+}
+
 static int mark_saved(struct inside_task *task, struct item *item)
 {
 	const struct stamp *source = &item->stamp[SOURCE];
-	const struct attr_change change = { .what = SET_SAVED, .saved_version = source->version };
+	/* The latest copy is the one that counts. */
+	const bool is_new_copy = !(item->flags & ITEM_CURRENT) && !job.backing_path;
+	const uint64_t copy = inside_copy_mark(task->batch, item);
+	const struct attr_change change = { .what = SET_SAVED, .saved_version = source->version | copy };
 
-	(void)task;
+	if (item->old_source && !item->kept)
+		vfs_setattr(FROM_DAEMON, item->old_source,
+			    &(struct attr_change){ .what = SET_UNSAVED, .saved_version = copy }, NULL);
 	/* After a failure it still counts as unsaved, which loses nothing. */
-	if (!source->writers && source->unsaved && !(item->flags & ITEM_OTHER_NAME))
+	if (!source->writers && (source->unsaved || is_new_copy) && !(item->flags & ITEM_OTHER_NAME))
 		vfs_setattr(FROM_DAEMON, source->ino, &change, NULL);
 	return 0;
 }

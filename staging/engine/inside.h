@@ -25,6 +25,8 @@ int inside_look_up(uint64_t dir, const char *name, struct found *found);
 /* Stamps what `found` describes; a file that seems to have writers is first looked at again, exactly. */
 int inside_stamp(struct found *found, struct stamp *stamp);
 int inside_restamp(uint64_t ino, struct stamp *stamp);
+/* The bits of SAVED_COPY for the item's outer end. */
+uint64_t inside_copy_mark(const struct batch *batch, const struct item *item);
 /* Clears the temporary name, which a killed transfer may have left. */
 int inside_discard(struct inside_task *task, struct item *item);
 

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/meta/inode.h"
 #include "staging/engine/inside.h"
 
 /* What a user namespace shows for every group that it does not map. The mount could not use a file that had it. */
@@ -145,7 +146,7 @@ int inside_copy_attrs(struct inside_task *task, struct item *item)
 	/* A directory's times may lag, so they are always set. */
 	if (now.mtime_ns != source->mtime_ns || S_ISDIR(source->mode))
 		change.what |= SET_ATIME | SET_MTIME;
-	change.saved_version = now.version;
+	change.saved_version = now.version | inside_copy_mark(task->batch, item) | SAVED_FROM_IN;
 	if (item->flags & ITEM_TEMP)
 		change.what |= SET_SAVED;
 	if (change.what || change.marks != now.marks) {

@@ -211,3 +211,27 @@ def test_a_leader_that_is_cut_off_leaves_later_results_alone(scratch, make_clust
         cluster.set_link(cluster.names[0], True)
     assert said.count("is left alone") == len(names)
     assert texts(target) == dict.fromkeys(names, "new")
+
+
+def test_a_file_whose_copy_was_replaced_is_unsaved_again(scratch, start_job):
+    job = start_job(2)
+    bb = write(job.mounts[1], {"first": "1", "second": "2", "rotated/now/ck": "3"})
+    for name in ("first", "second"):
+        stage("out", bb / name, scratch / "latest")
+    stage("out", bb / "rotated", scratch / "rotated")
+    (bb / "rotated/now").rename(bb / "rotated/before")
+    write(bb, {"rotated/now/ck": "4"})
+    stage("out", bb / "rotated", scratch / "rotated")
+    said = job.down(status=1).stderr
+    assert "/first" in said and "/second" not in said and "/ck" not in said
+
+
+def test_a_resumed_job_takes_new_input_but_keeps_its_saved_work(scratch, start_job):
+    job = start_job(1)
+    bb = write(job.mounts[0], {"ck": "step 900"})
+    stage("in", write(scratch / "first", {"input": "first"}), bb)
+    stage("out", bb / "ck", scratch / "saved")
+    job.down("--keep")
+    job.up("--resume")
+    assert stage("in", write(scratch / "second", {"input": "second", "ck": "step 0"}), bb)["skipped"] == 1
+    assert texts(bb) == {"input": "second", "ck": "step 900"}

@@ -40,7 +40,7 @@ def test_transfers_go_on_in_their_order(scratch, pfs, start_job, dead):
     assert [(result["id"], result["state"]) for result in wait(job, status=1)] == [
         (first, "done"), (second, "done"), (third, "cancelled")]
     assert texts(pfs.backing) == {"file": "second", "only": "x"}
-    stage("out", bb / "never", scratch / "never")
+    stage("out", bb / "never", bb / "first/file", scratch / "rest")
     job.down()
 
 
