@@ -39,13 +39,6 @@ static void note_kept(const struct shadow *old)
 	edition_put(&edition);
 }
 
-static void follow_move(struct edition *edition, bool elder_is_safe)
-{
-	edition->flags &= ~EDITION_FRESH;
-	if (edition->flags & EDITION_TORN && elder_is_safe)
-		edition->flags |= EDITION_COVERED;
-}
-
 /* A deed that was cut short is done again. Only that it has opened up or closed a directory must not be missed. */
 static void follow_attrs(struct given *given, const struct act *act, const struct deed *deed)
 {
@@ -105,8 +98,8 @@ void acts_follow(const struct act *act, const struct deed *deed)
 	}
 	if (!deed->err && act->kind == DEED_ATTRS)
 		follow_attrs(&edition.given, act, deed);
-	if (!deed->err && known && act->kind == DEED_MOVE && !name_is_hidden(act->to.name.text))
-		follow_move(&edition, replaces && (kept || !(act->flags & DEED_TORN)));
+	if (!deed->err && act->kind == DEED_MOVE && !name_is_hidden(act->to.name.text))
+		edition.flags &= ~EDITION_FRESH;
 	if (!deed->err && (act->kind == DEED_MOVE || act->kind == DEED_LINK))
 		edition.flags &= ~EDITION_PRIVATE;
 	if (known && deed->result.mode) {

@@ -89,6 +89,11 @@ void change_put(const struct stored_change *record)
 	       (struct db_bytes){ record, sizeof(record->change) + record->change.name_len });
 }
 
+static bool is_of_earlier_daemon(const struct change *change)
+{
+	return change->seq >> ID_COUNTER_BITS != inode_incarnation();
+}
+
 /* Returns whether there was a note already. */
 static bool change_renew(uint64_t id, uint64_t hash, struct stored_change *record)
 {
@@ -98,6 +103,8 @@ static bool change_renew(uint64_t id, uint64_t hash, struct stored_change *recor
 	if (!existed)
 		record->change = (struct change){ .id = id, .hash = hash, .first_ns = now };
 	home.counter++;
+	if (existed && !hash && is_of_earlier_daemon(&record->change))
+		record->change.torn_seq = (uint32_t)changes_latest_seq();
 	record->change.seq = changes_latest_seq();
 	record->change.last_ns = now;
 	nudge();
@@ -132,6 +139,23 @@ bool lacks_backing(const struct inode *inode)
 	return S_ISREG(inode->attr.mode) && !(inode->flags & INODE_BACKED);
 }
 
+static void note_if_torn(struct change *change, const struct inode *inode)
+{
+	const struct file *file = file_find(change->id);
+
+	if (lacks_backing(inode) && inode->attr.version != change->closed_version &&
+	    !(file && (file->nr_writable || file->in_order)))
+		change->torn_seq = (uint32_t)change->seq;
+}
+
+bool changes_are_in_order(const struct inode *inode)
+{
+	struct stored_change record;
+
+	return change_get(inode->attr.ino, 0, &record) && !record.change.torn_seq &&
+	       !is_of_earlier_daemon(&record.change) && !(inode->flags & INODE_STOPPED);
+}
+
 /* A rename is noted before it alters the inode, so the first note sees the old name. */
 void changes_note_inode(uint64_t ino)
 {
@@ -148,6 +172,7 @@ void changes_note_inode(uint64_t ino)
 	if (!change->place)
 		change->place = place_of(inode.attr.parent, inode.name);
 	change->moved |= change->place != place_of(inode.attr.parent, inode.name);
+	note_if_torn(change, &inode);
 	if (lacks_backing(&inode) && inode.attr.nlink && (inode.attr.size || inode.flags & INODE_UNSETTLED) &&
 	    inode.attr.version != change->closed_version && !file_count_writable(ino)) {
 		change->closed_version = inode.attr.version;

@@ -15,8 +15,11 @@ struct change {
 	uint64_t seq;	   /* rises with each note at the node */
 	int64_t first_ns, last_ns;
 	union {
-		uint64_t ino;	 /* of an entry, as it is when it is collected */
-		uint64_t closes; /* of an inode: how often it has been changed and closed */
+		uint64_t ino; /* of an entry, as it is when it is collected */
+		struct {
+			uint32_t closes;   /* of an inode: how often it has been changed and closed */
+			uint32_t torn_seq; /* the low half of `seq` when a change last ended otherwise; or 0 */
+		};
 	};
 	uint32_t name_len;
 	/* An inode has had another name since the first note; an entry's directory may have, and it is as it was. */
@@ -33,7 +36,9 @@ struct facts {
 	struct attr attr;
 	uint64_t place, xattr_sum;
 	int32_t err; /* -ESTALE: it is gone */
-	uint16_t flags, is_open;
+	uint16_t flags;
+	uint8_t is_open;
+	uint8_t in_order; /* each change that has not landed was closed in good order */
 };
 
 struct tally {

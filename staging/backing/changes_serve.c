@@ -5,6 +5,7 @@
 
 #include "fs/job/job.h"
 #include "fs/meta/entry.h"
+#include "fs/meta/intent.h"
 #include "fs/meta/size.h"
 #include "staging/backing/changes_wire.h"
 #include "staging/backing/holds.h"
@@ -69,6 +70,7 @@ static int describe_one(void *arg, size_t i)
 	described->facts.attr.writers = file_count_writable(ino);
 	described->facts.attr.resting = file_is_resting(&inode);
 	described->facts.attr.torn = file_is_torn(&inode);
+	described->facts.in_order = changes_are_in_order(&inode);
 	described->facts.place = place_of(inode.attr.parent, inode.name);
 	described->facts.xattr_sum = changes_xattr_sum(ino);
 	memcpy(described->name, inode.name, inode.name_len);
@@ -100,6 +102,9 @@ static void forget(const struct receipt *receipt)
 	if (change->closed_seq <= receipt->seq)
 		change->closed_ns = 0;
 	change->first_closed_ns = change->closed_ns;
+	if (!change->hash && (int32_t)(change->torn_seq - (uint32_t)receipt->seq) <= 0 &&
+	    change->seq >> ID_COUNTER_BITS == receipt->seq >> ID_COUNTER_BITS)
+		change->torn_seq = 0;
 	change_put(&record);
 }
 

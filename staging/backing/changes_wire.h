@@ -59,6 +59,7 @@ void change_put(const struct stored_change *record);
 /* Of an entry that was excluded when it was made. */
 void changes_note_uncovered(uint64_t dir, const char *name);
 bool lacks_backing(const struct inode *inode);
+bool changes_are_in_order(const struct inode *inode);
 uint64_t changes_latest_seq(void);
 /* If set, hears of each note that is made or renewed. Must not wait. */
 extern void (*changes_watcher)(uint64_t id, uint64_t hash);

@@ -5,6 +5,7 @@
 
 #include "fs/base/crash.h"
 #include "fs/data/vfs.h"
+#include "fs/job/paths.h"
 #include "staging/backing/round.h"
 
 #define LANDED_WIDTH 32
@@ -158,6 +159,17 @@ static bool was_renewed(const struct shadow *name)
 	       memcmp(&before.stamp, &after.stamp, sizeof(before.stamp)) != 0;
 }
 
+static void warn_if_leading_in(const struct shadow *link, const char *text)
+{
+	char *path = *text == '/' && path_below(text, job.mount_path) ? shadow_path(link->dir, link->name.text) : NULL;
+
+	if (path && !db_begin(DB_FREES)) {
+		news_conflict("%s is a link into the mount, so it leads nowhere after the job; make it relative", path);
+		db_commit();
+	}
+	free(path);
+}
+
 static void on_placed(const struct errand *errand, int err)
 {
 	const struct act *act = &errand->act;
@@ -166,6 +178,8 @@ static void on_placed(const struct errand *errand, int err)
 	struct round *round = errand->arg;
 
 	if (!err) {
+		if (errand->data && S_ISLNK(act->to.type))
+			warn_if_leading_in(&act->to, errand->data);
 		pace.written_files += act->flags & DEED_OURS && act->kind == DEED_MOVE;
 		return;
 	}
@@ -201,13 +215,14 @@ static int plan_making(const struct subject *file, struct errand *errand)
 	return MIN(len, 0);
 }
 
-static bool replaces_covered(const struct act *act)
+/* A file stays torn when a part is changed in good order. That needs no further copy each time. */
+static bool follows_in_order(const struct subject *file, const struct shadow *name)
 {
 	struct edition edition;
 	struct shadow there;
 
-	return shadow_at(act->to.dir, act->to.name.text, &there) && edition_get(there.ino, there.edition, &edition) &&
-	       edition.flags & EDITION_COVERED && there.ino == act->to.ino;
+	return file->facts.in_order && shadow_at(name->dir, name->name.text, &there) && there.ino == file->ino &&
+	       edition_get(there.ino, there.edition, &edition) && edition.flags & EDITION_TORN;
 }
 
 static void plan_from(struct round *round, struct errand *errand, enum use use)
@@ -218,7 +233,7 @@ static void plan_from(struct round *round, struct errand *errand, enum use use)
 	edition_get(act->from.ino, act->from.edition, &edition);
 	act->kind = use == LEAVES ? DEED_MOVE : DEED_LINK;
 	act->flags = edition.flags & EDITION_FRESH ? DEED_OURS : 0;
-	if (edition.flags & EDITION_TORN && !replaces_covered(act))
+	if (edition.flags & EDITION_TORN && !follows_in_order(subject_of(errand), &act->to))
 		act->flags |= DEED_TORN;
 	act->to.edition = act->from.edition;
 	if (use != STAYS)

@@ -93,7 +93,6 @@ enum {
 	EDITION_YIELDS = 1 << 8,   /* ... under a conflict name, since someone else's later work has the name */
 	EDITION_FOUND = 1 << 9,	   /* descends from one that the job did not write */
 	EDITION_TORN = 1 << 10,	   /* was not closed in good order, so what it replaces is kept */
-	EDITION_COVERED = 1 << 11, /* ... and has been, so another such edition may simply replace this one */
 	EDITION_PRIVATE = 1 << 15, /* is closed to others until its first name, when it takes after its elder */
 };
 

@@ -153,10 +153,24 @@ def test_a_log_that_only_grew_needs_no_copy_until_it_is_cut(start_job, home):
     job = start_job(2, "--backing", home)
     write_and_die(job, ">>", b"two\n")
     assert flush(job) == "" and texts(home) == {"ckpt": "one\ntwo\n"}
-    for text in ("x", "y", "z"):
-        write_and_die(job, ">", text.encode())
+    write_and_die(job, ">", b"half")
+    flush(job)
+    assert texts(home) == {"ckpt": "half", "ckpt.prev": "one\ntwo\n"}
+
+
+def test_after_a_kill_only_the_next_kill_makes_another_copy(start_job, home):
+    write(home, {"ckpt": "whole"})
+    job = start_job(2, "--backing", home)
+    write_and_die(job, "<>", b"1")
+    for text in "23":
         flush(job)
-        assert texts(home) == {"ckpt": text, "ckpt.prev": "one\ntwo\n"}
+        shell(job, f"printf {text} 1<> ckpt")
+    flush(job)
+    assert texts(home) == {"ckpt": "3hole", "ckpt.prev": "whole"}
+    write_and_die(job, "<>", b"44")
+    shell(job, "printf 5 1<> ckpt")
+    flush(job)
+    assert unmarked(home) == {"ckpt": "54ole", "ckpt.prev": "whole", "ckpt.conflict": "3hole"}
 
 
 def test_a_half_written_file_keeps_what_it_is_renamed_over(start_job, home):
@@ -170,3 +184,9 @@ def test_a_half_written_file_keeps_what_it_is_renamed_over(start_job, home):
         assert reader.read() == "whole"
     job.down()
     assert texts(home) == {"good": "half", "good.prev": "whole"}
+
+
+def test_a_link_into_the_mount_is_named(start_job, home):
+    job = start_job(1, "--backing", home)
+    shell(job, "ln -s $PWD/f inward; ln -s f relative")
+    assert [line.split()[3] for line in flush(job).splitlines()] == [f"{home}/inward"]
