@@ -12,17 +12,22 @@ static enum {
 } kernel_clock;
 
 /* A second change within a tick, after a look at the first, gets the exact time; and no file gets an earlier one. */
-void filetime_catch_up(void)
+void filetime_catch_up(int64_t time_ns)
 {
+	static int64_t reached_ns;
 	static int fd = -1;
-	const int64_t now = realtime_ns();
 	struct stat file;
 
+	/* A time from another host may be ahead of ours. */
+	time_ns = MIN(time_ns, realtime_ns());
+	if (time_ns <= reached_ns)
+		return;
 	if (kernel_clock == UNTRIED)
 		fd = memfd_create("clock", MFD_CLOEXEC);
 	for (int i = 0; i < TRIES && kernel_clock != LAGS && !futimens(fd, NULL) && !fstat(fd, &file); i++) {
 		kernel_clock = FOLLOWS;
-		if (timespec_to_ns(file.st_mtim) >= now)
+		reached_ns = timespec_to_ns(file.st_mtim);
+		if (reached_ns >= time_ns)
 			return;
 	}
 	kernel_clock = LAGS;
@@ -34,7 +39,7 @@ int64_t filetime_of_write(int64_t mtime_ns)
 	int64_t now;
 
 	if (kernel_clock == UNTRIED)
-		filetime_catch_up();
+		filetime_catch_up(realtime_ns());
 	if (kernel_clock == FOLLOWS || clock_getres(CLOCK_REALTIME_COARSE, &tick))
 		return mtime_ns;
 	now = realtime_ns();

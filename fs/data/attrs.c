@@ -151,7 +151,7 @@ int vfs_setattr(enum origin origin, uint64_t ino, const struct attr_change *chan
 	while (err == -ENODATA && !(err = load_for_writing(ino, change->size)));
 	if (!err) {
 		note_delivered(&req.note);
-		filetime_catch_up();
+		filetime_catch_up(rep.attr.ctime_ns);
 		cache_put_attr(&rep, stamp, found ? found : &unused);
 	}
 	/* The truncation may still be completed, and later writes must come after it: they ask home first. */

@@ -67,7 +67,7 @@ void note_delivered(const struct note_req *note)
 	if (!file)
 		return;
 	file->noted_ns = note->written_ns;
-	filetime_catch_up();
+	filetime_catch_up(note->written_ns);
 }
 
 static int send_note(uint64_t ino, enum op op)
@@ -402,7 +402,7 @@ int open_file_wrote(struct open_file *file, uint64_t offset, uint64_t len, bool 
 	file->written_ns = realtime_ns();
 	/* Not for each of a stream of writes, since every store file's time would then have to be stored anew. */
 	if (last_ns == file->noted_ns || file->written_ns - last_ns > NS_PER_MS)
-		filetime_catch_up();
+		filetime_catch_up(file->written_ns);
 	if (file->times_watched == file->times_unwatched)
 		return 0;
 	if (!written_back)

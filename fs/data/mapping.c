@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "fs/base/buffer.h"
+#include "fs/data/session.h"
 #include "fs/meta/lockset.h"
 #include "fs/net/rpc.h"
 
@@ -193,17 +194,18 @@ static bool maps_outside_locks(struct open_file *file)
 static int serve_write_back(struct rpc *call)
 {
 	struct open_file *file = open_file_find(((const struct ino_req *)call->req)->ino);
-	bool is_memory;
+	int result = 0;
 
 	if (!file)
 		return 0;
 	file->refs++;
-	while (kernel_hooks && !list_empty(&file->twins.blocks) && !write_and_drop(file, 0, 0))
-		continue;
-	is_memory =
-		!file->takes_turns && (file->pin >= PIN_MAP ? maps_outside_locks(file) : file->stored_outside_locks);
+	/* Write-backs wait for a lapsed session, and that for our own lock request, which may be waiting likewise. */
+	while (!result && kernel_hooks && !list_empty(&file->twins.blocks) && !write_and_drop(file, 0, 0))
+		result = session_is_leased(file) ? 0 : -EIO;
+	if (!result && !file->takes_turns)
+		result = file->pin >= PIN_MAP ? maps_outside_locks(file) : file->stored_outside_locks;
 	open_file_put(file);
-	return is_memory;
+	return result;
 }
 
 void mapping_serve(void)

@@ -36,7 +36,7 @@ static bool store_stretch(const int ends[2], char *target, const char *data, con
 	for (size_t i = 0; i < len; i++) {
 		if (data[i] == twin[i])
 			continue;
-		if (!i || data[i - 1] == twin[i - 1])
+		if (!nr_runs || data[i - 1] == twin[i - 1])
 			runs[nr_runs++] = (struct iovec){ target + i, 0 };
 		runs[nr_runs - 1].iov_len++;
 		changed[count++] = data[i];

@@ -146,7 +146,7 @@ int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct ne
 	err = run(&txn);
 	if (err)
 		return err;
-	filetime_catch_up();
+	filetime_catch_up(newborn.inode.attr.ctime_ns);
 	/* No lease on the attributes: the first write would only have to recall it. */
 	*found = (struct found){ .attr = newborn.inode.attr, .name_until_ns = vfs_name_until_ns(dir, name, ino) };
 	return 0;

@@ -27,11 +27,13 @@ def test_it_has_no_name_until_it_is_linked(dirs, node):
     (dirs[2] / "other/taken").touch()
     with opened(dirs[node], UNNAMED, 0o666) as fd:
         os.write(fd, DATA[:-5])
+        os.fsync(fd)
         assert (os.fstat(fd).st_mode, os.fstat(fd).st_nlink) == (stat.S_IFREG | 0o644, 0)
         assert os.listdir(dirs[2]) == ["other"]
         assert error_of(give_name, fd, dirs[node] / "other/taken") == "EEXIST"
         give_name(fd, dirs[node] / "other/f")
         os.write(fd, DATA[-5:])
+        os.fsync(fd)
         assert os.fstat(fd).st_nlink == 1
     os.statvfs(dirs[0])  # frees whatever counts as removed
     assert_everywhere(dirs, "other/f", DATA)
