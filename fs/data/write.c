@@ -201,7 +201,7 @@ static ssize_t append(struct handle *handle, pid_t thread, const void *buffer, s
 {
 	struct open_file *file = handle->file;
 	const struct append_req req = { file->ino, caller_begin_append(file, thread, offset, len) };
-	struct size_req rep;
+	struct size_req rep = { 0 };
 	struct rpc call = { .req = &req, .rep = &rep, .in = buffer, .in_len = MIN(len, CHUNK_BYTES) };
 	int err, result = append_once(file, &call);
 
