@@ -166,7 +166,7 @@ static void print_disk_faults(const json_t *nodes)
 			       json_get_bool(disk, "names_in_memory") ? "; it makes no new names, and fsync fails"
 								      : "");
 		if (json_get_int(disk, "flawed_files"))
-			printf("Files on node %zu whose flush has failed: %lld\n", n,
+			printf("Files on node %zu whose flush has failed, or that someone else has changed: %lld\n", n,
 			       (long long)json_get_int(disk, "flawed_files"));
 		free(store);
 	}
