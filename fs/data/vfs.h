@@ -161,7 +161,7 @@ int vfs_where(uint64_t ino, uint64_t *bytes);
 /* The sum over all stores, once removals that have returned have freed their space. Up to 1 s old if many ask. */
 int vfs_space(struct space *space);
 
-/* How many regular files with their home here have a version other than the one that SET_SAVED last recorded. */
+/* How many files and links with their home here may have a version other than the one that SET_SAVED recorded. */
 uint64_t vfs_count_unsaved(void);
 
 #endif
