@@ -37,7 +37,4 @@ install_data('../slurm/prolog', '../slurm/epilog', install_dir: share_dir / 'slu
 install_data('../slurm/common.sh', install_dir: share_dir / 'slurm')
 install_subdir('../examples', install_dir: share_dir)
 install_subdir('../../docs', install_dir: doc_dir)
-install_data('../../LICENSE', install_dir: doc_dir)
-if import('fs').exists('../../README.md')
-  install_data('../../README.md', install_dir: doc_dir)
-endif
+install_data('../../CHANGELOG.md', '../../LICENSE', '../../README.md', install_dir: doc_dir)
