@@ -191,13 +191,15 @@ static int record_wholeness(struct file *file)
 	int err = inode_get(file->ino, &inode);
 
 	if (!err) {
-		const uint16_t before = inode.flags;
+		const uint16_t before = inode.flags, marks = inode.attr.marks;
 
+		if (!(marks & MARK_MADE) && file->written_bytes && file->written_bytes >= inode.attr.size)
+			inode.attr.marks |= MARK_REWRITTEN;
 		inode.flags = (before & ~INODE_TORN) | (ends_torn(file, &inode) ? INODE_TORN : 0);
 		if (inode.attr.version != file->resting_version || !inode.attr.size)
 			inode.flags =
 				(inode.flags & ~INODE_STOPPED) | (command_state == COMMAND_STOPS ? INODE_STOPPED : 0);
-		err = inode.flags == before ? 0 : inode_save(&inode);
+		err = inode.flags == before && inode.attr.marks == marks ? 0 : inode_save(&inode);
 	}
 	file->began_whole = file->in_order = false;
 	file->written_bytes = 0;

@@ -344,6 +344,7 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 	inode.attr.size = size;
 	inode.flags &= ~(INODE_BACKED | (size ? 0 : INODE_TORN | INODE_STOPPED));
 	inode.flags |= file->nr_writable ? INODE_TORN : 0;
+	inode.attr.marks |= size ? 0 : MARK_REWRITTEN;
 	if (!size && file->nr_writable)
 		file->began_whole = file->in_order = true;
 	backing_note_inode(file->ino);

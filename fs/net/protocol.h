@@ -87,7 +87,7 @@ struct attr {
 	uint16_t marks;
 };
 
-/* Where a file's permissions and access time come from, which decides what its copies outside get. Stored. */
+/* Where a file's permissions, access time and content come from, which decides how it is copied out. Stored. */
 enum {
 	MARK_UMASK = 077,	       /* the bits that its maker asked for, and that the umask took */
 	MARK_MADE = 1 << 6,	       /* by the job; else it is a copy of an outside file */
@@ -98,6 +98,8 @@ enum {
 	MARK_ATIME_SET = 1 << 11,      /* by utimensat, and it has not been written since */
 	MARK_GROUP_LOST = 1 << 12,     /* its original has a group that the user is not in */
 	MARK_ACL = 1 << 13,	       /* its original has an ACL, which it keeps as a private attribute */
+	MARK_REWRITTEN = 1 << 14,      /* a copy of an outside file has been emptied, or written in full */
+	MARKS_CHOSEN = MARK_MODE_CHOSEN | MARK_OWNER_CHOSEN,
 };
 
 enum {

@@ -34,23 +34,41 @@ static uint32_t keeping_flags(const struct options *options, const struct item *
 	return backup | (is_torn(item) ? ITEM_TORN : 0);
 }
 
-/* Whether it got its name by a rename, and has not been touched since the target arrived. */
-static bool is_backup_of(const struct stamp *prev, const struct stamp *old)
+static bool may_be_renamed(const struct stamp *file)
 {
-	return (prev->ctime_ns != prev->mtime_ns || prev->ctime_ns % NS_PER_S == 0) &&
-	       prev->ctime_ns <= old->ctime_ns + RENAME_SLACK_NS;
+	return file->ctime_ns != file->mtime_ns || file->ctime_ns % NS_PER_S == 0;
+}
+
+/*
+ * Whether it got its name by a rename, and has not been touched since the target arrived. After a failure the user has
+ * not asked for backups, so it must also look like the work of the very rename that brought the target.
+ */
+static bool is_backup_of(const struct options *options, const struct stamp *prev, const struct stamp *old)
+{
+	if (options->after_failure && (!may_be_renamed(old) || prev->ctime_ns < old->ctime_ns - RENAME_SLACK_NS))
+		return false;
+	return may_be_renamed(prev) && prev->ctime_ns <= old->ctime_ns + RENAME_SLACK_NS;
+}
+
+/*
+ * A command that fails may have closed what it had not finished, or have changed a part of what an earlier one tore.
+ * A small file costs little to keep.
+ */
+static bool looks_finished(const struct stamp *new, const struct stamp *prev)
+{
+	return new->marks &(MARK_MADE | MARK_REWRITTEN) && new->size >= MAX(prev->size, SMALL_BYTES) &&
+	       new->used_bytes >= MIN(prev->size, prev->used_bytes);
 }
 
 /*
  * What becomes of an existing NAME.prev, which may be the last whole version. It makes way only if the target or the
- * new file is known to be whole. A command that fails may have closed what it had not finished, so after one the new
- * file counts as whole only if it is large and no shorter; a small file costs little to keep.
+ * new file is known to be whole.
  */
 static uint32_t fate_of_prev(const struct options *options, const struct batch *batch, const struct item *item,
 			     const struct stamp *prev)
 {
 	const bool new_is_whole =
-		!is_torn(item) && (!options->after_failure || item->stamp[SOURCE].size >= MAX(prev->size, SMALL_BYTES));
+		!is_torn(item) && (!options->after_failure || looks_finished(&item->stamp[SOURCE], prev));
 	bool is_spare;
 
 	if (options->overwrite)
@@ -60,7 +78,7 @@ static uint32_t fate_of_prev(const struct options *options, const struct batch *
 	if (batch->dir[TARGET].inside)
 		is_spare = target_has_copy(prev);
 	else
-		is_spare = options->backup && !target_is_foreign(item) && is_backup_of(prev, &item->old);
+		is_spare = options->backup && !target_is_foreign(item) && is_backup_of(options, prev, &item->old);
 	return is_spare ? ITEM_DROP_PREV : ITEM_SHIFT_PREV;
 }
 

@@ -1,7 +1,12 @@
 """No sequence of killed runs pushes out the last whole checkpoint, and a resumed run goes on from where it was."""
 
+import os
+import time
+
 import pytest
 
+from harness.files import MIB
+from harness.host import wait_until
 from runkit import Place, await_ranks, finish
 from staging_kit import kept, texts
 
@@ -27,13 +32,42 @@ def test_killed_runs_leave_the_last_whole_checkpoint(place, how, scope, options)
 
 
 @pytest.mark.medium
-@pytest.mark.parametrize("options, end, status, size", [(["--backup"], "true", 0, 1), ([], "kill $$", 143, 1 << 20)])
-def test_a_chain_of_runs_with_whole_checkpoints_keeps_two(place, options, end, status, size):
+@pytest.mark.parametrize("options, into, end, status, size", [
+    (["--backup"], ">", "true", 0, 1), ([], ">", "kill $$", 143, MIB), ([], "1<>", "kill $$", 143, MIB)])
+def test_a_chain_of_runs_with_whole_checkpoints_keeps_two(place, options, into, end, status, size):
     (place.case / "ck").write_text("0" * size)
     for step in "123":
         place.run("--in", "case/ck", "bb/ck", "--out", "bb/ck", "case/ck", *options, "--", "sh", "-c",
-                  f"head -c {size} /dev/zero | tr '\\0' {step} >bb/ck; {end}", status=status)
+                  f"head -c {size} /dev/zero | tr '\\0' {step} {into}bb/ck; {end}", status=status)
     assert texts(place.case) == {"input": "old", "ck": "3" * size, "ck.prev": "2" * size}
+
+
+def run_on_checkpoint(place, script, status):
+    place.run("--in", "case/ck", "bb/ck", "--out", "bb/ck", "case/ck", "--", "sh", "-c", script, status=status)
+    return {path.read_text() for path in place.case.glob("ck*")}
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("script", ["printf x 1<>bb/ck", "echo more >>bb/ck", "echo x >bb/ck; truncate -s 1M bb/ck"],
+                         ids=["patched", "appended to", "only sized"])
+def test_a_failed_run_that_closes_what_it_has_not_filled_leaves_the_last_whole_checkpoint(place, script):
+    (place.case / "ck").write_text("w" * MIB)
+    run_on_checkpoint(place, "exec 3<>bb/ck; printf torn >&3; kill -9 $$", 137)
+    assert "w" * MIB in run_on_checkpoint(place, f"{script}; exit 1", 1)
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("then", ["written in its place", "copied there later"])
+def test_a_failed_run_keeps_a_prev_that_the_user_has_put_there(place, then):
+    ck, prev = place.case / "ck", place.case / "ck.prev"
+    ck.write_text("theirs")
+    os.utime(ck, (5, 5))
+    ck.rename(prev)
+    ck.write_text("whole")
+    if "later" in then:
+        wait_until(lambda: time.time() > prev.stat().st_ctime + 1.1, "the rename is a while ago")
+        os.utime(ck, (6, 6))
+    assert run_on_checkpoint(place, f"head -c {MIB} /dev/zero >bb/ck; exit 1", 1) == {"theirs", "whole", "\0" * MIB}
 
 
 def test_overwrite_keeps_nothing_after_a_failure(place):
