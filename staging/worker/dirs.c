@@ -70,16 +70,28 @@ int dir_list(struct task *task)
 	return err;
 }
 
-static int open_or_make(int at, const char *name, mode_t umask)
+static int open_or_make(int at, const char *name, struct creation how)
 {
 	int fd = dir_open_below(at, name), err;
 
 	if (fd != -ENOENT)
 		return fd;
-	err = create_dir((struct named){ at, name }, (struct creation){ ACCESSPERMS, umask });
+	err = create_dir((struct named){ at, name }, how);
 	if (!err || err == -EEXIST)
 		err = dir_flush(at);
 	return err ? err : dir_open_below(at, name);
+}
+
+/* Nobody knows whom a lost directory let in. lost+found stands for such ones, and so may a new directory around it. */
+static struct creation parent_creation(const struct task *task, const char *rest)
+{
+	const struct batch *batch = task->batch;
+	const char *top_end = batch->dir[TARGET].path + batch->top_len;
+
+	if (batch->flags & BATCH_SALVAGED && rest <= top_end &&
+	    (rest == top_end || strchrnul(rest + 1, '/') == top_end))
+		return PRIVATE_DIR;
+	return (struct creation){ ACCESSPERMS, task->request->umask };
 }
 
 int dir_make_parents(struct task *task)
@@ -89,7 +101,7 @@ int dir_make_parents(struct task *task)
 	int fd = dir_open("/", 0);
 
 	while (fd >= 0 && path_step(&path, name)) {
-		int next = open_or_make(fd, name, task->request->umask);
+		int next = open_or_make(fd, name, parent_creation(task, path));
 
 		if (next >= 0 && !faccessat(next, "meta.db", F_OK, 0)) {
 			char *so_far = xasprintf("%.*s", (int)(path - whole), whole);

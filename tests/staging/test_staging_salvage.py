@@ -97,6 +97,19 @@ def test_without_node_0(scratch, start_job):
     job.down()
 
 
+def test_what_a_lost_directory_held_is_shown_to_nobody(scratch, start_job):
+    job = start_job(2)
+    make(job, {"d/": 0, "d/private/": 1, "d/private/secret": 0})
+    (job.mounts[0] / "d/private").chmod(0o700)
+    kill(job, 1)
+    stage("out", job.mounts[0] / "d", scratch / "all", status=1)
+    stage("out", job.mounts[0] / "d/private", scratch / "above/one", status=1)
+    assert texts(scratch / "all") == {"lost+found/private/secret": "d/private/secret"}
+    closed = {name: not (scratch / name).stat().st_mode & 0o077
+              for name in ("all", "all/lost+found", "above", "above/one")}
+    assert closed == {"all": False, "all/lost+found": True, "above": False, "above/one": True}
+
+
 def test_hard_links_whose_names_are_lost(scratch, start_job):
     job = start_job(2)
     bb = job.mounts[0]
