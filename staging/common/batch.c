@@ -31,7 +31,7 @@ bool stamp_same(const struct stamp *a, const struct stamp *b, bool inside)
 
 uint32_t stamp_permissions(const struct stamp *stamp)
 {
-	const uint64_t chosen = stamp->marks & (MARK_MODE_CHOSEN | MARK_OWNER_CHOSEN);
+	const uint64_t chosen = stamp->marks & MARKS_CHOSEN;
 	const uint64_t words[] = { chosen << 32 | stamp->mode, (uint64_t)stamp->uid << 32 | stamp->gid };
 
 	return (uint32_t)XXH3_64bits(words, sizeof(words)) | 1;

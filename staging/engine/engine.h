@@ -34,6 +34,11 @@ enum phase {
 };
 
 void engine_init(void);
+/*
+ * Before an existing directory is filled, gives it the mode and group that the job has chosen: new files inherit from
+ * them, and may rely on them to stay unseen. The batch, whose item is the directory, stays the caller's.
+ */
+void begin_dir(struct share *share, struct batch *dir);
 
 /* --replicate, which staging/copies carries out. Both are called only for targets in the mount. */
 struct replicator {

@@ -107,7 +107,7 @@ static bool keeps_own_permissions(const struct inside_task *task, const struct i
 {
 	if (item->flags & ITEM_TEMP || (S_ISDIR(now->mode) && task->batch->flags & BATCH_FRESH))
 		return false;
-	return now->marks & (MARK_MODE_CHOSEN | MARK_OWNER_CHOSEN) || (S_ISDIR(now->mode) && job.backing_path);
+	return now->marks & MARKS_CHOSEN || (S_ISDIR(now->mode) && job.backing_path);
 }
 
 static void plan_permissions(const struct stamp *source, const struct stamp *now, struct attr_change *change)

@@ -78,21 +78,45 @@ static void flush_later(struct dirs_pass *pass, struct batch *batch)
 		flush_dirs(pass->share, batch);
 }
 
-/* What the job has chosen for a directory is passed on once, so that it does not undo a later choice at the target. */
-static void finish_dir(struct share *share, struct batch *batch)
+static bool has_chosen_permissions(const struct batch *dir)
 {
-	struct item *item = &batch->items[0];
-	const bool is_chosen =
-		batch->dir[SOURCE].inside && item->stamp[SOURCE].marks & (MARK_MODE_CHOSEN | MARK_OWNER_CHOSEN);
-	struct copy_record record;
+	return dir->dir[SOURCE].inside && dir->items[0].stamp[SOURCE].marks & MARKS_CHOSEN;
+}
 
-	if (share->options.unsaved_only && !batch->dir[SOURCE].path[1])
+static bool takes_no_attrs(const struct share *share, const struct batch *dir)
+{
+	return share->options.unsaved_only && !dir->dir[SOURCE].path[1];
+}
+
+/* What the job has chosen for a directory is passed on once, so that it does not undo a later choice at the target. */
+void begin_dir(struct share *share, struct batch *dir)
+{
+	struct item *item = &dir->items[0];
+	struct copy_record record;
+	struct batch *open;
+
+	if (!has_chosen_permissions(dir) || dir->flags & BATCH_FRESH || takes_no_attrs(share, dir))
 		return;
-	if (is_chosen && !(batch->flags & BATCH_FRESH) && !ledger_get_copies(batch, &record))
+	if (!ledger_get_copies(dir, &record))
 		item->synced_permissions = ledger_synced_permissions(&record, &item->old);
-	copy_attrs(share, batch, share_flush_policy(share, 1));
-	if (is_chosen && !batch->items[0].err)
-		ledger_put_copies(batch);
+	if (item->synced_permissions == stamp_permissions(&item->stamp[SOURCE]))
+		return;
+	open = batch_of(dir, item);
+	open->items[0].stamp[SOURCE].mode |= S_IRWXU;
+	open->items[0].old.mode |= S_IRWXU;
+	open->items[0].synced_permissions = 0;
+	/* finish_dir() does the same again, and reports a failure. */
+	copy_attrs(share, open, 0);
+	batch_free(open);
+}
+
+static void finish_dir(struct share *share, struct batch *dir)
+{
+	if (takes_no_attrs(share, dir))
+		return;
+	copy_attrs(share, dir, share_flush_policy(share, 1));
+	if (has_chosen_permissions(dir) && !dir->items[0].err)
+		ledger_put_copies(dir);
 }
 
 static int finish_some_dirs(void *arg, size_t unused)

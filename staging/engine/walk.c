@@ -286,6 +286,8 @@ static const char *walk_dir(struct walk *walk, struct batch *parent)
 	if (!item->err && !(share->options.sweep && (item->flags & ITEM_CREATED))) {
 		here = batch_below(parent);
 		here->flags |= item->flags & ITEM_CREATED ? BATCH_FRESH : 0;
+		if (!share->options.dry_run && !share->options.sweep)
+			begin_dir(share, here);
 		step = "reading";
 		item->err = walk_pages(walk, here, &page);
 		share->counts[COUNT_DIRECTORIES]++;

@@ -132,7 +132,7 @@ int attrs_set_unopened(struct named name, const struct stamp *source, uint32_t *
 	return tolerate_loss(utimensat(name.dir_fd, name.name, times, AT_SYMLINK_NOFOLLOW), LOST_TIMES, lost);
 }
 
-int attrs_begin_dir(struct named name, const struct stamp *source, mode_t user_umask, uint32_t *lost)
+int attrs_begin_dir(struct named name, bool is_new, const struct stamp *source, mode_t user_umask, uint32_t *lost)
 {
 	struct held_file dir;
 	struct base own;
@@ -140,7 +140,7 @@ int attrs_begin_dir(struct named name, const struct stamp *source, mode_t user_u
 
 	if (err)
 		return err;
-	own = base_own(&dir.stamp, true);
+	own = base_own(&dir.stamp, is_new);
 	err = !S_ISDIR(dir.stamp.mode)
 		      ? -ENOTDIR
 		      : permissions_set(&dir,
@@ -158,5 +158,5 @@ int attrs_make_dir(struct named name, const struct stamp *source, mode_t user_um
 	if (err || (permissions_are_plain(source) && !(source->mode & (S_ISGID | S_ISVTX)) &&
 		    !(source->marks & MARK_MODE_CHOSEN) && (geteuid() || !source->uid)))
 		return err;
-	return attrs_begin_dir(name, source, user_umask, lost);
+	return attrs_begin_dir(name, true, source, user_umask, lost);
 }

@@ -28,7 +28,7 @@ int attrs_set(struct held_file *file, const struct attrs *attrs, uint32_t *lost)
 int attrs_set_unopened(struct named name, const struct stamp *source, uint32_t *lost);
 /* Makes a directory for `source`, with its group, and leaves it open to its owner until attrs_set(). */
 int attrs_make_dir(struct named name, const struct stamp *source, mode_t user_umask, uint32_t *lost);
-/* The same for one that has just been made in another way. */
-int attrs_begin_dir(struct named name, const struct stamp *source, mode_t user_umask, uint32_t *lost);
+/* The same for one that has just been made in another way, or that was there before. */
+int attrs_begin_dir(struct named name, bool is_new, const struct stamp *source, mode_t user_umask, uint32_t *lost);
 
 #endif

@@ -275,7 +275,7 @@ static void finish_directories(struct saving *saving)
 		int err;
 
 		if (!object || !S_ISDIR(object->mode) || object->trust != TRUST_SOUND || place->err ||
-		    !(place->parent ? place->is_tried : target->top_is_new))
+		    !(place->parent ? place->is_tried : target->top_is_new || target_takes_choice(target, place)))
 			continue;
 		err = target_finish_dir(target, &saving->catalog, place);
 		if (err)

@@ -160,6 +160,23 @@ static bool changes_no_defaults(const struct target *target, const struct place 
 	       (geteuid() == 0 || !source.mode || permissions_are_plain(&source));
 }
 
+bool target_takes_choice(const struct target *target, const struct place *dir)
+{
+	return target->trusts_owners && is_sound(dir) && dir->object->marks & MARKS_CHOSEN;
+}
+
+/* New files inherit from what the job has chosen. Returns whether there is such. A failure shows at the end. */
+static bool begin_existing(struct target *target, const struct place *dir, int fd)
+{
+	struct stamp source;
+
+	if (!target_takes_choice(target, dir))
+		return false;
+	source = source_of(target, dir->object);
+	attrs_begin_dir((struct named){ fd, "." }, false, &source, target->umask, &target->lost);
+	return true;
+}
+
 /* A new top is closed as far as the root was before anything goes into it. Root gives it away only at the end. */
 void target_start(struct target *target, struct place *top)
 {
@@ -173,8 +190,10 @@ void target_start(struct target *target, struct place *top)
 		source.uid = geteuid();
 		source.gid = geteuid() ? source.gid : getegid();
 		source.mode &= geteuid() ? ~0U : ~(uint32_t)(S_IWGRP | S_IWOTH);
-		attrs_begin_dir((struct named){ target->top_fd, "." }, &source, target->umask, &target->lost);
+		attrs_begin_dir((struct named){ target->top_fd, "." }, true, &source, target->umask, &target->lost);
 	}
+	if (!top->is_new && begin_existing(target, top, target->top_fd))
+		top->is_like_top = false;
 }
 
 /* If someone has moved the directory, ".." is not the one that we came from. */
@@ -249,6 +268,8 @@ static int go_down(struct target *target, struct place *dir)
 		move_to(target, dir, fd);
 	if (!dir->err && !dir->is_new)
 		dir_refresh(fd);
+	if (!dir->err && make_err)
+		begin_existing(target, dir, fd);
 	return dir->err;
 }
 

@@ -43,7 +43,9 @@ int target_make_special(struct target *target, const struct object *object, cons
 /* Gives the object's work file the attributes, permissions and times that it is to have as `name` in `dir`. */
 int target_set_attrs(struct target *target, const struct catalog *catalog, const struct object *object,
 		     struct place *dir, const char *name);
-/* The same for a directory, once it is full. */
+/* Whether the job has chosen a mode or group for the directory, which then goes even to one that was there. */
+bool target_takes_choice(const struct target *target, const struct place *dir);
+/* As target_set_attrs(), for a directory, once it is full. */
 int target_finish_dir(struct target *target, const struct catalog *catalog, struct place *dir);
 
 enum {

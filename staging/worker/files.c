@@ -142,17 +142,40 @@ static bool is_made_as_it_ends(const struct item *item)
 	return !item->old.mode && !(item->flags & ITEM_PRIVATE) && permissions_are_plain(&item->stamp[SOURCE]);
 }
 
+static struct name trial_name(const struct task *task, const struct item *item)
+{
+	return temp_name(job_tag(task->request->job_id), request_name(task->request, item).text);
+}
+
 /* For a temporary file that is still closed to others. */
 static int find_base(struct task *task, const struct item *item)
 {
 	const struct stamp *source = &item->stamp[SOURCE];
-	const struct name trial = temp_name(job_tag(task->request->job_id), request_name(task->request, item).text);
+	const struct name trial = trial_name(task, item);
 	const struct named old = { task->dir_fd, item->name[TARGET] };
 	const int err = item->old.mode ? base_from_old(&task->base, old, source, NULL) : -ENOENT;
 
 	if (err != -ENOENT)
 		return err;
 	return base_from_trial(&task->base, (struct named){ task->dir_fd, trial.text }, creation_of(source, 0));
+}
+
+/*
+ * A file that the job has put in the place of another of its own would not have taken that one's mode. So a class that
+ * gets nothing in a new file there gets nothing in this one.
+ */
+static int close_as_made(const struct task *task, const struct item *item, struct stamp *source)
+{
+	const struct name trial = trial_name(task, item);
+	struct base new = { 0 };
+	int err;
+
+	if (!item->old_source || !(source->marks & MARK_UMASK) || (source->mode & S_IRWXG && source->mode & S_IRWXO))
+		return 0;
+	err = base_from_trial(&new, (struct named){ task->dir_fd, trial.text }, creation_of(source, 0));
+	source->marks &= ~((new.mode &S_IRWXG ? 0 : S_IRWXG) | (new.mode &S_IRWXO ? 0 : S_IRWXO));
+	base_clear(&new);
+	return err;
 }
 
 /* With `own`, the file's permissions are the ones to start from. Returns as attrs_set(). */
@@ -167,6 +190,8 @@ static int set_attrs(struct task *task, const struct item *item, struct held_fil
 		attrs.what &= ~ATTRS_PERMISSIONS;
 	else if (!own)
 		err = find_base(task, item);
+	if (!err && !own && !attrs.base->is_new)
+		err = close_as_made(task, item, &attrs.source);
 	if (!attrs.base->is_new && item->synced_permissions == stamp_permissions(&attrs.source))
 		attrs.what |= ATTRS_IN_SYNC;
 	return err ? err : attrs_set(file, &attrs, &task->request->lost);

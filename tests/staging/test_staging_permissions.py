@@ -134,6 +134,38 @@ def test_a_copy_in_another_place_is_as_closed_as_its_original(start_job, twins, 
     assert not differences(scratch / "copy", source)
 
 
+@pytest.mark.parametrize("way", ["out", "rescue"])
+@pytest.mark.parametrize("where", [".", "run"])
+def test_a_group_that_the_job_gives_an_existing_directory_goes_to_its_new_files(start_job, twins, sh, way, where):
+    target, twin = twins("mkdir run")
+    script = f"""
+        mkdir -p run; cd {where}; chgrp $GROUP .; chmod 2770 .
+        umask 027; echo new >small; {LARGE} >large; mkdir made; echo new >made/small"""
+    sh(twin, script)
+    work_through(way, start_job, target, sh, script)
+    assert not differences(target, twin)
+
+
+def test_a_directory_that_the_job_has_closed_is_closed_before_it_is_filled(bb, pfs, sh):
+    sh(pfs.backing, "mkdir run")
+    sh(bb, "echo secret >f; chmod 700 .")
+    number = pfs.start_and_hang("out", bb, pfs.path / "run")
+    meanwhile = stat.S_IMODE((pfs.backing / "run").stat().st_mode)
+    pfs.clear()
+    HERE.stagectl("wait", "--mount", bb, number)
+    assert meanwhile == 0o700
+
+
+@pytest.mark.parametrize("way", ["out", "backing"])
+@pytest.mark.parametrize("kind", ["true", "setfacl -d -m g::rwx,o::--- ."], ids=["umask", "default ACL"])
+def test_a_new_file_in_the_place_of_an_input_is_as_closed_as_it_was_made(start_job, twins, sh, way, kind):
+    target, twin = twins(f"{kind}; for name in small large written; do echo old >$name; done")
+    script = f"umask 077; echo new >tmp; mv tmp small; rm large; {LARGE} >large; echo new >written"
+    sh(twin, script)
+    work_through(way, start_job, target, sh, script, staged_in=True)
+    assert not differences(target, twin)
+
+
 def test_a_private_file_does_not_take_the_mode_of_an_open_target(bb, twins, sh):
     target, _ = twins("echo old >key; echo old >chosen")
     sh(bb, "mv $(mktemp -p .) key; echo new >chosen; chmod 640 chosen")
