@@ -46,6 +46,12 @@ static inline bool attr_is_saved(const struct attr *attr)
 	return attr->version == (attr->saved_version & SAVED_VERSION);
 }
 
+/* When it was last renamed, by realtime_ns(). Stored in place of a saved version, and long ago if it is one. */
+static inline int64_t dir_moved_ns(const struct attr *dir)
+{
+	return (int64_t)dir->saved_version;
+}
+
 /* Counts this start, and makes the root if it belongs here and is missing. */
 int inode_start(void);
 /* How often this store has been opened. */

@@ -152,7 +152,7 @@ void step_apply(const struct step *step, const struct txn_req *req)
 			orphan_forget(step->ino);
 		/* Its copy outside goes by the old name, which the program may well use again. */
 		if (step->kind == STEP_MOVE && req->from_kernel)
-			inode.attr.saved_version = 0;
+			inode.attr.saved_version = S_ISDIR(inode.attr.mode) ? (uint64_t)time_ns : 0;
 		inode.attr.parent = step->dir;
 		inode.name_len = step->name_len;
 		memcpy(inode.name, step->name, step->name_len);

@@ -23,12 +23,16 @@ static uint32_t flags_of(const struct shadow *name)
 
 static bool is_needed(struct round *round, const struct shadow *name)
 {
+	const struct subject *subject = round_subject(round, name->ino);
 	struct edition latest;
 	struct shadow other;
 
-	if (!S_ISREG(name->type) || subject_is_gone(round_subject(round, name->ino)))
+	if (S_ISDIR(name->type) || subject_is_gone(subject) || !edition_latest(name->ino, &latest))
 		return false;
-	return edition_latest(name->ino, &latest) && latest.number == name->edition && !(latest.flags & EDITION_LOST) &&
+	/* A link can be made anew, but one from before the job must outlast an excluded name. */
+	if (!S_ISREG(name->type) && !(subject->alive && edition_was_found(&latest)))
+		return false;
+	return latest.number == name->edition && !(latest.flags & EDITION_LOST) &&
 	       shadow_of_edition(name->ino, name->edition, &other) == 1;
 }
 

@@ -72,10 +72,29 @@ static void mark(const struct batch *batch, struct item *item, bool at_own_place
 	free(outside);
 }
 
+/* Takes `paths`. */
+static int flush(json_t *paths, bool audit)
+{
+	json_t *args = json_pack("{s:o, s:b}", "paths", paths, "audit", audit), *reply = NULL;
+	const bool failed = control_ask(job.self, "flush", args, &reply, NULL) ||
+			    json_array_size(json_object_get(reply, "failures"));
+
+	json_decref(args);
+	json_decref(reply);
+	return failed ? -E_UNDRAINED : 0;
+}
+
+void backed_clear_way(const char *target)
+{
+	const char *below = job.backing_path ? path_below(target, job.backing_path) : NULL;
+
+	if (below)
+		flush(json_pack("[o]", json_bytes(*below ? below : "/")), false);
+}
+
 static int write_back(const struct batch *batch)
 {
-	json_t *paths = json_array(), *args = json_pack("{s:o, s:b}", "paths", paths, "audit", true), *reply = NULL;
-	int err = 0;
+	json_t *paths = json_array();
 
 	batch_for_each(item, batch) {
 		char *path = path_join(batch->dir[SOURCE].path, item->name[SOURCE]);
@@ -84,11 +103,7 @@ static int write_back(const struct batch *batch)
 			json_array_append_new(paths, json_bytes(path));
 		free(path);
 	}
-	if (control_ask(job.self, "flush", args, &reply, NULL) || json_array_size(json_object_get(reply, "failures")))
-		err = -E_UNDRAINED;
-	json_decref(args);
-	json_decref(reply);
-	return err;
+	return flush(paths, true);
 }
 
 void backed_mark(struct share *share, struct batch *batch)

@@ -4,6 +4,11 @@
 
 #include "staging/engine/share.h"
 
+/*
+ * Before a stage-out to any place in the backing directory: lets what the mount has done to that place arrive. A later
+ * rename or removal would take the copy along. If that fails, the stage-out may be what saves the files, so it goes on.
+ */
+void backed_clear_way(const char *target);
 /* Sets ITEM_BACKED and ITEM_LEFT, once the sources are stamped. For a stage-out it waits for write-back, and stamps
  * them again. */
 void backed_mark(struct share *share, struct batch *batch);

@@ -9,6 +9,7 @@
 #include "fs/base/clock.h"
 #include "fs/base/crash.h"
 #include "fs/base/log.h"
+#include "staging/engine/backed.h"
 #include "staging/engine/engine.h"
 #include "staging/staging.h"
 
@@ -181,6 +182,15 @@ static struct transfer *blocker(const struct transfer *transfer)
 	return NULL;
 }
 
+static void await_write_back(const struct transfer *transfer)
+{
+	if (transfer->options.dry_run || transfer->options.sweep || transfer->counts[COUNT_FAILED])
+		return;
+	for (size_t i = 0; i < transfer->nr_spans && !transfer->stop; i++)
+		if (!transfer->spans[i].inside && transfer->spans[i].changes)
+			backed_clear_way(transfer->spans[i].path);
+}
+
 static void live(void *arg)
 {
 	struct transfer *transfer = arg;
@@ -189,6 +199,7 @@ static void live(void *arg)
 	while (!transfer->stop && !transfer->counts[COUNT_FAILED] &&
 	       (blocker(transfer) || (!begun && json_get_bool(transfer->spec, "resumed"))))
 		waitq_wait(&transfers_changed, NO_DEADLINE);
+	await_write_back(transfer);
 	transfer->members = xcalloc(job.nr_nodes, sizeof(*transfer->members));
 	transfer->started_ns = monotonic_ns();
 	set_state(transfer, STATE_RUNNING);

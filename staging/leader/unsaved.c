@@ -28,6 +28,7 @@ struct dir {
 	struct dir *parent;
 	char *path;
 	struct attr attr;
+	int64_t moved_ns;  /* when it, or one above it, was last renamed */
 	size_t unfinished; /* itself, and the directories in it */
 	bool holds_unsaved;
 };
@@ -53,14 +54,14 @@ void unsaved_pass_links(const json_t *paths)
 }
 
 /* One stage-out may leave a file to another, so its patterns do not count for what a failed one was to save. */
-static bool is_left_out(struct search *search, const char *path, const struct attr *attr)
+static bool is_left_out(struct search *search, const char *path, int64_t changed_ns)
 {
 	char *top = xstrdup(path);
 	bool left_out = false, owed = false;
 
 	for (bool more = true; more && !owed; more = path_go_up(top)) {
 		owed = owed_set_has(&search->owed, top);
-		left_out = left_out || left_out_of(&search->rules, top, path, attr->ctime_ns);
+		left_out = left_out || left_out_of(&search->rules, top, path, changed_ns);
 	}
 	free(top);
 	return left_out && !owed;
@@ -101,7 +102,7 @@ static void judge_file(struct dir *dir, const char *path, struct found *found)
 	/* A file that a stage-out has failed for counts even with an earlier copy, as it does in that one's report. */
 	if (attr_is_saved(attr) && !attr->writers && (search->marks || !owed_set_has(&search->owed, path)))
 		return;
-	if (!is_scratch(search, path, false) && !is_left_out(search, path, attr))
+	if (!is_scratch(search, path, false) && !is_left_out(search, path, MAX(attr->ctime_ns, dir->moved_ns)))
 		count(dir, path);
 	else if (search->marks && attr->nlink == 1)
 		mark(attr, true);
@@ -114,6 +115,7 @@ static void add_dir(struct search *search, struct dir *parent, const char *path,
 	*dir = (struct dir){
 		.search = search, .parent = parent, .path = xstrdup(path), .attr = *attr, .unfinished = 1
 	};
+	dir->moved_ns = parent ? MAX(parent->moved_ns, dir_moved_ns(attr)) : 0;
 	if (parent)
 		parent->unfinished++;
 	/* In front, so that memory depends on the tree's depth and not on its size. */

@@ -106,6 +106,31 @@ def test_what_was_there_before_the_job_outlasts_an_excluded_name(start_job, home
     assert unmarked(home) == {**after, **others} and not temps(home)
 
 
+@pytest.mark.parametrize("script, after", [
+    ("mv link link.tmp", ["link.tmp"]), ("mv link a.tmp; $FLUSH; mv a.tmp back", ["back"]),
+    ("mv link a.tmp; $FLUSH; rm a.tmp", []), ("mv link a.tmp; echo new > link", ["a.tmp", "link"])])
+def test_so_does_a_link(start_job, home, script, after):
+    (home / "link").symlink_to("/far/away")
+    job = start_job(2, "--backing", home, "--exclude", "*.tmp")
+    for step in script.split("$FLUSH;"):
+        shell(job, step, 1)
+        flush(job)
+    job.down()
+    assert names(home) == after and [os.readlink(home / name) for name in after[:1]] == ["/far/away"][:len(after)]
+
+
+@pytest.mark.parametrize("script, source, target, after", [
+    ("echo new > a; rm run/old", "a", "run/old", {"run/old": "new\n"}),
+    ("echo new > run/a; mv run moved", "moved", "run", {"run/a": "new\n", "run/old": "old"})])
+def test_write_back_does_not_undo_a_stage_out_to_a_name_just_given_up(start_job, home, script, source, target, after):
+    write(home, {"run/old": "old"})
+    job = start_job(2, "--backing", home)
+    shell(job, script, 1)
+    stage("out", "--remove", job.mounts[1] / source, home / target)
+    job.down()
+    assert texts(home) == after
+
+
 @pytest.mark.root("to mount")
 @pytest.mark.parametrize("bound, target", [(".", "run"), ("run", "."), (".", "link")])
 def test_a_stage_out_knows_the_backing_directory_by_another_path(start_job, home, scratch, cleanup, bound, target):

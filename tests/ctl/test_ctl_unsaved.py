@@ -85,6 +85,17 @@ def test_what_an_outs_patterns_left_out_counts_again_when_it_changes(start_job, 
     assert job.down().stderr == ""
 
 
+@pytest.mark.parametrize("script, names", [("mv work run/step2", ["run/step2/deep/b.log"]),
+                                           ("rm -r run; mv work run", ["run/deep/b.log"])])
+def test_patterns_do_not_leave_out_what_a_directory_brings_later(start_job, scratch, script, names):
+    job = start_job(2)
+    bb = write(job.mounts[1], {"early/a.h5": "x", "early/a.log": "x", "work/deep/b.log": "x"})
+    sh(bb, "mv early run")
+    stagectl("out", "--exclude", "*.log", bb / "run", scratch / "run")
+    sh(bb, script)
+    assert unsaved(job) == names
+
+
 def test_patterns_that_choose_nothing_fail_and_drop_nothing(start_job, scratch):
     job = start_job(1)
     bb = write(job.mounts[0], {"run/a.h5": "x", "run/a.log": "x"})
