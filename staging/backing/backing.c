@@ -94,15 +94,7 @@ static void tell(const struct demand *demand, json_t *failures, json_t *warnings
 
 static bool is_excluded(const char *path, bool is_dir)
 {
-	char *rest = xstrdup(path);
-	bool excluded = false;
-
-	for (; !excluded && rest[0] && rest[1]; is_dir = true) {
-		excluded = !filter_admits(&filter, rest + 1, is_dir);
-		*strrchr(rest, '/') = '\0';
-	}
-	free(rest);
-	return excluded;
+	return path[0] && path[1] && !filter_reaches(&filter, path + 1, is_dir);
 }
 
 static void warn_of_path(struct lines *warnings, const char *path)

@@ -144,48 +144,62 @@ void filter_clear(struct filter *filter)
 	*filter = (struct filter){ 0 };
 }
 
-static bool rule_matches(const struct rule *rule, const char *path, bool is_dir)
+/* Takes `reached` past one byte of a path. */
+static void rule_step(const struct rule *rule, bool *reached, char byte)
 {
-	bool reached[PATTERN_MOST_BYTES + 1];
+	reached[rule->nr_tokens] = false;
+	for (size_t i = rule->nr_tokens; i-- > 0;) {
+		bool takes = reached[i] && token_has(&rule->tokens[i], byte);
+
+		reached[i] = takes && rule->tokens[i].repeats;
+		reached[i + 1] |= takes;
+	}
+	reached[0] |= byte == '/' && !rule->anchored;
+}
+
+/* `signs` may be NULL. Else each directory on the way that matches gets '+' or '-' at its slash, if it has none yet. */
+static bool rule_matches(const struct rule *rule, const char *path, bool is_dir, char *signs)
+{
+	bool reached[PATTERN_MOST_BYTES + 1], within = false;
 	const size_t last = rule->nr_tokens;
 
 	memset(reached, 0, last + 1);
 	reached[0] = true;
-	for (;; path++) {
+	for (size_t at = 0;; at++) {
 		for (size_t i = 0; i < last; i++)
 			reached[i + 1] |= reached[i] && rule->tokens[i].repeats;
-		if (!*path)
-			return reached[last] && (is_dir || !(rule->dirs_only || rule->with_contents));
-		if (*path == '/' && reached[last] && rule->with_contents)
-			return is_dir || !rule->dirs_only;
-		reached[last] = false;
-		for (size_t i = last; i-- > 0;) {
-			bool takes = reached[i] && token_has(&rule->tokens[i], *path);
-
-			reached[i] = takes && rule->tokens[i].repeats;
-			reached[i + 1] |= takes;
+		if (!path[at])
+			break;
+		if (path[at] == '/' && (within || reached[last])) {
+			within = rule->with_contents;
+			if (signs && !signs[at])
+				signs[at] = rule->include ? '+' : '-';
 		}
-		reached[0] |= *path == '/' && !rule->anchored;
+		rule_step(rule, reached, path[at]);
 	}
+	if (rule->dirs_only && !is_dir)
+		return false;
+	return within || (reached[last] && (is_dir || !rule->with_contents));
 }
 
 bool filter_admits(const struct filter *filter, const char *path, bool is_dir)
 {
 	for (size_t i = 0; i < filter->count; i++)
-		if (rule_matches(&filter->rules[i], path, is_dir))
+		if (rule_matches(&filter->rules[i], path, is_dir, NULL))
 			return filter->rules[i].include;
 	return true;
 }
 
-bool filter_reaches(const struct filter *filter, const char *path)
+bool filter_reaches(const struct filter *filter, const char *path, bool is_dir)
 {
-	char *above = xstrdup(path);
-	bool reached = filter_admits(filter, path, false);
+	const size_t len = strlen(path);
+	char *signs = xcalloc(len + 1, 1);
+	bool reached;
 
-	for (char *slash; reached && (slash = strrchr(above, '/'));) {
-		*slash = '\0';
-		reached = filter_admits(filter, above, true);
-	}
-	free(above);
+	for (size_t i = 0; i < filter->count; i++)
+		if (rule_matches(&filter->rules[i], path, is_dir, signs) && !signs[len])
+			signs[len] = filter->rules[i].include ? '+' : '-';
+	reached = !memchr(signs, '-', len + 1);
+	free(signs);
 	return reached;
 }

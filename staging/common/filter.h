@@ -20,7 +20,7 @@ int filter_add(struct filter *filter, bool include, const char *pattern);
 void filter_clear(struct filter *filter);
 /* `path` is relative to the top of the transfer. The directories above it are not judged. */
 bool filter_admits(const struct filter *filter, const char *path, bool is_dir);
-/* For a file, together with the directories that lead to it. */
-bool filter_reaches(const struct filter *filter, const char *path);
+/* Together with the directories that lead to it, at no greater cost. */
+bool filter_reaches(const struct filter *filter, const char *path, bool is_dir);
 
 #endif

@@ -81,8 +81,8 @@ bool left_out_of(struct table *cache, const char *source, const char *path, int6
 	struct key key = key_of(KEY_LEFT_OUT, path_hash(source), 0, 0);
 
 	for (struct application applied; seek(&key, &applied); key.third = htobe64(be64toh(key.third) + 1))
-		if (changed_ns <= applied.time_ns &&
-		    !filter_reaches(filter_of(cache, be64toh(key.second)), path_for_patterns(path, source, key.third)))
+		if (changed_ns <= applied.time_ns && !filter_reaches(filter_of(cache, be64toh(key.second)),
+								     path_for_patterns(path, source, key.third), false))
 			return true;
 	return false;
 }

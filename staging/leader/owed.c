@@ -88,7 +88,7 @@ static bool passes_patterns(const struct payment *payment, const struct source *
 	struct found found;
 
 	return !vfs_resolve(path, &found) && !S_ISDIR(found.attr.mode) &&
-	       filter_reaches(&payment->options->filter, path_for_patterns(path, top, source->into));
+	       filter_reaches(&payment->options->filter, path_for_patterns(path, top, source->into), false);
 }
 
 /* How the transfer that owes had chosen its files. */

@@ -49,6 +49,18 @@ def test_eight_times_the_work_costs_node_0_about_eight_times_as_much(start_job, 
     assert costs[1] < 16 * costs[0]
 
 
+def test_patterns_add_little_to_the_stage_out_of_a_deep_tree(start_job, home):
+    costs = []
+    for name, words in (("plain", []), ("patterns", ["--exclude", "*.tmp"])):
+        job = start_job(1, "--backing", HERE.mkdir(home / name), *words)
+        make_chain(job.mounts[0], 300)
+        flush(job)
+        before = cpu_seconds(job.pids[0])
+        job.stagectl("out", job.mounts[0], home / name)
+        costs.append(cpu_seconds(job.pids[0]) - before)
+    assert costs[1] < 3 * costs[0]
+
+
 def test_a_flush_does_not_compare_each_pending_path_with_each_that_it_names(start_on_pfs, pfs):
     job = start_on_pfs(1)
     pfs.set(create=errno.EIO)

@@ -42,7 +42,7 @@ static void check_pattern(const char *pattern, const char *path)
 	bool admitted = filter_admits(&filter, path, false);
 
 	MUST(err ? (err == -EINVAL || err == -E2BIG) && admitted : filter.count == 1);
-	MUST(admitted || !filter_reaches(&filter, path));
+	MUST(admitted || !filter_reaches(&filter, path, false));
 	MUST(admitted || !filter_admits(&filter, path, true));
 	if (!err && is_shell_pattern(pattern))
 		MUST(admitted == (fnmatch(pattern, slash ? slash + 1 : path, 0) != 0));

@@ -61,6 +61,38 @@ static void patterns_mean_what_they_do_in_rsync(void **state)
 	assert_int_equal(filter_add(&(struct filter){ 0 }, false, ""), -EINVAL);
 }
 
+static bool admits_each_step(const struct filter *filter, const char *path, bool is_dir)
+{
+	char above[16];
+	bool admits = filter_admits(filter, path, is_dir);
+
+	snprintf(above, sizeof(above), "%s", path);
+	for (char *slash; (slash = strrchr(above, '/'));) {
+		*slash = '\0';
+		admits &= filter_admits(filter, above, true);
+	}
+	return admits;
+}
+
+static void a_path_is_reached_if_each_step_to_it_is_admitted(void **state)
+{
+	static const char *const patterns[] = { "a", "/a", "b/", "*", "*/", "a/***", "/a/b", "a/**", "b/***/", "a/*" };
+	static const char *const paths[] = { "a", "b", "a/a", "a/b", "b/a", "a/b/c", "c/a/b", "c/b/c/c" };
+	const size_t count = ARRAY_SIZE(patterns);
+
+	(void)state;
+	for (size_t pair = 0; pair < count * count; pair++) {
+		struct filter filter = { 0 };
+
+		filter_add(&filter, true, patterns[pair / count]);
+		filter_add(&filter, false, patterns[pair % count]);
+		for (size_t i = 0; i < 2 * ARRAY_SIZE(paths); i++)
+			assert_int_equal(filter_reaches(&filter, paths[i / 2], i % 2),
+					 admits_each_step(&filter, paths[i / 2], i % 2));
+		filter_clear(&filter);
+	}
+}
+
 /* Each pair as "source|target;", and each bad line as its number. */
 static void assert_manifest(const char *text, size_t len, const char *expected)
 {
@@ -160,6 +192,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(patterns_mean_what_they_do_in_rsync),
+		cmocka_unit_test(a_path_is_reached_if_each_step_to_it_is_admitted),
 		cmocka_unit_test(manifests_follow_unifyfs),
 		cmocka_unit_test(paths_and_made_up_names),
 		cmocka_unit_test(damaged_batches_are_refused),
