@@ -14,8 +14,8 @@
 /* Copies of a descriptor have one serial number. With it goes PRIVATE, until the offset is shared. */
 static _Atomic uint32_t serials[NR_FDS], last_serial;
 static _Atomic unsigned serials_end;
-static _Atomic bool reading[NR_TICKETS];
-static _Thread_local bool is_reading __attribute__((tls_model("initial-exec")));
+static _Atomic bool in_use[NR_TICKETS];
+static _Thread_local bool is_in_call __attribute__((tls_model("initial-exec")));
 
 static uint32_t serial_of(int fd)
 {
@@ -82,46 +82,46 @@ void offsets_share_inherited(void)
 			offsets_share((int)fd);
 }
 
-static void wait_for_reader(unsigned ticket)
+static void wait_for_call(unsigned ticket)
 {
-	for (int naps = 0; reading[ticket]; naps++) {
+	for (int naps = 0; in_use[ticket]; naps++) {
 		if (naps == MAX_NAPS)
-			reading[ticket] = false;
+			in_use[ticket] = false;
 		system_nap();
 	}
 }
 
-bool offsets_begin_read(int fd, unsigned *ticket)
+bool offsets_begin_call(int fd, unsigned *ticket)
 {
 	const uint32_t serial = serial_of(fd);
 
 	/* A signal handler cannot wait for the call that it has interrupted. */
-	if (!serial || is_reading)
+	if (!serial || is_in_call)
 		return false;
 	*ticket = serial % NR_TICKETS;
-	is_reading = true;
-	if (serial & PRIVATE && !atomic_exchange(&reading[*ticket], true)) {
+	is_in_call = true;
+	if (serial & PRIVATE && !atomic_exchange(&in_use[*ticket], true)) {
 		if (offsets_is_private(fd))
 			return true;
-		reading[*ticket] = false;
+		in_use[*ticket] = false;
 	}
 	offsets_share(fd);
-	wait_for_reader(*ticket);
-	is_reading = false;
+	wait_for_call(*ticket);
+	is_in_call = false;
 	return false;
 }
 
-void offsets_end_read(unsigned ticket)
+void offsets_end_call(unsigned ticket)
 {
-	reading[ticket] = false;
-	is_reading = false;
+	in_use[ticket] = false;
+	is_in_call = false;
 }
 
 static void after_fork(void)
 {
 	for (unsigned fd = 0; fd < serials_end; fd++) {
 		if (serials[fd])
-			reading[serials[fd] % NR_TICKETS] = false;
+			in_use[serials[fd] % NR_TICKETS] = false;
 	}
 }
 

@@ -22,8 +22,8 @@ void offsets_share_all(void);
 void offsets_share_inherited(void);
 
 bool offsets_is_private(int fd);
-/* Around a read at the offset. Two threads that meet there use the mount from then on: the first then returns false. */
-bool offsets_begin_read(int fd, unsigned *ticket);
-void offsets_end_read(unsigned ticket);
+/* Around a call at the offset. Two threads that meet there use the mount from then on: the first then returns false. */
+bool offsets_begin_call(int fd, unsigned *ticket);
+void offsets_end_call(unsigned ticket);
 
 #endif

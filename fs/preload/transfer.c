@@ -100,7 +100,7 @@ static ssize_t move_all(struct file *file, struct call *call)
 }
 
 /*
- * If another thread has written on from our end, stepping back would have the next one overwrite it: leave a gap. If
+ * If a signal handler has written on from our end, stepping back would have the next one overwrite it: leave a gap. If
  * someone has read on, the descriptor is shared in a way that no wrapper saw.
  */
 static void give_back(int fd, const struct call *call)
@@ -127,20 +127,18 @@ static ssize_t move_at_file_offset(struct file *file, struct call *call)
 
 static ssize_t move_if_exact(struct file *file, struct call *call, bool at_file_offset)
 {
-	const bool is_private = offsets_is_private(file->fd);
 	unsigned ticket;
 	ssize_t result;
 
 	/* Another process may have set O_APPEND. */
 	if (!at_file_offset)
-		return call->write && !is_private && SYS(fcntl, file->fd, F_GETFL) & O_APPEND ? DECLINED
-											      : move_all(file, call);
-	if (call->write)
-		return is_private ? move_at_file_offset(file, call) : DECLINED;
-	if (!offsets_begin_read(file->fd, &ticket))
+		return call->write && !offsets_is_private(file->fd) && SYS(fcntl, file->fd, F_GETFL) & O_APPEND
+			       ? DECLINED
+			       : move_all(file, call);
+	if (!offsets_begin_call(file->fd, &ticket))
 		return DECLINED;
 	result = move_at_file_offset(file, call);
-	offsets_end_read(ticket);
+	offsets_end_call(ticket);
 	return result;
 }
 

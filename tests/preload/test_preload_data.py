@@ -254,7 +254,7 @@ def sharing(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", ["threads", "processes", "signals", "readers", "followers", "vfork", "swaps",
-                                  "cancel", "exit"])
+                                  "cancel", "exit", "received", "clone", "execl", "failures"])
 def test_sharing(dirs, sharing, case):
     """The program checks itself, and that the library is at work."""
     stagectl("exec", sharing, case, cwd=dirs[0])

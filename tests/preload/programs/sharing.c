@@ -1,6 +1,7 @@
 /* Ways of sharing one descriptor, for a process that has the preload library. Each case checks its own result. */
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -8,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -218,6 +221,101 @@ static void followers(void)
 		CHECK(seen[i] == 1);
 }
 
+/* The kernel ends it at the size limit, after the library would have moved the offset and before any byte is written.
+ */
+static int die_writing(void *unused)
+{
+	static char block[65536];
+
+	(void)unused;
+	setrlimit(RLIMIT_CORE, &(struct rlimit){ 0, 0 });
+	setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 9, 9 });
+	return (int)write(fd, block, sizeof(block));
+}
+
+static void check_no_gap(void)
+{
+	int status;
+
+	CHECK(wait(&status) > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGXFSZ);
+	verify();
+}
+
+/* The descriptor comes back under a number that was this process's own. */
+static void received(void)
+{
+	union {
+		struct cmsghdr header;
+		char room[CMSG_SPACE(sizeof(fd))];
+	} part = { .header = { CMSG_LEN(sizeof(fd)), SOL_SOCKET, SCM_RIGHTS } };
+	struct msghdr message = { .msg_iov = &(struct iovec){ &(char){ 0 }, 1 }, .msg_iovlen = 1 };
+	int ends[2];
+
+	message.msg_control = &part;
+	message.msg_controllen = sizeof(part);
+	memcpy(CMSG_DATA(&part.header), &fd, sizeof(fd));
+	put_all(&written[0]);
+	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends) && sendmsg(ends[0], &message, 0) == 1);
+	if (fork() == 0) {
+		closefrom(create("other"));
+		CHECK(recvmsg(ends[1], &message, 0) == 1);
+		memcpy(&fd, CMSG_DATA(&part.header), sizeof(fd));
+		_exit(die_writing(NULL));
+	}
+	check_no_gap();
+}
+
+static int do_nothing(void *unused)
+{
+	return unused != NULL;
+}
+
+/* Calls at the offset use the mount from now on, so the store's file is not opened. */
+static void check_shared(void)
+{
+	reap();
+	put_all(&written[0]);
+	CHECK(nr_store_files() == 0);
+}
+
+static void by_clone(void)
+{
+	static char stack[65536];
+
+	CHECK(clone(do_nothing, stack + sizeof(stack), SIGCHLD, NULL) > 0);
+	check_shared();
+}
+
+static void by_execl(void)
+{
+	if (vfork() == 0) { // NOLINT(clang-analyzer-unix.Vfork): programs do this
+		execle("/bin/sh", "sh", "-c", "test $0$1 = $A", "a", "b", NULL, (char *[]){ "A=ab", NULL });
+		_exit(1);
+	}
+	check_shared();
+}
+
+static void *fail_to_put(void *unused)
+{
+	while (!finished)
+		CHECK(write(fd, unused, 100) < 0);
+	return unused;
+}
+
+/* One thread's writes fail, for want of a buffer. */
+static void failures(void)
+{
+	pthread_t thread;
+
+	for (int i = 0; i < 10; i++)
+		put(fd, 0);
+	CHECK(!pthread_create(&thread, NULL, fail_to_put, NULL));
+	put_all(&written[0]);
+	finished = true;
+	CHECK(!pthread_join(thread, NULL));
+	verify();
+}
+
 /* What the child does to its descriptors must not reach the parent, whose memory it uses. */
 static void after_vfork(void)
 {
@@ -307,9 +405,11 @@ int main(int argc, char **argv)
 	static const struct {
 		const char *name;
 		void (*run)(void);
-	} cases[] = { { "threads", threads }, { "processes", processes }, { "heir", heir },   { "signals", signals },
-		      { "readers", readers }, { "vfork", after_vfork },	  { "swaps", swaps }, { "cancel", cancel },
-		      { "exit", leave_open }, { "followers", followers } };
+	} cases[] = { { "threads", threads },	  { "processes", processes }, { "heir", heir },
+		      { "signals", signals },	  { "readers", readers },     { "vfork", after_vfork },
+		      { "swaps", swaps },	  { "cancel", cancel },	      { "exit", leave_open },
+		      { "followers", followers }, { "received", received },   { "clone", by_clone },
+		      { "execl", by_execl },	  { "failures", failures } };
 
 	fd = create("f");
 	for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(cases[0]); i++) {
