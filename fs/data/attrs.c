@@ -34,15 +34,13 @@ int vfs_getattr(uint64_t ino, struct found *found)
 	return cache_get_attr(ino, found) && found->attr_until_ns ? 0 : ask_for_attr(ino, OP_GETATTR, found);
 }
 
-int vfs_stat(uint64_t ino, struct found *found)
+/* The kernel asks before each change in a directory just as it does for stat(), and home need not hear of that. */
+int vfs_stat(uint64_t ino, pid_t thread, struct found *found)
 {
-	return cache_get_attr(ino, found) && found->attr_until_ns ? 0 : ask_for_attr(ino, OP_STAT, found);
-}
-
-void vfs_open_dir(uint64_t dir)
-{
-	if (cache_end_lag(dir) && kernel_hooks)
-		kernel_hooks->drop_attr(dir);
+	if (cache_get_attr(ino, found) &&
+	    (found->attr_until_ns || (caller_needs_no_times(thread) && cache_get_attr(ino, found))))
+		return 0;
+	return ask_for_attr(ino, OP_STAT, found);
 }
 
 uint32_t vfs_mode_for_writing(struct handle *handle, uint32_t known_mode)

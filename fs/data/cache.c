@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "fs/base/expiry.h"
 #include "fs/base/table.h"
@@ -14,16 +13,6 @@
 #define MAX_ITEMS 200000
 /* Keys share these, so a recall may needlessly keep another key's reply from being cached. */
 #define NR_SLOTS 4096
-/*
- * The kernel asks for a directory's attributes before each change in it, just as it does for stat(). A node that keeps
- * doing so while others change the directory too would pay a call each time. So after this many calls, or eight
- * changes of its own, with no pause between them, it trusts the times a little beyond their lease.
- */
-#define BUSY_CALLS 1024
-#define CALLS_PER_CHANGE (BUSY_CALLS / 8)
-#define LEAST_LAG_NS (10 * NS_PER_MS)
-#define ROUND_TRIPS_PER_LAG 4
-#define LAGS_PER_PAUSE 5
 
 /* Attributes have subkey 0, and names their hash. */
 struct item {
@@ -36,8 +25,6 @@ struct attr_item {
 	struct item item;
 	struct attr attr;
 	bool times_leased;
-	uint32_t nr_calls;
-	int64_t lag_until_ns, pause_ns;
 };
 
 struct name_item {
@@ -107,19 +94,7 @@ struct stamp cache_stamp(void)
 
 static int64_t times_until_ns(const struct attr_item *cached)
 {
-	if (cached->times_leased)
-		return cached->item.until_ns;
-	return cached->lag_until_ns > monotonic_ns() ? MIN(cached->lag_until_ns, cached->item.until_ns) : 0;
-}
-
-/* The times were right a moment ago, by a call that took `round_trip_ns`. */
-static void count_calls(struct attr_item *cached, uint32_t count, int64_t round_trip_ns)
-{
-	const int64_t now = monotonic_ns(), lag_ns = MAX(LEAST_LAG_NS, ROUND_TRIPS_PER_LAG * round_trip_ns);
-
-	cached->nr_calls = MIN((now < cached->pause_ns ? cached->nr_calls : 0) + count, BUSY_CALLS);
-	cached->lag_until_ns = cached->nr_calls == BUSY_CALLS ? now + lag_ns : 0;
-	cached->pause_ns = now + LAGS_PER_PAUSE * lag_ns;
+	return cached->times_leased ? cached->item.until_ns : 0;
 }
 
 bool cache_get_attr(uint64_t ino, struct found *found)
@@ -143,8 +118,6 @@ void cache_put_attr(const struct attr_rep *rep, struct stamp stamp, struct found
 	cached->attr = rep->attr;
 	cached->item.until_ns = stamp.until_ns;
 	cached->times_leased = rep->times_leased;
-	if (S_ISDIR(rep->attr.mode))
-		count_calls(cached, 1, monotonic_ns() - (stamp.until_ns - LEASE_NS));
 	found->attr_until_ns = times_until_ns(cached);
 }
 
@@ -160,22 +133,8 @@ void cache_touch_dir(uint64_t dir, int64_t time_ns)
 	struct attr_item *cached = (struct attr_item *)find(dir, 0);
 
 	note_change(dir, 0);
-	if (!cached)
-		return;
-	cached->attr.mtime_ns = cached->attr.ctime_ns = time_ns;
-	if (!cached->times_leased)
-		count_calls(cached, CALLS_PER_CHANGE, MIN(realtime_ns() - time_ns, LEASE_NS));
-}
-
-bool cache_end_lag(uint64_t dir)
-{
-	struct attr_item *cached = (struct attr_item *)find(dir, 0);
-
-	if (!cached || !cached->lag_until_ns)
-		return false;
-	cached->nr_calls = 0;
-	cached->lag_until_ns = 0;
-	return true;
+	if (cached)
+		cached->attr.mtime_ns = cached->attr.ctime_ns = time_ns;
 }
 
 static void drop_times(uint64_t dir)

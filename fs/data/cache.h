@@ -24,8 +24,6 @@ void cache_put_attr(const struct attr_rep *rep, struct stamp stamp, struct found
 void cache_drop_attr(uint64_t ino);
 /* Shows this node's change of a directory in its times. */
 void cache_touch_dir(uint64_t dir, int64_t time_ns);
-/* Trusts the directory's times only under their lease again. Returns whether that is a change. */
-bool cache_end_lag(uint64_t dir);
 
 bool cache_get_name(uint64_t dir, const char *name, struct lookup_rep *entry);
 /* What the name last was, lease or not. */

@@ -1,5 +1,6 @@
 #include "fs/data/caller.h"
 
+#include <ctype.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -21,7 +22,10 @@
 #define LOOK_NS (NS_PER_MS / 5)
 /* A request with O_DIRECT may be asynchronous, and then its thread does not wait. */
 #define ASYNC_PATIENCE_NS NS_PER_MS
-#define FLAGS_ARGUMENT 6
+#define FLAGS_ARGUMENT 5
+#ifndef RWF_NOAPPEND
+#define RWF_NOAPPEND 0x20
+#endif
 
 static uint64_t last_id;
 
@@ -36,10 +40,10 @@ static bool look_at(pid_t thread, const char *name, char *text, size_t size)
 }
 
 /* A thread's arguments show only once it has gone to sleep. */
-static bool has_append_flag(pid_t thread, int64_t patience_ns)
+static struct system_call find_call(pid_t thread, int64_t patience_ns)
 {
 	const int64_t deadline_ns = awake_ns() + patience_ns;
-	unsigned long flags = 0;
+	struct system_call call = { .number = -1 };
 	char text[256], *at;
 
 	while (look_at(thread, "syscall", text, sizeof(text)) && text[0] == 'r' && awake_ns() < deadline_ns) {
@@ -47,11 +51,53 @@ static bool has_append_flag(pid_t thread, int64_t patience_ns)
 		sched_yield();
 		loop_enter();
 	}
-	if (strtol(text, &at, 10) != SYS_pwritev2)
+	if (!isdigit((unsigned char)text[0]))
+		return call;
+	call.number = strtol(text, &at, 10);
+	for (size_t i = 0; i < ARRAY_SIZE(call.arguments); i++)
+		call.arguments[i] = strtoul(at, &at, 16);
+	return call;
+}
+
+struct system_call caller_find_call(pid_t thread, int flags)
+{
+	return find_call(thread, flags & O_DIRECT ? ASYNC_PATIENCE_NS : PATIENCE_NS);
+}
+
+bool caller_needs_no_times(pid_t thread)
+{
+	switch (find_call(thread, ASYNC_PATIENCE_NS).number) {
+#ifdef SYS_open
+	case SYS_open:
+	case SYS_creat:
+	case SYS_mkdir:
+	case SYS_rmdir:
+	case SYS_link:
+	case SYS_symlink:
+	case SYS_unlink:
+	case SYS_rename:
+#endif
+#ifdef SYS_renameat
+	case SYS_renameat:
+#endif
+	case SYS_openat:
+	case SYS_mkdirat:
+	case SYS_mknodat:
+	case SYS_linkat:
+	case SYS_symlinkat:
+	case SYS_unlinkat:
+	case SYS_renameat2:
+		return true;
+	default:
 		return false;
-	for (int i = 0; i < FLAGS_ARGUMENT; i++)
-		flags = strtoul(at, &at, 16);
-	return flags & RWF_APPEND;
+	}
+}
+
+static bool has_flag(pid_t thread, int flags, unsigned long flag)
+{
+	const struct system_call call = caller_find_call(thread, flags);
+
+	return call.number == SYS_pwritev2 && call.arguments[FLAGS_ARGUMENT] & flag;
 }
 
 bool caller_appends(struct handle *handle, pid_t thread, uint64_t offset, size_t len, int flags)
@@ -60,6 +106,8 @@ bool caller_appends(struct handle *handle, pid_t thread, uint64_t offset, size_t
 	const bool may_follow = file->append.may_go_on && offset == file->append.next_offset;
 	struct piece piece;
 
+	if (flags & O_APPEND)
+		return offset == file->growth.least || may_follow || !has_flag(thread, flags, RWF_NOAPPEND);
 	if (growth_is_inflated_end(handle, offset))
 		return true;
 	if (thread && thread == handle->appending_thread)
@@ -71,7 +119,7 @@ bool caller_appends(struct handle *handle, pid_t thread, uint64_t offset, size_t
 		locate_for_writing(file, offset, len, &piece);
 	if (!growth_is_shared(file) && !may_follow && len < LARGE_BYTES)
 		return false;
-	return has_append_flag(thread, flags & O_DIRECT ? ASYNC_PATIENCE_NS : PATIENCE_NS);
+	return has_flag(thread, flags, RWF_APPEND);
 }
 
 static int64_t count_writes(pid_t thread)
@@ -87,7 +135,7 @@ static bool may_go_on(const struct append_call *call)
 	return call->may_go_on && (!call->give_way_ns || awake_ns() < call->give_way_ns);
 }
 
-uint64_t caller_begin_append(struct open_file *file, pid_t thread, uint64_t offset, size_t len)
+int caller_begin_append(struct open_file *file, pid_t thread, uint64_t offset, size_t len, uint64_t *id)
 {
 	struct append_call *call = &file->append;
 	const bool may_follow = call->may_go_on && call->thread == thread && call->next_offset == offset;
@@ -95,10 +143,12 @@ uint64_t caller_begin_append(struct open_file *file, pid_t thread, uint64_t offs
 
 	call->busy = true;
 	nr_calls = may_follow || len >= LEAST_FULL_BYTES ? count_writes(thread) : -1;
-	if (may_follow && may_go_on(call) && nr_calls == call->nr_earlier_calls)
-		return call->id;
+	*id = call->id;
+	if (may_follow && nr_calls == call->nr_earlier_calls && (may_go_on(call) || nr_calls >= 0))
+		return may_go_on(call) ? 0 : -EIO;
 	*call = (struct append_call){ ++last_id, thread, nr_calls, .next_offset = offset, .busy = true };
-	return len >= (nr_calls < 0 ? LARGE_BYTES : LEAST_FULL_BYTES) ? call->id : 0;
+	*id = len >= (nr_calls < 0 ? LARGE_BYTES : LEAST_FULL_BYTES) ? call->id : 0;
+	return 0;
 }
 
 void caller_end_append(struct open_file *file, size_t len, ssize_t result)
@@ -113,7 +163,14 @@ void caller_end_append(struct open_file *file, size_t len, ssize_t result)
 		call->give_way_ns = awake_ns() + PATIENCE_NS;
 }
 
-/* AIO, io_uring and splice are not counted as writes. But a thread that sleeps, and not for us, is in none. */
+static bool is_write(long number)
+{
+	return number == SYS_write || number == SYS_writev || number == SYS_pwrite64 || number == SYS_pwritev ||
+	       number == SYS_pwritev2;
+}
+
+/* AIO, io_uring and splice are not counted as writes. But a thread that sleeps, not for us or its buffer, is in none.
+ */
 static bool has_ended(const struct append_call *call)
 {
 	const struct append_call before = *call;
@@ -121,7 +178,7 @@ static bool has_ended(const struct append_call *call)
 
 	if (count_writes(before.thread) == before.nr_earlier_calls) {
 		if (!look_at(before.thread, "status", text, sizeof(text)) || !strstr(text, "\nState:\tS") ||
-		    !kernel_hooks)
+		    is_write(find_call(before.thread, 0).number) || !kernel_hooks)
 			return false;
 		kernel_hooks->drain();
 		fiber_sleep(LOOK_NS);
@@ -133,10 +190,12 @@ static void await_end(struct append_call *call, uint64_t id)
 {
 	if (call->id == id)
 		call->give_way_ns = awake_ns() + PATIENCE_NS;
-	while (call->id == id && (call->busy || (may_go_on(call) && !has_ended(call))))
-		fiber_sleep(LOOK_NS);
-	if (call->id == id)
-		call->may_go_on = false;
+	while (call->id == id && (call->busy || may_go_on(call))) {
+		if (!call->busy && has_ended(call))
+			call->may_go_on = false;
+		else
+			fiber_sleep(LOOK_NS);
+	}
 }
 
 /* Returns when the call has ended or, for call 0, the writes that began while the file was not shared. */

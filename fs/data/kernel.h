@@ -42,9 +42,7 @@ int vfs_rename_for(uid_t caller, enum origin origin, uint64_t dir, const char *n
 		   const char *new_name, unsigned int flags);
 
 /* As vfs_getattr(), but a file's times and blocks include the writes that home has yet to hear of. */
-int vfs_stat(uint64_t ino, struct found *found);
-/* A program that lists a directory may compare its times before and after. */
-void vfs_open_dir(uint64_t dir);
+int vfs_stat(uint64_t ino, pid_t thread, struct found *found);
 /* `known_mode`, unless a set-ID bit has been set since the file was opened. */
 uint32_t vfs_mode_for_writing(struct handle *handle, uint32_t known_mode);
 
@@ -89,6 +87,9 @@ int vfs_watch_pages(struct handle *handle);
 void vfs_allow_mapping(struct handle *handle);
 /* Before the kernel's cache is given `pages`, which it fills up to `len` with zeros. */
 int vfs_note_pages(struct handle *handle, const struct loan *pages, size_t len, uint64_t offset);
+/* Does what a store through a mapping of the file would, once the pages that are there have been written and dropped.
+ */
+int vfs_store_for_mapping(uint64_t ino, const void *buffer, size_t len, uint64_t offset);
 /* Writes the bytes that have changed in the kernel's dirty pages. Other kernels drop theirs by the next vfs_flush(). */
 ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset);
 /* At every close(): shows this node's writes in the file's times everywhere, and ends `lock_owner`'s fcntl locks. */

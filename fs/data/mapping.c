@@ -50,6 +50,15 @@ static bool write_and_drop(struct open_file *file, uint64_t offset, uint64_t len
 	return true;
 }
 
+/* Write-backs wait for a lapsed session, and that for our own lock request, which may be waiting likewise. */
+static int write_and_drop_patiently(struct open_file *file, uint64_t offset, uint64_t len)
+{
+	while (kernel_hooks && !list_empty(&file->twins.blocks) && !write_and_drop(file, offset, len))
+		if (!session_is_leased(file))
+			return -EIO;
+	return 0;
+}
+
 static void evict(void *arg)
 {
 	(void)arg;
@@ -173,6 +182,39 @@ ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, ui
 	return err ? err : (ssize_t)len;
 }
 
+static int store_within_file(struct handle *handle, const void *buffer, size_t len, uint64_t offset)
+{
+	struct found found;
+	ssize_t written;
+	int err = write_and_drop_patiently(handle->file, offset, len);
+
+	if (!err)
+		err = vfs_getattr(handle->file->ino, &found);
+	if (err || offset >= found.attr.size)
+		return err;
+	len = MIN(len, found.attr.size - offset);
+	written = vfs_write(handle, buffer, len, offset);
+	return written == (ssize_t)len ? 0 : written < 0 ? (int)written : -EIO;
+}
+
+int vfs_store_for_mapping(uint64_t ino, const void *buffer, size_t len, uint64_t offset)
+{
+	const struct open_file *file = open_file_find(ino);
+	struct handle *handle;
+	int err;
+
+	if (!file || !file->nr_mappable)
+		return 0;
+	err = vfs_open(FROM_DAEMON, ino, O_WRONLY, &handle);
+	if (err)
+		return err;
+	err = store_within_file(handle, buffer, len, offset);
+	if (err)
+		vfs_tear(handle);
+	vfs_close(handle);
+	return err;
+}
+
 /* No daemon sees the stores to a passthrough mapping, so it is enough that a holder of a read lock has one. */
 static bool maps_outside_locks(struct open_file *file)
 {
@@ -194,14 +236,12 @@ static bool maps_outside_locks(struct open_file *file)
 static int serve_write_back(struct rpc *call)
 {
 	struct open_file *file = open_file_find(((const struct ino_req *)call->req)->ino);
-	int result = 0;
+	int result;
 
 	if (!file)
 		return 0;
 	file->refs++;
-	/* Write-backs wait for a lapsed session, and that for our own lock request, which may be waiting likewise. */
-	while (!result && kernel_hooks && !list_empty(&file->twins.blocks) && !write_and_drop(file, 0, 0))
-		result = session_is_leased(file) ? 0 : -EIO;
+	result = write_and_drop_patiently(file, 0, 0);
 	if (!result && !file->takes_turns)
 		result = file->pin >= PIN_MAP ? maps_outside_locks(file) : file->stored_outside_locks;
 	open_file_put(file);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "fs/base/table.h"
@@ -15,6 +16,8 @@
 /* Twins go to the store only while it has this many times their size free, and this much more. */
 #define ROOM_FACTOR 8
 #define SPARE_ROOM_BYTES (1024 * MIB)
+/* Their files take at most one in so many of the daemon's descriptors. */
+#define DESCRIPTOR_SHARE 16
 
 struct block {
 	struct table_link by_place; /* inode, and offset in blocks */
@@ -26,7 +29,7 @@ struct block {
 static struct {
 	struct table blocks;
 	struct list by_age;
-	size_t nr_in_memory, nr_stored;
+	size_t nr_in_memory, nr_stored, nr_files;
 } all;
 
 static struct block *find(uint64_t ino, uint64_t offset)
@@ -72,13 +75,17 @@ static void destroy(struct block *block)
 
 static bool may_store(struct twins *twins)
 {
+	struct rlimit files;
+
 	if (job.capacity_bytes || disk_room(0) < ROOM_FACTOR * all.nr_stored * TWIN_BLOCK_BYTES + SPARE_ROOM_BYTES)
 		return false;
-	if (!twins->has_file) {
+	if (!twins->has_file && !getrlimit(RLIMIT_NOFILE, &files) && all.nr_files < files.rlim_cur / DESCRIPTOR_SHARE) {
+		all.nr_files++;
 		loop_leave(LEAVE_BRIEF);
 		twins->fd = open(job.store_path, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
 		loop_enter();
 		twins->has_file = twins->fd >= 0;
+		all.nr_files -= !twins->has_file;
 	}
 	return twins->has_file;
 }
@@ -177,6 +184,7 @@ void twins_clear(struct twins *twins)
 	if (!twins->has_file)
 		return;
 	twins->has_file = false;
+	all.nr_files--;
 	loop_leave(LEAVE_LONG);
 	close(twins->fd);
 	loop_enter();
@@ -190,6 +198,11 @@ static size_t most_blocks(void)
 	if (!most)
 		most = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)getpagesize() / TWIN_BLOCK_BYTES;
 	return most;
+}
+
+bool twins_exist(void)
+{
+	return all.blocks.count != 0;
 }
 
 bool twins_are_too_many(bool by_far)

@@ -27,6 +27,8 @@ int twins_put(struct twins *twins, const char *data, size_t len, uint64_t offset
 int twins_get(struct twins *twins, char *data, size_t len, uint64_t offset);
 void twins_clear(struct twins *twins);
 
+/* Whether any file has some. Does not wait. */
+bool twins_exist(void);
 /* Whether all files' twins take more than they should; with `by_far`, so much that no more should be added. */
 bool twins_are_too_many(bool by_far);
 /* Picks the range whose twins are the oldest, for the kernel to drop. Does not wait. Returns its length. */

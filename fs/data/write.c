@@ -200,11 +200,13 @@ static int append_once(struct open_file *file, struct rpc *call)
 static ssize_t append(struct handle *handle, pid_t thread, const void *buffer, size_t len, uint64_t offset)
 {
 	struct open_file *file = handle->file;
-	const struct append_req req = { file->ino, caller_begin_append(file, thread, offset, len) };
+	struct append_req req = { .ino = file->ino };
 	struct size_req rep = { 0 };
 	struct rpc call = { .req = &req, .rep = &rep, .in = buffer, .in_len = MIN(len, CHUNK_BYTES) };
-	int err, result = append_once(file, &call);
+	int err, result = caller_begin_append(file, thread, offset, len, &req.call);
 
+	if (!result)
+		result = append_once(file, &call);
 	if (result == -ENOSPC && !job.backing_path) {
 		space_reclaim_everywhere();
 		result = append_once(file, &call);
@@ -232,7 +234,7 @@ ssize_t vfs_write_for(pid_t thread, int flags, struct handle *handle, const void
 
 	if (!handle->writable)
 		return -EBADF;
-	if (flags & O_APPEND || caller_appends(handle, thread, offset, len, flags)) {
+	if (caller_appends(handle, thread, offset, len, flags)) {
 		gate_lock(&file->appending);
 		result = append(handle, thread, buffer, len, offset);
 		gate_unlock(&file->appending);

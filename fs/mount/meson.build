@@ -7,7 +7,7 @@ foreach op, macro : {'lseek': 'HAVE_FUSE_LSEEK', 'copy_file_range': 'HAVE_FUSE_C
 endforeach
 
 mount_lib = static_library('stagefs-mount',
-  'alias.c', 'device.c', 'isize.c', 'killable.c', 'known.c', 'mount.c', 'notifier.c', 'notify.c',
+  'alias.c', 'device.c', 'isize.c', 'killable.c', 'known.c', 'maps.c', 'mount.c', 'notifier.c', 'notify.c',
   'opened.c', 'ops_attrs.c', 'ops_files.c',
   'ops_locks.c', 'ops_names.c', 'passthrough.c', 'writers.c',
   c_args: mount_args, dependencies: [data_dep, fuse_dep])

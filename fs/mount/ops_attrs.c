@@ -15,7 +15,7 @@ static void op_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
 {
 	struct found found;
 	/* The kernel names a handle only when it wants the size. */
-	int err = (info ? vfs_getattr : vfs_stat)(ino_of(id), &found);
+	int err = info ? vfs_getattr(ino_of(id), &found) : vfs_stat(ino_of(id), fuse_req_ctx(req)->pid, &found);
 
 	if (!err && found.links_in_doubt)
 		err = -EIO;

@@ -8,6 +8,7 @@
 #include "fs/data/handle.h"
 #include "fs/mount/isize.h"
 #include "fs/mount/known.h"
+#include "fs/mount/maps.h"
 #include "fs/mount/opened.h"
 #include "fs/mount/ops.h"
 
@@ -160,6 +161,8 @@ static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, s
 	if (len >= 0 && request.fills_cache && vfs_note_pages(handle, &loan, size, (uint64_t)offset))
 		len = -EIO;
 	len = still_locked(handle, len);
+	if (len > 0 && !request.fills_cache && maps_take_read(request.pid, info->flags, ino, &loan, (uint64_t)offset))
+		len = -EIO;
 	counters_data(ino, false, len, began_ns);
 	if (len < 0)
 		reply_status(req, len);

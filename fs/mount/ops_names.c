@@ -202,12 +202,6 @@ static void list(fuse_req_t req, fuse_ino_t dir, size_t size, off_t offset, bool
 	free(listing.buffer);
 }
 
-static void op_opendir(fuse_req_t req, fuse_ino_t dir, struct fuse_file_info *info)
-{
-	vfs_open_dir(ino_of(dir));
-	fuse_reply_open(req, info);
-}
-
 static void op_readdir(fuse_req_t req, fuse_ino_t dir, size_t size, off_t offset, struct fuse_file_info *info)
 {
 	(void)info;
@@ -240,7 +234,6 @@ void ops_add_names(struct fuse_lowlevel_ops *ops)
 	ops->unlink = op_unlink;
 	ops->rmdir = op_rmdir;
 	ops->rename = op_rename;
-	ops->opendir = op_opendir;
 	ops->readdir = op_readdir;
 	ops->readdirplus = op_readdirplus;
 	ops->fsyncdir = op_fsyncdir;

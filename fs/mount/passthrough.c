@@ -1,6 +1,5 @@
 #include "fs/mount/passthrough.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <sodium.h>
 #include <stdio.h>
@@ -11,6 +10,7 @@
 #include "fs/base/loop.h"
 #include "fs/job/job.h"
 #include "fs/mount/known.h"
+#include "fs/mount/maps.h"
 #include "fs/mount/notify.h"
 
 struct revocation {
@@ -22,38 +22,19 @@ struct revocation {
 
 static struct list revocations;
 
-/* A line of /proc/PID/maps: START-END RIGHTS OFFSET MAJOR:MINOR INODE PATH. */
-static bool parse_mapping(char *line, const struct statx *mount, uint64_t ino, uint64_t *first, uint64_t *last)
-{
-	const uint64_t start = strtoull(line, &line, 16), end = strtoull(line + 1, &line, 16);
-
-	if (strlen(line) < strlen(" rw-s") || line[2] != 'w' || line[4] != 's')
-		return false;
-	*first = strtoull(line + strlen(" rw-s"), &line, 16);
-	*last = *first + (end - start) - 1;
-	return strtoul(line, &line, 16) == mount->stx_dev_major &&
-	       strtoul(line + 1, &line, 16) == mount->stx_dev_minor && strtoull(line, NULL, 10) == ino;
-}
-
 bool passthrough_find_mapping(pid_t pid, uint64_t ino, uint64_t *first, uint64_t *last)
 {
-	char *path = xasprintf("/proc/%d/maps", (int)pid), *line = NULL;
-	struct statx mount;
-	bool found = false;
-	size_t size = 0;
-	FILE *maps;
+	size_t count, at = 0;
+	struct mapped *list = maps_list(pid, &count);
 
-	loop_leave(LEAVE_LONG);
-	/* With these flags the kernel asks the daemon nothing. */
-	maps = statx(AT_FDCWD, job.mount_path, AT_STATX_DONT_SYNC, 0, &mount) ? NULL : fopen(path, "re");
-	while (maps && !found && getline(&line, &size, maps) > 0)
-		found = parse_mapping(line, &mount, ino, first, last);
-	if (maps)
-		fclose(maps);
-	loop_enter();
-	free(line);
-	free(path);
-	return found;
+	while (at < count && list[at].ino != ino)
+		at++;
+	if (at < count) {
+		*first = list[at].offset;
+		*last = *first + (list[at].end - list[at].start) - 1;
+	}
+	free(list);
+	return at < count;
 }
 
 bool passthrough_revoke(uint64_t ino)

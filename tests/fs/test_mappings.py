@@ -8,7 +8,8 @@ from contextlib import closing
 import pytest
 
 from harness import leftovers
-from harness.files import KIB, MIB, assert_everywhere, assert_same, error_of, noise, opened, together
+from harness.agent import may_see_calls
+from harness.files import KIB, MIB, assert_everywhere, assert_same, error_of, meanwhile, noise, opened, together
 
 PAIRS = pytest.mark.parametrize("first, second", [(0, 1), (1, 0), (1, 2)])
 
@@ -65,6 +66,25 @@ def test_stores_and_writes_race_in_one_page(dirs, start_agent, nodes):
     for agent in agents:
         agent.kill()
     assert_everywhere(dirs, "f", b"\1" * 600)
+
+
+@pytest.mark.concurrent
+@pytest.mark.parametrize("call", ["os.lseek(source, 5, 0); open(source, 'rb', 0, closefd=False).readinto(view[3:])",
+                                  "os.preadv(source, [view[3:5000], bytearray(), view[5000:]], 5)"],
+                         ids=["read", "preadv"])
+def test_a_read_into_a_mapping_outlasts_the_dropping_of_its_pages(dirs, mapper, call):
+    """Each open() has the kernel drop them, also those that a read is about to fill."""
+    data = noise(3 * MIB)
+    (dirs[1] / "source").write_bytes(b"skip." + data)
+    (dirs[0] / "f").write_bytes(b"." * (len(data) + 10))
+    agent = mapper(dirs[0] / "f")
+    if not may_see_calls(agent):
+        pytest.skip("this host hides a process's system calls from the daemon")
+    agent.do("source, view = os.open(path, os.O_RDONLY), memoryview(pages)\npages[:9] = b'older one'\n0",
+             path=str(dirs[0] / "source"))
+    with meanwhile(lambda: os.close(os.open(dirs[0] / "f", os.O_RDONLY))):
+        agent.do(f"{call}\npages.flush()")
+    assert_everywhere(dirs, "f", b"old" + data + b"." * 7)
 
 
 @pytest.mark.slow

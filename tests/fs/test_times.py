@@ -48,6 +48,14 @@ def test_a_directorys_times_follow_its_entries(dirs, changer, viewer):
             assert after == times(here) and (after > before or not HAS_EXACT_TIMES)
 
 
+@ROLES
+def test_a_node_that_is_busy_in_a_directory_sees_another_s_change_in_its_times(dirs, changer, viewer):
+    for number in range(30):
+        os.mknod(dirs[viewer] / f"own{number}")
+        os.mknod(dirs[changer] / f"other{number}")
+        assert times(dirs[viewer]) == times(dirs[changer])
+
+
 def test_a_directorys_times_follow_what_is_staged_into_it(start_job, scratch):
     job = start_job(2)
     (scratch / "f").touch()

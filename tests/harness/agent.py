@@ -55,3 +55,14 @@ class Agent:
         self.process.wait()
         self.process.stdin.close()
         self.process.stdout.close()
+
+
+def may_see_calls(agent):
+    """Asks a child of this process about its sibling, as Yama allows only a parent."""
+    other = Agent()
+    try:
+        return bool(other.do("open(f'/proc/{pid}/syscall').read()", pid=agent.process.pid))
+    except PermissionError:
+        return False
+    finally:
+        other.kill()

@@ -86,6 +86,23 @@ def test_fast_paths_give_way_when_the_daemon_is_short_of_descriptors(start_job, 
     assert own_descriptors(agent.process.pid) or "local" in options
 
 
+@pytest.mark.slow
+def test_mappings_leave_the_daemon_descriptors(start_job, preloaded):
+    """Beyond 64 MiB, the twins of each mapped file would like a file of their own."""
+    job = start_job(1, "--no-passthrough")
+    resource.prlimit(job.pids[0], resource.RLIMIT_NOFILE, (128, 128))
+    agent = preloaded()
+    agent.do("""maps = []
+for n, size in enumerate([64 << 20] + [4096] * 150):
+    with open(f'{top}/{n}', 'w+b', 0) as file:
+        file.write(b'x' * size)
+        maps.append(mmap.mmap(file.fileno(), 0))
+        maps[-1].find(b'y')
+        maps[-1][0] = ord('y')
+[pages.flush() for pages in maps]""", top=job.mounts[0])
+    assert {(job.mounts[0] / str(n)).read_bytes()[:2] for n in range(1, 151)} == {b"yx"}
+
+
 def test_own_descriptors_are_high_and_end_at_exec(agent):
     [own] = own_descriptors(agent.process.pid)
     assert own >= 768 and agent.do("os.get_inheritable(own)", own=own) is False

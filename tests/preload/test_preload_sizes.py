@@ -6,8 +6,9 @@ import signal
 import pytest
 from preloadkit import own_descriptors
 
-from harness.agent import Agent
-from harness.files import KIB, MIB, assert_everywhere, assert_same, noise, opened
+from harness.agent import Agent, may_see_calls
+from harness.files import KIB, MIB, assert_everywhere, assert_same, error_of, noise, opened
+from harness.host import wait_until
 from harness.signals import stopped
 
 # `bare` is the C library without the wrappers, as a static program or io_uring would reach the kernel.
@@ -211,12 +212,27 @@ def test_appends_of_two_nodes_at_once_stay_whole(dirs, preloaded, plain, kind, w
                         for node in range(2)]
 
 
-def may_see_calls(agent):
-    """Asks a child of this process about its sibling, as Yama allows only a parent."""
-    other = Agent()
-    try:
-        return bool(other.do("open(f'/proc/{pid}/syscall').read()", pid=agent.process.pid))
-    except PermissionError:
-        return False
-    finally:
-        other.kill()
+def test_rwf_noappend_writes_in_place(dirs, plain):
+    (dirs[0] / "f").write_bytes(b"header body")
+    agent = opener(plain(), dirs[1] / "f", os.O_WRONLY | os.O_APPEND)
+    error = error_of(agent.do, "os.pwritev(fd, [b'HEADER'], 0, 0x20), os.write(fd, b'!')")
+    if error == "ENOTSUP" or not may_see_calls(agent):
+        pytest.skip("this host lacks the flag, or hides a process's system calls from the daemon")
+    assert_everywhere(dirs, "f", b"HEADER body!")
+
+
+def test_a_long_append_that_stalls_ends_short_and_is_not_split(dirs, start_job, plain):
+    """Its second half comes from a mapping whose file system does not answer."""
+    slow = start_job(1, "--no-passthrough")
+    (slow.mounts[0] / "record").write_bytes(b"a" * 4 * MIB)
+    agent = opener(plain(), dirs[0] / "f", os.O_WRONLY | os.O_APPEND)
+    if not may_see_calls(agent):
+        pytest.skip("this host hides a process's system calls from the daemon")
+    agent.do("rest = mmap.mmap(os.open(source, os.O_RDONLY), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)\n0",
+             source=str(slow.mounts[0] / "record"))
+    with opened(dirs[1] / "f", os.O_WRONLY | os.O_APPEND) as fd, stopped(slow.pids[0]):
+        agent.begin("os.writev(fd, [b'a' * size, rest])", size=2 * MIB)
+        wait_until(lambda: os.fstat(fd).st_size, "the append has begun")
+        os.write(fd, b"other")
+    count = agent.finish()
+    assert_everywhere(dirs, "f", b"a" * count + b"other")
