@@ -327,6 +327,36 @@ static bool may_need_attrs(const struct subject *subject)
 	       shadow_has_dir(subject->ino);
 }
 
+/* Nobody gets more rights yet: what the job has removed or closed in there may not have arrived. */
+static void restrict_dir(const struct subject *dir)
+{
+	const struct attr *attr = &dir->facts.attr;
+	struct errand errand = { .act = { .kind = DEED_ATTRS, .flags = DEED_MODE, .to = name_of(dir->ino) } };
+	struct given *given = &errand.act.given;
+	struct edition edition;
+
+	if (errand.act.to.ino != dir->ino || !edition_get(dir->ino, 0, &edition))
+		return;
+	*given = given_of(attr, 0);
+	given->mode = (attr->mode & ~ACCESSPERMS) | (edition.given.mode & (attr->mode | S_IRWXU) & ACCESSPERMS);
+	if (given->gid != edition.given.gid)
+		errand.act.flags |= DEED_OWNER;
+	else if (given->mode == edition.given.mode)
+		return;
+	acts_queue(&errand);
+}
+
+void dirs_restrict(struct round *round)
+{
+	round_for_each_subject(dir, round)
+	{
+		if (may_need_attrs(dir) && dir->in_scope && !pace.stopped &&
+		    dir->facts.attr.marks & (MARK_MODE_CHOSEN | MARK_OWNER_CHOSEN))
+			restrict_dir(dir);
+	}
+	acts_finish();
+}
+
 static bool is_restored(const struct subject *dir)
 {
 	return dir->disturbed && (!shadow_has_dir(dir->ino) || subject_is_gone(dir) ||

@@ -297,6 +297,7 @@ static void take_steps(struct round *round)
 {
 	survey_take(round);
 	forget(round, true);
+	dirs_restrict(round);
 	dirs_make(round);
 	turns_run(round);
 	dirs_repair(round);

@@ -3,7 +3,7 @@
  * far as it safely can. It goes by state and not by history, so what came and went between two rounds costs nothing.
  *
  *   survey.c    what is wished for: each changed name, and the inodes that matter
- *   dirs.c      new directories first, and the attributes of all last
+ *   dirs.c      new directories and narrower rights first, and the attributes of all last
  *   turns.c     files and moves of directories, one after another in the order of their closing or renaming
  *   writes.c    their content meanwhile, side by side, under hidden names
  *   files.c     a file's turn: its names and attributes
@@ -209,6 +209,8 @@ bool excluded_renote(struct round *round);
 void excluded_keep_found(struct round *round);
 
 /* dirs.c */
+/* Gives those that are there a new group or a narrower mode, which what is made in them goes by. */
+void dirs_restrict(struct round *round);
 void dirs_make(struct round *round);
 bool dirs_needs_move(const struct subject *dir);
 /* Returns false if it must wait for another's move. */

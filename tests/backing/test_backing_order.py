@@ -44,6 +44,18 @@ def test_a_file_that_is_removed_before_its_turn_is_never_written(start_on_pfs, p
     assert not [entry for entry in pfs.log() if entry[1] == "write" and entry[2].startswith("/sub/")]
 
 
+def test_a_directory_is_closed_before_its_files_arrive(start_on_pfs, pfs):
+    HERE.mkdir(pfs.backing / "run").chmod(0o705)
+    job = start_on_pfs(1)
+    pfs.set(hang=1, log="")
+    shell(job, "chmod 750 run; echo secret > run/f")
+    wait_until(lambda: any(entry[1] == "write" for entry in pfs.log()), "the file is under way")
+    meanwhile = (pfs.backing / "run").stat().st_mode & 0o777
+    pfs.set(hang=0)
+    flush(job)
+    assert not meanwhile & 0o007 and (pfs.backing / "run").stat().st_mode & 0o777 == 0o750
+
+
 @pytest.mark.parametrize("script, after", [
     ("echo 2 > a/new; rm ckpt", {"a/new": "2\n"}),
     ("echo 2 > a/new; rm ckpt; echo 3 > newer; rm a/new", {"newer": "3\n"}),

@@ -134,12 +134,12 @@ def test_a_copy_in_another_place_is_as_closed_as_its_original(start_job, twins, 
     assert not differences(scratch / "copy", source)
 
 
-@pytest.mark.parametrize("way", ["out", "rescue"])
-@pytest.mark.parametrize("where", [".", "run"])
+@pytest.mark.parametrize("way", ["out", "backing", "rescue"])
+@pytest.mark.parametrize("where", [".", "run", "new"])
 def test_a_group_that_the_job_gives_an_existing_directory_goes_to_its_new_files(start_job, twins, sh, way, where):
     target, twin = twins("mkdir run")
     script = f"""
-        mkdir -p run; cd {where}; chgrp $GROUP .; chmod 2770 .
+        mkdir -p run {where}; cd {where}; chgrp $GROUP .; chmod 2770 .
         umask 027; echo new >small; {LARGE} >large; mkdir made; echo new >made/small"""
     sh(twin, script)
     work_through(way, start_job, target, sh, script)
