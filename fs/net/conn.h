@@ -27,7 +27,8 @@ struct conn {
 	uint32_t node;
 	unsigned int refs;
 	bool broken;
-	bool heard; /* set whenever something arrives */
+	bool heard;	      /* set whenever something arrives */
+	unsigned int nr_held; /* requests that have begun to arrive, and wait for room */
 };
 
 /* Where an arriving message goes. The memory stays in use until arrived() or abandoned(). */

@@ -5,6 +5,10 @@
  *
  * One system call may need several nodes in turn, and must not wait out a timeout for each. So a call that is held up
  * has the other nodes pinged too, and their silence is counted side by side in what is left of the timeout.
+ *
+ * One connection may get stuck while the other carries pings, as when a switch drops large frames. So a connection on
+ * which calls wait in silence is pinged itself, and ended if that does not get through. Such a ping may have to wait
+ * behind large requests, so the node says over the other connection whether it is still taking those in.
  */
 #include "fs/net/peer.h"
 
@@ -132,8 +136,11 @@ void peer_heard(struct peer *peer, int64_t now_ns)
 static void ping(void *arg)
 {
 	struct peer *peer = arg;
+	struct number_rep arriving = { 0 };
 
-	rpc_ask(peer->node, OP_PING, NULL, NULL);
+	rpc_ask(peer->node, OP_PING, NULL, &arriving);
+	if (arriving.value)
+		peer->lanes[1].stuck_ticks = 0;
 	peer->pinging = false;
 }
 
@@ -198,16 +205,58 @@ static bool age_calls(struct peer *peer)
 	return slow;
 }
 
+static void ping_lane(void *arg)
+{
+	struct lane *lane = arg;
+
+	if (is_usable(lane->conn))
+		rpc_ping_over(lane->peer, lane->conn);
+	lane->pinging = false;
+}
+
+static bool is_waited_on(const struct lane *lane)
+{
+	list_for_each(call, &lane->peer->calls, struct peer_call, link)
+		if (call->conn == lane->conn)
+			return !call->conn->broken;
+	return false;
+}
+
+static void count_stuck_tick(struct lane *lane)
+{
+	if (++lane->stuck_ticks >= LOST_TICKS) {
+		log_error("node %u (%s) answers, but one connection to it carries nothing; ending that. Check the MTU",
+			  lane->peer->node, job.nodes[lane->peer->node].host);
+		conn_break(lane->conn);
+	} else if (lane->stuck_ticks >= QUIET_TICKS && !lane->pinging) {
+		lane->pinging = true;
+		fiber_spawn(ping_lane, lane);
+	}
+}
+
+/* Returns whether the node has sent anything since the last tick. */
+static bool listen_to_lanes(struct peer *peer)
+{
+	bool heard[ARRAY_SIZE(peer->lanes)] = { false };
+
+	for (size_t i = 0; i < ARRAY_SIZE(heard); i++)
+		if (peer->lanes[i].conn) {
+			heard[i] = peer->lanes[i].conn->heard;
+			peer->lanes[i].conn->heard = false;
+		}
+	for (size_t i = 0; i < ARRAY_SIZE(heard); i++)
+		if (heard[i] || !is_waited_on(&peer->lanes[i]))
+			peer->lanes[i].stuck_ticks = 0;
+		else if (heard[!i])
+			count_stuck_tick(&peer->lanes[i]);
+	return heard[0] || heard[1];
+}
+
 static void on_tick(struct timer *timer)
 {
 	struct peer *peer = container_of(timer, struct peer, tick);
 
-	peer->silent_ticks++;
-	for (size_t i = 0; i < ARRAY_SIZE(peer->lanes); i++)
-		if (peer->lanes[i].conn && peer->lanes[i].conn->heard) {
-			peer->lanes[i].conn->heard = false;
-			peer->silent_ticks = 0;
-		}
+	peer->silent_ticks = listen_to_lanes(peer) ? 0 : peer->silent_ticks + 1;
 	if (list_empty(&peer->calls) && !peer->nr_connecting) {
 		peer->silent_ticks = 0;
 		return;
@@ -241,7 +290,8 @@ void peer_add_call(struct peer *peer, struct peer_call *call)
 uint32_t peer_patient_until_ms(const struct peer *peer)
 {
 	int64_t passed_ns = monotonic_ns() - peer->clock_read_ns;
-	int64_t left_ns = ((int64_t)LOST_TICKS - peer->silent_ticks - QUIET_TICKS) * TICK_NS;
+	const unsigned int ticks = MAX(peer->silent_ticks, MAX(peer->lanes[0].stuck_ticks, peer->lanes[1].stuck_ticks));
+	int64_t left_ns = ((int64_t)LOST_TICKS - ticks - QUIET_TICKS) * TICK_NS;
 
 	/* Its clock may run a little slower than ours. */
 	return peer->clock_ms + (uint32_t)((passed_ns - passed_ns / 1024 + left_ns) / NS_PER_MS);
@@ -266,6 +316,7 @@ static void dial_once(struct lane *lane)
 			conn_put(lane->conn);
 		lane->conn = conn;
 		lane->overdue = false;
+		lane->stuck_ticks = 0;
 		peer_heard(peer, monotonic_ns());
 		waitq_wake_all(&peer->changed);
 	} else if (nr_moves == peer->nr_moves && (errno == ECONNREFUSED || errno == EACCES)) {
@@ -443,4 +494,14 @@ void peer_incoming_closed(struct conn *conn)
 	for (size_t i = 0; i < ARRAY_SIZE(peer->lanes); i++)
 		if (peer->lanes[i].incoming == conn)
 			peer->lanes[i].incoming = NULL;
+}
+
+bool peer_bulk_is_arriving(struct peer *peer)
+{
+	struct conn *conn = peer->lanes[1].incoming;
+	const bool is_arriving = conn && (conn->heard || conn->nr_held);
+
+	if (conn)
+		conn->heard = false;
+	return is_arriving;
 }

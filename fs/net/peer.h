@@ -12,6 +12,8 @@ struct lane {
 	struct conn *incoming; /* the node's latest */
 	bool dialling;
 	bool overdue; /* a call has waited for it in vain */
+	bool pinging;
+	unsigned int stuck_ticks; /* in which calls waited on it, and only the other lane was heard */
 };
 
 struct peer {
@@ -52,8 +54,12 @@ void peer_describe_self(struct hello_req *hello, bool bulk);
 /* Takes in what the node says of itself, over its connection `incoming`, or in a reply (NULL). */
 int peer_greeted(struct peer *peer, const struct hello_req *hello, struct conn *incoming);
 void peer_incoming_closed(struct conn *conn);
+/* For a ping's reply: whether bytes have come on the node's bulk connection since the last, or we hold them back. */
+bool peer_bulk_is_arriving(struct peer *peer);
 
 /* In rpc.c: a connection over which the nodes have greeted each other, or NULL with errno set. */
 struct conn *rpc_connect(struct peer *peer, bool bulk, int64_t deadline_ns);
+/* In rpc.c too: pings the node over that very connection. */
+void rpc_ping_over(struct peer *peer, struct conn *conn);
 
 #endif

@@ -145,7 +145,7 @@ struct nothing {
 
 /* Number, name, request, reply, and whether it has the connection for bulk data. Append; never reuse a number. */
 #define OPERATIONS(X)                                       \
-	X(1, PING, nothing, nothing, false)                 \
+	X(1, PING, nothing, number_rep, false)              \
 	X(2, CONTROL, nothing, nothing, false)              \
 	X(3, STAGING, nothing, nothing, false)              \
 	X(4, STAGING_BULK, nothing, nothing, true)          \

@@ -267,8 +267,11 @@ static int request_arriving(struct conn *conn, const struct message_header *head
 	if (is_large(header->op, header->payload_len) && !quota->left && !may_wait)
 		return -EAGAIN;
 	request = xcalloc(1, sizeof(*request));
-	if (is_large(header->op, header->payload_len))
+	if (is_large(header->op, header->payload_len)) {
+		conn->nr_held++;
 		ticket_take(&request->ticket, quota);
+		conn->nr_held--;
+	}
 	request->conn = conn;
 	request->header = *header;
 	request->payload = header->payload_len ? buffer_get(header->payload_len) : NULL;
@@ -406,6 +409,15 @@ struct conn *rpc_connect(struct peer *peer, bool bulk, int64_t deadline_ns)
 	return NULL;
 }
 
+void rpc_ping_over(struct peer *peer, struct conn *conn)
+{
+	struct pending pending = { .sent = { .conn = conn, .op = OP_PING }, .call = &(struct rpc){ 0 } };
+
+	conn_get(conn);
+	call_over(peer, &pending);
+	conn_put(conn);
+}
+
 static int call_peer(struct peer *peer, struct pending *pending)
 {
 	int result;
@@ -510,7 +522,7 @@ int rpc_use_fabric(const struct sockaddr_storage *address, struct reason *why)
 
 static int serve_ping(struct rpc *call)
 {
-	(void)call;
+	((struct number_rep *)call->rep)->value = peer_bulk_is_arriving(peer_of(call->from));
 	return 0;
 }
 

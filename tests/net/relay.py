@@ -1,6 +1,7 @@
 """relay.py A B LOG: the cable between two ports of a test's own switch. It records what crosses, and can change it.
 
-Each line of input is a number N, and is answered: one bit is flipped in the Nth byte of TCP data from then on.
+Each line of input is answered. After "flip N", one bit is flipped in the Nth byte of TCP data from then on. After
+"most N", frames with more than N bytes of TCP data are dropped, as by a switch whose MTU is too small.
 """
 
 import select
@@ -36,20 +37,23 @@ def data_start(frame):
 def main():
     first, second = open_port(sys.argv[1]), open_port(sys.argv[2])
     other = {first: second, second: first}
-    until_flip = -1
+    set_to = {"flip": -1, "most": sys.maxsize}
     with open(sys.argv[3], "wb", buffering=0) as log:
         print(flush=True)
         while True:
             for ready in select.select([sys.stdin, first, second], [], [])[0]:
                 if ready is sys.stdin:
-                    until_flip = int(sys.stdin.readline() or sys.exit())
+                    name, number = (sys.stdin.readline() or sys.exit()).split()
+                    set_to[name] = int(number)
                     print(flush=True)
                     continue
                 frame = bytearray(ready.recv(1 << 17))
                 start = data_start(frame)
-                if 0 <= until_flip < len(frame) - start:
-                    frame[start + until_flip] ^= 4
-                until_flip -= len(frame) - start
+                if len(frame) - start > set_to["most"]:
+                    continue
+                if 0 <= set_to["flip"] < len(frame) - start:
+                    frame[start + set_to["flip"]] ^= 4
+                set_to["flip"] -= len(frame) - start
                 log.write(frame[start:])
                 other[ready].send(frame)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import signals
+from harness.files import error_of
 from harness.host import wait_until
 
 pytestmark = [pytest.mark.root("to make network namespaces"), pytest.mark.medium]
@@ -33,8 +34,8 @@ class Cable:
                                           stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert self.relay.stdout.readline()
 
-    def flip(self, place):
-        print(place, file=self.relay.stdin, flush=True)
+    def set(self, name, number):
+        print(name, number, file=self.relay.stdin, flush=True)
         assert self.relay.stdout.readline()
 
     def close(self):
@@ -163,15 +164,15 @@ def test_a_changed_byte_is_never_believed(cluster, start_job):
 
     for place in PLACES:
         wait_until(lambda: unless_eio((there / "read").read_bytes), "the connections are open")
-        cluster.cable.flip(place)
+        cluster.cable.set("flip", place)
         assert unless_eio((there / "read").read_bytes) in (content, None)
-        cluster.cable.flip(place)
+        cluster.cable.set("flip", place)
         written = unless_eio(write) or 0
         stored = (here / "written").read_bytes()
         assert stored[:written] == content[:written]
         for at in range(written, len(content), 4096):
             assert stored[at:at + 4096] in (content[at:at + 4096], bytes(4096))
-    cluster.cable.flip(-1)
+    cluster.cable.set("flip", -1)
     assert (there / "read").read_bytes() == content
     assert sum(path.read_text().count("was changed on its way") for path in job.logs.iterdir()) >= len(PLACES)
 
@@ -184,6 +185,20 @@ def test_a_changed_handshake_is_tried_again(place, cluster, start_job):
     (here / "f").write_bytes(LINE)
     with open(there / "f", "rb", buffering=0) as file:
         # The first read opens the connection for bulk data.
-        cluster.cable.flip(place)
+        cluster.cable.set("flip", place)
         assert file.read(100) == LINE
     assert "cannot reach" not in job.log_tails()
+
+
+@pytest.mark.parametrize("call", ["read", "write"])
+def test_a_call_ends_when_only_pings_get_through(call, cluster, start_job):
+    job = start_job(cluster, "--transport", "tcp", "--layout", "local", "--timeout", "1s")
+    here, there = mounts_of(job)
+    content = LINE * 1000
+    (here / "f").write_bytes(content)
+    with open(there / "f", "r+b", buffering=0) as file:
+        cluster.cable.set("most", 1000)
+        assert (error_of(file.read, len(content)) if call == "read" else error_of(file.write, content)) == "EIO"
+        cluster.cable.set("most", MIB)
+        assert os.pread(file.fileno(), len(content), 0) == content
+    assert "carries nothing" in job.log_tails()
