@@ -186,6 +186,7 @@ static void tell(struct share *share, const struct batch *batch, const struct it
 	share->counts[item->flags & ITEM_CURRENT ? COUNT_UNCHANGED : COUNT_FILES]++;
 	if (item->flags & ITEM_CURRENT)
 		return;
+	share->counts[COUNT_LANDED_BYTES] += S_ISREG(item->stamp[SOURCE].mode) ? item->stamp[SOURCE].size : 0;
 	share->counts[COUNT_SALVAGED] += !!(batch->flags & BATCH_SALVAGED);
 	if (!batch->dir[TARGET].inside)
 		note_lost(share, batch, what_was_lost(&item->stamp[SOURCE], &item->stamp[TARGET]));

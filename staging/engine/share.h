@@ -40,6 +40,7 @@ enum count {
 	COUNT_UNSYNCED = NR_PUBLIC_COUNTS, /* changes to the stores that wait for the final flush */
 	COUNT_LOSSES,			   /* the pass has lost a node */
 	COUNT_LEFT_OUT,			   /* by patterns */
+	COUNT_LANDED_BYTES,		   /* the sizes of the files that have arrived */
 	NR_COUNTS,
 };
 #undef COUNT_NUMBER

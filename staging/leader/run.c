@@ -369,7 +369,7 @@ static void forget_pass(struct transfer *transfer)
 	transfer->stop = STOP_NONE;
 	transfer->landed_before = counts[COUNT_FILES] - MIN(counts[COUNT_FILES], counts[COUNT_REMOVED]);
 	counts[COUNT_TOTAL_FILES] = counts[COUNT_FILES];
-	counts[COUNT_TOTAL_BYTES] = counts[COUNT_DONE_BYTES] = counts[COUNT_BYTES];
+	counts[COUNT_TOTAL_BYTES] = counts[COUNT_DONE_BYTES] = counts[COUNT_LANDED_BYTES];
 	counts[COUNT_DIRECTORIES] = counts[COUNT_UNCHANGED] = counts[COUNT_SKIPPED] = 0;
 	for (uint32_t node = 0; node < job.nr_nodes; node++)
 		transfer->members[node].joined = false;

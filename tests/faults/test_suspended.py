@@ -1,6 +1,7 @@
 """A job whose processes are all stopped for longer than its timeouts, as by `scontrol suspend`, goes on afterwards."""
 
 import fcntl
+import json
 import os
 import random
 import signal
@@ -103,6 +104,17 @@ def test_commands_that_wait_go_on_and_locks_are_kept(allocation, start_job, star
         fcntl.lockf(rival, fcntl.LOCK_EX | fcntl.LOCK_NB)
     holder.kill()
     assert "cannot reach" not in job.log_tails() + cache.log_tails()
+
+
+def test_a_transfer_counts_each_file_once_across_a_pause(allocation, start_job, scratch):
+    job = start_job(2, "--timeout", "1s", host=allocation)
+    (job.mounts[0] / "d").mkdir()
+    (job.mounts[0] / "d/large").write_bytes(CONTENT * 6)
+    command = allocation.begin("out", "--json", "--bwlimit", "12M", job.mounts[0] / "d", scratch / "out")
+    wait_until(lambda: any(transfer["bytes"] for transfer in job.status()["transfers"]), "some has been copied")
+    allocation.suspend(1)
+    result = json.loads(succeeds(command))
+    assert [result[key] for key in ("total_files", "total_bytes", "done_bytes")] == [1] + [len(CONTENT) * 6] * 2
 
 
 def gate(scratch, name):
