@@ -31,6 +31,8 @@ static struct {
 	unsigned int idle_checks; /* since a part was last used */
 } parts;
 
+int (*part_vouch)(uint64_t ino);
+
 int part_stat(struct part *part, struct part_rep *rep)
 {
 	struct statx file;
@@ -263,7 +265,7 @@ int part_get(uint64_t ino, uint32_t disk, bool create, struct part **result)
 	struct part *part;
 	int err;
 
-	if (disk >= job.nr_disks)
+	if (disk >= job.nr_disks || (part_vouch && part_vouch(ino)))
 		return -EIO;
 	part = part_take(ino, disk);
 	err = part->doubted ? -EIO : open_if_needed(part, create);

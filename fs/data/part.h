@@ -37,6 +37,9 @@ struct part {
 	bool is_resizing;
 };
 
+/* If set, part_get() asks it first, and fails unless the inode's parts are known to have their lengths. May wait. */
+extern int (*part_vouch)(uint64_t ino);
+
 /* The caller puts the part. Without `create`, its fd may be -1, or for reading only. Waits. */
 int part_get(uint64_t ino, uint32_t disk, bool create, struct part **result);
 void part_put(struct part *part);

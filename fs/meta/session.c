@@ -294,7 +294,8 @@ static void on_restart(uint32_t node)
 static bool passes_in_grace(enum op op)
 {
 	return op == OP_CONTROL || op == OP_KEEP || op == OP_REMIND || op == OP_SUSPEND || op == OP_RESTORE ||
-	       op == OP_OPEN || op == OP_CLOSE || op == OP_CLAIM || op == OP_WATCH || op == OP_LOCK;
+	       op == OP_OPEN || op == OP_CLOSE || op == OP_CLAIM || op == OP_WATCH || op == OP_LOCK ||
+	       op == OP_CHECK_PARTS;
 }
 
 static int remind(void *arg, size_t node)

@@ -46,8 +46,10 @@ int rescue_agent_main(const json_t *order, int order_fd, int answer_fd);
 void rescue_init(void);
 /*
  * In a fiber of a daemon that has resumed a store, before it mounts: fails if a data file of one of its inodes is
- * missing or too short. With `alone`, the other nodes were running already, and look at this one's for theirs.
+ * missing or too short. After the call below, it checks this node's data files instead, whoever is their home.
  */
-int rescue_check_parts(bool alone, struct reason *why);
+int rescue_check_parts(struct reason *why);
+/* For a daemon that returns to a running job, before it serves anyone. */
+void rescue_distrust_parts(void);
 
 #endif

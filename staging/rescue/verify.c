@@ -1,6 +1,9 @@
 /*
  * A part that ends early reads as a hole, so the loss of a data file would be served as zeros. Only a file's home knows
  * how long each part was. So at a resume every home sends those lengths to the owners, which compare.
+ *
+ * A node that returns to a running job serves no part before its home has done so. Damage that is found during the
+ * start fails the start. What is found later, since the home was out of reach, gives those files EIO.
  */
 #include <inttypes.h>
 #include <limits.h>
@@ -11,6 +14,7 @@
 #include "fs/base/log.h"
 #include "fs/base/loop.h"
 #include "fs/data/disk.h"
+#include "fs/data/flaw.h"
 #include "fs/job/job.h"
 #include "fs/meta/chunkmap.h"
 #include "fs/net/rpc.h"
@@ -34,6 +38,18 @@ struct check {
 	bool *is_silent;    /* by node */
 	struct reason *why;
 };
+
+struct home {
+	bool has_checked;
+	struct rounds checks;
+};
+
+/* Of a node that returns to a running job. */
+static struct {
+	struct home *homes;
+	bool has_started;
+	struct reason damage;
+} lone;
 
 /* How long the site's part must be at least. A cache gives chunks up, and their part with the last of them. */
 static uint64_t least_length(const struct inode *inode, const struct owner *owner)
@@ -156,6 +172,8 @@ static int check_as_home(uint32_t only_node, struct reason *why)
 		more = collect(&check, &from);
 		err = check_batch(&check);
 	}
+	if (!err && only_node != NO_NODE && check.is_silent[only_node])
+		err = -EIO;
 	rows_free(&check.batch);
 	rows_free(&check.shares);
 	free(check.is_silent);
@@ -176,25 +194,45 @@ static bool part_is_sound(const struct expected *expected, struct reason *words)
 	       reason_set(words, false, "its data file %s has %lld bytes", path, (long long)file.st_size);
 }
 
+static size_t count_sound(const struct expected *rows, size_t count, struct reason *words)
+{
+	size_t nr_sound = 0;
+
+	loop_leave(LEAVE_LONG);
+	while (nr_sound < count && part_is_sound(&rows[nr_sound], words))
+		nr_sound++;
+	loop_enter();
+	return nr_sound;
+}
+
+static void condemn(const struct expected *row)
+{
+	struct part *part = part_take(row->key.second, row->disk);
+
+	flaw_tampered(part, "shortened or deleted");
+	part_put(part);
+}
+
 /*
- * Returns how many of the payload's parts are sound, up to the first that is not. Without a payload, checks the
- * caller's parts as a home, and returns 1 if they are. Either way the reply's payload describes the damage.
+ * Returns how many of the payload's parts are sound or give EIO, up to the first of the others. Without a payload,
+ * checks the caller's parts as a home, and returns 1 if all are. Either way the reply's payload describes the damage.
  */
 static int serve_check(struct rpc *call)
 {
-	size_t count = call->in_len / sizeof(struct expected), nr_sound = 0;
+	const struct expected *rows = call->in;
+	const size_t count = call->in_len / sizeof(*rows);
 	struct reason words = { "" };
+	const int err = count ? 0 : check_as_home(call->from, &words);
+	size_t done = count ? count_sound(rows, count, &words) : !err;
 
-	if (!count)
-		nr_sound = !check_as_home(call->from, &words);
-	loop_leave(LEAVE_LONG);
-	while (nr_sound < count && part_is_sound((const struct expected *)call->in + nr_sound, &words))
-		nr_sound++;
-	loop_enter();
+	while (done < count && lone.has_started && !lone.homes[call->from].has_checked) {
+		condemn(&rows[done++]);
+		done += count_sound(rows + done, count - done, &words);
+	}
 	call->out_len = MIN(strlen(words.text), call->out_cap);
 	if (call->out_len)
 		memcpy(call->out, words.text, call->out_len);
-	return (int)nr_sound;
+	return err == -EIO ? err : (int)done;
 }
 
 void rescue_init(void)
@@ -202,19 +240,47 @@ void rescue_init(void)
 	rpc_serve(OP_CHECK_PARTS, serve_check);
 }
 
-static int ask_home(void *why, size_t node)
+static int ask_home(void *arg)
 {
+	struct home *home = arg;
+	const uint32_t node = (uint32_t)(home - lone.homes);
 	struct reason words = { "" };
 	struct rpc call = { .req = &(struct nothing){ 0 }, .out = words.text, .out_cap = sizeof(words.text) - 1 };
+	int is_sound;
 
-	if (node == job.self || rpc_call((uint32_t)node, OP_CHECK_PARTS, &call))
+	if (home->has_checked)
 		return 0;
-	return reason_set(why, -EUCLEAN, "%s", words.text);
+	is_sound = node_answers(node) ? rpc_call(node, OP_CHECK_PARTS, &call) : -EIO;
+	if (!is_sound)
+		lone.damage = words;
+	home->has_checked = is_sound > 0;
+	return home->has_checked ? 0 : -EIO;
 }
 
-int rescue_check_parts(bool alone, struct reason *why)
+static int await_check(void *arg, size_t node)
 {
-	int err = check_as_home(alone ? job.self : NO_NODE, why);
+	struct home *home = &lone.homes[node];
 
-	return err || !alone ? err : fiber_each(job.nr_nodes, WIDTH, ask_home, why);
+	(void)arg;
+	return home->has_checked ? 0 : rounds_join(&home->checks, ask_home, home);
+}
+
+static int vouch(uint64_t ino)
+{
+	return ino_home(ino) < job.nr_nodes ? await_check(NULL, ino_home(ino)) : 0;
+}
+
+void rescue_distrust_parts(void)
+{
+	lone.homes = xcalloc(job.nr_nodes, sizeof(*lone.homes));
+	part_vouch = vouch;
+}
+
+int rescue_check_parts(struct reason *why)
+{
+	if (!lone.homes)
+		return check_as_home(NO_NODE, why);
+	fiber_each(job.nr_nodes, WIDTH, await_check, NULL);
+	lone.has_started = !*lone.damage.text;
+	return lone.has_started ? 0 : reason_set(why, -EUCLEAN, "%s", lone.damage.text);
 }

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from harness import signals
 from harness.files import CHUNK, assert_everywhere, assert_same, error_of, noise, opened
 from harness.host import wait_until
 from staging_kit import causes, stage
@@ -173,3 +174,27 @@ def test_a_changed_copy_gives_way_to_its_original(start_job, scratch, harm):
     [copy] = job.directory.glob("s*/*/copies/*/*")
     HARMS[harm](copy) if harm != "shortened" else os.truncate(copy, 5)
     assert_everywhere(job.mounts, "f", DATA[:CHUNK])
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("harm", ["shortened", "deleted"])
+def test_damage_is_found_when_a_home_that_missed_the_resume_returns(start_job, scratch, harm):
+    job = start_job(3, "--no-passthrough", "--timeout", "1s")
+    for name in ("harmed", "also", "whole"):
+        (job.mounts[1] / name).write_bytes(DATA[:CHUNK])
+        with open(job.mounts[2] / name, "r+b") as file:
+            os.pwrite(file.fileno(), DATA[CHUNK:], CHUNK)
+    parts = [part_of(job, 2, name) for name in ("harmed", "also")]
+    settle(job)
+    signals.kill(*job.pids[1:])
+    for part in parts:
+        HARMS[harm](part) if harm in HARMS else part.unlink()
+    [folder] = job.stores[1].iterdir()
+    folder.rename(scratch / "away")
+    assert "restarted node 2" in job.stagectl("up", *job.options, "--resume", status=1).stderr
+    (scratch / "away").rename(folder)
+    job.up("--resume")
+    for mount in job.mounts:
+        wait_until(lambda: not error_of((mount / "whole").read_bytes), "the home has been taken back")
+        assert [error_of((mount / name).read_bytes) for name in ("harmed", "also")] == ["EIO"] * 2
+    assert_everywhere(job.mounts, "whole", DATA)

@@ -298,12 +298,14 @@ static int serve(void *arg)
 	if (err)
 		return err;
 	strays_adopt();
+	if (node.resumed && node.restarted)
+		rescue_distrust_parts();
 	err = rpc_start();
 	if (err)
 		return reason_set(joining->why, err, "cannot serve other nodes: %s", strerror(-err));
 	err = reach_job(joining);
 	if (!err && node.resumed)
-		err = rescue_check_parts(node.restarted, joining->why);
+		err = rescue_check_parts(joining->why);
 	if (err)
 		return err;
 	vfs_recover();
