@@ -276,25 +276,30 @@ static bool call_thread(void)
 	return true;
 }
 
-/* The last thread never leaves: a call that blocks would silence the node. */
+/*
+ * The last thread never leaves: a call that blocks would silence the node. Nor does the last but one wait for the
+ * mount, since the answer may need it.
+ */
 static bool may_leave(enum leave how)
 {
-	if (loop.nr_away >= (how == LEAVE_LONG ? MAX_AWAY_LONG : MAX_AWAY))
+	const bool is_long = how >= LEAVE_LONG;
+
+	if (loop.nr_away >= (is_long ? MAX_AWAY_LONG : MAX_AWAY))
 		return false;
-	while (loop.nr_threads < loop.nr_away + MIN_THREADS - (how != LEAVE_LONG))
+	while (loop.nr_threads < loop.nr_away + MIN_THREADS - !is_long)
 		if (!try_add_thread())
-			return false;
+			return how != LEAVE_MOUNT && loop.nr_threads > loop.nr_away + 1;
 	return true;
 }
 
 void loop_leave(enum leave how)
 {
-	while (!may_leave(how))
+	while (how != LEAVE_SEND && !may_leave(how))
 		waitq_wait(&loop.room_away, NO_DEADLINE);
 	loop.nr_away++;
 	loop.progress++;
 	if (unattended() &&
-	    (how == LEAVE_LONG || (how == LEAVE_COPY && (!list_empty(&loop.ready) || events_pending())))) {
+	    (how >= LEAVE_LONG || (how == LEAVE_COPY && (!list_empty(&loop.ready) || events_pending())))) {
 		call_thread();
 	} else if (unattended() && !loop.standby) {
 		loop.standby = spare_thread();

@@ -37,9 +37,11 @@ int fiber_each(size_t count, size_t width, int (*fn)(void *arg, size_t i), void 
 int fiber_wait_fd(int fd, short events, int64_t deadline_ns);
 
 enum leave {
+	LEAVE_SEND,  /* as the next, for a call that cannot block: it never waits for a thread that a disk holds */
 	LEAVE_BRIEF, /* microseconds as a rule: another thread takes over only if it lasts a millisecond or two */
 	LEAVE_COPY,  /* under a millisecond: the same, but at once if other work is waiting already */
 	LEAVE_LONG,  /* another thread takes over at once */
+	LEAVE_MOUNT, /* the same, for a call that may wait until the daemon has answered another on its mount */
 };
 
 /* Gives up the node lock, but keeps the thread. No function of the daemon's may be called until loop_enter(). */

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "fs/base/counters.h"
+#include "fs/base/shortage.h"
 #include "fs/data/copies.h"
 #include "fs/data/disk.h"
 #include "fs/data/flaw.h"
@@ -161,7 +162,9 @@ static int merge_part(struct part *part, const struct part_req *req, struct rpc 
 		return -EPROTO;
 	part_unshare(part);
 	part_lock(part);
-	result = req->generation < part->generation ? -ESTALE : write_part(part, req, call);
+	do
+		result = req->generation < part->generation ? -ESTALE : write_part(part, req, call);
+	while (descriptors_make_room(result));
 	part->nr_sharing++;
 	part_unlock(part);
 	return result;

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "fs/base/loop.h"
+#include "fs/base/shortage.h"
 #include "fs/job/job.h"
 
 #define LEAST_GROWTH_BYTES (2 * MIB)
@@ -128,15 +129,29 @@ static int fill_next(void)
 	return db_misreads() == misreads ? flush(&journal.next) : -EIO;
 }
 
+/* Returns a descriptor, or -errno. */
+static int open_with_room(int dir_fd, const char *name, int flags)
+{
+	int fd;
+
+	do {
+		loop_leave(LEAVE_LONG);
+		fd = openat(dir_fd, name, flags | O_CLOEXEC, 0600);
+		fd = fd < 0 ? last_error() : fd;
+		loop_enter();
+	} while (descriptors_make_room(fd));
+	return descriptors_ran_out(fd) ? -EIO : fd;
+}
+
 static int create_next(int dir_fd)
 {
 	int fd;
 
 	loop_leave(LEAVE_LONG);
 	unlinkat(dir_fd, JOURNAL_FILE ".new", 0);
-	fd = openat(dir_fd, JOURNAL_FILE ".new", O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 	loop_enter();
-	journal.next = (struct journal_file){ .fd = fd, .err = fd < 0 ? last_error() : 0 };
+	fd = open_with_room(dir_fd, JOURNAL_FILE ".new", O_WRONLY | O_CREAT | O_EXCL);
+	journal.next = (struct journal_file){ .fd = MAX(fd, -1), .err = MIN(fd, 0) };
 	return journal.next.err;
 }
 
@@ -174,7 +189,7 @@ static int install_next(int dir_fd)
 static int renew(void)
 {
 	const int64_t start_ns = monotonic_ns();
-	int dir_fd = open(job.store_path, O_RDONLY | O_DIRECTORY | O_CLOEXEC), err = dir_fd < 0 ? -errno : 0;
+	int dir_fd = open_with_room(AT_FDCWD, job.store_path, O_RDONLY | O_DIRECTORY), err = MIN(dir_fd, 0);
 
 	err = err ? err : create_next(dir_fd);
 	err = err ? err : fill_next();

@@ -194,7 +194,7 @@ void notifier_send(struct invalidation *what)
 	}
 	if (sent.done)
 		return;
-	loop_leave(LEAVE_LONG);
+	loop_leave(LEAVE_MOUNT);
 	invalidate(what);
 	loop_enter();
 }

@@ -364,7 +364,7 @@ static void send_pieces(struct stream *stream, struct iovec *pieces, size_t coun
 		ssize_t sent;
 
 		if (large)
-			loop_leave(LEAVE_BRIEF);
+			loop_leave(LEAVE_SEND);
 		sent = sendmsg(fd, &message, MSG_NOSIGNAL);
 		if (large)
 			loop_enter();

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import mmap
 import os
 import random
 import re
@@ -58,6 +59,14 @@ def test_files_are_served_with_no_descriptor_free(short, start_job):
         assert [node["state"] for node in job.status()["nodes"]] == ["up", "up"]
 
 
+def test_fsync_works_with_no_descriptor_free(start_job):
+    job = start_job(2, "--no-passthrough", "--transport", "tcp")
+    with open(job.mounts[1] / "f", "wb", buffering=0) as file:
+        file.write(CONTENT)
+        with without_descriptors(job.pids[0]), without_descriptors(job.pids[1]):
+            os.fsync(file.fileno())
+
+
 def test_a_read_ends_even_if_no_descriptor_can_be_freed(start_job):
     job = start_job(2, "--no-passthrough", "--transport", "tcp", "--timeout", "1s")
     (job.mounts[0] / "f").write_bytes(CONTENT)
@@ -81,6 +90,43 @@ def test_a_daemon_needs_no_more_threads_than_it_starts_with(plain_user, start_jo
     assert [len(signals.threads(pid)) for pid in job.pids] == threads
     assert "cannot reach" not in job.log_tails()
     assert sum(path.read_text().count("cannot start a thread") for path in job.logs.iterdir()) in (1, 2)
+
+
+# The flush holds the directory's lock, which the daemon must have to drop a name.
+FLUSH_BESIDE_RENAMES = """
+import os, sys, threading
+here, there = sys.argv[1:]
+open(f"{there}/0", "w").close()
+def rename():
+    for number in range(100):
+        os.stat(f"{here}/{number}")
+        os.rename(f"{there}/{number}", f"{there}/{number + 1}")
+renames = threading.Thread(target=rename)
+renames.start()
+while renames.is_alive():
+    fd = os.open(here, os.O_RDONLY)
+    os.fsync(fd)
+    os.close(fd)
+print(*os.listdir(here))
+"""
+
+
+def test_dropping_a_name_takes_no_thread_that_its_directory_needs(plain_user, start_job):
+    job = start_job(2, host=plain_user)
+    plain_user.run("prlimit", "--pid", job.pids[0], "--nproc=1:")
+    assert plain_user.run("/usr/bin/python3", "-c", FLUSH_BESIDE_RENAMES, *job.mounts).stdout == "100\n"
+
+
+@pytest.mark.root("for FUSE passthrough")
+def test_a_mapping_is_written_back_with_no_descriptor_free(start_job):
+    job = start_job(2, "--transport", "tcp", "--layout", "local")
+    with open(job.mounts[0] / "f", "w+b", buffering=0) as near:
+        near.write(b"old text")
+        with open(job.mounts[1] / "f", "r+b") as far, mmap.mmap(far.fileno(), 8) as mapping:
+            mapping[:3] = b"new"
+            with without_descriptors(job.pids[0]):
+                mapping.flush()
+        assert os.pread(near.fileno(), 9, 0) == b"new text"
 
 
 @pytest.mark.parametrize("short", [0, 1], ids=["home", "other"])
