@@ -215,6 +215,9 @@ static int set_open_attrs(struct task *task, struct item *item, int fd)
 		err = file_hold_open(fd, &file);
 	if (err || item->flags & ITEM_TEMP)
 		return err ? err : set_attrs(task, item, &file, NULL, 0);
+	/* The stamp that this leaves is recorded as that of a true copy. Other names may have moved its ctime. */
+	if (S_ISREG(item->old.mode) && (file.stamp.size != item->old.size || file.stamp.mtime_ns != item->old.mtime_ns))
+		return -E_NEWER;
 	own = base_own(&file.stamp, S_ISDIR(file.stamp.mode) && task->batch->flags & BATCH_FRESH);
 	/* Its mode may have been opened up since it was examined. */
 	if (S_ISDIR(item->old.mode) && item->old.ino == file.stamp.ino)

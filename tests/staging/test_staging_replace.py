@@ -156,6 +156,18 @@ def test_a_target_that_is_written_during_the_copy_is_kept(pfs, bb, command):
     assert kept(target) == {"old": "ours", "new": "ours", "old.conflict": {"theirs"}, "new.conflict": {"theirs"}}
 
 
+def test_an_edit_just_before_a_new_time_is_passed_on_does_not_pass_for_the_copy(pfs, bb):
+    """Verifying the empty file takes no read, so the transfer hangs after that."""
+    stage("out", write(bb, {"empty": "", "full": "full"}), pfs.path)
+    os.utime(bb / "empty", (5, 5))
+    number = pfs.start_and_hang("out", "--verify", bb, pfs.path)
+    write(pfs.backing, {"empty": "theirs"})
+    pfs.clear()
+    assert "is left alone" in stagectl("wait", "--mount", bb, number, status=1).stderr
+    stage("out", write(bb, {"empty": "ours"}), pfs.path)
+    assert kept(pfs.backing) == {"empty": "ours", "empty.conflict": {"theirs"}, "full": "full"}
+
+
 def test_a_write_that_found_no_room_tears_the_file(scratch, start_job):
     bb = start_job(1, "--capacity", "8M").mounts[0]
     stage("out", write(bb, {"ck": "whole"}), scratch / "out")
