@@ -281,6 +281,15 @@ static void compare_item(struct share *share, const struct batch *batch, struct 
 	}
 }
 
+/* A rewritten target may be a new file with the old one's number, so a mode that only closes it is given again. */
+static bool needs_closing_again(const struct item *item, const struct copy_record *record)
+{
+	const struct stamp *source = &item->stamp[SOURCE], *old = &item->old;
+
+	return source->marks & MARK_MODE_CHOSEN && source->gid == old->gid && !(source->mode & ~old->mode) &&
+	       (record->outer_size != old->size || record->outer_mtime_ns != old->mtime_ns);
+}
+
 static void compare(struct share *share, struct batch *batch)
 {
 	struct copy_record *records = xcalloc(batch->count + 1, sizeof(*records)), *record = records;
@@ -291,7 +300,8 @@ static void compare(struct share *share, struct batch *batch)
 		const uint32_t mode = item->stamp[TARGET].mode;
 
 		item->old = item->stamp[TARGET];
-		item->synced_permissions = err ? 0 : ledger_synced_permissions(record, &item->old);
+		item->synced_permissions =
+			err || needs_closing_again(item, record) ? 0 : ledger_synced_permissions(record, &item->old);
 		if (S_ISDIR(mode))
 			item->err = -EISDIR;
 		else if (mode && !S_ISREG(mode) && !S_ISLNK(mode))

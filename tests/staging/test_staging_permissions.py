@@ -185,6 +185,15 @@ def test_a_later_choice_at_the_target_outlasts_the_jobs(bb, scratch, sh):
     assert [stat.S_IMODE((scratch / "out" / name).stat().st_mode) for name in "fd"] == [0o640, 0o750]
 
 
+def test_a_target_that_was_written_anew_does_not_open_what_the_job_has_closed(bb, scratch, sh):
+    """A new file often gets the inode number of the one that it follows, and then looks like an edit and a chmod."""
+    sh(bb, "echo ours | tee closed >open; chmod 600 closed; chmod 664 open")
+    stage("out", bb, scratch / "out")
+    sh(scratch / "out", "echo theirs | tee closed >open; chmod 644 closed; chmod 600 open")
+    stage("out", bb, scratch / "out")
+    assert [stat.S_IMODE((scratch / "out" / name).stat().st_mode) for name in ("closed", "open")] == [0o600] * 2
+
+
 def test_directories_that_the_command_makes_follow_its_umask(start_job, scratch):
     job = start_job(1)
     (job.mounts[0] / "f").write_text("f")
