@@ -147,6 +147,7 @@ static int flush_here(struct control_call *call, json_t *args, json_t *reply)
 		warn_of_path(&demand.warnings, paths[i]);
 		round_share_loop();
 	}
+	json_object_set_new(reply, "hung", json_boolean(demand.hung));
 	json_object_set_new(reply, "failures", json_array());
 	json_object_set_new(reply, "warnings", json_array());
 	tell(&demand, json_object_get(reply, "failures"), json_object_get(reply, "warnings"));

@@ -25,6 +25,7 @@ struct demand {
 
 	/* Results */
 	bool ended;
+	bool hung; /* it was given up, since the backing directory does not answer */
 	struct lines failures, warnings;
 
 	/* The keeper's */

@@ -257,6 +257,7 @@ bool keeper_await(struct demand *demand, int64_t deadline_ns)
 		waitq_wait(&keeper.judged, deadline_ns);
 	if (demand->ended || (!pace.stopped && !is_silent(HUNG_TIMEOUTS)))
 		return demand->ended;
+	demand->hung = !pace.stopped;
 	if (pace.stopped)
 		lines_add(&demand->failures, "the job is stopping");
 	else

@@ -101,7 +101,7 @@ void transfer_note(struct transfer *transfer, json_t *note)
 	}
 	transfer->warned_once |= once;
 	transfer->nr_warnings += !failure;
-	if (json_object_get(note, "owed") && !transfer->options.dry_run)
+	if (json_object_get(note, "owed") && !transfer->options.dry_run && !transfer->options.unsaved_only)
 		record_debt(transfer, json_object_get(note, "owed"));
 	json_object_del(note, "owed");
 	log_note(transfer, note, failure);

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "fs/data/vfs.h"
+#include "fs/meta/db.h"
 #include "fs/meta/inode.h"
 #include "staging/leader/transfer.h"
 #include "staging/staging.h"
@@ -76,6 +77,17 @@ static bool is_scratch(const struct search *search, const char *path, bool is_di
 	       (!is_dir && temp_name_parse(path_name(path), &tag, &hash));
 }
 
+/* Of the backing directory, with no name in it that the job has used. A listing would bring in all that lies below. */
+static bool is_unvisited(uint64_t dir)
+{
+	struct db_bytes value;
+	struct inode inode;
+	uint64_t cookie;
+
+	return job.backing_path && !inode_get(dir, &inode) && inode.flags & INODE_UNLISTED &&
+	       !db_seek_within(DB_ENTRIES, dir, 1, &cookie, &value);
+}
+
 static void count(struct dir *dir, const char *path)
 {
 	struct search *search = dir->search;
@@ -132,7 +144,7 @@ static void judge(struct dir *dir, const struct dir_entry *entry, struct found *
 	if (err) {
 		if (err != -ESTALE && !is_scratch(search, path, is_dir))
 			count_unreadable(dir, path);
-	} else if (is_dir && !is_scratch(search, path, true)) {
+	} else if (is_dir && !is_scratch(search, path, true) && !is_unvisited(entry->ino)) {
 		add_dir(search, dir, path, &found->attr);
 	} else if (S_ISREG(entry->type) || S_ISLNK(entry->type)) {
 		judge_file(dir, path, found);

@@ -1,5 +1,6 @@
 """`run` saves what its --out missed."""
 
+import errno
 import os
 import re
 import signal
@@ -9,7 +10,7 @@ from runkit import Place, await_ranks, finish
 
 from harness.files import snapshot
 from harness.host import HERE, stagectl
-from staging_kit import texts
+from staging_kit import texts, write
 
 
 @pytest.fixture
@@ -107,6 +108,25 @@ def test_if_that_fails_the_stores_are_kept_and_a_run_that_cannot_start_saves_the
     place.assert_stopped(kept=True)
 
 
+def test_what_write_back_takes_needs_no_copy(place):
+    place.run("--backing", place.case, *inside("echo x >a; ln -s a link; exit 3"), status=3)
+    assert (place.case / "link").read_text() == "x\n" and not list(place.directory.glob("stagefs-unsaved-*"))
+    place.assert_stopped()
+
+
+def test_what_write_back_fails_for_is_saved_too(place, pfs):
+    write(pfs.backing, {"run/input": "x", "other/deep/input": "x"})
+    pfs.set(write=errno.EDQUOT)
+    said = place.run("--backing", pfs.path, "--exclude", "*.tmp", status=125,
+                     *inside("cat run/input >run/result; mkdir new; echo y | tee new/a >new/a.tmp")).stderr
+    assert texts(saved_in(place.directory)) == {"run/result": "x", "new/a": "y\n"} and "quota" in said
+    place.assert_stopped(kept=True)
+    pfs.clear()
+    write(pfs.backing, {"other/deep/late": "shows, since the search has not listed its directory"})
+    place.run("--resume", "--backing", pfs.path, "--exclude", "*.tmp", *inside("cat other/deep/late"))
+    assert texts(pfs.backing / "run") == {"input": "x", "result": "x"}
+
+
 def test_what_survives_a_lost_node_is_saved_once(scratch, cleanup):
     cleanup.callback(stagectl, "down", scratch / "m0", "--force", "--discard", status=None)
     (scratch / "store").mkdir()
@@ -114,3 +134,12 @@ def test_what_survives_a_lost_node_is_saved_once(scratch, cleanup):
     stagectl("run", "--nodes", 2, "--mount", scratch / "m{node}", "--store", "store", "--out", "m0/a", "a", "--", "sh",
              "-c", f"mkdir m1/lost; echo x | tee m0/a m0/b m0/lost/c >m1/d; kill -9 {pid}", cwd=scratch, status=125)
     assert texts(saved_in(scratch)) == {"b": "x\n", "lost+found/lost/c": "x\n"}
+
+
+def test_a_last_copy_that_failed_is_not_owed_once_write_back_has_the_files(place, pfs):
+    pfs.set(write=errno.EDQUOT)
+    place.run("--backing", pfs.path, *inside("echo x >a"), cwd=pfs.path, status=125)
+    pfs.clear()
+    place.run("--resume", "--backing", pfs.path, "--", "true")
+    assert texts(pfs.backing) == {"a": "x\n"}
+    place.assert_stopped()

@@ -270,18 +270,18 @@ static bool save_unsaved(void)
 	struct word_list words = { 0 };
 	char *parent;
 
-	/* With a backing directory, `down` writes them there. */
-	if (run.plan->discard || run.plan->backed)
+	if (run.plan->discard)
 		return true;
 	if (run.interrupts > 1)
-		return false;
+		return run.plan->backed;
 	parent = unsaved_parent(run.plan);
 	word_add(&words, STEP_SAVE_UNSAVED);
 	word_add(&words, run.plan->mount);
 	word_add(&words, parent);
 	free(parent);
 	start_step(&words, STDERR_FILENO, STDERR_FILENO);
-	return await_steps(0);
+	/* With a backing directory `down` tries write-back again, and keeps the stores if it fails. */
+	return await_steps(0) || run.plan->backed;
 }
 
 /* Stores that were resumed hold an earlier job's results. */

@@ -400,6 +400,17 @@ static int serve_down(struct control_call *call, json_t *args, json_t *reply)
 	return err;
 }
 
+/* A backing directory that hangs does not count, since a search would hang on it too. */
+static bool write_back_fails(void)
+{
+	json_t *reply = NULL;
+	const bool fails = control_ask(job.self, "flush", NULL, &reply, NULL) ||
+			   (json_array_size(json_object_get(reply, "failures")) && !json_get_bool(reply, "hung"));
+
+	json_decref(reply);
+	return fails;
+}
+
 /* For `run`, which is about to save them. */
 static int serve_unsaved(struct control_call *call, json_t *args, json_t *reply)
 {
@@ -408,7 +419,7 @@ static int serve_unsaved(struct control_call *call, json_t *args, json_t *reply)
 	int err = await_transfers(call, &survey);
 
 	(void)args;
-	if (!err && !(unsaved = search_unsaved(&survey, true)))
+	if (!err && (!job.backing_path || write_back_fails()) && !(unsaved = search_unsaved(&survey, true)))
 		err = control_fail(call, -ESHUTDOWN, "the job is stopping");
 	json_object_update(reply, unsaved);
 	json_decref(unsaved);
