@@ -218,7 +218,7 @@ static bool is_waited_on(const struct lane *lane)
 {
 	list_for_each(call, &lane->peer->calls, struct peer_call, link)
 		if (call->conn == lane->conn)
-			return !call->conn->broken;
+			return is_usable(lane->conn);
 	return false;
 }
 
@@ -228,9 +228,11 @@ static void count_stuck_tick(struct lane *lane)
 		log_error("node %u (%s) answers, but one connection to it carries nothing; ending that. Check the MTU",
 			  lane->peer->node, job.nodes[lane->peer->node].host);
 		conn_break(lane->conn);
-	} else if (lane->stuck_ticks >= QUIET_TICKS && !lane->pinging) {
+	} else if (lane->stuck_ticks >= QUIET_TICKS) {
+		node_suspect(lane->peer->node);
+		if (!lane->pinging)
+			fiber_spawn(ping_lane, lane);
 		lane->pinging = true;
-		fiber_spawn(ping_lane, lane);
 	}
 }
 
