@@ -4,6 +4,7 @@
 
 #include "fs/data/grant.h"
 #include "fs/data/locate.h"
+#include "fs/meta/lease.h"
 #include "fs/net/rpc.h"
 
 /* A program that asks for the size after every write or two gains nothing by inflation. */
@@ -183,9 +184,12 @@ void growth_learn(struct open_file *file, uint32_t generation, uint64_t least)
 		growth->append_floor = least;
 }
 
-void growth_opened(struct open_file *file)
+void growth_opened(struct open_file *file, bool empties)
 {
 	end_inflation(file);
+	/* The kernel takes the size for 0, whatever has been written since the truncation. */
+	if (empties)
+		file->growth.append_floor = 0;
 	file->growth.nr_kernel_handles++;
 }
 
@@ -212,16 +216,25 @@ static void refresh(void *ino)
 	free(ino);
 }
 
+static void refresh_later(void *ino)
+{
+	fiber_sleep(KERNEL_LETS_GO_NS);
+	refresh(ino);
+}
+
+static void spawn_for(const struct open_file *file, void (*work)(void *ino))
+{
+	uint64_t *ino = xmalloc(sizeof(*ino));
+
+	*ino = file->ino;
+	fiber_spawn(work, ino);
+}
+
 void growth_distrust(struct open_file *file)
 {
-	uint64_t *ino;
-
 	growth_share(file);
-	if (!file->growth.nr_kernel_handles)
-		return;
-	ino = xmalloc(sizeof(*ino));
-	*ino = file->ino;
-	fiber_spawn(refresh, ino);
+	if (file->growth.nr_kernel_handles)
+		spawn_for(file, refresh);
 }
 
 static int serve_shared(struct rpc *call)
@@ -242,8 +255,13 @@ static int serve_size(struct rpc *call)
 		return 0;
 	file->refs++;
 	follow(file, req->generation);
-	if (req->shrunk && file->growth.nr_kernel_handles && kernel_hooks)
+	if (req->shrunk && file->growth.nr_kernel_handles && kernel_hooks) {
 		kernel_hooks->refresh_size(req->ino);
+		/* A writer may have yet to take in our reply, whose end raises the size again. Nothing tells when it
+		 * has. */
+		if (file->nr_writable)
+			spawn_for(file, refresh_later);
+	}
 	raise_kernel(file, req->generation, req->size);
 	open_file_put(file);
 	return 0;

@@ -45,7 +45,7 @@ uint32_t growth_generation(struct open_file *file);
 /* At an open, after which the kernel has that size too. */
 void growth_learn(struct open_file *file, uint32_t generation, uint64_t least);
 /* For each of the kernel's handles. */
-void growth_opened(struct open_file *file);
+void growth_opened(struct open_file *file, bool empties);
 void growth_closed(struct open_file *file);
 /* Home may have been unable to tell us of changes. */
 void growth_distrust(struct open_file *file);

@@ -131,7 +131,7 @@ int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted
 	}
 	if (!err) {
 		if (origin == FROM_KERNEL)
-			growth_opened(file);
+			growth_opened(file, flags & O_TRUNC);
 		file->nr_handles++;
 		file->is_revoked = false;
 		file->nr_writable += writable;

@@ -12,6 +12,9 @@
 #include "fs/mount/known.h"
 #include "fs/mount/notify.h"
 
+/* A caller has mostly taken in its reply long before KERNEL_LETS_GO_NS, so a raise is repeated early too. */
+#define EARLIEST_SHIFT 8
+
 /* Chosen at random, so that it is no name of the user's. */
 static char prefix[48];
 
@@ -49,8 +52,10 @@ static bool may_be_inflated(uint64_t ino)
 
 static void raise_later(void *ino)
 {
-	fiber_sleep(KERNEL_LETS_GO_NS);
-	vfs_raise_again(*(uint64_t *)ino);
+	for (int shift = EARLIEST_SHIFT; shift >= 0; shift -= 2) {
+		fiber_sleep(KERNEL_LETS_GO_NS >> shift);
+		vfs_raise_again(*(uint64_t *)ino);
+	}
 	free(ino);
 }
 
@@ -87,8 +92,12 @@ void isize_opened(const struct handle *handle, int flags)
 	const bool is_first = handle->file->growth.nr_kernel_handles == 1;
 	bool doubted;
 
-	if (kernel && flags & O_TRUNC)
+	if (kernel && flags & O_TRUNC) {
 		kernel->forced_ns = monotonic_ns();
+		/* The kernel will set its size to 0, though another node has written since the truncation. */
+		if (size)
+			outlast_forced_size(ino);
+	}
 	if (!kernel || flags & O_TRUNC)
 		return;
 	doubted = kernel->doubted;

@@ -14,7 +14,7 @@ void isize_refresh(uint64_t ino);
 /* The inode that such a name stands for, or 0. */
 uint64_t isize_named(uint64_t dir, const char *name);
 
-/* Before the reply to an OPEN: the file may have changed since the kernel looked at it. */
+/* Before the reply to an OPEN: the file may have changed since the kernel looked at it. Waits, unless O_TRUNC. */
 void isize_opened(const struct handle *handle, int flags);
 /* Answers the preload library's fallocate(): see fs/base/grant.h. */
 int isize_inflate(struct handle *handle);

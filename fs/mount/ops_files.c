@@ -92,6 +92,8 @@ static int open_existing(fuse_req_t req, uint64_t dir, const char *name, int fla
 		err = drop_setid(found->attr.ino, found->attr.mode);
 	if (!err)
 		err = opened_open(found->attr.ino, flags, fuse_req_ctx(req)->pid, opened);
+	if (flags & O_TRUNC)
+		found->attr.size = 0;
 	return err == -ENOENT || err == -ESTALE ? -EAGAIN : err;
 }
 
@@ -124,6 +126,8 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 	found.attr_until_ns = 0;
 	found.name_until_ns = vfs_name_until_ns(ino_of(dir), name, found.attr.ino);
 	entry = known_entry(0, dir, name, &found);
+	if (info->flags & O_TRUNC)
+		isize_opened(opened_handle(opened.fh), info->flags);
 	if (device_reply_open(req, request.unique, &entry, opened)) {
 		known_forget(entry.ino, 1);
 		opened_release(opened.fh);

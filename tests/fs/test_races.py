@@ -10,6 +10,8 @@ import pytest
 
 from harness.files import (CHUNK, KIB, RENAME_EXCHANGE, RENAME_NOREPLACE, assert_everywhere, error_of, meanwhile,
                            opened, renameat2, snapshot, together)
+from harness.host import wait_until
+from harness.kernel_io import kept_size
 
 pytestmark = pytest.mark.concurrent
 
@@ -187,6 +189,17 @@ def test_writes_that_race_truncations_leave_one_file_that_all_agree_on(dirs):
 
 
 @pytest.mark.medium
+def test_a_truncation_that_races_a_write_leaves_no_kernel_a_false_size(dirs, start_agent):
+    agents = [start_agent(directory / "other") for directory in dirs]
+    for number in range(100):
+        together(lambda node, agent: agent.do(
+            "os.close(fd)\nfd = os.open(path, os.O_RDWR | os.O_CREAT | (node and os.O_TRUNC))\n"
+            "node or os.write(fd, b'x' * 100)", path=str(dirs[node] / str(number)), node=node), agents)
+        size = len(agents[0].do("os.pread(fd, 200, 0)"))
+        wait_until(lambda: all(kept_size(f"/proc/{agent.process.pid}/fd/{agent.do('fd')}") == size for agent in agents),
+                   "every kernel has the size")
+
+
 def test_a_file_that_keeps_being_replaced_is_never_missing_or_partial(dirs):
     (dirs[0] / "current").write_text("0" * 100)
 

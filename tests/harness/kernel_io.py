@@ -13,6 +13,7 @@ from harness.files import libc
 _IO_SETUP, _IO_GETEVENTS, _IO_SUBMIT = {"x86_64": (206, 208, 209), "aarch64": (0, 4, 2),
                                         "ppc64le": (227, 229, 230)}[platform.machine()]
 _MS_SYNC = 4
+_AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_SIZE = -100, 0x4000, 0x200
 _mmap = ctypes.CFUNCTYPE(c_long, *[c_long] * 6, use_errno=True)(("mmap", libc))
 _context = ctypes.c_ulong()
 
@@ -124,3 +125,10 @@ class Mapping:
     def close(self):
         _checked(libc.munmap(c_long(self.address), c_long(self.length)))
         os.close(self.fd)
+
+
+def kept_size(path):
+    """The size that the kernel has, without a question to the file system."""
+    info = ctypes.create_string_buffer(256)
+    _checked(libc.statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_DONT_SYNC, _STATX_SIZE, info))
+    return struct.unpack_from("Q", info, 40)[0]
