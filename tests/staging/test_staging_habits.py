@@ -59,7 +59,7 @@ def test_an_empty_manifest_is_no_stage_out(top, text):
 
 @pytest.mark.parametrize("words", [
     ["--include", "+ *.h5", "--exclude", "+ *.nc", "--include", "- *"],
-    ["--exclude", "- *.log", "--exclude", "Main[$]*"]])
+    ["--exclude", "- *.log", "--exclude", "Main[$]*", "--exclude", "lr=0.1,a.b=[|]", "--exclude", ".*.swp"]])
 def test_rsyncs_signs_decide(top, scratch, words):
     stagectl("out", *words, top, scratch)
     assert sorted(os.listdir(scratch)) == ["a.h5", "b.nc"]
@@ -68,7 +68,9 @@ def test_rsyncs_signs_decide(top, scratch, words):
 @pytest.mark.parametrize("pattern, cause", [
     ("*.{nc,h5}", "braces"), ("'*.nc'", "quotes"), ('"*.nc"', "quotes"), ("./b.nc", "top"), ("~/b.nc", "top"),
     ("$NAME.nc", "variable"), ("*.nc ", "blank"), ("+  *.nc", "blank"), ("*.nc\r", "carriage return"),
-    ("!*.nc", "negates"), ("*.nc,*.log", "several"), ("*.nc *.log", "several"), ("+ ", "empty")])
+    ("!*.nc", "negates"), ("*.nc,*.log", "several"), ("*.nc *.log", "several"), ("+ ", "empty"),
+    ("b.nc,c.log", "several"), ("b.nc c.log", "several"), ("b.nc|c.log", "several"), ("*.@(nc|log)", "several"),
+    (r".*\.nc$", "regular"), ("^b", "regular"), (r".*\.nc", "regular")])
 def test_a_pattern_that_would_miss_its_files_is_refused(top, scratch, pattern, cause):
     words = ["--include", "a.h5", "--include", pattern, "--exclude", "*"]
     assert cause in stagectl("out", *words, top, scratch, status=2).stderr

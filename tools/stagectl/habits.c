@@ -13,6 +13,7 @@
 #define CURLY "\xe2\x80[\x98\x99\x9c\x9d]"
 #define HIDDEN "\xc2\xa0|\xe2\x80[\x8b\xaf]|\xef\xbb\xbf"
 #define NAME "[A-Za-z_][A-Za-z0-9_]*"
+#define SUFFIX "\\.[A-Za-z][A-Za-z0-9]*"
 /* No habit of a path is without one of these. */
 #define PATH_SIGNS "$`~:\r*?{'#,;\\ \xc2\xe2\xef"
 
@@ -45,7 +46,9 @@ static const struct habit {
 	{ IN_FILE, "[,;\\]$", "a separator or a backslash at its end; only white space separates names" },
 	{ IN_FILE | IN_PATTERN, "^[ \t]|[ \t]$|" HIDDEN, "a blank at one end, or an invisible character" },
 	{ IN_PATTERN, "^!", "a '!', which negates nothing here; give --include before --exclude" },
-	{ IN_PATTERN, "[ ,;|]\\*\\.", "several patterns in one; give an option for each" },
+	{ IN_PATTERN, "[ ,;]\\*\\.|[^[\\]\\||" SUFFIX "[ ,;]+[^ /]+" SUFFIX "$",
+	  "several patterns in one; give an option for each" },
+	{ IN_PATTERN, "^\\^|[^\\]\\$$|\\.\\*\\\\\\.", "the form of a regular expression; write it as in '*.h5'" },
 };
 
 /* Returns the words for the first that `text` shows, or NULL. */
