@@ -90,13 +90,14 @@ if bench_deps.length() == 0
 endif
 
 bench_sources = files(
-  'main.c', 'core/app.c', 'core/files.c', 'core/h5.c', 'core/io.c', 'core/options.c', 'core/pattern.c',
-  'core/report.c', 'core/results.c', 'core/run.c')
+  'stagebench/core/app.c', 'stagebench/core/files.c', 'stagebench/core/h5.c', 'stagebench/core/io.c',
+  'stagebench/core/options.c', 'stagebench/core/pattern.c', 'stagebench/core/report.c', 'stagebench/core/results.c',
+  'stagebench/core/run.c', 'stagebench/main.c',)
 bench_rows = ''
 foreach row : bench_workloads
   bench_rows += 'X(@0@)'.format(row[0])
   foreach name : row[1]
-    bench_sources += files('workloads' / name)
+    bench_sources += files('stagebench/workloads' / name)
   endforeach
 endforeach
 

@@ -9,15 +9,15 @@ staging_common_lib = static_library('stagefs-staging-common',
 staging_common_dep = declare_dependency(link_with: staging_common_lib, dependencies: [base_dep, xxhash_dep])
 
 subdir('posix')
-subdir('engine')
-subdir('leader')
+subdir('copy')
+subdir('transfer')
 
-staging_lib = static_library('stagefs-staging', engine_sources, leader_sources,
+staging_lib = static_library('stagefs-staging', copy_sources, transfer_sources,
   'worker/blocks.c', 'worker/dirs.c', 'worker/files.c', 'worker/flush.c', 'worker/main.c',
   'worker/anchor.c', 'worker/mounts.c', 'worker/names.c',
-  dependencies: [posix_dep, control_dep, data_dep])
-staging_dep = declare_dependency(link_with: staging_lib, dependencies: [posix_dep, control_dep, data_dep])
+  dependencies: [posix_dep, control_dep, node_dep])
+staging_dep = declare_dependency(link_with: staging_lib, dependencies: [posix_dep, control_dep, node_dep])
 
-subdir('copies')
-subdir('backing')
+subdir('prefetch')
+subdir('writeback')
 subdir('rescue')

@@ -5,10 +5,10 @@ if cmocka_dep.found()
   # 'NAME': [DEPENDENCIES] builds and runs unit/test_NAME.c.
   unit_tests = {
     'counters': [base_dep, declare_dependency(link_args: '-Wl,--wrap=monotonic_ns')],
-    'hosts': [job_dep],
+    'hosts': [cluster_dep],
     'json': [control_common_dep],
-    'map': [data_dep],
-    'settings': [job_dep],
+    'map': [node_dep],
+    'settings': [cluster_dep],
     'staging': [staging_common_dep],
   }
 

@@ -5,23 +5,33 @@ stagefsd = executable('stagefsd',
   'stagefsd/queries.c', 'stagefsd/relay.c', 'stagefsd/start.c', 'stagefsd/stop.c', 'stagefsd/survey.c',
   'stagefsd/ranks.c', 'stagefsd/report.c', 'stagefsd/probe.c',
   c_args: uring_dep.found() ? ['-DHAVE_LIBURING'] : [],
-  dependencies: [control_dep, launch_dep, mount_dep, staging_dep, copies_dep, backing_dep, rescue_dep],
+  dependencies: [control_dep, launch_dep, mount_dep, staging_dep, prefetch_dep, writeback_dep, rescue_dep],
   install: true)
 
-subdir('report')
+# The page goes into the program, which then needs no file beside it.
+report_page = custom_target('report_page.c',
+  input: 'stagectl/report/page.html', output: 'report_page.c', capture: true,
+  command: ['sh', '-c',
+    'echo "const unsigned char report_page[] = {" && od -An -v -tu1 "$0" | sed "s/[0-9][0-9]*/&,/g" && echo "0 };"',
+    '@INPUT@'])
+report_lib = static_library('stagefs-report',
+  'stagectl/report/advice.c', 'stagectl/report/model.c', 'stagectl/report/page.c', 'stagectl/report/text.c',
+  report_page, dependencies: control_common_dep)
+report_dep = declare_dependency(link_with: report_lib, dependencies: control_common_dep)
 
 stagectl = executable('stagectl',
   'stagectl/doctor/kernel.c', 'stagectl/doctor/main.c', 'stagectl/doctor/places.c', 'stagectl/doctor/probe.c',
-  'stagectl/flush.c', 'stagectl/habits.c', 'stagectl/prefetch.c', 'stagectl/report.c', 'stagectl/rescue.c',
-  'stagectl/down.c', 'stagectl/exec.c', 'stagectl/files.c', 'stagectl/main.c', 'stagectl/plan.c',
-  'stagectl/status.c', 'stagectl/transfer.c', 'stagectl/transfer_pairs.c', 'stagectl/transfer_wait.c',
-  'stagectl/transfer_watch.c', 'stagectl/transfer_words.c',
-  'stagectl/up.c', 'stagectl/up_resume.c', 'stagectl/up_steps.c', 'stagectl/plan_kept.c',
-  'stagectl/run.c', 'stagectl/run_child.c', 'stagectl/run_command.c', 'stagectl/run_limit.c', 'stagectl/run_try.c',
-  'stagectl/run_glob.c', 'stagectl/run_unsaved.c', 'stagectl/run_words.c', 'stagectl/srun.c', 'stagectl/untold.c',
+  'stagectl/exec/exec.c', 'stagectl/exec/srun.c', 'stagectl/job/down.c', 'stagectl/job/files.c', 'stagectl/job/plan.c',
+  'stagectl/job/plan_kept.c', 'stagectl/job/status.c', 'stagectl/job/up.c', 'stagectl/job/up_resume.c',
+  'stagectl/job/up_steps.c', 'stagectl/main.c', 'stagectl/report/report.c', 'stagectl/run/child.c',
+  'stagectl/run/command.c', 'stagectl/run/glob.c', 'stagectl/run/limit.c', 'stagectl/run/run.c', 'stagectl/run/try.c',
+  'stagectl/run/unsaved.c', 'stagectl/run/words.c', 'stagectl/transfer/flush.c', 'stagectl/transfer/habits.c',
+  'stagectl/transfer/pairs.c', 'stagectl/transfer/prefetch.c', 'stagectl/transfer/rescue.c',
+  'stagectl/transfer/transfer.c', 'stagectl/transfer/untold.c', 'stagectl/transfer/wait.c', 'stagectl/transfer/watch.c',
+  'stagectl/transfer/words.c',
   c_args: ['-DSTAGEFS_LIBDIR="@0@"'.format(get_option('libdir')),
     '-DSTAGEFS_FULL_LIBDIR="@0@"'.format(get_option('prefix') / get_option('libdir'))],
-  dependencies: [client_dep, launch_dep, report_dep, rescue_dep, staging_common_dep],
+  dependencies: [control_client_dep, launch_dep, report_dep, rescue_dep, staging_common_dep],
   install: true)
 
 subdir('stagefs-shim')

@@ -9,10 +9,10 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/paths.h"
+#include "fs/cluster/options.h"
 #include "fs/control/mounts.h"
 #include "fs/control/record.h"
-#include "fs/job/options.h"
-#include "fs/job/paths.h"
 
 static struct known_job *jobs;
 static struct mount_table mount_table;

@@ -2,8 +2,8 @@
 #ifndef STAGEFS_CONTROL_GATHER_H
 #define STAGEFS_CONTROL_GATHER_H
 
+#include "fs/cluster/launcher.h"
 #include "fs/control/json.h"
-#include "fs/job/launcher.h"
 
 /* The caller's to end and to free, after a failure too. */
 struct gathering {

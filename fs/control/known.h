@@ -4,10 +4,10 @@
 
 #include <sys/stat.h>
 
+#include "fs/cluster/launcher.h"
 #include "fs/control/client.h"
 #include "fs/control/lines.h"
 #include "fs/control/mounts.h"
-#include "fs/job/launcher.h"
 
 /* To one daemon: its socket, or the pipes of a launcher that runs a relay on its host. */
 struct connection {

@@ -14,9 +14,9 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
+#include "fs/base/paths.h"
+#include "fs/cluster/launcher.h"
 #include "fs/control/lines.h"
-#include "fs/job/launcher.h"
-#include "fs/job/paths.h"
 
 #define STATFS_NS (3 * NS_PER_S)
 

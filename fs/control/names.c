@@ -11,8 +11,8 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
+#include "fs/cluster/job.h"
 #include "fs/control/lines.h"
-#include "fs/job/job.h"
 
 #define PREFIX "stagefs-"
 #define BATCH_BYTES 4

@@ -9,8 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/paths.h"
 #include "fs/control/mounts.h"
-#include "fs/job/paths.h"
 
 /* Neither it nor anything above it is a link. Paths tend to come a directory at a time. */
 static char *plain;

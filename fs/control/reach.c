@@ -13,10 +13,10 @@
 #include <string.h>
 
 #include "fs/base/clock.h"
+#include "fs/base/text.h"
 #include "fs/control/gather.h"
 #include "fs/control/sealed.h"
 #include "fs/control/startup.h"
-#include "fs/job/text.h"
 
 /* The head start of the first try and of each launcher, and at most half the job's timeout. Others get a tenth. */
 #define HEAD_START_NS (2 * NS_PER_S)

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
-#include "fs/job/options.h"
+#include "fs/cluster/options.h"
 
 /* As in server.c, which hangs up on a longer one before it is written in full. */
 #define REQUEST_MAX_BYTES (8 * MIB)

@@ -8,7 +8,7 @@
 #ifndef STAGEFS_CONTROL_SEALED_H
 #define STAGEFS_CONTROL_SEALED_H
 
-#include "fs/job/launcher.h"
+#include "fs/cluster/launcher.h"
 
 /* As launcher_start(), which is all that it does for any other launcher. */
 int sealed_start(const struct launch *launch, struct child *child);

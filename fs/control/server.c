@@ -16,10 +16,10 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
-#include "fs/base/shortage.h"
+#include "fs/cluster/job.h"
 #include "fs/control/lines.h"
 #include "fs/control/names.h"
-#include "fs/job/job.h"
+#include "fs/loop/shortage.h"
 #include "fs/net/rpc.h"
 
 #define HEARTBEAT_NS NS_PER_S

@@ -5,8 +5,8 @@
 #ifndef STAGEFS_CONTROL_SERVER_H
 #define STAGEFS_CONTROL_SERVER_H
 
-#include "fs/base/loop.h"
 #include "fs/control/json.h"
+#include "fs/loop/loop.h"
 
 struct control_call;
 

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "fs/control/lines.h"
-#include "fs/net/protocol.h"
+#include "fs/proto/protocol.h"
 
 json_t *greeting(void)
 {

@@ -17,8 +17,8 @@
 #ifndef STAGEFS_CONTROL_STARTUP_H
 #define STAGEFS_CONTROL_STARTUP_H
 
+#include "fs/cluster/options.h"
 #include "fs/control/json.h"
-#include "fs/job/options.h"
 
 #define MARK_ORDER "@stagectl "
 #define MARK_ANSWER "@stagefsd "

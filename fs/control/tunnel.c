@@ -13,9 +13,9 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
+#include "fs/cluster/address.h"
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
-#include "fs/job/address.h"
 
 #define FRAME_BYTES 32768
 #define SEAL_BYTES crypto_secretstream_xchacha20poly1305_ABYTES

@@ -11,8 +11,8 @@
 
 #include <sodium.h>
 
+#include "fs/cluster/launcher.h"
 #include "fs/control/json.h"
-#include "fs/job/launcher.h"
 
 struct tunnel_keys {
 	uint8_t public_key[crypto_kx_PUBLICKEYBYTES], secret_key[crypto_kx_SECRETKEYBYTES];

@@ -7,8 +7,8 @@
 #ifndef STAGEFS_LAUNCH_CREW_H
 #define STAGEFS_LAUNCH_CREW_H
 
+#include "fs/cluster/launcher.h"
 #include "fs/control/lines.h"
-#include "fs/job/launcher.h"
 
 /* Of those that have failed, the later explains more. */
 enum member_state {

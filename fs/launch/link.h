@@ -7,8 +7,8 @@
 
 #include <signal.h>
 
+#include "fs/cluster/launcher.h"
 #include "fs/control/lines.h"
-#include "fs/job/launcher.h"
 
 enum link_kind {
 	LINK_DAEMON,

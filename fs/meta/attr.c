@@ -4,13 +4,13 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
 #include "fs/meta/backing.h"
-#include "fs/meta/growth.h"
-#include "fs/meta/intent.h"
-#include "fs/meta/lease.h"
-#include "fs/meta/pages.h"
-#include "fs/meta/size.h"
+#include "fs/meta/coherence/growth.h"
+#include "fs/meta/coherence/lease.h"
+#include "fs/meta/coherence/pages.h"
+#include "fs/meta/layout/size.h"
+#include "fs/meta/names/intent.h"
 #include "fs/net/rpc.h"
 
 #define DRAIN_WIDTH 64

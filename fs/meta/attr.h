@@ -3,7 +3,7 @@
 #define STAGEFS_META_ATTR_H
 
 #include "fs/base/util.h"
-#include "fs/net/protocol.h"
+#include "fs/proto/protocol.h"
 
 void attr_serve(void);
 

@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "fs/meta/entry.h"
-#include "fs/meta/evict.h"
-#include "fs/meta/lease.h"
-#include "fs/meta/load.h"
-#include "fs/meta/session.h"
-#include "fs/meta/size.h"
+#include "fs/meta/coherence/lease.h"
+#include "fs/meta/coherence/session.h"
+#include "fs/meta/layout/evict.h"
+#include "fs/meta/layout/load.h"
+#include "fs/meta/layout/size.h"
+#include "fs/meta/names/entry.h"
 
 #define LOOK_NS (20 * NS_PER_MS)
 

@@ -1,5 +1,5 @@
 /*
- * What the file system asks of a backing directory (--backing), which staging/backing serves.
+ * What the file system asks of a backing directory (--backing), which staging/writeback serves.
  *
  * A chunk that no store holds lies in the backing directory, and its extent has a site for which site_is_backing().
  * That site names an edition of the file there: 0 for the one that was found, and one more for each that is written.
@@ -66,7 +66,7 @@ int backing_admit_writer(uint64_t ino);
 /* Waits for the same reason. */
 void backing_before_truncate(uint64_t ino);
 
-/* For staging/backing. */
+/* For staging/writeback. */
 
 /* Within a change: gives a new regular file, which the caller puts, all its content in edition 0. */
 void backing_fill(struct inode *inode);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "fs/meta/session.h"
+#include "fs/meta/coherence/session.h"
 
 enum command_state command_state;
 

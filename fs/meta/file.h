@@ -7,8 +7,8 @@
 #ifndef STAGEFS_META_FILE_H
 #define STAGEFS_META_FILE_H
 
-#include "fs/base/loop.h"
 #include "fs/base/table.h"
+#include "fs/loop/loop.h"
 #include "fs/meta/inode.h"
 
 struct opener {

@@ -4,9 +4,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
+#include "fs/db/db.h"
 #include "fs/meta/backing.h"
-#include "fs/meta/db.h"
 #include "fs/meta/xattr.h"
 
 _Static_assert(sizeof(struct attr) == 112 && offsetof(struct inode, name) == 128, "store format");

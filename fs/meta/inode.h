@@ -3,8 +3,8 @@
 #define STAGEFS_META_INODE_H
 
 #include "fs/base/util.h"
-#include "fs/meta/db.h"
-#include "fs/net/protocol.h"
+#include "fs/db/db.h"
+#include "fs/proto/protocol.h"
 
 #define DIR_BYTES 4096
 /* A symbolic link's target is kept as this extended attribute. */

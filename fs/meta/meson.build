@@ -1,8 +1,8 @@
 meta_lib = static_library('stagefs-meta',
-  'append.c', 'attr.c', 'backing.c', 'evict.c', 'growth.c', 'load.c',
-  'chunkmap.c', 'claim.c', 'db.c', 'entry.c', 'file.c', 'inode.c', 'intent.c', 'lease.c',
-  'deadlock.c', 'lock.c', 'lockset.c', 'session.c',
-  'lookup.c', 'open.c', 'orphan.c', 'pages.c', 'place.c', 'size.c', 'spill.c', 'step.c', 'txn.c', 'xattr.c',
-  'dbfile.c', 'dbmap.c', 'journal.c', 'refuge.c', 'sync.c',
-  dependencies: [net_dep, lmdb_dep])
-meta_dep = declare_dependency(link_with: meta_lib, dependencies: [net_dep, lmdb_dep])
+  'attr.c', 'backing.c', 'coherence/deadlock.c', 'coherence/growth.c', 'coherence/lease.c', 'coherence/lock.c',
+  'coherence/pages.c', 'coherence/replica_holders.c', 'coherence/session.c', 'file.c', 'inode.c', 'layout/append.c',
+  'layout/chunkmap.c', 'layout/claim.c', 'layout/evict.c', 'layout/load.c', 'layout/place.c', 'layout/size.c',
+  'layout/spill.c', 'names/entry.c', 'names/intent.c', 'names/lookup.c', 'names/orphan.c', 'names/step.c', 'open.c',
+  'sync.c', 'xattr.c',
+  dependencies: db_dep)
+meta_dep = declare_dependency(link_with: meta_lib, dependencies: db_dep)

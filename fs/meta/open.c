@@ -3,15 +3,15 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
+#include "fs/db/db.h"
 #include "fs/meta/attr.h"
 #include "fs/meta/backing.h"
-#include "fs/meta/claim.h"
-#include "fs/meta/db.h"
-#include "fs/meta/growth.h"
-#include "fs/meta/orphan.h"
-#include "fs/meta/pages.h"
-#include "fs/meta/session.h"
+#include "fs/meta/coherence/growth.h"
+#include "fs/meta/coherence/pages.h"
+#include "fs/meta/coherence/session.h"
+#include "fs/meta/layout/claim.h"
+#include "fs/meta/names/orphan.h"
 
 #define RESTORE_WIDTH 16
 

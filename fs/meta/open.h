@@ -3,7 +3,7 @@
 #define STAGEFS_META_OPEN_H
 
 #include "fs/base/util.h"
-#include "fs/net/protocol.h"
+#include "fs/proto/protocol.h"
 
 void open_serve(void);
 

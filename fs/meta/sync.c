@@ -4,12 +4,12 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
+#include "fs/db/journal.h"
 #include "fs/meta/attr.h"
-#include "fs/meta/entry.h"
-#include "fs/meta/journal.h"
-#include "fs/meta/pages.h"
-#include "fs/meta/size.h"
+#include "fs/meta/coherence/pages.h"
+#include "fs/meta/layout/size.h"
+#include "fs/meta/names/entry.h"
 #include "fs/meta/xattr.h"
 
 #define SYNC_WIDTH 64

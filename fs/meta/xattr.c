@@ -5,10 +5,10 @@
 #include <string.h>
 #include <sys/xattr.h>
 
+#include "fs/db/db.h"
 #include "fs/meta/backing.h"
-#include "fs/meta/db.h"
+#include "fs/meta/coherence/lease.h"
 #include "fs/meta/inode.h"
-#include "fs/meta/lease.h"
 #include "fs/net/rpc.h"
 
 struct xattr_key {

@@ -2,7 +2,7 @@
 #ifndef STAGEFS_META_XATTR_H
 #define STAGEFS_META_XATTR_H
 
-#include "fs/meta/db.h"
+#include "fs/db/db.h"
 
 /* Names that start so are the daemon's own: they are not listed, and setting one changes no time. */
 #define XATTR_PRIVATE "stagefs."

@@ -5,7 +5,7 @@
 #ifndef STAGEFS_NET_CONN_H
 #define STAGEFS_NET_CONN_H
 
-#include "fs/base/loop.h"
+#include "fs/loop/loop.h"
 
 struct message_header {
 	uint64_t id; /* pairs a reply with its request */

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
 
 #define NR_RECEIVES 64
 /* How long to try again at once, before sleeping between tries. */

@@ -19,7 +19,7 @@
 
 #include "fs/base/log.h"
 #include "fs/base/table.h"
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
 #include "fs/net/endpoint.h"
 #include "fs/net/quota.h"
 #include "fs/net/stream.h"

@@ -4,9 +4,9 @@
 #include <sodium.h>
 
 #include "fs/base/log.h"
-#include "fs/base/loop.h"
-#include "fs/job/job.h"
-#include "fs/net/protocol.h"
+#include "fs/cluster/job.h"
+#include "fs/loop/loop.h"
+#include "fs/proto/protocol.h"
 
 _Static_assert(JOB_SECRET_BYTES == crypto_auth_KEYBYTES, "the secret is the MAC's key");
 _Static_assert(CIPHER_KEY_BYTES == crypto_auth_BYTES, "a MAC serves as a key");

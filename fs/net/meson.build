@@ -1,5 +1,5 @@
 net_sources = ['cipher.c', 'handshake.c', 'peer.c', 'quota.c', 'rpc.c', 'stream.c', 'tcp.c']
-net_deps = [job_dep, sodium_dep, dependency('libcrypto', version: '>= 1.1.1')]
+net_deps = [cluster_dep, loop_dep, sodium_dep, dependency('libcrypto', version: '>= 1.1.1')]
 
 # Only libfabric's headers are used here: the library is loaded when a job asks for it.
 fabric_dep = dependency('libfabric', version: '>= 1.9', required: get_option('fabric'))

@@ -17,8 +17,8 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
-#include "fs/base/shortage.h"
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
+#include "fs/loop/shortage.h"
 #include "fs/net/rpc.h"
 
 #define TICK_NS MIN(job.timeout_ns / 20, NS_PER_S / 2)

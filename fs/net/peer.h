@@ -4,7 +4,7 @@
 
 #include "fs/net/conn.h"
 #include "fs/net/nodes.h"
-#include "fs/net/protocol.h"
+#include "fs/proto/protocol.h"
 
 struct lane {
 	struct peer *peer;

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
 #include "fs/net/fabric.h"
 
 #define LIBRARY "libfabric.so.1"

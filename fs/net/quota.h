@@ -7,7 +7,7 @@
 #ifndef STAGEFS_NET_QUOTA_H
 #define STAGEFS_NET_QUOTA_H
 
-#include "fs/base/loop.h"
+#include "fs/loop/loop.h"
 
 struct quota {
 	unsigned int left;

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "fs/base/buffer.h"
 #include "fs/base/log.h"
+#include "fs/loop/buffer.h"
 #include "fs/net/rpc.h"
 
 #define KEEP_NS (2 * NS_PER_S)

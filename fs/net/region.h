@@ -7,7 +7,7 @@
 #ifndef STAGEFS_NET_REGION_H
 #define STAGEFS_NET_REGION_H
 
-#include "fs/base/loop.h"
+#include "fs/loop/loop.h"
 #include "fs/net/provider.h"
 
 /* The largest message: it holds 8 KiB of payload, and is below the size at which providers split one. */

@@ -11,11 +11,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/base/buffer.h"
 #include "fs/base/log.h"
-#include "fs/base/shortage.h"
 #include "fs/base/table.h"
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
+#include "fs/loop/buffer.h"
+#include "fs/loop/shortage.h"
 #include "fs/net/fabric.h"
 #include "fs/net/peer.h"
 #include "fs/net/quota.h"

@@ -12,7 +12,7 @@
 
 #include "fs/base/util.h"
 #include "fs/net/nodes.h"
-#include "fs/net/protocol.h"
+#include "fs/proto/protocol.h"
 
 /* The most that a request or a reply carries beyond its fixed part. */
 #define RPC_MAX_PAYLOAD (4 * MIB)

@@ -16,8 +16,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "fs/base/buffer.h"
 #include "fs/base/log.h"
+#include "fs/loop/buffer.h"
 
 /* Up to this many bytes, a copy or the cipher is cheaper than another system call, or than giving up the node lock. */
 #define SMALL_BYTES (16 * KIB)

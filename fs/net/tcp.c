@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
-#include "fs/base/shortage.h"
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
+#include "fs/loop/shortage.h"
 #include "fs/net/stream.h"
 
 #define MAX_STRANGERS 1024

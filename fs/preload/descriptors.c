@@ -18,9 +18,9 @@
 #include <sys/resource.h>
 #include <sys/sysmacros.h>
 
-#include "fs/base/grant.h"
 #include "fs/preload/mounts.h"
 #include "fs/preload/system.h"
+#include "fs/proto/grant.h"
 
 #define NR_FILES 256
 #define SMALL_CALLS 3 /* as many as a grant costs */

@@ -1,5 +1,5 @@
 /*
- * The library's side of fs/base/grant.h. One thread at a time asks for a file and changes its runs. The others never
+ * The library's side of fs/proto/grant.h. One thread at a time asks for a file and changes its runs. The others never
  * wait for it, since they may be its signal handlers: they use the mount, which is always right.
  */
 #include "fs/preload/grants.h"
@@ -10,11 +10,11 @@
 #include <sys/param.h>
 #include <time.h>
 
-#include "fs/base/grant.h"
 #include "fs/preload/descriptors.h"
 #include "fs/preload/offsets.h"
 #include "fs/preload/sizes.h"
 #include "fs/preload/system.h"
+#include "fs/proto/grant.h"
 
 /* Bytes that were elsewhere, a hole above all, may have come here since. */
 #define DETOURS_IF_ELSEWHERE 64

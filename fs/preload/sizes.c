@@ -4,10 +4,10 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "fs/base/grant.h"
 #include "fs/preload/descriptors.h"
 #include "fs/preload/mounts.h"
 #include "fs/preload/system.h"
+#include "fs/proto/grant.h"
 
 static _Atomic bool has_inflated;
 static _Atomic bool just_wrote[NR_FDS];

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-/* See fs/base/grant.h. Returns whether the daemon has agreed. */
+/* See fs/proto/grant.h. Returns whether the daemon has agreed. */
 bool sizes_inflate(int fd);
 /* Before a call that would show an inflated size, or before the descriptor goes to another process. */
 void sizes_deflate(int fd);

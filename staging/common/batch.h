@@ -1,6 +1,6 @@
 /* A batch: files that go from one directory to one other. All work is handed on in this form. */
-#ifndef STAGEFS_STAGING_BATCH_H
-#define STAGEFS_STAGING_BATCH_H
+#ifndef STAGEFS_STAGING_COMMON_BATCH_H
+#define STAGEFS_STAGING_COMMON_BATCH_H
 
 #include "fs/base/list.h"
 #include "staging/common/path.h"

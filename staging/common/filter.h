@@ -1,6 +1,6 @@
 /* --include and --exclude: rsync's patterns, of which the first that matches decides. */
-#ifndef STAGEFS_STAGING_FILTER_H
-#define STAGEFS_STAGING_FILTER_H
+#ifndef STAGEFS_STAGING_COMMON_FILTER_H
+#define STAGEFS_STAGING_COMMON_FILTER_H
 
 #include "fs/base/util.h"
 

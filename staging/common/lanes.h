@@ -2,8 +2,8 @@
  * How the daemon and its worker process meet. They share some lanes, each a socket and a stretch of memory. The daemon
  * fills a lane in and sends one byte; a thread of the worker carries the request out, and sends one byte back.
  */
-#ifndef STAGEFS_STAGING_LANES_H
-#define STAGEFS_STAGING_LANES_H
+#ifndef STAGEFS_STAGING_COMMON_LANES_H
+#define STAGEFS_STAGING_COMMON_LANES_H
 
 #include "staging/common/request.h"
 

@@ -1,6 +1,6 @@
 /* Manifests, in UnifyFS's syntax: a source and a target on each line. */
-#ifndef STAGEFS_STAGING_MANIFEST_H
-#define STAGEFS_STAGING_MANIFEST_H
+#ifndef STAGEFS_STAGING_COMMON_MANIFEST_H
+#define STAGEFS_STAGING_COMMON_MANIFEST_H
 
 #include <stdio.h>
 

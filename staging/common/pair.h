@@ -1,6 +1,6 @@
 /* A transfer is a list of pairs, each a source and the path that becomes its copy. These are their flags. Stored. */
-#ifndef STAGEFS_STAGING_PAIR_H
-#define STAGEFS_STAGING_PAIR_H
+#ifndef STAGEFS_STAGING_COMMON_PAIR_H
+#define STAGEFS_STAGING_COMMON_PAIR_H
 
 enum {
 	PAIR_OUT = 1 << 0,     /* the source is in the mount; otherwise the target is */

@@ -1,9 +1,9 @@
 /* Absolute paths without ".", ".." or doubled slashes, and the names that staging makes up. The caller frees text. */
-#ifndef STAGEFS_STAGING_PATH_H
-#define STAGEFS_STAGING_PATH_H
+#ifndef STAGEFS_STAGING_COMMON_PATH_H
+#define STAGEFS_STAGING_COMMON_PATH_H
 
 #include "fs/base/util.h"
-#include "fs/net/protocol.h"
+#include "fs/proto/protocol.h"
 
 /* Staging opens paths piece by piece, so these and not PATH_MAX are its limits. */
 #define PATH_MOST_BYTES 32768

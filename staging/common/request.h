@@ -4,10 +4,10 @@
  *
  * A request acts on one end of a batch, and leaves each item's result in the item. Data passes through one buffer.
  */
-#ifndef STAGEFS_STAGING_REQUEST_H
-#define STAGEFS_STAGING_REQUEST_H
+#ifndef STAGEFS_STAGING_COMMON_REQUEST_H
+#define STAGEFS_STAGING_COMMON_REQUEST_H
 
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
 #include "staging/common/batch.h"
 
 #define BLOCK_BYTES (2 * MIB) /* the buffer */

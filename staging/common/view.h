@@ -1,6 +1,6 @@
 /* Telling whether two processes see the same files. */
-#ifndef STAGEFS_STAGING_VIEW_H
-#define STAGEFS_STAGING_VIEW_H
+#ifndef STAGEFS_STAGING_COMMON_VIEW_H
+#define STAGEFS_STAGING_COMMON_VIEW_H
 
 #include <stdint.h>
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/job/launcher.h"
+#include "fs/cluster/launcher.h"
 #include "staging/posix/diskio.h"
 #include "staging/posix/stamp.h"
 

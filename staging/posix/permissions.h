@@ -1,6 +1,6 @@
 /*
  * Who may use a copy. It starts from a base: what the target has already, or else what a new file gets there. On top of
- * that comes what the job has chosen, which the source's marks tell (fs/net/protocol.h).
+ * that comes what the job has chosen, which the source's marks tell (fs/proto/protocol.h).
  */
 #ifndef STAGEFS_STAGING_POSIX_PERMISSIONS_H
 #define STAGEFS_STAGING_POSIX_PERMISSIONS_H

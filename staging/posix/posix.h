@@ -8,8 +8,8 @@
  *
  * It is plain blocking code, for any number of threads. Functions fail with -errno, or a cause from batch.h.
  */
-#ifndef STAGEFS_STAGING_POSIX_H
-#define STAGEFS_STAGING_POSIX_H
+#ifndef STAGEFS_STAGING_POSIX_POSIX_H
+#define STAGEFS_STAGING_POSIX_POSIX_H
 
 #include <errno.h>
 #include <sys/stat.h>

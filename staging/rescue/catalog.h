@@ -1,6 +1,6 @@
 /* All that the stores of a job say of its files, in memory. */
-#ifndef STAGEFS_RESCUE_CATALOG_H
-#define STAGEFS_RESCUE_CATALOG_H
+#ifndef STAGEFS_STAGING_RESCUE_CATALOG_H
+#define STAGEFS_STAGING_RESCUE_CATALOG_H
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* Works out a regular file's size, which stores hold which of its bytes, and which bytes are gone. */
-#ifndef STAGEFS_RESCUE_CONTENT_H
-#define STAGEFS_RESCUE_CONTENT_H
+#ifndef STAGEFS_STAGING_RESCUE_CONTENT_H
+#define STAGEFS_STAGING_RESCUE_CONTENT_H
 
 #include "staging/rescue/catalog.h"
 #include "staging/rescue/copy.h"

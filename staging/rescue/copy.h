@@ -1,6 +1,6 @@
 /* Copies ranges of this host's parts into the files of the work directory, and flushes them. */
-#ifndef STAGEFS_RESCUE_COPY_H
-#define STAGEFS_RESCUE_COPY_H
+#ifndef STAGEFS_STAGING_RESCUE_COPY_H
+#define STAGEFS_STAGING_RESCUE_COPY_H
 
 #include <stdatomic.h>
 

@@ -1,6 +1,6 @@
 /* The files in the work directory by which hosts hand over what their stores hold, and get their slices. */
-#ifndef STAGEFS_RESCUE_DUMP_H
-#define STAGEFS_RESCUE_DUMP_H
+#ifndef STAGEFS_STAGING_RESCUE_DUMP_H
+#define STAGEFS_STAGING_RESCUE_DUMP_H
 
 #include "staging/rescue/rows.h"
 #include "staging/rescue/source.h"

@@ -1,6 +1,6 @@
 /* Who reads the stores: this process, or a stagefsd on each host, which exchanges files through the work directory. */
-#ifndef STAGEFS_RESCUE_HANDS_H
-#define STAGEFS_RESCUE_HANDS_H
+#ifndef STAGEFS_STAGING_RESCUE_HANDS_H
+#define STAGEFS_STAGING_RESCUE_HANDS_H
 
 #include "staging/rescue/catalog.h"
 #include "staging/rescue/copy.h"

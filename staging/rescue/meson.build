@@ -1,4 +1,4 @@
-rescue_deps = [store_dep, launch_dep, posix_dep]
+rescue_deps = [fsck_dep, launch_dep, posix_dep]
 rescue_lib = static_library('stagefs-rescue',
   'agent.c', 'catalog.c', 'content.c', 'copy.c', 'dump.c', 'places.c', 'problem.c', 'remote.c', 'rows.c', 'run.c',
   'save.c', 'source.c', 'target.c', 'unflushed.c', 'verify.c',

@@ -1,6 +1,6 @@
 /* Where each inode goes in the target: under its names, or under lost+found if none of them can be reached. */
-#ifndef STAGEFS_RESCUE_PLACES_H
-#define STAGEFS_RESCUE_PLACES_H
+#ifndef STAGEFS_STAGING_RESCUE_PLACES_H
+#define STAGEFS_STAGING_RESCUE_PLACES_H
 
 #include "staging/rescue/catalog.h"
 

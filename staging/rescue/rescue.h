@@ -1,10 +1,10 @@
 /* Copying files out of stores that no daemon has open, and finding what a resumed store has lost. */
-#ifndef STAGEFS_RESCUE_RESCUE_H
-#define STAGEFS_RESCUE_RESCUE_H
+#ifndef STAGEFS_STAGING_RESCUE_RESCUE_H
+#define STAGEFS_STAGING_RESCUE_RESCUE_H
 
+#include "fs/cluster/hosts.h"
+#include "fs/cluster/launcher.h"
 #include "fs/control/json.h"
-#include "fs/job/hosts.h"
-#include "fs/job/launcher.h"
 
 struct rescue_request {
 	char **stores; /* absolute */

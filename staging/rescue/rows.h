@@ -1,6 +1,6 @@
 /* A growing array whose rows begin with a key of two numbers. Zeroed but for `row_bytes`, it is empty. */
-#ifndef STAGEFS_RESCUE_ROWS_H
-#define STAGEFS_RESCUE_ROWS_H
+#ifndef STAGEFS_STAGING_RESCUE_ROWS_H
+#define STAGEFS_STAGING_RESCUE_ROWS_H
 
 #include "fs/base/util.h"
 

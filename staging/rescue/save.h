@@ -1,6 +1,6 @@
 /* Saves what the catalog knows of, some thousands of files at a time, and tells what cannot be saved. */
-#ifndef STAGEFS_RESCUE_SAVE_H
-#define STAGEFS_RESCUE_SAVE_H
+#ifndef STAGEFS_STAGING_RESCUE_SAVE_H
+#define STAGEFS_STAGING_RESCUE_SAVE_H
 
 #include "staging/rescue/content.h"
 #include "staging/rescue/hands.h"

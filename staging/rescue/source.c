@@ -10,11 +10,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/base/paths.h"
+#include "fs/base/text.h"
+#include "fs/cluster/launcher.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
-#include "fs/job/launcher.h"
-#include "fs/job/paths.h"
-#include "fs/job/text.h"
 
 #define ORIGIN_FILE "origin"
 #define FOLDER_PREFIX "stagefs-"

@@ -1,9 +1,9 @@
 /* The stores on this host that a rescue reads: finding them, keeping daemons out, and what they hold. All blocks. */
-#ifndef STAGEFS_RESCUE_SOURCE_H
-#define STAGEFS_RESCUE_SOURCE_H
+#ifndef STAGEFS_STAGING_RESCUE_SOURCE_H
+#define STAGEFS_STAGING_RESCUE_SOURCE_H
 
 #include "fs/control/json.h"
-#include "fs/store/scan.h"
+#include "fs/fsck/scan.h"
 
 struct source_sink {
 	/* As in struct scan_sink. */

@@ -7,9 +7,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/base/paths.h"
+#include "fs/cluster/launcher.h"
 #include "fs/control/record.h"
-#include "fs/job/launcher.h"
-#include "fs/job/paths.h"
 #include "staging/posix/dir.h"
 #include "staging/posix/fstype.h"
 #include "staging/posix/stamp.h"

@@ -2,8 +2,8 @@
  * The directory that a rescue fills. Files are made in a private work directory at its top, and renamed from there.
  * Every step below the top is one name relative to a descriptor, and follows no link, so nothing leads outside.
  */
-#ifndef STAGEFS_RESCUE_TARGET_H
-#define STAGEFS_RESCUE_TARGET_H
+#ifndef STAGEFS_STAGING_RESCUE_TARGET_H
+#define STAGEFS_STAGING_RESCUE_TARGET_H
 
 #include "staging/posix/attrs.h"
 #include "staging/posix/replace.h"

@@ -12,12 +12,12 @@
 #include <sys/stat.h>
 
 #include "fs/base/log.h"
-#include "fs/base/loop.h"
-#include "fs/data/disk.h"
-#include "fs/data/flaw.h"
-#include "fs/job/job.h"
-#include "fs/meta/chunkmap.h"
+#include "fs/cluster/job.h"
+#include "fs/loop/loop.h"
+#include "fs/meta/layout/chunkmap.h"
 #include "fs/net/rpc.h"
+#include "fs/storage/disk.h"
+#include "fs/storage/write_error.h"
 #include "staging/rescue/rescue.h"
 #include "staging/rescue/rows.h"
 

@@ -5,8 +5,8 @@
  *
  * What a deed replaces or removes is kept as staging/posix/replace.h says.
  */
-#ifndef STAGEFS_STAGING_DEED_H
-#define STAGEFS_STAGING_DEED_H
+#ifndef STAGEFS_STAGING_WORKER_DEED_H
+#define STAGEFS_STAGING_WORKER_DEED_H
 
 #include <sys/stat.h>
 

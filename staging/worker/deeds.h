@@ -1,6 +1,6 @@
 /* What deeds.c and deed_attrs.c share. */
-#ifndef STAGEFS_STAGING_DEEDS_H
-#define STAGEFS_STAGING_DEEDS_H
+#ifndef STAGEFS_STAGING_WORKER_DEEDS_H
+#define STAGEFS_STAGING_WORKER_DEEDS_H
 
 #include "staging/worker/deed.h"
 #include "staging/worker/worker.h"

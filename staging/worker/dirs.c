@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "fs/data/store.h"
-#include "fs/job/paths.h"
+#include "fs/base/paths.h"
+#include "fs/node/store.h"
 #include "staging/common/view.h"
 #include "staging/worker/worker.h"
 

@@ -6,7 +6,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "fs/job/paths.h"
+#include "fs/base/paths.h"
 #include "staging/worker/worker.h"
 
 #define MOST_FLUSHES 32

@@ -2,8 +2,8 @@
  * The worker process: the only part of the daemon that touches users' paths. It may hang on a parallel file system
  * without taking the mount with it. It is plain blocking code, with a thread for each lane.
  */
-#ifndef STAGEFS_STAGING_WORKER_H
-#define STAGEFS_STAGING_WORKER_H
+#ifndef STAGEFS_STAGING_WORKER_WORKER_H
+#define STAGEFS_STAGING_WORKER_WORKER_H
 
 #include <sys/stat.h>
 

@@ -11,13 +11,13 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include "fs/client/vfs.h"
+#include "fs/cluster/address.h"
 #include "fs/control/server.h"
-#include "fs/data/store.h"
-#include "fs/data/vfs.h"
-#include "fs/job/address.h"
 #include "fs/net/rpc.h"
 #include "fs/net/tcp.h"
-#include "staging/copies/copies.h"
+#include "fs/node/store.h"
+#include "staging/prefetch/copies.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"

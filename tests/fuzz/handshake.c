@@ -9,8 +9,8 @@
 #include <sodium.h>
 #include <sys/socket.h>
 
-#include "fs/base/loop.h"
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
+#include "fs/loop/loop.h"
 #include "tests/fuzz/fuzz.h"
 
 #define SAID_MOST_BYTES 512

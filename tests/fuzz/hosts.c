@@ -1,9 +1,9 @@
 /* Host lists, as an option and as a file: names are safe in a command, distinct, and come back when written out. */
-#include "fs/job/hosts.h"
+#include "fs/cluster/hosts.h"
 
 #include <ctype.h>
 
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
 #include "tests/fuzz/fuzz.h"
 
 /* Above this, only the count is checked, so that large ranges do not take all the time. */

@@ -3,11 +3,11 @@ if get_option('c_args').contains('-fsanitize=fuzzer-no-link')
   fuzzers = []
   foreach name, dependencies : {
     'handshake': [net_dep],
-    'hosts': [job_dep],
+    'hosts': [cluster_dep],
     'manifests': [staging_common_dep],
-    'stores': [store_dep, lmdb_dep],
+    'stores': [fsck_dep, lmdb_dep],
     'stream': [net_dep],
-    'values': [job_dep, cc.find_library('m')],
+    'values': [cluster_dep, cc.find_library('m')],
   }
     fuzzers += executable(name, name + '.c',
       include_directories: top_inc, dependencies: dependencies, link_args: '-fsanitize=fuzzer')
@@ -17,7 +17,7 @@ if get_option('c_args').contains('-fsanitize=fuzzer-no-link')
   foreach name : ['control', 'messages']
     fuzzers += executable(name, name + '.c', 'daemon.c',
       objects: stagefsd.extract_all_objects(recursive: false),
-      dependencies: [control_dep, launch_dep, mount_dep, staging_dep, copies_dep, backing_dep, rescue_dep],
+      dependencies: [control_dep, launch_dep, mount_dep, staging_dep, prefetch_dep, writeback_dep, rescue_dep],
       link_args: ['-fsanitize=fuzzer', '-Wl,--allow-multiple-definition,--wrap=posix_spawn,--wrap=connect'])
   endforeach
   alias_target('fuzzers', fuzzers)

@@ -14,7 +14,7 @@
 #include "fs/control/lines.h"
 #include "fs/net/handshake.h"
 #include "fs/net/rpc.h"
-#include "staging/leader/transfer.h"
+#include "staging/transfer/transfer.h"
 #include "tests/fuzz/daemon.h"
 
 #define MOST_REQUESTS 16

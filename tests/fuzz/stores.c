@@ -6,8 +6,8 @@
 #include <lmdb.h>
 #include <sys/stat.h>
 
-#include "fs/store/btree.h"
-#include "fs/store/scan.h"
+#include "fs/fsck/btree.h"
+#include "fs/fsck/scan.h"
 #include "tests/fuzz/fuzz.h"
 
 #define NR_FILES 60

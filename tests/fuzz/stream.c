@@ -11,7 +11,7 @@
 #include <sodium.h>
 #include <sys/socket.h>
 
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
 #include "tests/fuzz/fuzz.h"
 
 #define MOST_MESSAGES 8

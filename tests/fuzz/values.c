@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "fs/job/address.h"
-#include "fs/job/text.h"
+#include "fs/base/text.h"
+#include "fs/cluster/address.h"
 #include "tests/fuzz/fuzz.h"
 
 #define UNTOUCHED 12345

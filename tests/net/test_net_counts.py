@@ -90,7 +90,7 @@ def test_removing_a_third_nodes_file(seen):
 @pytest.mark.slow
 def test_measure_scale_counts_and_predicts(scratch):
     build = HERE.programs["stagectl"].parents[1]
-    done = run(SOURCE / "tools/measure-scale", "--build", build, "--dir", scratch, "--nodes", "3,4,6", "--json")
+    done = run(SOURCE / "bench/measure/scale", "--build", build, "--dir", scratch, "--nodes", "3,4,6", "--json")
     result = json.loads(done.stdout)
     measured = {name: runs[-1] for name, runs in result["workloads"].items()}
     assert measured["own directory"]["calls"] < 5 * 3 * result["files"] <= measured["shared directory"]["calls"]

@@ -2,7 +2,7 @@
  * Makes a report out of rows that a test supplies, for jobs that are too large or too long to run. Reads
  * {"rows": [...], "reply": {...}} from standard input, and writes the JSON, the text and the page to its arguments.
  */
-#include "tools/report/model.h"
+#include "tools/stagectl/report/model.h"
 
 int main(int argc, char **argv)
 {

@@ -6,7 +6,7 @@
 
 #include <cmocka.h>
 
-#include "fs/base/counters.h"
+#include "fs/cluster/counters.h"
 
 #define HOUR_NS (3600 * NS_PER_S)
 

@@ -11,7 +11,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "fs/job/hosts.h"
+#include "fs/cluster/hosts.h"
 
 static void assert_hosts(struct host_list *list, const char *expected)
 {

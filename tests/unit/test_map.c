@@ -6,7 +6,7 @@
 
 #include <cmocka.h>
 
-#include "fs/data/map.h"
+#include "fs/client/map.h"
 
 #define NR_CHUNKS 64
 

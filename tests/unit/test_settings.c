@@ -8,10 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/job/address.h"
-#include "fs/job/launcher.h"
-#include "fs/job/paths.h"
-#include "fs/job/text.h"
+#include "fs/base/paths.h"
+#include "fs/base/text.h"
+#include "fs/cluster/address.h"
+#include "fs/cluster/launcher.h"
 
 static void sizes(void **state)
 {

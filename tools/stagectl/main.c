@@ -8,9 +8,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "fs/job/text.h"
+#include "fs/base/text.h"
 #include "tools/stagectl/command.h"
-#include "tools/stagectl/srun.h"
+#include "tools/stagectl/exec/srun.h"
 
 #define HELP_COLUMN 26
 #define FIRST_OPTION 256 /* above every short option */

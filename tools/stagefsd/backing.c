@@ -5,12 +5,12 @@
 #include <sys/stat.h>
 
 #include "fs/base/clock.h"
+#include "fs/base/paths.h"
 #include "fs/control/medium.h"
 #include "fs/control/server.h"
-#include "fs/job/paths.h"
-#include "staging/backing/backing.h"
 #include "staging/common/view.h"
 #include "staging/staging.h"
+#include "staging/writeback/backing.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"
 

@@ -10,7 +10,7 @@
 #include "fs/control/mounts.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
-#include "fs/data/store.h"
+#include "fs/node/store.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/kept.h"
 #include "tools/stagefsd/node.h"

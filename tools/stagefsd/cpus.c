@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/job/text.h"
+#include "fs/base/text.h"
 #include "tools/stagefsd/node.h"
 
 #define SET_BYTES CPU_ALLOC_SIZE(MAX_CPUS)

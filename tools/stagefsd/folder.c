@@ -7,11 +7,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/base/paths.h"
 #include "fs/control/medium.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
-#include "fs/job/paths.h"
-#include "fs/store/label.h"
+#include "fs/proto/superblock.h"
 #include "tools/stagefsd/node.h"
 
 static int check_base(const char *path, struct reason *why)

@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
+#include "fs/base/paths.h"
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
-#include "fs/job/paths.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/kept.h"
 #include "tools/stagefsd/node.h"

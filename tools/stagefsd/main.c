@@ -17,15 +17,15 @@
 #include <unistd.h>
 
 #include "fs/base/log.h"
-#include "fs/base/loop.h"
+#include "fs/cluster/launcher.h"
 #include "fs/control/lines.h"
 #include "fs/control/record.h"
 #include "fs/control/sealed.h"
 #include "fs/control/startup.h"
 #include "fs/control/tunnel.h"
-#include "fs/job/launcher.h"
+#include "fs/fuse/mount.h"
 #include "fs/launch/crew.h"
-#include "fs/mount/mount.h"
+#include "fs/loop/loop.h"
 #include "staging/rescue/rescue.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"

@@ -5,15 +5,15 @@
 #include <string.h>
 
 #include "fs/base/log.h"
-#include "fs/base/loop.h"
+#include "fs/base/paths.h"
 #include "fs/control/mounts.h"
 #include "fs/control/startup.h"
-#include "fs/data/store.h"
-#include "fs/job/paths.h"
-#include "fs/mount/mount.h"
-#include "staging/backing/backing.h"
-#include "staging/copies/copies.h"
+#include "fs/fuse/mount.h"
+#include "fs/loop/loop.h"
+#include "fs/node/store.h"
+#include "staging/prefetch/copies.h"
 #include "staging/staging.h"
+#include "staging/writeback/backing.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/places.h"
 

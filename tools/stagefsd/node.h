@@ -2,9 +2,9 @@
 #ifndef STAGEFS_STAGEFSD_NODE_H
 #define STAGEFS_STAGEFSD_NODE_H
 
+#include "fs/cluster/options.h"
 #include "fs/control/json.h"
 #include "fs/control/names.h"
-#include "fs/job/options.h"
 
 /* Until the "join" step only the main thread uses this, itself or through loop_call(); afterwards, fibers. */
 struct node {

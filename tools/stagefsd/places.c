@@ -8,10 +8,10 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
+#include "fs/base/paths.h"
 #include "fs/base/table.h"
+#include "fs/cluster/launcher.h"
 #include "fs/control/mounts.h"
-#include "fs/job/launcher.h"
-#include "fs/job/paths.h"
 #include "staging/common/path.h"
 
 #define TURN_NS (5 * NS_PER_S)

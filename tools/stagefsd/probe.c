@@ -11,11 +11,11 @@
 #include <liburing.h>
 #endif
 
-#include "fs/base/buffer.h"
 #include "fs/base/clock.h"
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
-#include "fs/mount/device.h"
+#include "fs/fuse/device.h"
+#include "fs/loop/buffer.h"
 #include "fs/net/fabric.h"
 #include "tools/stagefsd/node.h"
 

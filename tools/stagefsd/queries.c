@@ -4,15 +4,15 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/base/text.h"
+#include "fs/client/vfs.h"
 #include "fs/control/startup.h"
-#include "fs/data/copy_home.h"
-#include "fs/data/store.h"
-#include "fs/data/vfs.h"
-#include "fs/job/text.h"
-#include "fs/mount/mount.h"
+#include "fs/fuse/mount.h"
+#include "fs/meta/coherence/replica_holders.h"
 #include "fs/net/nodes.h"
 #include "fs/net/rpc.h"
 #include "fs/net/tcp.h"
+#include "fs/node/store.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"

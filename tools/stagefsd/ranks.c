@@ -2,13 +2,13 @@
  * "ranks": counts or signals what `stagectl run` started, on every host of the job but the one that asks.
  * "stopping": tells every node that it is being stopped, or that it has then ended well.
  */
-#include "fs/job/ranks.h"
+#include "fs/control/ranks.h"
 
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/job/job.h"
+#include "fs/cluster/job.h"
 #include "fs/meta/file.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"

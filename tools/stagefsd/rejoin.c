@@ -9,11 +9,11 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
+#include "fs/client/vfs.h"
+#include "fs/cluster/address.h"
 #include "fs/control/record.h"
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
-#include "fs/data/vfs.h"
-#include "fs/job/address.h"
 #include "fs/net/nodes.h"
 #include "tools/stagefsd/node.h"
 

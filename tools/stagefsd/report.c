@@ -9,11 +9,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/base/counters.h"
+#include "fs/cluster/counters.h"
 #include "fs/control/server.h"
-#include "fs/data/store.h"
+#include "fs/fuse/mount.h"
 #include "fs/meta/inode.h"
-#include "fs/mount/mount.h"
+#include "fs/node/store.h"
 #include "staging/staging.h"
 #include "tools/stagefsd/node.h"
 

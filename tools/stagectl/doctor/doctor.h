@@ -1,6 +1,6 @@
 /* The checks of `stagectl doctor`. Each adds what it finds to one list, and leaves the machine as it was. */
-#ifndef STAGEFS_STAGECTL_DOCTOR_H
-#define STAGEFS_STAGECTL_DOCTOR_H
+#ifndef STAGEFS_STAGECTL_DOCTOR_DOCTOR_H
+#define STAGEFS_STAGECTL_DOCTOR_DOCTOR_H
 
 #include "fs/base/util.h"
 #include "fs/control/json.h"

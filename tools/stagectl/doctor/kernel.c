@@ -8,7 +8,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "fs/job/text.h"
+#include "fs/base/text.h"
 #include "tools/stagectl/doctor/doctor.h"
 
 #define ENOUGH_FILES 4096

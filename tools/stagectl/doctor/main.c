@@ -6,9 +6,9 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include "tools/report/model.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/doctor/doctor.h"
+#include "tools/stagectl/report/model.h"
 
 enum {
 	DOCTOR_STORE,

@@ -8,11 +8,11 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "fs/base/paths.h"
+#include "fs/base/text.h"
+#include "fs/cluster/options.h"
 #include "fs/control/medium.h"
 #include "fs/control/mounts.h"
-#include "fs/job/options.h"
-#include "fs/job/paths.h"
-#include "fs/job/text.h"
 #include "tools/stagectl/doctor/doctor.h"
 
 #define LITTLE_ROOM_BYTES (1024 * MIB)

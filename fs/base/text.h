@@ -1,0 +1,39 @@
+/* Values as users type and read them: sizes, times, layouts, and words that go to a terminal or a shell. */
+#ifndef STAGEFS_BASE_TEXT_H
+#define STAGEFS_BASE_TEXT_H
+
+#include "fs/base/util.h"
+#include "fs/cluster/job.h"
+
+#define MAX_CPUS 8192
+
+/* Each returns 0, -EINVAL, or -ERANGE for a value that is too large. */
+int parse_count(const char *text, uint64_t most, uint64_t *count);
+/* "4096", "64M", "1.5T", "2GiB", "10kb": always in units of 1024. */
+int parse_size(const char *text, uint64_t *bytes);
+/* "80%", "12.5%": above 0, and at most 100. */
+int parse_share(const char *text, double *share);
+/* "10" and "10s", "500ms", "2m", "1.5h". */
+int parse_time(const char *text, int64_t *ns);
+/* "0,1", "48-51", "0-63:16": as taskset's --cpu-list. `cpus` has MAX_CPUS elements. */
+int parse_cpus(const char *text, bool *cpus);
+int parse_layout(const char *text, enum layout *layout);
+
+const char *layout_name(enum layout layout);
+
+struct size_text {
+	char text[16];
+};
+
+/* "512 B", "1.5 GiB". Use it in place: printf("%s", size_text(bytes).text). */
+struct size_text size_text(uint64_t bytes);
+
+/* These return text that the caller frees. */
+
+/* Control characters become \n, \x1b and so on, so that a name can neither forge a line nor steer a terminal. */
+char *printable(const char *text);
+/* One word for a POSIX shell, in quotes only if it needs them. */
+char *shell_quote(const char *word);
+char *replace_all(const char *text, const char *mark, const char *with);
+
+#endif

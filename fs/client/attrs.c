@@ -1,0 +1,220 @@
+/* The client's side of attributes, extended attributes and symbolic links. */
+#include <linux/limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/base/filetime.h"
+#include "fs/client/cache.h"
+#include "fs/client/handle.h"
+#include "fs/meta/inode.h"
+#include "fs/net/rpc.h"
+#include "fs/storage/load.h"
+#include "fs/storage/reclaim.h"
+
+#define HOME_WIDTH 16
+#define INODES_PER_CALL 4096
+
+static int ask_for_attr(uint64_t ino, enum op op, struct found *found)
+{
+	struct note_req note = note_take(ino);
+	struct stamp stamp = cache_stamp();
+	struct attr_rep rep;
+	int err = rpc_ask(ino_home(ino), op, &note, &rep);
+
+	if (err)
+		return err;
+	note_delivered(&note);
+	cache_put_attr(&rep, stamp, found);
+	return 0;
+}
+
+int vfs_getattr(uint64_t ino, struct found *found)
+{
+	return cache_get_attr(ino, found) && found->attr_until_ns ? 0 : ask_for_attr(ino, OP_GETATTR, found);
+}
+
+/* The kernel asks before each change in a directory just as it does for stat(), and home need not hear of that. */
+int vfs_stat(uint64_t ino, pid_t thread, struct found *found)
+{
+	if (cache_get_attr(ino, found) &&
+	    (found->attr_until_ns || (caller_needs_no_times(thread) && cache_get_attr(ino, found))))
+		return 0;
+	return ask_for_attr(ino, OP_STAT, found);
+}
+
+uint32_t vfs_mode_for_writing(struct handle *handle, uint32_t known_mode)
+{
+	struct open_file *file = handle->file;
+	struct found found;
+
+	if (!file->may_be_setid)
+		return known_mode;
+	file->may_be_setid = false;
+	if (!vfs_getattr(file->ino, &found))
+		return found.attr.mode;
+	file->may_be_setid = true;
+	return known_mode | S_ISUID;
+}
+
+int vfs_getattr_settled(uint64_t ino, struct found *found)
+{
+	return ask_for_attr(ino, OP_GETATTR_SETTLED, found);
+}
+
+struct wanted {
+	uint64_t ino;
+	struct found *found;
+};
+
+/* Runs of `wanted` that have one home. */
+struct batch {
+	const struct wanted *wanted;
+	size_t count;
+};
+
+static int by_ino(const void *a, const void *b)
+{
+	uint64_t left = ((const struct wanted *)a)->ino, right = ((const struct wanted *)b)->ino;
+
+	return (left > right) - (left < right);
+}
+
+static int get_batch(void *arg, size_t index)
+{
+	const struct batch *batch = (const struct batch *)arg + index;
+	uint64_t *inos = xcalloc(batch->count, sizeof(*inos));
+	struct attr_rep *reps = xcalloc(batch->count, sizeof(*reps));
+	struct rpc call = { .in = inos, .in_len = batch->count * sizeof(*inos), .out = reps };
+	struct stamp stamp = cache_stamp();
+
+	call.out_cap = batch->count * sizeof(*reps);
+	for (size_t i = 0; i < batch->count; i++)
+		inos[i] = batch->wanted[i].ino;
+	if (!rpc_call(ino_home(inos[0]), OP_GETATTR_MANY, &call))
+		for (size_t i = 0; i < batch->count; i++)
+			cache_put_attr(&reps[i], stamp, batch->wanted[i].found);
+	free(reps);
+	free(inos);
+	return 0;
+}
+
+void vfs_getattr_many(const uint64_t *inos, size_t count, struct found *found)
+{
+	struct wanted *wanted = xcalloc(count, sizeof(*wanted));
+	struct batch *batches = xcalloc(count, sizeof(*batches));
+	size_t nr_wanted = 0, nr_batches = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		found[i] = (struct found){ 0 };
+		/* Only a call of its own carries the note of our last write. */
+		if (note_take(inos[i]).written_ns)
+			vfs_getattr(inos[i], &found[i]);
+		else
+			wanted[nr_wanted++] = (struct wanted){ inos[i], &found[i] };
+	}
+	qsort(wanted, nr_wanted, sizeof(*wanted), by_ino);
+	for (size_t i = 0; i < nr_wanted; i++) {
+		if (!i || ino_home(wanted[i].ino) != ino_home(wanted[i - 1].ino) ||
+		    batches[nr_batches - 1].count == INODES_PER_CALL)
+			batches[nr_batches++].wanted = &wanted[i];
+		batches[nr_batches - 1].count++;
+	}
+	fiber_each(nr_batches, HOME_WIDTH, get_batch, batches);
+	/* A lease from one home may have been recalled while another answered. */
+	for (size_t i = 0; i < count; i++) {
+		struct found cached;
+
+		if (!cache_get_attr(inos[i], &cached) || cached.attr_until_ns != found[i].attr_until_ns)
+			found[i].attr_until_ns = 0;
+	}
+	free(batches);
+	free(wanted);
+}
+
+int vfs_setattr(enum origin origin, uint64_t ino, const struct attr_change *change, struct found *found)
+{
+	const struct setattr_req req = { .note = note_take(ino),
+					 .change = *change,
+					 .from_kernel = origin == FROM_KERNEL };
+	struct attr_rep rep;
+	struct stamp stamp;
+	struct found unused;
+	int err;
+
+	cache_drop_attr(ino);
+	stamp = cache_stamp();
+	do
+		err = rpc_ask(ino_home(ino), OP_SETATTR, &req, &rep);
+	while (err == -ENODATA && !(err = load_for_writing(ino, change->size)));
+	if (!err) {
+		note_delivered(&req.note);
+		filetime_catch_up(rep.attr.ctime_ns);
+		cache_put_attr(&rep, stamp, found ? found : &unused);
+	}
+	/* The truncation may still be completed, and later writes must come after it: they ask home first. */
+	if (err == -EIO && change->what & SET_SIZE && open_file_find(ino))
+		map_forget(&open_file_find(ino)->map);
+	/* A request that ran beside this one may bring what was there before. */
+	cache_drop_attr(ino);
+	return err;
+}
+
+int vfs_getxattr(uint64_t ino, const char *name, void *value, size_t size)
+{
+	const struct xattr_req req = { .ino = ino, .name_len = (uint32_t)strlen(name) };
+	struct rpc call = { .req = &req, .in = name, .in_len = req.name_len, .out = value };
+
+	call.out_cap = MIN(size, XATTR_SIZE_MAX);
+	return rpc_call(ino_home(ino), OP_GETXATTR, &call);
+}
+
+int vfs_readlink(uint64_t ino, char *target)
+{
+	int len = vfs_getxattr(ino, XATTR_TARGET, target, PATH_MAX - 1);
+
+	if (len >= 0)
+		target[len] = '\0';
+	return len == -ENODATA ? -EINVAL : len;
+}
+
+int vfs_listxattr(uint64_t ino, char *names, size_t size)
+{
+	const struct ino_req req = { ino };
+	struct rpc call = { .req = &req, .out = names, .out_cap = MIN(size, XATTR_LIST_MAX) };
+
+	return rpc_call(ino_home(ino), OP_LISTXATTR, &call);
+}
+
+static int change_xattr(struct xattr_req req, const char *name, const void *value, size_t size)
+{
+	struct rpc call = { .req = &req, .in_len = strlen(name) + size };
+	char *payload;
+	int err;
+
+	if (size > XATTR_SIZE_MAX)
+		return -E2BIG;
+	req.name_len = (uint32_t)strlen(name);
+	call.in = payload = xmalloc(call.in_len + 1);
+	memcpy(payload, name, req.name_len + 1);
+	if (size)
+		memcpy(payload + req.name_len, value, size);
+	err = room_call(ino_home(req.ino), OP_SETXATTR, &call);
+	cache_drop_attr(req.ino);
+	free(payload);
+	return err;
+}
+
+int vfs_setxattr(enum origin origin, uint64_t ino, const char *name, const void *value, size_t size, int flags)
+{
+	const struct xattr_req req = { .ino = ino, .flags = (uint32_t)flags, .from_kernel = origin == FROM_KERNEL };
+
+	return change_xattr(req, name, value, size);
+}
+
+int vfs_removexattr(enum origin origin, uint64_t ino, const char *name)
+{
+	const struct xattr_req req = { .ino = ino, .from_kernel = origin == FROM_KERNEL, .remove = true };
+
+	return change_xattr(req, name, NULL, 0);
+}

@@ -1,0 +1,57 @@
+/* This node's side of keeping kernels' sizes true: see fs/meta/coherence/growth.h, and fs/proto/grant.h for inflation.
+ */
+#ifndef STAGEFS_CLIENT_GROWTH_H
+#define STAGEFS_CLIENT_GROWTH_H
+
+#include "fs/proto/protocol.h"
+
+struct handle;
+struct open_file;
+
+struct growth {
+	/* Lower bounds, which a new generation voids. */
+	uint32_t generation;
+	uint64_t least;	       /* of the file's size */
+	uint64_t raised;       /* of our kernel's */
+	uint64_t reported;     /* of all other kernels' */
+	uint64_t append_floor; /* of the offset that our kernel gives its next append */
+	/* Growth is reported while the two counts differ. */
+	uint64_t times_shared, times_unshared;
+	unsigned int nr_kernel_handles;
+	bool inflated; /* granted writes extend the file without a note */
+	bool was_deflated;
+	unsigned int notes_awaited; /* before it may be inflated again */
+};
+
+/* What a write did. */
+struct extension {
+	uint64_t end;
+	uint32_t generation; /* growth_generation() from before it */
+	bool seen_by_kernel; /* which takes `end` from our reply */
+};
+
+void growth_serve_node(void);
+
+/* After every write. Returns once each kernel that has the file open knows that it reaches that far. */
+int growth_wrote(struct open_file *file, struct extension write);
+/* The same for passthrough writes, at a close or fsync(). */
+int growth_report_unseen(struct open_file *file);
+/* A write that ends at or before this extends no kernel's size. */
+uint64_t growth_known_everywhere(struct open_file *file);
+
+/* The file is open in another node's kernel. Does not wait, nor do those below. */
+void growth_share(struct open_file *file);
+bool growth_is_shared(const struct open_file *file);
+uint32_t growth_generation(struct open_file *file);
+/* At an open, after which the kernel has that size too. */
+void growth_learn(struct open_file *file, uint32_t generation, uint64_t least);
+/* For each of the kernel's handles. */
+void growth_opened(struct open_file *file, bool empties);
+void growth_closed(struct open_file *file);
+/* Home may have been unable to tell us of changes. */
+void growth_distrust(struct open_file *file);
+bool growth_may_inflate(const struct open_file *file);
+/* Whether the offset comes from an inflated size, and so means the end of the file. */
+bool growth_is_inflated_end(const struct handle *handle, uint64_t offset);
+
+#endif

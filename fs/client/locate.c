@@ -1,0 +1,133 @@
+#include "fs/client/locate.h"
+
+#include "fs/client/session.h"
+#include "fs/meta/layout/claim.h"
+#include "fs/storage/disk.h"
+#include "fs/storage/load.h"
+#include "fs/storage/reclaim.h"
+#include "fs/storage/space.h"
+
+/* A claim's reply has room for every chunk of it, and for those that a stripe adds. */
+#define EXTENTS_PER_REPLY (MAX_CLAIM_CHUNKS + 32)
+
+static void cut_piece(const struct open_file *file, uint64_t offset, uint64_t len, uint64_t end_chunk, uint32_t site,
+		      struct piece *piece)
+{
+	piece->node = site == NO_SITE ? NO_NODE : site_is_backing(site) ? BACKING_NODE : site_node(site);
+	piece->edition = site_edition(site);
+	piece->req = (struct part_req){
+		.ino = file->ino,
+		.offset = offset,
+		.len = MIN(len, end_chunk * CHUNK_BYTES - offset),
+		.generation = file->map.generation,
+		.disk = (uint16_t)site_disk(site),
+	};
+}
+
+int locate(struct open_file *file, uint64_t offset, uint64_t len, struct piece *piece)
+{
+	const struct map_req req = { file->ino, offset / CHUNK_BYTES };
+	struct extent extents[EXTENTS_PER_REPLY];
+	struct map_rep rep;
+	struct rpc call = { .req = &req, .rep = &rep, .out = extents, .out_cap = sizeof(extents) };
+
+	while (!map_find(&file->map, req.first, &extents[0])) {
+		int err = rpc_call(ino_home(file->ino), OP_MAP, &call);
+
+		if (err)
+			return err;
+		if (!map_learn(&file->map, rep.generation, extents, call.out_len / sizeof(extents[0]), false))
+			continue;
+		if (!call.out_len || extents[0].first > req.first)
+			extents[0] =
+				(struct extent){ 0, call.out_len ? extents[0].first : FILE_MAX_CHUNKS, NO_SITE, 0 };
+		break;
+	}
+	cut_piece(file, offset, len, extents[0].end, extents[0].site, piece);
+	return 0;
+}
+
+/* With the file's gate held. Claims nothing if `len` is 0. -ENODATA: the first chunk must be loaded. */
+static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t disk)
+{
+	struct claim_req req = { .ino = file->ino, .disk = disk };
+	struct extent extents[EXTENTS_PER_REPLY];
+	struct map_rep rep;
+	struct rpc call = { .req = &req, .rep = &rep, .out = extents, .out_cap = sizeof(extents) };
+	int err;
+
+	if (len) {
+		req.first = offset / CHUNK_BYTES;
+		req.end = MIN(chunks_for(offset + len), req.first + (disk == NO_SITE ? 1 : MAX_CLAIM_CHUNKS));
+		req.ahead = map_plan_ahead(&file->map, req.first, req.end);
+	}
+	req.unused_chunks = map_give_back(&file->map);
+	err = session_call(file, OP_CLAIM, &call);
+	if (err)
+		return err;
+	file->is_writer = true;
+	if (rep.watched)
+		open_file_watched(file);
+	if (rep.shared)
+		growth_share(file);
+	map_learn(&file->map, rep.generation, extents, call.out_len / sizeof(extents[0]), true);
+	return len && call.out_len && site_is_backing(extents[0].site) ? -ENODATA : 0;
+}
+
+int become_writer(struct open_file *file)
+{
+	int err, seen = 0;
+
+	if (file->is_writer)
+		return session_check(file);
+	do {
+		gate_lock(&file->gate);
+		err = file->is_writer ? 0 : claim(file, 0, 0, 0);
+		gate_unlock(&file->gate);
+	} while (room_retry(ino_home(file->ino), err, &seen));
+	return err;
+}
+
+int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, struct piece *piece)
+{
+	uint64_t chunk = offset / CHUNK_BYTES;
+	struct extent extent;
+	int lapsed = file->is_writer ? session_check(file) : 0;
+	int seen = 0;
+
+	if (lapsed)
+		return lapsed;
+	while (!file->is_writer || !map_find(&file->map, chunk, &extent)) {
+		uint32_t disk = disk_next(MIN(len, CHUNK_BYTES));
+		int err = 0;
+
+		/* What was just removed here should make room here, rather than send new data away. */
+		if (disk == NO_SITE) {
+			space_reclaim_here();
+			room_make(NO_SITE, MIN(len, CHUNK_BYTES));
+			disk = disk_next(MIN(len, CHUNK_BYTES));
+		}
+		gate_lock(&file->gate);
+		if (!file->is_writer || !map_find(&file->map, chunk, &extent))
+			err = claim(file, offset, len, disk);
+		gate_unlock(&file->gate);
+		if (err == -ENODATA)
+			err = load_for_writing(file->ino, offset);
+		if (err && !room_retry(ino_home(file->ino), err, &seen))
+			return err;
+	}
+	cut_piece(file, offset, len, extent.end, extent.site, piece);
+	map_use(&file->map, chunk, chunks_for(offset + piece->req.len));
+	return 0;
+}
+
+int piece_call(struct open_file *file, const struct piece *piece, enum op op, struct rpc *call)
+{
+	int result;
+
+	call->req = &piece->req;
+	result = rpc_call(piece->node, op, call);
+	if (result == -ESTALE && file->map.generation == piece->req.generation)
+		map_forget(&file->map);
+	return result;
+}

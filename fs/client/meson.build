@@ -1,0 +1,6 @@
+client_lib = static_library('stagefs-client',
+  'attrs.c', 'backing_readahead.c', 'cache.c', 'caller.c', 'fill.c', 'grant.c', 'growth.c', 'handle.c', 'locate.c',
+  'lookup.c', 'map.c', 'mapping.c', 'names.c', 'read.c', 'readahead.c', 'revoke.c', 'session.c', 'twins.c', 'txn.c',
+  'write.c',
+  dependencies: proto_dep)
+client_dep = declare_dependency(link_with: client_lib, dependencies: proto_dep)

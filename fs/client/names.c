@@ -1,0 +1,362 @@
+/* The client's side of changing names: each call becomes the steps of one change (fs/client/txn.h). */
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/base/filetime.h"
+#include "fs/client/cache.h"
+#include "fs/client/kernel.h"
+#include "fs/client/lookup.h"
+#include "fs/client/txn.h"
+#include "fs/meta/names/orphan.h"
+#include "fs/net/rpc.h"
+#include "fs/storage/disk.h"
+#include "fs/storage/reclaim.h"
+
+/* How often a change is planned again because an entry changed after it was looked up. */
+#define MAX_PLANS 1000
+/* No real tree is this deep: it would be a loop in a damaged store. */
+#define MAX_DEPTH 1000000
+
+static void set_entry(struct txn *txn, uint64_t dir, const char *name, struct lookup_rep old, struct lookup_rep new)
+{
+	struct step *step = txn_add(txn, STEP_ENTRY, dir, name, new.ino);
+
+	step->type = new.type;
+	step->old_ino = old.ino;
+	step->old_type = old.type;
+}
+
+/* Home does not recall from the node whose kernel asked, so that node forgets what the change touches by itself. */
+static void forget_touched(const struct txn *txn, bool done)
+{
+	for (size_t i = 0; i < txn->nr_steps; i++) {
+		const struct step *step = &txn->steps[i];
+
+		if (step->kind != STEP_ENTRY)
+			cache_drop_attr(step->ino);
+		else if (step_changes_links(step))
+			cache_drop_attr(step->dir);
+		else if (done)
+			cache_touch_dir(step->dir, txn->time_ns);
+	}
+}
+
+static int run_once(struct txn *txn)
+{
+	const struct step *first = &txn->steps[0];
+	struct stamp stamp;
+	int err;
+
+	for (size_t i = 0; i < txn->nr_steps; i++)
+		if (txn->steps[i].kind == STEP_ENTRY && txn->from_kernel)
+			cache_drop_name(txn->steps[i].dir, txn->steps[i].name, true);
+	stamp = cache_stamp();
+	err = txn_run(txn);
+	stamp.until_ns = txn->name_until_ns;
+	forget_touched(txn, !err);
+	if (!err && first->ino && txn->name_until_ns)
+		cache_put_name(first->dir, first->name, &(struct lookup_rep){ first->ino, first->type, true }, stamp);
+	for (size_t i = 0; i < txn->nr_steps; i++) {
+		const struct step *step = &txn->steps[i];
+
+		/* A lookup that ran beside the change may have cached what was there before. */
+		if (step->kind == STEP_ENTRY && step->old_ino &&
+		    (err || i || !step->ino || !vfs_name_until_ns(step->dir, step->name, step->ino)))
+			cache_drop_name(step->dir, step->name, err || step->ino);
+	}
+	return err;
+}
+
+static int run(struct txn *txn)
+{
+	int seen[MAX_STEPS] = { 0 };
+	bool again;
+	int err;
+
+	do {
+		err = run_once(txn);
+		again = false;
+		for (size_t i = 0; i < txn->nr_steps; i++)
+			again |= room_retry(step_node(&txn->steps[i]), err, &seen[i]);
+	} while (again);
+	return err;
+}
+
+static int check_new(const char *name, const struct new_inode *what)
+{
+	if (S_ISLNK(what->mode) && (!what->target || !*what->target))
+		return -ENOENT;
+	if (S_ISLNK(what->mode) && strlen(what->target) >= PATH_MAX)
+		return -ENAMETOOLONG;
+	return check_name(name);
+}
+
+static void shape(struct inode *inode, const struct attr *dir, const char *name, const struct new_inode *what)
+{
+	struct attr *attr = &inode->attr;
+
+	attr->parent = dir->ino;
+	attr->mode = what->mode & ~what->umask;
+	attr->marks = what->is_copy ? 0 : MARK_MADE | (what->mode & what->umask & MARK_UMASK);
+	attr->nlink = 1;
+	attr->uid = what->uid;
+	attr->gid = dir->mode & S_ISGID ? dir->gid : what->gid;
+	attr->rdev = what->rdev;
+	attr->layout = dir->layout;
+	attr->version = 1;
+	attr->atime_ns = attr->mtime_ns = attr->ctime_ns = inode->mtime_set_ns = realtime_ns();
+	if (S_ISDIR(what->mode)) {
+		attr->mode |= dir->mode & S_ISGID;
+		attr->nlink = 2;
+		attr->size = DIR_BYTES;
+	} else if (S_ISLNK(what->mode)) {
+		attr->size = strlen(what->target);
+	} else if (S_ISREG(what->mode) && !job.backing_path &&
+		   (dir->layout == LAYOUT_LOCAL || job.nr_nodes * job.nr_disks == 1)) {
+		uint32_t disk = job.nr_disks > 1 ? disk_next(CHUNK_BYTES) : 0;
+
+		inode->flags = INODE_AT_HOME;
+		inode->disk = disk == NO_SITE ? 0 : (uint16_t)disk;
+	}
+	inode->name_len = (uint32_t)strlen(name);
+	memcpy(inode->name, name, inode->name_len);
+}
+
+int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct new_inode *what, struct found *found)
+{
+	struct newborn newborn = { .target = S_ISLNK(what->mode) ? what->target : NULL };
+	struct txn txn = { .newborn = &newborn, .from_kernel = origin == FROM_KERNEL };
+	uint64_t ino;
+	int err = check_new(name, what);
+
+	/* Its times are of no use here. */
+	if (!err && !cache_get_attr(dir, found))
+		err = vfs_getattr(dir, found);
+	if (err)
+		return err == -ESTALE ? -ENOENT : err;
+	ino = newborn.inode.attr.ino = inode_next_number();
+	if (!ino)
+		return -ENOSPC;
+	shape(&newborn.inode, &found->attr, name, what);
+	set_entry(&txn, dir, name, (struct lookup_rep){ 0 },
+		  (struct lookup_rep){ .ino = ino, .type = what->mode & S_IFMT });
+	txn_add(&txn, STEP_NEW, dir, name, ino);
+	err = run(&txn);
+	if (err)
+		return err;
+	filetime_catch_up(newborn.inode.attr.ctime_ns);
+	/* No lease on the attributes: the first write would only have to recall it. */
+	*found = (struct found){ .attr = newborn.inode.attr, .name_until_ns = vfs_name_until_ns(dir, name, ino) };
+	return 0;
+}
+
+int vfs_make_unnamed(uint64_t dir, const struct new_inode *what, struct found *found)
+{
+	struct inode inode = { 0 };
+	int seen = 0, err = vfs_getattr(dir, found);
+
+	if (err || !found->attr.nlink)
+		return err && err != -ESTALE ? err : -ENOENT;
+	inode.attr.ino = inode_next_number();
+	if (!inode.attr.ino)
+		return -ENOSPC;
+	shape(&inode, &found->attr, "", what);
+	inode.attr.nlink = 0;
+	do
+		err = orphan_make(&inode);
+	while (room_retry(job.self, err, &seen));
+	*found = (struct found){ .attr = inode.attr };
+	return err;
+}
+
+int vfs_link(enum origin origin, uint64_t ino, uint64_t dir, const char *name, struct found *found)
+{
+	struct txn txn = { .from_kernel = origin == FROM_KERNEL };
+	int err = check_name(name);
+
+	if (!err)
+		err = vfs_getattr(ino, found);
+	if (!err) {
+		set_entry(&txn, dir, name, (struct lookup_rep){ 0 },
+			  (struct lookup_rep){ .ino = ino, .type = found->attr.mode & S_IFMT });
+		txn_add(&txn, STEP_LINK, dir, name, ino);
+		err = run(&txn);
+	}
+	if (!err)
+		err = vfs_getattr(ino, found);
+	if (!err)
+		found->name_until_ns = vfs_name_until_ns(dir, name, ino);
+	return err == -ESTALE ? -ENOENT : err;
+}
+
+/* The change then checks that the entry is still `ino`. -ESTALE if that has gone already. */
+static int check_sticky(uid_t caller, uint64_t dir, uint64_t ino)
+{
+	const struct ino_req req = { ino };
+	struct attr_rep rep;
+	struct found found;
+	int err;
+
+	if (!caller || !ino)
+		return 0;
+	err = vfs_getattr(dir, &found);
+	if (err || !(found.attr.mode & S_ISVTX) || found.attr.uid == caller)
+		return err == -ESTALE ? -ENOENT : err;
+	err = rpc_ask(ino_home(ino), OP_GETATTR_RECORDED, &req, &rep);
+	return err || rep.attr.uid == caller ? err : -EPERM;
+}
+
+/* With `only`, removes the name only if it is that inode at that version. */
+static int remove_name(uid_t caller, enum origin origin, uint64_t dir, const char *name, bool directory,
+		       const struct attr *only)
+{
+	int err = check_name(name);
+
+	for (int plans = 0; (!plans && !err) || (err == -ESTALE && plans < MAX_PLANS); plans++) {
+		struct txn txn = { .from_kernel = origin == FROM_KERNEL };
+		struct lookup_rep old;
+
+		/* The change checks the entry, so for a plain file the one that the kernel just looked up will do. */
+		if (plans || directory || only || caller || !cache_guess_name(dir, name, &old) || S_ISDIR(old.type))
+			err = find_entry(dir, name, &old);
+		if (err)
+			break;
+		if (only && old.ino != only->ino)
+			return -EBUSY;
+		if (S_ISDIR(old.type) != directory)
+			return directory ? -ENOTDIR : -EISDIR;
+		err = check_sticky(caller, dir, old.ino);
+		if (err)
+			continue;
+		set_entry(&txn, dir, name, old, (struct lookup_rep){ 0 });
+		txn_add(&txn, STEP_UNLINK, 0, NULL, old.ino)->only_version = only ? only->version : 0;
+		err = run(&txn);
+	}
+	return err;
+}
+
+int vfs_unlink(enum origin origin, uint64_t dir, const char *name)
+{
+	return remove_name(0, origin, dir, name, false, NULL);
+}
+
+int vfs_rmdir(enum origin origin, uint64_t dir, const char *name)
+{
+	return remove_name(0, origin, dir, name, true, NULL);
+}
+
+int vfs_remove_for(uid_t caller, enum origin origin, uint64_t dir, const char *name, bool directory)
+{
+	return remove_name(caller, origin, dir, name, directory, NULL);
+}
+
+int vfs_unlink_unchanged(uint64_t dir, const char *name, uint64_t ino, uint64_t version)
+{
+	return version ? remove_name(0, FROM_DAEMON, dir, name, false, &(struct attr){ .ino = ino, .version = version })
+		       : -EBUSY;
+}
+
+/* -EINVAL if `dir` is `moved` or lies below it. */
+static int check_not_below(uint64_t dir, uint64_t moved)
+{
+	for (int depth = 0; depth < MAX_DEPTH; depth++) {
+		const struct ino_req req = { dir };
+		struct number_rep parent;
+		int err;
+
+		if (dir == moved || dir == ROOT_INO)
+			return dir == moved ? -EINVAL : 0;
+		err = rpc_ask(ino_home(dir), OP_PARENT, &req, &parent);
+		if (err)
+			return err == -ESTALE ? -ENOENT : err;
+		dir = parent.value;
+	}
+	return -ELOOP;
+}
+
+static int check_no_loop(const struct txn *txn)
+{
+	int err = 0;
+
+	for (size_t i = 0; i < txn->nr_steps && !err; i++)
+		if (txn->steps[i].kind == STEP_ENTRY && S_ISDIR(txn->steps[i].type))
+			err = check_not_below(txn->steps[i].dir, txn->steps[i].ino);
+	return err;
+}
+
+struct renaming {
+	uint64_t dir, new_dir;
+	const char *name, *new_name;
+	unsigned int flags;
+	uid_t caller;
+};
+
+static int check_target(unsigned int flags, struct lookup_rep source, struct lookup_rep target)
+{
+	if (flags & RENAME_EXCHANGE)
+		return target.ino ? 0 : -ENOENT;
+	if (target.ino && flags & RENAME_NOREPLACE)
+		return -EEXIST;
+	if (target.ino && S_ISDIR(source.type) != S_ISDIR(target.type))
+		return S_ISDIR(source.type) ? -ENOTDIR : -EISDIR;
+	return 0;
+}
+
+static int rename_once(enum origin origin, const struct renaming *names)
+{
+	struct txn txn = { .from_kernel = origin == FROM_KERNEL };
+	bool exchange = names->flags & RENAME_EXCHANGE;
+	struct lookup_rep source, target = { 0 };
+	int err = find_entry(names->dir, names->name, &source);
+
+	if (err)
+		return err;
+	err = find_entry(names->new_dir, names->new_name, &target);
+	if (!err || err == -ENOENT)
+		err = check_target(names->flags, source, target);
+	/* Either both are links to one file, or another node moved it from one to the other between our lookups. */
+	if (!err && source.ino == target.ino) {
+		err = find_entry(names->dir, names->name, &source);
+		return err || source.ino == target.ino ? err : -ESTALE;
+	}
+	if (!err)
+		err = check_sticky(names->caller, names->dir, source.ino);
+	if (!err)
+		err = check_sticky(names->caller, names->new_dir, target.ino);
+	if (err)
+		return err;
+	set_entry(&txn, names->new_dir, names->new_name, target, source);
+	set_entry(&txn, names->dir, names->name, source, exchange ? target : (struct lookup_rep){ 0 });
+	txn_add(&txn, STEP_MOVE, names->new_dir, names->new_name, source.ino);
+	if (target.ino)
+		txn_add(&txn, exchange ? STEP_MOVE : STEP_UNLINK, names->dir, exchange ? names->name : NULL,
+			target.ino);
+	if (names->dir != names->new_dir && (S_ISDIR(source.type) || S_ISDIR(target.type)))
+		txn.check_move = check_no_loop;
+	err = run(&txn);
+	return err == -EEXIST ? -ESTALE : err;
+}
+
+int vfs_rename(enum origin origin, uint64_t dir, const char *name, uint64_t new_dir, const char *new_name,
+	       unsigned int flags)
+{
+	return vfs_rename_for(0, origin, dir, name, new_dir, new_name, flags);
+}
+
+int vfs_rename_for(uid_t caller, enum origin origin, uint64_t dir, const char *name, uint64_t new_dir,
+		   const char *new_name, unsigned int flags)
+{
+	const struct renaming names = { dir, new_dir, name, new_name, flags, caller };
+	int err = check_name(name);
+
+	if (!err)
+		err = check_name(new_name);
+	if (err || (flags && flags != RENAME_NOREPLACE && flags != RENAME_EXCHANGE))
+		return err ? err : -EINVAL;
+	err = -ESTALE;
+	for (int plans = 0; err == -ESTALE && plans < MAX_PLANS; plans++)
+		err = rename_once(origin, &names);
+	return err;
+}

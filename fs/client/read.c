@@ -1,0 +1,194 @@
+/*
+ * Reading, and finding data and holes.
+ *
+ * What an owner does not have is either a hole or beyond the end, and only the size tells which. The size must be
+ * known before the read that comes up short: else a write between the two would be read as zeros.
+ */
+#include <string.h>
+#include <unistd.h>
+
+#include "fs/client/cache.h"
+#include "fs/client/locate.h"
+#include "fs/cluster/counters.h"
+#include "fs/meta/backing.h"
+#include "fs/storage/load.h"
+#include "fs/storage/replicas.h"
+
+#define SPARE_LOADS 4
+
+/* A size, and the generation in which it holds. */
+struct known_size {
+	bool valid;
+	uint64_t bytes;
+	uint32_t generation;
+};
+
+static struct known_size take_size(struct open_file *file, const struct attr *attr)
+{
+	map_learn(&file->map, attr->generation, NULL, 0, false);
+	return (struct known_size){ true, attr->size, attr->generation };
+}
+
+static int ask_size(struct open_file *file, struct known_size *size)
+{
+	struct found found;
+	int err = vfs_getattr(file->ino, &found);
+
+	/* A spill raises the generation without a recall, and leaves the size as it is. */
+	if (!err && found.attr.generation < file->map.generation) {
+		cache_drop_attr(file->ino);
+		err = vfs_getattr(file->ino, &found);
+	}
+	if (!err)
+		*size = take_size(file, &found.attr);
+	return err;
+}
+
+/* Gives -ESTALE when the piece is to be located again. `loads_left` bounds the race with eviction. */
+static int read_from_backing(struct piece *piece, void *buffer, int *loads_left)
+{
+	const uint64_t chunk = piece->req.offset / CHUNK_BYTES;
+	int err = (*loads_left)-- > 0 ? load_chunks(piece->req.ino, chunk, chunk + 1) : -ENOSPC;
+
+	/* A store that is full, failing or held to `ulimit -f` need not keep anyone from reading. */
+	if (err != -ENOSPC && err != -EROFS && err != -EFBIG)
+		return err ? err : -ESTALE;
+	*loads_left = 0;
+	piece->req.len = MIN(piece->req.len, CHUNK_BYTES - piece->req.offset % CHUNK_BYTES);
+	return load_past_store(piece->req.ino, buffer, piece->req.len, piece->req.offset);
+}
+
+static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset,
+			  int loads_left)
+{
+	struct known_size size = { 0 };
+	struct found found;
+	size_t done = 0;
+
+	if (offset >= FILE_MAX_BYTES)
+		return 0;
+	len = MIN(len, FILE_MAX_BYTES - offset);
+	copy_renew(file->ino);
+	if (cache_get_attr(file->ino, &found))
+		size = take_size(file, &found.attr);
+	for (int remaps = 0; done < len && (!size.valid || offset + done < size.bytes);) {
+		uint64_t at = offset + done, want = MIN(len - done, size.valid ? size.bytes - at : len);
+		struct rpc call = { .out = (char *)buffer + done };
+		struct piece piece;
+		int got = (int)copy_read(file->ino, call.out, want, at);
+
+		if (got) {
+			counters_piece(from_kernel, false, false, got);
+			done += (size_t)got;
+			continue;
+		}
+		got = locate(file, at, MIN(want, CHUNK_BYTES), &piece);
+		call.out_cap = got ? 0 : piece.req.len;
+		if (!got && piece.node == BACKING_NODE)
+			got = read_from_backing(&piece, call.out, &loads_left);
+		else if (!got && piece.node != NO_NODE)
+			got = piece_call(file, &piece, OP_PART_READ, &call);
+		if (got < 0 && (got != -ESTALE || !call.out_cap || ++remaps > MAX_REMAPS))
+			return got;
+		counters_piece(from_kernel, false, piece.node != job.self, got);
+		size.valid &= got >= 0 && size.generation == piece.req.generation;
+		done += (size_t)MAX(got, 0);
+		if (got < 0 || (size_t)got == piece.req.len)
+			continue;
+		if (size.valid) {
+			memset((char *)buffer + done, 0, piece.req.len - (size_t)got);
+			done += piece.req.len - (size_t)got;
+		} else if ((got = ask_size(file, &size))) {
+			return got;
+		}
+	}
+	return (ssize_t)done;
+}
+
+ssize_t open_file_read(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset)
+{
+	return read_range(file, from_kernel, buffer, len, offset,
+			  SPARE_LOADS + (int)MIN(chunks_for(len), MAX_REMAPS / 2));
+}
+
+ssize_t vfs_read_in_passing(struct handle *handle, void *buffer, size_t len, uint64_t offset)
+{
+	return read_range(handle->file, false, buffer, len, offset, 0);
+}
+
+ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offset)
+{
+	return open_file_read(handle->file, handle->from_kernel, buffer, len, offset);
+}
+
+static int seek_in_backing(const struct piece *piece, int whence, uint64_t *found)
+{
+	int64_t result =
+		backing_hooks ? backing_hooks->seek(piece->req.ino, piece->edition, piece->req.offset, whence) : -EIO;
+
+	*found = (uint64_t)result;
+	return result == -EAGAIN ? -ESTALE : (int)MIN(result, 0);
+}
+
+int64_t vfs_seek(struct handle *handle, uint64_t offset, int whence)
+{
+	struct open_file *file = handle->file;
+	struct known_size size;
+	int err = whence == SEEK_DATA || whence == SEEK_HOLE ? ask_size(file, &size) : -EINVAL;
+
+	if (err || offset >= size.bytes)
+		return err ? err : -ENXIO;
+	for (int remaps = 0; offset < size.bytes;) {
+		struct part_rep found = { 0 };
+		struct rpc call = { .rep = &found };
+		struct piece piece;
+		uint64_t end;
+
+		err = locate(file, offset, size.bytes - offset, &piece);
+		if (err)
+			return err;
+		end = offset + piece.req.len;
+		piece.req.action = whence == SEEK_DATA ? PART_SEEK_DATA : PART_SEEK_HOLE;
+		if (piece.node == NO_NODE)
+			found.value = whence == SEEK_DATA ? end : offset;
+		else if (piece.node == BACKING_NODE)
+			err = seek_in_backing(&piece, whence, &found.value);
+		else
+			err = piece_call(file, &piece, OP_PART, &call);
+		if (err && (err != -ESTALE || ++remaps > MAX_REMAPS))
+			return err;
+		if (!err && found.value < end)
+			return (int64_t)found.value;
+		offset = err ? offset : end;
+	}
+	return whence == SEEK_DATA ? -ENXIO : (int64_t)size.bytes;
+}
+
+int vfs_extents(uint64_t ino, uint64_t first, struct extent *extents, size_t most)
+{
+	const struct map_req req = { ino, first };
+	struct rpc call = { .req = &req, .out = extents, .out_cap = MIN(most * sizeof(*extents), CHUNK_BYTES) };
+	struct found found;
+	size_t count = 0;
+	int err = vfs_getattr(ino, &found);
+
+	if (!err)
+		err = rpc_call(ino_home(ino), OP_MAP, &call);
+	if (err)
+		return err;
+	/* Claims can reach beyond the end of the file. */
+	for (; count < call.out_len / sizeof(*extents); count++) {
+		extents[count].end = MIN(extents[count].end, chunks_for(found.attr.size));
+		if (extents[count].end <= MAX(first, extents[count].first))
+			break;
+	}
+	return (int)count;
+}
+
+int vfs_where(uint64_t ino, uint64_t *bytes)
+{
+	const struct ino_req req = { ino };
+	struct rpc call = { .req = &req, .out = bytes, .out_cap = job.nr_nodes * sizeof(*bytes) };
+
+	return rpc_call(ino_home(ino), OP_WHERE, &call);
+}

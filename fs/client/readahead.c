@@ -1,0 +1,205 @@
+/*
+ * Chunks are fetched only under a lease on the file's attributes, which means that it has no writer, and used only
+ * under a lease that shows the same version. So they need no recall of their own.
+ */
+#include "fs/client/readahead.h"
+
+#include <stdlib.h>
+
+#include "fs/client/cache.h"
+#include "fs/loop/buffer.h"
+#include "fs/loop/expiry.h"
+#include "fs/storage/replicas.h"
+
+#define WINDOW_CHUNKS 8
+#define MAX_SLOTS 96
+/* A reader is sequential after this many reads in a row, and is a chunk further ahead for each STEP_BYTES. */
+#define SEQUENTIAL_READS 2
+#define STEP_BYTES (512 * KIB)
+#define MIN_RUN_BYTES (16 * KIB)
+/* How long a file that had no lease is left alone. */
+#define PAUSE_NS (100 * NS_PER_MS)
+
+struct slot {
+	struct expiry_link idle;
+	struct slot **home; /* where its stream points to it, or NULL */
+	unsigned int refs;
+	struct open_file *file; /* while it is being filled */
+	struct waitq filled;
+	uint64_t chunk, version;
+	ssize_t len;
+	char *data;
+};
+
+struct stream {
+	uint64_t next_offset, run_bytes, run_reads;
+	int64_t paused_until_ns;
+	struct slot *slots[WINDOW_CHUNKS + 1]; /* by chunk, in a ring */
+};
+
+static void on_idle(struct expiry_link *link);
+
+static struct expiry idle_slots = { .life_ns = 5 * NS_PER_S, .expire = on_idle };
+static size_t nr_slots;
+
+static void put(struct slot *slot)
+{
+	if (!slot || --slot->refs)
+		return;
+	buffer_put(slot->data, CHUNK_BYTES);
+	free(slot);
+	nr_slots--;
+}
+
+static void evict(struct slot *slot)
+{
+	if (!slot)
+		return;
+	*slot->home = NULL;
+	expiry_remove(&slot->idle);
+	put(slot);
+}
+
+static void on_idle(struct expiry_link *link)
+{
+	evict(container_of(link, struct slot, idle));
+}
+
+static void evict_before(struct stream *stream, uint64_t chunk)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(stream->slots); i++)
+		if (stream->slots[i] && stream->slots[i]->chunk < chunk)
+			evict(stream->slots[i]);
+}
+
+void stream_end(struct handle *handle)
+{
+	if (handle->from_kernel)
+		copies_note_read(handle, FILE_MAX_BYTES);
+	if (handle->stream)
+		evict_before(handle->stream, FILE_MAX_CHUNKS);
+	free(handle->stream);
+}
+
+static void fill(void *arg)
+{
+	struct slot *slot = arg;
+
+	slot->len = open_file_read(slot->file, true, slot->data, CHUNK_BYTES, slot->chunk * CHUNK_BYTES);
+	open_file_put(slot->file);
+	slot->file = NULL;
+	waitq_wake_all(&slot->filled);
+	put(slot);
+}
+
+static struct slot **place_of(struct stream *stream, uint64_t chunk)
+{
+	return &stream->slots[chunk % ARRAY_SIZE(stream->slots)];
+}
+
+static struct slot *find(struct stream *stream, uint64_t chunk, uint64_t version)
+{
+	struct slot *slot = *place_of(stream, chunk);
+
+	return slot && slot->chunk == chunk && slot->version == version ? slot : NULL;
+}
+
+static bool is_known_local(const struct open_file *file, uint64_t chunk)
+{
+	struct extent extent;
+
+	return (map_find(&file->map, chunk, &extent) && site_node(extent.site) == job.self) ||
+	       copy_has(file->ino, chunk);
+}
+
+static void fetch(struct handle *handle, uint64_t chunk, uint64_t version)
+{
+	struct slot *slot, **home = place_of(handle->stream, chunk);
+
+	if (find(handle->stream, chunk, version) || is_known_local(handle->file, chunk) || nr_slots == MAX_SLOTS)
+		return;
+	evict(*home);
+	*home = slot = xmalloc(sizeof(*slot));
+	*slot = (struct slot){ .home = home, .refs = 2, .file = handle->file, .chunk = chunk, .version = version };
+	slot->data = buffer_get(CHUNK_BYTES);
+	slot->file->refs++;
+	nr_slots++;
+	expiry_renew(&idle_slots, &slot->idle);
+	fiber_spawn(fill, slot);
+}
+
+/* Notes the read, and returns whether it goes on a run that is worth reading ahead of. */
+static bool follow(struct stream *stream, size_t len, uint64_t offset)
+{
+	if (offset != stream->next_offset)
+		stream->run_bytes = stream->run_reads = 0;
+	stream->next_offset = offset + len;
+	stream->run_bytes += len;
+	return ++stream->run_reads >= SEQUENTIAL_READS && stream->run_bytes >= MIN_RUN_BYTES;
+}
+
+static bool has_lease(struct handle *handle, struct found *found)
+{
+	if (cache_get_attr(handle->file->ino, found))
+		return true;
+	if (monotonic_ns() < handle->stream->paused_until_ns)
+		return false;
+	if (!vfs_getattr(handle->file->ino, found) && found->attr_until_ns)
+		return true;
+	handle->stream->paused_until_ns = monotonic_ns() + PAUSE_NS;
+	return false;
+}
+
+static bool lend(struct stream *stream, const struct attr *attr, size_t len, uint64_t offset, struct loan *loan)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(loan->slots) && len; i++) {
+		struct slot *slot = find(stream, offset / CHUNK_BYTES, attr->version);
+		size_t within = offset % CHUNK_BYTES;
+
+		if (!slot)
+			return false;
+		slot->refs++;
+		loan->slots[i] = slot;
+		loan->data[i] = slot->data + within;
+		loan->len[i] = MIN(len, CHUNK_BYTES - within);
+		while (slot->file)
+			waitq_wait(&slot->filled, NO_DEADLINE);
+		if (slot->len < (ssize_t)(within + loan->len[i]))
+			return false;
+		offset += loan->len[i];
+		len -= loan->len[i];
+	}
+	return !len;
+}
+
+bool vfs_borrow(struct handle *handle, size_t len, uint64_t offset, struct loan *loan)
+{
+	uint64_t chunk = offset / CHUNK_BYTES, end;
+	struct stream *stream = handle->stream;
+	struct found found;
+
+	*loan = (struct loan){ 0 };
+	lookahead_follow(handle, offset, len);
+	copies_note_read(handle, offset + len);
+	if (job.nr_nodes == 1 || handle->file->is_writer)
+		return false;
+	if (!stream)
+		stream = handle->stream = xcalloc(1, sizeof(*stream));
+	if (!follow(stream, len, offset) || !has_lease(handle, &found) || offset >= found.attr.size)
+		return false;
+	evict_before(stream, chunk);
+	end = MIN(chunk + 1 + MIN(stream->run_bytes / STEP_BYTES, WINDOW_CHUNKS), chunks_for(found.attr.size));
+	for (uint64_t ahead = chunk; ahead < end; ahead++)
+		fetch(handle, ahead, found.attr.version);
+	if (lend(stream, &found.attr, MIN(len, found.attr.size - offset), offset, loan))
+		return true;
+	vfs_return(loan);
+	return false;
+}
+
+void vfs_return(struct loan *loan)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(loan->slots); i++)
+		put(loan->slots[i]);
+	*loan = (struct loan){ 0 };
+}

@@ -1,0 +1,10 @@
+/* Read-ahead for a sequential reader of other nodes' chunks: vfs_borrow() and vfs_return(). */
+#ifndef STAGEFS_CLIENT_READAHEAD_H
+#define STAGEFS_CLIENT_READAHEAD_H
+
+#include "fs/client/handle.h"
+
+/* When the handle is closed. */
+void stream_end(struct handle *handle);
+
+#endif

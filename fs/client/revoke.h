@@ -1,0 +1,23 @@
+/*
+ * Passthrough descriptors that have lost a lock. Their reads do not pass the daemon, but all that others write to their
+ * file does, since the pin keeps it here. So they are revoked before the store file next changes.
+ *
+ * Those of a dead daemon's mount cannot be. For its successor, a store file has the sticky bit while it is in
+ * passthrough and locked; it then takes no change until they are closed.
+ */
+#ifndef STAGEFS_CLIENT_REVOKE_H
+#define STAGEFS_CLIENT_REVOKE_H
+
+#include "fs/client/handle.h"
+
+/* After each change of the locks that this node holds. Waits. */
+void revoke_note_locks(struct open_file *file);
+/* The file's locks are lost. Does not wait. */
+void revoke_soon(struct open_file *file);
+/* Before one of this node's parts is changed. Returns -EIO if that must not happen. Waits. */
+int revoke_before_change(uint64_t ino, uint32_t disk);
+
+/* For a store file that was there when the daemon started: whether it has the bit. It keeps it only if `is_open`. */
+bool revoke_was_locked(int fd, bool is_open);
+
+#endif

@@ -1,0 +1,57 @@
+/* Who is in the job, and its settings. The daemon fills this in while it starts; afterwards it is only read. */
+#ifndef STAGEFS_CLUSTER_JOB_H
+#define STAGEFS_CLUSTER_JOB_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/socket.h>
+
+#define JOB_ID_BYTES 16
+#define JOB_SECRET_BYTES 32
+#define JOB_MAX_NODES 65536
+#define JOB_MAX_DISKS 16
+
+/* The rule that picks a new chunk's node. The numbers are stored. */
+enum layout {
+	LAYOUT_AUTO = 0,
+	LAYOUT_LOCAL = 1,
+	LAYOUT_STRIPE = 2,
+};
+
+struct job_node {
+	char *host;
+	struct sockaddr_storage address;
+	socklen_t address_len;
+};
+
+struct job {
+	uint8_t id[JOB_ID_BYTES];	  /* names the file system: random at first, and the same after a resume */
+	uint8_t secret[JOB_SECRET_BYTES]; /* new at every start */
+	uint32_t self, nr_nodes;
+	struct job_node *nodes;
+	int64_t timeout_ns;	 /* how long a silent node is waited for */
+	enum layout root_layout; /* of a new file system */
+	uint64_t capacity_bytes; /* the most that this node stores; 0 for what the disk allows */
+	bool no_passthrough;
+	bool allow_other;
+	char *backing_path; /* the directory that the mount is a cache of, with links followed; or NULL */
+	char *mount_path;   /* this node's, absolute and with links followed */
+	char *store_path;   /* this node's private folder */
+	/* Its private folder on each disk. The first is store_path. */
+	char *disk_paths[JOB_MAX_DISKS];
+	uint32_t nr_disks;
+};
+
+/* The job that this daemon serves. */
+extern struct job job;
+
+/* Keeps the memory of this process and its children out of core dumps, which sites collect and users pass on. */
+void job_guard_secret(void);
+
+/*
+ * Into how many even groups to cut `count` nodes, if the first of each leads the rest and none leads more than
+ * `fan_out` (2 or more) directly: as few levels as can be, and then as few groups.
+ */
+uint32_t tree_groups(uint32_t count, uint32_t fan_out);
+
+#endif

@@ -1,0 +1,212 @@
+/* Reads /proc once into a table that is sorted by PID, and decides from that. */
+#include "fs/control/ranks.h"
+
+#include <dirent.h>
+#include <fnmatch.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* `srun --export=NONE` hands on only names that start with SLURM_, and Open MPI over ssh only those with OMPI_. */
+static const char *const variables[] = { "STAGEFS_RUN", "SLURM_STAGEFS_RUN", "OMPI_STAGEFS_RUN" };
+
+/* What would take the ranks along if it were signalled; and our own programs, which may be saving a checkpoint. */
+static const char *const launchers[] = {
+	"srun",		"mpiexec*", "mpirun*",	 "hydra_*",	"pmi_proxy",	  "orterun",	 "orted",
+	"prte*",	"ssh",	    "rsh",	 "pjrsh",	"plexec",	  "aprun",	 "jsrun",
+	"blaunch",	"pbsdsh",   "pbs_tmrsh", "bwrap",	"apptainer",	  "singularity", "starter",
+	"starter-suid", "appinit",  "sinit",	 "squashfuse*", "fuse-overlayfs", "stagectl",	 "stagefsd",
+};
+
+struct process {
+	pid_t pid, parent_pid;
+	struct process *parent; /* NULL unless it is this user's */
+	bool marked, launcher;
+	bool handles; /* catches or blocks the signal */
+	bool belongs;
+	bool carries; /* something below it is a launcher, or handles the signal */
+};
+
+struct census {
+	struct process *all;
+	size_t count;
+};
+
+void ranks_mark(const char *mark)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(variables); i++)
+		setenv(variables[i], mark, 1);
+}
+
+static FILE *open_proc(pid_t pid, const char *name)
+{
+	char path[64];
+
+	snprintf(path, sizeof(path), "/proc/%d/%s", (int)pid, name);
+	return fopen(path, "re");
+}
+
+static bool has_mark(pid_t pid, const char *mark)
+{
+	FILE *file = open_proc(pid, "environ");
+	char *entry = NULL;
+	bool found = false;
+	size_t room = 0;
+
+	while (file && !found && getdelim(&entry, &room, '\0', file) > 0) {
+		char *value = strchr(entry, '=');
+
+		if (!value || strcmp(value + 1, mark) != 0)
+			continue;
+		*value = '\0';
+		for (size_t i = 0; i < ARRAY_SIZE(variables); i++)
+			found |= strcmp(entry, variables[i]) == 0;
+	}
+	if (file)
+		fclose(file);
+	free(entry);
+	return found;
+}
+
+static bool is_launcher(const char *name)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(launchers); i++)
+		if (fnmatch(launchers[i], name, 0) == 0)
+			return true;
+	return false;
+}
+
+/* Returns whether it is this user's, and still runs. */
+static bool read_status(struct process *process, int signal)
+{
+	FILE *file = open_proc(process->pid, "status");
+	bool ours = false, ended = false;
+	char *line = NULL;
+	size_t room = 0;
+
+	while (file && getline(&line, &room, file) > 0) {
+		char *value = strchr(line, '\t');
+
+		if (!value)
+			continue;
+		*value++ = '\0';
+		value[strcspn(value, "\n")] = '\0';
+		if (strcmp(line, "Name:") == 0)
+			process->launcher = is_launcher(value);
+		else if (strcmp(line, "State:") == 0)
+			ended = *value == 'Z' || *value == 'X';
+		else if (strcmp(line, "PPid:") == 0)
+			process->parent_pid = (pid_t)strtol(value, NULL, 10);
+		else if (strcmp(line, "Uid:") == 0)
+			ours = strtoul(value, NULL, 10) == getuid();
+		else if (strcmp(line, "Threads:") == 0) /* the first to end looks dead, and may hold files open */
+			ended &= strtol(value, NULL, 10) <= 1;
+		else if (signal > 0 && (strcmp(line, "SigCgt:") == 0 || strcmp(line, "SigBlk:") == 0))
+			process->handles |= strtoull(value, NULL, 16) >> (signal - 1) & 1;
+	}
+	if (file)
+		fclose(file);
+	free(line);
+	return ours && !ended;
+}
+
+static int by_pid(const void *one, const void *other)
+{
+	const struct process *a = one, *b = other;
+
+	return (a->pid > b->pid) - (a->pid < b->pid);
+}
+
+static struct census take_census(const struct ranks_order *order)
+{
+	struct census census = { xmalloc(sizeof(struct process)), 0 };
+	DIR *proc = opendir("/proc");
+	const struct dirent *entry;
+
+	while (proc && (entry = readdir(proc))) {
+		struct process process = { .pid = (pid_t)strtol(entry->d_name, NULL, 10) };
+
+		if (process.pid <= 0 || process.pid == getpid() || !read_status(&process, order->signal))
+			continue;
+		process.marked = process.pid == order->command || has_mark(process.pid, order->mark);
+		if (!(census.count & (census.count + 1)))
+			census.all = xrealloc(census.all, 2 * (census.count + 1) * sizeof(process));
+		census.all[census.count++] = process;
+	}
+	if (proc)
+		closedir(proc);
+	qsort(census.all, census.count, sizeof(*census.all), by_pid);
+	for (size_t i = 0; i < census.count; i++)
+		census.all[i].parent = bsearch(&(struct process){ .pid = census.all[i].parent_pid }, census.all,
+					       census.count, sizeof(*census.all), by_pid);
+	return census;
+}
+
+/* Walks upwards are bounded, since a PID that was reused during the census can make a loop. */
+static void relate(const struct census *census, struct process *process)
+{
+	struct process *above = process;
+
+	for (size_t left = census->count; above && left && !process->belongs; left--, above = above->parent)
+		process->belongs = above->marked;
+	if (!process->belongs || !(process->launcher || process->handles))
+		return;
+	for (above = process->parent; above && !above->carries; above = above->parent)
+		above->carries = true;
+}
+
+/* The command itself, or what it started with no launcher between. */
+static bool is_near_command(const struct census *census, const struct process *process, pid_t command)
+{
+	for (size_t left = census->count; process && left && !process->launcher; left--, process = process->parent)
+		if (process->pid == command)
+			return true;
+	return false;
+}
+
+/*
+ * A script around a rank would die of the signal, and its launcher would then kill the rank in the middle of its
+ * checkpoint. A script around the launcher does get it, so that it starts nothing more.
+ */
+static bool is_rank(const struct census *census, const struct process *process, pid_t command)
+{
+	if (process->launcher)
+		return false;
+	return process->handles || !process->carries || is_near_command(census, process, command);
+}
+
+struct ranks_count ranks_signal(const struct ranks_order *order)
+{
+	struct census census = take_census(order);
+	struct ranks_count count = { 0 };
+
+	for (size_t i = 0; i < census.count; i++)
+		relate(&census, &census.all[i]);
+	for (size_t i = 0; i < census.count; i++) {
+		const struct process *process = &census.all[i];
+
+		count.running += process->belongs;
+		if (process->belongs && order->signal && (order->everyone || is_rank(&census, process, order->command)))
+			count.signalled += kill(process->pid, order->signal) == 0;
+	}
+	free(census.all);
+	return count;
+}
+
+char *ranks_space(void)
+{
+	FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+	struct stat space = { 0 };
+	char boot[64];
+
+	/* Where /proc does not say, a signal twice is better than none. */
+	if (!file || !fgets(boot, sizeof(boot), file))
+		snprintf(boot, sizeof(boot), "%lld", (long long)realtime_ns());
+	if (file)
+		fclose(file);
+	stat("/proc/self/ns/pid", &space);
+	return xasprintf("%llu:%s", (unsigned long long)space.st_ino, boot);
+}

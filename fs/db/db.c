@@ -1,0 +1,378 @@
+/* Tables and transactions. The node lock does the work of LMDB's own locks. */
+#include "fs/db/db.h"
+
+#include <assert.h>
+#include <endian.h>
+#include <string.h>
+
+#include "fs/base/log.h"
+#include "fs/db/dbfile.h"
+#include "fs/net/rpc.h"
+
+/* After a read has failed, what was made of its false "no such record" must not be recorded. */
+#define DOUBT_NS NS_PER_S
+#define LEAST_PAGE_BYTES (4 * KIB)
+
+static const char *const table_names[DB_NR_TABLES] = {
+	[DB_SETTINGS] = "settings",   [DB_INODES] = "inodes", [DB_ENTRIES] = "entries", [DB_XATTRS] = "xattrs",
+	[DB_EXTENTS] = "extents",     [DB_OWNERS] = "owners", [DB_ORPHANS] = "orphans", [DB_INTENTS] = "intents",
+	[DB_DECISIONS] = "decisions", [DB_PARTS] = "parts",   [DB_STAGING] = "staging", [DB_CHANGES] = "changes",
+	[DB_BACKING] = "backing",
+};
+
+/* One call of LMDB's. */
+struct access {
+	enum {
+		BEGIN,
+		PUT,
+		DELETE,
+		GET,
+		MOVE,
+		COUNT
+	} verb;
+	enum db_table table;
+	MDB_cursor_op how;
+	MDB_val key, value;
+};
+
+static struct {
+	MDB_dbi tables[DB_NR_TABLES];
+	MDB_txn *change; /* between db_begin() and its end, unless it has been abandoned */
+	int change_err;
+	MDB_txn *view; /* for reads outside a change */
+	bool view_open;
+	MDB_cursor *cursors[DB_NR_TABLES]; /* of whichever of the two is in use */
+	bool closed;
+	uint64_t misreads, refusals;
+	int64_t doubt_until_ns;
+} db;
+
+const struct db_observer *db_observer;
+
+struct db_key db_key(uint64_t first, uint64_t second)
+{
+	return (struct db_key){ htobe64(first), htobe64(second) };
+}
+
+static uint64_t key_number(struct db_bytes key, size_t offset)
+{
+	uint64_t number = 0;
+
+	if (key.len >= offset + sizeof(number))
+		memcpy(&number, (const char *)key.data + offset, sizeof(number));
+	return be64toh(number);
+}
+
+uint64_t db_key_first(struct db_bytes key)
+{
+	return key_number(key, 0);
+}
+
+uint64_t db_key_second(struct db_bytes key)
+{
+	return key_number(key, sizeof(uint64_t));
+}
+
+static int to_errno(int code)
+{
+	if (code == MDB_MAP_FULL)
+		return -ENOSPC;
+	if (code < 0 && code != DBFILE_UNREADABLE)
+		log_error("database: %s", mdb_strerror(code));
+	return code < 0 ? -EIO : -code;
+}
+
+static MDB_val to_val(struct db_bytes bytes)
+{
+	return (MDB_val){ bytes.len, (void *)bytes.data };
+}
+
+static struct db_bytes to_bytes(MDB_val val)
+{
+	return (struct db_bytes){ val.mv_data, val.mv_size };
+}
+
+static void close_cursors(void)
+{
+	for (size_t i = 0; i < DB_NR_TABLES; i++) {
+		if (db.cursors[i])
+			mdb_cursor_close(db.cursors[i]);
+		db.cursors[i] = NULL;
+	}
+}
+
+static void close_view(void)
+{
+	close_cursors();
+	if (db.view_open)
+		mdb_txn_reset(db.view);
+	db.view_open = false;
+}
+
+static int open_view(MDB_env *env)
+{
+	int code = db.view ? mdb_txn_renew(db.view) : mdb_txn_begin(env, NULL, MDB_RDONLY, &db.view);
+
+	db.view_open = !code;
+	return code;
+}
+
+static int find(MDB_txn *txn, struct access *access)
+{
+	MDB_cursor **cursor = &db.cursors[access->table];
+	int code = access->verb == MOVE && !*cursor ? mdb_cursor_open(txn, db.tables[access->table], cursor) : 0;
+
+	if (!code && access->verb == MOVE)
+		code = mdb_cursor_get(*cursor, &access->key, &access->value, access->how);
+	else if (!code)
+		code = mdb_get(txn, db.tables[access->table], &access->key, &access->value);
+	/* A long value has pages of its own, and the caller reads it unguarded. */
+	for (size_t left = code ? 0 : access->value.mv_size; left; left -= MIN(left, LEAST_PAGE_BYTES))
+		(void)((volatile char *)access->value.mv_data)[left - 1];
+	return code;
+}
+
+static int run_access(MDB_env *env, void *arg)
+{
+	struct access *access = arg;
+	MDB_stat stat = { 0 };
+	MDB_txn *txn;
+	int code;
+
+	if (access->verb == BEGIN)
+		return mdb_txn_begin(env, NULL, 0, &db.change);
+	if (access->verb == PUT)
+		return mdb_put(db.change, db.tables[access->table], &access->key, &access->value, 0);
+	if (access->verb == DELETE)
+		return mdb_del(db.change, db.tables[access->table], &access->key, NULL);
+	if (!db.change && !db.view_open && (code = open_view(env)))
+		return code;
+	txn = db.change ? db.change : db.view;
+	if (access->verb != COUNT)
+		return find(txn, access);
+	code = mdb_stat(txn, db.tables[access->table], &stat);
+	access->value.mv_size = stat.ms_entries;
+	return code;
+}
+
+static int try_access(struct access *access)
+{
+	int code = dbfile_guard(run_access, access);
+
+	/* LMDB may have left cursors of its own stack among the change's, so none of them can be closed. */
+	if (code == DBFILE_UNREADABLE && db.change) {
+		memset(db.cursors, 0, sizeof(db.cursors));
+		db.change = NULL;
+		db.change_err = -EIO;
+	}
+	return code;
+}
+
+/* The caller can only take this for "no such record", so no answer and no change may come of it. */
+static void misread(int code)
+{
+	int64_t now_ns = monotonic_ns();
+
+	if (now_ns > db.doubt_until_ns && code != DBFILE_UNREADABLE)
+		log_error("cannot read the database: %s", mdb_strerror(code));
+	db.doubt_until_ns = now_ns + DOUBT_NS;
+	db.misreads++;
+	rpc_doubt();
+	if (db.change)
+		db.change_err = -EIO;
+	else
+		close_view();
+}
+
+static bool try_read(struct access *access)
+{
+	/* After a failed put the change is lost anyway, and its commit will say so. */
+	bool is_lost = db.change && db.change_err;
+	int code = try_access(access);
+
+	if (code && code != MDB_NOTFOUND && !is_lost)
+		misread(code);
+	return !code;
+}
+
+uint64_t db_misreads(void)
+{
+	return db.misreads;
+}
+
+uint64_t db_refusals(void)
+{
+	return db.refusals;
+}
+
+int db_begin(enum db_need need)
+{
+	int err;
+
+	assert(!db.change);
+	if (db.closed)
+		return -EROFS;
+	if (db.misreads && monotonic_ns() < db.doubt_until_ns)
+		return -EIO;
+	close_view();
+	err = dbfile_prepare(need);
+	db.refusals += err == -ENOSPC;
+	if (err)
+		return err;
+	db.change_err = 0;
+	return to_errno(try_access(&(struct access){ .verb = BEGIN }));
+}
+
+void db_put(enum db_table table, struct db_bytes key, struct db_bytes value)
+{
+	struct access access = { .verb = PUT, .table = table, .key = to_val(key), .value = to_val(value) };
+
+	if (db_observer)
+		db_observer->changed(table, key, &value);
+	if (!db.change_err)
+		db.change_err = to_errno(try_access(&access));
+}
+
+void db_delete(enum db_table table, struct db_bytes key)
+{
+	struct access access = { .verb = DELETE, .table = table, .key = to_val(key) };
+	int code;
+
+	if (db_observer)
+		db_observer->changed(table, key, NULL);
+	code = db.change_err ? 0 : try_access(&access);
+	if (code && code != MDB_NOTFOUND)
+		db.change_err = to_errno(code);
+}
+
+void db_abort(void)
+{
+	close_cursors();
+	mdb_txn_abort(db.change);
+	db.change = NULL;
+	if (db_observer)
+		db_observer->ended(false);
+}
+
+int db_commit(void)
+{
+	MDB_txn *change = db.change;
+	int err;
+
+	if (db.change_err) {
+		db_abort();
+		return db.change_err;
+	}
+	close_cursors();
+	db.change = NULL;
+	err = to_errno(dbfile_commit(change));
+	if (db_observer)
+		db_observer->ended(!err);
+	return err;
+}
+
+bool db_get(enum db_table table, struct db_bytes key, struct db_bytes *value)
+{
+	struct access access = { .verb = GET, .table = table, .key = to_val(key) };
+
+	if (!try_read(&access))
+		return false;
+	*value = to_bytes(access.value);
+	return true;
+}
+
+bool db_read(enum db_table table, struct db_bytes key, void *value, size_t len)
+{
+	struct db_bytes stored;
+
+	if (!db_get(table, key, &stored))
+		return false;
+	if (stored.len == len)
+		memcpy(value, stored.data, len);
+	else
+		misread(MDB_CORRUPTED);
+	return stored.len == len;
+}
+
+static bool move_cursor(enum db_table table, MDB_cursor_op how, MDB_val at, struct db_bytes *key,
+			struct db_bytes *value)
+{
+	struct access access = { .verb = MOVE, .table = table, .how = how, .key = at };
+
+	if (!try_read(&access))
+		return false;
+	*key = to_bytes(access.key);
+	*value = to_bytes(access.value);
+	return true;
+}
+
+bool db_seek(enum db_table table, struct db_bytes from, struct db_bytes *key, struct db_bytes *value)
+{
+	return move_cursor(table, from.len ? MDB_SET_RANGE : MDB_FIRST, to_val(from), key, value);
+}
+
+bool db_next(enum db_table table, struct db_bytes *key, struct db_bytes *value)
+{
+	return move_cursor(table, MDB_NEXT, (MDB_val){ 0 }, key, value);
+}
+
+bool db_seek_back(enum db_table table, struct db_bytes from, struct db_bytes *key, struct db_bytes *value)
+{
+	if (!db_seek(table, from, key, value))
+		return move_cursor(table, MDB_LAST, (MDB_val){ 0 }, key, value);
+	if (key->len == from.len && !memcmp(key->data, from.data, from.len))
+		return true;
+	return move_cursor(table, MDB_PREV, (MDB_val){ 0 }, key, value);
+}
+
+bool db_seek_within(enum db_table table, uint64_t first, uint64_t from, uint64_t *second, struct db_bytes *value)
+{
+	struct db_key start = db_key(first, from);
+	struct db_bytes key;
+
+	if (!db_seek(table, DB_BYTES(start), &key, value) || db_key_first(key) != first)
+		return false;
+	*second = db_key_second(key);
+	return true;
+}
+
+uint64_t db_count(enum db_table table)
+{
+	struct access access = { .verb = COUNT, .table = table };
+
+	return try_access(&access) ? 0 : access.value.mv_size;
+}
+
+static int open_tables(MDB_env *env)
+{
+	MDB_txn *txn;
+	int code = mdb_txn_begin(env, NULL, 0, &txn);
+
+	if (code)
+		return code;
+	for (size_t i = 0; i < DB_NR_TABLES && !code; i++)
+		code = mdb_dbi_open(txn, table_names[i], MDB_CREATE, &db.tables[i]);
+	if (!code)
+		return mdb_txn_commit(txn);
+	mdb_txn_abort(txn);
+	return code;
+}
+
+static void end_view(void)
+{
+	close_view();
+	mdb_txn_abort(db.view);
+	db.view = NULL;
+}
+
+int db_open(const char *path, struct reason *why)
+{
+	static const struct dbfile_user user = { open_tables, end_view };
+
+	return dbfile_start(path, &user, why);
+}
+
+void db_close(void)
+{
+	db.closed = true;
+}

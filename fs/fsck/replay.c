@@ -1,0 +1,117 @@
+#include "fs/fsck/replay.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fs/db/journal.h"
+
+/* Far more than one change can hold. */
+#define MAX_BATCH_BYTES (64 * MIB)
+
+struct item {
+	struct journal_entry entry;
+	size_t at; /* where its key lies among the bytes, so a later item has a higher one */
+};
+
+struct replay {
+	char *bytes;
+	size_t len, room;
+	struct item *items;
+	size_t nr_items, item_room;
+	bool is_copied;
+};
+
+static void add_item(struct replay *replay, struct item item)
+{
+	if (replay->nr_items == replay->item_room) {
+		replay->item_room = 2 * replay->item_room + 1;
+		replay->items = xrealloc(replay->items, replay->item_room * sizeof(item));
+	}
+	replay->items[replay->nr_items++] = item;
+}
+
+/* Takes all the entries up to `end`, or none. */
+static bool take_entries(struct replay *replay, size_t end)
+{
+	const size_t nr_items = replay->nr_items;
+	bool is_copied = replay->is_copied;
+	size_t at = replay->len;
+	struct item item;
+
+	while (at + sizeof(item.entry) <= end) {
+		memcpy(&item.entry, replay->bytes + at, sizeof(item.entry));
+		item.at = at + sizeof(item.entry);
+		at = item.at + item.entry.key_len + item.entry.value_len;
+		is_copied |= item.entry.verb == JOURNAL_COPIED;
+		if (item.entry.verb < JOURNAL_COPIED && item.entry.table <= JOURNAL_LAST_TABLE)
+			add_item(replay, item);
+	}
+	if (at != end) {
+		replay->nr_items = nr_items;
+		return false;
+	}
+	replay->len = end;
+	replay->is_copied = is_copied;
+	return true;
+}
+
+static bool read_batch(struct replay *replay, int fd, uint64_t *offset, uint64_t *last_sum)
+{
+	struct journal_batch head;
+
+	if (pread(fd, &head, sizeof(head), (off_t)*offset) != sizeof(head) || !head.bytes ||
+	    head.bytes > MAX_BATCH_BYTES)
+		return false;
+	if (replay->len + head.bytes > replay->room) {
+		replay->room = replay->len + replay->len / 2 + head.bytes;
+		replay->bytes = xrealloc(replay->bytes, replay->room);
+	}
+	if (pread(fd, replay->bytes + replay->len, head.bytes, (off_t)(*offset + sizeof(head))) !=
+		    (ssize_t)head.bytes ||
+	    journal_sum(*last_sum, replay->bytes + replay->len, head.bytes) != head.sum)
+		return false;
+	*offset += sizeof(head) + head.bytes;
+	*last_sum = head.sum;
+	return take_entries(replay, replay->len + head.bytes);
+}
+
+static int compare_keys(const struct item *a, const struct item *b, const char *bytes)
+{
+	int order = a->entry.table - b->entry.table;
+
+	order = order ? order : memcmp(bytes + a->at, bytes + b->at, MIN(a->entry.key_len, b->entry.key_len));
+	return order ? order : a->entry.key_len - b->entry.key_len;
+}
+
+static int by_key_and_age(const void *one, const void *other, void *bytes)
+{
+	const struct item *a = one, *b = other;
+	int order = compare_keys(a, b, bytes);
+
+	return order ? order : (a->at > b->at) - (a->at < b->at);
+}
+
+bool journal_replay(int fd, void (*visit)(void *arg, enum db_table table, struct db_bytes key, struct db_bytes value),
+		    void *arg)
+{
+	struct replay replay = { 0 };
+	uint64_t offset = 0, last_sum = 0;
+
+	while (read_batch(&replay, fd, &offset, &last_sum))
+		;
+	if (replay.nr_items)
+		qsort_r(replay.items, replay.nr_items, sizeof(*replay.items), by_key_and_age, replay.bytes);
+	for (size_t i = 0; i < replay.nr_items && replay.is_copied; i++) {
+		const struct item *item = &replay.items[i];
+		const struct db_bytes key = { replay.bytes + item->at, item->entry.key_len };
+
+		if (item->entry.verb == JOURNAL_PUT &&
+		    (i + 1 == replay.nr_items || compare_keys(item, item + 1, replay.bytes)))
+			visit(arg, item->entry.table, key,
+			      (struct db_bytes){ replay.bytes + item->at + key.len, item->entry.value_len });
+	}
+	free(replay.items);
+	free(replay.bytes);
+	return replay.is_copied;
+}

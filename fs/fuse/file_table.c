@@ -1,0 +1,323 @@
+/*
+ * A passthrough mapping holds only the store's file, so the kernel releases its handle while it can still write. A
+ * lease on the store's file is granted only to its sole user: until we could have one, a handle is kept open.
+ */
+#include "fs/fuse/file_table.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "fs/storage/disk.h"
+#include "fs/storage/reclaim.h"
+#include "fs/storage/replicas.h"
+
+#define FIRST_CHECK_NS NS_PER_MS
+#define LAST_CHECK_NS NS_PER_S
+/* The kernel itself holds the store's file for a moment after a release. */
+#define SURELY_MAPPED_NS (250 * NS_PER_MS)
+
+struct kernel_file {
+	struct table_link by_ino;
+	unsigned int refs, nr_handles;
+	struct gate gate;
+	int backing_id; /* 0 outside passthrough */
+	struct part *part;
+	uint64_t held_bytes;	    /* see room_hold() */
+	struct kernel_handle *kept; /* released by the kernel, but perhaps still mapped */
+	struct list mapped_link;    /* while that is all that is left */
+	struct timer check;
+	int64_t check_after_ns;
+	int64_t released_ns, mapped_ns; /* when `kept` was released, and when it was last found mapped */
+};
+
+struct kernel_handle {
+	struct list link; /* in state.handles */
+	struct kernel_file *file;
+	struct handle *handle;
+	bool writable;
+	struct writers writers;
+};
+
+static struct {
+	struct features features;
+	struct table files;
+	struct list mapped;
+	struct list handles;
+} state;
+
+static struct kernel_handle *from_fh(uint64_t fh)
+{
+	return (struct kernel_handle *)(uintptr_t)
+		fh; /* NOLINT(performance-no-int-to-ptr): the kernel keeps it for us */
+}
+
+struct handle *opened_handle(uint64_t fh)
+{
+	return from_fh(fh)->handle;
+}
+
+struct writers *opened_writers(uint64_t fh)
+{
+	return &from_fh(fh)->writers;
+}
+
+bool opened_is_passthrough(uint64_t fh)
+{
+	return from_fh(fh)->file->backing_id != 0;
+}
+
+uint64_t opened_count(void)
+{
+	uint64_t count = 0;
+
+	list_for_each(handle, &state.handles, struct kernel_handle, link)
+		count++;
+	return count;
+}
+
+static struct kernel_file *lock_file(uint64_t ino)
+{
+	struct kernel_file *file = table_find(&state.files, ino, 0, struct kernel_file, by_ino);
+
+	if (!file) {
+		file = xcalloc(1, sizeof(*file));
+		table_insert(&state.files, &file->by_ino, ino, 0);
+	}
+	file->refs++;
+	gate_lock(&file->gate);
+	return file;
+}
+
+static void unlock_file(struct kernel_file *file)
+{
+	gate_unlock(&file->gate);
+	if (--file->refs || file->nr_handles || file->kept)
+		return;
+	table_remove(&state.files, &file->by_ino);
+	free(file);
+}
+
+static void close_handle(struct kernel_handle *handle)
+{
+	writers_end(&handle->writers);
+	vfs_close(handle->handle);
+	list_remove(&handle->link);
+	free(handle);
+}
+
+static bool is_mapped(const struct kernel_file *file)
+{
+	if (fcntl(file->part->fd, F_SETLEASE, F_WRLCK))
+		return errno == EAGAIN;
+	fcntl(file->part->fd, F_SETLEASE, F_UNLCK);
+	return false;
+}
+
+static void on_check(struct timer *timer);
+
+/* With the gate held: ends passthrough if nothing uses it any more. */
+static void leave_passthrough(struct kernel_file *file)
+{
+	if (!file->kept || file->nr_handles)
+		return;
+	if (is_mapped(file)) {
+		file->mapped_ns = monotonic_ns();
+		if (!list_linked(&file->mapped_link))
+			list_append(&state.mapped, &file->mapped_link);
+		file->check_after_ns = MIN(MAX(2 * file->check_after_ns, FIRST_CHECK_NS), LAST_CHECK_NS);
+		timer_set(&file->check, monotonic_ns() + file->check_after_ns, on_check);
+		return;
+	}
+	if (file->mapped_ns - file->released_ns > SURELY_MAPPED_NS)
+		writers_check_mapping(&file->kept->writers);
+	timer_cancel(&file->check);
+	file->check_after_ns = 0;
+	device_backing_close(file->backing_id);
+	file->backing_id = 0;
+	part_unhold(file->part);
+	room_hold(&file->held_bytes, 0);
+	close_handle(file->kept);
+	file->kept = NULL;
+	list_remove(&file->mapped_link);
+}
+
+static int check_file(void *inos, size_t i)
+{
+	struct kernel_file *file = lock_file(((const uint64_t *)inos)[i]);
+
+	leave_passthrough(file);
+	unlock_file(file);
+	return 0;
+}
+
+static void check_in_background(void *ino)
+{
+	check_file(ino, 0);
+	free(ino);
+}
+
+static void on_check(struct timer *timer)
+{
+	uint64_t *ino = xmalloc(sizeof(*ino));
+
+	*ino = container_of(timer, struct kernel_file, check)->by_ino.key;
+	fiber_spawn(check_in_background, ino);
+}
+
+void opened_check_mapped(void)
+{
+	uint64_t *inos = NULL;
+	size_t count = 0;
+
+	list_for_each(file, &state.mapped, struct kernel_file, mapped_link) {
+		inos = xrealloc(inos, (count + 1) * sizeof(*inos));
+		inos[count++] = file->by_ino.key;
+	}
+	fiber_each(count, 1, check_file, inos);
+	free(inos);
+}
+
+/* If this fails, the handle simply goes through the daemon. */
+static void enter_passthrough(struct kernel_file *file, const struct handle *handle)
+{
+	if (vfs_hold_pinned(handle, &file->part))
+		return;
+	file->backing_id = device_backing_open(file->part->fd);
+	if (file->backing_id > 0)
+		return;
+	file->backing_id = 0;
+	part_unhold(file->part);
+}
+
+/* In a cache: counts what a pin would keep from being evicted, or returns false if that is too much. */
+static bool hold_room(struct kernel_file *file)
+{
+	uint64_t bytes = 0;
+
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		struct part *part;
+
+		if (part_get(file->by_ino.key, disk, false, &part))
+			return false;
+		bytes += part->used_bytes;
+		part_put(part);
+	}
+	if (!room_may_hold(file->held_bytes, bytes))
+		return false;
+	room_hold(&file->held_bytes, bytes);
+	return true;
+}
+
+static enum pin pin_to_ask_for(struct kernel_file *file, bool writable)
+{
+	if (!state.features.passthrough || (file->nr_handles && !file->backing_id))
+		return PIN_NONE;
+	if (!writable)
+		return !job.backing_path || file->backing_id || hold_room(file) ? PIN_READ : PIN_NONE;
+	/* A capacity can be kept to, and copies can give way, only if writes are seen. */
+	return job.capacity_bytes || copies_bytes() ? PIN_MAP : PIN_WRITE;
+}
+
+static enum open_mode mode_of(const struct kernel_file *file, const struct kernel_handle *handle)
+{
+	if (file->backing_id)
+		return handle->writable && vfs_pin(handle->handle) != PIN_WRITE ? OPEN_MAP_THROUGH : OPEN_THROUGH;
+	/* Such a kernel maps only what it caches. */
+	return state.features.direct_mmap || handle->writable ? OPEN_DAEMON : OPEN_CACHED;
+}
+
+int opened_open(uint64_t ino, int flags, pid_t thread, struct opened *opened)
+{
+	struct kernel_file *file = lock_file(ino);
+	struct kernel_handle *handle = xmalloc(sizeof(*handle));
+	enum pin wanted;
+	int err;
+
+	*handle = (struct kernel_handle){ .file = file, .writable = (flags & O_ACCMODE) != O_RDONLY };
+	leave_passthrough(file);
+	wanted = pin_to_ask_for(file, handle->writable);
+	err = vfs_open_pinned(FROM_KERNEL, ino, flags, wanted, &handle->handle);
+	if (err) {
+		free(handle);
+	} else {
+		if (wanted && !file->backing_id && vfs_pin(handle->handle))
+			enter_passthrough(file, handle->handle);
+		timer_cancel(&file->check);
+		list_remove(&file->mapped_link);
+		file->nr_handles++;
+		list_append(&state.handles, &handle->link);
+		*opened = (struct opened){ (uintptr_t)handle, mode_of(file, handle), file->backing_id };
+		if (handle->writable)
+			handle->writers = (struct writers){ handle->handle, thread, .unseen = file->backing_id != 0 };
+		if ((flags & O_ACCMODE) == O_RDWR && !file->backing_id && state.features.direct_mmap)
+			vfs_allow_mapping(handle->handle);
+		/* We shall see none of its reads. */
+		if (file->backing_id)
+			copies_note_read(handle->handle, FILE_MAX_BYTES);
+		counters_opened(ino, handle->writable, opened->mode == OPEN_THROUGH);
+	}
+	if (!file->backing_id)
+		room_hold(&file->held_bytes, 0);
+	unlock_file(file);
+	return err;
+}
+
+void opened_release(uint64_t fh)
+{
+	struct kernel_handle *handle = from_fh(fh), *spare = handle;
+	struct kernel_file *file = lock_file(handle->file->by_ino.key);
+
+	file->nr_handles--;
+	if (file->backing_id && (!file->kept || handle->writable > file->kept->writable)) {
+		vfs_end_locks(handle->handle);
+		spare = file->kept;
+		file->kept = handle;
+		file->released_ns = monotonic_ns();
+	}
+	if (spare)
+		close_handle(spare);
+	leave_passthrough(file);
+	unlock_file(file);
+}
+
+static int try_backing_file(void)
+{
+	/* No inode has the number 0. */
+	const uint64_t ino = 0, uncounted = UNCOUNTED;
+	int id, fd = disk_open_file(0, ino, true);
+
+	if (fd < 0)
+		return fd;
+	id = device_backing_open(fd);
+	if (id > 0)
+		device_backing_close(id);
+	close(fd);
+	disk_remove_files(0, &ino, &uncounted, 1);
+	return MIN(id, 0);
+}
+
+const char *opened_start(struct features features, bool *passthrough)
+{
+	int err = features.passthrough ? try_backing_file() : -ENOSYS;
+
+	state.features = features;
+	*passthrough = state.features.passthrough = !err;
+	/* Sent if someone opens a store file in the instant for which we hold a lease on it. */
+	signal(SIGIO, SIG_IGN);
+	if (job.no_passthrough)
+		return "--no-passthrough was given";
+	switch (err) {
+	case 0:
+		return "the kernel and this user's privileges allow it";
+	case -ENOSYS:
+		return "passthrough needs Linux 6.9 or later, built with CONFIG_FUSE_PASSTHROUGH";
+	case -EPERM:
+		return "passthrough needs root (CAP_SYS_ADMIN)";
+	case -ELOOP:
+		return "passthrough cannot use a store on a stacked file system, such as overlayfs";
+	default:
+		return "the kernel refused the store's files for passthrough";
+	}
+}

@@ -1,0 +1,27 @@
+/*
+ * The kernel's open files, and the way that each takes to the data.
+ *
+ * The kernel lets an inode enter passthrough only while it has no other handle, and then wants every handle to name
+ * the same backing file until the last is released.
+ */
+#ifndef STAGEFS_FUSE_FILE_TABLE_H
+#define STAGEFS_FUSE_FILE_TABLE_H
+
+#include "fs/client/kernel.h"
+#include "fs/fuse/device.h"
+#include "fs/fuse/writers.h"
+
+/* Tries whether passthrough works here, and returns why or why not. */
+const char *opened_start(struct features features, bool *passthrough);
+
+int opened_open(uint64_t ino, int flags, pid_t thread, struct opened *opened);
+void opened_release(uint64_t fh);
+struct handle *opened_handle(uint64_t fh);
+struct writers *opened_writers(uint64_t fh);
+bool opened_is_passthrough(uint64_t fh);
+
+/* Closes the files that only a mapping had kept open, if that has ended. */
+void opened_check_mapped(void);
+uint64_t opened_count(void);
+
+#endif

@@ -1,0 +1,145 @@
+/*
+ * The kernel sends one INTERRUPT at the first signal, handled or not, and none at a later kill, or for the flushes of
+ * a process that is exiting. So the callers of those requests are looked at in /proc for as long as they wait.
+ */
+#include "fs/fuse/interrupt.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fs/client/kernel.h"
+#include "fs/fuse/alias.h"
+#include "fs/fuse/notify.h"
+#include "fs/loop/loop.h"
+
+#define LOOK_NS (100 * NS_PER_MS)
+/* A process that just exits, or that /proc does not show, has its call waited for this many looks. */
+#define PATIENT_LOOKS 10
+#define SIGNAL_BIT(number) (1ULL << ((number)-1))
+
+enum fate {
+	FATE_LIVES,
+	FATE_UNKNOWN,
+	FATE_EXITS,
+	FATE_KILLED,
+};
+
+static struct list running, abandoned;
+static struct waitq ended;
+static struct timer next_look;
+static pid_t last_abandoned;
+
+static uint64_t signal_set(const char *status, const char *label)
+{
+	const char *at = strstr(status, label);
+
+	return at ? strtoull(at + strlen(label), NULL, 16) : 0;
+}
+
+/* Only `status` will do: `stat` takes a lock that a process holds while exec() closes its files. */
+static enum fate fate_of(pid_t pid)
+{
+	static const uint64_t harmless = SIGNAL_BIT(SIGCHLD) | SIGNAL_BIT(SIGCONT) | SIGNAL_BIT(SIGURG) |
+					 SIGNAL_BIT(SIGWINCH) | SIGNAL_BIT(SIGSTOP) | SIGNAL_BIT(SIGTSTP) |
+					 SIGNAL_BIT(SIGTTIN) | SIGNAL_BIT(SIGTTOU);
+	static char status[16 * KIB];
+	uint64_t pending, spared;
+	ssize_t len;
+	int fd;
+
+	snprintf(status, sizeof(status), "/proc/%d/status", (int)pid);
+	fd = open(status, O_RDONLY | O_CLOEXEC);
+	if (fd < 0)
+		return errno == EMFILE || errno == ENFILE ? FATE_LIVES : FATE_UNKNOWN;
+	len = read(fd, status, sizeof(status) - 1);
+	close(fd);
+	status[MAX(len, 0)] = '\0';
+	if (!strstr(status, "\nSigCgt:"))
+		return FATE_UNKNOWN;
+	pending = signal_set(status, "\nSigPnd:") | signal_set(status, "\nShdPnd:");
+	spared = signal_set(status, "\nSigBlk:") | signal_set(status, "\nSigIgn:") | signal_set(status, "\nSigCgt:");
+	if (pending & ~spared & ~harmless)
+		return FATE_KILLED;
+	return strstr(status, "\nVmSize:") ? FATE_LIVES : FATE_EXITS;
+}
+
+static bool is_given_up(struct killable *request)
+{
+	pid_t pid = request->info->pid;
+	bool known = pid && pid == last_abandoned;
+	enum fate fate = request->looks++ || known ? fate_of(pid) : FATE_LIVES;
+
+	if (fate == FATE_KILLED || (fate == FATE_EXITS && known))
+		return true;
+	return request->looks > PATIENT_LOOKS && (fate == FATE_EXITS || (fate == FATE_UNKNOWN && request->interrupted));
+}
+
+static void look(struct timer *timer)
+{
+	list_for_each(request, &running, struct killable, link) {
+		if (!request->interrupted && !request->info->is_flush)
+			continue;
+		if (!is_given_up(request)) {
+			timer_set(timer, monotonic_ns() + LOOK_NS, look);
+			continue;
+		}
+		request->abandoned = true;
+		last_abandoned = request->info->pid;
+		list_remove(&request->link);
+		list_append(&abandoned, &request->link);
+		device_reply_error(request->info->unique, EINTR);
+	}
+}
+
+void killable_add(struct killable *request, const struct request_info *info)
+{
+	*request = (struct killable){ .info = info };
+	if (info->interrupts)
+		list_for_each(other, &running, struct killable, link)
+			other->interrupted |= other->info->unique == info->interrupts;
+	list_append(&running, &request->link);
+	/* A killed process may have thousands of files to close. */
+	if (info->is_flush && info->pid && info->pid == last_abandoned)
+		timer_set(&next_look, monotonic_ns() + NS_PER_MS, look);
+	else if ((info->interrupts || info->is_flush) && !timer_is_set(&next_look))
+		timer_set(&next_look, monotonic_ns() + LOOK_NS, look);
+}
+
+void killable_remove(struct killable *request)
+{
+	list_remove(&request->link);
+	if (!request->abandoned)
+		return;
+	waitq_wake_all(&ended);
+	/* The kernel was spared the recall of its own change, and then told that it failed. */
+	if (request->info->changes && kernel_hooks) {
+		notify_drop_attr(ino_of(request->info->node_id));
+		notify_drop_pages(request->info->node_id, 0, 0);
+	}
+}
+
+static bool comes_after(const struct request_info *info, const struct request_info *earlier)
+{
+	if (info->is_release)
+		return earlier->handles[0] == info->handles[0] || earlier->handles[1] == info->handles[0];
+	return info->changes && earlier->changes && info->node_id == earlier->node_id;
+}
+
+bool killable_must_wait(const struct killable *request, bool for_flushes)
+{
+	if (!request->abandoned)
+		list_for_each(other, &abandoned, struct killable, link)
+			if ((for_flushes || !other->info->is_flush) && comes_after(request->info, other->info))
+				return true;
+	return false;
+}
+
+void killable_wait(const struct killable *request, bool for_flushes)
+{
+	while (killable_must_wait(request, for_flushes))
+		waitq_wait(&ended, NO_DEADLINE);
+}

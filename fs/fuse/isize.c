@@ -1,0 +1,130 @@
+#include "fs/fuse/isize.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+
+#include "fs/client/handle.h"
+#include "fs/fuse/inode_table.h"
+#include "fs/fuse/notify.h"
+#include "fs/meta/coherence/lease.h"
+
+/* A caller has mostly taken in its reply long before KERNEL_LETS_GO_NS, so a raise is repeated early too. */
+#define EARLIEST_SHIFT 8
+
+/* Chosen at random, so that it is no name of the user's. */
+static char prefix[48];
+
+void isize_refresh(uint64_t ino)
+{
+	struct known_size *kernel = known_size(ino);
+	uint64_t key[2];
+	uint32_t nr_inflations;
+	char *path;
+
+	if (!kernel || (!*prefix && getrandom(key, sizeof(key), 0) != sizeof(key)))
+		return;
+	if (!*prefix)
+		snprintf(prefix, sizeof(prefix), ".stagefs-%016" PRIx64 "%016" PRIx64 "-", key[0], key[1]);
+	nr_inflations = kernel->nr_inflations;
+	path = xasprintf("%s/%s%" PRIu64, job.mount_path, prefix, ino);
+	if (notify_look_at(path) && (kernel = known_size(ino)))
+		kernel->nr_deflations = nr_inflations;
+	free(path);
+}
+
+uint64_t isize_named(uint64_t dir, const char *name)
+{
+	if (dir != ROOT_INO || !*prefix || strncmp(name, prefix, strlen(prefix)) != 0)
+		return 0;
+	return strtoull(name + strlen(prefix), NULL, 10);
+}
+
+static bool may_be_inflated(uint64_t ino)
+{
+	const struct known_size *kernel = known_size(ino);
+
+	return kernel && kernel->nr_inflations != kernel->nr_deflations;
+}
+
+static void raise_later(void *ino)
+{
+	for (int shift = EARLIEST_SHIFT; shift >= 0; shift -= 2) {
+		fiber_sleep(KERNEL_LETS_GO_NS >> shift);
+		vfs_raise_again(*(uint64_t *)ino);
+	}
+	free(ino);
+}
+
+/* The caller may have yet to take in that reply, which would undo a raise. Nothing tells when it has. */
+static void outlast_forced_size(uint64_t ino)
+{
+	struct known_size *kernel = known_size(ino);
+	uint64_t *copy;
+
+	if (!kernel || monotonic_ns() - kernel->forced_ns > KERNEL_LETS_GO_NS)
+		return;
+	kernel->forced_ns = 0;
+	copy = xmalloc(sizeof(*copy));
+	*copy = ino;
+	fiber_spawn(raise_later, copy);
+}
+
+/* An inflated size is not raised, and a reply that is on its way could then set it to an older one. */
+void isize_raise(uint64_t ino, uint64_t size)
+{
+	const struct open_file *file = open_file_find(ino);
+	const bool has_pages = file && file->caches_pages;
+
+	if (may_be_inflated(ino))
+		isize_refresh(ino);
+	outlast_forced_size(ino);
+	notify_raise_size(ino, size, has_pages);
+}
+
+void isize_opened(const struct handle *handle, int flags)
+{
+	const uint64_t ino = handle->file->ino, size = vfs_least_size(handle);
+	struct known_size *kernel = known_size(ino);
+	const bool is_first = handle->file->growth.nr_kernel_handles == 1;
+	bool doubted;
+
+	if (kernel && flags & O_TRUNC) {
+		kernel->forced_ns = monotonic_ns();
+		/* The kernel will set its size to 0, though another node has written since the truncation. */
+		if (size)
+			outlast_forced_size(ino);
+	}
+	if (!kernel || flags & O_TRUNC)
+		return;
+	doubted = kernel->doubted;
+	kernel->doubted = false;
+	if (size > kernel->given_bytes || (doubted && size && size == kernel->given_bytes))
+		isize_raise(ino, size);
+	else if (may_be_inflated(ino) || (is_first && size < kernel->given_bytes))
+		isize_refresh(ino);
+}
+
+int isize_inflate(struct handle *handle)
+{
+	struct known_size *kernel = known_size(handle->file->ino);
+
+	if (!kernel || !vfs_inflate(handle))
+		return -EBUSY;
+	kernel->nr_inflations++;
+	return 0;
+}
+
+ssize_t isize_check_fill(struct handle *handle, uint64_t offset, ssize_t len)
+{
+	struct found found;
+	int err;
+
+	if (len || !may_be_inflated(handle->file->ino))
+		return len;
+	err = vfs_getattr(handle->file->ino, &found);
+	return err ? err : offset > found.attr.size ? -EIO : 0;
+}

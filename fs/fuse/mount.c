@@ -1,0 +1,316 @@
+/* The FUSE session: mounting, reading requests into fibers, and unmounting. */
+#include "fs/fuse/mount.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "fs/base/clock.h"
+#include "fs/base/log.h"
+#include "fs/fuse/file_table.h"
+#include "fs/fuse/interrupt.h"
+#include "fs/fuse/isize.h"
+#include "fs/fuse/notifier.h"
+#include "fs/fuse/notify.h"
+#include "fs/fuse/ops.h"
+#include "fs/fuse/passthrough.h"
+#include "fs/loop/buffer.h"
+#include "fs/loop/shortage.h"
+#include "fs/net/quota.h"
+
+/* A request up to this size is copied, so that a waiting one holds no large buffer. */
+#define COPIED_BYTES (32 * KIB)
+/* Requests are read to here, so that a WRITE's data starts on a page: the kernel copies it page by page. */
+#define REQUEST_OFFSET (4096 - 80)
+#define REQUEST_BYTES (BUFFER_POOLED_BYTES - REQUEST_OFFSET)
+#define MAX_BACKGROUND 1024
+/* Under steady load the queue is never empty. No more than this can have been in it when a drain began. */
+#define MAX_QUEUED 8192
+#define STOP_NS (2 * NS_PER_S)
+
+struct request {
+	struct list release_link; /* of a RELEASE, until it has been carried out */
+	uint64_t serial;
+	struct request_info info;
+	struct killable killable;
+	struct ticket *ticket; /* if memory was short */
+	struct fuse_buf buf;
+	char copy[];
+};
+
+static struct {
+	struct fuse_session *session; /* never freed: fibers may still reply after the mount has ended */
+	bool mounted, reading;
+	struct watch watch;
+	void (*ended)(void);
+	char *buffer;	       /* for the next request */
+	struct ticket *ticket; /* the same */
+	uint64_t nr_read;
+	struct request_info entered;
+	struct list releases;
+	struct waitq released;
+	bool passthrough;
+	const char *path_reason;
+} mnt = { .path_reason = "nothing is mounted" };
+
+struct request_info ops_request(void)
+{
+	return mnt.entered;
+}
+
+static void await_abandoned(struct request *request)
+{
+	/* An abandoned write may be looking for room, and so draining: it must not wait for its own release. */
+	if (request->info.is_release && killable_must_wait(&request->killable, false)) {
+		list_remove(&request->release_link);
+		waitq_wake_all(&mnt.released);
+		killable_wait(&request->killable, false);
+		request->serial = mnt.nr_read;
+		list_append(&mnt.releases, &request->release_link);
+	}
+	killable_wait(&request->killable, true);
+}
+
+static void serve(void *arg)
+{
+	struct request *request = arg;
+	int64_t began_ns = request->info.kind == CALL_UNCOUNTED ? 0 : monotonic_ns();
+
+	await_abandoned(request);
+	mnt.entered = request->info;
+	if (!request->killable.abandoned)
+		fuse_session_process_buf(mnt.session, &request->buf);
+	killable_remove(&request->killable);
+	if (request->info.kind != CALL_UNCOUNTED) {
+		counters_call(request->info.kind, began_ns);
+		/* One call on a name is several requests in a row. For data, looking costs more than it saves. */
+		loop_expect_event();
+	}
+	if (request->info.is_release) {
+		list_remove(&request->release_link);
+		waitq_wake_all(&mnt.released);
+	}
+	if (request->buf.mem != request->copy)
+		buffer_put((char *)request->buf.mem - REQUEST_OFFSET, BUFFER_POOLED_BYTES);
+	if (request->ticket)
+		ticket_return(request->ticket);
+	free(request->ticket);
+	free(request);
+}
+
+static void start_request(size_t len)
+{
+	struct request *request = xmalloc(sizeof(*request) + (len <= COPIED_BYTES ? len : 0));
+	char *bytes = mnt.buffer + REQUEST_OFFSET;
+
+	*request = (struct request){ .serial = ++mnt.nr_read, .info = device_inspect(bytes, len), .buf.size = len };
+	if (len <= COPIED_BYTES) {
+		request->buf.mem = memcpy(request->copy, bytes, len);
+	} else {
+		request->buf.mem = bytes;
+		mnt.buffer = NULL;
+	}
+	if (request->info.is_release)
+		list_append(&mnt.releases, &request->release_link);
+	request->ticket = mnt.ticket;
+	mnt.ticket = NULL;
+	killable_add(&request->killable, &request->info);
+	fiber_spawn(serve, request);
+}
+
+/* Requests stay with the kernel meanwhile. */
+static void await_ticket(void *arg)
+{
+	struct ticket *ticket = xcalloc(1, sizeof(*ticket));
+
+	(void)arg;
+	ticket_take(ticket, &short_memory_quota);
+	mnt.ticket = ticket;
+	watch_change(&mnt.watch, EPOLLIN);
+}
+
+static void on_request(struct watch *watch, uint32_t events)
+{
+	ssize_t len;
+
+	if (events == EPOLLIN && !mnt.ticket && memory_is_short()) {
+		watch_change(watch, 0);
+		fiber_spawn(await_ticket, NULL);
+		return;
+	}
+	if (!mnt.buffer)
+		mnt.buffer = buffer_get(BUFFER_POOLED_BYTES);
+	mnt.reading = true;
+	loop_hold_begin();
+	len = read(watch->fd, mnt.buffer + REQUEST_OFFSET, REQUEST_BYTES);
+	loop_hold_end();
+	mnt.reading = false;
+	if (len > 0) {
+		start_request((size_t)len);
+	} else if (len == 0 || errno == ENODEV || errno == ECONNABORTED) {
+		log_warning("the mount was ended from outside");
+		watch_stop(watch);
+		kernel_hooks = NULL;
+		mnt.ended();
+	}
+}
+
+static bool has_queued_requests(void)
+{
+	struct pollfd device = { .fd = mnt.watch.fd, .events = POLLIN };
+
+	return kernel_hooks && (mnt.reading || (poll(&device, 1, 0) > 0 && device.revents == POLLIN));
+}
+
+static void drain(void)
+{
+	uint64_t last = mnt.nr_read + MAX_QUEUED;
+	const struct request *oldest;
+
+	while (mnt.nr_read < last && has_queued_requests())
+		fiber_yield();
+	last = mnt.nr_read;
+	while ((oldest = list_first(&mnt.releases, struct request, release_link)) && oldest->serial <= last)
+		waitq_wait(&mnt.released, NO_DEADLINE);
+	opened_check_mapped();
+}
+
+static const struct kernel_hooks hooks = {
+	notify_drop_name,   notify_drop_attr,	      notify_drop_pages, drain,
+	passthrough_revoke, passthrough_find_mapping, isize_raise,	 isize_refresh,
+};
+
+static void op_init(void *data, struct fuse_conn_info *conn)
+{
+	const unsigned int wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO | FUSE_CAP_PARALLEL_DIROPS |
+				    FUSE_CAP_ATOMIC_O_TRUNC | FUSE_CAP_POSIX_LOCKS | FUSE_CAP_FLOCK_LOCKS |
+				    FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_DONT_MASK;
+
+	(void)data;
+	/* Above all no write-back cache: it writes whole pages, and so undoes what other nodes wrote beside ours. */
+	conn->want = conn->capable & wanted;
+	conn->max_write = CHUNK_BYTES;
+	conn->max_background = MAX_BACKGROUND;
+}
+
+static struct fuse_session *new_session(const char *source)
+{
+	struct fuse_lowlevel_ops ops = { .init = op_init };
+	struct fuse_args args = FUSE_ARGS_INIT(0, NULL);
+	char *name = xasprintf("fsname=%s", source), *options = NULL;
+	struct fuse_session *session = NULL;
+
+	ops_add_names(&ops);
+	ops_add_attrs(&ops);
+	ops_add_files(&ops);
+	ops_add_locks(&ops);
+	if (!fuse_opt_add_opt(&options, "default_permissions,noatime,subtype=stagefs") &&
+	    !fuse_opt_add_opt_escaped(&options, name) &&
+	    !(job.allow_other && fuse_opt_add_opt(&options, "allow_other")) && !fuse_opt_add_arg(&args, "stagefsd") &&
+	    !fuse_opt_add_arg(&args, "-o") && !fuse_opt_add_arg(&args, options))
+		session = fuse_session_new(&args, &ops, sizeof(ops), NULL);
+	fuse_opt_free_args(&args);
+	free(options);
+	free(name);
+	return session;
+}
+
+/* libfuse and fusermount3 tell why they failed only on standard error. */
+static int mount_and_listen(const char *path, char *said, size_t size)
+{
+	int saved = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 0), memo = memfd_create("stderr", MFD_CLOEXEC), failed;
+	bool listening = saved >= 0 && memo >= 0 && dup2(memo, STDERR_FILENO) >= 0;
+	ssize_t len = 0;
+
+	failed = fuse_session_mount(mnt.session, path);
+	if (listening) {
+		dup2(saved, STDERR_FILENO);
+		len = pread(memo, said, size - 1, 0);
+	}
+	while (len > 0 && said[len - 1] == '\n')
+		len--;
+	said[MAX(len, 0)] = '\0';
+	for (char *end; (end = strchr(said, '\n'));)
+		*end = ';';
+	if (memo >= 0)
+		close(memo);
+	if (saved >= 0)
+		close(saved);
+	return failed;
+}
+
+static int agree_with_kernel(struct features *features)
+{
+	struct fuse_buf init = { .mem = buffer_get(BUFFER_POOLED_BYTES) };
+	int fd = fuse_session_fd(mnt.session), err = fcntl(fd, F_SETFL, O_NONBLOCK) ? -errno : 0;
+	ssize_t len = -1;
+
+	if (!err)
+		err = fiber_wait_fd(fd, POLLIN, awake_ns() + job.timeout_ns);
+	if (!err && (len = read(fd, init.mem, BUFFER_POOLED_BYTES)) < 0)
+		err = -errno;
+	init.size = (size_t)len;
+	mnt.buffer = init.mem;
+	if (!err)
+		err = device_start(mnt.session, &init, !job.no_passthrough, features);
+	return err;
+}
+
+int mount_start(const char *path, const char *source, void (*ended)(void), struct reason *why)
+{
+	struct features features = { 0 };
+	char said[512];
+	int err;
+
+	mnt.ended = ended;
+	mnt.session = new_session(source);
+	if (!mnt.session)
+		return reason_set(why, -EINVAL, "cannot mount %s: libfuse refused our options", path);
+	if (mount_and_listen(path, said, sizeof(said)))
+		return reason_set(why, -EIO, "cannot mount %s: %s", path, *said ? said : "fusermount3 failed");
+	mnt.mounted = true;
+	err = agree_with_kernel(&features);
+	if (!err) {
+		mnt.path_reason = opened_start(features, &mnt.passthrough);
+		err = watch_add(&mnt.watch, fuse_session_fd(mnt.session), EPOLLIN, on_request);
+	}
+	if (err) {
+		mount_stop();
+		return reason_set(why, err, "cannot start FUSE on %s: %s", path, strerror(-err));
+	}
+	kernel_hooks = &hooks;
+	return 0;
+}
+
+void mount_stop(void)
+{
+	if (!mnt.mounted)
+		return;
+	mnt.mounted = false;
+	kernel_hooks = NULL;
+	/* A thread that is inside the kernel keeps the session alive, and may need requests served to get out. */
+	notify_wait_idle(awake_ns() + MIN(job.timeout_ns, STOP_NS));
+	notifier_stop();
+	watch_remove(&mnt.watch);
+	fuse_session_exit(mnt.session);
+	device_stop();
+	fuse_session_unmount(mnt.session);
+}
+
+uint64_t mount_open_files(void)
+{
+	if (!kernel_hooks)
+		return 0;
+	drain();
+	return opened_count();
+}
+
+bool mount_passthrough(const char **why)
+{
+	*why = mnt.path_reason;
+	return mnt.passthrough;
+}

@@ -1,0 +1,212 @@
+#include "fs/fuse/notifier.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "fs/base/clock.h"
+#include "fs/base/log.h"
+#include "fs/base/thread.h"
+#include "fs/cluster/launcher.h"
+#include "fs/fuse/device.h"
+#include "fs/fuse/mount.h"
+#include "fs/loop/loop.h"
+
+#define SOCKET_FD STDIN_FILENO
+#define DEVICE_FD STDOUT_FILENO
+#define REFUSE_MS 10
+#define MAX_LOOKS 16
+#define EXIT_NS NS_PER_S
+
+/* The kernel throws an answer away if the inode has changed since the question. */
+static void look_at(const char *path)
+{
+	struct statx told, kept;
+	const int fd = open(path, O_PATH | O_CLOEXEC);
+
+	for (int tries = 0; fd >= 0 && tries < MAX_LOOKS; tries++)
+		if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE, &told) ||
+		    statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &kept) ||
+		    kept.stx_size == told.stx_size)
+			break;
+	if (fd >= 0)
+		close(fd);
+}
+
+static void invalidate(const struct invalidation *what)
+{
+	if (what->kind == DROP_NAME)
+		device_drop_name(what->ino, what->name);
+	else if (what->kind == RAISE_SIZE)
+		device_raise_size(what->ino, what->len);
+	else if (what->kind == LOOK_AT)
+		look_at(what->name);
+	else
+		device_drop_inode(what->ino, (int64_t)what->offset, (int64_t)what->len);
+}
+
+/* The process */
+
+static atomic_int nr_working;
+
+static void *work(void *arg)
+{
+	struct invalidation what;
+
+	while (recv(SOCKET_FD, &what, sizeof(what), 0) == sizeof(what)) {
+		what.name[sizeof(what.name) - 1] = '\0';
+		invalidate(&what);
+		send(SOCKET_FD, &what.id, sizeof(what.id), MSG_NOSIGNAL);
+	}
+	nr_working--;
+	return arg;
+}
+
+int mount_notifier_main(void)
+{
+	struct pollfd daemon = { .fd = SOCKET_FD, .events = POLLRDHUP };
+	socklen_t len = sizeof(int);
+	sigset_t all;
+	int type;
+
+	if (getsockopt(SOCKET_FD, SOL_SOCKET, SO_TYPE, &type, &len) || type != SOCK_SEQPACKET) {
+		fputs("stagefsd: " MOUNT_NOTIFIER_FLAG " is for the daemon's own use\n", stderr);
+		return 2;
+	}
+	sigfillset(&all);
+	sigprocmask(SIG_SETMASK, &all, NULL);
+	prctl(PR_SET_NAME, "stagefs-notify");
+	/* If it was stopped along with the daemon, it must not keep the dead one's mount waiting. */
+	prctl(PR_SET_PDEATHSIG, SIGCONT);
+	close_inherited();
+	device_adopt(DEVICE_FD);
+	for (int i = 0; i < NOTIFIER_THREADS; i++)
+		nr_working += !thread_start(work, NULL);
+	while (nr_working && poll(&daemon, 1, -1) <= 0)
+		continue;
+	while (nr_working)
+		device_refuse_request(REFUSE_MS);
+	return 0;
+}
+
+/* The daemon's side */
+
+struct sent {
+	struct list link;
+	uint64_t id;
+	bool done;
+	struct waitq ended;
+};
+
+static struct {
+	bool tried, running;
+	pid_t pid;
+	struct watch watch;
+	struct list sent;
+	uint64_t last_id;
+} notifier;
+
+static void hang_up(void)
+{
+	notifier.running = false;
+	watch_stop(&notifier.watch);
+	close(notifier.watch.fd);
+	list_for_each(sent, &notifier.sent, struct sent, link)
+		waitq_wake_all(&sent->ended);
+}
+
+static void on_answer(struct watch *watch, uint32_t events)
+{
+	uint64_t id;
+	ssize_t len = recv(watch->fd, &id, sizeof(id), MSG_DONTWAIT);
+
+	(void)events;
+	if (len == sizeof(id)) {
+		list_for_each(sent, &notifier.sent, struct sent, link) {
+			sent->done |= sent->id == id;
+			if (sent->done)
+				waitq_wake_all(&sent->ended);
+		}
+	} else if (len >= 0 || errno != EAGAIN) {
+		log_warning("the process that drops the kernel's caches has ended; the daemon takes over");
+		hang_up();
+	}
+}
+
+static int spawn(int socket_fd)
+{
+	char *argv[] = { "stagefsd", MOUNT_NOTIFIER_FLAG, NULL };
+	posix_spawn_file_actions_t actions;
+	int err, device_fd = device_clone();
+
+	if (device_fd < 0)
+		return device_fd;
+	posix_spawn_file_actions_init(&actions);
+	err = posix_spawn_file_actions_adddup2(&actions, socket_fd, SOCKET_FD);
+	if (!err)
+		err = posix_spawn_file_actions_adddup2(&actions, device_fd, DEVICE_FD);
+	if (!err)
+		err = posix_spawn(&notifier.pid, "/proc/self/exe", &actions, NULL, argv, environ);
+	posix_spawn_file_actions_destroy(&actions);
+	close(device_fd);
+	return -err;
+}
+
+static int start(void)
+{
+	int ends[2], err;
+
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
+		return -errno;
+	err = spawn(ends[1]);
+	if (!err)
+		err = watch_add(&notifier.watch, ends[0], EPOLLIN, on_answer);
+	if (err)
+		close(ends[0]);
+	close(ends[1]);
+	notifier.running = !err;
+	return err;
+}
+
+void notifier_send(struct invalidation *what)
+{
+	struct sent sent = { .id = what->id = ++notifier.last_id };
+	int err = notifier.tried ? 0 : start();
+
+	notifier.tried = true;
+	if (err)
+		log_warning("cannot start the process that drops the kernel's caches: %s", strerror(-err));
+	if (notifier.running && send(notifier.watch.fd, what, sizeof(*what), MSG_DONTWAIT | MSG_NOSIGNAL) > 0) {
+		list_append(&notifier.sent, &sent.link);
+		while (notifier.running && !sent.done)
+			waitq_wait(&sent.ended, NO_DEADLINE);
+		list_remove(&sent.link);
+	}
+	if (sent.done)
+		return;
+	loop_leave(LEAVE_MOUNT);
+	invalidate(what);
+	loop_enter();
+}
+
+void notifier_stop(void)
+{
+	int64_t deadline_ns = awake_ns() + EXIT_NS;
+
+	notifier.tried = true;
+	if (notifier.running)
+		hang_up();
+	while (notifier.pid && !waitpid(notifier.pid, NULL, WNOHANG) && awake_ns() < deadline_ns)
+		fiber_sleep(NS_PER_MS);
+	notifier.pid = 0;
+}

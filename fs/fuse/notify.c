@@ -1,0 +1,136 @@
+/*
+ * Dropping a name takes the directory's lock, and dropping a page the page's, and their holder may be waiting for the
+ * very change that is waiting for us. So each runs on a thread of its own (notifier.h), and the recall goes on without
+ * it at a deadline.
+ */
+#include "fs/fuse/notify.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/base/clock.h"
+#include "fs/fuse/inode_table.h"
+#include "fs/fuse/notifier.h"
+#include "fs/loop/loop.h"
+
+#define RETRY_NS NS_PER_MS
+#define PAGES_NS (5 * NS_PER_S)
+/* A look needs the root's lock, which a create with O_TRUNC there holds while it truncates. */
+#define LOOK_NS (2 * NS_PER_S)
+#define ARRIVAL_NS NS_PER_S
+
+struct notice {
+	unsigned int refs;
+	bool done;
+	struct waitq ended;
+	int64_t expires_ns;
+	struct invalidation what;
+};
+
+static unsigned int nr_threads;
+static struct waitq thread_ended;
+
+static void put(struct notice *notice)
+{
+	if (!--notice->refs)
+		free(notice);
+}
+
+static void deliver(void *arg)
+{
+	struct notice *notice = arg;
+
+	while (nr_threads == NOTIFIER_THREADS)
+		waitq_wait(&thread_ended, NO_DEADLINE);
+	if (monotonic_ns() < notice->expires_ns) {
+		nr_threads++;
+		notifier_send(&notice->what);
+		nr_threads--;
+		waitq_wake_all(&thread_ended);
+	}
+	notice->done = true;
+	waitq_wake_all(&notice->ended);
+	put(notice);
+}
+
+static bool post(const struct notice *model, const char *name, int64_t deadline_ns)
+{
+	struct notice *notice = xmalloc(sizeof(*notice));
+	bool done;
+
+	*notice = *model;
+	notice->refs = 2;
+	memcpy(notice->what.name, name, strnlen(name, sizeof(notice->what.name) - 1));
+	fiber_spawn(deliver, notice);
+	while (!notice->done && !waitq_wait(&notice->ended, deadline_ns))
+		continue;
+	done = notice->done;
+	put(notice);
+	return done;
+}
+
+void notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
+{
+	post(&(struct notice){ .what = { .ino = alias_cached(dir), .kind = DROP_NAME }, .expires_ns = deadline_ns },
+	     name, deadline_ns);
+}
+
+bool notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
+{
+	return post(&(struct notice){ .what = { .ino = ino, .offset = offset, .len = len }, .expires_ns = NO_DEADLINE },
+		    "", awake_ns() + PAGES_NS);
+}
+
+void notify_drop_attr(uint64_t ino)
+{
+	uint32_t mark;
+
+	while (known_may_be_cached(ino, &mark)) {
+		uint64_t node_id = alias_cached(ino);
+		int err;
+
+		loop_leave(LEAVE_BRIEF);
+		err = device_drop_inode(node_id, -1, 0);
+		loop_enter();
+		if (!err)
+			known_dropped(ino, mark);
+		/* Either the kernel has evicted it, and will say so, or it has yet to take in our last reply. */
+		if (err != -ENOENT || known_arriving_until_ns(ino) <= monotonic_ns())
+			break;
+		fiber_sleep(RETRY_NS);
+	}
+}
+
+void notify_raise_size(uint64_t ino, uint64_t size, bool has_pages)
+{
+	const struct notice notice = { .what = { .ino = ino, .len = size, .kind = RAISE_SIZE },
+				       .expires_ns = NO_DEADLINE };
+	const int64_t began_ns = awake_ns();
+
+	if (has_pages) {
+		post(&notice, "", began_ns + PAGES_NS);
+		return;
+	}
+	while (known_size(ino)) {
+		int err;
+
+		loop_leave(LEAVE_BRIEF);
+		err = device_raise_size(ino, size);
+		loop_enter();
+		/* The kernel has yet to take in our reply to a create. */
+		if (err != -ENOENT || awake_ns() > began_ns + ARRIVAL_NS)
+			break;
+		fiber_sleep(RETRY_NS);
+	}
+}
+
+bool notify_look_at(const char *path)
+{
+	return post(&(struct notice){ .what.kind = LOOK_AT, .expires_ns = NO_DEADLINE }, path, awake_ns() + LOOK_NS);
+}
+
+void notify_wait_idle(int64_t deadline_ns)
+{
+	while (nr_threads && !waitq_wait(&thread_ended, deadline_ns))
+		continue;
+}

@@ -1,0 +1,42 @@
+/*
+ * Who may cache an inode's attributes, or a name, as their home records it.
+ *
+ * A holder counts a lease from when it asked, and home from when it granted, so home always outwaits it. A change
+ * first bars what it will alter: that recalls every lease, and grants none until the change is done.
+ */
+#ifndef STAGEFS_META_COHERENCE_LEASE_H
+#define STAGEFS_META_COHERENCE_LEASE_H
+
+#include "fs/base/util.h"
+#include "fs/cluster/job.h"
+
+/* Outwaiting a lost holder takes only a part of the timeout. */
+#define LEASE_NS MIN(2 * NS_PER_S, job.timeout_ns / 4)
+/* The longest that a kernel may keep a name, and how long after giving it one we assume that it has let go. */
+#define KERNEL_NAME_NS (50 * NS_PER_MS)
+#define KERNEL_LETS_GO_NS (2 * KERNEL_NAME_NS)
+
+struct lease;
+
+void lease_start(void);
+
+/* Each returns whether `node` may cache. */
+bool lease_grant_attr(uint64_t ino, uint32_t node);
+/* A directory's times change with each entry, while every path through it needs only its other attributes. */
+bool lease_grant_times(uint64_t dir, uint32_t node);
+bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t node);
+/* Makes `node` a holder even of a barred name: for the name that the barring change gives it. The lease
+ * lasts only KERNEL_NAME_NS, since the maker of a name seldom looks it up, and whoever removes it would have to recall
+ * it. */
+void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node);
+/* Whether names in `dir` are recalled too often to be worth caching. */
+bool lease_is_contended(uint64_t dir);
+
+/* These wait. `origin`, or NO_NODE, asked for the change and drops its own copy: it is not called, and stays a holder.
+ */
+struct lease *lease_bar_attr(uint64_t ino, uint32_t origin);
+struct lease *lease_bar_times(uint64_t dir, uint32_t origin);
+struct lease *lease_bar_name(uint64_t dir, uint64_t hash, const char *name, uint32_t origin);
+void lease_unbar(struct lease *lease);
+
+#endif

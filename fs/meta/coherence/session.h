@@ -1,0 +1,51 @@
+/*
+ * What a node holds at a home (opens, the right to write, pins, cached pages, locks) is its session there.
+ *
+ * A node renews its session while it has a file open, and relies on it only for SESSION_LEASE_NS after it last asked.
+ * Home ends the session of a node that is lost, a whole timeout after it last heard. That frees its locks. Its opens,
+ * pins and place among the writers go only if its daemon is dead: a node that is silent may come back, and meanwhile
+ * its processes may be using a pin or a grant, which nothing can recall.
+ *
+ * Whenever the two sides may differ, the session is suspended: its requests get -ENOLINK, until the node has restored
+ * it by listing all that it holds. At a home that has restarted, every session begins that way.
+ */
+#ifndef STAGEFS_META_COHERENCE_SESSION_H
+#define STAGEFS_META_COHERENCE_SESSION_H
+
+#include "fs/cluster/job.h"
+#include "fs/net/rpc.h"
+
+/* Shorter than the silence after which a call to the node fails. */
+#define SESSION_LEASE_NS (job.timeout_ns / 4 * 3)
+#define SESSION_RENEW_NS (job.timeout_ns / 4)
+
+void session_serve(void);
+/* See vfs_rejoin(). */
+void session_rejoin(void);
+/* False from a restart until each node has restored its session or is lost, and so writes no more. */
+bool sessions_are_known(void);
+/* Whether a silent node may have files open of which only an earlier daemon knew. */
+bool sessions_may_be_hidden(void);
+
+/* First in the handler of each request that changes what a node holds. Waits only just after a restart. */
+int session_admit(uint32_t node);
+/* Changes whenever the session is suspended. */
+uint64_t session_epoch(uint32_t node);
+void session_count_opens(uint32_t node, int more);
+/* For a node that has missed news: suspends its session, and waits until it no longer relies on it. */
+void session_outwait(uint32_t node);
+
+struct telling {
+	enum op op;
+	const void *req;
+	uint32_t *nodes;
+	uint32_t spared;
+};
+
+/*
+ * Sends news to `nodes`, and leaves there only those that answer 1. One that does not take it is outwaited: a node
+ * whose session has lapsed neither writes nor keeps pages.
+ */
+void session_tell(struct telling *telling, size_t count);
+
+#endif

@@ -1,0 +1,142 @@
+#include "fs/meta/layout/append.h"
+
+#include "fs/cluster/counters.h"
+#include "fs/cluster/job.h"
+#include "fs/meta/coherence/pages.h"
+#include "fs/meta/layout/claim.h"
+#include "fs/meta/layout/spill.h"
+
+/* A chunk that has just moved to the roomiest node and still does not fit will fit nowhere. */
+#define MAX_SPILLS 2
+
+/* Finds the chunk's owner, giving it one if need be. */
+static int own(struct file *file, uint32_t writer, uint64_t chunk, struct inode *inode, struct extent *extent)
+{
+	const struct claim_req req = {
+		.ino = file->ino, .first = chunk, .end = chunk + 1, .disk = chunk % job.nr_disks
+	};
+	int err = inode_get(file->ino, inode);
+
+	if (err || (claim_list(file, inode, chunk, extent, 1) && extent->first <= chunk && !extent->tentative))
+		return err;
+	err = claim_chunks(file, writer, &req);
+	if (!err)
+		err = inode_get(file->ino, inode);
+	return err || chunkmap_find(inode, chunk, extent) ? err : -EIO;
+}
+
+/* Returns how many bytes were written: those that fall within one extent, at most. Without data, sets room aside. */
+static int write_piece(struct file *file, uint32_t writer, const void *data, size_t len, uint64_t offset)
+{
+	uint64_t chunk = offset / CHUNK_BYTES;
+
+	for (int spills = 0;; spills++) {
+		/* A kernel that writes through the pin appends to the same store file, so only that file knows its end.
+		 */
+		struct part_req req = { .ino = file->ino, .offset = offset, .action = file->pin == PIN_WRITE };
+		struct rpc call = { .req = &req, .in = data };
+		struct extent extent;
+		struct inode inode;
+		int result = own(file, writer, chunk, &inode, &extent);
+
+		/* After -ENODATA the sender loads the chunk, and asks again. */
+		if (result || site_is_backing(extent.site))
+			return result ? result : -ENODATA;
+		req.generation = inode.attr.generation;
+		req.disk = (uint16_t)site_disk(extent.site);
+		call.in_len = inode.flags & INODE_AT_HOME ? len : MIN(len, CHUNK_BYTES - offset % CHUNK_BYTES);
+		req.len = call.in_len;
+		if (data)
+			result = rpc_call(site_node(extent.site), OP_PART_WRITE, &call);
+		else
+			result = site_ask(extent.site,
+					  (struct part_req){ req.ino, offset, len, req.generation, 0, PART_RESERVE },
+					  NULL);
+		if (writer == job.self && data)
+			counters_piece(true, true, site_node(extent.site) != job.self, result);
+		if (result != -ENOSPC || spills == MAX_SPILLS)
+			return result;
+		result = spill_chunk(file, chunk, req.len);
+		if (result)
+			return result;
+	}
+}
+
+static int append_locked(struct file *file, const struct rpc *call, uint64_t *offset)
+{
+	struct inode inode;
+	size_t done = 0, beyond;
+	int result = size_read_locked(file, &inode);
+
+	if (result)
+		return result;
+	*offset = inode.attr.size;
+	if (call->in_len > FILE_MAX_BYTES - *offset)
+		return -EFBIG;
+	/* A writer that may wait for room must get all of its record in, or none. */
+	beyond = (*offset % CHUNK_BYTES + call->in_len) - MIN(*offset % CHUNK_BYTES + call->in_len, CHUNK_BYTES);
+	if (job.backing_path && beyond &&
+	    (result = write_piece(file, call->from, NULL, beyond, *offset + call->in_len - beyond)))
+		return result;
+	while (done < call->in_len) {
+		result = write_piece(file, call->from, (const char *)call->in + done, call->in_len - done,
+				     *offset + done);
+		if (result <= 0)
+			break;
+		done += (size_t)result;
+	}
+	return done ? (int)done : result;
+}
+
+static int append(struct file *file, struct rpc *call)
+{
+	struct inode inode;
+	uint64_t offset = 0;
+	int result = file_lock(file, &inode);
+
+	if (result)
+		return result;
+	result = file->nr_writers ? append_locked(file, call, &offset) : -EIO;
+	file_unlock(file);
+	if (result > 0)
+		*(struct size_req *)call->rep =
+			(struct size_req){ file->ino, offset + (uint64_t)result, inode.attr.generation, false };
+	return result;
+}
+
+/* Waits until no other node's call has more to append. A node's own kernel keeps its calls apart. */
+static void take_turn(struct file *file, uint32_t node, uint64_t call)
+{
+	const struct append_turn last = file->append;
+
+	if (last.held && last.node != node && file_opener(file, last.node))
+		rpc_ask(last.node, OP_APPEND_END, &(struct append_req){ file->ino, last.call }, NULL);
+	file->append = (struct append_turn){ call != 0, node, call };
+}
+
+/* The sender is a writer already. */
+static int serve_append(struct rpc *call)
+{
+	const struct append_req *req = call->req;
+	const struct size_req *rep = call->rep;
+	struct file *file = file_get(req->ino);
+	int result;
+
+	if (req->call && file->append.node == call->from && file->append.call == req->call) {
+		result = append(file, call);
+	} else {
+		gate_lock(&file->appends);
+		take_turn(file, call->from, req->call);
+		result = append(file, call);
+		gate_unlock(&file->appends);
+	}
+	if (result > 0)
+		pages_drop(file, rep->size - (uint64_t)result, 0, NO_NODE);
+	file_put(file);
+	return result;
+}
+
+void append_serve(void)
+{
+	rpc_serve(OP_APPEND, serve_append);
+}

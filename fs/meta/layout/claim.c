@@ -1,0 +1,291 @@
+#include "fs/meta/layout/claim.h"
+
+#include "fs/base/crash.h"
+#include "fs/cluster/job.h"
+#include "fs/db/db.h"
+#include "fs/meta/backing.h"
+#include "fs/meta/coherence/growth.h"
+#include "fs/meta/coherence/lease.h"
+#include "fs/meta/coherence/session.h"
+#include "fs/meta/layout/place.h"
+
+/* Striped chunks have only one possible owner, so they are claimed ahead for good, and therefore not far. */
+#define MAX_STRIPE_AHEAD 16
+
+static void count_writer(struct file *file, uint32_t node)
+{
+	struct opener *opener = file_add_opener(file, node);
+
+	file->resting_version = 0;
+	if (opener->writes)
+		return;
+	file->nr_writable += !opener->writable;
+	opener->writable = opener->writes = true;
+	file->nr_writers++;
+}
+
+/* Opens a change of the database, in which the caller puts the inode. */
+static int begin_writing(struct file *file, uint32_t node, struct inode *inode)
+{
+	int err;
+
+	/* Nothing waits between the end of the bar and the mark that the file is unsettled. */
+	if (!file->nr_writers)
+		lease_unbar(lease_bar_attr(file->ino, NO_NODE));
+	err = inode_begin(file->ino, inode, DB_GROWS);
+	if (err)
+		return err;
+	if (!file->nr_writers)
+		backing_note_inode(file->ino);
+	count_writer(file, node);
+	inode->flags = (inode->flags | INODE_UNSETTLED | INODE_TORN) & ~INODE_BACKED;
+	if (inode->flags & INODE_AT_HOME)
+		owner_add(file->ino, inode_home_site(inode));
+	return 0;
+}
+
+int claim_restore_writer(struct file *file, uint32_t node)
+{
+	struct inode inode;
+	int err = begin_writing(file, node, &inode);
+
+	if (err)
+		return err;
+	inode.attr.version++;
+	inode_put(&inode);
+	return db_commit();
+}
+
+int claim_add_unseen_writer(struct file *file, uint32_t node)
+{
+	struct inode inode;
+	int err = begin_writing(file, node, &inode);
+
+	if (err)
+		return err;
+	inode.flags |= INODE_UNSEEN;
+	file->was_pinned = true;
+	inode_put(&inode);
+	return db_commit();
+}
+
+int claim_end_ahead(struct file *file, uint32_t node, struct give_back unused)
+{
+	struct opener *opener = file_opener(file, node);
+	struct inode inode;
+	int err;
+
+	if (!opener)
+		return 0;
+	unused.first = MAX(unused.first, opener->ahead_first);
+	unused.end = MIN(unused.end, opener->ahead_end);
+	opener->ahead_first = opener->ahead_end = 0;
+	if (unused.first >= unused.end)
+		return 0;
+	err = inode_begin(file->ino, &inode, DB_FREES);
+	if (err)
+		return err;
+	chunkmap_set(&inode, unused.first, unused.end, NO_NODE);
+	return db_commit();
+}
+
+int claim_clear_the_way(struct file *file, uint64_t first, uint64_t end)
+{
+	const struct ino_req req = { file->ino };
+	int err = 0;
+
+	/* Openers may be added during a call, but only the gate's holder removes one. */
+	for (uint32_t i = 0; i < file->nr_openers && !err; i++) {
+		struct opener opener = file->openers[i];
+		struct give_back unused;
+
+		if (opener.ahead_first >= end || opener.ahead_end <= first)
+			continue;
+		err = rpc_ask(opener.node, OP_GIVE_BACK, &req, &unused);
+		if (!err)
+			err = claim_end_ahead(file, opener.node, unused);
+	}
+	return err;
+}
+
+/* Finds the first run of holes within first to end - 1. */
+static bool find_holes(const struct inode *inode, uint64_t first, uint64_t end, struct extent *holes)
+{
+	struct extent next;
+	bool found;
+
+	while ((found = first < end && chunkmap_find(inode, first, &next)) && next.first <= first)
+		first = next.end;
+	*holes = (struct extent){ .first = first, .end = found ? MIN(next.first, end) : end };
+	return first < end;
+}
+
+static void give(const struct inode *inode, uint64_t first, uint64_t end, uint32_t site)
+{
+	chunkmap_set(inode, first, end, site);
+	owner_add(inode->attr.ino, site);
+}
+
+static uint32_t stripe_node(uint64_t chunk)
+{
+	uint32_t node = (uint32_t)((job.self + chunk) % job.nr_nodes);
+
+	while (node_is_lost(node))
+		node = (node + 1) % job.nr_nodes;
+	return node;
+}
+
+static uint64_t stripe_end(const struct claim_req *req)
+{
+	return MIN(req->end + MIN(req->ahead, MAX_STRIPE_AHEAD), FILE_MAX_CHUNKS);
+}
+
+/* Finds out which of a stripe's nodes are lost, since a chunk that went to one could never be written. */
+static void check_stripe(const struct file *file, const struct claim_req *req)
+{
+	uint32_t nodes[MAX_CLAIM_CHUNKS + MAX_STRIPE_AHEAD];
+	size_t count = MIN(MIN(stripe_end(req) - req->first, job.nr_nodes), ARRAY_SIZE(nodes));
+	struct inode inode;
+
+	if (job.nr_nodes == 1 || inode_get(file->ino, &inode) || inode.attr.layout != LAYOUT_STRIPE)
+		return;
+	for (size_t i = 0; i < count; i++)
+		nodes[i] = stripe_node(req->first + i);
+	nodes_answer(nodes, count);
+}
+
+static void stripe_holes(const struct inode *inode, uint64_t first, uint64_t end)
+{
+	struct extent holes;
+
+	for (; find_holes(inode, first, end, &holes); first = holes.first + 1)
+		give(inode, holes.first, holes.first + 1,
+		     site_of(stripe_node(holes.first), holes.first / job.nr_nodes % job.nr_disks));
+}
+
+/* Returns what was claimed ahead. */
+static struct extent fill_holes(const struct inode *inode, const struct claim_req *req, uint32_t site, uint32_t ahead)
+{
+	struct extent holes, extra = { 0 };
+
+	for (uint64_t at = req->first; find_holes(inode, at, req->end, &holes); at = holes.end)
+		give(inode, holes.first, holes.end, site);
+	if (find_holes(inode, req->end, MIN(req->end + ahead, FILE_MAX_CHUNKS), &holes) && holes.first == req->end) {
+		extra = holes;
+		give(inode, extra.first, extra.end, site);
+	}
+	return extra;
+}
+
+int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
+{
+	bool full = req->disk >= job.nr_disks;
+	uint32_t target = full ? place_guess_room((req->end - req->first) * CHUNK_BYTES) : site_of(node, req->disk);
+	struct extent ahead = { 0 };
+	struct inode inode;
+	int err = claim_clear_the_way(file, req->first, req->end);
+
+	if (err)
+		return err;
+	check_stripe(file, req);
+	err = begin_writing(file, node, &inode);
+	if (err)
+		return err;
+	if (target == NO_SITE)
+		target = site_of(node, 0);
+	if (file->pin)
+		give(&inode, 0, req->end, file->pin_site);
+	else if (inode.attr.layout == LAYOUT_STRIPE)
+		stripe_holes(&inode, req->first, stripe_end(req));
+	else if (inode.attr.layout == LAYOUT_LOCAL && (full || node != job.self))
+		fill_holes(&inode, req, site_of(job.self, req->first % job.nr_disks), 0);
+	else
+		ahead = fill_holes(&inode, req, target, full ? 0 : MIN(req->ahead, MAX_AHEAD_CHUNKS));
+	inode.attr.version++;
+	inode_put(&inode);
+	crash_point("claim-begun");
+	err = db_commit();
+	crash_point("claim-recorded");
+	if (!err && ahead.end) {
+		file_opener(file, node)->ahead_first = ahead.first;
+		file_opener(file, node)->ahead_end = ahead.end;
+	}
+	return err;
+}
+
+size_t claim_list(struct file *file, const struct inode *inode, uint64_t first, struct extent *extents, size_t most)
+{
+	struct extent extent;
+	size_t count = 0;
+
+	for (; count < most && chunkmap_find(inode, first, &extent); first = extent.end) {
+		const struct opener *owner = file->nr_writers && !site_is_backing(extent.site)
+						     ? file_opener(file, site_node(extent.site))
+						     : NULL;
+
+		if (owner && owner->ahead_first < extent.end && owner->ahead_end > extent.first) {
+			extent.first = MAX(extent.first, first);
+			extent.tentative = extent.first >= owner->ahead_first && extent.first < owner->ahead_end;
+			if (extent.first < owner->ahead_end)
+				extent.end = MIN(extent.end, extent.tentative ? owner->ahead_end : owner->ahead_first);
+		}
+		file->was_read |= !site_is_backing(extent.site);
+		extents[count++] = extent;
+	}
+	return count;
+}
+
+static int reply_with_map(struct file *file, uint64_t first, struct rpc *call)
+{
+	struct map_rep *rep = call->rep;
+	struct inode inode;
+	int err = inode_get(file->ino, &inode);
+
+	if (err)
+		return err;
+	rep->generation = inode.attr.generation;
+	rep->watched = file->nr_caching != 0;
+	call->out_len = claim_list(file, &inode, first, call->out, call->out_cap / sizeof(struct extent)) *
+			sizeof(struct extent);
+	return 0;
+}
+
+static int map_locked(struct file *file, struct inode *inode, struct rpc *call)
+{
+	(void)inode;
+	return reply_with_map(file, ((const struct map_req *)call->req)->first, call);
+}
+
+static int claim_locked(struct file *file, struct inode *inode, struct rpc *call)
+{
+	const struct claim_req *req = call->req;
+	int err;
+
+	(void)inode;
+	if (req->first > req->end || req->end > FILE_MAX_CHUNKS || req->end - req->first > MAX_CLAIM_CHUNKS)
+		return -EPROTO;
+	err = claim_end_ahead(file, call->from, req->unused_chunks);
+	if (!err)
+		err = claim_chunks(file, call->from, req);
+	if (!err)
+		((struct map_rep *)call->rep)->shared = growth_is_reported_by(file, call->from);
+	return err ? err : reply_with_map(file, req->first, call);
+}
+
+static int serve_map(struct rpc *call)
+{
+	return file_serve_locked(call, map_locked);
+}
+
+static int serve_claim(struct rpc *call)
+{
+	int err = session_admit(call->from);
+
+	return err ? err : file_serve_locked(call, claim_locked);
+}
+
+void claim_serve(void)
+{
+	rpc_serve(OP_MAP, serve_map);
+	rpc_serve(OP_CLAIM, serve_claim);
+}

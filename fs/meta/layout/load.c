@@ -1,0 +1,197 @@
+#include "fs/meta/layout/load.h"
+
+#include <stdlib.h>
+
+#include "fs/cluster/job.h"
+#include "fs/meta/layout/size.h"
+
+/* It holds a reference to its file, so an orphan outlasts it. */
+struct load {
+	struct list link; /* in file->loads */
+	struct file *file;
+	uint64_t ticket, first, end;
+	uint32_t node, disk;
+	struct timer check;
+	struct waitq ended;
+};
+
+struct checking {
+	struct load_end_req req;
+	uint32_t node;
+};
+
+static struct load *find(uint64_t ino, uint32_t node, uint64_t ticket)
+{
+	const struct file *file = file_find(ino);
+
+	if (file)
+		list_for_each(load, &file->loads, struct load, link)
+			if (load->node == node && load->ticket == ticket)
+				return load;
+	return NULL;
+}
+
+static void end(struct load *load)
+{
+	timer_cancel(&load->check);
+	list_remove(&load->link);
+	waitq_wake_all(&load->ended);
+	file_put(load->file);
+	free(load);
+}
+
+void load_void_all(struct file *file)
+{
+	list_for_each(load, &file->loads, struct load, link)
+		end(load);
+}
+
+uint64_t load_next_busy(const struct file *file, uint64_t first)
+{
+	uint64_t next = FILE_MAX_CHUNKS;
+
+	list_for_each(load, &file->loads, struct load, link)
+		if (load->end > first)
+			next = MIN(next, MAX(load->first, first));
+	return next;
+}
+
+static void on_check(struct timer *timer);
+
+static void check_later(struct load *load)
+{
+	timer_set(&load->check, monotonic_ns() + job.timeout_ns / 4, on_check);
+}
+
+/* A load may rightly take long, but one whose node has died or given up must not keep others waiting. */
+static void check(void *arg)
+{
+	struct checking *checking = arg;
+	bool goes_on = rpc_ask(checking->node, OP_LOADING, &checking->req, NULL) > 0;
+	struct load *load = find(checking->req.ino, checking->node, checking->req.ticket);
+
+	if (load && goes_on)
+		check_later(load);
+	else if (load)
+		end(load);
+	free(checking);
+}
+
+static void on_check(struct timer *timer)
+{
+	const struct load *load = container_of(timer, struct load, check);
+	struct checking *checking = xmalloc(sizeof(*checking));
+
+	*checking = (struct checking){ { .ino = load->file->ino, .ticket = load->ticket }, load->node };
+	fiber_spawn(check, checking);
+}
+
+/* So that a truncation or a removal reaches what the load writes. */
+static int add_owner(uint64_t ino, uint32_t site)
+{
+	struct owner owner;
+	int err;
+
+	if (owner_get(ino, site, &owner) && !owner.vacant)
+		return 0;
+	err = db_begin(DB_GROWS);
+	if (err)
+		return err;
+	owner_add(ino, site);
+	return db_commit();
+}
+
+static int begin_locked(struct file *file, struct inode *inode, struct rpc *call)
+{
+	const struct load_req *req = call->req;
+	struct load_rep *rep = call->rep;
+	uint64_t busy = load_next_busy(file, req->first), size = inode->attr.size;
+	struct extent extent;
+	struct load *load;
+	int err;
+
+	if (req->first >= req->end || req->end - req->first > MAX_LOAD_CHUNKS ||
+	    (req->disk != NO_SITE && req->disk >= job.nr_disks))
+		return -EPROTO;
+	if (!chunkmap_find(inode, req->first, &extent) || extent.first > req->first || !site_is_backing(extent.site))
+		return 0;
+	if (busy == req->first)
+		return -EAGAIN;
+	err = req->disk == NO_SITE ? 0 : add_owner(file->ino, site_of(call->from, req->disk));
+	if (err)
+		return err;
+	rep->end = MIN(MIN(req->end, extent.end), busy);
+	rep->len = MIN(rep->end * CHUNK_BYTES, size) - MIN(req->first * CHUNK_BYTES, size);
+	rep->edition = site_edition(extent.site);
+	load = xmalloc(sizeof(*load));
+	*load = (struct load){
+		.file = file_get(file->ino), .ticket = req->ticket, .first = req->first, .end = rep->end
+	};
+	load->node = call->from;
+	load->disk = req->disk;
+	list_append(&file->loads, &load->link);
+	check_later(load);
+	return 0;
+}
+
+static void wait_for(uint64_t ino, uint64_t chunk)
+{
+	const struct file *file = file_find(ino);
+
+	if (!file)
+		return;
+	list_for_each(load, &file->loads, struct load, link) {
+		if (load->first <= chunk && chunk < load->end) {
+			waitq_wait(&load->ended, NO_DEADLINE);
+			return;
+		}
+	}
+}
+
+static int serve_begin(struct rpc *call)
+{
+	const struct load_req *req = call->req;
+	int err;
+
+	while ((err = file_serve_locked(call, begin_locked)) == -EAGAIN)
+		wait_for(req->ino, req->first);
+	return err;
+}
+
+static int record(const struct load *load, uint64_t length)
+{
+	const uint32_t site = site_of(load->node, load->disk);
+	struct owner owner = { .site = site };
+	struct inode inode;
+	int err = inode_begin(load->file->ino, &inode, DB_GROWS);
+
+	if (err)
+		return err;
+	chunkmap_set(&inode, load->first, load->end, site);
+	owner_get(load->file->ino, site, &owner);
+	owner.length = MAX(owner.length, length);
+	owner.vacant = false;
+	owner_put(load->file->ino, &owner);
+	return db_commit();
+}
+
+/* -ESTALE: the load does not count. */
+static int serve_end(struct rpc *call)
+{
+	const struct load_end_req *req = call->req;
+	struct load *load = find(req->ino, call->from, req->ticket);
+	int err;
+
+	if (!load)
+		return -ESTALE;
+	err = req->done && load->disk != NO_SITE ? record(load, req->length) : 0;
+	load->file->was_read |= req->done;
+	end(load);
+	return err;
+}
+
+void load_serve(void)
+{
+	rpc_serve(OP_LOAD_BEGIN, serve_begin);
+	rpc_serve(OP_LOAD_END, serve_end);
+}

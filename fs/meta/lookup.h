@@ -1,7 +1,0 @@
-/* Answers questions about the names that this node holds. */
-#ifndef STAGEFS_META_LOOKUP_H
-#define STAGEFS_META_LOOKUP_H
-
-void lookup_serve(void);
-
-#endif

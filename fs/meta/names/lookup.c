@@ -1,0 +1,85 @@
+#include "fs/meta/names/lookup.h"
+
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/cluster/job.h"
+#include "fs/meta/attr.h"
+#include "fs/meta/backing.h"
+#include "fs/meta/coherence/lease.h"
+#include "fs/meta/names/entry.h"
+#include "fs/meta/names/intent.h"
+#include "fs/net/rpc.h"
+
+static int check_directory(uint64_t ino)
+{
+	struct inode dir;
+	int err = inode_get(ino, &dir);
+
+	if (err)
+		return err == -ESTALE ? -ENOENT : err;
+	return S_ISDIR(dir.attr.mode) ? 0 : -ENOTDIR;
+}
+
+static int serve_lookup(struct rpc *call)
+{
+	const struct ino_req *req = call->req;
+	struct lookup_rep *rep = call->rep;
+	struct step probe = { .kind = STEP_ENTRY, .dir = req->ino, .name_len = (uint32_t)call->in_len };
+	struct attr_rep attr;
+	struct entry entry;
+	int err = entry_copy_name(probe.name, call->in, call->in_len);
+
+	if (!err)
+		err = backing_import(req->ino, probe.name);
+	if (!err)
+		err = intent_wait(&probe);
+	if (err)
+		return err;
+	if (entry_get(req->ino, probe.name, &entry)) {
+		err = check_directory(req->ino);
+		return err ? err : -ENOENT;
+	}
+	rep->ino = entry.ino;
+	rep->type = entry.type;
+	rep->leased = lease_grant_name(req->ino, entry_hash(probe.name), S_ISDIR(entry.type), call->from);
+	if (ino_home(entry.ino) == job.self && call->out_cap >= sizeof(attr) &&
+	    attr_get_at_once(entry.ino, call->from, &attr)) {
+		memcpy(call->out, &attr, sizeof(attr));
+		call->out_len = sizeof(attr);
+	}
+	return 0;
+}
+
+static int serve_list(struct rpc *call)
+{
+	const struct list_req *req = call->req;
+	int count = backing_import(req->dir, NULL);
+
+	intent_catch_up(req->dir);
+	if (!count && req->cookie < INT64_MAX)
+		count = entry_list(req, call->from, call->out, call->out_cap, &call->out_len);
+	return count ? count : check_directory(req->dir);
+}
+
+static int serve_parent(struct rpc *call)
+{
+	const struct ino_req *req = call->req;
+	const struct step probe = { .kind = STEP_MOVE, .ino = req->ino };
+	struct number_rep *rep = call->rep;
+	struct inode inode;
+	int err = intent_wait(&probe);
+
+	if (!err)
+		err = inode_get(req->ino, &inode);
+	if (!err)
+		rep->value = inode.attr.parent;
+	return err;
+}
+
+void lookup_serve(void)
+{
+	rpc_serve(OP_LOOKUP, serve_lookup);
+	rpc_serve(OP_LIST, serve_list);
+	rpc_serve(OP_PARENT, serve_parent);
+}

@@ -1,0 +1,169 @@
+#include "fs/meta/names/step.h"
+
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/meta/backing.h"
+#include "fs/meta/coherence/session.h"
+#include "fs/meta/file.h"
+#include "fs/meta/names/entry.h"
+#include "fs/meta/names/orphan.h"
+#include "fs/meta/sync.h"
+#include "fs/meta/xattr.h"
+
+_Static_assert(sizeof(struct step) == 304, "store format");
+
+#define MAX_LINKS 65000
+
+uint32_t step_node(const struct step *step)
+{
+	if (step->kind == STEP_ENTRY)
+		return entry_node(step->dir, entry_hash(step->name));
+	return ino_home(step->kind == STEP_MOVE_LOCK ? ROOT_INO : step->ino);
+}
+
+bool step_is_valid(const struct step *step)
+{
+	char name[NAME_BYTES + 1];
+
+	if (step->kind < STEP_ENTRY || step->kind > STEP_MOVE_LOCK || step->name_len > NAME_BYTES ||
+	    step->name[step->name_len])
+		return false;
+	return step->kind == STEP_UNLINK || step->kind == STEP_MOVE_LOCK ||
+	       !entry_copy_name(name, step->name, step->name_len);
+}
+
+static bool removes_directory_of(const struct step *step, const struct step *entry)
+{
+	return step->kind == STEP_UNLINK && step->ino == entry->dir;
+}
+
+bool step_conflicts(const struct step *a, const struct step *b)
+{
+	if (a->kind == STEP_ENTRY && b->kind == STEP_ENTRY)
+		return a->dir == b->dir && a->name_len == b->name_len && !strcmp(a->name, b->name);
+	if (a->kind == STEP_ENTRY || b->kind == STEP_ENTRY)
+		return a->kind == STEP_ENTRY ? removes_directory_of(b, a) : removes_directory_of(a, b);
+	/* STEP_MOVE_LOCK has inode 0, so it meets only its own kind. */
+	return a->ino == b->ino;
+}
+
+bool step_grows(const struct step *step)
+{
+	return step->kind == STEP_NEW || (step->kind == STEP_ENTRY && !step->old_ino);
+}
+
+bool step_changes_links(const struct step *step)
+{
+	return step->kind == STEP_ENTRY && S_ISDIR(step->type) != S_ISDIR(step->old_type);
+}
+
+static int check_entry(const struct step *step)
+{
+	struct entry entry = { 0 };
+	struct inode dir;
+	int err = inode_get(step->dir, &dir);
+
+	if (err || !dir.attr.nlink)
+		return err == -EIO ? err : -ENOENT;
+	if (!S_ISDIR(dir.attr.mode))
+		return -ENOTDIR;
+	err = entry_get(step->dir, step->name, &entry);
+	if (err && err != -ENOENT)
+		return err;
+	if (entry.ino == step->old_ino)
+		return 0;
+	return step->old_ino ? -ESTALE : -EEXIST;
+}
+
+int step_check(const struct step *step)
+{
+	struct inode inode;
+	int err;
+
+	if (step->kind == STEP_ENTRY)
+		return check_entry(step);
+	if (step->kind == STEP_NEW || step->kind == STEP_MOVE_LOCK)
+		return 0;
+	err = inode_get(step->ino, &inode);
+	/* A file that was made with no name can be given one, but a removed one cannot come back. */
+	if (!err && !inode.attr.nlink && (step->kind != STEP_LINK || inode.name_len))
+		err = -ESTALE;
+	if (err)
+		return err;
+	if (step->kind == STEP_LINK && S_ISDIR(inode.attr.mode))
+		return -EPERM;
+	if (step->kind == STEP_LINK && inode.attr.nlink >= MAX_LINKS)
+		return -EMLINK;
+	if (step->kind == STEP_UNLINK && S_ISDIR(inode.attr.mode) && !entry_none_in(step->ino))
+		return -ENOTEMPTY;
+	if (step->only_version &&
+	    (inode.attr.version != step->only_version || file_count_writable(step->ino) || sessions_may_be_hidden()))
+		return -EBUSY;
+	return 0;
+}
+
+void step_prepare(const struct newborn *newborn)
+{
+	inode_put(&newborn->inode);
+	if (newborn->target)
+		xattr_put(newborn->inode.attr.ino, XATTR_TARGET, newborn->target, strlen(newborn->target));
+}
+
+void step_undo(const struct step *step)
+{
+	if (step->kind == STEP_NEW)
+		inode_delete(step->ino);
+}
+
+static void apply_entry(const struct step *step, int64_t time_ns)
+{
+	struct inode dir;
+
+	entry_set(step->dir, step->name, (struct entry){ .ino = step->ino, .type = step->type });
+	backing_note_entry(step->dir, step->name);
+	if (inode_get(step->dir, &dir))
+		return;
+	dir.attr.nlink += S_ISDIR(step->type);
+	dir.attr.nlink -= S_ISDIR(step->old_type);
+	dir.attr.mtime_ns = dir.attr.ctime_ns = time_ns;
+	dir.attr.version++;
+	inode_put(&dir);
+}
+
+void step_apply(const struct step *step, const struct txn_req *req)
+{
+	const int64_t time_ns = req->time_ns;
+	struct inode inode;
+
+	if (step->kind == STEP_ENTRY)
+		apply_entry(step, time_ns);
+	if (step->kind != STEP_MOVE_LOCK)
+		backing_note_inode(step->kind == STEP_ENTRY ? step->dir : step->ino);
+	if (step->kind == STEP_ENTRY || step->kind == STEP_NEW || inode_get(step->ino, &inode))
+		return;
+	inode.attr.ctime_ns = time_ns;
+	if (step->kind == STEP_UNLINK) {
+		inode.attr.nlink = S_ISDIR(inode.attr.mode) ? 0 : inode.attr.nlink - 1;
+		if (!inode.attr.nlink)
+			orphan_record(step->ino);
+	} else {
+		if (step->kind == STEP_LINK && !inode.attr.nlink++)
+			orphan_forget(step->ino);
+		/* Its copy outside goes by the old name, which the program may well use again. */
+		if (step->kind == STEP_MOVE && req->from_kernel)
+			inode.attr.saved_version = S_ISDIR(inode.attr.mode) ? (uint64_t)time_ns : 0;
+		inode.attr.parent = step->dir;
+		inode.name_len = step->name_len;
+		memcpy(inode.name, step->name, step->name_len);
+	}
+	inode_put(&inode);
+}
+
+void step_applied(const struct step *step)
+{
+	if (step->kind == STEP_UNLINK)
+		orphan_consider(step->ino);
+	if (step->kind == STEP_ENTRY && step->ino)
+		sync_note_entry(step->ino);
+}

@@ -1,0 +1,371 @@
+/* The fixed parts of the file system's requests and replies. Included by protocol.h, which pairs them up. */
+#ifndef STAGEFS_PROTO_MESSAGES_H
+#define STAGEFS_PROTO_MESSAGES_H
+
+struct ino_req {
+	uint64_t ino;
+};
+
+/* An entry, by the hash of its name. With inode 0, none. */
+struct entry_req {
+	uint64_t ino, dir, hash;
+};
+
+/*
+ * Requests about a file carry a note of the sender's last write to it that home has not heard of (realtime_ns, or
+ * 0), so that writes cost home no message.
+ */
+struct note_req {
+	uint64_t ino;
+	int64_t written_ns;
+};
+
+struct number_rep {
+	uint64_t value;
+};
+
+/* What each end of a new connection says of itself. */
+struct hello_req {
+	uint64_t boot;	   /* random: names this run of the daemon */
+	uint32_t rejoined; /* it replaces one that died while the job ran */
+	uint32_t bulk;	   /* which of the caller's two connections this is */
+	uint32_t address_len;
+	uint8_t address[28];
+};
+
+/* Attributes and names */
+
+struct attr_rep {
+	struct attr attr;
+	uint16_t leased;
+	uint16_t times_leased;	 /* a directory's times have a lease of their own */
+	uint32_t links_in_doubt; /* a lost node has decided whether it gained or lost a name */
+};
+
+struct setattr_req {
+	struct note_req note;
+	struct attr_change change;
+	uint32_t from_kernel, unused;
+};
+
+/* The payload is the name, and for SETXATTR the value after it. */
+struct xattr_req {
+	uint64_t ino;
+	uint32_t name_len, flags;
+	uint32_t from_kernel, remove;
+};
+
+/* The request's payload is the name. Attributes come along, as the reply's payload, if the entry's node is home. */
+struct lookup_rep {
+	uint64_t ino;
+	uint32_t type, leased;
+};
+
+struct list_req {
+	uint64_t dir, cookie;
+	uint32_t most, with_leases;
+};
+
+/* The reply's payload is a row of these, each followed by its name. */
+struct listed {
+	uint64_t ino, cookie;
+	uint32_t type;
+	uint16_t name_len, leased;
+};
+
+/* With a name as payload, of that entry in directory `ino`; else of the inode's attributes. */
+struct recall_req {
+	uint64_t ino;
+	uint32_t only_times, unused;
+};
+
+/* Changes of names: see fs/client/txn.h. Steps are the payload. */
+
+enum step_kind {
+	STEP_ENTRY = 1, /* dir/name, which is `old_ino` (0: absent), becomes `ino` (0: is removed) */
+	STEP_NEW,	/* `ino`, which comes into being, is named dir/name */
+	STEP_LINK,	/* `ino` gains the name dir/name */
+	STEP_UNLINK,	/* `ino` loses a name */
+	STEP_MOVE,	/* one of `ino`'s names becomes dir/name */
+	STEP_MOVE_LOCK, /* holds the job-wide right to give a directory another parent */
+};
+
+/* Stored. */
+struct step {
+	uint32_t kind, name_len;
+	uint64_t dir, ino, old_ino;
+	uint32_t type, old_type; /* S_IFMT bits of `ino` and `old_ino` */
+	uint64_t only_version;	 /* STEP_UNLINK: 0, or refuse a file that has writers or another version */
+	char name[NAME_BYTES + 1];
+};
+
+/* Stored. */
+struct txn_req {
+	uint64_t id;	     /* unique to the coordinator, through its restarts too */
+	uint64_t done_below; /* the coordinator's lower ids, since its start, need no record any more */
+	int64_t time_ns;
+	uint32_t coordinator, decider;
+	uint32_t part;	      /* tells apart the shares of one change that a node prepares */
+	uint32_t may_wait;    /* the coordinator holds nothing yet, so waiting cannot deadlock */
+	uint32_t from_kernel; /* the coordinator's kernel asked for this, and needs no recall */
+	uint32_t shared;      /* other nodes have prepared, and may ask for the outcome */
+	uint32_t commit;      /* TXN_FINISH */
+	uint32_t unused;
+};
+
+struct txn_rep {
+	uint32_t leased; /* the coordinator may cache the name that step 0 set */
+	uint32_t unused;
+};
+
+/* Open files, at home */
+
+enum pin {
+	PIN_NONE,
+	PIN_READ,  /* the kernel reads the store's file directly */
+	PIN_MAP,   /* and may write to it through mappings; write() still comes to the daemon */
+	PIN_WRITE, /* and writes to it */
+};
+
+struct open_req {
+	uint64_t ino;
+	uint16_t pin; /* the most that is wanted */
+	uint16_t by_kernel;
+	uint16_t writable;
+	uint16_t has_copy; /* the sender may read without asking where the data is */
+};
+
+struct open_rep {
+	uint16_t pin, pin_disk;
+	uint32_t generation;
+	uint64_t size;	     /* if it was opened by the kernel */
+	struct extent first; /* a start on the map; empty if there is none to cache */
+};
+
+/* Chunks first to end - 1, claimed ahead and never written. */
+struct give_back {
+	uint64_t first, end;
+};
+
+struct close_req {
+	struct note_req note;
+	struct give_back unused_chunks;
+	uint64_t written_bytes; /* see vfs_count_written() */
+	uint32_t stays_open;	/* only the writing ends */
+	uint32_t torn;		/* see vfs_tear() */
+};
+
+/* Asks who owns chunks from `first` on. The reply's payload is a row of struct extent. */
+struct map_req {
+	uint64_t ino, first;
+};
+
+struct map_rep {
+	uint32_t generation;
+	uint16_t watched; /* CLAIM: some kernel caches the file's pages, so writes must be reported */
+	uint16_t shared;  /* CLAIM: another node's kernel has it open, so growth must be reported */
+};
+
+/* Makes the sender a writer, and gives chunks first to end - 1 owners. Replies as MAP does. */
+struct claim_req {
+	uint64_t ino, first, end;
+	struct give_back unused_chunks;
+	uint32_t ahead; /* how many more chunks the sender would like */
+	uint32_t disk;	/* the sender's, for the new chunks; NO_SITE if it has no room */
+};
+
+/* The owner of `chunk` has no room for `bytes` more. */
+struct spill_req {
+	uint64_t ino, chunk, bytes;
+	uint32_t generation, unused;
+};
+
+/* A range whose cached pages are out of date. A length of 0 reaches to the end of the file. */
+struct pages_req {
+	uint64_t ino, offset, len;
+	uint32_t spare_sender; /* the sender's own pages are the source of the change */
+	uint32_t unused;
+};
+
+/* In that generation, the file is at least so long. See fs/meta/coherence/growth.h. */
+struct size_req {
+	uint64_t ino, size;
+	uint32_t generation;
+	uint32_t shrunk; /* SIZE: it has been longer */
+};
+
+struct grew_rep {
+	uint64_t told; /* what every kernel knows by now */
+	uint32_t shared, unused;
+};
+
+/* The payload is the data, and the reply says where that ends. */
+struct append_req {
+	uint64_t ino;
+	uint64_t call; /* the same in all requests of one call; 0 if none can follow. See fs/client/caller.h */
+};
+
+/* Asks for the node's roomiest disk other than `disk` (which may be NO_SITE), and answers with it. */
+struct disk_room {
+	uint64_t bytes;
+	uint32_t disk, unused;
+};
+
+struct space_req {
+	uint32_t may_lag, unused;
+};
+
+/* The backing directory: see fs/meta/layout/load.h and evict.h */
+
+/* Asks for the right to bring chunks from `first` on to the sender's `disk`; with NO_SITE, only to read them. */
+struct load_req {
+	uint64_t ino, first, end;
+	uint64_t ticket; /* the sender's name for this load */
+	uint32_t disk, unused;
+};
+
+/* What to read: bytes from chunk `first` on. `end` is 0 if that chunk is no longer in the backing directory. */
+struct load_rep {
+	uint64_t end, len;
+	uint32_t edition, unused;
+};
+
+struct load_end_req {
+	uint64_t ino, ticket;
+	uint64_t length; /* of the part */
+	uint32_t done, unused;
+};
+
+/* The sender wants to change the chunk, and has no room to load it. */
+struct load_here_req {
+	uint64_t ino, chunk;
+	uint32_t may_wait, unused;
+};
+
+/* Frees what the sender's `disk` holds of chunks first to end - 1. */
+struct evict_req {
+	uint64_t ino, first, end;
+	uint32_t disk, unused;
+};
+
+struct landed_req {
+	uint64_t ino, version;
+};
+
+struct room_req {
+	uint64_t bytes;
+	uint32_t disk; /* or NO_SITE for any */
+	uint32_t may_wait;
+};
+
+/* See staging/writeback/content_calls.h. */
+struct content_req {
+	uint64_t ino, offset, len;
+	uint32_t kind, edition, flags, disk;
+};
+
+/* Read-only copies: see fs/meta/coherence/replica_holders.h. */
+
+struct copies_req {
+	uint64_t transfer;
+	uint32_t kind, nr_segments;
+	/* The way of a packet to all nodes: see staging/prefetch/relay.c. */
+	uint32_t root, last, turn, first, count, unused;
+};
+
+struct copies_rep {
+	uint64_t bytes;
+	/* One more than a node that had no room, that could not write, and that did not answer; or 0. */
+	uint32_t full, failing, lost, unused;
+};
+
+/* Locks */
+
+enum lock_action {
+	LOCK_TEST,
+	LOCK_TRY,
+	LOCK_WAIT,
+	LOCK_CANCEL,	 /* ends the wait that has `ticket`; -ENOENT if there is none */
+	LOCK_END_HANDLE, /* drops all that was locked through `handle` */
+};
+
+struct lock_range {
+	uint64_t first, last;
+	uint32_t type; /* F_RDLCK, F_WRLCK or F_UNLCK */
+	uint32_t pid;
+};
+
+struct lock_req {
+	uint64_t ino, owner, handle, ticket;
+	struct lock_range range;
+	uint32_t action, is_flock;
+};
+
+/* See fs/meta/coherence/deadlock.h. FOLLOW_WAIT names only the lock's owner; FOLLOW_HOLDERS has what that waits for. */
+struct deadlock_req {
+	struct lock_req lock;
+	uint64_t origin_owner;
+	uint32_t origin_node, hops;
+};
+
+/* Sessions: see fs/meta/coherence/session.h */
+
+enum locks_fate {
+	LOCKS_KEPT,
+	LOCKS_FORGOTTEN, /* home has restarted, and has given nobody else a lock yet */
+	LOCKS_LOST,
+};
+
+struct suspend_rep {
+	uint64_t epoch;
+	uint32_t locks, unused; /* enum locks_fate */
+};
+
+/* The payload is a row of struct holding. */
+struct restore_req {
+	uint64_t epoch;
+	uint32_t more, unused; /* another request brings the rest */
+};
+
+/* An open file or, if `lock.handle` is not 0, a lock on one. */
+struct holding {
+	struct lock_req lock; /* has the inode's number in any case */
+	int64_t written_ns;
+	uint8_t writable, writes, caches, pin;
+	uint16_t pin_disk, by_kernel;
+};
+
+/* A node's part of a file, at its owner */
+
+enum part_action {
+	PART_STAT,
+	PART_HELD,   /* as PART_STAT, and counts the bytes that are not in holes */
+	PART_FENCE,  /* refuses older generations from now on, and waits for their I/O; -EBUSY for a granted range */
+	PART_CUT,    /* PART_FENCE, and ends the part at `offset` if it is longer */
+	PART_RESIZE, /* PART_FENCE, and ends the part at `offset` */
+	PART_PIN,    /* makes the part `offset` long if it is shorter, and clears its time of last write */
+	PART_SYNC,
+	PART_ALLOCATE,
+	PART_RESERVE, /* PART_ALLOCATE that keeps the length */
+	PART_PUNCH,
+	PART_SEEK_DATA, /* both give the range's end if there is none in it */
+	PART_SEEK_HOLE,
+	PART_MERGE, /* PART_WRITE only: the payload is `len` bytes and their twin (fs/storage/merge.h) */
+};
+
+struct part_req {
+	uint64_t ino, offset, len;
+	uint32_t generation;
+	uint16_t disk;
+	uint16_t action; /* PART; for PART_WRITE, 1 to append instead */
+};
+
+struct part_rep {
+	uint64_t length, used_bytes;
+	uint64_t value;	    /* PART_HELD, PART_SEEK_DATA, PART_SEEK_HOLE */
+	int64_t written_ns; /* the store file's modification time; 0 if nothing wrote since PART_PIN */
+	uint32_t granted;   /* a process holds a grant (fs/proto/grant.h), so the part keeps its chunks through a cut */
+	uint32_t hides_writes; /* PART_PIN: a write through a mapping may leave written_ns alone, as on tmpfs */
+};
+
+#endif

@@ -1,0 +1,152 @@
+#include "fs/proto/superblock.h"
+
+#include <fcntl.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define BOOT_ID_CHARS 36
+#define HEADING "StageFS store\n"
+#define OUR_ORDER (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? "little" : "big")
+#define OTHER_ORDER (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? "big" : "little")
+/* Both have one length, so that the file is rewritten in place, even on a full disk. */
+#define RUNNING "running"
+#define STOPPED "stopped"
+
+static void read_boot_id(char *id)
+{
+	int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+
+	if (fd < 0 || read(fd, id, BOOT_ID_CHARS) != BOOT_ID_CHARS)
+		memset(id, '0', BOOT_ID_CHARS);
+	id[BOOT_ID_CHARS] = '\0';
+	if (fd >= 0)
+		close(fd);
+}
+
+void label_set_boot(struct label *label)
+{
+	read_boot_id(label->boot_id);
+}
+
+bool label_is_unclean(const struct label *label)
+{
+	char boot_id[BOOT_ID_CHARS + 1];
+
+	read_boot_id(boot_id);
+	return !label->stopped && strcmp(label->boot_id, boot_id) != 0;
+}
+
+size_t label_print(const struct label *label, char *text)
+{
+	char job_hex[2 * JOB_ID_BYTES + 1], *end = text;
+
+	end += sprintf(
+		end, HEADING "format %u\njob %s\nnode %u\nnodes %u\ndisk %u\ndisks %u\nendian %s\nboot %s\nstate %s\n",
+		*label->backing ? FORMAT_BACKED : FORMAT_PLAIN,
+		sodium_bin2hex(job_hex, sizeof(job_hex), label->job_id, JOB_ID_BYTES), label->node, label->nr_nodes,
+		label->disk, label->nr_disks, OUR_ORDER, label->boot_id, label->stopped ? STOPPED : RUNNING);
+	if (!*label->backing)
+		return (size_t)(end - text);
+	end = stpcpy(end, "backing ");
+	for (const unsigned char *at = (const unsigned char *)label->backing; *at; at++)
+		end += sprintf(end, *at < ' ' || *at == '%' ? "%%%02x" : "%c", *at);
+	return (size_t)(stpcpy(end, "\n") - text);
+}
+
+/* What follows "name " at the start of a line, or "" if there is no such line. */
+static const char *field(const char *text, const char *name)
+{
+	char start[32];
+	const char *line;
+
+	snprintf(start, sizeof(start), "\n%s ", name);
+	line = strstr(text, start);
+	return line ? line + strlen(start) : "";
+}
+
+static bool field_is(const char *text, const char *name, const char *value)
+{
+	const char *at = field(text, name);
+
+	return !strncmp(at, value, strlen(value)) && at[strlen(value)] == '\n';
+}
+
+static uint32_t number_field(const char *text, const char *name)
+{
+	return (uint32_t)MIN(strtoul(field(text, name), NULL, 10), UINT32_MAX);
+}
+
+static void read_backing(const char *at, char *path)
+{
+	for (size_t len = 0; *at && *at != '\n' && len < PATH_MAX - 1; len++) {
+		bool escaped = *at == '%' && strnlen(at, 3) == 3 &&
+			       !sodium_hex2bin((uint8_t *)&path[len], 1, at + 1, 2, NULL, NULL, NULL);
+
+		if (!escaped)
+			path[len] = *at;
+		at += escaped ? 3 : 1;
+	}
+}
+
+static void read_fields(const char *text, struct label *label)
+{
+	const char *job_hex = field(text, "job"), *boot_id = field(text, "boot");
+
+	*label = (struct label){ .node = number_field(text, "node"),
+				 .nr_nodes = number_field(text, "nodes"),
+				 .disk = number_field(text, "disk"),
+				 .nr_disks = number_field(text, "disks"),
+				 .stopped = field_is(text, "state", STOPPED) };
+	sodium_hex2bin(label->job_id, JOB_ID_BYTES, job_hex, strnlen(job_hex, 2 * sizeof(label->job_id)), NULL, NULL,
+		       NULL);
+	memcpy(label->boot_id, boot_id, MIN(strcspn(boot_id, "\n"), sizeof(label->boot_id) - 1));
+	read_backing(field(text, "backing"), label->backing);
+}
+
+/* The fields are read leniently, since the text must then be exactly what they print as. */
+static int parse(const char *text, size_t len, const char *path, struct label *label, struct reason *why)
+{
+	uint32_t format = strncmp(text, HEADING, strlen(HEADING)) ? 0 : number_field(text, "format");
+	char again[LABEL_MAX_BYTES];
+
+	read_fields(text, label);
+	if (format > FORMAT_BACKED)
+		return reason_set(why, -EPROTONOSUPPORT,
+				  "the store %s has format %u, and this release reads up to %u; use a newer StageFS",
+				  path, format, FORMAT_BACKED);
+	if (format == FORMAT_BACKED && !*label->backing)
+		return reason_set(why, -EPROTONOSUPPORT,
+				  "the store %s has format %u but names no backing directory, so it is damaged or from "
+				  "a newer StageFS",
+				  path, format);
+	if (field_is(text, "endian", OTHER_ORDER))
+		return reason_set(why, -EPROTONOSUPPORT,
+				  "the store %s was written by a processor of another byte order", path);
+	if (label_print(label, again) != len || memcmp(again, text, len) != 0 || label->node >= label->nr_nodes ||
+	    label->nr_nodes > JOB_MAX_NODES || label->disk >= label->nr_disks || label->nr_disks > JOB_MAX_DISKS)
+		return reason_set(why, -EUCLEAN, "the store %s is damaged: its identity file cannot be read", path);
+	return 0;
+}
+
+int label_parse(const char *text, size_t len, const char *path, struct label *label, struct reason *why)
+{
+	char *ended = xcalloc(len + 1, 1);
+	int err = parse(memcpy(ended, text, len), len, path, label, why);
+
+	free(ended);
+	return err;
+}
+
+int label_read(int fd, const char *path, struct label *label, struct reason *why)
+{
+	char text[LABEL_MAX_BYTES];
+	ssize_t len = pread(fd, text, sizeof(text), 0);
+
+	if (len >= 0)
+		return label_parse(text, (size_t)len, path, label, why);
+	*label = (struct label){ 0 };
+	return reason_set(why, -errno, "cannot read the identity file of the store %s: %s", path, strerror(errno));
+}

@@ -1,0 +1,35 @@
+/* The text of a store's identity file: whose store it is, and whether it was stopped cleanly. */
+#ifndef STAGEFS_PROTO_SUPERBLOCK_H
+#define STAGEFS_PROTO_SUPERBLOCK_H
+
+#include <limits.h>
+
+#include "fs/base/util.h"
+#include "fs/cluster/job.h"
+
+#define LABEL_FILE "identity"
+#define FORMAT_PLAIN 1
+#define FORMAT_BACKED 2
+#define LABEL_MAX_BYTES (512 + 3 * PATH_MAX)
+
+struct label {
+	uint8_t job_id[JOB_ID_BYTES];
+	uint32_t node, nr_nodes;
+	uint32_t disk, nr_disks;
+	bool stopped;
+	char boot_id[64];
+	char backing[PATH_MAX]; /* empty without --backing */
+};
+
+/* Fills in the boot id of the running kernel. */
+void label_set_boot(struct label *label);
+/* Whether its machine went down while the store was open. */
+bool label_is_unclean(const struct label *label);
+
+/* `text` has LABEL_MAX_BYTES. Returns the length, which does not depend on `stopped`. */
+size_t label_print(const struct label *label, char *text);
+/* `path` names the store in `why`. -EPROTONOSUPPORT for a store that this build cannot read, -EUCLEAN for damage. */
+int label_parse(const char *text, size_t len, const char *path, struct label *label, struct reason *why);
+int label_read(int fd, const char *path, struct label *label, struct reason *why);
+
+#endif

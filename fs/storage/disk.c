@@ -1,0 +1,453 @@
+#include "fs/storage/disk.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/magic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "fs/base/log.h"
+#include "fs/cluster/job.h"
+#include "fs/db/db.h"
+#include "fs/loop/loop.h"
+#include "fs/storage/object_index.h"
+#include "fs/storage/replicas.h"
+#include "fs/storage/tamper.h"
+
+/* Data leaves this much of the disk to the database, so that a full node can still record a spill or a removal. */
+#define SPARED_BYTES (4 * MIB)
+/* The disk's free space is looked up again after this much has been written. */
+#define RECHECK_BYTES (16 * MIB)
+#define RETEST_NS (200 * NS_PER_MS)
+#define TELL_AGAIN_NS (10 * NS_PER_S)
+#define TEST_FILE "test"
+
+/* Files lie in 256 folders, each of which takes 4096 inodes of a home in a row. */
+struct file_name {
+	char text[32];
+};
+
+struct disk {
+	int fd;
+	dev_t device;
+	bool hides_mapped_writes, has_steady_attrs;
+	int fault;
+	uint64_t reserved_bytes;  /* for writes under way */
+	uint64_t unchecked_bytes; /* may be written before the disk is asked again */
+};
+
+static struct disk disks[JOB_MAX_DISKS];
+
+/* Of all disks together. */
+static struct {
+	uint64_t block_bytes;
+	uint64_t used_bytes, reserved_bytes, nr_files;
+	uint32_t turn;
+} all;
+
+static struct file_name name_of(uint64_t ino)
+{
+	struct file_name name;
+
+	snprintf(name.text, sizeof(name.text), "%02x/%" PRIx64, (unsigned int)(((ino >> 12) + ino_home(ino)) & 0xff),
+		 ino);
+	return name;
+}
+
+bool disk_path(uint32_t disk, uint64_t ino, char *path, size_t size)
+{
+	return (size_t)snprintf(path, size, "%s/data/%s", job.disk_paths[disk], name_of(ino).text) < size;
+}
+
+int disk_error(void)
+{
+	return errno == EDQUOT ? -ENOSPC : -errno;
+}
+
+static bool is_failure(int err)
+{
+	return err == -EIO || err == -EROFS || err == -EUCLEAN || err == -EBADMSG;
+}
+
+static int test_disk(int dir_fd)
+{
+	int fd = openat(dir_fd, TEST_FILE, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
+	int err = fd < 0 || write(fd, "", 1) < 0 || fdatasync(fd) ? disk_error() : 0;
+
+	if (fd >= 0) {
+		close(fd);
+		unlinkat(dir_fd, TEST_FILE, 0);
+	}
+	return err;
+}
+
+static void await_recovery(void *arg)
+{
+	struct disk *disk = arg;
+	const char *path = job.disk_paths[disk - disks];
+	int err = disk->fault;
+
+	log_error("the disk of %s fails: %s", path, strerror(-err));
+	while (is_failure(err)) {
+		disk->fault = err;
+		if (disk == disks)
+			db_check_disk();
+		fiber_sleep(RETEST_NS);
+		loop_leave(LEAVE_LONG);
+		err = test_disk(disk->fd);
+		loop_enter();
+	}
+	disk->fault = 0;
+	log_info("the disk of %s takes writes again", path);
+}
+
+int disk_failed(uint32_t disk, int err)
+{
+	/* Someone else has taken the room that we last saw. */
+	if (err == -ENOSPC)
+		disks[disk].unchecked_bytes = 0;
+	if (is_failure(err) && !disks[disk].fault) {
+		disks[disk].fault = err;
+		fiber_spawn(await_recovery, &disks[disk]);
+	}
+	return err;
+}
+
+int disk_fault(uint32_t disk)
+{
+	return disks[disk].fault;
+}
+
+static int create_file(int dir_fd, struct file_name name)
+{
+	const int flags = O_RDWR | O_CREAT | O_EXCL | O_NOATIME | O_CLOEXEC;
+	int fd = openat(dir_fd, name.text, flags, 0600);
+	struct file_name folder = name;
+
+	if (fd >= 0 || errno != ENOENT)
+		return fd;
+	*strchr(folder.text, '/') = '\0';
+	if (mkdirat(dir_fd, folder.text, 0700) && errno != EEXIST)
+		return -1;
+	return openat(dir_fd, name.text, flags, 0600);
+}
+
+static int tell_of_deletion(uint32_t disk, uint64_t ino)
+{
+	static int64_t told_ns;
+
+	if (!told_ns || monotonic_ns() > told_ns + TELL_AGAIN_NS) {
+		log_error("%s/data/%s has been deleted by someone else, and that data is lost", job.disk_paths[disk],
+			  name_of(ino).text);
+		told_ns = monotonic_ns();
+	}
+	return -EIO;
+}
+
+int disk_open_file(uint32_t disk, uint64_t ino, bool create)
+{
+	struct file_name name = name_of(ino);
+	const bool was_there = roster_find(disk, ino);
+	bool created;
+	int fd;
+
+	create &= !was_there;
+	loop_leave(LEAVE_BRIEF);
+	fd = create ? create_file(disks[disk].fd, name) : -1;
+	created = fd >= 0;
+	/* On a full disk, a file that exists still opens. */
+	if (!created) {
+		int create_err = create && errno != EEXIST ? errno : ENOENT;
+
+		fd = openat(disks[disk].fd, name.text, O_RDWR | O_NOATIME | O_CLOEXEC);
+		/* Only a file's owner may leave its time of access alone. */
+		if (fd < 0 && errno == EPERM)
+			fd = openat(disks[disk].fd, name.text, O_RDWR | O_CLOEXEC);
+		if (fd < 0 && errno == ENOENT)
+			errno = create_err;
+	}
+	loop_enter();
+	if (created)
+		disk_count_new_file(disk, ino, 0);
+	if (fd < 0 && errno == ENOENT && was_there && roster_find(disk, ino))
+		return tell_of_deletion(disk, ino);
+	return fd < 0 ? disk_failed(disk, disk_error()) : fd;
+}
+
+int disk_open_for_reading(uint32_t disk, uint64_t ino)
+{
+	struct file_name name = name_of(ino);
+	int fd;
+
+	loop_leave(LEAVE_BRIEF);
+	fd = openat(disks[disk].fd, name.text, O_RDONLY | O_CLOEXEC);
+	loop_enter();
+	return fd >= 0 ? fd : errno == ENOENT && roster_find(disk, ino) ? -EIO : -errno;
+}
+
+int disk_create_file(uint32_t disk, uint64_t ino)
+{
+	return create_file(disks[disk].fd, name_of(ino));
+}
+
+void disk_count_new_file(uint32_t disk, uint64_t ino, uint64_t used_bytes)
+{
+	roster_add(disk, ino);
+	all.nr_files++;
+	disk_count(0, used_bytes);
+}
+
+void disk_count(uint64_t before_bytes, uint64_t now_bytes)
+{
+	/* A disk may add index blocks to a file after we have counted it, so more can come back than went out. */
+	all.used_bytes -= MIN(all.used_bytes, before_bytes);
+	all.used_bytes += now_bytes;
+	if (!all.nr_files)
+		all.used_bytes = 0;
+}
+
+int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_bytes, size_t count)
+{
+	uint64_t freed_bytes = 0, removed = 0;
+	int err = 0;
+
+	for (size_t i = 0; i < count; i++)
+		roster_remove(disk, inos[i]);
+	loop_leave(LEAVE_LONG);
+	for (size_t i = 0; i < count; i++) {
+		struct file_name name = name_of(inos[i]);
+		uint64_t bytes = used_bytes[i];
+		struct stat file;
+
+		if (bytes == UNCOUNTED)
+			bytes = fstatat(disks[disk].fd, name.text, &file, 0) ? 0 : (uint64_t)file.st_blocks * S_BLKSIZE;
+		if (!unlinkat(disks[disk].fd, name.text, 0)) {
+			freed_bytes += bytes;
+			removed++;
+		} else if (errno != ENOENT && !err) {
+			err = -errno;
+		}
+	}
+	loop_enter();
+	all.nr_files -= MIN(all.nr_files, removed);
+	disk_count(freed_bytes, 0);
+	return disk_failed(disk, err);
+}
+
+static uint64_t room_in_capacity(void)
+{
+	uint64_t used_bytes = all.used_bytes + copies_bytes();
+
+	return job.capacity_bytes ? job.capacity_bytes - MIN(job.capacity_bytes, used_bytes) : UINT64_MAX;
+}
+
+static uint64_t room_on_disk(uint32_t disk, struct statvfs *fs)
+{
+	uint64_t bytes;
+
+	if (fstatvfs(disks[disk].fd, fs))
+		*fs = (struct statvfs){ 0 };
+	bytes = (uint64_t)fs->f_bavail * fs->f_frsize;
+	/* The journal takes up to twice as much as the records do. */
+	return bytes - MIN(bytes, SPARED_BYTES + (disk ? 0 : 2 * db_used_bytes()));
+}
+
+uint64_t disk_room(uint32_t disk)
+{
+	struct statvfs fs;
+	uint64_t room = room_on_disk(disk, &fs);
+
+	return disks[disk].fault || (fs.f_files && !fs.f_favail) ? 0 : MIN(room, room_in_capacity());
+}
+
+bool disk_is_down_to_spared(void)
+{
+	struct statvfs fs;
+
+	disks[0].unchecked_bytes = 0;
+	return !room_on_disk(0, &fs);
+}
+
+static bool has_room(uint32_t disk, uint64_t bytes)
+{
+	struct disk *at = &disks[disk];
+	struct statvfs fs;
+	uint64_t room;
+
+	if (bytes && bytes + all.reserved_bytes > room_in_capacity())
+		return false;
+	if (bytes <= at->unchecked_bytes)
+		return true;
+	room = room_on_disk(disk, &fs);
+	if (bytes + at->reserved_bytes > room)
+		return false;
+	at->unchecked_bytes = MIN(room - at->reserved_bytes, bytes + RECHECK_BYTES);
+	return true;
+}
+
+bool disk_fits(uint32_t disk, uint64_t bytes)
+{
+	return disk_room(disk) && has_room(disk, bytes);
+}
+
+bool disk_reserve(uint32_t disk, uint64_t bytes)
+{
+	while (!has_room(disk, bytes))
+		if (!copies_shed(bytes))
+			return false;
+	disks[disk].unchecked_bytes -= bytes;
+	disks[disk].reserved_bytes += bytes;
+	all.reserved_bytes += bytes;
+	return true;
+}
+
+void disk_unreserve(uint32_t disk, uint64_t bytes)
+{
+	disks[disk].reserved_bytes -= bytes;
+	all.reserved_bytes -= bytes;
+}
+
+uint32_t disk_next(uint64_t bytes)
+{
+	uint32_t failing = NO_SITE;
+
+	do {
+		for (uint32_t tries = 0; tries < job.nr_disks; tries++) {
+			all.turn = (all.turn + 1) % job.nr_disks;
+			if (!has_room(all.turn, bytes))
+				continue;
+			if (!disks[all.turn].fault)
+				return all.turn;
+			failing = all.turn;
+		}
+	} while (copies_shed(bytes));
+	/* Its error tells the writer more than chunks that go elsewhere without a word. */
+	return failing;
+}
+
+bool disk_hides_mapped_writes(uint32_t disk)
+{
+	return disks[disk].hides_mapped_writes;
+}
+
+bool disk_has_steady_attrs(uint32_t disk)
+{
+	return disks[disk].has_steady_attrs;
+}
+
+uint64_t disk_block_bytes(void)
+{
+	return all.block_bytes;
+}
+
+static bool repeats_a_device(uint32_t disk)
+{
+	for (uint32_t earlier = 0; earlier < disk; earlier++)
+		if (disks[earlier].device == disks[disk].device)
+			return true;
+	return false;
+}
+
+struct space disk_space(void)
+{
+	/* The capacity is for data. Index blocks that a disk adds later could carry the count past it. */
+	struct space space = { .used_bytes = job.capacity_bytes ? job.capacity_bytes - room_in_capacity()
+								: all.used_bytes + copies_bytes() };
+
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		struct statvfs fs;
+		uint64_t room = room_on_disk(disk, &fs);
+
+		if (repeats_a_device(disk))
+			continue;
+		space.free_bytes += room;
+		/* A file system that makes inodes as it needs them reports none at all. */
+		space.free_inodes += fs.f_files ? fs.f_favail : room / all.block_bytes;
+	}
+	space.free_bytes = MIN(space.free_bytes, room_in_capacity());
+	return space;
+}
+
+int disk_sync(uint32_t disk)
+{
+	struct statvfs fs = { 0 };
+	int err;
+
+	loop_leave(LEAVE_LONG);
+	err = syncfs(disks[disk].fd) || fstatvfs(disks[disk].fd, &fs) ? disk_error() : 0;
+	/* syncfs() does nothing there, and calls that a success. */
+	if (!err && fs.f_flag & ST_RDONLY)
+		err = -EROFS;
+	loop_enter();
+	return disk_failed(disk, err);
+}
+
+static int each_in_folder(uint32_t disk, unsigned int number, void (*visit)(uint32_t disk, uint64_t ino))
+{
+	const struct dirent *entry;
+	char name[8];
+	DIR *folder;
+	int fd;
+
+	snprintf(name, sizeof(name), "%02x", number);
+	fd = openat(disks[disk].fd, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	folder = fd < 0 ? NULL : fdopendir(fd);
+	if (!folder)
+		return errno == ENOENT ? 0 : -errno;
+	while ((entry = readdir(folder))) {
+		char *end;
+		uint64_t ino = strtoull(entry->d_name, &end, 16);
+
+		if (!*end)
+			visit(disk, ino);
+	}
+	closedir(folder);
+	return 0;
+}
+
+int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino))
+{
+	int err = 0;
+
+	for (unsigned int number = 0; number <= 0xff && !err; number++)
+		err = each_in_folder(disk, number, visit);
+	return err;
+}
+
+static void count_file(uint32_t disk, uint64_t ino)
+{
+	struct statx file;
+
+	if (statx(disks[disk].fd, name_of(ino).text, AT_SYMLINK_NOFOLLOW, TAMPER_STATX, &file) ||
+	    !S_ISREG(file.stx_mode))
+		return;
+	disk_count_new_file(disk, ino, file.stx_blocks * S_BLKSIZE);
+	tamper_note_found(disk, ino, &file);
+}
+
+int disk_open(uint32_t disk, int store_fd)
+{
+	bool is_new = !mkdirat(store_fd, "data", 0700);
+	struct statvfs fs;
+	struct statfs kind = { 0 };
+	struct stat folder;
+
+	if (!is_new && errno != EEXIST)
+		return -errno;
+	disks[disk].fd = openat(store_fd, "data", O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+	if (disks[disk].fd < 0 || fstatvfs(disks[disk].fd, &fs) || fstat(disks[disk].fd, &folder))
+		return -errno;
+	disks[disk].device = folder.st_dev;
+	disks[disk].hides_mapped_writes =
+		fstatfs(disks[disk].fd, &kind) || kind.f_type == TMPFS_MAGIC || kind.f_type == RAMFS_MAGIC;
+	disks[disk].has_steady_attrs = kind.f_type == EXT4_SUPER_MAGIC || kind.f_type == XFS_SUPER_MAGIC ||
+				       (uint32_t)kind.f_type == BTRFS_SUPER_MAGIC || kind.f_type == TMPFS_MAGIC;
+	all.block_bytes = MAX(MAX(fs.f_frsize, S_BLKSIZE), all.block_bytes);
+	return is_new ? 0 : disk_each_file(disk, count_file);
+}

@@ -1,0 +1,57 @@
+/* The data folder on each of the node's disks: where each inode's file lies, and how much room is used and left. For
+ * fibers. */
+#ifndef STAGEFS_STORAGE_DISK_H
+#define STAGEFS_STORAGE_DISK_H
+
+#include "fs/base/util.h"
+#include "fs/proto/protocol.h"
+
+/* Opens the folder below `store_fd`, and counts what it holds. */
+int disk_open(uint32_t disk, int store_fd);
+/* Use flaw.h, which remembers a failure. */
+int disk_sync(uint32_t disk);
+/* `visit` may wait. */
+int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino));
+
+/* errno, as a caller of the file system should get it. Needs no node lock. */
+int disk_error(void);
+/* Returns `err`. If that says that the disk is failing, it gets no new chunks until it passes a test. */
+int disk_failed(uint32_t disk, int err);
+/* 0, or the error with which the disk is failing. */
+int disk_fault(uint32_t disk);
+
+/* Returns a descriptor, or -ENOENT if the file is missing and `create` is not set; -EIO if it was deleted. Waits. */
+int disk_open_file(uint32_t disk, uint64_t ino, bool create);
+/* The same, for a disk that takes no writes. */
+int disk_open_for_reading(uint32_t disk, uint64_t ino);
+/* For use without the node lock: returns a new file's descriptor, or -1. disk_count_new_file() follows, with the lock.
+ */
+int disk_create_file(uint32_t disk, uint64_t ino);
+void disk_count_new_file(uint32_t disk, uint64_t ino, uint64_t used_bytes);
+/* Writes the path of the file to `path`. Returns whether it fits. */
+bool disk_path(uint32_t disk, uint64_t ino, char *path, size_t size);
+/* Returns the first error, a missing file being none. `used_bytes[i]` is what was counted for it, or UNCOUNTED. */
+#define UNCOUNTED UINT64_MAX
+int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_bytes, size_t count);
+
+/* Notes that a file takes `now_bytes`, no longer `before_bytes`. */
+void disk_count(uint64_t before_bytes, uint64_t now_bytes);
+/* Sets aside room for a write that is about to start, if capacity and disk allow; disk_unreserve() follows it. */
+bool disk_reserve(uint32_t disk, uint64_t bytes);
+void disk_unreserve(uint32_t disk, uint64_t bytes);
+/* Whether that would succeed, and a new file could be made, without dropping a copy. */
+bool disk_fits(uint32_t disk, uint64_t bytes);
+/* Whether the database's disk has no more free than what data must leave to it. */
+bool disk_is_down_to_spared(void);
+/* The next disk in turn that has room for `bytes`, or NO_SITE. */
+uint32_t disk_next(uint64_t bytes);
+/* What more the disk can take now, within the node's capacity. */
+uint64_t disk_room(uint32_t disk);
+/* Whether a write through a mapping can leave a file's modification time as it was. */
+bool disk_hides_mapped_writes(uint32_t disk);
+/* Whether a file's inode number and modification time are known to change only when someone changes the file. */
+bool disk_has_steady_attrs(uint32_t disk);
+uint64_t disk_block_bytes(void);
+struct space disk_space(void);
+
+#endif

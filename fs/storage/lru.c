@@ -1,0 +1,226 @@
+#include "fs/storage/lru.h"
+
+#include <dirent.h>
+#include <stdlib.h>
+
+#include "fs/base/table.h"
+#include "fs/cluster/job.h"
+#include "fs/meta/layout/size.h"
+#include "fs/storage/reclaim.h"
+
+#define UNITS_PER_NODE 512
+#define MAX_UNIT_CHUNKS 64
+#define DISK_SHIFT 56
+
+/* A part's unit 0 exists for as long as any other does, and heads their list. */
+struct unit {
+	struct table_link by_place;
+	struct list by_use; /* unless it holds nothing */
+	struct list siblings;
+	uint32_t bytes;
+	bool offered;
+};
+
+static struct table units;
+static struct list by_use, refused; /* the oldest first */
+
+static uint64_t unit_bytes(void)
+{
+	static uint64_t chunks;
+
+	if (!chunks)
+		chunks = MIN(MAX(room_total_bytes() / CHUNK_BYTES / UNITS_PER_NODE, 1), MAX_UNIT_CHUNKS);
+	return chunks * CHUNK_BYTES;
+}
+
+static struct unit *find(uint64_t ino, uint32_t disk, uint64_t index)
+{
+	return table_find(&units, ino, (uint64_t)disk << DISK_SHIFT | index, struct unit, by_place);
+}
+
+static uint64_t index_of(const struct unit *unit)
+{
+	return unit->by_place.subkey & ((1ULL << DISK_SHIFT) - 1);
+}
+
+static struct unit *make(uint64_t ino, uint32_t disk, uint64_t index)
+{
+	struct unit *unit = xcalloc(1, sizeof(*unit));
+
+	table_insert(&units, &unit->by_place, ino, (uint64_t)disk << DISK_SHIFT | index);
+	return unit;
+}
+
+static struct unit *get(uint64_t ino, uint32_t disk, uint64_t index)
+{
+	struct unit *unit = find(ino, disk, index), *head;
+
+	if (unit || !index)
+		return unit ? unit : make(ino, disk, 0);
+	head = find(ino, disk, 0);
+	unit = make(ino, disk, index);
+	list_append(&(head ? head : make(ino, disk, 0))->siblings, &unit->siblings);
+	return unit;
+}
+
+static void destroy(struct unit *unit)
+{
+	list_remove(&unit->by_use);
+	list_remove(&unit->siblings);
+	table_remove(&units, &unit->by_place);
+	free(unit);
+}
+
+static void put_last(struct unit *unit, struct list *list)
+{
+	list_remove(&unit->by_use);
+	list_append(list, &unit->by_use);
+	unit->offered = list == &refused;
+}
+
+static void note_data(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t end, struct list *list)
+{
+	for (uint64_t index = offset / unit_bytes(); index * unit_bytes() < end; index++) {
+		struct unit *unit = get(ino, disk, index);
+
+		unit->bytes = (uint32_t)MAX(unit->bytes, MIN(end - index * unit_bytes(), unit_bytes()));
+		if (list == &by_use || !list_linked(&unit->by_use))
+			put_last(unit, list);
+	}
+}
+
+void recency_wrote(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len)
+{
+	if (job.backing_path && len)
+		note_data(ino, disk, offset, offset + len, &by_use);
+}
+
+static void touch_within(struct unit *unit, uint64_t first, uint64_t last)
+{
+	if (unit && list_linked(&unit->by_use) && index_of(unit) >= first && index_of(unit) <= last)
+		put_last(unit, &by_use);
+}
+
+void recency_read(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len)
+{
+	struct unit *head = job.backing_path && len ? find(ino, disk, 0) : NULL;
+	uint64_t first, last;
+
+	if (!head)
+		return;
+	first = offset / unit_bytes();
+	last = (offset + len - 1) / unit_bytes();
+	if (last - first < MAX_UNIT_CHUNKS) {
+		for (uint64_t index = first; index <= last; index++)
+			touch_within(find(ino, disk, index), first, last);
+		return;
+	}
+	touch_within(head, first, last);
+	list_for_each(unit, &head->siblings, struct unit, siblings)
+		touch_within(unit, first, last);
+}
+
+void recency_forget(uint64_t ino, uint32_t disk)
+{
+	struct unit *head = find(ino, disk, 0);
+
+	if (!head)
+		return;
+	list_for_each(unit, &head->siblings, struct unit, siblings) {
+		list_remove_first(&head->siblings);
+		destroy(unit);
+	}
+	destroy(head);
+}
+
+static void recall_part(uint64_t ino, uint32_t disk)
+{
+	struct part_req req = { .ino = ino, .len = FILE_MAX_BYTES, .generation = UINT32_MAX };
+	const uint32_t site = site_of(job.self, disk);
+	struct part_rep data, hole;
+
+	for (;; req.offset = roundup(hole.value, unit_bytes())) {
+		req.len = FILE_MAX_BYTES - req.offset;
+		req.action = PART_SEEK_DATA;
+		if (site_ask(site, req, &data) || data.value >= FILE_MAX_BYTES)
+			return;
+		req.offset = data.value;
+		req.len = FILE_MAX_BYTES - req.offset;
+		req.action = PART_SEEK_HOLE;
+		if (site_ask(site, req, &hole) || hole.value <= data.value)
+			return;
+		note_data(ino, disk, data.value, hole.value, &refused);
+	}
+}
+
+static void recall_folder(uint32_t disk, unsigned int number)
+{
+	char *path = xasprintf("%s/data/%02x", job.disk_paths[disk], number);
+	DIR *folder = opendir(path);
+
+	for (const struct dirent *entry; folder && (entry = readdir(folder));) {
+		uint64_t ino = strtoull(entry->d_name, NULL, 16);
+
+		if (ino)
+			recall_part(ino, disk);
+	}
+	if (folder)
+		closedir(folder);
+	free(path);
+}
+
+void recency_recall(void)
+{
+	static bool done;
+
+	if (done || inode_incarnation() <= 1)
+		return;
+	done = true;
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++)
+		for (unsigned int number = 0; number <= 0xff; number++)
+			recall_folder(disk, number);
+	recency_offer_again();
+}
+
+bool recency_offer(struct evict_req *req, uint64_t *bytes)
+{
+	struct unit *unit = list_first(&by_use, struct unit, by_use);
+	const uint64_t chunks = unit_bytes() / CHUNK_BYTES;
+
+	if (!unit)
+		return false;
+	*req = (struct evict_req){
+		.ino = unit->by_place.key,
+		.first = index_of(unit) * chunks,
+		.end = MIN((index_of(unit) + 1) * chunks, FILE_MAX_CHUNKS),
+		.disk = (uint32_t)(unit->by_place.subkey >> DISK_SHIFT),
+	};
+	*bytes = unit->bytes;
+	put_last(unit, &refused);
+	return true;
+}
+
+void recency_evicted(const struct evict_req *req)
+{
+	struct unit *unit = find(req->ino, req->disk, req->first * CHUNK_BYTES / unit_bytes());
+	struct unit *head = find(req->ino, req->disk, 0);
+
+	if (!unit || !head || !unit->offered)
+		return;
+	list_remove(&unit->by_use);
+	unit->bytes = 0;
+	if (unit != head)
+		destroy(unit);
+	if (!list_linked(&head->by_use) && list_empty(&head->siblings))
+		destroy(head);
+}
+
+bool recency_offer_again(void)
+{
+	struct unit *first = list_first(&by_use, struct unit, by_use);
+	bool any = !list_empty(&refused);
+
+	list_for_each(unit, &refused, struct unit, by_use)
+		put_last(unit, first ? &first->by_use : &by_use);
+	return any;
+}

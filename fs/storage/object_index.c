@@ -1,0 +1,55 @@
+#include "fs/storage/object_index.h"
+
+#include <stdlib.h>
+
+#include "fs/base/table.h"
+
+/* A home numbers its inodes in a row. */
+#define INOS_PER_ROW 16
+
+struct row {
+	struct table_link by_place;
+	uint64_t bits;
+	struct roster_entry entries[INOS_PER_ROW];
+};
+
+static struct table rows;
+
+static struct row *find(uint32_t disk, uint64_t ino)
+{
+	return table_find(&rows, ino / INOS_PER_ROW, disk, struct row, by_place);
+}
+
+static uint64_t bit_of(uint64_t ino)
+{
+	return 1ULL << ino % INOS_PER_ROW;
+}
+
+void roster_add(uint32_t disk, uint64_t ino)
+{
+	struct row *row = find(disk, ino);
+
+	if (!row) {
+		row = xcalloc(1, sizeof(*row));
+		table_insert(&rows, &row->by_place, ino / INOS_PER_ROW, disk);
+	}
+	row->bits |= bit_of(ino);
+	row->entries[ino % INOS_PER_ROW] = (struct roster_entry){ 0 };
+}
+
+void roster_remove(uint32_t disk, uint64_t ino)
+{
+	struct row *row = find(disk, ino);
+
+	if (!row || (row->bits &= ~bit_of(ino)))
+		return;
+	table_remove(&rows, &row->by_place);
+	free(row);
+}
+
+struct roster_entry *roster_find(uint32_t disk, uint64_t ino)
+{
+	struct row *row = find(disk, ino);
+
+	return row && row->bits & bit_of(ino) ? &row->entries[ino % INOS_PER_ROW] : NULL;
+}

@@ -1,0 +1,56 @@
+/* What copies.c, which keeps the copies, shares with copy_read.c and copy_write.c. */
+#ifndef STAGEFS_STORAGE_REPLICA_H
+#define STAGEFS_STORAGE_REPLICA_H
+
+#include "fs/base/list.h"
+#include "fs/base/table.h"
+#include "fs/storage/replicas.h"
+
+struct held_chunk {
+	uint64_t chunk;
+	uint32_t bytes, used_bytes;
+};
+
+/* One sparse file in a disk's folder of copies, with the chunks at their own offsets. */
+struct copy {
+	struct table_link by_ino;
+	struct list by_use;
+	struct copy_id id;
+	uint64_t serial; /* names the file */
+	uint32_t disk;
+	struct held_chunk *chunks; /* in order */
+	size_t count, cap;
+	uint64_t length;     /* of the file */
+	uint64_t used_bytes; /* with those of writes under way */
+	uint64_t stamp;	     /* a hash of its inode number and change time, after our last change; or 0 */
+	uint64_t nr_cuts;    /* a read that overlaps a cut may have seen zeros */
+	unsigned int refs, nr_writing;
+	bool withdrawn; /* is in the table no more */
+	bool removed;	/* nor on the disk */
+	int64_t used_ns, paused_until_ns;
+};
+
+/* Borrowed until the next wait, unless the caller adds to `refs`. */
+struct copy *copy_find(uint64_t ino);
+/* Likewise, if it is of that version or draft. */
+struct copy *copy_find_exactly(const struct copy_id *id);
+/* An empty one, in place of any other of the file; or NULL if the node is stopping. */
+struct copy *copy_make(const struct copy_id *id);
+void copy_unref(struct copy *copy);
+void copy_touch(struct copy *copy);
+void copy_discard(struct copy *copy);
+void copy_count(struct copy *copy, int64_t more_bytes);
+/* Discards the copy, and returns false, if someone else has shortened, replaced or written to its file. */
+bool copy_check(struct copy *copy);
+/* That frees the blocks even if a process has the file open. At 0 the file goes. Returns whether it worked. */
+bool copy_shorten(struct copy *copy, uint64_t length);
+/* Drops only copies that were last used before `since_ns`. Returns whether `bytes` fit. */
+bool copies_find_room(uint32_t disk, uint64_t bytes, int64_t since_ns);
+/* Sets `index` to where the chunk is in copy->chunks, or would be. */
+bool copy_holds(const struct copy *copy, uint64_t chunk, size_t *index);
+
+/* These need no node lock. */
+int copy_open(const struct copy *copy, int flags);
+bool copy_path(const struct copy *copy, char *path, size_t size);
+
+#endif

@@ -1,0 +1,148 @@
+/*
+ * MPI-IO calls statfs on every rank at every open. So the first node that is up asks the others on behalf of all, and
+ * one round of questions serves everyone who was waiting when it began; while many nodes ask, also those who come just
+ * after.
+ */
+#include "fs/storage/space.h"
+
+#include "fs/client/kernel.h"
+#include "fs/net/rpc.h"
+#include "fs/node/store.h"
+#include "fs/storage/disk.h"
+#include "fs/storage/replicas.h"
+
+#define ASK_WIDTH 64
+#define EXACT_UP_TO_NODES 16
+#define MAX_LAG_NS NS_PER_S
+
+struct census {
+	enum op op;
+	struct space total;
+};
+
+static struct rounds censuses;
+static struct space last_total;
+static int64_t last_total_ns;
+
+/* A node that does not answer adds nothing: its space is of no use to anyone. */
+static int ask_node(void *arg, size_t node)
+{
+	struct census *census = arg;
+	struct space space;
+
+	if (node_is_lost((uint32_t)node) ||
+	    rpc_ask((uint32_t)node, census->op, NULL, census->op == OP_ROOM ? &space : NULL) || census->op != OP_ROOM)
+		return 0;
+	census->total.used_bytes += space.used_bytes;
+	census->total.free_bytes += space.free_bytes;
+	census->total.used_inodes += space.used_inodes;
+	census->total.free_inodes += space.free_inodes;
+	return 0;
+}
+
+static int take_census(void *arg)
+{
+	/* A close on one node lets a second purge, which frees space on a third. */
+	static const enum op ops[] = { OP_DRAIN, OP_PURGE, OP_ROOM };
+	struct census census = { 0 };
+
+	(void)arg;
+	for (size_t i = 0; i < ARRAY_SIZE(ops); i++) {
+		census.op = ops[i];
+		fiber_each(job.nr_nodes, ASK_WIDTH, ask_node, &census);
+	}
+	last_total = census.total;
+	last_total_ns = monotonic_ns();
+	return 0;
+}
+
+/* Whether more than a few nodes have asked within the same second. */
+static bool is_one_of_many(uint32_t node)
+{
+	static uint32_t askers[EXACT_UP_TO_NODES], nr_askers;
+	static int64_t first_ns;
+
+	if (monotonic_ns() - first_ns > MAX_LAG_NS) {
+		first_ns = monotonic_ns();
+		nr_askers = 0;
+	}
+	for (uint32_t i = 0; i < nr_askers && nr_askers < EXACT_UP_TO_NODES; i++)
+		if (askers[i] == node)
+			return false;
+	if (nr_askers == EXACT_UP_TO_NODES)
+		return true;
+	askers[nr_askers++] = node;
+	return false;
+}
+
+static int serve_job_space(struct rpc *call)
+{
+	const struct space_req *req = call->req;
+
+	if (!req->may_lag || !is_one_of_many(call->from) || monotonic_ns() - last_total_ns > MAX_LAG_NS)
+		rounds_join(&censuses, take_census, NULL);
+	*(struct space *)call->rep = last_total;
+	return 0;
+}
+
+static int serve_room(struct rpc *call)
+{
+	struct store_space here = store_space();
+	/* Copies give way to any write, so their room is free. */
+	uint64_t copies = MIN(copies_bytes(), here.used_bytes);
+
+	*(struct space *)call->rep = (struct space){ here.used_bytes - copies, here.free_bytes + copies,
+						     here.used_inodes, here.free_inodes };
+	return 0;
+}
+
+static int serve_disk_room(struct rpc *call)
+{
+	const struct disk_room *req = call->req;
+	struct disk_room *rep = call->rep;
+
+	part_count_all();
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		uint64_t bytes = disk == req->disk ? 0 : disk_room(disk) + copies_bytes_on(disk);
+
+		if (bytes > rep->bytes)
+			*rep = (struct disk_room){ .bytes = bytes, .disk = disk };
+	}
+	return 0;
+}
+
+static int ask_for_census(const struct space_req *req, struct space *space)
+{
+	uint32_t node = ino_home(ROOT_INO);
+	int err;
+
+	while (node_is_lost(node))
+		node++;
+	err = rpc_ask(node, OP_JOB_SPACE, req, space);
+	return err == -EIO && node != job.self ? rpc_ask(job.self, OP_JOB_SPACE, req, space) : err;
+}
+
+int vfs_space(struct space *space)
+{
+	const struct space_req req = { .may_lag = job.nr_nodes > EXACT_UP_TO_NODES };
+
+	return ask_for_census(&req, space);
+}
+
+void space_reclaim_here(void)
+{
+	rpc_ask(job.self, OP_DRAIN, NULL, NULL);
+	rpc_ask(job.self, OP_PURGE, NULL, NULL);
+}
+
+void space_reclaim_everywhere(void)
+{
+	ask_for_census(NULL, NULL);
+}
+
+void space_serve(void)
+{
+	rpc_serve(OP_JOB_SPACE, serve_job_space);
+	rpc_serve(OP_ROOM, serve_room);
+	rpc_serve(OP_DISK_ROOM, serve_disk_room);
+}

@@ -1,0 +1,170 @@
+#include "staging/copy/backed.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/base/paths.h"
+#include "fs/control/server.h"
+#include "fs/meta/backing.h"
+#include "staging/copy/engine.h"
+
+/* Cuts `path` down to the nearest directory that exists, and stamps that. */
+static int probe(struct share *share, enum end end, char *path, struct stamp *stamp)
+{
+	const struct folder dir = { .path = path };
+	struct batch *batch = batch_new(&dir, &dir);
+	int err;
+
+	batch_add_named(batch, ".", ".");
+	err = side_do(share, batch, end, DO_PROBE, 0, NULL);
+	if (!err)
+		path[MIN(strlen(path), strlen(batch->dir[end].path))] = '\0';
+	*stamp = batch->items[0].stamp[end];
+	batch_free(batch);
+	return err;
+}
+
+/* Two mounts of one network file system have different device numbers. */
+static bool is_same_dir(const struct stamp *a, const struct stamp *b)
+{
+	return a->ino == b->ino && (a->dev == b->dev || (a->ctime_ns == b->ctime_ns && a->mtime_ns == b->mtime_ns));
+}
+
+/* Whether the batch's outer directory is, or will be, the inner one's own place, by whatever path: a bind mount's. */
+static bool is_at_own_place(struct share *share, const struct batch *batch)
+{
+	const enum end inner = batch_inner_end(batch), outer = inner == SOURCE ? TARGET : SOURCE;
+	const char *inside = batch->dir[inner].path, *outside = batch->dir[outer].path;
+	char *own = path_join(job.backing_path, inside[1] ? inside + 1 : "."), *there = xstrdup(outside);
+	struct stamp own_stamp, stamp;
+	bool same = !strcmp(own, outside);
+
+	if (!same && !probe(share, outer, there, &stamp)) {
+		const char *missing = outside + (there[1] || !outside[1] ? strlen(there) : 0);
+		const size_t len = strlen(own) - MIN(strlen(own), strlen(missing));
+
+		same = len && !strcmp(own + len, missing);
+		own[len] = '\0';
+		same = same && !probe(share, outer, own, &own_stamp) && strlen(own) == len &&
+		       is_same_dir(&own_stamp, &stamp);
+	}
+	free(there);
+	free(own);
+	return same;
+}
+
+static void mark(const struct batch *batch, struct item *item, bool at_own_place)
+{
+	const enum end inner = batch_inner_end(batch), outer = inner == SOURCE ? TARGET : SOURCE;
+	char *inside = path_join(batch->dir[inner].path, item->name[inner]);
+	char *outside = path_join(batch->dir[outer].path, item->name[outer]);
+	const char *below = path_below(outside, job.backing_path);
+
+	if ((at_own_place && !strcmp(item->name[SOURCE], item->name[TARGET])) ||
+	    (below && !strcmp(*below ? below : "/", inside))) {
+		const bool excluded =
+			inner == SOURCE && backing_hooks->is_excluded(inside, S_ISDIR(item->stamp[SOURCE].mode));
+
+		item->flags |= ITEM_BACKED | (excluded ? 0 : ITEM_LEFT);
+	}
+	free(inside);
+	free(outside);
+}
+
+/* Takes `paths`. */
+static int flush(json_t *paths, bool audit)
+{
+	json_t *args = json_pack("{s:o, s:b}", "paths", paths, "audit", audit), *reply = NULL;
+	const bool failed = control_ask(job.self, "flush", args, &reply, NULL) ||
+			    json_array_size(json_object_get(reply, "failures"));
+
+	json_decref(args);
+	json_decref(reply);
+	return failed ? -E_UNDRAINED : 0;
+}
+
+void backed_clear_way(const char *target)
+{
+	const char *below = job.backing_path ? path_below(target, job.backing_path) : NULL;
+
+	if (below)
+		flush(json_pack("[o]", json_bytes(*below ? below : "/")), false);
+}
+
+static int write_back(const struct batch *batch)
+{
+	json_t *paths = json_array();
+
+	batch_for_each(item, batch) {
+		char *path = path_join(batch->dir[SOURCE].path, item->name[SOURCE]);
+
+		if (item->flags & ITEM_BACKED)
+			json_array_append_new(paths, json_bytes(path));
+		free(path);
+	}
+	return flush(paths, true);
+}
+
+void backed_mark(struct share *share, struct batch *batch)
+{
+	const bool is_named = batch->top_len == strlen(batch->dir[TARGET].path);
+	bool at_own_place, any = false;
+	int err;
+
+	if (!job.backing_path || !batch->dir[batch_inner_end(batch)].inside || !batch->count)
+		return;
+	at_own_place = is_at_own_place(share, batch);
+	batch_for_each(item, batch) {
+		if (!item->err)
+			mark(batch, item, at_own_place);
+		any |= item->flags & ITEM_BACKED;
+	}
+	/* Write-back fills a directory that this transfer has made, too. */
+	if (any)
+		batch->flags &= ~BATCH_FRESH;
+	if (!any || !is_named || !batch->dir[SOURCE].inside || share->options.dry_run || share->options.sweep)
+		return;
+	err = write_back(batch);
+	side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
+	/* What is excluded can be saved all the same. */
+	batch_for_each(item, batch) {
+		if (!err || item->err || !(item->flags & ITEM_LEFT))
+			continue;
+		item->err = err;
+		note_failure(share, batch, item, "waiting for write-back");
+		item->err = 0;
+	}
+}
+
+static void pass_over(struct share *share, const struct batch *batch, struct item *item)
+{
+	const bool alike = looks_alike(&item->stamp[SOURCE], &item->stamp[TARGET]);
+
+	/* Write-back has had it there, and could not write it again. */
+	if (!item->stamp[TARGET].mode && !item->stamp[SOURCE].writers && !item->stamp[SOURCE].unsaved &&
+	    S_ISREG(item->stamp[SOURCE].mode) && !share->options.dry_run) {
+		item->err = -ENOENT;
+		return;
+	}
+	if (!alike && !share->options.dry_run)
+		note_warning(share, batch, item,
+			     item->stamp[SOURCE].writers
+				     ? "is open for writing, and gets there when it is closed"
+				     : "differs in the backing directory, and is left to write-back");
+	share->counts[alike ? COUNT_UNCHANGED : COUNT_SKIPPED]++;
+	item->err = -E_DONE_WITH;
+}
+
+void backed_judge(struct share *share, struct batch *batch)
+{
+	batch_for_each(item, batch) {
+		if (!(item->flags & ITEM_LEFT))
+			continue;
+		if (batch->dir[SOURCE].inside)
+			pass_over(share, batch, item);
+		else if (item->stamp[TARGET].mode)
+			item->flags |= ITEM_CURRENT;
+	}
+	drop_failed(share, batch, "looking for it in the backing directory");
+}

@@ -1,0 +1,431 @@
+/*
+ * Decides what becomes of each file. Sizes and times alone never prove that a target is current: only the ledger does,
+ * by saying that neither file has changed since one was copied from the other.
+ */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/client/vfs.h"
+#include "fs/meta/inode.h"
+#include "staging/copy/backed.h"
+#include "staging/copy/engine.h"
+#include "staging/copy/ledger.h"
+
+static bool is_dir(const struct item *item, const void *unused)
+{
+	(void)unused;
+	return S_ISDIR(item->stamp[SOURCE].mode);
+}
+
+static bool is_link(const struct item *item, const void *unused)
+{
+	(void)unused;
+	return !item->err && S_ISLNK(item->stamp[SOURCE].mode) && !(item->flags & ITEM_LEFT);
+}
+
+/* What could not be looked at, or is a link to follow, may be a file or a directory: either pattern excludes it. */
+static bool admitted(const struct share *share, const struct batch *batch, const struct item *item)
+{
+	const struct filter *filter = &share->options.filter;
+	const uint32_t mode = item->stamp[SOURCE].mode;
+	char *path;
+	const char *below;
+	bool admits;
+
+	if (!filter->count || (batch->flags & BATCH_UNFILTERED) ||
+	    ((batch->flags & BATCH_TOP) && (S_ISDIR(mode) || item->err)))
+		return true;
+	path = path_join(batch->dir[TARGET].path, item->name[TARGET]);
+	below = path + batch->top_len;
+	below += *below == '/';
+	admits = filter_admits(filter, below, S_ISDIR(mode));
+	if (!mode && admits)
+		admits = filter_admits(filter, below, true);
+	free(path);
+	return admits;
+}
+
+static bool is_missing(const struct item *item, const void *unused)
+{
+	(void)unused;
+	return item->err == -ENOENT;
+}
+
+/* A source that --remove has taken before the work was cut short is not missing, if its copy is still there. */
+static void forgive_moved(struct share *share, struct batch *batch)
+{
+	struct batch *gone = batch_take(batch, is_missing, NULL);
+	struct copy_record *records;
+
+	if (!gone)
+		return;
+	records = xcalloc(gone->count, sizeof(*records));
+	batch_for_each(item, gone)
+		item->err = 0;
+	side_do(share, gone, TARGET, DO_STAT, 0, NULL);
+	ledger_get_copies(gone, records);
+	for (size_t i = 0; i < gone->count; i++) {
+		const struct stamp *target = &gone->items[i].stamp[TARGET];
+
+		if (records[i].ino && records[i].outer_ino == target->ino && records[i].outer_size == target->size &&
+		    records[i].outer_mtime_ns == target->mtime_ns)
+			share->counts[COUNT_UNCHANGED]++;
+		else
+			batch_add(batch, &gone->items[i])->err = -ENOENT;
+	}
+	free(records);
+	batch_free(gone);
+}
+
+static void sift(struct share *share, struct batch *batch)
+{
+	if (share->options.again && share->options.remove && batch->dir[SOURCE].inside)
+		forgive_moved(share, batch);
+	batch_for_each(item, batch) {
+		const uint32_t mode = item->stamp[SOURCE].mode;
+
+		if (batch->flags & BATCH_FOLLOWED)
+			item->flags |= ITEM_FOLLOWED;
+		if (share->options.unsaved_only && !item->err && !item->stamp[SOURCE].unsaved &&
+		    !item->stamp[SOURCE].writers) {
+			item->err = -E_DONE_WITH;
+		} else if (!admitted(share, batch, item)) {
+			share->counts[COUNT_LEFT_OUT]++;
+			item->err = -E_DONE_WITH;
+		} else if (item->err == -E_OURS || (!item->err && !S_ISREG(mode) && !S_ISDIR(mode) && !S_ISLNK(mode))) {
+			note_warning(share, batch, item, "is %s: skipped",
+				     item->err ? "a StageFS mount" : "a device, a socket or a FIFO");
+			share->counts[COUNT_SKIPPED]++;
+			item->err = -E_DONE_WITH;
+		}
+	}
+	drop_failed(share, batch, "reading");
+}
+
+static bool inner_same(const struct copy_record *record, const struct stamp *inner)
+{
+	return record->ino == inner->ino && record->version == inner->version && !inner->writers;
+}
+
+static bool outer_same(const struct copy_record *record, const struct stamp *outer, const struct stamp *inner)
+{
+	/* Each further hard link that a stage-out makes moves the change time. */
+	const bool linked_since = !record->from_in && outer->nlink > 1 && inner->nlink > 1;
+
+	return record->outer_ino == outer->ino && record->outer_size == outer->size &&
+	       record->outer_mtime_ns == outer->mtime_ns && (record->outer_ctime_ns == outer->ctime_ns || linked_since);
+}
+
+/* What a file on the mount records of its copy, or 0 if staging has made none of this version. */
+static uint64_t copy_of(const struct stamp *file)
+{
+	struct found found;
+
+	if (file->unsaved || file->writers || vfs_getattr(file->ino, &found) || found.attr.version != file->version)
+		return 0;
+	return found.attr.saved_version & ~SAVED_VERSION;
+}
+
+bool target_has_copy(const struct stamp *target)
+{
+	/* Write-back may take the copy away with the file. */
+	return !job.backing_path && copy_of(target);
+}
+
+static void leave_alone(struct share *share, const struct batch *batch, struct item *item, const char *why)
+{
+	note_warning(share, batch, item, "%s: left alone", why);
+	share->counts[COUNT_SKIPPED]++;
+	item->err = -E_DONE_WITH;
+}
+
+static enum history history_of_copy(const struct batch *batch, const struct item *item,
+				    const struct copy_record *record)
+{
+	if (batch->dir[TARGET].inside)
+		return TARGET_OURS;
+	if (record->ino != item->stamp[SOURCE].ino && record->place != ledger_place(batch, item))
+		return TARGET_OTHERS_COPY;
+	return record->from_in || record->torn || record->version == NO_VERSION ? TARGET_OURS : TARGET_SAVED_WHOLE;
+}
+
+static void judge(struct share *share, const struct batch *batch, struct item *item, const struct copy_record *record)
+{
+	const enum end inner = batch_inner_end(batch), outer = inner == SOURCE ? TARGET : SOURCE;
+	bool same[2];
+
+	same[inner] = inner_same(record, &item->stamp[inner]);
+	same[outer] = outer_same(record, &item->stamp[outer], &item->stamp[inner]);
+	if (same[TARGET])
+		item->nonce = record->nonce;
+	if (same[TARGET] && inner == SOURCE && record->ino != item->stamp[SOURCE].ino)
+		item->old_source = record->ino;
+	if (same[SOURCE] && same[TARGET]) {
+		item->flags |= ITEM_CURRENT | (record->from_in ? ITEM_FROM_IN : 0);
+		item->flags |= record->ctime_ns == item->stamp[inner].ctime_ns ? 0 : ITEM_REFRESH;
+		if (!record->from_in && inner == SOURCE && record->outer_ctime_ns == item->stamp[outer].ctime_ns)
+			item->flags |= ITEM_ALL_OURS;
+	}
+	if (same[TARGET])
+		item->history = history_of_copy(batch, item, record);
+	else
+		item->history = same[SOURCE] ? TARGET_CHANGED : TARGET_BOTH_CHANGED;
+	if (item->history == TARGET_CHANGED && inner == SOURCE && record->from_in && !share->options.overwrite)
+		leave_alone(share, batch, item, "is as it was staged in, and its original has changed since");
+}
+
+bool looks_alike(const struct stamp *source, const struct stamp *target)
+{
+	return !((source->mode ^ target->mode) & S_IFMT) && source->size == target->size && !source->writers &&
+	       (source->mtime_ns == target->mtime_ns ||
+		source->mtime_ns - source->mtime_ns % NS_PER_S == target->mtime_ns);
+}
+
+/*
+ * To copy again what has arrived without a record would also replace its backup; and a large file is compared by all
+ * nodes here, but by one before its rename. Holes are not compared.
+ */
+static bool is_worth_comparing(const struct options *options, const struct item *item)
+{
+	const struct stamp *source = &item->stamp[SOURCE];
+
+	if (item->history == TARGET_UNCHECKED || (options->again && (options->backup || target_is_foreign(item))))
+		return true;
+	return target_is_foreign(item) && !options->overwrite &&
+	       (S_ISLNK(source->mode) || source->used_bytes >= source->size) &&
+	       (options->backup || source->size > SMALL_BYTES);
+}
+
+static void give_benefit_of_doubt(struct item *item)
+{
+	if (item->err || (item->flags & ITEM_CURRENT) || !looks_alike(&item->stamp[SOURCE], &item->stamp[TARGET]))
+		return;
+	item->flags |= ITEM_UNPROVEN | (S_ISREG(item->stamp[SOURCE].mode) ? ITEM_CURRENT | ITEM_REFRESH : 0);
+}
+
+/* A job that is resumed repeats its stage-in, and is to go on from where it had got. */
+static void weigh_work(struct share *share, const struct batch *batch, struct item *item)
+{
+	const struct stamp *target = &item->stamp[TARGET];
+	const bool is_from_before = target->ctime_ns < inode_reopened_ns() && !share->options.resumed;
+
+	if (is_from_before && !share->options.overwrite && !looks_alike(&item->stamp[SOURCE], target) &&
+	    !(copy_of(target) & SAVED_FROM_IN))
+		leave_alone(share, batch, item, "has a target that the job had changed before it was resumed");
+	else if (item->history != TARGET_UNCHECKED && target_has_copy(target))
+		item->history = TARGET_OURS;
+}
+
+void spare_if_newer(struct share *share, const struct batch *batch, struct item *item, const struct stamp *target)
+{
+	const int64_t since_ns = share->options.begun_ns;
+	/* It may have been saved since it was written. A copy has its source's time. */
+	const bool written =
+		target->unsaved || (target->mtime_ns >= since_ns && !looks_alike(&item->stamp[SOURCE], target));
+
+	if (!target->mode || (!target->writers && (!written || target->ctime_ns < since_ns)))
+		return;
+	if (S_ISLNK(target->mode) && looks_alike(&item->stamp[SOURCE], target))
+		return;
+	leave_alone(share, batch, item, "has a target that was changed on the mount after the command");
+}
+
+/*
+ * A copy has its source's time, so what this transfer or an earlier one has put there does not count. That of a later
+ * transfer is told by when it arrived.
+ */
+static bool is_later_work(const struct item *item, const struct options *options)
+{
+	const struct stamp *source = &item->stamp[SOURCE], *target = &item->stamp[TARGET];
+
+	if ((!options->again && !options->overtaken) || target->ctime_ns <= options->begun_ns)
+		return false;
+	if (target->mtime_ns > MAX(options->begun_ns, source->mtime_ns))
+		return true;
+	return target->ctime_ns >= options->overtaken_since_ns && target->ctime_ns <= options->overtaken_until_ns &&
+	       !looks_alike(source, target);
+}
+
+static void compare_item(struct share *share, const struct batch *batch, struct item *item,
+			 const struct copy_record *record)
+{
+	const bool inside = batch->dir[TARGET].inside;
+
+	if (item->flags & ITEM_LEFT)
+		return;
+	if (inside && share->options.resumed)
+		spare_if_newer(share, batch, item, &item->stamp[TARGET]);
+	else if (!inside && is_later_work(item, &share->options))
+		item->err = -E_NEWER;
+	if (item->err)
+		return;
+	/* With the ledger out of reach, or among what another job has salvaged, keeping both is safe. */
+	if (!record || (!record->ino && (batch->flags & BATCH_SALVAGED || item->flags & ITEM_BACKED)))
+		item->history = TARGET_UNCHECKED;
+	else if (record->ino)
+		judge(share, batch, item, record);
+	else
+		item->history = TARGET_UNSEEN;
+	/* A later command may have found the target in place, or may have had a leader that cannot be asked. */
+	if (!inside && share->options.overtaken && (target_is_foreign(item) || item->history == TARGET_OTHERS_COPY))
+		item->history = TARGET_UNCHECKED;
+	if (inside && target_is_foreign(item))
+		weigh_work(share, batch, item);
+	if (is_worth_comparing(&share->options, item))
+		give_benefit_of_doubt(item);
+	if (inside && (item->flags & ITEM_CURRENT) && S_ISREG(item->stamp[TARGET].mode) &&
+	    share_misses_data(share, item->stamp[TARGET].ino)) {
+		item->flags &= ~(ITEM_CURRENT | ITEM_FROM_IN | ITEM_REFRESH | ITEM_UNPROVEN);
+		item->history = TARGET_EQUAL;
+	}
+}
+
+/* A rewritten target may be a new file with the old one's number, so a mode that only closes it is given again. */
+static bool needs_closing_again(const struct item *item, const struct copy_record *record)
+{
+	const struct stamp *source = &item->stamp[SOURCE], *old = &item->old;
+
+	return source->marks & MARK_MODE_CHOSEN && source->gid == old->gid && !(source->mode & ~old->mode) &&
+	       (record->outer_size != old->size || record->outer_mtime_ns != old->mtime_ns);
+}
+
+static void compare(struct share *share, struct batch *batch)
+{
+	struct copy_record *records = xcalloc(batch->count + 1, sizeof(*records)), *record = records;
+	const bool in_ledger = batch->dir[batch_inner_end(batch)].inside;
+	const int err = in_ledger ? ledger_get_copies(batch, records) : 0;
+
+	batch_for_each(item, batch) {
+		const uint32_t mode = item->stamp[TARGET].mode;
+
+		item->old = item->stamp[TARGET];
+		item->synced_permissions =
+			err || needs_closing_again(item, record) ? 0 : ledger_synced_permissions(record, &item->old);
+		if (S_ISDIR(mode))
+			item->err = -EISDIR;
+		else if (mode && !S_ISREG(mode) && !S_ISLNK(mode))
+			item->err = -E_SPECIAL;
+		else if (mode)
+			compare_item(share, batch, item, err ? NULL : record);
+		record++;
+	}
+	free(records);
+}
+
+static void look_at_targets(struct share *share, struct batch *batch)
+{
+	if ((batch->flags & BATCH_FRESH) || !batch->count)
+		return;
+	if (side_do(share, batch, TARGET, DO_STAT, 0, NULL) == -ENOENT && share->options.dry_run)
+		batch_for_each(item, batch)
+			item->err = 0;
+	drop_failed(share, batch, "looking at the target");
+	compare(share, batch);
+	drop_failed(share, batch, "looking at the target");
+}
+
+static void tally(struct share *share, struct batch *batch)
+{
+	const struct options *options = &share->options;
+
+	batch_for_each(item, batch) {
+		const struct stamp *source = &item->stamp[SOURCE];
+		const bool more_to_do = options->verify || options->remove || options->replicate || source->nlink > 1 ||
+					(item->flags & ITEM_REFRESH) || (batch->dir[SOURCE].inside && source->unsaved);
+
+		if (!(item->flags & ITEM_CURRENT)) {
+			share->counts[COUNT_TOTAL_FILES]++;
+			share->counts[COUNT_TOTAL_BYTES] += S_ISREG(source->mode) ? source->size : 0;
+			if (options->dry_run)
+				note_plan(share, batch, item);
+		} else if (!more_to_do || options->dry_run) {
+			share->counts[COUNT_UNCHANGED]++;
+			item->err = -E_DONE_WITH;
+		}
+		if (options->dry_run)
+			item->err = -E_DONE_WITH;
+	}
+	drop_failed(share, batch, "");
+}
+
+/* The files of a directory are cleared with it; a named file has only its own temporary name. */
+static void sweep(struct share *share, struct batch *batch)
+{
+	batch_for_each(item, batch)
+		item->flags |= ITEM_TEMP;
+	if (batch->top_len == strlen(batch->dir[TARGET].path))
+		side_do(share, batch, TARGET, DO_DISCARD, 0, NULL);
+	batch_free(batch);
+}
+
+static void examine_stamped(struct share *share, struct walk *walk, struct batch *batch)
+{
+	struct batch *dirs;
+
+	sift(share, batch);
+	dirs = batch_take(batch, is_dir, NULL);
+	if (dirs) {
+		/* An existing directory on the mount is best walked at its home. */
+		if (dirs->dir[TARGET].inside && !(dirs->flags & BATCH_FRESH) && job.nr_nodes > 1)
+			side_do(share, dirs, TARGET, DO_STAT, 0, NULL);
+		batch_for_each(item, dirs) {
+			item->err = 0;
+			walk_into(walk, dirs, item);
+		}
+		batch_free(dirs);
+	}
+	if (share->options.sweep) {
+		sweep(share, batch);
+		return;
+	}
+	look_at_targets(share, batch);
+	backed_judge(share, batch);
+	tally(share, batch);
+	links_claim(share, batch);
+	place_and_copy(share, batch);
+}
+
+/* What a link leads to may be anywhere, so it goes on in a batch of its own. */
+static void follow(struct share *share, struct walk *walk, const struct batch *links, const struct item *link)
+{
+	struct folder found, dir;
+	struct batch *batch;
+	int err = inside_follow(share, links, link, &found);
+
+	if (err) {
+		batch = batch_of(links, link);
+		batch->items[0].stamp[SOURCE].mode = 0;
+		batch_fail(batch, err);
+	} else {
+		dir = (struct folder){ path_parent(found.path), 0, found.inside };
+		batch = batch_new(&dir, &links->dir[TARGET]);
+		batch->top_len = links->top_len;
+		batch->flags = links->flags | BATCH_FOLLOWED;
+		batch_add_named(batch, path_name(found.path), link->name[TARGET]);
+		free(dir.path);
+		side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
+	}
+	free(found.path);
+	examine_stamped(share, walk, batch);
+}
+
+void examine(struct share *share, struct walk *walk, struct batch *batch)
+{
+	struct batch *links = NULL;
+
+	if (share->stop)
+		batch->count = 0;
+	side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
+	backed_mark(share, batch);
+	if (share->options.dereference && batch->dir[SOURCE].inside)
+		links = batch_take(batch, is_link, NULL);
+	examine_stamped(share, walk, batch);
+	if (links)
+		batch_for_each(link, links)
+			follow(share, walk, links, link);
+	/* What they lead to stands for them, and is owed if it fails. */
+	if (links && !share->options.dry_run && !share->options.sweep)
+		side_do(share, links, SOURCE, DO_MARK_SAVED, 0, NULL);
+	batch_free(links);
+}

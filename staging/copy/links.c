@@ -1,0 +1,188 @@
+/*
+ * Hard links. The first of a file's names that any node meets is copied, and the leader notes its target. The other
+ * names wait until all copies have landed, and are then linked to it; where that cannot be, they are copied too.
+ */
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/base/table.h"
+#include "staging/copy/engine.h"
+#include "staging/copy/keys.h"
+
+/* The message's second argument. Its body is a batch. */
+enum verb {
+	CLAIM, /* -> a byte for each item: whether it is the first */
+	GIVE_UP,
+	FIND, /* -> for each item, the first name's target with its NUL; empty if there is none */
+};
+
+static int claim_one(struct message *message, const struct batch *batch, const struct item *item, const struct key *key)
+{
+	char *path = path_join(batch->dir[TARGET].path, item->name[TARGET]);
+	struct db_bytes value;
+	const bool first = !db_get(DB_STAGING, DB_BYTES(*key), &value);
+
+	if (first && strlen(path) < PATH_MAX && !db_begin(DB_FREES)) {
+		db_put(DB_STAGING, DB_BYTES(*key), (struct db_bytes){ path, strlen(path) + 1 });
+		db_commit();
+	}
+	free(path);
+	return message_answer(message, &first, 1);
+}
+
+static int serve_one(struct message *message, const struct batch *batch, const struct item *item)
+{
+	const struct key key = key_of(KEY_LINK, message->transfer, item->link_key, 0);
+	struct db_bytes value = { "", 1 };
+	int err;
+
+	switch (message->args[1]) {
+	case CLAIM:
+		return claim_one(message, batch, item, &key);
+	case GIVE_UP:
+		err = db_begin(DB_FREES);
+		if (!err)
+			db_put(DB_STAGING, DB_BYTES(key), value);
+		return err ? err : db_commit();
+	default:
+		return db_get(DB_STAGING, DB_BYTES(key), &value) ? message_answer(message, value.data, value.len)
+								 : message_answer(message, "", 1);
+	}
+}
+
+static int serve_links(struct message *message)
+{
+	struct batch *batch = batch_unpack(message->body, message->len);
+	int err = 0;
+
+	if (!batch)
+		return -EPROTO;
+	batch_for_each(item, batch)
+		if (!err)
+			err = serve_one(message, batch, item);
+	batch_free(batch);
+	return err;
+}
+
+void links_init(void)
+{
+	message_serve(MSG_LINKS, serve_links);
+}
+
+static bool has_other_names(const struct item *item, const void *unused)
+{
+	(void)unused;
+	return item->stamp[SOURCE].nlink > 1;
+}
+
+/* Names that were seen with different content are different files. Device numbers differ from node to node. */
+static uint64_t link_key(const struct batch *batch, const struct stamp *source)
+{
+	if (batch->dir[SOURCE].inside)
+		return table_hash(source->ino, source->version);
+	return table_hash(table_hash(source->ino, source->size + batch->dir[TARGET].inside),
+			  table_hash(source->mtime_ns, source->ctime_ns));
+}
+
+void links_claim(struct share *share, struct batch *batch)
+{
+	struct batch *linked = batch_take(batch, has_other_names, NULL);
+	char first[BATCH_MOST_ITEMS];
+	struct message message = { .kind = MSG_LINKS, .args = { 0, CLAIM }, .out = first, .out_cap = sizeof(first) };
+	bool answered;
+
+	if (!linked)
+		return;
+	batch_for_each(item, linked)
+		item->link_key = link_key(linked, &item->stamp[SOURCE]);
+	answered = !share_send_batch(share, leader_of(share->id), &message, linked) && message.out_len == linked->count;
+	for (size_t i = 0; i < linked->count; i++)
+		linked->items[i].flags |= !answered || first[i] ? ITEM_FIRST_NAME : ITEM_OTHER_NAME;
+	spool_put(&share->other_names, batch_take_flagged(linked, ITEM_OTHER_NAME));
+	batch_for_each(item, linked)
+		batch_add(batch, item);
+	batch_free(linked);
+}
+
+void links_give_up(struct share *share, const struct batch *batch)
+{
+	struct message message = { .kind = MSG_LINKS, .args = { 0, GIVE_UP } };
+	struct batch *firsts = batch_like(batch);
+
+	batch_for_each(item, batch)
+		if (item->flags & ITEM_FIRST_NAME)
+			batch_add(firsts, item);
+	/* Were the leader not to hear of it, other names would be linked to an old target. */
+	if (firsts->count && share_send_batch(share, leader_of(share->id), &message, firsts))
+		share->err = -EHOSTDOWN;
+	batch_free(firsts);
+}
+
+/* Puts each item's first name in the buffer. */
+static int find_firsts(struct share *share, struct batch *batch, struct request *request, char *buffer)
+{
+	struct message message = { .kind = MSG_LINKS, .args = { 0, FIND }, .out = buffer, .out_cap = BLOCK_BYTES };
+	int err = share_send_batch(share, leader_of(share->id), &message, batch);
+
+	batch_for_each(item, batch) {
+		const char *path = buffer + request->data_in;
+		const size_t left = err ? 0 : message.out_len - request->data_in, len = strnlen(path, left);
+
+		item->data_at = request->data_in;
+		item->data_len = len < left ? len + 1 : 0;
+		item->xattrs_len = 0;
+		request->data_in += item->data_len;
+		if (item->data_len < 2 || !path_valid(path))
+			item->err = -E_CHANGED;
+	}
+	return err;
+}
+
+static void link_batch(struct share *share, struct batch *batch)
+{
+	struct request request = { .op = DO_LINK, .end = TARGET };
+	struct lane *lane;
+	int err = share->stop ? -ECANCELED : lane_get(share, false, &lane);
+
+	if (!err) {
+		err = find_firsts(share, batch, &request, lane_memory(lane)->buffer);
+		if (!err)
+			side_run(share, batch, &request, lane);
+		lane_put(lane);
+	}
+	batch_fail(batch, err);
+}
+
+static void copy_instead(struct share *share, struct batch *batch)
+{
+	if (batch)
+		batch_for_each(item, batch)
+			item->flags &= ~ITEM_OTHER_NAME;
+	place_and_copy(share, batch);
+}
+
+void links_make(struct share *share, struct batch *batch)
+{
+	struct batch *unlinkable;
+
+	link_batch(share, batch);
+	unlinkable = batch_take_failed(batch, -E_CANNOT_KEEP);
+	if (unlinkable)
+		note_lost(share, unlinkable, LOST_HARD_LINKS);
+	copy_instead(share, unlinkable);
+	copy_instead(share, batch_take_failed(batch, -E_CHANGED));
+	drop_failed(share, batch, "linking");
+	batch_for_each(item, batch) {
+		if (!(item->flags & ITEM_CURRENT) && S_ISREG(item->stamp[SOURCE].mode))
+			share->counts[COUNT_DONE_BYTES] += item->stamp[SOURCE].size;
+		if ((item->flags & ITEM_TEMP) && (item->flags & ITEM_UNPROVEN))
+			item->flags &= ~ITEM_CURRENT;
+		/* The sums under this name, if it was once the first, tell of other content. */
+		if ((item->flags & ITEM_TEMP) || !(item->flags & ITEM_CURRENT))
+			item->nonce = 0;
+	}
+	share_flush_policy(share, batch->count);
+	land(share, batch);
+}

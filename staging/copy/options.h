@@ -1,0 +1,44 @@
+/* A transfer's options. They travel, and are stored, as the JSON object that stagectl sent. */
+#ifndef STAGEFS_STAGING_COPY_OPTIONS_H
+#define STAGEFS_STAGING_COPY_OPTIONS_H
+
+#include "fs/control/json.h"
+#include "staging/common/filter.h"
+
+enum placement {
+	PLACE_SPREAD,
+	PLACE_NODE,
+	PLACE_BLOCK, /* cyclic is blocks of one */
+};
+
+struct options {
+	bool verify, remove, atomic, backup, overwrite, dereference, dry_run, replicate;
+	bool after_failure; /* of the command of `stagectl run`, which wrote the sources */
+	bool remove_late;   /* a source may be needed twice, so none is removed until all are copied */
+	bool unsaved_only;  /* goes by the marks of staging_unsaved(), and leaves the top directory as it is */
+	bool sweep;	    /* copies nothing, and only clears this job's temporary files */
+	bool again;	    /* some of the work may be done already, by a pass or a transfer that was cut short */
+	bool last_pass;	    /* a node that is lost now is a failure */
+	bool *lost;	    /* by node; NULL if none was lost when the pass began */
+	bool resumed;	    /* a target on the mount that was written since `begun_ns` stays */
+	int64_t begun_ns;
+	/* Whether another leader may have run a transfer that was begun after this one; and when, or 0. */
+	bool overtaken;
+	int64_t overtaken_since_ns, overtaken_until_ns;
+	enum placement place;
+	uint64_t place_number; /* the node, or ranks a node */
+	uint64_t bytes_per_s;  /* 0 for no limit */
+	uint32_t max_writers;
+	uint32_t origin; /* the node that was asked, whose view of outside paths is the one that counts */
+	uint32_t conflict_mark;
+	uint32_t umask; /* of the command */
+	struct filter filter;
+	char *mount; /* as the user knows it */
+};
+
+/* Whatever it returns, options_clear() follows. */
+int options_parse(const json_t *json, struct options *options, struct reason *why);
+int options_parse_rules(const json_t *rules, struct filter *filter, struct reason *why);
+void options_clear(struct options *options);
+
+#endif

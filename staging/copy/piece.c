@@ -1,0 +1,287 @@
+/*
+ * Copies one piece of a large file, a block at a time, and flushes it. Only then does the ledger learn of the piece,
+ * with a sum for each block: that is what a later transfer resumes from, and how it tells which blocks have changed.
+ */
+#include <string.h>
+#include <xxhash.h>
+
+#include "fs/base/crash.h"
+#include "staging/copy/engine.h"
+#include "staging/copy/ledger.h"
+
+/* With one block each in flight. */
+static struct slots running = { .free = 8 };
+
+struct piece {
+	struct crew replicating;
+	struct share *share;
+	struct batch *batch;
+	uint64_t offset, end;
+	struct piece_record record;
+	struct piece_record before; /* what the old target holds, if `old` is open */
+	struct request source, target, old;
+	bool summing;
+	enum piece_step step;
+};
+
+/* Holes count as zeros, since two file systems need not agree on where they are. Never 0. */
+static uint64_t block_sum(const struct request *read, char *buffer)
+{
+	size_t at = 0;
+	uint64_t sum;
+
+	loop_leave(LEAVE_BRIEF);
+	for (uint32_t i = 0; i < read->nr_segments; i++) {
+		if (read->segments[i].at > at)
+			memset(buffer + at, 0, read->segments[i].at - at);
+		at = read->segments[i].at + read->segments[i].len;
+	}
+	memset(buffer + at, 0, read->len - MIN(at, read->len));
+	sum = XXH3_64bits(buffer, read->len);
+	loop_enter();
+	return sum ? sum : 1;
+}
+
+static int on_block(struct piece *piece, struct request *request, enum request_op op, uint64_t offset,
+		    struct lane *lane)
+{
+	request->op = op;
+	request->offset = offset;
+	request->len = MIN(BLOCK_BYTES, piece->end - offset);
+	request->data_in = op == DO_WRITE_BLOCK ? request->len : 0;
+	return side_run(piece->share, piece->batch, request, lane);
+}
+
+static int open_end(struct piece *piece, struct request *request, enum end end, uint32_t flags)
+{
+	*request = (struct request){
+		.end = end, .flags = flags, .offset = piece->offset, .len = piece->end - piece->offset
+	};
+	return side_open(piece->share, piece->batch, request);
+}
+
+static int close_end(struct piece *piece, struct request *request)
+{
+	int err = request->handle ? on_block(piece, request, DO_CLOSE, piece->end, NULL) : 0;
+
+	request->handle = 0;
+	return err;
+}
+
+static int write_block(struct piece *piece, uint64_t offset, struct lane *lane, uint64_t *written)
+{
+	const size_t index = (offset - piece->offset) / BLOCK_BYTES;
+	const struct request *read = &piece->source;
+	uint64_t bytes = 0;
+	int err;
+
+	for (uint32_t i = 0; i < read->nr_segments; i++)
+		bytes += read->segments[i].len;
+	piece->target.other_handle = piece->old.handle;
+	if (piece->old.handle && bytes == read->len && piece->record.sums[index] == piece->before.sums[index] &&
+	    !on_block(piece, &piece->target, DO_CLONE_BLOCK, offset, lane)) {
+		piece->share->counts[COUNT_REUSED_BYTES] += bytes;
+		return 0;
+	}
+	piece->step = STEP_WRITING;
+	piece->target.nr_segments = read->nr_segments;
+	memcpy(piece->target.segments, read->segments, read->nr_segments * sizeof(*read->segments));
+	err = on_block(piece, &piece->target, DO_WRITE_BLOCK, offset, lane);
+	*written = err ? 0 : bytes;
+	return err;
+}
+
+static int copy_block(struct piece *piece, uint64_t offset, uint64_t *written)
+{
+	struct lane *lane;
+	int err = lane_get(piece->share, false, &lane);
+
+	if (err)
+		return err;
+	piece->step = STEP_READING;
+	err = on_block(piece, &piece->source, DO_READ_BLOCK, offset, lane);
+	if (!err && piece->source.nr_segments && piece->summing)
+		piece->record.sums[(offset - piece->offset) / BLOCK_BYTES] =
+			block_sum(&piece->source, lane_memory(lane)->buffer);
+	if (!err && piece->source.nr_segments && piece->target.handle)
+		err = write_block(piece, offset, lane, written);
+	lane_put(lane);
+	return err;
+}
+
+/* Reads the source, and writes the target if that is open. */
+static int copy_blocks(struct piece *piece)
+{
+	const struct stamp *source = &piece->batch->items[0].stamp[SOURCE];
+	/* --bwlimit is paid ahead, unless it is not known how much of a block is data. */
+	const bool sparse = source->used_bytes < source->size;
+	struct share *share = piece->share;
+	int err = 0;
+
+	for (uint64_t offset = piece->offset, next; !err && offset < piece->end; offset = next) {
+		const uint64_t len = MIN(BLOCK_BYTES, piece->end - offset);
+		uint64_t written = 0;
+
+		err = share_throttle(share, sparse ? 0 : len);
+		if (!err)
+			err = copy_block(piece, offset, &written);
+		next = MIN(MAX(piece->source.next / BLOCK_BYTES * BLOCK_BYTES, offset + len), piece->end);
+		if (written && share->options.replicate && piece->batch->dir[TARGET].inside)
+			replicator->written(share, &piece->replicating, &piece->batch->items[0], offset, len);
+		share->counts[COUNT_BYTES] += written;
+		share->counts[COUNT_DONE_BYTES] += err || !piece->target.handle ? 0 : next - offset;
+		if (!err && sparse)
+			err = share_throttle(share, written);
+	}
+	return err;
+}
+
+static int verify_block(struct piece *piece, uint64_t offset, uint64_t sum)
+{
+	struct lane *lane;
+	int err = share_throttle(piece->share, MIN(BLOCK_BYTES, piece->end - offset));
+
+	if (!err)
+		err = lane_get(piece->share, false, &lane);
+	if (err)
+		return err;
+	err = on_block(piece, &piece->target, DO_READ_BLOCK, offset, lane);
+	if (!err && block_sum(&piece->target, lane_memory(lane)->buffer) != sum)
+		err = -E_MISMATCH;
+	lane_put(lane);
+	return err;
+}
+
+static int verify(struct piece *piece)
+{
+	int err = open_end(piece, &piece->target, TARGET, WITH_NO_CACHE);
+
+	piece->step = STEP_VERIFYING;
+	for (size_t i = 0; !err && i < PIECE_MOST_BLOCKS; i++)
+		if (piece->record.sums[i])
+			err = verify_block(piece, piece->offset + i * BLOCK_BYTES, piece->record.sums[i]);
+	close_end(piece, &piece->target);
+	return err == -E_CHANGED ? -E_MISMATCH : err;
+}
+
+static int compare(struct piece *piece)
+{
+	int err = open_end(piece, &piece->source, SOURCE, 0);
+
+	if (!err)
+		err = copy_blocks(piece);
+	close_end(piece, &piece->source);
+	return err ? err : verify(piece);
+}
+
+/* Without it the piece is simply written whole. */
+static void open_old(struct piece *piece)
+{
+	struct item *item = &piece->batch->items[0];
+
+	piece->old = (struct request){ .op = DO_OPEN, .end = TARGET };
+	item->flags &= ~ITEM_TEMP;
+	side_run(piece->share, piece->batch, &piece->old, NULL);
+	item->flags |= ITEM_TEMP;
+}
+
+static int copy(struct piece *piece, bool has_old)
+{
+	int err = open_end(piece, &piece->source, SOURCE, 0), flushed;
+
+	if (!err) {
+		piece->step = STEP_WRITING;
+		err = open_end(piece, &piece->target, TARGET, WITH_WRITING);
+	}
+	if (!err && has_old)
+		open_old(piece);
+	if (!err)
+		err = copy_blocks(piece);
+	close_end(piece, &piece->old);
+	close_end(piece, &piece->source);
+	flushed = close_end(piece, &piece->target);
+	if (err)
+		return err == -E_CHANGED && piece->step != STEP_READING ? -E_TAMPERED : err;
+	piece->step = STEP_FLUSHING;
+	return flushed || !piece->share->options.verify ? flushed : verify(piece);
+}
+
+/*
+ * Outside, a temporary file that was made while the ledger was out of reach may have the inode number of the one that
+ * the ledger tells of. So there the piece is read back before it is believed.
+ */
+static bool is_there(struct piece *piece)
+{
+	if (piece->share->options.verify)
+		return !compare(piece);
+	piece->record = piece->before;
+	return piece->batch->dir[TARGET].inside || !verify(piece);
+}
+
+static int run(struct piece *piece, uint64_t old_nonce)
+{
+	const struct item *item = &piece->batch->items[0];
+	struct share *share = piece->share;
+	int err;
+
+	piece->summing = share->options.verify || (item->flags & ITEM_CURRENT) ||
+			 (item->nonce && !piece->batch->dir[TARGET].inside);
+	if (item->flags & ITEM_CURRENT)
+		return compare(piece);
+	if (item->nonce)
+		ledger_get_piece(piece->batch, piece->offset, &piece->before);
+	if (item->nonce && piece->before.nonce == item->nonce && is_there(piece)) {
+		share->counts[COUNT_REUSED_BYTES] += piece->end - piece->offset;
+		share->counts[COUNT_DONE_BYTES] += piece->end - piece->offset;
+		return 0;
+	}
+	piece->record = (struct piece_record){ .nonce = item->nonce };
+	piece->step = STEP_READING;
+	err = copy(piece, old_nonce && piece->before.nonce == old_nonce);
+	crash_point("stage-piece");
+	if (!err && item->nonce)
+		ledger_put_piece(piece->batch, piece->offset, &piece->record);
+	crash_point("stage-piece-recorded");
+	return err;
+}
+
+/* The arguments after the batch's length are the offset and the old nonce. */
+static int run_piece(struct share *share, struct batch *batch, struct message *message)
+{
+	const uint64_t size = batch->items[0].stamp[SOURCE].size, offset = MIN(message->args[1], size);
+	struct piece piece = { .share = share, .batch = batch, .offset = offset };
+	struct piece_result result;
+
+	batch->count = 1;
+	piece.end = offset + MIN(piece_bytes(size), size - offset);
+	slots_take(&running);
+	result.err = share->stop ? -ECANCELED : run(&piece, message->args[2]);
+	result.step = piece.step;
+	slots_give(&running);
+	crew_wait(&piece.replicating);
+	batch_free(batch);
+	return message_answer(message, &result, sizeof(result));
+}
+
+static int serve_piece(struct message *message)
+{
+	return share_serve_batch(message, run_piece);
+}
+
+struct piece_result piece_run(struct share *share, const struct batch *batch, uint64_t offset, uint64_t old_nonce)
+{
+	const uint64_t size = batch->items[0].stamp[SOURCE].size;
+	struct piece_result result = { -EPROTO, STEP_READING };
+	struct message message = {
+		.kind = MSG_PIECE, .args = { 0, offset, old_nonce }, .out = &result, .out_cap = sizeof(result)
+	};
+	int err = share_send_batch(share, place_piece(share, batch, offset, MIN(piece_bytes(size), size - offset)),
+				   &message, batch);
+
+	return err ? (struct piece_result){ err, STEP_READING } : result;
+}
+
+void piece_init(void)
+{
+	message_serve(MSG_PIECE, serve_piece);
+}

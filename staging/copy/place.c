@@ -1,0 +1,240 @@
+/*
+ * Picks the node for each file and piece. Data lands on the node that writes it, so a stage-in goes where --place says,
+ * or where the leader has put least so far. A stage-out goes where the data lies.
+ */
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
+
+#include "fs/client/vfs.h"
+#include "staging/copy/engine.h"
+
+/* What a file costs beyond its bytes. */
+#define FILE_COST 4096
+/* One lane copies a batch, so a heavy one is cut up. */
+#define BATCH_MOST_DATA (4 * MIB)
+#define RANK_MOST_DIGITS 18
+
+struct delivery {
+	struct share *share;
+	struct batch *batch;
+	uint32_t node;
+};
+
+/* How much of a name is left without an extension that has a digit of its own. */
+static size_t stem_len(const char *name)
+{
+	static const char *const known[] = { ".h5", ".hdf5", ".nc4", ".bp4", ".bp5", ".grib2", ".bz2", ".lz4" };
+	const char *dot = strrchr(name, '.');
+
+	for (size_t i = 0; dot && i < ARRAY_SIZE(known); i++)
+		if (!strcasecmp(dot, known[i]))
+			return dot - name;
+	return strlen(name);
+}
+
+/* The node that --place names for a file, or NO_NODE. */
+static uint32_t named_node(const struct options *options, const char *name)
+{
+	size_t end = stem_len(name), start;
+
+	if (options->place != PLACE_BLOCK)
+		return options->place == PLACE_NODE ? options->place_number : NO_NODE;
+	while (end && !isdigit((unsigned char)name[end - 1]))
+		end--;
+	for (start = end; start && end - start < RANK_MOST_DIGITS && isdigit((unsigned char)name[start - 1]);)
+		start--;
+	return end ? strtoull(name + start, NULL, 10) / options->place_number % job.nr_nodes : NO_NODE;
+}
+
+/* What was meant for a lost node is spread. */
+static uint32_t wanted_node(const struct share *share, const char *name)
+{
+	const uint32_t node = named_node(&share->options, name);
+
+	return share_knows_lost(share, node) ? NO_NODE : node;
+}
+
+/* Asks the leader for a node for each cost. Without an answer, the work stays here. */
+static void assign(struct share *share, uint32_t preferred, const uint64_t *costs, uint32_t *nodes, size_t count)
+{
+	struct message message = {
+		.kind = MSG_ASSIGN, .args = { preferred }, .body = costs, .len = count * sizeof(*costs)
+	};
+	bool answered;
+
+	message.out = nodes;
+	message.out_cap = count * sizeof(*nodes);
+	answered = count && !share_send(share, leader_of(share->id), &message) && message.out_len == message.out_cap;
+	for (size_t i = 0; i < count; i++)
+		if (!answered || nodes[i] >= job.nr_nodes)
+			nodes[i] = job.self;
+}
+
+/* The node that holds most of a range; `otherwise` if none holds any. */
+static uint32_t main_holder(uint64_t ino, uint64_t offset, uint64_t len, uint32_t otherwise)
+{
+	const uint64_t first = offset / CHUNK_BYTES, end = (offset + len + CHUNK_BYTES - 1) / CHUNK_BYTES;
+	struct extent extents[64];
+	const int count = vfs_extents(ino, first, extents, MIN(ARRAY_SIZE(extents), end - first));
+	uint64_t most = 0;
+
+	for (int i = 0; i < count; i++) {
+		uint64_t held = 0;
+
+		for (int j = i; j < count; j++)
+			if (site_node(extents[j].site) == site_node(extents[i].site) && extents[j].first < end)
+				held += MIN(extents[j].end, end) - MAX(extents[j].first, first);
+		if (held > most && !site_is_backing(extents[i].site)) {
+			most = held;
+			otherwise = site_node(extents[i].site);
+		}
+	}
+	return otherwise;
+}
+
+static bool in_many_pieces(const struct item *item)
+{
+	return item->stamp[SOURCE].size > piece_bytes(item->stamp[SOURCE].size);
+}
+
+uint32_t place_piece(struct share *share, const struct batch *batch, uint64_t offset, uint64_t len)
+{
+	const struct item *item = &batch->items[0];
+	const enum end inner = batch_inner_end(batch);
+	uint32_t node;
+
+	if (job.nr_nodes == 1 || !batch->dir[inner].inside || !in_many_pieces(item))
+		return job.self;
+	if (inner == SOURCE || (item->flags & ITEM_CURRENT))
+		return share_living(share, main_holder(item->stamp[inner].ino, offset, len, job.self));
+	/* A piece of a sparse file may be nearly all hole. */
+	len = MIN(len, MAX(item->stamp[SOURCE].used_bytes, FILE_COST));
+	node = wanted_node(share, item->name[TARGET]);
+	if (node == NO_NODE)
+		assign(share, NO_NODE, &len, &node, 1);
+	return node;
+}
+
+static void choose_for_in(struct share *share, const struct batch *batch, uint32_t *nodes)
+{
+	uint64_t costs[BATCH_MOST_ITEMS] = { 0 };
+	uint32_t assigned[BATCH_MOST_ITEMS];
+	size_t count = 0;
+
+	for (size_t i = 0; i < batch->count; i++) {
+		const struct item *item = &batch->items[i];
+
+		nodes[i] = wanted_node(share, item->name[TARGET]);
+		if (item->flags & ITEM_CURRENT)
+			nodes[i] = MIN(ino_home(item->stamp[TARGET].ino), job.nr_nodes - 1);
+		if (nodes[i] == NO_NODE)
+			costs[count++] = FILE_COST + (in_many_pieces(item) ? 0 : item->stamp[SOURCE].size);
+	}
+	/* A file whose directory is on the same node costs no message. */
+	assign(share, job.self, costs, assigned, count);
+	count = 0;
+	for (size_t i = 0; i < batch->count; i++)
+		if (nodes[i] == NO_NODE)
+			nodes[i] = assigned[count++];
+}
+
+/* Only a file's home knows cheaply where its data lies, so a file goes there first. */
+static void choose_for_out(const struct share *share, const struct batch *batch, uint32_t *nodes)
+{
+	for (size_t i = 0; i < batch->count; i++) {
+		const struct item *item = &batch->items[i];
+		const struct stamp *source = &item->stamp[SOURCE];
+
+		nodes[i] = share_living(share, ino_home(source->ino));
+		if (nodes[i] == job.self && S_ISREG(source->mode) && source->size && !in_many_pieces(item))
+			nodes[i] = share_living(share, main_holder(source->ino, 0, source->size, job.self));
+	}
+}
+
+static void deliver(void *arg)
+{
+	struct delivery *delivery = arg;
+	struct message message = { .kind = MSG_COPY };
+
+	if (delivery->node == job.self) {
+		copy_here(delivery->share, delivery->batch);
+	} else {
+		batch_fail(delivery->batch,
+			   share_send_batch(delivery->share, delivery->node, &message, delivery->batch));
+		drop_failed(delivery->share, delivery->batch, "reading");
+	}
+	batch_free(delivery->batch);
+	free(delivery);
+}
+
+/* Takes, from item `first` on, as many for its node as one lane should copy. A large file goes alone. */
+static struct delivery *gather(struct share *share, const struct batch *batch, uint32_t *nodes, size_t first)
+{
+	struct delivery *delivery = xmalloc(sizeof(*delivery));
+	uint64_t bytes = 0;
+
+	*delivery = (struct delivery){ share, batch_like(batch), nodes[first] };
+	if (!batch->dir[SOURCE].inside || ino_home(batch->items[first].stamp[SOURCE].ino) == job.self)
+		delivery->batch->flags |= BATCH_ROUTED;
+	for (size_t i = first; i < batch->count && bytes < BATCH_MOST_DATA; i++) {
+		const uint64_t size = batch->items[i].stamp[SOURCE].size;
+
+		if (nodes[i] != delivery->node || (size > SMALL_BYTES && i != first))
+			continue;
+		batch_add(delivery->batch, &batch->items[i]);
+		nodes[i] = NO_NODE;
+		bytes += size > SMALL_BYTES ? BATCH_MOST_DATA : size;
+	}
+	return delivery;
+}
+
+/* `slots` may be NULL. */
+static void distribute(struct share *share, struct batch *batch, struct slots *slots)
+{
+	uint32_t nodes[BATCH_MOST_ITEMS];
+	struct crew crew = { 0 };
+
+	for (size_t i = 0; i < BATCH_MOST_ITEMS; i++)
+		nodes[i] = job.self;
+	if (job.nr_nodes > 1 && batch->dir[TARGET].inside)
+		choose_for_in(share, batch, nodes);
+	else if (job.nr_nodes > 1 && batch->dir[SOURCE].inside)
+		choose_for_out(share, batch, nodes);
+	for (size_t i = 0; i < batch->count; i++)
+		if (nodes[i] != NO_NODE)
+			crew_start(&crew, slots, deliver, gather(share, batch, nodes, i));
+	batch_free(batch);
+	crew_wait(&crew);
+}
+
+void place_and_copy(struct share *share, struct batch *batch)
+{
+	if (batch)
+		distribute(share, batch, &share->senders);
+}
+
+static int run_copy(struct share *share, struct batch *batch, struct message *message)
+{
+	(void)message;
+	/* The sender holds a slot for this batch; to take another could deadlock two nodes. */
+	if (!(batch->flags & BATCH_ROUTED)) {
+		distribute(share, batch, NULL);
+		return 0;
+	}
+	copy_here(share, batch);
+	batch_free(batch);
+	return 0;
+}
+
+static int serve_copy(struct message *message)
+{
+	return share_serve_batch(message, run_copy);
+}
+
+void place_init(void)
+{
+	message_serve(MSG_COPY, serve_copy);
+}

@@ -1,0 +1,394 @@
+/*
+ * Walks trees. Each directory is a task that any node can take, and that ends when all below it has been copied. When
+ * a node has enough tasks it goes on depth first, so memory depends on a tree's depth, and not on its size.
+ */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/base/table.h"
+#include "staging/copy/engine.h"
+
+struct leftover {
+	uint64_t name_hash;
+	char name[48];
+};
+
+struct walk {
+	struct share *share;
+	struct crew crew;
+	uint64_t depth;
+	uint64_t *above; /* with --dereference: the directories that led here */
+	size_t nr_above;
+	/* Temporary files that other jobs left in the target directory, sorted */
+	struct leftover *foreign;
+	size_t nr_foreign;
+	char *named_dir; /* the target directory that those are from, in a walk of named paths */
+};
+
+struct errand {
+	struct walk *walk;
+	struct batch *batch;
+};
+
+/* One answer to DO_LIST. */
+struct page {
+	char *text;
+	struct list_entry *entries;
+	size_t count;
+	uint64_t next;
+};
+
+static int by_ino(const void *a, const void *b)
+{
+	const uint64_t x = ((const struct list_entry *)a)->ino, y = ((const struct list_entry *)b)->ino;
+
+	return (x > y) - (x < y);
+}
+
+static int by_name_hash(const void *a, const void *b)
+{
+	const uint64_t x = ((const struct leftover *)a)->name_hash, y = ((const struct leftover *)b)->name_hash;
+
+	return (x > y) - (x < y);
+}
+
+static void page_clear(struct page *page)
+{
+	free(page->text);
+	free(page->entries);
+	*page = (struct page){ .next = page->next };
+}
+
+/* Replaces a page with the next. Inodes are visited in their own order, which is the order on the disk. */
+static int page_turn(struct share *share, struct batch *here, enum end end, struct page *page)
+{
+	struct request request = {
+		.op = DO_LIST, .end = end, .flags = end == TARGET ? WITH_TEMPS_ONLY : 0, .offset = page->next
+	};
+	struct list_entry entry;
+	struct lane *lane;
+	int err = lane_get(share, false, &lane);
+
+	page_clear(page);
+	if (err)
+		return err;
+	err = side_run(share, here, &request, lane);
+	if (!err)
+		page->text = memcpy(xmalloc(request.data_out + 1), lane_memory(lane)->buffer, request.data_out);
+	lane_put(lane);
+	if (err)
+		return err;
+	page->next = request.next;
+	page->entries = xmalloc((request.data_out / sizeof(entry.ino) + 1) * sizeof(entry));
+	for (const char *at = page->text; listed_next(&at, page->text + request.data_out, &entry);)
+		page->entries[page->count++] = entry;
+	qsort(page->entries, page->count, sizeof(entry), by_ino);
+	return 0;
+}
+
+static void note_leftover(struct walk *walk, const struct batch *here, const char *name)
+{
+	struct leftover found = { 0 };
+	struct batch *own;
+	uint32_t tag;
+
+	if (!temp_name_parse(name, &tag, &found.name_hash))
+		return;
+	if (tag != job_tag(job.id)) {
+		if (!(walk->nr_foreign & (walk->nr_foreign + 1)))
+			walk->foreign = xrealloc(walk->foreign, 2 * (walk->nr_foreign + 1) * sizeof(found));
+		memcpy(found.name, name, strlen(name));
+		walk->foreign[walk->nr_foreign++] = found;
+	} else if (!walk->named_dir) {
+		/* No other transfer of this job is at work here. What this one does not resume goes at its end. */
+		own = batch_like(here);
+		batch_add_named(own, name, name);
+		spool_put(&walk->share->leftovers, own);
+	}
+}
+
+/* The directory of a named file may be huge, and busy with other transfers; only its start is looked at. */
+static void find_leftovers(struct walk *walk, struct batch *here)
+{
+	struct page page = { 0 };
+
+	walk->nr_foreign = 0;
+	if (walk->share->options.dry_run || (here->flags & BATCH_FRESH))
+		return;
+	while (!page_turn(walk->share, here, TARGET, &page)) {
+		for (size_t i = 0; i < page.count; i++)
+			note_leftover(walk, here, page.entries[i].name);
+		if (!page.next || walk->named_dir || walk->share->stop)
+			break;
+	}
+	page_clear(&page);
+	if (walk->nr_foreign)
+		qsort(walk->foreign, walk->nr_foreign, sizeof(*walk->foreign), by_name_hash);
+}
+
+/* Another job may be at work in the directory, so its files go only if they stand for names that this one writes. */
+static void clear_foreign(struct walk *walk, const struct batch *batch)
+{
+	struct batch *doomed = batch_like(batch);
+
+	batch_for_each(item, batch) {
+		const struct leftover key = { .name_hash = path_hash(item->name[TARGET]) };
+		const struct leftover *found =
+			bsearch(&key, walk->foreign, walk->nr_foreign, sizeof(key), by_name_hash);
+
+		if (found)
+			batch_add_named(doomed, found->name, found->name);
+	}
+	side_do(walk->share, doomed, TARGET, DO_DISCARD, 0, NULL);
+	batch_free(doomed);
+}
+
+static void run_examine(void *arg)
+{
+	struct errand *errand = arg;
+
+	examine(errand->walk->share, errand->walk, errand->batch);
+	free(errand);
+}
+
+static struct errand *errand_new(struct walk *walk, struct batch *batch)
+{
+	struct errand *errand = xmalloc(sizeof(*errand));
+
+	*errand = (struct errand){ walk, batch };
+	return errand;
+}
+
+static void start_examining(struct walk *walk, struct batch *batch)
+{
+	if (walk->nr_foreign)
+		clear_foreign(walk, batch);
+	crew_start_or_run(&walk->crew, &walk->share->examiners, run_examine, errand_new(walk, batch));
+}
+
+static void examine_page(struct walk *walk, const struct batch *here, const struct page *page)
+{
+	for (size_t i = 0; i < page->count && !walk->share->stop;) {
+		struct batch *batch = batch_like(here);
+
+		for (; i < page->count && batch->count < BATCH_MOST_ITEMS; i++)
+			batch_add_named(batch, page->entries[i].name, page->entries[i].name);
+		start_examining(walk, batch);
+	}
+}
+
+/* A number that all nodes which meet the directory agree on. */
+static uint64_t dir_identity(const struct batch *batch, const struct stamp *stamp)
+{
+	if (batch->dir[SOURCE].inside)
+		return stamp->ino;
+	if (!batch->dir[TARGET].inside)
+		return table_hash(stamp->dev, stamp->ino);
+	return table_hash(stamp->ino, table_hash(stamp->mtime_ns, stamp->ctime_ns));
+}
+
+static int check_depth(const struct walk *walk, const struct batch *batch)
+{
+	const struct item *item = &batch->items[0];
+
+	for (size_t i = 0; i < walk->nr_above; i++)
+		if (walk->above[i] == dir_identity(batch, &item->stamp[SOURCE]))
+			return -ELOOP;
+	for (int end = SOURCE; end <= TARGET; end++)
+		if (strlen(batch->dir[end].path) + 1 + strlen(item->name[end]) > PATH_MOST_BYTES)
+			return -E_TOO_DEEP;
+	return walk->depth > PATH_MOST_DEPTH ? -E_TOO_DEEP : 0;
+}
+
+/* A batch in the directory that the parent's only item is. Its own item is that directory. */
+static struct batch *batch_below(const struct batch *parent)
+{
+	const struct item *item = &parent->items[0];
+	struct folder dir[2];
+	struct batch *here;
+
+	for (int end = SOURCE; end <= TARGET; end++)
+		dir[end] = (struct folder){ path_join(parent->dir[end].path, item->name[end]),
+					    parent->dir[end].inside && S_ISDIR(item->stamp[end].mode)
+						    ? item->stamp[end].ino
+						    : 0,
+					    parent->dir[end].inside };
+	here = batch_new(&dir[SOURCE], &dir[TARGET]);
+	free(dir[SOURCE].path);
+	free(dir[TARGET].path);
+	here->top_len = parent->flags & BATCH_TOP ? strlen(here->dir[TARGET].path) : parent->top_len;
+	here->flags = parent->flags & (BATCH_FOLLOWED | BATCH_SALVAGED | BATCH_UNFILTERED);
+	memcpy(batch_add_named(here, ".", ".")->stamp, item->stamp, sizeof(item->stamp));
+	here->items[0].old = item->stamp[TARGET];
+	return here;
+}
+
+static void make_target(struct share *share, struct batch *parent)
+{
+	struct item *item = &parent->items[0];
+
+	if (!share->options.dry_run && !share->options.sweep) {
+		item->flags |= keep_flags_for_dir(&share->options);
+		side_do(share, parent, TARGET, DO_MAKE_DIR, 0, NULL);
+		keep_tell(share, parent, item);
+		return;
+	}
+	if (!(parent->flags & BATCH_FRESH) && side_do(share, parent, TARGET, DO_STAT, 0, NULL) == -ENOENT)
+		item->err = 0;
+	if (!item->stamp[TARGET].mode || S_ISLNK(item->stamp[TARGET].mode))
+		item->flags |= ITEM_CREATED;
+	else if (!item->err && !S_ISDIR(item->stamp[TARGET].mode))
+		item->err = -ENOTDIR;
+}
+
+static void remember_above(struct walk *walk, const struct batch *here)
+{
+	if (!walk->share->options.dereference)
+		return;
+	walk->above[walk->nr_above++] = dir_identity(here, &here->items[0].stamp[SOURCE]);
+	/* A link may have led to a tree that holds the target. */
+	if (!here->dir[SOURCE].inside && !here->dir[TARGET].inside)
+		walk->above[walk->nr_above++] = dir_identity(here, &here->items[0].stamp[TARGET]);
+}
+
+static int walk_pages(struct walk *walk, struct batch *here, struct page *page)
+{
+	int err = 0;
+
+	remember_above(walk, here);
+	find_leftovers(walk, here);
+	do
+		examine_page(walk, here, page);
+	while (page->next && !walk->share->stop && !(err = page_turn(walk->share, here, SOURCE, page)));
+	return err;
+}
+
+/* The source is listed first, so that one which cannot be read leaves no empty directory behind. */
+static const char *walk_dir(struct walk *walk, struct batch *parent)
+{
+	struct share *share = walk->share;
+	struct item *item = &parent->items[0];
+	struct batch *here = batch_below(parent);
+	struct page page = { 0 };
+	const char *step = "reading";
+
+	item->err = page_turn(share, here, SOURCE, &page);
+	batch_free(here);
+	if (!item->err) {
+		step = "making the directory";
+		make_target(share, parent);
+	} else if (item->err == -E_OURS) {
+		note_warning(share, parent, item, "is one of this job's stores: skipped");
+		share->counts[COUNT_SKIPPED]++;
+		item->err = -E_DONE_WITH;
+	}
+	if (!item->err && !(share->options.sweep && (item->flags & ITEM_CREATED))) {
+		here = batch_below(parent);
+		here->flags |= item->flags & ITEM_CREATED ? BATCH_FRESH : 0;
+		if (!share->options.dry_run && !share->options.sweep)
+			begin_dir(share, here);
+		step = "reading";
+		item->err = walk_pages(walk, here, &page);
+		share->counts[COUNT_DIRECTORIES]++;
+		if (share->options.dry_run || share->options.sweep)
+			here->count = 0;
+		spool_put(&share->dirs, here);
+	}
+	page_clear(&page);
+	return step;
+}
+
+static int run_walk(struct share *share, struct batch *parent, struct message *message)
+{
+	struct walk *walk = walk_begin(share);
+
+	walk->depth = message->args[1];
+	walk->nr_above = message->len / sizeof(*walk->above);
+	walk->above = xcalloc(walk->nr_above + 2, sizeof(*walk->above));
+	memcpy(walk->above, message->body, walk->nr_above * sizeof(*walk->above));
+	parent->count = 1;
+	parent->items[0].err = share->stop ? -ECANCELED : check_depth(walk, parent);
+	drop_failed(share, parent, parent->items[0].err ? "reading" : walk_dir(walk, parent));
+	batch_free(parent);
+	walk_end(walk);
+	return 0;
+}
+
+static int serve_walk(struct message *message)
+{
+	return share_serve_batch(message, run_walk);
+}
+
+/* A directory on the mount is walked at its home; a new one gets the next node for its home. */
+static uint32_t walker_for(const struct share *share, const struct batch *batch)
+{
+	static uint32_t turn;
+	const struct stamp *inner = &batch->items[0].stamp[batch_inner_end(batch)];
+
+	if (!batch->dir[batch_inner_end(batch)].inside)
+		return job.self;
+	if (S_ISDIR(inner->mode))
+		return MIN(ino_home(inner->ino), job.nr_nodes - 1);
+	if (share->options.place == PLACE_NODE)
+		return share->options.place_number;
+	return (job.self + turn++) % job.nr_nodes;
+}
+
+static void send_walk(void *arg)
+{
+	struct errand *errand = arg;
+	const struct walk *walk = errand->walk;
+	struct message message = { .kind = MSG_WALK,
+				   .body = walk->above,
+				   .len = walk->nr_above * sizeof(*walk->above) };
+	const uint32_t node = share_living(walk->share, walker_for(walk->share, errand->batch));
+
+	message.args[1] = walk->depth + 1;
+	batch_fail(errand->batch, share_send_batch(walk->share, node, &message, errand->batch));
+	drop_failed(walk->share, errand->batch, "reading");
+	batch_free(errand->batch);
+	free(errand);
+}
+
+void walk_into(struct walk *walk, const struct batch *batch, const struct item *item)
+{
+	crew_start_or_run(&walk->crew, &walk->share->walkers, send_walk, errand_new(walk, batch_of(batch, item)));
+}
+
+struct walk *walk_begin(struct share *share)
+{
+	struct walk *walk = xcalloc(1, sizeof(*walk));
+
+	walk->share = share;
+	return walk;
+}
+
+void walk_named(struct walk *walk, struct batch *batch)
+{
+	/* A directory has no temporary name. Its stamp is there if the caller has looked. */
+	if (batch->count == 1 && S_ISDIR(batch->items[0].stamp[SOURCE].mode)) {
+		crew_start_or_run(&walk->crew, &walk->share->examiners, run_examine, errand_new(walk, batch));
+		return;
+	}
+	if (!walk->named_dir || strcmp(walk->named_dir, batch->dir[TARGET].path) != 0) {
+		free(walk->named_dir);
+		walk->named_dir = xstrdup(batch->dir[TARGET].path);
+		find_leftovers(walk, batch);
+	}
+	start_examining(walk, batch);
+}
+
+void walk_end(struct walk *walk)
+{
+	crew_wait(&walk->crew);
+	free(walk->above);
+	free(walk->foreign);
+	free(walk->named_dir);
+	free(walk);
+}
+
+void walk_init(void)
+{
+	message_serve(MSG_WALK, serve_walk);
+}

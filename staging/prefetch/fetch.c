@@ -1,0 +1,173 @@
+/* Brings chunks here: out of the backing directory, or as copies of what other nodes hold. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/loop/buffer.h"
+#include "fs/meta/coherence/replica_holders.h"
+#include "fs/node/store.h"
+#include "fs/storage/reclaim.h"
+#include "staging/prefetch/prefetch.h"
+#include "staging/prefetch/source.h"
+
+/* The first files should not share the bandwidth with many later ones, so each fetch that ends lets one more run. */
+#define FIRST_WIDTH 4
+
+/* A cache evicts loaded chunks before it drops any copy, so those that the reader is done with must go first. */
+static void drop_old_copies(const struct prefetch *prefetch, uint64_t bytes)
+{
+	const uint64_t wanted = bytes * prefetch->nr_fetching,
+		       room = copies_bytes() ? store_space().free_bytes : wanted;
+
+	if (room < wanted)
+		copies_shed_before(wanted - room, window_oldest_ns(prefetch));
+}
+
+static int keep(const struct fetch *fetch, const struct copy_id *id, const struct copy_chunk *chunk)
+{
+	const struct prefetch *prefetch = fetch->prefetch;
+	int err;
+
+	if (job.backing_path) {
+		drop_old_copies(prefetch, chunk->len);
+		room_make(NO_SITE, chunk->len);
+	}
+	/* Without a reader, to push out what this run has fetched would gain nothing. */
+	if (!prefetch->ordered)
+		return copy_put(id, chunk, prefetch->began_ns);
+	/* One file may be larger than the node. */
+	while ((err = copy_put(id, chunk, monotonic_ns())) == -ENOSPC &&
+	       copy_forget_before(id->ino, window_passed_chunks(prefetch, fetch->wish)))
+		;
+	return err;
+}
+
+static int copy(const struct fetch *fetch, struct source *source, uint64_t chunk)
+{
+	const size_t len = source_chunk_len(source, chunk);
+	void *data = buffer_get(len);
+	int err = source_open(source);
+
+	if (!err)
+		err = source_read(&source->id, chunk, data, len);
+	if (!err)
+		err = keep(fetch, &source->id, &(struct copy_chunk){ chunk, data, len, source->sparse });
+	buffer_put(data, len);
+	return err;
+}
+
+static bool is_hopeless(const struct fetch *fetch, uint64_t chunk)
+{
+	const struct prefetch *prefetch = fetch->prefetch;
+	const uint64_t position = fetch->wish->start + MIN(chunk * CHUNK_BYTES, fetch->wish->bytes);
+
+	if (prefetch->ordered)
+		return false;
+	return job.backing_path ? position > prefetch->room_bytes / 5 * 4 : prefetch->unfit_bytes != 0;
+}
+
+static bool is_elsewhere(uint32_t site)
+{
+	return !site_is_backing(site) && site_node(site) != job.self;
+}
+
+static bool needs_loading(const struct source *source, uint64_t chunk, uint32_t site)
+{
+	return !is_elsewhere(site) && !(source->id.version && copy_keep(&source->id, chunk));
+}
+
+/* Loads runs of chunks from the backing directory. For those that are here already, that counts as a use. */
+static int load(const struct fetch *fetch, struct source *source)
+{
+	uint64_t chunk = fetch->first, end;
+	uint32_t site;
+	int result;
+
+	for (; (result = source_next(source, &chunk, fetch->end, &site)) > 0 && !fetch->prefetch->ended; chunk = end) {
+		end = chunk + 1;
+		if (!needs_loading(source, chunk, site) || is_hopeless(fetch, chunk))
+			continue;
+		while (end < MIN(fetch->end, source->extent.end) && needs_loading(source, end, site))
+			end++;
+		drop_old_copies(fetch->prefetch, MIN((end - chunk) * CHUNK_BYTES, fetch->wish->bytes));
+		result = source_open(source);
+		if (!result)
+			result = vfs_load(source->handle, chunk * CHUNK_BYTES, (end - chunk) * CHUNK_BYTES);
+		if (result < 0 && result != -ENOSPC)
+			break;
+	}
+	/* Another node may have been quicker, and then has what we need a copy of. */
+	source->extent = (struct extent){ 0 };
+	return MIN(result, 0);
+}
+
+static int copy_rest(const struct fetch *fetch, struct source *source)
+{
+	struct prefetch *prefetch = fetch->prefetch;
+	bool copied = false;
+	uint32_t site;
+	int result = 0;
+
+	for (uint64_t chunk = fetch->first; !result && !prefetch->ended; chunk++) {
+		result = source_next(source, &chunk, fetch->end, &site);
+		if (result <= 0)
+			break;
+		if ((!site_is_backing(site) && !is_elsewhere(site)) ||
+		    (source->id.version && copy_keep(&source->id, chunk)))
+			result = 0;
+		else if (site_is_backing(site) || is_hopeless(fetch, chunk))
+			result = -ENOSPC;
+		else if (!(result = source->id.version ? copy(fetch, source, chunk) : -EBUSY))
+			copied = true;
+		if (result == -ENOSPC) {
+			prefetch->unfit_bytes += source_chunk_len(source, chunk);
+			result = 0;
+		}
+	}
+	if (copied)
+		copies_announce(&source->id, 1, job.self);
+	return result;
+}
+
+static void run_fetch(void *arg)
+{
+	struct fetch *fetch = arg;
+	struct prefetch *prefetch = fetch->prefetch;
+	struct wish *wish = fetch->wish;
+	struct source source;
+	int err = source_begin(&source, fetch->ino);
+
+	while (source.id.version && fetch->first < fetch->end && copy_keep(&source.id, fetch->first))
+		fetch->first++;
+	if (!err || err == -EBUSY)
+		err = job.backing_path ? load(fetch, &source) : 0;
+	if (!err)
+		err = copy_rest(fetch, &source);
+	source_end(&source);
+	if (err == -EBUSY && !wish->failed)
+		prefetch_note(prefetch, "warning", wish->name, "it is being written, so it stays where it is");
+	else if (err && !wish->failed)
+		prefetch_note(prefetch, "failure", wish->name, strerror(err == -ESTALE ? ENOENT : -err));
+	wish->failed |= err != 0;
+	wish->nr_fetching--;
+	prefetch->nr_fetching--;
+	prefetch->width++;
+	free(fetch);
+	fetch_more(prefetch);
+	prefetch_put(prefetch);
+}
+
+void fetch_more(struct prefetch *prefetch)
+{
+	const size_t nr_waiting = prefetch->nr_waiting;
+	struct fetch fetch;
+
+	while (prefetch->nr_fetching < MIN(FIRST_WIDTH + prefetch->width, prefetch->most_fetching) &&
+	       prefetch_is_wanted(prefetch) && window_take(prefetch, &fetch)) {
+		fetch.wish->nr_fetching++;
+		prefetch->nr_fetching++;
+		prefetch->refs++;
+		fiber_spawn(run_fetch, memcpy(xmalloc(sizeof(fetch)), &fetch, sizeof(fetch)));
+	}
+	if (nr_waiting != prefetch->nr_waiting || (!prefetch->next && !prefetch->nr_fetching))
+		waitq_wake_all(&prefetch->changed);
+}

@@ -1,0 +1,28 @@
+/* Passes chunks from this node to all others. */
+#ifndef STAGEFS_STAGING_PREFETCH_RELAY_H
+#define STAGEFS_STAGING_PREFETCH_RELAY_H
+
+#include "fs/meta/coherence/replica_holders.h"
+#include "staging/copy/share.h"
+
+#define PACKET_MOST_SEGMENTS 1024
+
+/* A chunk of a file, or the whole of a small one. */
+struct copy_segment {
+	struct copy_id id;
+	uint64_t chunk;
+	uint32_t len;
+	uint32_t owner; /* needs no copy; NO_NODE if there is none */
+	uint32_t sparse, unused;
+};
+
+void relay_serve(void);
+
+/* Both wait, and add what went wrong on any node to `trouble`. */
+
+/* Has drafts take on their versions. Moves the segments that some node lacks to the front, and returns how many. */
+size_t relay_offer(const struct share *share, struct copy_segment *segments, size_t count, struct copies_rep *trouble);
+void relay_data(const struct share *share, const struct copy_segment *segments, size_t count,
+		struct copies_rep *trouble);
+
+#endif

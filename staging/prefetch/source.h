@@ -1,0 +1,27 @@
+/* A file that copies are made of. Every function waits. */
+#ifndef STAGEFS_STAGING_PREFETCH_SOURCE_H
+#define STAGEFS_STAGING_PREFETCH_SOURCE_H
+
+#include "fs/client/vfs.h"
+#include "fs/storage/replicas.h"
+
+struct source {
+	struct copy_id id;
+	uint64_t size;
+	bool sparse;
+	struct handle *handle; /* once it is needed */
+	struct extent extent;  /* the last that was found */
+};
+
+/* Describes the file as it is now. -EBUSY while it is being written, and then `id` has no version. */
+int source_begin(struct source *source, uint64_t ino);
+int source_open(struct source *source);
+void source_end(struct source *source);
+
+/* Moves `chunk` on to the first that holds data, and returns 1; or returns 0 if there is none before `end`. */
+int source_next(struct source *source, uint64_t *chunk, uint64_t end, uint32_t *site);
+size_t source_chunk_len(const struct source *source, uint64_t chunk);
+/* Reads a whole chunk, of `len` bytes. -EBUSY if the file is no longer of that version. */
+int source_read(const struct copy_id *id, uint64_t chunk, void *buffer, size_t len);
+
+#endif

@@ -1,0 +1,129 @@
+/*
+ * Takes up the transfers that were queued or running when this node's daemon was killed. Each keeps its ID, and goes
+ * over its pairs again; the ledger says what is done already.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "staging/common/view.h"
+#include "staging/staging.h"
+#include "staging/transfer/transfer.h"
+
+struct killed {
+	uint64_t id;
+	json_t *spec;
+};
+
+/* The sources' digests of the transfers that failed or were resumed, and whose commands have not been repeated since.
+ */
+static uint64_t *digests;
+static size_t nr_digests;
+
+static int by_start(const void *one, const void *other)
+{
+	const struct killed *a = one, *b = other;
+	const int64_t x = json_get_int(a->spec, "begun_ns"), y = json_get_int(b->spec, "begun_ns");
+
+	return x != y ? (x > y) - (x < y) : (a->id > b->id) - (a->id < b->id);
+}
+
+void spec_doubt_view(json_t *spec)
+{
+	const bool same = (uint64_t)json_get_int(spec, "view") == view_of_mounts();
+
+	json_object_set_new(spec, "same_view", json_boolean(same));
+	if (same)
+		json_object_set_new(spec, "origin", json_integer(job.self));
+}
+
+void resume_expect_repeat(uint64_t sources_digest)
+{
+	digests = xrealloc(digests, (nr_digests + 1) * sizeof(*digests));
+	digests[nr_digests++] = sources_digest;
+}
+
+static void resume(const struct killed *killed)
+{
+	struct transfer *transfer;
+
+	json_object_set_new(killed->spec, "again", json_true());
+	json_object_set_new(killed->spec, "resumed", json_true());
+	spec_doubt_view(killed->spec);
+	transfer = transfer_revive(killed->id, killed->spec);
+	if (!transfer)
+		return;
+	/* Its pairs cover all that had failed so far. */
+	history_drop_rows(KEY_OWED, killed->id);
+}
+
+static bool is_unfinished(const json_t *record)
+{
+	const char *state = json_get_word(json_object_get(record, "transfer"), "state");
+
+	return !strcmp(state, "queued") || !strcmp(state, "running");
+}
+
+static void resume_all(void)
+{
+	struct killed *killed = NULL;
+	size_t count = 0;
+
+	for (uint64_t id = 0; history_next_with(KEY_SPEC, &id); id++) {
+		json_t *record = history_load(id), *spec = is_unfinished(record) ? history_load_spec(id) : NULL;
+
+		if (spec) {
+			killed = xrealloc(killed, (count + 1) * sizeof(*killed));
+			killed[count++] = (struct killed){ id, spec };
+		} else {
+			history_drop_row(KEY_SPEC, id, 0);
+		}
+		json_decref(record);
+	}
+	if (count)
+		qsort(killed, count, sizeof(*killed), by_start);
+	for (size_t i = 0; i < count; i++) {
+		resume(&killed[i]);
+		json_decref(killed[i].spec);
+	}
+	free(killed);
+}
+
+static void recall_debts(enum key_kind kind)
+{
+	for (uint64_t id = 0; history_next_with(kind, &id); id++) {
+		json_t *record = history_load(id);
+
+		resume_expect_repeat(json_get_int(record, "sources_digest"));
+		json_decref(record);
+	}
+}
+
+void resume_init(void)
+{
+	resume_all();
+	recall_debts(KEY_PAIR);
+	recall_debts(KEY_OWED);
+	for (uint64_t id = 0; history_next_with(KEY_PAIR, &id); id++) {
+		json_t *record = history_load(id);
+
+		if (!record)
+			history_forget(id);
+		else if (json_get_bool(record, "ran_through"))
+			history_drop_rows(KEY_PAIR, id);
+		else if (is_unfinished(record) && !transfer_find(id))
+			history_set_state(id, "killed");
+		json_decref(record);
+	}
+	for (uint64_t id = 0; history_next_with(KEY_LINK, &id); id++)
+		history_drop_rows(KEY_LINK, id);
+}
+
+bool resume_is_repeated_by(const struct transfer *transfer)
+{
+	const size_t before = nr_digests;
+
+	for (size_t i = nr_digests; i-- > 0;)
+		if (digests[i] == transfer->sources_digest)
+			digests[i] = digests[--nr_digests];
+	return nr_digests < before;
+}

@@ -1,0 +1,407 @@
+/*
+ * Runs a transfer. A pass starts the walk at each of its pairs, and then takes all nodes that joined through the
+ * phases. A pass that loses a node is followed by another, among the nodes that are left.
+ */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/meta/inode.h"
+#include "staging/copy/engine.h"
+#include "staging/transfer/transfer.h"
+
+#define NODES_AT_ONCE 256
+#define MOST_PASSES 64
+/* Passes that began with no more nodes lost than the one before: two nodes may reach the leader, but not each other. */
+#define MOST_VAIN_PASSES 6
+/* Daemons often die together, and then a resume does better than a salvage. */
+#define PAUSE_NS (500 * NS_PER_MS)
+#define MOST_NODES_NAMED 8
+
+struct run {
+	struct transfer *transfer;
+	struct share *share;
+	bool lost_node; /* what it was copying may not have landed, so nothing is linked to it */
+	enum phase phase;
+	uint64_t argument, most;
+};
+
+static struct batch *batch_for(const struct pair *pair)
+{
+	const bool out = pair->flags & PAIR_OUT;
+	struct folder source = { path_parent(pair->path[SOURCE]), 0, out };
+	struct folder target = { path_parent(pair->path[TARGET]), 0, !out };
+	struct batch *batch = batch_new(&source, &target);
+
+	batch->top_len = strlen(target.path);
+	batch->flags = pair->flags & PAIR_INTO ? 0 : BATCH_TOP;
+	batch_add_named(batch, path_name(pair->path[SOURCE]), path_name(pair->path[TARGET]));
+	free(source.path);
+	free(target.path);
+	return batch;
+}
+
+static bool is_a_file(struct run *run, struct batch *batch, const char *path)
+{
+	const struct item *item = &batch->items[0];
+	const struct options *options = &run->share->options;
+	uint32_t mode;
+
+	side_do(run->share, batch, SOURCE, DO_STAT, 0, NULL);
+	mode = item->stamp[SOURCE].mode;
+	if (item->err == -E_LOST && !mode && !run->share->stop)
+		mode = salvage_mode_of(run->transfer, run->share, path);
+	return mode ? !S_ISDIR(mode) : item->err == -ENOENT && options->again && options->remove;
+}
+
+static void tighten(struct run *run, struct pair *pair)
+{
+	struct share *share = run->share;
+	struct batch *batch = batch_for(pair);
+	struct item *item = &batch->items[0];
+	char *inside_it = path_join(pair->path[TARGET], item->name[SOURCE]);
+
+	if (is_a_file(run, batch, pair->path[SOURCE]) && path_valid(inside_it)) {
+		item->err = 0;
+		side_do(share, batch, TARGET, DO_STAT, 0, NULL);
+		if ((pair->flags & PAIR_SLASH) || S_ISDIR(item->stamp[TARGET].mode)) {
+			free(pair->path[TARGET]);
+			pair->path[TARGET] = xstrdup(inside_it);
+		}
+	}
+	free(inside_it);
+	batch_free(batch);
+}
+
+static bool goes_with(const struct batch *one, const struct batch *other)
+{
+	return one->count < BATCH_MOST_ITEMS && one->flags == other->flags &&
+	       one->dir[SOURCE].inside == other->dir[SOURCE].inside &&
+	       !strcmp(one->dir[SOURCE].path, other->dir[SOURCE].path) &&
+	       !strcmp(one->dir[TARGET].path, other->dir[TARGET].path);
+}
+
+/* stagectl follows the links that it can read. To copy one that it could not would pass for saving what it leads to. */
+static bool refuse_link(struct run *run, const struct batch *batch, const struct item *item)
+{
+	char *path;
+
+	if (item->err || !batch->dir[SOURCE].inside || !S_ISLNK(item->stamp[SOURCE].mode))
+		return false;
+	path = note_path(run->share, batch, item, SOURCE);
+	transfer_fail(run->transfer,
+		      "cannot stage out %.800s: it is a link that was out of reach when the command was given; repeat "
+		      "the command",
+		      path);
+	free(path);
+	return true;
+}
+
+/* A source that is missing makes no directory. */
+static void launch(struct run *run, struct walk *walk, struct batch *batch)
+{
+	struct share *share = run->share;
+	bool any = false;
+
+	if (!share->options.dry_run && !share->options.sweep) {
+		side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
+		batch_for_each(item, batch)
+			any |= !item->err;
+	}
+	batch_for_each(item, batch)
+		item->err = refuse_link(run, batch, item) ? -E_DONE_WITH : 0;
+	if (any)
+		batch_fail(batch, side_do(share, batch, TARGET, DO_MAKE_PARENTS, 0, NULL));
+	drop_failed(share, batch, "making the directory");
+	walk_named(walk, batch);
+}
+
+static void walk_pairs(struct run *run)
+{
+	struct walk *walk = walk_begin(run->share);
+	struct batch *pending = NULL;
+	uint64_t count = 0;
+	struct pair pair;
+
+	for (uint64_t serial = 0; !run->share->stop && history_next_pair(KEY_PAIR, run->transfer->id, &serial, &pair);
+	     serial++) {
+		struct batch *batch;
+
+		count++;
+		if (pair.flags & PAIR_LOOSE)
+			tighten(run, &pair);
+		batch = batch_for(&pair);
+		pair_clear(&pair);
+		if (pending && goes_with(pending, batch)) {
+			batch_add(pending, &batch->items[0]);
+			batch_free(batch);
+			continue;
+		}
+		if (pending)
+			launch(run, walk, pending);
+		pending = batch;
+	}
+	if (pending)
+		launch(run, walk, pending);
+	walk_end(walk);
+	if (count < run->transfer->nr_pairs && !run->share->stop)
+		transfer_fail(run->transfer, "%s: cannot read the transfer's list of files back from the store",
+			      job.nodes[job.self].host);
+}
+
+static void find_probes(struct run *run)
+{
+	struct scout *scout = scout_begin(run->share);
+	struct pair pair;
+
+	for (uint64_t serial = 0; job.nr_nodes > 1 && history_next_pair(KEY_PAIR, run->transfer->id, &serial, &pair);
+	     serial++) {
+		const enum end outer = pair.flags & PAIR_OUT ? TARGET : SOURCE;
+
+		scout_add(scout, outer, pair.path[outer]);
+		pair_clear(&pair);
+		if (serial % 1024 == 1023)
+			fiber_yield();
+	}
+	json_object_set_new(run->transfer->spec, "probes", scout_end(scout));
+	probe_choose_ways(run->share, json_object_get(run->transfer->spec, "probes"));
+}
+
+static void node_failed(struct transfer *transfer, uint32_t node, int err)
+{
+	transfer_fail(transfer,
+		      "%s: cannot finish its part of the transfer: %s; see 'stagectl status', then repeat the command",
+		      job.nodes[node].host,
+		      err == -EHOSTDOWN || err == -ECONNRESET ? "it does not answer, or lost touch" : strerror(-err));
+}
+
+static void lose_member(struct run *run, uint32_t node, int err)
+{
+	struct transfer *transfer = run->transfer;
+
+	if (transfer->stop <= STOP_AGAIN && !transfer->options.last_pass &&
+	    (err == -EHOSTDOWN || err == -ECONNRESET || err == -ECANCELED))
+		transfer_stop(transfer, STOP_AGAIN);
+	else
+		node_failed(transfer, node, err);
+}
+
+static int phase_on(void *arg, size_t node)
+{
+	struct run *run = arg;
+	struct message message = { .kind = MSG_PHASE, .args = { run->phase, run->argument } };
+	int result = run->transfer->members[node].joined ? share_send(run->share, node, &message) : 0;
+
+	if (result < 0 && run->phase != PHASE_END) {
+		lose_member(run, node, result);
+		run->lost_node = true;
+		/* The leader's own share is ended whatever happens; others leave when they find the transfer gone. */
+		run->transfer->members[node].joined = false;
+	}
+	run->most = MAX(run->most, (uint64_t)MAX(result, 0));
+	return 0;
+}
+
+/* Returns the largest of the nodes' results. */
+static uint64_t phase(struct run *run, enum phase which, uint64_t argument)
+{
+	run->phase = which;
+	run->argument = argument;
+	run->most = 0;
+	fiber_each(job.nr_nodes, NODES_AT_ONCE, phase_on, run);
+	return run->most;
+}
+
+static int sync_on(void *arg, size_t node)
+{
+	struct run *run = arg;
+	struct message message = { .kind = MSG_SYNC };
+	int result = run->transfer->members[node].lost ? 0 : message_send(node, &message);
+
+	if (result)
+		lose_member(run, node, -abs(result));
+	return 0;
+}
+
+/* Returns whether the files have their names. */
+static bool commit(struct run *run)
+{
+	struct transfer *transfer = run->transfer;
+
+	if (!transfer->stop && !transfer->counts[COUNT_FAILED]) {
+		transfer->began_commit = true;
+		phase(run, PHASE_COMMIT, 0);
+		return true;
+	}
+	phase(run, PHASE_ABANDON, 0);
+	if (!transfer->stop) {
+		if (transfer->began_commit)
+			transfer_fail(transfer,
+				      "--atomic: a node was lost while files were being renamed, so the target is "
+				      "a mixture of old and new; repeat the command when it is back");
+		else
+			transfer_fail(transfer, "--atomic: no file was replaced, since not all could be copied%s",
+				      transfer->options.lost ? "; leave it out to save what survives" : "");
+		transfer->counts[COUNT_FAILED]--;
+	}
+	return false;
+}
+
+static void settle(void *run)
+{
+	phase(run, PHASE_SETTLE, 0);
+}
+
+/* Nobody can say what else the lost directories held, so the stage-out has failed whatever is saved. */
+static void salvage(struct run *run)
+{
+	struct transfer *transfer = run->transfer;
+
+	transfer->owes_all = true;
+	salvage_run(transfer, run->share, settle, run);
+	settle(run);
+	if (!transfer->counts[COUNT_FAILED] && !transfer->stop)
+		transfer_fail(transfer,
+			      "a directory above the source is on a node that does not answer; what was copied "
+			      "was found by the names that the others record");
+}
+
+static void finish(struct run *run)
+{
+	struct transfer *transfer = run->transfer;
+
+	settle(run);
+	if (json_array_size(transfer->wounds) && !transfer->stop)
+		salvage(run);
+	if ((!transfer->options.atomic || commit(run)) && !transfer->stop && !run->lost_node) {
+		phase(run, PHASE_LINKS, 0);
+		phase(run, PHASE_SETTLE, 0);
+		if (transfer->options.remove)
+			phase(run, PHASE_REMOVE, 0);
+	}
+	for (uint64_t level = 0; !transfer->stop && (level = phase(run, PHASE_DIRS, level));)
+		;
+	if (transfer->counts[COUNT_UNSYNCED] && !transfer->stop)
+		fiber_each(job.nr_nodes, NODES_AT_ONCE, sync_on, run);
+}
+
+/* Nodes that do not see a path for themselves use the worker of the one that was asked, so that one joins first. */
+static bool prepare(struct run *run)
+{
+	struct transfer *transfer = run->transfer;
+	const uint32_t origin = transfer->options.origin;
+	struct message join = { .kind = MSG_SEES };
+	const json_t *witnesses =
+		json_get_bool(transfer->spec, "same_view") ? NULL : json_object_get(transfer->spec, "witnesses");
+	int err = share_send(run->share, origin, &join);
+	char *unseen = err < 0 ? NULL : probe_witnesses(run->share, witnesses);
+	const bool ready = err >= 0 && !unseen;
+
+	if (err < 0)
+		lose_member(run, origin, err);
+	else if (unseen && !run->share->stop)
+		transfer_fail(transfer,
+			      "%s: %.700s is not the directory here that it is where stagectl runs; use a file system "
+			      "that both see, or run stagectl on one of the job's nodes",
+			      job.nodes[origin].host, unseen);
+	else if (!unseen)
+		find_probes(run);
+	free(unseen);
+	return ready;
+}
+
+static void run_pass(struct transfer *transfer)
+{
+	struct run run = { .transfer = transfer };
+	int err = share_get(transfer->pass, &run.share);
+
+	if (err) {
+		node_failed(transfer, job.self, err);
+		return;
+	}
+	if (prepare(&run)) {
+		walk_pairs(&run);
+		finish(&run);
+	}
+	/* A share that has stopped drops work in silence. */
+	if (run.share->stop && !transfer->stop && !transfer->owes_all)
+		lose_member(&run, job.self, -ECONNRESET);
+	phase(&run, PHASE_END, 0);
+	share_end(run.share);
+	share_put(run.share);
+}
+
+static void warn_of_lost(struct transfer *transfer, const json_t *lost)
+{
+	for (size_t i = 0; i < MIN(json_array_size(lost), MOST_NODES_NAMED); i++) {
+		const uint32_t node = json_integer_value(json_array_get(lost, i));
+
+		transfer_warn(transfer, "node %u (%s) does not answer: going on without it", node,
+			      job.nodes[node].host);
+	}
+	if (json_array_size(lost) > MOST_NODES_NAMED)
+		transfer_warn(transfer, "nor do %zu more nodes", json_array_size(lost) - MOST_NODES_NAMED);
+}
+
+/* Tells the pass which nodes are lost. Returns how many. */
+static size_t plan_pass(struct transfer *transfer, bool last)
+{
+	json_t *spec = transfer->spec, *lost = roll_call(transfer);
+	struct reason why;
+
+	warn_of_lost(transfer, lost);
+	if (transfer->members[transfer->options.origin].lost) {
+		json_object_set_new(spec, "origin", json_integer(job.self));
+		spec_doubt_view(spec);
+	}
+	json_object_set_new(spec, "lost", lost);
+	json_object_set_new(spec, "last_pass", json_boolean(last));
+	options_clear(&transfer->options);
+	options_parse(spec, &transfer->options, &why);
+	return json_array_size(lost);
+}
+
+/* What has arrived, or has failed, stays counted. */
+static void forget_pass(struct transfer *transfer)
+{
+	uint64_t *counts = transfer->counts;
+
+	transfer->stop = STOP_NONE;
+	transfer->landed_before = counts[COUNT_FILES] - MIN(counts[COUNT_FILES], counts[COUNT_REMOVED]);
+	counts[COUNT_TOTAL_FILES] = counts[COUNT_FILES];
+	counts[COUNT_TOTAL_BYTES] = counts[COUNT_DONE_BYTES] = counts[COUNT_LANDED_BYTES];
+	counts[COUNT_DIRECTORIES] = counts[COUNT_UNCHANGED] = counts[COUNT_SKIPPED] = 0;
+	for (uint32_t node = 0; node < job.nr_nodes; node++)
+		transfer->members[node].joined = false;
+	json_object_del(transfer->spec, "probes");
+	json_object_set_new(transfer->spec, "again", json_true());
+}
+
+void transfer_run(struct transfer *transfer)
+{
+	uint64_t *unchanged = &transfer->counts[COUNT_UNCHANGED];
+
+	for (size_t count = 1, vain = 0, most_lost = 0;; count++) {
+		/* Other nodes may still be in a pass of the daemon before this one. */
+		const uint64_t number = inode_incarnation() * (uint64_t)MOST_PASSES + count;
+		const uint64_t pass = transfer->id | (number << PASS_SHIFT & INT64_MAX);
+		size_t nr_lost;
+
+		turn_take(transfer);
+		nr_lost = plan_pass(transfer, count == MOST_PASSES || vain == MOST_VAIN_PASSES);
+		transfer->pass = pass;
+		if (!transfer->stop)
+			run_pass(transfer);
+		transfer->pass = 0;
+		turn_give(transfer);
+		salvage_end(transfer);
+		history_drop_rows(KEY_LINK, pass);
+		if (transfer->stop != STOP_AGAIN)
+			break;
+		forget_pass(transfer);
+		vain = nr_lost > most_lost ? 0 : vain + 1;
+		most_lost = MAX(most_lost, nr_lost);
+		fiber_sleep(PAUSE_NS);
+	}
+	*unchanged -= MIN(*unchanged, transfer->landed_before);
+}

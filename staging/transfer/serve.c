@@ -1,0 +1,222 @@
+/* What shares ask of the leader: the options, somewhere to report, bandwidth, and nodes for new data. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/base/log.h"
+#include "fs/base/text.h"
+#include "staging/transfer/remains.h"
+#include "staging/transfer/transfer.h"
+
+/* What is kept for stagectl; the log has everything. Warnings leave room for failures. */
+#define NOTES_MOST_BYTES (160 * KIB)
+#define WARNINGS_MOST_BYTES (48 * KIB)
+#define PLAN_MOST_LINES 4096
+/* How far ahead of the others a node may get, for the sake of keeping tiny files with their directory. */
+#define TINY_COST (64 * KIB)
+#define LEAST_SLACK (16 * KIB)
+#define SLACK_DIVISOR 8
+
+static struct transfer *running(const struct message *message)
+{
+	struct transfer *transfer = transfer_find(transfer_id_of(message->transfer));
+
+	return transfer && transfer->pass == message->transfer && message->from < job.nr_nodes ? transfer : NULL;
+}
+
+static int serve_join(struct message *message)
+{
+	struct transfer *transfer = running(message);
+
+	if (!transfer)
+		return -ECANCELED;
+	/* It has left in between, and with it went work that it may have dropped, and failures that it never told of.
+	 */
+	if (transfer->members[message->from].joined)
+		return -ECONNRESET;
+	transfer->members[message->from].joined = true;
+	message->out_len = json_dumpb(transfer->spec, message->out, message->out_cap, JSON_COMPACT);
+	if (message->out_len <= message->out_cap)
+		return transfer->stop;
+	message->out_len = 0;
+	return -EMSGSIZE;
+}
+
+static void record_debt(struct transfer *transfer, const json_t *owed)
+{
+	struct pair pair = { PAIR_OUT | PAIR_OWED, { json_bytes_dup(owed), "/" } };
+
+	if (!pair.path[SOURCE] || !path_valid(pair.path[SOURCE]) ||
+	    history_put_pairs(KEY_OWED, transfer->id, transfer->nr_owed++, &pair, 1))
+		transfer->owes_all = true;
+	free(pair.path[SOURCE]);
+}
+
+static void log_note(const struct transfer *transfer, const json_t *note, bool failure)
+{
+	char *message = json_get_bytes(note, "message"), *line = printable(message ? message : "");
+
+	log_line(failure ? "error" : "warning", "transfer %" PRIu64 ": %s", transfer->id, line);
+	free(line);
+	free(message);
+}
+
+/* A later pass meets the same failures, perhaps on other nodes and so in other words. */
+static bool was_told(struct transfer *transfer, json_t *note)
+{
+	const char *source = json_get_word(note, "source");
+	const bool unique = !json_object_del(note, "unique");
+	const json_t *pass;
+	char key[20];
+
+	snprintf(key, sizeof(key), "%" PRIx64,
+		 *source ? table_hash(path_hash(source), path_hash(json_get_word(note, "target")))
+			 : path_hash(json_get_word(note, "message")));
+	pass = json_object_get(transfer->told, key);
+	if (pass)
+		return unique || (uint64_t)json_integer_value(pass) != transfer->pass;
+	json_object_set_new(transfer->told, key, json_integer((json_int_t)transfer->pass));
+	return false;
+}
+
+void transfer_note(struct transfer *transfer, json_t *note)
+{
+	const bool failure = !strcmp(json_get_word(note, "kind"), "failure");
+	const uint32_t once = json_get_int(note, "once");
+	const bool lost = !json_object_del(note, "lost");
+	size_t len;
+
+	if (!strcmp(json_get_word(note, "kind"), "plan")) {
+		json_array_append(transfer->plan, note);
+		return;
+	}
+	if (!strcmp(json_get_word(note, "kind"), "wound")) {
+		json_array_append(transfer->wounds, note);
+		return;
+	}
+	if ((once & transfer->warned_once) || was_told(transfer, note)) {
+		transfer->counts[COUNT_FAILED] -= failure;
+		return;
+	}
+	transfer->warned_once |= once;
+	transfer->nr_warnings += !failure;
+	if (json_object_get(note, "owed") && !transfer->options.dry_run && !transfer->options.unsaved_only)
+		record_debt(transfer, json_object_get(note, "owed"));
+	json_object_del(note, "owed");
+	log_note(transfer, note, failure);
+	len = json_dumpb(note, NULL, 0, JSON_COMPACT);
+	if (transfer->notes_bytes + len <= (failure ? NOTES_MOST_BYTES : WARNINGS_MOST_BYTES)) {
+		transfer->notes_bytes += len;
+		json_array_append(transfer->notes, note);
+	} else if (lost) {
+		json_array_append(transfer->more_lost, json_object_get(note, "source"));
+	}
+}
+
+static int serve_report(struct message *message)
+{
+	struct transfer *transfer = running(message);
+	uint64_t counts[NR_COUNTS];
+	json_t *notes;
+	int stop;
+
+	if (!transfer || message->len < sizeof(counts))
+		return transfer ? -EPROTO : -ECANCELED;
+	notes = json_loadb((const char *)message->body + sizeof(counts), message->len - sizeof(counts), 0, NULL);
+	if (!notes)
+		return -EPROTO;
+	memcpy(counts, message->body, sizeof(counts));
+	for (size_t i = 0; i < NR_COUNTS; i++)
+		transfer->counts[i] += counts[i];
+	transfer->members[message->from].bytes += counts[COUNT_BYTES];
+	for (size_t i = 0; i < json_array_size(notes); i++)
+		transfer_note(transfer, json_array_get(notes, i));
+	json_decref(notes);
+	if (counts[COUNT_LOSSES])
+		transfer_stop(transfer, STOP_AGAIN);
+
+	/* A dry run goes no faster than its reader. */
+	transfer->refs++;
+	if (json_array_size(transfer->plan))
+		waitq_wake_all(&transfer->changed);
+	while (json_array_size(transfer->plan) > PLAN_MOST_LINES && !transfer->stop)
+		waitq_wait(&transfer->changed, NO_DEADLINE);
+	stop = transfer->stop;
+	transfer_put(transfer);
+	return stop;
+}
+
+static int serve_take(struct message *message)
+{
+	struct transfer *transfer = running(message);
+	const int64_t now_ns = monotonic_ns();
+	int64_t wait_ns;
+
+	if (!transfer || !transfer->options.bytes_per_s || message->args[0] > BATCH_MOST_ITEMS * BLOCK_BYTES)
+		return -EPROTO;
+	transfer->bandwidth_free_ns = MAX(transfer->bandwidth_free_ns, now_ns) +
+				      (int64_t)(message->args[0] * NS_PER_S / transfer->options.bytes_per_s);
+	wait_ns = transfer->bandwidth_free_ns - now_ns;
+	return message_answer(message, &wait_ns, sizeof(wait_ns));
+}
+
+static uint32_t least_loaded(const struct member *members, uint32_t from)
+{
+	uint32_t least = members[from].lost ? job.self : from;
+
+	for (uint32_t i = 1; i < job.nr_nodes; i++) {
+		const uint32_t node = (from + i) % job.nr_nodes;
+
+		if (!members[node].lost && members[node].load < members[least].load)
+			least = node;
+	}
+	return least;
+}
+
+static int serve_assign(struct message *message)
+{
+	struct transfer *transfer = running(message);
+	const bool sticks = message->args[0] < job.nr_nodes;
+	struct member *members;
+	uint64_t floor, cost;
+	uint32_t node;
+	int err = 0;
+
+	if (!transfer)
+		return -ECANCELED;
+	members = transfer->members;
+	node = least_loaded(members, transfer->id % job.nr_nodes);
+	floor = members[node].load;
+	if (sticks)
+		node = message->args[0];
+	for (size_t at = 0; !err && at + sizeof(cost) <= message->len; at += sizeof(cost)) {
+		const uint64_t slack = MAX(LEAST_SLACK, transfer->total_load / job.nr_nodes / SLACK_DIVISOR);
+
+		memcpy(&cost, (const char *)message->body + at, sizeof(cost));
+		if (members[node].load > floor + (cost < TINY_COST ? slack : 0)) {
+			node = least_loaded(members, node);
+			floor = members[node].load;
+		}
+		members[node].load += cost;
+		transfer->total_load += cost;
+		err = message_answer(message, &node, sizeof(node));
+	}
+	return err;
+}
+
+static int serve_remains(struct message *message)
+{
+	struct transfer *transfer = running(message);
+
+	return transfer && transfer->remains ? remains_add(transfer->remains, message) : -ECANCELED;
+}
+
+void serve_init(void)
+{
+	message_serve(MSG_REMAINS, serve_remains);
+	message_serve(MSG_JOIN, serve_join);
+	message_serve(MSG_REPORT, serve_report);
+	message_serve(MSG_TAKE, serve_take);
+	message_serve(MSG_ASSIGN, serve_assign);
+}

@@ -1,0 +1,221 @@
+/* Transfers as the leader keeps them: in memory while they run, and in its database from their start. */
+#ifndef STAGEFS_STAGING_TRANSFER_TRANSFER_H
+#define STAGEFS_STAGING_TRANSFER_TRANSFER_H
+
+#include "fs/base/table.h"
+#include "staging/common/pair.h"
+#include "staging/copy/keys.h"
+#include "staging/copy/share.h"
+
+/* A transfer only ever moves down this list. Their names are stored and shown. */
+enum state {
+	STATE_DRAFT,  /* its pairs are still arriving */
+	STATE_QUEUED, /* behind an earlier transfer that touches the same paths */
+	STATE_RUNNING,
+	STATE_DONE,
+	STATE_FAILED,
+	STATE_INTERRUPTED,
+	STATE_CANCELLED,
+};
+
+extern const char *const state_names[];
+
+struct pair {
+	uint32_t flags;
+	char *path[2];
+};
+
+#define MOST_SPANS 64
+#define MOST_LEADERS 17
+
+/* A tree that a transfer reads or changes. */
+struct span {
+	char *path;
+	bool inside, changes;
+};
+
+struct transfer {
+	struct list link; /* in the order of their start */
+	uint64_t id;
+	size_t refs;
+	enum state state;
+	enum stop stop;
+	bool was_interrupted;
+	bool began_commit; /* --atomic */
+	uint64_t pass;	   /* what messages call the pass that runs */
+	struct waitq changed;
+
+	json_t *spec; /* the options, as nodes get them */
+	struct options options;
+	uint64_t nr_pairs, sources_digest;
+	bool directions[2]; /* in, out */
+	char *shown[2];	    /* the first pair */
+	struct span spans[MOST_SPANS + 4];
+	size_t nr_spans;
+
+	int64_t made_ns, started_ns, ended_ns;
+	struct member {
+		bool joined, lost;
+		uint64_t load, bytes;
+	} * members; /* by node */
+	uint64_t total_load;
+	int64_t bandwidth_free_ns;
+
+	uint64_t counts[NR_COUNTS];
+	uint64_t nr_warnings, nr_owed;
+	uint32_t warned_once;
+	bool owes_all; /* it is not known which files failed */
+	json_t *notes; /* failures and warnings, up to a limit */
+	size_t notes_bytes;
+	json_t *told;	   /* hashes of those, each with the pass that told it */
+	json_t *more_lost; /* the sources of lost files, past that limit */
+	json_t *wounds;	   /* of this pass: see salvage.c */
+	struct remains *remains;
+	uint64_t landed_before;		/* files that earlier passes copied, and that this one will find unchanged */
+	uint32_t debtors[MOST_LEADERS]; /* other nodes that keep failed stage-outs */
+	size_t nr_debtors;
+	json_t *plan; /* --dry-run's lines that stagectl has not fetched yet */
+};
+
+/* transfer.c */
+
+/* Returns a draft, which the list of transfers holds. `spec` is borrowed. */
+int transfer_new(json_t *spec, struct transfer **made, struct reason *why);
+int transfer_add(struct transfer *transfer, const struct pair *pairs, size_t count);
+/* Queues a draft, which then runs by itself. */
+int transfer_start(struct transfer *transfer);
+/* Queues one that the store has the pairs of. It runs after staging_begin(). NULL if `spec` is malformed. */
+struct transfer *transfer_revive(uint64_t id, json_t *spec);
+void transfer_drop_draft(struct transfer *transfer);
+void transfer_stop(struct transfer *transfer, enum stop stop);
+/* One that is still in memory, or NULL. To keep it across a wait, take a reference. */
+struct transfer *transfer_find(uint64_t id);
+void transfer_put(struct transfer *transfer);
+/* It has been waited for, and need no longer be kept in memory for that. */
+void transfer_release(struct transfer *transfer);
+/* Ends the transfer in the state that its counts call for. */
+void transfer_end(struct transfer *transfer);
+
+/* describe.c */
+
+/* A failure that is no one file's. */
+void transfer_fail(struct transfer *transfer, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Likewise, told once however many passes there are. */
+void transfer_warn(struct transfer *transfer, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* The object that `status` and --json show. */
+json_t *transfer_describe(const struct transfer *transfer);
+/* Sets that object's "state" and "line". */
+void description_set_state(json_t *description, const char *state);
+
+static inline bool transfer_ended(const struct transfer *transfer)
+{
+	return transfer->state >= STATE_DONE;
+}
+
+/* run.c: takes a transfer through its walk and its phases. */
+void transfer_run(struct transfer *transfer);
+
+/* deputy.c */
+
+void deputy_init(void);
+/* The nodes that may keep transfers, with `also` among them. Returns how many. */
+size_t deputies_list(uint32_t also, uint32_t nodes[MOST_LEADERS]);
+/* The node for a new transfer. */
+uint32_t leader_choose(void);
+/* Waits until no other node runs a transfer, or this one is stopped. turn_give() follows. */
+void turn_take(struct transfer *transfer);
+void turn_give(const struct transfer *transfer);
+/* Marks the members that are lost, and returns their numbers. The others have left all earlier passes. */
+json_t *roll_call(struct transfer *transfer);
+
+/* salvage.c */
+
+/* Saves what survives behind the pass's wounds. settle(arg) has all nodes report. */
+void salvage_run(struct transfer *transfer, struct share *share, void (*settle)(void *arg), void *arg);
+/* The type of what a path behind a lost directory leads to, or 0. */
+uint32_t salvage_mode_of(struct transfer *transfer, struct share *share, const char *path);
+void salvage_end(struct transfer *transfer);
+
+/* resume.c */
+
+/* Clears up after a daemon that was killed, and queues its transfers. */
+void resume_init(void);
+/* A transfer with these sources has left work half done. */
+void resume_expect_repeat(uint64_t sources_digest);
+/* Whether it is the first since then to have the sources of such a one. */
+bool resume_is_repeated_by(const struct transfer *transfer);
+/* The node that was asked may no longer see what stagectl saw. */
+void spec_doubt_view(json_t *spec);
+
+/* serve.c: what shares ask of the leader. */
+void serve_init(void);
+/* `note` is borrowed. */
+void transfer_note(struct transfer *transfer, json_t *note);
+
+/* history.c */
+
+int history_next_id(uint64_t *id);
+int history_put_json(enum key_kind kind, uint64_t id, const json_t *json);
+/* NULL if there is none. */
+json_t *history_get_json(enum key_kind kind, uint64_t id);
+/* The record has "transfer", a description; "notes"; and what a sweep needs of the options, as "spec". */
+int history_save(const struct transfer *transfer, enum state state, bool ran_through);
+/* All the options of a transfer that is one to resume, until that row (KEY_SPEC) is dropped. */
+json_t *history_load_spec(uint64_t id);
+/* NULL if there is none. */
+json_t *history_load(uint64_t id);
+void history_set_state(uint64_t id, const char *state);
+void history_forget(uint64_t id);
+void history_set_waited(uint64_t id);
+/* The first transfer from `*id` on that was not waited for. */
+bool history_next_unwaited(uint64_t *id);
+
+/* Rows of KEY_PAIR or KEY_OWED, numbered from `serial`. */
+int history_put_pairs(enum key_kind kind, uint64_t id, uint64_t serial, const struct pair *pairs, size_t count);
+/* The first row from `*serial` on. The caller frees it with pair_clear(). */
+bool history_next_pair(enum key_kind kind, uint64_t id, uint64_t *serial, struct pair *pair);
+void pair_clear(struct pair *pair);
+void history_drop_rows(enum key_kind kind, uint64_t id);
+/* Finds the first transfer from `*id` on that has rows of a kind. */
+bool history_next_with(enum key_kind kind, uint64_t *id);
+void history_drop_row(enum key_kind kind, uint64_t id, uint64_t serial);
+
+/* owed.c: what failed stage-outs have left in the stores. */
+
+/* Strikes off what a transfer that ran to its end has covered. Its own failures have rows of their own. */
+void owed_settle(const struct transfer *transfer);
+bool owed_any(void);
+void owed_init(void);
+/* Remembers a stage-out that could not even be recorded. */
+void owed_unrecorded(const char *why);
+/* A number for a transfer's patterns, or 0 if it has none. */
+int64_t rules_digest(const json_t *spec);
+/* What patterns see of `path`, which is a pair's source or lies below it. Borrowed from `path`. */
+const char *path_for_patterns(const char *path, const char *source, bool into);
+/* Cuts off the last name. Returns false at the root. */
+bool path_go_up(char *path);
+
+/* The paths that are owed here. The caller frees `paths`. */
+struct owed_set {
+	struct source *paths;
+	size_t count;
+};
+
+struct owed_set owed_set(void);
+bool owed_set_has(const struct owed_set *set, const char *path);
+
+/* left_out.c */
+
+/* For a stage-out that ran to its end, and whose patterns left something out. */
+void left_out_record(const struct transfer *transfer);
+/* Whether a stage-out of `source` has left out that file since it last changed. `cache` starts zeroed. */
+bool left_out_of(struct table *cache, const char *source, const char *path, int64_t changed_ns);
+void left_out_clear(struct table *cache);
+
+/* unsaved.c: the links at these paths count as saved, since a stage-out was asked for what they lead to. */
+void unsaved_pass_links(const json_t *paths);
+
+/* commands.c */
+void commands_init(void);
+
+#endif

@@ -1,0 +1,323 @@
+/* The hooks and commands, on every node. All that they do is the keeper's. */
+#include "staging/writeback/backing.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/base/clock.h"
+#include "fs/client/vfs.h"
+#include "fs/control/server.h"
+#include "fs/net/nodes.h"
+#include "staging/writeback/acts.h"
+#include "staging/writeback/content.h"
+#include "staging/writeback/holds.h"
+#include "staging/writeback/import.h"
+#include "staging/writeback/keeper.h"
+#include "staging/writeback/outside.h"
+#include "staging/writeback/round.h"
+
+#define NODE_WIDTH 64
+#define LOOK_NS (200 * NS_PER_MS)
+
+static struct filter filter;
+static struct backing_hooks hooks;
+
+/* The keeper's readiness: its journal must be settled before any path is used. */
+static struct {
+	bool ready;
+	struct waitq queue;
+} start;
+
+static int await_start(void)
+{
+	const int64_t deadline_ns = awake_ns() + job.timeout_ns;
+
+	while (!start.ready)
+		if (waitq_wait(&start.queue, deadline_ns))
+			return -EIO;
+	return 0;
+}
+
+static int import(uint64_t dir, const char *name)
+{
+	return await_start() ? -EIO : import_names(dir, name);
+}
+
+static void note_entry(uint64_t dir, const char *name)
+{
+	changes_note_entry(dir, name);
+	import_overtaken(dir, name);
+}
+
+static int hurry(uint64_t *sweeps)
+{
+	json_t *reply;
+
+	if (control_ask(KEEPER, "backing-hurry", NULL, &reply, NULL))
+		return -ENOSPC;
+	*sweeps = (uint64_t)json_get_int(reply, "sweeps");
+	json_decref(reply);
+	return 0;
+}
+
+static int serve_hurry(struct control_call *call, json_t *args, json_t *reply)
+{
+	const int err = keeper_hurry();
+
+	(void)call, (void)args;
+	json_object_set_new(reply, "sweeps", json_integer((json_int_t)pace.sweeps));
+	return err;
+}
+
+static int recheck(uint64_t ino)
+{
+	json_t *args = json_pack("{s:I}", "ino", (json_int_t)ino);
+	int err = job.self == KEEPER ? keeper_recheck(ino) : control_ask(KEEPER, "backing-recheck", args, NULL, NULL);
+
+	json_decref(args);
+	return err;
+}
+
+static int serve_recheck(struct control_call *call, json_t *args, json_t *reply)
+{
+	(void)call, (void)reply;
+	return keeper_recheck((uint64_t)json_get_int(args, "ino"));
+}
+
+static void tell(const struct demand *demand, json_t *failures, json_t *warnings)
+{
+	lines_copy(&demand->failures, failures);
+	lines_copy(&demand->warnings, warnings);
+	news_conflicts(warnings);
+	news_losses(warnings);
+}
+
+static bool is_excluded(const char *path, bool is_dir)
+{
+	return path[0] && path[1] && !filter_reaches(&filter, path + 1, is_dir);
+}
+
+static void warn_of_path(struct lines *warnings, const char *path)
+{
+	struct found found;
+	const int err = vfs_resolve(path, &found);
+
+	if (err == -ENOENT || err == -ENOTDIR)
+		lines_add(warnings, "%s is not on the mount", path + 1);
+	else if (!err && is_excluded(path, S_ISDIR(found.attr.mode)))
+		lines_add(warnings, "%s is excluded, and is never written back", path + 1);
+}
+
+static void free_paths(char **paths)
+{
+	for (char **path = paths; path && *path; path++)
+		free(*path);
+	free(paths);
+}
+
+/* Ends with NULL. Returns NULL if one is not valid. */
+static char **take_paths(const json_t *array)
+{
+	char **paths = xcalloc(json_array_size(array) + 1, sizeof(char *));
+
+	for (size_t i = 0; i < json_array_size(array); i++) {
+		paths[i] = json_bytes_dup(json_array_get(array, i));
+		if (!paths[i] || !path_valid(paths[i])) {
+			free_paths(paths);
+			return NULL;
+		}
+	}
+	return paths;
+}
+
+static int flush_here(struct control_call *call, json_t *args, json_t *reply)
+{
+	const json_t *array = json_object_get(args, "paths");
+	char **paths = take_paths(array);
+	struct demand demand = { .audit = json_get_bool(args, "audit") ? AUDIT_WANTED : AUDIT_NONE };
+	int err = 0;
+
+	if (!paths)
+		return -EINVAL;
+	scope_add(&demand.scope, paths, json_array_size(array));
+	keeper_submit(&demand);
+	while (!err && !keeper_await(&demand, monotonic_ns() + LOOK_NS))
+		err = control_client_gone(call) ? -EPIPE : 0;
+	for (size_t i = 0; paths[i] && !err && !demand.failures.count; i++) {
+		warn_of_path(&demand.warnings, paths[i]);
+		round_share_loop();
+	}
+	json_object_set_new(reply, "hung", json_boolean(demand.hung));
+	json_object_set_new(reply, "failures", json_array());
+	json_object_set_new(reply, "warnings", json_array());
+	tell(&demand, json_object_get(reply, "failures"), json_object_get(reply, "warnings"));
+	keeper_withdraw(&demand);
+	free_paths(paths);
+	return err;
+}
+
+static int serve_flush(struct control_call *call, json_t *args, json_t *reply)
+{
+	struct reason why;
+	json_t *answer;
+	int err;
+
+	if (!job.backing_path)
+		return control_fail(call, -EINVAL,
+				    "the job has no backing directory; start it with 'up --backing DIR', or use 'out'");
+	if (job.self == KEEPER)
+		return flush_here(call, args, reply);
+	err = control_ask(KEEPER, "flush", args, &answer, &why);
+	if (err)
+		return control_fail(call, err, "cannot flush through node 0: %s", why.text);
+	json_object_update(reply, answer);
+	json_decref(answer);
+	return 0;
+}
+
+static void on_node_returned(uint32_t node)
+{
+	if (job.self == KEEPER)
+		keeper_nudge();
+	else if (node == KEEPER)
+		changes_nudge_again();
+}
+
+int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
+{
+	static struct node_hooks node_hooks = { .returned = on_node_returned, .restarted = on_node_returned };
+
+	control_serve("flush", serve_flush);
+	if (!job.backing_path)
+		return 0;
+	for (size_t i = 0; i < nr_excludes; i++) {
+		const int err = filter_add(&filter, false, excludes[i]);
+
+		if (err)
+			return reason_set(why, err, "--exclude '%.200s' %s", excludes[i],
+					  err == -E2BIG ? "is too long, or one too many"
+							: "is empty, or has an unclosed bracket");
+	}
+	hooks = (struct backing_hooks){ .import = import,
+					.note_entry = note_entry,
+					.note_inode = changes_note_inode,
+					.hurry = hurry,
+					.recheck = recheck,
+					.holds_up = hold_stops_writer,
+					.is_excluded = is_excluded };
+	content_init(&hooks);
+	backing_hooks = &hooks;
+	changes_init(keeper_nudge);
+	nodes_watch(&node_hooks);
+	if (job.self != KEEPER)
+		return 0;
+	control_serve("backing-hurry", serve_hurry);
+	control_serve("backing-recheck", serve_recheck);
+	acts_init();
+	if (import_ready_root() || excluded_init(excludes, nr_excludes))
+		return reason_set(why, -ENOSPC, "cannot write to the store's database");
+	return 0;
+}
+
+int backing_recover(struct reason *why)
+{
+	int err;
+
+	if (!job.backing_path)
+		return 0;
+	err = job.self == KEEPER ? import_root() : outside_find_anchor();
+	if (err)
+		return reason_set(why, -EIO, "cannot use --backing %.800s: %s", job.backing_path, news_cause(err));
+	if (job.self == KEEPER) {
+		/* If this fails, the rounds try again, and say so. */
+		acts_recover();
+		start.ready = true;
+		waitq_wake_all(&start.queue);
+		keeper_start(&filter);
+		if (inode_incarnation() > 1)
+			keeper_nudge();
+	}
+	changes_recover();
+	return 0;
+}
+
+static int await_demand(struct demand *demand, bool (*abandoned)(void *arg), void *arg)
+{
+	keeper_submit(demand);
+	while (!keeper_await(demand, monotonic_ns() + LOOK_NS))
+		if (abandoned && abandoned(arg))
+			return -ECANCELED;
+	return demand->failures.count ? -EIO : 0;
+}
+
+int backing_drain(bool (*abandoned)(void *arg), void *arg, json_t *failures, json_t *warnings)
+{
+	struct demand demand = { .final = true, .audit = AUDIT_WANTED };
+	int err;
+
+	if (!job.backing_path || job.self != KEEPER)
+		return 0;
+	err = await_demand(&demand, abandoned, arg);
+	tell(&demand, failures, warnings);
+	keeper_withdraw(&demand);
+	return err;
+}
+
+int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *failures, json_t *warnings)
+{
+	struct demand demand = { .final = true, .tidy = true };
+	struct shadow hidden = { 0 };
+	int err;
+
+	if (!job.backing_path || job.self != KEEPER || (!shadow_next_hidden(&hidden) && !modes_are_lent()))
+		return 0;
+	err = await_demand(&demand, abandoned, arg);
+	json_array_clear(warnings);
+	tell(&demand, failures, warnings);
+	keeper_withdraw(&demand);
+	hidden = (struct shadow){ 0 };
+	for (size_t i = 0; i < NEWS_MOST_LINES && shadow_next_hidden(&hidden); i++) {
+		char *path = shadow_path(hidden.dir, hidden.name.text), *line = xasprintf("%s is left behind", path);
+
+		json_array_append_new(warnings, json_bytes(line));
+		free(line);
+		free(path);
+	}
+	return err;
+}
+
+void backing_stop(void)
+{
+	changes_stop();
+	keeper_stop();
+}
+
+static int add_tally(void *arg, size_t node)
+{
+	struct tally *total = arg, tally;
+
+	/* What a lost node holds is unknown, which is not nothing. */
+	if (changes_tally((uint32_t)node, &tally))
+		tally = (struct tally){ .changes = 1 };
+	total->changes += tally.changes;
+	total->files += tally.files;
+	total->bytes += tally.bytes;
+	return 0;
+}
+
+json_t *backing_status(void)
+{
+	struct tally total = { 0 };
+	json_t *status, *conflicts;
+
+	if (!job.backing_path || job.self != KEEPER)
+		return NULL;
+	fiber_each(job.nr_nodes, NODE_WIDTH, add_tally, &total);
+	conflicts = json_array();
+	status = json_pack("{s:o, s:I, s:I, s:I, s:I, s:o}", "path", json_bytes(job.backing_path), "dirty_bytes",
+			   (json_int_t)total.bytes, "dirty_files", (json_int_t)total.files, "pending_changes",
+			   (json_int_t)total.changes, "conflict_count", (json_int_t)news_conflicts(conflicts),
+			   "conflicts", conflicts);
+	keeper_report(status);
+	return status;
+}

@@ -1,0 +1,285 @@
+/* A home's answers to the keeper: see changes.h. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/cluster/job.h"
+#include "fs/meta/layout/size.h"
+#include "fs/meta/names/entry.h"
+#include "fs/meta/names/intent.h"
+#include "staging/writeback/changes_wire.h"
+#include "staging/writeback/holds.h"
+
+#define TALLY_STRIDE 1024
+
+static void (*nudged)(void);
+
+static int reply(struct rpc *call, const void *answer, size_t len)
+{
+	if (call->out_cap < len)
+		return -EPROTO;
+	memcpy(call->out, answer, len);
+	call->out_len = len;
+	return 0;
+}
+
+static int serve_nudge(struct rpc *call)
+{
+	(void)call;
+	nudged();
+	return 0;
+}
+
+static int serve_mark(struct rpc *call)
+{
+	int err = rpc_ask(job.self, OP_DRAIN, NULL, NULL);
+
+	return err ? err : reply(call, &(struct mark){ changes_latest_seq(), realtime_ns() }, sizeof(struct mark));
+}
+
+static int read_sized(uint64_t ino, struct inode *inode)
+{
+	struct file *file = file_get(ino);
+	int err = size_read(file, inode);
+
+	file_put(file);
+	return err;
+}
+
+static int describe_one(void *arg, size_t i)
+{
+	const struct rpc *call = arg;
+	struct described *described = (struct described *)call->out + i;
+	const struct file *file;
+	struct inode inode;
+	uint64_t ino;
+	int err;
+
+	memcpy(&ino, (const char *)call->in + i * sizeof(ino), sizeof(ino));
+	/* The size of a file that is open for writing is of no use, and would cost calls. */
+	err = file_count_writable(ino) ? inode_get(ino, &inode) : read_sized(ino, &inode);
+	/* Nor is that of one that was removed, whose owner may be lost. */
+	if (err && !inode_get(ino, &inode) && !inode.attr.nlink)
+		err = 0;
+	*described = (struct described){ .facts.err = err };
+	if (err)
+		return 0;
+	file = file_find(ino);
+	described->facts =
+		(struct facts){ .attr = inode.attr, .flags = inode.flags, .is_open = file && file->nr_openers };
+	described->facts.attr.writers = file_count_writable(ino);
+	described->facts.attr.resting = file_is_resting(&inode);
+	described->facts.attr.torn = file_is_torn(&inode);
+	described->facts.in_order = changes_are_in_order(&inode);
+	described->facts.place = place_of(inode.attr.parent, inode.name);
+	described->facts.xattr_sum = changes_xattr_sum(ino);
+	memcpy(described->name, inode.name, inode.name_len);
+	return 0;
+}
+
+static int serve_describe(struct rpc *call)
+{
+	const size_t count = call->in_len / sizeof(uint64_t);
+
+	if (call->out_cap < count * sizeof(struct described))
+		return -EPROTO;
+	call->out_len = count * sizeof(struct described);
+	return fiber_each(count, 8, describe_one, call);
+}
+
+static void forget(const struct receipt *receipt)
+{
+	struct db_key key = db_key(receipt->id, receipt->hash);
+	struct stored_change record;
+	struct change *change = &record.change;
+
+	if (!change_get(receipt->id, receipt->hash, &record))
+		return;
+	if (change->seq == receipt->seq) {
+		db_delete(DB_CHANGES, DB_BYTES(key));
+		return;
+	}
+	if (change->closed_seq <= receipt->seq)
+		change->closed_ns = 0;
+	change->first_closed_ns = change->closed_ns;
+	if (!change->hash && (int32_t)(change->torn_seq - (uint32_t)receipt->seq) <= 0 &&
+	    change->seq >> ID_COUNTER_BITS == receipt->seq >> ID_COUNTER_BITS)
+		change->torn_seq = 0;
+	change_put(&record);
+}
+
+static int serve_forget(struct rpc *call)
+{
+	const size_t count = call->in_len / sizeof(struct receipt);
+	int err = count > FORGET_MOST ? -EPROTO : db_begin(DB_FREES);
+
+	if (err)
+		return err;
+	for (size_t i = 0; i < count; i++) {
+		struct receipt receipt;
+
+		memcpy(&receipt, (const char *)call->in + i * sizeof(receipt), sizeof(receipt));
+		forget(&receipt);
+	}
+	return db_commit();
+}
+
+static void renote(const struct renote_req *req, struct db_bytes value, struct renote_rep *rep)
+{
+	char name[NAME_BYTES + 1];
+	struct entry entry;
+
+	if (value.len <= sizeof(entry) ||
+	    entry_copy_name(name, (const char *)value.data + sizeof(entry), value.len - sizeof(entry)))
+		return;
+	memcpy(&entry, value.data, sizeof(entry));
+	if (S_ISDIR(entry.type))
+		rep->dirs[rep->nr_dirs++] = entry.ino;
+	if (changes_has_entry(req->dir, name))
+		return;
+	(req->uncovered ? changes_note_uncovered : changes_note_entry)(req->dir, name);
+	rep->noted++;
+}
+
+static int serve_renote(struct rpc *call)
+{
+	struct renote_rep rep = { 0 };
+	struct renote_req req;
+	struct db_bytes value;
+	int err = call->in_len != sizeof(req) ? -EPROTO : db_begin(DB_FREES);
+
+	if (err)
+		return err;
+	memcpy(&req, call->in, sizeof(req));
+	for (size_t i = 0; i < RENOTE_MOST; i++) {
+		if (!db_seek_within(DB_ENTRIES, req.dir, req.cookie + 1, &req.cookie, &value)) {
+			req.cookie = 0;
+			break;
+		}
+		renote(&req, value, &rep);
+	}
+	rep.cookie = req.cookie;
+	err = db_commit();
+	return err ? err : reply(call, &rep, sizeof(rep));
+}
+
+static int serve_note(struct rpc *call)
+{
+	const struct name_req *req = call->in;
+	char name[NAME_BYTES + 1];
+	int err = -EPROTO;
+
+	if (call->in_len == sizeof(*req) && !entry_copy_name(name, req->name, strnlen(req->name, sizeof(req->name))))
+		err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	changes_note_entry(req->dir, name);
+	return db_commit();
+}
+
+/* 0, which no inode has, if the request is malformed. */
+static uint64_t ino_in(const struct rpc *call)
+{
+	uint64_t ino = 0;
+
+	if (call->in_len == sizeof(ino))
+		memcpy(&ino, call->in, sizeof(ino));
+	return ino;
+}
+
+static int rewrite_locked(struct inode *inode)
+{
+	int err;
+
+	if (!inode->attr.nlink)
+		return -ESTALE;
+	if (inode->attr.size && backing_bytes(inode) >= inode->attr.size)
+		return -ENODATA;
+	err = db_begin(DB_FREES);
+	if (err)
+		return err;
+	inode->flags &= ~INODE_BACKED;
+	inode_put(inode);
+	changes_note_inode(inode->attr.ino);
+	return db_commit();
+}
+
+static int serve_rewrite(struct rpc *call)
+{
+	struct file *file = file_get(ino_in(call));
+	struct inode inode;
+	int err = file_lock(file, &inode);
+
+	if (!err) {
+		err = rewrite_locked(&inode);
+		file_unlock(file);
+	}
+	file_put(file);
+	return err;
+}
+
+static int serve_hold(struct rpc *call)
+{
+	return hold_begin(ino_in(call));
+}
+
+static int serve_release(struct rpc *call)
+{
+	hold_end(ino_in(call));
+	return 0;
+}
+
+static void count_in(struct tally *tally, uint64_t ino)
+{
+	struct inode inode, sized;
+
+	if (inode_get(ino, &inode) || !lacks_backing(&inode) || !inode.attr.nlink)
+		return;
+	tally->files++;
+	tally->bytes += read_sized(ino, &sized) ? inode.attr.size : sized.attr.size;
+}
+
+static int serve_tally(struct rpc *call)
+{
+	struct db_key from = db_key(0, 0);
+	struct tally tally = { 0 };
+	struct db_bytes key, value;
+
+	while (db_seek(DB_CHANGES, DB_BYTES(from), &key, &value)) {
+		const uint64_t id = db_key_first(key), hash = db_key_second(key);
+
+		from = db_key(id, hash + 1);
+		if (!hash)
+			count_in(&tally, id);
+		if (++tally.changes % TALLY_STRIDE == 0)
+			fiber_yield();
+	}
+	return reply(call, &tally, sizeof(tally));
+}
+
+static int serve(struct rpc *call)
+{
+	static rpc_handler *const handlers[NR_ASKS] = {
+		[ASK_NUDGE] = serve_nudge,
+		[ASK_MARK] = serve_mark,
+		[ASK_COLLECT] = changes_serve_collect,
+		[ASK_UNPIN] = changes_serve_unpin,
+		[ASK_DESCRIBE] = serve_describe,
+		[ASK_FORGET] = serve_forget,
+		[ASK_RENOTE] = serve_renote,
+		[ASK_TALLY] = serve_tally,
+		[ASK_NOTE] = serve_note,
+		[ASK_REWRITE] = serve_rewrite,
+		[ASK_HOLD] = serve_hold,
+		[ASK_RELEASE] = serve_release,
+	};
+	const uint64_t kind = ((const struct nothing *)call->req)->unused;
+
+	return kind < NR_ASKS ? handlers[kind](call) : -EPROTO;
+}
+
+void changes_init(void (*on_nudge)(void))
+{
+	nudged = on_nudge;
+	rpc_serve(OP_BACKING, serve);
+}

@@ -1,0 +1,181 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/client/vfs.h"
+#include "staging/copy/inside.h"
+#include "staging/writeback/content_calls.h"
+#include "staging/writeback/shadow.h"
+
+/* A lane makes its files one after another, so calls are short unless there are files enough for many. */
+#define MIN_PER_CALL 4
+#define MAX_PER_CALL 128
+#define CALLS_WANTED 12
+#define CALL_WIDTH 64
+/* From this many files on, one flush of the whole file system is cheaper, where that can be had. */
+#define MANY_FILES 512
+
+struct small_draft {
+	uint64_t ino;
+	uint32_t edition;
+	int32_t err;
+	uint64_t version, torn;
+	uint64_t item_flags;
+	struct stamp stamp;
+};
+
+struct group {
+	struct draft **drafts;
+	size_t count;
+	uint32_t flags;
+};
+
+static int examine(struct item *item, uint32_t edition)
+{
+	struct stamp *stamp = &item->stamp[SOURCE];
+	struct extent first;
+	struct found found;
+	int count, err = vfs_getattr(stamp->ino, &found);
+
+	if (!err)
+		err = inside_stamp(&found, stamp);
+	if (err || stamp->writers || stamp->size > SMALL_BYTES)
+		return err ? err : -E_LARGE;
+	/* Writing a small file replaces its draft, which must not hold the only copy. */
+	count = stamp->size ? vfs_extents(stamp->ino, 0, &first, 1) : 0;
+	return count > 0 && first.site == backing_site(edition) ? -E_LARGE : MIN(count, 0);
+}
+
+/* Reads files into the lane until it is full. Returns how many it has dealt with. */
+static size_t gather(struct batch *batch, struct request *request, struct lane *lane, const struct small_draft *smalls,
+		     size_t count)
+{
+	struct inside_task task = { .request = request, .buffer = outside_buffer(lane) };
+
+	for (size_t i = 0; i < count; i++) {
+		struct item *item = draft_add(batch, smalls[i].ino, smalls[i].edition);
+
+		item->flags |= smalls[i].item_flags & ITEM_PRIVATE;
+		item->err = examine(item, smalls[i].edition);
+		if (!item->err)
+			item->err = inside_read(&task, item);
+		if (item->err == -E_NO_ROOM && i)
+			return --batch->count;
+		/* One that is being written is for the other way, which knows what to do about that. */
+		if (item->err == -E_CHANGED || item->err == -EIO || (!item->err && item->stamp[SOURCE].writers))
+			item->err = -E_LARGE;
+		if (item->err)
+			item->data_at = item->data_len = item->xattrs_len = 0;
+		item->stamp[SOURCE].mode = mode_for_now(item->stamp[SOURCE].mode);
+	}
+	return count;
+}
+
+static size_t write_some(const char *dir, uint32_t flags, struct lane *lane, struct small_draft *smalls, size_t count)
+{
+	struct batch *batch = outside_batch(dir);
+	struct request request = { .op = DO_WRITE, .end = TARGET, .flags = flags };
+	bool any = false;
+
+	count = gather(batch, &request, lane, smalls, count);
+	request.data_in = request.data_out;
+	batch_for_each(item, batch)
+		any |= !item->err;
+	if (any && !outside_run(lane, batch, &request) && batch->ticket)
+		outside_run(lane, batch, &(struct request){ .op = DO_FLUSH, .end = TARGET });
+	if (any)
+		outside_run(lane, batch, &(struct request){ .op = DO_STAT, .end = TARGET });
+	for (size_t i = 0; i < count; i++) {
+		const struct item *item = &batch->items[i];
+
+		smalls[i].err = item->err || item->stamp[TARGET].mode ? item->err : -ENOENT;
+		/* Someone has shortened it. The other way starts afresh. */
+		if (!smalls[i].err && item->stamp[TARGET].size != item->stamp[SOURCE].size)
+			smalls[i].err = -E_LARGE;
+		smalls[i].torn = item->stamp[SOURCE].torn;
+		smalls[i].version = item->stamp[SOURCE].version;
+		smalls[i].stamp = item->stamp[TARGET];
+	}
+	batch_free(batch);
+	return count;
+}
+
+int small_serve(struct rpc *call)
+{
+	const struct content_req *req = call->req;
+	const size_t bytes = MIN(req->len, MAX_PER_CALL) * sizeof(struct small_draft);
+	const char *dir = content_dir(call, bytes);
+	struct small_draft *smalls = call->out;
+	struct lane *lane;
+	int err = dir && req->len && req->len <= MAX_PER_CALL && call->out_cap >= bytes ? copier_begin(&lane) : -EPROTO;
+
+	if (err)
+		return err;
+	memcpy(smalls, call->in, bytes);
+	for (size_t done = 0; done < req->len;)
+		done += write_some(dir, req->flags & WITH_TICKET, lane, smalls + done, req->len - done);
+	copier_end(lane);
+	for (size_t i = 0; i < req->len && !err; i++)
+		err = smalls[i].err == -ENOENT ? -ENOENT : 0;
+	if (err && outside_top_is_gone())
+		return -E_UNMOUNTED;
+	call->out_len = bytes;
+	return 0;
+}
+
+static int send_group(void *groups, size_t index)
+{
+	const struct group *group = (const struct group *)groups + index;
+	const struct content_req req = { .kind = CONTENT_SMALL, .len = group->count, .flags = group->flags };
+	struct small_draft *smalls = xcalloc(group->count, sizeof(*smalls));
+	struct rpc call = { .out = smalls, .out_cap = group->count * sizeof(*smalls) };
+	int err;
+
+	for (size_t i = 0; i < group->count; i++)
+		smalls[i] = (struct small_draft){ .ino = group->drafts[i]->ino,
+						  .edition = group->drafts[i]->edition,
+						  .item_flags = group->drafts[i]->stays_private ? ITEM_PRIVATE : 0 };
+	err = content_call(ino_home(smalls[0].ino), &req, smalls, call.out_cap, group->drafts[0]->dir, &call);
+	if (!err && call.out_len != call.out_cap)
+		err = -EPROTO;
+	for (size_t i = 0; i < group->count; i++) {
+		struct draft *draft = group->drafts[i];
+
+		draft->err = err ? err : smalls[i].err;
+		if (draft->err != -E_LARGE)
+			content_forget(draft->ino);
+		if (draft->err)
+			continue;
+		draft->whole = true;
+		draft->version = smalls[i].version;
+		draft->torn = smalls[i].torn;
+		draft->stamp = smalls[i].stamp;
+		draft->written_bytes = draft->stamp.size;
+	}
+	free(smalls);
+	return 0;
+}
+
+static int by_home_and_dir(const void *a, const void *b)
+{
+	const struct draft *left = *(struct draft *const *)a, *right = *(struct draft *const *)b;
+
+	if (ino_home(left->ino) != ino_home(right->ino))
+		return ino_home(left->ino) < ino_home(right->ino) ? -1 : 1;
+	return strcmp(left->dir, right->dir);
+}
+
+void small_write(struct draft **drafts, size_t count)
+{
+	const size_t most = MIN(MAX(count / CALLS_WANTED, MIN_PER_CALL), MAX_PER_CALL);
+	struct group *groups = xcalloc(count, sizeof(*groups));
+	size_t nr_groups = 0;
+
+	qsort(drafts, count, sizeof(struct draft *), by_home_and_dir);
+	for (size_t i = 0; i < count; i++) {
+		if (!i || groups[nr_groups - 1].count == most || by_home_and_dir(&drafts[i - 1], &drafts[i]))
+			groups[nr_groups++] = (struct group){ &drafts[i], 0, count >= MANY_FILES ? WITH_TICKET : 0 };
+		groups[nr_groups - 1].count++;
+	}
+	fiber_each(nr_groups, CALL_WIDTH, send_group, groups);
+	free(groups);
+}

@@ -1,0 +1,187 @@
+/*
+ * Reads a file in the backing directory. Each block counts only if the file still looks as the keeper says it should
+ * once the block has been read, so no mix of two versions gets out. If it does not, that may be the keeper's own doing.
+ */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fs/base/log.h"
+#include "fs/cluster/job.h"
+#include "staging/writeback/content_calls.h"
+
+#define KEEPER 0
+#define MAX_TRIES 16
+
+struct located {
+	struct stamp stamp;
+	struct name name;
+	uint64_t is_draft;
+	char dir[PATH_MOST_BYTES + 1];
+};
+
+struct fetch {
+	uint64_t ino;
+	uint32_t edition;
+	uint64_t offset, end; /* what is left to read */
+	backing_sink *sink;   /* NULL to seek instead */
+	void *arg;
+	int sink_err;
+	uint32_t seek_flags;
+};
+
+int fetch_serve_locate(struct rpc *call)
+{
+	const struct content_req *req = call->req;
+	struct located *located = call->out;
+	struct source source;
+	int err;
+
+	if (job.self != KEEPER || call->out_cap < sizeof(*located))
+		return -EPROTO;
+	err = keeper_locate(req->ino, req->edition, &source);
+	if (err)
+		return err;
+	located->stamp = source.stamp;
+	located->name = source.name;
+	located->is_draft = source.is_draft;
+	if (strlen(source.dir) < sizeof(located->dir))
+		call->out_len = (size_t)(stpcpy(located->dir, source.dir) + 1 - (char *)located);
+	free(source.dir);
+	return call->out_len ? 0 : -ENAMETOOLONG;
+}
+
+int fetch_serve_recheck(struct rpc *call)
+{
+	return job.self == KEEPER ? keeper_recheck(((const struct content_req *)call->req)->ino) : -EPROTO;
+}
+
+static int locate(const struct fetch *fetch, struct located *located)
+{
+	const struct content_req req = { .ino = fetch->ino, .kind = CONTENT_LOCATE, .edition = fetch->edition };
+	struct rpc call = { .req = &req, .out = located, .out_cap = sizeof(*located) };
+	int err = rpc_call(KEEPER, OP_CONTENT, &call);
+
+	if (err)
+		return err;
+	located->name.text[NAME_BYTES] = '\0';
+	return call.out_len > offsetof(struct located, dir) && !((char *)located)[call.out_len - 1] ? 0 : -EPROTO;
+}
+
+/* A draft changes all the time, but what is missing from its end must not pass for a hole. */
+static int check_draft(const struct located *located, struct lane *lane)
+{
+	return located->is_draft ? draft_check_length(lane, located->dir, located->name.text, located->stamp.size) : 0;
+}
+
+static int read_blocks(struct fetch *fetch, const struct located *located, struct lane *lane, struct request *request)
+{
+	while (fetch->offset < fetch->end) {
+		int err;
+
+		request->op = DO_READ_BLOCK;
+		request->offset = fetch->offset;
+		request->len = MIN(BLOCK_BYTES, fetch->end - fetch->offset);
+		err = outside_run(lane, NULL, request);
+		if (!err)
+			err = check_draft(located, lane);
+		for (uint32_t i = 0; !err && i < request->nr_segments; i++) {
+			const struct segment *data = &request->segments[i];
+
+			err = fetch->sink_err = fetch->sink(fetch->arg, outside_buffer(lane) + data->at, data->len,
+							    fetch->offset + data->at);
+		}
+		if (err)
+			return err;
+		fetch->offset += request->len;
+	}
+	return 0;
+}
+
+static int seek(struct fetch *fetch, const struct located *located, struct lane *lane, struct request *request)
+{
+	int err;
+
+	request->op = DO_SEEK;
+	request->flags |= fetch->seek_flags;
+	err = outside_run(lane, NULL, request);
+	if (!err)
+		err = check_draft(located, lane);
+	if (!err)
+		fetch->offset = MIN(request->next, FILE_MAX_BYTES);
+	return err;
+}
+
+static int use(struct fetch *fetch, const struct located *located)
+{
+	const uint64_t len = fetch->end - fetch->offset;
+	struct batch *batch = outside_batch(located->dir);
+	/* Without a length, the worker spares itself a second open for O_DIRECT. */
+	struct request request = { .op = DO_OPEN, .offset = fetch->offset, .len = len < CHUNK_BYTES ? 0 : len };
+	struct lane *lane;
+	int err = outside_begin(&lane);
+
+	batch_add_named(batch, located->name.text, located->name.text)->stamp[SOURCE] = located->stamp;
+	request.flags = located->is_draft ? WITH_ANY_STAMP : WITH_SAME_STAMP;
+	if (!err) {
+		err = outside_run(lane, batch, &request);
+		request.len = 0;
+		if (!err) {
+			err = fetch->sink ? read_blocks(fetch, located, lane, &request)
+					  : seek(fetch, located, lane, &request);
+			request.op = DO_CLOSE;
+			outside_run(lane, NULL, &request);
+		}
+		outside_end(lane);
+	}
+	batch_free(batch);
+	return err;
+}
+
+static bool is_mismatch(int err)
+{
+	return err == -E_CHANGED || err == -ENOENT || err == -ENOTDIR || err == -ELOOP || err == -ESTALE ||
+	       err == -E_TAMPERED;
+}
+
+static int run(struct fetch *fetch)
+{
+	const struct content_req recheck = { .ino = fetch->ino, .kind = CONTENT_RECHECK };
+	struct located *located = xmalloc(sizeof(*located));
+	int err = 0;
+
+	for (int tries = 0; tries < MAX_TRIES && !(err = locate(fetch, located)); tries++) {
+		err = use(fetch, located);
+		if (!err || fetch->sink_err)
+			break;
+		if (!is_mismatch(err) && err != -E_WORKER && err != -E_NO_ROOM) {
+			log_error("cannot read %s/%s: %s", located->dir, located->name.text, strerror(-err));
+			break;
+		}
+		if (tries && is_mismatch(err) && !located->is_draft && rpc_ask(KEEPER, OP_CONTENT, &recheck, NULL))
+			break;
+	}
+	free(located);
+	return !err || fetch->sink_err || err == -EACCES ? err : -EIO;
+}
+
+static int read_range(uint64_t ino, uint32_t edition, uint64_t offset, uint64_t len, backing_sink *sink, void *arg)
+{
+	struct fetch fetch = { ino, edition, offset, offset + len, .sink = sink, .arg = arg };
+
+	return len ? run(&fetch) : 0;
+}
+
+static int64_t seek_from(uint64_t ino, uint32_t edition, uint64_t offset, int whence)
+{
+	struct fetch fetch = { ino, edition, offset, offset, .seek_flags = whence == SEEK_HOLE ? WITH_HOLE : 0 };
+	int err = run(&fetch);
+
+	return err ? err : (int64_t)fetch.offset;
+}
+
+void fetch_init(struct backing_hooks *hooks)
+{
+	hooks->read = read_range;
+	hooks->seek = seek_from;
+}

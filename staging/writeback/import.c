@@ -1,0 +1,354 @@
+/*
+ * A name is brought in only if the mount has never heard of it: it has no entry, no shadow and no note. So what was
+ * removed on the mount stays removed while the backing directory still has it.
+ */
+#include "staging/writeback/import.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fs/meta/coherence/lease.h"
+#include "fs/meta/names/entry.h"
+#include "fs/meta/names/intent.h"
+#include "fs/meta/xattr.h"
+#include "fs/storage/reclaim.h"
+#include "staging/writeback/acts.h"
+#include "staging/writeback/import_parts.h"
+#include "staging/writeback/outside.h"
+
+#define CHANGE_BYTES_PER_NAME (4 * KIB)
+#define CHANGE_MOST_BYTES (64 * KIB)
+#define ROOM_TRIES 8
+
+/* Names that are being looked at. */
+struct group {
+	struct list link;
+	uint64_t dir;
+	size_t count;
+	const char *names[GROUP_MOST];
+	bool overtaken[GROUP_MOST];
+	struct look looks[GROUP_MOST];
+	uint64_t relinked[GROUP_MOST]; /* inodes whose link count has risen */
+};
+
+static struct list groups;
+
+void import_overtaken(uint64_t dir, const char *name)
+{
+	list_for_each(group, &groups, struct group, link)
+		for (size_t i = 0; group->dir == dir && i < group->count; i++)
+			group->overtaken[i] |= !strcmp(group->names[i], name);
+}
+
+bool import_is_unlisted(uint64_t dir)
+{
+	struct inode inode;
+
+	return !inode_get(dir, &inode) && inode.flags & INODE_UNLISTED && inode.attr.nlink;
+}
+
+static bool is_unheard_of(uint64_t dir, const char *name)
+{
+	struct shadow shadow;
+	struct entry entry;
+	uint64_t hash;
+	uint32_t tag;
+
+	return !temp_name_parse(name, &tag, &hash) && entry_get(dir, name, &entry) == -ENOENT &&
+	       !shadow_at(dir, name, &shadow) && !changes_has_entry(dir, name);
+}
+
+static void take_attrs(struct inode *inode, const struct stamp *stamp)
+{
+	struct attr *attr = &inode->attr;
+
+	attr->mode = stamp->mode;
+	attr->marks = 0;
+	attr->uid = stamp->uid;
+	attr->gid = stamp->gid;
+	attr->atime_ns = stamp->atime_ns;
+	attr->mtime_ns = stamp->mtime_ns;
+	attr->ctime_ns = stamp->ctime_ns;
+	attr->version = attr->saved_version = 1;
+	attr->nlink = S_ISDIR(stamp->mode) ? MAX(stamp->nlink, 2) : 1;
+	attr->size = S_ISDIR(stamp->mode) ? DIR_BYTES : stamp->size;
+	attr->used_bytes = S_ISREG(stamp->mode) ? stamp->used_bytes : 0;
+	inode->flags |= S_ISDIR(stamp->mode) ? INODE_UNLISTED : 0;
+}
+
+/* The kernel judges by owner and mode alone, and lets the owner of a sticky directory remove anything. */
+static void show_granted(struct attr *attr, uint32_t granted)
+{
+	if (S_ISDIR(attr->mode) && attr->mode & S_ISVTX) {
+		attr->mode |= granted;
+		return;
+	}
+	attr->uid = geteuid();
+	attr->mode = (attr->mode & ~(S_IRWXU | S_ISUID)) | granted << 6;
+}
+
+/* Within a change: the inode, its attributes and its edition. */
+static void put_inode(struct inode *inode, const struct look *look)
+{
+	const struct item item = { .data_len = look->data_len, .xattrs_len = look->xattrs_len };
+	const uint64_t ino = inode->attr.ino;
+	struct edition edition = { .ino = ino, .version = 1, .stamp = look->stamp };
+	struct xattr xattr;
+
+	take_attrs(inode, &look->stamp);
+	if (look->granted && !job.allow_other)
+		show_granted(&inode->attr, look->granted);
+	if (S_ISREG(inode->attr.mode))
+		backing_fill(inode);
+	if (look->data_len) {
+		inode->attr.size = look->data_len - 1;
+		xattr_put(ino, XATTR_TARGET, look->data, inode->attr.size);
+	}
+	for (size_t done = 0; look->xattrs_len && xattrs_next(xattrs_of(&item, look->data), &done, &xattr);)
+		xattr_put(ino, xattr.name, xattr.value, xattr.len);
+	inode_put(inode);
+	edition.given = given_of(&inode->attr, changes_xattr_sum(ino));
+	edition.unseen_subdirs = S_ISDIR(inode->attr.mode) ? inode->attr.nlink - 2 : 0;
+	edition_put(&edition);
+}
+
+/* Within a change: if the file is here already under another name, gives it one more link. Returns it, or 0. */
+static uint64_t join(const struct stamp *stamp)
+{
+	const struct shadow_key key = shadow_key(KEY_LINKED, stamp->dev, stamp->ino, 0);
+	struct edition edition;
+	struct inode inode;
+	uint64_t ino;
+
+	if (!db_read(DB_BACKING, DB_BYTES(key), &ino, sizeof(ino)) || inode_get(ino, &inode) || !inode.attr.nlink ||
+	    !edition_latest(ino, &edition) || edition.number || edition.stamp.ino != stamp->ino ||
+	    edition.stamp.size != stamp->size || edition.stamp.mtime_ns != stamp->mtime_ns)
+		return 0;
+	inode.attr.nlink++;
+	inode_put(&inode);
+	/* A round that is writing the file does not know this name. */
+	if (S_ISREG(inode.attr.mode) && !(inode.flags & INODE_BACKED))
+		changes_note_inode(ino);
+	return ino;
+}
+
+static void mark_twin(uint64_t ino)
+{
+	struct edition edition;
+
+	if (!edition_get(ino, 0, &edition))
+		return;
+	edition.flags |= EDITION_TWIN;
+	edition_put(&edition);
+}
+
+/* Within a change: the file's further names are to join this inode. */
+static void note_linked(const struct stamp *stamp, uint64_t ino)
+{
+	const struct shadow_key key = shadow_key(KEY_LINKED, stamp->dev, stamp->ino, 0);
+	uint64_t earlier;
+
+	if (db_read(DB_BACKING, DB_BYTES(key), &earlier, sizeof(earlier))) {
+		mark_twin(earlier);
+		mark_twin(ino);
+	}
+	db_put(DB_BACKING, DB_BYTES(key), DB_BYTES(ino));
+}
+
+/* Within a change. The link count that a directory came with has counted its subdirectories, as a rule. */
+static bool count_subdir(uint64_t dir)
+{
+	struct edition edition;
+	struct inode inode;
+
+	if (edition_get(dir, 0, &edition) && edition.unseen_subdirs) {
+		edition.unseen_subdirs--;
+		edition_put(&edition);
+		return false;
+	}
+	if (inode_get(dir, &inode))
+		return false;
+	inode.attr.nlink++;
+	inode_put(&inode);
+	return true;
+}
+
+static void put_name(struct group *group, size_t i, uint64_t ino, uint32_t layout)
+{
+	const struct stamp *stamp = &group->looks[i].stamp;
+	const bool linked = !S_ISDIR(stamp->mode) && stamp->nlink > 1;
+	struct inode inode = { .attr = { .ino = ino, .parent = group->dir, .layout = layout } };
+	struct shadow shadow;
+
+	group->relinked[i] = linked ? join(stamp) : 0;
+	if (group->relinked[i]) {
+		ino = group->relinked[i];
+	} else {
+		inode.name_len = (uint32_t)strlen(group->names[i]);
+		memcpy(inode.name, group->names[i], inode.name_len);
+		put_inode(&inode, &group->looks[i]);
+		if (linked)
+			note_linked(stamp, ino);
+	}
+	if (S_ISDIR(stamp->mode) && count_subdir(group->dir))
+		group->relinked[i] = group->dir;
+	entry_set(group->dir, group->names[i], (struct entry){ .ino = ino, .type = stamp->mode & S_IFMT });
+	shadow = shadow_make(group->dir, group->names[i], ino, 0, stamp->mode);
+	shadow_put(&shadow);
+}
+
+static bool is_wanted(const struct group *group, size_t i)
+{
+	const uint32_t mode = group->looks[i].stamp.mode;
+	struct step probe = { .kind = STEP_ENTRY, .dir = group->dir, .name_len = (uint32_t)strlen(group->names[i]) };
+
+	memcpy(probe.name, group->names[i], probe.name_len);
+	/* A change that holds the name has found it missing, and comes first. */
+	return !group->looks[i].err && (S_ISREG(mode) || S_ISDIR(mode) || S_ISLNK(mode) || S_ISFIFO(mode)) &&
+	       !group->overtaken[i] && is_unheard_of(group->dir, group->names[i]) && !intent_is_held(&probe);
+}
+
+static int put_group(struct group *group)
+{
+	uint64_t inos[GROUP_MOST] = { 0 };
+	struct inode dir;
+	size_t bytes = 0, wanted = 0;
+	int err = 0;
+
+	if (!import_is_unlisted(group->dir) || inode_get(group->dir, &dir))
+		return 0;
+	for (size_t i = 0; i < group->count && !err; i++) {
+		if (is_wanted(group, i) && !(inos[i] = inode_next_number()))
+			err = -ENOSPC;
+		wanted += inos[i] != 0;
+	}
+	if (err || !wanted)
+		return err;
+	err = db_begin(DB_GROWS);
+	for (size_t i = 0; i < group->count && !err; i++) {
+		if (inos[i] && is_unheard_of(group->dir, group->names[i]))
+			put_name(group, i, inos[i], dir.attr.layout);
+		bytes += CHANGE_BYTES_PER_NAME + group->looks[i].data_len + group->looks[i].xattrs_len;
+		if (bytes > CHANGE_MOST_BYTES) {
+			err = db_commit();
+			err = err ? err : db_begin(DB_GROWS);
+			bytes = 0;
+		}
+	}
+	return err ? err : db_commit();
+}
+
+static void clear_looks(struct group *group)
+{
+	for (size_t i = 0; i < group->count; i++) {
+		free((char *)group->looks[i].path);
+		free(group->looks[i].data);
+		group->looks[i] = (struct look){ 0 };
+	}
+}
+
+int import_settled_path(uint64_t dir, char **path, uint64_t *clock)
+{
+	int err = 0;
+
+	while (!err && acts_touch(0))
+		err = acts_wait();
+	*clock = acts_move_clock();
+	*path = err ? NULL : shadow_path(dir, ".");
+	return err;
+}
+
+static int look_at(struct group *group)
+{
+	uint64_t clock;
+	char *path;
+	int err;
+
+	do {
+		clear_looks(group);
+		err = import_settled_path(group->dir, &path, &clock);
+		if (!path)
+			return err;
+		for (size_t i = 0; i < group->count; i++)
+			group->looks[i] = (struct look){ .path = path_join(path, group->names[i]), .dir = group->dir };
+		free(path);
+		acts_look(group->looks, group->count, DEED_ALL_ABOUT);
+	} while (clock != acts_move_clock());
+	for (size_t i = 0; i < group->count && !err; i++)
+		if (group->looks[i].err != -E_OURS && group->looks[i].err != -ENOENT)
+			err = group->looks[i].err == -E_WORKER ? -EIO : group->looks[i].err;
+	return err;
+}
+
+static int try_group(uint64_t dir, const char *const *names, size_t count)
+{
+	struct group group = { .dir = dir };
+	int err;
+
+	for (size_t i = 0; i < count; i++)
+		if (is_unheard_of(dir, names[i]))
+			group.names[group.count++] = names[i];
+	if (!group.count)
+		return 0;
+	list_append(&groups, &group.link);
+	err = look_at(&group);
+	list_remove(&group.link);
+	if (!err)
+		err = put_group(&group);
+	clear_looks(&group);
+	for (size_t i = 0; i < group.count; i++)
+		if (group.relinked[i])
+			lease_unbar(lease_bar_attr(group.relinked[i], NO_NODE));
+	return err;
+}
+
+/* Evicting here spares a long listing from starting over. Waiting for the drain is left to whoever asked. */
+int import_group(uint64_t dir, const char *const *names, size_t count)
+{
+	int err = try_group(dir, names, count);
+
+	for (int tries = 0; err == -ENOSPC && tries < ROOM_TRIES && room_make(0, CHUNK_BYTES) >= 0; tries++)
+		err = try_group(dir, names, count);
+	return err;
+}
+
+int import_ready_root(void)
+{
+	const struct shadow_key key = shadow_key(KEY_ANCHOR, 0, 0, 0);
+	struct edition edition;
+	struct inode root;
+	int err;
+
+	db_read(DB_BACKING, DB_BYTES(key), &outside_anchor, sizeof(outside_anchor));
+	err = edition_get(ROOT_INO, 0, &edition) ? 1 : inode_begin(ROOT_INO, &root, DB_FREES);
+	if (err)
+		return MIN(err, 0);
+	root.flags |= INODE_UNLISTED;
+	inode_put(&root);
+	return db_commit();
+}
+
+int import_root(void)
+{
+	const struct shadow_key key = shadow_key(KEY_ANCHOR, 0, 0, 0);
+	struct look look = { .path = job.backing_path };
+	struct edition edition;
+	struct inode root;
+	int err;
+
+	if (edition_get(ROOT_INO, 0, &edition))
+		return 0;
+	acts_look(&look, 1, DEED_ALL_ABOUT);
+	err = look.err ? look.err : S_ISDIR(look.stamp.mode) ? outside_find_anchor() : -ENOTDIR;
+	if (!err)
+		err = inode_begin(ROOT_INO, &root, DB_GROWS);
+	if (!err) {
+		put_inode(&root, &look);
+		db_put(DB_BACKING, DB_BYTES(key), DB_BYTES(outside_anchor));
+		err = db_commit();
+	}
+	free(look.data);
+	lease_unbar(lease_bar_attr(ROOT_INO, NO_NODE));
+	return err;
+}

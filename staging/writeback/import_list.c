@@ -1,0 +1,175 @@
+/* Imports whole directories, and decides when that is better than a look for each name. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/meta/coherence/lease.h"
+#include "staging/writeback/acts.h"
+#include "staging/writeback/content.h"
+#include "staging/writeback/import.h"
+#include "staging/writeback/import_parts.h"
+#include "staging/writeback/outside.h"
+
+#define GROUP_WIDTH 8
+/* A directory that has been changed so often is listed if it is small, which spares later creates a look each. */
+#define BUSY_CHANGES 16
+#define SMALL_NAMES_PER_CHANGE 4
+
+/* Some of a directory's names. */
+struct page {
+	uint64_t dir, next;
+	char *text;
+	const char **names;
+	size_t count;
+};
+
+struct listing {
+	struct table_link by_dir;
+	unsigned int refs;
+	struct gate gate;
+};
+
+static struct table listings;
+
+static void page_free(struct page *page)
+{
+	free(page->text);
+	free(page->names);
+}
+
+static void page_fill(struct page *page, const char *buffer, size_t len)
+{
+	const char *at = page->text = memcpy(xmalloc(len + 1), buffer, len);
+	struct list_entry entry;
+
+	page->names = xcalloc(len / (sizeof(entry.ino) + 1) + 1, sizeof(*page->names));
+	while (listed_next(&at, page->text + len, &entry))
+		page->names[page->count++] = entry.name;
+}
+
+static int list_path(struct page *page, const char *path, uint64_t cookie)
+{
+	struct request request = { .op = DO_LIST, .end = TARGET, .offset = cookie };
+	struct batch *batch = outside_batch(path);
+	struct lane *lane;
+	int err = outside_begin(&lane);
+
+	if (!err) {
+		err = outside_run(lane, batch, &request);
+		if (!err)
+			page_fill(page, outside_buffer(lane), request.data_out);
+		page->next = err ? 0 : request.next;
+		outside_end(lane);
+	}
+	batch_free(batch);
+	if (err == -ENOENT || err == -ENOTDIR)
+		return keeper_top_is_there() ? 0 : -EIO;
+	return err == -E_WORKER ? -EIO : err;
+}
+
+/* A directory that someone else has removed is empty. */
+static int page_read(uint64_t dir, uint64_t cookie, struct page *page)
+{
+	for (;;) {
+		uint64_t clock;
+		char *path;
+		int err = import_settled_path(dir, &path, &clock);
+
+		*page = (struct page){ .dir = dir };
+		if (!path)
+			return err;
+		err = list_path(page, path, cookie);
+		free(path);
+		if (clock == acts_move_clock())
+			return err;
+		page_free(page);
+	}
+}
+
+static int import_part(void *arg, size_t i)
+{
+	const struct page *page = arg;
+
+	return import_group(page->dir, page->names + i * GROUP_MOST, MIN(GROUP_MOST, page->count - i * GROUP_MOST));
+}
+
+static int mark_listed(uint64_t dir)
+{
+	struct edition edition = { 0 };
+	struct inode inode;
+	int err = inode_begin(dir, &inode, DB_FREES);
+
+	if (err)
+		return err == -ESTALE ? 0 : err;
+	edition_get(dir, 0, &edition);
+	inode.flags &= ~INODE_UNLISTED;
+	if (inode.attr.nlink)
+		inode.attr.nlink -= edition.unseen_subdirs;
+	inode_put(&inode);
+	err = db_commit();
+	if (edition.unseen_subdirs)
+		lease_unbar(lease_bar_attr(dir, NO_NODE));
+	return err;
+}
+
+/* Leaves a directory unlisted that has more than `most` names, unless that is 0. */
+static int list_locked(uint64_t dir, uint64_t most)
+{
+	uint64_t cookie = 0;
+	int err;
+
+	do {
+		struct page page;
+
+		err = page_read(dir, cookie, &page);
+		if (!err && most && (page.next || page.count > most))
+			err = -E2BIG;
+		if (!err)
+			err = fiber_each(howmany(page.count, GROUP_MOST), GROUP_WIDTH, import_part, &page);
+		cookie = page.next;
+		page_free(&page);
+	} while (!err && cookie);
+	return err ? err : mark_listed(dir);
+}
+
+static int list(uint64_t dir, uint64_t most)
+{
+	struct listing *listing = table_find(&listings, dir, 0, struct listing, by_dir);
+	int err;
+
+	if (listing && most)
+		return -EBUSY;
+	if (!listing) {
+		listing = xcalloc(1, sizeof(*listing));
+		table_insert(&listings, &listing->by_dir, dir, 0);
+	}
+	listing->refs++;
+	gate_lock(&listing->gate);
+	err = import_is_unlisted(dir) ? list_locked(dir, most) : 0;
+	gate_unlock(&listing->gate);
+	if (!--listing->refs) {
+		table_remove(&listings, &listing->by_dir);
+		free(listing);
+	}
+	return err;
+}
+
+/* Returns whether it is listed now. Each try takes four times as many changes as the last. */
+static bool list_if_busy(uint64_t dir)
+{
+	struct edition edition;
+	struct inode inode;
+
+	if (inode_get(dir, &inode) || !edition_get(dir, 0, &edition) ||
+	    inode.attr.version >> 2 * edition.listing_tries <= BUSY_CHANGES || db_begin(DB_FREES))
+		return false;
+	edition.listing_tries++;
+	edition_put(&edition);
+	return !db_commit() && !list(dir, inode.attr.version * SMALL_NAMES_PER_CHANGE);
+}
+
+int import_names(uint64_t dir, const char *name)
+{
+	if (!name)
+		return list(dir, 0);
+	return list_if_busy(dir) ? 0 : import_group(dir, &name, 1);
+}

@@ -1,0 +1,96 @@
+#include "staging/writeback/outside.h"
+
+#include <string.h>
+
+#include "staging/copy/side.h"
+
+struct anchor outside_anchor;
+
+void outside_hold(void)
+{
+	lanes_hold();
+}
+
+void outside_release(void)
+{
+	lanes_release();
+}
+
+int outside_begin(struct lane **lane)
+{
+	/* In order of arrival: else a steady stream of loads keeps an early one waiting, and its reader with it. */
+	static struct gate queue;
+	int err;
+
+	lanes_hold();
+	gate_lock(&queue);
+	err = lane_get(NULL, false, lane);
+	gate_unlock(&queue);
+	if (err)
+		lanes_release();
+	return err;
+}
+
+char *outside_buffer(struct lane *lane)
+{
+	return lane_memory(lane)->buffer;
+}
+
+void outside_end(struct lane *lane)
+{
+	lane_put(lane);
+	lanes_release();
+}
+
+int outside_run(struct lane *lane, struct batch *batch, struct request *request)
+{
+	struct lane *own = NULL;
+	int err = lane ? 0 : outside_begin(&own);
+
+	memcpy(request->job_id, job.id, JOB_ID_BYTES);
+	request->anchor = outside_anchor;
+	request->data_out = request->lost = 0;
+	if (!err)
+		err = side_run_here(batch, request, lane ? lane : own);
+	if (own)
+		outside_end(own);
+	if (err && batch)
+		batch_fail(batch, err);
+	/* From here on, -ESTALE says that one of our own inodes is gone. */
+	for (size_t i = 0; batch && i < batch->count; i++)
+		batch->items[i].err = batch->items[i].err == -ESTALE ? -E_CHANGED : batch->items[i].err;
+	return err == -ESTALE ? -E_CHANGED : err;
+}
+
+struct batch *outside_batch(const char *dir)
+{
+	const struct folder folder = { .path = (char *)dir };
+
+	return batch_new(&folder, &folder);
+}
+
+static int run_on_top(struct request *request)
+{
+	struct batch *batch = outside_batch(job.backing_path);
+	const int err = outside_run(NULL, batch, request);
+
+	batch_free(batch);
+	return err;
+}
+
+int outside_find_anchor(void)
+{
+	struct request request = { .op = DO_FIND_MOUNT, .end = TARGET };
+	const int err = run_on_top(&request);
+
+	if (!err)
+		outside_anchor = request.anchor;
+	return err;
+}
+
+bool outside_top_is_gone(void)
+{
+	const int err = run_on_top(&(struct request){ .op = DO_STAT, .end = TARGET });
+
+	return err == -ENOENT || err == -ENOTDIR;
+}

@@ -1,0 +1,33 @@
+/* Requests to this node's staging worker (staging/common/request.h) that belong to no transfer. */
+#ifndef STAGEFS_STAGING_WRITEBACK_OUTSIDE_H
+#define STAGEFS_STAGING_WRITEBACK_OUTSIDE_H
+
+#include "staging/common/lanes.h"
+
+struct lane;
+
+/* For every request. Each node finds its own, since their mounts may differ. The keeper's is stored. */
+extern struct anchor outside_anchor;
+
+/* Sets it to where the backing directory is now. Waits. */
+int outside_find_anchor(void);
+/* Whether this node is known to lack the backing directory itself, rather than to fail on it. Waits. */
+bool outside_top_is_gone(void);
+
+/* Waits for a lane, whose buffer requests then use. Hold one at a time, and never across a call that may read a file.
+ */
+int outside_begin(struct lane **lane);
+char *outside_buffer(struct lane *lane);
+void outside_end(struct lane *lane);
+
+/* Returns the request's own result, which items without one get too. `lane` may be NULL if no buffer is needed. */
+int outside_run(struct lane *lane, struct batch *batch, struct request *request);
+
+/* Keeps the worker, and the files that it has open, from ending as idle. */
+void outside_hold(void);
+void outside_release(void);
+
+/* An empty batch with the absolute path `dir` at both ends. */
+struct batch *outside_batch(const char *dir);
+
+#endif

@@ -1,0 +1,28 @@
+/*
+ * What `up` decides once every node has described itself. `nodes` is the array of their answers to "prepare", each
+ * with its "node" and "host" added. Each function that fails has said why, and returns the exit status.
+ */
+#ifndef STAGEFS_STAGECTL_JOB_PLAN_H
+#define STAGEFS_STAGECTL_JOB_PLAN_H
+
+#include "fs/control/json.h"
+
+/* Prints the nodes' warnings: each once, however many nodes have it. */
+void plan_warn(const json_t *nodes);
+/* Refuses nodes that would mount on top of each other. */
+int plan_check_mounts(const json_t *nodes);
+/* Sets each node's "address". */
+int plan_addresses(json_t *nodes);
+/* The same for a node that had the address `old`, and is to meet one that has the address `running`. */
+int plan_return_address(json_t *node, json_t *old, const json_t *running);
+
+/* plan_kept.c. Here `hosts` are the answers to "look" or "prepare", in the order typed, each with its "host". */
+
+/* Warns of the newest kept job but that of `except`, which may be NULL. */
+void plan_warn_of_kept(const json_t *hosts, const char *except);
+/* Picks the newest job that can be resumed, and sets each host's "row" to the one of its "kept" that it is to open. */
+int plan_resume(json_t *hosts, uint8_t *job_id);
+/* The row in a host's "kept" for that node of that job, or NULL. */
+json_t *kept_row(const json_t *host, const char *job_id, int64_t node);
+
+#endif

@@ -1,0 +1,58 @@
+/* What the files behind `stagectl up` share. Each function that returns an int is a step: 0 goes on to the next. */
+#ifndef STAGEFS_STAGECTL_JOB_UP_H
+#define STAGEFS_STAGECTL_JOB_UP_H
+
+#include <limits.h>
+
+#include "fs/cluster/hosts.h"
+#include "fs/cluster/options.h"
+#include "fs/control/known.h"
+#include "fs/launch/crew.h"
+
+/* Besides an exit status. These causes are told only once the launchers have had their last word. */
+#define CREW_FAILED (-1)
+#define NONE_TO_RESTART (-2)
+
+struct start {
+	struct job_options options;
+	const char *batch_id;
+	char this_host[HOST_NAME_MAX + 1];
+	struct host_list hosts; /* empty for a job on this host */
+	bool hosts_named;
+	char *launcher; /* NULL if every daemon is started directly */
+	char *program, *directory;
+	char *mount; /* node 0's, as this host spells it */
+	struct tag tag;
+	uint8_t job_id[JOB_ID_BYTES];
+	char *resume_command;
+	struct crew crew;	  /* a member for each host, in the order typed */
+	struct member **starting; /* those whose nodes are to start, in the order of their numbers */
+	size_t nr_starting;
+	json_t *nodes;	 /* what each of those has said of itself, and what was planned for it */
+	json_t *made;	 /* the directories that any node has made */
+	json_t *looks;	 /* for --resume: each member's answer to "look" */
+	json_t *running; /* to restart nodes: the running job's reply to "rejoin" */
+};
+
+extern struct start up;
+
+/* up.c: the job that seems to run on our mount and hosts, or NULL; and the failure that it is to start another. */
+struct known_job *up_twin(void);
+int up_refuse_twin(void);
+/* `about` is a daemon's reply to "hello". */
+int up_refuse_running(const json_t *about);
+
+/* up_steps.c */
+int up_launch(void);
+/* The options as daemons get them. */
+json_t *up_daemon_options(void);
+/* Sets up.starting and up.job_id for a new job. */
+int up_choose_new(void);
+int up_start_nodes(void);
+
+/* up_resume.c: the same for --resume, with up.running and up.tag if the job runs. */
+int up_choose_stores(void);
+/* Says which nodes were restarted, and why others were not. Returns the exit status. */
+int up_tell_restart(bool done);
+
+#endif

@@ -1,0 +1,237 @@
+/* Starts the command of `stagectl run`, stops it when it must, and sees that none of it outlives its turn. */
+#include <fcntl.h>
+#include <signal.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fs/base/clock.h"
+#include "fs/base/paths.h"
+#include "fs/control/ranks.h"
+#include "tools/stagectl/command.h"
+#include "tools/stagectl/exec/srun.h"
+#include "tools/stagectl/run/run.h"
+
+/* A third of Slurm's usual KillWait, which leaves the rest to the stage-out. */
+#define SHORT_GRACE_NS (10 * NS_PER_S)
+/* For launchers to end by themselves once their ranks have, and for the killed to go. */
+#define SETTLE_NS (2 * NS_PER_S)
+#define FIRST_POLL_NS (10 * NS_PER_MS)
+#define LAST_POLL_NS NS_PER_S
+#define EXIT_CANNOT_RUN 126
+#define EXIT_NOT_FOUND 127
+
+static struct {
+	const struct run_plan *plan;
+	struct time_limit limit;
+	char mark[RANKS_MARK_LEN + 1];
+	pid_t pid; /* 0 once it is reaped */
+	bool job_is_deaf;
+	bool interrupted; /* once already */
+	struct outcome outcome;
+} command;
+
+static int enter(const char *directory)
+{
+	int fd = path_open(directory, O_PATH | O_DIRECTORY), err = fd < 0 ? fd : fchdir(fd) ? -errno : 0;
+
+	if (fd >= 0)
+		close(fd);
+	return err;
+}
+
+static void become_command(int verdict_fd)
+{
+	const struct run_plan *plan = command.plan;
+	int status = EXIT_RUN_FAILED, err;
+
+	setenv("STAGEFS_MOUNT", plan->mount, 1);
+	ranks_mark(command.mark);
+	srun_stand_in();
+	err = plan->directory ? enter(plan->directory) : 0;
+	if (err) {
+		failure("cannot enter --chdir %s on this host: %s", plan->directory, path_strerror(err));
+	} else {
+		char *here = plan->directory ? getcwd(NULL, 0) : NULL;
+
+		if (here)
+			setenv("PWD", here, 1);
+		child_restore_signals();
+		srun_exec(plan->command);
+		status = errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
+		failure("cannot run %s%s%s: %s", plan->command[0], here ? " in " : "", here ? here : "",
+			strerror(errno));
+	}
+	_exit(write(verdict_fd, "", 1) == 1 ? status : EXIT_RUN_FAILED);
+}
+
+/* Returns whether it runs. If not, there may be a child to reap all the same. */
+static bool start(void)
+{
+	uint8_t random[RANKS_MARK_LEN / 2];
+	bool started;
+	int ends[2];
+	char byte;
+
+	randombytes_buf(random, sizeof(random));
+	sodium_bin2hex(command.mark, sizeof(command.mark), random, sizeof(random));
+	if (pipe2(ends, O_CLOEXEC) != 0)
+		return !failure("cannot start the command: %s", strerror(errno));
+	command.pid = child_fork_patiently();
+	if (command.pid == 0)
+		become_command(ends[1]);
+	if (command.pid < 0)
+		failure("cannot start the command: %s", strerror(errno));
+	close(ends[1]);
+	started = command.pid > 0 && read(ends[0], &byte, 1) == 0;
+	close(ends[0]);
+	command.pid = MAX(command.pid, 0);
+	return started;
+}
+
+static bool has_ended(void)
+{
+	if (command.pid && child_reap(command.pid, &command.outcome.status))
+		command.pid = 0;
+	return !command.pid;
+}
+
+/* On this host, and through the daemons on the others. */
+static struct ranks_count signal_ranks(int signal, bool everyone)
+{
+	struct ranks_count count = ranks_signal(&(struct ranks_order){ command.mark, command.pid, signal, everyone });
+	char *space = ranks_space();
+	struct known_job *known = NULL;
+	json_t *reply = NULL;
+	struct reason why;
+	int err = command.job_is_deaf ? 0 : job_find(command.plan->mount, &known, &why);
+
+	/* The daemon that answered last time may have died since. */
+	for (int tries = 0; !command.job_is_deaf && tries < 2 && (tries ? err == -EHOSTDOWN : !err); tries++)
+		err = job_request(known, "ranks",
+				  json_pack("{s:s, s:s, s:i, s:b}", "mark", command.mark, "space", space, "signal",
+					    signal, "everyone", everyone),
+				  &reply, &why);
+	if (err) {
+		warning("cannot reach the ranks on other hosts: %s", why.text);
+		command.job_is_deaf = true;
+	}
+	count.running += json_get_int(reply, "running");
+	count.signalled += json_get_int(reply, "signalled");
+	json_decref(reply);
+	free(space);
+	return count;
+}
+
+/* A file that is closed between the two counts as half written, unless the second comes. */
+static void tell_of_stop(bool ended_well)
+{
+	struct known_job *known;
+	json_t *reply = NULL;
+	struct reason why;
+
+	if (!command.job_is_deaf && !job_find(command.plan->mount, &known, &why))
+		job_request(known, "stopping", json_pack("{s:b}", "ended_well", ended_well), &reply, &why);
+	json_decref(reply);
+}
+
+static bool is_warning(int signal)
+{
+	return signal == 0 || signal == SIGUSR1 || signal == SIGUSR2;
+}
+
+/* `cause` is a signal, or 0 for the time limit. */
+static int64_t grace_ns(int cause)
+{
+	const struct time_limit *limit = &command.limit;
+
+	if (command.plan->grace_ns != NOT_GIVEN)
+		return command.plan->grace_ns;
+	if (!is_warning(cause) || limit->end_ns == NEVER)
+		return SHORT_GRACE_NS;
+	return MAX(MIN(limit->end_ns - limit->stop_ns, time_left_ns(limit->end_ns)) / 2, SHORT_GRACE_NS);
+}
+
+/* Returns whether all of it has ended by the deadline, which a signal can bring forward. */
+static bool await_all(int64_t deadline_ns)
+{
+	for (int64_t poll_ns = FIRST_POLL_NS;;) {
+		int64_t until_ns = deadline_ns;
+		int signal;
+
+		if (has_ended()) {
+			if (signal_ranks(0, false).running == 0)
+				return true;
+			until_ns = MIN(deadline_ns, awake_ns() + poll_ns);
+			poll_ns = MIN(poll_ns * 3 / 2, LAST_POLL_NS);
+		}
+		if (awake_ns() >= deadline_ns)
+			return false;
+		signal = child_next_signal(until_ns);
+		if (signal == SIGINT && command.interrupted)
+			return false;
+		command.interrupted |= signal == SIGINT;
+		if (signal != SIGCHLD && !is_warning(signal))
+			deadline_ns = MIN(deadline_ns, awake_ns() + grace_ns(signal));
+	}
+}
+
+static void stop(int cause)
+{
+	const int64_t deadline_ns = awake_ns() + grace_ns(cause);
+	const int signal = command.plan->signal;
+
+	command.outcome.stopped = true;
+	command.interrupted = cause == SIGINT;
+	tell_of_stop(false);
+	/* A launcher may be about to start its ranks, or to end. If they still cannot be found, it is the only way. */
+	if (!signal_ranks(signal, false).signalled && !await_all(MIN(deadline_ns, awake_ns() + SETTLE_NS)) &&
+	    !signal_ranks(signal, false).signalled)
+		signal_ranks(signal, true);
+	if (await_all(deadline_ns))
+		return;
+	notice("the command has not ended within its grace time; killing it");
+	signal_ranks(SIGKILL, false);
+	if (await_all(awake_ns() + SETTLE_NS))
+		return;
+	signal_ranks(SIGKILL, true);
+	if (await_all(awake_ns() + SETTLE_NS))
+		return;
+	warning("some of the command's processes cannot be killed; staging out all the same");
+	if (command.pid)
+		command.outcome.status = EXIT_SIGNAL_BASE + SIGKILL;
+}
+
+static void watch(void)
+{
+	while (!has_ended()) {
+		const int signal = child_next_signal(command.limit.stop_ns);
+
+		if (signal == SIGCHLD || (signal == 0 && !limit_is_near(command.plan, &command.limit)))
+			continue;
+		notice("%s: stopping the command, and then staging out",
+		       signal ? strsignal(signal) : "the time limit is near");
+		stop(signal);
+		return;
+	}
+	if (await_all(awake_ns() + SETTLE_NS))
+		return;
+	warning("the command has left processes running; stopping them before the stage-out");
+	stop(SIGTERM);
+}
+
+struct outcome command_run(const struct run_plan *plan, struct time_limit limit)
+{
+	command.plan = plan;
+	command.limit = limit;
+	command.outcome.status = EXIT_RUN_FAILED;
+	command.outcome.started = sodium_init() >= 0 && start();
+	if (command.outcome.started)
+		watch();
+	if (command.outcome.stopped && !command.outcome.status)
+		tell_of_stop(true);
+	while (!command.outcome.started && !has_ended())
+		child_next_signal(NEVER);
+	return command.outcome;
+}

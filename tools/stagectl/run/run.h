@@ -1,0 +1,106 @@
+/* What the files behind `stagectl run` share. */
+#ifndef STAGEFS_STAGECTL_RUN_RUN_H
+#define STAGEFS_STAGECTL_RUN_RUN_H
+
+#include <sys/types.h>
+
+#include "tools/stagectl/transfer/transfer.h"
+
+#define EXIT_RUN_FAILED 125
+#define EXIT_SIGNAL_BASE 128
+#define NEVER INT64_MAX
+#define NOT_GIVEN (-1)
+
+/* run_words.c: the command line. */
+
+/* Zeroed, it is empty. Otherwise it ends with NULL. It owns its words. */
+struct word_list {
+	char **words;
+	size_t count;
+};
+
+/* One --in or --out, with the options after it. */
+struct run_pair {
+	enum direction direction;
+	struct word_list paths; /* the sources, then the target; none with a manifest */
+	struct word_list options;
+	char *manifest;
+	bool into, async, json, overwrite;
+};
+
+struct run_plan {
+	struct word_list up_options;
+	char *mount; /* node 0's, from the root */
+	bool resume, discard, backed;
+	struct run_pair *pairs;
+	size_t nr_pairs;
+	char *directory, *report;		     /* or NULL */
+	int64_t reserve_ns, time_limit_ns, grace_ns; /* or NOT_GIVEN */
+	int signal;
+	char **command;
+};
+
+void word_add(struct word_list *list, const char *word);
+void word_add_all(struct word_list *list, const struct word_list *more);
+void word_list_clear(struct word_list *list);
+
+/* run.c: carries it out, and returns the exit status. */
+int run_job(const struct run_plan *plan);
+/* Makes those that are missing. Whoever uses the path next tells of a failure. */
+void make_directories(const char *path, bool last_too);
+
+/* run_unsaved.c: the directory in which stagefs-unsaved-XXXXXXXX is to be made. The caller frees it. */
+char *unsaved_parent(const struct run_plan *plan);
+/* down.c: names the files in a daemon's account of what is unsaved, if there are any. */
+void down_tell_unsaved(const json_t *unsaved, const char *mount, const char *before);
+
+/*
+ * run_glob.c: adds what `source` matches, if it is a pattern and not a file's name. Returns false, having said why, if
+ * there may be more.
+ */
+bool pattern_match(const char *source, struct word_list *found);
+/* Adds the options and source with which `out` takes all that the pattern may match, and perhaps more. */
+void pattern_as_filter(const char *source, struct word_list *words);
+
+/* run_try.c: finds what would fail only after the command. Says why, and returns an exit status. The job is up. */
+int run_try(const struct run_plan *plan);
+
+/* run_limit.c: the time limit. Its times are deadlines (fs/base/clock.h). */
+
+struct time_limit {
+	int64_t end_ns, stop_ns; /* NEVER if there is none */
+};
+
+/* Asks Slurm unless the plan has a limit, which counts from now. */
+struct time_limit limit_find(const struct run_plan *plan);
+/* Whether only the reserve is left. Before it says so, it asks Slurm again, and may move the limit. */
+bool limit_is_near(const struct run_plan *plan, struct time_limit *limit);
+/* Warns if scancel would end the batch script that called us. */
+void limit_check_caller(void);
+
+/* run_child.c: children and signals. From child_init() on, signals are taken only by child_next_signal(). */
+
+void child_init(void);
+/* Waits for SIGCHLD or a signal that asks us to stop, and returns it; or 0 at the deadline. */
+int child_next_signal(int64_t deadline_ns);
+/* As fork(). At `ulimit -u` it waits a while for other processes to end, as a shell does. */
+pid_t child_fork_patiently(void);
+/* In a new child: the signals as our caller gave them to us. */
+void child_restore_signals(void);
+/* Runs stagectl with these words, out of reach of the terminal's and the scheduler's signals. Returns -1 on failure. */
+pid_t child_start_step(const struct word_list *words, int output_fd, int error_fd);
+/* Returns true once it has ended, with the status that a shell would give. */
+bool child_reap(pid_t pid, int *status);
+
+/* run_command.c: the user's command. */
+
+struct outcome {
+	bool started;
+	bool stopped; /* we signalled some of it */
+	int status;
+};
+
+/* Returns when nothing of it runs any more, on any node. */
+struct outcome command_run(const struct run_plan *plan, struct time_limit limit);
+
+#endif

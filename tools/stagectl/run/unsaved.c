@@ -1,0 +1,138 @@
+/* The last step before `down`: saves what no --out took, since a node's disk is often wiped when the batch job ends. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "fs/base/paths.h"
+#include "fs/cluster/options.h"
+#include "fs/control/medium.h"
+#include "staging/common/manifest.h"
+#include "staging/common/path.h"
+#include "tools/stagectl/command.h"
+#include "tools/stagectl/run/run.h"
+#include "tools/stagectl/transfer/words.h"
+
+static char *beside(const char *target)
+{
+	char *path = NULL, *parent = path_follow(target, no_link, &path) ? NULL : path_parent(path);
+
+	free(path);
+	return parent;
+}
+
+/* A pipe can be read only once, and a line may be a stage-in. */
+static char *beside_manifest(const char *path)
+{
+	struct manifest *manifest = xcalloc(1, sizeof(*manifest));
+	char *parent = NULL;
+	struct reason why;
+	struct stat info;
+
+	if (stat(path, &info) == 0 && S_ISREG(info.st_mode))
+		manifest->file = path_open_stream(path, false);
+	while (manifest->file && !parent && manifest_next(manifest, &why) > 0) {
+		struct pair_list list = { 0 };
+
+		if (!pairs_add(&list, manifest->names[0], manifest->names[1], DIRECTION_OUT, false, 0, &why))
+			parent = beside(manifest->names[1]);
+		pairs_clear(&list);
+	}
+	if (manifest->file)
+		fclose(manifest->file);
+	free(manifest);
+	return parent;
+}
+
+char *unsaved_parent(const struct run_plan *plan)
+{
+	char *parent = NULL;
+
+	for (const struct run_pair *pair = plan->pairs; !parent && pair < plan->pairs + plan->nr_pairs; pair++)
+		if (pair->direction == DIRECTION_OUT)
+			parent = pair->manifest ? beside_manifest(pair->manifest)
+						: beside(pair->paths.words[pair->paths.count - 1]);
+	return parent ? parent : xstrdup(".");
+}
+
+/* The files' own modes may rely on a target that is closed to others, so this is closed too. */
+static int make_private(const char *parent, char **path)
+{
+	struct place place;
+	struct reason why;
+	int status = 0;
+
+	if (place_find(parent, &place, &why) != 0)
+		return failure("%s", why.text);
+	if (place.job)
+		status = failure("%s is in a StageFS mount", place.path);
+	else
+		make_directories(place.path, true);
+	for (bool made = false; !status && !made;) {
+		char *name = xasprintf("stagefs-unsaved-%08x", (unsigned int)realtime_ns());
+
+		free(*path);
+		*path = path_join(place.path, name);
+		free(name);
+		made = mkdir(*path, S_IRWXU) == 0;
+		if (!made && errno != EEXIST)
+			status = failure("cannot make %s: %s", *path, strerror(errno));
+	}
+	place_free(&place);
+	return status;
+}
+
+static int flush_directory(const char *path)
+{
+	const int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	const bool failed = fd >= 0 && fsync(fd) != 0 && errno != EINVAL;
+	const int status = failed ? failure("cannot flush %s: %s", path, strerror(errno)) : 0;
+
+	if (fd >= 0)
+		close(fd);
+	return status;
+}
+
+static int save(char *mount, const char *parent)
+{
+	char *target = NULL;
+	int status = make_private(parent, &target);
+
+	if (!status) {
+		warning("no --out took them, so they go to %s", target);
+		if (batch_job_id() && medium_of(target).kind != MEDIUM_NETWORK)
+			warning("that is this node's own disk, which many sites erase when the batch job ends");
+		json_object_set_new(words_spec(), "unsaved_only", json_true());
+		status = out_command.run(2, (char *[]){ mount, target, NULL });
+		if (!status || rmdir(target) != 0)
+			status |= flush_directory(target) | flush_directory(parent);
+	}
+	if (status)
+		failure("not all that no --out took could be saved");
+	free(target);
+	return status;
+}
+
+static int run_step(int argc, char **argv)
+{
+	struct known_job *known;
+	struct reason why;
+	json_t *unsaved;
+	int status = 0;
+
+	if (argc != 2)
+		return usage_error("this is a step of 'stagectl run'");
+	if (job_find(argv[0], &known, &why) || job_request(known, "unsaved", NULL, &unsaved, &why))
+		return failure("cannot look for unsaved files: %s", why.text);
+	if (json_get_int(unsaved, "count")) {
+		down_tell_unsaved(unsaved, argv[0], "warning: ");
+		status = save(argv[0], argv[1]);
+	}
+	json_decref(unsaved);
+	return status;
+}
+
+const struct command save_unsaved_step = {
+	.name = "run", .operands = "", .summary = "", .examples = "", .run = run_step
+};

@@ -1,0 +1,365 @@
+/* The command line of `stagectl run`. Its options are up's, in's and out's and a few more; all are checked at once. */
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "fs/base/paths.h"
+#include "fs/base/text.h"
+#include "fs/cluster/options.h"
+#include "tools/stagectl/command.h"
+#include "tools/stagectl/run/run.h"
+#include "tools/stagectl/transfer/habits.h"
+
+#define MOST_OPTIONS 96
+
+enum {
+	OPT_IN,
+	OPT_OUT,
+	OPT_DISCARD,
+	OPT_CHDIR,
+	OPT_REPORT,
+	OPT_TIME_LIMIT,
+	OPT_RESERVE,
+	OPT_SIGNAL,
+	OPT_GRACE,
+	NR_OWN_OPTIONS,
+	FIRST_PAIR_OPTION = NR_OWN_OPTIONS + NR_JOB_OPTIONS,
+};
+
+static struct command_option options[MOST_OPTIONS + 1] = {
+	[OPT_IN] = { "in", "SRC DST", "stage in before the command; repeat it for more" },
+	[OPT_OUT] = { "out", "SRC DST", "stage out after the command, in the order given" },
+	[OPT_DISCARD] = { "discard", NULL, "drop what no --out took, rather than save it in stagefs-unsaved-XXXXXXXX" },
+	[OPT_CHDIR] = { "chdir", "DIR", "run the command there; inside the mount, it is made if missing" },
+	[OPT_REPORT] = { "report", "FILE", "keep the job's report: HTML for .html, JSON for .json, else text" },
+	[OPT_TIME_LIMIT] = { "time-limit", "TIME", "the time that is left: 90m, 12h, 1-12:00:00 (default: Slurm's)" },
+	[OPT_RESERVE] = { "reserve", "TIME", "stop the command so long before the time limit (default: 5% of it)" },
+	[OPT_SIGNAL] = { "signal", "SIG", "what the ranks get when they are to stop (default: TERM)" },
+	[OPT_GRACE] = { "grace", "TIME",
+			"how long they then have before they are killed\n(default: half the reserve, at least 10s; 10s "
+			"after SIGTERM or SIGINT)" },
+};
+
+static struct run_plan plan = {
+	.reserve_ns = NOT_GIVEN, .time_limit_ns = NOT_GIVEN, .grace_ns = NOT_GIVEN, .signal = SIGTERM
+};
+static struct job_options job_options;
+
+void word_add(struct word_list *list, const char *word)
+{
+	if (!(list->count & (list->count + 1)))
+		list->words = xrealloc(list->words, 2 * (list->count + 1) * sizeof(*list->words));
+	list->words[list->count++] = xstrdup(word);
+	list->words[list->count] = NULL;
+}
+
+void word_add_all(struct word_list *list, const struct word_list *more)
+{
+	for (size_t i = 0; i < more->count; i++)
+		word_add(list, more->words[i]);
+}
+
+void word_list_clear(struct word_list *list)
+{
+	for (size_t i = 0; i < list->count; i++)
+		free(list->words[i]);
+	free(list->words);
+	*list = (struct word_list){ 0 };
+}
+
+static void borrow_options(void)
+{
+	size_t count = FIRST_PAIR_OPTION;
+
+	memcpy(options + NR_OWN_OPTIONS, up_command.options, NR_JOB_OPTIONS * sizeof(*options));
+	options[NR_OWN_OPTIONS + OPTION_EXCLUDE].help =
+		"before any --in or --out: what matches is scratch, and may be dropped";
+	for (const struct command_option *option = out_command.options; option->name; option++) {
+		if (count == MOST_OPTIONS)
+			abort();
+		options[count] = *option;
+		if (strcmp(option->name, "async") == 0)
+			options[count].help = "go on to the next pair while this one runs";
+		if (strcmp(option->name, "manifest") == 0)
+			options[count].help = "straight after --in or --out: take 'SOURCE TARGET' lines from FILE";
+		if (strcmp(option->name, "dry-run") == 0)
+			options[count].help = "refused, since the results would be lost";
+		count++;
+	}
+}
+
+static char *expand(const char *path)
+{
+	return pattern_expand(path, 0, batch_job_id());
+}
+
+static void add_option(struct word_list *list, const char *name, const char *value)
+{
+	char *word = xasprintf("--%s%s%s", name, value ? "=" : "", value ? value : "");
+
+	word_add(list, word);
+	free(word);
+}
+
+static int take_operand(const char *word)
+{
+	struct run_pair *pair = plan.nr_pairs ? &plan.pairs[plan.nr_pairs - 1] : NULL;
+	char *path;
+
+	if (!pair)
+		return usage_error("'%s' follows no --in or --out; put the command after '--'", word);
+	if (!*word)
+		return usage_error("a path is empty; is a variable not set?");
+	path = expand(word);
+	if (pair->manifest && !*pair->manifest) {
+		free(pair->manifest);
+		pair->manifest = path;
+		return 0;
+	}
+	word_add(&pair->paths, path);
+	free(path);
+	return 0;
+}
+
+static int take_pair(enum direction direction, const char *word)
+{
+	const char *after = strncmp(word, "--manifest", strlen("--manifest")) ? NULL : word + strlen("--manifest");
+
+	plan.pairs = xrealloc(plan.pairs, (plan.nr_pairs + 1) * sizeof(*plan.pairs));
+	plan.pairs[plan.nr_pairs++] = (struct run_pair){ .direction = direction };
+	if (after && (!*after || *after == '=')) {
+		plan.pairs[plan.nr_pairs - 1].manifest = expand(*after ? after + 1 : "");
+		return 0;
+	}
+	if (strncmp(word, "--", 2) == 0)
+		return usage_error("--%s needs a source and a target before '%s'",
+				   direction == DIRECTION_IN ? "in" : "out", word);
+	return take_operand(word);
+}
+
+/* The command's own reader keeps state, so a child asks it. */
+static int check_value(size_t index, const char *value)
+{
+	pid_t pid = fork();
+	int status;
+
+	if (pid == 0)
+		_exit(out_command.take_option(index, value));
+	if (pid < 0 || waitpid(pid, &status, 0) < 0) {
+		failure("cannot start a process: %s", strerror(errno));
+		return EXIT_RUN_FAILED;
+	}
+	return status ? EXIT_USAGE : 0;
+}
+
+static int take_pair_option(size_t index, const char *value)
+{
+	struct run_pair *pair = plan.nr_pairs ? &plan.pairs[plan.nr_pairs - 1] : NULL;
+	const char *name = out_command.options[index].name;
+
+	if (!pair)
+		return usage_error("--%s applies to the --in or --out before it, and there is none", name);
+	if (strcmp(name, "dry-run") == 0)
+		return usage_error("with --dry-run the command would lack its input or lose its results; use it with "
+				   "'stagectl in' or 'out'");
+	if (strcmp(name, "manifest") == 0)
+		return usage_error("a manifest takes the place of SRC and DST: write --in --manifest FILE, or --out "
+				   "--manifest FILE");
+	if (pair->direction == DIRECTION_IN && strcmp(name, "remove") == 0)
+		return usage_error("--remove goes after --out; a stage-in never removes its source");
+	if (pair->direction == DIRECTION_OUT && (strcmp(name, "place") == 0 || strcmp(name, "replicate") == 0))
+		return usage_error("--%s goes after --in; a stage-out runs where the data lies", name);
+	pair->into |= strcmp(name, "into") == 0;
+	pair->overwrite |= strcmp(name, "overwrite") == 0;
+	pair->json |= strcmp(name, "json") == 0;
+	if (strcmp(name, "async") == 0)
+		pair->async = true;
+	else
+		add_option(&pair->options, name, value);
+	return value ? check_value(index, value) : 0;
+}
+
+/* [DAYS-]H:MM:SS, as schedulers write it. Their shorter forms mean different things to each. */
+static bool parse_clock(const char *text, int64_t *ns)
+{
+	static const struct {
+		char end;
+		int64_t seconds, most;
+	} parts[] = { { '-', 86400, 10000 }, { ':', 3600, 100000 }, { ':', 60, 59 }, { '\0', 1, 59 } };
+
+	*ns = 0;
+	for (size_t i = strchr(text, '-') ? 0 : 1; i < ARRAY_SIZE(parts); i++) {
+		char *end;
+		const long long number = strtoll(text, &end, 10);
+
+		if (*text < '0' || *text > '9' || *end != parts[i].end || number > parts[i].most)
+			return false;
+		*ns += number * parts[i].seconds * NS_PER_S;
+		text = end + 1;
+	}
+	return true;
+}
+
+static int take_time(size_t index, const char *value, int64_t *ns)
+{
+	if ((parse_time(value, ns) != 0 && !parse_clock(value, ns)) || (index == OPT_TIME_LIMIT && *ns == 0))
+		return usage_error("bad --%s '%s': give a time such as 90s, 10m, 1.5h or 1:30:00", options[index].name,
+				   value);
+	return 0;
+}
+
+static int take_signal(const char *value)
+{
+	static const struct {
+		const char *name;
+		int number;
+	} names[] = { { "HUP", SIGHUP },   { "INT", SIGINT },	 { "QUIT", SIGQUIT }, { "ABRT", SIGABRT },
+		      { "KILL", SIGKILL }, { "USR1", SIGUSR1 },	 { "USR2", SIGUSR2 }, { "ALRM", SIGALRM },
+		      { "TERM", SIGTERM }, { "CONT", SIGCONT },	 { "TSTP", SIGTSTP }, { "URG", SIGURG },
+		      { "XCPU", SIGXCPU }, { "WINCH", SIGWINCH } };
+	const char *name = strncasecmp(value, "SIG", 3) == 0 ? value + 3 : value;
+	uint64_t number = 0;
+
+	for (size_t i = 0; i < ARRAY_SIZE(names); i++)
+		if (strcasecmp(name, names[i].name) == 0)
+			number = (uint64_t)names[i].number;
+	if (!number && (parse_count(value, (uint64_t)SIGRTMAX, &number) != 0 || !number))
+		return usage_error("bad --signal '%s': give a name such as TERM or USR1, or a number", value);
+	plan.signal = (int)number;
+	return 0;
+}
+
+static int take_path(size_t index, const char *value, char **path)
+{
+	free(*path);
+	*path = expand(value);
+	return *value ? 0 : usage_error("--%s is empty; is a variable not set?", options[index].name);
+}
+
+/* Both `up` and the transfers have --exclude: after a pair it is that pair's, and before any it is up's. */
+static size_t option_meant(size_t index)
+{
+	const size_t first = plan.nr_pairs ? FIRST_PAIR_OPTION : NR_OWN_OPTIONS;
+
+	for (size_t i = first; options[i].name; i++)
+		if (strcmp(options[i].name, options[index].name) == 0)
+			return i;
+	return index;
+}
+
+static int take_option(size_t index, const char *value)
+{
+	struct reason why;
+
+	index = option_meant(index);
+	switch (index) {
+	case OPT_IN:
+		return take_pair(DIRECTION_IN, value);
+	case OPT_OUT:
+		return take_pair(DIRECTION_OUT, value);
+	case OPT_DISCARD:
+		plan.discard = true;
+		return 0;
+	case OPT_CHDIR:
+		return take_path(index, value, &plan.directory);
+	case OPT_REPORT:
+		return take_path(index, value, &plan.report);
+	case OPT_TIME_LIMIT:
+		return take_time(index, value, &plan.time_limit_ns);
+	case OPT_RESERVE:
+		return take_time(index, value, &plan.reserve_ns);
+	case OPT_GRACE:
+		return take_time(index, value, &plan.grace_ns);
+	case OPT_SIGNAL:
+		return take_signal(value);
+	default:
+		break;
+	}
+	if (index >= FIRST_PAIR_OPTION)
+		return take_pair_option(index - FIRST_PAIR_OPTION, value);
+	if (option_set(&job_options, (enum job_option)(index - NR_OWN_OPTIONS), value, &why) != 0)
+		return usage_error("%s", why.text);
+	add_option(&plan.up_options, options[index].name, value);
+	return 0;
+}
+
+/* The stage-out itself would refuse these only after the command. */
+static int check_patterns(const struct run_pair *pair)
+{
+	struct reason why;
+
+	for (size_t i = 0; i < pair->options.count; i++) {
+		const char *word = pair->options.words[i], *value = strchr(word, '=');
+		const bool is_pattern = !strncmp(word, "--include=", strlen("--include=")) ||
+					!strncmp(word, "--exclude=", strlen("--exclude="));
+
+		if (is_pattern && habits_check_pattern(value + 1, plan.mount, &why))
+			return usage_error("%s", why.text);
+	}
+	return 0;
+}
+
+static int check_pair(const struct run_pair *pair)
+{
+	if (!pair->manifest && pair->paths.count < 2)
+		return usage_error("--%s %s needs a target after it", pair->direction == DIRECTION_IN ? "in" : "out",
+				   pair->paths.words[0]);
+	if (pair->manifest && (!*pair->manifest || strcmp(pair->manifest, "-") == 0))
+		return usage_error("--manifest needs a file; standard input is the command's");
+	if (pair->manifest && (pair->paths.count || pair->into))
+		return usage_error("--manifest names the sources and targets: give no others, and no --into");
+	return 0;
+}
+
+static int run_run(int argc, char **argv)
+{
+	struct reason why;
+	char *mount;
+	int err;
+
+	if (argc == 0)
+		return usage_error("the command is missing; put it after '--'");
+	if (options_check(&job_options, &why) != 0)
+		return usage_error("%s", why.text);
+	for (size_t i = 0; i < plan.nr_pairs; i++)
+		if (check_pair(&plan.pairs[i]))
+			return EXIT_USAGE;
+	if (plan.time_limit_ns != NOT_GIVEN && plan.reserve_ns >= plan.time_limit_ns)
+		return usage_error("--reserve leaves nothing of --time-limit for the command");
+	plan.command = argv;
+	plan.backed = job_options.text[OPTION_BACKING] != NULL;
+	plan.resume = job_options.text[OPTION_RESUME] != NULL;
+	mount = expand(job_options.text[OPTION_MOUNT]);
+	err = path_absolute(mount, &plan.mount);
+	if (err)
+		failure("cannot use --mount %.200s: %s", mount, strerror(-err));
+	free(mount);
+	for (size_t i = 0; !err && i < plan.nr_pairs; i++)
+		if (check_patterns(&plan.pairs[i]))
+			return EXIT_USAGE;
+	return err ? EXIT_RUN_FAILED : run_job(&plan);
+}
+
+const struct command run_job_command = {
+	.name = "run",
+	.operands = "--mount DIR [OPTION]... [--in SRC DST]... [--out SRC DST]... -- COMMAND...",
+	.summary = "Mount, stage in, run a command, stage out and unmount.",
+	.details = "It takes the options of 'up', and those of 'in' and 'out', which apply to the pair before them.\n"
+		   "Each --out target is tried before the command starts. The command finds the mount in\n"
+		   "$STAGEFS_MOUNT. On SIGTERM, SIGINT, SIGHUP, SIGUSR1 or SIGUSR2, or when only the reserve is left,\n"
+		   "its ranks get --signal. If it failed or was stopped, the stage-out has --backup.\n"
+		   "What no --out took is saved in stagefs-unsaved-XXXXXXXX, beside the first target.\n"
+		   "The exit status is 125 if up, in, out or down failed, and else the command's (128 + N for a\n"
+		   "signal). In a batch script, put 'exec' before it, so that scancel does not end the shell first.\n",
+	.examples = "  exec stagectl run --mount /tmp/bb --in \"$SCRATCH/case\" /tmp/bb --chdir /tmp/bb \\\n"
+		    "      --out /tmp/bb \"$SCRATCH/case\" -- srun ./sim\n"
+		    "  stagectl run --mount /tmp/bb --out /tmp/bb/ckpt /lustre/ckpt --atomic \\\n"
+		    "      --time-limit 12h --reserve 15m --signal USR1 -- mpiexec ./sim /tmp/bb/ckpt\n",
+	.options = options,
+	.fill_options = borrow_options,
+	.take_option = take_option,
+	.take_operand = take_operand,
+	.run = run_run,
+};
