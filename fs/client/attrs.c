@@ -199,7 +199,7 @@ static int change_xattr(struct xattr_req req, const char *name, const void *valu
 	memcpy(payload, name, req.name_len + 1);
 	if (size)
 		memcpy(payload + req.name_len, value, size);
-	err = room_call(ino_home(req.ino), OP_SETXATTR, &call);
+	err = reclaim_call(ino_home(req.ino), OP_SETXATTR, &call);
 	cache_drop_attr(req.ino);
 	free(payload);
 	return err;

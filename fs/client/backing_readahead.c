@@ -55,7 +55,7 @@ static void load_ahead(void *arg)
 
 static uint64_t window_chunks(void)
 {
-	return MIN(room_total_bytes() / CHUNK_BYTES / WINDOW_SHARE, MAX_WINDOW_CHUNKS);
+	return MIN(reclaim_total_bytes() / CHUNK_BYTES / WINDOW_SHARE, MAX_WINDOW_CHUNKS);
 }
 
 static uint64_t step_chunks(uint64_t window)
@@ -87,9 +87,9 @@ static bool is_all_in_stores(const struct open_file *file, uint64_t first, uint6
 	return first >= end;
 }
 
-void lookahead_follow(struct handle *handle, uint64_t offset, uint64_t len)
+void backing_readahead_follow(struct handle *handle, uint64_t offset, uint64_t len)
 {
-	struct lookahead *ahead = &handle->lookahead;
+	struct backing_readahead *ahead = &handle->backing_readahead;
 	const uint64_t chunk = offset / CHUNK_BYTES, next = chunks_for(offset + len);
 	uint64_t window, step;
 
@@ -97,7 +97,7 @@ void lookahead_follow(struct handle *handle, uint64_t offset, uint64_t len)
 		return;
 	/* Under a grant, a process reads what has been loaded without a word to us. */
 	if (offset != ahead->next_offset && (offset < ahead->next_offset || !ahead->end || chunk > ahead->end))
-		*ahead = (struct lookahead){ .next_offset = offset + len, .run_first = chunk };
+		*ahead = (struct backing_readahead){ .next_offset = offset + len, .run_first = chunk };
 	else
 		ahead->next_offset = offset + len;
 	if (offset + len < ahead->run_first * CHUNK_BYTES + MIN_RUN_BYTES ||
@@ -130,7 +130,7 @@ int vfs_load(struct handle *handle, uint64_t offset, uint64_t len)
 	if (err || offset >= found.attr.size)
 		return MIN(err, 0);
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++)
-		recency_read(handle->file->ino, disk, offset, MIN(len, found.attr.size - offset));
+		lru_read(handle->file->ino, disk, offset, MIN(len, found.attr.size - offset));
 	all.end = chunks_for(offset + MIN(len, found.attr.size - offset));
 	return fiber_each((all.end - all.first + step - 1) / step, LOAD_WIDTH, load_step, &all);
 }

@@ -7,12 +7,12 @@
 struct handle;
 
 /* Part of a handle. Zeroed, it is ready for use. */
-struct lookahead {
+struct backing_readahead {
 	uint64_t next_offset;
 	uint64_t run_first, end; /* chunks: where the unbroken run of reads began, and how far loads were started */
 };
 
 /* Call it before each read that a process makes through the mount. Does not wait. */
-void lookahead_follow(struct handle *handle, uint64_t offset, uint64_t len);
+void backing_readahead_follow(struct handle *handle, uint64_t offset, uint64_t len);
 
 #endif

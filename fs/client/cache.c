@@ -125,7 +125,7 @@ void cache_drop_attr(uint64_t ino)
 {
 	note_change(ino, 0);
 	destroy(find(ino, 0));
-	copy_end_loans(ino);
+	replica_end_loans(ino);
 }
 
 void cache_touch_dir(uint64_t dir, int64_t time_ns)

@@ -33,9 +33,9 @@ static bool look_at(pid_t thread, const char *name, char *text, size_t size)
 {
 	bool shown;
 
-	loop_leave(LEAVE_BRIEF);
+	blocking_begin(BLOCKING_BRIEF);
 	shown = proc_read(thread, name, text, size);
-	loop_enter();
+	blocking_end();
 	return shown;
 }
 
@@ -47,9 +47,9 @@ static struct system_call find_call(pid_t thread, int64_t patience_ns)
 	char text[256], *at;
 
 	while (look_at(thread, "syscall", text, sizeof(text)) && text[0] == 'r' && awake_ns() < deadline_ns) {
-		loop_leave(LEAVE_BRIEF);
+		blocking_begin(BLOCKING_BRIEF);
 		sched_yield();
-		loop_enter();
+		blocking_end();
 	}
 	if (!isdigit((unsigned char)text[0]))
 		return call;

@@ -19,27 +19,27 @@
 
 struct slot {
 	struct piece piece;
-	struct part *part; /* locked, with room reserved; or NULL if the file is left to vfs_write() */
+	struct object *object; /* locked, with room reserved; or NULL if the file is left to vfs_write() */
 	uint64_t reserved_bytes, used_bytes;
 	int fd;
 };
 
-static void take_part(const struct fill *fill, struct slot *slot)
+static void take_object(const struct fill *fill, struct slot *slot)
 {
-	const struct part_req *req = &slot->piece.req;
-	struct part *part;
+	const struct object_req *req = &slot->piece.req;
+	struct object *object;
 
 	if (slot->piece.node != job.self || req->len != fill->len || req->disk >= job.nr_disks)
 		return;
-	part = part_take(req->ino, req->disk);
+	object = object_take(req->ino, req->disk);
 	slot->reserved_bytes = roundup(fill->len, disk_block_bytes());
-	if (part->fd >= 0 || part->doubted || part->refs > 1 || req->generation < part->generation ||
+	if (object->fd >= 0 || object->doubted || object->refs > 1 || req->generation < object->generation ||
 	    !disk_reserve(req->disk, slot->reserved_bytes)) {
-		part_put(part);
+		object_put(object);
 		return;
 	}
-	part_lock(part);
-	slot->part = part;
+	object_lock(object);
+	slot->object = object;
 }
 
 /* Without the node lock. */
@@ -54,19 +54,19 @@ static void write_file(struct fill *fill, struct slot *slot)
 	slot->used_bytes = fstat(slot->fd, &file) ? 0 : (uint64_t)file.st_blocks * S_BLKSIZE;
 }
 
-static void put_part(const struct slot *slot)
+static void put_object(const struct slot *slot)
 {
-	struct part *part = slot->part;
+	struct object *object = slot->object;
 
 	if (slot->fd >= 0) {
-		part->fd = slot->fd;
-		part->used_bytes = slot->used_bytes;
-		disk_count_new_file(part->disk, part->ino, slot->used_bytes);
-		recency_wrote(part->ino, part->disk, 0, slot->piece.req.len);
+		object->fd = slot->fd;
+		object->used_bytes = slot->used_bytes;
+		disk_count_new_file(object->disk, object->ino, slot->used_bytes);
+		lru_wrote(object->ino, object->disk, 0, slot->piece.req.len);
 	}
-	disk_unreserve(part->disk, slot->reserved_bytes);
-	part_unlock(part);
-	part_put(part);
+	disk_unreserve(object->disk, slot->reserved_bytes);
+	object_unlock(object);
+	object_put(object);
 }
 
 static void fill_group(struct fill *fills, size_t count)
@@ -79,19 +79,19 @@ static void fill_group(struct fill *fills, size_t count)
 		if (!fills[i].len || locate_for_writing(fills[i].handle->file, 0, fills[i].len, &slots[i].piece))
 			slots[i].piece.node = NO_NODE;
 	for (size_t i = 0; i < count; i++)
-		take_part(&fills[i], &slots[i]);
+		take_object(&fills[i], &slots[i]);
 
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	pthread_mutex_lock(&one_at_a_time);
 	for (size_t i = 0; i < count; i++)
-		if (slots[i].part)
+		if (slots[i].object)
 			write_file(&fills[i], &slots[i]);
 	pthread_mutex_unlock(&one_at_a_time);
-	loop_enter();
+	blocking_end();
 
 	for (size_t i = 0; i < count; i++)
-		if (slots[i].part)
-			put_part(&slots[i]);
+		if (slots[i].object)
+			put_object(&slots[i]);
 	for (size_t i = 0; i < count; i++) {
 		fills[i].done = fills[i].done && !open_file_wrote(fills[i].handle->file, 0, fills[i].len, false) &&
 				!growth_wrote(fills[i].handle->file,

@@ -1,5 +1,5 @@
 /*
- * Home knows nothing of grants. The part does, and says so when home would cut or move its chunks.
+ * Home knows nothing of grants. The object does, and says so when home would cut or move its chunks.
  *
  * A granted write passes no check of space, and a granted chunk cannot spill. So where room is short or a capacity is
  * set, a write grant's blocks are allocated first, and the last few chunks of room are left to the daemon.
@@ -34,16 +34,16 @@
 #define RUN_PER_EXTRA_CHUNK 3
 #define FOLLOWED_CHUNKS 4
 
-struct granted_part {
-	struct part *part; /* held */
+struct granted_object {
+	struct object *object; /* held */
 	bool written, allocated;
-	uint64_t held_bytes; /* see room_hold() */
+	uint64_t held_bytes; /* see reclaim_hold() */
 	int64_t seen_ns;     /* the store file's modification time when we last looked */
 };
 
 struct grants {
 	unsigned int nr_handles;
-	struct granted_part disks[JOB_MAX_DISKS];
+	struct granted_object disks[JOB_MAX_DISKS];
 };
 
 static _Atomic uint32_t *epochs;
@@ -118,10 +118,10 @@ void grant_revoke(uint64_t ino)
 void grant_notice_writes(struct open_file *file)
 {
 	for (uint32_t disk = 0; file->grants && file->is_writer && disk < job.nr_disks; disk++) {
-		struct granted_part *granted = &file->grants->disks[disk];
-		struct part_rep now;
+		struct granted_object *granted = &file->grants->disks[disk];
+		struct object_rep now;
 
-		if (!granted->written || part_stat(granted->part, &now) || now.written_ns == granted->seen_ns)
+		if (!granted->written || object_stat(granted->object, &now) || now.written_ns == granted->seen_ns)
 			continue;
 		granted->seen_ns = now.written_ns;
 		file->written_ns = MAX(file->written_ns + 1, filetime_of_write(now.written_ns));
@@ -133,9 +133,9 @@ uint64_t grant_written_length(const struct open_file *file)
 	uint64_t length = 0;
 
 	for (uint32_t disk = 0; file->grants && disk < job.nr_disks; disk++) {
-		struct part_rep now;
+		struct object_rep now;
 
-		if (file->grants->disks[disk].written && !part_stat(file->grants->disks[disk].part, &now))
+		if (file->grants->disks[disk].written && !object_stat(file->grants->disks[disk].object, &now))
 			length = MAX(length, now.length);
 	}
 	return length;
@@ -148,18 +148,18 @@ void grant_flush(const struct handle *handle)
 }
 
 /* Gives back the blocks that were allocated beyond what was written. */
-static void trim(struct part *part)
+static void trim(struct object *object)
 {
-	struct part_rep now;
+	struct object_rep now;
 
-	part_lock(part);
-	if (!part_stat(part, &now) && !part->granted.count) {
-		tamper_begin_change(part);
-		if (!ftruncate(part->fd, (off_t)now.length))
-			part_changed(part);
-		tamper_end_change(part, 0);
+	object_lock(object);
+	if (!object_stat(object, &now) && !object->granted.count) {
+		tamper_begin_change(object);
+		if (!ftruncate(object->fd, (off_t)now.length))
+			object_changed(object);
+		tamper_end_change(object, 0);
 	}
-	part_unlock(part);
+	object_unlock(object);
 }
 
 void grant_end(struct handle *handle)
@@ -171,15 +171,15 @@ void grant_end(struct handle *handle)
 	grant_notice_writes(handle->file);
 	handle->file->grants = NULL;
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++)
-		if (grants->disks[disk].part)
-			spans_clear(&grants->disks[disk].part->granted);
+		if (grants->disks[disk].object)
+			spans_clear(&grants->disks[disk].object->granted);
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
-		if (!grants->disks[disk].part)
+		if (!grants->disks[disk].object)
 			continue;
-		room_hold(&grants->disks[disk].held_bytes, 0);
+		reclaim_hold(&grants->disks[disk].held_bytes, 0);
 		if (grants->disks[disk].allocated)
-			trim(grants->disks[disk].part);
-		part_unhold(grants->disks[disk].part);
+			trim(grants->disks[disk].object);
+		object_unhold(grants->disks[disk].object);
 	}
 	free(grants);
 }
@@ -190,53 +190,53 @@ static bool is_short_of_room(uint32_t disk)
 }
 
 /* Returns the record of the handle's file on that disk, or NULL. */
-static struct granted_part *hold(struct handle *handle, uint32_t disk)
+static struct granted_object *hold(struct handle *handle, uint32_t disk)
 {
 	struct open_file *file = handle->file;
-	struct part *part;
+	struct object *object;
 
 	if (!file->grants)
 		file->grants = xcalloc(1, sizeof(*file->grants));
 	file->grants->nr_handles += !handle->granted;
 	handle->granted = true;
-	if (!file->grants->disks[disk].part) {
-		if (part_lend(file->ino, disk, &part))
+	if (!file->grants->disks[disk].object) {
+		if (object_lend(file->ino, disk, &object))
 			return NULL;
-		if (file->grants->disks[disk].part)
-			part_unhold(part);
+		if (file->grants->disks[disk].object)
+			object_unhold(object);
 		else
-			file->grants->disks[disk].part = part;
+			file->grants->disks[disk].object = object;
 	}
 	return &file->grants->disks[disk];
 }
 
-static bool may_hold(const struct granted_part *granted, uint64_t more_bytes)
+static bool may_hold(const struct granted_object *granted, uint64_t more_bytes)
 {
-	return room_may_hold(granted->held_bytes, granted->part->used_bytes + more_bytes);
+	return reclaim_may_hold(granted->held_bytes, granted->object->used_bytes + more_bytes);
 }
 
 /* Records that `piece`, which is this node's, is granted, unless its generation has ended. */
-static bool give(struct granted_part *granted, const struct piece *piece, struct grant *grant)
+static bool give(struct granted_object *granted, const struct piece *piece, struct grant *grant)
 {
-	struct part *part = granted->part;
-	struct part_rep now = { .length = FILE_MAX_BYTES };
+	struct object *object = granted->object;
+	struct object_rep now = { .length = FILE_MAX_BYTES };
 
-	if (part_check(part) || !disk_path(part->disk, part->ino, grant->store.path, GRANT_PATH_BYTES) ||
-	    !identify(part->fd, &grant->store) || part_share(part, piece->req.generation))
+	if (object_check(object) || !disk_path(object->disk, object->ino, grant->store.path, GRANT_PATH_BYTES) ||
+	    !identify(object->fd, &grant->store) || object_share(object, piece->req.generation))
 		return false;
-	part_unshare(part);
-	room_hold(&granted->held_bytes, part->used_bytes);
+	object_unshare(object);
+	reclaim_hold(&granted->held_bytes, object->used_bytes);
 	if (grant->write)
-		recency_wrote(part->ino, part->disk, grant->offset, piece->req.offset + piece->req.len - grant->offset);
+		lru_wrote(object->ino, object->disk, grant->offset, piece->req.offset + piece->req.len - grant->offset);
 	else
-		recency_read(part->ino, part->disk, piece->req.offset, piece->req.len);
+		lru_read(object->ino, object->disk, piece->req.offset, piece->req.len);
 	grant->answer = GRANT_GIVEN;
-	grant->store_bytes = tamper_least_length(part);
+	grant->store_bytes = tamper_least_length(object);
 	grant->first = piece->req.offset;
 	grant->end = piece->req.offset + piece->req.len;
-	spans_add(&part->granted, (struct span){ grant->first / CHUNK_BYTES, chunks_for(grant->end) });
-	if (grant->write || !part_stat(part, &now))
-		counters_granted(part->ino, grant->write,
+	spans_add(&object->granted, (struct span){ grant->first / CHUNK_BYTES, chunks_for(grant->end) });
+	if (grant->write || !object_stat(object, &now))
+		counters_granted(object->ino, grant->write,
 				 MAX(MIN(grant->end, now.length), grant->offset) - grant->offset);
 	return true;
 }
@@ -256,8 +256,8 @@ static bool lend(uint64_t ino, struct grant *grant)
 {
 	uint64_t bytes;
 
-	copy_renew(ino);
-	bytes = copy_lend(ino, grant);
+	replica_renew(ino);
+	bytes = replica_lend(ino, grant);
 	if (bytes) {
 		grant->answer = GRANT_LENT;
 		counters_granted(ino, false, bytes);
@@ -269,7 +269,7 @@ static void grant_reading(struct handle *handle, struct grant *grant)
 {
 	struct open_file *file = handle->file;
 	uint64_t chunk = grant->offset / CHUNK_BYTES;
-	struct granted_part *granted;
+	struct granted_object *granted;
 	struct extent extent;
 	struct piece piece;
 
@@ -308,25 +308,25 @@ static uint64_t plan_end(struct handle *handle, uint64_t first, uint64_t end, co
 	return handle->run_end;
 }
 
-static bool allocate(struct open_file *file, struct granted_part *granted, struct piece *piece)
+static bool allocate(struct open_file *file, struct granted_object *granted, struct piece *piece)
 {
 	if (!may_hold(granted, piece->req.len))
 		return false;
-	room_make(piece->req.disk, 2 * piece->req.len + DAEMONS_BYTES);
-	if (!copies_make_room(piece->req.disk, 2 * piece->req.len + DAEMONS_BYTES))
+	reclaim_make(piece->req.disk, 2 * piece->req.len + DAEMONS_BYTES);
+	if (!replicas_make_room(piece->req.disk, 2 * piece->req.len + DAEMONS_BYTES))
 		return false;
 	granted->allocated = true;
-	piece->req.action = PART_RESERVE;
-	return !piece_call(file, piece, OP_PART, &(struct rpc){ 0 });
+	piece->req.action = OBJECT_RESERVE;
+	return !piece_call(file, piece, OP_OBJECT, &(struct rpc){ 0 });
 }
 
 static void grant_writing(struct handle *handle, struct grant *grant)
 {
 	struct open_file *file = handle->file;
 	uint64_t chunk = grant->offset / CHUNK_BYTES, end;
-	struct granted_part *granted;
+	struct granted_object *granted;
 	struct extent extent;
-	struct part_rep now;
+	struct object_rep now;
 	struct piece piece;
 	bool short_of_room;
 
@@ -350,7 +350,7 @@ static void grant_writing(struct handle *handle, struct grant *grant)
 		map_forget(&file->map);
 		return;
 	}
-	if (!granted->written && !part_stat(granted->part, &now))
+	if (!granted->written && !object_stat(granted->object, &now))
 		granted->seen_ns = now.written_ns;
 	granted->written = true;
 	grant->known_bytes = growth_known_everywhere(file);
@@ -391,11 +391,11 @@ void vfs_grant(struct handle *handle, struct grant *grant)
 	if (grant->write) {
 		grant_writing(handle, grant);
 	} else {
-		copies_note_read(handle, grant->offset + grant->len);
+		replicas_note_read(handle, grant->offset + grant->len);
 		grant_reading(handle, grant);
 	}
 	/* A reader that prefetching follows must show itself now and then. */
-	if (copies_follower && !grant->write)
+	if (replicas_follower && !grant->write)
 		grant->end = MIN(grant->end, (chunk + FOLLOWED_CHUNKS) * CHUNK_BYTES);
 	end_with_session(handle->file, grant);
 }
@@ -405,10 +405,10 @@ static int note_shortened(const struct grants *grants, uint64_t store_ino)
 	struct grant_file store;
 
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
-		struct part *part = grants->disks[disk].part;
+		struct object *object = grants->disks[disk].object;
 
-		if (part && identify(part->fd, &store) && store.ino == store_ino)
-			tamper_found_short(part);
+		if (object && identify(object->fd, &store) && store.ino == store_ino)
+			tamper_found_short(object);
 	}
 	return 0;
 }

@@ -83,13 +83,13 @@ static int send_note(uint64_t ino, enum op op)
 
 static int tell_open(struct open_file *file, bool writable, enum pin wanted, bool by_kernel)
 {
-	struct copy *copy = copy_find(file->ino);
+	struct replica *copy = replica_find(file->ino);
 	const struct open_req req = {
 		.ino = file->ino,
 		.pin = wanted,
 		.by_kernel = by_kernel && !file->growth.nr_kernel_handles,
 		.writable = writable,
-		.has_copy = copy && copy_check(copy),
+		.has_replica = copy && replica_check(copy),
 	};
 	struct open_rep rep;
 	int err;
@@ -117,17 +117,17 @@ int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted
 		err = vfs_setattr(origin, ino, &(struct attr_change){ .what = SET_SIZE }, &emptied);
 	/* The kernel puts every open of a file in passthrough, if one is. */
 	if (!err)
-		err = part_check_all(ino);
+		err = object_check_all(ino);
 	if (err)
 		return err;
 	file = open_file_get(ino);
 	growth_learn(file, emptied.attr.generation, 0);
-	gate_lock(&file->gate);
+	mutex_lock(&file->mutex);
 	/* Write-back is finishing a copy, and may have to open the file for that. */
 	while ((err = tell_open(file, writable, wanted, origin == FROM_KERNEL)) == -EINPROGRESS) {
-		gate_unlock(&file->gate);
+		mutex_unlock(&file->mutex);
 		fiber_sleep(HELD_PAUSE_NS);
-		gate_lock(&file->gate);
+		mutex_lock(&file->mutex);
 	}
 	if (!err) {
 		if (origin == FROM_KERNEL)
@@ -141,7 +141,7 @@ int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted
 		**result = (struct handle){ .file = file, .id = ++last_handle_id, .writable = writable };
 		(*result)->from_kernel = origin == FROM_KERNEL;
 	}
-	gate_unlock(&file->gate);
+	mutex_unlock(&file->mutex);
 	if (err)
 		open_file_put(file);
 	return err;
@@ -165,15 +165,15 @@ enum pin vfs_pin(const struct handle *handle)
 	return handle->file->pin;
 }
 
-int vfs_hold_pinned(const struct handle *handle, struct part **part)
+int vfs_hold_pinned(const struct handle *handle, struct object **object)
 {
 	int err;
 
-	recency_read(handle->file->ino, handle->file->pin_disk, 0, FILE_MAX_BYTES);
-	err = part_lend(handle->file->ino, handle->file->pin_disk, part);
+	lru_read(handle->file->ino, handle->file->pin_disk, 0, FILE_MAX_BYTES);
+	err = object_lend(handle->file->ino, handle->file->pin_disk, object);
 	/* A merge that began before the pin counts on being the only writer. */
-	if (!err && !part_share(*part, UINT32_MAX))
-		part_unshare(*part);
+	if (!err && !object_share(*object, UINT32_MAX))
+		object_unshare(*object);
 	return err;
 }
 
@@ -220,20 +220,20 @@ int vfs_close(struct handle *handle)
 	struct open_file *file = handle->file;
 	int unlocked = vfs_end_locks(handle), err = 0;
 
-	stream_end(handle);
+	readahead_end(handle);
 	grant_end(handle);
 	mapping_end(handle);
 	/* Changes that come after this are no longer the writer's. */
 	if (handle->writable)
-		part_check_all(file->ino);
-	gate_lock(&file->gate);
+		object_check_all(file->ino);
+	mutex_lock(&file->mutex);
 	if (handle->from_kernel)
 		growth_closed(file);
 	file->nr_handles--;
 	file->nr_writable -= handle->writable;
 	if (!file->nr_handles || (handle->writable && !file->nr_writable))
 		err = tell_close(file);
-	gate_unlock(&file->gate);
+	mutex_unlock(&file->mutex);
 	open_file_put(file);
 	free(handle);
 	return err ? err : unlocked;
@@ -342,7 +342,7 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner)
 	if (!err)
 		err = vfs_check(handle);
 	if (!err)
-		err = part_check_all(handle->file->ino);
+		err = object_check_all(handle->file->ino);
 	if (!list_empty(&handle->file->locking))
 		unlocked = vfs_lock(handle, unlock, NULL);
 	return err ? err : unlocked;

@@ -13,7 +13,7 @@ struct open_file {
 	struct table_link by_ino;
 	uint64_t ino;
 	unsigned int refs;
-	struct gate gate; /* orders this node's opens, closes and claims, so that home sees them as we do */
+	struct mutex mutex; /* orders this node's opens, closes and claims, so that home sees them as we do */
 	unsigned int nr_handles, nr_writable;
 	struct list locking;	 /* handles through which a lock has been asked for */
 	struct list locks;	 /* that this node holds */
@@ -22,12 +22,12 @@ struct open_file {
 	enum pin pin;
 	uint32_t pin_disk;
 	bool is_marked_locked, must_revoke, is_revoked; /* see revoke.h; the last, if no open has come since */
-	struct rounds revocations;
+	struct group_commit revocations;
 	struct grants *grants; /* while a handle has any */
 	bool is_writer, may_be_setid;
 	struct map map;
 	struct growth growth;
-	struct gate appending; /* keeps the requests of an asynchronous append in order */
+	struct mutex appending; /* keeps the requests of an asynchronous append in order */
 	struct append_call append;
 	unsigned int nr_unshared_writes; /* the kernel's that are under way, and began while growth was not reported */
 	int64_t written_ns, noted_ns;	 /* our last write, and the last that home has heard of */
@@ -57,8 +57,8 @@ struct handle {
 	pid_t appending_thread;		    /* see NOTE_APPENDING */
 	uint64_t append_offset, append_end; /* where the kernel believes that its last append ended, and the truth */
 	uint64_t run_first, run_end;	    /* the chunks of its latest unbroken run of write grants */
-	struct lookahead lookahead;
-	struct stream *stream; /* its read-ahead */
+	struct backing_readahead backing_readahead;
+	struct readahead *readahead; /* its read-ahead */
 };
 
 void handle_serve(void);

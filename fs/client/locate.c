@@ -10,17 +10,17 @@
 /* A claim's reply has room for every chunk of it, and for those that a stripe adds. */
 #define EXTENTS_PER_REPLY (MAX_CLAIM_CHUNKS + 32)
 
-static void cut_piece(const struct open_file *file, uint64_t offset, uint64_t len, uint64_t end_chunk, uint32_t site,
+static void cut_piece(const struct open_file *file, uint64_t offset, uint64_t len, uint64_t end_chunk, uint32_t volume,
 		      struct piece *piece)
 {
-	piece->node = site == NO_SITE ? NO_NODE : site_is_backing(site) ? BACKING_NODE : site_node(site);
-	piece->edition = site_edition(site);
-	piece->req = (struct part_req){
+	piece->node = volume == NO_VOLUME ? NO_NODE : volume_is_backing(volume) ? BACKING_NODE : volume_node(volume);
+	piece->edition = volume_edition(volume);
+	piece->req = (struct object_req){
 		.ino = file->ino,
 		.offset = offset,
 		.len = MIN(len, end_chunk * CHUNK_BYTES - offset),
 		.generation = file->map.generation,
-		.disk = (uint16_t)site_disk(site),
+		.disk = (uint16_t)volume_disk(volume),
 	};
 }
 
@@ -40,14 +40,14 @@ int locate(struct open_file *file, uint64_t offset, uint64_t len, struct piece *
 			continue;
 		if (!call.out_len || extents[0].first > req.first)
 			extents[0] =
-				(struct extent){ 0, call.out_len ? extents[0].first : FILE_MAX_CHUNKS, NO_SITE, 0 };
+				(struct extent){ 0, call.out_len ? extents[0].first : FILE_MAX_CHUNKS, NO_VOLUME, 0 };
 		break;
 	}
-	cut_piece(file, offset, len, extents[0].end, extents[0].site, piece);
+	cut_piece(file, offset, len, extents[0].end, extents[0].volume, piece);
 	return 0;
 }
 
-/* With the file's gate held. Claims nothing if `len` is 0. -ENODATA: the first chunk must be loaded. */
+/* With the file's mutex held. Claims nothing if `len` is 0. -ENODATA: the first chunk must be loaded. */
 static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t disk)
 {
 	struct claim_req req = { .ino = file->ino, .disk = disk };
@@ -58,7 +58,7 @@ static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t
 
 	if (len) {
 		req.first = offset / CHUNK_BYTES;
-		req.end = MIN(chunks_for(offset + len), req.first + (disk == NO_SITE ? 1 : MAX_CLAIM_CHUNKS));
+		req.end = MIN(chunks_for(offset + len), req.first + (disk == NO_VOLUME ? 1 : MAX_CLAIM_CHUNKS));
 		req.ahead = map_plan_ahead(&file->map, req.first, req.end);
 	}
 	req.unused_chunks = map_give_back(&file->map);
@@ -71,7 +71,7 @@ static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t
 	if (rep.shared)
 		growth_share(file);
 	map_learn(&file->map, rep.generation, extents, call.out_len / sizeof(extents[0]), true);
-	return len && call.out_len && site_is_backing(extents[0].site) ? -ENODATA : 0;
+	return len && call.out_len && volume_is_backing(extents[0].volume) ? -ENODATA : 0;
 }
 
 int become_writer(struct open_file *file)
@@ -81,10 +81,10 @@ int become_writer(struct open_file *file)
 	if (file->is_writer)
 		return session_check(file);
 	do {
-		gate_lock(&file->gate);
+		mutex_lock(&file->mutex);
 		err = file->is_writer ? 0 : claim(file, 0, 0, 0);
-		gate_unlock(&file->gate);
-	} while (room_retry(ino_home(file->ino), err, &seen));
+		mutex_unlock(&file->mutex);
+	} while (reclaim_retry(ino_home(file->ino), err, &seen));
 	return err;
 }
 
@@ -102,21 +102,21 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 		int err = 0;
 
 		/* What was just removed here should make room here, rather than send new data away. */
-		if (disk == NO_SITE) {
+		if (disk == NO_VOLUME) {
 			space_reclaim_here();
-			room_make(NO_SITE, MIN(len, CHUNK_BYTES));
+			reclaim_make(NO_VOLUME, MIN(len, CHUNK_BYTES));
 			disk = disk_next(MIN(len, CHUNK_BYTES));
 		}
-		gate_lock(&file->gate);
+		mutex_lock(&file->mutex);
 		if (!file->is_writer || !map_find(&file->map, chunk, &extent))
 			err = claim(file, offset, len, disk);
-		gate_unlock(&file->gate);
+		mutex_unlock(&file->mutex);
 		if (err == -ENODATA)
 			err = load_for_writing(file->ino, offset);
-		if (err && !room_retry(ino_home(file->ino), err, &seen))
+		if (err && !reclaim_retry(ino_home(file->ino), err, &seen))
 			return err;
 	}
-	cut_piece(file, offset, len, extent.end, extent.site, piece);
+	cut_piece(file, offset, len, extent.end, extent.volume, piece);
 	map_use(&file->map, chunk, chunks_for(offset + piece->req.len));
 	return 0;
 }

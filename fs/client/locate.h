@@ -9,7 +9,7 @@
 
 /* The start of a range, as far as it has one owner. `node` is NO_NODE for a hole, or BACKING_NODE. */
 struct piece {
-	struct part_req req;
+	struct object_req req;
 	uint32_t node;
 	uint32_t edition; /* at BACKING_NODE */
 };

@@ -35,7 +35,7 @@ static int ask_for_entry(uint64_t dir, const char *name, struct lookup_rep *entr
 	if (cache_get_name(dir, name, entry))
 		return 0;
 	call.out_cap = found ? sizeof(attr) : 0;
-	err = room_call(entry_node(dir, entry_hash(name)), OP_LOOKUP, &call);
+	err = reclaim_call(entry_node(dir, entry_hash(name)), OP_LOOKUP, &call);
 	if (err)
 		return err;
 	cache_put_name(dir, name, entry, stamp);
@@ -146,7 +146,7 @@ static int list(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t
 	int count;
 
 	call.out = xmalloc(call.out_cap);
-	count = room_call(entry_node(dir, cookie), OP_LIST, &call);
+	count = reclaim_call(entry_node(dir, cookie), OP_LIST, &call);
 	if (count > 0)
 		count = unpack_listing(&call, stamp, entries, count);
 	free(call.out);

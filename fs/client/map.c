@@ -45,7 +45,7 @@ bool map_find(const struct map *map, uint64_t chunk, struct extent *extent)
 	return true;
 }
 
-/* Puts `with` in place of whatever is known of its range; with NO_SITE, nothing. */
+/* Puts `with` in place of whatever is known of its range; with NO_VOLUME, nothing. */
 static void replace(struct map *map, struct extent with)
 {
 	size_t from = search(map, with.first), to = from, count = 0;
@@ -54,11 +54,11 @@ static void replace(struct map *map, struct extent with)
 	while (to < map->count && map->extents[to].first < with.end)
 		to++;
 	if (from < to && map->extents[from].first < with.first)
-		pieces[count++] = (struct extent){ map->extents[from].first, with.first, map->extents[from].site, 0 };
-	if (with.site != NO_SITE)
+		pieces[count++] = (struct extent){ map->extents[from].first, with.first, map->extents[from].volume, 0 };
+	if (with.volume != NO_VOLUME)
 		pieces[count++] = with;
 	if (from < to && map->extents[to - 1].end > with.end)
-		pieces[count++] = (struct extent){ with.end, map->extents[to - 1].end, map->extents[to - 1].site, 0 };
+		pieces[count++] = (struct extent){ with.end, map->extents[to - 1].end, map->extents[to - 1].volume, 0 };
 	if (map->count + ARRAY_SIZE(pieces) > map->cap) {
 		map->cap = 2 * map->cap + ARRAY_SIZE(pieces);
 		map->extents = xrealloc(map->extents, map->cap * sizeof(with));
@@ -76,10 +76,10 @@ bool map_learn(struct map *map, uint32_t generation, const struct extent *extent
 		map_forget(map);
 	map->generation = generation;
 	for (size_t i = 0; i < count; i++) {
-		bool ours = claimed && site_node(extents[i].site) == job.self;
+		bool ours = claimed && volume_node(extents[i].volume) == job.self;
 
 		if (extents[i].first >= extents[i].end || (extents[i].tentative && !ours) ||
-		    site_is_backing(extents[i].site))
+		    volume_is_backing(extents[i].volume))
 			continue;
 		if (extents[i].tentative)
 			map->ahead = (struct give_back){ extents[i].first, extents[i].end };
@@ -99,7 +99,7 @@ struct give_back map_give_back(struct map *map)
 	struct give_back unused = map->ahead;
 
 	if (unused.first < unused.end)
-		replace(map, (struct extent){ .first = unused.first, .end = unused.end, .site = NO_SITE });
+		replace(map, (struct extent){ .first = unused.first, .end = unused.end, .volume = NO_VOLUME });
 	map->ahead = (struct give_back){ 0 };
 	return unused;
 }

@@ -29,10 +29,10 @@ void mapping_end(struct handle *handle)
 
 	if (!handle->mappable || --file->nr_mappable)
 		return;
-	gate_lock(&file->twins.gate);
+	mutex_lock(&file->twins.mutex);
 	if (!file->nr_mappable)
 		twins_clear(&file->twins);
-	gate_unlock(&file->twins.gate);
+	mutex_unlock(&file->twins.mutex);
 }
 
 /* Returns whether the kernel has dropped the pages, and those that were dirty are written. */
@@ -68,9 +68,9 @@ static void evict(void *arg)
 
 		file->refs++;
 		if (write_and_drop(file, offset, len)) {
-			gate_lock(&file->twins.gate);
+			mutex_lock(&file->twins.mutex);
 			twins_drop_picked(&file->twins, offset, len);
-			gate_unlock(&file->twins.gate);
+			mutex_unlock(&file->twins.mutex);
 		}
 		open_file_put(file);
 		waitq_wake_all(&evicted);
@@ -83,10 +83,10 @@ static int put_twins(struct open_file *file, const char *data, size_t len, uint6
 {
 	int err = 0;
 
-	gate_lock(&file->twins.gate);
+	mutex_lock(&file->twins.mutex);
 	if (file->nr_mappable)
 		err = twins_put(&file->twins, data, len, offset, is_new);
-	gate_unlock(&file->twins.gate);
+	mutex_unlock(&file->twins.mutex);
 	if (!is_evicting && twins_are_too_many(false)) {
 		is_evicting = true;
 		fiber_spawn(evict, NULL);
@@ -136,9 +136,9 @@ static int write_back_block(struct handle *handle, const char *data, size_t len,
 	char *room = buffer_get(CHUNK_BYTES), *twin = room + len;
 	int err;
 
-	gate_lock(&file->twins.gate);
+	mutex_lock(&file->twins.mutex);
 	err = twins_get(&file->twins, twin, len, offset);
-	gate_unlock(&file->twins.gate);
+	mutex_unlock(&file->twins.mutex);
 	/* With nothing to compare it to, every byte counts as changed. */
 	for (size_t i = 0; err == -ENOENT && i < len; i++)
 		twin[i] = (char)~data[i];

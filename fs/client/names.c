@@ -79,7 +79,7 @@ static int run(struct txn *txn)
 		err = run_once(txn);
 		again = false;
 		for (size_t i = 0; i < txn->nr_steps; i++)
-			again |= room_retry(step_node(&txn->steps[i]), err, &seen[i]);
+			again |= reclaim_retry(step_node(&txn->steps[i]), err, &seen[i]);
 	} while (again);
 	return err;
 }
@@ -118,7 +118,7 @@ static void shape(struct inode *inode, const struct attr *dir, const char *name,
 		uint32_t disk = job.nr_disks > 1 ? disk_next(CHUNK_BYTES) : 0;
 
 		inode->flags = INODE_AT_HOME;
-		inode->disk = disk == NO_SITE ? 0 : (uint16_t)disk;
+		inode->disk = disk == NO_VOLUME ? 0 : (uint16_t)disk;
 	}
 	inode->name_len = (uint32_t)strlen(name);
 	memcpy(inode->name, name, inode->name_len);
@@ -166,7 +166,7 @@ int vfs_make_unnamed(uint64_t dir, const struct new_inode *what, struct found *f
 	inode.attr.nlink = 0;
 	do
 		err = orphan_make(&inode);
-	while (room_retry(job.self, err, &seen));
+	while (reclaim_retry(job.self, err, &seen));
 	*found = (struct found){ .attr = inode.attr };
 	return err;
 }

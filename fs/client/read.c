@@ -68,14 +68,14 @@ static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer
 	if (offset >= FILE_MAX_BYTES)
 		return 0;
 	len = MIN(len, FILE_MAX_BYTES - offset);
-	copy_renew(file->ino);
+	replica_renew(file->ino);
 	if (cache_get_attr(file->ino, &found))
 		size = take_size(file, &found.attr);
 	for (int remaps = 0; done < len && (!size.valid || offset + done < size.bytes);) {
 		uint64_t at = offset + done, want = MIN(len - done, size.valid ? size.bytes - at : len);
 		struct rpc call = { .out = (char *)buffer + done };
 		struct piece piece;
-		int got = (int)copy_read(file->ino, call.out, want, at);
+		int got = (int)replica_read(file->ino, call.out, want, at);
 
 		if (got) {
 			counters_piece(from_kernel, false, false, got);
@@ -87,7 +87,7 @@ static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer
 		if (!got && piece.node == BACKING_NODE)
 			got = read_from_backing(&piece, call.out, &loads_left);
 		else if (!got && piece.node != NO_NODE)
-			got = piece_call(file, &piece, OP_PART_READ, &call);
+			got = piece_call(file, &piece, OP_OBJECT_READ, &call);
 		if (got < 0 && (got != -ESTALE || !call.out_cap || ++remaps > MAX_REMAPS))
 			return got;
 		counters_piece(from_kernel, false, piece.node != job.self, got);
@@ -139,7 +139,7 @@ int64_t vfs_seek(struct handle *handle, uint64_t offset, int whence)
 	if (err || offset >= size.bytes)
 		return err ? err : -ENXIO;
 	for (int remaps = 0; offset < size.bytes;) {
-		struct part_rep found = { 0 };
+		struct object_rep found = { 0 };
 		struct rpc call = { .rep = &found };
 		struct piece piece;
 		uint64_t end;
@@ -148,13 +148,13 @@ int64_t vfs_seek(struct handle *handle, uint64_t offset, int whence)
 		if (err)
 			return err;
 		end = offset + piece.req.len;
-		piece.req.action = whence == SEEK_DATA ? PART_SEEK_DATA : PART_SEEK_HOLE;
+		piece.req.action = whence == SEEK_DATA ? OBJECT_SEEK_DATA : OBJECT_SEEK_HOLE;
 		if (piece.node == NO_NODE)
 			found.value = whence == SEEK_DATA ? end : offset;
 		else if (piece.node == BACKING_NODE)
 			err = seek_in_backing(&piece, whence, &found.value);
 		else
-			err = piece_call(file, &piece, OP_PART, &call);
+			err = piece_call(file, &piece, OP_OBJECT, &call);
 		if (err && (err != -ESTALE || ++remaps > MAX_REMAPS))
 			return err;
 		if (!err && found.value < end)

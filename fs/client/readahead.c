@@ -31,7 +31,7 @@ struct slot {
 	char *data;
 };
 
-struct stream {
+struct readahead {
 	uint64_t next_offset, run_bytes, run_reads;
 	int64_t paused_until_ns;
 	struct slot *slots[WINDOW_CHUNKS + 1]; /* by chunk, in a ring */
@@ -65,20 +65,20 @@ static void on_idle(struct expiry_link *link)
 	evict(container_of(link, struct slot, idle));
 }
 
-static void evict_before(struct stream *stream, uint64_t chunk)
+static void evict_before(struct readahead *readahead, uint64_t chunk)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(stream->slots); i++)
-		if (stream->slots[i] && stream->slots[i]->chunk < chunk)
-			evict(stream->slots[i]);
+	for (size_t i = 0; i < ARRAY_SIZE(readahead->slots); i++)
+		if (readahead->slots[i] && readahead->slots[i]->chunk < chunk)
+			evict(readahead->slots[i]);
 }
 
-void stream_end(struct handle *handle)
+void readahead_end(struct handle *handle)
 {
 	if (handle->from_kernel)
-		copies_note_read(handle, FILE_MAX_BYTES);
-	if (handle->stream)
-		evict_before(handle->stream, FILE_MAX_CHUNKS);
-	free(handle->stream);
+		replicas_note_read(handle, FILE_MAX_BYTES);
+	if (handle->readahead)
+		evict_before(handle->readahead, FILE_MAX_CHUNKS);
+	free(handle->readahead);
 }
 
 static void fill(void *arg)
@@ -92,14 +92,14 @@ static void fill(void *arg)
 	put(slot);
 }
 
-static struct slot **place_of(struct stream *stream, uint64_t chunk)
+static struct slot **place_of(struct readahead *readahead, uint64_t chunk)
 {
-	return &stream->slots[chunk % ARRAY_SIZE(stream->slots)];
+	return &readahead->slots[chunk % ARRAY_SIZE(readahead->slots)];
 }
 
-static struct slot *find(struct stream *stream, uint64_t chunk, uint64_t version)
+static struct slot *find(struct readahead *readahead, uint64_t chunk, uint64_t version)
 {
-	struct slot *slot = *place_of(stream, chunk);
+	struct slot *slot = *place_of(readahead, chunk);
 
 	return slot && slot->chunk == chunk && slot->version == version ? slot : NULL;
 }
@@ -108,15 +108,15 @@ static bool is_known_local(const struct open_file *file, uint64_t chunk)
 {
 	struct extent extent;
 
-	return (map_find(&file->map, chunk, &extent) && site_node(extent.site) == job.self) ||
-	       copy_has(file->ino, chunk);
+	return (map_find(&file->map, chunk, &extent) && volume_node(extent.volume) == job.self) ||
+	       replica_has(file->ino, chunk);
 }
 
 static void fetch(struct handle *handle, uint64_t chunk, uint64_t version)
 {
-	struct slot *slot, **home = place_of(handle->stream, chunk);
+	struct slot *slot, **home = place_of(handle->readahead, chunk);
 
-	if (find(handle->stream, chunk, version) || is_known_local(handle->file, chunk) || nr_slots == MAX_SLOTS)
+	if (find(handle->readahead, chunk, version) || is_known_local(handle->file, chunk) || nr_slots == MAX_SLOTS)
 		return;
 	evict(*home);
 	*home = slot = xmalloc(sizeof(*slot));
@@ -129,31 +129,31 @@ static void fetch(struct handle *handle, uint64_t chunk, uint64_t version)
 }
 
 /* Notes the read, and returns whether it goes on a run that is worth reading ahead of. */
-static bool follow(struct stream *stream, size_t len, uint64_t offset)
+static bool follow(struct readahead *readahead, size_t len, uint64_t offset)
 {
-	if (offset != stream->next_offset)
-		stream->run_bytes = stream->run_reads = 0;
-	stream->next_offset = offset + len;
-	stream->run_bytes += len;
-	return ++stream->run_reads >= SEQUENTIAL_READS && stream->run_bytes >= MIN_RUN_BYTES;
+	if (offset != readahead->next_offset)
+		readahead->run_bytes = readahead->run_reads = 0;
+	readahead->next_offset = offset + len;
+	readahead->run_bytes += len;
+	return ++readahead->run_reads >= SEQUENTIAL_READS && readahead->run_bytes >= MIN_RUN_BYTES;
 }
 
 static bool has_lease(struct handle *handle, struct found *found)
 {
 	if (cache_get_attr(handle->file->ino, found))
 		return true;
-	if (monotonic_ns() < handle->stream->paused_until_ns)
+	if (monotonic_ns() < handle->readahead->paused_until_ns)
 		return false;
 	if (!vfs_getattr(handle->file->ino, found) && found->attr_until_ns)
 		return true;
-	handle->stream->paused_until_ns = monotonic_ns() + PAUSE_NS;
+	handle->readahead->paused_until_ns = monotonic_ns() + PAUSE_NS;
 	return false;
 }
 
-static bool lend(struct stream *stream, const struct attr *attr, size_t len, uint64_t offset, struct loan *loan)
+static bool lend(struct readahead *readahead, const struct attr *attr, size_t len, uint64_t offset, struct loan *loan)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(loan->slots) && len; i++) {
-		struct slot *slot = find(stream, offset / CHUNK_BYTES, attr->version);
+		struct slot *slot = find(readahead, offset / CHUNK_BYTES, attr->version);
 		size_t within = offset % CHUNK_BYTES;
 
 		if (!slot)
@@ -175,23 +175,23 @@ static bool lend(struct stream *stream, const struct attr *attr, size_t len, uin
 bool vfs_borrow(struct handle *handle, size_t len, uint64_t offset, struct loan *loan)
 {
 	uint64_t chunk = offset / CHUNK_BYTES, end;
-	struct stream *stream = handle->stream;
+	struct readahead *readahead = handle->readahead;
 	struct found found;
 
 	*loan = (struct loan){ 0 };
-	lookahead_follow(handle, offset, len);
-	copies_note_read(handle, offset + len);
+	backing_readahead_follow(handle, offset, len);
+	replicas_note_read(handle, offset + len);
 	if (job.nr_nodes == 1 || handle->file->is_writer)
 		return false;
-	if (!stream)
-		stream = handle->stream = xcalloc(1, sizeof(*stream));
-	if (!follow(stream, len, offset) || !has_lease(handle, &found) || offset >= found.attr.size)
+	if (!readahead)
+		readahead = handle->readahead = xcalloc(1, sizeof(*readahead));
+	if (!follow(readahead, len, offset) || !has_lease(handle, &found) || offset >= found.attr.size)
 		return false;
-	evict_before(stream, chunk);
-	end = MIN(chunk + 1 + MIN(stream->run_bytes / STEP_BYTES, WINDOW_CHUNKS), chunks_for(found.attr.size));
+	evict_before(readahead, chunk);
+	end = MIN(chunk + 1 + MIN(readahead->run_bytes / STEP_BYTES, WINDOW_CHUNKS), chunks_for(found.attr.size));
 	for (uint64_t ahead = chunk; ahead < end; ahead++)
 		fetch(handle, ahead, found.attr.version);
-	if (lend(stream, &found.attr, MIN(len, found.attr.size - offset), offset, loan))
+	if (lend(readahead, &found.attr, MIN(len, found.attr.size - offset), offset, loan))
 		return true;
 	vfs_return(loan);
 	return false;

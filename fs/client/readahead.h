@@ -5,6 +5,6 @@
 #include "fs/client/handle.h"
 
 /* When the handle is closed. */
-void stream_end(struct handle *handle);
+void readahead_end(struct handle *handle);
 
 #endif

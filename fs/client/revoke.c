@@ -9,15 +9,15 @@
 
 void revoke_note_locks(struct open_file *file)
 {
-	struct part *part;
+	struct object *object;
 
 	if (!file->pin || file->is_marked_locked == !list_empty(&file->locks) ||
-	    part_get(file->ino, file->pin_disk, false, &part))
+	    object_get(file->ino, file->pin_disk, false, &object))
 		return;
 	file->is_marked_locked = !list_empty(&file->locks);
-	if (!part->is_locked_by_stray)
-		fchmod(part->fd, STORE_FILE_MODE | (file->is_marked_locked ? S_ISVTX : 0));
-	part_put(part);
+	if (!object->is_locked_by_stray)
+		fchmod(object->fd, STORE_FILE_MODE | (file->is_marked_locked ? S_ISVTX : 0));
+	object_put(object);
 }
 
 bool revoke_was_locked(int fd, bool is_open)
@@ -48,7 +48,7 @@ static void revoke_in_background(void *arg)
 {
 	struct open_file *file = arg;
 
-	rounds_join(&file->revocations, revoke_now, file);
+	group_commit_join(&file->revocations, revoke_now, file);
 	open_file_put(file);
 }
 
@@ -65,7 +65,7 @@ static int check_strays(uint64_t ino, uint32_t disk)
 {
 	static uint64_t last_refused;
 
-	if (!part_is_locked_by_stray(ino, disk))
+	if (!object_is_locked_by_stray(ino, disk))
 		return 0;
 	if (last_refused != ino)
 		log_warning(
@@ -89,7 +89,7 @@ int revoke_before_change(uint64_t ino, uint32_t disk)
 	if (!file->must_revoke)
 		return 0;
 	file->refs++;
-	err = rounds_join(&file->revocations, revoke_now, file);
+	err = group_commit_join(&file->revocations, revoke_now, file);
 	open_file_put(file);
 	return err;
 }

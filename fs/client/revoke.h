@@ -14,7 +14,7 @@
 void revoke_note_locks(struct open_file *file);
 /* The file's locks are lost. Does not wait. */
 void revoke_soon(struct open_file *file);
-/* Before one of this node's parts is changed. Returns -EIO if that must not happen. Waits. */
+/* Before one of this node's objects is changed. Returns -EIO if that must not happen. Waits. */
 int revoke_before_change(uint64_t ino, uint32_t disk);
 
 /* For a store file that was there when the daemon started: whether it has the bit. It keeps it only if `is_open`. */

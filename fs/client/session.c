@@ -21,7 +21,7 @@ struct session {
 	bool died_in_lease;
 	unsigned int nr_calls;
 	struct waitq idle;
-	struct rounds renewals;
+	struct group_commit renewals;
 	struct timer timer;
 	bool renewing;
 };
@@ -241,7 +241,7 @@ static void renew_in_background(void *arg)
 {
 	struct session *session = arg;
 
-	rounds_join(&session->renewals, renew, session);
+	group_commit_join(&session->renewals, renew, session);
 	session->renewing = false;
 	if (!list_empty(&session->files))
 		timer_set(&session->timer, monotonic_ns() + RETRY_NS, on_timer);
@@ -277,7 +277,7 @@ int session_check(struct open_file *file)
 	int err = 0;
 
 	while (!err && session && (!is_leased(session) || session->in_doubt))
-		err = rounds_join(&session->renewals, renew_unless_good, session);
+		err = group_commit_join(&session->renewals, renew_unless_good, session);
 	return err;
 }
 
@@ -317,7 +317,7 @@ static int serve_remind(struct rpc *call)
 	if (!session)
 		return 0;
 	session->in_doubt |= list_empty(&session->files);
-	err = rounds_join(&session->renewals, renew, session);
+	err = group_commit_join(&session->renewals, renew, session);
 	return err && node_is_lost(session->home) ? -EHOSTUNREACH : err;
 }
 

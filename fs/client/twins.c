@@ -81,9 +81,9 @@ static bool may_store(struct twins *twins)
 		return false;
 	if (!twins->has_file && !getrlimit(RLIMIT_NOFILE, &files) && all.nr_files < files.rlim_cur / DESCRIPTOR_SHARE) {
 		all.nr_files++;
-		loop_leave(LEAVE_BRIEF);
+		blocking_begin(BLOCKING_BRIEF);
 		twins->fd = open(job.store_path, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-		loop_enter();
+		blocking_end();
 		twins->has_file = twins->fd >= 0;
 		all.nr_files -= !twins->has_file;
 	}
@@ -100,10 +100,10 @@ static int read_block(const struct twins *twins, const struct block *block, char
 		return 0;
 	}
 	if (block->is_stored) {
-		loop_leave(LEAVE_COPY);
+		blocking_begin(BLOCKING_COPY);
 		while (done < len && (got = pread(twins->fd, data + done, len - done, (off_t)(offset + done))) > 0)
 			done += (size_t)got;
-		loop_enter();
+		blocking_end();
 	}
 	memset(data + done, 0, len - done);
 	return got < 0 ? -EIO : 0;
@@ -131,9 +131,9 @@ static bool store(const struct twins *twins, struct block *block, const char *da
 
 	all.nr_stored += !block->is_stored;
 	block->is_stored = true;
-	loop_leave(LEAVE_COPY);
+	blocking_begin(BLOCKING_COPY);
 	written = pwrite(twins->fd, data, len, (off_t)offset);
-	loop_enter();
+	blocking_end();
 	return written == (ssize_t)len;
 }
 
@@ -185,9 +185,9 @@ void twins_clear(struct twins *twins)
 		return;
 	twins->has_file = false;
 	all.nr_files--;
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	close(twins->fd);
-	loop_enter();
+	blocking_end();
 }
 
 /* The kernel cannot hold more pages than the host has memory. */
@@ -235,9 +235,9 @@ void twins_drop_picked(struct twins *twins, uint64_t offset, uint64_t len)
 		if (!block || !block->is_picked)
 			continue;
 		if (block->is_stored) {
-			loop_leave(LEAVE_BRIEF);
+			blocking_begin(BLOCKING_BRIEF);
 			fallocate(twins->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)at, TWIN_BLOCK_BYTES);
-			loop_enter();
+			blocking_end();
 		}
 		destroy(block);
 	}

@@ -15,7 +15,7 @@
 /* Of one file. Zeroed and given its inode, it is ready for use. */
 struct twins {
 	uint64_t ino;
-	struct gate gate; /* its user holds this for each call that takes the twins */
+	struct mutex mutex; /* its user holds this for each call that takes the twins */
 	struct list blocks;
 	bool has_file;
 	int fd;

@@ -152,7 +152,7 @@ int vfs_drop_cache(struct handle *handle, uint64_t offset, uint64_t len);
 
 /*
  * Lists up to `most` runs of claimed chunks, in order, that end after chunk `first`. Returns how many; 0 at the end.
- * Mind site_is_backing().
+ * Mind volume_is_backing().
  */
 int vfs_extents(uint64_t ino, uint64_t first, struct extent *extents, size_t most);
 /* Sets bytes[n], for each of the job's nodes, to how many of the file's bytes node n holds; holes are not counted. */

@@ -46,13 +46,13 @@ static int spill(struct open_file *file, const struct piece *piece)
 static int evict_or_wait(struct open_file *file, const struct piece *piece, int *in_vain)
 {
 	const uint64_t bytes = piece->req.offset % disk_block_bytes() + piece->req.len;
-	int result = room_ask(piece->node, piece->req.disk, bytes, false);
+	int result = reclaim_ask(piece->node, piece->req.disk, bytes, false);
 
 	if (result == -ENOSPC && !spill(file, piece))
 		result = 0;
 	if (result == -ENOSPC)
-		result = room_ask(piece->node, piece->req.disk, bytes, true);
-	if (result == -ENOSPC && room_ask_others(piece->node, CHUNK_BYTES + bytes) >= 0) {
+		result = reclaim_ask(piece->node, piece->req.disk, bytes, true);
+	if (result == -ENOSPC && reclaim_ask_others(piece->node, CHUNK_BYTES + bytes) >= 0) {
 		*in_vain += TRIES_PER_FAILED_WAIT;
 		result = spill(file, piece);
 	}
@@ -84,7 +84,7 @@ static int make_room(struct open_file *file, const struct piece *piece, enum rem
 }
 
 /* Writes `data` to the start of the range or, if that is NULL, does `action` to it. Returns how far that went. */
-static int fill_piece(struct handle *handle, const void *data, uint64_t offset, uint64_t len, enum part_action action)
+static int fill_piece(struct handle *handle, const void *data, uint64_t offset, uint64_t len, enum object_action action)
 {
 	struct open_file *file = handle->file;
 	enum remedy tried = TRIED_NOTHING;
@@ -100,8 +100,8 @@ static int fill_piece(struct handle *handle, const void *data, uint64_t offset, 
 			return result;
 		piece.req.len = MIN(piece.req.len, most);
 		piece.req.action = action;
-		call.in_len = data ? piece.req.len * (action == PART_MERGE ? 2 : 1) : 0;
-		result = piece_call(file, &piece, data ? OP_PART_WRITE : OP_PART, &call);
+		call.in_len = data ? piece.req.len * (action == OBJECT_MERGE ? 2 : 1) : 0;
+		result = piece_call(file, &piece, data ? OP_OBJECT_WRITE : OP_OBJECT, &call);
 		counters_piece(handle->from_kernel, true, piece.node != job.self, data ? result : 0);
 		if (result >= 0)
 			return data ? result : (int)piece.req.len;
@@ -143,7 +143,7 @@ ssize_t vfs_write(struct handle *handle, const void *buffer, size_t len, uint64_
 
 int handle_merge(struct handle *handle, const char *data, size_t len, uint64_t offset)
 {
-	int result = fill_piece(handle, data, offset, len, PART_MERGE);
+	int result = fill_piece(handle, data, offset, len, OBJECT_MERGE);
 
 	return result < 0 ? result : open_file_wrote(handle->file, offset, len, true);
 }
@@ -163,21 +163,21 @@ static int ready_end(struct open_file *file, size_t len, int err, int *in_vain)
 		return result;
 	len += 2 * disk_block_bytes();
 	if (piece.node < job.nr_nodes && piece.node != job.self)
-		result = room_ask(piece.node, piece.req.disk, len, true);
+		result = reclaim_ask(piece.node, piece.req.disk, len, true);
 	if (!result)
-		result = room_ask(job.self, piece.node == job.self ? piece.req.disk : NO_SITE, len, true);
+		result = reclaim_ask(job.self, piece.node == job.self ? piece.req.disk : NO_VOLUME, len, true);
 	if (result != -ENOSPC)
 		return result;
 	*in_vain += TRIES_PER_FAILED_WAIT;
-	result = room_ask_others(piece.node % job.nr_nodes, CHUNK_BYTES + len);
+	result = reclaim_ask_others(piece.node % job.nr_nodes, CHUNK_BYTES + len);
 	return MIN(result, 0);
 }
 
 static int append_with_backing(struct open_file *file, struct rpc *call)
 {
-	room_make(NO_SITE, call->in_len);
+	reclaim_make(NO_VOLUME, call->in_len);
 	for (int in_vain = 0;;) {
-		int ready, result = room_call(ino_home(file->ino), OP_APPEND, call);
+		int ready, result = reclaim_call(ino_home(file->ino), OP_APPEND, call);
 
 		if (result != -ENOSPC && result != -ENODATA)
 			return result;
@@ -235,9 +235,9 @@ ssize_t vfs_write_for(pid_t thread, int flags, struct handle *handle, const void
 	if (!handle->writable)
 		return -EBADF;
 	if (caller_appends(handle, thread, offset, len, flags)) {
-		gate_lock(&file->appending);
+		mutex_lock(&file->appending);
 		result = append(handle, thread, buffer, len, offset);
-		gate_unlock(&file->appending);
+		mutex_unlock(&file->appending);
 	} else {
 		is_unshared = !growth_is_shared(file);
 		file->nr_unshared_writes += is_unshared;
@@ -256,11 +256,11 @@ static int punch(struct open_file *file, uint64_t offset, uint64_t len)
 
 		if (err)
 			return err;
-		piece.req.action = PART_PUNCH;
+		piece.req.action = OBJECT_PUNCH;
 		if (piece.node == BACKING_NODE && !(err = load_for_writing(file->ino, offset)))
 			continue;
 		if (!err && piece.node != NO_NODE)
-			err = piece_call(file, &piece, OP_PART, &(struct rpc){ 0 });
+			err = piece_call(file, &piece, OP_OBJECT, &(struct rpc){ 0 });
 		if (err && (err != -ESTALE || ++remaps > MAX_REMAPS))
 			return err;
 		offset += err ? 0 : piece.req.len;
@@ -280,7 +280,7 @@ static int check_could_fit(uint64_t ino, uint64_t len)
 	return len > space.free_bytes + found.attr.used_bytes ? -ENOSPC : 0;
 }
 
-static int allocate(struct handle *handle, uint64_t offset, uint64_t len, enum part_action action)
+static int allocate(struct handle *handle, uint64_t offset, uint64_t len, enum object_action action)
 {
 	for (uint64_t done = 0; done < len;) {
 		int result = fill_piece(handle, NULL, offset + done, len - done, action);
@@ -309,29 +309,29 @@ int vfs_fallocate(struct handle *handle, int mode, uint64_t offset, uint64_t len
 	if (mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE))
 		err = punch(file, offset, len);
 	if (!err && !(mode & FALLOC_FL_PUNCH_HOLE))
-		err = allocate(handle, offset, len, mode & FALLOC_FL_KEEP_SIZE ? PART_RESERVE : PART_ALLOCATE);
+		err = allocate(handle, offset, len, mode & FALLOC_FL_KEEP_SIZE ? OBJECT_RESERVE : OBJECT_ALLOCATE);
 	reported = open_file_wrote(file, offset, len, false);
 	if (!err && !reported && !(mode & FALLOC_FL_KEEP_SIZE))
 		reported = growth_wrote(file, (struct extension){ offset + len, generation, handle->from_kernel });
 	return err ? err : reported;
 }
 
-static int advise_part(const struct handle *handle, uint32_t disk, uint64_t offset, uint64_t len, bool drop)
+static int advise_object(const struct handle *handle, uint32_t disk, uint64_t offset, uint64_t len, bool drop)
 {
-	struct part *part;
-	int fd, err = part_get(handle->file->ino, disk, false, &part);
+	struct object *object;
+	int fd, err = object_get(handle->file->ino, disk, false, &object);
 
 	if (err)
 		return err;
-	err = drop ? flaw_flush(part) : 0;
-	fd = err ? -1 : part->fd;
-	loop_leave(LEAVE_LONG);
+	err = drop ? write_error_flush(object) : 0;
+	fd = err ? -1 : object->fd;
+	blocking_begin(BLOCKING_LONG);
 	if (fd >= 0 && drop)
 		err = -posix_fadvise(fd, (off_t)offset, (off_t)len, POSIX_FADV_DONTNEED);
 	else if (fd >= 0)
 		err = sync_file_range(fd, (off_t)offset, (off_t)len, SYNC_FILE_RANGE_WRITE) ? -errno : 0;
-	loop_enter();
-	part_put(part);
+	blocking_end();
+	object_put(object);
 	return err;
 }
 
@@ -340,7 +340,7 @@ static int advise(const struct handle *handle, uint64_t offset, uint64_t len, bo
 	int err = 0;
 
 	for (uint32_t disk = 0; disk < job.nr_disks && !err; disk++)
-		err = advise_part(handle, disk, offset, len, drop);
+		err = advise_object(handle, disk, offset, len, drop);
 	return err;
 }
 

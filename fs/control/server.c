@@ -32,7 +32,7 @@ struct client {
 	bool has_asked;
 	int fd;
 	int write_fd; /* a duplicate, so that a reader and a writer can wait at once */
-	struct gate writing;
+	struct mutex writing;
 	struct timer heartbeat;
 	bool gone;
 	json_t *request; /* the one that runs */
@@ -144,7 +144,7 @@ static int send_message(struct client *client, json_t *message)
 	size_t len = strlen(line), done = 0;
 
 	json_decref(message);
-	gate_lock(&client->writing);
+	mutex_lock(&client->writing);
 	while (done < len && !client->gone) {
 		ssize_t sent = send(client->write_fd, line + done, len - done, MSG_NOSIGNAL);
 
@@ -153,7 +153,7 @@ static int send_message(struct client *client, json_t *message)
 		else if (errno != EAGAIN || fiber_wait_fd(client->write_fd, POLLOUT, NO_DEADLINE) != 0)
 			mark_gone(client);
 	}
-	gate_unlock(&client->writing);
+	mutex_unlock(&client->writing);
 	free(line);
 	return client->gone ? -EPIPE : 0;
 }

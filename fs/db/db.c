@@ -16,7 +16,7 @@
 static const char *const table_names[DB_NR_TABLES] = {
 	[DB_SETTINGS] = "settings",   [DB_INODES] = "inodes", [DB_ENTRIES] = "entries", [DB_XATTRS] = "xattrs",
 	[DB_EXTENTS] = "extents",     [DB_OWNERS] = "owners", [DB_ORPHANS] = "orphans", [DB_INTENTS] = "intents",
-	[DB_DECISIONS] = "decisions", [DB_PARTS] = "parts",   [DB_STAGING] = "staging", [DB_CHANGES] = "changes",
+	[DB_DECISIONS] = "decisions", [DB_OBJECTS] = "parts", [DB_STAGING] = "staging", [DB_CHANGES] = "changes",
 	[DB_BACKING] = "backing",
 };
 

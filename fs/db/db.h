@@ -24,7 +24,7 @@ enum db_table {
 	DB_ORPHANS,
 	DB_INTENTS,
 	DB_DECISIONS,
-	DB_PARTS,
+	DB_OBJECTS,
 	DB_STAGING, /* keys (up to 511 bytes) and values are staging's own */
 	DB_CHANGES, /* these two are staging/writeback's own */
 	DB_BACKING,

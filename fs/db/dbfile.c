@@ -1,5 +1,5 @@
 /*
- * The database is not flushed at each change: the page cache outlives the daemon. When its disk fails it takes refuge
+ * The database is not flushed at each change: the page cache outlives the daemon. When its disk fails it takes fallback
  * in memory, and returns from there to a new file, as soon as one can be written and flushed.
  */
 #include "fs/db/dbfile.h"
@@ -34,7 +34,7 @@ static struct {
 	bool healing;
 	uint64_t synced_commits;
 	int64_t next_check_ns;
-	struct rounds syncs;
+	struct group_commit syncs;
 } file;
 
 static void heal(void *arg)
@@ -43,8 +43,8 @@ static void heal(void *arg)
 
 	(void)arg;
 	log_error("the disk of %s fails (%s): %s", file.path, strerror(-dbmap.cause),
-		  dbmap.place == IN_REFUGE ? "names are kept in memory, and only removals and stage-out change them"
-					   : "some names cannot be read, and none can change");
+		  dbmap.place == IN_FALLBACK ? "names are kept in memory, and only removals and stage-out change them"
+					     : "some names cannot be read, and none can change");
 	while (dbmap.place != ON_DISK && dbmap.user) {
 		int64_t start_ns;
 
@@ -67,7 +67,7 @@ static void start_healing(void)
 static void fail(int cause)
 {
 	if (dbmap.place == ON_DISK)
-		dbmap_take_refuge(cause);
+		dbmap_take_fallback(cause);
 	start_healing();
 }
 
@@ -85,7 +85,7 @@ static int keep_headroom(void)
 	err = dbmap_grow(MIN(dbmap.map_bytes, MAX_STEP_BYTES));
 	if (err != -ENOSPC)
 		return err;
-	while ((err = dbmap_grow(HEADROOM_BYTES)) == -ENOSPC && !dbmap.fd_is_refuge && db_make_room &&
+	while ((err = dbmap_grow(HEADROOM_BYTES)) == -ENOSPC && !dbmap.fd_is_fallback && db_make_room &&
 	       db_make_room(HEADROOM_BYTES))
 		;
 	return err;
@@ -117,9 +117,9 @@ int dbfile_prepare(enum db_need need)
 		if (err != -ENOSPC || dbmap.used_bytes + LEAST_HEADROOM_BYTES > dbmap.map_bytes)
 			fail(err);
 	}
-	if (dbmap.place == IN_REFUGE && need == DB_FREES)
+	if (dbmap.place == IN_FALLBACK && need == DB_FREES)
 		keep_headroom();
-	return dbmap.place == ON_DISK || (dbmap.place == IN_REFUGE && need == DB_FREES) ? 0 : dbmap.cause;
+	return dbmap.place == ON_DISK || (dbmap.place == IN_FALLBACK && need == DB_FREES) ? 0 : dbmap.cause;
 }
 
 uint64_t db_used_bytes(void)
@@ -131,7 +131,7 @@ uint64_t db_lacking_bytes(void)
 {
 	if (dbmap.place == ON_DISK)
 		return keep_headroom() == -ENOSPC ? HEADROOM_BYTES : 0;
-	return dbmap.place == IN_REFUGE && dbmap.cause == -ENOSPC ? dbmap.map_bytes : 0;
+	return dbmap.place == IN_FALLBACK && dbmap.cause == -ENOSPC ? dbmap.map_bytes : 0;
 }
 
 int db_failed_writes(int fd)
@@ -182,7 +182,7 @@ static int draft(void)
 	size_t bytes = dbmap.map_bytes;
 	int fd, err;
 
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	unlink(file.new_path);
 	fd = open(file.new_path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 	err = fd < 0 ? dbmap_error() : dbmap_has_room(fd, bytes) ? copy_file(dbmap.fd, fd, bytes) : -ENOSPC;
@@ -192,7 +192,7 @@ static int draft(void)
 		unlink(file.new_path);
 		close(fd);
 	}
-	loop_enter();
+	blocking_end();
 	return err ? err : fd;
 }
 
@@ -200,12 +200,12 @@ static int flush_folder(void)
 {
 	int fd, err;
 
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	fd = open(job.store_path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	err = fd < 0 || fsync(fd) ? dbmap_error() : 0;
 	if (fd >= 0)
 		close(fd);
-	loop_enter();
+	blocking_end();
 	return err;
 }
 
@@ -213,16 +213,17 @@ static int return_to_disk(void)
 {
 	uint64_t commits = dbmap.commits;
 	size_t bytes = dbmap.map_bytes;
-	int refuge = dbmap.fd, fd = draft(), err = dbmap.place == IN_REFUGE && dbmap.user ? MIN(fd, 0) : dbmap.cause;
+	int fallback = dbmap.fd, fd = draft(),
+	    err = dbmap.place == IN_FALLBACK && dbmap.user ? MIN(fd, 0) : dbmap.cause;
 
 	if (!err && (commits != dbmap.commits || bytes != dbmap.map_bytes))
-		err = copy_file(refuge, fd, dbmap.map_bytes);
+		err = copy_file(fallback, fd, dbmap.map_bytes);
 	if (!err && rename(file.new_path, file.path))
 		err = dbmap_error();
 	if (!err) {
 		dbmap.fd = fd;
 		err = dbmap_attach() ? -EIO : 0;
-		dbmap.fd = err ? refuge : fd;
+		dbmap.fd = err ? fallback : fd;
 		if (err && dbmap_attach())
 			dbmap.place = STRANDED;
 	}
@@ -232,10 +233,10 @@ static int return_to_disk(void)
 		return err;
 	}
 	dbmap.place = ON_DISK;
-	dbmap.fd_is_refuge = false;
+	dbmap.fd_is_fallback = false;
 	file.synced_commits = commits;
-	refuge_drop(job.id, job.self);
-	close(refuge);
+	fallback_drop(job.id, job.self);
+	close(fallback);
 	log_info("the disk of %s works again, and the names are back on it", file.path);
 	return flush_folder();
 }
@@ -247,31 +248,32 @@ static bool can_be_read(void)
 	char *buffer = xmalloc(MIB);
 	ssize_t got;
 
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	while (done < bytes && (got = pread(dbmap.fd, buffer, MIN(MIB, bytes - done), (off_t)done)) > 0)
 		done += (size_t)got;
-	loop_enter();
+	blocking_end();
 	free(buffer);
 	return done == bytes;
 }
 
 static void leave_strand(void)
 {
-	if (!dbmap.fd_is_refuge && can_be_read() && dbmap.user) {
+	if (!dbmap.fd_is_fallback && can_be_read() && dbmap.user) {
 		char *map = mmap(NULL, dbmap.map_bytes, PROT_READ, MAP_SHARED, dbmap.fd, 0);
-		int fd = map == MAP_FAILED ? -1
-					   : refuge_make(dbmap.fd, map, dbmap.used_bytes, dbmap.map_bytes, dbmap.cause);
+		int fd = map == MAP_FAILED
+				 ? -1
+				 : fallback_make(dbmap.fd, map, dbmap.used_bytes, dbmap.map_bytes, dbmap.cause);
 
 		if (map != MAP_FAILED)
 			munmap(map, dbmap.map_bytes);
 		if (fd >= 0) {
 			close(dbmap.fd);
 			dbmap.fd = fd;
-			dbmap.fd_is_refuge = true;
+			dbmap.fd_is_fallback = true;
 		}
 	}
-	if (dbmap.fd_is_refuge && dbmap.user && !dbmap_attach())
-		dbmap.place = IN_REFUGE;
+	if (dbmap.fd_is_fallback && dbmap.user && !dbmap_attach())
+		dbmap.place = IN_FALLBACK;
 }
 
 static int flush(void)
@@ -281,9 +283,9 @@ static int flush(void)
 
 	if (commits == file.synced_commits)
 		return 0;
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	err = fdatasync(dbmap.fd) ? dbmap_error() : 0;
-	loop_enter();
+	blocking_end();
 	file.synced_commits = commits;
 	return err;
 }
@@ -298,7 +300,7 @@ static int sync_file(void *arg)
 		return -EROFS;
 	if (dbmap.place == STRANDED)
 		leave_strand();
-	if (dbmap.place == IN_REFUGE)
+	if (dbmap.place == IN_FALLBACK)
 		err = return_to_disk();
 	if (!err && dbmap.place == ON_DISK)
 		err = flush();
@@ -309,7 +311,7 @@ static int sync_file(void *arg)
 
 int db_sync(void)
 {
-	return rounds_join(&file.syncs, sync_file, NULL);
+	return group_commit_join(&file.syncs, sync_file, NULL);
 }
 
 /* LMDB takes a file that is not empty for an old one, so a new one gets its room beyond its end. */
@@ -334,12 +336,12 @@ int dbfile_start(const char *path, const struct dbfile_user *user, struct reason
 	struct stat info = { 0 };
 	int code;
 
-	dbmap.fd = refuge_find(path, &dbmap.cause, why);
+	dbmap.fd = fallback_find(path, &dbmap.cause, why);
 	if (dbmap.fd < 0 && dbmap.fd != -ENOENT)
 		return dbmap.fd;
-	dbmap.fd_is_refuge = dbmap.fd >= 0;
-	dbmap.place = dbmap.fd_is_refuge ? IN_REFUGE : ON_DISK;
-	dbmap.fd = dbmap.fd_is_refuge ? dbmap.fd : open_file(path);
+	dbmap.fd_is_fallback = dbmap.fd >= 0;
+	dbmap.place = dbmap.fd_is_fallback ? IN_FALLBACK : ON_DISK;
+	dbmap.fd = dbmap.fd_is_fallback ? dbmap.fd : open_file(path);
 	file.path = xstrdup(path);
 	file.new_path = xasprintf("%s.new", path);
 	dbmap.user = user;
@@ -361,6 +363,6 @@ int dbfile_start(const char *path, const struct dbfile_user *user, struct reason
 void db_discard(void)
 {
 	dbmap.user = NULL;
-	if (dbmap.fd_is_refuge)
-		refuge_drop(job.id, job.self);
+	if (dbmap.fd_is_fallback)
+		fallback_drop(job.id, job.self);
 }

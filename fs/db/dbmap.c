@@ -40,19 +40,19 @@ bool dbmap_has_room(int fd, size_t bytes)
 	return fstatfs(fd, &fs) || (uint64_t)fs.f_bavail * (uint64_t)fs.f_bsize >= bytes;
 }
 
-void dbmap_take_refuge(int cause)
+void dbmap_take_fallback(int cause)
 {
-	int fd = refuge_make(dbmap.fd, dbmap.map, dbmap.used_bytes, dbmap.map_bytes, cause);
+	int fd = fallback_make(dbmap.fd, dbmap.map, dbmap.used_bytes, dbmap.map_bytes, cause);
 
 	dbmap.cause = cause;
 	dbmap.place = STRANDED;
 	if (fd < 0)
 		return;
 	dup3(fd, dbmap.fd, O_CLOEXEC);
-	dbmap.fd_is_refuge = true;
+	dbmap.fd_is_fallback = true;
 	if (mmap(dbmap.map, dbmap.map_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) != MAP_FAILED &&
 	    dup3(fd, dbmap.env_fd, O_CLOEXEC) >= 0)
-		dbmap.place = IN_REFUGE;
+		dbmap.place = IN_FALLBACK;
 	close(fd);
 }
 
@@ -70,9 +70,9 @@ static void on_bus_error(int number, siginfo_t *info, void *context)
 	}
 	if (dbmap.place == ON_DISK && dbmap.map) {
 		cause = dbmap_probe();
-		dbmap_take_refuge(cause ? cause : dbmap_has_room(dbmap.fd, MIB) ? -EIO : -ENOSPC);
+		dbmap_take_fallback(cause ? cause : dbmap_has_room(dbmap.fd, MIB) ? -EIO : -ENOSPC);
 		errno = saved_errno;
-		if (dbmap.place == IN_REFUGE)
+		if (dbmap.place == IN_FALLBACK)
 			return;
 	}
 	if (escape)

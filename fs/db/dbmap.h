@@ -6,7 +6,7 @@
 
 enum place {
 	ON_DISK,
-	IN_REFUGE,
+	IN_FALLBACK,
 	STRANDED, /* it could not be copied: what can be read is served, and nothing changes */
 };
 
@@ -17,7 +17,7 @@ extern struct dbmap {
 	char *map;
 	size_t map_bytes, used_bytes, page_bytes;
 	enum place place;
-	bool fd_is_refuge;
+	bool fd_is_fallback;
 	int cause; /* -errno, unless on the disk */
 	uint64_t commits;
 } dbmap;
@@ -28,7 +28,7 @@ void dbmap_start(void (*fault)(void));
 int dbmap_attach(void);
 int dbmap_grow(size_t step_bytes);
 /* Keeps every address valid, so it may run in the middle of a change, and in a signal handler. */
-void dbmap_take_refuge(int cause);
+void dbmap_take_fallback(int cause);
 /* Changes nothing, but a disk that is read-only or shut down refuses. */
 int dbmap_probe(void);
 bool dbmap_has_room(int fd, size_t bytes);

@@ -82,7 +82,7 @@ static bool read_note(struct note *note)
 	return found;
 }
 
-int refuge_find(const char *path, int *cause, struct reason *why)
+int fallback_find(const char *path, int *cause, struct reason *why)
 {
 	struct note note = { 0 };
 	struct stat file;
@@ -93,7 +93,7 @@ int refuge_find(const char *path, int *cause, struct reason *why)
 	own_mount_id = mount_id_of(job.store_path);
 	noted = read_note(&note);
 	if (!noted && (stat(path, &file) || !(file.st_mode & S_ISVTX))) {
-		refuge_drop(job.id, job.self);
+		fallback_drop(job.id, job.self);
 		return -ENOENT;
 	}
 	*cause = note.cause < 0 ? (int)note.cause : -EIO;
@@ -149,7 +149,7 @@ static bool write_note(int cause)
 	return written;
 }
 
-int refuge_make(int disk_fd, const char *map, size_t used_bytes, size_t map_bytes, int cause)
+int fallback_make(int disk_fd, const char *map, size_t used_bytes, size_t map_bytes, int cause)
 {
 	int fd = fill(create(own.copy), map, used_bytes, map_bytes);
 
@@ -167,7 +167,7 @@ int refuge_make(int disk_fd, const char *map, size_t used_bytes, size_t map_byte
 	return -ENOMEM;
 }
 
-int refuge_open(int dir_fd, const uint8_t *job_id, uint32_t node)
+int fallback_open(int dir_fd, const uint8_t *job_id, uint32_t node)
 {
 	const struct names names = names_of(job_id, node);
 	struct stat file;
@@ -181,7 +181,7 @@ int refuge_open(int dir_fd, const uint8_t *job_id, uint32_t node)
 	return fd < 0 ? -ESTALE : fd;
 }
 
-void refuge_drop(const uint8_t *job_id, uint32_t node)
+void fallback_drop(const uint8_t *job_id, uint32_t node)
 {
 	const struct names names = names_of(job_id, node);
 

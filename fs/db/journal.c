@@ -35,8 +35,8 @@ static struct {
 	uint64_t most_bytes;
 	int64_t retry_ns;
 	bool is_renewing, is_removed;
-	struct gate renewal;
-	struct rounds syncs;
+	struct mutex renewal;
+	struct group_commit syncs;
 } journal = { .current = { .fd = -1, .err = -ENOENT }, .next = { .fd = -1, .err = -ENOENT } };
 
 static int last_error(void)
@@ -91,9 +91,9 @@ static int flush(struct journal_file *file)
 
 	if (file->err || file->flushed_bytes == bytes)
 		return file->err;
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	err = fdatasync(fd) ? last_error() : 0;
-	loop_enter();
+	blocking_end();
 	file->flushed_bytes = bytes;
 	file->err = file->err ? file->err : err;
 	return err;
@@ -135,10 +135,10 @@ static int open_with_room(int dir_fd, const char *name, int flags)
 	int fd;
 
 	do {
-		loop_leave(LEAVE_LONG);
+		blocking_begin(BLOCKING_LONG);
 		fd = openat(dir_fd, name, flags | O_CLOEXEC, 0600);
 		fd = fd < 0 ? last_error() : fd;
-		loop_enter();
+		blocking_end();
 	} while (descriptors_make_room(fd));
 	return descriptors_ran_out(fd) ? -EIO : fd;
 }
@@ -147,9 +147,9 @@ static int create_next(int dir_fd)
 {
 	int fd;
 
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	unlinkat(dir_fd, JOURNAL_FILE ".new", 0);
-	loop_enter();
+	blocking_end();
 	fd = open_with_room(dir_fd, JOURNAL_FILE ".new", O_WRONLY | O_CREAT | O_EXCL);
 	journal.next = (struct journal_file){ .fd = MAX(fd, -1), .err = MIN(fd, 0) };
 	return journal.next.err;
@@ -157,10 +157,10 @@ static int create_next(int dir_fd)
 
 static void close_file(struct journal_file file)
 {
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	if (file.fd >= 0)
 		close(file.fd);
-	loop_enter();
+	blocking_end();
 }
 
 static int install_next(int dir_fd)
@@ -176,16 +176,16 @@ static int install_next(int dir_fd)
 	journal.next = (struct journal_file){ .fd = -1, .err = -ENOENT };
 	journal.most_bytes = most_bytes;
 	close_file(old);
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	err = fsync(dir_fd) ? last_error() : 0;
 	/* So that fsync goes on working when someone fills the disk. */
 	fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, (off_t)most_bytes);
-	loop_enter();
+	blocking_end();
 	journal.current.err = journal.current.err ? journal.current.err : err;
 	return err;
 }
 
-/* For the holder of the gate. */
+/* For the holder of the mutex. */
 static int renew(void)
 {
 	const int64_t start_ns = monotonic_ns();
@@ -214,10 +214,10 @@ static bool needs_renewal(void)
 static void renew_in_background(void *arg)
 {
 	(void)arg;
-	gate_lock(&journal.renewal);
+	mutex_lock(&journal.renewal);
 	if (needs_renewal())
 		renew();
-	gate_unlock(&journal.renewal);
+	mutex_unlock(&journal.renewal);
 	journal.is_renewing = false;
 }
 
@@ -245,14 +245,14 @@ static int flush_or_renew(void)
 {
 	int err;
 
-	gate_lock(&journal.renewal);
+	mutex_lock(&journal.renewal);
 	if (journal.is_removed)
 		err = -EROFS;
 	else if (!journal.current.err)
 		err = flush(&journal.current);
 	else if ((err = renew()) == -ENOSPC && db_make_room && db_make_room(db_used_bytes()))
 		err = renew();
-	gate_unlock(&journal.renewal);
+	mutex_unlock(&journal.renewal);
 	return err;
 }
 
@@ -273,7 +273,7 @@ static int sync_once(void *arg)
 
 int journal_sync(void)
 {
-	return rounds_join(&journal.syncs, sync_once, NULL);
+	return group_commit_join(&journal.syncs, sync_once, NULL);
 }
 
 int journal_sync_if_begun(void)
@@ -285,9 +285,9 @@ void journal_remove(void)
 {
 	char *path = xasprintf("%s/" JOURNAL_FILE, job.store_path);
 
-	gate_lock(&journal.renewal);
+	mutex_lock(&journal.renewal);
 	journal.is_removed = true;
 	unlink(path);
-	gate_unlock(&journal.renewal);
+	mutex_unlock(&journal.renewal);
 	free(path);
 }

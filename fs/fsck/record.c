@@ -7,11 +7,11 @@
 #include <sys/stat.h>
 
 #define COUNTERS_KEY "counters"
-#define FLAW_TAG "flaw"
+#define WRITE_ERROR_TAG "flaw"
 #define COUNTERS_BYTES 16
 #define EXTENT_BYTES 16
 
-typedef bool parser(const struct label *label, struct record *record);
+typedef bool parser(const struct superblock *superblock, struct record *record);
 
 uint64_t record_name_hash(const uint8_t *job_id, const char *name)
 {
@@ -40,19 +40,19 @@ static bool copy_value(const struct record *record, void *value, size_t len)
 	return record->value.len == len && memcpy(value, record->value.data, len);
 }
 
-static bool is_inode(const struct label *label, uint64_t ino)
+static bool is_inode(const struct superblock *superblock, uint64_t ino)
 {
-	return ino && ino_home(ino) < label->nr_nodes;
+	return ino && ino_home(ino) < superblock->nr_nodes;
 }
 
-static bool is_at_home(const struct label *label, uint64_t ino)
+static bool is_at_home(const struct superblock *superblock, uint64_t ino)
 {
-	return ino && ino_home(ino) == label->node;
+	return ino && ino_home(ino) == superblock->node;
 }
 
-static bool is_site(const struct label *label, uint32_t site)
+static bool is_volume(const struct superblock *superblock, uint32_t volume)
 {
-	return site_node(site) < label->nr_nodes && site_disk(site) < JOB_MAX_DISKS;
+	return volume_node(volume) < superblock->nr_nodes && volume_disk(volume) < JOB_MAX_DISKS;
 }
 
 static bool is_type(uint32_t type)
@@ -62,7 +62,7 @@ static bool is_type(uint32_t type)
 }
 
 /* See fs/storage/write_error.c. */
-static bool parse_flaw(const struct label *label, struct record *record)
+static bool parse_write_error(const struct superblock *superblock, struct record *record)
 {
 	uint64_t key[3];
 	uint32_t value[2];
@@ -70,21 +70,22 @@ static bool parse_flaw(const struct label *label, struct record *record)
 	if (record->key.len != sizeof(key) || !copy_value(record, value, sizeof(value)))
 		return false;
 	memcpy(key, record->key.data, sizeof(key));
-	record->flaw.ino = value[1] ? key[1] : 0;
-	record->flaw.disk = (uint32_t)key[2];
-	return is_inode(label, key[1]) && key[2] < JOB_MAX_DISKS;
+	record->write_error.ino = value[1] ? key[1] : 0;
+	record->write_error.disk = (uint32_t)key[2];
+	return is_inode(superblock, key[1]) && key[2] < JOB_MAX_DISKS;
 }
 
-static bool parse_setting(const struct label *label, struct record *record)
+static bool parse_setting(const struct superblock *superblock, struct record *record)
 {
-	record->flaw.ino = 0;
-	if (record->key.len >= sizeof(FLAW_TAG) && !memcmp(record->key.data, FLAW_TAG, sizeof(FLAW_TAG)))
-		return parse_flaw(label, record);
+	record->write_error.ino = 0;
+	if (record->key.len >= sizeof(WRITE_ERROR_TAG) &&
+	    !memcmp(record->key.data, WRITE_ERROR_TAG, sizeof(WRITE_ERROR_TAG)))
+		return parse_write_error(superblock, record);
 	return record->key.len != strlen(COUNTERS_KEY) ||
 	       memcmp(record->key.data, COUNTERS_KEY, record->key.len) != 0 || record->value.len == COUNTERS_BYTES;
 }
 
-static bool parse_inode(const struct label *label, struct record *record)
+static bool parse_inode(const struct superblock *superblock, struct record *record)
 {
 	const size_t fixed = offsetof(struct inode, name);
 	const struct attr *attr = &record->inode.attr;
@@ -97,11 +98,11 @@ static bool parse_inode(const struct label *label, struct record *record)
 		return false;
 	return attr->ino == record->first && !record->second && is_type(attr->mode & ~07777U) &&
 	       (attr->ino != ROOT_INO || S_ISDIR(attr->mode)) && attr->size <= FILE_MAX_BYTES &&
-	       ino_home(attr->parent) < label->nr_nodes && attr->layout <= LAYOUT_STRIPE &&
+	       ino_home(attr->parent) < superblock->nr_nodes && attr->layout <= LAYOUT_STRIPE &&
 	       record->inode.disk < JOB_MAX_DISKS;
 }
 
-static bool parse_entry(const struct label *label, struct record *record)
+static bool parse_entry(const struct superblock *superblock, struct record *record)
 {
 	const size_t fixed = sizeof(record->entry);
 
@@ -109,19 +110,20 @@ static bool parse_entry(const struct label *label, struct record *record)
 		return false;
 	memcpy(&record->entry, record->value.data, fixed);
 	return copy_name(record->name, (const char *)record->value.data + fixed, record->value.len - fixed) &&
-	       record->second == record_name_hash(label->job_id, record->name) && is_inode(label, record->entry.ino) &&
-	       record->entry.ino != ROOT_INO && is_type(record->entry.type);
+	       record->second == record_name_hash(superblock->job_id, record->name) &&
+	       is_inode(superblock, record->entry.ino) && record->entry.ino != ROOT_INO && is_type(record->entry.type);
 }
 
-static bool parse_xattr(const struct label *label, struct record *record)
+static bool parse_xattr(const struct superblock *superblock, struct record *record)
 {
 	const size_t fixed = sizeof(record->first);
 
-	return record->key.len > fixed && is_at_home(label, record->first) && record->value.len <= XATTR_SIZE_MAX &&
+	return record->key.len > fixed && is_at_home(superblock, record->first) &&
+	       record->value.len <= XATTR_SIZE_MAX &&
 	       copy_text(record->name, (const char *)record->key.data + fixed, record->key.len - fixed);
 }
 
-static bool parse_extent(const struct label *label, struct record *record)
+static bool parse_extent(const struct superblock *superblock, struct record *record)
 {
 	struct extent *extent = &record->extent;
 
@@ -129,29 +131,29 @@ static bool parse_extent(const struct label *label, struct record *record)
 		return false;
 	*extent = (struct extent){ .end = record->second };
 	memcpy(&extent->first, record->value.data, sizeof(extent->first));
-	memcpy(&extent->site, (const char *)record->value.data + sizeof(extent->first), sizeof(extent->site));
+	memcpy(&extent->volume, (const char *)record->value.data + sizeof(extent->first), sizeof(extent->volume));
 	return extent->first < extent->end && extent->end <= FILE_MAX_CHUNKS &&
-	       (is_site(label, extent->site) || (*label->backing && site_is_backing(extent->site)));
+	       (is_volume(superblock, extent->volume) || (*superblock->backing && volume_is_backing(extent->volume)));
 }
 
-static bool parse_owner(const struct label *label, struct record *record)
+static bool parse_owner(const struct superblock *superblock, struct record *record)
 {
-	return copy_value(record, &record->owner, sizeof(record->owner)) && record->owner.site == record->second &&
-	       is_site(label, record->owner.site) && record->owner.length <= FILE_MAX_BYTES;
+	return copy_value(record, &record->owner, sizeof(record->owner)) && record->owner.volume == record->second &&
+	       is_volume(superblock, record->owner.volume) && record->owner.length <= FILE_MAX_BYTES;
 }
 
-static bool step_is_sound(const struct label *label, const struct step *step)
+static bool step_is_sound(const struct superblock *superblock, const struct step *step)
 {
 	char name[NAME_BYTES + 1];
 
 	if (step->kind < STEP_ENTRY || step->kind > STEP_MOVE_LOCK || step->name_len > NAME_BYTES ||
-	    step->name[step->name_len] || ino_home(step->dir) >= label->nr_nodes ||
-	    ino_home(step->ino) >= label->nr_nodes)
+	    step->name[step->name_len] || ino_home(step->dir) >= superblock->nr_nodes ||
+	    ino_home(step->ino) >= superblock->nr_nodes)
 		return false;
 	return step->kind == STEP_UNLINK || step->kind == STEP_MOVE_LOCK || copy_name(name, step->name, step->name_len);
 }
 
-static bool parse_intent(const struct label *label, struct record *record)
+static bool parse_intent(const struct superblock *superblock, struct record *record)
 {
 	const struct txn_req *req = &record->intent.req;
 	size_t bytes = record->value.len - sizeof(*req);
@@ -162,25 +164,25 @@ static bool parse_intent(const struct label *label, struct record *record)
 	memcpy(record->intent.steps, (const char *)record->value.data + sizeof(*req), bytes);
 	record->intent.nr_steps = bytes / sizeof(struct step);
 	for (size_t i = 0; i < record->intent.nr_steps; i++)
-		if (!step_is_sound(label, &record->intent.steps[i]))
+		if (!step_is_sound(superblock, &record->intent.steps[i]))
 			return false;
 	return record->first == ((uint64_t)req->part << 32 | req->coordinator) && record->second == req->id &&
-	       req->coordinator < label->nr_nodes && req->decider < label->nr_nodes;
+	       req->coordinator < superblock->nr_nodes && req->decider < superblock->nr_nodes;
 }
 
-static bool parse_decision(const struct label *label, struct record *record)
+static bool parse_decision(const struct superblock *superblock, struct record *record)
 {
 	uint8_t committed;
 
 	if (!copy_value(record, &committed, sizeof(committed)))
 		return false;
 	record->committed = committed;
-	return committed <= 1 && record->first < label->nr_nodes;
+	return committed <= 1 && record->first < superblock->nr_nodes;
 }
 
-static bool parse_generation(const struct label *label, struct record *record)
+static bool parse_generation(const struct superblock *superblock, struct record *record)
 {
-	return is_inode(label, record->first) && record->value.len == sizeof(uint32_t);
+	return is_inode(superblock, record->first) && record->value.len == sizeof(uint32_t);
 }
 
 static const struct {
@@ -197,7 +199,7 @@ static const struct {
 	[TABLE_ORPHANS] = { "orphans", NULL, true, true },
 	[TABLE_INTENTS] = { "intents", parse_intent, true, false },
 	[TABLE_DECISIONS] = { "decisions", parse_decision, true, false },
-	[TABLE_PARTS] = { "parts", parse_generation, true, false },
+	[TABLE_OBJECTS] = { "parts", parse_generation, true, false },
 	[TABLE_STAGING] = { "staging", NULL, false, false },
 	[TABLE_OTHER] = { "other", NULL, false, false },
 };
@@ -217,8 +219,8 @@ enum store_table table_named(struct db_bytes name)
 	return table;
 }
 
-bool record_parse(const struct label *label, enum store_table table, struct db_bytes key, struct db_bytes value,
-		  struct record *record)
+bool record_parse(const struct superblock *superblock, enum store_table table, struct db_bytes key,
+		  struct db_bytes value, struct record *record)
 {
 	struct db_key numbers = { 0 };
 
@@ -232,6 +234,6 @@ bool record_parse(const struct label *label, enum store_table table, struct db_b
 	record->value = value;
 	record->doubtful = false;
 	*record->name = '\0';
-	return (!tables[table].of_own_inode || is_at_home(label, record->first)) &&
-	       (!tables[table].parse || tables[table].parse(label, record));
+	return (!tables[table].of_own_inode || is_at_home(superblock, record->first)) &&
+	       (!tables[table].parse || tables[table].parse(superblock, record));
 }

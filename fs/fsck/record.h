@@ -18,7 +18,7 @@ enum store_table {
 	TABLE_ORPHANS,
 	TABLE_INTENTS,
 	TABLE_DECISIONS,
-	TABLE_PARTS,
+	TABLE_OBJECTS,
 	TABLE_STAGING,
 	TABLE_OTHER,
 };
@@ -41,18 +41,18 @@ struct record {
 		} intent;
 		bool committed;
 		struct {
-			uint64_t ino; /* 0 for any other setting, and for a flaw that has lost nothing */
+			uint64_t ino; /* 0 for any other setting, and for a write error that has lost nothing */
 			uint32_t disk;
-		} flaw;
+		} write_error;
 	};
 };
 
 const char *table_name(enum store_table table);
 enum store_table table_named(struct db_bytes name);
 
-/* Returns whether the store of `label` could hold that record. `record` borrows the bytes. */
-bool record_parse(const struct label *label, enum store_table table, struct db_bytes key, struct db_bytes value,
-		  struct record *record);
+/* Returns whether the store of `superblock` could hold that record. `record` borrows the bytes. */
+bool record_parse(const struct superblock *superblock, enum store_table table, struct db_bytes key,
+		  struct db_bytes value, struct record *record);
 /* The second number of an entry's key. */
 uint64_t record_name_hash(const uint8_t *job_id, const char *name);
 

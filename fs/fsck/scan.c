@@ -16,7 +16,7 @@ _Static_assert((int)JOURNAL_LAST_TABLE == (int)TABLE_STAGING, "the journal numbe
 struct scan {
 	struct btree_file db;
 	const char *path;
-	const struct label *label;
+	const struct superblock *superblock;
 	const struct scan_sink *sink;
 	struct reason *why;
 	size_t nr_faults;
@@ -71,7 +71,7 @@ static void on_record(void *arg, struct db_bytes key, struct db_bytes value, boo
 	struct scan *scan = arg;
 	struct record record;
 
-	if (!record_parse(scan->label, scan->table, key, value, &record)) {
+	if (!record_parse(scan->superblock, scan->table, key, value, &record)) {
 		damaged(scan, "has a malformed record among its %s", table_name(scan->table));
 		scan->in_gap = true;
 		return;
@@ -141,16 +141,16 @@ static void walk_all(struct scan *scan)
 /* While its disk fails, a daemon keeps the database elsewhere. */
 static int open_current(struct scan *scan, int dir_fd)
 {
-	int fd = refuge_open(dir_fd, scan->label->job_id, scan->label->node);
+	int fd = fallback_open(dir_fd, scan->superblock->job_id, scan->superblock->node);
 
 	if (fd == -ESTALE)
 		damaged(scan, "is out of date: its disk failed, and the later changes are lost");
 	return fd >= 0 ? fd : store_open_file(dir_fd, DATABASE_FILE, 0);
 }
 
-bool store_disk_failed(int dir_fd, const struct label *label)
+bool store_disk_failed(int dir_fd, const struct superblock *superblock)
 {
-	int fd = label->disk ? -ENOENT : refuge_open(dir_fd, label->job_id, label->node);
+	int fd = superblock->disk ? -ENOENT : fallback_open(dir_fd, superblock->job_id, superblock->node);
 
 	if (fd >= 0)
 		close(fd);
@@ -193,13 +193,13 @@ static void read_database(struct scan *scan, int dir_fd)
 static bool may_be_torn(struct scan *scan, int dir_fd)
 {
 	struct scan trial = {
-		.path = scan->path, .label = scan->label, .sink = &(struct scan_sink){ 0 }, .why = scan->why
+		.path = scan->path, .superblock = scan->superblock, .sink = &(struct scan_sink){ 0 }, .why = scan->why
 	};
-	int refuge = refuge_open(dir_fd, scan->label->job_id, scan->label->node);
+	int fallback = fallback_open(dir_fd, scan->superblock->job_id, scan->superblock->node);
 
-	if (refuge >= 0)
-		close(refuge);
-	if (refuge == -ENOENT && label_is_unclean(scan->label))
+	if (fallback >= 0)
+		close(fallback);
+	if (fallback == -ENOENT && superblock_is_unclean(scan->superblock))
 		return true;
 	read_database(&trial, dir_fd);
 	scan->nr_faults = trial.nr_faults;
@@ -208,7 +208,7 @@ static bool may_be_torn(struct scan *scan, int dir_fd)
 
 static bool replay_if_torn(struct scan *scan, int dir_fd)
 {
-	int fd = scan->label->stopped || !scan->sink->record ? -1 : store_open_file(dir_fd, JOURNAL_FILE, 0);
+	int fd = scan->superblock->stopped || !scan->sink->record ? -1 : store_open_file(dir_fd, JOURNAL_FILE, 0);
 	bool replayed = fd >= 0 && may_be_torn(scan, dir_fd) && journal_replay(fd, on_replayed, scan);
 
 	if (fd >= 0)
@@ -216,20 +216,20 @@ static bool replay_if_torn(struct scan *scan, int dir_fd)
 	return replayed;
 }
 
-int store_scan(int dir_fd, const char *path, const struct label *label, const struct scan_sink *sink,
+int store_scan(int dir_fd, const char *path, const struct superblock *superblock, const struct scan_sink *sink,
 	       struct reason *why)
 {
-	struct scan scan = { .path = path, .label = label, .sink = sink, .why = why };
+	struct scan scan = { .path = path, .superblock = superblock, .sink = sink, .why = why };
 
 	if (!replay_if_torn(&scan, dir_fd))
 		read_database(&scan, dir_fd);
 	return scan.nr_faults ? -EUCLEAN : 0;
 }
 
-int store_seal(int dir_fd, const struct label *label)
+int store_seal(int dir_fd, const struct superblock *superblock)
 {
 	struct reason why;
-	struct scan scan = { .path = "", .label = label, .sink = &(struct scan_sink){ 0 }, .why = &why };
+	struct scan scan = { .path = "", .superblock = superblock, .sink = &(struct scan_sink){ 0 }, .why = &why };
 	int fd = store_open_file(dir_fd, DATABASE_FILE, 0), err = fd < 0 ? fd : btree_open(&scan.db, fd);
 
 	if (!err && !btree_heads_agree(&scan.db))

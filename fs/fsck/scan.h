@@ -14,12 +14,12 @@ struct scan_sink {
 };
 
 /* `dir_fd` is a node's first folder. Returns 0, or -EUCLEAN with the first damage that it has met in `why`. */
-int store_scan(int dir_fd, const char *path, const struct label *label, const struct scan_sink *sink,
+int store_scan(int dir_fd, const char *path, const struct superblock *superblock, const struct scan_sink *sink,
 	       struct reason *why);
 /* Whether its daemon ended while the disk was failing. */
-bool store_disk_failed(int dir_fd, const struct label *label);
+bool store_disk_failed(int dir_fd, const struct superblock *superblock);
 /* Seals a database that is flushed and will change no more. */
-int store_seal(int dir_fd, const struct label *label);
+int store_seal(int dir_fd, const struct superblock *superblock);
 
 /* For reading, without following a link, waiting for a FIFO or, where that is allowed, setting the time of access. */
 int store_open_file(int dir_fd, const char *name, int more_flags);

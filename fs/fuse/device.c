@@ -311,10 +311,10 @@ int device_reply_data(fuse_req_t req, uint64_t unique, const void *const data[2]
 
 	fuse_reply_none(req);
 	if (large)
-		loop_leave(LEAVE_COPY);
+		blocking_begin(BLOCKING_COPY);
 	err = send_message(unique, 0, data[0], len[0], data[1], len[1]);
 	if (large)
-		loop_enter();
+		blocking_end();
 	return err;
 }
 

@@ -21,10 +21,10 @@
 struct kernel_file {
 	struct table_link by_ino;
 	unsigned int refs, nr_handles;
-	struct gate gate;
+	struct mutex mutex;
 	int backing_id; /* 0 outside passthrough */
-	struct part *part;
-	uint64_t held_bytes;	    /* see room_hold() */
+	struct object *object;
+	uint64_t held_bytes;	    /* see reclaim_hold() */
 	struct kernel_handle *kept; /* released by the kernel, but perhaps still mapped */
 	struct list mapped_link;    /* while that is all that is left */
 	struct timer check;
@@ -53,22 +53,22 @@ static struct kernel_handle *from_fh(uint64_t fh)
 		fh; /* NOLINT(performance-no-int-to-ptr): the kernel keeps it for us */
 }
 
-struct handle *opened_handle(uint64_t fh)
+struct handle *file_table_handle(uint64_t fh)
 {
 	return from_fh(fh)->handle;
 }
 
-struct writers *opened_writers(uint64_t fh)
+struct writers *file_table_writers(uint64_t fh)
 {
 	return &from_fh(fh)->writers;
 }
 
-bool opened_is_passthrough(uint64_t fh)
+bool file_table_is_passthrough(uint64_t fh)
 {
 	return from_fh(fh)->file->backing_id != 0;
 }
 
-uint64_t opened_count(void)
+uint64_t file_table_count(void)
 {
 	uint64_t count = 0;
 
@@ -86,13 +86,13 @@ static struct kernel_file *lock_file(uint64_t ino)
 		table_insert(&state.files, &file->by_ino, ino, 0);
 	}
 	file->refs++;
-	gate_lock(&file->gate);
+	mutex_lock(&file->mutex);
 	return file;
 }
 
 static void unlock_file(struct kernel_file *file)
 {
-	gate_unlock(&file->gate);
+	mutex_unlock(&file->mutex);
 	if (--file->refs || file->nr_handles || file->kept)
 		return;
 	table_remove(&state.files, &file->by_ino);
@@ -109,15 +109,15 @@ static void close_handle(struct kernel_handle *handle)
 
 static bool is_mapped(const struct kernel_file *file)
 {
-	if (fcntl(file->part->fd, F_SETLEASE, F_WRLCK))
+	if (fcntl(file->object->fd, F_SETLEASE, F_WRLCK))
 		return errno == EAGAIN;
-	fcntl(file->part->fd, F_SETLEASE, F_UNLCK);
+	fcntl(file->object->fd, F_SETLEASE, F_UNLCK);
 	return false;
 }
 
 static void on_check(struct timer *timer);
 
-/* With the gate held: ends passthrough if nothing uses it any more. */
+/* With the mutex held: ends passthrough if nothing uses it any more. */
 static void leave_passthrough(struct kernel_file *file)
 {
 	if (!file->kept || file->nr_handles)
@@ -136,8 +136,8 @@ static void leave_passthrough(struct kernel_file *file)
 	file->check_after_ns = 0;
 	device_backing_close(file->backing_id);
 	file->backing_id = 0;
-	part_unhold(file->part);
-	room_hold(&file->held_bytes, 0);
+	object_unhold(file->object);
+	reclaim_hold(&file->held_bytes, 0);
 	close_handle(file->kept);
 	file->kept = NULL;
 	list_remove(&file->mapped_link);
@@ -166,7 +166,7 @@ static void on_check(struct timer *timer)
 	fiber_spawn(check_in_background, ino);
 }
 
-void opened_check_mapped(void)
+void file_table_check_mapped(void)
 {
 	uint64_t *inos = NULL;
 	size_t count = 0;
@@ -182,13 +182,13 @@ void opened_check_mapped(void)
 /* If this fails, the handle simply goes through the daemon. */
 static void enter_passthrough(struct kernel_file *file, const struct handle *handle)
 {
-	if (vfs_hold_pinned(handle, &file->part))
+	if (vfs_hold_pinned(handle, &file->object))
 		return;
-	file->backing_id = device_backing_open(file->part->fd);
+	file->backing_id = device_backing_open(file->object->fd);
 	if (file->backing_id > 0)
 		return;
 	file->backing_id = 0;
-	part_unhold(file->part);
+	object_unhold(file->object);
 }
 
 /* In a cache: counts what a pin would keep from being evicted, or returns false if that is too much. */
@@ -197,16 +197,16 @@ static bool hold_room(struct kernel_file *file)
 	uint64_t bytes = 0;
 
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
-		struct part *part;
+		struct object *object;
 
-		if (part_get(file->by_ino.key, disk, false, &part))
+		if (object_get(file->by_ino.key, disk, false, &object))
 			return false;
-		bytes += part->used_bytes;
-		part_put(part);
+		bytes += object->used_bytes;
+		object_put(object);
 	}
-	if (!room_may_hold(file->held_bytes, bytes))
+	if (!reclaim_may_hold(file->held_bytes, bytes))
 		return false;
-	room_hold(&file->held_bytes, bytes);
+	reclaim_hold(&file->held_bytes, bytes);
 	return true;
 }
 
@@ -217,7 +217,7 @@ static enum pin pin_to_ask_for(struct kernel_file *file, bool writable)
 	if (!writable)
 		return !job.backing_path || file->backing_id || hold_room(file) ? PIN_READ : PIN_NONE;
 	/* A capacity can be kept to, and copies can give way, only if writes are seen. */
-	return job.capacity_bytes || copies_bytes() ? PIN_MAP : PIN_WRITE;
+	return job.capacity_bytes || replicas_bytes() ? PIN_MAP : PIN_WRITE;
 }
 
 static enum open_mode mode_of(const struct kernel_file *file, const struct kernel_handle *handle)
@@ -228,7 +228,7 @@ static enum open_mode mode_of(const struct kernel_file *file, const struct kerne
 	return state.features.direct_mmap || handle->writable ? OPEN_DAEMON : OPEN_CACHED;
 }
 
-int opened_open(uint64_t ino, int flags, pid_t thread, struct opened *opened)
+int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened)
 {
 	struct kernel_file *file = lock_file(ino);
 	struct kernel_handle *handle = xmalloc(sizeof(*handle));
@@ -255,16 +255,16 @@ int opened_open(uint64_t ino, int flags, pid_t thread, struct opened *opened)
 			vfs_allow_mapping(handle->handle);
 		/* We shall see none of its reads. */
 		if (file->backing_id)
-			copies_note_read(handle->handle, FILE_MAX_BYTES);
+			replicas_note_read(handle->handle, FILE_MAX_BYTES);
 		counters_opened(ino, handle->writable, opened->mode == OPEN_THROUGH);
 	}
 	if (!file->backing_id)
-		room_hold(&file->held_bytes, 0);
+		reclaim_hold(&file->held_bytes, 0);
 	unlock_file(file);
 	return err;
 }
 
-void opened_release(uint64_t fh)
+void file_table_release(uint64_t fh)
 {
 	struct kernel_handle *handle = from_fh(fh), *spare = handle;
 	struct kernel_file *file = lock_file(handle->file->by_ino.key);
@@ -298,7 +298,7 @@ static int try_backing_file(void)
 	return MIN(id, 0);
 }
 
-const char *opened_start(struct features features, bool *passthrough)
+const char *file_table_start(struct features features, bool *passthrough)
 {
 	int err = features.passthrough ? try_backing_file() : -ENOSYS;
 

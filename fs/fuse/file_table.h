@@ -12,16 +12,16 @@
 #include "fs/fuse/writers.h"
 
 /* Tries whether passthrough works here, and returns why or why not. */
-const char *opened_start(struct features features, bool *passthrough);
+const char *file_table_start(struct features features, bool *passthrough);
 
-int opened_open(uint64_t ino, int flags, pid_t thread, struct opened *opened);
-void opened_release(uint64_t fh);
-struct handle *opened_handle(uint64_t fh);
-struct writers *opened_writers(uint64_t fh);
-bool opened_is_passthrough(uint64_t fh);
+int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened);
+void file_table_release(uint64_t fh);
+struct handle *file_table_handle(uint64_t fh);
+struct writers *file_table_writers(uint64_t fh);
+bool file_table_is_passthrough(uint64_t fh);
 
 /* Closes the files that only a mapping had kept open, if that has ended. */
-void opened_check_mapped(void);
-uint64_t opened_count(void);
+void file_table_check_mapped(void);
+uint64_t file_table_count(void);
 
 #endif

@@ -20,7 +20,7 @@ struct rights {
 	int64_t settle_ns, cached_until_ns;
 };
 
-struct known {
+struct known_inode {
 	struct table_link by_ino;
 	uint64_t nr_entries;
 	int64_t handed_ns;
@@ -33,19 +33,19 @@ static struct table inodes;
 static struct rights root_rights;
 static uint32_t nr_cached;
 
-static struct known *find(uint64_t ino)
+static struct known_inode *find(uint64_t ino)
 {
-	return table_find(&inodes, ino, 0, struct known, by_ino);
+	return table_find(&inodes, ino, 0, struct known_inode, by_ino);
 }
 
 static struct rights *rights_of(uint64_t ino)
 {
-	struct known *known = find(ino);
+	struct known_inode *known_inode = find(ino);
 
-	return known ? &known->rights : ino == ROOT_INO ? &root_rights : NULL;
+	return known_inode ? &known_inode->rights : ino == ROOT_INO ? &root_rights : NULL;
 }
 
-void known_take_rights(const struct attr *attr)
+void inode_table_take_rights(const struct attr *attr)
 {
 	struct rights *rights = rights_of(attr->ino);
 
@@ -67,7 +67,7 @@ static int64_t hand_over(const struct found *found)
 	if (!rights)
 		return found->attr_until_ns;
 	if (rights->mode != attr->mode || rights->uid != attr->uid || rights->gid != attr->gid) {
-		known_take_rights(attr);
+		inode_table_take_rights(attr);
 		rights->settle_ns = monotonic_ns() + SETTLE_NS;
 	}
 	if (!found->attr_until_ns || (rights->settle_ns && rights->settle_ns > monotonic_ns()))
@@ -77,7 +77,7 @@ static int64_t hand_over(const struct found *found)
 	return found->attr_until_ns;
 }
 
-bool known_may_be_cached(uint64_t ino, uint32_t *mark)
+bool inode_table_may_be_cached(uint64_t ino, uint32_t *mark)
 {
 	const struct rights *rights = rights_of(ino);
 
@@ -85,7 +85,7 @@ bool known_may_be_cached(uint64_t ino, uint32_t *mark)
 	return rights && rights->cached_until_ns > monotonic_ns();
 }
 
-void known_dropped(uint64_t ino, uint32_t mark)
+void inode_table_dropped(uint64_t ino, uint32_t mark)
 {
 	struct rights *rights = rights_of(ino);
 
@@ -95,79 +95,79 @@ void known_dropped(uint64_t ino, uint32_t mark)
 		find(ino)->size.doubted = true;
 }
 
-static void remember(struct known *known, const struct attr *attr)
+static void remember(struct known_inode *known_inode, const struct attr *attr)
 {
 	if (!S_ISREG(attr->mode))
-		known->last[0] = *attr;
+		known_inode->last[0] = *attr;
 }
 
 static void count_entry(const struct found *found)
 {
-	struct known *known = find(found->attr.ino);
+	struct known_inode *known_inode = find(found->attr.ino);
 
-	if (!known) {
-		known = xcalloc(1, sizeof(*known) + (S_ISREG(found->attr.mode) ? 0 : sizeof(found->attr)));
-		table_insert(&inodes, &known->by_ino, found->attr.ino, 0);
-		known_take_rights(&found->attr);
+	if (!known_inode) {
+		known_inode = xcalloc(1, sizeof(*known_inode) + (S_ISREG(found->attr.mode) ? 0 : sizeof(found->attr)));
+		table_insert(&inodes, &known_inode->by_ino, found->attr.ino, 0);
+		inode_table_take_rights(&found->attr);
 	}
-	known->nr_entries++;
-	known->handed_ns = found->attr_until_ns ? monotonic_ns() : known->handed_ns;
-	remember(known, &found->attr);
+	known_inode->nr_entries++;
+	known_inode->handed_ns = found->attr_until_ns ? monotonic_ns() : known_inode->handed_ns;
+	remember(known_inode, &found->attr);
 }
 
-bool known_count_again(uint64_t ino)
+bool inode_table_count_again(uint64_t ino)
 {
-	struct known *known = find(ino);
+	struct known_inode *known_inode = find(ino);
 
-	if (known)
-		known->nr_entries++;
-	return known != NULL;
+	if (known_inode)
+		known_inode->nr_entries++;
+	return known_inode != NULL;
 }
 
-void known_forget(uint64_t node_id, uint64_t count)
+void inode_table_forget(uint64_t node_id, uint64_t count)
 {
-	struct known *known = find(ino_of(node_id));
+	struct known_inode *known_inode = find(ino_of(node_id));
 
 	alias_forget(node_id, count);
-	if (!known)
+	if (!known_inode)
 		return;
-	known->nr_entries -= MIN(count, known->nr_entries);
-	if (known->nr_entries)
+	known_inode->nr_entries -= MIN(count, known_inode->nr_entries);
+	if (known_inode->nr_entries)
 		return;
-	table_remove(&inodes, &known->by_ino);
-	free(known);
+	table_remove(&inodes, &known_inode->by_ino);
+	free(known_inode);
 }
 
-int64_t known_arriving_until_ns(uint64_t ino)
+int64_t inode_table_arriving_until_ns(uint64_t ino)
 {
-	const struct known *known = find(ino);
+	const struct known_inode *known_inode = find(ino);
 
-	return known ? known->handed_ns + KERNEL_LETS_GO_NS : 0;
+	return known_inode ? known_inode->handed_ns + KERNEL_LETS_GO_NS : 0;
 }
 
 uint32_t known_mode(uint64_t ino)
 {
-	const struct known *known = find(ino);
+	const struct known_inode *known_inode = find(ino);
 
-	return known ? known->rights.mode : 0;
+	return known_inode ? known_inode->rights.mode : 0;
 }
 
 bool known_remains(uint64_t ino, struct found *found)
 {
-	const struct known *known = find(ino);
+	const struct known_inode *known_inode = find(ino);
 
-	if (!known || S_ISREG(known->rights.mode))
+	if (!known_inode || S_ISREG(known_inode->rights.mode))
 		return false;
-	*found = (struct found){ .attr = known->last[0] };
+	*found = (struct found){ .attr = known_inode->last[0] };
 	found->attr.nlink = 0;
 	return true;
 }
 
 struct known_size *known_size(uint64_t ino)
 {
-	struct known *known = find(ino);
+	struct known_inode *known_inode = find(ino);
 
-	return known ? &known->size : NULL;
+	return known_inode ? &known_inode->size : NULL;
 }
 
 static uint64_t give_size(const struct attr *attr)
@@ -210,7 +210,7 @@ static double seconds_to_cache(uint64_t node_id, int64_t until_ns, int64_t most_
 	return until_ns <= now ? 0 : (double)(until_ns - now) / NS_PER_S;
 }
 
-struct fuse_entry_param known_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
+struct fuse_entry_param inode_table_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
 {
 	uint64_t node_id = alias_add(parent_id, name, &found->attr, pid);
 	bool is_file_alias = node_id != found->attr.ino && !S_ISDIR(found->attr.mode);
@@ -233,14 +233,14 @@ struct fuse_entry_param known_entry(pid_t pid, uint64_t parent_id, const char *n
 	};
 }
 
-void known_reply_attr(fuse_req_t req, uint64_t node_id, const struct found *found)
+void inode_table_reply_attr(fuse_req_t req, uint64_t node_id, const struct found *found)
 {
-	struct known *known = find(found->attr.ino);
+	struct known_inode *known_inode = find(found->attr.ino);
 	struct stat st = to_stat(&found->attr);
 
 	alias_end_sighting(fuse_req_ctx(req)->pid);
 	alias_used(node_id, fuse_req_ctx(req)->pid);
-	if (known)
-		remember(known, &found->attr);
+	if (known_inode)
+		remember(known_inode, &found->attr);
 	fuse_reply_attr(req, &st, seconds_to_cache(node_id, hand_over(found), LEASE_NS));
 }

@@ -67,7 +67,7 @@ static enum fate fate_of(pid_t pid)
 	return strstr(status, "\nVmSize:") ? FATE_LIVES : FATE_EXITS;
 }
 
-static bool is_given_up(struct killable *request)
+static bool is_given_up(struct interruptible *request)
 {
 	pid_t pid = request->info->pid;
 	bool known = pid && pid == last_abandoned;
@@ -80,7 +80,7 @@ static bool is_given_up(struct killable *request)
 
 static void look(struct timer *timer)
 {
-	list_for_each(request, &running, struct killable, link) {
+	list_for_each(request, &running, struct interruptible, link) {
 		if (!request->interrupted && !request->info->is_flush)
 			continue;
 		if (!is_given_up(request)) {
@@ -95,11 +95,11 @@ static void look(struct timer *timer)
 	}
 }
 
-void killable_add(struct killable *request, const struct request_info *info)
+void interrupt_add(struct interruptible *request, const struct request_info *info)
 {
-	*request = (struct killable){ .info = info };
+	*request = (struct interruptible){ .info = info };
 	if (info->interrupts)
-		list_for_each(other, &running, struct killable, link)
+		list_for_each(other, &running, struct interruptible, link)
 			other->interrupted |= other->info->unique == info->interrupts;
 	list_append(&running, &request->link);
 	/* A killed process may have thousands of files to close. */
@@ -109,7 +109,7 @@ void killable_add(struct killable *request, const struct request_info *info)
 		timer_set(&next_look, monotonic_ns() + LOOK_NS, look);
 }
 
-void killable_remove(struct killable *request)
+void interrupt_remove(struct interruptible *request)
 {
 	list_remove(&request->link);
 	if (!request->abandoned)
@@ -129,17 +129,17 @@ static bool comes_after(const struct request_info *info, const struct request_in
 	return info->changes && earlier->changes && info->node_id == earlier->node_id;
 }
 
-bool killable_must_wait(const struct killable *request, bool for_flushes)
+bool interrupt_must_wait(const struct interruptible *request, bool for_flushes)
 {
 	if (!request->abandoned)
-		list_for_each(other, &abandoned, struct killable, link)
+		list_for_each(other, &abandoned, struct interruptible, link)
 			if ((for_flushes || !other->info->is_flush) && comes_after(request->info, other->info))
 				return true;
 	return false;
 }
 
-void killable_wait(const struct killable *request, bool for_flushes)
+void interrupt_wait(const struct interruptible *request, bool for_flushes)
 {
-	while (killable_must_wait(request, for_flushes))
+	while (interrupt_must_wait(request, for_flushes))
 		waitq_wait(&ended, NO_DEADLINE);
 }

@@ -9,7 +9,7 @@
 #include "fs/base/list.h"
 #include "fs/fuse/device.h"
 
-struct killable {
+struct interruptible {
 	struct list link;
 	const struct request_info *info;
 	unsigned int looks;
@@ -17,15 +17,15 @@ struct killable {
 };
 
 /* For each request as it is read. Does not wait. */
-void killable_add(struct killable *request, const struct request_info *info);
+void interrupt_add(struct interruptible *request, const struct request_info *info);
 /* After its handler. */
-void killable_remove(struct killable *request);
+void interrupt_remove(struct interruptible *request);
 
 /*
  * The kernel no longer keeps what follows an abandoned request from overtaking it. So a release must wait for those
  * that use its handle, and a change for those that change its inode.
  */
-bool killable_must_wait(const struct killable *request, bool for_flushes);
-void killable_wait(const struct killable *request, bool for_flushes);
+bool interrupt_must_wait(const struct interruptible *request, bool for_flushes);
+void interrupt_wait(const struct interruptible *request, bool for_flushes);
 
 #endif

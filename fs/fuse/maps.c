@@ -56,7 +56,7 @@ struct mapped *maps_list(pid_t pid, size_t *count)
 	FILE *maps;
 
 	*count = 0;
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	/* With these flags the kernel asks the daemon nothing. */
 	maps = statx(AT_FDCWD, job.mount_path, AT_STATX_DONT_SYNC, 0, &mount) ? NULL : fopen(path, "re");
 	while (maps && getline(&line, &size, maps) > 0) {
@@ -67,7 +67,7 @@ struct mapped *maps_list(pid_t pid, size_t *count)
 	}
 	if (maps)
 		fclose(maps);
-	loop_enter();
+	blocking_end();
 	free(line);
 	free(path);
 	return list;
@@ -81,12 +81,12 @@ static bool read_at(pid_t thread, const char *name, void *data, size_t len, uint
 
 	snprintf(path, sizeof(path), "/proc/%d/%s", (int)thread, name);
 	/* It takes the lock on the process's memory, whose holder may be waiting for us. */
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	fd = open(path, O_RDONLY | O_CLOEXEC);
 	done = fd >= 0 && pread(fd, data, len, (off_t)offset) == (ssize_t)len;
 	if (fd >= 0)
 		close(fd);
-	loop_enter();
+	blocking_end();
 	return done;
 }
 
@@ -123,9 +123,9 @@ static bool find_offset(pid_t thread, unsigned long fd, uint64_t ino, struct rea
 	const char *at;
 
 	snprintf(name, sizeof(name), "fdinfo/%d", (int)fd);
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	at = proc_read(thread, name, text, sizeof(text)) ? strstr(text, "\nino:") : NULL;
-	loop_enter();
+	blocking_end();
 	if (!at || strtoull(at + strlen("\nino:"), NULL, 10) != ino)
 		return false;
 	if (reading->offset < 0)

@@ -36,7 +36,7 @@ struct request {
 	struct list release_link; /* of a RELEASE, until it has been carried out */
 	uint64_t serial;
 	struct request_info info;
-	struct killable killable;
+	struct interruptible interruptible;
 	struct ticket *ticket; /* if memory was short */
 	struct fuse_buf buf;
 	char copy[];
@@ -65,14 +65,14 @@ struct request_info ops_request(void)
 static void await_abandoned(struct request *request)
 {
 	/* An abandoned write may be looking for room, and so draining: it must not wait for its own release. */
-	if (request->info.is_release && killable_must_wait(&request->killable, false)) {
+	if (request->info.is_release && interrupt_must_wait(&request->interruptible, false)) {
 		list_remove(&request->release_link);
 		waitq_wake_all(&mnt.released);
-		killable_wait(&request->killable, false);
+		interrupt_wait(&request->interruptible, false);
 		request->serial = mnt.nr_read;
 		list_append(&mnt.releases, &request->release_link);
 	}
-	killable_wait(&request->killable, true);
+	interrupt_wait(&request->interruptible, true);
 }
 
 static void serve(void *arg)
@@ -82,9 +82,9 @@ static void serve(void *arg)
 
 	await_abandoned(request);
 	mnt.entered = request->info;
-	if (!request->killable.abandoned)
+	if (!request->interruptible.abandoned)
 		fuse_session_process_buf(mnt.session, &request->buf);
-	killable_remove(&request->killable);
+	interrupt_remove(&request->interruptible);
 	if (request->info.kind != CALL_UNCOUNTED) {
 		counters_call(request->info.kind, began_ns);
 		/* One call on a name is several requests in a row. For data, looking costs more than it saves. */
@@ -118,7 +118,7 @@ static void start_request(size_t len)
 		list_append(&mnt.releases, &request->release_link);
 	request->ticket = mnt.ticket;
 	mnt.ticket = NULL;
-	killable_add(&request->killable, &request->info);
+	interrupt_add(&request->interruptible, &request->info);
 	fiber_spawn(serve, request);
 }
 
@@ -176,7 +176,7 @@ static void drain(void)
 	last = mnt.nr_read;
 	while ((oldest = list_first(&mnt.releases, struct request, release_link)) && oldest->serial <= last)
 		waitq_wait(&mnt.released, NO_DEADLINE);
-	opened_check_mapped();
+	file_table_check_mapped();
 }
 
 static const struct kernel_hooks hooks = {
@@ -275,7 +275,7 @@ int mount_start(const char *path, const char *source, void (*ended)(void), struc
 	mnt.mounted = true;
 	err = agree_with_kernel(&features);
 	if (!err) {
-		mnt.path_reason = opened_start(features, &mnt.passthrough);
+		mnt.path_reason = file_table_start(features, &mnt.passthrough);
 		err = watch_add(&mnt.watch, fuse_session_fd(mnt.session), EPOLLIN, on_request);
 	}
 	if (err) {
@@ -306,7 +306,7 @@ uint64_t mount_open_files(void)
 	if (!kernel_hooks)
 		return 0;
 	drain();
-	return opened_count();
+	return file_table_count();
 }
 
 bool mount_passthrough(const char **why)

@@ -194,9 +194,9 @@ void notifier_send(struct invalidation *what)
 	}
 	if (sent.done)
 		return;
-	loop_leave(LEAVE_MOUNT);
+	blocking_begin(LEAVE_MOUNT);
 	invalidate(what);
-	loop_enter();
+	blocking_end();
 }
 
 void notifier_stop(void)

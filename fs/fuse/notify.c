@@ -85,17 +85,17 @@ void notify_drop_attr(uint64_t ino)
 {
 	uint32_t mark;
 
-	while (known_may_be_cached(ino, &mark)) {
+	while (inode_table_may_be_cached(ino, &mark)) {
 		uint64_t node_id = alias_cached(ino);
 		int err;
 
-		loop_leave(LEAVE_BRIEF);
+		blocking_begin(BLOCKING_BRIEF);
 		err = device_drop_inode(node_id, -1, 0);
-		loop_enter();
+		blocking_end();
 		if (!err)
-			known_dropped(ino, mark);
+			inode_table_dropped(ino, mark);
 		/* Either the kernel has evicted it, and will say so, or it has yet to take in our last reply. */
-		if (err != -ENOENT || known_arriving_until_ns(ino) <= monotonic_ns())
+		if (err != -ENOENT || inode_table_arriving_until_ns(ino) <= monotonic_ns())
 			break;
 		fiber_sleep(RETRY_NS);
 	}
@@ -114,9 +114,9 @@ void notify_raise_size(uint64_t ino, uint64_t size, bool has_pages)
 	while (known_size(ino)) {
 		int err;
 
-		loop_leave(LEAVE_BRIEF);
+		blocking_begin(BLOCKING_BRIEF);
 		err = device_raise_size(ino, size);
-		loop_enter();
+		blocking_end();
 		/* The kernel has yet to take in our reply to a create. */
 		if (err != -ENOENT || awake_ns() > began_ns + ARRIVAL_NS)
 			break;

@@ -20,7 +20,7 @@ static void op_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
 	if (!err && found.links_in_doubt)
 		err = -EIO;
 	if (!err || (err == -ESTALE && known_remains(ino_of(id), &found)))
-		known_reply_attr(req, id, &found);
+		inode_table_reply_attr(req, id, &found);
 	else
 		reply_status(req, err);
 }
@@ -81,15 +81,15 @@ static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int to_se
 	if (ops_request().drops_setid || !change.what)
 		change.what |= SET_DROP_SETID;
 	if (info && change.what & SET_SIZE)
-		err = vfs_check_locks(opened_handle(info->fh));
+		err = vfs_check_locks(file_table_handle(info->fh));
 	if (!err)
 		err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
 	if (!err && id == ino_of(id))
-		known_take_rights(&found.attr);
+		inode_table_take_rights(&found.attr);
 	if (err)
 		reply_status(req, err);
 	else
-		known_reply_attr(req, id, &found);
+		inode_table_reply_attr(req, id, &found);
 }
 
 static bool is_users(const char *name)

@@ -42,13 +42,13 @@ static void op_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
 	if (!err && request.drops_setid)
 		err = drop_setid(ino, known_mode(ino));
 	if (!err)
-		err = opened_open(ino, info->flags, fuse_req_ctx(req)->pid, &opened);
+		err = file_table_open(ino, info->flags, fuse_req_ctx(req)->pid, &opened);
 	if (!err)
-		isize_opened(opened_handle(opened.fh), info->flags);
+		isize_opened(file_table_handle(opened.fh), info->flags);
 	if (err)
 		reply_status(req, err);
 	else if (device_reply_open(req, request.unique, NULL, opened))
-		opened_release(opened.fh);
+		file_table_release(opened.fh);
 }
 
 static bool is_in_group(fuse_req_t req, gid_t group)
@@ -91,7 +91,7 @@ static int open_existing(fuse_req_t req, uint64_t dir, const char *name, int fla
 	if (!err && drops_setid)
 		err = drop_setid(found->attr.ino, found->attr.mode);
 	if (!err)
-		err = opened_open(found->attr.ino, flags, fuse_req_ctx(req)->pid, opened);
+		err = file_table_open(found->attr.ino, flags, fuse_req_ctx(req)->pid, opened);
 	if (flags & O_TRUNC)
 		found->attr.size = 0;
 	return err == -ENOENT || err == -ESTALE ? -EAGAIN : err;
@@ -114,7 +114,7 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 		else
 			err = vfs_make(alias_origin(dir), ino_of(dir), name, &what, &found);
 		if (!err)
-			err = opened_open(found.attr.ino, info->flags & ~O_TRUNC, fuse_req_ctx(req)->pid, &opened);
+			err = file_table_open(found.attr.ino, info->flags & ~O_TRUNC, fuse_req_ctx(req)->pid, &opened);
 		else if (err == -EEXIST && !(info->flags & O_EXCL))
 			err = open_existing(req, ino_of(dir), name, info->flags, request.drops_setid, &found, &opened);
 	}
@@ -125,12 +125,12 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 	/* Opening may have waited, and leases may have been recalled meanwhile. */
 	found.attr_until_ns = 0;
 	found.name_until_ns = vfs_name_until_ns(ino_of(dir), name, found.attr.ino);
-	entry = known_entry(0, dir, name, &found);
+	entry = inode_table_entry(0, dir, name, &found);
 	if (info->flags & O_TRUNC)
-		isize_opened(opened_handle(opened.fh), info->flags);
+		isize_opened(file_table_handle(opened.fh), info->flags);
 	if (device_reply_open(req, request.unique, &entry, opened)) {
-		known_forget(entry.ino, 1);
-		opened_release(opened.fh);
+		inode_table_forget(entry.ino, 1);
+		file_table_release(opened.fh);
 	}
 }
 
@@ -145,7 +145,7 @@ static ssize_t still_locked(struct handle *handle, ssize_t result)
 static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, struct fuse_file_info *info)
 {
 	struct request_info request = ops_request();
-	struct handle *handle = opened_handle(info->fh);
+	struct handle *handle = file_table_handle(info->fh);
 	int64_t began_ns = monotonic_ns();
 	ssize_t len = vfs_check(handle);
 	struct loan loan = { 0 };
@@ -196,13 +196,13 @@ static ssize_t write_for_process(pid_t thread, struct handle *handle, const char
 static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t size, off_t offset,
 		     struct fuse_file_info *info)
 {
-	struct handle *handle = opened_handle(info->fh);
+	struct handle *handle = file_table_handle(info->fh);
 	int64_t began_ns = monotonic_ns();
 	bool drops_setid = ops_request().drops_setid;
 	ssize_t result = info->writepage ? 0 : vfs_check(handle);
 
 	if (info->writepage)
-		writers_check_mapping(opened_writers(info->fh));
+		writers_check_mapping(file_table_writers(info->fh));
 	if (!result && drops_setid)
 		result = drop_setid(ino, vfs_mode_for_writing(handle, known_mode(ino)));
 	if (!result && info->writepage)
@@ -211,7 +211,8 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t si
 		result = write_for_process(fuse_req_ctx(req)->pid, handle, data, size, (uint64_t)offset, info->flags);
 	counters_data(ino, true, result, began_ns);
 	result = still_locked(handle, result);
-	writers_wrote(opened_writers(info->fh), info->writepage ? 0 : info->lock_owner, (uint64_t)offset, size, result);
+	writers_wrote(file_table_writers(info->fh), info->writepage ? 0 : info->lock_owner, (uint64_t)offset, size,
+		      result);
 	reply_written(req, result);
 }
 
@@ -226,29 +227,29 @@ static void reply_or_tear(fuse_req_t req, struct handle *handle, int err)
 static void op_flush(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
 {
 	(void)ino;
-	writers_close(opened_writers(info->fh), info->lock_owner, fuse_req_ctx(req)->pid);
-	reply_or_tear(req, opened_handle(info->fh), vfs_flush(opened_handle(info->fh), info->lock_owner));
+	writers_close(file_table_writers(info->fh), info->lock_owner, fuse_req_ctx(req)->pid);
+	reply_or_tear(req, file_table_handle(info->fh), vfs_flush(file_table_handle(info->fh), info->lock_owner));
 }
 
 static void op_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
 {
 	(void)ino;
-	opened_release(info->fh);
+	file_table_release(info->fh);
 	reply_status(req, 0);
 }
 
 static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_file_info *info)
 {
-	const int err = vfs_fsync(opened_handle(info->fh));
+	const int err = vfs_fsync(file_table_handle(info->fh));
 
 	(void)ino;
 	(void)data_only;
-	reply_or_tear(req, opened_handle(info->fh), err ? err : vfs_check(opened_handle(info->fh)));
+	reply_or_tear(req, file_table_handle(info->fh), err ? err : vfs_check(file_table_handle(info->fh)));
 }
 
 static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset, off_t len, struct fuse_file_info *info)
 {
-	struct handle *handle = opened_handle(info->fh);
+	struct handle *handle = file_table_handle(info->fh);
 	int err = vfs_check_locks(handle);
 
 	(void)ino;
@@ -283,7 +284,7 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, int command, void *arg, str
 	(void)arg;
 	if ((unsigned int)command == GRANT_NOTE_IOCTL && !(flags & FUSE_IOCTL_DIR) &&
 	    in_len == sizeof(struct grant_note) && out_len == in_len) {
-		take_note(req, opened_handle(info->fh), in);
+		take_note(req, file_table_handle(info->fh), in);
 		return;
 	}
 	if ((unsigned int)command != GRANT_IOCTL || flags & FUSE_IOCTL_DIR || in_len != sizeof(grant) ||
@@ -293,19 +294,20 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, int command, void *arg, str
 	}
 	memcpy(&grant, in, sizeof(grant));
 	grant.answer = GRANT_NEVER;
-	if (grant.version == GRANT_VERSION && !opened_is_passthrough(info->fh) &&
-	    !(grant.write && (known_mode(ino) & (S_ISUID | S_ISGID) || opened_handle(info->fh)->file->may_be_setid)) &&
-	    !vfs_check(opened_handle(info->fh)))
-		vfs_grant(opened_handle(info->fh), &grant);
+	if (grant.version == GRANT_VERSION && !file_table_is_passthrough(info->fh) &&
+	    !(grant.write &&
+	      (known_mode(ino) & (S_ISUID | S_ISGID) || file_table_handle(info->fh)->file->may_be_setid)) &&
+	    !vfs_check(file_table_handle(info->fh)))
+		vfs_grant(file_table_handle(info->fh), &grant);
 	if (grant.write && grant.answer == GRANT_GIVEN)
-		writers_wrote(opened_writers(info->fh), 0, grant.offset, grant.len, (ssize_t)grant.len);
+		writers_wrote(file_table_writers(info->fh), 0, grant.offset, grant.len, (ssize_t)grant.len);
 	fuse_reply_ioctl(req, 0, &grant, sizeof(grant));
 }
 
 #ifdef HAVE_FUSE_LSEEK
 static void op_lseek(fuse_req_t req, fuse_ino_t ino, off_t offset, int whence, struct fuse_file_info *info)
 {
-	int64_t found = offset < 0 ? -ENXIO : vfs_seek(opened_handle(info->fh), (uint64_t)offset, whence);
+	int64_t found = offset < 0 ? -ENXIO : vfs_seek(file_table_handle(info->fh), (uint64_t)offset, whence);
 
 	(void)ino;
 	if (found < 0)
@@ -341,15 +343,15 @@ static ssize_t copy(struct handle *from, uint64_t from_offset, struct handle *to
 static void op_copy_file_range(fuse_req_t req, fuse_ino_t from_ino, off_t from_offset, struct fuse_file_info *from,
 			       fuse_ino_t to_ino, off_t to_offset, struct fuse_file_info *to, size_t len, int flags)
 {
-	const int err = drop_unseen_setid(req, opened_handle(to->fh));
+	const int err = drop_unseen_setid(req, file_table_handle(to->fh));
 	const ssize_t result = err ? err
-				   : copy(opened_handle(from->fh), (uint64_t)from_offset, opened_handle(to->fh),
+				   : copy(file_table_handle(from->fh), (uint64_t)from_offset, file_table_handle(to->fh),
 					  (uint64_t)to_offset, MIN(len, MAX_COPY_BYTES));
 
 	(void)from_ino;
 	(void)to_ino;
 	(void)flags;
-	writers_wrote(opened_writers(to->fh), 0, (uint64_t)to_offset, (size_t)MAX(result, 0), result);
+	writers_wrote(file_table_writers(to->fh), 0, (uint64_t)to_offset, (size_t)MAX(result, 0), result);
 	reply_written(req, result);
 }
 #endif

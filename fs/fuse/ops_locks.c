@@ -49,7 +49,7 @@ static void on_interrupt(fuse_req_t req, void *arg)
 
 static void set_lock(fuse_req_t req, const struct fuse_file_info *info, struct lock_req lock, bool may_wait)
 {
-	struct lock_wait wait = { .handle = opened_handle(info->fh), .ticket = ops_request().unique };
+	struct lock_wait wait = { .handle = file_table_handle(info->fh), .ticket = ops_request().unique };
 	const bool has_no_room = may_wait && memory_is_short();
 	int err;
 
@@ -86,7 +86,7 @@ static void op_getlk(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info
 {
 	const struct lock_req test = { .owner = info->lock_owner, .range = to_range(lock), .action = LOCK_TEST };
 	struct lock_range conflict;
-	int err = vfs_lock(opened_handle(info->fh), test, &conflict);
+	int err = vfs_lock(file_table_handle(info->fh), test, &conflict);
 
 	(void)ino;
 	if (err) {

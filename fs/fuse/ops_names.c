@@ -24,9 +24,9 @@ static void reply_entry(fuse_req_t req, fuse_ino_t dir, const char *name, int er
 		reply_status(req, err);
 		return;
 	}
-	entry = known_entry(fuse_req_ctx(req)->pid, dir, name, found);
+	entry = inode_table_entry(fuse_req_ctx(req)->pid, dir, name, found);
 	if (fuse_reply_entry(req, &entry))
-		known_forget(entry.ino, 1);
+		inode_table_forget(entry.ino, 1);
 }
 
 static void op_lookup(fuse_req_t req, fuse_ino_t dir, const char *name)
@@ -47,14 +47,14 @@ static void op_lookup(fuse_req_t req, fuse_ino_t dir, const char *name)
 
 static void op_forget(fuse_req_t req, fuse_ino_t ino, uint64_t count)
 {
-	known_forget(ino, count);
+	inode_table_forget(ino, count);
 	fuse_reply_none(req);
 }
 
 static void op_forget_multi(fuse_req_t req, size_t count, struct fuse_forget_data *forgets)
 {
 	for (size_t i = 0; i < count; i++)
-		known_forget(forgets[i].ino, forgets[i].nlookup);
+		inode_table_forget(forgets[i].ino, forgets[i].nlookup);
 	fuse_reply_none(req);
 }
 
@@ -147,7 +147,7 @@ static bool add_entry(struct listing *listing, const struct dir_entry *entry, co
 
 	/* A directory may have moved, and only a lookup tells whether the kernel could follow. */
 	if (found && !S_ISDIR(entry->type))
-		param = known_entry(0, listing->dir, entry->name, found);
+		param = inode_table_entry(0, listing->dir, entry->name, found);
 	if (listing->plus)
 		len = fuse_add_direntry_plus(listing->req, at, room, entry->name, &param, (off_t)entry->cookie);
 	else
@@ -155,7 +155,7 @@ static bool add_entry(struct listing *listing, const struct dir_entry *entry, co
 	if (len <= room)
 		listing->used += len;
 	else if (param.ino)
-		known_forget(param.ino, 1);
+		inode_table_forget(param.ino, 1);
 	return len <= room;
 }
 

@@ -64,10 +64,10 @@ bool passthrough_answer_lookup(fuse_req_t req, uint64_t dir, const char *name)
 		if (dir != ROOT_INO || strcmp(name, revocation->name) != 0)
 			continue;
 		revocation->done = true;
-		if (!known_count_again(ino)) {
+		if (!inode_table_count_again(ino)) {
 			fuse_reply_err(req, ENOENT);
 		} else if (fuse_reply_entry(req, &entry)) {
-			known_forget(ino, 1);
+			inode_table_forget(ino, 1);
 			revocation->done = false;
 		}
 		return true;

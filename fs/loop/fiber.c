@@ -280,9 +280,9 @@ static bool call_thread(void)
  * The last thread never leaves: a call that blocks would silence the node. Nor does the last but one wait for the
  * mount, since the answer may need it.
  */
-static bool may_leave(enum leave how)
+static bool may_leave(enum blocking how)
 {
-	const bool is_long = how >= LEAVE_LONG;
+	const bool is_long = how >= BLOCKING_LONG;
 
 	if (loop.nr_away >= (is_long ? MAX_AWAY_LONG : MAX_AWAY))
 		return false;
@@ -292,14 +292,14 @@ static bool may_leave(enum leave how)
 	return true;
 }
 
-void loop_leave(enum leave how)
+void blocking_begin(enum blocking how)
 {
 	while (how != LEAVE_SEND && !may_leave(how))
 		waitq_wait(&loop.room_away, NO_DEADLINE);
 	loop.nr_away++;
 	loop.progress++;
 	if (unattended() &&
-	    (how >= LEAVE_LONG || (how == LEAVE_COPY && (!list_empty(&loop.ready) || events_pending())))) {
+	    (how >= BLOCKING_LONG || (how == BLOCKING_COPY && (!list_empty(&loop.ready) || events_pending())))) {
 		call_thread();
 	} else if (unattended() && !loop.standby) {
 		loop.standby = spare_thread();
@@ -309,7 +309,7 @@ void loop_leave(enum leave how)
 	unlock();
 }
 
-void loop_enter(void)
+void blocking_end(void)
 {
 	lock();
 	loop.running = this_thread()->fiber;

@@ -8,7 +8,7 @@
  * Rules for code in a fiber:
  *  - Anything may have changed after a call that can wait, and no database change may be open across one.
  *  - It may wake on another thread: no thread-local variable, pthread mutex or io_uring is used across a wait.
- *  - A system call that can block or copies much goes between loop_leave() and loop_enter().
+ *  - A system call that can block or copies much goes between blocking_begin() and blocking_end().
  *  - Its stack is 256 KiB.
  */
 #ifndef STAGEFS_LOOP_LOOP_H
@@ -36,18 +36,18 @@ int fiber_each(size_t count, size_t width, int (*fn)(void *arg, size_t i), void 
 /* Parks until `fd`, which has no watch, is ready for `events` (POLLIN, POLLOUT). Returns 0 or -errno (ETIMEDOUT). */
 int fiber_wait_fd(int fd, short events, int64_t deadline_ns);
 
-enum leave {
-	LEAVE_SEND,  /* as the next, for a call that cannot block: it never waits for a thread that a disk holds */
-	LEAVE_BRIEF, /* microseconds as a rule: another thread takes over only if it lasts a millisecond or two */
-	LEAVE_COPY,  /* under a millisecond: the same, but at once if other work is waiting already */
-	LEAVE_LONG,  /* another thread takes over at once */
-	LEAVE_MOUNT, /* the same, for a call that may wait until the daemon has answered another on its mount */
+enum blocking {
+	LEAVE_SEND,	/* as the next, for a call that cannot block: it never waits for a thread that a disk holds */
+	BLOCKING_BRIEF, /* microseconds as a rule: another thread takes over only if it lasts a millisecond or two */
+	BLOCKING_COPY,	/* under a millisecond: the same, but at once if other work is waiting already */
+	BLOCKING_LONG,	/* another thread takes over at once */
+	LEAVE_MOUNT,	/* the same, for a call that may wait until the daemon has answered another on its mount */
 };
 
-/* Gives up the node lock, but keeps the thread. No function of the daemon's may be called until loop_enter(). */
-void loop_leave(enum leave how);
+/* Gives up the node lock, but keeps the thread. No function of the daemon's may be called until blocking_end(). */
+void blocking_begin(enum blocking how);
 /* Takes the node lock again. Leaves errno as it was. */
-void loop_enter(void);
+void blocking_end(void);
 
 /* Where fibers wait for a change. Zeroed, it is ready for use. */
 struct waitq {
@@ -60,23 +60,23 @@ void waitq_wake_one(struct waitq *queue);
 void waitq_wake_all(struct waitq *queue);
 
 /* A lock that a fiber may hold while it waits, granted in order of arrival. Zeroed, it is free. */
-struct gate {
+struct mutex {
 	bool held;
 	struct waitq queue;
 };
 
-void gate_lock(struct gate *gate);
-void gate_unlock(struct gate *gate);
+void mutex_lock(struct mutex *mutex);
+void mutex_unlock(struct mutex *mutex);
 
 /* For work such as a flush, where one run serves all who asked before it began. Zeroed, it is ready for use. */
-struct rounds {
-	struct gate gate;
+struct group_commit {
+	struct mutex mutex;
 	uint64_t begun;
 	int result;
 };
 
 /* Returns the result of a run of `fn` that began after this call: the caller's own, or another's. */
-int rounds_join(struct rounds *rounds, int (*fn)(void *arg), void *arg);
+int group_commit_join(struct group_commit *rounds, int (*fn)(void *arg), void *arg);
 
 /* Calls `fn`, which must not wait, once the deadline has passed. Zeroed, a timer is not set. */
 struct timer {

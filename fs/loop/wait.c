@@ -55,32 +55,32 @@ void fiber_sleep(int64_t ns)
 	waitq_wait(&nobody, monotonic_ns() + ns);
 }
 
-void gate_lock(struct gate *gate)
+void mutex_lock(struct mutex *mutex)
 {
-	/* gate_unlock() hands the gate over still held, so that no later arrival gets in between. */
-	if (gate->held)
-		waitq_wait(&gate->queue, NO_DEADLINE);
-	gate->held = true;
+	/* mutex_unlock() hands the mutex over still held, so that no later arrival gets in between. */
+	if (mutex->held)
+		waitq_wait(&mutex->queue, NO_DEADLINE);
+	mutex->held = true;
 }
 
-void gate_unlock(struct gate *gate)
+void mutex_unlock(struct mutex *mutex)
 {
-	gate->held = !list_empty(&gate->queue.waiters);
-	waitq_wake_one(&gate->queue);
+	mutex->held = !list_empty(&mutex->queue.waiters);
+	waitq_wake_one(&mutex->queue);
 }
 
-int rounds_join(struct rounds *rounds, int (*fn)(void *arg), void *arg)
+int group_commit_join(struct group_commit *rounds, int (*fn)(void *arg), void *arg)
 {
 	uint64_t begun = rounds->begun;
 	int result;
 
-	gate_lock(&rounds->gate);
+	mutex_lock(&rounds->mutex);
 	if (rounds->begun == begun) {
 		rounds->begun++;
 		rounds->result = fn(arg);
 	}
 	result = rounds->result;
-	gate_unlock(&rounds->gate);
+	mutex_unlock(&rounds->mutex);
 	return result;
 }
 

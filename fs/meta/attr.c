@@ -185,7 +185,7 @@ static int serve_stat(struct rpc *call)
 	if (file->nr_writers == 1 && asker && asker->writes)
 		file->used_bytes = size_count_used(file);
 	else
-		rounds_join(&file->stats, ask_writers, file);
+		group_commit_join(&file->stats, ask_writers, file);
 	err = serve_get(call);
 	if (!err && file->nr_writers && file->used_bytes >= 0)
 		rep->attr.used_bytes = (uint64_t)file->used_bytes;

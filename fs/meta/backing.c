@@ -52,7 +52,7 @@ uint64_t backing_bytes(const struct inode *inode)
 	uint64_t chunks = 0;
 
 	while (backing_hooks && chunkmap_find(inode, extent.end, &extent))
-		chunks += site_is_backing(extent.site) ? extent.end - extent.first : 0;
+		chunks += volume_is_backing(extent.volume) ? extent.end - extent.first : 0;
 	return chunks * CHUNK_BYTES;
 }
 
@@ -61,7 +61,7 @@ bool backing_splits(const struct inode *inode, uint64_t offset)
 	struct extent extent;
 
 	return backing_hooks && offset % CHUNK_BYTES && chunkmap_find(inode, offset / CHUNK_BYTES, &extent) &&
-	       extent.first <= offset / CHUNK_BYTES && site_is_backing(extent.site);
+	       extent.first <= offset / CHUNK_BYTES && volume_is_backing(extent.volume);
 }
 
 void backing_before_open(uint64_t ino)
@@ -92,7 +92,7 @@ void backing_before_truncate(uint64_t ino)
 void backing_fill(struct inode *inode)
 {
 	inode->flags |= INODE_BACKED;
-	chunkmap_set(inode, 0, chunks_for(inode->attr.size), backing_site(0));
+	chunkmap_set(inode, 0, chunks_for(inode->attr.size), backing_volume(0));
 }
 
 int backing_landed(uint64_t ino, uint64_t version)
@@ -136,7 +136,7 @@ static int take_on(uint64_t ino, const struct attr *new, uint64_t *version)
 
 	if (err)
 		return err;
-	chunkmap_set(&inode, 0, FILE_MAX_CHUNKS, NO_SITE);
+	chunkmap_set(&inode, 0, FILE_MAX_CHUNKS, NO_VOLUME);
 	inode.attr.size = new->size;
 	inode.attr.used_bytes = new->used_bytes;
 	inode.attr.mode = S_IFREG | (new->mode &ALLPERMS);

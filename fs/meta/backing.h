@@ -1,8 +1,8 @@
 /*
  * What the file system asks of a backing directory (--backing), which staging/writeback serves.
  *
- * A chunk that no store holds lies in the backing directory, and its extent has a site for which site_is_backing().
- * That site names an edition of the file there: 0 for the one that was found, and one more for each that is written.
+ * A chunk that no store holds lies in the backing directory, and its extent has a volume for which volume_is_backing().
+ * That volume names an edition of the file there: 0 for the one that was found, and one more for each that is written.
  * A later edition has the same bytes in such a chunk, so extents need no change when one replaces another.
  */
 #ifndef STAGEFS_META_BACKING_H

@@ -1,8 +1,8 @@
 /*
  * What home knows of a regular file while it is in use: who has it open, who writes, and who holds the pin.
  *
- * The gate orders all that changes a file's chunk map, size or set of writers. Its holder may call owners and recall
- * attributes, but never waits for a kernel to drop pages, since that waits for reads, and reads need the gate.
+ * The mutex orders all that changes a file's chunk map, size or set of writers. Its holder may call owners and recall
+ * attributes, but never waits for a kernel to drop pages, since that waits for reads, and reads need the mutex.
  */
 #ifndef STAGEFS_META_FILE_H
 #define STAGEFS_META_FILE_H
@@ -22,7 +22,7 @@ struct opener {
 
 /* See growth.h. */
 struct kernel_sizes {
-	struct gate gate; /* one round of calls at a time */
+	struct mutex mutex; /* one round of calls at a time */
 	uint32_t generation;
 	uint32_t source; /* the node whose kernel knows `wanted` already */
 	uint64_t wanted, told;
@@ -40,13 +40,13 @@ struct file {
 	struct table_link by_ino;
 	uint64_t ino;
 	unsigned int refs;
-	struct gate gate;
+	struct mutex mutex;
 	struct opener *openers;
 	uint32_t nr_openers, nr_writable, nr_writers, nr_caching;
-	/* While there is a pin, every chunk is at its site, whose part is as long as the file. */
+	/* While there is a pin, every chunk is at its volume, whose object is as long as the file. */
 	enum pin pin;
-	uint32_t pin_site;
-	int64_t pin_written_ns;	  /* the part's modification time when home last looked */
+	uint32_t pin_volume;
+	int64_t pin_written_ns;	  /* the object's modification time when home last looked */
 	bool was_pinned;	  /* for writing: then INODE_UNSEEN is of this run, and the writes have been noted */
 	struct list loads;	  /* see load.h */
 	bool was_read;		  /* some of its data may have reached those who have it open */
@@ -56,12 +56,12 @@ struct file {
 	bool began_whole;	/* it was whole then, or has been emptied since */
 	bool in_order;		/* none of them has torn it */
 	uint64_t written_bytes; /* by those who have closed it */
-	struct rounds syncs, stats;
+	struct group_commit syncs, stats;
 	int64_t used_bytes;    /* what size_count_used() gave the latest stat */
 	uint64_t synced_names; /* a hash of its names when the path to it was last flushed */
 	struct kernel_sizes sizes;
 	struct append_turn append;
-	struct gate appends; /* the queue for that turn */
+	struct mutex appends; /* the queue for that turn */
 };
 
 /* How far `stagectl run` has got with stopping its command. A program may close what it has only half written. */

@@ -30,9 +30,9 @@ struct inode {
 	char name[NAME_BYTES + 1]; /* in attr.parent, so that the file can be saved by name if that directory is lost */
 };
 
-static inline uint32_t inode_home_site(const struct inode *inode)
+static inline uint32_t inode_home_volume(const struct inode *inode)
 {
-	return site_of(ino_home(inode->attr.ino), inode->disk);
+	return volume_of(ino_home(inode->attr.ino), inode->disk);
 }
 
 /* Stored. The top bits of attr.saved_version may tell which copy it is. */

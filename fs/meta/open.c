@@ -15,17 +15,17 @@
 
 #define RESTORE_WIDTH 16
 
-static int ready_part(struct file *file, uint32_t site, const struct inode *inode, struct part_rep *rep)
+static int ready_object(struct file *file, uint32_t volume, const struct inode *inode, struct object_rep *rep)
 {
-	const struct part_req req = {
+	const struct object_req req = {
 		.ino = file->ino,
 		.offset = inode->attr.size,
 		.generation = inode->attr.generation,
-		.action = PART_PIN,
+		.action = OBJECT_PIN,
 	};
 
 	file->pin_written_ns = 0;
-	return site_ask(site, req, rep);
+	return volume_ask(volume, req, rep);
 }
 
 /* Whether all of a settled file's data is on one disk of `node`; if so, `owner` is its record. */
@@ -33,7 +33,7 @@ static bool is_sole_owner(uint64_t ino, uint32_t node, struct owner *owner)
 {
 	size_t count;
 	struct owner *owners = owner_list(ino, false, &count);
-	bool sole = count == 1 && site_node(owners[0].site) == node;
+	bool sole = count == 1 && volume_node(owners[0].volume) == node;
 
 	if (sole)
 		*owner = owners[0];
@@ -42,7 +42,7 @@ static bool is_sole_owner(uint64_t ino, uint32_t node, struct owner *owner)
 }
 
 /* A mapping may write to the holes, so they become the pin's too. */
-static int claim_all(const struct inode *inode, uint32_t site)
+static int claim_all(const struct inode *inode, uint32_t volume)
 {
 	struct extent extent;
 	int err;
@@ -52,7 +52,7 @@ static int claim_all(const struct inode *inode, uint32_t site)
 	err = db_begin(DB_GROWS);
 	if (err)
 		return err;
-	chunkmap_set(inode, 0, chunks_for(inode->attr.size), site);
+	chunkmap_set(inode, 0, chunks_for(inode->attr.size), volume);
 	return db_commit();
 }
 
@@ -66,12 +66,12 @@ static void pin_for_reading(struct file *file, uint32_t node)
 		return;
 	if ((file->nr_writers && !(inode.flags & INODE_AT_HOME)) || backing_bytes(&inode))
 		return;
-	if (owner.length != inode.attr.size && ready_part(file, owner.site, &inode, NULL))
+	if (owner.length != inode.attr.size && ready_object(file, owner.volume, &inode, NULL))
 		return;
-	if (claim_all(&inode, owner.site))
+	if (claim_all(&inode, owner.volume))
 		return;
 	file->pin = PIN_READ;
-	file->pin_site = owner.site;
+	file->pin_volume = owner.volume;
 }
 
 static int raise_version(uint64_t ino)
@@ -85,22 +85,22 @@ static int raise_version(uint64_t ino)
 	return inode_save(&inode);
 }
 
-static int pin_for_writing(struct file *file, uint32_t site, enum pin pin)
+static int pin_for_writing(struct file *file, uint32_t volume, enum pin pin)
 {
-	struct part_rep part = { 0 };
+	struct object_rep object = { 0 };
 	struct inode inode;
-	int err = claim_add_unseen_writer(file, site_node(site));
+	int err = claim_add_unseen_writer(file, volume_node(volume));
 
 	if (!err)
 		err = size_read_locked(file, &inode);
 	if (!err)
-		err = ready_part(file, site, &inode, &part);
-	if (!err && part.hides_writes)
+		err = ready_object(file, volume, &inode, &object);
+	if (!err && object.hides_writes)
 		err = raise_version(file->ino);
 	if (err)
 		return err;
 	file->pin = pin;
-	file->pin_site = site;
+	file->pin_volume = volume;
 	return 0;
 }
 
@@ -111,10 +111,10 @@ static int grant_pin(struct file *file, const struct inode *inode, uint32_t node
 
 	/* Nor could its size be raised. */
 	may_write &= !growth_is_open_elsewhere(file, node);
-	if (file->pin == PIN_READ && site_node(file->pin_site) == node && wanted > PIN_READ)
-		return pin_for_writing(file, file->pin_site, may_write ? PIN_WRITE : PIN_MAP);
+	if (file->pin == PIN_READ && volume_node(file->pin_volume) == node && wanted > PIN_READ)
+		return pin_for_writing(file, file->pin_volume, may_write ? PIN_WRITE : PIN_MAP);
 	if (!file->pin && may_write)
-		pin_for_writing(file, inode_home_site(inode), PIN_WRITE);
+		pin_for_writing(file, inode_home_volume(inode), PIN_WRITE);
 	else if (!file->pin && wanted == PIN_READ)
 		pin_for_reading(file, node);
 	return 0;
@@ -153,11 +153,11 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	opener = file_add_opener(file, call->from);
 	file->nr_writable += req->writable && !opener->writable;
 	opener->writable |= req->writable;
-	file->was_read |= req->has_copy;
+	file->was_read |= req->has_replica;
 	if (req->by_kernel)
 		rep->size = open_for_kernel(file, call->from, is_written, inode);
-	rep->pin = site_node(file->pin_site) == call->from ? file->pin : PIN_NONE;
-	rep->pin_disk = (uint16_t)site_disk(file->pin_site);
+	rep->pin = volume_node(file->pin_volume) == call->from ? file->pin : PIN_NONE;
+	rep->pin_disk = (uint16_t)volume_disk(file->pin_volume);
 	rep->generation = inode->attr.generation;
 	claim_list(file, inode, 0, &rep->first, 1);
 	return 0;
@@ -219,7 +219,7 @@ static int end_writing(struct file *file, uint32_t node, const struct close_req 
 		return 0;
 	}
 	err = claim_end_ahead(file, node, req->unused_chunks);
-	if (file->pin > PIN_READ && site_node(file->pin_site) == node) {
+	if (file->pin > PIN_READ && volume_node(file->pin_volume) == node) {
 		size_read_locked(file, &inode);
 		file->pin = PIN_READ;
 	}
@@ -250,7 +250,7 @@ static int close_locked(struct file *file, uint32_t node, const struct close_req
 	if (req->stays_open)
 		return err;
 	file_remove_opener(file, node);
-	if (site_node(file->pin_site) == node)
+	if (volume_node(file->pin_volume) == node)
 		file->pin = PIN_NONE;
 	if (!file->nr_openers)
 		orphan_consider(file->ino);
@@ -268,9 +268,9 @@ static int serve_close(struct rpc *call)
 	file = file_get(req->note.ino);
 	noted = attr_take_note(&req->note);
 	pages_drop_unseen(file, call->from);
-	gate_lock(&file->gate);
+	mutex_lock(&file->mutex);
 	err = close_locked(file, call->from, req);
-	gate_unlock(&file->gate);
+	mutex_unlock(&file->mutex);
 	file_put(file);
 	return noted ? noted : err;
 }
@@ -293,7 +293,7 @@ static int reopen_locked(struct file *file, uint32_t node, const struct holding 
 	file->was_read = true;
 	if (row->pin && !file->pin) {
 		file->pin = row->pin;
-		file->pin_site = site_of(node, row->pin_disk);
+		file->pin_volume = volume_of(node, row->pin_disk);
 	}
 	if (!row->writable) {
 		close_unasked(file, node, true);
@@ -320,21 +320,21 @@ static int by_ino(const void *a, const void *b)
 	return (left > right) - (left < right);
 }
 
-/* A request that the node has given up may be waiting for the gate, to open the file. */
+/* A request that the node has given up may be waiting for the mutex, to open the file. */
 static int close_if_unlisted(void *arg, size_t i)
 {
 	const struct restoring *restoring = arg;
 	const struct holding key = { .lock.ino = restoring->inos[i] };
 	struct file *file = file_find(key.lock.ino);
 
-	if (!file || (!file->gate.held && !file_opener(file, restoring->node)) ||
+	if (!file || (!file->mutex.held && !file_opener(file, restoring->node)) ||
 	    (restoring->nr_rows && bsearch(&key, restoring->rows, restoring->nr_rows, sizeof(key), by_ino)))
 		return 0;
 	file = file_get(key.lock.ino);
-	gate_lock(&file->gate);
+	mutex_lock(&file->mutex);
 	if (file_opener(file, restoring->node))
 		close_unasked(file, restoring->node, false);
-	gate_unlock(&file->gate);
+	mutex_unlock(&file->mutex);
 	file_put(file);
 	return 0;
 }
@@ -352,11 +352,11 @@ static int reopen(void *arg, size_t i)
 		return 0;
 	file = file_get(row->lock.ino);
 	attr_take_note(&(struct note_req){ row->lock.ino, row->written_ns });
-	gate_lock(&file->gate);
+	mutex_lock(&file->mutex);
 	err = reopen_locked(file, restoring->node, row);
 	if (row->by_kernel)
 		growth_add_kernel(file, restoring->node);
-	gate_unlock(&file->gate);
+	mutex_unlock(&file->mutex);
 	if (!err && row->caches && !file_add_opener(file, restoring->node)->caches)
 		pages_watch(file, restoring->node);
 	file_put(file);
@@ -388,10 +388,10 @@ static int serve_note(struct rpc *call)
 
 static int where_locked(struct file *file, struct inode *inode, struct rpc *call)
 {
-	const struct part_req req = { .ino = file->ino, .action = PART_HELD };
+	const struct object_req req = { .ino = file->ino, .action = OBJECT_HELD };
 	size_t count;
 	struct owner *owners = owner_list(file->ino, false, &count);
-	struct part_rep *reps = xcalloc(count, sizeof(*reps));
+	struct object_rep *reps = xcalloc(count, sizeof(*reps));
 	uint64_t *bytes = call->out;
 	int err = call->out_cap < job.nr_nodes * sizeof(*bytes) ? -EPROTO : owners_ask(owners, count, &req, reps);
 
@@ -399,7 +399,7 @@ static int where_locked(struct file *file, struct inode *inode, struct rpc *call
 	for (uint32_t node = 0; node < job.nr_nodes && !err; node++)
 		bytes[node] = 0;
 	for (size_t i = 0; i < count && !err; i++)
-		bytes[site_node(owners[i].site)] += reps[i].value;
+		bytes[volume_node(owners[i].volume)] += reps[i].value;
 	call->out_len = job.nr_nodes * sizeof(*bytes);
 	free(reps);
 	free(owners);

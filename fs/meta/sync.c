@@ -19,7 +19,7 @@
 /* The other nodes whose inodes have got names here since we last had them flush. */
 static struct {
 	uint8_t homes[JOB_MAX_NODES / NBBY];
-	struct rounds syncs;
+	struct group_commit syncs;
 } named;
 
 static bool is_marked(uint64_t ino)
@@ -46,13 +46,13 @@ static int put_mark(const struct inode *inode, uint64_t size)
 	return db_commit();
 }
 
-/* So that a resume notices if the part of a file that was still being written has become shorter. */
-static int record_length(struct inode *inode, uint32_t site, uint64_t length)
+/* So that a resume notices if the object of a file that was still being written has become shorter. */
+static int record_length(struct inode *inode, uint32_t volume, uint64_t length)
 {
 	struct owner owner;
 	int err;
 
-	if (!(inode->flags & INODE_UNSETTLED) || !owner_get(inode->attr.ino, site, &owner) || owner.vacant ||
+	if (!(inode->flags & INODE_UNSETTLED) || !owner_get(inode->attr.ino, volume, &owner) || owner.vacant ||
 	    owner.length >= length)
 		return 0;
 	err = db_begin(DB_FREES);
@@ -66,12 +66,12 @@ static int record_length(struct inode *inode, uint32_t site, uint64_t length)
 }
 
 /* Owners give the length that they had before they flushed. A truncation meanwhile makes that meaningless. */
-static int sync_parts(const struct inode *before)
+static int sync_objects(const struct inode *before)
 {
-	const struct part_req req = { .ino = before->attr.ino, .action = PART_SYNC };
+	const struct object_req req = { .ino = before->attr.ino, .action = OBJECT_SYNC };
 	size_t count;
 	struct owner *owners = owner_list(req.ino, false, &count);
-	struct part_rep *reps = xcalloc(count, sizeof(*reps));
+	struct object_rep *reps = xcalloc(count, sizeof(*reps));
 	uint64_t size = before->attr.size;
 	struct inode now;
 	int err = owners_ask(owners, count, &req, reps);
@@ -80,7 +80,7 @@ static int sync_parts(const struct inode *before)
 	if (!err && now.attr.generation == before->attr.generation && !(before->flags & INODE_CUTTING)) {
 		for (size_t i = 0; i < count && !err; i++) {
 			size = MAX(size, reps[i].length);
-			err = record_length(&now, owners[i].site, reps[i].length);
+			err = record_length(&now, owners[i].volume, reps[i].length);
 		}
 	}
 	err = err ? err : put_mark(&now, MIN(size, now.attr.size));
@@ -190,10 +190,10 @@ static int sync_file(void *arg)
 	struct inode inode;
 	int err = inode_get(file->ino, &inode);
 
-	err = err ? err : sync_parts(&inode);
+	err = err ? err : sync_objects(&inode);
 	err = err ? err : sync_path(file, &inode);
 	if (!err && S_ISDIR(inode.attr.mode))
-		err = rounds_join(&named.syncs, sync_homes, NULL);
+		err = group_commit_join(&named.syncs, sync_homes, NULL);
 	/* It has been removed. */
 	if (err == -ESTALE)
 		err = 0;
@@ -208,7 +208,7 @@ static int serve_sync(struct rpc *call)
 
 	pages_drop_unseen(file, call->from);
 	if (!err)
-		err = rounds_join(&file->syncs, sync_file, file);
+		err = group_commit_join(&file->syncs, sync_file, file);
 	file_put(file);
 	return err;
 }

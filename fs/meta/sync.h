@@ -1,6 +1,6 @@
 /*
- * fsync at a file's home: flushes its parts, its records, and those of every directory on the path to it. Such an inode
- * gets a mark, which tells a rescue what was promised, and keeps its data from being freed ahead of the records.
+ * fsync at a file's home: flushes its objects, its records, and those of every directory on the path to it. Such an
+ * inode gets a mark, which tells a rescue what was promised, and keeps its data from being freed ahead of the records.
  */
 #ifndef STAGEFS_META_SYNC_H
 #define STAGEFS_META_SYNC_H

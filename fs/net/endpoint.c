@@ -204,7 +204,7 @@ static int post(struct route *route, const struct operation *op)
 	int64_t deadline_ns;
 	int err;
 
-	gate_lock(&route->posting);
+	mutex_lock(&route->posting);
 	deadline_ns = awake_ns() + job.timeout_ns;
 	endpoint.busy_ns = monotonic_ns();
 	for (int64_t since_ns = endpoint.busy_ns; !(err = check(route, deadline_ns)); nap(&route->changed, since_ns)) {
@@ -212,7 +212,7 @@ static int post(struct route *route, const struct operation *op)
 		if (err != -FI_EAGAIN)
 			break;
 	}
-	gate_unlock(&route->posting);
+	mutex_unlock(&route->posting);
 	return err;
 }
 

@@ -8,7 +8,7 @@
 struct route {
 	fi_addr_t address;
 	bool closed;
-	struct gate posting; /* keeps messages in order while the provider has no room */
+	struct mutex posting; /* keeps messages in order while the provider has no room */
 	struct waitq changed;
 };
 

@@ -135,9 +135,9 @@ static int send_offer(struct link *link, struct note *note, const void *fixed, c
 
 	if (!region)
 		return -ENOMEM;
-	loop_leave(LEAVE_COPY);
+	blocking_begin(BLOCKING_COPY);
 	memcpy(region->bytes, payload, note->header.payload_len);
-	loop_enter();
+	blocking_end();
 	if (link->conn.broken) {
 		region_put(region);
 		return -ECONNRESET;

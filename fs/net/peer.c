@@ -56,7 +56,7 @@ struct peer *peer_of(uint32_t node)
 		return peers.all[node];
 	peer = peers.all[node] = xcalloc(1, sizeof(*peer));
 	peer->node = node;
-	peer->lanes[0].peer = peer->lanes[1].peer = peer;
+	peer->channels[0].peer = peer->channels[1].peer = peer;
 	return peer;
 }
 
@@ -89,18 +89,18 @@ static void hang_up(struct peer *peer)
 {
 	list_for_each(call, &peer->calls, struct peer_call, link)
 		conn_break(call->conn);
-	for (size_t i = 0; i < ARRAY_SIZE(peer->lanes); i++)
-		if (peer->lanes[i].conn)
-			conn_break(peer->lanes[i].conn);
+	for (size_t i = 0; i < ARRAY_SIZE(peer->channels); i++)
+		if (peer->channels[i].conn)
+			conn_break(peer->channels[i].conn);
 }
 
-static void start_dialling(struct lane *lane);
+static void start_dialling(struct channel *channel);
 
 static void lose(struct peer *peer, enum node_state state, const char *why)
 {
 	hang_up(peer);
 	peer->silent_ticks = 0;
-	start_dialling(&peer->lanes[0]);
+	start_dialling(&peer->channels[0]);
 	if (peer->state >= state)
 		return;
 	log_error("cannot reach node %u (%s): %s", peer->node, job.nodes[peer->node].host, why);
@@ -140,7 +140,7 @@ static void ping(void *arg)
 
 	rpc_ask(peer->node, OP_PING, NULL, &arriving);
 	if (arriving.value)
-		peer->lanes[1].stuck_ticks = 0;
+		peer->channels[1].stuck_ticks = 0;
 	peer->pinging = false;
 }
 
@@ -159,7 +159,7 @@ static bool was_just_heard(uint32_t node)
 	const struct peer *peer = find(node);
 
 	return node == job.self ||
-	       (peer && is_usable(peer->lanes[0].conn) && monotonic_ns() - peer->heard_ns < TICK_NS);
+	       (peer && is_usable(peer->channels[0].conn) && monotonic_ns() - peer->heard_ns < TICK_NS);
 }
 
 bool node_answers(uint32_t node)
@@ -191,7 +191,7 @@ static void suspect_all(void)
 		return;
 	peers.swept_ns = monotonic_ns();
 	for (uint32_t node = 0; node < job.nr_nodes; node++)
-		if (job.nr_nodes <= SMALL_JOB_NODES || (find(node) && is_usable(find(node)->lanes[0].conn)))
+		if (job.nr_nodes <= SMALL_JOB_NODES || (find(node) && is_usable(find(node)->channels[0].conn)))
 			node_suspect(node);
 }
 
@@ -207,50 +207,50 @@ static bool age_calls(struct peer *peer)
 
 static void ping_lane(void *arg)
 {
-	struct lane *lane = arg;
+	struct channel *channel = arg;
 
-	if (is_usable(lane->conn))
-		rpc_ping_over(lane->peer, lane->conn);
-	lane->pinging = false;
+	if (is_usable(channel->conn))
+		rpc_ping_over(channel->peer, channel->conn);
+	channel->pinging = false;
 }
 
-static bool is_waited_on(const struct lane *lane)
+static bool is_waited_on(const struct channel *channel)
 {
-	list_for_each(call, &lane->peer->calls, struct peer_call, link)
-		if (call->conn == lane->conn)
-			return is_usable(lane->conn);
+	list_for_each(call, &channel->peer->calls, struct peer_call, link)
+		if (call->conn == channel->conn)
+			return is_usable(channel->conn);
 	return false;
 }
 
-static void count_stuck_tick(struct lane *lane)
+static void count_stuck_tick(struct channel *channel)
 {
-	if (++lane->stuck_ticks >= LOST_TICKS) {
+	if (++channel->stuck_ticks >= LOST_TICKS) {
 		log_error("node %u (%s) answers, but one connection to it carries nothing; ending that. Check the MTU",
-			  lane->peer->node, job.nodes[lane->peer->node].host);
-		conn_break(lane->conn);
-	} else if (lane->stuck_ticks >= QUIET_TICKS) {
-		node_suspect(lane->peer->node);
-		if (!lane->pinging)
-			fiber_spawn(ping_lane, lane);
-		lane->pinging = true;
+			  channel->peer->node, job.nodes[channel->peer->node].host);
+		conn_break(channel->conn);
+	} else if (channel->stuck_ticks >= QUIET_TICKS) {
+		node_suspect(channel->peer->node);
+		if (!channel->pinging)
+			fiber_spawn(ping_lane, channel);
+		channel->pinging = true;
 	}
 }
 
 /* Returns whether the node has sent anything since the last tick. */
 static bool listen_to_lanes(struct peer *peer)
 {
-	bool heard[ARRAY_SIZE(peer->lanes)] = { false };
+	bool heard[ARRAY_SIZE(peer->channels)] = { false };
 
 	for (size_t i = 0; i < ARRAY_SIZE(heard); i++)
-		if (peer->lanes[i].conn) {
-			heard[i] = peer->lanes[i].conn->heard;
-			peer->lanes[i].conn->heard = false;
+		if (peer->channels[i].conn) {
+			heard[i] = peer->channels[i].conn->heard;
+			peer->channels[i].conn->heard = false;
 		}
 	for (size_t i = 0; i < ARRAY_SIZE(heard); i++)
-		if (heard[i] || !is_waited_on(&peer->lanes[i]))
-			peer->lanes[i].stuck_ticks = 0;
+		if (heard[i] || !is_waited_on(&peer->channels[i]))
+			peer->channels[i].stuck_ticks = 0;
 		else if (heard[!i])
-			count_stuck_tick(&peer->lanes[i]);
+			count_stuck_tick(&peer->channels[i]);
 	return heard[0] || heard[1];
 }
 
@@ -277,9 +277,9 @@ static void start_ticking(struct peer *peer)
 {
 	if (timer_is_set(&peer->tick))
 		return;
-	for (size_t i = 0; i < ARRAY_SIZE(peer->lanes); i++)
-		if (peer->lanes[i].conn)
-			peer->lanes[i].conn->heard = false;
+	for (size_t i = 0; i < ARRAY_SIZE(peer->channels); i++)
+		if (peer->channels[i].conn)
+			peer->channels[i].conn->heard = false;
 	timer_set(&peer->tick, monotonic_ns() + TICK_NS, on_tick);
 }
 
@@ -292,33 +292,35 @@ void peer_add_call(struct peer *peer, struct peer_call *call)
 uint32_t peer_patient_until_ms(const struct peer *peer)
 {
 	int64_t passed_ns = monotonic_ns() - peer->clock_read_ns;
-	const unsigned int ticks = MAX(peer->silent_ticks, MAX(peer->lanes[0].stuck_ticks, peer->lanes[1].stuck_ticks));
+	const unsigned int ticks =
+		MAX(peer->silent_ticks, MAX(peer->channels[0].stuck_ticks, peer->channels[1].stuck_ticks));
 	int64_t left_ns = ((int64_t)LOST_TICKS - ticks - QUIET_TICKS) * TICK_NS;
 
 	/* Its clock may run a little slower than ours. */
 	return peer->clock_ms + (uint32_t)((passed_ns - passed_ns / 1024 + left_ns) / NS_PER_MS);
 }
 
-static bool is_wanted(const struct lane *lane)
+static bool is_wanted(const struct channel *channel)
 {
-	const struct peer *peer = lane->peer;
+	const struct peer *peer = channel->peer;
 
-	return !is_usable(lane->conn) && (peer->state == NODE_UP ? peer->nr_connecting != 0 : lane == peer->lanes);
+	return !is_usable(channel->conn) &&
+	       (peer->state == NODE_UP ? peer->nr_connecting != 0 : channel == peer->channels);
 }
 
-static void dial_once(struct lane *lane)
+static void dial_once(struct channel *channel)
 {
-	struct peer *peer = lane->peer;
+	struct peer *peer = channel->peer;
 	unsigned int nr_moves = peer->nr_moves;
 	int64_t deadline_ns = awake_ns() + (peer->state == NODE_UP ? job.timeout_ns : PROBE_NS);
-	struct conn *conn = rpc_connect(peer, lane != peer->lanes, deadline_ns);
+	struct conn *conn = rpc_connect(peer, channel != peer->channels, deadline_ns);
 
 	if (conn) {
-		if (lane->conn)
-			conn_put(lane->conn);
-		lane->conn = conn;
-		lane->overdue = false;
-		lane->stuck_ticks = 0;
+		if (channel->conn)
+			conn_put(channel->conn);
+		channel->conn = conn;
+		channel->overdue = false;
+		channel->stuck_ticks = 0;
 		peer_heard(peer, monotonic_ns());
 		waitq_wake_all(&peer->changed);
 	} else if (nr_moves == peer->nr_moves && (errno == ECONNREFUSED || errno == EACCES)) {
@@ -331,52 +333,52 @@ static void dial_once(struct lane *lane)
 /* Any other failure may pass, as when a link is down for a moment: the ticks decide when it has lasted too long. */
 static void dial(void *arg)
 {
-	struct lane *lane = arg;
-	struct peer *peer = lane->peer;
+	struct channel *channel = arg;
+	struct peer *peer = channel->peer;
 
-	/* A call that has taken the other lane does not wait for this one, but asks for one try. */
-	if (lane->overdue && !is_wanted(lane))
-		dial_once(lane);
-	for (int64_t pause_ns = FIRST_PAUSE_NS; is_wanted(lane); pause_ns *= 2) {
+	/* A call that has taken the other channel does not wait for this one, but asks for one try. */
+	if (channel->overdue && !is_wanted(channel))
+		dial_once(channel);
+	for (int64_t pause_ns = FIRST_PAUSE_NS; is_wanted(channel); pause_ns *= 2) {
 		int64_t began_ns = monotonic_ns();
 		unsigned int nr_moves = peer->nr_moves;
 
-		dial_once(lane);
+		dial_once(channel);
 		if (peer->state == NODE_UP)
 			pause_ns = MIN(pause_ns, TICK_NS);
 		else
 			pause_ns = MIN(pause_ns, peer->state == NODE_DEAD ? DEAD_PAUSE_NS : SILENT_PAUSE_NS);
-		if (is_wanted(lane) && nr_moves == peer->nr_moves)
+		if (is_wanted(channel) && nr_moves == peer->nr_moves)
 			waitq_wait(&peer->probe_wanted, began_ns + pause_ns);
 	}
-	lane->dialling = false;
+	channel->dialling = false;
 }
 
 /* Closes a connection of ours that no call is using. The next call opens it again. */
 static bool close_idle(void)
 {
 	for (uint32_t node = 0; node < job.nr_nodes; node++)
-		for (size_t i = ARRAY_SIZE(peers.all[node]->lanes); find(node) && i-- > 0;) {
-			struct lane *lane = &peers.all[node]->lanes[i];
+		for (size_t i = ARRAY_SIZE(peers.all[node]->channels); find(node) && i-- > 0;) {
+			struct channel *channel = &peers.all[node]->channels[i];
 
-			if (!lane->conn || !list_empty(&lane->peer->calls) || lane->peer->nr_connecting)
+			if (!channel->conn || !list_empty(&channel->peer->calls) || channel->peer->nr_connecting)
 				continue;
-			conn_break(lane->conn);
-			conn_put(lane->conn);
-			lane->conn = NULL;
+			conn_break(channel->conn);
+			conn_put(channel->conn);
+			channel->conn = NULL;
 			return true;
 		}
 	return false;
 }
 
-static void start_dialling(struct lane *lane)
+static void start_dialling(struct channel *channel)
 {
 	static struct reclaimer reclaimer = { .close_one = close_idle, .is_costly = true };
 
 	descriptors_add_reclaimer(&reclaimer);
-	if (!lane->dialling)
-		fiber_spawn(dial, lane);
-	lane->dialling = true;
+	if (!channel->dialling)
+		fiber_spawn(dial, channel);
+	channel->dialling = true;
 }
 
 static void await_probe(struct peer *peer)
@@ -393,11 +395,11 @@ static void await_probe(struct peer *peer)
 
 /*
  * Either node may lack the descriptor for a second connection. While the first answers pings, no silence would end the
- * wait; so a call whose own lane is overdue takes the other.
+ * wait; so a call whose own channel is overdue takes the other.
  */
 static struct conn *choose_connection(struct peer *peer, bool bulk)
 {
-	struct lane *own = &peer->lanes[bulk], *other = &peer->lanes[!bulk];
+	struct channel *own = &peer->channels[bulk], *other = &peer->channels[!bulk];
 
 	if (is_usable(own->conn))
 		return own->conn;
@@ -415,7 +417,7 @@ struct conn *peer_connection(struct peer *peer, bool bulk)
 		peer->nr_connecting++;
 		start_ticking(peer);
 		if (waitq_wait(&peer->changed, monotonic_ns() + QUIET_TICKS * TICK_NS))
-			peer->lanes[bulk].overdue = !is_usable(peer->lanes[bulk].conn);
+			peer->channels[bulk].overdue = !is_usable(peer->channels[bulk].conn);
 		peer->nr_connecting--;
 	}
 	if (conn)
@@ -458,11 +460,11 @@ static void note_restart(struct peer *peer, const struct hello_req *hello)
 	log_info("node %u (%s) has a new daemon", peer->node, job.nodes[peer->node].host);
 	memcpy(&address, hello->address, hello->address_len);
 	node_set_address(peer->node, &address, hello->address_len);
-	for (size_t i = 0; i < ARRAY_SIZE(peer->lanes); i++) {
-		if (peer->lanes[i].conn)
-			conn_break(peer->lanes[i].conn);
-		if (peer->lanes[i].incoming)
-			conn_break(peer->lanes[i].incoming);
+	for (size_t i = 0; i < ARRAY_SIZE(peer->channels); i++) {
+		if (peer->channels[i].conn)
+			conn_break(peer->channels[i].conn);
+		if (peer->channels[i].incoming)
+			conn_break(peer->channels[i].incoming);
 	}
 	list_for_each(hooks, &peers.hooks, struct node_hooks, link)
 		if (hooks->restarted)
@@ -471,7 +473,7 @@ static void note_restart(struct peer *peer, const struct hello_req *hello)
 
 int peer_greeted(struct peer *peer, const struct hello_req *hello, struct conn *incoming)
 {
-	struct lane *lane = &peer->lanes[hello->bulk != 0];
+	struct channel *channel = &peer->channels[hello->bulk != 0];
 	bool restarted = hello->boot != peer->boot && (peer->boot || hello->rejoined);
 
 	if (hello->address_len > sizeof(hello->address) || peer->node == job.self)
@@ -482,9 +484,9 @@ int peer_greeted(struct peer *peer, const struct hello_req *hello, struct conn *
 	if (!incoming)
 		return 0;
 	/* The node has given up whatever is still on its way over the old one. */
-	if (lane->incoming && lane->incoming != incoming)
-		conn_break(lane->incoming);
-	lane->incoming = incoming;
+	if (channel->incoming && channel->incoming != incoming)
+		conn_break(channel->incoming);
+	channel->incoming = incoming;
 	peer_heard(peer, monotonic_ns());
 	return 0;
 }
@@ -493,14 +495,14 @@ void peer_incoming_closed(struct conn *conn)
 {
 	struct peer *peer = peer_of(conn->node);
 
-	for (size_t i = 0; i < ARRAY_SIZE(peer->lanes); i++)
-		if (peer->lanes[i].incoming == conn)
-			peer->lanes[i].incoming = NULL;
+	for (size_t i = 0; i < ARRAY_SIZE(peer->channels); i++)
+		if (peer->channels[i].incoming == conn)
+			peer->channels[i].incoming = NULL;
 }
 
 bool peer_bulk_is_arriving(struct peer *peer)
 {
-	struct conn *conn = peer->lanes[1].incoming;
+	struct conn *conn = peer->channels[1].incoming;
 	const bool is_arriving = conn && (conn->heard || conn->nr_held);
 
 	if (conn)

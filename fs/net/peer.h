@@ -6,21 +6,21 @@
 #include "fs/net/nodes.h"
 #include "fs/proto/protocol.h"
 
-struct lane {
+struct channel {
 	struct peer *peer;
 	struct conn *conn;     /* ours, once it has been greeted */
 	struct conn *incoming; /* the node's latest */
 	bool dialling;
 	bool overdue; /* a call has waited for it in vain */
 	bool pinging;
-	unsigned int stuck_ticks; /* in which calls waited on it, and only the other lane was heard */
+	unsigned int stuck_ticks; /* in which calls waited on it, and only the other channel was heard */
 };
 
 struct peer {
 	uint32_t node;
 	enum node_state state;
-	uint64_t boot;	      /* names its daemon; 0 before the first greeting */
-	struct lane lanes[2]; /* the second is for bulk data */
+	uint64_t boot;		    /* names its daemon; 0 before the first greeting */
+	struct channel channels[2]; /* the second is for bulk data */
 	struct list calls;
 	unsigned int nr_connecting; /* calls that wait for a connection */
 	struct waitq changed, probe_wanted;

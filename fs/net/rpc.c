@@ -112,10 +112,10 @@ static bool is_late(const struct request *request, int64_t now_ns)
 	return request->header.clock_ms && (int32_t)(to_clock_ms(now_ns) - request->header.clock_ms) > 0;
 }
 
-static bool writes_part(enum op op, const struct part_req *req)
+static bool writes_part(enum op op, const struct object_req *req)
 {
-	return op == OP_PART_WRITE || (op == OP_PART && req && req->action >= PART_CUT && req->action <= PART_PUNCH &&
-				       req->action != PART_SYNC);
+	return op == OP_OBJECT_WRITE || (op == OP_OBJECT && req && req->action >= OBJECT_CUT &&
+					 req->action <= OBJECT_PUNCH && req->action != OBJECT_SYNC);
 }
 
 /* Whether a write to the file that came before `own` (NULL: any) may have been given up by its caller. */
@@ -124,13 +124,13 @@ static bool follows_late_write(uint64_t ino, const struct request *own)
 	list_for_each(request, &rpc.writing, struct request, writing_link) {
 		if (request == own)
 			break;
-		if (request->req.req_PART.ino == ino && is_late(request, monotonic_ns()))
+		if (request->req.req_OBJECT.ino == ino && is_late(request, monotonic_ns()))
 			return true;
 	}
 	return false;
 }
 
-static void await_late_writes(const struct part_req *req, const struct request *own)
+static void await_late_writes(const struct object_req *req, const struct request *own)
 {
 	while (follows_late_write(req->ino, own))
 		waitq_wait(&rpc.written, NO_DEADLINE);

@@ -50,7 +50,7 @@ struct stream {
 	struct watch watch;
 	struct agreement agreed;
 	uint64_t heads_sent, bodies_sealed, heads_received;
-	struct gate sending;
+	struct mutex sending;
 	struct waitq writable;
 	unsigned int nr_sealed, nr_opening; /* large bodies */
 	struct waitq seal_sent;
@@ -195,10 +195,10 @@ static bool open_body(const struct arrival *arrival)
 	bool authentic;
 
 	if (is_large(header))
-		loop_leave(LEAVE_COPY);
+		blocking_begin(BLOCKING_COPY);
 	authentic = cipher_open(&key, pieces, ARRAY_SIZE(pieces), arrival->tag);
 	if (is_large(header))
-		loop_enter();
+		blocking_end();
 	return authentic;
 }
 
@@ -364,10 +364,10 @@ static void send_pieces(struct stream *stream, struct iovec *pieces, size_t coun
 		ssize_t sent;
 
 		if (large)
-			loop_leave(LEAVE_SEND);
+			blocking_begin(LEAVE_SEND);
 		sent = sendmsg(fd, &message, MSG_NOSIGNAL);
 		if (large)
-			loop_enter();
+			blocking_end();
 		if (sent >= 0) {
 			skip_sent(&message, (size_t)sent);
 		} else if (errno != EAGAIN) {
@@ -383,9 +383,9 @@ static void send_clear(struct stream *stream, const struct message_header *heade
 {
 	struct iovec pieces[] = { { (void *)header, sizeof(*header) }, body[0], body[1] };
 
-	gate_lock(&stream->sending);
+	mutex_lock(&stream->sending);
 	send_pieces(stream, pieces, ARRAY_SIZE(pieces), is_large(header));
-	gate_unlock(&stream->sending);
+	mutex_unlock(&stream->sending);
 }
 
 static bool seal_body(struct stream *stream, const struct head *head, const struct iovec *body, void *sealed)
@@ -394,10 +394,10 @@ static bool seal_body(struct stream *stream, const struct head *head, const stru
 	bool done;
 
 	if (is_large(&head->header))
-		loop_leave(LEAVE_COPY);
+		blocking_begin(BLOCKING_COPY);
 	done = cipher_seal(&key, body, 2, sealed);
 	if (is_large(&head->header))
-		loop_enter();
+		blocking_end();
 	return done;
 }
 
@@ -418,12 +418,12 @@ static void send_sealed(struct stream *stream, const struct message_header *head
 	struct iovec pieces[] = { { &sealed_head, sizeof(sealed_head) }, { sealed_body, len } };
 	const bool sealed = seal_body(stream, &head, body, sealed_body);
 
-	gate_lock(&stream->sending);
+	mutex_lock(&stream->sending);
 	if (sealed && seal_head(stream, &head, &sealed_head))
 		send_pieces(stream, pieces, ARRAY_SIZE(pieces), is_large(header));
 	else
 		conn_break(&stream->conn);
-	gate_unlock(&stream->sending);
+	mutex_unlock(&stream->sending);
 	buffer_put(sealed_body, len);
 }
 

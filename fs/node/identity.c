@@ -22,11 +22,11 @@ static int advise_rescue(struct reason *why, int err)
 	return err == -EUCLEAN ? reason_set(why, err, "%s; " RESCUE_ADVICE, cause.text) : err;
 }
 
-static int read_identity(int fd, const char *path, struct label *label, struct reason *why)
+static int read_identity(int fd, const char *path, struct superblock *superblock, struct reason *why)
 {
-	int err = label_read(fd, path, label, why);
+	int err = superblock_read(fd, path, superblock, why);
 
-	if (!err && label_is_unclean(label))
+	if (!err && superblock_is_unclean(superblock))
 		err = reason_set(why, -EUCLEAN,
 				 "the store %s was in use when its machine went down, so it may be damaged", path);
 	return advise_rescue(why, err);
@@ -45,9 +45,9 @@ static bool has_data(const char *path)
 int store_identify(const char *path, struct store_identity *identity, struct reason *why)
 {
 	struct flock probe = { .l_type = F_RDLCK };
-	char *name = xasprintf("%s/" LABEL_FILE, path);
+	char *name = xasprintf("%s/" SUPERBLOCK_FILE, path);
 	int fd = open(name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC), err = -errno;
-	struct label label;
+	struct superblock superblock;
 
 	free(name);
 	*identity = (struct store_identity){ 0 };
@@ -57,35 +57,35 @@ int store_identify(const char *path, struct store_identity *identity, struct rea
 	if (fd < 0)
 		return reason_set(why, err, "cannot open the store %s: %s", path, strerror(-err));
 	identity->in_use = !fcntl(fd, F_OFD_GETLK, &probe) && probe.l_type != F_UNLCK;
-	err = read_identity(fd, path, &label, why);
+	err = read_identity(fd, path, &superblock, why);
 	close(fd);
-	memcpy(identity->job_id, label.job_id, JOB_ID_BYTES);
-	identity->node = label.node;
-	identity->nr_nodes = label.nr_nodes;
-	identity->disk = label.disk;
-	identity->nr_disks = label.nr_disks;
+	memcpy(identity->job_id, superblock.job_id, JOB_ID_BYTES);
+	identity->node = superblock.node;
+	identity->nr_nodes = superblock.nr_nodes;
+	identity->disk = superblock.disk;
+	identity->nr_disks = superblock.nr_disks;
 	return err;
 }
 
-static void describe(uint32_t disk, bool stopped, struct label *label)
+static void describe(uint32_t disk, bool stopped, struct superblock *superblock)
 {
-	*label = (struct label){
+	*superblock = (struct superblock){
 		.node = job.self, .nr_nodes = job.nr_nodes, .disk = disk, .nr_disks = job.nr_disks, .stopped = stopped
 	};
-	memcpy(label->job_id, job.id, JOB_ID_BYTES);
-	label_set_boot(label);
-	snprintf(label->backing, sizeof(label->backing), "%s", job.backing_path ? job.backing_path : "");
+	memcpy(superblock->job_id, job.id, JOB_ID_BYTES);
+	superblock_set_boot(superblock);
+	snprintf(superblock->backing, sizeof(superblock->backing), "%s", job.backing_path ? job.backing_path : "");
 }
 
 static int write_identity(uint32_t disk, bool stopped)
 {
-	char text[LABEL_MAX_BYTES];
-	struct label label;
+	char text[SUPERBLOCK_MAX_BYTES];
+	struct superblock superblock;
 	ssize_t written;
 	size_t len;
 
-	describe(disk, stopped, &label);
-	len = label_print(&label, text);
+	describe(disk, stopped, &superblock);
+	len = superblock_print(&superblock, text);
 	written = pwrite(identity_fds[disk], text, len, 0);
 	if (written < 0)
 		return -errno;
@@ -99,41 +99,41 @@ static int write_and_flush(uint32_t disk, bool stopped)
 	return err || !fdatasync(identity_fds[disk]) ? err : -errno;
 }
 
-static int check_backing(const struct label *label, const char *path, struct reason *why)
+static int check_backing(const struct superblock *superblock, const char *path, struct reason *why)
 {
-	if (!*label->backing && job.backing_path)
+	if (!*superblock->backing && job.backing_path)
 		return reason_set(why, -EINVAL, "the store %s is of a job without --backing; resume it without", path);
-	if (*label->backing && (!job.backing_path || strcmp(label->backing, job.backing_path) != 0))
+	if (*superblock->backing && (!job.backing_path || strcmp(superblock->backing, job.backing_path) != 0))
 		return reason_set(why, -EINVAL, "the store %s is a cache of %s; resume it with that as --backing", path,
-				  label->backing);
+				  superblock->backing);
 	return 0;
 }
 
 /* Before LMDB sees the file. */
-static int check_database(int dir_fd, const char *path, const struct label *label, struct reason *why)
+static int check_database(int dir_fd, const char *path, const struct superblock *superblock, struct reason *why)
 {
 	int err;
 
-	loop_leave(LEAVE_LONG);
-	err = store_scan(dir_fd, path, label, &(struct scan_sink){ 0 }, why);
-	loop_enter();
+	blocking_begin(BLOCKING_LONG);
+	err = store_scan(dir_fd, path, superblock, &(struct scan_sink){ 0 }, why);
+	blocking_end();
 	return advise_rescue(why, err);
 }
 
 static int check_kept(uint32_t disk, int dir_fd, const char *path, struct reason *why)
 {
-	struct label label;
-	int err = read_identity(identity_fds[disk], path, &label, why);
+	struct superblock superblock;
+	int err = read_identity(identity_fds[disk], path, &superblock, why);
 
 	if (err)
 		return err;
-	if (memcmp(label.job_id, job.id, JOB_ID_BYTES) != 0 || label.node != job.self ||
-	    label.nr_nodes != job.nr_nodes || label.disk != disk || label.nr_disks != job.nr_disks)
+	if (memcmp(superblock.job_id, job.id, JOB_ID_BYTES) != 0 || superblock.node != job.self ||
+	    superblock.nr_nodes != job.nr_nodes || superblock.disk != disk || superblock.nr_disks != job.nr_disks)
 		return reason_set(why, -EINVAL,
 				  "the store %s belongs to another job, node or disk, or its identity file is damaged",
 				  path);
-	err = check_backing(&label, path, why);
-	return err || disk ? err : check_database(dir_fd, path, &label, why);
+	err = check_backing(&superblock, path, why);
+	return err || disk ? err : check_database(dir_fd, path, &superblock, why);
 }
 
 int identity_take(uint32_t disk, int dir_fd, const char *path, bool *is_new, struct reason *why)
@@ -142,10 +142,10 @@ int identity_take(uint32_t disk, int dir_fd, const char *path, bool *is_new, str
 	struct flock whole = { .l_type = F_WRLCK };
 	int err;
 
-	identity_fds[disk] = openat(dir_fd, LABEL_FILE, flags | O_CREAT | O_EXCL, 0600);
+	identity_fds[disk] = openat(dir_fd, SUPERBLOCK_FILE, flags | O_CREAT | O_EXCL, 0600);
 	*is_new = identity_fds[disk] >= 0;
 	if (!*is_new && errno == EEXIST)
-		identity_fds[disk] = openat(dir_fd, LABEL_FILE, flags);
+		identity_fds[disk] = openat(dir_fd, SUPERBLOCK_FILE, flags);
 	if (identity_fds[disk] < 0)
 		return reason_set(why, -errno, "cannot open the store %s: %s%s", path, strerror(errno),
 				  errno == EROFS || errno == EIO ? "; " RESCUE_ADVICE : "");
@@ -164,16 +164,16 @@ int identity_take(uint32_t disk, int dir_fd, const char *path, bool *is_new, str
 
 static void seal(void)
 {
-	struct label label;
+	struct superblock superblock;
 	int dir_fd, err;
 
-	describe(0, true, &label);
-	loop_leave(LEAVE_LONG);
+	describe(0, true, &superblock);
+	blocking_begin(BLOCKING_LONG);
 	dir_fd = open(job.store_path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	err = dir_fd < 0 ? -errno : store_seal(dir_fd, &label);
+	err = dir_fd < 0 ? -errno : store_seal(dir_fd, &superblock);
 	if (dir_fd >= 0)
 		close(dir_fd);
-	loop_enter();
+	blocking_end();
 	if (err)
 		log_warning("the store is kept without a seal: %s", strerror(-err));
 }

@@ -46,7 +46,7 @@ void vfs_init(void)
 	orphan_serve();
 	owner_serve();
 	pages_serve();
-	room_serve();
+	reclaim_serve();
 	session_serve();
 	sessions_serve();
 	space_serve();

@@ -83,13 +83,13 @@ int store_open(const char *path, struct reason *why)
 		err = open_folder(disk, job.disk_paths[disk], why);
 	if (err)
 		return err;
-	flaw_load();
+	write_error_load();
 	return db_misreads() ? reason_set(why, -EIO, "cannot read the database of the store %s", path) : 0;
 }
 
 static int flush_with(int (*flush_names)(void))
 {
-	int err = flaw_flush_all(), names_err = flush_names();
+	int err = write_error_flush_all(), names_err = flush_names();
 
 	return err ? err : names_err;
 }
@@ -117,7 +117,7 @@ int store_close(bool keep)
 
 void store_forget(void)
 {
-	refuge_drop(job.id, job.self);
+	fallback_drop(job.id, job.self);
 }
 
 struct store_health store_health(void)
@@ -126,7 +126,7 @@ struct store_health store_health(void)
 		.err = db_fault(),
 		.names_in_memory = db_fault() && db_is_readable(),
 		.names_unreadable = !db_is_readable(),
-		.flawed_files = flaw_count(),
+		.flawed_files = write_error_count(),
 	};
 
 	for (uint32_t disk = 0; disk < job.nr_disks && !health.err; disk++) {
@@ -140,7 +140,7 @@ struct store_space store_space(void)
 {
 	struct space space;
 
-	part_count_all();
+	object_count_all();
 	space = disk_space();
 	return (struct store_space){ space.used_bytes, space.free_bytes, db_count(DB_INODES), space.free_inodes };
 }

@@ -22,7 +22,7 @@
 struct stray {
 	struct list link; /* among the readers */
 	uint64_t ino;
-	struct part *part; /* held */
+	struct object *object; /* held */
 	struct handle *handle;
 };
 
@@ -45,14 +45,14 @@ static void hold(void *arg)
 	/* Its home may be lost, or may refuse the pin. What is here stays all the same. */
 	if (!stray->handle && vfs_open_pinned(FROM_KERNEL, stray->ino, O_RDONLY, PIN_READ, &stray->handle))
 		stray->handle = NULL;
-	for (; is_open_elsewhere(stray->part->fd); pause_ns = MIN(2 * pause_ns, LAST_CHECK_NS))
+	for (; is_open_elsewhere(stray->object->fd); pause_ns = MIN(2 * pause_ns, LAST_CHECK_NS))
 		fiber_sleep(pause_ns);
 	/* What it has written is no tampering. */
-	part_check(stray->part);
-	if (stray->part->is_locked_by_stray)
-		revoke_was_locked(stray->part->fd, false);
-	stray->part->is_stray = stray->part->is_locked_by_stray = false;
-	part_unhold(stray->part);
+	object_check(stray->object);
+	if (stray->object->is_locked_by_stray)
+		revoke_was_locked(stray->object->fd, false);
+	stray->object->is_stray = stray->object->is_locked_by_stray = false;
+	object_unhold(stray->object);
 	if (stray->handle)
 		vfs_close(stray->handle);
 	free(stray);
@@ -72,17 +72,17 @@ static void examine(uint32_t disk, uint64_t ino)
 	bool is_stray = fd >= 0 && is_open_elsewhere(fd);
 	const bool was_locked = fd >= 0 && revoke_was_locked(fd, is_stray);
 	struct stray *stray;
-	struct part *part;
+	struct object *object;
 
 	if (fd >= 0)
 		close(fd);
-	if (!is_stray || part_hold(ino, disk, &part))
+	if (!is_stray || object_hold(ino, disk, &object))
 		return;
-	part->is_stray = true;
-	part->is_locked_by_stray = was_locked;
+	object->is_stray = true;
+	object->is_locked_by_stray = was_locked;
 	stray = xcalloc(1, sizeof(*stray));
 	stray->ino = ino;
-	stray->part = part;
+	stray->object = object;
 	if (may_be_written(ino) && !vfs_open_pinned(FROM_KERNEL, ino, O_RDWR, PIN_WRITE, &stray->handle))
 		fiber_spawn(hold, stray);
 	else

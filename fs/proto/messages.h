@@ -132,7 +132,7 @@ struct open_req {
 	uint16_t pin; /* the most that is wanted */
 	uint16_t by_kernel;
 	uint16_t writable;
-	uint16_t has_copy; /* the sender may read without asking where the data is */
+	uint16_t has_replica; /* the sender may read without asking where the data is */
 };
 
 struct open_rep {
@@ -171,7 +171,7 @@ struct claim_req {
 	uint64_t ino, first, end;
 	struct give_back unused_chunks;
 	uint32_t ahead; /* how many more chunks the sender would like */
-	uint32_t disk;	/* the sender's, for the new chunks; NO_SITE if it has no room */
+	uint32_t disk;	/* the sender's, for the new chunks; NO_VOLUME if it has no room */
 };
 
 /* The owner of `chunk` has no room for `bytes` more. */
@@ -205,7 +205,7 @@ struct append_req {
 	uint64_t call; /* the same in all requests of one call; 0 if none can follow. See fs/client/caller.h */
 };
 
-/* Asks for the node's roomiest disk other than `disk` (which may be NO_SITE), and answers with it. */
+/* Asks for the node's roomiest disk other than `disk` (which may be NO_VOLUME), and answers with it. */
 struct disk_room {
 	uint64_t bytes;
 	uint32_t disk, unused;
@@ -217,7 +217,7 @@ struct space_req {
 
 /* The backing directory: see fs/meta/layout/load.h and evict.h */
 
-/* Asks for the right to bring chunks from `first` on to the sender's `disk`; with NO_SITE, only to read them. */
+/* Asks for the right to bring chunks from `first` on to the sender's `disk`; with NO_VOLUME, only to read them. */
 struct load_req {
 	uint64_t ino, first, end;
 	uint64_t ticket; /* the sender's name for this load */
@@ -232,7 +232,7 @@ struct load_rep {
 
 struct load_end_req {
 	uint64_t ino, ticket;
-	uint64_t length; /* of the part */
+	uint64_t length; /* of the object */
 	uint32_t done, unused;
 };
 
@@ -254,7 +254,7 @@ struct landed_req {
 
 struct room_req {
 	uint64_t bytes;
-	uint32_t disk; /* or NO_SITE for any */
+	uint32_t disk; /* or NO_VOLUME for any */
 	uint32_t may_wait;
 };
 
@@ -335,37 +335,37 @@ struct holding {
 	uint16_t pin_disk, by_kernel;
 };
 
-/* A node's part of a file, at its owner */
+/* A node's object of a file, at its owner */
 
-enum part_action {
-	PART_STAT,
-	PART_HELD,   /* as PART_STAT, and counts the bytes that are not in holes */
-	PART_FENCE,  /* refuses older generations from now on, and waits for their I/O; -EBUSY for a granted range */
-	PART_CUT,    /* PART_FENCE, and ends the part at `offset` if it is longer */
-	PART_RESIZE, /* PART_FENCE, and ends the part at `offset` */
-	PART_PIN,    /* makes the part `offset` long if it is shorter, and clears its time of last write */
-	PART_SYNC,
-	PART_ALLOCATE,
-	PART_RESERVE, /* PART_ALLOCATE that keeps the length */
-	PART_PUNCH,
-	PART_SEEK_DATA, /* both give the range's end if there is none in it */
-	PART_SEEK_HOLE,
-	PART_MERGE, /* PART_WRITE only: the payload is `len` bytes and their twin (fs/storage/merge.h) */
+enum object_action {
+	OBJECT_STAT,
+	OBJECT_HELD,   /* as OBJECT_STAT, and counts the bytes that are not in holes */
+	OBJECT_FENCE,  /* refuses older generations from now on, and waits for their I/O; -EBUSY for a granted range */
+	OBJECT_CUT,    /* OBJECT_FENCE, and ends the object at `offset` if it is longer */
+	OBJECT_RESIZE, /* OBJECT_FENCE, and ends the object at `offset` */
+	OBJECT_PIN,    /* makes the object `offset` long if it is shorter, and clears its time of last write */
+	OBJECT_SYNC,
+	OBJECT_ALLOCATE,
+	OBJECT_RESERVE, /* OBJECT_ALLOCATE that keeps the length */
+	OBJECT_PUNCH,
+	OBJECT_SEEK_DATA, /* both give the range's end if there is none in it */
+	OBJECT_SEEK_HOLE,
+	OBJECT_MERGE, /* OBJECT_WRITE only: the payload is `len` bytes and their twin (fs/storage/merge.h) */
 };
 
-struct part_req {
+struct object_req {
 	uint64_t ino, offset, len;
 	uint32_t generation;
 	uint16_t disk;
-	uint16_t action; /* PART; for PART_WRITE, 1 to append instead */
+	uint16_t action; /* PART; for OBJECT_WRITE, 1 to append instead */
 };
 
-struct part_rep {
+struct object_rep {
 	uint64_t length, used_bytes;
-	uint64_t value;	    /* PART_HELD, PART_SEEK_DATA, PART_SEEK_HOLE */
-	int64_t written_ns; /* the store file's modification time; 0 if nothing wrote since PART_PIN */
-	uint32_t granted;   /* a process holds a grant (fs/proto/grant.h), so the part keeps its chunks through a cut */
-	uint32_t hides_writes; /* PART_PIN: a write through a mapping may leave written_ns alone, as on tmpfs */
+	uint64_t value;	    /* OBJECT_HELD, OBJECT_SEEK_DATA, OBJECT_SEEK_HOLE */
+	int64_t written_ns; /* the store file's modification time; 0 if nothing wrote since OBJECT_PIN */
+	uint32_t granted; /* a process holds a grant (fs/proto/grant.h), so the object keeps its chunks through a cut */
+	uint32_t hides_writes; /* OBJECT_PIN: a write through a mapping may leave written_ns alone, as on tmpfs */
 };
 
 #endif

@@ -27,38 +27,38 @@ static inline uint32_t ino_home(uint64_t ino)
 	return (uint32_t)(ino >> INO_SERIAL_BITS);
 }
 
-/* A site is one disk of one node: where a chunk can lie. */
-#define NO_SITE UINT32_MAX
+/* A volume is one disk of one node: where a chunk can lie. */
+#define NO_VOLUME UINT32_MAX
 
-static inline uint32_t site_of(uint32_t node, uint32_t disk)
+static inline uint32_t volume_of(uint32_t node, uint32_t disk)
 {
 	return disk << 16 | node;
 }
 
-static inline uint32_t site_node(uint32_t site)
+static inline uint32_t volume_node(uint32_t volume)
 {
-	return site & 0xffff;
+	return volume & 0xffff;
 }
 
-static inline uint32_t site_disk(uint32_t site)
+static inline uint32_t volume_disk(uint32_t volume)
 {
-	return site >> 16;
+	return volume >> 16;
 }
 
 /* In a chunk map: the chunk lies in that edition of the file in the backing directory. See fs/meta/backing.h. */
-static inline uint32_t backing_site(uint32_t edition)
+static inline uint32_t backing_volume(uint32_t edition)
 {
 	return 1U << 31 | edition;
 }
 
-static inline bool site_is_backing(uint32_t site)
+static inline bool volume_is_backing(uint32_t volume)
 {
-	return site >> 31 && site != NO_SITE;
+	return volume >> 31 && volume != NO_VOLUME;
 }
 
-static inline uint32_t site_edition(uint32_t site)
+static inline uint32_t volume_edition(uint32_t volume)
 {
-	return site & ~(1U << 31);
+	return volume & ~(1U << 31);
 }
 
 /* How many chunks it takes to hold `bytes`. */
@@ -125,10 +125,10 @@ struct attr_change {
 	int64_t atime_ns, mtime_ns;
 };
 
-/* Chunks first to end - 1 lie at one site. */
+/* Chunks first to end - 1 lie at one volume. */
 struct extent {
 	uint64_t first, end;
-	uint32_t site;
+	uint32_t volume;
 	uint32_t tentative; /* claimed ahead by a writer, which may give it back: not to be cached */
 };
 
@@ -183,10 +183,10 @@ struct nothing {
 	X(36, PURGE, nothing, nothing, false)               \
 	X(37, ROOM, nothing, space, false)                  \
 	X(38, JOB_SPACE, space_req, space, false)           \
-	X(39, PART, part_req, part_rep, false)              \
-	X(40, PART_READ, part_req, nothing, true)           \
-	X(41, PART_WRITE, part_req, nothing, true)          \
-	X(42, PART_DROP, part_req, nothing, false)          \
+	X(39, OBJECT, object_req, object_rep, false)        \
+	X(40, OBJECT_READ, object_req, nothing, true)       \
+	X(41, OBJECT_WRITE, object_req, nothing, true)      \
+	X(42, OBJECT_DROP, object_req, nothing, false)      \
 	X(43, DISK_ROOM, disk_room, disk_room, false)       \
 	X(44, COPIES, copies_req, copies_rep, false)        \
 	X(45, COPIES_BULK, copies_req, copies_rep, true)    \
@@ -201,7 +201,7 @@ struct nothing {
 	X(54, MAKE_ROOM, room_req, nothing, false)          \
 	X(55, LOAD_HERE, load_here_req, nothing, false)     \
 	X(56, NAMES_ROOM, nothing, nothing, false)          \
-	X(59, CHECK_PARTS, nothing, nothing, false)         \
+	X(59, CHECK_OBJECTS, nothing, nothing, false)       \
 	X(60, HELLO, hello_req, hello_req, false)           \
 	X(61, AWAITED, number_rep, nothing, false)          \
 	X(62, KEEP, nothing, nothing, false)                \

@@ -26,32 +26,33 @@ static void read_boot_id(char *id)
 		close(fd);
 }
 
-void label_set_boot(struct label *label)
+void superblock_set_boot(struct superblock *superblock)
 {
-	read_boot_id(label->boot_id);
+	read_boot_id(superblock->boot_id);
 }
 
-bool label_is_unclean(const struct label *label)
+bool superblock_is_unclean(const struct superblock *superblock)
 {
 	char boot_id[BOOT_ID_CHARS + 1];
 
 	read_boot_id(boot_id);
-	return !label->stopped && strcmp(label->boot_id, boot_id) != 0;
+	return !superblock->stopped && strcmp(superblock->boot_id, boot_id) != 0;
 }
 
-size_t label_print(const struct label *label, char *text)
+size_t superblock_print(const struct superblock *superblock, char *text)
 {
 	char job_hex[2 * JOB_ID_BYTES + 1], *end = text;
 
 	end += sprintf(
 		end, HEADING "format %u\njob %s\nnode %u\nnodes %u\ndisk %u\ndisks %u\nendian %s\nboot %s\nstate %s\n",
-		*label->backing ? FORMAT_BACKED : FORMAT_PLAIN,
-		sodium_bin2hex(job_hex, sizeof(job_hex), label->job_id, JOB_ID_BYTES), label->node, label->nr_nodes,
-		label->disk, label->nr_disks, OUR_ORDER, label->boot_id, label->stopped ? STOPPED : RUNNING);
-	if (!*label->backing)
+		*superblock->backing ? FORMAT_BACKED : FORMAT_PLAIN,
+		sodium_bin2hex(job_hex, sizeof(job_hex), superblock->job_id, JOB_ID_BYTES), superblock->node,
+		superblock->nr_nodes, superblock->disk, superblock->nr_disks, OUR_ORDER, superblock->boot_id,
+		superblock->stopped ? STOPPED : RUNNING);
+	if (!*superblock->backing)
 		return (size_t)(end - text);
 	end = stpcpy(end, "backing ");
-	for (const unsigned char *at = (const unsigned char *)label->backing; *at; at++)
+	for (const unsigned char *at = (const unsigned char *)superblock->backing; *at; at++)
 		end += sprintf(end, *at < ' ' || *at == '%' ? "%%%02x" : "%c", *at);
 	return (size_t)(stpcpy(end, "\n") - text);
 }
@@ -91,33 +92,33 @@ static void read_backing(const char *at, char *path)
 	}
 }
 
-static void read_fields(const char *text, struct label *label)
+static void read_fields(const char *text, struct superblock *superblock)
 {
 	const char *job_hex = field(text, "job"), *boot_id = field(text, "boot");
 
-	*label = (struct label){ .node = number_field(text, "node"),
-				 .nr_nodes = number_field(text, "nodes"),
-				 .disk = number_field(text, "disk"),
-				 .nr_disks = number_field(text, "disks"),
-				 .stopped = field_is(text, "state", STOPPED) };
-	sodium_hex2bin(label->job_id, JOB_ID_BYTES, job_hex, strnlen(job_hex, 2 * sizeof(label->job_id)), NULL, NULL,
-		       NULL);
-	memcpy(label->boot_id, boot_id, MIN(strcspn(boot_id, "\n"), sizeof(label->boot_id) - 1));
-	read_backing(field(text, "backing"), label->backing);
+	*superblock = (struct superblock){ .node = number_field(text, "node"),
+					   .nr_nodes = number_field(text, "nodes"),
+					   .disk = number_field(text, "disk"),
+					   .nr_disks = number_field(text, "disks"),
+					   .stopped = field_is(text, "state", STOPPED) };
+	sodium_hex2bin(superblock->job_id, JOB_ID_BYTES, job_hex, strnlen(job_hex, 2 * sizeof(superblock->job_id)),
+		       NULL, NULL, NULL);
+	memcpy(superblock->boot_id, boot_id, MIN(strcspn(boot_id, "\n"), sizeof(superblock->boot_id) - 1));
+	read_backing(field(text, "backing"), superblock->backing);
 }
 
 /* The fields are read leniently, since the text must then be exactly what they print as. */
-static int parse(const char *text, size_t len, const char *path, struct label *label, struct reason *why)
+static int parse(const char *text, size_t len, const char *path, struct superblock *superblock, struct reason *why)
 {
 	uint32_t format = strncmp(text, HEADING, strlen(HEADING)) ? 0 : number_field(text, "format");
-	char again[LABEL_MAX_BYTES];
+	char again[SUPERBLOCK_MAX_BYTES];
 
-	read_fields(text, label);
+	read_fields(text, superblock);
 	if (format > FORMAT_BACKED)
 		return reason_set(why, -EPROTONOSUPPORT,
 				  "the store %s has format %u, and this release reads up to %u; use a newer StageFS",
 				  path, format, FORMAT_BACKED);
-	if (format == FORMAT_BACKED && !*label->backing)
+	if (format == FORMAT_BACKED && !*superblock->backing)
 		return reason_set(why, -EPROTONOSUPPORT,
 				  "the store %s has format %u but names no backing directory, so it is damaged or from "
 				  "a newer StageFS",
@@ -125,28 +126,29 @@ static int parse(const char *text, size_t len, const char *path, struct label *l
 	if (field_is(text, "endian", OTHER_ORDER))
 		return reason_set(why, -EPROTONOSUPPORT,
 				  "the store %s was written by a processor of another byte order", path);
-	if (label_print(label, again) != len || memcmp(again, text, len) != 0 || label->node >= label->nr_nodes ||
-	    label->nr_nodes > JOB_MAX_NODES || label->disk >= label->nr_disks || label->nr_disks > JOB_MAX_DISKS)
+	if (superblock_print(superblock, again) != len || memcmp(again, text, len) != 0 ||
+	    superblock->node >= superblock->nr_nodes || superblock->nr_nodes > JOB_MAX_NODES ||
+	    superblock->disk >= superblock->nr_disks || superblock->nr_disks > JOB_MAX_DISKS)
 		return reason_set(why, -EUCLEAN, "the store %s is damaged: its identity file cannot be read", path);
 	return 0;
 }
 
-int label_parse(const char *text, size_t len, const char *path, struct label *label, struct reason *why)
+int superblock_parse(const char *text, size_t len, const char *path, struct superblock *superblock, struct reason *why)
 {
 	char *ended = xcalloc(len + 1, 1);
-	int err = parse(memcpy(ended, text, len), len, path, label, why);
+	int err = parse(memcpy(ended, text, len), len, path, superblock, why);
 
 	free(ended);
 	return err;
 }
 
-int label_read(int fd, const char *path, struct label *label, struct reason *why)
+int superblock_read(int fd, const char *path, struct superblock *superblock, struct reason *why)
 {
-	char text[LABEL_MAX_BYTES];
+	char text[SUPERBLOCK_MAX_BYTES];
 	ssize_t len = pread(fd, text, sizeof(text), 0);
 
 	if (len >= 0)
-		return label_parse(text, (size_t)len, path, label, why);
-	*label = (struct label){ 0 };
+		return superblock_parse(text, (size_t)len, path, superblock, why);
+	*superblock = (struct superblock){ 0 };
 	return reason_set(why, -errno, "cannot read the identity file of the store %s: %s", path, strerror(errno));
 }

@@ -7,12 +7,12 @@
 #include "fs/base/util.h"
 #include "fs/cluster/job.h"
 
-#define LABEL_FILE "identity"
+#define SUPERBLOCK_FILE "identity"
 #define FORMAT_PLAIN 1
 #define FORMAT_BACKED 2
-#define LABEL_MAX_BYTES (512 + 3 * PATH_MAX)
+#define SUPERBLOCK_MAX_BYTES (512 + 3 * PATH_MAX)
 
-struct label {
+struct superblock {
 	uint8_t job_id[JOB_ID_BYTES];
 	uint32_t node, nr_nodes;
 	uint32_t disk, nr_disks;
@@ -22,14 +22,14 @@ struct label {
 };
 
 /* Fills in the boot id of the running kernel. */
-void label_set_boot(struct label *label);
+void superblock_set_boot(struct superblock *superblock);
 /* Whether its machine went down while the store was open. */
-bool label_is_unclean(const struct label *label);
+bool superblock_is_unclean(const struct superblock *superblock);
 
-/* `text` has LABEL_MAX_BYTES. Returns the length, which does not depend on `stopped`. */
-size_t label_print(const struct label *label, char *text);
+/* `text` has SUPERBLOCK_MAX_BYTES. Returns the length, which does not depend on `stopped`. */
+size_t superblock_print(const struct superblock *superblock, char *text);
 /* `path` names the store in `why`. -EPROTONOSUPPORT for a store that this build cannot read, -EUCLEAN for damage. */
-int label_parse(const char *text, size_t len, const char *path, struct label *label, struct reason *why);
-int label_read(int fd, const char *path, struct label *label, struct reason *why);
+int superblock_parse(const char *text, size_t len, const char *path, struct superblock *superblock, struct reason *why);
+int superblock_read(int fd, const char *path, struct superblock *superblock, struct reason *why);
 
 #endif

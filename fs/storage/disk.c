@@ -99,9 +99,9 @@ static void await_recovery(void *arg)
 		if (disk == disks)
 			db_check_disk();
 		fiber_sleep(RETEST_NS);
-		loop_leave(LEAVE_LONG);
+		blocking_begin(BLOCKING_LONG);
 		err = test_disk(disk->fd);
-		loop_enter();
+		blocking_end();
 	}
 	disk->fault = 0;
 	log_info("the disk of %s takes writes again", path);
@@ -153,12 +153,12 @@ static int tell_of_deletion(uint32_t disk, uint64_t ino)
 int disk_open_file(uint32_t disk, uint64_t ino, bool create)
 {
 	struct file_name name = name_of(ino);
-	const bool was_there = roster_find(disk, ino);
+	const bool was_there = object_index_find(disk, ino);
 	bool created;
 	int fd;
 
 	create &= !was_there;
-	loop_leave(LEAVE_BRIEF);
+	blocking_begin(BLOCKING_BRIEF);
 	fd = create ? create_file(disks[disk].fd, name) : -1;
 	created = fd >= 0;
 	/* On a full disk, a file that exists still opens. */
@@ -172,10 +172,10 @@ int disk_open_file(uint32_t disk, uint64_t ino, bool create)
 		if (fd < 0 && errno == ENOENT)
 			errno = create_err;
 	}
-	loop_enter();
+	blocking_end();
 	if (created)
 		disk_count_new_file(disk, ino, 0);
-	if (fd < 0 && errno == ENOENT && was_there && roster_find(disk, ino))
+	if (fd < 0 && errno == ENOENT && was_there && object_index_find(disk, ino))
 		return tell_of_deletion(disk, ino);
 	return fd < 0 ? disk_failed(disk, disk_error()) : fd;
 }
@@ -185,10 +185,10 @@ int disk_open_for_reading(uint32_t disk, uint64_t ino)
 	struct file_name name = name_of(ino);
 	int fd;
 
-	loop_leave(LEAVE_BRIEF);
+	blocking_begin(BLOCKING_BRIEF);
 	fd = openat(disks[disk].fd, name.text, O_RDONLY | O_CLOEXEC);
-	loop_enter();
-	return fd >= 0 ? fd : errno == ENOENT && roster_find(disk, ino) ? -EIO : -errno;
+	blocking_end();
+	return fd >= 0 ? fd : errno == ENOENT && object_index_find(disk, ino) ? -EIO : -errno;
 }
 
 int disk_create_file(uint32_t disk, uint64_t ino)
@@ -198,7 +198,7 @@ int disk_create_file(uint32_t disk, uint64_t ino)
 
 void disk_count_new_file(uint32_t disk, uint64_t ino, uint64_t used_bytes)
 {
-	roster_add(disk, ino);
+	object_index_add(disk, ino);
 	all.nr_files++;
 	disk_count(0, used_bytes);
 }
@@ -218,8 +218,8 @@ int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_
 	int err = 0;
 
 	for (size_t i = 0; i < count; i++)
-		roster_remove(disk, inos[i]);
-	loop_leave(LEAVE_LONG);
+		object_index_remove(disk, inos[i]);
+	blocking_begin(BLOCKING_LONG);
 	for (size_t i = 0; i < count; i++) {
 		struct file_name name = name_of(inos[i]);
 		uint64_t bytes = used_bytes[i];
@@ -234,7 +234,7 @@ int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_
 			err = -errno;
 		}
 	}
-	loop_enter();
+	blocking_end();
 	all.nr_files -= MIN(all.nr_files, removed);
 	disk_count(freed_bytes, 0);
 	return disk_failed(disk, err);
@@ -242,7 +242,7 @@ int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_
 
 static uint64_t room_in_capacity(void)
 {
-	uint64_t used_bytes = all.used_bytes + copies_bytes();
+	uint64_t used_bytes = all.used_bytes + replicas_bytes();
 
 	return job.capacity_bytes ? job.capacity_bytes - MIN(job.capacity_bytes, used_bytes) : UINT64_MAX;
 }
@@ -299,7 +299,7 @@ bool disk_fits(uint32_t disk, uint64_t bytes)
 bool disk_reserve(uint32_t disk, uint64_t bytes)
 {
 	while (!has_room(disk, bytes))
-		if (!copies_shed(bytes))
+		if (!replicas_shed(bytes))
 			return false;
 	disks[disk].unchecked_bytes -= bytes;
 	disks[disk].reserved_bytes += bytes;
@@ -315,7 +315,7 @@ void disk_unreserve(uint32_t disk, uint64_t bytes)
 
 uint32_t disk_next(uint64_t bytes)
 {
-	uint32_t failing = NO_SITE;
+	uint32_t failing = NO_VOLUME;
 
 	do {
 		for (uint32_t tries = 0; tries < job.nr_disks; tries++) {
@@ -326,7 +326,7 @@ uint32_t disk_next(uint64_t bytes)
 				return all.turn;
 			failing = all.turn;
 		}
-	} while (copies_shed(bytes));
+	} while (replicas_shed(bytes));
 	/* Its error tells the writer more than chunks that go elsewhere without a word. */
 	return failing;
 }
@@ -358,7 +358,7 @@ struct space disk_space(void)
 {
 	/* The capacity is for data. Index blocks that a disk adds later could carry the count past it. */
 	struct space space = { .used_bytes = job.capacity_bytes ? job.capacity_bytes - room_in_capacity()
-								: all.used_bytes + copies_bytes() };
+								: all.used_bytes + replicas_bytes() };
 
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
 		struct statvfs fs;
@@ -379,12 +379,12 @@ int disk_sync(uint32_t disk)
 	struct statvfs fs = { 0 };
 	int err;
 
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	err = syncfs(disks[disk].fd) || fstatvfs(disks[disk].fd, &fs) ? disk_error() : 0;
 	/* syncfs() does nothing there, and calls that a success. */
 	if (!err && fs.f_flag & ST_RDONLY)
 		err = -EROFS;
-	loop_enter();
+	blocking_end();
 	return disk_failed(disk, err);
 }
 

@@ -8,7 +8,7 @@
 
 /* Opens the folder below `store_fd`, and counts what it holds. */
 int disk_open(uint32_t disk, int store_fd);
-/* Use flaw.h, which remembers a failure. */
+/* Use write error.h, which remembers a failure. */
 int disk_sync(uint32_t disk);
 /* `visit` may wait. */
 int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino));
@@ -43,7 +43,7 @@ void disk_unreserve(uint32_t disk, uint64_t bytes);
 bool disk_fits(uint32_t disk, uint64_t bytes);
 /* Whether the database's disk has no more free than what data must leave to it. */
 bool disk_is_down_to_spared(void);
-/* The next disk in turn that has room for `bytes`, or NO_SITE. */
+/* The next disk in turn that has room for `bytes`, or NO_VOLUME. */
 uint32_t disk_next(uint64_t bytes);
 /* What more the disk can take now, within the node's capacity. */
 uint64_t disk_room(uint32_t disk);

@@ -1,6 +1,6 @@
 /*
  * Home may give a load up while it is still running here, and its chunks may then get new data. They can become this
- * site's only by another load, which waits for this one, or after a cut or a spill's punch, which void it.
+ * volume's only by another load, which waits for this one, or after a cut or a spill's punch, which void it.
  */
 #include "fs/storage/load.h"
 
@@ -34,7 +34,7 @@ static struct list loadings;
 
 static bool overlaps(const struct loading *loading, uint64_t ino, uint64_t first, uint64_t end)
 {
-	return loading->req.ino == ino && loading->req.disk != NO_SITE && loading->req.first < end &&
+	return loading->req.ino == ino && loading->req.disk != NO_VOLUME && loading->req.first < end &&
 	       first < loading->req.end;
 }
 
@@ -96,33 +96,33 @@ static int reserve(struct loading *loading)
 {
 	const uint64_t bytes = roundup(loading->rep.len, disk_block_bytes());
 
-	if (room_make(loading->req.disk, bytes) < 0 || !disk_reserve(loading->req.disk, bytes))
+	if (reclaim_make(loading->req.disk, bytes) < 0 || !disk_reserve(loading->req.disk, bytes))
 		return -ENOSPC;
 	loading->reserved_bytes = bytes;
 	return 0;
 }
 
 /* Writes `data` to the range or, if that is NULL, punches it. */
-static int change_part(struct loading *loading, const void *data, uint64_t len, uint64_t offset)
+static int change_object(struct loading *loading, const void *data, uint64_t len, uint64_t offset)
 {
-	const struct part_req req = { loading->req.ino,	    offset, len, LOAD_GENERATION, loading->req.disk,
-				      data ? 0 : PART_PUNCH };
+	const struct object_req req = { loading->req.ino,	offset, len, LOAD_GENERATION, loading->req.disk,
+					data ? 0 : OBJECT_PUNCH };
 	struct rpc call = { .req = &req, .in = data, .in_len = data ? len : 0 };
 	int result;
 
 	if (loading->voided)
 		return -EAGAIN;
 	loading->writing = true;
-	result = rpc_call(job.self, data ? OP_PART_WRITE : OP_PART, &call);
+	result = rpc_call(job.self, data ? OP_OBJECT_WRITE : OP_OBJECT, &call);
 	loading->writing = false;
 	waitq_wake_all(&loading->changed);
 	return data && result >= 0 && (uint64_t)result < len ? -ENOSPC : MIN(result, 0);
 }
 
-static int clear_part(struct loading *loading)
+static int clear_object(struct loading *loading)
 {
-	return change_part(loading, NULL, MIN(loading->req.end * CHUNK_BYTES, FILE_MAX_BYTES) - loading->offset,
-			   loading->offset);
+	return change_object(loading, NULL, MIN(loading->req.end * CHUNK_BYTES, FILE_MAX_BYTES) - loading->offset,
+			     loading->offset);
 }
 
 static int store(void *arg, const void *data, size_t len, uint64_t offset)
@@ -131,9 +131,9 @@ static int store(void *arg, const void *data, size_t len, uint64_t offset)
 	int err;
 
 	unreserve(loading, roundup(len, disk_block_bytes()));
-	/* Another load may take that room while the part is being opened, and these bytes must not be read twice. */
-	for (int tries = 0; (err = change_part(loading, data, len, offset)) == -ENOSPC && tries < MAX_TRIES; tries++)
-		if (room_make(loading->req.disk, len) < 0)
+	/* Another load may take that room while the object is being opened, and these bytes must not be read twice. */
+	for (int tries = 0; (err = change_object(loading, data, len, offset)) == -ENOSPC && tries < MAX_TRIES; tries++)
+		if (reclaim_make(loading->req.disk, len) < 0)
 			break;
 	return err;
 }
@@ -153,27 +153,27 @@ static int tell_end(const struct loading *loading, bool done, uint64_t length)
 	return rpc_ask(ino_home(req.ino), OP_LOAD_END, &req, NULL);
 }
 
-static int fill_part(struct loading *loading)
+static int fill_object(struct loading *loading)
 {
-	const struct part_req look = { .ino = loading->req.ino, .action = PART_STAT };
-	struct part_rep part = { 0 };
+	const struct object_req look = { .ino = loading->req.ino, .action = OBJECT_STAT };
+	struct object_rep object = { 0 };
 	int ended, err = reserve(loading);
 
 	/* A crash may have left bytes there. */
 	if (!err)
-		err = clear_part(loading);
+		err = clear_object(loading);
 	if (!err)
 		err = backing_hooks->read(look.ino, loading->rep.edition, loading->offset, loading->rep.len, store,
 					  loading);
 	unreserve(loading, UINT64_MAX);
 	if (!err)
-		err = site_ask(site_of(job.self, loading->req.disk), look, &part);
+		err = volume_ask(volume_of(job.self, loading->req.disk), look, &object);
 	if (!err && loading->voided)
 		err = -EAGAIN;
 	if (err)
-		clear_part(loading);
+		clear_object(loading);
 	crash_point("load-written");
-	ended = tell_end(loading, !err, part.length);
+	ended = tell_end(loading, !err, object.length);
 	return err ? err : ended;
 }
 
@@ -209,7 +209,7 @@ int load_chunks(uint64_t ino, uint64_t first, uint64_t end)
 	if (!err && loading.rep.end > first && loading.rep.end <= loading.req.end) {
 		loading.req.end = loading.rep.end;
 		waitq_wake_all(&loading.changed);
-		err = fill_part(&loading);
+		err = fill_object(&loading);
 		err = err == -EAGAIN || err == -ESTALE ? 0 : err;
 	}
 	delist(&loading);
@@ -221,7 +221,7 @@ static int load_here(uint64_t ino, uint64_t chunk, bool may_wait)
 	int err = load_chunks(ino, chunk, chunk + 1);
 
 	for (int tries = 0; err == -ENOSPC && may_wait && tries < MAX_TRIES; tries++) {
-		err = room_ask(job.self, NO_SITE, CHUNK_BYTES, true);
+		err = reclaim_ask(job.self, NO_VOLUME, CHUNK_BYTES, true);
 		if (err < 0)
 			return err == -ENOSPC ? load_chunks(ino, chunk, chunk + 1) : err;
 		tries = err ? 0 : tries;
@@ -263,7 +263,7 @@ int load_for_writing(uint64_t ino, uint64_t offset)
 int load_past_store(uint64_t ino, void *buffer, size_t len, uint64_t offset)
 {
 	const uint64_t chunk = offset / CHUNK_BYTES, within = offset % CHUNK_BYTES;
-	struct loading loading = { .req = { ino, chunk, chunk + 1, .disk = NO_SITE },
+	struct loading loading = { .req = { ino, chunk, chunk + 1, .disk = NO_VOLUME },
 				   .buffer = buffer,
 				   .offset = offset };
 	int ended, err;

@@ -12,7 +12,7 @@
 #define MAX_UNIT_CHUNKS 64
 #define DISK_SHIFT 56
 
-/* A part's unit 0 exists for as long as any other does, and heads their list. */
+/* An object's unit 0 exists for as long as any other does, and heads their list. */
 struct unit {
 	struct table_link by_place;
 	struct list by_use; /* unless it holds nothing */
@@ -29,7 +29,7 @@ static uint64_t unit_bytes(void)
 	static uint64_t chunks;
 
 	if (!chunks)
-		chunks = MIN(MAX(room_total_bytes() / CHUNK_BYTES / UNITS_PER_NODE, 1), MAX_UNIT_CHUNKS);
+		chunks = MIN(MAX(reclaim_total_bytes() / CHUNK_BYTES / UNITS_PER_NODE, 1), MAX_UNIT_CHUNKS);
 	return chunks * CHUNK_BYTES;
 }
 
@@ -89,7 +89,7 @@ static void note_data(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t end
 	}
 }
 
-void recency_wrote(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len)
+void lru_wrote(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len)
 {
 	if (job.backing_path && len)
 		note_data(ino, disk, offset, offset + len, &by_use);
@@ -101,7 +101,7 @@ static void touch_within(struct unit *unit, uint64_t first, uint64_t last)
 		put_last(unit, &by_use);
 }
 
-void recency_read(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len)
+void lru_read(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len)
 {
 	struct unit *head = job.backing_path && len ? find(ino, disk, 0) : NULL;
 	uint64_t first, last;
@@ -120,7 +120,7 @@ void recency_read(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len)
 		touch_within(unit, first, last);
 }
 
-void recency_forget(uint64_t ino, uint32_t disk)
+void lru_forget(uint64_t ino, uint32_t disk)
 {
 	struct unit *head = find(ino, disk, 0);
 
@@ -133,21 +133,21 @@ void recency_forget(uint64_t ino, uint32_t disk)
 	destroy(head);
 }
 
-static void recall_part(uint64_t ino, uint32_t disk)
+static void recall_object(uint64_t ino, uint32_t disk)
 {
-	struct part_req req = { .ino = ino, .len = FILE_MAX_BYTES, .generation = UINT32_MAX };
-	const uint32_t site = site_of(job.self, disk);
-	struct part_rep data, hole;
+	struct object_req req = { .ino = ino, .len = FILE_MAX_BYTES, .generation = UINT32_MAX };
+	const uint32_t volume = volume_of(job.self, disk);
+	struct object_rep data, hole;
 
 	for (;; req.offset = roundup(hole.value, unit_bytes())) {
 		req.len = FILE_MAX_BYTES - req.offset;
-		req.action = PART_SEEK_DATA;
-		if (site_ask(site, req, &data) || data.value >= FILE_MAX_BYTES)
+		req.action = OBJECT_SEEK_DATA;
+		if (volume_ask(volume, req, &data) || data.value >= FILE_MAX_BYTES)
 			return;
 		req.offset = data.value;
 		req.len = FILE_MAX_BYTES - req.offset;
-		req.action = PART_SEEK_HOLE;
-		if (site_ask(site, req, &hole) || hole.value <= data.value)
+		req.action = OBJECT_SEEK_HOLE;
+		if (volume_ask(volume, req, &hole) || hole.value <= data.value)
 			return;
 		note_data(ino, disk, data.value, hole.value, &refused);
 	}
@@ -162,14 +162,14 @@ static void recall_folder(uint32_t disk, unsigned int number)
 		uint64_t ino = strtoull(entry->d_name, NULL, 16);
 
 		if (ino)
-			recall_part(ino, disk);
+			recall_object(ino, disk);
 	}
 	if (folder)
 		closedir(folder);
 	free(path);
 }
 
-void recency_recall(void)
+void lru_recall(void)
 {
 	static bool done;
 
@@ -179,10 +179,10 @@ void recency_recall(void)
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++)
 		for (unsigned int number = 0; number <= 0xff; number++)
 			recall_folder(disk, number);
-	recency_offer_again();
+	lru_offer_again();
 }
 
-bool recency_offer(struct evict_req *req, uint64_t *bytes)
+bool lru_offer(struct evict_req *req, uint64_t *bytes)
 {
 	struct unit *unit = list_first(&by_use, struct unit, by_use);
 	const uint64_t chunks = unit_bytes() / CHUNK_BYTES;
@@ -200,7 +200,7 @@ bool recency_offer(struct evict_req *req, uint64_t *bytes)
 	return true;
 }
 
-void recency_evicted(const struct evict_req *req)
+void lru_evicted(const struct evict_req *req)
 {
 	struct unit *unit = find(req->ino, req->disk, req->first * CHUNK_BYTES / unit_bytes());
 	struct unit *head = find(req->ino, req->disk, 0);
@@ -215,7 +215,7 @@ void recency_evicted(const struct evict_req *req)
 		destroy(head);
 }
 
-bool recency_offer_again(void)
+bool lru_offer_again(void)
 {
 	struct unit *first = list_first(&by_use, struct unit, by_use);
 	bool any = !list_empty(&refused);

@@ -1,6 +1,6 @@
 /*
- * A disk's part of a file: one sparse store file with that disk's chunks at their own offsets, made at the first
- * write. This file keeps parts open while they are in use, and some for a while after.
+ * A disk's object of a file: one sparse store file with that disk's chunks at their own offsets, made at the first
+ * write. This file keeps objects open while they are in use, and some for a while after.
  */
 #ifndef STAGEFS_STORAGE_OBJECT_H
 #define STAGEFS_STORAGE_OBJECT_H
@@ -10,7 +10,7 @@
 #include "fs/proto/protocol.h"
 #include "fs/storage/spans.h"
 
-struct part {
+struct object {
 	struct table_link by_ino;
 	struct list idle_link;	    /* while it has no reference */
 	struct list uncounted_link; /* while used_bytes may be behind */
@@ -26,57 +26,58 @@ struct part {
 	uint32_t generation;	 /* requests of an older one are refused */
 	uint64_t used_bytes;
 	struct spans granted; /* the chunks that processes hold grants on */
-	/* Reads and writes run side by side. Whatever must not overlap them takes the gate and waits for them to end.
+	/* Reads and writes run side by side. Whatever must not overlap them takes the mutex and waits for them to end.
 	 */
-	struct gate gate;
+	struct mutex mutex;
 	unsigned int nr_sharing;
 	struct waitq unshared;
-	struct rounds flushes;
+	struct group_commit flushes;
 	int64_t next_check_ns;	  /* for failed writes */
 	unsigned int nr_changing; /* these two are tamper.h's */
 	bool is_resizing;
 };
 
-/* If set, part_get() asks it first, and fails unless the inode's parts are known to have their lengths. May wait. */
+/* If set, object_get() asks it first, and fails unless the inode's objects are known to have their lengths. May wait.
+ */
 extern int (*part_vouch)(uint64_t ino);
 
-/* The caller puts the part. Without `create`, its fd may be -1, or for reading only. Waits. */
-int part_get(uint64_t ino, uint32_t disk, bool create, struct part **result);
-void part_put(struct part *part);
-/* For a part that was got without `create`: returns the disk's error if it cannot be written. Waits. */
-int part_make_writable(struct part *part);
-/* As part_get(), but neither looks for the store file nor waits. */
-struct part *part_take(uint64_t ino, uint32_t disk);
-bool part_is_locked_by_stray(uint64_t ino, uint32_t disk);
+/* The caller puts the object. Without `create`, its fd may be -1, or for reading only. Waits. */
+int object_get(uint64_t ino, uint32_t disk, bool create, struct object **result);
+void object_put(struct object *object);
+/* For an object that was got without `create`: returns the disk's error if it cannot be written. Waits. */
+int object_make_writable(struct object *object);
+/* As object_get(), but neither looks for the store file nor waits. */
+struct object *object_take(uint64_t ino, uint32_t disk);
+bool object_is_locked_by_stray(uint64_t ino, uint32_t disk);
 /* As spans_find() on the granted chunks. Does not wait. */
-struct span part_find_granted(uint64_t ino, uint32_t disk, struct span range);
-/* As part_get() and part_put(), for as long as someone uses the store file behind the daemon's back. */
-int part_hold(uint64_t ino, uint32_t disk, struct part **part);
-void part_unhold(struct part *part);
-/* part_hold() for what is only a faster way: -EMFILE long before the daemon runs out of descriptors. */
-int part_lend(uint64_t ino, uint32_t disk, struct part **part);
+struct span object_find_granted(uint64_t ino, uint32_t disk, struct span range);
+/* As object_get() and object_put(), for as long as someone uses the store file behind the daemon's back. */
+int object_hold(uint64_t ino, uint32_t disk, struct object **object);
+void object_unhold(struct object *object);
+/* object_hold() for what is only a faster way: -EMFILE long before the daemon runs out of descriptors. */
+int object_lend(uint64_t ino, uint32_t disk, struct object **object);
 
 /* Begin and end I/O that may overlap other such I/O. -ESTALE for an old generation. */
-int part_share(struct part *part, uint32_t generation);
-void part_unshare(struct part *part);
-void part_lock(struct part *part);
-void part_unlock(struct part *part);
+int object_share(struct object *object, uint32_t generation);
+void object_unshare(struct object *object);
+void object_lock(struct object *object);
+void object_unlock(struct object *object);
 
 /* Looks at the store file, and counts the space that it takes. */
-int part_stat(struct part *part, struct part_rep *rep);
+int object_stat(struct object *object, struct object_rep *rep);
 /* Returns -EIO if a process that has the store file open might get wrong bytes from it. */
-int part_check(struct part *part);
+int object_check(struct object *object);
 /* Looks at each of the inode's store files that is open, and returns -EIO if one that is held is lost. */
-int part_check_all(uint64_t ino);
+int object_check_all(uint64_t ino);
 /* After a write: counts its space, at once if the node has a capacity and else when someone asks. */
-void part_changed(struct part *part);
-void part_count_all(void);
+void object_changed(struct object *object);
+void object_count_all(void);
 
 /* Refuses older generations from now on, through restarts too. */
-int part_fence(struct part *part, uint32_t generation);
-/* For the holder of its lock: gives an empty part's store file back to the disk, unless someone else uses it. */
-void part_discard(struct part *part);
+int object_fence(struct object *object, uint32_t generation);
+/* For the holder of its lock: gives an empty object's store file back to the disk, unless someone else uses it. */
+void object_discard(struct object *object);
 
-int part_drop(uint32_t disk, const uint64_t *inos, size_t count);
+int object_drop(uint32_t disk, const uint64_t *inos, size_t count);
 
 #endif

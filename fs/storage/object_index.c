@@ -10,7 +10,7 @@
 struct row {
 	struct table_link by_place;
 	uint64_t bits;
-	struct roster_entry entries[INOS_PER_ROW];
+	struct object_index_entry entries[INOS_PER_ROW];
 };
 
 static struct table rows;
@@ -25,7 +25,7 @@ static uint64_t bit_of(uint64_t ino)
 	return 1ULL << ino % INOS_PER_ROW;
 }
 
-void roster_add(uint32_t disk, uint64_t ino)
+void object_index_add(uint32_t disk, uint64_t ino)
 {
 	struct row *row = find(disk, ino);
 
@@ -34,10 +34,10 @@ void roster_add(uint32_t disk, uint64_t ino)
 		table_insert(&rows, &row->by_place, ino / INOS_PER_ROW, disk);
 	}
 	row->bits |= bit_of(ino);
-	row->entries[ino % INOS_PER_ROW] = (struct roster_entry){ 0 };
+	row->entries[ino % INOS_PER_ROW] = (struct object_index_entry){ 0 };
 }
 
-void roster_remove(uint32_t disk, uint64_t ino)
+void object_index_remove(uint32_t disk, uint64_t ino)
 {
 	struct row *row = find(disk, ino);
 
@@ -47,7 +47,7 @@ void roster_remove(uint32_t disk, uint64_t ino)
 	free(row);
 }
 
-struct roster_entry *roster_find(uint32_t disk, uint64_t ino)
+struct object_index_entry *object_index_find(uint32_t disk, uint64_t ino)
 {
 	struct row *row = find(disk, ino);
 

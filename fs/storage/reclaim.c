@@ -25,7 +25,7 @@
 #define UNHELD_SHARE 4
 #define MIN_UNHELD_BYTES (2 * CHUNK_BYTES)
 
-static struct gate evicting;
+static struct mutex evicting;
 static bool restoring;
 static uint64_t nr_evicted, nr_punched, all_held_bytes;
 
@@ -37,7 +37,7 @@ static struct {
 	struct waitq ended;
 } hurrying;
 
-uint64_t room_total_bytes(void)
+uint64_t reclaim_total_bytes(void)
 {
 	static uint64_t bytes;
 	struct space space;
@@ -49,20 +49,20 @@ uint64_t room_total_bytes(void)
 	return bytes;
 }
 
-bool room_may_hold(uint64_t held_bytes, uint64_t bytes)
+bool reclaim_may_hold(uint64_t held_bytes, uint64_t bytes)
 {
 	return !job.backing_path ||
-	       all_held_bytes - held_bytes + bytes + MAX(room_total_bytes() / UNHELD_SHARE, MIN_UNHELD_BYTES) <=
-		       room_total_bytes();
+	       all_held_bytes - held_bytes + bytes + MAX(reclaim_total_bytes() / UNHELD_SHARE, MIN_UNHELD_BYTES) <=
+		       reclaim_total_bytes();
 }
 
-void room_hold(uint64_t *held_bytes, uint64_t bytes)
+void reclaim_hold(uint64_t *held_bytes, uint64_t bytes)
 {
 	all_held_bytes += bytes - *held_bytes;
 	*held_bytes = bytes;
 }
 
-void room_note_punch(void)
+void reclaim_note_punch(void)
 {
 	nr_punched++;
 }
@@ -70,26 +70,26 @@ void room_note_punch(void)
 static bool fits(uint32_t disk, uint64_t bytes)
 {
 	for (uint32_t each = 0; each < job.nr_disks; each++)
-		if ((disk == NO_SITE || disk == each) && disk_fits(each, bytes))
+		if ((disk == NO_VOLUME || disk == each) && disk_fits(each, bytes))
 			return true;
 	return false;
 }
 
 static bool has_data(const struct evict_req *range)
 {
-	const struct part_req req = {
-		range->ino,    range->first * CHUNK_BYTES, (range->end - range->first) * CHUNK_BYTES, UINT32_MAX, 0,
-		PART_SEEK_DATA
+	const struct object_req req = {
+		range->ino,	 range->first * CHUNK_BYTES, (range->end - range->first) * CHUNK_BYTES, UINT32_MAX, 0,
+		OBJECT_SEEK_DATA
 	};
-	struct part_rep data;
+	struct object_rep data;
 
-	return !site_ask(site_of(job.self, range->disk), req, &data) && data.value < req.offset + req.len;
+	return !volume_ask(volume_of(job.self, range->disk), req, &data) && data.value < req.offset + req.len;
 }
 
 static void evict_between_grants(struct evict_req gap)
 {
 	for (struct span rest = { gap.first, gap.end }; rest.first < rest.end;) {
-		const struct span granted = part_find_granted(gap.ino, gap.disk, rest);
+		const struct span granted = object_find_granted(gap.ino, gap.disk, rest);
 
 		gap.first = rest.first;
 		gap.end = granted.first;
@@ -104,14 +104,14 @@ static int evict_unit(void *arg, size_t i)
 	const struct evict_req *unit = (const struct evict_req *)arg + i;
 	int err;
 
-	if (part_find_granted(unit->ino, unit->disk, (struct span){ unit->first, unit->end }).first < unit->end) {
+	if (object_find_granted(unit->ino, unit->disk, (struct span){ unit->first, unit->end }).first < unit->end) {
 		evict_between_grants(*unit);
 		return 0;
 	}
 	err = rpc_ask(ino_home(unit->ino), OP_EVICT, unit, NULL);
 	if (err && err != -ESTALE)
 		return 0;
-	recency_evicted(unit);
+	lru_evicted(unit);
 	nr_evicted++;
 	return 0;
 }
@@ -123,7 +123,7 @@ static bool evict_oldest(uint64_t wanted_bytes)
 	uint64_t bytes, offered_bytes = 0;
 	size_t count = 0;
 
-	while (count < BATCH && offered_bytes < wanted_bytes && recency_offer(&units[count], &bytes)) {
+	while (count < BATCH && offered_bytes < wanted_bytes && lru_offer(&units[count], &bytes)) {
 		offered_bytes += bytes;
 		count++;
 	}
@@ -134,26 +134,26 @@ static bool evict_oldest(uint64_t wanted_bytes)
 static void evict_until_it_fits(uint32_t disk, uint64_t bytes)
 {
 	static int64_t offered_ns;
-	const uint64_t spare_bytes = MIN(room_total_bytes() / SPARE_SHARE, MAX_SPARE_BYTES);
+	const uint64_t spare_bytes = MIN(reclaim_total_bytes() / SPARE_SHARE, MAX_SPARE_BYTES);
 	bool all_offered = monotonic_ns() > offered_ns + OFFER_AGAIN_NS;
 
-	recency_recall();
+	lru_recall();
 	if (all_offered) {
-		recency_offer_again();
+		lru_offer_again();
 		offered_ns = monotonic_ns();
 	}
 	while (!fits(disk, bytes + spare_bytes)) {
-		uint64_t room = disk_room(disk == NO_SITE ? 0 : disk);
+		uint64_t room = disk_room(disk == NO_VOLUME ? 0 : disk);
 
 		if (evict_oldest(MAX(bytes + spare_bytes - MIN(room, bytes + spare_bytes), 1)))
 			continue;
-		if (all_offered || fits(disk, bytes) || !recency_offer_again())
+		if (all_offered || fits(disk, bytes) || !lru_offer_again())
 			break;
 		all_offered = true;
 	}
 }
 
-int room_make(uint32_t disk, uint64_t bytes)
+int reclaim_make(uint32_t disk, uint64_t bytes)
 {
 	const uint64_t before = nr_evicted;
 
@@ -162,14 +162,14 @@ int room_make(uint32_t disk, uint64_t bytes)
 	bytes = roundup(bytes, disk_block_bytes());
 	if (fits(disk, bytes))
 		return 0;
-	if (bytes > room_total_bytes())
+	if (bytes > reclaim_total_bytes())
 		return -ENOSPC;
-	gate_lock(&evicting);
+	mutex_lock(&evicting);
 	if (!fits(disk, bytes))
 		evict_until_it_fits(disk, bytes);
-	gate_unlock(&evicting);
+	mutex_unlock(&evicting);
 	while (!fits(disk, bytes))
-		if (!copies_shed(bytes))
+		if (!replicas_shed(bytes))
 			return -ENOSPC;
 	return nr_evicted != before;
 }
@@ -210,9 +210,9 @@ static int wait_for_room(uint32_t disk, uint64_t bytes)
 		int err;
 
 		space_reclaim_here();
-		if (room_make(disk, bytes) >= 0)
+		if (reclaim_make(disk, bytes) >= 0)
 			return 1;
-		if (bytes > room_total_bytes())
+		if (bytes > reclaim_total_bytes())
 			break;
 		err = await_write_back(disk, roundup(bytes, disk_block_bytes()));
 		if (err && err != -ENOSPC)
@@ -224,7 +224,7 @@ static int wait_for_room(uint32_t disk, uint64_t bytes)
 		if (err)
 			fiber_sleep(LOOK_NS);
 	}
-	return room_make(disk, bytes);
+	return reclaim_make(disk, bytes);
 }
 
 static int serve_make_room(struct rpc *call)
@@ -232,24 +232,24 @@ static int serve_make_room(struct rpc *call)
 	const struct room_req *req = call->req;
 	int result;
 
-	if (req->bytes > FILE_MAX_BYTES || (req->disk != NO_SITE && req->disk >= job.nr_disks))
+	if (req->bytes > FILE_MAX_BYTES || (req->disk != NO_VOLUME && req->disk >= job.nr_disks))
 		return -EPROTO;
-	result = room_make(req->disk, req->bytes);
+	result = reclaim_make(req->disk, req->bytes);
 	return result == -ENOSPC && backing_hooks && req->may_wait ? wait_for_room(req->disk, req->bytes) : result;
 }
 
-int room_ask(uint32_t node, uint32_t disk, uint64_t bytes, bool may_wait)
+int reclaim_ask(uint32_t node, uint32_t disk, uint64_t bytes, bool may_wait)
 {
 	const struct room_req req = { bytes, disk, may_wait };
 
 	return backing_hooks ? rpc_ask(node, OP_MAKE_ROOM, &req, NULL) : -ENOSPC;
 }
 
-int room_ask_others(uint32_t except, uint64_t bytes)
+int reclaim_ask_others(uint32_t except, uint64_t bytes)
 {
 	for (uint32_t turn = 0; backing_hooks && turn < 2 * job.nr_nodes; turn++) {
 		uint32_t node = (except + turn) % job.nr_nodes;
-		int result = node == except ? -ENOSPC : room_ask(node, NO_SITE, bytes, turn >= job.nr_nodes);
+		int result = node == except ? -ENOSPC : reclaim_ask(node, NO_VOLUME, bytes, turn >= job.nr_nodes);
 
 		if (result >= 0)
 			return result;
@@ -273,7 +273,7 @@ static int serve_names_room(struct rpc *call)
 	return db_lacking_bytes() ? -ENOSPC : (int)(db_refusals() % INT_MAX);
 }
 
-bool room_retry(uint32_t node, int result, int *seen)
+bool reclaim_retry(uint32_t node, int result, int *seen)
 {
 	if (result != -ENOSPC || !backing_hooks)
 		return false;
@@ -284,13 +284,13 @@ bool room_retry(uint32_t node, int result, int *seen)
 	return true;
 }
 
-int room_call(uint32_t node, enum op op, struct rpc *call)
+int reclaim_call(uint32_t node, enum op op, struct rpc *call)
 {
 	int result, seen = 0;
 
 	do
 		result = rpc_call(node, op, call);
-	while (room_retry(node, result, &seen));
+	while (reclaim_retry(node, result, &seen));
 	return result;
 }
 
@@ -299,7 +299,7 @@ static void restore_spared(void *arg)
 {
 	(void)arg;
 	if (disk_is_down_to_spared())
-		room_make(0, CHUNK_BYTES);
+		reclaim_make(0, CHUNK_BYTES);
 	restoring = false;
 }
 
@@ -310,7 +310,7 @@ static void on_db_growth(void)
 	restoring = true;
 }
 
-void room_serve(void)
+void reclaim_serve(void)
 {
 	db_on_growth = job.backing_path ? on_db_growth : NULL;
 	rpc_serve(OP_MAKE_ROOM, serve_make_room);

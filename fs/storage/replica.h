@@ -1,4 +1,4 @@
-/* What copies.c, which keeps the copies, shares with copy_read.c and copy_write.c. */
+/* What copies.c, which keeps the replicas, shares with replica_read.c and copy_write.c. */
 #ifndef STAGEFS_STORAGE_REPLICA_H
 #define STAGEFS_STORAGE_REPLICA_H
 
@@ -11,11 +11,11 @@ struct held_chunk {
 	uint32_t bytes, used_bytes;
 };
 
-/* One sparse file in a disk's folder of copies, with the chunks at their own offsets. */
-struct copy {
+/* One sparse file in a disk's folder of replicas, with the chunks at their own offsets. */
+struct replica {
 	struct table_link by_ino;
 	struct list by_use;
-	struct copy_id id;
+	struct replica_id id;
 	uint64_t serial; /* names the file */
 	uint32_t disk;
 	struct held_chunk *chunks; /* in order */
@@ -31,26 +31,26 @@ struct copy {
 };
 
 /* Borrowed until the next wait, unless the caller adds to `refs`. */
-struct copy *copy_find(uint64_t ino);
+struct replica *replica_find(uint64_t ino);
 /* Likewise, if it is of that version or draft. */
-struct copy *copy_find_exactly(const struct copy_id *id);
+struct replica *replica_find_exactly(const struct replica_id *id);
 /* An empty one, in place of any other of the file; or NULL if the node is stopping. */
-struct copy *copy_make(const struct copy_id *id);
-void copy_unref(struct copy *copy);
-void copy_touch(struct copy *copy);
-void copy_discard(struct copy *copy);
-void copy_count(struct copy *copy, int64_t more_bytes);
-/* Discards the copy, and returns false, if someone else has shortened, replaced or written to its file. */
-bool copy_check(struct copy *copy);
+struct replica *replica_make(const struct replica_id *id);
+void replica_unref(struct replica *replica);
+void replica_touch(struct replica *replica);
+void replica_discard(struct replica *replica);
+void replica_count(struct replica *replica, int64_t more_bytes);
+/* Discards the replica, and returns false, if someone else has shortened, replaced or written to its file. */
+bool replica_check(struct replica *replica);
 /* That frees the blocks even if a process has the file open. At 0 the file goes. Returns whether it worked. */
-bool copy_shorten(struct copy *copy, uint64_t length);
-/* Drops only copies that were last used before `since_ns`. Returns whether `bytes` fit. */
-bool copies_find_room(uint32_t disk, uint64_t bytes, int64_t since_ns);
-/* Sets `index` to where the chunk is in copy->chunks, or would be. */
-bool copy_holds(const struct copy *copy, uint64_t chunk, size_t *index);
+bool replica_shorten(struct replica *replica, uint64_t length);
+/* Drops only replicas that were last used before `since_ns`. Returns whether `bytes` fit. */
+bool replicas_find_room(uint32_t disk, uint64_t bytes, int64_t since_ns);
+/* Sets `index` to where the chunk is in replica->chunks, or would be. */
+bool replica_holds(const struct replica *replica, uint64_t chunk, size_t *index);
 
 /* These need no node lock. */
-int copy_open(const struct copy *copy, int flags);
-bool copy_path(const struct copy *copy, char *path, size_t size);
+int replica_open(const struct replica *replica, int flags);
+bool replica_path(const struct replica *replica, char *path, size_t size);
 
 #endif

@@ -9,7 +9,7 @@
 #include "fs/storage/replica.h"
 
 /* The length of the run of blocks from `at` that are all holes, or all not. */
-static size_t run_of(const struct copy_chunk *chunk, size_t at, bool holes)
+static size_t run_of(const struct replica_chunk *chunk, size_t at, bool holes)
 {
 	const char *data = chunk->data;
 	size_t end = at;
@@ -22,7 +22,7 @@ static size_t run_of(const struct copy_chunk *chunk, size_t at, bool holes)
 	return end - at;
 }
 
-static struct held_chunk measure(const struct copy_chunk *chunk)
+static struct held_chunk measure(const struct replica_chunk *chunk)
 {
 	struct held_chunk held = { .chunk = chunk->chunk };
 
@@ -35,10 +35,10 @@ static struct held_chunk measure(const struct copy_chunk *chunk)
 }
 
 /* Without the node lock. Sets `end` to the end of the last byte that it wrote. */
-static int write_chunk(const struct copy *copy, const struct copy_chunk *chunk, uint64_t *end)
+static int write_chunk(const struct replica *replica, const struct replica_chunk *chunk, uint64_t *end)
 {
 	const uint64_t offset = chunk->chunk * CHUNK_BYTES;
-	int fd = copy_open(copy, O_WRONLY | O_CREAT), err = MIN(fd, 0);
+	int fd = replica_open(replica, O_WRONLY | O_CREAT), err = MIN(fd, 0);
 
 	for (size_t at = 0, len; !err && (at += run_of(chunk, at, true)) < chunk->len; at += len) {
 		ssize_t written;
@@ -53,72 +53,72 @@ static int write_chunk(const struct copy *copy, const struct copy_chunk *chunk, 
 	return err == -EDQUOT ? -ENOSPC : err;
 }
 
-static void record(struct copy *copy, struct held_chunk held, uint64_t end)
+static void record(struct replica *replica, struct held_chunk held, uint64_t end)
 {
 	size_t index;
 
 	/* Two may have written the same bytes side by side. */
-	if (copy_holds(copy, held.chunk, &index)) {
-		copy_count(copy, -(int64_t)held.used_bytes);
+	if (replica_holds(replica, held.chunk, &index)) {
+		replica_count(replica, -(int64_t)held.used_bytes);
 		return;
 	}
-	if (copy->count == copy->cap) {
-		copy->cap = 2 * copy->cap + 1;
-		copy->chunks = xrealloc(copy->chunks, copy->cap * sizeof(held));
+	if (replica->count == replica->cap) {
+		replica->cap = 2 * replica->cap + 1;
+		replica->chunks = xrealloc(replica->chunks, replica->cap * sizeof(held));
 	}
-	memmove(&copy->chunks[index + 1], &copy->chunks[index], (copy->count++ - index) * sizeof(held));
-	copy->chunks[index] = held;
-	copy->length = MAX(copy->length, end);
+	memmove(&replica->chunks[index + 1], &replica->chunks[index], (replica->count++ - index) * sizeof(held));
+	replica->chunks[index] = held;
+	replica->length = MAX(replica->length, end);
 }
 
-static int fill(struct copy *copy, const struct copy_chunk *chunk, struct held_chunk held)
+static int fill(struct replica *replica, const struct replica_chunk *chunk, struct held_chunk held)
 {
 	uint64_t end = 0;
 	int err;
 
-	copy_count(copy, held.used_bytes);
-	copy->nr_writing++;
-	loop_leave(chunk->len >= 128 * KIB ? LEAVE_COPY : LEAVE_BRIEF);
-	err = write_chunk(copy, chunk, &end);
-	loop_enter();
-	copy->nr_writing--;
-	copy->stamp = 0;
-	if (copy->removed) {
+	replica_count(replica, held.used_bytes);
+	replica->nr_writing++;
+	blocking_begin(chunk->len >= 128 * KIB ? BLOCKING_COPY : BLOCKING_BRIEF);
+	err = write_chunk(replica, chunk, &end);
+	blocking_end();
+	replica->nr_writing--;
+	replica->stamp = 0;
+	if (replica->removed) {
 		/* The write may have made the file again. */
-		copy_shorten(copy, 0);
+		replica_shorten(replica, 0);
 		return -ENOSPC;
 	}
 	if (err) {
-		copy_discard(copy);
+		replica_discard(replica);
 		return err;
 	}
-	record(copy, held, end);
-	copy_check(copy);
+	record(replica, held, end);
+	replica_check(replica);
 	return 0;
 }
 
-int copy_put(const struct copy_id *id, const struct copy_chunk *chunk, int64_t since_ns)
+int replica_put(const struct replica_id *id, const struct replica_chunk *chunk, int64_t since_ns)
 {
 	const struct held_chunk held = measure(chunk);
-	struct copy *copy = copy_find(id->ino);
+	struct replica *replica = replica_find(id->ino);
 	int err = -ENOSPC;
 
 	/* A write would make a hole of what has been cut off. */
-	if (copy && !copy_check(copy))
-		copy = NULL;
+	if (replica && !replica_check(replica))
+		replica = NULL;
 	/* What comes late, when the file has changed since, is of no use. */
-	if (copy_keep(id, chunk->chunk) || (copy && copy->id.version > id->version))
+	if (replica_keep(id, chunk->chunk) || (replica && replica->id.version > id->version))
 		return 0;
-	copy = copy_find_exactly(id);
-	copy = copy ? copy : copy_make(id);
-	if (!copy)
+	replica = replica_find_exactly(id);
+	replica = replica ? replica : replica_make(id);
+	if (!replica)
 		return -ESHUTDOWN;
-	copy_touch(copy);
-	copy->refs++;
-	if (copies_find_room(copy->disk, held.used_bytes, MIN(since_ns, copy->used_ns)))
-		err = fill(copy, chunk, held);
-	else if (!copy->used_bytes)
-		copy_discard(copy);
-	copy_unref(copy);
+	replica_touch(replica);
+	replica->refs++;
+	if (replicas_find_room(replica->disk, held.used_bytes, MIN(since_ns, replica->used_ns)))
+		err = fill(replica, chunk, held);
+	else if (!replica->used_bytes)
+		replica_discard(replica);
+	replica_unref(replica);
 	return err;
 }

@@ -28,9 +28,9 @@
 #define LONG_BYTES (128 * KIB)
 #define FIEMAP_EXTENTS 512
 
-static enum leave leave_for(size_t bytes)
+static enum blocking blocking_for(size_t bytes)
 {
-	return bytes >= LONG_BYTES ? LEAVE_COPY : LEAVE_BRIEF;
+	return bytes >= LONG_BYTES ? BLOCKING_COPY : BLOCKING_BRIEF;
 }
 
 /* The next data or hole at or after `offset`, or `end` if there is none before that. */
@@ -84,283 +84,285 @@ static uint64_t count_allocated(int fd, uint64_t offset, uint64_t end)
 	return bytes;
 }
 
-/* Reserves what filling the range would add to the part. Returns how much that is, or -ENOSPC. */
-static int64_t admit(const struct part *part, uint64_t offset, uint64_t len)
+/* Reserves what filling the range would add to the object. Returns how much that is, or -ENOSPC. */
+static int64_t admit(const struct object *object, uint64_t offset, uint64_t len)
 {
 	uint64_t block = disk_block_bytes(), first = offset / block * block, end = roundup(offset + len, block);
 	uint64_t bytes = end - first;
 
-	if (disk_reserve(part->disk, bytes))
+	if (disk_reserve(object->disk, bytes))
 		return (int64_t)bytes;
-	bytes -= MIN(bytes, count_allocated(part->fd, first, end));
-	return disk_reserve(part->disk, bytes) ? (int64_t)bytes : -ENOSPC;
+	bytes -= MIN(bytes, count_allocated(object->fd, first, end));
+	return disk_reserve(object->disk, bytes) ? (int64_t)bytes : -ENOSPC;
 }
 
-static int read_part(struct part *part, const struct part_req *req, struct rpc *call)
+static int read_object(struct object *object, const struct object_req *req, struct rpc *call)
 {
 	size_t len = MIN(req->len, call->out_cap), done = 0;
-	int fd = part->fd, err = flaw_check(part, req->offset, len, false);
-	const uint64_t least = tamper_least_length(part);
+	int fd = object->fd, err = write_error_check(object, req->offset, len, false);
+	const uint64_t least = tamper_least_length(object);
 	ssize_t got = 1;
 
 	if (fd < 0 || err)
 		return err;
-	loop_leave(leave_for(len));
+	blocking_begin(blocking_for(len));
 	/* A short read may be an error part of the way, which only the next one tells from the end. */
 	while (done < len && (got = pread(fd, (char *)call->out + done, len - done, (off_t)(req->offset + done))) > 0)
 		done += (size_t)got;
-	loop_enter();
+	blocking_end();
 	if (!got && req->offset + done < least)
-		return tamper_found_short(part);
+		return tamper_found_short(object);
 	call->out_len = done;
-	recency_read(part->ino, part->disk, req->offset, done);
-	return got < 0 ? disk_failed(part->disk, -errno) : (int)done;
+	lru_read(object->ino, object->disk, req->offset, done);
+	return got < 0 ? disk_failed(object->disk, -errno) : (int)done;
 }
 
-static int check_for_writing(struct part *part, uint64_t offset, uint64_t len)
+static int check_for_writing(struct object *object, uint64_t offset, uint64_t len)
 {
-	int err = tamper_check_length(part);
+	int err = tamper_check_length(object);
 
-	return err ? err : flaw_check(part, offset, len, true);
+	return err ? err : write_error_check(object, offset, len, true);
 }
 
-static int write_part(struct part *part, const struct part_req *req, struct rpc *call)
+static int write_object(struct object *object, const struct object_req *req, struct rpc *call)
 {
-	const struct iovec data = { (void *)call->in, req->action == PART_MERGE ? req->len : call->in_len };
-	const struct open_file *file = req->action == PART_MERGE ? open_file_find(part->ino) : NULL;
+	const struct iovec data = { (void *)call->in, req->action == OBJECT_MERGE ? req->len : call->in_len };
+	const struct open_file *file = req->action == OBJECT_MERGE ? open_file_find(object->ino) : NULL;
 	const bool is_pinned = file && file->pin;
-	int fd = part->fd, result = check_for_writing(part, req->offset, data.iov_len);
-	int64_t reserved = result ? result : admit(part, req->offset, data.iov_len);
+	int fd = object->fd, result = check_for_writing(object, req->offset, data.iov_len);
+	int64_t reserved = result ? result : admit(object, req->offset, data.iov_len);
 	ssize_t written;
 
 	if (reserved < 0)
 		return (int)reserved;
-	tamper_begin_change(part);
-	loop_leave(leave_for(data.iov_len));
-	if (req->action == PART_MERGE)
+	tamper_begin_change(object);
+	blocking_begin(blocking_for(data.iov_len));
+	if (req->action == OBJECT_MERGE)
 		written = merge_write(fd, data.iov_base, data.iov_len, req->offset, is_pinned);
 	else if (req->action)
 		written = pwritev2(fd, &data, 1, 0, RWF_APPEND);
 	else
 		written = pwrite(fd, data.iov_base, data.iov_len, (off_t)req->offset);
-	loop_enter();
-	tamper_end_change(
-		part, written > 0 && (!req->action || req->action == PART_MERGE) ? req->offset + (uint64_t)written : 0);
-	result = written < 0 ? disk_failed(part->disk, disk_error()) : (int)written;
-	recency_wrote(part->ino, part->disk, req->offset, (uint64_t)MAX(result, 0));
-	part_changed(part);
-	disk_unreserve(part->disk, (uint64_t)reserved);
+	blocking_end();
+	tamper_end_change(object, written > 0 && (!req->action || req->action == OBJECT_MERGE)
+					  ? req->offset + (uint64_t)written
+					  : 0);
+	result = written < 0 ? disk_failed(object->disk, disk_error()) : (int)written;
+	lru_wrote(object->ino, object->disk, req->offset, (uint64_t)MAX(result, 0));
+	object_changed(object);
+	disk_unreserve(object->disk, (uint64_t)reserved);
 	return result;
 }
 
-/* It reads before it writes, so it trades its share of the part for the lock. */
-static int merge_part(struct part *part, const struct part_req *req, struct rpc *call)
+/* It reads before it writes, so it trades its share of the object for the lock. */
+static int merge_object(struct object *object, const struct object_req *req, struct rpc *call)
 {
 	int result;
 
 	if (!req->len || call->in_len != 2 * req->len)
 		return -EPROTO;
-	part_unshare(part);
-	part_lock(part);
+	object_unshare(object);
+	object_lock(object);
 	do
-		result = req->generation < part->generation ? -ESTALE : write_part(part, req, call);
+		result = req->generation < object->generation ? -ESTALE : write_object(object, req, call);
 	while (descriptors_make_room(result));
-	part->nr_sharing++;
-	part_unlock(part);
+	object->nr_sharing++;
+	object_unlock(object);
 	return result;
 }
 
-static int allocate(struct part *part, const struct part_req *req, int mode)
+static int allocate(struct object *object, const struct object_req *req, int mode)
 {
 	bool punches = mode & FALLOC_FL_PUNCH_HOLE;
-	int64_t reserved = punches ? 0 : admit(part, req->offset, req->len);
-	int fd = part->fd, err;
+	int64_t reserved = punches ? 0 : admit(object, req->offset, req->len);
+	int fd = object->fd, err;
 	struct stat file;
 
 	if (reserved < 0 || fd < 0)
 		return (int)MIN(reserved, 0);
-	if (punches && (err = part_make_writable(part)))
+	if (punches && (err = object_make_writable(object)))
 		return err;
 	if (punches && req->generation != LOAD_GENERATION)
-		room_note_punch();
+		reclaim_note_punch();
 	if (punches)
-		grant_revoke(part->ino);
+		grant_revoke(object->ino);
 	else
-		recency_wrote(part->ino, part->disk, req->offset, req->len);
-	tamper_check_length(part);
-	tamper_begin_change(part);
-	loop_leave(LEAVE_LONG);
+		lru_wrote(object->ino, object->disk, req->offset, req->len);
+	tamper_check_length(object);
+	tamper_begin_change(object);
+	blocking_begin(BLOCKING_LONG);
 	err = fallocate(fd, mode, (off_t)req->offset, (off_t)req->len) ? disk_error() : 0;
 	/* A disk that cannot punch has still nothing to punch beyond the end. */
 	if (err && punches && !fstat(fd, &file) && (uint64_t)file.st_size <= req->offset)
 		err = 0;
-	loop_enter();
-	tamper_end_change(part, err || mode ? 0 : req->offset + req->len);
-	part_changed(part);
-	disk_unreserve(part->disk, (uint64_t)reserved);
-	return disk_failed(part->disk, err);
+	blocking_end();
+	tamper_end_change(object, err || mode ? 0 : req->offset + req->len);
+	object_changed(object);
+	disk_unreserve(object->disk, (uint64_t)reserved);
+	return disk_failed(object->disk, err);
 }
 
-static int act_shared(struct part *part, const struct part_req *req, struct rpc *call)
+static int act_shared(struct object *object, const struct object_req *req, struct rpc *call)
 {
-	struct part_rep *rep = call->rep;
-	int fd = part->fd;
+	struct object_rep *rep = call->rep;
+	int fd = object->fd;
 	int64_t found;
 
 	switch (req->action) {
-	case PART_ALLOCATE:
-		return allocate(part, req, 0);
-	case PART_RESERVE:
-		return allocate(part, req, FALLOC_FL_KEEP_SIZE);
-	case PART_PUNCH:
-		return allocate(part, req, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE);
+	case OBJECT_ALLOCATE:
+		return allocate(object, req, 0);
+	case OBJECT_RESERVE:
+		return allocate(object, req, FALLOC_FL_KEEP_SIZE);
+	case OBJECT_PUNCH:
+		return allocate(object, req, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE);
 	default:
 		/* What was lost looks like a hole. */
-		if (tamper_check_length(part) || flaw_lost_writes(part)) {
-			rep->value = req->offset + (req->action == PART_SEEK_DATA ? 0 : req->len);
+		if (tamper_check_length(object) || write_error_lost_writes(object)) {
+			rep->value = req->offset + (req->action == OBJECT_SEEK_DATA ? 0 : req->len);
 			return 0;
 		}
-		loop_leave(LEAVE_BRIEF);
+		blocking_begin(BLOCKING_BRIEF);
 		found = seek(fd, req->offset, req->offset + req->len,
-			     req->action == PART_SEEK_DATA ? SEEK_DATA : SEEK_HOLE);
-		loop_enter();
+			     req->action == OBJECT_SEEK_DATA ? SEEK_DATA : SEEK_HOLE);
+		blocking_end();
 		rep->value = (uint64_t)found;
 		return (int)MIN(found, 0);
 	}
 }
 
-static int share_once(struct rpc *call, bool create, int (*act)(struct part *, const struct part_req *, struct rpc *))
+static int share_once(struct rpc *call, bool create,
+		      int (*act)(struct object *, const struct object_req *, struct rpc *))
 {
-	const struct part_req *req = call->req;
-	struct part *part;
+	const struct object_req *req = call->req;
+	struct object *object;
 	int result;
 
 	if (req->offset > FILE_MAX_BYTES || MAX(req->len, call->in_len) > FILE_MAX_BYTES - req->offset)
 		return -EFBIG;
-	result = part_get(req->ino, req->disk, create, &part);
+	result = object_get(req->ino, req->disk, create, &object);
 	if (result)
 		return result;
-	result = part_share(part, req->generation);
+	result = object_share(object, req->generation);
 	if (!result) {
-		result = act(part, req, call);
-		part_unshare(part);
+		result = act(object, req, call);
+		object_unshare(object);
 	}
-	part_put(part);
+	object_put(object);
 	return result;
 }
 
 /* The disk may refuse what was admitted: it has no inode left, or a quota, or another program has filled it. */
-static int share(struct rpc *call, bool create, int (*act)(struct part *, const struct part_req *, struct rpc *))
+static int share(struct rpc *call, bool create, int (*act)(struct object *, const struct object_req *, struct rpc *))
 {
 	int result;
 
-	while ((result = share_once(call, create, act)) == -ENOSPC && copies_shed(CHUNK_BYTES))
+	while ((result = share_once(call, create, act)) == -ENOSPC && replicas_shed(CHUNK_BYTES))
 		;
 	return result;
 }
 
-static int set_length(struct part *part, const struct part_req *req, uint64_t length)
+static int set_length(struct object *object, const struct object_req *req, uint64_t length)
 {
 	static const struct timespec never_written[2] = { { .tv_nsec = UTIME_OMIT }, { 0 } };
 	uint64_t wanted = req->offset;
-	int fd = part->fd, err = 0;
+	int fd = object->fd, err = 0;
 
-	if (req->action != PART_RESIZE)
-		wanted = req->action == PART_CUT ? MIN(wanted, length) : MAX(wanted, length);
-	tamper_begin_resize(part, wanted);
-	loop_leave(leave_for(length - MIN(length, wanted)));
-	if (wanted != length || req->action != PART_PIN)
+	if (req->action != OBJECT_RESIZE)
+		wanted = req->action == OBJECT_CUT ? MIN(wanted, length) : MAX(wanted, length);
+	tamper_begin_resize(object, wanted);
+	blocking_begin(blocking_for(length - MIN(length, wanted)));
+	if (wanted != length || req->action != OBJECT_PIN)
 		err = ftruncate(fd, (off_t)wanted) ? disk_error() : 0;
-	if (!err && req->action == PART_PIN)
+	if (!err && req->action == OBJECT_PIN)
 		err = futimens(fd, never_written) ? -errno : 0;
-	loop_enter();
-	tamper_end_resize(part);
-	if (err && part->write_err)
-		err = part->write_err;
+	blocking_end();
+	tamper_end_resize(object);
+	if (err && object->write_err)
+		err = object->write_err;
 	if (!err && !wanted)
-		flaw_clear(part->ino, part->disk);
+		write_error_clear(object->ino, object->disk);
 	/* A failing disk need not hold up a truncation that has nothing to cut here. */
-	return disk_failed(part->disk, err) && (wanted != length || req->action != PART_CUT) ? err : 0;
+	return disk_failed(object->disk, err) && (wanted != length || req->action != OBJECT_CUT) ? err : 0;
 }
 
-static int act_alone(struct part *part, const struct part_req *req, struct part_rep *rep)
+static int act_alone(struct object *object, const struct object_req *req, struct object_rep *rep)
 {
 	const struct span range = { req->offset / CHUNK_BYTES, chunks_for(req->offset + req->len) };
 	int err;
 
-	part_make_writable(part);
-	part_lock(part);
-	err = req->action == PART_PIN ? 0 : part_fence(part, req->generation);
+	object_make_writable(object);
+	object_lock(object);
+	err = req->action == OBJECT_PIN ? 0 : object_fence(object, req->generation);
 	if (!err)
-		err = part_stat(part, rep);
-	if (!err && req->action == PART_FENCE &&
-	    (part->is_stray || spans_find(&part->granted, range).first < range.end))
+		err = object_stat(object, rep);
+	if (!err && req->action == OBJECT_FENCE &&
+	    (object->is_stray || spans_find(&object->granted, range).first < range.end))
 		err = -EBUSY;
-	if (!err && req->action == PART_PIN && flaw_is_lost(part))
+	if (!err && req->action == OBJECT_PIN && write_error_is_lost(object))
 		err = -EIO;
-	if (!err && req->action != PART_FENCE && part->fd >= 0) {
-		grant_revoke(part->ino);
-		err = set_length(part, req, rep->length);
-		err = err ? err : part_stat(part, rep);
+	if (!err && req->action != OBJECT_FENCE && object->fd >= 0) {
+		grant_revoke(object->ino);
+		err = set_length(object, req, rep->length);
+		err = err ? err : object_stat(object, rep);
 	}
 	/* More files pass through a cache than its disk may have inodes. */
-	if (!err && job.backing_path && req->action == PART_CUT && !req->offset)
-		part_discard(part);
-	rep->hides_writes = disk_hides_mapped_writes(part->disk);
-	part_unlock(part);
+	if (!err && job.backing_path && req->action == OBJECT_CUT && !req->offset)
+		object_discard(object);
+	rep->hides_writes = disk_hides_mapped_writes(object->disk);
+	object_unlock(object);
 	return err;
 }
 
-static int look(struct part *part, enum part_action action, struct part_rep *rep)
+static int look(struct object *object, enum object_action action, struct object_rep *rep)
 {
-	int fd = part->fd, err = part_stat(part, rep);
+	int fd = object->fd, err = object_stat(object, rep);
 	int64_t result;
 
-	if (err || fd < 0 || action == PART_STAT)
+	if (err || fd < 0 || action == OBJECT_STAT)
 		return err;
-	if (action == PART_SYNC)
-		return flaw_flush(part);
-	loop_leave(LEAVE_LONG);
+	if (action == OBJECT_SYNC)
+		return write_error_flush(object);
+	blocking_begin(BLOCKING_LONG);
 	result = count_data(fd, 0, rep->length);
-	loop_enter();
+	blocking_end();
 	rep->value = (uint64_t)result;
 	return (int)MIN(result, 0);
 }
 
-static bool changes_content(const struct part_req *req)
+static bool changes_content(const struct object_req *req)
 {
-	return req->action == PART_CUT || req->action == PART_RESIZE || req->action == PART_ALLOCATE ||
-	       req->action == PART_PUNCH;
+	return req->action == OBJECT_CUT || req->action == OBJECT_RESIZE || req->action == OBJECT_ALLOCATE ||
+	       req->action == OBJECT_PUNCH;
 }
 
-static int serve_part(struct rpc *call)
+static int serve_object(struct rpc *call)
 {
-	const struct part_req *req = call->req;
-	bool looks = req->action == PART_STAT || req->action == PART_HELD || req->action == PART_SYNC;
-	struct part *part;
+	const struct object_req *req = call->req;
+	bool looks = req->action == OBJECT_STAT || req->action == OBJECT_HELD || req->action == OBJECT_SYNC;
+	struct object *object;
 	int err;
 
-	if (req->action > PART_SEEK_HOLE)
+	if (req->action > OBJECT_SEEK_HOLE)
 		return -EPROTO;
 	if (changes_content(req) && (err = revoke_before_change(req->ino, req->disk)))
 		return err;
-	if (req->action == PART_CUT || req->action == PART_RESIZE)
+	if (req->action == OBJECT_CUT || req->action == OBJECT_RESIZE)
 		load_void(req->ino, req->disk, 0, FILE_MAX_BYTES);
-	if (req->action == PART_PUNCH && req->generation != LOAD_GENERATION)
+	if (req->action == OBJECT_PUNCH && req->generation != LOAD_GENERATION)
 		load_void(req->ino, req->disk, req->offset, req->len);
-	if (req->action >= PART_ALLOCATE)
-		return share(call, req->action == PART_ALLOCATE || req->action == PART_RESERVE, act_shared);
-	err = part_get(req->ino, req->disk, req->action == PART_PIN || req->action == PART_RESIZE, &part);
+	if (req->action >= OBJECT_ALLOCATE)
+		return share(call, req->action == OBJECT_ALLOCATE || req->action == OBJECT_RESERVE, act_shared);
+	err = object_get(req->ino, req->disk, req->action == OBJECT_PIN || req->action == OBJECT_RESIZE, &object);
 	if (err)
 		return err;
-	err = looks ? look(part, req->action, call->rep) : act_alone(part, req, call->rep);
-	part_put(part);
+	err = looks ? look(object, req->action, call->rep) : act_alone(object, req, call->rep);
+	object_put(object);
 	return err;
 }
 
 static int serve_read(struct rpc *call)
 {
-	int result = share(call, false, read_part);
+	int result = share(call, false, read_object);
 
 	counters_served(false, call->from == job.self ? 0 : result);
 	return result;
@@ -368,24 +370,24 @@ static int serve_read(struct rpc *call)
 
 static int serve_write(struct rpc *call)
 {
-	const struct part_req *req = call->req;
+	const struct object_req *req = call->req;
 	int result = revoke_before_change(req->ino, req->disk);
 
 	if (!result)
-		result = share(call, true, req->action == PART_MERGE ? merge_part : write_part);
+		result = share(call, true, req->action == OBJECT_MERGE ? merge_object : write_object);
 	counters_served(true, call->from == job.self ? 0 : result);
 	return result;
 }
 
 static int serve_drop(struct rpc *call)
 {
-	return part_drop(((const struct part_req *)call->req)->disk, call->in, call->in_len / sizeof(uint64_t));
+	return object_drop(((const struct object_req *)call->req)->disk, call->in, call->in_len / sizeof(uint64_t));
 }
 
 void owner_serve(void)
 {
-	rpc_serve(OP_PART, serve_part);
-	rpc_serve(OP_PART_READ, serve_read);
-	rpc_serve(OP_PART_WRITE, serve_write);
-	rpc_serve(OP_PART_DROP, serve_drop);
+	rpc_serve(OP_OBJECT, serve_object);
+	rpc_serve(OP_OBJECT_READ, serve_read);
+	rpc_serve(OP_OBJECT_WRITE, serve_write);
+	rpc_serve(OP_OBJECT_DROP, serve_drop);
 }

@@ -15,43 +15,43 @@
 #define EXACT_UP_TO_NODES 16
 #define MAX_LAG_NS NS_PER_S
 
-struct census {
+struct tally {
 	enum op op;
 	struct space total;
 };
 
-static struct rounds censuses;
+static struct group_commit tallies;
 static struct space last_total;
 static int64_t last_total_ns;
 
 /* A node that does not answer adds nothing: its space is of no use to anyone. */
 static int ask_node(void *arg, size_t node)
 {
-	struct census *census = arg;
+	struct tally *tally = arg;
 	struct space space;
 
 	if (node_is_lost((uint32_t)node) ||
-	    rpc_ask((uint32_t)node, census->op, NULL, census->op == OP_ROOM ? &space : NULL) || census->op != OP_ROOM)
+	    rpc_ask((uint32_t)node, tally->op, NULL, tally->op == OP_ROOM ? &space : NULL) || tally->op != OP_ROOM)
 		return 0;
-	census->total.used_bytes += space.used_bytes;
-	census->total.free_bytes += space.free_bytes;
-	census->total.used_inodes += space.used_inodes;
-	census->total.free_inodes += space.free_inodes;
+	tally->total.used_bytes += space.used_bytes;
+	tally->total.free_bytes += space.free_bytes;
+	tally->total.used_inodes += space.used_inodes;
+	tally->total.free_inodes += space.free_inodes;
 	return 0;
 }
 
-static int take_census(void *arg)
+static int take_tally(void *arg)
 {
 	/* A close on one node lets a second purge, which frees space on a third. */
 	static const enum op ops[] = { OP_DRAIN, OP_PURGE, OP_ROOM };
-	struct census census = { 0 };
+	struct tally tally = { 0 };
 
 	(void)arg;
 	for (size_t i = 0; i < ARRAY_SIZE(ops); i++) {
-		census.op = ops[i];
-		fiber_each(job.nr_nodes, ASK_WIDTH, ask_node, &census);
+		tally.op = ops[i];
+		fiber_each(job.nr_nodes, ASK_WIDTH, ask_node, &tally);
 	}
-	last_total = census.total;
+	last_total = tally.total;
 	last_total_ns = monotonic_ns();
 	return 0;
 }
@@ -80,7 +80,7 @@ static int serve_job_space(struct rpc *call)
 	const struct space_req *req = call->req;
 
 	if (!req->may_lag || !is_one_of_many(call->from) || monotonic_ns() - last_total_ns > MAX_LAG_NS)
-		rounds_join(&censuses, take_census, NULL);
+		group_commit_join(&tallies, take_tally, NULL);
 	*(struct space *)call->rep = last_total;
 	return 0;
 }
@@ -89,7 +89,7 @@ static int serve_room(struct rpc *call)
 {
 	struct store_space here = store_space();
 	/* Copies give way to any write, so their room is free. */
-	uint64_t copies = MIN(copies_bytes(), here.used_bytes);
+	uint64_t copies = MIN(replicas_bytes(), here.used_bytes);
 
 	*(struct space *)call->rep = (struct space){ here.used_bytes - copies, here.free_bytes + copies,
 						     here.used_inodes, here.free_inodes };
@@ -101,9 +101,9 @@ static int serve_disk_room(struct rpc *call)
 	const struct disk_room *req = call->req;
 	struct disk_room *rep = call->rep;
 
-	part_count_all();
+	object_count_all();
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
-		uint64_t bytes = disk == req->disk ? 0 : disk_room(disk) + copies_bytes_on(disk);
+		uint64_t bytes = disk == req->disk ? 0 : disk_room(disk) + replicas_bytes_on(disk);
 
 		if (bytes > rep->bytes)
 			*rep = (struct disk_room){ .bytes = bytes, .disk = disk };
@@ -111,7 +111,7 @@ static int serve_disk_room(struct rpc *call)
 	return 0;
 }
 
-static int ask_for_census(const struct space_req *req, struct space *space)
+static int ask_for_tally(const struct space_req *req, struct space *space)
 {
 	uint32_t node = ino_home(ROOT_INO);
 	int err;
@@ -126,7 +126,7 @@ int vfs_space(struct space *space)
 {
 	const struct space_req req = { .may_lag = job.nr_nodes > EXACT_UP_TO_NODES };
 
-	return ask_for_census(&req, space);
+	return ask_for_tally(&req, space);
 }
 
 void space_reclaim_here(void)
@@ -137,7 +137,7 @@ void space_reclaim_here(void)
 
 void space_reclaim_everywhere(void)
 {
-	ask_for_census(NULL, NULL);
+	ask_for_tally(NULL, NULL);
 }
 
 void space_serve(void)

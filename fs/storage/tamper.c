@@ -14,10 +14,10 @@ static int64_t to_ns(struct statx_timestamp time)
 	return timespec_to_ns((struct timespec){ time.tv_sec, time.tv_nsec });
 }
 
-static struct roster_entry entry_for(uint32_t disk, const struct statx *file)
+static struct object_index_entry entry_for(uint32_t disk, const struct statx *file)
 {
 	const int64_t born_ns = file->stx_mask & STATX_BTIME ? to_ns(file->stx_btime) : 0;
-	struct roster_entry entry = { .length = file->stx_size };
+	struct object_index_entry entry = { .length = file->stx_size };
 
 	if (disk_has_steady_attrs(disk)) {
 		entry.identity = (uint32_t)table_hash(file->stx_ino, (uint64_t)born_ns) | 1;
@@ -28,15 +28,15 @@ static struct roster_entry entry_for(uint32_t disk, const struct statx *file)
 
 void tamper_note_found(uint32_t disk, uint64_t ino, const struct statx *file)
 {
-	*roster_find(disk, ino) = entry_for(disk, file);
+	*object_index_find(disk, ino) = entry_for(disk, file);
 }
 
 /* By the daemon, or by a process that it has let in. */
-static bool may_be_changing(const struct part *part)
+static bool may_be_changing(const struct object *object)
 {
-	const struct open_file *file = part->nr_holds ? open_file_find(part->ino) : NULL;
+	const struct open_file *file = object->nr_holds ? open_file_find(object->ino) : NULL;
 
-	return part->nr_changing || part->is_stray || (file && file->nr_writable);
+	return object->nr_changing || object->is_stray || (file && file->nr_writable);
 }
 
 /* Users keep cleaners away with touch(1), which sets both times. */
@@ -45,75 +45,76 @@ static bool shows_a_write(const struct statx *file)
 	return to_ns(file->stx_ctime) > started_ns && to_ns(file->stx_mtime) != to_ns(file->stx_atime);
 }
 
-uint64_t tamper_check(struct part *part, const struct statx *file)
+uint64_t tamper_check(struct object *object, const struct statx *file)
 {
-	struct roster_entry *known = roster_find(part->disk, part->ino), now = entry_for(part->disk, file);
+	struct object_index_entry *known = object_index_find(object->disk, object->ino),
+				  now = entry_for(object->disk, file);
 
-	if (!known || part->is_resizing)
+	if (!known || object->is_resizing)
 		return now.length;
 	if (!file->stx_nlink || (known->identity && known->identity != now.identity))
-		flaw_tampered(part, "deleted or replaced");
+		write_error_tampered(object, "deleted or replaced");
 	else if (now.length < known->length)
-		tamper_found_short(part);
-	else if (known->modified && known->modified != now.modified && shows_a_write(file) && !may_be_changing(part))
-		flaw_tampered(part, "written to");
+		tamper_found_short(object);
+	else if (known->modified && known->modified != now.modified && shows_a_write(file) && !may_be_changing(object))
+		write_error_tampered(object, "written to");
 	now.length = MAX(now.length, known->length);
 	*known = now;
 	return now.length;
 }
 
-uint64_t tamper_least_length(const struct part *part)
+uint64_t tamper_least_length(const struct object *object)
 {
-	const struct roster_entry *known = roster_find(part->disk, part->ino);
+	const struct object_index_entry *known = object_index_find(object->disk, object->ino);
 
 	return known ? known->length : 0;
 }
 
-int tamper_found_short(struct part *part)
+int tamper_found_short(struct object *object)
 {
-	flaw_tampered(part, "shortened");
+	write_error_tampered(object, "shortened");
 	return -EIO;
 }
 
 /* Unlike fstat(), this does not make the next write take a fine-grained time, which costs it a journal entry. */
-int tamper_check_length(struct part *part)
+int tamper_check_length(struct object *object)
 {
-	const uint64_t least = tamper_least_length(part);
-	const off_t length = least ? lseek(part->fd, 0, SEEK_END) : 0;
+	const uint64_t least = tamper_least_length(object);
+	const off_t length = least ? lseek(object->fd, 0, SEEK_END) : 0;
 
-	return length >= 0 && (uint64_t)length < least ? tamper_found_short(part) : 0;
+	return length >= 0 && (uint64_t)length < least ? tamper_found_short(object) : 0;
 }
 
-void tamper_begin_change(struct part *part)
+void tamper_begin_change(struct object *object)
 {
-	part->nr_changing++;
+	object->nr_changing++;
 }
 
-void tamper_end_change(struct part *part, uint64_t end)
+void tamper_end_change(struct object *object, uint64_t end)
 {
-	struct roster_entry *known = roster_find(part->disk, part->ino);
+	struct object_index_entry *known = object_index_find(object->disk, object->ino);
 
-	part->nr_changing--;
+	object->nr_changing--;
 	if (!known)
 		return;
 	known->length = MAX(known->length, end);
 	known->modified = 0;
 }
 
-void tamper_begin_resize(struct part *part, uint64_t length)
+void tamper_begin_resize(struct object *object, uint64_t length)
 {
-	struct roster_entry *known = roster_find(part->disk, part->ino);
+	struct object_index_entry *known = object_index_find(object->disk, object->ino);
 
 	if (known)
 		known->length = MIN(known->length, length);
-	part->is_resizing = true;
-	tamper_begin_change(part);
+	object->is_resizing = true;
+	tamper_begin_change(object);
 }
 
-void tamper_end_resize(struct part *part)
+void tamper_end_resize(struct object *object)
 {
-	part->is_resizing = false;
-	tamper_end_change(part, 0);
+	object->is_resizing = false;
+	tamper_end_change(object, 0);
 }
 
 void tamper_start(void)

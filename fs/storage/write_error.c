@@ -26,49 +26,49 @@ enum harm {
 };
 
 /* A record of DB_SETTINGS. */
-struct flaw_key {
+struct write_error_key {
 	char tag[8];
 	uint64_t ino, disk;
 };
 
-struct flaw_value {
+struct write_error_value {
 	int32_t err;
 	uint32_t harm;
 };
 
-struct flaw {
+struct write_error {
 	struct table_link by_ino;
-	struct flaw_value what;
+	struct write_error_value what;
 };
 
-static struct table flaws;
-static struct rounds node_flushes;
+static struct table write_errors;
+static struct group_commit node_flushes;
 static int untold_err;
 
-static struct flaw *find(uint64_t ino, uint32_t disk)
+static struct write_error *find(uint64_t ino, uint32_t disk)
 {
-	return table_find(&flaws, ino, disk, struct flaw, by_ino);
+	return table_find(&write_errors, ino, disk, struct write_error, by_ino);
 }
 
-static struct flaw *add(uint64_t ino, uint32_t disk, struct flaw_value what)
+static struct write_error *add(uint64_t ino, uint32_t disk, struct write_error_value what)
 {
-	struct flaw *flaw = xcalloc(1, sizeof(*flaw));
+	struct write_error *write_error = xcalloc(1, sizeof(*write_error));
 
-	flaw->what = what;
-	table_insert(&flaws, &flaw->by_ino, ino, disk);
-	return flaw;
+	write_error->what = what;
+	table_insert(&write_errors, &write_error->by_ino, ino, disk);
+	return write_error;
 }
 
-size_t flaw_count(void)
+size_t write_error_count(void)
 {
-	return flaws.count;
+	return write_errors.count;
 }
 
-void flaw_load(void)
+void write_error_load(void)
 {
-	struct flaw_key at = { .tag = KEY_TAG };
+	struct write_error_key at = { .tag = KEY_TAG };
 	struct db_bytes key, value;
-	struct flaw_value what;
+	struct write_error_value what;
 
 	for (bool more = db_seek(DB_SETTINGS, DB_BYTES(at), &key, &value);
 	     more && key.len == sizeof(at) && !memcmp(key.data, at.tag, sizeof(at.tag)) && value.len == sizeof(what);
@@ -83,110 +83,111 @@ void flaw_load(void)
 }
 
 /* Returns whether that is news. */
-static bool remember(const struct part *part, int err, enum harm harm)
+static bool remember(const struct object *object, int err, enum harm harm)
 {
-	const struct flaw_key key = { KEY_TAG, part->ino, part->disk };
-	struct flaw *flaw = find(part->ino, part->disk);
+	const struct write_error_key key = { KEY_TAG, object->ino, object->disk };
+	struct write_error *write_error = find(object->ino, object->disk);
 
-	if (flaw && flaw->what.harm >= harm)
+	if (write_error && write_error->what.harm >= harm)
 		return false;
-	flaw = flaw ? flaw : add(part->ino, part->disk, (struct flaw_value){ .err = err });
-	flaw->what.harm = harm;
+	write_error =
+		write_error ? write_error : add(object->ino, object->disk, (struct write_error_value){ .err = err });
+	write_error->what.harm = harm;
 	if (harm != HARM_UNFLUSHED)
-		grant_revoke(part->ino);
+		grant_revoke(object->ino);
 	if (!db_begin(DB_FREES)) {
-		db_put(DB_SETTINGS, DB_BYTES(key), DB_BYTES(flaw->what));
+		db_put(DB_SETTINGS, DB_BYTES(key), DB_BYTES(write_error->what));
 		db_commit();
 	}
 	return true;
 }
 
-static void record(const struct part *part, int err, enum harm harm)
+static void record(const struct object *object, int err, enum harm harm)
 {
-	if (!remember(part, err, harm))
+	if (!remember(object, err, harm))
 		return;
-	log_error("the disk of %s has not taken the data of inode %" PRIx64 ": %s", job.disk_paths[part->disk],
-		  part->ino, strerror(-err));
+	log_error("the disk of %s has not taken the data of inode %" PRIx64 ": %s", job.disk_paths[object->disk],
+		  object->ino, strerror(-err));
 	/* Reading ahead would fill the cache with stale pages. */
-	posix_fadvise(part->fd, 0, 0, POSIX_FADV_RANDOM);
-	disk_failed(part->disk, err);
+	posix_fadvise(object->fd, 0, 0, POSIX_FADV_RANDOM);
+	disk_failed(object->disk, err);
 }
 
-void flaw_tampered(struct part *part, const char *how)
+void write_error_tampered(struct object *object, const char *how)
 {
 	char path[PATH_MAX];
 
-	if (remember(part, -EIO, HARM_LOST) && disk_path(part->disk, part->ino, path, sizeof(path)))
+	if (remember(object, -EIO, HARM_LOST) && disk_path(object->disk, object->ino, path, sizeof(path)))
 		log_error("%s has been %s by someone else, and its data gives EIO", path, how);
 }
 
-bool flaw_is_lost(const struct part *part)
+bool write_error_is_lost(const struct object *object)
 {
-	const struct flaw *flaw = find(part->ino, part->disk);
+	const struct write_error *write_error = find(object->ino, object->disk);
 
-	return flaw && flaw->what.harm == HARM_LOST;
+	return write_error && write_error->what.harm == HARM_LOST;
 }
 
-void flaw_clear(uint64_t ino, uint32_t disk)
+void write_error_clear(uint64_t ino, uint32_t disk)
 {
-	const struct flaw_key key = { KEY_TAG, ino, disk };
-	struct flaw *flaw = find(ino, disk);
+	const struct write_error_key key = { KEY_TAG, ino, disk };
+	struct write_error *write_error = find(ino, disk);
 
-	if (!flaw)
+	if (!write_error)
 		return;
-	table_remove(&flaws, &flaw->by_ino);
-	free(flaw);
+	table_remove(&write_errors, &write_error->by_ino);
+	free(write_error);
 	if (db_begin(DB_FREES))
 		return;
 	db_delete(DB_SETTINGS, DB_BYTES(key));
 	db_commit();
 }
 
-static int flush_part(void *arg)
+static int flush_object(void *arg)
 {
 	const unsigned int all = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
-	struct part *part = arg;
-	const struct flaw *flaw;
-	int fd = part->fd, err;
+	struct object *object = arg;
+	const struct write_error *write_error;
+	int fd = object->fd, err;
 	bool lost;
 
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	/* In two steps, to tell pages that were not written from a journal that was not. */
 	lost = sync_file_range(fd, 0, 0, all) && (errno == EIO || errno == ENOSPC || errno == EDQUOT);
 	err = lost || fdatasync(fd) ? disk_error() : 0;
-	loop_enter();
+	blocking_end();
 	if (err)
-		record(part, err, lost ? HARM_CACHED : HARM_UNFLUSHED);
-	flaw = find(part->ino, part->disk);
-	return flaw ? flaw->what.err : 0;
+		record(object, err, lost ? HARM_CACHED : HARM_UNFLUSHED);
+	write_error = find(object->ino, object->disk);
+	return write_error ? write_error->what.err : 0;
 }
 
-int flaw_flush(struct part *part)
+int write_error_flush(struct object *object)
 {
-	return part->fd < 0 ? 0 : rounds_join(&part->flushes, flush_part, part);
+	return object->fd < 0 ? 0 : group_commit_join(&object->flushes, flush_object, object);
 }
 
-static void ask_kernel(struct part *part)
+static void ask_kernel(struct object *object)
 {
-	int err = part->fd < 0 ? 0 : db_failed_writes(part->fd);
+	int err = object->fd < 0 ? 0 : db_failed_writes(object->fd);
 
 	if (!err)
 		return;
 	untold_err = err;
-	record(part, err, HARM_CACHED);
+	record(object, err, HARM_CACHED);
 }
 
-bool flaw_lost_writes(struct part *part)
+bool write_error_lost_writes(struct object *object)
 {
 	int64_t now_ns = monotonic_ns();
-	const struct flaw *flaw;
+	const struct write_error *write_error;
 
-	if (now_ns >= part->next_check_ns) {
-		part->next_check_ns = now_ns + CHECK_NS;
-		ask_kernel(part);
+	if (now_ns >= object->next_check_ns) {
+		object->next_check_ns = now_ns + CHECK_NS;
+		ask_kernel(object);
 	}
-	flaw = find(part->ino, part->disk);
-	return flaw && flaw->what.harm != HARM_UNFLUSHED;
+	write_error = find(object->ino, object->disk);
+	return write_error && write_error->what.harm != HARM_UNFLUSHED;
 }
 
 static bool is_cached(int fd, uint64_t first, uint64_t end)
@@ -211,32 +212,33 @@ static bool is_cached(int fd, uint64_t first, uint64_t end)
 	return cached == count;
 }
 
-int flaw_check(struct part *part, uint64_t offset, uint64_t len, bool writes)
+int write_error_check(struct object *object, uint64_t offset, uint64_t len, bool writes)
 {
 	uint64_t end = offset + len, length;
 	struct stat file;
 
-	if (!flaw_lost_writes(part) || !len)
+	if (!write_error_lost_writes(object) || !len)
 		return 0;
-	if (flaw_is_lost(part) || fstat(part->fd, &file))
+	if (write_error_is_lost(object) || fstat(object->fd, &file))
 		return -EIO;
 	length = (uint64_t)file.st_size;
-	posix_fadvise(part->fd, 0, 0, POSIX_FADV_RANDOM);
+	posix_fadvise(object->fd, 0, 0, POSIX_FADV_RANDOM);
 	if (!writes)
-		return is_cached(part->fd, offset, MIN(end, length)) ? 0 : -EIO;
-	return is_cached(part->fd, offset, MIN(offset + 1, length)) && is_cached(part->fd, end - 1, MIN(end, length))
+		return is_cached(object->fd, offset, MIN(end, length)) ? 0 : -EIO;
+	return is_cached(object->fd, offset, MIN(offset + 1, length)) &&
+			       is_cached(object->fd, end - 1, MIN(end, length))
 		       ? 0
 		       : -EIO;
 }
 
 static void examine(uint32_t disk, uint64_t ino)
 {
-	struct part *part;
+	struct object *object;
 
-	if (part_get(ino, disk, false, &part))
+	if (object_get(ino, disk, false, &object))
 		return;
-	ask_kernel(part);
-	part_put(part);
+	ask_kernel(object);
+	object_put(object);
 	fiber_yield();
 }
 
@@ -259,7 +261,7 @@ static int flush_disks(void *arg)
 	return err;
 }
 
-int flaw_flush_all(void)
+int write_error_flush_all(void)
 {
-	return rounds_join(&node_flushes, flush_disks, NULL);
+	return group_commit_join(&node_flushes, flush_disks, NULL);
 }

@@ -19,7 +19,7 @@ struct driver {
 	struct batch *batch;
 	uint64_t old_nonce;
 	uint64_t next; /* where the next piece is sought */
-	struct gate seeking;
+	struct mutex seeking;
 	struct piece_result result; /* the first failure */
 };
 
@@ -51,7 +51,7 @@ static bool next_piece(struct driver *driver, uint64_t *offset)
 	const uint64_t size = item->stamp[SOURCE].size, len = piece_bytes(size);
 	int err = 0;
 
-	gate_lock(&driver->seeking);
+	mutex_lock(&driver->seeking);
 	*offset = driver->next;
 	if (driver->share->stop && *offset < size)
 		err = -ECANCELED;
@@ -63,7 +63,7 @@ static bool next_piece(struct driver *driver, uint64_t *offset)
 	if (!driver->result.err && !(item->flags & ITEM_CURRENT))
 		driver->share->counts[COUNT_DONE_BYTES] += *offset - driver->next;
 	driver->next = MIN(*offset + len, size);
-	gate_unlock(&driver->seeking);
+	mutex_unlock(&driver->seeking);
 	return *offset < size;
 }
 

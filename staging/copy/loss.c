@@ -42,11 +42,11 @@ static int ask_all(void *unused)
 
 bool share_blames_loss(struct share *share)
 {
-	static struct rounds asking;
+	static struct group_commit asking;
 
 	/* A connection that has just broken does not yet say so. */
 	if (!share->options.lost && !share->stop)
-		rounds_join(&asking, ask_all, NULL);
+		group_commit_join(&asking, ask_all, NULL);
 	for (uint32_t node = 0; !share->stop && node < job.nr_nodes; node++) {
 		if (node_is_lost(node) && !share_knows_lost(share, node)) {
 			share_meet_loss(share);
@@ -64,7 +64,8 @@ bool share_misses_data(const struct share *share, uint64_t ino)
 	for (uint64_t first = 0; count > 0; first = count > 0 ? extents[count - 1].end : 0) {
 		count = vfs_extents(ino, first, extents, ARRAY_SIZE(extents));
 		for (int i = 0; i < count; i++)
-			if (!site_is_backing(extents[i].site) && share_knows_lost(share, site_node(extents[i].site)))
+			if (!volume_is_backing(extents[i].volume) &&
+			    share_knows_lost(share, volume_node(extents[i].volume)))
 				return true;
 	}
 	return count < 0;

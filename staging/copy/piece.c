@@ -30,7 +30,7 @@ static uint64_t block_sum(const struct request *read, char *buffer)
 	size_t at = 0;
 	uint64_t sum;
 
-	loop_leave(LEAVE_BRIEF);
+	blocking_begin(BLOCKING_BRIEF);
 	for (uint32_t i = 0; i < read->nr_segments; i++) {
 		if (read->segments[i].at > at)
 			memset(buffer + at, 0, read->segments[i].at - at);
@@ -38,7 +38,7 @@ static uint64_t block_sum(const struct request *read, char *buffer)
 	}
 	memset(buffer + at, 0, read->len - MIN(at, read->len));
 	sum = XXH3_64bits(buffer, read->len);
-	loop_enter();
+	blocking_end();
 	return sum ? sum : 1;
 }
 

@@ -85,11 +85,11 @@ static uint32_t main_holder(uint64_t ino, uint64_t offset, uint64_t len, uint32_
 		uint64_t held = 0;
 
 		for (int j = i; j < count; j++)
-			if (site_node(extents[j].site) == site_node(extents[i].site) && extents[j].first < end)
+			if (volume_node(extents[j].volume) == volume_node(extents[i].volume) && extents[j].first < end)
 				held += MIN(extents[j].end, end) - MAX(extents[j].first, first);
-		if (held > most && !site_is_backing(extents[i].site)) {
+		if (held > most && !volume_is_backing(extents[i].volume)) {
 			most = held;
-			otherwise = site_node(extents[i].site);
+			otherwise = volume_node(extents[i].volume);
 		}
 	}
 	return otherwise;

@@ -60,18 +60,18 @@ static int send_report(struct share *share)
 
 int share_report(struct share *share)
 {
-	gate_lock(&share->reporting);
+	mutex_lock(&share->reporting);
 	if (has_news(share))
 		send_report(share);
-	gate_unlock(&share->reporting);
+	mutex_unlock(&share->reporting);
 	return share->err;
 }
 
 void share_catch_up(struct share *share)
 {
-	gate_lock(&share->reporting);
+	mutex_lock(&share->reporting);
 	send_report(share);
-	gate_unlock(&share->reporting);
+	mutex_unlock(&share->reporting);
 }
 
 static int64_t latest_pause_ns;
@@ -100,10 +100,10 @@ bool share_may_act(struct share *share)
 	if (leader_of(share->id) == job.self) {
 		notice_pause(share);
 	} else if (monotonic_ns() - share->heard_ns > job.timeout_ns / 2) {
-		gate_lock(&share->reporting);
+		mutex_lock(&share->reporting);
 		if (!share->err && monotonic_ns() - share->heard_ns > job.timeout_ns / 2)
 			send_report(share);
-		gate_unlock(&share->reporting);
+		mutex_unlock(&share->reporting);
 	}
 	return !share->err;
 }

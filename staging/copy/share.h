@@ -80,7 +80,7 @@ struct share {
 	uint64_t counts[NR_COUNTS];
 	json_t *notes;
 	size_t notes_bytes;
-	struct gate reporting;
+	struct mutex reporting;
 
 	uint32_t lost; /* LOST_ bits that were warned of */
 	uint64_t nr_changes;

@@ -23,14 +23,14 @@ static void page_out(struct spool *spool, struct spool_page *page)
 {
 	bool written;
 
-	loop_leave(LEAVE_BRIEF);
+	blocking_begin(BLOCKING_BRIEF);
 	if (!spool->has_file) {
 		spool->fd = open(job.store_path, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
 		spool->has_file = spool->fd >= 0;
 	}
 	written = spool->has_file &&
 		  pwrite(spool->fd, page->data, page->len, (off_t)spool->file_bytes) == (ssize_t)page->len;
-	loop_enter();
+	blocking_end();
 	if (!written)
 		return;
 	page->offset = spool->file_bytes;
@@ -44,9 +44,9 @@ static void page_in(struct spool *spool, struct spool_page *page)
 	bool read;
 
 	page->data = xmalloc(PAGE_BYTES);
-	loop_leave(LEAVE_BRIEF);
+	blocking_begin(BLOCKING_BRIEF);
 	read = pread(spool->fd, page->data, page->len, (off_t)page->offset) == (ssize_t)page->len;
-	loop_enter();
+	blocking_end();
 	if (!read) {
 		spool->err = -EIO;
 		page->len = 0;
@@ -73,7 +73,7 @@ void spool_put(struct spool *spool, struct batch *batch)
 		return;
 	}
 	len = batch_packed_len(batch);
-	gate_lock(&spool->gate);
+	mutex_lock(&spool->mutex);
 	page = spool->top;
 	if (!page || !page->data || page->len + len + sizeof(len) > PAGE_BYTES) {
 		if (page && page->data && spool->nr_pages > PAGES_IN_MEMORY)
@@ -87,7 +87,7 @@ void spool_put(struct spool *spool, struct batch *batch)
 	page->len += batch_pack(batch, page->data + page->len);
 	memcpy(page->data + page->len, &len, sizeof(len));
 	page->len += sizeof(len);
-	gate_unlock(&spool->gate);
+	mutex_unlock(&spool->mutex);
 	batch_free(batch);
 }
 
@@ -110,7 +110,7 @@ struct batch *spool_take(struct spool *spool)
 	struct batch *batch = NULL;
 	struct spool_page *page;
 
-	gate_lock(&spool->gate);
+	mutex_lock(&spool->mutex);
 	while (!batch && (page = spool->top)) {
 		if (!page->data)
 			page_in(spool, page);
@@ -119,7 +119,7 @@ struct batch *spool_take(struct spool *spool)
 		else
 			drop_top(spool);
 	}
-	gate_unlock(&spool->gate);
+	mutex_unlock(&spool->mutex);
 	return batch;
 }
 

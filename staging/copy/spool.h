@@ -9,7 +9,7 @@
 struct spool {
 	struct spool_page *top;
 	size_t nr_pages;
-	struct gate gate;
+	struct mutex mutex;
 	bool has_file;
 	int fd;
 	uint64_t file_bytes;

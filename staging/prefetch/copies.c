@@ -7,9 +7,9 @@
 
 void copies_init(void)
 {
-	copies_start();
-	db_make_room = copies_shed;
-	copy_home_serve();
+	replicas_start();
+	db_make_room = replicas_shed;
+	replica_holders_serve();
 	replicate_init();
 	prefetch_init();
 }
@@ -17,5 +17,5 @@ void copies_init(void)
 void copies_end(void)
 {
 	prefetch_end_all();
-	copies_stop();
+	replicas_stop();
 }

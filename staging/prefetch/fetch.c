@@ -16,27 +16,27 @@
 static void drop_old_copies(const struct prefetch *prefetch, uint64_t bytes)
 {
 	const uint64_t wanted = bytes * prefetch->nr_fetching,
-		       room = copies_bytes() ? store_space().free_bytes : wanted;
+		       room = replicas_bytes() ? store_space().free_bytes : wanted;
 
 	if (room < wanted)
-		copies_shed_before(wanted - room, window_oldest_ns(prefetch));
+		replicas_shed_before(wanted - room, window_oldest_ns(prefetch));
 }
 
-static int keep(const struct fetch *fetch, const struct copy_id *id, const struct copy_chunk *chunk)
+static int keep(const struct fetch *fetch, const struct replica_id *id, const struct replica_chunk *chunk)
 {
 	const struct prefetch *prefetch = fetch->prefetch;
 	int err;
 
 	if (job.backing_path) {
 		drop_old_copies(prefetch, chunk->len);
-		room_make(NO_SITE, chunk->len);
+		reclaim_make(NO_VOLUME, chunk->len);
 	}
 	/* Without a reader, to push out what this run has fetched would gain nothing. */
 	if (!prefetch->ordered)
-		return copy_put(id, chunk, prefetch->began_ns);
+		return replica_put(id, chunk, prefetch->began_ns);
 	/* One file may be larger than the node. */
-	while ((err = copy_put(id, chunk, monotonic_ns())) == -ENOSPC &&
-	       copy_forget_before(id->ino, window_passed_chunks(prefetch, fetch->wish)))
+	while ((err = replica_put(id, chunk, monotonic_ns())) == -ENOSPC &&
+	       replica_forget_before(id->ino, window_passed_chunks(prefetch, fetch->wish)))
 		;
 	return err;
 }
@@ -50,7 +50,7 @@ static int copy(const struct fetch *fetch, struct source *source, uint64_t chunk
 	if (!err)
 		err = source_read(&source->id, chunk, data, len);
 	if (!err)
-		err = keep(fetch, &source->id, &(struct copy_chunk){ chunk, data, len, source->sparse });
+		err = keep(fetch, &source->id, &(struct replica_chunk){ chunk, data, len, source->sparse });
 	buffer_put(data, len);
 	return err;
 }
@@ -65,28 +65,29 @@ static bool is_hopeless(const struct fetch *fetch, uint64_t chunk)
 	return job.backing_path ? position > prefetch->room_bytes / 5 * 4 : prefetch->unfit_bytes != 0;
 }
 
-static bool is_elsewhere(uint32_t site)
+static bool is_elsewhere(uint32_t volume)
 {
-	return !site_is_backing(site) && site_node(site) != job.self;
+	return !volume_is_backing(volume) && volume_node(volume) != job.self;
 }
 
-static bool needs_loading(const struct source *source, uint64_t chunk, uint32_t site)
+static bool needs_loading(const struct source *source, uint64_t chunk, uint32_t volume)
 {
-	return !is_elsewhere(site) && !(source->id.version && copy_keep(&source->id, chunk));
+	return !is_elsewhere(volume) && !(source->id.version && replica_keep(&source->id, chunk));
 }
 
 /* Loads runs of chunks from the backing directory. For those that are here already, that counts as a use. */
 static int load(const struct fetch *fetch, struct source *source)
 {
 	uint64_t chunk = fetch->first, end;
-	uint32_t site;
+	uint32_t volume;
 	int result;
 
-	for (; (result = source_next(source, &chunk, fetch->end, &site)) > 0 && !fetch->prefetch->ended; chunk = end) {
+	for (; (result = source_next(source, &chunk, fetch->end, &volume)) > 0 && !fetch->prefetch->ended;
+	     chunk = end) {
 		end = chunk + 1;
-		if (!needs_loading(source, chunk, site) || is_hopeless(fetch, chunk))
+		if (!needs_loading(source, chunk, volume) || is_hopeless(fetch, chunk))
 			continue;
-		while (end < MIN(fetch->end, source->extent.end) && needs_loading(source, end, site))
+		while (end < MIN(fetch->end, source->extent.end) && needs_loading(source, end, volume))
 			end++;
 		drop_old_copies(fetch->prefetch, MIN((end - chunk) * CHUNK_BYTES, fetch->wish->bytes));
 		result = source_open(source);
@@ -104,17 +105,17 @@ static int copy_rest(const struct fetch *fetch, struct source *source)
 {
 	struct prefetch *prefetch = fetch->prefetch;
 	bool copied = false;
-	uint32_t site;
+	uint32_t volume;
 	int result = 0;
 
 	for (uint64_t chunk = fetch->first; !result && !prefetch->ended; chunk++) {
-		result = source_next(source, &chunk, fetch->end, &site);
+		result = source_next(source, &chunk, fetch->end, &volume);
 		if (result <= 0)
 			break;
-		if ((!site_is_backing(site) && !is_elsewhere(site)) ||
-		    (source->id.version && copy_keep(&source->id, chunk)))
+		if ((!volume_is_backing(volume) && !is_elsewhere(volume)) ||
+		    (source->id.version && replica_keep(&source->id, chunk)))
 			result = 0;
-		else if (site_is_backing(site) || is_hopeless(fetch, chunk))
+		else if (volume_is_backing(volume) || is_hopeless(fetch, chunk))
 			result = -ENOSPC;
 		else if (!(result = source->id.version ? copy(fetch, source, chunk) : -EBUSY))
 			copied = true;
@@ -124,7 +125,7 @@ static int copy_rest(const struct fetch *fetch, struct source *source)
 		}
 	}
 	if (copied)
-		copies_announce(&source->id, 1, job.self);
+		replicas_announce(&source->id, 1, job.self);
 	return result;
 }
 
@@ -136,7 +137,7 @@ static void run_fetch(void *arg)
 	struct source source;
 	int err = source_begin(&source, fetch->ino);
 
-	while (source.id.version && fetch->first < fetch->end && copy_keep(&source.id, fetch->first))
+	while (source.id.version && fetch->first < fetch->end && replica_keep(&source.id, fetch->first))
 		fetch->first++;
 	if (!err || err == -EBUSY)
 		err = job.backing_path ? load(fetch, &source) : 0;

@@ -68,7 +68,7 @@ static void end(struct prefetch *prefetch)
 	timer_cancel(&prefetch->lapse);
 	list_remove(&prefetch->link);
 	if (list_empty(&runs))
-		copies_follower = NULL;
+		replicas_follower = NULL;
 	waitq_wake_all(&prefetch->changed);
 	prefetch_put(prefetch);
 }
@@ -100,7 +100,7 @@ static struct prefetch *begin(const json_t *args)
 	list_append(&runs, &prefetch->link);
 	nr_unfreed++;
 	if (prefetch->ordered)
-		copies_follower = on_read;
+		replicas_follower = on_read;
 	return prefetch;
 }
 

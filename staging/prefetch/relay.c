@@ -104,23 +104,23 @@ static void take(const struct packet *packet)
 
 	for (size_t i = 0; i < packet->req.nr_segments; i++) {
 		const struct copy_segment *segment = &packet->segments[i];
-		const struct copy_chunk chunk = { segment->chunk, data, segment->len, segment->sparse };
+		const struct replica_chunk chunk = { segment->chunk, data, segment->len, segment->sparse };
 		int err = 0;
 
 		if (packet->lacking) {
-			packet->lacking[i] |= !copy_keep(&segment->id, segment->chunk) && segment->owner != job.self;
+			packet->lacking[i] |= !replica_keep(&segment->id, segment->chunk) && segment->owner != job.self;
 			continue;
 		}
 		if (segment->len && segment->owner != job.self)
-			err = copy_put(&segment->id, &chunk, since_ns);
+			err = replica_put(&segment->id, &chunk, since_ns);
 		/* With a backing directory, clean data can make way. */
-		if (err == -ENOSPC && !copies_shed_since(since_ns) && room_make(NO_SITE, segment->len) > 0)
-			err = copy_put(&segment->id, &chunk, since_ns);
+		if (err == -ENOSPC && !replicas_shed_since(since_ns) && reclaim_make(NO_VOLUME, segment->len) > 0)
+			err = replica_put(&segment->id, &chunk, since_ns);
 		if (err)
 			*(err == -ENOSPC ? &packet->trouble->full : &packet->trouble->failing) = job.self + 1;
 		data += segment->len;
 	}
-	if (copies_shed_since(since_ns))
+	if (replicas_shed_since(since_ns))
 		packet->trouble->full = job.self + 1;
 }
 

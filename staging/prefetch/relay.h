@@ -9,7 +9,7 @@
 
 /* A chunk of a file, or the whole of a small one. */
 struct copy_segment {
-	struct copy_id id;
+	struct replica_id id;
 	uint64_t chunk;
 	uint32_t len;
 	uint32_t owner; /* needs no copy; NO_NODE if there is none */

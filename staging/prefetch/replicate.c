@@ -64,7 +64,7 @@ static void warn(struct share *share, const struct copies_rep *trouble)
 
 static void ship(struct cargo *cargo)
 {
-	struct copy_id *ids = xcalloc(cargo->count, sizeof(*ids));
+	struct replica_id *ids = xcalloc(cargo->count, sizeof(*ids));
 	size_t nr_ids = 0;
 
 	for (size_t i = 0; i < cargo->count; i++)
@@ -74,14 +74,14 @@ static void ship(struct cargo *cargo)
 		cargo->count = relay_offer(cargo->share, cargo->segments, cargo->count, &cargo->trouble);
 	relay_data(cargo->share, cargo->segments, cargo->count, &cargo->trouble);
 	/* Last, so that home withdraws whatever a change has overtaken. */
-	copies_announce(ids, nr_ids, NO_NODE);
+	replicas_announce(ids, nr_ids, NO_NODE);
 	warn(cargo->share, &cargo->trouble);
 	cargo->count = 0;
 	free(ids);
 }
 
 /* What is loaded here needs no copy here. If it cannot be, sending it will find out why. */
-static void load(struct source *source, uint64_t chunk, uint64_t end, uint32_t *site)
+static void load(struct source *source, uint64_t chunk, uint64_t end, uint32_t *volume)
 {
 	const uint64_t count = MIN(MIN(source->extent.end, end) - chunk, LOAD_CHUNKS);
 	struct extent extent;
@@ -90,22 +90,22 @@ static void load(struct source *source, uint64_t chunk, uint64_t end, uint32_t *
 	    vfs_extents(source->id.ino, chunk, &extent, 1) <= 0 || extent.first > chunk)
 		return;
 	source->extent = extent;
-	*site = extent.site;
+	*volume = extent.volume;
 }
 
 static void add_chunks(struct cargo *cargo, struct source *source, uint64_t chunk, uint64_t end)
 {
-	uint32_t site;
+	uint32_t volume;
 	int found = 0;
 
-	for (; !cargo->share->stop && (found = source_next(source, &chunk, end, &site)) > 0; chunk++) {
-		if (site_is_backing(site))
-			load(source, chunk, end, &site);
+	for (; !cargo->share->stop && (found = source_next(source, &chunk, end, &volume)) > 0; chunk++) {
+		if (volume_is_backing(volume))
+			load(source, chunk, end, &volume);
 		cargo->segments[cargo->count++] = (struct copy_segment){
 			.id = source->id,
 			.chunk = chunk,
 			.len = (uint32_t)source_chunk_len(source, chunk),
-			.owner = site_is_backing(site) ? NO_NODE : site_node(site),
+			.owner = volume_is_backing(volume) ? NO_NODE : volume_node(volume),
 			.sparse = source->sparse,
 		};
 		if (cargo->count == PACKET_MOST_SEGMENTS)

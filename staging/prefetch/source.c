@@ -47,7 +47,7 @@ static int64_t skip_holes(struct source *source, uint64_t chunk)
 	return found == -ENXIO ? (int64_t)FILE_MAX_CHUNKS : found < 0 ? found : found / (int64_t)CHUNK_BYTES;
 }
 
-int source_next(struct source *source, uint64_t *chunk, uint64_t end, uint32_t *site)
+int source_next(struct source *source, uint64_t *chunk, uint64_t end, uint32_t *volume)
 {
 	for (end = MIN(end, chunks_for(source->size)); *chunk < end;) {
 		int64_t found =
@@ -56,8 +56,8 @@ int source_next(struct source *source, uint64_t *chunk, uint64_t end, uint32_t *
 		if (found <= 0)
 			return (int)found;
 		*chunk = MAX(*chunk, source->extent.first);
-		*site = source->extent.site;
-		found = source->sparse && !site_is_backing(*site) ? skip_holes(source, *chunk) : (int64_t)*chunk;
+		*volume = source->extent.volume;
+		found = source->sparse && !volume_is_backing(*volume) ? skip_holes(source, *chunk) : (int64_t)*chunk;
 		if (found < 0)
 			return (int)found;
 		if ((uint64_t)found == *chunk)
@@ -72,7 +72,7 @@ size_t source_chunk_len(const struct source *source, uint64_t chunk)
 	return MIN(source->size - chunk * CHUNK_BYTES, CHUNK_BYTES);
 }
 
-int source_read(const struct copy_id *id, uint64_t chunk, void *buffer, size_t len)
+int source_read(const struct replica_id *id, uint64_t chunk, void *buffer, size_t len)
 {
 	struct handle *handle;
 	struct found found;

@@ -6,7 +6,7 @@
 #include "fs/storage/replicas.h"
 
 struct source {
-	struct copy_id id;
+	struct replica_id id;
 	uint64_t size;
 	bool sparse;
 	struct handle *handle; /* once it is needed */
@@ -19,9 +19,9 @@ int source_open(struct source *source);
 void source_end(struct source *source);
 
 /* Moves `chunk` on to the first that holds data, and returns 1; or returns 0 if there is none before `end`. */
-int source_next(struct source *source, uint64_t *chunk, uint64_t end, uint32_t *site);
+int source_next(struct source *source, uint64_t *chunk, uint64_t end, uint32_t *volume);
 size_t source_chunk_len(const struct source *source, uint64_t chunk);
 /* Reads a whole chunk, of `len` bytes. -EBUSY if the file is no longer of that version. */
-int source_read(const struct copy_id *id, uint64_t chunk, void *buffer, size_t len);
+int source_read(const struct replica_id *id, uint64_t chunk, void *buffer, size_t len);
 
 #endif

@@ -167,7 +167,7 @@ void window_update(struct prefetch *prefetch, size_t nr_sharing)
 {
 	const struct store_space space = store_space();
 	/* With a backing directory, all that the store holds can make way in time. */
-	const uint64_t room = space.free_bytes + (job.backing_path ? space.used_bytes : copies_bytes());
+	const uint64_t room = space.free_bytes + (job.backing_path ? space.used_bytes : replicas_bytes());
 	const uint64_t share = room / MAX(nr_sharing, 1);
 	const bool fits = prefetch->listed_all && prefetch->end <= share / 5 * 4;
 

@@ -2,7 +2,7 @@
  * stagefsd as a rescue's hand on one host. Each order has "do":
  *
  *   open   as sources_open()
- *   read   "work" directory and "stores" (pairs of site and index); it dumps them, and gives their "readings"
+ *   read   "work" directory and "stores" (pairs of volume and index); it dumps them, and gives their "readings"
  *   copy   "serial" and "count" of a file of slices; it copies them, and gives "failures" (row, read and write errors)
  *   wait   nothing more
  *

@@ -24,10 +24,10 @@ void catalog_init(struct catalog *catalog)
 				     .objects = ROWS_OF(struct object),
 				     .namings = ROWS_OF(struct naming),
 				     .runs = ROWS_OF(struct run),
-				     .owners = ROWS_OF(struct part_length),
-				     .parts = ROWS_OF(struct part_length),
+				     .owners = ROWS_OF(struct object_length),
+				     .parts = ROWS_OF(struct object_length),
 				     .attributes = ROWS_OF(struct attribute),
-				     .flaws = ROWS_OF(struct row_key),
+				     .write_errors = ROWS_OF(struct row_key),
 				     .orphans = ROWS_OF(struct row_key),
 				     .intents = ROWS_OF(struct prepared),
 				     .decisions = ROWS_OF(struct decision) };
@@ -35,11 +35,11 @@ void catalog_init(struct catalog *catalog)
 		catalog->gaps[table] = ROWS_OF(struct row_key);
 }
 
-int store_label(const struct store *store, struct label *label)
+int store_label(const struct store *store, struct superblock *label)
 {
 	char *text = json_get_bytes(store->about, "label");
 	struct reason why;
-	int err = label_parse(text ? text : "", text ? strlen(text) : 0, "", label, &why);
+	int err = superblock_parse(text ? text : "", text ? strlen(text) : 0, "", label, &why);
 
 	free(text);
 	return err;
@@ -93,12 +93,12 @@ static void add_run(struct catalog *catalog, const struct record *record)
 	struct run *run = rows_add(&catalog->runs, record->first, record->extent.first);
 
 	run->end = record->extent.end;
-	run->site = record->extent.site;
+	run->volume = record->extent.volume;
 }
 
-static void add_holding(struct rows *rows, uint64_t ino, uint32_t site, uint64_t length, int64_t written_ns)
+static void add_holding(struct rows *rows, uint64_t ino, uint32_t volume, uint64_t length, int64_t written_ns)
 {
-	struct part_length *holding = rows_add(rows, ino, site);
+	struct object_length *holding = rows_add(rows, ino, volume);
 
 	holding->length = length;
 	holding->written_ns = written_ns;
@@ -139,11 +139,12 @@ static void take_record(void *arg, const struct record *record)
 	if (adders[record->table])
 		adders[record->table](catalog, record);
 	else if (record->table == TABLE_OWNERS && !record->owner.vacant)
-		add_holding(&catalog->owners, record->first, record->owner.site, record->owner.length, 0);
+		add_holding(&catalog->owners, record->first, record->owner.volume, record->owner.length, 0);
 	else if (record->table == TABLE_ORPHANS)
 		rows_add(&catalog->orphans, record->first, 0);
-	else if (record->table == TABLE_SETTINGS && record->flaw.ino)
-		rows_add(&catalog->flaws, record->flaw.ino, site_of(site_node(intake->site), record->flaw.disk));
+	else if (record->table == TABLE_SETTINGS && record->write_error.ino)
+		rows_add(&catalog->write_errors, record->write_error.ino,
+			 volume_of(volume_node(intake->volume), record->write_error.disk));
 }
 
 static uint64_t first_inode_of(uint64_t node)
@@ -166,14 +167,14 @@ static void take_gap(void *arg, enum store_table table, uint64_t first, uint64_t
 {
 	const struct intake *intake = arg;
 
-	add_gap(intake->catalog, site_node(intake->site), table, first, last);
+	add_gap(intake->catalog, volume_node(intake->volume), table, first, last);
 }
 
 static void take_part(void *arg, uint64_t ino, uint64_t length, int64_t written_ns)
 {
 	const struct intake *intake = arg;
 
-	add_holding(&intake->catalog->parts, ino, intake->site, length, written_ns);
+	add_holding(&intake->catalog->parts, ino, intake->volume, length, written_ns);
 }
 
 struct source_sink catalog_sink(struct intake *intake)
@@ -308,7 +309,7 @@ static void add_ghosts(struct catalog *catalog)
 	sort_objects(&catalog->objects);
 	/* Where the home is whole, a part without an inode is what a removal has left. */
 	for (size_t i = 0; i < catalog->parts.count; i++) {
-		const struct part_length *part = rows_at(&catalog->parts, i);
+		const struct object_length *part = rows_at(&catalog->parts, i);
 		uint64_t ino = part->key.first;
 
 		if (part->length && catalog_has_gap(catalog, TABLE_INODES, ino) &&
@@ -320,12 +321,12 @@ static void add_ghosts(struct catalog *catalog)
 
 void catalog_settle(struct catalog *catalog)
 {
-	struct rows *others[] = { &catalog->namings,	&catalog->runs,	     &catalog->owners, &catalog->parts,
-				  &catalog->attributes, &catalog->decisions, &catalog->flaws };
+	struct rows *others[] = { &catalog->namings,	&catalog->runs,	     &catalog->owners,	    &catalog->parts,
+				  &catalog->attributes, &catalog->decisions, &catalog->write_errors };
 
 	for (size_t table = 0; table < TABLE_OTHER; table++) {
 		for (uint32_t node = 0; node < catalog->label.nr_nodes; node++)
-			if (!catalog_store(catalog, site_of(node, 0)))
+			if (!catalog_store(catalog, volume_of(node, 0)))
 				add_gap(catalog, node, table, 0, UINT64_MAX);
 		rows_sort(&catalog->gaps[table]);
 	}
@@ -344,9 +345,9 @@ void catalog_settle(struct catalog *catalog)
 
 void catalog_free(struct catalog *catalog)
 {
-	struct rows *all[] = { &catalog->stores,     &catalog->objects,	  &catalog->namings, &catalog->runs,
-			       &catalog->owners,     &catalog->parts,	  &catalog->orphans, &catalog->intents,
-			       &catalog->attributes, &catalog->decisions, &catalog->flaws };
+	struct rows *all[] = { &catalog->stores,     &catalog->objects,	  &catalog->namings,	 &catalog->runs,
+			       &catalog->owners,     &catalog->parts,	  &catalog->orphans,	 &catalog->intents,
+			       &catalog->attributes, &catalog->decisions, &catalog->write_errors };
 
 	for (size_t i = 0; i < catalog->objects.count; i++)
 		free(((struct object *)rows_at(&catalog->objects, i))->name);

@@ -41,11 +41,11 @@ struct naming {
 struct run {
 	struct row_key key;
 	uint64_t end;
-	uint32_t site;
+	uint32_t volume;
 };
 
-/* Keyed by the inode and the site: a part as its home has recorded it, or as it was found. */
-struct part_length {
+/* Keyed by the inode and the volume: a part as its home has recorded it, or as it was found. */
+struct object_length {
 	struct row_key key;
 	uint64_t length;
 	int64_t written_ns;
@@ -58,7 +58,7 @@ struct attribute {
 	size_t value_len;
 };
 
-/* Keyed by the site. */
+/* Keyed by the volume. */
 struct store {
 	struct row_key key;
 	const json_t *about; /* see sources_open() */
@@ -68,11 +68,11 @@ struct store {
 };
 
 struct catalog {
-	struct label label; /* of one of its stores */
-	bool is_unclean;    /* some store may have lost what was not flushed */
+	struct superblock label; /* of one of its stores */
+	bool is_unclean;	 /* some store may have lost what was not flushed */
 	struct rows stores;
 	struct rows objects, namings, runs, owners, parts, attributes;
-	struct rows flaws; /* keyed as parts: those whose disk has lost writes */
+	struct rows write_errors; /* keyed as parts: those whose disk has lost writes */
 	struct rows orphans, intents, decisions;
 	struct rows gaps[TABLE_OTHER]; /* keyed by the last inode and the first */
 };
@@ -80,7 +80,7 @@ struct catalog {
 /* The argument of catalog_sink(). */
 struct intake {
 	struct catalog *catalog;
-	uint32_t site;
+	uint32_t volume;
 };
 
 void catalog_init(struct catalog *catalog);
@@ -89,7 +89,7 @@ struct source_sink catalog_sink(struct intake *intake);
 void catalog_settle(struct catalog *catalog);
 void catalog_free(struct catalog *catalog);
 
-int store_label(const struct store *store, struct label *label);
+int store_label(const struct store *store, struct superblock *label);
 /* Whether records of that inode may be missing from the table, or wrong. */
 bool catalog_has_gap(const struct catalog *catalog, enum store_table table, uint64_t ino);
 
@@ -101,9 +101,9 @@ static inline struct object *catalog_object(const struct catalog *catalog, uint6
 	return rows_find(&catalog->objects, ino, 0);
 }
 
-static inline struct store *catalog_store(const struct catalog *catalog, uint32_t site)
+static inline struct store *catalog_store(const struct catalog *catalog, uint32_t volume)
 {
-	return rows_find(&catalog->stores, site, 0);
+	return rows_find(&catalog->stores, volume, 0);
 }
 
 static inline const char *attribute_value(const struct attribute *attribute)

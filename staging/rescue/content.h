@@ -16,7 +16,7 @@ enum loss_cause {
 /* Keyed by the offset and the length. */
 struct loss {
 	struct row_key key;
-	uint32_t site;
+	uint32_t volume;
 	enum loss_cause cause;
 };
 
@@ -36,7 +36,7 @@ struct fate {
 
 /* Fills in `fate`, adds to `slices`, and brings the object's time up to date. */
 void content_plan(const struct catalog *catalog, struct object *object, struct fate *fate, struct rows *slices);
-void fate_lose(struct fate *fate, uint64_t offset, uint64_t end, uint32_t site, enum loss_cause cause);
+void fate_lose(struct fate *fate, uint64_t offset, uint64_t end, uint32_t volume, enum loss_cause cause);
 
 static inline bool fate_is_whole(const struct fate *fate)
 {

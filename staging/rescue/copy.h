@@ -11,7 +11,7 @@
 struct slice {
 	struct row_key key;
 	uint64_t len, file_size;
-	uint32_t site;
+	uint32_t volume;
 	uint32_t index; /* of the store, among its host's */
 	int32_t read_err, write_err;
 	uint32_t creates; /* no other host writes to the file, so this one makes it */

@@ -71,7 +71,7 @@ static void put_numbers(FILE *stream, enum fact_kind kind, uint64_t first, uint6
 
 static void put_record(void *stream, const struct record *record)
 {
-	if (record->table == TABLE_SETTINGS ? record->flaw.ino : record->table < TABLE_PARTS)
+	if (record->table == TABLE_SETTINGS ? record->write_error.ino : record->table < TABLE_OBJECTS)
 		put_fact(stream, record->doubtful ? FACT_DOUBTFUL_RECORD : FACT_RECORD, record->table, record->key,
 			 record->table == TABLE_ORPHANS ? (struct db_bytes){ "", 0 } : record->value);
 }
@@ -86,9 +86,9 @@ static void put_part(void *stream, uint64_t ino, uint64_t length, int64_t writte
 	put_numbers(stream, FACT_PART, ino, length, (uint64_t)written_ns);
 }
 
-json_t *dump_write(int work_fd, uint32_t site, size_t index)
+json_t *dump_write(int work_fd, uint32_t volume, size_t index)
 {
-	FILE *stream = open_stream(work_fd, RECORDS, site, true);
+	FILE *stream = open_stream(work_fd, RECORDS, volume, true);
 	json_t *result = NULL;
 	int err = -errno;
 
@@ -103,7 +103,7 @@ json_t *dump_write(int work_fd, uint32_t site, size_t index)
 	return json_pack("{s:s+}", "trouble", "cannot write to the target: ", strerror(-err));
 }
 
-static bool pass_on(const struct fact *fact, const char *bytes, const struct label *label,
+static bool pass_on(const struct fact *fact, const char *bytes, const struct superblock *label,
 		    const struct source_sink *sink)
 {
 	uint64_t numbers[3];
@@ -124,9 +124,9 @@ static bool pass_on(const struct fact *fact, const char *bytes, const struct lab
 	return true;
 }
 
-int dump_read(int work_fd, uint32_t site, const struct label *label, const struct source_sink *sink)
+int dump_read(int work_fd, uint32_t volume, const struct superblock *label, const struct source_sink *sink)
 {
-	FILE *stream = open_stream(work_fd, RECORDS, site, false);
+	FILE *stream = open_stream(work_fd, RECORDS, volume, false);
 	struct fact fact;
 	char *bytes;
 	int err = -EIO;
@@ -144,7 +144,7 @@ int dump_read(int work_fd, uint32_t site, const struct label *label, const struc
 			break;
 	}
 	free(bytes);
-	end_reading(stream, work_fd, RECORDS, site);
+	end_reading(stream, work_fd, RECORDS, volume);
 	return err;
 }
 

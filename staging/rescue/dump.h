@@ -5,10 +5,10 @@
 #include "staging/rescue/rows.h"
 #include "staging/rescue/source.h"
 
-/* As source_scan(), into the file of `site`. The result has "trouble" if that could not be written. */
-json_t *dump_write(int work_fd, uint32_t site, size_t index);
+/* As source_scan(), into the file of `volume`. The result has "trouble" if that could not be written. */
+json_t *dump_write(int work_fd, uint32_t volume, size_t index);
 /* Passes that file on to `sink`, and removes it. */
-int dump_read(int work_fd, uint32_t site, const struct label *label, const struct source_sink *sink);
+int dump_read(int work_fd, uint32_t volume, const struct superblock *label, const struct source_sink *sink);
 
 /* Each serial is used once, so that no host's cache of the shared file system can be out of date. */
 int slices_write(int work_fd, uint64_t serial, const struct rows *slices);

@@ -33,9 +33,9 @@ static json_t *loss_to_json(const struct loss *loss)
 	json_t *range = json_pack("{s:I, s:I, s:s}", "offset", (json_int_t)loss->key.first, "length",
 				  (json_int_t)loss->key.second, "cause", causes[loss->cause]);
 
-	if (loss->site != NO_SITE) {
-		json_object_set_new(range, "node", json_integer(site_node(loss->site)));
-		json_object_set_new(range, "disk", json_integer(site_disk(loss->site)));
+	if (loss->volume != NO_VOLUME) {
+		json_object_set_new(range, "node", json_integer(volume_node(loss->volume)));
+		json_object_set_new(range, "disk", json_integer(volume_disk(loss->volume)));
 	}
 	return range;
 }
@@ -92,7 +92,7 @@ void tell_incomplete(const struct saving *saving, const struct place *place, con
 void tell_lost_directory(const struct saving *saving, const struct place *place)
 {
 	uint64_t ino = place->object ? place->object->key.first : ROOT_INO;
-	bool has_store = catalog_store(&saving->catalog, site_of(ino_home(ino), 0));
+	bool has_store = catalog_store(&saving->catalog, volume_of(ino_home(ino), 0));
 
 	saving->result->incomplete++;
 	tell(saving, new_problem(place, "directory",

@@ -86,7 +86,7 @@ static json_t *take_reading(struct catalog *catalog, const struct store *store, 
 	struct intake intake = { catalog, (uint32_t)store->key.first };
 	const struct source_sink sink = catalog_sink(&intake);
 	json_t *readings = json_object_get(crew.members[store->host].answer, "readings"), *reading;
-	struct label label;
+	struct superblock label;
 	int err;
 
 	if (!is_ready(store->host) || !json_array_size(readings))
@@ -96,7 +96,7 @@ static json_t *take_reading(struct catalog *catalog, const struct store *store, 
 	if (json_object_get(reading, "trouble"))
 		return reading;
 	store_label(store, &label);
-	err = dump_read(work_fd, intake.site, &label, &sink);
+	err = dump_read(work_fd, intake.volume, &label, &sink);
 	if (err)
 		json_object_set_new(reading, "trouble",
 				    json_pack("s+", "its records did not arrive in the target: ", strerror(-err)));

@@ -48,7 +48,7 @@ void rescue_init(void);
  * In a fiber of a daemon that has resumed a store, before it mounts: fails if a data file of one of its inodes is
  * missing or too short. After the call below, it checks this node's data files instead, whoever is their home.
  */
-int rescue_check_parts(struct reason *why);
+int rescue_check_objects(struct reason *why);
 /* For a daemon that returns to a running job, before it serves anyone. */
 void rescue_distrust_parts(void);
 

@@ -75,7 +75,7 @@ static char *describe(const struct saving *saving, const struct store *store)
 {
 	char *path = said_by(saving, store->host, json_object_get(store->about, "path"));
 	char *mount = json_get_bytes(store->about, "mount"), job_hex[2 * JOB_SHOWN_BYTES + 1], *text;
-	struct label label;
+	struct superblock label;
 
 	store_label(store, &label);
 	sodium_bin2hex(job_hex, sizeof(job_hex), label.job_id, JOB_SHOWN_BYTES);
@@ -99,7 +99,7 @@ static int refuse_pair(const struct saving *saving, const struct store *a, const
 static int add_store(struct saving *saving, struct store store, struct reason *why)
 {
 	struct catalog *catalog = &saving->catalog;
-	struct label label;
+	struct superblock label;
 
 	if (store_label(&store, &label))
 		return reason_set(why, -EPROTO, "a host's answer cannot be understood");
@@ -109,7 +109,7 @@ static int add_store(struct saving *saving, struct store store, struct reason *w
 				   "are not of one job; the second is of another job, so choose one with --job", why);
 	if (!catalog->stores.count || *label.backing)
 		catalog->label = label;
-	store.key.first = site_of(label.node, label.disk);
+	store.key.first = volume_of(label.node, label.disk);
 	store.nr_disks = label.nr_disks;
 	*(struct store *)rows_add(&catalog->stores, 0, 0) = store;
 	return 0;
@@ -220,11 +220,11 @@ static json_t *list_missing(const struct catalog *catalog)
 		const struct store *any = NULL;
 
 		for (uint32_t disk = 0; disk < JOB_MAX_DISKS && !any; disk++)
-			any = catalog_store(catalog, site_of(node, disk));
+			any = catalog_store(catalog, volume_of(node, disk));
 		if (!any)
 			json_array_append_new(missing, json_pack("{s:i}", "node", (int)node));
 		for (uint32_t disk = 0; any && disk < any->nr_disks; disk++)
-			if (!catalog_store(catalog, site_of(node, disk)))
+			if (!catalog_store(catalog, volume_of(node, disk)))
 				json_array_append_new(missing,
 						      json_pack("{s:i, s:i}", "node", (int)node, "disk", (int)disk));
 	}

@@ -13,7 +13,7 @@
 
 static size_t host_of(const struct saving *saving, const struct slice *slice)
 {
-	return catalog_store(&saving->catalog, slice->site)->host;
+	return catalog_store(&saving->catalog, slice->volume)->host;
 }
 
 static bool is_left_to_backing(const struct object *object)
@@ -85,7 +85,7 @@ static void begin_special(struct saving *saving, const struct object *object)
 	const char *link_target = link_target_of(&saving->catalog, object);
 	struct fate *fate = object->fate;
 
-	if (!catalog_store(&saving->catalog, site_of(ino_home(object->key.first), 0)))
+	if (!catalog_store(&saving->catalog, volume_of(ino_home(object->key.first), 0)))
 		fate->doubt = "it was in a store that is missing";
 	else if (object->trust != TRUST_SOUND || (S_ISLNK(object->mode) && !link_target))
 		fate->doubt = "its records are damaged";
@@ -120,7 +120,7 @@ static void take_results(struct saving *saving, struct rows *slices)
 		struct fate *fate = catalog_object(&saving->catalog, slice->key.first)->fate;
 
 		if (slice->read_err)
-			fate_lose(fate, slice->key.second, slice->key.second + slice->len, slice->site,
+			fate_lose(fate, slice->key.second, slice->key.second + slice->len, slice->volume,
 				  LOSS_UNREADABLE);
 		if (!fate->err)
 			fate->err = slice->write_err;

@@ -23,38 +23,38 @@ struct source {
 	char *path;
 	struct stat folder;
 	int dir_fd, lock_fd, data_fd;
-	struct label label;
+	struct superblock label;
 };
 
 static struct source *sources;
 static size_t nr_sources;
 
 /* The origin file repeats most of the identity, and so stands in for a damaged one. */
-static bool label_from_origin(const json_t *origin, struct label *label)
+static bool label_from_origin(const json_t *origin, struct superblock *label)
 {
-	*label = (struct label){ .node = (uint32_t)json_get_int(origin, "node"),
-				 .nr_nodes = (uint32_t)json_get_int(origin, "nr_nodes"),
-				 .disk = (uint32_t)json_get_int(origin, "disk"),
-				 .nr_disks = (uint32_t)json_get_int(origin, "nr_disks") };
+	*label = (struct superblock){ .node = (uint32_t)json_get_int(origin, "node"),
+				      .nr_nodes = (uint32_t)json_get_int(origin, "nr_nodes"),
+				      .disk = (uint32_t)json_get_int(origin, "disk"),
+				      .nr_disks = (uint32_t)json_get_int(origin, "nr_disks") };
 	return json_get_hex(origin, "job_id", label->job_id, JOB_ID_BYTES) && label->node < label->nr_nodes &&
 	       label->nr_nodes <= JOB_MAX_NODES && label->disk < label->nr_disks && label->nr_disks <= JOB_MAX_DISKS;
 }
 
-static bool labels_agree(const struct label *a, const struct label *b)
+static bool labels_agree(const struct superblock *a, const struct superblock *b)
 {
 	return !memcmp(a->job_id, b->job_id, JOB_ID_BYTES) && a->node == b->node && a->nr_nodes == b->nr_nodes &&
 	       a->disk == b->disk && a->nr_disks == b->nr_disks;
 }
 
-static int read_label(int dir_fd, const char *path, struct label *label, struct reason *why)
+static int read_label(int dir_fd, const char *path, struct superblock *label, struct reason *why)
 {
-	int fd = store_open_file(dir_fd, LABEL_FILE, 0), err;
+	int fd = store_open_file(dir_fd, SUPERBLOCK_FILE, 0), err;
 
-	*label = (struct label){ 0 };
+	*label = (struct superblock){ 0 };
 	if (fd < 0)
 		return reason_set(why, fd, "the store %s is damaged: its identity file cannot be opened: %s", path,
 				  strerror(-fd));
-	err = label_read(fd, path, label, why);
+	err = superblock_read(fd, path, label, why);
 	close(fd);
 	return err;
 }
@@ -66,7 +66,7 @@ static bool has_file(int dir_fd, const char *name)
 
 bool is_store_folder(int dir_fd)
 {
-	struct label label;
+	struct superblock label;
 	struct reason why;
 	int err = read_label(dir_fd, "", &label, &why);
 
@@ -106,7 +106,7 @@ bool holds_store_of(int dir_fd, const uint8_t *job_id)
 
 	while (listing && !holds && (entry = readdir(listing))) {
 		int fd = open_child(listing, entry->d_name);
-		struct label label;
+		struct superblock label;
 		struct reason why;
 
 		if (fd < 0)
@@ -125,7 +125,7 @@ static int identify(struct source *source, json_t *row, struct reason *why)
 {
 	json_t *origin = private_file_read(source->dir_fd, ORIGIN_FILE);
 	int err = read_label(source->dir_fd, source->path, &source->label, why);
-	struct label stand_in;
+	struct superblock stand_in;
 	bool has_origin = label_from_origin(origin, &stand_in);
 
 	json_object_set(row, "mount", json_object_get(origin, "mount"));
@@ -149,7 +149,7 @@ static int lock(struct source *source, struct reason *why)
 {
 	struct flock whole = { .l_type = F_RDLCK };
 
-	source->lock_fd = store_open_file(source->dir_fd, LABEL_FILE, 0);
+	source->lock_fd = store_open_file(source->dir_fd, SUPERBLOCK_FILE, 0);
 	if (source->lock_fd >= 0 && fcntl(source->lock_fd, F_OFD_SETLK, &whole) && (errno == EAGAIN || errno == EACCES))
 		return reason_set(why, -EBUSY,
 				  "the store %s is in use by a running job; use 'stagectl out', or stop that job with "
@@ -160,17 +160,17 @@ static int lock(struct source *source, struct reason *why)
 
 static void describe(const struct source *source, json_t *row)
 {
-	char text[LABEL_MAX_BYTES];
+	char text[SUPERBLOCK_MAX_BYTES];
 
-	label_print(&source->label, text);
+	superblock_print(&source->label, text);
 	json_object_set_new(row, "path", json_bytes(source->path));
 	json_object_set_new(row, "label", json_bytes(text));
 	json_object_set_new(row, "is_ours", json_boolean(source->folder.st_uid == geteuid()));
 	json_object_set_new(row, "uid", json_integer(source->folder.st_uid));
 	json_object_set_new(row, "gid", json_integer(source->folder.st_gid));
-	json_object_set_new(
-		row, "unclean",
-		json_boolean(label_is_unclean(&source->label) || store_disk_failed(source->dir_fd, &source->label)));
+	json_object_set_new(row, "unclean",
+			    json_boolean(superblock_is_unclean(&source->label) ||
+					 store_disk_failed(source->dir_fd, &source->label)));
 }
 
 static void close_source(struct source *source)

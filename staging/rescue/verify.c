@@ -41,7 +41,7 @@ struct check {
 
 struct home {
 	bool has_checked;
-	struct rounds checks;
+	struct group_commit checks;
 };
 
 /* Of a node that returns to a running job. */
@@ -51,7 +51,7 @@ static struct {
 	struct reason damage;
 } lone;
 
-/* How long the site's part must be at least. A cache gives chunks up, and their part with the last of them. */
+/* How long the volume's part must be at least. A cache gives chunks up, and their part with the last of them. */
 static uint64_t least_length(const struct inode *inode, const struct owner *owner)
 {
 	uint64_t length = owner->vacant ? 0 : MIN(owner->length, inode->attr.size);
@@ -60,19 +60,19 @@ static uint64_t least_length(const struct inode *inode, const struct owner *owne
 	if (!job.backing_path)
 		return length;
 	while (chunkmap_find_before(inode, extent.first, &extent))
-		if (extent.site == owner->site)
+		if (extent.volume == owner->volume)
 			return MIN(length, extent.end * CHUNK_BYTES);
 	return 0;
 }
 
-static bool expect(uint64_t ino, uint32_t site, struct inode *inode, struct expected *expected)
+static bool expect(uint64_t ino, uint32_t volume, struct inode *inode, struct expected *expected)
 {
 	struct owner owner;
 
-	if (inode_get(ino, inode) || !inode->attr.nlink || !owner_get(ino, site, &owner))
+	if (inode_get(ino, inode) || !inode->attr.nlink || !owner_get(ino, volume, &owner))
 		return false;
 	*expected = (struct expected){
-		{ site_node(site), ino }, least_length(inode, &owner), site_disk(site), inode->attr.generation
+		{ volume_node(volume), ino }, least_length(inode, &owner), volume_disk(volume), inode->attr.generation
 	};
 	return expected->length;
 }
@@ -86,15 +86,15 @@ static bool collect(struct check *check, struct db_key *from)
 		struct expected expected;
 		struct inode inode;
 		uint64_t ino;
-		uint32_t site;
+		uint32_t volume;
 
 		if (!db_seek(DB_OWNERS, DB_BYTES(*from), &key, &value))
 			return false;
 		ino = db_key_first(key);
-		site = (uint32_t)db_key_second(key);
-		*from = db_key(ino, site + 1ULL);
-		if ((check->only_node == NO_NODE || check->only_node == site_node(site)) &&
-		    expect(ino, site, &inode, &expected))
+		volume = (uint32_t)db_key_second(key);
+		*from = db_key(ino, volume + 1ULL);
+		if ((check->only_node == NO_NODE || check->only_node == volume_node(volume)) &&
+		    expect(ino, volume, &inode, &expected))
 			*(struct expected *)rows_add(&check->batch, 0, 0) = expected;
 	}
 	return true;
@@ -107,8 +107,8 @@ static int name_damage(const struct check *check, const struct expected *sent, c
 	struct expected now;
 	struct inode inode;
 
-	if (!expect(sent->key.second, site_of(node, sent->disk), &inode, &now) || now.generation != sent->generation ||
-	    now.length < sent->length)
+	if (!expect(sent->key.second, volume_of(node, sent->disk), &inode, &now) ||
+	    now.generation != sent->generation || now.length < sent->length)
 		return 0;
 	return reason_set(check->why, -EUCLEAN,
 			  "the store of node %u (%s) is damaged: %s, and should hold %" PRIu64 " bytes of the file "
@@ -131,7 +131,7 @@ static int ask_owner(void *arg, size_t i)
 				    .in_len = (share->second - done) * sizeof(*rows),
 				    .out = words.text,
 				    .out_cap = sizeof(words.text) - 1 };
-		int nr_sound = rpc_call(node, OP_CHECK_PARTS, &call);
+		int nr_sound = rpc_call(node, OP_CHECK_OBJECTS, &call);
 
 		if (nr_sound < 0) {
 			log_warning("node %u has not checked its data files: %s", node, strerror(-nr_sound));
@@ -198,19 +198,19 @@ static size_t count_sound(const struct expected *rows, size_t count, struct reas
 {
 	size_t nr_sound = 0;
 
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	while (nr_sound < count && part_is_sound(&rows[nr_sound], words))
 		nr_sound++;
-	loop_enter();
+	blocking_end();
 	return nr_sound;
 }
 
 static void condemn(const struct expected *row)
 {
-	struct part *part = part_take(row->key.second, row->disk);
+	struct part *part = object_take(row->key.second, row->disk);
 
-	flaw_tampered(part, "shortened or deleted");
-	part_put(part);
+	write_error_tampered(part, "shortened or deleted");
+	object_put(part);
 }
 
 /*
@@ -237,7 +237,7 @@ static int serve_check(struct rpc *call)
 
 void rescue_init(void)
 {
-	rpc_serve(OP_CHECK_PARTS, serve_check);
+	rpc_serve(OP_CHECK_OBJECTS, serve_check);
 }
 
 static int ask_home(void *arg)
@@ -250,7 +250,7 @@ static int ask_home(void *arg)
 
 	if (home->has_checked)
 		return 0;
-	is_sound = node_answers(node) ? rpc_call(node, OP_CHECK_PARTS, &call) : -EIO;
+	is_sound = node_answers(node) ? rpc_call(node, OP_CHECK_OBJECTS, &call) : -EIO;
 	if (!is_sound)
 		lone.damage = words;
 	home->has_checked = is_sound > 0;
@@ -262,7 +262,7 @@ static int await_check(void *arg, size_t node)
 	struct home *home = &lone.homes[node];
 
 	(void)arg;
-	return home->has_checked ? 0 : rounds_join(&home->checks, ask_home, home);
+	return home->has_checked ? 0 : group_commit_join(&home->checks, ask_home, home);
 }
 
 static int vouch(uint64_t ino)
@@ -276,7 +276,7 @@ void rescue_distrust_parts(void)
 	part_vouch = vouch;
 }
 
-int rescue_check_parts(struct reason *why)
+int rescue_check_objects(struct reason *why)
 {
 	if (!lone.homes)
 		return check_as_home(NO_NODE, why);

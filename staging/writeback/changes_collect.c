@@ -16,7 +16,7 @@ struct renewed {
 };
 
 static struct {
-	struct gate gate;
+	struct mutex mutex;
 	char *bytes; /* that the keeper is fetching */
 	size_t len, room;
 	struct table renewed_by_key;
@@ -137,10 +137,10 @@ int changes_serve_collect(struct rpc *call)
 	if (call->in_len != sizeof(req))
 		return -EPROTO;
 	memcpy(&req, call->in, sizeof(req));
-	gate_lock(&snapshot.gate);
+	mutex_lock(&snapshot.mutex);
 	if (!req.offset)
 		take(req.pin);
 	result = send_page(call, req.offset);
-	gate_unlock(&snapshot.gate);
+	mutex_unlock(&snapshot.mutex);
 	return result;
 }

@@ -195,7 +195,7 @@ static int find_evicted(const struct draft *draft, uint64_t first, struct extent
 	for (; (count = vfs_extents(draft->ino, first, extents, ARRAY_SIZE(extents))) > 0;
 	     first = extents[count - 1].end)
 		for (int i = 0; i < count; i++)
-			if (extents[i].site == backing_site(draft->edition)) {
+			if (extents[i].volume == backing_volume(draft->edition)) {
 				*found = extents[i];
 				found->first = MAX(found->first, first);
 				return 1;
@@ -287,13 +287,13 @@ static int plan(const struct pass *pass, uint64_t first, struct piece_sums *stat
 		for (uint64_t at = MAX(extent->first, first); at < MIN(extent->end, first + PIECE_CHUNKS); at++) {
 			uint32_t held = 0;
 
-			if (site_is_backing(extent->site)) {
-				state->skipped |= (held_only || site_edition(extent->site) == draft->edition)
+			if (volume_is_backing(extent->volume)) {
+				state->skipped |= (held_only || volume_edition(extent->volume) == draft->edition)
 						  << (at - first);
 				*from_outside |= !(state->skipped >> (at - first) & 1);
 				continue;
 			}
-			nodes[count++] = site_node(extent->site);
+			nodes[count++] = volume_node(extent->volume);
 			for (uint32_t i = 0; i < count; i++)
 				held += nodes[i] == nodes[count - 1];
 			best = held > best_count ? nodes[count - 1] : best;

@@ -37,13 +37,13 @@ static uint64_t chunk_sum(const char *data, size_t len)
 {
 	uint64_t sum;
 
-	loop_leave(LEAVE_BRIEF);
+	blocking_begin(BLOCKING_BRIEF);
 	while (len >= PAGE_BYTES && is_zero(data + len - PAGE_BYTES, PAGE_BYTES))
 		len -= PAGE_BYTES;
 	while (len && !data[len - 1])
 		len--;
 	sum = XXH3_64bits(data, len) | 1;
-	loop_enter();
+	blocking_end();
 	return sum;
 }
 
@@ -80,7 +80,7 @@ static void add_segment(struct request *request, uint32_t at, uint32_t len)
 		request->segments[request->nr_segments++] = (struct segment){ at, len };
 }
 
-static int copy_chunk(struct piece *piece, uint64_t offset, size_t len, uint64_t *recorded)
+static int replica_chunk(struct piece *piece, uint64_t offset, size_t len, uint64_t *recorded)
 {
 	char *data = outside_buffer(piece->lane);
 	ssize_t got = vfs_read_in_passing(piece->source, data, len, offset);
@@ -120,8 +120,8 @@ static int copy(struct piece *piece)
 		if (piece->state->skipped >> i & 1)
 			continue;
 		do
-			err = copy_chunk(piece, req->offset + at, MIN(CHUNK_BYTES, req->len - at),
-					 &piece->state->sums[i]);
+			err = replica_chunk(piece, req->offset + at, MIN(CHUNK_BYTES, req->len - at),
+					    &piece->state->sums[i]);
 		while (err > 0);
 	}
 	crash_point("draft-piece");
@@ -180,14 +180,14 @@ int piece_serve(struct rpc *call)
 int piece_serve_sum(struct rpc *call)
 {
 	const struct content_req *req = call->req;
-	const struct part_req chunk = { req->ino, req->offset, req->len, UINT32_MAX, (uint16_t)req->disk, 0 };
+	const struct object_req chunk = { req->ino, req->offset, req->len, UINT32_MAX, (uint16_t)req->disk, 0 };
 	struct rpc read = { .req = &chunk, .out_cap = CHUNK_BYTES };
 	int got;
 
 	if (call->out_cap < sizeof(uint64_t))
 		return -EPROTO;
 	read.out = buffer_get(CHUNK_BYTES);
-	got = rpc_call(job.self, OP_PART_READ, &read);
+	got = rpc_call(job.self, OP_OBJECT_READ, &read);
 	*(uint64_t *)call->out = got < 0 ? SUM_UNKNOWN : chunk_sum(read.out, (size_t)got);
 	call->out_len = sizeof(uint64_t);
 	buffer_put(read.out, CHUNK_BYTES);
@@ -199,17 +199,21 @@ struct eviction {
 	struct piece_sums state;
 };
 
-static bool is_in_draft(const struct drafted *drafted, uint32_t site, uint64_t chunk)
+static bool is_in_draft(const struct drafted *drafted, uint32_t volume, uint64_t chunk)
 {
 	const struct eviction *eviction = container_of(drafted, struct eviction, drafted);
 	const uint64_t offset = chunk * CHUNK_BYTES;
 	const struct content_req req = {
-		drafted->ino, offset, MIN(CHUNK_BYTES, FILE_MAX_BYTES - offset), CONTENT_SUM, .disk = site_disk(site),
+		drafted->ino,
+		offset,
+		MIN(CHUNK_BYTES, FILE_MAX_BYTES - offset),
+		CONTENT_SUM,
+		.disk = volume_disk(volume),
 	};
 	uint64_t sum = SUM_UNKNOWN;
 	struct rpc call = { .req = &req, .out = &sum, .out_cap = sizeof(sum) };
 
-	return !rpc_call(site_node(site), OP_CONTENT, &call) && call.out_len == sizeof(sum) &&
+	return !rpc_call(volume_node(volume), OP_CONTENT, &call) && call.out_len == sizeof(sum) &&
 	       sums_agree(eviction->state.sums[chunk - drafted->first], sum);
 }
 

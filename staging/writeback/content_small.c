@@ -42,7 +42,7 @@ static int examine(struct item *item, uint32_t edition)
 		return err ? err : -E_LARGE;
 	/* Writing a small file replaces its draft, which must not hold the only copy. */
 	count = stamp->size ? vfs_extents(stamp->ino, 0, &first, 1) : 0;
-	return count > 0 && first.site == backing_site(edition) ? -E_LARGE : MIN(count, 0);
+	return count > 0 && first.volume == backing_volume(edition) ? -E_LARGE : MIN(count, 0);
 }
 
 /* Reads files into the lane until it is full. Returns how many it has dealt with. */

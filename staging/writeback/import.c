@@ -308,7 +308,7 @@ int import_group(uint64_t dir, const char *const *names, size_t count)
 {
 	int err = try_group(dir, names, count);
 
-	for (int tries = 0; err == -ENOSPC && tries < ROOM_TRIES && room_make(0, CHUNK_BYTES) >= 0; tries++)
+	for (int tries = 0; err == -ENOSPC && tries < ROOM_TRIES && reclaim_make(0, CHUNK_BYTES) >= 0; tries++)
 		err = try_group(dir, names, count);
 	return err;
 }

@@ -25,7 +25,7 @@ struct page {
 struct listing {
 	struct table_link by_dir;
 	unsigned int refs;
-	struct gate gate;
+	struct mutex mutex;
 };
 
 static struct table listings;
@@ -143,9 +143,9 @@ static int list(uint64_t dir, uint64_t most)
 		table_insert(&listings, &listing->by_dir, dir, 0);
 	}
 	listing->refs++;
-	gate_lock(&listing->gate);
+	mutex_lock(&listing->mutex);
 	err = import_is_unlisted(dir) ? list_locked(dir, most) : 0;
-	gate_unlock(&listing->gate);
+	mutex_unlock(&listing->mutex);
 	if (!--listing->refs) {
 		table_remove(&listings, &listing->by_dir);
 		free(listing);

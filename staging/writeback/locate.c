@@ -14,7 +14,7 @@
 struct check {
 	struct table_link by_ino;
 	unsigned int refs;
-	struct gate gate;
+	struct mutex mutex;
 };
 
 static struct table checks;
@@ -88,7 +88,7 @@ static bool is_all_stored(uint64_t ino)
 	for (uint64_t at = 0; (count = vfs_extents(ino, at, extents, ARRAY_SIZE(extents))) > 0;
 	     at = extents[count - 1].end)
 		for (int i = 0; i < count; i++)
-			if (site_is_backing(extents[i].site))
+			if (volume_is_backing(extents[i].volume))
 				return false;
 	return !count;
 }
@@ -166,13 +166,13 @@ int keeper_recheck(uint64_t ino)
 		table_insert(&checks, &check->by_ino, ino, 0);
 	}
 	check->refs++;
-	gate_lock(&check->gate);
+	mutex_lock(&check->mutex);
 	while (err > 0)
 		if (!acts_touch(ino))
 			err = recheck_once(ino);
 		else if (acts_wait())
 			err = -EIO;
-	gate_unlock(&check->gate);
+	mutex_unlock(&check->mutex);
 	if (!--check->refs) {
 		table_remove(&checks, &check->by_ino);
 		free(check);

@@ -19,13 +19,13 @@ void outside_release(void)
 int outside_begin(struct lane **lane)
 {
 	/* In order of arrival: else a steady stream of loads keeps an early one waiting, and its reader with it. */
-	static struct gate queue;
+	static struct mutex queue;
 	int err;
 
 	lanes_hold();
-	gate_lock(&queue);
+	mutex_lock(&queue);
 	err = lane_get(NULL, false, lane);
-	gate_unlock(&queue);
+	mutex_unlock(&queue);
 	if (err)
 		lanes_release();
 	return err;

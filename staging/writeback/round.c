@@ -22,9 +22,9 @@ void round_sort(void *items, size_t count, size_t size, int (*order)(const void 
 {
 	if (count < 2)
 		return;
-	loop_leave(LEAVE_BRIEF);
+	blocking_begin(BLOCKING_BRIEF);
 	qsort(items, count, size, order);
-	loop_enter();
+	blocking_end();
 }
 
 struct subject *round_subject(struct round *round, uint64_t ino)

@@ -15,7 +15,7 @@
 /* The pages that are in use lie within these. */
 #define USED_PAGES 32
 
-static const struct label label = { .nr_nodes = 3, .nr_disks = 1 };
+static const struct superblock label = { .nr_nodes = 3, .nr_disks = 1 };
 
 static struct {
 	char *folder, *path;
@@ -26,20 +26,20 @@ static struct {
 
 static void check_label(const struct input *input)
 {
-	static char text[2][LABEL_MAX_BYTES];
-	static struct label first, second;
+	static char text[2][SUPERBLOCK_MAX_BYTES];
+	static struct superblock first, second;
 	struct reason why = { "" };
 	size_t len;
 
-	if (label_parse((const char *)input->data, input->size, "s", &first, &why) != 0) {
+	if (superblock_parse((const char *)input->data, input->size, "s", &first, &why) != 0) {
 		MUST(*why.text);
 		return;
 	}
 	MUST(first.node < first.nr_nodes && first.nr_nodes <= JOB_MAX_NODES);
 	MUST(first.disk < first.nr_disks && first.nr_disks <= JOB_MAX_DISKS);
-	len = label_print(&first, text[0]);
-	MUST(label_parse(text[0], len, "s", &second, &why) == 0);
-	MUST(label_print(&second, text[1]) == len && memcmp(text[0], text[1], len) == 0);
+	len = superblock_print(&first, text[0]);
+	MUST(superblock_parse(text[0], len, "s", &second, &why) == 0);
+	MUST(superblock_print(&second, text[1]) == len && memcmp(text[0], text[1], len) == 0);
 }
 
 /* What rescue relies on: it makes files under these names, and indexes by these nodes. */
@@ -50,7 +50,8 @@ static void check_accepted(const struct record *record)
 		     ino_home(record->entry.ino) < label.nr_nodes);
 	if (record->table == TABLE_EXTENTS)
 		MUST(record->extent.first < record->extent.end && record->extent.end <= FILE_MAX_CHUNKS &&
-		     site_node(record->extent.site) < label.nr_nodes && site_disk(record->extent.site) < JOB_MAX_DISKS);
+		     volume_node(record->extent.volume) < label.nr_nodes &&
+		     volume_disk(record->extent.volume) < JOB_MAX_DISKS);
 	if (record->table == TABLE_INODES)
 		MUST(record->inode.attr.size <= FILE_MAX_BYTES && !strchr(record->name, '/'));
 }

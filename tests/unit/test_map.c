@@ -12,24 +12,24 @@
 
 static void random_extents_match_an_array(void **state)
 {
-	uint32_t sites[NR_CHUNKS];
+	uint32_t volumes[NR_CHUNKS];
 	unsigned int seed = 1;
 	struct map map = { 0 };
 
 	(void)state;
 	for (size_t chunk = 0; chunk < NR_CHUNKS; chunk++)
-		sites[chunk] = NO_SITE;
+		volumes[chunk] = NO_VOLUME;
 	for (int step = 0; step < 2000; step++) {
-		struct extent told = { .first = (uint64_t)rand_r(&seed) % NR_CHUNKS, .site = (uint32_t)step % 5 },
+		struct extent told = { .first = (uint64_t)rand_r(&seed) % NR_CHUNKS, .volume = (uint32_t)step % 5 },
 			      found;
 		uint64_t len = 1 + (uint64_t)rand_r(&seed) % 9;
 
 		told.end = MIN(told.first + len, NR_CHUNKS);
 		assert_true(map_learn(&map, 0, &told, 1, false));
 		for (uint64_t chunk = told.first; chunk < told.end; chunk++)
-			sites[chunk] = told.site;
+			volumes[chunk] = told.volume;
 		for (uint64_t chunk = 0; chunk < NR_CHUNKS; chunk++)
-			assert_int_equal(map_find(&map, chunk, &found) ? found.site : NO_SITE, sites[chunk]);
+			assert_int_equal(map_find(&map, chunk, &found) ? found.volume : NO_VOLUME, volumes[chunk]);
 	}
 	map_free(&map);
 }

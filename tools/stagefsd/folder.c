@@ -206,7 +206,7 @@ static int flush_folder(const char *path, struct reason *why)
 	int err = flush_one(path, ORIGIN_FILE);
 
 	/* A clean stop has flushed it, and has said so if that failed. */
-	flush_one(path, LABEL_FILE);
+	flush_one(path, SUPERBLOCK_FILE);
 	if (!err)
 		err = flush_one(path, ".");
 	/* The directory above may be closed to reading, and most file systems commit it with its child. */

@@ -19,7 +19,7 @@
 
 struct node node;
 
-static struct gate stopping;
+static struct mutex stopping;
 
 /* "look" comes before "prepare", and may have had another node's number. */
 static void forget_settings(void)
@@ -77,33 +77,33 @@ bool node_has_mount(const char *path, uint32_t number)
 void node_stop_staging(void)
 {
 	node.stopping = true;
-	gate_lock(&stopping);
+	mutex_lock(&stopping);
 	if (node.staging_runs) {
 		backing_stop();
 		staging_stop();
 	}
 	copies_end();
 	node.staging_runs = false;
-	gate_unlock(&stopping);
+	mutex_unlock(&stopping);
 }
 
 void node_unmount(void)
 {
-	gate_lock(&stopping);
+	mutex_lock(&stopping);
 	node.mounted = false;
 	if (node.mount_started)
 		mount_stop();
 	node.mount_started = false;
-	gate_unlock(&stopping);
+	mutex_unlock(&stopping);
 }
 
 static int settle_folder(bool keep, struct reason *why)
 {
 	int err;
 
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	err = keep ? folders_flush(why) : folders_remove(why);
-	loop_enter();
+	blocking_end();
 	for (uint32_t disk = 0; !err && disk < job.nr_disks; disk++)
 		log_info("%s the store %s", keep ? "kept" : "removed", job.disk_paths[disk]);
 	return err;
@@ -126,7 +126,7 @@ int node_close_store(bool keep, struct reason *why)
 	static bool closed;
 	int err = 0;
 
-	gate_lock(&stopping);
+	mutex_lock(&stopping);
 	if (node.store_is_open) {
 		node.store_is_open = false;
 		err = store_close(keep);
@@ -137,11 +137,11 @@ int node_close_store(bool keep, struct reason *why)
 	else if (job.store_path && !closed)
 		err = settle_folder(keep, why);
 	if (job.mount_path && !closed) {
-		loop_leave(LEAVE_LONG);
+		blocking_begin(BLOCKING_LONG);
 		node_remove_mount_point();
-		loop_enter();
+		blocking_end();
 	}
 	closed = true;
-	gate_unlock(&stopping);
+	mutex_unlock(&stopping);
 	return err;
 }

@@ -86,7 +86,7 @@ static int serve_node_status(struct control_call *call, json_t *args, json_t *re
 	set_count(reply, "pid", (uint64_t)table_pid(job.self));
 	set_count(reply, "used_bytes", space.used_bytes);
 	set_count(reply, "free_bytes", space.free_bytes);
-	set_count(reply, "copy_bytes", copies_bytes());
+	set_count(reply, "copy_bytes", replicas_bytes());
 	set_count(reply, "inodes", space.used_inodes);
 	json_object_set_new(reply, "mount", json_bytes(job.mount_path));
 	json_object_set_new(reply, "store", json_bytes(job.store_path));
@@ -215,7 +215,7 @@ static int serve_layout(struct control_call *call, json_t *args, json_t *reply)
 struct census {
 	uint64_t *bytes, *file_bytes; /* by node */
 	uint64_t *copy_bytes;
-	struct copy_id files[LIST_BATCH]; /* whose copies are still to be counted */
+	struct replica_id files[LIST_BATCH]; /* whose copies are still to be counted */
 	size_t nr_files;
 	uint64_t *pending; /* directories still to list */
 	size_t nr_pending, room;
@@ -235,7 +235,7 @@ static bool met_before(struct census *census, uint64_t ino)
 
 static void count_copies(struct census *census)
 {
-	copies_where(census->files, census->nr_files, census->copy_bytes);
+	replicas_where(census->files, census->nr_files, census->copy_bytes);
 	census->nr_files = 0;
 }
 
@@ -261,7 +261,7 @@ static int count_inode(struct census *census, uint64_t ino, uint32_t mode)
 	for (uint32_t n = 0; !err && n < job.nr_nodes; n++)
 		census->bytes[n] += census->file_bytes[n];
 	if (!err)
-		census->files[census->nr_files++] = (struct copy_id){ .ino = ino, .version = found.attr.version };
+		census->files[census->nr_files++] = (struct replica_id){ .ino = ino, .version = found.attr.version };
 	if (census->nr_files == LIST_BATCH)
 		count_copies(census);
 	return err == -ESTALE ? 0 : err;

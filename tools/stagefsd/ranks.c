@@ -32,9 +32,9 @@ static int serve_here(struct control_call *call, json_t *args, json_t *reply)
 
 	if (strlen(order.mark) != RANKS_MARK_LEN || signal < 0 || signal > SIGRTMAX)
 		return control_fail(call, -EINVAL, "no mark, or no such signal");
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	count = ranks_signal(&order);
-	loop_enter();
+	blocking_end();
 	json_object_set_new(reply, "running", json_integer(count.running));
 	return json_object_set_new(reply, "signalled", json_integer(count.signalled));
 }

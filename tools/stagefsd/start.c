@@ -305,7 +305,7 @@ static int serve(void *arg)
 		return reason_set(joining->why, err, "cannot serve other nodes: %s", strerror(-err));
 	err = reach_job(joining);
 	if (!err && node.resumed)
-		err = rescue_check_parts(joining->why);
+		err = rescue_check_objects(joining->why);
 	if (err)
 		return err;
 	vfs_recover();
@@ -352,9 +352,9 @@ static void flush_folders(void *arg)
 	struct reason why;
 
 	(void)arg;
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	folders_flush(&why);
-	loop_enter();
+	blocking_end();
 }
 
 static int note_committed(void *arg)

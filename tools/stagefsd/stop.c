@@ -69,12 +69,12 @@ static int serve_claim(struct control_call *call, json_t *args, json_t *reply)
 {
 	static uint32_t leader = NO_NODE;
 	static int64_t leader_pid;
-	static struct gate deciding;
+	static struct mutex deciding;
 	json_t *about = NULL;
 	bool taken;
 
 	(void)call;
-	gate_lock(&deciding);
+	mutex_lock(&deciding);
 	/* One that has died may have been restarted since. */
 	taken = leader != NO_NODE && control_ask(leader, "hello", NULL, &about, NULL) == 0 &&
 		json_get_int(about, "pid") == leader_pid;
@@ -83,7 +83,7 @@ static int serve_claim(struct control_call *call, json_t *args, json_t *reply)
 		leader = (uint32_t)json_get_int(args, "leader");
 		leader_pid = json_get_int(args, "pid");
 	}
-	gate_unlock(&deciding);
+	mutex_unlock(&deciding);
 	return json_object_set_new(reply, "granted", json_boolean(!taken));
 }
 
@@ -136,9 +136,9 @@ static int serve_doom(struct control_call *call, json_t *args, json_t *reply)
 {
 	(void)call, (void)args, (void)reply;
 	crash_point("down-doom");
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	folders_mark(MARK_REMOVING, true);
-	loop_enter();
+	blocking_end();
 	return 0;
 }
 
@@ -157,9 +157,9 @@ static int serve_close(struct control_call *call, json_t *args, json_t *reply)
 	crash_point("down-close");
 	err = node_close_store(!json_get_bool(args, "remove"), &why);
 	/* With nodes lost, stagectl puts it back on its own host if it cannot clear up after them. */
-	loop_leave(LEAVE_LONG);
+	blocking_begin(BLOCKING_LONG);
 	record_remove(&node.tag);
-	loop_enter();
+	blocking_end();
 	/* The leader may die before it says "exit". */
 	if (!node.leads_down)
 		timer_set(&last_round, awake_ns() + STALL_NS, exit_unasked);

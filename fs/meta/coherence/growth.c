@@ -66,28 +66,28 @@ static void spread(struct file *file, uint32_t generation, uint64_t size, uint32
 		sizes->wanted = size;
 		sizes->source = source;
 	}
-	gate_lock(&sizes->gate);
+	mutex_lock(&sizes->mutex);
 	if (sizes->told < MIN(size, sizes->wanted)) {
 		const struct size_req req = { file->ino, sizes->wanted, sizes->generation, false };
 
 		tell_kernels(file, &req, sizes->source);
 		sizes->told = sizes->generation == req.generation ? req.size : 0;
 	}
-	gate_unlock(&sizes->gate);
+	mutex_unlock(&sizes->mutex);
 }
 
 void growth_truncated(struct file *file, uint32_t origin)
 {
 	struct inode inode;
 
-	gate_lock(&file->sizes.gate);
+	mutex_lock(&file->sizes.mutex);
 	if (!inode_get(file->ino, &inode)) {
 		const struct size_req req = { file->ino, inode.attr.size, inode.attr.generation, file->sizes.shrunk };
 
 		file->sizes.shrunk = false;
 		tell_kernels(file, &req, origin);
 	}
-	gate_unlock(&file->sizes.gate);
+	mutex_unlock(&file->sizes.mutex);
 }
 
 /* -EAGAIN if a truncation may have undone the write. */

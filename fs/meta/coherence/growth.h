@@ -10,13 +10,13 @@
 
 void growth_serve(void);
 
-/* With the gate held: notes that the node's kernel has the file open, and has the writers report from now on. */
+/* With the mutex held: notes that the node's kernel has the file open, and has the writers report from now on. */
 void growth_add_kernel(struct file *file, uint32_t node);
 /* Whether the kernel of a node other than this one has the file open. */
 bool growth_is_open_elsewhere(const struct file *file, uint32_t node);
 /* Whether the node must report, which the caller then tells it. */
 bool growth_is_reported_by(struct file *file, uint32_t node);
-/* After a truncation: tells every kernel but that of `origin`. Never with the gate held. */
+/* After a truncation: tells every kernel but that of `origin`. Never with the mutex held. */
 void growth_truncated(struct file *file, uint32_t origin);
 
 #endif

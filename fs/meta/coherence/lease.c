@@ -32,7 +32,7 @@ struct lease {
 	int64_t barred_ns; /* when it was last changed */
 	uint32_t *holders; /* sorted */
 	uint32_t nr_holders, nr_bars, nr_recalls;
-	struct gate recalling;
+	struct mutex recalling;
 };
 
 static void expire(struct expiry_link *item);
@@ -180,9 +180,9 @@ static void recall_all(struct lease *lease, const char *name, uint32_t origin)
 static struct lease *bar(struct lease *lease, const char *name, uint32_t origin)
 {
 	lease->nr_bars++;
-	gate_lock(&lease->recalling);
+	mutex_lock(&lease->recalling);
 	recall_all(lease, name, origin);
-	gate_unlock(&lease->recalling);
+	mutex_unlock(&lease->recalling);
 	return lease;
 }
 

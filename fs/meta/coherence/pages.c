@@ -23,7 +23,7 @@ void pages_drop(struct file *file, uint64_t offset, uint64_t len, uint32_t spare
 
 static bool writes_unseen(const struct file *file, uint32_t node)
 {
-	return file->pin >= PIN_MAP && site_node(file->pin_site) == node;
+	return file->pin >= PIN_MAP && volume_node(file->pin_volume) == node;
 }
 
 void pages_drop_unseen(struct file *file, uint32_t node)

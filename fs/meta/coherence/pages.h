@@ -10,9 +10,9 @@
 
 void pages_serve(void);
 
-/* Notes that the node's kernel caches pages, and tells the writers. Never with the gate held. */
+/* Notes that the node's kernel caches pages, and tells the writers. Never with the mutex held. */
 void pages_watch(struct file *file, uint32_t node);
-/* Has every kernel but that of `spared` drop the range (to the end, if `len` is 0). Never with the gate held. */
+/* Has every kernel but that of `spared` drop the range (to the end, if `len` is 0). Never with the mutex held. */
 void pages_drop(struct file *file, uint64_t offset, uint64_t len, uint32_t spared);
 /* The same for the whole file, if `node` may have written to it by passthrough. */
 void pages_drop_unseen(struct file *file, uint32_t node);
@@ -22,7 +22,7 @@ void pages_drop_unseen(struct file *file, uint32_t node);
  * frees.
  */
 uint32_t *pages_before_lock(uint64_t ino, uint32_t node, size_t *count);
-/* Tells the nodes that may write that their next write has a set-ID bit to clear. Never with the gate held. */
+/* Tells the nodes that may write that their next write has a set-ID bit to clear. Never with the mutex held. */
 void pages_tell_setid(const struct file *file);
 
 #endif

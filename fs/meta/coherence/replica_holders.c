@@ -18,28 +18,28 @@
 struct holders {
 	struct table_link by_ino;
 	struct list due_link;
-	uint64_t version; /* 0 while there are only drafts. Once due: the version that ended the copies */
+	uint64_t version; /* 0 while there are only drafts. Once due: the version that ended the replicas */
 	bool everywhere;
 	uint32_t count, *nodes;
 };
 
 /* Files, and the nodes that are to hear of them. */
-struct errand {
+struct notice {
 	struct copies_req req;
-	struct copy_id *ids;
+	struct replica_id *ids;
 	size_t count;
 	uint8_t *chosen;
 	uint64_t *bytes;
 };
 
 static rpc_handler *handlers[NR_COPIES_KINDS];
-static struct table copied;
+static struct table replicated;
 static struct list due;
 static struct timer gathering;
 
 static struct holders *find(uint64_t ino)
 {
-	return table_find(&copied, ino, 0, struct holders, by_ino);
+	return table_find(&replicated, ino, 0, struct holders, by_ino);
 }
 
 static void choose(const struct holders *holders, uint8_t *chosen)
@@ -52,41 +52,41 @@ static void choose(const struct holders *holders, uint8_t *chosen)
 
 static int tell_chosen(void *arg, size_t node)
 {
-	struct errand *errand = arg;
+	struct notice *notice = arg;
 	struct copies_rep rep;
-	struct rpc call = { .req = &errand->req, .rep = &rep, .in = errand->ids };
+	struct rpc call = { .req = &notice->req, .rep = &rep, .in = notice->ids };
 
-	call.in_len = errand->count * sizeof(*errand->ids);
-	if (errand->chosen[node] && !rpc_call((uint32_t)node, OP_COPIES, &call) && errand->bytes)
-		errand->bytes[node] += rep.bytes;
+	call.in_len = notice->count * sizeof(*notice->ids);
+	if (notice->chosen[node] && !rpc_call((uint32_t)node, OP_COPIES, &call) && notice->bytes)
+		notice->bytes[node] += rep.bytes;
 	return 0;
 }
 
 static void withdraw(void *arg)
 {
-	struct errand *errand = arg;
+	struct notice *notice = arg;
 
-	fiber_each(job.nr_nodes, ASK_WIDTH, tell_chosen, errand);
-	free(errand->chosen);
-	free(errand->ids);
-	free(errand);
+	fiber_each(job.nr_nodes, ASK_WIDTH, tell_chosen, notice);
+	free(notice->chosen);
+	free(notice->ids);
+	free(notice);
 }
 
 static void on_gathered(struct timer *timer)
 {
-	struct errand *errand = NULL;
+	struct notice *notice = NULL;
 
 	(void)timer;
 	list_for_each(holders, &due, struct holders, due_link) {
-		if (!errand || errand->count == IDS_PER_CALL) {
-			errand = xcalloc(1, sizeof(*errand));
-			errand->req.kind = COPIES_WITHDRAW;
-			errand->ids = xmalloc(IDS_PER_CALL * sizeof(*errand->ids));
-			errand->chosen = xcalloc(job.nr_nodes, 1);
-			fiber_spawn(withdraw, errand);
+		if (!notice || notice->count == IDS_PER_CALL) {
+			notice = xcalloc(1, sizeof(*notice));
+			notice->req.kind = COPIES_WITHDRAW;
+			notice->ids = xmalloc(IDS_PER_CALL * sizeof(*notice->ids));
+			notice->chosen = xcalloc(job.nr_nodes, 1);
+			fiber_spawn(withdraw, notice);
 		}
-		errand->ids[errand->count++] = (struct copy_id){ holders->by_ino.key, holders->version, 0 };
-		choose(holders, errand->chosen);
+		notice->ids[notice->count++] = (struct replica_id){ holders->by_ino.key, holders->version, 0 };
+		choose(holders, notice->chosen);
 		list_remove(&holders->due_link);
 		free(holders->nodes);
 		free(holders);
@@ -101,9 +101,9 @@ static void make_due(struct holders *holders, uint64_t version)
 		timer_set(&gathering, monotonic_ns() + GATHER_NS, on_gathered);
 }
 
-static bool outlives(uint64_t copys_version, uint64_t version)
+static bool outlives(uint64_t replicas_version, uint64_t version)
 {
-	return copys_version ? copys_version == version : version != GONE;
+	return replicas_version ? replicas_version == version : version != GONE;
 }
 
 static void on_inode_change(uint64_t ino, const struct attr *attr)
@@ -113,7 +113,7 @@ static void on_inode_change(uint64_t ino, const struct attr *attr)
 
 	if (!holders || outlives(holders->version, version))
 		return;
-	table_remove(&copied, &holders->by_ino);
+	table_remove(&replicated, &holders->by_ino);
 	make_due(holders, version);
 }
 
@@ -129,7 +129,7 @@ static void add_holder(struct holders *holders, uint32_t node)
 	holders->nodes[holders->count++] = node;
 }
 
-static void take_announcement(const struct copy_id *id, uint32_t node)
+static void take_announcement(const struct replica_id *id, uint32_t node)
 {
 	struct inode inode;
 	const uint64_t version = inode_get(id->ino, &inode) ? GONE : inode.attr.version;
@@ -140,7 +140,7 @@ static void take_announcement(const struct copy_id *id, uint32_t node)
 		holders = xcalloc(1, sizeof(*holders));
 		holders->by_ino.key = id->ino;
 		if (current)
-			table_insert(&copied, &holders->by_ino, id->ino, 0);
+			table_insert(&replicated, &holders->by_ino, id->ino, 0);
 		else
 			make_due(holders, version);
 	}
@@ -152,7 +152,7 @@ static void take_announcement(const struct copy_id *id, uint32_t node)
 static int serve_ids(struct rpc *call)
 {
 	const struct copies_req *req = call->req;
-	const struct copy_id *ids = call->in;
+	const struct replica_id *ids = call->in;
 	struct copies_rep *rep = call->rep;
 
 	if (req->kind == COPIES_HOLDERS) {
@@ -165,9 +165,9 @@ static int serve_ids(struct rpc *call)
 		if (req->kind == COPIES_ANNOUNCE)
 			take_announcement(&ids[i], req->root);
 		else if (req->kind == COPIES_WITHDRAW)
-			copy_withdraw(ids[i].ino, ids[i].version);
+			replica_withdraw(ids[i].ino, ids[i].version);
 		else if (req->kind == COPIES_HELD)
-			rep->bytes += copy_held_bytes(&ids[i]);
+			rep->bytes += replica_held_bytes(&ids[i]);
 		else if (find(ids[i].ino))
 			choose(find(ids[i].ino), call->out);
 	}
@@ -176,7 +176,7 @@ static int serve_ids(struct rpc *call)
 
 static int by_ino(const void *a, const void *b)
 {
-	uint64_t left = ((const struct copy_id *)a)->ino, right = ((const struct copy_id *)b)->ino;
+	uint64_t left = ((const struct replica_id *)a)->ino, right = ((const struct replica_id *)b)->ino;
 
 	return (left > right) - (left < right);
 }
@@ -184,7 +184,7 @@ static int by_ino(const void *a, const void *b)
 /* Takes the next run of the errand's files that have one home, until there is none. */
 static int tell_homes(void *arg, size_t unused)
 {
-	struct errand *rest = arg;
+	struct notice *rest = arg;
 	uint8_t *chosen = rest->chosen ? xmalloc(job.nr_nodes) : NULL;
 
 	(void)unused;
@@ -206,49 +206,49 @@ static int tell_homes(void *arg, size_t unused)
 	return 0;
 }
 
-static void ask_homes(struct errand errand)
+static void ask_homes(struct notice notice)
 {
-	const size_t width = MIN(MIN(errand.count, job.nr_nodes), ASK_WIDTH);
+	const size_t width = MIN(MIN(notice.count, job.nr_nodes), ASK_WIDTH);
 
 	if (!width)
 		return;
-	qsort(errand.ids, errand.count, sizeof(*errand.ids), by_ino);
-	fiber_each(width, width, tell_homes, &errand);
+	qsort(notice.ids, notice.count, sizeof(*notice.ids), by_ino);
+	fiber_each(width, width, tell_homes, &notice);
 }
 
-void copies_announce(struct copy_id *ids, size_t count, uint32_t holder)
+void replicas_announce(struct replica_id *ids, size_t count, uint32_t holder)
 {
-	ask_homes((struct errand){ .req = { .kind = COPIES_ANNOUNCE, .root = holder }, .ids = ids, .count = count });
+	ask_homes((struct notice){ .req = { .kind = COPIES_ANNOUNCE, .root = holder }, .ids = ids, .count = count });
 }
 
-void copies_where(struct copy_id *ids, size_t count, uint64_t *bytes)
+void replicas_where(struct replica_id *ids, size_t count, uint64_t *bytes)
 {
 	for (size_t at = 0; at < count; at += IDS_PER_CALL) {
-		struct errand errand = { .req.kind = COPIES_HOLDERS, .ids = ids + at, .bytes = bytes };
+		struct notice notice = { .req.kind = COPIES_HOLDERS, .ids = ids + at, .bytes = bytes };
 
-		errand.count = MIN(count - at, IDS_PER_CALL);
-		errand.chosen = xcalloc(job.nr_nodes, 1);
-		ask_homes(errand);
-		errand.req.kind = COPIES_HELD;
-		fiber_each(job.nr_nodes, ASK_WIDTH, tell_chosen, &errand);
-		free(errand.chosen);
+		notice.count = MIN(count - at, IDS_PER_CALL);
+		notice.chosen = xcalloc(job.nr_nodes, 1);
+		ask_homes(notice);
+		notice.req.kind = COPIES_HELD;
+		fiber_each(job.nr_nodes, ASK_WIDTH, tell_chosen, &notice);
+		free(notice.chosen);
 	}
 }
 
 static void announce_again(void *home)
 {
 	size_t count;
-	struct copy_id *ids = copies_list(*(uint32_t *)home, &count);
+	struct replica_id *ids = replicas_list(*(uint32_t *)home, &count);
 
-	copies_announce(ids, count, job.self);
+	replicas_announce(ids, count, job.self);
 	free(ids);
 	free(home);
 }
 
-/* A home that was restarted has forgotten our copies, and one that was out of reach could not withdraw them. */
+/* A home that was restarted has forgotten our replicas, and one that was out of reach could not withdraw them. */
 static void on_return(uint32_t node)
 {
-	if (copies_bytes())
+	if (replicas_bytes())
 		fiber_spawn(announce_again, memcpy(xmalloc(sizeof(node)), &node, sizeof(node)));
 }
 
@@ -264,7 +264,7 @@ void copies_serve(enum copies_kind kind, rpc_handler *handler)
 	handlers[kind] = handler;
 }
 
-void copy_home_serve(void)
+void replica_holders_serve(void)
 {
 	static struct node_hooks hooks = { .returned = on_return, .restarted = on_return };
 

@@ -25,7 +25,7 @@ struct session {
 	/* What the node has listed so far. */
 	struct holding *rows;
 	size_t nr_rows;
-	struct gate restoring;
+	struct mutex restoring;
 };
 
 static struct {
@@ -75,10 +75,10 @@ static void drop_opens(void *arg)
 	struct session *session = arg;
 	uint64_t epoch = session->epoch;
 
-	gate_lock(&session->restoring);
+	mutex_lock(&session->restoring);
 	if (session->suspended && session->epoch == epoch)
 		open_restore(session->node, NULL, 0);
-	gate_unlock(&session->restoring);
+	mutex_unlock(&session->restoring);
 }
 
 static void expire(struct session *session)
@@ -242,9 +242,9 @@ static int restore(struct session *session, struct holding *rows, size_t count)
 		return -ENOLINK;
 	}
 	session->locks = LOCKS_KEPT;
-	gate_lock(&session->restoring);
+	mutex_lock(&session->restoring);
 	err = open_restore(session->node, rows, count);
-	gate_unlock(&session->restoring);
+	mutex_unlock(&session->restoring);
 	if (err || session->epoch != epoch)
 		return err ? err : -ENOLINK;
 	session->suspended = false;
@@ -295,7 +295,7 @@ static bool passes_in_grace(enum op op)
 {
 	return op == OP_CONTROL || op == OP_KEEP || op == OP_REMIND || op == OP_SUSPEND || op == OP_RESTORE ||
 	       op == OP_OPEN || op == OP_CLOSE || op == OP_CLAIM || op == OP_WATCH || op == OP_LOCK ||
-	       op == OP_CHECK_PARTS;
+	       op == OP_CHECK_OBJECTS;
 }
 
 static int remind(void *arg, size_t node)

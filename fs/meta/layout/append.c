@@ -33,27 +33,27 @@ static int write_piece(struct file *file, uint32_t writer, const void *data, siz
 	for (int spills = 0;; spills++) {
 		/* A kernel that writes through the pin appends to the same store file, so only that file knows its end.
 		 */
-		struct part_req req = { .ino = file->ino, .offset = offset, .action = file->pin == PIN_WRITE };
+		struct object_req req = { .ino = file->ino, .offset = offset, .action = file->pin == PIN_WRITE };
 		struct rpc call = { .req = &req, .in = data };
 		struct extent extent;
 		struct inode inode;
 		int result = own(file, writer, chunk, &inode, &extent);
 
 		/* After -ENODATA the sender loads the chunk, and asks again. */
-		if (result || site_is_backing(extent.site))
+		if (result || volume_is_backing(extent.volume))
 			return result ? result : -ENODATA;
 		req.generation = inode.attr.generation;
-		req.disk = (uint16_t)site_disk(extent.site);
+		req.disk = (uint16_t)volume_disk(extent.volume);
 		call.in_len = inode.flags & INODE_AT_HOME ? len : MIN(len, CHUNK_BYTES - offset % CHUNK_BYTES);
 		req.len = call.in_len;
 		if (data)
-			result = rpc_call(site_node(extent.site), OP_PART_WRITE, &call);
+			result = rpc_call(volume_node(extent.volume), OP_OBJECT_WRITE, &call);
 		else
-			result = site_ask(extent.site,
-					  (struct part_req){ req.ino, offset, len, req.generation, 0, PART_RESERVE },
-					  NULL);
+			result = volume_ask(
+				extent.volume,
+				(struct object_req){ req.ino, offset, len, req.generation, 0, OBJECT_RESERVE }, NULL);
 		if (writer == job.self && data)
-			counters_piece(true, true, site_node(extent.site) != job.self, result);
+			counters_piece(true, true, volume_node(extent.volume) != job.self, result);
 		if (result != -ENOSPC || spills == MAX_SPILLS)
 			return result;
 		result = spill_chunk(file, chunk, req.len);
@@ -125,10 +125,10 @@ static int serve_append(struct rpc *call)
 	if (req->call && file->append.node == call->from && file->append.call == req->call) {
 		result = append(file, call);
 	} else {
-		gate_lock(&file->appends);
+		mutex_lock(&file->appends);
 		take_turn(file, call->from, req->call);
 		result = append(file, call);
-		gate_unlock(&file->appends);
+		mutex_unlock(&file->appends);
 	}
 	if (result > 0)
 		pages_drop(file, rep->size - (uint64_t)result, 0, NO_NODE);

@@ -40,7 +40,7 @@ static int begin_writing(struct file *file, uint32_t node, struct inode *inode)
 	count_writer(file, node);
 	inode->flags = (inode->flags | INODE_UNSETTLED | INODE_TORN) & ~INODE_BACKED;
 	if (inode->flags & INODE_AT_HOME)
-		owner_add(file->ino, inode_home_site(inode));
+		owner_add(file->ino, inode_home_volume(inode));
 	return 0;
 }
 
@@ -94,7 +94,7 @@ int claim_clear_the_way(struct file *file, uint64_t first, uint64_t end)
 	const struct ino_req req = { file->ino };
 	int err = 0;
 
-	/* Openers may be added during a call, but only the gate's holder removes one. */
+	/* Openers may be added during a call, but only the mutex's holder removes one. */
 	for (uint32_t i = 0; i < file->nr_openers && !err; i++) {
 		struct opener opener = file->openers[i];
 		struct give_back unused;
@@ -120,10 +120,10 @@ static bool find_holes(const struct inode *inode, uint64_t first, uint64_t end, 
 	return first < end;
 }
 
-static void give(const struct inode *inode, uint64_t first, uint64_t end, uint32_t site)
+static void give(const struct inode *inode, uint64_t first, uint64_t end, uint32_t volume)
 {
-	chunkmap_set(inode, first, end, site);
-	owner_add(inode->attr.ino, site);
+	chunkmap_set(inode, first, end, volume);
+	owner_add(inode->attr.ino, volume);
 }
 
 static uint32_t stripe_node(uint64_t chunk)
@@ -160,19 +160,19 @@ static void stripe_holes(const struct inode *inode, uint64_t first, uint64_t end
 
 	for (; find_holes(inode, first, end, &holes); first = holes.first + 1)
 		give(inode, holes.first, holes.first + 1,
-		     site_of(stripe_node(holes.first), holes.first / job.nr_nodes % job.nr_disks));
+		     volume_of(stripe_node(holes.first), holes.first / job.nr_nodes % job.nr_disks));
 }
 
 /* Returns what was claimed ahead. */
-static struct extent fill_holes(const struct inode *inode, const struct claim_req *req, uint32_t site, uint32_t ahead)
+static struct extent fill_holes(const struct inode *inode, const struct claim_req *req, uint32_t volume, uint32_t ahead)
 {
 	struct extent holes, extra = { 0 };
 
 	for (uint64_t at = req->first; find_holes(inode, at, req->end, &holes); at = holes.end)
-		give(inode, holes.first, holes.end, site);
+		give(inode, holes.first, holes.end, volume);
 	if (find_holes(inode, req->end, MIN(req->end + ahead, FILE_MAX_CHUNKS), &holes) && holes.first == req->end) {
 		extra = holes;
-		give(inode, extra.first, extra.end, site);
+		give(inode, extra.first, extra.end, volume);
 	}
 	return extra;
 }
@@ -180,7 +180,7 @@ static struct extent fill_holes(const struct inode *inode, const struct claim_re
 int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 {
 	bool full = req->disk >= job.nr_disks;
-	uint32_t target = full ? place_guess_room((req->end - req->first) * CHUNK_BYTES) : site_of(node, req->disk);
+	uint32_t target = full ? place_guess_room((req->end - req->first) * CHUNK_BYTES) : volume_of(node, req->disk);
 	struct extent ahead = { 0 };
 	struct inode inode;
 	int err = claim_clear_the_way(file, req->first, req->end);
@@ -191,14 +191,14 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 	err = begin_writing(file, node, &inode);
 	if (err)
 		return err;
-	if (target == NO_SITE)
-		target = site_of(node, 0);
+	if (target == NO_VOLUME)
+		target = volume_of(node, 0);
 	if (file->pin)
-		give(&inode, 0, req->end, file->pin_site);
+		give(&inode, 0, req->end, file->pin_volume);
 	else if (inode.attr.layout == LAYOUT_STRIPE)
 		stripe_holes(&inode, req->first, stripe_end(req));
 	else if (inode.attr.layout == LAYOUT_LOCAL && (full || node != job.self))
-		fill_holes(&inode, req, site_of(job.self, req->first % job.nr_disks), 0);
+		fill_holes(&inode, req, volume_of(job.self, req->first % job.nr_disks), 0);
 	else
 		ahead = fill_holes(&inode, req, target, full ? 0 : MIN(req->ahead, MAX_AHEAD_CHUNKS));
 	inode.attr.version++;
@@ -219,8 +219,8 @@ size_t claim_list(struct file *file, const struct inode *inode, uint64_t first, 
 	size_t count = 0;
 
 	for (; count < most && chunkmap_find(inode, first, &extent); first = extent.end) {
-		const struct opener *owner = file->nr_writers && !site_is_backing(extent.site)
-						     ? file_opener(file, site_node(extent.site))
+		const struct opener *owner = file->nr_writers && !volume_is_backing(extent.volume)
+						     ? file_opener(file, volume_node(extent.volume))
 						     : NULL;
 
 		if (owner && owner->ahead_first < extent.end && owner->ahead_end > extent.first) {
@@ -229,7 +229,7 @@ size_t claim_list(struct file *file, const struct inode *inode, uint64_t first, 
 			if (extent.first < owner->ahead_end)
 				extent.end = MIN(extent.end, extent.tentative ? owner->ahead_end : owner->ahead_first);
 		}
-		file->was_read |= !site_is_backing(extent.site);
+		file->was_read |= !volume_is_backing(extent.volume);
 		extents[count++] = extent;
 	}
 	return count;

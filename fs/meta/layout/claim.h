@@ -1,4 +1,4 @@
-/* Gives chunks their owners, and tells clients who those are. All functions are for the holder of the file's gate. */
+/* Gives chunks their owners, and tells clients who those are. All functions are for the holder of the file's mutex. */
 #ifndef STAGEFS_META_LAYOUT_CLAIM_H
 #define STAGEFS_META_LAYOUT_CLAIM_H
 

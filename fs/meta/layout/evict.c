@@ -10,9 +10,9 @@
 
 #define EXTENTS_PER_CHANGE 512
 
-static struct part_req range_of(const struct inode *inode, struct extent range, enum part_action action)
+static struct object_req range_of(const struct inode *inode, struct extent range, enum object_action action)
 {
-	return (struct part_req){
+	return (struct object_req){
 		.ino = inode->attr.ino,
 		.offset = range.first * CHUNK_BYTES,
 		.len = MIN(range.end * CHUNK_BYTES, FILE_MAX_BYTES) - range.first * CHUNK_BYTES,
@@ -22,7 +22,7 @@ static struct part_req range_of(const struct inode *inode, struct extent range, 
 }
 
 /* Afterwards the range stands still, and whoever wants it asks home. -EBUSY if a process holds a grant on it. */
-static int fence(struct file *file, struct inode *inode, struct extent range, struct part_rep *part)
+static int fence(struct file *file, struct inode *inode, struct extent range, struct object_rep *object)
 {
 	int err = file->pin ? -EBUSY : inode_begin(file->ino, inode, DB_FREES);
 
@@ -32,18 +32,18 @@ static int fence(struct file *file, struct inode *inode, struct extent range, st
 	inode_put(inode);
 	err = db_commit();
 	if (!err)
-		err = site_ask(range.site, range_of(inode, range, PART_FENCE), part);
+		err = volume_ask(range.volume, range_of(inode, range, OBJECT_FENCE), object);
 	crash_point("evict-fenced");
 	return err;
 }
 
-/* Finds the first run of chunks within `range` that its site holds. */
+/* Finds the first run of chunks within `range` that its volume holds. */
 static bool find_own(const struct inode *inode, struct extent range, struct extent *own)
 {
 	for (uint64_t at = range.first; at < range.end && chunkmap_find(inode, at, own); at = own->end) {
 		own->first = MAX(own->first, at);
 		own->end = MIN(own->end, range.end);
-		if (own->site == range.site && own->first < own->end)
+		if (own->volume == range.volume && own->first < own->end)
 			return true;
 	}
 	return false;
@@ -57,8 +57,8 @@ static int give_to_backing(const struct inode *inode, struct extent range)
 
 	while (!err && find_own(inode, range, &own) && !(err = db_begin(DB_FREES))) {
 		for (int i = 0; i < EXTENTS_PER_CHANGE && find_own(inode, range, &own); i++) {
-			chunkmap_set(inode, own.first, MIN(own.end, end), backing_site(0));
-			chunkmap_set(inode, MAX(own.first, end), own.end, NO_SITE);
+			chunkmap_set(inode, own.first, MIN(own.end, end), backing_volume(0));
+			chunkmap_set(inode, MAX(own.first, end), own.end, NO_VOLUME);
 			range.first = own.end;
 		}
 		err = db_commit();
@@ -77,32 +77,32 @@ static int record_owner(uint64_t ino, const struct owner *owner)
 	return db_commit();
 }
 
-/* The record never says that the part is longer than it is, nor that one with data is vacant. */
-static int vacate(const struct inode *inode, uint32_t site)
+/* The record never says that the object is longer than it is, nor that one with data is vacant. */
+static int vacate(const struct inode *inode, uint32_t volume)
 {
-	int err = record_owner(inode->attr.ino, &(struct owner){ .site = site });
+	int err = record_owner(inode->attr.ino, &(struct owner){ .volume = volume });
 
 	if (!err)
-		err = site_ask(site, range_of(inode, (struct extent){ 0 }, PART_CUT), NULL);
-	return err ? err : record_owner(inode->attr.ino, &(struct owner){ .site = site, .vacant = true });
+		err = volume_ask(volume, range_of(inode, (struct extent){ 0 }, OBJECT_CUT), NULL);
+	return err ? err : record_owner(inode->attr.ino, &(struct owner){ .volume = volume, .vacant = true });
 }
 
 static int evict_range(struct file *file, struct extent range)
 {
-	const struct extent all = { .end = FILE_MAX_CHUNKS, .site = range.site };
-	struct part_rep part;
+	const struct extent all = { .end = FILE_MAX_CHUNKS, .volume = range.volume };
+	struct object_rep object;
 	struct extent own;
 	struct inode inode;
-	int err = fence(file, &inode, range, &part);
+	int err = fence(file, &inode, range, &object);
 
 	if (!err)
 		err = give_to_backing(&inode, range);
 	if (err)
 		return err;
 	sync_before_evicting(file->ino);
-	if (!part.granted && list_empty(&file->loads) && !find_own(&inode, all, &own))
-		return vacate(&inode, range.site);
-	return site_ask(range.site, range_of(&inode, range, PART_PUNCH), NULL);
+	if (!object.granted && list_empty(&file->loads) && !find_own(&inode, all, &own))
+		return vacate(&inode, range.volume);
+	return volume_ask(range.volume, range_of(&inode, range, OBJECT_PUNCH), NULL);
 }
 
 int evict_all(struct file *file)
@@ -113,7 +113,7 @@ int evict_all(struct file *file)
 
 	load_void_all(file);
 	for (size_t i = 0; i < count && !err; i++)
-		err = evict_range(file, (struct extent){ .end = FILE_MAX_CHUNKS, .site = owners[i].site });
+		err = evict_range(file, (struct extent){ .end = FILE_MAX_CHUNKS, .volume = owners[i].volume });
 	free(owners);
 	return err;
 }
@@ -122,12 +122,12 @@ int evict_all(struct file *file)
 static int evict_locked(struct file *file, struct inode *inode, struct rpc *call)
 {
 	const struct evict_req *req = call->req;
-	const struct extent range = { req->first, req->end, site_of(call->from, req->disk), 0 };
+	const struct extent range = { req->first, req->end, volume_of(call->from, req->disk), 0 };
 	struct owner owner;
 
 	if (req->first >= req->end || req->end > FILE_MAX_CHUNKS || req->disk >= job.nr_disks)
 		return -EPROTO;
-	if (!owner_get(file->ino, range.site, &owner) || owner.vacant)
+	if (!owner_get(file->ino, range.volume, &owner) || owner.vacant)
 		return 0;
 	if (!(inode->flags & INODE_BACKED) || load_next_busy(file, req->first) < req->end)
 		return -EBUSY;
@@ -139,38 +139,38 @@ static int serve_evict(struct rpc *call)
 	return file_serve_locked(call, evict_locked);
 }
 
-static int record_drafted(struct file *file, struct extent run, uint32_t edition, uint64_t part_length)
+static int record_drafted(struct file *file, struct extent run, uint32_t edition, uint64_t object_length)
 {
 	struct inode inode;
 	int err = inode_begin(file->ino, &inode, DB_FREES);
 
 	if (err)
 		return err;
-	/* The size must no longer depend on the part. */
-	inode.attr.size = MAX(inode.attr.size, part_length);
+	/* The size must no longer depend on the object. */
+	inode.attr.size = MAX(inode.attr.size, object_length);
 	inode.attr.used_bytes += (run.end - run.first) * CHUNK_BYTES;
-	chunkmap_set(&inode, run.first, run.end, backing_site(edition));
+	chunkmap_set(&inode, run.first, run.end, backing_volume(edition));
 	inode_put(&inode);
 	err = db_commit();
 	crash_point("evict-drafted");
 	sync_before_freeing(file->ino);
-	return err ? err : site_ask(run.site, range_of(&inode, run, PART_PUNCH), NULL);
+	return err ? err : volume_ask(run.volume, range_of(&inode, run, OBJECT_PUNCH), NULL);
 }
 
 /* Returns how many chunks it has freed. */
 static int64_t evict_extent(struct file *file, const struct drafted *drafted, struct extent extent)
 {
 	struct extent run = extent;
-	struct part_rep part;
+	struct object_rep object;
 	struct inode inode;
 	int64_t freed = 0;
-	int err = fence(file, &inode, extent, &part);
+	int err = fence(file, &inode, extent, &object);
 
 	/* Grants begin at the start of an extent, so its end may still be free of them. */
 	if (err == -EBUSY && !file->pin && extent.end - extent.first > 1) {
 		for (; run.first < extent.end && freed >= 0; run.first++) {
 			int64_t more =
-				evict_extent(file, drafted, (struct extent){ run.first, run.first + 1, run.site, 0 });
+				evict_extent(file, drafted, (struct extent){ run.first, run.first + 1, run.volume, 0 });
 
 			freed = more < 0 ? more : freed + more;
 		}
@@ -178,12 +178,12 @@ static int64_t evict_extent(struct file *file, const struct drafted *drafted, st
 	}
 	if (err)
 		return err == -EBUSY ? 0 : err;
-	extent.end = MIN(extent.end, chunks_for(part.length));
+	extent.end = MIN(extent.end, chunks_for(object.length));
 	for (; !err && run.first < extent.end; run.first = run.end + 1) {
-		for (run.end = run.first; run.end < extent.end && drafted->is_in_draft(drafted, run.site, run.end);)
+		for (run.end = run.first; run.end < extent.end && drafted->is_in_draft(drafted, run.volume, run.end);)
 			run.end++;
 		if (run.end > run.first)
-			err = record_drafted(file, run, drafted->edition, part.length);
+			err = record_drafted(file, run, drafted->edition, object.length);
 		freed += (int64_t)(run.end - run.first);
 	}
 	return err ? err : freed;
@@ -205,7 +205,7 @@ int64_t evict_drafted(const struct drafted *drafted)
 	     at = extent.end) {
 		extent.first = MAX(extent.first, at);
 		extent.end = MIN(extent.end, drafted->end);
-		result = extent.first < extent.end && !site_is_backing(extent.site)
+		result = extent.first < extent.end && !volume_is_backing(extent.volume)
 				 ? evict_extent(file, drafted, extent)
 				 : 0;
 		freed += MAX(result, 0);

@@ -8,15 +8,15 @@
 #include "fs/meta/file.h"
 
 void evict_serve(void);
-/* For the holder of the gate: all of a file that is INODE_BACKED. -EBUSY if some of it is in direct use. */
+/* For the holder of the mutex: all of a file that is INODE_BACKED. -EBUSY if some of it is in direct use. */
 int evict_all(struct file *file);
 
 /* Chunks of a file that may be open for writing, and have been copied to a draft. */
 struct drafted {
 	uint64_t ino, first, end;
 	uint32_t edition;
-	/* Whether the draft has what `site`, which is fenced, holds of the chunk. Waits. */
-	bool (*is_in_draft)(const struct drafted *drafted, uint32_t site, uint64_t chunk);
+	/* Whether the draft has what `volume`, which is fenced, holds of the chunk. Waits. */
+	bool (*is_in_draft)(const struct drafted *drafted, uint32_t volume, uint64_t chunk);
 };
 
 /* Returns how many bytes that has freed, or -errno. */

@@ -87,17 +87,17 @@ static void on_check(struct timer *timer)
 }
 
 /* So that a truncation or a removal reaches what the load writes. */
-static int add_owner(uint64_t ino, uint32_t site)
+static int add_owner(uint64_t ino, uint32_t volume)
 {
 	struct owner owner;
 	int err;
 
-	if (owner_get(ino, site, &owner) && !owner.vacant)
+	if (owner_get(ino, volume, &owner) && !owner.vacant)
 		return 0;
 	err = db_begin(DB_GROWS);
 	if (err)
 		return err;
-	owner_add(ino, site);
+	owner_add(ino, volume);
 	return db_commit();
 }
 
@@ -111,18 +111,19 @@ static int begin_locked(struct file *file, struct inode *inode, struct rpc *call
 	int err;
 
 	if (req->first >= req->end || req->end - req->first > MAX_LOAD_CHUNKS ||
-	    (req->disk != NO_SITE && req->disk >= job.nr_disks))
+	    (req->disk != NO_VOLUME && req->disk >= job.nr_disks))
 		return -EPROTO;
-	if (!chunkmap_find(inode, req->first, &extent) || extent.first > req->first || !site_is_backing(extent.site))
+	if (!chunkmap_find(inode, req->first, &extent) || extent.first > req->first ||
+	    !volume_is_backing(extent.volume))
 		return 0;
 	if (busy == req->first)
 		return -EAGAIN;
-	err = req->disk == NO_SITE ? 0 : add_owner(file->ino, site_of(call->from, req->disk));
+	err = req->disk == NO_VOLUME ? 0 : add_owner(file->ino, volume_of(call->from, req->disk));
 	if (err)
 		return err;
 	rep->end = MIN(MIN(req->end, extent.end), busy);
 	rep->len = MIN(rep->end * CHUNK_BYTES, size) - MIN(req->first * CHUNK_BYTES, size);
-	rep->edition = site_edition(extent.site);
+	rep->edition = volume_edition(extent.volume);
 	load = xmalloc(sizeof(*load));
 	*load = (struct load){
 		.file = file_get(file->ino), .ticket = req->ticket, .first = req->first, .end = rep->end
@@ -160,15 +161,15 @@ static int serve_begin(struct rpc *call)
 
 static int record(const struct load *load, uint64_t length)
 {
-	const uint32_t site = site_of(load->node, load->disk);
-	struct owner owner = { .site = site };
+	const uint32_t volume = volume_of(load->node, load->disk);
+	struct owner owner = { .volume = volume };
 	struct inode inode;
 	int err = inode_begin(load->file->ino, &inode, DB_GROWS);
 
 	if (err)
 		return err;
-	chunkmap_set(&inode, load->first, load->end, site);
-	owner_get(load->file->ino, site, &owner);
+	chunkmap_set(&inode, load->first, load->end, volume);
+	owner_get(load->file->ino, volume, &owner);
 	owner.length = MAX(owner.length, length);
 	owner.vacant = false;
 	owner_put(load->file->ino, &owner);
@@ -184,7 +185,7 @@ static int serve_end(struct rpc *call)
 
 	if (!load)
 		return -ESTALE;
-	err = req->done && load->disk != NO_SITE ? record(load, req->length) : 0;
+	err = req->done && load->disk != NO_VOLUME ? record(load, req->length) : 0;
 	load->file->was_read |= req->done;
 	end(load);
 	return err;

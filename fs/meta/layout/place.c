@@ -15,7 +15,7 @@ struct search {
 };
 
 static struct {
-	uint32_t site;
+	uint32_t volume;
 	uint64_t budget_bytes;
 	int64_t until_ns;
 } guess;
@@ -24,12 +24,12 @@ static int ask_room(void *arg, size_t i)
 {
 	struct search *search = arg;
 	uint32_t node = (uint32_t)((search->first + i) % job.nr_nodes);
-	struct disk_room req = { .disk = NO_SITE }, room;
+	struct disk_room req = { .disk = NO_VOLUME }, room;
 
-	if (search->except != NO_SITE && node == site_node(search->except))
-		req.disk = site_disk(search->except);
+	if (search->except != NO_VOLUME && node == volume_node(search->except))
+		req.disk = volume_disk(search->except);
 	if (!node_is_lost(node) && !rpc_ask(node, OP_DISK_ROOM, &req, &room) && room.bytes > search->best_bytes) {
-		search->best = site_of(node, room.disk);
+		search->best = volume_of(node, room.disk);
 		search->best_bytes = room.bytes;
 	}
 	return 0;
@@ -38,9 +38,9 @@ static int ask_room(void *arg, size_t i)
 uint32_t place_find_room(uint64_t bytes, uint32_t except)
 {
 	static uint32_t turn;
-	struct search search = { .first = site_node(except), .except = except, .best = NO_SITE };
+	struct search search = { .first = volume_node(except), .except = except, .best = NO_VOLUME };
 
-	if (except != NO_SITE && job.nr_disks > 1)
+	if (except != NO_VOLUME && job.nr_disks > 1)
 		ask_room(&search, 0);
 	if (search.best_bytes >= bytes)
 		return search.best;
@@ -51,8 +51,8 @@ uint32_t place_find_room(uint64_t bytes, uint32_t except)
 		search.first += BATCH_NODES;
 	}
 	if (search.best_bytes < bytes)
-		return NO_SITE;
-	guess.site = search.best;
+		return NO_VOLUME;
+	guess.volume = search.best;
 	guess.budget_bytes = search.best_bytes / 8;
 	guess.until_ns = monotonic_ns() + GUESS_NS;
 	return search.best;
@@ -60,8 +60,8 @@ uint32_t place_find_room(uint64_t bytes, uint32_t except)
 
 uint32_t place_guess_room(uint64_t bytes)
 {
-	if (guess.budget_bytes < bytes || guess.until_ns < monotonic_ns() || node_is_lost(site_node(guess.site)))
-		return place_find_room(1, NO_SITE);
+	if (guess.budget_bytes < bytes || guess.until_ns < monotonic_ns() || node_is_lost(volume_node(guess.volume)))
+		return place_find_room(1, NO_VOLUME);
 	guess.budget_bytes -= bytes;
-	return guess.site;
+	return guess.volume;
 }

@@ -17,24 +17,24 @@
 
 struct asking {
 	const struct owner *owners;
-	const struct part_req *req;
-	struct part_rep *reps;
+	const struct object_req *req;
+	struct object_rep *reps;
 };
 
-int site_ask(uint32_t site, struct part_req req, struct part_rep *rep)
+int volume_ask(uint32_t volume, struct object_req req, struct object_rep *rep)
 {
-	req.disk = (uint16_t)site_disk(site);
-	return rpc_ask(site_node(site), OP_PART, &req, rep);
+	req.disk = (uint16_t)volume_disk(volume);
+	return rpc_ask(volume_node(volume), OP_OBJECT, &req, rep);
 }
 
 static int ask_owner(void *arg, size_t i)
 {
 	const struct asking *asking = arg;
 
-	return site_ask(asking->owners[i].site, *asking->req, asking->reps ? &asking->reps[i] : NULL);
+	return volume_ask(asking->owners[i].volume, *asking->req, asking->reps ? &asking->reps[i] : NULL);
 }
 
-int owners_ask(const struct owner *owners, size_t count, const struct part_req *req, struct part_rep *reps)
+int owners_ask(const struct owner *owners, size_t count, const struct object_req *req, struct object_rep *reps)
 {
 	struct asking asking = { owners, req, reps };
 
@@ -42,8 +42,8 @@ int owners_ask(const struct owner *owners, size_t count, const struct part_req *
 }
 
 /* Records the owners' answers, and last of all the inode with `done_flags` cleared. */
-static int record_parts(struct inode *inode, struct owner *owners, const struct part_rep *reps, size_t count,
-			uint32_t done_flags)
+static int record_objects(struct inode *inode, struct owner *owners, const struct object_rep *reps, size_t count,
+			  uint32_t done_flags)
 {
 	int err = db_begin(DB_FREES);
 
@@ -69,10 +69,10 @@ static int record_parts(struct inode *inode, struct owner *owners, const struct 
 
 static int settle(struct file *file, struct inode *inode)
 {
-	const struct part_req req = { .ino = file->ino, .action = PART_STAT };
+	const struct object_req req = { .ino = file->ino, .action = OBJECT_STAT };
 	size_t count;
 	struct owner *owners = owner_list(file->ino, false, &count);
-	struct part_rep *reps = xcalloc(count, sizeof(*reps));
+	struct object_rep *reps = xcalloc(count, sizeof(*reps));
 	int err = owners_ask(owners, count, &req, reps);
 
 	if (!err)
@@ -81,8 +81,8 @@ static int settle(struct file *file, struct inode *inode)
 		if (inode->flags & INODE_UNSEEN && !file->was_pinned && reps[i].written_ns)
 			inode_touch(inode, MAX(reps[i].written_ns, inode->mtime_set_ns + 1));
 	if (!err)
-		err = record_parts(inode, owners, reps, count,
-				   INODE_UNSETTLED | INODE_UNSEEN | (file_ends_whole(file) ? INODE_TORN : 0));
+		err = record_objects(inode, owners, reps, count,
+				     INODE_UNSETTLED | INODE_UNSEEN | (file_ends_whole(file) ? INODE_TORN : 0));
 	free(reps);
 	free(owners);
 	return err;
@@ -91,15 +91,15 @@ static int settle(struct file *file, struct inode *inode)
 /* Makes owners and chunk map agree with the recorded size. It can be repeated until it has succeeded. */
 static int complete_cut(struct file *file, struct inode *inode)
 {
-	const struct part_req req = {
+	const struct object_req req = {
 		.ino = file->ino,
 		.offset = inode->attr.size,
 		.generation = inode->attr.generation,
-		.action = file->pin ? PART_RESIZE : PART_CUT,
+		.action = file->pin ? OBJECT_RESIZE : OBJECT_CUT,
 	};
 	size_t count;
 	struct owner *owners = owner_list(file->ino, false, &count);
-	struct part_rep *reps = xcalloc(count, sizeof(*reps));
+	struct object_rep *reps = xcalloc(count, sizeof(*reps));
 	uint32_t *kept = xcalloc(count, sizeof(*kept));
 	size_t nr_kept = 0;
 	int err;
@@ -112,7 +112,7 @@ static int complete_cut(struct file *file, struct inode *inode)
 		file->openers[i].ahead_first = file->openers[i].ahead_end = 0;
 	for (size_t i = 0; i < count && !err; i++) {
 		if (reps[i].granted)
-			kept[nr_kept++] = owners[i].site;
+			kept[nr_kept++] = owners[i].volume;
 		owners[i].vacant = !req.offset && !reps[i].granted && !file->pin && !(inode->flags & INODE_AT_HOME);
 		if (file->pin)
 			file->pin_written_ns = reps[i].written_ns;
@@ -123,7 +123,7 @@ static int complete_cut(struct file *file, struct inode *inode)
 	if (!err)
 		err = inode_get(file->ino, inode);
 	if (!err)
-		err = record_parts(inode, owners, reps, count, INODE_CUTTING);
+		err = record_objects(inode, owners, reps, count, INODE_CUTTING);
 	free(kept);
 	free(reps);
 	free(owners);
@@ -134,18 +134,18 @@ int file_lock(struct file *file, struct inode *inode)
 {
 	int err;
 
-	gate_lock(&file->gate);
+	mutex_lock(&file->mutex);
 	err = inode_get(file->ino, inode);
 	if (!err && inode->flags & INODE_CUTTING)
 		err = complete_cut(file, inode);
 	if (err)
-		gate_unlock(&file->gate);
+		mutex_unlock(&file->mutex);
 	return err;
 }
 
 void file_unlock(struct file *file)
 {
-	gate_unlock(&file->gate);
+	mutex_unlock(&file->mutex);
 }
 
 int file_serve_locked(struct rpc *call, int (*handler)(struct file *file, struct inode *inode, struct rpc *call))
@@ -166,7 +166,7 @@ int file_serve_locked(struct rpc *call, int (*handler)(struct file *file, struct
 }
 
 /* What the owners that were asked have said. */
-struct survey {
+struct lengths {
 	uint64_t size;
 	int64_t more_used_bytes;
 	int64_t pin_written_ns;
@@ -174,31 +174,31 @@ struct survey {
 	size_t nr_asked;
 };
 
-static int survey_owner(const struct file *file, struct survey *survey, uint32_t site)
+static int ask_length(const struct file *file, struct lengths *lengths, uint32_t volume)
 {
-	const struct part_req req = { .ino = file->ino, .action = PART_STAT };
-	struct part_rep rep;
+	const struct object_req req = { .ino = file->ino, .action = OBJECT_STAT };
+	struct object_rep rep;
 	struct owner owner;
 	int err;
 
-	for (size_t i = 0; i < survey->nr_asked; i++)
-		if (survey->asked[i] == site)
+	for (size_t i = 0; i < lengths->nr_asked; i++)
+		if (lengths->asked[i] == volume)
 			return 0;
-	err = site_ask(site, req, &rep);
+	err = volume_ask(volume, req, &rep);
 	if (err)
 		return err;
-	survey->asked = xrealloc(survey->asked, (survey->nr_asked + 1) * sizeof(site));
-	survey->asked[survey->nr_asked++] = site;
-	survey->size = MAX(survey->size, rep.length);
-	survey->more_used_bytes +=
-		(int64_t)(rep.used_bytes - (owner_get(file->ino, site, &owner) ? owner.used_bytes : 0));
-	if (file->pin >= PIN_MAP && site == file->pin_site)
-		survey->pin_written_ns = rep.written_ns;
+	lengths->asked = xrealloc(lengths->asked, (lengths->nr_asked + 1) * sizeof(volume));
+	lengths->asked[lengths->nr_asked++] = volume;
+	lengths->size = MAX(lengths->size, rep.length);
+	lengths->more_used_bytes +=
+		(int64_t)(rep.used_bytes - (owner_get(file->ino, volume, &owner) ? owner.used_bytes : 0));
+	if (file->pin >= PIN_MAP && volume == file->pin_volume)
+		lengths->pin_written_ns = rep.written_ns;
 	return 0;
 }
 
 /* Asks from the highest claim down, until no lower one could reach past what is known. */
-static int survey_size(const struct file *file, const struct inode *inode, struct survey *survey)
+static int ask_lengths(const struct file *file, const struct inode *inode, struct lengths *lengths)
 {
 	struct extent extent = { .first = FILE_MAX_CHUNKS };
 	size_t count;
@@ -208,17 +208,17 @@ static int survey_size(const struct file *file, const struct inode *inode, struc
 
 	/* A lost owner matters only if the end of the file may be with it. */
 	for (size_t i = 0; i < count && asked_all; i++)
-		asked_all = !survey_owner(file, survey, owners[i].site);
+		asked_all = !ask_length(file, lengths, owners[i].volume);
 	if (!asked_all && inode->flags & INODE_AT_HOME)
-		err = survey_owner(file, survey, inode_home_site(inode));
+		err = ask_length(file, lengths, inode_home_volume(inode));
 	while (!err && !asked_all && chunkmap_find_before(inode, extent.first, &extent) &&
-	       extent.end > survey->size / CHUNK_BYTES)
-		err = site_is_backing(extent.site) ? 0 : survey_owner(file, survey, extent.site);
+	       extent.end > lengths->size / CHUNK_BYTES)
+		err = volume_is_backing(extent.volume) ? 0 : ask_length(file, lengths, extent.volume);
 	free(owners);
 	return err;
 }
 
-/* Writes through a pin show only in the part's modification time, which follows a coarser clock than ours. */
+/* Writes through a pin show only in the object's modification time, which follows a coarser clock than ours. */
 static int note_pinned_writes(struct file *file, struct inode *inode, int64_t written_ns)
 {
 	if (written_ns <= file->pin_written_ns)
@@ -228,24 +228,24 @@ static int note_pinned_writes(struct file *file, struct inode *inode, int64_t wr
 	return inode_save(inode);
 }
 
-/* -EAGAIN if the file was truncated, spilled or settled meanwhile, which the holder of the gate never sees. */
+/* -EAGAIN if the file was truncated, spilled or settled meanwhile, which the holder of the mutex never sees. */
 static int read_while_written(struct file *file, struct inode *inode)
 {
-	struct survey survey = { .size = inode->attr.size };
+	struct lengths lengths = { .size = inode->attr.size };
 	uint32_t generation = inode->attr.generation, flags = inode->flags;
-	int err = survey_size(file, inode, &survey);
+	int err = ask_lengths(file, inode, &lengths);
 
-	free(survey.asked);
+	free(lengths.asked);
 	if (!err)
 		err = inode_get(file->ino, inode);
 	if (!err && (inode->attr.generation != generation || inode->flags != flags))
 		err = -EAGAIN;
 	if (!err)
-		err = note_pinned_writes(file, inode, survey.pin_written_ns);
+		err = note_pinned_writes(file, inode, lengths.pin_written_ns);
 	if (err)
 		return err;
-	inode->attr.size = MAX(inode->attr.size, survey.size);
-	inode->attr.used_bytes = (uint64_t)MAX((int64_t)inode->attr.used_bytes + survey.more_used_bytes, 0);
+	inode->attr.size = MAX(inode->attr.size, lengths.size);
+	inode->attr.used_bytes = (uint64_t)MAX((int64_t)inode->attr.used_bytes + lengths.more_used_bytes, 0);
 	return 0;
 }
 
@@ -264,7 +264,7 @@ int size_read(struct file *file, struct inode *inode)
 
 	if (err || !(inode->flags & (INODE_UNSETTLED | INODE_CUTTING)))
 		return err;
-	/* Many nodes may ask at once, so try without the gate. */
+	/* Many nodes may ask at once, so try without the mutex. */
 	if (file->nr_writers && !(inode->flags & INODE_CUTTING)) {
 		err = read_while_written(file, inode);
 		/* With the writers gone, the answer would be leased though it may predate their last writes. */
@@ -284,10 +284,10 @@ int size_read(struct file *file, struct inode *inode)
 
 int64_t size_count_used(const struct file *file)
 {
-	const struct part_req req = { .ino = file->ino, .action = PART_STAT };
+	const struct object_req req = { .ino = file->ino, .action = OBJECT_STAT };
 	size_t count;
 	struct owner *owners = owner_list(file->ino, false, &count);
-	struct part_rep *reps = xcalloc(count, sizeof(*reps));
+	struct object_rep *reps = xcalloc(count, sizeof(*reps));
 	int64_t bytes = -1;
 	struct inode inode;
 
@@ -310,7 +310,7 @@ static bool owners_answer(uint64_t ino)
 	bool all;
 
 	for (size_t i = 0; i < count; i++)
-		nodes[i] = site_node(owners[i].site);
+		nodes[i] = volume_node(owners[i].volume);
 	all = nodes_answer(nodes, count);
 	free(nodes);
 	free(owners);
@@ -335,8 +335,8 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 		return -EIO;
 	/* The store may refuse such a length, and that must be known before anything is recorded. */
 	if (file->pin && size > inode.attr.size)
-		err = site_ask(file->pin_site,
-			       (struct part_req){ .ino = file->ino, .offset = size, .action = PART_PIN }, NULL);
+		err = volume_ask(file->pin_volume,
+				 (struct object_req){ .ino = file->ino, .offset = size, .action = OBJECT_PIN }, NULL);
 	if (!err)
 		err = inode_begin(file->ino, &inode, DB_FREES);
 	if (err)
@@ -356,7 +356,7 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 		inode.flags |= INODE_CUTTING;
 	}
 	if (file->pin)
-		chunkmap_set(&inode, 0, chunks_for(size), file->pin_site);
+		chunkmap_set(&inode, 0, chunks_for(size), file->pin_volume);
 	inode_put(&inode);
 	crash_point("truncate-begun");
 	err = db_commit();

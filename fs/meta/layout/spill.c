@@ -1,7 +1,7 @@
 /*
  * The old owner is fenced first, so the chunk stands still while it is copied, and the map changes only when the copy
- * is whole. A crash can leave bytes in a part outside its node's claims: nothing reads those, and a later move clears
- * its target first.
+ * is whole. A crash can leave bytes in an object outside its node's claims: nothing reads those, and a later move
+ * clears its target first.
  */
 #include "fs/meta/layout/spill.h"
 
@@ -13,32 +13,33 @@
 #include "fs/meta/layout/place.h"
 
 struct move {
-	struct part_req chunk;
+	struct object_req chunk;
 	uint32_t from, to;
 };
 
-static int act(const struct move *move, uint32_t site, enum part_action action, uint64_t offset, struct part_rep *rep)
+static int act(const struct move *move, uint32_t volume, enum object_action action, uint64_t offset,
+	       struct object_rep *rep)
 {
-	struct part_req req = move->chunk;
+	struct object_req req = move->chunk;
 
 	req.action = action;
 	req.len -= offset - req.offset;
 	req.offset = offset;
-	return site_ask(site, req, rep);
+	return volume_ask(volume, req, rep);
 }
 
 static int copy_run(const struct move *move, uint64_t offset, uint64_t len)
 {
-	struct part_req req = { move->chunk.ino, offset, len, move->chunk.generation, site_disk(move->from), 0 };
+	struct object_req req = { move->chunk.ino, offset, len, move->chunk.generation, volume_disk(move->from), 0 };
 	void *buffer = buffer_get(len);
 	struct rpc read = { .req = &req, .out = buffer, .out_cap = len };
-	int result = rpc_call(site_node(move->from), OP_PART_READ, &read);
+	int result = rpc_call(volume_node(move->from), OP_OBJECT_READ, &read);
 
 	if (result > 0) {
 		struct rpc write = { .req = &req, .in = buffer, .in_len = read.out_len };
 
-		req.disk = (uint16_t)site_disk(move->to);
-		result = rpc_call(site_node(move->to), OP_PART_WRITE, &write);
+		req.disk = (uint16_t)volume_disk(move->to);
+		result = rpc_call(volume_node(move->to), OP_OBJECT_WRITE, &write);
 		if (result >= 0 && (size_t)result < read.out_len)
 			result = -ENOSPC;
 	}
@@ -47,17 +48,17 @@ static int copy_run(const struct move *move, uint64_t offset, uint64_t len)
 }
 
 /* Returns whether there was anything to copy, or -errno. */
-static int copy_chunk(const struct move *move)
+static int replica_chunk(const struct move *move)
 {
 	uint64_t end = move->chunk.offset + move->chunk.len;
-	struct part_rep data, hole = { .value = move->chunk.offset };
-	int err = act(move, move->to, PART_PUNCH, move->chunk.offset, NULL), copied = 0;
+	struct object_rep data, hole = { .value = move->chunk.offset };
+	int err = act(move, move->to, OBJECT_PUNCH, move->chunk.offset, NULL), copied = 0;
 
 	while (!err && hole.value < end) {
-		err = act(move, move->from, PART_SEEK_DATA, hole.value, &data);
+		err = act(move, move->from, OBJECT_SEEK_DATA, hole.value, &data);
 		if (err || data.value >= end)
 			break;
-		err = act(move, move->from, PART_SEEK_HOLE, data.value, &hole);
+		err = act(move, move->from, OBJECT_SEEK_HOLE, data.value, &hole);
 		if (!err)
 			err = copy_run(move, data.value, hole.value - data.value);
 		copied = 1;
@@ -86,7 +87,7 @@ static int change_owner(struct file *file, const struct move *move, uint64_t old
 
 	if (err)
 		return err;
-	/* The old part may end in a hole, which the copy lacks. */
+	/* The old object may end in a hole, which the copy lacks. */
 	inode.attr.size = MAX(inode.attr.size, old_length);
 	chunkmap_set(&inode, chunk, chunk + 1, move->to);
 	inode_put(&inode);
@@ -97,35 +98,35 @@ int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes)
 {
 	uint64_t offset = chunk * CHUNK_BYTES;
 	struct move move = { .chunk = { file->ino, offset, MIN(CHUNK_BYTES, FILE_MAX_BYTES - offset), 0, 0, 0 } };
-	struct part_rep fenced = { 0 };
+	struct object_rep fenced = { 0 };
 	struct extent extent;
 	struct inode inode;
 	int err = inode_get(file->ino, &inode);
 
 	if (err || inode.flags & INODE_AT_HOME || inode.attr.layout == LAYOUT_LOCAL || file->pin)
 		return err ? err : -ENOSPC;
-	if (!chunkmap_find(&inode, chunk, &extent) || extent.first > chunk || site_is_backing(extent.site))
+	if (!chunkmap_find(&inode, chunk, &extent) || extent.first > chunk || volume_is_backing(extent.volume))
 		return 0;
-	move.from = extent.site;
+	move.from = extent.volume;
 	move.to = place_find_room(bytes, move.from);
-	if (move.to == NO_SITE)
+	if (move.to == NO_VOLUME)
 		return -ENOSPC;
 	err = raise_generation(file, &move);
 	crash_point("spill-begun");
 	if (!err)
-		err = act(&move, move.from, PART_FENCE, offset, &fenced);
+		err = act(&move, move.from, OBJECT_FENCE, offset, &fenced);
 	crash_point("spill-fenced");
 	if (!err)
-		err = copy_chunk(&move);
+		err = replica_chunk(&move);
 	/* What fsync has promised must hold in the new place before the old one is given up. */
 	if (err > 0)
-		err = act(&move, move.to, PART_SYNC, offset, NULL);
+		err = act(&move, move.to, OBJECT_SYNC, offset, NULL);
 	crash_point("spill-copied");
 	if (!err)
 		err = change_owner(file, &move, fenced.length);
 	crash_point("spill-recorded");
 	if (err || !journal_sync_if_begun())
-		act(&move, err ? move.to : move.from, PART_PUNCH, offset, NULL);
+		act(&move, err ? move.to : move.from, OBJECT_PUNCH, offset, NULL);
 	return err == -EBUSY ? -ENOSPC : err;
 }
 

@@ -6,7 +6,7 @@
 
 void spill_serve(void);
 
-/* For the holder of the gate. -ENOSPC if the file may not move, or no node has room for the chunk and `bytes` more. */
+/* For the holder of the mutex. -ENOSPC if the file may not move, or no node has room for the chunk and `bytes` more. */
 int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes);
 
 #endif

@@ -1,6 +1,6 @@
 /*
  * The inode's record goes first, so that nothing can open it any more. The record of the orphan goes last, when every
- * owner has dropped its part, so that a crash or a silent owner leaves the work to be found again.
+ * owner has dropped its object, so that a crash or a silent owner leaves the work to be found again.
  */
 #include "fs/meta/names/orphan.h"
 
@@ -30,16 +30,16 @@ struct orphan {
 	uint64_t ino;
 };
 
-/* The parts that one site drops. */
-struct errand {
-	uint32_t site;
+/* The objects that one volume drops. */
+struct drop_request {
+	uint32_t volume;
 	size_t count;
 	uint64_t inos[BATCH];
 };
 
-/* An errand in a fiber of its own, which goes on alone if its node falls silent. */
+/* A request in a fiber of its own, which goes on alone if its node falls silent. */
 struct runner {
-	struct errand errand;
+	struct drop_request drop_request;
 	bool done, left;
 	struct waitq ended;
 };
@@ -48,9 +48,9 @@ static void on_grace_over(struct expiry_link *item);
 
 static struct expiry graces = { .life_ns = GRACE_NS, .expire = on_grace_over };
 static struct list due;
-static struct rounds purges;
+static struct group_commit purges;
 static bool purge_planned;
-/* After a failed errand, all orphans are looked at again: when a lost node returns, or else after a pause. */
+/* After a failed request, all orphans are looked at again: when a lost node returns, or else after a pause. */
 static struct {
 	bool on_return;
 	struct timer timer;
@@ -68,9 +68,9 @@ static bool is_orphan(uint64_t ino)
 static bool has_owners(uint64_t ino)
 {
 	struct db_bytes value;
-	uint64_t site;
+	uint64_t volume;
 
-	return db_seek_within(DB_OWNERS, ino, 0, &site, &value);
+	return db_seek_within(DB_OWNERS, ino, 0, &volume, &value);
 }
 
 void orphan_forget(uint64_t ino)
@@ -135,7 +135,7 @@ static size_t take_batch(uint64_t *inos)
 	return count;
 }
 
-/* Deletes the inodes, and leaves in `inos` those that have parts. Returns how many, or -errno. */
+/* Deletes the inodes, and leaves in `inos` those that have objects. Returns how many, or -errno. */
 static int delete_inodes(uint64_t *inos, size_t count)
 {
 	int left = 0, err = db_begin(DB_FREES);
@@ -157,11 +157,11 @@ static int delete_inodes(uint64_t *inos, size_t count)
 	return err ? err : left;
 }
 
-static struct errand *plan_errands(const uint64_t *inos, size_t count, size_t *nr_errands)
+static struct drop_request *plan_requests(const uint64_t *inos, size_t count, size_t *nr_requests)
 {
-	struct errand *errands = NULL;
+	struct drop_request *requests = NULL;
 
-	*nr_errands = 0;
+	*nr_requests = 0;
 	for (size_t i = 0; i < count; i++) {
 		size_t nr_owners;
 		struct owner *owners = owner_list(inos[i], true, &nr_owners);
@@ -169,34 +169,38 @@ static struct errand *plan_errands(const uint64_t *inos, size_t count, size_t *n
 		for (size_t j = 0; j < nr_owners; j++) {
 			size_t at = 0;
 
-			while (at < *nr_errands && errands[at].site != owners[j].site)
+			while (at < *nr_requests && requests[at].volume != owners[j].volume)
 				at++;
-			if (at == *nr_errands) {
-				errands = xrealloc(errands, ++*nr_errands * sizeof(*errands));
-				errands[at] = (struct errand){ .site = owners[j].site };
+			if (at == *nr_requests) {
+				requests = xrealloc(requests, ++*nr_requests * sizeof(*requests));
+				requests[at] = (struct drop_request){ .volume = owners[j].volume };
 			}
-			errands[at].inos[errands[at].count++] = inos[i];
+			requests[at].inos[requests[at].count++] = inos[i];
 		}
 		free(owners);
 	}
-	return errands;
+	return requests;
 }
 
-static int drop_parts(const struct errand *errand)
+static int drop_objects(const struct drop_request *drop_request)
 {
-	const struct part_req req = { .disk = site_disk(errand->site) };
-	struct rpc call = { .req = &req, .in = errand->inos, .in_len = errand->count * sizeof(errand->inos[0]) };
-	int err = node_is_lost(site_node(errand->site)) ? -EIO : rpc_call(site_node(errand->site), OP_PART_DROP, &call);
+	const struct object_req req = { .disk = volume_disk(drop_request->volume) };
+	struct rpc call = { .req = &req,
+			    .in = drop_request->inos,
+			    .in_len = drop_request->count * sizeof(drop_request->inos[0]) };
+	int err = node_is_lost(volume_node(drop_request->volume))
+			  ? -EIO
+			  : rpc_call(volume_node(drop_request->volume), OP_OBJECT_DROP, &call);
 
 	crash_point("purge-dropped");
 	if (!err)
 		err = db_begin(DB_FREES);
 	if (err)
 		return err;
-	for (size_t j = 0; j < errand->count; j++) {
-		owner_delete(errand->inos[j], errand->site);
-		if (!has_owners(errand->inos[j]))
-			orphan_forget(errand->inos[j]);
+	for (size_t j = 0; j < drop_request->count; j++) {
+		owner_delete(drop_request->inos[j], drop_request->volume);
+		if (!has_owners(drop_request->inos[j]))
+			orphan_forget(drop_request->inos[j]);
 	}
 	return db_commit();
 }
@@ -230,21 +234,21 @@ static void run(void *arg)
 {
 	struct runner *runner = arg;
 
-	if (drop_parts(&runner->errand))
-		plan_retry(site_node(runner->errand.site));
+	if (drop_objects(&runner->drop_request))
+		plan_retry(volume_node(runner->drop_request.volume));
 	runner->done = true;
 	waitq_wake_all(&runner->ended);
 	if (runner->left)
 		free(runner);
 }
 
-static int run_errand(void *errands, size_t i)
+static int send_request(void *requests, size_t i)
 {
 	struct runner *runner = xcalloc(1, sizeof(*runner));
 
-	runner->errand = ((const struct errand *)errands)[i];
+	runner->drop_request = ((const struct drop_request *)requests)[i];
 	fiber_spawn(run, runner);
-	while (!runner->done && !node_is_quiet(site_node(runner->errand.site)))
+	while (!runner->done && !node_is_quiet(volume_node(runner->drop_request.volume)))
 		waitq_wait(&runner->ended, monotonic_ns() + LOOK_AGAIN_NS);
 	runner->left = true;
 	if (runner->done)
@@ -257,8 +261,8 @@ static void purge_batch(uint64_t *inos, size_t count)
 	uint32_t nodes[BATCH + 1];
 	const size_t nr_nodes = sync_list_nodes(inos, count, nodes);
 	int left = delete_inodes(inos, count);
-	struct errand *errands;
-	size_t nr_errands;
+	struct drop_request *requests;
+	size_t nr_requests;
 
 	if (left < 0)
 		plan_retry(job.self);
@@ -272,9 +276,9 @@ static void purge_batch(uint64_t *inos, size_t count)
 			return;
 		}
 	}
-	errands = plan_errands(inos, (size_t)left, &nr_errands);
-	fiber_each(nr_errands, DROP_WIDTH, run_errand, errands);
-	free(errands);
+	requests = plan_requests(inos, (size_t)left, &nr_requests);
+	fiber_each(nr_requests, DROP_WIDTH, send_request, requests);
+	free(requests);
 }
 
 static int purge_due(void *arg)
@@ -290,7 +294,7 @@ static int purge_due(void *arg)
 static void purge_in_background(void *arg)
 {
 	purge_planned = false;
-	rounds_join(&purges, purge_due, arg);
+	group_commit_join(&purges, purge_due, arg);
 }
 
 static void on_grace_over(struct expiry_link *item)
@@ -311,7 +315,7 @@ static int serve_purge(struct rpc *call)
 			list_append(&due, &orphan->grace.link);
 		}
 	}
-	return rounds_join(&purges, purge_due, NULL);
+	return group_commit_join(&purges, purge_due, NULL);
 }
 
 void orphan_serve(void)
