@@ -4,10 +4,10 @@ cmocka_dep = dependency('cmocka', required: get_option('tests'))
 if cmocka_dep.found()
   # 'NAME': [DEPENDENCIES] builds and runs unit/test_NAME.c.
   unit_tests = {
-    'counters': [base_dep, declare_dependency(link_args: '-Wl,--wrap=monotonic_ns')],
+    'counters': [cluster_dep, declare_dependency(link_args: '-Wl,--wrap=monotonic_ns')],
     'hosts': [cluster_dep],
     'json': [control_common_dep],
-    'map': [node_dep],
+    'map': [client_dep],
     'settings': [cluster_dep],
     'staging': [staging_common_dep],
   }

@@ -6,12 +6,6 @@
 #include <string.h>
 #include <strings.h>
 
-static const char *const layout_names[] = {
-	[LAYOUT_AUTO] = "auto",
-	[LAYOUT_LOCAL] = "local",
-	[LAYOUT_STRIPE] = "stripe",
-};
-
 static bool is_digit(char c)
 {
 	return c >= '0' && c <= '9';
@@ -151,21 +145,6 @@ int parse_cpus(const char *text, bool *cpus)
 		if (*text != ',')
 			return *text ? -EINVAL : 0;
 	}
-}
-
-int parse_layout(const char *text, enum layout *layout)
-{
-	for (size_t i = 0; i < ARRAY_SIZE(layout_names); i++)
-		if (strcmp(text, layout_names[i]) == 0) {
-			*layout = (enum layout)i;
-			return 0;
-		}
-	return -EINVAL;
-}
-
-const char *layout_name(enum layout layout)
-{
-	return (size_t)layout < ARRAY_SIZE(layout_names) ? layout_names[layout] : "unknown";
 }
 
 struct size_text size_text(uint64_t bytes)

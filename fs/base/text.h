@@ -1,9 +1,8 @@
-/* Values as users type and read them: sizes, times, layouts, and words that go to a terminal or a shell. */
+/* Values as users type and read them: sizes, times, and words that go to a terminal or a shell. */
 #ifndef STAGEFS_BASE_TEXT_H
 #define STAGEFS_BASE_TEXT_H
 
 #include "fs/base/util.h"
-#include "fs/cluster/job.h"
 
 #define MAX_CPUS 8192
 
@@ -17,9 +16,6 @@ int parse_share(const char *text, double *share);
 int parse_time(const char *text, int64_t *ns);
 /* "0,1", "48-51", "0-63:16": as taskset's --cpu-list. `cpus` has MAX_CPUS elements. */
 int parse_cpus(const char *text, bool *cpus);
-int parse_layout(const char *text, enum layout *layout);
-
-const char *layout_name(enum layout layout);
 
 struct size_text {
 	char text[16];

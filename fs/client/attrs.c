@@ -6,21 +6,21 @@
 
 #include "fs/base/filetime.h"
 #include "fs/client/cache.h"
-#include "fs/client/handle.h"
-#include "fs/meta/inode.h"
+#include "fs/client/note.h"
 #include "fs/net/rpc.h"
-#include "fs/storage/load.h"
-#include "fs/storage/reclaim.h"
+#include "fs/proto/local.h"
+#include "fs/proto/reclaim.h"
+#include "fs/client/caller.h"
 
 #define HOME_WIDTH 16
 #define INODES_PER_CALL 4096
 
-static int ask_for_attr(uint64_t ino, enum op op, struct found *found)
+static int ask_for_attr(uint64_t ino, uint32_t op, struct found *found)
 {
 	struct note_req note = note_take(ino);
 	struct stamp stamp = cache_stamp();
 	struct attr_rep rep;
-	int err = rpc_ask(ino_home(ino), op, &note, &rep);
+	int err = home_ask(ino, op, &note, &rep);
 
 	if (err)
 		return err;
@@ -91,7 +91,7 @@ static int get_batch(void *arg, size_t index)
 	call.out_cap = batch->count * sizeof(*reps);
 	for (size_t i = 0; i < batch->count; i++)
 		inos[i] = batch->wanted[i].ino;
-	if (!rpc_call(ino_home(inos[0]), OP_GETATTR_MANY, &call))
+	if (!home_call(inos[0], OP_GETATTR_MANY, &call))
 		for (size_t i = 0; i < batch->count; i++)
 			cache_put_attr(&reps[i], stamp, batch->wanted[i].found);
 	free(reps);
@@ -115,7 +115,7 @@ void vfs_getattr_many(const uint64_t *inos, size_t count, struct found *found)
 	}
 	qsort(wanted, nr_wanted, sizeof(*wanted), by_ino);
 	for (size_t i = 0; i < nr_wanted; i++) {
-		if (!i || ino_home(wanted[i].ino) != ino_home(wanted[i - 1].ino) ||
+		if (!i || ino_node(wanted[i].ino) != ino_node(wanted[i - 1].ino) ||
 		    batches[nr_batches - 1].count == INODES_PER_CALL)
 			batches[nr_batches++].wanted = &wanted[i];
 		batches[nr_batches - 1].count++;
@@ -145,7 +145,7 @@ int vfs_setattr(enum origin origin, uint64_t ino, const struct attr_change *chan
 	cache_drop_attr(ino);
 	stamp = cache_stamp();
 	do
-		err = rpc_ask(ino_home(ino), OP_SETATTR, &req, &rep);
+		err = home_ask(ino, OP_SETATTR, &req, &rep);
 	while (err == -ENODATA && !(err = load_for_writing(ino, change->size)));
 	if (!err) {
 		note_delivered(&req.note);
@@ -166,7 +166,7 @@ int vfs_getxattr(uint64_t ino, const char *name, void *value, size_t size)
 	struct rpc call = { .req = &req, .in = name, .in_len = req.name_len, .out = value };
 
 	call.out_cap = MIN(size, XATTR_SIZE_MAX);
-	return rpc_call(ino_home(ino), OP_GETXATTR, &call);
+	return home_call(ino, OP_GETXATTR, &call);
 }
 
 int vfs_readlink(uint64_t ino, char *target)
@@ -183,7 +183,7 @@ int vfs_listxattr(uint64_t ino, char *names, size_t size)
 	const struct ino_req req = { ino };
 	struct rpc call = { .req = &req, .out = names, .out_cap = MIN(size, XATTR_LIST_MAX) };
 
-	return rpc_call(ino_home(ino), OP_LISTXATTR, &call);
+	return home_call(ino, OP_LISTXATTR, &call);
 }
 
 static int change_xattr(struct xattr_req req, const char *name, const void *value, size_t size)
@@ -199,7 +199,7 @@ static int change_xattr(struct xattr_req req, const char *name, const void *valu
 	memcpy(payload, name, req.name_len + 1);
 	if (size)
 		memcpy(payload + req.name_len, value, size);
-	err = reclaim_call(ino_home(req.ino), OP_SETXATTR, &call);
+	err = reclaim_call(ino_node(req.ino), OP_SETXATTR, &call);
 	cache_drop_attr(req.ino);
 	free(payload);
 	return err;

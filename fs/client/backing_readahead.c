@@ -4,10 +4,8 @@
 
 #include "fs/client/cache.h"
 #include "fs/client/locate.h"
-#include "fs/meta/layout/load.h"
-#include "fs/storage/load.h"
-#include "fs/storage/lru.h"
-#include "fs/storage/reclaim.h"
+#include "fs/proto/backing.h"
+#include "fs/proto/local.h"
 
 #define MAX_WINDOW_CHUNKS 48
 /* One reader looks ahead by at most this share of the node, and all of them by twice that. */
@@ -55,7 +53,7 @@ static void load_ahead(void *arg)
 
 static uint64_t window_chunks(void)
 {
-	return MIN(reclaim_total_bytes() / CHUNK_BYTES / WINDOW_SHARE, MAX_WINDOW_CHUNKS);
+	return MIN(disk_total_bytes() / CHUNK_BYTES / WINDOW_SHARE, MAX_WINDOW_CHUNKS);
 }
 
 static uint64_t step_chunks(uint64_t window)
@@ -93,7 +91,7 @@ void backing_readahead_follow(struct handle *handle, uint64_t offset, uint64_t l
 	const uint64_t chunk = offset / CHUNK_BYTES, next = chunks_for(offset + len);
 	uint64_t window, step;
 
-	if (!job.backing_path || !len || offset + len > FILE_MAX_BYTES - MAX_WINDOW_CHUNKS * CHUNK_BYTES)
+	if (!has_backing() || !len || offset + len > FILE_MAX_BYTES - MAX_WINDOW_CHUNKS * CHUNK_BYTES)
 		return;
 	/* Under a grant, a process reads what has been loaded without a word to us. */
 	if (offset != ahead->next_offset && (offset < ahead->next_offset || !ahead->end || chunk > ahead->end))
@@ -125,7 +123,7 @@ int vfs_load(struct handle *handle, uint64_t offset, uint64_t len)
 	const uint64_t step = step_chunks(window_chunks());
 	struct run all = { handle->file, offset / CHUNK_BYTES, 0 };
 	struct found found;
-	int err = job.backing_path ? vfs_getattr(handle->file->ino, &found) : 1;
+	int err = has_backing() ? vfs_getattr(handle->file->ino, &found) : 1;
 
 	if (err || offset >= found.attr.size)
 		return MIN(err, 0);

@@ -4,11 +4,13 @@
 #include <string.h>
 
 #include "fs/base/table.h"
+#include "fs/client/epochs.h"
 #include "fs/client/kernel.h"
 #include "fs/loop/expiry.h"
-#include "fs/meta/coherence/lease.h"
 #include "fs/net/rpc.h"
-#include "fs/storage/replicas.h"
+#include "fs/proto/local.h"
+#include "fs/proto/protocol.h"
+#include "fs/proto/timing.h"
 
 #define MAX_ITEMS 200000
 /* Keys share these, so a recall may needlessly keep another key's reply from being cached. */
@@ -36,7 +38,6 @@ struct name_item {
 
 static void expire(struct expiry_link *link);
 
-const struct kernel_hooks *kernel_hooks;
 static struct table items;
 static struct expiry lives = { .expire = expire };
 static uint64_t last_serial, changed_at[NR_SLOTS];
@@ -125,7 +126,8 @@ void cache_drop_attr(uint64_t ino)
 {
 	note_change(ino, 0);
 	destroy(find(ino, 0));
-	replica_end_loans(ino);
+	if (replica_exists(ino))
+		grant_revoke(ino);
 }
 
 void cache_touch_dir(uint64_t dir, int64_t time_ns)

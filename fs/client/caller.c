@@ -10,6 +10,7 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/proc.h"
+#include "fs/client/growth.h"
 #include "fs/client/locate.h"
 #include "fs/net/rpc.h"
 

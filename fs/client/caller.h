@@ -11,20 +11,7 @@
 
 #include <sys/types.h>
 
-#include "fs/proto/protocol.h"
-
-struct handle;
-struct open_file;
-
-/* The node's latest appending call on a file. */
-struct append_call {
-	uint64_t id;
-	pid_t thread;
-	int64_t nr_earlier_calls; /* the thread's finished writes, or -1 */
-	uint64_t bytes, next_offset;
-	bool busy, may_go_on;
-	int64_t give_way_ns; /* once another node waits */
-};
+#include "fs/client/open_file.h"
 
 struct system_call {
 	long number; /* -1 if /proc does not tell */

@@ -2,10 +2,10 @@
 
 #include <stdlib.h>
 
-#include "fs/client/grant.h"
-#include "fs/client/locate.h"
-#include "fs/meta/coherence/lease.h"
+#include "fs/client/epochs.h"
+#include "fs/client/note.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/timing.h"
 
 /* A program that asks for the size after every write or two gains nothing by inflation. */
 #define NOTES_BEFORE_INFLATING 4
@@ -137,7 +137,7 @@ static int spread(struct open_file *file, struct extension write)
 	raise_kernel(file, write.generation, write.end);
 	if (!growth_is_shared(file) || write.end <= growth->reported)
 		return 0;
-	err = rpc_ask(ino_home(file->ino), OP_GREW, &req, &rep);
+	err = home_ask(file->ino, OP_GREW, &req, &rep);
 	if (err)
 		return err;
 	if (growth_generation(file) == write.generation)
@@ -267,7 +267,7 @@ static int serve_size(struct rpc *call)
 	return 0;
 }
 
-void growth_serve_node(void)
+void growth_serve_client(void)
 {
 	rpc_serve(OP_SHARED, serve_shared);
 	rpc_serve(OP_SIZE, serve_size);

@@ -3,25 +3,7 @@
 #ifndef STAGEFS_CLIENT_GROWTH_H
 #define STAGEFS_CLIENT_GROWTH_H
 
-#include "fs/proto/protocol.h"
-
-struct handle;
-struct open_file;
-
-struct growth {
-	/* Lower bounds, which a new generation voids. */
-	uint32_t generation;
-	uint64_t least;	       /* of the file's size */
-	uint64_t raised;       /* of our kernel's */
-	uint64_t reported;     /* of all other kernels' */
-	uint64_t append_floor; /* of the offset that our kernel gives its next append */
-	/* Growth is reported while the two counts differ. */
-	uint64_t times_shared, times_unshared;
-	unsigned int nr_kernel_handles;
-	bool inflated; /* granted writes extend the file without a note */
-	bool was_deflated;
-	unsigned int notes_awaited; /* before it may be inflated again */
-};
+#include "fs/client/open_file.h"
 
 /* What a write did. */
 struct extension {
@@ -30,7 +12,7 @@ struct extension {
 	bool seen_by_kernel; /* which takes `end` from our reply */
 };
 
-void growth_serve_node(void);
+void growth_serve_client(void);
 
 /* After every write. Returns once each kernel that has the file open knows that it reaches that far. */
 int growth_wrote(struct open_file *file, struct extension write);

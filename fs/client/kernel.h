@@ -4,7 +4,6 @@
 
 #include "fs/client/vfs.h"
 #include "fs/proto/grant.h"
-#include "fs/storage/object.h"
 
 /* Each is called in a fiber, and may wait. */
 struct kernel_hooks {
@@ -52,8 +51,8 @@ int vfs_make_unnamed(uint64_t dir, const struct new_inode *what, struct found *f
 /* As vfs_open(), and asks for a pin. The node keeps a pin until its last handle is closed. */
 int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **result);
 enum pin vfs_pin(const struct handle *handle);
-/* Holds the object that the pin is on. */
-int vfs_hold_pinned(const struct handle *handle, struct object **object);
+/* The disk that the pin is on. */
+uint32_t vfs_pin_disk(const struct handle *handle);
 
 /* Answer the preload library. */
 void vfs_grant(struct handle *handle, struct grant *grant);

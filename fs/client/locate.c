@@ -1,11 +1,10 @@
 #include "fs/client/locate.h"
 
+#include "fs/client/growth.h"
+#include "fs/client/pages.h"
 #include "fs/client/session.h"
-#include "fs/meta/layout/claim.h"
-#include "fs/storage/disk.h"
-#include "fs/storage/load.h"
-#include "fs/storage/reclaim.h"
-#include "fs/storage/space.h"
+#include "fs/proto/local.h"
+#include "fs/proto/reclaim.h"
 
 /* A claim's reply has room for every chunk of it, and for those that a stripe adds. */
 #define EXTENTS_PER_REPLY (MAX_CLAIM_CHUNKS + 32)
@@ -32,7 +31,7 @@ int locate(struct open_file *file, uint64_t offset, uint64_t len, struct piece *
 	struct rpc call = { .req = &req, .rep = &rep, .out = extents, .out_cap = sizeof(extents) };
 
 	while (!map_find(&file->map, req.first, &extents[0])) {
-		int err = rpc_call(ino_home(file->ino), OP_MAP, &call);
+		int err = home_call(file->ino, OP_MAP, &call);
 
 		if (err)
 			return err;
@@ -84,7 +83,7 @@ int become_writer(struct open_file *file)
 		mutex_lock(&file->mutex);
 		err = file->is_writer ? 0 : claim(file, 0, 0, 0);
 		mutex_unlock(&file->mutex);
-	} while (reclaim_retry(ino_home(file->ino), err, &seen));
+	} while (reclaim_retry(ino_node(file->ino), err, &seen));
 	return err;
 }
 
@@ -98,14 +97,14 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 	if (lapsed)
 		return lapsed;
 	while (!file->is_writer || !map_find(&file->map, chunk, &extent)) {
-		uint32_t disk = disk_next(MIN(len, CHUNK_BYTES));
+		uint32_t disk = space_next_disk(MIN(len, CHUNK_BYTES));
 		int err = 0;
 
 		/* What was just removed here should make room here, rather than send new data away. */
 		if (disk == NO_VOLUME) {
-			space_reclaim_here();
+			reclaim_removed_here();
 			reclaim_make(NO_VOLUME, MIN(len, CHUNK_BYTES));
-			disk = disk_next(MIN(len, CHUNK_BYTES));
+			disk = space_next_disk(MIN(len, CHUNK_BYTES));
 		}
 		mutex_lock(&file->mutex);
 		if (!file->is_writer || !map_find(&file->map, chunk, &extent))
@@ -113,7 +112,7 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 		mutex_unlock(&file->mutex);
 		if (err == -ENODATA)
 			err = load_for_writing(file->ino, offset);
-		if (err && !reclaim_retry(ino_home(file->ino), err, &seen))
+		if (err && !reclaim_retry(ino_node(file->ino), err, &seen))
 			return err;
 	}
 	cut_piece(file, offset, len, extent.end, extent.volume, piece);
@@ -121,7 +120,7 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 	return 0;
 }
 
-int piece_call(struct open_file *file, const struct piece *piece, enum op op, struct rpc *call)
+int piece_call(struct open_file *file, const struct piece *piece, uint32_t op, struct rpc *call)
 {
 	int result;
 

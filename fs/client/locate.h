@@ -2,7 +2,7 @@
 #ifndef STAGEFS_CLIENT_LOCATE_H
 #define STAGEFS_CLIENT_LOCATE_H
 
-#include "fs/client/handle.h"
+#include "fs/client/open_file.h"
 #include "fs/net/rpc.h"
 
 #define BACKING_NODE (NO_NODE - 1)
@@ -14,9 +14,6 @@ struct piece {
 	uint32_t edition; /* at BACKING_NODE */
 };
 
-/* How often a request is sent again because the map has changed under it. */
-#define MAX_REMAPS 1000
-
 /* Each sets `piece` to the start of the range. */
 int locate(struct open_file *file, uint64_t offset, uint64_t len, struct piece *piece);
 /* Makes this node a writer, and claims what has no owner yet, or loads it. */
@@ -24,6 +21,6 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 int become_writer(struct open_file *file);
 
 /* Sends the piece's request to its owner. After -ESTALE the caller locates it again. */
-int piece_call(struct open_file *file, const struct piece *piece, enum op op, struct rpc *call);
+int piece_call(struct open_file *file, const struct piece *piece, uint32_t op, struct rpc *call);
 
 #endif

@@ -6,9 +6,9 @@
 #include <sys/stat.h>
 
 #include "fs/client/cache.h"
-#include "fs/client/handle.h"
+#include "fs/client/open_file.h"
 #include "fs/net/rpc.h"
-#include "fs/storage/reclaim.h"
+#include "fs/proto/reclaim.h"
 
 #define MAX_LIST_BYTES (64 * KIB)
 /* How often a name is looked up again because its inode was removed in between. */
@@ -81,8 +81,8 @@ int vfs_lookup_damaged(uint64_t dir, const char *name, struct found *found)
 
 	/* A kernel that is given too small a size drops the pages beyond it, dirty ones too. */
 	if (!cache_guess_name(dir, name, &entry) || !S_ISREG(entry.type) || find_entry(dir, name, &entry) ||
-	    rpc_ask(ino_home(entry.ino), OP_GETATTR_RECORDED, &(struct ino_req){ entry.ino }, &rep) ||
-	    !S_ISREG(rep.attr.mode) || open_file_find(entry.ino))
+	    home_ask(entry.ino, OP_GETATTR_RECORDED, &(struct ino_req){ entry.ino }, &rep) || !S_ISREG(rep.attr.mode) ||
+	    open_file_find(entry.ino))
 		return -EIO;
 	*found = (struct found){ .attr = rep.attr };
 	return 0;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "fs/client/session.h"
+#include "fs/client/write.h"
 #include "fs/loop/buffer.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/lockset.h"

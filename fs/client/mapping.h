@@ -2,7 +2,7 @@
 #ifndef STAGEFS_CLIENT_MAPPING_H
 #define STAGEFS_CLIENT_MAPPING_H
 
-#include "fs/client/handle.h"
+#include "fs/client/open_file.h"
 
 void mapping_serve(void);
 /* When the handle is closed. Waits. */

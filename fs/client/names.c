@@ -9,10 +9,10 @@
 #include "fs/client/kernel.h"
 #include "fs/client/lookup.h"
 #include "fs/client/txn.h"
-#include "fs/meta/names/orphan.h"
 #include "fs/net/rpc.h"
-#include "fs/storage/disk.h"
-#include "fs/storage/reclaim.h"
+#include "fs/proto/backing.h"
+#include "fs/proto/local.h"
+#include "fs/proto/reclaim.h"
 
 /* How often a change is planned again because an entry changed after it was looked up. */
 #define MAX_PLANS 1000
@@ -93,10 +93,15 @@ static int check_new(const char *name, const struct new_inode *what)
 	return check_name(name);
 }
 
-static void shape(struct inode *inode, const struct attr *dir, const char *name, const struct new_inode *what)
+static int shape(struct inode *inode, const struct attr *dir, const char *name, const struct new_inode *what)
 {
 	struct attr *attr = &inode->attr;
+	struct number_rep ino;
+	const int err = rpc_ask(job.self, OP_NEW_INO, NULL, &ino);
 
+	if (err)
+		return err;
+	*inode = (struct inode){ .attr.ino = ino.value };
 	attr->parent = dir->ino;
 	attr->mode = what->mode & ~what->umask;
 	attr->marks = what->is_copy ? 0 : MARK_MADE | (what->mode & what->umask & MARK_UMASK);
@@ -113,20 +118,21 @@ static void shape(struct inode *inode, const struct attr *dir, const char *name,
 		attr->size = DIR_BYTES;
 	} else if (S_ISLNK(what->mode)) {
 		attr->size = strlen(what->target);
-	} else if (S_ISREG(what->mode) && !job.backing_path &&
+	} else if (S_ISREG(what->mode) && !has_backing() &&
 		   (dir->layout == LAYOUT_LOCAL || job.nr_nodes * job.nr_disks == 1)) {
-		uint32_t disk = job.nr_disks > 1 ? disk_next(CHUNK_BYTES) : 0;
+		uint32_t disk = job.nr_disks > 1 ? space_next_disk(CHUNK_BYTES) : 0;
 
 		inode->flags = INODE_AT_HOME;
 		inode->disk = disk == NO_VOLUME ? 0 : (uint16_t)disk;
 	}
 	inode->name_len = (uint32_t)strlen(name);
 	memcpy(inode->name, name, inode->name_len);
+	return 0;
 }
 
 int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct new_inode *what, struct found *found)
 {
-	struct newborn newborn = { .target = S_ISLNK(what->mode) ? what->target : NULL };
+	struct newborn newborn;
 	struct txn txn = { .newborn = &newborn, .from_kernel = origin == FROM_KERNEL };
 	uint64_t ino;
 	int err = check_new(name, what);
@@ -136,10 +142,11 @@ int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct ne
 		err = vfs_getattr(dir, found);
 	if (err)
 		return err == -ESTALE ? -ENOENT : err;
-	ino = newborn.inode.attr.ino = inode_next_number();
-	if (!ino)
-		return -ENOSPC;
-	shape(&newborn.inode, &found->attr, name, what);
+	err = shape(&newborn.inode, &found->attr, name, what);
+	if (err)
+		return err;
+	ino = newborn.inode.attr.ino;
+	snprintf(newborn.target, sizeof(newborn.target), "%s", S_ISLNK(what->mode) ? what->target : "");
 	set_entry(&txn, dir, name, (struct lookup_rep){ 0 },
 		  (struct lookup_rep){ .ino = ino, .type = what->mode & S_IFMT });
 	txn_add(&txn, STEP_NEW, dir, name, ino);
@@ -155,18 +162,15 @@ int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct ne
 int vfs_make_unnamed(uint64_t dir, const struct new_inode *what, struct found *found)
 {
 	struct inode inode = { 0 };
-	int seen = 0, err = vfs_getattr(dir, found);
+	int err = vfs_getattr(dir, found);
 
 	if (err || !found->attr.nlink)
 		return err && err != -ESTALE ? err : -ENOENT;
-	inode.attr.ino = inode_next_number();
-	if (!inode.attr.ino)
-		return -ENOSPC;
-	shape(&inode, &found->attr, "", what);
+	err = shape(&inode, &found->attr, "", what);
+	if (err)
+		return err;
 	inode.attr.nlink = 0;
-	do
-		err = orphan_make(&inode);
-	while (reclaim_retry(job.self, err, &seen));
+	err = reclaim_call(job.self, OP_MAKE_UNNAMED, &(struct rpc){ .in = &inode, .in_len = sizeof(inode) });
 	*found = (struct found){ .attr = inode.attr };
 	return err;
 }
@@ -204,7 +208,7 @@ static int check_sticky(uid_t caller, uint64_t dir, uint64_t ino)
 	err = vfs_getattr(dir, &found);
 	if (err || !(found.attr.mode & S_ISVTX) || found.attr.uid == caller)
 		return err == -ESTALE ? -ENOENT : err;
-	err = rpc_ask(ino_home(ino), OP_GETATTR_RECORDED, &req, &rep);
+	err = home_ask(ino, OP_GETATTR_RECORDED, &req, &rep);
 	return err || rep.attr.uid == caller ? err : -EPERM;
 }
 
@@ -268,7 +272,7 @@ static int check_not_below(uint64_t dir, uint64_t moved)
 
 		if (dir == moved || dir == ROOT_INO)
 			return dir == moved ? -EINVAL : 0;
-		err = rpc_ask(ino_home(dir), OP_PARENT, &req, &parent);
+		err = home_ask(dir, OP_PARENT, &req, &parent);
 		if (err)
 			return err == -ESTALE ? -ENOENT : err;
 		dir = parent.value;

@@ -9,12 +9,14 @@
 
 #include "fs/client/cache.h"
 #include "fs/client/locate.h"
+#include "fs/client/read.h"
 #include "fs/cluster/counters.h"
-#include "fs/meta/backing.h"
-#include "fs/storage/load.h"
-#include "fs/storage/replicas.h"
+#include "fs/proto/backing.h"
+#include "fs/proto/local.h"
 
 #define SPARE_LOADS 4
+/* How long the replica of a file that had no lease is left alone. */
+#define PAUSE_NS (100 * NS_PER_MS)
 
 /* A size, and the generation in which it holds. */
 struct known_size {
@@ -58,6 +60,21 @@ static int read_from_backing(struct piece *piece, void *buffer, int *loads_left)
 	return load_past_store(piece->req.ino, buffer, piece->req.len, piece->req.offset);
 }
 
+bool replica_is_leased(uint64_t ino, struct found *found)
+{
+	return replica_exists(ino) && cache_get_attr(ino, found);
+}
+
+void replica_renew(struct open_file *file)
+{
+	struct found found;
+
+	if (!replica_exists(file->ino) || cache_get_attr(file->ino, &found) || monotonic_ns() < file->replica_pause_ns)
+		return;
+	if (vfs_getattr(file->ino, &found) || !found.attr_until_ns)
+		file->replica_pause_ns = monotonic_ns() + PAUSE_NS;
+}
+
 static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset,
 			  int loads_left)
 {
@@ -68,14 +85,14 @@ static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer
 	if (offset >= FILE_MAX_BYTES)
 		return 0;
 	len = MIN(len, FILE_MAX_BYTES - offset);
-	replica_renew(file->ino);
+	replica_renew(file);
 	if (cache_get_attr(file->ino, &found))
 		size = take_size(file, &found.attr);
 	for (int remaps = 0; done < len && (!size.valid || offset + done < size.bytes);) {
 		uint64_t at = offset + done, want = MIN(len - done, size.valid ? size.bytes - at : len);
 		struct rpc call = { .out = (char *)buffer + done };
 		struct piece piece;
-		int got = (int)replica_read(file->ino, call.out, want, at);
+		int got = replica_is_leased(file->ino, &found) ? (int)replica_read(&found.attr, call.out, want, at) : 0;
 
 		if (got) {
 			counters_piece(from_kernel, false, false, got);
@@ -173,7 +190,7 @@ int vfs_extents(uint64_t ino, uint64_t first, struct extent *extents, size_t mos
 	int err = vfs_getattr(ino, &found);
 
 	if (!err)
-		err = rpc_call(ino_home(ino), OP_MAP, &call);
+		err = home_call(ino, OP_MAP, &call);
 	if (err)
 		return err;
 	/* Claims can reach beyond the end of the file. */
@@ -190,5 +207,5 @@ int vfs_where(uint64_t ino, uint64_t *bytes)
 	const struct ino_req req = { ino };
 	struct rpc call = { .req = &req, .out = bytes, .out_cap = job.nr_nodes * sizeof(*bytes) };
 
-	return rpc_call(ino_home(ino), OP_WHERE, &call);
+	return home_call(ino, OP_WHERE, &call);
 }

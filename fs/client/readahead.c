@@ -6,10 +6,12 @@
 
 #include <stdlib.h>
 
+#include "fs/client/backing_readahead.h"
 #include "fs/client/cache.h"
+#include "fs/client/read.h"
 #include "fs/loop/buffer.h"
 #include "fs/loop/expiry.h"
-#include "fs/storage/replicas.h"
+#include "fs/proto/local.h"
 
 #define WINDOW_CHUNKS 8
 #define MAX_SLOTS 96
@@ -75,7 +77,7 @@ static void evict_before(struct readahead *readahead, uint64_t chunk)
 void readahead_end(struct handle *handle)
 {
 	if (handle->from_kernel)
-		replicas_note_read(handle, FILE_MAX_BYTES);
+		handle_note_read(handle, FILE_MAX_BYTES);
 	if (handle->readahead)
 		evict_before(handle->readahead, FILE_MAX_CHUNKS);
 	free(handle->readahead);
@@ -107,9 +109,10 @@ static struct slot *find(struct readahead *readahead, uint64_t chunk, uint64_t v
 static bool is_known_local(const struct open_file *file, uint64_t chunk)
 {
 	struct extent extent;
+	struct found found;
 
 	return (map_find(&file->map, chunk, &extent) && volume_node(extent.volume) == job.self) ||
-	       replica_has(file->ino, chunk);
+	       (replica_is_leased(file->ino, &found) && replica_has(&found.attr, chunk));
 }
 
 static void fetch(struct handle *handle, uint64_t chunk, uint64_t version)
@@ -180,7 +183,7 @@ bool vfs_borrow(struct handle *handle, size_t len, uint64_t offset, struct loan 
 
 	*loan = (struct loan){ 0 };
 	backing_readahead_follow(handle, offset, len);
-	replicas_note_read(handle, offset + len);
+	handle_note_read(handle, offset + len);
 	if (job.nr_nodes == 1 || handle->file->is_writer)
 		return false;
 	if (!readahead)

@@ -2,7 +2,7 @@
 #ifndef STAGEFS_CLIENT_READAHEAD_H
 #define STAGEFS_CLIENT_READAHEAD_H
 
-#include "fs/client/handle.h"
+#include "fs/client/open_file.h"
 
 /* When the handle is closed. */
 void readahead_end(struct handle *handle);

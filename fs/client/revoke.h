@@ -8,16 +8,13 @@
 #ifndef STAGEFS_CLIENT_REVOKE_H
 #define STAGEFS_CLIENT_REVOKE_H
 
-#include "fs/client/handle.h"
+#include "fs/client/open_file.h"
 
 /* After each change of the locks that this node holds. Waits. */
 void revoke_note_locks(struct open_file *file);
 /* The file's locks are lost. Does not wait. */
 void revoke_soon(struct open_file *file);
-/* Before one of this node's objects is changed. Returns -EIO if that must not happen. Waits. */
-int revoke_before_change(uint64_t ino, uint32_t disk);
-
-/* For a store file that was there when the daemon started: whether it has the bit. It keeps it only if `is_open`. */
-bool revoke_was_locked(int fd, bool is_open);
+/* Carries out a revocation that is due. Waits. */
+int revoke_if_due(struct open_file *file);
 
 #endif

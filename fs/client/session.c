@@ -3,58 +3,18 @@
 #include <stdlib.h>
 
 #include "fs/base/log.h"
-#include "fs/client/grant.h"
+#include "fs/client/epochs.h"
+#include "fs/client/growth.h"
+#include "fs/client/note.h"
+#include "fs/client/pages.h"
 #include "fs/client/revoke.h"
-#include "fs/meta/coherence/session.h"
 #include "fs/proto/lockset.h"
+#include "fs/proto/timing.h"
 
 #define ROWS_PER_CALL (RPC_MAX_PAYLOAD / sizeof(struct holding))
 #define RETRY_NS (SESSION_RENEW_NS / 8)
 /* The first try may only find that an old connection has ended. */
 #define RENEW_TRIES 2
-
-struct session {
-	uint32_t home;
-	struct list files;
-	int64_t until_ns; /* of the lease; 0 once it has lapsed */
-	bool in_doubt;	  /* home's record may differ from ours */
-	bool died_in_lease;
-	unsigned int nr_calls;
-	struct waitq idle;
-	struct group_commit renewals;
-	struct timer timer;
-	bool renewing;
-};
-
-static struct session **sessions;
-
-static struct session *find(uint32_t home)
-{
-	return sessions ? sessions[home] : NULL;
-}
-
-void session_add_file(struct open_file *file)
-{
-	uint32_t home = ino_home(file->ino);
-
-	if (home == job.self || home >= job.nr_nodes)
-		return;
-	if (!sessions)
-		sessions = xcalloc(job.nr_nodes, sizeof(void *));
-	if (!sessions[home]) {
-		sessions[home] = xcalloc(1, sizeof(struct session));
-		sessions[home]->home = home;
-	}
-	file->session = sessions[home];
-	list_append(&file->session->files, &file->session_link);
-}
-
-void session_remove_file(struct open_file *file)
-{
-	list_remove(&file->session_link);
-	if (file->session && list_empty(&file->session->files))
-		timer_cancel(&file->session->timer);
-}
 
 static void drop_pages(void *ino)
 {
@@ -97,7 +57,7 @@ static void extend(struct session *session, int64_t asked_ns)
 		timer_set(&session->timer, asked_ns + SESSION_RENEW_NS, on_timer);
 }
 
-static int call_home(struct session *session, enum op op, struct rpc *call)
+static int call_home(struct session *session, uint32_t op, struct rpc *call)
 {
 	int64_t asked_ns = monotonic_ns();
 	int result;
@@ -286,13 +246,13 @@ int64_t session_left_ns(const struct open_file *file)
 	return MAX(file->session->until_ns - monotonic_ns(), 0);
 }
 
-int session_call(struct open_file *file, enum op op, struct rpc *call)
+int session_call(struct open_file *file, uint32_t op, struct rpc *call)
 {
 	struct session *session = file->session;
 	int result = -ENOLINK;
 
 	if (!session)
-		return rpc_call(ino_home(file->ino), op, call);
+		return home_call(file->ino, op, call);
 	while (result == -ENOLINK) {
 		result = session->in_doubt ? session_check(file) : 0;
 		if (!result)
@@ -301,7 +261,7 @@ int session_call(struct open_file *file, enum op op, struct rpc *call)
 	return result;
 }
 
-int session_ask(struct open_file *file, enum op op, const void *req, void *rep)
+int session_ask(struct open_file *file, uint32_t op, const void *req, void *rep)
 {
 	struct rpc call = { .req = req, .rep = rep };
 
@@ -311,7 +271,7 @@ int session_ask(struct open_file *file, enum op op, const void *req, void *rep)
 /* Home misses a renewal. If we have nothing open, it has missed a close. */
 static int serve_remind(struct rpc *call)
 {
-	struct session *session = find(call->from);
+	struct session *session = session_find(call->from);
 	int err;
 
 	if (!session)
@@ -323,7 +283,7 @@ static int serve_remind(struct rpc *call)
 
 static void on_death(uint32_t node)
 {
-	struct session *session = find(node);
+	struct session *session = session_find(node);
 
 	if (session && is_leased(session))
 		session->died_in_lease = true;
@@ -337,7 +297,7 @@ static void on_lost(uint32_t node)
 
 static void on_return(uint32_t node)
 {
-	struct session *session = find(node);
+	struct session *session = session_find(node);
 
 	if (session && !list_empty(&session->files))
 		timer_set(&session->timer, monotonic_ns(), on_timer);
@@ -346,8 +306,8 @@ static void on_return(uint32_t node)
 static void on_restart(uint32_t node)
 {
 	on_death(node);
-	if (find(node))
-		find(node)->in_doubt = true;
+	if (session_find(node))
+		session_find(node)->in_doubt = true;
 }
 
 void sessions_serve(void)

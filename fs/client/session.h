@@ -2,18 +2,14 @@
 #ifndef STAGEFS_CLIENT_SESSION_H
 #define STAGEFS_CLIENT_SESSION_H
 
-#include "fs/client/handle.h"
+#include "fs/client/open_file.h"
 #include "fs/net/rpc.h"
 
 void sessions_serve(void);
 
-/* For as long as the file's state exists. Neither waits. */
-void session_add_file(struct open_file *file);
-void session_remove_file(struct open_file *file);
-
 /* A call to the file's home that changes what this node holds there. The caller notes the change before it waits. */
-int session_call(struct open_file *file, enum op op, struct rpc *call);
-int session_ask(struct open_file *file, enum op op, const void *req, void *rep);
+int session_call(struct open_file *file, uint32_t op, struct rpc *call);
+int session_ask(struct open_file *file, uint32_t op, const void *req, void *rep);
 /* Whether home is sure not to have given this node's locks away. Does not wait. */
 bool session_is_leased(struct open_file *file);
 /* Returns 0 if home is sure to know what this node holds. Waits only if the lease has run out. */

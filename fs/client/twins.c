@@ -8,7 +8,7 @@
 
 #include "fs/base/table.h"
 #include "fs/cluster/job.h"
-#include "fs/storage/disk.h"
+#include "fs/proto/local.h"
 
 #define MEMORY_BLOCKS (64 * MIB / TWIN_BLOCK_BYTES)
 #define EXCESS_BLOCKS (MEMORY_BLOCKS / 4)

@@ -8,9 +8,9 @@
 #include "fs/base/crash.h"
 #include "fs/cluster/job.h"
 #include "fs/loop/loop.h"
-#include "fs/meta/coherence/lease.h"
-#include "fs/meta/names/intent.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/protocol.h"
+#include "fs/proto/timing.h"
 
 #define QUICK_RETRIES 2
 #define MAX_BACKOFF_MS 16
@@ -47,7 +47,7 @@ static struct attempt *begin_attempt(struct txn *txn, uint32_t decider)
 
 	txn->time_ns = txn->newborn ? txn->newborn->inode.attr.ctime_ns : realtime_ns();
 	attempt->req = (struct txn_req){
-		.id = (uint64_t)inode_incarnation() << ID_COUNTER_BITS | ++last_id,
+		.id = (uint64_t)job.incarnation << ID_COUNTER_BITS | ++last_id,
 		.time_ns = txn->time_ns,
 		.coordinator = job.self,
 		.decider = decider,
@@ -105,21 +105,40 @@ static void finish_in_background(void *arg)
 			attempt->outcome = rpc_ask(attempt->req.decider, OP_TXN_OUTCOME, &attempt->req, NULL);
 		if (try_to_finish(attempt))
 			return;
-		intent_pause(awaited_node(attempt));
+		node_pause(awaited_node(attempt));
 	}
+}
+
+/* Only this node's own share can have the newborn. */
+static int send_share(struct attempt *attempt, uint32_t node, uint32_t op, const struct newborn *newborn,
+		      struct rpc *call)
+{
+	struct txn_req req = attempt->req;
+	char *payload = NULL;
+	int err;
+
+	if (newborn && node == job.self) {
+		req.newborn_bytes = (uint32_t)(offsetof(struct newborn, target) + strlen(newborn->target) + 1);
+		payload = xmalloc(call->in_len + sizeof(*newborn));
+		memcpy(mempcpy(payload, call->in, call->in_len), newborn, req.newborn_bytes);
+		call->in = payload;
+		call->in_len += req.newborn_bytes;
+	}
+	call->req = &req;
+	err = rpc_call(node, op, call);
+	call->req = call->in = NULL;
+	free(payload);
+	return err;
 }
 
 static int prepare(struct attempt *attempt, uint32_t node, const struct step *steps, size_t count,
 		   const struct newborn *newborn)
 {
-	struct rpc call = { .req = &attempt->req, .in = steps, .in_len = count * sizeof(*steps) };
+	struct rpc call = { .in = steps, .in_len = count * sizeof(*steps) };
 	int err;
 
 	attempt->req.part = (uint32_t)attempt->nr_prepared;
-	if (node == job.self)
-		err = intent_prepare(&attempt->req, steps, count, newborn);
-	else
-		err = rpc_call(node, OP_TXN_PREPARE, &call);
+	err = send_share(attempt, node, OP_TXN_PREPARE, newborn, &call);
 	/* A node whose answer was lost will ask for the outcome by itself. */
 	if (err)
 		return err;
@@ -135,14 +154,11 @@ static int prepare(struct attempt *attempt, uint32_t node, const struct step *st
 static int decide(struct attempt *attempt, struct txn *txn, const struct step *steps, size_t count)
 {
 	struct txn_rep rep = { 0 };
-	struct rpc call = { .req = &attempt->req, .rep = &rep, .in = steps, .in_len = count * sizeof(*steps) };
+	struct rpc call = { .rep = &rep, .in = steps, .in_len = count * sizeof(*steps) };
 	int64_t asked_ns = monotonic_ns();
 	int err;
 
-	if (attempt->req.decider == job.self)
-		err = intent_decide(&attempt->req, steps, count, txn->newborn, &rep);
-	else
-		err = rpc_call(attempt->req.decider, OP_TXN_DECIDE, &call);
+	err = send_share(attempt, attempt->req.decider, OP_TXN_DECIDE, txn->newborn, &call);
 	crash_point("change-decided");
 	attempt->outcome = err == -EIO && attempt->req.shared && call.delivery != RPC_UNSENT ? err : !err;
 	txn->name_until_ns = rep.leased ? asked_ns + MIN(KERNEL_NAME_NS, LEASE_NS) : 0;

@@ -9,7 +9,7 @@
 #ifndef STAGEFS_CLIENT_TXN_H
 #define STAGEFS_CLIENT_TXN_H
 
-#include "fs/meta/names/step.h"
+#include "fs/proto/names.h"
 
 struct txn {
 	struct step steps[MAX_STEPS];

@@ -3,29 +3,14 @@
  * sees the other's changes at once. Every function runs in a fiber, may wait, and fails with -errno.
  *
  * Permissions are not checked here: the kernel does that for the mount. An inode that is gone gives -ESTALE.
- * struct attr, struct attr_change and struct extent are in fs/proto/protocol.h.
+ * struct attr, struct attr_change and struct extent are in fs/proto/types.h.
  */
 #ifndef STAGEFS_CLIENT_VFS_H
 #define STAGEFS_CLIENT_VFS_H
 
 #include <sys/types.h>
 
-#include "fs/base/util.h"
-#include "fs/cluster/job.h"
-#include "fs/meta/names/entry.h"
-#include "fs/meta/xattr.h"
-#include "fs/proto/protocol.h"
-
-/* Registers the file system's handlers: after store_open(), before rpc_start(). */
-void vfs_init(void);
-/*
- * Only for a daemon that replaces a dead one in a running job: straight after rpc_start(), with no wait in between.
- * Tells every node of itself and its address, and holds back all requests but control calls until the others have said
- * what they hold here, and its predecessor's leases are over. Waits for that: up to the timeout if a node is silent.
- */
-void vfs_rejoin(void);
-/* After rpc_start(): completes, in the background, what a crash left half done. */
-void vfs_recover(void);
+#include "fs/proto/names.h"
 
 /* Who asks for a change. This node's kernel knows of the changes that it makes; of all others it must be told. */
 enum origin {
@@ -139,10 +124,8 @@ int vfs_load(struct handle *handle, uint64_t offset, uint64_t len);
 /* As vfs_read(), but brings nothing into the store, and so needs no room. */
 ssize_t vfs_read_in_passing(struct handle *handle, void *buffer, size_t len, uint64_t offset);
 
-/* This node's store */
+/* This node's share of a file */
 
-/* Brings all that it holds to the disk. */
-int vfs_sync_node(void);
 /* Starts to write its share of the range to the disk, and does not wait for that. */
 int vfs_flush_range(struct handle *handle, uint64_t offset, uint64_t len);
 /* Brings its share of the range to the disk and out of memory, so that the next read comes from the disk. */
@@ -160,8 +143,5 @@ int vfs_where(uint64_t ino, uint64_t *bytes);
 
 /* The sum over all stores, once removals that have returned have freed their space. Up to 1 s old if many ask. */
 int vfs_space(struct space *space);
-
-/* How many files and links with their home here may have a version other than the one that SET_SAVED recorded. */
-uint64_t vfs_count_unsaved(void);
 
 #endif

@@ -2,99 +2,32 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "fs/client/caller.h"
+#include "fs/client/growth.h"
 #include "fs/client/locate.h"
+#include "fs/client/pages.h"
+#include "fs/client/room.h"
+#include "fs/client/write.h"
 #include "fs/cluster/counters.h"
-#include "fs/storage/disk.h"
-#include "fs/storage/load.h"
-#include "fs/storage/reclaim.h"
-#include "fs/storage/space.h"
-#include "fs/storage/write_error.h"
+#include "fs/proto/backing.h"
+#include "fs/proto/local.h"
+#include "fs/proto/reclaim.h"
 
 /* Below this size, a preallocation that cannot fit is not worth a question to every node. */
 #define CHECKED_ALLOCATION_BYTES (256 * MIB)
-
-/* Others may take the room that was made, but not every time. */
-#define MAX_TRIES_IN_VAIN 200
-/* A wait that has failed took long, and room elsewhere is of no use to a chunk that may not move. */
-#define TRIES_PER_FAILED_WAIT (MAX_TRIES_IN_VAIN / 5)
-
-/* What has been tried for a piece that did not fit. */
-enum remedy {
-	TRIED_NOTHING,
-	TRIED_RECLAIMING_HERE,
-	TRIED_SPILLING,
-	TRIED_RECLAIMING_EVERYWHERE,
-	TRIED_ALL = TRIED_RECLAIMING_EVERYWHERE + 3,
-};
-
-static int spill(struct open_file *file, const struct piece *piece)
-{
-	const struct spill_req req = {
-		.ino = file->ino,
-		.chunk = piece->req.offset / CHUNK_BYTES,
-		/* A cache can wait for room, so it moves no chunk to a node that may have to send it back. */
-		.bytes = piece->req.len + (job.backing_path ? CHUNK_BYTES : 0),
-		.generation = piece->req.generation,
-	};
-	int err = rpc_ask(ino_home(file->ino), OP_SPILL, &req, NULL);
-
-	map_forget(&file->map);
-	return err;
-}
-
-/* With a backing directory: evicts, else spills, else waits. `in_vain` counts the tries that have freed nothing. */
-static int evict_or_wait(struct open_file *file, const struct piece *piece, int *in_vain)
-{
-	const uint64_t bytes = piece->req.offset % disk_block_bytes() + piece->req.len;
-	int result = reclaim_ask(piece->node, piece->req.disk, bytes, false);
-
-	if (result == -ENOSPC && !spill(file, piece))
-		result = 0;
-	if (result == -ENOSPC)
-		result = reclaim_ask(piece->node, piece->req.disk, bytes, true);
-	if (result == -ENOSPC && reclaim_ask_others(piece->node, CHUNK_BYTES + bytes) >= 0) {
-		*in_vain += TRIES_PER_FAILED_WAIT;
-		result = spill(file, piece);
-	}
-	*in_vain = result > 0 ? 0 : *in_vain + 1;
-	return *in_vain > MAX_TRIES_IN_VAIN ? -ENOSPC : MIN(result, 0);
-}
-
-/* Returns 0 if the piece is worth another try. */
-static int make_room(struct open_file *file, const struct piece *piece, enum remedy *tried, int *in_vain)
-{
-	int err;
-
-	if (job.backing_path) {
-		*tried = TRIED_SPILLING;
-		return evict_or_wait(file, piece, in_vain);
-	}
-	if (++*tried == TRIED_RECLAIMING_HERE) {
-		space_reclaim_here();
-		return 0;
-	}
-	if (*tried == TRIED_RECLAIMING_EVERYWHERE) {
-		space_reclaim_everywhere();
-		return 0;
-	}
-	if (*tried == TRIED_ALL)
-		return -ENOSPC;
-	err = spill(file, piece);
-	return err == -ENOSPC && *tried == TRIED_SPILLING ? 0 : err;
-}
 
 /* Writes `data` to the start of the range or, if that is NULL, does `action` to it. Returns how far that went. */
 static int fill_piece(struct handle *handle, const void *data, uint64_t offset, uint64_t len, enum object_action action)
 {
 	struct open_file *file = handle->file;
-	enum remedy tried = TRIED_NOTHING;
+	struct room_tries tries = { 0 };
 
-	for (int remaps = 0, in_vain = 0; remaps <= MAX_REMAPS;) {
+	for (int remaps = 0; remaps <= MAX_REMAPS;) {
 		/* A spill moves one chunk, so a piece that did not fit is tried again a chunk at a time. */
-		uint64_t most = tried ? CHUNK_BYTES - offset % CHUNK_BYTES : CHUNK_BYTES;
+		uint64_t most = tries.nr_tries ? CHUNK_BYTES - offset % CHUNK_BYTES : CHUNK_BYTES;
 		struct rpc call = { .in = data };
 		struct piece piece;
-		int result = locate_for_writing(file, offset, tried ? MIN(len, most) : len, &piece);
+		int result = locate_for_writing(file, offset, tries.nr_tries ? MIN(len, most) : len, &piece);
 
 		if (result)
 			return result;
@@ -107,7 +40,7 @@ static int fill_piece(struct handle *handle, const void *data, uint64_t offset, 
 			return data ? result : (int)piece.req.len;
 		if (result == -ESTALE)
 			remaps++;
-		else if (result != -ENOSPC || (result = make_room(file, &piece, &tried, &in_vain)))
+		else if (result != -ENOSPC || (result = room_for_piece(file, &piece, &tries)))
 			return result;
 	}
 	return -EIO;
@@ -148,53 +81,18 @@ int handle_merge(struct handle *handle, const char *data, size_t len, uint64_t o
 	return result < 0 ? result : open_file_wrote(handle->file, offset, len, true);
 }
 
-/* Has the file's last chunk loaded, or room made after it. Returns whether anything was freed, or -errno. */
-static int ready_end(struct open_file *file, size_t len, int err, int *in_vain)
+static int append_at_home(struct open_file *file, struct rpc *call)
 {
-	struct found found;
-	struct piece piece;
-	int result = vfs_getattr(file->ino, &found);
+	struct room_tries tries = { 0 };
+	int result;
 
-	if (!result && err == -ENODATA)
-		return load_for_writing(file->ino, found.attr.size);
-	if (!result)
-		result = locate(file, found.attr.size, 1, &piece);
-	if (result)
-		return result;
-	len += 2 * disk_block_bytes();
-	if (piece.node < job.nr_nodes && piece.node != job.self)
-		result = reclaim_ask(piece.node, piece.req.disk, len, true);
-	if (!result)
-		result = reclaim_ask(job.self, piece.node == job.self ? piece.req.disk : NO_VOLUME, len, true);
-	if (result != -ENOSPC)
-		return result;
-	*in_vain += TRIES_PER_FAILED_WAIT;
-	result = reclaim_ask_others(piece.node % job.nr_nodes, CHUNK_BYTES + len);
-	return MIN(result, 0);
-}
-
-static int append_with_backing(struct open_file *file, struct rpc *call)
-{
-	reclaim_make(NO_VOLUME, call->in_len);
-	for (int in_vain = 0;;) {
-		int ready, result = reclaim_call(ino_home(file->ino), OP_APPEND, call);
-
-		if (result != -ENOSPC && result != -ENODATA)
-			return result;
-		ready = ready_end(file, call->in_len, result, &in_vain);
-		in_vain = ready > 0 ? 0 : in_vain + 1;
-		if (ready < 0 || in_vain > MAX_TRIES_IN_VAIN)
-			return ready < 0 ? ready : -ENOSPC;
-	}
-}
-
-static int append_once(struct open_file *file, struct rpc *call)
-{
-	int err = become_writer(file);
-
-	if (err)
-		return err;
-	return job.backing_path ? append_with_backing(file, call) : rpc_call(ino_home(file->ino), OP_APPEND, call);
+	room_before_append(call->in_len);
+	do {
+		result = become_writer(file);
+		result = result ? result : reclaim_call(ino_node(file->ino), OP_APPEND, call);
+	} while ((result == -ENOSPC || result == -ENODATA) &&
+		 !(result = room_for_append(file, call->in_len, result, &tries)));
+	return result;
 }
 
 static ssize_t append(struct handle *handle, pid_t thread, const void *buffer, size_t len, uint64_t offset)
@@ -206,13 +104,10 @@ static ssize_t append(struct handle *handle, pid_t thread, const void *buffer, s
 	int err, result = caller_begin_append(file, thread, offset, len, &req.call);
 
 	if (!result)
-		result = append_once(file, &call);
-	if (result == -ENOSPC && !job.backing_path) {
-		space_reclaim_everywhere();
-		result = append_once(file, &call);
-	}
+		result = append_at_home(file, &call);
+
 	/* Home counts its own appends, since only it knows where they go. */
-	if (ino_home(file->ino) != job.self)
+	if (!home_is_here(file->ino))
 		counters_piece(true, true, true, result);
 	if (result > 0) {
 		file->written_ns = realtime_ns();
@@ -275,7 +170,7 @@ static int check_could_fit(uint64_t ino, uint64_t len)
 	struct space space;
 	struct found found;
 
-	if (len < CHECKED_ALLOCATION_BYTES || job.backing_path || vfs_space(&space) || vfs_getattr(ino, &found))
+	if (len < CHECKED_ALLOCATION_BYTES || has_backing() || vfs_space(&space) || vfs_getattr(ino, &found))
 		return 0;
 	return len > space.free_bytes + found.attr.used_bytes ? -ENOSPC : 0;
 }
@@ -316,40 +211,12 @@ int vfs_fallocate(struct handle *handle, int mode, uint64_t offset, uint64_t len
 	return err ? err : reported;
 }
 
-static int advise_object(const struct handle *handle, uint32_t disk, uint64_t offset, uint64_t len, bool drop)
-{
-	struct object *object;
-	int fd, err = object_get(handle->file->ino, disk, false, &object);
-
-	if (err)
-		return err;
-	err = drop ? write_error_flush(object) : 0;
-	fd = err ? -1 : object->fd;
-	blocking_begin(BLOCKING_LONG);
-	if (fd >= 0 && drop)
-		err = -posix_fadvise(fd, (off_t)offset, (off_t)len, POSIX_FADV_DONTNEED);
-	else if (fd >= 0)
-		err = sync_file_range(fd, (off_t)offset, (off_t)len, SYNC_FILE_RANGE_WRITE) ? -errno : 0;
-	blocking_end();
-	object_put(object);
-	return err;
-}
-
-static int advise(const struct handle *handle, uint64_t offset, uint64_t len, bool drop)
-{
-	int err = 0;
-
-	for (uint32_t disk = 0; disk < job.nr_disks && !err; disk++)
-		err = advise_object(handle, disk, offset, len, drop);
-	return err;
-}
-
 int vfs_flush_range(struct handle *handle, uint64_t offset, uint64_t len)
 {
-	return advise(handle, offset, len, false);
+	return object_advise(handle->file->ino, offset, len, false);
 }
 
 int vfs_drop_cache(struct handle *handle, uint64_t offset, uint64_t len)
 {
-	return advise(handle, offset, len, true);
+	return object_advise(handle->file->ino, offset, len, true);
 }

@@ -11,6 +11,8 @@
 #define JOB_MAX_NODES 65536
 #define JOB_MAX_DISKS 16
 
+#define NO_NODE UINT32_MAX
+
 /* The rule that picks a new chunk's node. The numbers are stored. */
 enum layout {
 	LAYOUT_AUTO = 0,
@@ -29,6 +31,9 @@ struct job {
 	uint8_t secret[JOB_SECRET_BYTES]; /* new at every start */
 	uint32_t self, nr_nodes;
 	struct job_node *nodes;
+	uint32_t *home_nodes;	 /* which node serves each home */
+	uint32_t own_home;	 /* the home of the inodes that this node makes */
+	uint32_t incarnation;	 /* how often this node's store has been opened */
 	int64_t timeout_ns;	 /* how long a silent node is waited for */
 	enum layout root_layout; /* of a new file system */
 	uint64_t capacity_bytes; /* the most that this node stores; 0 for what the disk allows */
@@ -45,6 +50,15 @@ struct job {
 /* The job that this daemon serves. */
 extern struct job job;
 
+/* Fills in the table of homes: there are as many as nodes, and each node serves the one that has its number. */
+void job_assign_homes(void);
+
+/* A home that does not exist gives a node that does not exist. */
+static inline uint32_t home_node(uint32_t home)
+{
+	return home < job.nr_nodes ? job.home_nodes[home] : home;
+}
+
 /* Keeps the memory of this process and its children out of core dumps, which sites collect and users pass on. */
 void job_guard_secret(void);
 
@@ -53,5 +67,8 @@ void job_guard_secret(void);
  * `fan_out` (2 or more) directly: as few levels as can be, and then as few groups.
  */
 uint32_t tree_groups(uint32_t count, uint32_t fan_out);
+
+int parse_layout(const char *text, enum layout *layout);
+const char *layout_name(enum layout layout);
 
 #endif

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "fs/base/paths.h"
+#include "fs/cluster/job.h"
 #include "fs/control/mounts.h"
 
 /* Neither it nor anything above it is a link. Paths tend to come a directory at a time. */

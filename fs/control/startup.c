@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "fs/control/lines.h"
-#include "fs/proto/protocol.h"
+#include "fs/net/op.h"
 
 json_t *greeting(void)
 {

@@ -6,10 +6,9 @@
 #include <string.h>
 
 #include "fs/base/log.h"
-#include "fs/db/dbfile.h"
-#include "fs/net/rpc.h"
+#include "fs/db/dbmap.h"
 
-/* After a read has failed, what was made of its false "no such record" must not be recorded. */
+/* Work that began before a read failed may not know of it, and must record nothing. */
 #define DOUBT_NS NS_PER_S
 #define LEAST_PAGE_BYTES (4 * KIB)
 
@@ -77,7 +76,7 @@ static int to_errno(int code)
 {
 	if (code == MDB_MAP_FULL)
 		return -ENOSPC;
-	if (code < 0 && code != DBFILE_UNREADABLE)
+	if (code < 0 && code != DBMAP_UNREADABLE)
 		log_error("database: %s", mdb_strerror(code));
 	return code < 0 ? -EIO : -code;
 }
@@ -157,10 +156,10 @@ static int run_access(MDB_env *env, void *arg)
 
 static int try_access(struct access *access)
 {
-	int code = dbfile_guard(run_access, access);
+	int code = dbmap_guard(run_access, access);
 
 	/* LMDB may have left cursors of its own stack among the change's, so none of them can be closed. */
-	if (code == DBFILE_UNREADABLE && db.change) {
+	if (code == DBMAP_UNREADABLE && db.change) {
 		memset(db.cursors, 0, sizeof(db.cursors));
 		db.change = NULL;
 		db.change_err = -EIO;
@@ -168,23 +167,22 @@ static int try_access(struct access *access)
 	return code;
 }
 
-/* The caller can only take this for "no such record", so no answer and no change may come of it. */
 static void misread(int code)
 {
 	int64_t now_ns = monotonic_ns();
 
-	if (now_ns > db.doubt_until_ns && code != DBFILE_UNREADABLE)
+	if (now_ns > db.doubt_until_ns && code != DBMAP_UNREADABLE)
 		log_error("cannot read the database: %s", mdb_strerror(code));
 	db.doubt_until_ns = now_ns + DOUBT_NS;
 	db.misreads++;
-	rpc_doubt();
+
 	if (db.change)
 		db.change_err = -EIO;
 	else
 		close_view();
 }
 
-static bool try_read(struct access *access)
+static int try_read(struct access *access)
 {
 	/* After a failed put the change is lost anyway, and its commit will say so. */
 	bool is_lost = db.change && db.change_err;
@@ -192,7 +190,9 @@ static bool try_read(struct access *access)
 
 	if (code && code != MDB_NOTFOUND && !is_lost)
 		misread(code);
-	return !code;
+	if (code == MDB_NOTFOUND)
+		return -ENOENT;
+	return code ? -EIO : 0;
 }
 
 uint64_t db_misreads(void)
@@ -265,75 +265,80 @@ int db_commit(void)
 	}
 	close_cursors();
 	db.change = NULL;
-	err = to_errno(dbfile_commit(change));
+	err = to_errno(dbmap_commit(change));
 	if (db_observer)
 		db_observer->ended(!err);
 	return err;
 }
 
-bool db_get(enum db_table table, struct db_bytes key, struct db_bytes *value)
+int db_get(enum db_table table, struct db_bytes key, struct db_bytes *value)
 {
 	struct access access = { .verb = GET, .table = table, .key = to_val(key) };
+	const int err = try_read(&access);
 
-	if (!try_read(&access))
-		return false;
-	*value = to_bytes(access.value);
-	return true;
+	if (!err)
+		*value = to_bytes(access.value);
+	return err;
 }
 
-bool db_read(enum db_table table, struct db_bytes key, void *value, size_t len)
+int db_read(enum db_table table, struct db_bytes key, void *value, size_t len)
 {
 	struct db_bytes stored;
+	const int err = db_get(table, key, &stored);
 
-	if (!db_get(table, key, &stored))
-		return false;
-	if (stored.len == len)
-		memcpy(value, stored.data, len);
-	else
+	if (err)
+		return err;
+	if (stored.len != len) {
 		misread(MDB_CORRUPTED);
-	return stored.len == len;
+		return -EIO;
+	}
+	memcpy(value, stored.data, len);
+	return 0;
 }
 
-static bool move_cursor(enum db_table table, MDB_cursor_op how, MDB_val at, struct db_bytes *key,
-			struct db_bytes *value)
+static int move_cursor(enum db_table table, MDB_cursor_op how, MDB_val at, struct db_bytes *key, struct db_bytes *value)
 {
 	struct access access = { .verb = MOVE, .table = table, .how = how, .key = at };
+	const int err = try_read(&access);
 
-	if (!try_read(&access))
-		return false;
+	if (err)
+		return err;
 	*key = to_bytes(access.key);
 	*value = to_bytes(access.value);
-	return true;
+	return 0;
 }
 
-bool db_seek(enum db_table table, struct db_bytes from, struct db_bytes *key, struct db_bytes *value)
+int db_seek(enum db_table table, struct db_bytes from, struct db_bytes *key, struct db_bytes *value)
 {
 	return move_cursor(table, from.len ? MDB_SET_RANGE : MDB_FIRST, to_val(from), key, value);
 }
 
-bool db_next(enum db_table table, struct db_bytes *key, struct db_bytes *value)
+int db_next(enum db_table table, struct db_bytes *key, struct db_bytes *value)
 {
 	return move_cursor(table, MDB_NEXT, (MDB_val){ 0 }, key, value);
 }
 
-bool db_seek_back(enum db_table table, struct db_bytes from, struct db_bytes *key, struct db_bytes *value)
+int db_seek_back(enum db_table table, struct db_bytes from, struct db_bytes *key, struct db_bytes *value)
 {
-	if (!db_seek(table, from, key, value))
-		return move_cursor(table, MDB_LAST, (MDB_val){ 0 }, key, value);
+	const int err = db_seek(table, from, key, value);
+
+	if (err)
+		return err == -ENOENT ? move_cursor(table, MDB_LAST, (MDB_val){ 0 }, key, value) : err;
 	if (key->len == from.len && !memcmp(key->data, from.data, from.len))
-		return true;
+		return 0;
 	return move_cursor(table, MDB_PREV, (MDB_val){ 0 }, key, value);
 }
 
-bool db_seek_within(enum db_table table, uint64_t first, uint64_t from, uint64_t *second, struct db_bytes *value)
+int db_seek_within(enum db_table table, uint64_t first, uint64_t from, uint64_t *second, struct db_bytes *value)
 {
 	struct db_key start = db_key(first, from);
 	struct db_bytes key;
+	const int err = db_seek(table, DB_BYTES(start), &key, value);
 
-	if (!db_seek(table, DB_BYTES(start), &key, value) || db_key_first(key) != first)
-		return false;
+	if (err || db_key_first(key) != first)
+		return err ? err : -ENOENT;
 	*second = db_key_second(key);
-	return true;
+	return 0;
 }
 
 uint64_t db_count(enum db_table table)
@@ -365,11 +370,11 @@ static void end_view(void)
 	db.view = NULL;
 }
 
-int db_open(const char *path, struct reason *why)
+int db_open(const char *path, const struct db_space *space, struct reason *why)
 {
-	static const struct dbfile_user user = { open_tables, end_view };
+	static const struct dbmap_user user = { open_tables, end_view, DB_NR_TABLES };
 
-	return dbfile_start(path, &user, why);
+	return dbfile_start(path, &user, space, why);
 }
 
 void db_close(void)

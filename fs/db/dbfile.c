@@ -30,6 +30,7 @@
 #define RETRY_SHARE 10
 
 static struct {
+	const struct db_space *space;
 	char *path, *new_path;
 	bool healing;
 	uint64_t synced_commits;
@@ -71,8 +72,10 @@ static void fail(int cause)
 	start_healing();
 }
 
-bool (*db_make_room)(uint64_t bytes);
-void (*db_on_growth)(void);
+bool db_make_room(uint64_t bytes)
+{
+	return file.space->make_room(bytes);
+}
 
 static int keep_headroom(void)
 {
@@ -80,13 +83,11 @@ static int keep_headroom(void)
 
 	if (dbmap.used_bytes + HEADROOM_BYTES <= dbmap.map_bytes)
 		return 0;
-	if (db_on_growth)
-		db_on_growth();
+	file.space->on_growth();
 	err = dbmap_grow(MIN(dbmap.map_bytes, MAX_STEP_BYTES));
 	if (err != -ENOSPC)
 		return err;
-	while ((err = dbmap_grow(HEADROOM_BYTES)) == -ENOSPC && !dbmap.fd_is_fallback && db_make_room &&
-	       db_make_room(HEADROOM_BYTES))
+	while ((err = dbmap_grow(HEADROOM_BYTES)) == -ENOSPC && !dbmap.fd_is_fallback && db_make_room(HEADROOM_BYTES))
 		;
 	return err;
 }
@@ -331,7 +332,7 @@ static int open_file(const char *path)
 	return -errno;
 }
 
-int dbfile_start(const char *path, const struct dbfile_user *user, struct reason *why)
+int dbfile_start(const char *path, const struct dbmap_user *user, const struct db_space *space, struct reason *why)
 {
 	struct stat info = { 0 };
 	int code;
@@ -342,6 +343,7 @@ int dbfile_start(const char *path, const struct dbfile_user *user, struct reason
 	dbmap.fd_is_fallback = dbmap.fd >= 0;
 	dbmap.place = dbmap.fd_is_fallback ? IN_FALLBACK : ON_DISK;
 	dbmap.fd = dbmap.fd_is_fallback ? dbmap.fd : open_file(path);
+	file.space = space;
 	file.path = xstrdup(path);
 	file.new_path = xasprintf("%s.new", path);
 	dbmap.user = user;
@@ -357,7 +359,7 @@ int dbfile_start(const char *path, const struct dbfile_user *user, struct reason
 		return 0;
 	dbmap.user = NULL;
 	return reason_set(why, code < 0 ? -EIO : -code, "cannot open %s: %s", path,
-			  code == DBFILE_UNREADABLE ? "a page of it cannot be read" : mdb_strerror(code));
+			  code == DBMAP_UNREADABLE ? "a page of it cannot be read" : mdb_strerror(code));
 }
 
 void db_discard(void)

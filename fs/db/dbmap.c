@@ -16,8 +16,8 @@
 #include <unistd.h>
 
 #include "fs/base/log.h"
+#include "fs/base/memory.h"
 #include "fs/db/fallback.h"
-#include "fs/loop/shortage.h"
 
 #define MAX_LOCKED_BYTES (256 * MIB)
 
@@ -117,18 +117,18 @@ static void unblock_bus_error(void)
 	pthread_sigmask(SIG_UNBLOCK, &bus, NULL);
 }
 
-int dbfile_guard(int (*fn)(MDB_env *env, void *arg), void *arg)
+int dbmap_guard(int (*fn)(MDB_env *env, void *arg), void *arg)
 {
 	sigjmp_buf here;
 	int code;
 
 	if (!dbmap.env)
-		return DBFILE_UNREADABLE;
+		return DBMAP_UNREADABLE;
 	unblock_bus_error();
 	if (sigsetjmp(here, 0)) {
 		escape = NULL;
 		strand(-EIO);
-		return DBFILE_UNREADABLE;
+		return DBMAP_UNREADABLE;
 	}
 	escape = &here;
 	code = fn(dbmap.env, arg);
@@ -155,9 +155,9 @@ static int commit(MDB_env *env, void *txn)
 	return code;
 }
 
-int dbfile_commit(MDB_txn *txn)
+int dbmap_commit(MDB_txn *txn)
 {
-	return dbfile_guard(commit, txn);
+	return dbmap_guard(commit, txn);
 }
 
 /* LMDB does not tell where its mapping is. But a record lies in it, on a page that starts with its own number. */
@@ -238,13 +238,13 @@ int dbmap_attach(void)
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", dbmap.fd);
 	code = mdb_env_create(&dbmap.env);
 	code = code ? code : mdb_env_set_assert(dbmap.env, on_broken_page);
-	code = code ? code : mdb_env_set_maxdbs(dbmap.env, DB_NR_TABLES);
+	code = code ? code : mdb_env_set_maxdbs(dbmap.env, dbmap.user->nr_tables);
 	code = code ? code : mdb_env_set_mapsize(dbmap.env, dbmap.map_bytes);
 	code = code ? code : mdb_env_open(dbmap.env, path, flags, 0600);
 	code = code ? code : mdb_env_get_fd(dbmap.env, &dbmap.env_fd);
 	if (!code)
 		fcntl(dbmap.env_fd, F_SETFD, FD_CLOEXEC);
-	code = code ? code : dbfile_guard(open_tables, NULL);
+	code = code ? code : dbmap_guard(open_tables, NULL);
 	if (code)
 		detach();
 	else
@@ -272,7 +272,7 @@ int dbmap_grow(size_t step_bytes)
 	if (errno)
 		return dbmap_error();
 	dbmap.map_bytes += step_bytes;
-	code = dbfile_guard(resize, NULL);
+	code = dbmap_guard(resize, NULL);
 	if (code) {
 		detach();
 		strand(code > 0 ? -code : -EIO);

@@ -1,8 +1,28 @@
-/* For dbfile.c alone: LMDB's environment and its mapping, and the faults that the mapping can raise. */
+/* For db.c and dbfile.c: LMDB's environment and its mapping, and the faults that the mapping can raise. */
 #ifndef STAGEFS_DB_DBMAP_H
 #define STAGEFS_DB_DBMAP_H
 
-#include "fs/db/dbfile.h"
+#include <lmdb.h>
+
+#include "fs/base/util.h"
+
+/* The environment is closed and opened again when the file moves, but never while a change is open. */
+struct dbmap_user {
+	/* Returns LMDB's code. */
+	int (*opened)(MDB_env *env);
+	/* Ends every transaction. */
+	void (*closing)(void);
+	unsigned int nr_tables;
+};
+
+#define DBMAP_UNREADABLE (MDB_KEYEXIST - 1)
+
+/*
+ * Whatever touches the mapping runs through this. Returns the result of `fn`, or DBMAP_UNREADABLE if it was cut short
+ * at a page that cannot be read. A write transaction must then be left as it is: not even aborted.
+ */
+int dbmap_guard(int (*fn)(MDB_env *env, void *arg), void *arg);
+int dbmap_commit(MDB_txn *txn);
 
 enum place {
 	ON_DISK,
@@ -11,8 +31,8 @@ enum place {
 };
 
 extern struct dbmap {
-	const struct dbfile_user *user; /* NULL once the database is given up */
-	MDB_env *env;			/* NULL only when stranded */
+	const struct dbmap_user *user; /* NULL once the database is given up */
+	MDB_env *env;		       /* NULL only when stranded */
 	int fd, env_fd;
 	char *map;
 	size_t map_bytes, used_bytes, page_bytes;

@@ -100,33 +100,35 @@ static int flush(struct journal_file *file)
 }
 
 /* A record that changes meanwhile is appended again, so the copy need not be of one moment. */
-static void copy_table(enum db_table table, struct batch *batch)
+static int copy_table(enum db_table table, struct batch *batch)
 {
 	char last[MAX_KEY_BYTES];
 	struct db_bytes from = { last, 0 }, key, value;
+	int err = 0;
 
-	for (bool more = true; more && !journal.next.err; fiber_yield()) {
-		for (more = db_seek(table, from, &key, &value); more && batch->len < COPY_BYTES;
-		     more = db_next(table, &key, &value))
+	for (; !err && !journal.next.err; fiber_yield()) {
+		for (err = db_seek(table, from, &key, &value); !err && batch->len < COPY_BYTES;
+		     err = db_next(table, &key, &value))
 			add_entry(batch, JOURNAL_PUT, table, key, value);
-		if (more)
+		if (!err)
 			memcpy(last, key.data, from.len = MIN(key.len, sizeof(last)));
 		append(&journal.next, batch);
 		batch->len = 0;
 	}
+	return unless_absent(err);
 }
 
 static int fill_next(void)
 {
-	const uint64_t misreads = db_misreads();
 	struct batch batch = { 0 };
+	int err = 0;
 
-	for (enum db_table table = 0; table <= JOURNAL_LAST_TABLE; table++)
-		copy_table(table, &batch);
+	for (enum db_table table = 0; table <= JOURNAL_LAST_TABLE && !err; table++)
+		err = copy_table(table, &batch);
 	add_entry(&batch, JOURNAL_COPIED, 0, (struct db_bytes){ 0 }, (struct db_bytes){ 0 });
 	append(&journal.next, &batch);
 	free(batch.data);
-	return db_misreads() == misreads ? flush(&journal.next) : -EIO;
+	return err ? err : flush(&journal.next);
 }
 
 /* Returns a descriptor, or -errno. */
@@ -250,7 +252,7 @@ static int flush_or_renew(void)
 		err = -EROFS;
 	else if (!journal.current.err)
 		err = flush(&journal.current);
-	else if ((err = renew()) == -ENOSPC && db_make_room && db_make_room(db_used_bytes()))
+	else if ((err = renew()) == -ENOSPC && db_make_room(db_used_bytes()))
 		err = renew();
 	mutex_unlock(&journal.renewal);
 	return err;

@@ -2,9 +2,8 @@
 #ifndef STAGEFS_FSCK_RECORD_H
 #define STAGEFS_FSCK_RECORD_H
 
-#include "fs/meta/layout/chunkmap.h"
-#include "fs/meta/names/entry.h"
-#include "fs/meta/names/step.h"
+#include "fs/db/db.h"
+#include "fs/proto/names.h"
 #include "fs/proto/superblock.h"
 
 /* The tables that every store has. */

@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 
 #include "fs/base/table.h"
-#include "fs/meta/coherence/lease.h"
+#include "fs/proto/timing.h"
 
 #define NR_SIGHTINGS 4096
 #define MOVE_PAUSE_NS NS_PER_S

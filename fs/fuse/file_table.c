@@ -9,9 +9,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "fs/client/open_file.h"
+#include "fs/proto/backing.h"
 #include "fs/storage/disk.h"
+#include "fs/storage/object_table.h"
 #include "fs/storage/reclaim.h"
-#include "fs/storage/replicas.h"
 
 #define FIRST_CHECK_NS NS_PER_MS
 #define LAST_CHECK_NS NS_PER_S
@@ -182,7 +184,7 @@ void file_table_check_mapped(void)
 /* If this fails, the handle simply goes through the daemon. */
 static void enter_passthrough(struct kernel_file *file, const struct handle *handle)
 {
-	if (vfs_hold_pinned(handle, &file->object))
+	if (object_lend_pinned(file->by_ino.key, vfs_pin_disk(handle), &file->object))
 		return;
 	file->backing_id = device_backing_open(file->object->fd);
 	if (file->backing_id > 0)
@@ -215,7 +217,7 @@ static enum pin pin_to_ask_for(struct kernel_file *file, bool writable)
 	if (!state.features.passthrough || (file->nr_handles && !file->backing_id))
 		return PIN_NONE;
 	if (!writable)
-		return !job.backing_path || file->backing_id || hold_room(file) ? PIN_READ : PIN_NONE;
+		return !has_backing() || file->backing_id || hold_room(file) ? PIN_READ : PIN_NONE;
 	/* A capacity can be kept to, and copies can give way, only if writes are seen. */
 	return job.capacity_bytes || replicas_bytes() ? PIN_MAP : PIN_WRITE;
 }
@@ -255,7 +257,7 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 			vfs_allow_mapping(handle->handle);
 		/* We shall see none of its reads. */
 		if (file->backing_id)
-			replicas_note_read(handle->handle, FILE_MAX_BYTES);
+			handle_note_read(handle->handle, FILE_MAX_BYTES);
 		counters_opened(ino, handle->writable, opened->mode == OPEN_THROUGH);
 	}
 	if (!file->backing_id)

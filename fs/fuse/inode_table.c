@@ -4,8 +4,8 @@
 #include <sys/stat.h>
 
 #include "fs/base/table.h"
-#include "fs/client/handle.h"
-#include "fs/meta/coherence/lease.h"
+#include "fs/client/open_file.h"
+#include "fs/proto/timing.h"
 
 /*
  * The kernel throws away attributes that a drop overtakes, and then judges the caller by the owner and mode that it had

@@ -7,10 +7,10 @@
 #include <string.h>
 #include <sys/random.h>
 
-#include "fs/client/handle.h"
+#include "fs/client/open_file.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/notify.h"
-#include "fs/meta/coherence/lease.h"
+#include "fs/proto/timing.h"
 
 /* A caller has mostly taken in its reply long before KERNEL_LETS_GO_NS, so a raise is repeated early too. */
 #define EARLIEST_SHIFT 8

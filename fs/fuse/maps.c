@@ -14,6 +14,7 @@
 #include "fs/client/handle.h"
 #include "fs/cluster/job.h"
 #include "fs/loop/loop.h"
+#include "fs/client/caller.h"
 
 /* Of an entry in /proc/PID/pagemap. */
 #define PAGE_PRESENT (1ULL << 63)

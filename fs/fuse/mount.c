@@ -11,6 +11,7 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
+#include "fs/base/memory.h"
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/interrupt.h"
 #include "fs/fuse/isize.h"
@@ -19,7 +20,6 @@
 #include "fs/fuse/ops.h"
 #include "fs/fuse/passthrough.h"
 #include "fs/loop/buffer.h"
-#include "fs/loop/shortage.h"
 #include "fs/net/quota.h"
 
 /* A request up to this size is copied, so that a waiting one holds no large buffer. */

@@ -20,8 +20,4 @@ uint64_t mount_open_files(void);
 /* Whether the kernel may use the store's files directly; `why` gets the reason, either way, in words for the user. */
 bool mount_passthrough(const char **why);
 
-/* `stagefsd` with this word alone is a mount's helper process, and runs the function: see notifier.h. */
-#define MOUNT_NOTIFIER_FLAG "--notifier"
-int mount_notifier_main(void);
-
 #endif

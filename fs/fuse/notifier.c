@@ -19,7 +19,6 @@
 #include "fs/base/thread.h"
 #include "fs/cluster/launcher.h"
 #include "fs/fuse/device.h"
-#include "fs/fuse/mount.h"
 #include "fs/loop/loop.h"
 
 #define SOCKET_FD STDIN_FILENO

@@ -33,4 +33,8 @@ struct invalidation {
 void notifier_send(struct invalidation *what);
 void notifier_stop(void);
 
+/* `stagefsd` with this word alone is a mount's helper process, and runs the function. */
+#define MOUNT_NOTIFIER_FLAG "--notifier"
+int mount_notifier_main(void);
+
 #endif

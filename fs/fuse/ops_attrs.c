@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
-#include "fs/client/handle.h"
+#include "fs/client/open_file.h"
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/ops.h"

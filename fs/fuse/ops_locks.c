@@ -2,9 +2,10 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
+#include "fs/base/memory.h"
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/ops.h"
-#include "fs/loop/shortage.h"
+#include "fs/loop/loop.h"
 
 #define CANCEL_AGAIN_NS NS_PER_MS
 

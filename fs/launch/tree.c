@@ -16,7 +16,7 @@
 #include "fs/control/sealed.h"
 #include "fs/control/startup.h"
 #include "fs/control/tunnel.h"
-#include "fs/proto/protocol.h"
+#include "fs/net/op.h"
 
 void member_refuse(struct member *member, char *words)
 {

@@ -4,8 +4,8 @@
 #include <sys/mman.h>
 
 #include "fs/base/log.h"
+#include "fs/base/memory.h"
 #include "fs/loop/loop.h"
-#include "fs/loop/shortage.h"
 
 #define SMALL_BYTES (64 * KIB)
 #define KEEP_NS (2 * NS_PER_S)

@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "fs/base/log.h"
+#include "fs/base/memory.h"
 #include "fs/base/thread.h"
 #include "fs/loop/context.h"
 #include "fs/loop/fiber.h"

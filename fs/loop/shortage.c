@@ -2,7 +2,7 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <sys/mman.h>
+
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -13,9 +13,6 @@
 #define MAX_RESERVED 16
 #define REFILL_NS NS_PER_S
 #define RETRY_NS (20 * NS_PER_MS)
-#define MARGIN_BYTES (48 * MIB)
-/* The heap grows without telling. */
-#define LOOK_NS (20 * NS_PER_MS)
 
 static struct {
 	struct list reclaimers;
@@ -24,11 +21,6 @@ static struct {
 	struct timer refill;
 	bool told;
 } descriptors;
-
-static struct {
-	int64_t look_ns;
-	bool is_short, told;
-} memory;
 
 void descriptors_add_reclaimer(struct reclaimer *reclaimer)
 {
@@ -106,35 +98,4 @@ int accept_with_room(int listen_fd)
 		if (errno != EAGAIN)
 			fiber_sleep(RETRY_NS);
 	}
-}
-
-static bool can_map(size_t bytes)
-{
-	void *trial = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-	return trial != MAP_FAILED && !munmap(trial, bytes);
-}
-
-bool memory_has_room(size_t bytes)
-{
-	return can_map(bytes + MARGIN_BYTES / 2);
-}
-
-bool memory_is_short(void)
-{
-	const int64_t now_ns = monotonic_ns();
-
-	if (now_ns < memory.look_ns)
-		return memory.is_short;
-	memory.look_ns = now_ns + LOOK_NS;
-	memory.is_short = !can_map(MARGIN_BYTES);
-	if (memory.is_short && !memory.told)
-		log_warning("short of memory, so this node is slower and refuses to wait for locks; raise 'ulimit -v'");
-	memory.told |= memory.is_short;
-	return memory.is_short;
-}
-
-void memory_has_grown(void)
-{
-	memory.look_ns = 0;
 }

@@ -1,4 +1,4 @@
-/* What the daemon does when descriptors or memory run short. All of this is under the node lock. */
+/* What the daemon does when descriptors run short. All of this is under the node lock. */
 #ifndef STAGEFS_LOOP_SHORTAGE_H
 #define STAGEFS_LOOP_SHORTAGE_H
 
@@ -28,15 +28,5 @@ bool descriptors_make_room(int err);
 
 /* Waits for a connection and for a descriptor, and returns that, set not to block. */
 int accept_with_room(int listen_fd);
-
-/*
- * Whether `ulimit -v`, `ulimit -d` or the kernel leave only enough to finish what has been begun. Requests then start a
- * few at a time, and whatever would hold memory for long is refused.
- */
-bool memory_is_short(void);
-/* Whether so much more could be mapped, and leave half of that. */
-bool memory_has_room(size_t bytes);
-/* After mapping some. */
-void memory_has_grown(void);
 
 #endif

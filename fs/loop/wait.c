@@ -1,6 +1,6 @@
 /* The ways in which a fiber waits. */
+#include "fs/base/memory.h"
 #include "fs/loop/fiber.h"
-#include "fs/loop/shortage.h"
 
 struct waiter {
 	struct list link;

@@ -9,22 +9,13 @@
 #include "fs/meta/coherence/growth.h"
 #include "fs/meta/coherence/lease.h"
 #include "fs/meta/coherence/pages.h"
+#include "fs/meta/coherence/replica_holders.h"
 #include "fs/meta/layout/size.h"
-#include "fs/meta/names/intent.h"
+#include "fs/meta/names/pending.h"
 #include "fs/net/rpc.h"
 
 #define DRAIN_WIDTH 64
 #define GET_WIDTH 16
-
-int attr_take_note(const struct note_req *note)
-{
-	struct inode inode;
-	int err = note->written_ns ? inode_get(note->ino, &inode) : 0;
-
-	if (err || !note->written_ns || !inode_touch(&inode, note->written_ns))
-		return err;
-	return inode_save(&inode);
-}
 
 static void answer(const struct inode *inode, uint32_t node, struct attr_rep *rep)
 {
@@ -43,7 +34,7 @@ bool attr_get_at_once(uint64_t ino, uint32_t node, struct attr_rep *rep)
 {
 	struct inode inode;
 
-	if (inode_get(ino, &inode) || inode.flags & (INODE_UNSETTLED | INODE_CUTTING) || intent_changes_links(ino))
+	if (inode_get(ino, &inode) || inode.flags & (INODE_UNSETTLED | INODE_CUTTING) || pending_changes_links(ino))
 		return false;
 	answer(&inode, node, rep);
 	return true;
@@ -59,7 +50,7 @@ static int get(uint64_t ino, uint32_t node, struct attr_rep *rep)
 	if (attr_get_at_once(ino, node, rep))
 		return 0;
 	/* The change may have returned to its caller. If that cannot be known, the content is still worth having. */
-	in_doubt = intent_changes_links(ino) && intent_wait(&(struct step){ .kind = STEP_LINK, .ino = ino });
+	in_doubt = pending_changes_links(ino) && pending_wait(&(struct step){ .kind = STEP_LINK, .ino = ino });
 	file = file_get(ino);
 	err = size_read(file, &inode);
 	if (!err)
@@ -72,7 +63,7 @@ static int get(uint64_t ino, uint32_t node, struct attr_rep *rep)
 static int serve_get(struct rpc *call)
 {
 	const struct note_req *req = call->req;
-	int err = attr_take_note(req);
+	int err = inode_take_note(req);
 
 	return err ? err : get(req->ino, call->from, call->rep);
 }
@@ -126,7 +117,7 @@ static int drain_writer(void *arg, size_t i)
 	/* A lost node has no closes to tell of, and still counts among the writers. */
 	if (err)
 		return node_is_lost(draining->nodes[i]) ? 0 : err;
-	return attr_take_note(&note);
+	return inode_take_note(&note);
 }
 
 static int serve_get_settled(struct rpc *call)
@@ -150,7 +141,7 @@ static int ask_for_note(void *arg, size_t i)
 	struct note_req note;
 
 	if (!node_is_lost(draining->nodes[i]) && !rpc_ask(draining->nodes[i], OP_ASK_NOTE, &draining->req, &note))
-		attr_take_note(&note);
+		inode_take_note(&note);
 	return 0;
 }
 
@@ -299,7 +290,7 @@ static int serve_set(struct rpc *call)
 	uint32_t origin = req->from_kernel ? call->from : NO_NODE;
 	struct inode inode;
 	struct file *file;
-	int err = attr_take_note(&req->note);
+	int err = inode_take_note(&req->note);
 
 	if (err || is_about_copies(&req->change))
 		return err ? err : mark_saved(req, call->from, call->rep);
@@ -326,6 +317,19 @@ static int serve_set(struct rpc *call)
 	return err ? err : get(req->note.ino, call->from, call->rep);
 }
 
+static int serve_announce(struct rpc *call)
+{
+	const uint32_t node = (uint32_t)((const struct number_rep *)call->req)->value;
+	const struct replica_id *ids = call->in;
+
+	for (size_t i = 0; i < call->in_len / sizeof(*ids); i++) {
+		struct inode inode;
+
+		replica_holders_add(&ids[i], inode_get(ids[i].ino, &inode) ? VERSION_GONE : inode.attr.version, node);
+	}
+	return 0;
+}
+
 void attr_serve(void)
 {
 	rpc_serve(OP_GETATTR, serve_get);
@@ -334,4 +338,5 @@ void attr_serve(void)
 	rpc_serve(OP_GETATTR_SETTLED, serve_get_settled);
 	rpc_serve(OP_GETATTR_RECORDED, serve_get_recorded);
 	rpc_serve(OP_SETATTR, serve_set);
+	rpc_serve(OP_REPLICAS_ANNOUNCE, serve_announce);
 }

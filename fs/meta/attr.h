@@ -9,7 +9,5 @@ void attr_serve(void);
 
 /* Answers for `node`, with a lease if it can, unless the answer would have to wait. */
 bool attr_get_at_once(uint64_t ino, uint32_t node, struct attr_rep *rep);
-/* Takes in a writer's note of its last write. Does not wait. */
-int attr_take_note(const struct note_req *note);
 
 #endif

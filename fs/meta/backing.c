@@ -6,35 +6,10 @@
 #include "fs/meta/coherence/lease.h"
 #include "fs/meta/coherence/session.h"
 #include "fs/meta/layout/evict.h"
-#include "fs/meta/layout/load.h"
 #include "fs/meta/layout/size.h"
-#include "fs/meta/names/entry.h"
+#include "fs/proto/backing.h"
 
 #define LOOK_NS (20 * NS_PER_MS)
-
-const struct backing_hooks *backing_hooks;
-
-int backing_import(uint64_t dir, const char *name)
-{
-	struct inode inode;
-	struct entry entry;
-
-	if (!backing_hooks || inode_get(dir, &inode) || !(inode.flags & INODE_UNLISTED))
-		return 0;
-	return name && entry_get(dir, name, &entry) != -ENOENT ? 0 : backing_hooks->import(dir, name);
-}
-
-void backing_note_entry(uint64_t dir, const char *name)
-{
-	if (backing_hooks)
-		backing_hooks->note_entry(dir, name);
-}
-
-void backing_note_inode(uint64_t ino)
-{
-	if (backing_hooks)
-		backing_hooks->note_inode(ino);
-}
 
 void backing_note_closed(uint64_t ino)
 {
@@ -46,30 +21,12 @@ void backing_note_closed(uint64_t ino)
 	db_commit();
 }
 
-uint64_t backing_bytes(const struct inode *inode)
-{
-	struct extent extent = { 0 };
-	uint64_t chunks = 0;
-
-	while (backing_hooks && chunkmap_find(inode, extent.end, &extent))
-		chunks += volume_is_backing(extent.volume) ? extent.end - extent.first : 0;
-	return chunks * CHUNK_BYTES;
-}
-
-bool backing_splits(const struct inode *inode, uint64_t offset)
-{
-	struct extent extent;
-
-	return backing_hooks && offset % CHUNK_BYTES && chunkmap_find(inode, offset / CHUNK_BYTES, &extent) &&
-	       extent.first <= offset / CHUNK_BYTES && volume_is_backing(extent.volume);
-}
-
 void backing_before_open(uint64_t ino)
 {
 	struct inode inode;
 
 	if (backing_hooks && !file_find(ino) && !inode_get(ino, &inode) && inode.flags & INODE_BACKED &&
-	    backing_bytes(&inode))
+	    chunkmap_backing_bytes(&inode) > 0)
 		backing_hooks->recheck(ino);
 }
 
@@ -95,11 +52,6 @@ void backing_fill(struct inode *inode)
 	chunkmap_set(inode, 0, chunks_for(inode->attr.size), backing_volume(0));
 }
 
-int backing_landed(uint64_t ino, uint64_t version)
-{
-	return rpc_ask(ino_home(ino), OP_LANDED, &(struct landed_req){ ino, version }, NULL);
-}
-
 static int landed_locked(struct file *file, struct inode *inode, struct rpc *call)
 {
 	const struct landed_req *req = call->req;
@@ -115,18 +67,6 @@ static int landed_locked(struct file *file, struct inode *inode, struct rpc *cal
 	inode->attr.saved_version = req->version;
 	inode_put(inode);
 	return db_commit();
-}
-
-int backing_renew(uint64_t ino, struct attr *attr)
-{
-	struct number_rep version;
-	int err;
-
-	attr->ino = ino;
-	err = rpc_ask(ino_home(ino), OP_RENEW, attr, &version);
-	if (!err)
-		attr->version = version.value;
-	return err;
 }
 
 static int take_on(uint64_t ino, const struct attr *new, uint64_t *version)
@@ -160,7 +100,7 @@ static int renew_locked(struct file *file, struct inode *inode, struct rpc *call
 		return -EFBIG;
 	if (!(inode->flags & INODE_BACKED) || (file->was_read && file->nr_openers))
 		return -EBUSY;
-	load_void_all(file);
+	file_void_loads(file);
 	barred = lease_bar_attr(file->ino, NO_NODE);
 	err = evict_all(file);
 	if (!err)
@@ -184,8 +124,7 @@ static int serve_renew(struct rpc *call)
 
 void backing_serve(void)
 {
-	evict_serve();
-	load_serve();
+
 	rpc_serve(OP_LANDED, serve_landed);
 	rpc_serve(OP_RENEW, serve_renew);
 }

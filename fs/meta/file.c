@@ -124,3 +124,28 @@ uint32_t *file_list_nodes(const struct file *file, bool writable, size_t *count)
 			nodes[(*count)++] = file->openers[i].node;
 	return nodes;
 }
+
+void file_end_load(struct load *load)
+{
+	timer_cancel(&load->check);
+	list_remove(&load->link);
+	waitq_wake_all(&load->ended);
+	file_put(load->file);
+	free(load);
+}
+
+void file_void_loads(struct file *file)
+{
+	list_for_each(load, &file->loads, struct load, link)
+		file_end_load(load);
+}
+
+uint64_t file_next_loading(const struct file *file, uint64_t first)
+{
+	uint64_t next = FILE_MAX_CHUNKS;
+
+	list_for_each(load, &file->loads, struct load, link)
+		if (load->end > first)
+			next = MIN(next, MAX(load->first, first));
+	return next;
+}

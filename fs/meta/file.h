@@ -36,6 +36,17 @@ struct append_turn {
 	uint64_t call;
 };
 
+/* A load from the backing directory that is under way: see layout/load.h. It holds a reference to its file, so an
+ * orphan outlasts it. */
+struct load {
+	struct list link; /* in file->loads */
+	struct file *file;
+	uint64_t ticket, first, end;
+	uint32_t node, disk;
+	struct timer check;
+	struct waitq ended;
+};
+
 struct file {
 	struct table_link by_ino;
 	uint64_t ino;
@@ -100,5 +111,11 @@ bool file_was_stopped(const struct inode *inode);
 bool file_ends_whole(const struct file *file);
 /* The nodes that may write, or else those that cache pages, in an array that the caller frees. */
 uint32_t *file_list_nodes(const struct file *file, bool writable, size_t *count);
+
+void file_end_load(struct load *load);
+/* What the file's loads are reading is out of date: none of them will count. */
+void file_void_loads(struct file *file);
+/* The first chunk from `first` on that is being loaded, or FILE_MAX_CHUNKS. */
+uint64_t file_next_loading(const struct file *file, uint64_t first);
 
 #endif

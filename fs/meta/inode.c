@@ -6,8 +6,9 @@
 
 #include "fs/cluster/job.h"
 #include "fs/db/db.h"
-#include "fs/meta/backing.h"
+#include "fs/meta/coherence/replica_holders.h"
 #include "fs/meta/xattr.h"
+#include "fs/proto/backing.h"
 
 _Static_assert(sizeof(struct attr) == 112 && offsetof(struct inode, name) == 128, "store format");
 
@@ -21,17 +22,20 @@ struct counters {
 };
 
 static const struct db_bytes counters_key = { "counters", 8 };
-static struct counters stored;
-static uint64_t next_serial;
-static int64_t reopened_ns;
+static struct {
+	struct counters stored;
+	uint64_t next_serial;
+	int64_t reopened_ns;
+} inodes;
 
 int inode_get(uint64_t ino, struct inode *inode)
 {
 	struct db_key key = db_key(ino, 0);
 	struct db_bytes value;
+	const int err = db_get(DB_INODES, DB_BYTES(key), &value);
 
-	if (!db_get(DB_INODES, DB_BYTES(key), &value))
-		return -ESTALE;
+	if (err)
+		return err == -ENOENT ? -ESTALE : err;
 	if (value.len < offsetof(struct inode, name) || value.len > offsetof(struct inode, name) + NAME_BYTES)
 		return -EIO;
 	memcpy(inode, value.data, value.len);
@@ -47,15 +51,12 @@ int inode_begin(uint64_t ino, struct inode *inode, enum db_need need)
 	return err ? err : db_begin(need);
 }
 
-void (*inode_watcher)(uint64_t ino, const struct attr *attr);
-
 void inode_put(const struct inode *inode)
 {
 	struct db_key key = db_key(inode->attr.ino, 0);
 
 	db_put(DB_INODES, DB_BYTES(key), (struct db_bytes){ inode, offsetof(struct inode, name) + inode->name_len });
-	if (inode_watcher)
-		inode_watcher(inode->attr.ino, &inode->attr);
+	replica_holders_note(inode->attr.ino, inode->attr.version);
 }
 
 int inode_save(const struct inode *inode)
@@ -75,8 +76,7 @@ void inode_delete(uint64_t ino)
 
 	db_delete(DB_INODES, DB_BYTES(key));
 	xattr_delete_all(ino);
-	if (inode_watcher)
-		inode_watcher(ino, NULL);
+	replica_holders_note(ino, VERSION_GONE);
 	backing_note_inode(ino);
 }
 
@@ -93,13 +93,23 @@ bool inode_touch(struct inode *inode, int64_t time_ns)
 	return true;
 }
 
+int inode_take_note(const struct note_req *note)
+{
+	struct inode inode;
+	int err = note->written_ns ? inode_get(note->ino, &inode) : 0;
+
+	if (err || !note->written_ns || !inode_touch(&inode, note->written_ns))
+		return err;
+	return inode_save(&inode);
+}
+
 uint64_t inode_count_unsaved(void)
 {
 	struct db_bytes key, value;
 	uint64_t count = 0;
+	int err = db_seek(DB_INODES, (struct db_bytes){ 0 }, &key, &value);
 
-	for (bool more = db_seek(DB_INODES, (struct db_bytes){ 0 }, &key, &value); more;
-	     more = db_next(DB_INODES, &key, &value)) {
+	for (; !err; err = db_next(DB_INODES, &key, &value)) {
 		struct inode inode = { 0 };
 		const struct attr *attr = &inode.attr;
 
@@ -107,23 +117,18 @@ uint64_t inode_count_unsaved(void)
 		count += (S_ISREG(attr->mode) || S_ISLNK(attr->mode)) && attr->nlink &&
 			 (!attr_is_saved(attr) || (inode.flags & INODE_UNSETTLED));
 	}
-	return count;
-}
-
-uint32_t inode_incarnation(void)
-{
-	return stored.incarnation;
+	return count + (err != -ENOENT);
 }
 
 int64_t inode_reopened_ns(void)
 {
-	return reopened_ns;
+	return inodes.reopened_ns;
 }
 
 uint64_t inode_next_number(void)
 {
-	if (next_serial == stored.next_serial) {
-		struct counters raised = stored;
+	if (inodes.next_serial == inodes.stored.next_serial) {
+		struct counters raised = inodes.stored;
 
 		raised.next_serial += NUMBERS_PER_BATCH;
 		if (raised.next_serial >> INO_SERIAL_BITS || db_begin(DB_FREES))
@@ -131,9 +136,9 @@ uint64_t inode_next_number(void)
 		db_put(DB_SETTINGS, counters_key, DB_BYTES(raised));
 		if (db_commit())
 			return 0;
-		stored = raised;
+		inodes.stored = raised;
 	}
-	return (uint64_t)job.self << INO_SERIAL_BITS | next_serial++;
+	return (uint64_t)job.own_home << INO_SERIAL_BITS | inodes.next_serial++;
 }
 
 static void put_root(void)
@@ -157,13 +162,14 @@ int inode_start(void)
 
 	if (err)
 		return err;
-	if (!db_read(DB_SETTINGS, counters_key, &stored, sizeof(stored))) {
-		stored.next_serial = ROOT_INO + 1;
-		if (job.self == ino_home(ROOT_INO))
+	if (db_read(DB_SETTINGS, counters_key, &inodes.stored, sizeof(inodes.stored))) {
+		inodes.stored.next_serial = ROOT_INO + 1;
+		if (home_is_here(ROOT_INO))
 			put_root();
 	}
-	reopened_ns = stored.incarnation++ ? realtime_ns() : 0;
-	next_serial = stored.next_serial;
-	db_put(DB_SETTINGS, counters_key, DB_BYTES(stored));
+	inodes.reopened_ns = inodes.stored.incarnation++ ? realtime_ns() : 0;
+	job.incarnation = inodes.stored.incarnation;
+	inodes.next_serial = inodes.stored.next_serial;
+	db_put(DB_SETTINGS, counters_key, DB_BYTES(inodes.stored));
 	return db_commit();
 }

@@ -5,7 +5,6 @@
 
 #include "fs/cluster/job.h"
 #include "fs/db/db.h"
-#include "fs/meta/attr.h"
 #include "fs/meta/backing.h"
 #include "fs/meta/coherence/growth.h"
 #include "fs/meta/coherence/pages.h"
@@ -31,13 +30,13 @@ static int ready_object(struct file *file, uint32_t volume, const struct inode *
 /* Whether all of a settled file's data is on one disk of `node`; if so, `owner` is its record. */
 static bool is_sole_owner(uint64_t ino, uint32_t node, struct owner *owner)
 {
-	size_t count;
-	struct owner *owners = owner_list(ino, false, &count);
-	bool sole = count == 1 && volume_node(owners[0].volume) == node;
+	struct owners owners = { 0 };
+	bool sole =
+		!owners_list(ino, false, &owners) && owners.count == 1 && volume_node(owners.rows[0].volume) == node;
 
 	if (sole)
-		*owner = owners[0];
-	free(owners);
+		*owner = owners.rows[0];
+	owners_free(&owners);
 	return sole;
 }
 
@@ -47,7 +46,7 @@ static int claim_all(const struct inode *inode, uint32_t volume)
 	struct extent extent;
 	int err;
 
-	if (chunkmap_find(inode, 0, &extent) && !extent.first && extent.end >= chunks_for(inode->attr.size))
+	if (!chunkmap_find(inode, 0, &extent) && !extent.first && extent.end >= chunks_for(inode->attr.size))
 		return 0;
 	err = db_begin(DB_GROWS);
 	if (err)
@@ -64,7 +63,7 @@ static void pin_for_reading(struct file *file, uint32_t node)
 
 	if (size_read_locked(file, &inode) || !inode.attr.size || !is_sole_owner(file->ino, node, &owner))
 		return;
-	if ((file->nr_writers && !(inode.flags & INODE_AT_HOME)) || backing_bytes(&inode))
+	if ((file->nr_writers && !(inode.flags & INODE_AT_HOME)) || chunkmap_backing_bytes(&inode))
 		return;
 	if (owner.length != inode.attr.size && ready_object(file, owner.volume, &inode, NULL))
 		return;
@@ -159,6 +158,7 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	rep->pin = volume_node(file->pin_volume) == call->from ? file->pin : PIN_NONE;
 	rep->pin_disk = (uint16_t)volume_disk(file->pin_volume);
 	rep->generation = inode->attr.generation;
+	/* It is only a start: the node asks for what it lacks. */
 	claim_list(file, inode, 0, &rep->first, 1);
 	return 0;
 }
@@ -266,7 +266,7 @@ static int serve_close(struct rpc *call)
 	if (err)
 		return err;
 	file = file_get(req->note.ino);
-	noted = attr_take_note(&req->note);
+	noted = inode_take_note(&req->note);
 	pages_drop_unseen(file, call->from);
 	mutex_lock(&file->mutex);
 	err = close_locked(file, call->from, req);
@@ -346,12 +346,12 @@ static int reopen(void *arg, size_t i)
 	const struct holding *row = &restoring->rows[i];
 	struct inode inode;
 	struct file *file;
-	int err;
+	int err = row->lock.handle ? -ESTALE : inode_get(row->lock.ino, &inode);
 
-	if (row->lock.handle || inode_get(row->lock.ino, &inode) || !S_ISREG(inode.attr.mode))
-		return 0;
+	if (err || !S_ISREG(inode.attr.mode))
+		return err == -ESTALE ? 0 : err;
 	file = file_get(row->lock.ino);
-	attr_take_note(&(struct note_req){ row->lock.ino, row->written_ns });
+	inode_take_note(&(struct note_req){ row->lock.ino, row->written_ns });
 	mutex_lock(&file->mutex);
 	err = reopen_locked(file, restoring->node, row);
 	if (row->by_kernel)
@@ -383,26 +383,23 @@ static int serve_note(struct rpc *call)
 
 	pages_drop_unseen(file, call->from);
 	file_put(file);
-	return attr_take_note(req);
+	return inode_take_note(req);
 }
 
 static int where_locked(struct file *file, struct inode *inode, struct rpc *call)
 {
 	const struct object_req req = { .ino = file->ino, .action = OBJECT_HELD };
-	size_t count;
-	struct owner *owners = owner_list(file->ino, false, &count);
-	struct object_rep *reps = xcalloc(count, sizeof(*reps));
+	struct owners owners = { 0 };
 	uint64_t *bytes = call->out;
-	int err = call->out_cap < job.nr_nodes * sizeof(*bytes) ? -EPROTO : owners_ask(owners, count, &req, reps);
+	int err = call->out_cap < job.nr_nodes * sizeof(*bytes) ? -EPROTO : owners_ask(&req, &owners);
 
 	(void)inode;
 	for (uint32_t node = 0; node < job.nr_nodes && !err; node++)
 		bytes[node] = 0;
-	for (size_t i = 0; i < count && !err; i++)
-		bytes[volume_node(owners[i].volume)] += reps[i].value;
+	for (size_t i = 0; i < owners.count && !err; i++)
+		bytes[volume_node(owners.rows[i].volume)] += owners.reps[i].value;
 	call->out_len = job.nr_nodes * sizeof(*bytes);
-	free(reps);
-	free(owners);
+	owners_free(&owners);
 	return err;
 }
 

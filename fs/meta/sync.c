@@ -6,11 +6,11 @@
 
 #include "fs/cluster/job.h"
 #include "fs/db/journal.h"
-#include "fs/meta/attr.h"
 #include "fs/meta/coherence/pages.h"
-#include "fs/meta/layout/size.h"
-#include "fs/meta/names/entry.h"
+#include "fs/meta/layout/chunkmap.h"
 #include "fs/meta/xattr.h"
+#include "fs/proto/names.h"
+#include "fs/proto/protocol.h"
 
 #define SYNC_WIDTH 64
 /* Directories that move meanwhile could lead round in a circle. */
@@ -26,7 +26,7 @@ static bool is_marked(uint64_t ino)
 {
 	struct db_bytes value;
 
-	return xattr_get(ino, XATTR_SYNCED, &value);
+	return xattr_get(ino, XATTR_SYNCED, &value) != -ENOENT;
 }
 
 static int put_mark(const struct inode *inode, uint64_t size)
@@ -37,7 +37,7 @@ static int put_mark(const struct inode *inode, uint64_t size)
 	int err;
 
 	memcpy(mark.name, inode->name, inode->name_len);
-	if (xattr_get(inode->attr.ino, XATTR_SYNCED, &old) && old.len == len && !memcmp(old.data, &mark, len))
+	if (!xattr_get(inode->attr.ino, XATTR_SYNCED, &old) && old.len == len && !memcmp(old.data, &mark, len))
 		return 0;
 	err = db_begin(DB_FREES);
 	if (err)
@@ -50,11 +50,10 @@ static int put_mark(const struct inode *inode, uint64_t size)
 static int record_length(struct inode *inode, uint32_t volume, uint64_t length)
 {
 	struct owner owner;
-	int err;
+	int err = inode->flags & INODE_UNSETTLED ? owner_get(inode->attr.ino, volume, &owner) : -ENOENT;
 
-	if (!(inode->flags & INODE_UNSETTLED) || !owner_get(inode->attr.ino, volume, &owner) || owner.vacant ||
-	    owner.length >= length)
-		return 0;
+	if (err || owner.vacant || owner.length >= length)
+		return unless_absent(err);
 	err = db_begin(DB_FREES);
 	if (err)
 		return err;
@@ -69,23 +68,20 @@ static int record_length(struct inode *inode, uint32_t volume, uint64_t length)
 static int sync_objects(const struct inode *before)
 {
 	const struct object_req req = { .ino = before->attr.ino, .action = OBJECT_SYNC };
-	size_t count;
-	struct owner *owners = owner_list(req.ino, false, &count);
-	struct object_rep *reps = xcalloc(count, sizeof(*reps));
+	struct owners owners = { 0 };
 	uint64_t size = before->attr.size;
 	struct inode now;
-	int err = owners_ask(owners, count, &req, reps);
+	int err = owners_ask(&req, &owners);
 
 	err = err ? err : inode_get(req.ino, &now);
 	if (!err && now.attr.generation == before->attr.generation && !(before->flags & INODE_CUTTING)) {
-		for (size_t i = 0; i < count && !err; i++) {
-			size = MAX(size, reps[i].length);
-			err = record_length(&now, owners[i].volume, reps[i].length);
+		for (size_t i = 0; i < owners.count && !err; i++) {
+			size = MAX(size, owners.reps[i].length);
+			err = record_length(&now, owners.rows[i].volume, owners.reps[i].length);
 		}
 	}
 	err = err ? err : put_mark(&now, MIN(size, now.attr.size));
-	free(reps);
-	free(owners);
+	owners_free(&owners);
 	return err;
 }
 
@@ -96,15 +92,18 @@ static struct entry_req name_of(const struct inode *inode)
 	return (struct entry_req){ inode->attr.ino, inode->attr.parent, entry_hash(inode->name) };
 }
 
-static bool is_entered(const struct entry_req *name)
+static int check_entered(const struct entry_req *name)
 {
 	const struct db_key key = db_key(name->dir, name->hash);
 	struct entry entry = { 0 };
 	struct db_bytes value;
+	const int err = db_get(DB_ENTRIES, DB_BYTES(key), &value);
 
-	if (db_get(DB_ENTRIES, DB_BYTES(key), &value))
+	if (!err)
 		memcpy(&entry, value.data, MIN(value.len, sizeof(entry)));
-	return entry.ino == name->ino;
+	if (unless_absent(err))
+		return err;
+	return entry.ino == name->ino ? 0 : -ESTALE;
 }
 
 /* Follows the path upwards while it is this node's, flushes, and answers with the next name. -ESTALE if it breaks. */
@@ -115,9 +114,11 @@ static int serve_sync_path(struct rpc *call)
 	int err = 0;
 
 	*name = *(const struct entry_req *)call->req;
-	for (size_t depth = 0; !err && name->ino && ino_home(name->dir) == job.self; depth++) {
-		if (depth == MAX_DEPTH || !is_entered(name) || inode_get(name->dir, &dir))
-			return -ESTALE;
+	for (size_t depth = 0; !err && name->ino && home_is_here(name->dir); depth++) {
+		err = depth == MAX_DEPTH ? -ESTALE : check_entered(name);
+		err = err ? err : inode_get(name->dir, &dir);
+		if (err)
+			return err;
 		err = put_mark(&dir, 0);
 		*name = name_of(&dir);
 	}
@@ -136,8 +137,8 @@ static int sync_node(void *arg, size_t node)
 
 void sync_note_entry(uint64_t ino)
 {
-	if (ino_home(ino) != job.self)
-		setbit(named.homes, ino_home(ino) % JOB_MAX_NODES);
+	if (!home_is_here(ino))
+		setbit(named.homes, ino_node(ino) % JOB_MAX_NODES);
 }
 
 static int sync_home(void *arg, size_t node)
@@ -166,7 +167,7 @@ static int sync_names(const struct inode *inode)
 
 	for (size_t calls = 0; !err && name.ino; calls++, name = next) {
 		next = name;
-		err = calls < MAX_DEPTH ? rpc_ask(ino_home(name.dir), OP_SYNC_PATH, &name, &next) : -ESTALE;
+		err = calls < MAX_DEPTH ? home_ask(name.dir, OP_SYNC_PATH, &name, &next) : -ESTALE;
 	}
 	if (err == -ESTALE || (!err && !S_ISDIR(inode->attr.mode) && inode->attr.nlink > 1))
 		return fiber_each(job.nr_nodes, SYNC_WIDTH, sync_node, NULL);
@@ -204,7 +205,7 @@ static int serve_sync(struct rpc *call)
 {
 	const struct note_req *req = call->req;
 	struct file *file = file_get(req->ino);
-	int err = attr_take_note(req);
+	int err = inode_take_note(req);
 
 	pages_drop_unseen(file, call->from);
 	if (!err)
@@ -251,7 +252,7 @@ size_t sync_list_nodes(const uint64_t *inos, size_t count, uint32_t *nodes)
 		struct inode inode;
 
 		if (is_marked(inos[i]) && !inode_get(inos[i], &inode) && S_ISREG(inode.attr.mode))
-			nr_nodes = add_node(nodes, add_node(nodes, nr_nodes, job.self), ino_home(inode.attr.parent));
+			nr_nodes = add_node(nodes, add_node(nodes, nr_nodes, job.self), ino_node(inode.attr.parent));
 	}
 	return nr_nodes;
 }

@@ -7,15 +7,6 @@
 
 #include "fs/meta/inode.h"
 
-/* The mark is kept as this extended attribute. */
-#define XATTR_SYNCED "stagefs.synced"
-
-/* Stored, up to the end of the name: the inode as it was last flushed. */
-struct sync_mark {
-	uint64_t size, parent;
-	char name[NAME_BYTES + 1];
-};
-
 void sync_serve(void);
 /* The inode has got a name here, so the next fsync of a directory flushes its home too. */
 void sync_note_entry(uint64_t ino);

@@ -6,6 +6,10 @@
 #define STAGEFS_NET_CONN_H
 
 #include "fs/loop/loop.h"
+#include "fs/net/op.h"
+
+/* The most that a request or a reply carries beyond its fixed part. */
+#define RPC_MAX_PAYLOAD (4 * MIB)
 
 struct message_header {
 	uint64_t id; /* pairs a reply with its request */
@@ -32,7 +36,7 @@ struct conn {
 };
 
 /* Where an arriving message goes. The memory stays in use until arrived() or abandoned(). */
-struct landing {
+struct destination {
 	void *fixed, *payload;
 	void *owner;
 };
@@ -43,7 +47,8 @@ struct landing {
 /* What a connection tells its owner. Nothing here waits unless it is told that it may. */
 struct conn_ops {
 	/* -EAGAIN: ask again with `may_wait`, from a fiber. -EPROTO: a bad header, which ends the connection. */
-	int (*arriving)(struct conn *conn, const struct message_header *header, struct landing *landing, bool may_wait);
+	int (*arriving)(struct conn *conn, const struct message_header *header, struct destination *destination,
+			bool may_wait);
 	void (*arrived)(struct conn *conn, const struct message_header *header, void *owner);
 	/* In place of arrived(): the message was cut short or is not authentic, and the connection is broken. */
 	void (*abandoned)(struct conn *conn, void *owner);

@@ -187,16 +187,16 @@ static void link_send(struct conn *conn, const struct message_header *header, co
 static void deliver(struct link *link, const struct message_header *header, const void *fixed, const void *payload,
 		    bool may_wait)
 {
-	struct landing landing;
+	struct destination destination;
 
-	if (link->conn.ops->arriving(&link->conn, header, &landing, may_wait)) {
+	if (link->conn.ops->arriving(&link->conn, header, &destination, may_wait)) {
 		refuse(link, header);
 		return;
 	}
-	memcpy(landing.fixed, fixed, header->fixed_len);
+	memcpy(destination.fixed, fixed, header->fixed_len);
 	if (header->payload_len)
-		memcpy(landing.payload, payload, header->payload_len);
-	link->conn.ops->arrived(&link->conn, header, landing.owner);
+		memcpy(destination.payload, payload, header->payload_len);
+	link->conn.ops->arrived(&link->conn, header, destination.owner);
 }
 
 static int read_offer(struct link *link, const struct note *note, const void *fixed)
@@ -345,17 +345,17 @@ static void answer_greeting(void *arg)
 	conn_put(&link->conn);
 }
 
-static int tether_arriving(struct conn *tether, const struct message_header *header, struct landing *landing,
+static int tether_arriving(struct conn *tether, const struct message_header *header, struct destination *destination,
 			   bool may_wait)
 {
 	struct link *link = tether->user ? tether->user : link_new(tether, fabric.accepted_ops);
 
 	link->conn.heard = true;
 	if (link->greeted)
-		return link->conn.ops->arriving(&link->conn, header, landing, may_wait);
+		return link->conn.ops->arriving(&link->conn, header, destination, may_wait);
 	if (header->op != OP_GREETING || header->fixed_len != sizeof(link->peer) || header->payload_len)
 		return -EPROTO;
-	*landing = (struct landing){ .fixed = &link->peer };
+	*destination = (struct destination){ .fixed = &link->peer };
 	return 0;
 }
 
@@ -442,10 +442,15 @@ int fabric_open(const struct sockaddr_storage *address, const struct transport *
 	return err;
 }
 
-void fabric_count(struct rpc_counts *counts)
+void fabric_count(struct fabric_counts *counts)
 {
 	counts->provider = provider.info ? provider.info->fabric_attr->prov_name : NULL;
-	counts->fabric_messages = fabric.nr_notes;
-	counts->fabric_dropped = fabric.nr_dropped;
+	counts->messages = fabric.nr_notes;
+	counts->dropped = fabric.nr_dropped;
 	counts->rma_bytes = fabric.rma_bytes;
+}
+
+int fabric_list_providers(void (*fn)(void *arg, const char *name), void *arg, struct reason *why)
+{
+	return provider_list(fn, arg, why);
 }

@@ -6,7 +6,7 @@
 #include "fs/base/log.h"
 #include "fs/cluster/job.h"
 #include "fs/loop/loop.h"
-#include "fs/proto/protocol.h"
+#include "fs/net/op.h"
 
 _Static_assert(JOB_SECRET_BYTES == crypto_auth_KEYBYTES, "the secret is the MAC's key");
 _Static_assert(CIPHER_KEY_BYTES == crypto_auth_BYTES, "a MAC serves as a key");

@@ -17,7 +17,7 @@ int fabric_list_providers(void (*fn)(void *arg, const char *name), void *arg, st
 	return fabric_open(NULL, NULL, why);
 }
 
-void fabric_count(struct rpc_counts *counts)
+void fabric_count(struct fabric_counts *counts)
 {
 	(void)counts;
 }

@@ -32,6 +32,9 @@ bool node_answers(uint32_t node);
 bool nodes_answer(const uint32_t *nodes, size_t count);
 /* Begins to find that out, and does not wait. */
 void node_suspect(uint32_t node);
+/* The pause before a node is asked again. If it is lost, that lasts until some node has returned. */
+void node_pause(uint32_t node);
+
 /* Takes it for silent now, and fails the calls that wait for it. Does not wait. */
 void node_give_up(uint32_t node);
 

@@ -19,7 +19,7 @@
 #include "fs/base/log.h"
 #include "fs/cluster/job.h"
 #include "fs/loop/shortage.h"
-#include "fs/net/rpc.h"
+#include "fs/net/conn.h"
 
 #define TICK_NS MIN(job.timeout_ns / 20, NS_PER_S / 2)
 #define QUIET_TICKS 2U
@@ -41,10 +41,17 @@
 static struct {
 	struct peer **all;
 	struct list hooks;
+	struct waitq returned;
+	struct peer_calls calls;
 	uint64_t boot;
 	bool rejoined;
 	int64_t swept_ns;
 } peers;
+
+void peers_start(struct peer_calls calls)
+{
+	peers.calls = calls;
+}
 
 struct peer *peer_of(uint32_t node)
 {
@@ -112,6 +119,12 @@ static void lose(struct peer *peer, enum node_state state, const char *why)
 			hooks->lost(peer->node);
 }
 
+void node_pause(uint32_t node)
+{
+	waitq_wait(&peers.returned,
+		   node_is_lost(node) ? NO_DEADLINE : monotonic_ns() + MIN(NS_PER_S, job.timeout_ns / 8));
+}
+
 void node_give_up(uint32_t node)
 {
 	if (node != job.self && node < job.nr_nodes && !node_is_lost(node))
@@ -128,6 +141,7 @@ void peer_heard(struct peer *peer, int64_t now_ns)
 	peer->silent_ticks = 0;
 	waitq_wake_all(&peer->changed);
 	waitq_wake_all(&peer->probe_wanted);
+	waitq_wake_all(&peers.returned);
 	list_for_each(hooks, &peers.hooks, struct node_hooks, link)
 		if (hooks->returned)
 			hooks->returned(peer->node);
@@ -138,7 +152,7 @@ static void ping(void *arg)
 	struct peer *peer = arg;
 	struct number_rep arriving = { 0 };
 
-	rpc_ask(peer->node, OP_PING, NULL, &arriving);
+	peers.calls.ping(peer->node, &arriving);
 	if (arriving.value)
 		peer->channels[1].stuck_ticks = 0;
 	peer->pinging = false;
@@ -165,8 +179,8 @@ static bool was_just_heard(uint32_t node)
 bool node_answers(uint32_t node)
 {
 	/* The first may only find that an old connection has ended. */
-	return was_just_heard(node) || !rpc_ask(node, OP_PING, NULL, NULL) ||
-	       (!node_is_lost(node) && !rpc_ask(node, OP_PING, NULL, NULL));
+	return was_just_heard(node) || !peers.calls.ping(node, NULL) ||
+	       (!node_is_lost(node) && !peers.calls.ping(node, NULL));
 }
 
 static int check_one(void *nodes, size_t i)
@@ -201,16 +215,16 @@ static bool age_calls(struct peer *peer)
 	bool slow = false;
 
 	list_for_each(call, &peer->calls, struct peer_call, link)
-		slow |= ++call->ticks == QUIET_TICKS && call->op > OP_STAGING_BULK && call->op != OP_LOCK;
+		slow |= ++call->ticks == QUIET_TICKS && !call->may_be_slow;
 	return slow;
 }
 
-static void ping_lane(void *arg)
+static void ping_channel(void *arg)
 {
 	struct channel *channel = arg;
 
 	if (is_usable(channel->conn))
-		rpc_ping_over(channel->peer, channel->conn);
+		peers.calls.ping_over(channel->peer, channel->conn);
 	channel->pinging = false;
 }
 
@@ -231,13 +245,13 @@ static void count_stuck_tick(struct channel *channel)
 	} else if (channel->stuck_ticks >= QUIET_TICKS) {
 		node_suspect(channel->peer->node);
 		if (!channel->pinging)
-			fiber_spawn(ping_lane, channel);
+			fiber_spawn(ping_channel, channel);
 		channel->pinging = true;
 	}
 }
 
 /* Returns whether the node has sent anything since the last tick. */
-static bool listen_to_lanes(struct peer *peer)
+static bool listen_to_channels(struct peer *peer)
 {
 	bool heard[ARRAY_SIZE(peer->channels)] = { false };
 
@@ -258,7 +272,7 @@ static void on_tick(struct timer *timer)
 {
 	struct peer *peer = container_of(timer, struct peer, tick);
 
-	peer->silent_ticks = listen_to_lanes(peer) ? 0 : peer->silent_ticks + 1;
+	peer->silent_ticks = listen_to_channels(peer) ? 0 : peer->silent_ticks + 1;
 	if (list_empty(&peer->calls) && !peer->nr_connecting) {
 		peer->silent_ticks = 0;
 		return;
@@ -313,7 +327,7 @@ static void dial_once(struct channel *channel)
 	struct peer *peer = channel->peer;
 	unsigned int nr_moves = peer->nr_moves;
 	int64_t deadline_ns = awake_ns() + (peer->state == NODE_UP ? job.timeout_ns : PROBE_NS);
-	struct conn *conn = rpc_connect(peer, channel != peer->channels, deadline_ns);
+	struct conn *conn = peers.calls.connect(peer, channel != peer->channels, deadline_ns);
 
 	if (conn) {
 		if (channel->conn)

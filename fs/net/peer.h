@@ -1,10 +1,9 @@
-/* What rpc.c and peer.c share: another node, its connections, and the watch on its silence. */
+/* Another node, its connections, and the watch on its silence. For rpc.c. */
 #ifndef STAGEFS_NET_PEER_H
 #define STAGEFS_NET_PEER_H
 
 #include "fs/net/conn.h"
 #include "fs/net/nodes.h"
-#include "fs/proto/protocol.h"
 
 struct channel {
 	struct peer *peer;
@@ -37,10 +36,20 @@ struct peer {
 struct peer_call {
 	struct list link; /* in peer.calls */
 	struct conn *conn;
-	enum op op;
+	uint32_t op;
 	unsigned int ticks;
+	bool may_be_slow;
 };
 
+/* The calls by which peers are kept in touch with. All wait. */
+struct peer_calls {
+	/* Returns a connection over which the nodes have greeted each other, or NULL with errno set. */
+	struct conn *(*connect)(struct peer *peer, bool bulk, int64_t deadline_ns);
+	int (*ping)(uint32_t node, struct number_rep *bulk_is_arriving);
+	void (*ping_over)(struct peer *peer, struct conn *conn);
+};
+
+void peers_start(struct peer_calls calls);
 struct peer *peer_of(uint32_t node);
 /* A connection that the caller puts, or NULL if the node is lost. Waits. */
 struct conn *peer_connection(struct peer *peer, bool bulk);
@@ -56,10 +65,5 @@ int peer_greeted(struct peer *peer, const struct hello_req *hello, struct conn *
 void peer_incoming_closed(struct conn *conn);
 /* For a ping's reply: whether bytes have come on the node's bulk connection since the last, or we hold them back. */
 bool peer_bulk_is_arriving(struct peer *peer);
-
-/* In rpc.c: a connection over which the nodes have greeted each other, or NULL with errno set. */
-struct conn *rpc_connect(struct peer *peer, bool bulk, int64_t deadline_ns);
-/* In rpc.c too: pings the node over that very connection. */
-void rpc_ping_over(struct peer *peer, struct conn *conn);
 
 #endif

@@ -10,7 +10,6 @@
 #include <string.h>
 
 #include "fs/cluster/job.h"
-#include "fs/net/fabric.h"
 
 #define LIBRARY "libfabric.so.1"
 #define API_VERSION FI_VERSION(1, 9)
@@ -120,7 +119,7 @@ static struct fi_info *choose(const struct sockaddr_storage *address)
 	return chosen;
 }
 
-int fabric_list_providers(void (*fn)(void *arg, const char *name), void *arg, struct reason *why)
+int provider_list(void (*fn)(void *arg, const char *name), void *arg, struct reason *why)
 {
 	struct fi_info *offers;
 	int err;

@@ -28,4 +28,7 @@ extern struct provider provider;
 /* `address` is the node's IP address. Not in a fiber: it takes long, and sets environment variables. */
 int provider_open(const struct sockaddr_storage *address, struct reason *why);
 
+/* As fabric_list_providers(). */
+int provider_list(void (*fn)(void *arg, const char *name), void *arg, struct reason *why);
+
 #endif

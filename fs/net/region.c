@@ -7,7 +7,7 @@
 
 #include "fs/base/log.h"
 #include "fs/loop/buffer.h"
-#include "fs/net/rpc.h"
+#include "fs/net/conn.h"
 
 #define KEEP_NS (2 * NS_PER_S)
 

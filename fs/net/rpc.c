@@ -7,15 +7,16 @@
  */
 #include "fs/net/rpc.h"
 
+#include <assert.h>
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "fs/base/log.h"
+#include "fs/base/memory.h"
 #include "fs/base/table.h"
 #include "fs/cluster/job.h"
 #include "fs/loop/buffer.h"
-#include "fs/loop/shortage.h"
 #include "fs/net/fabric.h"
 #include "fs/net/peer.h"
 #include "fs/net/quota.h"
@@ -25,19 +26,16 @@
 /* How many requests may hold a large buffer at once. The others' payloads stay with their senders meanwhile. */
 #define MAX_LARGE_REQUESTS 64
 
-struct op_info {
-	uint32_t req_len, rep_len;
-	bool bulk;
+struct operation {
+	struct rpc_op row;
+	rpc_handler *handler;
+	uint64_t (*key_of)(const void *req);
+	uint64_t nr_sent;
 };
 
-#define OP_INFO(number, name, req, rep, bulk) [number] = { sizeof(struct req), sizeof(struct rep), bulk },
-static const struct op_info op_infos[NR_OPS] = { OPERATIONS(OP_INFO) };
-
-#define OP_PARTS(number, name, req, rep, bulk) \
-	struct req req_##name;                 \
-	struct rep rep_##name;
 union fixed_part {
-	OPERATIONS(OP_PARTS)
+	struct hello_req hello;
+	uint64_t words[RPC_MAX_FIXED_BYTES / sizeof(uint64_t)];
 };
 
 struct pending {
@@ -46,7 +44,7 @@ struct pending {
 	struct rpc *call;
 	union fixed_part rep;
 	int result;
-	bool landing, done;
+	bool is_arriving, done;
 	struct waitq ended;
 };
 
@@ -55,51 +53,81 @@ struct request {
 	struct message_header header;
 	union fixed_part req;
 	void *payload;
+	uint64_t key;
 	struct ticket ticket;
 	struct list writing_link, deferred_link;
 };
 
 static struct {
 	const struct transport *transport;
-	rpc_handler *handlers[NR_OPS];
-	bool (*passes)(enum op op);
+	struct operation ops[RPC_MAX_OPS];
+	bool held;
 	struct waitq released;
-	struct list writing; /* other nodes' requests that may be changing a part, oldest first */
+	struct list writing; /* other nodes' requests that have a key (see rpc_order()), oldest first */
 	struct waitq written;
 	struct table pending;
-	uint64_t last_id, doubts;
+	uint64_t last_id;
 	struct quota large_requests;
 	struct list deferred; /* requests that wait, without a fiber, while memory is short */
 	struct rpc_counts counts;
 } rpc = { .transport = &tcp_transport, .large_requests.left = MAX_LARGE_REQUESTS };
 
-void rpc_serve(enum op op, rpc_handler *handler)
+void rpc_define(const struct rpc_op *ops, size_t count)
 {
-	rpc.handlers[op] = handler;
+	for (const struct rpc_op *op = ops; op < ops + count; op++) {
+		assert(op->number < RPC_MAX_OPS && !rpc_find_op(op->number));
+		assert(MAX(op->req_len, op->rep_len) <= RPC_MAX_FIXED_BYTES);
+		rpc.ops[op->number].row = *op;
+	}
+}
+
+const struct rpc_op *rpc_find_op(uint32_t number)
+{
+	return number < RPC_MAX_OPS && rpc.ops[number].row.number ? &rpc.ops[number].row : NULL;
+}
+
+static bool has_flag(uint32_t op, enum rpc_flag flag)
+{
+	return rpc.ops[op].row.flags & flag;
+}
+
+void rpc_serve(uint32_t op, rpc_handler *handler)
+{
+	rpc.ops[op].handler = handler;
+}
+
+void rpc_order(uint32_t op, uint64_t (*key_of)(const void *req))
+{
+	rpc.ops[op].key_of = key_of;
+}
+
+uint64_t rpc_count_sent(uint32_t op)
+{
+	return rpc.ops[op].nr_sent;
 }
 
 struct rpc_counts rpc_counts(void)
 {
 	rpc.counts.connections = stream_count();
-	fabric_count(&rpc.counts);
+	fabric_count(&rpc.counts.fabric);
 	return rpc.counts;
 }
 
-void rpc_hold(bool (*passes)(enum op op))
+void rpc_hold(bool held)
 {
-	rpc.passes = passes;
+	rpc.held = held;
 	waitq_wake_all(&rpc.released);
 }
 
-static void await_release(enum op op)
+static void await_release(uint32_t op)
 {
-	while (rpc.passes && op != OP_PING && op != OP_AWAITED && op != OP_HELLO && !rpc.passes(op))
+	while (rpc.held && !has_flag(op, RPC_UNHELD))
 		waitq_wait(&rpc.released, NO_DEADLINE);
 }
 
-static bool is_counted(enum op op)
+static bool is_counted(uint32_t op)
 {
-	return op != OP_PING && (op < OP_HELLO || op > OP_RESTORE);
+	return !has_flag(op, RPC_UPKEEP);
 }
 
 static uint32_t to_clock_ms(int64_t ns)
@@ -112,27 +140,26 @@ static bool is_late(const struct request *request, int64_t now_ns)
 	return request->header.clock_ms && (int32_t)(to_clock_ms(now_ns) - request->header.clock_ms) > 0;
 }
 
-static bool writes_part(enum op op, const struct object_req *req)
+static uint64_t key_of(uint32_t op, const void *req)
 {
-	return op == OP_OBJECT_WRITE || (op == OP_OBJECT && req && req->action >= OBJECT_CUT &&
-					 req->action <= OBJECT_PUNCH && req->action != OBJECT_SYNC);
+	return rpc.ops[op].key_of && req ? rpc.ops[op].key_of(req) : 0;
 }
 
-/* Whether a write to the file that came before `own` (NULL: any) may have been given up by its caller. */
-static bool follows_late_write(uint64_t ino, const struct request *own)
+/* Whether a write with that key that came before `own` (NULL: any) may have been given up by its caller. */
+static bool follows_late_write(uint64_t key, const struct request *own)
 {
 	list_for_each(request, &rpc.writing, struct request, writing_link) {
 		if (request == own)
 			break;
-		if (request->req.req_OBJECT.ino == ino && is_late(request, monotonic_ns()))
+		if (request->key == key && is_late(request, monotonic_ns()))
 			return true;
 	}
 	return false;
 }
 
-static void await_late_writes(const struct object_req *req, const struct request *own)
+static void await_late_writes(uint64_t key, const struct request *own)
 {
-	while (follows_late_write(req->ino, own))
+	while (follows_late_write(key, own))
 		waitq_wait(&rpc.written, NO_DEADLINE);
 }
 
@@ -158,31 +185,25 @@ static int serve_awaited(struct rpc *call)
 	return pending && !pending->sent.conn->broken;
 }
 
-void rpc_doubt(void)
-{
-	rpc.doubts++;
-}
-
 /* Runs the handler, whose reply goes to `rep`. */
-static int handle(enum op op, struct rpc *call, union fixed_part *rep)
+static int handle(uint32_t op, struct rpc *call, union fixed_part *rep)
 {
 	static const union fixed_part empty;
-	const uint64_t doubts = rpc.doubts;
+
 	struct rpc view = *call;
 	int result;
 
-	if (!rpc.handlers[op])
+	if (!rpc.ops[op].handler)
 		return -ENOSYS;
-	memset(rep, 0, op_infos[op].rep_len);
+	memset(rep, 0, rpc.ops[op].row.rep_len);
 	view.req = call->req ? call->req : &empty;
 	/* Handlers may do sums with these, and hand them to memcpy(), even where they are empty. */
 	view.in = call->in ? call->in : &empty;
 	view.out = call->out ? call->out : rep;
 	view.rep = rep;
 	view.out_len = 0;
-	result = rpc.handlers[op](&view);
-	if (rpc.doubts != doubts)
-		result = -EIO;
+	result = rpc.ops[op].handler(&view);
+
 	call->out_len = result < 0 ? 0 : view.out_len;
 	return result;
 }
@@ -194,31 +215,32 @@ static void free_request(struct request *request)
 	free(request);
 }
 
-static bool is_large(enum op op, size_t bytes)
+static bool is_large(uint32_t op, size_t bytes)
 {
-	return op_infos[op].bulk && bytes > CONN_PROMPT_BYTES;
+	return has_flag(op, RPC_BULK) && bytes > CONN_PROMPT_BYTES;
 }
 
 static int answer_hello(const struct request *request, struct hello_req *rep)
 {
 	peer_describe_self(rep, false);
-	return peer_greeted(peer_of(request->conn->node), &request->req.req_HELLO, request->conn);
+	return peer_greeted(peer_of(request->conn->node), &request->req.hello, request->conn);
 }
 
 static int handle_request(struct request *request, struct rpc *call, union fixed_part *rep)
 {
-	enum op op = request->header.op;
-	bool writes = writes_part(op, call->req);
+	uint32_t op = request->header.op;
+
 	int result = -EIO;
 
 	await_release(op);
-	if (writes) {
+	request->key = key_of(op, call->req);
+	if (request->key) {
 		list_append(&rpc.writing, &request->writing_link);
-		await_late_writes(call->req, request);
+		await_late_writes(request->key, request);
 	}
 	if (is_awaited(request))
-		result = op == OP_HELLO ? answer_hello(request, &rep->rep_HELLO) : handle(op, call, rep);
-	if (writes) {
+		result = op == OP_HELLO ? answer_hello(request, &rep->hello) : handle(op, call, rep);
+	if (request->key) {
 		list_remove(&request->writing_link);
 		waitq_wake_all(&rpc.written);
 	}
@@ -238,8 +260,8 @@ static void serve_request(void *arg)
 		.out_cap = request->header.out_cap,
 	};
 
-	/* These handlers make bulk calls themselves, so two nodes' tickets would wait for each other. */
-	if (reply.op == OP_APPEND || reply.op == OP_COPIES_BULK)
+	/* Else two nodes' tickets would wait for each other. */
+	if (has_flag(reply.op, RPC_NESTS))
 		ticket_return(&request->ticket);
 	if (is_large(reply.op, call.out_cap) && !is_large(reply.op, call.in_len) && !request->ticket.quota)
 		ticket_take(&request->ticket, &rpc.large_requests);
@@ -247,7 +269,7 @@ static void serve_request(void *arg)
 	rpc.counts.calls_served += is_counted(reply.op);
 	reply.result = handle_request(request, &call, &rep);
 	reply.clock_ms = to_clock_ms(monotonic_ns());
-	reply.fixed_len = reply.result < 0 ? 0 : op_infos[reply.op].rep_len;
+	reply.fixed_len = reply.result < 0 ? 0 : rpc.ops[reply.op].row.rep_len;
 	reply.payload_len = (uint32_t)call.out_len;
 	conn_send(request->conn, &reply, &rep, call.out);
 	buffer_put(call.out, call.out_cap);
@@ -255,13 +277,13 @@ static void serve_request(void *arg)
 	free_request(request);
 }
 
-static int request_arriving(struct conn *conn, const struct message_header *header, struct landing *landing,
+static int request_arriving(struct conn *conn, const struct message_header *header, struct destination *destination,
 			    bool may_wait)
 {
 	struct quota *quota = memory_is_short() ? &short_memory_quota : &rpc.large_requests;
 	struct request *request;
 
-	if (!header->op || header->op >= NR_OPS || header->fixed_len != op_infos[header->op].req_len ||
+	if (!rpc_find_op(header->op) || header->fixed_len != rpc.ops[header->op].row.req_len ||
 	    header->payload_len > RPC_MAX_PAYLOAD || header->out_cap > RPC_MAX_PAYLOAD)
 		return -EPROTO;
 	if (is_large(header->op, header->payload_len) && !quota->left && !may_wait)
@@ -275,7 +297,7 @@ static int request_arriving(struct conn *conn, const struct message_header *head
 	request->conn = conn;
 	request->header = *header;
 	request->payload = header->payload_len ? buffer_get(header->payload_len) : NULL;
-	*landing = (struct landing){ &request->req, request->payload, request };
+	*destination = (struct destination){ &request->req, request->payload, request };
 	return 0;
 }
 
@@ -319,18 +341,18 @@ static void end_call(struct pending *pending, int result)
 	waitq_wake_all(&pending->ended);
 }
 
-static int reply_arriving(struct conn *conn, const struct message_header *header, struct landing *landing,
+static int reply_arriving(struct conn *conn, const struct message_header *header, struct destination *destination,
 			  bool may_wait)
 {
 	struct pending *pending = table_find(&rpc.pending, header->id, 0, struct pending, by_id);
 
 	(void)may_wait;
-	if (!pending || pending->landing || pending->sent.conn != conn ||
+	if (!pending || pending->is_arriving || pending->sent.conn != conn ||
 	    header->payload_len > pending->call->out_cap ||
-	    header->fixed_len != (header->result < 0 ? 0 : op_infos[pending->sent.op].rep_len))
+	    header->fixed_len != (header->result < 0 ? 0 : rpc.ops[pending->sent.op].row.rep_len))
 		return -EPROTO;
-	pending->landing = true;
-	*landing = (struct landing){ &pending->rep, pending->call->out, pending };
+	pending->is_arriving = true;
+	*destination = (struct destination){ &pending->rep, pending->call->out, pending };
 	return 0;
 }
 
@@ -369,11 +391,11 @@ static int call_over(struct peer *peer, struct pending *pending)
 {
 	static const union fixed_part empty;
 	struct rpc *call = pending->call;
-	enum op op = pending->sent.op;
+	uint32_t op = pending->sent.op;
 	struct message_header header = {
 		.id = ++rpc.last_id,
 		.op = op,
-		.fixed_len = op_infos[op].req_len,
+		.fixed_len = rpc.ops[op].row.req_len,
 		.payload_len = (uint32_t)call->in_len,
 		.out_cap = (uint32_t)call->out_cap,
 	};
@@ -382,8 +404,9 @@ static int call_over(struct peer *peer, struct pending *pending)
 		header.clock_ms = peer_patient_until_ms(peer) | 1;
 	call->delivery = RPC_IN_DOUBT;
 	rpc.counts.calls_sent += is_counted(op);
-	rpc.counts.recalls_sent += op == OP_RECALL;
+	rpc.ops[op].nr_sent++;
 	table_insert(&rpc.pending, &pending->by_id, header.id, 0);
+	pending->sent.may_be_slow = has_flag(op, RPC_SLOW);
 	peer_add_call(peer, &pending->sent);
 	conn_send(pending->sent.conn, &header, call->req ? call->req : &empty, call->in);
 	while (!pending->done)
@@ -391,7 +414,7 @@ static int call_over(struct peer *peer, struct pending *pending)
 	return pending->result;
 }
 
-struct conn *rpc_connect(struct peer *peer, bool bulk, int64_t deadline_ns)
+static struct conn *connect_and_greet(struct peer *peer, bool bulk, int64_t deadline_ns)
 {
 	struct conn *conn = rpc.transport->connect(peer->node, &calling_ops, deadline_ns);
 	struct hello_req hello;
@@ -401,7 +424,7 @@ struct conn *rpc_connect(struct peer *peer, bool bulk, int64_t deadline_ns)
 	if (!conn)
 		return NULL;
 	peer_describe_self(&hello, bulk);
-	if (!conn->broken && !call_over(peer, &pending) && !peer_greeted(peer, &pending.rep.rep_HELLO, NULL))
+	if (!conn->broken && !call_over(peer, &pending) && !peer_greeted(peer, &pending.rep.hello, NULL))
 		return conn;
 	conn_break(conn);
 	conn_put(conn);
@@ -409,7 +432,7 @@ struct conn *rpc_connect(struct peer *peer, bool bulk, int64_t deadline_ns)
 	return NULL;
 }
 
-void rpc_ping_over(struct peer *peer, struct conn *conn)
+static void ping_over(struct peer *peer, struct conn *conn)
 {
 	struct pending pending = { .sent = { .conn = conn, .op = OP_PING }, .call = &(struct rpc){ 0 } };
 
@@ -423,7 +446,7 @@ static int call_peer(struct peer *peer, struct pending *pending)
 	int result;
 
 	pending->call->delivery = RPC_UNSENT;
-	pending->sent.conn = peer_connection(peer, op_infos[pending->sent.op].bulk);
+	pending->sent.conn = peer_connection(peer, has_flag(pending->sent.op, RPC_BULK));
 	if (!pending->sent.conn)
 		return -EIO;
 	result = call_over(peer, pending);
@@ -431,15 +454,15 @@ static int call_peer(struct peer *peer, struct pending *pending)
 	return result;
 }
 
-static int call_self(enum op op, struct rpc *call, union fixed_part *rep)
+static int call_self(uint32_t op, struct rpc *call, union fixed_part *rep)
 {
 	await_release(op);
-	if (!list_empty(&rpc.writing) && writes_part(op, call->req))
-		await_late_writes(call->req, NULL);
+	if (!list_empty(&rpc.writing) && key_of(op, call->req))
+		await_late_writes(key_of(op, call->req), NULL);
 	return handle(op, call, rep);
 }
 
-int rpc_call(uint32_t node, enum op op, struct rpc *call)
+int rpc_call(uint32_t node, uint32_t op, struct rpc *call)
 {
 	struct pending pending = { .sent.op = op, .call = call };
 	int result;
@@ -453,13 +476,13 @@ int rpc_call(uint32_t node, enum op op, struct rpc *call)
 	call->out_len = 0;
 	result = node == job.self ? call_self(op, call, &pending.rep) : call_peer(peer_of(node), &pending);
 	if (result >= 0 && call->rep)
-		memcpy(call->rep, &pending.rep, op_infos[op].rep_len);
+		memcpy(call->rep, &pending.rep, rpc.ops[op].row.rep_len);
 	return result;
 }
 
 struct detached {
 	uint32_t node;
-	enum op op;
+	uint32_t op;
 	union fixed_part req;
 	struct rpc call;
 	int result;
@@ -479,7 +502,7 @@ static void run_detached(void *arg)
 		free(detached);
 }
 
-int rpc_call_until(uint32_t node, enum op op, struct rpc *call, int64_t deadline_ns)
+int rpc_call_until(uint32_t node, uint32_t op, struct rpc *call, int64_t deadline_ns)
 {
 	struct detached *detached;
 	int result;
@@ -490,7 +513,7 @@ int rpc_call_until(uint32_t node, enum op op, struct rpc *call, int64_t deadline
 	*detached = (struct detached){ .node = node, .op = op };
 	detached->call = (struct rpc){ .req = &detached->req, .in = detached->in, .in_len = call->in_len };
 	if (call->req)
-		memcpy(&detached->req, call->req, op_infos[op].req_len);
+		memcpy(&detached->req, call->req, rpc.ops[op].row.req_len);
 	if (call->in_len)
 		memcpy(detached->in, call->in, call->in_len);
 	fiber_spawn(run_detached, detached);
@@ -503,7 +526,7 @@ int rpc_call_until(uint32_t node, enum op op, struct rpc *call, int64_t deadline
 	return result;
 }
 
-int rpc_ask(uint32_t node, enum op op, const void *req, void *rep)
+int rpc_ask(uint32_t node, uint32_t op, const void *req, void *rep)
 {
 	struct rpc call = { .req = req, .rep = rep };
 
@@ -526,12 +549,21 @@ static int serve_ping(struct rpc *call)
 	return 0;
 }
 
+static int ping(uint32_t node, struct number_rep *bulk_is_arriving)
+{
+	return rpc_ask(node, OP_PING, NULL, bulk_is_arriving);
+}
+
 int rpc_start(void)
 {
+	static const struct rpc_op ops[] = { NET_OPS(RPC_OP_ROW) };
+
 	if (sodium_init() < 0)
 		return -EIO;
 	/* An earlier daemon's request may still be asked about. */
 	rpc.last_id = (uint64_t)randombytes_random() << 31;
+	rpc_define(ops, ARRAY_SIZE(ops));
+	peers_start((struct peer_calls){ connect_and_greet, ping, ping_over });
 	rpc_serve(OP_PING, serve_ping);
 	rpc_serve(OP_AWAITED, serve_awaited);
 	return rpc.transport->accept_start(&serving_ops);

@@ -11,20 +11,17 @@
 #include <sys/socket.h>
 
 #include "fs/base/util.h"
+#include "fs/net/fabric.h"
 #include "fs/net/nodes.h"
-#include "fs/proto/protocol.h"
-
-/* The most that a request or a reply carries beyond its fixed part. */
-#define RPC_MAX_PAYLOAD (4 * MIB)
 
 /* Tells a handler's own -EIO from that of a call that failed. */
-enum delivery {
+enum rpc_delivery {
 	RPC_ANSWERED,
 	RPC_UNSENT,
 	RPC_IN_DOUBT,
 };
 
-/* One call, as both caller and handler see it. protocol.h gives the types of `req` and `rep`. */
+/* One call, as both caller and handler see it. The operation's table (op.h) gives the types of `req` and `rep`. */
 struct rpc {
 	uint32_t from; /* the calling node: set by rpc_call() */
 	const void *req;
@@ -34,24 +31,31 @@ struct rpc {
 	size_t in_len;
 	void *out; /* room for the reply's payload, and how much of it the handler used */
 	size_t out_cap, out_len;
-	enum delivery delivery; /* set by rpc_call() */
+	enum rpc_delivery delivery; /* set by rpc_call() */
 };
 
 /* Returns 0, a positive result or -errno, which becomes the result of the call. */
 typedef int rpc_handler(struct rpc *call);
 
-void rpc_serve(enum op op, rpc_handler *handler);
-int rpc_call(uint32_t node, enum op op, struct rpc *call);
+/* Makes a table's operations known, before any is served or called. */
+void rpc_define(const struct rpc_op *ops, size_t count);
+/* NULL if no table has that number. */
+const struct rpc_op *rpc_find_op(uint32_t number);
+void rpc_serve(uint32_t op, rpc_handler *handler);
+/*
+ * For an operation that writes: `key_of` names what a request changes, or gives 0 for nothing. A request then waits for
+ * earlier ones with its key that their callers may have given up.
+ */
+void rpc_order(uint32_t op, uint64_t (*key_of)(const void *req));
+
+int rpc_call(uint32_t node, uint32_t op, struct rpc *call);
 /* A call without payloads. */
-int rpc_ask(uint32_t node, enum op op, const void *req, void *rep);
+int rpc_ask(uint32_t node, uint32_t op, const void *req, void *rep);
 /* A call whose reply is only its result. At the deadline this returns -ETIMEDOUT, and the call goes on by itself. */
-int rpc_call_until(uint32_t node, enum op op, struct rpc *call, int64_t deadline_ns);
+int rpc_call_until(uint32_t node, uint32_t op, struct rpc *call, int64_t deadline_ns);
 
-/* Until it is called with NULL, requests for which `passes` is false wait, this node's own too. */
-void rpc_hold(bool (*passes)(enum op op));
-
-/* What the handlers that are running have found out may be wrong: each of them fails with -EIO. */
-void rpc_doubt(void);
+/* While `held`, requests without RPC_UNHELD wait, this node's own too. */
+void rpc_hold(bool held);
 
 /* Binds `address`, whose port is 0, and writes the chosen port back to it. Peers wait until rpc_start(). */
 int rpc_listen(struct sockaddr_storage *address, socklen_t address_len);
@@ -63,15 +67,13 @@ int rpc_use_fabric(const struct sockaddr_storage *address, struct reason *why);
 /* Starts to accept peers. The job's table and secret are complete, and every handler is registered. */
 int rpc_start(void);
 
-/* Calls are those between nodes, those that only keep in touch aside. */
+/* Calls are those between nodes, without RPC_UPKEEP. */
 struct rpc_counts {
 	uint64_t calls_sent, calls_served, connections;
-	uint64_t recalls_sent;			  /* among calls_sent */
-	const char *provider;			  /* libfabric's; NULL on tcp, where the rest is 0 */
-	uint64_t fabric_messages, fabric_dropped; /* that arrived: with a valid token, and without */
-	uint64_t rma_bytes;			  /* that this node has read */
+	struct fabric_counts fabric;
 };
 
 struct rpc_counts rpc_counts(void);
+uint64_t rpc_count_sent(uint32_t op);
 
 #endif

@@ -41,7 +41,7 @@ struct head {
 struct arrival {
 	struct stream *stream;
 	struct head head;
-	struct landing landing;
+	struct destination destination;
 	uint8_t tag[CIPHER_TAG_BYTES];
 };
 
@@ -106,8 +106,8 @@ static void abandon(const struct arrival *arrival)
 	struct conn *conn = &arrival->stream->conn;
 
 	if (arrival->head.header.payload_len)
-		memset(arrival->landing.payload, 0, arrival->head.header.payload_len);
-	conn->ops->abandoned(conn, arrival->landing.owner);
+		memset(arrival->destination.payload, 0, arrival->head.header.payload_len);
+	conn->ops->abandoned(conn, arrival->destination.owner);
 }
 
 static void finish_break(void *arg)
@@ -165,11 +165,11 @@ static void take_header(struct stream *stream, bool may_wait)
 {
 	struct arrival *arrival = &stream->arrival;
 	const struct message_header *header = &arrival->head.header;
-	int err = stream->conn.ops->arriving(&stream->conn, header, &arrival->landing, may_wait);
+	int err = stream->conn.ops->arriving(&stream->conn, header, &arrival->destination, may_wait);
 
 	stream->stalled = err == -EAGAIN;
 	if (!err) {
-		expect(stream, PIECE_FIXED, arrival->landing.fixed, header->fixed_len);
+		expect(stream, PIECE_FIXED, arrival->destination.fixed, header->fixed_len);
 	} else if (!stream->stalled) {
 		log_error("node %u sent a bad message (operation %u)", stream->conn.node, header->op);
 		conn_break(&stream->conn);
@@ -189,8 +189,8 @@ static bool open_body(const struct arrival *arrival)
 	const struct message_header *header = &arrival->head.header;
 	const struct record_key key = cipher_key(&arrival->stream->agreed.in.bodies, arrival->head.body_number);
 	const struct iovec pieces[] = {
-		{ arrival->landing.fixed, header->fixed_len },
-		{ arrival->landing.payload, header->payload_len },
+		{ arrival->destination.fixed, header->fixed_len },
+		{ arrival->destination.payload, header->payload_len },
 	};
 	bool authentic;
 
@@ -208,7 +208,7 @@ static void deliver(const struct arrival *arrival)
 	struct stream *stream = arrival->stream;
 
 	if (!stream->agreed.encrypts || open_body(arrival)) {
-		stream->conn.ops->arrived(&stream->conn, &arrival->head.header, arrival->landing.owner);
+		stream->conn.ops->arrived(&stream->conn, &arrival->head.header, arrival->destination.owner);
 	} else {
 		refuse_forgery(stream);
 		abandon(arrival);
@@ -252,7 +252,7 @@ static void advance(struct stream *stream, size_t len)
 	stream->missing -= len;
 	while (!stream->missing && is_flowing(stream)) {
 		if (stream->piece == PIECE_FIXED)
-			expect(stream, PIECE_PAYLOAD, arrival->landing.payload, arrival->head.header.payload_len);
+			expect(stream, PIECE_PAYLOAD, arrival->destination.payload, arrival->head.header.payload_len);
 		else if (stream->piece == PIECE_PAYLOAD)
 			expect(stream, PIECE_TAG, arrival->tag, stream->agreed.encrypts ? sizeof(arrival->tag) : 0);
 		else if (stream->piece == PIECE_TAG)

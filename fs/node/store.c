@@ -7,14 +7,16 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "fs/client/vfs.h"
+#include "fs/client/client.h"
 #include "fs/db/db.h"
 #include "fs/db/fallback.h"
 #include "fs/db/journal.h"
 #include "fs/meta/inode.h"
 #include "fs/node/identity.h"
 #include "fs/storage/disk.h"
-#include "fs/storage/object.h"
+#include "fs/storage/flush.h"
+#include "fs/storage/reclaim.h"
+#include "fs/storage/replicas.h"
 #include "fs/storage/write_error.h"
 
 /* Connections, store files and passthrough each take descriptors. */
@@ -30,6 +32,7 @@ static void raise_file_limit(void)
 
 static int open_database(int dir_fd, const char *path, bool is_new, struct reason *why)
 {
+	static const struct db_space space = { replicas_shed, reclaim_on_db_growth };
 	char *db_path = xasprintf("%s/meta.db", path);
 	int err;
 
@@ -37,7 +40,7 @@ static int open_database(int dir_fd, const char *path, bool is_new, struct reaso
 	if (!is_new && faccessat(dir_fd, "meta.db", F_OK, 0))
 		err = reason_set(why, -EUCLEAN, "the store %s is damaged: its database is missing", path);
 	else
-		err = db_open(db_path, why);
+		err = db_open(db_path, &space, why);
 	free(db_path);
 	return err;
 }
@@ -78,23 +81,24 @@ int store_open(const char *path, struct reason *why)
 	if (sodium_init() < 0)
 		return reason_set(why, -EIO, "cannot start libsodium");
 	raise_file_limit();
+	job_assign_homes();
+	local_client = &client_for_storage;
 	err = open_folder(0, path, why);
 	for (uint32_t disk = 1; disk < job.nr_disks && !err; disk++)
 		err = open_folder(disk, job.disk_paths[disk], why);
 	if (err)
 		return err;
-	write_error_load();
-	return db_misreads() ? reason_set(why, -EIO, "cannot read the database of the store %s", path) : 0;
+	return write_error_load() ? reason_set(why, -EIO, "cannot read the database of the store %s", path) : 0;
 }
 
 static int flush_with(int (*flush_names)(void))
 {
-	int err = write_error_flush_all(), names_err = flush_names();
+	int err = flush_all_objects(), names_err = flush_names();
 
 	return err ? err : names_err;
 }
 
-int vfs_sync_node(void)
+int store_sync(void)
 {
 	return flush_with(journal_sync);
 }
@@ -134,13 +138,4 @@ struct store_health store_health(void)
 		health.disk = disk;
 	}
 	return health;
-}
-
-struct store_space store_space(void)
-{
-	struct space space;
-
-	object_count_all();
-	space = disk_space();
-	return (struct store_space){ space.used_bytes, space.free_bytes, db_count(DB_INODES), space.free_inodes };
 }

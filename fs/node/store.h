@@ -4,21 +4,7 @@
 
 #include "fs/base/util.h"
 #include "fs/cluster/job.h"
-
-#define STORE_FORMAT 1
-
-struct store_identity {
-	uint8_t job_id[JOB_ID_BYTES];
-	uint32_t node, nr_nodes;
-	uint32_t disk, nr_disks; /* which of the node's folders this is */
-	bool in_use;		 /* a daemon has it open now */
-};
-
-/*
- * Reads what a store says of itself, changing nothing; needs no loop. Returns -ENOENT if `path` holds no store, and
- * another error for one that cannot be resumed: of a newer format, damaged, or left unclean by an earlier boot.
- */
-int store_identify(const char *path, struct store_identity *identity, struct reason *why);
+#include "fs/node/identity.h"
 
 /*
  * In a fiber, once job.id, self, nr_nodes, root_layout and capacity_bytes are set. `path` is a folder that the caller
@@ -46,12 +32,7 @@ struct store_health {
 
 struct store_health store_health(void);
 
-/* What the node holds, and what more it can take. */
-struct store_space {
-	uint64_t used_bytes, free_bytes;
-	uint64_t used_inodes, free_inodes;
-};
-
-struct store_space store_space(void);
+/* Brings all that it holds to the disk. */
+int store_sync(void);
 
 #endif

@@ -8,12 +8,14 @@
 #include <unistd.h>
 
 #include "fs/client/kernel.h"
-#include "fs/client/revoke.h"
+#include "fs/client/open_file.h"
 #include "fs/cluster/job.h"
 #include "fs/meta/inode.h"
 #include "fs/proto/grant.h"
 #include "fs/storage/disk.h"
+#include "fs/storage/lend.h"
 #include "fs/storage/object.h"
+#include "fs/storage/object_table.h"
 #include "fs/storage/tamper.h"
 
 #define FIRST_CHECK_NS (50 * NS_PER_MS)
@@ -50,7 +52,7 @@ static void hold(void *arg)
 	/* What it has written is no tampering. */
 	object_check(stray->object);
 	if (stray->object->is_locked_by_stray)
-		revoke_was_locked(stray->object->fd, false);
+		object_was_locked(stray->object->fd, false);
 	stray->object->is_stray = stray->object->is_locked_by_stray = false;
 	object_unhold(stray->object);
 	if (stray->handle)
@@ -62,7 +64,7 @@ static bool may_be_written(uint64_t ino)
 {
 	struct inode inode;
 
-	return ino_home(ino) == job.self && !inode_get(ino, &inode) && inode.flags & INODE_UNSEEN &&
+	return home_is_here(ino) && !inode_get(ino, &inode) && inode.flags & INODE_UNSEEN &&
 	       inode.flags & INODE_AT_HOME;
 }
 
@@ -70,7 +72,7 @@ static void examine(uint32_t disk, uint64_t ino)
 {
 	int fd = disk_open_for_reading(disk, ino);
 	bool is_stray = fd >= 0 && is_open_elsewhere(fd);
-	const bool was_locked = fd >= 0 && revoke_was_locked(fd, is_stray);
+	const bool was_locked = fd >= 0 && object_was_locked(fd, is_stray);
 	struct stray *stray;
 	struct object *object;
 
@@ -126,7 +128,7 @@ static void adopt_all(void)
 
 void strays_adopt(void)
 {
-	if (inode_incarnation() > 1)
+	if (job.incarnation > 1)
 		adopt_all();
 	tamper_start();
 }

@@ -3,7 +3,7 @@
 #define STAGEFS_PROTO_LOCKSET_H
 
 #include "fs/base/list.h"
-#include "fs/proto/protocol.h"
+#include "fs/proto/messages.h"
 
 struct lock {
 	struct list link;

@@ -1,6 +1,9 @@
-/* The fixed parts of the file system's requests and replies. Included by protocol.h, which pairs them up. */
+/* The fixed parts of the file system's requests and replies. protocol.h pairs them up. */
 #ifndef STAGEFS_PROTO_MESSAGES_H
 #define STAGEFS_PROTO_MESSAGES_H
+
+#include "fs/net/op.h"
+#include "fs/proto/types.h"
 
 struct ino_req {
 	uint64_t ino;
@@ -18,19 +21,6 @@ struct entry_req {
 struct note_req {
 	uint64_t ino;
 	int64_t written_ns;
-};
-
-struct number_rep {
-	uint64_t value;
-};
-
-/* What each end of a new connection says of itself. */
-struct hello_req {
-	uint64_t boot;	   /* random: names this run of the daemon */
-	uint32_t rejoined; /* it replaces one that died while the job ran */
-	uint32_t bulk;	   /* which of the caller's two connections this is */
-	uint32_t address_len;
-	uint8_t address[28];
 };
 
 /* Attributes and names */
@@ -105,12 +95,12 @@ struct txn_req {
 	uint64_t done_below; /* the coordinator's lower ids, since its start, need no record any more */
 	int64_t time_ns;
 	uint32_t coordinator, decider;
-	uint32_t part;	      /* tells apart the shares of one change that a node prepares */
-	uint32_t may_wait;    /* the coordinator holds nothing yet, so waiting cannot deadlock */
-	uint32_t from_kernel; /* the coordinator's kernel asked for this, and needs no recall */
-	uint32_t shared;      /* other nodes have prepared, and may ask for the outcome */
-	uint32_t commit;      /* TXN_FINISH */
-	uint32_t unused;
+	uint32_t part;		/* tells apart the shares of one change that a node prepares */
+	uint32_t may_wait;	/* the coordinator holds nothing yet, so waiting cannot deadlock */
+	uint32_t from_kernel;	/* the coordinator's kernel asked for this, and needs no recall */
+	uint32_t shared;	/* other nodes have prepared, and may ask for the outcome */
+	uint32_t commit;	/* TXN_FINISH */
+	uint32_t newborn_bytes; /* how many at the payload's end are a struct newborn, and no steps */
 };
 
 struct txn_rep {
@@ -166,6 +156,8 @@ struct map_rep {
 	uint16_t shared;  /* CLAIM: another node's kernel has it open, so growth must be reported */
 };
 
+#define MAX_CLAIM_CHUNKS 64
+
 /* Makes the sender a writer, and gives chunks first to end - 1 owners. Replies as MAP does. */
 struct claim_req {
 	uint64_t ino, first, end;
@@ -217,6 +209,8 @@ struct space_req {
 
 /* The backing directory: see fs/meta/layout/load.h and evict.h */
 
+#define MAX_LOAD_CHUNKS 4
+
 /* Asks for the right to bring chunks from `first` on to the sender's `disk`; with NO_VOLUME, only to read them. */
 struct load_req {
 	uint64_t ino, first, end;
@@ -262,21 +256,6 @@ struct room_req {
 struct content_req {
 	uint64_t ino, offset, len;
 	uint32_t kind, edition, flags, disk;
-};
-
-/* Read-only copies: see fs/meta/coherence/replica_holders.h. */
-
-struct copies_req {
-	uint64_t transfer;
-	uint32_t kind, nr_segments;
-	/* The way of a packet to all nodes: see staging/prefetch/relay.c. */
-	uint32_t root, last, turn, first, count, unused;
-};
-
-struct copies_rep {
-	uint64_t bytes;
-	/* One more than a node that had no room, that could not write, and that did not answer; or 0. */
-	uint32_t full, failing, lost, unused;
 };
 
 /* Locks */

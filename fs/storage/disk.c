@@ -14,11 +14,9 @@
 
 #include "fs/base/log.h"
 #include "fs/cluster/job.h"
-#include "fs/db/db.h"
+#include "fs/db/dbfile.h"
 #include "fs/loop/loop.h"
 #include "fs/storage/object_index.h"
-#include "fs/storage/replicas.h"
-#include "fs/storage/tamper.h"
 
 /* Data leaves this much of the disk to the database, so that a full node can still record a spill or a removal. */
 #define SPARED_BYTES (4 * MIB)
@@ -38,6 +36,7 @@ struct disk {
 	dev_t device;
 	bool hides_mapped_writes, has_steady_attrs;
 	int fault;
+	uint64_t replica_bytes;
 	uint64_t reserved_bytes;  /* for writes under way */
 	uint64_t unchecked_bytes; /* may be written before the disk is asked again */
 };
@@ -47,7 +46,8 @@ static struct disk disks[JOB_MAX_DISKS];
 /* Of all disks together. */
 static struct {
 	uint64_t block_bytes;
-	uint64_t used_bytes, reserved_bytes, nr_files;
+	uint64_t used_bytes, replica_bytes, reserved_bytes, nr_files;
+	uint64_t total_bytes;
 	uint32_t turn;
 } all;
 
@@ -240,6 +240,22 @@ int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_
 	return disk_failed(disk, err);
 }
 
+uint64_t replicas_bytes(void)
+{
+	return all.replica_bytes;
+}
+
+uint64_t replicas_bytes_on(uint32_t disk)
+{
+	return disks[disk].replica_bytes;
+}
+
+void disk_count_replicas(uint32_t disk, int64_t more_bytes)
+{
+	disks[disk].replica_bytes += (uint64_t)more_bytes;
+	all.replica_bytes += (uint64_t)more_bytes;
+}
+
 static uint64_t room_in_capacity(void)
 {
 	uint64_t used_bytes = all.used_bytes + replicas_bytes();
@@ -298,9 +314,8 @@ bool disk_fits(uint32_t disk, uint64_t bytes)
 
 bool disk_reserve(uint32_t disk, uint64_t bytes)
 {
-	while (!has_room(disk, bytes))
-		if (!replicas_shed(bytes))
-			return false;
+	if (!has_room(disk, bytes))
+		return false;
 	disks[disk].unchecked_bytes -= bytes;
 	disks[disk].reserved_bytes += bytes;
 	all.reserved_bytes += bytes;
@@ -313,22 +328,17 @@ void disk_unreserve(uint32_t disk, uint64_t bytes)
 	all.reserved_bytes -= bytes;
 }
 
-uint32_t disk_next(uint64_t bytes)
+uint32_t disk_next(uint64_t bytes, uint32_t *failing)
 {
-	uint32_t failing = NO_VOLUME;
-
-	do {
-		for (uint32_t tries = 0; tries < job.nr_disks; tries++) {
-			all.turn = (all.turn + 1) % job.nr_disks;
-			if (!has_room(all.turn, bytes))
-				continue;
-			if (!disks[all.turn].fault)
-				return all.turn;
-			failing = all.turn;
-		}
-	} while (replicas_shed(bytes));
-	/* Its error tells the writer more than chunks that go elsewhere without a word. */
-	return failing;
+	for (uint32_t tries = 0; tries < job.nr_disks; tries++) {
+		all.turn = (all.turn + 1) % job.nr_disks;
+		if (!has_room(all.turn, bytes))
+			continue;
+		if (!disks[all.turn].fault)
+			return all.turn;
+		*failing = all.turn;
+	}
+	return NO_VOLUME;
 }
 
 bool disk_hides_mapped_writes(uint32_t disk)
@@ -372,6 +382,16 @@ struct space disk_space(void)
 	}
 	space.free_bytes = MIN(space.free_bytes, room_in_capacity());
 	return space;
+}
+
+uint64_t disk_total_bytes(void)
+{
+	if (!all.total_bytes) {
+		const struct space space = disk_space();
+
+		all.total_bytes = space.used_bytes + space.free_bytes;
+	}
+	return all.total_bytes;
 }
 
 int disk_sync(uint32_t disk)
@@ -424,11 +444,11 @@ static void count_file(uint32_t disk, uint64_t ino)
 {
 	struct statx file;
 
-	if (statx(disks[disk].fd, name_of(ino).text, AT_SYMLINK_NOFOLLOW, TAMPER_STATX, &file) ||
+	if (statx(disks[disk].fd, name_of(ino).text, AT_SYMLINK_NOFOLLOW, OBJECT_STATX, &file) ||
 	    !S_ISREG(file.stx_mode))
 		return;
 	disk_count_new_file(disk, ino, file.stx_blocks * S_BLKSIZE);
-	tamper_note_found(disk, ino, &file);
+	*object_index_find(disk, ino) = object_index_describe(&file, disks[disk].has_steady_attrs);
 }
 
 int disk_open(uint32_t disk, int store_fd)

@@ -3,8 +3,7 @@
 #ifndef STAGEFS_STORAGE_DISK_H
 #define STAGEFS_STORAGE_DISK_H
 
-#include "fs/base/util.h"
-#include "fs/proto/protocol.h"
+#include "fs/proto/local.h"
 
 /* Opens the folder below `store_fd`, and counts what it holds. */
 int disk_open(uint32_t disk, int store_fd);
@@ -15,8 +14,6 @@ int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino));
 
 /* errno, as a caller of the file system should get it. Needs no node lock. */
 int disk_error(void);
-/* Returns `err`. If that says that the disk is failing, it gets no new chunks until it passes a test. */
-int disk_failed(uint32_t disk, int err);
 /* 0, or the error with which the disk is failing. */
 int disk_fault(uint32_t disk);
 
@@ -36,22 +33,24 @@ int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_
 
 /* Notes that a file takes `now_bytes`, no longer `before_bytes`. */
 void disk_count(uint64_t before_bytes, uint64_t now_bytes);
+/* What replicas take of the node's capacity, and of one disk. */
+uint64_t replicas_bytes(void);
+uint64_t replicas_bytes_on(uint32_t disk);
+void disk_count_replicas(uint32_t disk, int64_t more_bytes);
+
 /* Sets aside room for a write that is about to start, if capacity and disk allow; disk_unreserve() follows it. */
 bool disk_reserve(uint32_t disk, uint64_t bytes);
 void disk_unreserve(uint32_t disk, uint64_t bytes);
-/* Whether that would succeed, and a new file could be made, without dropping a copy. */
+/* Whether that would succeed, and a new file could be made. */
 bool disk_fits(uint32_t disk, uint64_t bytes);
 /* Whether the database's disk has no more free than what data must leave to it. */
 bool disk_is_down_to_spared(void);
-/* The next disk in turn that has room for `bytes`, or NO_VOLUME. */
-uint32_t disk_next(uint64_t bytes);
-/* What more the disk can take now, within the node's capacity. */
-uint64_t disk_room(uint32_t disk);
+/* The next disk in turn that works and has room for `bytes`, or NO_VOLUME. Sets `failing` to one that only has room. */
+uint32_t disk_next(uint64_t bytes, uint32_t *failing);
 /* Whether a write through a mapping can leave a file's modification time as it was. */
 bool disk_hides_mapped_writes(uint32_t disk);
 /* Whether a file's inode number and modification time are known to change only when someone changes the file. */
 bool disk_has_steady_attrs(uint32_t disk);
-uint64_t disk_block_bytes(void);
 struct space disk_space(void);
 
 #endif

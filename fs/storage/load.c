@@ -8,13 +8,13 @@
 
 #include "fs/base/crash.h"
 #include "fs/cluster/job.h"
-#include "fs/meta/backing.h"
-#include "fs/meta/layout/load.h"
-#include "fs/meta/layout/size.h"
-#include "fs/meta/names/intent.h"
 #include "fs/net/nodes.h"
+#include "fs/proto/backing.h"
+#include "fs/proto/names.h"
+#include "fs/proto/reclaim.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/reclaim.h"
+#include "fs/storage/space.h"
 
 #define MAX_TRIES 100
 
@@ -22,7 +22,7 @@ struct loading {
 	struct list link;
 	struct load_req req;
 	struct load_rep rep;
-	bool voided, writing;
+	bool voided, writing, holds_room;
 	struct waitq changed;
 	uint64_t reserved_bytes;
 	/* Where data goes that passes the store by. */
@@ -46,14 +46,6 @@ static struct loading *find_overlap(uint64_t ino, uint64_t first, uint64_t end)
 	return NULL;
 }
 
-bool load_is_busy(void)
-{
-	list_for_each(loading, &loadings, struct loading, link)
-		if (loading->reserved_bytes || loading->writing)
-			return true;
-	return false;
-}
-
 void load_void(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len)
 {
 	for (struct loading *writing = NULL;; writing = NULL) {
@@ -74,7 +66,7 @@ static void enlist(struct loading *loading)
 {
 	static uint64_t last_ticket;
 
-	loading->req.ticket = (uint64_t)inode_incarnation() << ID_COUNTER_BITS | ++last_ticket;
+	loading->req.ticket = (uint64_t)job.incarnation << ID_COUNTER_BITS | ++last_ticket;
 	list_append(&loadings, &loading->link);
 }
 
@@ -84,21 +76,31 @@ static void delist(struct loading *loading)
 	waitq_wake_all(&loading->changed);
 }
 
+static void note_room(struct loading *loading)
+{
+	const bool holds_room = loading->reserved_bytes || loading->writing;
+
+	reclaim_count_loads(holds_room - loading->holds_room);
+	loading->holds_room = holds_room;
+}
+
 static void unreserve(struct loading *loading, uint64_t bytes)
 {
 	bytes = MIN(bytes, loading->reserved_bytes);
 	if (bytes)
 		disk_unreserve(loading->req.disk, bytes);
 	loading->reserved_bytes -= bytes;
+	note_room(loading);
 }
 
 static int reserve(struct loading *loading)
 {
 	const uint64_t bytes = roundup(loading->rep.len, disk_block_bytes());
 
-	if (reclaim_make(loading->req.disk, bytes) < 0 || !disk_reserve(loading->req.disk, bytes))
+	if (reclaim_make(loading->req.disk, bytes) < 0 || !space_reserve(loading->req.disk, bytes))
 		return -ENOSPC;
 	loading->reserved_bytes = bytes;
+	note_room(loading);
 	return 0;
 }
 
@@ -113,8 +115,10 @@ static int change_object(struct loading *loading, const void *data, uint64_t len
 	if (loading->voided)
 		return -EAGAIN;
 	loading->writing = true;
+	note_room(loading);
 	result = rpc_call(job.self, data ? OP_OBJECT_WRITE : OP_OBJECT, &call);
 	loading->writing = false;
+	note_room(loading);
 	waitq_wake_all(&loading->changed);
 	return data && result >= 0 && (uint64_t)result < len ? -ENOSPC : MIN(result, 0);
 }
@@ -150,7 +154,7 @@ static int tell_end(const struct loading *loading, bool done, uint64_t length)
 {
 	const struct load_end_req req = { loading->req.ino, loading->req.ticket, length, done, 0 };
 
-	return rpc_ask(ino_home(req.ino), OP_LOAD_END, &req, NULL);
+	return home_ask(req.ino, OP_LOAD_END, &req, NULL);
 }
 
 static int fill_object(struct loading *loading)
@@ -205,7 +209,7 @@ int load_chunks(uint64_t ino, uint64_t first, uint64_t end)
 		loading.req.end = other->req.first;
 	loading.req.disk = choose_disk(ino, first);
 	enlist(&loading);
-	err = rpc_ask(ino_home(ino), OP_LOAD_BEGIN, &loading.req, &loading.rep);
+	err = home_ask(ino, OP_LOAD_BEGIN, &loading.req, &loading.rep);
 	if (!err && loading.rep.end > first && loading.rep.end <= loading.req.end) {
 		loading.req.end = loading.rep.end;
 		waitq_wake_all(&loading.changed);
@@ -271,7 +275,7 @@ int load_past_store(uint64_t ino, void *buffer, size_t len, uint64_t offset)
 	if (!backing_hooks)
 		return -EIO;
 	enlist(&loading);
-	err = rpc_ask(ino_home(ino), OP_LOAD_BEGIN, &loading.req, &loading.rep);
+	err = home_ask(ino, OP_LOAD_BEGIN, &loading.req, &loading.rep);
 	if (!err && loading.rep.end) {
 		len = MIN(len, loading.rep.len - MIN(loading.rep.len, within));
 		memset(buffer, 0, len);

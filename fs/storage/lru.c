@@ -1,12 +1,12 @@
 #include "fs/storage/lru.h"
 
-#include <dirent.h>
 #include <stdlib.h>
 
 #include "fs/base/table.h"
 #include "fs/cluster/job.h"
-#include "fs/meta/layout/size.h"
-#include "fs/storage/reclaim.h"
+#include "fs/proto/backing.h"
+#include "fs/proto/protocol.h"
+#include "fs/storage/disk.h"
 
 #define UNITS_PER_NODE 512
 #define MAX_UNIT_CHUNKS 64
@@ -21,21 +21,24 @@ struct unit {
 	bool offered;
 };
 
-static struct table units;
-static struct list by_use, refused; /* the oldest first */
+static struct {
+	struct table units;
+	struct list by_use, refused; /* the oldest first */
+	bool recalled;
+} lru;
 
 static uint64_t unit_bytes(void)
 {
 	static uint64_t chunks;
 
 	if (!chunks)
-		chunks = MIN(MAX(reclaim_total_bytes() / CHUNK_BYTES / UNITS_PER_NODE, 1), MAX_UNIT_CHUNKS);
+		chunks = MIN(MAX(disk_total_bytes() / CHUNK_BYTES / UNITS_PER_NODE, 1), MAX_UNIT_CHUNKS);
 	return chunks * CHUNK_BYTES;
 }
 
 static struct unit *find(uint64_t ino, uint32_t disk, uint64_t index)
 {
-	return table_find(&units, ino, (uint64_t)disk << DISK_SHIFT | index, struct unit, by_place);
+	return table_find(&lru.units, ino, (uint64_t)disk << DISK_SHIFT | index, struct unit, by_place);
 }
 
 static uint64_t index_of(const struct unit *unit)
@@ -47,7 +50,7 @@ static struct unit *make(uint64_t ino, uint32_t disk, uint64_t index)
 {
 	struct unit *unit = xcalloc(1, sizeof(*unit));
 
-	table_insert(&units, &unit->by_place, ino, (uint64_t)disk << DISK_SHIFT | index);
+	table_insert(&lru.units, &unit->by_place, ino, (uint64_t)disk << DISK_SHIFT | index);
 	return unit;
 }
 
@@ -67,7 +70,7 @@ static void destroy(struct unit *unit)
 {
 	list_remove(&unit->by_use);
 	list_remove(&unit->siblings);
-	table_remove(&units, &unit->by_place);
+	table_remove(&lru.units, &unit->by_place);
 	free(unit);
 }
 
@@ -75,7 +78,7 @@ static void put_last(struct unit *unit, struct list *list)
 {
 	list_remove(&unit->by_use);
 	list_append(list, &unit->by_use);
-	unit->offered = list == &refused;
+	unit->offered = list == &lru.refused;
 }
 
 static void note_data(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t end, struct list *list)
@@ -84,26 +87,26 @@ static void note_data(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t end
 		struct unit *unit = get(ino, disk, index);
 
 		unit->bytes = (uint32_t)MAX(unit->bytes, MIN(end - index * unit_bytes(), unit_bytes()));
-		if (list == &by_use || !list_linked(&unit->by_use))
+		if (list == &lru.by_use || !list_linked(&unit->by_use))
 			put_last(unit, list);
 	}
 }
 
 void lru_wrote(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len)
 {
-	if (job.backing_path && len)
-		note_data(ino, disk, offset, offset + len, &by_use);
+	if (has_backing() && len)
+		note_data(ino, disk, offset, offset + len, &lru.by_use);
 }
 
 static void touch_within(struct unit *unit, uint64_t first, uint64_t last)
 {
 	if (unit && list_linked(&unit->by_use) && index_of(unit) >= first && index_of(unit) <= last)
-		put_last(unit, &by_use);
+		put_last(unit, &lru.by_use);
 }
 
 void lru_read(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len)
 {
-	struct unit *head = job.backing_path && len ? find(ino, disk, 0) : NULL;
+	struct unit *head = has_backing() && len ? find(ino, disk, 0) : NULL;
 	uint64_t first, last;
 
 	if (!head)
@@ -133,7 +136,7 @@ void lru_forget(uint64_t ino, uint32_t disk)
 	destroy(head);
 }
 
-static void recall_object(uint64_t ino, uint32_t disk)
+static void recall_object(uint32_t disk, uint64_t ino)
 {
 	struct object_req req = { .ino = ino, .len = FILE_MAX_BYTES, .generation = UINT32_MAX };
 	const uint32_t volume = volume_of(job.self, disk);
@@ -149,42 +152,24 @@ static void recall_object(uint64_t ino, uint32_t disk)
 		req.action = OBJECT_SEEK_HOLE;
 		if (volume_ask(volume, req, &hole) || hole.value <= data.value)
 			return;
-		note_data(ino, disk, data.value, hole.value, &refused);
+		note_data(ino, disk, data.value, hole.value, &lru.refused);
 	}
-}
-
-static void recall_folder(uint32_t disk, unsigned int number)
-{
-	char *path = xasprintf("%s/data/%02x", job.disk_paths[disk], number);
-	DIR *folder = opendir(path);
-
-	for (const struct dirent *entry; folder && (entry = readdir(folder));) {
-		uint64_t ino = strtoull(entry->d_name, NULL, 16);
-
-		if (ino)
-			recall_object(ino, disk);
-	}
-	if (folder)
-		closedir(folder);
-	free(path);
 }
 
 void lru_recall(void)
 {
-	static bool done;
 
-	if (done || inode_incarnation() <= 1)
+	if (lru.recalled || job.incarnation <= 1)
 		return;
-	done = true;
+	lru.recalled = true;
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++)
-		for (unsigned int number = 0; number <= 0xff; number++)
-			recall_folder(disk, number);
+		disk_each_file(disk, recall_object);
 	lru_offer_again();
 }
 
 bool lru_offer(struct evict_req *req, uint64_t *bytes)
 {
-	struct unit *unit = list_first(&by_use, struct unit, by_use);
+	struct unit *unit = list_first(&lru.by_use, struct unit, by_use);
 	const uint64_t chunks = unit_bytes() / CHUNK_BYTES;
 
 	if (!unit)
@@ -196,7 +181,7 @@ bool lru_offer(struct evict_req *req, uint64_t *bytes)
 		.disk = (uint32_t)(unit->by_place.subkey >> DISK_SHIFT),
 	};
 	*bytes = unit->bytes;
-	put_last(unit, &refused);
+	put_last(unit, &lru.refused);
 	return true;
 }
 
@@ -217,10 +202,10 @@ void lru_evicted(const struct evict_req *req)
 
 bool lru_offer_again(void)
 {
-	struct unit *first = list_first(&by_use, struct unit, by_use);
-	bool any = !list_empty(&refused);
+	struct unit *first = list_first(&lru.by_use, struct unit, by_use);
+	bool any = !list_empty(&lru.refused);
 
-	list_for_each(unit, &refused, struct unit, by_use)
-		put_last(unit, first ? &first->by_use : &by_use);
+	list_for_each(unit, &lru.refused, struct unit, by_use)
+		put_last(unit, first ? &first->by_use : &lru.by_use);
 	return any;
 }

@@ -5,11 +5,9 @@
 #ifndef STAGEFS_STORAGE_LRU_H
 #define STAGEFS_STORAGE_LRU_H
 
-#include "fs/base/util.h"
-#include "fs/proto/protocol.h"
+#include "fs/proto/local.h"
 
 void lru_wrote(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len);
-void lru_read(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len);
 /* The object is gone. */
 void lru_forget(uint64_t ino, uint32_t disk);
 

@@ -53,3 +53,15 @@ struct object_index_entry *object_index_find(uint32_t disk, uint64_t ino)
 
 	return row && row->bits & bit_of(ino) ? &row->entries[ino % INOS_PER_ROW] : NULL;
 }
+
+struct object_index_entry object_index_describe(const struct statx *file, bool has_steady_attrs)
+{
+	const int64_t born_ns = file->stx_mask & STATX_BTIME ? statx_time_ns(file->stx_btime) : 0;
+	struct object_index_entry entry = { .length = file->stx_size };
+
+	if (has_steady_attrs) {
+		entry.identity = (uint32_t)table_hash(file->stx_ino, (uint64_t)born_ns) | 1;
+		entry.modified = (uint32_t)table_hash((uint64_t)statx_time_ns(file->stx_mtime), 0) | 1;
+	}
+	return entry;
+}

@@ -5,6 +5,8 @@
 #ifndef STAGEFS_STORAGE_OBJECT_INDEX_H
 #define STAGEFS_STORAGE_OBJECT_INDEX_H
 
+#include <sys/stat.h>
+
 #include "fs/base/util.h"
 
 struct object_index_entry {
@@ -17,5 +19,16 @@ void object_index_add(uint32_t disk, uint64_t ino);
 void object_index_remove(uint32_t disk, uint64_t ino);
 /* NULL if there is no such file. Borrowed until the next wait. */
 struct object_index_entry *object_index_find(uint32_t disk, uint64_t ino);
+
+/* What object_index_describe() needs to be told of a file. */
+#define OBJECT_STATX (STATX_BASIC_STATS | STATX_BTIME)
+
+static inline int64_t statx_time_ns(struct statx_timestamp time)
+{
+	return timespec_to_ns((struct timespec){ time.tv_sec, time.tv_nsec });
+}
+
+/* See disk_has_steady_attrs(). */
+struct object_index_entry object_index_describe(const struct statx *file, bool has_steady_attrs);
 
 #endif

@@ -3,15 +3,12 @@
 #include <limits.h>
 
 #include "fs/db/db.h"
-#include "fs/meta/backing.h"
-#include "fs/meta/layout/size.h"
-#include "fs/node/store.h"
+#include "fs/proto/backing.h"
+#include "fs/proto/reclaim.h"
 #include "fs/storage/disk.h"
-#include "fs/storage/load.h"
 #include "fs/storage/lru.h"
-#include "fs/storage/object.h"
+#include "fs/storage/object_table.h"
 #include "fs/storage/replicas.h"
-#include "fs/storage/space.h"
 
 #define BATCH 32
 /* Beyond what is needed now, this share of the node is freed, so that not every write has to evict. */
@@ -25,9 +22,13 @@
 #define UNHELD_SHARE 4
 #define MIN_UNHELD_BYTES (2 * CHUNK_BYTES)
 
-static struct mutex evicting;
-static bool restoring;
-static uint64_t nr_evicted, nr_punched, all_held_bytes;
+static struct {
+	struct mutex evicting;
+	bool restoring;
+	uint64_t nr_evicted, nr_punched, all_held_bytes;
+	int nr_loads;
+	int64_t offered_ns;
+} reclaim;
 
 /* One request to the keeper serves all of this node's writers. */
 static struct {
@@ -37,34 +38,27 @@ static struct {
 	struct waitq ended;
 } hurrying;
 
-uint64_t reclaim_total_bytes(void)
-{
-	static uint64_t bytes;
-	struct space space;
-
-	if (!bytes) {
-		space = disk_space();
-		bytes = space.used_bytes + space.free_bytes;
-	}
-	return bytes;
-}
-
 bool reclaim_may_hold(uint64_t held_bytes, uint64_t bytes)
 {
-	return !job.backing_path ||
-	       all_held_bytes - held_bytes + bytes + MAX(reclaim_total_bytes() / UNHELD_SHARE, MIN_UNHELD_BYTES) <=
-		       reclaim_total_bytes();
+	return !has_backing() ||
+	       reclaim.all_held_bytes - held_bytes + bytes + MAX(disk_total_bytes() / UNHELD_SHARE, MIN_UNHELD_BYTES) <=
+		       disk_total_bytes();
 }
 
 void reclaim_hold(uint64_t *held_bytes, uint64_t bytes)
 {
-	all_held_bytes += bytes - *held_bytes;
+	reclaim.all_held_bytes += bytes - *held_bytes;
 	*held_bytes = bytes;
 }
 
 void reclaim_note_punch(void)
 {
-	nr_punched++;
+	reclaim.nr_punched++;
+}
+
+void reclaim_count_loads(int more)
+{
+	reclaim.nr_loads += more;
 }
 
 static bool fits(uint32_t disk, uint64_t bytes)
@@ -93,7 +87,7 @@ static void evict_between_grants(struct evict_req gap)
 
 		gap.first = rest.first;
 		gap.end = granted.first;
-		if (gap.first < gap.end && has_data(&gap) && rpc_ask(ino_home(gap.ino), OP_EVICT, &gap, NULL))
+		if (gap.first < gap.end && has_data(&gap) && home_ask(gap.ino, OP_EVICT, &gap, NULL))
 			return;
 		rest.first = granted.end;
 	}
@@ -108,11 +102,11 @@ static int evict_unit(void *arg, size_t i)
 		evict_between_grants(*unit);
 		return 0;
 	}
-	err = rpc_ask(ino_home(unit->ino), OP_EVICT, unit, NULL);
+	err = home_ask(unit->ino, OP_EVICT, unit, NULL);
 	if (err && err != -ESTALE)
 		return 0;
 	lru_evicted(unit);
-	nr_evicted++;
+	reclaim.nr_evicted++;
 	return 0;
 }
 
@@ -133,14 +127,14 @@ static bool evict_oldest(uint64_t wanted_bytes)
 
 static void evict_until_it_fits(uint32_t disk, uint64_t bytes)
 {
-	static int64_t offered_ns;
-	const uint64_t spare_bytes = MIN(reclaim_total_bytes() / SPARE_SHARE, MAX_SPARE_BYTES);
-	bool all_offered = monotonic_ns() > offered_ns + OFFER_AGAIN_NS;
+
+	const uint64_t spare_bytes = MIN(disk_total_bytes() / SPARE_SHARE, MAX_SPARE_BYTES);
+	bool all_offered = monotonic_ns() > reclaim.offered_ns + OFFER_AGAIN_NS;
 
 	lru_recall();
 	if (all_offered) {
 		lru_offer_again();
-		offered_ns = monotonic_ns();
+		reclaim.offered_ns = monotonic_ns();
 	}
 	while (!fits(disk, bytes + spare_bytes)) {
 		uint64_t room = disk_room(disk == NO_VOLUME ? 0 : disk);
@@ -155,23 +149,23 @@ static void evict_until_it_fits(uint32_t disk, uint64_t bytes)
 
 int reclaim_make(uint32_t disk, uint64_t bytes)
 {
-	const uint64_t before = nr_evicted;
+	const uint64_t before = reclaim.nr_evicted;
 
 	if (!backing_hooks)
 		return -ENOSPC;
 	bytes = roundup(bytes, disk_block_bytes());
 	if (fits(disk, bytes))
 		return 0;
-	if (bytes > reclaim_total_bytes())
+	if (bytes > disk_total_bytes())
 		return -ENOSPC;
-	mutex_lock(&evicting);
+	mutex_lock(&reclaim.evicting);
 	if (!fits(disk, bytes))
 		evict_until_it_fits(disk, bytes);
-	mutex_unlock(&evicting);
+	mutex_unlock(&reclaim.evicting);
 	while (!fits(disk, bytes))
 		if (!replicas_shed(bytes))
 			return -ENOSPC;
-	return nr_evicted != before;
+	return reclaim.nr_evicted != before;
 }
 
 static void hurry(void *arg)
@@ -205,21 +199,21 @@ static int wait_for_room(uint32_t disk, uint64_t bytes)
 
 	/* The keeper may have begun to look before the last write, so one refusal is not the last word. */
 	for (int refusals = 0, vain_sweeps = 0; refusals < 2 && vain_sweeps < MAX_VAIN_SWEEPS;) {
-		const uint64_t evicted = nr_evicted, punched = nr_punched;
+		const uint64_t evicted = reclaim.nr_evicted, punched = reclaim.nr_punched;
 		bool stirs;
 		int err;
 
-		space_reclaim_here();
+		reclaim_removed_here();
 		if (reclaim_make(disk, bytes) >= 0)
 			return 1;
-		if (bytes > reclaim_total_bytes())
+		if (bytes > disk_total_bytes())
 			break;
 		err = await_write_back(disk, roundup(bytes, disk_block_bytes()));
 		if (err && err != -ENOSPC)
 			return err;
-		stirs = nr_evicted != evicted || load_is_busy();
+		stirs = reclaim.nr_evicted != evicted || reclaim.nr_loads;
 		refusals = err && !stirs ? refusals + 1 : 0;
-		vain_sweeps = stirs || nr_punched != punched ? 0 : vain_sweeps + (sweeps != hurrying.sweeps);
+		vain_sweeps = stirs || reclaim.nr_punched != punched ? 0 : vain_sweeps + (sweeps != hurrying.sweeps);
 		sweeps = hurrying.sweeps;
 		if (err)
 			fiber_sleep(LOOK_NS);
@@ -238,25 +232,6 @@ static int serve_make_room(struct rpc *call)
 	return result == -ENOSPC && backing_hooks && req->may_wait ? wait_for_room(req->disk, req->bytes) : result;
 }
 
-int reclaim_ask(uint32_t node, uint32_t disk, uint64_t bytes, bool may_wait)
-{
-	const struct room_req req = { bytes, disk, may_wait };
-
-	return backing_hooks ? rpc_ask(node, OP_MAKE_ROOM, &req, NULL) : -ENOSPC;
-}
-
-int reclaim_ask_others(uint32_t except, uint64_t bytes)
-{
-	for (uint32_t turn = 0; backing_hooks && turn < 2 * job.nr_nodes; turn++) {
-		uint32_t node = (except + turn) % job.nr_nodes;
-		int result = node == except ? -ENOSPC : reclaim_ask(node, NO_VOLUME, bytes, turn >= job.nr_nodes);
-
-		if (result >= 0)
-			return result;
-	}
-	return -ENOSPC;
-}
-
 /* Once the database can grow, returns a number that changes with each refusal: the room may have come by itself. */
 static int serve_names_room(struct rpc *call)
 {
@@ -273,46 +248,25 @@ static int serve_names_room(struct rpc *call)
 	return db_lacking_bytes() ? -ENOSPC : (int)(db_refusals() % INT_MAX);
 }
 
-bool reclaim_retry(uint32_t node, int result, int *seen)
-{
-	if (result != -ENOSPC || !backing_hooks)
-		return false;
-	result = rpc_ask(node, OP_NAMES_ROOM, NULL, NULL);
-	if (result < 0 || result == *seen)
-		return false;
-	*seen = result;
-	return true;
-}
-
-int reclaim_call(uint32_t node, enum op op, struct rpc *call)
-{
-	int result, seen = 0;
-
-	do
-		result = rpc_call(node, op, call);
-	while (reclaim_retry(node, result, &seen));
-	return result;
-}
-
 /* A change that is under way cannot wait for room, so the database's share is made free again as it is used. */
 static void restore_spared(void *arg)
 {
 	(void)arg;
 	if (disk_is_down_to_spared())
 		reclaim_make(0, CHUNK_BYTES);
-	restoring = false;
+	reclaim.restoring = false;
 }
 
-static void on_db_growth(void)
+void reclaim_on_db_growth(void)
 {
-	if (!restoring)
+	if (has_backing() && !reclaim.restoring)
 		fiber_spawn(restore_spared, NULL);
-	restoring = true;
+	reclaim.restoring = true;
 }
 
 void reclaim_serve(void)
 {
-	db_on_growth = job.backing_path ? on_db_growth : NULL;
+
 	rpc_serve(OP_MAKE_ROOM, serve_make_room);
 	rpc_serve(OP_NAMES_ROOM, serve_names_room);
 }

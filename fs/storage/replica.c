@@ -15,7 +15,8 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "fs/client/grant.h"
+#include "fs/loop/loop.h"
+#include "fs/proto/backing.h"
 #include "fs/storage/disk.h"
 
 #define FOLDER "copies"
@@ -29,26 +30,15 @@ static struct {
 	bool open, reaping;
 	struct table by_ino;
 	struct list by_use, withdrawn;
-	uint64_t last_serial, used_bytes, used_on[JOB_MAX_DISKS];
+	uint64_t last_serial;
 	int64_t spare_since_ns; /* while a replica looks for room: those used since then stay */
 	int64_t shed_use_ns;	/* the latest use of any that had to go */
 } all = { .spare_since_ns = INT64_MAX };
 
-uint64_t replicas_bytes(void)
-{
-	return all.used_bytes;
-}
-
-uint64_t replicas_bytes_on(uint32_t disk)
-{
-	return all.used_on[disk];
-}
-
 void replica_count(struct replica *replica, int64_t more_bytes)
 {
 	replica->used_bytes += (uint64_t)more_bytes;
-	all.used_on[replica->disk] += (uint64_t)more_bytes;
-	all.used_bytes += (uint64_t)more_bytes;
+	disk_count_replicas(replica->disk, more_bytes);
 }
 
 bool replica_path(const struct replica *replica, char *path, size_t size)
@@ -145,7 +135,7 @@ bool replica_shorten(struct replica *replica, uint64_t length)
 
 	replica->nr_cuts++;
 	replica->stamp = 0;
-	grant_revoke(replica->id.ino);
+	local_client->revoke_grants(replica->id.ino);
 	if (!replica_path(replica, path, sizeof(path)))
 		return false;
 	replica->length = MIN(replica->length, length);
@@ -243,21 +233,13 @@ void replica_discard(struct replica *replica)
 	if (replica->withdrawn)
 		return;
 	replica->withdrawn = true;
-	grant_revoke(replica->id.ino);
+	local_client->revoke_grants(replica->id.ino);
 	table_remove(&all.by_ino, &replica->by_ino);
 	list_remove(&replica->by_use);
 	list_append(&all.withdrawn, &replica->by_use);
 	if (!all.reaping)
 		fiber_spawn(reap, NULL);
 	all.reaping = true;
-}
-
-void replica_withdraw(uint64_t ino, uint64_t version)
-{
-	struct replica *replica = replica_find(ino);
-
-	if (replica && replica->id.version < version)
-		replica_discard(replica);
 }
 
 bool replica_forget_before(uint64_t ino, uint64_t chunk)
@@ -272,7 +254,7 @@ bool replica_forget_before(uint64_t ino, uint64_t chunk)
 	if (!nr_gone)
 		return false;
 	replica->nr_cuts++;
-	grant_revoke(ino);
+	local_client->revoke_grants(ino);
 	fd = replica_open(replica, O_WRONLY);
 	if (fd < 0 ||
 	    fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)(replica->chunks[0].chunk * CHUNK_BYTES),
@@ -310,23 +292,13 @@ bool replica_keep(const struct replica_id *id, uint64_t chunk)
 	return replica && replica_holds(replica, chunk, &index);
 }
 
-uint64_t replica_held_bytes(const struct replica_id *id)
-{
-	const struct replica *replica = id->version ? replica_find_exactly(id) : NULL;
-	uint64_t bytes = 0;
-
-	for (size_t i = 0; replica && i < replica->count; i++)
-		bytes += replica->chunks[i].bytes;
-	return bytes;
-}
-
-struct replica_id *replicas_list(uint32_t home, size_t *count)
+struct replica_id *replicas_list(uint32_t node, size_t *count)
 {
 	struct replica_id *ids = xcalloc(all.by_ino.count + 1, sizeof(*ids));
 
 	*count = 0;
 	list_for_each(replica, &all.by_use, struct replica, by_use)
-		if (ino_home(replica->id.ino) == home)
+		if (ino_node(replica->id.ino) == node)
 			ids[(*count)++] = replica->id;
 	return ids;
 }
@@ -336,7 +308,7 @@ static bool leaves_headroom(uint32_t disk, uint64_t bytes)
 	struct statvfs fs;
 
 	/* A cache keeps its disks full, and makes room as it goes. */
-	if (job.backing_path)
+	if (has_backing())
 		return true;
 	if (statvfs(job.disk_paths[disk], &fs) ||
 	    (fs.f_files && fs.f_favail < MIN(fs.f_files / HEADROOM_SHARE, HEADROOM_MOST_INODES)))
@@ -352,7 +324,8 @@ bool replicas_find_room(uint32_t disk, uint64_t bytes, int64_t since_ns)
 	all.spare_since_ns = since_ns;
 	while (!(fits = leaves_headroom(disk, bytes)) && replicas_shed(bytes))
 		;
-	fits = fits && disk_reserve(disk, bytes);
+	while (fits && !disk_reserve(disk, bytes))
+		fits = replicas_shed(bytes);
 	all.spare_since_ns = INT64_MAX;
 	if (fits)
 		disk_unreserve(disk, bytes);

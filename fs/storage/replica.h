@@ -1,4 +1,4 @@
-/* What copies.c, which keeps the replicas, shares with replica_read.c and copy_write.c. */
+/* One replica, for the files behind replicas.h. */
 #ifndef STAGEFS_STORAGE_REPLICA_H
 #define STAGEFS_STORAGE_REPLICA_H
 
@@ -27,7 +27,7 @@ struct replica {
 	unsigned int refs, nr_writing;
 	bool withdrawn; /* is in the table no more */
 	bool removed;	/* nor on the disk */
-	int64_t used_ns, paused_until_ns;
+	int64_t used_ns;
 };
 
 /* Borrowed until the next wait, unless the caller adds to `refs`. */
@@ -52,5 +52,8 @@ bool replica_holds(const struct replica *replica, uint64_t chunk, size_t *index)
 /* These need no node lock. */
 int replica_open(const struct replica *replica, int flags);
 bool replica_path(const struct replica *replica, char *path, size_t size);
+
+/* The replicas of files whose home that node serves, in an array that the caller frees. */
+struct replica_id *replicas_list(uint32_t node, size_t *count);
 
 #endif

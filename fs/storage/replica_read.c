@@ -4,47 +4,37 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "fs/client/cache.h"
-#include "fs/client/grant.h"
+#include "fs/loop/loop.h"
 #include "fs/proto/grant.h"
 #include "fs/storage/replica.h"
 
-/* How long a file that had no lease is left alone. */
-#define PAUSE_NS (100 * NS_PER_MS)
 #define LENT_MOST_CHUNKS 64
 
-void (*replicas_follower)(const struct handle *handle, uint64_t offset);
-
-/* The file's replica, if a lease shows that it is current. */
-static struct replica *usable(uint64_t ino, struct found *found)
+/* The file's replica, if it is of the version that the attributes show. */
+static struct replica *usable(const struct attr *attr)
 {
-	struct replica *replica = replica_find(ino);
+	struct replica *replica = replica_find(attr->ino);
 
-	if (!replica || !replica->id.version || !cache_get_attr(ino, found))
+	if (!replica || !replica->id.version)
 		return NULL;
-	if (replica->id.version < found->attr.version)
+	if (replica->id.version < attr->version)
 		replica_discard(replica);
-	return replica->id.version == found->attr.version ? replica : NULL;
+	return replica->id.version == attr->version ? replica : NULL;
 }
 
-void replica_renew(uint64_t ino)
+bool replica_exists(uint64_t ino)
 {
-	struct replica *replica = replica_find(ino);
-	struct found found;
-
-	if (!replica || !replica->id.version || cache_get_attr(ino, &found) ||
-	    monotonic_ns() < replica->paused_until_ns)
-		return;
-	replica->refs++;
-	if (vfs_getattr(ino, &found) || !found.attr_until_ns)
-		replica->paused_until_ns = monotonic_ns() + PAUSE_NS;
-	replica_unref(replica);
+	return replica_find(ino) && replica_find(ino)->id.version;
 }
 
-bool replica_has(uint64_t ino, uint64_t chunk)
+bool replica_is_intact(uint64_t ino)
 {
-	struct found found;
-	const struct replica *replica = usable(ino, &found);
+	return replica_find(ino) && replica_check(replica_find(ino));
+}
+
+bool replica_has(const struct attr *attr, uint64_t chunk)
+{
+	const struct replica *replica = usable(attr);
 	size_t index;
 
 	return replica && replica_holds(replica, chunk, &index);
@@ -64,17 +54,16 @@ static bool read_fully(const struct replica *replica, void *buffer, size_t len, 
 	return done;
 }
 
-size_t replica_read(uint64_t ino, void *buffer, size_t len, uint64_t offset)
+size_t replica_read(const struct attr *attr, void *buffer, size_t len, uint64_t offset)
 {
-	struct found found;
-	struct replica *replica = usable(ino, &found);
+	struct replica *replica = usable(attr);
 	size_t index, stored;
 	uint64_t nr_cuts;
 	bool done;
 
-	if (!replica || offset >= found.attr.size || !replica_holds(replica, offset / CHUNK_BYTES, &index))
+	if (!replica || offset >= attr->size || !replica_holds(replica, offset / CHUNK_BYTES, &index))
 		return 0;
-	len = MIN(MIN(len, found.attr.size - offset), CHUNK_BYTES - offset % CHUNK_BYTES);
+	len = MIN(MIN(len, attr->size - offset), CHUNK_BYTES - offset % CHUNK_BYTES);
 	stored = MIN(len, replica->length - MIN(replica->length, offset));
 	memset((char *)buffer + stored, 0, len - stored);
 	replica_touch(replica);
@@ -89,10 +78,9 @@ size_t replica_read(uint64_t ino, void *buffer, size_t len, uint64_t offset)
 	return done ? len : 0;
 }
 
-uint64_t replica_lend(uint64_t ino, struct grant *grant)
+uint64_t replica_lend(const struct attr *attr, struct grant *grant)
 {
-	struct found found;
-	struct replica *replica = usable(ino, &found);
+	struct replica *replica = usable(attr);
 	size_t at, first, last;
 	struct stat file;
 
@@ -110,12 +98,6 @@ uint64_t replica_lend(uint64_t ino, struct grant *grant)
 	grant->store.ino = file.st_ino;
 	grant->first = replica->chunks[first].chunk * CHUNK_BYTES;
 	grant->end = MIN((replica->chunks[last].chunk + 1) * CHUNK_BYTES, FILE_MAX_BYTES);
-	grant->valid_us = (uint32_t)(MAX(found.attr_until_ns - monotonic_ns(), 0) / NS_PER_US);
-	return MAX(MIN(grant->end, found.attr.size), grant->offset + 1) - grant->offset;
-}
 
-void replica_end_loans(uint64_t ino)
-{
-	if (replica_find(ino))
-		grant_revoke(ino);
+	return MAX(MIN(grant->end, attr->size), grant->offset + 1) - grant->offset;
 }

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "fs/loop/loop.h"
-#include "fs/storage/disk.h"
 #include "fs/storage/replica.h"
 
 /* The length of the run of blocks from `at` that are all holes, or all not. */

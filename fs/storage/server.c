@@ -8,19 +8,22 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#include "fs/client/grant.h"
-#include "fs/client/revoke.h"
+#include "fs/base/log.h"
 #include "fs/cluster/counters.h"
 #include "fs/cluster/job.h"
 #include "fs/loop/shortage.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/backing.h"
+#include "fs/proto/protocol.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/load.h"
 #include "fs/storage/lru.h"
 #include "fs/storage/merge.h"
 #include "fs/storage/object.h"
+#include "fs/storage/object_table.h"
 #include "fs/storage/reclaim.h"
 #include "fs/storage/replicas.h"
+#include "fs/storage/space.h"
 #include "fs/storage/tamper.h"
 #include "fs/storage/write_error.h"
 
@@ -90,10 +93,10 @@ static int64_t admit(const struct object *object, uint64_t offset, uint64_t len)
 	uint64_t block = disk_block_bytes(), first = offset / block * block, end = roundup(offset + len, block);
 	uint64_t bytes = end - first;
 
-	if (disk_reserve(object->disk, bytes))
+	if (space_reserve(object->disk, bytes))
 		return (int64_t)bytes;
 	bytes -= MIN(bytes, count_allocated(object->fd, first, end));
-	return disk_reserve(object->disk, bytes) ? (int64_t)bytes : -ENOSPC;
+	return space_reserve(object->disk, bytes) ? (int64_t)bytes : -ENOSPC;
 }
 
 static int read_object(struct object *object, const struct object_req *req, struct rpc *call)
@@ -127,8 +130,7 @@ static int check_for_writing(struct object *object, uint64_t offset, uint64_t le
 static int write_object(struct object *object, const struct object_req *req, struct rpc *call)
 {
 	const struct iovec data = { (void *)call->in, req->action == OBJECT_MERGE ? req->len : call->in_len };
-	const struct open_file *file = req->action == OBJECT_MERGE ? open_file_find(object->ino) : NULL;
-	const bool is_pinned = file && file->pin;
+	const bool is_pinned = req->action == OBJECT_MERGE && local_client->is_pinned(object->ino);
 	int fd = object->fd, result = check_for_writing(object, req->offset, data.iov_len);
 	int64_t reserved = result ? result : admit(object, req->offset, data.iov_len);
 	ssize_t written;
@@ -185,7 +187,7 @@ static int allocate(struct object *object, const struct object_req *req, int mod
 	if (punches && req->generation != LOAD_GENERATION)
 		reclaim_note_punch();
 	if (punches)
-		grant_revoke(object->ino);
+		local_client->revoke_grants(object->ino);
 	else
 		lru_wrote(object->ino, object->disk, req->offset, req->len);
 	tamper_check_length(object);
@@ -301,12 +303,12 @@ static int act_alone(struct object *object, const struct object_req *req, struct
 	if (!err && req->action == OBJECT_PIN && write_error_is_lost(object))
 		err = -EIO;
 	if (!err && req->action != OBJECT_FENCE && object->fd >= 0) {
-		grant_revoke(object->ino);
+		local_client->revoke_grants(object->ino);
 		err = set_length(object, req, rep->length);
 		err = err ? err : object_stat(object, rep);
 	}
 	/* More files pass through a cache than its disk may have inodes. */
-	if (!err && job.backing_path && req->action == OBJECT_CUT && !req->offset)
+	if (!err && has_backing() && req->action == OBJECT_CUT && !req->offset)
 		object_discard(object);
 	rep->hides_writes = disk_hides_mapped_writes(object->disk);
 	object_unlock(object);
@@ -329,6 +331,40 @@ static int look(struct object *object, enum object_action action, struct object_
 	return (int)MIN(result, 0);
 }
 
+static int check_strays(uint64_t ino, uint32_t disk)
+{
+	static uint64_t last_refused;
+
+	if (!object_is_locked_by_stray(ino, disk))
+		return 0;
+	if (last_refused != ino)
+		log_warning(
+			"inode %llu cannot be changed until a process closes it that had it locked on the old mount",
+			(unsigned long long)ino);
+	last_refused = ino;
+	return -EIO;
+}
+
+static int before_change(uint64_t ino, uint32_t disk)
+{
+	const int err = check_strays(ino, disk);
+
+	return err ? err : local_client->before_change(ino);
+}
+
+/* See rpc_order(). */
+static uint64_t written_ino(const void *req)
+{
+	return ((const struct object_req *)req)->ino;
+}
+
+static uint64_t changed_ino(const void *req)
+{
+	const uint16_t action = ((const struct object_req *)req)->action;
+
+	return action >= OBJECT_CUT && action <= OBJECT_PUNCH && action != OBJECT_SYNC ? written_ino(req) : 0;
+}
+
 static bool changes_content(const struct object_req *req)
 {
 	return req->action == OBJECT_CUT || req->action == OBJECT_RESIZE || req->action == OBJECT_ALLOCATE ||
@@ -344,7 +380,7 @@ static int serve_object(struct rpc *call)
 
 	if (req->action > OBJECT_SEEK_HOLE)
 		return -EPROTO;
-	if (changes_content(req) && (err = revoke_before_change(req->ino, req->disk)))
+	if (changes_content(req) && (err = before_change(req->ino, req->disk)))
 		return err;
 	if (req->action == OBJECT_CUT || req->action == OBJECT_RESIZE)
 		load_void(req->ino, req->disk, 0, FILE_MAX_BYTES);
@@ -371,7 +407,7 @@ static int serve_read(struct rpc *call)
 static int serve_write(struct rpc *call)
 {
 	const struct object_req *req = call->req;
-	int result = revoke_before_change(req->ino, req->disk);
+	int result = before_change(req->ino, req->disk);
 
 	if (!result)
 		result = share(call, true, req->action == OBJECT_MERGE ? merge_object : write_object);
@@ -384,8 +420,14 @@ static int serve_drop(struct rpc *call)
 	return object_drop(((const struct object_req *)call->req)->disk, call->in, call->in_len / sizeof(uint64_t));
 }
 
-void owner_serve(void)
+void storage_serve(void)
 {
+	loads_serve();
+	reclaim_serve();
+	replicas_serve();
+	space_serve();
+	rpc_order(OP_OBJECT, changed_ino);
+	rpc_order(OP_OBJECT_WRITE, written_ino);
 	rpc_serve(OP_OBJECT, serve_object);
 	rpc_serve(OP_OBJECT_READ, serve_read);
 	rpc_serve(OP_OBJECT_WRITE, serve_write);

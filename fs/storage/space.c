@@ -1,88 +1,37 @@
-/*
- * MPI-IO calls statfs on every rank at every open. So the first node that is up asks the others on behalf of all, and
- * one round of questions serves everyone who was waiting when it began; while many nodes ask, also those who come just
- * after.
- */
 #include "fs/storage/space.h"
 
-#include "fs/client/kernel.h"
+#include "fs/db/db.h"
 #include "fs/net/rpc.h"
-#include "fs/node/store.h"
+#include "fs/proto/protocol.h"
 #include "fs/storage/disk.h"
+#include "fs/storage/object_table.h"
 #include "fs/storage/replicas.h"
 
-#define ASK_WIDTH 64
-#define EXACT_UP_TO_NODES 16
-#define MAX_LAG_NS NS_PER_S
-
-struct tally {
-	enum op op;
-	struct space total;
-};
-
-static struct group_commit tallies;
-static struct space last_total;
-static int64_t last_total_ns;
-
-/* A node that does not answer adds nothing: its space is of no use to anyone. */
-static int ask_node(void *arg, size_t node)
+struct store_space store_space(void)
 {
-	struct tally *tally = arg;
 	struct space space;
 
-	if (node_is_lost((uint32_t)node) ||
-	    rpc_ask((uint32_t)node, tally->op, NULL, tally->op == OP_ROOM ? &space : NULL) || tally->op != OP_ROOM)
-		return 0;
-	tally->total.used_bytes += space.used_bytes;
-	tally->total.free_bytes += space.free_bytes;
-	tally->total.used_inodes += space.used_inodes;
-	tally->total.free_inodes += space.free_inodes;
-	return 0;
+	object_count_all();
+	space = disk_space();
+	return (struct store_space){ space.used_bytes, space.free_bytes, db_count(DB_INODES), space.free_inodes };
 }
 
-static int take_tally(void *arg)
+bool space_reserve(uint32_t disk, uint64_t bytes)
 {
-	/* A close on one node lets a second purge, which frees space on a third. */
-	static const enum op ops[] = { OP_DRAIN, OP_PURGE, OP_ROOM };
-	struct tally tally = { 0 };
-
-	(void)arg;
-	for (size_t i = 0; i < ARRAY_SIZE(ops); i++) {
-		tally.op = ops[i];
-		fiber_each(job.nr_nodes, ASK_WIDTH, ask_node, &tally);
-	}
-	last_total = tally.total;
-	last_total_ns = monotonic_ns();
-	return 0;
-}
-
-/* Whether more than a few nodes have asked within the same second. */
-static bool is_one_of_many(uint32_t node)
-{
-	static uint32_t askers[EXACT_UP_TO_NODES], nr_askers;
-	static int64_t first_ns;
-
-	if (monotonic_ns() - first_ns > MAX_LAG_NS) {
-		first_ns = monotonic_ns();
-		nr_askers = 0;
-	}
-	for (uint32_t i = 0; i < nr_askers && nr_askers < EXACT_UP_TO_NODES; i++)
-		if (askers[i] == node)
+	while (!disk_reserve(disk, bytes))
+		if (!replicas_shed(bytes))
 			return false;
-	if (nr_askers == EXACT_UP_TO_NODES)
-		return true;
-	askers[nr_askers++] = node;
-	return false;
+	return true;
 }
 
-static int serve_job_space(struct rpc *call)
+uint32_t space_next_disk(uint64_t bytes)
 {
-	const struct space_req *req = call->req;
+	uint32_t failing = NO_VOLUME, disk;
 
-	if (!req->may_lag || !is_one_of_many(call->from) || monotonic_ns() - last_total_ns > MAX_LAG_NS)
-		group_commit_join(&tallies, take_tally, NULL);
-	*(struct space *)call->rep = last_total;
-	return 0;
+	while ((disk = disk_next(bytes, &failing)) == NO_VOLUME && replicas_shed(bytes))
+		continue;
+	/* Its error tells the writer more than chunks that go elsewhere without a word. */
+	return disk == NO_VOLUME ? failing : disk;
 }
 
 static int serve_room(struct rpc *call)
@@ -111,38 +60,9 @@ static int serve_disk_room(struct rpc *call)
 	return 0;
 }
 
-static int ask_for_tally(const struct space_req *req, struct space *space)
-{
-	uint32_t node = ino_home(ROOT_INO);
-	int err;
-
-	while (node_is_lost(node))
-		node++;
-	err = rpc_ask(node, OP_JOB_SPACE, req, space);
-	return err == -EIO && node != job.self ? rpc_ask(job.self, OP_JOB_SPACE, req, space) : err;
-}
-
-int vfs_space(struct space *space)
-{
-	const struct space_req req = { .may_lag = job.nr_nodes > EXACT_UP_TO_NODES };
-
-	return ask_for_tally(&req, space);
-}
-
-void space_reclaim_here(void)
-{
-	rpc_ask(job.self, OP_DRAIN, NULL, NULL);
-	rpc_ask(job.self, OP_PURGE, NULL, NULL);
-}
-
-void space_reclaim_everywhere(void)
-{
-	ask_for_tally(NULL, NULL);
-}
-
 void space_serve(void)
 {
-	rpc_serve(OP_JOB_SPACE, serve_job_space);
+
 	rpc_serve(OP_ROOM, serve_room);
 	rpc_serve(OP_DISK_ROOM, serve_disk_room);
 }

@@ -2,53 +2,29 @@
 
 #include <unistd.h>
 
-#include "fs/client/handle.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/object_index.h"
 #include "fs/storage/write_error.h"
 
 static int64_t started_ns = INT64_MAX;
 
-static int64_t to_ns(struct statx_timestamp time)
-{
-	return timespec_to_ns((struct timespec){ time.tv_sec, time.tv_nsec });
-}
-
-static struct object_index_entry entry_for(uint32_t disk, const struct statx *file)
-{
-	const int64_t born_ns = file->stx_mask & STATX_BTIME ? to_ns(file->stx_btime) : 0;
-	struct object_index_entry entry = { .length = file->stx_size };
-
-	if (disk_has_steady_attrs(disk)) {
-		entry.identity = (uint32_t)table_hash(file->stx_ino, (uint64_t)born_ns) | 1;
-		entry.modified = (uint32_t)table_hash((uint64_t)to_ns(file->stx_mtime), 0) | 1;
-	}
-	return entry;
-}
-
-void tamper_note_found(uint32_t disk, uint64_t ino, const struct statx *file)
-{
-	*object_index_find(disk, ino) = entry_for(disk, file);
-}
-
 /* By the daemon, or by a process that it has let in. */
 static bool may_be_changing(const struct object *object)
 {
-	const struct open_file *file = object->nr_holds ? open_file_find(object->ino) : NULL;
-
-	return object->nr_changing || object->is_stray || (file && file->nr_writable);
+	return object->nr_changing || object->is_stray || (object->nr_holds && local_client->is_writable(object->ino));
 }
 
 /* Users keep cleaners away with touch(1), which sets both times. */
 static bool shows_a_write(const struct statx *file)
 {
-	return to_ns(file->stx_ctime) > started_ns && to_ns(file->stx_mtime) != to_ns(file->stx_atime);
+	return statx_time_ns(file->stx_ctime) > started_ns &&
+	       statx_time_ns(file->stx_mtime) != statx_time_ns(file->stx_atime);
 }
 
 uint64_t tamper_check(struct object *object, const struct statx *file)
 {
 	struct object_index_entry *known = object_index_find(object->disk, object->ino),
-				  now = entry_for(object->disk, file);
+				  now = object_index_describe(file, disk_has_steady_attrs(object->disk));
 
 	if (!known || object->is_resizing)
 		return now.length;

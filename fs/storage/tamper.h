@@ -10,11 +10,6 @@
 
 #include "fs/storage/object.h"
 
-/* What tamper_check() needs to be told of a file. */
-#define TAMPER_STATX (STATX_BASIC_STATS | STATX_BTIME)
-
-/* For a store file that was there when the daemon started. */
-void tamper_note_found(uint32_t disk, uint64_t ino, const struct statx *file);
 /* From now on, no process of an earlier daemon's mount writes to a store file, bar those of strays. */
 void tamper_start(void);
 

@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include "fs/base/log.h"
-#include "fs/client/grant.h"
 #include "fs/cluster/job.h"
 #include "fs/db/db.h"
 #include "fs/storage/disk.h"
@@ -41,13 +40,14 @@ struct write_error {
 	struct write_error_value what;
 };
 
-static struct table write_errors;
-static struct group_commit node_flushes;
-static int untold_err;
+static struct {
+	struct table table;
+	int unreported;
+} errors;
 
 static struct write_error *find(uint64_t ino, uint32_t disk)
 {
-	return table_find(&write_errors, ino, disk, struct write_error, by_ino);
+	return table_find(&errors.table, ino, disk, struct write_error, by_ino);
 }
 
 static struct write_error *add(uint64_t ino, uint32_t disk, struct write_error_value what)
@@ -55,24 +55,24 @@ static struct write_error *add(uint64_t ino, uint32_t disk, struct write_error_v
 	struct write_error *write_error = xcalloc(1, sizeof(*write_error));
 
 	write_error->what = what;
-	table_insert(&write_errors, &write_error->by_ino, ino, disk);
+	table_insert(&errors.table, &write_error->by_ino, ino, disk);
 	return write_error;
 }
 
 size_t write_error_count(void)
 {
-	return write_errors.count;
+	return errors.table.count;
 }
 
-void write_error_load(void)
+int write_error_load(void)
 {
 	struct write_error_key at = { .tag = KEY_TAG };
 	struct db_bytes key, value;
 	struct write_error_value what;
+	int err = db_seek(DB_SETTINGS, DB_BYTES(at), &key, &value);
 
-	for (bool more = db_seek(DB_SETTINGS, DB_BYTES(at), &key, &value);
-	     more && key.len == sizeof(at) && !memcmp(key.data, at.tag, sizeof(at.tag)) && value.len == sizeof(what);
-	     more = db_next(DB_SETTINGS, &key, &value)) {
+	for (; !err && key.len == sizeof(at) && !memcmp(key.data, at.tag, sizeof(at.tag)) && value.len == sizeof(what);
+	     err = db_next(DB_SETTINGS, &key, &value)) {
 		memcpy(&at, key.data, sizeof(at));
 		memcpy(&what, value.data, sizeof(what));
 		what.err = what.err < 0 ? what.err : -EIO;
@@ -80,6 +80,7 @@ void write_error_load(void)
 		if (at.disk < job.nr_disks)
 			add(at.ino, (uint32_t)at.disk, what);
 	}
+	return unless_absent(err);
 }
 
 /* Returns whether that is news. */
@@ -94,7 +95,7 @@ static bool remember(const struct object *object, int err, enum harm harm)
 		write_error ? write_error : add(object->ino, object->disk, (struct write_error_value){ .err = err });
 	write_error->what.harm = harm;
 	if (harm != HARM_UNFLUSHED)
-		grant_revoke(object->ino);
+		local_client->revoke_grants(object->ino);
 	if (!db_begin(DB_FREES)) {
 		db_put(DB_SETTINGS, DB_BYTES(key), DB_BYTES(write_error->what));
 		db_commit();
@@ -135,7 +136,7 @@ void write_error_clear(uint64_t ino, uint32_t disk)
 
 	if (!write_error)
 		return;
-	table_remove(&write_errors, &write_error->by_ino);
+	table_remove(&errors.table, &write_error->by_ino);
 	free(write_error);
 	if (db_begin(DB_FREES))
 		return;
@@ -167,13 +168,13 @@ int write_error_flush(struct object *object)
 	return object->fd < 0 ? 0 : group_commit_join(&object->flushes, flush_object, object);
 }
 
-static void ask_kernel(struct object *object)
+void write_error_ask_kernel(struct object *object)
 {
 	int err = object->fd < 0 ? 0 : db_failed_writes(object->fd);
 
 	if (!err)
 		return;
-	untold_err = err;
+	errors.unreported = err;
 	record(object, err, HARM_CACHED);
 }
 
@@ -184,7 +185,7 @@ bool write_error_lost_writes(struct object *object)
 
 	if (now_ns >= object->next_check_ns) {
 		object->next_check_ns = now_ns + CHECK_NS;
-		ask_kernel(object);
+		write_error_ask_kernel(object);
 	}
 	write_error = find(object->ino, object->disk);
 	return write_error && write_error->what.harm != HARM_UNFLUSHED;
@@ -231,37 +232,10 @@ int write_error_check(struct object *object, uint64_t offset, uint64_t len, bool
 		       : -EIO;
 }
 
-static void examine(uint32_t disk, uint64_t ino)
+int write_error_take_unreported(void)
 {
-	struct object *object;
+	const int err = errors.unreported;
 
-	if (object_get(ino, disk, false, &object))
-		return;
-	ask_kernel(object);
-	object_put(object);
-	fiber_yield();
-}
-
-static int flush_disk(void *arg, size_t disk)
-{
-	int err = disk_sync((uint32_t)disk);
-
-	(void)arg;
-	if (err)
-		disk_each_file((uint32_t)disk, examine);
+	errors.unreported = 0;
 	return err;
-}
-
-static int flush_disks(void *arg)
-{
-	int err = fiber_each(job.nr_disks, job.nr_disks, flush_disk, arg);
-
-	err = err ? err : untold_err;
-	untold_err = 0;
-	return err;
-}
-
-int write_error_flush_all(void)
-{
-	return group_commit_join(&node_flushes, flush_disks, NULL);
 }

@@ -8,11 +8,13 @@
 
 #include "fs/storage/object.h"
 
-void write_error_load(void);
+int write_error_load(void);
 /* Brings the object to its disk, or returns the error of its write error. Waits. */
 int write_error_flush(struct object *object);
-/* The same for all objects: fails if the disks do, or a write error has come to light since the last call. */
-int write_error_flush_all(void);
+
+/* Records a write-back that has failed since the kernel was last asked. The second returns its error, once. */
+void write_error_ask_kernel(struct object *object);
+int write_error_take_unreported(void);
 
 /* Whether some of the object's bytes may be in the page cache alone, or nowhere. */
 bool write_error_lost_writes(struct object *object);

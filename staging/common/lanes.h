@@ -38,4 +38,8 @@ _Static_assert(sizeof(struct lane_memory) % DIRECT_ALIGN == 0, "every lane's buf
 /* Maps the files one behind the other, until they make up LANES_BYTES. Returns NULL if that fails. */
 struct lane_memory *lanes_map(const int *fds, size_t count);
 
+/* The process that touches users' paths: the daemon starts its own program with this as the only argument. */
+#define STAGING_WORKER_FLAG "--worker"
+int staging_worker_main(void);
+
 #endif

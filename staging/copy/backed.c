@@ -6,7 +6,7 @@
 
 #include "fs/base/paths.h"
 #include "fs/control/server.h"
-#include "fs/meta/backing.h"
+#include "fs/proto/backing.h"
 #include "staging/copy/engine.h"
 
 /* Cuts `path` down to the nearest directory that exists, and stamps that. */

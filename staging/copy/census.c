@@ -51,9 +51,9 @@ static void post_named(struct census *census)
 
 	qsort(census->named, census->nr_named, sizeof(*named), by_number);
 	for (size_t first = 0, end = 0; first < census->nr_named; first = end) {
-		while (end < census->nr_named && ino_home(named[end]) == ino_home(named[first]))
+		while (end < census->nr_named && ino_node(named[end]) == ino_node(named[first]))
 			end++;
-		post(census, ino_home(named[first]),
+		post(census, ino_node(named[first]),
 		     (struct message){ .kind = MSG_CENSUS,
 				       .args = { CENSUS_NAMED },
 				       .body = &named[first],
@@ -80,7 +80,7 @@ static void count_entry(struct census *census, uint64_t dir, struct db_bytes val
 	memcpy(&entry, value.data, sizeof(entry));
 	remnant.ino = entry.ino;
 	remnant.mode = entry.type;
-	if (!share_knows_lost(census->share, ino_home(entry.ino)))
+	if (!share_knows_lost(census->share, ino_node(entry.ino)))
 		census->named[census->nr_named++] = entry.ino;
 	else if (S_ISDIR(entry.type))
 		add_found(census, &remnant);
@@ -110,7 +110,7 @@ static bool lost_a_name(struct share *share, const struct inode *inode)
 	struct lookup_rep entry;
 	int err;
 
-	if (share_knows_lost(share, ino_home(inode->attr.parent)))
+	if (share_knows_lost(share, ino_node(inode->attr.parent)))
 		return true;
 	if (S_ISDIR(inode->attr.mode) || take_entries(&share->tally, inode->attr.ino) >= inode->attr.nlink)
 		return false;
@@ -141,7 +141,7 @@ static int scan(struct share *share, enum db_table table, void (*visit)(struct c
 	int err;
 
 	census->share = share;
-	for (size_t rows = 1; !census->err && !share->stop && db_seek(table, DB_BYTES(from), &key, &value); rows++) {
+	for (size_t rows = 1; !census->err && !share->stop && !db_seek(table, DB_BYTES(from), &key, &value); rows++) {
 		from = db_key(db_key_first(key), db_key_second(key) + 1);
 		visit(census, db_key_first(key), value);
 		if (rows % ROWS_A_TURN == 0) {

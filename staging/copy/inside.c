@@ -9,7 +9,7 @@
 #include "fs/base/table.h"
 #include "fs/client/lookup.h"
 #include "fs/db/journal.h"
-#include "fs/meta/inode.h"
+#include "fs/node/store.h"
 #include "staging/copy/side.h"
 
 #define LIST_STEP 256
@@ -270,7 +270,7 @@ static int run_items(struct inside_task *task)
 		inside_each(task, handlers[request->op].each, handlers[request->op].in_order);
 	if (request->flags & WITH_TICKET)
 		task->batch->ticket = 1;
-	else if (request->op == DO_LAND && !(err = vfs_fsync_dir(task->dir)) && ino_home(task->dir) != job.self)
+	else if (request->op == DO_LAND && !(err = vfs_fsync_dir(task->dir)) && !home_is_here(task->dir))
 		err = journal_sync();
 	/* Local calls never wait, and the application's requests must not queue behind a whole transfer. */
 	fiber_yield();
@@ -286,7 +286,7 @@ int inside_run(struct request *request, struct batch *batch, char *buffer)
 	if (!request_has_batch(request))
 		return inside_block_request(request, buffer);
 	if (request->op == DO_FLUSH)
-		return vfs_sync_node();
+		return store_sync();
 	err = request->op == DO_MAKE_PARENTS ? make_parents(dir, request->umask) : inside_find_dir(dir);
 	task.dir = dir->ino;
 	if (err || request->op == DO_MAKE_PARENTS)

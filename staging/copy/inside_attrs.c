@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "fs/meta/inode.h"
 #include "staging/copy/inside.h"
 
 /* What a user namespace shows for every group that it does not map. The mount could not use a file that had it. */

@@ -16,9 +16,10 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
+#include "fs/base/memory.h"
 #include "fs/loop/shortage.h"
+#include "staging/common/lanes.h"
 #include "staging/copy/side.h"
-#include "staging/staging.h"
 
 #define IDLE_NS (500 * NS_PER_MS)
 #define LOOK_NS (500 * NS_PER_MS)

@@ -26,7 +26,7 @@ static bool seek_copy(struct key *key, struct copy_record *record)
 {
 	struct db_bytes found, value;
 
-	if (!db_seek(DB_STAGING, DB_BYTES(*key), &found, &value) || found.len != sizeof(*key) ||
+	if (db_seek(DB_STAGING, DB_BYTES(*key), &found, &value) || found.len != sizeof(*key) ||
 	    memcmp(found.data, key, offsetof(struct key, third)) != 0 || value.len != sizeof(*record))
 		return false;
 	memcpy(key, found.data, sizeof(*key));
@@ -51,7 +51,7 @@ static struct copy_record find_copy(const struct copy_entry *wanted)
 	struct copy_record here, other;
 	struct key key = wanted->key;
 
-	if (!db_read(DB_STAGING, DB_BYTES(key), &here, sizeof(here)))
+	if (db_read(DB_STAGING, DB_BYTES(key), &here, sizeof(here)))
 		here = (struct copy_record){ 0 };
 	/* The inside file may have been moved. */
 	key.third = 0;
@@ -112,7 +112,7 @@ static int serve_ledger(struct message *message)
 	memcpy(&key, message->body, sizeof(key));
 	key.kind = htobe64(kind == KEY_PART ? KEY_PART : KEY_PIECE);
 	if (verb == GET)
-		return db_get(DB_STAGING, DB_BYTES(key), &value) ? message_answer(message, value.data, value.len) : 0;
+		return !db_get(DB_STAGING, DB_BYTES(key), &value) ? message_answer(message, value.data, value.len) : 0;
 	/* Files must get out of a full store too. */
 	err = db_begin(DB_FREES);
 	if (err)

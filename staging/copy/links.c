@@ -22,7 +22,7 @@ static int claim_one(struct message *message, const struct batch *batch, const s
 {
 	char *path = path_join(batch->dir[TARGET].path, item->name[TARGET]);
 	struct db_bytes value;
-	const bool first = !db_get(DB_STAGING, DB_BYTES(*key), &value);
+	const bool first = db_get(DB_STAGING, DB_BYTES(*key), &value);
 
 	if (first && strlen(path) < PATH_MAX && !db_begin(DB_FREES)) {
 		db_put(DB_STAGING, DB_BYTES(*key), (struct db_bytes){ path, strlen(path) + 1 });
@@ -47,8 +47,8 @@ static int serve_one(struct message *message, const struct batch *batch, const s
 			db_put(DB_STAGING, DB_BYTES(key), value);
 		return err ? err : db_commit();
 	default:
-		return db_get(DB_STAGING, DB_BYTES(key), &value) ? message_answer(message, value.data, value.len)
-								 : message_answer(message, "", 1);
+		return !db_get(DB_STAGING, DB_BYTES(key), &value) ? message_answer(message, value.data, value.len)
+								  : message_answer(message, "", 1);
 	}
 }
 

@@ -6,6 +6,7 @@
 
 #include "fs/cluster/job.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/protocol.h"
 
 struct head {
 	uint32_t kind, unused;

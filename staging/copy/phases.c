@@ -2,7 +2,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "fs/client/vfs.h"
+#include "fs/node/store.h"
 #include "staging/copy/census.h"
 #include "staging/copy/engine.h"
 #include "staging/copy/ledger.h"
@@ -210,7 +210,7 @@ static int serve_sync(struct message *message)
 {
 	/* As a positive number, so that a failing disk is not taken for a silent node. */
 	(void)message;
-	return -vfs_sync_node();
+	return -store_sync();
 }
 
 void engine_init(void)

@@ -129,7 +129,7 @@ static void choose_for_in(struct share *share, const struct batch *batch, uint32
 
 		nodes[i] = wanted_node(share, item->name[TARGET]);
 		if (item->flags & ITEM_CURRENT)
-			nodes[i] = MIN(ino_home(item->stamp[TARGET].ino), job.nr_nodes - 1);
+			nodes[i] = MIN(ino_node(item->stamp[TARGET].ino), job.nr_nodes - 1);
 		if (nodes[i] == NO_NODE)
 			costs[count++] = FILE_COST + (in_many_pieces(item) ? 0 : item->stamp[SOURCE].size);
 	}
@@ -148,7 +148,7 @@ static void choose_for_out(const struct share *share, const struct batch *batch,
 		const struct item *item = &batch->items[i];
 		const struct stamp *source = &item->stamp[SOURCE];
 
-		nodes[i] = share_living(share, ino_home(source->ino));
+		nodes[i] = share_living(share, ino_node(source->ino));
 		if (nodes[i] == job.self && S_ISREG(source->mode) && source->size && !in_many_pieces(item))
 			nodes[i] = share_living(share, main_holder(source->ino, 0, source->size, job.self));
 	}
@@ -177,7 +177,7 @@ static struct delivery *gather(struct share *share, const struct batch *batch, u
 	uint64_t bytes = 0;
 
 	*delivery = (struct delivery){ share, batch_like(batch), nodes[first] };
-	if (!batch->dir[SOURCE].inside || ino_home(batch->items[first].stamp[SOURCE].ino) == job.self)
+	if (!batch->dir[SOURCE].inside || home_is_here(batch->items[first].stamp[SOURCE].ino))
 		delivery->batch->flags |= BATCH_ROUTED;
 	for (size_t i = first; i < batch->count && bytes < BATCH_MOST_DATA; i++) {
 		const uint64_t size = batch->items[i].stamp[SOURCE].size;

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "fs/base/clock.h"
-#include "fs/net/rpc.h"
 #include "staging/copy/side.h"
 
 #define REPORT_NS (100 * NS_PER_MS)

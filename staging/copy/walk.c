@@ -329,7 +329,7 @@ static uint32_t walker_for(const struct share *share, const struct batch *batch)
 	if (!batch->dir[batch_inner_end(batch)].inside)
 		return job.self;
 	if (S_ISDIR(inner->mode))
-		return MIN(ino_home(inner->ino), job.nr_nodes - 1);
+		return MIN(ino_node(inner->ino), job.nr_nodes - 1);
 	if (share->options.place == PLACE_NODE)
 		return share->options.place_number;
 	return (job.self + turn++) % job.nr_nodes;

@@ -3,9 +3,8 @@
 #include <string.h>
 
 #include "fs/loop/buffer.h"
-#include "fs/meta/coherence/replica_holders.h"
-#include "fs/node/store.h"
-#include "fs/storage/reclaim.h"
+#include "fs/storage/disk.h"
+#include "fs/storage/space.h"
 #include "staging/prefetch/prefetch.h"
 #include "staging/prefetch/source.h"
 

@@ -8,7 +8,6 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/text.h"
-#include "fs/storage/replicas.h"
 #include "staging/common/lanes.h"
 
 /* So many files are known beyond those that were fetched: a reader is found even that far ahead. */
@@ -68,7 +67,7 @@ static void end(struct prefetch *prefetch)
 	timer_cancel(&prefetch->lapse);
 	list_remove(&prefetch->link);
 	if (list_empty(&runs))
-		replicas_follower = NULL;
+		read_follower = NULL;
 	waitq_wake_all(&prefetch->changed);
 	prefetch_put(prefetch);
 }
@@ -100,7 +99,7 @@ static struct prefetch *begin(const json_t *args)
 	list_append(&runs, &prefetch->link);
 	nr_unfreed++;
 	if (prefetch->ordered)
-		replicas_follower = on_read;
+		read_follower = on_read;
 	return prefetch;
 }
 

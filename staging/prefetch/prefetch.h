@@ -12,7 +12,7 @@
 #define STAGEFS_STAGING_PREFETCH_PREFETCH_H
 
 #include "fs/base/table.h"
-#include "fs/client/handle.h"
+#include "fs/client/open_file.h"
 #include "fs/control/server.h"
 
 #define NO_WINDOW UINT64_MAX

@@ -13,7 +13,6 @@
 #include <string.h>
 
 #include "fs/loop/buffer.h"
-#include "fs/storage/reclaim.h"
 #include "staging/prefetch/source.h"
 
 #define PACKETS_IN_JOB 48
@@ -21,13 +20,23 @@
 #define NR_ORDERS 16
 #define KNOWN_TRANSFERS 16
 
-/* On its way through this node. The payload is the segments, and for COPIES_DATA their bytes. */
+#define RELAY_OPS(X)                                   \
+	X(200, RELAY_TURN, copies_req, copies_rep, 0)  \
+	X(201, RELAY_SEND, copies_req, copies_rep, 0)  \
+	X(202, RELAY_OFFER, copies_req, copies_rep, 0) \
+	X(203, RELAY_DATA, copies_req, copies_rep, RPC_BULK | RPC_NESTS)
+
+enum {
+	RELAY_OPS(RPC_OP_NUMBER)
+};
+
+/* On its way through this node. The payload is the segments, and for OP_RELAY_DATA their bytes. */
 struct packet {
 	struct copies_req req;
 	const struct copy_segment *segments;
 	size_t len;
 	struct copies_rep *trouble;
-	uint8_t *lacking; /* COPIES_OFFER: a byte for each segment */
+	uint8_t *lacking; /* OP_RELAY_OFFER: a byte for each segment */
 };
 
 struct sending {
@@ -87,7 +96,7 @@ static void pass_on(const struct packet *packet, uint32_t first, uint32_t count)
 	for (req.first = first + 1, req.count = count; req.count--; req.first++) {
 		const uint32_t node = node_at(&req, req.first - 1);
 
-		if (!rpc_call(node, packet->lacking ? OP_COPIES : OP_COPIES_BULK, &call)) {
+		if (!rpc_call(node, packet->lacking ? OP_RELAY_OFFER : OP_RELAY_DATA, &call)) {
 			add_trouble(packet->trouble, &rep);
 			for (size_t i = 0; packet->lacking && i < call.out_len; i++)
 				packet->lacking[i] |= lacking[i];
@@ -144,13 +153,13 @@ static int handle(struct packet *packet)
 	return fiber_each(3, 3, do_part, packet);
 }
 
-static struct copies_req from_here(const struct share *share, enum copies_kind kind, size_t nr_segments)
+static struct copies_req from_here(const struct share *share, size_t nr_segments)
 {
 	static uint32_t order;
 
 	order = (order + 1) % NR_ORDERS;
 	return (struct copies_req){ .transfer = share->id,
-				    .kind = kind,
+
 				    .nr_segments = (uint32_t)nr_segments,
 				    .root = job.self,
 				    .last = share->options.origin,
@@ -176,21 +185,30 @@ static int64_t check(const struct rpc *call)
 	return bytes;
 }
 
-static int serve_packet(struct rpc *call)
+static int serve_packet(struct rpc *call, bool is_offer)
 {
 	const struct copies_req *req = call->req;
 	const int64_t bytes = check(call);
 	struct packet packet = { *req, call->in, call->in_len, call->rep, NULL };
 
-	if (bytes < 0 || (req->kind == COPIES_OFFER
-				  ? !req->nr_segments || call->out_cap < req->nr_segments
-				  : call->in_len != req->nr_segments * sizeof(struct copy_segment) + (size_t)bytes))
+	if (bytes < 0 || (is_offer ? !req->nr_segments || call->out_cap < req->nr_segments
+				   : call->in_len != req->nr_segments * sizeof(struct copy_segment) + (size_t)bytes))
 		return -EPROTO;
-	if (req->kind == COPIES_OFFER) {
+	if (is_offer) {
 		call->out_len = req->nr_segments;
 		packet.lacking = memset(call->out, 0, call->out_len);
 	}
 	return handle(&packet);
+}
+
+static int serve_offer(struct rpc *call)
+{
+	return serve_packet(call, true);
+}
+
+static int serve_data(struct rpc *call)
+{
+	return serve_packet(call, false);
 }
 
 /* A segment that cannot be read stays in the packet, empty. One that has changed or gone needs no copies any more. */
@@ -221,7 +239,7 @@ static int serve_send(struct rpc *call)
 	if (!share)
 		return -EPROTO;
 	if (!share->stop) {
-		packet.req = from_here(share, COPIES_DATA, req->nr_segments);
+		packet.req = from_here(share, req->nr_segments);
 		packet.segments = segments = memcpy(buffer_get(head_len + (size_t)bytes), call->in, head_len);
 		packet.len = load(segments, req->nr_segments, packet.trouble);
 		handle(&packet);
@@ -233,13 +251,11 @@ static int serve_send(struct rpc *call)
 
 static int serve_turn(struct rpc *call)
 {
-	struct copies_req req = *(const struct copies_req *)call->req;
 	int err;
 
-	req.kind = COPIES_SEND;
 	slots_take(&turns);
-	err = rpc_call(call->from, OP_COPIES,
-		       &(struct rpc){ .req = &req, .rep = call->rep, .in = call->in, .in_len = call->in_len });
+	err = rpc_call(call->from, OP_RELAY_SEND,
+		       &(struct rpc){ .req = call->req, .rep = call->rep, .in = call->in, .in_len = call->in_len });
 	slots_give(&turns);
 	return err;
 }
@@ -249,8 +265,7 @@ size_t relay_offer(const struct share *share, struct copy_segment *segments, siz
 	uint8_t lacking[PACKET_MOST_SEGMENTS] = { 0 };
 	size_t kept = 0;
 
-	handle(&(struct packet){ from_here(share, COPIES_OFFER, count), segments, count * sizeof(*segments), trouble,
-				 lacking });
+	handle(&(struct packet){ from_here(share, count), segments, count * sizeof(*segments), trouble, lacking });
 	for (size_t i = 0; i < count; i++)
 		if (lacking[i])
 			segments[kept++] = segments[i];
@@ -263,7 +278,7 @@ static int send_some(void *arg, size_t unused)
 
 	(void)unused;
 	while (sending->count && !sending->share->stop) {
-		struct copies_req req = { .transfer = sending->share->id, .kind = COPIES_TURN };
+		struct copies_req req = { .transfer = sending->share->id };
 		struct copies_rep rep;
 		struct rpc call = { .req = &req, .rep = &rep, .in = sending->rest };
 
@@ -273,7 +288,7 @@ static int send_some(void *arg, size_t unused)
 			sending->rest++;
 		}
 		call.in_len = req.nr_segments * sizeof(struct copy_segment);
-		if (rpc_call(LEADER, OP_COPIES, &call))
+		if (rpc_call(LEADER, OP_RELAY_TURN, &call))
 			rep = (struct copies_rep){ .lost = LEADER + 1 };
 		add_trouble(sending->trouble, &rep);
 	}
@@ -291,8 +306,11 @@ void relay_data(const struct share *share, const struct copy_segment *segments, 
 
 void relay_serve(void)
 {
-	copies_serve(COPIES_TURN, serve_turn);
-	copies_serve(COPIES_SEND, serve_send);
-	copies_serve(COPIES_OFFER, serve_packet);
-	copies_serve(COPIES_DATA, serve_packet);
+	static const struct rpc_op ops[] = { RELAY_OPS(RPC_OP_ROW) };
+
+	rpc_define(ops, ARRAY_SIZE(ops));
+	rpc_serve(OP_RELAY_TURN, serve_turn);
+	rpc_serve(OP_RELAY_SEND, serve_send);
+	rpc_serve(OP_RELAY_OFFER, serve_offer);
+	rpc_serve(OP_RELAY_DATA, serve_data);
 }

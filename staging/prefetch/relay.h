@@ -2,7 +2,7 @@
 #ifndef STAGEFS_STAGING_PREFETCH_RELAY_H
 #define STAGEFS_STAGING_PREFETCH_RELAY_H
 
-#include "fs/meta/coherence/replica_holders.h"
+#include "fs/storage/replicas.h"
 #include "staging/copy/share.h"
 
 #define PACKET_MOST_SEGMENTS 1024
@@ -14,6 +14,19 @@ struct copy_segment {
 	uint32_t len;
 	uint32_t owner; /* needs no copy; NO_NODE if there is none */
 	uint32_t sparse, unused;
+};
+
+struct copies_req {
+	uint64_t transfer;
+	uint32_t nr_segments;
+	/* The way of a packet to all nodes: see relay.c. */
+	uint32_t root, last, turn, first, count;
+};
+
+struct copies_rep {
+	uint64_t bytes;
+	/* One more than a node that had no room, that could not write, and that did not answer; or 0. */
+	uint32_t full, failing, lost, unused;
 };
 
 void relay_serve(void);

@@ -112,7 +112,7 @@ static void add_chunks(struct cargo *cargo, struct source *source, uint64_t chun
 			ship(cargo);
 	}
 	if (found < 0 && found != -ESTALE)
-		cargo->trouble.lost = ino_home(source->id.ino) + 1;
+		cargo->trouble.lost = ino_node(source->id.ino) + 1;
 }
 
 static void send_block(void *arg)
@@ -160,7 +160,7 @@ static void add_file(struct cargo *cargo, const struct batch *batch, const struc
 	if (err == -EBUSY)
 		note_warning(cargo->share, batch, item, "is being written on the mount: not replicated");
 	else if (err && err != -ESTALE)
-		cargo->trouble.lost = ino_home(target->ino) + 1;
+		cargo->trouble.lost = ino_node(target->ino) + 1;
 	if (err)
 		return;
 	if (source.id.version == target->version)

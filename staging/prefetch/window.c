@@ -7,9 +7,8 @@
 #include <string.h>
 
 #include "fs/base/clock.h"
-#include "fs/node/store.h"
 #include "fs/storage/disk.h"
-#include "fs/storage/replicas.h"
+#include "fs/storage/space.h"
 #include "staging/prefetch/prefetch.h"
 
 #define DEFAULT_SHARE 4

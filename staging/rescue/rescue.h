@@ -50,6 +50,6 @@ void rescue_init(void);
  */
 int rescue_check_objects(struct reason *why);
 /* For a daemon that returns to a running job, before it serves anyone. */
-void rescue_distrust_parts(void);
+void rescue_distrust_objects(void);
 
 #endif

@@ -1,8 +1,8 @@
 /*
- * A part that ends early reads as a hole, so the loss of a data file would be served as zeros. Only a file's home knows
- * how long each part was. So at a resume every home sends those lengths to the owners, which compare.
+ * An object that ends early reads as a hole, so the loss of a data file would be served as zeros. Only a file's home
+ * knows how long each object was. So at a resume every home sends those lengths to the owners, which compare.
  *
- * A node that returns to a running job serves no part before its home has done so. Damage that is found during the
+ * A node that returns to a running job serves no object before its home has done so. Damage that is found during the
  * start fails the start. What is found later, since the home was out of reach, gives those files EIO.
  */
 #include <inttypes.h>
@@ -16,7 +16,9 @@
 #include "fs/loop/loop.h"
 #include "fs/meta/layout/chunkmap.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/protocol.h"
 #include "fs/storage/disk.h"
+#include "fs/storage/object_table.h"
 #include "fs/storage/write_error.h"
 #include "staging/rescue/rescue.h"
 #include "staging/rescue/rows.h"
@@ -51,7 +53,7 @@ static struct {
 	struct reason damage;
 } lone;
 
-/* How long the volume's part must be at least. A cache gives chunks up, and their part with the last of them. */
+/* How long the volume's object must be at least. A cache gives chunks up, and their object with the last of them. */
 static uint64_t least_length(const struct inode *inode, const struct owner *owner)
 {
 	uint64_t length = owner->vacant ? 0 : MIN(owner->length, inode->attr.size);
@@ -59,7 +61,7 @@ static uint64_t least_length(const struct inode *inode, const struct owner *owne
 
 	if (!job.backing_path)
 		return length;
-	while (chunkmap_find_before(inode, extent.first, &extent))
+	while (!chunkmap_find_before(inode, extent.first, &extent))
 		if (extent.volume == owner->volume)
 			return MIN(length, extent.end * CHUNK_BYTES);
 	return 0;
@@ -69,7 +71,7 @@ static bool expect(uint64_t ino, uint32_t volume, struct inode *inode, struct ex
 {
 	struct owner owner;
 
-	if (inode_get(ino, inode) || !inode->attr.nlink || !owner_get(ino, volume, &owner))
+	if (inode_get(ino, inode) || !inode->attr.nlink || owner_get(ino, volume, &owner))
 		return false;
 	*expected = (struct expected){
 		{ volume_node(volume), ino }, least_length(inode, &owner), volume_disk(volume), inode->attr.generation
@@ -88,7 +90,7 @@ static bool collect(struct check *check, struct db_key *from)
 		uint64_t ino;
 		uint32_t volume;
 
-		if (!db_seek(DB_OWNERS, DB_BYTES(*from), &key, &value))
+		if (db_seek(DB_OWNERS, DB_BYTES(*from), &key, &value))
 			return false;
 		ino = db_key_first(key);
 		volume = (uint32_t)db_key_second(key);
@@ -180,7 +182,7 @@ static int check_as_home(uint32_t only_node, struct reason *why)
 	return err;
 }
 
-static bool part_is_sound(const struct expected *expected, struct reason *words)
+static bool object_is_sound(const struct expected *expected, struct reason *words)
 {
 	char path[PATH_MAX];
 	struct stat file;
@@ -199,7 +201,7 @@ static size_t count_sound(const struct expected *rows, size_t count, struct reas
 	size_t nr_sound = 0;
 
 	blocking_begin(BLOCKING_LONG);
-	while (nr_sound < count && part_is_sound(&rows[nr_sound], words))
+	while (nr_sound < count && object_is_sound(&rows[nr_sound], words))
 		nr_sound++;
 	blocking_end();
 	return nr_sound;
@@ -207,15 +209,15 @@ static size_t count_sound(const struct expected *rows, size_t count, struct reas
 
 static void condemn(const struct expected *row)
 {
-	struct part *part = object_take(row->key.second, row->disk);
+	struct object *object = object_take(row->key.second, row->disk);
 
-	write_error_tampered(part, "shortened or deleted");
-	object_put(part);
+	write_error_tampered(object, "shortened or deleted");
+	object_put(object);
 }
 
 /*
- * Returns how many of the payload's parts are sound or give EIO, up to the first of the others. Without a payload,
- * checks the caller's parts as a home, and returns 1 if all are. Either way the reply's payload describes the damage.
+ * Returns how many of the payload's objects are sound or give EIO, up to the first of the others. Without a payload,
+ * checks the caller's objects as a home, and returns 1 if all are. Either way the reply's payload describes the damage.
  */
 static int serve_check(struct rpc *call)
 {
@@ -267,13 +269,13 @@ static int await_check(void *arg, size_t node)
 
 static int vouch(uint64_t ino)
 {
-	return ino_home(ino) < job.nr_nodes ? await_check(NULL, ino_home(ino)) : 0;
+	return ino_node(ino) < job.nr_nodes ? await_check(NULL, ino_node(ino)) : 0;
 }
 
-void rescue_distrust_parts(void)
+void rescue_distrust_objects(void)
 {
 	lone.homes = xcalloc(job.nr_nodes, sizeof(*lone.homes));
-	part_vouch = vouch;
+	object_vouch = vouch;
 }
 
 int rescue_check_objects(struct reason *why)

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "fs/base/text.h"
-#include "staging/staging.h"
+#include "staging/transfer/staging.h"
 #include "staging/transfer/transfer.h"
 
 #define MOST_LISTED 1000

@@ -19,7 +19,7 @@ static bool seek(enum key_kind kind, uint64_t *id, uint64_t *serial, struct db_b
 	struct key key = key_of(kind, *id, *serial, 0);
 	struct db_bytes found;
 
-	if (!db_seek(DB_STAGING, DB_BYTES(key), &found, value) || found.len != sizeof(key))
+	if (db_seek(DB_STAGING, DB_BYTES(key), &found, value) || found.len != sizeof(key))
 		return false;
 	memcpy(&key, found.data, sizeof(key));
 	*id = be64toh(key.first);
@@ -43,7 +43,7 @@ void history_drop_row(enum key_kind kind, uint64_t id, uint64_t serial)
 	const struct key key = key_of(kind, id, serial, 0);
 	struct db_bytes value;
 
-	if (!db_get(DB_STAGING, DB_BYTES(key), &value) || db_begin(DB_FREES))
+	if (db_get(DB_STAGING, DB_BYTES(key), &value) || db_begin(DB_FREES))
 		return;
 	db_delete(DB_STAGING, DB_BYTES(key));
 	db_commit();
@@ -83,7 +83,7 @@ int history_next_id(uint64_t *id)
 {
 	const struct key key = key_of(KEY_LAST_ID, 0, 0, 0);
 
-	if (!db_read(DB_STAGING, DB_BYTES(key), id, sizeof(*id)))
+	if (db_read(DB_STAGING, DB_BYTES(key), id, sizeof(*id)))
 		*id = job.self * IDS_PER_LEADER;
 	++*id;
 	return put_row(KEY_LAST_ID, 0, id, sizeof(*id));
@@ -103,7 +103,7 @@ json_t *history_get_json(enum key_kind kind, uint64_t id)
 	const struct key key = key_of(kind, id, 0, 0);
 	struct db_bytes value;
 
-	return db_get(DB_STAGING, DB_BYTES(key), &value) ? json_loadb(value.data, value.len, 0, NULL) : NULL;
+	return !db_get(DB_STAGING, DB_BYTES(key), &value) ? json_loadb(value.data, value.len, 0, NULL) : NULL;
 }
 
 /* Takes the record over. */

@@ -68,7 +68,7 @@ static bool seek(struct key *key, struct application *applied)
 {
 	struct db_bytes found, value;
 
-	if (!db_seek(DB_STAGING, DB_BYTES(*key), &found, &value) || found.len != sizeof(*key) ||
+	if (db_seek(DB_STAGING, DB_BYTES(*key), &found, &value) || found.len != sizeof(*key) ||
 	    memcmp(found.data, key, offsetof(struct key, second)) != 0 || value.len != sizeof(*applied))
 		return false;
 	memcpy(key, found.data, sizeof(*key));

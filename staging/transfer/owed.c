@@ -11,7 +11,7 @@
 
 #include "fs/base/paths.h"
 #include "fs/client/vfs.h"
-#include "staging/staging.h"
+#include "staging/transfer/staging.h"
 #include "staging/transfer/transfer.h"
 
 #define SOURCES_A_MESSAGE 65536

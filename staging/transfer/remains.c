@@ -43,7 +43,7 @@ int remains_add(struct remains *remains, const struct message *message)
 		    temp_name_parse(name, &tag, &hash))
 			continue;
 		orphan = remember(remains, &remnant);
-		if (share_knows_lost(remains->share, ino_home(remnant.ino)))
+		if (share_knows_lost(remains->share, ino_node(remnant.ino)))
 			continue;
 		if (!(remains->count & (remains->count + 1)))
 			remains->orphans =
@@ -112,7 +112,7 @@ static const struct orphan *place_of(struct remains *remains, uint64_t dir)
 		.kind = MSG_CENSUS, .args = { CENSUS_PLACE, dir }, .out = &remnant, .out_cap = sizeof(remnant)
 	};
 
-	if (known || share_send(remains->share, ino_home(dir), &message))
+	if (known || share_send(remains->share, ino_node(dir), &message))
 		return known;
 	return remember(remains, &remnant);
 }
@@ -120,7 +120,7 @@ static const struct orphan *place_of(struct remains *remains, uint64_t dir)
 char *remains_path(struct remains *remains, uint64_t dir)
 {
 	/* A living directory's orphans have lost other names than the ones that they record. */
-	const bool traceable = share_knows_lost(remains->share, ino_home(dir));
+	const bool traceable = share_knows_lost(remains->share, ino_node(dir));
 	const struct orphan *place;
 	char *below = xstrdup(""), *path;
 
@@ -175,7 +175,7 @@ static void step(const struct remains *remains, struct trace *trace, const char 
 	trace->mode = err ? 0 : entry.type;
 	if (err)
 		trace->kind = err == -ENOENT ? TRACE_NOTHING : TRACE_UNKNOWN;
-	else if (share_knows_lost(remains->share, ino_home(entry.ino)))
+	else if (share_knows_lost(remains->share, ino_node(entry.ino)))
 		trace->kind = TRACE_LOST;
 }
 
@@ -184,7 +184,7 @@ struct trace remains_trace(const struct remains *remains, const char *path)
 	struct trace trace = { .kind = TRACE_LIVING, .ino = ROOT_INO, .mode = S_IFDIR };
 	char name[NAME_BYTES + 1];
 
-	if (share_knows_lost(remains->share, ino_home(ROOT_INO)))
+	if (share_knows_lost(remains->share, ino_node(ROOT_INO)))
 		trace.kind = TRACE_LOST;
 	while (trace.mode && path_step(&path, name)) {
 		/* It may be a link that stagectl could not follow. */

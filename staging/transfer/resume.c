@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "staging/common/view.h"
-#include "staging/staging.h"
+#include "staging/transfer/staging.h"
 #include "staging/transfer/transfer.h"
 
 struct killed {

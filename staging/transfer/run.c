@@ -6,7 +6,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "fs/meta/inode.h"
 #include "staging/copy/engine.h"
 #include "staging/transfer/transfer.h"
 
@@ -383,7 +382,7 @@ void transfer_run(struct transfer *transfer)
 
 	for (size_t count = 1, vain = 0, most_lost = 0;; count++) {
 		/* Other nodes may still be in a pass of the daemon before this one. */
-		const uint64_t number = inode_incarnation() * (uint64_t)MOST_PASSES + count;
+		const uint64_t number = job.incarnation * (uint64_t)MOST_PASSES + count;
 		const uint64_t pass = transfer->id | (number << PASS_SHIFT & INT64_MAX);
 		size_t nr_lost;
 

@@ -11,7 +11,7 @@
 #include "fs/base/log.h"
 #include "staging/copy/backed.h"
 #include "staging/copy/engine.h"
-#include "staging/staging.h"
+#include "staging/transfer/staging.h"
 
 #define DRAFT_NS (600 * NS_PER_S)
 #define STOP_NS (15 * NS_PER_S)

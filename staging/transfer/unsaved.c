@@ -5,9 +5,9 @@
 
 #include "fs/client/vfs.h"
 #include "fs/db/db.h"
-#include "fs/meta/inode.h"
-#include "staging/staging.h"
+#include "staging/transfer/staging.h"
 #include "staging/transfer/transfer.h"
+#include "fs/meta/inode.h"
 
 #define LIST_STEP 256
 #define DIRS_AT_ONCE 32
@@ -85,7 +85,7 @@ static bool is_unvisited(uint64_t dir)
 	uint64_t cookie;
 
 	return job.backing_path && !inode_get(dir, &inode) && inode.flags & INODE_UNLISTED &&
-	       !db_seek_within(DB_ENTRIES, dir, 1, &cookie, &value);
+	       db_seek_within(DB_ENTRIES, dir, 1, &cookie, &value) == -ENOENT;
 }
 
 static void count(struct dir *dir, const char *path)

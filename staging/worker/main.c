@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "fs/base/thread.h"
-#include "staging/staging.h"
+#include "staging/common/lanes.h"
 #include "staging/worker/worker.h"
 
 /* What the lanes need whatever they do: a socket, a ring, a directory and a file each, and a few to spare. */

@@ -267,7 +267,7 @@ static size_t load_intents(void)
 
 		acts.row[count] = (struct errand){ 0 };
 		acts.victims[count] = 0;
-		if (!db_read(DB_BACKING, DB_BYTES(key), &acts.row[count].act, sizeof(struct act)))
+		if (db_read(DB_BACKING, DB_BYTES(key), &acts.row[count].act, sizeof(struct act)))
 			break;
 	}
 	return count;

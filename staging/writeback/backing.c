@@ -234,7 +234,7 @@ int backing_recover(struct reason *why)
 		start.ready = true;
 		waitq_wake_all(&start.queue);
 		keeper_start(&filter);
-		if (inode_incarnation() > 1)
+		if (job.incarnation > 1)
 			keeper_nudge();
 	}
 	changes_recover();

@@ -10,7 +10,7 @@
 #include "fs/base/util.h"
 #include "fs/control/json.h"
 
-/* On every node, after vfs_init() and staging_init(), before rpc_start(). The patterns are copied. */
+/* On every node, after fs_init() and staging_init(), before rpc_start(). The patterns are copied. */
 int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why);
 
 /* On every node, after rpc_start() and before the mount. Readies a new job's root; goes on with what was left. */

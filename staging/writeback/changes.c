@@ -5,9 +5,9 @@
 #include <xxhash.h>
 
 #include "fs/cluster/job.h"
-#include "fs/meta/names/entry.h"
-#include "fs/meta/names/intent.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/names.h"
+#include "fs/proto/protocol.h"
 #include "staging/writeback/changes_wire.h"
 
 #define MOST_NUDGE_PAUSE_NS (16 * NS_PER_S)
@@ -32,16 +32,16 @@ uint64_t changes_xattr_sum(uint64_t ino)
 	uint64_t sum = 0;
 
 	memcpy(mempcpy(start, &first, sizeof(ino)), "user.", sizeof(start) - sizeof(ino));
-	for (bool more = db_seek(DB_XATTRS, DB_BYTES(start), &key, &value);
+	for (bool more = !db_seek(DB_XATTRS, DB_BYTES(start), &key, &value);
 	     more && key.len >= sizeof(start) && !memcmp(key.data, start, sizeof(start));
-	     more = db_next(DB_XATTRS, &key, &value))
+	     more = !db_next(DB_XATTRS, &key, &value))
 		sum = XXH3_64bits_withSeed(value.data, value.len, XXH3_64bits_withSeed(key.data, key.len, sum));
 	return sum;
 }
 
 uint64_t changes_latest_seq(void)
 {
-	return (uint64_t)inode_incarnation() << ID_COUNTER_BITS | home.counter;
+	return (uint64_t)job.incarnation << ID_COUNTER_BITS | home.counter;
 }
 
 static void send_nudge(void *arg)
@@ -78,7 +78,7 @@ bool change_get(uint64_t id, uint64_t hash, struct stored_change *record)
 	struct db_key key = db_key(id, hash);
 	struct db_bytes value;
 
-	return db_get(DB_CHANGES, DB_BYTES(key), &value) && change_parse(value, record);
+	return !db_get(DB_CHANGES, DB_BYTES(key), &value) && change_parse(value, record);
 }
 
 void change_put(const struct stored_change *record)
@@ -91,7 +91,7 @@ void change_put(const struct stored_change *record)
 
 static bool is_of_earlier_daemon(const struct change *change)
 {
-	return change->seq >> ID_COUNTER_BITS != inode_incarnation();
+	return change->seq >> ID_COUNTER_BITS != job.incarnation;
 }
 
 /* Returns whether there was a note already. */

@@ -2,8 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/meta/names/entry.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/names.h"
+#include "fs/proto/protocol.h"
 #include "staging/writeback/changes_wire.h"
 
 #define PAGE_BYTES (256 * KIB)
@@ -83,7 +84,7 @@ int changes_unpin(uint32_t node)
 void changes_describe(const uint64_t *inos, size_t count, struct facts *facts, char **names)
 {
 	struct described *all = xcalloc(count, sizeof(*all));
-	int err = ask_fixed(ino_home(inos[0]), ASK_DESCRIBE, inos, count * sizeof(*inos), all, count * sizeof(*all));
+	int err = ask_fixed(ino_node(inos[0]), ASK_DESCRIBE, inos, count * sizeof(*inos), all, count * sizeof(*all));
 
 	for (size_t i = 0; i < count; i++) {
 		facts[i] = err ? (struct facts){ .err = -EHOSTDOWN } : all[i].facts;
@@ -116,7 +117,7 @@ int changes_renote(uint64_t dir, bool uncovered)
 	for (;;) {
 		struct renote_rep rep;
 
-		err = ask_fixed(ino_home(req.dir), ASK_RENOTE, &req, sizeof(req), &rep, sizeof(rep));
+		err = ask_fixed(ino_node(req.dir), ASK_RENOTE, &req, sizeof(req), &rep, sizeof(rep));
 		if (err)
 			break;
 		noted += (int)rep.noted;
@@ -141,12 +142,12 @@ int changes_renote_name(uint64_t dir, const char *name)
 	struct name_req req = { .dir = dir };
 
 	memcpy(req.name, name, strlen(name) + 1);
-	return ask_fixed(ino_home(dir), ASK_NOTE, &req, sizeof(req), NULL, 0);
+	return ask_fixed(ino_node(dir), ASK_NOTE, &req, sizeof(req), NULL, 0);
 }
 
 static int ask_about(uint64_t ino, uint64_t kind)
 {
-	return ask_fixed(ino_home(ino), kind, &ino, sizeof(ino), NULL, 0);
+	return ask_fixed(ino_node(ino), kind, &ino, sizeof(ino), NULL, 0);
 }
 
 int changes_rewrite(uint64_t ino)

@@ -102,7 +102,7 @@ static void take(bool pin)
 	changes_serve_unpin(NULL);
 	snapshot.len = 0;
 	changes_watcher = on_renewed;
-	for (size_t count = 1; db_seek(DB_CHANGES, DB_BYTES(from), &key, &value); count++) {
+	for (size_t count = 1; !db_seek(DB_CHANGES, DB_BYTES(from), &key, &value); count++) {
 		from = db_key(db_key_first(key), db_key_second(key) + 1);
 		if (change_parse(value, &record))
 			add(&record, pin);

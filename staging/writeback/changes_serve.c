@@ -5,8 +5,8 @@
 
 #include "fs/cluster/job.h"
 #include "fs/meta/layout/size.h"
-#include "fs/meta/names/entry.h"
-#include "fs/meta/names/intent.h"
+#include "fs/proto/names.h"
+#include "fs/proto/protocol.h"
 #include "staging/writeback/changes_wire.h"
 #include "staging/writeback/holds.h"
 
@@ -152,7 +152,7 @@ static int serve_renote(struct rpc *call)
 		return err;
 	memcpy(&req, call->in, sizeof(req));
 	for (size_t i = 0; i < RENOTE_MOST; i++) {
-		if (!db_seek_within(DB_ENTRIES, req.dir, req.cookie + 1, &req.cookie, &value)) {
+		if (db_seek_within(DB_ENTRIES, req.dir, req.cookie + 1, &req.cookie, &value)) {
 			req.cookie = 0;
 			break;
 		}
@@ -193,7 +193,7 @@ static int rewrite_locked(struct inode *inode)
 
 	if (!inode->attr.nlink)
 		return -ESTALE;
-	if (inode->attr.size && backing_bytes(inode) >= inode->attr.size)
+	if (inode->attr.size && chunkmap_backing_bytes(inode) >= (int64_t)inode->attr.size)
 		return -ENODATA;
 	err = db_begin(DB_FREES);
 	if (err)
@@ -245,7 +245,7 @@ static int serve_tally(struct rpc *call)
 	struct tally tally = { 0 };
 	struct db_bytes key, value;
 
-	while (db_seek(DB_CHANGES, DB_BYTES(from), &key, &value)) {
+	while (!db_seek(DB_CHANGES, DB_BYTES(from), &key, &value)) {
 		const uint64_t id = db_key_first(key), hash = db_key_second(key);
 
 		from = db_key(id, hash + 1);

@@ -6,6 +6,7 @@
 #define STAGEFS_STAGING_WRITEBACK_CONTENT_H
 
 #include "fs/meta/backing.h"
+#include "fs/proto/backing.h"
 #include "staging/common/batch.h"
 #include "staging/common/path.h"
 

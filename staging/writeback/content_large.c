@@ -280,7 +280,7 @@ static int plan(const struct pass *pass, uint64_t first, struct piece_sums *stat
 	const struct draft *draft = pass->draft;
 	const bool held_only = draft->with_gaps || (pass->source.writers && (draft->evict || draft->quick));
 	struct extent extents[PIECE_CHUNKS];
-	uint32_t nodes[PIECE_CHUNKS], best = ino_home(draft->ino), best_count = 0, count = 0;
+	uint32_t nodes[PIECE_CHUNKS], best = ino_node(draft->ino), best_count = 0, count = 0;
 	const int nr_extents = vfs_extents(draft->ino, first, extents, PIECE_CHUNKS);
 
 	for (const struct extent *extent = extents; extent < extents + MAX(nr_extents, 0); extent++) {
@@ -347,7 +347,7 @@ static int run_piece(struct pass *pass, struct record *record)
 	if (result || !draft->evict || !pass->source.writers)
 		return result;
 	req.kind = CONTENT_EVICT;
-	result = rpc_call(ino_home(draft->ino), OP_CONTENT, &evict);
+	result = home_call(draft->ino, OP_CONTENT, &evict);
 	draft->freed_bytes += (uint64_t)MAX(result, 0);
 	return MIN(result, 0);
 }

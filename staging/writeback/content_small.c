@@ -134,7 +134,7 @@ static int send_group(void *groups, size_t index)
 		smalls[i] = (struct small_draft){ .ino = group->drafts[i]->ino,
 						  .edition = group->drafts[i]->edition,
 						  .item_flags = group->drafts[i]->stays_private ? ITEM_PRIVATE : 0 };
-	err = content_call(ino_home(smalls[0].ino), &req, smalls, call.out_cap, group->drafts[0]->dir, &call);
+	err = content_call(ino_node(smalls[0].ino), &req, smalls, call.out_cap, group->drafts[0]->dir, &call);
 	if (!err && call.out_len != call.out_cap)
 		err = -EPROTO;
 	for (size_t i = 0; i < group->count; i++) {
@@ -159,8 +159,8 @@ static int by_home_and_dir(const void *a, const void *b)
 {
 	const struct draft *left = *(struct draft *const *)a, *right = *(struct draft *const *)b;
 
-	if (ino_home(left->ino) != ino_home(right->ino))
-		return ino_home(left->ino) < ino_home(right->ino) ? -1 : 1;
+	if (ino_node(left->ino) != ino_node(right->ino))
+		return ino_node(left->ino) < ino_node(right->ino) ? -1 : 1;
 	return strcmp(left->dir, right->dir);
 }
 

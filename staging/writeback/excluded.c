@@ -60,7 +60,7 @@ int excluded_init(char *const *excludes, size_t count)
 	for (size_t i = 0; i < count; i++)
 		sum = place_of(sum, excludes[i]) | 1;
 	db_read(DB_BACKING, DB_BYTES(key), &recorded, sizeof(recorded));
-	new_patterns = recorded != sum && inode_incarnation() > 1 ? sum : 0;
+	new_patterns = recorded != sum && job.incarnation > 1 ? sum : 0;
 	return recorded == sum ? 0 : record_patterns(new_patterns ? 0 : sum);
 }
 

@@ -10,9 +10,9 @@
 
 #include "fs/meta/coherence/lease.h"
 #include "fs/meta/names/entry.h"
-#include "fs/meta/names/intent.h"
+#include "fs/meta/names/pending.h"
 #include "fs/meta/xattr.h"
-#include "fs/storage/reclaim.h"
+#include "fs/proto/local.h"
 #include "staging/writeback/acts.h"
 #include "staging/writeback/import_parts.h"
 #include "staging/writeback/outside.h"
@@ -121,7 +121,7 @@ static uint64_t join(const struct stamp *stamp)
 	struct inode inode;
 	uint64_t ino;
 
-	if (!db_read(DB_BACKING, DB_BYTES(key), &ino, sizeof(ino)) || inode_get(ino, &inode) || !inode.attr.nlink ||
+	if (db_read(DB_BACKING, DB_BYTES(key), &ino, sizeof(ino)) || inode_get(ino, &inode) || !inode.attr.nlink ||
 	    !edition_latest(ino, &edition) || edition.number || edition.stamp.ino != stamp->ino ||
 	    edition.stamp.size != stamp->size || edition.stamp.mtime_ns != stamp->mtime_ns)
 		return 0;
@@ -149,7 +149,7 @@ static void note_linked(const struct stamp *stamp, uint64_t ino)
 	const struct shadow_key key = shadow_key(KEY_LINKED, stamp->dev, stamp->ino, 0);
 	uint64_t earlier;
 
-	if (db_read(DB_BACKING, DB_BYTES(key), &earlier, sizeof(earlier))) {
+	if (!db_read(DB_BACKING, DB_BYTES(key), &earlier, sizeof(earlier))) {
 		mark_twin(earlier);
 		mark_twin(ino);
 	}
@@ -206,7 +206,7 @@ static bool is_wanted(const struct group *group, size_t i)
 	memcpy(probe.name, group->names[i], probe.name_len);
 	/* A change that holds the name has found it missing, and comes first. */
 	return !group->looks[i].err && (S_ISREG(mode) || S_ISDIR(mode) || S_ISLNK(mode) || S_ISFIFO(mode)) &&
-	       !group->overtaken[i] && is_unheard_of(group->dir, group->names[i]) && !intent_is_held(&probe);
+	       !group->overtaken[i] && is_unheard_of(group->dir, group->names[i]) && !pending_is_held(&probe);
 }
 
 static int put_group(struct group *group)

@@ -112,7 +112,7 @@ uint64_t news_conflicts(json_t *array)
 		struct db_bytes value;
 		char *line;
 
-		if (!db_get(DB_BACKING, DB_BYTES(key), &value))
+		if (db_get(DB_BACKING, DB_BYTES(key), &value))
 			continue;
 		line = xasprintf("conflict: %.*s", (int)value.len, (const char *)value.data);
 		json_array_append_new(array, json_bytes(line));

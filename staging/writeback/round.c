@@ -221,7 +221,7 @@ struct pile {
 
 static void pile_add(struct pile *piles, uint64_t id, uint64_t hash, uint64_t seq)
 {
-	struct pile *pile = &piles[ino_home(id)];
+	struct pile *pile = &piles[ino_node(id)];
 
 	pile->receipts = array_grow(pile->receipts, pile->count, sizeof(*pile->receipts));
 	pile->receipts[pile->count++] = (struct receipt){ id, hash, seq };

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/meta/names/entry.h"
+#include "fs/proto/names.h"
 
 _Static_assert(offsetof(struct shadow, name) == 32 && sizeof(struct edition) == 152, "store format");
 
@@ -25,7 +25,7 @@ bool shadow_seek(enum shadow_kind kind, uint64_t numbers[3], struct db_bytes *va
 	const struct shadow_key from = shadow_key(kind, numbers[0], numbers[1], numbers[2]);
 	struct db_bytes key;
 
-	if (!db_seek(DB_BACKING, DB_BYTES(from), &key, value) || key.len != sizeof(from) ||
+	if (db_seek(DB_BACKING, DB_BYTES(from), &key, value) || key.len != sizeof(from) ||
 	    *(const uint8_t *)key.data != kind)
 		return false;
 	memcpy(numbers, (const char *)key.data + 1, sizeof(from) - 1);
@@ -57,7 +57,7 @@ static bool get(uint64_t dir, uint64_t hash, struct shadow *shadow)
 	const struct shadow_key key = shadow_key(KEY_NAME, dir, hash, 0);
 	struct db_bytes value;
 
-	return db_get(DB_BACKING, DB_BYTES(key), &value) && parse(value, shadow);
+	return !db_get(DB_BACKING, DB_BYTES(key), &value) && parse(value, shadow);
 }
 
 bool shadow_at(uint64_t dir, const char *name, struct shadow *shadow)
@@ -189,7 +189,7 @@ bool edition_get(uint64_t ino, uint32_t number, struct edition *edition)
 {
 	const struct shadow_key key = shadow_key(KEY_EDITION, ino, number, 0);
 
-	return db_read(DB_BACKING, DB_BYTES(key), edition, sizeof(*edition));
+	return !db_read(DB_BACKING, DB_BYTES(key), edition, sizeof(*edition));
 }
 
 bool edition_next(uint64_t ino, struct edition *at)

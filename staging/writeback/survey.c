@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/meta/names/entry.h"
+#include "fs/proto/names.h"
 #include "staging/writeback/round.h"
 
 #define NODE_WIDTH 64
@@ -189,7 +189,7 @@ void survey_describe(struct subject **subjects, size_t count)
 		memcpy(sorted, subjects, count * sizeof(struct subject *));
 	round_sort(sorted, count, sizeof(struct subject *), by_ino);
 	for (size_t i = 0; i < count; i++) {
-		if (!i || ino_home(sorted[i]->ino) != ino_home(sorted[i - 1]->ino) ||
+		if (!i || ino_node(sorted[i]->ino) != ino_node(sorted[i - 1]->ino) ||
 		    errands[nr_errands - 1].count == DESCRIBE_MOST)
 			errands[nr_errands++].subjects = &sorted[i];
 		errands[nr_errands - 1].count++;

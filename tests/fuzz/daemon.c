@@ -11,14 +11,16 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include "fs/client/open_file.h"
 #include "fs/client/vfs.h"
 #include "fs/cluster/address.h"
 #include "fs/control/server.h"
 #include "fs/net/rpc.h"
 #include "fs/net/tcp.h"
+#include "fs/node/node.h"
 #include "fs/node/store.h"
 #include "staging/prefetch/copies.h"
-#include "staging/staging.h"
+#include "staging/transfer/staging.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"
 
@@ -96,14 +98,14 @@ static int serve(void *arg)
 	MUST(store_open(job.store_path, &why) == 0);
 	node.store_is_open = true;
 	listen_and_make_table();
-	vfs_init();
+	MUST(fs_init() == 0);
 	staging_init();
 	copies_init();
 	queries_init();
 	report_init();
 	survey_init();
 	MUST(control_start(control_name.text, &why) == 0 && rpc_start() == 0);
-	vfs_recover();
+	fs_recover();
 	return 0;
 }
 

@@ -6,11 +6,6 @@
 #include <poll.h>
 #include <sys/stat.h>
 
-/* Staging has a struct of this name too. */
-#define landing message_landing
-#include "fs/net/conn.h"
-#undef landing
-
 #include "fs/control/lines.h"
 #include "fs/net/handshake.h"
 #include "fs/net/rpc.h"
@@ -18,11 +13,6 @@
 #include "tests/fuzz/daemon.h"
 
 #define MOST_REQUESTS 16
-
-#define OP_SIZES(number, name, req, rep, ...) [number] = { sizeof(struct req), sizeof(struct rep) },
-static const struct {
-	uint32_t req, rep;
-} sizes[NR_OPS] = { OPERATIONS(OP_SIZES) };
 
 static const struct playground *ground;
 static struct transfer *transfer;
@@ -194,8 +184,8 @@ static uint32_t receive_reply(void)
 	struct message_header reply;
 
 	MUST(receive(&reply, sizeof(reply)) && nr_unanswered-- > 0);
-	MUST(reply.op == reply.id >> 32 && reply.op < NR_OPS && reply.result > -4096);
-	MUST(reply.fixed_len == (reply.result < 0 ? 0 : sizes[reply.op].rep));
+	MUST(reply.op == reply.id >> 32 && rpc_find_op(reply.op) && reply.result > -4096);
+	MUST(reply.fixed_len == (reply.result < 0 ? 0 : rpc_find_op(reply.op)->rep_len));
 	MUST(reply.payload_len <= (reply.result < 0 ? 0 : (uint32_t)reply.id));
 	MUST(receive(rest, reply.fixed_len) && receive(rest, reply.payload_len));
 	return reply.op;
@@ -207,8 +197,8 @@ static void send_request(uint32_t op, uint32_t out_cap)
 	const struct message_header header = {
 		.id = (uint64_t)op << 32 | out_cap,
 		.op = op,
-		.fixed_len = sizes[op].req,
-		.payload_len = (uint32_t)body.len - sizes[op].req,
+		.fixed_len = rpc_find_op(op)->req_len,
+		.payload_len = (uint32_t)body.len - rpc_find_op(op)->req_len,
 		.out_cap = out_cap,
 	};
 
@@ -224,7 +214,7 @@ static void send_any_header(struct input *input)
 	bool is_good;
 
 	take(input, &header, sizeof(header));
-	is_good = header.op && header.op < NR_OPS && header.fixed_len == sizes[header.op].req &&
+	is_good = rpc_find_op(header.op) && header.fixed_len == rpc_find_op(header.op)->req_len &&
 		  header.payload_len <= RPC_MAX_PAYLOAD && header.out_cap <= RPC_MAX_PAYLOAD;
 	MUST(write(peer_fd, &header, sizeof(header)) == sizeof(header));
 	MUST(is_good || !receive(&header, 1));
@@ -258,6 +248,14 @@ static int end_transfer(void *arg)
 	return 0;
 }
 
+/* Any but OP_PING, which ends the row. */
+static uint32_t pick_op(uint8_t code)
+{
+	while (code == OP_PING || !rpc_find_op(code))
+		code++;
+	return code;
+}
+
 static bool play(struct input *input, const struct playground *playground)
 {
 	static const uint32_t out_caps[] = { 0, 1, 8, 24, 100, 300, 4096, RPC_MAX_PAYLOAD };
@@ -271,16 +269,16 @@ static bool play(struct input *input, const struct playground *playground)
 	if (options & 128)
 		send_any_header(input);
 	for (int i = 0; i < MOST_REQUESTS && input->size && nr_unanswered < 3; i++) {
-		const uint32_t op = 2 + (take_byte(input) + NR_OPS - 4) % (NR_OPS - 2);
+		const uint32_t op = pick_op(take_byte(input));
 		const uint32_t out_cap = out_caps[take_byte(input) % ARRAY_SIZE(out_caps)];
 		const size_t before = nr_unanswered;
 
-		take_body(input, sizes[op].req);
+		take_body(input, rpc_find_op(op)->req_len);
 		send_request(op, out_cap);
 		while (nr_unanswered > before && wait_ready(peer_fd, POLLIN, monotonic_ns() + PATIENCE_NS) == 0)
 			receive_reply();
 	}
-	take_body(&(struct input){ 0 }, sizes[OP_PING].req);
+	take_body(&(struct input){ 0 }, rpc_find_op(OP_PING)->req_len);
 	send_request(OP_PING, 0);
 	while (receive_reply() != OP_PING)
 		;

@@ -39,7 +39,7 @@ static struct trial {
 
 static const struct transport transport = { NULL, NULL, stream_send, stream_shut, stream_free };
 
-static int arriving(struct conn *conn, const struct message_header *header, struct landing *landing, bool may_wait)
+static int arriving(struct conn *conn, const struct message_header *header, struct destination *landing, bool may_wait)
 {
 	uint8_t **landed = &trial.landed[trial.nr_begun];
 
@@ -48,7 +48,7 @@ static int arriving(struct conn *conn, const struct message_header *header, stru
 	if (trial.stalls && header->payload_len > CONN_PROMPT_BYTES && !may_wait)
 		return -EAGAIN;
 	*landed = xmalloc(FIXED_BYTES + header->payload_len);
-	*landing = (struct landing){ *landed, *landed + FIXED_BYTES, landed };
+	*landing = (struct destination){ *landed, *landed + FIXED_BYTES, landed };
 	trial.nr_begun++;
 	return 0;
 }

@@ -9,7 +9,7 @@
 #include "fs/control/medium.h"
 #include "fs/control/server.h"
 #include "staging/common/view.h"
-#include "staging/staging.h"
+#include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"

@@ -1,8 +1,8 @@
 /* The limits that a daemon inherits: those under which it cannot work, and those that users should know of. */
 #include <sys/resource.h>
 
+#include "fs/base/memory.h"
 #include "fs/base/text.h"
-#include "fs/loop/shortage.h"
 #include "staging/common/lanes.h"
 #include "tools/stagefsd/node.h"
 

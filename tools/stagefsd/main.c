@@ -24,10 +24,11 @@
 #include "fs/control/startup.h"
 #include "fs/control/tunnel.h"
 #include "fs/fuse/mount.h"
+#include "fs/fuse/notifier.h"
 #include "fs/launch/crew.h"
 #include "fs/loop/loop.h"
+#include "staging/common/lanes.h"
 #include "staging/rescue/rescue.h"
-#include "staging/staging.h"
 #include "tools/stagefsd/node.h"
 
 enum stage {

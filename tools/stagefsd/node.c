@@ -12,7 +12,7 @@
 #include "fs/loop/loop.h"
 #include "fs/node/store.h"
 #include "staging/prefetch/copies.h"
-#include "staging/staging.h"
+#include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/places.h"

@@ -5,6 +5,7 @@
 #include "fs/cluster/options.h"
 #include "fs/control/json.h"
 #include "fs/control/names.h"
+#include "fs/proto/protocol.h"
 
 /* Until the "join" step only the main thread uses this, itself or through loop_call(); afterwards, fibers. */
 struct node {

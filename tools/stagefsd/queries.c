@@ -8,12 +8,15 @@
 #include "fs/client/vfs.h"
 #include "fs/control/startup.h"
 #include "fs/fuse/mount.h"
-#include "fs/meta/coherence/replica_holders.h"
 #include "fs/net/nodes.h"
 #include "fs/net/rpc.h"
 #include "fs/net/tcp.h"
 #include "fs/node/store.h"
-#include "staging/staging.h"
+#include "fs/proto/protocol.h"
+#include "fs/proto/replicas.h"
+#include "fs/storage/disk.h"
+#include "fs/storage/space.h"
+#include "staging/transfer/staging.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"
 
@@ -45,18 +48,18 @@ static int serve_hello(struct control_call *call, json_t *args, json_t *reply)
 static json_t *network_status(void)
 {
 	struct rpc_counts counts = rpc_counts();
-	json_t *network =
-		json_pack("{s:s, s:s?}", "transport", counts.provider ? "fabric" : "tcp", "provider", counts.provider);
+	json_t *network = json_pack("{s:s, s:s?}", "transport", counts.fabric.provider ? "fabric" : "tcp", "provider",
+				    counts.fabric.provider);
 
 	json_object_set_new(network, "encrypted", json_boolean(tcp_encrypts()));
 	json_object_set_new(network, "trusted", json_boolean(options_trust_network(&node.options)));
 	set_count(network, "connections", counts.connections);
 	set_count(network, "calls_sent", counts.calls_sent);
 	set_count(network, "calls_served", counts.calls_served);
-	set_count(network, "recalls_sent", counts.recalls_sent);
-	set_count(network, "fabric_messages", counts.fabric_messages);
-	set_count(network, "fabric_dropped", counts.fabric_dropped);
-	set_count(network, "rma_bytes", counts.rma_bytes);
+	set_count(network, "recalls_sent", rpc_count_sent(OP_RECALL));
+	set_count(network, "fabric_messages", counts.fabric.messages);
+	set_count(network, "fabric_dropped", counts.fabric.dropped);
+	set_count(network, "rma_bytes", counts.fabric.rma_bytes);
 	return network;
 }
 

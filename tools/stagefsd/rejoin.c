@@ -9,12 +9,12 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
-#include "fs/client/vfs.h"
 #include "fs/cluster/address.h"
 #include "fs/control/record.h"
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
 #include "fs/net/nodes.h"
+#include "fs/node/node.h"
 #include "tools/stagefsd/node.h"
 
 #define TELL_WIDTH 256
@@ -149,7 +149,7 @@ bool rejoin_announce(void)
 
 	nodes_watch(&hooks);
 	fiber_spawn(tell_all, NULL);
-	vfs_rejoin();
+	fs_rejoin();
 	while (!tried_all && waitq_wait(&all_told, deadline_ns) == 0)
 		;
 	for (uint32_t n = 0; n < job.nr_nodes; n++)

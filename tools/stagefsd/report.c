@@ -13,8 +13,8 @@
 #include "fs/control/server.h"
 #include "fs/fuse/mount.h"
 #include "fs/meta/inode.h"
-#include "fs/node/store.h"
-#include "staging/staging.h"
+#include "fs/storage/space.h"
+#include "staging/transfer/staging.h"
 #include "tools/stagefsd/node.h"
 
 #define ASKED_AT_ONCE 256
@@ -274,7 +274,7 @@ static int name_file(void *arg, size_t i)
 	/* The limit also ends the circle that renames during the walk could make. */
 	while (ino > ROOT_INO && strlen(path) < PATH_MAX) {
 		json_t *args = json_pack("{s:o}", "ino", count(ino));
-		json_t *said = ask(gathering, ino_home(ino), "node-name", args);
+		json_t *said = ask(gathering, ino_node(ino), "node-name", args);
 
 		if (!*path)
 			json_object_set_new(file->row, "removed", json_boolean(json_get_bool(said, "removed")));

@@ -16,11 +16,12 @@
 #include "fs/net/nodes.h"
 #include "fs/net/rpc.h"
 #include "fs/net/tcp.h"
+#include "fs/node/node.h"
 #include "fs/node/store.h"
 #include "fs/node/strays.h"
 #include "staging/prefetch/copies.h"
 #include "staging/rescue/rescue.h"
-#include "staging/staging.h"
+#include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/kept.h"
@@ -279,9 +280,10 @@ static int check_root(struct reason *why)
 static int serve(void *arg)
 {
 	struct joining *joining = arg;
-	int err;
+	int err = fs_init();
 
-	vfs_init();
+	if (err)
+		return reason_set(joining->why, err, "cannot read the database of the store %s", job.store_path);
 	staging_init();
 	copies_init();
 	rescue_init();
@@ -299,7 +301,7 @@ static int serve(void *arg)
 		return err;
 	strays_adopt();
 	if (node.resumed && node.restarted)
-		rescue_distrust_parts();
+		rescue_distrust_objects();
 	err = rpc_start();
 	if (err)
 		return reason_set(joining->why, err, "cannot serve other nodes: %s", strerror(-err));
@@ -308,7 +310,7 @@ static int serve(void *arg)
 		err = rescue_check_objects(joining->why);
 	if (err)
 		return err;
-	vfs_recover();
+	fs_recover();
 	strays_adopt_readers();
 	err = job.self < JOB_FAN_OUT && !node.restarted ? check_root(joining->why) : 0;
 	if (!err)

@@ -17,11 +17,11 @@
 #include "fs/base/clock.h"
 #include "fs/base/crash.h"
 #include "fs/base/log.h"
-#include "fs/client/vfs.h"
 #include "fs/control/record.h"
 #include "fs/fuse/mount.h"
+#include "fs/meta/inode.h"
 #include "fs/net/nodes.h"
-#include "staging/staging.h"
+#include "staging/transfer/staging.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"
@@ -116,7 +116,7 @@ static int serve_tally(struct control_call *call, json_t *args, json_t *reply)
 	if (!node.store_is_open)
 		return control_fail(call, -ESHUTDOWN, "it was stopping already");
 	json_object_set_new(reply, "failed_outs", staging_failed_outs());
-	return json_object_set_new(reply, "any_unsaved", json_boolean(vfs_count_unsaved()));
+	return json_object_set_new(reply, "any_unsaved", json_boolean(inode_count_unsaved()));
 }
 
 static int serve_search(struct control_call *call, json_t *args, json_t *reply)

@@ -1,24 +1,11 @@
 #include "fs/meta/coherence/deadlock.h"
 
 #include "fs/net/rpc.h"
+#include "fs/proto/protocol.h"
 
 /* Linux looks no further either. */
 #define MAX_HOPS 10
 #define MAX_HOLDERS 64
-
-static struct list waits;
-
-void deadlock_begin_wait(struct deadlock_wait *wait, const struct lock_req *req)
-{
-	*wait = (struct deadlock_wait){ .req = req };
-	if (req->action == LOCK_WAIT && !req->is_flock)
-		list_append(&waits, &wait->link);
-}
-
-void deadlock_end_wait(struct deadlock_wait *wait)
-{
-	list_remove(&wait->link);
-}
 
 bool deadlock_search(struct list *held, const struct lock *wanted, struct deadlock_req search)
 {
@@ -40,22 +27,4 @@ bool deadlock_search(struct list *held, const struct lock *wanted, struct deadlo
 			return true;
 	}
 	return false;
-}
-
-static int serve_follow_wait(struct rpc *call)
-{
-	struct deadlock_req search = *(const struct deadlock_req *)call->req;
-
-	list_for_each(wait, &waits, struct deadlock_wait, link) {
-		if (wait->req->owner == search.lock.owner) {
-			search.lock = *wait->req;
-			return rpc_ask(ino_home(search.lock.ino), OP_FOLLOW_HOLDERS, &search, NULL) > 0;
-		}
-	}
-	return 0;
-}
-
-void deadlock_serve(void)
-{
-	rpc_serve(OP_FOLLOW_WAIT, serve_follow_wait);
 }

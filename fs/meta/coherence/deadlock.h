@@ -7,17 +7,6 @@
 
 #include "fs/proto/lockset.h"
 
-struct deadlock_wait {
-	struct list link;
-	const struct lock_req *req;
-};
-
-void deadlock_serve(void);
-
-/* At the process's node, around each request that may wait. */
-void deadlock_begin_wait(struct deadlock_wait *wait, const struct lock_req *req);
-void deadlock_end_wait(struct deadlock_wait *wait);
-
 /* At home: whether a holder that stands in the way of `wanted` waits, in the end, for the search's origin. Waits. */
 bool deadlock_search(struct list *held, const struct lock *wanted, struct deadlock_req search);
 

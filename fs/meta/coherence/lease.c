@@ -7,6 +7,7 @@
 #include "fs/cluster/job.h"
 #include "fs/loop/expiry.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/protocol.h"
 
 /* Subkeys beside the hashes of names, which are higher. */
 enum {
@@ -37,19 +38,21 @@ struct lease {
 
 static void expire(struct expiry_link *item);
 
-static struct table leases;
-static struct expiry lives = { .expire = expire };
+static struct {
+	struct table table;
+	struct expiry lives;
+} leases = { .lives.expire = expire };
 
 void lease_start(void)
 {
-	lives.life_ns = LEASE_NS + KERNEL_LETS_GO_NS;
+	leases.lives.life_ns = LEASE_NS + KERNEL_LETS_GO_NS;
 }
 
 static void free_if_unused(struct lease *lease)
 {
 	if (lease->nr_bars || list_linked(&lease->life.link))
 		return;
-	table_remove(&leases, &lease->by_key);
+	table_remove(&leases.table, &lease->by_key);
 	free(lease->holders);
 	free(lease);
 }
@@ -61,11 +64,11 @@ static void expire(struct expiry_link *item)
 
 static struct lease *get(uint64_t ino, uint64_t subkey)
 {
-	struct lease *lease = table_find(&leases, ino, subkey, struct lease, by_key);
+	struct lease *lease = table_find(&leases.table, ino, subkey, struct lease, by_key);
 
 	if (!lease) {
 		lease = xcalloc(1, sizeof(*lease));
-		table_insert(&leases, &lease->by_key, ino, subkey);
+		table_insert(&leases.table, &lease->by_key, ino, subkey);
 	}
 	return lease;
 }
@@ -74,7 +77,7 @@ static void add_holder(struct lease *lease, uint32_t node, int64_t for_ns)
 {
 	uint32_t at = 0;
 
-	expiry_renew(&lives, &lease->life);
+	expiry_renew(&leases.lives, &lease->life);
 	lease->until_ns = MAX(lease->until_ns, lease->life.due_ns - LEASE_NS + MIN(for_ns, LEASE_NS));
 	while (at < lease->nr_holders && lease->holders[at] < node)
 		at++;
@@ -89,7 +92,7 @@ static bool grant(uint64_t ino, uint64_t subkey, uint32_t node)
 {
 	struct lease *lease;
 
-	if (leases.count >= MAX_LEASES)
+	if (leases.table.count >= MAX_LEASES)
 		return false;
 	lease = get(ino, subkey);
 	if (lease->nr_bars || (lease->nr_recalls >= CONTENDED_RECALLS && monotonic_ns() < lease->barred_ns + CALM_NS))
@@ -110,7 +113,7 @@ bool lease_grant_times(uint64_t dir, uint32_t node)
 
 bool lease_is_contended(uint64_t dir)
 {
-	const struct lease *heat = table_find(&leases, dir, OF_DIRECTORY_HEAT, struct lease, by_key);
+	const struct lease *heat = table_find(&leases.table, dir, OF_DIRECTORY_HEAT, struct lease, by_key);
 
 	return heat && heat->nr_recalls >= CONTENDED_RECALLS;
 }
@@ -153,7 +156,7 @@ static void count_recall(struct lease *lease)
 {
 	lease->nr_recalls++;
 	if (lease->nr_recalls <= CONTENDED_RECALLS)
-		expiry_renew(&lives, &lease->life);
+		expiry_renew(&leases.lives, &lease->life);
 }
 
 static void recall_all(struct lease *lease, const char *name, uint32_t origin)

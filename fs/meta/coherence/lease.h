@@ -7,14 +7,7 @@
 #ifndef STAGEFS_META_COHERENCE_LEASE_H
 #define STAGEFS_META_COHERENCE_LEASE_H
 
-#include "fs/base/util.h"
-#include "fs/cluster/job.h"
-
-/* Outwaiting a lost holder takes only a part of the timeout. */
-#define LEASE_NS MIN(2 * NS_PER_S, job.timeout_ns / 4)
-/* The longest that a kernel may keep a name, and how long after giving it one we assume that it has let go. */
-#define KERNEL_NAME_NS (50 * NS_PER_MS)
-#define KERNEL_LETS_GO_NS (2 * KERNEL_NAME_NS)
+#include "fs/proto/timing.h"
 
 struct lease;
 

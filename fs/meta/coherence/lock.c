@@ -4,9 +4,9 @@
 #include <stdlib.h>
 
 #include "fs/base/log.h"
+#include "fs/base/memory.h"
 #include "fs/base/table.h"
 #include "fs/loop/loop.h"
-#include "fs/loop/shortage.h"
 #include "fs/meta/coherence/deadlock.h"
 #include "fs/meta/coherence/pages.h"
 #include "fs/meta/coherence/session.h"
@@ -310,7 +310,7 @@ bool lock_restore(uint32_t node, const struct holding *rows, size_t count)
 
 void lock_serve(void)
 {
-	deadlock_serve();
+
 	rpc_serve(OP_LOCK, serve_lock);
 	rpc_serve(OP_FOLLOW_HOLDERS, serve_follow_holders);
 }

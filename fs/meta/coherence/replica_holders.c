@@ -6,14 +6,11 @@
 #include "fs/base/table.h"
 #include "fs/cluster/job.h"
 #include "fs/loop/loop.h"
-#include "fs/meta/inode.h"
 #include "fs/net/nodes.h"
+#include "fs/proto/protocol.h"
 
-#define ASK_WIDTH 64
-#define IDS_PER_CALL 2048
 /* Withdrawals wait this long for company, so that removing a tree costs few messages. */
 #define GATHER_NS (20 * NS_PER_MS)
-#define GONE UINT64_MAX
 
 struct holders {
 	struct table_link by_ino;
@@ -23,23 +20,21 @@ struct holders {
 	uint32_t count, *nodes;
 };
 
-/* Files, and the nodes that are to hear of them. */
-struct notice {
-	struct copies_req req;
-	struct replica_id *ids;
+struct withdrawal {
+	struct replica_id ids[REPLICA_IDS_PER_CALL];
 	size_t count;
-	uint8_t *chosen;
-	uint64_t *bytes;
+	uint8_t chosen[];
 };
 
-static rpc_handler *handlers[NR_COPIES_KINDS];
-static struct table replicated;
-static struct list due;
-static struct timer gathering;
+static struct {
+	struct table by_ino;
+	struct list due;
+	struct timer gathering;
+} all;
 
 static struct holders *find(uint64_t ino)
 {
-	return table_find(&replicated, ino, 0, struct holders, by_ino);
+	return table_find(&all.by_ino, ino, 0, struct holders, by_ino);
 }
 
 static void choose(const struct holders *holders, uint8_t *chosen)
@@ -50,43 +45,26 @@ static void choose(const struct holders *holders, uint8_t *chosen)
 		chosen[holders->nodes[i]] = 1;
 }
 
-static int tell_chosen(void *arg, size_t node)
-{
-	struct notice *notice = arg;
-	struct copies_rep rep;
-	struct rpc call = { .req = &notice->req, .rep = &rep, .in = notice->ids };
-
-	call.in_len = notice->count * sizeof(*notice->ids);
-	if (notice->chosen[node] && !rpc_call((uint32_t)node, OP_COPIES, &call) && notice->bytes)
-		notice->bytes[node] += rep.bytes;
-	return 0;
-}
-
 static void withdraw(void *arg)
 {
-	struct notice *notice = arg;
+	struct withdrawal *withdrawal = arg;
 
-	fiber_each(job.nr_nodes, ASK_WIDTH, tell_chosen, notice);
-	free(notice->chosen);
-	free(notice->ids);
-	free(notice);
+	replicas_withdraw(withdrawal->ids, withdrawal->count, withdrawal->chosen);
+	free(withdrawal);
 }
 
 static void on_gathered(struct timer *timer)
 {
-	struct notice *notice = NULL;
+	struct withdrawal *withdrawal = NULL;
 
 	(void)timer;
-	list_for_each(holders, &due, struct holders, due_link) {
-		if (!notice || notice->count == IDS_PER_CALL) {
-			notice = xcalloc(1, sizeof(*notice));
-			notice->req.kind = COPIES_WITHDRAW;
-			notice->ids = xmalloc(IDS_PER_CALL * sizeof(*notice->ids));
-			notice->chosen = xcalloc(job.nr_nodes, 1);
-			fiber_spawn(withdraw, notice);
+	list_for_each(holders, &all.due, struct holders, due_link) {
+		if (!withdrawal || withdrawal->count == REPLICA_IDS_PER_CALL) {
+			withdrawal = xcalloc(1, sizeof(*withdrawal) + job.nr_nodes);
+			fiber_spawn(withdraw, withdrawal);
 		}
-		notice->ids[notice->count++] = (struct replica_id){ holders->by_ino.key, holders->version, 0 };
-		choose(holders, notice->chosen);
+		withdrawal->ids[withdrawal->count++] = (struct replica_id){ holders->by_ino.key, holders->version, 0 };
+		choose(holders, withdrawal->chosen);
 		list_remove(&holders->due_link);
 		free(holders->nodes);
 		free(holders);
@@ -96,24 +74,23 @@ static void on_gathered(struct timer *timer)
 static void make_due(struct holders *holders, uint64_t version)
 {
 	holders->version = version;
-	list_append(&due, &holders->due_link);
-	if (!timer_is_set(&gathering))
-		timer_set(&gathering, monotonic_ns() + GATHER_NS, on_gathered);
+	list_append(&all.due, &holders->due_link);
+	if (!timer_is_set(&all.gathering))
+		timer_set(&all.gathering, monotonic_ns() + GATHER_NS, on_gathered);
 }
 
 static bool outlives(uint64_t replicas_version, uint64_t version)
 {
-	return replicas_version ? replicas_version == version : version != GONE;
+	return replicas_version ? replicas_version == version : version != VERSION_GONE;
 }
 
-static void on_inode_change(uint64_t ino, const struct attr *attr)
+void replica_holders_note(uint64_t ino, uint64_t version)
 {
-	const uint64_t version = attr ? attr->version : GONE;
 	struct holders *holders = find(ino);
 
 	if (!holders || outlives(holders->version, version))
 		return;
-	table_remove(&replicated, &holders->by_ino);
+	table_remove(&all.by_ino, &holders->by_ino);
 	make_due(holders, version);
 }
 
@@ -129,10 +106,8 @@ static void add_holder(struct holders *holders, uint32_t node)
 	holders->nodes[holders->count++] = node;
 }
 
-static void take_announcement(const struct replica_id *id, uint32_t node)
+void replica_holders_add(const struct replica_id *id, uint64_t version, uint32_t node)
 {
-	struct inode inode;
-	const uint64_t version = inode_get(id->ino, &inode) ? GONE : inode.attr.version;
 	const bool current = outlives(id->version, version);
 	struct holders *holders = current ? find(id->ino) : NULL;
 
@@ -140,7 +115,7 @@ static void take_announcement(const struct replica_id *id, uint32_t node)
 		holders = xcalloc(1, sizeof(*holders));
 		holders->by_ino.key = id->ino;
 		if (current)
-			table_insert(&replicated, &holders->by_ino, id->ino, 0);
+			table_insert(&all.by_ino, &holders->by_ino, id->ino, 0);
 		else
 			make_due(holders, version);
 	}
@@ -149,129 +124,21 @@ static void take_announcement(const struct replica_id *id, uint32_t node)
 	add_holder(holders, node);
 }
 
-static int serve_ids(struct rpc *call)
+static int serve_holders(struct rpc *call)
 {
-	const struct copies_req *req = call->req;
 	const struct replica_id *ids = call->in;
-	struct copies_rep *rep = call->rep;
 
-	if (req->kind == COPIES_HOLDERS) {
-		if (call->out_cap < job.nr_nodes)
-			return -EPROTO;
-		call->out_len = job.nr_nodes;
-		memset(call->out, 0, job.nr_nodes);
-	}
-	for (size_t i = 0; i < call->in_len / sizeof(*ids); i++) {
-		if (req->kind == COPIES_ANNOUNCE)
-			take_announcement(&ids[i], req->root);
-		else if (req->kind == COPIES_WITHDRAW)
-			replica_withdraw(ids[i].ino, ids[i].version);
-		else if (req->kind == COPIES_HELD)
-			rep->bytes += replica_held_bytes(&ids[i]);
-		else if (find(ids[i].ino))
+	if (call->out_cap < job.nr_nodes)
+		return -EPROTO;
+	call->out_len = job.nr_nodes;
+	memset(call->out, 0, job.nr_nodes);
+	for (size_t i = 0; i < call->in_len / sizeof(*ids); i++)
+		if (find(ids[i].ino))
 			choose(find(ids[i].ino), call->out);
-	}
 	return 0;
-}
-
-static int by_ino(const void *a, const void *b)
-{
-	uint64_t left = ((const struct replica_id *)a)->ino, right = ((const struct replica_id *)b)->ino;
-
-	return (left > right) - (left < right);
-}
-
-/* Takes the next run of the errand's files that have one home, until there is none. */
-static int tell_homes(void *arg, size_t unused)
-{
-	struct notice *rest = arg;
-	uint8_t *chosen = rest->chosen ? xmalloc(job.nr_nodes) : NULL;
-
-	(void)unused;
-	while (rest->count) {
-		const uint32_t home = ino_home(rest->ids->ino);
-		struct rpc call = { .req = &rest->req, .in = rest->ids, .out = chosen };
-
-		call.out_cap = chosen ? job.nr_nodes : 0;
-		for (size_t i = 0; i < IDS_PER_CALL && rest->count && ino_home(rest->ids->ino) == home; i++) {
-			call.in_len += sizeof(*rest->ids);
-			rest->ids++;
-			rest->count--;
-		}
-		if (!rpc_call(home, OP_COPIES, &call))
-			for (size_t node = 0; chosen && node < call.out_len; node++)
-				rest->chosen[node] |= chosen[node];
-	}
-	free(chosen);
-	return 0;
-}
-
-static void ask_homes(struct notice notice)
-{
-	const size_t width = MIN(MIN(notice.count, job.nr_nodes), ASK_WIDTH);
-
-	if (!width)
-		return;
-	qsort(notice.ids, notice.count, sizeof(*notice.ids), by_ino);
-	fiber_each(width, width, tell_homes, &notice);
-}
-
-void replicas_announce(struct replica_id *ids, size_t count, uint32_t holder)
-{
-	ask_homes((struct notice){ .req = { .kind = COPIES_ANNOUNCE, .root = holder }, .ids = ids, .count = count });
-}
-
-void replicas_where(struct replica_id *ids, size_t count, uint64_t *bytes)
-{
-	for (size_t at = 0; at < count; at += IDS_PER_CALL) {
-		struct notice notice = { .req.kind = COPIES_HOLDERS, .ids = ids + at, .bytes = bytes };
-
-		notice.count = MIN(count - at, IDS_PER_CALL);
-		notice.chosen = xcalloc(job.nr_nodes, 1);
-		ask_homes(notice);
-		notice.req.kind = COPIES_HELD;
-		fiber_each(job.nr_nodes, ASK_WIDTH, tell_chosen, &notice);
-		free(notice.chosen);
-	}
-}
-
-static void announce_again(void *home)
-{
-	size_t count;
-	struct replica_id *ids = replicas_list(*(uint32_t *)home, &count);
-
-	replicas_announce(ids, count, job.self);
-	free(ids);
-	free(home);
-}
-
-/* A home that was restarted has forgotten our replicas, and one that was out of reach could not withdraw them. */
-static void on_return(uint32_t node)
-{
-	if (replicas_bytes())
-		fiber_spawn(announce_again, memcpy(xmalloc(sizeof(node)), &node, sizeof(node)));
-}
-
-static int serve(struct rpc *call)
-{
-	const struct copies_req *req = call->req;
-
-	return req->kind < NR_COPIES_KINDS && handlers[req->kind] ? handlers[req->kind](call) : -EPROTO;
-}
-
-void copies_serve(enum copies_kind kind, rpc_handler *handler)
-{
-	handlers[kind] = handler;
 }
 
 void replica_holders_serve(void)
 {
-	static struct node_hooks hooks = { .returned = on_return, .restarted = on_return };
-
-	nodes_watch(&hooks);
-	for (enum copies_kind kind = COPIES_ANNOUNCE; kind <= COPIES_WITHDRAW; kind++)
-		copies_serve(kind, serve_ids);
-	rpc_serve(OP_COPIES, serve);
-	rpc_serve(OP_COPIES_BULK, serve);
-	inode_watcher = on_inode_change;
+	rpc_serve(OP_REPLICAS_HOLDERS, serve_holders);
 }

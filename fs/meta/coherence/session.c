@@ -5,9 +5,6 @@
 
 #include "fs/base/log.h"
 #include "fs/loop/loop.h"
-#include "fs/meta/coherence/lease.h"
-#include "fs/meta/coherence/lock.h"
-#include "fs/meta/open.h"
 
 #define OVERDUE_NS (job.timeout_ns / 3)
 #define REMIND_WIDTH 1024
@@ -29,6 +26,7 @@ struct session {
 };
 
 static struct {
+	struct session_parts parts;
 	struct session **all;
 	bool rejoined, in_grace;
 	struct waitq changed;
@@ -58,7 +56,7 @@ static void suspend(struct session *session)
 	free(session->rows);
 	session->rows = NULL;
 	session->nr_rows = 0;
-	lock_end_waits(session->node);
+	sessions.parts.end_waits(session->node);
 	waitq_wake_all(&sessions.changed);
 }
 
@@ -66,7 +64,7 @@ static void lose_locks(struct session *session)
 {
 	suspend(session);
 	session->locks = LOCKS_LOST;
-	lock_restore(session->node, NULL, 0);
+	sessions.parts.restore_locks(session->node, NULL, 0);
 }
 
 /* Does nothing if the node has begun to restore its session meanwhile, since that replaces them. */
@@ -77,7 +75,7 @@ static void drop_opens(void *arg)
 
 	mutex_lock(&session->restoring);
 	if (session->suspended && session->epoch == epoch)
-		open_restore(session->node, NULL, 0);
+		sessions.parts.restore_opens(session->node, NULL, 0);
 	mutex_unlock(&session->restoring);
 }
 
@@ -213,7 +211,7 @@ static bool take_rows(struct session *session, const struct holding *rows, size_
 	size_t count = len / sizeof(*rows);
 
 	for (size_t i = 0; i < count; i++)
-		if (ino_home(rows[i].lock.ino) != job.self || rows[i].pin > PIN_MAP || rows[i].pin_disk >= job.nr_disks)
+		if (!home_is_here(rows[i].lock.ino) || rows[i].pin > PIN_MAP || rows[i].pin_disk >= job.nr_disks)
 			return false;
 	session->rows = xrealloc(session->rows, (session->nr_rows + count + 1) * sizeof(*rows));
 	if (count)
@@ -237,13 +235,13 @@ static int restore(struct session *session, struct holding *rows, size_t count)
 	uint64_t epoch = session->epoch;
 	int err;
 
-	if ((too_late && lists_locks(rows, count)) || !lock_restore(session->node, rows, count)) {
+	if ((too_late && lists_locks(rows, count)) || !sessions.parts.restore_locks(session->node, rows, count)) {
 		lose_locks(session);
 		return -ENOLINK;
 	}
 	session->locks = LOCKS_KEPT;
 	mutex_lock(&session->restoring);
-	err = open_restore(session->node, rows, count);
+	err = sessions.parts.restore_opens(session->node, rows, count);
 	mutex_unlock(&session->restoring);
 	if (err || session->epoch != epoch)
 		return err ? err : -ENOLINK;
@@ -290,14 +288,6 @@ static void on_restart(uint32_t node)
 	fiber_spawn(drop_opens, sessions.all[node]);
 }
 
-/* Requests that belong to a session wait in session_admit() instead, so that a suspended one is refused at once. */
-static bool passes_in_grace(enum op op)
-{
-	return op == OP_CONTROL || op == OP_KEEP || op == OP_REMIND || op == OP_SUSPEND || op == OP_RESTORE ||
-	       op == OP_OPEN || op == OP_CLOSE || op == OP_CLAIM || op == OP_WATCH || op == OP_LOCK ||
-	       op == OP_CHECK_OBJECTS;
-}
-
 static int remind(void *arg, size_t node)
 {
 	(void)arg;
@@ -312,11 +302,11 @@ void session_rejoin(void)
 
 	sessions.rejoined = sessions.in_grace = true;
 	nodes_rejoin();
-	rpc_hold(passes_in_grace);
+	rpc_hold(true);
 	fiber_each(job.nr_nodes, REMIND_WIDTH, remind, NULL);
 	fiber_sleep(leases_end_ns - monotonic_ns());
 	sessions.in_grace = false;
-	rpc_hold(NULL);
+	rpc_hold(false);
 	waitq_wake_all(&sessions.changed);
 }
 
@@ -333,10 +323,11 @@ bool sessions_may_be_hidden(void)
 	return false;
 }
 
-void session_serve(void)
+void session_serve(struct session_parts parts)
 {
 	static struct node_hooks hooks = { .lost = on_change, .returned = on_change, .restarted = on_restart };
 
+	sessions.parts = parts;
 	nodes_watch(&hooks);
 	rpc_serve(OP_KEEP, serve_keep);
 	rpc_serve(OP_SUSPEND, serve_suspend);

@@ -12,15 +12,18 @@
 #ifndef STAGEFS_META_COHERENCE_SESSION_H
 #define STAGEFS_META_COHERENCE_SESSION_H
 
-#include "fs/cluster/job.h"
-#include "fs/net/rpc.h"
+#include "fs/proto/protocol.h"
+#include "fs/proto/timing.h"
 
-/* Shorter than the silence after which a call to the node fails. */
-#define SESSION_LEASE_NS (job.timeout_ns / 4 * 3)
-#define SESSION_RENEW_NS (job.timeout_ns / 4)
+/* What a session consists of: see lock.h and open.h. */
+struct session_parts {
+	void (*end_waits)(uint32_t node);
+	bool (*restore_locks)(uint32_t node, const struct holding *rows, size_t count);
+	int (*restore_opens)(uint32_t node, struct holding *rows, size_t count);
+};
 
-void session_serve(void);
-/* See vfs_rejoin(). */
+void session_serve(struct session_parts parts);
+/* See fs_rejoin(). */
 void session_rejoin(void);
 /* False from a restart until each node has restored its session or is lost, and so writes no more. */
 bool sessions_are_known(void);
@@ -36,7 +39,7 @@ void session_count_opens(uint32_t node, int more);
 void session_outwait(uint32_t node);
 
 struct telling {
-	enum op op;
+	uint32_t op;
 	const void *req;
 	uint32_t *nodes;
 	uint32_t spared;

@@ -5,6 +5,8 @@
 #include "fs/meta/coherence/pages.h"
 #include "fs/meta/layout/claim.h"
 #include "fs/meta/layout/spill.h"
+#include "fs/proto/backing.h"
+#include "fs/proto/protocol.h"
 
 /* A chunk that has just moved to the roomiest node and still does not fit will fit nowhere. */
 #define MAX_SPILLS 2
@@ -16,13 +18,14 @@ static int own(struct file *file, uint32_t writer, uint64_t chunk, struct inode 
 		.ino = file->ino, .first = chunk, .end = chunk + 1, .disk = chunk % job.nr_disks
 	};
 	int err = inode_get(file->ino, inode);
+	int count = err ? err : claim_list(file, inode, chunk, extent, 1);
 
-	if (err || (claim_list(file, inode, chunk, extent, 1) && extent->first <= chunk && !extent->tentative))
-		return err;
+	if (count < 0 || (count && extent->first <= chunk && !extent->tentative))
+		return MIN(count, 0);
 	err = claim_chunks(file, writer, &req);
 	if (!err)
 		err = inode_get(file->ino, inode);
-	return err || chunkmap_find(inode, chunk, extent) ? err : -EIO;
+	return err || !chunkmap_find(inode, chunk, extent) ? err : -EIO;
 }
 
 /* Returns how many bytes were written: those that fall within one extent, at most. Without data, sets room aside. */
@@ -75,7 +78,7 @@ static int append_locked(struct file *file, const struct rpc *call, uint64_t *of
 		return -EFBIG;
 	/* A writer that may wait for room must get all of its record in, or none. */
 	beyond = (*offset % CHUNK_BYTES + call->in_len) - MIN(*offset % CHUNK_BYTES + call->in_len, CHUNK_BYTES);
-	if (job.backing_path && beyond &&
+	if (has_backing() && beyond &&
 	    (result = write_piece(file, call->from, NULL, beyond, *offset + call->in_len - beyond)))
 		return result;
 	while (done < call->in_len) {

@@ -1,10 +1,14 @@
 #include "fs/meta/layout/chunkmap.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "fs/db/db.h"
+#include "fs/proto/backing.h"
+#include "fs/proto/protocol.h"
 
 #define EXTENTS_PER_CHANGE 512
+#define ASK_WIDTH 64
 
 /* Keyed by the inode and the extent's end, so that one seek finds the extent that holds a chunk. */
 struct stored_extent {
@@ -14,40 +18,64 @@ struct stored_extent {
 
 _Static_assert(sizeof(struct stored_extent) == 16 && sizeof(struct owner) == 24, "store format");
 
-static bool unpack(uint64_t end, struct db_bytes value, struct extent *extent)
+static int unpack(uint64_t end, struct db_bytes value, struct extent *extent)
 {
 	struct stored_extent stored = { .volume = NO_VOLUME };
 
 	memcpy(&stored, value.data, MIN(value.len, sizeof(stored)));
 	*extent = (struct extent){ .first = stored.first, .end = end, .volume = stored.volume };
-	return true;
+	return 0;
 }
 
-bool chunkmap_find(const struct inode *inode, uint64_t chunk, struct extent *extent)
+int chunkmap_find(const struct inode *inode, uint64_t chunk, struct extent *extent)
 {
 	struct db_bytes value;
 	uint64_t end;
+	int err;
 
 	if (chunk >= FILE_MAX_CHUNKS)
-		return false;
+		return -ENOENT;
 	if (inode->flags & INODE_AT_HOME) {
 		*extent = (struct extent){ .end = FILE_MAX_CHUNKS, .volume = inode_home_volume(inode) };
-		return true;
+		return 0;
 	}
-	return db_seek_within(DB_EXTENTS, inode->attr.ino, chunk + 1, &end, &value) && unpack(end, value, extent);
+	err = db_seek_within(DB_EXTENTS, inode->attr.ino, chunk + 1, &end, &value);
+	return err ? err : unpack(end, value, extent);
 }
 
-bool chunkmap_find_before(const struct inode *inode, uint64_t chunk, struct extent *extent)
+int chunkmap_find_before(const struct inode *inode, uint64_t chunk, struct extent *extent)
 {
 	struct db_key start = db_key(inode->attr.ino, chunk);
 	struct db_bytes key, value;
+	int err;
 
 	if (!chunk)
-		return false;
-	if (chunkmap_find(inode, chunk - 1, extent) && extent->first < chunk)
-		return true;
-	return db_seek_back(DB_EXTENTS, DB_BYTES(start), &key, &value) && db_key_first(key) == inode->attr.ino &&
-	       unpack(db_key_second(key), value, extent);
+		return -ENOENT;
+	err = chunkmap_find_at(inode, chunk - 1, extent);
+	if (err != -ENOENT)
+		return err;
+	err = db_seek_back(DB_EXTENTS, DB_BYTES(start), &key, &value);
+	if (err || db_key_first(key) != inode->attr.ino)
+		return err ? err : -ENOENT;
+	return unpack(db_key_second(key), value, extent);
+}
+
+int chunkmap_find_at(const struct inode *inode, uint64_t chunk, struct extent *extent)
+{
+	const int err = chunkmap_find(inode, chunk, extent);
+
+	return !err && extent->first > chunk ? -ENOENT : err;
+}
+
+int64_t chunkmap_backing_bytes(const struct inode *inode)
+{
+	struct extent extent = { 0 };
+	uint64_t chunks = 0;
+	int err = 0;
+
+	while (has_backing() && !(err = chunkmap_find(inode, extent.end, &extent)))
+		chunks += volume_is_backing(extent.volume) ? extent.end - extent.first : 0;
+	return unless_absent(err) ? err : (int64_t)MIN(chunks * CHUNK_BYTES, FILE_MAX_BYTES);
 }
 
 static void put(uint64_t ino, uint64_t first, uint64_t end, uint32_t volume)
@@ -79,11 +107,11 @@ void chunkmap_set(const struct inode *inode, uint64_t first, uint64_t end, uint3
 	if (inode->flags & INODE_AT_HOME || first >= end)
 		return;
 	/* Neighbours of the same volume become object of the new extent. */
-	if (first && chunkmap_find(inode, first - 1, &extent) && extent.first < first && extent.volume == volume)
+	if (first && !chunkmap_find_at(inode, first - 1, &extent) && extent.volume == volume)
 		first = extent.first;
-	if (chunkmap_find(inode, end, &extent) && extent.first <= end && extent.volume == volume)
+	if (!chunkmap_find_at(inode, end, &extent) && extent.volume == volume)
 		end = extent.end;
-	while (chunkmap_find(inode, first, &extent) && extent.first < end)
+	while (!chunkmap_find(inode, first, &extent) && extent.first < end)
 		carve(ino, &extent, first, end);
 	if (volume != NO_VOLUME)
 		put(ino, first, end, volume);
@@ -102,45 +130,70 @@ int chunkmap_cut(const struct inode *inode, uint64_t first, const uint32_t *kept
 	struct extent extent;
 	int err = 0;
 
-	while (!err && !(inode->flags & INODE_AT_HOME) && chunkmap_find(inode, first, &extent)) {
+	while (!err && !(inode->flags & INODE_AT_HOME) && !(err = chunkmap_find(inode, first, &extent))) {
 		err = db_begin(DB_FREES);
 		if (err)
 			break;
-		for (int i = 0; i < EXTENTS_PER_CHANGE && chunkmap_find(inode, first, &extent); i++) {
+		for (int i = 0; i < EXTENTS_PER_CHANGE && !chunkmap_find(inode, first, &extent); i++) {
 			if (!is_among(extent.volume, kept, nr_kept))
 				carve(inode->attr.ino, &extent, first, FILE_MAX_CHUNKS);
 			first = extent.end;
 		}
 		err = db_commit();
 	}
-	return err;
+	return unless_absent(err);
 }
 
-bool owner_get(uint64_t ino, uint32_t volume, struct owner *owner)
+int owner_get(uint64_t ino, uint32_t volume, struct owner *owner)
 {
 	struct db_key key = db_key(ino, volume);
 
 	return db_read(DB_OWNERS, DB_BYTES(key), owner, sizeof(*owner));
 }
 
-struct owner *owner_list(uint64_t ino, bool with_vacant, size_t *count)
+int owners_list(uint64_t ino, bool with_vacant, struct owners *owners)
 {
 	struct db_key start = db_key(ino, 0);
-	struct owner *owners = NULL;
 	struct db_bytes key, value;
+	int err = db_seek(DB_OWNERS, DB_BYTES(start), &key, &value);
 
-	*count = 0;
-	for (bool more = db_seek(DB_OWNERS, DB_BYTES(start), &key, &value); more && db_key_first(key) == ino;
-	     more = db_next(DB_OWNERS, &key, &value)) {
+	*owners = (struct owners){ 0 };
+	for (; !err && db_key_first(key) == ino; err = db_next(DB_OWNERS, &key, &value)) {
 		struct owner owner = { .volume = NO_VOLUME };
 
 		memcpy(&owner, value.data, MIN(value.len, sizeof(owner)));
 		if (owner.vacant && !with_vacant)
 			continue;
-		owners = xrealloc(owners, (*count + 1) * sizeof(owner));
-		owners[(*count)++] = owner;
+		owners->rows = xrealloc(owners->rows, (owners->count + 1) * sizeof(owner));
+		owners->rows[owners->count++] = owner;
 	}
-	return owners;
+	return unless_absent(err);
+}
+
+struct asking {
+	const struct object_req *req;
+	struct owners *owners;
+};
+
+static int ask_owner(void *arg, size_t i)
+{
+	const struct asking *asking = arg;
+
+	return volume_ask(asking->owners->rows[i].volume, *asking->req, &asking->owners->reps[i]);
+}
+
+int owners_ask(const struct object_req *req, struct owners *owners)
+{
+	const int err = owners_list(req->ino, false, owners);
+
+	owners->reps = xcalloc(owners->count, sizeof(*owners->reps));
+	return err ? err : fiber_each(owners->count, ASK_WIDTH, ask_owner, &(struct asking){ req, owners });
+}
+
+void owners_free(struct owners *owners)
+{
+	free(owners->rows);
+	free(owners->reps);
 }
 
 void owner_put(uint64_t ino, const struct owner *owner)
@@ -154,7 +207,7 @@ void owner_add(uint64_t ino, uint32_t volume)
 {
 	struct owner owner;
 
-	if (!owner_get(ino, volume, &owner) || owner.vacant)
+	if (owner_get(ino, volume, &owner) || owner.vacant)
 		owner_put(ino, &(struct owner){ .volume = volume });
 }
 

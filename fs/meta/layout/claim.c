@@ -3,11 +3,11 @@
 #include "fs/base/crash.h"
 #include "fs/cluster/job.h"
 #include "fs/db/db.h"
-#include "fs/meta/backing.h"
 #include "fs/meta/coherence/growth.h"
 #include "fs/meta/coherence/lease.h"
 #include "fs/meta/coherence/session.h"
 #include "fs/meta/layout/place.h"
+#include "fs/proto/backing.h"
 
 /* Striped chunks have only one possible owner, so they are claimed ahead for good, and therefore not far. */
 #define MAX_STRIPE_AHEAD 16
@@ -114,7 +114,7 @@ static bool find_holes(const struct inode *inode, uint64_t first, uint64_t end, 
 	struct extent next;
 	bool found;
 
-	while ((found = first < end && chunkmap_find(inode, first, &next)) && next.first <= first)
+	while ((found = first < end && !chunkmap_find(inode, first, &next)) && next.first <= first)
 		first = next.end;
 	*holes = (struct extent){ .first = first, .end = found ? MIN(next.first, end) : end };
 	return first < end;
@@ -213,12 +213,13 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 	return err;
 }
 
-size_t claim_list(struct file *file, const struct inode *inode, uint64_t first, struct extent *extents, size_t most)
+int claim_list(struct file *file, const struct inode *inode, uint64_t first, struct extent *extents, size_t most)
 {
 	struct extent extent;
 	size_t count = 0;
+	int err = 0;
 
-	for (; count < most && chunkmap_find(inode, first, &extent); first = extent.end) {
+	for (; count < most && !(err = chunkmap_find(inode, first, &extent)); first = extent.end) {
 		const struct opener *owner = file->nr_writers && !volume_is_backing(extent.volume)
 						     ? file_opener(file, volume_node(extent.volume))
 						     : NULL;
@@ -232,21 +233,21 @@ size_t claim_list(struct file *file, const struct inode *inode, uint64_t first, 
 		file->was_read |= !volume_is_backing(extent.volume);
 		extents[count++] = extent;
 	}
-	return count;
+	return unless_absent(err) ? err : (int)count;
 }
 
 static int reply_with_map(struct file *file, uint64_t first, struct rpc *call)
 {
 	struct map_rep *rep = call->rep;
 	struct inode inode;
-	int err = inode_get(file->ino, &inode);
+	const int err = inode_get(file->ino, &inode);
+	const int count = err ? err : claim_list(file, &inode, first, call->out, call->out_cap / sizeof(struct extent));
 
-	if (err)
-		return err;
+	if (count < 0)
+		return count;
 	rep->generation = inode.attr.generation;
 	rep->watched = file->nr_caching != 0;
-	call->out_len = claim_list(file, &inode, first, call->out, call->out_cap / sizeof(struct extent)) *
-			sizeof(struct extent);
+	call->out_len = (size_t)count * sizeof(struct extent);
 	return 0;
 }
 

@@ -4,7 +4,6 @@
 
 #include "fs/meta/layout/size.h"
 
-#define MAX_CLAIM_CHUNKS 64
 #define MAX_AHEAD_CHUNKS 256
 
 void claim_serve(void);
@@ -21,7 +20,8 @@ int claim_end_ahead(struct file *file, uint32_t node, struct give_back unused);
 
 /* Has whoever claimed ahead into chunks first to end - 1 give back what it has not used. */
 int claim_clear_the_way(struct file *file, uint64_t first, uint64_t end);
-/* Lists up to `most` extents from chunk `first` on, with what was claimed ahead marked. Does not wait. */
-size_t claim_list(struct file *file, const struct inode *inode, uint64_t first, struct extent *extents, size_t most);
+/* Lists up to `most` extents from chunk `first` on, with what was claimed ahead marked. Returns how many. Does not
+ * wait. */
+int claim_list(struct file *file, const struct inode *inode, uint64_t first, struct extent *extents, size_t most);
 
 #endif

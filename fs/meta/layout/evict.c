@@ -5,8 +5,8 @@
 #include "fs/base/crash.h"
 #include "fs/cluster/job.h"
 #include "fs/meta/layout/claim.h"
-#include "fs/meta/layout/load.h"
 #include "fs/meta/sync.h"
+#include "fs/proto/protocol.h"
 
 #define EXTENTS_PER_CHANGE 512
 
@@ -38,15 +38,17 @@ static int fence(struct file *file, struct inode *inode, struct extent range, st
 }
 
 /* Finds the first run of chunks within `range` that its volume holds. */
-static bool find_own(const struct inode *inode, struct extent range, struct extent *own)
+static int find_own(const struct inode *inode, struct extent range, struct extent *own)
 {
-	for (uint64_t at = range.first; at < range.end && chunkmap_find(inode, at, own); at = own->end) {
+	int err = 0;
+
+	for (uint64_t at = range.first; at < range.end && !(err = chunkmap_find(inode, at, own)); at = own->end) {
 		own->first = MAX(own->first, at);
 		own->end = MIN(own->end, range.end);
 		if (own->volume == range.volume && own->first < own->end)
-			return true;
+			return 0;
 	}
-	return false;
+	return err ? err : -ENOENT;
 }
 
 static int give_to_backing(const struct inode *inode, struct extent range)
@@ -55,8 +57,8 @@ static int give_to_backing(const struct inode *inode, struct extent range)
 	struct extent own;
 	int err = 0;
 
-	while (!err && find_own(inode, range, &own) && !(err = db_begin(DB_FREES))) {
-		for (int i = 0; i < EXTENTS_PER_CHANGE && find_own(inode, range, &own); i++) {
+	while (!err && !(err = find_own(inode, range, &own)) && !(err = db_begin(DB_FREES))) {
+		for (int i = 0; i < EXTENTS_PER_CHANGE && !find_own(inode, range, &own); i++) {
 			chunkmap_set(inode, own.first, MIN(own.end, end), backing_volume(0));
 			chunkmap_set(inode, MAX(own.first, end), own.end, NO_VOLUME);
 			range.first = own.end;
@@ -64,7 +66,7 @@ static int give_to_backing(const struct inode *inode, struct extent range)
 		err = db_commit();
 	}
 	crash_point("evict-mapped");
-	return err;
+	return unless_absent(err);
 }
 
 static int record_owner(uint64_t ino, const struct owner *owner)
@@ -100,21 +102,20 @@ static int evict_range(struct file *file, struct extent range)
 	if (err)
 		return err;
 	sync_before_evicting(file->ino);
-	if (!object.granted && list_empty(&file->loads) && !find_own(&inode, all, &own))
+	if (!object.granted && list_empty(&file->loads) && find_own(&inode, all, &own) == -ENOENT)
 		return vacate(&inode, range.volume);
 	return volume_ask(range.volume, range_of(&inode, range, OBJECT_PUNCH), NULL);
 }
 
 int evict_all(struct file *file)
 {
-	size_t count;
-	struct owner *owners = owner_list(file->ino, false, &count);
-	int err = 0;
+	struct owners owners = { 0 };
+	int err = owners_list(file->ino, false, &owners);
 
-	load_void_all(file);
-	for (size_t i = 0; i < count && !err; i++)
-		err = evict_range(file, (struct extent){ .end = FILE_MAX_CHUNKS, .volume = owners[i].volume });
-	free(owners);
+	file_void_loads(file);
+	for (size_t i = 0; i < owners.count && !err; i++)
+		err = evict_range(file, (struct extent){ .end = FILE_MAX_CHUNKS, .volume = owners.rows[i].volume });
+	owners_free(&owners);
 	return err;
 }
 
@@ -124,12 +125,14 @@ static int evict_locked(struct file *file, struct inode *inode, struct rpc *call
 	const struct evict_req *req = call->req;
 	const struct extent range = { req->first, req->end, volume_of(call->from, req->disk), 0 };
 	struct owner owner;
+	int err;
 
 	if (req->first >= req->end || req->end > FILE_MAX_CHUNKS || req->disk >= job.nr_disks)
 		return -EPROTO;
-	if (!owner_get(file->ino, range.volume, &owner) || owner.vacant)
-		return 0;
-	if (!(inode->flags & INODE_BACKED) || load_next_busy(file, req->first) < req->end)
+	err = owner_get(file->ino, range.volume, &owner);
+	if (err || owner.vacant)
+		return unless_absent(err);
+	if (!(inode->flags & INODE_BACKED) || file_next_loading(file, req->first) < req->end)
 		return -EBUSY;
 	return evict_range(file, range);
 }
@@ -201,8 +204,8 @@ int64_t evict_drafted(const struct drafted *drafted)
 		return result;
 	}
 	result = claim_clear_the_way(file, drafted->first, drafted->end);
-	for (uint64_t at = drafted->first; result >= 0 && at < drafted->end && chunkmap_find(&inode, at, &extent);
-	     at = extent.end) {
+	for (uint64_t at = drafted->first;
+	     result >= 0 && at < drafted->end && !(result = chunkmap_find(&inode, at, &extent)); at = extent.end) {
 		extent.first = MAX(extent.first, at);
 		extent.end = MIN(extent.end, drafted->end);
 		result = extent.first < extent.end && !volume_is_backing(extent.volume)
@@ -212,7 +215,7 @@ int64_t evict_drafted(const struct drafted *drafted)
 	}
 	file_unlock(file);
 	file_put(file);
-	return result < 0 ? result : freed * (int64_t)CHUNK_BYTES;
+	return result < 0 && result != -ENOENT ? result : freed * (int64_t)CHUNK_BYTES;
 }
 
 void evict_serve(void)

@@ -4,16 +4,7 @@
 
 #include "fs/cluster/job.h"
 #include "fs/meta/layout/size.h"
-
-/* It holds a reference to its file, so an orphan outlasts it. */
-struct load {
-	struct list link; /* in file->loads */
-	struct file *file;
-	uint64_t ticket, first, end;
-	uint32_t node, disk;
-	struct timer check;
-	struct waitq ended;
-};
+#include "fs/proto/protocol.h"
 
 struct checking {
 	struct load_end_req req;
@@ -29,31 +20,6 @@ static struct load *find(uint64_t ino, uint32_t node, uint64_t ticket)
 			if (load->node == node && load->ticket == ticket)
 				return load;
 	return NULL;
-}
-
-static void end(struct load *load)
-{
-	timer_cancel(&load->check);
-	list_remove(&load->link);
-	waitq_wake_all(&load->ended);
-	file_put(load->file);
-	free(load);
-}
-
-void load_void_all(struct file *file)
-{
-	list_for_each(load, &file->loads, struct load, link)
-		end(load);
-}
-
-uint64_t load_next_busy(const struct file *file, uint64_t first)
-{
-	uint64_t next = FILE_MAX_CHUNKS;
-
-	list_for_each(load, &file->loads, struct load, link)
-		if (load->end > first)
-			next = MIN(next, MAX(load->first, first));
-	return next;
 }
 
 static void on_check(struct timer *timer);
@@ -73,7 +39,7 @@ static void check(void *arg)
 	if (load && goes_on)
 		check_later(load);
 	else if (load)
-		end(load);
+		file_end_load(load);
 	free(checking);
 }
 
@@ -92,9 +58,10 @@ static int add_owner(uint64_t ino, uint32_t volume)
 	struct owner owner;
 	int err;
 
-	if (owner_get(ino, volume, &owner) && !owner.vacant)
+	err = owner_get(ino, volume, &owner);
+	if (!err && !owner.vacant)
 		return 0;
-	err = db_begin(DB_GROWS);
+	err = unless_absent(err) ? err : db_begin(DB_GROWS);
 	if (err)
 		return err;
 	owner_add(ino, volume);
@@ -105,7 +72,7 @@ static int begin_locked(struct file *file, struct inode *inode, struct rpc *call
 {
 	const struct load_req *req = call->req;
 	struct load_rep *rep = call->rep;
-	uint64_t busy = load_next_busy(file, req->first), size = inode->attr.size;
+	uint64_t busy = file_next_loading(file, req->first), size = inode->attr.size;
 	struct extent extent;
 	struct load *load;
 	int err;
@@ -113,9 +80,9 @@ static int begin_locked(struct file *file, struct inode *inode, struct rpc *call
 	if (req->first >= req->end || req->end - req->first > MAX_LOAD_CHUNKS ||
 	    (req->disk != NO_VOLUME && req->disk >= job.nr_disks))
 		return -EPROTO;
-	if (!chunkmap_find(inode, req->first, &extent) || extent.first > req->first ||
-	    !volume_is_backing(extent.volume))
-		return 0;
+	err = chunkmap_find_at(inode, req->first, &extent);
+	if (err || !volume_is_backing(extent.volume))
+		return unless_absent(err);
 	if (busy == req->first)
 		return -EAGAIN;
 	err = req->disk == NO_VOLUME ? 0 : add_owner(file->ino, volume_of(call->from, req->disk));
@@ -187,7 +154,7 @@ static int serve_end(struct rpc *call)
 		return -ESTALE;
 	err = req->done && load->disk != NO_VOLUME ? record(load, req->length) : 0;
 	load->file->was_read |= req->done;
-	end(load);
+	file_end_load(load);
 	return err;
 }
 

@@ -3,6 +3,8 @@
 #include "fs/cluster/job.h"
 #include "fs/loop/loop.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/local.h"
+#include "fs/proto/protocol.h"
 
 /* A large job is asked in batches, and only until one node has room. */
 #define BATCH_NODES 16

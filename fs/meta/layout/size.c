@@ -6,55 +6,30 @@
 #include "fs/base/crash.h"
 #include "fs/base/filetime.h"
 #include "fs/db/db.h"
-#include "fs/meta/backing.h"
-#include "fs/meta/layout/load.h"
 #include "fs/meta/sync.h"
+#include "fs/proto/backing.h"
+#include "fs/proto/protocol.h"
 
-#define ASK_WIDTH 64
 #define OWNERS_PER_CHANGE 512
 /* Up to this many owners are all asked, so that st_blocks is exact too. */
 #define FEW_OWNERS 4
 
-struct asking {
-	const struct owner *owners;
-	const struct object_req *req;
-	struct object_rep *reps;
-};
-
-int volume_ask(uint32_t volume, struct object_req req, struct object_rep *rep)
-{
-	req.disk = (uint16_t)volume_disk(volume);
-	return rpc_ask(volume_node(volume), OP_OBJECT, &req, rep);
-}
-
-static int ask_owner(void *arg, size_t i)
-{
-	const struct asking *asking = arg;
-
-	return volume_ask(asking->owners[i].volume, *asking->req, asking->reps ? &asking->reps[i] : NULL);
-}
-
-int owners_ask(const struct owner *owners, size_t count, const struct object_req *req, struct object_rep *reps)
-{
-	struct asking asking = { owners, req, reps };
-
-	return fiber_each(count, ASK_WIDTH, ask_owner, &asking);
-}
-
 /* Records the owners' answers, and last of all the inode with `done_flags` cleared. */
-static int record_objects(struct inode *inode, struct owner *owners, const struct object_rep *reps, size_t count,
-			  uint32_t done_flags)
+static int record_objects(struct inode *inode, const struct owners *owners, uint32_t done_flags)
 {
-	int err = db_begin(DB_FREES);
+	const int64_t backing_bytes = chunkmap_backing_bytes(inode);
+	int err = backing_bytes < 0 ? (int)backing_bytes : db_begin(DB_FREES);
 
 	/* Chunks in the backing directory may be sparse, but hold no more than the whole file did. */
-	inode->attr.used_bytes = MIN(backing_bytes(inode), inode->attr.used_bytes);
-	for (size_t i = 0; i < count && !err; i++) {
-		owners[i].length = reps[i].length;
-		owners[i].used_bytes = reps[i].used_bytes;
-		owner_put(inode->attr.ino, &owners[i]);
-		inode->attr.size = MAX(inode->attr.size, reps[i].length);
-		inode->attr.used_bytes += reps[i].used_bytes;
+	inode->attr.used_bytes = MIN((uint64_t)backing_bytes, inode->attr.used_bytes);
+	for (size_t i = 0; i < owners->count && !err; i++) {
+		struct owner *owner = &owners->rows[i];
+
+		owner->length = owners->reps[i].length;
+		owner->used_bytes = owners->reps[i].used_bytes;
+		owner_put(inode->attr.ino, owner);
+		inode->attr.size = MAX(inode->attr.size, owner->length);
+		inode->attr.used_bytes += owner->used_bytes;
 		if ((i + 1) % OWNERS_PER_CHANGE == 0) {
 			err = db_commit();
 			err = err ? err : db_begin(DB_FREES);
@@ -70,21 +45,18 @@ static int record_objects(struct inode *inode, struct owner *owners, const struc
 static int settle(struct file *file, struct inode *inode)
 {
 	const struct object_req req = { .ino = file->ino, .action = OBJECT_STAT };
-	size_t count;
-	struct owner *owners = owner_list(file->ino, false, &count);
-	struct object_rep *reps = xcalloc(count, sizeof(*reps));
-	int err = owners_ask(owners, count, &req, reps);
+	struct owners owners = { 0 };
+	int err = owners_ask(&req, &owners);
 
 	if (!err)
 		err = inode_get(file->ino, inode);
-	for (size_t i = 0; i < count && !err; i++)
-		if (inode->flags & INODE_UNSEEN && !file->was_pinned && reps[i].written_ns)
-			inode_touch(inode, MAX(reps[i].written_ns, inode->mtime_set_ns + 1));
+	for (size_t i = 0; i < owners.count && !err; i++)
+		if (inode->flags & INODE_UNSEEN && !file->was_pinned && owners.reps[i].written_ns)
+			inode_touch(inode, MAX(owners.reps[i].written_ns, inode->mtime_set_ns + 1));
 	if (!err)
-		err = record_objects(inode, owners, reps, count,
+		err = record_objects(inode, &owners,
 				     INODE_UNSETTLED | INODE_UNSEEN | (file_ends_whole(file) ? INODE_TORN : 0));
-	free(reps);
-	free(owners);
+	owners_free(&owners);
 	return err;
 }
 
@@ -97,25 +69,25 @@ static int complete_cut(struct file *file, struct inode *inode)
 		.generation = inode->attr.generation,
 		.action = file->pin ? OBJECT_RESIZE : OBJECT_CUT,
 	};
-	size_t count;
-	struct owner *owners = owner_list(file->ino, false, &count);
-	struct object_rep *reps = xcalloc(count, sizeof(*reps));
-	uint32_t *kept = xcalloc(count, sizeof(*kept));
+	struct owners owners = { 0 };
+	uint32_t *kept;
 	size_t nr_kept = 0;
 	int err;
 
 	if (req.offset)
 		sync_before_freeing(file->ino);
-	err = owners_ask(owners, count, &req, reps);
+	err = owners_ask(&req, &owners);
 	crash_point("truncate-cut");
+	kept = xcalloc(owners.count, sizeof(*kept));
 	for (uint32_t i = 0; i < file->nr_openers; i++)
 		file->openers[i].ahead_first = file->openers[i].ahead_end = 0;
-	for (size_t i = 0; i < count && !err; i++) {
-		if (reps[i].granted)
-			kept[nr_kept++] = owners[i].volume;
-		owners[i].vacant = !req.offset && !reps[i].granted && !file->pin && !(inode->flags & INODE_AT_HOME);
+	for (size_t i = 0; i < owners.count && !err; i++) {
+		if (owners.reps[i].granted)
+			kept[nr_kept++] = owners.rows[i].volume;
+		owners.rows[i].vacant =
+			!req.offset && !owners.reps[i].granted && !file->pin && !(inode->flags & INODE_AT_HOME);
 		if (file->pin)
-			file->pin_written_ns = reps[i].written_ns;
+			file->pin_written_ns = owners.reps[i].written_ns;
 	}
 	if (!err)
 		err = chunkmap_cut(inode, chunks_for(req.offset), kept, nr_kept);
@@ -123,10 +95,9 @@ static int complete_cut(struct file *file, struct inode *inode)
 	if (!err)
 		err = inode_get(file->ino, inode);
 	if (!err)
-		err = record_objects(inode, owners, reps, count, INODE_CUTTING);
+		err = record_objects(inode, &owners, INODE_CUTTING);
 	free(kept);
-	free(reps);
-	free(owners);
+	owners_free(&owners);
 	return err;
 }
 
@@ -178,20 +149,20 @@ static int ask_length(const struct file *file, struct lengths *lengths, uint32_t
 {
 	const struct object_req req = { .ino = file->ino, .action = OBJECT_STAT };
 	struct object_rep rep;
-	struct owner owner;
+	struct owner owner = { 0 };
 	int err;
 
 	for (size_t i = 0; i < lengths->nr_asked; i++)
 		if (lengths->asked[i] == volume)
 			return 0;
 	err = volume_ask(volume, req, &rep);
+	err = err ? err : unless_absent(owner_get(file->ino, volume, &owner));
 	if (err)
 		return err;
 	lengths->asked = xrealloc(lengths->asked, (lengths->nr_asked + 1) * sizeof(volume));
 	lengths->asked[lengths->nr_asked++] = volume;
 	lengths->size = MAX(lengths->size, rep.length);
-	lengths->more_used_bytes +=
-		(int64_t)(rep.used_bytes - (owner_get(file->ino, volume, &owner) ? owner.used_bytes : 0));
+	lengths->more_used_bytes += (int64_t)(rep.used_bytes - owner.used_bytes);
 	if (file->pin >= PIN_MAP && volume == file->pin_volume)
 		lengths->pin_written_ns = rep.written_ns;
 	return 0;
@@ -201,21 +172,20 @@ static int ask_length(const struct file *file, struct lengths *lengths, uint32_t
 static int ask_lengths(const struct file *file, const struct inode *inode, struct lengths *lengths)
 {
 	struct extent extent = { .first = FILE_MAX_CHUNKS };
-	size_t count;
-	struct owner *owners = owner_list(file->ino, false, &count);
-	bool asked_all = count <= FEW_OWNERS;
-	int err = 0;
+	struct owners owners = { 0 };
+	int found = 0, err = owners_list(file->ino, false, &owners);
+	bool asked_all = owners.count <= FEW_OWNERS;
 
 	/* A lost owner matters only if the end of the file may be with it. */
-	for (size_t i = 0; i < count && asked_all; i++)
-		asked_all = !ask_length(file, lengths, owners[i].volume);
-	if (!asked_all && inode->flags & INODE_AT_HOME)
+	for (size_t i = 0; i < owners.count && asked_all; i++)
+		asked_all = !ask_length(file, lengths, owners.rows[i].volume);
+	if (!err && !asked_all && inode->flags & INODE_AT_HOME)
 		err = ask_length(file, lengths, inode_home_volume(inode));
-	while (!err && !asked_all && chunkmap_find_before(inode, extent.first, &extent) &&
+	while (!err && !asked_all && !(found = chunkmap_find_before(inode, extent.first, &extent)) &&
 	       extent.end > lengths->size / CHUNK_BYTES)
 		err = volume_is_backing(extent.volume) ? 0 : ask_length(file, lengths, extent.volume);
-	free(owners);
-	return err;
+	owners_free(&owners);
+	return err ? err : unless_absent(found);
 }
 
 /* Writes through a pin show only in the object's modification time, which follows a coarser clock than ours. */
@@ -285,36 +255,45 @@ int size_read(struct file *file, struct inode *inode)
 int64_t size_count_used(const struct file *file)
 {
 	const struct object_req req = { .ino = file->ino, .action = OBJECT_STAT };
-	size_t count;
-	struct owner *owners = owner_list(file->ino, false, &count);
-	struct object_rep *reps = xcalloc(count, sizeof(*reps));
+	struct owners owners = { 0 };
 	int64_t bytes = -1;
 	struct inode inode;
+	const bool are_many = !owners_list(file->ino, false, &owners) && owners.count > FEW_OWNERS;
 
-	if (count > FEW_OWNERS && !owners_ask(owners, count, &req, reps) && !inode_get(file->ino, &inode)) {
-		bytes = (int64_t)MIN(backing_bytes(&inode), inode.attr.used_bytes);
-		for (size_t i = 0; i < count; i++)
-			bytes += (int64_t)reps[i].used_bytes;
-	}
-	free(reps);
-	free(owners);
+	owners_free(&owners);
+	if (!are_many)
+		return -1;
+	if (!owners_ask(&req, &owners) && !inode_get(file->ino, &inode))
+		bytes = MIN(chunkmap_backing_bytes(&inode), (int64_t)inode.attr.used_bytes);
+	for (size_t i = 0; i < owners.count && bytes >= 0; i++)
+		bytes += (int64_t)owners.reps[i].used_bytes;
+	owners_free(&owners);
 	return bytes;
 }
 
 /* A truncation that an owner misses keeps the whole file from use until that node is back. */
 static bool owners_answer(uint64_t ino)
 {
-	size_t count;
-	struct owner *owners = owner_list(ino, false, &count);
-	uint32_t *nodes = xcalloc(count + 1, sizeof(*nodes));
-	bool all;
+	struct owners owners = { 0 };
+	bool all = !owners_list(ino, false, &owners);
+	uint32_t *nodes = xcalloc(owners.count + 1, sizeof(*nodes));
 
-	for (size_t i = 0; i < count; i++)
-		nodes[i] = volume_node(owners[i].volume);
-	all = nodes_answer(nodes, count);
+	for (size_t i = 0; i < owners.count; i++)
+		nodes[i] = volume_node(owners.rows[i].volume);
+	all = all && nodes_answer(nodes, owners.count);
 	free(nodes);
-	free(owners);
+	owners_free(&owners);
 	return all;
+}
+
+/* -ENODATA if `size` lies within a chunk in the backing directory: the caller loads that, and asks again. */
+static int check_cut_at(const struct inode *inode, uint64_t size)
+{
+	struct extent extent;
+	const int err =
+		has_backing() && size % CHUNK_BYTES ? chunkmap_find_at(inode, size / CHUNK_BYTES, &extent) : -ENOENT;
+
+	return !err && volume_is_backing(extent.volume) ? -ENODATA : unless_absent(err);
 }
 
 int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
@@ -323,11 +302,10 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 	int err = size_read_locked(file, &inode);
 	bool cuts;
 
+	if (!err && size < inode.attr.size)
+		err = check_cut_at(&inode, size);
 	if (err)
 		return err;
-	/* The caller loads that chunk, and asks again. */
-	if (size < inode.attr.size && backing_splits(&inode, size))
-		return -ENODATA;
 	file->sizes.shrunk |= size < inode.attr.size;
 	/* An equal size cuts too: that frees what was reserved beyond the end. */
 	cuts = (size <= inode.attr.size && (inode.attr.size || inode.attr.used_bytes)) || file->pin;
@@ -349,7 +327,7 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 		file->began_whole = file->in_order = true;
 	backing_note_inode(file->ino);
 	if (cuts)
-		load_void_all(file);
+		file_void_loads(file);
 	inode_touch(&inode, MAX(time_ns, inode.mtime_set_ns + 1));
 	if (cuts) {
 		inode.attr.generation++;

@@ -24,8 +24,4 @@ int64_t size_count_used(const struct file *file);
 /* For the holder of the mutex, which has barred the attributes' leases. */
 int size_set_locked(struct file *file, uint64_t size, int64_t time_ns);
 
-int volume_ask(uint32_t volume, struct object_req req, struct object_rep *rep);
-/* Sends `req` to each of `owners`, side by side. `reps`, if not NULL, gets their answers. */
-int owners_ask(const struct owner *owners, size_t count, const struct object_req *req, struct object_rep *reps);
-
 #endif

@@ -11,6 +11,7 @@
 #include "fs/db/journal.h"
 #include "fs/loop/buffer.h"
 #include "fs/meta/layout/place.h"
+#include "fs/proto/protocol.h"
 
 struct move {
 	struct object_req chunk;
@@ -105,8 +106,9 @@ int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes)
 
 	if (err || inode.flags & INODE_AT_HOME || inode.attr.layout == LAYOUT_LOCAL || file->pin)
 		return err ? err : -ENOSPC;
-	if (!chunkmap_find(&inode, chunk, &extent) || extent.first > chunk || volume_is_backing(extent.volume))
-		return 0;
+	err = chunkmap_find_at(&inode, chunk, &extent);
+	if (err || volume_is_backing(extent.volume))
+		return unless_absent(err);
 	move.from = extent.volume;
 	move.to = place_find_room(bytes, move.from);
 	if (move.to == NO_VOLUME)

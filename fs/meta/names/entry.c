@@ -1,49 +1,25 @@
 #include "fs/meta/names/entry.h"
 
 #include <endian.h>
-#include <sodium.h>
+
 #include <string.h>
 #include <sys/stat.h>
 
 #include "fs/cluster/job.h"
 #include "fs/db/db.h"
 #include "fs/meta/coherence/lease.h"
-
-_Static_assert(JOB_ID_BYTES == crypto_shorthash_siphash24_KEYBYTES, "the job's id keys the hash");
-
-uint64_t entry_hash(const char *name)
-{
-	uint64_t hash;
-
-	crypto_shorthash_siphash24((uint8_t *)&hash, (const uint8_t *)name, strlen(name), job.id);
-	return MAX(le64toh(hash) >> 1, FIRST_COOKIE);
-}
-
-uint32_t entry_node(uint64_t dir, uint64_t hash)
-{
-	(void)hash;
-	return ino_home(dir);
-}
-
-int entry_copy_name(char *name, const void *bytes, size_t len)
-{
-	if (len > NAME_BYTES)
-		return -ENAMETOOLONG;
-	if (!len || memchr(bytes, '\0', len) || memchr(bytes, '/', len))
-		return -EINVAL;
-	memcpy(name, bytes, len);
-	name[len] = '\0';
-	return strcmp(name, ".") != 0 && strcmp(name, "..") != 0 ? 0 : -EINVAL;
-}
+#include "fs/meta/inode.h"
+#include "fs/proto/backing.h"
 
 int entry_get(uint64_t dir, const char *name, struct entry *entry)
 {
 	struct db_key key = db_key(dir, entry_hash(name));
 	size_t name_len = strlen(name);
 	struct db_bytes value;
+	const int err = db_get(DB_ENTRIES, DB_BYTES(key), &value);
 
-	if (!db_get(DB_ENTRIES, DB_BYTES(key), &value))
-		return -ENOENT;
+	if (err)
+		return err;
 	if (value.len != sizeof(*entry) + name_len ||
 	    memcmp((const char *)value.data + sizeof(*entry), name, name_len) != 0)
 		return -ENOSPC;
@@ -67,12 +43,13 @@ void entry_set(uint64_t dir, const char *name, struct entry entry)
 		db_delete(DB_ENTRIES, DB_BYTES(key));
 }
 
-bool entry_none_in(uint64_t dir)
+int entry_check_empty(uint64_t dir)
 {
 	struct db_bytes value;
 	uint64_t hash;
+	const int err = db_seek_within(DB_ENTRIES, dir, 0, &hash, &value);
 
-	return !db_seek_within(DB_ENTRIES, dir, 0, &hash, &value);
+	return err ? unless_absent(err) : -ENOTEMPTY;
 }
 
 int entry_list(const struct list_req *req, uint32_t node, void *out, size_t out_cap, size_t *out_len)
@@ -80,9 +57,9 @@ int entry_list(const struct list_req *req, uint32_t node, void *out, size_t out_
 	struct db_key start = db_key(req->dir, req->cookie + 1);
 	struct db_bytes key, value;
 	uint32_t count = 0;
+	int err = db_seek(DB_ENTRIES, DB_BYTES(start), &key, &value);
 
-	for (bool more = db_seek(DB_ENTRIES, DB_BYTES(start), &key, &value);
-	     more && db_key_first(key) == req->dir && count < req->most; more = db_next(DB_ENTRIES, &key, &value)) {
+	for (; !err && db_key_first(key) == req->dir && count < req->most; err = db_next(DB_ENTRIES, &key, &value)) {
 		struct listed listed;
 		struct entry entry;
 		char *at = (char *)out + *out_len;
@@ -100,5 +77,19 @@ int entry_list(const struct list_req *req, uint32_t node, void *out, size_t out_
 		*out_len += sizeof(listed) + listed.name_len;
 		count++;
 	}
-	return (int)count;
+	return unless_absent(err) ? err : (int)count;
+}
+
+int entry_import(uint64_t dir, const char *name)
+{
+	struct inode inode;
+	struct entry entry;
+	int err = backing_hooks ? inode_get(dir, &inode) : -ESTALE;
+
+	if (err || !(inode.flags & INODE_UNLISTED))
+		return err == -ESTALE ? 0 : err;
+	err = name ? entry_get(dir, name, &entry) : -ENOENT;
+	if (err == -ENOENT)
+		return backing_hooks->import(dir, name);
+	return err == -EIO ? err : 0;
 }

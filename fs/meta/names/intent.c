@@ -8,36 +8,15 @@
 #include "fs/cluster/job.h"
 #include "fs/db/db.h"
 #include "fs/loop/loop.h"
-#include "fs/meta/backing.h"
 #include "fs/meta/coherence/lease.h"
+#include "fs/meta/inode.h"
 #include "fs/meta/names/entry.h"
+#include "fs/meta/names/pending.h"
+#include "fs/meta/names/step.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/protocol.h"
 
 _Static_assert(sizeof(struct txn_req) == 56, "store format");
-
-#define ASK_AGAIN_NS MIN(NS_PER_S, job.timeout_ns / 8)
-#define LOOK_AGAIN_NS MIN(100 * NS_PER_MS, job.timeout_ns / 20)
-
-/* Stored, up to the last step in use. */
-struct intent {
-	struct txn_req req;
-	struct step steps[MAX_STEPS];
-};
-
-struct share {
-	struct list link;
-	struct intent intent;
-	size_t nr_steps;
-	struct lease *bars[2 * MAX_STEPS];
-	size_t nr_bars;
-	bool prepared;
-	struct timer overdue;
-	struct waitq ended;
-};
-
-/* Few changes are under way at a node at once, so a list will do. */
-static struct list shares;
-static struct waitq node_returned;
 
 static struct db_key intent_key(const struct txn_req *req)
 {
@@ -51,7 +30,7 @@ static struct db_key decision_key(const struct txn_req *req)
 
 static struct share *find_prepared(const struct txn_req *req)
 {
-	list_for_each(share, &shares, struct share, link) {
+	list_for_each(share, pending_shares(), struct share, link) {
 		const struct txn_req *own = &share->intent.req;
 
 		if (share->prepared && own->id == req->id && own->coordinator == req->coordinator &&
@@ -59,131 +38,6 @@ static struct share *find_prepared(const struct txn_req *req)
 			return share;
 	}
 	return NULL;
-}
-
-static struct share *find_conflict(const struct step *steps, size_t count, bool prepared_only)
-{
-	list_for_each(share, &shares, struct share, link)
-		for (size_t i = 0; i < share->nr_steps && (share->prepared || !prepared_only); i++)
-			for (size_t j = 0; j < count; j++)
-				if (step_conflicts(&share->intent.steps[i], &steps[j]))
-					return share;
-	return NULL;
-}
-
-/* Begins to find out whether the nodes that the share waits for are there. Returns whether it is stuck for now. */
-static bool is_stuck(const struct share *share)
-{
-	if (!share->prepared)
-		return false;
-	node_suspect(share->intent.req.coordinator);
-	node_suspect(share->intent.req.decider);
-	return node_is_lost(share->intent.req.decider);
-}
-
-/* Time is counted in short waits, so that a pause of this node is not taken for a long one. */
-static int wait_for_conflicts(const struct step *steps, size_t count, bool prepared_only)
-{
-	int64_t waited_ns = 0;
-	struct share *other;
-
-	while ((other = find_conflict(steps, count, prepared_only))) {
-		if ((waited_ns || node_is_lost(other->intent.req.decider)) && is_stuck(other))
-			return -EIO;
-		if (waited_ns > 2 * job.timeout_ns)
-			return -EIO;
-		waited_ns = waitq_wait(&other->ended, monotonic_ns() + LOOK_AGAIN_NS) ? waited_ns + LOOK_AGAIN_NS : 0;
-	}
-	return 0;
-}
-
-static int refuse_conflicts(const struct step *steps, size_t count)
-{
-	const struct share *other = find_conflict(steps, count, false);
-
-	if (!other)
-		return 0;
-	return other->prepared && node_is_lost(other->intent.req.decider) ? -EIO : -EAGAIN;
-}
-
-bool intent_changes_links(uint64_t ino)
-{
-	list_for_each(share, &shares, struct share, link)
-		for (size_t i = 0; i < share->nr_steps && share->prepared; i++)
-			if (share->intent.steps[i].ino == ino &&
-			    (share->intent.steps[i].kind == STEP_LINK || share->intent.steps[i].kind == STEP_UNLINK))
-				return true;
-	return false;
-}
-
-static struct share *find_overdue(uint64_t dir)
-{
-	list_for_each(share, &shares, struct share, link)
-		for (size_t i = 0; i < share->nr_steps && share->prepared && !timer_is_set(&share->overdue); i++)
-			if (share->intent.steps[i].kind == STEP_ENTRY && share->intent.steps[i].dir == dir &&
-			    !node_is_lost(share->intent.req.decider))
-				return share;
-	return NULL;
-}
-
-void intent_catch_up(uint64_t dir)
-{
-	struct share *share;
-
-	for (int64_t waited_ns = 0; waited_ns < job.timeout_ns && (share = find_overdue(dir));
-	     waited_ns += LOOK_AGAIN_NS)
-		waitq_wait(&share->ended, monotonic_ns() + LOOK_AGAIN_NS);
-}
-
-void intent_pause(uint32_t node)
-{
-	waitq_wait(&node_returned, node_is_lost(node) ? NO_DEADLINE : monotonic_ns() + ASK_AGAIN_NS);
-}
-
-int intent_wait(const struct step *probe)
-{
-	return wait_for_conflicts(probe, 1, true);
-}
-
-static struct share *add_share(const struct txn_req *req, const struct step *steps, size_t count)
-{
-	struct share *share = xcalloc(1, sizeof(*share));
-
-	share->intent.req = *req;
-	share->nr_steps = count;
-	memcpy(share->intent.steps, steps, count * sizeof(*steps));
-	list_append(&shares, &share->link);
-	return share;
-}
-
-static void end_share(struct share *share)
-{
-	while (share->nr_bars)
-		lease_unbar(share->bars[--share->nr_bars]);
-	timer_cancel(&share->overdue);
-	list_remove(&share->link);
-	waitq_wake_all(&share->ended);
-	free(share);
-}
-
-static void bar_leases(struct share *share)
-{
-	const struct txn_req *req = &share->intent.req;
-	uint32_t origin = req->from_kernel ? req->coordinator : NO_NODE;
-
-	for (size_t i = 0; i < share->nr_steps; i++) {
-		const struct step *step = &share->intent.steps[i];
-
-		if (step->kind == STEP_ENTRY && step->old_ino)
-			share->bars[share->nr_bars++] =
-				lease_bar_name(step->dir, entry_hash(step->name), step->name, origin);
-		if (step_changes_links(step))
-			share->bars[share->nr_bars++] = lease_bar_attr(step->dir, origin);
-		else if (step->kind == STEP_ENTRY)
-			share->bars[share->nr_bars++] = lease_bar_times(step->dir, origin);
-		if (step->kind == STEP_LINK || step->kind == STEP_UNLINK || step->kind == STEP_MOVE)
-			share->bars[share->nr_bars++] = lease_bar_attr(step->ino, origin);
-	}
 }
 
 static int check_steps(const struct step *steps, size_t count)
@@ -202,9 +56,9 @@ static int import_names(const struct step *steps, size_t count)
 
 	for (size_t i = 0; i < count && !err; i++) {
 		if (steps[i].kind == STEP_ENTRY && !steps[i].old_ino)
-			err = backing_import(steps[i].dir, steps[i].name);
+			err = entry_import(steps[i].dir, steps[i].name);
 		else if (steps[i].kind == STEP_UNLINK)
-			err = backing_import(steps[i].ino, NULL);
+			err = entry_import(steps[i].ino, NULL);
 	}
 	return err;
 }
@@ -218,16 +72,13 @@ static int begin_share(const struct txn_req *req, const struct step *steps, size
 
 	if (err)
 		return err;
-	if (req->may_wait)
-		err = wait_for_conflicts(steps, count, false);
-	else
-		err = refuse_conflicts(steps, count);
+	err = pending_admit(steps, count, req->may_wait);
 	if (!err)
 		err = check_steps(steps, count);
 	if (err)
 		return err;
-	share = add_share(req, steps, count);
-	bar_leases(share);
+	share = pending_add(req, steps, count);
+	pending_bar_leases(share);
 	for (size_t i = 0; i < count; i++) {
 		if (step_grows(&steps[i]))
 			need = DB_GROWS;
@@ -238,7 +89,7 @@ static int begin_share(const struct txn_req *req, const struct step *steps, size
 	if (!err)
 		err = db_begin(need);
 	if (err)
-		end_share(share);
+		pending_end(share);
 	*result = share;
 	return err;
 }
@@ -278,7 +129,7 @@ static int finish(const struct txn_req *req, bool commit)
 	err = commit ? apply_and_commit(share) : db_commit();
 	crash_point("finish-recorded");
 	if (!err)
-		end_share(share);
+		pending_end(share);
 	return err;
 }
 
@@ -290,7 +141,7 @@ static void ask_for_outcome(void *arg)
 		int outcome = rpc_ask(req->decider, OP_TXN_OUTCOME, req, NULL);
 
 		if (outcome < 0 || finish(req, outcome))
-			intent_pause(req->decider);
+			node_pause(req->decider);
 	}
 	free(req);
 }
@@ -303,7 +154,7 @@ static void on_overdue(struct timer *timer)
 	fiber_spawn(ask_for_outcome, req);
 }
 
-int intent_prepare(const struct txn_req *req, const struct step *steps, size_t count, const struct newborn *newborn)
+static int prepare(const struct txn_req *req, const struct step *steps, size_t count, const struct newborn *newborn)
 {
 	struct db_key key = intent_key(req);
 	struct share *share;
@@ -318,7 +169,7 @@ int intent_prepare(const struct txn_req *req, const struct step *steps, size_t c
 	err = db_commit();
 	crash_point("prepare-recorded");
 	if (err) {
-		end_share(share);
+		pending_end(share);
 		return err;
 	}
 	share->prepared = true;
@@ -333,7 +184,7 @@ static void forget_decisions(const struct txn_req *req)
 	uint64_t id = req->done_below >> ID_COUNTER_BITS << ID_COUNTER_BITS;
 	struct db_bytes value;
 
-	for (; db_seek_within(DB_DECISIONS, req->coordinator, id, &id, &value) && id < req->done_below; id++) {
+	for (; !db_seek_within(DB_DECISIONS, req->coordinator, id, &id, &value) && id < req->done_below; id++) {
 		struct db_key key = db_key(req->coordinator, id);
 
 		if (value.len && *(const uint8_t *)value.data)
@@ -341,7 +192,7 @@ static void forget_decisions(const struct txn_req *req)
 	}
 }
 
-int intent_decide(const struct txn_req *req, const struct step *steps, size_t count, const struct newborn *newborn,
+static int decide(const struct txn_req *req, const struct step *steps, size_t count, const struct newborn *newborn,
 		  struct txn_rep *rep)
 {
 	struct db_key key = decision_key(req);
@@ -351,9 +202,9 @@ int intent_decide(const struct txn_req *req, const struct step *steps, size_t co
 
 	if (err)
 		return err;
-	if (req->shared && db_read(DB_DECISIONS, DB_BYTES(key), &committed, sizeof(committed))) {
+	if (req->shared && !db_read(DB_DECISIONS, DB_BYTES(key), &committed, sizeof(committed))) {
 		db_abort();
-		end_share(share);
+		pending_end(share);
 		return -EAGAIN;
 	}
 	if (req->shared) {
@@ -365,7 +216,7 @@ int intent_decide(const struct txn_req *req, const struct step *steps, size_t co
 	crash_point("decide-begun");
 	err = apply_and_commit(share);
 	crash_point("decide-recorded");
-	end_share(share);
+	pending_end(share);
 	rep->leased = req->from_kernel && !lease_is_contended(steps[0].dir);
 	return err;
 }
@@ -383,18 +234,41 @@ static int count_steps(const struct step *steps, size_t len)
 	return (int)count;
 }
 
+/* -EAGAIN if it would have to wait for another change and may not, or if the change was given up meanwhile. */
+static int serve_share(struct rpc *call, bool decides)
+{
+	const struct txn_req *req = call->req;
+	const size_t extra = req->newborn_bytes;
+	const struct newborn *newborn = NULL;
+	int count = extra > call->in_len ? -EPROTO : count_steps(call->in, call->in_len - extra);
+
+	if (count < 0)
+		return count;
+	if (extra) {
+		newborn = (const void *)((const struct step *)call->in + count);
+		if (call->from != job.self)
+			return -EPROTO;
+	}
+	return decides ? decide(req, call->in, (size_t)count, newborn, call->rep)
+		       : prepare(req, call->in, (size_t)count, newborn);
+}
+
 static int serve_prepare(struct rpc *call)
 {
-	int count = count_steps(call->in, call->in_len);
-
-	return count < 0 ? count : intent_prepare(call->req, call->in, (size_t)count, NULL);
+	return serve_share(call, false);
 }
 
 static int serve_decide(struct rpc *call)
 {
-	int count = count_steps(call->in, call->in_len);
+	return serve_share(call, true);
+}
 
-	return count < 0 ? count : intent_decide(call->req, call->in, (size_t)count, NULL, call->rep);
+static int serve_new_ino(struct rpc *call)
+{
+	struct number_rep *ino = call->rep;
+
+	ino->value = inode_next_number();
+	return ino->value ? 0 : -ENOSPC;
 }
 
 static int serve_finish(struct rpc *call)
@@ -409,10 +283,10 @@ static int serve_outcome(struct rpc *call)
 {
 	struct db_key key = decision_key(call->req);
 	uint8_t committed = 0;
-	int err;
+	int err = db_read(DB_DECISIONS, DB_BYTES(key), &committed, sizeof(committed));
 
-	if (db_read(DB_DECISIONS, DB_BYTES(key), &committed, sizeof(committed)))
-		return committed != 0;
+	if (err != -ENOENT)
+		return err ? err : committed != 0;
 	err = db_begin(DB_FREES);
 	if (err)
 		return err;
@@ -432,51 +306,42 @@ static void load_intent(struct db_bytes value)
 	if (count < 0)
 		log_error("the intent log holds a damaged record");
 	else
-		add_share(&intent.req, intent.steps, (size_t)count)->prepared = true;
+		pending_add(&intent.req, intent.steps, (size_t)count)->prepared = true;
 }
 
 /* The coordinator will not tell the outcome. */
 static void on_coordinator_gone(uint32_t node)
 {
-	list_for_each(share, &shares, struct share, link)
+	list_for_each(share, pending_shares(), struct share, link)
 		if (share->intent.req.coordinator == node && timer_is_set(&share->overdue))
 			timer_set(&share->overdue, monotonic_ns(), on_overdue);
 }
 
-static void on_return(uint32_t node)
-{
-	(void)node;
-	waitq_wake_all(&node_returned);
-}
-
-void intent_serve(void)
+int intent_serve(void)
 {
 	static struct node_hooks hooks = { .lost = on_coordinator_gone,
-					   .returned = on_return,
+
 					   .restarted = on_coordinator_gone };
 	struct db_bytes key, value;
+	int err = db_seek(DB_INTENTS, (struct db_bytes){ 0 }, &key, &value);
 
-	for (bool more = db_seek(DB_INTENTS, (struct db_bytes){ 0 }, &key, &value); more;
-	     more = db_next(DB_INTENTS, &key, &value))
+	for (; !err; err = db_next(DB_INTENTS, &key, &value))
 		load_intent(value);
 	/* No lease has been granted yet, so this does not wait. */
-	list_for_each(share, &shares, struct share, link)
-		bar_leases(share);
+	list_for_each(share, pending_shares(), struct share, link)
+		pending_bar_leases(share);
 	nodes_watch(&hooks);
 	rpc_serve(OP_TXN_PREPARE, serve_prepare);
 	rpc_serve(OP_TXN_DECIDE, serve_decide);
 	rpc_serve(OP_TXN_FINISH, serve_finish);
 	rpc_serve(OP_TXN_OUTCOME, serve_outcome);
+	rpc_serve(OP_NEW_INO, serve_new_ino);
+	return unless_absent(err);
 }
 
 void intent_recover(void)
 {
-	list_for_each(share, &shares, struct share, link)
+	list_for_each(share, pending_shares(), struct share, link)
 		if (share->prepared && !timer_is_set(&share->overdue))
 			on_overdue(&share->overdue);
-}
-
-bool intent_is_held(const struct step *probe)
-{
-	return find_conflict(probe, 1, false);
 }

@@ -5,10 +5,10 @@
 
 #include "fs/cluster/job.h"
 #include "fs/meta/attr.h"
-#include "fs/meta/backing.h"
 #include "fs/meta/coherence/lease.h"
+#include "fs/meta/inode.h"
 #include "fs/meta/names/entry.h"
-#include "fs/meta/names/intent.h"
+#include "fs/meta/names/pending.h"
 #include "fs/net/rpc.h"
 
 static int check_directory(uint64_t ino)
@@ -31,19 +31,20 @@ static int serve_lookup(struct rpc *call)
 	int err = entry_copy_name(probe.name, call->in, call->in_len);
 
 	if (!err)
-		err = backing_import(req->ino, probe.name);
+		err = entry_import(req->ino, probe.name);
 	if (!err)
-		err = intent_wait(&probe);
+		err = pending_wait(&probe);
 	if (err)
 		return err;
-	if (entry_get(req->ino, probe.name, &entry)) {
-		err = check_directory(req->ino);
+	err = entry_get(req->ino, probe.name, &entry);
+	if (err) {
+		err = err == -EIO ? err : check_directory(req->ino);
 		return err ? err : -ENOENT;
 	}
 	rep->ino = entry.ino;
 	rep->type = entry.type;
 	rep->leased = lease_grant_name(req->ino, entry_hash(probe.name), S_ISDIR(entry.type), call->from);
-	if (ino_home(entry.ino) == job.self && call->out_cap >= sizeof(attr) &&
+	if (home_is_here(entry.ino) && call->out_cap >= sizeof(attr) &&
 	    attr_get_at_once(entry.ino, call->from, &attr)) {
 		memcpy(call->out, &attr, sizeof(attr));
 		call->out_len = sizeof(attr);
@@ -54,9 +55,9 @@ static int serve_lookup(struct rpc *call)
 static int serve_list(struct rpc *call)
 {
 	const struct list_req *req = call->req;
-	int count = backing_import(req->dir, NULL);
+	int count = entry_import(req->dir, NULL);
 
-	intent_catch_up(req->dir);
+	pending_catch_up(req->dir);
 	if (!count && req->cookie < INT64_MAX)
 		count = entry_list(req, call->from, call->out, call->out_cap, &call->out_len);
 	return count ? count : check_directory(req->dir);
@@ -68,7 +69,7 @@ static int serve_parent(struct rpc *call)
 	const struct step probe = { .kind = STEP_MOVE, .ino = req->ino };
 	struct number_rep *rep = call->rep;
 	struct inode inode;
-	int err = intent_wait(&probe);
+	int err = pending_wait(&probe);
 
 	if (!err)
 		err = inode_get(req->ino, &inode);

@@ -14,9 +14,10 @@
 #include "fs/loop/expiry.h"
 #include "fs/meta/file.h"
 #include "fs/meta/layout/chunkmap.h"
-#include "fs/meta/names/intent.h"
+#include "fs/meta/names/pending.h"
 #include "fs/meta/sync.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/protocol.h"
 
 #define GRACE_NS (200 * NS_PER_MS)
 #define BATCH 32
@@ -26,7 +27,7 @@
 #define LAST_RETRY_NS (60 * NS_PER_S)
 
 struct orphan {
-	struct expiry_link grace; /* then in `due` */
+	struct expiry_link grace; /* then in `orphans.due` */
 	uint64_t ino;
 };
 
@@ -46,10 +47,12 @@ struct runner {
 
 static void on_grace_over(struct expiry_link *item);
 
-static struct expiry graces = { .life_ns = GRACE_NS, .expire = on_grace_over };
-static struct list due;
-static struct group_commit purges;
-static bool purge_planned;
+static struct {
+	struct expiry graces;
+	struct list due;
+	struct group_commit purges;
+	bool purge_planned;
+} orphans = { .graces = { .life_ns = GRACE_NS, .expire = on_grace_over } };
 /* After a failed request, all orphans are looked at again: when a lost node returns, or else after a pause. */
 static struct {
 	bool on_return;
@@ -62,7 +65,7 @@ static bool is_orphan(uint64_t ino)
 	struct db_key key = db_key(ino, 0);
 	struct db_bytes value;
 
-	return db_get(DB_ORPHANS, DB_BYTES(key), &value);
+	return !db_get(DB_ORPHANS, DB_BYTES(key), &value);
 }
 
 static bool has_owners(uint64_t ino)
@@ -70,7 +73,7 @@ static bool has_owners(uint64_t ino)
 	struct db_bytes value;
 	uint64_t volume;
 
-	return db_seek_within(DB_OWNERS, ino, 0, &volume, &value);
+	return db_seek_within(DB_OWNERS, ino, 0, &volume, &value) != -ENOENT;
 }
 
 void orphan_forget(uint64_t ino)
@@ -87,9 +90,11 @@ void orphan_record(uint64_t ino)
 	db_put(DB_ORPHANS, DB_BYTES(key), (struct db_bytes){ "", 0 });
 }
 
-int orphan_make(const struct inode *inode)
+/* Stores a new inode of this node's own client that has no name. It is queued at its last close, or after a crash. */
+static int serve_make(struct rpc *call)
 {
-	int err = db_begin(DB_GROWS);
+	const struct inode *inode = call->in;
+	int err = call->from == job.self ? db_begin(DB_GROWS) : -EPROTO;
 
 	if (err)
 		return err;
@@ -103,7 +108,7 @@ static void queue(uint64_t ino)
 	struct orphan *orphan = xcalloc(1, sizeof(*orphan));
 
 	orphan->ino = ino;
-	expiry_renew(&graces, &orphan->grace);
+	expiry_renew(&orphans.graces, &orphan->grace);
 }
 
 void orphan_consider(uint64_t ino)
@@ -117,14 +122,14 @@ static size_t take_batch(uint64_t *inos)
 {
 	size_t count = 0;
 
-	list_for_each(orphan, &due, struct orphan, grace.link) {
+	list_for_each(orphan, &orphans.due, struct orphan, grace.link) {
 		const struct file *file = file_find(orphan->ino);
 
 		if (count == BATCH)
 			break;
 		if (file ? !file->nr_openers
-			 : intent_is_held(&(struct step){ .kind = STEP_LINK, .ino = orphan->ino })) {
-			expiry_renew(&graces, &orphan->grace);
+			 : pending_is_held(&(struct step){ .kind = STEP_LINK, .ino = orphan->ino })) {
+			expiry_renew(&orphans.graces, &orphan->grace);
 			continue;
 		}
 		if (!file && is_orphan(orphan->ino))
@@ -155,31 +160,6 @@ static int delete_inodes(uint64_t *inos, size_t count)
 	}
 	err = db_commit();
 	return err ? err : left;
-}
-
-static struct drop_request *plan_requests(const uint64_t *inos, size_t count, size_t *nr_requests)
-{
-	struct drop_request *requests = NULL;
-
-	*nr_requests = 0;
-	for (size_t i = 0; i < count; i++) {
-		size_t nr_owners;
-		struct owner *owners = owner_list(inos[i], true, &nr_owners);
-
-		for (size_t j = 0; j < nr_owners; j++) {
-			size_t at = 0;
-
-			while (at < *nr_requests && requests[at].volume != owners[j].volume)
-				at++;
-			if (at == *nr_requests) {
-				requests = xrealloc(requests, ++*nr_requests * sizeof(*requests));
-				requests[at] = (struct drop_request){ .volume = owners[j].volume };
-			}
-			requests[at].inos[requests[at].count++] = inos[i];
-		}
-		free(owners);
-	}
-	return requests;
 }
 
 static int drop_objects(const struct drop_request *drop_request)
@@ -256,6 +236,33 @@ static int send_request(void *requests, size_t i)
 	return 0;
 }
 
+static struct drop_request *plan_requests(const uint64_t *inos, size_t count, size_t *nr_requests)
+{
+	struct drop_request *requests = NULL;
+
+	*nr_requests = 0;
+	for (size_t i = 0; i < count; i++) {
+		struct owners owners;
+
+		if (owners_list(inos[i], true, &owners))
+			plan_retry(job.self);
+
+		for (size_t j = 0; j < owners.count; j++) {
+			size_t at = 0;
+
+			while (at < *nr_requests && requests[at].volume != owners.rows[j].volume)
+				at++;
+			if (at == *nr_requests) {
+				requests = xrealloc(requests, ++*nr_requests * sizeof(*requests));
+				requests[at] = (struct drop_request){ .volume = owners.rows[j].volume };
+			}
+			requests[at].inos[requests[at].count++] = inos[i];
+		}
+		owners_free(&owners);
+	}
+	return requests;
+}
+
 static void purge_batch(uint64_t *inos, size_t count)
 {
 	uint32_t nodes[BATCH + 1];
@@ -293,29 +300,29 @@ static int purge_due(void *arg)
 
 static void purge_in_background(void *arg)
 {
-	purge_planned = false;
-	group_commit_join(&purges, purge_due, arg);
+	orphans.purge_planned = false;
+	group_commit_join(&orphans.purges, purge_due, arg);
 }
 
 static void on_grace_over(struct expiry_link *item)
 {
-	list_append(&due, &item->link);
-	if (!purge_planned)
+	list_append(&orphans.due, &item->link);
+	if (!orphans.purge_planned)
 		fiber_spawn(purge_in_background, NULL);
-	purge_planned = true;
+	orphans.purge_planned = true;
 }
 
 /* Frees at once the space that is waiting for its grace to end. */
 static int serve_purge(struct rpc *call)
 {
 	(void)call;
-	list_for_each(orphan, &graces.items, struct orphan, grace.link) {
+	list_for_each(orphan, &orphans.graces.items, struct orphan, grace.link) {
 		if (has_owners(orphan->ino)) {
 			expiry_remove(&orphan->grace);
-			list_append(&due, &orphan->grace.link);
+			list_append(&orphans.due, &orphan->grace.link);
 		}
 	}
-	return group_commit_join(&purges, purge_due, NULL);
+	return group_commit_join(&orphans.purges, purge_due, NULL);
 }
 
 void orphan_serve(void)
@@ -324,13 +331,14 @@ void orphan_serve(void)
 
 	nodes_watch(&hooks);
 	rpc_serve(OP_PURGE, serve_purge);
+	rpc_serve(OP_MAKE_UNNAMED, serve_make);
 }
 
 void orphan_recover(void)
 {
 	struct db_bytes key, value;
 
-	for (bool more = db_seek(DB_ORPHANS, (struct db_bytes){ 0 }, &key, &value); more;
-	     more = db_next(DB_ORPHANS, &key, &value))
+	for (bool more = !db_seek(DB_ORPHANS, (struct db_bytes){ 0 }, &key, &value); more;
+	     more = !db_next(DB_ORPHANS, &key, &value))
 		queue(db_key_first(key));
 }

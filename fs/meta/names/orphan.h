@@ -14,8 +14,6 @@ void orphan_recover(void);
 /* Within the change that removes the last name, and the one that gives the first. */
 void orphan_record(uint64_t ino);
 void orphan_forget(uint64_t ino);
-/* Stores a new inode that has no name. It is queued at its last close, or after a crash. */
-int orphan_make(const struct inode *inode);
 /* Queues the inode if it is an orphan. Does not wait. */
 void orphan_consider(uint64_t ino);
 

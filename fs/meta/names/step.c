@@ -3,60 +3,15 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "fs/meta/backing.h"
 #include "fs/meta/coherence/session.h"
 #include "fs/meta/file.h"
 #include "fs/meta/names/entry.h"
 #include "fs/meta/names/orphan.h"
 #include "fs/meta/sync.h"
 #include "fs/meta/xattr.h"
-
-_Static_assert(sizeof(struct step) == 304, "store format");
+#include "fs/proto/backing.h"
 
 #define MAX_LINKS 65000
-
-uint32_t step_node(const struct step *step)
-{
-	if (step->kind == STEP_ENTRY)
-		return entry_node(step->dir, entry_hash(step->name));
-	return ino_home(step->kind == STEP_MOVE_LOCK ? ROOT_INO : step->ino);
-}
-
-bool step_is_valid(const struct step *step)
-{
-	char name[NAME_BYTES + 1];
-
-	if (step->kind < STEP_ENTRY || step->kind > STEP_MOVE_LOCK || step->name_len > NAME_BYTES ||
-	    step->name[step->name_len])
-		return false;
-	return step->kind == STEP_UNLINK || step->kind == STEP_MOVE_LOCK ||
-	       !entry_copy_name(name, step->name, step->name_len);
-}
-
-static bool removes_directory_of(const struct step *step, const struct step *entry)
-{
-	return step->kind == STEP_UNLINK && step->ino == entry->dir;
-}
-
-bool step_conflicts(const struct step *a, const struct step *b)
-{
-	if (a->kind == STEP_ENTRY && b->kind == STEP_ENTRY)
-		return a->dir == b->dir && a->name_len == b->name_len && !strcmp(a->name, b->name);
-	if (a->kind == STEP_ENTRY || b->kind == STEP_ENTRY)
-		return a->kind == STEP_ENTRY ? removes_directory_of(b, a) : removes_directory_of(a, b);
-	/* STEP_MOVE_LOCK has inode 0, so it meets only its own kind. */
-	return a->ino == b->ino;
-}
-
-bool step_grows(const struct step *step)
-{
-	return step->kind == STEP_NEW || (step->kind == STEP_ENTRY && !step->old_ino);
-}
-
-bool step_changes_links(const struct step *step)
-{
-	return step->kind == STEP_ENTRY && S_ISDIR(step->type) != S_ISDIR(step->old_type);
-}
 
 static int check_entry(const struct step *step)
 {
@@ -95,8 +50,8 @@ int step_check(const struct step *step)
 		return -EPERM;
 	if (step->kind == STEP_LINK && inode.attr.nlink >= MAX_LINKS)
 		return -EMLINK;
-	if (step->kind == STEP_UNLINK && S_ISDIR(inode.attr.mode) && !entry_none_in(step->ino))
-		return -ENOTEMPTY;
+	if (step->kind == STEP_UNLINK && S_ISDIR(inode.attr.mode) && (err = entry_check_empty(step->ino)))
+		return err;
 	if (step->only_version &&
 	    (inode.attr.version != step->only_version || file_count_writable(step->ino) || sessions_may_be_hidden()))
 		return -EBUSY;
@@ -106,7 +61,7 @@ int step_check(const struct step *step)
 void step_prepare(const struct newborn *newborn)
 {
 	inode_put(&newborn->inode);
-	if (newborn->target)
+	if (*newborn->target)
 		xattr_put(newborn->inode.attr.ino, XATTR_TARGET, newborn->target, strlen(newborn->target));
 }
 

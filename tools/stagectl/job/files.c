@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "fs/base/text.h"
+#include "fs/cluster/job.h"
 #include "fs/control/client.h"
 #include "tools/stagectl/command.h"
 

@@ -8,6 +8,7 @@
 
 #include "fs/base/paths.h"
 #include "fs/base/text.h"
+#include "fs/cluster/job.h"
 #include "fs/control/known.h"
 #include "tools/stagectl/command.h"
 

@@ -1,15 +1,15 @@
 /*
- * Staging, as the daemon's main and its other commands see it. All but staging_worker_main() run in a fiber.
+ * Staging, as the daemon's main and its other commands see it. All run in a fiber.
  *
  * Node 0 keeps the job's transfers, but another node keeps those that began while it was lost: ask all for the lists.
  */
-#ifndef STAGEFS_STAGING_STAGING_H
-#define STAGEFS_STAGING_STAGING_H
+#ifndef STAGEFS_STAGING_TRANSFER_STAGING_H
+#define STAGEFS_STAGING_TRANSFER_STAGING_H
 
 #include "fs/control/json.h"
 #include "staging/common/filter.h"
 
-/* After vfs_init(), before rpc_start(). Transfers that the store shows as running were killed, and are queued again. */
+/* After fs_init(), before rpc_start(). Transfers that the store shows as running were killed, and are queued again. */
 void staging_init(void);
 /* Lets those run, once the job is up. Does not wait. */
 void staging_begin(void);
@@ -38,9 +38,5 @@ json_t *staging_failed_outs(void);
  * "unsaved_only".
  */
 json_t *staging_unsaved(const struct filter *scratch, bool marks);
-
-/* The process that touches users' paths: the daemon starts its own program with this as the only argument. */
-#define STAGING_WORKER_FLAG "--worker"
-int staging_worker_main(void);
 
 #endif

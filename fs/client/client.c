@@ -1,0 +1,51 @@
+#include "fs/client/client.h"
+
+#include "fs/client/cache.h"
+#include "fs/client/caller.h"
+#include "fs/client/epochs.h"
+#include "fs/client/growth.h"
+#include "fs/client/handle.h"
+#include "fs/client/lock.h"
+#include "fs/client/mapping.h"
+#include "fs/client/pages.h"
+#include "fs/client/revoke.h"
+#include "fs/client/session.h"
+#include "fs/client/space.h"
+
+static bool is_pinned(uint64_t ino)
+{
+	return open_file_find(ino) && open_file_find(ino)->pin;
+}
+
+static bool is_writable(uint64_t ino)
+{
+	return open_file_find(ino) && open_file_find(ino)->nr_writable;
+}
+
+/* Home cannot be asked whether the locks are lost: it may be waiting for this very change. */
+static int before_change(uint64_t ino)
+{
+	struct open_file *file = open_file_find(ino);
+
+	if (!file)
+		return 0;
+	/* Finding the lease lapsed ends the preload library's grants too. */
+	if (!list_empty(&file->locks) && !session_is_leased(file) && file->pin && !file->is_revoked)
+		file->must_revoke = true;
+	return revoke_if_due(file);
+}
+
+const struct local_client client_for_storage = { grant_revoke, is_pinned, is_writable, before_change };
+
+void client_serve(void)
+{
+	cache_serve();
+	caller_serve();
+	growth_serve_client();
+	handle_serve();
+	job_space_serve();
+	lock_serve_client();
+	mapping_serve();
+	pages_serve_client();
+	sessions_serve();
+}

@@ -1,0 +1,148 @@
+/* What this node knows of the files that it has open. For the client's own files, and the mount. */
+#ifndef STAGEFS_CLIENT_OPEN_FILE_H
+#define STAGEFS_CLIENT_OPEN_FILE_H
+
+#include "fs/base/table.h"
+#include "fs/client/kernel.h"
+#include "fs/client/map.h"
+#include "fs/client/twins.h"
+
+/* See growth.h. */
+struct growth {
+	/* Lower bounds, which a new generation voids. */
+	uint32_t generation;
+	uint64_t least;	       /* of the file's size */
+	uint64_t raised;       /* of our kernel's */
+	uint64_t reported;     /* of all other kernels' */
+	uint64_t append_floor; /* of the offset that our kernel gives its next append */
+	/* Growth is reported while the two counts differ. */
+	uint64_t times_shared, times_unshared;
+	unsigned int nr_kernel_handles;
+	bool inflated; /* granted writes extend the file without a note */
+	bool was_deflated;
+	unsigned int notes_awaited; /* before it may be inflated again */
+};
+
+/* The node's latest appending call on a file. */
+struct append_call {
+	uint64_t id;
+	pid_t thread;
+	int64_t nr_earlier_calls; /* the thread's finished writes, or -1 */
+	uint64_t bytes, next_offset;
+	bool busy, may_go_on;
+	int64_t give_way_ns; /* once another node waits */
+};
+
+/* See backing_readahead.h. Zeroed, it is ready for use. */
+struct backing_readahead {
+	uint64_t next_offset;
+	uint64_t run_first, end; /* chunks: where the unbroken run of reads began, and how far loads were started */
+};
+
+/* What this node holds at the homes of another node: see session.h. */
+struct session {
+	uint32_t home;
+	struct list files;
+	int64_t until_ns; /* of the lease; 0 once it has lapsed */
+	bool in_doubt;	  /* home's record may differ from ours */
+	bool died_in_lease;
+	unsigned int nr_calls;
+	struct waitq idle;
+	struct group_commit renewals;
+	struct timer timer;
+	bool renewing;
+};
+
+/* An object that the preload library has grants on. */
+struct granted {
+	struct lent *lent;
+	bool written;
+	int64_t seen_ns; /* the store file's modification time when we last looked */
+};
+
+struct grants {
+	unsigned int nr_handles;
+	struct granted disks[JOB_MAX_DISKS];
+};
+
+struct open_file {
+	struct table_link by_ino;
+	uint64_t ino;
+	unsigned int refs;
+	struct mutex mutex; /* orders this node's opens, closes and claims, so that home sees them as we do */
+	unsigned int nr_handles, nr_writable;
+	struct list locking;	 /* handles through which a lock has been asked for */
+	struct list locks;	 /* that this node holds */
+	struct session *session; /* if home is another node */
+	struct list session_link;
+	enum pin pin;
+	uint32_t pin_disk;
+	bool is_marked_locked, must_revoke, is_revoked; /* see revoke.h; the last, if no open has come since */
+	struct group_commit revocations;
+	struct grants *grants; /* while a handle has any */
+	bool is_writer, may_be_setid;
+	struct map map;
+	int64_t replica_pause_ns; /* it had no lease, so its replica is left alone until then */
+	struct growth growth;
+	struct mutex appending; /* keeps the requests of an asynchronous append in order */
+	struct append_call append;
+	unsigned int nr_unshared_writes; /* the kernel's that are under way, and began while growth was not reported */
+	int64_t written_ns, noted_ns;	 /* our last write, and the last that home has heard of */
+	/* Page caches: see fs/meta/coherence/pages.h. Writes are reported while the two counts differ. */
+	bool caches_pages;
+	uint64_t times_watched, times_unwatched;
+	unsigned int nr_mappable; /* see vfs_allow_mapping() */
+	struct twins twins;
+	unsigned int nr_writing_back; /* dirty pages, and reports of them, that are under way */
+	struct waitq written_back;
+	bool stored_outside_locks; /* through a mapping, since this node last held no lock */
+	bool takes_turns;	   /* it has unlocked its last lock, other than by a close */
+	uint64_t spoilt_id;	   /* writable handles up to this one were open when a dirty page was lost */
+	int spoilt_err;
+	/* For home, when the last writable handle is closed. */
+	bool torn;
+	uint64_t written_bytes;
+};
+
+struct handle {
+	struct open_file *file;
+	uint64_t id;
+	bool writable, mappable, from_kernel;
+	struct list locking_link;
+	bool lost_lock;
+	bool asked, granted, was_inflated;  /* the preload library's doing */
+	pid_t appending_thread;		    /* see NOTE_APPENDING */
+	uint64_t append_offset, append_end; /* where the kernel believes that its last append ended, and the truth */
+	uint64_t run_first, run_end;	    /* the chunks of its latest unbroken run of write grants */
+	struct backing_readahead backing_readahead;
+	struct readahead *readahead; /* its read-ahead */
+};
+
+/* Made if need be. The caller puts it. */
+struct open_file *open_file_get(uint64_t ino);
+void open_file_put(struct open_file *file);
+/* NULL if the file is not open here. Borrowed until the next wait. */
+struct open_file *open_file_find(uint64_t ino);
+struct handle *handle_new(struct open_file *file, bool writable, bool from_kernel);
+/* NULL if no file of that node has been open here. */
+struct session *session_find(uint32_t node);
+
+void open_file_begin_write_back(struct open_file *file);
+void open_file_end_write_back(struct open_file *file);
+void open_file_await_write_backs(struct open_file *file);
+/* The kernel forgets a page that it could not write back, and a mapping then shows the old bytes again. */
+void open_file_spoil(struct open_file *file, int err);
+
+/* While `stagectl prefetch --list` runs: hears how far a program has got in a file. Must not wait. */
+extern void (*read_follower)(const struct handle *handle, uint64_t offset);
+
+static inline void handle_note_read(const struct handle *handle, uint64_t offset)
+{
+	if (read_follower)
+		read_follower(handle, offset);
+}
+
+/* How often a request is sent again because the map has changed under it. */
+#define MAX_REMAPS 1000
+
+#endif

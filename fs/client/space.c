@@ -1,0 +1,95 @@
+/*
+ * MPI-IO calls statfs on every rank at every open. So the first node that is up asks the others on behalf of all, and
+ * one round of questions serves everyone who was waiting when it began; while many nodes ask, also those who come just
+ * after.
+ */
+#include "fs/client/space.h"
+
+#include "fs/client/vfs.h"
+#include "fs/proto/reclaim.h"
+
+#define ASK_WIDTH 64
+#define EXACT_UP_TO_NODES 16
+#define MAX_LAG_NS NS_PER_S
+
+struct tally {
+	uint32_t op;
+	struct space total;
+};
+
+static struct group_commit tallies;
+static struct space last_total;
+static int64_t last_total_ns;
+
+/* A node that does not answer adds nothing: its space is of no use to anyone. */
+static int ask_node(void *arg, size_t node)
+{
+	struct tally *tally = arg;
+	struct space space;
+
+	if (node_is_lost((uint32_t)node) ||
+	    rpc_ask((uint32_t)node, tally->op, NULL, tally->op == OP_ROOM ? &space : NULL) || tally->op != OP_ROOM)
+		return 0;
+	tally->total.used_bytes += space.used_bytes;
+	tally->total.free_bytes += space.free_bytes;
+	tally->total.used_inodes += space.used_inodes;
+	tally->total.free_inodes += space.free_inodes;
+	return 0;
+}
+
+static int take_tally(void *arg)
+{
+	/* A close on one node lets a second purge, which frees space on a third. */
+	static const uint32_t ops[] = { OP_DRAIN, OP_PURGE, OP_ROOM };
+	struct tally tally = { 0 };
+
+	(void)arg;
+	for (size_t i = 0; i < ARRAY_SIZE(ops); i++) {
+		tally.op = ops[i];
+		fiber_each(job.nr_nodes, ASK_WIDTH, ask_node, &tally);
+	}
+	last_total = tally.total;
+	last_total_ns = monotonic_ns();
+	return 0;
+}
+
+/* Whether more than a few nodes have asked within the same second. */
+static bool is_one_of_many(uint32_t node)
+{
+	static uint32_t askers[EXACT_UP_TO_NODES], nr_askers;
+	static int64_t first_ns;
+
+	if (monotonic_ns() - first_ns > MAX_LAG_NS) {
+		first_ns = monotonic_ns();
+		nr_askers = 0;
+	}
+	for (uint32_t i = 0; i < nr_askers && nr_askers < EXACT_UP_TO_NODES; i++)
+		if (askers[i] == node)
+			return false;
+	if (nr_askers == EXACT_UP_TO_NODES)
+		return true;
+	askers[nr_askers++] = node;
+	return false;
+}
+
+static int serve_job_space(struct rpc *call)
+{
+	const struct space_req *req = call->req;
+
+	if (!req->may_lag || !is_one_of_many(call->from) || monotonic_ns() - last_total_ns > MAX_LAG_NS)
+		group_commit_join(&tallies, take_tally, NULL);
+	*(struct space *)call->rep = last_total;
+	return 0;
+}
+
+int vfs_space(struct space *space)
+{
+	const struct space_req req = { .may_lag = job.nr_nodes > EXACT_UP_TO_NODES };
+
+	return reclaim_ask_space(&req, space);
+}
+
+void job_space_serve(void)
+{
+	rpc_serve(OP_JOB_SPACE, serve_job_space);
+}

@@ -1,0 +1,102 @@
+/*
+ * What a node's client and its own storage server ask of each other without a message. That is how a node's own data
+ * moves at the speed of its disk. All of it is for fibers.
+ */
+#ifndef STAGEFS_PROTO_LOCAL_H
+#define STAGEFS_PROTO_LOCAL_H
+
+#include "fs/base/list.h"
+#include "fs/proto/grant.h"
+#include "fs/proto/messages.h"
+
+/* What the storage server asks of the client. Only the last may wait. */
+struct local_client {
+	/* Has this node's processes ask again for their grants on the file. */
+	void (*revoke_grants)(uint64_t ino);
+	bool (*is_pinned)(uint64_t ino);
+	bool (*is_writable)(uint64_t ino);
+	/* Before one of the file's objects is changed. Returns -EIO if that must not happen. */
+	int (*before_change)(uint64_t ino);
+};
+
+/* Set before the store is opened. */
+extern const struct local_client *local_client;
+
+/* Space. Only reclaim_make() waits. */
+
+/* The next disk in turn that has room for `bytes`, or NO_VOLUME. */
+uint32_t space_next_disk(uint64_t bytes);
+/* What more the disk can take now, within the node's capacity. */
+uint64_t disk_room(uint32_t disk);
+uint64_t disk_block_bytes(void);
+/* What the node could hold with nothing else on its disks. */
+uint64_t disk_total_bytes(void);
+/* Returns `err`. If that says that the disk is failing, it gets no new chunks until it passes a test. */
+int disk_failed(uint32_t disk, int err);
+/* Evicts on this node until `bytes` fit. Returns whether it had to, or -ENOSPC. */
+int reclaim_make(uint32_t disk, uint64_t bytes);
+/* Notes a use of the range, which then is the last to be evicted. */
+void lru_read(uint64_t ino, uint32_t disk, uint64_t offset, uint64_t len);
+
+/* Objects */
+
+/* Looks at each of the inode's store files that is open, and returns -EIO if one that is held is lost. */
+int object_check_all(uint64_t ino);
+/* Starts to write the range to the disks; with `drop`, waits for that and takes it out of memory. */
+int object_advise(uint64_t ino, uint64_t offset, uint64_t len, bool drop);
+/* Marks the store file for a later daemon while `locks` has any: see fs/client/revoke.h. Returns whether it could. */
+bool object_mark_locked(uint64_t ino, uint32_t disk, const struct list *locks);
+
+/* The whole content of a new object. One with no length is passed over. */
+struct object_fill {
+	struct object_req req;
+	const void *data;
+	bool done;
+};
+
+void objects_fill(struct object_fill *fills, size_t count);
+
+/* Loading from the backing directory. These wait. */
+
+/*
+ * Loads chunk `first`, and up to `end` if it can, or waits for whoever is loading it. After 0 the caller looks for the
+ * chunk again. -ENOSPC if no room can be made by evicting.
+ */
+int load_chunks(uint64_t ino, uint64_t first, uint64_t end);
+/* The chunk at `offset`, which is to be changed: waits for room, and else has another node load it. */
+int load_for_writing(uint64_t ino, uint64_t offset);
+/* Reads within one chunk, and keeps nothing. Returns how much; -ESTALE if the caller must look for the chunk again. */
+int load_past_store(uint64_t ino, void *buffer, size_t len, uint64_t offset);
+
+/* Lending an object to processes, for their grants. Only the first, the last and lend_make_room() wait. */
+
+struct lent;
+
+/* NULL if it cannot be lent. */
+struct lent *lend_begin(uint64_t ino, uint32_t disk);
+int lend_stat(struct lent *lent, struct object_rep *rep);
+/* Whether so many more bytes may be kept from eviction. */
+bool lend_may_grow(const struct lent *lent, uint64_t bytes);
+/* Before that many are allocated for a grant. Returns whether there is room. */
+bool lend_make_room(struct lent *lent, uint64_t bytes);
+/* Fills in a GRANT_GIVEN, and keeps the range's chunks here. Returns false if its generation has ended. */
+bool lend_grant(struct lent *lent, const struct object_req *range, struct grant *grant);
+/* A process has found the store file with that inode number too short. */
+void lend_found_short(struct lent *lent, uint64_t store_ino);
+void lend_end_grants(struct lent *lent);
+void lend_end(struct lent *lent);
+
+bool grant_identify(int fd, struct grant_file *file);
+
+/* Replicas. `attr` must be under a lease. Only replica_read() waits. */
+
+bool replica_exists(uint64_t ino);
+/* The same, for one that is still being filled too, after a look at its file. */
+bool replica_is_intact(uint64_t ino);
+bool replica_has(const struct attr *attr, uint64_t chunk);
+/* Reads within the file's size, and at most to the chunk's end. Returns how much; 0 if no replica can serve. */
+size_t replica_read(const struct attr *attr, void *buffer, size_t len, uint64_t offset);
+/* Fills in the run and file of a GRANT_LENT. Returns its bytes from the asked offset on, or 0. */
+uint64_t replica_lend(const struct attr *attr, struct grant *grant);
+
+#endif

@@ -1,0 +1,78 @@
+/* The records that a home stores, for all who read them: its own server, staging, and fsck. */
+#ifndef STAGEFS_PROTO_RECORDS_H
+#define STAGEFS_PROTO_RECORDS_H
+
+#include "fs/proto/types.h"
+
+#define DIR_BYTES 4096
+/* A symbolic link's target is kept as this extended attribute. */
+#define XATTR_TARGET "stagefs.target"
+
+enum {
+	INODE_UNSETTLED = 1 << 0, /* owners may hold more than `size` and `used_bytes` say */
+	INODE_CUTTING = 1 << 1,	  /* `size` is a truncation that some owners may not have carried out yet */
+	INODE_AT_HOME = 1 << 2,	  /* all chunks are on home's `disk`, so there is no chunk map */
+	INODE_UNSEEN = 1 << 3,	  /* since it was last settled, it could be written without a daemon's knowledge */
+	INODE_BACKED = 1 << 4,	  /* the backing directory holds exactly this content */
+	INODE_UNLISTED = 1 << 5,  /* a directory that may have more names in the backing directory */
+	INODE_TORN = 1 << 6,	  /* it has been changed, and not closed in good order since */
+	INODE_STOPPED = 1 << 7,	  /* it was changed and closed while the job's command was being stopped */
+};
+
+/* Stored, up to the end of the name. */
+struct inode {
+	struct attr attr;
+	int64_t mtime_set_ns; /* when mtime was last set: an earlier write that is reported later leaves it alone */
+	uint16_t flags, disk;
+	uint32_t name_len;
+	char name[NAME_BYTES + 1]; /* in attr.parent, so that the file can be saved by name if that directory is lost */
+};
+
+static inline uint32_t inode_home_volume(const struct inode *inode)
+{
+	return volume_of(ino_node(inode->attr.ino), inode->disk);
+}
+
+/* Stored. The top bits of attr.saved_version may tell which copy it is. */
+#define SAVED_VERSION ((1ULL << 40) - 1)
+#define SAVED_FROM_IN (1ULL << 63)		     /* it is the original */
+#define SAVED_COPY (~SAVED_VERSION & ~SAVED_FROM_IN) /* a hash of its path, or 0 */
+
+/* Whether this version has a copy outside the job, as far as writers have told of their changes. */
+static inline bool attr_is_saved(const struct attr *attr)
+{
+	return attr->version == (attr->saved_version & SAVED_VERSION);
+}
+
+/* Names that start so are the daemon's own: they are not listed, and setting one changes no time. */
+#define XATTR_PRIVATE "stagefs."
+
+/* Stored, with the name after it. */
+struct entry {
+	uint64_t ino;
+	uint32_t type, unused;
+};
+
+/* A volume that has, or once had, a claim. Stored. */
+struct owner {
+	uint64_t length, used_bytes; /* of its object, when the file was last settled */
+	uint32_t vacant;	     /* it has no claim and no data, only a record of the generation */
+	uint32_t volume;
+};
+
+/* What fsync has promised is kept as this extended attribute. */
+#define XATTR_SYNCED "stagefs.synced"
+
+/* Stored, up to the end of the name: the inode as it was last flushed. */
+struct sync_mark {
+	uint64_t size, parent;
+	char name[NAME_BYTES + 1];
+};
+
+/* When it was last renamed, by realtime_ns(). Stored in place of a saved version, and long ago if it is one. */
+static inline int64_t dir_moved_ns(const struct attr *dir)
+{
+	return (int64_t)dir->saved_version;
+}
+
+#endif

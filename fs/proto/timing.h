@@ -1,0 +1,18 @@
+/* How long leases and sessions last. Homes and clients must agree on these. */
+#ifndef STAGEFS_PROTO_TIMING_H
+#define STAGEFS_PROTO_TIMING_H
+
+#include "fs/base/util.h"
+#include "fs/cluster/job.h"
+
+/* Outwaiting a lost holder takes only a part of the timeout. */
+#define LEASE_NS MIN(2 * NS_PER_S, job.timeout_ns / 4)
+/* The longest that a kernel may keep a name, and how long after giving it one we assume that it has let go. */
+#define KERNEL_NAME_NS (50 * NS_PER_MS)
+#define KERNEL_LETS_GO_NS (2 * KERNEL_NAME_NS)
+
+/* Shorter than the silence after which a call to the node fails. */
+#define SESSION_LEASE_NS (job.timeout_ns / 4 * 3)
+#define SESSION_RENEW_NS (job.timeout_ns / 4)
+
+#endif
