@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "staging_kit")
+pytest.register_assert_rewrite("harness")
 
 from harness import leftovers, mpi  # noqa: E402
 from harness.agent import Agent  # noqa: E402
@@ -17,8 +17,8 @@ from harness.host import BUILD, HERE, Host  # noqa: E402
 from harness.job import ClusterJob, Job  # noqa: E402
 from harness.namespaces import Cluster, PlainUser  # noqa: E402
 from harness.site import Site, SlurmSite, SshSite  # noqa: E402
+from harness.staging import FaultFs  # noqa: E402
 from harness.watchdog import Watchdog  # noqa: E402
-from staging_kit import FaultFs  # noqa: E402
 
 DATA_PATHS = {"passthrough": [], "daemon": ["--no-passthrough"]}
 JOB_KINDS = {f"{layout}-{path}": ["--layout", layout, *options]
@@ -28,7 +28,7 @@ JOB_KINDS["backing"] = ["--capacity", "8M", "--no-passthrough"]
 # The kind "disk" is no job at all but one plain directory, which shows whether a test asks for the right thing.
 CHOSEN_KINDS = os.environ.get("STAGEFS_TEST_JOBS", "all").replace("all", ",".join(JOB_KINDS)).split(",")
 # When tools/check is root, it runs these folders' tests as a plain user, but for those that need root.
-USER_FOLDERS = {"backing", "cache", "copies", "fs", "nfs", "preload", "rescue", "run", "safety", "staging"}
+USER_FOLDERS = {"nfs", "posix", "prefetch", "preload", "rescue", "run", "safety", "transfer", "writeback"}
 ROOT_FIXTURES = {"make_cluster": "to make network namespaces", "tmpfs": "to mount a tmpfs",
                  "stranger": "to act as a second user"}
 

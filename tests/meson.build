@@ -20,6 +20,6 @@ if cmocka_dep.found()
   endforeach
 endif
 
-subdir('report')
-subdir('staging')
+subdir('harness')
+subdir('tools/report')
 subdir('fuzz')

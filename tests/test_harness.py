@@ -61,7 +61,6 @@ def test_a_run_with_a_fault_fails_and_still_cleans_up(fault, scratch):
     for name in ("conftest.py", "pytest.ini"):
         shutil.copy(SOURCE / "tests" / name, scratch)
     (scratch / "harness").symlink_to(SOURCE / "tests/harness")
-    (scratch / "staging_kit.py").symlink_to(SOURCE / "tests/staging/staging_kit.py")
     (scratch / "tmp").mkdir()
     (scratch / "test_bad.py").write_text(f"import os, signal, subprocess, sys, pytest\n{source}")
     done = run("env", "--unset=STAGEFS_TEST_KEEP", sys.executable, "-m", "pytest", scratch, status=1,

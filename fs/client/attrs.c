@@ -6,11 +6,11 @@
 
 #include "fs/base/filetime.h"
 #include "fs/client/cache.h"
+#include "fs/client/caller.h"
 #include "fs/client/note.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/local.h"
 #include "fs/proto/reclaim.h"
-#include "fs/client/caller.h"
 
 #define HOME_WIDTH 16
 #define INODES_PER_CALL 4096

@@ -11,10 +11,10 @@
 #include <unistd.h>
 
 #include "fs/base/proc.h"
+#include "fs/client/caller.h"
 #include "fs/client/handle.h"
 #include "fs/cluster/job.h"
 #include "fs/loop/loop.h"
-#include "fs/client/caller.h"
 
 /* Of an entry in /proc/PID/pagemap. */
 #define PAGE_PRESENT (1ULL << 63)

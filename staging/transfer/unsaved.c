@@ -5,9 +5,9 @@
 
 #include "fs/client/vfs.h"
 #include "fs/db/db.h"
+#include "fs/meta/inode.h"
 #include "staging/transfer/staging.h"
 #include "staging/transfer/transfer.h"
-#include "fs/meta/inode.h"
 
 #define LIST_STEP 256
 #define DIRS_AT_ONCE 32

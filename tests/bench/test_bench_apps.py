@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchkit import bench, extents, its_mpi, moved, only, phases, result, sizes, trace
+from harness.bench import bench, extents, its_mpi, moved, only, phases, result, sizes, trace
 from harness.host import run
 
 ATHDF = "Blast.out2.00000.athdf"

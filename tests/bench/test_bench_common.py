@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from benchkit import STAGEBENCH, TINY, bench, flip, only, phases, result, sizes, trace
+from harness.bench import STAGEBENCH, TINY, bench, flip, only, phases, result, sizes, trace
 from harness.host import run
 
 CORRUPTIONS = [

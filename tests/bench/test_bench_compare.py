@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchkit import STAGECOMPARE, its_mpi
+from harness.bench import STAGECOMPARE, its_mpi
 from harness.host import HERE, run, wait_until
 
 IOR = "--workload=tiny=ior -b 4k -t 4k -F"

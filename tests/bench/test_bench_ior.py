@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchkit import bench, extents, moved, only, phases, result, sizes, trace
+from harness.bench import bench, extents, moved, only, phases, result, sizes, trace
 
 
 def offsets(calls):

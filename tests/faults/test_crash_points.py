@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from faultkit import SHORT, resume
 from harness import leftovers
+from harness.faults import SHORT, resume
 from harness.files import CHUNK, assert_everywhere, assert_same, error_of, noise, opened, renameat2
 from harness.host import wait_until
 from harness.signals import kill

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from faultkit import ENDLESS, in_the_kernel
 from harness import leftovers
+from harness.faults import ENDLESS, in_the_kernel
 from harness.files import error_of
 from harness.host import wait_until
 from harness.signals import kill, stopped, threads

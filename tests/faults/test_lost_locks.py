@@ -4,7 +4,7 @@ import os
 from fcntl import LOCK_EX, flock
 
 import pytest
-from faultkit import once_back, refusal, resume
+from harness.faults import once_back, refusal, resume
 
 from harness.files import opened
 from harness.host import wait_until

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from faultkit import ENDLESS, SHORT, TIMEOUT, once_back, resume, seconds_for
+from harness.faults import ENDLESS, SHORT, TIMEOUT, once_back, resume, seconds_for
 from harness.files import CHUNK, assert_same, error_of, noise, opened
 from harness.host import wait_until
 from harness.signals import kill, stopped

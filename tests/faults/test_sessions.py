@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from faultkit import ENDLESS, SHORT, TIMEOUT, once_back, refusal, resume
 from harness import leftovers
+from harness.faults import ENDLESS, SHORT, TIMEOUT, once_back, refusal, resume
 from harness.files import CHUNK, opened
 from harness.host import wait_until
 from harness.signals import kill, stopped

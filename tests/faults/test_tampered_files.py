@@ -7,7 +7,7 @@ import pytest
 from harness import signals
 from harness.files import CHUNK, assert_everywhere, assert_same, error_of, noise, opened
 from harness.host import wait_until
-from staging_kit import causes, stage
+from harness.staging import causes, stage
 
 DATA = noise(2 * CHUNK + 100)
 

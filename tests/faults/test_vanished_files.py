@@ -5,7 +5,7 @@ import os
 import pytest
 
 from harness.files import CHUNK, assert_everywhere, error_of, noise, opened
-from staging_kit import causes, stage, texts
+from harness.staging import causes, stage, texts
 
 
 @pytest.mark.parametrize("since", ["made", "found"])

@@ -56,7 +56,7 @@ class Tmpfs(Disk):
 
 
 class Ext4(Disk):
-    """On a loop device, whose image lies on tests/staging/faultfs.c. With no journal it outlives failed writes."""
+    """On a loop device, whose image lies on tests/harness/faultfs.c. With no journal it outlives failed writes."""
 
     def __init__(self, host, directory, journal=True):
         super().__init__(host, directory / "mount")
@@ -64,7 +64,7 @@ class Ext4(Disk):
         features = ["-O", "has_journal" if journal else "^has_journal"]
         host.run("mkfs.ext4", "-q", "-b", 4096, "-m", 0, "-N", 8192, *features, "-E", "lazy_journal_init=1",
                  images / "disk", "64M")
-        self.server = host.start(BUILD / "tests/staging/faultfs", images, faulty, self.control, stdout=subprocess.PIPE)
+        self.server = host.start(BUILD / "tests/harness/faultfs", images, faulty, self.control, stdout=subprocess.PIPE)
         assert self.server.stdout.readline(), "faultfs did not start"
         self.options = f"loop,noinit_itable,errors={'remount-ro' if journal else 'continue'}"
         self.image = faulty / "disk"

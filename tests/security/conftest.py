@@ -1,6 +1,6 @@
 import pytest
 
-from guardkit import Stranger
+from harness.security import Stranger
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from contextlib import suppress
 
 import pytest
 
-from guardkit import (assert_works, connect, crowd, is_sanitized, limited, nr_descriptors, ports, read_to_end, request,
-                      script, socket_name)
 from harness import leftovers
 from harness.host import HERE, wait_until
+from harness.security import (assert_works, connect, crowd, is_sanitized, limited, nr_descriptors, ports, read_to_end,
+                              request, script, socket_name)
 
 MIB = 1 << 20
 GARBAGE = random.Random(1).randbytes(5000)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from guardkit import STRANGER, public_directory, script, socket_name
 from harness.host import SOURCE, run, wait_until
+from harness.security import STRANGER, public_directory, script, socket_name
 
 
 @pytest.fixture

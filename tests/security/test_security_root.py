@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from guardkit import NEEDS_STRANGER, PYTHON, STRANGER, Stranger, public_directory
 from harness.files import snapshot
 from harness.host import HERE, wait_until
+from harness.security import NEEDS_STRANGER, PYTHON, STRANGER, Stranger, public_directory
 
 # Prints each of the calls that is not refused.
 TRY = """import os, sys

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from guardkit import limited
 from harness import signals
 from harness.host import HERE, wait_until
+from harness.security import limited
 
 pytestmark = pytest.mark.medium
 

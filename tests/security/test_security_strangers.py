@@ -9,9 +9,9 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from guardkit import PYTHON, assert_works, connect, ports, read_to_end, request, script, socket_name
 from harness import leftovers
 from harness.host import SOURCE, wait_until
+from harness.security import PYTHON, assert_works, connect, ports, read_to_end, request, script, socket_name
 
 ASK = """import socket, sys
 client = socket.socket(socket.AF_UNIX)

@@ -1,0 +1,90 @@
+"""A device that is really full, of blocks or of inodes, by our doing or another user's."""
+
+import os
+import shutil
+from functools import partial
+
+import pytest
+
+from harness.disks import Ext4, Tmpfs
+from harness.failing_disks import write_durably
+from harness.files import MIB, assert_same, error_of, noise, opened
+
+pytestmark = pytest.mark.root("to mount disks")
+
+small_tmpfs = partial(Tmpfs, options="size=32m,nr_inodes=200")
+
+
+def make_names(directory):
+    """Makes long names until the database is full too, and returns how many."""
+    directory.mkdir()
+    for count in range(50_000):
+        error = error_of(os.symlink, "x" * 1500, directory / f"{count:0200}")
+        if error:
+            assert error == "ENOSPC"
+            return count
+    pytest.fail("a full disk took names without end")
+
+
+@pytest.mark.parametrize("make_disk", [small_tmpfs, pytest.param(Ext4, marks=pytest.mark.slow)], ids=["tmpfs", "ext4"])
+@pytest.mark.parametrize("culprit", ["us", "another user"])
+def test_a_full_disk_gives_enospc_and_lets_files_out(make_rig, data_path, make_disk, culprit):
+    rig = make_rig(make_disk, "--layout", "local", *data_path)
+    rig.write_results()
+    if culprit == "another user":
+        rig.disk.fill()
+    assert error_of(write_durably, rig.mounts[0] / "hog", bytes(80 * MIB)) == "ENOSPC"
+    count = make_names(rig.mounts[0] / "names")
+    assert len(os.listdir(rig.mounts[1] / "names")) == count
+    for mount in rig.mounts:
+        with opened(mount / "doomed", os.O_WRONLY | os.O_APPEND) as fd:
+            assert error_of(os.write, fd, bytes(MIB)) == "ENOSPC"
+    rig.check_removal_and_stage_out()
+    shutil.rmtree(rig.mounts[1] / "names")
+    (rig.mounts[1] / "hog").unlink()
+    rig.disk.unfill()
+    rig.check_recovery()
+
+
+def test_a_disk_with_no_inode_left_gives_enospc_and_lets_files_out(make_rig, data_path):
+    rig = make_rig(small_tmpfs, "--layout", "local", *data_path)
+    rig.write_results()
+    rig.disk.fill_inodes()
+    assert error_of(write_durably, rig.mounts[0] / "new", b"data") == "ENOSPC"
+    rig.check_removal_and_stage_out()
+    rig.disk.unfill()
+    rig.check_recovery()
+
+
+@pytest.mark.parametrize("fill", ["fill", "fill_inodes"])
+@pytest.mark.parametrize("flags", [0, os.O_APPEND], ids=["write", "append"])
+def test_data_goes_to_a_node_that_has_room(make_rig, fill, flags):
+    rig = make_rig(small_tmpfs)
+    (rig.mounts[0] / "early").write_text("so that the node remembers having had room")
+    getattr(rig.disk, fill)()
+    data = noise(3 * MIB)
+    with opened(rig.mounts[0] / "f", os.O_WRONLY | os.O_CREAT | flags) as fd:
+        for at in range(0, len(data), MIB // 2):
+            assert os.write(fd, data[at:at + MIB // 2]) == MIB // 2
+    assert rig.job.where(rig.job.mounts[0] / "f") == {1: len(data)}
+    assert_same((rig.mounts[1] / "f").read_bytes(), data)
+
+
+@pytest.mark.slow
+def test_a_stage_out_whose_records_outgrow_a_full_disk_works_and_outlives_the_daemon(make_rig):
+    rig = make_rig(partial(Tmpfs, options="size=32m"))
+    names = {f"{number:0100}" for number in range(6000)}
+    (rig.mounts[0] / "many").mkdir()
+    for name in names:
+        (rig.mounts[0] / "many" / name).touch()
+    rig.disk.fill()
+    make_names(rig.mounts[0] / "names")
+    for number in range(2):
+        rig.job.stagectl("out", rig.job.mounts[0] / "many", rig.target / str(number))
+        assert set(os.listdir(rig.target / str(number))) == names
+    shutil.rmtree(rig.mounts[0] / "many")
+    rig.kill()
+    rig.job.up("--resume")
+    assert os.listdir(rig.mounts[1]) == ["names"]
+    rig.disk.unfill()
+    rig.check_recovery()

@@ -1,0 +1,121 @@
+"""Stores that the first release wrote (see make_format.py), and those of a job with a backing directory."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from harness.files import CHUNK, noise, opened
+from harness.host import BUILD, HERE, run, stagectl
+from harness.job import Job
+from harness.namespaces import Namespace
+from harness.rescue import describe, edit, folder, rescue
+
+# What the mount showed when the job of format 2 was stopped.
+CACHED = {"loaded": b"loaded", "saved": b"written back", "replaced": b"its successor",
+          "new/result": b"r" * CHUNK + b"end", "scratch.tmp": b"never written back"}
+UNCACHED = {"unread": b"unread", "private": b"private", "new/moved": b"moving",
+            "patched": b"p" * (CHUNK + 5) + b"patch" + b"p" * (CHUNK - 10)}
+
+
+def unpack(job, name):
+    """The job has not been resumed yet. Only what names the user and the mount point is adjusted."""
+    run("tar", "--no-same-owner", "-C", job.directory, "-xf", Path(__file__).with_name(name))
+    for store in job.stores:
+        edit(folder(store) / "origin", b"/mnt", os.fsencode(job.directory))
+        folder(store).rename(store / folder(store).name.replace("stagefs-0-", f"stagefs-{os.geteuid()}-"))
+    job.wanted = json.loads((job.directory / "wanted.json").read_text())
+    return job
+
+
+@pytest.fixture
+def old(scratch, cleanup):
+    job = Job(scratch / "old", 3)
+    cleanup.callback(job.close)
+    return unpack(job, "format1.tar.xz")
+
+
+def contents(top):
+    return {str(path.relative_to(top)): path.read_bytes() for path in top.rglob("*")
+            if path.is_file() and not path.is_symlink()}
+
+
+def assert_whole(top, wanted):
+    """The rename's directories have no time in `wanted`."""
+    assert {name: {key: entry[key] for key in wanted[name]} for name, entry in describe(top).items()} == wanted
+    assert (top / "d2/moved").read_text() == "renamed as the job stopped"
+    assert (top / "d1/growing").stat().st_size == 2 * CHUNK + len("unsettled")
+
+
+@pytest.mark.root("to read the files in those stores, which are root's")
+def test_rescue_and_resume_open_format_1_whole(old, scratch):
+    rescue(*old.stores, scratch / "out")
+    assert_whole(scratch / "out", old.wanted)
+    old.up("--resume")
+    assert describe(old.mounts[1]) == describe(scratch / "out")
+    assert "/mnt/results" in stagectl("wait", "--mount", old.mounts[0], "--json", 1).stdout
+    assert stagectl("out", "--async", old.mounts[0] / "d2", scratch / "again").stdout == "2\n"
+    old.down("--keep")
+    assert all("format 1\n" in (folder(store) / "identity").read_text() for store in old.stores)
+
+
+def test_a_rename_whose_decision_is_lost_keeps_the_old_name(old, scratch):
+    rescue(*old.stores[:2], scratch / "out", status=1)
+    assert (scratch / "out/d1/moving").read_text() == "renamed as the job stopped"
+    assert [path.read_text() for path in scratch.glob("out/lost+found/*/moved")] == ["replaced"]
+    assert not list(scratch.glob("out/**/orphan*"))
+
+
+@pytest.mark.root("to mount the image of the backing directory")
+def test_a_resume_of_format_2_writes_its_changes_back(scratch, cleanup):
+    host = Namespace(build=scratch / "build")
+    cleanup.callback(host.close)
+    job = Job(scratch / "old", 3, ["--backing", "/mnt/dir", "--exclude", "*.tmp"], host)
+    cleanup.callback(job.close)
+    unpack(job, "format2.tar.xz")
+    host.script([["mkdir", scratch / "build"], ["mount", "--bind", BUILD, scratch / "build"],
+                 ["mount", "-t", "tmpfs", "none", "/mnt"], ["mkdir", "/mnt/dir"],
+                 ["mount", "-o", "loop", job.directory / "dir.ext4", "/mnt/dir"]])
+    backing = host.path("/mnt/dir")
+    assert describe(backing) == job.wanted
+    job.up("--resume")
+    job.stagectl("flush", job.mounts[0])
+    wanted = {**CACHED, **UNCACHED}
+    assert contents(host.path(job.mounts[2])) == wanted
+    job.down()
+    del wanted["scratch.tmp"]
+    assert contents(backing) == wanted
+    assert os.readlink(backing / "new/link") == "result" and (backing / "private").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_rescue_of_format_2_saves_what_was_not_written_back(scratch):
+    job = unpack(Job(scratch / "old", 3), "format2.tar.xz")
+    result = rescue(*job.stores, scratch / "out", status=1)
+    assert list(result["problems"]) == ["patched"] and result["backed"] == 2
+    saved = contents(scratch / "out")
+    assert saved.pop(result["problems"]["patched"]["saved_as"]) == bytes(CHUNK) + UNCACHED["patched"][CHUNK:]
+    assert saved == CACHED and os.readlink(scratch / "out/new/link") == "result"
+
+
+def test_a_cache_is_format_2_and_opens_only_with_its_directory(start_job, scratch):
+    backing, other = HERE.mkdir(scratch / "back%\ning"), HERE.mkdir(scratch / "other")
+    (backing / "input").write_bytes(noise(3 * CHUNK))
+    job = start_job(1, "--backing", backing, "--exclude", "scratch")
+    with opened(job.mounts[0] / "input", os.O_RDONLY) as fd:
+        os.fstat(fd)
+    (job.mounts[0] / "scratch").write_text("only here")
+    job.down("--keep")
+    assert "format 2\n" in (folder(job.stores[0]) / "identity").read_text()
+    for options in ([], ["--backing", other]):
+        assert "back%" in stagectl("up", *job.options[:6], *options, "--resume", status=1).stderr
+    result = rescue(job.stores[0], scratch / "out")
+    assert result["backed"] == 1 and "a cache of" in result["said"]
+    assert os.listdir(scratch / "out") == ["scratch"]
+    job.up("--resume")
+    assert (job.mounts[0] / "scratch").read_text() == "only here"
+
+
+def test_a_plain_store_is_refused_with_a_backing_directory(old, scratch):
+    refusal = stagectl("up", *old.options, "--backing", HERE.mkdir(scratch / "dir"), "--resume", status=1)
+    assert "without --backing" in refusal.stderr
