@@ -4,7 +4,7 @@ uring_dep = dependency('liburing', required: false)
 
 # What stagectl, the daemon and its worker process all use.
 staging_common_lib = static_library('stagefs-staging-common',
-  'common/batch.c', 'common/filter.c', 'common/lanes.c', 'common/manifest.c', 'common/path.c', 'common/request.c', 'common/view.c',
+  'common/batch.c', 'common/filter.c', 'common/channels.c', 'common/manifest.c', 'common/path.c', 'common/request.c', 'common/view.c',
   dependencies: [base_dep, xxhash_dep])
 staging_common_dep = declare_dependency(link_with: staging_common_lib, dependencies: [base_dep, xxhash_dep])
 

@@ -10,7 +10,7 @@
 struct packed_head {
 	uint64_t ino[2], ticket;
 	uint32_t top_len, flags, count;
-	uint16_t inside[2];
+	uint16_t in_mount[2];
 };
 
 _Static_assert(sizeof(struct packed_head) + 2 * (size_t)(PATH_MOST_BYTES + 1) +
@@ -18,11 +18,11 @@ _Static_assert(sizeof(struct packed_head) + 2 * (size_t)(PATH_MOST_BYTES + 1) +
 		       BATCH_MOST_BYTES,
 	       "every batch can be packed");
 
-bool stamp_same(const struct stamp *a, const struct stamp *b, bool inside)
+bool stamp_same(const struct stamp *a, const struct stamp *b, bool in_mount)
 {
 	if (!a->mode || !b->mode || a->size != b->size)
 		return false;
-	if (!inside)
+	if (!in_mount)
 		return a->mtime_ns == b->mtime_ns && a->ctime_ns == b->ctime_ns;
 	/* A writer that the daemon does not see raises no version, but does move the time. */
 	return a->ino == b->ino && a->version == b->version &&
@@ -149,9 +149,9 @@ void batch_fail(struct batch *batch, int err)
 			item->err = err;
 }
 
-enum end batch_inner_end(const struct batch *batch)
+enum end batch_mount_end(const struct batch *batch)
 {
-	return batch->dir[TARGET].inside ? TARGET : SOURCE;
+	return batch->dir[TARGET].in_mount ? TARGET : SOURCE;
 }
 
 size_t batch_packed_len(const struct batch *batch)
@@ -167,7 +167,7 @@ size_t batch_pack(const struct batch *batch, void *packed)
 {
 	const struct packed_head head = {
 		.ino = { batch->dir[SOURCE].ino, batch->dir[TARGET].ino },
-		.inside = { batch->dir[SOURCE].inside, batch->dir[TARGET].inside },
+		.in_mount = { batch->dir[SOURCE].in_mount, batch->dir[TARGET].in_mount },
 		.ticket = batch->ticket,
 		.top_len = batch->top_len,
 		.flags = batch->flags,
@@ -226,7 +226,7 @@ struct batch *batch_unpack(const void *packed, size_t len)
 	memcpy(&head, at, sizeof(head));
 	at += sizeof(head);
 	for (int i = SOURCE; i <= TARGET; i++) {
-		dir[i] = (struct folder){ (char *)take_text(&at, end, PATH_MOST_BYTES), head.ino[i], head.inside[i] };
+		dir[i] = (struct folder){ (char *)take_text(&at, end, PATH_MOST_BYTES), head.ino[i], head.in_mount[i] };
 		if (!dir[i].path || !path_valid(dir[i].path))
 			return NULL;
 	}

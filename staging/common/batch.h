@@ -47,7 +47,7 @@ struct stamp {
 };
 
 /* Whether two stamps of one path show the same content. Inode numbers outside the mount may differ between nodes. */
-bool stamp_same(const struct stamp *a, const struct stamp *b, bool inside);
+bool stamp_same(const struct stamp *a, const struct stamp *b, bool in_mount);
 /* Changes when the job changes who may use the file. Never 0. Stored. */
 uint32_t stamp_permissions(const struct stamp *stamp);
 
@@ -70,7 +70,7 @@ enum {
 	ITEM_SHIFT_PREV = 1 << 14, /* an older NAME.prev makes way, and is kept under conflict_name() */
 	ITEM_ALL_OURS =
 		1 << 15, /* the target has only attributes that staging gave it, and loses those the source lacks */
-	ITEM_BACKED = 1 << 16, /* its outer end is its own place in the backing directory, so it is never removed */
+	ITEM_BACKED = 1 << 16, /* its external end is its own place in the backing directory, so it is never removed */
 	ITEM_LEFT = 1 << 17,   /* ... and it is not to be copied, since the mount shows it, or write-back brings it */
 	ITEM_TORN = 1 << 18,   /* the source may be half written, so the file that it replaces is kept */
 	ITEM_DROP_PREV = 1 << 19, /* an older NAME.prev may go for that, or for a backup */
@@ -88,7 +88,7 @@ enum history {
 	TARGET_UNSEEN,
 	TARGET_CHANGED,	     /* since the last copy */
 	TARGET_BOTH_CHANGED, /* and so has the source */
-	TARGET_UNCHECKED,    /* the ledger cannot say */
+	TARGET_UNCHECKED,    /* the sync state cannot say */
 };
 
 /* What has become of a file that was replaced. */
@@ -107,24 +107,24 @@ struct item {
 	struct stamp stamp[2];
 	struct stamp old; /* the target, when it was examined */
 	struct temp_mark temp;
-	uint64_t sum;				/* XXH3 of a small file */
-	uint64_t nonce;				/* of a large file: names the copy whose pieces the ledger describes */
-	uint64_t old_source;			/* the inode of another file on the mount whose copy `old` is, or 0 */
-	uint64_t link_key;			/* the same for all names of one file */
+	uint64_t sum;	     /* XXH3 of a small file */
+	uint64_t nonce;	     /* of a large file: names the copy whose pieces the sync state describes */
+	uint64_t old_source; /* the inode of another file on the mount whose copy `old` is, or 0 */
+	uint64_t link_key;   /* the same for all names of one file */
 	uint32_t data_at, data_len, xattrs_len; /* in the buffer: content or a link's text, then attributes */
 	uint32_t flags;
 	int32_t err; /* operations pass over an item that has one */
 	uint32_t attempts;
 	uint32_t history;	      /* enum history */
 	uint32_t synced_permissions;  /* stamp_permissions() of the source at its last copy to or from `old`; or 0 */
-	uint32_t kept, kept_mark;     /* by DO_LAND: enum kept, and for conflict_name() */
+	uint32_t kept, kept_mark;     /* by DO_COMMIT: enum kept, and for conflict_name() */
 	char name[2][NAME_BYTES + 1]; /* "." for the directory itself */
 };
 
 struct folder {
 	char *path;   /* from the job's root, if it is inside the mount */
 	uint64_t ino; /* inside the mount; 0 until it has been looked up */
-	bool inside;
+	bool in_mount;
 };
 
 enum {
@@ -167,7 +167,7 @@ struct batch *batch_take_failed(struct batch *batch, int err);
 /* Gives the error to every item that has none. */
 void batch_fail(struct batch *batch, int err);
 /* Which end is in the mount; SOURCE if neither is. */
-enum end batch_inner_end(const struct batch *batch);
+enum end batch_mount_end(const struct batch *batch);
 
 size_t batch_packed_len(const struct batch *batch);
 /* Returns batch_packed_len(). */

@@ -1,6 +1,6 @@
 /*
- * What staging does to files. Both sides of a copy take the same requests: inside.c carries them out on the job's file
- * system, and the worker process on users' paths. So one engine stages both in and out.
+ * What staging does to files. Both sides of a copy take the same requests: mount_ops.c carries them out on the job's
+ * file system, and the worker process on users' paths. So one engine stages both in and out.
  *
  * A request acts on one end of a batch, and leaves each item's result in the item. Data passes through one buffer.
  */
@@ -30,11 +30,11 @@ enum request_op {
 	DO_READ,       /* a small file or a link into the buffer, with its attributes; renews the stamp */
 	DO_WRITE,      /* the same from the buffer, under the temporary name */
 	DO_VERIFY,     /* reads a small file past the cache, and compares its sum */
-	DO_MAKE_DIR,   /* replaces a symbolic link as DO_LAND would, and leaves the directory writable */
+	DO_MAKE_DIR,   /* replaces a symbolic link as DO_COMMIT would, and leaves the directory writable */
 	DO_CREATE,     /* an empty temporary file for the source's size; outside, sets the item's `temp` */
 	DO_SET_ATTRS,  /* the source's mode, times and attributes, where they differ */
 	DO_LINK,       /* gives the file whose path is in the buffer the temporary name, unless it has the real one */
-	DO_LAND,       /* renames the temporary file */
+	DO_COMMIT,     /* renames the temporary file */
 	DO_DISCARD,    /* removes the temporary file */
 	DO_MARK_SAVED, /* inside: records that this version has a copy outside */
 	DO_REMOVE,     /* inside: removes the source, unless it has changed or is open for writing */
@@ -59,7 +59,8 @@ enum {
 	WITH_RESUME = 1 << 6,	  /* DO_CREATE: -ENOENT unless the file with the target's inode number is still there */
 	WITH_WRITING = 1 << 7,	  /* DO_OPEN */
 	WITH_NO_CACHE = 1 << 8,	  /* DO_OPEN */
-	WITH_SPARING = 1 << 9, /* outside, DO_LAND: -E_NEWER for a target that has been written since it was examined */
+	WITH_SPARING =
+		1 << 9, /* outside, DO_COMMIT: -E_NEWER for a target that has been written since it was examined */
 	WITH_FINISH = 1 << 19, /* outside, WITH_RESUME: cuts it to its content, since nobody writes to it for now */
 	WITH_ANY_STAMP =
 		1 << 20, /* outside, DO_OPEN and WITH_RESUME: whatever the file looks like; the second resizes it */

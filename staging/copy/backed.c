@@ -10,14 +10,14 @@
 #include "staging/copy/engine.h"
 
 /* Cuts `path` down to the nearest directory that exists, and stamps that. */
-static int probe(struct share *share, enum end end, char *path, struct stamp *stamp)
+static int probe(struct mover *mover, enum end end, char *path, struct stamp *stamp)
 {
 	const struct folder dir = { .path = path };
 	struct batch *batch = batch_new(&dir, &dir);
 	int err;
 
 	batch_add_named(batch, ".", ".");
-	err = side_do(share, batch, end, DO_PROBE, 0, NULL);
+	err = dispatch_op(mover, batch, end, DO_PROBE, 0, NULL);
 	if (!err)
 		path[MIN(strlen(path), strlen(batch->dir[end].path))] = '\0';
 	*stamp = batch->items[0].stamp[end];
@@ -31,22 +31,23 @@ static bool is_same_dir(const struct stamp *a, const struct stamp *b)
 	return a->ino == b->ino && (a->dev == b->dev || (a->ctime_ns == b->ctime_ns && a->mtime_ns == b->mtime_ns));
 }
 
-/* Whether the batch's outer directory is, or will be, the inner one's own place, by whatever path: a bind mount's. */
-static bool is_at_own_place(struct share *share, const struct batch *batch)
+/* Whether the batch's external directory is, or will be, the inner one's own place, by whatever path: a bind mount's.
+ */
+static bool is_at_own_place(struct mover *mover, const struct batch *batch)
 {
-	const enum end inner = batch_inner_end(batch), outer = inner == SOURCE ? TARGET : SOURCE;
-	const char *inside = batch->dir[inner].path, *outside = batch->dir[outer].path;
-	char *own = path_join(job.backing_path, inside[1] ? inside + 1 : "."), *there = xstrdup(outside);
+	const enum end mount = batch_mount_end(batch), external = mount == SOURCE ? TARGET : SOURCE;
+	const char *mount_path = batch->dir[mount].path, *external_path = batch->dir[external].path;
+	char *own = path_join(job.backing_path, mount_path[1] ? mount_path + 1 : "."), *there = xstrdup(external_path);
 	struct stamp own_stamp, stamp;
-	bool same = !strcmp(own, outside);
+	bool same = !strcmp(own, external_path);
 
-	if (!same && !probe(share, outer, there, &stamp)) {
-		const char *missing = outside + (there[1] || !outside[1] ? strlen(there) : 0);
+	if (!same && !probe(mover, external, there, &stamp)) {
+		const char *missing = external_path + (there[1] || !external_path[1] ? strlen(there) : 0);
 		const size_t len = strlen(own) - MIN(strlen(own), strlen(missing));
 
 		same = len && !strcmp(own + len, missing);
 		own[len] = '\0';
-		same = same && !probe(share, outer, own, &own_stamp) && strlen(own) == len &&
+		same = same && !probe(mover, external, own, &own_stamp) && strlen(own) == len &&
 		       is_same_dir(&own_stamp, &stamp);
 	}
 	free(there);
@@ -56,20 +57,20 @@ static bool is_at_own_place(struct share *share, const struct batch *batch)
 
 static void mark(const struct batch *batch, struct item *item, bool at_own_place)
 {
-	const enum end inner = batch_inner_end(batch), outer = inner == SOURCE ? TARGET : SOURCE;
-	char *inside = path_join(batch->dir[inner].path, item->name[inner]);
-	char *outside = path_join(batch->dir[outer].path, item->name[outer]);
-	const char *below = path_below(outside, job.backing_path);
+	const enum end mount = batch_mount_end(batch), external = mount == SOURCE ? TARGET : SOURCE;
+	char *mount_path = path_join(batch->dir[mount].path, item->name[mount]);
+	char *external_path = path_join(batch->dir[external].path, item->name[external]);
+	const char *below = path_below(external_path, job.backing_path);
 
 	if ((at_own_place && !strcmp(item->name[SOURCE], item->name[TARGET])) ||
-	    (below && !strcmp(*below ? below : "/", inside))) {
+	    (below && !strcmp(*below ? below : "/", mount_path))) {
 		const bool excluded =
-			inner == SOURCE && backing_hooks->is_excluded(inside, S_ISDIR(item->stamp[SOURCE].mode));
+			mount == SOURCE && backing_hooks->is_excluded(mount_path, S_ISDIR(item->stamp[SOURCE].mode));
 
 		item->flags |= ITEM_BACKED | (excluded ? 0 : ITEM_LEFT);
 	}
-	free(inside);
-	free(outside);
+	free(mount_path);
+	free(external_path);
 }
 
 /* Takes `paths`. */
@@ -106,15 +107,15 @@ static int write_back(const struct batch *batch)
 	return flush(paths, true);
 }
 
-void backed_mark(struct share *share, struct batch *batch)
+void backed_mark(struct mover *mover, struct batch *batch)
 {
 	const bool is_named = batch->top_len == strlen(batch->dir[TARGET].path);
 	bool at_own_place, any = false;
 	int err;
 
-	if (!job.backing_path || !batch->dir[batch_inner_end(batch)].inside || !batch->count)
+	if (!job.backing_path || !batch->dir[batch_mount_end(batch)].in_mount || !batch->count)
 		return;
-	at_own_place = is_at_own_place(share, batch);
+	at_own_place = is_at_own_place(mover, batch);
 	batch_for_each(item, batch) {
 		if (!item->err)
 			mark(batch, item, at_own_place);
@@ -123,48 +124,48 @@ void backed_mark(struct share *share, struct batch *batch)
 	/* Write-back fills a directory that this transfer has made, too. */
 	if (any)
 		batch->flags &= ~BATCH_FRESH;
-	if (!any || !is_named || !batch->dir[SOURCE].inside || share->options.dry_run || share->options.sweep)
+	if (!any || !is_named || !batch->dir[SOURCE].in_mount || mover->options.dry_run || mover->options.sweep)
 		return;
 	err = write_back(batch);
-	side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
+	dispatch_op(mover, batch, SOURCE, DO_STAT, 0, NULL);
 	/* What is excluded can be saved all the same. */
 	batch_for_each(item, batch) {
 		if (!err || item->err || !(item->flags & ITEM_LEFT))
 			continue;
 		item->err = err;
-		note_failure(share, batch, item, "waiting for write-back");
+		note_failure(mover, batch, item, "waiting for write-back");
 		item->err = 0;
 	}
 }
 
-static void pass_over(struct share *share, const struct batch *batch, struct item *item)
+static void pass_over(struct mover *mover, const struct batch *batch, struct item *item)
 {
 	const bool alike = looks_alike(&item->stamp[SOURCE], &item->stamp[TARGET]);
 
 	/* Write-back has had it there, and could not write it again. */
 	if (!item->stamp[TARGET].mode && !item->stamp[SOURCE].writers && !item->stamp[SOURCE].unsaved &&
-	    S_ISREG(item->stamp[SOURCE].mode) && !share->options.dry_run) {
+	    S_ISREG(item->stamp[SOURCE].mode) && !mover->options.dry_run) {
 		item->err = -ENOENT;
 		return;
 	}
-	if (!alike && !share->options.dry_run)
-		note_warning(share, batch, item,
+	if (!alike && !mover->options.dry_run)
+		note_warning(mover, batch, item,
 			     item->stamp[SOURCE].writers
 				     ? "is open for writing, and gets there when it is closed"
 				     : "differs in the backing directory, and is left to write-back");
-	share->counts[alike ? COUNT_UNCHANGED : COUNT_SKIPPED]++;
+	mover->counts[alike ? COUNT_UNCHANGED : COUNT_SKIPPED]++;
 	item->err = -E_DONE_WITH;
 }
 
-void backed_judge(struct share *share, struct batch *batch)
+void backed_judge(struct mover *mover, struct batch *batch)
 {
 	batch_for_each(item, batch) {
 		if (!(item->flags & ITEM_LEFT))
 			continue;
-		if (batch->dir[SOURCE].inside)
-			pass_over(share, batch, item);
+		if (batch->dir[SOURCE].in_mount)
+			pass_over(mover, batch, item);
 		else if (item->stamp[TARGET].mode)
 			item->flags |= ITEM_CURRENT;
 	}
-	drop_failed(share, batch, "looking for it in the backing directory");
+	drop_failed(mover, batch, "looking for it in the backing directory");
 }

@@ -2,7 +2,7 @@
 #ifndef STAGEFS_STAGING_COPY_BACKED_H
 #define STAGEFS_STAGING_COPY_BACKED_H
 
-#include "staging/copy/share.h"
+#include "staging/copy/mover.h"
 
 /*
  * Before a stage-out to any place in the backing directory: lets what the mount has done to that place arrive. A later
@@ -11,8 +11,8 @@
 void backed_clear_way(const char *target);
 /* Sets ITEM_BACKED and ITEM_LEFT, once the sources are stamped. For a stage-out it waits for write-back, and stamps
  * them again. */
-void backed_mark(struct share *share, struct batch *batch);
+void backed_mark(struct mover *mover, struct batch *batch);
 /* Once the targets are stamped: settles the items with ITEM_LEFT. */
-void backed_judge(struct share *share, struct batch *batch);
+void backed_judge(struct mover *mover, struct batch *batch);
 
 #endif

@@ -1,6 +1,6 @@
 /*
- * Decides what becomes of each file. Sizes and times alone never prove that a target is current: only the ledger does,
- * by saying that neither file has changed since one was copied from the other.
+ * Decides what becomes of each file. Sizes and times alone never prove that a target is current: only the sync state
+ * does, by saying that neither file has changed since one was copied from the other.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -10,7 +10,7 @@
 #include "fs/meta/inode.h"
 #include "staging/copy/backed.h"
 #include "staging/copy/engine.h"
-#include "staging/copy/ledger.h"
+#include "staging/copy/sync_state.h"
 
 static bool is_dir(const struct item *item, const void *unused)
 {
@@ -25,9 +25,9 @@ static bool is_link(const struct item *item, const void *unused)
 }
 
 /* What could not be looked at, or is a link to follow, may be a file or a directory: either pattern excludes it. */
-static bool admitted(const struct share *share, const struct batch *batch, const struct item *item)
+static bool admitted(const struct mover *mover, const struct batch *batch, const struct item *item)
 {
-	const struct filter *filter = &share->options.filter;
+	const struct filter *filter = &mover->options.filter;
 	const uint32_t mode = item->stamp[SOURCE].mode;
 	char *path;
 	const char *below;
@@ -53,7 +53,7 @@ static bool is_missing(const struct item *item, const void *unused)
 }
 
 /* A source that --remove has taken before the work was cut short is not missing, if its copy is still there. */
-static void forgive_moved(struct share *share, struct batch *batch)
+static void forgive_moved(struct mover *mover, struct batch *batch)
 {
 	struct batch *gone = batch_take(batch, is_missing, NULL);
 	struct copy_record *records;
@@ -63,14 +63,14 @@ static void forgive_moved(struct share *share, struct batch *batch)
 	records = xcalloc(gone->count, sizeof(*records));
 	batch_for_each(item, gone)
 		item->err = 0;
-	side_do(share, gone, TARGET, DO_STAT, 0, NULL);
-	ledger_get_copies(gone, records);
+	dispatch_op(mover, gone, TARGET, DO_STAT, 0, NULL);
+	sync_state_get_copies(gone, records);
 	for (size_t i = 0; i < gone->count; i++) {
 		const struct stamp *target = &gone->items[i].stamp[TARGET];
 
-		if (records[i].ino && records[i].outer_ino == target->ino && records[i].outer_size == target->size &&
-		    records[i].outer_mtime_ns == target->mtime_ns)
-			share->counts[COUNT_UNCHANGED]++;
+		if (records[i].ino && records[i].external_ino == target->ino &&
+		    records[i].external_size == target->size && records[i].external_mtime_ns == target->mtime_ns)
+			mover->counts[COUNT_UNCHANGED]++;
 		else
 			batch_add(batch, &gone->items[i])->err = -ENOENT;
 	}
@@ -78,43 +78,44 @@ static void forgive_moved(struct share *share, struct batch *batch)
 	batch_free(gone);
 }
 
-static void sift(struct share *share, struct batch *batch)
+static void sift(struct mover *mover, struct batch *batch)
 {
-	if (share->options.again && share->options.remove && batch->dir[SOURCE].inside)
-		forgive_moved(share, batch);
+	if (mover->options.again && mover->options.remove && batch->dir[SOURCE].in_mount)
+		forgive_moved(mover, batch);
 	batch_for_each(item, batch) {
 		const uint32_t mode = item->stamp[SOURCE].mode;
 
 		if (batch->flags & BATCH_FOLLOWED)
 			item->flags |= ITEM_FOLLOWED;
-		if (share->options.unsaved_only && !item->err && !item->stamp[SOURCE].unsaved &&
+		if (mover->options.unsaved_only && !item->err && !item->stamp[SOURCE].unsaved &&
 		    !item->stamp[SOURCE].writers) {
 			item->err = -E_DONE_WITH;
-		} else if (!admitted(share, batch, item)) {
-			share->counts[COUNT_LEFT_OUT]++;
+		} else if (!admitted(mover, batch, item)) {
+			mover->counts[COUNT_LEFT_OUT]++;
 			item->err = -E_DONE_WITH;
 		} else if (item->err == -E_OURS || (!item->err && !S_ISREG(mode) && !S_ISDIR(mode) && !S_ISLNK(mode))) {
-			note_warning(share, batch, item, "is %s: skipped",
+			note_warning(mover, batch, item, "is %s: skipped",
 				     item->err ? "a StageFS mount" : "a device, a socket or a FIFO");
-			share->counts[COUNT_SKIPPED]++;
+			mover->counts[COUNT_SKIPPED]++;
 			item->err = -E_DONE_WITH;
 		}
 	}
-	drop_failed(share, batch, "reading");
+	drop_failed(mover, batch, "reading");
 }
 
-static bool inner_same(const struct copy_record *record, const struct stamp *inner)
+static bool mount_same(const struct copy_record *record, const struct stamp *mount)
 {
-	return record->ino == inner->ino && record->version == inner->version && !inner->writers;
+	return record->ino == mount->ino && record->version == mount->version && !mount->writers;
 }
 
-static bool outer_same(const struct copy_record *record, const struct stamp *outer, const struct stamp *inner)
+static bool external_same(const struct copy_record *record, const struct stamp *external, const struct stamp *mount)
 {
 	/* Each further hard link that a stage-out makes moves the change time. */
-	const bool linked_since = !record->from_in && outer->nlink > 1 && inner->nlink > 1;
+	const bool linked_since = !record->from_in && external->nlink > 1 && mount->nlink > 1;
 
-	return record->outer_ino == outer->ino && record->outer_size == outer->size &&
-	       record->outer_mtime_ns == outer->mtime_ns && (record->outer_ctime_ns == outer->ctime_ns || linked_since);
+	return record->external_ino == external->ino && record->external_size == external->size &&
+	       record->external_mtime_ns == external->mtime_ns &&
+	       (record->external_ctime_ns == external->ctime_ns || linked_since);
 }
 
 /* What a file on the mount records of its copy, or 0 if staging has made none of this version. */
@@ -133,46 +134,46 @@ bool target_has_copy(const struct stamp *target)
 	return !job.backing_path && copy_of(target);
 }
 
-static void leave_alone(struct share *share, const struct batch *batch, struct item *item, const char *why)
+static void leave_alone(struct mover *mover, const struct batch *batch, struct item *item, const char *why)
 {
-	note_warning(share, batch, item, "%s: left alone", why);
-	share->counts[COUNT_SKIPPED]++;
+	note_warning(mover, batch, item, "%s: left alone", why);
+	mover->counts[COUNT_SKIPPED]++;
 	item->err = -E_DONE_WITH;
 }
 
 static enum history history_of_copy(const struct batch *batch, const struct item *item,
 				    const struct copy_record *record)
 {
-	if (batch->dir[TARGET].inside)
+	if (batch->dir[TARGET].in_mount)
 		return TARGET_OURS;
-	if (record->ino != item->stamp[SOURCE].ino && record->place != ledger_place(batch, item))
+	if (record->ino != item->stamp[SOURCE].ino && record->path_hash_in_mount != sync_state_path_hash(batch, item))
 		return TARGET_OTHERS_COPY;
 	return record->from_in || record->torn || record->version == NO_VERSION ? TARGET_OURS : TARGET_SAVED_WHOLE;
 }
 
-static void judge(struct share *share, const struct batch *batch, struct item *item, const struct copy_record *record)
+static void judge(struct mover *mover, const struct batch *batch, struct item *item, const struct copy_record *record)
 {
-	const enum end inner = batch_inner_end(batch), outer = inner == SOURCE ? TARGET : SOURCE;
+	const enum end mount = batch_mount_end(batch), external = mount == SOURCE ? TARGET : SOURCE;
 	bool same[2];
 
-	same[inner] = inner_same(record, &item->stamp[inner]);
-	same[outer] = outer_same(record, &item->stamp[outer], &item->stamp[inner]);
+	same[mount] = mount_same(record, &item->stamp[mount]);
+	same[external] = external_same(record, &item->stamp[external], &item->stamp[mount]);
 	if (same[TARGET])
 		item->nonce = record->nonce;
-	if (same[TARGET] && inner == SOURCE && record->ino != item->stamp[SOURCE].ino)
+	if (same[TARGET] && mount == SOURCE && record->ino != item->stamp[SOURCE].ino)
 		item->old_source = record->ino;
 	if (same[SOURCE] && same[TARGET]) {
 		item->flags |= ITEM_CURRENT | (record->from_in ? ITEM_FROM_IN : 0);
-		item->flags |= record->ctime_ns == item->stamp[inner].ctime_ns ? 0 : ITEM_REFRESH;
-		if (!record->from_in && inner == SOURCE && record->outer_ctime_ns == item->stamp[outer].ctime_ns)
+		item->flags |= record->ctime_ns == item->stamp[mount].ctime_ns ? 0 : ITEM_REFRESH;
+		if (!record->from_in && mount == SOURCE && record->external_ctime_ns == item->stamp[external].ctime_ns)
 			item->flags |= ITEM_ALL_OURS;
 	}
 	if (same[TARGET])
 		item->history = history_of_copy(batch, item, record);
 	else
 		item->history = same[SOURCE] ? TARGET_CHANGED : TARGET_BOTH_CHANGED;
-	if (item->history == TARGET_CHANGED && inner == SOURCE && record->from_in && !share->options.overwrite)
-		leave_alone(share, batch, item, "is as it was staged in, and its original has changed since");
+	if (item->history == TARGET_CHANGED && mount == SOURCE && record->from_in && !mover->options.overwrite)
+		leave_alone(mover, batch, item, "is as it was staged in, and its original has changed since");
 }
 
 bool looks_alike(const struct stamp *source, const struct stamp *target)
@@ -205,21 +206,21 @@ static void give_benefit_of_doubt(struct item *item)
 }
 
 /* A job that is resumed repeats its stage-in, and is to go on from where it had got. */
-static void weigh_work(struct share *share, const struct batch *batch, struct item *item)
+static void weigh_work(struct mover *mover, const struct batch *batch, struct item *item)
 {
 	const struct stamp *target = &item->stamp[TARGET];
-	const bool is_from_before = target->ctime_ns < inode_reopened_ns() && !share->options.resumed;
+	const bool is_from_before = target->ctime_ns < inode_reopened_ns() && !mover->options.resumed;
 
-	if (is_from_before && !share->options.overwrite && !looks_alike(&item->stamp[SOURCE], target) &&
+	if (is_from_before && !mover->options.overwrite && !looks_alike(&item->stamp[SOURCE], target) &&
 	    !(copy_of(target) & SAVED_FROM_IN))
-		leave_alone(share, batch, item, "has a target that the job had changed before it was resumed");
+		leave_alone(mover, batch, item, "has a target that the job had changed before it was resumed");
 	else if (item->history != TARGET_UNCHECKED && target_has_copy(target))
 		item->history = TARGET_OURS;
 }
 
-void spare_if_newer(struct share *share, const struct batch *batch, struct item *item, const struct stamp *target)
+void spare_if_newer(struct mover *mover, const struct batch *batch, struct item *item, const struct stamp *target)
 {
-	const int64_t since_ns = share->options.begun_ns;
+	const int64_t since_ns = mover->options.begun_ns;
 	/* It may have been saved since it was written. A copy has its source's time. */
 	const bool written =
 		target->unsaved || (target->mtime_ns >= since_ns && !looks_alike(&item->stamp[SOURCE], target));
@@ -228,7 +229,7 @@ void spare_if_newer(struct share *share, const struct batch *batch, struct item 
 		return;
 	if (S_ISLNK(target->mode) && looks_alike(&item->stamp[SOURCE], target))
 		return;
-	leave_alone(share, batch, item, "has a target that was changed on the mount after the command");
+	leave_alone(mover, batch, item, "has a target that was changed on the mount after the command");
 }
 
 /*
@@ -247,35 +248,35 @@ static bool is_later_work(const struct item *item, const struct options *options
 	       !looks_alike(source, target);
 }
 
-static void compare_item(struct share *share, const struct batch *batch, struct item *item,
+static void compare_item(struct mover *mover, const struct batch *batch, struct item *item,
 			 const struct copy_record *record)
 {
-	const bool inside = batch->dir[TARGET].inside;
+	const bool in_mount = batch->dir[TARGET].in_mount;
 
 	if (item->flags & ITEM_LEFT)
 		return;
-	if (inside && share->options.resumed)
-		spare_if_newer(share, batch, item, &item->stamp[TARGET]);
-	else if (!inside && is_later_work(item, &share->options))
+	if (in_mount && mover->options.resumed)
+		spare_if_newer(mover, batch, item, &item->stamp[TARGET]);
+	else if (!in_mount && is_later_work(item, &mover->options))
 		item->err = -E_NEWER;
 	if (item->err)
 		return;
-	/* With the ledger out of reach, or among what another job has salvaged, keeping both is safe. */
+	/* With the sync state out of reach, or among what another job has salvaged, keeping both is safe. */
 	if (!record || (!record->ino && (batch->flags & BATCH_SALVAGED || item->flags & ITEM_BACKED)))
 		item->history = TARGET_UNCHECKED;
 	else if (record->ino)
-		judge(share, batch, item, record);
+		judge(mover, batch, item, record);
 	else
 		item->history = TARGET_UNSEEN;
 	/* A later command may have found the target in place, or may have had a leader that cannot be asked. */
-	if (!inside && share->options.overtaken && (target_is_foreign(item) || item->history == TARGET_OTHERS_COPY))
+	if (!in_mount && mover->options.overtaken && (target_is_foreign(item) || item->history == TARGET_OTHERS_COPY))
 		item->history = TARGET_UNCHECKED;
-	if (inside && target_is_foreign(item))
-		weigh_work(share, batch, item);
-	if (is_worth_comparing(&share->options, item))
+	if (in_mount && target_is_foreign(item))
+		weigh_work(mover, batch, item);
+	if (is_worth_comparing(&mover->options, item))
 		give_benefit_of_doubt(item);
-	if (inside && (item->flags & ITEM_CURRENT) && S_ISREG(item->stamp[TARGET].mode) &&
-	    share_misses_data(share, item->stamp[TARGET].ino)) {
+	if (in_mount && (item->flags & ITEM_CURRENT) && S_ISREG(item->stamp[TARGET].mode) &&
+	    mover_misses_data(mover, item->stamp[TARGET].ino)) {
 		item->flags &= ~(ITEM_CURRENT | ITEM_FROM_IN | ITEM_REFRESH | ITEM_UNPROVEN);
 		item->history = TARGET_EQUAL;
 	}
@@ -287,145 +288,146 @@ static bool needs_closing_again(const struct item *item, const struct copy_recor
 	const struct stamp *source = &item->stamp[SOURCE], *old = &item->old;
 
 	return source->marks & MARK_MODE_CHOSEN && source->gid == old->gid && !(source->mode & ~old->mode) &&
-	       (record->outer_size != old->size || record->outer_mtime_ns != old->mtime_ns);
+	       (record->external_size != old->size || record->external_mtime_ns != old->mtime_ns);
 }
 
-static void compare(struct share *share, struct batch *batch)
+static void compare(struct mover *mover, struct batch *batch)
 {
 	struct copy_record *records = xcalloc(batch->count + 1, sizeof(*records)), *record = records;
-	const bool in_ledger = batch->dir[batch_inner_end(batch)].inside;
-	const int err = in_ledger ? ledger_get_copies(batch, records) : 0;
+	const bool is_recorded = batch->dir[batch_mount_end(batch)].in_mount;
+	const int err = is_recorded ? sync_state_get_copies(batch, records) : 0;
 
 	batch_for_each(item, batch) {
 		const uint32_t mode = item->stamp[TARGET].mode;
 
 		item->old = item->stamp[TARGET];
 		item->synced_permissions =
-			err || needs_closing_again(item, record) ? 0 : ledger_synced_permissions(record, &item->old);
+			err || needs_closing_again(item, record) ? 0 : sync_state_permissions(record, &item->old);
 		if (S_ISDIR(mode))
 			item->err = -EISDIR;
 		else if (mode && !S_ISREG(mode) && !S_ISLNK(mode))
 			item->err = -E_SPECIAL;
 		else if (mode)
-			compare_item(share, batch, item, err ? NULL : record);
+			compare_item(mover, batch, item, err ? NULL : record);
 		record++;
 	}
 	free(records);
 }
 
-static void look_at_targets(struct share *share, struct batch *batch)
+static void look_at_targets(struct mover *mover, struct batch *batch)
 {
 	if ((batch->flags & BATCH_FRESH) || !batch->count)
 		return;
-	if (side_do(share, batch, TARGET, DO_STAT, 0, NULL) == -ENOENT && share->options.dry_run)
+	if (dispatch_op(mover, batch, TARGET, DO_STAT, 0, NULL) == -ENOENT && mover->options.dry_run)
 		batch_for_each(item, batch)
 			item->err = 0;
-	drop_failed(share, batch, "looking at the target");
-	compare(share, batch);
-	drop_failed(share, batch, "looking at the target");
+	drop_failed(mover, batch, "looking at the target");
+	compare(mover, batch);
+	drop_failed(mover, batch, "looking at the target");
 }
 
-static void tally(struct share *share, struct batch *batch)
+static void tally(struct mover *mover, struct batch *batch)
 {
-	const struct options *options = &share->options;
+	const struct options *options = &mover->options;
 
 	batch_for_each(item, batch) {
 		const struct stamp *source = &item->stamp[SOURCE];
 		const bool more_to_do = options->verify || options->remove || options->replicate || source->nlink > 1 ||
-					(item->flags & ITEM_REFRESH) || (batch->dir[SOURCE].inside && source->unsaved);
+					(item->flags & ITEM_REFRESH) ||
+					(batch->dir[SOURCE].in_mount && source->unsaved);
 
 		if (!(item->flags & ITEM_CURRENT)) {
-			share->counts[COUNT_TOTAL_FILES]++;
-			share->counts[COUNT_TOTAL_BYTES] += S_ISREG(source->mode) ? source->size : 0;
+			mover->counts[COUNT_TOTAL_FILES]++;
+			mover->counts[COUNT_TOTAL_BYTES] += S_ISREG(source->mode) ? source->size : 0;
 			if (options->dry_run)
-				note_plan(share, batch, item);
+				note_plan(mover, batch, item);
 		} else if (!more_to_do || options->dry_run) {
-			share->counts[COUNT_UNCHANGED]++;
+			mover->counts[COUNT_UNCHANGED]++;
 			item->err = -E_DONE_WITH;
 		}
 		if (options->dry_run)
 			item->err = -E_DONE_WITH;
 	}
-	drop_failed(share, batch, "");
+	drop_failed(mover, batch, "");
 }
 
 /* The files of a directory are cleared with it; a named file has only its own temporary name. */
-static void sweep(struct share *share, struct batch *batch)
+static void sweep(struct mover *mover, struct batch *batch)
 {
 	batch_for_each(item, batch)
 		item->flags |= ITEM_TEMP;
 	if (batch->top_len == strlen(batch->dir[TARGET].path))
-		side_do(share, batch, TARGET, DO_DISCARD, 0, NULL);
+		dispatch_op(mover, batch, TARGET, DO_DISCARD, 0, NULL);
 	batch_free(batch);
 }
 
-static void examine_stamped(struct share *share, struct walk *walk, struct batch *batch)
+static void examine_stamped(struct mover *mover, struct walk *walk, struct batch *batch)
 {
 	struct batch *dirs;
 
-	sift(share, batch);
+	sift(mover, batch);
 	dirs = batch_take(batch, is_dir, NULL);
 	if (dirs) {
 		/* An existing directory on the mount is best walked at its home. */
-		if (dirs->dir[TARGET].inside && !(dirs->flags & BATCH_FRESH) && job.nr_nodes > 1)
-			side_do(share, dirs, TARGET, DO_STAT, 0, NULL);
+		if (dirs->dir[TARGET].in_mount && !(dirs->flags & BATCH_FRESH) && job.nr_nodes > 1)
+			dispatch_op(mover, dirs, TARGET, DO_STAT, 0, NULL);
 		batch_for_each(item, dirs) {
 			item->err = 0;
 			walk_into(walk, dirs, item);
 		}
 		batch_free(dirs);
 	}
-	if (share->options.sweep) {
-		sweep(share, batch);
+	if (mover->options.sweep) {
+		sweep(mover, batch);
 		return;
 	}
-	look_at_targets(share, batch);
-	backed_judge(share, batch);
-	tally(share, batch);
-	links_claim(share, batch);
-	place_and_copy(share, batch);
+	look_at_targets(mover, batch);
+	backed_judge(mover, batch);
+	tally(mover, batch);
+	links_claim(mover, batch);
+	place_and_copy(mover, batch);
 }
 
 /* What a link leads to may be anywhere, so it goes on in a batch of its own. */
-static void follow(struct share *share, struct walk *walk, const struct batch *links, const struct item *link)
+static void follow(struct mover *mover, struct walk *walk, const struct batch *links, const struct item *link)
 {
 	struct folder found, dir;
 	struct batch *batch;
-	int err = inside_follow(share, links, link, &found);
+	int err = mount_follow(mover, links, link, &found);
 
 	if (err) {
 		batch = batch_of(links, link);
 		batch->items[0].stamp[SOURCE].mode = 0;
 		batch_fail(batch, err);
 	} else {
-		dir = (struct folder){ path_parent(found.path), 0, found.inside };
+		dir = (struct folder){ path_parent(found.path), 0, found.in_mount };
 		batch = batch_new(&dir, &links->dir[TARGET]);
 		batch->top_len = links->top_len;
 		batch->flags = links->flags | BATCH_FOLLOWED;
 		batch_add_named(batch, path_name(found.path), link->name[TARGET]);
 		free(dir.path);
-		side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
+		dispatch_op(mover, batch, SOURCE, DO_STAT, 0, NULL);
 	}
 	free(found.path);
-	examine_stamped(share, walk, batch);
+	examine_stamped(mover, walk, batch);
 }
 
-void examine(struct share *share, struct walk *walk, struct batch *batch)
+void examine(struct mover *mover, struct walk *walk, struct batch *batch)
 {
 	struct batch *links = NULL;
 
-	if (share->stop)
+	if (mover->stop)
 		batch->count = 0;
-	side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
-	backed_mark(share, batch);
-	if (share->options.dereference && batch->dir[SOURCE].inside)
+	dispatch_op(mover, batch, SOURCE, DO_STAT, 0, NULL);
+	backed_mark(mover, batch);
+	if (mover->options.dereference && batch->dir[SOURCE].in_mount)
 		links = batch_take(batch, is_link, NULL);
-	examine_stamped(share, walk, batch);
+	examine_stamped(mover, walk, batch);
 	if (links)
 		batch_for_each(link, links)
-			follow(share, walk, links, link);
+			follow(mover, walk, links, link);
 	/* What they lead to stands for them, and is owed if it fails. */
-	if (links && !share->options.dry_run && !share->options.sweep)
-		side_do(share, links, SOURCE, DO_MARK_SAVED, 0, NULL);
+	if (links && !mover->options.dry_run && !mover->options.sweep)
+		dispatch_op(mover, links, SOURCE, DO_MARK_SAVED, 0, NULL);
 	batch_free(links);
 }

@@ -6,45 +6,45 @@
 #include "fs/cluster/job.h"
 #include "staging/copy/engine.h"
 
-static enum rivals ask_leader(struct share *share)
+static enum rivals ask_leader(struct mover *mover)
 {
-	const int answer = share_send(share, leader_of(share->id), &(struct message){ .kind = MSG_RIVALS });
+	const int answer = mover_send(mover, leader_of(mover->id), &(struct message){ .kind = MSG_RIVALS });
 
 	return answer < 0 ? RIVALS_UNKNOWN : (enum rivals)answer;
 }
 
-static bool is_recent(const struct share *share, const struct item *item)
+static bool is_recent(const struct mover *mover, const struct item *item)
 {
-	return item->old.mode && item->old.ctime_ns > share->options.begun_ns &&
+	return item->old.mode && item->old.ctime_ns > mover->options.begun_ns &&
 	       !looks_alike(&item->stamp[SOURCE], &item->old);
 }
 
-static bool is_in_doubt(const struct share *share, const struct item *item)
+static bool is_in_doubt(const struct mover *mover, const struct item *item)
 {
-	return !item->err && item->flags & ITEM_TEMP && (is_recent(share, item) || item->history == TARGET_OTHERS_COPY);
+	return !item->err && item->flags & ITEM_TEMP && (is_recent(mover, item) || item->history == TARGET_OTHERS_COPY);
 }
 
 static bool applies(const struct batch *batch)
 {
-	return job.nr_nodes > 1 && !batch->dir[TARGET].inside;
+	return job.nr_nodes > 1 && !batch->dir[TARGET].in_mount;
 }
 
-void fence_check(struct share *share, struct batch *batch)
+void fence_check(struct mover *mover, struct batch *batch)
 {
 	enum rivals rivals = RIVALS_NONE;
 	bool any = false;
 
 	batch_for_each(item, batch)
-		any |= is_in_doubt(share, item);
+		any |= is_in_doubt(mover, item);
 	if (any && applies(batch))
-		rivals = ask_leader(share);
+		rivals = ask_leader(mover);
 	batch_for_each(item, batch) {
-		/* A pass that began in that knowledge has judged the ledger's word by the other leader's times. */
-		const bool doubts_ledger = rivals == RIVALS_LED && !share->options.overtaken;
+		/* A pass that began in that knowledge has judged the sync state's word by the other leader's times. */
+		const bool doubts_ledger = rivals == RIVALS_LED && !mover->options.overtaken;
 
-		if (rivals == RIVALS_NONE || !is_in_doubt(share, item))
+		if (rivals == RIVALS_NONE || !is_in_doubt(mover, item))
 			continue;
-		if (is_recent(share, item) && (target_is_foreign(item) || doubts_ledger))
+		if (is_recent(mover, item) && (target_is_foreign(item) || doubts_ledger))
 			item->err = -E_NEWER;
 		/* The later command may have found it in place, and so left no mark on it. */
 		else if (item->history == TARGET_OTHERS_COPY)
@@ -52,17 +52,17 @@ void fence_check(struct share *share, struct batch *batch)
 	}
 }
 
-void fence_land(struct share *share, struct batch *batch)
+void fence_commit(struct mover *mover, struct batch *batch)
 {
-	const uint32_t flags = share_flush_policy(share, 0);
+	const uint32_t flags = mover_flush_policy(mover, 0);
 	bool any = false;
 
-	side_do(share, batch, TARGET, DO_LAND, flags | (applies(batch) ? WITH_SPARING : 0), NULL);
+	dispatch_op(mover, batch, TARGET, DO_COMMIT, flags | (applies(batch) ? WITH_SPARING : 0), NULL);
 	batch_for_each(item, batch)
 		any |= item->err == -E_NEWER;
-	if (!any || share->options.overtaken || ask_leader(share) != RIVALS_NONE)
+	if (!any || mover->options.overtaken || ask_leader(mover) != RIVALS_NONE)
 		return;
 	batch_for_each(item, batch)
 		item->err = item->err == -E_NEWER ? 0 : item->err;
-	side_do(share, batch, TARGET, DO_LAND, flags, NULL);
+	dispatch_op(mover, batch, TARGET, DO_COMMIT, flags, NULL);
 }

@@ -5,14 +5,14 @@
 #include <sys/stat.h>
 
 #include "fs/base/paths.h"
-#include "staging/copy/inside.h"
-#include "staging/copy/side.h"
+#include "staging/copy/dispatch.h"
+#include "staging/copy/mount_ops.h"
 
 #define MOST_LINKS 40
 
 /* A path that is being followed. */
 struct trail {
-	struct share *share;
+	struct mover *mover;
 	struct folder at; /* where it has got to */
 	char *rest;
 };
@@ -26,18 +26,18 @@ static void trail_set(struct trail *trail, char *at, char *rest)
 }
 
 /* What follows the mount point in an absolute path, or NULL. */
-static const char *below_mount(const struct share *share, const char *path)
+static const char *below_mount(const struct mover *mover, const char *path)
 {
-	const char *below = path_below(path, share->options.mount);
+	const char *below = path_below(path, mover->options.mount);
 
 	return below ? below : path_below(path, job.mount_path);
 }
 
-bool inside_leads_in(const struct share *share, const struct item *link)
+bool mount_leads_in(const struct mover *mover, const struct item *link)
 {
 	char text[PATH_MAX], *path = NULL;
 	const bool leads_in = vfs_readlink(link->stamp[SOURCE].ino, text) > 0 && text[0] == '/' &&
-			      !path_absolute(text, &path) && below_mount(share, path);
+			      !path_absolute(text, &path) && below_mount(mover, path);
 
 	free(path);
 	return leads_in;
@@ -46,27 +46,27 @@ bool inside_leads_in(const struct share *share, const struct item *link)
 /* Goes on with an absolute path, as an application on this node would. Frees the path. */
 static int trail_jump(struct trail *trail, char *path)
 {
-	const char *inside = below_mount(trail->share, path);
-	const struct folder outside = { .path = "/" };
+	const char *in_mount = below_mount(trail->mover, path);
+	const struct folder external = { .path = "/" };
 	struct request request = { .op = DO_RESOLVE, .data_in = strlen(path) + 1 };
 	struct batch *batch;
-	struct lane *lane;
+	struct worker_channel *channel;
 	int err;
 
-	if (inside) {
-		trail_set(trail, xstrdup("/"), xstrdup(inside));
+	if (in_mount) {
+		trail_set(trail, xstrdup("/"), xstrdup(in_mount));
 		free(path);
 		return 0;
 	}
-	err = request.data_in > PATH_MAX ? -ENAMETOOLONG : lane_get(trail->share, false, &lane);
+	err = request.data_in > PATH_MAX ? -ENAMETOOLONG : channel_get(trail->mover, false, &channel);
 	if (!err) {
-		batch = batch_new(&outside, &outside);
-		memcpy(lane_memory(lane)->buffer, path, request.data_in);
-		err = side_run(trail->share, batch, &request, lane);
-		trail_set(trail, xasprintf("%.*s", PATH_MAX, lane_memory(lane)->buffer), xstrdup(""));
-		trail->at.inside = false;
+		batch = batch_new(&external, &external);
+		memcpy(channel_memory(channel)->buffer, path, request.data_in);
+		err = dispatch(trail->mover, batch, &request, channel);
+		trail_set(trail, xasprintf("%.*s", PATH_MAX, channel_memory(channel)->buffer), xstrdup(""));
+		trail->at.in_mount = false;
 		batch_free(batch);
-		lane_put(lane);
+		channel_put(channel);
 	}
 	free(path);
 	return err;
@@ -81,7 +81,7 @@ static int trail_step(struct trail *trail, const char *name, const char *rest)
 	int err;
 
 	if (!strcmp(name, "..") && !strcmp(dir.path, "/")) {
-		char *above = path_parent(trail->share->options.mount);
+		char *above = path_parent(trail->mover->options.mount);
 
 		err = trail_jump(trail, xasprintf("%s%s", above, rest));
 		free(above);
@@ -91,9 +91,9 @@ static int trail_step(struct trail *trail, const char *name, const char *rest)
 		trail_set(trail, path_parent(dir.path), xstrdup(rest));
 		return 0;
 	}
-	err = inside_find_dir(&dir);
+	err = mount_find_dir(&dir);
 	if (!err)
-		err = inside_look_up(dir.ino, name, &found);
+		err = mount_look_up(dir.ino, name, &found);
 	if (!err && !S_ISLNK(found.attr.mode))
 		trail_set(trail, path_join(dir.path, name), xstrdup(rest));
 	if (err || !S_ISLNK(found.attr.mode))
@@ -106,9 +106,9 @@ static int trail_step(struct trail *trail, const char *name, const char *rest)
 	return err ? err : 1;
 }
 
-int inside_follow(struct share *share, const struct batch *batch, const struct item *item, struct folder *found)
+int mount_follow(struct mover *mover, const struct batch *batch, const struct item *item, struct folder *found)
 {
-	struct trail trail = { share, { xstrdup(batch->dir[SOURCE].path), 0, true }, xstrdup(item->name[SOURCE]) };
+	struct trail trail = { mover, { xstrdup(batch->dir[SOURCE].path), 0, true }, xstrdup(item->name[SOURCE]) };
 	char name[NAME_BYTES + 1];
 	int err = 0;
 

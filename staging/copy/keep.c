@@ -75,7 +75,7 @@ static uint32_t fate_of_prev(const struct options *options, const struct batch *
 		return ITEM_DROP_PREV;
 	if (!new_is_whole && item->history != TARGET_SAVED_WHOLE)
 		return 0;
-	if (batch->dir[TARGET].inside)
+	if (batch->dir[TARGET].in_mount)
 		is_spare = target_has_copy(prev);
 	else
 		is_spare = options->backup && !target_is_foreign(item) && is_backup_of(options, prev, &item->old);
@@ -83,7 +83,7 @@ static uint32_t fate_of_prev(const struct options *options, const struct batch *
 }
 
 /* Looks at NAME.prev on both sides, for the items that want it. The batch's items go with theirs by position. */
-static struct batch *look_at_prevs(struct share *share, const struct batch *batch, enum end end)
+static struct batch *look_at_prevs(struct mover *mover, const struct batch *batch, enum end end)
 {
 	struct batch *prevs = batch_like(batch);
 
@@ -94,13 +94,13 @@ static struct batch *look_at_prevs(struct share *share, const struct batch *batc
 
 		batch_add_named(prevs, wanted ? prev.text : ".", wanted ? prev.text : ".")->err = wanted ? 0 : -ENOENT;
 	}
-	side_do(share, prevs, end, DO_STAT, 0, NULL);
+	dispatch_op(mover, prevs, end, DO_STAT, 0, NULL);
 	return prevs;
 }
 
-static void plan_prevs(struct share *share, struct batch *batch)
+static void plan_prevs(struct mover *mover, struct batch *batch)
 {
-	struct batch *rivals = look_at_prevs(share, batch, SOURCE), *prevs = look_at_prevs(share, batch, TARGET);
+	struct batch *rivals = look_at_prevs(mover, batch, SOURCE), *prevs = look_at_prevs(mover, batch, TARGET);
 
 	for (size_t i = 0; i < batch->count; i++) {
 		struct item *item = &batch->items[i];
@@ -109,7 +109,7 @@ static void plan_prevs(struct share *share, struct batch *batch)
 		bool is_taken = !rivals->items[i].err && !(batch->flags & BATCH_TOP);
 
 		if (!is_taken && !prevs->items[i].err && prev->mode && prev->ino != item->old.ino) {
-			item->flags |= S_ISDIR(prev->mode) ? 0 : fate_of_prev(&share->options, batch, item, prev);
+			item->flags |= S_ISDIR(prev->mode) ? 0 : fate_of_prev(&mover->options, batch, item, prev);
 			is_taken = !(item->flags & (ITEM_DROP_PREV | ITEM_SHIFT_PREV));
 		}
 		if (is_taken)
@@ -119,16 +119,16 @@ static void plan_prevs(struct share *share, struct batch *batch)
 	batch_free(prevs);
 }
 
-void keep_plan(struct share *share, struct batch *batch)
+void keep_plan(struct mover *mover, struct batch *batch)
 {
 	bool wants_prev = false;
 
 	batch_for_each(item, batch) {
-		item->flags |= item->flags & ITEM_TEMP ? keeping_flags(&share->options, item) : 0;
+		item->flags |= item->flags & ITEM_TEMP ? keeping_flags(&mover->options, item) : 0;
 		wants_prev |= item->old.mode && item->flags & (ITEM_BACKUP | ITEM_TORN);
 	}
 	if (wants_prev)
-		plan_prevs(share, batch);
+		plan_prevs(mover, batch);
 }
 
 uint32_t keep_flags_for_dir(const struct options *options)
@@ -158,19 +158,19 @@ static const char *why_kept(const struct options *options, const struct item *it
 	return "has a target that was changed during the copy";
 }
 
-void keep_tell(struct share *share, const struct batch *batch, const struct item *item)
+void keep_tell(struct mover *mover, const struct batch *batch, const struct item *item)
 {
-	const char *why = why_kept(&share->options, item);
+	const char *why = why_kept(&mover->options, item);
 	struct name kept = conflict_name(item->name[TARGET], item->kept_mark);
 
 	if (item->kept == KEPT_PREV)
 		backup_name(item->name[TARGET], &kept);
-	if (item->kept == KEPT_CONFLICT || (item->kept == KEPT_PREV && !share->options.backup))
-		note_warning(share, batch, item, "%s: the target's version is kept beside the copy, as %s", why,
+	if (item->kept == KEPT_CONFLICT || (item->kept == KEPT_PREV && !mover->options.backup))
+		note_warning(mover, batch, item, "%s: the target's version is kept beside the copy, as %s", why,
 			     kept.text);
 	if (item->kept == KEPT_PREV && item->flags & ITEM_SHIFT_PREV)
-		note_warning(share, batch, item, "needs the name %s: the file that had it is kept as %s", kept.text,
+		note_warning(mover, batch, item, "needs the name %s: the file that had it is kept as %s", kept.text,
 			     conflict_name(kept.text, item->kept_mark).text);
-	share->counts[COUNT_CONFLICTS] +=
+	mover->counts[COUNT_CONFLICTS] +=
 		item->kept == KEPT_CONFLICT || (item->kept == KEPT_PREV && item->flags & ITEM_SHIFT_PREV);
 }

@@ -8,19 +8,19 @@
 
 /* Stored. What the key's three numbers are. */
 enum key_kind {
-	/* The ledger, on any node: hashes of an outside file's directory and name */
+	/* The sync state, on any node: hashes of an external file's directory and name */
 	KEY_COPIES = 1, /* and the place in the mount */
-	KEY_PART = 2,
+	KEY_TEMP = 2,
 	KEY_PIECE = 3, /* and the offset */
 	/* On the leader: the transfer's ID */
 	KEY_LAST_ID = 4, /* under ID 0 */
 	KEY_TRANSFER = 5,
 	KEY_UNWAITED = 6,
-	KEY_PAIR = 7,	/* and a serial number */
-	KEY_OWED = 8,	/* and a serial number */
-	KEY_LINK = 9,	/* and the file's link key */
-	KEY_SPEC = 10,	/* while it is one to resume */
-	KEY_TURNS = 11, /* under ID 0 */
+	KEY_PAIR = 7,	    /* and a serial number */
+	KEY_FAILED_OUT = 8, /* and a serial number */
+	KEY_LINK = 9,	    /* and the file's link key */
+	KEY_SPEC = 10,	    /* while it is one to resume */
+	KEY_TURNS = 11,	    /* under ID 0 */
 	/* On the leader, whatever the transfer */
 	KEY_RULES = 12,	   /* the digest of patterns */
 	KEY_LEFT_OUT = 13, /* the hash of a source, that digest, and whether patterns saw the source's name */

@@ -1,6 +1,7 @@
 /*
  * Hard links. The first of a file's names that any node meets is copied, and the leader notes its target. The other
- * names wait until all copies have landed, and are then linked to it; where that cannot be, they are copied too.
+ * names wait until all copies have been committed, and are then linked to it; where that cannot be, they are copied
+ * too.
  */
 #include <limits.h>
 #include <stdlib.h>
@@ -80,13 +81,13 @@ static bool has_other_names(const struct item *item, const void *unused)
 /* Names that were seen with different content are different files. Device numbers differ from node to node. */
 static uint64_t link_key(const struct batch *batch, const struct stamp *source)
 {
-	if (batch->dir[SOURCE].inside)
+	if (batch->dir[SOURCE].in_mount)
 		return table_hash(source->ino, source->version);
-	return table_hash(table_hash(source->ino, source->size + batch->dir[TARGET].inside),
+	return table_hash(table_hash(source->ino, source->size + batch->dir[TARGET].in_mount),
 			  table_hash(source->mtime_ns, source->ctime_ns));
 }
 
-void links_claim(struct share *share, struct batch *batch)
+void links_claim(struct mover *mover, struct batch *batch)
 {
 	struct batch *linked = batch_take(batch, has_other_names, NULL);
 	char first[BATCH_MOST_ITEMS];
@@ -97,16 +98,16 @@ void links_claim(struct share *share, struct batch *batch)
 		return;
 	batch_for_each(item, linked)
 		item->link_key = link_key(linked, &item->stamp[SOURCE]);
-	answered = !share_send_batch(share, leader_of(share->id), &message, linked) && message.out_len == linked->count;
+	answered = !mover_send_batch(mover, leader_of(mover->id), &message, linked) && message.out_len == linked->count;
 	for (size_t i = 0; i < linked->count; i++)
 		linked->items[i].flags |= !answered || first[i] ? ITEM_FIRST_NAME : ITEM_OTHER_NAME;
-	spool_put(&share->other_names, batch_take_flagged(linked, ITEM_OTHER_NAME));
+	spool_put(&mover->other_names, batch_take_flagged(linked, ITEM_OTHER_NAME));
 	batch_for_each(item, linked)
 		batch_add(batch, item);
 	batch_free(linked);
 }
 
-void links_give_up(struct share *share, const struct batch *batch)
+void links_give_up(struct mover *mover, const struct batch *batch)
 {
 	struct message message = { .kind = MSG_LINKS, .args = { 0, GIVE_UP } };
 	struct batch *firsts = batch_like(batch);
@@ -115,16 +116,16 @@ void links_give_up(struct share *share, const struct batch *batch)
 		if (item->flags & ITEM_FIRST_NAME)
 			batch_add(firsts, item);
 	/* Were the leader not to hear of it, other names would be linked to an old target. */
-	if (firsts->count && share_send_batch(share, leader_of(share->id), &message, firsts))
-		share->err = -EHOSTDOWN;
+	if (firsts->count && mover_send_batch(mover, leader_of(mover->id), &message, firsts))
+		mover->err = -EHOSTDOWN;
 	batch_free(firsts);
 }
 
 /* Puts each item's first name in the buffer. */
-static int find_firsts(struct share *share, struct batch *batch, struct request *request, char *buffer)
+static int find_firsts(struct mover *mover, struct batch *batch, struct request *request, char *buffer)
 {
 	struct message message = { .kind = MSG_LINKS, .args = { 0, FIND }, .out = buffer, .out_cap = BLOCK_BYTES };
-	int err = share_send_batch(share, leader_of(share->id), &message, batch);
+	int err = mover_send_batch(mover, leader_of(mover->id), &message, batch);
 
 	batch_for_each(item, batch) {
 		const char *path = buffer + request->data_in;
@@ -140,49 +141,49 @@ static int find_firsts(struct share *share, struct batch *batch, struct request 
 	return err;
 }
 
-static void link_batch(struct share *share, struct batch *batch)
+static void link_batch(struct mover *mover, struct batch *batch)
 {
 	struct request request = { .op = DO_LINK, .end = TARGET };
-	struct lane *lane;
-	int err = share->stop ? -ECANCELED : lane_get(share, false, &lane);
+	struct worker_channel *channel;
+	int err = mover->stop ? -ECANCELED : channel_get(mover, false, &channel);
 
 	if (!err) {
-		err = find_firsts(share, batch, &request, lane_memory(lane)->buffer);
+		err = find_firsts(mover, batch, &request, channel_memory(channel)->buffer);
 		if (!err)
-			side_run(share, batch, &request, lane);
-		lane_put(lane);
+			dispatch(mover, batch, &request, channel);
+		channel_put(channel);
 	}
 	batch_fail(batch, err);
 }
 
-static void copy_instead(struct share *share, struct batch *batch)
+static void copy_instead(struct mover *mover, struct batch *batch)
 {
 	if (batch)
 		batch_for_each(item, batch)
 			item->flags &= ~ITEM_OTHER_NAME;
-	place_and_copy(share, batch);
+	place_and_copy(mover, batch);
 }
 
-void links_make(struct share *share, struct batch *batch)
+void links_make(struct mover *mover, struct batch *batch)
 {
 	struct batch *unlinkable;
 
-	link_batch(share, batch);
+	link_batch(mover, batch);
 	unlinkable = batch_take_failed(batch, -E_CANNOT_KEEP);
 	if (unlinkable)
-		note_lost(share, unlinkable, LOST_HARD_LINKS);
-	copy_instead(share, unlinkable);
-	copy_instead(share, batch_take_failed(batch, -E_CHANGED));
-	drop_failed(share, batch, "linking");
+		note_lost(mover, unlinkable, LOST_HARD_LINKS);
+	copy_instead(mover, unlinkable);
+	copy_instead(mover, batch_take_failed(batch, -E_CHANGED));
+	drop_failed(mover, batch, "linking");
 	batch_for_each(item, batch) {
 		if (!(item->flags & ITEM_CURRENT) && S_ISREG(item->stamp[SOURCE].mode))
-			share->counts[COUNT_DONE_BYTES] += item->stamp[SOURCE].size;
+			mover->counts[COUNT_DONE_BYTES] += item->stamp[SOURCE].size;
 		if ((item->flags & ITEM_TEMP) && (item->flags & ITEM_UNPROVEN))
 			item->flags &= ~ITEM_CURRENT;
 		/* The sums under this name, if it was once the first, tell of other content. */
 		if ((item->flags & ITEM_TEMP) || !(item->flags & ITEM_CURRENT))
 			item->nonce = 0;
 	}
-	share_flush_policy(share, batch->count);
-	land(share, batch);
+	mover_flush_policy(mover, batch->count);
+	commit_add(mover, batch);
 }

@@ -1,30 +1,30 @@
 /*
- * What a share does about lost nodes. A pass of a transfer knows which nodes were lost when it began, and works around
+ * What a mover does about lost nodes. A pass of a transfer knows which nodes were lost when it began, and works around
  * them. If it loses another, nobody can say what that node had taken on; so the pass stops, and the leader starts over.
  */
 #include "fs/client/vfs.h"
 #include "fs/net/nodes.h"
-#include "staging/copy/share.h"
+#include "staging/copy/mover.h"
 
 #define ASK_WIDTH 256
 
-bool share_knows_lost(const struct share *share, uint32_t node)
+bool mover_knows_lost(const struct mover *mover, uint32_t node)
 {
-	return share->options.lost && node < job.nr_nodes && share->options.lost[node];
+	return mover->options.lost && node < job.nr_nodes && mover->options.lost[node];
 }
 
-uint32_t share_living(const struct share *share, uint32_t node)
+uint32_t mover_living(const struct mover *mover, uint32_t node)
 {
-	return node >= job.nr_nodes || share_knows_lost(share, node) ? job.self : node;
+	return node >= job.nr_nodes || mover_knows_lost(mover, node) ? job.self : node;
 }
 
-void share_meet_loss(struct share *share)
+void mover_meet_loss(struct mover *mover)
 {
-	if (share->stop || share->options.last_pass)
+	if (mover->stop || mover->options.last_pass)
 		return;
-	/* The leader's answer stops this share; so it knows before any node hears of work that was dropped. */
-	share->counts[COUNT_LOSSES]++;
-	share_report(share);
+	/* The leader's answer stops this mover; so it knows before any node hears of work that was dropped. */
+	mover->counts[COUNT_LOSSES]++;
+	mover_report(mover);
 }
 
 static int ask_node(void *unused, size_t node)
@@ -40,32 +40,32 @@ static int ask_all(void *unused)
 	return fiber_each(job.nr_nodes, ASK_WIDTH, ask_node, unused);
 }
 
-bool share_blames_loss(struct share *share)
+bool mover_blames_loss(struct mover *mover)
 {
 	static struct group_commit asking;
 
 	/* A connection that has just broken does not yet say so. */
-	if (!share->options.lost && !share->stop)
+	if (!mover->options.lost && !mover->stop)
 		group_commit_join(&asking, ask_all, NULL);
-	for (uint32_t node = 0; !share->stop && node < job.nr_nodes; node++) {
-		if (node_is_lost(node) && !share_knows_lost(share, node)) {
-			share_meet_loss(share);
+	for (uint32_t node = 0; !mover->stop && node < job.nr_nodes; node++) {
+		if (node_is_lost(node) && !mover_knows_lost(mover, node)) {
+			mover_meet_loss(mover);
 			return true;
 		}
 	}
-	return share->options.lost || share->stop;
+	return mover->options.lost || mover->stop;
 }
 
-bool share_misses_data(const struct share *share, uint64_t ino)
+bool mover_misses_data(const struct mover *mover, uint64_t ino)
 {
 	struct extent extents[64];
-	int count = share->options.lost ? 1 : 0;
+	int count = mover->options.lost ? 1 : 0;
 
 	for (uint64_t first = 0; count > 0; first = count > 0 ? extents[count - 1].end : 0) {
 		count = vfs_extents(ino, first, extents, ARRAY_SIZE(extents));
 		for (int i = 0; i < count; i++)
 			if (!volume_is_backing(extents[i].volume) &&
-			    share_knows_lost(share, volume_node(extents[i].volume)))
+			    mover_knows_lost(mover, volume_node(extents[i].volume)))
 				return true;
 	}
 	return count < 0;

@@ -29,24 +29,24 @@ enum message_kind {
 	MSG_TAKE,    /* args: bytes -> nanoseconds to wait before moving them */
 	MSG_ASSIGN,  /* args: the preferred node; costs -> nodes */
 	MSG_LINKS,   /* see links.c */
-	MSG_REMAINS, /* a row of struct remnant */
+	MSG_REMAINS, /* a row of struct inode_link */
 	MSG_RIVALS,  /* -> enum rivals */
-	/* To a node's share of a transfer */
+	/* To a node's mover of a transfer */
 	MSG_SEES,   /* args: enum end -> whether the node sees those paths itself */
 	MSG_STOP,   /* args: enum stop */
 	MSG_PHASE,  /* args: enum phase, its argument -> its result */
 	MSG_WALK,   /* args: the batch's length, depth; a batch, then the directories above */
 	MSG_COPY,   /* a batch */
 	MSG_PIECE,  /* see piece.c */
-	MSG_CENSUS, /* see census.h */
+	MSG_CENSUS, /* see inode_scan.h */
 	/* To any node */
 	MSG_GUEST,  /* a request for that node's worker */
-	MSG_LEDGER, /* see ledger.c */
+	MSG_LEDGER, /* see sync_state.c */
 	MSG_SYNC,
 	MSG_ROLL, /* answered once the node has left every pass that is over */
 	MSG_LOST, /* the numbers of nodes that the leader has lost */
-	MSG_TURN, /* see deputy.c */
-	MSG_PAY,  /* see owed.c */
+	MSG_TURN, /* see leader.c */
+	MSG_PAY,  /* see failed_outs.c */
 	NR_MESSAGE_KINDS,
 };
 

@@ -5,26 +5,26 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "staging/copy/share.h"
+#include "staging/copy/mover.h"
 
 #define NOTES_MOST_BYTES (64 * KIB)
 /* A path may be 32 KiB long, of which a message shows both ends. */
 #define SHOWN_BYTES 1000
 
-static char *shown(const struct share *share, const struct folder *dir, const char *name)
+static char *shown(const struct mover *mover, const struct folder *dir, const char *name)
 {
 	char *path = path_join(dir->path, name), *whole;
 
-	if (!dir->inside)
+	if (!dir->in_mount)
 		return path;
-	whole = xasprintf("%s%s", share->options.mount, strcmp(path, "/") ? path : "");
+	whole = xasprintf("%s%s", mover->options.mount, strcmp(path, "/") ? path : "");
 	free(path);
 	return whole;
 }
 
-char *note_path(const struct share *share, const struct batch *batch, const struct item *item, enum end end)
+char *note_path(const struct mover *mover, const struct batch *batch, const struct item *item, enum end end)
 {
-	return shown(share, &batch->dir[end], item->name[end]);
+	return shown(mover, &batch->dir[end], item->name[end]);
 }
 
 static char *shortened(char *path)
@@ -48,20 +48,20 @@ static json_t *taken(char *text)
 }
 
 /* Takes the note over. */
-static void queue(struct share *share, json_t *note)
+static void queue(struct mover *mover, json_t *note)
 {
 	/* Waiting first keeps a report small, however many fibers have something to say. */
-	while (share->notes_bytes > NOTES_MOST_BYTES)
-		share_report(share);
-	share->notes_bytes += json_dumpb(note, NULL, 0, JSON_COMPACT);
-	json_array_append_new(share->notes, note);
+	while (mover->notes_bytes > NOTES_MOST_BYTES)
+		mover_report(mover);
+	mover->notes_bytes += json_dumpb(note, NULL, 0, JSON_COMPACT);
+	json_array_append_new(mover->notes, note);
 }
 
-static json_t *item_note(const struct share *share, const struct batch *batch, const struct item *item,
+static json_t *item_note(const struct mover *mover, const struct batch *batch, const struct item *item,
 			 const char *kind)
 {
-	return json_pack("{s:s, s:o, s:o}", "kind", kind, "source", taken(note_path(share, batch, item, SOURCE)),
-			 "target", taken(note_path(share, batch, item, TARGET)));
+	return json_pack("{s:s, s:o, s:o}", "kind", kind, "source", taken(note_path(mover, batch, item, SOURCE)),
+			 "target", taken(note_path(mover, batch, item, TARGET)));
 }
 
 static const char *cause(int err)
@@ -110,8 +110,8 @@ static const char *advice(int err, const struct batch *batch, const char *step)
 	case ENOSPC:
 	case EDQUOT:
 	case E_NO_SPACE_IN_JOB:
-		return batch->dir[TARGET].inside ? "; remove files from the mount, stage less, or use more nodes"
-						 : "; free space there, then repeat the command";
+		return batch->dir[TARGET].in_mount ? "; remove files from the mount, stage less, or use more nodes"
+						   : "; free space there, then repeat the command";
 	case EFBIG:
 		return "; start the job with a higher `ulimit -f`, or choose a file system that takes such a file";
 	case EROFS:
@@ -145,67 +145,67 @@ static const char *advice(int err, const struct batch *batch, const char *step)
 }
 
 /* A directory that is lost, or a name that lies behind one: the leader looks for what survives of it. */
-static void note_wound(struct share *share, const struct batch *batch, const struct item *item)
+static void note_unreachable(struct mover *mover, const struct batch *batch, const struct item *item)
 {
-	queue(share,
-	      json_pack("{s:s, s:o, s:o, s:i, s:b, s:b}", "kind", "wound", "source",
+	queue(mover,
+	      json_pack("{s:s, s:o, s:o, s:i, s:b, s:b}", "kind", "unreachable", "source",
 			taken(path_join(batch->dir[SOURCE].path, item->name[SOURCE])), "target",
 			taken(path_join(batch->dir[TARGET].path, item->name[TARGET])), "top_len", (int)batch->top_len,
 			"is_top", !!(batch->flags & BATCH_TOP), "followed", !!(batch->flags & BATCH_FOLLOWED)));
 }
 
-static void tell_failure(struct share *share, const struct batch *batch, const struct item *item, const char *step)
+static void tell_failure(struct mover *mover, const struct batch *batch, const struct item *item, const char *step)
 {
-	json_t *note = item_note(share, batch, item, "failure");
-	char *source = shortened(note_path(share, batch, item, SOURCE));
-	char *target = shortened(note_path(share, batch, item, TARGET));
+	json_t *note = item_note(mover, batch, item, "failure");
+	char *source = shortened(note_path(mover, batch, item, SOURCE));
+	char *target = shortened(note_path(mover, batch, item, TARGET));
 	const char *why = cause(item->err == -E_LOST && S_ISDIR(item->stamp[SOURCE].mode) ? -E_LOST_DIR : item->err);
 
 	json_object_set_new(note, "cause", json_string(why));
 	json_object_set_new(note, "message",
 			    taken(xasprintf("%s: cannot stage %s %s to %s: %s (while %s)%s", job.nodes[job.self].host,
-					    batch->dir[TARGET].inside ? "in" : "out", source, target, why, step,
+					    batch->dir[TARGET].in_mount ? "in" : "out", source, target, why, step,
 					    advice(item->err, batch, step))));
 	if (item->err == -E_LOST || item->err == -E_LOST_DIR || item->err == -E_LOST_WAY)
 		json_object_set_new(note, "lost", json_true());
 	/* What a later stage-out must cover; behind a link, that is not known. */
-	if (!batch->dir[TARGET].inside && !(batch->flags & BATCH_SALVAGED))
-		json_object_set_new(note, "owed",
+	if (!batch->dir[TARGET].in_mount && !(batch->flags & BATCH_SALVAGED))
+		json_object_set_new(note, "failed_out",
 				    batch->flags & BATCH_FOLLOWED
 					    ? json_true()
 					    : taken(path_join(batch->dir[SOURCE].path, item->name[SOURCE])));
 	free(source);
 	free(target);
-	share->counts[COUNT_FAILED]++;
-	queue(share, note);
+	mover->counts[COUNT_FAILED]++;
+	queue(mover, note);
 }
 
-void note_failure(struct share *share, const struct batch *batch, const struct item *item, const char *step)
+void note_failure(struct mover *mover, const struct batch *batch, const struct item *item, const char *step)
 {
 	const uint32_t mode = item->stamp[SOURCE].mode;
 
-	if (item->err == -E_LOST && !batch->dir[TARGET].inside && (!mode || S_ISDIR(mode)) &&
+	if (item->err == -E_LOST && !batch->dir[TARGET].in_mount && (!mode || S_ISDIR(mode)) &&
 	    !(batch->flags & BATCH_SALVAGED) && !(item->flags & ITEM_BY_NUMBER))
-		note_wound(share, batch, item);
+		note_unreachable(mover, batch, item);
 	else
-		tell_failure(share, batch, item, step);
+		tell_failure(mover, batch, item, step);
 }
 
-void note_warning(struct share *share, const struct batch *batch, const struct item *item, const char *format, ...)
+void note_warning(struct mover *mover, const struct batch *batch, const struct item *item, const char *format, ...)
 {
-	char *source = shortened(note_path(share, batch, item, SOURCE));
+	char *source = shortened(note_path(mover, batch, item, SOURCE));
 	struct reason words;
 	va_list args;
 
 	va_start(args, format);
 	vsnprintf(words.text, sizeof(words.text), format, args);
 	va_end(args);
-	queue(share,
+	queue(mover,
 	      json_pack("{s:s, s:o}", "kind", "warning", "message", taken(xasprintf("%s %s", source, words.text))));
 	free(source);
 }
 
-void note_lost(struct share *share, const struct batch *batch, uint32_t lost)
+void note_lost(struct mover *mover, const struct batch *batch, uint32_t lost)
 {
 	static const char *const words[] = {
 		"modes",
@@ -221,35 +221,35 @@ void note_lost(struct share *share, const struct batch *batch, uint32_t lost)
 	for (size_t i = 0; i < ARRAY_SIZE(words); i++) {
 		char *dir;
 
-		if (!(lost & ~share->lost & (1U << i)))
+		if (!(lost & ~mover->lost & (1U << i)))
 			continue;
-		share->lost |= 1U << i;
-		dir = shortened(shown(share, &batch->dir[TARGET], "."));
-		queue(share, json_pack("{s:s, s:i, s:o}", "kind", "warning", "once", 1 << i, "message",
+		mover->lost |= 1U << i;
+		dir = shortened(shown(mover, &batch->dir[TARGET], "."));
+		queue(mover, json_pack("{s:s, s:i, s:o}", "kind", "warning", "once", 1 << i, "message",
 				       taken(xasprintf("%s cannot keep %s", dir, words[i]))));
 		free(dir);
 	}
 }
 
-void note_once(struct share *share, uint32_t bit, const char *format, ...)
+void note_once(struct mover *mover, uint32_t bit, const char *format, ...)
 {
 	struct reason words;
 	va_list args;
 
-	if (share->lost & bit)
+	if (mover->lost & bit)
 		return;
-	share->lost |= bit;
+	mover->lost |= bit;
 	va_start(args, format);
 	vsnprintf(words.text, sizeof(words.text), format, args);
 	va_end(args);
-	queue(share,
+	queue(mover,
 	      json_pack("{s:s, s:i, s:o}", "kind", "warning", "once", (int)bit, "message", json_bytes(words.text)));
 }
 
-void note_plan(struct share *share, const struct batch *batch, const struct item *item)
+void note_plan(struct mover *mover, const struct batch *batch, const struct item *item)
 {
-	json_t *note = item_note(share, batch, item, "plan");
+	json_t *note = item_note(mover, batch, item, "plan");
 
 	json_object_set_new(note, "bytes", json_integer((json_int_t)item->stamp[SOURCE].size));
-	queue(share, note);
+	queue(mover, note);
 }

@@ -29,7 +29,7 @@ struct options {
 	uint64_t place_number; /* the node, or ranks a node */
 	uint64_t bytes_per_s;  /* 0 for no limit */
 	uint32_t max_writers;
-	uint32_t origin; /* the node that was asked, whose view of outside paths is the one that counts */
+	uint32_t origin; /* the node that was asked, whose view of external paths is the one that counts */
 	uint32_t conflict_mark;
 	uint32_t umask; /* of the command */
 	struct filter filter;

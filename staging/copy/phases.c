@@ -3,9 +3,9 @@
 #include <sys/stat.h>
 
 #include "fs/node/store.h"
-#include "staging/copy/census.h"
 #include "staging/copy/engine.h"
-#include "staging/copy/ledger.h"
+#include "staging/copy/inode_scan.h"
+#include "staging/copy/sync_state.h"
 
 #define WIDTH 8
 #define MOST_TICKETS 16
@@ -13,9 +13,9 @@
 const struct replicator *replicator;
 
 struct drain {
-	struct share *share;
+	struct mover *mover;
 	struct spool *spool;
-	void (*fn)(struct share *share, struct batch *batch);
+	void (*fn)(struct mover *mover, struct batch *batch);
 };
 
 static int drain_some(void *arg, size_t unused)
@@ -25,48 +25,48 @@ static int drain_some(void *arg, size_t unused)
 
 	(void)unused;
 	while ((batch = spool_take(drain->spool)))
-		drain->fn(drain->share, batch);
+		drain->fn(drain->mover, batch);
 	return 0;
 }
 
-static int drain(struct share *share, struct spool *spool, void (*fn)(struct share *share, struct batch *batch))
+static int drain(struct mover *mover, struct spool *spool, void (*fn)(struct mover *mover, struct batch *batch))
 {
 	if (spool->nr_pages)
-		fiber_each(WIDTH, WIDTH, drain_some, &(struct drain){ share, spool, fn });
+		fiber_each(WIDTH, WIDTH, drain_some, &(struct drain){ mover, spool, fn });
 	return spool->err;
 }
 
-static void abandon(struct share *share, struct batch *batch)
+static void abandon(struct mover *mover, struct batch *batch)
 {
-	batch_fail(batch, share->stop ? -ECANCELED : -E_DONE_WITH);
-	drop_failed(share, batch, "");
+	batch_fail(batch, mover->stop ? -ECANCELED : -E_DONE_WITH);
+	drop_failed(mover, batch, "");
 	batch_free(batch);
 }
 
-static void discard(struct share *share, struct batch *batch)
+static void discard(struct mover *mover, struct batch *batch)
 {
-	side_do(share, batch, TARGET, DO_DISCARD, 0, NULL);
+	dispatch_op(mover, batch, TARGET, DO_DISCARD, 0, NULL);
 	batch_free(batch);
 }
 
 struct dirs_pass {
-	struct share *share;
+	struct mover *mover;
 	uint64_t level, next_level;
 	struct spool later;
 	struct batch *to_flush[MOST_TICKETS]; /* one directory for each ticket */
 	size_t nr_to_flush;
 };
 
-static void flush_dirs(struct share *share, struct batch *batch)
+static void flush_dirs(struct mover *mover, struct batch *batch)
 {
-	batch_fail(batch, side_do(share, batch, TARGET, DO_FLUSH, 0, NULL));
-	drop_failed(share, batch, "flushing");
+	batch_fail(batch, dispatch_op(mover, batch, TARGET, DO_FLUSH, 0, NULL));
+	drop_failed(mover, batch, "flushing");
 	batch_free(batch);
 }
 
 static void flush_later(struct dirs_pass *pass, struct batch *batch)
 {
-	bool needed = batch->ticket && batch->count && !batch->dir[TARGET].inside;
+	bool needed = batch->ticket && batch->count && !batch->dir[TARGET].in_mount;
 
 	for (size_t i = 0; i < pass->nr_to_flush; i++)
 		needed &= pass->to_flush[i]->ticket != batch->ticket;
@@ -75,30 +75,30 @@ static void flush_later(struct dirs_pass *pass, struct batch *batch)
 	else if (pass->nr_to_flush < MOST_TICKETS)
 		pass->to_flush[pass->nr_to_flush++] = batch;
 	else
-		flush_dirs(pass->share, batch);
+		flush_dirs(pass->mover, batch);
 }
 
 static bool has_chosen_permissions(const struct batch *dir)
 {
-	return dir->dir[SOURCE].inside && dir->items[0].stamp[SOURCE].marks & MARKS_CHOSEN;
+	return dir->dir[SOURCE].in_mount && dir->items[0].stamp[SOURCE].marks & MARKS_CHOSEN;
 }
 
-static bool takes_no_attrs(const struct share *share, const struct batch *dir)
+static bool takes_no_attrs(const struct mover *mover, const struct batch *dir)
 {
-	return share->options.unsaved_only && !dir->dir[SOURCE].path[1];
+	return mover->options.unsaved_only && !dir->dir[SOURCE].path[1];
 }
 
 /* What the job has chosen for a directory is passed on once, so that it does not undo a later choice at the target. */
-void begin_dir(struct share *share, struct batch *dir)
+void begin_dir(struct mover *mover, struct batch *dir)
 {
 	struct item *item = &dir->items[0];
 	struct copy_record record;
 	struct batch *open;
 
-	if (!has_chosen_permissions(dir) || dir->flags & BATCH_FRESH || takes_no_attrs(share, dir))
+	if (!has_chosen_permissions(dir) || dir->flags & BATCH_FRESH || takes_no_attrs(mover, dir))
 		return;
-	if (!ledger_get_copies(dir, &record))
-		item->synced_permissions = ledger_synced_permissions(&record, &item->old);
+	if (!sync_state_get_copies(dir, &record))
+		item->synced_permissions = sync_state_permissions(&record, &item->old);
 	if (item->synced_permissions == stamp_permissions(&item->stamp[SOURCE]))
 		return;
 	open = batch_of(dir, item);
@@ -106,27 +106,27 @@ void begin_dir(struct share *share, struct batch *dir)
 	open->items[0].old.mode |= S_IRWXU;
 	open->items[0].synced_permissions = 0;
 	/* finish_dir() does the same again, and reports a failure. */
-	copy_attrs(share, open, 0);
+	copy_attrs(mover, open, 0);
 	batch_free(open);
 }
 
-static void finish_dir(struct share *share, struct batch *dir)
+static void finish_dir(struct mover *mover, struct batch *dir)
 {
-	if (takes_no_attrs(share, dir))
+	if (takes_no_attrs(mover, dir))
 		return;
-	copy_attrs(share, dir, share_flush_policy(share, 1));
+	copy_attrs(mover, dir, mover_flush_policy(mover, 1));
 	if (has_chosen_permissions(dir) && !dir->items[0].err)
-		ledger_put_copies(dir);
+		sync_state_put_copies(dir);
 }
 
 static int finish_some_dirs(void *arg, size_t unused)
 {
 	struct dirs_pass *pass = arg;
-	struct share *share = pass->share;
+	struct mover *mover = pass->mover;
 	struct batch *batch;
 
 	(void)unused;
-	while (!share->stop && (batch = spool_take(&share->dirs))) {
+	while (!mover->stop && (batch = spool_take(&mover->dirs))) {
 		const bool closed = !(batch->items[0].stamp[SOURCE].mode & S_IXUSR);
 		const uint64_t level = strlen(batch->dir[TARGET].path);
 
@@ -135,11 +135,11 @@ static int finish_some_dirs(void *arg, size_t unused)
 			spool_put(&pass->later, batch);
 			continue;
 		}
-		finish_dir(share, batch);
+		finish_dir(mover, batch);
 		/* The source has gone since it was listed, and every file that this cost has been named. */
 		if (batch->items[0].err == -ESTALE)
 			batch->items[0].err = -E_DONE_WITH;
-		drop_failed(share, batch, "setting attributes");
+		drop_failed(mover, batch, "setting attributes");
 		flush_later(pass, batch);
 	}
 	return 0;
@@ -150,59 +150,59 @@ static int finish_some_dirs(void *arg, size_t unused)
  * after all below it, on whichever node: of those, this does the ones whose path is `level` bytes long, and returns the
  * length of the longest that is left, or 0.
  */
-static int finish_dirs(struct share *share, uint64_t level)
+static int finish_dirs(struct mover *mover, uint64_t level)
 {
-	struct dirs_pass pass = { .share = share, .level = level };
+	struct dirs_pass pass = { .mover = mover, .level = level };
 	struct batch *batch;
-	int err = drain(share, &share->leftovers, discard);
+	int err = drain(mover, &mover->leftovers, discard);
 
-	if (share->dirs.nr_pages)
+	if (mover->dirs.nr_pages)
 		fiber_each(WIDTH, WIDTH, finish_some_dirs, &pass);
 	for (size_t i = 0; i < pass.nr_to_flush; i++)
-		flush_dirs(share, pass.to_flush[i]);
+		flush_dirs(mover, pass.to_flush[i]);
 	while ((batch = spool_take(&pass.later)))
-		spool_put(&share->dirs, batch);
-	err = err ? err : share->dirs.err ? share->dirs.err : pass.later.err;
+		spool_put(&mover->dirs, batch);
+	err = err ? err : mover->dirs.err ? mover->dirs.err : pass.later.err;
 	spool_clear(&pass.later);
-	return err || share->stop ? err : (int)pass.next_level;
+	return err || mover->stop ? err : (int)pass.next_level;
 }
 
-static int run_phase(struct share *share, uint64_t phase, uint64_t argument)
+static int run_phase(struct mover *mover, uint64_t phase, uint64_t argument)
 {
 	switch (phase) {
 	case PHASE_SETTLE:
-		land_settle(share);
+		commit_wait(mover);
 		return 0;
 	case PHASE_COMMIT:
-		land_commit(share);
-		return share->held.err;
+		commit_held(mover);
+		return mover->held.err;
 	case PHASE_ABANDON:
-		return drain(share, &share->held, abandon);
+		return drain(mover, &mover->held, abandon);
 	case PHASE_LINKS:
 		/* Links come after the commit, on nodes that have joined since as well. */
-		share->landing.committed = true;
-		return drain(share, &share->other_names, links_make);
+		mover->commits.committed = true;
+		return drain(mover, &mover->other_names, links_make);
 	case PHASE_REMOVE:
-		return drain(share, &share->removals, remove_sources);
+		return drain(mover, &mover->removals, remove_sources);
 	case PHASE_DIRS:
-		return finish_dirs(share, argument);
+		return finish_dirs(mover, argument);
 	default:
-		share_end(share);
+		mover_end(mover);
 		return 0;
 	}
 }
 
 static int serve_phase(struct message *message)
 {
-	struct share *share = share_find(message->transfer);
+	struct mover *mover = mover_find(message->transfer);
 	int result, err;
 
-	/* The share has left early, and what it had not reported is lost. */
-	if (!share)
+	/* The mover has left early, and what it had not reported is lost. */
+	if (!mover)
 		return -ECONNRESET;
-	result = run_phase(share, message->args[0], message->args[1]);
-	err = share_report(share);
-	share_put(share);
+	result = run_phase(mover, message->args[0], message->args[1]);
+	err = mover_report(mover);
+	mover_put(mover);
 	return err ? err : result;
 }
 
@@ -215,14 +215,14 @@ static int serve_sync(struct message *message)
 
 void engine_init(void)
 {
-	shares_init();
-	sides_init();
-	ledger_init();
+	movers_init();
+	dispatch_init();
+	sync_state_init();
 	walk_init();
 	place_init();
 	piece_init();
 	links_init();
-	census_init();
+	inode_scan_init();
 	message_serve(MSG_PHASE, serve_phase);
 	message_serve(MSG_SYNC, serve_sync);
 }

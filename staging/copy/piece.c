@@ -1,20 +1,21 @@
 /*
- * Copies one piece of a large file, a block at a time, and flushes it. Only then does the ledger learn of the piece,
- * with a sum for each block: that is what a later transfer resumes from, and how it tells which blocks have changed.
+ * Copies one piece of a large file, a block at a time, and flushes it. Only then does the sync state learn of the
+ * piece, with a sum for each block: that is what a later transfer resumes from, and how it tells which blocks have
+ * changed.
  */
 #include <string.h>
 #include <xxhash.h>
 
 #include "fs/base/crash.h"
 #include "staging/copy/engine.h"
-#include "staging/copy/ledger.h"
+#include "staging/copy/sync_state.h"
 
 /* With one block each in flight. */
-static struct slots running = { .free = 8 };
+static struct semaphore running = { .free = 8 };
 
 struct piece {
-	struct crew replicating;
-	struct share *share;
+	struct wait_group replicating;
+	struct mover *mover;
 	struct batch *batch;
 	uint64_t offset, end;
 	struct piece_record record;
@@ -43,13 +44,13 @@ static uint64_t block_sum(const struct request *read, char *buffer)
 }
 
 static int on_block(struct piece *piece, struct request *request, enum request_op op, uint64_t offset,
-		    struct lane *lane)
+		    struct worker_channel *channel)
 {
 	request->op = op;
 	request->offset = offset;
 	request->len = MIN(BLOCK_BYTES, piece->end - offset);
 	request->data_in = op == DO_WRITE_BLOCK ? request->len : 0;
-	return side_run(piece->share, piece->batch, request, lane);
+	return dispatch(piece->mover, piece->batch, request, channel);
 }
 
 static int open_end(struct piece *piece, struct request *request, enum end end, uint32_t flags)
@@ -57,7 +58,7 @@ static int open_end(struct piece *piece, struct request *request, enum end end, 
 	*request = (struct request){
 		.end = end, .flags = flags, .offset = piece->offset, .len = piece->end - piece->offset
 	};
-	return side_open(piece->share, piece->batch, request);
+	return dispatch_open(piece->mover, piece->batch, request);
 }
 
 static int close_end(struct piece *piece, struct request *request)
@@ -68,7 +69,7 @@ static int close_end(struct piece *piece, struct request *request)
 	return err;
 }
 
-static int write_block(struct piece *piece, uint64_t offset, struct lane *lane, uint64_t *written)
+static int write_block(struct piece *piece, uint64_t offset, struct worker_channel *channel, uint64_t *written)
 {
 	const size_t index = (offset - piece->offset) / BLOCK_BYTES;
 	const struct request *read = &piece->source;
@@ -79,33 +80,33 @@ static int write_block(struct piece *piece, uint64_t offset, struct lane *lane, 
 		bytes += read->segments[i].len;
 	piece->target.other_handle = piece->old.handle;
 	if (piece->old.handle && bytes == read->len && piece->record.sums[index] == piece->before.sums[index] &&
-	    !on_block(piece, &piece->target, DO_CLONE_BLOCK, offset, lane)) {
-		piece->share->counts[COUNT_REUSED_BYTES] += bytes;
+	    !on_block(piece, &piece->target, DO_CLONE_BLOCK, offset, channel)) {
+		piece->mover->counts[COUNT_REUSED_BYTES] += bytes;
 		return 0;
 	}
 	piece->step = STEP_WRITING;
 	piece->target.nr_segments = read->nr_segments;
 	memcpy(piece->target.segments, read->segments, read->nr_segments * sizeof(*read->segments));
-	err = on_block(piece, &piece->target, DO_WRITE_BLOCK, offset, lane);
+	err = on_block(piece, &piece->target, DO_WRITE_BLOCK, offset, channel);
 	*written = err ? 0 : bytes;
 	return err;
 }
 
 static int copy_block(struct piece *piece, uint64_t offset, uint64_t *written)
 {
-	struct lane *lane;
-	int err = lane_get(piece->share, false, &lane);
+	struct worker_channel *channel;
+	int err = channel_get(piece->mover, false, &channel);
 
 	if (err)
 		return err;
 	piece->step = STEP_READING;
-	err = on_block(piece, &piece->source, DO_READ_BLOCK, offset, lane);
+	err = on_block(piece, &piece->source, DO_READ_BLOCK, offset, channel);
 	if (!err && piece->source.nr_segments && piece->summing)
 		piece->record.sums[(offset - piece->offset) / BLOCK_BYTES] =
-			block_sum(&piece->source, lane_memory(lane)->buffer);
+			block_sum(&piece->source, channel_memory(channel)->buffer);
 	if (!err && piece->source.nr_segments && piece->target.handle)
-		err = write_block(piece, offset, lane, written);
-	lane_put(lane);
+		err = write_block(piece, offset, channel, written);
+	channel_put(channel);
 	return err;
 }
 
@@ -115,40 +116,40 @@ static int copy_blocks(struct piece *piece)
 	const struct stamp *source = &piece->batch->items[0].stamp[SOURCE];
 	/* --bwlimit is paid ahead, unless it is not known how much of a block is data. */
 	const bool sparse = source->used_bytes < source->size;
-	struct share *share = piece->share;
+	struct mover *mover = piece->mover;
 	int err = 0;
 
 	for (uint64_t offset = piece->offset, next; !err && offset < piece->end; offset = next) {
 		const uint64_t len = MIN(BLOCK_BYTES, piece->end - offset);
 		uint64_t written = 0;
 
-		err = share_throttle(share, sparse ? 0 : len);
+		err = mover_throttle(mover, sparse ? 0 : len);
 		if (!err)
 			err = copy_block(piece, offset, &written);
 		next = MIN(MAX(piece->source.next / BLOCK_BYTES * BLOCK_BYTES, offset + len), piece->end);
-		if (written && share->options.replicate && piece->batch->dir[TARGET].inside)
-			replicator->written(share, &piece->replicating, &piece->batch->items[0], offset, len);
-		share->counts[COUNT_BYTES] += written;
-		share->counts[COUNT_DONE_BYTES] += err || !piece->target.handle ? 0 : next - offset;
+		if (written && mover->options.replicate && piece->batch->dir[TARGET].in_mount)
+			replicator->written(mover, &piece->replicating, &piece->batch->items[0], offset, len);
+		mover->counts[COUNT_BYTES] += written;
+		mover->counts[COUNT_DONE_BYTES] += err || !piece->target.handle ? 0 : next - offset;
 		if (!err && sparse)
-			err = share_throttle(share, written);
+			err = mover_throttle(mover, written);
 	}
 	return err;
 }
 
 static int verify_block(struct piece *piece, uint64_t offset, uint64_t sum)
 {
-	struct lane *lane;
-	int err = share_throttle(piece->share, MIN(BLOCK_BYTES, piece->end - offset));
+	struct worker_channel *channel;
+	int err = mover_throttle(piece->mover, MIN(BLOCK_BYTES, piece->end - offset));
 
 	if (!err)
-		err = lane_get(piece->share, false, &lane);
+		err = channel_get(piece->mover, false, &channel);
 	if (err)
 		return err;
-	err = on_block(piece, &piece->target, DO_READ_BLOCK, offset, lane);
-	if (!err && block_sum(&piece->target, lane_memory(lane)->buffer) != sum)
+	err = on_block(piece, &piece->target, DO_READ_BLOCK, offset, channel);
+	if (!err && block_sum(&piece->target, channel_memory(channel)->buffer) != sum)
 		err = -E_MISMATCH;
-	lane_put(lane);
+	channel_put(channel);
 	return err;
 }
 
@@ -181,7 +182,7 @@ static void open_old(struct piece *piece)
 
 	piece->old = (struct request){ .op = DO_OPEN, .end = TARGET };
 	item->flags &= ~ITEM_TEMP;
-	side_run(piece->share, piece->batch, &piece->old, NULL);
+	dispatch(piece->mover, piece->batch, &piece->old, NULL);
 	item->flags |= ITEM_TEMP;
 }
 
@@ -203,36 +204,36 @@ static int copy(struct piece *piece, bool has_old)
 	if (err)
 		return err == -E_CHANGED && piece->step != STEP_READING ? -E_TAMPERED : err;
 	piece->step = STEP_FLUSHING;
-	return flushed || !piece->share->options.verify ? flushed : verify(piece);
+	return flushed || !piece->mover->options.verify ? flushed : verify(piece);
 }
 
 /*
- * Outside, a temporary file that was made while the ledger was out of reach may have the inode number of the one that
- * the ledger tells of. So there the piece is read back before it is believed.
+ * Outside, a temporary file that was made while the sync state was out of reach may have the inode number of the one
+ * that the sync state tells of. So there the piece is read back before it is believed.
  */
 static bool is_there(struct piece *piece)
 {
-	if (piece->share->options.verify)
+	if (piece->mover->options.verify)
 		return !compare(piece);
 	piece->record = piece->before;
-	return piece->batch->dir[TARGET].inside || !verify(piece);
+	return piece->batch->dir[TARGET].in_mount || !verify(piece);
 }
 
 static int run(struct piece *piece, uint64_t old_nonce)
 {
 	const struct item *item = &piece->batch->items[0];
-	struct share *share = piece->share;
+	struct mover *mover = piece->mover;
 	int err;
 
-	piece->summing = share->options.verify || (item->flags & ITEM_CURRENT) ||
-			 (item->nonce && !piece->batch->dir[TARGET].inside);
+	piece->summing = mover->options.verify || (item->flags & ITEM_CURRENT) ||
+			 (item->nonce && !piece->batch->dir[TARGET].in_mount);
 	if (item->flags & ITEM_CURRENT)
 		return compare(piece);
 	if (item->nonce)
-		ledger_get_piece(piece->batch, piece->offset, &piece->before);
+		sync_state_get_piece(piece->batch, piece->offset, &piece->before);
 	if (item->nonce && piece->before.nonce == item->nonce && is_there(piece)) {
-		share->counts[COUNT_REUSED_BYTES] += piece->end - piece->offset;
-		share->counts[COUNT_DONE_BYTES] += piece->end - piece->offset;
+		mover->counts[COUNT_REUSED_BYTES] += piece->end - piece->offset;
+		mover->counts[COUNT_DONE_BYTES] += piece->end - piece->offset;
 		return 0;
 	}
 	piece->record = (struct piece_record){ .nonce = item->nonce };
@@ -240,42 +241,42 @@ static int run(struct piece *piece, uint64_t old_nonce)
 	err = copy(piece, old_nonce && piece->before.nonce == old_nonce);
 	crash_point("stage-piece");
 	if (!err && item->nonce)
-		ledger_put_piece(piece->batch, piece->offset, &piece->record);
+		sync_state_put_piece(piece->batch, piece->offset, &piece->record);
 	crash_point("stage-piece-recorded");
 	return err;
 }
 
 /* The arguments after the batch's length are the offset and the old nonce. */
-static int run_piece(struct share *share, struct batch *batch, struct message *message)
+static int run_piece(struct mover *mover, struct batch *batch, struct message *message)
 {
 	const uint64_t size = batch->items[0].stamp[SOURCE].size, offset = MIN(message->args[1], size);
-	struct piece piece = { .share = share, .batch = batch, .offset = offset };
+	struct piece piece = { .mover = mover, .batch = batch, .offset = offset };
 	struct piece_result result;
 
 	batch->count = 1;
 	piece.end = offset + MIN(piece_bytes(size), size - offset);
-	slots_take(&running);
-	result.err = share->stop ? -ECANCELED : run(&piece, message->args[2]);
+	semaphore_down(&running);
+	result.err = mover->stop ? -ECANCELED : run(&piece, message->args[2]);
 	result.step = piece.step;
-	slots_give(&running);
-	crew_wait(&piece.replicating);
+	semaphore_up(&running);
+	wait_group_wait(&piece.replicating);
 	batch_free(batch);
 	return message_answer(message, &result, sizeof(result));
 }
 
 static int serve_piece(struct message *message)
 {
-	return share_serve_batch(message, run_piece);
+	return mover_serve_batch(message, run_piece);
 }
 
-struct piece_result piece_run(struct share *share, const struct batch *batch, uint64_t offset, uint64_t old_nonce)
+struct piece_result piece_run(struct mover *mover, const struct batch *batch, uint64_t offset, uint64_t old_nonce)
 {
 	const uint64_t size = batch->items[0].stamp[SOURCE].size;
 	struct piece_result result = { -EPROTO, STEP_READING };
 	struct message message = {
 		.kind = MSG_PIECE, .args = { 0, offset, old_nonce }, .out = &result, .out_cap = sizeof(result)
 	};
-	int err = share_send_batch(share, place_piece(share, batch, offset, MIN(piece_bytes(size), size - offset)),
+	int err = mover_send_batch(mover, place_piece(mover, batch, offset, MIN(piece_bytes(size), size - offset)),
 				   &message, batch);
 
 	return err ? (struct piece_result){ err, STEP_READING } : result;

@@ -13,12 +13,12 @@
 
 /* What a file costs beyond its bytes. */
 #define FILE_COST 4096
-/* One lane copies a batch, so a heavy one is cut up. */
+/* One channel copies a batch, so a heavy one is cut up. */
 #define BATCH_MOST_DATA (4 * MIB)
 #define RANK_MOST_DIGITS 18
 
 struct delivery {
-	struct share *share;
+	struct mover *mover;
 	struct batch *batch;
 	uint32_t node;
 };
@@ -50,15 +50,15 @@ static uint32_t named_node(const struct options *options, const char *name)
 }
 
 /* What was meant for a lost node is spread. */
-static uint32_t wanted_node(const struct share *share, const char *name)
+static uint32_t wanted_node(const struct mover *mover, const char *name)
 {
-	const uint32_t node = named_node(&share->options, name);
+	const uint32_t node = named_node(&mover->options, name);
 
-	return share_knows_lost(share, node) ? NO_NODE : node;
+	return mover_knows_lost(mover, node) ? NO_NODE : node;
 }
 
 /* Asks the leader for a node for each cost. Without an answer, the work stays here. */
-static void assign(struct share *share, uint32_t preferred, const uint64_t *costs, uint32_t *nodes, size_t count)
+static void assign(struct mover *mover, uint32_t preferred, const uint64_t *costs, uint32_t *nodes, size_t count)
 {
 	struct message message = {
 		.kind = MSG_ASSIGN, .args = { preferred }, .body = costs, .len = count * sizeof(*costs)
@@ -67,7 +67,7 @@ static void assign(struct share *share, uint32_t preferred, const uint64_t *cost
 
 	message.out = nodes;
 	message.out_cap = count * sizeof(*nodes);
-	answered = count && !share_send(share, leader_of(share->id), &message) && message.out_len == message.out_cap;
+	answered = count && !mover_send(mover, leader_of(mover->id), &message) && message.out_len == message.out_cap;
 	for (size_t i = 0; i < count; i++)
 		if (!answered || nodes[i] >= job.nr_nodes)
 			nodes[i] = job.self;
@@ -100,25 +100,25 @@ static bool in_many_pieces(const struct item *item)
 	return item->stamp[SOURCE].size > piece_bytes(item->stamp[SOURCE].size);
 }
 
-uint32_t place_piece(struct share *share, const struct batch *batch, uint64_t offset, uint64_t len)
+uint32_t place_piece(struct mover *mover, const struct batch *batch, uint64_t offset, uint64_t len)
 {
 	const struct item *item = &batch->items[0];
-	const enum end inner = batch_inner_end(batch);
+	const enum end mount = batch_mount_end(batch);
 	uint32_t node;
 
-	if (job.nr_nodes == 1 || !batch->dir[inner].inside || !in_many_pieces(item))
+	if (job.nr_nodes == 1 || !batch->dir[mount].in_mount || !in_many_pieces(item))
 		return job.self;
-	if (inner == SOURCE || (item->flags & ITEM_CURRENT))
-		return share_living(share, main_holder(item->stamp[inner].ino, offset, len, job.self));
+	if (mount == SOURCE || (item->flags & ITEM_CURRENT))
+		return mover_living(mover, main_holder(item->stamp[mount].ino, offset, len, job.self));
 	/* A piece of a sparse file may be nearly all hole. */
 	len = MIN(len, MAX(item->stamp[SOURCE].used_bytes, FILE_COST));
-	node = wanted_node(share, item->name[TARGET]);
+	node = wanted_node(mover, item->name[TARGET]);
 	if (node == NO_NODE)
-		assign(share, NO_NODE, &len, &node, 1);
+		assign(mover, NO_NODE, &len, &node, 1);
 	return node;
 }
 
-static void choose_for_in(struct share *share, const struct batch *batch, uint32_t *nodes)
+static void choose_for_in(struct mover *mover, const struct batch *batch, uint32_t *nodes)
 {
 	uint64_t costs[BATCH_MOST_ITEMS] = { 0 };
 	uint32_t assigned[BATCH_MOST_ITEMS];
@@ -127,14 +127,14 @@ static void choose_for_in(struct share *share, const struct batch *batch, uint32
 	for (size_t i = 0; i < batch->count; i++) {
 		const struct item *item = &batch->items[i];
 
-		nodes[i] = wanted_node(share, item->name[TARGET]);
+		nodes[i] = wanted_node(mover, item->name[TARGET]);
 		if (item->flags & ITEM_CURRENT)
 			nodes[i] = MIN(ino_node(item->stamp[TARGET].ino), job.nr_nodes - 1);
 		if (nodes[i] == NO_NODE)
 			costs[count++] = FILE_COST + (in_many_pieces(item) ? 0 : item->stamp[SOURCE].size);
 	}
 	/* A file whose directory is on the same node costs no message. */
-	assign(share, job.self, costs, assigned, count);
+	assign(mover, job.self, costs, assigned, count);
 	count = 0;
 	for (size_t i = 0; i < batch->count; i++)
 		if (nodes[i] == NO_NODE)
@@ -142,15 +142,15 @@ static void choose_for_in(struct share *share, const struct batch *batch, uint32
 }
 
 /* Only a file's home knows cheaply where its data lies, so a file goes there first. */
-static void choose_for_out(const struct share *share, const struct batch *batch, uint32_t *nodes)
+static void choose_for_out(const struct mover *mover, const struct batch *batch, uint32_t *nodes)
 {
 	for (size_t i = 0; i < batch->count; i++) {
 		const struct item *item = &batch->items[i];
 		const struct stamp *source = &item->stamp[SOURCE];
 
-		nodes[i] = share_living(share, ino_node(source->ino));
+		nodes[i] = mover_living(mover, ino_node(source->ino));
 		if (nodes[i] == job.self && S_ISREG(source->mode) && source->size && !in_many_pieces(item))
-			nodes[i] = share_living(share, main_holder(source->ino, 0, source->size, job.self));
+			nodes[i] = mover_living(mover, main_holder(source->ino, 0, source->size, job.self));
 	}
 }
 
@@ -160,24 +160,24 @@ static void deliver(void *arg)
 	struct message message = { .kind = MSG_COPY };
 
 	if (delivery->node == job.self) {
-		copy_here(delivery->share, delivery->batch);
+		copy_here(delivery->mover, delivery->batch);
 	} else {
 		batch_fail(delivery->batch,
-			   share_send_batch(delivery->share, delivery->node, &message, delivery->batch));
-		drop_failed(delivery->share, delivery->batch, "reading");
+			   mover_send_batch(delivery->mover, delivery->node, &message, delivery->batch));
+		drop_failed(delivery->mover, delivery->batch, "reading");
 	}
 	batch_free(delivery->batch);
 	free(delivery);
 }
 
-/* Takes, from item `first` on, as many for its node as one lane should copy. A large file goes alone. */
-static struct delivery *gather(struct share *share, const struct batch *batch, uint32_t *nodes, size_t first)
+/* Takes, from item `first` on, as many for its node as one channel should copy. A large file goes alone. */
+static struct delivery *gather(struct mover *mover, const struct batch *batch, uint32_t *nodes, size_t first)
 {
 	struct delivery *delivery = xmalloc(sizeof(*delivery));
 	uint64_t bytes = 0;
 
-	*delivery = (struct delivery){ share, batch_like(batch), nodes[first] };
-	if (!batch->dir[SOURCE].inside || home_is_here(batch->items[first].stamp[SOURCE].ino))
+	*delivery = (struct delivery){ mover, batch_like(batch), nodes[first] };
+	if (!batch->dir[SOURCE].in_mount || home_is_here(batch->items[first].stamp[SOURCE].ino))
 		delivery->batch->flags |= BATCH_ROUTED;
 	for (size_t i = first; i < batch->count && bytes < BATCH_MOST_DATA; i++) {
 		const uint64_t size = batch->items[i].stamp[SOURCE].size;
@@ -191,47 +191,47 @@ static struct delivery *gather(struct share *share, const struct batch *batch, u
 	return delivery;
 }
 
-/* `slots` may be NULL. */
-static void distribute(struct share *share, struct batch *batch, struct slots *slots)
+/* `limit` may be NULL. */
+static void distribute(struct mover *mover, struct batch *batch, struct semaphore *limit)
 {
 	uint32_t nodes[BATCH_MOST_ITEMS];
-	struct crew crew = { 0 };
+	struct wait_group group = { 0 };
 
 	for (size_t i = 0; i < BATCH_MOST_ITEMS; i++)
 		nodes[i] = job.self;
-	if (job.nr_nodes > 1 && batch->dir[TARGET].inside)
-		choose_for_in(share, batch, nodes);
-	else if (job.nr_nodes > 1 && batch->dir[SOURCE].inside)
-		choose_for_out(share, batch, nodes);
+	if (job.nr_nodes > 1 && batch->dir[TARGET].in_mount)
+		choose_for_in(mover, batch, nodes);
+	else if (job.nr_nodes > 1 && batch->dir[SOURCE].in_mount)
+		choose_for_out(mover, batch, nodes);
 	for (size_t i = 0; i < batch->count; i++)
 		if (nodes[i] != NO_NODE)
-			crew_start(&crew, slots, deliver, gather(share, batch, nodes, i));
+			wait_group_start(&group, limit, deliver, gather(mover, batch, nodes, i));
 	batch_free(batch);
-	crew_wait(&crew);
+	wait_group_wait(&group);
 }
 
-void place_and_copy(struct share *share, struct batch *batch)
+void place_and_copy(struct mover *mover, struct batch *batch)
 {
 	if (batch)
-		distribute(share, batch, &share->senders);
+		distribute(mover, batch, &mover->senders);
 }
 
-static int run_copy(struct share *share, struct batch *batch, struct message *message)
+static int run_copy(struct mover *mover, struct batch *batch, struct message *message)
 {
 	(void)message;
 	/* The sender holds a slot for this batch; to take another could deadlock two nodes. */
 	if (!(batch->flags & BATCH_ROUTED)) {
-		distribute(share, batch, NULL);
+		distribute(mover, batch, NULL);
 		return 0;
 	}
-	copy_here(share, batch);
+	copy_here(mover, batch);
 	batch_free(batch);
 	return 0;
 }
 
 static int serve_copy(struct message *message)
 {
-	return share_serve_batch(message, run_copy);
+	return mover_serve_batch(message, run_copy);
 }
 
 void place_init(void)

@@ -2,7 +2,7 @@
  * The same path may name different things on different nodes: /tmp does. Reading the wrong one would stage in the
  * wrong data, and writing to it would scatter results over disks that are about to be wiped.
  *
- * So before a node touches an outside file system itself, it proves that it sees what the node that was asked sees.
+ * So before a node touches an external file system itself, it proves that it sees what the node that was asked sees.
  * For a source, it finds the same directory with the same times. For a target, it finds a file that the other has just
  * made. Any doubt sends its requests through that other node, which is slower and always right.
  */
@@ -12,11 +12,11 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "staging/copy/side.h"
+#include "staging/copy/dispatch.h"
 
 #define MOST_PROBES 16
 
-struct scout {
+struct probe_set {
 	char *mounts; /* paths, each with its NUL */
 	size_t len;
 	bool *probed[2]; /* by offset in `mounts` */
@@ -32,104 +32,104 @@ static struct batch *batch_at(const char *path)
 	return batch;
 }
 
-struct scout *scout_begin(struct share *share)
+struct probe_set *probe_set_begin(struct mover *mover)
 {
-	struct scout *scout = xcalloc(1, sizeof(*scout));
+	struct probe_set *set = xcalloc(1, sizeof(*set));
 	struct request request = { .op = DO_MOUNTS };
 	struct batch *batch = batch_at("/");
-	struct lane *lane;
+	struct worker_channel *channel;
 
-	if (job.nr_nodes > 1 && !lane_get(share, false, &lane)) {
-		if (!side_run(share, batch, &request, lane)) {
-			scout->len = request.data_out;
-			scout->mounts = memcpy(xcalloc(scout->len + 1, 1), lane_memory(lane)->buffer, scout->len);
-			scout->probed[SOURCE] = xcalloc(scout->len + 1, sizeof(bool));
-			scout->probed[TARGET] = xcalloc(scout->len + 1, sizeof(bool));
-			scout->probes = json_array();
+	if (job.nr_nodes > 1 && !channel_get(mover, false, &channel)) {
+		if (!dispatch(mover, batch, &request, channel)) {
+			set->len = request.data_out;
+			set->mounts = memcpy(xcalloc(set->len + 1, 1), channel_memory(channel)->buffer, set->len);
+			set->probed[SOURCE] = xcalloc(set->len + 1, sizeof(bool));
+			set->probed[TARGET] = xcalloc(set->len + 1, sizeof(bool));
+			set->probes = json_array();
 		}
-		lane_put(lane);
+		channel_put(channel);
 	}
 	batch_free(batch);
-	return scout;
+	return set;
 }
 
-static void add_probe(struct scout *scout, size_t mount, enum end end, const char *path)
+static void add_probe(struct probe_set *set, size_t mount, enum end end, const char *path)
 {
-	if (!scout->probes || scout->probed[end][mount])
+	if (!set->probes || set->probed[end][mount])
 		return;
-	scout->probed[end][mount] = true;
-	json_array_append_new(scout->probes, json_pack("{s:i, s:o}", "end", end, "path", json_bytes(path)));
-	if (json_array_size(scout->probes) > MOST_PROBES) {
-		json_decref(scout->probes);
-		scout->probes = NULL;
+	set->probed[end][mount] = true;
+	json_array_append_new(set->probes, json_pack("{s:i, s:o}", "end", end, "path", json_bytes(path)));
+	if (json_array_size(set->probes) > MOST_PROBES) {
+		json_decref(set->probes);
+		set->probes = NULL;
 	}
 }
 
-void scout_add(struct scout *scout, enum end end, const char *path)
+void probe_set_add(struct probe_set *set, enum end end, const char *path)
 {
-	size_t holder = scout->len, holder_len = 0;
+	size_t holder = set->len, holder_len = 0;
 
-	for (size_t at = 0, len; scout->probes && at < scout->len; at += len + 1) {
-		const char *mount = scout->mounts + at;
+	for (size_t at = 0, len; set->probes && at < set->len; at += len + 1) {
+		const char *mount = set->mounts + at;
 
 		len = strlen(mount);
 		if (path_within(path, mount) && len >= holder_len) {
 			holder = at;
 			holder_len = len;
 		} else if (path_within(mount, path)) {
-			add_probe(scout, at, end, mount);
+			add_probe(set, at, end, mount);
 		}
 	}
-	add_probe(scout, holder, end, path);
+	add_probe(set, holder, end, path);
 }
 
-json_t *scout_end(struct scout *scout)
+json_t *probe_set_end(struct probe_set *set)
 {
-	json_t *probes = scout->probes;
+	json_t *probes = set->probes;
 
-	free(scout->mounts);
-	free(scout->probed[SOURCE]);
-	free(scout->probed[TARGET]);
-	free(scout);
+	free(set->mounts);
+	free(set->probed[SOURCE]);
+	free(set->probed[TARGET]);
+	free(set);
 	return probes ? probes : json_null();
 }
 
-static int run_on(struct share *share, uint32_t node, struct batch *batch, enum end end, enum request_op op)
+static int run_on(struct mover *mover, uint32_t node, struct batch *batch, enum end end, enum request_op op)
 {
 	int err;
 
-	share->via[end] = node;
+	mover->via[end] = node;
 	batch->items[0].err = 0;
-	err = side_do(share, batch, end, op, 0, NULL);
+	err = dispatch_op(mover, batch, end, op, 0, NULL);
 	return err ? err : batch->items[0].err;
 }
 
-static bool sees_source(struct share *share, struct batch *batch)
+static bool sees_source(struct mover *mover, struct batch *batch)
 {
 	const struct stamp *stamp = &batch->items[0].stamp[SOURCE];
 	const struct stamp theirs = *stamp;
 	const size_t len = strlen(batch->dir[SOURCE].path);
 
-	return !run_on(share, job.self, batch, SOURCE, DO_PROBE) && strlen(batch->dir[SOURCE].path) == len &&
+	return !run_on(mover, job.self, batch, SOURCE, DO_PROBE) && strlen(batch->dir[SOURCE].path) == len &&
 	       stamp_same(stamp, &theirs, false) && stamp->version == theirs.version;
 }
 
-static bool sees_target(struct share *share, struct batch *batch)
+static bool sees_target(struct mover *mover, struct batch *batch)
 {
 	struct item *item = &batch->items[0];
 	bool sees;
 
-	if (share->options.dry_run)
+	if (mover->options.dry_run)
 		return false;
 	snprintf(item->name[TARGET], sizeof(item->name[TARGET]), "probe %" PRIu32 " %" PRId64, job.self, realtime_ns());
-	sees = !run_on(share, share->options.origin, batch, TARGET, DO_CREATE) &&
-	       !run_on(share, job.self, batch, TARGET, DO_STAT) && S_ISREG(item->stamp[TARGET].mode);
+	sees = !run_on(mover, mover->options.origin, batch, TARGET, DO_CREATE) &&
+	       !run_on(mover, job.self, batch, TARGET, DO_STAT) && S_ISREG(item->stamp[TARGET].mode);
 	if (item->flags & ITEM_TEMP)
-		run_on(share, share->options.origin, batch, TARGET, DO_DISCARD);
+		run_on(mover, mover->options.origin, batch, TARGET, DO_DISCARD);
 	return sees;
 }
 
-static bool sees_all(struct share *share, const json_t *probes, enum end end)
+static bool sees_all(struct mover *mover, const json_t *probes, enum end end)
 {
 	bool sees = true, any = false;
 
@@ -141,8 +141,8 @@ static bool sees_all(struct share *share, const json_t *probes, enum end end)
 			struct batch *batch = batch_at(path);
 
 			any = true;
-			sees = !run_on(share, share->options.origin, batch, end, DO_PROBE) &&
-			       (end == SOURCE ? sees_source(share, batch) : sees_target(share, batch));
+			sees = !run_on(mover, mover->options.origin, batch, end, DO_PROBE) &&
+			       (end == SOURCE ? sees_source(mover, batch) : sees_target(mover, batch));
 			batch_free(batch);
 		}
 		free(path);
@@ -150,14 +150,14 @@ static bool sees_all(struct share *share, const json_t *probes, enum end end)
 	return sees && any;
 }
 
-char *probe_witnesses(struct share *share, const json_t *witnesses)
+char *probe_witnesses(struct mover *mover, const json_t *witnesses)
 {
 	for (size_t i = 0; i < json_array_size(witnesses); i++) {
 		const json_t *witness = json_array_get(witnesses, i);
 		char *path = json_get_bytes(witness, "path");
 		struct batch *batch = batch_at(path && path_valid(path) ? path : "/");
 		const struct stamp *seen = &batch->items[0].stamp[SOURCE];
-		bool same = !run_on(share, share->options.origin, batch, SOURCE, DO_PROBE) &&
+		bool same = !run_on(mover, mover->options.origin, batch, SOURCE, DO_PROBE) &&
 			    seen->ino == (uint64_t)json_get_int(witness, "ino");
 
 		if (seen->version)
@@ -179,17 +179,17 @@ static uint32_t writer_for(const struct options *options)
 	return (options->origin + place % options->max_writers) % job.nr_nodes;
 }
 
-void probe_choose_ways(struct share *share, const json_t *probes)
+void probe_choose_ways(struct mover *mover, const json_t *probes)
 {
-	const uint32_t origin = share->options.origin, writer = writer_for(&share->options);
+	const uint32_t origin = mover->options.origin, writer = writer_for(&mover->options);
 	struct message ask = { .kind = MSG_SEES, .args = { TARGET } };
 	bool sees[2] = { false, false };
 
 	if (job.self != origin && json_is_array(probes)) {
-		sees[SOURCE] = sees_all(share, probes, SOURCE);
+		sees[SOURCE] = sees_all(mover, probes, SOURCE);
 		sees[TARGET] =
-			writer == job.self ? sees_all(share, probes, TARGET) : share_send(share, writer, &ask) > 0;
+			writer == job.self ? sees_all(mover, probes, TARGET) : mover_send(mover, writer, &ask) > 0;
 	}
-	share->via[SOURCE] = sees[SOURCE] ? job.self : origin;
-	share->via[TARGET] = sees[TARGET] ? writer : origin;
+	mover->via[SOURCE] = sees[SOURCE] ? job.self : origin;
+	mover->via[TARGET] = sees[TARGET] ? writer : origin;
 }

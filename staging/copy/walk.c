@@ -15,8 +15,8 @@ struct leftover {
 };
 
 struct walk {
-	struct share *share;
-	struct crew crew;
+	struct mover *mover;
+	struct wait_group group;
 	uint64_t depth;
 	uint64_t *above; /* with --dereference: the directories that led here */
 	size_t nr_above;
@@ -26,13 +26,13 @@ struct walk {
 	char *named_dir; /* the target directory that those are from, in a walk of named paths */
 };
 
-struct errand {
+struct walk_task {
 	struct walk *walk;
 	struct batch *batch;
 };
 
 /* One answer to DO_LIST. */
-struct page {
+struct listing_page {
 	char *text;
 	struct list_entry *entries;
 	size_t count;
@@ -53,30 +53,30 @@ static int by_name_hash(const void *a, const void *b)
 	return (x > y) - (x < y);
 }
 
-static void page_clear(struct page *page)
+static void page_clear(struct listing_page *page)
 {
 	free(page->text);
 	free(page->entries);
-	*page = (struct page){ .next = page->next };
+	*page = (struct listing_page){ .next = page->next };
 }
 
 /* Replaces a page with the next. Inodes are visited in their own order, which is the order on the disk. */
-static int page_turn(struct share *share, struct batch *here, enum end end, struct page *page)
+static int page_turn(struct mover *mover, struct batch *here, enum end end, struct listing_page *page)
 {
 	struct request request = {
 		.op = DO_LIST, .end = end, .flags = end == TARGET ? WITH_TEMPS_ONLY : 0, .offset = page->next
 	};
 	struct list_entry entry;
-	struct lane *lane;
-	int err = lane_get(share, false, &lane);
+	struct worker_channel *channel;
+	int err = channel_get(mover, false, &channel);
 
 	page_clear(page);
 	if (err)
 		return err;
-	err = side_run(share, here, &request, lane);
+	err = dispatch(mover, here, &request, channel);
 	if (!err)
-		page->text = memcpy(xmalloc(request.data_out + 1), lane_memory(lane)->buffer, request.data_out);
-	lane_put(lane);
+		page->text = memcpy(xmalloc(request.data_out + 1), channel_memory(channel)->buffer, request.data_out);
+	channel_put(channel);
 	if (err)
 		return err;
 	page->next = request.next;
@@ -104,22 +104,22 @@ static void note_leftover(struct walk *walk, const struct batch *here, const cha
 		/* No other transfer of this job is at work here. What this one does not resume goes at its end. */
 		own = batch_like(here);
 		batch_add_named(own, name, name);
-		spool_put(&walk->share->leftovers, own);
+		spool_put(&walk->mover->leftovers, own);
 	}
 }
 
 /* The directory of a named file may be huge, and busy with other transfers; only its start is looked at. */
 static void find_leftovers(struct walk *walk, struct batch *here)
 {
-	struct page page = { 0 };
+	struct listing_page page = { 0 };
 
 	walk->nr_foreign = 0;
-	if (walk->share->options.dry_run || (here->flags & BATCH_FRESH))
+	if (walk->mover->options.dry_run || (here->flags & BATCH_FRESH))
 		return;
-	while (!page_turn(walk->share, here, TARGET, &page)) {
+	while (!page_turn(walk->mover, here, TARGET, &page)) {
 		for (size_t i = 0; i < page.count; i++)
 			note_leftover(walk, here, page.entries[i].name);
-		if (!page.next || walk->named_dir || walk->share->stop)
+		if (!page.next || walk->named_dir || walk->mover->stop)
 			break;
 	}
 	page_clear(&page);
@@ -140,36 +140,36 @@ static void clear_foreign(struct walk *walk, const struct batch *batch)
 		if (found)
 			batch_add_named(doomed, found->name, found->name);
 	}
-	side_do(walk->share, doomed, TARGET, DO_DISCARD, 0, NULL);
+	dispatch_op(walk->mover, doomed, TARGET, DO_DISCARD, 0, NULL);
 	batch_free(doomed);
 }
 
 static void run_examine(void *arg)
 {
-	struct errand *errand = arg;
+	struct walk_task *task = arg;
 
-	examine(errand->walk->share, errand->walk, errand->batch);
-	free(errand);
+	examine(task->walk->mover, task->walk, task->batch);
+	free(task);
 }
 
-static struct errand *errand_new(struct walk *walk, struct batch *batch)
+static struct walk_task *task_new(struct walk *walk, struct batch *batch)
 {
-	struct errand *errand = xmalloc(sizeof(*errand));
+	struct walk_task *task = xmalloc(sizeof(*task));
 
-	*errand = (struct errand){ walk, batch };
-	return errand;
+	*task = (struct walk_task){ walk, batch };
+	return task;
 }
 
 static void start_examining(struct walk *walk, struct batch *batch)
 {
 	if (walk->nr_foreign)
 		clear_foreign(walk, batch);
-	crew_start_or_run(&walk->crew, &walk->share->examiners, run_examine, errand_new(walk, batch));
+	wait_group_start_or_run(&walk->group, &walk->mover->examiners, run_examine, task_new(walk, batch));
 }
 
-static void examine_page(struct walk *walk, const struct batch *here, const struct page *page)
+static void examine_page(struct walk *walk, const struct batch *here, const struct listing_page *page)
 {
-	for (size_t i = 0; i < page->count && !walk->share->stop;) {
+	for (size_t i = 0; i < page->count && !walk->mover->stop;) {
 		struct batch *batch = batch_like(here);
 
 		for (; i < page->count && batch->count < BATCH_MOST_ITEMS; i++)
@@ -181,9 +181,9 @@ static void examine_page(struct walk *walk, const struct batch *here, const stru
 /* A number that all nodes which meet the directory agree on. */
 static uint64_t dir_identity(const struct batch *batch, const struct stamp *stamp)
 {
-	if (batch->dir[SOURCE].inside)
+	if (batch->dir[SOURCE].in_mount)
 		return stamp->ino;
-	if (!batch->dir[TARGET].inside)
+	if (!batch->dir[TARGET].in_mount)
 		return table_hash(stamp->dev, stamp->ino);
 	return table_hash(stamp->ino, table_hash(stamp->mtime_ns, stamp->ctime_ns));
 }
@@ -210,10 +210,10 @@ static struct batch *batch_below(const struct batch *parent)
 
 	for (int end = SOURCE; end <= TARGET; end++)
 		dir[end] = (struct folder){ path_join(parent->dir[end].path, item->name[end]),
-					    parent->dir[end].inside && S_ISDIR(item->stamp[end].mode)
+					    parent->dir[end].in_mount && S_ISDIR(item->stamp[end].mode)
 						    ? item->stamp[end].ino
 						    : 0,
-					    parent->dir[end].inside };
+					    parent->dir[end].in_mount };
 	here = batch_new(&dir[SOURCE], &dir[TARGET]);
 	free(dir[SOURCE].path);
 	free(dir[TARGET].path);
@@ -224,17 +224,17 @@ static struct batch *batch_below(const struct batch *parent)
 	return here;
 }
 
-static void make_target(struct share *share, struct batch *parent)
+static void make_target(struct mover *mover, struct batch *parent)
 {
 	struct item *item = &parent->items[0];
 
-	if (!share->options.dry_run && !share->options.sweep) {
-		item->flags |= keep_flags_for_dir(&share->options);
-		side_do(share, parent, TARGET, DO_MAKE_DIR, 0, NULL);
-		keep_tell(share, parent, item);
+	if (!mover->options.dry_run && !mover->options.sweep) {
+		item->flags |= keep_flags_for_dir(&mover->options);
+		dispatch_op(mover, parent, TARGET, DO_MAKE_DIR, 0, NULL);
+		keep_tell(mover, parent, item);
 		return;
 	}
-	if (!(parent->flags & BATCH_FRESH) && side_do(share, parent, TARGET, DO_STAT, 0, NULL) == -ENOENT)
+	if (!(parent->flags & BATCH_FRESH) && dispatch_op(mover, parent, TARGET, DO_STAT, 0, NULL) == -ENOENT)
 		item->err = 0;
 	if (!item->stamp[TARGET].mode || S_ISLNK(item->stamp[TARGET].mode))
 		item->flags |= ITEM_CREATED;
@@ -244,15 +244,15 @@ static void make_target(struct share *share, struct batch *parent)
 
 static void remember_above(struct walk *walk, const struct batch *here)
 {
-	if (!walk->share->options.dereference)
+	if (!walk->mover->options.dereference)
 		return;
 	walk->above[walk->nr_above++] = dir_identity(here, &here->items[0].stamp[SOURCE]);
 	/* A link may have led to a tree that holds the target. */
-	if (!here->dir[SOURCE].inside && !here->dir[TARGET].inside)
+	if (!here->dir[SOURCE].in_mount && !here->dir[TARGET].in_mount)
 		walk->above[walk->nr_above++] = dir_identity(here, &here->items[0].stamp[TARGET]);
 }
 
-static int walk_pages(struct walk *walk, struct batch *here, struct page *page)
+static int walk_pages(struct walk *walk, struct batch *here, struct listing_page *page)
 {
 	int err = 0;
 
@@ -260,56 +260,56 @@ static int walk_pages(struct walk *walk, struct batch *here, struct page *page)
 	find_leftovers(walk, here);
 	do
 		examine_page(walk, here, page);
-	while (page->next && !walk->share->stop && !(err = page_turn(walk->share, here, SOURCE, page)));
+	while (page->next && !walk->mover->stop && !(err = page_turn(walk->mover, here, SOURCE, page)));
 	return err;
 }
 
 /* The source is listed first, so that one which cannot be read leaves no empty directory behind. */
 static const char *walk_dir(struct walk *walk, struct batch *parent)
 {
-	struct share *share = walk->share;
+	struct mover *mover = walk->mover;
 	struct item *item = &parent->items[0];
 	struct batch *here = batch_below(parent);
-	struct page page = { 0 };
+	struct listing_page page = { 0 };
 	const char *step = "reading";
 
-	item->err = page_turn(share, here, SOURCE, &page);
+	item->err = page_turn(mover, here, SOURCE, &page);
 	batch_free(here);
 	if (!item->err) {
 		step = "making the directory";
-		make_target(share, parent);
+		make_target(mover, parent);
 	} else if (item->err == -E_OURS) {
-		note_warning(share, parent, item, "is one of this job's stores: skipped");
-		share->counts[COUNT_SKIPPED]++;
+		note_warning(mover, parent, item, "is one of this job's stores: skipped");
+		mover->counts[COUNT_SKIPPED]++;
 		item->err = -E_DONE_WITH;
 	}
-	if (!item->err && !(share->options.sweep && (item->flags & ITEM_CREATED))) {
+	if (!item->err && !(mover->options.sweep && (item->flags & ITEM_CREATED))) {
 		here = batch_below(parent);
 		here->flags |= item->flags & ITEM_CREATED ? BATCH_FRESH : 0;
-		if (!share->options.dry_run && !share->options.sweep)
-			begin_dir(share, here);
+		if (!mover->options.dry_run && !mover->options.sweep)
+			begin_dir(mover, here);
 		step = "reading";
 		item->err = walk_pages(walk, here, &page);
-		share->counts[COUNT_DIRECTORIES]++;
-		if (share->options.dry_run || share->options.sweep)
+		mover->counts[COUNT_DIRECTORIES]++;
+		if (mover->options.dry_run || mover->options.sweep)
 			here->count = 0;
-		spool_put(&share->dirs, here);
+		spool_put(&mover->dirs, here);
 	}
 	page_clear(&page);
 	return step;
 }
 
-static int run_walk(struct share *share, struct batch *parent, struct message *message)
+static int run_walk(struct mover *mover, struct batch *parent, struct message *message)
 {
-	struct walk *walk = walk_begin(share);
+	struct walk *walk = walk_begin(mover);
 
 	walk->depth = message->args[1];
 	walk->nr_above = message->len / sizeof(*walk->above);
 	walk->above = xcalloc(walk->nr_above + 2, sizeof(*walk->above));
 	memcpy(walk->above, message->body, walk->nr_above * sizeof(*walk->above));
 	parent->count = 1;
-	parent->items[0].err = share->stop ? -ECANCELED : check_depth(walk, parent);
-	drop_failed(share, parent, parent->items[0].err ? "reading" : walk_dir(walk, parent));
+	parent->items[0].err = mover->stop ? -ECANCELED : check_depth(walk, parent);
+	drop_failed(mover, parent, parent->items[0].err ? "reading" : walk_dir(walk, parent));
 	batch_free(parent);
 	walk_end(walk);
 	return 0;
@@ -317,50 +317,50 @@ static int run_walk(struct share *share, struct batch *parent, struct message *m
 
 static int serve_walk(struct message *message)
 {
-	return share_serve_batch(message, run_walk);
+	return mover_serve_batch(message, run_walk);
 }
 
 /* A directory on the mount is walked at its home; a new one gets the next node for its home. */
-static uint32_t walker_for(const struct share *share, const struct batch *batch)
+static uint32_t walker_for(const struct mover *mover, const struct batch *batch)
 {
 	static uint32_t turn;
-	const struct stamp *inner = &batch->items[0].stamp[batch_inner_end(batch)];
+	const struct stamp *mount = &batch->items[0].stamp[batch_mount_end(batch)];
 
-	if (!batch->dir[batch_inner_end(batch)].inside)
+	if (!batch->dir[batch_mount_end(batch)].in_mount)
 		return job.self;
-	if (S_ISDIR(inner->mode))
-		return MIN(ino_node(inner->ino), job.nr_nodes - 1);
-	if (share->options.place == PLACE_NODE)
-		return share->options.place_number;
+	if (S_ISDIR(mount->mode))
+		return MIN(ino_node(mount->ino), job.nr_nodes - 1);
+	if (mover->options.place == PLACE_NODE)
+		return mover->options.place_number;
 	return (job.self + turn++) % job.nr_nodes;
 }
 
 static void send_walk(void *arg)
 {
-	struct errand *errand = arg;
-	const struct walk *walk = errand->walk;
+	struct walk_task *task = arg;
+	const struct walk *walk = task->walk;
 	struct message message = { .kind = MSG_WALK,
 				   .body = walk->above,
 				   .len = walk->nr_above * sizeof(*walk->above) };
-	const uint32_t node = share_living(walk->share, walker_for(walk->share, errand->batch));
+	const uint32_t node = mover_living(walk->mover, walker_for(walk->mover, task->batch));
 
 	message.args[1] = walk->depth + 1;
-	batch_fail(errand->batch, share_send_batch(walk->share, node, &message, errand->batch));
-	drop_failed(walk->share, errand->batch, "reading");
-	batch_free(errand->batch);
-	free(errand);
+	batch_fail(task->batch, mover_send_batch(walk->mover, node, &message, task->batch));
+	drop_failed(walk->mover, task->batch, "reading");
+	batch_free(task->batch);
+	free(task);
 }
 
 void walk_into(struct walk *walk, const struct batch *batch, const struct item *item)
 {
-	crew_start_or_run(&walk->crew, &walk->share->walkers, send_walk, errand_new(walk, batch_of(batch, item)));
+	wait_group_start_or_run(&walk->group, &walk->mover->walkers, send_walk, task_new(walk, batch_of(batch, item)));
 }
 
-struct walk *walk_begin(struct share *share)
+struct walk *walk_begin(struct mover *mover)
 {
 	struct walk *walk = xcalloc(1, sizeof(*walk));
 
-	walk->share = share;
+	walk->mover = mover;
 	return walk;
 }
 
@@ -368,7 +368,7 @@ void walk_named(struct walk *walk, struct batch *batch)
 {
 	/* A directory has no temporary name. Its stamp is there if the caller has looked. */
 	if (batch->count == 1 && S_ISDIR(batch->items[0].stamp[SOURCE].mode)) {
-		crew_start_or_run(&walk->crew, &walk->share->examiners, run_examine, errand_new(walk, batch));
+		wait_group_start_or_run(&walk->group, &walk->mover->examiners, run_examine, task_new(walk, batch));
 		return;
 	}
 	if (!walk->named_dir || strcmp(walk->named_dir, batch->dir[TARGET].path) != 0) {
@@ -381,7 +381,7 @@ void walk_named(struct walk *walk, struct batch *batch)
 
 void walk_end(struct walk *walk)
 {
-	crew_wait(&walk->crew);
+	wait_group_wait(&walk->group);
 	free(walk->above);
 	free(walk->foreign);
 	free(walk->named_dir);

@@ -8,14 +8,14 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/text.h"
-#include "staging/common/lanes.h"
+#include "staging/common/channels.h"
 
 /* So many files are known beyond those that were fetched: a reader is found even that far ahead. */
 #define MOST_WAITING 262144
 #define MOST_FETCHING 256
 #define USUAL_FETCHING 32
-/* The other lanes stay free for names, for reads that were not foreseen, and for writing back. */
-#define USUAL_LOADING (NR_OWN_LANES * 3 / 4)
+/* The other channels stay free for names, for reads that were not foreseen, and for writing back. */
+#define USUAL_LOADING (NR_OWN_CHANNELS * 3 / 4)
 #define REST_AFTER_NS NS_PER_S
 #define LAPSE_NS (600 * NS_PER_S)
 #define LOOK_NS (250 * NS_PER_MS)

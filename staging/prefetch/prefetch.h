@@ -18,7 +18,7 @@
 #define NO_WINDOW UINT64_MAX
 #define NR_EARLY 16384
 
-struct wish {
+struct list_item {
 	struct list link, unread_link;
 	struct listed_file *file;
 	uint64_t start, bytes; /* its position, and the room that it takes */
@@ -48,10 +48,10 @@ struct prefetch {
 	json_t *notes; /* events that stagectl has not been sent yet */
 
 	/* window.c */
-	struct list wishes;
+	struct list items;
 	struct table files;
-	struct wish *next; /* the first that has more to fetch */
-	size_t nr_waiting; /* from there on */
+	struct list_item *next; /* the first that has more to fetch */
+	size_t nr_waiting;	/* from there on */
 	uint64_t room_bytes, window_bytes, end, reader;
 	uint64_t stray; /* a position beyond the window at which a file was read, or 0 */
 	int64_t stray_ns, reader_ns, moved_ns;
@@ -63,9 +63,9 @@ struct prefetch {
 };
 
 /* Chunks first to end - 1 of a file. */
-struct fetch {
+struct fetch_task {
 	struct prefetch *prefetch;
-	struct wish *wish;
+	struct list_item *item;
 	uint64_t ino, first, end;
 };
 
@@ -90,11 +90,11 @@ void window_add(struct prefetch *prefetch, const struct attr *attr, const char *
 /* Sizes the window for a node on which `nr_sharing` runs follow a reader. */
 void window_update(struct prefetch *prefetch, size_t nr_sharing);
 void window_note_read(struct prefetch *prefetch, const struct handle *handle, uint64_t offset);
-bool window_take(struct prefetch *prefetch, struct fetch *fetch);
+bool window_take(struct prefetch *prefetch, struct fetch_task *fetch);
 /* Nothing that was last used before this time is still waiting for the reader. */
 int64_t window_oldest_ns(const struct prefetch *prefetch);
 /* How many of the file's first chunks the reader has left behind. */
-uint64_t window_passed_chunks(const struct prefetch *prefetch, const struct wish *wish);
+uint64_t window_passed_chunks(const struct prefetch *prefetch, const struct list_item *item);
 void window_free(struct prefetch *prefetch);
 
 /* fetch.c: starts whatever the window allows, and does not wait. */

@@ -13,18 +13,18 @@
 #include <string.h>
 
 #include "fs/loop/buffer.h"
-#include "staging/prefetch/source.h"
+#include "staging/prefetch/replica_source.h"
 
 #define PACKETS_IN_JOB 48
 #define LONGEST_CHAIN 16
 #define NR_ORDERS 16
 #define KNOWN_TRANSFERS 16
 
-#define RELAY_OPS(X)                                   \
-	X(200, RELAY_TURN, copies_req, copies_rep, 0)  \
-	X(201, RELAY_SEND, copies_req, copies_rep, 0)  \
-	X(202, RELAY_OFFER, copies_req, copies_rep, 0) \
-	X(203, RELAY_DATA, copies_req, copies_rep, RPC_BULK | RPC_NESTS)
+#define RELAY_OPS(X)                                 \
+	X(200, RELAY_TURN, relay_req, relay_rep, 0)  \
+	X(201, RELAY_SEND, relay_req, relay_rep, 0)  \
+	X(202, RELAY_OFFER, relay_req, relay_rep, 0) \
+	X(203, RELAY_DATA, relay_req, relay_rep, RPC_BULK | RPC_NESTS)
 
 enum {
 	RELAY_OPS(RPC_OP_NUMBER)
@@ -32,21 +32,21 @@ enum {
 
 /* On its way through this node. The payload is the segments, and for OP_RELAY_DATA their bytes. */
 struct packet {
-	struct copies_req req;
-	const struct copy_segment *segments;
+	struct relay_req req;
+	const struct relay_segment *segments;
 	size_t len;
-	struct copies_rep *trouble;
+	struct relay_rep *trouble;
 	uint8_t *lacking; /* OP_RELAY_OFFER: a byte for each segment */
 };
 
 struct sending {
-	const struct share *share;
-	const struct copy_segment *rest;
+	const struct mover *mover;
+	const struct relay_segment *rest;
 	size_t count;
-	struct copies_rep *trouble;
+	struct relay_rep *trouble;
 };
 
-static struct slots turns = { .free = PACKETS_IN_JOB };
+static struct semaphore turns = { .free = PACKETS_IN_JOB };
 
 /* When the transfer first reached this node. Its own copies never push each other out. */
 static int64_t began_ns(uint64_t transfer)
@@ -65,14 +65,14 @@ static int64_t began_ns(uint64_t transfer)
 	return known[next].ns = monotonic_ns();
 }
 
-static void add_trouble(struct copies_rep *all, const struct copies_rep *more)
+static void add_trouble(struct relay_rep *all, const struct relay_rep *more)
 {
 	all->full = MAX(all->full, more->full);
 	all->failing = MAX(all->failing, more->failing);
 	all->lost = MAX(all->lost, more->lost);
 }
 
-static uint32_t node_at(const struct copies_req *req, uint32_t position)
+static uint32_t node_at(const struct relay_req *req, uint32_t position)
 {
 	const uint32_t low = MIN(req->root, req->last), high = MAX(req->root, req->last);
 	const uint32_t between = job.nr_nodes - (low == high ? 1 : 2);
@@ -88,8 +88,8 @@ static uint32_t node_at(const struct copies_req *req, uint32_t position)
 static void pass_on(const struct packet *packet, uint32_t first, uint32_t count)
 {
 	uint8_t lacking[PACKET_MOST_SEGMENTS];
-	struct copies_req req = packet->req;
-	struct copies_rep rep;
+	struct relay_req req = packet->req;
+	struct relay_rep rep;
 	struct rpc call = { .req = &req, .rep = &rep, .in = packet->segments, .in_len = packet->len, .out = lacking };
 
 	call.out_cap = packet->lacking ? req.nr_segments : 0;
@@ -112,7 +112,7 @@ static void take(const struct packet *packet)
 	const char *data = (const char *)(packet->segments + packet->req.nr_segments);
 
 	for (size_t i = 0; i < packet->req.nr_segments; i++) {
-		const struct copy_segment *segment = &packet->segments[i];
+		const struct relay_segment *segment = &packet->segments[i];
 		const struct replica_chunk chunk = { segment->chunk, data, segment->len, segment->sparse };
 		int err = 0;
 
@@ -136,7 +136,7 @@ static void take(const struct packet *packet)
 static int do_part(void *arg, size_t part)
 {
 	const struct packet *packet = arg;
-	const struct copies_req *req = &packet->req;
+	const struct relay_req *req = &packet->req;
 	const uint32_t fork = req->count > LONGEST_CHAIN && req->root != job.self ? req->count / 2 : req->count;
 
 	if (part == 0)
@@ -153,25 +153,25 @@ static int handle(struct packet *packet)
 	return fiber_each(3, 3, do_part, packet);
 }
 
-static struct copies_req from_here(const struct share *share, size_t nr_segments)
+static struct relay_req from_here(const struct mover *mover, size_t nr_segments)
 {
 	static uint32_t order;
 
 	order = (order + 1) % NR_ORDERS;
-	return (struct copies_req){ .transfer = share->id,
+	return (struct relay_req){ .transfer = mover->id,
 
-				    .nr_segments = (uint32_t)nr_segments,
-				    .root = job.self,
-				    .last = share->options.origin,
-				    .turn = job.self + order * (job.nr_nodes / NR_ORDERS + 1),
-				    .count = job.nr_nodes - 1 };
+				   .nr_segments = (uint32_t)nr_segments,
+				   .root = job.self,
+				   .last = mover->options.origin,
+				   .turn = job.self + order * (job.nr_nodes / NR_ORDERS + 1),
+				   .count = job.nr_nodes - 1 };
 }
 
 /* The bytes of the request's segments, or -EPROTO. */
 static int64_t check(const struct rpc *call)
 {
-	const struct copies_req *req = call->req;
-	const struct copy_segment *segments = call->in;
+	const struct relay_req *req = call->req;
+	const struct relay_segment *segments = call->in;
 	int64_t bytes = 0;
 
 	if (req->nr_segments > MIN(PACKET_MOST_SEGMENTS, call->in_len / sizeof(*segments)) ||
@@ -187,12 +187,12 @@ static int64_t check(const struct rpc *call)
 
 static int serve_packet(struct rpc *call, bool is_offer)
 {
-	const struct copies_req *req = call->req;
+	const struct relay_req *req = call->req;
 	const int64_t bytes = check(call);
 	struct packet packet = { *req, call->in, call->in_len, call->rep, NULL };
 
 	if (bytes < 0 || (is_offer ? !req->nr_segments || call->out_cap < req->nr_segments
-				   : call->in_len != req->nr_segments * sizeof(struct copy_segment) + (size_t)bytes))
+				   : call->in_len != req->nr_segments * sizeof(struct relay_segment) + (size_t)bytes))
 		return -EPROTO;
 	if (is_offer) {
 		call->out_len = req->nr_segments;
@@ -212,12 +212,12 @@ static int serve_data(struct rpc *call)
 }
 
 /* A segment that cannot be read stays in the packet, empty. One that has changed or gone needs no copies any more. */
-static size_t load(struct copy_segment *segments, size_t count, struct copies_rep *trouble)
+static size_t load(struct relay_segment *segments, size_t count, struct relay_rep *trouble)
 {
 	char *data = (char *)(segments + count);
 
-	for (struct copy_segment *segment = segments; segment < segments + count; segment++) {
-		int err = source_read(&segment->id, segment->chunk, data, segment->len);
+	for (struct relay_segment *segment = segments; segment < segments + count; segment++) {
+		int err = replica_source_read(&segment->id, segment->chunk, data, segment->len);
 
 		if (err && err != -EBUSY && err != -ESTALE)
 			trouble->failing = (segment->owner == NO_NODE ? job.self : segment->owner) + 1;
@@ -229,23 +229,23 @@ static size_t load(struct copy_segment *segments, size_t count, struct copies_re
 
 static int serve_send(struct rpc *call)
 {
-	const struct copies_req *req = call->req;
+	const struct relay_req *req = call->req;
 	const int64_t bytes = check(call);
-	const size_t head_len = req->nr_segments * sizeof(struct copy_segment);
-	struct share *share = bytes < 0 || bytes > (int64_t)CHUNK_BYTES ? NULL : share_find(req->transfer);
+	const size_t head_len = req->nr_segments * sizeof(struct relay_segment);
+	struct mover *mover = bytes < 0 || bytes > (int64_t)CHUNK_BYTES ? NULL : mover_find(req->transfer);
 	struct packet packet = { .trouble = call->rep };
-	struct copy_segment *segments;
+	struct relay_segment *segments;
 
-	if (!share)
+	if (!mover)
 		return -EPROTO;
-	if (!share->stop) {
-		packet.req = from_here(share, req->nr_segments);
+	if (!mover->stop) {
+		packet.req = from_here(mover, req->nr_segments);
 		packet.segments = segments = memcpy(buffer_get(head_len + (size_t)bytes), call->in, head_len);
 		packet.len = load(segments, req->nr_segments, packet.trouble);
 		handle(&packet);
 		buffer_put(segments, head_len + (size_t)bytes);
 	}
-	share_put(share);
+	mover_put(mover);
 	return 0;
 }
 
@@ -253,19 +253,19 @@ static int serve_turn(struct rpc *call)
 {
 	int err;
 
-	slots_take(&turns);
+	semaphore_down(&turns);
 	err = rpc_call(call->from, OP_RELAY_SEND,
 		       &(struct rpc){ .req = call->req, .rep = call->rep, .in = call->in, .in_len = call->in_len });
-	slots_give(&turns);
+	semaphore_up(&turns);
 	return err;
 }
 
-size_t relay_offer(const struct share *share, struct copy_segment *segments, size_t count, struct copies_rep *trouble)
+size_t relay_offer(const struct mover *mover, struct relay_segment *segments, size_t count, struct relay_rep *trouble)
 {
 	uint8_t lacking[PACKET_MOST_SEGMENTS] = { 0 };
 	size_t kept = 0;
 
-	handle(&(struct packet){ from_here(share, count), segments, count * sizeof(*segments), trouble, lacking });
+	handle(&(struct packet){ from_here(mover, count), segments, count * sizeof(*segments), trouble, lacking });
 	for (size_t i = 0; i < count; i++)
 		if (lacking[i])
 			segments[kept++] = segments[i];
@@ -277,9 +277,9 @@ static int send_some(void *arg, size_t unused)
 	struct sending *sending = arg;
 
 	(void)unused;
-	while (sending->count && !sending->share->stop) {
-		struct copies_req req = { .transfer = sending->share->id };
-		struct copies_rep rep;
+	while (sending->count && !sending->mover->stop) {
+		struct relay_req req = { .transfer = sending->mover->id };
+		struct relay_rep rep;
 		struct rpc call = { .req = &req, .rep = &rep, .in = sending->rest };
 
 		for (size_t bytes = 0; sending->count && (bytes += sending->rest->len) <= CHUNK_BYTES;
@@ -287,21 +287,21 @@ static int send_some(void *arg, size_t unused)
 			req.nr_segments++;
 			sending->rest++;
 		}
-		call.in_len = req.nr_segments * sizeof(struct copy_segment);
+		call.in_len = req.nr_segments * sizeof(struct relay_segment);
 		if (rpc_call(LEADER, OP_RELAY_TURN, &call))
-			rep = (struct copies_rep){ .lost = LEADER + 1 };
+			rep = (struct relay_rep){ .lost = LEADER + 1 };
 		add_trouble(sending->trouble, &rep);
 	}
 	return 0;
 }
 
-void relay_data(const struct share *share, const struct copy_segment *segments, size_t count,
-		struct copies_rep *trouble)
+void relay_data(const struct mover *mover, const struct relay_segment *segments, size_t count,
+		struct relay_rep *trouble)
 {
 	const size_t width = MIN(count, PACKETS_IN_JOB);
 
 	if (count)
-		fiber_each(width, width, send_some, &(struct sending){ share, segments, count, trouble });
+		fiber_each(width, width, send_some, &(struct sending){ mover, segments, count, trouble });
 }
 
 void relay_serve(void)

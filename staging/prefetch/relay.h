@@ -3,12 +3,12 @@
 #define STAGEFS_STAGING_PREFETCH_RELAY_H
 
 #include "fs/storage/replicas.h"
-#include "staging/copy/share.h"
+#include "staging/copy/mover.h"
 
 #define PACKET_MOST_SEGMENTS 1024
 
 /* A chunk of a file, or the whole of a small one. */
-struct copy_segment {
+struct relay_segment {
 	struct replica_id id;
 	uint64_t chunk;
 	uint32_t len;
@@ -16,14 +16,14 @@ struct copy_segment {
 	uint32_t sparse, unused;
 };
 
-struct copies_req {
+struct relay_req {
 	uint64_t transfer;
 	uint32_t nr_segments;
 	/* The way of a packet to all nodes: see relay.c. */
 	uint32_t root, last, turn, first, count;
 };
 
-struct copies_rep {
+struct relay_rep {
 	uint64_t bytes;
 	/* One more than a node that had no room, that could not write, and that did not answer; or 0. */
 	uint32_t full, failing, lost, unused;
@@ -34,8 +34,8 @@ void relay_serve(void);
 /* Both wait, and add what went wrong on any node to `trouble`. */
 
 /* Has drafts take on their versions. Moves the segments that some node lacks to the front, and returns how many. */
-size_t relay_offer(const struct share *share, struct copy_segment *segments, size_t count, struct copies_rep *trouble);
-void relay_data(const struct share *share, const struct copy_segment *segments, size_t count,
-		struct copies_rep *trouble);
+size_t relay_offer(const struct mover *mover, struct relay_segment *segments, size_t count, struct relay_rep *trouble);
+void relay_data(const struct mover *mover, const struct relay_segment *segments, size_t count,
+		struct relay_rep *trouble);
 
 #endif

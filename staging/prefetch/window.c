@@ -21,9 +21,9 @@
 /* A list of several epochs names a file many times. */
 struct listed_file {
 	struct table_link by_ino;
-	size_t nr_wishes;
+	size_t nr_items;
 	struct list unread;
-	struct wish *being_read;
+	struct list_item *being_read;
 };
 
 static uint64_t add_bounded(uint64_t a, uint64_t b)
@@ -77,18 +77,18 @@ static void note_position(struct prefetch *prefetch, uint64_t position, bool in_
 
 static void note_read(struct prefetch *prefetch, struct listed_file *file, uint64_t handle_id, uint64_t offset)
 {
-	struct wish *wish = file->being_read, *unread = list_first(&file->unread, struct wish, unread_link);
+	struct list_item *item = file->being_read, *unread = list_first(&file->unread, struct list_item, unread_link);
 	/* A file that is opened again, when its next turn is far off, has a second reader. */
 	const bool begins =
-		unread && (!wish || (handle_id > wish->handle_id && !is_beyond_window(prefetch, unread->start)));
+		unread && (!item || (handle_id > item->handle_id && !is_beyond_window(prefetch, unread->start)));
 
 	if (begins) {
-		wish = file->being_read = unread;
-		wish->handle_id = handle_id;
-		list_remove(&wish->unread_link);
+		item = file->being_read = unread;
+		item->handle_id = handle_id;
+		list_remove(&item->unread_link);
 	}
-	if (begins || (wish && !is_beyond_window(prefetch, wish->start)))
-		note_position(prefetch, wish->start + MIN(offset, wish->bytes), begins);
+	if (begins || (item && !is_beyond_window(prefetch, item->start)))
+		note_position(prefetch, item->start + MIN(offset, item->bytes), begins);
 }
 
 void window_note_read(struct prefetch *prefetch, const struct handle *handle, uint64_t offset)
@@ -105,23 +105,23 @@ void window_note_read(struct prefetch *prefetch, const struct handle *handle, ui
 void window_add(struct prefetch *prefetch, const struct attr *attr, const char *name)
 {
 	struct listed_file *file = find(prefetch, attr->ino);
-	struct wish *wish = xcalloc(1, sizeof(*wish) + strlen(name) + 1);
+	struct list_item *item = xcalloc(1, sizeof(*item) + strlen(name) + 1);
 
 	if (!file) {
 		file = xcalloc(1, sizeof(*file));
 		table_insert(&prefetch->files, &file->by_ino, attr->ino, 0);
 	}
-	file->nr_wishes++;
-	wish->file = file;
-	wish->start = prefetch->end;
-	wish->sparse = attr->used_bytes && attr->used_bytes < attr->size / 2;
-	wish->bytes = roundup(wish->sparse ? attr->used_bytes : attr->size, disk_block_bytes());
-	wish->nr_chunks = chunks_for(attr->size);
-	memcpy(wish->name, name, strlen(name));
-	list_append(&prefetch->wishes, &wish->link);
-	list_append(&file->unread, &wish->unread_link);
-	prefetch->end = add_bounded(prefetch->end, wish->bytes);
-	prefetch->next = prefetch->next ? prefetch->next : wish;
+	file->nr_items++;
+	item->file = file;
+	item->start = prefetch->end;
+	item->sparse = attr->used_bytes && attr->used_bytes < attr->size / 2;
+	item->bytes = roundup(item->sparse ? attr->used_bytes : attr->size, disk_block_bytes());
+	item->nr_chunks = chunks_for(attr->size);
+	memcpy(item->name, name, strlen(name));
+	list_append(&prefetch->items, &item->link);
+	list_append(&file->unread, &item->unread_link);
+	prefetch->end = add_bounded(prefetch->end, item->bytes);
+	prefetch->next = prefetch->next ? prefetch->next : item;
 	prefetch->nr_waiting++;
 	if (prefetch->early && *early_place(prefetch, attr->ino) == attr->ino) {
 		*early_place(prefetch, attr->ino) = 0;
@@ -129,35 +129,35 @@ void window_add(struct prefetch *prefetch, const struct attr *attr, const char *
 	}
 }
 
-static void forget(struct prefetch *prefetch, struct wish *wish)
+static void forget(struct prefetch *prefetch, struct list_item *item)
 {
-	struct listed_file *file = wish->file;
+	struct listed_file *file = item->file;
 
-	list_remove(&wish->link);
-	list_remove(&wish->unread_link);
-	if (file->being_read == wish)
+	list_remove(&item->link);
+	list_remove(&item->unread_link);
+	if (file->being_read == item)
 		file->being_read = NULL;
-	if (!--file->nr_wishes) {
+	if (!--file->nr_items) {
 		table_remove(&prefetch->files, &file->by_ino);
 		free(file);
 	}
-	free(wish);
+	free(item);
 }
 
 static void forget_passed(struct prefetch *prefetch)
 {
-	list_for_each(wish, &prefetch->wishes, struct wish, link) {
-		if (wish == prefetch->next || wish->nr_fetching ||
-		    (prefetch->window_bytes != NO_WINDOW && !is_passed(prefetch, wish->start + wish->bytes)))
+	list_for_each(item, &prefetch->items, struct list_item, link) {
+		if (item == prefetch->next || item->nr_fetching ||
+		    (prefetch->window_bytes != NO_WINDOW && !is_passed(prefetch, item->start + item->bytes)))
 			break;
-		forget(prefetch, wish);
+		forget(prefetch, item);
 	}
 }
 
 void window_free(struct prefetch *prefetch)
 {
-	list_for_each(wish, &prefetch->wishes, struct wish, link)
-		forget(prefetch, wish);
+	list_for_each(item, &prefetch->items, struct list_item, link)
+		forget(prefetch, item);
 	free(prefetch->files.buckets);
 	free(prefetch->early);
 }
@@ -184,46 +184,46 @@ void window_update(struct prefetch *prefetch, size_t nr_sharing)
 
 int64_t window_oldest_ns(const struct prefetch *prefetch)
 {
-	const struct wish *oldest = list_first(&prefetch->wishes, struct wish, link);
+	const struct list_item *oldest = list_first(&prefetch->items, struct list_item, link);
 
 	return prefetch->window_bytes != NO_WINDOW && oldest && oldest->fetched_ns ? oldest->fetched_ns
 										   : prefetch->began_ns;
 }
 
-uint64_t window_passed_chunks(const struct prefetch *prefetch, const struct wish *wish)
+uint64_t window_passed_chunks(const struct prefetch *prefetch, const struct list_item *item)
 {
-	const uint64_t kept_from = add_bounded(wish->start, prefetch->window_bytes / 2);
+	const uint64_t kept_from = add_bounded(item->start, prefetch->window_bytes / 2);
 
-	return wish->sparse ? 0 : (MAX(prefetch->reader, kept_from) - kept_from) / CHUNK_BYTES;
+	return item->sparse ? 0 : (MAX(prefetch->reader, kept_from) - kept_from) / CHUNK_BYTES;
 }
 
 /* Passes over what the reader has read, or has left behind. Returns whether any of the file remains. */
-static bool trim(const struct prefetch *prefetch, struct wish *wish)
+static bool trim(const struct prefetch *prefetch, struct list_item *item)
 {
-	if (wish->failed || (wish->handle_id && wish->nr_chunks == 1) || is_passed(prefetch, wish->start + wish->bytes))
+	if (item->failed || (item->handle_id && item->nr_chunks == 1) || is_passed(prefetch, item->start + item->bytes))
 		return false;
-	wish->next_chunk = MAX(wish->next_chunk, window_passed_chunks(prefetch, wish));
-	return wish->next_chunk < wish->nr_chunks;
+	item->next_chunk = MAX(item->next_chunk, window_passed_chunks(prefetch, item));
+	return item->next_chunk < item->nr_chunks;
 }
 
-bool window_take(struct prefetch *prefetch, struct fetch *fetch)
+bool window_take(struct prefetch *prefetch, struct fetch_task *fetch)
 {
 	const uint64_t most = MIN(prefetch->window_bytes / CHUNK_BYTES / 8 + 1, FETCH_MOST_CHUNKS);
-	struct wish *wish;
+	struct list_item *item;
 
-	while ((wish = prefetch->next) && !trim(prefetch, wish)) {
-		wish->fetched_ns = wish->fetched_ns ? wish->fetched_ns : monotonic_ns();
-		prefetch->next = list_next(&prefetch->wishes, wish, struct wish, link);
+	while ((item = prefetch->next) && !trim(prefetch, item)) {
+		item->fetched_ns = item->fetched_ns ? item->fetched_ns : monotonic_ns();
+		prefetch->next = list_next(&prefetch->items, item, struct list_item, link);
 		prefetch->nr_waiting--;
 	}
 	forget_passed(prefetch);
-	if (!wish || is_beyond_window(prefetch, wish->start + wish->next_chunk * CHUNK_BYTES))
+	if (!item || is_beyond_window(prefetch, item->start + item->next_chunk * CHUNK_BYTES))
 		return false;
-	*fetch = (struct fetch){ prefetch, wish, wish->file->by_ino.key, wish->next_chunk, wish->nr_chunks };
-	if (!wish->sparse)
+	*fetch = (struct fetch_task){ prefetch, item, item->file->by_ino.key, item->next_chunk, item->nr_chunks };
+	if (!item->sparse)
 		fetch->end = MIN(fetch->end, fetch->first + most);
-	wish->next_chunk = fetch->end;
+	item->next_chunk = fetch->end;
 	prefetch->moved_ns = awake_ns();
-	wish->fetched_ns = wish->fetched_ns ? wish->fetched_ns : monotonic_ns();
+	item->fetched_ns = item->fetched_ns ? item->fetched_ns : monotonic_ns();
 	return true;
 }

@@ -1,7 +1,7 @@
 /*
  * stagefsd as a rescue's hand on one host. Each order has "do":
  *
- *   open   as sources_open()
+ *   open   as stores_open()
  *   read   "work" directory and "stores" (pairs of volume and index); it dumps them, and gives their "readings"
  *   copy   "serial" and "count" of a file of slices; it copies them, and gives "failures" (row, read and write errors)
  *   wait   nothing more
@@ -49,8 +49,8 @@ static void read_stores(const json_t *order, json_t *answer)
 		size_t index = (size_t)json_get_int(store, "index");
 
 		if (agent.work_fd >= 0 && index < agent.nr_stores)
-			json_array_append_new(readings,
-					      dump_write(agent.work_fd, (uint32_t)json_get_int(store, "site"), index));
+			json_array_append_new(
+				readings, dump_write(agent.work_fd, (uint32_t)json_get_int(store, "volume"), index));
 	}
 	json_object_set_new(answer, "readings", readings);
 	free(path);
@@ -83,7 +83,7 @@ static void *work(void *arg)
 
 	agent.answer = json_object();
 	if (!strcmp(task, "open")) {
-		sources_open(agent.order, agent.answer);
+		stores_open(agent.order, agent.answer);
 		agent.nr_stores = json_array_size(json_object_get(agent.answer, "stores"));
 	} else if (!strcmp(task, "read")) {
 		read_stores(agent.order, agent.answer);
@@ -141,6 +141,6 @@ int rescue_agent_main(const json_t *order, int order_fd, int answer_fd)
 	/* The thread may be stuck on a disk, and nothing that it has begun is of use now. */
 	if (agent.order)
 		_exit(1);
-	sources_close();
+	stores_close();
 	return 0;
 }

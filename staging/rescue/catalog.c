@@ -20,12 +20,12 @@ struct decision {
 
 void catalog_init(struct catalog *catalog)
 {
-	*catalog = (struct catalog){ .stores = ROWS_OF(struct store),
-				     .objects = ROWS_OF(struct object),
-				     .namings = ROWS_OF(struct naming),
-				     .runs = ROWS_OF(struct run),
+	*catalog = (struct catalog){ .stores = ROWS_OF(struct catalog_volume),
+				     .inodes = ROWS_OF(struct catalog_inode),
+				     .entries = ROWS_OF(struct catalog_entry),
+				     .extents = ROWS_OF(struct catalog_extent),
 				     .owners = ROWS_OF(struct object_length),
-				     .parts = ROWS_OF(struct object_length),
+				     .objects = ROWS_OF(struct object_length),
 				     .attributes = ROWS_OF(struct attribute),
 				     .write_errors = ROWS_OF(struct row_key),
 				     .orphans = ROWS_OF(struct row_key),
@@ -35,48 +35,48 @@ void catalog_init(struct catalog *catalog)
 		catalog->gaps[table] = ROWS_OF(struct row_key);
 }
 
-int store_label(const struct store *store, struct superblock *label)
+int store_superblock(const struct catalog_volume *store, struct superblock *superblock)
 {
-	char *text = json_get_bytes(store->about, "label");
+	char *text = json_get_bytes(store->about, "superblock");
 	struct reason why;
-	int err = superblock_parse(text ? text : "", text ? strlen(text) : 0, "", label, &why);
+	int err = superblock_parse(text ? text : "", text ? strlen(text) : 0, "", superblock, &why);
 
 	free(text);
 	return err;
 }
 
-static void add_object(struct catalog *catalog, const struct record *record)
+static void add_inode(struct catalog *catalog, const struct record *record)
 {
-	const struct inode *inode = &record->inode;
-	struct object *object = rows_add(&catalog->objects, record->first, 0);
+	const struct inode *stored = &record->inode;
+	struct catalog_inode *inode = rows_add(&catalog->inodes, record->first, 0);
 
-	*object = (struct object){ .key = object->key,
-				   .parent = inode->attr.parent,
-				   .size = inode->attr.size,
-				   .rdev = inode->attr.rdev,
-				   .atime_ns = inode->attr.atime_ns,
-				   .mtime_ns = inode->attr.mtime_ns,
-				   .ctime_ns = inode->attr.ctime_ns,
-				   .mtime_set_ns = inode->mtime_set_ns,
-				   .name = *record->name ? xstrdup(record->name) : NULL,
-				   .mode = inode->attr.mode,
-				   .nlink = inode->attr.nlink,
-				   .uid = inode->attr.uid,
-				   .gid = inode->attr.gid,
-				   .marks = inode->attr.marks,
-				   .flags = inode->flags,
-				   .disk = inode->disk,
-				   .trust = record->doubtful ? TRUST_DOUBTFUL : TRUST_SOUND };
+	*inode = (struct catalog_inode){ .key = inode->key,
+					 .parent = stored->attr.parent,
+					 .size = stored->attr.size,
+					 .rdev = stored->attr.rdev,
+					 .atime_ns = stored->attr.atime_ns,
+					 .mtime_ns = stored->attr.mtime_ns,
+					 .ctime_ns = stored->attr.ctime_ns,
+					 .mtime_set_ns = stored->mtime_set_ns,
+					 .name = *record->name ? xstrdup(record->name) : NULL,
+					 .mode = stored->attr.mode,
+					 .nlink = stored->attr.nlink,
+					 .uid = stored->attr.uid,
+					 .gid = stored->attr.gid,
+					 .marks = stored->attr.marks,
+					 .flags = stored->flags,
+					 .disk = stored->disk,
+					 .trust = record->doubtful ? TRUST_DOUBTFUL : TRUST_SOUND };
 }
 
-static void add_naming(struct catalog *catalog, const struct record *record)
+static void add_entry(struct catalog *catalog, const struct record *record)
 {
-	struct naming *naming = rows_add(&catalog->namings, record->first, record->second);
+	struct catalog_entry *entry = rows_add(&catalog->entries, record->first, record->second);
 
-	naming->ino = record->entry.ino;
-	naming->type = record->entry.type;
-	naming->name = xstrdup(record->name);
-	naming->doubtful = record->doubtful;
+	entry->ino = record->entry.ino;
+	entry->type = record->entry.type;
+	entry->name = xstrdup(record->name);
+	entry->doubtful = record->doubtful;
 }
 
 static void add_attribute(struct catalog *catalog, const struct record *record)
@@ -88,12 +88,12 @@ static void add_attribute(struct catalog *catalog, const struct record *record)
 	memcpy(stpcpy(attribute->name, record->name) + 1, record->value.data, record->value.len);
 }
 
-static void add_run(struct catalog *catalog, const struct record *record)
+static void add_extent(struct catalog *catalog, const struct record *record)
 {
-	struct run *run = rows_add(&catalog->runs, record->first, record->extent.first);
+	struct catalog_extent *extent = rows_add(&catalog->extents, record->first, record->extent.first);
 
-	run->end = record->extent.end;
-	run->volume = record->extent.volume;
+	extent->end = record->extent.end;
+	extent->volume = record->extent.volume;
 }
 
 static void add_holding(struct rows *rows, uint64_t ino, uint32_t volume, uint64_t length, int64_t written_ns)
@@ -127,8 +127,8 @@ static void add_decision(struct catalog *catalog, const struct record *record)
 static void take_record(void *arg, const struct record *record)
 {
 	static void (*const adders[TABLE_OTHER + 1])(struct catalog *, const struct record *) = {
-		[TABLE_INODES] = add_object, [TABLE_ENTRIES] = add_naming, [TABLE_XATTRS] = add_attribute,
-		[TABLE_EXTENTS] = add_run,   [TABLE_INTENTS] = add_intent, [TABLE_DECISIONS] = add_decision,
+		[TABLE_INODES] = add_inode,   [TABLE_ENTRIES] = add_entry,  [TABLE_XATTRS] = add_attribute,
+		[TABLE_EXTENTS] = add_extent, [TABLE_INTENTS] = add_intent, [TABLE_DECISIONS] = add_decision,
 	};
 	const struct intake *intake = arg;
 	struct catalog *catalog = intake->catalog;
@@ -170,16 +170,16 @@ static void take_gap(void *arg, enum store_table table, uint64_t first, uint64_t
 	add_gap(intake->catalog, volume_node(intake->volume), table, first, last);
 }
 
-static void take_part(void *arg, uint64_t ino, uint64_t length, int64_t written_ns)
+static void take_object(void *arg, uint64_t ino, uint64_t length, int64_t written_ns)
 {
 	const struct intake *intake = arg;
 
-	add_holding(&intake->catalog->parts, ino, intake->volume, length, written_ns);
+	add_holding(&intake->catalog->objects, ino, intake->volume, length, written_ns);
 }
 
-struct source_sink catalog_sink(struct intake *intake)
+struct store_sink catalog_sink(struct intake *intake)
 {
-	return (struct source_sink){ take_record, take_gap, take_part, intake };
+	return (struct store_sink){ take_record, take_gap, take_object, intake };
 }
 
 bool catalog_has_gap(const struct catalog *catalog, enum store_table table, uint64_t ino)
@@ -212,15 +212,15 @@ static void rename_to(char **name, const struct step *step)
 
 static void apply_entry(struct catalog *catalog, const struct step *step, int64_t time_ns)
 {
-	uint64_t hash = record_name_hash(catalog->label.job_id, step->name);
-	struct naming *naming = rows_find(&catalog->namings, step->dir, hash);
-	struct object *dir = catalog_object(catalog, step->dir);
+	uint64_t hash = record_name_hash(catalog->superblock.job_id, step->name);
+	struct catalog_entry *entry = rows_find(&catalog->entries, step->dir, hash);
+	struct catalog_inode *dir = catalog_inode(catalog, step->dir);
 
-	if (!naming)
-		naming = rows_add(&catalog->namings, step->dir, hash);
-	naming->ino = step->ino;
-	naming->type = step->type;
-	rename_to(&naming->name, step);
+	if (!entry)
+		entry = rows_add(&catalog->entries, step->dir, hash);
+	entry->ino = step->ino;
+	entry->type = step->type;
+	rename_to(&entry->name, step);
 	if (dir)
 		dir->mtime_ns = time_ns;
 }
@@ -229,22 +229,22 @@ static void apply_entry(struct catalog *catalog, const struct step *step, int64_
 static void end_step(struct catalog *catalog, const struct prepared *prepared, bool committed)
 {
 	const struct step *step = &prepared->step;
-	struct object *object = catalog_object(catalog, step->ino);
+	struct catalog_inode *inode = catalog_inode(catalog, step->ino);
 
 	if (committed && step->kind == STEP_ENTRY)
 		apply_entry(catalog, step, prepared->time_ns);
-	if (!object)
+	if (!inode)
 		return;
 	if (!committed && step->kind == STEP_NEW)
-		object->nlink = 0;
-	if (committed && step->kind == STEP_UNLINK && object->nlink)
-		object->nlink = S_ISDIR(object->mode) ? 0 : object->nlink - 1;
+		inode->nlink = 0;
+	if (committed && step->kind == STEP_UNLINK && inode->nlink)
+		inode->nlink = S_ISDIR(inode->mode) ? 0 : inode->nlink - 1;
 	if (committed && (step->kind == STEP_LINK || step->kind == STEP_MOVE)) {
-		object->nlink += step->kind == STEP_LINK;
-		object->parent = step->dir;
-		rename_to(&object->name, step);
+		inode->nlink += step->kind == STEP_LINK;
+		inode->parent = step->dir;
+		rename_to(&inode->name, step);
 	}
-	if (!object->nlink)
+	if (!inode->nlink)
 		rows_add(&catalog->orphans, step->ino, 0);
 }
 
@@ -261,26 +261,26 @@ static void end_intents(struct catalog *catalog)
 	}
 }
 
-static void add_ghost(struct catalog *catalog, uint64_t ino, uint32_t type)
+static void add_unrecorded_inode(struct catalog *catalog, uint64_t ino, uint32_t type)
 {
-	struct object *object;
+	struct catalog_inode *inode;
 
-	if (!ino || catalog_object(catalog, ino))
+	if (!ino || catalog_inode(catalog, ino))
 		return;
-	object = rows_add(&catalog->objects, ino, 0);
-	object->mode = type;
-	object->nlink = 1;
-	object->trust = TRUST_NONE;
+	inode = rows_add(&catalog->inodes, ino, 0);
+	inode->mode = type;
+	inode->nlink = 1;
+	inode->trust = TRUST_NONE;
 }
 
 /* Keeps the first of the rows that one inode has. */
-static void sort_objects(struct rows *objects)
+static void sort_inodes(struct rows *inodes)
 {
-	struct object *all = (struct object *)objects->data;
+	struct catalog_inode *all = (struct catalog_inode *)inodes->data;
 	size_t kept = 0;
 
-	rows_sort(objects);
-	for (size_t i = 0; i < objects->count; i++) {
+	rows_sort(inodes);
+	for (size_t i = 0; i < inodes->count; i++) {
 		if (kept && all[kept - 1].key.first == all[i].key.first) {
 			all[kept - 1].trust = MAX(all[kept - 1].trust, TRUST_DOUBTFUL);
 			free(all[i].name);
@@ -288,71 +288,72 @@ static void sort_objects(struct rows *objects)
 			all[kept++] = all[i];
 		}
 	}
-	objects->count = objects->nr_sorted = kept;
+	inodes->count = inodes->nr_sorted = kept;
 }
 
-static void add_ghosts(struct catalog *catalog)
+static void add_unrecorded_inodes(struct catalog *catalog)
 {
-	for (size_t i = 0; i < catalog->namings.count; i++) {
-		const struct naming *naming = rows_at(&catalog->namings, i);
+	for (size_t i = 0; i < catalog->entries.count; i++) {
+		const struct catalog_entry *entry = rows_at(&catalog->entries, i);
 
-		if (!i || naming[-1].key.first != naming->key.first)
-			add_ghost(catalog, naming->key.first, S_IFDIR);
+		if (!i || entry[-1].key.first != entry->key.first)
+			add_unrecorded_inode(catalog, entry->key.first, S_IFDIR);
 	}
-	sort_objects(&catalog->objects);
-	for (size_t i = 0; i < catalog->namings.count; i++) {
-		const struct naming *naming = rows_at(&catalog->namings, i);
+	sort_inodes(&catalog->inodes);
+	for (size_t i = 0; i < catalog->entries.count; i++) {
+		const struct catalog_entry *entry = rows_at(&catalog->entries, i);
 
-		if (!naming->doubtful || catalog_has_gap(catalog, TABLE_INODES, naming->ino))
-			add_ghost(catalog, naming->ino, naming->type);
+		if (!entry->doubtful || catalog_has_gap(catalog, TABLE_INODES, entry->ino))
+			add_unrecorded_inode(catalog, entry->ino, entry->type);
 	}
-	sort_objects(&catalog->objects);
-	/* Where the home is whole, a part without an inode is what a removal has left. */
-	for (size_t i = 0; i < catalog->parts.count; i++) {
-		const struct object_length *part = rows_at(&catalog->parts, i);
-		uint64_t ino = part->key.first;
+	sort_inodes(&catalog->inodes);
+	/* Where the home is whole, an object without an inode is what a removal has left. */
+	for (size_t i = 0; i < catalog->objects.count; i++) {
+		const struct object_length *object = rows_at(&catalog->objects, i);
+		uint64_t ino = object->key.first;
 
-		if (part->length && catalog_has_gap(catalog, TABLE_INODES, ino) &&
+		if (object->length && catalog_has_gap(catalog, TABLE_INODES, ino) &&
 		    !rows_find(&catalog->orphans, ino, 0))
-			add_ghost(catalog, ino, S_IFREG);
+			add_unrecorded_inode(catalog, ino, S_IFREG);
 	}
-	sort_objects(&catalog->objects);
+	sort_inodes(&catalog->inodes);
 }
 
 void catalog_settle(struct catalog *catalog)
 {
-	struct rows *others[] = { &catalog->namings,	&catalog->runs,	     &catalog->owners,	    &catalog->parts,
+	struct rows *others[] = { &catalog->entries,	&catalog->extents,   &catalog->owners,	    &catalog->objects,
 				  &catalog->attributes, &catalog->decisions, &catalog->write_errors };
 
 	for (size_t table = 0; table < TABLE_OTHER; table++) {
-		for (uint32_t node = 0; node < catalog->label.nr_nodes; node++)
+		for (uint32_t node = 0; node < catalog->superblock.nr_nodes; node++)
 			if (!catalog_store(catalog, volume_of(node, 0)))
 				add_gap(catalog, node, table, 0, UINT64_MAX);
 		rows_sort(&catalog->gaps[table]);
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(others); i++)
 		rows_sort(others[i]);
-	sort_objects(&catalog->objects);
+	sort_inodes(&catalog->inodes);
 	end_intents(catalog);
-	rows_sort(&catalog->namings);
+	rows_sort(&catalog->entries);
 	rows_sort(&catalog->orphans);
-	add_ghosts(catalog);
+	add_unrecorded_inodes(catalog);
 	for (size_t i = 0; i < catalog->stores.count; i++)
-		catalog->is_unclean |= json_get_bool(((struct store *)rows_at(&catalog->stores, i))->about, "unclean");
+		catalog->is_unclean |=
+			json_get_bool(((struct catalog_volume *)rows_at(&catalog->stores, i))->about, "unclean");
 	if (catalog->is_unclean)
 		unflushed_end_renames(catalog);
 }
 
 void catalog_free(struct catalog *catalog)
 {
-	struct rows *all[] = { &catalog->stores,     &catalog->objects,	  &catalog->namings,	 &catalog->runs,
-			       &catalog->owners,     &catalog->parts,	  &catalog->orphans,	 &catalog->intents,
+	struct rows *all[] = { &catalog->stores,     &catalog->inodes,	  &catalog->entries,	 &catalog->extents,
+			       &catalog->owners,     &catalog->objects,	  &catalog->orphans,	 &catalog->intents,
 			       &catalog->attributes, &catalog->decisions, &catalog->write_errors };
 
-	for (size_t i = 0; i < catalog->objects.count; i++)
-		free(((struct object *)rows_at(&catalog->objects, i))->name);
-	for (size_t i = 0; i < catalog->namings.count; i++)
-		free(((struct naming *)rows_at(&catalog->namings, i))->name);
+	for (size_t i = 0; i < catalog->inodes.count; i++)
+		free(((struct catalog_inode *)rows_at(&catalog->inodes, i))->name);
+	for (size_t i = 0; i < catalog->entries.count; i++)
+		free(((struct catalog_entry *)rows_at(&catalog->entries, i))->name);
 	for (size_t i = 0; i < catalog->attributes.count; i++)
 		free(((struct attribute *)rows_at(&catalog->attributes, i))->name);
 	for (size_t i = 0; i < ARRAY_SIZE(all); i++)

@@ -6,7 +6,7 @@
 
 #include "fs/meta/sync.h"
 #include "staging/rescue/rows.h"
-#include "staging/rescue/source.h"
+#include "staging/rescue/stores.h"
 
 enum trust {
 	TRUST_SOUND,
@@ -15,7 +15,7 @@ enum trust {
 };
 
 /* An inode. Keyed by its number. */
-struct object {
+struct catalog_inode {
 	struct row_key key;
 	uint64_t parent, size, rdev;
 	int64_t atime_ns, mtime_ns, ctime_ns, mtime_set_ns;
@@ -23,13 +23,13 @@ struct object {
 	uint32_t mode, nlink, uid, gid;
 	uint16_t flags, disk, marks;
 	uint8_t trust;
-	bool is_named;	    /* by an entry */
-	uint32_t nr_places; /* in the tree, and not yet dealt with */
-	struct fate *fate;  /* while some of those have been begun */
+	bool is_named;		 /* by an entry */
+	uint32_t nr_dentries;	 /* in the tree, and not yet dealt with */
+	struct outcome *outcome; /* while some of those have been begun */
 };
 
 /* An entry. Keyed by the directory and the name's hash. */
-struct naming {
+struct catalog_entry {
 	struct row_key key;
 	uint64_t ino; /* 0 once it is removed */
 	char *name;
@@ -38,13 +38,13 @@ struct naming {
 };
 
 /* Keyed by the inode and the first chunk. */
-struct run {
+struct catalog_extent {
 	struct row_key key;
 	uint64_t end;
 	uint32_t volume;
 };
 
-/* Keyed by the inode and the volume: a part as its home has recorded it, or as it was found. */
+/* Keyed by the inode and the volume: an object as its home has recorded it, or as it was found. */
 struct object_length {
 	struct row_key key;
 	uint64_t length;
@@ -59,20 +59,20 @@ struct attribute {
 };
 
 /* Keyed by the volume. */
-struct store {
+struct catalog_volume {
 	struct row_key key;
-	const json_t *about; /* see sources_open() */
+	const json_t *about; /* see stores_open() */
 	size_t host, index;  /* who reads it, and which of that host's it is */
 	uint32_t nr_disks;   /* of its node */
-	bool parts_unknown;
+	bool objects_unknown;
 };
 
 struct catalog {
-	struct superblock label; /* of one of its stores */
-	bool is_unclean;	 /* some store may have lost what was not flushed */
+	struct superblock superblock; /* of one of its stores */
+	bool is_unclean;	      /* some store may have lost what was not flushed */
 	struct rows stores;
-	struct rows objects, namings, runs, owners, parts, attributes;
-	struct rows write_errors; /* keyed as parts: those whose disk has lost writes */
+	struct rows inodes, entries, extents, owners, objects, attributes;
+	struct rows write_errors; /* keyed as objects: those whose disk has lost writes */
 	struct rows orphans, intents, decisions;
 	struct rows gaps[TABLE_OTHER]; /* keyed by the last inode and the first */
 };
@@ -84,24 +84,24 @@ struct intake {
 };
 
 void catalog_init(struct catalog *catalog);
-struct source_sink catalog_sink(struct intake *intake);
+struct store_sink catalog_sink(struct intake *intake);
 /* Once all stores are read: takes the others as lost, and ends half-done changes of names as a resume would. */
 void catalog_settle(struct catalog *catalog);
 void catalog_free(struct catalog *catalog);
 
-int store_label(const struct store *store, struct superblock *label);
+int store_superblock(const struct catalog_volume *store, struct superblock *superblock);
 /* Whether records of that inode may be missing from the table, or wrong. */
 bool catalog_has_gap(const struct catalog *catalog, enum store_table table, uint64_t ino);
 
 /* Finds what an fsync has promised of the inode. */
 bool catalog_mark(const struct catalog *catalog, uint64_t ino, struct sync_mark *mark);
 
-static inline struct object *catalog_object(const struct catalog *catalog, uint64_t ino)
+static inline struct catalog_inode *catalog_inode(const struct catalog *catalog, uint64_t ino)
 {
-	return rows_find(&catalog->objects, ino, 0);
+	return rows_find(&catalog->inodes, ino, 0);
 }
 
-static inline struct store *catalog_store(const struct catalog *catalog, uint32_t volume)
+static inline struct catalog_volume *catalog_store(const struct catalog *catalog, uint32_t volume)
 {
 	return rows_find(&catalog->stores, volume, 0);
 }

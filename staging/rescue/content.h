@@ -7,7 +7,7 @@
 
 enum loss_cause {
 	LOSS_NO_STORE,
-	LOSS_SHORT_PART,
+	LOSS_SHORT_OBJECT,
 	LOSS_UNREADABLE,
 	LOSS_UNWRITTEN,
 	LOSS_IN_BACKING,
@@ -21,7 +21,7 @@ struct loss {
 };
 
 /* What becomes of an inode that is no directory. */
-struct fate {
+struct outcome {
 	uint64_t size;
 	bool size_unknown; /* it may be longer */
 	const char *doubt; /* why nothing is certain of it; or NULL */
@@ -34,13 +34,14 @@ struct fate {
 	bool is_begun; /* the first of its places has been dealt with */
 };
 
-/* Fills in `fate`, adds to `slices`, and brings the object's time up to date. */
-void content_plan(const struct catalog *catalog, struct object *object, struct fate *fate, struct rows *slices);
-void fate_lose(struct fate *fate, uint64_t offset, uint64_t end, uint32_t volume, enum loss_cause cause);
+/* Fills in `outcome`, adds to `slices`, and brings the object's time up to date. */
+void content_plan(const struct catalog *catalog, struct catalog_inode *inode, struct outcome *outcome,
+		  struct rows *slices);
+void outcome_lose(struct outcome *outcome, uint64_t offset, uint64_t end, uint32_t volume, enum loss_cause cause);
 
-static inline bool fate_is_whole(const struct fate *fate)
+static inline bool outcome_is_whole(const struct outcome *outcome)
 {
-	return !fate->doubt && !fate->size_unknown && !fate->losses.count;
+	return !outcome->doubt && !outcome->size_unknown && !outcome->losses.count;
 }
 
 #endif

@@ -9,7 +9,7 @@
 #include "staging/posix/create.h"
 #include "staging/posix/diskio.h"
 #include "staging/posix/fstype.h"
-#include "staging/rescue/source.h"
+#include "staging/rescue/stores.h"
 
 /* Where each file waits for a flush of its own; elsewhere threads would only contend for the directory. */
 #define MANY_THREADS 16
@@ -69,7 +69,7 @@ static void copy_run(struct slice *slice, int from, int to, uint64_t at, uint64_
 static void copy_slice(struct slice *slice, int to, char *buffer)
 {
 	uint64_t at = slice->key.second, end = at + slice->len;
-	int from = source_open_part(slice->index, slice->key.first);
+	int from = stores_open_object(slice->index, slice->key.first);
 
 	if (from < 0) {
 		slice->read_err = from;

@@ -1,4 +1,4 @@
-/* Copies ranges of this host's parts into the files of the work directory, and flushes them. */
+/* Copies ranges of this host's objects into the files of the work directory, and flushes them. */
 #ifndef STAGEFS_STAGING_RESCUE_COPY_H
 #define STAGEFS_STAGING_RESCUE_COPY_H
 

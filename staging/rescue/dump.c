@@ -15,11 +15,11 @@ enum fact_kind {
 	FACT_RECORD,
 	FACT_DOUBTFUL_RECORD,
 	FACT_GAP,
-	FACT_PART,
+	FACT_OBJECT,
 	FACT_END,
 };
 
-/* The key and the value follow. For a gap or a part, the value is three numbers. */
+/* The key and the value follow. For a gap or an object, the value is three numbers. */
 struct fact {
 	uint8_t kind, table;
 	uint16_t key_len;
@@ -81,9 +81,9 @@ static void put_gap(void *stream, enum store_table table, uint64_t first, uint64
 	put_numbers(stream, FACT_GAP, table, first, last);
 }
 
-static void put_part(void *stream, uint64_t ino, uint64_t length, int64_t written_ns)
+static void put_object(void *stream, uint64_t ino, uint64_t length, int64_t written_ns)
 {
-	put_numbers(stream, FACT_PART, ino, length, (uint64_t)written_ns);
+	put_numbers(stream, FACT_OBJECT, ino, length, (uint64_t)written_ns);
 }
 
 json_t *dump_write(int work_fd, uint32_t volume, size_t index)
@@ -93,7 +93,7 @@ json_t *dump_write(int work_fd, uint32_t volume, size_t index)
 	int err = -errno;
 
 	if (stream) {
-		result = source_scan(index, &(struct source_sink){ put_record, put_gap, put_part, stream });
+		result = stores_scan(index, &(struct store_sink){ put_record, put_gap, put_object, stream });
 		put_numbers(stream, FACT_END, 0, 0, 0);
 		err = end_writing(stream);
 	}
@@ -103,8 +103,8 @@ json_t *dump_write(int work_fd, uint32_t volume, size_t index)
 	return json_pack("{s:s+}", "trouble", "cannot write to the target: ", strerror(-err));
 }
 
-static bool pass_on(const struct fact *fact, const char *bytes, const struct superblock *label,
-		    const struct source_sink *sink)
+static bool pass_on(const struct fact *fact, const char *bytes, const struct superblock *superblock,
+		    const struct store_sink *sink)
 {
 	uint64_t numbers[3];
 	struct record record;
@@ -112,9 +112,9 @@ static bool pass_on(const struct fact *fact, const char *bytes, const struct sup
 	memcpy(numbers, bytes, sizeof(numbers));
 	if (fact->kind == FACT_GAP) {
 		sink->gap(sink->arg, (enum store_table)MIN(numbers[0], TABLE_OTHER), numbers[1], numbers[2]);
-	} else if (fact->kind == FACT_PART) {
-		sink->part(sink->arg, numbers[0], numbers[1], (int64_t)numbers[2]);
-	} else if (record_parse(label, fact->table, (struct db_bytes){ bytes, fact->key_len },
+	} else if (fact->kind == FACT_OBJECT) {
+		sink->object(sink->arg, numbers[0], numbers[1], (int64_t)numbers[2]);
+	} else if (record_parse(superblock, fact->table, (struct db_bytes){ bytes, fact->key_len },
 				(struct db_bytes){ bytes + fact->key_len, fact->value_len }, &record)) {
 		record.doubtful = fact->kind == FACT_DOUBTFUL_RECORD;
 		sink->record(sink->arg, &record);
@@ -124,7 +124,7 @@ static bool pass_on(const struct fact *fact, const char *bytes, const struct sup
 	return true;
 }
 
-int dump_read(int work_fd, uint32_t volume, const struct superblock *label, const struct source_sink *sink)
+int dump_read(int work_fd, uint32_t volume, const struct superblock *superblock, const struct store_sink *sink)
 {
 	FILE *stream = open_stream(work_fd, RECORDS, volume, false);
 	struct fact fact;
@@ -140,7 +140,7 @@ int dump_read(int work_fd, uint32_t volume, const struct superblock *label, cons
 		if (fact.kind == FACT_END)
 			err = 0;
 		if (!err || len > MAX_FACT_BYTES || fread(bytes, 1, len, stream) != len ||
-		    !pass_on(&fact, bytes, label, sink))
+		    !pass_on(&fact, bytes, superblock, sink))
 			break;
 	}
 	free(bytes);

@@ -3,12 +3,12 @@
 #define STAGEFS_STAGING_RESCUE_DUMP_H
 
 #include "staging/rescue/rows.h"
-#include "staging/rescue/source.h"
+#include "staging/rescue/stores.h"
 
-/* As source_scan(), into the file of `volume`. The result has "trouble" if that could not be written. */
+/* As stores_scan(), into the file of `volume`. The result has "trouble" if that could not be written. */
 json_t *dump_write(int work_fd, uint32_t volume, size_t index);
 /* Passes that file on to `sink`, and removes it. */
-int dump_read(int work_fd, uint32_t volume, const struct superblock *label, const struct source_sink *sink);
+int dump_read(int work_fd, uint32_t volume, const struct superblock *superblock, const struct store_sink *sink);
 
 /* Each serial is used once, so that no host's cache of the shared file system can be out of date. */
 int slices_write(int work_fd, uint64_t serial, const struct rows *slices);

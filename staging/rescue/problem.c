@@ -4,9 +4,9 @@
 #include "staging/rescue/save.h"
 
 /* Takes over `reason`. */
-static json_t *new_problem(const struct place *place, const char *kind, char *reason)
+static json_t *new_problem(const struct dentry *dentry, const char *kind, char *reason)
 {
-	char *path = place_path(place);
+	char *path = dentry_path(dentry);
 	json_t *problem =
 		json_pack("{s:o, s:s, s:o}", "path", json_bytes(path), "kind", kind, "reason", json_bytes(reason));
 
@@ -25,7 +25,7 @@ static json_t *loss_to_json(const struct loss *loss)
 {
 	static const char *const causes[] = {
 		[LOSS_NO_STORE] = "store missing",
-		[LOSS_SHORT_PART] = "data file missing or too short",
+		[LOSS_SHORT_OBJECT] = "data file missing or too short",
 		[LOSS_UNREADABLE] = "unreadable",
 		[LOSS_UNWRITTEN] = "its disk has lost writes, or someone changed its data file",
 		[LOSS_IN_BACKING] = "in the backing directory",
@@ -40,15 +40,15 @@ static json_t *loss_to_json(const struct loss *loss)
 	return range;
 }
 
-static char *explain(const struct fate *fate, uint64_t lost_bytes)
+static char *explain(const struct outcome *outcome, uint64_t lost_bytes)
 {
-	if (fate->doubt)
-		return xstrdup(fate->doubt);
+	if (outcome->doubt)
+		return xstrdup(outcome->doubt);
 	if (!lost_bytes)
 		return xasprintf("it was being written, and a missing store may hold more than its %" PRIu64 " bytes",
-				 fate->size);
-	return xasprintf("%" PRIu64 " of its %" PRIu64 "%s bytes are missing", lost_bytes, fate->size,
-			 fate->size_unknown ? " or more" : "");
+				 outcome->size);
+	return xasprintf("%" PRIu64 " of its %" PRIu64 "%s bytes are missing", lost_bytes, outcome->size,
+			 outcome->size_unknown ? " or more" : "");
 }
 
 /* A range may be lost for two causes. */
@@ -74,34 +74,35 @@ static uint64_t count_lost(const struct rows *losses)
 	return bytes;
 }
 
-void tell_incomplete(const struct saving *saving, const struct place *place, const struct fate *fate,
+void tell_incomplete(const struct saving *saving, const struct dentry *dentry, const struct outcome *outcome,
 		     const char *saved_as)
 {
 	json_t *missing = json_array(), *problem;
 
-	for (size_t i = 0; i < fate->losses.count; i++)
-		json_array_append_new(missing, loss_to_json(rows_at(&fate->losses, i)));
-	problem = new_problem(place, "incomplete", explain(fate, count_lost(&fate->losses)));
-	json_object_set_new(problem, "size", fate->size_unknown ? json_null() : json_integer((json_int_t)fate->size));
+	for (size_t i = 0; i < outcome->losses.count; i++)
+		json_array_append_new(missing, loss_to_json(rows_at(&outcome->losses, i)));
+	problem = new_problem(dentry, "incomplete", explain(outcome, count_lost(&outcome->losses)));
+	json_object_set_new(problem, "size",
+			    outcome->size_unknown ? json_null() : json_integer((json_int_t)outcome->size));
 	json_object_set_new(problem, "missing", missing);
 	json_object_set_new(problem, "saved_as", json_bytes(saved_as));
 	saving->result->incomplete++;
 	tell(saving, problem);
 }
 
-void tell_lost_directory(const struct saving *saving, const struct place *place)
+void tell_lost_directory(const struct saving *saving, const struct dentry *dentry)
 {
-	uint64_t ino = place->object ? place->object->key.first : ROOT_INO;
+	uint64_t ino = dentry->inode ? dentry->inode->key.first : ROOT_INO;
 	bool has_store = catalog_store(&saving->catalog, volume_of(ino_home(ino), 0));
 
 	saving->result->incomplete++;
-	tell(saving, new_problem(place, "directory",
+	tell(saving, new_problem(dentry, "directory",
 				 xasprintf("its records %s; what is found of it lies in %s/%" PRIx64,
 					   has_store ? "are damaged" : "were in a store that is missing",
-					   saving->places.incomplete->parent->name, ino)));
+					   saving->tree.incomplete->parent->name, ino)));
 }
 
-void tell_failure(const struct saving *saving, const struct place *place, const char *doing, int err)
+void tell_failure(const struct saving *saving, const struct dentry *dentry, const char *doing, int err)
 {
 	const char *cause = strerror(-err);
 
@@ -112,13 +113,13 @@ void tell_failure(const struct saving *saving, const struct place *place, const 
 	if (err == -EBUSY)
 		cause = "a store is in the way";
 	saving->result->failed++;
-	tell(saving, new_problem(place, "failed", xasprintf("cannot %s: %s", doing, cause)));
+	tell(saving, new_problem(dentry, "failed", xasprintf("cannot %s: %s", doing, cause)));
 }
 
-void tell_kept(const struct saving *saving, const struct place *dir, const char *name, const struct replacement *how)
+void tell_kept(const struct saving *saving, const struct dentry *dir, const char *name, const struct replacement *how)
 {
 	struct name aside = conflict_name(name, how->mark);
-	char *in = place_path(dir), *text;
+	char *in = dentry_path(dir), *text;
 
 	if (how->kept == KEPT_PREV)
 		backup_name(name, &aside);

@@ -3,7 +3,7 @@
 
 #include "fs/launch/crew.h"
 #include "staging/rescue/dump.h"
-#include "staging/rescue/hands.h"
+#include "staging/rescue/executor.h"
 
 static struct crew crew;
 static const struct rescue_request *asked;
@@ -81,12 +81,12 @@ static json_t *open_all(const struct rescue_request *request, json_t *order)
 }
 
 /* If only some of the records arrive, none of the node's can be relied on to be all. */
-static json_t *take_reading(struct catalog *catalog, const struct store *store, int work_fd)
+static json_t *take_reading(struct catalog *catalog, const struct catalog_volume *store, int work_fd)
 {
 	struct intake intake = { catalog, (uint32_t)store->key.first };
-	const struct source_sink sink = catalog_sink(&intake);
+	const struct store_sink sink = catalog_sink(&intake);
 	json_t *readings = json_object_get(crew.members[store->host].answer, "readings"), *reading;
-	struct superblock label;
+	struct superblock superblock;
 	int err;
 
 	if (!is_ready(store->host) || !json_array_size(readings))
@@ -95,8 +95,8 @@ static json_t *take_reading(struct catalog *catalog, const struct store *store, 
 	json_array_remove(readings, 0);
 	if (json_object_get(reading, "trouble"))
 		return reading;
-	store_label(store, &label);
-	err = dump_read(work_fd, intake.volume, &label, &sink);
+	store_superblock(store, &superblock);
+	err = dump_read(work_fd, intake.volume, &superblock, &sink);
 	if (err)
 		json_object_set_new(reading, "trouble",
 				    json_pack("s+", "its records did not arrive in the target: ", strerror(-err)));
@@ -108,12 +108,13 @@ static json_t *read_all(struct catalog *catalog, const struct target *target)
 	json_t **lists = xcalloc(crew.count, sizeof(json_t *)), *readings = json_array();
 
 	for (size_t i = 0; i < catalog->stores.count; i++) {
-		const struct store *store = rows_at(&catalog->stores, i);
+		const struct catalog_volume *store = rows_at(&catalog->stores, i);
 
 		if (!lists[store->host])
 			lists[store->host] = json_array();
-		json_array_append_new(lists[store->host], json_pack("{s:I, s:I}", "site", (json_int_t)store->key.first,
-								    "index", (json_int_t)store->index));
+		json_array_append_new(lists[store->host],
+				      json_pack("{s:I, s:I}", "volume", (json_int_t)store->key.first, "index",
+						(json_int_t)store->index));
 	}
 	for (size_t host = 0; host < crew.count; host++)
 		if (lists[host])
@@ -198,4 +199,4 @@ static void close_all(void)
 	crew_free(&crew);
 }
 
-const struct hands remote_hands = { open_all, read_all, copy_all, close_all };
+const struct executor remote_executor = { open_all, read_all, copy_all, close_all };

@@ -13,7 +13,7 @@ static json_t *open_here(const struct rescue_request *request, json_t *order)
 	json_t *answer = json_object();
 
 	(void)request;
-	sources_open(order, answer);
+	stores_open(order, answer);
 	return json_pack("[o]", answer);
 }
 
@@ -23,11 +23,11 @@ static json_t *read_here(struct catalog *catalog, const struct target *target)
 
 	(void)target;
 	for (size_t i = 0; i < catalog->stores.count && !copy_interrupted; i++) {
-		const struct store *store = rows_at(&catalog->stores, i);
+		const struct catalog_volume *store = rows_at(&catalog->stores, i);
 		struct intake intake = { catalog, (uint32_t)store->key.first };
-		const struct source_sink sink = catalog_sink(&intake);
+		const struct store_sink sink = catalog_sink(&intake);
 
-		json_array_append_new(results, source_scan(store->index, &sink));
+		json_array_append_new(results, stores_scan(store->index, &sink));
 	}
 	return results;
 }
@@ -37,7 +37,7 @@ static void copy_here(const struct target *target, struct rows *slices)
 	copy_slices(target->work_fd, (struct slice *)slices->data, slices->count);
 }
 
-const struct hands own_hands = { open_here, read_here, copy_here, sources_close };
+const struct executor local_executor = { open_here, read_here, copy_here, stores_close };
 
 /* A string of a host's answer, with that host's name. The caller frees it. */
 static char *said_by(const struct saving *saving, size_t host, const json_t *words)
@@ -71,22 +71,22 @@ static int refuse(const struct saving *saving, size_t host, const json_t *words,
 }
 
 /* "PATH (job ID, mounted on DIR)". The caller frees it. */
-static char *describe(const struct saving *saving, const struct store *store)
+static char *describe(const struct saving *saving, const struct catalog_volume *store)
 {
 	char *path = said_by(saving, store->host, json_object_get(store->about, "path"));
 	char *mount = json_get_bytes(store->about, "mount"), job_hex[2 * JOB_SHOWN_BYTES + 1], *text;
-	struct superblock label;
+	struct superblock superblock;
 
-	store_label(store, &label);
-	sodium_bin2hex(job_hex, sizeof(job_hex), label.job_id, JOB_SHOWN_BYTES);
+	store_superblock(store, &superblock);
+	sodium_bin2hex(job_hex, sizeof(job_hex), superblock.job_id, JOB_SHOWN_BYTES);
 	text = xasprintf("%s (job %s%s%s)", path, job_hex, mount ? ", mounted on " : "", mount ? mount : "");
 	free(mount);
 	free(path);
 	return text;
 }
 
-static int refuse_pair(const struct saving *saving, const struct store *a, const struct store *b, const char *what,
-		       struct reason *why)
+static int refuse_pair(const struct saving *saving, const struct catalog_volume *a, const struct catalog_volume *b,
+		       const char *what, struct reason *why)
 {
 	char *first = describe(saving, a), *second = describe(saving, b);
 
@@ -96,22 +96,22 @@ static int refuse_pair(const struct saving *saving, const struct store *a, const
 	return -EINVAL;
 }
 
-static int add_store(struct saving *saving, struct store store, struct reason *why)
+static int add_store(struct saving *saving, struct catalog_volume store, struct reason *why)
 {
 	struct catalog *catalog = &saving->catalog;
-	struct superblock label;
+	struct superblock superblock;
 
-	if (store_label(&store, &label))
+	if (store_superblock(&store, &superblock))
 		return reason_set(why, -EPROTO, "a host's answer cannot be understood");
-	if (catalog->stores.count && (memcmp(label.job_id, catalog->label.job_id, JOB_ID_BYTES) != 0 ||
-				      label.nr_nodes != catalog->label.nr_nodes))
+	if (catalog->stores.count && (memcmp(superblock.job_id, catalog->superblock.job_id, JOB_ID_BYTES) != 0 ||
+				      superblock.nr_nodes != catalog->superblock.nr_nodes))
 		return refuse_pair(saving, rows_at(&catalog->stores, 0), &store,
 				   "are not of one job; the second is of another job, so choose one with --job", why);
-	if (!catalog->stores.count || *label.backing)
-		catalog->label = label;
-	store.key.first = volume_of(label.node, label.disk);
-	store.nr_disks = label.nr_disks;
-	*(struct store *)rows_add(&catalog->stores, 0, 0) = store;
+	if (!catalog->stores.count || *superblock.backing)
+		catalog->superblock = superblock;
+	store.key.first = volume_of(superblock.node, superblock.disk);
+	store.nr_disks = superblock.nr_disks;
+	*(struct catalog_volume *)rows_add(&catalog->stores, 0, 0) = store;
 	return 0;
 }
 
@@ -119,12 +119,12 @@ static int add_store(struct saving *saving, struct store store, struct reason *w
 static int drop_twins(struct saving *saving, struct reason *why)
 {
 	struct rows *rows = &saving->catalog.stores;
-	struct store *stores = (struct store *)rows->data;
+	struct catalog_volume *stores = (struct catalog_volume *)rows->data;
 	size_t kept = 1;
 
 	rows_sort(rows);
 	for (size_t i = 1; i < rows->count; i++) {
-		const struct store *last = &stores[kept - 1];
+		const struct catalog_volume *last = &stores[kept - 1];
 
 		if (last->key.first != stores[i].key.first)
 			stores[kept++] = stores[i];
@@ -149,7 +149,9 @@ static int choose_stores(struct saving *saving, const json_t *answers, struct re
 			warn_of(saving, host, item);
 		json_array_foreach(json_object_get(answer, "stores"), i, item)
 			if (!err)
-				err = add_store(saving, (struct store){ .about = item, .host = host, .index = i }, why);
+				err = add_store(saving,
+						(struct catalog_volume){ .about = item, .host = host, .index = i },
+						why);
 	}
 	if (!err && !saving->catalog.stores.count)
 		return reason_set(why, -ENOENT,
@@ -158,7 +160,7 @@ static int choose_stores(struct saving *saving, const json_t *answers, struct re
 	return err ? err : drop_twins(saving, why);
 }
 
-static void warn_of_unclean(const struct saving *saving, const struct store *store)
+static void warn_of_unclean(const struct saving *saving, const struct catalog_volume *store)
 {
 	char *path = said_by(saving, store->host, json_object_get(store->about, "path"));
 	char *text = xasprintf(
@@ -175,13 +177,13 @@ static void warn_of_unclean(const struct saving *saving, const struct store *sto
 static void take_readings(struct saving *saving, const json_t *readings)
 {
 	struct rows *rows = &saving->catalog.stores;
-	struct store *stores = (struct store *)rows->data;
+	struct catalog_volume *stores = (struct catalog_volume *)rows->data;
 	size_t kept = 0;
 
 	saving->target.trusts_owners = true;
 	for (size_t i = 0; i < rows->count; i++) {
 		const json_t *reading = json_array_get(readings, i);
-		struct store *store = &stores[i];
+		struct catalog_volume *store = &stores[i];
 		bool unlabelled = warn_of(saving, store->host, json_object_get(store->about, "damage"));
 
 		if (!reading || warn_of(saving, store->host, json_object_get(reading, "trouble")))
@@ -196,7 +198,7 @@ static void take_readings(struct saving *saving, const json_t *readings)
 			saving->target.uid = (uid_t)json_get_int(store->about, "uid");
 			saving->target.gid = (gid_t)json_get_int(store->about, "gid");
 		}
-		store->parts_unknown = json_get_bool(reading, "parts_unknown");
+		store->objects_unknown = json_get_bool(reading, "objects_unknown");
 		stores[kept++] = *store;
 	}
 	rows->count = rows->nr_sorted = kept;
@@ -206,7 +208,7 @@ static void warn_of_cache(const struct saving *saving)
 {
 	char *text = xasprintf("the stores are a cache of %s, and what is only there is not copied; 'stagectl up "
 			       "--resume' with that --backing writes their changes back",
-			       saving->catalog.label.backing);
+			       saving->catalog.superblock.backing);
 
 	saving->request->warn(text);
 	free(text);
@@ -216,8 +218,8 @@ static json_t *list_missing(const struct catalog *catalog)
 {
 	json_t *missing = json_array();
 
-	for (uint32_t node = 0; node < catalog->label.nr_nodes; node++) {
-		const struct store *any = NULL;
+	for (uint32_t node = 0; node < catalog->superblock.nr_nodes; node++) {
+		const struct catalog_volume *any = NULL;
 
 		for (uint32_t disk = 0; disk < JOB_MAX_DISKS && !any; disk++)
 			any = catalog_store(catalog, volume_of(node, disk));
@@ -233,11 +235,11 @@ static json_t *list_missing(const struct catalog *catalog)
 
 static void read_and_save(struct saving *saving)
 {
-	json_t *readings = saving->hands->read(&saving->catalog, &saving->target);
+	json_t *readings = saving->executor->read(&saving->catalog, &saving->target);
 
 	if (!copy_interrupted) {
 		take_readings(saving, readings);
-		if (*saving->catalog.label.backing)
+		if (*saving->catalog.superblock.backing)
 			warn_of_cache(saving);
 		saving->result->missing_stores = list_missing(&saving->catalog);
 		catalog_settle(&saving->catalog);
@@ -252,7 +254,7 @@ static void read_and_save(struct saving *saving)
 static int fill_target(struct saving *saving, struct reason *why)
 {
 	const char *path = saving->request->destination;
-	int flush_err, err = target_open(&saving->target, path, saving->catalog.label.job_id, why);
+	int flush_err, err = target_open(&saving->target, path, saving->catalog.superblock.job_id, why);
 
 	if (!err)
 		read_and_save(saving);
@@ -291,7 +293,7 @@ int rescue_run(const struct rescue_request *request, struct rescue_result *resul
 {
 	struct saving saving = { .request = request,
 				 .result = result,
-				 .hands = request->hosts.count ? &remote_hands : &own_hands,
+				 .executor = request->hosts.count ? &remote_executor : &local_executor,
 				 .nr_hosts = MAX(request->hosts.count, 1) };
 	json_t *order, *answers;
 	int err;
@@ -304,13 +306,13 @@ int rescue_run(const struct rescue_request *request, struct rescue_result *resul
 		json_array_append_new(json_object_get(order, "paths"), json_bytes(request->stores[i]));
 	prepare_process();
 	catalog_init(&saving.catalog);
-	answers = saving.hands->open(request, order);
+	answers = saving.executor->open(request, order);
 	err = copy_interrupted ? 0 : choose_stores(&saving, answers, why);
 	if (!err && !copy_interrupted)
 		err = fill_target(&saving, why);
 	result->interrupted = copy_interrupted;
-	saving.hands->close();
-	places_free(&saving.places);
+	saving.executor->close();
+	tree_free(&saving.tree);
 	catalog_free(&saving.catalog);
 	json_decref(answers);
 	json_decref(order);

@@ -16,51 +16,51 @@ static size_t host_of(const struct saving *saving, const struct slice *slice)
 	return catalog_store(&saving->catalog, slice->volume)->host;
 }
 
-static bool is_left_to_backing(const struct object *object)
+static bool is_left_to_backing(const struct catalog_inode *inode)
 {
-	return object->flags & INODE_BACKED && object->trust == TRUST_SOUND && !fate_is_whole(object->fate);
+	return inode->flags & INODE_BACKED && inode->trust == TRUST_SOUND && !outcome_is_whole(inode->outcome);
 }
 
-static int create_here(const struct saving *saving, const struct object *object)
+static int create_here(const struct saving *saving, const struct catalog_inode *inode)
 {
 	const int fd =
-		work_file_create(saving->target.work_fd, object->key.first, object->fate->size, &object->fate->mark);
+		work_file_create(saving->target.work_fd, inode->key.first, inode->outcome->size, &inode->outcome->mark);
 
 	return fd < 0 ? fd : close_checked(fd, 0);
 }
 
 /* For a file that create_here() has made, once every host has written its share. */
-static int finish_here(const struct saving *saving, const struct object *object)
+static int finish_here(const struct saving *saving, const struct catalog_inode *inode)
 {
 	const int fd =
-		openat(saving->target.work_fd, work_name(object->key.first).text, O_WRONLY | O_NOFOLLOW | O_CLOEXEC);
+		openat(saving->target.work_fd, work_name(inode->key.first).text, O_WRONLY | O_NOFOLLOW | O_CLOEXEC);
 	int err;
 
 	if (fd < 0)
 		return -errno;
-	err = temp_finish(fd, object->fate->size, &object->fate->mark);
-	if (!err && object->fate->size)
+	err = temp_finish(fd, inode->outcome->size, &inode->outcome->mark);
+	if (!err && inode->outcome->size)
 		err = or_errno(fsync(fd));
 	return close_checked(fd, err);
 }
 
 /* Returns how many bytes it has handed out. */
-static uint64_t begin_file(struct saving *saving, struct object *object, struct rows *slices_by_host)
+static uint64_t begin_file(struct saving *saving, struct catalog_inode *inode, struct rows *slices_by_host)
 {
 	struct rows own = ROWS_OF(struct slice);
-	struct fate *fate = object->fate;
+	struct outcome *outcome = inode->outcome;
 	const struct slice *slices;
 	bool one_host = true;
 	uint64_t bytes = 0;
 
-	content_plan(&saving->catalog, object, fate, &own);
+	content_plan(&saving->catalog, inode, outcome, &own);
 	slices = (const struct slice *)own.data;
-	fate->has_bytes = own.count && !is_left_to_backing(object);
+	outcome->has_bytes = own.count && !is_left_to_backing(inode);
 	for (size_t i = 1; i < own.count; i++)
 		one_host &= host_of(saving, &slices[i]) == host_of(saving, slices);
-	if (fate->has_bytes ? !one_host : fate_is_whole(fate))
-		fate->err = create_here(saving, object);
-	for (size_t i = 0; i < own.count && fate->has_bytes && !fate->err; i++) {
+	if (outcome->has_bytes ? !one_host : outcome_is_whole(outcome))
+		outcome->err = create_here(saving, inode);
+	for (size_t i = 0; i < own.count && outcome->has_bytes && !outcome->err; i++) {
 		struct slice *slice = rows_add(&slices_by_host[host_of(saving, &slices[i])], 0, 0);
 
 		*slice = slices[i];
@@ -71,44 +71,44 @@ static uint64_t begin_file(struct saving *saving, struct object *object, struct 
 	return bytes;
 }
 
-static const char *link_target_of(const struct catalog *catalog, const struct object *object)
+static const char *link_target_of(const struct catalog *catalog, const struct catalog_inode *inode)
 {
-	rows_for_each_of(attribute, &catalog->attributes, object->key.first, struct attribute)
+	rows_for_each_of(attribute, &catalog->attributes, inode->key.first, struct attribute)
 		if (!strcmp(attribute->name, XATTR_TARGET) && attribute->value_len &&
 		    strlen(attribute_value(attribute)) == attribute->value_len)
 			return attribute_value(attribute);
 	return NULL;
 }
 
-static void begin_special(struct saving *saving, const struct object *object)
+static void begin_special(struct saving *saving, const struct catalog_inode *inode)
 {
-	const char *link_target = link_target_of(&saving->catalog, object);
-	struct fate *fate = object->fate;
+	const char *link_target = link_target_of(&saving->catalog, inode);
+	struct outcome *outcome = inode->outcome;
 
-	if (!catalog_store(&saving->catalog, volume_of(ino_home(object->key.first), 0)))
-		fate->doubt = "it was in a store that is missing";
-	else if (object->trust != TRUST_SOUND || (S_ISLNK(object->mode) && !link_target))
-		fate->doubt = "its records are damaged";
+	if (!catalog_store(&saving->catalog, volume_of(ino_home(inode->key.first), 0)))
+		outcome->doubt = "it was in a store that is missing";
+	else if (inode->trust != TRUST_SOUND || (S_ISLNK(inode->mode) && !link_target))
+		outcome->doubt = "its records are damaged";
 	else
-		fate->err = target_make_special(&saving->target, object, link_target);
+		outcome->err = target_make_special(&saving->target, inode, link_target);
 }
 
 /* Returns the end of the round. */
 static size_t begin_round(struct saving *saving, size_t start, struct rows *slices_by_host)
 {
-	size_t end = start, most = MIN(saving->places.count, start + ROUND_FILES_PER_HOST * saving->nr_hosts);
+	size_t end = start, most = MIN(saving->tree.count, start + ROUND_FILES_PER_HOST * saving->nr_hosts);
 
 	for (uint64_t bytes = 0; end < most && (bytes < ROUND_BYTES || saving->nr_hosts > 1); end++) {
-		struct object *object = saving->places.all[end]->object;
+		struct catalog_inode *inode = saving->tree.all[end]->inode;
 
-		if (!object || S_ISDIR(object->mode) || object->fate)
+		if (!inode || S_ISDIR(inode->mode) || inode->outcome)
 			continue;
-		object->fate = xcalloc(1, sizeof(*object->fate));
-		object->fate->losses = ROWS_OF(struct loss);
-		if (S_ISREG(object->mode))
-			bytes += begin_file(saving, object, slices_by_host);
+		inode->outcome = xcalloc(1, sizeof(*inode->outcome));
+		inode->outcome->losses = ROWS_OF(struct loss);
+		if (S_ISREG(inode->mode))
+			bytes += begin_file(saving, inode, slices_by_host);
 		else
-			begin_special(saving, object);
+			begin_special(saving, inode);
 	}
 	return end;
 }
@@ -117,131 +117,131 @@ static void take_results(struct saving *saving, struct rows *slices)
 {
 	for (size_t i = 0; i < slices->count; i++) {
 		const struct slice *slice = rows_at(slices, i);
-		struct fate *fate = catalog_object(&saving->catalog, slice->key.first)->fate;
+		struct outcome *outcome = catalog_inode(&saving->catalog, slice->key.first)->outcome;
 
 		if (slice->read_err)
-			fate_lose(fate, slice->key.second, slice->key.second + slice->len, slice->volume,
-				  LOSS_UNREADABLE);
-		if (!fate->err)
-			fate->err = slice->write_err;
+			outcome_lose(outcome, slice->key.second, slice->key.second + slice->len, slice->volume,
+				     LOSS_UNREADABLE);
+		if (!outcome->err)
+			outcome->err = slice->write_err;
 	}
 	rows_free(slices);
 }
 
 /* No daemon is left to say whether its writers closed it, and an open alone leaves no trace. */
-static bool may_be_torn(const struct object *object)
+static bool may_be_torn(const struct catalog_inode *inode)
 {
-	return S_ISREG(object->mode) &&
-	       (object->flags & (INODE_TORN | INODE_STOPPED | INODE_UNSETTLED | INODE_CUTTING) || !object->fate->size);
+	return S_ISREG(inode->mode) &&
+	       (inode->flags & (INODE_TORN | INODE_STOPPED | INODE_UNSETTLED | INODE_CUTTING) || !inode->outcome->size);
 }
 
 /* A rescue has no record of what the job has read or written, so what is in the way is never taken for its own. */
-static int land_as(struct saving *saving, const struct object *object, struct place *dir, const char *name,
-		   uint32_t flags)
+static int commit_as(struct saving *saving, const struct catalog_inode *inode, struct dentry *dir, const char *name,
+		     uint32_t flags)
 {
-	struct replacement how = { .flags = may_be_torn(object) ? REPLACE_TORN : REPLACE_FOREIGN,
+	struct replacement how = { .flags = may_be_torn(inode) ? REPLACE_TORN : REPLACE_FOREIGN,
 				   .mark = randombytes_random() };
 	int err;
 
 	how.flags |= saving->request->overwrite ? REPLACE_OVERWRITE : 0;
-	err = target_land(&saving->target, object->key.first, dir, name, flags, &how);
+	err = target_commit(&saving->target, inode->key.first, dir, name, flags, &how);
 	if (how.kept != KEPT_NOTHING)
 		tell_kept(saving, dir, name, &how);
 	return err;
 }
 
-static void land_whole(struct saving *saving, struct place *place)
+static void commit_whole(struct saving *saving, struct dentry *dentry)
 {
-	const struct object *object = place->object;
+	const struct catalog_inode *inode = dentry->inode;
 	const bool only_new = saving->result->unclean && !saving->request->overwrite;
-	int err = target_enter(&saving->target, place->parent);
+	int err = target_enter(&saving->target, dentry->parent);
 
-	if (err >= 0 && !object->fate->has_attrs)
-		err = target_set_attrs(&saving->target, &saving->catalog, object, place->parent, place->name);
+	if (err >= 0 && !inode->outcome->has_attrs)
+		err = target_set_attrs(&saving->target, &saving->catalog, inode, dentry->parent, dentry->name);
 	if (err == -E_TAMPERED)
-		object->fate->err = err;
-	else if (err < 0 && !place->parent->err)
-		tell_failure(saving, place, "set all its attributes", err);
-	object->fate->has_attrs = !place->parent->err;
-	err = object->fate->err;
+		inode->outcome->err = err;
+	else if (err < 0 && !dentry->parent->err)
+		tell_failure(saving, dentry, "set all its attributes", err);
+	inode->outcome->has_attrs = !dentry->parent->err;
+	err = inode->outcome->err;
 	if (!err)
-		err = land_as(saving, object, place->parent, place->name,
-			      (object->nr_places > 1 ? LAND_MORE_NAMES : 0) | (only_new ? LAND_ONLY_NEW : 0));
+		err = commit_as(saving, inode, dentry->parent, dentry->name,
+				(inode->nr_dentries > 1 ? COMMIT_MORE_NAMES : 0) | (only_new ? COMMIT_ONLY_NEW : 0));
 	if (err) {
-		tell_failure(saving, place, "save it", err);
+		tell_failure(saving, dentry, "save it", err);
 		return;
 	}
 	saving->result->files++;
-	saving->result->found += place->is_found;
-	if (!object->fate->is_begun)
-		saving->result->bytes += object->fate->size;
+	saving->result->found += dentry->is_found;
+	if (!inode->outcome->is_begun)
+		saving->result->bytes += inode->outcome->size;
 }
 
-static void land_incomplete(struct saving *saving, struct place *place)
+static void commit_incomplete(struct saving *saving, struct dentry *dentry)
 {
-	struct place *folder = saving->places.incomplete;
-	uint64_t ino = place->object->key.first;
-	struct fate *fate = place->object->fate;
+	struct dentry *folder = saving->tree.incomplete;
+	uint64_t ino = dentry->inode->key.first;
+	struct outcome *outcome = dentry->inode->outcome;
 
-	if (!fate->is_begun && fate->has_bytes) {
-		bool is_nameless = place->parent == folder->parent;
-		char *name = name_with_number(is_nameless ? "inode" : place->name, ino, INCOMPLETE_ENDING);
-		int err = fate->err ? fate->err : land_as(saving, place->object, folder, name, 0);
+	if (!outcome->is_begun && outcome->has_bytes) {
+		bool is_nameless = dentry->parent == folder->parent;
+		char *name = name_with_number(is_nameless ? "inode" : dentry->name, ino, INCOMPLETE_ENDING);
+		int err = outcome->err ? outcome->err : commit_as(saving, dentry->inode, folder, name, 0);
 
 		/* A host that has failed may never have made the file. */
 		if (err && err != -ENOENT)
-			tell_failure(saving, place, "save what is left of it", err);
+			tell_failure(saving, dentry, "save what is left of it", err);
 		if (!err)
-			fate->saved_as = xasprintf("%s/%s/%s", folder->parent->name, folder->name, name);
+			outcome->saved_as = xasprintf("%s/%s/%s", folder->parent->name, folder->name, name);
 		free(name);
 	}
-	tell_incomplete(saving, place, fate, fate->saved_as);
+	tell_incomplete(saving, dentry, outcome, outcome->saved_as);
 }
 
-static void forget_fate(struct object *object)
+static void forget_outcome(struct catalog_inode *inode)
 {
-	rows_free(&object->fate->losses);
-	free(object->fate->saved_as);
-	free(object->fate);
-	object->fate = NULL;
+	rows_free(&inode->outcome->losses);
+	free(inode->outcome->saved_as);
+	free(inode->outcome);
+	inode->outcome = NULL;
 }
 
-static void land_file(struct saving *saving, struct place *place)
+static void commit_file(struct saving *saving, struct dentry *dentry)
 {
-	struct object *object = place->object;
+	struct catalog_inode *inode = dentry->inode;
 
-	if (object->fate->mark.ino && !object->fate->is_begun && !object->fate->err)
-		object->fate->err = finish_here(saving, object);
-	if (is_left_to_backing(object))
+	if (inode->outcome->mark.ino && !inode->outcome->is_begun && !inode->outcome->err)
+		inode->outcome->err = finish_here(saving, inode);
+	if (is_left_to_backing(inode))
 		saving->result->backed++;
-	else if (!fate_is_whole(object->fate))
-		land_incomplete(saving, place);
-	else if (object->fate->err)
-		tell_failure(saving, place, "save it", object->fate->err);
+	else if (!outcome_is_whole(inode->outcome))
+		commit_incomplete(saving, dentry);
+	else if (inode->outcome->err)
+		tell_failure(saving, dentry, "save it", inode->outcome->err);
 	else
-		land_whole(saving, place);
-	object->fate->is_begun = true;
-	if (--object->nr_places)
+		commit_whole(saving, dentry);
+	inode->outcome->is_begun = true;
+	if (--inode->nr_dentries)
 		return;
-	if (object->fate->err)
-		unlinkat(saving->target.work_fd, work_name(object->key.first).text, 0);
-	forget_fate(object);
+	if (inode->outcome->err)
+		unlinkat(saving->target.work_fd, work_name(inode->key.first).text, 0);
+	forget_outcome(inode);
 }
 
 /* One that is lost, or is our own, is made only when something goes into it. */
-static void make_directory(struct saving *saving, struct place *place)
+static void make_directory(struct saving *saving, struct dentry *dentry)
 {
-	const struct object *object = place->object;
+	const struct catalog_inode *inode = dentry->inode;
 	int fd;
 
-	if (object ? object->trust != TRUST_SOUND || catalog_has_gap(&saving->catalog, TABLE_ENTRIES, object->key.first)
-		   : !place->parent)
-		tell_lost_directory(saving, place);
-	if (!object || object->trust == TRUST_NONE || !place->parent)
+	if (inode ? inode->trust != TRUST_SOUND || catalog_has_gap(&saving->catalog, TABLE_ENTRIES, inode->key.first)
+		  : !dentry->parent)
+		tell_lost_directory(saving, dentry);
+	if (!inode || inode->trust == TRUST_NONE || !dentry->parent)
 		return;
-	fd = target_enter(&saving->target, place);
+	fd = target_enter(&saving->target, dentry);
 	if (fd < 0)
-		tell_failure(saving, place, "make the directory", fd);
+		tell_failure(saving, dentry, "make the directory", fd);
 	else
 		saving->result->directories++;
 }
@@ -250,16 +250,16 @@ static size_t save_round(struct saving *saving, size_t start, struct rows *slice
 {
 	size_t end = begin_round(saving, start, slices_by_host);
 
-	saving->hands->copy(&saving->target, slices_by_host);
+	saving->executor->copy(&saving->target, slices_by_host);
 	for (size_t host = 0; host < saving->nr_hosts; host++)
 		take_results(saving, &slices_by_host[host]);
 	for (size_t i = start; i < end && !copy_interrupted; i++) {
-		struct place *place = saving->places.all[i];
+		struct dentry *dentry = saving->tree.all[i];
 
-		if (!place->object || S_ISDIR(place->object->mode))
-			make_directory(saving, place);
+		if (!dentry->inode || S_ISDIR(dentry->inode->mode))
+			make_directory(saving, dentry);
 		else
-			land_file(saving, place);
+			commit_file(saving, dentry);
 	}
 	return end;
 }
@@ -269,17 +269,17 @@ static void finish_directories(struct saving *saving)
 {
 	struct target *target = &saving->target;
 
-	for (size_t i = saving->places.count; i--;) {
-		struct place *place = saving->places.all[i];
-		const struct object *object = place->object;
+	for (size_t i = saving->tree.count; i--;) {
+		struct dentry *dentry = saving->tree.all[i];
+		const struct catalog_inode *inode = dentry->inode;
 		int err;
 
-		if (!object || !S_ISDIR(object->mode) || object->trust != TRUST_SOUND || place->err ||
-		    !(place->parent ? place->is_tried : target->top_is_new || target_takes_choice(target, place)))
+		if (!inode || !S_ISDIR(inode->mode) || inode->trust != TRUST_SOUND || dentry->err ||
+		    !(dentry->parent ? dentry->is_tried : target->top_is_new || target_takes_choice(target, dentry)))
 			continue;
-		err = target_finish_dir(target, &saving->catalog, place);
+		err = target_finish_dir(target, &saving->catalog, dentry);
 		if (err)
-			tell_failure(saving, place, "set all its attributes", err);
+			tell_failure(saving, dentry, "set all its attributes", err);
 	}
 }
 
@@ -289,14 +289,14 @@ void save_all(struct saving *saving)
 
 	for (size_t host = 0; host < saving->nr_hosts; host++)
 		slices_by_host[host] = ROWS_OF(struct slice);
-	places_plan(&saving->catalog, &saving->places);
-	target_start(&saving->target, saving->places.top);
-	for (size_t done = 0; done < saving->places.count && !copy_interrupted;)
+	tree_plan(&saving->catalog, &saving->tree);
+	target_start(&saving->target, saving->tree.top);
+	for (size_t done = 0; done < saving->tree.count && !copy_interrupted;)
 		done = save_round(saving, done, slices_by_host);
 	target_end_work(&saving->target);
 	finish_directories(saving);
-	for (size_t i = 0; i < saving->places.count; i++)
-		if (saving->places.all[i]->object && saving->places.all[i]->object->fate)
-			forget_fate(saving->places.all[i]->object);
+	for (size_t i = 0; i < saving->tree.count; i++)
+		if (saving->tree.all[i]->inode && saving->tree.all[i]->inode->outcome)
+			forget_outcome(saving->tree.all[i]->inode);
 	free(slices_by_host);
 }

@@ -3,26 +3,26 @@
 #define STAGEFS_STAGING_RESCUE_SAVE_H
 
 #include "staging/rescue/content.h"
-#include "staging/rescue/hands.h"
+#include "staging/rescue/executor.h"
 
 struct saving {
 	const struct rescue_request *request;
 	struct rescue_result *result;
-	const struct hands *hands;
+	const struct executor *executor;
 	size_t nr_hosts;
 	struct catalog catalog;
-	struct places places;
+	struct dentry_tree tree;
 	struct target target;
 };
 
 void save_all(struct saving *saving);
 
 /* problem.c: these count, and pass on to the request's problem(). `saved_as` may be NULL. */
-void tell_incomplete(const struct saving *saving, const struct place *place, const struct fate *fate,
+void tell_incomplete(const struct saving *saving, const struct dentry *dentry, const struct outcome *outcome,
 		     const char *saved_as);
-void tell_lost_directory(const struct saving *saving, const struct place *place);
+void tell_lost_directory(const struct saving *saving, const struct dentry *dentry);
 /* What had `name` in `dir` is now under another name. */
-void tell_kept(const struct saving *saving, const struct place *dir, const char *name, const struct replacement *how);
-void tell_failure(const struct saving *saving, const struct place *place, const char *doing, int err);
+void tell_kept(const struct saving *saving, const struct dentry *dir, const char *name, const struct replacement *how);
+void tell_failure(const struct saving *saving, const struct dentry *dentry, const char *doing, int err);
 
 #endif

@@ -111,7 +111,7 @@ static void note_flush(struct target *target, int err)
 		target->flush_err = err;
 }
 
-static void move_to(struct target *target, struct place *dir, int fd)
+static void move_to(struct target *target, struct dentry *dir, int fd)
 {
 	if (target->at_changed && target->flushes_each)
 		note_flush(target, dir_flush(target->at_fd));
@@ -128,14 +128,14 @@ static bool acts_for_another(const struct target *target)
 	return !target->trusts_owners && geteuid() == 0;
 }
 
-static struct stamp source_of(const struct target *target, const struct object *object)
+static struct stamp source_of(const struct target *target, const struct catalog_inode *inode)
 {
-	struct stamp source = { .atime_ns = object->atime_ns,
-				.mtime_ns = object->mtime_ns,
-				.mode = object->mode,
-				.uid = object->uid,
-				.gid = object->gid,
-				.marks = object->marks };
+	struct stamp source = { .atime_ns = inode->atime_ns,
+				.mtime_ns = inode->mtime_ns,
+				.mode = inode->mode,
+				.uid = inode->uid,
+				.gid = inode->gid,
+				.marks = inode->marks };
 
 	if (target->trusts_owners)
 		return source;
@@ -146,46 +146,46 @@ static struct stamp source_of(const struct target *target, const struct object *
 	return source;
 }
 
-static bool is_sound(const struct place *dir)
+static bool is_sound(const struct dentry *dir)
 {
-	return dir->object && dir->object->trust == TRUST_SOUND;
+	return dir->inode && dir->inode->trust == TRUST_SOUND;
 }
 
 /* Whether making it leaves what its parent hands down to new files. */
-static bool changes_no_defaults(const struct target *target, const struct place *dir)
+static bool changes_no_defaults(const struct target *target, const struct dentry *dir)
 {
-	const struct stamp source = is_sound(dir) ? source_of(target, dir->object) : (struct stamp){ 0 };
+	const struct stamp source = is_sound(dir) ? source_of(target, dir->inode) : (struct stamp){ 0 };
 
 	return !(source.mode & S_ISGID) && !(source.marks & MARK_SETGID_CLEARED) &&
 	       (geteuid() == 0 || !source.mode || permissions_are_plain(&source));
 }
 
-bool target_takes_choice(const struct target *target, const struct place *dir)
+bool target_takes_choice(const struct target *target, const struct dentry *dir)
 {
-	return target->trusts_owners && is_sound(dir) && dir->object->marks & MARKS_CHOSEN;
+	return target->trusts_owners && is_sound(dir) && dir->inode->marks & MARKS_CHOSEN;
 }
 
 /* New files inherit from what the job has chosen. Returns whether there is such. A failure shows at the end. */
-static bool begin_existing(struct target *target, const struct place *dir, int fd)
+static bool begin_existing(struct target *target, const struct dentry *dir, int fd)
 {
 	struct stamp source;
 
 	if (!target_takes_choice(target, dir))
 		return false;
-	source = source_of(target, dir->object);
+	source = source_of(target, dir->inode);
 	attrs_begin_dir((struct named){ fd, "." }, false, &source, target->umask, &target->lost);
 	return true;
 }
 
 /* A new top is closed as far as the root was before anything goes into it. Root gives it away only at the end. */
-void target_start(struct target *target, struct place *top)
+void target_start(struct target *target, struct dentry *top)
 {
 	target->top = top;
 	top->is_new = target->top_is_new;
 	top->is_like_top = !top->is_new || changes_no_defaults(target, top);
 	move_to(target, top, target->top_fd);
 	if (top->is_new && is_sound(top)) {
-		struct stamp source = source_of(target, top->object);
+		struct stamp source = source_of(target, top->inode);
 
 		source.uid = geteuid();
 		source.gid = geteuid() ? source.gid : getegid();
@@ -199,7 +199,7 @@ void target_start(struct target *target, struct place *top)
 /* If someone has moved the directory, ".." is not the one that we came from. */
 static void go_up(struct target *target)
 {
-	struct place *parent = target->at->parent;
+	struct dentry *parent = target->at->parent;
 	int fd = parent == target->top ? -1 : openat(target->at_fd, "..", DIR_FLAGS);
 	struct stat dir;
 
@@ -209,7 +209,7 @@ static void go_up(struct target *target)
 }
 
 /* A new one is given away at once, so that the next rescue takes it even if this one is killed. */
-static int check_theirs(const struct target *target, const struct place *dir, int fd, const struct stat *found,
+static int check_theirs(const struct target *target, const struct dentry *dir, int fd, const struct stat *found,
 			bool is_new)
 {
 	if (is_new)
@@ -218,7 +218,7 @@ static int check_theirs(const struct target *target, const struct place *dir, in
 }
 
 /* An earlier rescue may have left it closed to its owner. */
-static int open_existing(const struct target *target, struct place *dir)
+static int open_existing(const struct target *target, struct dentry *dir)
 {
 	const int parent_fd = target->at_fd;
 	struct stat found;
@@ -235,10 +235,10 @@ static int open_existing(const struct target *target, struct place *dir)
 	return fd < 0 ? -errno : fd;
 }
 
-static int make_dir(struct target *target, struct place *dir)
+static int make_dir(struct target *target, struct dentry *dir)
 {
 	const struct named name = { target->at_fd, dir->name };
-	const struct stamp source = is_sound(dir) ? source_of(target, dir->object) : (struct stamp){ 0 };
+	const struct stamp source = is_sound(dir) ? source_of(target, dir->inode) : (struct stamp){ 0 };
 	const int err = source.mode ? attrs_make_dir(name, &source, target->umask, &target->lost)
 				    : create_dir(name, PRIVATE_DIR);
 
@@ -247,7 +247,7 @@ static int make_dir(struct target *target, struct place *dir)
 	return err;
 }
 
-static int go_down(struct target *target, struct place *dir)
+static int go_down(struct target *target, struct dentry *dir)
 {
 	int fd, make_err = dir->is_tried ? 0 : make_dir(target, dir);
 	const bool is_new = !dir->is_tried && !make_err;
@@ -273,9 +273,9 @@ static int go_down(struct target *target, struct place *dir)
 	return dir->err;
 }
 
-int target_enter(struct target *target, struct place *dir)
+int target_enter(struct target *target, struct dentry *dir)
 {
-	struct place **way = NULL;
+	struct dentry **way = NULL;
 	size_t nr_steps = 0, room = 0;
 	int err = 0;
 
@@ -285,7 +285,7 @@ int target_enter(struct target *target, struct place *dir)
 			continue;
 		}
 		if (nr_steps == room)
-			way = xrealloc(way, (room += room + 8) * sizeof(struct place *));
+			way = xrealloc(way, (room += room + 8) * sizeof(struct dentry *));
 		way[nr_steps++] = dir;
 		dir = dir->parent;
 	}
@@ -319,15 +319,15 @@ int target_close(struct target *target)
 	return target->flush_err;
 }
 
-int target_make_special(struct target *target, const struct object *object, const char *link_target)
+int target_make_special(struct target *target, const struct catalog_inode *inode, const char *link_target)
 {
-	const struct work_name name = work_name(object->key.first);
+	const struct work_name name = work_name(inode->key.first);
 
-	if (S_ISLNK(object->mode))
+	if (S_ISLNK(inode->mode))
 		return symlinkat(link_target, target->work_fd, name.text) ? -errno : 0;
-	if ((S_ISCHR(object->mode) || S_ISBLK(object->mode)) && !target->trusts_owners)
+	if ((S_ISCHR(inode->mode) || S_ISBLK(inode->mode)) && !target->trusts_owners)
 		return -EPERM;
-	return mknodat(target->work_fd, name.text, (object->mode & S_IFMT) | 0600, object->rdev) ? -errno : 0;
+	return mknodat(target->work_fd, name.text, (inode->mode & S_IFMT) | 0600, inode->rdev) ? -errno : 0;
 }
 
 struct attribute_source {
@@ -365,11 +365,11 @@ static ssize_t get_attribute(void *arg, const char *name, void *value, size_t si
 	return -ENODATA;
 }
 
-static int set_attrs(struct target *target, const struct catalog *catalog, const struct object *object,
+static int set_attrs(struct target *target, const struct catalog *catalog, const struct catalog_inode *inode,
 		     struct held_file *file, const struct base *base)
 {
-	struct attribute_source attributes = { catalog, object->key.first };
-	struct attrs attrs = { ATTRS_ALL, source_of(target, object), .base = base, .user_umask = target->umask };
+	struct attribute_source attributes = { catalog, inode->key.first };
+	struct attrs attrs = { ATTRS_ALL, source_of(target, inode), .base = base, .user_umask = target->umask };
 	char *buffer = rows_next(&catalog->attributes, attributes.ino, NULL) ? xmalloc(BLOCK_BYTES) : NULL;
 	struct item item = { 0 };
 	int result;
@@ -384,10 +384,10 @@ static int set_attrs(struct target *target, const struct catalog *catalog, const
 }
 
 /* The work directory is the place for a trial where it serves, since nothing is left there if the rescue is killed. */
-static int find_base(struct target *target, const struct stamp *source, struct place *dir, const char *name)
+static int find_base(struct target *target, const struct stamp *source, struct dentry *dir, const char *name)
 {
 	const int dir_fd = target_enter(target, dir);
-	const struct place *like = dir->is_like_top ? NULL : dir;
+	const struct dentry *like = dir->is_like_top ? NULL : dir;
 	const struct name trial = temp_name(0, TRIAL);
 	int err = dir_fd < 0 ? dir_fd : -ENOENT;
 
@@ -402,28 +402,28 @@ static int find_base(struct target *target, const struct stamp *source, struct p
 			       creation_of(source, target->umask));
 }
 
-int target_set_attrs(struct target *target, const struct catalog *catalog, const struct object *object,
-		     struct place *dir, const char *name)
+int target_set_attrs(struct target *target, const struct catalog *catalog, const struct catalog_inode *inode,
+		     struct dentry *dir, const char *name)
 {
-	const struct stamp source = source_of(target, object);
-	const struct work_name own = work_name(object->key.first);
+	const struct stamp source = source_of(target, inode);
+	const struct work_name own = work_name(inode->key.first);
 	const struct named work = { target->work_fd, own.text };
 	struct held_file file;
 	int err;
 
-	if (S_ISLNK(object->mode))
+	if (S_ISLNK(inode->mode))
 		return attrs_set_unopened(work, &source, &target->lost);
 	err = find_base(target, &source, dir, name);
 	if (!err)
 		err = file_hold(work, &file);
 	if (err)
 		return err;
-	if (S_ISREG(object->mode) && file.stamp.size != object->fate->size)
+	if (S_ISREG(inode->mode) && file.stamp.size != inode->outcome->size)
 		return close_checked(file.fd, -E_TAMPERED);
-	return close_checked(file.fd, set_attrs(target, catalog, object, &file, &target->base));
+	return close_checked(file.fd, set_attrs(target, catalog, inode, &file, &target->base));
 }
 
-int target_finish_dir(struct target *target, const struct catalog *catalog, struct place *dir)
+int target_finish_dir(struct target *target, const struct catalog *catalog, struct dentry *dir)
 {
 	const int fd = target_enter(target, dir);
 	struct held_file file;
@@ -434,21 +434,21 @@ int target_finish_dir(struct target *target, const struct catalog *catalog, stru
 		return err;
 	own = base_own(&file.stamp, dir->is_new);
 	own.mode &= ~dir->lent_mode;
-	return set_attrs(target, catalog, dir->object, &file, &own);
+	return set_attrs(target, catalog, dir->inode, &file, &own);
 }
 
-int target_land(struct target *target, uint64_t ino, struct place *dir, const char *name, uint32_t flags,
-		struct replacement *how)
+int target_commit(struct target *target, uint64_t ino, struct dentry *dir, const char *name, uint32_t flags,
+		  struct replacement *how)
 {
 	const struct work_name own = work_name(ino);
-	const bool more_names = flags & LAND_MORE_NAMES;
+	const bool more_names = flags & COMMIT_MORE_NAMES;
 	int err, dir_fd = target_enter(target, dir);
 
 	if (dir_fd < 0)
 		return dir_fd;
 	if (!dir->is_new)
 		stamp_now(dir_fd, name, &how->expected);
-	if (how->expected.mode && flags & LAND_ONLY_NEW)
+	if (how->expected.mode && flags & COMMIT_ONLY_NEW)
 		return -EEXIST;
 	/* Every directory below the top is theirs. */
 	if (acts_for_another(target) && dir == target->top && how->expected.mode && how->expected.uid != target->uid)

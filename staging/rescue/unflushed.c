@@ -6,20 +6,20 @@
 /* Keyed by the inode, and by a number that falls as its directory's change time rises. */
 struct entry_age {
 	struct row_key key;
-	struct naming *naming;
+	struct catalog_entry *entry;
 };
 
 static struct rows list_by_inode(const struct catalog *catalog)
 {
 	struct rows ages = ROWS_OF(struct entry_age);
 
-	for (size_t i = 0; i < catalog->namings.count; i++) {
-		struct naming *naming = rows_at(&catalog->namings, i);
-		const struct object *dir = catalog_object(catalog, naming->key.first);
+	for (size_t i = 0; i < catalog->entries.count; i++) {
+		struct catalog_entry *entry = rows_at(&catalog->entries, i);
+		const struct catalog_inode *dir = catalog_inode(catalog, entry->key.first);
 		const uint64_t age = (uint64_t)INT64_MAX - (uint64_t)(dir ? dir->ctime_ns : 0);
 
-		if (naming->ino && !naming->doubtful)
-			((struct entry_age *)rows_add(&ages, naming->ino, age))->naming = naming;
+		if (entry->ino && !entry->doubtful)
+			((struct entry_age *)rows_add(&ages, entry->ino, age))->entry = entry;
 	}
 	rows_sort(&ages);
 	return ages;
@@ -30,36 +30,36 @@ static void drop_former_names(const struct catalog *catalog, const struct rows *
 {
 	for (size_t i = 1; i < ages->count; i++) {
 		struct entry_age *entry = rows_at(ages, i);
-		const struct object *object = catalog_object(catalog, entry->key.first);
+		const struct catalog_inode *inode = catalog_inode(catalog, entry->key.first);
 
-		if (entry[-1].key.first == entry->key.first && object && S_ISDIR(object->mode))
-			entry->naming->ino = 0;
+		if (entry[-1].key.first == entry->key.first && inode && S_ISDIR(inode->mode))
+			entry->entry->ino = 0;
 	}
 }
 
-static bool try_name(struct catalog *catalog, const struct object *object, uint64_t parent, const char *name)
+static bool try_name(struct catalog *catalog, const struct catalog_inode *inode, uint64_t parent, const char *name)
 {
-	const struct object *dir = catalog_object(catalog, parent);
-	const uint64_t hash = record_name_hash(catalog->label.job_id, name);
-	struct naming *naming = rows_find(&catalog->namings, parent, hash);
+	const struct catalog_inode *dir = catalog_inode(catalog, parent);
+	const uint64_t hash = record_name_hash(catalog->superblock.job_id, name);
+	struct catalog_entry *entry = rows_find(&catalog->entries, parent, hash);
 
-	if (!dir || !S_ISDIR(dir->mode) || dir->trust != TRUST_SOUND || !dir->nlink || (naming && naming->ino) ||
+	if (!dir || !S_ISDIR(dir->mode) || dir->trust != TRUST_SOUND || !dir->nlink || (entry && entry->ino) ||
 	    catalog_has_gap(catalog, TABLE_ENTRIES, parent))
 		return false;
-	naming = naming ? naming : rows_add(&catalog->namings, parent, hash);
-	free(naming->name);
-	*naming = (struct naming){ naming->key, object->key.first, xstrdup(name), object->mode & S_IFMT, false };
+	entry = entry ? entry : rows_add(&catalog->entries, parent, hash);
+	free(entry->name);
+	*entry = (struct catalog_entry){ entry->key, inode->key.first, xstrdup(name), inode->mode & S_IFMT, false };
 	return true;
 }
 
 /* Its latest name, or else the one that it was flushed with. */
-static void give_name(struct catalog *catalog, const struct object *object)
+static void give_name(struct catalog *catalog, const struct catalog_inode *inode)
 {
 	struct sync_mark mark;
 
-	if (!try_name(catalog, object, object->parent, object->name) &&
-	    catalog_mark(catalog, object->key.first, &mark) && *mark.name)
-		try_name(catalog, object, mark.parent, mark.name);
+	if (!try_name(catalog, inode, inode->parent, inode->name) && catalog_mark(catalog, inode->key.first, &mark) &&
+	    *mark.name)
+		try_name(catalog, inode, mark.parent, mark.name);
 }
 
 void unflushed_end_renames(struct catalog *catalog)
@@ -67,21 +67,20 @@ void unflushed_end_renames(struct catalog *catalog)
 	struct rows ages = list_by_inode(catalog);
 
 	drop_former_names(catalog, &ages);
-	for (size_t i = 0; i < catalog->objects.count; i++) {
-		const struct object *object = rows_at(&catalog->objects, i);
+	for (size_t i = 0; i < catalog->inodes.count; i++) {
+		const struct catalog_inode *inode = rows_at(&catalog->inodes, i);
 
-		if (object->trust == TRUST_SOUND && object->nlink && object->name &&
-		    !rows_next(&ages, object->key.first, NULL))
-			give_name(catalog, object);
+		if (inode->trust == TRUST_SOUND && inode->nlink && inode->name &&
+		    !rows_next(&ages, inode->key.first, NULL))
+			give_name(catalog, inode);
 	}
 	rows_free(&ages);
-	rows_sort(&catalog->namings);
+	rows_sort(&catalog->entries);
 	/* Two may have been given one name. */
-	for (size_t i = 1; i < catalog->namings.count; i++) {
-		struct naming *naming = rows_at(&catalog->namings, i);
+	for (size_t i = 1; i < catalog->entries.count; i++) {
+		struct catalog_entry *entry = rows_at(&catalog->entries, i);
 
-		if (!memcmp(&naming[-1].key, &naming->key, sizeof(naming->key)) && !naming[-1].doubtful &&
-		    !naming->doubtful)
-			naming->ino = 0;
+		if (!memcmp(&entry[-1].key, &entry->key, sizeof(entry->key)) && !entry[-1].doubtful && !entry->doubtful)
+			entry->ino = 0;
 	}
 }

@@ -16,10 +16,10 @@
 
 static int parse_pair(const json_t *json, const struct options *options, struct pair *pair)
 {
-	*pair = (struct pair){ json_get_int(json, "flags") & (PAIR_UNKNOWN | (PAIR_OWED - 1)),
+	*pair = (struct pair){ json_get_int(json, "flags") & (PAIR_UNKNOWN | (PAIR_REQUIRED - 1)),
 			       { json_get_bytes(json, "source"), json_get_bytes(json, "target") } };
 	if ((pair->flags & PAIR_OUT) && !options->dry_run && !options->unsaved_only)
-		pair->flags |= PAIR_OWED;
+		pair->flags |= PAIR_REQUIRED;
 	for (int end = SOURCE; end <= TARGET; end++)
 		if (!pair->path[end] || !path_valid(pair->path[end]))
 			return -EPROTO;
@@ -78,7 +78,7 @@ static int leader_add(struct control_call *call, json_t *args, json_t *reply)
 	}
 	free(refusal);
 	if (err && err != -EINVAL && json_get_bool(args, "out"))
-		owed_unrecorded(why.text);
+		failed_outs_unrecorded(why.text);
 	return err ? control_fail(call, err, "%s", why.text) : 0;
 }
 
@@ -210,7 +210,7 @@ static int sweep(uint64_t id, json_t *spec, struct reason *why)
 		return err;
 	sweeper_id = sweeper->id;
 	for (uint64_t serial = 0; !err && history_next_pair(KEY_PAIR, id, &serial, &pair); serial++) {
-		pair.flags &= ~PAIR_OWED;
+		pair.flags &= ~PAIR_REQUIRED;
 		err = transfer_add(sweeper, &pair, 1);
 		pair_clear(&pair);
 	}
@@ -271,7 +271,7 @@ static int ask_leader(struct control_call *call, uint32_t leader, const char *na
 }
 
 /* An ID that no node could have given is node 0's to refuse. */
-static uint32_t keeper_of(const json_t *args)
+static uint32_t leader_for(const json_t *args)
 {
 	const uint64_t node = (uint64_t)json_get_int(args, "id") / IDS_PER_LEADER;
 
@@ -288,7 +288,7 @@ static int follow(struct control_call *call, json_int_t id, bool owner)
 	while (!err && !ended) {
 		json_t *news = json_object();
 
-		err = ask_leader(call, keeper_of(args), "leader-poll", args, news);
+		err = ask_leader(call, leader_for(args), "leader-poll", args, news);
 		json_object_set_new(args, "seen",
 				    json_integer(json_get_int(args, "seen") +
 						 (json_int_t)json_array_size(json_object_get(news, "notes"))));
@@ -299,7 +299,7 @@ static int follow(struct control_call *call, json_int_t id, bool owner)
 			err = control_event(call, news);
 	}
 	json_object_set_new(args, "ended", json_boolean(!err));
-	control_ask(keeper_of(args), "leader-leave", args, NULL, NULL);
+	control_ask(leader_for(args), "leader-leave", args, NULL, NULL);
 	json_decref(args);
 	return err;
 }
@@ -312,7 +312,7 @@ static int command_add(struct control_call *call, json_t *args, json_t *reply)
 	json_object_set_new(options, "origin", json_integer(job.self));
 	json_object_set_new(options, "same_view",
 			    json_boolean((uint64_t)json_get_int(options, "view") == view_of_mounts()));
-	err = ask_leader(call, options ? leader_choose() : keeper_of(args), "leader-add", args, reply);
+	err = ask_leader(call, options ? leader_choose() : leader_for(args), "leader-add", args, reply);
 	if (err || !json_get_bool(args, "follow"))
 		return err;
 	/* So that stagectl knows what to wait for, should it be interrupted at once. */
@@ -343,7 +343,7 @@ static int ask_unwaited(void *arg, size_t i)
 static int command_unwaited(struct control_call *call, json_t *args, json_t *reply)
 {
 	struct unwaited unwaited = { 0 };
-	const size_t count = deputies_list(job.self, unwaited.nodes);
+	const size_t count = leaders_list(job.self, unwaited.nodes);
 	json_t *ids = json_array();
 
 	(void)call, (void)args;
@@ -358,7 +358,7 @@ static int command_unwaited(struct control_call *call, json_t *args, json_t *rep
 
 static int command_cancel(struct control_call *call, json_t *args, json_t *reply)
 {
-	return ask_leader(call, keeper_of(args), "leader-cancel", args, reply);
+	return ask_leader(call, leader_for(args), "leader-cancel", args, reply);
 }
 
 void commands_init(void)

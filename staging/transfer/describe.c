@@ -24,7 +24,7 @@ void transfer_fail(struct transfer *transfer, const char *format, ...)
 	vsnprintf(why.text, sizeof(why.text), format, args);
 	va_end(args);
 	transfer->counts[COUNT_FAILED]++;
-	transfer->owes_all = true;
+	transfer->all_in_doubt = true;
 	note = json_pack("{s:s, s:o}", "kind", "failure", "message", json_bytes(why.text));
 	transfer_note(transfer, note);
 	json_decref(note);

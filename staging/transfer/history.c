@@ -128,7 +128,7 @@ int history_save(const struct transfer *transfer, enum state state, bool ran_thr
 				   "transfer", description, "notes", transfer->notes, "rules_digest",
 				   (json_int_t)rules_digest(transfer->spec), "sources_digest",
 				   (json_int_t)transfer->sources_digest, "ran_through", ran_through, "has_leftovers",
-				   state == STATE_QUEUED || transfer->was_interrupted || transfer->owes_all, "spec",
+				   state == STATE_QUEUED || transfer->was_interrupted || transfer->all_in_doubt, "spec",
 				   "mount", json_bytes(options->mount), "origin", (int)options->origin, "dereference",
 				   options->dereference));
 	if (err || state != STATE_QUEUED || options->sweep || options->dry_run)

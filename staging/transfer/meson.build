@@ -1,3 +1,3 @@
 transfer_sources = files(
-  'commands.c', 'deputy.c', 'describe.c', 'history.c', 'left_out.c', 'owed.c', 'remains.c', 'resume.c', 'run.c',
+  'commands.c', 'leader.c', 'describe.c', 'history.c', 'left_out.c', 'failed_outs.c', 'disconnected.c', 'resume.c', 'run.c',
   'salvage.c', 'serve.c', 'transfer.c', 'unsaved.c')

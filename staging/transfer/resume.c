@@ -1,6 +1,6 @@
 /*
  * Takes up the transfers that were queued or running when this node's daemon was killed. Each keeps its ID, and goes
- * over its pairs again; the ledger says what is done already.
+ * over its pairs again; the sync state says what is done already.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -53,7 +53,7 @@ static void resume(const struct killed *killed)
 	if (!transfer)
 		return;
 	/* Its pairs cover all that had failed so far. */
-	history_drop_rows(KEY_OWED, killed->id);
+	history_drop_rows(KEY_FAILED_OUT, killed->id);
 }
 
 static bool is_unfinished(const json_t *record)
@@ -88,7 +88,7 @@ static void resume_all(void)
 	free(killed);
 }
 
-static void recall_debts(enum key_kind kind)
+static void recall_failed_outs(enum key_kind kind)
 {
 	for (uint64_t id = 0; history_next_with(kind, &id); id++) {
 		json_t *record = history_load(id);
@@ -101,8 +101,8 @@ static void recall_debts(enum key_kind kind)
 void resume_init(void)
 {
 	resume_all();
-	recall_debts(KEY_PAIR);
-	recall_debts(KEY_OWED);
+	recall_failed_outs(KEY_PAIR);
+	recall_failed_outs(KEY_FAILED_OUT);
 	for (uint64_t id = 0; history_next_with(KEY_PAIR, &id); id++) {
 		json_t *record = history_load(id);
 

@@ -17,10 +17,10 @@
 #define PAUSE_NS (500 * NS_PER_MS)
 #define MOST_NODES_NAMED 8
 
-struct run {
+struct pass {
 	struct transfer *transfer;
-	struct share *share;
-	bool lost_node; /* what it was copying may not have landed, so nothing is linked to it */
+	struct mover *mover;
+	bool lost_node; /* what it was copying may not have been committed, so nothing is linked to it */
 	enum phase phase;
 	uint64_t argument, most;
 };
@@ -40,29 +40,29 @@ static struct batch *batch_for(const struct pair *pair)
 	return batch;
 }
 
-static bool is_a_file(struct run *run, struct batch *batch, const char *path)
+static bool is_a_file(struct pass *pass, struct batch *batch, const char *path)
 {
 	const struct item *item = &batch->items[0];
-	const struct options *options = &run->share->options;
+	const struct options *options = &pass->mover->options;
 	uint32_t mode;
 
-	side_do(run->share, batch, SOURCE, DO_STAT, 0, NULL);
+	dispatch_op(pass->mover, batch, SOURCE, DO_STAT, 0, NULL);
 	mode = item->stamp[SOURCE].mode;
-	if (item->err == -E_LOST && !mode && !run->share->stop)
-		mode = salvage_mode_of(run->transfer, run->share, path);
+	if (item->err == -E_LOST && !mode && !pass->mover->stop)
+		mode = salvage_mode_of(pass->transfer, pass->mover, path);
 	return mode ? !S_ISDIR(mode) : item->err == -ENOENT && options->again && options->remove;
 }
 
-static void tighten(struct run *run, struct pair *pair)
+static void resolve_loose_pair(struct pass *pass, struct pair *pair)
 {
-	struct share *share = run->share;
+	struct mover *mover = pass->mover;
 	struct batch *batch = batch_for(pair);
 	struct item *item = &batch->items[0];
 	char *inside_it = path_join(pair->path[TARGET], item->name[SOURCE]);
 
-	if (is_a_file(run, batch, pair->path[SOURCE]) && path_valid(inside_it)) {
+	if (is_a_file(pass, batch, pair->path[SOURCE]) && path_valid(inside_it)) {
 		item->err = 0;
-		side_do(share, batch, TARGET, DO_STAT, 0, NULL);
+		dispatch_op(mover, batch, TARGET, DO_STAT, 0, NULL);
 		if ((pair->flags & PAIR_SLASH) || S_ISDIR(item->stamp[TARGET].mode)) {
 			free(pair->path[TARGET]);
 			pair->path[TARGET] = xstrdup(inside_it);
@@ -75,20 +75,20 @@ static void tighten(struct run *run, struct pair *pair)
 static bool goes_with(const struct batch *one, const struct batch *other)
 {
 	return one->count < BATCH_MOST_ITEMS && one->flags == other->flags &&
-	       one->dir[SOURCE].inside == other->dir[SOURCE].inside &&
+	       one->dir[SOURCE].in_mount == other->dir[SOURCE].in_mount &&
 	       !strcmp(one->dir[SOURCE].path, other->dir[SOURCE].path) &&
 	       !strcmp(one->dir[TARGET].path, other->dir[TARGET].path);
 }
 
 /* stagectl follows the links that it can read. To copy one that it could not would pass for saving what it leads to. */
-static bool refuse_link(struct run *run, const struct batch *batch, const struct item *item)
+static bool refuse_link(struct pass *pass, const struct batch *batch, const struct item *item)
 {
 	char *path;
 
-	if (item->err || !batch->dir[SOURCE].inside || !S_ISLNK(item->stamp[SOURCE].mode))
+	if (item->err || !batch->dir[SOURCE].in_mount || !S_ISLNK(item->stamp[SOURCE].mode))
 		return false;
-	path = note_path(run->share, batch, item, SOURCE);
-	transfer_fail(run->transfer,
+	path = note_path(pass->mover, batch, item, SOURCE);
+	transfer_fail(pass->transfer,
 		      "cannot stage out %.800s: it is a link that was out of reach when the command was given; repeat "
 		      "the command",
 		      path);
@@ -97,38 +97,38 @@ static bool refuse_link(struct run *run, const struct batch *batch, const struct
 }
 
 /* A source that is missing makes no directory. */
-static void launch(struct run *run, struct walk *walk, struct batch *batch)
+static void launch(struct pass *pass, struct walk *walk, struct batch *batch)
 {
-	struct share *share = run->share;
+	struct mover *mover = pass->mover;
 	bool any = false;
 
-	if (!share->options.dry_run && !share->options.sweep) {
-		side_do(share, batch, SOURCE, DO_STAT, 0, NULL);
+	if (!mover->options.dry_run && !mover->options.sweep) {
+		dispatch_op(mover, batch, SOURCE, DO_STAT, 0, NULL);
 		batch_for_each(item, batch)
 			any |= !item->err;
 	}
 	batch_for_each(item, batch)
-		item->err = refuse_link(run, batch, item) ? -E_DONE_WITH : 0;
+		item->err = refuse_link(pass, batch, item) ? -E_DONE_WITH : 0;
 	if (any)
-		batch_fail(batch, side_do(share, batch, TARGET, DO_MAKE_PARENTS, 0, NULL));
-	drop_failed(share, batch, "making the directory");
+		batch_fail(batch, dispatch_op(mover, batch, TARGET, DO_MAKE_PARENTS, 0, NULL));
+	drop_failed(mover, batch, "making the directory");
 	walk_named(walk, batch);
 }
 
-static void walk_pairs(struct run *run)
+static void walk_pairs(struct pass *pass)
 {
-	struct walk *walk = walk_begin(run->share);
+	struct walk *walk = walk_begin(pass->mover);
 	struct batch *pending = NULL;
 	uint64_t count = 0;
 	struct pair pair;
 
-	for (uint64_t serial = 0; !run->share->stop && history_next_pair(KEY_PAIR, run->transfer->id, &serial, &pair);
+	for (uint64_t serial = 0; !pass->mover->stop && history_next_pair(KEY_PAIR, pass->transfer->id, &serial, &pair);
 	     serial++) {
 		struct batch *batch;
 
 		count++;
 		if (pair.flags & PAIR_LOOSE)
-			tighten(run, &pair);
+			resolve_loose_pair(pass, &pair);
 		batch = batch_for(&pair);
 		pair_clear(&pair);
 		if (pending && goes_with(pending, batch)) {
@@ -137,33 +137,33 @@ static void walk_pairs(struct run *run)
 			continue;
 		}
 		if (pending)
-			launch(run, walk, pending);
+			launch(pass, walk, pending);
 		pending = batch;
 	}
 	if (pending)
-		launch(run, walk, pending);
+		launch(pass, walk, pending);
 	walk_end(walk);
-	if (count < run->transfer->nr_pairs && !run->share->stop)
-		transfer_fail(run->transfer, "%s: cannot read the transfer's list of files back from the store",
+	if (count < pass->transfer->nr_pairs && !pass->mover->stop)
+		transfer_fail(pass->transfer, "%s: cannot read the transfer's list of files back from the store",
 			      job.nodes[job.self].host);
 }
 
-static void find_probes(struct run *run)
+static void find_probes(struct pass *pass)
 {
-	struct scout *scout = scout_begin(run->share);
+	struct probe_set *probes = probe_set_begin(pass->mover);
 	struct pair pair;
 
-	for (uint64_t serial = 0; job.nr_nodes > 1 && history_next_pair(KEY_PAIR, run->transfer->id, &serial, &pair);
+	for (uint64_t serial = 0; job.nr_nodes > 1 && history_next_pair(KEY_PAIR, pass->transfer->id, &serial, &pair);
 	     serial++) {
-		const enum end outer = pair.flags & PAIR_OUT ? TARGET : SOURCE;
+		const enum end external = pair.flags & PAIR_OUT ? TARGET : SOURCE;
 
-		scout_add(scout, outer, pair.path[outer]);
+		probe_set_add(probes, external, pair.path[external]);
 		pair_clear(&pair);
 		if (serial % 1024 == 1023)
 			fiber_yield();
 	}
-	json_object_set_new(run->transfer->spec, "probes", scout_end(scout));
-	probe_choose_ways(run->share, json_object_get(run->transfer->spec, "probes"));
+	json_object_set_new(pass->transfer->spec, "probes", probe_set_end(probes));
+	probe_choose_ways(pass->mover, json_object_get(pass->transfer->spec, "probes"));
 }
 
 static void node_failed(struct transfer *transfer, uint32_t node, int err)
@@ -174,9 +174,9 @@ static void node_failed(struct transfer *transfer, uint32_t node, int err)
 		      err == -EHOSTDOWN || err == -ECONNRESET ? "it does not answer, or lost touch" : strerror(-err));
 }
 
-static void lose_member(struct run *run, uint32_t node, int err)
+static void lose_member(struct pass *pass, uint32_t node, int err)
 {
-	struct transfer *transfer = run->transfer;
+	struct transfer *transfer = pass->transfer;
 
 	if (transfer->stop <= STOP_AGAIN && !transfer->options.last_pass &&
 	    (err == -EHOSTDOWN || err == -ECONNRESET || err == -ECANCELED))
@@ -187,52 +187,52 @@ static void lose_member(struct run *run, uint32_t node, int err)
 
 static int phase_on(void *arg, size_t node)
 {
-	struct run *run = arg;
-	struct message message = { .kind = MSG_PHASE, .args = { run->phase, run->argument } };
-	int result = run->transfer->members[node].joined ? share_send(run->share, node, &message) : 0;
+	struct pass *pass = arg;
+	struct message message = { .kind = MSG_PHASE, .args = { pass->phase, pass->argument } };
+	int result = pass->transfer->members[node].joined ? mover_send(pass->mover, node, &message) : 0;
 
-	if (result < 0 && run->phase != PHASE_END) {
-		lose_member(run, node, result);
-		run->lost_node = true;
-		/* The leader's own share is ended whatever happens; others leave when they find the transfer gone. */
-		run->transfer->members[node].joined = false;
+	if (result < 0 && pass->phase != PHASE_END) {
+		lose_member(pass, node, result);
+		pass->lost_node = true;
+		/* The leader's own mover is ended whatever happens; others leave when they find the transfer gone. */
+		pass->transfer->members[node].joined = false;
 	}
-	run->most = MAX(run->most, (uint64_t)MAX(result, 0));
+	pass->most = MAX(pass->most, (uint64_t)MAX(result, 0));
 	return 0;
 }
 
 /* Returns the largest of the nodes' results. */
-static uint64_t phase(struct run *run, enum phase which, uint64_t argument)
+static uint64_t phase(struct pass *pass, enum phase which, uint64_t argument)
 {
-	run->phase = which;
-	run->argument = argument;
-	run->most = 0;
-	fiber_each(job.nr_nodes, NODES_AT_ONCE, phase_on, run);
-	return run->most;
+	pass->phase = which;
+	pass->argument = argument;
+	pass->most = 0;
+	fiber_each(job.nr_nodes, NODES_AT_ONCE, phase_on, pass);
+	return pass->most;
 }
 
 static int sync_on(void *arg, size_t node)
 {
-	struct run *run = arg;
+	struct pass *pass = arg;
 	struct message message = { .kind = MSG_SYNC };
-	int result = run->transfer->members[node].lost ? 0 : message_send(node, &message);
+	int result = pass->transfer->members[node].lost ? 0 : message_send(node, &message);
 
 	if (result)
-		lose_member(run, node, -abs(result));
+		lose_member(pass, node, -abs(result));
 	return 0;
 }
 
 /* Returns whether the files have their names. */
-static bool commit(struct run *run)
+static bool commit(struct pass *pass)
 {
-	struct transfer *transfer = run->transfer;
+	struct transfer *transfer = pass->transfer;
 
 	if (!transfer->stop && !transfer->counts[COUNT_FAILED]) {
 		transfer->began_commit = true;
-		phase(run, PHASE_COMMIT, 0);
+		phase(pass, PHASE_COMMIT, 0);
 		return true;
 	}
-	phase(run, PHASE_ABANDON, 0);
+	phase(pass, PHASE_ABANDON, 0);
 	if (!transfer->stop) {
 		if (transfer->began_commit)
 			transfer_fail(transfer,
@@ -246,88 +246,88 @@ static bool commit(struct run *run)
 	return false;
 }
 
-static void settle(void *run)
+static void settle(void *pass)
 {
-	phase(run, PHASE_SETTLE, 0);
+	phase(pass, PHASE_SETTLE, 0);
 }
 
 /* Nobody can say what else the lost directories held, so the stage-out has failed whatever is saved. */
-static void salvage(struct run *run)
+static void salvage(struct pass *pass)
 {
-	struct transfer *transfer = run->transfer;
+	struct transfer *transfer = pass->transfer;
 
-	transfer->owes_all = true;
-	salvage_run(transfer, run->share, settle, run);
-	settle(run);
+	transfer->all_in_doubt = true;
+	salvage_run(transfer, pass->mover, settle, pass);
+	settle(pass);
 	if (!transfer->counts[COUNT_FAILED] && !transfer->stop)
 		transfer_fail(transfer,
 			      "a directory above the source is on a node that does not answer; what was copied "
 			      "was found by the names that the others record");
 }
 
-static void finish(struct run *run)
+static void finish(struct pass *pass)
 {
-	struct transfer *transfer = run->transfer;
+	struct transfer *transfer = pass->transfer;
 
-	settle(run);
-	if (json_array_size(transfer->wounds) && !transfer->stop)
-		salvage(run);
-	if ((!transfer->options.atomic || commit(run)) && !transfer->stop && !run->lost_node) {
-		phase(run, PHASE_LINKS, 0);
-		phase(run, PHASE_SETTLE, 0);
+	settle(pass);
+	if (json_array_size(transfer->unreachable) && !transfer->stop)
+		salvage(pass);
+	if ((!transfer->options.atomic || commit(pass)) && !transfer->stop && !pass->lost_node) {
+		phase(pass, PHASE_LINKS, 0);
+		phase(pass, PHASE_SETTLE, 0);
 		if (transfer->options.remove)
-			phase(run, PHASE_REMOVE, 0);
+			phase(pass, PHASE_REMOVE, 0);
 	}
-	for (uint64_t level = 0; !transfer->stop && (level = phase(run, PHASE_DIRS, level));)
+	for (uint64_t level = 0; !transfer->stop && (level = phase(pass, PHASE_DIRS, level));)
 		;
 	if (transfer->counts[COUNT_UNSYNCED] && !transfer->stop)
-		fiber_each(job.nr_nodes, NODES_AT_ONCE, sync_on, run);
+		fiber_each(job.nr_nodes, NODES_AT_ONCE, sync_on, pass);
 }
 
 /* Nodes that do not see a path for themselves use the worker of the one that was asked, so that one joins first. */
-static bool prepare(struct run *run)
+static bool prepare(struct pass *pass)
 {
-	struct transfer *transfer = run->transfer;
+	struct transfer *transfer = pass->transfer;
 	const uint32_t origin = transfer->options.origin;
 	struct message join = { .kind = MSG_SEES };
 	const json_t *witnesses =
 		json_get_bool(transfer->spec, "same_view") ? NULL : json_object_get(transfer->spec, "witnesses");
-	int err = share_send(run->share, origin, &join);
-	char *unseen = err < 0 ? NULL : probe_witnesses(run->share, witnesses);
+	int err = mover_send(pass->mover, origin, &join);
+	char *unseen = err < 0 ? NULL : probe_witnesses(pass->mover, witnesses);
 	const bool ready = err >= 0 && !unseen;
 
 	if (err < 0)
-		lose_member(run, origin, err);
-	else if (unseen && !run->share->stop)
+		lose_member(pass, origin, err);
+	else if (unseen && !pass->mover->stop)
 		transfer_fail(transfer,
 			      "%s: %.700s is not the directory here that it is where stagectl runs; use a file system "
 			      "that both see, or run stagectl on one of the job's nodes",
 			      job.nodes[origin].host, unseen);
 	else if (!unseen)
-		find_probes(run);
+		find_probes(pass);
 	free(unseen);
 	return ready;
 }
 
 static void run_pass(struct transfer *transfer)
 {
-	struct run run = { .transfer = transfer };
-	int err = share_get(transfer->pass, &run.share);
+	struct pass pass = { .transfer = transfer };
+	int err = mover_get(transfer->pass, &pass.mover);
 
 	if (err) {
 		node_failed(transfer, job.self, err);
 		return;
 	}
-	if (prepare(&run)) {
-		walk_pairs(&run);
-		finish(&run);
+	if (prepare(&pass)) {
+		walk_pairs(&pass);
+		finish(&pass);
 	}
-	/* A share that has stopped drops work in silence. */
-	if (run.share->stop && !transfer->stop && !transfer->owes_all)
-		lose_member(&run, job.self, -ECONNRESET);
-	phase(&run, PHASE_END, 0);
-	share_end(run.share);
-	share_put(run.share);
+	/* A mover that has stopped drops work in silence. */
+	if (pass.mover->stop && !transfer->stop && !transfer->all_in_doubt)
+		lose_member(&pass, job.self, -ECONNRESET);
+	phase(&pass, PHASE_END, 0);
+	mover_end(pass.mover);
+	mover_put(pass.mover);
 }
 
 static void warn_of_lost(struct transfer *transfer, const json_t *lost)
@@ -366,9 +366,9 @@ static void forget_pass(struct transfer *transfer)
 	uint64_t *counts = transfer->counts;
 
 	transfer->stop = STOP_NONE;
-	transfer->landed_before = counts[COUNT_FILES] - MIN(counts[COUNT_FILES], counts[COUNT_REMOVED]);
+	transfer->committed_before = counts[COUNT_FILES] - MIN(counts[COUNT_FILES], counts[COUNT_REMOVED]);
 	counts[COUNT_TOTAL_FILES] = counts[COUNT_FILES];
-	counts[COUNT_TOTAL_BYTES] = counts[COUNT_DONE_BYTES] = counts[COUNT_LANDED_BYTES];
+	counts[COUNT_TOTAL_BYTES] = counts[COUNT_DONE_BYTES] = counts[COUNT_COMMITTED_BYTES];
 	counts[COUNT_DIRECTORIES] = counts[COUNT_UNCHANGED] = counts[COUNT_SKIPPED] = 0;
 	for (uint32_t node = 0; node < job.nr_nodes; node++)
 		transfer->members[node].joined = false;
@@ -383,18 +383,18 @@ void transfer_run(struct transfer *transfer)
 	for (size_t count = 1, vain = 0, most_lost = 0;; count++) {
 		/* Other nodes may still be in a pass of the daemon before this one. */
 		const uint64_t number = job.incarnation * (uint64_t)MOST_PASSES + count;
-		const uint64_t pass = transfer->id | (number << PASS_SHIFT & INT64_MAX);
+		const uint64_t pass_id = transfer->id | (number << PASS_SHIFT & INT64_MAX);
 		size_t nr_lost;
 
 		turn_take(transfer);
 		nr_lost = plan_pass(transfer, count == MOST_PASSES || vain == MOST_VAIN_PASSES);
-		transfer->pass = pass;
+		transfer->pass = pass_id;
 		if (!transfer->stop)
 			run_pass(transfer);
 		transfer->pass = 0;
 		turn_give(transfer);
 		salvage_end(transfer);
-		history_drop_rows(KEY_LINK, pass);
+		history_drop_rows(KEY_LINK, pass_id);
 		if (transfer->stop != STOP_AGAIN)
 			break;
 		forget_pass(transfer);
@@ -402,5 +402,5 @@ void transfer_run(struct transfer *transfer)
 		most_lost = MAX(most_lost, nr_lost);
 		fiber_sleep(PAUSE_NS);
 	}
-	*unchanged -= MIN(*unchanged, transfer->landed_before);
+	*unchanged -= MIN(*unchanged, transfer->committed_before);
 }

@@ -10,12 +10,12 @@
 #include <sys/stat.h>
 
 #include "staging/copy/engine.h"
-#include "staging/transfer/remains.h"
+#include "staging/transfer/disconnected.h"
 #include "staging/transfer/transfer.h"
 
 #define LOST_AND_FOUND "lost+found"
 
-struct wound {
+struct unreachable {
 	char *path[2];
 	size_t top_len; /* of the directory that gets lost+found, in the target's path */
 	bool is_top, followed;
@@ -23,51 +23,51 @@ struct wound {
 
 struct salvage {
 	struct transfer *transfer;
-	struct share *share;
-	struct remains *remains;
+	struct mover *mover;
+	struct disconnected *disconnected;
 	struct walk *walk;
-	struct wound *wounds; /* of directories, or of what may be one */
+	struct unreachable *unreachable; /* of directories, or of what may be one */
 	size_t count;
 };
 
-static struct remains *remains_of(struct transfer *transfer, struct share *share)
+static struct disconnected *disconnected_of(struct transfer *transfer, struct mover *mover)
 {
 	int err;
 
-	if (transfer->remains)
-		return transfer->remains;
-	transfer->remains = xcalloc(1, sizeof(*transfer->remains));
-	transfer->remains->share = share;
-	err = remains_gather(transfer->remains);
-	if (err && !share->stop)
+	if (transfer->disconnected)
+		return transfer->disconnected;
+	transfer->disconnected = xcalloc(1, sizeof(*transfer->disconnected));
+	transfer->disconnected->mover = mover;
+	err = disconnected_gather(transfer->disconnected);
+	if (err && !mover->stop)
 		transfer_fail(transfer, "not every node could be searched for files that have lost their directory: %s",
 			      strerror(-err));
-	return transfer->remains;
+	return transfer->disconnected;
 }
 
-uint32_t salvage_mode_of(struct transfer *transfer, struct share *share, const char *path)
+uint32_t salvage_mode_of(struct transfer *transfer, struct mover *mover, const char *path)
 {
-	return remains_trace(remains_of(transfer, share), path).mode;
+	return disconnected_trace(disconnected_of(transfer, mover), path).mode;
 }
 
 void salvage_end(struct transfer *transfer)
 {
-	if (transfer->remains)
-		remains_clear(transfer->remains);
-	free(transfer->remains);
-	transfer->remains = NULL;
-	json_array_clear(transfer->wounds);
+	if (transfer->disconnected)
+		disconnected_clear(transfer->disconnected);
+	free(transfer->disconnected);
+	transfer->disconnected = NULL;
+	json_array_clear(transfer->unreachable);
 }
 
-static struct batch *batch_at(const struct wound *wound)
+static struct batch *batch_at(const struct unreachable *subtree)
 {
-	const struct folder source = { path_parent(wound->path[SOURCE]), 0, true };
-	const struct folder target = { path_parent(wound->path[TARGET]), 0, false };
+	const struct folder source = { path_parent(subtree->path[SOURCE]), 0, true };
+	const struct folder target = { path_parent(subtree->path[TARGET]), 0, false };
 	struct batch *batch = batch_new(&source, &target);
 
-	batch->top_len = MIN(wound->top_len, strlen(target.path));
-	batch->flags = (wound->is_top ? BATCH_TOP : 0) | (wound->followed ? BATCH_FOLLOWED : 0);
-	batch_add_named(batch, path_name(wound->path[SOURCE]), path_name(wound->path[TARGET]));
+	batch->top_len = MIN(subtree->top_len, strlen(target.path));
+	batch->flags = (subtree->is_top ? BATCH_TOP : 0) | (subtree->followed ? BATCH_FOLLOWED : 0);
+	batch_add_named(batch, path_name(subtree->path[SOURCE]), path_name(subtree->path[TARGET]));
 	free(source.path);
 	free(target.path);
 	return batch;
@@ -75,21 +75,21 @@ static struct batch *batch_at(const struct wound *wound)
 
 static void send_batch(struct salvage *salvage, struct batch *batch)
 {
-	struct share *share = salvage->share;
+	struct mover *mover = salvage->mover;
 
-	if (!share->options.dry_run)
-		batch_fail(batch, side_do(share, batch, TARGET, DO_MAKE_PARENTS, 0, NULL));
-	drop_failed(share, batch, "making the directory");
+	if (!mover->options.dry_run)
+		batch_fail(batch, dispatch_op(mover, batch, TARGET, DO_MAKE_PARENTS, 0, NULL));
+	drop_failed(mover, batch, "making the directory");
 	walk_named(salvage->walk, batch);
 }
 
 /* Where `rest`, which is empty or starts with a slash, goes in the wound's lost+found. The caller frees it. */
-static char *found_path(const struct wound *wound, const char *rest, size_t *top_len)
+static char *found_path(const struct unreachable *subtree, const char *rest, size_t *top_len)
 {
-	const int len = wound->top_len > 1 ? (int)wound->top_len : 0;
+	const int len = subtree->top_len > 1 ? (int)subtree->top_len : 0;
 
 	*top_len = len + strlen("/" LOST_AND_FOUND);
-	return xasprintf("%.*s/" LOST_AND_FOUND "%s", len, wound->path[TARGET], rest);
+	return xasprintf("%.*s/" LOST_AND_FOUND "%s", len, subtree->path[TARGET], rest);
 }
 
 /* Patterns judge the directories on the way too. */
@@ -107,37 +107,37 @@ static bool is_reached(const struct filter *filter, const struct batch *model)
 }
 
 /* A hard link's inode may record a name that has since gone to another file. */
-static void add_orphan(struct batch *batch, struct orphan *const *orphan, bool is_first)
+static void add_inode(struct batch *batch, struct disconnected_inode *const *inode, bool is_first)
 {
-	struct item *item = batch_add_named(batch, (*orphan)->name, (*orphan)->name);
+	struct item *item = batch_add_named(batch, (*inode)->name, (*inode)->name);
 
-	if (!is_first && !strcmp(orphan[-1]->name, (*orphan)->name))
-		snprintf(item->name[TARGET], sizeof(item->name[TARGET]), "%.230s#%" PRIx64, (*orphan)->name,
-			 (*orphan)->ino);
+	if (!is_first && !strcmp(inode[-1]->name, (*inode)->name))
+		snprintf(item->name[TARGET], sizeof(item->name[TARGET]), "%.230s#%" PRIx64, (*inode)->name,
+			 (*inode)->ino);
 	item->flags = ITEM_BY_NUMBER;
-	item->stamp[SOURCE].ino = (*orphan)->ino;
+	item->stamp[SOURCE].ino = (*inode)->ino;
 }
 
 /* Saves the orphans `first` to `end` - 1, which share the parent whose path is `source`. */
-static void save_orphans(struct salvage *salvage, size_t first, size_t end, const char *source,
-			 const struct wound *wound, const char *rest, uint32_t flags)
+static void save_inodes(struct salvage *salvage, size_t first, size_t end, const char *source,
+			const struct unreachable *subtree, const char *rest, uint32_t flags)
 {
-	struct orphan *const *orphans = salvage->remains->orphans;
+	struct disconnected_inode *const *inodes = salvage->disconnected->inodes;
 	size_t top_len;
-	const struct folder from = { (char *)source, orphans[first]->parent, true };
-	const struct folder to = { found_path(wound, rest, &top_len), 0, false };
+	const struct folder from = { (char *)source, inodes[first]->parent, true };
+	const struct folder to = { found_path(subtree, rest, &top_len), 0, false };
 	struct batch *model = batch_new(&from, &to);
 
 	model->top_len = top_len;
 	model->flags = BATCH_SALVAGED | flags;
 	if (!path_valid(to.path))
 		transfer_fail(salvage->transfer, "%.800s: the path is too long for " LOST_AND_FOUND, source);
-	else if ((flags & BATCH_UNFILTERED) || is_reached(&salvage->share->options.filter, model))
-		for (size_t i = first; i < end && !salvage->share->stop;) {
+	else if ((flags & BATCH_UNFILTERED) || is_reached(&salvage->mover->options.filter, model))
+		for (size_t i = first; i < end && !salvage->mover->stop;) {
 			struct batch *batch = batch_like(model);
 
 			for (; i < end && batch->count < BATCH_MOST_ITEMS; i++)
-				add_orphan(batch, &orphans[i], i == first);
+				add_inode(batch, &inodes[i], i == first);
 			transfer_warn(salvage->transfer, "what survives of lost directories goes to %.*s", (int)top_len,
 				      to.path);
 			send_batch(salvage, batch);
@@ -147,46 +147,46 @@ static void save_orphans(struct salvage *salvage, size_t first, size_t end, cons
 }
 
 /* lost+found goes in the target that was named, unless that is a file: then beside it. */
-static void choose_top(struct salvage *salvage, struct wound *wound, uint32_t mode)
+static void choose_top(struct salvage *salvage, struct unreachable *subtree, uint32_t mode)
 {
-	struct batch *batch = batch_at(wound);
+	struct batch *batch = batch_at(subtree);
 	const uint32_t *target_mode = &batch->items[0].stamp[TARGET].mode;
 
-	side_do(salvage->share, batch, TARGET, DO_STAT, 0, NULL);
+	dispatch_op(salvage->mover, batch, TARGET, DO_STAT, 0, NULL);
 	if (*target_mode ? S_ISDIR(*target_mode) && (!mode || S_ISDIR(mode))
 			 : S_ISDIR(mode) || (!mode && !json_get_bool(salvage->transfer->spec, "manifest")))
-		wound->top_len = strlen(wound->path[TARGET]);
+		subtree->top_len = strlen(subtree->path[TARGET]);
 	batch_free(batch);
 }
 
-static void tell_wound(struct salvage *salvage, const struct wound *wound, const struct trace *trace)
+static void report_unreachable(struct salvage *salvage, const struct unreachable *subtree, const struct trace *trace)
 {
-	struct batch *batch = batch_at(wound);
+	struct batch *batch = batch_at(subtree);
 
 	batch->flags |= BATCH_SALVAGED;
 	batch->items[0].err = trace->kind == TRACE_NOTHING ? -ENOENT : S_ISDIR(trace->mode) ? -E_LOST_DIR : -E_LOST;
-	if (trace->kind == TRACE_UNKNOWN || trace->kind == TRACE_ORPHANS)
+	if (trace->kind == TRACE_UNKNOWN || trace->kind == TRACE_DISCONNECTED)
 		batch->items[0].err = -E_LOST_WAY;
-	drop_failed(salvage->share, batch, "reading");
+	drop_failed(salvage->mover, batch, "reading");
 	batch_free(batch);
 }
 
 /* Returns whether orphans may lie below it. */
-static bool dress(struct salvage *salvage, struct wound *wound, const struct trace *trace)
+static bool handle_unreachable(struct salvage *salvage, struct unreachable *subtree, const struct trace *trace)
 {
-	struct share *share = salvage->share;
+	struct mover *mover = salvage->mover;
 	const bool is_open = trace->kind == TRACE_UNKNOWN || S_ISDIR(trace->mode);
 
-	tell_wound(salvage, wound, trace);
-	if (is_open && share->options.again && !share->options.dry_run)
-		scrub(share, wound->path[TARGET]);
-	if (wound->is_top)
-		choose_top(salvage, wound, trace->mode);
-	if (trace->kind == TRACE_ORPHANS && !share->options.atomic) {
-		char *source = path_parent(wound->path[SOURCE]), *target = path_parent(wound->path[TARGET]);
+	report_unreachable(salvage, subtree, trace);
+	if (is_open && mover->options.again && !mover->options.dry_run)
+		remove_temps(mover, subtree->path[TARGET]);
+	if (subtree->is_top)
+		choose_top(salvage, subtree, trace->mode);
+	if (trace->kind == TRACE_DISCONNECTED && !mover->options.atomic) {
+		char *source = path_parent(subtree->path[SOURCE]), *target = path_parent(subtree->path[TARGET]);
 
-		save_orphans(salvage, trace->first, trace->end, source, wound,
-			     strlen(target) > wound->top_len ? target + wound->top_len : "", 0);
+		save_inodes(salvage, trace->first, trace->end, source, subtree,
+			    strlen(target) > subtree->top_len ? target + subtree->top_len : "", 0);
 		free(source);
 		free(target);
 	}
@@ -194,9 +194,9 @@ static bool dress(struct salvage *salvage, struct wound *wound, const struct tra
 }
 
 /* Only the way to it is lost, so it goes to its own target. */
-static void walk_on(struct salvage *salvage, const struct wound *wound, const struct trace *trace)
+static void walk_on(struct salvage *salvage, const struct unreachable *subtree, const struct trace *trace)
 {
-	struct batch *batch = batch_at(wound);
+	struct batch *batch = batch_at(subtree);
 
 	batch->dir[SOURCE].ino = trace->parent;
 	batch->items[0].flags = ITEM_BY_NUMBER;
@@ -204,53 +204,57 @@ static void walk_on(struct salvage *salvage, const struct wound *wound, const st
 	send_batch(salvage, batch);
 }
 
-static void take_wound(struct salvage *salvage, const json_t *note)
+static void take_unreachable(struct salvage *salvage, const json_t *note)
 {
-	struct wound wound = { { json_get_bytes(note, "source"), json_get_bytes(note, "target") },
-			       json_get_int(note, "top_len"),
-			       json_get_bool(note, "is_top"),
-			       json_get_bool(note, "followed") };
-	const bool valid = wound.path[SOURCE] && wound.path[TARGET] && path_valid(wound.path[SOURCE]) &&
-			   path_valid(wound.path[TARGET]) && wound.top_len <= strlen(wound.path[TARGET]);
-	const struct trace trace = valid ? remains_trace(salvage->remains, wound.path[SOURCE]) : (struct trace){ 0 };
+	struct unreachable subtree = { { json_get_bytes(note, "source"), json_get_bytes(note, "target") },
+				       json_get_int(note, "top_len"),
+				       json_get_bool(note, "is_top"),
+				       json_get_bool(note, "followed") };
+	const bool valid = subtree.path[SOURCE] && subtree.path[TARGET] && path_valid(subtree.path[SOURCE]) &&
+			   path_valid(subtree.path[TARGET]) && subtree.top_len <= strlen(subtree.path[TARGET]);
+	const struct trace trace =
+		valid ? disconnected_trace(salvage->disconnected, subtree.path[SOURCE]) : (struct trace){ 0 };
 
 	if (trace.kind == TRACE_LIVING) {
-		walk_on(salvage, &wound, &trace);
-	} else if (valid && dress(salvage, &wound, &trace)) {
+		walk_on(salvage, &subtree, &trace);
+	} else if (valid && handle_unreachable(salvage, &subtree, &trace)) {
 		if (!(salvage->count & (salvage->count + 1)))
-			salvage->wounds = xrealloc(salvage->wounds, 2 * (salvage->count + 1) * sizeof(wound));
-		salvage->wounds[salvage->count++] = wound;
+			salvage->unreachable =
+				xrealloc(salvage->unreachable, 2 * (salvage->count + 1) * sizeof(subtree));
+		salvage->unreachable[salvage->count++] = subtree;
 		return;
 	}
-	free(wound.path[SOURCE]);
-	free(wound.path[TARGET]);
+	free(subtree.path[SOURCE]);
+	free(subtree.path[TARGET]);
 }
 
 static int by_source(const void *a, const void *b)
 {
-	return strcmp(((const struct wound *)a)->path[SOURCE], ((const struct wound *)b)->path[SOURCE]);
+	return strcmp(((const struct unreachable *)a)->path[SOURCE], ((const struct unreachable *)b)->path[SOURCE]);
 }
 
 static int by_source_and_target(const void *a, const void *b)
 {
 	const int order = by_source(a, b);
 
-	return order ? order : strcmp(((const struct wound *)a)->path[TARGET], ((const struct wound *)b)->path[TARGET]);
+	return order ? order
+		     : strcmp(((const struct unreachable *)a)->path[TARGET],
+			      ((const struct unreachable *)b)->path[TARGET]);
 }
 
-static const struct wound *wound_around(const struct salvage *salvage, const char *path)
+static const struct unreachable *unreachable_around(const struct salvage *salvage, const char *path)
 {
-	struct wound key = { .path = { xstrdup(path) } };
-	const struct wound *wound;
+	struct unreachable key = { .path = { xstrdup(path) } };
+	const struct unreachable *subtree;
 
-	while (!(wound = bsearch(&key, salvage->wounds, salvage->count, sizeof(key), by_source)) &&
+	while (!(subtree = bsearch(&key, salvage->unreachable, salvage->count, sizeof(key), by_source)) &&
 	       key.path[SOURCE][1]) {
 		char *slash = strrchr(key.path[SOURCE], '/');
 
 		slash[slash == key.path[SOURCE]] = '\0';
 	}
 	free(key.path[SOURCE]);
-	return wound;
+	return subtree;
 }
 
 /* An --include that names a directory might have let in what has lost its path. */
@@ -270,18 +274,18 @@ static bool includes_by_path(const json_t *spec)
 
 static void save_directory(struct salvage *salvage, size_t first, size_t end)
 {
-	char *path = remains_path(salvage->remains, salvage->remains->orphans[first]->parent), *rest;
-	const struct wound *wound = wound_around(salvage, path);
+	char *path = disconnected_path(salvage->disconnected, salvage->disconnected->inodes[first]->parent), *rest;
+	const struct unreachable *subtree = unreachable_around(salvage, path);
 
 	if (!strncmp(path, SOMEWHERE "/#", strlen(SOMEWHERE "/#"))) {
-		save_orphans(salvage, first, end, path, &salvage->wounds[0], path + strlen(SOMEWHERE),
-			     includes_by_path(salvage->transfer->spec) ? BATCH_UNFILTERED : 0);
-	} else if (wound) {
-		const char *below = path + (wound->path[SOURCE][1] || !path[1] ? strlen(wound->path[SOURCE]) : 0);
-		const char *target = wound->path[TARGET];
+		save_inodes(salvage, first, end, path, &salvage->unreachable[0], path + strlen(SOMEWHERE),
+			    includes_by_path(salvage->transfer->spec) ? BATCH_UNFILTERED : 0);
+	} else if (subtree) {
+		const char *below = path + (subtree->path[SOURCE][1] || !path[1] ? strlen(subtree->path[SOURCE]) : 0);
+		const char *target = subtree->path[TARGET];
 
-		rest = xasprintf("%s%s", target + (wound->top_len > 1 || !target[1] ? wound->top_len : 0), below);
-		save_orphans(salvage, first, end, path, wound, rest, 0);
+		rest = xasprintf("%s%s", target + (subtree->top_len > 1 || !target[1] ? subtree->top_len : 0), below);
+		save_inodes(salvage, first, end, path, subtree, rest, 0);
 		free(rest);
 	}
 	free(path);
@@ -289,36 +293,37 @@ static void save_directory(struct salvage *salvage, size_t first, size_t end)
 
 static void save_all(struct salvage *salvage)
 {
-	const struct remains *remains = salvage->remains;
+	const struct disconnected *disconnected = salvage->disconnected;
 
-	qsort(salvage->wounds, salvage->count, sizeof(*salvage->wounds), by_source_and_target);
-	for (size_t first = 0, end = 0; first < remains->count && !salvage->share->stop; first = end) {
-		while (end < remains->count && remains->orphans[end]->parent == remains->orphans[first]->parent)
+	qsort(salvage->unreachable, salvage->count, sizeof(*salvage->unreachable), by_source_and_target);
+	for (size_t first = 0, end = 0; first < disconnected->count && !salvage->mover->stop; first = end) {
+		while (end < disconnected->count &&
+		       disconnected->inodes[end]->parent == disconnected->inodes[first]->parent)
 			end++;
 		save_directory(salvage, first, end);
 	}
 }
 
-void salvage_run(struct transfer *transfer, struct share *share, void (*settle)(void *arg), void *arg)
+void salvage_run(struct transfer *transfer, struct mover *mover, void (*settle)(void *arg), void *arg)
 {
-	struct salvage salvage = { transfer, share, remains_of(transfer, share), NULL, NULL, 0 };
+	struct salvage salvage = { transfer, mover, disconnected_of(transfer, mover), NULL, NULL, 0 };
 	size_t done = 0;
 
 	/* A directory that was traced is walked, and may have wounds of its own. */
-	while (done < json_array_size(transfer->wounds) && !share->stop) {
-		salvage.walk = walk_begin(share);
-		for (; done < json_array_size(transfer->wounds) && !share->stop; done++)
-			take_wound(&salvage, json_array_get(transfer->wounds, done));
+	while (done < json_array_size(transfer->unreachable) && !mover->stop) {
+		salvage.walk = walk_begin(mover);
+		for (; done < json_array_size(transfer->unreachable) && !mover->stop; done++)
+			take_unreachable(&salvage, json_array_get(transfer->unreachable, done));
 		walk_end(salvage.walk);
 		settle(arg);
 	}
-	salvage.walk = walk_begin(share);
-	if (salvage.count && !share->options.atomic)
+	salvage.walk = walk_begin(mover);
+	if (salvage.count && !mover->options.atomic)
 		save_all(&salvage);
 	walk_end(salvage.walk);
 	for (size_t i = 0; i < salvage.count; i++) {
-		free(salvage.wounds[i].path[SOURCE]);
-		free(salvage.wounds[i].path[TARGET]);
+		free(salvage.unreachable[i].path[SOURCE]);
+		free(salvage.unreachable[i].path[TARGET]);
 	}
-	free(salvage.wounds);
+	free(salvage.unreachable);
 }

@@ -1,4 +1,4 @@
-/* What shares ask of the leader: the options, somewhere to report, bandwidth, and nodes for new data. */
+/* What movers ask of the leader: the options, somewhere to report, bandwidth, and nodes for new data. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 
 #include "fs/base/log.h"
 #include "fs/base/text.h"
-#include "staging/transfer/remains.h"
+#include "staging/transfer/disconnected.h"
 #include "staging/transfer/transfer.h"
 
 /* What is kept for stagectl; the log has everything. Warnings leave room for failures. */
@@ -43,13 +43,13 @@ static int serve_join(struct message *message)
 	return -EMSGSIZE;
 }
 
-static void record_debt(struct transfer *transfer, const json_t *owed)
+static void record_failed_out(struct transfer *transfer, const json_t *source)
 {
-	struct pair pair = { PAIR_OUT | PAIR_OWED, { json_bytes_dup(owed), "/" } };
+	struct pair pair = { PAIR_OUT | PAIR_REQUIRED, { json_bytes_dup(source), "/" } };
 
 	if (!pair.path[SOURCE] || !path_valid(pair.path[SOURCE]) ||
-	    history_put_pairs(KEY_OWED, transfer->id, transfer->nr_owed++, &pair, 1))
-		transfer->owes_all = true;
+	    history_put_pairs(KEY_FAILED_OUT, transfer->id, transfer->nr_failed_outs++, &pair, 1))
+		transfer->all_in_doubt = true;
 	free(pair.path[SOURCE]);
 }
 
@@ -91,8 +91,8 @@ void transfer_note(struct transfer *transfer, json_t *note)
 		json_array_append(transfer->plan, note);
 		return;
 	}
-	if (!strcmp(json_get_word(note, "kind"), "wound")) {
-		json_array_append(transfer->wounds, note);
+	if (!strcmp(json_get_word(note, "kind"), "unreachable")) {
+		json_array_append(transfer->unreachable, note);
 		return;
 	}
 	if ((once & transfer->warned_once) || was_told(transfer, note)) {
@@ -101,9 +101,9 @@ void transfer_note(struct transfer *transfer, json_t *note)
 	}
 	transfer->warned_once |= once;
 	transfer->nr_warnings += !failure;
-	if (json_object_get(note, "owed") && !transfer->options.dry_run && !transfer->options.unsaved_only)
-		record_debt(transfer, json_object_get(note, "owed"));
-	json_object_del(note, "owed");
+	if (json_object_get(note, "failed_out") && !transfer->options.dry_run && !transfer->options.unsaved_only)
+		record_failed_out(transfer, json_object_get(note, "failed_out"));
+	json_object_del(note, "failed_out");
 	log_note(transfer, note, failure);
 	len = json_dumpb(note, NULL, 0, JSON_COMPACT);
 	if (transfer->notes_bytes + len <= (failure ? NOTES_MOST_BYTES : WARNINGS_MOST_BYTES)) {
@@ -161,7 +161,7 @@ static int serve_take(struct message *message)
 	return message_answer(message, &wait_ns, sizeof(wait_ns));
 }
 
-static uint32_t least_loaded(const struct member *members, uint32_t from)
+static uint32_t least_loaded(const struct transfer_node *members, uint32_t from)
 {
 	uint32_t least = members[from].lost ? job.self : from;
 
@@ -178,7 +178,7 @@ static int serve_assign(struct message *message)
 {
 	struct transfer *transfer = running(message);
 	const bool sticks = message->args[0] < job.nr_nodes;
-	struct member *members;
+	struct transfer_node *members;
 	uint64_t floor, cost;
 	uint32_t node;
 	int err = 0;
@@ -205,16 +205,16 @@ static int serve_assign(struct message *message)
 	return err;
 }
 
-static int serve_remains(struct message *message)
+static int serve_disconnected(struct message *message)
 {
 	struct transfer *transfer = running(message);
 
-	return transfer && transfer->remains ? remains_add(transfer->remains, message) : -ECANCELED;
+	return transfer && transfer->disconnected ? disconnected_add(transfer->disconnected, message) : -ECANCELED;
 }
 
 void serve_init(void)
 {
-	message_serve(MSG_REMAINS, serve_remains);
+	message_serve(MSG_REMAINS, serve_disconnected);
 	message_serve(MSG_JOIN, serve_join);
 	message_serve(MSG_REPORT, serve_report);
 	message_serve(MSG_TAKE, serve_take);

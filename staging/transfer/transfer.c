@@ -40,14 +40,14 @@ void transfer_put(struct transfer *transfer)
 {
 	if (--transfer->refs)
 		return;
-	for (size_t i = 0; i < transfer->nr_spans; i++)
-		free(transfer->spans[i].path);
+	for (size_t i = 0; i < transfer->nr_subtrees; i++)
+		free(transfer->subtrees[i].path);
 	options_clear(&transfer->options);
 	json_decref(transfer->spec);
 	json_decref(transfer->notes);
 	json_decref(transfer->told);
 	json_decref(transfer->more_lost);
-	json_decref(transfer->wounds);
+	json_decref(transfer->unreachable);
 	json_decref(transfer->plan);
 	free(transfer->shown[SOURCE]);
 	free(transfer->shown[TARGET]);
@@ -91,7 +91,7 @@ static int make(json_t *spec, struct transfer **made, struct reason *why)
 	transfer->notes = json_array();
 	transfer->told = json_object();
 	transfer->more_lost = json_array();
-	transfer->wounds = json_array();
+	transfer->unreachable = json_array();
 	transfer->plan = json_array();
 	if (!json_get_bool(spec, "resumed"))
 		json_object_set_new(transfer->spec, "conflict_mark",
@@ -123,15 +123,15 @@ int transfer_new(json_t *spec, struct transfer **made, struct reason *why)
 }
 
 /* Many trees are summed up as one that holds them all, which at worst makes a transfer wait without need. */
-static void add_span(struct transfer *transfer, const char *path, bool inside, bool changes)
+static void add_subtree(struct transfer *transfer, const char *path, bool in_mount, bool changes)
 {
-	for (size_t i = transfer->nr_spans; transfer->nr_spans >= MOST_SPANS && i-- > 0;) {
-		if (transfer->spans[i].inside == inside && transfer->spans[i].changes == changes) {
-			path_widen(transfer->spans[i].path, path);
+	for (size_t i = transfer->nr_subtrees; transfer->nr_subtrees >= MOST_SUBTREES && i-- > 0;) {
+		if (transfer->subtrees[i].in_mount == in_mount && transfer->subtrees[i].changes == changes) {
+			path_widen(transfer->subtrees[i].path, path);
 			return;
 		}
 	}
-	transfer->spans[transfer->nr_spans++] = (struct span){ xstrdup(path), inside, changes };
+	transfer->subtrees[transfer->nr_subtrees++] = (struct subtree){ xstrdup(path), in_mount, changes };
 }
 
 static void count_pairs(struct transfer *transfer, const struct pair *pairs, size_t count)
@@ -140,13 +140,14 @@ static void count_pairs(struct transfer *transfer, const struct pair *pairs, siz
 		const bool out = pair->flags & PAIR_OUT;
 
 		for (int end = SOURCE; end <= TARGET; end++) {
-			const bool inside = out == (end == SOURCE);
+			const bool in_mount = out == (end == SOURCE);
 
-			add_span(transfer, pair->path[end], inside,
-				 end == TARGET || (inside && transfer->options.remove));
+			add_subtree(transfer, pair->path[end], in_mount,
+				    end == TARGET || (in_mount && transfer->options.remove));
 			if (!transfer->nr_pairs)
-				transfer->shown[end] = xasprintf("%s%.4096s", inside ? transfer->options.mount : "",
-								 inside && !pair->path[end][1] ? "" : pair->path[end]);
+				transfer->shown[end] =
+					xasprintf("%s%.4096s", in_mount ? transfer->options.mount : "",
+						  in_mount && !pair->path[end][1] ? "" : pair->path[end]);
 		}
 		transfer->directions[out] = true;
 		transfer->sources_digest += path_hash(pair->path[SOURCE]) + (pair->flags & PAIR_INTO);
@@ -162,9 +163,9 @@ int transfer_add(struct transfer *transfer, const struct pair *pairs, size_t cou
 
 static bool clash(const struct transfer *one, const struct transfer *other)
 {
-	for (const struct span *a = one->spans; a < one->spans + one->nr_spans; a++)
-		for (const struct span *b = other->spans; b < other->spans + other->nr_spans; b++)
-			if (a->inside == b->inside && (a->changes || b->changes) &&
+	for (const struct subtree *a = one->subtrees; a < one->subtrees + one->nr_subtrees; a++)
+		for (const struct subtree *b = other->subtrees; b < other->subtrees + other->nr_subtrees; b++)
+			if (a->in_mount == b->in_mount && (a->changes || b->changes) &&
 			    (path_within(a->path, b->path) || path_within(b->path, a->path)))
 				return true;
 	return false;
@@ -186,12 +187,12 @@ static void await_write_back(const struct transfer *transfer)
 {
 	if (transfer->options.dry_run || transfer->options.sweep || transfer->counts[COUNT_FAILED])
 		return;
-	for (size_t i = 0; i < transfer->nr_spans && !transfer->stop; i++)
-		if (!transfer->spans[i].inside && transfer->spans[i].changes)
-			backed_clear_way(transfer->spans[i].path);
+	for (size_t i = 0; i < transfer->nr_subtrees && !transfer->stop; i++)
+		if (!transfer->subtrees[i].in_mount && transfer->subtrees[i].changes)
+			backed_clear_way(transfer->subtrees[i].path);
 }
 
-static void live(void *arg)
+static void run_when_ready(void *arg)
 {
 	struct transfer *transfer = arg;
 
@@ -241,7 +242,7 @@ int transfer_start(struct transfer *transfer)
 	follow_resumed(transfer);
 	list_remove(&transfer->link);
 	list_append(&transfers, &transfer->link);
-	fiber_spawn(live, transfer);
+	fiber_spawn(run_when_ready, transfer);
 	return 0;
 }
 
@@ -260,7 +261,7 @@ struct transfer *transfer_revive(uint64_t id, json_t *spec)
 		pair_clear(&pair);
 	}
 	set_state(transfer, STATE_QUEUED);
-	fiber_spawn(live, transfer);
+	fiber_spawn(run_when_ready, transfer);
 	return transfer;
 }
 
@@ -284,12 +285,12 @@ static void tell_of_no_choice(struct transfer *transfer)
 		return;
 	}
 	transfer_fail(transfer, words);
-	transfer->owes_all = false;
+	transfer->all_in_doubt = false;
 }
 
 static void settle_stage_out(const struct transfer *transfer)
 {
-	owed_settle(transfer);
+	failed_outs_clear(transfer);
 	unsaved_pass_links(json_object_get(transfer->spec, "links"));
 	if (transfer->counts[COUNT_LEFT_OUT])
 		left_out_record(transfer);
@@ -300,7 +301,7 @@ void transfer_end(struct transfer *transfer)
 {
 	const enum stop stop = transfer->stop;
 	const bool passing = transfer->options.sweep || transfer->options.dry_run;
-	const bool ran_through = passing || (!stop && !transfer->owes_all);
+	const bool ran_through = passing || (!stop && !transfer->all_in_doubt);
 	const bool chose_nothing = patterns_chose_nothing(transfer);
 	enum state state;
 	int err;
@@ -366,8 +367,8 @@ void staging_init(void)
 	engine_init();
 	commands_init();
 	serve_init();
-	deputy_init();
-	owed_init();
+	leader_init();
+	failed_outs_init();
 	resume_init();
 }
 
@@ -402,6 +403,6 @@ void staging_stop(void)
 			transfer_stop(transfer, STOP_CANCELLED);
 	if (begun && staging_wait_idle(deadline_ns))
 		log_warning("a cancelled transfer has not ended; it may leave temporary files");
-	shares_stop(deadline_ns);
-	lanes_stop();
+	movers_stop(deadline_ns);
+	channels_stop();
 }

@@ -5,7 +5,7 @@
 #include "fs/base/table.h"
 #include "staging/common/pair.h"
 #include "staging/copy/keys.h"
-#include "staging/copy/share.h"
+#include "staging/copy/mover.h"
 
 /* A transfer only ever moves down this list. Their names are stored and shown. */
 enum state {
@@ -25,13 +25,13 @@ struct pair {
 	char *path[2];
 };
 
-#define MOST_SPANS 64
+#define MOST_SUBTREES 64
 #define MOST_LEADERS 17
 
 /* A tree that a transfer reads or changes. */
-struct span {
+struct subtree {
 	char *path;
-	bool inside, changes;
+	bool in_mount, changes;
 };
 
 struct transfer {
@@ -50,11 +50,11 @@ struct transfer {
 	uint64_t nr_pairs, sources_digest;
 	bool directions[2]; /* in, out */
 	char *shown[2];	    /* the first pair */
-	struct span spans[MOST_SPANS + 4];
-	size_t nr_spans;
+	struct subtree subtrees[MOST_SUBTREES + 4];
+	size_t nr_subtrees;
 
 	int64_t made_ns, started_ns, ended_ns;
-	struct member {
+	struct transfer_node {
 		bool joined, lost;
 		uint64_t load, bytes;
 	} * members; /* by node */
@@ -62,18 +62,18 @@ struct transfer {
 	int64_t bandwidth_free_ns;
 
 	uint64_t counts[NR_COUNTS];
-	uint64_t nr_warnings, nr_owed;
+	uint64_t nr_warnings, nr_failed_outs;
 	uint32_t warned_once;
-	bool owes_all; /* it is not known which files failed */
-	json_t *notes; /* failures and warnings, up to a limit */
+	bool all_in_doubt; /* it is not known which files failed */
+	json_t *notes;	   /* failures and warnings, up to a limit */
 	size_t notes_bytes;
-	json_t *told;	   /* hashes of those, each with the pass that told it */
-	json_t *more_lost; /* the sources of lost files, past that limit */
-	json_t *wounds;	   /* of this pass: see salvage.c */
-	struct remains *remains;
-	uint64_t landed_before;		/* files that earlier passes copied, and that this one will find unchanged */
-	uint32_t debtors[MOST_LEADERS]; /* other nodes that keep failed stage-outs */
-	size_t nr_debtors;
+	json_t *told;	     /* hashes of those, each with the pass that told it */
+	json_t *more_lost;   /* the sources of lost files, past that limit */
+	json_t *unreachable; /* of this pass: see salvage.c */
+	struct disconnected *disconnected;
+	uint64_t committed_before; /* files that earlier passes copied, and that this one will find unchanged */
+	uint32_t failed_out_nodes[MOST_LEADERS]; /* other nodes that keep failed stage-outs */
+	size_t nr_failed_out_nodes;
 	json_t *plan; /* --dry-run's lines that stagectl has not fetched yet */
 };
 
@@ -115,11 +115,11 @@ static inline bool transfer_ended(const struct transfer *transfer)
 /* run.c: takes a transfer through its walk and its phases. */
 void transfer_run(struct transfer *transfer);
 
-/* deputy.c */
+/* leader.c */
 
-void deputy_init(void);
+void leader_init(void);
 /* The nodes that may keep transfers, with `also` among them. Returns how many. */
-size_t deputies_list(uint32_t also, uint32_t nodes[MOST_LEADERS]);
+size_t leaders_list(uint32_t also, uint32_t nodes[MOST_LEADERS]);
 /* The node for a new transfer. */
 uint32_t leader_choose(void);
 /* Waits until no other node runs a transfer, or this one is stopped. turn_give() follows. */
@@ -131,9 +131,9 @@ json_t *roll_call(struct transfer *transfer);
 /* salvage.c */
 
 /* Saves what survives behind the pass's wounds. settle(arg) has all nodes report. */
-void salvage_run(struct transfer *transfer, struct share *share, void (*settle)(void *arg), void *arg);
+void salvage_run(struct transfer *transfer, struct mover *mover, void (*settle)(void *arg), void *arg);
 /* The type of what a path behind a lost directory leads to, or 0. */
-uint32_t salvage_mode_of(struct transfer *transfer, struct share *share, const char *path);
+uint32_t salvage_mode_of(struct transfer *transfer, struct mover *mover, const char *path);
 void salvage_end(struct transfer *transfer);
 
 /* resume.c */
@@ -147,7 +147,7 @@ bool resume_is_repeated_by(const struct transfer *transfer);
 /* The node that was asked may no longer see what stagectl saw. */
 void spec_doubt_view(json_t *spec);
 
-/* serve.c: what shares ask of the leader. */
+/* serve.c: what movers ask of the leader. */
 void serve_init(void);
 /* `note` is borrowed. */
 void transfer_note(struct transfer *transfer, json_t *note);
@@ -170,7 +170,7 @@ void history_set_waited(uint64_t id);
 /* The first transfer from `*id` on that was not waited for. */
 bool history_next_unwaited(uint64_t *id);
 
-/* Rows of KEY_PAIR or KEY_OWED, numbered from `serial`. */
+/* Rows of KEY_PAIR or KEY_FAILED_OUT, numbered from `serial`. */
 int history_put_pairs(enum key_kind kind, uint64_t id, uint64_t serial, const struct pair *pairs, size_t count);
 /* The first row from `*serial` on. The caller frees it with pair_clear(). */
 bool history_next_pair(enum key_kind kind, uint64_t id, uint64_t *serial, struct pair *pair);
@@ -180,14 +180,14 @@ void history_drop_rows(enum key_kind kind, uint64_t id);
 bool history_next_with(enum key_kind kind, uint64_t *id);
 void history_drop_row(enum key_kind kind, uint64_t id, uint64_t serial);
 
-/* owed.c: what failed stage-outs have left in the stores. */
+/* failed_outs.c: what failed stage-outs have left in the stores. */
 
 /* Strikes off what a transfer that ran to its end has covered. Its own failures have rows of their own. */
-void owed_settle(const struct transfer *transfer);
-bool owed_any(void);
-void owed_init(void);
+void failed_outs_clear(const struct transfer *transfer);
+bool failed_outs_any(void);
+void failed_outs_init(void);
 /* Remembers a stage-out that could not even be recorded. */
-void owed_unrecorded(const char *why);
+void failed_outs_unrecorded(const char *why);
 /* A number for a transfer's patterns, or 0 if it has none. */
 int64_t rules_digest(const json_t *spec);
 /* What patterns see of `path`, which is a pair's source or lies below it. Borrowed from `path`. */
@@ -196,13 +196,13 @@ const char *path_for_patterns(const char *path, const char *source, bool into);
 bool path_go_up(char *path);
 
 /* The paths that are owed here. The caller frees `paths`. */
-struct owed_set {
-	struct source *paths;
+struct failed_outs_set {
+	struct source_key *paths;
 	size_t count;
 };
 
-struct owed_set owed_set(void);
-bool owed_set_has(const struct owed_set *set, const char *path);
+struct failed_outs_set failed_outs_set(void);
+bool failed_outs_set_has(const struct failed_outs_set *set, const char *path);
 
 /* left_out.c */
 

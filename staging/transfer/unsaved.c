@@ -13,20 +13,20 @@
 #define DIRS_AT_ONCE 32
 #define MOST_NAMED 10
 
-struct search {
+struct unsaved_search {
 	const struct filter *scratch;
 	bool marks;
-	struct owed_set owed;
+	struct failed_outs_set failed;
 	struct table rules;
 	struct list todo;
 	uint64_t count, nr_unreadable;
 	json_t *names;
 };
 
-struct dir {
+struct searched_dir {
 	struct list link;
-	struct search *search;
-	struct dir *parent;
+	struct unsaved_search *search;
+	struct searched_dir *parent;
 	char *path;
 	struct attr attr;
 	int64_t moved_ns;  /* when it, or one above it, was last renamed */
@@ -55,20 +55,20 @@ void unsaved_pass_links(const json_t *paths)
 }
 
 /* One stage-out may leave a file to another, so its patterns do not count for what a failed one was to save. */
-static bool is_left_out(struct search *search, const char *path, int64_t changed_ns)
+static bool is_left_out(struct unsaved_search *search, const char *path, int64_t changed_ns)
 {
 	char *top = xstrdup(path);
-	bool left_out = false, owed = false;
+	bool left_out = false, failed = false;
 
-	for (bool more = true; more && !owed; more = path_go_up(top)) {
-		owed = owed_set_has(&search->owed, top);
+	for (bool more = true; more && !failed; more = path_go_up(top)) {
+		failed = failed_outs_set_has(&search->failed, top);
 		left_out = left_out || left_out_of(&search->rules, top, path, changed_ns);
 	}
 	free(top);
-	return left_out && !owed;
+	return left_out && !failed;
 }
 
-static bool is_scratch(const struct search *search, const char *path, bool is_dir)
+static bool is_scratch(const struct unsaved_search *search, const char *path, bool is_dir)
 {
 	uint64_t hash;
 	uint32_t tag;
@@ -88,31 +88,31 @@ static bool is_unvisited(uint64_t dir)
 	       db_seek_within(DB_ENTRIES, dir, 1, &cookie, &value) == -ENOENT;
 }
 
-static void count(struct dir *dir, const char *path)
+static void count(struct searched_dir *dir, const char *path)
 {
-	struct search *search = dir->search;
+	struct unsaved_search *search = dir->search;
 
 	dir->holds_unsaved = true;
 	if (search->count++ < MOST_NAMED)
 		json_array_append_new(search->names, json_bytes(path));
 }
 
-static void count_unreadable(struct dir *dir, const char *path)
+static void count_unreadable(struct searched_dir *dir, const char *path)
 {
 	dir->search->nr_unreadable++;
 	count(dir, path);
 }
 
-static void judge_file(struct dir *dir, const char *path, struct found *found)
+static void judge_file(struct searched_dir *dir, const char *path, struct found *found)
 {
-	struct search *search = dir->search;
+	struct unsaved_search *search = dir->search;
 	const struct attr *attr = &found->attr;
 	struct found settled;
 
 	if (attr->writers && !vfs_getattr_settled(attr->ino, &settled))
 		*found = settled;
 	/* A file that a stage-out has failed for counts even with an earlier copy, as it does in that one's report. */
-	if (attr_is_saved(attr) && !attr->writers && (search->marks || !owed_set_has(&search->owed, path)))
+	if (attr_is_saved(attr) && !attr->writers && (search->marks || !failed_outs_set_has(&search->failed, path)))
 		return;
 	if (!is_scratch(search, path, false) && !is_left_out(search, path, MAX(attr->ctime_ns, dir->moved_ns)))
 		count(dir, path);
@@ -120,11 +120,12 @@ static void judge_file(struct dir *dir, const char *path, struct found *found)
 		mark(attr, true);
 }
 
-static void add_dir(struct search *search, struct dir *parent, const char *path, const struct attr *attr)
+static void add_dir(struct unsaved_search *search, struct searched_dir *parent, const char *path,
+		    const struct attr *attr)
 {
-	struct dir *dir = xmalloc(sizeof(*dir));
+	struct searched_dir *dir = xmalloc(sizeof(*dir));
 
-	*dir = (struct dir){
+	*dir = (struct searched_dir){
 		.search = search, .parent = parent, .path = xstrdup(path), .attr = *attr, .unfinished = 1
 	};
 	dir->moved_ns = parent ? MAX(parent->moved_ns, dir_moved_ns(attr)) : 0;
@@ -134,9 +135,9 @@ static void add_dir(struct search *search, struct dir *parent, const char *path,
 	list_append(list_empty(&search->todo) ? &search->todo : search->todo.next, &dir->link);
 }
 
-static void judge(struct dir *dir, const struct dir_entry *entry, struct found *found)
+static void judge(struct searched_dir *dir, const struct dir_entry *entry, struct found *found)
 {
-	struct search *search = dir->search;
+	struct unsaved_search *search = dir->search;
 	char *path = path_join(dir->path, entry->name);
 	const bool is_dir = S_ISDIR(entry->type);
 	const int err = found->attr.ino ? 0 : vfs_getattr(entry->ino, found);
@@ -154,10 +155,10 @@ static void judge(struct dir *dir, const struct dir_entry *entry, struct found *
 	free(path);
 }
 
-static void finish(struct dir *dir)
+static void finish(struct searched_dir *dir)
 {
 	while (dir && !--dir->unfinished) {
-		struct dir *parent = dir->parent;
+		struct searched_dir *parent = dir->parent;
 
 		if (parent)
 			parent->holds_unsaved |= dir->holds_unsaved;
@@ -171,7 +172,7 @@ static void finish(struct dir *dir)
 
 static int search_dir(void *dirs, size_t index)
 {
-	struct dir *dir = ((struct dir **)dirs)[index];
+	struct searched_dir *dir = ((struct searched_dir **)dirs)[index];
 	struct dir_entry *entries = xmalloc(LIST_STEP * sizeof(*entries));
 	struct found *found = xmalloc(LIST_STEP * sizeof(*found));
 	uint64_t inos[LIST_STEP], cookie = 0;
@@ -196,22 +197,24 @@ static int search_dir(void *dirs, size_t index)
 
 json_t *staging_unsaved(const struct filter *scratch, bool marks)
 {
-	struct search search = { .scratch = scratch, .marks = marks, .owed = owed_set(), .names = json_array() };
+	struct unsaved_search search = {
+		.scratch = scratch, .marks = marks, .failed = failed_outs_set(), .names = json_array()
+	};
 	struct found root = { 0 };
 
 	vfs_getattr(ROOT_INO, &root);
 	root.attr.ino = ROOT_INO;
 	add_dir(&search, NULL, "/", &root.attr);
 	while (!list_empty(&search.todo)) {
-		struct dir *dirs[DIRS_AT_ONCE];
+		struct searched_dir *dirs[DIRS_AT_ONCE];
 		size_t nr_dirs = 0;
 
 		for (; nr_dirs < DIRS_AT_ONCE && !list_empty(&search.todo); list_remove_first(&search.todo))
-			dirs[nr_dirs++] = list_first(&search.todo, struct dir, link);
+			dirs[nr_dirs++] = list_first(&search.todo, struct searched_dir, link);
 		fiber_each(nr_dirs, nr_dirs, search_dir, dirs);
 	}
 	left_out_clear(&search.rules);
-	free(search.owed.paths);
+	free(search.failed.paths);
 	return json_pack("{s:I, s:I, s:o}", "count", (json_int_t)search.count, "unreadable",
 			 (json_int_t)search.nr_unreadable, "names", search.names);
 }

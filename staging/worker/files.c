@@ -300,7 +300,7 @@ static void flush_and_close(struct io *flushes, struct item **items, size_t coun
 
 int files_write(struct task *task)
 {
-	const size_t most = MIN(worker_limits.flushes_per_lane, MOST_FLUSHES);
+	const size_t most = MIN(worker_limits.flushes_per_channel, MOST_FLUSHES);
 	const bool later = flush_later(task);
 	struct item *items[MOST_FLUSHES];
 	struct io flushes[MOST_FLUSHES];

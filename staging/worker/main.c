@@ -9,15 +9,15 @@
 #include <unistd.h>
 
 #include "fs/base/thread.h"
-#include "staging/common/lanes.h"
+#include "staging/common/channels.h"
 #include "staging/worker/worker.h"
 
 /* What the lanes need whatever they do: a socket, a ring, a directory and a file each, and a few to spare. */
-#define FIXED_FDS (4 * NR_LANES + 24)
+#define FIXED_FDS (4 * NR_CHANNELS + 24)
 
 struct worker_limits worker_limits;
 
-static struct lane_memory *lanes;
+static struct channel_memory *channels;
 
 static const struct {
 	int (*whole)(struct task *task);
@@ -40,7 +40,7 @@ static const struct {
 	[DO_CREATE] = { .each = file_create, .in_dir = true },
 	[DO_SET_ATTRS] = { .each = file_set_attrs, .in_dir = true },
 	[DO_LINK] = { .each = name_link, .in_dir = true },
-	[DO_LAND] = { .whole = names_land, .in_dir = true },
+	[DO_COMMIT] = { .whole = names_land, .in_dir = true },
 	[DO_DISCARD] = { .each = name_discard, .in_dir = true },
 	[DO_OPEN] = { .whole = block_open, .in_dir = true },
 };
@@ -76,19 +76,19 @@ static int run_on_batch(struct task *task)
 	return run_in_dir(task, dir_flags);
 }
 
-static int run(struct lane_memory *lane)
+static int run(struct channel_memory *channel)
 {
-	struct task task = { .request = &lane->request, .buffer = lane->buffer, .dir_fd = -1 };
+	struct task task = { .request = &channel->request, .buffer = channel->buffer, .dir_fd = -1 };
 	int err = -EPROTO;
 
 	if (!request_valid(task.request, NULL))
 		return err;
 	if (!request_has_batch(task.request))
 		return block_request(&task);
-	task.batch = batch_unpack(lane->packed, task.request->batch_len);
+	task.batch = batch_unpack(channel->packed, task.request->batch_len);
 	if (task.batch && request_valid(task.request, task.batch)) {
 		err = run_on_batch(&task);
-		task.request->batch_len = batch_pack(task.batch, lane->packed);
+		task.request->batch_len = batch_pack(task.batch, channel->packed);
 	}
 	base_clear(&task.base);
 	batch_free(task.batch);
@@ -96,52 +96,52 @@ static int run(struct lane_memory *lane)
 }
 
 /* Ends the process once the daemon has gone. */
-static void serve_request(size_t lane)
+static void serve_request(size_t channel)
 {
-	const int fd = FIRST_LANE_FD + (int)lane;
+	const int fd = FIRST_CHANNEL_FD + (int)channel;
 	char byte;
 
 	if (read(fd, &byte, 1) != 1)
 		_exit(0);
-	lanes[lane].request.result = run(&lanes[lane]);
+	channels[channel].request.result = run(&channels[channel]);
 	if (write(fd, &byte, 1) != 1)
 		_exit(0);
 }
 
-static void *serve_lane(void *arg)
+static void *serve_channel(void *arg)
 {
 	for (;;)
-		serve_request((size_t)((struct lane_memory *)arg - lanes));
+		serve_request((size_t)((struct channel_memory *)arg - channels));
 	return NULL;
 }
 
 /* The last lane, and those for which `ulimit -u` has left no thread. */
-static _Noreturn void serve_lanes_from(size_t first)
+static _Noreturn void serve_channels_from(size_t first)
 {
-	struct pollfd fds[NR_LANES];
+	struct pollfd fds[NR_CHANNELS];
 
-	for (size_t i = 0; i < NR_LANES; i++)
-		fds[i] = (struct pollfd){ FIRST_LANE_FD + (int)i, POLLIN, 0 };
+	for (size_t i = 0; i < NR_CHANNELS; i++)
+		fds[i] = (struct pollfd){ FIRST_CHANNEL_FD + (int)i, POLLIN, 0 };
 	for (;;)
-		if (poll(fds + first, NR_LANES - first, -1) > 0)
-			for (size_t i = first; i < NR_LANES; i++)
+		if (poll(fds + first, NR_CHANNELS - first, -1) > 0)
+			for (size_t i = first; i < NR_CHANNELS; i++)
 				if (fds[i].revents)
 					serve_request(i);
 }
 
-static struct lane_memory *map_lanes(void)
+static struct channel_memory *map_channels(void)
 {
 	int fds[MAX_MEMORY_FILES];
 
 	for (int i = 0; i < MAX_MEMORY_FILES; i++)
 		fds[i] = FIRST_MEMORY_FD + i;
-	return lanes_map(fds, MAX_MEMORY_FILES);
+	return channels_map(fds, MAX_MEMORY_FILES);
 }
 
 /* Holding the mount's descriptor would keep a dead daemon's mount from failing. */
 static void close_inherited(void)
 {
-	const int first = FIRST_LANE_FD + NR_LANES;
+	const int first = FIRST_CHANNEL_FD + NR_CHANNELS;
 
 #ifdef SYS_close_range
 	if (!syscall(SYS_close_range, first, ~0U, 0))
@@ -161,7 +161,7 @@ static void share_out_descriptors(void)
 	if (setrlimit(RLIMIT_NOFILE, &limit))
 		getrlimit(RLIMIT_NOFILE, &limit);
 	spare = limit.rlim_cur > FIXED_FDS ? limit.rlim_cur - FIXED_FDS : 0;
-	worker_limits.flushes_per_lane = MAX(1, spare / 2 / NR_LANES);
+	worker_limits.flushes_per_channel = MAX(1, spare / 2 / NR_CHANNELS);
 	worker_limits.open_files = MAX(4, spare / 4); /* each takes two */
 }
 
@@ -174,8 +174,8 @@ int staging_worker_main(void)
 	sigfillset(&all);
 	sigprocmask(SIG_SETMASK, &all, NULL);
 	prctl(PR_SET_NAME, "stagefs-worker");
-	lanes = map_lanes();
-	if (!lanes) {
+	channels = map_channels();
+	if (!channels) {
 		fputs("stagefsd: " STAGING_WORKER_FLAG " is for the daemon's own use\n", stderr);
 		return 2;
 	}
@@ -185,7 +185,7 @@ int staging_worker_main(void)
 	mallopt(M_ARENA_MAX, 1);
 #endif
 	share_out_descriptors();
-	while (nr_threads < NR_LANES - 1 && !thread_start(serve_lane, &lanes[nr_threads]))
+	while (nr_threads < NR_CHANNELS - 1 && !thread_start(serve_channel, &channels[nr_threads]))
 		nr_threads++;
-	serve_lanes_from(nr_threads);
+	serve_channels_from(nr_threads);
 }

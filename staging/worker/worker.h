@@ -7,7 +7,7 @@
 
 #include <sys/stat.h>
 
-#include "staging/common/lanes.h"
+#include "staging/common/channels.h"
 #include "staging/posix/attrs.h"
 #include "staging/posix/dir.h"
 #include "staging/posix/diskio.h"
@@ -27,7 +27,7 @@ struct task {
 
 /* Set once, before the threads start. */
 struct worker_limits {
-	size_t flushes_per_lane, open_files; /* shares of the descriptors that the process may have */
+	size_t flushes_per_channel, open_files; /* shares of the descriptors that the process may have */
 };
 
 extern struct worker_limits worker_limits;

@@ -91,9 +91,9 @@ static int record_intents(size_t count)
 }
 
 /* Does the first so many as fit in the buffer, and gives their results. Returns how many, or -errno. */
-static int run_row(struct lane *lane, int *results)
+static int run_row(struct worker_channel *channel, int *results)
 {
-	char *buffer = outside_buffer(lane);
+	char *buffer = outside_buffer(channel);
 	struct deed *deeds = (struct deed *)(void *)buffer;
 	const size_t most = ROW_MOST - acts.held_back;
 	size_t used = acts.count * sizeof(*deeds), count = 0;
@@ -111,7 +111,7 @@ static int run_row(struct lane *lane, int *results)
 		return err;
 	begin_row(count);
 	crash_point("backing-before-acts");
-	err = acts_run_deeds(lane, count, used, &request);
+	err = acts_run_deeds(channel, count, used, &request);
 	crash_point("backing-after-acts");
 	if (!err)
 		err = record_outcomes(deeds);
@@ -139,13 +139,13 @@ void acts_finish(void)
 {
 	while (acts.count) {
 		const int blocked = acts.doubt ? acts.doubt : acts.flush_err;
-		struct lane *lane = NULL;
-		int results[ROW_MOST] = { 0 }, done = blocked ? blocked : outside_begin(&lane);
+		struct worker_channel *channel = NULL;
+		int results[ROW_MOST] = { 0 }, done = blocked ? blocked : outside_begin(&channel);
 		size_t left = 0;
 
-		if (lane) {
-			done = run_row(lane, results);
-			outside_end(lane);
+		if (channel) {
+			done = run_row(channel, results);
+			outside_end(channel);
 		}
 		for (size_t i = 0; i < acts.count; i++) {
 			struct errand *errand = &acts.row[i];
@@ -216,9 +216,9 @@ int acts_do(const struct errand *errand)
 	return err;
 }
 
-static int settle_doubt(struct lane *lane)
+static int settle_doubt(struct worker_channel *channel)
 {
-	char *buffer = outside_buffer(lane);
+	char *buffer = outside_buffer(channel);
 	struct deed *deeds = (struct deed *)(void *)buffer;
 	size_t used = acts.nr_under_way * sizeof(*deeds);
 	struct request request;
@@ -229,7 +229,7 @@ static int settle_doubt(struct lane *lane)
 			return -ENAMETOOLONG;
 		deeds[i].flags |= DEED_IN_DOUBT;
 	}
-	err = acts_run_deeds(lane, acts.nr_under_way, used, &request);
+	err = acts_run_deeds(channel, acts.nr_under_way, used, &request);
 	for (size_t i = 0; i < acts.nr_under_way && !err; i++) {
 		err = deeds[i].err == -ECANCELED ? 0 : deeds[i].err;
 		acts.nr_recovered += !deeds[i].err;
@@ -237,10 +237,10 @@ static int settle_doubt(struct lane *lane)
 	return err ? err : record_outcomes(deeds);
 }
 
-static int flush_again(struct lane *lane, uint64_t dir)
+static int flush_again(struct worker_channel *channel, uint64_t dir)
 {
 	const struct shadow_key key = shadow_key(KEY_UNFLUSHED, dir, 0, 0);
-	char *buffer = outside_buffer(lane);
+	char *buffer = outside_buffer(channel);
 	struct deed *deed = (struct deed *)(void *)buffer;
 	size_t used = sizeof(*deed);
 	struct request request;
@@ -249,7 +249,7 @@ static int flush_again(struct lane *lane, uint64_t dir)
 	*deed = (struct deed){ .kind = DEED_FLUSH };
 	deed->to_at = acts_put_path(buffer, &used, &(struct shadow){ .dir = dir, .name.text = "." });
 	if (deed->to_at)
-		err = acts_run_deeds(lane, 1, used, &request);
+		err = acts_run_deeds(channel, 1, used, &request);
 	if (!err)
 		err = deed->err ? deed->err : db_begin(DB_FREES);
 	if (err)
@@ -277,22 +277,22 @@ int acts_recover(void)
 {
 	const size_t count = load_intents();
 	uint64_t numbers[3] = { 0 };
-	struct lane *lane = NULL;
+	struct worker_channel *channel = NULL;
 	struct db_bytes value;
 	int err = 0;
 
 	if (count)
 		begin_row(count);
 	if (count || shadow_seek(KEY_UNFLUSHED, numbers, &value))
-		err = outside_begin(&lane);
+		err = outside_begin(&channel);
 	if (count) {
-		err = err ? err : settle_doubt(lane);
+		err = err ? err : settle_doubt(channel);
 		end_row(err);
 	}
 	while (!err && shadow_seek(KEY_UNFLUSHED, numbers, &value))
-		err = flush_again(lane, numbers[0]);
-	if (lane)
-		outside_end(lane);
+		err = flush_again(channel, numbers[0]);
+	if (channel)
+		outside_end(channel);
 	acts.flush_err = err;
 	return err;
 }

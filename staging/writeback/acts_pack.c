@@ -4,13 +4,13 @@
 
 #include "staging/writeback/acts_parts.h"
 
-int acts_run_deeds(struct lane *lane, size_t count, size_t len, struct request *request)
+int acts_run_deeds(struct worker_channel *channel, size_t count, size_t len, struct request *request)
 {
 	struct batch *batch = outside_batch(job.backing_path);
 	int err;
 
 	*request = (struct request){ .op = DO_DEEDS, .len = count, .data_in = (uint32_t)len };
-	err = outside_run(lane, batch, request);
+	err = outside_run(channel, batch, request);
 	batch_free(batch);
 	return err;
 }
@@ -33,9 +33,9 @@ static struct stamp stamp_of_dir(uint64_t dir)
 }
 
 /* Returns how many are answered, or -errno. */
-static int look_some(struct lane *lane, struct look *looks, size_t count, uint32_t flags)
+static int look_some(struct worker_channel *channel, struct look *looks, size_t count, uint32_t flags)
 {
-	char *buffer = outside_buffer(lane);
+	char *buffer = outside_buffer(channel);
 	struct deed *deeds = (struct deed *)(void *)buffer;
 	size_t used = count * sizeof(*deeds), packed = 0, done = 0;
 	struct request request;
@@ -46,7 +46,7 @@ static int look_some(struct lane *lane, struct look *looks, size_t count, uint32
 		deeds[packed].to_dir = stamp_of_dir(looks[packed].dir);
 		deeds[packed].to_at = put(buffer, &used, looks[packed].path, strlen(looks[packed].path) + 1);
 	}
-	err = acts_run_deeds(lane, packed, used, &request);
+	err = acts_run_deeds(channel, packed, used, &request);
 	for (; !err && done < packed && (!done || deeds[done].err != -E_NO_ROOM); done++) {
 		const struct deed *deed = &deeds[done];
 		const size_t len = (size_t)deed->data_len + deed->xattrs_len;
@@ -65,18 +65,18 @@ static int look_some(struct lane *lane, struct look *looks, size_t count, uint32
 
 void acts_look(struct look *looks, size_t count, uint32_t flags)
 {
-	struct lane *lane = NULL;
-	int result = count ? outside_begin(&lane) : 0;
+	struct worker_channel *channel = NULL;
+	int result = count ? outside_begin(&channel) : 0;
 	size_t done = 0;
 
 	while (result >= 0 && done < count) {
-		result = look_some(lane, looks + done, MIN(count - done, ROW_MOST), flags);
+		result = look_some(channel, looks + done, MIN(count - done, ROW_MOST), flags);
 		done += MAX(result, 0);
 	}
 	for (; done < count; done++)
 		looks[done] = (struct look){ .path = looks[done].path, .err = result };
-	if (lane)
-		outside_end(lane);
+	if (channel)
+		outside_end(channel);
 }
 
 static struct stamp stamp_at(const struct shadow *where)

@@ -4,28 +4,28 @@
 #include <string.h>
 
 #include "fs/cluster/job.h"
-#include "staging/copy/crew.h"
+#include "staging/copy/wait_group.h"
 #include "staging/writeback/content_calls.h"
 
 #define LARGE_WIDTH 64
 
-static struct slots copiers = { .free = NR_OWN_LANES / 2 - 2 };
+static struct semaphore copiers = { .free = NR_OWN_CHANNELS / 2 - 2 };
 
-int copier_begin(struct lane **lane)
+int copier_begin(struct worker_channel **channel)
 {
 	int err;
 
-	slots_take(&copiers);
-	err = outside_begin(lane);
+	semaphore_down(&copiers);
+	err = outside_begin(channel);
 	if (err)
-		slots_give(&copiers);
+		semaphore_up(&copiers);
 	return err;
 }
 
-void copier_end(struct lane *lane)
+void copier_end(struct worker_channel *channel)
 {
-	outside_end(lane);
-	slots_give(&copiers);
+	outside_end(channel);
+	semaphore_up(&copiers);
 }
 
 /* The worker makes the temporary name from this. No real name can be the same. */
@@ -60,13 +60,13 @@ struct batch *draft_batch(const char *dir, uint64_t ino, uint32_t edition)
 	return batch;
 }
 
-int draft_check_length(struct lane *lane, const char *dir, const char *name, uint64_t length)
+int draft_check_length(struct worker_channel *channel, const char *dir, const char *name, uint64_t length)
 {
 	struct batch *batch = outside_batch(dir);
 	int err;
 
 	batch_add_named(batch, name, name);
-	outside_run(lane, batch, &(struct request){ .op = DO_STAT, .end = SOURCE });
+	outside_run(channel, batch, &(struct request){ .op = DO_STAT, .end = SOURCE });
 	err = batch->items[0].err;
 	if (!err && batch->items[0].stamp[SOURCE].size < length)
 		err = -E_TAMPERED;

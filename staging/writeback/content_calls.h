@@ -43,11 +43,11 @@ struct piece_sums {
 /* A batch whose only item is the draft. */
 struct batch *draft_batch(const char *dir, uint64_t ino, uint32_t edition);
 struct item *draft_add(struct batch *batch, uint64_t ino, uint32_t edition);
-/* -E_TAMPERED if the draft is shorter. `lane` may be NULL. */
-int draft_check_length(struct lane *lane, const char *dir, const char *name, uint64_t length);
+/* -E_TAMPERED if the draft is shorter. `channel` may be NULL. */
+int draft_check_length(struct worker_channel *channel, const char *dir, const char *name, uint64_t length);
 /* Waits for one of the lanes that copying may take; the rest are for readers, whom copying may need. */
-int copier_begin(struct lane **lane);
-void copier_end(struct lane *lane);
+int copier_begin(struct worker_channel **channel);
+void copier_end(struct worker_channel *channel);
 /* Appends `dir` to `head`, and calls. */
 int content_call(uint32_t node, const struct content_req *req, const void *head, size_t head_len, const char *dir,
 		 struct rpc *call);

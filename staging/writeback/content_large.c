@@ -11,8 +11,8 @@
 #include "fs/base/table.h"
 #include "fs/client/vfs.h"
 #include "fs/net/nodes.h"
-#include "staging/copy/crew.h"
-#include "staging/copy/inside.h"
+#include "staging/copy/mount_ops.h"
+#include "staging/copy/wait_group.h"
 #include "staging/writeback/content_calls.h"
 #include "staging/writeback/news.h"
 #include "staging/writeback/shadow.h"
@@ -45,7 +45,7 @@ struct pass {
 	struct draft *draft;
 	struct progress *progress;
 	struct stamp source;
-	struct crew crew;
+	struct wait_group crew;
 	bool holding; /* the file's writers */
 	int err;
 };
@@ -56,7 +56,7 @@ struct errand {
 };
 
 static struct table progresses, records;
-static struct slots piece_slots;
+static struct semaphore piece_slots;
 
 static struct record *record_get(struct progress *progress, uint64_t number)
 {
@@ -165,22 +165,22 @@ static int clear_range(const struct pass *pass, uint64_t offset, uint64_t end)
 	const struct draft *draft = pass->draft;
 	struct request request = { .op = DO_OPEN, .end = TARGET, .flags = WITH_WRITING | WITH_ANY_STAMP };
 	struct batch *batch = draft_batch(draft->dir, draft->ino, draft->edition);
-	struct lane *lane;
-	int closed, err = offset < end ? copier_begin(&lane) : 1;
+	struct worker_channel *channel;
+	int closed, err = offset < end ? copier_begin(&channel) : 1;
 
 	batch->items[0].temp = pass->progress->mark;
 	if (!err) {
-		err = outside_run(lane, batch, &request);
+		err = outside_run(channel, batch, &request);
 		if (!err) {
 			request.op = DO_CLEAR_RANGE;
 			request.offset = offset;
 			request.next = end;
-			err = outside_run(lane, NULL, &request);
+			err = outside_run(channel, NULL, &request);
 			request.op = DO_CLOSE;
-			closed = outside_run(lane, NULL, &request);
+			closed = outside_run(channel, NULL, &request);
 			err = err ? err : closed;
 		}
-		copier_end(lane);
+		copier_end(channel);
 	}
 	batch_free(batch);
 	return MIN(err, 0);
@@ -373,7 +373,7 @@ static void visit(struct pass *pass, struct record *record)
 	record->visited = true;
 	errand = xmalloc(sizeof(*errand));
 	*errand = (struct errand){ pass, record };
-	crew_start(&pass->crew, &piece_slots, run_errand, errand);
+	wait_group_start(&pass->crew, &piece_slots, run_errand, errand);
 }
 
 /* The first piece from `offset` on that may hold data; at or beyond the end if there is none. */
@@ -403,7 +403,7 @@ static int copy_pieces(struct pass *pass)
 	/* What has become a hole since. */
 	list_for_each(record, &pass->progress->records, struct record, link)
 		visit(pass, record);
-	crew_wait(&pass->crew);
+	wait_group_wait(&pass->crew);
 	vfs_close(handle);
 	return pass->err;
 }
@@ -414,7 +414,7 @@ static int stamp_source(const struct draft *draft, struct stamp *stamp)
 	int err = vfs_getattr(draft->ino, &found);
 
 	if (!err)
-		err = inside_stamp(&found, stamp);
+		err = mount_stamp(&found, stamp);
 	if (!err && found.attr.resting && draft->may_rest)
 		stamp->writers = 0;
 	return err;
@@ -425,20 +425,20 @@ static int set_attrs(struct pass *pass, const struct stamp *source)
 	struct draft *draft = pass->draft;
 	struct batch *batch = draft_batch(draft->dir, draft->ino, draft->edition);
 	struct request request = { .op = DO_SET_ATTRS, .end = TARGET, .flags = WITH_ATTRS_ONLY };
-	struct lane *lane;
-	int err = copier_begin(&lane);
+	struct worker_channel *channel;
+	int err = copier_begin(&channel);
 
 	batch->items[0].stamp[SOURCE] = *source;
 	batch->items[0].flags |= draft->stays_private ? ITEM_PRIVATE : 0;
 	batch->items[0].temp = pass->progress->mark;
 	if (!err) {
-		err = inside_read(&(struct inside_task){ .request = &request, .buffer = outside_buffer(lane) },
-				  batch->items);
+		err = mount_read(&(struct mount_task){ .request = &request, .buffer = outside_buffer(channel) },
+				 batch->items);
 		request.data_in = request.data_out;
 		batch->items[0].stamp[SOURCE].mode = mode_for_now(batch->items[0].stamp[SOURCE].mode);
 		if (!err)
-			outside_run(lane, batch, &request);
-		copier_end(lane);
+			outside_run(channel, batch, &request);
+		copier_end(channel);
 	}
 	note_mark(pass->progress, batch->items);
 	draft->stamp = batch->items[0].stamp[TARGET];

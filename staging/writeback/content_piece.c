@@ -19,7 +19,7 @@ struct piece {
 	const struct content_req *req;
 	struct piece_sums *state;
 	struct handle *source;
-	struct lane *lane;
+	struct worker_channel *channel;
 	struct batch *draft;
 	struct request target; /* open once it has a handle */
 };
@@ -61,13 +61,13 @@ static int on_target(struct piece *piece, enum request_op op, uint64_t offset, u
 		target->op = DO_OPEN;
 		target->end = TARGET;
 		target->flags = WITH_WRITING | WITH_ANY_STAMP;
-		err = outside_run(piece->lane, piece->draft, target);
+		err = outside_run(piece->channel, piece->draft, target);
 	}
 	target->op = op;
 	target->offset = offset;
 	target->next = offset + len;
 	target->len = target->data_in = op == DO_WRITE_BLOCK ? len : 0;
-	return err ? err : outside_run(piece->lane, NULL, target);
+	return err ? err : outside_run(piece->channel, NULL, target);
 }
 
 static void add_segment(struct request *request, uint32_t at, uint32_t len)
@@ -82,7 +82,7 @@ static void add_segment(struct request *request, uint32_t at, uint32_t len)
 
 static int replica_chunk(struct piece *piece, uint64_t offset, size_t len, uint64_t *recorded)
 {
-	char *data = outside_buffer(piece->lane);
+	char *data = outside_buffer(piece->channel);
 	ssize_t got = vfs_read_in_passing(piece->source, data, len, offset);
 	uint64_t sum;
 	int err;
@@ -164,10 +164,10 @@ int piece_serve(struct rpc *call)
 	piece.draft->items[0].temp = piece.state->mark;
 	err = vfs_open(FROM_DAEMON, req->ino, O_RDONLY, &piece.source);
 	if (!err) {
-		err = copier_begin(&piece.lane);
+		err = copier_begin(&piece.channel);
 		if (!err) {
 			err = copy(&piece);
-			copier_end(piece.lane);
+			copier_end(piece.channel);
 		}
 		vfs_close(piece.source);
 	}

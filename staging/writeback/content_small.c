@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "fs/client/vfs.h"
-#include "staging/copy/inside.h"
+#include "staging/copy/mount_ops.h"
 #include "staging/writeback/content_calls.h"
 #include "staging/writeback/shadow.h"
 
@@ -37,7 +37,7 @@ static int examine(struct item *item, uint32_t edition)
 	int count, err = vfs_getattr(stamp->ino, &found);
 
 	if (!err)
-		err = inside_stamp(&found, stamp);
+		err = mount_stamp(&found, stamp);
 	if (err || stamp->writers || stamp->size > SMALL_BYTES)
 		return err ? err : -E_LARGE;
 	/* Writing a small file replaces its draft, which must not hold the only copy. */
@@ -46,10 +46,10 @@ static int examine(struct item *item, uint32_t edition)
 }
 
 /* Reads files into the lane until it is full. Returns how many it has dealt with. */
-static size_t gather(struct batch *batch, struct request *request, struct lane *lane, const struct small_draft *smalls,
-		     size_t count)
+static size_t gather(struct batch *batch, struct request *request, struct worker_channel *channel,
+		     const struct small_draft *smalls, size_t count)
 {
-	struct inside_task task = { .request = request, .buffer = outside_buffer(lane) };
+	struct mount_task task = { .request = request, .buffer = outside_buffer(channel) };
 
 	for (size_t i = 0; i < count; i++) {
 		struct item *item = draft_add(batch, smalls[i].ino, smalls[i].edition);
@@ -57,7 +57,7 @@ static size_t gather(struct batch *batch, struct request *request, struct lane *
 		item->flags |= smalls[i].item_flags & ITEM_PRIVATE;
 		item->err = examine(item, smalls[i].edition);
 		if (!item->err)
-			item->err = inside_read(&task, item);
+			item->err = mount_read(&task, item);
 		if (item->err == -E_NO_ROOM && i)
 			return --batch->count;
 		/* One that is being written is for the other way, which knows what to do about that. */
@@ -70,20 +70,21 @@ static size_t gather(struct batch *batch, struct request *request, struct lane *
 	return count;
 }
 
-static size_t write_some(const char *dir, uint32_t flags, struct lane *lane, struct small_draft *smalls, size_t count)
+static size_t write_some(const char *dir, uint32_t flags, struct worker_channel *channel, struct small_draft *smalls,
+			 size_t count)
 {
 	struct batch *batch = outside_batch(dir);
 	struct request request = { .op = DO_WRITE, .end = TARGET, .flags = flags };
 	bool any = false;
 
-	count = gather(batch, &request, lane, smalls, count);
+	count = gather(batch, &request, channel, smalls, count);
 	request.data_in = request.data_out;
 	batch_for_each(item, batch)
 		any |= !item->err;
-	if (any && !outside_run(lane, batch, &request) && batch->ticket)
-		outside_run(lane, batch, &(struct request){ .op = DO_FLUSH, .end = TARGET });
+	if (any && !outside_run(channel, batch, &request) && batch->ticket)
+		outside_run(channel, batch, &(struct request){ .op = DO_FLUSH, .end = TARGET });
 	if (any)
-		outside_run(lane, batch, &(struct request){ .op = DO_STAT, .end = TARGET });
+		outside_run(channel, batch, &(struct request){ .op = DO_STAT, .end = TARGET });
 	for (size_t i = 0; i < count; i++) {
 		const struct item *item = &batch->items[i];
 
@@ -105,15 +106,16 @@ int small_serve(struct rpc *call)
 	const size_t bytes = MIN(req->len, MAX_PER_CALL) * sizeof(struct small_draft);
 	const char *dir = content_dir(call, bytes);
 	struct small_draft *smalls = call->out;
-	struct lane *lane;
-	int err = dir && req->len && req->len <= MAX_PER_CALL && call->out_cap >= bytes ? copier_begin(&lane) : -EPROTO;
+	struct worker_channel *channel;
+	int err = dir && req->len && req->len <= MAX_PER_CALL && call->out_cap >= bytes ? copier_begin(&channel)
+											: -EPROTO;
 
 	if (err)
 		return err;
 	memcpy(smalls, call->in, bytes);
 	for (size_t done = 0; done < req->len;)
-		done += write_some(dir, req->flags & WITH_TICKET, lane, smalls + done, req->len - done);
-	copier_end(lane);
+		done += write_some(dir, req->flags & WITH_TICKET, channel, smalls + done, req->len - done);
+	copier_end(channel);
 	for (size_t i = 0; i < req->len && !err; i++)
 		err = smalls[i].err == -ENOENT ? -ENOENT : 0;
 	if (err && outside_top_is_gone())

@@ -69,12 +69,14 @@ static int locate(const struct fetch *fetch, struct located *located)
 }
 
 /* A draft changes all the time, but what is missing from its end must not pass for a hole. */
-static int check_draft(const struct located *located, struct lane *lane)
+static int check_draft(const struct located *located, struct worker_channel *channel)
 {
-	return located->is_draft ? draft_check_length(lane, located->dir, located->name.text, located->stamp.size) : 0;
+	return located->is_draft ? draft_check_length(channel, located->dir, located->name.text, located->stamp.size)
+				 : 0;
 }
 
-static int read_blocks(struct fetch *fetch, const struct located *located, struct lane *lane, struct request *request)
+static int read_blocks(struct fetch *fetch, const struct located *located, struct worker_channel *channel,
+		       struct request *request)
 {
 	while (fetch->offset < fetch->end) {
 		int err;
@@ -82,13 +84,13 @@ static int read_blocks(struct fetch *fetch, const struct located *located, struc
 		request->op = DO_READ_BLOCK;
 		request->offset = fetch->offset;
 		request->len = MIN(BLOCK_BYTES, fetch->end - fetch->offset);
-		err = outside_run(lane, NULL, request);
+		err = outside_run(channel, NULL, request);
 		if (!err)
-			err = check_draft(located, lane);
+			err = check_draft(located, channel);
 		for (uint32_t i = 0; !err && i < request->nr_segments; i++) {
 			const struct segment *data = &request->segments[i];
 
-			err = fetch->sink_err = fetch->sink(fetch->arg, outside_buffer(lane) + data->at, data->len,
+			err = fetch->sink_err = fetch->sink(fetch->arg, outside_buffer(channel) + data->at, data->len,
 							    fetch->offset + data->at);
 		}
 		if (err)
@@ -98,15 +100,16 @@ static int read_blocks(struct fetch *fetch, const struct located *located, struc
 	return 0;
 }
 
-static int seek(struct fetch *fetch, const struct located *located, struct lane *lane, struct request *request)
+static int seek(struct fetch *fetch, const struct located *located, struct worker_channel *channel,
+		struct request *request)
 {
 	int err;
 
 	request->op = DO_SEEK;
 	request->flags |= fetch->seek_flags;
-	err = outside_run(lane, NULL, request);
+	err = outside_run(channel, NULL, request);
 	if (!err)
-		err = check_draft(located, lane);
+		err = check_draft(located, channel);
 	if (!err)
 		fetch->offset = MIN(request->next, FILE_MAX_BYTES);
 	return err;
@@ -118,21 +121,21 @@ static int use(struct fetch *fetch, const struct located *located)
 	struct batch *batch = outside_batch(located->dir);
 	/* Without a length, the worker spares itself a second open for O_DIRECT. */
 	struct request request = { .op = DO_OPEN, .offset = fetch->offset, .len = len < CHUNK_BYTES ? 0 : len };
-	struct lane *lane;
-	int err = outside_begin(&lane);
+	struct worker_channel *channel;
+	int err = outside_begin(&channel);
 
 	batch_add_named(batch, located->name.text, located->name.text)->stamp[SOURCE] = located->stamp;
 	request.flags = located->is_draft ? WITH_ANY_STAMP : WITH_SAME_STAMP;
 	if (!err) {
-		err = outside_run(lane, batch, &request);
+		err = outside_run(channel, batch, &request);
 		request.len = 0;
 		if (!err) {
-			err = fetch->sink ? read_blocks(fetch, located, lane, &request)
-					  : seek(fetch, located, lane, &request);
+			err = fetch->sink ? read_blocks(fetch, located, channel, &request)
+					  : seek(fetch, located, channel, &request);
 			request.op = DO_CLOSE;
-			outside_run(lane, NULL, &request);
+			outside_run(channel, NULL, &request);
 		}
-		outside_end(lane);
+		outside_end(channel);
 	}
 	batch_free(batch);
 	return err;

@@ -50,15 +50,15 @@ static int list_path(struct page *page, const char *path, uint64_t cookie)
 {
 	struct request request = { .op = DO_LIST, .end = TARGET, .offset = cookie };
 	struct batch *batch = outside_batch(path);
-	struct lane *lane;
-	int err = outside_begin(&lane);
+	struct worker_channel *channel;
+	int err = outside_begin(&channel);
 
 	if (!err) {
-		err = outside_run(lane, batch, &request);
+		err = outside_run(channel, batch, &request);
 		if (!err)
-			page_fill(page, outside_buffer(lane), request.data_out);
+			page_fill(page, outside_buffer(channel), request.data_out);
 		page->next = err ? 0 : request.next;
-		outside_end(lane);
+		outside_end(channel);
 	}
 	batch_free(batch);
 	if (err == -ENOENT || err == -ENOTDIR)

@@ -2,56 +2,56 @@
 
 #include <string.h>
 
-#include "staging/copy/side.h"
+#include "staging/copy/dispatch.h"
 
 struct anchor outside_anchor;
 
 void outside_hold(void)
 {
-	lanes_hold();
+	channels_hold();
 }
 
 void outside_release(void)
 {
-	lanes_release();
+	channels_release();
 }
 
-int outside_begin(struct lane **lane)
+int outside_begin(struct worker_channel **channel)
 {
 	/* In order of arrival: else a steady stream of loads keeps an early one waiting, and its reader with it. */
 	static struct mutex queue;
 	int err;
 
-	lanes_hold();
+	channels_hold();
 	mutex_lock(&queue);
-	err = lane_get(NULL, false, lane);
+	err = channel_get(NULL, false, channel);
 	mutex_unlock(&queue);
 	if (err)
-		lanes_release();
+		channels_release();
 	return err;
 }
 
-char *outside_buffer(struct lane *lane)
+char *outside_buffer(struct worker_channel *channel)
 {
-	return lane_memory(lane)->buffer;
+	return channel_memory(channel)->buffer;
 }
 
-void outside_end(struct lane *lane)
+void outside_end(struct worker_channel *channel)
 {
-	lane_put(lane);
-	lanes_release();
+	channel_put(channel);
+	channels_release();
 }
 
-int outside_run(struct lane *lane, struct batch *batch, struct request *request)
+int outside_run(struct worker_channel *channel, struct batch *batch, struct request *request)
 {
-	struct lane *own = NULL;
-	int err = lane ? 0 : outside_begin(&own);
+	struct worker_channel *own = NULL;
+	int err = channel ? 0 : outside_begin(&own);
 
 	memcpy(request->job_id, job.id, JOB_ID_BYTES);
 	request->anchor = outside_anchor;
 	request->data_out = request->lost = 0;
 	if (!err)
-		err = side_run_here(batch, request, lane ? lane : own);
+		err = dispatch_here(batch, request, channel ? channel : own);
 	if (own)
 		outside_end(own);
 	if (err && batch)

@@ -2,9 +2,9 @@
 #ifndef STAGEFS_STAGING_WRITEBACK_OUTSIDE_H
 #define STAGEFS_STAGING_WRITEBACK_OUTSIDE_H
 
-#include "staging/common/lanes.h"
+#include "staging/common/channels.h"
 
-struct lane;
+struct worker_channel;
 
 /* For every request. Each node finds its own, since their mounts may differ. The keeper's is stored. */
 extern struct anchor outside_anchor;
@@ -16,12 +16,12 @@ bool outside_top_is_gone(void);
 
 /* Waits for a lane, whose buffer requests then use. Hold one at a time, and never across a call that may read a file.
  */
-int outside_begin(struct lane **lane);
-char *outside_buffer(struct lane *lane);
-void outside_end(struct lane *lane);
+int outside_begin(struct worker_channel **channel);
+char *outside_buffer(struct worker_channel *channel);
+void outside_end(struct worker_channel *channel);
 
-/* Returns the request's own result, which items without one get too. `lane` may be NULL if no buffer is needed. */
-int outside_run(struct lane *lane, struct batch *batch, struct request *request);
+/* Returns the request's own result, which items without one get too. `channel` may be NULL if no buffer is needed. */
+int outside_run(struct worker_channel *channel, struct batch *batch, struct request *request);
 
 /* Keeps the worker, and the files that it has open, from ending as idle. */
 void outside_hold(void);

@@ -19,7 +19,7 @@
 #include "fs/net/tcp.h"
 #include "fs/node/node.h"
 #include "fs/node/store.h"
-#include "staging/prefetch/copies.h"
+#include "staging/prefetch/replication.h"
 #include "staging/transfer/staging.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/survey.h"
@@ -100,7 +100,7 @@ static int serve(void *arg)
 	listen_and_make_table();
 	MUST(fs_init() == 0);
 	staging_init();
-	copies_init();
+	replication_init();
 	queries_init();
 	report_init();
 	survey_init();

@@ -3,7 +3,7 @@
 
 #include "fs/base/memory.h"
 #include "fs/base/text.h"
-#include "staging/common/lanes.h"
+#include "staging/common/channels.h"
 #include "tools/stagefsd/node.h"
 
 /* Its own, the reserve, and two for each of the staging worker's lanes while that starts. */
@@ -11,7 +11,7 @@
 /* The database begins with 2 MiB, and must be able to grow. */
 #define LEAST_FILE_BYTES (4 * MIB)
 /* The staging worker's lanes, and buffers and stacks for a few requests. */
-#define LEAST_SPARE_BYTES (LANES_BYTES + 40 * MIB)
+#define LEAST_SPARE_BYTES (CHANNELS_BYTES + 40 * MIB)
 
 static struct rlimit limit_of(int resource)
 {

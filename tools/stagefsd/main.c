@@ -27,7 +27,7 @@
 #include "fs/fuse/notifier.h"
 #include "fs/launch/crew.h"
 #include "fs/loop/loop.h"
-#include "staging/common/lanes.h"
+#include "staging/common/channels.h"
 #include "staging/rescue/rescue.h"
 #include "tools/stagefsd/node.h"
 

@@ -11,7 +11,7 @@
 #include "fs/fuse/mount.h"
 #include "fs/loop/loop.h"
 #include "fs/node/store.h"
-#include "staging/prefetch/copies.h"
+#include "staging/prefetch/replication.h"
 #include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
 #include "tools/stagefsd/folder.h"
@@ -82,7 +82,7 @@ void node_stop_staging(void)
 		backing_stop();
 		staging_stop();
 	}
-	copies_end();
+	replication_end();
 	node.staging_runs = false;
 	mutex_unlock(&stopping);
 }

@@ -19,7 +19,7 @@
 #include "fs/node/node.h"
 #include "fs/node/store.h"
 #include "fs/node/strays.h"
-#include "staging/prefetch/copies.h"
+#include "staging/prefetch/replication.h"
 #include "staging/rescue/rescue.h"
 #include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
@@ -285,7 +285,7 @@ static int serve(void *arg)
 	if (err)
 		return reason_set(joining->why, err, "cannot read the database of the store %s", job.store_path);
 	staging_init();
-	copies_init();
+	replication_init();
 	rescue_init();
 	node.staging_runs = true;
 	queries_init();

@@ -14,7 +14,7 @@ from harness.files import CHUNK, MIB, assert_same, opened
 from harness.host import HERE, stagectl, wait_until
 from harness.staging import PIECE, big, causes, describe, kill, stage, start, temps, texts, write
 
-LOST = "It is, or is in part, on a node that does not answer"
+LOST = "Some or all of the file is on a node that does not answer"
 LOST_DIRECTORY = "The directory is on a node that does not answer"
 
 

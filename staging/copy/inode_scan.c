@@ -1,0 +1,209 @@
+/*
+ * An inode records the name that it was last given, so one whose parent is lost is easy to find. But a file may have
+ * several names, or have lost the recorded one long ago. So the entries that survive are counted too: a file with fewer
+ * than its count of links had the others in lost directories.
+ */
+#include "staging/copy/inode_scan.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/client/lookup.h"
+#include "fs/meta/inode.h"
+
+#define ROWS_A_TURN 4096
+#define LINKS_A_MESSAGE 512
+
+struct inode_scan {
+	struct mover *mover;
+	struct inode_link found[LINKS_A_MESSAGE];
+	size_t nr_found;
+	uint64_t named[ROWS_A_TURN];
+	size_t nr_named;
+	int err;
+};
+
+static int by_number(const void *a, const void *b)
+{
+	const uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
+
+	return (x > y) - (x < y);
+}
+
+static void post(struct inode_scan *scan, uint32_t node, struct message message)
+{
+	if (!scan->err && message.len)
+		scan->err = mover_send(scan->mover, node, &message);
+}
+
+static void post_found(struct inode_scan *scan)
+{
+	post(scan, leader_of(scan->mover->id),
+	     (struct message){
+		     .kind = MSG_REMAINS, .body = scan->found, .len = scan->nr_found * sizeof(struct inode_link) });
+	scan->nr_found = 0;
+}
+
+static void post_named(struct inode_scan *scan)
+{
+	const uint64_t *named = scan->named;
+
+	qsort(scan->named, scan->nr_named, sizeof(*named), by_number);
+	for (size_t first = 0, end = 0; first < scan->nr_named; first = end) {
+		while (end < scan->nr_named && ino_node(named[end]) == ino_node(named[first]))
+			end++;
+		post(scan, ino_node(named[first]),
+		     (struct message){ .kind = MSG_CENSUS,
+				       .args = { CENSUS_NAMED },
+				       .body = &named[first],
+				       .len = (end - first) * sizeof(*named) });
+	}
+	scan->nr_named = 0;
+}
+
+static void add_found(struct inode_scan *scan, const struct inode_link *link)
+{
+	scan->found[scan->nr_found++] = *link;
+	if (scan->nr_found == LINKS_A_MESSAGE)
+		post_found(scan);
+}
+
+static void count_entry(struct inode_scan *scan, uint64_t dir, struct db_bytes value)
+{
+	struct inode_link link = { .parent = dir };
+	struct entry entry;
+
+	if (value.len < sizeof(entry) ||
+	    entry_copy_name(link.name, (const char *)value.data + sizeof(entry), value.len - sizeof(entry)))
+		return;
+	memcpy(&entry, value.data, sizeof(entry));
+	link.ino = entry.ino;
+	link.mode = entry.type;
+	if (!mover_knows_lost(scan->mover, ino_node(entry.ino)))
+		scan->named[scan->nr_named++] = entry.ino;
+	else if (S_ISDIR(entry.type))
+		add_found(scan, &link);
+}
+
+static struct inode_link link_of(const struct inode *inode)
+{
+	struct inode_link link = { .ino = inode->attr.ino, .parent = inode->attr.parent, .mode = inode->attr.mode };
+
+	memcpy(link.name, inode->name, inode->name_len);
+	return link;
+}
+
+/* Inodes come in the order of their numbers, so each one's entries are at the start of what is left. */
+static uint32_t take_entries(struct entry_count *entries, uint64_t ino)
+{
+	uint32_t count = 0;
+
+	for (; entries->done < entries->count && entries->inos[entries->done] <= ino; entries->done++)
+		count += entries->inos[entries->done] == ino;
+	return count;
+}
+
+/* A file that was made or moved during the count has been missed by it. */
+static bool lost_a_name(struct mover *mover, const struct inode *inode)
+{
+	struct lookup_rep entry;
+	int err;
+
+	if (mover_knows_lost(mover, ino_node(inode->attr.parent)))
+		return true;
+	if (S_ISDIR(inode->attr.mode) || take_entries(&mover->entries, inode->attr.ino) >= inode->attr.nlink)
+		return false;
+	if (inode->attr.nlink > 1)
+		return true;
+	err = find_entry(inode->attr.parent, inode->name, &entry);
+	return err || entry.ino != inode->attr.ino;
+}
+
+static void find_inode(struct inode_scan *scan, uint64_t ino, struct db_bytes unused)
+{
+	struct inode inode;
+	struct inode_link link;
+
+	(void)unused;
+	if (inode_get(ino, &inode) || !inode.attr.nlink || !inode.name_len || !lost_a_name(scan->mover, &inode))
+		return;
+	link = link_of(&inode);
+	add_found(scan, &link);
+}
+
+/* `visit` may wait. */
+static int scan(struct mover *mover, enum db_table table, void (*visit)(struct inode_scan *, uint64_t, struct db_bytes))
+{
+	struct inode_scan *scan = xcalloc(1, sizeof(*scan));
+	struct db_key from = db_key(0, 0);
+	struct db_bytes key, value;
+	int err;
+
+	scan->mover = mover;
+	for (size_t rows = 1; !scan->err && !mover->stop && !db_seek(table, DB_BYTES(from), &key, &value); rows++) {
+		from = db_key(db_key_first(key), db_key_second(key) + 1);
+		visit(scan, db_key_first(key), value);
+		if (rows % ROWS_A_TURN == 0) {
+			post_named(scan);
+			fiber_yield();
+		}
+	}
+	post_named(scan);
+	post_found(scan);
+	err = scan->err;
+	free(scan);
+	return err;
+}
+
+static int add_named(struct entry_count *entries, const struct message *message)
+{
+	const size_t count = message->len / sizeof(*entries->inos);
+
+	if (entries->count + count >= entries->room) {
+		entries->room = 2 * (entries->count + count) + 1;
+		entries->inos = xrealloc(entries->inos, entries->room * sizeof(*entries->inos));
+	}
+	memcpy(entries->inos + entries->count, message->body, count * sizeof(*entries->inos));
+	entries->count += count;
+	return 0;
+}
+
+static int run_census(struct mover *mover, struct message *message)
+{
+	struct inode_link link;
+	struct inode inode;
+
+	switch (message->args[0]) {
+	case CENSUS_COUNT:
+		return scan(mover, DB_ENTRIES, count_entry);
+	case CENSUS_FIND:
+		if (mover->entries.count)
+			qsort(mover->entries.inos, mover->entries.count, sizeof(uint64_t), by_number);
+		return scan(mover, DB_INODES, find_inode);
+	case CENSUS_NAMED:
+		return add_named(&mover->entries, message);
+	default:
+		if (inode_get(message->args[1], &inode))
+			return -ENOENT;
+		link = link_of(&inode);
+		return message_answer(message, &link, sizeof(link));
+	}
+}
+
+static int serve_census(struct message *message)
+{
+	struct mover *mover;
+	int err = mover_get(message->transfer, &mover);
+
+	if (err)
+		return err;
+	err = run_census(mover, message);
+	mover_put(mover);
+	return err;
+}
+
+void inode_scan_init(void)
+{
+	message_serve(MSG_CENSUS, serve_census);
+}

@@ -1,0 +1,200 @@
+/* A directory has one name, which both its inode and its entry record: either is enough to tell where it is. */
+#include "staging/transfer/disconnected.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "fs/client/lookup.h"
+#include "staging/copy/inode_scan.h"
+
+#define NODES_AT_ONCE 256
+
+static struct disconnected_inode *remember(struct disconnected *disconnected, const struct inode_link *link)
+{
+	const size_t len = strnlen(link->name, NAME_BYTES);
+	struct disconnected_inode *inode = xcalloc(1, sizeof(*inode) + len + 1);
+
+	inode->next = disconnected->all;
+	inode->ino = link->ino;
+	inode->parent = link->parent;
+	inode->mode = link->mode;
+	memcpy(inode->name, link->name, len);
+	disconnected->all = inode;
+	if (S_ISDIR(inode->mode) && !table_find(&disconnected->dirs, inode->ino, 0, struct disconnected_inode, by_ino))
+		table_insert(&disconnected->dirs, &inode->by_ino, inode->ino, 0);
+	return inode;
+}
+
+int disconnected_add(struct disconnected *disconnected, const struct message *message)
+{
+	struct inode_link link;
+
+	for (size_t at = 0; at + sizeof(link) <= message->len; at += sizeof(link)) {
+		char name[NAME_BYTES + 1];
+		struct disconnected_inode *inode;
+		uint64_t hash;
+		uint32_t tag;
+
+		memcpy(&link, (const char *)message->body + at, sizeof(link));
+		/* Half-written files are no part of a source. */
+		if (entry_copy_name(name, link.name, strnlen(link.name, NAME_BYTES)) ||
+		    temp_name_parse(name, &tag, &hash))
+			continue;
+		inode = remember(disconnected, &link);
+		if (mover_knows_lost(disconnected->mover, ino_node(link.ino)))
+			continue;
+		if (!(disconnected->count & (disconnected->count + 1)))
+			disconnected->inodes =
+				xrealloc(disconnected->inodes,
+					 2 * (disconnected->count + 1) * sizeof(struct disconnected_inode *));
+		disconnected->inodes[disconnected->count++] = inode;
+	}
+	return 0;
+}
+
+static int compare(const struct disconnected_inode *inode, uint64_t parent, const char *name)
+{
+	return inode->parent == parent ? strcmp(inode->name, name) : inode->parent < parent ? -1 : 1;
+}
+
+/* Of those with one name, a directory is the true one, and comes first. */
+static int by_parent_and_name(const void *one, const void *other)
+{
+	const struct disconnected_inode *a = *(struct disconnected_inode *const *)one,
+					*b = *(struct disconnected_inode *const *)other;
+	int order = compare(a, b->parent, b->name);
+
+	if (!order)
+		order = S_ISDIR(b->mode) - S_ISDIR(a->mode);
+	return order ? order : (a->ino < b->ino) - (a->ino > b->ino);
+}
+
+struct scan_call {
+	struct mover *mover;
+	enum census_verb verb;
+};
+
+static int scan_node(void *arg, size_t node)
+{
+	const struct scan_call *scan = arg;
+	struct message message = { .kind = MSG_CENSUS, .args = { scan->verb } };
+
+	return mover_knows_lost(scan->mover, node) ? 0 : mover_send(scan->mover, node, &message);
+}
+
+int disconnected_gather(struct disconnected *disconnected)
+{
+	struct scan_call scan = { disconnected->mover, CENSUS_COUNT };
+	int err = fiber_each(job.nr_nodes, NODES_AT_ONCE, scan_node, &scan), found;
+
+	/* With entries missing from the count, too much is found, and not too little. */
+	scan.verb = CENSUS_FIND;
+	found = fiber_each(job.nr_nodes, NODES_AT_ONCE, scan_node, &scan);
+	if (disconnected->count)
+		qsort(disconnected->inodes, disconnected->count, sizeof(struct disconnected_inode *),
+		      by_parent_and_name);
+	return err ? err : found;
+}
+
+void disconnected_clear(struct disconnected *disconnected)
+{
+	for (struct disconnected_inode *inode; (inode = disconnected->all); free(inode))
+		disconnected->all = inode->next;
+	free(disconnected->inodes);
+	free(disconnected->dirs.buckets);
+	*disconnected = (struct disconnected){ 0 };
+}
+
+static const struct disconnected_inode *link_of(struct disconnected *disconnected, uint64_t dir)
+{
+	const struct disconnected_inode *known =
+		table_find(&disconnected->dirs, dir, 0, struct disconnected_inode, by_ino);
+	struct inode_link link = { 0 };
+	struct message message = {
+		.kind = MSG_CENSUS, .args = { CENSUS_PLACE, dir }, .out = &link, .out_cap = sizeof(link)
+	};
+
+	if (known || mover_send(disconnected->mover, ino_node(dir), &message))
+		return known;
+	return remember(disconnected, &link);
+}
+
+char *disconnected_path(struct disconnected *disconnected, uint64_t dir)
+{
+	/* A living directory's orphans have lost other names than the ones that they record. */
+	const bool traceable = mover_knows_lost(disconnected->mover, ino_node(dir));
+	const struct disconnected_inode *link;
+	char *below = xstrdup(""), *path;
+
+	while (traceable && dir != ROOT_INO && strlen(below) < PATH_MOST_BYTES / 2 &&
+	       (link = link_of(disconnected, dir))) {
+		path = xasprintf("/%s%s", link->name, below);
+		free(below);
+		below = path;
+		dir = link->parent;
+	}
+	if (traceable && dir == ROOT_INO)
+		path = xstrdup(*below ? below : "/");
+	else
+		path = xasprintf(SOMEWHERE "/#%" PRIx64 "%s", dir, below);
+	free(below);
+	return path;
+}
+
+static void step_among_disconnected(const struct disconnected *disconnected, struct trace *trace, const char *name)
+{
+	struct disconnected_inode *const *inodes = disconnected->inodes;
+
+	trace->first = 0;
+	for (size_t high = disconnected->count; trace->first < high;) {
+		const size_t middle = trace->first + (high - trace->first) / 2;
+
+		if (compare(inodes[middle], trace->parent, name) < 0)
+			trace->first = middle + 1;
+		else
+			high = middle;
+	}
+	for (trace->end = trace->first;
+	     trace->end < disconnected->count && !compare(inodes[trace->end], trace->parent, name);)
+		trace->end++;
+	trace->mode = trace->first < trace->end ? inodes[trace->first]->mode : 0;
+	trace->ino = trace->mode ? inodes[trace->first]->ino : 0;
+	trace->kind = !trace->mode ? TRACE_UNKNOWN : S_ISDIR(trace->mode) ? TRACE_LIVING : TRACE_DISCONNECTED;
+}
+
+static void step(const struct disconnected *disconnected, struct trace *trace, const char *name)
+{
+	struct lookup_rep entry;
+	int err;
+
+	trace->parent = trace->ino;
+	if (trace->kind == TRACE_LOST) {
+		step_among_disconnected(disconnected, trace, name);
+		return;
+	}
+	err = find_entry(trace->parent, name, &entry);
+	trace->ino = err ? 0 : entry.ino;
+	trace->mode = err ? 0 : entry.type;
+	if (err)
+		trace->kind = err == -ENOENT ? TRACE_NOTHING : TRACE_UNKNOWN;
+	else if (mover_knows_lost(disconnected->mover, ino_node(entry.ino)))
+		trace->kind = TRACE_LOST;
+}
+
+struct trace disconnected_trace(const struct disconnected *disconnected, const char *path)
+{
+	struct trace trace = { .kind = TRACE_LIVING, .ino = ROOT_INO, .mode = S_IFDIR };
+	char name[NAME_BYTES + 1];
+
+	if (mover_knows_lost(disconnected->mover, ino_node(ROOT_INO)))
+		trace.kind = TRACE_LOST;
+	while (trace.mode && path_step(&path, name)) {
+		/* It may be a link that stagectl could not follow. */
+		if (!S_ISDIR(trace.mode))
+			return (struct trace){ .kind = TRACE_UNKNOWN };
+		step(disconnected, &trace, name);
+	}
+	return trace;
+}

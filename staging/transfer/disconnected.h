@@ -1,0 +1,52 @@
+/* What survives of the directories that were lost with their nodes, as the leader has gathered it from the others. */
+#ifndef STAGEFS_STAGING_TRANSFER_DISCONNECTED_H
+#define STAGEFS_STAGING_TRANSFER_DISCONNECTED_H
+
+#include "fs/base/table.h"
+#include "staging/copy/mover.h"
+
+/* Paths start with this if the way to them from the root is not known. The next name is "#" and an inode number. */
+#define SOMEWHERE "/..."
+
+/* A living inode that has lost a name, or where a directory is. */
+struct disconnected_inode {
+	struct table_link by_ino;
+	struct disconnected_inode *next;
+	uint64_t ino, parent;
+	uint32_t mode;
+	char name[];
+};
+
+struct disconnected {
+	struct mover *mover;
+	struct disconnected_inode **inodes; /* by parent and name, once all are there */
+	size_t count;
+	struct table dirs; /* directories, by inode */
+	struct disconnected_inode *all;
+};
+
+/* What a path leads to. */
+struct trace {
+	enum {
+		TRACE_NOTHING,	    /* certainly no such file */
+		TRACE_LIVING,	    /* `ino`, whose home answers */
+		TRACE_DISCONNECTED, /* files of that name in a lost directory, from index `first` */
+		TRACE_LOST,	    /* an inode of a lost node */
+		TRACE_UNKNOWN,	    /* a name on the way is lost */
+	} kind;
+	uint64_t ino, parent;
+	uint32_t mode;
+	size_t first, end;
+};
+
+/* Takes a scan of the living nodes. */
+int disconnected_gather(struct disconnected *disconnected);
+/* The body of a MSG_REMAINS. */
+int disconnected_add(struct disconnected *disconnected, const struct message *message);
+void disconnected_clear(struct disconnected *disconnected);
+
+/* Where the orphans of `dir` were. The caller frees it. */
+char *disconnected_path(struct disconnected *disconnected, uint64_t dir);
+struct trace disconnected_trace(const struct disconnected *disconnected, const char *path);
+
+#endif

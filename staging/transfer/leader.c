@@ -1,0 +1,239 @@
+/*
+ * Who leads. Node 0 does while it answers; else the first of a few standby leaders, spread over the job since
+ * neighbours tend to fail together. After a node's return there can be transfers at two leaders, which then take turns.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/net/nodes.h"
+#include "staging/copy/engine.h"
+#include "staging/transfer/transfer.h"
+
+#define MOST_STANDBYS 16
+#define RETRY_NS (100 * NS_PER_MS)
+#define NODES_AT_ONCE 1024
+
+/* What a node answers to MSG_TURN. */
+enum {
+	TURN_TAKEN = 1 << 0,
+	TURN_HAS_FAILED_OUTS = 1 << 1,
+	TURN_UNANSWERED = 1 << 2,
+};
+
+/* A file system's clock may be behind or ahead of a node's, and may keep whole seconds. */
+#define CLOCK_SLACK_NS NS_PER_S
+
+/* Stored: when a node has led transfers. */
+struct turns {
+	int64_t since_ns, until_ns; /* from the first to the last; 0 while that runs */
+	int64_t latest_begun_ns;
+};
+
+/* Of this node's transfers: those that have the turn, or are asking for it. */
+static size_t nr_claims;
+
+size_t leaders_list(uint32_t also, uint32_t nodes[MOST_LEADERS])
+{
+	const size_t count = MIN(job.nr_nodes, MOST_STANDBYS);
+	bool listed = false;
+
+	_Static_assert(MOST_STANDBYS < MOST_LEADERS, "there is room for one more");
+	for (size_t i = 0; i < count; i++) {
+		nodes[i] = (uint32_t)(i * job.nr_nodes / count);
+		listed |= nodes[i] == also;
+	}
+	nodes[count] = also;
+	return count + !listed;
+}
+
+uint32_t leader_choose(void)
+{
+	uint32_t nodes[MOST_LEADERS];
+	const size_t count = leaders_list(job.self, nodes);
+
+	for (size_t i = 0; i < count && nodes[i] != job.self; i++) {
+		if (node_answers(nodes[i]))
+			return nodes[i];
+		/* So that their timeouts run side by side. */
+		for (size_t j = i + 1; j < count; j++)
+			node_suspect(nodes[j]);
+	}
+	return job.self;
+}
+
+static struct turns turns_get(void)
+{
+	const struct key key = key_of(KEY_TURNS, 0, 0, 0);
+	struct turns turns = { 0 };
+
+	db_read(DB_STAGING, DB_BYTES(key), &turns, sizeof(turns));
+	return turns;
+}
+
+static void turns_note(const struct transfer *transfer, bool running)
+{
+	const struct key key = key_of(KEY_TURNS, 0, 0, 0);
+	struct turns turns = turns_get();
+
+	turns.since_ns = turns.since_ns ? turns.since_ns : realtime_ns();
+	turns.until_ns = running ? 0 : realtime_ns();
+	turns.latest_begun_ns = MAX(turns.latest_begun_ns, json_get_int(transfer->spec, "begun_ns"));
+	if (transfer->options.dry_run || transfer->options.sweep || db_begin(DB_FREES))
+		return;
+	db_put(DB_STAGING, DB_BYTES(key), DB_BYTES(turns));
+	db_commit();
+}
+
+static int serve_turn(struct message *message)
+{
+	struct turns turns = turns_get();
+
+	turns.until_ns = turns.until_ns ? turns.until_ns : realtime_ns();
+	message_answer(message, &turns, sizeof(turns));
+	return (nr_claims ? TURN_TAKEN : 0) | (failed_outs_any() ? TURN_HAS_FAILED_OUTS : 0);
+}
+
+struct poll {
+	uint32_t nodes[MOST_LEADERS];
+	int answers[MOST_LEADERS];
+	struct turns turns[MOST_LEADERS];
+};
+
+static int ask_for_turn(void *arg, size_t i)
+{
+	struct poll *poll = arg;
+	struct message message = { .kind = MSG_TURN, .out = &poll->turns[i], .out_cap = sizeof(poll->turns[i]) };
+	const int answer = poll->nodes[i] == job.self ? 0 : message_send(poll->nodes[i], &message);
+
+	poll->answers[i] = answer < 0 ? TURN_UNANSWERED : answer;
+	return poll->answers[i] & TURN_TAKEN ? -EBUSY : 0;
+}
+
+/* What another leader has saved for a later command must not be replaced by this one. */
+static void note_if_overtaken(json_t *spec, const struct turns *turns)
+{
+	const int64_t since_ns = json_get_int(spec, "overtaken_since_ns");
+	const int64_t until_ns = json_get_int(spec, "overtaken_until_ns");
+
+	if (turns->latest_begun_ns <= json_get_int(spec, "begun_ns"))
+		return;
+	json_object_set_new(spec, "overtaken", json_true());
+	json_object_set_new(spec, "overtaken_since_ns",
+			    json_integer(MIN(since_ns ? since_ns : INT64_MAX, turns->since_ns - CLOCK_SLACK_NS)));
+	json_object_set_new(spec, "overtaken_until_ns", json_integer(MAX(until_ns, turns->until_ns + CLOCK_SLACK_NS)));
+}
+
+static bool was_away(const json_t *spec)
+{
+	return json_get_bool(spec, "resumed") || mover_latest_pause_ns() > json_get_int(spec, "begun_ns");
+}
+
+void turn_take(struct transfer *transfer)
+{
+	struct poll poll = { 0 };
+	const size_t count = leaders_list(transfer->options.origin, poll.nodes);
+
+	/* Two that ask at once both step back, for different times. */
+	for (nr_claims++; !transfer->stop && fiber_each(count, count, ask_for_turn, &poll); nr_claims++) {
+		nr_claims--;
+		waitq_wait(&transfer->changed, monotonic_ns() + RETRY_NS + realtime_ns() % 97 * NS_PER_MS);
+	}
+	transfer->nr_failed_out_nodes = 0;
+	for (size_t i = 0; i < count; i++) {
+		if (poll.answers[i] & TURN_HAS_FAILED_OUTS)
+			transfer->failed_out_nodes[transfer->nr_failed_out_nodes++] = poll.nodes[i];
+		if (poll.answers[i] & TURN_UNANSWERED && was_away(transfer->spec))
+			json_object_set_new(transfer->spec, "overtaken", json_true());
+		note_if_overtaken(transfer->spec, &poll.turns[i]);
+	}
+	/* So that what lands from now on does not pass for the other leader's work. */
+	if (realtime_ns() < json_get_int(transfer->spec, "overtaken_until_ns"))
+		fiber_sleep(CLOCK_SLACK_NS);
+	turns_note(transfer, true);
+}
+
+/* A daemon that is dead leads nothing. One that is silent may be on the other side of a broken network. */
+static int serve_rivals(struct message *message)
+{
+	const struct transfer *transfer = transfer_find(transfer_id_of(message->transfer));
+	enum rivals rivals = RIVALS_NONE;
+	struct poll poll = { 0 };
+	int64_t begun_ns;
+	size_t count;
+
+	if (!transfer)
+		return -ECANCELED;
+	begun_ns = transfer->options.begun_ns;
+	count = leaders_list(transfer->options.origin, poll.nodes);
+	fiber_each(count, count, ask_for_turn, &poll);
+	for (size_t i = 0; i < count; i++) {
+		if (poll.turns[i].latest_begun_ns > begun_ns)
+			return RIVALS_LED;
+		if (poll.answers[i] & TURN_UNANSWERED && node_state(poll.nodes[i]) != NODE_DEAD)
+			rivals = RIVALS_UNKNOWN;
+	}
+	return rivals;
+}
+
+void turn_give(const struct transfer *transfer)
+{
+	nr_claims--;
+	turns_note(transfer, nr_claims != 0);
+}
+
+static int call_node(void *members, size_t node)
+{
+	((struct transfer_node *)members)[node].lost = message_send(node, &(struct message){ .kind = MSG_ROLL }) != 0;
+	return 0;
+}
+
+static int serve_lost(struct message *message)
+{
+	uint32_t node;
+
+	for (size_t at = 0; at + sizeof(node) <= message->len; at += sizeof(node)) {
+		memcpy(&node, (const char *)message->body + at, sizeof(node));
+		node_suspect(node);
+	}
+	return 0;
+}
+
+static int tell_of_lost(void *news, size_t node)
+{
+	struct message message = *(const struct message *)news;
+
+	message_send(node, &message);
+	return 0;
+}
+
+json_t *roll_call(struct transfer *transfer)
+{
+	json_t *lost = json_array();
+	uint32_t *nodes = xcalloc(job.nr_nodes, sizeof(*nodes));
+	struct message news = { .kind = MSG_LOST, .body = nodes };
+	bool needed = json_get_bool(transfer->spec, "again") || transfer->options.dry_run;
+
+	for (uint32_t node = 0; node < job.nr_nodes; node++)
+		needed |= node_is_lost(node);
+	if (needed)
+		fiber_each(job.nr_nodes, NODES_AT_ONCE, call_node, transfer->members);
+	for (uint32_t node = 0; needed && node < job.nr_nodes; node++) {
+		if (transfer->members[node].lost) {
+			nodes[json_array_size(lost)] = node;
+			json_array_append_new(lost, json_integer(node));
+		}
+	}
+	/* Else each node would begin its own timeout only when the walk got to it, one after another. */
+	news.len = json_array_size(lost) * sizeof(*nodes);
+	if (news.len)
+		fiber_each(job.nr_nodes, NODES_AT_ONCE, tell_of_lost, &news);
+	free(nodes);
+	return lost;
+}
+
+void leader_init(void)
+{
+	message_serve(MSG_LOST, serve_lost);
+	message_serve(MSG_RIVALS, serve_rivals);
+	message_serve(MSG_TURN, serve_turn);
+}
