@@ -2,12 +2,16 @@
 cmocka_dep = dependency('cmocka', required: get_option('tests'))
 
 if cmocka_dep.found()
+  peers_dep = declare_dependency(sources: files('unit/peers.c'))
   # 'NAME': [DEPENDENCIES] builds and runs unit/test_NAME.c.
   unit_tests = {
     'counters': [cluster_dep, declare_dependency(link_args: '-Wl,--wrap=monotonic_ns')],
     'hosts': [cluster_dep],
+    'intent': [meta_dep, peers_dep],
     'json': [control_common_dep],
+    'lease': [meta_dep, peers_dep],
     'map': [client_dep],
+    'rpc': [proto_dep, peers_dep],
     'settings': [cluster_dep],
     'staging': [staging_common_dep],
   }

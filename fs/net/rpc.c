@@ -543,6 +543,11 @@ int rpc_use_fabric(const struct sockaddr_storage *address, struct reason *why)
 	return fabric_open(address, &rpc.transport, why);
 }
 
+void rpc_use_transport(const struct transport *transport)
+{
+	rpc.transport = transport;
+}
+
 static int serve_ping(struct rpc *call)
 {
 	((struct number_rep *)call->rep)->value = peer_bulk_is_arriving(peer_of(call->from));

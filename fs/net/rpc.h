@@ -64,6 +64,8 @@ int rpc_listen(struct sockaddr_storage *address, socklen_t address_len);
  * rpc_start(), and not in a fiber.
  */
 int rpc_use_fabric(const struct sockaddr_storage *address, struct reason *why);
+/* In place of tcp, before rpc_start(). */
+void rpc_use_transport(const struct transport *transport);
 /* Starts to accept peers. The job's table and secret are complete, and every handler is registered. */
 int rpc_start(void);
 
