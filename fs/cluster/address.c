@@ -130,7 +130,7 @@ static long link_speed_mbit(const char *interface)
 	return MIN(MAX(speed, 0), 1L << 24);
 }
 
-struct ranked {
+struct ranked_address {
 	struct address address;
 	long rank;
 };
@@ -145,7 +145,7 @@ static long rank_of(const struct ifaddrs *interface, const struct address *addre
 }
 
 /* Keeps the best NODE_MAX_ADDRESSES, in order; `best` has room for one more. */
-static void insert_ranked(struct ranked *best, size_t *count, struct ranked new)
+static void insert_ranked(struct ranked_address *best, size_t *count, struct ranked_address new)
 {
 	size_t at = *count;
 
@@ -166,14 +166,14 @@ static bool is_wanted(const struct ifaddrs *interface, const struct address *add
 	return strcmp(interface->ifa_name, network) == 0;
 }
 
-static size_t gather(const struct ifaddrs *all, const char *network, struct ranked *best)
+static size_t gather(const struct ifaddrs *all, const char *network, struct ranked_address *best)
 {
 	struct address address;
 	size_t count = 0;
 
 	for (const struct ifaddrs *at = all; at; at = at->ifa_next)
 		if (interface_address(at, &address) && is_wanted(at, &address, network))
-			insert_ranked(best, &count, (struct ranked){ address, rank_of(at, &address) });
+			insert_ranked(best, &count, (struct ranked_address){ address, rank_of(at, &address) });
 	return count;
 }
 
@@ -195,7 +195,7 @@ static int refuse_network(const struct ifaddrs *all, const char *network, struct
 
 int addresses_here(const char *network, const char *host, struct address_list *list, struct reason *why)
 {
-	struct ranked best[NODE_MAX_ADDRESSES + 1];
+	struct ranked_address best[NODE_MAX_ADDRESSES + 1];
 	struct address literal;
 	struct ifaddrs *all;
 	size_t count = 0;

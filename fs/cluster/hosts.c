@@ -21,7 +21,7 @@
 #define BLANKS " \t\v\f"
 #define MAX_DIGITS 18
 
-struct parser {
+struct host_parser {
 	struct host_list *list;
 	void *seen; /* a tsearch() tree of the list's names */
 	uint64_t mentions;
@@ -34,13 +34,13 @@ struct range {
 	int width;
 };
 
-static int refuse(struct parser *parser, int err, const char *cause)
+static int refuse(struct host_parser *parser, int err, const char *cause)
 {
 	return reason_set(parser->why, err, "'%.80s%s' %s", parser->entry, strlen(parser->entry) > 80 ? "..." : "",
 			  cause);
 }
 
-static int refuse_count(struct parser *parser)
+static int refuse_count(struct host_parser *parser)
 {
 	return refuse(parser, -E2BIG, "makes the list too long: a job has at most 65536 hosts");
 }
@@ -59,7 +59,7 @@ static bool is_ipv6(const char *text)
 	return inet_pton(AF_INET6, text, &address) == 1;
 }
 
-static int add_name(struct parser *parser, const char *name)
+static int add_name(struct host_parser *parser, const char *name)
 {
 	struct host_list *list = parser->list;
 
@@ -107,7 +107,7 @@ static bool read_range(const char **at, struct range *range)
 	return range->first <= range->last && (**at == ',' || **at == ']');
 }
 
-static int check_ranges(struct parser *parser, const char *pattern)
+static int check_ranges(struct host_parser *parser, const char *pattern)
 {
 	uint64_t product = 1;
 	struct range range;
@@ -153,7 +153,7 @@ static char *fold_ranges(const char *pattern)
 
 /* Adds name[0..len) followed by each expansion of `rest`. Every level makes the name longer, which bounds the depth. */
 /* NOLINTNEXTLINE(misc-no-recursion) */
-static int expand(struct parser *parser, char *name, size_t len, const char *rest)
+static int expand(struct host_parser *parser, char *name, size_t len, const char *rest)
 {
 	size_t plain = strcspn(rest, "[");
 	const char *at = rest + plain, *after;
@@ -182,7 +182,7 @@ static bool is_count(const char *text)
 	return *text && !text[strspn(text, DIGITS)];
 }
 
-static int add_entry(struct parser *parser, char *entry)
+static int add_entry(struct host_parser *parser, char *entry)
 {
 	char name[HOST_NAME_BYTES + MAX_DIGITS + 1], *colon = strrchr(entry, ':'), *folded;
 	int err;
@@ -242,7 +242,7 @@ static char *next_word(char **at, bool *after_comma, char *cut)
 	return word;
 }
 
-static int parse_line(struct parser *parser, char *line)
+static int parse_line(struct host_parser *parser, char *line)
 {
 	bool after_comma, after_host = false, after_count = false;
 	char cut = '\0', *word;
@@ -282,7 +282,7 @@ static void keep_name(void *name)
 /* Changes `text`. On failure, `line_nr` is the line at fault, or 0 if it is the whole. */
 static int parse_text(char *text, struct host_list *list, size_t *line_nr, struct reason *why)
 {
-	struct parser parser = { .list = list, .why = why };
+	struct host_parser parser = { .list = list, .why = why };
 	int err = 0;
 
 	*list = (struct host_list){ 0 };

@@ -251,7 +251,7 @@ void child_signal(const struct child *child, int number)
 		kill(child->pid, number);
 }
 
-static void remember(struct last_words *said, const char *text, size_t len)
+static void remember(struct output_tail *said, const char *text, size_t len)
 {
 	size_t room = sizeof(said->text) - 1, old = strlen(said->text);
 	size_t new = MIN(len, room), kept = MIN(old, room - new);
@@ -262,7 +262,7 @@ static void remember(struct last_words *said, const char *text, size_t len)
 	said->text[kept + new] = '\0';
 }
 
-void last_words_add_line(struct last_words *said, const char *line)
+void output_tail_add_line(struct output_tail *said, const char *line)
 {
 	if (!*line)
 		return;
@@ -270,7 +270,7 @@ void last_words_add_line(struct last_words *said, const char *line)
 	remember(said, "\n", 1);
 }
 
-bool last_words_read(struct last_words *said, int *fd)
+bool output_tail_read(struct output_tail *said, int *fd)
 {
 	char text[4096];
 	ssize_t len = *fd < 0 ? 0 : read(*fd, text, sizeof(text));
@@ -282,7 +282,7 @@ bool last_words_read(struct last_words *said, int *fd)
 	return len > 0;
 }
 
-char *last_words_quote(const struct last_words *said)
+char *output_tail_quote(const struct output_tail *said)
 {
 	char *words = xmalloc(3 * sizeof(said->text) + 32), *end = words;
 	const char *at = said->text;

@@ -51,15 +51,15 @@ int child_interpose(void (*carry)(void *arg, int from_fd, int to_fd), void *arg)
 void child_signal(const struct child *child, int number);
 
 /* The end of what a launcher has printed. */
-struct last_words {
+struct output_tail {
 	char text[400];
 };
 
-void last_words_add_line(struct last_words *said, const char *line);
+void output_tail_add_line(struct output_tail *said, const char *line);
 /* Reads once, and closes *fd at its end. Returns whether there was anything. */
-bool last_words_read(struct last_words *said, int *fd);
+bool output_tail_read(struct output_tail *said, int *fd);
 /* ', saying "..."' on one line, or nothing. The caller frees it. */
-char *last_words_quote(const struct last_words *said);
+char *output_tail_quote(const struct output_tail *said);
 
 /* Closes *fd unless it is -1, and sets it to -1. */
 void close_once(int *fd);

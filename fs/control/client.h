@@ -11,23 +11,23 @@
 #include "fs/control/json.h"
 
 /* A job of this user's. The same job is always the same pointer, which lasts until the process ends. */
-struct known_job;
+struct job_handle;
 
 /* Where a path leads. */
-struct place {
-	struct known_job *job; /* NULL if it is in no mount */
-	char *path;	       /* absolute, with links followed, the last too, and no "." or ".."; it need not exist */
-	char *inside;	       /* from the job's root: "/" or "/a/b"; NULL if it is in no mount */
+struct resolved_path {
+	struct job_handle *job; /* NULL if it is in no mount */
+	char *path;		/* absolute, with links followed, the last too, and no "." or ".."; it need not exist */
+	char *inside;		/* from the job's root: "/" or "/a/b"; NULL if it is in no mount */
 };
 
 /* Fails only for a path that cannot be followed (empty, a loop of links), or that is in another user's mount. */
-int place_find(const char *typed, struct place *place, struct reason *why);
-/* For a place in no mount: gives it the job whose mount it would be in, had that answered. Returns whether it did. */
-bool place_in_unreachable(struct place *place);
-void place_free(struct place *place);
+int resolve_path(const char *typed, struct resolved_path *resolved, struct reason *why);
+/* For a path in no mount: gives it the job whose mount it would be in, had that answered. Returns whether it did. */
+bool resolve_in_unreachable(struct resolved_path *resolved);
+void resolved_free(struct resolved_path *resolved);
 
 /* The job with a mount at or above `mount`; or, given NULL, the user's only job. */
-int job_find(const char *mount, struct known_job **found, struct reason *why);
+int job_find(const char *mount, struct job_handle **found, struct reason *why);
 
 /* `event` is borrowed. */
 typedef void job_event_fn(void *arg, json_t *event);
@@ -37,9 +37,9 @@ typedef void job_event_fn(void *arg, json_t *event);
  * to `args`, which may be NULL. Returns 0, or -errno with the words for the user in `why`: the handler's, or -EHOSTDOWN
  * if no daemon answers, or if it dies or falls silent meanwhile. A signal handler that returns does not end the wait.
  */
-int job_request(struct known_job *known, const char *name, json_t *args, json_t **reply, struct reason *why);
+int job_request(struct job_handle *handle, const char *name, json_t *args, json_t **reply, struct reason *why);
 /* The same, and calls `on_event` for each control_event() of the handler's. */
-int job_stream(struct known_job *known, const char *name, json_t *args, job_event_fn *on_event, void *arg,
+int job_stream(struct job_handle *handle, const char *name, json_t *args, job_event_fn *on_event, void *arg,
 	       json_t **reply, struct reason *why);
 
 #endif

@@ -2,7 +2,7 @@
  * Finds the user's jobs. Three sources tell of one: the mount table, the sockets of this network namespace, and the
  * records on this host.
  */
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -14,39 +14,39 @@
 #include "fs/control/mounts.h"
 #include "fs/control/record.h"
 
-static struct known_job *jobs;
+static struct job_handle *jobs;
 static struct mount_table mount_table;
 
-struct known_job *job_with_tag(const struct tag *tag)
+struct job_handle *job_with_tag(const struct tag *tag)
 {
-	struct known_job *known = jobs;
+	struct job_handle *handle = jobs;
 
-	while (known && !tag_equal(&known->tag, tag))
-		known = known->next;
-	return known;
+	while (handle && !tag_equal(&handle->tag, tag))
+		handle = handle->next;
+	return handle;
 }
 
-static struct known_job *note_job(const struct tag *tag)
+static struct job_handle *note_job(const struct tag *tag)
 {
-	struct known_job *known = job_with_tag(tag);
+	struct job_handle *handle = job_with_tag(tag);
 
-	if (!known) {
-		known = xcalloc(1, sizeof(*known));
-		*known = (struct known_job){ .next = jobs, .tag = *tag };
-		jobs = known;
+	if (!handle) {
+		handle = xcalloc(1, sizeof(*handle));
+		*handle = (struct job_handle){ .next = jobs, .tag = *tag };
+		jobs = handle;
 	}
-	return known;
+	return handle;
 }
 
 static void note_daemon(const struct daemon_id *id)
 {
-	struct known_job *known = note_job(&id->tag);
+	struct job_handle *handle = note_job(&id->tag);
 
-	for (size_t i = 0; i < known->nr_nodes_here; i++)
-		if (known->nodes_here[i] == id->node)
+	for (size_t i = 0; i < handle->nr_nodes_here; i++)
+		if (handle->nodes_here[i] == id->node)
 			return;
-	known->nodes_here = xrealloc(known->nodes_here, (known->nr_nodes_here + 1) * sizeof(*known->nodes_here));
-	known->nodes_here[known->nr_nodes_here++] = id->node;
+	handle->nodes_here = xrealloc(handle->nodes_here, (handle->nr_nodes_here + 1) * sizeof(*handle->nodes_here));
+	handle->nodes_here[handle->nr_nodes_here++] = id->node;
 }
 
 /* Anyone can give a socket such a name, so a socket that is the only sign of its job must be this user's. */
@@ -64,13 +64,13 @@ static void note_socket(const struct daemon_id *id)
 
 static void note_record(const struct tag *tag, json_t *record)
 {
-	struct known_job *known = note_job(tag);
+	struct job_handle *handle = note_job(tag);
 
-	json_decref(known->record);
-	known->record = json_incref(record);
+	json_decref(handle->record);
+	handle->record = json_incref(record);
 }
 
-struct known_job *known_jobs(void)
+struct job_handle *jobs_list(void)
 {
 	static bool gathered;
 
@@ -80,61 +80,62 @@ struct known_job *known_jobs(void)
 	mount_table = mounts_read();
 	for (size_t i = 0; i < mount_table.count; i++) {
 		const struct mount_entry *entry = &mount_table.entries[i];
-		struct known_job *known;
+		struct job_handle *handle;
 
 		if (!entry->is_stagefs || entry->daemon.uid != geteuid())
 			continue;
 		note_daemon(&entry->daemon);
-		known = note_job(&entry->daemon.tag);
-		if (!known->mount_here || strcmp(entry->path, known->mount_here) < 0)
-			known->mount_here = entry->path;
+		handle = note_job(&entry->daemon.tag);
+		if (!handle->mount_here || strcmp(entry->path, handle->mount_here) < 0)
+			handle->mount_here = entry->path;
 	}
 	records_each(note_record);
 	daemons_here(note_socket);
 	return jobs;
 }
 
-bool job_counts(const struct known_job *known)
+bool job_counts(const struct job_handle *handle)
 {
-	return !batch_job_id() || tag_of_batch(&known->tag, batch_job_id());
+	return !batch_job_id() || tag_of_batch(&handle->tag, batch_job_id());
 }
 
-char **job_mounts(struct known_job *known)
+char **job_mounts(struct job_handle *handle)
 {
-	const json_t *source = known->record;
+	const json_t *source = handle->record;
 	char *pattern;
 	size_t count;
 
-	if (known->mounts)
-		return known->mounts;
-	if (!source && (known->about || (!known->mount_here && job_connect(known) == 0)))
-		source = known->about;
+	if (handle->mounts)
+		return handle->mounts;
+	if (!source && (handle->about || (!handle->mount_here && job_connect(handle) == 0)))
+		source = handle->about;
 	pattern = json_get_bytes(source, "mount");
 	count = !pattern ? 0 : strstr(pattern, "{node}") ? (size_t)json_get_int(source, "nr_nodes") : 1;
 	count = MIN(count, JOB_MAX_NODES);
-	known->mounts = xcalloc(count + 1, sizeof(*known->mounts));
+	handle->mounts = xcalloc(count + 1, sizeof(*handle->mounts));
 	for (uint32_t node = 0; node < count; node++) {
 		char *typed = pattern_expand(pattern, node, NULL);
 
-		if (path_follow(typed, NULL, &known->mounts[node]) == 0)
+		if (path_follow(typed, NULL, &handle->mounts[node]) == 0)
 			free(typed);
 		else
-			known->mounts[node] = typed;
+			handle->mounts[node] = typed;
 	}
 	free(pattern);
-	return known->mounts;
+	return handle->mounts;
 }
 
-const char *job_label(struct known_job *known)
+const char *job_label(struct job_handle *handle)
 {
-	if (known->mount_here)
-		return known->mount_here;
-	return (known->record || known->about) && job_mounts(known)[0] ? known->mounts[0] : "an unknown mount point";
+	if (handle->mount_here)
+		return handle->mount_here;
+	return (handle->record || handle->about) && job_mounts(handle)[0] ? handle->mounts[0]
+									  : "an unknown mount point";
 }
 
-bool job_has_mount(struct known_job *known, const char *path)
+bool job_has_mount(struct job_handle *handle, const char *path)
 {
-	for (char **mount = job_mounts(known); *mount; mount++)
+	for (char **mount = job_mounts(handle); *mount; mount++)
 		if (strcmp(*mount, path) == 0)
 			return true;
 	return false;
@@ -144,36 +145,36 @@ const struct mount_entry *stagefs_mount_of(const char *path)
 {
 	const struct mount_entry *entry;
 
-	known_jobs();
+	jobs_list();
 	entry = mounts_find(&mount_table, path);
 	return entry && entry->is_stagefs ? entry : NULL;
 }
 
-static int find_by_mount(const char *mount, struct known_job **found, struct reason *why)
+static int find_by_mount(const char *mount, struct job_handle **found, struct reason *why)
 {
-	struct place place;
-	int err = place_find(mount, &place, why);
+	struct resolved_path resolved;
+	int err = resolve_path(mount, &resolved, why);
 
 	if (err)
 		return err;
-	*found = place.job;
+	*found = resolved.job;
 	/* A job that no longer answers can still be named, so that `down` may clear up after it. */
-	for (struct known_job *known = jobs; known && !*found; known = known->next)
-		if (job_counts(known) && known->record && job_has_mount(known, place.path))
-			*found = known;
-	place_free(&place);
+	for (struct job_handle *handle = jobs; handle && !*found; handle = handle->next)
+		if (job_counts(handle) && handle->record && job_has_mount(handle, resolved.path))
+			*found = handle;
+	resolved_free(&resolved);
 	if (!*found)
 		return reason_set(why, -ENOENT, "no job of yours has a mount at %s; 'stagectl up' starts one", mount);
 	return 0;
 }
 
 /* Launchers stay for as long as their daemons do, unless a connection breaks: a hint that costs no launch. */
-static bool has_live_launcher(const struct known_job *known)
+static bool has_live_launcher(const struct job_handle *handle)
 {
 	const json_t *member;
 	size_t i;
 
-	json_array_foreach(json_object_get(known->record, "nodes"), i, member) {
+	json_array_foreach(json_object_get(handle->record, "nodes"), i, member) {
 		pid_t pid = (pid_t)json_get_int(member, "launcher_pid");
 
 		if (pid > 0 && getsid(pid) == pid)
@@ -182,13 +183,13 @@ static bool has_live_launcher(const struct known_job *known)
 	return false;
 }
 
-bool job_seems_alive(struct known_job *known)
+bool job_seems_alive(struct job_handle *handle)
 {
 	/* Even one that is slow to answer: passing over it could send `down` to the wrong job. */
-	for (size_t i = 0; i < known->nr_nodes_here; i++)
-		if (daemon_lives(daemon_name(&known->tag, known->nodes_here[i]).text))
+	for (size_t i = 0; i < handle->nr_nodes_here; i++)
+		if (daemon_lives(daemon_name(&handle->tag, handle->nodes_here[i]).text))
 			return true;
-	return has_live_launcher(known) && job_connect(known) == 0;
+	return has_live_launcher(handle) && job_connect(handle) == 0;
 }
 
 enum likelihood {
@@ -199,39 +200,39 @@ enum likelihood {
 	NR_LIKELIHOODS,
 };
 
-static bool is_candidate(struct known_job *known, enum likelihood level)
+static bool is_candidate(struct job_handle *handle, enum likelihood level)
 {
 	switch (level) {
 	case SEEMS_ALIVE:
-		return job_seems_alive(known);
+		return job_seems_alive(handle);
 	case ANSWERS:
-		return job_connect(known) == 0;
+		return job_connect(handle) == 0;
 	case MOUNTED:
-		return known->mount_here != NULL;
+		return handle->mount_here != NULL;
 	default:
-		return known->record != NULL;
+		return handle->record != NULL;
 	}
 }
 
-static int find_only(struct known_job **found, struct reason *why)
+static int find_only(struct job_handle **found, struct reason *why)
 {
 	char labels[768] = "";
 	size_t count = 0;
 
 	/* With nothing to choose from, there is no need to wait for a daemon that is stopped. */
-	if (known_jobs() && !jobs->next && job_counts(jobs) && (jobs->mount_here || jobs->record)) {
+	if (jobs_list() && !jobs->next && job_counts(jobs) && (jobs->mount_here || jobs->record)) {
 		*found = jobs;
 		return 0;
 	}
 	for (enum likelihood level = 0; level < NR_LIKELIHOODS && count == 0; level++)
-		for (struct known_job *known = known_jobs(); known; known = known->next) {
+		for (struct job_handle *handle = jobs_list(); handle; handle = handle->next) {
 			size_t len = strlen(labels);
 
-			if (!job_counts(known) || !is_candidate(known, level))
+			if (!job_counts(handle) || !is_candidate(handle, level))
 				continue;
-			*found = known;
-			job_mounts(known);
-			snprintf(labels + len, sizeof(labels) - len, "%s%s", count++ ? ", " : "", job_label(known));
+			*found = handle;
+			job_mounts(handle);
+			snprintf(labels + len, sizeof(labels) - len, "%s%s", count++ ? ", " : "", job_label(handle));
 		}
 	if (count == 0)
 		return reason_set(why, -ENOENT, "%s; 'stagectl up' starts one",
@@ -243,7 +244,7 @@ static int find_only(struct known_job **found, struct reason *why)
 	return 0;
 }
 
-int job_find(const char *mount, struct known_job **found, struct reason *why)
+int job_find(const char *mount, struct job_handle **found, struct reason *why)
 {
 	return mount ? find_by_mount(mount, found, why) : find_only(found, why);
 }

@@ -6,7 +6,7 @@
 #include "fs/control/json.h"
 
 /* The caller's to end and to free, after a failure too. */
-struct gathering {
+struct gather_result {
 	struct child launcher; /* pid 0 if it was not started */
 	json_t *tickets;       /* one for each host, or null for those that a failure is about */
 };
@@ -16,7 +16,7 @@ struct gathering {
  * which may be -1, can be read.
  */
 int gather(const struct launch *launch, const json_t *hosts, int64_t timeout_ns, int stop_fd,
-	   struct gathering *gathering, struct reason *why);
+	   struct gather_result *gathered, struct reason *why);
 
 /* As launcher_start(), for a launcher without {host}: the child leads to the process on hosts[index]. */
 int gather_one(const struct launch *launch, const json_t *hosts, size_t index, int64_t timeout_ns, struct child *child);

@@ -9,5 +9,6 @@ control_common_dep = declare_dependency(link_with: control_common_lib, dependenc
 control_lib = static_library('stagefs-control', 'server.c', dependencies: [control_common_dep, proto_dep])
 control_dep = declare_dependency(link_with: control_lib, dependencies: [control_common_dep, proto_dep])
 
-control_client_lib = static_library('stagefs-control-client', 'find.c', 'place.c', 'reach.c', 'request.c', dependencies: control_common_dep)
+control_client_lib = static_library('stagefs-control-client', 'find.c', 'reach.c', 'request.c', 'resolve.c',
+  dependencies: control_common_dep)
 control_client_dep = declare_dependency(link_with: control_client_lib, dependencies: control_common_dep)

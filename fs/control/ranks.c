@@ -30,7 +30,7 @@ struct process {
 	bool carries; /* something below it is a launcher, or handles the signal */
 };
 
-struct census {
+struct process_table {
 	struct process *all;
 	size_t count;
 };
@@ -120,9 +120,9 @@ static int by_pid(const void *one, const void *other)
 	return (a->pid > b->pid) - (a->pid < b->pid);
 }
 
-static struct census take_census(const struct ranks_order *order)
+static struct process_table list_processes(const struct ranks_order *order)
 {
-	struct census census = { xmalloc(sizeof(struct process)), 0 };
+	struct process_table processes = { xmalloc(sizeof(struct process)), 0 };
 	DIR *proc = opendir("/proc");
 	const struct dirent *entry;
 
@@ -132,25 +132,25 @@ static struct census take_census(const struct ranks_order *order)
 		if (process.pid <= 0 || process.pid == getpid() || !read_status(&process, order->signal))
 			continue;
 		process.marked = process.pid == order->command || has_mark(process.pid, order->mark);
-		if (!(census.count & (census.count + 1)))
-			census.all = xrealloc(census.all, 2 * (census.count + 1) * sizeof(process));
-		census.all[census.count++] = process;
+		if (!(processes.count & (processes.count + 1)))
+			processes.all = xrealloc(processes.all, 2 * (processes.count + 1) * sizeof(process));
+		processes.all[processes.count++] = process;
 	}
 	if (proc)
 		closedir(proc);
-	qsort(census.all, census.count, sizeof(*census.all), by_pid);
-	for (size_t i = 0; i < census.count; i++)
-		census.all[i].parent = bsearch(&(struct process){ .pid = census.all[i].parent_pid }, census.all,
-					       census.count, sizeof(*census.all), by_pid);
-	return census;
+	qsort(processes.all, processes.count, sizeof(*processes.all), by_pid);
+	for (size_t i = 0; i < processes.count; i++)
+		processes.all[i].parent = bsearch(&(struct process){ .pid = processes.all[i].parent_pid },
+						  processes.all, processes.count, sizeof(*processes.all), by_pid);
+	return processes;
 }
 
 /* Walks upwards are bounded, since a PID that was reused during the census can make a loop. */
-static void relate(const struct census *census, struct process *process)
+static void relate(const struct process_table *processes, struct process *process)
 {
 	struct process *above = process;
 
-	for (size_t left = census->count; above && left && !process->belongs; left--, above = above->parent)
+	for (size_t left = processes->count; above && left && !process->belongs; left--, above = above->parent)
 		process->belongs = above->marked;
 	if (!process->belongs || !(process->launcher || process->handles))
 		return;
@@ -159,9 +159,9 @@ static void relate(const struct census *census, struct process *process)
 }
 
 /* The command itself, or what it started with no launcher between. */
-static bool is_near_command(const struct census *census, const struct process *process, pid_t command)
+static bool is_near_command(const struct process_table *processes, const struct process *process, pid_t command)
 {
-	for (size_t left = census->count; process && left && !process->launcher; left--, process = process->parent)
+	for (size_t left = processes->count; process && left && !process->launcher; left--, process = process->parent)
 		if (process->pid == command)
 			return true;
 	return false;
@@ -171,28 +171,29 @@ static bool is_near_command(const struct census *census, const struct process *p
  * A script around a rank would die of the signal, and its launcher would then kill the rank in the middle of its
  * checkpoint. A script around the launcher does get it, so that it starts nothing more.
  */
-static bool is_rank(const struct census *census, const struct process *process, pid_t command)
+static bool is_rank(const struct process_table *processes, const struct process *process, pid_t command)
 {
 	if (process->launcher)
 		return false;
-	return process->handles || !process->carries || is_near_command(census, process, command);
+	return process->handles || !process->carries || is_near_command(processes, process, command);
 }
 
 struct ranks_count ranks_signal(const struct ranks_order *order)
 {
-	struct census census = take_census(order);
+	struct process_table processes = list_processes(order);
 	struct ranks_count count = { 0 };
 
-	for (size_t i = 0; i < census.count; i++)
-		relate(&census, &census.all[i]);
-	for (size_t i = 0; i < census.count; i++) {
-		const struct process *process = &census.all[i];
+	for (size_t i = 0; i < processes.count; i++)
+		relate(&processes, &processes.all[i]);
+	for (size_t i = 0; i < processes.count; i++) {
+		const struct process *process = &processes.all[i];
 
 		count.running += process->belongs;
-		if (process->belongs && order->signal && (order->everyone || is_rank(&census, process, order->command)))
+		if (process->belongs && order->signal &&
+		    (order->everyone || is_rank(&processes, process, order->command)))
 			count.signalled += kill(process->pid, order->signal) == 0;
 	}
-	free(census.all);
+	free(processes.all);
 	return count;
 }
 

@@ -5,7 +5,7 @@
  * Any of them may be dead, stopped or cut off. So a try that is slow goes on while the next begins, and the first
  * daemon to answer is the one.
  */
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -26,7 +26,7 @@
 /* Such a launcher starts a process on every node each time. */
 #define MAX_WHOLE_RELAYS 4
 
-struct attempt {
+struct connect_attempt {
 	struct connection connection;
 	uint32_t node;
 	const char *host; /* of a relay that has not yet reached its daemon; else NULL */
@@ -34,26 +34,26 @@ struct attempt {
 	struct reason said;
 };
 
-bool jobs_hurried;
+bool jobs_short_timeout;
 
-struct search {
-	struct known_job *known;
-	struct attempt tries[MAX_TRIES];
+struct daemon_search {
+	struct job_handle *handle;
+	struct connect_attempt tries[MAX_TRIES];
 	size_t next_here, next_relay, nr_relays;
 	int64_t began_ns, patience_ns, launch_ns;
 	struct reason *why;
 };
 
-int64_t job_timeout_ns(const struct known_job *known)
+int64_t job_timeout_ns(const struct job_handle *handle)
 {
-	int64_t ns = json_get_int(known->about, "timeout_ns");
+	int64_t ns = json_get_int(handle->about, "timeout_ns");
 
-	if (ns > 0 || parse_time(json_get_word(json_object_get(known->record, "options"), "timeout"), &ns) == 0)
+	if (ns > 0 || parse_time(json_get_word(json_object_get(handle->record, "options"), "timeout"), &ns) == 0)
 		return MIN(ns, JOB_MAX_TIMEOUT_NS);
 	return JOB_TIMEOUT_NS;
 }
 
-static void say_hello(const struct search *search, struct attempt *attempt)
+static void say_hello(const struct daemon_search *search, struct connect_attempt *attempt)
 {
 	attempt->host = NULL;
 	attempt->deadline_ns = awake_ns() + search->patience_ns;
@@ -61,9 +61,9 @@ static void say_hello(const struct search *search, struct attempt *attempt)
 	connection_send(&attempt->connection, "hello", NULL, attempt->deadline_ns);
 }
 
-static void begin_here(const struct search *search, struct attempt *attempt)
+static void begin_here(const struct daemon_search *search, struct connect_attempt *attempt)
 {
-	int fd = socket_connect(daemon_name(&search->known->tag, attempt->node).text);
+	int fd = socket_connect(daemon_name(&search->handle->tag, attempt->node).text);
 
 	if (fd < 0)
 		return;
@@ -85,13 +85,13 @@ static int start_relay(const json_t *record, uint32_t node, const struct launch 
 	return err;
 }
 
-static void begin_relay(const struct search *search, struct attempt *attempt)
+static void begin_relay(const struct daemon_search *search, struct connect_attempt *attempt)
 {
-	const json_t *record = search->known->record;
+	const json_t *record = search->handle->record;
 	const json_t *member = json_array_get(json_object_get(record, "nodes"), attempt->node);
 	char *launcher = json_get_bytes(record, "launcher"), *program = json_get_bytes(record, "program");
 	char *directory = json_get_bytes(record, "directory");
-	char *argument = xasprintf(ARGUMENT_RELAY "%s-%u", search->known->tag.text, attempt->node);
+	char *argument = xasprintf(ARGUMENT_RELAY "%s-%u", search->handle->tag.text, attempt->node);
 	const struct launch launch = { .launcher = json_get_bool(member, "launched") ? launcher : NULL,
 				       .host = json_get_word(member, "host"),
 				       .program = program ? program : "",
@@ -113,7 +113,7 @@ static void begin_relay(const struct search *search, struct attempt *attempt)
 	free(launcher);
 }
 
-static bool is_tried(const struct search *search, uint32_t node)
+static bool is_tried(const struct daemon_search *search, uint32_t node)
 {
 	for (size_t i = 0; i < MAX_TRIES; i++)
 		if (search->tries[i].connection.open && search->tries[i].node == node)
@@ -122,25 +122,25 @@ static bool is_tried(const struct search *search, uint32_t node)
 }
 
 /* The daemon that was named, and then the others on this host. */
-static bool next_here(struct search *search, uint32_t *node)
+static bool next_here(struct daemon_search *search, uint32_t *node)
 {
-	const struct known_job *known = search->known;
+	const struct job_handle *handle = search->handle;
 
-	while (search->next_here <= known->nr_nodes_here) {
+	while (search->next_here <= handle->nr_nodes_here) {
 		const size_t i = search->next_here++;
 
-		*node = i ? known->nodes_here[i - 1] : known->first_node;
-		if (i ? !known->node_named || *node != known->first_node : known->node_named)
+		*node = i ? handle->nodes_here[i - 1] : handle->first_node;
+		if (i ? !handle->node_named || *node != handle->first_node : handle->node_named)
 			return true;
 	}
 	return false;
 }
 
 /* Spread over the list, each far from the last, since neighbours tend to fail together. */
-static bool next_relay(struct search *search, uint32_t *node)
+static bool next_relay(struct daemon_search *search, uint32_t *node)
 {
 	static const uint8_t order[MAX_RELAYS] = { 0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15 };
-	const json_t *record = search->known->record;
+	const json_t *record = search->handle->record;
 	const size_t nr_nodes = json_array_size(json_object_get(record, "nodes")), parts = MIN(nr_nodes, MAX_RELAYS);
 	const char *launcher = json_string_value(json_object_get(record, "launcher"));
 
@@ -149,7 +149,8 @@ static bool next_relay(struct search *search, uint32_t *node)
 	while (search->next_relay < MAX_RELAYS) {
 		const size_t part = order[search->next_relay++];
 
-		*node = part < parts ? (uint32_t)((search->known->first_node + part * nr_nodes / parts) % nr_nodes) : 0;
+		*node = part < parts ? (uint32_t)((search->handle->first_node + part * nr_nodes / parts) % nr_nodes)
+				     : 0;
 		if (part < parts && !is_tried(search, *node)) {
 			search->nr_relays++;
 			return true;
@@ -159,11 +160,11 @@ static bool next_relay(struct search *search, uint32_t *node)
 }
 
 /* Returns the new try's head start, or -1 if there is nothing more to try for now. */
-static int64_t begin_next(struct search *search, bool first)
+static int64_t begin_next(struct daemon_search *search, bool first)
 {
 	const int64_t spent_ns = awake_ns() - search->began_ns;
 	const int64_t head_start_ns = MIN(HEAD_START_NS, search->patience_ns / 2);
-	struct attempt *attempt = search->tries;
+	struct connect_attempt *attempt = search->tries;
 
 	while (attempt < search->tries + MAX_TRIES && attempt->connection.open)
 		attempt++;
@@ -183,7 +184,7 @@ static int64_t begin_next(struct search *search, bool first)
 }
 
 /* Skips the launcher's chatter. Returns 0, -EAGAIN if more is to come, or another error. */
-static int hear_line(struct search *search, struct attempt *attempt, const char *line)
+static int hear_line(struct daemon_search *search, struct connect_attempt *attempt, const char *line)
 {
 	json_t *answer = line_decode(attempt->host ? MARK_ANSWER : "", line), *about = NULL;
 	int err = -EAGAIN;
@@ -196,14 +197,14 @@ static int hear_line(struct search *search, struct attempt *attempt, const char 
 		err = reason_set(search->why, -ECONNREFUSED, "its daemon on %s has ended", attempt->host);
 	json_decref(answer);
 	if (about) {
-		json_decref(search->known->about);
-		search->known->about = about;
+		json_decref(search->handle->about);
+		search->handle->about = about;
 	}
 	return err;
 }
 
 /* Likewise, for what has come. */
-static int hear(struct search *search, struct attempt *attempt)
+static int hear(struct daemon_search *search, struct connect_attempt *attempt)
 {
 	int err = 0;
 
@@ -225,12 +226,12 @@ static int hear(struct search *search, struct attempt *attempt)
 }
 
 /* Returns false if no try runs. */
-static bool await_news(const struct search *search, int64_t deadline_ns)
+static bool await_news(const struct daemon_search *search, int64_t deadline_ns)
 {
 	struct pollfd fds[2 * MAX_TRIES];
 	nfds_t count = 0;
 
-	for (const struct attempt *attempt = search->tries; attempt < search->tries + MAX_TRIES; attempt++) {
+	for (const struct connect_attempt *attempt = search->tries; attempt < search->tries + MAX_TRIES; attempt++) {
 		const struct connection *connection = &attempt->connection;
 
 		if (!connection->open)
@@ -244,9 +245,9 @@ static bool await_news(const struct search *search, int64_t deadline_ns)
 	return count > 0;
 }
 
-static void run_search(struct search *search)
+static void run_search(struct daemon_search *search)
 {
-	struct connection *found = &search->known->connection;
+	struct connection *found = &search->handle->connection;
 	int64_t next_ns = 0;
 
 	for (bool first = true; !found->open; first = false) {
@@ -257,8 +258,8 @@ static void run_search(struct search *search)
 		}
 		if (!await_news(search, next_ns))
 			return;
-		for (struct attempt *attempt = search->tries; attempt < search->tries + MAX_TRIES && !found->open;
-		     attempt++) {
+		for (struct connect_attempt *attempt = search->tries;
+		     attempt < search->tries + MAX_TRIES && !found->open; attempt++) {
 			const int err = attempt->connection.open ? hear(search, attempt) : -EAGAIN;
 
 			if (!err) {
@@ -272,28 +273,28 @@ static void run_search(struct search *search)
 	}
 }
 
-int job_connect(struct known_job *known)
+int job_connect(struct job_handle *handle)
 {
 	struct reason cause = { "its daemon has ended, or is in another network namespace" };
-	struct search *search;
+	struct daemon_search *search;
 
-	if (known->connection.open || known->unreachable)
-		return known->unreachable ? -EHOSTDOWN : 0;
+	if (handle->connection.open || handle->unreachable)
+		return handle->unreachable ? -EHOSTDOWN : 0;
 	search = xcalloc(1, sizeof(*search));
-	search->known = known;
+	search->handle = handle;
 	search->why = &cause;
 	search->began_ns = awake_ns();
 	/* A daemon that is merely waiting for a core must not pass for stopped, however short the timeout. */
 	search->patience_ns =
-		MAX(jobs_hurried ? MIN(job_timeout_ns(known), HURRIED_NS) : job_timeout_ns(known), NS_PER_S);
-	search->launch_ns = json_get_int(known->record, "start_timeout_ms") * NS_PER_MS;
+		MAX(jobs_short_timeout ? MIN(job_timeout_ns(handle), HURRIED_NS) : job_timeout_ns(handle), NS_PER_S);
+	search->launch_ns = json_get_int(handle->record, "start_timeout_ms") * NS_PER_MS;
 	run_search(search);
 	for (size_t i = 0; i < MAX_TRIES; i++)
 		connection_close(&search->tries[i].connection);
 	free(search);
-	if (known->connection.open)
+	if (handle->connection.open)
 		return 0;
-	known->unreachable = true;
-	reason_set(&known->why, 0, "cannot reach the job at %s: %s", job_label(known), cause.text);
+	handle->unreachable = true;
+	reason_set(&handle->why, 0, "cannot reach the job at %s: %s", job_label(handle), cause.text);
 	return -EHOSTDOWN;
 }

@@ -9,8 +9,8 @@
 #include "fs/control/json.h"
 #include "fs/control/names.h"
 
-/* A record's list of the stage-outs that never reached the job: see tools/stagectl/transfer/untold.h. */
-#define RECORD_UNTOLD "untold_outs"
+/* A record's list of the stage-outs that never reached the job: see tools/stagectl/transfer/unsubmitted.h. */
+#define RECORD_UNSUBMITTED "untold_outs"
 
 /* Opens `name` in `dir_fd` if it is a folder, not a link to one, that only this user may enter. Else -errno. */
 int private_folder_open(int dir_fd, const char *name);

@@ -1,5 +1,5 @@
 /* Asks the daemon that reach.c has connected to. */
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -117,12 +117,12 @@ static json_t *exchange(struct connection *connection, const struct exchange *wh
 	return NULL;
 }
 
-int job_stream(struct known_job *known, const char *name, json_t *args, job_event_fn *on_event, void *arg,
+int job_stream(struct job_handle *handle, const char *name, json_t *args, job_event_fn *on_event, void *arg,
 	       json_t **reply, struct reason *why)
 {
-	int err = job_connect(known);
-	const struct exchange what = { name, args, on_event, arg, job_timeout_ns(known) + 2 * NS_PER_S };
-	json_t *answer = err ? NULL : exchange(&known->connection, &what, &err);
+	int err = job_connect(handle);
+	const struct exchange what = { name, args, on_event, arg, job_timeout_ns(handle) + 2 * NS_PER_S };
+	json_t *answer = err ? NULL : exchange(&handle->connection, &what, &err);
 
 	json_decref(args);
 	if (answer) {
@@ -130,29 +130,29 @@ int job_stream(struct known_job *known, const char *name, json_t *args, job_even
 		json_decref(answer);
 		return err;
 	}
-	if (known->unreachable)
+	if (handle->unreachable)
 		return reason_set(why, -EHOSTDOWN,
 				  "%s; 'stagectl down --force' clears what is left, and keeps the stores",
-				  known->why.text);
-	connection_close(&known->connection);
+				  handle->why.text);
+	connection_close(&handle->connection);
 	if (err == -EMSGSIZE)
 		return reason_set(why, err, "the request is larger than the limit of 8 MiB, or its reply than 64 MiB");
 	return reason_set(why, -EHOSTDOWN, "node %d (%s): the daemon %s; see 'stagectl status'",
-			  (int)json_get_int(known->about, "node"), json_get_word(known->about, "host"),
+			  (int)json_get_int(handle->about, "node"), json_get_word(handle->about, "host"),
 			  err == -ETIMEDOUT ? "has fallen silent" : "ended before it had answered");
 }
 
-int job_request(struct known_job *known, const char *name, json_t *args, json_t **reply, struct reason *why)
+int job_request(struct job_handle *handle, const char *name, json_t *args, json_t **reply, struct reason *why)
 {
-	return job_stream(known, name, args, NULL, NULL, reply, why);
+	return job_stream(handle, name, args, NULL, NULL, reply, why);
 }
 
-void job_await_exit(struct known_job *known)
+void job_await_exit(struct job_handle *handle)
 {
-	int64_t deadline_ns = awake_ns() + MAX(job_timeout_ns(known), JOB_TIMEOUT_NS);
+	int64_t deadline_ns = awake_ns() + MAX(job_timeout_ns(handle), JOB_TIMEOUT_NS);
 	int err = 0;
 
-	while (known->connection.open && !err)
-		connection_line(&known->connection, deadline_ns, NULL, &err);
-	connection_close(&known->connection);
+	while (handle->connection.open && !err)
+		connection_line(&handle->connection, deadline_ns, NULL, &err);
+	connection_close(&handle->connection);
 }

@@ -18,7 +18,7 @@
 #define HEADER_BYTES crypto_secretstream_xchacha20poly1305_HEADERBYTES
 #define KEY_CHARS (2 * (size_t)crypto_kx_PUBLICKEYBYTES)
 
-struct channel {
+struct sealed_pipe {
 	int in_fd, out_fd; /* the launcher's pipes */
 	struct lines lines;
 	uint8_t in_key[crypto_kx_SESSIONKEYBYTES], out_key[crypto_kx_SESSIONKEYBYTES];
@@ -26,7 +26,7 @@ struct channel {
 	bool has_header;
 };
 
-static int send_line(const struct channel *channel, const uint8_t *bytes, size_t len)
+static int send_line(const struct sealed_pipe *channel, const uint8_t *bytes, size_t len)
 {
 	char text[sodium_base64_ENCODED_LEN(SEALED_BYTES, ENCODING)];
 	char *line = xasprintf(MARK_SEALED "%s\n", sodium_bin2base64(text, sizeof(text), bytes, len, ENCODING));
@@ -51,7 +51,7 @@ static ssize_t decode_line(const char *line, uint8_t *bytes)
 
 /* Each returns whether there may be more. The end of the input is an empty message. */
 
-static bool send_next(struct channel *channel, int from_fd)
+static bool send_next(struct sealed_pipe *channel, int from_fd)
 {
 	uint8_t plain[MESSAGE_BYTES], sealed[SEALED_BYTES];
 	const ssize_t got = read(from_fd, plain, sizeof(plain));
@@ -61,7 +61,7 @@ static bool send_next(struct channel *channel, int from_fd)
 	return send_line(channel, sealed, (size_t)len) == 0 && got > 0;
 }
 
-static bool pass_on(struct channel *channel, const uint8_t *sealed, size_t sealed_len, int to_fd)
+static bool pass_on(struct sealed_pipe *channel, const uint8_t *sealed, size_t sealed_len, int to_fd)
 {
 	uint8_t plain[MESSAGE_BYTES];
 	unsigned long long len;
@@ -77,7 +77,7 @@ static bool pass_on(struct channel *channel, const uint8_t *sealed, size_t seale
 	return false;
 }
 
-static bool pass_on_lines(struct channel *channel, int to_fd)
+static bool pass_on_lines(struct sealed_pipe *channel, int to_fd)
 {
 	uint8_t sealed[SEALED_BYTES];
 
@@ -91,7 +91,7 @@ static bool pass_on_lines(struct channel *channel, int to_fd)
 }
 
 /* Passes each end's close on to the other, and returns when the daemon's output has ended. */
-static void carry(struct channel *channel, int from_fd, int to_fd, bool daemon_is_here)
+static void carry(struct sealed_pipe *channel, int from_fd, int to_fd, bool daemon_is_here)
 {
 	struct pollfd ends[] = { { from_fd, POLLIN, 0 }, { channel->in_fd, POLLIN, 0 } };
 	uint8_t header[HEADER_BYTES];
@@ -117,7 +117,7 @@ static void carry(struct channel *channel, int from_fd, int to_fd, bool daemon_i
 /* The caller's side */
 
 /* What comes before the key, such as a banner or a complaint, goes to standard error. */
-static bool await_key(struct channel *channel, const struct tunnel_keys *keys)
+static bool await_key(struct sealed_pipe *channel, const struct tunnel_keys *keys)
 {
 	uint8_t theirs[SEALED_BYTES];
 
@@ -134,7 +134,7 @@ static bool await_key(struct channel *channel, const struct tunnel_keys *keys)
 
 static void carry_for_caller(void *keys, int from_fd, int to_fd)
 {
-	struct channel channel = { .in_fd = from_fd, .out_fd = to_fd };
+	struct sealed_pipe channel = { .in_fd = from_fd, .out_fd = to_fd };
 
 	if (await_key(&channel, keys))
 		carry(&channel, STDIN_FILENO, STDOUT_FILENO, false);
@@ -180,7 +180,7 @@ static void carry_for_daemon(void *channel, int from_fd, int to_fd)
 
 static int meet(const char *invitation)
 {
-	struct channel channel = { .in_fd = STDIN_FILENO, .out_fd = STDOUT_FILENO };
+	struct sealed_pipe channel = { .in_fd = STDIN_FILENO, .out_fd = STDOUT_FILENO };
 	uint8_t theirs[crypto_kx_PUBLICKEYBYTES];
 	struct tunnel_keys keys;
 	int err;

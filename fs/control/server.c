@@ -285,7 +285,7 @@ static void serve_client(void *arg)
 }
 
 /* Hangs up on a client that waits for nothing; if it can, on one that has never asked. */
-static bool make_room(void)
+static bool drop_idle_client(void)
 {
 	struct client *idlest = NULL;
 
@@ -301,7 +301,7 @@ static bool make_room(void)
 
 static void admit(int fd)
 {
-	bool may_enter = socket_peer(fd) >= 0 && (nr_clients < max_clients || make_room());
+	bool may_enter = socket_peer(fd) >= 0 && (nr_clients < max_clients || drop_idle_client());
 	struct client *client;
 	int write_fd = -1;
 

@@ -4,7 +4,7 @@
  * each order, named by "step", with its results or with "error".
  *
  *   (none)   the daemon gives its versions
- *   look     for --resume: options; it lists the kept stores in sight, and says whether their job runs on this host
+ *   discover for --resume: options; it lists the kept stores in sight, and says whether their job runs on this host
  *   ask      it passes a request on to a daemon of that job
  *   leave    it is not needed, since its node runs; it exits
  *   prepare  options and node number; it checks the host, makes the mount point, lists addresses and kept stores
@@ -32,8 +32,8 @@
 /* Before any of the first three: to have its pipes encrypted (sealed.h). */
 #define ARGUMENT_SEALED "--sealed="
 
-/* How long "look" may wait for daemons on its host that are stopped. */
-#define LOOK_NS (9 * NS_PER_S)
+/* How long "discover" may wait for daemons on its host that are stopped. */
+#define DISCOVER_NS (9 * NS_PER_S)
 
 /* What a launched stagefsd says first. */
 json_t *greeting(void);

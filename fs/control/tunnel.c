@@ -30,7 +30,7 @@
 #define MAX_STRANGERS 256
 #define OPENING_BYTES 1024
 
-struct stream {
+struct tunnel_stream {
 	int fd;
 	uint8_t in_key[KEY_BYTES], out_key[KEY_BYTES];
 	crypto_secretstream_xchacha20poly1305_state in, out;
@@ -51,7 +51,7 @@ static int read_exactly(int fd, void *data, size_t len, int64_t deadline_ns)
 	return 0;
 }
 
-static int send_frame(struct stream *stream, const char *data, size_t len)
+static int send_frame(struct tunnel_stream *stream, const char *data, size_t len)
 {
 	uint32_t head = htonl((uint32_t)len);
 	uint8_t frame[sizeof(head) + FRAME_BYTES + SEAL_BYTES];
@@ -63,7 +63,7 @@ static int send_frame(struct stream *stream, const char *data, size_t len)
 }
 
 /* Returns the length, or -errno. `data` has room for FRAME_BYTES. */
-static ssize_t receive_frame(struct stream *stream, char *data, int64_t deadline_ns)
+static ssize_t receive_frame(struct tunnel_stream *stream, char *data, int64_t deadline_ns)
 {
 	uint8_t sealed[FRAME_BYTES + SEAL_BYTES];
 	uint32_t head = 0;
@@ -79,7 +79,7 @@ static ssize_t receive_frame(struct stream *stream, char *data, int64_t deadline
 }
 
 /* Both ends say a word, which proves that they have the keys. `heard` has room for FRAME_BYTES and a NUL. */
-static int shake_hands(struct stream *stream, const char *word, char *heard)
+static int shake_hands(struct tunnel_stream *stream, const char *word, char *heard)
 {
 	int64_t deadline_ns = awake_ns() + TRY_NS;
 	uint8_t header[HEADER_BYTES];
@@ -102,7 +102,7 @@ static int shake_hands(struct stream *stream, const char *word, char *heard)
 }
 
 /* Passes each end's close on to the other, and returns when the daemon's output has ended. */
-static void carry(struct stream *stream, int from_fd, int to_fd, bool daemon_is_here)
+static void carry(struct tunnel_stream *stream, int from_fd, int to_fd, bool daemon_is_here)
 {
 	struct pollfd ends[] = { { from_fd, POLLIN, 0 }, { stream->fd, POLLIN, 0 } };
 	char data[FRAME_BYTES];
@@ -148,7 +148,7 @@ json_t *tunnel_ticket(const struct tunnel_keys *keys, const json_t *arrival)
 			 json_hex(out, sizeof(out)));
 }
 
-static int dial(struct stream *stream, const struct address *address, uint16_t port, const char *argument)
+static int dial(struct tunnel_stream *stream, const struct address *address, uint16_t port, const char *argument)
 {
 	struct sockaddr_storage peer;
 	socklen_t len = address_to_socket(address, port, &peer);
@@ -167,7 +167,7 @@ static int dial(struct stream *stream, const struct address *address, uint16_t p
 	return err;
 }
 
-static int dial_any(struct stream *stream, const json_t *ticket, const char *argument)
+static int dial_any(struct tunnel_stream *stream, const json_t *ticket, const char *argument)
 {
 	const json_t *texts = json_object_get(ticket, "addresses"), *text;
 	int port = (int)json_get_int(ticket, "port"), err = -EHOSTUNREACH;
@@ -195,7 +195,7 @@ static int dial_any(struct stream *stream, const json_t *ticket, const char *arg
 
 int tunnel_run(const json_t *ticket, const char *argument)
 {
-	struct stream stream;
+	struct tunnel_stream stream;
 
 	signal(SIGPIPE, SIG_IGN);
 	if (!json_get_hex(ticket, "in", stream.in_key, KEY_BYTES) ||
@@ -321,7 +321,7 @@ static int peek_opening(int fd)
 }
 
 /* Returns whether this is our caller, whose connection then is the stream's. */
-static bool hear_stranger(struct pollfd *stranger, struct stream *stream, char *heard)
+static bool hear_stranger(struct pollfd *stranger, struct tunnel_stream *stream, char *heard)
 {
 	int err = stranger->revents ? peek_opening(stranger->fd) : -EAGAIN;
 
@@ -336,7 +336,7 @@ static bool hear_stranger(struct pollfd *stranger, struct stream *stream, char *
 }
 
 /* Nobody is waited for, and each newcomer takes the place of the oldest. */
-static int await_caller(int listen_fd, struct stream *stream, char *heard, int64_t deadline_ns)
+static int await_caller(int listen_fd, struct tunnel_stream *stream, char *heard, int64_t deadline_ns)
 {
 	/* With no events asked for, poll() tells only that nobody reads our output any more. */
 	struct pollfd fds[2 + MAX_STRANGERS] = { { listen_fd, POLLIN, 0 }, { STDOUT_FILENO, 0, 0 } },
@@ -374,7 +374,7 @@ static int meet(const char *invitation, char *argument)
 {
 	uint8_t theirs[crypto_kx_PUBLICKEYBYTES];
 	struct tunnel_keys keys;
-	struct stream stream;
+	struct tunnel_stream stream;
 	int err, fd;
 	long seconds;
 	char *rest;

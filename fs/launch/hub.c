@@ -9,9 +9,10 @@
 #include <unistd.h>
 
 #include "fs/control/startup.h"
+#include "fs/launch/spawner.h"
 #include "fs/launch/tree.h"
 
-static struct crew crew;
+static struct spawner spawner;
 static json_t *launch_order; /* which the members' names point into */
 static bool committed;
 
@@ -19,24 +20,24 @@ static void report(void)
 {
 	json_t *rows = json_array();
 
-	for (size_t i = 0; i < crew.count; i++) {
-		const struct member *member = &crew.members[i];
-		char *trouble = member_has_failed(member) ? member_trouble(&crew, member) : NULL;
+	for (size_t i = 0; i < spawner.count; i++) {
+		const struct spawned_node *member = &spawner.members[i];
+		char *problem = member_has_failed(member) ? member_failure(&spawner, member) : NULL;
 
 		json_array_append_new(rows, json_pack("{s:i, s:I, s:O?, s:o}", "state", (int)member->state, "pid",
 						      (json_int_t)member->daemon_pid, "answer", member->answer,
-						      "trouble", json_bytes(trouble)));
-		free(trouble);
+						      "problem", json_bytes(problem)));
+		free(problem);
 	}
 	answer_send(STDOUT_FILENO,
-		    json_pack("{s:o, s:I}", "members", rows, "taken_over", (json_int_t)crew.nr_taken_over));
+		    json_pack("{s:o, s:I}", "members", rows, "taken_over", (json_int_t)spawner.nr_taken_over));
 }
 
 /* Whoever is above us tries these again. */
 static void give_up_failed(void)
 {
-	for (size_t i = 0; i < crew.count; i++) {
-		struct member *member = &crew.members[i];
+	for (size_t i = 0; i < spawner.count; i++) {
+		struct spawned_node *member = &spawner.members[i];
 
 		if (!member_has_failed(member))
 			continue;
@@ -53,21 +54,22 @@ static void launch(json_t *order)
 	char *directory = json_get_bytes(order, "directory");
 
 	launch_order = json_incref(order);
-	crew_init(&crew, json_array_size(members), json_get_int(order, "timeout_ns"),
-		  (size_t)json_get_int(order, "fan_out"));
-	crew.order_fd = STDIN_FILENO;
-	crew.answer_fd = STDOUT_FILENO;
-	for (size_t i = 0; i < crew.count; i++) {
+	spawner_init(&spawner, json_array_size(members), json_get_int(order, "timeout_ns"),
+		     (size_t)json_get_int(order, "fan_out"));
+	spawner.order_fd = STDIN_FILENO;
+	spawner.answer_fd = STDOUT_FILENO;
+	for (size_t i = 0; i < spawner.count; i++) {
 		json_t *ticket = json_object_get(json_array_get(members, i), "ticket");
 
-		crew.members[i].host = json_get_word(json_array_get(members, i), "host");
-		crew.members[i].launched = i > 0;
-		crew.members[i].ticket = json_is_object(ticket) ? json_incref(ticket) : NULL;
+		spawner.members[i].host = json_get_word(json_array_get(members, i), "host");
+		spawner.members[i].launched = i > 0;
+		spawner.members[i].ticket = json_is_object(ticket) ? json_incref(ticket) : NULL;
 	}
-	crew.patient = true;
-	crew_launch(&crew, &(struct launch){
-				   .launcher = launcher, .program = program ? program : "", .directory = directory });
-	crew.patient = json_get_bool(order, "patient");
+	spawner.patient = true;
+	spawner_launch(
+		&spawner,
+		&(struct launch){ .launcher = launcher, .program = program ? program : "", .directory = directory });
+	spawner.patient = json_get_bool(order, "patient");
 	give_up_failed();
 	free(directory);
 	free(program);
@@ -79,17 +81,17 @@ static void pass_on(const json_t *order)
 	json_t *common = json_object_get(order, "common");
 	bool commits = strcmp(json_get_word(common, "step"), "commit") == 0;
 
-	for (size_t i = 0; i < crew.count; i++) {
+	for (size_t i = 0; i < spawner.count; i++) {
 		json_t *own = json_array_get(json_object_get(order, "each"), i);
 
 		if (json_is_object(own))
-			crew_tell(&crew.members[i], json_incref(own));
-		else if (member_has_failed(&crew.members[i]))
-			crew_drop(&crew.members[i]);
+			spawner_tell(&spawner.members[i], json_incref(own));
+		else if (member_has_failed(&spawner.members[i]))
+			spawner_drop(&spawner.members[i]);
 	}
-	crew.common = json_incref(common);
-	crew.timeout_ns = json_get_int(order, "timeout_ns");
-	committed = crew_await(&crew) == 0 && commits;
+	spawner.common = json_incref(common);
+	spawner.timeout_ns = json_get_int(order, "timeout_ns");
+	committed = spawner_await(&spawner) == 0 && commits;
 }
 
 /* NULL at the end of the input. */
@@ -111,7 +113,7 @@ static json_t *next_order(void)
 
 static int stay(void)
 {
-	crew_free(&crew);
+	spawner_free(&spawner);
 	json_decref(launch_order);
 	close(STDIN_FILENO);
 	close(STDOUT_FILENO);
@@ -128,9 +130,9 @@ static int end(const json_t *order)
 {
 	json_t *last = json_object_get(order, "order");
 
-	if (!crew.members)
+	if (!spawner.members)
 		return 0;
-	crew_end(&crew, json_is_object(last) ? json_incref(last) : NULL);
+	spawner_end(&spawner, json_is_object(last) ? json_incref(last) : NULL);
 	if (order)
 		report();
 	return 0;
@@ -149,16 +151,16 @@ int hub_main(void)
 	for (json_t *order; (order = next_order()); json_decref(order)) {
 		const char *step = json_get_word(order, "step");
 
-		if (strcmp(step, "launch") == 0 && !crew.members) {
+		if (strcmp(step, "launch") == 0 && !spawner.members) {
 			launch(order);
-		} else if (strcmp(step, "round") == 0 && crew.members) {
+		} else if (strcmp(step, "round") == 0 && spawner.members) {
 			pass_on(order);
 		} else {
 			end(order);
 			json_decref(order);
 			return 0;
 		}
-		if (!crew.interrupted)
+		if (!spawner.interrupted)
 			report();
 		else if (wait_ready(STDIN_FILENO, POLLIN, 0) != 0)
 			close(STDIN_FILENO); /* it was a signal, so no order to end will come */

@@ -7,7 +7,7 @@
 
 #include "fs/control/startup.h"
 
-void link_write(struct link *link)
+void link_write(struct launcher_link *link)
 {
 	size_t len = json_string_length(link->order);
 	ssize_t sent = write(link->child.input_fd, json_string_value(link->order) + link->sent, len - link->sent);
@@ -20,7 +20,7 @@ void link_write(struct link *link)
 	}
 }
 
-void link_send(struct link *link, const json_t *order)
+void link_send(struct launcher_link *link, const json_t *order)
 {
 	char *line = line_encode("\n" MARK_ORDER, order);
 
@@ -31,19 +31,19 @@ void link_send(struct link *link, const json_t *order)
 	link_write(link);
 }
 
-bool link_read_errors(struct link *link)
+bool link_read_errors(struct launcher_link *link)
 {
-	return last_words_read(&link->said, &link->child.error_fd);
+	return output_tail_read(&link->said, &link->child.error_fd);
 }
 
-static void hear_chatter(struct link *link, const char *line)
+static void hear_chatter(struct launcher_link *link, const char *line)
 {
 	/* A launcher that gives the daemon a terminal echoes our orders, the secret among them. */
 	if (!link->peer_pid)
-		last_words_add_line(&link->said, line);
+		output_tail_add_line(&link->said, line);
 }
 
-void link_read(struct link *link, void (*fn)(void *arg, struct link *link, json_t *answer), void *arg)
+void link_read(struct launcher_link *link, void (*fn)(void *arg, struct launcher_link *link, json_t *answer), void *arg)
 {
 	int err = lines_fill(&link->lines, link->child.output_fd);
 
@@ -62,24 +62,24 @@ void link_read(struct link *link, void (*fn)(void *arg, struct link *link, json_
 	}
 }
 
-void link_check_exit(struct link *link)
+void link_check_exit(struct launcher_link *link)
 {
 	if (link->child.pid && !link->exited)
 		link->exited = waitid(P_PID, (id_t)link->child.pid, &link->exit, WEXITED | WNOHANG | WNOWAIT) == 0 &&
 			       link->exit.si_pid != 0;
 }
 
-bool link_is_running(const struct link *link)
+bool link_is_running(const struct launcher_link *link)
 {
 	return link->child.pid && (!link->exited || (link->peer_pid && link->child.output_fd >= 0));
 }
 
-void link_signal(const struct link *link, int number)
+void link_signal(const struct launcher_link *link, int number)
 {
 	child_signal(&link->child, number);
 }
 
-void link_close(struct link *link)
+void link_close(struct launcher_link *link)
 {
 	close_once(&link->child.input_fd);
 	close_once(&link->child.output_fd);

@@ -16,9 +16,9 @@ enum link_kind {
 	LINK_WHOLE, /* a launcher that has started all nodes at once: it takes no orders */
 };
 
-struct link {
+struct launcher_link {
 	enum link_kind kind;
-	struct member **members; /* those that it was made for; the first is on the host at its far end */
+	struct spawned_node **members; /* those that it was made for; the first is on the host at its far end */
 	size_t nr_members;
 	struct child child;
 	int64_t peer_pid; /* 0 until the far end has spoken */
@@ -31,22 +31,23 @@ struct link {
 	struct lines lines;
 	json_t *order; /* a string: the line being sent */
 	size_t sent;
-	struct last_words said;
+	struct output_tail said;
 };
 
 /* `order` is borrowed. It replaces one that is not yet sent in full. */
-void link_send(struct link *link, const json_t *order);
+void link_send(struct launcher_link *link, const json_t *order);
 
 /* For when poll() finds the pipes ready. */
-void link_write(struct link *link);
-bool link_read_errors(struct link *link);
+void link_write(struct launcher_link *link);
+bool link_read_errors(struct launcher_link *link);
 /* Calls `fn`, which takes over the reference, for each answer that is due. */
-void link_read(struct link *link, void (*fn)(void *arg, struct link *link, json_t *answer), void *arg);
-void link_check_exit(struct link *link);
+void link_read(struct launcher_link *link, void (*fn)(void *arg, struct launcher_link *link, json_t *answer),
+	       void *arg);
+void link_check_exit(struct launcher_link *link);
 
-bool link_is_running(const struct link *link);
-void link_signal(const struct link *link, int number);
+bool link_is_running(const struct launcher_link *link);
+void link_signal(const struct launcher_link *link, int number);
 /* Closes the pipes. A launcher that still runs, runs on. */
-void link_close(struct link *link);
+void link_close(struct launcher_link *link);
 
 #endif

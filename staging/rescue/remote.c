@@ -1,17 +1,17 @@
 /* Has an agent (agent.c) on each host do the reading and copying. A host that fails is left out, and the rest go on. */
 #include <stdlib.h>
 
-#include "fs/launch/crew.h"
+#include "fs/launch/spawner.h"
 #include "staging/rescue/dump.h"
 #include "staging/rescue/executor.h"
 
-static struct crew crew;
+static struct spawner spawner;
 static const struct rescue_request *asked;
 static uint64_t last_serial;
 
 static bool is_ready(size_t host)
 {
-	return crew.members[host].state == MEMBER_READY;
+	return spawner.members[host].state == MEMBER_READY;
 }
 
 /* Takes over `order`. */
@@ -19,17 +19,17 @@ static void tell(size_t host, const char *task, json_t *order)
 {
 	json_object_set_new(order, "step", json_string(RESCUE_STEP));
 	json_object_set_new(order, "do", json_string(task));
-	crew_tell(&crew.members[host], order);
+	spawner_tell(&spawner.members[host], order);
 }
 
 static void await_all(void)
 {
 	for (bool busy = true; busy && !copy_interrupted;) {
-		if (crew_await(&crew) == -EINTR)
+		if (spawner_await(&spawner) == -EINTR)
 			copy_interrupted = true;
 		busy = false;
-		for (size_t host = 0; host < crew.count && !copy_interrupted; host++) {
-			if (is_ready(host) && json_get_bool(crew.members[host].answer, "busy")) {
+		for (size_t host = 0; host < spawner.count && !copy_interrupted; host++) {
+			if (is_ready(host) && json_get_bool(spawner.members[host].answer, "busy")) {
 				tell(host, "wait", json_object());
 				busy = true;
 			}
@@ -39,7 +39,7 @@ static void await_all(void)
 
 static json_t *trouble_of(size_t host)
 {
-	char *words = member_trouble(&crew, &crew.members[host]);
+	char *words = member_failure(&spawner, &spawner.members[host]);
 	json_t *trouble = json_pack("{s:o}", "trouble", json_bytes(words));
 
 	free(words);
@@ -50,17 +50,17 @@ static void launch(const struct rescue_request *request)
 {
 	json_t *hosts = json_array();
 
-	crew_init(&crew, request->hosts.count, request->timeout_ns, request->fan_out);
-	crew.patient = true;
+	spawner_init(&spawner, request->hosts.count, request->timeout_ns, request->fan_out);
+	spawner.patient = true;
 	for (uint32_t host = 0; host < request->hosts.count; host++) {
-		crew.members[host].node = host;
-		crew.members[host].host = request->hosts.names[host];
-		crew.members[host].launched = request->is_launched(request->hosts.names[host]);
+		spawner.members[host].node = host;
+		spawner.members[host].host = request->hosts.names[host];
+		spawner.members[host].launched = request->is_launched(request->hosts.names[host]);
 		json_array_append_new(hosts, json_string(request->hosts.names[host]));
 	}
-	if (!launcher_is_whole(request->launch.launcher) || crew_gather(&crew, &request->launch, hosts) != -EINTR)
-		crew_launch(&crew, &request->launch);
-	copy_interrupted = copy_interrupted || crew.interrupted;
+	if (!launcher_is_whole(request->launch.launcher) || spawner_gather(&spawner, &request->launch, hosts) != -EINTR)
+		spawner_launch(&spawner, &request->launch);
+	copy_interrupted = copy_interrupted || spawner.interrupted;
 	json_decref(hosts);
 }
 
@@ -70,13 +70,13 @@ static json_t *open_all(const struct rescue_request *request, json_t *order)
 
 	asked = request;
 	launch(request);
-	for (size_t host = 0; host < crew.count; host++)
+	for (size_t host = 0; host < spawner.count; host++)
 		if (is_ready(host))
 			tell(host, "open", json_copy(order));
 	await_all();
-	for (size_t host = 0; host < crew.count; host++)
+	for (size_t host = 0; host < spawner.count; host++)
 		json_array_append_new(answers,
-				      is_ready(host) ? json_incref(crew.members[host].answer) : trouble_of(host));
+				      is_ready(host) ? json_incref(spawner.members[host].answer) : trouble_of(host));
 	return answers;
 }
 
@@ -85,7 +85,7 @@ static json_t *take_reading(struct catalog *catalog, const struct catalog_volume
 {
 	struct intake intake = { catalog, (uint32_t)store->key.first };
 	const struct store_sink sink = catalog_sink(&intake);
-	json_t *readings = json_object_get(crew.members[store->host].answer, "readings"), *reading;
+	json_t *readings = json_object_get(spawner.members[store->host].answer, "readings"), *reading;
 	struct superblock superblock;
 	int err;
 
@@ -105,7 +105,7 @@ static json_t *take_reading(struct catalog *catalog, const struct catalog_volume
 
 static json_t *read_all(struct catalog *catalog, const struct target *target)
 {
-	json_t **lists = xcalloc(crew.count, sizeof(json_t *)), *readings = json_array();
+	json_t **lists = xcalloc(spawner.count, sizeof(json_t *)), *readings = json_array();
 
 	for (size_t i = 0; i < catalog->stores.count; i++) {
 		const struct catalog_volume *store = rows_at(&catalog->stores, i);
@@ -116,7 +116,7 @@ static json_t *read_all(struct catalog *catalog, const struct target *target)
 				      json_pack("{s:I, s:I}", "volume", (json_int_t)store->key.first, "index",
 						(json_int_t)store->index));
 	}
-	for (size_t host = 0; host < crew.count; host++)
+	for (size_t host = 0; host < spawner.count; host++)
 		if (lists[host])
 			tell(host, "read",
 			     json_pack("{s:o, s:o}", "work", json_bytes(target->work_path), "stores", lists[host]));
@@ -139,8 +139,8 @@ static void fail_all(const struct rows *slices, int read_err, int write_err)
 
 static void warn_of_loss(size_t host)
 {
-	char *words = member_trouble(&crew, &crew.members[host]);
-	char *text = xasprintf("%s: %s", crew.members[host].host, words ? words : "");
+	char *words = member_failure(&spawner, &spawner.members[host]);
+	char *text = xasprintf("%s: %s", spawner.members[host].host, words ? words : "");
 
 	asked->warn(text);
 	free(text);
@@ -149,7 +149,7 @@ static void warn_of_loss(size_t host)
 
 static void take_failures(size_t host, const struct rows *slices)
 {
-	const json_t *answer = crew.members[host].answer, *failure;
+	const json_t *answer = spawner.members[host].answer, *failure;
 	size_t i;
 
 	if (!is_ready(host)) {
@@ -182,12 +182,12 @@ static bool ask_to_copy(size_t host, int work_fd, const struct rows *slices)
 
 static void copy_all(const struct target *target, struct rows *slices)
 {
-	bool *was_asked = xcalloc(crew.count, sizeof(*was_asked));
+	bool *was_asked = xcalloc(spawner.count, sizeof(*was_asked));
 
-	for (size_t host = 0; host < crew.count; host++)
+	for (size_t host = 0; host < spawner.count; host++)
 		was_asked[host] = ask_to_copy(host, target->work_fd, &slices[host]);
 	await_all();
-	for (size_t host = 0; host < crew.count && !copy_interrupted; host++)
+	for (size_t host = 0; host < spawner.count && !copy_interrupted; host++)
 		if (was_asked[host])
 			take_failures(host, &slices[host]);
 	free(was_asked);
@@ -195,8 +195,8 @@ static void copy_all(const struct target *target, struct rows *slices)
 
 static void close_all(void)
 {
-	crew_end(&crew, NULL);
-	crew_free(&crew);
+	spawner_end(&spawner, NULL);
+	spawner_free(&spawner);
 }
 
 const struct executor remote_executor = { open_all, read_all, copy_all, close_all };

@@ -21,8 +21,8 @@
 #include "fs/node/store.h"
 #include "staging/prefetch/replication.h"
 #include "staging/transfer/staging.h"
+#include "tools/stagefsd/broadcast.h"
 #include "tools/stagefsd/node.h"
-#include "tools/stagefsd/survey.h"
 
 #define INPUTS_PER_CHILD 300
 #define INPUT_MOST_BYTES 65536
@@ -103,7 +103,7 @@ static int serve(void *arg)
 	replication_init();
 	queries_init();
 	report_init();
-	survey_init();
+	broadcast_init();
 	MUST(control_start(control_name.text, &why) == 0 && rpc_start() == 0);
 	fs_recover();
 	return 0;

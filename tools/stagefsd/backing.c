@@ -11,11 +11,11 @@
 #include "staging/common/view.h"
 #include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
+#include "tools/stagefsd/broadcast.h"
 #include "tools/stagefsd/node.h"
-#include "tools/stagefsd/survey.h"
 
 #define SLICE_NS (250 * NS_PER_MS)
-/* `down --force` waits for no data, but does let the keeper find out that there is none. */
+/* `down --force` waits for no data, but does let the flusher find out that there is none. */
 #define HURRIED_NS NS_PER_S
 
 /* What tells this node's directory from one of the same name on another node. */
@@ -31,7 +31,7 @@ static struct {
 	struct waitq ended;
 } drain;
 
-static int look_at(const char *path, struct reason *why)
+static int stat_backing(const char *path, struct reason *why)
 {
 	DIR *dir = opendir(path);
 	struct medium medium;
@@ -65,7 +65,7 @@ int node_find_backing(struct reason *why)
 		return reason_set(why, -EINVAL,
 				  "the mount point %.400s and --backing %.400s must not lie within each other",
 				  job.mount_path, job.backing_path);
-	return look_at(job.backing_path, why);
+	return stat_backing(job.backing_path, why);
 }
 
 static json_t *describe(void)
@@ -115,13 +115,13 @@ static int serve_status(struct control_call *call, json_t *args, json_t *reply)
 	return json_object_set_new(reply, "backing", node.staging_runs ? backing_status() : json_null());
 }
 
-json_t *node_backing_status(bool keeper_answers)
+json_t *node_backing_status(bool flusher_answers)
 {
 	json_t *reply, *status = NULL;
 
 	if (!job.backing_path)
 		return json_null();
-	if (keeper_answers && control_ask(0, "backing-status", NULL, &reply, NULL) == 0) {
+	if (flusher_answers && control_ask(0, "backing-status", NULL, &reply, NULL) == 0) {
 		status = json_incref(json_object_get(reply, "backing"));
 		json_decref(reply);
 	}
@@ -181,10 +181,10 @@ static int serve_drain(struct control_call *call, json_t *args, json_t *reply)
 	return json_object_set(reply, "warnings", drain.warnings);
 }
 
-bool node_drain_job(struct control_call *call, struct survey *survey, const json_t *down, json_t *reply)
+bool node_drain_job(struct control_call *call, struct broadcast *broadcast, const json_t *down, json_t *reply)
 {
 	const bool hurried = json_get_bool(down, "force"), discard = json_get_bool(down, "discard");
-	const bool keep = json_get_bool(down, "keep") || survey->nr_lost;
+	const bool keep = json_get_bool(down, "keep") || broadcast->nr_lost;
 	const int64_t began_ns = awake_ns();
 	json_t *args = json_pack("{s:b, s:b}", "keep", keep, "discard", discard), *said;
 	bool told = false;
@@ -193,8 +193,8 @@ bool node_drain_job(struct control_call *call, struct survey *survey, const json
 		const bool abandon = control_client_gone(call) || (hurried && awake_ns() > began_ns + HURRIED_NS);
 
 		json_object_set_new(args, "abandon", json_boolean(abandon));
-		survey_one(survey, 0, "stop-drain", args);
-		said = survey->nodes[0].reply;
+		broadcast_one(broadcast, 0, "stop-drain", args);
+		said = broadcast->nodes[0].reply;
 		if (!told && json_get_bool(said, "running"))
 			told = control_event(call, json_pack("{s:b}", "draining", true)) == 0;
 	} while (json_get_bool(said, "running"));

@@ -11,8 +11,8 @@
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
 #include "fs/node/store.h"
+#include "tools/stagefsd/find_stores.h"
 #include "tools/stagefsd/folder.h"
-#include "tools/stagefsd/kept.h"
 #include "tools/stagefsd/node.h"
 
 #define GREETING_NS (2 * NS_PER_S)
@@ -53,11 +53,11 @@ static int end_daemon(bool force, struct reason *why)
 			  force ? "it may be stuck on its disk" : "'stagectl down --force' ends it");
 }
 
-static int clear_places(bool remove, struct reason *why)
+static int clear_mount_and_stores(bool remove, struct reason *why)
 {
 	/* A store whose disk has gone is no reason to leave the dead mount. */
 	struct reason base_why;
-	int err = kept_find(why), base_err = folder_choose_bases(NULL, &base_why);
+	int err = stores_find_for_removal(why), base_err = folder_choose_bases(NULL, &base_why);
 
 	if (!err)
 		err = mounts_clear_dead(&node.tag, why);
@@ -74,7 +74,7 @@ static int clear_places(bool remove, struct reason *why)
 	return MIN(err, 0);
 }
 
-int obey_clear(const json_t *order, json_t *answer, struct reason *why)
+int order_clear(const json_t *order, json_t *answer, struct reason *why)
 {
 	int err = node_learn(order, why);
 
@@ -85,5 +85,5 @@ int obey_clear(const json_t *order, json_t *answer, struct reason *why)
 		err = node_path(OPTION_MOUNT, node.options.text[OPTION_MOUNT], &job.mount_path, why);
 	if (!err)
 		err = end_daemon(json_get_bool(order, "force"), why);
-	return err ? err : clear_places(json_get_bool(order, "remove"), why);
+	return err ? err : clear_mount_and_stores(json_get_bool(order, "remove"), why);
 }

@@ -23,7 +23,7 @@ int folder_choose_bases(json_t *warnings, struct reason *why);
 /* Whether a base is on the same file system as an earlier one. */
 bool folder_base_shares_disk(uint32_t base);
 
-/* Sets job.store_path and job.disk_paths to new folders; kept.h does so for kept ones. */
+/* Sets job.store_path and job.disk_paths to new folders; find_stores.h does so for kept ones. */
 int folders_make(int64_t started_ns, struct reason *why);
 /* Takes over `path`, as the folder of the next disk. */
 void folder_add(char *path);

@@ -25,7 +25,7 @@
 #include "fs/control/tunnel.h"
 #include "fs/fuse/mount.h"
 #include "fs/fuse/notifier.h"
-#include "fs/launch/crew.h"
+#include "fs/launch/spawner.h"
 #include "fs/loop/loop.h"
 #include "staging/common/channels.h"
 #include "staging/rescue/rescue.h"
@@ -41,7 +41,7 @@ enum stage {
 	STAGE_DONE,
 };
 
-static int obey_leave(const json_t *order, json_t *answer, struct reason *why)
+static int order_leave(const json_t *order, json_t *answer, struct reason *why)
 {
 	(void)order, (void)answer, (void)why;
 	return 0;
@@ -52,14 +52,14 @@ static const struct transition {
 	enum stage from, to;
 	int (*run)(const json_t *order, json_t *answer, struct reason *why);
 } steps[] = {
-	{ "prepare", STAGE_NEW, STAGE_PREPARED, obey_prepare },
-	{ "open", STAGE_PREPARED, STAGE_OPEN, obey_open },
-	{ "join", STAGE_OPEN, STAGE_JOINED, obey_join },
-	{ "commit", STAGE_JOINED, STAGE_RUNNING, obey_commit },
-	{ "look", STAGE_NEW, STAGE_NEW, obey_look },
-	{ "ask", STAGE_NEW, STAGE_NEW, obey_ask },
-	{ "leave", STAGE_NEW, STAGE_DONE, obey_leave },
-	{ "clear", STAGE_NEW, STAGE_DONE, obey_clear },
+	{ "prepare", STAGE_NEW, STAGE_PREPARED, order_prepare },
+	{ "open", STAGE_PREPARED, STAGE_OPEN, order_open },
+	{ "join", STAGE_OPEN, STAGE_JOINED, order_join },
+	{ "commit", STAGE_JOINED, STAGE_RUNNING, order_commit },
+	{ "discover", STAGE_NEW, STAGE_NEW, order_discover },
+	{ "ask", STAGE_NEW, STAGE_NEW, order_ask },
+	{ "leave", STAGE_NEW, STAGE_DONE, order_leave },
+	{ "clear", STAGE_NEW, STAGE_DONE, order_clear },
 };
 
 static enum stage stage;
@@ -97,7 +97,7 @@ static _Noreturn void undo_start(void)
 	stop_and_exit(node.resumed, 1);
 }
 
-static void obey(const json_t *order)
+static void run_order(const json_t *order)
 {
 	const char *name = json_get_word(order, "step");
 	struct reason why = { "stagefsd did not understand stagectl" };
@@ -134,7 +134,7 @@ static void take_orders(void)
 		json_t *order = line_decode(MARK_ORDER, line);
 
 		if (order)
-			obey(order);
+			run_order(order);
 		json_decref(order);
 	}
 	if (!err || err == -EAGAIN)

@@ -15,9 +15,9 @@ struct node {
 	char *batch_id;			  /* of the shell that ran `up`, which a launcher need not pass on; or NULL */
 	char *store_bases[JOB_MAX_DISKS]; /* the directories that hold the private folders, in the order typed */
 	uint32_t nr_bases;
-	uint32_t place; /* what {node} stands for in --store: its own number, unless its store has moved */
+	uint32_t store_number; /* what {node} stands for in --store: its own number, unless its store has moved */
 	char *resume_command;
-	json_t *made; /* the directories that the job made for its mount points: see places.h */
+	json_t *made; /* the directories that the job made for its mount points: see mount_point.h */
 	bool resumed;
 	bool restarted; /* into a job that runs */
 	bool committed;
@@ -32,7 +32,7 @@ struct node {
 
 extern struct node node;
 
-/* Takes in what "look", "prepare" and "clear" have in common: who we are, and the options. */
+/* Takes in what "discover", "prepare" and "clear" have in common: who we are, and the options. */
 int node_learn(const json_t *order, struct reason *why);
 /* An option's directory for this node, with links followed. The caller frees it. */
 int node_path(enum job_option option, const char *pattern, char **path, struct reason *why);
@@ -45,7 +45,7 @@ int limits_check(json_t *warnings, struct reason *why);
 /* cpus.c: confines this process, and all that it starts, to the cores in --cpus. */
 int cpus_confine(const char *list, json_t *warnings, struct reason *why);
 
-/* The steps of stopping, in order. Each runs in a fiber, and does nothing if it is not needed or was done before. */
+/* shutdown.c: the steps of stopping, in order. Each runs in a fiber, and does nothing if there is nothing to do. */
 void node_stop_staging(void);
 void node_unmount(void);
 /* Also removes the mount point, if the job made it. */
@@ -56,16 +56,17 @@ void node_remove_mount_point(void);
 /* Has the main thread end the process. Any thread may call. */
 void node_exit(void);
 
-/* look.c, start.c and clear.c: each carries out an order (see startup.h) on the main thread, and fills `answer` in. */
-int obey_look(const json_t *order, json_t *answer, struct reason *why);
-int obey_ask(const json_t *order, json_t *answer, struct reason *why);
-int obey_prepare(const json_t *order, json_t *answer, struct reason *why);
-int obey_open(const json_t *order, json_t *answer, struct reason *why);
-int obey_join(const json_t *order, json_t *answer, struct reason *why);
-int obey_commit(const json_t *order, json_t *answer, struct reason *why);
-int obey_clear(const json_t *order, json_t *answer, struct reason *why);
+/* discover.c, start.c and clear.c: each carries out an order (see startup.h) on the main thread, and fills `answer` in.
+ */
+int order_discover(const json_t *order, json_t *answer, struct reason *why);
+int order_ask(const json_t *order, json_t *answer, struct reason *why);
+int order_prepare(const json_t *order, json_t *answer, struct reason *why);
+int order_open(const json_t *order, json_t *answer, struct reason *why);
+int order_join(const json_t *order, json_t *answer, struct reason *why);
+int order_commit(const json_t *order, json_t *answer, struct reason *why);
+int order_clear(const json_t *order, json_t *answer, struct reason *why);
 
-/* look.c: asks a daemon on this host, and blocks. Takes over `args`. -ETIMEDOUT after so long a silence. */
+/* discover.c: asks a daemon on this host, and blocks. Takes over `args`. -ETIMEDOUT after so long a silence. */
 int neighbour_ask(const char *daemon, const char *command, json_t *args, int64_t silence_ns, json_t **reply,
 		  struct reason *why);
 
@@ -87,17 +88,17 @@ void stop_init(void);
 
 /* backing.c. Without --backing, all but the last do nothing. */
 struct control_call;
-struct survey;
+struct broadcast;
 /* Sets job.backing_path, once job.mount_path is set. */
 int node_find_backing(struct reason *why);
 /* Before rpc_start(), and after it: whether node 0 has the same directory. */
 int node_start_backing(struct reason *why);
 int node_check_backing(struct reason *why);
 /* A new value for `status`. */
-json_t *node_backing_status(bool keeper_answers);
+json_t *node_backing_status(bool flusher_answers);
 /* For the leader of `down`, once nothing is mounted. Returns whether all is written back, and tells why not in `reply`.
  */
-bool node_drain_job(struct control_call *call, struct survey *survey, const json_t *down, json_t *reply);
+bool node_drain_job(struct control_call *call, struct broadcast *broadcast, const json_t *down, json_t *reply);
 
 /* relay.c: the whole of a run with ARGUMENT_RELAY. Returns the exit status. */
 int relay_main(const char *target);

@@ -17,8 +17,8 @@
 #include "fs/storage/disk.h"
 #include "fs/storage/space.h"
 #include "staging/transfer/staging.h"
+#include "tools/stagefsd/broadcast.h"
 #include "tools/stagefsd/node.h"
-#include "tools/stagefsd/survey.h"
 
 #define LIST_BATCH 128
 
@@ -119,7 +119,7 @@ static json_t *node_row(uint32_t n, json_t *said, json_t *transfers)
 static int serve_status(struct control_call *call, json_t *args, json_t *reply)
 {
 	json_t *rows = json_array(), *transfers = json_array();
-	struct survey survey = survey_begin();
+	struct broadcast broadcast = broadcast_begin();
 	uint64_t used = 0, available = 0;
 	struct space space;
 
@@ -127,17 +127,17 @@ static int serve_status(struct control_call *call, json_t *args, json_t *reply)
 	(void)args;
 	/* vfs_space() waits for removals to free their space; with a node lost it would only wait for that node again.
 	 */
-	survey_all(&survey, "hello", NULL);
-	if (survey.nr_lost == 0 && node.store_is_open)
+	broadcast_all(&broadcast, "hello", NULL);
+	if (broadcast.nr_lost == 0 && node.store_is_open)
 		vfs_space(&space);
-	survey_all(&survey, "node-status", NULL);
+	broadcast_all(&broadcast, "node-status", NULL);
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		json_array_append_new(rows, node_row(n, survey.nodes[n].reply, transfers));
-		used += (uint64_t)json_get_int(survey.nodes[n].reply, "used_bytes");
-		available += (uint64_t)json_get_int(survey.nodes[n].reply, "free_bytes");
+		json_array_append_new(rows, node_row(n, broadcast.nodes[n].reply, transfers));
+		used += (uint64_t)json_get_int(broadcast.nodes[n].reply, "used_bytes");
+		available += (uint64_t)json_get_int(broadcast.nodes[n].reply, "free_bytes");
 	}
-	json_object_set_new(reply, "backing", node_backing_status(!survey.nodes[0].lost));
-	survey_end(&survey);
+	json_object_set_new(reply, "backing", node_backing_status(!broadcast.nodes[0].lost));
+	broadcast_end(&broadcast);
 	json_object_set_new(reply, "version", json_string(STAGEFS_VERSION));
 	set_count(reply, "used_bytes", used);
 	set_count(reply, "free_bytes", available);
@@ -215,7 +215,7 @@ static int serve_layout(struct control_call *call, json_t *args, json_t *reply)
 }
 
 /* Sums up the files below a directory. What is removed meanwhile is left out, and hard links count once. */
-struct census {
+struct usage_scan {
 	uint64_t *bytes, *file_bytes; /* by node */
 	uint64_t *copy_bytes;
 	struct replica_id files[LIST_BATCH]; /* whose copies are still to be counted */
@@ -225,52 +225,52 @@ struct census {
 	json_t *linked; /* its keys are the inodes met that have several names */
 };
 
-static bool met_before(struct census *census, uint64_t ino)
+static bool met_before(struct usage_scan *scan, uint64_t ino)
 {
 	char key[20];
 
 	snprintf(key, sizeof(key), "%llx", (unsigned long long)ino);
-	if (json_object_get(census->linked, key))
+	if (json_object_get(scan->linked, key))
 		return true;
-	json_object_set_new(census->linked, key, json_true());
+	json_object_set_new(scan->linked, key, json_true());
 	return false;
 }
 
-static void count_copies(struct census *census)
+static void count_copies(struct usage_scan *scan)
 {
-	replicas_where(census->files, census->nr_files, census->copy_bytes);
-	census->nr_files = 0;
+	replicas_where(scan->files, scan->nr_files, scan->copy_bytes);
+	scan->nr_files = 0;
 }
 
-static int count_inode(struct census *census, uint64_t ino, uint32_t mode)
+static int count_inode(struct usage_scan *scan, uint64_t ino, uint32_t mode)
 {
 	struct found found;
 	int err;
 
 	if (S_ISDIR(mode)) {
-		if (census->nr_pending == census->room) {
-			census->room = 2 * census->room + 16;
-			census->pending = xrealloc(census->pending, census->room * sizeof(*census->pending));
+		if (scan->nr_pending == scan->room) {
+			scan->room = 2 * scan->room + 16;
+			scan->pending = xrealloc(scan->pending, scan->room * sizeof(*scan->pending));
 		}
-		census->pending[census->nr_pending++] = ino;
+		scan->pending[scan->nr_pending++] = ino;
 	}
 	if (!S_ISREG(mode))
 		return 0;
 	err = vfs_getattr(ino, &found);
-	if (!err && found.attr.nlink > 1 && met_before(census, ino))
+	if (!err && found.attr.nlink > 1 && met_before(scan, ino))
 		return 0;
 	if (!err)
-		err = vfs_where(ino, census->file_bytes);
+		err = vfs_where(ino, scan->file_bytes);
 	for (uint32_t n = 0; !err && n < job.nr_nodes; n++)
-		census->bytes[n] += census->file_bytes[n];
+		scan->bytes[n] += scan->file_bytes[n];
 	if (!err)
-		census->files[census->nr_files++] = (struct replica_id){ .ino = ino, .version = found.attr.version };
-	if (census->nr_files == LIST_BATCH)
-		count_copies(census);
+		scan->files[scan->nr_files++] = (struct replica_id){ .ino = ino, .version = found.attr.version };
+	if (scan->nr_files == LIST_BATCH)
+		count_copies(scan);
 	return err == -ESTALE ? 0 : err;
 }
 
-static int count_directory(struct control_call *call, struct census *census, uint64_t dir)
+static int count_directory(struct control_call *call, struct usage_scan *scan, uint64_t dir)
 {
 	struct dir_entry *entries = xcalloc(LIST_BATCH, sizeof(*entries));
 	uint64_t cookie = 0;
@@ -278,7 +278,7 @@ static int count_directory(struct control_call *call, struct census *census, uin
 
 	while (!err && (count = vfs_list(dir, cookie, entries, LIST_BATCH)) > 0) {
 		for (int i = 0; !err && i < count; i++)
-			err = count_inode(census, entries[i].ino, entries[i].type);
+			err = count_inode(scan, entries[i].ino, entries[i].type);
 		cookie = entries[count - 1].cookie;
 		fiber_yield();
 		if (control_client_gone(call) || !node.store_is_open)
@@ -290,31 +290,31 @@ static int count_directory(struct control_call *call, struct census *census, uin
 
 static int serve_where(struct control_call *call, json_t *args, json_t *reply)
 {
-	struct census census = { .linked = json_object(),
-				 .bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)),
-				 .copy_bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)),
-				 .file_bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)) };
+	struct usage_scan scan = { .linked = json_object(),
+				   .bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)),
+				   .copy_bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)),
+				   .file_bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)) };
 	json_t *rows = json_array();
 	struct found found;
 	int err = resolve(args, &found);
 
 	if (!err)
-		err = count_inode(&census, found.attr.ino, found.attr.mode);
-	while (!err && census.nr_pending)
-		err = count_directory(call, &census, census.pending[--census.nr_pending]);
-	count_copies(&census);
+		err = count_inode(&scan, found.attr.ino, found.attr.mode);
+	while (!err && scan.nr_pending)
+		err = count_directory(call, &scan, scan.pending[--scan.nr_pending]);
+	count_copies(&scan);
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		if (census.bytes[n] || census.copy_bytes[n])
+		if (scan.bytes[n] || scan.copy_bytes[n])
 			json_array_append_new(
 				rows, json_pack("{s:i, s:s, s:I, s:I}", "node", (int)n, "host", job.nodes[n].host,
-						"bytes", (json_int_t)census.bytes[n] + (json_int_t)census.copy_bytes[n],
-						"copy_bytes", (json_int_t)census.copy_bytes[n]));
+						"bytes", (json_int_t)scan.bytes[n] + (json_int_t)scan.copy_bytes[n],
+						"copy_bytes", (json_int_t)scan.copy_bytes[n]));
 	json_object_set_new(reply, "nodes", rows);
-	json_decref(census.linked);
-	free(census.pending);
-	free(census.file_bytes);
-	free(census.copy_bytes);
-	free(census.bytes);
+	json_decref(scan.linked);
+	free(scan.pending);
+	free(scan.file_bytes);
+	free(scan.copy_bytes);
+	free(scan.bytes);
 	return err;
 }
 

@@ -10,8 +10,8 @@
 
 #include "fs/cluster/job.h"
 #include "fs/meta/file.h"
+#include "tools/stagefsd/broadcast.h"
 #include "tools/stagefsd/node.h"
-#include "tools/stagefsd/survey.h"
 
 static int serve_space(struct control_call *call, json_t *args, json_t *reply)
 {
@@ -39,16 +39,16 @@ static int serve_here(struct control_call *call, json_t *args, json_t *reply)
 	return json_object_set_new(reply, "signalled", json_integer(count.signalled));
 }
 
-/* Leaves one node in the survey for each host, so that no rank gets the signal twice. */
-static void pick_nodes(struct survey *survey, const char *callers_space)
+/* Leaves one node in the broadcast for each host, so that no rank gets the signal twice. */
+static void pick_nodes(struct broadcast *broadcast, const char *callers_space)
 {
 	json_t *seen = json_pack("{s:b}", callers_space, true);
 
-	survey_all(survey, "ranks-space", NULL);
+	broadcast_all(broadcast, "ranks-space", NULL);
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		const char *space = json_get_word(survey->nodes[n].reply, "space");
+		const char *space = json_get_word(broadcast->nodes[n].reply, "space");
 
-		survey->nodes[n].lost |= json_object_get(seen, space) != NULL;
+		broadcast->nodes[n].lost |= json_object_get(seen, space) != NULL;
 		json_object_set_new(seen, space, json_true());
 	}
 	json_decref(seen);
@@ -56,19 +56,19 @@ static void pick_nodes(struct survey *survey, const char *callers_space)
 
 static int serve_ranks(struct control_call *call, json_t *args, json_t *reply)
 {
-	struct survey survey = survey_begin();
+	struct broadcast broadcast = broadcast_begin();
 	struct ranks_count sum = { 0 };
 
 	(void)call;
-	pick_nodes(&survey, json_get_word(args, "space"));
-	survey_all(&survey, "ranks-here", args);
+	pick_nodes(&broadcast, json_get_word(args, "space"));
+	broadcast_all(&broadcast, "ranks-here", args);
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		sum.running += json_get_int(survey.nodes[n].reply, "running");
-		sum.signalled += json_get_int(survey.nodes[n].reply, "signalled");
+		sum.running += json_get_int(broadcast.nodes[n].reply, "running");
+		sum.signalled += json_get_int(broadcast.nodes[n].reply, "signalled");
 	}
 	json_object_set_new(reply, "running", json_integer(sum.running));
 	json_object_set_new(reply, "signalled", json_integer(sum.signalled));
-	survey_end(&survey);
+	broadcast_end(&broadcast);
 	return 0;
 }
 
@@ -81,12 +81,12 @@ static int serve_stopping_here(struct control_call *call, json_t *args, json_t *
 
 static int serve_stopping(struct control_call *call, json_t *args, json_t *reply)
 {
-	struct survey survey = survey_begin();
+	struct broadcast broadcast = broadcast_begin();
 
 	(void)call, (void)reply;
-	survey.hurried = true;
-	survey_all(&survey, "stopping-here", args);
-	survey_end(&survey);
+	broadcast.hurried = true;
+	broadcast_all(&broadcast, "stopping-here", args);
+	broadcast_end(&broadcast);
 	return 0;
 }
 

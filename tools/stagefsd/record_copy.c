@@ -13,7 +13,7 @@ static bool both_have(const json_t *record, const char *key)
 	return json_equal(json_object_get(record, key), json_object_get(ours, key));
 }
 
-static void survey_record(const struct tag *tag, json_t *record)
+static void check_record(const struct tag *tag, json_t *record)
 {
 	const json_t *copier = json_object_get(record, "copied_by");
 
@@ -24,7 +24,7 @@ static void survey_record(const struct tag *tag, json_t *record)
 		   (copier && both_have(record, "mount") &&
 		    !daemon_lives(daemon_name(tag, (uint32_t)json_integer_value(copier)).text))) {
 		if (both_have(record, "job_id"))
-			json_object_set(ours, RECORD_UNTOLD, json_object_get(record, RECORD_UNTOLD));
+			json_object_set(ours, RECORD_UNSUBMITTED, json_object_get(record, RECORD_UNSUBMITTED));
 		/* That job's stores or mount point are ours now. */
 		record_remove(tag);
 	}
@@ -39,7 +39,7 @@ void node_leave_record(json_t *record, const json_t *table)
 	if (!json_is_string(json_object_get(record, "launcher")))
 		return;
 	ours = record;
-	records_each(survey_record);
+	records_each(check_record);
 	if (is_there)
 		return;
 	nodes = json_array();

@@ -158,7 +158,7 @@ struct candidate {
 	json_t *row; /* of a finalist */
 };
 
-struct gathering {
+struct job_report {
 	struct control_call *call;
 	bool *lost; /* by node: not to be waited for again */
 	struct candidate *files;
@@ -167,34 +167,34 @@ struct gathering {
 };
 
 /* Returns the reply, or NULL. */
-static json_t *ask(struct gathering *gathering, size_t n, const char *name, json_t *args)
+static json_t *ask(struct job_report *report, size_t n, const char *name, json_t *args)
 {
 	json_t *reply = NULL;
 
-	if (n >= job.nr_nodes || gathering->lost[n] || control_client_gone(gathering->call))
+	if (n >= job.nr_nodes || report->lost[n] || control_client_gone(report->call))
 		return NULL;
 	if (control_ask((uint32_t)n, name, args, &reply, NULL) != 0)
-		gathering->lost[n] = true;
+		report->lost[n] = true;
 	return reply;
 }
 
 static int pass_node_on(void *arg, size_t n)
 {
-	struct gathering *gathering = arg;
-	json_t *said = ask(gathering, n, "node-report", NULL), *file;
+	struct job_report *report = arg;
+	json_t *said = ask(report, n, "node-report", NULL), *file;
 	json_t *row = json_pack("{s:i, s:o, s:s}", "node", (int)n, "host", json_bytes(job.nodes[n].host), "state",
 				said ? "up" : "down");
 	size_t i;
 
 	json_array_foreach(json_object_get(said, "candidates"), i, file)
 		if (i < NR_FILES_SHOWN)
-			gathering->files[gathering->nr_files++] =
+			report->files[report->nr_files++] =
 				(struct candidate){ .ino = (uint64_t)json_get_int(file, "ino"),
 						    .weight = (uint64_t)json_get_int(file, "weight") };
 	json_object_del(said, "candidates");
 	json_object_update(row, said);
 	json_decref(said);
-	return control_event(gathering->call, row);
+	return control_event(report->call, row);
 }
 
 static int by_ino(const void *first, const void *second)
@@ -211,35 +211,35 @@ static int by_weight(const void *first, const void *second)
 	return a->weight == b->weight ? by_ino(a, b) : a->weight < b->weight ? 1 : -1;
 }
 
-static void choose_finalists(struct gathering *gathering)
+static void choose_finalists(struct job_report *report)
 {
-	struct candidate *files = gathering->files;
+	struct candidate *files = report->files;
 	json_t *inos = json_array();
 	size_t kept = 0;
 
-	qsort(files, gathering->nr_files, sizeof(*files), by_ino);
-	for (size_t i = 0; i < gathering->nr_files; i++)
+	qsort(files, report->nr_files, sizeof(*files), by_ino);
+	for (size_t i = 0; i < report->nr_files; i++)
 		if (kept && files[kept - 1].ino == files[i].ino)
 			files[kept - 1].weight += files[i].weight;
 		else
 			files[kept++] = files[i];
 	qsort(files, kept, sizeof(*files), by_weight);
-	gathering->nr_files = MIN(kept, NR_FINALISTS);
-	for (size_t i = 0; i < gathering->nr_files; i++) {
+	report->nr_files = MIN(kept, NR_FINALISTS);
+	for (size_t i = 0; i < report->nr_files; i++) {
 		files[i].row = json_pack("{s:n, s:b}", "path", "removed", false);
 		json_array_append_new(inos, count(files[i].ino));
 	}
-	gathering->finalists = json_pack("{s:o}", "inos", inos);
+	report->finalists = json_pack("{s:o}", "inos", inos);
 }
 
 static int add_node_files(void *arg, size_t n)
 {
-	struct gathering *gathering = arg;
-	json_t *said = ask(gathering, n, "node-files", gathering->finalists), *value;
+	struct job_report *report = arg;
+	json_t *said = ask(report, n, "node-files", report->finalists), *value;
 	const char *key;
 
-	for (size_t i = 0; i < gathering->nr_files; i++) {
-		json_t *sum = gathering->files[i].row, *share = json_array_get(json_object_get(said, "files"), i);
+	for (size_t i = 0; i < report->nr_files; i++) {
+		json_t *sum = report->files[i].row, *share = json_array_get(json_object_get(said, "files"), i);
 
 		json_object_foreach(share, key, value)
 			json_object_set_new(
@@ -266,15 +266,15 @@ static uint64_t prepend_name(const json_t *said, char **path)
 
 static int name_file(void *arg, size_t i)
 {
-	struct gathering *gathering = arg;
-	const struct candidate *file = &gathering->files[i];
+	struct job_report *report = arg;
+	const struct candidate *file = &report->files[i];
 	char *path = xstrdup(""), *whole;
 	uint64_t ino = file->ino;
 
 	/* The limit also ends the circle that renames during the walk could make. */
 	while (ino > ROOT_INO && strlen(path) < PATH_MAX) {
 		json_t *args = json_pack("{s:o}", "ino", count(ino));
-		json_t *said = ask(gathering, ino_node(ino), "node-name", args);
+		json_t *said = ask(report, ino_node(ino), "node-name", args);
 
 		if (!*path)
 			json_object_set_new(file->row, "removed", json_boolean(json_get_bool(said, "removed")));
@@ -289,26 +289,26 @@ static int name_file(void *arg, size_t i)
 	return 0;
 }
 
-static json_t *busiest_files(struct gathering *gathering)
+static json_t *busiest_files(struct job_report *report)
 {
-	struct candidate *files = gathering->files;
+	struct candidate *files = report->files;
 	json_t *rows = json_array();
 
-	choose_finalists(gathering);
-	if (gathering->nr_files)
-		fiber_each(job.nr_nodes, ASKED_AT_ONCE, add_node_files, gathering);
-	for (size_t i = 0; i < gathering->nr_files; i++) {
+	choose_finalists(report);
+	if (report->nr_files)
+		fiber_each(job.nr_nodes, ASKED_AT_ONCE, add_node_files, report);
+	for (size_t i = 0; i < report->nr_files; i++) {
 		files[i].weight = (uint64_t)json_get_int(files[i].row, "weight");
 		json_object_del(files[i].row, "weight");
 	}
-	qsort(files, gathering->nr_files, sizeof(*files), by_weight);
-	fiber_each(MIN(gathering->nr_files, NR_FILES_SHOWN), NR_FILES_SHOWN, name_file, gathering);
-	for (size_t i = 0; i < gathering->nr_files; i++) {
+	qsort(files, report->nr_files, sizeof(*files), by_weight);
+	fiber_each(MIN(report->nr_files, NR_FILES_SHOWN), NR_FILES_SHOWN, name_file, report);
+	for (size_t i = 0; i < report->nr_files; i++) {
 		if (i < NR_FILES_SHOWN && files[i].weight)
 			json_array_append(rows, files[i].row);
 		json_decref(files[i].row);
 	}
-	json_decref(gathering->finalists);
+	json_decref(report->finalists);
 	return rows;
 }
 
@@ -322,24 +322,24 @@ static int serve_transfer_history(struct control_call *call, json_t *args, json_
 
 static int serve_report(struct control_call *call, json_t *args, json_t *reply)
 {
-	struct gathering gathering = {
+	struct job_report report = {
 		.call = call,
 		.lost = xcalloc(job.nr_nodes, sizeof(bool)),
 		.files = xcalloc((size_t)job.nr_nodes * NR_FILES_SHOWN, sizeof(struct candidate)),
 	};
-	int err = fiber_each(job.nr_nodes, ASKED_AT_ONCE, pass_node_on, &gathering);
+	int err = fiber_each(job.nr_nodes, ASKED_AT_ONCE, pass_node_on, &report);
 
 	(void)args;
 	if (!err) {
-		json_t *said = ask(&gathering, 0, "transfer-history", NULL);
+		json_t *said = ask(&report, 0, "transfer-history", NULL);
 
 		json_object_update(reply, said);
 		json_decref(said);
 		json_object_set_new(reply, "mount", json_bytes(job.mount_path));
-		json_object_set_new(reply, "files", busiest_files(&gathering));
+		json_object_set_new(reply, "files", busiest_files(&report));
 	}
-	free(gathering.files);
-	free(gathering.lost);
+	free(report.files);
+	free(report.lost);
 	return err;
 }
 

@@ -23,11 +23,11 @@
 #include "staging/rescue/rescue.h"
 #include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
+#include "tools/stagefsd/broadcast.h"
+#include "tools/stagefsd/find_stores.h"
 #include "tools/stagefsd/folder.h"
-#include "tools/stagefsd/kept.h"
+#include "tools/stagefsd/mount_point.h"
 #include "tools/stagefsd/node.h"
-#include "tools/stagefsd/places.h"
-#include "tools/stagefsd/survey.h"
 
 static int refuse_order(struct reason *why)
 {
@@ -80,7 +80,7 @@ static int list_addresses(json_t *answer, struct reason *why)
 	return err;
 }
 
-int obey_prepare(const json_t *order, json_t *answer, struct reason *why)
+int order_prepare(const json_t *order, json_t *answer, struct reason *why)
 {
 	json_t *warnings = json_array();
 	int err = node_learn(order, why);
@@ -88,8 +88,8 @@ int obey_prepare(const json_t *order, json_t *answer, struct reason *why)
 	json_object_set_new(answer, "warnings", warnings);
 	json_object_set(answer, "made", node.made);
 	node.restarted = json_get_bool(order, "restart");
-	if (json_is_integer(json_object_get(order, "place")))
-		node.place = (uint32_t)json_get_int(order, "place");
+	if (json_is_integer(json_object_get(order, "store_number")))
+		node.store_number = (uint32_t)json_get_int(order, "store_number");
 	/* The store's lock says so too, but not on every file system. */
 	if (!err && node.restarted && daemon_lives(daemon_name(&node.tag, job.self).text))
 		err = reason_set(why, -EBUSY, "its daemon still runs; see 'stagectl status'");
@@ -116,7 +116,7 @@ int obey_prepare(const json_t *order, json_t *answer, struct reason *why)
 	json_object_set_new(answer, "mount", json_bytes(job.mount_path));
 	json_object_set_new(answer, "store", json_bytes(node.store_bases[0]));
 	if (!node.options.text[OPTION_RESUME])
-		json_object_set_new(answer, "kept", kept_list(false));
+		json_object_set_new(answer, "kept", stores_list(false));
 	json_object_set_new(answer, "mount_namespace", namespace_identity("mnt"));
 	json_object_set_new(answer, "network_namespace", namespace_identity("net"));
 	return 0;
@@ -190,7 +190,7 @@ static int choose_encryption(const struct address *address, struct reason *why)
 			  "check its configuration, or give --trust-network");
 }
 
-int obey_open(const json_t *order, json_t *answer, struct reason *why)
+int order_open(const json_t *order, json_t *answer, struct reason *why)
 {
 	struct opening opening = { .why = why };
 	int err = 0;
@@ -210,7 +210,7 @@ int obey_open(const json_t *order, json_t *answer, struct reason *why)
 	if (!err)
 		err = settle_capacity(why);
 	if (!err)
-		err = node.resumed ? kept_take(why) : folders_make(json_get_int(order, "started_ns"), why);
+		err = node.resumed ? stores_take(why) : folders_make(json_get_int(order, "started_ns"), why);
 	crash_point("start-folders");
 	if (!err)
 		err = loop_call(open_and_listen, &opening);
@@ -224,7 +224,7 @@ static json_t *first_table;
 
 struct joining {
 	const json_t *table;
-	uint32_t witness; /* for a restart: a node that runs */
+	uint32_t contact; /* for a restart: a node that runs */
 	struct reason *why;
 	bool alone; /* no such node has answered */
 };
@@ -254,8 +254,8 @@ static int reach_job(struct joining *joining)
 		return fiber_each(2, 2, reach_neighbour, joining);
 	joining->alone = !rejoin_announce();
 	/* Nodes that are only silent are told when they return. */
-	if (joining->alone && node_state(joining->witness) == NODE_DEAD)
-		return refuse_unreached(joining, joining->witness);
+	if (joining->alone && node_state(joining->contact) == NODE_DEAD)
+		return refuse_unreached(joining, joining->contact);
 	return 0;
 }
 
@@ -293,7 +293,7 @@ static int serve(void *arg)
 	ranks_init();
 	rejoin_init();
 	stop_init();
-	survey_init();
+	broadcast_init();
 	err = node_start_backing(joining->why);
 	if (!err)
 		err = control_start(daemon_name(&node.tag, job.self).text, joining->why);
@@ -326,16 +326,16 @@ static int mount_here(void *why)
 	return err;
 }
 
-int obey_join(const json_t *order, json_t *answer, struct reason *why)
+int order_join(const json_t *order, json_t *answer, struct reason *why)
 {
-	struct joining joining = { json_object_get(order, "table"), (uint32_t)json_get_int(order, "witness"), why,
+	struct joining joining = { json_object_get(order, "table"), (uint32_t)json_get_int(order, "contact"), why,
 				   false };
 	int lock_fd = -1;
 	int err = json_get_hex(order, "secret", job.secret, sizeof(job.secret)) ? 0 : refuse_order(why);
 
 	node.resume_command = json_get_bytes(order, "resume_command");
 	first_table = json_incref(json_object_get(order, "table"));
-	if (!err && (joining.witness >= job.nr_nodes || !table_read(joining.table)))
+	if (!err && (joining.contact >= job.nr_nodes || !table_read(joining.table)))
 		err = refuse_order(why);
 	if (!err)
 		err = loop_call(serve, &joining);
@@ -368,7 +368,7 @@ static int note_committed(void *arg)
 	return 0;
 }
 
-int obey_commit(const json_t *order, json_t *answer, struct reason *why)
+int order_commit(const json_t *order, json_t *answer, struct reason *why)
 {
 	int err = node.options.text[OPTION_LOG] ? 0 : log_to(job.store_path, "log", why);
 

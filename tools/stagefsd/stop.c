@@ -6,7 +6,7 @@
  *   unmount, drain  with --backing only
  *   transfers, unmount
  *   tally           nothing can write any more, so this is the last word on what is unsaved
- *   doom            if the stores are to go, all are marked so before any is removed
+ *   mark            if the stores are to go, all are marked so before any is removed
  *   close, exit     no mount needs any store now
  *
  * Stores are removed only if every node has vouched that nothing is unsaved or owed, or the user said --discard.
@@ -22,9 +22,9 @@
 #include "fs/meta/inode.h"
 #include "fs/net/nodes.h"
 #include "staging/transfer/staging.h"
+#include "tools/stagefsd/broadcast.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/node.h"
-#include "tools/stagefsd/survey.h"
 
 /* How often a leader that waits for transfers looks whether its client is still there. */
 #define WAIT_SLICE_NS NS_PER_S
@@ -132,7 +132,7 @@ static int serve_search(struct control_call *call, json_t *args, json_t *reply)
 	return 0;
 }
 
-static int serve_doom(struct control_call *call, json_t *args, json_t *reply)
+static int serve_mark_removing(struct control_call *call, json_t *args, json_t *reply)
 {
 	(void)call, (void)args, (void)reply;
 	crash_point("down-doom");
@@ -207,51 +207,52 @@ static int serve_alone(struct control_call *call, json_t *args, json_t *reply)
 
 /* The leader's part */
 
-static bool any_says(const struct survey *survey, const char *key)
+static bool any_says(const struct broadcast *broadcast, const char *key)
 {
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		if (json_get_bool(survey->nodes[n].reply, key))
+		if (json_get_bool(broadcast->nodes[n].reply, key))
 			return true;
 	return false;
 }
 
-static int64_t sum_of(const struct survey *survey, const char *key)
+static int64_t sum_of(const struct broadcast *broadcast, const char *key)
 {
 	int64_t sum = 0;
 
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		sum += json_get_int(survey->nodes[n].reply, key);
+		sum += json_get_int(broadcast->nodes[n].reply, key);
 	return sum;
 }
 
-static int await_transfers(struct control_call *call, struct survey *survey)
+static int await_transfers(struct control_call *call, struct broadcast *broadcast)
 {
 	json_t *args = json_pack("{s:I}", "wait_ns", (json_int_t)WAIT_SLICE_NS);
 	int64_t progress = -1, moved_ns = 0;
 
-	for (survey_all(survey, "stop-wait", NULL); any_says(survey, "running") && !control_client_gone(call);) {
+	for (broadcast_all(broadcast, "stop-wait", NULL);
+	     any_says(broadcast, "running") && !control_client_gone(call);) {
 		if (progress < 0)
 			control_event(call, json_pack("{s:b}", "waiting", true));
-		if (survey->nr_lost == 0 || sum_of(survey, "progress") != progress)
+		if (broadcast->nr_lost == 0 || sum_of(broadcast, "progress") != progress)
 			moved_ns = awake_ns();
-		progress = sum_of(survey, "progress");
+		progress = sum_of(broadcast, "progress");
 		if (awake_ns() - moved_ns > STALL_NS)
 			break;
-		survey_all(survey, "stop-wait", args);
+		broadcast_all(broadcast, "stop-wait", args);
 	}
 	json_decref(args);
 	return control_client_gone(call) ? -EPIPE : 0;
 }
 
-static int check_idle(struct control_call *call, struct survey *survey)
+static int check_idle(struct control_call *call, struct broadcast *broadcast)
 {
 	uint32_t first = 0, nr_busy = 0;
 	char *mount, others[64] = "";
 	int64_t count;
 
-	survey_all(survey, "stop-check", NULL);
+	broadcast_all(broadcast, "stop-check", NULL);
 	for (uint32_t n = job.nr_nodes; n-- > 0;)
-		if (json_get_int(survey->nodes[n].reply, "open_files") > 0) {
+		if (json_get_int(broadcast->nodes[n].reply, "open_files") > 0) {
 			first = n;
 			nr_busy++;
 		}
@@ -259,8 +260,8 @@ static int check_idle(struct control_call *call, struct survey *survey)
 		return 0;
 	if (nr_busy > 1)
 		snprintf(others, sizeof(others), ", as on %u more node%s", nr_busy - 1, nr_busy > 2 ? "s" : "");
-	mount = json_get_bytes(survey->nodes[first].reply, "mount");
-	count = json_get_int(survey->nodes[first].reply, "open_files");
+	mount = json_get_bytes(broadcast->nodes[first].reply, "mount");
+	count = json_get_int(broadcast->nodes[first].reply, "open_files");
 	control_fail(call, -EBUSY,
 		     "node %u (%s): the mount %s is busy with %lld open file%s%s; end the programs that use it, or "
 		     "give --force. The job still runs",
@@ -269,92 +270,92 @@ static int check_idle(struct control_call *call, struct survey *survey)
 	return -EBUSY;
 }
 
-static int claim(struct control_call *call, struct survey *survey, json_t *leader)
+static int claim(struct control_call *call, struct broadcast *broadcast, json_t *leader)
 {
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		survey_one(survey, n, "stop-claim", leader);
-		if (json_get_bool(survey->nodes[n].reply, "granted"))
+		broadcast_one(broadcast, n, "stop-claim", leader);
+		if (json_get_bool(broadcast->nodes[n].reply, "granted"))
 			return 0;
-		if (!survey->nodes[n].lost)
+		if (!broadcast->nodes[n].lost)
 			break;
 	}
 	return control_fail(call, -EALREADY, "another 'stagectl down' is stopping this job");
 }
 
 /* Node 0 knows what patterns have left out. Returns a new object, as staging_unsaved(), or NULL. */
-static json_t *search_unsaved(struct survey *survey, bool marks)
+static json_t *search_unsaved(struct broadcast *broadcast, bool marks)
 {
 	json_t *args = json_pack("{s:b}", "marks", marks);
 	uint32_t searcher = 0;
 
-	survey_one(survey, searcher, "stop-search", args);
-	if (survey->nodes[searcher].lost)
-		survey_one(survey, searcher = job.self, "stop-search", args);
+	broadcast_one(broadcast, searcher, "stop-search", args);
+	if (broadcast->nodes[searcher].lost)
+		broadcast_one(broadcast, searcher = job.self, "stop-search", args);
 	json_decref(args);
-	return json_incref(json_object_get(survey->nodes[searcher].reply, "unsaved"));
+	return json_incref(json_object_get(broadcast->nodes[searcher].reply, "unsaved"));
 }
 
 /* Returns whether every node has vouched for its store. With --backing, the drain answers for the files. */
-static bool tally(struct survey *survey, bool files_count, json_t *reply)
+static bool tally(struct broadcast *broadcast, bool files_count, json_t *reply)
 {
 	json_t *failed = json_array(), *unsaved;
 	bool complete = true;
 
-	survey_all(survey, "stop-tally", NULL);
+	broadcast_all(broadcast, "stop-tally", NULL);
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		json_t *said = survey->nodes[n].reply;
+		json_t *said = broadcast->nodes[n].reply;
 
 		complete &= said != NULL;
 		json_array_extend(failed, json_object_get(said, "failed_outs"));
 	}
 	json_object_set_new(reply, "failed_outs", failed);
 	complete &= json_array_size(failed) == 0;
-	if (!files_count || job.backing_path || (complete && !any_says(survey, "any_unsaved")))
+	if (!files_count || job.backing_path || (complete && !any_says(broadcast, "any_unsaved")))
 		return complete;
-	unsaved = search_unsaved(survey, false);
+	unsaved = search_unsaved(broadcast, false);
 	json_object_set_new(reply, "unsaved", unsaved);
 	return complete && unsaved && json_get_int(unsaved, "count") == 0;
 }
 
-static void close_stores(struct survey *survey, bool remove, json_t *reply)
+static void close_stores(struct broadcast *broadcast, bool remove, json_t *reply)
 {
 	json_t *args = json_pack("{s:b}", "remove", remove);
 	json_t *lost = json_array(), *stores = json_array();
 
-	survey_all(survey, "stop-close", args);
+	broadcast_all(broadcast, "stop-close", args);
 	json_decref(args);
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		if (survey->nodes[n].lost)
+		if (broadcast->nodes[n].lost)
 			json_array_append_new(lost, json_pack("{s:i, s:s}", "node", (int)n, "host", job.nodes[n].host));
 		else if (!remove)
-			json_array_append(stores, json_object_get(survey->nodes[n].reply, "store"));
+			json_array_append(stores, json_object_get(broadcast->nodes[n].reply, "store"));
 	json_object_set_new(reply, "kept", json_boolean(!remove));
 	json_object_set_new(reply, "stores", stores);
 	json_object_set_new(reply, "lost", lost);
 	json_object_set_new(reply, "resume_command", json_bytes(node.resume_command));
 }
 
-static void stop_transfers(struct survey *survey)
+static void stop_transfers(struct broadcast *broadcast)
 {
 	json_t *lost = json_array(), *args = json_pack("{s:o}", "lost", lost);
 
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		if (survey->nodes[n].lost)
+		if (broadcast->nodes[n].lost)
 			json_array_append_new(lost, json_integer(n));
 	/* Node 0 directs the transfers: it cancels them while the others' workers still answer. */
-	survey_one(survey, 0, "stop-transfers", args);
-	survey_all(survey, "stop-transfers", args);
+	broadcast_one(broadcast, 0, "stop-transfers", args);
+	broadcast_all(broadcast, "stop-transfers", args);
 	json_decref(args);
 }
 
 /* Returns whether every store is marked. */
-static bool doom(struct survey *survey)
+static bool mark_removing(struct broadcast *broadcast)
 {
-	survey_all(survey, "stop-doom", NULL);
-	return survey->nr_lost == 0;
+	broadcast_all(broadcast, "stop-mark", NULL);
+	return broadcast->nr_lost == 0;
 }
 
-static void stop_everywhere(struct control_call *call, struct survey *survey, const json_t *args, json_t *leader,
+static void stop_everywhere(struct control_call *call, struct broadcast *broadcast, const json_t *args, json_t *leader,
 			    json_t *reply)
 {
 	const bool files_count = !json_get_bool(args, "drop_unsaved") &&
@@ -365,37 +366,37 @@ static void stop_everywhere(struct control_call *call, struct survey *survey, co
 	crash_point("down-claimed");
 	node.leads_down = true;
 	if (job.backing_path) {
-		survey_all(survey, "stop-unmount", NULL);
-		safe = node_drain_job(call, survey, args, reply);
+		broadcast_all(broadcast, "stop-unmount", NULL);
+		safe = node_drain_job(call, broadcast, args, reply);
 	}
-	stop_transfers(survey);
-	survey_all(survey, "stop-unmount", NULL);
-	safe &= tally(survey, files_count, reply);
+	stop_transfers(broadcast);
+	broadcast_all(broadcast, "stop-unmount", NULL);
+	safe &= tally(broadcast, files_count, reply);
 	remove = json_get_bool(args, "discard") || (safe && !json_get_bool(args, "keep"));
-	close_stores(survey, remove && (doom(survey) || json_get_bool(args, "discard")), reply);
-	survey_all_inward(survey, "stop-exit", leader);
-	json_object_set(reply, "errors", survey->errors);
+	close_stores(broadcast, remove && (mark_removing(broadcast) || json_get_bool(args, "discard")), reply);
+	broadcast_all_inward(broadcast, "stop-exit", leader);
+	json_object_set(reply, "errors", broadcast->errors);
 }
 
 static int serve_down(struct control_call *call, json_t *args, json_t *reply)
 {
 	json_t *leader = json_pack("{s:i, s:I}", "leader", (int)job.self, "pid", (json_int_t)table_pid(job.self));
-	struct survey survey = survey_begin();
+	struct broadcast broadcast = broadcast_begin();
 	int err = 0;
 
-	survey.hurried = json_get_bool(args, "force");
-	if (survey.hurried)
-		survey_all(&survey, "hello", NULL);
-	else if ((err = await_transfers(call, &survey)) == 0)
-		err = check_idle(call, &survey);
-	survey.hurried = false;
+	broadcast.hurried = json_get_bool(args, "force");
+	if (broadcast.hurried)
+		broadcast_all(&broadcast, "hello", NULL);
+	else if ((err = await_transfers(call, &broadcast)) == 0)
+		err = check_idle(call, &broadcast);
+	broadcast.hurried = false;
 	if (!err)
-		err = claim(call, &survey, leader);
+		err = claim(call, &broadcast, leader);
 	if (!err) {
-		stop_everywhere(call, &survey, args, leader, reply);
+		stop_everywhere(call, &broadcast, args, leader, reply);
 		control_after_reply(call, node_exit);
 	}
-	survey_end(&survey);
+	broadcast_end(&broadcast);
 	json_decref(leader);
 	return err;
 }
@@ -414,16 +415,16 @@ static bool write_back_fails(void)
 /* For `run`, which is about to save them. */
 static int serve_unsaved(struct control_call *call, json_t *args, json_t *reply)
 {
-	struct survey survey = survey_begin();
+	struct broadcast broadcast = broadcast_begin();
 	json_t *unsaved = NULL;
-	int err = await_transfers(call, &survey);
+	int err = await_transfers(call, &broadcast);
 
 	(void)args;
-	if (!err && (!job.backing_path || write_back_fails()) && !(unsaved = search_unsaved(&survey, true)))
+	if (!err && (!job.backing_path || write_back_fails()) && !(unsaved = search_unsaved(&broadcast, true)))
 		err = control_fail(call, -ESHUTDOWN, "the job is stopping");
 	json_object_update(reply, unsaved);
 	json_decref(unsaved);
-	survey_end(&survey);
+	broadcast_end(&broadcast);
 	return err;
 }
 
@@ -438,7 +439,7 @@ void stop_init(void)
 	control_serve("stop-unmount", serve_unmount);
 	control_serve("stop-tally", serve_tally);
 	control_serve("stop-search", serve_search);
-	control_serve("stop-doom", serve_doom);
+	control_serve("stop-mark", serve_mark_removing);
 	control_serve("stop-alone", serve_alone);
 	control_serve("stop-close", serve_close);
 	control_serve("stop-exit", serve_exit);

@@ -33,7 +33,7 @@ static const char *format_path(char path[PATH_MAX], const char *format, va_list 
 	return name;
 }
 
-void file_name(struct file *file, int64_t step, const char *format, ...)
+void file_name(struct bench_file *file, int64_t step, const char *format, ...)
 {
 	uint64_t salt = pattern_mix(pattern_mix((uint64_t)run.seed) + (uint64_t)run.generation) + (uint64_t)step;
 	va_list args;
@@ -43,18 +43,19 @@ void file_name(struct file *file, int64_t step, const char *format, ...)
 	va_end(args);
 }
 
-void file_fill(const struct file *file, int64_t offset, void *data, int64_t bytes)
+void file_fill(const struct bench_file *file, int64_t offset, void *data, int64_t bytes)
 {
 	pattern_fill(file->key, offset, data, (size_t)bytes);
 }
 
-static _Noreturn void mismatch(const struct file *file, int64_t offset, unsigned char found, unsigned char expected)
+static _Noreturn void mismatch(const struct bench_file *file, int64_t offset, unsigned char found,
+			       unsigned char expected)
 {
 	run_fail("wrong data in %s at offset %" PRId64 ": read 0x%02x, expected 0x%02x", file->path, offset, found,
 		 expected);
 }
 
-void file_check_part(const struct file *file, uint64_t key, int64_t start, int64_t offset, const void *data,
+void file_check_part(const struct bench_file *file, uint64_t key, int64_t start, int64_t offset, const void *data,
 		     int64_t bytes)
 {
 	int64_t same = (int64_t)pattern_compare(key, offset, data, (size_t)bytes);
@@ -67,12 +68,13 @@ void file_check_part(const struct file *file, uint64_t key, int64_t start, int64
 	mismatch(file, start + offset + same, ((const unsigned char *)data)[same], expected);
 }
 
-void file_check(const struct file *file, int64_t offset, const void *data, int64_t bytes)
+void file_check(const struct bench_file *file, int64_t offset, const void *data, int64_t bytes)
 {
 	file_check_part(file, file->key, 0, offset, data, bytes);
 }
 
-void file_check_equal(const struct file *file, int64_t offset, const void *data, const void *expected, int64_t bytes)
+void file_check_equal(const struct bench_file *file, int64_t offset, const void *data, const void *expected,
+		      int64_t bytes)
 {
 	const unsigned char *a = data, *b = expected;
 
@@ -82,7 +84,7 @@ void file_check_equal(const struct file *file, int64_t offset, const void *data,
 	checked_bytes += bytes;
 }
 
-void file_check_size(const struct file *file, int64_t bytes)
+void file_check_size(const struct bench_file *file, int64_t bytes)
 {
 	struct stat st;
 
@@ -108,7 +110,7 @@ static void remember(const char *path, int depth)
 	made[nr_made++].depth = depth;
 }
 
-void file_claim(const struct file *file)
+void file_claim(const struct bench_file *file)
 {
 	struct stat st;
 

@@ -14,7 +14,7 @@ static herr_t keep_innermost(unsigned depth, const H5E_error2_t *error, void *ca
 	return 0;
 }
 
-hid_t h5_check(const struct file *file, const char *action, hid_t result)
+hid_t h5_check(const struct bench_file *file, const char *action, hid_t result)
 {
 	char cause[CAUSE_BYTES] = "it gave no reason";
 
@@ -26,7 +26,7 @@ hid_t h5_check(const struct file *file, const char *action, hid_t result)
 	run_fail("HDF5 cannot %s %s: %s", action, file->path, cause);
 }
 
-hid_t h5_open(const struct file *file, MPI_Comm comm, bool create)
+hid_t h5_open(const struct bench_file *file, MPI_Comm comm, bool create)
 {
 	hid_t access, handle;
 
@@ -41,7 +41,7 @@ hid_t h5_open(const struct file *file, MPI_Comm comm, bool create)
 	return handle;
 }
 
-hid_t h5_transfer(const struct file *file, bool collective)
+hid_t h5_transfer(const struct bench_file *file, bool collective)
 {
 	hid_t transfer = h5_check(file, "set up", H5Pcreate(H5P_DATASET_XFER));
 
@@ -49,7 +49,7 @@ hid_t h5_transfer(const struct file *file, bool collective)
 	return transfer;
 }
 
-int64_t h5_offset(const struct file *file, hid_t dataset)
+int64_t h5_offset(const struct bench_file *file, hid_t dataset)
 {
 	haddr_t offset = H5Dget_offset(dataset);
 
@@ -58,7 +58,7 @@ int64_t h5_offset(const struct file *file, hid_t dataset)
 	return (int64_t)offset;
 }
 
-void h5_close(const struct file *file, hid_t handle, bool written)
+void h5_close(const struct bench_file *file, hid_t handle, bool written)
 {
 	if (written && run.fsync)
 		h5_check(file, "flush", H5Fflush(handle, H5F_SCOPE_LOCAL));

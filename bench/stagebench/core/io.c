@@ -10,12 +10,12 @@
 
 #define SMALL_BYTES 65536
 
-static _Noreturn void fail_short(const struct file *file, int64_t offset)
+static _Noreturn void fail_short(const struct bench_file *file, int64_t offset)
 {
 	run_fail("%s ends early: there is no data at offset %" PRId64, file->path, offset);
 }
 
-int io_open(const struct file *file, int flags)
+int io_open(const struct bench_file *file, int flags)
 {
 	int fd = open(file->path, flags, 0664);
 
@@ -24,13 +24,13 @@ int io_open(const struct file *file, int flags)
 	return fd;
 }
 
-void io_seek(const struct file *file, int fd, int64_t offset)
+void io_seek(const struct bench_file *file, int fd, int64_t offset)
 {
 	if (lseek(fd, offset, SEEK_SET) < 0)
 		run_fail_errno("seek in", file->path);
 }
 
-void io_write(const struct file *file, int fd, const void *data, int64_t bytes)
+void io_write(const struct bench_file *file, int fd, const void *data, int64_t bytes)
 {
 	for (int64_t done = 0; done < bytes;) {
 		ssize_t moved = write(fd, (const char *)data + done, (size_t)(bytes - done));
@@ -44,7 +44,7 @@ void io_write(const struct file *file, int fd, const void *data, int64_t bytes)
 	}
 }
 
-static void read_all(const struct file *file, int fd, int64_t offset, char *data, int64_t bytes, bool positioned)
+static void read_all(const struct bench_file *file, int fd, int64_t offset, char *data, int64_t bytes, bool positioned)
 {
 	for (int64_t done = 0; done < bytes;) {
 		size_t left = (size_t)(bytes - done);
@@ -59,23 +59,23 @@ static void read_all(const struct file *file, int fd, int64_t offset, char *data
 	}
 }
 
-void io_read(const struct file *file, int fd, int64_t offset, void *data, int64_t bytes)
+void io_read(const struct bench_file *file, int fd, int64_t offset, void *data, int64_t bytes)
 {
 	read_all(file, fd, offset, data, bytes, false);
 }
 
-void io_pread(const struct file *file, int fd, int64_t offset, void *data, int64_t bytes)
+void io_pread(const struct bench_file *file, int fd, int64_t offset, void *data, int64_t bytes)
 {
 	read_all(file, fd, offset, data, bytes, true);
 }
 
-void io_sync(const struct file *file, int fd)
+void io_sync(const struct bench_file *file, int fd)
 {
 	if (fsync(fd))
 		run_fail_errno("flush", file->path);
 }
 
-void io_close(const struct file *file, int fd, bool written)
+void io_close(const struct bench_file *file, int fd, bool written)
 {
 	if (written && run.fsync)
 		io_sync(file, fd);
@@ -83,7 +83,7 @@ void io_close(const struct file *file, int fd, bool written)
 		run_fail_errno("close", file->path);
 }
 
-static void write_pieces(const struct file *file, int fd, int64_t bytes, int64_t call_bytes)
+static void write_pieces(const struct bench_file *file, int fd, int64_t bytes, int64_t call_bytes)
 {
 	char piece[SMALL_BYTES];
 
@@ -97,12 +97,12 @@ static void write_pieces(const struct file *file, int fd, int64_t bytes, int64_t
 	io_close(file, fd, true);
 }
 
-void io_write_small(const struct file *file, int flags, int64_t bytes, int64_t call_bytes)
+void io_write_small(const struct bench_file *file, int flags, int64_t bytes, int64_t call_bytes)
 {
 	write_pieces(file, io_open(file, flags | O_CREAT), bytes, call_bytes);
 }
 
-void io_read_small(const struct file *file, int flags, int64_t bytes, int64_t call_bytes)
+void io_read_small(const struct bench_file *file, int flags, int64_t bytes, int64_t call_bytes)
 {
 	int fd = io_open(file, flags);
 	char piece[SMALL_BYTES];
@@ -117,7 +117,7 @@ void io_read_small(const struct file *file, int flags, int64_t bytes, int64_t ca
 	io_close(file, fd, false);
 }
 
-static void make_if_missing(const struct file *file, int64_t bytes)
+static void make_if_missing(const struct bench_file *file, int64_t bytes)
 {
 	int fd = open(file->path, O_WRONLY | O_CREAT | O_EXCL, 0664);
 
@@ -128,7 +128,7 @@ static void make_if_missing(const struct file *file, int64_t bytes)
 }
 
 /* Rank 0 goes first: a client that saw the file half made might cache its size, which no real run would meet. */
-void io_make_input(const struct file *file, int64_t bytes)
+void io_make_input(const struct bench_file *file, int64_t bytes)
 {
 	if (run.rank == 0)
 		make_if_missing(file, bytes);
@@ -138,7 +138,7 @@ void io_make_input(const struct file *file, int64_t bytes)
 	run_barrier();
 }
 
-FILE *stream_open(const struct file *file, const char *mode)
+FILE *stream_open(const struct bench_file *file, const char *mode)
 {
 	FILE *stream = fopen(file->path, mode);
 
@@ -147,19 +147,19 @@ FILE *stream_open(const struct file *file, const char *mode)
 	return stream;
 }
 
-void stream_seek(const struct file *file, FILE *stream, int64_t offset, int whence)
+void stream_seek(const struct bench_file *file, FILE *stream, int64_t offset, int whence)
 {
 	if (fseeko(stream, offset, whence))
 		run_fail_errno("write or seek in", file->path);
 }
 
-void stream_write(const struct file *file, FILE *stream, const void *data, int64_t bytes)
+void stream_write(const struct bench_file *file, FILE *stream, const void *data, int64_t bytes)
 {
 	if (fwrite(data, 1, (size_t)bytes, stream) != (size_t)bytes)
 		run_fail_errno("write", file->path);
 }
 
-void stream_read(const struct file *file, FILE *stream, void *data, int64_t bytes)
+void stream_read(const struct bench_file *file, FILE *stream, void *data, int64_t bytes)
 {
 	if (fread(data, 1, (size_t)bytes, stream) == (size_t)bytes)
 		return;
@@ -168,7 +168,7 @@ void stream_read(const struct file *file, FILE *stream, void *data, int64_t byte
 	run_fail_errno("read", file->path);
 }
 
-void stream_flush(const struct file *file, FILE *stream)
+void stream_flush(const struct bench_file *file, FILE *stream)
 {
 	if (fflush(stream))
 		run_fail_errno("write", file->path);
@@ -176,7 +176,7 @@ void stream_flush(const struct file *file, FILE *stream)
 		io_sync(file, fileno(stream));
 }
 
-void stream_close(const struct file *file, FILE *stream, bool written)
+void stream_close(const struct bench_file *file, FILE *stream, bool written)
 {
 	if (written)
 		stream_flush(file, stream);
@@ -184,7 +184,7 @@ void stream_close(const struct file *file, FILE *stream, bool written)
 		run_fail_errno("close", file->path);
 }
 
-void mpiio_check(const struct file *file, const char *action, int error)
+void mpiio_check(const struct bench_file *file, const char *action, int error)
 {
 	char cause[MPI_MAX_ERROR_STRING];
 	int length;
@@ -197,7 +197,7 @@ void mpiio_check(const struct file *file, const char *action, int error)
 	run_fail("cannot %s %s: %s", action, file->path, cause);
 }
 
-void mpiio_check_moved(const struct file *file, const char *action, int error, const MPI_Status *status,
+void mpiio_check_moved(const struct bench_file *file, const char *action, int error, const MPI_Status *status,
 		       MPI_Datatype type, int count)
 {
 	int moved;
@@ -214,7 +214,7 @@ void mpiio_check_names(const char *name)
 		run_refuse("MPI-IO takes what stands before a ':' for a driver's name; use a path with no colon");
 }
 
-MPI_File mpiio_open(const struct file *file, MPI_Comm comm, int mode)
+MPI_File mpiio_open(const struct bench_file *file, MPI_Comm comm, int mode)
 {
 	MPI_File handle;
 
@@ -222,7 +222,7 @@ MPI_File mpiio_open(const struct file *file, MPI_Comm comm, int mode)
 	return handle;
 }
 
-void mpiio_write_at(const struct file *file, MPI_File handle, int64_t offset, const void *data, int64_t bytes,
+void mpiio_write_at(const struct bench_file *file, MPI_File handle, int64_t offset, const void *data, int64_t bytes,
 		    bool collective)
 {
 	MPI_Status status;
@@ -234,7 +234,8 @@ void mpiio_write_at(const struct file *file, MPI_File handle, int64_t offset, co
 	mpiio_check_moved(file, "write", error, &status, MPI_BYTE, (int)bytes);
 }
 
-void mpiio_read_at(const struct file *file, MPI_File handle, int64_t offset, void *data, int64_t bytes, bool collective)
+void mpiio_read_at(const struct bench_file *file, MPI_File handle, int64_t offset, void *data, int64_t bytes,
+		   bool collective)
 {
 	MPI_Status status;
 	int moved;
@@ -248,7 +249,7 @@ void mpiio_read_at(const struct file *file, MPI_File handle, int64_t offset, voi
 		fail_short(file, offset + moved);
 }
 
-void mpiio_close(const struct file *file, MPI_File handle, bool written)
+void mpiio_close(const struct bench_file *file, MPI_File handle, bool written)
 {
 	if (written && run.fsync)
 		mpiio_check(file, "flush", MPI_File_sync(handle));

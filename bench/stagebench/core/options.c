@@ -22,7 +22,7 @@ enum {
 	CODE_FIRST_ROW
 };
 
-struct parser {
+struct option_parser {
 	const struct setting *rows[MAX_SETTINGS];
 	struct option longs[MAX_SETTINGS + 3];
 	char letters[2 * MAX_SETTINGS + 4];
@@ -202,7 +202,7 @@ static void set_value(const struct setting *s, const char *text)
 	}
 }
 
-static void build_parser(struct parser *p, const struct setting *const *tables)
+static void build_parser(struct option_parser *p, const struct setting *const *tables)
 {
 	char *letter = stpcpy(p->letters, "+:h");
 	struct option *next = p->longs;
@@ -224,7 +224,7 @@ static void build_parser(struct parser *p, const struct setting *const *tables)
 	}
 }
 
-static void apply(const struct parser *p, int code, const char *text)
+static void apply(const struct option_parser *p, int code, const char *text)
 {
 	if (code >= CODE_FIRST_ROW) {
 		set_value(p->rows[code - CODE_FIRST_ROW], text);
@@ -235,7 +235,7 @@ static void apply(const struct parser *p, int code, const char *text)
 			set_value(p->rows[i], text + (*text == '=')); /* IOR takes -t=4k too */
 }
 
-static void scan(struct parser *p, int argc, char **argv, bool store)
+static void scan(struct option_parser *p, int argc, char **argv, bool store)
 {
 	int code;
 
@@ -258,7 +258,7 @@ static void scan(struct parser *p, int argc, char **argv, bool store)
 		run_refuse("'%s' is not an option", argv[optind]);
 }
 
-static const struct preset *apply_preset(struct parser *p, const struct preset *preset)
+static const struct preset *apply_preset(struct option_parser *p, const struct preset *preset)
 {
 	static char text[256]; /* settings keep pointers into it */
 	char *words[MAX_PRESET_WORDS] = { text }, *rest = text;
@@ -278,7 +278,7 @@ static const struct preset *apply_preset(struct parser *p, const struct preset *
 bool options_parse(int argc, char **argv, const struct setting *const *tables, const struct preset *presets,
 		   const struct preset **chosen)
 {
-	struct parser parser = { 0 };
+	struct option_parser parser = { 0 };
 
 	build_parser(&parser, tables);
 	scan(&parser, argc, argv, false);

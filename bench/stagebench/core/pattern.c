@@ -18,7 +18,7 @@ typedef uint64_t lanes __attribute__((vector_size(16), aligned(1), may_alias));
 #define STRIDE (4 * sizeof(lanes))
 
 /* The part of a request that lies in one page. */
-struct piece {
+struct pattern_piece {
 	const unsigned char *noise;
 	size_t bytes;
 	union {
@@ -51,19 +51,19 @@ uint64_t pattern_key(const char *name, uint64_t salt)
 	return pattern_mix(key);
 }
 
-static struct piece piece_at(uint64_t key, uint64_t offset, size_t wanted)
+static struct pattern_piece piece_at(uint64_t key, uint64_t offset, size_t wanted)
 {
 	size_t start = offset % PAGE_BYTES, turn = 8 * (start % 8);
 	uint64_t mask = pattern_mix(key + offset / PAGE_BYTES * GOLDEN);
 
-	return (struct piece){
+	return (struct pattern_piece){
 		.noise = (const unsigned char *)noise + start,
 		.bytes = wanted < PAGE_BYTES - start ? wanted : PAGE_BYTES - start,
 		.mask.word = htole64(turn ? mask >> turn | mask << (64 - turn) : mask),
 	};
 }
 
-static void fill_piece(struct piece piece, unsigned char *data)
+static void fill_piece(struct pattern_piece piece, unsigned char *data)
 {
 	const lanes mask = { piece.mask.word, piece.mask.word };
 	size_t i = 0;
@@ -81,7 +81,7 @@ static void fill_piece(struct piece piece, unsigned char *data)
 		data[i] = piece.noise[i] ^ piece.mask.byte[i % 8];
 }
 
-static size_t compare_piece(struct piece piece, const unsigned char *data)
+static size_t compare_piece(struct pattern_piece piece, const unsigned char *data)
 {
 	const lanes mask = { piece.mask.word, piece.mask.word };
 	lanes wrong = { 0, 0 };
@@ -102,7 +102,7 @@ static size_t compare_piece(struct piece piece, const unsigned char *data)
 void pattern_fill(uint64_t key, int64_t offset, void *data, size_t bytes)
 {
 	for (size_t done = 0; done < bytes;) {
-		struct piece piece = piece_at(key, (uint64_t)offset + done, bytes - done);
+		struct pattern_piece piece = piece_at(key, (uint64_t)offset + done, bytes - done);
 
 		fill_piece(piece, (unsigned char *)data + done);
 		done += piece.bytes;
@@ -112,7 +112,7 @@ void pattern_fill(uint64_t key, int64_t offset, void *data, size_t bytes)
 size_t pattern_compare(uint64_t key, int64_t offset, const void *data, size_t bytes)
 {
 	for (size_t done = 0; done < bytes;) {
-		struct piece piece = piece_at(key, (uint64_t)offset + done, bytes - done);
+		struct pattern_piece piece = piece_at(key, (uint64_t)offset + done, bytes - done);
 		size_t same = compare_piece(piece, (const unsigned char *)data + done);
 
 		if (same < piece.bytes)

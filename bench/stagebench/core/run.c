@@ -13,7 +13,7 @@
 #define MESSAGE_BYTES (2 * PATH_MAX)
 #define BUFFER_ALIGN 65536 /* the largest page size in use */
 
-struct run run = { .repeats = 1 };
+struct bench_run run = { .repeats = 1 };
 
 typedef char host_name[HOST_NAME_MAX + 1];
 

@@ -15,7 +15,7 @@
 #define PRINTF(format_at, args_at) __attribute__((format(printf, format_at, args_at)))
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-struct run {
+struct bench_run {
 	/* From the command line. */
 	const char *dir_template;
 	int64_t nodes, repeats, seed;
@@ -29,7 +29,7 @@ struct run {
 	char dir[PATH_MAX]; /* dir_template, filled in for this rank */
 };
 
-extern struct run run;
+extern struct bench_run run;
 
 void run_start_mpi(void);
 /* Collective: fills in run.dir and finds out which ranks share a node. */

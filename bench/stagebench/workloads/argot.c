@@ -66,7 +66,7 @@ static const char *coordinates(int rank)
 	return text;
 }
 
-static void name_output(struct file *file, int owner, int64_t number)
+static void name_output(struct bench_file *file, int owner, int64_t number)
 {
 	if (opt.single)
 		file_name(file, number, "output%02d", (int)number);
@@ -77,22 +77,22 @@ static void name_output(struct file *file, int owner, int64_t number)
 			  coordinates(owner));
 }
 
-static void name_dump(struct file *file, int64_t number, int round)
+static void name_dump(struct bench_file *file, int64_t number, int round)
 {
 	file_name(file, number * DUMPS_PER_OUTPUT + round, "dmp0");
 }
 
-static void name_log(struct file *file, int owner)
+static void name_log(struct bench_file *file, int owner)
 {
 	file_name(file, 0, "%s-out/out_%s", opt.model, coordinates(owner));
 }
 
-static void name_parameters(struct file *file)
+static void name_parameters(struct bench_file *file)
 {
 	file_name(file, 0, "%s.param", opt.model);
 }
 
-static void write_cells(const struct file *file)
+static void write_cells(const struct bench_file *file)
 {
 	FILE *stream = stream_open(file, "w");
 
@@ -103,7 +103,7 @@ static void write_cells(const struct file *file)
 }
 
 /* The file is opened three times: twice for the header alone, once for everything. */
-static void read_cells(const struct file *file, const char *phase)
+static void read_cells(const struct bench_file *file, const char *phase)
 {
 	results_note_read(run_source_rank());
 	memset(buffer, 0, (size_t)file_bytes);
@@ -123,13 +123,13 @@ static void read_cells(const struct file *file, const char *phase)
 
 static void read_output(int64_t number)
 {
-	struct file file;
+	struct bench_file file;
 
 	name_output(&file, run_source_rank(), number);
 	read_cells(&file, number == INITIAL ? "init read" : "read");
 }
 
-static double timed_write(const struct file *file, int64_t number)
+static double timed_write(const struct bench_file *file, int64_t number)
 {
 	double seconds;
 
@@ -146,7 +146,7 @@ static double timed_write(const struct file *file, int64_t number)
 static void append_to_log(int64_t number)
 {
 	char line[LOG_LINE_BYTES];
-	struct file log;
+	struct bench_file log;
 	FILE *stream;
 
 	name_log(&log, run.rank);
@@ -159,7 +159,7 @@ static void append_to_log(int64_t number)
 static double write_output(int64_t number)
 {
 	double seconds = 0;
-	struct file file;
+	struct bench_file file;
 
 	for (int round = 0; opt.single && round < DUMPS_PER_OUTPUT; round++) {
 		name_dump(&file, number, round);
@@ -177,7 +177,7 @@ static double write_output(int64_t number)
 
 static void claim_all(void)
 {
-	struct file file;
+	struct bench_file file;
 
 	for (int64_t number = opt.single ? 0 : INITIAL; number < app.outputs; number++) {
 		name_output(&file, run.rank, number);
@@ -197,7 +197,7 @@ static void claim_all(void)
 /* Makes, untimed, what a real run would find. */
 static void make_inputs(void)
 {
-	struct file file;
+	struct bench_file file;
 	int fd;
 
 	files_mkdir("%s-init", opt.model);
@@ -213,7 +213,7 @@ static void make_inputs(void)
 
 static void check_side_file(void)
 {
-	struct file file;
+	struct bench_file file;
 
 	if (opt.single) {
 		name_dump(&file, app.outputs - 1, DUMPS_PER_OUTPUT - 1);
@@ -228,7 +228,7 @@ static void check_side_file(void)
 static void repeat(void)
 {
 	double files = (double)app.outputs * (opt.single ? DUMPS_PER_OUTPUT + 1 : run.nr_ranks);
-	struct file parameters;
+	struct bench_file parameters;
 
 	claim_all();
 	if (!opt.single && !run.read_only)

@@ -25,7 +25,7 @@ enum {
 static struct mesh mesh = { .id = "Blast", .side = 32 };
 static int formats = ATHDF | XDMF | RST | FINAL | VTK | HST;
 static int64_t blocks_per_rank, restart_ranks;
-static struct share written, read_back, restarted;
+static struct athena_share written, read_back, restarted;
 
 static const struct setting settings[] = {
 	OPT_WORD(SET_LIST, "formats", 0, &formats, "athdf|xdmf|rst|final|vtk|hst",
@@ -47,12 +47,12 @@ static const struct preset presets[] = {
 	{ 0 },
 };
 
-static struct share share_of(int rank, int nr_ranks, MPI_Comm comm)
+static struct athena_share share_of(int rank, int nr_ranks, MPI_Comm comm)
 {
 	int64_t fewest = mesh.nr_blocks / nr_ranks, first_with_more = nr_ranks - mesh.nr_blocks % nr_ranks;
 
 	/* Athena++ gives the odd blocks to the last ranks. */
-	return (struct share){
+	return (struct athena_share){
 		.comm = comm,
 		.first = rank * fewest + (rank > first_with_more ? rank - first_with_more : 0),
 		.count = fewest + (rank >= first_with_more),
@@ -60,12 +60,12 @@ static struct share share_of(int rank, int nr_ranks, MPI_Comm comm)
 	};
 }
 
-static void note_writers(const struct share *share)
+static void note_writers(const struct athena_share *share)
 {
 	bool overlap = false;
 
 	for (int rank = 0; rank < run.nr_ranks && !overlap; rank++) {
-		struct share theirs = share_of(rank, run.nr_ranks, MPI_COMM_NULL);
+		struct athena_share theirs = share_of(rank, run.nr_ranks, MPI_COMM_NULL);
 
 		overlap = run_same_node(rank, run.rank) && theirs.first < share->first + share->count &&
 			  share->first < theirs.first + theirs.count;
@@ -135,8 +135,8 @@ static void plan_shares(void)
 		run_refuse("--restart-ranks is more than the job's %d; use --keep, then --read-only in a larger job",
 			   run.nr_ranks);
 	MPI_Comm_split(MPI_COMM_WORLD, run.rank < restart_ranks ? 0 : MPI_UNDEFINED, run.rank, &comm);
-	restarted =
-		comm == MPI_COMM_NULL ? (struct share){ .comm = comm } : share_of(run.rank, (int)restart_ranks, comm);
+	restarted = comm == MPI_COMM_NULL ? (struct athena_share){ .comm = comm }
+					  : share_of(run.rank, (int)restart_ranks, comm);
 }
 
 static void plan(void)
@@ -156,7 +156,7 @@ static void plan(void)
 	mesh.buffer = run_buffer((double)most * (double)rst_block_bytes(&mesh) + 40.0 * (double)mesh.nr_blocks);
 }
 
-static void name_vtk(struct file *file, int64_t block, int64_t number)
+static void name_vtk(struct bench_file *file, int64_t block, int64_t number)
 {
 	file_name(file, number, "%s.block%" PRId64 ".out3.%05" PRId64 ".vtk", mesh.id, block, number);
 }
@@ -167,7 +167,7 @@ static int64_t vtk_bytes(void)
 }
 
 /* One fwrite() for each row of cells, so the file system sees only stdio's buffer. */
-static void vtk_write_block(const struct file *file, const char *data)
+static void vtk_write_block(const struct bench_file *file, const char *data)
 {
 	static const int64_t components[] = { 1, 1, 3, 3 }; /* rho, press, vel, Bcc */
 	int64_t head_bytes = VTK_TEXT_BYTES + 12 * (mesh.side + 1);
@@ -186,7 +186,7 @@ static void vtk_write_block(const struct file *file, const char *data)
 
 static double vtk_write(int64_t number)
 {
-	struct file file;
+	struct bench_file file;
 
 	for (int64_t i = 0; i < written.count; i++) {
 		name_vtk(&file, written.first + i, number);
@@ -202,7 +202,7 @@ static double vtk_write(int64_t number)
 
 static void vtk_read(int64_t number)
 {
-	struct file file;
+	struct bench_file file;
 
 	memset(mesh.buffer, 0, (size_t)(read_back.count * vtk_bytes()));
 	phase_start();
@@ -222,7 +222,7 @@ static void vtk_read(int64_t number)
 	}
 }
 
-static void name_hst(struct file *file)
+static void name_hst(struct bench_file *file)
 {
 	file_name(file, 0, "%s.hst", mesh.id);
 }
@@ -230,7 +230,7 @@ static void name_hst(struct file *file)
 static double hst_write(int64_t number)
 {
 	char line[HST_LINE_BYTES];
-	struct file file;
+	struct bench_file file;
 
 	name_hst(&file);
 	file_fill(&file, number * HST_LINE_BYTES, line, HST_LINE_BYTES);
@@ -246,7 +246,7 @@ static double hst_write(int64_t number)
 
 static void claim_all(void)
 {
-	struct file file;
+	struct bench_file file;
 
 	for (int64_t number = 0; number < app.outputs; number++) {
 		for (int64_t i = 0; formats & VTK && i < written.count; i++) {
@@ -285,7 +285,7 @@ static double write_output(int64_t number)
 
 static void read_all(void)
 {
-	struct file file;
+	struct bench_file file;
 
 	if (formats & ATHDF) /* aggregators read it where they wrote it, whichever rank asks */
 		results_note_read(run.rank);

@@ -14,7 +14,7 @@ struct mesh {
 };
 
 /* The consecutive blocks that a rank writes or reads. */
-struct share {
+struct athena_share {
 	MPI_Comm comm; /* of the ranks that take part; MPI_COMM_NULL on the others */
 	int64_t first, count;
 	int64_t fewest; /* the least count of any rank that takes part */
@@ -24,14 +24,14 @@ struct share {
 
 /* Writers and readers are collective, and time one phase each. Writers return its time. */
 void athdf_claim(const struct mesh *mesh, int64_t number);
-double athdf_write(const struct mesh *mesh, const struct share *share, int64_t number);
-void athdf_read(const struct mesh *mesh, const struct share *share, int64_t number);
+double athdf_write(const struct mesh *mesh, const struct athena_share *share, int64_t number);
+void athdf_read(const struct mesh *mesh, const struct athena_share *share, int64_t number);
 int64_t athdf_blocks_in_file(const struct mesh *mesh);
 
 int64_t rst_block_bytes(const struct mesh *mesh);
 void rst_claim(const struct mesh *mesh, int64_t number);
-double rst_write(const struct mesh *mesh, const struct share *share, int64_t number);
-void rst_read(const struct mesh *mesh, const struct share *share, int64_t number);
+double rst_write(const struct mesh *mesh, const struct athena_share *share, int64_t number);
+void rst_read(const struct mesh *mesh, const struct athena_share *share, int64_t number);
 int64_t rst_blocks_in_file(const struct mesh *mesh);
 
 #endif

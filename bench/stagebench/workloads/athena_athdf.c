@@ -33,7 +33,7 @@ enum kind {
 	STRINGS
 };
 
-struct attribute {
+struct h5_attribute {
 	const char *name;
 	enum kind kind;
 	hsize_t count; /* 1 is a scalar */
@@ -44,14 +44,14 @@ struct attribute {
 	} value;
 };
 
-static void name_athdf(struct file *file, const struct mesh *mesh, int64_t number, const char *suffix)
+static void name_athdf(struct bench_file *file, const struct mesh *mesh, int64_t number, const char *suffix)
 {
 	file_name(file, number, "%s.out2.%05" PRId64 ".athdf%s", mesh->id, number, suffix);
 }
 
 void athdf_claim(const struct mesh *mesh, int64_t number)
 {
-	struct file file;
+	struct bench_file file;
 
 	name_athdf(&file, mesh, number, "");
 	file_claim(&file);
@@ -60,10 +60,10 @@ void athdf_claim(const struct mesh *mesh, int64_t number)
 		file_claim(&file);
 }
 
-static void describe_attributes(struct attribute *out, const struct mesh *mesh, int64_t number)
+static void describe_attributes(struct h5_attribute *out, const struct mesh *mesh, int64_t number)
 {
 	int n = (int)mesh->side;
-	const struct attribute all[NR_ATTRIBUTES] = {
+	const struct h5_attribute all[NR_ATTRIBUTES] = {
 		{ "NumCycles", INTEGERS, 1, { .integers = { (int)number } } },
 		{ "Time", FLOATS, 1, { .floats = { (float)number } } },
 		{ "Coordinates", STRINGS, 1, { .strings = { "cartesian" } } },
@@ -102,7 +102,7 @@ static hid_t attribute_type(enum kind kind, bool in_file)
 	return type;
 }
 
-static void write_attribute(const struct file *file, hid_t handle, const struct attribute *a)
+static void write_attribute(const struct bench_file *file, hid_t handle, const struct h5_attribute *a)
 {
 	hid_t file_type = attribute_type(a->kind, true), memory_type = attribute_type(a->kind, false);
 	hid_t space = a->count == 1 ? H5Screate(H5S_SCALAR) : H5Screate_simple(1, &a->count, NULL);
@@ -117,7 +117,7 @@ static void write_attribute(const struct file *file, hid_t handle, const struct 
 }
 
 /* Replaces the value in `a` with the file's, and returns its size. */
-static size_t read_attribute(const struct file *file, hid_t handle, struct attribute *a)
+static size_t read_attribute(const struct bench_file *file, hid_t handle, struct h5_attribute *a)
 {
 	hid_t id = h5_check(file, "open an attribute of", H5Aopen(handle, a->name, H5P_DEFAULT));
 	hid_t space = H5Aget_space(id), type = attribute_type(a->kind, false);
@@ -132,9 +132,9 @@ static size_t read_attribute(const struct file *file, hid_t handle, struct attri
 	return bytes;
 }
 
-static void check_attribute(const struct file *file, hid_t handle, const struct attribute *expected)
+static void check_attribute(const struct bench_file *file, hid_t handle, const struct h5_attribute *expected)
 {
-	struct attribute found = { .name = expected->name, .kind = expected->kind, .count = expected->count };
+	struct h5_attribute found = { .name = expected->name, .kind = expected->kind, .count = expected->count };
 	size_t bytes = read_attribute(file, handle, &found);
 
 	if (memcmp(found.value.strings, expected->value.strings, bytes) != 0)
@@ -143,8 +143,8 @@ static void check_attribute(const struct file *file, hid_t handle, const struct 
 
 int64_t athdf_blocks_in_file(const struct mesh *mesh)
 {
-	struct attribute blocks = { .name = "NumMeshBlocks", .kind = INTEGERS, .count = 1 };
-	struct file file;
+	struct h5_attribute blocks = { .name = "NumMeshBlocks", .kind = INTEGERS, .count = 1 };
+	struct bench_file file;
 	hid_t handle;
 
 	name_athdf(&file, mesh, 0, "");
@@ -155,7 +155,7 @@ int64_t athdf_blocks_in_file(const struct mesh *mesh)
 }
 
 /* Lays the share out in the mesh's buffer, and returns its size. */
-static int64_t describe_datasets(struct dataset *out, const struct mesh *mesh, const struct share *share)
+static int64_t describe_datasets(struct dataset *out, const struct mesh *mesh, const struct athena_share *share)
 {
 	hsize_t nb = (hsize_t)mesh->nr_blocks, n = (hsize_t)mesh->side;
 	hid_t f32 = H5T_NATIVE_FLOAT;
@@ -197,7 +197,8 @@ static int64_t describe_datasets(struct dataset *out, const struct mesh *mesh, c
 	return used;
 }
 
-static void transfer_dataset(const struct file *file, const struct dataset *d, const struct share *share, bool writing)
+static void transfer_dataset(const struct bench_file *file, const struct dataset *d, const struct athena_share *share,
+			     bool writing)
 {
 	hsize_t start[5] = { 0 }, count[5];
 	hid_t file_space = H5Screate_simple(d->nr_axes, d->shape, NULL), memory_space,
@@ -221,17 +222,17 @@ static void transfer_dataset(const struct file *file, const struct dataset *d, c
  * A dataset's place is not known before the timed part creates it, so its pattern counts from its own start, with a
  * key of its own.
  */
-static uint64_t dataset_key(const struct file *file, const struct dataset *d)
+static uint64_t dataset_key(const struct bench_file *file, const struct dataset *d)
 {
 	return pattern_key(d->name, file->key);
 }
 
-static int64_t run_start(const struct dataset *d, const struct share *share, int64_t variable)
+static int64_t run_start(const struct dataset *d, const struct athena_share *share, int64_t variable)
 {
 	return (variable * (int64_t)d->shape[d->block_axis] + share->first) * d->block_bytes;
 }
 
-static void fill_dataset(const struct file *file, const struct dataset *d, const struct share *share)
+static void fill_dataset(const struct bench_file *file, const struct dataset *d, const struct athena_share *share)
 {
 	int64_t bytes = share->count * d->block_bytes;
 
@@ -243,7 +244,7 @@ static void fill_dataset(const struct file *file, const struct dataset *d, const
 			    H5P_DEFAULT));
 }
 
-static void check_dataset(const struct file *file, const struct dataset *d, const struct share *share)
+static void check_dataset(const struct bench_file *file, const struct dataset *d, const struct athena_share *share)
 {
 	int64_t bytes = share->count * d->block_bytes;
 
@@ -257,7 +258,7 @@ static int64_t xdmf_bytes(const struct mesh *mesh)
 	return mesh->xdmf && run.rank == 0 ? XDMF_BLOCK_BYTES * mesh->nr_blocks : 0;
 }
 
-static void create_dataset(const struct file *file, hid_t handle, struct dataset *d)
+static void create_dataset(const struct bench_file *file, hid_t handle, struct dataset *d)
 {
 	hid_t space = H5Screate_simple(d->nr_axes, d->shape, NULL);
 
@@ -266,12 +267,12 @@ static void create_dataset(const struct file *file, hid_t handle, struct dataset
 	H5Sclose(space);
 }
 
-double athdf_write(const struct mesh *mesh, const struct share *share, int64_t number)
+double athdf_write(const struct mesh *mesh, const struct athena_share *share, int64_t number)
 {
-	struct attribute attributes[NR_ATTRIBUTES];
+	struct h5_attribute attributes[NR_ATTRIBUTES];
 	struct dataset datasets[NR_DATASETS];
 	int64_t bytes = describe_datasets(datasets, mesh, share);
-	struct file file, xdmf;
+	struct bench_file file, xdmf;
 	hid_t handle;
 
 	name_athdf(&file, mesh, number, "");
@@ -296,12 +297,12 @@ double athdf_write(const struct mesh *mesh, const struct share *share, int64_t n
 	return phase_end("athdf write", bytes + xdmf_bytes(mesh), run.rank == 0);
 }
 
-void athdf_read(const struct mesh *mesh, const struct share *share, int64_t number)
+void athdf_read(const struct mesh *mesh, const struct athena_share *share, int64_t number)
 {
-	struct attribute attributes[NR_ATTRIBUTES];
+	struct h5_attribute attributes[NR_ATTRIBUTES];
 	struct dataset datasets[NR_DATASETS];
 	int64_t bytes = describe_datasets(datasets, mesh, share);
-	struct file file, xdmf;
+	struct bench_file file, xdmf;
 	hid_t handle;
 
 	name_athdf(&file, mesh, number, "");

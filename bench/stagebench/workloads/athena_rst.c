@@ -26,7 +26,7 @@ static int64_t block_offset(const struct mesh *mesh, int64_t block)
 	return HEADER_BYTES + ENTRY_BYTES * mesh->nr_blocks + block * rst_block_bytes(mesh);
 }
 
-static void name_rst(struct file *file, const struct mesh *mesh, int64_t number)
+static void name_rst(struct bench_file *file, const struct mesh *mesh, int64_t number)
 {
 	if (number == RST_FINAL)
 		file_name(file, number, "%s.final.rst", mesh->id);
@@ -36,7 +36,7 @@ static void name_rst(struct file *file, const struct mesh *mesh, int64_t number)
 
 void rst_claim(const struct mesh *mesh, int64_t number)
 {
-	struct file file;
+	struct bench_file file;
 
 	name_rst(&file, mesh, number);
 	file_claim(&file);
@@ -45,7 +45,7 @@ void rst_claim(const struct mesh *mesh, int64_t number)
 int64_t rst_blocks_in_file(const struct mesh *mesh)
 {
 	int64_t each = ENTRY_BYTES + rst_block_bytes(mesh);
-	struct file file;
+	struct bench_file file;
 	struct stat st;
 
 	name_rst(&file, mesh, 0);
@@ -57,7 +57,7 @@ int64_t rst_blocks_in_file(const struct mesh *mesh)
 	return (st.st_size - HEADER_BYTES) / each;
 }
 
-static void write_header(const struct file *file, MPI_File handle)
+static void write_header(const struct bench_file *file, MPI_File handle)
 {
 	static const int calls[] = { TEXT_BYTES, 4, 4, 88, 8, 8, 4, 8 };
 	char header[HEADER_BYTES];
@@ -68,11 +68,11 @@ static void write_header(const struct file *file, MPI_File handle)
 		mpiio_write_at(file, handle, offset, header + offset, calls[i], false);
 }
 
-double rst_write(const struct mesh *mesh, const struct share *share, int64_t number)
+double rst_write(const struct mesh *mesh, const struct athena_share *share, int64_t number)
 {
 	int64_t each = rst_block_bytes(mesh), list_offset = HEADER_BYTES + ENTRY_BYTES * share->first;
 	char *list = mesh->buffer + share->count * each;
-	struct file file;
+	struct bench_file file;
 	MPI_File handle;
 
 	name_rst(&file, mesh, number);
@@ -93,13 +93,13 @@ double rst_write(const struct mesh *mesh, const struct share *share, int64_t num
 			 run.rank == 0);
 }
 
-static void read_checked(const struct file *file, MPI_File handle, int64_t offset, char *data, int64_t bytes)
+static void read_checked(const struct bench_file *file, MPI_File handle, int64_t offset, char *data, int64_t bytes)
 {
 	mpiio_read_at(file, handle, offset, data, bytes, false);
 	file_check(file, offset, data, bytes);
 }
 
-static void read_header(const struct file *file, MPI_File handle, const struct mesh *mesh, char *list)
+static void read_header(const struct bench_file *file, MPI_File handle, const struct mesh *mesh, char *list)
 {
 	char piece[TEXT_CALL_BYTES];
 
@@ -109,10 +109,10 @@ static void read_header(const struct file *file, MPI_File handle, const struct m
 	read_checked(file, handle, HEADER_BYTES, list, ENTRY_BYTES * mesh->nr_blocks);
 }
 
-void rst_read(const struct mesh *mesh, const struct share *share, int64_t number)
+void rst_read(const struct mesh *mesh, const struct athena_share *share, int64_t number)
 {
 	int64_t each = rst_block_bytes(mesh), bytes = share->count * each;
-	struct file file;
+	struct bench_file file;
 
 	name_rst(&file, mesh, number);
 	memset(mesh->buffer, 0, (size_t)(bytes + ENTRY_BYTES * mesh->nr_blocks));

@@ -65,12 +65,12 @@ static void plan(void)
 	buffer = run_buffer((double)opt.batch * (double)opt.sample_bytes);
 }
 
-static void name_data(struct file *file, int64_t number)
+static void name_data(struct bench_file *file, int64_t number)
 {
 	file_name(file, 0, "train/%06" PRId64 "/%010" PRId64 ".dat", number / FILES_PER_DIR, number);
 }
 
-static void write_data(const struct file *file)
+static void write_data(const struct bench_file *file)
 {
 	int fd = io_open(file, O_WRONLY | O_CREAT);
 
@@ -84,7 +84,7 @@ static void write_data(const struct file *file)
 static void write_data_set(void)
 {
 	int64_t count = 0, dir = -1;
-	struct file file;
+	struct bench_file file;
 
 	for (int64_t number = run.rank; number < opt.files; number += run.nr_ranks) {
 		name_data(&file, number);
@@ -107,7 +107,7 @@ static void write_data_set(void)
 
 static void close_slot(struct slot *slot)
 {
-	struct file file;
+	struct bench_file file;
 
 	if (!slot->open)
 		return;
@@ -120,7 +120,7 @@ static void read_sample(int64_t sample, char *data)
 {
 	int64_t number = sample / opt.per_file;
 	struct slot *slot = &slots[number % MAX_OPEN_FILES];
-	struct file file;
+	struct bench_file file;
 
 	name_data(&file, number);
 	if (!slot->open || slot->number != number) {
@@ -134,7 +134,7 @@ static void read_sample(int64_t sample, char *data)
 
 static void check_sample(int64_t sample, char *data)
 {
-	struct file file;
+	struct bench_file file;
 
 	name_data(&file, sample / opt.per_file);
 	file_check(&file, sample % opt.per_file * opt.sample_bytes, data, opt.sample_bytes);
@@ -157,7 +157,7 @@ static FILE *list_files(int64_t epoch, int64_t turns)
 
 	for (int64_t turn = 0; list && turn < turns; turn++) {
 		int64_t number = sample_at(epoch, turn) / opt.per_file;
-		struct file file;
+		struct bench_file file;
 
 		name_data(&file, number);
 		if (!listed[number])

@@ -30,7 +30,7 @@ static char *buffer;
 static double clock_seconds; /* what one reading of the clock costs; it counts with small transfers */
 
 /* One rank's way through one file. */
-struct pass {
+struct ior_pass {
 	struct ior_file f;
 	int owner;    /* the rank whose blocks these are */
 	int64_t done; /* transfers */
@@ -182,7 +182,7 @@ static int64_t segment_bytes(void)
 	return opt.block * (opt.per_rank ? 1 : run.nr_ranks);
 }
 
-static void name_file(struct file *file, int owner)
+static void name_file(struct bench_file *file, int owner)
 {
 	if (opt.per_rank)
 		file_name(file, 0, "%s.%08d", base_name, owner);
@@ -194,7 +194,7 @@ static void name_file(struct file *file, int owner)
 static bool kept_earlier(void)
 {
 	int64_t generation = run.generation;
-	struct file file;
+	struct bench_file file;
 	bool ours = false;
 	char start[8];
 	int fd;
@@ -216,7 +216,7 @@ static bool kept_earlier(void)
 
 static void claim(void)
 {
-	struct file file;
+	struct bench_file file;
 
 	name_file(&file, run.rank);
 	if ((opt.per_rank || run.rank == 0) && !(opt.existing && access(file.path, F_OK) == 0)) {
@@ -228,7 +228,7 @@ static void claim(void)
 }
 
 /* Makes the pass's next transfer. Ranks that share a file shuffle a whole segment between them, as in IOR. */
-static void step(struct pass *pass)
+static void step(struct ior_pass *pass)
 {
 	const struct ior_api *api = &ior_apis[opt.api];
 	int64_t per_block = opt.block / opt.transfer, slot = pass->done % per_block, offset;
@@ -269,7 +269,7 @@ static bool past(double deadline)
 	return any;
 }
 
-static void transfer_until(struct pass *pass, int64_t count, double seconds)
+static void transfer_until(struct ior_pass *pass, int64_t count, double seconds)
 {
 	double deadline = run_now() + seconds;
 
@@ -285,7 +285,7 @@ static void transfer_until(struct pass *pass, int64_t count, double seconds)
 static int64_t run_pass(const char *phase, bool writing, int owner, int64_t count)
 {
 	const struct ior_api *api = &ior_apis[opt.api];
-	struct pass pass = {
+	struct ior_pass pass = {
 		.f = { .comm = opt.per_rank ? MPI_COMM_SELF : MPI_COMM_WORLD,
 		       .writing = writing,
 		       .collective = opt.collective,
@@ -329,7 +329,7 @@ static void read_pass(const char *phase, int64_t hops, const int64_t *written)
 
 static int64_t write_pass(void)
 {
-	struct file file;
+	struct bench_file file;
 	int64_t done;
 
 	claim();

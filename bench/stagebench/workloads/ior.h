@@ -7,7 +7,7 @@
 
 /* One file during one pass. The workload fills in the first group of fields, and the interface owns the rest. */
 struct ior_file {
-	struct file file;
+	struct bench_file file;
 	MPI_Comm comm;
 	bool writing, collective, direct, existing;
 	int64_t segment_bytes, transfer_bytes;

@@ -155,7 +155,7 @@ static void tree_phase(bool creating)
 {
 	int64_t count = opt.unique || run.rank == 0 ? nr_dirs : 0;
 	char name[PATH_MAX / 2];
-	struct file dir;
+	struct bench_file dir;
 
 	phase_start();
 	for (int64_t i = 0; i < count; i++) {
@@ -175,7 +175,7 @@ static void tree_phase(bool creating)
 	run_agree();
 }
 
-static void act_on_dir(const struct file *item, enum action action)
+static void act_on_dir(const struct bench_file *item, enum action action)
 {
 	if (action == CREATE && mkdir(item->path, 0775) && !(errno == EEXIST && run.overwrite))
 		run_fail_errno("make the directory", item->path);
@@ -183,7 +183,7 @@ static void act_on_dir(const struct file *item, enum action action)
 		run_fail_errno("remove", item->path);
 }
 
-static void act_on_file(const struct file *item, enum action action)
+static void act_on_file(const struct bench_file *item, enum action action)
 {
 	int fd;
 
@@ -206,7 +206,7 @@ static void act_on_file(const struct file *item, enum action action)
 	io_close(item, fd, action == CREATE);
 }
 
-static void stat_item(const struct file *item, bool is_file)
+static void stat_item(const struct bench_file *item, bool is_file)
 {
 	struct stat st;
 
@@ -232,7 +232,7 @@ static int64_t act_on_items(bool files, enum action action, int64_t from, int64_
 	double deadline = run_now() + seconds;
 	char dir_name[PATH_MAX / 2] = "";
 	int64_t dir = -1;
-	struct file item;
+	struct bench_file item;
 
 	for (int64_t i = from; i < count; i++) {
 		int64_t number = first_dir * opt.per_dir +
@@ -278,7 +278,7 @@ static int64_t item_phase(bool files, enum action action, int64_t count)
 static void rename_phase(int64_t count)
 {
 	int owner = owner_for(STAT), maker = run_neighbour(owner, opt.stride);
-	struct file names[2], parked;
+	struct bench_file names[2], parked;
 	char dir_name[PATH_MAX / 2];
 
 	phase_start();
@@ -310,7 +310,7 @@ static void item_phases(bool files)
 
 static void repeat(void)
 {
-	struct file top;
+	struct bench_file top;
 
 	run.generation = 0; /* repeats have different names already, and each may be kept */
 	run_sleep_until(run_now() + opt.delay);

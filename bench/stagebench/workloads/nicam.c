@@ -28,14 +28,14 @@ enum kind {
 	HISTORY
 };
 
-struct record {
+struct nicam_record {
 	char name[32];
 	int64_t bytes, layers, step;
 	bool is_double;
 };
 
 struct panda {
-	struct file file;
+	struct bench_file file;
 	enum kind kind;
 	int owner;
 	FILE *stream;
@@ -76,11 +76,11 @@ static int64_t records_per_step(enum kind kind)
 	return kind == GRID ? GRID_RECORDS : kind == RESTART ? 6 + opt.tracers : opt.history_3d + opt.history_2d;
 }
 
-static struct record describe_record(enum kind kind, int64_t index)
+static struct nicam_record describe_record(enum kind kind, int64_t index)
 {
 	static const char *const variables[] = { "pre", "tem", "vx", "vy", "vz", "w" };
 	int64_t within = index % records_per_step(kind);
-	struct record r = { .layers = 1, .step = 1 + index / records_per_step(kind), .is_double = true };
+	struct nicam_record r = { .layers = 1, .step = 1 + index / records_per_step(kind), .is_double = true };
 
 	if (kind == GRID) {
 		snprintf(r.name, sizeof(r.name), "grd%" PRId64, within);
@@ -168,7 +168,7 @@ static void format_header(const struct panda *p, int64_t nr_records)
 	put_number(at, nr_records, 4);
 }
 
-static void format_record_header(char *at, const struct record *r)
+static void format_record_header(char *at, const struct nicam_record *r)
 {
 	at = put_text(put_text(at, r->name, 16), "", 64 + 16 + 16 + 256);
 	at = put_number(at, r->bytes, 8);
@@ -189,7 +189,7 @@ static void name_panda(struct panda *p, enum kind kind, int owner, int64_t numbe
 
 static void panda_append(struct panda *p, const char *data)
 {
-	struct record r = describe_record(p->kind, p->nr_records);
+	struct nicam_record r = describe_record(p->kind, p->nr_records);
 	char record_header[RECORD_HEADER_BYTES];
 
 	format_header(p, ++p->nr_records);
@@ -237,7 +237,7 @@ static void panda_scan(struct panda *p, int64_t nr_records)
 	stream_read(&p->file, p->stream, header_read, header_bytes());
 	file_check_equal(&p->file, 0, header_read, header, header_bytes());
 	for (int64_t i = 0; i < nr_records; i++) {
-		struct record r = describe_record(p->kind, i);
+		struct nicam_record r = describe_record(p->kind, i);
 
 		format_record_header(expected, &r);
 		stream_read(&p->file, p->stream, found, RECORD_HEADER_BYTES);
@@ -304,7 +304,7 @@ static double write_output(int64_t number)
 	return seconds;
 }
 
-static void name_log(struct file *file, int owner)
+static void name_log(struct bench_file *file, int owner)
 {
 	file_name(file, 0, "msg.pe%06d", owner);
 }
@@ -313,7 +313,7 @@ static void name_log(struct file *file, int owner)
 static void prepare(void)
 {
 	struct panda grid, restart;
-	struct file file;
+	struct bench_file file;
 
 	name_panda(&grid, GRID, run.rank, 0);
 	file_claim(&grid.file);
@@ -342,7 +342,7 @@ static void prepare(void)
 /* Fortran opens even inputs for writing. */
 static void start_up(void)
 {
-	struct file file;
+	struct bench_file file;
 
 	phase_start();
 	for (size_t i = 0; i < COUNT_OF(inputs); i++) {
@@ -359,7 +359,7 @@ static void start_up(void)
 
 static void repeat(void)
 {
-	struct file log;
+	struct bench_file log;
 
 	if (!run.read_only)
 		prepare();

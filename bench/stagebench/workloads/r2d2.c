@@ -30,8 +30,8 @@ enum kind {
 };
 
 /* What one rank writes in one output. */
-struct piece {
-	struct file file;
+struct r2d2_piece {
+	struct bench_file file;
 	enum kind kind;
 	int owner;
 	bool shared;
@@ -71,11 +71,11 @@ static bool has_remap(int rank)
 	return !opt.no_remap && rank < remap_columns * remap_rows;
 }
 
-static void describe_piece(struct piece *p, enum kind kind, int owner, int64_t number)
+static void describe_piece(struct r2d2_piece *p, enum kind kind, int owner, int64_t number)
 {
 	char label[24];
 
-	*p = (struct piece){ .kind = kind, .owner = owner, .shared = opt.shared && kind != REMAP };
+	*p = (struct r2d2_piece){ .kind = kind, .owner = owner, .shared = opt.shared && kind != REMAP };
 	if (kind == CHECKPOINT)
 		snprintf(label, sizeof(label), "%c", number % 2 ? 'o' : 'e');
 	else
@@ -94,7 +94,7 @@ static void describe_piece(struct piece *p, enum kind kind, int owner, int64_t n
 	}
 }
 
-static int64_t piece_bytes(const struct piece *p)
+static int64_t piece_bytes(const struct r2d2_piece *p)
 {
 	return p->row_bytes * p->nr_rows;
 }
@@ -113,7 +113,7 @@ static void plan_remap(void)
 
 static void plan(void)
 {
-	struct piece checkpoint, remap;
+	struct r2d2_piece checkpoint, remap;
 
 	app_rank_grid(opt.grid);
 	for (int i = 0; i < 3; i++)
@@ -152,7 +152,7 @@ static int64_t shared_row_offset(int owner, int64_t row)
 		origin(owner, 0));
 }
 
-static void fill_or_check(const struct piece *p, bool checking)
+static void fill_or_check(const struct r2d2_piece *p, bool checking)
 {
 	int64_t runs = p->shared ? p->nr_rows : 1, bytes = p->shared ? p->row_bytes : piece_bytes(p);
 
@@ -166,7 +166,7 @@ static void fill_or_check(const struct piece *p, bool checking)
 	}
 }
 
-static void transfer_shared(const struct piece *p, bool writing)
+static void transfer_shared(const struct r2d2_piece *p, bool writing)
 {
 	int sizes[4] = { [3] = VARIABLES }, subsizes[4] = { [3] = VARIABLES }, starts[4] = { 0 };
 	int count = (int)(piece_bytes(p) / 8), error;
@@ -195,7 +195,7 @@ static void transfer_shared(const struct piece *p, bool writing)
 }
 
 /* gfortran does not truncate, sends as many whole rows as its buffer holds, and reads a full buffer at a time. */
-static void transfer_stream(const struct piece *p, bool writing)
+static void transfer_stream(const struct r2d2_piece *p, bool writing)
 {
 	int64_t rows_per_call = p->row_bytes < FORTRAN_BUFFER_BYTES ? FORTRAN_BUFFER_BYTES / p->row_bytes : 1;
 	int64_t call = writing ? rows_per_call * p->row_bytes : FORTRAN_BUFFER_BYTES, bytes = piece_bytes(p);
@@ -212,7 +212,7 @@ static void transfer_stream(const struct piece *p, bool writing)
 	io_close(&p->file, fd, writing);
 }
 
-static double timed_transfer(const struct piece *p, bool writing)
+static double timed_transfer(const struct r2d2_piece *p, bool writing)
 {
 	char phase[32];
 
@@ -233,7 +233,7 @@ static bool is_written(enum kind kind, int64_t number)
 static double write_output(int64_t number)
 {
 	double seconds = 0;
-	struct piece p;
+	struct r2d2_piece p;
 
 	for (enum kind kind = CHECKPOINT; kind <= REMAP; kind++) {
 		if (!is_written(kind, number))
@@ -247,7 +247,7 @@ static double write_output(int64_t number)
 
 static void read_piece(enum kind kind, int64_t number)
 {
-	struct piece p;
+	struct r2d2_piece p;
 
 	describe_piece(&p, kind, run_source_rank(), number);
 	/* Aggregators read a shared file where they wrote it, whichever rank asks. */
@@ -263,7 +263,7 @@ static void read_piece(enum kind kind, int64_t number)
 
 static void read_all(void)
 {
-	struct file file;
+	struct bench_file file;
 
 	for (int64_t number = 0; number < app.outputs; number++)
 		for (enum kind kind = CHECKPOINT; kind <= REMAP; kind++)
@@ -277,8 +277,8 @@ static void read_all(void)
 
 static void claim_all(void)
 {
-	struct file file;
-	struct piece p;
+	struct bench_file file;
+	struct r2d2_piece p;
 
 	for (int64_t number = 0; number < app.outputs; number++) {
 		for (enum kind kind = CHECKPOINT; kind <= REMAP; kind++) {
@@ -308,7 +308,7 @@ static void make_own_dir(const char *top)
 
 static void start_up(void)
 {
-	struct file file;
+	struct bench_file file;
 
 	phase_start();
 	for (size_t i = 0; run.rank == 0 && i < COUNT_OF(top_dirs); i++)

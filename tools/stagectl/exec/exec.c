@@ -168,12 +168,12 @@ static void add_bind(const json_t *name, bool parent)
 static int add_job_binds(const char *mount)
 {
 	const json_t *node, *folder;
-	struct known_job *known;
+	struct job_handle *handle;
 	struct reason why;
 	json_t *status;
 	size_t n, disk;
 
-	if (job_find(mount, &known, &why) || job_request(known, "status", NULL, &status, &why)) {
+	if (job_find(mount, &handle, &why) || job_request(handle, "status", NULL, &status, &why)) {
 		if (mount)
 			return failure("%s", why.text);
 		warning("STAGEFS_BIND names neither mount nor stores: %s", why.text);

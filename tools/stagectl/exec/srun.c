@@ -17,7 +17,7 @@
 #define EXIT_NOT_FOUND 127
 
 /* What srun's options say, up to its program. */
-struct request {
+struct srun_request {
 	const char *directory;
 	const char *obstacle; /* an option that needs the program to be the user's own */
 	bool contained;	      /* a container has its own directory, and no stagectl */
@@ -76,7 +76,7 @@ static bool takes_next_word(const char *srun, const char *option)
 }
 
 /* Copies srun's options to `words`, and returns what follows them. */
-static char **read_options(const char *srun, char **argv, struct word_list *words, struct request *asked)
+static char **read_options(const char *srun, char **argv, struct word_list *words, struct srun_request *asked)
 {
 	for (; *argv && (*argv)[0] == '-' && (*argv)[1]; argv++) {
 		const char *option = *argv;
@@ -144,7 +144,7 @@ static int rewrite(const char *srun, char **argv, struct word_list *words)
 	word_add(words, srun);
 	word_add(words, "--job-name=");
 	while (*argv) {
-		struct request asked = { getenv("SLURM_REMOTE_CWD"), NULL, false };
+		struct srun_request asked = { getenv("SLURM_REMOTE_CWD"), NULL, false };
 		char *directory;
 
 		argv = read_options(srun, argv, words, &asked);

@@ -4,14 +4,14 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 #include "fs/control/mounts.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
-#include "fs/launch/crew.h"
+#include "fs/launch/spawner.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run/run.h"
-#include "tools/stagectl/transfer/untold.h"
+#include "tools/stagectl/transfer/unsubmitted.h"
 
 #define MAX_LINES 10 /* of one kind */
 #define MAX_LEADERS 3
@@ -54,36 +54,36 @@ static void on_event(void *arg, json_t *event)
 }
 
 /* What a daemon would have replied, for a job that has none left. */
-static json_t *outcome_of_dead(const struct known_job *known)
+static json_t *outcome_of_dead(const struct job_handle *handle)
 {
 	json_t *lost = json_array(), *member;
 	size_t n;
 
-	json_array_foreach(json_object_get(known->record, "nodes"), n, member)
+	json_array_foreach(json_object_get(handle->record, "nodes"), n, member)
 		json_array_append_new(lost,
 				      json_pack("{s:i, s:s}", "node", (int)n, "host", json_get_word(member, "host")));
 	return json_pack("{s:b, s:b, s:o, s:O?}", "dead", true, "kept", !given[DISCARD], "lost", lost, "resume_command",
-			 json_object_get(known->record, "resume_command"));
+			 json_object_get(handle->record, "resume_command"));
 }
 
-static void tell_clearers(struct crew *crew, const struct known_job *known, bool remove)
+static void tell_clearers(struct spawner *spawner, const struct job_handle *handle, bool remove)
 {
 	static const char *const copied[] = { "nr_nodes", "job_id", "batch_id", "options", "made" };
-	json_t *order = json_pack("{s:s, s:s, s:b, s:b}", "step", "clear", "tag", known->tag.text, "force",
+	json_t *order = json_pack("{s:s, s:s, s:b, s:b}", "step", "clear", "tag", handle->tag.text, "force",
 				  given[FORCE], "remove", remove);
 
 	/* A daemon that is cut off may wait for the others while it stops. */
-	crew->timeout_ns += 10 * NS_PER_S + (given[FORCE] ? 0 : 3 * job_timeout_ns(known));
+	spawner->timeout_ns += 10 * NS_PER_S + (given[FORCE] ? 0 : 3 * job_timeout_ns(handle));
 	for (size_t i = 0; i < ARRAY_SIZE(copied); i++)
-		json_object_set(order, copied[i], json_object_get(known->record, copied[i]));
-	crew_tell_all(crew, order);
-	for (struct member *member = crew->members; member < crew->members + crew->count; member++)
+		json_object_set(order, copied[i], json_object_get(handle->record, copied[i]));
+	spawner_tell_all(spawner, order);
+	for (struct spawned_node *member = spawner->members; member < spawner->members + spawner->count; member++)
 		if (member->state == MEMBER_ASKED)
-			crew_tell(member, json_pack("{s:i, s:s}", "node", (int)member->node, "host", member->host));
-	crew_await(crew);
+			spawner_tell(member, json_pack("{s:i, s:s}", "node", (int)member->node, "host", member->host));
+	spawner_await(spawner);
 }
 
-static void launch_clearers(struct crew *crew, const json_t *record, const json_t *lost)
+static void launch_clearers(struct spawner *spawner, const json_t *record, const json_t *lost)
 {
 	char *launcher = json_get_bytes(record, "launcher"), *program = json_get_bytes(record, "program");
 	char *directory = json_get_bytes(record, "directory");
@@ -92,11 +92,11 @@ static void launch_clearers(struct crew *crew, const json_t *record, const json_
 				       .directory = directory };
 	json_t *hosts = record_hosts(record);
 
-	crew_init(crew, json_array_size(lost), json_get_int(record, "start_timeout_ms") * NS_PER_MS,
-		  (size_t)json_get_int(record, "fan_out"));
-	crew->patient = true;
-	for (size_t i = 0; i < crew->count; i++) {
-		struct member *member = &crew->members[i];
+	spawner_init(spawner, json_array_size(lost), json_get_int(record, "start_timeout_ms") * NS_PER_MS,
+		     (size_t)json_get_int(record, "fan_out"));
+	spawner->patient = true;
+	for (size_t i = 0; i < spawner->count; i++) {
+		struct spawned_node *member = &spawner->members[i];
 		const json_t *noted;
 
 		member->node = (uint32_t)json_get_int(json_array_get(lost, i), "node");
@@ -107,9 +107,9 @@ static void launch_clearers(struct crew *crew, const json_t *record, const json_
 			json_get_bool(noted, "launched") || strcmp(member->host, json_get_word(noted, "host")) != 0;
 	}
 	if (launcher_is_whole(launcher))
-		crew_gather(crew, &launch, hosts);
-	if (!crew->interrupted)
-		crew_launch(crew, &launch);
+		spawner_gather(spawner, &launch, hosts);
+	if (!spawner->interrupted)
+		spawner_launch(spawner, &launch);
 	json_decref(hosts);
 	free(directory);
 	free(program);
@@ -117,56 +117,56 @@ static void launch_clearers(struct crew *crew, const json_t *record, const json_
 }
 
 /* Runs stagefsd once more on each lost node. Returns whether all are clear. */
-static bool clear_nodes(const struct known_job *known, const json_t *lost, bool remove)
+static bool clear_nodes(const struct job_handle *handle, const json_t *lost, bool remove)
 {
 	size_t nr_failed = 0;
-	struct crew crew;
+	struct spawner spawner;
 
-	launch_clearers(&crew, known->record, lost);
-	if (!crew.interrupted)
-		tell_clearers(&crew, known, remove);
-	crew_end(&crew, NULL);
-	for (size_t i = 0; i < crew.count && !crew.interrupted; i++) {
-		const struct member *member = &crew.members[i];
-		char *trouble;
+	launch_clearers(&spawner, handle->record, lost);
+	if (!spawner.interrupted)
+		tell_clearers(&spawner, handle, remove);
+	spawner_end(&spawner, NULL);
+	for (size_t i = 0; i < spawner.count && !spawner.interrupted; i++) {
+		const struct spawned_node *member = &spawner.members[i];
+		char *problem;
 
 		if (member->state == MEMBER_READY || ++nr_failed > MAX_LINES)
 			continue;
-		trouble = member_trouble(&crew, member);
-		failure("node %u (%s): cannot clear up: %s", member->node, member->host, trouble);
-		free(trouble);
+		problem = member_failure(&spawner, member);
+		failure("node %u (%s): cannot clear up: %s", member->node, member->host, problem);
+		free(problem);
 	}
-	if (crew.interrupted)
+	if (spawner.interrupted)
 		failure("interrupted; run 'stagectl down' again to clear up");
-	crew_free(&crew);
-	return nr_failed == 0 && !crew.interrupted;
+	spawner_free(&spawner);
+	return nr_failed == 0 && !spawner.interrupted;
 }
 
-static int clear_up(struct known_job *known, const json_t *outcome)
+static int clear_up(struct job_handle *handle, const json_t *outcome)
 {
 	const json_t *lost = json_object_get(outcome, "lost");
 	bool remove = !json_get_bool(outcome, "kept"), dead = json_get_bool(outcome, "dead"), cleared = true;
 	struct reason why;
 	int nr_mounts;
 
-	if (json_array_size(lost) && known->record)
-		cleared = clear_nodes(known, lost, remove);
+	if (json_array_size(lost) && handle->record)
+		cleared = clear_nodes(handle, lost, remove);
 	/* Bind mounts too, which no daemon knows of. */
-	nr_mounts = mounts_clear_dead(&known->tag, &why);
+	nr_mounts = mounts_clear_dead(&handle->tag, &why);
 	if (nr_mounts < 0)
 		return failure("%s", why.text);
-	if (dead && !known->record && nr_mounts == 0)
-		return failure("%s", known->why.text);
-	if ((dead || json_array_size(lost)) && !known->record && remove)
+	if (dead && !handle->record && nr_mounts == 0)
+		return failure("%s", handle->why.text);
+	if ((dead || json_array_size(lost)) && !handle->record && remove)
 		return failure("the stores of nodes that did not answer are left; on the host that ran 'up', 'stagectl "
 			       "down --discard' removes them");
 	/* While a node is not clear, the record lets `down` try again; with both options the user has given it up. */
-	record_remove(&known->tag);
-	if (!cleared && !(given[FORCE] && given[DISCARD]) && record_write(&known->tag, known->record) == 0)
+	record_remove(&handle->tag);
+	if (!cleared && !(given[FORCE] && given[DISCARD]) && record_write(&handle->tag, handle->record) == 0)
 		notice("what is left there stays as it is; 'stagectl down' on this host tries again");
 	/* Only the record knows of these stage-outs, and a resumed job must hear of them. */
-	else if (!remove && untold_any(known))
-		record_write(&known->tag, known->record);
+	else if (!remove && unsubmitted_any(handle))
+		record_write(&handle->tag, handle->record);
 	return cleared ? EXIT_DONE : EXIT_FAILED;
 }
 
@@ -266,28 +266,28 @@ static int tell_outcome(const json_t *outcome, const char *mount)
 													   : EXIT_DONE;
 }
 
-static int stop_job(struct known_job *known, json_t **outcome)
+static int stop_job(struct job_handle *handle, json_t **outcome)
 {
 	struct reason why;
 	int err = -EHOSTDOWN;
 
 	/* If the daemon that leads dies or stops, another does the rest. */
 	for (int tries = 0; err == -EHOSTDOWN && tries < MAX_LEADERS; tries++) {
-		if (job_connect(known) != 0) {
-			*outcome = outcome_of_dead(known);
+		if (job_connect(handle) != 0) {
+			*outcome = outcome_of_dead(handle);
 			return 0;
 		}
 		if (!given[FORCE])
-			untold_deliver(known);
-		err = job_stream(known, "down",
-				 json_pack("{s:b, s:b, s:b, s:b}", "keep", given[KEEP] || untold_any(known),
+			unsubmitted_deliver(handle);
+		err = job_stream(handle, "down",
+				 json_pack("{s:b, s:b, s:b, s:b}", "keep", given[KEEP] || unsubmitted_any(handle),
 					   "drop_unsaved", drops_unsaved, "discard", given[DISCARD], "force",
 					   given[FORCE]),
 				 on_event, NULL, outcome, &why);
 	}
 	if (err)
 		return failure("%s", why.text);
-	job_await_exit(known);
+	job_await_exit(handle);
 	return 0;
 }
 
@@ -300,7 +300,7 @@ static void add_failed_out(json_t *outcome, const char *line)
 
 static int run_down(int argc, char **argv)
 {
-	struct known_job *known;
+	struct job_handle *handle;
 	struct reason why;
 	json_t *outcome;
 	char *mount;
@@ -308,20 +308,20 @@ static int run_down(int argc, char **argv)
 
 	if (argc > 1)
 		return usage_error("'down' takes one mount, not also '%s'", argv[1]);
-	jobs_hurried = given[FORCE];
-	if (job_find(argv[0], &known, &why) != 0)
+	jobs_short_timeout = given[FORCE];
+	if (job_find(argv[0], &handle, &why) != 0)
 		return failure("%s", why.text);
-	if (batch_job_id() && !tag_of_batch(&known->tag, batch_job_id()))
+	if (batch_job_id() && !tag_of_batch(&handle->tag, batch_job_id()))
 		return failure("the mount at %s was not started by this batch job (%s); stop it from the job that "
 			       "started it, or from outside any",
-			       job_label(known), batch_job_id());
-	if (stop_job(known, &outcome) != 0)
+			       job_label(handle), batch_job_id());
+	if (stop_job(handle, &outcome) != 0)
 		return EXIT_FAILED;
-	if (untold_any(known))
+	if (unsubmitted_any(handle))
 		add_failed_out(outcome, "it could not reach the job");
-	mount = xstrdup(job_label(known));
+	mount = xstrdup(job_label(handle));
 	tell_lost(outcome);
-	status = clear_up(known, outcome);
+	status = clear_up(handle, outcome);
 	status |= tell_outcome(outcome, mount);
 	free(mount);
 	json_decref(outcome);

@@ -12,19 +12,19 @@ static bool as_json;
 static json_t *ask_about(const char *typed, const char *request, json_t *args)
 {
 	json_t *reply = NULL;
-	struct place place;
+	struct resolved_path resolved;
 	struct reason why;
 
-	if (place_find(typed, &place, &why) != 0) {
+	if (resolve_path(typed, &resolved, &why) != 0) {
 		failure("%s", why.text);
-	} else if (!place.job) {
+	} else if (!resolved.job) {
 		failure("%s is not in the mount of a running job; 'stagectl status' shows the mounts", typed);
 	} else {
-		json_object_set_new(args, "path", json_bytes(place.inside));
-		if (job_request(place.job, request, json_incref(args), &reply, &why) != 0)
+		json_object_set_new(args, "path", json_bytes(resolved.inside));
+		if (job_request(resolved.job, request, json_incref(args), &reply, &why) != 0)
 			failure("%s: %s", typed, why.text);
 	}
-	place_free(&place);
+	resolved_free(&resolved);
 	json_decref(args);
 	return reply;
 }

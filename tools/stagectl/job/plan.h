@@ -16,13 +16,13 @@ int plan_addresses(json_t *nodes);
 /* The same for a node that had the address `old`, and is to meet one that has the address `running`. */
 int plan_return_address(json_t *node, json_t *old, const json_t *running);
 
-/* plan_kept.c. Here `hosts` are the answers to "look" or "prepare", in the order typed, each with its "host". */
+/* plan_resume.c. Here `hosts` are the answers to "discover" or "prepare", in the order typed, each with its "host". */
 
 /* Warns of the newest kept job but that of `except`, which may be NULL. */
-void plan_warn_of_kept(const json_t *hosts, const char *except);
+void plan_warn_of_old_stores(const json_t *hosts, const char *except);
 /* Picks the newest job that can be resumed, and sets each host's "row" to the one of its "kept" that it is to open. */
 int plan_resume(json_t *hosts, uint8_t *job_id);
 /* The row in a host's "kept" for that node of that job, or NULL. */
-json_t *kept_row(const json_t *host, const char *job_id, int64_t node);
+json_t *find_store_row(const json_t *host, const char *job_id, int64_t node);
 
 #endif

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "fs/base/text.h"
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 #include "fs/control/startup.h"
 #include "tools/stagectl/command.h"
 
@@ -220,7 +220,7 @@ static const char *advice_on(const json_t *node)
 static int run_status(int argc, char **argv)
 {
 	const json_t *node, *first_bad = NULL;
-	struct known_job *known;
+	struct job_handle *handle;
 	size_t n, nr_up = 0;
 	struct reason why;
 	json_t *status;
@@ -228,13 +228,13 @@ static int run_status(int argc, char **argv)
 
 	if (argc > 1)
 		return usage_error("'status' takes one mount, not also '%s'", argv[1]);
-	if (job_find(argv[0], &known, &why) != 0)
+	if (job_find(argv[0], &handle, &why) != 0)
 		return failure("%s", why.text);
-	err = job_request(known, "status", NULL, &status, &why);
-	if (err && !(known->unreachable && known->record))
+	err = job_request(handle, "status", NULL, &status, &why);
+	if (err && !(handle->unreachable && handle->record))
 		return failure("%s", why.text);
 	if (err)
-		status = status_of_dead(known->record);
+		status = status_of_dead(handle->record);
 	json_array_foreach(json_object_get(status, "nodes"), n, node)
 		if (in_state(node, "up"))
 			nr_up++;

@@ -7,13 +7,13 @@
 
 #include "fs/base/paths.h"
 #include "fs/cluster/batch.h"
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 #include "fs/control/record.h"
 #include "staging/common/filter.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/job/plan.h"
 #include "tools/stagectl/job/up.h"
-#include "tools/stagectl/transfer/habits.h"
+#include "tools/stagectl/transfer/lint.h"
 
 struct start up;
 
@@ -39,7 +39,7 @@ static int settle_path(enum job_option option, char **text)
 
 	if (!*text)
 		return 0;
-	if (habits_check_path(*text, NULL, false, &why))
+	if (lint_path(*text, NULL, false, &why))
 		return failure("--%s %s", option_name(option), why.text);
 	if (strstr(*text, "{job}") && !up.batch_id)
 		return failure("--%s has {job}, but this is no batch job: SLURM_JOB_ID and the like are not set",
@@ -100,13 +100,13 @@ static int find_daemon(void)
 	return 0;
 }
 
-static bool shares_a_host(const struct known_job *known)
+static bool shares_a_host(const struct job_handle *handle)
 {
 	json_t *theirs = json_object(), *member;
 	bool shared = false;
 	size_t i;
 
-	json_array_foreach(json_object_get(known->record, "nodes"), i, member)
+	json_array_foreach(json_object_get(handle->record, "nodes"), i, member)
 		json_object_set_new(theirs, json_get_word(member, "host"), json_true());
 	for (i = 0; i < up.hosts.count; i++)
 		shared |= json_object_get(theirs, up.hosts.names[i]) != NULL;
@@ -114,9 +114,9 @@ static bool shares_a_host(const struct known_job *known)
 	return shared;
 }
 
-static bool has_our_mount(struct known_job *known)
+static bool has_our_mount(struct job_handle *handle)
 {
-	return known->record && tag_of_batch(&known->tag, up.batch_id) && job_has_mount(known, up.mount);
+	return handle->record && tag_of_batch(&handle->tag, up.batch_id) && job_has_mount(handle, up.mount);
 }
 
 static int settle_mount(void)
@@ -130,11 +130,11 @@ static int settle_mount(void)
 	return err ? EXIT_FAILED : 0;
 }
 
-struct known_job *up_twin(void)
+struct job_handle *up_running_job(void)
 {
-	for (struct known_job *known = known_jobs(); known; known = known->next)
-		if (has_our_mount(known) && shares_a_host(known) && job_seems_alive(known))
-			return known;
+	for (struct job_handle *handle = jobs_list(); handle; handle = handle->next)
+		if (has_our_mount(handle) && shares_a_host(handle) && job_seems_alive(handle))
+			return handle;
 	return NULL;
 }
 
@@ -150,9 +150,9 @@ int up_refuse_running(const json_t *about)
 }
 
 /* A daemon refuses a mount point that is taken, but its launcher may give it a mount namespace that hides the mount. */
-int up_refuse_twin(void)
+int up_refuse_second_job(void)
 {
-	struct known_job *twin = up_twin();
+	struct job_handle *twin = up_running_job();
 
 	return twin && job_connect(twin) == 0 ? up_refuse_running(twin->about) : 0;
 }
@@ -160,34 +160,34 @@ int up_refuse_twin(void)
 /* Their mount point is ours now, so nothing could name them any more. Their stores stay. */
 static void forget_dead_jobs(void)
 {
-	for (struct known_job *known = known_jobs(); known; known = known->next)
-		if (has_our_mount(known) && (up.hosts.count == 0 || shares_a_host(known)) &&
-		    !tag_equal(&known->tag, &up.tag) && !job_seems_alive(known))
-			record_remove(&known->tag);
+	for (struct job_handle *handle = jobs_list(); handle; handle = handle->next)
+		if (has_our_mount(handle) && (up.hosts.count == 0 || shares_a_host(handle)) &&
+		    !tag_equal(&handle->tag, &up.tag) && !job_seems_alive(handle))
+			record_remove(&handle->tag);
 }
 
-static void tell_culprit(void)
+static void report_worst_failure(void)
 {
 	size_t nr_failed;
-	const struct member *culprit = crew_culprit(&up.crew, &nr_failed);
-	char *trouble, others[64] = "";
+	const struct spawned_node *worst = spawner_worst_failure(&up.spawner, &nr_failed);
+	char *problem, others[64] = "";
 
-	if (up.crew.interrupted || !culprit) {
+	if (up.spawner.interrupted || !worst) {
 		failure("interrupted; %s", up.running ? "no node was restarted" : "the job was not started");
 		return;
 	}
 	if (nr_failed > 1)
 		snprintf(others, sizeof(others), " (%zu more node%s failed too)", nr_failed - 1,
 			 nr_failed > 2 ? "s" : "");
-	trouble = member_trouble(&up.crew, culprit);
-	failure("node %u (%s): %s%s", culprit->node, culprit->host, trouble, others);
-	free(trouble);
+	problem = member_failure(&up.spawner, worst);
+	failure("node %u (%s): %s%s", worst->node, worst->host, problem, others);
+	free(problem);
 }
 
 static int start_job(void)
 {
 	const bool resume = up.options.text[OPTION_RESUME] != NULL;
-	int status = resume ? 0 : up_refuse_twin();
+	int status = resume ? 0 : up_refuse_second_job();
 
 	if (status)
 		return status;
@@ -200,16 +200,16 @@ static int start_job(void)
 	if (!status)
 		status = up_start_nodes();
 	if (!status) {
-		crew_release(&up.crew);
+		spawner_release(&up.spawner);
 		plan_warn(up.nodes);
 		forget_dead_jobs();
 		return up.running ? up_tell_restart(true) : EXIT_DONE;
 	}
-	crew_end(&up.crew, json_pack("{s:s, s:O}", "step", "abort", "made", up.made));
+	spawner_end(&up.spawner, json_pack("{s:s, s:O}", "step", "abort", "made", up.made));
 	if (!up.running)
 		record_remove(&up.tag);
-	if (status == CREW_FAILED)
-		tell_culprit();
+	if (status == SPAWNER_FAILED)
+		report_worst_failure();
 	else if (status == NONE_TO_RESTART)
 		up_tell_restart(false);
 	return EXIT_FAILED;
@@ -222,7 +222,7 @@ static int check_excludes(void)
 	if (up.options.nr_excludes > FILTER_MOST_RULES)
 		return usage_error("--exclude can be given at most %d times", FILTER_MOST_RULES);
 	for (size_t i = 0; i < up.options.nr_excludes; i++)
-		if (habits_check_pattern(up.options.excludes[i], up.options.text[OPTION_MOUNT], &why))
+		if (lint_pattern(up.options.excludes[i], up.options.text[OPTION_MOUNT], &why))
 			return usage_error("%s", why.text);
 	return 0;
 }

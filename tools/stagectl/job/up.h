@@ -6,11 +6,11 @@
 
 #include "fs/cluster/hosts.h"
 #include "fs/cluster/options.h"
-#include "fs/control/known.h"
-#include "fs/launch/crew.h"
+#include "fs/control/jobs.h"
+#include "fs/launch/spawner.h"
 
 /* Besides an exit status. These causes are told only once the launchers have had their last word. */
-#define CREW_FAILED (-1)
+#define SPAWNER_FAILED (-1)
 #define NONE_TO_RESTART (-2)
 
 struct start {
@@ -25,20 +25,20 @@ struct start {
 	struct tag tag;
 	uint8_t job_id[JOB_ID_BYTES];
 	char *resume_command;
-	struct crew crew;	  /* a member for each host, in the order typed */
-	struct member **starting; /* those whose nodes are to start, in the order of their numbers */
+	struct spawner spawner;		/* a member for each host, in the order typed */
+	struct spawned_node **starting; /* those whose nodes are to start, in the order of their numbers */
 	size_t nr_starting;
-	json_t *nodes;	 /* what each of those has said of itself, and what was planned for it */
-	json_t *made;	 /* the directories that any node has made */
-	json_t *looks;	 /* for --resume: each member's answer to "look" */
-	json_t *running; /* to restart nodes: the running job's reply to "rejoin" */
+	json_t *nodes;	     /* what each of those has said of itself, and what was planned for it */
+	json_t *made;	     /* the directories that any node has made */
+	json_t *discoveries; /* for --resume: each member's answer to "discover" */
+	json_t *running;     /* to restart nodes: the running job's reply to "rejoin" */
 };
 
 extern struct start up;
 
 /* up.c: the job that seems to run on our mount and hosts, or NULL; and the failure that it is to start another. */
-struct known_job *up_twin(void);
-int up_refuse_twin(void);
+struct job_handle *up_running_job(void);
+int up_refuse_second_job(void);
 /* `about` is a daemon's reply to "hello". */
 int up_refuse_running(const json_t *about);
 

@@ -14,68 +14,71 @@
 #define MAX_LINES 10
 
 static json_t *about;	 /* the greeting of the daemon that speaks for the running job */
-static json_t *troubles; /* lines on its nodes that may be dead, and are not restarted */
+static json_t *problems; /* lines on its nodes that may be dead, and are not restarted */
 
-static json_t *look_of(const struct member *member)
+static json_t *discovery_of(const struct spawned_node *member)
 {
-	return json_array_get(up.looks, (size_t)(member - up.crew.members));
+	return json_array_get(up.discoveries, (size_t)(member - up.spawner.members));
 }
 
-static int look(void)
+static int discover(void)
 {
 	int err;
 
-	crew_tell_all(&up.crew, json_pack("{s:s, s:s, s:i, s:o, s:o}", "step", "look", "tag", up.tag.text, "nr_nodes",
-					  (int)up.crew.count, "batch_id", json_bytes(up.batch_id), "options",
-					  up_daemon_options()));
-	for (struct member *member = up.crew.members; member < up.crew.members + up.crew.count; member++)
+	spawner_tell_all(&up.spawner, json_pack("{s:s, s:s, s:i, s:o, s:o}", "step", "discover", "tag", up.tag.text,
+						"nr_nodes", (int)up.spawner.count, "batch_id", json_bytes(up.batch_id),
+						"options", up_daemon_options()));
+	for (struct spawned_node *member = up.spawner.members; member < up.spawner.members + up.spawner.count; member++)
 		if (member->state == MEMBER_ASKED)
-			crew_tell(member, json_pack("{s:i, s:s}", "node", (int)member->node, "host", member->host));
-	err = crew_await(&up.crew);
-	json_decref(up.looks);
-	up.looks = json_array();
-	for (struct member *member = up.crew.members; member < up.crew.members + up.crew.count; member++) {
-		json_array_append_new(up.looks,
+			spawner_tell(member, json_pack("{s:i, s:s}", "node", (int)member->node, "host", member->host));
+	err = spawner_await(&up.spawner);
+	json_decref(up.discoveries);
+	up.discoveries = json_array();
+	for (struct spawned_node *member = up.spawner.members; member < up.spawner.members + up.spawner.count;
+	     member++) {
+		json_array_append_new(up.discoveries,
 				      member->state == MEMBER_READY ? json_copy(member->answer) : json_object());
-		json_object_set_new(look_of(member), "host", json_string(member->host));
+		json_object_set_new(discovery_of(member), "host", json_string(member->host));
 	}
 	return err;
 }
 
 /* The member beside a daemon of the running job, or NULL. One that has begun to stop goes first. */
-static struct member *find_witness(void)
+static struct spawned_node *find_contact(void)
 {
-	struct member *witness = NULL;
+	struct spawned_node *contact = NULL;
 
-	for (struct member *member = up.crew.members; member < up.crew.members + up.crew.count; member++) {
-		json_t *running = json_object_get(look_of(member), "running");
+	for (struct spawned_node *member = up.spawner.members; member < up.spawner.members + up.spawner.count;
+	     member++) {
+		json_t *running = json_object_get(discovery_of(member), "running");
 
-		if (json_is_object(running) && (!witness || json_get_bool(running, "stopping"))) {
-			witness = member;
+		if (json_is_object(running) && (!contact || json_get_bool(running, "stopping"))) {
+			contact = member;
 			about = running;
 		}
 	}
-	return witness;
+	return contact;
 }
 
 /* Takes over `args`. */
-static int ask(struct member *witness, const char *command, json_t *args)
+static int ask(struct spawned_node *contact, const char *command, json_t *args)
 {
-	crew_tell(witness, json_pack("{s:s, s:O, s:O, s:s, s:o}", "step", "ask", "tag", json_object_get(about, "tag"),
-				     "node", json_object_get(about, "node"), "command", command, "args", args));
-	return crew_await(&up.crew) == -EINTR || witness->state != MEMBER_READY ? CREW_FAILED : 0;
+	spawner_tell(contact,
+		     json_pack("{s:s, s:O, s:O, s:s, s:o}", "step", "ask", "tag", json_object_get(about, "tag"), "node",
+			       json_object_get(about, "node"), "command", command, "args", args));
+	return spawner_await(&up.spawner) == -EINTR || contact->state != MEMBER_READY ? SPAWNER_FAILED : 0;
 }
 
 static int choose_all(void)
 {
-	int status = plan_resume(up.looks, up.job_id);
+	int status = plan_resume(up.discoveries, up.job_id);
 
 	if (!status)
-		status = up_refuse_twin();
-	for (size_t i = 0; !status && i < up.crew.count; i++) {
-		struct member *member = &up.crew.members[i];
+		status = up_refuse_second_job();
+	for (size_t i = 0; !status && i < up.spawner.count; i++) {
+		struct spawned_node *member = &up.spawner.members[i];
 
-		member->node = (uint32_t)json_get_int(json_object_get(look_of(member), "row"), "node");
+		member->node = (uint32_t)json_get_int(json_object_get(discovery_of(member), "row"), "node");
 		up.starting[member->node] = member;
 		up.nr_starting++;
 	}
@@ -89,94 +92,96 @@ static const char *host_in_job(size_t node)
 	return json_get_word(json_array_get(json_object_get(up.running, "table"), node), "host");
 }
 
-static void add_trouble(size_t node, const char *words, const char *advice)
+static void add_problem(size_t node, const char *words, const char *advice)
 {
 	char *line = xasprintf("node %zu (%s) was not restarted: %s%s", node, host_in_job(node), words, advice);
 
-	json_array_append_new(troubles, json_bytes(line));
+	json_array_append_new(problems, json_bytes(line));
 	free(line);
 }
 
 /* With --nodes all are on one host, and a node's member is the one that sees its store. */
-static void find_local_homes(struct member **homes)
+static void find_local_holders(struct spawned_node **holders)
 {
 	const char *job_id = json_get_word(about, "job_id");
-	bool *taken = xcalloc(up.crew.count, sizeof(*taken));
+	bool *taken = xcalloc(up.spawner.count, sizeof(*taken));
 
-	for (size_t step = 0; step < up.crew.count; step++)
-		for (size_t n = 0; n < up.crew.count; n++) {
-			const size_t i = (n + step) % up.crew.count;
+	for (size_t step = 0; step < up.spawner.count; step++)
+		for (size_t n = 0; n < up.spawner.count; n++) {
+			const size_t i = (n + step) % up.spawner.count;
 
-			if (homes[n] || taken[i] || !kept_row(look_of(&up.crew.members[i]), job_id, (int64_t)n))
+			if (holders[n] || taken[i] ||
+			    !find_store_row(discovery_of(&up.spawner.members[i]), job_id, (int64_t)n))
 				continue;
-			homes[n] = &up.crew.members[i];
+			holders[n] = &up.spawner.members[i];
 			taken[i] = true;
 		}
-	for (size_t n = 0, i = 0; n < up.crew.count; n++) {
-		while (!homes[n] && taken[i])
+	for (size_t n = 0, i = 0; n < up.spawner.count; n++) {
+		while (!holders[n] && taken[i])
 			i++;
-		if (!homes[n])
-			homes[n] = &up.crew.members[i++];
+		if (!holders[n])
+			holders[n] = &up.spawner.members[i++];
 	}
 	free(taken);
 }
 
-/* Sets homes[node] to the member on that node's host, if it was named. Returns those on other hosts. */
-static json_t *find_homes(struct member **homes)
+/* Sets holders[node] to the member on that node's host, if it was named. Returns those on other hosts. */
+static json_t *find_holders(struct spawned_node **holders)
 {
-	json_t *strangers = json_object();
+	json_t *new_hosts = json_object();
 
 	if (up.hosts.count == 0)
-		find_local_homes(homes);
+		find_local_holders(holders);
 	for (size_t i = 0; i < up.hosts.count; i++)
-		json_object_set_new(strangers, up.crew.members[i].host, json_integer((json_int_t)i));
+		json_object_set_new(new_hosts, up.spawner.members[i].host, json_integer((json_int_t)i));
 	for (size_t n = 0; n < up.hosts.count; n++) {
-		const json_t *index = json_object_get(strangers, host_in_job(n));
+		const json_t *index = json_object_get(new_hosts, host_in_job(n));
 
 		if (index)
-			homes[n] = &up.crew.members[json_integer_value(index)];
-		json_object_del(strangers, host_in_job(n));
+			holders[n] = &up.spawner.members[json_integer_value(index)];
+		json_object_del(new_hosts, host_in_job(n));
 	}
-	return strangers;
+	return new_hosts;
 }
 
 /* A host that is new to the job stands in for a node whose own was left out, if it has that node's store. */
-static struct member *find_stand_in(json_t *strangers, size_t node)
+static struct spawned_node *find_stand_in(json_t *new_hosts, size_t node)
 {
 	const json_t *index;
 	const char *host;
 
-	json_object_foreach(strangers, host, index) {
-		struct member *member = &up.crew.members[json_integer_value(index)];
+	json_object_foreach(new_hosts, host, index) {
+		struct spawned_node *member = &up.spawner.members[json_integer_value(index)];
 
-		if (!kept_row(look_of(member), json_get_word(about, "job_id"), (int64_t)node))
+		if (!find_store_row(discovery_of(member), json_get_word(about, "job_id"), (int64_t)node))
 			continue;
-		json_object_del(strangers, host);
+		json_object_del(new_hosts, host);
 		return member;
 	}
 	return NULL;
 }
 
-static void consider(size_t node, struct member *member)
+static void consider(size_t node, struct spawned_node *member)
 {
-	json_t *row = member ? kept_row(look_of(member), json_get_word(about, "job_id"), (int64_t)node) : NULL;
+	json_t *row =
+		member ? find_store_row(discovery_of(member), json_get_word(about, "job_id"), (int64_t)node) : NULL;
 	char *error = json_get_bytes(row, "error");
 
 	if (member)
 		member->node = (uint32_t)node;
 	if (!member) {
-		add_trouble(node, "its host is not among those given", "");
+		add_problem(node, "its host is not among those given", "");
 	} else if (member->dropped) {
 		/* Its launcher has the last word later. */
 	} else if (json_get_bool(row, "in_use")) {
-		if (!json_is_object(json_object_get(look_of(member), "running")))
+		if (!json_is_object(json_object_get(discovery_of(member), "running")))
 			warning("node %zu (%s) does not answer, but it is not dead: its daemon has the store open",
 				node, member->host);
 	} else if (!row || error) {
-		add_trouble(node, row ? error : "its store is missing from --store",
+		add_problem(node, row ? error : "its store is missing from --store",
 			    "; 'stagectl out' saves the files that do not need it");
 	} else {
-		json_object_set(look_of(member), "row", row);
+		json_object_set(discovery_of(member), "row", row);
 		up.starting[up.nr_starting++] = member;
 	}
 	free(error);
@@ -184,98 +189,99 @@ static void consider(size_t node, struct member *member)
 
 static int dismiss_rest(void)
 {
-	struct member *const end = up.crew.members + up.crew.count;
+	struct spawned_node *const end = up.spawner.members + up.spawner.count;
 
-	for (struct member *member = up.crew.members; member < end; member++)
-		if (!member->dropped && !json_object_get(look_of(member), "row"))
-			crew_tell(member, json_pack("{s:s}", "step", "leave"));
-	crew_await(&up.crew);
-	for (struct member *member = up.crew.members; member < end; member++)
-		if (!json_object_get(look_of(member), "row"))
-			crew_drop(member);
-	return up.crew.interrupted ? CREW_FAILED : 0;
+	for (struct spawned_node *member = up.spawner.members; member < end; member++)
+		if (!member->dropped && !json_object_get(discovery_of(member), "row"))
+			spawner_tell(member, json_pack("{s:s}", "step", "leave"));
+	spawner_await(&up.spawner);
+	for (struct spawned_node *member = up.spawner.members; member < end; member++)
+		if (!json_object_get(discovery_of(member), "row"))
+			spawner_drop(member);
+	return up.spawner.interrupted ? SPAWNER_FAILED : 0;
 }
 
 static int choose_dead(void)
 {
-	struct member **homes = xcalloc(up.crew.count, sizeof(struct member *));
-	json_t *strangers = find_homes(homes);
+	struct spawned_node **holders = xcalloc(up.spawner.count, sizeof(struct spawned_node *));
+	json_t *new_hosts = find_holders(holders);
 
-	troubles = json_array();
-	for (size_t n = 0; n < up.crew.count; n++)
-		consider(n, homes[n] ? homes[n] : find_stand_in(strangers, n));
-	json_decref(strangers);
-	free(homes);
+	problems = json_array();
+	for (size_t n = 0; n < up.spawner.count; n++)
+		consider(n, holders[n] ? holders[n] : find_stand_in(new_hosts, n));
+	json_decref(new_hosts);
+	free(holders);
 	return up.nr_starting ? dismiss_rest() : NONE_TO_RESTART;
 }
 
-static int restart(struct member *witness)
+static int restart(struct spawned_node *contact)
 {
 	struct tag tag;
 
 	if (!tag_parse(json_get_word(about, "tag"), &tag) || (up.batch_id && !tag_of_batch(&tag, up.batch_id)) ||
-	    json_get_int(about, "nr_nodes") != (int64_t)up.crew.count)
+	    json_get_int(about, "nr_nodes") != (int64_t)up.spawner.count)
 		return up_refuse_running(about);
-	for (size_t i = 0; i < up.crew.count; i++)
-		if (up.crew.members[i].state != MEMBER_READY)
-			crew_drop(&up.crew.members[i]);
-	if (ask(witness, "rejoin", json_object()) != 0)
-		return CREW_FAILED;
-	up.running = json_incref(witness->answer);
+	for (size_t i = 0; i < up.spawner.count; i++)
+		if (up.spawner.members[i].state != MEMBER_READY)
+			spawner_drop(&up.spawner.members[i]);
+	if (ask(contact, "rejoin", json_object()) != 0)
+		return SPAWNER_FAILED;
+	up.running = json_incref(contact->answer);
 	up.tag = tag;
 	json_get_hex(about, "job_id", up.job_id, sizeof(up.job_id));
 	json_array_extend(up.made, json_object_get(up.running, "made"));
 	/* A node that returns may have to wait for others that are silent. */
-	up.crew.timeout_ns += 2 * json_get_int(about, "timeout_ns");
+	up.spawner.timeout_ns += 2 * json_get_int(about, "timeout_ns");
 	return choose_dead();
 }
 
 int up_choose_stores(void)
 {
-	const int64_t patience_ns = up.crew.timeout_ns;
-	struct member *witness;
+	const int64_t patience_ns = up.spawner.timeout_ns;
+	struct spawned_node *contact;
 	int err;
 
-	up.crew.timeout_ns += LOOK_NS;
-	err = look();
-	up.crew.timeout_ns = patience_ns;
-	witness = find_witness();
+	up.spawner.timeout_ns += DISCOVER_NS;
+	err = discover();
+	up.spawner.timeout_ns = patience_ns;
+	contact = find_contact();
 	/* A `down` was killed with the daemon that led it. What it had left to do comes first. */
-	if (witness && err != -EINTR && json_get_bool(about, "stopping")) {
-		if (ask(witness, "down", json_pack("{s:b, s:b}", "keep", true, "force", true)) != 0)
-			return CREW_FAILED;
-		err = look();
-		witness = find_witness();
+	if (contact && err != -EINTR && json_get_bool(about, "stopping")) {
+		if (ask(contact, "down", json_pack("{s:b, s:b}", "keep", true, "force", true)) != 0)
+			return SPAWNER_FAILED;
+		err = discover();
+		contact = find_contact();
 	}
-	if (err == -EINTR || (err && !witness))
-		return CREW_FAILED;
-	return witness ? restart(witness) : choose_all();
+	if (err == -EINTR || (err && !contact))
+		return SPAWNER_FAILED;
+	return contact ? restart(contact) : choose_all();
 }
 
 int up_tell_restart(bool done)
 {
-	for (const struct member *member = up.crew.members; member < up.crew.members + up.crew.count; member++) {
-		const bool looked = json_object_get(look_of(member), "kept") != NULL;
-		const bool failed = member->dropped && json_object_get(look_of(member), "row");
-		char *trouble = !looked || failed ? member_trouble(&up.crew, member) : NULL;
+	for (const struct spawned_node *member = up.spawner.members; member < up.spawner.members + up.spawner.count;
+	     member++) {
+		const bool discovered = json_object_get(discovery_of(member), "kept") != NULL;
+		const bool failed = member->dropped && json_object_get(discovery_of(member), "row");
+		char *problem = !discovered || failed ? member_failure(&up.spawner, member) : NULL;
 
-		if (trouble)
-			add_trouble(member->node, looked ? "" : "cannot tell whether it is dead: ", trouble);
-		free(trouble);
+		if (problem)
+			add_problem(member->node, discovered ? "" : "cannot tell whether it is dead: ", problem);
+		free(problem);
 	}
 	for (size_t i = 0; done && i < MIN(up.nr_starting, MAX_LINES); i++)
 		notice("restarted node %u (%s)", up.starting[i]->node, up.starting[i]->host);
 	if (done && up.nr_starting > MAX_LINES)
 		notice("and %zu more nodes", up.nr_starting - MAX_LINES);
-	for (size_t i = 0; i < MIN(json_array_size(troubles), MAX_LINES); i++) {
-		char *line = json_bytes_dup(json_array_get(troubles, i));
+	for (size_t i = 0; i < MIN(json_array_size(problems), MAX_LINES); i++) {
+		char *line = json_bytes_dup(json_array_get(problems, i));
 
 		failure("%s", line);
 		free(line);
 	}
-	if (json_array_size(troubles) > MAX_LINES)
-		failure("nor were %zu more nodes", json_array_size(troubles) - MAX_LINES);
-	if (json_array_size(troubles))
+	if (json_array_size(problems) > MAX_LINES)
+		failure("nor were %zu more nodes", json_array_size(problems) - MAX_LINES);
+	if (json_array_size(problems))
 		return EXIT_FAILED;
 	return done ? EXIT_DONE : up_refuse_running(about);
 }

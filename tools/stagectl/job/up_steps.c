@@ -11,7 +11,7 @@
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/job/plan.h"
 #include "tools/stagectl/job/up.h"
-#include "tools/stagectl/transfer/untold.h"
+#include "tools/stagectl/transfer/unsubmitted.h"
 
 static bool resumes(void)
 {
@@ -41,7 +41,7 @@ static char *choose_launcher(void)
 	} else if (up.hosts.count > 1 || (up.hosts.count && (batch_launches() || !is_this_host(up.hosts.names[0])))) {
 		up.launcher = batch_host_launcher();
 		/* One step for all would fail for a host that is down, and keep the other nodes from restarting. */
-		if (batch_launches() && !(resumes() && up_twin()))
+		if (batch_launches() && !(resumes() && up_running_job()))
 			whole = batch_whole_launcher(&up.hosts, up.hosts_named);
 	}
 	return whole || !up.launcher ? whole : xstrdup(up.launcher);
@@ -55,28 +55,28 @@ int up_launch(void)
 	json_t *hosts = json_array();
 	int err;
 
-	crew_init(&up.crew, count, options_start_timeout_ns(&up.options), options_fan_out(&up.options));
+	spawner_init(&up.spawner, count, options_start_timeout_ns(&up.options), options_fan_out(&up.options));
 	/* If the job turns out to run, a host that fails is no reason to leave the other nodes dead. */
-	up.crew.patient = resumes();
-	up.starting = xcalloc(count, sizeof(struct member *));
+	up.spawner.patient = resumes();
+	up.starting = xcalloc(count, sizeof(struct spawned_node *));
 	for (uint32_t n = 0; n < count; n++) {
-		struct member *member = &up.crew.members[n];
+		struct spawned_node *member = &up.spawner.members[n];
 
 		member->node = n;
 		member->host = up.hosts.count ? up.hosts.names[n] : up.this_host;
 		member->launched = needs_launcher(member->host);
 		json_array_append_new(hosts, json_string(member->host));
 	}
-	err = launcher_is_whole(launcher) ? crew_gather(&up.crew, &how, hosts) : 0;
+	err = launcher_is_whole(launcher) ? spawner_gather(&up.spawner, &how, hosts) : 0;
 	if (!err || (err == -EIO && resumes()))
-		err = crew_launch(&up.crew, &how);
-	if (!err && up.crew.nr_taken_over)
+		err = spawner_launch(&up.spawner, &how);
+	if (!err && up.spawner.nr_taken_over)
 		warning("nodes could not start others, so this host did; '--fan-out all' spares that try");
 	json_decref(hosts);
 	free(launcher);
 	/* The secret comes next: no core dump of this process from here on. A program that it runs is not affected. */
 	prctl(PR_SET_DUMPABLE, 0);
-	return !err || (err == -EIO && resumes()) ? 0 : CREW_FAILED;
+	return !err || (err == -EIO && resumes()) ? 0 : SPAWNER_FAILED;
 }
 
 /* The host list can be long, and they get the node table anyway. */
@@ -115,8 +115,8 @@ static json_t *job_batch_id(void)
 int up_choose_new(void)
 {
 	randombytes_buf(up.job_id, sizeof(up.job_id));
-	for (; up.nr_starting < up.crew.count; up.nr_starting++)
-		up.starting[up.nr_starting] = &up.crew.members[up.nr_starting];
+	for (; up.nr_starting < up.spawner.count; up.nr_starting++)
+		up.starting[up.nr_starting] = &up.spawner.members[up.nr_starting];
 	return 0;
 }
 
@@ -128,14 +128,14 @@ static int settle_round(int err)
 	for (size_t i = 0; i < up.nr_starting; i++)
 		nr_ready += up.starting[i]->state == MEMBER_READY;
 	if (!err || err == -EINTR || !up.running || nr_ready == 0)
-		return err ? CREW_FAILED : 0;
+		return err ? SPAWNER_FAILED : 0;
 	nr_ready = 0;
 	for (size_t i = 0; i < up.nr_starting; i++) {
 		if (up.starting[i]->state == MEMBER_READY) {
 			up.starting[nr_ready++] = up.starting[i];
 			continue;
 		}
-		crew_drop(up.starting[i]);
+		spawner_drop(up.starting[i]);
 		json_array_remove(up.nodes, nr_ready);
 	}
 	up.nr_starting = nr_ready;
@@ -146,17 +146,18 @@ static int prepare(void)
 {
 	int err;
 
-	crew_tell_all(&up.crew, json_pack("{s:s, s:s, s:i, s:o, s:o, s:b}", "step", "prepare", "tag", up.tag.text,
-					  "nr_nodes", (int)up.crew.count, "batch_id", job_batch_id(), "options",
-					  job_options(), "restart", up.running != NULL));
+	spawner_tell_all(&up.spawner, json_pack("{s:s, s:s, s:i, s:o, s:o, s:b}", "step", "prepare", "tag", up.tag.text,
+						"nr_nodes", (int)up.spawner.count, "batch_id", job_batch_id(),
+						"options", job_options(), "restart", up.running != NULL));
 	for (size_t i = 0; i < up.nr_starting; i++) {
-		struct member *member = up.starting[i];
-		const json_t *look = json_array_get(up.looks, (size_t)(member - up.crew.members));
+		struct spawned_node *member = up.starting[i];
+		const json_t *discovery = json_array_get(up.discoveries, (size_t)(member - up.spawner.members));
 
-		crew_tell(member, json_pack("{s:i, s:s, s:O?}", "node", (int)member->node, "host", member->host,
-					    "place", json_object_get(json_object_get(look, "row"), "place")));
+		spawner_tell(member, json_pack("{s:i, s:s, s:O?}", "node", (int)member->node, "host", member->host,
+					       "store_number",
+					       json_object_get(json_object_get(discovery, "row"), "store_number")));
 	}
-	err = crew_await(&up.crew);
+	err = spawner_await(&up.spawner);
 	for (size_t i = 0; i < up.nr_starting; i++) {
 		json_t *answer = up.starting[i]->answer ? json_incref(up.starting[i]->answer) : json_object();
 
@@ -208,20 +209,20 @@ static int plan(void)
 	if (status || up.running)
 		return status ? status : plan_return();
 	if (!resumes())
-		plan_warn_of_kept(up.nodes, NULL);
+		plan_warn_of_old_stores(up.nodes, NULL);
 	settle_resume_command();
 	return plan_addresses(up.nodes);
 }
 
 static int open_stores(void)
 {
-	crew_tell_all(&up.crew, json_pack("{s:s, s:o, s:I, s:O}", "step", "open", "job_id",
-					  json_hex(up.job_id, sizeof(up.job_id)), "started_ns",
-					  (json_int_t)realtime_ns(), "made", up.made));
+	spawner_tell_all(&up.spawner, json_pack("{s:s, s:o, s:I, s:O}", "step", "open", "job_id",
+						json_hex(up.job_id, sizeof(up.job_id)), "started_ns",
+						(json_int_t)realtime_ns(), "made", up.made));
 	for (size_t i = 0; i < up.nr_starting; i++)
-		crew_tell(up.starting[i],
-			  json_pack("{s:O}", "address", json_object_get(json_array_get(up.nodes, i), "address")));
-	return settle_round(crew_await(&up.crew));
+		spawner_tell(up.starting[i],
+			     json_pack("{s:O}", "address", json_object_get(json_array_get(up.nodes, i), "address")));
+	return settle_round(spawner_await(&up.spawner));
 }
 
 static json_t *table;
@@ -230,7 +231,7 @@ static void fill_table(void)
 {
 	table = up.running ? json_copy(json_object_get(up.running, "table")) : json_array();
 	for (size_t i = 0; i < up.nr_starting; i++) {
-		const struct member *member = up.starting[i];
+		const struct spawned_node *member = up.starting[i];
 		json_t *row = json_pack("{s:s, s:O, s:I, s:I}", "host", member->host, "address",
 					json_object_get(json_array_get(up.nodes, i), "address"), "port",
 					(json_int_t)json_get_int(member->answer, "port"), "pid",
@@ -265,11 +266,11 @@ static json_t *job_secret(void)
 static int join(void)
 {
 	fill_table();
-	crew_tell_all(&up.crew, json_pack("{s:s, s:o, s:O, s:o, s:O?}", "step", "join", "secret", job_secret(), "table",
-					  table, "resume_command", json_bytes(up.resume_command), "witness",
-					  json_object_get(up.running, "node")));
-	if (settle_round(crew_await(&up.crew)) != 0)
-		return CREW_FAILED;
+	spawner_tell_all(&up.spawner, json_pack("{s:s, s:o, s:O, s:o, s:O?}", "step", "join", "secret", job_secret(),
+						"table", table, "resume_command", json_bytes(up.resume_command),
+						"contact", json_object_get(up.running, "node")));
+	if (settle_round(spawner_await(&up.spawner)) != 0)
+		return SPAWNER_FAILED;
 	for (size_t i = 0; i < up.nr_starting; i++)
 		if (json_get_bool(up.starting[i]->answer, "alone"))
 			json_array_append_new(
@@ -284,11 +285,11 @@ static json_t *job_record(void)
 	char *mount = replace_all(up.options.text[OPTION_MOUNT], "{job}", up.batch_id ? up.batch_id : "{job}");
 	json_t *record = json_pack(
 		"{s:o, s:i, s:o, s:o, s:o, s:I, s:o, s:o, s:o, s:O, s:o, s:I}", "mount", json_bytes(mount), "nr_nodes",
-		(int)up.crew.count, "launcher", json_bytes(up.launcher), "program", json_bytes(up.program), "directory",
-		json_bytes(up.directory), "start_timeout_ms",
+		(int)up.spawner.count, "launcher", json_bytes(up.launcher), "program", json_bytes(up.program),
+		"directory", json_bytes(up.directory), "start_timeout_ms",
 		(json_int_t)(options_start_timeout_ns(&up.options) / NS_PER_MS), "job_id",
 		json_hex(up.job_id, sizeof(up.job_id)), "batch_id", job_batch_id(), "options", job_options(), "made",
-		up.made, "resume_command", json_bytes(up.resume_command), "fan_out", (json_int_t)up.crew.fan_out);
+		up.made, "resume_command", json_bytes(up.resume_command), "fan_out", (json_int_t)up.spawner.fan_out);
 
 	free(mount);
 	return record;
@@ -296,9 +297,9 @@ static json_t *job_record(void)
 
 static json_t *recorded_nodes(void)
 {
-	const struct known_job *known = job_with_tag(&up.tag);
+	const struct job_handle *handle = job_with_tag(&up.tag);
 	json_t *nodes = json_array(), *row;
-	const json_t *before = known ? json_object_get(known->record, "nodes") : NULL;
+	const json_t *before = handle ? json_object_get(handle->record, "nodes") : NULL;
 	size_t n;
 
 	json_array_foreach(table, n, row)
@@ -309,7 +310,7 @@ static json_t *recorded_nodes(void)
 						"pid", json_object_get(row, "pid")));
 	for (size_t i = 0; i < up.nr_starting; i++)
 		json_object_set_new(json_array_get(nodes, up.starting[i]->node), "launcher_pid",
-				    json_integer(member_launcher_pid(&up.crew, up.starting[i])));
+				    json_integer(member_launcher_pid(&up.spawner, up.starting[i])));
 	return nodes;
 }
 
@@ -319,7 +320,7 @@ static int leave_record(void)
 	int err;
 
 	if (resumes())
-		untold_inherit(record);
+		unsubmitted_inherit(record);
 	json_object_set_new(record, "nodes", recorded_nodes());
 	if (up.running)
 		record_remove(&up.tag);
@@ -332,8 +333,8 @@ static int leave_record(void)
 
 static int commit(void)
 {
-	crew_tell_all(&up.crew, json_pack("{s:s, s:o}", "step", "commit", "record", job_record()));
-	return crew_await(&up.crew) ? CREW_FAILED : 0;
+	spawner_tell_all(&up.spawner, json_pack("{s:s, s:o}", "step", "commit", "record", job_record()));
+	return spawner_await(&up.spawner) ? SPAWNER_FAILED : 0;
 }
 
 int up_start_nodes(void)
@@ -341,7 +342,7 @@ int up_start_nodes(void)
 	static int (*const steps[])(void) = { prepare, plan, open_stores, join, leave_record, commit };
 	int status = 0;
 
-	up.crew.patient = up.running != NULL;
+	up.spawner.patient = up.running != NULL;
 	for (size_t i = 0; !status && i < ARRAY_SIZE(steps); i++)
 		status = steps[i]();
 	return status;

@@ -35,12 +35,12 @@ static void take_node(void *rows, json_t *row)
 }
 
 /* Returns NULL once it has said why. */
-static json_t *gather(struct known_job *known)
+static json_t *gather(struct job_handle *handle)
 {
 	json_t *rows = json_array(), *reply, *report = NULL;
 	struct reason why;
 
-	if (job_stream(known, "report", NULL, take_node, rows, &reply, &why) != 0) {
+	if (job_stream(handle, "report", NULL, take_node, rows, &reply, &why) != 0) {
 		failure("no report: %s", why.text);
 	} else {
 		report = report_build(rows, reply);
@@ -63,10 +63,10 @@ static int save(const char *path, report_printer *print, const json_t *report)
 	return failed ? failure("cannot write the report to %s: %s", path, strerror(errno)) : EXIT_DONE;
 }
 
-int report_keep(struct known_job *known, const char *path)
+int report_keep(struct job_handle *handle, const char *path)
 {
 	const char *dot = strrchr(path, '.'), *ending = dot ? dot : "";
-	json_t *report = gather(known);
+	json_t *report = gather(handle);
 	report_printer *print = report_print_text;
 	int status;
 
@@ -81,7 +81,7 @@ int report_keep(struct known_job *known, const char *path)
 
 static int run_report(int argc, char **argv)
 {
-	struct known_job *known;
+	struct job_handle *handle;
 	int status = EXIT_DONE;
 	json_t *report, *node;
 	struct reason why;
@@ -89,9 +89,9 @@ static int run_report(int argc, char **argv)
 
 	if (argc > 1)
 		return usage_error("'report' takes one mount, not also '%s'", argv[1]);
-	if (job_find(argv[0], &known, &why) != 0)
+	if (job_find(argv[0], &handle, &why) != 0)
 		return failure("%s", why.text);
-	report = gather(known);
+	report = gather(handle);
 	if (!report)
 		return EXIT_FAILED;
 	/* The file first: a reader of the output who leaves early, as head does, ends this process. */

@@ -8,6 +8,6 @@
  * Writes the job's report to `path`: as a page if that ends in .html or .htm, as JSON for .json, and else as text.
  * Prints its own errors. Returns EXIT_DONE if the file was written, even with nodes missing from it, or EXIT_FAILED.
  */
-int report_keep(struct known_job *known, const char *path);
+int report_keep(struct job_handle *handle, const char *path);
 
 #endif

@@ -136,14 +136,14 @@ static void print_metadata(FILE *stream, json_t *metadata)
 	}
 }
 
-struct ranked {
+struct ranked_row {
 	const json_t *node;
 	uint64_t number, rank;
 };
 
 static int by_rank(const void *first, const void *second)
 {
-	const struct ranked *a = first, *b = second;
+	const struct ranked_row *a = first, *b = second;
 
 	if (a->rank != b->rank)
 		return a->rank < b->rank ? 1 : -1;
@@ -166,12 +166,12 @@ static void print_node(FILE *stream, const json_t *node)
 static void print_nodes(FILE *stream, const json_t *nodes)
 {
 	const size_t count = json_array_size(nodes);
-	struct ranked *order = xcalloc(count + 1, sizeof(*order));
+	struct ranked_row *order = xcalloc(count + 1, sizeof(*order));
 	const json_t *node;
 	size_t n;
 
 	json_array_foreach(nodes, n, node)
-		order[n] = (struct ranked){ node, n, node_is_up(node) ? count_at(node, "ns") : UINT64_MAX };
+		order[n] = (struct ranked_row){ node, n, node_is_up(node) ? count_at(node, "ns") : UINT64_MAX };
 	if (count > MAX_NODES_LISTED)
 		qsort(order, count, sizeof(*order), by_rank);
 	fprintf(stream, "\n%5s %10s %10s %6s %10s %9s %10s %10s %10s  HOST\n", "NODE", "WRITTEN", "READ", "REMOTE",

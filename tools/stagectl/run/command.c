@@ -27,7 +27,7 @@ static struct {
 	struct time_limit limit;
 	char mark[RANKS_MARK_LEN + 1];
 	pid_t pid; /* 0 once it is reaped */
-	bool job_is_deaf;
+	bool job_unreachable;
 	bool interrupted; /* once already */
 	struct outcome outcome;
 } command;
@@ -102,20 +102,20 @@ static struct ranks_count signal_ranks(int signal, bool everyone)
 {
 	struct ranks_count count = ranks_signal(&(struct ranks_order){ command.mark, command.pid, signal, everyone });
 	char *space = ranks_space();
-	struct known_job *known = NULL;
+	struct job_handle *handle = NULL;
 	json_t *reply = NULL;
 	struct reason why;
-	int err = command.job_is_deaf ? 0 : job_find(command.plan->mount, &known, &why);
+	int err = command.job_unreachable ? 0 : job_find(command.plan->mount, &handle, &why);
 
 	/* The daemon that answered last time may have died since. */
-	for (int tries = 0; !command.job_is_deaf && tries < 2 && (tries ? err == -EHOSTDOWN : !err); tries++)
-		err = job_request(known, "ranks",
+	for (int tries = 0; !command.job_unreachable && tries < 2 && (tries ? err == -EHOSTDOWN : !err); tries++)
+		err = job_request(handle, "ranks",
 				  json_pack("{s:s, s:s, s:i, s:b}", "mark", command.mark, "space", space, "signal",
 					    signal, "everyone", everyone),
 				  &reply, &why);
 	if (err) {
 		warning("cannot reach the ranks on other hosts: %s", why.text);
-		command.job_is_deaf = true;
+		command.job_unreachable = true;
 	}
 	count.running += json_get_int(reply, "running");
 	count.signalled += json_get_int(reply, "signalled");
@@ -127,12 +127,12 @@ static struct ranks_count signal_ranks(int signal, bool everyone)
 /* A file that is closed between the two counts as half written, unless the second comes. */
 static void tell_of_stop(bool ended_well)
 {
-	struct known_job *known;
+	struct job_handle *handle;
 	json_t *reply = NULL;
 	struct reason why;
 
-	if (!command.job_is_deaf && !job_find(command.plan->mount, &known, &why))
-		job_request(known, "stopping", json_pack("{s:b}", "ended_well", ended_well), &reply, &why);
+	if (!command.job_unreachable && !job_find(command.plan->mount, &handle, &why))
+		job_request(handle, "stopping", json_pack("{s:b}", "ended_well", ended_well), &reply, &why);
 	json_decref(reply);
 }
 

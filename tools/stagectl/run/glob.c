@@ -8,22 +8,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run/run.h"
 
 #define WILDCARDS "*?["
 
-static int list_names(const struct place *place, json_t *names, struct reason *why)
+static int list_names(const struct resolved_path *resolved, json_t *names, struct reason *why)
 {
 	json_t *cookie = json_integer(0), *reply = NULL;
 	int err = 0;
 
 	while (cookie && !err) {
 		reply = NULL;
-		err = job_request(place->job, "list",
-				  json_pack("{s:o, s:o}", "path", json_bytes(place->inside), "cookie", cookie), &reply,
-				  why);
+		err = job_request(resolved->job, "list",
+				  json_pack("{s:o, s:o}", "path", json_bytes(resolved->inside), "cookie", cookie),
+				  &reply, why);
 		json_array_extend(names, json_object_get(reply, "names"));
 		cookie = json_incref(json_object_get(reply, "cookie"));
 		json_decref(reply);
@@ -75,32 +75,32 @@ static bool match_names(const char *directory, const json_t *names, const char *
 static bool match_below(const char *directory, const char *rest, struct word_list *found)
 {
 	json_t *names = json_array();
-	struct place place;
+	struct resolved_path resolved;
 	struct reason why;
 	bool complete = true;
-	int err = place_find(*directory ? directory : ".", &place, &why);
+	int err = resolve_path(*directory ? directory : ".", &resolved, &why);
 
-	if (err || !place.job)
+	if (err || !resolved.job)
 		glob_outside(directory, rest, found);
-	else if ((err = list_names(&place, names, &why)) == 0 && !*rest)
+	else if ((err = list_names(&resolved, names, &why)) == 0 && !*rest)
 		word_add(found, directory);
 	else if (!err)
 		complete = match_names(directory, names, rest, found);
 	else if (err != -ENOENT && err != -ENOTDIR)
-		complete = !failure("cannot list %s to match %s: %s", place.path, *rest ? rest : "it", why.text);
-	place_free(&place);
+		complete = !failure("cannot list %s to match %s: %s", resolved.path, *rest ? rest : "it", why.text);
+	resolved_free(&resolved);
 	json_decref(names);
 	return complete;
 }
 
 static bool exists(const char *path)
 {
-	struct place place;
+	struct resolved_path resolved;
 	struct reason why;
 	struct stat info;
-	bool found = place_find(path, &place, &why) == 0 && place_stat(&place, &info) == 0;
+	bool found = resolve_path(path, &resolved, &why) == 0 && resolved_stat(&resolved, &info) == 0;
 
-	place_free(&place);
+	resolved_free(&resolved);
 	return found;
 }
 

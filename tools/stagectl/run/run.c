@@ -16,7 +16,7 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/paths.h"
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 #include "tools/stagectl/command.h"
 
 static struct {
@@ -192,12 +192,12 @@ void make_directories(const char *path, bool last_too)
 
 static void make_working_directory(void)
 {
-	struct place place = { 0 };
+	struct resolved_path resolved = { 0 };
 	struct reason why;
 
-	if (run.plan->directory && place_find(run.plan->directory, &place, &why) == 0 && place.job)
-		make_directories(place.path, true);
-	place_free(&place);
+	if (run.plan->directory && resolve_path(run.plan->directory, &resolved, &why) == 0 && resolved.job)
+		make_directories(resolved.path, true);
+	resolved_free(&resolved);
 }
 
 static bool prepare(void)

@@ -4,14 +4,14 @@
 
 #include <sys/types.h>
 
-#include "tools/stagectl/transfer/transfer.h"
+#include "tools/stagectl/transfer/pairs.h"
 
 #define EXIT_RUN_FAILED 125
 #define EXIT_SIGNAL_BASE 128
 #define NEVER INT64_MAX
 #define NOT_GIVEN (-1)
 
-/* run_words.c: the command line. */
+/* options.c: the command line. */
 
 /* Zeroed, it is empty. Otherwise it ends with NULL. It owns its words. */
 struct word_list {
@@ -49,23 +49,23 @@ int run_job(const struct run_plan *plan);
 /* Makes those that are missing. Whoever uses the path next tells of a failure. */
 void make_directories(const char *path, bool last_too);
 
-/* run_unsaved.c: the directory in which stagefs-unsaved-XXXXXXXX is to be made. The caller frees it. */
+/* unsaved.c: the directory in which stagefs-unsaved-XXXXXXXX is to be made. The caller frees it. */
 char *unsaved_parent(const struct run_plan *plan);
 /* down.c: names the files in a daemon's account of what is unsaved, if there are any. */
 void down_tell_unsaved(const json_t *unsaved, const char *mount, const char *before);
 
 /*
- * run_glob.c: adds what `source` matches, if it is a pattern and not a file's name. Returns false, having said why, if
+ * glob.c: adds what `source` matches, if it is a pattern and not a file's name. Returns false, having said why, if
  * there may be more.
  */
 bool pattern_match(const char *source, struct word_list *found);
 /* Adds the options and source with which `out` takes all that the pattern may match, and perhaps more. */
 void pattern_as_filter(const char *source, struct word_list *words);
 
-/* run_try.c: finds what would fail only after the command. Says why, and returns an exit status. The job is up. */
+/* try.c: finds what would fail only after the command. Says why, and returns an exit status. The job is up. */
 int run_try(const struct run_plan *plan);
 
-/* run_limit.c: the time limit. Its times are deadlines (fs/base/clock.h). */
+/* limit.c: the time limit. Its times are deadlines (fs/base/clock.h). */
 
 struct time_limit {
 	int64_t end_ns, stop_ns; /* NEVER if there is none */
@@ -78,7 +78,7 @@ bool limit_is_near(const struct run_plan *plan, struct time_limit *limit);
 /* Warns if scancel would end the batch script that called us. */
 void limit_check_caller(void);
 
-/* run_child.c: children and signals. From child_init() on, signals are taken only by child_next_signal(). */
+/* child.c: children and signals. From child_init() on, signals are taken only by child_next_signal(). */
 
 void child_init(void);
 /* Waits for SIGCHLD or a signal that asks us to stop, and returns it; or 0 at the deadline. */
@@ -92,7 +92,7 @@ pid_t child_start_step(const struct word_list *words, int output_fd, int error_f
 /* Returns true once it has ended, with the status that a shell would give. */
 bool child_reap(pid_t pid, int *status);
 
-/* run_command.c: the user's command. */
+/* command.c: the user's command. */
 
 struct outcome {
 	bool started;

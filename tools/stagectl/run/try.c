@@ -6,12 +6,12 @@
 #include <unistd.h>
 
 #include "fs/base/paths.h"
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 #include "staging/common/manifest.h"
 #include "staging/common/path.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run/run.h"
-#include "tools/stagectl/transfer/habits.h"
+#include "tools/stagectl/transfer/lint.h"
 
 /* A full disk or quota may show only at the write, the flush or the close. */
 static int write_trial(const char *directory)
@@ -68,12 +68,13 @@ static int try_target(const char *target, bool must_be_directory)
 
 static bool is_directory(const char *path)
 {
-	struct place place;
+	struct resolved_path resolved;
 	struct reason why;
 	struct stat info;
-	bool is = place_find(path, &place, &why) == 0 && place_stat(&place, &info) == 0 && S_ISDIR(info.st_mode);
+	bool is = resolve_path(path, &resolved, &why) == 0 && resolved_stat(&resolved, &info) == 0 &&
+		  S_ISDIR(info.st_mode);
 
-	place_free(&place);
+	resolved_free(&resolved);
 	return is;
 }
 
@@ -81,7 +82,7 @@ static int try_one(const struct run_plan *plan, const char *source, const char *
 		   bool into, unsigned int line)
 {
 	struct pair_list list = { 0 };
-	struct known_job *ours = NULL;
+	struct job_handle *ours = NULL;
 	struct reason why;
 	int status = 0;
 
@@ -134,26 +135,26 @@ static int try_pair(const struct run_plan *plan, const struct run_pair *pair)
 /* The report is written in place, so its directory must exist, unless an --out is about to make it. */
 static int try_report(const char *path)
 {
-	struct place place = { 0 };
+	struct resolved_path resolved = { 0 };
 	struct reason why;
 	char *directory = NULL;
 	int err, status = 0;
 
-	if (habits_check_path(path, NULL, false, &why) || place_find(path, &place, &why))
+	if (lint_path(path, NULL, false, &why) || resolve_path(path, &resolved, &why))
 		return failure("%s", why.text);
-	if (place.job) {
+	if (resolved.job) {
 		status = failure("the report %s would be removed with the mount; put it elsewhere", path);
 	} else if (is_directory(path)) {
 		status = failure("the report %s is a directory; name a file", path);
 	} else if (access(path, W_OK) != 0) {
 		err = errno == ENOENT ? 0 : -errno;
 		if (!err)
-			directory = first_directory(place.path, false, &err);
+			directory = first_directory(resolved.path, false, &err);
 		if (err || (err = write_trial(directory)))
 			status = failure("cannot write the report %s: %s", path, strerror(-err));
 	}
 	free(directory);
-	place_free(&place);
+	resolved_free(&resolved);
 	return status;
 }
 

@@ -12,7 +12,7 @@
 #include "staging/common/path.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run/run.h"
-#include "tools/stagectl/transfer/words.h"
+#include "tools/stagectl/transfer/options.h"
 
 static char *beside(const char *target)
 {
@@ -59,27 +59,27 @@ char *unsaved_parent(const struct run_plan *plan)
 /* The files' own modes may rely on a target that is closed to others, so this is closed too. */
 static int make_private(const char *parent, char **path)
 {
-	struct place place;
+	struct resolved_path resolved;
 	struct reason why;
 	int status = 0;
 
-	if (place_find(parent, &place, &why) != 0)
+	if (resolve_path(parent, &resolved, &why) != 0)
 		return failure("%s", why.text);
-	if (place.job)
-		status = failure("%s is in a StageFS mount", place.path);
+	if (resolved.job)
+		status = failure("%s is in a StageFS mount", resolved.path);
 	else
-		make_directories(place.path, true);
+		make_directories(resolved.path, true);
 	for (bool made = false; !status && !made;) {
 		char *name = xasprintf("stagefs-unsaved-%08x", (unsigned int)realtime_ns());
 
 		free(*path);
-		*path = path_join(place.path, name);
+		*path = path_join(resolved.path, name);
 		free(name);
 		made = mkdir(*path, S_IRWXU) == 0;
 		if (!made && errno != EEXIST)
 			status = failure("cannot make %s: %s", *path, strerror(errno));
 	}
-	place_free(&place);
+	resolved_free(&resolved);
 	return status;
 }
 
@@ -103,7 +103,7 @@ static int save(char *mount, const char *parent)
 		warning("no --out took them, so they go to %s", target);
 		if (batch_job_id() && medium_of(target).kind != MEDIUM_NETWORK)
 			warning("that is this node's own disk, which many sites erase when the batch job ends");
-		json_object_set_new(words_spec(), "unsaved_only", json_true());
+		json_object_set_new(transfer_spec(), "unsaved_only", json_true());
 		status = out_command.run(2, (char *[]){ mount, target, NULL });
 		if (!status || rmdir(target) != 0)
 			status |= flush_directory(target) | flush_directory(parent);
@@ -116,14 +116,14 @@ static int save(char *mount, const char *parent)
 
 static int run_step(int argc, char **argv)
 {
-	struct known_job *known;
+	struct job_handle *handle;
 	struct reason why;
 	json_t *unsaved;
 	int status = 0;
 
 	if (argc != 2)
 		return usage_error("this is a step of 'stagectl run'");
-	if (job_find(argv[0], &known, &why) || job_request(known, "unsaved", NULL, &unsaved, &why))
+	if (job_find(argv[0], &handle, &why) || job_request(handle, "unsaved", NULL, &unsaved, &why))
 		return failure("cannot look for unsaved files: %s", why.text);
 	if (json_get_int(unsaved, "count")) {
 		down_tell_unsaved(unsaved, argv[0], "warning: ");

@@ -18,54 +18,55 @@ static int take_option(size_t index, const char *value)
 	return 0;
 }
 
-static void add_if_link(const char *dir, const char *name, const struct known_job *known, json_t *paths)
+static void add_if_link(const char *dir, const char *name, const struct job_handle *handle, json_t *paths)
 {
 	char *typed = xasprintf("%s/%s", dir, name), *inside = NULL;
-	struct place above = { 0 }, place = { 0 };
+	struct resolved_path above = { 0 }, resolved = { 0 };
 	struct reason why;
 
-	if (!place_find(*dir ? dir : "/", &above, &why) && above.job == known && !place_find(typed, &place, &why))
+	if (!resolve_path(*dir ? dir : "/", &above, &why) && above.job == handle &&
+	    !resolve_path(typed, &resolved, &why))
 		inside = path_join(above.inside, name);
-	if (inside && (place.job != known || strcmp(inside, place.inside) != 0))
+	if (inside && (resolved.job != handle || strcmp(inside, resolved.inside) != 0))
 		json_array_append_new(paths, json_bytes(inside));
-	place_free(&above);
-	place_free(&place);
+	resolved_free(&above);
+	resolved_free(&resolved);
 	free(inside);
 	free(typed);
 }
 
 /* The path is to lead to the same place in the backing directory, so the links on its way are flushed too. */
-static void add_links(const char *typed, const struct known_job *known, json_t *paths)
+static void add_links(const char *typed, const struct job_handle *handle, json_t *paths)
 {
 	char *way = xasprintf("%s%s", *typed == '/' ? "" : "./", typed);
 
 	for (char *slash; (slash = strrchr(way, '/'));) {
 		*slash = '\0';
 		if (slash[1] && strcmp(slash + 1, ".") != 0 && strcmp(slash + 1, "..") != 0)
-			add_if_link(way, slash + 1, known, paths);
+			add_if_link(way, slash + 1, handle, paths);
 	}
 	free(way);
 }
 
-static int add_path(const char *typed, struct known_job **known, json_t *paths)
+static int add_path(const char *typed, struct job_handle **handle, json_t *paths)
 {
 	int status = EXIT_DONE;
-	struct place place;
+	struct resolved_path resolved;
 	struct reason why;
 
-	if (place_find(typed, &place, &why) != 0)
+	if (resolve_path(typed, &resolved, &why) != 0)
 		status = failure("%s", why.text);
-	else if (!place.job)
+	else if (!resolved.job)
 		status = failure("%s is not in the mount of a running job; 'stagectl status' shows the mounts", typed);
-	else if (*known && *known != place.job)
+	else if (*handle && *handle != resolved.job)
 		status = failure("%s is in another job's mount; flush one job at a time", typed);
 	else
-		json_array_append_new(paths, json_bytes(place.inside));
+		json_array_append_new(paths, json_bytes(resolved.inside));
 	if (status == EXIT_DONE) {
-		*known = place.job;
-		add_links(typed, *known, paths);
+		*handle = resolved.job;
+		add_links(typed, *handle, paths);
 	}
-	place_free(&place);
+	resolved_free(&resolved);
 	return status;
 }
 
@@ -94,7 +95,7 @@ static int report(const json_t *reply)
 }
 
 /* Those from `*next` on that fit in one request. */
-static int flush_some(struct known_job *known, const json_t *paths, size_t *next)
+static int flush_some(struct job_handle *handle, const json_t *paths, size_t *next)
 {
 	json_t *some = json_array(), *reply = NULL;
 	struct reason why;
@@ -104,7 +105,7 @@ static int flush_some(struct known_job *known, const json_t *paths, size_t *next
 		json_array_append(some, json_array_get(paths, *next));
 		bytes += json_dumpb(json_array_get(paths, *next), NULL, 0, JSON_ENCODE_ANY | JSON_ENSURE_ASCII) + 2;
 	}
-	if (job_request(known, "flush", json_pack("{s:o}", "paths", some), &reply, &why) != 0)
+	if (job_request(handle, "flush", json_pack("{s:o}", "paths", some), &reply, &why) != 0)
 		return failure("%s", why.text);
 	status = report(reply);
 	json_decref(reply);
@@ -113,23 +114,23 @@ static int flush_some(struct known_job *known, const json_t *paths, size_t *next
 
 static int run(int argc, char **argv)
 {
-	struct known_job *known = NULL;
+	struct job_handle *handle = NULL;
 	json_t *paths;
 	int status = EXIT_DONE;
 	struct reason why;
 
-	if ((mount || !argc) && job_find(mount, &known, &why) != 0)
+	if ((mount || !argc) && job_find(mount, &handle, &why) != 0)
 		return failure("%s", why.text);
 	paths = json_array();
 	for (int i = 0; i < argc; i++)
-		if (add_path(argv[i], &known, paths) != EXIT_DONE)
+		if (add_path(argv[i], &handle, paths) != EXIT_DONE)
 			status = EXIT_FAILED;
 	/* The paths that are good are flushed all the same. */
 	for (size_t next = 0; next < json_array_size(paths);)
-		if (flush_some(known, paths, &next) != EXIT_DONE)
+		if (flush_some(handle, paths, &next) != EXIT_DONE)
 			status = EXIT_FAILED;
 	if (!argc)
-		status = flush_some(known, paths, &(size_t){ 0 });
+		status = flush_some(handle, paths, &(size_t){ 0 });
 	json_decref(paths);
 	return status;
 }

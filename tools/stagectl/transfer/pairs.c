@@ -4,18 +4,18 @@
 #include <sys/stat.h>
 
 #include "fs/base/paths.h"
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 #include "staging/common/path.h"
 #include "staging/common/view.h"
-#include "tools/stagectl/transfer/habits.h"
-#include "tools/stagectl/transfer/transfer.h"
+#include "tools/stagectl/transfer/lint.h"
+#include "tools/stagectl/transfer/pairs.h"
 
 #define MOST_WITNESSES 16
 #define MOST_LINKS 256
 #define LINK_MOST_BYTES 512
 
 /* The name that a source has inside a directory: as typed, even if it is a link. */
-static char *own_name(const char *typed, const struct place *source)
+static char *own_name(const char *typed, const struct resolved_path *source)
 {
 	char *path = xasprintf("/%s", typed), *name;
 
@@ -54,7 +54,7 @@ static void add_witness(struct pair_list *list, const char *path)
 	free(dir);
 }
 
-static int check_sides(const struct place *source, const struct place *target, enum direction direction,
+static int check_sides(const struct resolved_path *source, const struct resolved_path *target, enum direction direction,
 		       struct reason *why)
 {
 	if (source->job && target->job && path_within(target->path, source->path))
@@ -83,32 +83,34 @@ static int check_sides(const struct place *source, const struct place *target, e
 	return 0;
 }
 
-static int use_job(struct pair_list *list, const struct place *place, struct reason *why)
+static int use_job(struct pair_list *list, const struct resolved_path *resolved, struct reason *why)
 {
-	if (list->job && list->job != place->job)
-		return reason_set(why, -EINVAL, "%.800s belongs to another job than the paths before it", place->path);
+	if (list->job && list->job != resolved->job)
+		return reason_set(why, -EINVAL, "%.800s belongs to another job than the paths before it",
+				  resolved->path);
 	if (!list->job) {
-		const size_t len = strlen(place->path) - (place->inside[1] ? strlen(place->inside) : 0);
+		const size_t len = strlen(resolved->path) - (resolved->inside[1] ? strlen(resolved->inside) : 0);
 
-		list->job = place->job;
-		list->mount = xasprintf("%.*s", (int)len, place->path);
+		list->job = resolved->job;
+		list->mount = xasprintf("%.*s", (int)len, resolved->path);
 	}
 	return 0;
 }
 
 /* With one source: whether that is a file which goes inside the target. What cannot be seen from here is left open. */
-static bool goes_inside(const struct place *source, const struct place *target, bool slash, struct typed_pair *pair)
+static bool goes_inside(const struct resolved_path *source, const struct resolved_path *target, bool slash,
+			struct typed_pair *pair)
 {
 	struct stat st = { 0 };
 
 	/* Manifests name files, so there a source that is missing is taken for one. */
-	if (place_stat(source, &st) && !pair->line) {
+	if (resolved_stat(source, &st) && !pair->line) {
 		pair->flags |= PAIR_LOOSE | (slash ? PAIR_SLASH : 0);
 		return false;
 	}
 	if (S_ISDIR(st.st_mode) || slash)
 		return !S_ISDIR(st.st_mode);
-	if (!place_stat(target, &st))
+	if (!resolved_stat(target, &st))
 		return S_ISDIR(st.st_mode);
 	if (target->job && !pair->line)
 		pair->flags |= PAIR_LOOSE;
@@ -122,7 +124,7 @@ ssize_t no_link(const char *path, char *target) /* NOLINT(readability-non-const-
 }
 
 /* The first link in the mount that led to the source, if any: the copy stands for it. */
-static void add_link(struct pair_list *list, const char *typed, const struct place *source)
+static void add_link(struct pair_list *list, const char *typed, const struct resolved_path *source)
 {
 	const char *inside = NULL;
 	char *path = NULL;
@@ -157,18 +159,18 @@ static void append(struct pair_list *list, struct typed_pair pair)
 int pairs_add(struct pair_list *list, const char *source, const char *target, enum direction direction, bool into,
 	      unsigned int line, struct reason *why)
 {
-	struct place from = { 0 }, to = { 0 };
+	struct resolved_path from = { 0 }, to = { 0 };
 	struct typed_pair pair = { .line = line, .flags = into ? PAIR_INTO : 0 };
 	struct reason unused;
-	int err = place_find(source, &from, why);
+	int err = resolve_path(source, &from, why);
 
 	if (!err)
-		err = place_find(target, &to, why);
+		err = resolve_path(target, &to, why);
 	if (!err)
-		err = habits_check_path(source, target, line, why);
+		err = lint_path(source, target, line, why);
 	if (!err)
-		err = habits_check_path(target, source, line, why);
-	if (!err && !from.job && !to.job && place_in_unreachable(&from))
+		err = lint_path(target, source, line, why);
+	if (!err && !from.job && !to.job && resolve_in_unreachable(&from))
 		err = reason_set(why, -EHOSTDOWN, "%s", from.job->why.text);
 	if (!err)
 		err = check_sides(&from, &to, direction, why);
@@ -190,20 +192,20 @@ int pairs_add(struct pair_list *list, const char *source, const char *target, en
 	} else if (from.job && direction != DIRECTION_IN && path_valid(from.inside) && !use_job(list, &from, &unused)) {
 		append(list, (struct typed_pair){ xstrdup(from.inside), xstrdup("/"), PAIR_OUT, line });
 	}
-	place_free(&from);
-	place_free(&to);
+	resolved_free(&from);
+	resolved_free(&to);
 	return err;
 }
 
-void pairs_add_at_a_glance(struct pair_list *list, const char *source)
+void pairs_add_unresolved(struct pair_list *list, const char *source)
 {
-	struct place place = { 0 };
+	struct resolved_path resolved = { 0 };
 	struct reason unused;
 
-	if (!path_follow(source, no_link, &place.path) && place_in_mount_here(&place) && path_valid(place.inside) &&
-	    !use_job(list, &place, &unused))
-		append(list, (struct typed_pair){ xstrdup(place.inside), xstrdup("/"), PAIR_OUT, 0 });
-	place_free(&place);
+	if (!path_follow(source, no_link, &resolved.path) && resolve_in_local_mount(&resolved) &&
+	    path_valid(resolved.inside) && !use_job(list, &resolved, &unused))
+		append(list, (struct typed_pair){ xstrdup(resolved.inside), xstrdup("/"), PAIR_OUT, 0 });
+	resolved_free(&resolved);
 }
 
 /* With the slash before all other bytes, what lies below a path comes right after it. */

@@ -9,7 +9,7 @@
 #include "fs/base/paths.h"
 #include "fs/base/text.h"
 #include "fs/cluster/job.h"
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 #include "tools/stagectl/command.h"
 
 /* Few paths at first, so that fetching starts at once. */
@@ -42,10 +42,10 @@ static struct {
 	uint64_t window_bytes, jobs;
 	int64_t patience_ns;
 	bool has_list_options;
-} words = { .patience_ns = 600 * NS_PER_S };
+} settings = { .patience_ns = 600 * NS_PER_S };
 
 static struct {
-	struct known_job *job;
+	struct job_handle *job;
 	json_t *dirs;  /* for each directory as typed, where it is in the job */
 	json_t *paths; /* not sent yet */
 	size_t batch;
@@ -56,23 +56,24 @@ static struct {
 
 static int take_option(size_t index, const char *value)
 {
-	words.has_list_options |= index == OPT_WINDOW || index == OPT_PATIENCE;
+	settings.has_list_options |= index == OPT_WINDOW || index == OPT_PATIENCE;
 	switch (index) {
 	case OPT_LIST:
-		if (words.list || !*value)
+		if (settings.list || !*value)
 			return usage_error("--list takes one file, or '-'");
-		words.list = value;
+		settings.list = value;
 		return 0;
 	case OPT_WINDOW:
-		if (parse_size(value, &words.window_bytes) || !words.window_bytes || words.window_bytes > INT64_MAX)
+		if (parse_size(value, &settings.window_bytes) || !settings.window_bytes ||
+		    settings.window_bytes > INT64_MAX)
 			return usage_error("--window takes a size such as 512M or 20G, not '%s'", value);
 		return 0;
 	case OPT_JOBS:
-		if (parse_count(value, MOST_JOBS, &words.jobs) || !words.jobs)
+		if (parse_count(value, MOST_JOBS, &settings.jobs) || !settings.jobs)
 			return usage_error("--jobs takes a number from 1 to %d, not '%s'", MOST_JOBS, value);
 		return 0;
 	default:
-		if (parse_time(value, &words.patience_ns) || words.patience_ns <= 0)
+		if (parse_time(value, &settings.patience_ns) || settings.patience_ns <= 0)
 			return usage_error("--patience takes a time such as 90s or 10m, not '%s'", value);
 		return 0;
 	}
@@ -103,8 +104,8 @@ static void send_paths(bool last)
 	if (!run.job || run.broken)
 		return;
 	args = json_pack("{s:I, s:o, s:b, s:b, s:I, s:I, s:I}", "id", (json_int_t)run.id, "paths", run.paths, "last",
-			 last, "ordered", words.list != NULL, "window", (json_int_t)words.window_bytes, "jobs",
-			 (json_int_t)words.jobs, "patience_ns", (json_int_t)words.patience_ns);
+			 last, "ordered", settings.list != NULL, "window", (json_int_t)settings.window_bytes, "jobs",
+			 (json_int_t)settings.jobs, "patience_ns", (json_int_t)settings.patience_ns);
 	run.paths = json_array();
 	run.batch = MIN(2 * run.batch, LARGEST_BATCH);
 	run.broken = job_stream(run.job, "prefetch", args, print_notes, NULL, &reply, &why) != 0;
@@ -116,16 +117,16 @@ static void send_paths(bool last)
 }
 
 /* Any other daemon of the job would answer too, and would fetch to the wrong node. */
-static void choose_job(struct known_job *known)
+static void choose_job(struct job_handle *handle)
 {
-	run.job = known;
-	if (job_connect(known) != 0)
+	run.job = handle;
+	if (job_connect(handle) != 0)
 		return;
-	if (known->connection.relay.pid)
+	if (handle->connection.relay.pid)
 		run.status =
 			failure("this host is not one of the job's nodes; run prefetch where the files will be read");
-	else if (known->node_named && json_get_int(known->about, "node") != known->first_node)
-		run.status = failure("node %u does not answer; see 'stagectl status'", known->first_node);
+	else if (handle->node_named && json_get_int(handle->about, "node") != handle->first_node)
+		run.status = failure("node %u does not answer; see 'stagectl status'", handle->first_node);
 	else
 		return;
 	run.broken = true;
@@ -134,20 +135,20 @@ static void choose_job(struct known_job *known)
 /* Returns the path from the job's root; or NULL, with the reason. */
 static char *find_inside(const char *typed, struct reason *why)
 {
-	struct place place;
+	struct resolved_path resolved;
 	char *inside = NULL;
 
-	if (place_find(typed, &place, why) != 0)
+	if (resolve_path(typed, &resolved, why) != 0)
 		return NULL;
-	if (place.job && !run.job)
-		choose_job(place.job);
-	if (!place.job)
+	if (resolved.job && !run.job)
+		choose_job(resolved.job);
+	if (!resolved.job)
 		reason_set(why, 0, "it is not in the mount of a running job");
-	else if (place.job != run.job)
+	else if (resolved.job != run.job)
 		reason_set(why, 0, "it is in another job's mount than the paths before it");
 	else
-		inside = xstrdup(place.inside);
-	place_free(&place);
+		inside = xstrdup(resolved.inside);
+	resolved_free(&resolved);
 	return inside;
 }
 
@@ -171,7 +172,7 @@ static char *find_by_directory(const char *typed)
 
 static void add_path(const char *typed)
 {
-	char *path = words.list ? find_by_directory(typed) : NULL;
+	char *path = settings.list ? find_by_directory(typed) : NULL;
 	struct reason why;
 
 	if (!path)
@@ -188,8 +189,8 @@ static void add_path(const char *typed)
 
 static void refuse_list(const char *cause)
 {
-	run.status = failure("cannot read the list %s: %s", strcmp(words.list, "-") ? words.list : "on standard input",
-			     cause);
+	run.status = failure("cannot read the list %s: %s",
+			     strcmp(settings.list, "-") ? settings.list : "on standard input", cause);
 }
 
 /* Returns whether the list is worth reading on. `line` has room for a NUL. */
@@ -254,16 +255,16 @@ static void read_list(int fd)
 
 static int run_prefetch(int argc, char **argv)
 {
-	if (!argc == !words.list)
+	if (!argc == !settings.list)
 		return usage_error("'prefetch' needs either paths or --list FILE");
-	if (words.has_list_options && !words.list)
+	if (settings.has_list_options && !settings.list)
 		return usage_error("--window and --patience go with --list");
 	run.dirs = json_object();
 	run.paths = json_array();
 	for (int i = 0; i < argc && !run.broken; i++)
 		add_path(argv[i]);
-	if (words.list) {
-		int fd = strcmp(words.list, "-") ? path_open(words.list, O_RDONLY) : STDIN_FILENO;
+	if (settings.list) {
+		int fd = strcmp(settings.list, "-") ? path_open(settings.list, O_RDONLY) : STDIN_FILENO;
 
 		if (fd < 0)
 			refuse_list(path_strerror(fd));

@@ -1,6 +1,4 @@
 /* stagectl in and out: hands the transfer to the job, and watches it. The daemons do the copying. */
-#include "tools/stagectl/transfer/transfer.h"
-
 #include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -8,10 +6,11 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 #include "tools/stagectl/command.h"
-#include "tools/stagectl/transfer/untold.h"
-#include "tools/stagectl/transfer/words.h"
+#include "tools/stagectl/transfer/options.h"
+#include "tools/stagectl/transfer/unsubmitted.h"
+#include "tools/stagectl/transfer/watch.h"
 
 /* Of paths in one request. Even if every byte needs an escape, that fits a message between nodes. */
 #define REQUEST_BYTES (256 * KIB)
@@ -19,7 +18,7 @@
 #define MOST_TRIES 8
 #define PAUSE_US 500000
 
-static struct known_job *volatile watched_job;
+static struct job_handle *volatile watched_job;
 static volatile sig_atomic_t interrupted;
 
 /* The request that carries the next pairs. */
@@ -27,7 +26,7 @@ static json_t *next_request(const struct pair_list *list, size_t *sent, int64_t 
 {
 	json_t *pairs = json_array();
 	json_t *args = json_pack("{s:I, s:o, s:b}", "id", (json_int_t)id, "pairs", pairs, "out",
-				 list->has_out && !words.given[OPT_DRY_RUN]);
+				 list->has_out && !typed.given[OPT_DRY_RUN]);
 
 	for (size_t bytes = 0; *sent < list->count && bytes < REQUEST_BYTES; ++*sent) {
 		const struct typed_pair *pair = &list->pairs[*sent];
@@ -37,7 +36,7 @@ static json_t *next_request(const struct pair_list *list, size_t *sent, int64_t 
 		bytes += strlen(pair->source) + strlen(pair->target) + PAIR_OVERHEAD_BYTES;
 	}
 	if (!id)
-		json_object_set(args, "options", words.spec);
+		json_object_set(args, "options", typed.spec);
 	json_object_set_new(args, "start", json_boolean(*sent == list->count));
 	return args;
 }
@@ -61,34 +60,34 @@ static int send_pairs(const struct pair_list *list, json_t **args, struct reason
 
 static bool saves_results(const struct pair_list *list)
 {
-	return list->has_out && !words.given[OPT_DRY_RUN];
+	return list->has_out && !typed.given[OPT_DRY_RUN];
 }
 
-static json_t *owed_pair(const char *source, unsigned int flags)
+static json_t *failed_pair(const char *source, unsigned int flags)
 {
 	return json_pack("{s:o, s:s, s:i}", "source", json_bytes(source), "target", "/", "flags", (int)flags);
 }
 
 /* For a stage-out that the job may not have recorded. A manifest may be too long to keep. */
-static json_t *untold_request(const struct pair_list *list, const char *why)
+static json_t *unsubmitted_request(const struct pair_list *list, const char *why)
 {
 	static const char *const choices[] = { "mount", "rules", "manifest", "dereference" };
 	json_t *pairs = json_array(), *chosen = json_object();
 
 	for (size_t i = 0; i < ARRAY_SIZE(choices); i++)
-		json_object_set(chosen, choices[i], json_object_get(words.spec, choices[i]));
-	if (words.manifest)
-		json_array_append_new(pairs, owed_pair("/", PAIR_OUT | PAIR_UNKNOWN));
-	for (size_t i = 0; !words.manifest && i < list->count; i++)
-		json_array_append_new(pairs, owed_pair(list->pairs[i].source, list->pairs[i].flags));
+		json_object_set(chosen, choices[i], json_object_get(typed.spec, choices[i]));
+	if (typed.manifest)
+		json_array_append_new(pairs, failed_pair("/", PAIR_OUT | PAIR_UNKNOWN));
+	for (size_t i = 0; !typed.manifest && i < list->count; i++)
+		json_array_append_new(pairs, failed_pair(list->pairs[i].source, list->pairs[i].flags));
 	return json_pack("{s:o, s:o, s:o, s:b, s:b}", "options", chosen, "pairs", pairs, "refusal", json_bytes(why),
 			 "start", true, "follow", true);
 }
 
-static void keep_untold(const struct pair_list *list, const struct reason *why)
+static void keep_unsubmitted(const struct pair_list *list, const struct reason *why)
 {
 	if (saves_results(list))
-		untold_add(list->job, untold_request(list, why->text));
+		unsubmitted_add(list->job, unsubmitted_request(list, why->text));
 }
 
 /* Following the paths may wait for a node as long as the timeout, and the command may be ended meanwhile. */
@@ -97,11 +96,11 @@ static void announce(int argc, char **argv)
 	struct pair_list list = { 0 };
 
 	for (int i = 0; i < argc - 1; i++)
-		pairs_add_at_a_glance(&list, argv[i]);
+		pairs_add_unresolved(&list, argv[i]);
 	if (saves_results(&list)) {
-		words_spec();
-		words_complete_spec(&list);
-		untold_announce(list.job, untold_request(&list, "it was ended before it could start"));
+		transfer_spec();
+		transfer_complete_spec(&list);
+		unsubmitted_announce(list.job, unsubmitted_request(&list, "it was ended before it could start"));
 	}
 	pairs_clear(&list);
 }
@@ -113,7 +112,7 @@ static bool starts_over(const struct pair_list *list, int err)
 		return false;
 	/* Daemons often die together, and then a resume does better than a salvage. */
 	usleep(PAUSE_US);
-	json_object_set_new(words.spec, "again", json_true());
+	json_object_set_new(typed.spec, "again", json_true());
 	return true;
 }
 
@@ -136,7 +135,7 @@ static void on_event(void *arg, json_t *event)
 
 	watcher_event(arg, event);
 	if (json_object_get(event, "started"))
-		untold_withdraw();
+		unsubmitted_withdraw();
 	for (size_t i = 0; json_object_get(event, "started") && i < ARRAY_SIZE(signals); i++) {
 		const struct sigaction action = { .sa_handler = interrupt, .sa_flags = SA_RESETHAND | SA_RESTART };
 		struct sigaction before;
@@ -157,10 +156,10 @@ static int start_and_follow(const struct pair_list *list, struct watcher *watche
 	return job_stream(list->job, "transfer-add", args, on_event, watcher, NULL, why);
 }
 
-static int follow_again(struct known_job *known, struct watcher *watcher, size_t notes_of_others, struct reason *why)
+static int follow_again(struct job_handle *handle, struct watcher *watcher, size_t notes_of_others, struct reason *why)
 {
 	watcher->notes_to_skip = watcher->notes_shown - notes_of_others;
-	return job_stream(known, "transfer-wait",
+	return job_stream(handle, "transfer-wait",
 			  json_pack("{s:I, s:b}", "id", (json_int_t)watcher->id, "owner", !interrupted), watcher_event,
 			  watcher, NULL, why);
 }
@@ -176,14 +175,14 @@ static int see_through(const struct pair_list *list, struct watcher *watcher, st
 
 		if (!list->job->connection.open && watcher->id) {
 			if (interrupted) {
-				watcher_make_room(watcher);
+				watcher_clear_bar(watcher);
 				notice("stopping; interrupt again to leave at once");
 			}
 			err = follow_again(list->job, watcher, notes_of_others, why);
 			if (list->job->unreachable)
 				return reason_set(why, err, "%s", first.text);
 		} else if (starts_over(list, err)) {
-			watcher_make_room(watcher);
+			watcher_clear_bar(watcher);
 			if (watcher->id)
 				warning("the node that led transfer %" PRId64
 					" does not answer: starting over without it",
@@ -197,18 +196,18 @@ static int see_through(const struct pair_list *list, struct watcher *watcher, st
 
 static int run_in_foreground(const struct pair_list *list)
 {
-	struct watcher watcher = { .progress = words.given[OPT_PROGRESS],
-				   .json = words.given[OPT_JSON],
-				   .dry_run = words.given[OPT_DRY_RUN] };
+	struct watcher watcher = { .progress = typed.given[OPT_PROGRESS],
+				   .json = typed.given[OPT_JSON],
+				   .dry_run = typed.given[OPT_DRY_RUN] };
 	struct reason why;
 	int err, status;
 
 	watched_job = list->job;
 	err = see_through(list, &watcher, &why);
 	if (err && !watcher.id)
-		keep_untold(list, &why);
+		keep_unsubmitted(list, &why);
 	if (err) {
-		watcher_make_room(&watcher);
+		watcher_clear_bar(&watcher);
 		json_decref(watcher.latest);
 		watcher.latest = NULL;
 	}
@@ -225,7 +224,7 @@ static void report_refusal(struct pair_list *list, const struct reason *refusal)
 
 	if (!saves_results(list))
 		return;
-	words_complete_spec(list);
+	transfer_complete_spec(list);
 	err = send_pairs(list, &args, &why);
 	if (!err) {
 		json_object_set_new(args, "refusal", json_bytes(refusal->text));
@@ -233,18 +232,18 @@ static void report_refusal(struct pair_list *list, const struct reason *refusal)
 		err = job_request(list->job, "transfer-add", args, NULL, &why);
 	}
 	if (err)
-		keep_untold(list, refusal);
+		keep_unsubmitted(list, refusal);
 }
 
 /* In a job script, a target that is missing or empty is most often a variable that was not set. */
-static void report_wrong_words(int argc, char **argv)
+static void report_usage_error(int argc, char **argv)
 {
 	struct pair_list list = { 0 };
 	struct reason unused;
 
 	for (int i = 0; i < argc - (argc > 1); i++)
 		pairs_add(&list, argv[i], "", DIRECTION_OUT, false, 0, &unused);
-	words_spec();
+	transfer_spec();
 	report_refusal(&list, &(struct reason){ "the command's words were wrong" });
 	pairs_clear(&list);
 }
@@ -261,10 +260,10 @@ static int run_in_background(const struct pair_list *list)
 			err = job_request(list->job, "transfer-add", args, &reply, &why);
 	} while (tries++ < MOST_TRIES && starts_over(list, err));
 	if (err) {
-		keep_untold(list, &why);
+		keep_unsubmitted(list, &why);
 		return failure("%s", why.text);
 	}
-	if (words.given[OPT_JSON])
+	if (typed.given[OPT_JSON])
 		json_print(stdout, reply);
 	else
 		printf("%" PRId64 "\n", json_get_int(reply, "id"));
@@ -274,37 +273,37 @@ static int run_in_background(const struct pair_list *list)
 
 static int start(struct pair_list *list)
 {
-	words_complete_spec(list);
+	transfer_complete_spec(list);
 	/* First, so that this one may make up for them. */
 	if (saves_results(list))
-		untold_deliver(list->job);
-	return words.given[OPT_ASYNC] ? run_in_background(list) : run_in_foreground(list);
+		unsubmitted_deliver(list->job);
+	return typed.given[OPT_ASYNC] ? run_in_background(list) : run_in_foreground(list);
 }
 
 static int run_transfer(enum direction direction, int argc, char **argv)
 {
 	struct pair_list list = { 0 };
 	struct reason refusal = { "" };
-	int status = words_check(direction, argc, argv);
+	int status = transfer_check(direction, argc, argv);
 
 	if (status && direction == DIRECTION_OUT)
-		report_wrong_words(argc, argv);
+		report_usage_error(argc, argv);
 	if (status)
 		return status;
 	if (direction == DIRECTION_OUT)
 		announce(argc, argv);
-	words_gather_pairs(direction, argc, argv, &list, &refusal);
+	transfer_gather_pairs(direction, argc, argv, &list, &refusal);
 	if (refusal.text[0]) {
 		report_refusal(&list, &refusal);
 		status = EXIT_FAILED;
 	} else if (!list.count && direction == DIRECTION_OUT) {
-		status = failure("the manifest %s names no files, so nothing was staged out", words.manifest);
+		status = failure("the manifest %s names no files, so nothing was staged out", typed.manifest);
 	} else if (!list.count) {
-		warning("%s names no files: nothing to do", words.manifest);
+		warning("%s names no files: nothing to do", typed.manifest);
 	} else {
 		status = start(&list);
 	}
-	untold_withdraw();
+	unsubmitted_withdraw();
 	pairs_clear(&list);
 	return status;
 }
@@ -332,7 +331,7 @@ const struct command in_command = {
 	.examples = "  stagectl in /lustre/case1 /tmp/bb/case1\n"
 		    "  stagectl in --place block:48 --into /lustre/init/*.pe* /tmp/bb/init\n",
 	.options = transfer_options,
-	.take_option = words_take,
+	.take_option = transfer_take_option,
 	.run = run_in,
 };
 
@@ -344,6 +343,6 @@ const struct command out_command = {
 	.examples = "  stagectl out --verify /tmp/bb/case1 /lustre/results\n"
 		    "  stagectl out --async --remove --atomic --backup /tmp/bb/ckpt /lustre/ckpt\n",
 	.options = transfer_options,
-	.take_option = words_take,
+	.take_option = transfer_take_option,
 	.run = run_out,
 };

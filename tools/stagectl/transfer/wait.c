@@ -5,7 +5,7 @@
 
 #include "fs/base/text.h"
 #include "tools/stagectl/command.h"
-#include "tools/stagectl/transfer/transfer.h"
+#include "tools/stagectl/transfer/watch.h"
 
 enum {
 	OPT_MOUNT,
@@ -38,7 +38,7 @@ static int take_option(size_t index, const char *value)
 }
 
 /* Returns an exit status. */
-static int prepare(int argc, char **argv, json_t *ids, struct known_job **job_found)
+static int prepare(int argc, char **argv, json_t *ids, struct job_handle **job_found)
 {
 	struct reason why;
 
@@ -53,7 +53,7 @@ static int prepare(int argc, char **argv, json_t *ids, struct known_job **job_fo
 	return job_find(mount, job_found, &why) ? failure("%s", why.text) : EXIT_DONE;
 }
 
-static int wait_for_all(struct known_job *known, const json_t *ids)
+static int wait_for_all(struct job_handle *handle, const json_t *ids)
 {
 	json_t *results = settings.json ? json_array() : NULL;
 	int status = EXIT_DONE;
@@ -61,10 +61,10 @@ static int wait_for_all(struct known_job *known, const json_t *ids)
 	for (size_t i = 0; i < json_array_size(ids); i++) {
 		struct watcher watcher = settings;
 		struct reason why;
-		int err = job_stream(known, "transfer-wait", json_pack("{s:O}", "id", json_array_get(ids, i)),
+		int err = job_stream(handle, "transfer-wait", json_pack("{s:O}", "id", json_array_get(ids, i)),
 				     watcher_event, &watcher, NULL, &why);
 
-		watcher_make_room(&watcher);
+		watcher_clear_bar(&watcher);
 		if (err)
 			status = failure("%s", why.text);
 		if (watcher_finish(&watcher, results))
@@ -79,14 +79,14 @@ static int wait_for_all(struct known_job *known, const json_t *ids)
 static int run_wait(int argc, char **argv)
 {
 	json_t *ids = json_array(), *reply = NULL;
-	struct known_job *known = NULL;
+	struct job_handle *handle = NULL;
 	struct reason why;
-	int status = prepare(argc, argv, ids, &known);
+	int status = prepare(argc, argv, ids, &handle);
 
-	if (!status && !argc && job_request(known, "transfer-unwaited", NULL, &reply, &why))
+	if (!status && !argc && job_request(handle, "transfer-unwaited", NULL, &reply, &why))
 		status = failure("%s", why.text);
 	if (!status)
-		status = wait_for_all(known, argc ? ids : json_object_get(reply, "ids"));
+		status = wait_for_all(handle, argc ? ids : json_object_get(reply, "ids"));
 	if (json_get_bool(reply, "unheard"))
 		status = failure("node 0 does not answer, so the transfers that it keeps cannot be waited for; repeat "
 				 "the command of a stage-out to save what survives");
@@ -95,12 +95,12 @@ static int run_wait(int argc, char **argv)
 	return status;
 }
 
-static int cancel(struct known_job *known, json_t *id)
+static int cancel(struct job_handle *handle, json_t *id)
 {
 	struct reason why;
 	json_t *reply;
 
-	if (job_request(known, "transfer-cancel", json_pack("{s:O}", "id", id), &reply, &why))
+	if (job_request(handle, "transfer-cancel", json_pack("{s:O}", "id", id), &reply, &why))
 		return failure("%s", why.text);
 	if (strcmp(json_get_word(reply, "state"), "cancelled") != 0)
 		warning("transfer %" PRId64 " had already ended: %s", (int64_t)json_integer_value(id),
@@ -112,12 +112,12 @@ static int cancel(struct known_job *known, json_t *id)
 static int run_cancel(int argc, char **argv)
 {
 	json_t *ids = json_array();
-	struct known_job *known = NULL;
-	const int refused = argc ? prepare(argc, argv, ids, &known) : usage_error("cancel needs the ID of a transfer");
+	struct job_handle *handle = NULL;
+	const int refused = argc ? prepare(argc, argv, ids, &handle) : usage_error("cancel needs the ID of a transfer");
 	int status = refused;
 
 	for (size_t i = 0; !refused && i < json_array_size(ids); i++)
-		status |= cancel(known, json_array_get(ids, i));
+		status |= cancel(handle, json_array_get(ids, i));
 	json_decref(ids);
 	return status;
 }

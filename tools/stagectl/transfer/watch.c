@@ -8,7 +8,7 @@
 #include "fs/base/text.h"
 #include "staging/copy/message.h"
 #include "tools/stagectl/command.h"
-#include "tools/stagectl/transfer/transfer.h"
+#include "tools/stagectl/transfer/watch.h"
 
 /* In a log, lines start soon and grow rare. */
 #define FIRST_LINE_NS NS_PER_S
@@ -54,7 +54,7 @@ static char *progress_text(const json_t *transfer)
 			 json_get_int(transfer, "files"), json_get_int(transfer, "total_files"));
 }
 
-void watcher_make_room(struct watcher *watcher)
+void watcher_clear_bar(struct watcher *watcher)
 {
 	if (watcher->bar_shown)
 		fputs("\r\033[K", stderr);
@@ -91,7 +91,7 @@ static void show_note(struct watcher *watcher, json_t *note)
 {
 	char *message = json_get_bytes(note, "message");
 
-	watcher_make_room(watcher);
+	watcher_clear_bar(watcher);
 	if (!strcmp(json_get_word(note, "kind"), "failure")) {
 		failure("%s", message);
 		json_object_del(note, "kind");
@@ -183,11 +183,11 @@ static void print_summary(const struct watcher *watcher)
 static void print_what_next(const struct watcher *watcher)
 {
 	const char *state = json_get_word(watcher->latest, "state");
-	const int64_t untold = json_get_int(watcher->latest, "failed") + json_get_int(watcher->latest, "warned") -
-			       (int64_t)watcher->notes_shown;
+	const int64_t unshown = json_get_int(watcher->latest, "failed") + json_get_int(watcher->latest, "warned") -
+				(int64_t)watcher->notes_shown;
 
-	if (untold > 0)
-		notice("%" PRId64 " more failures and warnings are in the log of node %d", untold,
+	if (unshown > 0)
+		notice("%" PRId64 " more failures and warnings are in the log of node %d", unshown,
 		       (int)leader_of(watcher->id));
 	if (!strcmp(state, "cancelled"))
 		failure("transfer %" PRId64 " was cancelled", watcher->id);
@@ -201,7 +201,7 @@ int watcher_finish(struct watcher *watcher, json_t *results)
 {
 	const bool done = !strcmp(json_get_word(watcher->latest, "state"), "done");
 
-	watcher_make_room(watcher);
+	watcher_clear_bar(watcher);
 	if (watcher->latest) {
 		print_what_next(watcher);
 		json_object_set(watcher->latest, "errors", watcher->errors);

@@ -1,4 +1,4 @@
-#include "tools/stagectl/transfer/untold.h"
+#include "tools/stagectl/transfer/unsubmitted.h"
 
 #include <signal.h>
 #include <string.h>
@@ -9,9 +9,9 @@
 
 static json_t *list_in(json_t *record)
 {
-	if (!json_is_array(json_object_get(record, RECORD_UNTOLD)))
-		json_object_set_new(record, RECORD_UNTOLD, json_array());
-	return json_object_get(record, RECORD_UNTOLD);
+	if (!json_is_array(json_object_get(record, RECORD_UNSUBMITTED)))
+		json_object_set_new(record, RECORD_UNSUBMITTED, json_array());
+	return json_object_get(record, RECORD_UNSUBMITTED);
 }
 
 static void add(json_t *record, void *request)
@@ -19,19 +19,19 @@ static void add(json_t *record, void *request)
 	json_array_append(list_in(record), request);
 }
 
-void untold_add(struct known_job *known, json_t *request)
+void unsubmitted_add(struct job_handle *handle, json_t *request)
 {
-	if (record_change(&known->tag, add, request) != 0)
+	if (record_change(&handle->tag, add, request) != 0)
 		warning("the job does not know that this stage-out has failed; repeat it, or give 'down' --keep");
 	json_decref(request);
 }
 
-static struct known_job *announced;
+static struct job_handle *announced;
 
-void untold_announce(struct known_job *known, json_t *request)
+void unsubmitted_announce(struct job_handle *handle, json_t *request)
 {
 	json_object_set_new(request, "pid", json_integer(getpid()));
-	announced = record_change(&known->tag, add, request) == 0 ? known : NULL;
+	announced = record_change(&handle->tag, add, request) == 0 ? handle : NULL;
 	json_decref(request);
 }
 
@@ -45,7 +45,7 @@ static void withdraw(json_t *record, void *arg)
 			json_array_remove(list, i);
 }
 
-void untold_withdraw(void)
+void unsubmitted_withdraw(void)
 {
 	if (announced)
 		record_change(&announced->tag, withdraw, NULL);
@@ -61,30 +61,30 @@ static bool has_failed(const json_t *request)
 
 static void deliver(json_t *record, void *arg)
 {
-	struct known_job *known = arg;
+	struct job_handle *handle = arg;
 	json_t *list = list_in(record);
 	struct reason unused;
 
 	for (size_t i = 0; i < json_array_size(list);) {
 		if (!has_failed(json_array_get(list, i)))
 			i++;
-		else if (job_request(known, "transfer-add", json_incref(json_array_get(list, i)), NULL, &unused) == 0)
+		else if (job_request(handle, "transfer-add", json_incref(json_array_get(list, i)), NULL, &unused) == 0)
 			json_array_remove(list, i);
 		else
 			break;
 	}
-	json_object_set(known->record, RECORD_UNTOLD, list);
+	json_object_set(handle->record, RECORD_UNSUBMITTED, list);
 }
 
-void untold_deliver(struct known_job *known)
+void unsubmitted_deliver(struct job_handle *handle)
 {
-	if (untold_any(known))
-		record_change(&known->tag, deliver, known);
+	if (unsubmitted_any(handle))
+		record_change(&handle->tag, deliver, handle);
 }
 
-bool untold_any(const struct known_job *known)
+bool unsubmitted_any(const struct job_handle *handle)
 {
-	const json_t *list = json_object_get(known->record, RECORD_UNTOLD);
+	const json_t *list = json_object_get(handle->record, RECORD_UNSUBMITTED);
 
 	for (size_t i = 0; i < json_array_size(list); i++)
 		if (has_failed(json_array_get(list, i)))
@@ -92,10 +92,10 @@ bool untold_any(const struct known_job *known)
 	return false;
 }
 
-void untold_inherit(json_t *record)
+void unsubmitted_inherit(json_t *record)
 {
-	for (const struct known_job *known = known_jobs(); known; known = known->next)
-		if (untold_any(known) &&
-		    !strcmp(json_get_word(known->record, "job_id"), json_get_word(record, "job_id")))
-			json_array_extend(list_in(record), json_object_get(known->record, RECORD_UNTOLD));
+	for (const struct job_handle *handle = jobs_list(); handle; handle = handle->next)
+		if (unsubmitted_any(handle) &&
+		    !strcmp(json_get_word(handle->record, "job_id"), json_get_word(record, "job_id")))
+			json_array_extend(list_in(record), json_object_get(handle->record, RECORD_UNSUBMITTED));
 }

@@ -1,9 +1,9 @@
 /*
  * A round goes down a tree. A range of nodes is cut into a bounded number of groups; the first node of each is asked
- * itself, and also asked to survey the rest. If it cannot, whoever asked it asks them one by one, so a node may get a
- * command twice.
+ * itself, and also asked to broadcast the rest. If it cannot, whoever asked it asks them one by one, so a node may get
+ * a command twice.
  */
-#include "tools/stagefsd/survey.h"
+#include "tools/stagefsd/broadcast.h"
 
 #include <stdlib.h>
 
@@ -11,12 +11,13 @@
 #include "fs/net/nodes.h"
 #include "tools/stagefsd/node.h"
 
-#define SURVEY_WIDTH 256
+#define BROADCAST_WIDTH 256
 #define HURRIED_NS (3 * NS_PER_S)
 
-struct survey survey_begin(void)
+struct broadcast broadcast_begin(void)
 {
-	return (struct survey){ .nodes = xcalloc(job.nr_nodes, sizeof(struct survey_node)), .errors = json_array() };
+	return (struct broadcast){ .nodes = xcalloc(job.nr_nodes, sizeof(struct broadcast_node)),
+				   .errors = json_array() };
 }
 
 struct impatience {
@@ -29,9 +30,9 @@ static void give_up(struct timer *timer)
 	node_give_up(container_of(timer, struct impatience, timer)->node);
 }
 
-void survey_one(struct survey *survey, uint32_t n, const char *name, json_t *args)
+void broadcast_one(struct broadcast *broadcast, uint32_t n, const char *name, json_t *args)
 {
-	struct survey_node *asked = &survey->nodes[n];
+	struct broadcast_node *asked = &broadcast->nodes[n];
 	struct impatience impatience = { .node = n };
 	struct reason why;
 	int err;
@@ -40,23 +41,23 @@ void survey_one(struct survey *survey, uint32_t n, const char *name, json_t *arg
 	asked->reply = NULL;
 	if (asked->lost)
 		return;
-	if (survey->hurried)
+	if (broadcast->hurried)
 		timer_set(&impatience.timer, awake_ns() + HURRIED_NS, give_up);
 	err = control_ask(n, name, args, &asked->reply, &why);
 	timer_cancel(&impatience.timer);
 	if (err == -EHOSTDOWN) {
 		asked->lost = true;
-		survey->nr_lost++;
+		broadcast->nr_lost++;
 	} else if (err) {
 		char *line = xasprintf("node %u (%s): %s", n, job.nodes[n].host, why.text);
 
-		json_array_append_new(survey->errors, json_bytes(line));
+		json_array_append_new(broadcast->errors, json_bytes(line));
 		free(line);
 	}
 }
 
 struct round {
-	struct survey *survey;
+	struct broadcast *broadcast;
 	const char *name;
 	json_t *args;
 	bool inward;
@@ -68,7 +69,7 @@ static int ask_node(void *arg, size_t i)
 {
 	const struct round *round = arg;
 
-	survey_one(round->survey, round->first + (uint32_t)i, round->name, round->args);
+	broadcast_one(round->broadcast, round->first + (uint32_t)i, round->name, round->args);
 	return 0;
 }
 
@@ -77,19 +78,19 @@ static json_t *list_lost(const struct round *round)
 	json_t *lost = json_array();
 
 	for (uint32_t n = round->first; n < round->end; n++)
-		if (round->survey->nodes[n].lost)
+		if (round->broadcast->nodes[n].lost)
 			json_array_append_new(lost, json_integer(n));
 	return lost;
 }
 
-static void mark_lost(struct survey *survey, const json_t *lost)
+static void mark_lost(struct broadcast *broadcast, const json_t *lost)
 {
 	for (size_t i = 0; i < json_array_size(lost); i++) {
 		uint64_t n = (uint64_t)json_integer_value(json_array_get(lost, i));
 
-		if (n < job.nr_nodes && !survey->nodes[n].lost) {
-			survey->nodes[n].lost = true;
-			survey->nr_lost++;
+		if (n < job.nr_nodes && !broadcast->nodes[n].lost) {
+			broadcast->nodes[n].lost = true;
+			broadcast->nr_lost++;
 		}
 	}
 }
@@ -101,16 +102,16 @@ static int delegate(const struct round *round, uint32_t deputy)
 						(int)round->end, "lost", list_lost(round));
 	int err;
 
-	json_object_set_new(args, "hurried", json_boolean(round->survey->hurried));
+	json_object_set_new(args, "hurried", json_boolean(round->broadcast->hurried));
 	err = control_ask(deputy, "survey", args, &reply, NULL);
 	for (uint32_t n = round->first; !err && n < round->end; n++) {
 		json_t *said = json_array_get(json_object_get(reply, "replies"), n - round->first);
 
-		json_decref(round->survey->nodes[n].reply);
-		round->survey->nodes[n].reply = json_is_object(said) ? json_incref(said) : NULL;
+		json_decref(round->broadcast->nodes[n].reply);
+		round->broadcast->nodes[n].reply = json_is_object(said) ? json_incref(said) : NULL;
 	}
-	mark_lost(round->survey, json_object_get(reply, "lost"));
-	json_array_extend(round->survey->errors, json_object_get(reply, "errors"));
+	mark_lost(round->broadcast, json_object_get(reply, "lost"));
+	json_array_extend(round->broadcast->errors, json_object_get(reply, "errors"));
 	json_decref(reply);
 	json_decref(args);
 	return err;
@@ -126,10 +127,10 @@ static int ask_half_group(void *arg, size_t task)
 
 	rest.first = deputy + 1;
 	rest.end = round->first + (uint32_t)((group + 1) * count / round->nr_groups);
-	if (task % 2 && rest.first < rest.end && (round->survey->nodes[deputy].lost || delegate(&rest, deputy) != 0))
-		fiber_each(rest.end - rest.first, SURVEY_WIDTH, ask_node, &rest);
+	if (task % 2 && rest.first < rest.end && (round->broadcast->nodes[deputy].lost || delegate(&rest, deputy) != 0))
+		fiber_each(rest.end - rest.first, BROADCAST_WIDTH, ask_node, &rest);
 	if (task % 2 == round->inward)
-		survey_one(round->survey, deputy, round->name, round->args);
+		broadcast_one(round->broadcast, deputy, round->name, round->args);
 	return 0;
 }
 
@@ -137,25 +138,26 @@ static void run_round(struct round *round)
 {
 	/* A site that forbids nodes to launch one another still lets their daemons talk. */
 	round->nr_groups = tree_groups(round->end - round->first, MIN(options_fan_out(&node.options), JOB_FAN_OUT));
-	fiber_each(2 * (size_t)round->nr_groups, SURVEY_WIDTH, ask_half_group, round);
+	fiber_each(2 * (size_t)round->nr_groups, BROADCAST_WIDTH, ask_half_group, round);
 }
 
-void survey_all(struct survey *survey, const char *name, json_t *args)
+void broadcast_all(struct broadcast *broadcast, const char *name, json_t *args)
 {
-	run_round(&(struct round){ .survey = survey, .name = name, .args = args, .end = job.nr_nodes });
+	run_round(&(struct round){ .broadcast = broadcast, .name = name, .args = args, .end = job.nr_nodes });
 }
 
-void survey_all_inward(struct survey *survey, const char *name, json_t *args)
+void broadcast_all_inward(struct broadcast *broadcast, const char *name, json_t *args)
 {
-	run_round(&(struct round){ .survey = survey, .name = name, .args = args, .inward = true, .end = job.nr_nodes });
+	run_round(&(struct round){
+		.broadcast = broadcast, .name = name, .args = args, .inward = true, .end = job.nr_nodes });
 }
 
-static int serve_survey(struct control_call *call, json_t *args, json_t *reply)
+static int serve_broadcast(struct control_call *call, json_t *args, json_t *reply)
 {
 	int64_t first = json_get_int(args, "first"), end = json_get_int(args, "end");
 	json_t *passed = json_object_get(args, "args"), *replies;
-	struct survey survey;
-	struct round round = { .survey = &survey,
+	struct broadcast broadcast;
+	struct round round = { .broadcast = &broadcast,
 			       .name = json_get_word(args, "name"),
 			       .args = json_is_object(passed) ? passed : NULL,
 			       .inward = json_get_bool(args, "inward"),
@@ -165,29 +167,29 @@ static int serve_survey(struct control_call *call, json_t *args, json_t *reply)
 	(void)call;
 	if (first < 0 || first >= end || end > job.nr_nodes)
 		return -EINVAL;
-	survey = survey_begin();
-	survey.hurried = json_get_bool(args, "hurried");
-	mark_lost(&survey, json_object_get(args, "lost"));
+	broadcast = broadcast_begin();
+	broadcast.hurried = json_get_bool(args, "hurried");
+	mark_lost(&broadcast, json_object_get(args, "lost"));
 	run_round(&round);
 	replies = json_array();
 	for (uint32_t n = round.first; n < round.end; n++)
-		json_array_append(replies, survey.nodes[n].reply ? survey.nodes[n].reply : json_null());
+		json_array_append(replies, broadcast.nodes[n].reply ? broadcast.nodes[n].reply : json_null());
 	json_object_set_new(reply, "replies", replies);
 	json_object_set_new(reply, "lost", list_lost(&round));
-	json_object_set(reply, "errors", survey.errors);
-	survey_end(&survey);
+	json_object_set(reply, "errors", broadcast.errors);
+	broadcast_end(&broadcast);
 	return 0;
 }
 
-void survey_init(void)
+void broadcast_init(void)
 {
-	control_serve("survey", serve_survey);
+	control_serve("survey", serve_broadcast);
 }
 
-void survey_end(struct survey *survey)
+void broadcast_end(struct broadcast *broadcast)
 {
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		json_decref(survey->nodes[n].reply);
-	free(survey->nodes);
-	json_decref(survey->errors);
+		json_decref(broadcast->nodes[n].reply);
+	free(broadcast->nodes);
+	json_decref(broadcast->errors);
 }

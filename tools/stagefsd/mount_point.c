@@ -1,4 +1,4 @@
-#include "tools/stagefsd/places.h"
+#include "tools/stagefsd/mount_point.h"
 
 #include <dirent.h>
 #include <fcntl.h>

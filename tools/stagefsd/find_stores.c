@@ -1,4 +1,4 @@
-#include "tools/stagefsd/kept.h"
+#include "tools/stagefsd/find_stores.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -81,11 +81,11 @@ static json_t *list_sets(void)
 	return sets;
 }
 
-static json_t *list_sets_at(uint32_t place)
+static json_t *list_sets_at(uint32_t store_number)
 {
 	struct reason unused;
 
-	node.place = place;
+	node.store_number = store_number;
 	folder_choose_bases(NULL, &unused);
 	return list_sets();
 }
@@ -102,8 +102,8 @@ static const json_t *own_set(const json_t *sets, const char *job_id)
 /* One node's folders of one job, by disk. */
 struct folder_set {
 	json_t *origins[JOB_MAX_DISKS];
-	json_t *first;	    /* NULL if there is none */
-	const json_t *twin; /* one whose disk has another folder too */
+	json_t *first;		 /* NULL if there is none */
+	const json_t *duplicate; /* one whose disk has another folder too */
 };
 
 static struct folder_set set_of(const json_t *origins)
@@ -118,7 +118,7 @@ static struct folder_set set_of(const json_t *origins)
 		if (disk >= JOB_MAX_DISKS)
 			continue;
 		if (set.origins[disk])
-			set.twin = origin;
+			set.duplicate = origin;
 		else
 			set.origins[disk] = origin;
 		if (!set.first || disk == 0)
@@ -151,7 +151,7 @@ static int check_folder(const json_t *origin, bool *in_use, struct reason *why)
 static int check_set(const struct folder_set *set, bool *in_use, struct reason *why)
 {
 	uint32_t nr_disks = (uint32_t)MIN(MAX(json_get_int(set->first, "nr_disks"), 1), JOB_MAX_DISKS), nr_found = 0;
-	char *path = json_get_bytes(set->twin ? set->twin : set->first, "path");
+	char *path = json_get_bytes(set->duplicate ? set->duplicate : set->first, "path");
 	int err = 0;
 
 	for (uint32_t disk = 0; disk < nr_disks; disk++) {
@@ -162,7 +162,7 @@ static int check_set(const struct folder_set *set, bool *in_use, struct reason *
 		if (failed && !err)
 			err = reason_set(why, failed, "%s", cause.text);
 	}
-	if (!err && set->twin)
+	if (!err && set->duplicate)
 		err = reason_set(why, -EEXIST, "the store %s is there twice; move the copy away", path);
 	if (!err && (nr_found < nr_disks || node.nr_bases != nr_disks))
 		err = reason_set(why, -ENODEV,
@@ -188,13 +188,13 @@ static void add_row(json_t *rows, const json_t *origins)
 		json_object_set_new(set.first, "error", json_bytes(why.text));
 	json_object_set_new(set.first, "damaged", json_boolean(err == -EUCLEAN || err == -ENOENT || err == -EIO));
 	json_object_set_new(set.first, "in_use", json_boolean(in_use));
-	json_object_set_new(set.first, "place", json_integer(node.place));
+	json_object_set_new(set.first, "store_number", json_integer(node.store_number));
 	json_array_insert(rows, json_get_int(set.first, "node") == job.self ? 0 : json_array_size(rows), set.first);
 }
 
-static void list_place(uint32_t place, json_t *rows)
+static void list_for_number(uint32_t store_number, json_t *rows)
 {
-	json_t *sets = list_sets_at(place), *origins;
+	json_t *sets = list_sets_at(store_number), *origins;
 	size_t others_left = node.options.nr_local_nodes ? 0 : MOST_OTHERS;
 	const char *key;
 
@@ -217,20 +217,20 @@ static bool store_names_node(void)
 	return false;
 }
 
-json_t *kept_list(bool anywhere)
+json_t *stores_list(bool anywhere)
 {
 	json_t *rows = json_array();
 	bool sees_all;
 
-	list_place(job.self, rows);
+	list_for_number(job.self, rows);
 	/* Then what lies under the other numbers is seen by the nodes that have them. */
 	sees_all =
 		node.options.nr_local_nodes || (node.nr_bases && medium_of(node.store_bases[0]).kind == MEDIUM_NETWORK);
 	if (!anywhere || !store_names_node() || (sees_all && json_array_size(rows)))
 		return rows;
-	for (uint32_t place = 0; place < job.nr_nodes; place++)
-		if (place != job.self)
-			list_place(place, rows);
+	for (uint32_t store_number = 0; store_number < job.nr_nodes; store_number++)
+		if (store_number != job.self)
+			list_for_number(store_number, rows);
 	return rows;
 }
 
@@ -249,24 +249,24 @@ static int take_set(json_t *sets, bool whole, bool *in_use, struct reason *why)
 	return err;
 }
 
-int kept_take(struct reason *why)
+int stores_take(struct reason *why)
 {
 	bool in_use = false;
 
 	return take_set(list_sets(), true, &in_use, why);
 }
 
-int kept_find(struct reason *why)
+int stores_find_for_removal(struct reason *why)
 {
-	const uint32_t nr_places = store_names_node() ? job.nr_nodes : 1;
+	const uint32_t nr_numbers = store_names_node() ? job.nr_nodes : 1;
 	const int64_t deadline_ns = awake_ns() + DYING_NS;
 	struct store_identity identity;
 	bool in_use = false;
 
-	for (uint32_t i = 0; i < nr_places && !job.store_path; i++)
+	for (uint32_t i = 0; i < nr_numbers && !job.store_path; i++)
 		take_set(list_sets_at((job.self + i) % job.nr_nodes), false, &in_use, why);
 	if (!job.store_path)
-		node.place = job.self;
+		node.store_number = job.self;
 	while (in_use && awake_ns() < deadline_ns) {
 		usleep(DYING_POLL_US);
 		store_identify(job.store_path, &identity, why);

@@ -18,18 +18,18 @@ static void note_row(json_t *jobs, const json_t *row, size_t holder)
 	static const char *const flags[] = { "in_use", "starting", "removing" };
 	const char *id = json_get_word(row, "job_id");
 	char number[24];
-	json_t *kept;
+	json_t *old_job;
 
 	if (!json_object_get(jobs, id))
 		json_object_set_new(jobs, id,
 				    json_pack("{s:O, s:i, s:{}}", "row", row, "holder", (int)holder, "nodes"));
-	kept = json_object_get(jobs, id);
+	old_job = json_object_get(jobs, id);
 	for (size_t i = 0; i < ARRAY_SIZE(flags); i++)
 		if (json_get_bool(row, flags[i]))
-			json_object_set_new(kept, flags[i], json_true());
+			json_object_set_new(old_job, flags[i], json_true());
 	snprintf(number, sizeof(number), "%lld", (long long)json_get_int(row, "node"));
 	if (!json_object_get(row, "error"))
-		json_object_set_new(json_object_get(kept, "nodes"), number, json_true());
+		json_object_set_new(json_object_get(old_job, "nodes"), number, json_true());
 }
 
 /* By ID: one "row" and its "holder", the "nodes" that have a sound store, and what is true of any of its stores. */
@@ -44,19 +44,19 @@ static json_t *list_jobs(const json_t *hosts)
 	return jobs;
 }
 
-static const json_t *row_of(const json_t *kept)
+static const json_t *row_of(const json_t *old_job)
 {
-	return json_object_get(kept, "row");
+	return json_object_get(old_job, "row");
 }
 
 /* What a killed `up` or `down` left must not hide an older job that was kept. */
-static bool is_debris(const json_t *kept)
+static bool is_leftover(const json_t *old_job)
 {
-	const bool whole =
-		(int64_t)json_object_size(json_object_get(kept, "nodes")) == json_get_int(row_of(kept), "nr_nodes");
+	const bool whole = (int64_t)json_object_size(json_object_get(old_job, "nodes")) ==
+			   json_get_int(row_of(old_job), "nr_nodes");
 
-	return !json_get_bool(kept, "in_use") &&
-	       (json_get_bool(kept, "starting") || (json_get_bool(kept, "removing") && !whole));
+	return !json_get_bool(old_job, "in_use") &&
+	       (json_get_bool(old_job, "starting") || (json_get_bool(old_job, "removing") && !whole));
 }
 
 /* Whether `a` is the better job to resume: one that is not in use, and then the newer. */
@@ -67,44 +67,45 @@ static bool is_better(const json_t *a, const json_t *b)
 	return json_get_int(row_of(a), "started_ns") > json_get_int(row_of(b), "started_ns");
 }
 
-static const json_t *best_job(json_t *jobs, const char *except, bool debris)
+static const json_t *best_job(json_t *jobs, const char *except, bool leftover)
 {
-	const json_t *best = NULL, *kept;
+	const json_t *best = NULL, *old_job;
 	const char *id;
 
-	json_object_foreach(jobs, id, kept)
-		if (!(except && strcmp(id, except) == 0) && is_debris(kept) == debris && is_better(kept, best))
-			best = kept;
+	json_object_foreach(jobs, id, old_job)
+		if (!(except && strcmp(id, except) == 0) && is_leftover(old_job) == leftover &&
+		    is_better(old_job, best))
+			best = old_job;
 	return best;
 }
 
-static void warn_of(const json_t *hosts, const json_t *kept, const char *what, const char *advice)
+static void warn_of(const json_t *hosts, const json_t *old_job, const char *what, const char *advice)
 {
-	char *path = json_get_bytes(row_of(kept), "path");
+	char *path = json_get_bytes(row_of(old_job), "path");
 
-	warning("node %d (%s): %s, such as %s; they are left alone, %s", (int)json_get_int(row_of(kept), "node"),
-		host_of(hosts, (size_t)json_get_int(kept, "holder")), what, path, advice);
+	warning("node %d (%s): %s, such as %s; they are left alone, %s", (int)json_get_int(row_of(old_job), "node"),
+		host_of(hosts, (size_t)json_get_int(old_job, "holder")), what, path, advice);
 	free(path);
 }
 
-void plan_warn_of_kept(const json_t *hosts, const char *except)
+void plan_warn_of_old_stores(const json_t *hosts, const char *except)
 {
 	json_t *jobs = list_jobs(hosts);
-	const json_t *kept = best_job(jobs, except, false), *debris = best_job(jobs, except, true);
+	const json_t *old_job = best_job(jobs, except, false), *leftover = best_job(jobs, except, true);
 
-	if (kept && !json_get_bool(kept, "in_use"))
-		warn_of(hosts, kept, "an earlier job with this --mount kept its stores",
+	if (old_job && !json_get_bool(old_job, "in_use"))
+		warn_of(hosts, old_job, "an earlier job with this --mount kept its stores",
 			except ? "for a later --resume" : "and --resume opens them");
-	if (debris)
-		warn_of(hosts, debris,
-			json_get_bool(debris, "starting")
+	if (leftover)
+		warn_of(hosts, leftover,
+			json_get_bool(leftover, "starting")
 				? "a job that was killed while it started left folders"
 				: "a job that was killed while 'down' removed it left folders",
 			"and you may remove them");
 	json_decref(jobs);
 }
 
-json_t *kept_row(const json_t *host, const char *job_id, int64_t node)
+json_t *find_store_row(const json_t *host, const char *job_id, int64_t node)
 {
 	json_t *found = NULL, *row;
 	size_t i;
@@ -116,19 +117,19 @@ json_t *kept_row(const json_t *host, const char *job_id, int64_t node)
 	return found;
 }
 
-struct placing {
+struct assignment {
 	json_t *hosts;
 	const char *job_id;
 	size_t count;
 	size_t *holders; /* by node: 1 + the index of its host, or 0 */
 };
 
-static bool is_open_to(const struct placing *placing, const json_t *row)
+static bool is_open_to(const struct assignment *assignment, const json_t *row)
 {
 	const uint64_t node = (uint64_t)json_get_int(row, "node");
 
-	return strcmp(json_get_word(row, "job_id"), placing->job_id) == 0 && node < placing->count &&
-	       !placing->holders[node];
+	return strcmp(json_get_word(row, "job_id"), assignment->job_id) == 0 && node < assignment->count &&
+	       !assignment->holders[node];
 }
 
 /* Hosts may share a directory, and so have a choice. Those that have none go first. */
@@ -139,16 +140,16 @@ enum turn {
 	NR_TURNS,
 };
 
-static void place_host(struct placing *placing, size_t n, enum turn turn)
+static void assign_host(struct assignment *assignment, size_t n, enum turn turn)
 {
-	json_t *host = json_array_get(placing->hosts, n), *row;
+	json_t *host = json_array_get(assignment->hosts, n), *row;
 	int64_t node = -1;
 	size_t i;
 
 	json_array_foreach(json_object_get(host, "kept"), i, row) {
 		const int64_t number = json_get_int(row, "node");
 
-		if (!is_open_to(placing, row) || (turn == TURN_AS_TYPED && number != (int64_t)n))
+		if (!is_open_to(assignment, row) || (turn == TURN_AS_TYPED && number != (int64_t)n))
 			continue;
 		if (turn == TURN_NO_CHOICE && node >= 0 && node != number)
 			return;
@@ -157,8 +158,8 @@ static void place_host(struct placing *placing, size_t n, enum turn turn)
 	}
 	if (node < 0)
 		return;
-	placing->holders[node] = n + 1;
-	json_object_set(host, "row", kept_row(host, placing->job_id, node));
+	assignment->holders[node] = n + 1;
+	json_object_set(host, "row", find_store_row(host, assignment->job_id, node));
 }
 
 /* `node` is negative if no job was found at all. */
@@ -204,57 +205,57 @@ static int check_row(const json_t *host)
 	return EXIT_FAILED;
 }
 
-static int check_placing(const struct placing *placing)
+static int check_assignment(const struct assignment *assignment)
 {
 	size_t n = 0, node = 0;
 
-	for (size_t i = 0; i < placing->count; i++)
-		if (check_row(json_array_get(placing->hosts, i)) != 0)
+	for (size_t i = 0; i < assignment->count; i++)
+		if (check_row(json_array_get(assignment->hosts, i)) != 0)
 			return EXIT_FAILED;
-	while (n < placing->count && json_object_get(json_array_get(placing->hosts, n), "row"))
+	while (n < assignment->count && json_object_get(json_array_get(assignment->hosts, n), "row"))
 		n++;
-	if (n == placing->count)
+	if (n == assignment->count)
 		return 0;
-	while (placing->holders[node])
+	while (assignment->holders[node])
 		node++;
-	return refuse_missing(placing->hosts, n, (int64_t)(placing->holders[n] ? node : n));
+	return refuse_missing(assignment->hosts, n, (int64_t)(assignment->holders[n] ? node : n));
 }
 
-static int place_hosts(json_t *hosts, const char *job_id)
+static int assign_hosts(json_t *hosts, const char *job_id)
 {
 	const size_t count = json_array_size(hosts);
-	struct placing placing = { hosts, job_id, count, xcalloc(count, sizeof(size_t)) };
+	struct assignment assignment = { hosts, job_id, count, xcalloc(count, sizeof(size_t)) };
 	int status;
 
 	for (enum turn turn = 0; turn < NR_TURNS; turn++)
 		for (size_t n = 0; n < count; n++)
 			if (!json_object_get(json_array_get(hosts, n), "row"))
-				place_host(&placing, n, turn);
-	status = check_placing(&placing);
-	free(placing.holders);
+				assign_host(&assignment, n, turn);
+	status = check_assignment(&assignment);
+	free(assignment.holders);
 	return status;
 }
 
 int plan_resume(json_t *hosts, uint8_t *job_id)
 {
 	json_t *jobs = list_jobs(hosts);
-	const json_t *kept = best_job(jobs, NULL, false), *row = row_of(kept);
+	const json_t *old_job = best_job(jobs, NULL, false), *row = row_of(old_job);
 	const size_t count = json_array_size(hosts);
 	int status;
 
-	if (!kept || !json_get_hex(row, "job_id", job_id, JOB_ID_BYTES))
+	if (!old_job || !json_get_hex(row, "job_id", job_id, JOB_ID_BYTES))
 		status = refuse_missing(hosts, 0, -1);
 	else if (json_get_int(row, "nr_nodes") != (int64_t)count)
 		status = failure(
 			"node %d (%s): the kept job had %d nodes, not %zu; give the same --nodes or --hosts as "
 			"then%s",
-			(int)json_get_int(row, "node"), host_of(hosts, (size_t)json_get_int(kept, "holder")),
+			(int)json_get_int(row, "node"), host_of(hosts, (size_t)json_get_int(old_job, "holder")),
 			(int)json_get_int(row, "nr_nodes"), count,
 			json_get_int(row, "nr_nodes") > (int64_t)count ? ". If one is gone for good, " RESCUE_ADVICE
 								       : "");
 	else
-		status = place_hosts(hosts, json_get_word(row, "job_id"));
-	plan_warn_of_kept(hosts, json_get_word(row, "job_id"));
+		status = assign_hosts(hosts, json_get_word(row, "job_id"));
+	plan_warn_of_old_stores(hosts, json_get_word(row, "job_id"));
 	json_decref(jobs);
 	return status;
 }

@@ -1,6 +1,6 @@
 /* What this host knows of the user's jobs: find.c gathers it, reach.c connects with it, and `up` and `down` read it. */
-#ifndef STAGEFS_CONTROL_KNOWN_H
-#define STAGEFS_CONTROL_KNOWN_H
+#ifndef STAGEFS_CONTROL_JOBS_H
+#define STAGEFS_CONTROL_JOBS_H
 
 #include <sys/stat.h>
 
@@ -23,8 +23,8 @@ int connection_send(struct connection *connection, const char *name, json_t *arg
 const char *connection_line(struct connection *connection, int64_t deadline_ns, struct reason *said, int *err);
 void connection_close(struct connection *connection);
 
-struct known_job {
-	struct known_job *next;
+struct job_handle {
+	struct job_handle *next;
 	struct tag tag;
 	json_t *record;	      /* from `up` or a daemon, if either ran on this host; else NULL */
 	json_t *about;	      /* the reply to "hello", once connected */
@@ -40,38 +40,38 @@ struct known_job {
 };
 
 /* All of them, alive or not, in a list. */
-struct known_job *known_jobs(void);
+struct job_handle *jobs_list(void);
 /* Among those, or NULL. */
-struct known_job *job_with_tag(const struct tag *tag);
+struct job_handle *job_with_tag(const struct tag *tag);
 /* The StageFS mount, anyone's, that `path` lies in; or NULL. */
 const struct mount_entry *stagefs_mount_of(const char *path);
 /* Inside a batch job, only what it started counts. */
-bool job_counts(const struct known_job *known);
+bool job_counts(const struct job_handle *handle);
 /* Every node's mount point, as it is spelt on this host. A job that is mounted here is not asked for the others. */
-char **job_mounts(struct known_job *known);
+char **job_mounts(struct job_handle *handle);
 /* After a long pause: forgets which daemons answered, and which paths were no links. */
 void jobs_refresh(void);
 /* A mount point to call the job by. */
-const char *job_label(struct known_job *known);
+const char *job_label(struct job_handle *handle);
 /* Whether `path`, which has its links followed, is one of the job's mount points. */
-bool job_has_mount(struct known_job *known, const char *path);
+bool job_has_mount(struct job_handle *handle, const char *path);
 
 /* Fills in the job and the inner path from `place->path` alone, if that lies in a mount of the user's on this host. */
-bool place_in_mount_here(struct place *place);
+bool resolve_in_local_mount(struct resolved_path *resolved);
 /* As stat(2), which would hang on a stopped daemon's mount. Of a file in a mount it tells only st_mode and st_uid. */
-int place_stat(const struct place *place, struct stat *info);
+int resolved_stat(const struct resolved_path *resolved, struct stat *info);
 
 /* Whether it runs, as far as can be told without launching anything for a job whose launchers have all ended. */
-bool job_seems_alive(struct known_job *known);
+bool job_seems_alive(struct job_handle *handle);
 
 /* Its --timeout, or the default while that is not known. */
-int64_t job_timeout_ns(const struct known_job *known);
+int64_t job_timeout_ns(const struct job_handle *handle);
 /* If set, job_connect() waits only a few seconds for a daemon, whatever the timeout. */
-extern bool jobs_hurried;
+extern bool jobs_short_timeout;
 
 /* Returns 0 if a daemon has answered, now or before; else -EHOSTDOWN, with known->why. */
-int job_connect(struct known_job *known);
+int job_connect(struct job_handle *handle);
 /* Waits a little for the daemon to exit, which it does after `down`. */
-void job_await_exit(struct known_job *known);
+void job_await_exit(struct job_handle *handle);
 
 #endif

@@ -1,6 +1,6 @@
 /* Finding the folders (folder.h) that jobs with this --mount have left. Everything here blocks. */
-#ifndef STAGEFS_STAGEFSD_KEPT_H
-#define STAGEFS_STAGEFSD_KEPT_H
+#ifndef STAGEFS_STAGEFSD_FIND_STORES_H
+#define STAGEFS_STAGEFSD_FIND_STORES_H
 
 #include "fs/base/util.h"
 #include "fs/control/json.h"
@@ -11,14 +11,14 @@
 
 /*
  * A row for each store in sight, ahead of all those of this node's number: "path", "job_id", "node", "nr_nodes",
- * "started_ns", "place" (see node.h), "in_use", its marks, and "error" if it cannot be resumed. With `anywhere`, it
- * also looks where --store leads for other nodes' numbers. It changes node.store_bases.
+ * "started_ns", "store_number" (see node.h), "in_use", its marks, and "error" if it cannot be resumed. With `anywhere`,
+ * it also looks where --store leads for other nodes' numbers. It changes node.store_bases.
  */
-json_t *kept_list(bool anywhere);
+json_t *stores_list(bool anywhere);
 
 /* Sets job.store_path and job.disk_paths to this node's kept folders of job.id, in node.store_bases. */
-int kept_take(struct reason *why);
+int stores_take(struct reason *why);
 /* Likewise, but it takes what there is and wherever it is, only to remove it. Fails if a daemon has one open. */
-int kept_find(struct reason *why);
+int stores_find_for_removal(struct reason *why);
 
 #endif

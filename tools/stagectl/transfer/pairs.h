@@ -1,13 +1,11 @@
-/* What the files behind in, out, wait and cancel share. */
-#ifndef STAGEFS_STAGECTL_TRANSFER_TRANSFER_H
-#define STAGEFS_STAGECTL_TRANSFER_TRANSFER_H
+/* From the paths as typed, to the pairs of source and target that the job is asked to copy. */
+#ifndef STAGEFS_STAGECTL_TRANSFER_PAIRS_H
+#define STAGEFS_STAGECTL_TRANSFER_PAIRS_H
 
 #include <sys/types.h>
 
 #include "fs/control/client.h"
 #include "staging/common/pair.h"
-
-/* transfer_pairs.c: from the paths as typed, to what the job is asked for. */
 
 struct typed_pair {
 	char *source, *target; /* each from the job's root, or absolute */
@@ -19,7 +17,7 @@ struct typed_pair {
 struct pair_list {
 	struct typed_pair *pairs;
 	size_t count;
-	struct known_job *job;
+	struct job_handle *job;
 	char *mount;
 	json_t *witnesses; /* outside directories as this process sees them */
 	json_t *links;	   /* in the mount, that were followed to sources */
@@ -39,7 +37,7 @@ enum direction {
 int pairs_add(struct pair_list *list, const char *source, const char *target, enum direction direction, bool into,
 	      unsigned int line, struct reason *why);
 /* Adds a source that lies, as typed, in a mount on this host. Asks no daemon, and so follows no link. */
-void pairs_add_at_a_glance(struct pair_list *list, const char *source);
+void pairs_add_unresolved(struct pair_list *list, const char *source);
 /* Sorts the pairs and drops repeats. Fails if two of them have one target. */
 int pairs_check(struct pair_list *list, bool *sources_overlap, struct reason *why);
 /* After that, for a manifest: fails if one line's backup is another line's target. */
@@ -49,25 +47,5 @@ void pairs_add_unknown(struct pair_list *list);
 void pairs_clear(struct pair_list *list);
 /* For path_follow(), to take a path as it was typed. */
 ssize_t no_link(const char *path, char *target);
-
-/* transfer_watch.c: showing a transfer. */
-
-struct watcher {
-	bool progress, json, dry_run;
-	bool named; /* the summary starts with the ID */
-	/* The rest is the watcher's own. */
-	int64_t id;
-	json_t *latest, *errors, *warnings, *plan;
-	size_t notes_shown, notes_to_skip;
-	bool bar_shown;
-	int64_t next_line_ns, line_gap_ns;
-};
-
-/* A job_event_fn, whose argument is the watcher. */
-void watcher_event(void *arg, json_t *event);
-/* Takes the progress bar off the terminal. */
-void watcher_make_room(struct watcher *watcher);
-/* Prints the summary, unless `results` is given: then appends the JSON to that. Returns the exit status. */
-int watcher_finish(struct watcher *watcher, json_t *results);
 
 #endif

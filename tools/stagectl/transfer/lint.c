@@ -1,4 +1,4 @@
-#include "tools/stagectl/transfer/habits.h"
+#include "tools/stagectl/transfer/lint.h"
 
 #include <limits.h>
 #include <regex.h>
@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "fs/base/paths.h"
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 #include "staging/common/filter.h"
 
 /* In UTF-8: curly quotes, and blanks that do not look like any. */
@@ -14,7 +14,7 @@
 #define HIDDEN "\xc2\xa0|\xe2\x80[\x8b\xaf]|\xef\xbb\xbf"
 #define NAME "[A-Za-z_][A-Za-z0-9_]*"
 #define SUFFIX "\\.[A-Za-z][A-Za-z0-9]*"
-/* No habit of a path is without one of these. */
+/* No mistake in a path is without one of these. */
 #define PATH_SIGNS "$`~:\r*?{'#,;\\ \xc2\xe2\xef"
 
 enum {
@@ -24,10 +24,10 @@ enum {
 	FIRST_ONLY = 1 << 3, /* at the start of a relative path */
 };
 
-static const struct habit {
+static const struct mistake {
 	unsigned int where;
-	const char *expression, *words;
-} habits[] = {
+	const char *expression, *message;
+} mistakes[] = {
 	{ IN_WORD, "^\\$(" NAME "|\\{" NAME "\\})$", "a variable that no shell has expanded; write its value" },
 	{ IN_FILE | IN_PATTERN, "\\$[A-Za-z_{(]|^`", "a variable, which is not expanded here; write its value" },
 	{ IN_WORD | IN_FILE | FIRST_ONLY, "^~[A-Za-z0-9_.-]*$",
@@ -51,20 +51,20 @@ static const struct habit {
 	{ IN_PATTERN, "^\\^|[^\\]\\$$|\\.\\*\\\\\\.", "the form of a regular expression; write it as in '*.h5'" },
 };
 
-/* Returns the words for the first that `text` shows, or NULL. */
-static const char *habit_of(const char *text, unsigned int where, bool is_first)
+/* Returns the message for the first mistake that `text` shows, or NULL. */
+static const char *find_mistake(const char *text, unsigned int where, bool is_first)
 {
-	static regex_t compiled[ARRAY_SIZE(habits)];
+	static regex_t compiled[ARRAY_SIZE(mistakes)];
 	static bool ready;
 
-	for (size_t i = 0; !ready && i < ARRAY_SIZE(habits); i++)
-		if (regcomp(&compiled[i], habits[i].expression, REG_EXTENDED | REG_NOSUB) != 0)
+	for (size_t i = 0; !ready && i < ARRAY_SIZE(mistakes); i++)
+		if (regcomp(&compiled[i], mistakes[i].expression, REG_EXTENDED | REG_NOSUB) != 0)
 			abort();
 	ready = true;
-	for (size_t i = 0; i < ARRAY_SIZE(habits); i++)
-		if ((habits[i].where & where) && (is_first || !(habits[i].where & FIRST_ONLY)) &&
+	for (size_t i = 0; i < ARRAY_SIZE(mistakes); i++)
+		if ((mistakes[i].where & where) && (is_first || !(mistakes[i].where & FIRST_ONLY)) &&
 		    regexec(&compiled[i], text, 0, NULL, 0) == 0)
-			return habits[i].words;
+			return mistakes[i].message;
 	return NULL;
 }
 
@@ -82,38 +82,38 @@ static bool has_name(const char *path, const char *name)
 static bool is_missing(const char *typed, size_t len)
 {
 	char *path = xasprintf("%.*s", (int)len, typed);
-	struct place place = { 0 };
+	struct resolved_path resolved = { 0 };
 	struct reason unused;
 	struct stat info;
 	const bool missing =
-		place_find(path, &place, &unused) == 0 && place_stat(&place, &info) != 0 && errno == ENOENT;
+		resolve_path(path, &resolved, &unused) == 0 && resolved_stat(&resolved, &info) != 0 && errno == ENOENT;
 
-	place_free(&place);
+	resolved_free(&resolved);
 	free(path);
 	return missing;
 }
 
-int habits_check_path(const char *typed, const char *other, bool from_file, struct reason *why)
+int lint_path(const char *typed, const char *other, bool from_file, struct reason *why)
 {
 	int err = 0;
 
 	for (const char *at = typed; !err && strpbrk(at, PATH_SIGNS); at += strspn(at, "/")) {
 		const size_t len = strcspn(at, "/");
 		char *name = xasprintf("%.*s", (int)MIN(len, NAME_MAX), at);
-		const char *habit = habit_of(name, from_file ? IN_FILE : IN_WORD, at == typed);
+		const char *mistake = find_mistake(name, from_file ? IN_FILE : IN_WORD, at == typed);
 
 		at += len;
-		if (habit && !(other && has_name(other, name)) && is_missing(typed, (size_t)(at - typed)))
+		if (mistake && !(other && has_name(other, name)) && is_missing(typed, (size_t)(at - typed)))
 			err = reason_set(why, -EINVAL, "%.400s: the name \"%s\" does not exist, and has %s", typed,
-					 name, habit);
+					 name, mistake);
 		free(name);
 	}
 	return err;
 }
 
-int habits_check_pattern(const char *typed, const char *mount, struct reason *why)
+int lint_pattern(const char *typed, const char *mount, struct reason *why)
 {
-	const char *pattern = typed + filter_sign_len(typed), *habit,
+	const char *pattern = typed + filter_sign_len(typed), *mistake,
 		   *below = mount ? path_below(pattern, mount) : NULL;
 	struct filter trial = { 0 };
 	const int err = filter_add(&trial, false, typed);
@@ -124,8 +124,8 @@ int habits_check_pattern(const char *typed, const char *mount, struct reason *wh
 	if (err)
 		return reason_set(why, err, "the pattern '%.800s' is empty, or has a '[' without its ']'", typed);
 	if (below && below[0] && below[1])
-		habit = "the mount point in it, but patterns see only the path below the top; leave that part out";
+		mistake = "the mount point in it, but patterns see only the path below the top; leave that part out";
 	else
-		habit = habit_of(pattern, IN_PATTERN, true);
-	return habit ? reason_set(why, -EINVAL, "the pattern '%.700s' has %s", typed, habit) : 0;
+		mistake = find_mistake(pattern, IN_PATTERN, true);
+	return mistake ? reason_set(why, -EINVAL, "the pattern '%.700s' has %s", typed, mistake) : 0;
 }

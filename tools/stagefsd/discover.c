@@ -8,12 +8,12 @@
 #include "fs/base/paths.h"
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
+#include "tools/stagefsd/find_stores.h"
 #include "tools/stagefsd/folder.h"
-#include "tools/stagefsd/kept.h"
 #include "tools/stagefsd/node.h"
 
 /* Another host's daemon does as well as one that is slower to answer. */
-#define GREETING_NS (LOOK_NS / 3)
+#define GREETING_NS (DISCOVER_NS / 3)
 
 static int await_answer(int fd, int64_t silence_ns, json_t **answer)
 {
@@ -102,7 +102,7 @@ static json_t *greet(const struct daemon_id *id, json_t *row)
 
 static json_t *find_running(const json_t *rows)
 {
-	const int64_t deadline_ns = awake_ns() + LOOK_NS - GREETING_NS;
+	const int64_t deadline_ns = awake_ns() + DISCOVER_NS - GREETING_NS;
 	json_t *about = NULL;
 
 	nr_daemons = 0;
@@ -119,7 +119,7 @@ static void list_stores(json_t *answer)
 	const int64_t deadline_ns = awake_ns() + DYING_NS;
 
 	for (;;) {
-		json_t *rows = kept_list(true), *running = find_running(rows);
+		json_t *rows = stores_list(true), *running = find_running(rows);
 
 		json_object_set_new(answer, "kept", rows);
 		json_object_set_new(answer, "running", running ? running : json_null());
@@ -129,7 +129,7 @@ static void list_stores(json_t *answer)
 	}
 }
 
-int obey_look(const json_t *order, json_t *answer, struct reason *why)
+int order_discover(const json_t *order, json_t *answer, struct reason *why)
 {
 	int err = node_learn(order, why);
 	struct reason cause;
@@ -150,7 +150,7 @@ int obey_look(const json_t *order, json_t *answer, struct reason *why)
 	return 0;
 }
 
-int obey_ask(const json_t *order, json_t *answer, struct reason *why)
+int order_ask(const json_t *order, json_t *answer, struct reason *why)
 {
 	json_t *reply = NULL;
 	struct tag tag;

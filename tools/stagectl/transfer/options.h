@@ -1,9 +1,9 @@
 /* The options and operands of in and out. */
-#ifndef STAGEFS_STAGECTL_TRANSFER_WORDS_H
-#define STAGEFS_STAGECTL_TRANSFER_WORDS_H
+#ifndef STAGEFS_STAGECTL_TRANSFER_OPTIONS_H
+#define STAGEFS_STAGECTL_TRANSFER_OPTIONS_H
 
 #include "tools/stagectl/command.h"
-#include "tools/stagectl/transfer/transfer.h"
+#include "tools/stagectl/transfer/pairs.h"
 
 enum {
 	OPT_INTO,
@@ -27,25 +27,25 @@ enum {
 	NR_OPTIONS,
 };
 
-struct transfer_words {
+struct transfer_args {
 	bool given[NR_OPTIONS];
 	const char *manifest;
-	json_t *spec; /* what the job is told of the options; see words_spec() */
+	json_t *spec; /* what the job is told of the options; see transfer_spec() */
 	size_t rules_bytes;
 };
 
 extern const struct command_option transfer_options[NR_OPTIONS + 1];
-extern struct transfer_words words;
+extern struct transfer_args typed;
 
-int words_take(size_t index, const char *value);
+int transfer_take_option(size_t index, const char *value);
 /* Returns the exit status of a usage error, or 0. */
-int words_check(enum direction direction, int argc, char **argv);
+int transfer_check(enum direction direction, int argc, char **argv);
 /* Says why, and fills in `refusal`, if the transfer cannot start. */
-void words_gather_pairs(enum direction direction, int argc, char **argv, struct pair_list *list,
-			struct reason *refusal);
+void transfer_gather_pairs(enum direction direction, int argc, char **argv, struct pair_list *list,
+			   struct reason *refusal);
 /* Made if need be. */
-json_t *words_spec(void);
+json_t *transfer_spec(void);
 /* Adds the flags, and what the pairs have shown. */
-void words_complete_spec(const struct pair_list *list);
+void transfer_complete_spec(const struct pair_list *list);
 
 #endif

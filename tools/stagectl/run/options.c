@@ -10,7 +10,7 @@
 #include "fs/cluster/options.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run/run.h"
-#include "tools/stagectl/transfer/habits.h"
+#include "tools/stagectl/transfer/lint.h"
 
 #define MOST_OPTIONS 96
 
@@ -295,7 +295,7 @@ static int check_patterns(const struct run_pair *pair)
 		const bool is_pattern = !strncmp(word, "--include=", strlen("--include=")) ||
 					!strncmp(word, "--exclude=", strlen("--exclude="));
 
-		if (is_pattern && habits_check_pattern(value + 1, plan.mount, &why))
+		if (is_pattern && lint_pattern(value + 1, plan.mount, &why))
 			return usage_error("%s", why.text);
 	}
 	return 0;

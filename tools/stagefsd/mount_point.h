@@ -1,6 +1,6 @@
 /* The directories that a node needs besides its store: the mount point and the log's. Everything here blocks. */
-#ifndef STAGEFS_STAGEFSD_PLACES_H
-#define STAGEFS_STAGEFSD_PLACES_H
+#ifndef STAGEFS_STAGEFSD_MOUNT_POINT_H
+#define STAGEFS_STAGEFSD_MOUNT_POINT_H
 
 #include "fs/base/util.h"
 #include "fs/control/json.h"

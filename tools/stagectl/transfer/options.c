@@ -1,4 +1,4 @@
-#include "tools/stagectl/transfer/words.h"
+#include "tools/stagectl/transfer/options.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 #include "staging/common/filter.h"
 #include "staging/common/manifest.h"
 #include "staging/common/view.h"
-#include "tools/stagectl/transfer/habits.h"
+#include "tools/stagectl/transfer/lint.h"
 
 #define RULES_MOST_BYTES (128 * KIB)
 #define MOST_BAD_LINES 20
@@ -35,19 +35,19 @@ const struct command_option transfer_options[NR_OPTIONS + 1] = {
 	[OPT_JSON] = { "json", NULL, "print the result as JSON" },
 };
 
-struct transfer_words words;
+struct transfer_args typed;
 
 static int take_rule(bool include, const char *pattern)
 {
-	json_t *rules = json_object_get(words.spec, "rules");
+	json_t *rules = json_object_get(typed.spec, "rules");
 	struct reason why;
 
-	words.rules_bytes += strlen(pattern);
+	typed.rules_bytes += strlen(pattern);
 	if (strlen(pattern) > PATTERN_MOST_BYTES || json_array_size(rules) == FILTER_MOST_RULES ||
-	    words.rules_bytes > RULES_MOST_BYTES)
+	    typed.rules_bytes > RULES_MOST_BYTES)
 		return usage_error("the limits are %d patterns, %d bytes each and %s in all; use --manifest",
 				   FILTER_MOST_RULES, PATTERN_MOST_BYTES, size_text(RULES_MOST_BYTES).text);
-	if (habits_check_pattern(pattern, NULL, &why))
+	if (lint_pattern(pattern, NULL, &why))
 		return usage_error("%s", why.text);
 	return json_array_append_new(rules,
 				     json_pack("{s:b, s:o}", "include", include, "pattern", json_bytes(pattern)));
@@ -71,8 +71,8 @@ static int take_place(const char *rule)
 	}
 	if (err)
 		return usage_error("--place takes spread, node:N, block:K (K ranks a node) or cyclic, not '%s'", rule);
-	json_object_set_new(words.spec, "place", json_string(kind));
-	return json_object_set_new(words.spec, "place_number", json_integer((json_int_t)number));
+	json_object_set_new(typed.spec, "place", json_string(kind));
+	return json_object_set_new(typed.spec, "place_number", json_integer((json_int_t)number));
 }
 
 static int take_rate(const char *rate)
@@ -85,27 +85,27 @@ static int take_rate(const char *rate)
 	free(size);
 	if (err || !bytes || bytes > INT64_MAX)
 		return usage_error("--bwlimit takes bytes a second, such as 500M or 1.5G, not '%s'", rate);
-	return json_object_set_new(words.spec, "bwlimit", json_integer((json_int_t)bytes));
+	return json_object_set_new(typed.spec, "bwlimit", json_integer((json_int_t)bytes));
 }
 
-json_t *words_spec(void)
+json_t *transfer_spec(void)
 {
-	if (!words.spec)
-		words.spec = json_pack("{s:[]}", "rules");
-	return words.spec;
+	if (!typed.spec)
+		typed.spec = json_pack("{s:[]}", "rules");
+	return typed.spec;
 }
 
-int words_take(size_t index, const char *value)
+int transfer_take_option(size_t index, const char *value)
 {
 	uint64_t count;
 
-	words_spec();
-	if (index == OPT_MANIFEST && words.manifest)
+	transfer_spec();
+	if (index == OPT_MANIFEST && typed.manifest)
 		return usage_error("--manifest can be given only once; join the files with cat");
-	words.given[index] = true;
+	typed.given[index] = true;
 	switch (index) {
 	case OPT_MANIFEST:
-		words.manifest = value;
+		typed.manifest = value;
 		return 0;
 	case OPT_INCLUDE:
 	case OPT_EXCLUDE:
@@ -117,19 +117,19 @@ int words_take(size_t index, const char *value)
 	case OPT_MAX_WRITERS:
 		if (parse_count(value, INT32_MAX, &count) || !count)
 			return usage_error("--max-writers takes a number of nodes from 1 up, not '%s'", value);
-		return json_object_set_new(words.spec, "max_writers", json_integer((json_int_t)count));
+		return json_object_set_new(typed.spec, "max_writers", json_integer((json_int_t)count));
 	default:
 		return 0;
 	}
 }
 
-int words_check(enum direction direction, int argc, char **argv)
+int transfer_check(enum direction direction, int argc, char **argv)
 {
-	const bool *given = words.given;
+	const bool *given = typed.given;
 
-	if (words.manifest && (argc || given[OPT_INTO]))
+	if (typed.manifest && (argc || given[OPT_INTO]))
 		return usage_error("--manifest names the sources and targets: give no others, and no --into");
-	if (!words.manifest && argc < 2)
+	if (!typed.manifest && argc < 2)
 		return usage_error("a source and a target are needed");
 	for (int i = 0; i < argc; i++)
 		if (!*argv[i])
@@ -157,8 +157,8 @@ static void read_lines(struct manifest *manifest, struct pair_list *list, struct
 					  manifest->line, &why))
 			continue;
 		if (!bad++)
-			reason_set(refusal, 0, "%.200s: line %u: %.780s", words.manifest, manifest->line, why.text);
-		failure("%s: line %u: %s", words.manifest, manifest->line, why.text);
+			reason_set(refusal, 0, "%.200s: line %u: %.780s", typed.manifest, manifest->line, why.text);
+		failure("%s: line %u: %s", typed.manifest, manifest->line, why.text);
 		if ((got < 0 && got != -EINVAL) || bad == MOST_BAD_LINES)
 			break;
 	}
@@ -168,12 +168,12 @@ static void read_manifest(struct pair_list *list, struct reason *refusal)
 {
 	struct manifest *manifest = xcalloc(1, sizeof(*manifest));
 
-	manifest->file = strcmp(words.manifest, "-") ? path_open_stream(words.manifest, false) : stdin;
+	manifest->file = strcmp(typed.manifest, "-") ? path_open_stream(typed.manifest, false) : stdin;
 	if (manifest->file) {
 		read_lines(manifest, list, refusal);
 		fclose(manifest->file);
 	} else {
-		reason_set(refusal, 0, "cannot read the manifest %.800s: %s", words.manifest, path_strerror(-errno));
+		reason_set(refusal, 0, "cannot read the manifest %.800s: %s", typed.manifest, path_strerror(-errno));
 		failure("%s", refusal->text);
 	}
 	free(manifest);
@@ -181,41 +181,42 @@ static void read_manifest(struct pair_list *list, struct reason *refusal)
 
 static int check_rules(const char *mount, struct reason *why)
 {
-	const json_t *rules = json_object_get(words.spec, "rules");
+	const json_t *rules = json_object_get(typed.spec, "rules");
 	int err = 0;
 
 	for (size_t i = 0; !err && i < json_array_size(rules); i++) {
 		char *pattern = json_get_bytes(json_array_get(rules, i), "pattern");
 
-		err = habits_check_pattern(pattern, mount, why);
+		err = lint_pattern(pattern, mount, why);
 		free(pattern);
 	}
 	return err;
 }
 
-void words_gather_pairs(enum direction direction, int argc, char **argv, struct pair_list *list, struct reason *refusal)
+void transfer_gather_pairs(enum direction direction, int argc, char **argv, struct pair_list *list,
+			   struct reason *refusal)
 {
 	bool overlap = false;
 	struct reason why;
 
-	if (words.manifest)
+	if (typed.manifest)
 		read_manifest(list, refusal);
-	if (refusal->text[0] && direction == DIRECTION_OUT && !words.given[OPT_DRY_RUN])
+	if (refusal->text[0] && direction == DIRECTION_OUT && !typed.given[OPT_DRY_RUN])
 		pairs_add_unknown(list);
 	for (int i = 0; i < argc - 1; i++) {
-		if (pairs_add(list, argv[i], argv[argc - 1], direction, words.given[OPT_INTO] || argc > 2, 0, &why) &&
+		if (pairs_add(list, argv[i], argv[argc - 1], direction, typed.given[OPT_INTO] || argc > 2, 0, &why) &&
 		    !refusal->text[0]) {
 			*refusal = why;
 			failure("%s", why.text);
 		}
 	}
 	if (!refusal->text[0] && (check_rules(list->mount, refusal) || pairs_check(list, &overlap, refusal) ||
-				  (words.manifest && words.given[OPT_BACKUP] && pairs_check_backups(list, refusal))))
-		failure("%s%s%s", words.manifest ? words.manifest : "", words.manifest ? ": " : "", refusal->text);
-	json_object_set_new(words_spec(), "sources_overlap", json_boolean(overlap));
+				  (typed.manifest && typed.given[OPT_BACKUP] && pairs_check_backups(list, refusal))))
+		failure("%s%s%s", typed.manifest ? typed.manifest : "", typed.manifest ? ": " : "", refusal->text);
+	json_object_set_new(transfer_spec(), "sources_overlap", json_boolean(overlap));
 }
 
-void words_complete_spec(const struct pair_list *list)
+void transfer_complete_spec(const struct pair_list *list)
 {
 	static const struct {
 		size_t option;
@@ -226,12 +227,12 @@ void words_complete_spec(const struct pair_list *list)
 	const mode_t mask = umask(0);
 
 	umask(mask);
-	json_object_set_new(words.spec, "umask_allows", json_integer(ACCESSPERMS & ~mask));
+	json_object_set_new(typed.spec, "umask_allows", json_integer(ACCESSPERMS & ~mask));
 	for (size_t i = 0; i < ARRAY_SIZE(flags); i++)
-		json_object_set_new(words.spec, flags[i].key, json_boolean(words.given[flags[i].option]));
-	json_object_set_new(words.spec, "after_failure", json_boolean(getenv(AFTER_FAILURE_VARIABLE)));
-	json_object_set_new(words.spec, "mount", json_bytes(list->mount));
-	json_object_set_new(words.spec, "view", json_integer((json_int_t)view_of_mounts()));
-	json_object_set(words.spec, "links", list->links);
-	json_object_set(words.spec, "witnesses", list->witnesses);
+		json_object_set_new(typed.spec, flags[i].key, json_boolean(typed.given[flags[i].option]));
+	json_object_set_new(typed.spec, "after_failure", json_boolean(getenv(AFTER_FAILURE_VARIABLE)));
+	json_object_set_new(typed.spec, "mount", json_bytes(list->mount));
+	json_object_set_new(typed.spec, "view", json_integer((json_int_t)view_of_mounts()));
+	json_object_set(typed.spec, "links", list->links);
+	json_object_set(typed.spec, "witnesses", list->witnesses);
 }

@@ -2,7 +2,7 @@
  * Finds the job that a path names. A mount in the table always counts. A mount point that is not mounted here counts
  * only while its job answers, so what a killed job left behind captures no path.
  */
-#include "fs/control/known.h"
+#include "fs/control/jobs.h"
 
 #include <limits.h>
 #include <stdlib.h>
@@ -20,25 +20,25 @@ void jobs_refresh(void)
 {
 	free(plain);
 	plain = NULL;
-	for (struct known_job *known = known_jobs(); known; known = known->next) {
-		connection_close(&known->connection);
-		known->unreachable = false;
+	for (struct job_handle *handle = jobs_list(); handle; handle = handle->next) {
+		connection_close(&handle->connection);
+		handle->unreachable = false;
 	}
 }
 
 /* What follows one of the job's mount points in `path`, or NULL. */
-static const char *below_any_mount(struct known_job *known, const char *path)
+static const char *below_any_mount(struct job_handle *handle, const char *path)
 {
-	char **mounts = job_mounts(known);
+	char **mounts = job_mounts(handle);
 
 	for (uint32_t node = 0; mounts[node]; node++) {
 		const char *rest = path_below(path, mounts[node]);
 
 		if (!rest)
 			continue;
-		if (mounts[1] && !known->node_named) {
-			known->first_node = node;
-			known->node_named = true;
+		if (mounts[1] && !handle->node_named) {
+			handle->first_node = node;
+			handle->node_named = true;
 		}
 		return rest;
 	}
@@ -46,7 +46,7 @@ static const char *below_any_mount(struct known_job *known, const char *path)
 }
 
 struct match {
-	struct known_job *job;
+	struct job_handle *job;
 	const char *rest;
 	bool ambiguous;
 };
@@ -57,14 +57,14 @@ static struct match match_unmounted(const char *path)
 	struct match match = { 0 };
 
 	for (int pass = 0; pass < 2 && !match.job; pass++)
-		for (struct known_job *known = known_jobs(); known; known = known->next) {
+		for (struct job_handle *handle = jobs_list(); handle; handle = handle->next) {
 			const char *rest;
 
-			if (!job_counts(known) || (known->nr_nodes_here > 0) != (pass == 0))
+			if (!job_counts(handle) || (handle->nr_nodes_here > 0) != (pass == 0))
 				continue;
-			rest = below_any_mount(known, path);
-			if (rest && job_connect(known) == 0)
-				match = (struct match){ known, rest, match.job != NULL };
+			rest = below_any_mount(handle, path);
+			if (rest && job_connect(handle) == 0)
+				match = (struct match){ handle, rest, match.job != NULL };
 		}
 	return match;
 }
@@ -75,34 +75,34 @@ static char *inside_path(const char *root, const char *rest)
 }
 
 /* The job of a mount, if that is the user's to ask. Its daemon there is asked first. */
-static struct known_job *job_of_mount(const struct mount_entry *entry)
+static struct job_handle *job_of_mount(const struct mount_entry *entry)
 {
-	struct known_job *known = job_with_tag(&entry->daemon.tag);
+	struct job_handle *handle = job_with_tag(&entry->daemon.tag);
 
 	/* A launcher may have changed the user; then the record leads there. */
-	if (!known || (entry->daemon.uid != geteuid() && !known->record))
+	if (!handle || (entry->daemon.uid != geteuid() && !handle->record))
 		return NULL;
-	if (!known->node_named)
-		known->first_node = entry->daemon.node;
-	known->node_named = true;
-	return known;
+	if (!handle->node_named)
+		handle->first_node = entry->daemon.node;
+	handle->node_named = true;
+	return handle;
 }
 
 /* The reply has the file's "mode" and "uid", and a link's "target". NULL if there is no such file, or it cannot be
  * reached. */
-static json_t *ask_about(struct known_job *known, const char *inside)
+static json_t *ask_about(struct job_handle *handle, const char *inside)
 {
 	json_t *reply = NULL;
 	struct reason why;
 
-	job_request(known, "readlink", json_pack("{s:o}", "path", json_bytes(inside)), &reply, &why);
+	job_request(handle, "readlink", json_pack("{s:o}", "path", json_bytes(inside)), &reply, &why);
 	return reply;
 }
 
-static ssize_t read_link_in_job(struct known_job *known, const char *root, const char *rest, char *target)
+static ssize_t read_link_in_job(struct job_handle *handle, const char *root, const char *rest, char *target)
 {
 	char *inside = inside_path(root, rest), *text;
-	json_t *reply = *rest ? ask_about(known, inside) : NULL;
+	json_t *reply = *rest ? ask_about(handle, inside) : NULL;
 	size_t len = 0;
 
 	text = json_get_bytes(reply, "target");
@@ -139,9 +139,9 @@ static ssize_t read_link_anywhere(const char *path, char *target)
 	return len;
 }
 
-static int stat_in_job(struct known_job *known, const char *inside, struct stat *info)
+static int stat_in_job(struct job_handle *handle, const char *inside, struct stat *info)
 {
-	json_t *reply = ask_about(known, inside);
+	json_t *reply = ask_about(handle, inside);
 
 	*info = (struct stat){ .st_mode = (mode_t)json_get_int(reply, "mode"),
 			       .st_uid = (uid_t)json_get_int(reply, "uid") };
@@ -153,91 +153,92 @@ static int stat_in_job(struct known_job *known, const char *inside, struct stat 
 static int lstat_anywhere(const char *path, struct stat *info)
 {
 	const struct mount_entry *entry = stagefs_mount_of(path);
-	struct known_job *known = entry ? job_of_mount(entry) : NULL;
+	struct job_handle *handle = entry ? job_of_mount(entry) : NULL;
 	char *inside;
 	int result;
 
-	if (!known)
+	if (!handle)
 		return lstat(path, info);
 	inside = inside_path(entry->root, path_below(path, entry->path));
-	result = stat_in_job(known, inside, info);
+	result = stat_in_job(handle, inside, info);
 	free(inside);
 	return result;
 }
 
-int place_stat(const struct place *place, struct stat *info)
+int resolved_stat(const struct resolved_path *resolved, struct stat *info)
 {
-	if (!place->job || !stagefs_mount_of(place->path))
-		return stat(place->path, info);
-	return stat_in_job(place->job, place->inside, info);
+	if (!resolved->job || !stagefs_mount_of(resolved->path))
+		return stat(resolved->path, info);
+	return stat_in_job(resolved->job, resolved->inside, info);
 }
 
-static int place_in_mount(const struct mount_entry *entry, struct place *place, struct reason *why)
+static int resolve_in_mount(const struct mount_entry *entry, struct resolved_path *resolved, struct reason *why)
 {
-	struct known_job *known = job_of_mount(entry);
+	struct job_handle *handle = job_of_mount(entry);
 
-	if (!known)
+	if (!handle)
 		return reason_set(why, -EACCES,
 				  "the mount at %s belongs to another user (ID %u); run stagectl as that user",
 				  entry->path, entry->daemon.uid);
-	place->job = known;
-	place->inside = inside_path(entry->root, path_below(place->path, entry->path));
+	resolved->job = handle;
+	resolved->inside = inside_path(entry->root, path_below(resolved->path, entry->path));
 	return 0;
 }
 
-static int place_elsewhere(struct place *place, struct reason *why)
+static int resolve_elsewhere(struct resolved_path *resolved, struct reason *why)
 {
-	struct match match = match_unmounted(place->path);
+	struct match match = match_unmounted(resolved->path);
 
 	if (match.ambiguous)
 		return reason_set(why, -ENOTUNIQ,
 				  "several of your jobs have a mount at %s; run stagectl on a node of the one you mean",
 				  job_label(match.job));
-	place->job = match.job;
-	place->inside = match.job ? inside_path("/", match.rest) : NULL;
+	resolved->job = match.job;
+	resolved->inside = match.job ? inside_path("/", match.rest) : NULL;
 	return 0;
 }
 
-int place_find(const char *typed, struct place *place, struct reason *why)
+int resolve_path(const char *typed, struct resolved_path *resolved, struct reason *why)
 {
 	const struct mount_entry *entry;
 	int err;
 
-	*place = (struct place){ 0 };
-	err = path_follow_with(typed, read_link_anywhere, lstat_anywhere, &place->path);
+	*resolved = (struct resolved_path){ 0 };
+	err = path_follow_with(typed, read_link_anywhere, lstat_anywhere, &resolved->path);
 	if (err)
 		return reason_set(why, err, "cannot follow the path '%.800s': %s", typed, path_strerror(err));
-	entry = stagefs_mount_of(place->path);
-	err = entry ? place_in_mount(entry, place, why) : place_elsewhere(place, why);
+	entry = stagefs_mount_of(resolved->path);
+	err = entry ? resolve_in_mount(entry, resolved, why) : resolve_elsewhere(resolved, why);
 	if (err)
-		place_free(place);
+		resolved_free(resolved);
 	return err;
 }
 
-bool place_in_mount_here(struct place *place)
+bool resolve_in_local_mount(struct resolved_path *resolved)
 {
-	const struct mount_entry *entry = stagefs_mount_of(place->path);
+	const struct mount_entry *entry = stagefs_mount_of(resolved->path);
 	struct reason unused;
 
-	return entry && !place_in_mount(entry, place, &unused);
+	return entry && !resolve_in_mount(entry, resolved, &unused);
 }
 
-bool place_in_unreachable(struct place *place)
+bool resolve_in_unreachable(struct resolved_path *resolved)
 {
-	for (struct known_job *known = known_jobs(); known && !place->job; known = known->next) {
-		const char *rest = known->unreachable && job_counts(known) ? below_any_mount(known, place->path) : NULL;
+	for (struct job_handle *handle = jobs_list(); handle && !resolved->job; handle = handle->next) {
+		const char *rest =
+			handle->unreachable && job_counts(handle) ? below_any_mount(handle, resolved->path) : NULL;
 
 		if (rest) {
-			place->job = known;
-			place->inside = inside_path("/", rest);
+			resolved->job = handle;
+			resolved->inside = inside_path("/", rest);
 		}
 	}
-	return place->job != NULL;
+	return resolved->job != NULL;
 }
 
-void place_free(struct place *place)
+void resolved_free(struct resolved_path *resolved)
 {
-	free(place->path);
-	free(place->inside);
-	*place = (struct place){ 0 };
+	free(resolved->path);
+	free(resolved->inside);
+	*resolved = (struct resolved_path){ 0 };
 }
