@@ -80,7 +80,7 @@ static void end_row(int doubt)
 
 static int record_intents(size_t count)
 {
-	int err = db_begin(DB_FREES);
+	int err = shadow_begin();
 
 	for (size_t i = 0; i < count && !err; i++) {
 		const struct shadow_key key = shadow_key(KEY_ACT, i, 0, 0);
@@ -229,6 +229,8 @@ static int settle_doubt(struct worker_channel *channel)
 			return -ENAMETOOLONG;
 		deeds[i].flags |= DEED_IN_DOUBT;
 	}
+	if (shadow_check())
+		return -EIO;
 	err = acts_run_deeds(channel, acts.nr_under_way, used, &request);
 	for (size_t i = 0; i < acts.nr_under_way && !err; i++) {
 		err = deeds[i].err == -ECANCELED ? 0 : deeds[i].err;
@@ -251,36 +253,41 @@ static int flush_again(struct worker_channel *channel, uint64_t dir)
 	if (deed->to_at)
 		err = acts_run_deeds(channel, 1, used, &request);
 	if (!err)
-		err = deed->err ? deed->err : db_begin(DB_FREES);
+		err = deed->err ? deed->err : shadow_begin();
 	if (err)
 		return err;
 	db_delete(DB_BACKING, DB_BYTES(key));
 	return db_commit();
 }
 
-static size_t load_intents(void)
+/* Returns how many there are, or -EIO. */
+static int load_intents(void)
 {
-	size_t count = 0;
+	int count = 0;
 
 	for (; count < ROW_MOST; count++) {
 		const struct shadow_key key = shadow_key(KEY_ACT, count, 0, 0);
+		int err;
 
 		acts.row[count] = (struct errand){ 0 };
 		acts.victims[count] = 0;
-		if (db_read(DB_BACKING, DB_BYTES(key), &acts.row[count].act, sizeof(struct act)))
-			break;
+		err = db_read(DB_BACKING, DB_BYTES(key), &acts.row[count].act, sizeof(struct act));
+		if (err)
+			return err == -ENOENT ? count : err;
 	}
 	return count;
 }
 
 int acts_recover(void)
 {
-	const size_t count = load_intents();
+	const int count = load_intents();
 	uint64_t numbers[3] = { 0 };
 	struct worker_channel *channel = NULL;
 	struct db_bytes value;
 	int err = 0;
 
+	if (count < 0)
+		return acts.flush_err = count;
 	if (count)
 		begin_row(count);
 	if (count || shadow_seek(KEY_UNFLUSHED, numbers, &value))
@@ -293,18 +300,19 @@ int acts_recover(void)
 		err = flush_again(channel, numbers[0]);
 	if (channel)
 		outside_end(channel);
-	acts.flush_err = err;
-	return err;
+	acts.flush_err = err ? err : shadow_check();
+	return acts.flush_err;
 }
 
-void acts_init(void)
+int acts_init(void)
 {
-	const size_t count = load_intents();
+	const int count = load_intents();
 
-	if (count) {
+	if (count > 0) {
 		begin_row(count);
 		end_row(-EIO);
 	}
+	return MIN(count, 0);
 }
 
 uint64_t acts_nr_recovered(void)

@@ -39,7 +39,7 @@ void acts_finish(void);
 /* After all that is queued. */
 int acts_do(const struct errand *errand);
 /* Before any request is served: if acts were cut short, no path can be trusted yet. */
-void acts_init(void);
+int acts_init(void);
 /* Settles what was cut short, and repeats flushes that failed. No act succeeds until this has. */
 int acts_recover(void);
 /* How many acts it has found to be done. */

@@ -213,9 +213,8 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 		return 0;
 	control_serve("backing-hurry", serve_hurry);
 	control_serve("backing-recheck", serve_recheck);
-	acts_init();
-	if (import_ready_root() || excluded_init(excludes, nr_excludes))
-		return reason_set(why, -ENOSPC, "cannot write to the store's database");
+	if (acts_init() || import_ready_root() || excluded_init(excludes, nr_excludes))
+		return reason_set(why, -ENOSPC, "cannot %s the store's database", db_misreads() ? "read" : "write to");
 	return 0;
 }
 
@@ -266,10 +265,13 @@ int backing_drain(bool (*abandoned)(void *arg), void *arg, json_t *failures, jso
 int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *failures, json_t *warnings)
 {
 	struct demand demand = { .final = true, .tidy = true };
+	const uint64_t misreads = db_misreads();
 	struct shadow hidden = { 0 };
 	int err;
 
-	if (!job.backing_path || job.self != KEEPER || (!shadow_next_hidden(&hidden) && !modes_are_lent()))
+	if (!job.backing_path || job.self != KEEPER)
+		return 0;
+	if (!shadow_next_hidden(&hidden) && !modes_are_lent() && db_misreads() == misreads)
 		return 0;
 	err = await_demand(&demand, abandoned, arg);
 	json_array_clear(warnings);

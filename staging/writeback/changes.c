@@ -203,8 +203,10 @@ void changes_collected(void)
 
 void changes_nudge_again(void)
 {
+	struct db_bytes key, value;
+
 	home.nudged = false;
-	if (db_count(DB_CHANGES))
+	if (db_seek(DB_CHANGES, (struct db_bytes){ 0 }, &key, &value) != -ENOENT)
 		nudge();
 }
 

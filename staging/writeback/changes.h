@@ -51,6 +51,12 @@ static inline void *array_grow(void *items, size_t count, size_t size)
 	return count & (count - 1) ? items : xrealloc(items, (2 * count + 1) * size);
 }
 
+/* `result`, or -EIO if a read of the database has failed since db_misreads() gave `misreads`. */
+static inline int unless_misread(uint64_t misreads, int result)
+{
+	return db_misreads() == misreads ? result : -EIO;
+}
+
 /* Stands for one name in one directory. */
 uint64_t place_of(uint64_t dir, const char *name);
 /* Of the user attributes of an inode whose home this is. */

@@ -93,8 +93,10 @@ static void replace_renewed(bool pin)
 	}
 }
 
-static void take(bool pin)
+/* Fails if a read does: the keeper takes a missing note for "unchanged", and a missing entry for "removed". */
+static int take(bool pin)
 {
+	const uint64_t misreads = db_misreads();
 	struct db_key from = db_key(0, 0);
 	struct stored_change record;
 	struct db_bytes key, value;
@@ -112,6 +114,7 @@ static void take(bool pin)
 	changes_watcher = NULL;
 	replace_renewed(pin);
 	changes_collected();
+	return unless_misread(misreads, 0);
 }
 
 static int send_page(struct rpc *call, uint64_t offset)
@@ -138,9 +141,9 @@ int changes_serve_collect(struct rpc *call)
 		return -EPROTO;
 	memcpy(&req, call->in, sizeof(req));
 	mutex_lock(&snapshot.mutex);
-	if (!req.offset)
-		take(req.pin);
-	result = send_page(call, req.offset);
+	result = req.offset ? 0 : take(req.pin);
+	if (!result)
+		result = send_page(call, req.offset);
 	mutex_unlock(&snapshot.mutex);
 	return result;
 }

@@ -52,7 +52,7 @@ static int describe_one(void *arg, size_t i)
 	struct described *described = (struct described *)call->out + i;
 	const struct file *file;
 	struct inode inode;
-	uint64_t ino;
+	uint64_t ino, misreads;
 	int err;
 
 	memcpy(&ino, (const char *)call->in + i * sizeof(ino), sizeof(ino));
@@ -64,6 +64,7 @@ static int describe_one(void *arg, size_t i)
 	*described = (struct described){ .facts.err = err };
 	if (err)
 		return 0;
+	misreads = db_misreads();
 	file = file_find(ino);
 	described->facts =
 		(struct facts){ .attr = inode.attr, .flags = inode.flags, .is_open = file && file->nr_openers };
@@ -74,6 +75,8 @@ static int describe_one(void *arg, size_t i)
 	described->facts.place = place_of(inode.attr.parent, inode.name);
 	described->facts.xattr_sum = changes_xattr_sum(ino);
 	memcpy(described->name, inode.name, inode.name_len);
+	if (db_misreads() != misreads)
+		*described = (struct described){ .facts.err = -EIO };
 	return 0;
 }
 
@@ -189,11 +192,15 @@ static uint64_t ino_in(const struct rpc *call)
 
 static int rewrite_locked(struct inode *inode)
 {
+	int64_t backing_bytes;
 	int err;
 
 	if (!inode->attr.nlink)
 		return -ESTALE;
-	if (inode->attr.size && chunkmap_backing_bytes(inode) >= (int64_t)inode->attr.size)
+	backing_bytes = chunkmap_backing_bytes(inode);
+	if (backing_bytes < 0)
+		return (int)backing_bytes;
+	if (inode->attr.size && backing_bytes >= (int64_t)inode->attr.size)
 		return -ENODATA;
 	err = db_begin(DB_FREES);
 	if (err)
@@ -241,6 +248,7 @@ static void count_in(struct tally *tally, uint64_t ino)
 
 static int serve_tally(struct rpc *call)
 {
+	const uint64_t misreads = db_misreads();
 	struct db_key from = db_key(0, 0);
 	struct tally tally = { 0 };
 	struct db_bytes key, value;
@@ -254,7 +262,7 @@ static int serve_tally(struct rpc *call)
 		if (++tally.changes % TALLY_STRIDE == 0)
 			fiber_yield();
 	}
-	return reply(call, &tally, sizeof(tally));
+	return unless_misread(misreads, reply(call, &tally, sizeof(tally)));
 }
 
 static int serve(struct rpc *call)

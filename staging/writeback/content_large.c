@@ -129,10 +129,10 @@ static int on_draft(struct pass *pass, enum request_op op, uint32_t flags)
 static int record_least_length(const struct draft *draft, uint64_t length)
 {
 	struct edition edition;
-	int err;
+	int err = edition_read(draft->ino, draft->edition, &edition);
 
-	if (!edition_get(draft->ino, draft->edition, &edition) || edition.stamp.size == length)
-		return 0;
+	if (err || edition.stamp.size == length)
+		return unless_absent(err);
 	edition.stamp.size = length;
 	if (!length)
 		edition.flags &= ~EDITION_LOST;
@@ -148,9 +148,10 @@ static int resume(struct pass *pass)
 {
 	const struct draft *draft = pass->draft;
 	struct edition edition = { 0 };
-	int err;
+	int err = unless_absent(edition_read(draft->ino, draft->edition, &edition));
 
-	edition_get(draft->ino, draft->edition, &edition);
+	if (err)
+		return err;
 	if (edition.flags & EDITION_LOST)
 		return -E_TAMPERED;
 	err = record_least_length(draft, MIN(edition.stamp.size, pass->source.size));

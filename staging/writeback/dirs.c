@@ -31,7 +31,7 @@ static int disturb(struct round *round, uint64_t dir)
 	const struct shadow_key key = shadow_key(KEY_DISTURBED, dir, 0, 0);
 	struct subject *subject = round_subject(round, dir);
 	struct edition edition;
-	int err = edition_get(dir, 0, &edition) ? db_begin(DB_FREES) : -ESTALE;
+	int err = edition_get(dir, 0, &edition) ? shadow_begin() : -ESTALE;
 
 	subject->disturbed = subject->in_scope = true;
 	if (err)
@@ -200,7 +200,7 @@ static int leave_behind(struct subject *dir, const struct shadow *name)
 	err = err ? err : MIN(changes_renote(dir->ino, false), 0);
 	if (!err && heir.ino == dir->ino && !(heir.ino = inode_next_number()))
 		err = -ENOSPC;
-	for (bool first = true, more = true; more && !err && !(err = db_begin(DB_FREES)); first = false) {
+	for (bool first = true, more = true; more && !err && !(err = shadow_begin()); first = false) {
 		if (first && edition_get(dir->ino, 0, &edition)) {
 			edition.ino = heir.ino;
 			edition_put(&edition);
@@ -368,7 +368,7 @@ static void forget_disturbed(struct round *round)
 	size_t count;
 	struct subject **dirs = round_pick(round, is_restored, NULL, &count);
 
-	for (size_t done = 0; done < count && !db_begin(DB_FREES); fiber_yield()) {
+	for (size_t done = 0; done < count && !shadow_begin(); fiber_yield()) {
 		for (const size_t end = MIN(done + KEYS_PER_CHANGE, count); done < end; done++) {
 			const struct shadow_key key = shadow_key(KEY_DISTURBED, dirs[done]->ino, 0, 0);
 

@@ -59,7 +59,8 @@ int excluded_init(char *const *excludes, size_t count)
 
 	for (size_t i = 0; i < count; i++)
 		sum = place_of(sum, excludes[i]) | 1;
-	db_read(DB_BACKING, DB_BYTES(key), &recorded, sizeof(recorded));
+	if (unless_absent(db_read(DB_BACKING, DB_BYTES(key), &recorded, sizeof(recorded))))
+		return -EIO;
 	new_patterns = recorded != sum && job.incarnation > 1 ? sum : 0;
 	return recorded == sum ? 0 : record_patterns(new_patterns ? 0 : sum);
 }

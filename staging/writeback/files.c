@@ -426,7 +426,7 @@ static int tell_home(void *arg, size_t i)
 	if (file->verdict.outcome || !S_ISREG(file->facts.attr.mode) || file->facts.flags & INODE_BACKED ||
 	    !is_fulfilled(file, list_first(&file->wishes, struct wish, of_target), &name))
 		return 0;
-	err = backing_landed(file->ino, file->version);
+	err = shadow_check() ? -EIO : backing_landed(file->ino, file->version);
 	if (!err)
 		pace_note_freeing();
 	else if (err != -EBUSY && err != -ESTALE)

@@ -54,9 +54,10 @@ void hold_end(uint64_t ino)
 static bool is_in_use(uint64_t ino)
 {
 	struct inode inode;
+	const int err = inode_get(ino, &inode);
 
 	return file_count_writable(ino) ||
-	       (!inode_get(ino, &inode) && !inode.attr.size && !(inode.flags & INODE_UNSETTLED));
+	       (err ? err != -ESTALE : !inode.attr.size && !(inode.flags & INODE_UNSETTLED));
 }
 
 int hold_begin(uint64_t ino)

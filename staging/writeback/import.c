@@ -283,6 +283,7 @@ static int look_at(struct group *group)
 
 static int try_group(uint64_t dir, const char *const *names, size_t count)
 {
+	const uint64_t misreads = db_misreads();
 	struct group group = { .dir = dir };
 	int err;
 
@@ -292,7 +293,7 @@ static int try_group(uint64_t dir, const char *const *names, size_t count)
 	if (!group.count)
 		return 0;
 	list_append(&groups, &group.link);
-	err = look_at(&group);
+	err = unless_misread(misreads, look_at(&group));
 	list_remove(&group.link);
 	if (!err)
 		err = put_group(&group);
@@ -320,10 +321,14 @@ int import_ready_root(void)
 	struct inode root;
 	int err;
 
-	db_read(DB_BACKING, DB_BYTES(key), &outside_anchor, sizeof(outside_anchor));
-	err = edition_get(ROOT_INO, 0, &edition) ? 1 : inode_begin(ROOT_INO, &root, DB_FREES);
+	if (unless_absent(db_read(DB_BACKING, DB_BYTES(key), &outside_anchor, sizeof(outside_anchor))))
+		return -EIO;
+	err = edition_read(ROOT_INO, 0, &edition);
+	if (err != -ENOENT)
+		return err;
+	err = inode_begin(ROOT_INO, &root, DB_FREES);
 	if (err)
-		return MIN(err, 0);
+		return err;
 	root.flags |= INODE_UNLISTED;
 	inode_put(&root);
 	return db_commit();
@@ -335,10 +340,10 @@ int import_root(void)
 	struct look look = { .path = job.backing_path };
 	struct edition edition;
 	struct inode root;
-	int err;
+	int err = edition_read(ROOT_INO, 0, &edition);
 
-	if (edition_get(ROOT_INO, 0, &edition))
-		return 0;
+	if (err != -ENOENT)
+		return err;
 	acts_look(&look, 1, DEED_ALL_ABOUT);
 	err = look.err ? look.err : S_ISDIR(look.stamp.mode) ? outside_find_anchor() : -ENOTDIR;
 	if (!err)

@@ -114,6 +114,7 @@ static int mark_listed(uint64_t dir)
 /* Leaves a directory unlisted that has more than `most` names, unless that is 0. */
 static int list_locked(uint64_t dir, uint64_t most)
 {
+	const uint64_t misreads = db_misreads();
 	uint64_t cookie = 0;
 	int err;
 
@@ -128,6 +129,7 @@ static int list_locked(uint64_t dir, uint64_t most)
 		cookie = page.next;
 		page_free(&page);
 	} while (!err && cookie);
+	err = unless_misread(misreads, err);
 	return err ? err : mark_listed(dir);
 }
 
@@ -169,7 +171,9 @@ static bool list_if_busy(uint64_t dir)
 
 int import_names(uint64_t dir, const char *name)
 {
+	const uint64_t misreads = db_misreads();
+
 	if (!name)
-		return list(dir, 0);
-	return list_if_busy(dir) ? 0 : import_group(dir, &name, 1);
+		return unless_misread(misreads, list(dir, 0));
+	return unless_misread(misreads, list_if_busy(dir) ? 0 : import_group(dir, &name, 1));
 }

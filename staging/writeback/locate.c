@@ -19,16 +19,11 @@ struct check {
 
 static struct table checks;
 
-int keeper_locate(uint64_t ino, uint32_t number, struct source *source)
+static int find_source(uint64_t ino, uint32_t number, struct source *source)
 {
 	struct edition edition;
 	struct shadow name;
-	int err = 0;
 
-	while (!err && acts_touch(ino))
-		err = acts_wait();
-	if (err)
-		return err;
 	if (!edition_get(ino, number, &edition) || !(edition.flags & (EDITION_DRAFT | EDITION_GAPS)) ||
 	    edition.flags & EDITION_SPARE)
 		if (!edition_latest(ino, &edition))
@@ -39,6 +34,23 @@ int keeper_locate(uint64_t ino, uint32_t number, struct source *source)
 	*source =
 		(struct source){ shadow_path(name.dir, "."), name.name, edition.stamp, edition.flags & EDITION_DRAFT };
 	return source->dir ? 0 : -E_CHANGED_OUTSIDE;
+}
+
+int keeper_locate(uint64_t ino, uint32_t number, struct source *source)
+{
+	uint64_t misreads;
+	int err = 0;
+
+	while (!err && acts_touch(ino))
+		err = acts_wait();
+	if (err)
+		return err;
+	misreads = db_misreads();
+	source->dir = NULL;
+	err = unless_misread(misreads, find_source(ino, number, source));
+	if (err)
+		free(source->dir);
+	return err;
 }
 
 static int renew(struct edition *edition, const struct stamp *stamp)
@@ -80,7 +92,8 @@ static bool has_other_rights(const struct stamp *known, const struct stamp *foun
 	return job.allow_other && (found->uid != known->uid || found->gid != known->gid || found->mode != known->mode);
 }
 
-static bool is_all_stored(uint64_t ino)
+/* 1, 0 or -errno. */
+static int is_all_stored(uint64_t ino)
 {
 	struct extent extents[EXTENTS_PER_CALL];
 	int count;
@@ -89,15 +102,17 @@ static bool is_all_stored(uint64_t ino)
 	     at = extents[count - 1].end)
 		for (int i = 0; i < count; i++)
 			if (volume_is_backing(extents[i].volume))
-				return false;
-	return !count;
+				return 0;
+	return count ? count : 1;
 }
 
-/* What the job has written is not dropped from the stores for someone else's version. Waits. */
-static bool is_last_copy(const struct edition *edition, const struct stamp *found)
+/* What the job has written is not dropped from the stores for someone else's version. 1, 0 or -errno. Waits. */
+static int is_last_copy(const struct edition *edition, const struct stamp *found)
 {
-	return edition->number && !(edition->flags & EDITION_FRESH) && found->mode &&
-	       !stamp_has_content(found, &edition->stamp) && is_all_stored(edition->ino);
+	if (!edition->number || edition->flags & EDITION_FRESH || !found->mode ||
+	    stamp_has_content(found, &edition->stamp))
+		return 0;
+	return is_all_stored(edition->ino);
 }
 
 static int judge(struct edition *edition, const struct look *look)
@@ -133,27 +148,28 @@ static char *path_of_latest(uint64_t ino, struct edition *edition)
 /* Returns 1 if an act of ours came in between. */
 static int recheck_once(uint64_t ino)
 {
-	const uint64_t move_clock = acts_move_clock();
+	const uint64_t move_clock = acts_move_clock(), misreads = db_misreads();
 	struct edition before, after;
 	struct look look = { .path = path_of_latest(ino, &before) };
-	bool last_copy;
 	char *path_after;
-	int err;
+	int last_copy, err;
 
 	if (!look.path)
-		return -E_CHANGED_OUTSIDE;
+		return unless_misread(misreads, -E_CHANGED_OUTSIDE);
 	acts_look(&look, 1, DEED_ALL_ABOUT);
-	last_copy = !look.err && is_last_copy(&before, &look.stamp);
+	last_copy = look.err ? look.err : is_last_copy(&before, &look.stamp);
 	path_after = path_of_latest(ino, &after);
-	if (acts_touch(ino) || move_clock != acts_move_clock() || !path_after || strcmp(path_after, look.path) != 0 ||
-	    memcmp(&before, &after, sizeof(before)) != 0)
+	if (db_misreads() != misreads)
+		err = -EIO;
+	else if (acts_touch(ino) || move_clock != acts_move_clock() || !path_after ||
+		 strcmp(path_after, look.path) != 0 || memcmp(&before, &after, sizeof(before)) != 0)
 		err = 1;
 	else
-		err = look.err ? look.err : last_copy ? -E_CHANGED_OUTSIDE : judge(&after, &look);
+		err = last_copy < 0 ? last_copy : last_copy ? -E_CHANGED_OUTSIDE : judge(&after, &look);
 	free(path_after);
 	free((char *)look.path);
 	free(look.data);
-	return err;
+	return unless_misread(misreads, err);
 }
 
 int keeper_recheck(uint64_t ino)

@@ -105,6 +105,7 @@ void news_conflict(const char *format, ...)
 
 uint64_t news_conflicts(json_t *array)
 {
+	const uint64_t misreads = db_misreads();
 	const uint64_t count = count_conflicts(), left_out = count - MIN(count, NEWS_MOST_LINES);
 
 	for (uint64_t serial = left_out + 1; serial <= count; serial++) {
@@ -120,6 +121,9 @@ uint64_t news_conflicts(json_t *array)
 	}
 	if (left_out)
 		json_array_append_new(array, json_sprintf("node 0's log has %zu earlier conflicts", (size_t)left_out));
+	if (db_misreads() != misreads)
+		json_array_append_new(array,
+				      json_string("the list of conflicts cannot be read; node 0's log has them"));
 	return count;
 }
 

@@ -219,7 +219,7 @@ static void collect_garbage(struct round *round)
 
 static struct verdict forget_name(const struct shadow *name)
 {
-	int err = db_begin(DB_FREES);
+	int err = shadow_begin();
 
 	if (!err) {
 		shadow_drop(name);

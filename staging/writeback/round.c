@@ -232,7 +232,8 @@ static int deliver(void *piles, size_t node)
 {
 	struct pile *pile = (struct pile *)piles + node;
 
-	changes_forget((uint32_t)node, pile->receipts, pile->count);
+	if (!shadow_check())
+		changes_forget((uint32_t)node, pile->receipts, pile->count);
 	free(pile->receipts);
 	return 0;
 }
@@ -261,7 +262,7 @@ static void bury(const struct subject *subject)
 {
 	struct edition edition = { 0 };
 
-	if (!edition_next(subject->ino, &edition) || db_begin(DB_FREES))
+	if (!edition_next(subject->ino, &edition) || shadow_begin())
 		return;
 	for (struct shadow name = { 0 }; shadow_next_of(subject->ino, &name);)
 		if (!name_is_hidden(name.name.text) && edition_get(name.ino, name.edition, &edition) &&
@@ -314,7 +315,10 @@ static void take_steps(struct round *round)
 
 void round_run(struct round *round)
 {
-	const int err = acts_recover();
+	int err;
+
+	shadow_trust();
+	err = acts_recover();
 
 	if (err)
 		round_trouble(round, "cannot finish changing", job.backing_path, err);
@@ -328,6 +332,8 @@ void round_run(struct round *round)
 		audit_run(round);
 	if (round->tidying && (round->discards || !round->failed))
 		modes_take_back(round);
+	if (shadow_check())
+		round_trouble(round, "cannot read node 0's records of", job.backing_path, -EIO);
 	if (round->failed && outside_top_is_gone()) {
 		lines_add(&round->troubles, "%s is missing, or its file system is not mounted", job.backing_path);
 		round->may_mend = true;

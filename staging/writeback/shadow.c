@@ -10,6 +10,22 @@
 _Static_assert(offsetof(struct shadow, name) == 32 && sizeof(struct edition) == 152, "store format");
 
 static const struct db_bytes no_value = { "", 0 };
+static uint64_t known_misreads;
+
+void shadow_trust(void)
+{
+	known_misreads = db_misreads();
+}
+
+int shadow_check(void)
+{
+	return unless_misread(known_misreads, 0);
+}
+
+int shadow_begin(void)
+{
+	return shadow_check() ? -EIO : db_begin(DB_FREES);
+}
 
 struct shadow_key shadow_key(enum shadow_kind kind, uint64_t first, uint64_t second, uint64_t third)
 {
@@ -146,7 +162,7 @@ void shadow_put(const struct shadow *shadow)
 int shadow_rename(const struct shadow *shadow, const char *name)
 {
 	const struct shadow renamed = shadow_make(shadow->dir, name, shadow->ino, shadow->edition, shadow->type);
-	int err = db_begin(DB_FREES);
+	int err = shadow_begin();
 
 	if (err)
 		return err;
@@ -185,11 +201,16 @@ struct stamp edition_expects(const struct edition *edition)
 	return stamp;
 }
 
-bool edition_get(uint64_t ino, uint32_t number, struct edition *edition)
+int edition_read(uint64_t ino, uint32_t number, struct edition *edition)
 {
 	const struct shadow_key key = shadow_key(KEY_EDITION, ino, number, 0);
 
-	return !db_read(DB_BACKING, DB_BYTES(key), edition, sizeof(*edition));
+	return db_read(DB_BACKING, DB_BYTES(key), edition, sizeof(*edition));
+}
+
+bool edition_get(uint64_t ino, uint32_t number, struct edition *edition)
+{
+	return !edition_read(ino, number, edition);
 }
 
 bool edition_next(uint64_t ino, struct edition *at)
@@ -245,10 +266,12 @@ void editions_prune(uint64_t ino, bool gone)
 int edition_add_flags(uint64_t ino, uint32_t number, uint32_t flags)
 {
 	struct edition edition;
-	int err = edition_get(ino, number, &edition) ? db_begin(DB_FREES) : -ESTALE;
+	int err = edition_read(ino, number, &edition);
 
+	if (!err)
+		err = db_begin(DB_FREES);
 	if (err)
-		return err;
+		return err == -ENOENT ? -ESTALE : err;
 	edition.flags |= flags;
 	edition_put(&edition);
 	return db_commit();

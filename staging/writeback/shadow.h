@@ -1,6 +1,9 @@
 /*
  * The shadow tree: what the backing directory holds, as far as the keeper knows, in its table DB_BACKING. Nothing here
  * waits, and what writes is called within a change of the database.
+ *
+ * To a lookup that returns a bool, a record that cannot be read looks missing. So nobody acts on lookups without first
+ * making sure that no read has failed: the keeper with shadow_check(), and others with unless_misread().
  */
 #ifndef STAGEFS_STAGING_WRITEBACK_SHADOW_H
 #define STAGEFS_STAGING_WRITEBACK_SHADOW_H
@@ -8,6 +11,13 @@
 #include "fs/db/db.h"
 #include "staging/worker/deed.h"
 #include "staging/writeback/changes.h"
+
+/* The keeper starts over: it holds no conclusion from an earlier read. */
+void shadow_trust(void);
+/* -EIO if a read of the database has failed since. */
+int shadow_check(void);
+/* db_begin() for a change that the keeper has decided on; refused as by shadow_check(). */
+int shadow_begin(void);
 
 /* A key is one of these and three numbers. */
 enum shadow_kind {
@@ -123,6 +133,8 @@ static inline bool stamp_has_content(const struct stamp *now, const struct stamp
 
 /* What stamp_unchanged() is to expect. What is done to a twin moves the ctime, so its link count matches none. */
 struct stamp edition_expects(const struct edition *edition);
+/* 0, -ENOENT or -EIO. */
+int edition_read(uint64_t ino, uint32_t number, struct edition *edition);
 bool edition_get(uint64_t ino, uint32_t number, struct edition *edition);
 /* Steps upwards from `*at`, which is zeroed at first. */
 bool edition_next(uint64_t ino, struct edition *at);

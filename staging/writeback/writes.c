@@ -162,7 +162,7 @@ static int record_drafts(const struct write *write)
 			shadow_make(write->members[i].dir, draft_name(draft->ino, draft->edition).text, draft->ino,
 				    draft->edition, S_IFREG);
 
-		if (i % FILES_PER_CHANGE == 0 && (err = db_begin(DB_FREES)))
+		if (i % FILES_PER_CHANGE == 0 && (err = shadow_begin()))
 			break;
 		if (!edition_get(draft->ino, draft->edition, &(struct edition){ 0 }))
 			edition_put(&(struct edition){
