@@ -252,12 +252,6 @@ struct room_req {
 	uint32_t may_wait;
 };
 
-/* See staging/writeback/content_calls.h. */
-struct content_req {
-	uint64_t ino, offset, len;
-	uint32_t kind, edition, flags, disk;
-};
-
 /* Locks */
 
 enum lock_action {

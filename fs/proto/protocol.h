@@ -88,8 +88,6 @@
 #define STAGING_OPS(X)                                            \
 	X(3, STAGING, nothing, nothing, RPC_SLOW)                 \
 	X(4, STAGING_BULK, nothing, nothing, RPC_BULK | RPC_SLOW) \
-	X(46, BACKING, nothing, nothing, 0)                       \
-	X(47, CONTENT, content_req, nothing, 0)                   \
 	X(59, CHECK_OBJECTS, nothing, nothing, RPC_UNHELD)
 
 #define FS_OPS(X) META_OPS(X) STORAGE_OPS(X) CLIENT_OPS(X) STAGING_OPS(X)

@@ -6,7 +6,7 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/crash.h"
-#include "staging/writeback/acts_parts.h"
+#include "staging/writeback/acts_follow.h"
 #include "staging/writeback/news.h"
 
 _Static_assert(sizeof(struct act) == 640, "store format");

@@ -7,29 +7,7 @@
 #ifndef STAGEFS_STAGING_WRITEBACK_ACTS_H
 #define STAGEFS_STAGING_WRITEBACK_ACTS_H
 
-#include "staging/writeback/shadow.h"
-
-/* Stored. */
-struct act {
-	uint32_t kind, flags; /* of its deed */
-	uint32_t mark, unused;
-	struct shadow from, to; /* `to` names the inode and edition that it is about; ROOT_INO has the name "." */
-	uint64_t version;	/* DEED_MAKE */
-	int64_t atime_ns;
-	struct given given; /* DEED_MAKE and DEED_ATTRS; else only the uid, on whose behalf it is done */
-};
-
-struct errand {
-	struct act act;
-	char *data; /* a link's text, or else attributes; it is freed with the errand */
-	uint32_t data_len, xattrs_len;
-	bool exact_mode; /* and not mode_for_now() */
-	/* Optional. After an earlier one has failed: whether to leave this one, with -EAGAIN. */
-	bool (*is_held)(const struct errand *errand);
-	/* Optional. It must not queue. */
-	void (*done)(const struct errand *errand, int err);
-	void *arg;
-};
+#include "staging/writeback/acts_pack.h"
 
 /* The caller has planned it after acts_clear_way(). */
 void acts_queue(const struct errand *errand);
@@ -55,18 +33,5 @@ uint64_t acts_move_clock(void);
 bool acts_touch(uint64_t ino);
 /* Waits until those under way have ended. Fails if their outcome cannot be found out. */
 int acts_wait(void);
-
-struct look {
-	const char *path;
-	uint64_t dir; /* that it is to lie in; or 0 */
-	int err;
-	struct stamp stamp;
-	char *data; /* with DEED_ALL_ABOUT, for the caller to free */
-	uint32_t data_len, xattrs_len;
-	uint32_t granted; /* as in struct deed */
-};
-
-/* Waits. */
-void acts_look(struct look *looks, size_t count, uint32_t flags);
 
 #endif

@@ -1,7 +1,6 @@
-/* Has the shadow tree follow what a deed has done, and tells of the conflicts that it met. */
 #include <stdlib.h>
 
-#include "staging/writeback/acts_parts.h"
+#include "staging/writeback/acts_follow.h"
 #include "staging/writeback/news.h"
 
 static void tell_conflict(const struct act *act, const struct deed *deed)

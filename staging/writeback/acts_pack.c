@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "staging/writeback/acts_parts.h"
+#include "staging/writeback/acts_pack.h"
 
 int acts_run_deeds(struct worker_channel *channel, size_t count, size_t len, struct request *request)
 {

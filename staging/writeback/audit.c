@@ -4,7 +4,7 @@
  */
 #include <stdlib.h>
 
-#include "staging/writeback/acts_parts.h"
+#include "staging/writeback/acts_pack.h"
 #include "staging/writeback/round.h"
 
 struct audit {

@@ -51,37 +51,27 @@ static void note_entry(uint64_t dir, const char *name)
 
 static int hurry(uint64_t *sweeps)
 {
-	json_t *reply;
+	struct number_rep rep;
 
-	if (control_ask(KEEPER, "backing-hurry", NULL, &reply, NULL))
+	if (rpc_ask(KEEPER, OP_WB_HURRY, NULL, &rep))
 		return -ENOSPC;
-	*sweeps = (uint64_t)json_get_int(reply, "sweeps");
-	json_decref(reply);
+	*sweeps = rep.value;
 	return 0;
 }
 
-static int serve_hurry(struct control_call *call, json_t *args, json_t *reply)
+static int serve_hurry(struct rpc *call)
 {
 	const int err = keeper_hurry();
 
-	(void)call, (void)args;
-	json_object_set_new(reply, "sweeps", json_integer((json_int_t)pace.sweeps));
+	((struct number_rep *)call->rep)->value = pace.sweeps;
 	return err;
 }
 
-static int recheck(uint64_t ino)
+static int serve_nudge(struct rpc *call)
 {
-	json_t *args = json_pack("{s:I}", "ino", (json_int_t)ino);
-	int err = job.self == KEEPER ? keeper_recheck(ino) : control_ask(KEEPER, "backing-recheck", args, NULL, NULL);
-
-	json_decref(args);
-	return err;
-}
-
-static int serve_recheck(struct control_call *call, json_t *args, json_t *reply)
-{
-	(void)call, (void)reply;
-	return keeper_recheck((uint64_t)json_get_int(args, "ino"));
+	(void)call;
+	keeper_nudge();
+	return 0;
 }
 
 static void tell(const struct demand *demand, json_t *failures, json_t *warnings)
@@ -186,6 +176,7 @@ static void on_node_returned(uint32_t node)
 int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 {
 	static struct node_hooks node_hooks = { .returned = on_node_returned, .restarted = on_node_returned };
+	static const struct rpc_op ops[] = { WRITEBACK_OPS(RPC_OP_ROW) };
 
 	control_serve("flush", serve_flush);
 	if (!job.backing_path)
@@ -202,17 +193,18 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 					.note_entry = note_entry,
 					.note_inode = changes_note_inode,
 					.hurry = hurry,
-					.recheck = recheck,
+
 					.holds_up = hold_stops_writer,
 					.is_excluded = is_excluded };
+	rpc_define(ops, ARRAY_SIZE(ops));
 	content_init(&hooks);
 	backing_hooks = &hooks;
-	changes_init(keeper_nudge);
+	changes_init();
 	nodes_watch(&node_hooks);
 	if (job.self != KEEPER)
 		return 0;
-	control_serve("backing-hurry", serve_hurry);
-	control_serve("backing-recheck", serve_recheck);
+	rpc_serve(OP_WB_NUDGE, serve_nudge);
+	rpc_serve(OP_WB_HURRY, serve_hurry);
 	if (acts_init() || import_ready_root() || excluded_init(excludes, nr_excludes))
 		return reason_set(why, -ENOSPC, "cannot %s the store's database", db_misreads() ? "read" : "write to");
 	return 0;

@@ -8,7 +8,7 @@
 #include "fs/net/rpc.h"
 #include "fs/proto/names.h"
 #include "fs/proto/protocol.h"
-#include "staging/writeback/changes_wire.h"
+#include "staging/writeback/changes.h"
 
 #define MOST_NUDGE_PAUSE_NS (16 * NS_PER_S)
 
@@ -46,10 +46,8 @@ uint64_t changes_latest_seq(void)
 
 static void send_nudge(void *arg)
 {
-	const struct nothing kind = { ASK_NUDGE };
-
 	(void)arg;
-	for (int64_t pause_ns = NS_PER_S; home.running && home.nudged && rpc_ask(KEEPER, OP_BACKING, &kind, NULL);
+	for (int64_t pause_ns = NS_PER_S; home.running && home.nudged && rpc_ask(KEEPER, OP_WB_NUDGE, NULL, NULL);
 	     pause_ns = MIN(2 * pause_ns, MOST_NUDGE_PAUSE_NS))
 		fiber_sleep(pause_ns);
 }

@@ -6,8 +6,7 @@
 #define STAGEFS_STAGING_WRITEBACK_CHANGES_H
 
 #include "fs/meta/backing.h"
-
-#define KEEPER 0
+#include "staging/writeback/protocol.h"
 
 /* Stored under `id` and `hash`, with an entry's name after it. Times are realtime_ns at its node. */
 struct change {
@@ -31,18 +30,9 @@ struct change {
 	int64_t removed_ns;
 };
 
-/* An inode as it is now. */
-struct facts {
-	struct attr attr;
-	uint64_t place, xattr_sum;
-	int32_t err; /* -ESTALE: it is gone */
-	uint16_t flags;
-	uint8_t is_open;
-	uint8_t in_order; /* each change that has not landed was closed in good order */
-};
-
-struct tally {
-	uint64_t changes, files, bytes;
+struct stored_change {
+	struct change change;
+	char name[NAME_BYTES + 1];
 };
 
 /* Makes room for one more in an array that has `count` items, and has only ever grown this way. */
@@ -62,8 +52,8 @@ uint64_t place_of(uint64_t dir, const char *name);
 /* Of the user attributes of an inode whose home this is. */
 uint64_t changes_xattr_sum(uint64_t ino);
 
-/* At a home. `on_nudge` is called at the keeper when some node has news. */
-void changes_init(void (*on_nudge)(void));
+/* At a home. */
+void changes_init(void);
 void changes_recover(void);
 void changes_stop(void);
 /* The keeper may have missed the last nudge. */
@@ -72,12 +62,23 @@ void changes_note_entry(uint64_t dir, const char *name);
 void changes_note_inode(uint64_t ino);
 bool changes_has_entry(uint64_t dir, const char *name);
 
-/* At the keeper. All wait. */
+/* For changes_serve.c and changes_collect.c. */
+bool change_parse(struct db_bytes value, struct stored_change *record);
+bool change_get(uint64_t id, uint64_t hash, struct stored_change *record);
+void change_put(const struct stored_change *record);
+/* Of an entry that was excluded when it was made. */
+void changes_note_uncovered(uint64_t dir, const char *name);
+bool lacks_backing(const struct inode *inode);
+bool changes_are_in_order(const struct inode *inode);
+uint64_t changes_latest_seq(void);
+/* If set, hears of each note that is made or renewed. Must not wait. */
+extern void (*changes_watcher)(uint64_t id, uint64_t hash);
+/* The next note nudges the keeper again. */
+void changes_collected(void);
 
-struct mark {
-	uint64_t seq;
-	int64_t now_ns;
-};
+rpc_handler changes_serve_collect, changes_serve_unpin;
+
+/* At the keeper. All wait. */
 
 /* Has the node work off the closes that its kernel has queued. Later notes are above the mark. */
 int changes_mark(uint32_t node, struct mark *mark);
@@ -93,10 +94,6 @@ int changes_unpin(uint32_t node);
 
 /* Of inodes with one home. Their latest names come too, which the caller frees. */
 void changes_describe(const uint64_t *inos, size_t count, struct facts *facts, char **names);
-
-struct receipt {
-	uint64_t id, hash, seq;
-};
 
 /* Drops the notes, unless they were renewed since. */
 int changes_forget(uint32_t node, const struct receipt *receipts, size_t count);

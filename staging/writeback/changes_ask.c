@@ -5,33 +5,13 @@
 #include "fs/net/rpc.h"
 #include "fs/proto/names.h"
 #include "fs/proto/protocol.h"
-#include "staging/writeback/changes_wire.h"
+#include "staging/writeback/changes.h"
 
 #define PAGE_BYTES (256 * KIB)
 
-static int ask(uint32_t node, uint64_t kind, struct rpc *call)
-{
-	const struct nothing req = { kind };
-	int result;
-
-	call->req = &req;
-	result = rpc_call(node, OP_BACKING, call);
-	call->req = NULL;
-	return result;
-}
-
-/* For an answer of exactly `out_len` bytes. */
-static int ask_fixed(uint32_t node, uint64_t kind, const void *in, size_t in_len, void *out, size_t out_len)
-{
-	struct rpc call = { .in = in, .in_len = in_len, .out = out, .out_cap = out_len };
-	int err = ask(node, kind, &call);
-
-	return err || call.out_len == out_len ? err : -EPROTO;
-}
-
 int changes_mark(uint32_t node, struct mark *mark)
 {
-	return ask_fixed(node, ASK_MARK, NULL, 0, mark, sizeof(*mark));
+	return rpc_ask(node, OP_WB_MARK, NULL, mark);
 }
 
 static int unpack(const char *at, size_t len, void (*take)(void *arg, const struct change *change, const char *name),
@@ -63,11 +43,11 @@ int changes_collect(uint32_t node, bool pin, void (*take)(void *arg, const struc
 	int more = 1;
 
 	while (more > 0) {
-		struct rpc call = { .in = &req, .in_len = sizeof(req), .out_cap = PAGE_BYTES };
+		struct rpc call = { .req = &req, .out_cap = PAGE_BYTES };
 
 		all = xrealloc(all, req.offset + PAGE_BYTES);
 		call.out = all + req.offset;
-		more = ask(node, ASK_COLLECT, &call);
+		more = rpc_call(node, OP_WB_COLLECT, &call);
 		req.offset += call.out_len;
 	}
 	if (!more)
@@ -78,16 +58,17 @@ int changes_collect(uint32_t node, bool pin, void (*take)(void *arg, const struc
 
 int changes_unpin(uint32_t node)
 {
-	return ask_fixed(node, ASK_UNPIN, NULL, 0, NULL, 0);
+	return rpc_ask(node, OP_WB_UNPIN, NULL, NULL);
 }
 
 void changes_describe(const uint64_t *inos, size_t count, struct facts *facts, char **names)
 {
 	struct described *all = xcalloc(count, sizeof(*all));
-	int err = ask_fixed(ino_node(inos[0]), ASK_DESCRIBE, inos, count * sizeof(*inos), all, count * sizeof(*all));
+	struct rpc call = { .in = inos, .in_len = count * sizeof(*inos), .out = all, .out_cap = count * sizeof(*all) };
+	const bool failed = home_call(inos[0], OP_WB_DESCRIBE, &call) || call.out_len != call.out_cap;
 
 	for (size_t i = 0; i < count; i++) {
-		facts[i] = err ? (struct facts){ .err = -EHOSTDOWN } : all[i].facts;
+		facts[i] = failed ? (struct facts){ .err = -EHOSTDOWN } : all[i].facts;
 		all[i].name[NAME_BYTES] = '\0';
 		names[i] = facts[i].attr.mode ? xstrdup(all[i].name) : NULL;
 	}
@@ -101,7 +82,7 @@ int changes_forget(uint32_t node, const struct receipt *receipts, size_t count)
 	for (size_t done = 0; done < count && !err; done += FORGET_MOST) {
 		const size_t len = MIN(count - done, FORGET_MOST) * sizeof(*receipts);
 
-		err = ask_fixed(node, ASK_FORGET, receipts + done, len, NULL, 0);
+		err = rpc_call(node, OP_WB_FORGET, &(struct rpc){ .in = receipts + done, .in_len = len });
 		fiber_yield();
 	}
 	return err;
@@ -116,8 +97,11 @@ int changes_renote(uint64_t dir, bool uncovered)
 
 	for (;;) {
 		struct renote_rep rep;
+		struct rpc call = { .req = &req, .out = &rep, .out_cap = sizeof(rep) };
 
-		err = ask_fixed(ino_node(req.dir), ASK_RENOTE, &req, sizeof(req), &rep, sizeof(rep));
+		err = home_call(req.dir, OP_WB_RENOTE, &call);
+		if (!err && call.out_len != sizeof(rep))
+			err = -EPROTO;
 		if (err)
 			break;
 		noted += (int)rep.noted;
@@ -139,33 +123,27 @@ int changes_renote(uint64_t dir, bool uncovered)
 
 int changes_renote_name(uint64_t dir, const char *name)
 {
-	struct name_req req = { .dir = dir };
+	struct rpc call = { .req = &(struct ino_req){ dir }, .in = name, .in_len = strlen(name) };
 
-	memcpy(req.name, name, strlen(name) + 1);
-	return ask_fixed(ino_node(dir), ASK_NOTE, &req, sizeof(req), NULL, 0);
-}
-
-static int ask_about(uint64_t ino, uint64_t kind)
-{
-	return ask_fixed(ino_node(ino), kind, &ino, sizeof(ino), NULL, 0);
+	return home_call(dir, OP_WB_RENOTE_NAME, &call);
 }
 
 int changes_rewrite(uint64_t ino)
 {
-	return ask_about(ino, ASK_REWRITE);
+	return home_ask(ino, OP_WB_REWRITE, &(struct ino_req){ ino }, NULL);
 }
 
 int changes_hold(uint64_t ino)
 {
-	return ask_about(ino, ASK_HOLD);
+	return home_ask(ino, OP_WB_HOLD, &(struct ino_req){ ino }, NULL);
 }
 
 void changes_release(uint64_t ino)
 {
-	ask_about(ino, ASK_RELEASE);
+	home_ask(ino, OP_WB_RELEASE, &(struct ino_req){ ino }, NULL);
 }
 
 int changes_tally(uint32_t node, struct tally *tally)
 {
-	return ask_fixed(node, ASK_TALLY, NULL, 0, tally, sizeof(*tally));
+	return rpc_ask(node, OP_WB_TALLY, NULL, tally);
 }

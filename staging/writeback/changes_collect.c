@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "fs/meta/names/entry.h"
-#include "staging/writeback/changes_wire.h"
+#include "staging/writeback/changes.h"
 
 #define NOTES_PER_YIELD 1024
 
@@ -134,16 +134,13 @@ static int send_page(struct rpc *call, uint64_t offset)
 
 int changes_serve_collect(struct rpc *call)
 {
-	struct collect_req req;
+	const struct collect_req *req = call->req;
 	int result;
 
-	if (call->in_len != sizeof(req))
-		return -EPROTO;
-	memcpy(&req, call->in, sizeof(req));
 	mutex_lock(&snapshot.mutex);
-	result = req.offset ? 0 : take(req.pin);
+	result = req->offset ? 0 : take(req->pin);
 	if (!result)
-		result = send_page(call, req.offset);
+		result = send_page(call, req->offset);
 	mutex_unlock(&snapshot.mutex);
 	return result;
 }

@@ -7,34 +7,17 @@
 #include "fs/meta/layout/size.h"
 #include "fs/proto/names.h"
 #include "fs/proto/protocol.h"
-#include "staging/writeback/changes_wire.h"
+#include "staging/writeback/changes.h"
 #include "staging/writeback/holds.h"
 
 #define TALLY_STRIDE 1024
-
-static void (*nudged)(void);
-
-static int reply(struct rpc *call, const void *answer, size_t len)
-{
-	if (call->out_cap < len)
-		return -EPROTO;
-	memcpy(call->out, answer, len);
-	call->out_len = len;
-	return 0;
-}
-
-static int serve_nudge(struct rpc *call)
-{
-	(void)call;
-	nudged();
-	return 0;
-}
 
 static int serve_mark(struct rpc *call)
 {
 	int err = rpc_ask(job.self, OP_DRAIN, NULL, NULL);
 
-	return err ? err : reply(call, &(struct mark){ changes_latest_seq(), realtime_ns() }, sizeof(struct mark));
+	*(struct mark *)call->rep = (struct mark){ changes_latest_seq(), realtime_ns() };
+	return err;
 }
 
 static int read_sized(uint64_t ino, struct inode *inode)
@@ -147,13 +130,13 @@ static void renote(const struct renote_req *req, struct db_bytes value, struct r
 static int serve_renote(struct rpc *call)
 {
 	struct renote_rep rep = { 0 };
-	struct renote_req req;
+	struct renote_req req = *(const struct renote_req *)call->req;
 	struct db_bytes value;
-	int err = call->in_len != sizeof(req) ? -EPROTO : db_begin(DB_FREES);
+	int err = call->out_cap < sizeof(rep) ? -EPROTO : db_begin(DB_FREES);
 
 	if (err)
 		return err;
-	memcpy(&req, call->in, sizeof(req));
+
 	for (size_t i = 0; i < RENOTE_MOST; i++) {
 		if (db_seek_within(DB_ENTRIES, req.dir, req.cookie + 1, &req.cookie, &value)) {
 			req.cookie = 0;
@@ -162,32 +145,24 @@ static int serve_renote(struct rpc *call)
 		renote(&req, value, &rep);
 	}
 	rep.cookie = req.cookie;
-	err = db_commit();
-	return err ? err : reply(call, &rep, sizeof(rep));
-}
-
-static int serve_note(struct rpc *call)
-{
-	const struct name_req *req = call->in;
-	char name[NAME_BYTES + 1];
-	int err = -EPROTO;
-
-	if (call->in_len == sizeof(*req) && !entry_copy_name(name, req->name, strnlen(req->name, sizeof(req->name))))
-		err = db_begin(DB_FREES);
-	if (err)
-		return err;
-	changes_note_entry(req->dir, name);
+	memcpy(call->out, &rep, call->out_len = sizeof(rep));
 	return db_commit();
 }
 
-/* 0, which no inode has, if the request is malformed. */
 static uint64_t ino_in(const struct rpc *call)
 {
-	uint64_t ino = 0;
+	return ((const struct ino_req *)call->req)->ino;
+}
 
-	if (call->in_len == sizeof(ino))
-		memcpy(&ino, call->in, sizeof(ino));
-	return ino;
+static int serve_renote_name(struct rpc *call)
+{
+	char name[NAME_BYTES + 1];
+	const int err = entry_copy_name(name, call->in, call->in_len) ? -EPROTO : db_begin(DB_FREES);
+
+	if (err)
+		return err;
+	changes_note_entry(ino_in(call), name);
+	return db_commit();
 }
 
 static int rewrite_locked(struct inode *inode)
@@ -262,32 +237,21 @@ static int serve_tally(struct rpc *call)
 		if (++tally.changes % TALLY_STRIDE == 0)
 			fiber_yield();
 	}
-	return unless_misread(misreads, reply(call, &tally, sizeof(tally)));
+	*(struct tally *)call->rep = tally;
+	return unless_misread(misreads, 0);
 }
 
-static int serve(struct rpc *call)
+void changes_init(void)
 {
-	static rpc_handler *const handlers[NR_ASKS] = {
-		[ASK_NUDGE] = serve_nudge,
-		[ASK_MARK] = serve_mark,
-		[ASK_COLLECT] = changes_serve_collect,
-		[ASK_UNPIN] = changes_serve_unpin,
-		[ASK_DESCRIBE] = serve_describe,
-		[ASK_FORGET] = serve_forget,
-		[ASK_RENOTE] = serve_renote,
-		[ASK_TALLY] = serve_tally,
-		[ASK_NOTE] = serve_note,
-		[ASK_REWRITE] = serve_rewrite,
-		[ASK_HOLD] = serve_hold,
-		[ASK_RELEASE] = serve_release,
-	};
-	const uint64_t kind = ((const struct nothing *)call->req)->unused;
-
-	return kind < NR_ASKS ? handlers[kind](call) : -EPROTO;
-}
-
-void changes_init(void (*on_nudge)(void))
-{
-	nudged = on_nudge;
-	rpc_serve(OP_BACKING, serve);
+	rpc_serve(OP_WB_MARK, serve_mark);
+	rpc_serve(OP_WB_COLLECT, changes_serve_collect);
+	rpc_serve(OP_WB_UNPIN, changes_serve_unpin);
+	rpc_serve(OP_WB_DESCRIBE, serve_describe);
+	rpc_serve(OP_WB_FORGET, serve_forget);
+	rpc_serve(OP_WB_RENOTE, serve_renote);
+	rpc_serve(OP_WB_RENOTE_NAME, serve_renote_name);
+	rpc_serve(OP_WB_TALLY, serve_tally);
+	rpc_serve(OP_WB_REWRITE, serve_rewrite);
+	rpc_serve(OP_WB_HOLD, serve_hold);
+	rpc_serve(OP_WB_RELEASE, serve_release);
 }

@@ -1,5 +1,5 @@
 /*
- * What the files behind content.h share, and what they ask of each other across nodes, with OP_CONTENT.
+ * Drafts, and what the files behind content.h share.
  *
  *   content.c        sorts drafts by size
  *   content_small.c  writes small files whole, many in a call, each at its home
@@ -10,36 +10,50 @@
 #ifndef STAGEFS_STAGING_WRITEBACK_CONTENT_CALLS_H
 #define STAGEFS_STAGING_WRITEBACK_CONTENT_CALLS_H
 
-#include "fs/net/rpc.h"
-#include "staging/writeback/content.h"
+#include "fs/proto/backing.h"
 #include "staging/writeback/outside.h"
+#include "staging/writeback/protocol.h"
 
-enum content_kind {
-	CONTENT_LOCATE,	 /* at the keeper -> struct located, and the directory */
-	CONTENT_RECHECK, /* at the keeper */
-	CONTENT_SMALL,	 /* `len` struct small_draft, and the directory -> the same structs; flags: the request's */
-	CONTENT_PIECE,	 /* struct piece_sums, and the directory -> struct piece_sums */
-	CONTENT_AWAIT,	 /* returns when no piece of the file is being copied here */
-	CONTENT_EVICT,	 /* at home; struct piece_sums -> the bytes that were freed */
-	CONTENT_SUM,	 /* at an owner -> the sum of one chunk */
-	NR_CONTENT_KINDS,
+/* A regular file's next edition, under a temporary name. */
+struct draft {
+	uint64_t ino;
+	uint32_t edition; /* above every one that has landed */
+	const char *dir;  /* absolute; it must not move during the call */
+	/*
+	 * Frees the chunks of a file that is open for writing, once the draft has them. From then on the draft holds
+	 * the only copy, and must stay until it lands or the inode is gone.
+	 */
+	bool evict;
+	/* Where the edition that it builds on is lost, leaves holes rather than fail with -E_CHANGED_OUTSIDE. */
+	bool with_gaps;
+	/* Of a file that is open for writing, copies only what the draft has never had, and not what was overwritten.
+	 */
+	bool quick;
+	/* A file that is resting counts as closed. */
+	bool may_rest;
+	/* It gets no permissions yet. */
+	bool stays_private;
+	/* If it changes meanwhile, its writers may be held up for a moment: see holds.h. */
+	bool may_hold;
+
+	/* Results */
+	int err;	    /* -ESTALE: the inode is gone. The draft may exist whatever the error. */
+	bool whole;	    /* it is exactly `version`, with mode, times and attributes, and is flushed: it may land */
+	bool torn;	    /* that version was not closed in good order */
+	uint64_t version;   /* for backing_landed() */
+	struct stamp stamp; /* of a draft that is whole */
+	uint64_t written_bytes, freed_bytes;
 };
 
-#define PIECE_CHUNKS 16
-#define PIECE_BYTES (PIECE_CHUNKS * CHUNK_BYTES)
+/* Beside those of batch.h: chunks lie in a file that someone else has changed or removed. */
+#define E_CHANGED_OUTSIDE 350
+/* Chunks were evicted to a draft that someone else has removed. */
+#define E_DRAFT_LOST 351
+/* A node that was to write it lacks the backing directory. */
+#define E_UNMOUNTED 352
 
-/* Beside real sums, of what a draft holds of a chunk. */
-#define SUM_HOLE 0
-#define SUM_UNKNOWN 2
-
-struct piece_sums {
-	uint64_t sums[PIECE_CHUNKS];
-	uint64_t written_bytes;
-	struct temp_mark mark; /* of the draft */
-	uint32_t skipped;      /* a bit for each chunk that is to be left as it is */
-	uint32_t sparse;       /* pages of zeros become holes */
-};
-
+/* Listings of the worker's leave it out, and temp_name_parse() knows it. */
+struct name draft_name(uint64_t ino, uint32_t edition);
 /* A batch whose only item is the draft. */
 struct batch *draft_batch(const char *dir, uint64_t ino, uint32_t edition);
 struct item *draft_add(struct batch *batch, uint64_t ino, uint32_t edition);
@@ -48,9 +62,6 @@ int draft_check_length(struct worker_channel *channel, const char *dir, const ch
 /* Waits for one of the lanes that copying may take; the rest are for readers, whom copying may need. */
 int copier_begin(struct worker_channel **channel);
 void copier_end(struct worker_channel *channel);
-/* Appends `dir` to `head`, and calls. */
-int content_call(uint32_t node, const struct content_req *req, const void *head, size_t head_len, const char *dir,
-		 struct rpc *call);
 /* In a handler: the directory after `head_len` bytes of payload, or NULL. Borrowed. */
 const char *content_dir(const struct rpc *call, size_t head_len);
 
@@ -59,7 +70,6 @@ void small_write(struct draft **drafts, size_t count);
 void large_write(struct draft *draft);
 
 void fetch_init(struct backing_hooks *hooks);
-rpc_handler fetch_serve_locate, fetch_serve_recheck, small_serve, piece_serve, piece_serve_await, piece_serve_evict,
-	piece_serve_sum;
+rpc_handler small_serve, piece_serve, piece_serve_await, piece_serve_evict, piece_serve_sum;
 
 #endif

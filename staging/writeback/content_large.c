@@ -13,7 +13,7 @@
 #include "fs/net/nodes.h"
 #include "staging/copy/mount_ops.h"
 #include "staging/copy/wait_group.h"
-#include "staging/writeback/content_calls.h"
+#include "staging/writeback/content.h"
 #include "staging/writeback/news.h"
 #include "staging/writeback/shadow.h"
 
@@ -229,12 +229,12 @@ static int begin_afresh(struct pass *pass)
 
 static int await_doubted(struct progress *progress)
 {
-	const struct content_req req = { .ino = progress->by_ino.key, .kind = CONTENT_AWAIT };
+	const struct ino_req req = { progress->by_ino.key };
 
 	for (; progress->nr_doubted; progress->nr_doubted--) {
 		const uint32_t node = progress->doubted[progress->nr_doubted - 1];
 
-		if (rpc_ask(node, OP_CONTENT, &req, NULL) && node_state(node) != NODE_DEAD)
+		if (rpc_ask(node, OP_WB_AWAIT_PIECES, &req, NULL) && node_state(node) != NODE_DEAD)
 			return -EIO;
 	}
 	return 0;
@@ -304,15 +304,13 @@ static int plan(const struct pass *pass, uint64_t first, struct piece_sums *stat
 	return nr_extents < 0 ? nr_extents : (int)best;
 }
 
-static int copy_piece(struct pass *pass, struct record *record, uint32_t node, const struct content_req *req,
-		      struct piece_sums *state)
+static int copy_piece(struct pass *pass, struct record *record, uint32_t node, struct write_piece_req *req)
 {
 	struct progress *progress = pass->progress;
-	struct rpc call = { .out = state, .out_cap = sizeof(*state) };
-	int err = content_call(node, req, state, sizeof(*state), pass->draft->dir, &call);
+	struct piece_sums *state = &req->state;
+	struct rpc call = { .req = req, .rep = state, .in = pass->draft->dir, .in_len = strlen(pass->draft->dir) + 1 };
+	const int err = rpc_call(node, OP_WB_WRITE_PIECE, &call);
 
-	if (!err && call.out_len != sizeof(*state))
-		err = -EPROTO;
 	if (err && call.delivery == RPC_IN_DOUBT) {
 		progress->doubted = xrealloc(progress->doubted, (progress->nr_doubted + 1) * sizeof(node));
 		progress->doubted[progress->nr_doubted++] = node;
@@ -331,24 +329,21 @@ static int run_piece(struct pass *pass, struct record *record)
 {
 	struct draft *draft = pass->draft;
 	const uint64_t offset = record->by_place.subkey * PIECE_BYTES;
-	struct content_req req = { draft->ino, offset, MIN(PIECE_BYTES, pass->source.size - offset), CONTENT_PIECE,
-				   .edition = draft->edition };
-	struct piece_sums state = { .mark = pass->progress->mark,
-				    .sparse = pass->source.used_bytes < pass->source.size };
-	struct rpc evict = { .req = &req, .in = &state, .in_len = sizeof(state) };
+	struct write_piece_req req = { draft->ino, offset, MIN(PIECE_BYTES, pass->source.size - offset), draft->edition,
+				       .state = { .mark = pass->progress->mark,
+						  .sparse = pass->source.used_bytes < pass->source.size } };
 	bool from_outside = false;
-	int result = plan(pass, offset / CHUNK_BYTES, &state, &from_outside);
+	int result = plan(pass, offset / CHUNK_BYTES, &req.state, &from_outside);
 
-	if (result < 0 || state.skipped == (1U << chunks_for(req.len)) - 1)
+	if (result < 0 || req.state.skipped == (1U << chunks_for(req.len)) - 1)
 		return MIN(result, 0);
-	memcpy(state.sums, record->sums, sizeof(state.sums));
-	result = copy_piece(pass, record, (uint32_t)result, &req, &state);
+	memcpy(req.state.sums, record->sums, sizeof(record->sums));
+	result = copy_piece(pass, record, (uint32_t)result, &req);
 	if (result == -EIO && from_outside && keeper_recheck(draft->ino) == -E_CHANGED_OUTSIDE)
 		return -E_CHANGED_OUTSIDE;
 	if (result || !draft->evict || !pass->source.writers)
 		return result;
-	req.kind = CONTENT_EVICT;
-	result = home_call(draft->ino, OP_CONTENT, &evict);
+	result = home_ask(draft->ino, OP_WB_EVICT_PIECE, &req, NULL);
 	draft->freed_bytes += (uint64_t)MAX(result, 0);
 	return MIN(result, 0);
 }

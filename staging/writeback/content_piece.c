@@ -16,7 +16,7 @@
 
 struct piece {
 	struct list link; /* in `running` */
-	const struct content_req *req;
+	const struct write_piece_req *req;
 	struct piece_sums *state;
 	struct handle *source;
 	struct worker_channel *channel;
@@ -32,7 +32,7 @@ static bool is_zero(const char *data, size_t len)
 	return !len || (!data[0] && !memcmp(data, data + 1, len - 1));
 }
 
-/* Zeros at the end do not count, since a part may end before its chunk does. Odd, and so no special value. */
+/* Zeros at the end do not count, since an object may end before its chunk does. Odd, and so no special value. */
 static uint64_t chunk_sum(const char *data, size_t len)
 {
 	uint64_t sum;
@@ -80,7 +80,7 @@ static void add_segment(struct request *request, uint32_t at, uint32_t len)
 		request->segments[request->nr_segments++] = (struct segment){ at, len };
 }
 
-static int replica_chunk(struct piece *piece, uint64_t offset, size_t len, uint64_t *recorded)
+static int copy_chunk(struct piece *piece, uint64_t offset, size_t len, uint64_t *recorded)
 {
 	char *data = outside_buffer(piece->channel);
 	ssize_t got = vfs_read_in_passing(piece->source, data, len, offset);
@@ -111,7 +111,7 @@ static int replica_chunk(struct piece *piece, uint64_t offset, size_t len, uint6
 
 static int copy(struct piece *piece)
 {
-	const struct content_req *req = piece->req;
+	const struct write_piece_req *req = piece->req;
 	int closed = 0, err = 0;
 
 	for (uint64_t i = 0; i < chunks_for(req->len) && !err; i++) {
@@ -120,8 +120,8 @@ static int copy(struct piece *piece)
 		if (piece->state->skipped >> i & 1)
 			continue;
 		do
-			err = replica_chunk(piece, req->offset + at, MIN(CHUNK_BYTES, req->len - at),
-					    &piece->state->sums[i]);
+			err = copy_chunk(piece, req->offset + at, MIN(CHUNK_BYTES, req->len - at),
+					 &piece->state->sums[i]);
 		while (err > 0);
 	}
 	crash_point("draft-piece");
@@ -140,22 +140,21 @@ static bool is_running(uint64_t ino, uint64_t offset, uint64_t end)
 
 int piece_serve_await(struct rpc *call)
 {
-	while (is_running(((const struct content_req *)call->req)->ino, 0, UINT64_MAX))
+	while (is_running(((const struct ino_req *)call->req)->ino, 0, UINT64_MAX))
 		waitq_wait(&piece_ended, NO_DEADLINE);
 	return 0;
 }
 
 int piece_serve(struct rpc *call)
 {
-	struct piece piece = { .req = call->req, .state = call->out };
-	const struct content_req *req = call->req;
-	const char *dir = content_dir(call, sizeof(*piece.state));
+	struct piece piece = { .req = call->req, .state = call->rep };
+	const struct write_piece_req *req = call->req;
+	const char *dir = content_dir(call, 0);
 	int err;
 
-	if (!dir || call->out_cap < sizeof(*piece.state) || req->len > PIECE_BYTES || req->offset > FILE_MAX_BYTES)
+	if (!dir || req->len > PIECE_BYTES || req->offset > FILE_MAX_BYTES)
 		return -EPROTO;
-	memcpy(piece.state, call->in, sizeof(*piece.state));
-	call->out_len = sizeof(*piece.state);
+	*piece.state = req->state;
 	/* One that a keeper has given up on must not write after this one. */
 	while (is_running(req->ino, req->offset, req->offset + 1))
 		waitq_wait(&piece_ended, NO_DEADLINE);
@@ -179,17 +178,11 @@ int piece_serve(struct rpc *call)
 
 int piece_serve_sum(struct rpc *call)
 {
-	const struct content_req *req = call->req;
-	const struct object_req chunk = { req->ino, req->offset, req->len, UINT32_MAX, (uint16_t)req->disk, 0 };
-	struct rpc read = { .req = &chunk, .out_cap = CHUNK_BYTES };
-	int got;
+	struct rpc read = { .req = call->req, .out = buffer_get(CHUNK_BYTES), .out_cap = CHUNK_BYTES };
+	const int got = rpc_call(job.self, OP_OBJECT_READ, &read);
 
-	if (call->out_cap < sizeof(uint64_t))
-		return -EPROTO;
-	read.out = buffer_get(CHUNK_BYTES);
-	got = rpc_call(job.self, OP_OBJECT_READ, &read);
-	*(uint64_t *)call->out = got < 0 ? SUM_UNKNOWN : chunk_sum(read.out, (size_t)got);
-	call->out_len = sizeof(uint64_t);
+	if (got >= 0)
+		((struct number_rep *)call->rep)->value = chunk_sum(read.out, (size_t)got);
 	buffer_put(read.out, CHUNK_BYTES);
 	return MIN(got, 0);
 }
@@ -203,29 +196,27 @@ static bool is_in_draft(const struct drafted *drafted, uint32_t volume, uint64_t
 {
 	const struct eviction *eviction = container_of(drafted, struct eviction, drafted);
 	const uint64_t offset = chunk * CHUNK_BYTES;
-	const struct content_req req = {
-		drafted->ino,
-		offset,
-		MIN(CHUNK_BYTES, FILE_MAX_BYTES - offset),
-		CONTENT_SUM,
-		.disk = volume_disk(volume),
-	};
-	uint64_t sum = SUM_UNKNOWN;
-	struct rpc call = { .req = &req, .out = &sum, .out_cap = sizeof(sum) };
+	const struct object_req req = { drafted->ino,
+					offset,
+					MIN(CHUNK_BYTES, FILE_MAX_BYTES - offset),
+					UINT32_MAX,
+					(uint16_t)volume_disk(volume),
+					0 };
+	struct number_rep sum;
 
-	return !rpc_call(volume_node(volume), OP_CONTENT, &call) && call.out_len == sizeof(sum) &&
-	       sums_agree(eviction->state.sums[chunk - drafted->first], sum);
+	return !rpc_ask(volume_node(volume), OP_WB_SUM_CHUNK, &req, &sum) &&
+	       sums_agree(eviction->state.sums[chunk - drafted->first], sum.value);
 }
 
 int piece_serve_evict(struct rpc *call)
 {
-	const struct content_req *req = call->req;
+	const struct write_piece_req *req = call->req;
 	const uint64_t first = req->offset / CHUNK_BYTES;
 	struct eviction eviction = { .drafted = { req->ino, first, first + chunks_for(req->len), req->edition,
-						  is_in_draft } };
+						  is_in_draft },
+				     .state = req->state };
 
-	if (call->in_len != sizeof(eviction.state) || req->len > PIECE_BYTES || req->offset > FILE_MAX_BYTES - req->len)
+	if (req->len > PIECE_BYTES || req->offset > FILE_MAX_BYTES - req->len)
 		return -EPROTO;
-	memcpy(&eviction.state, call->in, sizeof(eviction.state));
 	return (int)evict_drafted(&eviction.drafted);
 }

@@ -3,7 +3,7 @@
 
 #include "fs/client/vfs.h"
 #include "staging/copy/mount_ops.h"
-#include "staging/writeback/content_calls.h"
+#include "staging/writeback/content.h"
 #include "staging/writeback/shadow.h"
 
 /* A lane makes its files one after another, so calls are short unless there are files enough for many. */
@@ -102,21 +102,21 @@ static size_t write_some(const char *dir, uint32_t flags, struct worker_channel 
 
 int small_serve(struct rpc *call)
 {
-	const struct content_req *req = call->req;
-	const size_t bytes = MIN(req->len, MAX_PER_CALL) * sizeof(struct small_draft);
+	const struct small_req *req = call->req;
+	const size_t bytes = MIN(req->count, MAX_PER_CALL) * sizeof(struct small_draft);
 	const char *dir = content_dir(call, bytes);
 	struct small_draft *smalls = call->out;
 	struct worker_channel *channel;
-	int err = dir && req->len && req->len <= MAX_PER_CALL && call->out_cap >= bytes ? copier_begin(&channel)
-											: -EPROTO;
+	int err = dir && req->count && req->count <= MAX_PER_CALL && call->out_cap >= bytes ? copier_begin(&channel)
+											    : -EPROTO;
 
 	if (err)
 		return err;
 	memcpy(smalls, call->in, bytes);
-	for (size_t done = 0; done < req->len;)
-		done += write_some(dir, req->flags & WITH_TICKET, channel, smalls + done, req->len - done);
+	for (size_t done = 0; done < req->count;)
+		done += write_some(dir, req->flags & WITH_TICKET, channel, smalls + done, req->count - done);
 	copier_end(channel);
-	for (size_t i = 0; i < req->len && !err; i++)
+	for (size_t i = 0; i < req->count && !err; i++)
 		err = smalls[i].err == -ENOENT ? -ENOENT : 0;
 	if (err && outside_top_is_gone())
 		return -E_UNMOUNTED;
@@ -127,16 +127,20 @@ int small_serve(struct rpc *call)
 static int send_group(void *groups, size_t index)
 {
 	const struct group *group = (const struct group *)groups + index;
-	const struct content_req req = { .kind = CONTENT_SMALL, .len = group->count, .flags = group->flags };
+	const struct small_req req = { (uint32_t)group->count, group->flags };
+	const size_t bytes = group->count * sizeof(struct small_draft), dir_len = strlen(group->drafts[0]->dir) + 1;
+	char *payload = xmalloc(bytes + dir_len);
 	struct small_draft *smalls = xcalloc(group->count, sizeof(*smalls));
-	struct rpc call = { .out = smalls, .out_cap = group->count * sizeof(*smalls) };
+	struct rpc call = { .req = &req, .in = payload, .in_len = bytes + dir_len, .out = smalls, .out_cap = bytes };
 	int err;
 
 	for (size_t i = 0; i < group->count; i++)
 		smalls[i] = (struct small_draft){ .ino = group->drafts[i]->ino,
 						  .edition = group->drafts[i]->edition,
 						  .item_flags = group->drafts[i]->stays_private ? ITEM_PRIVATE : 0 };
-	err = content_call(ino_node(smalls[0].ino), &req, smalls, call.out_cap, group->drafts[0]->dir, &call);
+	memcpy(mempcpy(payload, smalls, bytes), group->drafts[0]->dir, dir_len);
+	err = home_call(smalls[0].ino, OP_WB_WRITE_SMALL, &call);
+	free(payload);
 	if (!err && call.out_len != call.out_cap)
 		err = -EPROTO;
 	for (size_t i = 0; i < group->count; i++) {

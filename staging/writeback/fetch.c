@@ -8,9 +8,8 @@
 
 #include "fs/base/log.h"
 #include "fs/cluster/job.h"
-#include "staging/writeback/content_calls.h"
+#include "staging/writeback/content.h"
 
-#define KEEPER 0
 #define MAX_TRIES 16
 
 struct located {
@@ -30,9 +29,9 @@ struct fetch {
 	uint32_t seek_flags;
 };
 
-int fetch_serve_locate(struct rpc *call)
+static int serve_locate(struct rpc *call)
 {
-	const struct content_req *req = call->req;
+	const struct locate_req *req = call->req;
 	struct located *located = call->out;
 	struct source source;
 	int err;
@@ -51,16 +50,21 @@ int fetch_serve_locate(struct rpc *call)
 	return call->out_len ? 0 : -ENAMETOOLONG;
 }
 
-int fetch_serve_recheck(struct rpc *call)
+static int serve_recheck(struct rpc *call)
 {
-	return job.self == KEEPER ? keeper_recheck(((const struct content_req *)call->req)->ino) : -EPROTO;
+	return job.self == KEEPER ? keeper_recheck(((const struct ino_req *)call->req)->ino) : -EPROTO;
+}
+
+static int recheck(uint64_t ino)
+{
+	return rpc_ask(KEEPER, OP_WB_RECHECK, &(struct ino_req){ ino }, NULL);
 }
 
 static int locate(const struct fetch *fetch, struct located *located)
 {
-	const struct content_req req = { .ino = fetch->ino, .kind = CONTENT_LOCATE, .edition = fetch->edition };
+	const struct locate_req req = { .ino = fetch->ino, .edition = fetch->edition };
 	struct rpc call = { .req = &req, .out = located, .out_cap = sizeof(*located) };
-	int err = rpc_call(KEEPER, OP_CONTENT, &call);
+	int err = rpc_call(KEEPER, OP_WB_LOCATE, &call);
 
 	if (err)
 		return err;
@@ -149,7 +153,6 @@ static bool is_mismatch(int err)
 
 static int run(struct fetch *fetch)
 {
-	const struct content_req recheck = { .ino = fetch->ino, .kind = CONTENT_RECHECK };
 	struct located *located = xmalloc(sizeof(*located));
 	int err = 0;
 
@@ -161,7 +164,7 @@ static int run(struct fetch *fetch)
 			log_error("cannot read %s/%s: %s", located->dir, located->name.text, strerror(-err));
 			break;
 		}
-		if (tries && is_mismatch(err) && !located->is_draft && rpc_ask(KEEPER, OP_CONTENT, &recheck, NULL))
+		if (tries && is_mismatch(err) && !located->is_draft && recheck(fetch->ino))
 			break;
 	}
 	free(located);
@@ -187,4 +190,7 @@ void fetch_init(struct backing_hooks *hooks)
 {
 	hooks->read = read_range;
 	hooks->seek = seek_from;
+	hooks->recheck = recheck;
+	rpc_serve(OP_WB_LOCATE, serve_locate);
+	rpc_serve(OP_WB_RECHECK, serve_recheck);
 }

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "staging/writeback/acts_parts.h"
+#include "staging/writeback/acts_pack.h"
 #include "staging/writeback/round.h"
 
 struct loan {
