@@ -55,8 +55,48 @@ int create_dir(struct named name, struct creation how)
 	return umask_release(mkdirat(name.dir_fd, name.name, how.mode | S_IRWXU));
 }
 
+static int make_fifo(struct named name, const void *arg)
+{
+	const struct creation *how = arg;
+
+	umask_hold(how->umask);
+	return umask_release(mkfifoat(name.dir_fd, name.name, how->mode));
+}
+
+static int make_symlink(struct named name, const void *text)
+{
+	return or_errno(symlinkat(text, name.dir_fd, name.name));
+}
+
+static int make_hard_link(struct named name, const void *arg)
+{
+	const struct named *existing = arg;
+
+	return or_errno(linkat(existing->dir_fd, existing->name, name.dir_fd, name.name, 0));
+}
+
+static int create_special(struct named name, int (*make)(struct named name, const void *arg), const void *arg)
+{
+	int err = make(name, arg);
+
+	if (err == -EEXIST && !unlinkat(name.dir_fd, name.name, 0))
+		err = make(name, arg);
+	if (err == -EPERM || err == -EMLINK || err == -EOPNOTSUPP || err == -ENOSYS || err == -EXDEV)
+		return -E_CANNOT_KEEP;
+	return err;
+}
+
 int create_fifo(struct named name, struct creation how)
 {
-	umask_hold(how.umask);
-	return umask_release(mkfifoat(name.dir_fd, name.name, how.mode));
+	return create_special(name, make_fifo, &how);
+}
+
+int create_symlink(struct named name, const char *text)
+{
+	return create_special(name, make_symlink, text);
+}
+
+int create_hard_link(struct named name, struct named existing)
+{
+	return create_special(name, make_hard_link, &existing);
 }

@@ -23,6 +23,10 @@ struct creation creation_of(const struct stamp *source, mode_t user_umask);
  */
 int create_file(struct named name, struct creation how);
 int create_dir(struct named name, struct creation how);
+
+/* These take a temporary name too, and give -E_CANNOT_KEEP where the file system cannot hold such a file or link. */
 int create_fifo(struct named name, struct creation how);
+int create_symlink(struct named name, const char *text);
+int create_hard_link(struct named name, struct named existing);
 
 #endif

@@ -1,6 +1,5 @@
 /* Reading and setting attributes in a backing directory. */
 #include <fcntl.h>
-#include <linux/limits.h>
 #include <stdlib.h>
 #include <sys/xattr.h>
 #include <unistd.h>
@@ -23,17 +22,10 @@ static ssize_t get_xattr(void *path, const char *name, void *value, size_t size)
 
 static int read_target(struct task *task, struct deed *deed, const struct spot *to)
 {
-	ssize_t len;
+	const int err = symlink_read(task, (struct named){ to->dir_fd, to->name }, deed->data_at, &deed->data_len);
 
-	if (deed->data_at + PATH_MAX > BLOCK_BYTES)
-		return -E_NO_ROOM;
-	len = readlinkat(to->dir_fd, to->name, task->buffer + deed->data_at, PATH_MAX - 1);
-	if (len < 0)
-		return -errno;
-	task->buffer[deed->data_at + len] = '\0';
-	deed->data_len = len + 1;
 	task->request->data_out += deed->data_len;
-	return 0;
+	return err;
 }
 
 static int read_xattrs(struct task *task, struct deed *deed, const struct spot *to)

@@ -150,16 +150,15 @@ static struct name interim_name(const struct row *row)
 	return temp_name(job_tag(row->task->request->job_id), row->to.name);
 }
 
-static int make_interim(struct row *row, const struct deed *deed, const char *name)
+static int make_interim(struct row *row, const struct deed *deed, struct named name)
 {
 	const char *text = row->task->buffer + deed->data_at;
-	const int dir_fd = row->to.dir_fd;
 
 	if (deed->kind == DEED_LINK)
-		return or_errno(linkat(row->from.dir_fd, row->from.name, dir_fd, name, 0));
+		return create_hard_link(name, (struct named){ row->from.dir_fd, row->from.name });
 	if (S_ISFIFO(deed->wanted.mode))
-		return create_fifo((struct named){ dir_fd, name }, creation_of(&deed->wanted, 0));
-	return deed->data_len && !text[deed->data_len - 1] ? or_errno(symlinkat(text, dir_fd, name)) : -EPROTO;
+		return create_fifo(name, creation_of(&deed->wanted, 0));
+	return deed->data_len && !text[deed->data_len - 1] ? create_symlink(name, text) : -EPROTO;
 }
 
 static bool looks_like(const struct stamp *known, const struct stamp *now)
@@ -180,23 +179,19 @@ static void stamp_source_again(const struct row *row, struct deed *deed)
 static int make_other(struct row *row, struct deed *deed)
 {
 	const struct name interim = interim_name(row);
+	const struct named temp = { row->to.dir_fd, interim.text };
 	int err = deed->kind == DEED_LINK ? check_source(deed, &row->from) : 0;
 
 	if (!err && deed->kind == DEED_LINK && deed->flags & DEED_MODE)
 		err = deed_pass_permissions(row->task, deed, &row->from);
 	if (err || row->to.dir_fd < 0)
 		return err ? err : row->to.dir_fd;
-	err = make_interim(row, deed, interim.text);
-	if (err == -EEXIST && !unlinkat(row->to.dir_fd, interim.text, 0))
-		err = make_interim(row, deed, interim.text);
-	if (err == -EPERM || err == -EMLINK || err == -EOPNOTSUPP || err == -ENOSYS || err == -EXDEV)
-		return -E_CANNOT_KEEP;
+	err = make_interim(row, deed, temp);
 	if (err)
 		return err;
 	if (deed->kind == DEED_MAKE)
-		attrs_set_unopened((struct named){ row->to.dir_fd, interim.text }, &deed->wanted,
-				   &row->task->request->lost);
-	err = take_name(deed, &(struct named){ row->to.dir_fd, interim.text }, &row->to);
+		attrs_set_unopened(temp, &deed->wanted, &row->task->request->lost);
+	err = take_name(deed, &temp, &row->to);
 	if (!err)
 		return 0;
 	unlinkat(row->to.dir_fd, interim.text, 0);

@@ -140,13 +140,16 @@ static bool holds_own_store(const struct task *task, int dir_fd, const char *dir
 	return holds;
 }
 
-bool dir_is_ours(const struct task *task, int dir_fd, const char *dir, const char *name, const struct stamp *stamp)
+bool dir_is_stagefs_mount(int parent_fd, const struct stamp *stamp)
 {
 	struct stat above;
 
-	if (!fstat(dir_fd, &above) && above.st_dev != stamp->dev && mount_is_stagefs(stamp->dev))
-		return true;
-	return holds_own_store(task, dir_fd, dir, name);
+	return !fstat(parent_fd, &above) && above.st_dev != stamp->dev && mount_is_stagefs(stamp->dev);
+}
+
+bool dir_is_ours(const struct task *task, int dir_fd, const char *dir, const char *name, const struct stamp *stamp)
+{
+	return dir_is_stagefs_mount(dir_fd, stamp) || holds_own_store(task, dir_fd, dir, name);
 }
 
 int dir_make(struct task *task, struct item *item)

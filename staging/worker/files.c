@@ -42,36 +42,45 @@ int file_stat(struct task *task, struct item *item)
 	const struct request *request = task->request;
 	struct stamp *stamp = &item->stamp[request->end];
 	const int err = stamp_name(task, request_name(request, item).text, stamp);
-	struct stat above;
 
 	if (err)
 		return err == -ENOENT && request->end == TARGET ? 0 : err;
-	if (S_ISDIR(stamp->mode) && !fstat(task->dir_fd, &above) && above.st_dev != stamp->dev &&
-	    mount_is_stagefs(stamp->dev))
+	if (S_ISDIR(stamp->mode) && dir_is_stagefs_mount(task->dir_fd, stamp))
 		return -E_OURS;
 	if (request->flags & WITH_SETTLING)
 		stamp_settle(stamp);
 	return 0;
 }
 
+int symlink_read(struct task *task, struct named link, uint32_t at, uint32_t *len)
+{
+	ssize_t got;
+
+	if (at + PATH_MAX > BLOCK_BYTES)
+		return -E_NO_ROOM;
+	got = readlinkat(link.dir_fd, link.name, task->buffer + at, PATH_MAX - 1);
+	if (got < 0)
+		return -errno;
+	task->buffer[at + got] = '\0';
+	*len = got + 1;
+	return 0;
+}
+
 static int read_link(struct task *task, struct item *item)
 {
 	const struct stamp before = item->stamp[SOURCE];
-	ssize_t len;
+	uint32_t len = 0;
 	int err;
 
-	if (item->data_at + PATH_MAX > BLOCK_BYTES)
-		return -E_NO_ROOM;
 	stamp_settle(&before);
-	len = readlinkat(task->dir_fd, item->name[SOURCE], task->buffer + item->data_at, PATH_MAX - 1);
-	if (len < 0 && errno != EINVAL)
-		return -errno;
+	err = symlink_read(task, (struct named){ task->dir_fd, item->name[SOURCE] }, item->data_at, &len);
+	if (err && err != -EINVAL)
+		return err;
 	err = file_stat(task, item);
-	if (err || len < 0 || !stamp_same(&before, &item->stamp[SOURCE], false))
+	if (err || !len || !stamp_same(&before, &item->stamp[SOURCE], false))
 		return err ? err : -E_CHANGED;
-	task->buffer[item->data_at + len] = '\0';
-	item->data_len = len + 1;
-	task->request->data_out += item->data_len;
+	item->data_len = len;
+	task->request->data_out += len;
 	return 0;
 }
 
@@ -260,12 +269,13 @@ static int write_link(struct task *task, struct item *item)
 {
 	const struct name temp = temp_name(job_tag(task->request->job_id), item->name[TARGET]);
 	const char *text = task->buffer + item->data_at;
+	int err;
 
 	if (!item->data_len || text[item->data_len - 1])
 		return -EPROTO;
-	if (symlinkat(text, task->dir_fd, temp.text) &&
-	    (errno != EEXIST || unlinkat(task->dir_fd, temp.text, 0) || symlinkat(text, task->dir_fd, temp.text)))
-		return errno == EPERM || errno == EOPNOTSUPP || errno == ENOSYS ? -E_CANNOT_KEEP : -errno;
+	err = create_symlink((struct named){ task->dir_fd, temp.text }, text);
+	if (err)
+		return err;
 	item->flags |= ITEM_TEMP;
 	return set_link_attrs(task, item);
 }

@@ -19,6 +19,7 @@ static int link_from(struct task *task, struct item *item, int dir_fd, const cha
 {
 	const struct name temp = temp_name(job_tag(task->request->job_id), item->name[TARGET]);
 	struct stat first;
+	int err;
 
 	if (fstatat(dir_fd, name, &first, AT_SYMLINK_NOFOLLOW) || (uint64_t)first.st_size != item->stamp[SOURCE].size)
 		return -E_CHANGED;
@@ -27,14 +28,10 @@ static int link_from(struct task *task, struct item *item, int dir_fd, const cha
 		return 0;
 	}
 	unlinkat(task->dir_fd, temp.text, 0);
-	if (linkat(dir_fd, name, task->dir_fd, temp.text, 0)) {
-		bool cannot =
-			errno == EPERM || errno == EXDEV || errno == EMLINK || errno == EOPNOTSUPP || errno == ENOSYS;
-
-		return cannot ? -E_CANNOT_KEEP : -errno;
-	}
-	item->flags |= ITEM_TEMP;
-	return 0;
+	err = create_hard_link((struct named){ task->dir_fd, temp.text }, (struct named){ dir_fd, name });
+	if (!err)
+		item->flags |= ITEM_TEMP;
+	return err;
 }
 
 int name_link(struct task *task, struct item *item)

@@ -36,6 +36,7 @@ extern struct worker_limits worker_limits;
 int dir_list(struct task *task);
 int dir_make_parents(struct task *task);
 int dir_make(struct task *task, struct item *item);
+bool dir_is_stagefs_mount(int parent_fd, const struct stamp *stamp);
 /* Whether the directory `name` in `dir` is a StageFS mount, or a store of this job. */
 bool dir_is_ours(const struct task *task, int dir_fd, const char *dir, const char *name, const struct stamp *stamp);
 int dir_probe(struct task *task);
@@ -63,6 +64,8 @@ int deeds_run(struct task *task);
 /* files.c */
 int file_stat(struct task *task, struct item *item);
 int file_read(struct task *task, struct item *item);
+/* Puts a symbolic link's text at `at` in the buffer. `len` counts its NUL. */
+int symlink_read(struct task *task, struct named link, uint32_t at, uint32_t *len);
 int files_write(struct task *task);
 int file_verify(struct task *task, struct item *item);
 int file_create(struct task *task, struct item *item);

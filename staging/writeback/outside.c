@@ -6,16 +6,6 @@
 
 struct anchor outside_anchor;
 
-void outside_hold(void)
-{
-	channels_hold();
-}
-
-void outside_release(void)
-{
-	channels_release();
-}
-
 int outside_begin(struct worker_channel **channel)
 {
 	/* In order of arrival: else a steady stream of loads keeps an early one waiting, and its reader with it. */

@@ -23,10 +23,6 @@ void outside_end(struct worker_channel *channel);
 /* Returns the request's own result, which items without one get too. `channel` may be NULL if no buffer is needed. */
 int outside_run(struct worker_channel *channel, struct batch *batch, struct request *request);
 
-/* Keeps the worker, and the files that it has open, from ending as idle. */
-void outside_hold(void);
-void outside_release(void);
-
 /* An empty batch with the absolute path `dir` at both ends. */
 struct batch *outside_batch(const char *dir);
 
