@@ -1,4 +1,4 @@
-# Unit tests: one cmocka program a row. Everything else here is for pytest; see docs/testing.md.
+# Unit tests: one cmocka program a row. Everything else here is for pytest; see docs/internals/testing.md.
 cmocka_dep = dependency('cmocka', required: get_option('tests'))
 
 if cmocka_dep.found()

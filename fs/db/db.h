@@ -14,7 +14,7 @@
 #include "fs/base/util.h"
 #include "fs/db/dbfile.h"
 
-/* Stored. docs/store-format.md describes each. Numbers in keys are big-endian, so that they sort. */
+/* Stored. docs/internals/store-format.md describes each. Numbers in keys are big-endian, so that they sort. */
 enum db_table {
 	DB_SETTINGS,
 	DB_INODES,

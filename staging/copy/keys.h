@@ -1,4 +1,4 @@
-/* Staging's keys in the database. docs/staging.md describes the records; all are part of the store's format. */
+/* Staging's keys in the database. docs/internals/store-format.md describes them; all are part of the store's format. */
 #ifndef STAGEFS_STAGING_COPY_KEYS_H
 #define STAGEFS_STAGING_COPY_KEYS_H
 

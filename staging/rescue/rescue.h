@@ -20,7 +20,7 @@ struct rescue_request {
 	size_t fan_out;
 
 	void (*warn)(const char *text);
-	/* Borrows the object, which docs/rescue.md describes. */
+	/* Borrows the object, which docs/reference/rescue.md describes. */
 	void (*problem)(const json_t *problem);
 };
 

@@ -88,7 +88,7 @@ def page(program: str, notes: str, version: str) -> Iterator[str]:
     if ending:
         yield f".SH {ending}".rstrip("\n")
     yield from (".SH SEE ALSO", ",\n".join(f"\\fB{other}\\fR(1)" for other in PROGRAMS if other != name))
-    yield from (".PP", r"The full manual is in \fIshare/doc/stagefs\fR, under the installation's prefix.")
+    yield from (".PP", r"The manual starts at \fIshare/doc/stagefs/README.md\fR, under the installation's prefix.")
 
 
 def main() -> None:

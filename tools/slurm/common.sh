@@ -5,7 +5,7 @@
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/bin
 here=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 
-# The defaults; docs/administration.md explains each.
+# The defaults; docs/reference/administration.md explains each.
 STAGECTL=$here/../../../bin/stagectl
 FEATURE=stagefs
 MOUNT_PARENT=/mnt/stagefs

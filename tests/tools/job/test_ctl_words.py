@@ -23,7 +23,7 @@ def test_each_command_has_help_and_its_options_are_in_the_manual(command):
     text = stagectl(command, "--help").stdout
     assert f"Examples:\n  stagectl {command}" in text
     assert stagectl("help", command).stdout == text
-    manual = (SOURCE / "docs/commands.md").read_text()
+    manual = (SOURCE / "docs/reference/commands.md").read_text()
     assert not [option for option in re.findall(r"^  (--[a-z-]+)", text, re.M) if option not in manual]
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import mpi
+from harness import manual, mpi
 from harness.host import BUILD, SOURCE, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -23,7 +23,7 @@ TOOLS = SOURCE / "tools/packaging"
 PATH = "/usr/bin:/bin"
 ATHENA = "stagebench athena --preset blast --formats rst"
 SHIPPED = ["share/stagefs/slurm/prolog", "share/stagefs/slurm/epilog", "share/stagefs/examples/one-line.sh",
-           "share/bash-completion/completions/stagectl", "share/doc/stagefs/docs/install.md", "bin/stagecompare",
+           "share/bash-completion/completions/stagectl", "share/doc/stagefs/docs/guide/install.md", "bin/stagecompare",
            "share/stagefs/stagefs-shim/srun"]
 
 
@@ -36,6 +36,7 @@ def checkout():
 def run_main_job(user, prefix, kind, setup=""):
     """`setup` puts the programs on the PATH."""
     assert [name for name in SHIPPED if not user.path(prefix / name).exists()] == []
+    assert manual.dead_links(user.path(prefix / "share/doc/stagefs")) == []
     case = user.mkdir(user.home / "case")
     script = f"""set -e
         {setup}

@@ -1,6 +1,6 @@
 /*
- * The report is one JSON object, which docs/report.md describes. --json prints it, and the text and the page are made
- * from it alone, so the three cannot disagree.
+ * The report is one JSON object, which docs/reference/report.md describes. --json prints it, and the text and the page
+ * are made from it alone, so the three cannot disagree.
  */
 #ifndef STAGEFS_STAGECTL_REPORT_MODEL_H
 #define STAGEFS_STAGECTL_REPORT_MODEL_H
