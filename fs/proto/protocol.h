@@ -84,13 +84,10 @@
 	X(76, SIZE, size_req, nothing, 0)                        \
 	X(77, APPEND_END, append_req, nothing, 0)
 
-/* To staging. */
-#define STAGING_OPS(X)                                            \
-	X(3, STAGING, nothing, nothing, RPC_SLOW)                 \
-	X(4, STAGING_BULK, nothing, nothing, RPC_BULK | RPC_SLOW) \
-	X(59, CHECK_OBJECTS, nothing, nothing, RPC_UNHELD)
+/* To a node as both home and owner: see fs/node/object_check.c. */
+#define CHECK_OPS(X) X(59, CHECK_OBJECTS, nothing, nothing, RPC_UNHELD)
 
-#define FS_OPS(X) META_OPS(X) STORAGE_OPS(X) CLIENT_OPS(X) STAGING_OPS(X)
+#define FS_OPS(X) META_OPS(X) STORAGE_OPS(X) CLIENT_OPS(X) CHECK_OPS(X)
 
 enum {
 	FS_OPS(RPC_OP_NUMBER)

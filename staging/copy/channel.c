@@ -45,7 +45,7 @@ struct worker {
 static struct worker *current;
 static struct waitq channel_freed[2]; /* own, guest */
 static struct timer idle_timer;
-static bool stopped, has_transfers;
+static bool stopped;
 static size_t nr_holds;
 static int64_t failing_since_ns; /* to start a worker, or 0 */
 
@@ -310,19 +310,8 @@ int channel_call(struct mover *mover, struct worker_channel *channel)
 static void end_idle_worker(struct timer *timer)
 {
 	(void)timer;
-	if (!has_transfers && !nr_holds)
+	if (!nr_holds)
 		retire(current);
-}
-
-void channels_wake(void)
-{
-	has_transfers = true;
-}
-
-void channels_rest(void)
-{
-	has_transfers = false;
-	timer_set(&idle_timer, monotonic_ns() + IDLE_NS, end_idle_worker);
 }
 
 void channels_hold(void)

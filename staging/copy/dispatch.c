@@ -35,20 +35,21 @@ static int channel_unflatten(struct channel_memory *memory, const char *flat, si
 	return 0;
 }
 
-static int serve_remote(struct message *message)
+static int serve_remote(struct rpc *call)
 {
-	struct mover *mover = mover_find(message->transfer);
+	const struct pass_req *req = call->req;
+	struct mover *mover = mover_find(req->pass);
 	struct worker_channel *channel;
-	int err = mover && message->out_cap >= REMOTE_MOST_BYTES ? channel_get(mover, true, &channel) : -ECANCELED;
+	int err = mover && call->out_cap >= REMOTE_MOST_BYTES ? channel_get(mover, true, &channel) : -ECANCELED;
 
 	if (!err) {
 		struct channel_memory *memory = channel_memory(channel);
 
-		err = channel_unflatten(memory, message->body, message->len);
+		err = channel_unflatten(memory, call->in, call->in_len);
 		if (!err)
 			err = channel_call(mover, channel);
 		if (!err)
-			message->out_len = channel_flatten(memory, memory->request.data_out, message->out);
+			call->out_len = channel_flatten(memory, memory->request.data_out, call->out);
 		channel_put(channel);
 	}
 	if (mover)
@@ -59,13 +60,15 @@ static int serve_remote(struct message *message)
 static int call_remote(struct mover *mover, uint32_t node, struct channel_memory *memory)
 {
 	char *flat = xmalloc(REMOTE_MOST_BYTES);
-	struct message message = { .kind = MSG_GUEST, .body = flat, .out = flat, .out_cap = REMOTE_MOST_BYTES };
+	struct rpc call = {
+		.req = &(struct pass_req){ mover->id }, .in = flat, .out = flat, .out_cap = REMOTE_MOST_BYTES
+	};
 	int err;
 
-	message.len = channel_flatten(memory, memory->request.data_in, flat);
-	err = mover_send(mover, node, &message);
+	call.in_len = channel_flatten(memory, memory->request.data_in, flat);
+	err = mover_call(mover, node, OP_RUN_REQUEST, &call);
 	if (!err)
-		err = channel_unflatten(memory, flat, message.out_len);
+		err = channel_unflatten(memory, flat, call.out_len);
 	free(flat);
 	return err;
 }
@@ -192,5 +195,5 @@ int dispatch_open(struct mover *mover, struct batch *batch, struct request *requ
 
 void dispatch_init(void)
 {
-	message_serve(MSG_GUEST, serve_remote);
+	staging_serve(OP_RUN_REQUEST, serve_remote);
 }

@@ -15,10 +15,7 @@ void channel_put(struct worker_channel *channel);
 struct channel_memory *channel_memory(struct worker_channel *channel);
 /* Has the worker carry out what the channel holds. Gives up if it hangs after the mover has stopped. */
 int channel_call(struct mover *mover, struct worker_channel *channel);
-/* The node has transfers, or has none left; soon after that the worker ends. */
-void channels_wake(void);
-void channels_rest(void);
-/* Likewise, for users of the worker other than transfers. These two are counted. */
+/* These count the users of the worker, which ends soon after the last has gone. */
 void channels_hold(void);
 void channels_release(void);
 /* Ends the worker now, and for good. */

@@ -18,6 +18,7 @@
 #define STAGEFS_STAGING_COPY_ENGINE_H
 
 #include "staging/copy/dispatch.h"
+#include "staging/copy/join.h"
 
 #define MOST_ATTEMPTS 3
 
@@ -110,11 +111,6 @@ enum piece_step {
 	STEP_VERIFYING,
 };
 
-struct piece_result {
-	int32_t err;
-	uint32_t step;
-};
-
 void piece_init(void);
 /* Copies a piece, or compares it if the item is current. `old_nonce` names the copy that the target now is, or is 0. */
 struct piece_result piece_run(struct mover *mover, const struct batch *batch, uint64_t offset, uint64_t old_nonce);
@@ -141,7 +137,7 @@ uint32_t keep_flags_for_dir(const struct options *options);
 /* After either: warns of what was kept, and counts it. */
 void keep_tell(struct mover *mover, const struct batch *batch, const struct item *item);
 
-/* The answer to MSG_RIVALS: whether another leader has run a later command. */
+/* The answer to OP_RIVALS: whether another leader has run a later command. */
 enum rivals {
 	RIVALS_NONE,
 	RIVALS_UNKNOWN,

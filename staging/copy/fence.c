@@ -8,7 +8,8 @@
 
 static enum rivals ask_leader(struct mover *mover)
 {
-	const int answer = mover_send(mover, leader_of(mover->id), &(struct message){ .kind = MSG_RIVALS });
+	struct rpc call = { .req = &(struct pass_req){ mover->id } };
+	const int answer = mover_call(mover, leader_of(mover->id), OP_RIVALS, &call);
 
 	return answer < 0 ? RIVALS_UNKNOWN : (enum rivals)answer;
 }

@@ -11,6 +11,7 @@
 
 #include "fs/client/lookup.h"
 #include "fs/meta/inode.h"
+#include "staging/copy/join.h"
 
 #define ROWS_A_TURN 4096
 #define LINKS_A_MESSAGE 512
@@ -31,17 +32,18 @@ static int by_number(const void *a, const void *b)
 	return (x > y) - (x < y);
 }
 
-static void post(struct inode_scan *scan, uint32_t node, struct message message)
+static void post(struct inode_scan *scan, uint32_t node, uint32_t op, const void *rows, size_t len)
 {
-	if (!scan->err && message.len)
-		scan->err = mover_send(scan->mover, node, &message);
+	struct rpc call = { .req = &(struct pass_req){ scan->mover->id }, .in = rows, .in_len = len };
+
+	if (!scan->err && len)
+		scan->err = mover_call(scan->mover, node, op, &call);
 }
 
 static void post_found(struct inode_scan *scan)
 {
-	post(scan, leader_of(scan->mover->id),
-	     (struct message){
-		     .kind = MSG_REMAINS, .body = scan->found, .len = scan->nr_found * sizeof(struct inode_link) });
+	post(scan, leader_of(scan->mover->id), OP_DISCONNECTED, scan->found,
+	     scan->nr_found * sizeof(struct inode_link));
 	scan->nr_found = 0;
 }
 
@@ -53,11 +55,7 @@ static void post_named(struct inode_scan *scan)
 	for (size_t first = 0, end = 0; first < scan->nr_named; first = end) {
 		while (end < scan->nr_named && ino_node(named[end]) == ino_node(named[first]))
 			end++;
-		post(scan, ino_node(named[first]),
-		     (struct message){ .kind = MSG_CENSUS,
-				       .args = { CENSUS_NAMED },
-				       .body = &named[first],
-				       .len = (end - first) * sizeof(*named) });
+		post(scan, ino_node(named[first]), OP_COUNT_ENTRIES, &named[first], (end - first) * sizeof(*named));
 	}
 	scan->nr_named = 0;
 }
@@ -133,7 +131,8 @@ static void find_inode(struct inode_scan *scan, uint64_t ino, struct db_bytes un
 }
 
 /* `visit` may wait. */
-static int scan(struct mover *mover, enum db_table table, void (*visit)(struct inode_scan *, uint64_t, struct db_bytes))
+static int scan_table(struct mover *mover, enum db_table table,
+		      void (*visit)(struct inode_scan *, uint64_t, struct db_bytes))
 {
 	struct inode_scan *scan = xcalloc(1, sizeof(*scan));
 	struct db_key from = db_key(0, 0);
@@ -156,54 +155,84 @@ static int scan(struct mover *mover, enum db_table table, void (*visit)(struct i
 	return err;
 }
 
-static int add_named(struct entry_count *entries, const struct message *message)
+static int count_entries(struct mover *mover, struct rpc *call)
 {
-	const size_t count = message->len / sizeof(*entries->inos);
+	struct entry_count *entries = &mover->entries;
+	const size_t count = call->in_len / sizeof(*entries->inos);
 
 	if (entries->count + count >= entries->room) {
 		entries->room = 2 * (entries->count + count) + 1;
 		entries->inos = xrealloc(entries->inos, entries->room * sizeof(*entries->inos));
 	}
-	memcpy(entries->inos + entries->count, message->body, count * sizeof(*entries->inos));
+	memcpy(entries->inos + entries->count, call->in, count * sizeof(*entries->inos));
 	entries->count += count;
 	return 0;
 }
 
-static int run_census(struct mover *mover, struct message *message)
+static int scan_entries(struct mover *mover, struct rpc *call)
 {
+	(void)call;
+	return scan_table(mover, DB_ENTRIES, count_entry);
+}
+
+static int scan_inodes(struct mover *mover, struct rpc *call)
+{
+	(void)call;
+	if (mover->entries.count)
+		qsort(mover->entries.inos, mover->entries.count, sizeof(uint64_t), by_number);
+	return scan_table(mover, DB_INODES, find_inode);
+}
+
+static int tell_link(struct mover *mover, struct rpc *call)
+{
+	const struct inode_link_req *req = call->req;
 	struct inode_link link;
 	struct inode inode;
 
-	switch (message->args[0]) {
-	case CENSUS_COUNT:
-		return scan(mover, DB_ENTRIES, count_entry);
-	case CENSUS_FIND:
-		if (mover->entries.count)
-			qsort(mover->entries.inos, mover->entries.count, sizeof(uint64_t), by_number);
-		return scan(mover, DB_INODES, find_inode);
-	case CENSUS_NAMED:
-		return add_named(&mover->entries, message);
-	default:
-		if (inode_get(message->args[1], &inode))
-			return -ENOENT;
-		link = link_of(&inode);
-		return message_answer(message, &link, sizeof(link));
-	}
+	(void)mover;
+	if (inode_get(req->ino, &inode))
+		return -ENOENT;
+	link = link_of(&inode);
+	return staging_answer(call, &link, sizeof(link));
 }
 
-static int serve_census(struct message *message)
+/* Each of the requests begins with the pass. */
+static int serve_joined(struct rpc *call, int (*handler)(struct mover *mover, struct rpc *call))
 {
 	struct mover *mover;
-	int err = mover_get(message->transfer, &mover);
+	int err = mover_get(*(const uint64_t *)call->req, &mover);
 
 	if (err)
 		return err;
-	err = run_census(mover, message);
+	err = handler(mover, call);
 	mover_put(mover);
 	return err;
 }
 
+static int serve_scan_entries(struct rpc *call)
+{
+	return serve_joined(call, scan_entries);
+}
+
+static int serve_count_entries(struct rpc *call)
+{
+	return serve_joined(call, count_entries);
+}
+
+static int serve_scan_inodes(struct rpc *call)
+{
+	return serve_joined(call, scan_inodes);
+}
+
+static int serve_inode_link(struct rpc *call)
+{
+	return serve_joined(call, tell_link);
+}
+
 void inode_scan_init(void)
 {
-	message_serve(MSG_CENSUS, serve_census);
+	staging_serve(OP_SCAN_ENTRIES, serve_scan_entries);
+	staging_serve(OP_COUNT_ENTRIES, serve_count_entries);
+	staging_serve(OP_SCAN_INODES, serve_scan_inodes);
+	staging_serve(OP_INODE_LINK, serve_inode_link);
 }

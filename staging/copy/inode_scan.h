@@ -1,16 +1,14 @@
-/* Finds, on every living node, what has lost its name with a directory of a lost node. */
+/*
+ * Finds, on every living node, the inodes that had a name in a directory of a lost node.
+ *
+ * The leader sends OP_SCAN_ENTRIES to all nodes. Each tells the homes of its entries' inodes, in OP_COUNT_ENTRIES, one
+ * inode number for each entry. Then the leader sends OP_SCAN_INODES. What either scan finds goes to the leader in
+ * OP_DISCONNECTED.
+ */
 #ifndef STAGEFS_STAGING_COPY_INODE_SCAN_H
 #define STAGEFS_STAGING_COPY_INODE_SCAN_H
 
 #include "staging/copy/mover.h"
-
-/* MSG_CENSUS's first argument. The leader has all nodes count, and then all find. */
-enum census_verb {
-	CENSUS_COUNT,
-	CENSUS_FIND,  /* answered through MSG_REMAINS */
-	CENSUS_NAMED, /* to a home: one inode number for each entry that leads there */
-	CENSUS_PLACE, /* args: an inode -> its struct inode_link */
-};
 
 /* An inode and where it was: a living one that has lost a name, or a lost directory whose entry lives. */
 struct inode_link {

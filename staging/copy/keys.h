@@ -36,4 +36,15 @@ static inline struct key key_of(enum key_kind kind, uint64_t first, uint64_t sec
 	return (struct key){ htobe64(kind), htobe64(first), htobe64(second), htobe64(third) };
 }
 
+/* A change of its own. It may use the database's reserve, since files must get out of a full store too. */
+static inline int key_put(const struct key *key, struct db_bytes value)
+{
+	const int err = db_begin(DB_FREES);
+
+	if (err)
+		return err;
+	db_put(DB_STAGING, DB_BYTES(*key), value);
+	return db_commit();
+}
+
 #endif

@@ -12,64 +12,73 @@
 #include "staging/copy/engine.h"
 #include "staging/copy/keys.h"
 
-/* The message's second argument. Its body is a batch. */
-enum verb {
-	CLAIM, /* -> a byte for each item: whether it is the first */
-	GIVE_UP,
-	FIND, /* -> for each item, the first name's target with its NUL; empty if there is none */
-};
+typedef int link_handler(struct rpc *call, const struct batch *batch, const struct item *item, const struct key *key);
 
-static int claim_one(struct message *message, const struct batch *batch, const struct item *item, const struct key *key)
+/* Answers with a byte: whether the item is the first name. */
+static int claim_one(struct rpc *call, const struct batch *batch, const struct item *item, const struct key *key)
 {
 	char *path = path_join(batch->dir[TARGET].path, item->name[TARGET]);
 	struct db_bytes value;
 	const bool first = db_get(DB_STAGING, DB_BYTES(*key), &value);
 
-	if (first && strlen(path) < PATH_MAX && !db_begin(DB_FREES)) {
-		db_put(DB_STAGING, DB_BYTES(*key), (struct db_bytes){ path, strlen(path) + 1 });
-		db_commit();
-	}
+	if (first && strlen(path) < PATH_MAX)
+		key_put(key, (struct db_bytes){ path, strlen(path) + 1 });
 	free(path);
-	return message_answer(message, &first, 1);
+	return staging_answer(call, &first, 1);
 }
 
-static int serve_one(struct message *message, const struct batch *batch, const struct item *item)
+static int give_up_one(struct rpc *call, const struct batch *batch, const struct item *item, const struct key *key)
 {
-	const struct key key = key_of(KEY_LINK, message->transfer, item->link_key, 0);
-	struct db_bytes value = { "", 1 };
-	int err;
+	(void)call, (void)batch, (void)item;
+	return key_put(key, (struct db_bytes){ "", 1 });
+}
 
-	switch (message->args[1]) {
-	case CLAIM:
-		return claim_one(message, batch, item, &key);
-	case GIVE_UP:
-		err = db_begin(DB_FREES);
-		if (!err)
-			db_put(DB_STAGING, DB_BYTES(key), value);
-		return err ? err : db_commit();
-	default:
-		return !db_get(DB_STAGING, DB_BYTES(key), &value) ? message_answer(message, value.data, value.len)
-								  : message_answer(message, "", 1);
+/* Answers with the first name's target and its NUL; empty if there is none. */
+static int find_one(struct rpc *call, const struct batch *batch, const struct item *item, const struct key *key)
+{
+	struct db_bytes value;
+
+	(void)batch, (void)item;
+	return db_get(DB_STAGING, DB_BYTES(*key), &value) ? staging_answer(call, "", 1)
+							  : staging_answer(call, value.data, value.len);
+}
+
+/* The payload is a batch. */
+static int serve_each(struct rpc *call, link_handler *handler)
+{
+	const struct pass_req *req = call->req;
+	struct batch *batch = batch_unpack(call->in, call->in_len);
+	int err = batch ? 0 : -EPROTO;
+
+	for (size_t i = 0; !err && i < batch->count; i++) {
+		const struct key key = key_of(KEY_LINK, req->pass, batch->items[i].link_key, 0);
+
+		err = handler(call, batch, &batch->items[i], &key);
 	}
-}
-
-static int serve_links(struct message *message)
-{
-	struct batch *batch = batch_unpack(message->body, message->len);
-	int err = 0;
-
-	if (!batch)
-		return -EPROTO;
-	batch_for_each(item, batch)
-		if (!err)
-			err = serve_one(message, batch, item);
 	batch_free(batch);
 	return err;
 }
 
+static int serve_claim(struct rpc *call)
+{
+	return serve_each(call, claim_one);
+}
+
+static int serve_give_up(struct rpc *call)
+{
+	return serve_each(call, give_up_one);
+}
+
+static int serve_find(struct rpc *call)
+{
+	return serve_each(call, find_one);
+}
+
 void links_init(void)
 {
-	message_serve(MSG_LINKS, serve_links);
+	staging_serve(OP_LINKS_CLAIM, serve_claim);
+	staging_serve(OP_LINKS_GIVE_UP, serve_give_up);
+	staging_serve(OP_LINKS_FIND, serve_find);
 }
 
 static bool has_other_names(const struct item *item, const void *unused)
@@ -91,14 +100,15 @@ void links_claim(struct mover *mover, struct batch *batch)
 {
 	struct batch *linked = batch_take(batch, has_other_names, NULL);
 	char first[BATCH_MOST_ITEMS];
-	struct message message = { .kind = MSG_LINKS, .args = { 0, CLAIM }, .out = first, .out_cap = sizeof(first) };
+	struct rpc call = { .req = &(struct pass_req){ mover->id }, .out = first, .out_cap = sizeof(first) };
 	bool answered;
 
 	if (!linked)
 		return;
 	batch_for_each(item, linked)
 		item->link_key = link_key(linked, &item->stamp[SOURCE]);
-	answered = !mover_send_batch(mover, leader_of(mover->id), &message, linked) && message.out_len == linked->count;
+	answered = !mover_call_with_batch(mover, leader_of(mover->id), OP_LINKS_CLAIM, &call, linked) &&
+		   call.out_len == linked->count;
 	for (size_t i = 0; i < linked->count; i++)
 		linked->items[i].flags |= !answered || first[i] ? ITEM_FIRST_NAME : ITEM_OTHER_NAME;
 	spool_put(&mover->other_names, batch_take_flagged(linked, ITEM_OTHER_NAME));
@@ -109,14 +119,14 @@ void links_claim(struct mover *mover, struct batch *batch)
 
 void links_give_up(struct mover *mover, const struct batch *batch)
 {
-	struct message message = { .kind = MSG_LINKS, .args = { 0, GIVE_UP } };
+	struct rpc call = { .req = &(struct pass_req){ mover->id } };
 	struct batch *firsts = batch_like(batch);
 
 	batch_for_each(item, batch)
 		if (item->flags & ITEM_FIRST_NAME)
 			batch_add(firsts, item);
 	/* Were the leader not to hear of it, other names would be linked to an old target. */
-	if (firsts->count && mover_send_batch(mover, leader_of(mover->id), &message, firsts))
+	if (firsts->count && mover_call_with_batch(mover, leader_of(mover->id), OP_LINKS_GIVE_UP, &call, firsts))
 		mover->err = -EHOSTDOWN;
 	batch_free(firsts);
 }
@@ -124,12 +134,12 @@ void links_give_up(struct mover *mover, const struct batch *batch)
 /* Puts each item's first name in the buffer. */
 static int find_firsts(struct mover *mover, struct batch *batch, struct request *request, char *buffer)
 {
-	struct message message = { .kind = MSG_LINKS, .args = { 0, FIND }, .out = buffer, .out_cap = BLOCK_BYTES };
-	int err = mover_send_batch(mover, leader_of(mover->id), &message, batch);
+	struct rpc call = { .req = &(struct pass_req){ mover->id }, .out = buffer, .out_cap = BLOCK_BYTES };
+	int err = mover_call_with_batch(mover, leader_of(mover->id), OP_LINKS_FIND, &call, batch);
 
 	batch_for_each(item, batch) {
 		const char *path = buffer + request->data_in;
-		const size_t left = err ? 0 : message.out_len - request->data_in, len = strnlen(path, left);
+		const size_t left = err ? 0 : call.out_len - request->data_in, len = strnlen(path, left);
 
 		item->data_at = request->data_in;
 		item->data_len = len < left ? len + 1 : 0;

@@ -1,8 +1,8 @@
-/* What staging on one node says to staging on another. A change here raises PROTOCOL_VERSION. */
+/* What staging on one node asks of staging on another. */
 #ifndef STAGEFS_STAGING_COPY_MESSAGE_H
 #define STAGEFS_STAGING_COPY_MESSAGE_H
 
-#include "fs/base/util.h"
+#include "fs/net/rpc.h"
 
 /*
  * Node 0 leads the job's transfers, and another stands in while it is lost. A transfer's ID tells its leader. Messages
@@ -22,51 +22,160 @@ static inline uint32_t leader_of(uint64_t pass)
 	return (uint32_t)(transfer_id_of(pass) / IDS_PER_LEADER);
 }
 
-enum message_kind {
-	/* To the leader */
-	MSG_JOIN,    /* -> the transfer's options, as JSON */
-	MSG_REPORT,  /* counts, then notes as JSON -> enum stop */
-	MSG_TAKE,    /* args: bytes -> nanoseconds to wait before moving them */
-	MSG_ASSIGN,  /* args: the preferred node; costs -> nodes */
-	MSG_LINKS,   /* see links.c */
-	MSG_REMAINS, /* a row of struct inode_link */
-	MSG_RIVALS,  /* -> enum rivals */
-	/* To a node's mover of a transfer */
-	MSG_SEES,   /* args: enum end -> whether the node sees those paths itself */
-	MSG_STOP,   /* args: enum stop */
-	MSG_PHASE,  /* args: enum phase, its argument -> its result */
-	MSG_WALK,   /* args: the batch's length, depth; a batch, then the directories above */
-	MSG_COPY,   /* a batch */
-	MSG_PIECE,  /* see piece.c */
-	MSG_CENSUS, /* see inode_scan.h */
-	/* To any node */
-	MSG_GUEST,  /* a request for that node's worker */
-	MSG_LEDGER, /* see sync_state.c */
-	MSG_SYNC,
-	MSG_ROLL, /* answered once the node has left every pass that is over */
-	MSG_LOST, /* the numbers of nodes that the leader has lost */
-	MSG_TURN, /* see leader.c */
-	MSG_PAY,  /* see failed_outs.c */
-	NR_MESSAGE_KINDS,
+enum stop {
+	STOP_NONE,
+	STOP_AGAIN,	  /* as the next, and then the leader starts another pass */
+	STOP_INTERRUPTED, /* what is worth resuming stays */
+	STOP_CANCELLED,	  /* no temporary file stays */
 };
 
-struct message {
-	uint32_t kind;
-	uint32_t from; /* set for the handler */
-	uint64_t transfer;
-	uint64_t args[4];
-	const void *body; /* not aligned */
-	size_t len;
-	void *out; /* likewise */
-	size_t out_cap, out_len;
+/* Name, and its key in JSON. */
+#define COUNTS(X)                                                                     \
+	X(FILES, "files")                                                             \
+	X(BYTES, "bytes")                                                             \
+	X(TOTAL_FILES, "total_files") /* found so far to need copying */              \
+	X(TOTAL_BYTES, "total_bytes") /* their sizes */                               \
+	X(DONE_BYTES, "done_bytes")   /* of those: copied, holes, or there already */ \
+	X(REUSED_BYTES, "reused_bytes")                                               \
+	X(DIRECTORIES, "directories")                                                 \
+	X(UNCHANGED, "unchanged")                                                     \
+	X(SKIPPED, "skipped")                                                         \
+	X(REMOVED, "removed")                                                         \
+	X(CONFLICTS, "conflicts")                                                     \
+	X(SALVAGED, "salvaged") /* of the files: those in lost+found */               \
+	X(FAILED, "failed")
+
+#define COUNT_NUMBER(name, key) COUNT_##name,
+enum count {
+	COUNTS(COUNT_NUMBER) NR_PUBLIC_COUNTS,
+	COUNT_UNSYNCED = NR_PUBLIC_COUNTS, /* changes to the stores that wait for the final flush */
+	COUNT_LOSSES,			   /* the pass has lost a node */
+	COUNT_LEFT_OUT,			   /* by patterns */
+	COUNT_COMMITTED_BYTES,		   /* the sizes of the files that have arrived */
+	NR_COUNTS,
+};
+#undef COUNT_NUMBER
+
+/* A request about a pass, with nothing more in its fixed part. */
+struct pass_req {
+	uint64_t pass;
 };
 
-/* Returns 0, a positive result or -errno. */
-typedef int message_handler(struct message *message);
+struct report_req {
+	uint64_t pass, counts[NR_COUNTS];
+};
 
-void message_serve(enum message_kind kind, message_handler *handler);
-int message_send(uint32_t node, struct message *message);
-/* In a handler: appends to the answer. Returns -EMSGSIZE if the sender left no room. */
-int message_answer(struct message *message, const void *data, size_t len);
+struct throttle_req {
+	uint64_t pass, bytes;
+};
+
+struct assign_req {
+	uint64_t pass, preferred_node;
+};
+
+struct stop_req {
+	uint64_t pass, stop; /* enum stop */
+};
+
+struct phase_req {
+	uint64_t pass, phase; /* enum phase */
+	uint64_t level;	      /* for PHASE_DIRS */
+};
+
+struct walk_req {
+	uint64_t pass, depth;
+	uint64_t nr_above; /* the directories that led here, whose identities precede the batch */
+};
+
+struct piece_req {
+	uint64_t pass, offset, old_nonce;
+};
+
+struct piece_result {
+	int32_t err;
+	uint32_t step; /* enum piece_step */
+};
+
+struct inode_link_req {
+	uint64_t pass, ino;
+};
+
+/* Names a record of the sync state. */
+struct sync_state_req {
+	uint64_t kind; /* KEY_TEMP or KEY_PIECE */
+	uint64_t dir_hash, name_hash, offset;
+};
+
+/* Stored: when a node has led transfers. */
+struct turns {
+	int64_t since_ns, until_ns; /* from the first to the last; 0 while that runs */
+	int64_t latest_begun_ns;
+};
+
+struct clear_req {
+	uint64_t sources_digest;
+	uint64_t options_len; /* of the JSON that precedes the sources */
+};
+
+struct unwatch_req {
+	uint64_t id;
+	uint32_t saw_end, is_owner;
+};
+
+/* To the leader of a pass. The comments give the payload, and after the arrow the answer. */
+#define LEADER_OPS(X)                                                                                \
+	X(100, JOIN, pass_req, nothing, RPC_SLOW)	     /* -> the options as JSON; enum stop */ \
+	X(101, REPORT, report_req, nothing, RPC_SLOW)	     /* notes as JSON -> enum stop */        \
+	X(102, THROTTLE, throttle_req, number_rep, RPC_SLOW) /* -> nanoseconds to wait */            \
+	X(103, ASSIGN, assign_req, nothing, RPC_SLOW)	     /* costs -> a node for each */          \
+	X(104, LINKS_CLAIM, pass_req, nothing, RPC_SLOW)     /* these three: see links.c */          \
+	X(105, LINKS_GIVE_UP, pass_req, nothing, RPC_SLOW)                                           \
+	X(106, LINKS_FIND, pass_req, nothing, RPC_SLOW)                                              \
+	X(107, DISCONNECTED, pass_req, nothing, RPC_SLOW) /* rows of struct inode_link */            \
+	X(108, RIVALS, pass_req, nothing, RPC_SLOW)	  /* -> enum rivals */                       \
+	X(109, UNWATCH, unwatch_req, nothing, RPC_SLOW | RPC_UNHELD)
+
+/* To a node's mover. */
+#define MOVER_OPS(X)                                                                                    \
+	X(115, SEES_TARGET, pass_req, nothing, RPC_SLOW) /* -> whether it writes there itself */        \
+	X(116, STOP_PASS, stop_req, nothing, RPC_SLOW)                                                  \
+	X(117, PHASE, phase_req, nothing, RPC_SLOW)                                                     \
+	X(118, WALK, walk_req, nothing, RPC_SLOW)		    /* a batch */                       \
+	X(119, COPY_BATCH, pass_req, nothing, RPC_SLOW)		    /* a batch */                       \
+	X(120, COPY_PIECE, piece_req, piece_result, RPC_SLOW)	    /* a batch */                       \
+	X(121, RUN_REQUEST, pass_req, nothing, RPC_SLOW | RPC_BULK) /* see dispatch.c */                \
+	X(122, SCAN_ENTRIES, pass_req, nothing, RPC_SLOW)	    /* these three: see inode_scan.h */ \
+	X(123, COUNT_ENTRIES, pass_req, nothing, RPC_SLOW)                                              \
+	X(124, SCAN_INODES, pass_req, nothing, RPC_SLOW)                                                \
+	X(125, INODE_LINK, inode_link_req, nothing, RPC_SLOW) /* -> struct inode_link */
+
+/* To any node. */
+#define NODE_OPS(X)                                                                                  \
+	X(130, GET_COPIES, nothing, nothing, RPC_SLOW) /* these four: see sync_state.c */            \
+	X(131, PUT_COPIES, nothing, nothing, RPC_SLOW)                                               \
+	X(132, GET_PROGRESS, sync_state_req, nothing, RPC_SLOW)                                      \
+	X(133, PUT_PROGRESS, sync_state_req, nothing, RPC_SLOW)                                      \
+	X(134, SYNC_STORE, nothing, nothing, RPC_SLOW)		/* -> a positive errno, or 0 */      \
+	X(135, ROLL_CALL, nothing, nothing, RPC_SLOW)		/* waits for movers of old passes */ \
+	X(136, NODES_LOST, nothing, nothing, RPC_SLOW)		/* their numbers */                  \
+	X(137, TURN, nothing, turns, RPC_SLOW)			/* see transfer/leader.c */          \
+	X(138, CLEAR_FAILED_OUTS, clear_req, nothing, RPC_SLOW) /* see transfer/failed_outs.c */
+
+#define TRANSFER_OPS(X) LEADER_OPS(X) MOVER_OPS(X) NODE_OPS(X)
+
+enum {
+	TRANSFER_OPS(RPC_OP_NUMBER)
+};
+
+/* Before any of them is served. */
+void staging_define_ops(void);
+void staging_serve(uint32_t op, rpc_handler *handler);
+/*
+ * As rpc_call(), with two differences. Another node's -EIO becomes -EHOSTDOWN, since EIO is what a file fails with. A
+ * call to this node passes rpc_hold(), so that a leader does not take the wait for a pause of its own.
+ */
+int staging_call(uint32_t node, uint32_t op, struct rpc *call);
+/* In a handler: appends to the reply's payload. Returns -EMSGSIZE if the caller left no room. */
+int staging_answer(struct rpc *call, const void *data, size_t len);
 
 #endif

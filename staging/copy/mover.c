@@ -1,11 +1,10 @@
-/* A mover's life: joining, reporting and leaving. One fiber for each mover reports, and at last frees it. */
 #include "staging/copy/mover.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "fs/base/clock.h"
-#include "staging/copy/dispatch.h"
+#include "fs/cluster/job.h"
 
 #define REPORT_NS (100 * NS_PER_MS)
 /* Even with nothing to say, so that a mover notices when its leader is gone. */
@@ -16,7 +15,7 @@
 static struct list movers;
 static struct waitq movers_changed;
 
-static void mover_stop(struct mover *mover, enum stop stop)
+void mover_stop(struct mover *mover, enum stop stop)
 {
 	if (stop <= mover->stop)
 		return;
@@ -36,19 +35,20 @@ static bool has_news(const struct mover *mover)
 
 static int send_report(struct mover *mover)
 {
-	const size_t notes_len = json_dumpb(mover->notes, NULL, 0, JSON_COMPACT);
-	struct message message = { .kind = MSG_REPORT, .len = sizeof(mover->counts) + notes_len };
-	char *body = xmalloc(message.len);
+	const size_t len = json_dumpb(mover->notes, NULL, 0, JSON_COMPACT);
+	struct report_req req = { .pass = mover->id };
+	char *notes = xmalloc(len);
 	const int64_t sent_ns = monotonic_ns();
 	int stop;
 
-	json_dumpb(mover->notes, mempcpy(body, mover->counts, sizeof(mover->counts)), notes_len, JSON_COMPACT);
+	json_dumpb(mover->notes, notes, len, JSON_COMPACT);
+	memcpy(req.counts, mover->counts, sizeof(req.counts));
 	memset(mover->counts, 0, sizeof(mover->counts));
 	json_array_clear(mover->notes);
 	mover->notes_bytes = 0;
-	message.body = body;
-	stop = mover_send(mover, leader_of(mover->id), &message);
-	free(body);
+	stop = mover_call(mover, leader_of(mover->id), OP_REPORT,
+			  &(struct rpc){ .req = &req, .in = notes, .in_len = len });
+	free(notes);
 	if (stop < 0)
 		mover->err = stop;
 	else if (leader_of(mover->id) != job.self)
@@ -119,14 +119,12 @@ static void mover_free(struct mover *mover)
 	json_decref(mover->notes);
 	free(mover->entries.inos);
 	free(mover);
-	if (list_empty(&movers))
-		channels_rest();
+
 	waitq_wake_all(&movers_changed);
 }
 
-static void tend_mover(void *arg)
+void mover_run(struct mover *mover)
 {
-	struct mover *mover = arg;
 
 	for (unsigned int quiet = 0; mover->users || !(mover->ended || mover->err);) {
 		if (!waitq_wait(&mover->changed, monotonic_ns() + REPORT_NS) || mover->joining || mover->ended ||
@@ -141,25 +139,7 @@ static void tend_mover(void *arg)
 	mover_free(mover);
 }
 
-static int join(struct mover *mover)
-{
-	struct message message = { .kind = MSG_JOIN, .out = xmalloc(RPC_MAX_PAYLOAD), .out_cap = RPC_MAX_PAYLOAD };
-	int err = mover_send(mover, leader_of(mover->id), &message);
-	json_t *options = err < 0 ? NULL : json_loadb(message.out, message.out_len, 0, NULL);
-	struct reason why;
-
-	free(message.out);
-	if (err >= 0) {
-		mover_stop(mover, MIN(err, STOP_CANCELLED));
-		err = options_parse(options, &mover->options, &why);
-	}
-	if (!err)
-		probe_choose_ways(mover, json_object_get(options, "probes"));
-	json_decref(options);
-	return err;
-}
-
-static struct mover *mover_new(uint64_t id)
+struct mover *mover_new(uint64_t id)
 {
 	struct mover *mover = xcalloc(1, sizeof(*mover));
 	const size_t spread = MIN(job.nr_nodes, 8);
@@ -174,8 +154,6 @@ static struct mover *mover_new(uint64_t id)
 	mover->senders.free = 16 * spread;
 	mover->drivers.free = 8;
 	list_append(&movers, &mover->link);
-	channels_wake();
-	fiber_spawn(tend_mover, mover);
 	return mover;
 }
 
@@ -190,26 +168,6 @@ struct mover *mover_find(uint64_t id)
 	return NULL;
 }
 
-int mover_get(uint64_t id, struct mover **found)
-{
-	struct mover *mover = mover_find(id);
-	int err;
-
-	if (!mover) {
-		mover = mover_new(id);
-		mover->err = join(mover);
-		mover->joining = false;
-		waitq_wake_all(&mover->changed);
-	}
-	while (mover->joining)
-		waitq_wait(&mover->changed, NO_DEADLINE);
-	err = mover->err;
-	if (err)
-		mover_put(mover);
-	*found = err ? NULL : mover;
-	return err;
-}
-
 void mover_put(struct mover *mover)
 {
 	if (!--mover->users && (mover->ended || mover->err))
@@ -221,62 +179,41 @@ void mover_end(struct mover *mover)
 	mover->ended = true;
 }
 
-int mover_send(struct mover *mover, uint32_t node, struct message *message)
+int mover_call(struct mover *mover, uint32_t node, uint32_t op, struct rpc *call)
 {
 	int result;
 
-	message->transfer = mover->id;
 	if (mover_knows_lost(mover, node))
 		return -EHOSTDOWN;
-	result = message_send(node, message);
-	if ((result == -EHOSTDOWN || result == -ECONNRESET) && node != leader_of(mover->id) &&
-	    message->kind != MSG_PHASE)
+	result = staging_call(node, op, call);
+	if ((result == -EHOSTDOWN || result == -ECONNRESET) && node != leader_of(mover->id) && op != OP_PHASE)
 		mover_meet_loss(mover);
 	return result;
 }
 
-int mover_send_batch(struct mover *mover, uint32_t node, struct message *message, const struct batch *batch)
+int mover_call_with_batch(struct mover *mover, uint32_t node, uint32_t op, struct rpc *call, const struct batch *batch)
 {
-	const size_t len = batch_packed_len(batch);
-	char *body = xmalloc(len + message->len);
+	char *payload = xmalloc(call->in_len + batch_packed_len(batch));
 	int result;
 
-	batch_pack(batch, body);
-	if (message->len)
-		memcpy(body + len, message->body, message->len);
-	message->args[0] = len;
-	message->body = body;
-	message->len += len;
-	result = mover_send(mover, node, message);
-	message->body = NULL;
-	free(body);
-	return result;
-}
-
-int mover_serve_batch(struct message *message, int (*fn)(struct mover *, struct batch *, struct message *))
-{
-	struct batch *batch = message->args[0] <= message->len ? batch_unpack(message->body, message->args[0]) : NULL;
-	struct mover *mover;
-	int result = batch && batch->count ? mover_get(message->transfer, &mover) : -EPROTO;
-
-	if (result) {
-		batch_free(batch);
-		return result;
-	}
-	message->body = (const char *)message->body + message->args[0];
-	message->len -= message->args[0];
-	result = fn(mover, batch, message);
-	mover_put(mover);
+	if (call->in_len)
+		memcpy(payload, call->in, call->in_len);
+	call->in_len += batch_pack(batch, payload + call->in_len);
+	call->in = payload;
+	result = mover_call(mover, node, op, call);
+	call->in = NULL;
+	free(payload);
 	return result;
 }
 
 int mover_throttle(struct mover *mover, uint64_t bytes)
 {
-	int64_t wait_ns = 0;
-	struct message message = { .kind = MSG_TAKE, .args = { bytes }, .out = &wait_ns, .out_cap = sizeof(wait_ns) };
+	struct number_rep wait_ns = { 0 };
+	struct rpc call = { .req = &(struct throttle_req){ mover->id, bytes }, .rep = &wait_ns };
 
-	if (mover->options.bytes_per_s && bytes && !mover->stop && !mover_send(mover, leader_of(mover->id), &message)) {
-		const int64_t until_ns = monotonic_ns() + wait_ns;
+	if (mover->options.bytes_per_s && bytes && !mover->stop &&
+	    !mover_call(mover, leader_of(mover->id), OP_THROTTLE, &call)) {
+		const int64_t until_ns = monotonic_ns() + (int64_t)wait_ns.value;
 
 		while (!mover->stop && monotonic_ns() < until_ns)
 			waitq_wait(&mover->changed, until_ns);
@@ -290,27 +227,16 @@ uint32_t mover_flush_policy(struct mover *mover, size_t changes)
 	return mover->nr_changes > FEW_CHANGES ? WITH_TICKET : 0;
 }
 
-static int serve_stop(struct message *message)
+static int serve_stop(struct rpc *call)
 {
-	struct mover *mover = mover_find(message->transfer);
+	const struct stop_req *req = call->req;
+	struct mover *mover = mover_find(req->pass);
 
 	if (mover) {
-		mover_stop(mover, MIN(message->args[0], STOP_CANCELLED));
+		mover_stop(mover, MIN(req->stop, STOP_CANCELLED));
 		mover_put(mover);
 	}
 	return 0;
-}
-
-static int serve_sees(struct message *message)
-{
-	struct mover *mover;
-	int result = mover_get(message->transfer, &mover);
-
-	if (result)
-		return result;
-	result = mover->via[message->args[0] ? TARGET : SOURCE] == job.self;
-	mover_put(mover);
-	return result;
 }
 
 static struct mover *first_mover(bool (*chosen)(const struct mover *mover, int64_t since_ns), int64_t since_ns)
@@ -332,12 +258,12 @@ static bool is_leaving(const struct mover *mover, int64_t unused)
 	return mover->err && !mover->hung;
 }
 
-static int serve_roll(struct message *message)
+static int serve_roll(struct rpc *call)
 {
 	const int64_t since_ns = monotonic_ns(), deadline_ns = awake_ns() + LEAVE_NS;
 	struct mover *mover;
 
-	(void)message;
+	(void)call;
 	while ((mover = first_mover(is_in_doubt, since_ns))) {
 		mover->users++;
 		mover_catch_up(mover);
@@ -350,9 +276,8 @@ static int serve_roll(struct message *message)
 
 void movers_init(void)
 {
-	message_serve(MSG_ROLL, serve_roll);
-	message_serve(MSG_STOP, serve_stop);
-	message_serve(MSG_SEES, serve_sees);
+	staging_serve(OP_ROLL_CALL, serve_roll);
+	staging_serve(OP_STOP_PASS, serve_stop);
 }
 
 void movers_stop(int64_t deadline_ns)

@@ -1,6 +1,6 @@
 /*
- * A node's share of a transfer. A node joins when work first reaches it, so a small transfer troubles few nodes. It
- * reports to the leader as it goes, and leaves when the leader says so, or falls silent.
+ * A mover does one node's work in one pass of a transfer. It reports to the leader as it goes, and ends when the leader
+ * says so, or no longer answers.
  */
 #ifndef STAGEFS_STAGING_COPY_MOVER_H
 #define STAGEFS_STAGING_COPY_MOVER_H
@@ -10,40 +10,6 @@
 #include "staging/copy/options.h"
 #include "staging/copy/spool.h"
 #include "staging/copy/wait_group.h"
-
-enum stop {
-	STOP_NONE,
-	STOP_AGAIN,	  /* as the next, and then the leader starts another pass */
-	STOP_INTERRUPTED, /* what is worth resuming stays */
-	STOP_CANCELLED,	  /* no temporary file stays */
-};
-
-/* Name, and its key in JSON. */
-#define COUNTS(X)                                                                     \
-	X(FILES, "files")                                                             \
-	X(BYTES, "bytes")                                                             \
-	X(TOTAL_FILES, "total_files") /* found so far to need copying */              \
-	X(TOTAL_BYTES, "total_bytes") /* their sizes */                               \
-	X(DONE_BYTES, "done_bytes")   /* of those: copied, holes, or there already */ \
-	X(REUSED_BYTES, "reused_bytes")                                               \
-	X(DIRECTORIES, "directories")                                                 \
-	X(UNCHANGED, "unchanged")                                                     \
-	X(SKIPPED, "skipped")                                                         \
-	X(REMOVED, "removed")                                                         \
-	X(CONFLICTS, "conflicts")                                                     \
-	X(SALVAGED, "salvaged") /* of the files: those in lost+found */               \
-	X(FAILED, "failed")
-
-#define COUNT_NUMBER(name, key) COUNT_##name,
-enum count {
-	COUNTS(COUNT_NUMBER) NR_PUBLIC_COUNTS,
-	COUNT_UNSYNCED = NR_PUBLIC_COUNTS, /* changes to the stores that wait for the final flush */
-	COUNT_LOSSES,			   /* the pass has lost a node */
-	COUNT_LEFT_OUT,			   /* by patterns */
-	COUNT_COMMITTED_BYTES,		   /* the sizes of the files that have arrived */
-	NR_COUNTS,
-};
-#undef COUNT_NUMBER
 
 /* Finished files that wait for their names: commit.c. */
 struct commit_queue {
@@ -94,8 +60,12 @@ void movers_init(void);
 /* Interrupts all movers, and waits until the deadline for them to leave. */
 void movers_stop(int64_t deadline_ns);
 
-/* Joins the transfer if need be. */
-int mover_get(uint64_t id, struct mover **found);
+/* For join.c: a mover with one user, which is still joining. */
+struct mover *mover_new(uint64_t id);
+/* Sends its reports until it has ended and has no users, and then frees it. */
+void mover_run(struct mover *mover);
+void mover_stop(struct mover *mover, enum stop stop);
+
 /* Returns NULL unless the node has joined. */
 struct mover *mover_find(uint64_t id);
 void mover_put(struct mover *mover);
@@ -110,11 +80,10 @@ bool mover_may_act(struct mover *mover);
 /* When, by realtime_ns(), this node last found that it had been paused as a leader; or 0. */
 int64_t mover_latest_pause_ns(void);
 
-int mover_send(struct mover *mover, uint32_t node, struct message *message);
-/* The batch becomes the start of the body, and args[0] its length. */
-int mover_send_batch(struct mover *mover, uint32_t node, struct message *message, const struct batch *batch);
-/* The other end of that. `fn` takes the batch over; the message's body is what follows it. */
-int mover_serve_batch(struct message *message, int (*fn)(struct mover *, struct batch *, struct message *));
+/* As staging_call(). A node that turns out to be lost stops the pass. */
+int mover_call(struct mover *mover, uint32_t node, uint32_t op, struct rpc *call);
+/* The same, with the packed batch added to the end of the payload. */
+int mover_call_with_batch(struct mover *mover, uint32_t node, uint32_t op, struct rpc *call, const struct batch *batch);
 
 /* Waits until --bwlimit lets the job move so much. Returns -ECANCELED if the transfer stops. */
 int mover_throttle(struct mover *mover, uint64_t bytes);

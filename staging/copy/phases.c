@@ -167,7 +167,7 @@ static int finish_dirs(struct mover *mover, uint64_t level)
 	return err || mover->stop ? err : (int)pass.next_level;
 }
 
-static int run_phase(struct mover *mover, uint64_t phase, uint64_t argument)
+static int run_phase(struct mover *mover, uint64_t phase, uint64_t level)
 {
 	switch (phase) {
 	case PHASE_SETTLE:
@@ -185,37 +185,40 @@ static int run_phase(struct mover *mover, uint64_t phase, uint64_t argument)
 	case PHASE_REMOVE:
 		return drain(mover, &mover->removals, remove_sources);
 	case PHASE_DIRS:
-		return finish_dirs(mover, argument);
+		return finish_dirs(mover, level);
 	default:
 		mover_end(mover);
 		return 0;
 	}
 }
 
-static int serve_phase(struct message *message)
+static int serve_phase(struct rpc *call)
 {
-	struct mover *mover = mover_find(message->transfer);
+	const struct phase_req *req = call->req;
+	struct mover *mover = mover_find(req->pass);
 	int result, err;
 
 	/* The mover has left early, and what it had not reported is lost. */
 	if (!mover)
 		return -ECONNRESET;
-	result = run_phase(mover, message->args[0], message->args[1]);
+	result = run_phase(mover, req->phase, req->level);
 	err = mover_report(mover);
 	mover_put(mover);
 	return err ? err : result;
 }
 
-static int serve_sync(struct message *message)
+static int serve_sync(struct rpc *call)
 {
 	/* As a positive number, so that a failing disk is not taken for a silent node. */
-	(void)message;
+	(void)call;
 	return -store_sync();
 }
 
 void engine_init(void)
 {
+	staging_define_ops();
 	movers_init();
+	join_init();
 	dispatch_init();
 	sync_state_init();
 	walk_init();
@@ -223,6 +226,6 @@ void engine_init(void)
 	piece_init();
 	links_init();
 	inode_scan_init();
-	message_serve(MSG_PHASE, serve_phase);
-	message_serve(MSG_SYNC, serve_sync);
+	staging_serve(OP_PHASE, serve_phase);
+	staging_serve(OP_SYNC_STORE, serve_sync);
 }

@@ -246,43 +246,44 @@ static int run(struct piece *piece, uint64_t old_nonce)
 	return err;
 }
 
-/* The arguments after the batch's length are the offset and the old nonce. */
-static int run_piece(struct mover *mover, struct batch *batch, struct message *message)
+static int run_piece(struct mover *mover, struct batch *batch, struct rpc *call)
 {
-	const uint64_t size = batch->items[0].stamp[SOURCE].size, offset = MIN(message->args[1], size);
+	const struct piece_req *req = call->req;
+	const uint64_t size = batch->items[0].stamp[SOURCE].size, offset = MIN(req->offset, size);
 	struct piece piece = { .mover = mover, .batch = batch, .offset = offset };
 	struct piece_result result;
 
 	batch->count = 1;
 	piece.end = offset + MIN(piece_bytes(size), size - offset);
 	semaphore_down(&running);
-	result.err = mover->stop ? -ECANCELED : run(&piece, message->args[2]);
+	result.err = mover->stop ? -ECANCELED : run(&piece, req->old_nonce);
 	result.step = piece.step;
 	semaphore_up(&running);
 	wait_group_wait(&piece.replicating);
 	batch_free(batch);
-	return message_answer(message, &result, sizeof(result));
+	*(struct piece_result *)call->rep = result;
+	return 0;
 }
 
-static int serve_piece(struct message *message)
+static int serve_piece(struct rpc *call)
 {
-	return mover_serve_batch(message, run_piece);
+	const struct piece_req *req = call->req;
+
+	return mover_serve_batch(call, req->pass, 0, run_piece);
 }
 
 struct piece_result piece_run(struct mover *mover, const struct batch *batch, uint64_t offset, uint64_t old_nonce)
 {
 	const uint64_t size = batch->items[0].stamp[SOURCE].size;
 	struct piece_result result = { -EPROTO, STEP_READING };
-	struct message message = {
-		.kind = MSG_PIECE, .args = { 0, offset, old_nonce }, .out = &result, .out_cap = sizeof(result)
-	};
-	int err = mover_send_batch(mover, place_piece(mover, batch, offset, MIN(piece_bytes(size), size - offset)),
-				   &message, batch);
+	struct rpc call = { .req = &(struct piece_req){ mover->id, offset, old_nonce }, .rep = &result };
+	int err = mover_call_with_batch(mover, place_piece(mover, batch, offset, MIN(piece_bytes(size), size - offset)),
+					OP_COPY_PIECE, &call, batch);
 
 	return err ? (struct piece_result){ err, STEP_READING } : result;
 }
 
 void piece_init(void)
 {
-	message_serve(MSG_PIECE, serve_piece);
+	staging_serve(OP_COPY_PIECE, serve_piece);
 }

@@ -60,14 +60,14 @@ static uint32_t wanted_node(const struct mover *mover, const char *name)
 /* Asks the leader for a node for each cost. Without an answer, the work stays here. */
 static void assign(struct mover *mover, uint32_t preferred, const uint64_t *costs, uint32_t *nodes, size_t count)
 {
-	struct message message = {
-		.kind = MSG_ASSIGN, .args = { preferred }, .body = costs, .len = count * sizeof(*costs)
-	};
+	struct rpc call = { .req = &(struct assign_req){ mover->id, preferred },
+			    .in = costs,
+			    .in_len = count * sizeof(*costs) };
 	bool answered;
 
-	message.out = nodes;
-	message.out_cap = count * sizeof(*nodes);
-	answered = count && !mover_send(mover, leader_of(mover->id), &message) && message.out_len == message.out_cap;
+	call.out = nodes;
+	call.out_cap = count * sizeof(*nodes);
+	answered = count && !mover_call(mover, leader_of(mover->id), OP_ASSIGN, &call) && call.out_len == call.out_cap;
 	for (size_t i = 0; i < count; i++)
 		if (!answered || nodes[i] >= job.nr_nodes)
 			nodes[i] = job.self;
@@ -157,13 +157,13 @@ static void choose_for_out(const struct mover *mover, const struct batch *batch,
 static void deliver(void *arg)
 {
 	struct delivery *delivery = arg;
-	struct message message = { .kind = MSG_COPY };
+	struct rpc call = { .req = &(struct pass_req){ delivery->mover->id } };
 
 	if (delivery->node == job.self) {
 		copy_here(delivery->mover, delivery->batch);
 	} else {
-		batch_fail(delivery->batch,
-			   mover_send_batch(delivery->mover, delivery->node, &message, delivery->batch));
+		batch_fail(delivery->batch, mover_call_with_batch(delivery->mover, delivery->node, OP_COPY_BATCH, &call,
+								  delivery->batch));
 		drop_failed(delivery->mover, delivery->batch, "reading");
 	}
 	batch_free(delivery->batch);
@@ -216,9 +216,9 @@ void place_and_copy(struct mover *mover, struct batch *batch)
 		distribute(mover, batch, &mover->senders);
 }
 
-static int run_copy(struct mover *mover, struct batch *batch, struct message *message)
+static int run_copy(struct mover *mover, struct batch *batch, struct rpc *call)
 {
-	(void)message;
+	(void)call;
 	/* The sender holds a slot for this batch; to take another could deadlock two nodes. */
 	if (!(batch->flags & BATCH_ROUTED)) {
 		distribute(mover, batch, NULL);
@@ -229,12 +229,14 @@ static int run_copy(struct mover *mover, struct batch *batch, struct message *me
 	return 0;
 }
 
-static int serve_copy(struct message *message)
+static int serve_copy(struct rpc *call)
 {
-	return mover_serve_batch(message, run_copy);
+	const struct pass_req *req = call->req;
+
+	return mover_serve_batch(call, req->pass, 0, run_copy);
 }
 
 void place_init(void)
 {
-	message_serve(MSG_COPY, serve_copy);
+	staging_serve(OP_COPY_BATCH, serve_copy);
 }

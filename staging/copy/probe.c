@@ -182,13 +182,13 @@ static uint32_t writer_for(const struct options *options)
 void probe_choose_ways(struct mover *mover, const json_t *probes)
 {
 	const uint32_t origin = mover->options.origin, writer = writer_for(&mover->options);
-	struct message ask = { .kind = MSG_SEES, .args = { TARGET } };
+	struct rpc ask = { .req = &(struct pass_req){ mover->id } };
 	bool sees[2] = { false, false };
 
 	if (job.self != origin && json_is_array(probes)) {
 		sees[SOURCE] = sees_all(mover, probes, SOURCE);
-		sees[TARGET] =
-			writer == job.self ? sees_all(mover, probes, TARGET) : mover_send(mover, writer, &ask) > 0;
+		sees[TARGET] = writer == job.self ? sees_all(mover, probes, TARGET)
+						  : mover_call(mover, writer, OP_SEES_TARGET, &ask) > 0;
 	}
 	mover->via[SOURCE] = sees[SOURCE] ? job.self : origin;
 	mover->via[TARGET] = sees[TARGET] ? writer : origin;

@@ -1,6 +1,5 @@
 /*
- * The sync state's messages: a run of keys, each followed by a record. A record is written only after what it tells of
- * is on stable storage, so losing one costs a copy, and never data.
+ * A record is written only after what it describes is on stable storage, so losing one costs a copy, and never data.
  */
 #include "staging/copy/sync_state.h"
 
@@ -10,11 +9,6 @@
 #include "fs/base/table.h"
 #include "staging/copy/keys.h"
 #include "staging/copy/message.h"
-
-enum verb {
-	GET,
-	PUT,
-};
 
 struct copy_entry {
 	struct key key;
@@ -79,52 +73,74 @@ static void store_copy(const struct copy_entry *entry)
 	db_put(DB_STAGING, DB_BYTES(entry->key), DB_BYTES(entry->record));
 }
 
-static int serve_copies(struct message *message, enum verb verb)
+static bool holds_entries(const struct rpc *call)
 {
-	struct copy_entry entry;
-	int err = verb == PUT ? db_begin(DB_FREES) : 0;
-
-	for (size_t at = 0; !err && at + sizeof(entry) <= message->len; at += sizeof(entry)) {
-		memcpy(&entry, (const char *)message->body + at, sizeof(entry));
-		entry.key.kind = htobe64(KEY_COPIES);
-		if (verb == PUT) {
-			store_copy(&entry);
-		} else {
-			entry.record = find_copy(&entry);
-			err = message_answer(message, &entry.record, sizeof(entry.record));
-		}
-	}
-	return err || verb == GET ? err : db_commit();
+	return call->in_len % sizeof(struct copy_entry) == 0 &&
+	       call->in_len <= BATCH_MOST_ITEMS * sizeof(struct copy_entry);
 }
 
-static int serve_sync_state(struct message *message)
+static struct copy_entry entry_at(const struct rpc *call, size_t offset)
 {
-	const enum verb verb = message->args[0] ? PUT : GET;
-	const uint64_t kind = message->args[1];
-	struct db_bytes value;
-	struct key key;
-	int err;
+	struct copy_entry entry;
 
-	if (message->len < sizeof(key) || message->len > BATCH_MOST_ITEMS * sizeof(struct copy_entry))
+	memcpy(&entry, (const char *)call->in + offset, sizeof(entry));
+	entry.key.kind = htobe64(KEY_COPIES);
+	return entry;
+}
+
+static int serve_get_copies(struct rpc *call)
+{
+	int err = holds_entries(call) ? 0 : -EPROTO;
+
+	for (size_t at = 0; !err && at < call->in_len; at += sizeof(struct copy_entry)) {
+		const struct copy_entry entry = entry_at(call, at);
+		const struct copy_record record = find_copy(&entry);
+
+		err = staging_answer(call, &record, sizeof(record));
+	}
+	return err;
+}
+
+static int serve_put_copies(struct rpc *call)
+{
+	const int err = holds_entries(call) ? db_begin(DB_FREES) : -EPROTO;
+
+	for (size_t at = 0; !err && at < call->in_len; at += sizeof(struct copy_entry)) {
+		const struct copy_entry entry = entry_at(call, at);
+
+		store_copy(&entry);
+	}
+	return err ? err : db_commit();
+}
+
+static struct key progress_key(const struct sync_state_req *req)
+{
+	return key_of(req->kind == KEY_TEMP ? KEY_TEMP : KEY_PIECE, req->dir_hash, req->name_hash, req->offset);
+}
+
+static int serve_get_progress(struct rpc *call)
+{
+	const struct key key = progress_key(call->req);
+	struct db_bytes value;
+
+	return db_get(DB_STAGING, DB_BYTES(key), &value) ? 0 : staging_answer(call, value.data, value.len);
+}
+
+static int serve_put_progress(struct rpc *call)
+{
+	const struct key key = progress_key(call->req);
+
+	if (call->in_len > MAX(sizeof(struct temp_record), sizeof(struct piece_record)))
 		return -EPROTO;
-	if (kind == KEY_COPIES)
-		return serve_copies(message, verb);
-	memcpy(&key, message->body, sizeof(key));
-	key.kind = htobe64(kind == KEY_TEMP ? KEY_TEMP : KEY_PIECE);
-	if (verb == GET)
-		return !db_get(DB_STAGING, DB_BYTES(key), &value) ? message_answer(message, value.data, value.len) : 0;
-	/* Files must get out of a full store too. */
-	err = db_begin(DB_FREES);
-	if (err)
-		return err;
-	value = (struct db_bytes){ (const char *)message->body + sizeof(key), message->len - sizeof(key) };
-	db_put(DB_STAGING, DB_BYTES(key), value);
-	return db_commit();
+	return key_put(&key, (struct db_bytes){ call->in, call->in_len });
 }
 
 void sync_state_init(void)
 {
-	message_serve(MSG_LEDGER, serve_sync_state);
+	staging_serve(OP_GET_COPIES, serve_get_copies);
+	staging_serve(OP_PUT_COPIES, serve_put_copies);
+	staging_serve(OP_GET_PROGRESS, serve_get_progress);
+	staging_serve(OP_PUT_PROGRESS, serve_put_progress);
 }
 
 static enum end external_end(const struct batch *batch)
@@ -144,12 +160,12 @@ uint64_t sync_state_path_hash(const struct batch *batch, const struct item *item
 	return table_hash(path_hash(batch->dir[mount].path), path_hash(item->name[mount]));
 }
 
-static int send_copies(const struct batch *batch, enum verb verb, struct copy_record *records)
+static int send_copies(const struct batch *batch, uint32_t op, struct copy_record *records)
 {
 	const enum end mount = batch_mount_end(batch), external = external_end(batch);
 	const uint64_t dir = dir_hash(batch);
 	struct copy_entry *entries = xmalloc((batch->count + 1) * sizeof(*entries)), *entry = entries;
-	struct message message = { .kind = MSG_LEDGER, .args = { verb, KEY_COPIES }, .body = entries, .out = records };
+	struct rpc call = { .in = entries, .out = records };
 	int err;
 
 	batch_for_each(item, batch) {
@@ -172,16 +188,16 @@ static int send_copies(const struct batch *batch, enum verb verb, struct copy_re
 			.torn = in->torn,
 		};
 	}
-	message.len = batch->count * sizeof(*entries);
-	message.out_cap = records ? batch->count * sizeof(*records) : 0;
-	err = batch->count ? message_send(dir % job.nr_nodes, &message) : 0;
+	call.in_len = batch->count * sizeof(*entries);
+	call.out_cap = records ? batch->count * sizeof(*records) : 0;
+	err = batch->count ? staging_call(dir % job.nr_nodes, op, &call) : 0;
 	free(entries);
-	return err || message.out_len == message.out_cap ? err : -EPROTO;
+	return err || call.out_len == call.out_cap ? err : -EPROTO;
 }
 
 int sync_state_get_copies(const struct batch *batch, struct copy_record *records)
 {
-	return send_copies(batch, GET, records);
+	return send_copies(batch, OP_GET_COPIES, records);
 }
 
 uint32_t sync_state_permissions(const struct copy_record *record, const struct stamp *target)
@@ -191,25 +207,18 @@ uint32_t sync_state_permissions(const struct copy_record *record, const struct s
 
 int sync_state_put_copies(const struct batch *batch)
 {
-	return send_copies(batch, PUT, NULL);
+	return send_copies(batch, OP_PUT_COPIES, NULL);
 }
 
 static int send_one(const struct batch *batch, enum key_kind kind, uint64_t offset, const void *put, void *got,
 		    size_t len)
 {
-	const uint64_t dir = dir_hash(batch);
-	const struct key key = key_of(kind, dir, path_hash(batch->items[0].name[external_end(batch)]), offset);
-	char body[sizeof(key) + MAX(sizeof(struct temp_record), sizeof(struct piece_record))];
-	struct message message = { .kind = MSG_LEDGER, .args = { put ? PUT : GET, kind }, .body = body, .out = got };
-	int err;
+	const struct sync_state_req req = { kind, dir_hash(batch), path_hash(batch->items[0].name[external_end(batch)]),
+					    offset };
+	struct rpc call = { .req = &req, .in = put, .in_len = put ? len : 0, .out = got, .out_cap = put ? 0 : len };
+	const int err = staging_call(req.dir_hash % job.nr_nodes, put ? OP_PUT_PROGRESS : OP_GET_PROGRESS, &call);
 
-	memcpy(body, &key, sizeof(key));
-	if (put)
-		memcpy(body + sizeof(key), put, len);
-	message.len = sizeof(key) + (put ? len : 0);
-	message.out_cap = put ? 0 : len;
-	err = message_send(dir % job.nr_nodes, &message);
-	if (got && (err || message.out_len != len))
+	if (got && (err || call.out_len != len))
 		memset(got, 0, len);
 	return err;
 }

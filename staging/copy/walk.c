@@ -299,14 +299,15 @@ static const char *walk_dir(struct walk *walk, struct batch *parent)
 	return step;
 }
 
-static int run_walk(struct mover *mover, struct batch *parent, struct message *message)
+static int run_walk(struct mover *mover, struct batch *parent, struct rpc *call)
 {
+	const struct walk_req *req = call->req;
 	struct walk *walk = walk_begin(mover);
 
-	walk->depth = message->args[1];
-	walk->nr_above = message->len / sizeof(*walk->above);
+	walk->depth = req->depth;
+	walk->nr_above = req->nr_above;
 	walk->above = xcalloc(walk->nr_above + 2, sizeof(*walk->above));
-	memcpy(walk->above, message->body, walk->nr_above * sizeof(*walk->above));
+	memcpy(walk->above, call->in, walk->nr_above * sizeof(*walk->above));
 	parent->count = 1;
 	parent->items[0].err = mover->stop ? -ECANCELED : check_depth(walk, parent);
 	drop_failed(mover, parent, parent->items[0].err ? "reading" : walk_dir(walk, parent));
@@ -315,9 +316,11 @@ static int run_walk(struct mover *mover, struct batch *parent, struct message *m
 	return 0;
 }
 
-static int serve_walk(struct message *message)
+static int serve_walk(struct rpc *call)
 {
-	return mover_serve_batch(message, run_walk);
+	const struct walk_req *req = call->req;
+
+	return mover_serve_batch(call, req->pass, MIN(req->nr_above, call->in_len) * sizeof(uint64_t), run_walk);
 }
 
 /* A directory on the mount is walked at its home; a new one gets the next node for its home. */
@@ -339,13 +342,11 @@ static void send_walk(void *arg)
 {
 	struct walk_task *task = arg;
 	const struct walk *walk = task->walk;
-	struct message message = { .kind = MSG_WALK,
-				   .body = walk->above,
-				   .len = walk->nr_above * sizeof(*walk->above) };
+	const struct walk_req req = { walk->mover->id, walk->depth + 1, walk->nr_above };
+	struct rpc call = { .req = &req, .in = walk->above, .in_len = walk->nr_above * sizeof(*walk->above) };
 	const uint32_t node = mover_living(walk->mover, walker_for(walk->mover, task->batch));
 
-	message.args[1] = walk->depth + 1;
-	batch_fail(task->batch, mover_send_batch(walk->mover, node, &message, task->batch));
+	batch_fail(task->batch, mover_call_with_batch(walk->mover, node, OP_WALK, &call, task->batch));
 	drop_failed(walk->mover, task->batch, "reading");
 	batch_free(task->batch);
 	free(task);
@@ -390,5 +391,5 @@ void walk_end(struct walk *walk)
 
 void walk_init(void)
 {
-	message_serve(MSG_WALK, serve_walk);
+	staging_serve(OP_WALK, serve_walk);
 }

@@ -3,8 +3,6 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "staging/rescue/unflushed.h"
-
 /* Both are keyed by the change's coordinator and id. */
 struct prepared {
 	struct row_key key;
@@ -340,8 +338,6 @@ void catalog_settle(struct catalog *catalog)
 	for (size_t i = 0; i < catalog->stores.count; i++)
 		catalog->is_unclean |=
 			json_get_bool(((struct catalog_volume *)rows_at(&catalog->stores, i))->about, "unclean");
-	if (catalog->is_unclean)
-		unflushed_end_renames(catalog);
 }
 
 void catalog_free(struct catalog *catalog)

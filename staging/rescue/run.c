@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 
 #include "staging/rescue/save.h"
+#include "staging/rescue/unflushed.h"
 
 #define JOB_SHOWN_BYTES 4
 
@@ -243,6 +244,8 @@ static void read_and_save(struct saving *saving)
 			warn_of_cache(saving);
 		saving->result->missing_stores = list_missing(&saving->catalog);
 		catalog_settle(&saving->catalog);
+		if (saving->catalog.is_unclean)
+			unflushed_end_renames(&saving->catalog);
 		save_all(saving);
 	}
 	json_decref(readings);

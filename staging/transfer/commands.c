@@ -162,17 +162,17 @@ static int leader_poll(struct control_call *call, json_t *args, json_t *reply)
 	return 0;
 }
 
-/* The watcher of a transfer has gone: after its "end", or as its "owner", before. */
-static int leader_leave(struct control_call *call, json_t *args, json_t *reply)
+/* The stagectl that watched a transfer has gone. */
+static int serve_unwatch(struct rpc *call)
 {
-	struct transfer *transfer = transfer_find(json_get_int(args, "id"));
+	const struct unwatch_req *req = call->req;
+	struct transfer *transfer = transfer_find(req->id);
 
-	(void)call, (void)reply;
-	if (json_get_bool(args, "ended")) {
-		history_set_waited(json_get_int(args, "id"));
+	if (req->saw_end) {
+		history_set_waited(req->id);
 		if (transfer && transfer_ended(transfer) && json_array_size(transfer->more_lost))
 			transfer_release(transfer);
-	} else if (transfer && json_get_bool(args, "owner")) {
+	} else if (transfer && req->is_owner) {
 		transfer_stop(transfer, STOP_INTERRUPTED);
 	}
 	return 0;
@@ -281,7 +281,7 @@ static uint32_t leader_for(const json_t *args)
 /* Passes a transfer's news on to stagectl, until it ends or stagectl goes. */
 static int follow(struct control_call *call, json_int_t id, bool owner)
 {
-	json_t *args = json_pack("{s:I, s:i, s:b}", "id", id, "seen", 0, "owner", owner);
+	json_t *args = json_pack("{s:I, s:i}", "id", id, "seen", 0);
 	bool ended = false;
 	int err = 0;
 
@@ -298,8 +298,7 @@ static int follow(struct control_call *call, json_int_t id, bool owner)
 		else
 			err = control_event(call, news);
 	}
-	json_object_set_new(args, "ended", json_boolean(!err));
-	control_ask(leader_for(args), "leader-leave", args, NULL, NULL);
+	staging_call(leader_for(args), OP_UNWATCH, &(struct rpc){ .req = &(struct unwatch_req){ id, !err, owner } });
 	json_decref(args);
 	return err;
 }
@@ -369,7 +368,7 @@ void commands_init(void)
 	control_serve("transfer-cancel", command_cancel);
 	control_serve("leader-add", leader_add);
 	control_serve("leader-poll", leader_poll);
-	control_serve("leader-leave", leader_leave);
+	staging_serve(OP_UNWATCH, serve_unwatch);
 	control_serve("leader-unwaited", leader_unwaited);
 	control_serve("leader-cancel", leader_cancel);
 }

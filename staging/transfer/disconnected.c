@@ -27,17 +27,17 @@ static struct disconnected_inode *remember(struct disconnected *disconnected, co
 	return inode;
 }
 
-int disconnected_add(struct disconnected *disconnected, const struct message *message)
+int disconnected_add(struct disconnected *disconnected, const struct rpc *call)
 {
 	struct inode_link link;
 
-	for (size_t at = 0; at + sizeof(link) <= message->len; at += sizeof(link)) {
+	for (size_t at = 0; at + sizeof(link) <= call->in_len; at += sizeof(link)) {
 		char name[NAME_BYTES + 1];
 		struct disconnected_inode *inode;
 		uint64_t hash;
 		uint32_t tag;
 
-		memcpy(&link, (const char *)message->body + at, sizeof(link));
+		memcpy(&link, (const char *)call->in + at, sizeof(link));
 		/* Half-written files are no part of a source. */
 		if (entry_copy_name(name, link.name, strnlen(link.name, NAME_BYTES)) ||
 		    temp_name_parse(name, &tag, &hash))
@@ -73,24 +73,24 @@ static int by_parent_and_name(const void *one, const void *other)
 
 struct scan_call {
 	struct mover *mover;
-	enum census_verb verb;
+	uint32_t op;
 };
 
 static int scan_node(void *arg, size_t node)
 {
 	const struct scan_call *scan = arg;
-	struct message message = { .kind = MSG_CENSUS, .args = { scan->verb } };
+	struct rpc call = { .req = &(struct pass_req){ scan->mover->id } };
 
-	return mover_knows_lost(scan->mover, node) ? 0 : mover_send(scan->mover, node, &message);
+	return mover_knows_lost(scan->mover, node) ? 0 : mover_call(scan->mover, node, scan->op, &call);
 }
 
 int disconnected_gather(struct disconnected *disconnected)
 {
-	struct scan_call scan = { disconnected->mover, CENSUS_COUNT };
+	struct scan_call scan = { disconnected->mover, OP_SCAN_ENTRIES };
 	int err = fiber_each(job.nr_nodes, NODES_AT_ONCE, scan_node, &scan), found;
 
 	/* With entries missing from the count, too much is found, and not too little. */
-	scan.verb = CENSUS_FIND;
+	scan.op = OP_SCAN_INODES;
 	found = fiber_each(job.nr_nodes, NODES_AT_ONCE, scan_node, &scan);
 	if (disconnected->count)
 		qsort(disconnected->inodes, disconnected->count, sizeof(struct disconnected_inode *),
@@ -112,11 +112,11 @@ static const struct disconnected_inode *link_of(struct disconnected *disconnecte
 	const struct disconnected_inode *known =
 		table_find(&disconnected->dirs, dir, 0, struct disconnected_inode, by_ino);
 	struct inode_link link = { 0 };
-	struct message message = {
-		.kind = MSG_CENSUS, .args = { CENSUS_PLACE, dir }, .out = &link, .out_cap = sizeof(link)
-	};
+	struct rpc call = { .req = &(struct inode_link_req){ disconnected->mover->id, dir },
+			    .out = &link,
+			    .out_cap = sizeof(link) };
 
-	if (known || mover_send(disconnected->mover, ino_node(dir), &message))
+	if (known || mover_call(disconnected->mover, ino_node(dir), OP_INODE_LINK, &call))
 		return known;
 	return remember(disconnected, &link);
 }

@@ -41,8 +41,8 @@ struct trace {
 
 /* Takes a scan of the living nodes. */
 int disconnected_gather(struct disconnected *disconnected);
-/* The body of a MSG_REMAINS. */
-int disconnected_add(struct disconnected *disconnected, const struct message *message);
+/* Takes in the payload of OP_DISCONNECTED. */
+int disconnected_add(struct disconnected *disconnected, const struct rpc *call);
 void disconnected_clear(struct disconnected *disconnected);
 
 /* Where the orphans of `dir` were. The caller frees it. */

@@ -243,18 +243,19 @@ static void clear_all(const struct coverage *coverage, uint64_t below_id)
 			clear_covered(coverage, failure_kinds[i], id);
 }
 
-/* The arguments are the length of the payer's options, and its sources' digest. Some of its sources follow those. */
-static int serve_clear(struct message *message)
+/* The payload is the options of the stage-out that has ended, and then some of its sources. */
+static int serve_clear(struct rpc *call)
 {
-	const size_t spec_len = MIN(message->args[0], message->len);
-	json_t *spec = json_loadb(message->body, spec_len, 0, NULL);
+	const struct clear_req *req = call->req;
+	const size_t spec_len = MIN(req->options_len, call->in_len);
+	json_t *spec = json_loadb(call->in, spec_len, 0, NULL);
 	struct options options;
-	struct coverage coverage = { spec, &options, message->args[1], xmalloc(message->len - spec_len + 1),
-				     (message->len - spec_len) / sizeof(struct source_key) };
+	struct coverage coverage = { spec, &options, req->sources_digest, xmalloc(call->in_len - spec_len + 1),
+				     (call->in_len - spec_len) / sizeof(struct source_key) };
 	struct reason why;
 	const int err = options_parse(spec, &options, &why);
 
-	memcpy(coverage.sources, (const char *)message->body + spec_len, message->len - spec_len);
+	memcpy(coverage.sources, (const char *)call->in + spec_len, call->in_len - spec_len);
 	/* Leaders take turns, so what has ended here did so before the payer ran. */
 	if (!err)
 		clear_all(&coverage, UINT64_MAX);
@@ -267,6 +268,7 @@ static int serve_clear(struct message *message)
 static void clear_elsewhere(const struct coverage *coverage, uint32_t node)
 {
 	const size_t spec_len = json_dumpb(coverage->spec, NULL, 0, JSON_COMPACT);
+	const struct clear_req req = { coverage->sources_digest, spec_len };
 	char *body = xmalloc(spec_len + SOURCES_A_MESSAGE * sizeof(struct source_key));
 
 	json_dumpb(coverage->spec, body, spec_len, JSON_COMPACT);
@@ -274,10 +276,8 @@ static void clear_elsewhere(const struct coverage *coverage, uint32_t node)
 		const size_t len = MIN(coverage->count - done, SOURCES_A_MESSAGE) * sizeof(struct source_key);
 
 		memcpy(body + spec_len, &coverage->sources[done], len);
-		message_send(node, &(struct message){ .kind = MSG_PAY,
-						      .args = { spec_len, coverage->sources_digest },
-						      .body = body,
-						      .len = spec_len + len });
+		staging_call(node, OP_CLEAR_FAILED_OUTS,
+			     &(struct rpc){ .req = &req, .in = body, .in_len = spec_len + len });
 	}
 	free(body);
 }
@@ -297,7 +297,7 @@ void failed_outs_clear(const struct transfer *transfer)
 
 void failed_outs_init(void)
 {
-	message_serve(MSG_PAY, serve_clear);
+	staging_serve(OP_CLEAR_FAILED_OUTS, serve_clear);
 }
 
 void failed_outs_unrecorded(const char *why)

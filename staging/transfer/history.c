@@ -30,12 +30,8 @@ static bool seek(enum key_kind kind, uint64_t *id, uint64_t *serial, struct db_b
 static int put_row(enum key_kind kind, uint64_t id, const void *data, size_t len)
 {
 	const struct key key = key_of(kind, id, 0, 0);
-	int err = db_begin(DB_FREES);
 
-	if (err)
-		return err;
-	db_put(DB_STAGING, DB_BYTES(key), (struct db_bytes){ data, len });
-	return db_commit();
+	return key_put(&key, (struct db_bytes){ data, len });
 }
 
 void history_drop_row(enum key_kind kind, uint64_t id, uint64_t serial)

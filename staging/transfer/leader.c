@@ -13,7 +13,7 @@
 #define RETRY_NS (100 * NS_PER_MS)
 #define NODES_AT_ONCE 1024
 
-/* What a node answers to MSG_TURN. */
+/* What a node answers to OP_TURN. */
 enum {
 	TURN_TAKEN = 1 << 0,
 	TURN_HAS_FAILED_OUTS = 1 << 1,
@@ -22,12 +22,6 @@ enum {
 
 /* A file system's clock may be behind or ahead of a node's, and may keep whole seconds. */
 #define CLOCK_SLACK_NS NS_PER_S
-
-/* Stored: when a node has led transfers. */
-struct turns {
-	int64_t since_ns, until_ns; /* from the first to the last; 0 while that runs */
-	int64_t latest_begun_ns;
-};
 
 /* Of this node's transfers: those that have the turn, or are asking for it. */
 static size_t nr_claims;
@@ -78,18 +72,16 @@ static void turns_note(const struct transfer *transfer, bool running)
 	turns.since_ns = turns.since_ns ? turns.since_ns : realtime_ns();
 	turns.until_ns = running ? 0 : realtime_ns();
 	turns.latest_begun_ns = MAX(turns.latest_begun_ns, json_get_int(transfer->spec, "begun_ns"));
-	if (transfer->options.dry_run || transfer->options.sweep || db_begin(DB_FREES))
-		return;
-	db_put(DB_STAGING, DB_BYTES(key), DB_BYTES(turns));
-	db_commit();
+	if (!transfer->options.dry_run && !transfer->options.sweep)
+		key_put(&key, DB_BYTES(turns));
 }
 
-static int serve_turn(struct message *message)
+static int serve_turn(struct rpc *call)
 {
 	struct turns turns = turns_get();
 
 	turns.until_ns = turns.until_ns ? turns.until_ns : realtime_ns();
-	message_answer(message, &turns, sizeof(turns));
+	*(struct turns *)call->rep = turns;
 	return (nr_claims ? TURN_TAKEN : 0) | (failed_outs_any() ? TURN_HAS_FAILED_OUTS : 0);
 }
 
@@ -102,8 +94,8 @@ struct poll {
 static int ask_for_turn(void *arg, size_t i)
 {
 	struct poll *poll = arg;
-	struct message message = { .kind = MSG_TURN, .out = &poll->turns[i], .out_cap = sizeof(poll->turns[i]) };
-	const int answer = poll->nodes[i] == job.self ? 0 : message_send(poll->nodes[i], &message);
+	struct rpc call = { .rep = &poll->turns[i] };
+	const int answer = poll->nodes[i] == job.self ? 0 : staging_call(poll->nodes[i], OP_TURN, &call);
 
 	poll->answers[i] = answer < 0 ? TURN_UNANSWERED : answer;
 	return poll->answers[i] & TURN_TAKEN ? -EBUSY : 0;
@@ -153,9 +145,10 @@ void turn_take(struct transfer *transfer)
 }
 
 /* A daemon that is dead leads nothing. One that is silent may be on the other side of a broken network. */
-static int serve_rivals(struct message *message)
+static int serve_rivals(struct rpc *call)
 {
-	const struct transfer *transfer = transfer_find(transfer_id_of(message->transfer));
+	const struct pass_req *req = call->req;
+	const struct transfer *transfer = transfer_find(transfer_id_of(req->pass));
 	enum rivals rivals = RIVALS_NONE;
 	struct poll poll = { 0 };
 	int64_t begun_ns;
@@ -183,16 +176,16 @@ void turn_give(const struct transfer *transfer)
 
 static int call_node(void *members, size_t node)
 {
-	((struct transfer_node *)members)[node].lost = message_send(node, &(struct message){ .kind = MSG_ROLL }) != 0;
+	((struct transfer_node *)members)[node].lost = staging_call(node, OP_ROLL_CALL, &(struct rpc){ 0 }) != 0;
 	return 0;
 }
 
-static int serve_lost(struct message *message)
+static int serve_lost(struct rpc *call)
 {
 	uint32_t node;
 
-	for (size_t at = 0; at + sizeof(node) <= message->len; at += sizeof(node)) {
-		memcpy(&node, (const char *)message->body + at, sizeof(node));
+	for (size_t at = 0; at + sizeof(node) <= call->in_len; at += sizeof(node)) {
+		memcpy(&node, (const char *)call->in + at, sizeof(node));
 		node_suspect(node);
 	}
 	return 0;
@@ -200,9 +193,9 @@ static int serve_lost(struct message *message)
 
 static int tell_of_lost(void *news, size_t node)
 {
-	struct message message = *(const struct message *)news;
+	struct rpc call = *(const struct rpc *)news;
 
-	message_send(node, &message);
+	staging_call(node, OP_NODES_LOST, &call);
 	return 0;
 }
 
@@ -210,7 +203,7 @@ json_t *roll_call(struct transfer *transfer)
 {
 	json_t *lost = json_array();
 	uint32_t *nodes = xcalloc(job.nr_nodes, sizeof(*nodes));
-	struct message news = { .kind = MSG_LOST, .body = nodes };
+	struct rpc news = { .in = nodes };
 	bool needed = json_get_bool(transfer->spec, "again") || transfer->options.dry_run;
 
 	for (uint32_t node = 0; node < job.nr_nodes; node++)
@@ -224,8 +217,8 @@ json_t *roll_call(struct transfer *transfer)
 		}
 	}
 	/* Else each node would begin its own timeout only when the walk got to it, one after another. */
-	news.len = json_array_size(lost) * sizeof(*nodes);
-	if (news.len)
+	news.in_len = json_array_size(lost) * sizeof(*nodes);
+	if (news.in_len)
 		fiber_each(job.nr_nodes, NODES_AT_ONCE, tell_of_lost, &news);
 	free(nodes);
 	return lost;
@@ -233,7 +226,7 @@ json_t *roll_call(struct transfer *transfer)
 
 void leader_init(void)
 {
-	message_serve(MSG_LOST, serve_lost);
-	message_serve(MSG_RIVALS, serve_rivals);
-	message_serve(MSG_TURN, serve_turn);
+	staging_serve(OP_NODES_LOST, serve_lost);
+	staging_serve(OP_RIVALS, serve_rivals);
+	staging_serve(OP_TURN, serve_turn);
 }

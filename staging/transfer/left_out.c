@@ -17,16 +17,6 @@ struct rules {
 	struct filter filter;
 };
 
-static int put(const struct key *key, struct db_bytes value)
-{
-	int err = db_begin(DB_FREES);
-
-	if (err)
-		return err;
-	db_put(DB_STAGING, DB_BYTES(*key), value);
-	return db_commit();
-}
-
 void left_out_record(const struct transfer *transfer)
 {
 	const uint64_t digest = (uint64_t)rules_digest(transfer->spec);
@@ -39,7 +29,7 @@ void left_out_record(const struct transfer *transfer)
 			key_of(KEY_LEFT_OUT, path_hash(pair.path[SOURCE]), digest, !!(pair.flags & PAIR_INTO));
 
 		if (pair.flags & PAIR_OUT)
-			err = put(&key, DB_BYTES(now));
+			err = key_put(&key, DB_BYTES(now));
 		pair_clear(&pair);
 		if (serial % 1024 == 1023)
 			fiber_yield();

@@ -22,7 +22,7 @@ struct pass {
 	struct mover *mover;
 	bool lost_node; /* what it was copying may not have been committed, so nothing is linked to it */
 	enum phase phase;
-	uint64_t argument, most;
+	uint64_t level, most;
 };
 
 static struct batch *batch_for(const struct pair *pair)
@@ -188,8 +188,8 @@ static void lose_member(struct pass *pass, uint32_t node, int err)
 static int phase_on(void *arg, size_t node)
 {
 	struct pass *pass = arg;
-	struct message message = { .kind = MSG_PHASE, .args = { pass->phase, pass->argument } };
-	int result = pass->transfer->members[node].joined ? mover_send(pass->mover, node, &message) : 0;
+	struct rpc call = { .req = &(struct phase_req){ pass->mover->id, pass->phase, pass->level } };
+	int result = pass->transfer->members[node].joined ? mover_call(pass->mover, node, OP_PHASE, &call) : 0;
 
 	if (result < 0 && pass->phase != PHASE_END) {
 		lose_member(pass, node, result);
@@ -202,10 +202,10 @@ static int phase_on(void *arg, size_t node)
 }
 
 /* Returns the largest of the nodes' results. */
-static uint64_t phase(struct pass *pass, enum phase which, uint64_t argument)
+static uint64_t phase(struct pass *pass, enum phase which, uint64_t level)
 {
 	pass->phase = which;
-	pass->argument = argument;
+	pass->level = level;
 	pass->most = 0;
 	fiber_each(job.nr_nodes, NODES_AT_ONCE, phase_on, pass);
 	return pass->most;
@@ -214,8 +214,7 @@ static uint64_t phase(struct pass *pass, enum phase which, uint64_t argument)
 static int sync_on(void *arg, size_t node)
 {
 	struct pass *pass = arg;
-	struct message message = { .kind = MSG_SYNC };
-	int result = pass->transfer->members[node].lost ? 0 : message_send(node, &message);
+	int result = pass->transfer->members[node].lost ? 0 : staging_call(node, OP_SYNC_STORE, &(struct rpc){ 0 });
 
 	if (result)
 		lose_member(pass, node, -abs(result));
@@ -289,10 +288,10 @@ static bool prepare(struct pass *pass)
 {
 	struct transfer *transfer = pass->transfer;
 	const uint32_t origin = transfer->options.origin;
-	struct message join = { .kind = MSG_SEES };
+	struct rpc join = { .req = &(struct pass_req){ pass->mover->id } };
 	const json_t *witnesses =
 		json_get_bool(transfer->spec, "same_view") ? NULL : json_object_get(transfer->spec, "witnesses");
-	int err = mover_send(pass->mover, origin, &join);
+	int err = mover_call(pass->mover, origin, OP_SEES_TARGET, &join);
 	char *unseen = err < 0 ? NULL : probe_witnesses(pass->mover, witnesses);
 	const bool ready = err >= 0 && !unseen;
 

@@ -18,28 +18,30 @@
 #define LEAST_SLACK (16 * KIB)
 #define SLACK_DIVISOR 8
 
-static struct transfer *running(const struct message *message)
+/* The transfer whose running pass the request names, which each does in its first field; or NULL. */
+static struct transfer *running(const struct rpc *call)
 {
-	struct transfer *transfer = transfer_find(transfer_id_of(message->transfer));
+	const uint64_t pass = *(const uint64_t *)call->req;
+	struct transfer *transfer = transfer_find(transfer_id_of(pass));
 
-	return transfer && transfer->pass == message->transfer && message->from < job.nr_nodes ? transfer : NULL;
+	return transfer && transfer->pass == pass && call->from < job.nr_nodes ? transfer : NULL;
 }
 
-static int serve_join(struct message *message)
+static int serve_join(struct rpc *call)
 {
-	struct transfer *transfer = running(message);
+	struct transfer *transfer = running(call);
 
 	if (!transfer)
 		return -ECANCELED;
 	/* It has left in between, and with it went work that it may have dropped, and failures that it never told of.
 	 */
-	if (transfer->members[message->from].joined)
+	if (transfer->members[call->from].joined)
 		return -ECONNRESET;
-	transfer->members[message->from].joined = true;
-	message->out_len = json_dumpb(transfer->spec, message->out, message->out_cap, JSON_COMPACT);
-	if (message->out_len <= message->out_cap)
+	transfer->members[call->from].joined = true;
+	call->out_len = json_dumpb(transfer->spec, call->out, call->out_cap, JSON_COMPACT);
+	if (call->out_len <= call->out_cap)
 		return transfer->stop;
-	message->out_len = 0;
+	call->out_len = 0;
 	return -EMSGSIZE;
 }
 
@@ -114,22 +116,21 @@ void transfer_note(struct transfer *transfer, json_t *note)
 	}
 }
 
-static int serve_report(struct message *message)
+static int serve_report(struct rpc *call)
 {
-	struct transfer *transfer = running(message);
-	uint64_t counts[NR_COUNTS];
+	struct transfer *transfer = running(call);
+	const uint64_t *counts = ((const struct report_req *)call->req)->counts;
 	json_t *notes;
 	int stop;
 
-	if (!transfer || message->len < sizeof(counts))
-		return transfer ? -EPROTO : -ECANCELED;
-	notes = json_loadb((const char *)message->body + sizeof(counts), message->len - sizeof(counts), 0, NULL);
+	if (!transfer)
+		return -ECANCELED;
+	notes = json_loadb(call->in, call->in_len, 0, NULL);
 	if (!notes)
 		return -EPROTO;
-	memcpy(counts, message->body, sizeof(counts));
 	for (size_t i = 0; i < NR_COUNTS; i++)
 		transfer->counts[i] += counts[i];
-	transfer->members[message->from].bytes += counts[COUNT_BYTES];
+	transfer->members[call->from].bytes += counts[COUNT_BYTES];
 	for (size_t i = 0; i < json_array_size(notes); i++)
 		transfer_note(transfer, json_array_get(notes, i));
 	json_decref(notes);
@@ -147,18 +148,19 @@ static int serve_report(struct message *message)
 	return stop;
 }
 
-static int serve_take(struct message *message)
+static int serve_throttle(struct rpc *call)
 {
-	struct transfer *transfer = running(message);
+	const struct throttle_req *req = call->req;
+	struct number_rep *wait_ns = call->rep;
+	struct transfer *transfer = running(call);
 	const int64_t now_ns = monotonic_ns();
-	int64_t wait_ns;
 
-	if (!transfer || !transfer->options.bytes_per_s || message->args[0] > BATCH_MOST_ITEMS * BLOCK_BYTES)
+	if (!transfer || !transfer->options.bytes_per_s || req->bytes > BATCH_MOST_ITEMS * BLOCK_BYTES)
 		return -EPROTO;
 	transfer->bandwidth_free_ns = MAX(transfer->bandwidth_free_ns, now_ns) +
-				      (int64_t)(message->args[0] * NS_PER_S / transfer->options.bytes_per_s);
-	wait_ns = transfer->bandwidth_free_ns - now_ns;
-	return message_answer(message, &wait_ns, sizeof(wait_ns));
+				      (int64_t)(req->bytes * NS_PER_S / transfer->options.bytes_per_s);
+	wait_ns->value = transfer->bandwidth_free_ns - now_ns;
+	return 0;
 }
 
 static uint32_t least_loaded(const struct transfer_node *members, uint32_t from)
@@ -174,10 +176,11 @@ static uint32_t least_loaded(const struct transfer_node *members, uint32_t from)
 	return least;
 }
 
-static int serve_assign(struct message *message)
+static int serve_assign(struct rpc *call)
 {
-	struct transfer *transfer = running(message);
-	const bool sticks = message->args[0] < job.nr_nodes;
+	struct transfer *transfer = running(call);
+	const struct assign_req *req = call->req;
+	const bool sticks = req->preferred_node < job.nr_nodes;
 	struct transfer_node *members;
 	uint64_t floor, cost;
 	uint32_t node;
@@ -189,34 +192,34 @@ static int serve_assign(struct message *message)
 	node = least_loaded(members, transfer->id % job.nr_nodes);
 	floor = members[node].load;
 	if (sticks)
-		node = message->args[0];
-	for (size_t at = 0; !err && at + sizeof(cost) <= message->len; at += sizeof(cost)) {
+		node = req->preferred_node;
+	for (size_t at = 0; !err && at + sizeof(cost) <= call->in_len; at += sizeof(cost)) {
 		const uint64_t slack = MAX(LEAST_SLACK, transfer->total_load / job.nr_nodes / SLACK_DIVISOR);
 
-		memcpy(&cost, (const char *)message->body + at, sizeof(cost));
+		memcpy(&cost, (const char *)call->in + at, sizeof(cost));
 		if (members[node].load > floor + (cost < TINY_COST ? slack : 0)) {
 			node = least_loaded(members, node);
 			floor = members[node].load;
 		}
 		members[node].load += cost;
 		transfer->total_load += cost;
-		err = message_answer(message, &node, sizeof(node));
+		err = staging_answer(call, &node, sizeof(node));
 	}
 	return err;
 }
 
-static int serve_disconnected(struct message *message)
+static int serve_disconnected(struct rpc *call)
 {
-	struct transfer *transfer = running(message);
+	struct transfer *transfer = running(call);
 
-	return transfer && transfer->disconnected ? disconnected_add(transfer->disconnected, message) : -ECANCELED;
+	return transfer && transfer->disconnected ? disconnected_add(transfer->disconnected, call) : -ECANCELED;
 }
 
 void serve_init(void)
 {
-	message_serve(MSG_REMAINS, serve_disconnected);
-	message_serve(MSG_JOIN, serve_join);
-	message_serve(MSG_REPORT, serve_report);
-	message_serve(MSG_TAKE, serve_take);
-	message_serve(MSG_ASSIGN, serve_assign);
+	staging_serve(OP_DISCONNECTED, serve_disconnected);
+	staging_serve(OP_JOIN, serve_join);
+	staging_serve(OP_REPORT, serve_report);
+	staging_serve(OP_THROTTLE, serve_throttle);
+	staging_serve(OP_ASSIGN, serve_assign);
 }

@@ -331,10 +331,10 @@ void transfer_end(struct transfer *transfer)
 static int tell_to_stop(void *arg, size_t node)
 {
 	const struct transfer *transfer = arg;
-	struct message message = { .kind = MSG_STOP, .transfer = transfer->pass, .args = { transfer->stop } };
+	struct rpc call = { .req = &(struct stop_req){ transfer->pass, transfer->stop } };
 
 	if (transfer->members[node].joined)
-		message_send(node, &message);
+		staging_call(node, OP_STOP_PASS, &call);
 	return 0;
 }
 

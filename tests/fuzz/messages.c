@@ -90,8 +90,7 @@ static void take_stamp(struct input *input, struct stamp *stamp)
 				 .version = code[1] >> 4 };
 }
 
-/* After the head of a staging message, whose first argument it sets to its length if the input says so. */
-static void put_batch(struct input *input, size_t head_at)
+static void put_batch(struct input *input)
 {
 	static char packed[BATCH_MOST_BYTES];
 	const uint8_t code = take_byte(input);
@@ -110,8 +109,6 @@ static void put_batch(struct input *input, size_t head_at)
 		take_stamp(input, &item->stamp[TARGET]);
 	}
 	len = batch_pack(batch, packed);
-	if (code & 16)
-		memcpy(body.bytes + head_at + 2 * sizeof(len), &len, sizeof(len));
 	put(packed, len);
 	batch_free(batch);
 	free(target);
@@ -138,7 +135,7 @@ static void take_body(struct input *input, size_t fixed_len)
 		} else if (code < 0xf0) {
 			put_step(input);
 		} else {
-			put_batch(input, fixed_len);
+			put_batch(input);
 		}
 	}
 	put(zeros, fixed_len - MIN(fixed_len, body.len));
