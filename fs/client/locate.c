@@ -13,7 +13,7 @@ static void cut_piece(const struct open_file *file, uint64_t offset, uint64_t le
 		      struct piece *piece)
 {
 	piece->node = volume == NO_VOLUME ? NO_NODE : volume_is_backing(volume) ? BACKING_NODE : volume_node(volume);
-	piece->edition = volume_edition(volume);
+	piece->revision = volume_revision(volume);
 	piece->req = (struct object_req){
 		.ino = file->ino,
 		.offset = offset,

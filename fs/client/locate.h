@@ -11,7 +11,7 @@
 struct piece {
 	struct object_req req;
 	uint32_t node;
-	uint32_t edition; /* at BACKING_NODE */
+	uint32_t revision; /* at BACKING_NODE */
 };
 
 /* Each sets `piece` to the start of the range. */

@@ -141,7 +141,7 @@ ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offse
 static int seek_in_backing(const struct piece *piece, int whence, uint64_t *found)
 {
 	int64_t result =
-		backing_hooks ? backing_hooks->seek(piece->req.ino, piece->edition, piece->req.offset, whence) : -EIO;
+		backing_hooks ? backing_hooks->seek(piece->req.ino, piece->revision, piece->req.offset, whence) : -EIO;
 
 	*found = (uint64_t)result;
 	return result == -EAGAIN ? -ESTALE : (int)MIN(result, 0);

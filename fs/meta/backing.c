@@ -52,9 +52,9 @@ void backing_fill(struct inode *inode)
 	chunkmap_set(inode, 0, chunks_for(inode->attr.size), backing_volume(0));
 }
 
-static int landed_locked(struct file *file, struct inode *inode, struct rpc *call)
+static int committed_locked(struct file *file, struct inode *inode, struct rpc *call)
 {
-	const struct landed_req *req = call->req;
+	const struct committed_req *req = call->req;
 	int err = file->nr_writers ? -EBUSY : size_read_locked(file, inode);
 
 	if (!err && inode->attr.version != req->version)
@@ -109,12 +109,12 @@ static int renew_locked(struct file *file, struct inode *inode, struct rpc *call
 	return err;
 }
 
-static int serve_landed(struct rpc *call)
+static int serve_committed(struct rpc *call)
 {
 	/* Just after a restart, a writer may not have told us yet that it is one. */
 	while (!sessions_are_known())
 		fiber_sleep(LOOK_NS);
-	return file_serve_locked(call, landed_locked);
+	return file_serve_locked(call, committed_locked);
 }
 
 static int serve_renew(struct rpc *call)
@@ -125,6 +125,6 @@ static int serve_renew(struct rpc *call)
 void backing_serve(void)
 {
 
-	rpc_serve(OP_LANDED, serve_landed);
+	rpc_serve(OP_COMMITTED, serve_committed);
 	rpc_serve(OP_RENEW, serve_renew);
 }

@@ -15,7 +15,7 @@ int backing_admit_writer(uint64_t ino);
 /* Waits for the same reason. */
 void backing_before_truncate(uint64_t ino);
 
-/* Within a change: gives a new regular file, which the caller puts, all its content in edition 0. */
+/* Within a change: gives a new regular file, which the caller puts, all its content in revision 0. */
 void backing_fill(struct inode *inode);
 
 #endif

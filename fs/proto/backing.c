@@ -16,9 +16,9 @@ void backing_note_inode(uint64_t ino)
 		backing_hooks->note_inode(ino);
 }
 
-int backing_landed(uint64_t ino, uint64_t version)
+int backing_committed(uint64_t ino, uint64_t version)
 {
-	return home_ask(ino, OP_LANDED, &(struct landed_req){ ino, version }, NULL);
+	return home_ask(ino, OP_COMMITTED, &(struct committed_req){ ino, version }, NULL);
 }
 
 int backing_renew(uint64_t ino, struct attr *attr)

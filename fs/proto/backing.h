@@ -2,8 +2,8 @@
  * What the file system asks of a backing directory (--backing), which staging/writeback serves.
  *
  * A chunk that no store holds lies in the backing directory, and its extent has a volume for which volume_is_backing().
- * That volume names an edition of the file there: 0 for the one that was found, and one more for each that is written.
- * A later edition has the same bytes in such a chunk, so extents need no change when one replaces another.
+ * That volume names a revision of the file there: 0 for the one that was found, and one more for each that is written.
+ * A later revision has the same bytes in such a chunk, so extents need no change when one replaces another.
  */
 #ifndef STAGEFS_PROTO_BACKING_H
 #define STAGEFS_PROTO_BACKING_H
@@ -36,9 +36,9 @@ struct backing_hooks {
 	bool (*is_excluded)(const char *path, bool is_dir);
 
 	/* Passes on the data in a range, but not the holes. After -EAGAIN what it passed is void: start over. Waits. */
-	int (*read)(uint64_t ino, uint32_t edition, uint64_t offset, uint64_t len, backing_sink *sink, void *arg);
+	int (*read)(uint64_t ino, uint32_t revision, uint64_t offset, uint64_t len, backing_sink *sink, void *arg);
 	/* As lseek() with SEEK_DATA or SEEK_HOLE, but gives FILE_MAX_BYTES if no data follows. Waits. */
-	int64_t (*seek)(uint64_t ino, uint32_t edition, uint64_t offset, int whence);
+	int64_t (*seek)(uint64_t ino, uint32_t revision, uint64_t offset, int whence);
 };
 
 /* All that the file system knows of --backing. NULL in a job without it. */
@@ -59,7 +59,7 @@ void backing_note_inode(uint64_t ino);
  * The backing directory holds `version` under the file's name now. If that is still its version, and it has no writer,
  * it becomes INODE_BACKED, and its chunks may be evicted; else -EBUSY.
  */
-int backing_landed(uint64_t ino, uint64_t version);
+int backing_committed(uint64_t ino, uint64_t version);
 
 /*
  * Has an INODE_BACKED file show what someone else has put in its place: drops what is cached, and takes size,

@@ -221,7 +221,7 @@ struct load_req {
 /* What to read: bytes from chunk `first` on. `end` is 0 if that chunk is no longer in the backing directory. */
 struct load_rep {
 	uint64_t end, len;
-	uint32_t edition, unused;
+	uint32_t revision, unused;
 };
 
 struct load_end_req {
@@ -242,7 +242,7 @@ struct evict_req {
 	uint32_t disk, unused;
 };
 
-struct landed_req {
+struct committed_req {
 	uint64_t ino, version;
 };
 

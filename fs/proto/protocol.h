@@ -37,7 +37,7 @@
 	X(48, LOAD_BEGIN, load_req, load_rep, 0)                      \
 	X(49, LOAD_END, load_end_req, nothing, 0)                     \
 	X(51, EVICT, evict_req, nothing, 0)                           \
-	X(52, LANDED, landed_req, nothing, 0)                         \
+	X(52, COMMITTED, committed_req, nothing, 0)                   \
 	X(53, RENEW, attr, number_rep, 0)                             \
 	X(62, KEEP, nothing, nothing, RPC_UPKEEP | RPC_UNHELD)        \
 	X(64, SUSPEND, nothing, suspend_rep, RPC_UPKEEP | RPC_UNHELD) \

@@ -23,7 +23,7 @@ int reclaim_ask(uint32_t node, uint32_t disk, uint64_t bytes, bool may_wait);
 int reclaim_ask_others(uint32_t except, uint64_t bytes);
 /*
  * Whether a call to which `node` has answered `result` is worth another try: after -ENOSPC, waits until that node's
- * database can grow. `seen` starts at 0. Not for the keeper, nor for one who holds what write-back may need.
+ * database can grow. `seen` starts at 0. Not for the flusher, nor for one who holds what write-back may need.
  */
 bool reclaim_retry(uint32_t node, int result, int *seen);
 /* rpc_call() with those retries. */

@@ -47,10 +47,10 @@ static inline uint32_t volume_disk(uint32_t volume)
 	return volume >> 16;
 }
 
-/* In a chunk map: the chunk lies in that edition of the file in the backing directory. See fs/meta/backing.h. */
-static inline uint32_t backing_volume(uint32_t edition)
+/* In a chunk map: the chunk lies in that revision of the file in the backing directory. See fs/meta/backing.h. */
+static inline uint32_t backing_volume(uint32_t revision)
 {
-	return 1U << 31 | edition;
+	return 1U << 31 | revision;
 }
 
 static inline bool volume_is_backing(uint32_t volume)
@@ -58,7 +58,7 @@ static inline bool volume_is_backing(uint32_t volume)
 	return volume >> 31 && volume != NO_VOLUME;
 }
 
-static inline uint32_t volume_edition(uint32_t volume)
+static inline uint32_t volume_revision(uint32_t volume)
 {
 	return volume & ~(1U << 31);
 }

@@ -167,7 +167,7 @@ static int fill_object(struct loading *loading)
 	if (!err)
 		err = clear_object(loading);
 	if (!err)
-		err = backing_hooks->read(look.ino, loading->rep.edition, loading->offset, loading->rep.len, store,
+		err = backing_hooks->read(look.ino, loading->rep.revision, loading->offset, loading->rep.len, store,
 					  loading);
 	unreserve(loading, UINT64_MAX);
 	if (!err)
@@ -234,7 +234,7 @@ static int load_here(uint64_t ino, uint64_t chunk, bool may_wait)
 	return err;
 }
 
-/* A file that is write-only in the backing directory becomes readable there when its draft is begun. */
+/* A file that is write-only in the backing directory becomes readable there when its temporary file is begun. */
 static int load_here_if_write_only(uint64_t ino, uint64_t chunk)
 {
 	int hurried = 0, err = -EACCES;
@@ -279,7 +279,7 @@ int load_past_store(uint64_t ino, void *buffer, size_t len, uint64_t offset)
 	if (!err && loading.rep.end) {
 		len = MIN(len, loading.rep.len - MIN(loading.rep.len, within));
 		memset(buffer, 0, len);
-		err = backing_hooks->read(ino, loading.rep.edition, offset, len, copy_out, &loading);
+		err = backing_hooks->read(ino, loading.rep.revision, offset, len, copy_out, &loading);
 		ended = tell_end(&loading, !err, 0);
 		err = err ? err : ended;
 	} else if (!err) {

@@ -17,7 +17,7 @@
 /* What was refused, being dirty as a rule, is offered again no sooner than this, unless nothing else is left. */
 #define OFFER_AGAIN_NS NS_PER_S
 #define LOOK_NS (20 * NS_PER_MS)
-/* While other nodes keep the keeper busy, it never says no. So many sweeps that free nothing here do. */
+/* While other nodes keep the flusher busy, it never says no. So many sweeps that free nothing here do. */
 #define MAX_VAIN_SWEEPS 10
 #define UNHELD_SHARE 4
 #define MIN_UNHELD_BYTES (2 * CHUNK_BYTES)
@@ -30,7 +30,7 @@ static struct {
 	int64_t offered_ns;
 } reclaim;
 
-/* One request to the keeper serves all of this node's writers. */
+/* One request to the flusher serves all of this node's writers. */
 static struct {
 	bool running;
 	int result;
@@ -177,7 +177,7 @@ static void hurry(void *arg)
 	waitq_wake_all(&hurrying.ended);
 }
 
-/* Room may come before the keeper answers, from a removal or from a long draft. Returns -ENOSPC if none will. */
+/* A removal or a long write-back may free space before the flusher answers. Returns -ENOSPC if nothing will. */
 static int await_write_back(uint32_t disk, uint64_t bytes)
 {
 	const uint64_t nr_ended = hurrying.nr_ended;
@@ -197,7 +197,7 @@ static int wait_for_room(uint32_t disk, uint64_t bytes)
 {
 	uint64_t sweeps = hurrying.sweeps;
 
-	/* The keeper may have begun to look before the last write, so one refusal is not the last word. */
+	/* The flusher may have begun to look before the last write, so one refusal is not the last word. */
 	for (int refusals = 0, vain_sweeps = 0; refusals < 2 && vain_sweeps < MAX_VAIN_SWEEPS;) {
 		const uint64_t evicted = reclaim.nr_evicted, punched = reclaim.nr_punched;
 		bool stirs;

@@ -13,7 +13,7 @@ void reclaim_serve(void);
 bool reclaim_may_hold(uint64_t held_bytes, uint64_t bytes);
 void reclaim_hold(uint64_t *held_bytes, uint64_t bytes);
 
-/* Some of an object is given up, as when a draft has it. Does not wait. */
+/* Some of an object is given up, as when a temporary file has it. Does not wait. */
 void reclaim_note_punch(void);
 
 /* Loads that hold room just now will soon have something to evict. */

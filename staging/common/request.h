@@ -24,7 +24,7 @@ enum request_op {
 	DO_PROBE,	 /* outside: see probe.c */
 	DO_RESOLVE,	 /* outside: as realpath(), on the path in the buffer */
 	DO_FIND_MOUNT,	 /* outside: sets `anchor` for the directory */
-	DO_DEEDS,	 /* outside: see worker/deed.h; `next` is the errno of a flush that failed */
+	DO_NSOPS,	 /* outside: see worker/nsop.h; `next` is the errno of a flush that failed */
 	/* On each item */
 	DO_STAT,       /* a missing target is no error */
 	DO_READ,       /* a small file or a link into the buffer, with its attributes; renews the stamp */

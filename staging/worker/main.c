@@ -1,4 +1,4 @@
-/* The worker process's start, and the loop of each lane. The process ends as soon as the daemon closes a lane. */
+/* The worker process's start, and the loop of each channel. The process ends as soon as the daemon closes a channel. */
 #include <malloc.h>
 #include <poll.h>
 #include <signal.h>
@@ -12,7 +12,7 @@
 #include "staging/common/channels.h"
 #include "staging/worker/worker.h"
 
-/* What the lanes need whatever they do: a socket, a ring, a directory and a file each, and a few to spare. */
+/* What the channels need whatever they do: a socket, a ring, a directory and a file each, and a few to spare. */
 #define FIXED_FDS (4 * NR_CHANNELS + 24)
 
 struct worker_limits worker_limits;
@@ -31,7 +31,7 @@ static const struct {
 	[DO_PROBE] = { .whole = dir_probe },
 	[DO_RESOLVE] = { .whole = dir_resolve },
 	[DO_FIND_MOUNT] = { .whole = anchor_find_mount },
-	[DO_DEEDS] = { .whole = deeds_run },
+	[DO_NSOPS] = { .whole = nsops_run },
 	[DO_STAT] = { .each = file_stat, .in_dir = true },
 	[DO_READ] = { .each = file_read, .in_dir = true },
 	[DO_WRITE] = { .whole = files_write, .in_dir = true },
@@ -40,7 +40,7 @@ static const struct {
 	[DO_CREATE] = { .each = file_create, .in_dir = true },
 	[DO_SET_ATTRS] = { .each = file_set_attrs, .in_dir = true },
 	[DO_LINK] = { .each = name_link, .in_dir = true },
-	[DO_COMMIT] = { .whole = names_land, .in_dir = true },
+	[DO_COMMIT] = { .whole = names_commit, .in_dir = true },
 	[DO_DISCARD] = { .each = name_discard, .in_dir = true },
 	[DO_OPEN] = { .whole = block_open, .in_dir = true },
 };
@@ -115,7 +115,7 @@ static void *serve_channel(void *arg)
 	return NULL;
 }
 
-/* The last lane, and those for which `ulimit -u` has left no thread. */
+/* The last channel, and those for which `ulimit -u` has left no thread. */
 static _Noreturn void serve_channels_from(size_t first)
 {
 	struct pollfd fds[NR_CHANNELS];

@@ -1,6 +1,6 @@
 /*
  * The worker process: the only part of the daemon that touches users' paths. It may hang on a parallel file system
- * without taking the mount with it. It is plain blocking code, with a thread for each lane.
+ * without taking the mount with it. It is plain blocking code, with a thread for each channel.
  */
 #ifndef STAGEFS_STAGING_WORKER_WORKER_H
 #define STAGEFS_STAGING_WORKER_WORKER_H
@@ -32,7 +32,7 @@ struct worker_limits {
 
 extern struct worker_limits worker_limits;
 
-/* dirs.c */
+/* dir_ops.c */
 int dir_list(struct task *task);
 int dir_make_parents(struct task *task);
 int dir_make(struct task *task, struct item *item);
@@ -53,15 +53,15 @@ int dir_open_anchored(const struct task *task, const char *path, unsigned int fl
 int mounts_list(struct task *task);
 bool mount_is_stagefs(dev_t dev);
 
-/* flush.c */
+/* syncfs.c */
 /* Before a change in the task's directory: whether flushing it can be left to the ticket that this gives the batch. */
 bool flush_later(struct task *task);
 int flush_redeem(struct task *task);
 
-/* deeds.c */
-int deeds_run(struct task *task);
+/* nsop_run.c */
+int nsops_run(struct task *task);
 
-/* files.c */
+/* file_ops.c */
 int file_stat(struct task *task, struct item *item);
 int file_read(struct task *task, struct item *item);
 /* Puts a symbolic link's text at `at` in the buffer. `len` counts its NUL. */
@@ -73,14 +73,14 @@ int file_set_attrs(struct task *task, struct item *item);
 /* Opens the item's regular file or directory, and never waits for a FIFO that has taken its place. */
 int file_open(struct task *task, const struct item *item, int flags);
 
-/* names.c */
+/* commit.c */
 int name_link(struct task *task, struct item *item);
-int names_land(struct task *task);
+int names_commit(struct task *task);
 /* Frees the target's name, which is a symbolic link's, for a directory. */
 int names_clear_link(struct task *task, struct item *item);
 int name_discard(struct task *task, struct item *item);
 
-/* blocks.c */
+/* block_io.c */
 int block_open(struct task *task);
 /* All requests on a handle. */
 int block_request(struct task *task);

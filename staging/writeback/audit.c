@@ -4,116 +4,116 @@
  */
 #include <stdlib.h>
 
-#include "staging/writeback/acts_pack.h"
-#include "staging/writeback/round.h"
+#include "staging/writeback/oplog_pack.h"
+#include "staging/writeback/pass.h"
 
 struct audit {
-	struct round *round;
+	struct flush_pass *pass;
 	bool claims; /* for a stage-out */
 	size_t count;
-	struct shadow names[ROW_MOST];
-	struct look looks[ROW_MOST];
+	struct backing_dentry names[OPLOG_MAX_OPS];
+	struct stat_query queries[OPLOG_MAX_OPS];
 };
 
-static int record(const struct shadow *name, uint32_t flags, const char *path, const char *sequel)
+static int record(const struct backing_dentry *name, uint32_t flags, const char *path, const char *sequel)
 {
-	int err = edition_add_flags(name->ino, name->edition, flags);
+	int err = revision_add_flags(name->ino, name->revision, flags);
 
 	if (err || !sequel || (err = db_begin(DB_FREES)))
 		return err;
-	news_conflict("someone else removed %s; %s", path, sequel);
+	report_conflict("someone else removed %s; %s", path, sequel);
 	return db_commit();
 }
 
 /* The note comes first: without the flags it does nothing, and the next audit begins again. */
-static int write_again(struct audit *audit, const struct shadow *name, const struct look *look)
+static int write_again(struct audit *audit, const struct backing_dentry *name, const struct stat_query *query)
 {
-	const bool removed = !look->stamp.mode, yields = !removed && !audit->claims;
+	const bool removed = !query->stamp.mode, yields = !removed && !audit->claims;
 	int err;
 
 	if (yields && !S_ISREG(name->type))
 		return 0;
-	err = S_ISREG(name->type) ? changes_rewrite(name->ino) : changes_renote_name(name->dir, name->name.text);
+	err = S_ISREG(name->type) ? changelog_rewrite(name->ino) : changelog_renote_name(name->dir, name->name.text);
 	if (err == -ENODATA && removed)
-		return record(name, EDITION_LOST | EDITION_UNSHARED, look->path, "the stores have no copy of it");
+		return record(name, REVISION_LOST | REVISION_UNSHARED, query->path, "the stores have no copy of it");
 	if (err)
 		return err == -ENODATA || err == -ESTALE ? 0 : err;
-	audit->round->widened = audit->round->again = true;
-	return record(name, EDITION_MISSING | (yields ? EDITION_YIELDS : 0), look->path,
+	audit->pass->widened = audit->pass->again = true;
+	return record(name, REVISION_MISSING | (yields ? REVISION_YIELDS : 0), query->path,
 		      removed ? "it is written again" : NULL);
 }
 
-static int judge(struct audit *audit, const struct shadow *name, const struct look *look)
+static int judge(struct audit *audit, const struct backing_dentry *name, const struct stat_query *query)
 {
-	struct edition edition;
+	struct revision revision;
 
-	if (look->err)
-		return look->err == -EACCES ? 0 : look->err;
-	if (!edition_get(name->ino, name->edition, &edition) || edition.flags & (EDITION_GAPS | EDITION_MISSING))
+	if (query->err)
+		return query->err == -EACCES ? 0 : query->err;
+	if (!revision_get(name->ino, name->revision, &revision) || revision.flags & (REVISION_GAPS | REVISION_MISSING))
 		return 0;
-	if (look->stamp.mode && (!edition.number || stamp_has_content(&look->stamp, &edition.stamp)))
+	if (query->stamp.mode && (!revision.number || stamp_has_content(&query->stamp, &revision.stamp)))
 		return 0;
-	return write_again(audit, name, look);
+	return write_again(audit, name, query);
 }
 
-static void look_at_names(struct audit *audit)
+static void stat_names(struct audit *audit)
 {
-	acts_look(audit->looks, audit->count, 0);
+	backing_stat(audit->queries, audit->count, 0);
 	for (size_t i = 0; i < audit->count; i++) {
-		const int err = judge(audit, &audit->names[i], &audit->looks[i]);
+		const int err = judge(audit, &audit->names[i], &audit->queries[i]);
 
 		if (err)
-			round_trouble(audit->round, "cannot check", audit->looks[i].path, err);
-		free((char *)audit->looks[i].path);
+			pass_error(audit->pass, "cannot check", audit->queries[i].path, err);
+		free((char *)audit->queries[i].path);
 	}
 	audit->count = 0;
-	news_progress();
+	report_progress();
 }
 
 /* What the job has only read is not its to keep, unless a stage-out asks for it. */
-static enum walk_step visit(void *arg, const struct shadow *name)
+static enum walk_step visit(void *arg, const struct backing_dentry *name)
 {
 	struct audit *audit = arg;
 	char *path;
 
 	if (pace.stopped || name_is_hidden(name->name.text))
 		return WALK_PAST;
-	if (S_ISDIR(name->type) || (!name->edition && !audit->claims) || !(path = acts_path_at(name)))
+	if (S_ISDIR(name->type) || (!name->revision && !audit->claims) || !(path = oplog_path_at(name)))
 		return WALK_INTO;
 	audit->names[audit->count] = *name;
-	audit->looks[audit->count++] = (struct look){ .path = path };
-	if (audit->count == ROW_MOST)
-		look_at_names(audit);
+	audit->queries[audit->count++] = (struct stat_query){ .path = path };
+	if (audit->count == OPLOG_MAX_OPS)
+		stat_names(audit);
 	return WALK_PAST;
 }
 
 static void claim(struct audit *audit, const char *path)
 {
-	struct shadow found = { .ino = ROOT_INO, .type = S_IFDIR };
+	struct backing_dentry found = { .ino = ROOT_INO, .type = S_IFDIR };
 
 	for (struct name name; path_step(&path, name.text);)
-		if (!shadow_at(found.ino, name.text, &found))
+		if (!index_lookup(found.ino, name.text, &found))
 			return;
 	if (visit(audit, &found) == WALK_INTO)
-		round_walk(found.ino, visit, audit);
+		pass_walk(found.ino, visit, audit);
 }
 
-void audit_run(struct round *round)
+void audit_run(struct flush_pass *pass)
 {
 	struct audit *audit;
 
-	if (!round->claimed.count && !round->audits)
+	if (!pass->claimed.count && !pass->audits)
 		return;
 	audit = xcalloc(1, sizeof(*audit));
-	audit->round = round;
+	audit->pass = pass;
 	audit->claims = true;
-	for (size_t i = 0; i < round->claimed.count; i++, round_share_loop())
-		claim(audit, round->claimed.paths[i]);
-	look_at_names(audit);
+	for (size_t i = 0; i < pass->claimed.count; i++, pass_yield())
+		claim(audit, pass->claimed.paths[i]);
+	stat_names(audit);
 	audit->claims = false;
-	if (round->audits)
-		round_walk(ROOT_INO, visit, audit);
-	look_at_names(audit);
-	round->interrupted |= pace.stopped;
+	if (pass->audits)
+		pass_walk(ROOT_INO, visit, audit);
+	stat_names(audit);
+	pass->interrupted |= pace.stopped;
 	free(audit);
 }

@@ -1,4 +1,4 @@
-/* The hooks and commands, on every node. All that they do is the keeper's. */
+/* The hooks and commands, on every node. All that they do is the flusher's. */
 #include "staging/writeback/backing.h"
 
 #include <stdlib.h>
@@ -8,21 +8,21 @@
 #include "fs/client/vfs.h"
 #include "fs/control/server.h"
 #include "fs/net/nodes.h"
-#include "staging/writeback/acts.h"
+#include "staging/writeback/backing_io.h"
 #include "staging/writeback/content.h"
-#include "staging/writeback/holds.h"
+#include "staging/writeback/flusher.h"
 #include "staging/writeback/import.h"
-#include "staging/writeback/keeper.h"
-#include "staging/writeback/outside.h"
-#include "staging/writeback/round.h"
+#include "staging/writeback/oplog.h"
+#include "staging/writeback/pass.h"
+#include "staging/writeback/writer_hold.h"
 
 #define NODE_WIDTH 64
-#define LOOK_NS (200 * NS_PER_MS)
+#define POLL_NS (200 * NS_PER_MS)
 
 static struct filter filter;
 static struct backing_hooks hooks;
 
-/* The keeper's readiness: its journal must be settled before any path is used. */
+/* The flusher's readiness: its journal must be settled before any path is used. */
 static struct {
 	bool ready;
 	struct waitq queue;
@@ -45,7 +45,7 @@ static int import(uint64_t dir, const char *name)
 
 static void note_entry(uint64_t dir, const char *name)
 {
-	changes_note_entry(dir, name);
+	changelog_note_entry(dir, name);
 	import_overtaken(dir, name);
 }
 
@@ -53,7 +53,7 @@ static int hurry(uint64_t *sweeps)
 {
 	struct number_rep rep;
 
-	if (rpc_ask(KEEPER, OP_WB_HURRY, NULL, &rep))
+	if (rpc_ask(FLUSHER, OP_WB_HURRY, NULL, &rep))
 		return -ENOSPC;
 	*sweeps = rep.value;
 	return 0;
@@ -61,25 +61,25 @@ static int hurry(uint64_t *sweeps)
 
 static int serve_hurry(struct rpc *call)
 {
-	const int err = keeper_hurry();
+	const int err = flusher_hurry();
 
 	((struct number_rep *)call->rep)->value = pace.sweeps;
 	return err;
 }
 
-static int serve_nudge(struct rpc *call)
+static int serve_wake(struct rpc *call)
 {
 	(void)call;
-	keeper_nudge();
+	flusher_wake();
 	return 0;
 }
 
-static void tell(const struct demand *demand, json_t *failures, json_t *warnings)
+static void tell(const struct flush_request *request, json_t *failures, json_t *warnings)
 {
-	lines_copy(&demand->failures, failures);
-	lines_copy(&demand->warnings, warnings);
-	news_conflicts(warnings);
-	news_losses(warnings);
+	messages_copy(&request->failures, failures);
+	messages_copy(&request->warnings, warnings);
+	report_conflicts(warnings);
+	report_losses(warnings);
 }
 
 static bool is_excluded(const char *path, bool is_dir)
@@ -87,15 +87,15 @@ static bool is_excluded(const char *path, bool is_dir)
 	return path[0] && path[1] && !filter_reaches(&filter, path + 1, is_dir);
 }
 
-static void warn_of_path(struct lines *warnings, const char *path)
+static void warn_of_path(struct message_list *warnings, const char *path)
 {
 	struct found found;
 	const int err = vfs_resolve(path, &found);
 
 	if (err == -ENOENT || err == -ENOTDIR)
-		lines_add(warnings, "%s is not on the mount", path + 1);
+		messages_add(warnings, "%s is not on the mount", path + 1);
 	else if (!err && is_excluded(path, S_ISDIR(found.attr.mode)))
-		lines_add(warnings, "%s is excluded, and is never written back", path + 1);
+		messages_add(warnings, "%s is excluded, and is never written back", path + 1);
 }
 
 static void free_paths(char **paths)
@@ -124,24 +124,24 @@ static int flush_here(struct control_call *call, json_t *args, json_t *reply)
 {
 	const json_t *array = json_object_get(args, "paths");
 	char **paths = take_paths(array);
-	struct demand demand = { .audit = json_get_bool(args, "audit") ? AUDIT_WANTED : AUDIT_NONE };
+	struct flush_request request = { .audit = json_get_bool(args, "audit") ? AUDIT_WANTED : AUDIT_NONE };
 	int err = 0;
 
 	if (!paths)
 		return -EINVAL;
-	scope_add(&demand.scope, paths, json_array_size(array));
-	keeper_submit(&demand);
-	while (!err && !keeper_await(&demand, monotonic_ns() + LOOK_NS))
+	scope_add(&request.scope, paths, json_array_size(array));
+	flusher_submit(&request);
+	while (!err && !flusher_await(&request, monotonic_ns() + POLL_NS))
 		err = control_client_gone(call) ? -EPIPE : 0;
-	for (size_t i = 0; paths[i] && !err && !demand.failures.count; i++) {
-		warn_of_path(&demand.warnings, paths[i]);
-		round_share_loop();
+	for (size_t i = 0; paths[i] && !err && !request.failures.count; i++) {
+		warn_of_path(&request.warnings, paths[i]);
+		pass_yield();
 	}
-	json_object_set_new(reply, "hung", json_boolean(demand.hung));
+	json_object_set_new(reply, "hung", json_boolean(request.hung));
 	json_object_set_new(reply, "failures", json_array());
 	json_object_set_new(reply, "warnings", json_array());
-	tell(&demand, json_object_get(reply, "failures"), json_object_get(reply, "warnings"));
-	keeper_withdraw(&demand);
+	tell(&request, json_object_get(reply, "failures"), json_object_get(reply, "warnings"));
+	flusher_withdraw(&request);
 	free_paths(paths);
 	return err;
 }
@@ -155,9 +155,9 @@ static int serve_flush(struct control_call *call, json_t *args, json_t *reply)
 	if (!job.backing_path)
 		return control_fail(call, -EINVAL,
 				    "the job has no backing directory; start it with 'up --backing DIR', or use 'out'");
-	if (job.self == KEEPER)
+	if (job.self == FLUSHER)
 		return flush_here(call, args, reply);
-	err = control_ask(KEEPER, "flush", args, &answer, &why);
+	err = control_ask(FLUSHER, "flush", args, &answer, &why);
 	if (err)
 		return control_fail(call, err, "cannot flush through node 0: %s", why.text);
 	json_object_update(reply, answer);
@@ -167,10 +167,10 @@ static int serve_flush(struct control_call *call, json_t *args, json_t *reply)
 
 static void on_node_returned(uint32_t node)
 {
-	if (job.self == KEEPER)
-		keeper_nudge();
-	else if (node == KEEPER)
-		changes_nudge_again();
+	if (job.self == FLUSHER)
+		flusher_wake();
+	else if (node == FLUSHER)
+		changelog_wake_again();
 }
 
 int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
@@ -191,7 +191,7 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 	}
 	hooks = (struct backing_hooks){ .import = import,
 					.note_entry = note_entry,
-					.note_inode = changes_note_inode,
+					.note_inode = changelog_note_inode,
 					.hurry = hurry,
 
 					.holds_up = hold_stops_writer,
@@ -199,13 +199,13 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 	rpc_define(ops, ARRAY_SIZE(ops));
 	content_init(&hooks);
 	backing_hooks = &hooks;
-	changes_init();
+	changelog_init();
 	nodes_watch(&node_hooks);
-	if (job.self != KEEPER)
+	if (job.self != FLUSHER)
 		return 0;
-	rpc_serve(OP_WB_NUDGE, serve_nudge);
+	rpc_serve(OP_WB_WAKE, serve_wake);
 	rpc_serve(OP_WB_HURRY, serve_hurry);
-	if (acts_init() || import_ready_root() || excluded_init(excludes, nr_excludes))
+	if (oplog_init() || import_ready_root() || excluded_init(excludes, nr_excludes))
 		return reason_set(why, -ENOSPC, "cannot %s the store's database", db_misreads() ? "read" : "write to");
 	return 0;
 }
@@ -216,62 +216,62 @@ int backing_recover(struct reason *why)
 
 	if (!job.backing_path)
 		return 0;
-	err = job.self == KEEPER ? import_root() : outside_find_anchor();
+	err = job.self == FLUSHER ? import_root() : backing_find_anchor();
 	if (err)
-		return reason_set(why, -EIO, "cannot use --backing %.800s: %s", job.backing_path, news_cause(err));
-	if (job.self == KEEPER) {
-		/* If this fails, the rounds try again, and say so. */
-		acts_recover();
+		return reason_set(why, -EIO, "cannot use --backing %.800s: %s", job.backing_path, report_strerror(err));
+	if (job.self == FLUSHER) {
+		/* If this fails, the passes try again, and say so. */
+		oplog_recover();
 		start.ready = true;
 		waitq_wake_all(&start.queue);
-		keeper_start(&filter);
+		flusher_start(&filter);
 		if (job.incarnation > 1)
-			keeper_nudge();
+			flusher_wake();
 	}
-	changes_recover();
+	changelog_recover();
 	return 0;
 }
 
-static int await_demand(struct demand *demand, bool (*abandoned)(void *arg), void *arg)
+static int await_request(struct flush_request *request, bool (*abandoned)(void *arg), void *arg)
 {
-	keeper_submit(demand);
-	while (!keeper_await(demand, monotonic_ns() + LOOK_NS))
+	flusher_submit(request);
+	while (!flusher_await(request, monotonic_ns() + POLL_NS))
 		if (abandoned && abandoned(arg))
 			return -ECANCELED;
-	return demand->failures.count ? -EIO : 0;
+	return request->failures.count ? -EIO : 0;
 }
 
 int backing_drain(bool (*abandoned)(void *arg), void *arg, json_t *failures, json_t *warnings)
 {
-	struct demand demand = { .final = true, .audit = AUDIT_WANTED };
+	struct flush_request request = { .final = true, .audit = AUDIT_WANTED };
 	int err;
 
-	if (!job.backing_path || job.self != KEEPER)
+	if (!job.backing_path || job.self != FLUSHER)
 		return 0;
-	err = await_demand(&demand, abandoned, arg);
-	tell(&demand, failures, warnings);
-	keeper_withdraw(&demand);
+	err = await_request(&request, abandoned, arg);
+	tell(&request, failures, warnings);
+	flusher_withdraw(&request);
 	return err;
 }
 
 int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *failures, json_t *warnings)
 {
-	struct demand demand = { .final = true, .tidy = true };
+	struct flush_request request = { .final = true, .tidy = true };
 	const uint64_t misreads = db_misreads();
-	struct shadow hidden = { 0 };
+	struct backing_dentry hidden = { 0 };
 	int err;
 
-	if (!job.backing_path || job.self != KEEPER)
+	if (!job.backing_path || job.self != FLUSHER)
 		return 0;
-	if (!shadow_next_hidden(&hidden) && !modes_are_lent() && db_misreads() == misreads)
+	if (!index_next_hidden(&hidden) && !modes_are_lent() && db_misreads() == misreads)
 		return 0;
-	err = await_demand(&demand, abandoned, arg);
+	err = await_request(&request, abandoned, arg);
 	json_array_clear(warnings);
-	tell(&demand, failures, warnings);
-	keeper_withdraw(&demand);
-	hidden = (struct shadow){ 0 };
-	for (size_t i = 0; i < NEWS_MOST_LINES && shadow_next_hidden(&hidden); i++) {
-		char *path = shadow_path(hidden.dir, hidden.name.text), *line = xasprintf("%s is left behind", path);
+	tell(&request, failures, warnings);
+	flusher_withdraw(&request);
+	hidden = (struct backing_dentry){ 0 };
+	for (size_t i = 0; i < REPORT_MOST_LINES && index_next_hidden(&hidden); i++) {
+		char *path = index_path(hidden.dir, hidden.name.text), *line = xasprintf("%s is left behind", path);
 
 		json_array_append_new(warnings, json_bytes(line));
 		free(line);
@@ -282,36 +282,36 @@ int backing_tidy(bool (*abandoned)(void *arg), void *arg, json_t *failures, json
 
 void backing_stop(void)
 {
-	changes_stop();
-	keeper_stop();
+	changelog_stop();
+	flusher_stop();
 }
 
-static int add_tally(void *arg, size_t node)
+static int add_dirty_count(void *arg, size_t node)
 {
-	struct tally *total = arg, tally;
+	struct dirty_count *total = arg, count;
 
 	/* What a lost node holds is unknown, which is not nothing. */
-	if (changes_tally((uint32_t)node, &tally))
-		tally = (struct tally){ .changes = 1 };
-	total->changes += tally.changes;
-	total->files += tally.files;
-	total->bytes += tally.bytes;
+	if (changelog_count_dirty((uint32_t)node, &count))
+		count = (struct dirty_count){ .changes = 1 };
+	total->changes += count.changes;
+	total->files += count.files;
+	total->bytes += count.bytes;
 	return 0;
 }
 
 json_t *backing_status(void)
 {
-	struct tally total = { 0 };
+	struct dirty_count total = { 0 };
 	json_t *status, *conflicts;
 
-	if (!job.backing_path || job.self != KEEPER)
+	if (!job.backing_path || job.self != FLUSHER)
 		return NULL;
-	fiber_each(job.nr_nodes, NODE_WIDTH, add_tally, &total);
+	fiber_each(job.nr_nodes, NODE_WIDTH, add_dirty_count, &total);
 	conflicts = json_array();
 	status = json_pack("{s:o, s:I, s:I, s:I, s:I, s:o}", "path", json_bytes(job.backing_path), "dirty_bytes",
 			   (json_int_t)total.bytes, "dirty_files", (json_int_t)total.files, "pending_changes",
-			   (json_int_t)total.changes, "conflict_count", (json_int_t)news_conflicts(conflicts),
+			   (json_int_t)total.changes, "conflict_count", (json_int_t)report_conflicts(conflicts),
 			   "conflicts", conflicts);
-	keeper_report(status);
+	flusher_report(status);
 	return status;
 }

@@ -2,7 +2,7 @@
  * The mount as a write-back cache of job.backing_path, as the daemon's main sees it. All of these run in a fiber, and
  * in a job without a backing directory they do nothing and succeed.
  *
- * Node 0 is the keeper: it alone changes names in the backing directory. round.h has the design.
+ * Node 0 is the flusher: it alone changes names in the backing directory. pass.h has the design.
  */
 #ifndef STAGEFS_STAGING_WRITEBACK_BACKING_H
 #define STAGEFS_STAGING_WRITEBACK_BACKING_H
@@ -17,10 +17,10 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 int backing_recover(struct reason *why);
 
 /*
- * At node 0, for `down`, when no mount is left but all nodes still serve: writes everything back.
- * Returns 0 when the stores hold nothing that the backing directory lacks, excluded names aside; -EIO
- * if something could not be written; or -ECANCELED once `abandoned`, which may be NULL, has returned true. Appends
- * lines for the user (json_bytes) to both arrays; conflicts are warnings. It may be called again.
+ * At node 0, for `down`, when no mount is left but all nodes still serve: writes everything back. Returns 0 when the
+ * stores hold nothing that the backing directory lacks, excluded names aside; -EIO if something could not be written;
+ * or -ECANCELED once `abandoned`, which may be NULL, has returned true. Appends lines for the user (json_bytes) to both
+ * arrays; conflicts are warnings. It may be called again.
  */
 int backing_drain(bool (*abandoned)(void *arg), void *arg, json_t *failures, json_t *warnings);
 

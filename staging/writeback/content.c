@@ -6,30 +6,30 @@
 
 #define LARGE_WIDTH 64
 
-static int write_if_large(void *drafts, size_t i)
+static int write_if_large(void *temps, size_t i)
 {
-	struct draft *draft = (struct draft *)drafts + i;
+	struct temp_file *temp = (struct temp_file *)temps + i;
 
-	if (draft->err == -E_LARGE)
-		large_write(draft);
+	if (temp->err == -E_LARGE)
+		large_write(temp);
 	return 0;
 }
 
-void content_write(struct draft *drafts, size_t count)
+void content_write(struct temp_file *temps, size_t count)
 {
-	struct draft **small = xcalloc(count, sizeof(struct draft *));
+	struct temp_file **small = xcalloc(count, sizeof(struct temp_file *));
 	size_t nr_small = 0;
 
-	for (struct draft *draft = drafts; draft < drafts + count; draft++) {
-		draft->whole = false;
-		draft->written_bytes = draft->freed_bytes = 0;
-		draft->err = -E_LARGE;
-		if (!draft->with_gaps)
-			small[nr_small++] = draft;
+	for (struct temp_file *temp = temps; temp < temps + count; temp++) {
+		temp->whole = false;
+		temp->written_bytes = temp->freed_bytes = 0;
+		temp->err = -E_LARGE;
+		if (!temp->with_gaps)
+			small[nr_small++] = temp;
 	}
 	small_write(small, nr_small);
 	free(small);
-	fiber_each(count, LARGE_WIDTH, write_if_large, drafts);
+	fiber_each(count, LARGE_WIDTH, write_if_large, temps);
 }
 
 void content_init(struct backing_hooks *hooks)

@@ -1,5 +1,5 @@
 /*
- * Files' content, on its way to and from the backing directory. The keeper, on node 0, decides what is written and
+ * Files' content, on its way to and from the backing directory. The flusher, on node 0, decides what is written and
  * when, and gives it its name; the nodes that hold the data move it.
  */
 #ifndef STAGEFS_STAGING_WRITEBACK_CONTENT_H
@@ -8,44 +8,44 @@
 #include "fs/meta/backing.h"
 #include "fs/proto/backing.h"
 #include "staging/common/batch.h"
-#include "staging/writeback/content_calls.h"
+#include "staging/writeback/temp_file.h"
 
 /* On every node. Fills in the hooks `read`, `seek` and `recheck`. */
 void content_init(struct backing_hooks *hooks);
 
 /*
- * At the keeper: makes the drafts, or brings them up to date, side by side. A file that is open for writing, or that
- * changes meanwhile, gets as far as it can without an error, and is not whole; the next call writes only what differs.
- * One call at a time for each file. Waits.
+ * At the flusher: makes the temporary files, or brings them up to date, side by side. A file that is open for writing,
+ * or that changes meanwhile, gets as far as it can without an error, and is not whole; the next call writes only what
+ * differs. One call at a time for each file. Waits.
  */
-void content_write(struct draft *drafts, size_t count);
+void content_write(struct temp_file *temps, size_t count);
 
-/* When a draft that is not whole has been removed. Does not wait. */
+/* When a temporary file that is not whole has been removed. Does not wait. */
 void content_forget(uint64_t ino);
 
-/* Where an edition of a file lies. */
-struct source {
+/* Where a revision of a file lies. */
+struct revision_location {
 	char *dir; /* absolute; the caller frees it */
 	struct name name;
-	struct stamp stamp; /* what it must still look like, unless it is a draft */
-	bool is_draft;
+	struct stamp stamp; /* what it must still look like, unless it is a temporary file */
+	bool is_temp;
 };
 
 /*
- * The keeper's, at node 0. For an edition that has landed, or was found, gives the latest that has; else the draft.
- * It first waits for the renames and other changes that bear on the file. It is called during content_write() too, so
- * it must not wait for that.
+ * The flusher's, at node 0. For a revision that has been committed, or was found, gives the latest that has; else the
+ * temporary file. It first waits for the renames and other changes that bear on the file. It is called during
+ * content_write() too, so it must not wait for that.
  */
-int keeper_locate(uint64_t ino, uint32_t number, struct source *source);
+int flusher_locate(uint64_t ino, uint32_t number, struct revision_location *source);
 
 /*
- * The keeper's, at node 0, when a reader has found the file other than keeper_locate() said. Returns 0 if that was
+ * The flusher's, at node 0, when a reader has found the file other than flusher_locate() said. Returns 0 if that was
  * our own doing, or backing_renew() has taken in the new content; else tells the user, and returns
- * -E_CHANGED_OUTSIDE. It must not wait for content_write() either.
+ * -E_CHANGED_EXTERNALLY. It must not wait for content_write() either.
  */
-int keeper_recheck(uint64_t ino);
+int flusher_recheck(uint64_t ino);
 
 /* Whether the backing directory itself is there: its file system may be away for a while. Waits. */
-bool keeper_top_is_there(void);
+bool flusher_root_is_there(void);
 
 #endif

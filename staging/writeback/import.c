@@ -1,6 +1,6 @@
 /*
- * A name is brought in only if the mount has never heard of it: it has no entry, no shadow and no note. So what was
- * removed on the mount stays removed while the backing directory still has it.
+ * A name is imported only if the mount has never heard of it: it has no entry, no name in the backing index and no
+ * note. So what was removed on the mount stays removed while the backing directory still has it.
  */
 #include "staging/writeback/import.h"
 
@@ -13,22 +13,22 @@
 #include "fs/meta/names/pending.h"
 #include "fs/meta/xattr.h"
 #include "fs/proto/local.h"
-#include "staging/writeback/acts.h"
-#include "staging/writeback/import_parts.h"
-#include "staging/writeback/outside.h"
+#include "staging/writeback/backing_io.h"
+#include "staging/writeback/import_internal.h"
+#include "staging/writeback/oplog.h"
 
 #define CHANGE_BYTES_PER_NAME (4 * KIB)
 #define CHANGE_MOST_BYTES (64 * KIB)
 #define ROOM_TRIES 8
 
 /* Names that are being looked at. */
-struct group {
+struct import_batch {
 	struct list link;
 	uint64_t dir;
 	size_t count;
 	const char *names[GROUP_MOST];
 	bool overtaken[GROUP_MOST];
-	struct look looks[GROUP_MOST];
+	struct stat_query queries[GROUP_MOST];
 	uint64_t relinked[GROUP_MOST]; /* inodes whose link count has risen */
 };
 
@@ -36,7 +36,7 @@ static struct list groups;
 
 void import_overtaken(uint64_t dir, const char *name)
 {
-	list_for_each(group, &groups, struct group, link)
+	list_for_each(group, &groups, struct import_batch, link)
 		for (size_t i = 0; group->dir == dir && i < group->count; i++)
 			group->overtaken[i] |= !strcmp(group->names[i], name);
 }
@@ -50,13 +50,13 @@ bool import_is_unlisted(uint64_t dir)
 
 static bool is_unheard_of(uint64_t dir, const char *name)
 {
-	struct shadow shadow;
+	struct backing_dentry dentry;
 	struct entry entry;
 	uint64_t hash;
 	uint32_t tag;
 
 	return !temp_name_parse(name, &tag, &hash) && entry_get(dir, name, &entry) == -ENOENT &&
-	       !shadow_at(dir, name, &shadow) && !changes_has_entry(dir, name);
+	       !index_lookup(dir, name, &dentry) && !changelog_has_entry(dir, name);
 }
 
 static void take_attrs(struct inode *inode, const struct stamp *stamp)
@@ -88,65 +88,65 @@ static void show_granted(struct attr *attr, uint32_t granted)
 	attr->mode = (attr->mode & ~(S_IRWXU | S_ISUID)) | granted << 6;
 }
 
-/* Within a change: the inode, its attributes and its edition. */
-static void put_inode(struct inode *inode, const struct look *look)
+/* Within a change: the inode, its attributes and its revision. */
+static void put_inode(struct inode *inode, const struct stat_query *query)
 {
-	const struct item item = { .data_len = look->data_len, .xattrs_len = look->xattrs_len };
+	const struct item item = { .data_len = query->data_len, .xattrs_len = query->xattrs_len };
 	const uint64_t ino = inode->attr.ino;
-	struct edition edition = { .ino = ino, .version = 1, .stamp = look->stamp };
+	struct revision revision = { .ino = ino, .version = 1, .stamp = query->stamp };
 	struct xattr xattr;
 
-	take_attrs(inode, &look->stamp);
-	if (look->granted && !job.allow_other)
-		show_granted(&inode->attr, look->granted);
+	take_attrs(inode, &query->stamp);
+	if (query->granted && !job.allow_other)
+		show_granted(&inode->attr, query->granted);
 	if (S_ISREG(inode->attr.mode))
 		backing_fill(inode);
-	if (look->data_len) {
-		inode->attr.size = look->data_len - 1;
-		xattr_put(ino, XATTR_TARGET, look->data, inode->attr.size);
+	if (query->data_len) {
+		inode->attr.size = query->data_len - 1;
+		xattr_put(ino, XATTR_TARGET, query->data, inode->attr.size);
 	}
-	for (size_t done = 0; look->xattrs_len && xattrs_next(xattrs_of(&item, look->data), &done, &xattr);)
+	for (size_t done = 0; query->xattrs_len && xattrs_next(xattrs_of(&item, query->data), &done, &xattr);)
 		xattr_put(ino, xattr.name, xattr.value, xattr.len);
 	inode_put(inode);
-	edition.given = given_of(&inode->attr, changes_xattr_sum(ino));
-	edition.unseen_subdirs = S_ISDIR(inode->attr.mode) ? inode->attr.nlink - 2 : 0;
-	edition_put(&edition);
+	revision.applied = applied_of(&inode->attr, changelog_xattr_sum(ino));
+	revision.unseen_subdirs = S_ISDIR(inode->attr.mode) ? inode->attr.nlink - 2 : 0;
+	revision_put(&revision);
 }
 
 /* Within a change: if the file is here already under another name, gives it one more link. Returns it, or 0. */
 static uint64_t join(const struct stamp *stamp)
 {
-	const struct shadow_key key = shadow_key(KEY_LINKED, stamp->dev, stamp->ino, 0);
-	struct edition edition;
+	const struct index_key key = index_key(KEY_LINKED, stamp->dev, stamp->ino, 0);
+	struct revision revision;
 	struct inode inode;
 	uint64_t ino;
 
 	if (db_read(DB_BACKING, DB_BYTES(key), &ino, sizeof(ino)) || inode_get(ino, &inode) || !inode.attr.nlink ||
-	    !edition_latest(ino, &edition) || edition.number || edition.stamp.ino != stamp->ino ||
-	    edition.stamp.size != stamp->size || edition.stamp.mtime_ns != stamp->mtime_ns)
+	    !revision_latest(ino, &revision) || revision.number || revision.stamp.ino != stamp->ino ||
+	    revision.stamp.size != stamp->size || revision.stamp.mtime_ns != stamp->mtime_ns)
 		return 0;
 	inode.attr.nlink++;
 	inode_put(&inode);
-	/* A round that is writing the file does not know this name. */
+	/* A pass that is writing the file does not know this name. */
 	if (S_ISREG(inode.attr.mode) && !(inode.flags & INODE_BACKED))
-		changes_note_inode(ino);
+		changelog_note_inode(ino);
 	return ino;
 }
 
 static void mark_twin(uint64_t ino)
 {
-	struct edition edition;
+	struct revision revision;
 
-	if (!edition_get(ino, 0, &edition))
+	if (!revision_get(ino, 0, &revision))
 		return;
-	edition.flags |= EDITION_TWIN;
-	edition_put(&edition);
+	revision.flags |= REVISION_TWIN;
+	revision_put(&revision);
 }
 
 /* Within a change: the file's further names are to join this inode. */
 static void note_linked(const struct stamp *stamp, uint64_t ino)
 {
-	const struct shadow_key key = shadow_key(KEY_LINKED, stamp->dev, stamp->ino, 0);
+	const struct index_key key = index_key(KEY_LINKED, stamp->dev, stamp->ino, 0);
 	uint64_t earlier;
 
 	if (!db_read(DB_BACKING, DB_BYTES(key), &earlier, sizeof(earlier))) {
@@ -159,12 +159,12 @@ static void note_linked(const struct stamp *stamp, uint64_t ino)
 /* Within a change. The link count that a directory came with has counted its subdirectories, as a rule. */
 static bool count_subdir(uint64_t dir)
 {
-	struct edition edition;
+	struct revision revision;
 	struct inode inode;
 
-	if (edition_get(dir, 0, &edition) && edition.unseen_subdirs) {
-		edition.unseen_subdirs--;
-		edition_put(&edition);
+	if (revision_get(dir, 0, &revision) && revision.unseen_subdirs) {
+		revision.unseen_subdirs--;
+		revision_put(&revision);
 		return false;
 	}
 	if (inode_get(dir, &inode))
@@ -174,12 +174,12 @@ static bool count_subdir(uint64_t dir)
 	return true;
 }
 
-static void put_name(struct group *group, size_t i, uint64_t ino, uint32_t layout)
+static void put_name(struct import_batch *group, size_t i, uint64_t ino, uint32_t layout)
 {
-	const struct stamp *stamp = &group->looks[i].stamp;
+	const struct stamp *stamp = &group->queries[i].stamp;
 	const bool linked = !S_ISDIR(stamp->mode) && stamp->nlink > 1;
 	struct inode inode = { .attr = { .ino = ino, .parent = group->dir, .layout = layout } };
-	struct shadow shadow;
+	struct backing_dentry dentry;
 
 	group->relinked[i] = linked ? join(stamp) : 0;
 	if (group->relinked[i]) {
@@ -187,29 +187,29 @@ static void put_name(struct group *group, size_t i, uint64_t ino, uint32_t layou
 	} else {
 		inode.name_len = (uint32_t)strlen(group->names[i]);
 		memcpy(inode.name, group->names[i], inode.name_len);
-		put_inode(&inode, &group->looks[i]);
+		put_inode(&inode, &group->queries[i]);
 		if (linked)
 			note_linked(stamp, ino);
 	}
 	if (S_ISDIR(stamp->mode) && count_subdir(group->dir))
 		group->relinked[i] = group->dir;
 	entry_set(group->dir, group->names[i], (struct entry){ .ino = ino, .type = stamp->mode & S_IFMT });
-	shadow = shadow_make(group->dir, group->names[i], ino, 0, stamp->mode);
-	shadow_put(&shadow);
+	dentry = dentry_make(group->dir, group->names[i], ino, 0, stamp->mode);
+	index_put(&dentry);
 }
 
-static bool is_wanted(const struct group *group, size_t i)
+static bool is_wanted(const struct import_batch *group, size_t i)
 {
-	const uint32_t mode = group->looks[i].stamp.mode;
+	const uint32_t mode = group->queries[i].stamp.mode;
 	struct step probe = { .kind = STEP_ENTRY, .dir = group->dir, .name_len = (uint32_t)strlen(group->names[i]) };
 
 	memcpy(probe.name, group->names[i], probe.name_len);
 	/* A change that holds the name has found it missing, and comes first. */
-	return !group->looks[i].err && (S_ISREG(mode) || S_ISDIR(mode) || S_ISLNK(mode) || S_ISFIFO(mode)) &&
+	return !group->queries[i].err && (S_ISREG(mode) || S_ISDIR(mode) || S_ISLNK(mode) || S_ISFIFO(mode)) &&
 	       !group->overtaken[i] && is_unheard_of(group->dir, group->names[i]) && !pending_is_held(&probe);
 }
 
-static int put_group(struct group *group)
+static int put_group(struct import_batch *group)
 {
 	uint64_t inos[GROUP_MOST] = { 0 };
 	struct inode dir;
@@ -229,7 +229,7 @@ static int put_group(struct group *group)
 	for (size_t i = 0; i < group->count && !err; i++) {
 		if (inos[i] && is_unheard_of(group->dir, group->names[i]))
 			put_name(group, i, inos[i], dir.attr.layout);
-		bytes += CHANGE_BYTES_PER_NAME + group->looks[i].data_len + group->looks[i].xattrs_len;
+		bytes += CHANGE_BYTES_PER_NAME + group->queries[i].data_len + group->queries[i].xattrs_len;
 		if (bytes > CHANGE_MOST_BYTES) {
 			err = db_commit();
 			err = err ? err : db_begin(DB_GROWS);
@@ -239,12 +239,12 @@ static int put_group(struct group *group)
 	return err ? err : db_commit();
 }
 
-static void clear_looks(struct group *group)
+static void clear_queries(struct import_batch *group)
 {
 	for (size_t i = 0; i < group->count; i++) {
-		free((char *)group->looks[i].path);
-		free(group->looks[i].data);
-		group->looks[i] = (struct look){ 0 };
+		free((char *)group->queries[i].path);
+		free(group->queries[i].data);
+		group->queries[i] = (struct stat_query){ 0 };
 	}
 }
 
@@ -252,39 +252,40 @@ int import_settled_path(uint64_t dir, char **path, uint64_t *clock)
 {
 	int err = 0;
 
-	while (!err && acts_touch(0))
-		err = acts_wait();
-	*clock = acts_move_clock();
-	*path = err ? NULL : shadow_path(dir, ".");
+	while (!err && oplog_affects(0))
+		err = oplog_wait();
+	*clock = oplog_move_clock();
+	*path = err ? NULL : index_path(dir, ".");
 	return err;
 }
 
-static int look_at(struct group *group)
+static int stat_group(struct import_batch *group)
 {
 	uint64_t clock;
 	char *path;
 	int err;
 
 	do {
-		clear_looks(group);
+		clear_queries(group);
 		err = import_settled_path(group->dir, &path, &clock);
 		if (!path)
 			return err;
 		for (size_t i = 0; i < group->count; i++)
-			group->looks[i] = (struct look){ .path = path_join(path, group->names[i]), .dir = group->dir };
+			group->queries[i] =
+				(struct stat_query){ .path = path_join(path, group->names[i]), .dir = group->dir };
 		free(path);
-		acts_look(group->looks, group->count, DEED_ALL_ABOUT);
-	} while (clock != acts_move_clock());
+		backing_stat(group->queries, group->count, NSOP_FULL_STAT);
+	} while (clock != oplog_move_clock());
 	for (size_t i = 0; i < group->count && !err; i++)
-		if (group->looks[i].err != -E_OURS && group->looks[i].err != -ENOENT)
-			err = group->looks[i].err == -E_WORKER ? -EIO : group->looks[i].err;
+		if (group->queries[i].err != -E_OURS && group->queries[i].err != -ENOENT)
+			err = group->queries[i].err == -E_WORKER ? -EIO : group->queries[i].err;
 	return err;
 }
 
 static int try_group(uint64_t dir, const char *const *names, size_t count)
 {
 	const uint64_t misreads = db_misreads();
-	struct group group = { .dir = dir };
+	struct import_batch group = { .dir = dir };
 	int err;
 
 	for (size_t i = 0; i < count; i++)
@@ -293,11 +294,11 @@ static int try_group(uint64_t dir, const char *const *names, size_t count)
 	if (!group.count)
 		return 0;
 	list_append(&groups, &group.link);
-	err = unless_misread(misreads, look_at(&group));
+	err = unless_misread(misreads, stat_group(&group));
 	list_remove(&group.link);
 	if (!err)
 		err = put_group(&group);
-	clear_looks(&group);
+	clear_queries(&group);
 	for (size_t i = 0; i < group.count; i++)
 		if (group.relinked[i])
 			lease_unbar(lease_bar_attr(group.relinked[i], NO_NODE));
@@ -316,14 +317,14 @@ int import_group(uint64_t dir, const char *const *names, size_t count)
 
 int import_ready_root(void)
 {
-	const struct shadow_key key = shadow_key(KEY_ANCHOR, 0, 0, 0);
-	struct edition edition;
+	const struct index_key key = index_key(KEY_ANCHOR, 0, 0, 0);
+	struct revision revision;
 	struct inode root;
 	int err;
 
-	if (unless_absent(db_read(DB_BACKING, DB_BYTES(key), &outside_anchor, sizeof(outside_anchor))))
+	if (unless_absent(db_read(DB_BACKING, DB_BYTES(key), &backing_anchor, sizeof(backing_anchor))))
 		return -EIO;
-	err = edition_read(ROOT_INO, 0, &edition);
+	err = revision_read(ROOT_INO, 0, &revision);
 	if (err != -ENOENT)
 		return err;
 	err = inode_begin(ROOT_INO, &root, DB_FREES);
@@ -336,24 +337,24 @@ int import_ready_root(void)
 
 int import_root(void)
 {
-	const struct shadow_key key = shadow_key(KEY_ANCHOR, 0, 0, 0);
-	struct look look = { .path = job.backing_path };
-	struct edition edition;
+	const struct index_key key = index_key(KEY_ANCHOR, 0, 0, 0);
+	struct stat_query query = { .path = job.backing_path };
+	struct revision revision;
 	struct inode root;
-	int err = edition_read(ROOT_INO, 0, &edition);
+	int err = revision_read(ROOT_INO, 0, &revision);
 
 	if (err != -ENOENT)
 		return err;
-	acts_look(&look, 1, DEED_ALL_ABOUT);
-	err = look.err ? look.err : S_ISDIR(look.stamp.mode) ? outside_find_anchor() : -ENOTDIR;
+	backing_stat(&query, 1, NSOP_FULL_STAT);
+	err = query.err ? query.err : S_ISDIR(query.stamp.mode) ? backing_find_anchor() : -ENOTDIR;
 	if (!err)
 		err = inode_begin(ROOT_INO, &root, DB_GROWS);
 	if (!err) {
-		put_inode(&root, &look);
-		db_put(DB_BACKING, DB_BYTES(key), DB_BYTES(outside_anchor));
+		put_inode(&root, &query);
+		db_put(DB_BACKING, DB_BYTES(key), DB_BYTES(backing_anchor));
 		err = db_commit();
 	}
-	free(look.data);
+	free(query.data);
 	lease_unbar(lease_bar_attr(ROOT_INO, NO_NODE));
 	return err;
 }

@@ -1,4 +1,4 @@
-/* Bringing the backing directory's names onto the mount, at the keeper, which is the home of all that it brings. */
+/* Bringing the backing directory's names onto the mount, at the flusher, which is the home of all that it brings. */
 #ifndef STAGEFS_STAGING_WRITEBACK_IMPORT_H
 #define STAGEFS_STAGING_WRITEBACK_IMPORT_H
 

@@ -1,28 +1,28 @@
-/* Imports whole directories, and decides when that is better than a look for each name. */
+/* Imports whole directories, and decides when that is better than a stat for each name. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "fs/meta/coherence/lease.h"
-#include "staging/writeback/acts.h"
+#include "staging/writeback/backing_io.h"
 #include "staging/writeback/content.h"
 #include "staging/writeback/import.h"
-#include "staging/writeback/import_parts.h"
-#include "staging/writeback/outside.h"
+#include "staging/writeback/import_internal.h"
+#include "staging/writeback/oplog.h"
 
 #define GROUP_WIDTH 8
-/* A directory that has been changed so often is listed if it is small, which spares later creates a look each. */
+/* A directory that has been changed so often is listed if it is small, which spares later creates a stat each. */
 #define BUSY_CHANGES 16
 #define SMALL_NAMES_PER_CHANGE 4
 
 /* Some of a directory's names. */
-struct page {
+struct name_page {
 	uint64_t dir, next;
 	char *text;
 	const char **names;
 	size_t count;
 };
 
-struct listing {
+struct import_listing {
 	struct table_link by_dir;
 	unsigned int refs;
 	struct mutex mutex;
@@ -30,13 +30,13 @@ struct listing {
 
 static struct table listings;
 
-static void page_free(struct page *page)
+static void page_free(struct name_page *page)
 {
 	free(page->text);
 	free(page->names);
 }
 
-static void page_fill(struct page *page, const char *buffer, size_t len)
+static void page_fill(struct name_page *page, const char *buffer, size_t len)
 {
 	const char *at = page->text = memcpy(xmalloc(len + 1), buffer, len);
 	struct list_entry entry;
@@ -46,40 +46,40 @@ static void page_fill(struct page *page, const char *buffer, size_t len)
 		page->names[page->count++] = entry.name;
 }
 
-static int list_path(struct page *page, const char *path, uint64_t cookie)
+static int list_path(struct name_page *page, const char *path, uint64_t cookie)
 {
 	struct request request = { .op = DO_LIST, .end = TARGET, .offset = cookie };
-	struct batch *batch = outside_batch(path);
+	struct batch *batch = backing_io_batch(path);
 	struct worker_channel *channel;
-	int err = outside_begin(&channel);
+	int err = backing_io_begin(&channel);
 
 	if (!err) {
-		err = outside_run(channel, batch, &request);
+		err = backing_io_run(channel, batch, &request);
 		if (!err)
-			page_fill(page, outside_buffer(channel), request.data_out);
+			page_fill(page, backing_io_buffer(channel), request.data_out);
 		page->next = err ? 0 : request.next;
-		outside_end(channel);
+		backing_io_end(channel);
 	}
 	batch_free(batch);
 	if (err == -ENOENT || err == -ENOTDIR)
-		return keeper_top_is_there() ? 0 : -EIO;
+		return flusher_root_is_there() ? 0 : -EIO;
 	return err == -E_WORKER ? -EIO : err;
 }
 
 /* A directory that someone else has removed is empty. */
-static int page_read(uint64_t dir, uint64_t cookie, struct page *page)
+static int page_read(uint64_t dir, uint64_t cookie, struct name_page *page)
 {
 	for (;;) {
 		uint64_t clock;
 		char *path;
 		int err = import_settled_path(dir, &path, &clock);
 
-		*page = (struct page){ .dir = dir };
+		*page = (struct name_page){ .dir = dir };
 		if (!path)
 			return err;
 		err = list_path(page, path, cookie);
 		free(path);
-		if (clock == acts_move_clock())
+		if (clock == oplog_move_clock())
 			return err;
 		page_free(page);
 	}
@@ -87,26 +87,26 @@ static int page_read(uint64_t dir, uint64_t cookie, struct page *page)
 
 static int import_part(void *arg, size_t i)
 {
-	const struct page *page = arg;
+	const struct name_page *page = arg;
 
 	return import_group(page->dir, page->names + i * GROUP_MOST, MIN(GROUP_MOST, page->count - i * GROUP_MOST));
 }
 
 static int mark_listed(uint64_t dir)
 {
-	struct edition edition = { 0 };
+	struct revision revision = { 0 };
 	struct inode inode;
 	int err = inode_begin(dir, &inode, DB_FREES);
 
 	if (err)
 		return err == -ESTALE ? 0 : err;
-	edition_get(dir, 0, &edition);
+	revision_get(dir, 0, &revision);
 	inode.flags &= ~INODE_UNLISTED;
 	if (inode.attr.nlink)
-		inode.attr.nlink -= edition.unseen_subdirs;
+		inode.attr.nlink -= revision.unseen_subdirs;
 	inode_put(&inode);
 	err = db_commit();
-	if (edition.unseen_subdirs)
+	if (revision.unseen_subdirs)
 		lease_unbar(lease_bar_attr(dir, NO_NODE));
 	return err;
 }
@@ -119,7 +119,7 @@ static int list_locked(uint64_t dir, uint64_t most)
 	int err;
 
 	do {
-		struct page page;
+		struct name_page page;
 
 		err = page_read(dir, cookie, &page);
 		if (!err && most && (page.next || page.count > most))
@@ -135,7 +135,7 @@ static int list_locked(uint64_t dir, uint64_t most)
 
 static int list(uint64_t dir, uint64_t most)
 {
-	struct listing *listing = table_find(&listings, dir, 0, struct listing, by_dir);
+	struct import_listing *listing = table_find(&listings, dir, 0, struct import_listing, by_dir);
 	int err;
 
 	if (listing && most)
@@ -158,14 +158,14 @@ static int list(uint64_t dir, uint64_t most)
 /* Returns whether it is listed now. Each try takes four times as many changes as the last. */
 static bool list_if_busy(uint64_t dir)
 {
-	struct edition edition;
+	struct revision revision;
 	struct inode inode;
 
-	if (inode_get(dir, &inode) || !edition_get(dir, 0, &edition) ||
-	    inode.attr.version >> 2 * edition.listing_tries <= BUSY_CHANGES || db_begin(DB_FREES))
+	if (inode_get(dir, &inode) || !revision_get(dir, 0, &revision) ||
+	    inode.attr.version >> 2 * revision.listing_tries <= BUSY_CHANGES || db_begin(DB_FREES))
 		return false;
-	edition.listing_tries++;
-	edition_put(&edition);
+	revision.listing_tries++;
+	revision_put(&revision);
 	return !db_commit() && !list(dir, inode.attr.version * SMALL_NAMES_PER_CHANGE);
 }
 

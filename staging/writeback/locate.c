@@ -1,17 +1,17 @@
-/* Tells readers where an edition lies, and finds out why a file is not what they were told. See content.h. */
+/* Tells readers where a revision lies, and finds out why a file is not what they were told. See content.h. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "fs/client/vfs.h"
 #include "fs/cluster/job.h"
-#include "staging/writeback/acts.h"
 #include "staging/writeback/content.h"
-#include "staging/writeback/news.h"
+#include "staging/writeback/oplog.h"
+#include "staging/writeback/report.h"
 
 #define EXTENTS_PER_CALL 256
 
 /* A file that is being looked at. */
-struct check {
+struct recheck_lock {
 	struct table_link by_ino;
 	unsigned int refs;
 	struct mutex mutex;
@@ -19,30 +19,30 @@ struct check {
 
 static struct table checks;
 
-static int find_source(uint64_t ino, uint32_t number, struct source *source)
+static int find_source(uint64_t ino, uint32_t number, struct revision_location *source)
 {
-	struct edition edition;
-	struct shadow name;
+	struct revision revision;
+	struct backing_dentry name;
 
-	if (!edition_get(ino, number, &edition) || !(edition.flags & (EDITION_DRAFT | EDITION_GAPS)) ||
-	    edition.flags & EDITION_SPARE)
-		if (!edition_latest(ino, &edition))
+	if (!revision_get(ino, number, &revision) || !(revision.flags & (REVISION_TEMP | REVISION_GAPS)) ||
+	    revision.flags & REVISION_SPARE)
+		if (!revision_latest(ino, &revision))
 			return -ESTALE;
-	if (!shadow_of_edition(ino, edition.number, &name) ||
-	    (edition.flags & EDITION_DRAFT && edition.flags & EDITION_LOST))
-		return -E_CHANGED_OUTSIDE;
-	*source =
-		(struct source){ shadow_path(name.dir, "."), name.name, edition.stamp, edition.flags & EDITION_DRAFT };
-	return source->dir ? 0 : -E_CHANGED_OUTSIDE;
+	if (!index_revision_name(ino, revision.number, &name) ||
+	    (revision.flags & REVISION_TEMP && revision.flags & REVISION_LOST))
+		return -E_CHANGED_EXTERNALLY;
+	*source = (struct revision_location){ index_path(name.dir, "."), name.name, revision.stamp,
+					      revision.flags & REVISION_TEMP };
+	return source->dir ? 0 : -E_CHANGED_EXTERNALLY;
 }
 
-int keeper_locate(uint64_t ino, uint32_t number, struct source *source)
+int flusher_locate(uint64_t ino, uint32_t number, struct revision_location *source)
 {
 	uint64_t misreads;
 	int err = 0;
 
-	while (!err && acts_touch(ino))
-		err = acts_wait();
+	while (!err && oplog_affects(ino))
+		err = oplog_wait();
 	if (err)
 		return err;
 	misreads = db_misreads();
@@ -53,7 +53,7 @@ int keeper_locate(uint64_t ino, uint32_t number, struct source *source)
 	return err;
 }
 
-static int renew(struct edition *edition, const struct stamp *stamp)
+static int renew(struct revision *revision, const struct stamp *stamp)
 {
 	struct attr attr = { .size = stamp->size, .used_bytes = stamp->used_bytes, .mode = stamp->mode };
 	int err;
@@ -61,29 +61,29 @@ static int renew(struct edition *edition, const struct stamp *stamp)
 	attr.atime_ns = stamp->atime_ns;
 	attr.mtime_ns = stamp->mtime_ns;
 	attr.ctime_ns = stamp->ctime_ns;
-	err = S_ISREG(stamp->mode) && S_ISREG(edition->stamp.mode) ? backing_renew(edition->ino, &attr) : -EBUSY;
+	err = S_ISREG(stamp->mode) && S_ISREG(revision->stamp.mode) ? backing_renew(revision->ino, &attr) : -EBUSY;
 	if (err)
 		return err;
-	if (!edition_get(edition->ino, edition->number, edition))
+	if (!revision_get(revision->ino, revision->number, revision))
 		return -EBUSY;
-	edition->version = attr.version;
-	edition->given.mode = attr.mode;
-	edition->given.mtime_ns = attr.mtime_ns;
+	revision->version = attr.version;
+	revision->applied.mode = attr.mode;
+	revision->applied.mtime_ns = attr.mtime_ns;
 	return 0;
 }
 
 static int give_up(uint64_t ino, uint32_t number, const char *path, bool removed)
 {
-	struct edition edition;
+	struct revision revision;
 
-	if (!edition_get(ino, number, &edition) || edition.flags & EDITION_LOST || db_begin(DB_FREES))
-		return -E_CHANGED_OUTSIDE;
-	edition.flags |= EDITION_LOST | EDITION_UNSHARED;
-	edition_put(&edition);
-	news_conflict("someone else %s %s while it was in use; what was not read before cannot be read",
-		      removed ? "removed" : "changed", path);
+	if (!revision_get(ino, number, &revision) || revision.flags & REVISION_LOST || db_begin(DB_FREES))
+		return -E_CHANGED_EXTERNALLY;
+	revision.flags |= REVISION_LOST | REVISION_UNSHARED;
+	revision_put(&revision);
+	report_conflict("someone else %s %s while it was in use; what was not read before cannot be read",
+			removed ? "removed" : "changed", path);
 	db_commit();
-	return -E_CHANGED_OUTSIDE;
+	return -E_CHANGED_EXTERNALLY;
 }
 
 /* The kernel has let the reader in by the old owner and mode, and a user may rename a file that they cannot read. */
@@ -107,74 +107,75 @@ static int is_all_stored(uint64_t ino)
 }
 
 /* What the job has written is not dropped from the stores for someone else's version. 1, 0 or -errno. Waits. */
-static int is_last_copy(const struct edition *edition, const struct stamp *found)
+static int is_last_copy(const struct revision *revision, const struct stamp *found)
 {
-	if (!edition->number || edition->flags & EDITION_FRESH || !found->mode ||
-	    stamp_has_content(found, &edition->stamp))
+	if (!revision->number || revision->flags & REVISION_FRESH || !found->mode ||
+	    stamp_has_content(found, &revision->stamp))
 		return 0;
-	return is_all_stored(edition->ino);
+	return is_all_stored(revision->ino);
 }
 
-static int judge(struct edition *edition, const struct look *look)
+static int judge(struct revision *revision, const struct stat_query *query)
 {
-	const bool ours = edition->flags & EDITION_FRESH && look->stamp.mode && look->stamp.size == edition->stamp.size;
-	const struct stamp expected = edition_expects(edition);
-	int err = has_other_rights(&edition->stamp, &look->stamp) ? -EBUSY : 0;
+	const bool ours =
+		revision->flags & REVISION_FRESH && query->stamp.mode && query->stamp.size == revision->stamp.size;
+	const struct stamp expected = revision_expects(revision);
+	int err = has_other_rights(&revision->stamp, &query->stamp) ? -EBUSY : 0;
 
-	if (!err && !ours && !stamp_unchanged(&expected, &look->stamp))
-		err = renew(edition, &look->stamp);
+	if (!err && !ours && !stamp_unchanged(&expected, &query->stamp))
+		err = renew(revision, &query->stamp);
 	if (err == -EBUSY)
-		return give_up(edition->ino, edition->number, look->path, !look->stamp.mode);
+		return give_up(revision->ino, revision->number, query->path, !query->stamp.mode);
 	if (!err)
 		err = db_begin(DB_FREES);
 	if (err)
 		return err;
-	edition->stamp = look->stamp;
-	if (edition->flags & EDITION_LOST)
-		edition->flags &= ~(EDITION_LOST | EDITION_UNSHARED);
-	edition_put(edition);
+	revision->stamp = query->stamp;
+	if (revision->flags & REVISION_LOST)
+		revision->flags &= ~(REVISION_LOST | REVISION_UNSHARED);
+	revision_put(revision);
 	return db_commit();
 }
 
-static char *path_of_latest(uint64_t ino, struct edition *edition)
+static char *path_of_latest(uint64_t ino, struct revision *revision)
 {
-	struct shadow name;
+	struct backing_dentry name;
 
-	if (!edition_latest(ino, edition) || !shadow_of_edition(ino, edition->number, &name))
+	if (!revision_latest(ino, revision) || !index_revision_name(ino, revision->number, &name))
 		return NULL;
-	return shadow_path(name.dir, name.name.text);
+	return index_path(name.dir, name.name.text);
 }
 
-/* Returns 1 if an act of ours came in between. */
+/* Returns 1 if a operation of ours came in between. */
 static int recheck_once(uint64_t ino)
 {
-	const uint64_t move_clock = acts_move_clock(), misreads = db_misreads();
-	struct edition before, after;
-	struct look look = { .path = path_of_latest(ino, &before) };
+	const uint64_t move_clock = oplog_move_clock(), misreads = db_misreads();
+	struct revision before, after;
+	struct stat_query query = { .path = path_of_latest(ino, &before) };
 	char *path_after;
 	int last_copy, err;
 
-	if (!look.path)
-		return unless_misread(misreads, -E_CHANGED_OUTSIDE);
-	acts_look(&look, 1, DEED_ALL_ABOUT);
-	last_copy = look.err ? look.err : is_last_copy(&before, &look.stamp);
+	if (!query.path)
+		return unless_misread(misreads, -E_CHANGED_EXTERNALLY);
+	backing_stat(&query, 1, NSOP_FULL_STAT);
+	last_copy = query.err ? query.err : is_last_copy(&before, &query.stamp);
 	path_after = path_of_latest(ino, &after);
 	if (db_misreads() != misreads)
 		err = -EIO;
-	else if (acts_touch(ino) || move_clock != acts_move_clock() || !path_after ||
-		 strcmp(path_after, look.path) != 0 || memcmp(&before, &after, sizeof(before)) != 0)
+	else if (oplog_affects(ino) || move_clock != oplog_move_clock() || !path_after ||
+		 strcmp(path_after, query.path) != 0 || memcmp(&before, &after, sizeof(before)) != 0)
 		err = 1;
 	else
-		err = last_copy < 0 ? last_copy : last_copy ? -E_CHANGED_OUTSIDE : judge(&after, &look);
+		err = last_copy < 0 ? last_copy : last_copy ? -E_CHANGED_EXTERNALLY : judge(&after, &query);
 	free(path_after);
-	free((char *)look.path);
-	free(look.data);
+	free((char *)query.path);
+	free(query.data);
 	return unless_misread(misreads, err);
 }
 
-int keeper_recheck(uint64_t ino)
+int flusher_recheck(uint64_t ino)
 {
-	struct check *check = table_find(&checks, ino, 0, struct check, by_ino);
+	struct recheck_lock *check = table_find(&checks, ino, 0, struct recheck_lock, by_ino);
 	int err = 1;
 
 	if (!check) {
@@ -184,9 +185,9 @@ int keeper_recheck(uint64_t ino)
 	check->refs++;
 	mutex_lock(&check->mutex);
 	while (err > 0)
-		if (!acts_touch(ino))
+		if (!oplog_affects(ino))
 			err = recheck_once(ino);
-		else if (acts_wait())
+		else if (oplog_wait())
 			err = -EIO;
 	mutex_unlock(&check->mutex);
 	if (!--check->refs) {
@@ -196,10 +197,10 @@ int keeper_recheck(uint64_t ino)
 	return err;
 }
 
-bool keeper_top_is_there(void)
+bool flusher_root_is_there(void)
 {
-	struct look look = { .path = job.backing_path };
+	struct stat_query query = { .path = job.backing_path };
 
-	acts_look(&look, 1, 0);
-	return !look.err && S_ISDIR(look.stamp.mode);
+	backing_stat(&query, 1, 0);
+	return !query.err && S_ISDIR(query.stamp.mode);
 }

@@ -1,9 +1,9 @@
 writeback_lib = static_library('stagefs-writeback',
-  'backing.c', 'outside.c',
-  'acts.c', 'acts_follow.c', 'acts_pack.c', 'audit.c', 'changes.c', 'changes_ask.c', 'changes_collect.c', 'changes_serve.c',
-  'demand.c', 'dirs.c',
-  'excluded.c', 'files.c', 'holds.c', 'import.c', 'import_list.c', 'keeper.c', 'locate.c', 'modes.c', 'news.c', 'removals.c',
-  'round.c', 'scope.c', 'shadow.c', 'shadow_paths.c', 'survey.c', 'survey_judge.c', 'turns.c', 'writes.c',
-  'content.c', 'content_calls.c', 'content_large.c', 'content_piece.c', 'content_small.c', 'fetch.c',
+  'audit.c', 'backing.c', 'backing_index.c', 'backing_io.c', 'backing_paths.c', 'backing_read.c', 'changelog.c',
+  'changelog_client.c', 'changelog_server.c', 'changelog_snapshot.c', 'commit_dirs.c', 'commit_file.c',
+  'commit_order.c', 'content.c', 'copy_large.c', 'copy_piece.c', 'copy_small.c', 'dirty_classify.c', 'dirty_collect.c',
+  'excluded.c', 'flush_request.c', 'flusher.c', 'import.c', 'import_list.c', 'locate.c', 'oplog.c', 'oplog_apply.c',
+  'oplog_pack.c', 'owner_access.c', 'pass.c', 'removals.c', 'report.c', 'scope.c', 'temp_file.c', 'temp_writes.c',
+  'writer_hold.c',
   dependencies: [staging_dep, sodium_dep])
 writeback_dep = declare_dependency(link_with: writeback_lib, dependencies: [staging_dep])

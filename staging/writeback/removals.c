@@ -1,325 +1,328 @@
 /*
- * All that destroys. A file that still exists on the mount may have chunks in its latest edition alone, so the last
+ * All that destroys. A file that still exists on the mount may have chunks in its latest revision alone, so the last
  * name of that is never removed, but hidden until the inode is gone.
  */
 #include <stdlib.h>
 #include <string.h>
 
-#include "staging/writeback/round.h"
+#include "staging/writeback/pass.h"
 
 /* A directory that is to go. */
-struct leaver {
+struct dir_removal {
 	uint64_t ino;
 	size_t path_len;
-	struct verdict *verdict;
+	struct item_status *status;
 };
 
-static uint32_t flags_of(const struct shadow *name)
+static uint32_t flags_of(const struct backing_dentry *name)
 {
-	struct edition edition;
+	struct revision revision;
 
-	return edition_get(name->ino, name->edition, &edition) ? edition.flags : 0;
+	return revision_get(name->ino, name->revision, &revision) ? revision.flags : 0;
 }
 
-static bool is_needed(struct round *round, const struct shadow *name)
+static bool is_needed(struct flush_pass *pass, const struct backing_dentry *name)
 {
-	const struct subject *subject = round_subject(round, name->ino);
-	struct edition latest;
-	struct shadow other;
+	const struct dirty_inode *inode = pass_get_inode(pass, name->ino);
+	struct revision latest;
+	struct backing_dentry other;
 
-	if (S_ISDIR(name->type) || subject_is_gone(subject) || !edition_latest(name->ino, &latest))
+	if (S_ISDIR(name->type) || dirty_inode_is_gone(inode) || !revision_latest(name->ino, &latest))
 		return false;
 	/* A link can be made anew, but one from before the job must outlast an excluded name. */
-	if (!S_ISREG(name->type) && !(subject->alive && edition_was_found(&latest)))
+	if (!S_ISREG(name->type) && !(inode->alive && revision_was_found(&latest)))
 		return false;
-	return latest.number == name->edition && !(latest.flags & EDITION_LOST) &&
-	       shadow_of_edition(name->ino, name->edition, &other) == 1;
+	return latest.number == name->revision && !(latest.flags & REVISION_LOST) &&
+	       index_revision_name(name->ino, name->revision, &other) == 1;
 }
 
-static struct errand removing(struct round *round, const struct shadow *name)
+static struct queued_op removing(struct flush_pass *pass, const struct backing_dentry *name)
 {
-	struct errand errand = { .act = { .kind = DEED_REMOVE, .to = *name }, .arg = round };
+	struct queued_op queued = { .record = { .kind = NSOP_REMOVE, .to = *name }, .arg = pass };
 
-	if (S_ISDIR(name->type) ? name_is_hidden(name->name.text) : flags_of(name) & (EDITION_DRAFT | EDITION_FRESH))
-		errand.act.flags = DEED_OURS;
-	dirs_enter(round, name->dir);
-	return errand;
+	if (S_ISDIR(name->type) ? name_is_hidden(name->name.text) : flags_of(name) & (REVISION_TEMP | REVISION_FRESH))
+		queued.record.flags = NSOP_OURS;
+	dirs_enter(pass, name->dir);
+	return queued;
 }
 
-static struct errand hiding(struct round *round, const struct shadow *name, uint64_t dir)
+static struct queued_op hiding(struct flush_pass *pass, const struct backing_dentry *name, uint64_t dir)
 {
-	struct errand errand = { .act = { .kind = DEED_MOVE, .from = *name }, .arg = round };
+	struct queued_op queued = { .record = { .kind = NSOP_RENAME, .from = *name }, .arg = pass };
 
-	errand.act.to =
-		shadow_make(dir, draft_name(name->ino, name->edition).text, name->ino, name->edition, name->type);
-	errand.act.flags = flags_of(name) & (EDITION_DRAFT | EDITION_FRESH) ? DEED_OURS : 0;
-	dirs_enter(round, name->dir);
-	dirs_enter(round, dir);
-	return errand;
+	queued.record.to =
+		dentry_make(dir, temp_file_name(name->ino, name->revision).text, name->ino, name->revision, name->type);
+	queued.record.flags = flags_of(name) & (REVISION_TEMP | REVISION_FRESH) ? NSOP_OURS : 0;
+	dirs_enter(pass, name->dir);
+	dirs_enter(pass, dir);
+	return queued;
 }
 
-static struct verdict verdict_of(int err)
+static struct item_status status_of(int err)
 {
-	return (struct verdict){ err ? FAILED : DONE, err };
+	return (struct item_status){ err ? FAILED : DONE, err };
 }
 
 /* One that someone else has changed is set aside instead. */
-static struct verdict hide(struct round *round, const struct shadow *name, uint64_t dir)
+static struct item_status hide(struct flush_pass *pass, const struct backing_dentry *name, uint64_t dir)
 {
-	struct errand errand;
-	struct shadow twin;
+	struct queued_op queued;
+	struct backing_dentry twin;
 	int err = -E_CHANGED;
 
-	if (S_ISDIR(name->type) ? !writes_await_below(round, name->ino)
-				: flags_of(name) & EDITION_DRAFT && !writes_await_file(round, name->ino))
-		return (struct verdict){ HELD, 0 };
-	errand = hiding(round, name, dir);
+	if (S_ISDIR(name->type) ? !writes_await_below(pass, name->ino)
+				: flags_of(name) & REVISION_TEMP && !writes_await_file(pass, name->ino))
+		return (struct item_status){ HELD, 0 };
+	queued = hiding(pass, name, dir);
 	if (S_ISDIR(name->type) && dir != name->dir)
-		dirs_enter(round, name->ino);
-	if (!shadow_at(dir, errand.act.to.name.text, &twin))
-		err = acts_do(&errand);
+		dirs_enter(pass, name->ino);
+	if (!index_lookup(dir, queued.record.to.name.text, &twin))
+		err = oplog_run_now(&queued);
 	if (err != -E_CHANGED || S_ISDIR(name->type))
-		return verdict_of(err);
-	errand = removing(round, name);
-	return verdict_of(acts_do(&errand));
+		return status_of(err);
+	queued = removing(pass, name);
+	return status_of(oplog_run_now(&queued));
 }
 
-struct verdict removals_displace(struct round *round, const struct wish *wish, const struct subject *incoming)
+struct item_status removals_displace(struct flush_pass *pass, const struct dirty_entry *entry,
+				     const struct dirty_inode *incoming)
 {
-	struct shadow there;
-	struct errand errand;
-	struct verdict verdict;
+	struct backing_dentry there;
+	struct queued_op queued;
+	struct item_status status;
 	int err;
 
-	if (!shadow_at(wish->dir->ino, wish->name, &there))
-		return verdict_of(0);
+	if (!index_lookup(entry->dir->ino, entry->name, &there))
+		return status_of(0);
 	if (S_ISDIR(there.type) || incoming->name) {
-		if (list_empty(&round_subject(round, there.ino)->wishes) &&
-		    !round_may_destroy(round, incoming->turn_ns))
-			return (struct verdict){ HELD, 0 };
-		verdict = hide(round, &there, there.dir);
+		if (list_empty(&pass_get_inode(pass, there.ino)->entries) &&
+		    !pass_may_destroy(pass, incoming->commit_ns))
+			return (struct item_status){ HELD, 0 };
+		status = hide(pass, &there, there.dir);
 		/* Someone else has removed it. */
-		if (verdict.err == -E_CHANGED)
-			verdict = verdict_of(shadow_rename(&there, draft_name(there.ino, 0).text));
-		return verdict;
+		if (status.err == -E_CHANGED)
+			status = status_of(index_rename(&there, temp_file_name(there.ino, 0).text));
+		return status;
 	}
-	if (!is_needed(round, &there))
-		return verdict_of(0);
+	if (!is_needed(pass, &there))
+		return status_of(0);
 	/* A second name, so that this one is never missing. */
-	errand = hiding(round, &there, there.dir);
-	errand.act.kind = DEED_LINK;
-	err = acts_do(&errand);
-	return err == -E_CANNOT_KEEP ? hide(round, &there, there.dir) : verdict_of(err == -E_CHANGED ? 0 : err);
+	queued = hiding(pass, &there, there.dir);
+	queued.record.kind = NSOP_LINK;
+	err = oplog_run_now(&queued);
+	return err == -E_CANNOT_KEEP ? hide(pass, &there, there.dir) : status_of(err == -E_CHANGED ? 0 : err);
 }
 
-static bool may_remove(struct round *round, struct wish *wish, const struct subject *victim)
+static bool may_remove(struct flush_pass *pass, struct dirty_entry *entry, const struct dirty_inode *victim)
 {
-	const bool has_not_moved = !list_empty(&victim->wishes) && victim->verdict.outcome > OPEN;
-	/* Its new name will be in the next round's notes. */
+	const bool has_not_moved = !list_empty(&victim->entries) && victim->status.outcome > OPEN;
+	/* Its new name will be in the next pass's notes. */
 	const bool is_to_move = victim->name && victim->alive && !victim->excluded;
-	enum outcome outcome = wish->young || is_to_move ? AGAIN : DONE;
+	enum outcome outcome = entry->young || is_to_move ? AGAIN : DONE;
 
-	if (!wish->young &&
-	    (!wish->in_scope || pace.stopped || !round_may_destroy(round, wish->time_ns) || has_not_moved))
+	if (!entry->young &&
+	    (!entry->in_scope || pace.stopped || !pass_may_destroy(pass, entry->time_ns) || has_not_moved))
 		outcome = HELD;
-	round_judge(round, &wish->verdict, outcome, 0);
+	pass_set_status(pass, &entry->status, outcome, 0);
 	return !outcome;
 }
 
-static void on_removed(const struct errand *errand, int err)
+static void on_removed(const struct queued_op *queued, int err)
 {
-	struct round *round = errand->arg;
-	const struct shadow *name = &errand->act.to;
-	struct wish *wish = round_wish(round, name->dir, name->hash);
+	struct flush_pass *pass = queued->arg;
+	const struct backing_dentry *name = &queued->record.to;
+	struct dirty_entry *entry = pass_find_entry(pass, name->dir, name->hash);
 
 	if (err)
-		round_judge(round, wish ? &wish->verdict : &round_subject(round, name->ino)->verdict, FAILED, err);
-	else if (flags_of(name) & EDITION_DRAFT)
+		pass_set_status(pass, entry ? &entry->status : &pass_get_inode(pass, name->ino)->status, FAILED, err);
+	else if (flags_of(name) & REVISION_TEMP)
 		content_forget(name->ino);
 }
 
-static void queue_removal(struct round *round, const struct shadow *name)
+static void queue_removal(struct flush_pass *pass, const struct backing_dentry *name)
 {
-	struct errand errand = removing(round, name);
+	struct queued_op queued = removing(pass, name);
 
-	errand.done = on_removed;
-	acts_queue(&errand);
+	queued.done = on_removed;
+	oplog_queue(&queued);
 }
 
-static void remove_file(struct round *round, struct wish *wish)
+static void remove_file(struct flush_pass *pass, struct dirty_entry *entry)
 {
-	struct verdict verdict;
-	struct shadow there;
+	struct item_status status;
+	struct backing_dentry there;
 
-	acts_clear_way(0, wish->dir->ino, wish->name);
-	if (!shadow_at(wish->dir->ino, wish->name, &there) || S_ISDIR(there.type) ||
-	    !may_remove(round, wish, round_subject(round, there.ino)))
+	oplog_run_if_related(0, entry->dir->ino, entry->name);
+	if (!index_lookup(entry->dir->ino, entry->name, &there) || S_ISDIR(there.type) ||
+	    !may_remove(pass, entry, pass_get_inode(pass, there.ino)))
 		return;
-	if (!is_needed(round, &there)) {
-		queue_removal(round, &there);
+	if (!is_needed(pass, &there)) {
+		queue_removal(pass, &there);
 		return;
 	}
-	verdict = hide(round, &there, there.dir);
-	round_judge(round, &wish->verdict, verdict.outcome, verdict.err);
+	status = hide(pass, &there, there.dir);
+	pass_set_status(pass, &entry->status, status.outcome, status.err);
 }
 
-/* What is hidden may be the last good version of something whose successor has not landed. */
-static bool may_collect(struct round *round, struct subject *subject)
+/* What is hidden may be the last good version of something whose successor has not been committed. */
+static bool may_collect(struct flush_pass *pass, struct dirty_inode *inode)
 {
-	const bool may = !round->scope.count || subject->in_scope || !subject->path;
+	const bool may = !pass->scope.count || inode->in_scope || !inode->path;
 
-	if (may && !pace.stopped && round_may_destroy(round, subject_removed_ns(subject)))
+	if (may && !pace.stopped && pass_may_destroy(pass, dirty_inode_removed_ns(inode)))
 		return true;
-	round_judge(round, &subject->verdict, HELD, 0);
+	pass_set_status(pass, &inode->status, HELD, 0);
 	return false;
 }
 
-/* While no write is under way, nothing can be evicted to the draft after the file's home has answered. */
-static bool give_up_draft(const struct subject *file, const struct shadow *name)
+/* While no write is under way, nothing can be evicted to the temporary file after the file's home has answered. */
+static bool give_up_temp(const struct dirty_inode *file, const struct backing_dentry *name)
 {
-	struct subject now = { .ino = file->ino }, *asked = &now;
+	struct dirty_inode now = { .ino = file->ino }, *asked = &now;
 
-	if (file->verdict.outcome || file->facts.attr.writers)
+	if (file->status.outcome || file->state.attr.writers)
 		return false;
-	survey_describe(&asked, 1);
+	dirty_describe(&asked, 1);
 	free(now.name);
-	return now.facts.flags & INODE_BACKED && !edition_add_flags(name->ino, name->edition, EDITION_SPARE);
+	return now.state.flags & INODE_BACKED && !revision_add_flags(name->ino, name->revision, REVISION_SPARE);
 }
 
-static bool is_garbage(struct round *round, const struct shadow *name)
+static bool is_garbage(struct flush_pass *pass, const struct backing_dentry *name)
 {
-	struct subject *subject = round_subject(round, name->ino);
+	struct dirty_inode *inode = pass_get_inode(pass, name->ino);
 	const uint32_t flags = flags_of(name);
-	struct edition edition;
+	struct revision revision;
 
 	if (writes_include(name->ino)) {
-		subject->keeps_note = true;
-		round->again |= subject_is_gone(subject);
+		inode->keeps_note = true;
+		pass->again |= dirty_inode_is_gone(inode);
 		return false;
 	}
-	if (subject_is_gone(subject) ||
-	    (subject->described && !subject->facts.err && !S_ISREG(name->type) && !subject->alive))
-		return flags & (EDITION_DRAFT | EDITION_FRESH) || may_collect(round, subject);
-	if (flags & EDITION_GAPS)
-		return edition_get(name->ino, name->edition + 1, &edition) && !(edition.flags & EDITION_DRAFT) &&
-		       !(edition.flags & EDITION_GAPS);
-	if (flags & EDITION_DRAFT)
-		return flags & EDITION_SPARE || give_up_draft(subject, name);
-	return !is_needed(round, name) && subject->verdict.outcome <= OPEN;
+	if (dirty_inode_is_gone(inode) ||
+	    (inode->described && !inode->state.err && !S_ISREG(name->type) && !inode->alive))
+		return flags & (REVISION_TEMP | REVISION_FRESH) || may_collect(pass, inode);
+	if (flags & REVISION_GAPS)
+		return revision_get(name->ino, name->revision + 1, &revision) && !(revision.flags & REVISION_TEMP) &&
+		       !(revision.flags & REVISION_GAPS);
+	if (flags & REVISION_TEMP)
+		return flags & REVISION_SPARE || give_up_temp(inode, name);
+	return !is_needed(pass, name) && inode->status.outcome <= OPEN;
 }
 
-static void collect_garbage(struct round *round)
+static void collect_garbage(struct flush_pass *pass)
 {
-	for (struct shadow name = { 0 }; shadow_next_hidden(&name); round_share_loop()) {
-		acts_clear_way(name.ino, 0, NULL);
-		if (!S_ISDIR(name.type) && is_garbage(round, &name))
-			queue_removal(round, &name);
+	for (struct backing_dentry name = { 0 }; index_next_hidden(&name); pass_yield()) {
+		oplog_run_if_related(name.ino, 0, NULL);
+		if (!S_ISDIR(name.type) && is_garbage(pass, &name))
+			queue_removal(pass, &name);
 	}
 }
 
-static struct verdict forget_name(const struct shadow *name)
+static struct item_status forget_name(const struct backing_dentry *name)
 {
-	int err = shadow_begin();
+	int err = index_begin();
 
 	if (!err) {
-		shadow_drop(name);
-		editions_prune(name->ino, true);
+		index_drop(name);
+		revisions_prune(name->ino, true);
 		err = db_commit();
 	}
-	return verdict_of(err);
+	return status_of(err);
 }
 
-static struct verdict remove_dir(struct round *round, const struct shadow *dir)
+static struct item_status remove_dir(struct flush_pass *pass, const struct backing_dentry *dir)
 {
-	struct verdict verdict = { DONE, 0 };
-	struct errand errand;
+	struct item_status status = { DONE, 0 };
+	struct queued_op queued;
 
-	for (struct shadow name = { 0 }; shadow_next_in(dir->ino, &name); round_share_loop()) {
-		const struct wish *wish = round_wish(round, name.dir, name.hash);
+	for (struct backing_dentry name = { 0 }; index_next_in(dir->ino, &name); pass_yield()) {
+		const struct dirty_entry *entry = pass_find_entry(pass, name.dir, name.hash);
 
-		if (name_is_hidden(name.name.text) || flags_of(&name) & EDITION_GAPS)
+		if (name_is_hidden(name.name.text) || flags_of(&name) & REVISION_GAPS)
 			continue;
-		if (!wish || (wish->target && wish->idle))
-			return (struct verdict){ AGAIN, 0 };
-		if (!wish->idle)
-			return (struct verdict){ wish_verdict(wish).outcome > OPEN ? HELD : AGAIN, 0 };
+		if (!entry || (entry->target && entry->idle))
+			return (struct item_status){ AGAIN, 0 };
+		if (!entry->idle)
+			return (struct item_status){ dirty_entry_status(entry).outcome > OPEN ? HELD : AGAIN, 0 };
 	}
 	/* What is left is excluded and stays, or is hidden and moves up. */
-	for (struct shadow name = { 0 }; !verdict.outcome && shadow_next_in(dir->ino, &name); round_share_loop())
-		verdict = name_is_hidden(name.name.text) ? hide(round, &name, dir->dir) : forget_name(&name);
-	if (verdict.outcome)
-		return verdict;
-	errand = removing(round, dir);
-	return verdict_of(acts_do(&errand));
+	for (struct backing_dentry name = { 0 }; !status.outcome && index_next_in(dir->ino, &name); pass_yield())
+		status = name_is_hidden(name.name.text) ? hide(pass, &name, dir->dir) : forget_name(&name);
+	if (status.outcome)
+		return status;
+	queued = removing(pass, dir);
+	return status_of(oplog_run_now(&queued));
 }
 
 static int by_longest_path(const void *a, const void *b)
 {
-	const struct leaver *left = a, *right = b;
+	const struct dir_removal *left = a, *right = b;
 
 	return (left->path_len < right->path_len) - (left->path_len > right->path_len);
 }
 
-static void add_leaver(struct leaver *leavers, size_t *count, uint64_t ino, struct verdict *verdict)
+static void add_removal(struct dir_removal *removals, size_t *count, uint64_t ino, struct item_status *status)
 {
-	char *path = shadow_path(ino, ".");
+	char *path = index_path(ino, ".");
 
-	leavers[(*count)++] = (struct leaver){ ino, path ? strlen(path) : 0, verdict };
+	removals[(*count)++] = (struct dir_removal){ ino, path ? strlen(path) : 0, status };
 	free(path);
 }
 
-static void remove_dirs(struct round *round)
+static void remove_dirs(struct flush_pass *pass)
 {
-	struct leaver *leavers = xcalloc(round->subjects_by_ino.count + 1, sizeof(*leavers));
-	struct shadow name;
+	struct dir_removal *removals = xcalloc(pass->inodes_by_ino.count + 1, sizeof(*removals));
+	struct backing_dentry name;
 	size_t count = 0;
 
-	round_for_each_subject(dir, round)
-	{
-		struct wish *wish;
+	pass_for_each_inode(dir, pass) {
+		struct dirty_entry *entry;
 
-		if (!dir->path || !shadow_of(dir->ino, &name) || !S_ISDIR(name.type) || name.ino != dir->ino)
+		if (!dir->path || !index_dir_name(dir->ino, &name) || !S_ISDIR(name.type) || name.ino != dir->ino)
 			continue;
-		wish = round_wish(round, name.dir, name.hash);
-		if (wish && !wish->target && !wish->idle && may_remove(round, wish, dir))
-			add_leaver(leavers, &count, dir->ino, &wish->verdict);
-		else if (name_is_hidden(name.name.text) && !dir->alive && (!dir->facts.err || subject_is_gone(dir)) &&
-			 may_collect(round, dir))
-			add_leaver(leavers, &count, dir->ino, &dir->verdict);
+		entry = pass_find_entry(pass, name.dir, name.hash);
+		if (entry && !entry->target && !entry->idle && may_remove(pass, entry, dir))
+			add_removal(removals, &count, dir->ino, &entry->status);
+		else if (name_is_hidden(name.name.text) && !dir->alive &&
+			 (!dir->state.err || dirty_inode_is_gone(dir)) && may_collect(pass, dir))
+			add_removal(removals, &count, dir->ino, &dir->status);
 	}
-	round_sort(leavers, count, sizeof(*leavers), by_longest_path);
-	for (size_t i = 0; i < count; i++, round_share_loop()) {
-		const struct subject *dir = round_subject(round, leavers[i].ino);
-		struct verdict verdict;
+	pass_sort(removals, count, sizeof(*removals), by_longest_path);
+	for (size_t i = 0; i < count; i++, pass_yield()) {
+		const struct dirty_inode *dir = pass_get_inode(pass, removals[i].ino);
+		struct item_status status;
 
-		if (!shadow_of(dir->ino, &name))
+		if (!index_dir_name(dir->ino, &name))
 			continue;
-		verdict = dir->alive ? hide(round, &name, name.dir) : remove_dir(round, &name);
-		if (verdict.err == -E_CHANGED)
-			verdict = verdict_of(shadow_rename(&name, draft_name(name.ino, 0).text));
-		round_judge(round, leavers[i].verdict, verdict.outcome, verdict.err);
+		status = dir->alive ? hide(pass, &name, name.dir) : remove_dir(pass, &name);
+		if (status.err == -E_CHANGED)
+			status = status_of(index_rename(&name, temp_file_name(name.ino, 0).text));
+		pass_set_status(pass, removals[i].status, status.outcome, status.err);
 	}
-	free(leavers);
+	free(removals);
 }
 
-void removals_run(struct round *round)
+void removals_run(struct flush_pass *pass)
 {
-	struct shadow there;
+	struct backing_dentry there;
 
-	round_for_each_wish(wish, round) if (!wish->target && !wish->idle) remove_file(round, wish);
-	acts_finish();
-	collect_garbage(round);
-	acts_finish();
-	remove_dirs(round);
-	round_for_each_wish(wish, round) if (!wish->target && !wish->idle && !wish->verdict.outcome &&
-					     shadow_at(wish->dir->ino, wish->name, &there))
-		round_judge(round, &wish->verdict, AGAIN, 0);
+	pass_for_each_entry(entry, pass)
+		if (!entry->target && !entry->idle)
+			remove_file(pass, entry);
+	oplog_run_queued();
+	collect_garbage(pass);
+	oplog_run_queued();
+	remove_dirs(pass);
+	pass_for_each_entry(entry, pass)
+		if (!entry->target && !entry->idle && !entry->status.outcome &&
+		    index_lookup(entry->dir->ino, entry->name, &there))
+			pass_set_status(pass, &entry->status, AGAIN, 0);
 }
 
-void removals_drop_drafts(struct round *round)
+void removals_drop_temps(struct flush_pass *pass)
 {
-	for (struct shadow name = { 0 }; shadow_next_hidden(&name);)
-		if (flags_of(&name) & (EDITION_DRAFT | EDITION_FRESH))
-			queue_removal(round, &name);
-	acts_finish();
+	for (struct backing_dentry name = { 0 }; index_next_hidden(&name);)
+		if (flags_of(&name) & (REVISION_TEMP | REVISION_FRESH))
+			queue_removal(pass, &name);
+	oplog_run_queued();
 }

@@ -142,7 +142,7 @@ static int serve_evict(struct rpc *call)
 	return file_serve_locked(call, evict_locked);
 }
 
-static int record_drafted(struct file *file, struct extent run, uint32_t edition, uint64_t object_length)
+static int record_evicted_to_temp(struct file *file, struct extent run, uint32_t revision, uint64_t object_length)
 {
 	struct inode inode;
 	int err = inode_begin(file->ino, &inode, DB_FREES);
@@ -152,16 +152,16 @@ static int record_drafted(struct file *file, struct extent run, uint32_t edition
 	/* The size must no longer depend on the object. */
 	inode.attr.size = MAX(inode.attr.size, object_length);
 	inode.attr.used_bytes += (run.end - run.first) * CHUNK_BYTES;
-	chunkmap_set(&inode, run.first, run.end, backing_volume(edition));
+	chunkmap_set(&inode, run.first, run.end, backing_volume(revision));
 	inode_put(&inode);
 	err = db_commit();
-	crash_point("evict-drafted");
+	crash_point("evict-to-temp");
 	sync_before_freeing(file->ino);
 	return err ? err : volume_ask(run.volume, range_of(&inode, run, OBJECT_PUNCH), NULL);
 }
 
 /* Returns how many chunks it has freed. */
-static int64_t evict_extent(struct file *file, const struct drafted *drafted, struct extent extent)
+static int64_t evict_extent(struct file *file, const struct temp_range *range, struct extent extent)
 {
 	struct extent run = extent;
 	struct object_rep object;
@@ -173,7 +173,7 @@ static int64_t evict_extent(struct file *file, const struct drafted *drafted, st
 	if (err == -EBUSY && !file->pin && extent.end - extent.first > 1) {
 		for (; run.first < extent.end && freed >= 0; run.first++) {
 			int64_t more =
-				evict_extent(file, drafted, (struct extent){ run.first, run.first + 1, run.volume, 0 });
+				evict_extent(file, range, (struct extent){ run.first, run.first + 1, run.volume, 0 });
 
 			freed = more < 0 ? more : freed + more;
 		}
@@ -183,18 +183,18 @@ static int64_t evict_extent(struct file *file, const struct drafted *drafted, st
 		return err == -EBUSY ? 0 : err;
 	extent.end = MIN(extent.end, chunks_for(object.length));
 	for (; !err && run.first < extent.end; run.first = run.end + 1) {
-		for (run.end = run.first; run.end < extent.end && drafted->is_in_draft(drafted, run.volume, run.end);)
+		for (run.end = run.first; run.end < extent.end && range->is_in_temp(range, run.volume, run.end);)
 			run.end++;
 		if (run.end > run.first)
-			err = record_drafted(file, run, drafted->edition, object.length);
+			err = record_evicted_to_temp(file, run, range->revision, object.length);
 		freed += (int64_t)(run.end - run.first);
 	}
 	return err ? err : freed;
 }
 
-int64_t evict_drafted(const struct drafted *drafted)
+int64_t evict_to_temp(const struct temp_range *range)
 {
-	struct file *file = file_get(drafted->ino);
+	struct file *file = file_get(range->ino);
 	struct extent extent;
 	struct inode inode;
 	int64_t freed = 0, result = file_lock(file, &inode);
@@ -203,13 +203,13 @@ int64_t evict_drafted(const struct drafted *drafted)
 		file_put(file);
 		return result;
 	}
-	result = claim_clear_the_way(file, drafted->first, drafted->end);
-	for (uint64_t at = drafted->first;
-	     result >= 0 && at < drafted->end && !(result = chunkmap_find(&inode, at, &extent)); at = extent.end) {
+	result = claim_clear_the_way(file, range->first, range->end);
+	for (uint64_t at = range->first;
+	     result >= 0 && at < range->end && !(result = chunkmap_find(&inode, at, &extent)); at = extent.end) {
 		extent.first = MAX(extent.first, at);
-		extent.end = MIN(extent.end, drafted->end);
+		extent.end = MIN(extent.end, range->end);
 		result = extent.first < extent.end && !volume_is_backing(extent.volume)
-				 ? evict_extent(file, drafted, extent)
+				 ? evict_extent(file, range, extent)
 				 : 0;
 		freed += MAX(result, 0);
 	}

@@ -90,7 +90,7 @@ static int begin_locked(struct file *file, struct inode *inode, struct rpc *call
 		return err;
 	rep->end = MIN(MIN(req->end, extent.end), busy);
 	rep->len = MIN(rep->end * CHUNK_BYTES, size) - MIN(req->first * CHUNK_BYTES, size);
-	rep->edition = volume_edition(extent.volume);
+	rep->revision = volume_revision(extent.volume);
 	load = xmalloc(sizeof(*load));
 	*load = (struct load){
 		.file = file_get(file->ino), .ticket = req->ticket, .first = req->first, .end = rep->end

@@ -13,8 +13,8 @@ from harness.staging import kill, temps, texts, worker_of, write
 OLD = {"ckpt/a": "1", "ckpt/b": "1", "data": noise(2 * MIB), "x": "x", "y": "y", "gone/f": ""}
 SCRIPT = """mkdir tmp; echo 2 > tmp/a; echo 2 > tmp/b; mv ckpt old; mv tmp ckpt; rm -r old gone
             mv data moved; ln moved twin; chmod 600 moved; mv x z; mv y x; mv z y; ln -s x link; echo done > DONE"""
-POINTS = ["backing-drafts-written:1", "backing-landed:1", "backing-before-acts:3",
-          *(f"backing-after-acts:{number}" for number in range(1, 13))]
+POINTS = ["backing-temps-written:1", "backing-committed:1", "backing-before-ops:3",
+          *(f"backing-after-ops:{number}" for number in range(1, 13))]
 
 
 def assert_all_there(job, home):
@@ -44,7 +44,7 @@ def test_resume_goes_on_after_the_keeper_was_killed(start_job, home, monkeypatch
 @pytest.mark.parametrize("number", [2, 3, 5])
 def test_write_back_outlives_workers_that_die(start_job, home, monkeypatch, number):
     write(home, OLD)
-    monkeypatch.setenv("STAGEFS_TEST_CRASH", f"backing-deed:{number}")
+    monkeypatch.setenv("STAGEFS_TEST_CRASH", f"backing-op:{number}")
     job = start_job(2, "--backing", home)
     shell(job, SCRIPT, 1)
     assert "worker" in flush(job, status=1)
@@ -98,7 +98,7 @@ def test_every_directory_has_its_mode_in_the_end_although_workers_die(start_job,
     """Write-back opens up the old ones, and a plain user's keeps the new ones readable until the job ends."""
     home = plain_user.mkdir(plain_user.home / "home")
     plain_user.run("sh", "-ec", "for n in `seq 12`; do mkdir old$n; touch old$n/f; chmod 555 old$n; done", cwd=home)
-    monkeypatch.setenv("STAGEFS_TEST_CRASH", "backing-deed:7")
+    monkeypatch.setenv("STAGEFS_TEST_CRASH", "backing-op:7")
     job = start_job(1, "--backing", home, host=plain_user)
     shell(job, f"for n in `seq 12`; do echo new > old$n/f; mkdir -m {mode} new$n; done")
     job.down()

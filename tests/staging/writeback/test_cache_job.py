@@ -60,8 +60,8 @@ def test_down_that_cannot_drain_keeps_the_stores_and_resume_goes_on(pfs, start_j
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("point", ["load-written", "evict-fenced", "evict-mapped", "evict-drafted", "evict-drafted:3",
-                                   "draft-piece", "draft-piece:3", "draft-whole"])
+@pytest.mark.parametrize("point", ["load-written", "evict-fenced", "evict-mapped", "evict-to-temp", "evict-to-temp:3",
+                                   "backing-temp-piece", "backing-temp-piece:3", "backing-temp-whole"])
 def test_a_crash_while_content_moves_loses_nothing(home, start_job, monkeypatch, point):
     old, new = big(9 * MIB, 1), big(14 * MIB, 2)
     (home / "input").write_bytes(old)
