@@ -56,8 +56,8 @@ struct dirty_inode {
 	bool described, named, alive, in_scope, keeps_note;
 	bool young; /* it was noted while the nodes were being asked */
 	bool closed_young, was_in_flux;
-	bool busy; /* it is closed again and again, and counts as closed until its temporary file has failed to catch up
-		    */
+	/* It is closed again and again, and counts as closed until its temporary file has failed to catch up. */
+	bool busy;
 
 	/* Of a directory */
 	char *name, *path; /* on the mount, from its root */

@@ -26,9 +26,7 @@ struct temp_file {
 	bool evict;
 	/* Where the revision that it builds on is lost, leaves holes rather than fail with -E_CHANGED_EXTERNALLY. */
 	bool with_gaps;
-	/* Of a file that is open for writing, copies only what the temporary file has never had, and not what was
-	 * overwritten.
-	 */
+	/* Of a file that is open for writing, copies only what is new, and not what was overwritten. */
 	bool quick;
 	/* A file that is resting counts as closed. */
 	bool may_rest;

@@ -25,8 +25,8 @@ def assert_all_there(job, home):
 
 
 @pytest.mark.parametrize("point", [
-    point if point.endswith("after-acts:4") else pytest.param(point, marks=pytest.mark.slow) for point in POINTS])
-def test_resume_goes_on_after_the_keeper_was_killed(start_job, home, monkeypatch, point):
+    point if point.endswith("after-ops:4") else pytest.param(point, marks=pytest.mark.slow) for point in POINTS])
+def test_resume_goes_on_after_the_flusher_was_killed(start_job, home, monkeypatch, point):
     write(home, OLD)
     job = start_job(2, "--backing", home)
     job.down("--keep")
