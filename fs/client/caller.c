@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/utsname.h>
 
 #include "fs/base/clock.h"
 #include "fs/base/proc.h"
@@ -65,8 +66,24 @@ struct system_call caller_find_call(pid_t thread, int flags)
 	return find_call(thread, flags & O_DIRECT ? ASYNC_PATIENCE_NS : PATIENCE_NS);
 }
 
+/* Before Linux 5.7, a look waits for a lock that execve() holds while it walks the path, and so for our own reply. */
+static bool may_look_during_walk(void)
+{
+	static long version;
+	struct utsname kernel;
+	char *at;
+
+	if (!version && !uname(&kernel)) {
+		version = 1000 * strtol(kernel.release, &at, 10);
+		version += *at ? strtol(at + 1, NULL, 10) : 0;
+	}
+	return version >= 5007;
+}
+
 bool caller_needs_no_times(pid_t thread)
 {
+	if (!may_look_during_walk())
+		return false;
 	switch (find_call(thread, ASYNC_PATIENCE_NS).number) {
 #ifdef SYS_open
 	case SYS_open:
@@ -118,7 +135,8 @@ bool caller_appends(struct handle *handle, pid_t thread, uint64_t offset, size_t
 	/* Only a writer hears whether the file is shared. The write will report any failure. */
 	if (!file->is_writer && len)
 		locate_for_writing(file, offset, len, &piece);
-	if (!growth_is_shared(file) && !may_follow && len < LARGE_BYTES)
+	/* Another node may have appended and closed the file since the kernel took the offset. */
+	if (!growth_is_shared(file) && offset >= file->growth.least && !may_follow && len < LARGE_BYTES)
 		return false;
 	return has_flag(thread, flags, RWF_APPEND);
 }

@@ -20,8 +20,8 @@ bool inode_table_may_be_cached(uint64_t ino, uint32_t *mark);
 void inode_table_dropped(uint64_t ino, uint32_t mark);
 
 struct known_size {
-	uint64_t given_bytes; /* in the latest attributes */
-	bool doubted;	      /* a drop may have had the kernel throw those away */
+	/* It lies between these, even if the kernel threw away attributes that something overtook. */
+	uint64_t least_bytes, most_bytes;
 	int64_t forced_ns; /* of the latest reply whose size the kernel takes even if it has since heard of another */
 	uint32_t nr_inflations, nr_deflations; /* it may be inflated while they differ: see fs/proto/grant.h */
 };
