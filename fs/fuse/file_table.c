@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "fs/client/open_file.h"
+#include "fs/cluster/counters.h"
 #include "fs/proto/backing.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/object_table.h"

@@ -40,9 +40,9 @@ static struct known_inode *find(uint64_t ino)
 
 static struct rights *rights_of(uint64_t ino)
 {
-	struct known_inode *known_inode = find(ino);
+	struct known_inode *known = find(ino);
 
-	return known_inode ? &known_inode->rights : ino == ROOT_INO ? &root_rights : NULL;
+	return known ? &known->rights : ino == ROOT_INO ? &root_rights : NULL;
 }
 
 void inode_table_take_rights(const struct attr *attr)
@@ -93,80 +93,80 @@ void inode_table_dropped(uint64_t ino, uint32_t mark)
 		rights->cached_until_ns = 0;
 }
 
-static void remember(struct known_inode *known_inode, const struct attr *attr)
+static void remember(struct known_inode *known, const struct attr *attr)
 {
 	if (!S_ISREG(attr->mode))
-		known_inode->last[0] = *attr;
+		known->last[0] = *attr;
 }
 
 static void count_entry(const struct found *found)
 {
-	struct known_inode *known_inode = find(found->attr.ino);
+	struct known_inode *known = find(found->attr.ino);
 
-	if (!known_inode) {
-		known_inode = xcalloc(1, sizeof(*known_inode) + (S_ISREG(found->attr.mode) ? 0 : sizeof(found->attr)));
-		table_insert(&inodes, &known_inode->by_ino, found->attr.ino, 0);
+	if (!known) {
+		known = xcalloc(1, sizeof(*known) + (S_ISREG(found->attr.mode) ? 0 : sizeof(found->attr)));
+		table_insert(&inodes, &known->by_ino, found->attr.ino, 0);
 		inode_table_take_rights(&found->attr);
-		known_inode->size.least_bytes = found->attr.size;
+		known->size.least_bytes = found->attr.size;
 	}
-	known_inode->nr_entries++;
-	known_inode->handed_ns = found->attr_until_ns ? monotonic_ns() : known_inode->handed_ns;
-	remember(known_inode, &found->attr);
+	known->nr_entries++;
+	known->handed_ns = found->attr_until_ns ? monotonic_ns() : known->handed_ns;
+	remember(known, &found->attr);
 }
 
 bool inode_table_count_again(uint64_t ino)
 {
-	struct known_inode *known_inode = find(ino);
+	struct known_inode *known = find(ino);
 
-	if (known_inode)
-		known_inode->nr_entries++;
-	return known_inode != NULL;
+	if (known)
+		known->nr_entries++;
+	return known != NULL;
 }
 
 void inode_table_forget(uint64_t node_id, uint64_t count)
 {
-	struct known_inode *known_inode = find(ino_of(node_id));
+	struct known_inode *known = find(ino_of(node_id));
 
 	alias_forget(node_id, count);
-	if (!known_inode)
+	if (!known)
 		return;
-	known_inode->nr_entries -= MIN(count, known_inode->nr_entries);
-	if (known_inode->nr_entries)
+	known->nr_entries -= MIN(count, known->nr_entries);
+	if (known->nr_entries)
 		return;
-	table_remove(&inodes, &known_inode->by_ino);
-	free(known_inode);
+	table_remove(&inodes, &known->by_ino);
+	free(known);
 }
 
 int64_t inode_table_arriving_until_ns(uint64_t ino)
 {
-	const struct known_inode *known_inode = find(ino);
+	const struct known_inode *known = find(ino);
 
-	return known_inode ? known_inode->handed_ns + KERNEL_LETS_GO_NS : 0;
+	return known ? known->handed_ns + KERNEL_LETS_GO_NS : 0;
 }
 
-uint32_t known_mode(uint64_t ino)
+uint32_t inode_table_mode(uint64_t ino)
 {
-	const struct known_inode *known_inode = find(ino);
+	const struct known_inode *known = find(ino);
 
-	return known_inode ? known_inode->rights.mode : 0;
+	return known ? known->rights.mode : 0;
 }
 
-bool known_remains(uint64_t ino, struct found *found)
+bool inode_table_remains(uint64_t ino, struct found *found)
 {
-	const struct known_inode *known_inode = find(ino);
+	const struct known_inode *known = find(ino);
 
-	if (!known_inode || S_ISREG(known_inode->rights.mode))
+	if (!known || S_ISREG(known->rights.mode))
 		return false;
-	*found = (struct found){ .attr = known_inode->last[0] };
+	*found = (struct found){ .attr = known->last[0] };
 	found->attr.nlink = 0;
 	return true;
 }
 
 struct known_size *known_size(uint64_t ino)
 {
-	struct known_inode *known_inode = find(ino);
+	struct known_inode *known = find(ino);
 
-	return known_inode ? &known_inode->size : NULL;
+	return known ? &known->size : NULL;
 }
 
 static uint64_t give_size(const struct attr *attr)
@@ -184,37 +184,44 @@ static uint64_t give_size(const struct attr *attr)
 	return size;
 }
 
-static struct stat to_stat(const struct attr *attr)
+static struct fuse_attr to_kernel(const struct attr *attr)
 {
-	return (struct stat){
-		.st_ino = attr->ino,
-		.st_mode = attr->mode,
-		.st_nlink = attr->nlink,
-		.st_uid = attr->uid,
-		.st_gid = attr->gid,
-		.st_rdev = attr->rdev,
-		.st_size = (off_t)give_size(attr),
+	const struct timespec atime = ns_to_timespec(attr->atime_ns), mtime = ns_to_timespec(attr->mtime_ns),
+			      ctime = ns_to_timespec(attr->ctime_ns);
+
+	return (struct fuse_attr){
+		.ino = attr->ino,
+		.size = give_size(attr),
+		.blocks = attr->used_bytes / S_BLKSIZE,
+		.atime = (uint64_t)atime.tv_sec,
+		.mtime = (uint64_t)mtime.tv_sec,
+		.ctime = (uint64_t)ctime.tv_sec,
+		.atimensec = (uint32_t)atime.tv_nsec,
+		.mtimensec = (uint32_t)mtime.tv_nsec,
+		.ctimensec = (uint32_t)ctime.tv_nsec,
+		.mode = attr->mode,
+		.nlink = attr->nlink,
+		.uid = attr->uid,
+		.gid = attr->gid,
+		.rdev = (uint32_t)attr->rdev,
 		/* Programs size their buffers by this. */
-		.st_blksize = S_ISREG(attr->mode) ? CHUNK_BYTES : 0,
-		.st_blocks = (blkcnt_t)(attr->used_bytes / S_BLKSIZE),
-		.st_atim = ns_to_timespec(attr->atime_ns),
-		.st_mtim = ns_to_timespec(attr->mtime_ns),
-		.st_ctim = ns_to_timespec(attr->ctime_ns),
+		.blksize = S_ISREG(attr->mode) ? CHUNK_BYTES : 0,
 	};
 }
 
-static double seconds_to_cache(uint64_t node_id, int64_t until_ns, int64_t most_ns)
+static struct timespec time_to_cache(uint64_t node_id, int64_t until_ns, int64_t most_ns)
 {
 	int64_t now = monotonic_ns();
 
 	until_ns = alias_cache_until_ns(node_id, MIN(until_ns, now + most_ns));
-	return until_ns <= now ? 0 : (double)(until_ns - now) / NS_PER_S;
+	return ns_to_timespec(MAX(until_ns - now, 0));
 }
 
-struct fuse_entry_param inode_table_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
+struct fuse_entry_out inode_table_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
 {
 	uint64_t node_id = alias_add(parent_id, name, &found->attr, pid);
 	bool is_file_alias = node_id != found->attr.ino && !S_ISDIR(found->attr.mode);
+	struct timespec attr_for, name_for;
 
 	/* What is done through the alias would not show in the attributes that are cached under the inode's own number.
 	 */
@@ -226,22 +233,30 @@ struct fuse_entry_param inode_table_entry(pid_t pid, uint64_t parent_id, const c
 		find(found->attr.ino)->size.forced_ns = monotonic_ns();
 	/* The kernel cannot be told to drop an inode that it is still setting up, so attributes in an entry are brief.
 	 */
-	return (struct fuse_entry_param){
-		.ino = node_id,
-		.attr = to_stat(&found->attr),
-		.attr_timeout = seconds_to_cache(node_id, hand_over(found), KERNEL_NAME_NS),
-		.entry_timeout = seconds_to_cache(parent_id, is_file_alias ? 0 : found->name_until_ns, KERNEL_NAME_NS),
+	attr_for = time_to_cache(node_id, hand_over(found), KERNEL_NAME_NS);
+	name_for = time_to_cache(parent_id, is_file_alias ? 0 : found->name_until_ns, KERNEL_NAME_NS);
+	return (struct fuse_entry_out){
+		.nodeid = node_id,
+		.entry_valid = (uint64_t)name_for.tv_sec,
+		.entry_valid_nsec = (uint32_t)name_for.tv_nsec,
+		.attr_valid = (uint64_t)attr_for.tv_sec,
+		.attr_valid_nsec = (uint32_t)attr_for.tv_nsec,
+		.attr = to_kernel(&found->attr),
 	};
 }
 
-void inode_table_reply_attr(fuse_req_t req, uint64_t node_id, const struct found *found)
+void inode_table_reply_attr(const struct fuse_request *request, const struct found *found)
 {
-	struct known_inode *known_inode = find(found->attr.ino);
-	struct stat st = to_stat(&found->attr);
+	struct known_inode *known = find(found->attr.ino);
+	struct fuse_attr_out out = { .attr = to_kernel(&found->attr) };
+	struct timespec valid_for;
 
-	alias_end_sighting(fuse_req_ctx(req)->pid);
-	alias_used(node_id, fuse_req_ctx(req)->pid);
-	if (known_inode)
-		remember(known_inode, &found->attr);
-	fuse_reply_attr(req, &st, seconds_to_cache(node_id, hand_over(found), LEASE_NS));
+	alias_end_sighting(request->pid);
+	alias_used(request->node_id, request->pid);
+	if (known)
+		remember(known, &found->attr);
+	valid_for = time_to_cache(request->node_id, hand_over(found), LEASE_NS);
+	out.attr_valid = (uint64_t)valid_for.tv_sec;
+	out.attr_valid_nsec = (uint32_t)valid_for.tv_nsec;
+	device_reply(request->unique, &out, sizeof(out));
 }

@@ -4,15 +4,16 @@
 
 #include "fs/fuse/alias.h"
 #include "fs/fuse/device.h"
+#include "fs/fuse/request.h"
 
 /* Describes and counts an entry for thread `pid`, for a reply that is sent before the next wait. If that fails, the
  * caller forgets it.
  */
-struct fuse_entry_param inode_table_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found);
+struct fuse_entry_out inode_table_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found);
 /* Counts another entry for an inode that the kernel knows, or returns false. */
 bool inode_table_count_again(uint64_t ino);
 void inode_table_forget(uint64_t node_id, uint64_t count);
-void inode_table_reply_attr(fuse_req_t req, uint64_t node_id, const struct found *found);
+void inode_table_reply_attr(const struct fuse_request *request, const struct found *found);
 /* Before a reply that the kernel is sure to take, as that to SETATTR. */
 void inode_table_take_rights(const struct attr *attr);
 /* Whether the kernel may trust attributes of it. A drop that begins now gives `mark` back when it has succeeded. */
@@ -31,8 +32,8 @@ struct known_size *known_size(uint64_t ino);
 /* Until when an entry for the inode may still be on its way into the kernel's cache; 0 if there is none. */
 int64_t inode_table_arriving_until_ns(uint64_t ino);
 /* The mode that the kernel was last told, or 0. */
-uint32_t known_mode(uint64_t ino);
+uint32_t inode_table_mode(uint64_t ino);
 /* Directories and special files stay in use without an open that we see. This gives what is left of a removed one. */
-bool known_remains(uint64_t ino, struct found *found);
+bool inode_table_remains(uint64_t ino, struct found *found);
 
 #endif

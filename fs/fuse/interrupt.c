@@ -13,6 +13,7 @@
 
 #include "fs/client/kernel.h"
 #include "fs/fuse/alias.h"
+#include "fs/fuse/device.h"
 #include "fs/fuse/notify.h"
 #include "fs/loop/loop.h"
 
@@ -67,9 +68,9 @@ static enum fate fate_of(pid_t pid)
 	return strstr(status, "\nVmSize:") ? FATE_LIVES : FATE_EXITS;
 }
 
-static bool is_given_up(struct interruptible *request)
+static bool is_given_up(struct fuse_request *request)
 {
-	pid_t pid = request->info->pid;
+	pid_t pid = request->pid;
 	bool known = pid && pid == last_abandoned;
 	enum fate fate = request->looks++ || known ? fate_of(pid) : FATE_LIVES;
 
@@ -80,65 +81,77 @@ static bool is_given_up(struct interruptible *request)
 
 static void look(struct timer *timer)
 {
-	list_for_each(request, &running, struct interruptible, link) {
-		if (!request->interrupted && !request->info->is_flush)
+	list_for_each(request, &running, struct fuse_request, link) {
+		if (!request->interrupted && request->opcode != FUSE_FLUSH)
 			continue;
 		if (!is_given_up(request)) {
 			timer_set(timer, monotonic_ns() + LOOK_NS, look);
 			continue;
 		}
 		request->abandoned = true;
-		last_abandoned = request->info->pid;
+		last_abandoned = request->pid;
 		list_remove(&request->link);
 		list_append(&abandoned, &request->link);
-		device_reply_error(request->info->unique, EINTR);
+		device_reply_error(request->unique, EINTR);
 	}
 }
 
-void interrupt_add(struct interruptible *request, const struct request_info *info)
+/* The kernel sends it only for a request that has been read, so one that is not found has been answered. */
+static void note_interrupt(uint64_t unique)
 {
-	*request = (struct interruptible){ .info = info };
-	if (info->interrupts)
-		list_for_each(other, &running, struct interruptible, link)
-			other->interrupted |= other->info->unique == info->interrupts;
+	list_for_each(request, &running, struct fuse_request, link) {
+		if (request->unique != unique)
+			continue;
+		request->interrupted = true;
+		if (request->on_interrupt)
+			request->on_interrupt(request->interrupt_arg);
+	}
+}
+
+void interrupt_add(struct fuse_request *request)
+{
+	const bool is_flush = request->opcode == FUSE_FLUSH;
+
+	if (request->opcode == FUSE_INTERRUPT)
+		note_interrupt(request->in.interrupt.unique);
 	list_append(&running, &request->link);
 	/* A killed process may have thousands of files to close. */
-	if (info->is_flush && info->pid && info->pid == last_abandoned)
+	if (is_flush && request->pid && request->pid == last_abandoned)
 		timer_set(&next_look, monotonic_ns() + NS_PER_MS, look);
-	else if ((info->interrupts || info->is_flush) && !timer_is_set(&next_look))
+	else if ((request->opcode == FUSE_INTERRUPT || is_flush) && !timer_is_set(&next_look))
 		timer_set(&next_look, monotonic_ns() + LOOK_NS, look);
 }
 
-void interrupt_remove(struct interruptible *request)
+void interrupt_remove(struct fuse_request *request)
 {
 	list_remove(&request->link);
 	if (!request->abandoned)
 		return;
 	waitq_wake_all(&ended);
 	/* The kernel was spared the recall of its own change, and then told that it failed. */
-	if (request->info->changes && kernel_hooks) {
-		notify_drop_attr(ino_of(request->info->node_id));
-		notify_drop_pages(request->info->node_id, 0, 0);
+	if (request->changed_id && kernel_hooks) {
+		notify_drop_attr(ino_of(request->changed_id));
+		notify_drop_pages(request->changed_id, 0, 0);
 	}
 }
 
-static bool comes_after(const struct request_info *info, const struct request_info *earlier)
+static bool comes_after(const struct fuse_request *request, const struct fuse_request *earlier)
 {
-	if (info->is_release)
-		return earlier->handles[0] == info->handles[0] || earlier->handles[1] == info->handles[0];
-	return info->changes && earlier->changes && info->node_id == earlier->node_id;
+	if (request->opcode == FUSE_RELEASE)
+		return earlier->handles[0] == request->handles[0] || earlier->handles[1] == request->handles[0];
+	return request->changed_id && request->changed_id == earlier->changed_id;
 }
 
-bool interrupt_must_wait(const struct interruptible *request, bool for_flushes)
+bool interrupt_must_wait(const struct fuse_request *request, bool for_flushes)
 {
 	if (!request->abandoned)
-		list_for_each(other, &abandoned, struct interruptible, link)
-			if ((for_flushes || !other->info->is_flush) && comes_after(request->info, other->info))
+		list_for_each(other, &abandoned, struct fuse_request, link)
+			if ((for_flushes || other->opcode != FUSE_FLUSH) && comes_after(request, other))
 				return true;
 	return false;
 }
 
-void interrupt_wait(const struct interruptible *request, bool for_flushes)
+void interrupt_wait(const struct fuse_request *request, bool for_flushes)
 {
 	while (interrupt_must_wait(request, for_flushes))
 		waitq_wait(&ended, NO_DEADLINE);

@@ -6,26 +6,18 @@
 #ifndef STAGEFS_FUSE_INTERRUPT_H
 #define STAGEFS_FUSE_INTERRUPT_H
 
-#include "fs/base/list.h"
-#include "fs/fuse/device.h"
-
-struct interruptible {
-	struct list link;
-	const struct request_info *info;
-	unsigned int looks;
-	bool interrupted, abandoned;
-};
+#include "fs/fuse/request.h"
 
 /* For each request as it is read. Does not wait. */
-void interrupt_add(struct interruptible *request, const struct request_info *info);
+void interrupt_add(struct fuse_request *request);
 /* After its handler. */
-void interrupt_remove(struct interruptible *request);
+void interrupt_remove(struct fuse_request *request);
 
 /*
  * The kernel no longer keeps what follows an abandoned request from overtaking it. So a release must wait for those
  * that use its handle, and a change for those that change its inode.
  */
-bool interrupt_must_wait(const struct interruptible *request, bool for_flushes);
-void interrupt_wait(const struct interruptible *request, bool for_flushes);
+bool interrupt_must_wait(const struct fuse_request *request, bool for_flushes);
+void interrupt_wait(const struct fuse_request *request, bool for_flushes);
 
 #endif

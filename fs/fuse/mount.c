@@ -2,6 +2,7 @@
 #include "fs/fuse/mount.h"
 
 #include <fcntl.h>
+#include <fuse_lowlevel.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,12 +13,12 @@
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "fs/base/memory.h"
+#include "fs/fuse/dispatch.h"
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/interrupt.h"
 #include "fs/fuse/isize.h"
 #include "fs/fuse/notifier.h"
 #include "fs/fuse/notify.h"
-#include "fs/fuse/ops.h"
 #include "fs/fuse/passthrough.h"
 #include "fs/loop/buffer.h"
 #include "fs/net/quota.h"
@@ -27,7 +28,6 @@
 /* Requests are read to here, so that a WRITE's data starts on a page: the kernel copies it page by page. */
 #define REQUEST_OFFSET (4096 - 80)
 #define REQUEST_BYTES (BUFFER_POOLED_BYTES - REQUEST_OFFSET)
-#define MAX_BACKGROUND 1024
 /* Under steady load the queue is never empty. No more than this can have been in it when a drain began. */
 #define MAX_QUEUED 8192
 #define STOP_NS (2 * NS_PER_S)
@@ -35,67 +35,62 @@
 struct request {
 	struct list release_link; /* of a RELEASE, until it has been carried out */
 	uint64_t serial;
-	struct request_info info;
-	struct interruptible interruptible;
+	const struct fuse_op *op;
+	struct fuse_request fuse;
 	struct ticket *ticket; /* if memory was short */
-	struct fuse_buf buf;
+	char *buffer;	       /* if it is too large for a copy */
 	char copy[];
 };
 
 static struct {
-	struct fuse_session *session; /* never freed: fibers may still reply after the mount has ended */
+	struct fuse_session *session;
 	bool mounted, reading;
 	struct watch watch;
 	void (*ended)(void);
 	char *buffer;	       /* for the next request */
 	struct ticket *ticket; /* the same */
 	uint64_t nr_read;
-	struct request_info entered;
+
 	struct list releases;
 	struct waitq released;
 	bool passthrough;
 	const char *path_reason;
 } mnt = { .path_reason = "nothing is mounted" };
 
-struct request_info ops_request(void)
-{
-	return mnt.entered;
-}
-
 static void await_abandoned(struct request *request)
 {
 	/* An abandoned write may be looking for room, and so draining: it must not wait for its own release. */
-	if (request->info.is_release && interrupt_must_wait(&request->interruptible, false)) {
+	if (request->fuse.opcode == FUSE_RELEASE && interrupt_must_wait(&request->fuse, false)) {
 		list_remove(&request->release_link);
 		waitq_wake_all(&mnt.released);
-		interrupt_wait(&request->interruptible, false);
+		interrupt_wait(&request->fuse, false);
 		request->serial = mnt.nr_read;
 		list_append(&mnt.releases, &request->release_link);
 	}
-	interrupt_wait(&request->interruptible, true);
+	interrupt_wait(&request->fuse, true);
 }
 
 static void serve(void *arg)
 {
 	struct request *request = arg;
-	int64_t began_ns = request->info.kind == CALL_UNCOUNTED ? 0 : monotonic_ns();
+	int64_t began_ns = request->op->kind == CALL_UNCOUNTED ? 0 : monotonic_ns();
 
 	await_abandoned(request);
-	mnt.entered = request->info;
-	if (!request->interruptible.abandoned)
-		fuse_session_process_buf(mnt.session, &request->buf);
-	interrupt_remove(&request->interruptible);
-	if (request->info.kind != CALL_UNCOUNTED) {
-		counters_call(request->info.kind, began_ns);
+
+	if (!request->fuse.abandoned)
+		dispatch_run(request->op, &request->fuse);
+	interrupt_remove(&request->fuse);
+	if (request->op->kind != CALL_UNCOUNTED) {
+		counters_call(request->op->kind, began_ns);
 		/* One call on a name is several requests in a row. For data, looking costs more than it saves. */
 		loop_expect_event();
 	}
-	if (request->info.is_release) {
+	if (request->fuse.opcode == FUSE_RELEASE) {
 		list_remove(&request->release_link);
 		waitq_wake_all(&mnt.released);
 	}
-	if (request->buf.mem != request->copy)
-		buffer_put((char *)request->buf.mem - REQUEST_OFFSET, BUFFER_POOLED_BYTES);
+	if (request->buffer)
+		buffer_put(request->buffer, BUFFER_POOLED_BYTES);
 	if (request->ticket)
 		ticket_return(request->ticket);
 	free(request->ticket);
@@ -107,18 +102,19 @@ static void start_request(size_t len)
 	struct request *request = xmalloc(sizeof(*request) + (len <= COPIED_BYTES ? len : 0));
 	char *bytes = mnt.buffer + REQUEST_OFFSET;
 
-	*request = (struct request){ .serial = ++mnt.nr_read, .info = device_inspect(bytes, len), .buf.size = len };
+	*request = (struct request){ .serial = ++mnt.nr_read };
 	if (len <= COPIED_BYTES) {
-		request->buf.mem = memcpy(request->copy, bytes, len);
+		bytes = memcpy(request->copy, bytes, len);
 	} else {
-		request->buf.mem = bytes;
+		request->buffer = mnt.buffer;
 		mnt.buffer = NULL;
 	}
-	if (request->info.is_release)
+	request->op = dispatch_parse(bytes, len, &request->fuse);
+	if (request->fuse.opcode == FUSE_RELEASE)
 		list_append(&mnt.releases, &request->release_link);
 	request->ticket = mnt.ticket;
 	mnt.ticket = NULL;
-	interrupt_add(&request->interruptible, &request->info);
+	interrupt_add(&request->fuse);
 	fiber_spawn(serve, request);
 }
 
@@ -184,30 +180,13 @@ static const struct kernel_hooks hooks = {
 	passthrough_revoke, passthrough_find_mapping, isize_raise,	 isize_refresh,
 };
 
-static void op_init(void *data, struct fuse_conn_info *conn)
-{
-	const unsigned int wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO | FUSE_CAP_PARALLEL_DIROPS |
-				    FUSE_CAP_ATOMIC_O_TRUNC | FUSE_CAP_POSIX_LOCKS | FUSE_CAP_FLOCK_LOCKS |
-				    FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_DONT_MASK;
-
-	(void)data;
-	/* Above all no write-back cache: it writes whole pages, and so undoes what other nodes wrote beside ours. */
-	conn->want = conn->capable & wanted;
-	conn->max_write = CHUNK_BYTES;
-	conn->max_background = MAX_BACKGROUND;
-}
-
 static struct fuse_session *new_session(const char *source)
 {
-	struct fuse_lowlevel_ops ops = { .init = op_init };
+	static const struct fuse_lowlevel_ops ops;
 	struct fuse_args args = FUSE_ARGS_INIT(0, NULL);
 	char *name = xasprintf("fsname=%s", source), *options = NULL;
 	struct fuse_session *session = NULL;
 
-	ops_add_names(&ops);
-	ops_add_attrs(&ops);
-	ops_add_files(&ops);
-	ops_add_locks(&ops);
 	if (!fuse_opt_add_opt(&options, "default_permissions,noatime,subtype=stagefs") &&
 	    !fuse_opt_add_opt_escaped(&options, name) &&
 	    !(job.allow_other && fuse_opt_add_opt(&options, "allow_other")) && !fuse_opt_add_arg(&args, "stagefsd") &&
@@ -245,19 +224,11 @@ static int mount_and_listen(const char *path, char *said, size_t size)
 
 static int agree_with_kernel(struct features *features)
 {
-	struct fuse_buf init = { .mem = buffer_get(BUFFER_POOLED_BYTES) };
 	int fd = fuse_session_fd(mnt.session), err = fcntl(fd, F_SETFL, O_NONBLOCK) ? -errno : 0;
-	ssize_t len = -1;
 
 	if (!err)
 		err = fiber_wait_fd(fd, POLLIN, awake_ns() + job.timeout_ns);
-	if (!err && (len = read(fd, init.mem, BUFFER_POOLED_BYTES)) < 0)
-		err = -errno;
-	init.size = (size_t)len;
-	mnt.buffer = init.mem;
-	if (!err)
-		err = device_start(mnt.session, &init, !job.no_passthrough, features);
-	return err;
+	return err ? err : device_start(fd, !job.no_passthrough, features);
 }
 
 int mount_start(const char *path, const char *source, void (*ended)(void), struct reason *why)
@@ -296,7 +267,7 @@ void mount_stop(void)
 	notify_wait_idle(awake_ns() + MIN(job.timeout_ns, STOP_NS));
 	notifier_stop();
 	watch_remove(&mnt.watch);
-	fuse_session_exit(mnt.session);
+
 	device_stop();
 	fuse_session_unmount(mnt.session);
 }

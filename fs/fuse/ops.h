@@ -1,20 +1,16 @@
-/* The FUSE operations. Each runs in a fiber of its own, and replies once. */
+/* The FUSE operations, in tables that end with a row of zeros. */
 #ifndef STAGEFS_FUSE_OPS_H
 #define STAGEFS_FUSE_OPS_H
 
 #include "fs/fuse/device.h"
+#include "fs/fuse/request.h"
 
-void ops_add_names(struct fuse_lowlevel_ops *ops);
-void ops_add_attrs(struct fuse_lowlevel_ops *ops);
-void ops_add_files(struct fuse_lowlevel_ops *ops);
-void ops_add_locks(struct fuse_lowlevel_ops *ops);
+extern const struct fuse_op ops_names[], ops_attrs[], ops_files[], ops_locks[];
 
-/* Of the request whose handler has just been entered: valid until its first wait. */
-struct request_info ops_request(void);
-
-static inline void reply_status(fuse_req_t req, int64_t result)
+static inline int answer(const struct fuse_request *request, const void *body, size_t len)
 {
-	fuse_reply_err(req, result < 0 ? (int)-result : 0);
+	device_reply(request->unique, body, len);
+	return ANSWERED;
 }
 
 #endif

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 
 #include "fs/client/open_file.h"
 #include "fs/fuse/file_table.h"
@@ -11,34 +10,36 @@
 
 #define BLOCK_BYTES 4096
 
-static void op_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
+static int op_getattr(struct fuse_request *request)
 {
+	const uint64_t ino = ino_of(request->node_id);
 	struct found found;
 	/* The kernel names a handle only when it wants the size. */
-	int err = info ? vfs_getattr(ino_of(id), &found) : vfs_stat(ino_of(id), fuse_req_ctx(req)->pid, &found);
+	int err = request->in.getattr.getattr_flags & FUSE_GETATTR_FH ? vfs_getattr(ino, &found)
+								      : vfs_stat(ino, request->pid, &found);
 
 	if (!err && found.links_in_doubt)
 		err = -EIO;
-	if (!err || (err == -ESTALE && known_remains(ino_of(id), &found)))
-		inode_table_reply_attr(req, id, &found);
-	else
-		reply_status(req, err);
+	if (err && (err != -ESTALE || !inode_table_remains(ino, &found)))
+		return err;
+	inode_table_reply_attr(request, &found);
+	return ANSWERED;
 }
 
-static uint32_t translate_changes(int fuse_bits)
+static uint32_t translate_changes(uint32_t fuse_bits)
 {
 	static const struct {
-		int fuse;
+		uint32_t fuse;
 		uint32_t ours;
 	} bits[] = {
-		{ FUSE_SET_ATTR_MODE, SET_MODE },
-		{ FUSE_SET_ATTR_UID, SET_UID },
-		{ FUSE_SET_ATTR_GID, SET_GID },
-		{ FUSE_SET_ATTR_SIZE, SET_SIZE },
-		{ FUSE_SET_ATTR_ATIME, SET_ATIME },
-		{ FUSE_SET_ATTR_MTIME, SET_MTIME },
-		{ FUSE_SET_ATTR_ATIME_NOW, SET_ATIME_NOW },
-		{ FUSE_SET_ATTR_MTIME_NOW, SET_MTIME_NOW },
+		{ FATTR_MODE, SET_MODE },
+		{ FATTR_UID, SET_UID },
+		{ FATTR_GID, SET_GID },
+		{ FATTR_SIZE, SET_SIZE },
+		{ FATTR_ATIME, SET_ATIME },
+		{ FATTR_MTIME, SET_MTIME },
+		{ FATTR_ATIME_NOW, SET_ATIME_NOW },
+		{ FATTR_MTIME_NOW, SET_MTIME_NOW },
 	};
 	uint32_t what = 0;
 
@@ -48,10 +49,10 @@ static uint32_t translate_changes(int fuse_bits)
 }
 
 /* The kernel lets anyone call chown(-1, -1), and leaves it to us who may clear set-ID bits that way. */
-static int check_empty_change(fuse_req_t req, uint64_t ino)
+static int check_empty_change(uid_t uid, uint64_t ino)
 {
 	const struct open_file *file = open_file_find(ino);
-	const uid_t uid = fuse_req_ctx(req)->uid;
+
 	struct found found;
 	int err;
 
@@ -63,36 +64,38 @@ static int check_empty_change(fuse_req_t req, uint64_t ino)
 	return found.attr.mode & (S_ISUID | S_ISGID) ? -EPERM : 0;
 }
 
-static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int to_set, struct fuse_file_info *info)
+static int op_setattr(struct fuse_request *request)
 {
+	const struct fuse_setattr_in *in = &request->in.setattr;
+	const uint64_t id = request->node_id;
 	struct attr_change change = {
-		.what = translate_changes(to_set),
-		.mode = st->st_mode,
-		.uid = st->st_uid,
-		.gid = st->st_gid,
-		.size = (uint64_t)st->st_size,
-		.atime_ns = timespec_to_ns(st->st_atim),
-		.mtime_ns = timespec_to_ns(st->st_mtim),
+		.what = translate_changes(in->valid),
+		.mode = in->mode,
+		.uid = in->uid,
+		.gid = in->gid,
+		.size = in->size,
+		.atime_ns = timespec_to_ns((struct timespec){ (time_t)in->atime, in->atimensec }),
+		.mtime_ns = timespec_to_ns((struct timespec){ (time_t)in->mtime, in->mtimensec }),
 	};
 	struct found found;
-	int err = change.what ? 0 : check_empty_change(req, ino_of(id));
+	int err = change.what ? 0 : check_empty_change(request->uid, ino_of(id));
 
 	/* A request to set nothing is how the kernel asks for this before a passthrough write, or for chown(-1, -1). */
-	if (ops_request().drops_setid || !change.what)
+	if (in->valid & SETATTR_DROPS_SETID || !change.what)
 		change.what |= SET_DROP_SETID;
-	if (info && change.what & SET_SIZE)
-		err = vfs_check_locks(file_table_handle(info->fh));
+	if (in->valid & FATTR_FH && change.what & SET_SIZE)
+		err = vfs_check_locks(file_table_handle(in->fh));
 	if (!err)
 		err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
-	if (!err && id == ino_of(id))
+	if (err)
+		return err;
+	if (id == ino_of(id))
 		inode_table_take_rights(&found.attr);
 	/* The kernel is sure to take the size too. */
-	if (!err && id == ino_of(id) && known_size(id))
+	if (id == ino_of(id) && known_size(id))
 		known_size(id)->most_bytes = 0;
-	if (err)
-		reply_status(req, err);
-	else
-		inode_table_reply_attr(req, id, &found);
+	inode_table_reply_attr(request, &found);
+	return ANSWERED;
 }
 
 static bool is_users(const char *name)
@@ -100,68 +103,67 @@ static bool is_users(const char *name)
 	return !strncmp(name, "user.", strlen("user."));
 }
 
-static void reply_sized(fuse_req_t req, int len, const char *value, size_t size)
+/* LISTXATTR too. A size of 0 asks for the length. */
+static int op_getxattr(struct fuse_request *request)
 {
-	if (len < 0)
-		reply_status(req, len);
-	else if (size)
-		fuse_reply_buf(req, value, (size_t)len);
-	else
-		fuse_reply_xattr(req, (size_t)len);
-}
-
-static void op_getxattr(fuse_req_t req, fuse_ino_t id, const char *name, size_t size)
-{
+	const uint64_t ino = ino_of(request->node_id);
+	const size_t size = request->in.getxattr.size;
 	char *value = xmalloc(size);
+	int result;
 
-	reply_sized(req, is_users(name) ? vfs_getxattr(ino_of(id), name, value, size) : -EOPNOTSUPP, value, size);
+	if (request->opcode == FUSE_LISTXATTR)
+		result = vfs_listxattr(ino, value, size);
+	else
+		result = is_users(request->data) ? vfs_getxattr(ino, request->data, value, size) : -EOPNOTSUPP;
+	if (result >= 0 && size)
+		result = answer(request, value, (size_t)result);
+	else if (result >= 0)
+		result = answer(request, &(struct fuse_getxattr_out){ .size = (uint32_t)result },
+				sizeof(struct fuse_getxattr_out));
 	free(value);
+	return result;
 }
 
-static void op_listxattr(fuse_req_t req, fuse_ino_t id, size_t size)
+static int op_setxattr(struct fuse_request *request)
 {
-	char *names = xmalloc(size);
+	const struct setxattr_in *in = &request->in.setxattr;
+	const char *name = request->data;
 
-	reply_sized(req, vfs_listxattr(ino_of(id), names, size), names, size);
-	free(names);
+	if (!is_users(name))
+		return -EOPNOTSUPP;
+	return vfs_setxattr(alias_origin(request->node_id), ino_of(request->node_id), name, name + strlen(name) + 1,
+			    in->size, (int)in->flags);
 }
 
-static void op_setxattr(fuse_req_t req, fuse_ino_t id, const char *name, const char *value, size_t size, int flags)
+static int op_removexattr(struct fuse_request *request)
 {
-	reply_status(req, is_users(name) ? vfs_setxattr(alias_origin(id), ino_of(id), name, value, size, flags)
-					 : -EOPNOTSUPP);
+	if (!is_users(request->data))
+		return -EOPNOTSUPP;
+	return vfs_removexattr(alias_origin(request->node_id), ino_of(request->node_id), request->data);
 }
 
-static void op_removexattr(fuse_req_t req, fuse_ino_t id, const char *name)
+static int op_statfs(struct fuse_request *request)
 {
-	reply_status(req, is_users(name) ? vfs_removexattr(alias_origin(id), ino_of(id), name) : -EOPNOTSUPP);
-}
-
-static void op_statfs(fuse_req_t req, fuse_ino_t id)
-{
-	struct statvfs fs = { .f_bsize = BLOCK_BYTES, .f_frsize = BLOCK_BYTES, .f_namemax = NAME_BYTES };
+	struct fuse_kstatfs fs = { .bsize = BLOCK_BYTES, .frsize = BLOCK_BYTES, .namelen = NAME_BYTES };
 	struct space space;
-	int err = vfs_space(&space);
+	const int err = vfs_space(&space);
 
-	(void)id;
-	if (err) {
-		reply_status(req, err);
-		return;
-	}
-	fs.f_blocks = (space.used_bytes + space.free_bytes) / BLOCK_BYTES;
-	fs.f_bfree = fs.f_bavail = space.free_bytes / BLOCK_BYTES;
-	fs.f_files = space.used_inodes + space.free_inodes;
-	fs.f_ffree = fs.f_favail = space.free_inodes;
-	fuse_reply_statfs(req, &fs);
+	if (err)
+		return err;
+	fs.blocks = (space.used_bytes + space.free_bytes) / BLOCK_BYTES;
+	fs.bfree = fs.bavail = space.free_bytes / BLOCK_BYTES;
+	fs.files = space.used_inodes + space.free_inodes;
+	fs.ffree = space.free_inodes;
+	return answer(request, &fs, sizeof(fs));
 }
 
-void ops_add_attrs(struct fuse_lowlevel_ops *ops)
-{
-	ops->getattr = op_getattr;
-	ops->setattr = op_setattr;
-	ops->getxattr = op_getxattr;
-	ops->listxattr = op_listxattr;
-	ops->setxattr = op_setxattr;
-	ops->removexattr = op_removexattr;
-	ops->statfs = op_statfs;
-}
+const struct fuse_op ops_attrs[] = {
+	{ FUSE_GETATTR, op_getattr, sizeof(struct fuse_getattr_in), CALL_STAT, 0 },
+	{ FUSE_SETATTR, op_setattr, sizeof(struct fuse_setattr_in), CALL_SET_ATTRIBUTES, CHANGES_INODE },
+	{ FUSE_GETXATTR, op_getxattr, sizeof(struct fuse_getxattr_in), CALL_OTHER, 0 },
+	{ FUSE_LISTXATTR, op_getxattr, sizeof(struct fuse_getxattr_in), CALL_OTHER, 0 },
+	{ FUSE_SETXATTR, op_setxattr, sizeof(struct setxattr_in), CALL_OTHER, CHANGES_INODE },
+	{ FUSE_REMOVEXATTR, op_removexattr, 0, CALL_OTHER, CHANGES_INODE },
+	{ FUSE_STATFS, op_statfs, 0, CALL_OTHER, 0 },
+	{ 0 },
+};

@@ -1,9 +1,11 @@
 /* FUSE operations on open files. */
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/base/proc.h"
 #include "fs/client/open_file.h"
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/inode_table.h"
@@ -15,7 +17,6 @@
 /* How often a create goes round between a name that is taken and one that is gone. */
 #define MAX_CREATES 1000
 #define MAX_COPY_BYTES (64 * MIB)
-#define MAX_GROUPS 256
 
 static int drop_setid(uint64_t ino, uint32_t mode)
 {
@@ -26,112 +27,118 @@ static int drop_setid(uint64_t ino, uint32_t mode)
 
 /* For calls where the kernel goes by the mode that it last saw, and does not say whether the caller may keep the bits.
  */
-static int drop_unseen_setid(fuse_req_t req, struct handle *handle)
+static int drop_unseen_setid(uid_t uid, struct handle *handle)
 {
-	return fuse_req_ctx(req)->uid ? drop_setid(handle->file->ino, vfs_mode_for_writing(handle, 0)) : 0;
+	return uid ? drop_setid(handle->file->ino, vfs_mode_for_writing(handle, 0)) : 0;
 }
 
-static void op_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
+static int op_open(struct fuse_request *request)
 {
-	struct request_info request = ops_request();
+	const uint64_t ino = request->node_id;
+	const int flags = (int)request->in.open.flags;
 	struct opened opened;
 	/* Under an alias: the kernel looks the name up again, and then gets the inode's own number. */
 	int err = ino == ino_of(ino) ? 0 : -ESTALE;
 
-	alias_end_sighting(fuse_req_ctx(req)->pid);
-	if (!err && request.drops_setid)
-		err = drop_setid(ino, known_mode(ino));
+	alias_end_sighting(request->pid);
+	if (!err && request->in.open.open_flags & OPEN_DROPS_SETID)
+		err = drop_setid(ino, inode_table_mode(ino));
 	if (!err)
-		err = file_table_open(ino, info->flags, fuse_req_ctx(req)->pid, &opened);
-	if (!err)
-		isize_opened(file_table_handle(opened.fh), info->flags);
+		err = file_table_open(ino, flags, request->pid, &opened);
 	if (err)
-		reply_status(req, err);
-	else if (device_reply_open(req, request.unique, NULL, opened))
+		return err;
+	isize_opened(file_table_handle(opened.fh), flags);
+	if (device_reply_open(request->unique, NULL, opened))
 		file_table_release(opened.fh);
+	return ANSWERED;
 }
 
-static bool is_in_group(fuse_req_t req, gid_t group)
+static bool is_in_group(const struct fuse_request *request, gid_t group)
 {
-	gid_t groups[MAX_GROUPS];
-	int count = fuse_req_getgroups(req, MAX_GROUPS, groups);
+	char status[16 * KIB], *end;
+	const char *at = proc_read(request->pid, "status", status, sizeof(status)) ? strstr(status, "\nGroups:") : NULL;
 
-	for (int i = 0; i < MIN(count, MAX_GROUPS); i++)
-		if (groups[i] == group)
+	for (at = at ? at + strlen("\nGroups:") : "";; at = end) {
+		const unsigned long listed = strtoul(at, &end, 10);
+
+		if (end == at)
+			return request->gid == group;
+		if (listed == group)
 			return true;
-	return fuse_req_ctx(req)->gid == group;
+	}
 }
 
 /* The kernel checks nothing on a file that it believes to have created. */
-static int check_access(fuse_req_t req, const struct attr *attr, int flags)
+static int check_access(const struct fuse_request *request, const struct attr *attr, int flags)
 {
 	uint32_t wanted = (flags & O_ACCMODE) == O_WRONLY ? 0 : R_OK, allowed = attr->mode;
-	uid_t uid = fuse_req_ctx(req)->uid;
+	const uid_t uid = request->uid;
 
 	if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC)
 		wanted |= W_OK;
 	if (uid == attr->uid)
 		allowed >>= 6;
-	else if (is_in_group(req, attr->gid))
+	else if (is_in_group(request, attr->gid))
 		allowed >>= 3;
 	return !uid || (allowed & wanted) == wanted ? 0 : -EACCES;
 }
 
 /* Another node has made the name since the kernel looked for it. -EAGAIN if it is gone again. */
-static int open_existing(fuse_req_t req, uint64_t dir, const char *name, int flags, bool drops_setid,
-			 struct found *found, struct opened *opened)
+static int open_existing(const struct fuse_request *request, struct found *found, struct opened *opened)
 {
-	int err = vfs_lookup(dir, name, found);
+	const int flags = (int)request->in.create.flags;
+	int err = vfs_lookup(ino_of(request->node_id), request->data, found);
 
 	/* ESTALE has the kernel start over, and so follow a link or open a FIFO. */
 	if (!err && !S_ISREG(found->attr.mode))
 		return S_ISDIR(found->attr.mode) ? -EISDIR : -ESTALE;
 	if (!err)
-		err = check_access(req, &found->attr, flags);
-	if (!err && drops_setid)
+		err = check_access(request, &found->attr, flags);
+	if (!err && request->in.create.open_flags & OPEN_DROPS_SETID)
 		err = drop_setid(found->attr.ino, found->attr.mode);
 	if (!err)
-		err = file_table_open(found->attr.ino, flags, fuse_req_ctx(req)->pid, opened);
+		err = file_table_open(found->attr.ino, flags, request->pid, opened);
 	if (flags & O_TRUNC)
 		found->attr.size = 0;
 	return err == -ENOENT || err == -ESTALE ? -EAGAIN : err;
 }
 
-static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, struct fuse_file_info *info)
+/* TMPFILE too. */
+static int op_create(struct fuse_request *request)
 {
-	const struct fuse_ctx *caller = fuse_req_ctx(req);
-	const struct new_inode what = { S_IFREG | (mode & ALLPERMS), caller->uid, caller->gid,
-					.umask = caller->umask & ACCESSPERMS };
-	struct request_info request = ops_request();
-	struct fuse_entry_param entry;
+	const struct create_in *in = &request->in.create;
+	const struct new_inode what = { S_IFREG | (in->mode & ALLPERMS), request->uid, request->gid,
+					.umask = in->umask & ACCESSPERMS };
+	const uint64_t dir = request->node_id;
+	const int flags = (int)in->flags;
+	struct fuse_entry_out entry;
 	struct opened opened = { 0 };
 	struct found found;
 	int err = -EAGAIN;
 
 	for (int tries = 0; err == -EAGAIN && tries < MAX_CREATES; tries++) {
-		if ((info->flags & O_TMPFILE) == O_TMPFILE)
+		if (request->opcode == OPCODE_TMPFILE)
 			err = vfs_make_unnamed(ino_of(dir), &what, &found);
 		else
-			err = vfs_make(alias_origin(dir), ino_of(dir), name, &what, &found);
+			err = vfs_make(alias_origin(dir), ino_of(dir), request->data, &what, &found);
 		if (!err)
-			err = file_table_open(found.attr.ino, info->flags & ~O_TRUNC, fuse_req_ctx(req)->pid, &opened);
-		else if (err == -EEXIST && !(info->flags & O_EXCL))
-			err = open_existing(req, ino_of(dir), name, info->flags, request.drops_setid, &found, &opened);
+			err = file_table_open(found.attr.ino, flags & ~O_TRUNC, request->pid, &opened);
+		else if (err == -EEXIST && !(flags & O_EXCL))
+			err = open_existing(request, &found, &opened);
 	}
-	if (err) {
-		reply_status(req, err);
-		return;
-	}
+	if (err)
+		return err;
 	/* Opening may have waited, and leases may have been recalled meanwhile. */
 	found.attr_until_ns = 0;
-	found.name_until_ns = vfs_name_until_ns(ino_of(dir), name, found.attr.ino);
-	entry = inode_table_entry(0, dir, name, &found);
-	if (info->flags & O_TRUNC)
-		isize_opened(file_table_handle(opened.fh), info->flags);
-	if (device_reply_open(req, request.unique, &entry, opened)) {
-		inode_table_forget(entry.ino, 1);
+	found.name_until_ns = vfs_name_until_ns(ino_of(dir), request->data, found.attr.ino);
+	entry = inode_table_entry(0, dir, request->data, &found);
+	if (flags & O_TRUNC)
+		isize_opened(file_table_handle(opened.fh), flags);
+	if (device_reply_open(request->unique, &entry, opened)) {
+		inode_table_forget(entry.nodeid, 1);
 		file_table_release(opened.fh);
 	}
+	return ANSWERED;
 }
 
 /* The daemon may have been stopped in the middle of the call. */
@@ -142,46 +149,47 @@ static ssize_t still_locked(struct handle *handle, ssize_t result)
 	return err ? err : result;
 }
 
-static void op_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, struct fuse_file_info *info)
+static int op_read(struct fuse_request *request)
 {
-	struct request_info request = ops_request();
-	struct handle *handle = file_table_handle(info->fh);
+	const struct fuse_read_in *in = &request->in.read;
+	const bool fills_cache = !(in->read_flags & FUSE_READ_LOCKOWNER);
+	const uint64_t ino = request->node_id, offset = in->offset;
+	const size_t size = in->size;
+	struct handle *handle = file_table_handle(in->fh);
 	int64_t began_ns = monotonic_ns();
 	ssize_t len = vfs_check(handle);
 	struct loan loan = { 0 };
 	void *buffer = NULL;
 
-	if (!len && request.fills_cache)
+	if (!len && fills_cache)
 		len = vfs_watch_pages(handle);
-	if (!len && vfs_borrow(handle, size, (uint64_t)offset, &loan)) {
+	if (!len && vfs_borrow(handle, size, offset, &loan)) {
 		len = (ssize_t)(loan.len[0] + loan.len[1]);
 	} else if (!len) {
 		loan.data[0] = buffer = buffer_get(size);
-		len = vfs_read(handle, buffer, size, (uint64_t)offset);
+		len = vfs_read(handle, buffer, size, offset);
 		loan.len[0] = (size_t)len;
 	}
-	if (request.fills_cache)
-		len = isize_check_fill(handle, (uint64_t)offset, len);
-	if (len >= 0 && request.fills_cache && vfs_note_pages(handle, &loan, size, (uint64_t)offset))
+	if (fills_cache)
+		len = isize_check_fill(handle, offset, len);
+	if (len >= 0 && fills_cache && vfs_note_pages(handle, &loan, size, offset))
 		len = -EIO;
 	len = still_locked(handle, len);
-	if (len > 0 && !request.fills_cache && maps_take_read(request.pid, info->flags, ino, &loan, (uint64_t)offset))
+	if (len > 0 && !fills_cache && maps_take_read(request->pid, (int)in->flags, ino, &loan, offset))
 		len = -EIO;
 	counters_data(ino, false, len, began_ns);
-	if (len < 0)
-		reply_status(req, len);
-	else
-		device_reply_data(req, request.unique, loan.data, loan.len);
+	if (len >= 0)
+		device_reply_data(request->unique, loan.data, loan.len);
 	vfs_return(&loan);
 	buffer_put(buffer, size);
+	return len < 0 ? (int)len : ANSWERED;
 }
 
-static void reply_written(fuse_req_t req, ssize_t len)
+static int reply_written(const struct fuse_request *request, ssize_t len)
 {
-	if (len < 0)
-		reply_status(req, len);
-	else
-		fuse_reply_write(req, (size_t)len);
+	return len < 0 ? (int)len
+		       : answer(request, &(struct fuse_write_out){ .size = (uint32_t)len },
+				sizeof(struct fuse_write_out));
 }
 
 static ssize_t write_for_process(pid_t thread, struct handle *handle, const char *data, size_t size, uint64_t offset,
@@ -193,133 +201,134 @@ static ssize_t write_for_process(pid_t thread, struct handle *handle, const char
 	return err ? err : len;
 }
 
-static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t size, off_t offset,
-		     struct fuse_file_info *info)
+static int op_write(struct fuse_request *request)
 {
-	struct handle *handle = file_table_handle(info->fh);
+	const struct fuse_write_in *in = &request->in.write;
+	const bool is_dirty_page = in->write_flags & FUSE_WRITE_CACHE;
+	const uint64_t ino = request->node_id;
+	struct handle *handle = file_table_handle(in->fh);
 	int64_t began_ns = monotonic_ns();
-	bool drops_setid = ops_request().drops_setid;
-	ssize_t result = info->writepage ? 0 : vfs_check(handle);
+	ssize_t result = is_dirty_page ? 0 : vfs_check(handle);
 
-	if (info->writepage)
-		writers_check_mapping(file_table_writers(info->fh));
-	if (!result && drops_setid)
-		result = drop_setid(ino, vfs_mode_for_writing(handle, known_mode(ino)));
-	if (!result && info->writepage)
-		result = vfs_write_back(handle, data, size, (uint64_t)offset);
+	if (is_dirty_page)
+		writers_check_mapping(file_table_writers(in->fh));
+	if (!result && in->write_flags & WRITE_DROPS_SETID)
+		result = drop_setid(ino, vfs_mode_for_writing(handle, inode_table_mode(ino)));
+	if (!result && is_dirty_page)
+		result = vfs_write_back(handle, request->data, in->size, in->offset);
 	else if (!result)
-		result = write_for_process(fuse_req_ctx(req)->pid, handle, data, size, (uint64_t)offset, info->flags);
+		result = write_for_process(request->pid, handle, request->data, in->size, in->offset, (int)in->flags);
 	counters_data(ino, true, result, began_ns);
 	result = still_locked(handle, result);
-	if (result > 0 && !info->writepage)
-		isize_reached(ino, (uint64_t)offset + (uint64_t)result);
-	writers_wrote(file_table_writers(info->fh), info->writepage ? 0 : info->lock_owner, (uint64_t)offset, size,
-		      result);
-	reply_written(req, result);
+	if (result > 0 && !is_dirty_page)
+		isize_reached(ino, in->offset + (uint64_t)result);
+	writers_wrote(file_table_writers(in->fh), is_dirty_page ? 0 : in->lock_owner, in->offset, in->size, result);
+	return reply_written(request, result);
 }
 
 /* For a call whose failure leaves the file without something that its writer meant it to have. */
-static void reply_or_tear(fuse_req_t req, struct handle *handle, int err)
+static int tear_on_failure(struct handle *handle, int err)
 {
 	if (err == -EIO || err == -ENOSPC || err == -EDQUOT)
 		vfs_tear(handle);
-	reply_status(req, err);
+	return err;
 }
 
-static void op_flush(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
+static int op_flush(struct fuse_request *request)
 {
-	(void)ino;
-	writers_close(file_table_writers(info->fh), info->lock_owner, fuse_req_ctx(req)->pid);
-	reply_or_tear(req, file_table_handle(info->fh), vfs_flush(file_table_handle(info->fh), info->lock_owner));
+	const struct fuse_flush_in *in = &request->in.flush;
+
+	writers_close(file_table_writers(in->fh), in->lock_owner, request->pid);
+	return tear_on_failure(file_table_handle(in->fh), vfs_flush(file_table_handle(in->fh), in->lock_owner));
 }
 
-static void op_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info)
+static int op_release(struct fuse_request *request)
 {
-	(void)ino;
-	file_table_release(info->fh);
-	reply_status(req, 0);
+	file_table_release(request->in.fh);
+	return 0;
 }
 
-static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_file_info *info)
+static int op_fsync(struct fuse_request *request)
 {
-	const int err = vfs_fsync(file_table_handle(info->fh));
+	struct handle *handle = file_table_handle(request->in.fh);
+	const int err = vfs_fsync(handle);
 
-	(void)ino;
-	(void)data_only;
-	reply_or_tear(req, file_table_handle(info->fh), err ? err : vfs_check(file_table_handle(info->fh)));
+	return tear_on_failure(handle, err ? err : vfs_check(handle));
 }
 
-static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset, off_t len, struct fuse_file_info *info)
+static int op_fallocate(struct fuse_request *request)
 {
-	struct handle *handle = file_table_handle(info->fh);
+	const struct fuse_fallocate_in *in = &request->in.fallocate;
+	struct handle *handle = file_table_handle(in->fh);
 	int err = vfs_check_locks(handle);
 
-	(void)ino;
-	if (handle->granted && !mode && len == 1 && (uint64_t)offset == GRANT_INFLATED_BYTES - 1) {
-		reply_status(req, isize_inflate(handle));
-		return;
-	}
+	if (handle->granted && !in->mode && in->length == 1 && in->offset == GRANT_INFLATED_BYTES - 1)
+		return isize_inflate(handle);
 	if (!err)
-		err = drop_unseen_setid(req, handle);
-	reply_or_tear(req, handle, err ? err : vfs_fallocate(handle, mode, (uint64_t)offset, (uint64_t)len));
+		err = drop_unseen_setid(request->uid, handle);
+	return tear_on_failure(handle, err ? err : vfs_fallocate(handle, (int)in->mode, in->offset, in->length));
 }
 
-static void take_note(fuse_req_t req, struct handle *handle, const void *in)
+static int reply_ioctl(const struct fuse_request *request, const void *out)
+{
+	const struct fuse_ioctl_out success = { 0 };
+
+	device_reply_data(request->unique, (const void *[]){ &success, out },
+			  (size_t[]){ sizeof(success), request->in.ioctl.out_size });
+	return ANSWERED;
+}
+
+static int take_note(const struct fuse_request *request)
 {
 	struct grant_note note;
 	int err;
 
-	memcpy(&note, in, sizeof(note));
-	err = vfs_note(handle, fuse_req_ctx(req)->pid, &note);
-	if (err)
-		reply_status(req, err);
-	else
-		fuse_reply_ioctl(req, 0, &note, sizeof(note));
+	memcpy(&note, request->data, sizeof(note));
+	err = vfs_note(file_table_handle(request->in.fh), request->pid, &note);
+	return err ? err : reply_ioctl(request, &note);
 }
 
-/* The preload library's way in. Set-ID bits must be cleared by a write, so such a file's writes stay with us. */
-static void op_ioctl(fuse_req_t req, fuse_ino_t ino, int command, void *arg, struct fuse_file_info *info,
-		     unsigned int flags, const void *in, size_t in_len, size_t out_len)
+/* Set-ID bits must be cleared by a write, so such a file's writes stay with us. */
+static int give_grant(const struct fuse_request *request)
 {
+	const uint64_t fh = request->in.fh;
+	struct handle *handle = file_table_handle(fh);
+	const bool may_be_setid =
+		inode_table_mode(request->node_id) & (S_ISUID | S_ISGID) || handle->file->may_be_setid;
 	struct grant grant;
 
-	(void)arg;
-	if ((unsigned int)command == GRANT_NOTE_IOCTL && !(flags & FUSE_IOCTL_DIR) &&
-	    in_len == sizeof(struct grant_note) && out_len == in_len) {
-		take_note(req, file_table_handle(info->fh), in);
-		return;
-	}
-	if ((unsigned int)command != GRANT_IOCTL || flags & FUSE_IOCTL_DIR || in_len != sizeof(grant) ||
-	    out_len != sizeof(grant)) {
-		reply_status(req, -ENOTTY);
-		return;
-	}
-	memcpy(&grant, in, sizeof(grant));
+	memcpy(&grant, request->data, sizeof(grant));
 	grant.answer = GRANT_NEVER;
-	if (grant.version == GRANT_VERSION && !file_table_is_passthrough(info->fh) &&
-	    !(grant.write &&
-	      (known_mode(ino) & (S_ISUID | S_ISGID) || file_table_handle(info->fh)->file->may_be_setid)) &&
-	    !vfs_check(file_table_handle(info->fh)))
-		vfs_grant(file_table_handle(info->fh), &grant);
+	if (grant.version == GRANT_VERSION && !file_table_is_passthrough(fh) && !(grant.write && may_be_setid) &&
+	    !vfs_check(handle))
+		vfs_grant(handle, &grant);
 	if (grant.write && grant.answer == GRANT_GIVEN)
-		writers_wrote(file_table_writers(info->fh), 0, grant.offset, grant.len, (ssize_t)grant.len);
-	fuse_reply_ioctl(req, 0, &grant, sizeof(grant));
+		writers_wrote(file_table_writers(fh), 0, grant.offset, grant.len, (ssize_t)grant.len);
+	return reply_ioctl(request, &grant);
 }
 
-#ifdef HAVE_FUSE_LSEEK
-static void op_lseek(fuse_req_t req, fuse_ino_t ino, off_t offset, int whence, struct fuse_file_info *info)
+/* The preload library's way in. */
+static int op_ioctl(struct fuse_request *request)
 {
-	int64_t found = offset < 0 ? -ENXIO : vfs_seek(file_table_handle(info->fh), (uint64_t)offset, whence);
+	const struct fuse_ioctl_in *in = &request->in.ioctl;
 
-	(void)ino;
-	if (found < 0)
-		reply_status(req, found);
-	else
-		fuse_reply_lseek(req, found);
+	if (in->flags & FUSE_IOCTL_DIR || in->out_size != request->data_len)
+		return -ENOTTY;
+	if (in->cmd == GRANT_NOTE_IOCTL && request->data_len == sizeof(struct grant_note))
+		return take_note(request);
+	return in->cmd == GRANT_IOCTL && request->data_len == sizeof(struct grant) ? give_grant(request) : -ENOTTY;
 }
-#endif
 
-#ifdef HAVE_FUSE_COPY
+static int op_lseek(struct fuse_request *request)
+{
+	const struct fuse_lseek_in *in = &request->in.lseek;
+	const int64_t found =
+		in->offset > FILE_MAX_BYTES ? -ENXIO : vfs_seek(file_table_handle(in->fh), in->offset, (int)in->whence);
+
+	return found < 0 ? (int)found
+			 : answer(request, &(struct fuse_lseek_out){ (uint64_t)found }, sizeof(struct fuse_lseek_out));
+}
+
 static ssize_t copy(struct handle *from, uint64_t from_offset, struct handle *to, uint64_t to_offset, size_t len)
 {
 	void *buffer = buffer_get(CHUNK_BYTES);
@@ -342,44 +351,35 @@ static ssize_t copy(struct handle *from, uint64_t from_offset, struct handle *to
 	return done ? (ssize_t)done : result;
 }
 
-static void op_copy_file_range(fuse_req_t req, fuse_ino_t from_ino, off_t from_offset, struct fuse_file_info *from,
-			       fuse_ino_t to_ino, off_t to_offset, struct fuse_file_info *to, size_t len, int flags)
+static int op_copy_file_range(struct fuse_request *request)
 {
-	struct handle *target = file_table_handle(to->fh);
+	const struct copy_in *in = &request->in.copy;
+	struct handle *target = file_table_handle(in->to_fh);
 	ssize_t result;
 
-	(void)from_ino;
-	(void)to_ino;
-	(void)flags;
 	/* After our copy the kernel would discard whole pages, with any stores beside it. Now it copies by itself. */
-	if (target->file->nr_mappable) {
-		reply_status(req, -EOPNOTSUPP);
-		return;
-	}
-	result = drop_unseen_setid(req, target);
+	if (target->file->nr_mappable)
+		return -EOPNOTSUPP;
+	result = drop_unseen_setid(request->uid, target);
 	if (!result)
-		result = copy(file_table_handle(from->fh), (uint64_t)from_offset, target, (uint64_t)to_offset,
-			      MIN(len, MAX_COPY_BYTES));
-	writers_wrote(file_table_writers(to->fh), 0, (uint64_t)to_offset, (size_t)MAX(result, 0), result);
-	reply_written(req, result);
+		result = copy(file_table_handle(in->from_fh), in->from_offset, target, in->to_offset,
+			      MIN(in->len, MAX_COPY_BYTES));
+	writers_wrote(file_table_writers(in->to_fh), 0, in->to_offset, (size_t)MAX(result, 0), result);
+	return reply_written(request, result);
 }
-#endif
 
-void ops_add_files(struct fuse_lowlevel_ops *ops)
-{
-	ops->open = op_open;
-	ops->create = op_create;
-	ops->read = op_read;
-	ops->write = op_write;
-	ops->flush = op_flush;
-	ops->release = op_release;
-	ops->fsync = op_fsync;
-	ops->fallocate = op_fallocate;
-	ops->ioctl = op_ioctl;
-#ifdef HAVE_FUSE_LSEEK
-	ops->lseek = op_lseek;
-#endif
-#ifdef HAVE_FUSE_COPY
-	ops->copy_file_range = op_copy_file_range;
-#endif
-}
+const struct fuse_op ops_files[] = {
+	{ FUSE_OPEN, op_open, sizeof(struct open_in), CALL_OPEN, 0 },
+	{ FUSE_CREATE, op_create, sizeof(struct create_in), CALL_CREATE, CHANGES_INODE },
+	{ OPCODE_TMPFILE, op_create, sizeof(struct create_in), CALL_CREATE, CHANGES_INODE },
+	{ FUSE_READ, op_read, sizeof(struct fuse_read_in), CALL_UNCOUNTED, USES_HANDLE },
+	{ FUSE_WRITE, op_write, sizeof(struct fuse_write_in), CALL_UNCOUNTED, USES_HANDLE | CHANGES_INODE },
+	{ FUSE_FLUSH, op_flush, sizeof(struct fuse_flush_in), CALL_CLOSE, USES_HANDLE },
+	{ FUSE_RELEASE, op_release, sizeof(struct fuse_release_in), CALL_UNCOUNTED, USES_HANDLE },
+	{ FUSE_FSYNC, op_fsync, sizeof(struct fuse_fsync_in), CALL_SYNC, USES_HANDLE },
+	{ FUSE_FALLOCATE, op_fallocate, sizeof(struct fuse_fallocate_in), CALL_OTHER, USES_HANDLE | CHANGES_INODE },
+	{ FUSE_IOCTL, op_ioctl, sizeof(struct fuse_ioctl_in), CALL_OTHER, USES_HANDLE },
+	{ FUSE_LSEEK, op_lseek, sizeof(struct fuse_lseek_in), CALL_OTHER, USES_HANDLE },
+	{ OPCODE_COPY, op_copy_file_range, sizeof(struct copy_in), CALL_UNCOUNTED, USES_HANDLE },
+	{ 0 },
+};

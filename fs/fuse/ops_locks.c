@@ -1,6 +1,5 @@
 /* FUSE operations for fcntl and flock locks. */
 #include <fcntl.h>
-#include <sys/file.h>
 
 #include "fs/base/memory.h"
 #include "fs/fuse/file_table.h"
@@ -16,13 +15,14 @@ struct lock_wait {
 	struct waitq cancel_done;
 };
 
-static struct lock_range to_range(const struct flock *lock)
+static struct lock_req to_lock(const struct fuse_lk_in *in)
 {
-	return (struct lock_range){
-		.first = (uint64_t)lock->l_start,
-		.last = lock->l_len ? (uint64_t)lock->l_start + (uint64_t)lock->l_len - 1 : FILE_MAX_BYTES,
-		.type = (uint32_t)lock->l_type,
-		.pid = (uint32_t)lock->l_pid,
+	const bool is_flock = in->lk_flags & FUSE_LK_FLOCK;
+
+	return (struct lock_req){
+		.owner = in->owner,
+		.range = { in->lk.start, in->lk.end, in->lk.type, is_flock ? 0 : in->lk.pid },
+		.is_flock = is_flock,
 	};
 }
 
@@ -38,72 +38,63 @@ static void cancel(void *arg)
 	waitq_wake_all(&wait->cancel_done);
 }
 
-static void on_interrupt(fuse_req_t req, void *arg)
+static void on_interrupt(void *arg)
 {
 	struct lock_wait *wait = arg;
 
-	(void)req;
 	if (!wait->cancelling)
 		fiber_spawn(cancel, wait);
 	wait->cancelling = true;
 }
 
-static void set_lock(fuse_req_t req, const struct fuse_file_info *info, struct lock_req lock, bool may_wait)
+static int op_setlk(struct fuse_request *request)
 {
-	struct lock_wait wait = { .handle = file_table_handle(info->fh), .ticket = ops_request().unique };
-	const bool has_no_room = may_wait && memory_is_short();
+	struct lock_wait wait = { .handle = file_table_handle(request->in.fh), .ticket = request->unique };
+	const bool may_wait = request->opcode == FUSE_SETLKW, has_no_room = may_wait && memory_is_short();
+	struct lock_req lock = to_lock(&request->in.lock);
 	int err;
 
-	lock.owner = info->lock_owner;
 	lock.ticket = wait.ticket;
 	lock.action = may_wait && !has_no_room ? LOCK_WAIT : LOCK_TRY;
-	if (lock.action == LOCK_WAIT)
-		fuse_req_interrupt_func(req, on_interrupt, &wait);
+	if (lock.action == LOCK_WAIT) {
+		request->on_interrupt = on_interrupt;
+		request->interrupt_arg = &wait;
+		if (request->interrupted)
+			on_interrupt(&wait);
+	}
 	err = vfs_lock(wait.handle, lock, NULL);
-	fuse_req_interrupt_func(req, NULL, NULL);
+	request->on_interrupt = NULL;
+	request->interrupt_arg = NULL;
 	wait.ended = true;
 	while (wait.cancelling)
 		waitq_wait(&wait.cancel_done, NO_DEADLINE);
-	reply_status(req, has_no_room && err == -EAGAIN ? -ENOLCK : err);
+	return has_no_room && err == -EAGAIN ? -ENOLCK : err;
 }
 
-static void op_setlk(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info, struct flock *lock, int may_wait)
+static int op_getlk(struct fuse_request *request)
 {
-	(void)ino;
-	set_lock(req, info, (struct lock_req){ .range = to_range(lock) }, may_wait);
+	struct lock_req test = to_lock(&request->in.lock);
+	struct lock_range found;
+	int err;
+
+	test.action = LOCK_TEST;
+	err = vfs_lock(file_table_handle(request->in.fh), test, &found);
+	return err ? err
+		   : answer(request, &(struct fuse_lk_out){ { found.first, found.last, found.type, found.pid } },
+			    sizeof(struct fuse_lk_out));
 }
 
-static void op_flock(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info, int op)
+/* It took effect as it was read: see interrupt.h. */
+static int op_interrupt(struct fuse_request *request)
 {
-	struct lock_req lock = { .range = { .last = FILE_MAX_BYTES, .type = F_UNLCK }, .is_flock = true };
-
-	(void)ino;
-	if (!(op & LOCK_UN))
-		lock.range.type = op & LOCK_EX ? F_WRLCK : F_RDLCK;
-	set_lock(req, info, lock, !(op & LOCK_NB));
+	(void)request;
+	return ANSWERED;
 }
 
-static void op_getlk(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info, struct flock *lock)
-{
-	const struct lock_req test = { .owner = info->lock_owner, .range = to_range(lock), .action = LOCK_TEST };
-	struct lock_range conflict;
-	int err = vfs_lock(file_table_handle(info->fh), test, &conflict);
-
-	(void)ino;
-	if (err) {
-		reply_status(req, err);
-		return;
-	}
-	lock->l_type = (short)conflict.type;
-	lock->l_start = (off_t)conflict.first;
-	lock->l_len = conflict.last == FILE_MAX_BYTES ? 0 : (off_t)(conflict.last - conflict.first + 1);
-	lock->l_pid = (pid_t)conflict.pid;
-	fuse_reply_lock(req, lock);
-}
-
-void ops_add_locks(struct fuse_lowlevel_ops *ops)
-{
-	ops->getlk = op_getlk;
-	ops->setlk = op_setlk;
-	ops->flock = op_flock;
-}
+const struct fuse_op ops_locks[] = {
+	{ FUSE_GETLK, op_getlk, sizeof(struct fuse_lk_in), CALL_LOCK, USES_HANDLE },
+	{ FUSE_SETLK, op_setlk, sizeof(struct fuse_lk_in), CALL_LOCK, USES_HANDLE },
+	{ FUSE_SETLKW, op_setlk, sizeof(struct fuse_lk_in), CALL_LOCK, USES_HANDLE },
+	{ FUSE_INTERRUPT, op_interrupt, sizeof(struct fuse_interrupt_in), CALL_UNCOUNTED, 0 },
+	{ 0 },
+};

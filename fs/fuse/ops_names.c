@@ -1,4 +1,5 @@
 /* FUSE operations on names and directories. */
+#include <dirent.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,123 +17,131 @@
 #define DIRENT_PLUS_BYTES 160
 #define MAX_LISTED 512
 
-static void reply_entry(fuse_req_t req, fuse_ino_t dir, const char *name, int err, const struct found *found)
+static int reply_entry(const struct fuse_request *request, const struct found *found)
 {
-	struct fuse_entry_param entry;
+	const struct fuse_entry_out entry = inode_table_entry(request->pid, request->node_id, request->data, found);
 
-	if (err) {
-		reply_status(req, err);
-		return;
-	}
-	entry = inode_table_entry(fuse_req_ctx(req)->pid, dir, name, found);
-	if (fuse_reply_entry(req, &entry))
-		inode_table_forget(entry.ino, 1);
+	if (device_reply(request->unique, &entry, sizeof(entry)))
+		inode_table_forget(entry.nodeid, 1);
+	return ANSWERED;
 }
 
-static void op_lookup(fuse_req_t req, fuse_ino_t dir, const char *name)
+static int op_lookup(struct fuse_request *request)
 {
-	const uint64_t named = isize_named(ino_of(dir), name);
+	const uint64_t dir = ino_of(request->node_id), named = isize_named(dir, request->data);
 	struct found found = { 0 };
 	int err;
 
-	if (passthrough_answer_lookup(req, ino_of(dir), name))
-		return;
-	err = named ? vfs_getattr(named, &found) : vfs_lookup(ino_of(dir), name, &found);
+	if (passthrough_answer_lookup(request->unique, dir, request->data))
+		return ANSWERED;
+	err = named ? vfs_getattr(named, &found) : vfs_lookup(dir, request->data, &found);
 	if (named)
-		alias_end_sighting(fuse_req_ctx(req)->pid);
+		alias_end_sighting(request->pid);
 	else if (err == -EIO)
-		err = vfs_lookup_damaged(ino_of(dir), name, &found);
-	reply_entry(req, dir, name, err, &found);
+		err = vfs_lookup_damaged(dir, request->data, &found);
+	return err ? err : reply_entry(request, &found);
 }
 
-static void op_forget(fuse_req_t req, fuse_ino_t ino, uint64_t count)
+static int op_forget(struct fuse_request *request)
 {
-	inode_table_forget(ino, count);
-	fuse_reply_none(req);
+	inode_table_forget(request->node_id, request->in.forget.nlookup);
+	return ANSWERED;
 }
 
-static void op_forget_multi(fuse_req_t req, size_t count, struct fuse_forget_data *forgets)
+static int op_batch_forget(struct fuse_request *request)
 {
-	for (size_t i = 0; i < count; i++)
-		inode_table_forget(forgets[i].ino, forgets[i].nlookup);
-	fuse_reply_none(req);
+	struct fuse_forget_one one;
+
+	for (size_t i = 0; i < MIN(request->in.batch_forget.count, request->data_len / sizeof(one)); i++) {
+		memcpy(&one, request->data + i * sizeof(one), sizeof(one));
+		inode_table_forget(one.nodeid, one.nlookup);
+	}
+	return ANSWERED;
 }
 
-static void make(fuse_req_t req, fuse_ino_t dir, const char *name, struct new_inode what)
+static int make(const struct fuse_request *request, struct new_inode what)
 {
 	struct found found;
+	int err;
 
-	what.uid = fuse_req_ctx(req)->uid;
-	what.gid = fuse_req_ctx(req)->gid;
-	what.umask = what.target ? 0 : fuse_req_ctx(req)->umask & ACCESSPERMS;
-	reply_entry(req, dir, name, vfs_make(alias_origin(dir), ino_of(dir), name, &what, &found), &found);
+	what.uid = request->uid;
+	what.gid = request->gid;
+	what.umask &= ACCESSPERMS;
+	err = vfs_make(alias_origin(request->node_id), ino_of(request->node_id), request->data, &what, &found);
+	return err ? err : reply_entry(request, &found);
 }
 
-static void op_mknod(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, dev_t rdev)
+static const char *second_name(const struct fuse_request *request)
 {
-	make(req, dir, name, (struct new_inode){ .mode = mode, .rdev = rdev });
+	return request->data + strlen(request->data) + 1;
 }
 
-static void op_mkdir(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode)
+static int op_mknod(struct fuse_request *request)
 {
-	make(req, dir, name, (struct new_inode){ .mode = S_IFDIR | (mode & ALLPERMS) });
+	const struct fuse_mknod_in *in = &request->in.mknod;
+
+	return make(request, (struct new_inode){ .mode = in->mode, .rdev = in->rdev, .umask = in->umask });
 }
 
-static void op_symlink(fuse_req_t req, const char *target, fuse_ino_t dir, const char *name)
+static int op_mkdir(struct fuse_request *request)
 {
-	make(req, dir, name, (struct new_inode){ .mode = S_IFLNK | ACCESSPERMS, .target = target });
+	const struct fuse_mkdir_in *in = &request->in.mkdir;
+
+	return make(request, (struct new_inode){ .mode = S_IFDIR | (in->mode & ALLPERMS), .umask = in->umask });
 }
 
-static void op_readlink(fuse_req_t req, fuse_ino_t ino)
+static int op_symlink(struct fuse_request *request)
+{
+	return make(request, (struct new_inode){ .mode = S_IFLNK | ACCESSPERMS, .target = second_name(request) });
+}
+
+static int op_readlink(struct fuse_request *request)
 {
 	char target[PATH_MAX];
-	int len = vfs_readlink(ino_of(ino), target);
+	const int len = vfs_readlink(ino_of(request->node_id), target);
 
-	if (len < 0)
-		reply_status(req, len);
-	else
-		fuse_reply_readlink(req, target);
+	return len < 0 ? len : answer(request, target, (size_t)len);
 }
 
-static void op_link(fuse_req_t req, fuse_ino_t ino, fuse_ino_t dir, const char *name)
+static int op_link(struct fuse_request *request)
 {
+	const uint64_t dir = request->node_id;
 	struct found found;
+	int err;
 
-	alias_end_sighting(fuse_req_ctx(req)->pid);
-	reply_entry(req, dir, name, vfs_link(alias_origin(dir), ino_of(ino), ino_of(dir), name, &found), &found);
+	alias_end_sighting(request->pid);
+	err = vfs_link(alias_origin(dir), ino_of(request->in.link.oldnodeid), ino_of(dir), request->data, &found);
+	return err ? err : reply_entry(request, &found);
 }
 
 /* Without --allow-other there is nobody to guard a name from. */
-static uid_t caller_of(fuse_req_t req)
+static uid_t caller_of(const struct fuse_request *request)
 {
-	return job.allow_other ? fuse_req_ctx(req)->uid : 0;
+	return job.allow_other ? request->uid : 0;
 }
 
-static void op_unlink(fuse_req_t req, fuse_ino_t dir, const char *name)
+static int op_remove(struct fuse_request *request)
 {
-	reply_status(req, vfs_remove_for(caller_of(req), alias_origin(dir), ino_of(dir), name, false));
+	return vfs_remove_for(caller_of(request), alias_origin(request->node_id), ino_of(request->node_id),
+			      request->data, request->opcode == FUSE_RMDIR);
 }
 
-static void op_rmdir(fuse_req_t req, fuse_ino_t dir, const char *name)
+static int op_rename(struct fuse_request *request)
 {
-	reply_status(req, vfs_remove_for(caller_of(req), alias_origin(dir), ino_of(dir), name, true));
-}
+	const uint64_t dir = request->node_id, new_dir = request->in.rename.newdir;
+	const char *name = request->data, *new_name = second_name(request);
+	const unsigned int flags = request->in.rename.flags;
+	const enum origin origin = alias_origin(dir) == FROM_KERNEL ? alias_origin(new_dir) : FROM_DAEMON;
+	const int err = vfs_rename_for(caller_of(request), origin, ino_of(dir), name, ino_of(new_dir), new_name, flags);
 
-static void op_rename(fuse_req_t req, fuse_ino_t dir, const char *name, fuse_ino_t new_dir, const char *new_name,
-		      unsigned int flags)
-{
-	enum origin origin = alias_origin(dir) == FROM_KERNEL ? alias_origin(new_dir) : FROM_DAEMON;
-	int err = vfs_rename_for(caller_of(req), origin, ino_of(dir), name, ino_of(new_dir), new_name, flags);
-
-	alias_end_sighting(fuse_req_ctx(req)->pid);
+	alias_end_sighting(request->pid);
 	if (!err)
 		alias_renamed(dir, name, new_dir, new_name, flags & RENAME_EXCHANGE);
-	reply_status(req, err);
+	return err;
 }
 
 struct listing {
-	fuse_req_t req;
-	fuse_ino_t dir;
+	uint64_t dir;
 	bool plus;
 	char *buffer;
 	size_t size, used;
@@ -141,22 +150,21 @@ struct listing {
 /* Returns whether there was room. `found` may be NULL. */
 static bool add_entry(struct listing *listing, const struct dir_entry *entry, const struct found *found)
 {
-	struct fuse_entry_param param = { .attr = { .st_ino = entry->ino, .st_mode = entry->type } };
-	size_t len, room = listing->size - listing->used;
+	const struct fuse_dirent dirent = { entry->ino, entry->cookie, (uint32_t)strlen(entry->name),
+					    IFTODT(entry->type) };
+	struct fuse_entry_out plus = { 0 };
+	const size_t plus_len = listing->plus ? sizeof(plus) : 0, len = plus_len + FUSE_DIRENT_SIZE(&dirent);
 	char *at = listing->buffer + listing->used;
 
+	if (len > listing->size - listing->used)
+		return false;
 	/* A directory may have moved, and only a lookup tells whether the kernel could follow. */
 	if (found && !S_ISDIR(entry->type))
-		param = inode_table_entry(0, listing->dir, entry->name, found);
-	if (listing->plus)
-		len = fuse_add_direntry_plus(listing->req, at, room, entry->name, &param, (off_t)entry->cookie);
-	else
-		len = fuse_add_direntry(listing->req, at, room, entry->name, &param.attr, (off_t)entry->cookie);
-	if (len <= room)
-		listing->used += len;
-	else if (param.ino)
-		inode_table_forget(param.ino, 1);
-	return len <= room;
+		plus = inode_table_entry(0, listing->dir, entry->name, found);
+	at = mempcpy(memset(at, 0, len), &plus, plus_len);
+	memcpy(mempcpy(at, &dirent, FUSE_NAME_OFFSET), entry->name, dirent.namelen);
+	listing->used += len;
+	return true;
 }
 
 static int add_dots(struct listing *listing, uint64_t dir, uint64_t cookie)
@@ -188,53 +196,55 @@ static int add_entries(struct listing *listing, uint64_t dir, uint64_t cookie)
 	return MIN(count, 0);
 }
 
-static void list(fuse_req_t req, fuse_ino_t dir, size_t size, off_t offset, bool plus)
+static int op_readdir(struct fuse_request *request)
 {
-	struct listing listing = { .req = req, .dir = dir, .plus = plus, .buffer = xmalloc(size), .size = size };
-	int err = offset < FIRST_COOKIE - 1 ? add_dots(&listing, ino_of(dir), (uint64_t)offset) : 0;
+	const struct fuse_read_in *in = &request->in.read;
+	struct listing listing = { request->node_id, request->opcode == FUSE_READDIRPLUS, xmalloc(in->size), in->size,
+				   0 };
+	int result = in->offset < FIRST_COOKIE - 1 ? add_dots(&listing, ino_of(listing.dir), in->offset) : 0;
 
-	if (!err)
-		err = add_entries(&listing, ino_of(dir), (uint64_t)offset);
-	if (err)
-		reply_status(req, err);
-	else
-		fuse_reply_buf(req, listing.buffer, listing.used);
+	if (!result)
+		result = add_entries(&listing, ino_of(listing.dir), in->offset);
+	if (!result)
+		result = answer(request, listing.buffer, listing.used);
 	free(listing.buffer);
+	return result;
 }
 
-static void op_readdir(fuse_req_t req, fuse_ino_t dir, size_t size, off_t offset, struct fuse_file_info *info)
+static int op_fsyncdir(struct fuse_request *request)
 {
-	(void)info;
-	list(req, dir, size, offset, false);
+	return vfs_fsync_dir(ino_of(request->node_id));
 }
 
-static void op_readdirplus(fuse_req_t req, fuse_ino_t dir, size_t size, off_t offset, struct fuse_file_info *info)
+/* An open directory needs no state: its offset says where a listing goes on. */
+static int op_opendir(struct fuse_request *request)
 {
-	(void)info;
-	list(req, dir, size, offset, true);
+	return answer(request, &(struct open_out){ 0 }, sizeof(struct open_out));
 }
 
-static void op_fsyncdir(fuse_req_t req, fuse_ino_t dir, int data_only, struct fuse_file_info *info)
+static int op_releasedir(struct fuse_request *request)
 {
-	(void)data_only;
-	(void)info;
-	reply_status(req, vfs_fsync_dir(ino_of(dir)));
+	(void)request;
+	return 0;
 }
 
-void ops_add_names(struct fuse_lowlevel_ops *ops)
-{
-	ops->lookup = op_lookup;
-	ops->forget = op_forget;
-	ops->forget_multi = op_forget_multi;
-	ops->mknod = op_mknod;
-	ops->mkdir = op_mkdir;
-	ops->symlink = op_symlink;
-	ops->readlink = op_readlink;
-	ops->link = op_link;
-	ops->unlink = op_unlink;
-	ops->rmdir = op_rmdir;
-	ops->rename = op_rename;
-	ops->readdir = op_readdir;
-	ops->readdirplus = op_readdirplus;
-	ops->fsyncdir = op_fsyncdir;
-}
+const struct fuse_op ops_names[] = {
+	{ FUSE_LOOKUP, op_lookup, 0, CALL_LOOKUP, 0 },
+	{ FUSE_FORGET, op_forget, sizeof(struct fuse_forget_in), CALL_UNCOUNTED, 0 },
+	{ FUSE_BATCH_FORGET, op_batch_forget, sizeof(struct fuse_batch_forget_in), CALL_UNCOUNTED, 0 },
+	{ FUSE_MKNOD, op_mknod, sizeof(struct fuse_mknod_in), CALL_CREATE, CHANGES_INODE },
+	{ FUSE_MKDIR, op_mkdir, sizeof(struct fuse_mkdir_in), CALL_CREATE, CHANGES_INODE },
+	{ FUSE_SYMLINK, op_symlink, 0, CALL_CREATE, CHANGES_INODE },
+	{ FUSE_READLINK, op_readlink, 0, CALL_OTHER, 0 },
+	{ FUSE_LINK, op_link, sizeof(struct fuse_link_in), CALL_CREATE, CHANGES_INODE },
+	{ FUSE_UNLINK, op_remove, 0, CALL_REMOVE, CHANGES_INODE },
+	{ FUSE_RMDIR, op_remove, 0, CALL_REMOVE, CHANGES_INODE },
+	{ FUSE_RENAME, op_rename, sizeof(struct fuse_rename_in), CALL_RENAME, CHANGES_INODE },
+	{ FUSE_RENAME2, op_rename, sizeof(struct fuse_rename2_in), CALL_RENAME, CHANGES_INODE },
+	{ FUSE_OPENDIR, op_opendir, 0, CALL_OTHER, 0 },
+	{ FUSE_READDIR, op_readdir, sizeof(struct fuse_read_in), CALL_LIST, 0 },
+	{ FUSE_READDIRPLUS, op_readdir, sizeof(struct fuse_read_in), CALL_LIST, 0 },
+	{ FUSE_FSYNCDIR, op_fsyncdir, 0, CALL_SYNC, 0 },
+	{ FUSE_RELEASEDIR, op_releasedir, 0, CALL_UNCOUNTED, 0 },
+	{ 0 },
+};

@@ -55,18 +55,18 @@ bool passthrough_revoke(uint64_t ino)
 	return looked && revocation.done;
 }
 
-bool passthrough_answer_lookup(fuse_req_t req, uint64_t dir, const char *name)
+bool passthrough_answer_lookup(uint64_t unique, uint64_t dir, const char *name)
 {
 	list_for_each(revocation, &revocations, struct revocation, link) {
 		const uint64_t ino = revocation->ino;
-		const struct fuse_entry_param entry = { .ino = ino, .attr = { .st_ino = ino, .st_mode = S_IFSOCK } };
+		const struct fuse_entry_out entry = { .nodeid = ino, .attr = { .ino = ino, .mode = S_IFSOCK } };
 
 		if (dir != ROOT_INO || strcmp(name, revocation->name) != 0)
 			continue;
 		revocation->done = true;
 		if (!inode_table_count_again(ino)) {
-			fuse_reply_err(req, ENOENT);
-		} else if (fuse_reply_entry(req, &entry)) {
+			device_reply_error(unique, ENOENT);
+		} else if (device_reply(unique, &entry, sizeof(entry))) {
 			inode_table_forget(ino, 1);
 			revocation->done = false;
 		}

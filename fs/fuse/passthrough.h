@@ -13,6 +13,6 @@ bool passthrough_find_mapping(pid_t pid, uint64_t ino, uint64_t *first, uint64_t
  */
 bool passthrough_revoke(uint64_t ino);
 /* Answers a lookup of such a name, or returns false. Only this does not wait. */
-bool passthrough_answer_lookup(fuse_req_t req, uint64_t dir, const char *name);
+bool passthrough_answer_lookup(uint64_t unique, uint64_t dir, const char *name);
 
 #endif

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 #ifdef HAVE_LIBURING
+#include <fuse_lowlevel.h>
 #include <liburing.h>
 #endif
 
@@ -15,7 +16,6 @@
 #include "fs/control/lines.h"
 #include "fs/control/startup.h"
 #include "fs/fuse/device.h"
-#include "fs/loop/buffer.h"
 #include "fs/net/fabric.h"
 #include "tools/stagefsd/node.h"
 
@@ -36,18 +36,11 @@ static int try_backing_file(const char *store)
 	return MIN(id, 0);
 }
 
-static int greet_kernel(struct fuse_session *session, struct features *features)
+static int greet_kernel(int fd, struct features *features)
 {
-	struct fuse_buf init = { .mem = xmalloc(BUFFER_POOLED_BYTES) };
-	ssize_t len = wait_ready(fuse_session_fd(session), POLLIN, awake_ns() + INIT_WAIT_NS);
+	const int err = wait_ready(fd, POLLIN, awake_ns() + INIT_WAIT_NS);
 
-	if (!len && (len = read(fuse_session_fd(session), init.mem, BUFFER_POOLED_BYTES)) < 0)
-		len = -errno;
-	init.size = (size_t)len;
-	if (len >= 0)
-		len = device_start(session, &init, true, features);
-	free(init.mem);
-	return (int)len;
+	return err ? err : device_start(fd, true, features);
 }
 
 /* libfuse and fusermount3 say on standard error why they failed. */
@@ -61,7 +54,7 @@ static int probe_mount(const char *point, const char *store, json_t *found)
 	int err = session && fuse_session_mount(session, point) == 0 ? 0 : -EIO;
 
 	if (!err) {
-		err = greet_kernel(session, &features);
+		err = greet_kernel(fuse_session_fd(session), &features);
 		json_object_set_new(found, "passthrough_error",
 				    json_integer(features.passthrough ? -try_backing_file(store) : ENOSYS));
 		json_object_set_new(found, "direct_mmap", json_boolean(features.direct_mmap));

@@ -1,0 +1,76 @@
+#include "fs/fuse/dispatch.h"
+
+#include <fcntl.h>
+#include <string.h>
+
+#include "fs/fuse/ops.h"
+
+#define NR_OPCODES 64
+
+static int op_unknown(struct fuse_request *request)
+{
+	(void)request;
+	return -ENOSYS;
+}
+
+static const struct fuse_op unknown = { .handler = op_unknown, .kind = CALL_OTHER };
+
+static const struct fuse_op *find_op(uint32_t opcode)
+{
+	static const struct fuse_op *const tables[] = { ops_names, ops_attrs, ops_files, ops_locks };
+	static const struct fuse_op *by_opcode[NR_OPCODES];
+
+	if (!by_opcode[FUSE_LOOKUP])
+		for (size_t i = 0; i < ARRAY_SIZE(tables); i++)
+			for (const struct fuse_op *op = tables[i]; op->handler; op++)
+				by_opcode[op->opcode] = op;
+	return opcode < NR_OPCODES && by_opcode[opcode] ? by_opcode[opcode] : &unknown;
+}
+
+static void note_uses(const struct fuse_op *op, struct fuse_request *request)
+{
+	const union fuse_in *in = &request->in;
+
+	if (op->flags & USES_HANDLE)
+		request->handles[0] = in->fh;
+	if (op->flags & CHANGES_INODE || (op->opcode == FUSE_OPEN && in->open.flags & O_TRUNC))
+		request->changed_id = request->node_id;
+	if (op->opcode == FUSE_SETATTR && in->setattr.valid & FATTR_FH)
+		request->handles[0] = in->setattr.fh;
+	if (op->opcode == OPCODE_COPY) {
+		request->handles[1] = in->copy.to_fh;
+		request->changed_id = in->copy.to_node_id;
+	}
+}
+
+const struct fuse_op *dispatch_parse(const char *bytes, size_t len, struct fuse_request *request)
+{
+	struct fuse_in_header header;
+	const struct fuse_op *op;
+	size_t in_len;
+
+	memcpy(&header, bytes, sizeof(header));
+	op = find_op(header.opcode);
+	in_len = MIN(op->in_len, len - sizeof(header));
+	*request = (struct fuse_request){
+		.unique = header.unique,
+		.opcode = header.opcode,
+		.node_id = header.nodeid,
+		.uid = header.uid,
+		.gid = header.gid,
+		.pid = (pid_t)header.pid,
+		.data = bytes + sizeof(header) + in_len,
+		.data_len = len - sizeof(header) - in_len,
+	};
+	memcpy(&request->in, bytes + sizeof(header), in_len);
+	note_uses(op, request);
+	return op;
+}
+
+void dispatch_run(const struct fuse_op *op, struct fuse_request *request)
+{
+	const int result = op->handler(request);
+
+	if (result != ANSWERED)
+		device_reply_error(request->unique, MAX(-result, 0));
+}
