@@ -58,8 +58,12 @@ void table_remove(struct table *table, struct table_link *link)
 		at = &(*at)->next;
 	*at = link->next;
 	table->count--;
-	if (table->nr_buckets > MIN_BUCKETS && table->count < table->nr_buckets / 8)
+	if (!table->count) {
+		free(table->buckets);
+		*table = (struct table){ 0 };
+	} else if (table->nr_buckets > MIN_BUCKETS && table->count < table->nr_buckets / 8) {
 		resize(table, table->nr_buckets / 2);
+	}
 }
 
 void *table_find_item(const struct table *table, uint64_t key, uint64_t subkey, size_t link_offset)

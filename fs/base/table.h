@@ -1,4 +1,4 @@
-/* A hash table keyed by two numbers, whose links live in its items. A zeroed table is empty. It takes no lock. */
+/* A hash table keyed by two numbers, whose links live in its items. An empty table is all zeros. It takes no lock. */
 #ifndef STAGEFS_BASE_TABLE_H
 #define STAGEFS_BASE_TABLE_H
 
