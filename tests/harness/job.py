@@ -69,7 +69,7 @@ class Job:
     def close(self):
         """Stops the job unless the test has, and leaves nothing of it whatever happens."""
         try:
-            if self.running():
+            if self.running() and self.mounted():
                 self.down("--discard")
                 assert not [path for store in self.stores for path in store.iterdir()], "down left files in a store"
         finally:

@@ -189,12 +189,14 @@ def test_writes_that_race_truncations_leave_one_file_that_all_agree_on(dirs):
 
 
 @pytest.mark.medium
-def test_a_truncation_that_races_a_write_leaves_no_kernel_a_false_size(dirs, start_agent):
+def test_a_truncation_that_races_a_write_leaves_no_kernel_a_false_size(job, dirs, start_agent):
     agents = [start_agent(directory / "other") for directory in dirs]
     for number in range(100):
         together(lambda node, agent: agent.do(
             "os.close(fd)\nfd = os.open(path, os.O_RDWR | os.O_CREAT | (node and os.O_TRUNC))\n"
             "node or os.write(fd, b'x' * 100)", path=str(dirs[node] / str(number)), node=node), agents)
+        if job.kind.endswith("passthrough"):  # The daemon learns of such a write only now.
+            agents[0].do("os.fsync(fd)")
         size = len(agents[0].do("os.pread(fd, 200, 0)"))
         wait_until(lambda: all(kept_size(f"/proc/{agent.process.pid}/fd/{agent.do('fd')}") == size for agent in agents),
                    "every kernel has the size")
