@@ -23,6 +23,7 @@ struct inode_scan {
 	uint64_t named[ROWS_A_TURN];
 	size_t nr_named;
 	int err;
+	int read_err; /* the scan goes on after this one, to find all that it can */
 };
 
 static int by_number(const void *a, const void *b)
@@ -122,9 +123,12 @@ static void find_inode(struct inode_scan *scan, uint64_t ino, struct db_bytes un
 {
 	struct inode inode;
 	struct inode_link link;
+	const int err = inode_get(ino, &inode);
 
 	(void)unused;
-	if (inode_get(ino, &inode) || !inode.attr.nlink || !inode.name_len || !lost_a_name(scan->mover, &inode))
+	if (err && err != -ESTALE)
+		scan->read_err = err;
+	if (err || !inode.attr.nlink || !inode.name_len || !lost_a_name(scan->mover, &inode))
 		return;
 	link = link_of(&inode);
 	add_found(scan, &link);
@@ -137,10 +141,11 @@ static int scan_table(struct mover *mover, enum db_table table,
 	struct inode_scan *scan = xcalloc(1, sizeof(*scan));
 	struct db_key from = db_key(0, 0);
 	struct db_bytes key, value;
-	int err;
+	int err = 0;
 
 	scan->mover = mover;
-	for (size_t rows = 1; !scan->err && !mover->stop && !db_seek(table, DB_BYTES(from), &key, &value); rows++) {
+	for (size_t rows = 1; !scan->err && !mover->stop && !(err = db_seek(table, DB_BYTES(from), &key, &value));
+	     rows++) {
 		from = db_key(db_key_first(key), db_key_second(key) + 1);
 		visit(scan, db_key_first(key), value);
 		if (rows % ROWS_A_TURN == 0) {
@@ -150,7 +155,7 @@ static int scan_table(struct mover *mover, enum db_table table,
 	}
 	post_named(scan);
 	post_found(scan);
-	err = scan->err;
+	err = scan->err ? scan->err : scan->read_err ? scan->read_err : unless_absent(err);
 	free(scan);
 	return err;
 }
@@ -188,10 +193,11 @@ static int tell_link(struct mover *mover, struct rpc *call)
 	const struct inode_link_req *req = call->req;
 	struct inode_link link;
 	struct inode inode;
+	const int err = inode_get(req->ino, &inode);
 
 	(void)mover;
-	if (inode_get(req->ino, &inode))
-		return -ENOENT;
+	if (err)
+		return err;
 	link = link_of(&inode);
 	return staging_answer(call, &link, sizeof(link));
 }

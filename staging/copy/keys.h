@@ -3,6 +3,7 @@
 #define STAGEFS_STAGING_COPY_KEYS_H
 
 #include <endian.h>
+#include <string.h>
 
 #include "fs/db/db.h"
 
@@ -45,6 +46,21 @@ static inline int key_put(const struct key *key, struct db_bytes value)
 		return err;
 	db_put(DB_STAGING, DB_BYTES(*key), value);
 	return db_commit();
+}
+
+/*
+ * Finds the first record from `key` on whose key begins with the same `shared` bytes, and leaves its key there. Returns
+ * what db_seek() does.
+ */
+static inline int key_seek(struct key *key, size_t shared, struct db_bytes *value)
+{
+	struct db_bytes found;
+	const int err = db_seek(DB_STAGING, DB_BYTES(*key), &found, value);
+
+	if (err || found.len != sizeof(*key) || memcmp(found.data, key, shared) != 0)
+		return err ? err : -ENOENT;
+	memcpy(key, found.data, sizeof(*key));
+	return 0;
 }
 
 #endif

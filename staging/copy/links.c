@@ -19,12 +19,13 @@ static int claim_one(struct rpc *call, const struct batch *batch, const struct i
 {
 	char *path = path_join(batch->dir[TARGET].path, item->name[TARGET]);
 	struct db_bytes value;
-	const bool first = db_get(DB_STAGING, DB_BYTES(*key), &value);
+	const int err = db_get(DB_STAGING, DB_BYTES(*key), &value);
+	const bool first = err == -ENOENT;
 
 	if (first && strlen(path) < PATH_MAX)
 		key_put(key, (struct db_bytes){ path, strlen(path) + 1 });
 	free(path);
-	return staging_answer(call, &first, 1);
+	return unless_absent(err) ? err : staging_answer(call, &first, 1);
 }
 
 static int give_up_one(struct rpc *call, const struct batch *batch, const struct item *item, const struct key *key)
@@ -37,10 +38,12 @@ static int give_up_one(struct rpc *call, const struct batch *batch, const struct
 static int find_one(struct rpc *call, const struct batch *batch, const struct item *item, const struct key *key)
 {
 	struct db_bytes value;
+	const int err = db_get(DB_STAGING, DB_BYTES(*key), &value);
 
 	(void)batch, (void)item;
-	return db_get(DB_STAGING, DB_BYTES(*key), &value) ? staging_answer(call, "", 1)
-							  : staging_answer(call, value.data, value.len);
+	if (err)
+		return err == -ENOENT ? staging_answer(call, "", 1) : err;
+	return staging_answer(call, value.data, value.len);
 }
 
 /* The payload is a batch. */

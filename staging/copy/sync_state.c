@@ -15,23 +15,22 @@ struct copy_entry {
 	struct copy_record record;
 };
 
-/* Finds the first record of the key's external file, from the key's place on, and leaves its place in the key. */
-static bool seek_copy(struct key *key, struct copy_record *record)
+/* Finds the first record of the key's external file, from the key on, and leaves its key there. */
+static int seek_copy(struct key *key, struct copy_record *record)
 {
-	struct db_bytes found, value;
+	struct db_bytes value;
+	const int err = key_seek(key, offsetof(struct key, third), &value);
 
-	if (db_seek(DB_STAGING, DB_BYTES(*key), &found, &value) || found.len != sizeof(*key) ||
-	    memcmp(found.data, key, offsetof(struct key, third)) != 0 || value.len != sizeof(*record))
-		return false;
-	memcpy(key, found.data, sizeof(*key));
+	if (err || value.len != sizeof(*record))
+		return err ? err : -ENOENT;
 	memcpy(record, value.data, sizeof(*record));
-	return true;
+	return 0;
 }
 
-static bool next_copy(struct key *key, struct copy_record *record)
+static int next_copy(struct key *key, struct copy_record *record)
 {
 	key->third = htobe64(be64toh(key->third) + 1);
-	return key->third && seek_copy(key, record);
+	return key->third ? seek_copy(key, record) : -ENOENT;
 }
 
 static bool tells_of_target(const struct copy_record *record, const struct copy_record *wanted)
@@ -40,25 +39,31 @@ static bool tells_of_target(const struct copy_record *record, const struct copy_
 	       record->external_ctime_ns == wanted->external_ctime_ns;
 }
 
-static struct copy_record find_copy(const struct copy_entry *wanted)
+/* Gives zeros if there is none. */
+static int find_copy(const struct copy_entry *wanted, struct copy_record *found)
 {
-	struct copy_record here, other;
+	struct copy_record other;
 	struct key key = wanted->key;
+	int err = db_read(DB_STAGING, DB_BYTES(key), found, sizeof(*found));
 
-	if (db_read(DB_STAGING, DB_BYTES(key), &here, sizeof(here)))
-		here = (struct copy_record){ 0 };
+	if (err)
+		*found = (struct copy_record){ 0 };
+	if (unless_absent(err) || found->ino == wanted->record.ino)
+		return unless_absent(err);
 	/* The file in the mount may have been moved. */
 	key.third = 0;
-	for (bool more = here.ino != wanted->record.ino && seek_copy(&key, &other); more;
-	     more = next_copy(&key, &other)) {
-		if (other.ino == wanted->record.ino)
-			return other;
-		if (!here.ino && tells_of_target(&other, &wanted->record))
-			here = other;
+	for (err = seek_copy(&key, &other); !err; err = next_copy(&key, &other)) {
+		if (other.ino == wanted->record.ino) {
+			*found = other;
+			return 0;
+		}
+		if (!found->ino && tells_of_target(&other, &wanted->record))
+			*found = other;
 	}
-	return here;
+	return unless_absent(err);
 }
 
+/* Within a change, whose commit fails if a read here does. */
 static void store_copy(const struct copy_entry *entry)
 {
 	struct copy_record other;
@@ -67,7 +72,7 @@ static void store_copy(const struct copy_entry *entry)
 	/* A stage-out supersedes earlier ones. Places that the file was staged in to are kept: they must not go back.
 	 */
 	key.third = 0;
-	for (bool more = !entry->record.from_in && seek_copy(&key, &other); more; more = next_copy(&key, &other))
+	for (bool more = !entry->record.from_in && !seek_copy(&key, &other); more; more = !next_copy(&key, &other))
 		if (!other.from_in || other.ino == entry->record.ino)
 			db_delete(DB_STAGING, DB_BYTES(key));
 	db_put(DB_STAGING, DB_BYTES(entry->key), DB_BYTES(entry->record));
@@ -94,9 +99,11 @@ static int serve_get_copies(struct rpc *call)
 
 	for (size_t at = 0; !err && at < call->in_len; at += sizeof(struct copy_entry)) {
 		const struct copy_entry entry = entry_at(call, at);
-		const struct copy_record record = find_copy(&entry);
+		struct copy_record record;
 
-		err = staging_answer(call, &record, sizeof(record));
+		err = find_copy(&entry, &record);
+		if (!err)
+			err = staging_answer(call, &record, sizeof(record));
 	}
 	return err;
 }
@@ -122,8 +129,9 @@ static int serve_get_progress(struct rpc *call)
 {
 	const struct key key = progress_key(call->req);
 	struct db_bytes value;
+	const int err = db_get(DB_STAGING, DB_BYTES(key), &value);
 
-	return db_get(DB_STAGING, DB_BYTES(key), &value) ? 0 : staging_answer(call, value.data, value.len);
+	return err ? unless_absent(err) : staging_answer(call, value.data, value.len);
 }
 
 static int serve_put_progress(struct rpc *call)

@@ -82,9 +82,13 @@ static int leader_add(struct control_call *call, json_t *args, json_t *reply)
 	return err ? control_fail(call, err, "%s", why.text) : 0;
 }
 
-static int no_such_transfer(struct control_call *call, uint64_t id)
+static int fail_to_load(struct control_call *call, uint64_t id, int err)
 {
-	return control_fail(call, -ENOENT, "this job has no transfer %" PRIu64 "; 'stagectl status' lists them", id);
+	if (err == -ENOENT)
+		return control_fail(call, err, "this job has no transfer %" PRIu64 "; 'stagectl status' lists them",
+				    id);
+	return control_fail(call, err, "%s: cannot read the records of transfers: %s", job.nodes[job.self].host,
+			    strerror(-err));
 }
 
 static void put_news(json_t *reply, json_t *description, json_t *notes, size_t seen, bool ended)
@@ -140,16 +144,16 @@ static int leader_poll(struct control_call *call, json_t *args, json_t *reply)
 	const size_t seen = json_get_int(args, "seen");
 	const int64_t deadline_ns = monotonic_ns() + POLL_NS;
 	struct transfer *transfer = transfer_find(id);
-	json_t *record = transfer ? NULL : history_load(id);
+	struct transfer_record record;
+	const int err = transfer ? -ENOENT : history_load(id, &record);
 
-	if (record) {
-		put_news(reply, json_incref(json_object_get(record, "transfer")), json_object_get(record, "notes"),
-			 seen, true);
-		json_decref(record);
+	if (!err) {
+		put_news(reply, json_incref(record.description), record.notes, seen, true);
+		json_decref(record.json);
 		return 0;
 	}
 	if (!transfer || transfer->state == STATE_DRAFT)
-		return no_such_transfer(call, id);
+		return fail_to_load(call, id, err);
 	transfer->refs++;
 	while (!transfer_ended(transfer) && !json_array_size(transfer->plan) &&
 	       !waitq_wait(&transfer->changed, deadline_ns))
@@ -169,7 +173,7 @@ static int serve_unwatch(struct rpc *call)
 	struct transfer *transfer = transfer_find(req->id);
 
 	if (req->saw_end) {
-		history_set_waited(req->id);
+		history_drop_row(KEY_UNWAITED, req->id, 0);
 		if (transfer && transfer_ended(transfer) && json_array_size(transfer->more_lost))
 			transfer_release(transfer);
 	} else if (transfer && req->is_owner) {
@@ -181,11 +185,13 @@ static int serve_unwatch(struct rpc *call)
 static int leader_unwaited(struct control_call *call, json_t *args, json_t *reply)
 {
 	json_t *ids = json_array();
+	int err;
 
-	(void)call, (void)args;
-	for (uint64_t id = 0; history_next_unwaited(&id); id++)
+	(void)args;
+	for (uint64_t id = 0; !(err = history_next_with(KEY_UNWAITED, &id)); id++)
 		json_array_append_new(ids, json_integer((json_int_t)id));
-	return json_object_set_new(reply, "ids", ids);
+	json_object_set_new(reply, "ids", ids);
+	return unless_absent(err) ? fail_to_load(call, 0, err) : 0;
 }
 
 static void await_end(struct transfer *transfer)
@@ -209,12 +215,12 @@ static int sweep(uint64_t id, json_t *spec, struct reason *why)
 	if (err)
 		return err;
 	sweeper_id = sweeper->id;
-	for (uint64_t serial = 0; !err && history_next_pair(KEY_PAIR, id, &serial, &pair); serial++) {
+	for (uint64_t serial = 0; !err && !(err = history_next_pair(KEY_PAIR, id, &serial, &pair)); serial++) {
 		pair.flags &= ~PAIR_REQUIRED;
 		err = transfer_add(sweeper, &pair, 1);
 		pair_clear(&pair);
 	}
-	if (err || (err = transfer_start(sweeper))) {
+	if (unless_absent(err) || (err = transfer_start(sweeper))) {
 		transfer_drop_draft(sweeper);
 		return reason_set(why, err, "cannot clear the temporary files of transfer %" PRIu64 ": %s", id,
 				  strerror(-err));
@@ -230,25 +236,25 @@ static int leader_cancel(struct control_call *call, json_t *args, json_t *reply)
 	struct transfer *transfer = transfer_find(id);
 	const char *state;
 	struct reason why;
-	json_t *record;
-	int err = 0;
+	struct transfer_record record;
+	int err;
 
 	if (transfer && transfer->state != STATE_DRAFT) {
 		transfer_stop(transfer, STOP_CANCELLED);
 		await_end(transfer);
 	}
-	record = history_load(id);
-	if (!record)
-		return no_such_transfer(call, id);
-	state = json_get_word(json_object_get(record, "transfer"), "state");
-	if (json_get_bool(record, "has_leftovers"))
-		err = sweep(id, json_object_get(record, "spec"), &why);
+	err = history_load(id, &record);
+	if (err)
+		return fail_to_load(call, id, err);
+	state = record.state;
+	if (record.has_leftovers)
+		err = sweep(id, record.spec, &why);
 	if (!err && (!strcmp(state, "interrupted") || !strcmp(state, "killed"))) {
 		state = "cancelled";
 		history_set_state(id, state);
 	}
 	json_object_set_new(reply, "state", json_string(state));
-	json_decref(record);
+	json_decref(record.json);
 	return err ? control_fail(call, err, "%s", why.text) : 0;
 }
 
@@ -328,13 +334,16 @@ static int command_wait(struct control_call *call, json_t *args, json_t *reply)
 struct unwaited {
 	uint32_t nodes[MOST_LEADERS];
 	json_t *answers[MOST_LEADERS];
+	bool unreadable;
 };
 
 static int ask_unwaited(void *arg, size_t i)
 {
 	struct unwaited *unwaited = arg;
+	const int err = control_ask(unwaited->nodes[i], "leader-unwaited", NULL, &unwaited->answers[i], NULL);
 
-	control_ask(unwaited->nodes[i], "leader-unwaited", NULL, &unwaited->answers[i], NULL);
+	if (err == -EIO)
+		unwaited->unreadable = true;
 	return 0;
 }
 
@@ -345,14 +354,17 @@ static int command_unwaited(struct control_call *call, json_t *args, json_t *rep
 	const size_t count = leaders_list(job.self, unwaited.nodes);
 	json_t *ids = json_array();
 
-	(void)call, (void)args;
+	(void)args;
 	fiber_each(count, count, ask_unwaited, &unwaited);
 	json_object_set_new(reply, "unheard", json_boolean(!unwaited.answers[0]));
 	for (size_t i = 0; i < count; i++) {
 		json_array_extend(ids, json_object_get(unwaited.answers[i], "ids"));
 		json_decref(unwaited.answers[i]);
 	}
-	return json_object_set_new(reply, "ids", ids);
+	json_object_set_new(reply, "ids", ids);
+	return unwaited.unreadable
+		       ? control_fail(call, -EIO, "a node cannot read its records of transfers; see 'stagectl status'")
+		       : 0;
 }
 
 static int command_cancel(struct control_call *call, json_t *args, json_t *reply)

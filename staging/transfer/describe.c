@@ -96,15 +96,18 @@ json_t *transfer_describe(const struct transfer *transfer)
 	return json;
 }
 
-/* Without its list of nodes. */
+/* Without its list of nodes. NULL if there is none, or it cannot be read. */
 static json_t *description_of(uint64_t id)
 {
 	const struct transfer *transfer = transfer_find(id);
-	json_t *record = transfer ? NULL : history_load(id);
-	json_t *description = transfer ? transfer_describe(transfer) : json_incref(json_object_get(record, "transfer"));
+	struct transfer_record record = { 0 };
+	json_t *description;
 
+	if (!transfer)
+		history_load(id, &record);
+	description = transfer ? transfer_describe(transfer) : json_incref(record.description);
 	json_object_del(description, "nodes");
-	json_decref(record);
+	json_decref(record.json);
 	return description;
 }
 
@@ -112,7 +115,7 @@ json_t *staging_transfers(void)
 {
 	json_t *list = json_array();
 
-	for (uint64_t id = 0; json_array_size(list) < MOST_LISTED && history_next_unwaited(&id); id++)
+	for (uint64_t id = 0; json_array_size(list) < MOST_LISTED && !history_next_with(KEY_UNWAITED, &id); id++)
 		json_array_append_new(list, description_of(id));
 	return list;
 }
@@ -120,9 +123,10 @@ json_t *staging_transfers(void)
 json_t *staging_history(void)
 {
 	json_int_t count = 0, unfinished = 0, files = 0, bytes = 0;
+	const uint64_t misreads = db_misreads();
 	json_t *latest = json_array();
 
-	for (uint64_t id = 0; history_next_with(KEY_TRANSFER, &id); id++) {
+	for (uint64_t id = 0; !history_next_with(KEY_TRANSFER, &id); id++) {
 		json_t *description = description_of(id);
 		const char *state = json_get_word(description, "state");
 
@@ -141,6 +145,8 @@ json_t *staging_history(void)
 		if (count % MOST_IN_HISTORY == 0)
 			fiber_yield();
 	}
+	/* What could not be read may not have finished. */
+	unfinished += db_misreads() != misreads;
 	return json_pack("{s:I, s:I, s:I, s:I, s:o}", "count", count, "unfinished", unfinished, "files", files, "bytes",
 			 bytes, "latest", latest);
 }

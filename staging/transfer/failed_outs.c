@@ -50,12 +50,13 @@ static int by_hash(const void *a, const void *b)
 	return (x > y) - (x < y);
 }
 
+/* A source that cannot be read covers nothing. */
 static void gather_sources(struct coverage *coverage, const struct transfer *transfer)
 {
 	struct pair pair;
 
 	coverage->sources = xcalloc(transfer->nr_pairs + 1, sizeof(*coverage->sources));
-	for (uint64_t serial = 0; history_next_pair(KEY_PAIR, transfer->id, &serial, &pair); serial++) {
+	for (uint64_t serial = 0; !history_next_pair(KEY_PAIR, transfer->id, &serial, &pair); serial++) {
 		if ((pair.flags & PAIR_REQUIRED) && coverage->count < transfer->nr_pairs)
 			coverage->sources[coverage->count++] =
 				(struct source_key){ path_hash(pair.path[SOURCE]), !!(pair.flags & PAIR_INTO) };
@@ -162,17 +163,17 @@ static bool covers_followed(const struct coverage *coverage, const struct pair *
 
 static void clear_covered(const struct coverage *coverage, enum key_kind kind, uint64_t id)
 {
-	json_t *record = history_load(id);
+	struct transfer_record record;
+	const int err = unless_absent(history_load(id, &record));
 	const struct choice choice = {
-		.same_rules = rules_digest(coverage->spec) == json_get_int(record, "rules_digest"),
-		.same_sources = coverage->sources_digest == (uint64_t)json_get_int(record, "sources_digest"),
-		.followed_more = json_get_bool(json_object_get(record, "spec"), "dereference") &&
-				 !coverage->options->dereference,
+		.same_rules = rules_digest(coverage->spec) == record.rules_digest,
+		.same_sources = coverage->sources_digest == record.sources_digest,
+		.followed_more = json_get_bool(record.spec, "dereference") && !coverage->options->dereference,
 	};
 	struct pair pair;
 
-	json_decref(record);
-	for (uint64_t serial = 0; history_next_pair(kind, id, &serial, &pair); serial++) {
+	json_decref(record.json);
+	for (uint64_t serial = 0; !err && !history_next_pair(kind, id, &serial, &pair); serial++) {
 		const bool follows = kind == KEY_PAIR && serial < MOST_FOLLOWED;
 
 		if ((pair.flags & PAIR_REQUIRED) &&
@@ -185,29 +186,32 @@ static void clear_covered(const struct coverage *coverage, enum key_kind kind, u
 }
 
 /* Finds the first transfer from `*id` on that has ended, and has rows of a kind. */
-static bool next_failure(enum key_kind kind, uint64_t *id)
+static int next_failure(enum key_kind kind, uint64_t *id)
 {
-	for (; history_next_with(kind, id); ++*id) {
+	int err;
+
+	for (; !(err = history_next_with(kind, id)); ++*id) {
 		const struct transfer *transfer = transfer_find(*id);
 
 		if (!transfer || transfer_ended(transfer))
-			return true;
+			break;
 	}
-	return false;
+	return err;
 }
 
 bool failed_outs_any(void)
 {
 	uint64_t ids[2] = { 0, 0 };
 
-	return next_failure(KEY_PAIR, &ids[0]) || next_failure(KEY_FAILED_OUT, &ids[1]);
+	return next_failure(KEY_PAIR, &ids[0]) != -ENOENT || next_failure(KEY_FAILED_OUT, &ids[1]) != -ENOENT;
 }
 
 static void add_failed(struct failed_outs_set *set, enum key_kind kind, uint64_t id)
 {
 	struct pair pair;
+	int err;
 
-	for (uint64_t serial = 0; history_next_pair(kind, id, &serial, &pair); serial++) {
+	for (uint64_t serial = 0; !(err = history_next_pair(kind, id, &serial, &pair)); serial++) {
 		if (!(set->count & (set->count + 1)))
 			set->paths = xrealloc(set->paths, 2 * (set->count + 1) * sizeof(*set->paths));
 		if (pair.flags & PAIR_REQUIRED)
@@ -216,15 +220,19 @@ static void add_failed(struct failed_outs_set *set, enum key_kind kind, uint64_t
 		if (serial % 1024 == 1023)
 			fiber_yield();
 	}
+	set->unreadable |= err != -ENOENT;
 }
 
 struct failed_outs_set failed_outs_set(void)
 {
 	struct failed_outs_set set = { 0 };
+	int err;
 
-	for (size_t i = 0; i < ARRAY_SIZE(failure_kinds); i++)
-		for (uint64_t id = 0; next_failure(failure_kinds[i], &id); id++)
+	for (size_t i = 0; i < ARRAY_SIZE(failure_kinds); i++) {
+		for (uint64_t id = 0; !(err = next_failure(failure_kinds[i], &id)); id++)
 			add_failed(&set, failure_kinds[i], id);
+		set.unreadable |= err != -ENOENT;
+	}
 	if (set.count)
 		qsort(set.paths, set.count, sizeof(*set.paths), by_hash);
 	return set;
@@ -232,6 +240,8 @@ struct failed_outs_set failed_outs_set(void)
 
 bool failed_outs_set_has(const struct failed_outs_set *set, const char *path)
 {
+	if (set->unreadable)
+		return true;
 	return set->count && bsearch(&(struct source_key){ .hash = path_hash(path) }, set->paths, set->count,
 				     sizeof(*set->paths), by_hash);
 }
@@ -239,7 +249,7 @@ bool failed_outs_set_has(const struct failed_outs_set *set, const char *path)
 static void clear_all(const struct coverage *coverage, uint64_t below_id)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(failure_kinds); i++)
-		for (uint64_t id = 0; next_failure(failure_kinds[i], &id) && id < below_id; id++)
+		for (uint64_t id = 0; !next_failure(failure_kinds[i], &id) && id < below_id; id++)
 			clear_covered(coverage, failure_kinds[i], id);
 }
 
@@ -306,14 +316,15 @@ void failed_outs_unrecorded(const char *why)
 		unrecorded = xasprintf("a stage-out could not start: %s", why);
 }
 
-static void describe_failure(json_t *lines, uint64_t id, enum key_kind kind)
+static int describe_failure(json_t *lines, uint64_t id, enum key_kind kind)
 {
-	json_t *record = history_load(id);
-	char *mount = json_get_bytes(json_object_get(record, "spec"), "mount"), *first = NULL, *line;
+	struct transfer_record record;
+	int err = history_load(id, &record);
+	char *mount = json_get_bytes(record.spec, "mount"), *first = NULL, *line;
 	uint64_t count = 0;
 	struct pair pair;
 
-	for (uint64_t serial = 0; mount && history_next_pair(kind, id, &serial, &pair); serial++) {
+	for (uint64_t serial = 0; mount && !(err = history_next_pair(kind, id, &serial, &pair)); serial++) {
 		if ((pair.flags & PAIR_REQUIRED) && !count++)
 			first = pair.flags & PAIR_UNKNOWN
 					? xstrdup("what its manifest names")
@@ -323,29 +334,42 @@ static void describe_failure(json_t *lines, uint64_t id, enum key_kind kind)
 	if (count) {
 		char *more = count > 1 ? xasprintf(" and %" PRIu64 " more were", count - 1) : xstrdup(" was");
 
-		line = xasprintf("transfer %" PRIu64 " (%s): %s%s not staged out", id,
-				 json_get_word(json_object_get(record, "transfer"), "state"), first, more);
+		line = xasprintf("transfer %" PRIu64 " (%s): %s%s not staged out", id, record.state, first, more);
 		json_array_append_new(lines, json_bytes(line));
 		free(line);
 		free(more);
 	}
 	free(first);
 	free(mount);
-	json_decref(record);
+	json_decref(record.json);
+	return unless_absent(err);
+}
+
+/* One line for each transfer: its pairs, while it has any, cover its failed files. */
+static int describe_failures(json_t *lines, enum key_kind kind)
+{
+	int err, described = 0;
+
+	for (uint64_t id = 0; !(err = history_next_with(kind, &id)); id++) {
+		uint64_t with_pairs = id;
+
+		if (kind == KEY_PAIR || history_next_with(KEY_PAIR, &with_pairs) || with_pairs != id)
+			described = describe_failure(lines, id, kind) ? -EIO : described;
+	}
+	return described ? described : unless_absent(err);
 }
 
 json_t *staging_failed_outs(void)
 {
 	json_t *lines = json_array();
+	bool unreadable = false;
 
-	for (uint64_t id = 0; history_next_with(KEY_PAIR, &id); id++)
-		describe_failure(lines, id, KEY_PAIR);
-	for (uint64_t id = 0; history_next_with(KEY_FAILED_OUT, &id); id++) {
-		uint64_t with_pairs = id;
-
-		if (!history_next_with(KEY_PAIR, &with_pairs) || with_pairs != id)
-			describe_failure(lines, id, KEY_FAILED_OUT);
-	}
+	for (size_t i = 0; i < ARRAY_SIZE(failure_kinds); i++)
+		unreadable |= describe_failures(lines, failure_kinds[i]) != 0;
+	if (unreadable)
+		json_array_append_new(
+			lines, json_pack("s+", job.nodes[job.self].host,
+					 ": cannot read the records of transfers, so a stage-out may have failed"));
 	if (unrecorded)
 		json_array_append_new(lines, json_bytes(unrecorded));
 	return lines;

@@ -14,17 +14,14 @@
 #define CHANGE_ROWS 128
 
 /* Finds the first row of a kind from the given numbers on, and leaves its own numbers there. */
-static bool seek(enum key_kind kind, uint64_t *id, uint64_t *serial, struct db_bytes *value)
+static int seek(enum key_kind kind, uint64_t *id, uint64_t *serial, struct db_bytes *value)
 {
 	struct key key = key_of(kind, *id, *serial, 0);
-	struct db_bytes found;
+	const int err = key_seek(&key, offsetof(struct key, first), value);
 
-	if (db_seek(DB_STAGING, DB_BYTES(key), &found, value) || found.len != sizeof(key))
-		return false;
-	memcpy(&key, found.data, sizeof(key));
 	*id = be64toh(key.first);
 	*serial = be64toh(key.second);
-	return be64toh(key.kind) == kind;
+	return err;
 }
 
 static int put_row(enum key_kind kind, uint64_t id, const void *data, size_t len)
@@ -39,7 +36,7 @@ void history_drop_row(enum key_kind kind, uint64_t id, uint64_t serial)
 	const struct key key = key_of(kind, id, serial, 0);
 	struct db_bytes value;
 
-	if (db_get(DB_STAGING, DB_BYTES(key), &value) || db_begin(DB_FREES))
+	if (db_get(DB_STAGING, DB_BYTES(key), &value) == -ENOENT || db_begin(DB_FREES))
 		return;
 	db_delete(DB_STAGING, DB_BYTES(key));
 	db_commit();
@@ -51,7 +48,7 @@ void history_drop_rows(enum key_kind kind, uint64_t id)
 		uint64_t serials[CHANGE_ROWS], found = id, serial = 0;
 		struct db_bytes value;
 
-		for (count = 0; count < CHANGE_ROWS && seek(kind, &found, &serial, &value) && found == id; serial++)
+		for (count = 0; count < CHANGE_ROWS && !seek(kind, &found, &serial, &value) && found == id; serial++)
 			serials[count++] = serial;
 		if (!count || db_begin(DB_FREES))
 			return;
@@ -67,7 +64,7 @@ void history_drop_rows(enum key_kind kind, uint64_t id)
 	}
 }
 
-bool history_next_with(enum key_kind kind, uint64_t *id)
+int history_next_with(enum key_kind kind, uint64_t *id)
 {
 	struct db_bytes value;
 	uint64_t serial = 0;
@@ -78,8 +75,11 @@ bool history_next_with(enum key_kind kind, uint64_t *id)
 int history_next_id(uint64_t *id)
 {
 	const struct key key = key_of(KEY_LAST_ID, 0, 0, 0);
+	const int err = db_read(DB_STAGING, DB_BYTES(key), id, sizeof(*id));
 
-	if (db_read(DB_STAGING, DB_BYTES(key), id, sizeof(*id)))
+	if (unless_absent(err))
+		return err;
+	if (err)
 		*id = job.self * IDS_PER_LEADER;
 	++*id;
 	return put_row(KEY_LAST_ID, 0, id, sizeof(*id));
@@ -94,12 +94,14 @@ int history_put_json(enum key_kind kind, uint64_t id, const json_t *json)
 	return err;
 }
 
-json_t *history_get_json(enum key_kind kind, uint64_t id)
+int history_get_json(enum key_kind kind, uint64_t id, json_t **json)
 {
 	const struct key key = key_of(kind, id, 0, 0);
 	struct db_bytes value;
+	const int err = db_get(DB_STAGING, DB_BYTES(key), &value);
 
-	return !db_get(DB_STAGING, DB_BYTES(key), &value) ? json_loadb(value.data, value.len, 0, NULL) : NULL;
+	*json = err ? NULL : json_loadb(value.data, value.len, 0, NULL);
+	return err || *json ? err : -ENOENT;
 }
 
 /* Takes the record over. */
@@ -135,24 +137,33 @@ int history_save(const struct transfer *transfer, enum state state, bool ran_thr
 	return put_row(KEY_UNWAITED, transfer->id, &unwaited, sizeof(unwaited));
 }
 
-json_t *history_load(uint64_t id)
+int history_load(uint64_t id, struct transfer_record *record)
 {
-	return history_get_json(KEY_TRANSFER, id);
-}
+	json_t *json;
+	const int err = history_get_json(KEY_TRANSFER, id, &json);
 
-json_t *history_load_spec(uint64_t id)
-{
-	return history_get_json(KEY_SPEC, id);
+	*record = (struct transfer_record){
+		.json = json,
+		.description = json_object_get(json, "transfer"),
+		.notes = json_object_get(json, "notes"),
+		.spec = json_object_get(json, "spec"),
+		.state = json_get_word(json_object_get(json, "transfer"), "state"),
+		.rules_digest = json_get_int(json, "rules_digest"),
+		.sources_digest = json_get_int(json, "sources_digest"),
+		.ran_through = json_get_bool(json, "ran_through"),
+		.has_leftovers = json_get_bool(json, "has_leftovers"),
+	};
+	return err;
 }
 
 void history_set_state(uint64_t id, const char *state)
 {
-	json_t *record = history_load(id);
+	struct transfer_record record;
 
-	if (!record)
+	if (history_load(id, &record))
 		return;
-	description_set_state(json_object_get(record, "transfer"), state);
-	put_record(id, record);
+	description_set_state(record.description, state);
+	put_record(id, record.json);
 }
 
 void history_forget(uint64_t id)
@@ -160,16 +171,6 @@ void history_forget(uint64_t id)
 	history_drop_rows(KEY_PAIR, id);
 	history_drop_row(KEY_UNWAITED, id, 0);
 	history_drop_row(KEY_TRANSFER, id, 0);
-}
-
-void history_set_waited(uint64_t id)
-{
-	history_drop_row(KEY_UNWAITED, id, 0);
-}
-
-bool history_next_unwaited(uint64_t *id)
-{
-	return history_next_with(KEY_UNWAITED, id);
 }
 
 /* A row is its flags in one byte, then both paths with their NULs. Returns its length. */
@@ -199,21 +200,22 @@ int history_put_pairs(enum key_kind kind, uint64_t id, uint64_t serial, const st
 	return err;
 }
 
-bool history_next_pair(enum key_kind kind, uint64_t id, uint64_t *serial, struct pair *pair)
+int history_next_pair(enum key_kind kind, uint64_t id, uint64_t *serial, struct pair *pair)
 {
 	struct db_bytes value;
+	int err;
 
-	for (uint64_t found = id; seek(kind, &found, serial, &value) && found == id; ++*serial) {
+	for (uint64_t found = id; !(err = seek(kind, &found, serial, &value)) && found == id; ++*serial) {
 		const char *row = value.data;
 
 		if (value.len < 3 || row[value.len - 1] || strlen(row + 1) + 2 == value.len)
 			continue;
 		*pair = (struct pair){ (uint8_t)row[0], { xstrdup(row + 1), xstrdup(row + strlen(row + 1) + 2) } };
 		if (path_valid(pair->path[SOURCE]) && path_valid(pair->path[TARGET]))
-			return true;
+			return 0;
 		pair_clear(pair);
 	}
-	return false;
+	return err ? err : -ENOENT;
 }
 
 void pair_clear(struct pair *pair)

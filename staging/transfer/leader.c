@@ -17,7 +17,7 @@
 enum {
 	TURN_TAKEN = 1 << 0,
 	TURN_HAS_FAILED_OUTS = 1 << 1,
-	TURN_UNANSWERED = 1 << 2,
+	TURN_UNKNOWN = 1 << 2, /* it does not answer, or cannot read when it has led */
 };
 
 /* A file system's clock may be behind or ahead of a node's, and may keep whole seconds. */
@@ -55,20 +55,21 @@ uint32_t leader_choose(void)
 	return job.self;
 }
 
-static struct turns turns_get(void)
+static int turns_get(struct turns *turns)
 {
 	const struct key key = key_of(KEY_TURNS, 0, 0, 0);
-	struct turns turns = { 0 };
 
-	db_read(DB_STAGING, DB_BYTES(key), &turns, sizeof(turns));
-	return turns;
+	*turns = (struct turns){ 0 };
+	return unless_absent(db_read(DB_STAGING, DB_BYTES(key), turns, sizeof(*turns)));
 }
 
 static void turns_note(const struct transfer *transfer, bool running)
 {
 	const struct key key = key_of(KEY_TURNS, 0, 0, 0);
-	struct turns turns = turns_get();
+	struct turns turns;
 
+	if (turns_get(&turns))
+		return;
 	turns.since_ns = turns.since_ns ? turns.since_ns : realtime_ns();
 	turns.until_ns = running ? 0 : realtime_ns();
 	turns.latest_begun_ns = MAX(turns.latest_begun_ns, json_get_int(transfer->spec, "begun_ns"));
@@ -78,11 +79,11 @@ static void turns_note(const struct transfer *transfer, bool running)
 
 static int serve_turn(struct rpc *call)
 {
-	struct turns turns = turns_get();
+	struct turns *turns = call->rep;
+	const int err = turns_get(turns);
 
-	turns.until_ns = turns.until_ns ? turns.until_ns : realtime_ns();
-	*(struct turns *)call->rep = turns;
-	return (nr_claims ? TURN_TAKEN : 0) | (failed_outs_any() ? TURN_HAS_FAILED_OUTS : 0);
+	turns->until_ns = turns->until_ns ? turns->until_ns : realtime_ns();
+	return (err ? TURN_UNKNOWN : 0) | (nr_claims ? TURN_TAKEN : 0) | (failed_outs_any() ? TURN_HAS_FAILED_OUTS : 0);
 }
 
 struct poll {
@@ -97,7 +98,7 @@ static int ask_for_turn(void *arg, size_t i)
 	struct rpc call = { .rep = &poll->turns[i] };
 	const int answer = poll->nodes[i] == job.self ? 0 : staging_call(poll->nodes[i], OP_TURN, &call);
 
-	poll->answers[i] = answer < 0 ? TURN_UNANSWERED : answer;
+	poll->answers[i] = answer < 0 ? TURN_UNKNOWN : answer;
 	return poll->answers[i] & TURN_TAKEN ? -EBUSY : 0;
 }
 
@@ -134,7 +135,7 @@ void turn_take(struct transfer *transfer)
 	for (size_t i = 0; i < count; i++) {
 		if (poll.answers[i] & TURN_HAS_FAILED_OUTS)
 			transfer->failed_out_nodes[transfer->nr_failed_out_nodes++] = poll.nodes[i];
-		if (poll.answers[i] & TURN_UNANSWERED && was_away(transfer->spec))
+		if (poll.answers[i] & TURN_UNKNOWN && was_away(transfer->spec))
 			json_object_set_new(transfer->spec, "overtaken", json_true());
 		note_if_overtaken(transfer->spec, &poll.turns[i]);
 	}
@@ -162,7 +163,7 @@ static int serve_rivals(struct rpc *call)
 	for (size_t i = 0; i < count; i++) {
 		if (poll.turns[i].latest_begun_ns > begun_ns)
 			return RIVALS_LED;
-		if (poll.answers[i] & TURN_UNANSWERED && node_state(poll.nodes[i]) != NODE_DEAD)
+		if (poll.answers[i] & TURN_UNKNOWN && node_state(poll.nodes[i]) != NODE_DEAD)
 			rivals = RIVALS_UNKNOWN;
 	}
 	return rivals;

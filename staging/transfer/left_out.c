@@ -24,7 +24,7 @@ void left_out_record(const struct transfer *transfer)
 	struct pair pair;
 	int err = history_put_json(KEY_RULES, digest, json_object_get(transfer->spec, "rules"));
 
-	for (uint64_t serial = 0; !err && history_next_pair(KEY_PAIR, transfer->id, &serial, &pair); serial++) {
+	for (uint64_t serial = 0; !err && !history_next_pair(KEY_PAIR, transfer->id, &serial, &pair); serial++) {
 		const struct key key =
 			key_of(KEY_LEFT_OUT, path_hash(pair.path[SOURCE]), digest, !!(pair.flags & PAIR_INTO));
 
@@ -45,7 +45,8 @@ static const struct filter *filter_of(struct table *cache, uint64_t digest)
 	if (rules)
 		return &rules->filter;
 	rules = xcalloc(1, sizeof(*rules));
-	stored = history_get_json(KEY_RULES, digest);
+	/* Patterns that cannot be read leave nothing out, so the files count as unsaved. */
+	history_get_json(KEY_RULES, digest, &stored);
 	if (options_parse_rules(stored, &rules->filter, &unused))
 		filter_clear(&rules->filter);
 	json_decref(stored);
@@ -53,15 +54,13 @@ static const struct filter *filter_of(struct table *cache, uint64_t digest)
 	return &rules->filter;
 }
 
-/* Finds the first row from `key` on that has its source, and leaves that row's key there. */
+/* Finds the first row from `key` on that has its source. One that cannot be read leaves nothing out either. */
 static bool seek(struct key *key, struct application *applied)
 {
-	struct db_bytes found, value;
+	struct db_bytes value;
 
-	if (db_seek(DB_STAGING, DB_BYTES(*key), &found, &value) || found.len != sizeof(*key) ||
-	    memcmp(found.data, key, offsetof(struct key, second)) != 0 || value.len != sizeof(*applied))
+	if (key_seek(key, offsetof(struct key, second), &value) || value.len != sizeof(*applied))
 		return false;
-	memcpy(key, found.data, sizeof(*key));
 	memcpy(applied, value.data, sizeof(*applied));
 	return true;
 }

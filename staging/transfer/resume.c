@@ -56,11 +56,9 @@ static void resume(const struct killed *killed)
 	history_drop_rows(KEY_FAILED_OUT, killed->id);
 }
 
-static bool is_unfinished(const json_t *record)
+static bool is_unfinished(const struct transfer_record *record)
 {
-	const char *state = json_get_word(json_object_get(record, "transfer"), "state");
-
-	return !strcmp(state, "queued") || !strcmp(state, "running");
+	return !strcmp(record->state, "queued") || !strcmp(record->state, "running");
 }
 
 static void resume_all(void)
@@ -68,16 +66,20 @@ static void resume_all(void)
 	struct killed *killed = NULL;
 	size_t count = 0;
 
-	for (uint64_t id = 0; history_next_with(KEY_SPEC, &id); id++) {
-		json_t *record = history_load(id), *spec = is_unfinished(record) ? history_load_spec(id) : NULL;
+	for (uint64_t id = 0; !history_next_with(KEY_SPEC, &id); id++) {
+		struct transfer_record record;
+		json_t *spec = NULL;
+		int err = history_load(id, &record);
 
+		if (is_unfinished(&record))
+			err = history_get_json(KEY_SPEC, id, &spec);
 		if (spec) {
 			killed = xrealloc(killed, (count + 1) * sizeof(*killed));
 			killed[count++] = (struct killed){ id, spec };
-		} else {
+		} else if (!unless_absent(err)) {
 			history_drop_row(KEY_SPEC, id, 0);
 		}
-		json_decref(record);
+		json_decref(record.json);
 	}
 	if (count)
 		qsort(killed, count, sizeof(*killed), by_start);
@@ -90,11 +92,12 @@ static void resume_all(void)
 
 static void recall_failed_outs(enum key_kind kind)
 {
-	for (uint64_t id = 0; history_next_with(kind, &id); id++) {
-		json_t *record = history_load(id);
+	for (uint64_t id = 0; !history_next_with(kind, &id); id++) {
+		struct transfer_record record;
 
-		resume_expect_repeat(json_get_int(record, "sources_digest"));
-		json_decref(record);
+		history_load(id, &record);
+		resume_expect_repeat(record.sources_digest);
+		json_decref(record.json);
 	}
 }
 
@@ -103,18 +106,18 @@ void resume_init(void)
 	resume_all();
 	recall_failed_outs(KEY_PAIR);
 	recall_failed_outs(KEY_FAILED_OUT);
-	for (uint64_t id = 0; history_next_with(KEY_PAIR, &id); id++) {
-		json_t *record = history_load(id);
+	for (uint64_t id = 0; !history_next_with(KEY_PAIR, &id); id++) {
+		struct transfer_record record;
 
-		if (!record)
+		if (history_load(id, &record) == -ENOENT)
 			history_forget(id);
-		else if (json_get_bool(record, "ran_through"))
+		else if (record.ran_through)
 			history_drop_rows(KEY_PAIR, id);
-		else if (is_unfinished(record) && !transfer_find(id))
+		else if (is_unfinished(&record) && !transfer_find(id))
 			history_set_state(id, "killed");
-		json_decref(record);
+		json_decref(record.json);
 	}
-	for (uint64_t id = 0; history_next_with(KEY_LINK, &id); id++)
+	for (uint64_t id = 0; !history_next_with(KEY_LINK, &id); id++)
 		history_drop_rows(KEY_LINK, id);
 }
 

@@ -122,8 +122,8 @@ static void walk_pairs(struct pass *pass)
 	uint64_t count = 0;
 	struct pair pair;
 
-	for (uint64_t serial = 0; !pass->mover->stop && history_next_pair(KEY_PAIR, pass->transfer->id, &serial, &pair);
-	     serial++) {
+	for (uint64_t serial = 0;
+	     !pass->mover->stop && !history_next_pair(KEY_PAIR, pass->transfer->id, &serial, &pair); serial++) {
 		struct batch *batch;
 
 		count++;
@@ -152,9 +152,11 @@ static void find_probes(struct pass *pass)
 {
 	struct probe_set *probes = probe_set_begin(pass->mover);
 	struct pair pair;
+	json_t *found;
+	int err = 0;
 
-	for (uint64_t serial = 0; job.nr_nodes > 1 && history_next_pair(KEY_PAIR, pass->transfer->id, &serial, &pair);
-	     serial++) {
+	for (uint64_t serial = 0;
+	     job.nr_nodes > 1 && !(err = history_next_pair(KEY_PAIR, pass->transfer->id, &serial, &pair)); serial++) {
 		const enum end external = pair.flags & PAIR_OUT ? TARGET : SOURCE;
 
 		probe_set_add(probes, external, pair.path[external]);
@@ -162,7 +164,11 @@ static void find_probes(struct pass *pass)
 		if (serial % 1024 == 1023)
 			fiber_yield();
 	}
-	json_object_set_new(pass->transfer->spec, "probes", probe_set_end(probes));
+	found = probe_set_end(probes);
+	/* A file system may have been missed. Without probes, no node trusts its own view. */
+	if (unless_absent(err))
+		json_array_clear(found);
+	json_object_set_new(pass->transfer->spec, "probes", found);
 	probe_choose_ways(pass->mover, json_object_get(pass->transfer->spec, "probes"));
 }
 

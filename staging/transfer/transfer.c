@@ -251,14 +251,20 @@ struct transfer *transfer_revive(uint64_t id, json_t *spec)
 	struct transfer *transfer;
 	struct reason why;
 	struct pair pair;
+	int err;
 
 	if (make(spec, &transfer, &why))
 		return NULL;
 	transfer->id = id;
 	transfer->was_interrupted = true;
-	for (uint64_t serial = 0; history_next_pair(KEY_PAIR, id, &serial, &pair); serial++) {
+	for (uint64_t serial = 0; !(err = history_next_pair(KEY_PAIR, id, &serial, &pair)); serial++) {
 		count_pairs(transfer, &pair, 1);
 		pair_clear(&pair);
+	}
+	/* With only some of its pairs it would end as done, and drop the others. */
+	if (unless_absent(err)) {
+		transfer_release(transfer);
+		return NULL;
 	}
 	set_state(transfer, STATE_QUEUED);
 	fiber_spawn(run_when_ready, transfer);

@@ -84,7 +84,7 @@ int transfer_new(json_t *spec, struct transfer **made, struct reason *why);
 int transfer_add(struct transfer *transfer, const struct pair *pairs, size_t count);
 /* Queues a draft, which then runs by itself. */
 int transfer_start(struct transfer *transfer);
-/* Queues one that the store has the pairs of. It runs after staging_begin(). NULL if `spec` is malformed. */
+/* Queues one that the store has the pairs of. It runs after staging_begin(). NULL if either cannot be read. */
 struct transfer *transfer_revive(uint64_t id, json_t *spec);
 void transfer_drop_draft(struct transfer *transfer);
 void transfer_stop(struct transfer *transfer, enum stop stop);
@@ -152,38 +152,46 @@ void serve_init(void);
 /* `note` is borrowed. */
 void transfer_note(struct transfer *transfer, json_t *note);
 
-/* history.c */
+/* history.c. Whatever reads returns 0, -ENOENT if there is no such row, or -EIO. */
+
+/* A row of KEY_TRANSFER. The caller releases `json`, from which the other pointers are borrowed. */
+struct transfer_record {
+	json_t *json;
+	json_t *description, *notes;
+	json_t *spec; /* what a sweep needs of the options */
+	const char *state;
+	int64_t rules_digest;
+	uint64_t sources_digest;
+	bool ran_through, has_leftovers;
+};
 
 int history_next_id(uint64_t *id);
 int history_put_json(enum key_kind kind, uint64_t id, const json_t *json);
-/* NULL if there is none. */
-json_t *history_get_json(enum key_kind kind, uint64_t id);
-/* The record has "transfer", a description; "notes"; and what a sweep needs of the options, as "spec". */
+/* Gives NULL if it fails. */
+int history_get_json(enum key_kind kind, uint64_t id, json_t **json);
+/* For a queued transfer this also stores its options, under KEY_SPEC, so that it can be resumed. */
 int history_save(const struct transfer *transfer, enum state state, bool ran_through);
-/* All the options of a transfer that is one to resume, until that row (KEY_SPEC) is dropped. */
-json_t *history_load_spec(uint64_t id);
-/* NULL if there is none. */
-json_t *history_load(uint64_t id);
+/* Gives an empty record if it fails. */
+int history_load(uint64_t id, struct transfer_record *record);
 void history_set_state(uint64_t id, const char *state);
 void history_forget(uint64_t id);
-void history_set_waited(uint64_t id);
-/* The first transfer from `*id` on that was not waited for. */
-bool history_next_unwaited(uint64_t *id);
 
 /* Rows of KEY_PAIR or KEY_FAILED_OUT, numbered from `serial`. */
 int history_put_pairs(enum key_kind kind, uint64_t id, uint64_t serial, const struct pair *pairs, size_t count);
 /* The first row from `*serial` on. The caller frees it with pair_clear(). */
-bool history_next_pair(enum key_kind kind, uint64_t id, uint64_t *serial, struct pair *pair);
+int history_next_pair(enum key_kind kind, uint64_t id, uint64_t *serial, struct pair *pair);
 void pair_clear(struct pair *pair);
-void history_drop_rows(enum key_kind kind, uint64_t id);
 /* Finds the first transfer from `*id` on that has rows of a kind. */
-bool history_next_with(enum key_kind kind, uint64_t *id);
+int history_next_with(enum key_kind kind, uint64_t *id);
+/* These leave rows that they cannot read or delete. */
+void history_drop_rows(enum key_kind kind, uint64_t id);
 void history_drop_row(enum key_kind kind, uint64_t id, uint64_t serial);
 
 /* failed_outs.c: what failed stage-outs have left in the stores. */
 
 /* Strikes off what a transfer that ran to its end has covered. Its own failures have rows of their own. */
 void failed_outs_clear(const struct transfer *transfer);
+/* True also if the records cannot be read. */
 bool failed_outs_any(void);
 void failed_outs_init(void);
 /* Remembers a stage-out that could not even be recorded. */
@@ -195,10 +203,11 @@ const char *path_for_patterns(const char *path, const char *source, bool into);
 /* Cuts off the last name. Returns false at the root. */
 bool path_go_up(char *path);
 
-/* The paths that are owed here. The caller frees `paths`. */
+/* The paths that stage-outs led by this node have failed to save. The caller frees `paths`. */
 struct failed_outs_set {
 	struct source_key *paths;
 	size_t count;
+	bool unreadable; /* then every path counts as one of them */
 };
 
 struct failed_outs_set failed_outs_set(void);
