@@ -19,7 +19,7 @@ static int join(struct mover *mover)
 		err = options_parse(options, &mover->options, &why);
 	}
 	if (!err)
-		probe_choose_ways(mover, json_object_get(options, "probes"));
+		probe_choose_ways(mover, mover->options.probes);
 	json_decref(options);
 	return err;
 }

@@ -1,4 +1,4 @@
-/* A transfer's options. They travel, and are stored, as the JSON object that stagectl sent. */
+/* A transfer's options, with what the leader has added to them. They travel and are stored as JSON. */
 #ifndef STAGEFS_STAGING_COPY_OPTIONS_H
 #define STAGEFS_STAGING_COPY_OPTIONS_H
 
@@ -13,6 +13,7 @@ enum placement {
 
 struct options {
 	bool verify, remove, atomic, backup, overwrite, dereference, dry_run, replicate;
+	bool manifest;	    /* the pairs are from one */
 	bool after_failure; /* of the command of `stagectl run`, which wrote the sources */
 	bool remove_late;   /* a source may be needed twice, so none is removed until all are copied */
 	bool unsaved_only;  /* goes by the marks of staging_unsaved(), and leaves the top directory as it is */
@@ -30,14 +31,24 @@ struct options {
 	uint64_t bytes_per_s;  /* 0 for no limit */
 	uint32_t max_writers;
 	uint32_t origin; /* the node that was asked, whose view of external paths is the one that counts */
+	uint64_t view;	 /* view_of_mounts() of stagectl */
+	bool same_view;	 /* ... which the origin has too */
 	uint32_t conflict_mark;
 	uint32_t umask; /* of the command */
 	struct filter filter;
-	char *mount; /* as the user knows it */
+	char *mount;	/* as the user knows it */
+	json_t *probes; /* see probe.c; NULL until the pass has chosen them */
+
+	json_t *json;		 /* what was parsed. These are borrowed from it: */
+	const json_t *rules;	 /* the patterns of `filter` */
+	const json_t *witnesses; /* see probe_witnesses() */
+	const json_t *links;	 /* see unsaved_pass_links() */
 };
 
-/* Whatever it returns, options_clear() follows. */
-int options_parse(const json_t *json, struct options *options, struct reason *why);
+/* Keeps a reference to `json`. Whatever it returns, options_clear() follows. */
+int options_parse(json_t *json, struct options *options, struct reason *why);
+/* A new object: the one that was parsed, with the fields that have changed since. */
+json_t *options_dump(const struct options *options);
 int options_parse_rules(const json_t *rules, struct filter *filter, struct reason *why);
 void options_clear(struct options *options);
 

@@ -26,16 +26,15 @@ struct source_key {
 };
 
 struct coverage {
-	const json_t *spec;
 	const struct options *options;
 	uint64_t sources_digest;
 	struct source_key *sources;
 	size_t count;
 };
 
-int64_t rules_digest(const json_t *spec)
+int64_t rules_digest(const struct options *options)
 {
-	const json_t *rules = json_object_get(spec, "rules");
+	const json_t *rules = options->rules;
 	char *text = json_array_size(rules) ? json_dumps(rules, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
 	int64_t digest = text ? (int64_t)(path_hash(text) >> 1 | 1) : 0;
 
@@ -116,7 +115,7 @@ static bool covers(const struct coverage *coverage, const struct pair *failed, c
 {
 	char *top = xstrdup(failed->path[SOURCE]);
 	/* What could not be read is taken to be the manifest that has now been staged out. */
-	bool covered = (failed->flags & PAIR_UNKNOWN) && json_get_bool(coverage->spec, "manifest");
+	bool covered = (failed->flags & PAIR_UNKNOWN) && coverage->options->manifest;
 
 	for (bool more = true; more && !covered; more = path_go_up(top)) {
 		const struct source_key key = { .hash = path_hash(top) };
@@ -166,7 +165,7 @@ static void clear_covered(const struct coverage *coverage, enum key_kind kind, u
 	struct transfer_record record;
 	const int err = unless_absent(history_load(id, &record));
 	const struct choice choice = {
-		.same_rules = rules_digest(coverage->spec) == record.rules_digest,
+		.same_rules = rules_digest(coverage->options) == record.rules_digest,
 		.same_sources = coverage->sources_digest == record.sources_digest,
 		.followed_more = json_get_bool(record.spec, "dereference") && !coverage->options->dereference,
 	};
@@ -260,7 +259,7 @@ static int serve_clear(struct rpc *call)
 	const size_t spec_len = MIN(req->options_len, call->in_len);
 	json_t *spec = json_loadb(call->in, spec_len, 0, NULL);
 	struct options options;
-	struct coverage coverage = { spec, &options, req->sources_digest, xmalloc(call->in_len - spec_len + 1),
+	struct coverage coverage = { &options, req->sources_digest, xmalloc(call->in_len - spec_len + 1),
 				     (call->in_len - spec_len) / sizeof(struct source_key) };
 	struct reason why;
 	const int err = options_parse(spec, &options, &why);
@@ -277,11 +276,13 @@ static int serve_clear(struct rpc *call)
 
 static void clear_elsewhere(const struct coverage *coverage, uint32_t node)
 {
-	const size_t spec_len = json_dumpb(coverage->spec, NULL, 0, JSON_COMPACT);
+	json_t *spec = options_dump(coverage->options);
+	const size_t spec_len = json_dumpb(spec, NULL, 0, JSON_COMPACT);
 	const struct clear_req req = { coverage->sources_digest, spec_len };
 	char *body = xmalloc(spec_len + SOURCES_A_MESSAGE * sizeof(struct source_key));
 
-	json_dumpb(coverage->spec, body, spec_len, JSON_COMPACT);
+	json_dumpb(spec, body, spec_len, JSON_COMPACT);
+	json_decref(spec);
 	for (size_t done = 0; done < coverage->count; done += SOURCES_A_MESSAGE) {
 		const size_t len = MIN(coverage->count - done, SOURCES_A_MESSAGE) * sizeof(struct source_key);
 
@@ -294,7 +295,7 @@ static void clear_elsewhere(const struct coverage *coverage, uint32_t node)
 
 void failed_outs_clear(const struct transfer *transfer)
 {
-	struct coverage coverage = { transfer->spec, &transfer->options, transfer->sources_digest, NULL, 0 };
+	struct coverage coverage = { &transfer->options, transfer->sources_digest, NULL, 0 };
 
 	if (!transfer->nr_failed_out_nodes && !failed_outs_any())
 		return;

@@ -104,12 +104,12 @@ int history_get_json(enum key_kind kind, uint64_t id, json_t **json)
 	return err || *json ? err : -ENOENT;
 }
 
-/* Takes the record over. */
-static int put_record(uint64_t id, json_t *record)
+/* Takes `json` over. */
+static int put_new_json(enum key_kind kind, uint64_t id, json_t *json)
 {
-	int err = history_put_json(KEY_TRANSFER, id, record);
+	int err = history_put_json(kind, id, json);
 
-	json_decref(record);
+	json_decref(json);
 	return err;
 }
 
@@ -121,19 +121,19 @@ int history_save(const struct transfer *transfer, enum state state, bool ran_thr
 	int err;
 
 	description_set_state(description, state_names[state]);
-	err = put_record(transfer->id,
-			 json_pack("{s:i, s:o, s:O, s:I, s:I, s:b, s:b, s:{s:o, s:i, s:b}}", "format", RECORD_FORMAT,
-				   "transfer", description, "notes", transfer->notes, "rules_digest",
-				   (json_int_t)rules_digest(transfer->spec), "sources_digest",
-				   (json_int_t)transfer->sources_digest, "ran_through", ran_through, "has_leftovers",
-				   state == STATE_QUEUED || transfer->was_interrupted || transfer->all_in_doubt, "spec",
-				   "mount", json_bytes(options->mount), "origin", (int)options->origin, "dereference",
-				   options->dereference));
+	err = put_new_json(KEY_TRANSFER, transfer->id,
+			   json_pack("{s:i, s:o, s:O, s:I, s:I, s:b, s:b, s:{s:o, s:i, s:b}}", "format", RECORD_FORMAT,
+				     "transfer", description, "notes", transfer->notes, "rules_digest",
+				     (json_int_t)rules_digest(options), "sources_digest",
+				     (json_int_t)transfer->sources_digest, "ran_through", ran_through, "has_leftovers",
+				     state == STATE_QUEUED || transfer->was_interrupted || transfer->all_in_doubt,
+				     "spec", "mount", json_bytes(options->mount), "origin", (int)options->origin,
+				     "dereference", options->dereference));
 	if (err || state != STATE_QUEUED || options->sweep || options->dry_run)
 		return err;
 	/* Without its options it would only not be resumed. */
 	if (!transfer->counts[COUNT_FAILED])
-		history_put_json(KEY_SPEC, transfer->id, transfer->spec);
+		put_new_json(KEY_SPEC, transfer->id, options_dump(options));
 	return put_row(KEY_UNWAITED, transfer->id, &unwaited, sizeof(unwaited));
 }
 
@@ -163,7 +163,7 @@ void history_set_state(uint64_t id, const char *state)
 	if (history_load(id, &record))
 		return;
 	description_set_state(record.description, state);
-	put_record(id, record.json);
+	put_new_json(KEY_TRANSFER, id, record.json);
 }
 
 void history_forget(uint64_t id)

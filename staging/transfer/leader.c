@@ -72,7 +72,7 @@ static void turns_note(const struct transfer *transfer, bool running)
 		return;
 	turns.since_ns = turns.since_ns ? turns.since_ns : realtime_ns();
 	turns.until_ns = running ? 0 : realtime_ns();
-	turns.latest_begun_ns = MAX(turns.latest_begun_ns, json_get_int(transfer->spec, "begun_ns"));
+	turns.latest_begun_ns = MAX(turns.latest_begun_ns, transfer->options.begun_ns);
 	if (!transfer->options.dry_run && !transfer->options.sweep)
 		key_put(&key, DB_BYTES(turns));
 }
@@ -103,22 +103,20 @@ static int ask_for_turn(void *arg, size_t i)
 }
 
 /* What another leader has saved for a later command must not be replaced by this one. */
-static void note_if_overtaken(json_t *spec, const struct turns *turns)
+static void note_if_overtaken(struct options *options, const struct turns *turns)
 {
-	const int64_t since_ns = json_get_int(spec, "overtaken_since_ns");
-	const int64_t until_ns = json_get_int(spec, "overtaken_until_ns");
+	const int64_t since_ns = options->overtaken_since_ns ? options->overtaken_since_ns : INT64_MAX;
 
-	if (turns->latest_begun_ns <= json_get_int(spec, "begun_ns"))
+	if (turns->latest_begun_ns <= options->begun_ns)
 		return;
-	json_object_set_new(spec, "overtaken", json_true());
-	json_object_set_new(spec, "overtaken_since_ns",
-			    json_integer(MIN(since_ns ? since_ns : INT64_MAX, turns->since_ns - CLOCK_SLACK_NS)));
-	json_object_set_new(spec, "overtaken_until_ns", json_integer(MAX(until_ns, turns->until_ns + CLOCK_SLACK_NS)));
+	options->overtaken = true;
+	options->overtaken_since_ns = MIN(since_ns, turns->since_ns - CLOCK_SLACK_NS);
+	options->overtaken_until_ns = MAX(options->overtaken_until_ns, turns->until_ns + CLOCK_SLACK_NS);
 }
 
-static bool was_away(const json_t *spec)
+static bool was_away(const struct options *options)
 {
-	return json_get_bool(spec, "resumed") || mover_latest_pause_ns() > json_get_int(spec, "begun_ns");
+	return options->resumed || mover_latest_pause_ns() > options->begun_ns;
 }
 
 void turn_take(struct transfer *transfer)
@@ -135,12 +133,12 @@ void turn_take(struct transfer *transfer)
 	for (size_t i = 0; i < count; i++) {
 		if (poll.answers[i] & TURN_HAS_FAILED_OUTS)
 			transfer->failed_out_nodes[transfer->nr_failed_out_nodes++] = poll.nodes[i];
-		if (poll.answers[i] & TURN_UNKNOWN && was_away(transfer->spec))
-			json_object_set_new(transfer->spec, "overtaken", json_true());
-		note_if_overtaken(transfer->spec, &poll.turns[i]);
+		if (poll.answers[i] & TURN_UNKNOWN && was_away(&transfer->options))
+			transfer->options.overtaken = true;
+		note_if_overtaken(&transfer->options, &poll.turns[i]);
 	}
 	/* So that what lands from now on does not pass for the other leader's work. */
-	if (realtime_ns() < json_get_int(transfer->spec, "overtaken_until_ns"))
+	if (realtime_ns() < transfer->options.overtaken_until_ns)
 		fiber_sleep(CLOCK_SLACK_NS);
 	turns_note(transfer, true);
 }
@@ -200,12 +198,13 @@ static int tell_of_lost(void *news, size_t node)
 	return 0;
 }
 
-json_t *roll_call(struct transfer *transfer)
+void roll_call(struct transfer *transfer)
 {
-	json_t *lost = json_array();
+	bool *lost = NULL;
+	size_t nr_lost = 0;
 	uint32_t *nodes = xcalloc(job.nr_nodes, sizeof(*nodes));
 	struct rpc news = { .in = nodes };
-	bool needed = json_get_bool(transfer->spec, "again") || transfer->options.dry_run;
+	bool needed = transfer->options.again || transfer->options.dry_run;
 
 	for (uint32_t node = 0; node < job.nr_nodes; node++)
 		needed |= node_is_lost(node);
@@ -213,16 +212,18 @@ json_t *roll_call(struct transfer *transfer)
 		fiber_each(job.nr_nodes, NODES_AT_ONCE, call_node, transfer->members);
 	for (uint32_t node = 0; needed && node < job.nr_nodes; node++) {
 		if (transfer->members[node].lost) {
-			nodes[json_array_size(lost)] = node;
-			json_array_append_new(lost, json_integer(node));
+			lost = lost ? lost : xcalloc(job.nr_nodes, sizeof(*lost));
+			lost[node] = true;
+			nodes[nr_lost++] = node;
 		}
 	}
+	free(transfer->options.lost);
+	transfer->options.lost = lost;
 	/* Else each node would begin its own timeout only when the walk got to it, one after another. */
-	news.in_len = json_array_size(lost) * sizeof(*nodes);
+	news.in_len = nr_lost * sizeof(*nodes);
 	if (news.in_len)
 		fiber_each(job.nr_nodes, NODES_AT_ONCE, tell_of_lost, &news);
 	free(nodes);
-	return lost;
 }
 
 void leader_init(void)

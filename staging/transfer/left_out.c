@@ -19,10 +19,10 @@ struct rules {
 
 void left_out_record(const struct transfer *transfer)
 {
-	const uint64_t digest = (uint64_t)rules_digest(transfer->spec);
+	const uint64_t digest = (uint64_t)rules_digest(&transfer->options);
 	const struct application now = { realtime_ns() };
 	struct pair pair;
-	int err = history_put_json(KEY_RULES, digest, json_object_get(transfer->spec, "rules"));
+	int err = history_put_json(KEY_RULES, digest, transfer->options.rules);
 
 	for (uint64_t serial = 0; !err && !history_next_pair(KEY_PAIR, transfer->id, &serial, &pair); serial++) {
 		const struct key key =

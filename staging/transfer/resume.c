@@ -27,13 +27,11 @@ static int by_start(const void *one, const void *other)
 	return x != y ? (x > y) - (x < y) : (a->id > b->id) - (a->id < b->id);
 }
 
-void spec_doubt_view(json_t *spec)
+void recheck_view(struct options *options)
 {
-	const bool same = (uint64_t)json_get_int(spec, "view") == view_of_mounts();
-
-	json_object_set_new(spec, "same_view", json_boolean(same));
-	if (same)
-		json_object_set_new(spec, "origin", json_integer(job.self));
+	options->same_view = options->view == view_of_mounts();
+	if (options->same_view)
+		options->origin = job.self;
 }
 
 void resume_expect_repeat(uint64_t sources_digest)
@@ -44,16 +42,9 @@ void resume_expect_repeat(uint64_t sources_digest)
 
 static void resume(const struct killed *killed)
 {
-	struct transfer *transfer;
-
-	json_object_set_new(killed->spec, "again", json_true());
-	json_object_set_new(killed->spec, "resumed", json_true());
-	spec_doubt_view(killed->spec);
-	transfer = transfer_revive(killed->id, killed->spec);
-	if (!transfer)
-		return;
 	/* Its pairs cover all that had failed so far. */
-	history_drop_rows(KEY_FAILED_OUT, killed->id);
+	if (transfer_revive(killed->id, killed->spec))
+		history_drop_rows(KEY_FAILED_OUT, killed->id);
 }
 
 static bool is_unfinished(const struct transfer_record *record)

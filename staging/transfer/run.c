@@ -150,9 +150,9 @@ static void walk_pairs(struct pass *pass)
 
 static void find_probes(struct pass *pass)
 {
+	struct options *options = &pass->transfer->options;
 	struct probe_set *probes = probe_set_begin(pass->mover);
 	struct pair pair;
-	json_t *found;
 	int err = 0;
 
 	for (uint64_t serial = 0;
@@ -164,12 +164,11 @@ static void find_probes(struct pass *pass)
 		if (serial % 1024 == 1023)
 			fiber_yield();
 	}
-	found = probe_set_end(probes);
+	options->probes = probe_set_end(probes);
 	/* A file system may have been missed. Without probes, no node trusts its own view. */
 	if (unless_absent(err))
-		json_array_clear(found);
-	json_object_set_new(pass->transfer->spec, "probes", found);
-	probe_choose_ways(pass->mover, json_object_get(pass->transfer->spec, "probes"));
+		json_array_clear(options->probes);
+	probe_choose_ways(pass->mover, options->probes);
 }
 
 static void node_failed(struct transfer *transfer, uint32_t node, int err)
@@ -295,8 +294,7 @@ static bool prepare(struct pass *pass)
 	struct transfer *transfer = pass->transfer;
 	const uint32_t origin = transfer->options.origin;
 	struct rpc join = { .req = &(struct pass_req){ pass->mover->id } };
-	const json_t *witnesses =
-		json_get_bool(transfer->spec, "same_view") ? NULL : json_object_get(transfer->spec, "witnesses");
+	const json_t *witnesses = transfer->options.same_view ? NULL : transfer->options.witnesses;
 	int err = mover_call(pass->mover, origin, OP_SEES_TARGET, &join);
 	char *unseen = err < 0 ? NULL : probe_witnesses(pass->mover, witnesses);
 	const bool ready = err >= 0 && !unseen;
@@ -335,34 +333,32 @@ static void run_pass(struct transfer *transfer)
 	mover_put(pass.mover);
 }
 
-static void warn_of_lost(struct transfer *transfer, const json_t *lost)
+/* Returns how many they are. */
+static size_t warn_of_lost(struct transfer *transfer)
 {
-	for (size_t i = 0; i < MIN(json_array_size(lost), MOST_NODES_NAMED); i++) {
-		const uint32_t node = json_integer_value(json_array_get(lost, i));
+	size_t count = 0;
 
-		transfer_warn(transfer, "node %u (%s) does not answer: going on without it", node,
-			      job.nodes[node].host);
-	}
-	if (json_array_size(lost) > MOST_NODES_NAMED)
-		transfer_warn(transfer, "nor do %zu more nodes", json_array_size(lost) - MOST_NODES_NAMED);
+	for (uint32_t node = 0; transfer->options.lost && node < job.nr_nodes; node++)
+		if (transfer->options.lost[node] && count++ < MOST_NODES_NAMED)
+			transfer_warn(transfer, "node %u (%s) does not answer: going on without it", node,
+				      job.nodes[node].host);
+	if (count > MOST_NODES_NAMED)
+		transfer_warn(transfer, "nor do %zu more nodes", count - MOST_NODES_NAMED);
+	return count;
 }
 
 /* Tells the pass which nodes are lost. Returns how many. */
 static size_t plan_pass(struct transfer *transfer, bool last)
 {
-	json_t *spec = transfer->spec, *lost = roll_call(transfer);
-	struct reason why;
+	struct options *options = &transfer->options;
 
-	warn_of_lost(transfer, lost);
-	if (transfer->members[transfer->options.origin].lost) {
-		json_object_set_new(spec, "origin", json_integer(job.self));
-		spec_doubt_view(spec);
+	roll_call(transfer);
+	if (transfer->members[options->origin].lost) {
+		options->origin = job.self;
+		recheck_view(options);
 	}
-	json_object_set_new(spec, "lost", lost);
-	json_object_set_new(spec, "last_pass", json_boolean(last));
-	options_clear(&transfer->options);
-	options_parse(spec, &transfer->options, &why);
-	return json_array_size(lost);
+	options->last_pass = last;
+	return warn_of_lost(transfer);
 }
 
 /* What has arrived, or has failed, stays counted. */
@@ -377,8 +373,9 @@ static void forget_pass(struct transfer *transfer)
 	counts[COUNT_DIRECTORIES] = counts[COUNT_UNCHANGED] = counts[COUNT_SKIPPED] = 0;
 	for (uint32_t node = 0; node < job.nr_nodes; node++)
 		transfer->members[node].joined = false;
-	json_object_del(transfer->spec, "probes");
-	json_object_set_new(transfer->spec, "again", json_true());
+	json_decref(transfer->options.probes);
+	transfer->options.probes = NULL;
+	transfer->options.again = true;
 }
 
 void transfer_run(struct transfer *transfer)

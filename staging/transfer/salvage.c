@@ -154,7 +154,7 @@ static void choose_top(struct salvage *salvage, struct unreachable *subtree, uin
 
 	dispatch_op(salvage->mover, batch, TARGET, DO_STAT, 0, NULL);
 	if (*target_mode ? S_ISDIR(*target_mode) && (!mode || S_ISDIR(mode))
-			 : S_ISDIR(mode) || (!mode && !json_get_bool(salvage->transfer->spec, "manifest")))
+			 : S_ISDIR(mode) || (!mode && !salvage->transfer->options.manifest))
 		subtree->top_len = strlen(subtree->path[TARGET]);
 	batch_free(batch);
 }
@@ -258,12 +258,12 @@ static const struct unreachable *unreachable_around(const struct salvage *salvag
 }
 
 /* An --include that names a directory might have let in what has lost its path. */
-static bool includes_by_path(const json_t *spec)
+static bool includes_by_path(const json_t *rules)
 {
 	const json_t *rule;
 	size_t i;
 
-	json_array_foreach(json_object_get(spec, "rules"), i, rule) {
+	json_array_foreach(rules, i, rule) {
 		const char *pattern = json_get_word(rule, "pattern");
 
 		if (json_get_bool(rule, "include") && strchr(pattern, '/') && strcmp(pattern, "*/") != 0)
@@ -279,7 +279,7 @@ static void save_directory(struct salvage *salvage, size_t first, size_t end)
 
 	if (!strncmp(path, SOMEWHERE "/#", strlen(SOMEWHERE "/#"))) {
 		save_inodes(salvage, first, end, path, &salvage->unreachable[0], path + strlen(SOMEWHERE),
-			    includes_by_path(salvage->transfer->spec) ? BATCH_UNFILTERED : 0);
+			    includes_by_path(salvage->transfer->options.rules) ? BATCH_UNFILTERED : 0);
 	} else if (subtree) {
 		const char *below = path + (subtree->path[SOURCE][1] || !path[1] ? strlen(subtree->path[SOURCE]) : 0);
 		const char *target = subtree->path[TARGET];

@@ -30,6 +30,7 @@ static struct transfer *running(const struct rpc *call)
 static int serve_join(struct rpc *call)
 {
 	struct transfer *transfer = running(call);
+	json_t *options;
 
 	if (!transfer)
 		return -ECANCELED;
@@ -38,7 +39,9 @@ static int serve_join(struct rpc *call)
 	if (transfer->members[call->from].joined)
 		return -ECONNRESET;
 	transfer->members[call->from].joined = true;
-	call->out_len = json_dumpb(transfer->spec, call->out, call->out_cap, JSON_COMPACT);
+	options = options_dump(&transfer->options);
+	call->out_len = json_dumpb(options, call->out, call->out_cap, JSON_COMPACT);
+	json_decref(options);
 	if (call->out_len <= call->out_cap)
 		return transfer->stop;
 	call->out_len = 0;

@@ -43,7 +43,6 @@ void transfer_put(struct transfer *transfer)
 	for (size_t i = 0; i < transfer->nr_subtrees; i++)
 		free(transfer->subtrees[i].path);
 	options_clear(&transfer->options);
-	json_decref(transfer->spec);
 	json_decref(transfer->notes);
 	json_decref(transfer->told);
 	json_decref(transfer->more_lost);
@@ -87,16 +86,12 @@ static int make(json_t *spec, struct transfer **made, struct reason *why)
 
 	transfer->refs = 1;
 	transfer->made_ns = awake_ns();
-	transfer->spec = json_deep_copy(spec);
 	transfer->notes = json_array();
 	transfer->told = json_object();
 	transfer->more_lost = json_array();
 	transfer->unreachable = json_array();
 	transfer->plan = json_array();
-	if (!json_get_bool(spec, "resumed"))
-		json_object_set_new(transfer->spec, "conflict_mark",
-				    json_integer((uint32_t)(realtime_ns() / NS_PER_US)));
-	err = options_parse(transfer->spec, &transfer->options, why);
+	err = options_parse(spec, &transfer->options, why);
 	if (err) {
 		transfer_put(transfer);
 		return err;
@@ -114,7 +109,11 @@ int transfer_new(json_t *spec, struct transfer **made, struct reason *why)
 	if (closed)
 		return reason_set(why, -ESHUTDOWN, "the job is being taken down, and starts no more transfers");
 	err = make(spec, made, why);
-	if (!err && (err = history_next_id(&(*made)->id))) {
+	if (err)
+		return err;
+	(*made)->options.conflict_mark = (uint32_t)(realtime_ns() / NS_PER_US);
+	err = history_next_id(&(*made)->id);
+	if (err) {
 		transfer_release(*made);
 		reason_set(why, err, "%s: cannot record the transfer in the store: %s", job.nodes[job.self].host,
 			   strerror(-err));
@@ -198,7 +197,7 @@ static void run_when_ready(void *arg)
 
 	/* One that was refused touches nothing, so it need not wait. */
 	while (!transfer->stop && !transfer->counts[COUNT_FAILED] &&
-	       (blocker(transfer) || (!begun && json_get_bool(transfer->spec, "resumed"))))
+	       (blocker(transfer) || (!begun && transfer->options.resumed)))
 		waitq_wait(&transfers_changed, NO_DEADLINE);
 	await_write_back(transfer);
 	transfer->members = xcalloc(job.nr_nodes, sizeof(*transfer->members));
@@ -216,14 +215,13 @@ static void follow_resumed(struct transfer *transfer)
 {
 	if (transfer->options.dry_run || transfer->options.sweep || !resume_is_repeated_by(transfer))
 		return;
-	json_object_set_new(transfer->spec, "again", json_true());
+	transfer->options.again = true;
 	list_for_each(earlier, &transfers, struct transfer, link) {
-		if (!json_get_bool(earlier->spec, "resumed") || earlier->sources_digest != transfer->sources_digest ||
+		if (!earlier->options.resumed || earlier->sources_digest != transfer->sources_digest ||
 		    earlier->options.bytes_per_s == transfer->options.bytes_per_s)
 			continue;
 		earlier->options.bytes_per_s = transfer->options.bytes_per_s;
 		earlier->bandwidth_free_ns = 0;
-		json_object_set_new(earlier->spec, "bwlimit", json_integer((json_int_t)earlier->options.bytes_per_s));
 		if (earlier->state == STATE_RUNNING)
 			transfer_stop(earlier, STOP_AGAIN);
 	}
@@ -234,7 +232,7 @@ int transfer_start(struct transfer *transfer)
 	int err;
 
 	set_state(transfer, STATE_QUEUED);
-	json_object_set_new(transfer->spec, "begun_ns", json_integer(realtime_ns()));
+	transfer->options.begun_ns = realtime_ns();
 	err = closed ? -ESHUTDOWN : history_save(transfer, STATE_QUEUED, false);
 	if (err)
 		return err;
@@ -256,6 +254,8 @@ struct transfer *transfer_revive(uint64_t id, json_t *spec)
 	if (make(spec, &transfer, &why))
 		return NULL;
 	transfer->id = id;
+	transfer->options.again = transfer->options.resumed = true;
+	recheck_view(&transfer->options);
 	transfer->was_interrupted = true;
 	for (uint64_t serial = 0; !(err = history_next_pair(KEY_PAIR, id, &serial, &pair)); serial++) {
 		count_pairs(transfer, &pair, 1);
@@ -297,7 +297,7 @@ static void tell_of_no_choice(struct transfer *transfer)
 static void settle_stage_out(const struct transfer *transfer)
 {
 	failed_outs_clear(transfer);
-	unsaved_pass_links(json_object_get(transfer->spec, "links"));
+	unsaved_pass_links(transfer->options.links);
 	if (transfer->counts[COUNT_LEFT_OUT])
 		left_out_record(transfer);
 }
@@ -405,7 +405,7 @@ void staging_stop(void)
 	closed = true;
 	/* An `up` that fails leaves them for the next. */
 	list_for_each(transfer, &transfers, struct transfer, link)
-		if (begun || !json_get_bool(transfer->spec, "resumed"))
+		if (begun || !transfer->options.resumed)
 			transfer_stop(transfer, STOP_CANCELLED);
 	if (begun && staging_wait_idle(deadline_ns))
 		log_warning("a cancelled transfer has not ended; it may leave temporary files");

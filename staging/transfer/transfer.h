@@ -45,7 +45,6 @@ struct transfer {
 	uint64_t pass;	   /* what messages call the pass that runs */
 	struct waitq changed;
 
-	json_t *spec; /* the options, as nodes get them */
 	struct options options;
 	uint64_t nr_pairs, sources_digest;
 	bool directions[2]; /* in, out */
@@ -125,8 +124,8 @@ uint32_t leader_choose(void);
 /* Waits until no other node runs a transfer, or this one is stopped. turn_give() follows. */
 void turn_take(struct transfer *transfer);
 void turn_give(const struct transfer *transfer);
-/* Marks the members that are lost, and returns their numbers. The others have left all earlier passes. */
-json_t *roll_call(struct transfer *transfer);
+/* Marks the members that are lost, also in the options. The others have left all earlier passes. */
+void roll_call(struct transfer *transfer);
 
 /* salvage.c */
 
@@ -144,8 +143,8 @@ void resume_init(void);
 void resume_expect_repeat(uint64_t sources_digest);
 /* Whether it is the first since then to have the sources of such a one. */
 bool resume_is_repeated_by(const struct transfer *transfer);
-/* The node that was asked may no longer see what stagectl saw. */
-void spec_doubt_view(json_t *spec);
+/* For when the node that was asked may no longer see what stagectl saw: this one takes over, if it does. */
+void recheck_view(struct options *options);
 
 /* serve.c: what movers ask of the leader. */
 void serve_init(void);
@@ -197,7 +196,7 @@ void failed_outs_init(void);
 /* Remembers a stage-out that could not even be recorded. */
 void failed_outs_unrecorded(const char *why);
 /* A number for a transfer's patterns, or 0 if it has none. */
-int64_t rules_digest(const json_t *spec);
+int64_t rules_digest(const struct options *options);
 /* What patterns see of `path`, which is a pair's source or lies below it. Borrowed from `path`. */
 const char *path_for_patterns(const char *path, const char *source, bool into);
 /* Cuts off the last name. Returns false at the root. */
