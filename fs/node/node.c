@@ -3,6 +3,7 @@
 #include "fs/client/client.h"
 #include "fs/meta/coherence/session.h"
 #include "fs/meta/server.h"
+#include "fs/node/object_check.h"
 #include "fs/storage/server.h"
 
 int fs_init(void)
@@ -10,6 +11,7 @@ int fs_init(void)
 	protocol_define();
 	client_serve();
 	storage_serve();
+	object_check_serve();
 	return meta_serve();
 }
 

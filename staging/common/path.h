@@ -10,6 +10,8 @@
 #define PATH_MOST_DEPTH 4096
 
 #define BACKUP_SUFFIX ".prev"
+/* Where a stage-out or a rescue puts what has lost its directory. */
+#define LOST_AND_FOUND "lost+found"
 /* How many names are tried for a conflict. */
 #define MOST_CONFLICT_MARKS 1000
 

@@ -1,4 +1,4 @@
-/* Copying files out of stores that no daemon has open, and finding what a resumed store has lost. */
+/* Copying files out of stores that no daemon has open. */
 #ifndef STAGEFS_STAGING_RESCUE_RESCUE_H
 #define STAGEFS_STAGING_RESCUE_RESCUE_H
 
@@ -41,15 +41,5 @@ int rescue_run(const struct rescue_request *request, struct rescue_result *resul
 /* The rest of a run of stagefsd whose first order has this step. Returns the exit status. */
 #define RESCUE_STEP "rescue"
 int rescue_agent_main(const json_t *order, int order_fd, int answer_fd);
-
-/* In the daemon, before rpc_start(). */
-void rescue_init(void);
-/*
- * In a fiber of a daemon that has resumed a store, before it mounts: fails if a data file of one of its inodes is
- * missing or too short. After the call below, it checks this node's data files instead, whoever is their home.
- */
-int rescue_check_objects(struct reason *why);
-/* For a daemon that returns to a running job, before it serves anyone. */
-void rescue_distrust_objects(void);
 
 #endif

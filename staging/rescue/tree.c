@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#define FOUND_NAME "lost+found"
+#include "staging/common/path.h"
 
 /* Keyed by the lost directory and the name's hash. */
 struct nameless_inode {
@@ -186,12 +186,12 @@ static void add_strays(struct catalog *catalog, struct dentry_tree *tree, bool i
 /* The job may have a lost+found of its own. */
 static char *name_found_folder(const struct catalog *catalog)
 {
-	char *name = xstrdup(FOUND_NAME);
+	char *name = xstrdup(LOST_AND_FOUND);
 
 	for (size_t n = 1; rows_find(&catalog->entries, ROOT_INO, record_name_hash(catalog->superblock.job_id, name));
 	     n++) {
 		free(name);
-		name = xasprintf(FOUND_NAME ".%zu", n);
+		name = xasprintf(LOST_AND_FOUND ".%zu", n);
 	}
 	return name;
 }

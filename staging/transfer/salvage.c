@@ -13,8 +13,6 @@
 #include "staging/transfer/disconnected.h"
 #include "staging/transfer/transfer.h"
 
-#define LOST_AND_FOUND "lost+found"
-
 struct unreachable {
 	char *path[2];
 	size_t top_len; /* of the directory that gets lost+found, in the target's path */

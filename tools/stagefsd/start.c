@@ -10,6 +10,7 @@
 #include "fs/base/paths.h"
 #include "fs/client/vfs.h"
 #include "fs/cluster/address.h"
+#include "fs/cluster/launcher.h"
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
 #include "fs/fuse/mount.h"
@@ -17,10 +18,10 @@
 #include "fs/net/rpc.h"
 #include "fs/net/tcp.h"
 #include "fs/node/node.h"
+#include "fs/node/object_check.h"
 #include "fs/node/store.h"
 #include "fs/node/strays.h"
 #include "staging/prefetch/replication.h"
-#include "staging/rescue/rescue.h"
 #include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
 #include "tools/stagefsd/broadcast.h"
@@ -286,7 +287,6 @@ static int serve(void *arg)
 		return reason_set(joining->why, err, "cannot read the database of the store %s", job.store_path);
 	staging_init();
 	replication_init();
-	rescue_init();
 	node.staging_runs = true;
 	queries_init();
 	report_init();
@@ -301,13 +301,13 @@ static int serve(void *arg)
 		return err;
 	strays_adopt();
 	if (node.resumed && node.restarted)
-		rescue_distrust_objects();
+		object_check_require();
 	err = rpc_start();
 	if (err)
 		return reason_set(joining->why, err, "cannot serve other nodes: %s", strerror(-err));
 	err = reach_job(joining);
 	if (!err && node.resumed)
-		err = rescue_check_objects(joining->why);
+		err = object_check_run(joining->why);
 	if (err)
 		return err;
 	fs_recover();

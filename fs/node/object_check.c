@@ -5,6 +5,8 @@
  * A node that returns to a running job serves no object before its home has done so. Damage that is found during the
  * start fails the start. What is found later, since the home was out of reach, gives those files EIO.
  */
+#include "fs/node/object_check.h"
+
 #include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -20,97 +22,111 @@
 #include "fs/storage/disk.h"
 #include "fs/storage/object_table.h"
 #include "fs/storage/write_error.h"
-#include "staging/rescue/rescue.h"
-#include "staging/rescue/rows.h"
 
 #define BATCH 8192
 #define WIDTH 32
 
-/* Keyed by the owner's node and the inode. */
 struct expected {
-	struct row_key key;
-	uint64_t length;
-	uint32_t disk, generation;
+	uint64_t ino, length;
+	uint32_t volume, generation;
 };
 
-struct check {
-	uint32_t only_node; /* or NO_NODE */
-	struct rows batch;
-	struct rows shares; /* keyed by where a node's rows start, and how many they are */
-	bool *is_silent;    /* by node */
+struct object_check {
+	uint32_t only_node;	      /* or NO_NODE */
+	struct expected batch[BATCH]; /* by the owner's node, once sorted */
+	size_t count;
+	size_t starts[BATCH + 1]; /* of each node's rows, and then their end */
+	bool *is_silent;	  /* by node */
 	struct reason *why;
 };
 
-struct home {
+struct home_check {
 	bool has_checked;
 	struct group_commit checks;
 };
 
 /* Of a node that returns to a running job. */
 static struct {
-	struct home *homes;
+	struct home_check *homes;
 	bool has_started;
 	struct reason damage;
-} lone;
+} rejoin;
 
 /* How long the volume's object must be at least. A cache gives chunks up, and their object with the last of them. */
-static uint64_t least_length(const struct inode *inode, const struct owner *owner)
+static int least_length(const struct inode *inode, const struct owner *owner, uint64_t *length)
 {
-	uint64_t length = owner->vacant ? 0 : MIN(owner->length, inode->attr.size);
-	struct extent extent = { .first = chunks_for(length) };
+	struct extent extent;
+	int err;
 
+	*length = owner->vacant ? 0 : MIN(owner->length, inode->attr.size);
 	if (!job.backing_path)
-		return length;
-	while (!chunkmap_find_before(inode, extent.first, &extent))
-		if (extent.volume == owner->volume)
-			return MIN(length, extent.end * CHUNK_BYTES);
-	return 0;
+		return 0;
+	extent.first = chunks_for(*length);
+	while (!(err = chunkmap_find_before(inode, extent.first, &extent)) && extent.volume != owner->volume)
+		;
+	*length = err ? 0 : MIN(*length, extent.end * CHUNK_BYTES);
+	return unless_absent(err);
 }
 
-static bool expect(uint64_t ino, uint32_t volume, struct inode *inode, struct expected *expected)
+/* Gives a length of 0 if there need be no object. */
+static int expect(uint64_t ino, uint32_t volume, struct inode *inode, struct expected *expected)
 {
 	struct owner owner;
+	int err = inode_get(ino, inode);
 
-	if (inode_get(ino, inode) || !inode->attr.nlink || owner_get(ino, volume, &owner))
-		return false;
-	*expected = (struct expected){
-		{ volume_node(volume), ino }, least_length(inode, &owner), volume_disk(volume), inode->attr.generation
-	};
-	return expected->length;
+	*expected = (struct expected){ .ino = ino, .volume = volume };
+	if (err || !inode->attr.nlink)
+		return err == -ESTALE ? 0 : err;
+	expected->generation = inode->attr.generation;
+	err = owner_get(ino, volume, &owner);
+	return err ? unless_absent(err) : least_length(inode, &owner, &expected->length);
 }
 
-/* Returns whether there are more. */
-static bool collect(struct check *check, struct db_key *from)
+/* Fills the batch. Returns -ENOENT if it is the last. */
+static int collect(struct object_check *check, struct db_key *from)
 {
-	check->batch.count = check->batch.nr_sorted = check->shares.count = 0;
-	for (size_t i = 0; i < BATCH; i++) {
+	int err = 0;
+
+	check->count = 0;
+	for (size_t i = 0; i < BATCH && !err; i++) {
+		struct expected *row = &check->batch[check->count];
 		struct db_bytes key, value;
-		struct expected expected;
 		struct inode inode;
 		uint64_t ino;
 		uint32_t volume;
 
-		if (db_seek(DB_OWNERS, DB_BYTES(*from), &key, &value))
-			return false;
+		err = db_seek(DB_OWNERS, DB_BYTES(*from), &key, &value);
+		if (err)
+			break;
 		ino = db_key_first(key);
 		volume = (uint32_t)db_key_second(key);
 		*from = db_key(ino, volume + 1ULL);
-		if ((check->only_node == NO_NODE || check->only_node == volume_node(volume)) &&
-		    expect(ino, volume, &inode, &expected))
-			*(struct expected *)rows_add(&check->batch, 0, 0) = expected;
+		if (check->only_node != NO_NODE && check->only_node != volume_node(volume))
+			continue;
+		err = expect(ino, volume, &inode, row);
+		check->count += !err && row->length;
 	}
-	return true;
+	return err;
+}
+
+static int fail_to_read(const struct object_check *check, int err)
+{
+	return reason_set(check->why, err,
+			  "cannot read the database of the store %s; 'stagectl rescue' copies out what is whole",
+			  job.store_path);
 }
 
 /* Returns 0 if the file has been truncated or removed meanwhile. */
-static int name_damage(const struct check *check, const struct expected *sent, const char *words)
+static int name_damage(const struct object_check *check, const struct expected *sent, const char *words)
 {
-	uint32_t node = (uint32_t)sent->key.first;
+	const uint32_t node = volume_node(sent->volume);
 	struct expected now;
 	struct inode inode;
+	const int err = expect(sent->ino, sent->volume, &inode, &now);
 
-	if (!expect(sent->key.second, volume_of(node, sent->disk), &inode, &now) ||
-	    now.generation != sent->generation || now.length < sent->length)
+	if (err)
+		return fail_to_read(check, err);
+	if (now.generation != sent->generation || now.length < sent->length)
 		return 0;
 	return reason_set(check->why, -EUCLEAN,
 			  "the store of node %u (%s) is damaged: %s, and should hold %" PRIu64 " bytes of the file "
@@ -120,17 +136,17 @@ static int name_damage(const struct check *check, const struct expected *sent, c
 
 static int ask_owner(void *arg, size_t i)
 {
-	struct check *check = arg;
-	const struct row_key *share = rows_at(&check->shares, i);
-	const struct expected *rows = rows_at(&check->batch, share->first);
-	uint32_t node = (uint32_t)rows->key.first;
+	struct object_check *check = arg;
+	const struct expected *rows = &check->batch[check->starts[i]];
+	const size_t count = check->starts[i + 1] - check->starts[i];
+	const uint32_t node = volume_node(rows->volume);
 	int err = 0;
 
-	for (size_t done = 0; !err && done < share->second && !check->is_silent[node];) {
+	for (size_t done = 0; !err && done < count && !check->is_silent[node];) {
 		struct reason words = { "" };
 		struct rpc call = { .req = &(struct nothing){ 0 },
 				    .in = rows + done,
-				    .in_len = (share->second - done) * sizeof(*rows),
+				    .in_len = (count - done) * sizeof(*rows),
 				    .out = words.text,
 				    .out_cap = sizeof(words.text) - 1 };
 		int nr_sound = rpc_call(node, OP_CHECK_OBJECTS, &call);
@@ -141,53 +157,60 @@ static int ask_owner(void *arg, size_t i)
 			break;
 		}
 		done += (size_t)nr_sound;
-		if (done < share->second)
+		if (done < count)
 			err = name_damage(check, &rows[done++], words.text);
 	}
 	return err;
 }
 
-static int check_batch(struct check *check)
+static int by_node_and_inode(const void *one, const void *other)
 {
-	struct row_key *share = NULL;
+	const struct expected *a = one, *b = other;
+	const uint32_t x = volume_node(a->volume), y = volume_node(b->volume);
 
-	rows_sort(&check->batch);
-	for (size_t i = 0; i < check->batch.count; i++) {
-		const struct expected *row = rows_at(&check->batch, i);
+	return x != y ? (x > y) - (x < y) : (a->ino > b->ino) - (a->ino < b->ino);
+}
 
-		if (!share || row[-1].key.first != row->key.first)
-			share = rows_add(&check->shares, i, 0);
-		share->second++;
-	}
+static int check_batch(struct object_check *check)
+{
+	size_t nr_nodes = 0;
+
+	qsort(check->batch, check->count, sizeof(*check->batch), by_node_and_inode);
+	for (size_t i = 0; i < check->count; i++)
+		if (!i || volume_node(check->batch[i - 1].volume) != volume_node(check->batch[i].volume))
+			check->starts[nr_nodes++] = i;
+	check->starts[nr_nodes] = check->count;
 	fiber_yield();
-	return fiber_each(check->shares.count, WIDTH, ask_owner, check);
+	return fiber_each(nr_nodes, WIDTH, ask_owner, check);
 }
 
 static int check_as_home(uint32_t only_node, struct reason *why)
 {
-	struct check check = { only_node, ROWS_OF(struct expected), ROWS_OF(struct row_key),
-			       xcalloc(job.nr_nodes, sizeof(bool)), why };
+	struct object_check *check = xmalloc(sizeof(*check));
 	struct db_key from = db_key(0, 0);
 	int err = 0;
 
-	for (bool more = true; more && !err;) {
-		more = collect(&check, &from);
-		err = check_batch(&check);
+	check->only_node = only_node;
+	check->is_silent = xcalloc(job.nr_nodes, sizeof(bool));
+	check->why = why;
+	for (int collected = 0; !collected && !err;) {
+		collected = collect(check, &from);
+		err = unless_absent(collected) ? fail_to_read(check, collected) : check_batch(check);
 	}
-	if (!err && only_node != NO_NODE && check.is_silent[only_node])
+	if (!err && only_node != NO_NODE && check->is_silent[only_node])
 		err = -EIO;
-	rows_free(&check.batch);
-	rows_free(&check.shares);
-	free(check.is_silent);
+	free(check->is_silent);
+	free(check);
 	return err;
 }
 
 static bool object_is_sound(const struct expected *expected, struct reason *words)
 {
+	const uint32_t disk = volume_disk(expected->volume);
 	char path[PATH_MAX];
 	struct stat file;
 
-	if (expected->disk >= job.nr_disks || !disk_path(expected->disk, expected->key.second, path, sizeof(path)))
+	if (disk >= job.nr_disks || !disk_path(disk, expected->ino, path, sizeof(path)))
 		return true;
 	if (lstat(path, &file))
 		return reason_set(words, false, "its data file %s %s", path,
@@ -207,9 +230,9 @@ static size_t count_sound(const struct expected *rows, size_t count, struct reas
 	return nr_sound;
 }
 
-static void condemn(const struct expected *row)
+static void mark_damaged(const struct expected *row)
 {
-	struct object *object = object_take(row->key.second, row->disk);
+	struct object *object = object_take(row->ino, volume_disk(row->volume));
 
 	write_error_tampered(object, "shortened or deleted");
 	object_put(object);
@@ -227,8 +250,8 @@ static int serve_check(struct rpc *call)
 	const int err = count ? 0 : check_as_home(call->from, &words);
 	size_t done = count ? count_sound(rows, count, &words) : !err;
 
-	while (done < count && lone.has_started && !lone.homes[call->from].has_checked) {
-		condemn(&rows[done++]);
+	while (done < count && rejoin.has_started && !rejoin.homes[call->from].has_checked) {
+		mark_damaged(&rows[done++]);
 		done += count_sound(rows + done, count - done, &words);
 	}
 	call->out_len = MIN(strlen(words.text), call->out_cap);
@@ -237,15 +260,15 @@ static int serve_check(struct rpc *call)
 	return err == -EIO ? err : (int)done;
 }
 
-void rescue_init(void)
+void object_check_serve(void)
 {
 	rpc_serve(OP_CHECK_OBJECTS, serve_check);
 }
 
 static int ask_home(void *arg)
 {
-	struct home *home = arg;
-	const uint32_t node = (uint32_t)(home - lone.homes);
+	struct home_check *home = arg;
+	const uint32_t node = (uint32_t)(home - rejoin.homes);
 	struct reason words = { "" };
 	struct rpc call = { .req = &(struct nothing){ 0 }, .out = words.text, .out_cap = sizeof(words.text) - 1 };
 	int is_sound;
@@ -254,14 +277,14 @@ static int ask_home(void *arg)
 		return 0;
 	is_sound = node_answers(node) ? rpc_call(node, OP_CHECK_OBJECTS, &call) : -EIO;
 	if (!is_sound)
-		lone.damage = words;
+		rejoin.damage = words;
 	home->has_checked = is_sound > 0;
 	return home->has_checked ? 0 : -EIO;
 }
 
 static int await_check(void *arg, size_t node)
 {
-	struct home *home = &lone.homes[node];
+	struct home_check *home = &rejoin.homes[node];
 
 	(void)arg;
 	return home->has_checked ? 0 : group_commit_join(&home->checks, ask_home, home);
@@ -272,17 +295,17 @@ static int vouch(uint64_t ino)
 	return ino_node(ino) < job.nr_nodes ? await_check(NULL, ino_node(ino)) : 0;
 }
 
-void rescue_distrust_objects(void)
+void object_check_require(void)
 {
-	lone.homes = xcalloc(job.nr_nodes, sizeof(*lone.homes));
+	rejoin.homes = xcalloc(job.nr_nodes, sizeof(*rejoin.homes));
 	object_vouch = vouch;
 }
 
-int rescue_check_objects(struct reason *why)
+int object_check_run(struct reason *why)
 {
-	if (!lone.homes)
+	if (!rejoin.homes)
 		return check_as_home(NO_NODE, why);
 	fiber_each(job.nr_nodes, WIDTH, await_check, NULL);
-	lone.has_started = !*lone.damage.text;
-	return lone.has_started ? 0 : reason_set(why, -EUCLEAN, "%s", lone.damage.text);
+	rejoin.has_started = !*rejoin.damage.text;
+	return rejoin.has_started ? 0 : reason_set(why, -EUCLEAN, "%s", rejoin.damage.text);
 }
