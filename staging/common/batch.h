@@ -122,8 +122,8 @@ struct item {
 };
 
 struct folder {
-	char *path;   /* from the job's root, if it is inside the mount */
-	uint64_t ino; /* inside the mount; 0 until it has been looked up */
+	char *path;   /* from the job's root, if it is in the mount */
+	uint64_t ino; /* in the mount; 0 until it has been looked up */
 	bool in_mount;
 };
 

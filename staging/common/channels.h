@@ -32,7 +32,7 @@ struct channel_memory {
 	};
 };
 
-_Static_assert(sizeof(struct channel_memory) % DIRECT_ALIGN == 0, "every lane's buffer starts on a page");
+_Static_assert(sizeof(struct channel_memory) % DIRECT_ALIGN == 0, "every channel's buffer starts on a page");
 
 #define CHANNELS_BYTES (NR_CHANNELS * sizeof(struct channel_memory))
 

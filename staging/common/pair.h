@@ -7,7 +7,7 @@ enum {
 	PAIR_INTO = 1 << 1,	/* one of several that go into a directory: patterns see its name */
 	PAIR_LOOSE = 1 << 2,	/* stagectl could not look: a file goes inside the target, if that is a directory ... */
 	PAIR_SLASH = 1 << 3,	/* ... or was typed with a final slash */
-	PAIR_REQUIRED = 1 << 4, /* the leader's own: `down` keeps the stores until this source has been staged out */
+	PAIR_REQUIRED = 1 << 4, /* set by the leader: `down` keeps the stores until this source has been staged out */
 	PAIR_UNKNOWN = 1 << 5,	/* stands for the lines of a manifest that could not be read */
 };
 

@@ -31,7 +31,8 @@ static bool is_same_dir(const struct stamp *a, const struct stamp *b)
 	return a->ino == b->ino && (a->dev == b->dev || (a->ctime_ns == b->ctime_ns && a->mtime_ns == b->mtime_ns));
 }
 
-/* Whether the batch's external directory is, or will be, the inner one's own place, by whatever path: a bind mount's.
+/* Whether the batch's external directory is, or will be, the mount directory's own place, by whatever path: a bind
+ * mount's.
  */
 static bool is_at_own_place(struct mover *mover, const struct batch *batch)
 {

@@ -1,11 +1,12 @@
-/* Transfers between a path on the mount and its own place in the backing directory, whose names are the keeper's. */
+/* Transfers between a path on the mount and its own place in the backing directory, where only write-back makes names.
+ */
 #ifndef STAGEFS_STAGING_COPY_BACKED_H
 #define STAGEFS_STAGING_COPY_BACKED_H
 
 #include "staging/copy/mover.h"
 
 /*
- * Before a stage-out to any place in the backing directory: lets what the mount has done to that place arrive. A later
+ * Before a stage-out to any place in the backing directory: waits for write-back of that place. A later
  * rename or removal would take the copy along. If that fails, the stage-out may be what saves the files, so it goes on.
  */
 void backed_clear_way(const char *target);

@@ -43,7 +43,7 @@ struct worker {
 };
 
 static struct worker *current;
-static struct waitq channel_freed[2]; /* own, guest */
+static struct waitq channel_freed[2]; /* own, remote */
 static struct timer idle_timer;
 static bool stopped;
 static size_t nr_holds;

@@ -1,5 +1,5 @@
 /*
- * Commits finished files, many in a round, in the one order that is safe:
+ * Commits finished files, many in a group, in the one order that is safe:
  *
  *   flush the data, verify it, rename, flush the names, record the copy, free the source.
  *
@@ -14,7 +14,7 @@
 #include "staging/copy/engine.h"
 #include "staging/copy/sync_state.h"
 
-/* A round waits for this much, or this long, so that its two flushes serve many files. */
+/* A group waits for this much, or this long, so that its two flushes serve many files. */
 #define GROUP_ITEMS 8192
 #define GROUP_BYTES (64 * MIB)
 #define GROUP_NS (250 * NS_PER_MS)

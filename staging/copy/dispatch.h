@@ -1,4 +1,4 @@
-/* Carrying out requests (request.h) on either side of a copy: in the mount, or through some node's worker. */
+/* Carrying out requests (request.h) at either end of a copy: in the mount, or through some node's worker. */
 #ifndef STAGEFS_STAGING_COPY_DISPATCH_H
 #define STAGEFS_STAGING_COPY_DISPATCH_H
 
@@ -9,7 +9,8 @@
 
 struct worker_channel;
 
-/* Waits for a free channel, and starts the worker if need be. Hold one at a time. `mover` may be NULL for a guest. */
+/* Waits for a free channel, and starts the worker if need be. Hold one at a time. `mover` may be NULL for another
+ * node's request. */
 int channel_get(struct mover *mover, bool remote, struct worker_channel **found);
 void channel_put(struct worker_channel *channel);
 struct channel_memory *channel_memory(struct worker_channel *channel);
@@ -59,7 +60,7 @@ json_t *probe_set_end(struct probe_set *set);
  * a container. Returns the path of one that it does not, which the caller frees; or NULL.
  */
 char *probe_witnesses(struct mover *mover, const json_t *witnesses);
-/* Sets share->via. Without probes, everything goes through the node that was asked. */
+/* Sets mover->via. Without probes, everything goes through the node that was asked. */
 void probe_choose_ways(struct mover *mover, const json_t *probes);
 
 #endif

@@ -89,7 +89,7 @@ uint32_t place_piece(struct mover *mover, const struct batch *batch, uint64_t of
 
 /* small.c: these leave the batch with the caller. */
 
-/* Copies on this node, and passes the results on to land. Empties the batch. */
+/* Copies on this node, and queues the results for their commit. Empties the batch. */
 void copy_here(struct mover *mover, struct batch *batch);
 /* Gives each target its source's mode, times and attributes. */
 void copy_attrs(struct mover *mover, struct batch *batch, uint32_t flags);

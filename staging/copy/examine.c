@@ -426,7 +426,7 @@ void examine(struct mover *mover, struct walk *walk, struct batch *batch)
 	if (links)
 		batch_for_each(link, links)
 			follow(mover, walk, links, link);
-	/* What they lead to stands for them, and is owed if it fails. */
+	/* The links count as saved. If what they lead to fails, that is recorded as a failed stage-out. */
 	if (links && !mover->options.dry_run && !mover->options.sweep)
 		dispatch_op(mover, links, SOURCE, DO_MARK_SAVED, 0, NULL);
 	batch_free(links);

@@ -1,7 +1,7 @@
 /*
  * Decides which replaced files are kept, and under what name. A file goes without a copy only if this job has read or
  * written that version, nobody has changed it since, and the new one is whole. This comes just before the rename,
- * since only then is it known what was copied. The side that renames looks at the target again, and keeps no copy of
+ * since only then is it known what was copied. Whoever renames looks at the target again, and keeps no copy of
  * what the new file has too.
  */
 #include <sys/stat.h>
@@ -51,8 +51,8 @@ static bool is_backup_of(const struct options *options, const struct stamp *prev
 }
 
 /*
- * A command that fails may have closed what it had not finished, or have changed a part of what an earlier one tore.
- * A small file costs little to keep.
+ * A command that fails may have closed what it had not finished, or have changed a part of what an earlier one left
+ * half written. A small file costs little to keep.
  */
 static bool looks_finished(const struct stamp *new, const struct stamp *prev)
 {
@@ -82,7 +82,7 @@ static uint32_t fate_of_prev(const struct options *options, const struct batch *
 	return is_spare ? ITEM_DROP_PREV : ITEM_SHIFT_PREV;
 }
 
-/* Looks at NAME.prev on both sides, for the items that want it. The batch's items go with theirs by position. */
+/* Looks at NAME.prev at both ends, for the items that want it. The batch's items go with theirs by position. */
 static struct batch *look_at_prevs(struct mover *mover, const struct batch *batch, enum end end)
 {
 	struct batch *prevs = batch_like(batch);

@@ -10,7 +10,7 @@
 /* Stored. What the key's three numbers are. */
 enum key_kind {
 	/* The sync state, on any node: hashes of an external file's directory and name */
-	KEY_COPIES = 1, /* and the place in the mount */
+	KEY_COPIES = 1, /* and the hash of its path in the mount */
 	KEY_TEMP = 2,
 	KEY_PIECE = 3, /* and the offset */
 	/* On the leader: the transfer's ID */

@@ -1,5 +1,5 @@
 /*
- * Sees one large file through. This node makes and sizes the temporary file, hands its pieces to the nodes, and sets
+ * Copies one large file. This node makes and sizes the temporary file, hands its pieces to the nodes, and sets
  * its attributes once every one of them has flushed. Pieces that hold no data are never visited.
  */
 #include <sodium.h>

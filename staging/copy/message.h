@@ -5,7 +5,7 @@
 #include "fs/net/rpc.h"
 
 /*
- * Node 0 leads the job's transfers, and another stands in while it is lost. A transfer's ID tells its leader. Messages
+ * Node 0 leads the job's transfers, and another stands in while it is lost. A transfer's ID tells its leader. Requests
  * name one pass of a transfer: its ID, with the pass's number in the top bits.
  */
 #define LEADER 0

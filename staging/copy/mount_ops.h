@@ -1,4 +1,4 @@
-/* Shared by mount_ops.c (names and the dispatch), mount_data.c (content and attributes) and mount_replace.c. */
+/* Shared by mount_ops.c (names), mount_data.c (content), mount_attrs.c and mount_replace.c. */
 #ifndef STAGEFS_STAGING_COPY_MOUNT_OPS_H
 #define STAGEFS_STAGING_COPY_MOUNT_OPS_H
 

@@ -168,7 +168,7 @@ static void tell_failure(struct mover *mover, const struct batch *batch, const s
 					    advice(item->err, batch, step))));
 	if (item->err == -E_LOST || item->err == -E_LOST_DIR || item->err == -E_LOST_WAY)
 		json_object_set_new(note, "lost", json_true());
-	/* What a later stage-out must cover; behind a link, that is not known. */
+	/* The path that a later stage-out must save. Behind a link, that is not known. */
 	if (!batch->dir[TARGET].in_mount && !(batch->flags & BATCH_SALVAGED))
 		json_object_set_new(note, "failed_out",
 				    batch->flags & BATCH_FOLLOWED

@@ -1,6 +1,6 @@
 /*
- * Picks the node for each file and piece. Data lands on the node that writes it, so a stage-in goes where --place says,
- * or where the leader has put least so far. A stage-out goes where the data lies.
+ * Picks the node for each file and piece. Data is stored on the node that writes it, so a stage-in goes where --place
+ * says, or where the leader has put least so far. A stage-out goes where the data lies.
  */
 #include <ctype.h>
 #include <stdlib.h>
@@ -219,7 +219,7 @@ void place_and_copy(struct mover *mover, struct batch *batch)
 static int run_copy(struct mover *mover, struct batch *batch, struct rpc *call)
 {
 	(void)call;
-	/* The sender holds a slot for this batch; to take another could deadlock two nodes. */
+	/* The sender holds its semaphore for this batch; to take ours could deadlock two nodes. */
 	if (!(batch->flags & BATCH_ROUTED)) {
 		distribute(mover, batch, NULL);
 		return 0;

@@ -4,7 +4,7 @@
 #include "fs/base/crash.h"
 #include "staging/copy/engine.h"
 
-/* Enough to hide a parallel file system's latency, and to leave channels for listing and landing. */
+/* Enough to hide a parallel file system's latency, and to leave channels for listing and committing. */
 static struct semaphore batch_copies = { .free = 8 };
 
 static bool has_error(const struct item *item, const void *unused)

@@ -1,4 +1,4 @@
-/* Semaphores and groups of fibers: see wait_group.h. */
+/* Semaphores and wait groups. */
 #include "staging/copy/wait_group.h"
 
 #include <stdlib.h>

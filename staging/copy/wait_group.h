@@ -19,10 +19,10 @@ struct wait_group {
 	struct waitq done;
 };
 
-/* Waits for a slot, and runs fn(arg) in a fiber that holds it. */
+/* Takes `limit`, unless that is NULL, and runs fn(arg) in a fiber that holds it. */
 void wait_group_start(struct wait_group *group, struct semaphore *limit, void (*fn)(void *arg), void *arg);
 /*
- * For work that starts more of its kind, and so could wait for ever for a slot: if there is none, this waits for
+ * For work that starts more of its kind, and so could wait for ever for `limit`: if that is not free, this waits for
  * fn(arg) itself. It still gets a fiber of its own, so that depth does not overflow a stack.
  */
 void wait_group_start_or_run(struct wait_group *group, struct semaphore *limit, void (*fn)(void *arg), void *arg);

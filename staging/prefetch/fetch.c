@@ -1,4 +1,4 @@
-/* Brings chunks here: out of the backing directory, or as copies of what other nodes hold. */
+/* Brings chunks here: out of the backing directory, or as replicas of what other nodes hold. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,7 +11,7 @@
 /* The first files should not share the bandwidth with many later ones, so each fetch that ends lets one more run. */
 #define FIRST_WIDTH 4
 
-/* A cache evicts loaded chunks before it drops any copy, so those that the reader is done with must go first. */
+/* A cache evicts loaded chunks before it drops any replica, so those that the reader is done with must go first. */
 static void drop_old_replicas(const struct prefetch *prefetch, uint64_t bytes)
 {
 	const uint64_t wanted = bytes * prefetch->nr_fetching,
@@ -95,7 +95,7 @@ static int load(const struct fetch_task *fetch, struct replica_source *source)
 		if (result < 0 && result != -ENOSPC)
 			break;
 	}
-	/* Another node may have been quicker, and then has what we need a copy of. */
+	/* Another node may have been quicker, and then has what we need a replica of. */
 	source->extent = (struct extent){ 0 };
 	return MIN(result, 0);
 }

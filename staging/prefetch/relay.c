@@ -48,7 +48,7 @@ struct sending {
 
 static struct semaphore turns = { .free = PACKETS_IN_JOB };
 
-/* When the transfer first reached this node. Its own copies never push each other out. */
+/* When the transfer first reached this node. Its own replicas never push each other out. */
 static int64_t began_ns(uint64_t transfer)
 {
 	static struct {
@@ -211,7 +211,7 @@ static int serve_data(struct rpc *call)
 	return serve_packet(call, false);
 }
 
-/* A segment that cannot be read stays in the packet, empty. One that has changed or gone needs no copies any more. */
+/* A segment that cannot be read stays in the packet, empty. One that has changed or gone needs no replicas any more. */
 static size_t load(struct relay_segment *segments, size_t count, struct relay_rep *trouble)
 {
 	char *data = (char *)(segments + count);

@@ -12,7 +12,7 @@ struct relay_segment {
 	struct replica_id id;
 	uint64_t chunk;
 	uint32_t len;
-	uint32_t owner; /* needs no copy; NO_NODE if there is none */
+	uint32_t owner; /* needs no replica; NO_NODE if there is none */
 	uint32_t sparse, unused;
 };
 

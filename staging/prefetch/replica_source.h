@@ -1,4 +1,4 @@
-/* A file that copies are made of. Every function waits. */
+/* A file that replicas are made of. Every function waits. */
 #ifndef STAGEFS_STAGING_PREFETCH_REPLICA_SOURCE_H
 #define STAGEFS_STAGING_PREFETCH_REPLICA_SOURCE_H
 

@@ -1,6 +1,6 @@
 /*
  * --replicate. The engine stages each file in once, as ever, and the node that took a block from the source passes it
- * on at once, as a draft. When files have been committed, they are offered to all nodes: drafts become copies, and
+ * on at once, as a draft. When files have been committed, they are offered to all nodes: drafts become replicas, and
  * whatever is lacking then is sent. That is also the way of small files, and of those that needed no copying.
  */
 #include "staging/prefetch/replicate.h"
@@ -80,7 +80,7 @@ static void send_list(struct segment_list *list)
 	free(ids);
 }
 
-/* What is loaded here needs no copy here. If it cannot be, sending it will find out why. */
+/* What is loaded here needs no replica here. If it cannot be, sending it will find out why. */
 static void load(struct replica_source *source, uint64_t chunk, uint64_t end, uint32_t *volume)
 {
 	const uint64_t count = MIN(MIN(source->extent.end, end) - chunk, LOAD_CHUNKS);

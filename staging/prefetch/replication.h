@@ -4,7 +4,7 @@
 
 /* In a fiber, after staging_init() and before rpc_start(). */
 void replication_init(void);
-/* In a fiber, before the store is closed: ends prefetching, and frees the copies. */
+/* In a fiber, before the store is closed: ends prefetching, and frees the replicas. */
 void replication_end(void);
 
 #endif

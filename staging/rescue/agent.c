@@ -1,5 +1,5 @@
 /*
- * stagefsd as a rescue's hand on one host. Each order has "do":
+ * stagefsd as a rescue's agent on one host. Each order has "do":
  *
  *   open   as stores_open()
  *   read   "work" directory and "stores" (pairs of volume and index); it dumps them, and gives their "readings"

@@ -31,10 +31,10 @@ struct outcome {
 	char *saved_as;	       /* where those lie, if it is not whole */
 	int err;	       /* in writing it */
 	bool has_attrs;
-	bool is_begun; /* the first of its places has been dealt with */
+	bool is_begun; /* the first of its dentries has been dealt with */
 };
 
-/* Fills in `outcome`, adds to `slices`, and brings the object's time up to date. */
+/* Fills in `outcome`, adds to `slices`, and brings the inode's time up to date. */
 void content_plan(const struct catalog *catalog, struct catalog_inode *inode, struct outcome *outcome,
 		  struct rows *slices);
 void outcome_lose(struct outcome *outcome, uint64_t offset, uint64_t end, uint32_t volume, enum loss_cause cause);

@@ -6,9 +6,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* A round needs room in the target twice where it replaces files, and is what an interruption loses. */
-#define ROUND_FILES_PER_HOST 8192
-#define ROUND_BYTES (1024 * MIB) /* only for one host: among many, a few large files would leave the rest idle */
+/* A group of files needs room in the target twice where it replaces files, and is what an interruption loses. */
+#define GROUP_FILES_PER_HOST 8192
+#define GROUP_BYTES (1024 * MIB) /* only for one host: among many, a few large files would leave the rest idle */
 #define INCOMPLETE_ENDING ".incomplete"
 
 static size_t host_of(const struct saving *saving, const struct slice *slice)
@@ -29,7 +29,7 @@ static int create_here(const struct saving *saving, const struct catalog_inode *
 	return fd < 0 ? fd : close_checked(fd, 0);
 }
 
-/* For a file that create_here() has made, once every host has written its share. */
+/* For a file that create_here() has made, once every host has written its slices. */
 static int finish_here(const struct saving *saving, const struct catalog_inode *inode)
 {
 	const int fd =
@@ -93,12 +93,12 @@ static void begin_special(struct saving *saving, const struct catalog_inode *ino
 		outcome->err = target_make_special(&saving->target, inode, link_target);
 }
 
-/* Returns the end of the round. */
-static size_t begin_round(struct saving *saving, size_t start, struct rows *slices_by_host)
+/* Returns the end of the group. */
+static size_t begin_group(struct saving *saving, size_t start, struct rows *slices_by_host)
 {
-	size_t end = start, most = MIN(saving->tree.count, start + ROUND_FILES_PER_HOST * saving->nr_hosts);
+	size_t end = start, most = MIN(saving->tree.count, start + GROUP_FILES_PER_HOST * saving->nr_hosts);
 
-	for (uint64_t bytes = 0; end < most && (bytes < ROUND_BYTES || saving->nr_hosts > 1); end++) {
+	for (uint64_t bytes = 0; end < most && (bytes < GROUP_BYTES || saving->nr_hosts > 1); end++) {
 		struct catalog_inode *inode = saving->tree.all[end]->inode;
 
 		if (!inode || S_ISDIR(inode->mode) || inode->outcome)
@@ -246,9 +246,9 @@ static void make_directory(struct saving *saving, struct dentry *dentry)
 		saving->result->directories++;
 }
 
-static size_t save_round(struct saving *saving, size_t start, struct rows *slices_by_host)
+static size_t save_group(struct saving *saving, size_t start, struct rows *slices_by_host)
 {
-	size_t end = begin_round(saving, start, slices_by_host);
+	size_t end = begin_group(saving, start, slices_by_host);
 
 	saving->executor->copy(&saving->target, slices_by_host);
 	for (size_t host = 0; host < saving->nr_hosts; host++)
@@ -292,7 +292,7 @@ void save_all(struct saving *saving)
 	tree_plan(&saving->catalog, &saving->tree);
 	target_start(&saving->target, saving->tree.top);
 	for (size_t done = 0; done < saving->tree.count && !copy_interrupted;)
-		done = save_round(saving, done, slices_by_host);
+		done = save_group(saving, done, slices_by_host);
 	target_end_work(&saving->target);
 	finish_directories(saving);
 	for (size_t i = 0; i < saving->tree.count; i++)

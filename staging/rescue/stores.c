@@ -121,7 +121,7 @@ bool holds_store_of(int dir_fd, const uint8_t *job_id)
 	return holds;
 }
 
-/* Fills in the label and the row. Returns -ENODATA if the store is too damaged to tell whose it is. */
+/* Fills in the superblock and the row. Returns -ENODATA if the store is too damaged to tell whose it is. */
 static int identify(struct open_store *store, json_t *row, struct reason *why)
 {
 	json_t *origin = private_file_read(store->dir_fd, ORIGIN_FILE);

@@ -15,7 +15,7 @@ struct store_sink {
 
 /*
  * Opens the stores that `request` leads to: "paths", and maybe "job", the start of an id. Fills in `answer`:
- *   "stores"    for each, "path", "superblock" (the text of an identity), "mount", "is_ours", "unclean", and "damage"
+ *   "stores"    for each, "path", "superblock" (its text), "mount", "is_ours", "unclean", and "damage"
  *   "missing"   why a path has led to none
  *   "refusal"   why one must not be read
  */

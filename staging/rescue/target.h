@@ -40,7 +40,7 @@ int target_close(struct target *target);
 
 /* Makes, in the work directory, what is neither a directory nor a regular file. */
 int target_make_special(struct target *target, const struct catalog_inode *inode, const char *link_target);
-/* Gives the object's work file the attributes, permissions and times that it is to have as `name` in `dir`. */
+/* Gives the inode's work file the attributes, permissions and times that it is to have as `name` in `dir`. */
 int target_set_attrs(struct target *target, const struct catalog *catalog, const struct catalog_inode *inode,
 		     struct dentry *dir, const char *name);
 /* Whether the job has chosen a mode or group for the directory, which then goes even to one that was there. */
@@ -53,7 +53,7 @@ enum {
 	COMMIT_ONLY_NEW = 1 << 1,   /* -EEXIST if the name is taken */
 };
 
-/* Gives the object's work file a name. The caller sets the flags and the mark of `how`. */
+/* Gives the inode's work file a name. The caller sets the flags and the mark of `how`. */
 int target_commit(struct target *target, uint64_t ino, struct dentry *dir, const char *name, uint32_t flags,
 		  struct replacement *how);
 

@@ -73,7 +73,7 @@ static struct catalog_inode *named_by(const struct catalog *catalog, const struc
 	return inode->parent == entry->key.first && !strcmp(inode->name, entry->name) ? inode : NULL;
 }
 
-/* A directory gets one place, however many entries name it, so this ends on any records. */
+/* A directory gets one dentry, however many entries name it, so this ends on any records. */
 static void add_below(struct catalog *catalog, struct dentry_tree *tree, struct dentry *top)
 {
 	struct rows stack = ROWS_OF(struct pending_dentry);

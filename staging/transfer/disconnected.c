@@ -123,7 +123,7 @@ static const struct disconnected_inode *link_of(struct disconnected *disconnecte
 
 char *disconnected_path(struct disconnected *disconnected, uint64_t dir)
 {
-	/* A living directory's orphans have lost other names than the ones that they record. */
+	/* An inode whose recorded parent is alive has lost some other name, whose path is not known. */
 	const bool traceable = mover_knows_lost(disconnected->mover, ino_node(dir));
 	const struct disconnected_inode *link;
 	char *below = xstrdup(""), *path;

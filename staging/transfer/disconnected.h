@@ -39,13 +39,13 @@ struct trace {
 	size_t first, end;
 };
 
-/* Takes a scan of the living nodes. */
+/* Scans the living nodes. */
 int disconnected_gather(struct disconnected *disconnected);
 /* Takes in the payload of OP_DISCONNECTED. */
 int disconnected_add(struct disconnected *disconnected, const struct rpc *call);
 void disconnected_clear(struct disconnected *disconnected);
 
-/* Where the orphans of `dir` were. The caller frees it. */
+/* The path that `dir` had. The caller frees it. */
 char *disconnected_path(struct disconnected *disconnected, uint64_t dir);
 struct trace disconnected_trace(const struct disconnected *disconnected, const char *path);
 

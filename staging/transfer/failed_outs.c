@@ -1,7 +1,7 @@
 /*
- * What failed stage-outs still owe, which is why `down` keeps the stores. One that ran to its end owes the files that
- * failed; any other owes all its sources. A later stage-out pays for each path that it covers, whatever its target,
- * and on whichever node it is owed.
+ * The paths that failed stage-outs have not saved, for which `down` keeps the stores. If the stage-out ran to its end,
+ * those are the files that failed; otherwise they are all its sources. A later stage-out clears each path that it
+ * covers, whatever its target, and on whichever node the path is recorded.
  */
 #include <inttypes.h>
 #include <limits.h>
@@ -20,7 +20,7 @@
 static const enum key_kind failure_kinds[] = { KEY_PAIR, KEY_FAILED_OUT };
 static char *unrecorded;
 
-/* One source of the transfer that pays. */
+/* One source of the later stage-out. */
 struct source_key {
 	uint64_t hash, into;
 };
@@ -91,10 +91,10 @@ static bool passes_patterns(const struct coverage *coverage, const struct source
 	       filter_reaches(&coverage->options->filter, path_for_patterns(path, top, source->into), false);
 }
 
-/* How the transfer that owes had chosen its files. */
+/* How the failed stage-out had chosen its files. */
 struct choice {
 	bool same_rules, same_sources;
-	bool followed_more; /* it followed links, and the one that pays does not */
+	bool followed_more; /* it followed links, and the later one does not */
 };
 
 static bool source_covers(const struct coverage *coverage, const struct source_key *source, const char *top,
@@ -265,7 +265,7 @@ static int serve_clear(struct rpc *call)
 	const int err = options_parse(spec, &options, &why);
 
 	memcpy(coverage.sources, (const char *)call->in + spec_len, call->in_len - spec_len);
-	/* Leaders take turns, so what has ended here did so before the payer ran. */
+	/* Leaders take turns, so what has ended here did so before the later stage-out ran. */
 	if (!err)
 		clear_all(&coverage, UINT64_MAX);
 	free(coverage.sources);

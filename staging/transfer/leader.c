@@ -137,7 +137,7 @@ void turn_take(struct transfer *transfer)
 			transfer->options.overtaken = true;
 		note_if_overtaken(&transfer->options, &poll.turns[i]);
 	}
-	/* So that what lands from now on does not pass for the other leader's work. */
+	/* So that what is committed from now on does not pass for the other leader's work. */
 	if (realtime_ns() < transfer->options.overtaken_until_ns)
 		fiber_sleep(CLOCK_SLACK_NS);
 	turns_note(transfer, true);

@@ -1,7 +1,7 @@
 /*
- * Saves what a stage-out's walk could not reach. Wherever the walk met a lost directory it has left a wound: a source
- * that could not be read, and its target. An orphan whose path is known is saved if that lies in a wound; one whose
- * path is not known may have been below any, and is saved with the first.
+ * Saves what a stage-out's walk could not reach. Wherever the walk met a lost directory, it has noted an
+ * unreachable subtree: a source that could not be read, and its target. A disconnected inode whose path is known is
+ * saved if that lies in such a subtree. One whose path is not known may have been in any, and is saved with the first.
  */
 #include <inttypes.h>
 #include <stdio.h>
@@ -81,7 +81,7 @@ static void send_batch(struct salvage *salvage, struct batch *batch)
 	walk_named(salvage->walk, batch);
 }
 
-/* Where `rest`, which is empty or starts with a slash, goes in the wound's lost+found. The caller frees it. */
+/* Where `rest`, which is empty or starts with a slash, goes in the subtree's lost+found. The caller frees it. */
 static char *found_path(const struct unreachable *subtree, const char *rest, size_t *top_len)
 {
 	const int len = subtree->top_len > 1 ? (int)subtree->top_len : 0;
@@ -116,7 +116,7 @@ static void add_inode(struct batch *batch, struct disconnected_inode *const *ino
 	item->stamp[SOURCE].ino = (*inode)->ino;
 }
 
-/* Saves the orphans `first` to `end` - 1, which share the parent whose path is `source`. */
+/* Saves the disconnected inodes `first` to `end` - 1, which share the parent whose path is `source`. */
 static void save_inodes(struct salvage *salvage, size_t first, size_t end, const char *source,
 			const struct unreachable *subtree, const char *rest, uint32_t flags)
 {
@@ -169,7 +169,7 @@ static void report_unreachable(struct salvage *salvage, const struct unreachable
 	batch_free(batch);
 }
 
-/* Returns whether orphans may lie below it. */
+/* Returns whether disconnected inodes may lie below it. */
 static bool handle_unreachable(struct salvage *salvage, struct unreachable *subtree, const struct trace *trace)
 {
 	struct mover *mover = salvage->mover;
@@ -307,7 +307,7 @@ void salvage_run(struct transfer *transfer, struct mover *mover, void (*settle)(
 	struct salvage salvage = { transfer, mover, disconnected_of(transfer, mover), NULL, NULL, 0 };
 	size_t done = 0;
 
-	/* A directory that was traced is walked, and may have wounds of its own. */
+	/* A directory that was traced is walked, and may have unreachable subtrees of its own. */
 	while (done < json_array_size(transfer->unreachable) && !mover->stop) {
 		salvage.walk = walk_begin(mover);
 		for (; done < json_array_size(transfer->unreachable) && !mover->stop; done++)

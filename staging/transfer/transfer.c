@@ -279,7 +279,7 @@ static bool patterns_chose_nothing(const struct transfer *transfer)
 	       !(counts[COUNT_TOTAL_FILES] + counts[COUNT_UNCHANGED] + counts[COUNT_SKIPPED] + counts[COUNT_FAILED]);
 }
 
-/* Nothing is owed for it: the files stay unsaved, and the next try will have other patterns. */
+/* It is not recorded as a failed stage-out: the files stay unsaved, and the next try will have other patterns. */
 static void tell_of_no_choice(struct transfer *transfer)
 {
 	static const char words[] = "the patterns choose no file: the first that matches decides, and an excluded "

@@ -42,7 +42,7 @@ struct transfer {
 	enum stop stop;
 	bool was_interrupted;
 	bool began_commit; /* --atomic */
-	uint64_t pass;	   /* what messages call the pass that runs */
+	uint64_t pass;	   /* what requests call the pass that runs */
 	struct waitq changed;
 
 	struct options options;
@@ -129,7 +129,7 @@ void roll_call(struct transfer *transfer);
 
 /* salvage.c */
 
-/* Saves what survives behind the pass's wounds. settle(arg) has all nodes report. */
+/* Saves what survives of the pass's unreachable subtrees. settle(arg) has all nodes report. */
 void salvage_run(struct transfer *transfer, struct mover *mover, void (*settle)(void *arg), void *arg);
 /* The type of what a path behind a lost directory leads to, or 0. */
 uint32_t salvage_mode_of(struct transfer *transfer, struct mover *mover, const char *path);
@@ -188,7 +188,7 @@ void history_drop_row(enum key_kind kind, uint64_t id, uint64_t serial);
 
 /* failed_outs.c: what failed stage-outs have left in the stores. */
 
-/* Strikes off what a transfer that ran to its end has covered. Its own failures have rows of their own. */
+/* Clears what a transfer that ran to its end has covered. Its own failures have rows of their own. */
 void failed_outs_clear(const struct transfer *transfer);
 /* True also if the records cannot be read. */
 bool failed_outs_any(void);
