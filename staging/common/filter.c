@@ -8,7 +8,7 @@
 #include <string.h>
 
 /* Matches one of its bytes, or with `repeats` any run of them. */
-struct token {
+struct pattern_token {
 	uint8_t bytes[(UCHAR_MAX + 1) / CHAR_BIT];
 	bool repeats;
 };
@@ -16,22 +16,22 @@ struct token {
 struct rule {
 	bool include, anchored, dirs_only;
 	bool with_contents; /* ends in a slash and three stars: the directory, and all below it */
-	struct token *tokens;
+	struct pattern_token *tokens;
 	size_t nr_tokens;
 };
 
-static void token_add(struct token *token, unsigned char byte)
+static void token_add(struct pattern_token *token, unsigned char byte)
 {
 	token->bytes[byte / CHAR_BIT] |= 1U << (byte % CHAR_BIT);
 }
 
-static bool token_has(const struct token *token, unsigned char byte)
+static bool token_has(const struct pattern_token *token, unsigned char byte)
 {
 	return token->bytes[byte / CHAR_BIT] & (1U << (byte % CHAR_BIT));
 }
 
 /* Adds every byte but the slash that the shell pattern `one`, of `len` bytes, matches. */
-static void token_add_matching(struct token *token, const char *one, size_t len)
+static void token_add_matching(struct pattern_token *token, const char *one, size_t len)
 {
 	char *pattern = xasprintf("%.*s", (int)len, one);
 
@@ -61,7 +61,7 @@ static size_t bracket_len(const char *text)
 }
 
 /* Returns how many bytes of `text` the token took, or 0 if it is malformed. */
-static size_t token_parse(struct token *token, const char *text, bool escapes)
+static size_t token_parse(struct pattern_token *token, const char *text, bool escapes)
 {
 	size_t len = 1;
 

@@ -21,7 +21,7 @@
 #define QUEUE_MOST_ITEMS ((size_t)3 * GROUP_ITEMS)
 #define GROUP_WIDTH 8
 
-struct commit_group {
+struct batch_group {
 	struct mover *mover;
 	struct batch **batches;
 	size_t count;
@@ -84,7 +84,7 @@ void drop_failed(struct mover *mover, struct batch *batch, const char *step)
 }
 
 /* One flush for each ticket, whichever batches hold it. */
-static void flush(struct commit_group *group, bool stores_too)
+static void flush(struct batch_group *group, bool stores_too)
 {
 	for (size_t i = 0; i < group->count; i++) {
 		struct batch *first = group->batches[i];
@@ -114,7 +114,7 @@ static bool has_any(const struct batch *batch, uint32_t flags)
 
 static int verify(void *arg, size_t i)
 {
-	struct commit_group *group = arg;
+	struct batch_group *group = arg;
 	struct batch *batch = group->batches[i];
 	struct worker_channel *channel;
 	int err;
@@ -152,7 +152,7 @@ static void spare_targets(struct mover *mover, struct batch *batch)
 
 static int rename_batch(void *arg, size_t i)
 {
-	struct commit_group *group = arg;
+	struct batch_group *group = arg;
 	struct batch *batch = group->batches[i];
 
 	if (group->mover->options.resumed && batch->dir[TARGET].in_mount)
@@ -236,7 +236,7 @@ static bool is_still_needed(const struct item *item, const void *mover)
 
 static int conclude(void *arg, size_t i)
 {
-	struct commit_group *group = arg;
+	struct batch_group *group = arg;
 	struct mover *mover = group->mover;
 	struct batch *batch = group->batches[i];
 
@@ -260,7 +260,7 @@ static int conclude(void *arg, size_t i)
 	return 0;
 }
 
-static void name_group(struct commit_group *group)
+static void name_group(struct batch_group *group)
 {
 	fiber_each(group->count, GROUP_WIDTH, rename_batch, group);
 	flush(group, false);
@@ -268,7 +268,7 @@ static void name_group(struct commit_group *group)
 	fiber_each(group->count, GROUP_WIDTH, conclude, group);
 }
 
-static void run_group(struct commit_group *group)
+static void run_group(struct batch_group *group)
 {
 	struct mover *mover = group->mover;
 	const struct options *options = &mover->options;
@@ -289,7 +289,7 @@ static void run_group(struct commit_group *group)
 		spool_put(&mover->held, group->batches[i]);
 }
 
-static void group_add(struct commit_group *group, struct batch *batch)
+static void group_add(struct batch_group *group, struct batch *batch)
 {
 	if (!(group->count & (group->count + 1)))
 		group->batches = xrealloc(group->batches, 2 * (group->count + 1) * sizeof(struct batch *));
@@ -298,7 +298,7 @@ static void group_add(struct commit_group *group, struct batch *batch)
 
 static bool worth_waiting(const struct mover *mover)
 {
-	const struct commit_queue *commits = &mover->commits;
+	const struct batch_queue *commits = &mover->commits;
 
 	return list_first(&commits->queue, struct batch, link)->ticket && !commits->hurry && !mover->stop &&
 	       commits->nr_items < GROUP_ITEMS && commits->bytes < GROUP_BYTES;
@@ -307,11 +307,11 @@ static bool worth_waiting(const struct mover *mover)
 static void run_groups(void *arg)
 {
 	struct mover *mover = arg;
-	struct commit_queue *commits = &mover->commits;
+	struct batch_queue *commits = &mover->commits;
 
 	while (!list_empty(&commits->queue)) {
 		const int64_t deadline_ns = monotonic_ns() + GROUP_NS;
-		struct commit_group group = { .mover = mover };
+		struct batch_group group = { .mover = mover };
 
 		while (worth_waiting(mover) && !waitq_wait(&commits->changed, deadline_ns))
 			;
@@ -331,7 +331,7 @@ static void run_groups(void *arg)
 
 void commit_add(struct mover *mover, struct batch *batch)
 {
-	struct commit_queue *commits = &mover->commits;
+	struct batch_queue *commits = &mover->commits;
 
 	if (!batch || !batch->count) {
 		batch_free(batch);
@@ -368,7 +368,7 @@ void commit_held(struct mover *mover)
 	crash_point("stage-commit");
 	mover->commits.committed = true;
 	for (bool more = true; more;) {
-		struct commit_group group = { .mover = mover };
+		struct batch_group group = { .mover = mover };
 		struct batch *batch = NULL;
 
 		for (size_t items = 0; items < GROUP_ITEMS && (batch = spool_take(&mover->held)); items += batch->count)

@@ -55,16 +55,16 @@ extern const struct replicator *replicator;
 /* walk.c */
 
 /* A directory that is being walked, or the paths that the user named. */
-struct walk;
+struct tree_walk;
 
 void walk_init(void);
-struct walk *walk_begin(struct mover *mover);
+struct tree_walk *walk_begin(struct mover *mover);
 /* Starts on named paths: one batch after another, best sorted by directory. */
-void walk_named(struct walk *walk, struct batch *batch);
+void walk_named(struct tree_walk *walk, struct batch *batch);
 /* Waits for all that was started, and frees the walk. */
-void walk_end(struct walk *walk);
+void walk_end(struct tree_walk *walk);
 /* For examine.c: starts on one of the walk's directories. The batch stays the caller's. */
-void walk_into(struct walk *walk, const struct batch *batch, const struct item *item);
+void walk_into(struct tree_walk *walk, const struct batch *batch, const struct item *item);
 
 /* remove_temps.c: removes this job's temporary files from a tree outside the mount. */
 void remove_temps(struct mover *mover, const char *target);
@@ -72,7 +72,7 @@ void remove_temps(struct mover *mover, const char *target);
 /* examine.c */
 
 /* The batch has names only. */
-void examine(struct mover *mover, struct walk *walk, struct batch *batch);
+void examine(struct mover *mover, struct tree_walk *walk, struct batch *batch);
 /* In type, size and time, of which a file system may drop the nanoseconds. */
 bool looks_alike(const struct stamp *source, const struct stamp *target);
 /* Whether a file on the mount is just as it was staged in or out, so that nothing is lost with it. */

@@ -361,7 +361,7 @@ static void sweep(struct mover *mover, struct batch *batch)
 	batch_free(batch);
 }
 
-static void examine_stamped(struct mover *mover, struct walk *walk, struct batch *batch)
+static void examine_stamped(struct mover *mover, struct tree_walk *walk, struct batch *batch)
 {
 	struct batch *dirs;
 
@@ -389,7 +389,7 @@ static void examine_stamped(struct mover *mover, struct walk *walk, struct batch
 }
 
 /* What a link leads to may be anywhere, so it goes on in a batch of its own. */
-static void follow(struct mover *mover, struct walk *walk, const struct batch *links, const struct item *link)
+static void follow(struct mover *mover, struct tree_walk *walk, const struct batch *links, const struct item *link)
 {
 	struct folder found, dir;
 	struct batch *batch;
@@ -412,7 +412,7 @@ static void follow(struct mover *mover, struct walk *walk, const struct batch *l
 	examine_stamped(mover, walk, batch);
 }
 
-void examine(struct mover *mover, struct walk *walk, struct batch *batch)
+void examine(struct mover *mover, struct tree_walk *walk, struct batch *batch)
 {
 	struct batch *links = NULL;
 

@@ -12,7 +12,7 @@
 #include "staging/copy/wait_group.h"
 
 /* Finished files that wait for their names: commit.c. */
-struct commit_queue {
+struct batch_queue {
 	struct list queue;
 	size_t nr_items;
 	uint64_t bytes;
@@ -51,7 +51,7 @@ struct mover {
 	uint32_t lost; /* LOST_ bits that were warned of */
 	uint64_t nr_changes;
 	struct semaphore walkers, examiners, senders, drivers;
-	struct commit_queue commits;
+	struct batch_queue commits;
 	struct spool held, other_names, removals, leftovers, dirs;
 	struct entry_count entries;
 };

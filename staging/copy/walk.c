@@ -14,7 +14,7 @@ struct leftover {
 	char name[48];
 };
 
-struct walk {
+struct tree_walk {
 	struct mover *mover;
 	struct wait_group group;
 	uint64_t depth;
@@ -27,7 +27,7 @@ struct walk {
 };
 
 struct walk_task {
-	struct walk *walk;
+	struct tree_walk *walk;
 	struct batch *batch;
 };
 
@@ -87,7 +87,7 @@ static int page_turn(struct mover *mover, struct batch *here, enum end end, stru
 	return 0;
 }
 
-static void note_leftover(struct walk *walk, const struct batch *here, const char *name)
+static void note_leftover(struct tree_walk *walk, const struct batch *here, const char *name)
 {
 	struct leftover found = { 0 };
 	struct batch *own;
@@ -109,7 +109,7 @@ static void note_leftover(struct walk *walk, const struct batch *here, const cha
 }
 
 /* The directory of a named file may be huge, and busy with other transfers; only its start is looked at. */
-static void find_leftovers(struct walk *walk, struct batch *here)
+static void find_leftovers(struct tree_walk *walk, struct batch *here)
 {
 	struct listing_page page = { 0 };
 
@@ -128,7 +128,7 @@ static void find_leftovers(struct walk *walk, struct batch *here)
 }
 
 /* Another job may be at work in the directory, so its files go only if they stand for names that this one writes. */
-static void clear_foreign(struct walk *walk, const struct batch *batch)
+static void clear_foreign(struct tree_walk *walk, const struct batch *batch)
 {
 	struct batch *doomed = batch_like(batch);
 
@@ -152,7 +152,7 @@ static void run_examine(void *arg)
 	free(task);
 }
 
-static struct walk_task *task_new(struct walk *walk, struct batch *batch)
+static struct walk_task *task_new(struct tree_walk *walk, struct batch *batch)
 {
 	struct walk_task *task = xmalloc(sizeof(*task));
 
@@ -160,14 +160,14 @@ static struct walk_task *task_new(struct walk *walk, struct batch *batch)
 	return task;
 }
 
-static void start_examining(struct walk *walk, struct batch *batch)
+static void start_examining(struct tree_walk *walk, struct batch *batch)
 {
 	if (walk->nr_foreign)
 		clear_foreign(walk, batch);
 	wait_group_start_or_run(&walk->group, &walk->mover->examiners, run_examine, task_new(walk, batch));
 }
 
-static void examine_page(struct walk *walk, const struct batch *here, const struct listing_page *page)
+static void examine_page(struct tree_walk *walk, const struct batch *here, const struct listing_page *page)
 {
 	for (size_t i = 0; i < page->count && !walk->mover->stop;) {
 		struct batch *batch = batch_like(here);
@@ -188,7 +188,7 @@ static uint64_t dir_identity(const struct batch *batch, const struct stamp *stam
 	return table_hash(stamp->ino, table_hash(stamp->mtime_ns, stamp->ctime_ns));
 }
 
-static int check_depth(const struct walk *walk, const struct batch *batch)
+static int check_depth(const struct tree_walk *walk, const struct batch *batch)
 {
 	const struct item *item = &batch->items[0];
 
@@ -242,7 +242,7 @@ static void make_target(struct mover *mover, struct batch *parent)
 		item->err = -ENOTDIR;
 }
 
-static void remember_above(struct walk *walk, const struct batch *here)
+static void remember_above(struct tree_walk *walk, const struct batch *here)
 {
 	if (!walk->mover->options.dereference)
 		return;
@@ -252,7 +252,7 @@ static void remember_above(struct walk *walk, const struct batch *here)
 		walk->above[walk->nr_above++] = dir_identity(here, &here->items[0].stamp[TARGET]);
 }
 
-static int walk_pages(struct walk *walk, struct batch *here, struct listing_page *page)
+static int walk_pages(struct tree_walk *walk, struct batch *here, struct listing_page *page)
 {
 	int err = 0;
 
@@ -265,7 +265,7 @@ static int walk_pages(struct walk *walk, struct batch *here, struct listing_page
 }
 
 /* The source is listed first, so that one which cannot be read leaves no empty directory behind. */
-static const char *walk_dir(struct walk *walk, struct batch *parent)
+static const char *walk_dir(struct tree_walk *walk, struct batch *parent)
 {
 	struct mover *mover = walk->mover;
 	struct item *item = &parent->items[0];
@@ -302,7 +302,7 @@ static const char *walk_dir(struct walk *walk, struct batch *parent)
 static int run_walk(struct mover *mover, struct batch *parent, struct rpc *call)
 {
 	const struct walk_req *req = call->req;
-	struct walk *walk = walk_begin(mover);
+	struct tree_walk *walk = walk_begin(mover);
 
 	walk->depth = req->depth;
 	walk->nr_above = req->nr_above;
@@ -341,7 +341,7 @@ static uint32_t walker_for(const struct mover *mover, const struct batch *batch)
 static void send_walk(void *arg)
 {
 	struct walk_task *task = arg;
-	const struct walk *walk = task->walk;
+	const struct tree_walk *walk = task->walk;
 	const struct walk_req req = { walk->mover->id, walk->depth + 1, walk->nr_above };
 	struct rpc call = { .req = &req, .in = walk->above, .in_len = walk->nr_above * sizeof(*walk->above) };
 	const uint32_t node = mover_living(walk->mover, walker_for(walk->mover, task->batch));
@@ -352,20 +352,20 @@ static void send_walk(void *arg)
 	free(task);
 }
 
-void walk_into(struct walk *walk, const struct batch *batch, const struct item *item)
+void walk_into(struct tree_walk *walk, const struct batch *batch, const struct item *item)
 {
 	wait_group_start_or_run(&walk->group, &walk->mover->walkers, send_walk, task_new(walk, batch_of(batch, item)));
 }
 
-struct walk *walk_begin(struct mover *mover)
+struct tree_walk *walk_begin(struct mover *mover)
 {
-	struct walk *walk = xcalloc(1, sizeof(*walk));
+	struct tree_walk *walk = xcalloc(1, sizeof(*walk));
 
 	walk->mover = mover;
 	return walk;
 }
 
-void walk_named(struct walk *walk, struct batch *batch)
+void walk_named(struct tree_walk *walk, struct batch *batch)
 {
 	/* A directory has no temporary name. Its stamp is there if the caller has looked. */
 	if (batch->count == 1 && S_ISDIR(batch->items[0].stamp[SOURCE].mode)) {
@@ -380,7 +380,7 @@ void walk_named(struct walk *walk, struct batch *batch)
 	start_examining(walk, batch);
 }
 
-void walk_end(struct walk *walk)
+void walk_end(struct tree_walk *walk)
 {
 	wait_group_wait(&walk->group);
 	free(walk->above);

@@ -23,9 +23,9 @@ struct catalog_inode {
 	uint32_t mode, nlink, uid, gid;
 	uint16_t flags, disk, marks;
 	uint8_t trust;
-	bool is_named;		 /* by an entry */
-	uint32_t nr_dentries;	 /* in the tree, and not yet dealt with */
-	struct outcome *outcome; /* while some of those have been begun */
+	bool is_named;		      /* by an entry */
+	uint32_t nr_dentries;	      /* in the tree, and not yet dealt with */
+	struct file_outcome *outcome; /* while some of those have been begun */
 };
 
 /* An entry. Keyed by the directory and the name's hash. */

@@ -4,13 +4,13 @@ struct content_plan {
 	const struct catalog *catalog;
 	struct catalog_inode *inode;
 	uint64_t ino;
-	struct outcome *outcome;
+	struct file_outcome *outcome;
 	struct rows *slices;
 	bool is_growing; /* objects may be longer than the home has recorded */
 	bool is_marked;	 /* see fs/meta/sync.h */
 };
 
-void outcome_lose(struct outcome *outcome, uint64_t offset, uint64_t end, uint32_t volume, enum loss_cause cause)
+void outcome_lose(struct file_outcome *outcome, uint64_t offset, uint64_t end, uint32_t volume, enum loss_cause cause)
 {
 	struct loss *loss = outcome->losses.count ? rows_at(&outcome->losses, outcome->losses.count - 1) : NULL;
 
@@ -177,7 +177,7 @@ static bool lacks_only_unflushed(const struct content_plan *plan, const struct s
 	return losses->count && plan->catalog->is_unclean && !(plan->inode->flags & INODE_BACKED);
 }
 
-void content_plan(const struct catalog *catalog, struct catalog_inode *inode, struct outcome *outcome,
+void content_plan(const struct catalog *catalog, struct catalog_inode *inode, struct file_outcome *outcome,
 		  struct rows *slices)
 {
 	bool is_growing = (inode->flags & (INODE_UNSETTLED | INODE_CUTTING)) == INODE_UNSETTLED;

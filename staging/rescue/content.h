@@ -21,7 +21,7 @@ struct loss {
 };
 
 /* What becomes of an inode that is no directory. */
-struct outcome {
+struct file_outcome {
 	uint64_t size;
 	bool size_unknown; /* it may be longer */
 	const char *doubt; /* why nothing is certain of it; or NULL */
@@ -35,11 +35,11 @@ struct outcome {
 };
 
 /* Fills in `outcome`, adds to `slices`, and brings the inode's time up to date. */
-void content_plan(const struct catalog *catalog, struct catalog_inode *inode, struct outcome *outcome,
+void content_plan(const struct catalog *catalog, struct catalog_inode *inode, struct file_outcome *outcome,
 		  struct rows *slices);
-void outcome_lose(struct outcome *outcome, uint64_t offset, uint64_t end, uint32_t volume, enum loss_cause cause);
+void outcome_lose(struct file_outcome *outcome, uint64_t offset, uint64_t end, uint32_t volume, enum loss_cause cause);
 
-static inline bool outcome_is_whole(const struct outcome *outcome)
+static inline bool outcome_is_whole(const struct file_outcome *outcome)
 {
 	return !outcome->doubt && !outcome->size_unknown && !outcome->losses.count;
 }

@@ -40,7 +40,7 @@ static json_t *loss_to_json(const struct loss *loss)
 	return range;
 }
 
-static char *explain(const struct outcome *outcome, uint64_t lost_bytes)
+static char *explain(const struct file_outcome *outcome, uint64_t lost_bytes)
 {
 	if (outcome->doubt)
 		return xstrdup(outcome->doubt);
@@ -74,7 +74,7 @@ static uint64_t count_lost(const struct rows *losses)
 	return bytes;
 }
 
-void tell_incomplete(const struct saving *saving, const struct dentry *dentry, const struct outcome *outcome,
+void tell_incomplete(const struct saving *saving, const struct dentry *dentry, const struct file_outcome *outcome,
 		     const char *saved_as)
 {
 	json_t *missing = json_array(), *problem;

@@ -48,7 +48,7 @@ static int finish_here(const struct saving *saving, const struct catalog_inode *
 static uint64_t begin_file(struct saving *saving, struct catalog_inode *inode, struct rows *slices_by_host)
 {
 	struct rows own = ROWS_OF(struct slice);
-	struct outcome *outcome = inode->outcome;
+	struct file_outcome *outcome = inode->outcome;
 	const struct slice *slices;
 	bool one_host = true;
 	uint64_t bytes = 0;
@@ -83,7 +83,7 @@ static const char *link_target_of(const struct catalog *catalog, const struct ca
 static void begin_special(struct saving *saving, const struct catalog_inode *inode)
 {
 	const char *link_target = link_target_of(&saving->catalog, inode);
-	struct outcome *outcome = inode->outcome;
+	struct file_outcome *outcome = inode->outcome;
 
 	if (!catalog_store(&saving->catalog, volume_of(ino_home(inode->key.first), 0)))
 		outcome->doubt = "it was in a store that is missing";
@@ -117,7 +117,7 @@ static void take_results(struct saving *saving, struct rows *slices)
 {
 	for (size_t i = 0; i < slices->count; i++) {
 		const struct slice *slice = rows_at(slices, i);
-		struct outcome *outcome = catalog_inode(&saving->catalog, slice->key.first)->outcome;
+		struct file_outcome *outcome = catalog_inode(&saving->catalog, slice->key.first)->outcome;
 
 		if (slice->read_err)
 			outcome_lose(outcome, slice->key.second, slice->key.second + slice->len, slice->volume,
@@ -181,7 +181,7 @@ static void commit_incomplete(struct saving *saving, struct dentry *dentry)
 {
 	struct dentry *folder = saving->tree.incomplete;
 	uint64_t ino = dentry->inode->key.first;
-	struct outcome *outcome = dentry->inode->outcome;
+	struct file_outcome *outcome = dentry->inode->outcome;
 
 	if (!outcome->is_begun && outcome->has_bytes) {
 		bool is_nameless = dentry->parent == folder->parent;

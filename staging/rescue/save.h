@@ -18,7 +18,7 @@ struct saving {
 void save_all(struct saving *saving);
 
 /* problem.c: these count, and pass on to the request's problem(). `saved_as` may be NULL. */
-void tell_incomplete(const struct saving *saving, const struct dentry *dentry, const struct outcome *outcome,
+void tell_incomplete(const struct saving *saving, const struct dentry *dentry, const struct file_outcome *outcome,
 		     const char *saved_as);
 void tell_lost_directory(const struct saving *saving, const struct dentry *dentry);
 /* What had `name` in `dir` is now under another name. */

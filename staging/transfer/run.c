@@ -97,7 +97,7 @@ static bool refuse_link(struct pass *pass, const struct batch *batch, const stru
 }
 
 /* A source that is missing makes no directory. */
-static void launch(struct pass *pass, struct walk *walk, struct batch *batch)
+static void launch(struct pass *pass, struct tree_walk *walk, struct batch *batch)
 {
 	struct mover *mover = pass->mover;
 	bool any = false;
@@ -117,7 +117,7 @@ static void launch(struct pass *pass, struct walk *walk, struct batch *batch)
 
 static void walk_pairs(struct pass *pass)
 {
-	struct walk *walk = walk_begin(pass->mover);
+	struct tree_walk *walk = walk_begin(pass->mover);
 	struct batch *pending = NULL;
 	uint64_t count = 0;
 	struct pair pair;

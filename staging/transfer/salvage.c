@@ -23,7 +23,7 @@ struct salvage {
 	struct transfer *transfer;
 	struct mover *mover;
 	struct disconnected *disconnected;
-	struct walk *walk;
+	struct tree_walk *walk;
 	struct unreachable *unreachable; /* of directories, or of what may be one */
 	size_t count;
 };
