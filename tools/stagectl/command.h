@@ -51,6 +51,8 @@ extern const struct command rescue_command, prefetch_command, flush_command;
 #define STEP_SAVE_UNSAVED "--save-unsaved"
 #define STEP_DROP_UNSAVED "--drop-unsaved"
 extern const struct command save_unsaved_step, drop_unsaved_step;
+/* As `stagectl out MOUNT TARGET`, but only for the files that are unsaved. Returns the exit status. */
+int stage_out_unsaved(char *mount, char *target);
 
 /* Each prints one line to standard error, after "stagectl: ", with control characters made printable. */
 void notice(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -2,17 +2,12 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "fs/base/paths.h"
 #include "fs/base/text.h"
 #include "fs/cluster/options.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run/run.h"
-#include "tools/stagectl/transfer/lint.h"
-
-#define MOST_OPTIONS 96
 
 enum {
 	OPT_IN,
@@ -28,7 +23,7 @@ enum {
 	FIRST_PAIR_OPTION = NR_OWN_OPTIONS + NR_JOB_OPTIONS,
 };
 
-static struct command_option options[MOST_OPTIONS + 1] = {
+static struct command_option options[FIRST_PAIR_OPTION + NR_TRANSFER_OPTIONS + 1] = {
 	[OPT_IN] = { "in", "SRC DST", "stage in before the command; repeat it for more" },
 	[OPT_OUT] = { "out", "SRC DST", "stage out after the command, in the order given" },
 	[OPT_DISCARD] = { "discard", NULL, "drop what no --out took, rather than save it in stagefs-unsaved-XXXXXXXX" },
@@ -71,23 +66,15 @@ void word_list_clear(struct word_list *list)
 
 static void borrow_options(void)
 {
-	size_t count = FIRST_PAIR_OPTION;
+	struct command_option *pair_options = options + FIRST_PAIR_OPTION;
 
 	memcpy(options + NR_OWN_OPTIONS, up_command.options, NR_JOB_OPTIONS * sizeof(*options));
+	memcpy(pair_options, transfer_options, NR_TRANSFER_OPTIONS * sizeof(*options));
 	options[NR_OWN_OPTIONS + OPTION_EXCLUDE].help =
 		"before any --in or --out: what matches is scratch, and may be dropped";
-	for (const struct command_option *option = out_command.options; option->name; option++) {
-		if (count == MOST_OPTIONS)
-			abort();
-		options[count] = *option;
-		if (strcmp(option->name, "async") == 0)
-			options[count].help = "go on to the next pair while this one runs";
-		if (strcmp(option->name, "manifest") == 0)
-			options[count].help = "straight after --in or --out: take 'SOURCE TARGET' lines from FILE";
-		if (strcmp(option->name, "dry-run") == 0)
-			options[count].help = "refused, since the results would be lost";
-		count++;
-	}
+	pair_options[OPT_ASYNC].help = "go on to the next pair while this one runs";
+	pair_options[OPT_MANIFEST].help = "straight after --in or --out: take 'SOURCE TARGET' lines from FILE";
+	pair_options[OPT_DRY_RUN].help = "refused, since the results would be lost";
 }
 
 static char *expand(const char *path)
@@ -139,46 +126,26 @@ static int take_pair(enum direction direction, const char *word)
 	return take_operand(word);
 }
 
-/* The command's own reader keeps state, so a child asks it. */
-static int check_value(size_t index, const char *value)
-{
-	pid_t pid = fork();
-	int status;
-
-	if (pid == 0)
-		_exit(out_command.take_option(index, value));
-	if (pid < 0 || waitpid(pid, &status, 0) < 0) {
-		failure("cannot start a process: %s", strerror(errno));
-		return EXIT_RUN_FAILED;
-	}
-	return status ? EXIT_USAGE : 0;
-}
-
 static int take_pair_option(size_t index, const char *value)
 {
 	struct run_pair *pair = plan.nr_pairs ? &plan.pairs[plan.nr_pairs - 1] : NULL;
-	const char *name = out_command.options[index].name;
+	const char *name = transfer_options[index].name;
 
 	if (!pair)
 		return usage_error("--%s applies to the --in or --out before it, and there is none", name);
-	if (strcmp(name, "dry-run") == 0)
+	if (index == OPT_DRY_RUN)
 		return usage_error("with --dry-run the command would lack its input or lose its results; use it with "
 				   "'stagectl in' or 'out'");
-	if (strcmp(name, "manifest") == 0)
+	if (index == OPT_MANIFEST)
 		return usage_error("a manifest takes the place of SRC and DST: write --in --manifest FILE, or --out "
 				   "--manifest FILE");
-	if (pair->direction == DIRECTION_IN && strcmp(name, "remove") == 0)
+	if (pair->direction == DIRECTION_IN && index == OPT_REMOVE)
 		return usage_error("--remove goes after --out; a stage-in never removes its source");
-	if (pair->direction == DIRECTION_OUT && (strcmp(name, "place") == 0 || strcmp(name, "replicate") == 0))
+	if (pair->direction == DIRECTION_OUT && (index == OPT_PLACE || index == OPT_REPLICATE))
 		return usage_error("--%s goes after --in; a stage-out runs where the data lies", name);
-	pair->into |= strcmp(name, "into") == 0;
-	pair->overwrite |= strcmp(name, "overwrite") == 0;
-	pair->json |= strcmp(name, "json") == 0;
-	if (strcmp(name, "async") == 0)
-		pair->async = true;
-	else
+	if (index != OPT_ASYNC)
 		add_option(&pair->options, name, value);
-	return value ? check_value(index, value) : 0;
+	return transfer_take_option(&pair->args, index, value);
 }
 
 /* [DAYS-]H:MM:SS, as schedulers write it. Their shorter forms mean different things to each. */
@@ -285,22 +252,6 @@ static int take_option(size_t index, const char *value)
 	return 0;
 }
 
-/* The stage-out itself would refuse these only after the command. */
-static int check_patterns(const struct run_pair *pair)
-{
-	struct reason why;
-
-	for (size_t i = 0; i < pair->options.count; i++) {
-		const char *word = pair->options.words[i], *value = strchr(word, '=');
-		const bool is_pattern = !strncmp(word, "--include=", strlen("--include=")) ||
-					!strncmp(word, "--exclude=", strlen("--exclude="));
-
-		if (is_pattern && lint_pattern(value + 1, plan.mount, &why))
-			return usage_error("%s", why.text);
-	}
-	return 0;
-}
-
 static int check_pair(const struct run_pair *pair)
 {
 	if (!pair->manifest && pair->paths.count < 2)
@@ -308,7 +259,7 @@ static int check_pair(const struct run_pair *pair)
 				   pair->paths.words[0]);
 	if (pair->manifest && (!*pair->manifest || strcmp(pair->manifest, "-") == 0))
 		return usage_error("--manifest needs a file; standard input is the command's");
-	if (pair->manifest && (pair->paths.count || pair->into))
+	if (pair->manifest && (pair->paths.count || pair->args.given[OPT_INTO]))
 		return usage_error("--manifest names the sources and targets: give no others, and no --into");
 	return 0;
 }
@@ -336,9 +287,10 @@ static int run_run(int argc, char **argv)
 	if (err)
 		failure("cannot use --mount %.200s: %s", mount, strerror(-err));
 	free(mount);
+	/* The stage-out itself would refuse these only after the command. */
 	for (size_t i = 0; !err && i < plan.nr_pairs; i++)
-		if (check_patterns(&plan.pairs[i]))
-			return EXIT_USAGE;
+		if (transfer_check_patterns(&plan.pairs[i].args, plan.mount, &why))
+			return usage_error("%s", why.text);
 	return err ? EXIT_RUN_FAILED : run_job(&plan);
 }
 

@@ -142,7 +142,7 @@ static void start_transfer(const struct run_pair *pair, bool backup)
 			word_add(&paths, pair->paths.words[i]);
 	word_add(&words, pair->direction == DIRECTION_IN ? "in" : "out");
 	word_add_all(&words, &pair->options);
-	if (backup && !pair->overwrite)
+	if (backup && !pair->args.given[OPT_OVERWRITE])
 		word_add(&words, "--backup");
 	if (into)
 		word_add(&words, "--into");
@@ -152,7 +152,7 @@ static void start_transfer(const struct run_pair *pair, bool backup)
 	word_add_all(&words, &paths);
 	word_list_clear(&paths);
 	/* Standard output is the command's. */
-	start_step(&words, pair->json ? STDOUT_FILENO : STDERR_FILENO, STDERR_FILENO);
+	start_step(&words, pair->args.given[OPT_JSON] ? STDOUT_FILENO : STDERR_FILENO, STDERR_FILENO);
 }
 
 /* One stage-out that fails does not hold back the others. */
@@ -170,7 +170,7 @@ static bool stage(enum direction direction, bool backup)
 			break;
 		}
 		start_transfer(pair, backup);
-		if (!pair->async)
+		if (!pair->args.given[OPT_ASYNC])
 			succeeded &= await_steps(run.nr_steps - 1);
 	}
 	return await_steps(0) && succeeded && !run.missed;

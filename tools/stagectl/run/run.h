@@ -4,7 +4,7 @@
 
 #include <sys/types.h>
 
-#include "tools/stagectl/transfer/pairs.h"
+#include "tools/stagectl/transfer/options.h"
 
 #define EXIT_RUN_FAILED 125
 #define EXIT_SIGNAL_BASE 128
@@ -22,10 +22,10 @@ struct word_list {
 /* One --in or --out, with the options after it. */
 struct run_pair {
 	enum direction direction;
-	struct word_list paths; /* the sources, then the target; none with a manifest */
-	struct word_list options;
+	struct word_list paths;	   /* the sources, then the target; none with a manifest */
+	struct word_list options;  /* to pass on to `in` or `out` */
+	struct transfer_args args; /* the same, parsed */
 	char *manifest;
-	bool into, async, json, overwrite;
 };
 
 struct run_plan {

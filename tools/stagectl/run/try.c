@@ -128,7 +128,7 @@ static int try_pair(const struct run_plan *plan, const struct run_pair *pair)
 										  : try_manifest(plan, pair->manifest);
 	for (size_t i = 0; !status && i + 1 < paths->count; i++)
 		status = try_one(plan, paths->words[i], paths->words[paths->count - 1], DIRECTION_OUT,
-				 pair->into || paths->count > 2, 0);
+				 pair->args.given[OPT_INTO] || paths->count > 2, 0);
 	return status;
 }
 

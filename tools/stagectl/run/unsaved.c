@@ -12,7 +12,6 @@
 #include "staging/common/path.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run/run.h"
-#include "tools/stagectl/transfer/options.h"
 
 static char *beside(const char *target)
 {
@@ -103,8 +102,7 @@ static int save(char *mount, const char *parent)
 		warning("no --out took them, so they go to %s", target);
 		if (batch_job_id() && medium_of(target).kind != MEDIUM_NETWORK)
 			warning("that is this node's own disk, which many sites erase when the batch job ends");
-		json_object_set_new(transfer_spec(), "unsaved_only", json_true());
-		status = out_command.run(2, (char *[]){ mount, target, NULL });
+		status = stage_out_unsaved(mount, target);
 		if (!status || rmdir(target) != 0)
 			status |= flush_directory(target) | flush_directory(parent);
 	}

@@ -14,7 +14,7 @@
 #define RULES_MOST_BYTES (128 * KIB)
 #define MOST_BAD_LINES 20
 
-const struct command_option transfer_options[NR_OPTIONS + 1] = {
+const struct command_option transfer_options[NR_TRANSFER_OPTIONS + 1] = {
 	[OPT_INTO] = { "into", NULL, "put the sources inside DST, however many they are" },
 	[OPT_MANIFEST] = { "manifest", "FILE", "take 'SOURCE TARGET' lines from FILE ('-' for standard input)" },
 	[OPT_INCLUDE] = { "include", "PATTERN", "copy what matches, despite a later --exclude" },
@@ -35,16 +35,14 @@ const struct command_option transfer_options[NR_OPTIONS + 1] = {
 	[OPT_JSON] = { "json", NULL, "print the result as JSON" },
 };
 
-struct transfer_args typed;
-
-static int take_rule(bool include, const char *pattern)
+static int take_rule(struct transfer_args *args, bool include, const char *pattern)
 {
-	json_t *rules = json_object_get(typed.spec, "rules");
+	json_t *rules = json_object_get(args->spec, "rules");
 	struct reason why;
 
-	typed.rules_bytes += strlen(pattern);
+	args->rules_bytes += strlen(pattern);
 	if (strlen(pattern) > PATTERN_MOST_BYTES || json_array_size(rules) == FILTER_MOST_RULES ||
-	    typed.rules_bytes > RULES_MOST_BYTES)
+	    args->rules_bytes > RULES_MOST_BYTES)
 		return usage_error("the limits are %d patterns, %d bytes each and %s in all; use --manifest",
 				   FILTER_MOST_RULES, PATTERN_MOST_BYTES, size_text(RULES_MOST_BYTES).text);
 	if (lint_pattern(pattern, NULL, &why))
@@ -53,7 +51,7 @@ static int take_rule(bool include, const char *pattern)
 				     json_pack("{s:b, s:o}", "include", include, "pattern", json_bytes(pattern)));
 }
 
-static int take_place(const char *rule)
+static int take_place(struct transfer_args *args, const char *rule)
 {
 	const char *kind = "block";
 	uint64_t number = 1;
@@ -71,11 +69,11 @@ static int take_place(const char *rule)
 	}
 	if (err)
 		return usage_error("--place takes spread, node:N, block:K (K ranks a node) or cyclic, not '%s'", rule);
-	json_object_set_new(typed.spec, "place", json_string(kind));
-	return json_object_set_new(typed.spec, "place_number", json_integer((json_int_t)number));
+	json_object_set_new(args->spec, "place", json_string(kind));
+	return json_object_set_new(args->spec, "place_number", json_integer((json_int_t)number));
 }
 
-static int take_rate(const char *rate)
+static int take_rate(struct transfer_args *args, const char *rate)
 {
 	const size_t len = strlen(rate);
 	char *size = xasprintf("%.*s", (int)(len > 2 && !strcmp(rate + len - 2, "/s") ? len - 2 : len), rate);
@@ -85,51 +83,51 @@ static int take_rate(const char *rate)
 	free(size);
 	if (err || !bytes || bytes > INT64_MAX)
 		return usage_error("--bwlimit takes bytes a second, such as 500M or 1.5G, not '%s'", rate);
-	return json_object_set_new(typed.spec, "bwlimit", json_integer((json_int_t)bytes));
+	return json_object_set_new(args->spec, "bwlimit", json_integer((json_int_t)bytes));
 }
 
-json_t *transfer_spec(void)
+json_t *transfer_spec(struct transfer_args *args)
 {
-	if (!typed.spec)
-		typed.spec = json_pack("{s:[]}", "rules");
-	return typed.spec;
+	if (!args->spec)
+		args->spec = json_pack("{s:[]}", "rules");
+	return args->spec;
 }
 
-int transfer_take_option(size_t index, const char *value)
+int transfer_take_option(struct transfer_args *args, size_t index, const char *value)
 {
 	uint64_t count;
 
-	transfer_spec();
-	if (index == OPT_MANIFEST && typed.manifest)
+	transfer_spec(args);
+	if (index == OPT_MANIFEST && args->manifest)
 		return usage_error("--manifest can be given only once; join the files with cat");
-	typed.given[index] = true;
+	args->given[index] = true;
 	switch (index) {
 	case OPT_MANIFEST:
-		typed.manifest = value;
+		args->manifest = value;
 		return 0;
 	case OPT_INCLUDE:
 	case OPT_EXCLUDE:
-		return take_rule(index == OPT_INCLUDE, value);
+		return take_rule(args, index == OPT_INCLUDE, value);
 	case OPT_PLACE:
-		return take_place(value);
+		return take_place(args, value);
 	case OPT_BWLIMIT:
-		return take_rate(value);
+		return take_rate(args, value);
 	case OPT_MAX_WRITERS:
 		if (parse_count(value, INT32_MAX, &count) || !count)
 			return usage_error("--max-writers takes a number of nodes from 1 up, not '%s'", value);
-		return json_object_set_new(typed.spec, "max_writers", json_integer((json_int_t)count));
+		return json_object_set_new(args->spec, "max_writers", json_integer((json_int_t)count));
 	default:
 		return 0;
 	}
 }
 
-int transfer_check(enum direction direction, int argc, char **argv)
+int transfer_check(const struct transfer_args *args, enum direction direction, int argc, char **argv)
 {
-	const bool *given = typed.given;
+	const bool *given = args->given;
 
-	if (typed.manifest && (argc || given[OPT_INTO]))
+	if (args->manifest && (argc || given[OPT_INTO]))
 		return usage_error("--manifest names the sources and targets: give no others, and no --into");
-	if (!typed.manifest && argc < 2)
+	if (!args->manifest && argc < 2)
 		return usage_error("a source and a target are needed");
 	for (int i = 0; i < argc; i++)
 		if (!*argv[i])
@@ -147,7 +145,8 @@ int transfer_check(enum direction direction, int argc, char **argv)
 }
 
 /* Goes on after a bad line, so that all are named at once. Leaves the first in `refusal`. */
-static void read_lines(struct manifest *manifest, struct pair_list *list, struct reason *refusal)
+static void read_lines(const struct transfer_args *args, struct manifest *manifest, struct pair_list *list,
+		       struct reason *refusal)
 {
 	unsigned int bad = 0;
 	struct reason why;
@@ -157,31 +156,31 @@ static void read_lines(struct manifest *manifest, struct pair_list *list, struct
 					  manifest->line, &why))
 			continue;
 		if (!bad++)
-			reason_set(refusal, 0, "%.200s: line %u: %.780s", typed.manifest, manifest->line, why.text);
-		failure("%s: line %u: %s", typed.manifest, manifest->line, why.text);
+			reason_set(refusal, 0, "%.200s: line %u: %.780s", args->manifest, manifest->line, why.text);
+		failure("%s: line %u: %s", args->manifest, manifest->line, why.text);
 		if ((got < 0 && got != -EINVAL) || bad == MOST_BAD_LINES)
 			break;
 	}
 }
 
-static void read_manifest(struct pair_list *list, struct reason *refusal)
+static void read_manifest(const struct transfer_args *args, struct pair_list *list, struct reason *refusal)
 {
 	struct manifest *manifest = xcalloc(1, sizeof(*manifest));
 
-	manifest->file = strcmp(typed.manifest, "-") ? path_open_stream(typed.manifest, false) : stdin;
+	manifest->file = strcmp(args->manifest, "-") ? path_open_stream(args->manifest, false) : stdin;
 	if (manifest->file) {
-		read_lines(manifest, list, refusal);
+		read_lines(args, manifest, list, refusal);
 		fclose(manifest->file);
 	} else {
-		reason_set(refusal, 0, "cannot read the manifest %.800s: %s", typed.manifest, path_strerror(-errno));
+		reason_set(refusal, 0, "cannot read the manifest %.800s: %s", args->manifest, path_strerror(-errno));
 		failure("%s", refusal->text);
 	}
 	free(manifest);
 }
 
-static int check_rules(const char *mount, struct reason *why)
+int transfer_check_patterns(const struct transfer_args *args, const char *mount, struct reason *why)
 {
-	const json_t *rules = json_object_get(typed.spec, "rules");
+	const json_t *rules = json_object_get(args->spec, "rules");
 	int err = 0;
 
 	for (size_t i = 0; !err && i < json_array_size(rules); i++) {
@@ -193,30 +192,31 @@ static int check_rules(const char *mount, struct reason *why)
 	return err;
 }
 
-void transfer_gather_pairs(enum direction direction, int argc, char **argv, struct pair_list *list,
-			   struct reason *refusal)
+void transfer_gather_pairs(struct transfer_args *args, enum direction direction, int argc, char **argv,
+			   struct pair_list *list, struct reason *refusal)
 {
 	bool overlap = false;
 	struct reason why;
 
-	if (typed.manifest)
-		read_manifest(list, refusal);
-	if (refusal->text[0] && direction == DIRECTION_OUT && !typed.given[OPT_DRY_RUN])
+	if (args->manifest)
+		read_manifest(args, list, refusal);
+	if (refusal->text[0] && direction == DIRECTION_OUT && !args->given[OPT_DRY_RUN])
 		pairs_add_unknown(list);
 	for (int i = 0; i < argc - 1; i++) {
-		if (pairs_add(list, argv[i], argv[argc - 1], direction, typed.given[OPT_INTO] || argc > 2, 0, &why) &&
+		if (pairs_add(list, argv[i], argv[argc - 1], direction, args->given[OPT_INTO] || argc > 2, 0, &why) &&
 		    !refusal->text[0]) {
 			*refusal = why;
 			failure("%s", why.text);
 		}
 	}
-	if (!refusal->text[0] && (check_rules(list->mount, refusal) || pairs_check(list, &overlap, refusal) ||
-				  (typed.manifest && typed.given[OPT_BACKUP] && pairs_check_backups(list, refusal))))
-		failure("%s%s%s", typed.manifest ? typed.manifest : "", typed.manifest ? ": " : "", refusal->text);
-	json_object_set_new(transfer_spec(), "sources_overlap", json_boolean(overlap));
+	if (!refusal->text[0] &&
+	    (transfer_check_patterns(args, list->mount, refusal) || pairs_check(list, &overlap, refusal) ||
+	     (args->manifest && args->given[OPT_BACKUP] && pairs_check_backups(list, refusal))))
+		failure("%s%s%s", args->manifest ? args->manifest : "", args->manifest ? ": " : "", refusal->text);
+	json_object_set_new(transfer_spec(args), "sources_overlap", json_boolean(overlap));
 }
 
-void transfer_complete_spec(const struct pair_list *list)
+void transfer_complete_spec(struct transfer_args *args, const struct pair_list *list)
 {
 	static const struct {
 		size_t option;
@@ -227,12 +227,13 @@ void transfer_complete_spec(const struct pair_list *list)
 	const mode_t mask = umask(0);
 
 	umask(mask);
-	json_object_set_new(typed.spec, "umask_allows", json_integer(ACCESSPERMS & ~mask));
+	transfer_spec(args);
+	json_object_set_new(args->spec, "umask_allows", json_integer(ACCESSPERMS & ~mask));
 	for (size_t i = 0; i < ARRAY_SIZE(flags); i++)
-		json_object_set_new(typed.spec, flags[i].key, json_boolean(typed.given[flags[i].option]));
-	json_object_set_new(typed.spec, "after_failure", json_boolean(getenv(AFTER_FAILURE_VARIABLE)));
-	json_object_set_new(typed.spec, "mount", json_bytes(list->mount));
-	json_object_set_new(typed.spec, "view", json_integer((json_int_t)view_of_mounts()));
-	json_object_set(typed.spec, "links", list->links);
-	json_object_set(typed.spec, "witnesses", list->witnesses);
+		json_object_set_new(args->spec, flags[i].key, json_boolean(args->given[flags[i].option]));
+	json_object_set_new(args->spec, "after_failure", json_boolean(getenv(AFTER_FAILURE_VARIABLE)));
+	json_object_set_new(args->spec, "mount", json_bytes(list->mount));
+	json_object_set_new(args->spec, "view", json_integer((json_int_t)view_of_mounts()));
+	json_object_set(args->spec, "links", list->links);
+	json_object_set(args->spec, "witnesses", list->witnesses);
 }

@@ -24,28 +24,30 @@ enum {
 	OPT_ASYNC,
 	OPT_PROGRESS,
 	OPT_JSON,
-	NR_OPTIONS,
+	NR_TRANSFER_OPTIONS,
 };
 
+/* The options of one transfer. Zeroed, it has none. */
 struct transfer_args {
-	bool given[NR_OPTIONS];
+	bool given[NR_TRANSFER_OPTIONS];
 	const char *manifest;
 	json_t *spec; /* what the job is told of the options; see transfer_spec() */
 	size_t rules_bytes;
 };
 
-extern const struct command_option transfer_options[NR_OPTIONS + 1];
-extern struct transfer_args typed;
+extern const struct command_option transfer_options[NR_TRANSFER_OPTIONS + 1];
 
-int transfer_take_option(size_t index, const char *value);
-/* Returns the exit status of a usage error, or 0. */
-int transfer_check(enum direction direction, int argc, char **argv);
+/* These two return the exit status of a usage error, or 0. */
+int transfer_take_option(struct transfer_args *args, size_t index, const char *value);
+int transfer_check(const struct transfer_args *args, enum direction direction, int argc, char **argv);
+/* As lint_pattern(), for each --include and --exclude. */
+int transfer_check_patterns(const struct transfer_args *args, const char *mount, struct reason *why);
 /* Says why, and fills in `refusal`, if the transfer cannot start. */
-void transfer_gather_pairs(enum direction direction, int argc, char **argv, struct pair_list *list,
-			   struct reason *refusal);
-/* Made if need be. */
-json_t *transfer_spec(void);
+void transfer_gather_pairs(struct transfer_args *args, enum direction direction, int argc, char **argv,
+			   struct pair_list *list, struct reason *refusal);
+/* Makes args->spec if need be, and returns it. */
+json_t *transfer_spec(struct transfer_args *args);
 /* Adds the flags, and what the pairs have shown. */
-void transfer_complete_spec(const struct pair_list *list);
+void transfer_complete_spec(struct transfer_args *args, const struct pair_list *list);
 
 #endif

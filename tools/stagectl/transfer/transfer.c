@@ -18,6 +18,7 @@
 #define MOST_TRIES 8
 #define PAUSE_US 500000
 
+static struct transfer_args typed;
 static struct job_handle *volatile watched_job;
 static volatile sig_atomic_t interrupted;
 
@@ -98,8 +99,7 @@ static void announce(int argc, char **argv)
 	for (int i = 0; i < argc - 1; i++)
 		pairs_add_unresolved(&list, argv[i]);
 	if (saves_results(&list)) {
-		transfer_spec();
-		transfer_complete_spec(&list);
+		transfer_complete_spec(&typed, &list);
 		unsubmitted_announce(list.job, unsubmitted_request(&list, "it was ended before it could start"));
 	}
 	pairs_clear(&list);
@@ -224,7 +224,7 @@ static void report_refusal(struct pair_list *list, const struct reason *refusal)
 
 	if (!saves_results(list))
 		return;
-	transfer_complete_spec(list);
+	transfer_complete_spec(&typed, list);
 	err = send_pairs(list, &args, &why);
 	if (!err) {
 		json_object_set_new(args, "refusal", json_bytes(refusal->text));
@@ -243,8 +243,7 @@ static void report_usage_error(int argc, char **argv)
 
 	for (int i = 0; i < argc - (argc > 1); i++)
 		pairs_add(&list, argv[i], "", DIRECTION_OUT, false, 0, &unused);
-	transfer_spec();
-	report_refusal(&list, &(struct reason){ "the command's words were wrong" });
+	report_refusal(&list, &(struct reason){ "the command line was wrong" });
 	pairs_clear(&list);
 }
 
@@ -273,7 +272,7 @@ static int run_in_background(const struct pair_list *list)
 
 static int start(struct pair_list *list)
 {
-	transfer_complete_spec(list);
+	transfer_complete_spec(&typed, list);
 	/* First, so that this one may make up for them. */
 	if (saves_results(list))
 		unsubmitted_deliver(list->job);
@@ -284,7 +283,7 @@ static int run_transfer(enum direction direction, int argc, char **argv)
 {
 	struct pair_list list = { 0 };
 	struct reason refusal = { "" };
-	int status = transfer_check(direction, argc, argv);
+	int status = transfer_check(&typed, direction, argc, argv);
 
 	if (status && direction == DIRECTION_OUT)
 		report_usage_error(argc, argv);
@@ -292,7 +291,7 @@ static int run_transfer(enum direction direction, int argc, char **argv)
 		return status;
 	if (direction == DIRECTION_OUT)
 		announce(argc, argv);
-	transfer_gather_pairs(direction, argc, argv, &list, &refusal);
+	transfer_gather_pairs(&typed, direction, argc, argv, &list, &refusal);
 	if (refusal.text[0]) {
 		report_refusal(&list, &refusal);
 		status = EXIT_FAILED;
@@ -318,6 +317,17 @@ static int run_out(int argc, char **argv)
 	return run_transfer(DIRECTION_OUT, argc, argv);
 }
 
+int stage_out_unsaved(char *mount, char *target)
+{
+	json_object_set_new(transfer_spec(&typed), "unsaved_only", json_true());
+	return run_out(2, (char *[]){ mount, target, NULL });
+}
+
+static int take_option(size_t index, const char *value)
+{
+	return transfer_take_option(&typed, index, value);
+}
+
 #define SHAPE                                                                                              \
 	"With one SRC, DST becomes a copy of it; a single file goes inside DST if that is a directory\n"   \
 	"or ends in '/'. Several go inside DST. Nothing at DST is deleted, only replaced. Repeating the\n" \
@@ -331,7 +341,7 @@ const struct command in_command = {
 	.examples = "  stagectl in /lustre/case1 /tmp/bb/case1\n"
 		    "  stagectl in --place block:48 --into /lustre/init/*.pe* /tmp/bb/init\n",
 	.options = transfer_options,
-	.take_option = transfer_take_option,
+	.take_option = take_option,
 	.run = run_in,
 };
 
@@ -343,6 +353,6 @@ const struct command out_command = {
 	.examples = "  stagectl out --verify /tmp/bb/case1 /lustre/results\n"
 		    "  stagectl out --async --remove --atomic --backup /tmp/bb/ckpt /lustre/ckpt\n",
 	.options = transfer_options,
-	.take_option = transfer_take_option,
+	.take_option = take_option,
 	.run = run_out,
 };
