@@ -11,7 +11,7 @@
 enum {
 	EXIT_DONE = 0,
 	EXIT_FAILED = 1, /* something was not done */
-	EXIT_USAGE = 2,	 /* the words alone are wrong */
+	EXIT_USAGE = 2,	 /* the command line is wrong */
 };
 
 /* A row of a command's options, which also prints its --help. The table ends with a zeroed row. */
@@ -33,6 +33,8 @@ struct command {
 	 * usage_error(). Options may come after operands, and "--" ends them.
 	 */
 	int (*take_option)(size_t index, const char *value);
+	/* Optional: whether --help leaves that option out. It is still parsed, so that a refusal can say why. */
+	bool (*hides_option)(size_t index);
 	/* Optional: completes `options` before they are used. */
 	void (*fill_options)(void);
 	/* Optional: gets each operand before "--", in its turn among the options, and run() only those after it. */

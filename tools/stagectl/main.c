@@ -84,7 +84,7 @@ static void print_overview(FILE *stream)
 	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
 		fprintf(stream, "  %-8s %s\n", commands[i]->name, commands[i]->summary);
 	fputs("\n'stagectl COMMAND --help' tells more of each; 'stagectl --version' prints the version.\n"
-	      "Exit status: 0 if all was done, 1 if anything was not, 2 if the words alone are wrong.\n\n"
+	      "Exit status: 0 if all was done, 1 if anything was not, 2 if the command line is wrong.\n\n"
 	      "Example:\n"
 	      "  stagectl up --hosts 'n[1-4]' --mount /tmp/bb --store /nvme\n"
 	      "  stagectl in /lustre/case1 /tmp/bb/case1\n"
@@ -112,8 +112,9 @@ static int print_help(const struct command *command)
 	if (command->details)
 		printf("\n%s", command->details);
 	puts("\nOptions:");
-	for (const struct command_option *option = command->options; option && option->name; option++)
-		print_option(option);
+	for (size_t i = 0; command->options && command->options[i].name; i++)
+		if (!command->hides_option || !command->hides_option(i))
+			print_option(&command->options[i]);
 	print_option(&(struct command_option){ "help", NULL, "print this" });
 	printf("\nExamples:\n%s", command->examples);
 	return EXIT_DONE;

@@ -20,7 +20,8 @@ def test_status(start_job):
     assert all("stagefsd" in leftovers.proc_file(node["pid"], "comm") for node in status["nodes"])
     assert [used // MIB for used in job.used_bytes()] == [0, 3] and status["used_bytes"] // MIB == 3
     text = stagectl("status", job.mounts[1]).stdout
-    assert "2 of 2 up" in text and "3.0 MiB used" in text and "direct_io" in text and "--no-passthrough" in text
+    assert "2 of 2 up" in text and "3.0 MiB used" in text and "--no-passthrough" in text
+    assert "Data path: through the daemon (" in text and "direct_io" not in text
     (job.mounts[0] / "f").unlink()
     assert job.status()["used_bytes"] < MIB
 

@@ -27,6 +27,17 @@ def test_each_command_has_help_and_its_options_are_in_the_manual(command):
     assert not [option for option in re.findall(r"^  (--[a-z-]+)", text, re.M) if option not in manual]
 
 
+@pytest.mark.parametrize("command, listed, left_out", [
+    ("in", {"--place", "--replicate"}, {"--remove", "--max-writers"}),
+    ("out", {"--remove", "--max-writers"}, {"--place", "--replicate"}),
+    ("run", {"--exclude", "--place", "--remove"}, {"--dry-run"}),
+])
+def test_help_lists_the_commands_own_options_once(command, listed, left_out):
+    options = re.findall(r"^  (--[a-z-]+)", stagectl(command, "--help").stdout, re.M)
+    assert len(options) == len(set(options))
+    assert listed <= set(options) and not left_out & set(options)
+
+
 @pytest.mark.parametrize("line, cause", [
     ("upp", "'upp' is not a command"),
     ("up", "--mount is missing"),

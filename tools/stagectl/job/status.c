@@ -91,7 +91,11 @@ static void print_data_paths(const json_t *nodes)
 		else
 			printf("Data path on nodes %zu-%zu", first, end - 1);
 		reason = shown(node, "data_path_reason");
-		printf(": %s (%s)\n", json_get_word(node, "data_path"), reason);
+		/* The JSON's other value is FUSE's "direct_io", which users would take for O_DIRECT. */
+		printf(": %s (%s)\n",
+		       strcmp(json_get_word(node, "data_path"), "passthrough") == 0 ? "passthrough"
+										    : "through the daemon",
+		       reason);
 		free(reason);
 	}
 }

@@ -70,11 +70,15 @@ static void borrow_options(void)
 
 	memcpy(options + NR_OWN_OPTIONS, up_command.options, NR_JOB_OPTIONS * sizeof(*options));
 	memcpy(pair_options, transfer_options, NR_TRANSFER_OPTIONS * sizeof(*options));
-	options[NR_OWN_OPTIONS + OPTION_EXCLUDE].help =
-		"before any --in or --out: what matches is scratch, and may be dropped";
+	options[NR_OWN_OPTIONS + OPTION_EXCLUDE].help = "before any --in or --out: what matches is scratch, and may be "
+							"dropped;\nafter one: leave what matches out of that transfer";
 	pair_options[OPT_ASYNC].help = "go on to the next pair while this one runs";
 	pair_options[OPT_MANIFEST].help = "straight after --in or --out: take 'SOURCE TARGET' lines from FILE";
-	pair_options[OPT_DRY_RUN].help = "refused, since the results would be lost";
+}
+
+static bool hides_option(size_t index)
+{
+	return index == FIRST_PAIR_OPTION + OPT_EXCLUDE || index == FIRST_PAIR_OPTION + OPT_DRY_RUN;
 }
 
 static char *expand(const char *path)
@@ -310,6 +314,7 @@ const struct command run_job_command = {
 		    "  stagectl run --mount /tmp/bb --out /tmp/bb/ckpt /lustre/ckpt --atomic \\\n"
 		    "      --time-limit 12h --reserve 15m --signal USR1 -- mpiexec ./sim /tmp/bb/ckpt\n",
 	.options = options,
+	.hides_option = hides_option,
 	.fill_options = borrow_options,
 	.take_option = take_option,
 	.take_operand = take_operand,

@@ -328,6 +328,16 @@ static int take_option(size_t index, const char *value)
 	return transfer_take_option(&typed, index, value);
 }
 
+static bool is_only_for_out(size_t index)
+{
+	return index == OPT_REMOVE || index == OPT_MAX_WRITERS;
+}
+
+static bool is_only_for_in(size_t index)
+{
+	return index == OPT_PLACE || index == OPT_REPLICATE;
+}
+
 #define SHAPE                                                                                              \
 	"With one SRC, DST becomes a copy of it; a single file goes inside DST if that is a directory\n"   \
 	"or ends in '/'. Several go inside DST. Nothing at DST is deleted, only replaced. Repeating the\n" \
@@ -342,6 +352,7 @@ const struct command in_command = {
 		    "  stagectl in --place block:48 --into /lustre/init/*.pe* /tmp/bb/init\n",
 	.options = transfer_options,
 	.take_option = take_option,
+	.hides_option = is_only_for_out,
 	.run = run_in,
 };
 
@@ -354,5 +365,6 @@ const struct command out_command = {
 		    "  stagectl out --async --remove --atomic --backup /tmp/bb/ckpt /lustre/ckpt\n",
 	.options = transfer_options,
 	.take_option = take_option,
+	.hides_option = is_only_for_in,
 	.run = run_out,
 };
