@@ -3,7 +3,6 @@
 
 #include <fnmatch.h>
 #include <limits.h>
-#include <mntent.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -101,25 +100,6 @@ static char *look_at_device(const char *path, struct medium *medium)
 	return file;
 }
 
-static char *upper_directory(const char *mount_point)
-{
-	FILE *table = setmntent("/proc/self/mounts", "re");
-	const struct mntent *entry;
-	char *upper = NULL;
-
-	while (table && (entry = getmntent(table))) {
-		const char *option = strcmp(entry->mnt_dir, mount_point) == 0 ? hasmntopt(entry, "upperdir") : NULL;
-
-		if (option && (option = strchr(option, '='))) {
-			free(upper);
-			upper = xasprintf("%.*s", (int)strcspn(option + 1, ","), option + 1);
-		}
-	}
-	if (table)
-		endmntent(table);
-	return upper;
-}
-
 /* Returns a path in the next layer down, if there is one. */
 static char *look_at_layer(const struct mount_table *table, const char *path, struct medium *medium)
 {
@@ -131,7 +111,7 @@ static char *look_at_layer(const struct mount_table *table, const char *path, st
 	else if (entry && is_one_of(entry->type, network_types))
 		medium->kind = MEDIUM_NETWORK;
 	else if (entry && strcmp(entry->type, "overlay") == 0)
-		return upper_directory(entry->path);
+		return entry->upper_dir ? xstrdup(entry->upper_dir) : NULL;
 	else
 		return look_at_device(path, medium);
 	return NULL;

@@ -5,7 +5,6 @@
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mount.h>
@@ -14,72 +13,41 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
+#include "fs/base/mountinfo.h"
 #include "fs/base/paths.h"
 #include "fs/cluster/launcher.h"
 #include "fs/control/lines.h"
 
 #define STATFS_NS (3 * NS_PER_S)
 
-/* The kernel writes blanks and backslashes as \ooo. */
-static char *unescape(const char *field)
+static int add_entry(const struct mountinfo *mount, void *arg)
 {
-	char *text = xmalloc(strlen(field) + 1), *end = text;
+	struct mount_table *table = arg;
+	char *user_id = mountinfo_option(mount, "user_id");
+	struct mount_entry entry = {
+		.path = xstrdup(mount->path),
+		.root = xstrdup(mount->root),
+		.type = xstrdup(mount->type),
+		.upper_dir = mountinfo_option(mount, "upperdir"),
+	};
 
-	while (*field) {
-		if (*field == '\\' && strspn(field + 1, "01234567") >= 3) {
-			*end++ = (char)((field[1] - '0') << 6 | (field[2] - '0') << 3 | (field[3] - '0'));
-			field += 4;
-		} else {
-			*end++ = *field++;
-		}
-	}
-	*end = '\0';
-	return text;
-}
-
-/* "ID PARENT DEVICE ROOT PATH OPTIONS [TAG]... - TYPE SOURCE OPTIONS" */
-static bool parse_entry(char *line, struct mount_entry *entry)
-{
-	char *rest = strstr(line, " - "), *fields[5], *type, *source;
-
-	if (!rest)
-		return false;
-	*rest = '\0';
-	rest += 3;
-	for (size_t i = 0; i < ARRAY_SIZE(fields); i++)
-		fields[i] = strsep(&line, " ");
-	type = strsep(&rest, " ");
-	source = strsep(&rest, " ");
-	if (!fields[3] || !fields[4] || !source)
-		return false;
-	*entry = (struct mount_entry){ .root = unescape(fields[3]),
-				       .path = unescape(fields[4]),
-				       .type = unescape(type) };
-	entry->is_stagefs = strcmp(type, "fuse.stagefs") == 0 && daemon_name_parse(source, &entry->daemon);
+	entry.is_stagefs =
+		strcmp(mount->type, STAGEFS_MOUNT_TYPE) == 0 && daemon_name_parse(mount->source, &entry.daemon);
 	/* Anyone can choose a source; the kernel vouches for user_id. */
-	if (entry->is_stagefs && rest && (rest = strstr(rest, ",user_id=")))
-		entry->daemon.uid = (uid_t)strtoul(rest + strlen(",user_id="), NULL, 10);
-	return true;
+	if (entry.is_stagefs && user_id)
+		entry.daemon.uid = (uid_t)strtoul(user_id, NULL, 10);
+	free(user_id);
+	if (!(table->count & (table->count + 1)))
+		table->entries = xrealloc(table->entries, 2 * (table->count + 1) * sizeof(entry));
+	table->entries[table->count++] = entry;
+	return 0;
 }
 
 struct mount_table mounts_read(void)
 {
-	FILE *file = fopen("/proc/self/mountinfo", "re");
 	struct mount_table table = { 0 };
-	size_t line_room = 0, room = 0;
-	char *line = NULL;
 
-	if (!file)
-		return table;
-	while (getline(&line, &line_room, file) > 0) {
-		if (table.count == room) {
-			room = 2 * room + 64;
-			table.entries = xrealloc(table.entries, room * sizeof(*table.entries));
-		}
-		table.count += parse_entry(line, &table.entries[table.count]);
-	}
-	free(line);
-	fclose(file);
+	mountinfo_each(add_entry, &table);
 	return table;
 }
 
@@ -89,6 +57,7 @@ void mounts_free(struct mount_table *table)
 		free(table->entries[i].path);
 		free(table->entries[i].root);
 		free(table->entries[i].type);
+		free(table->entries[i].upper_dir);
 	}
 	free(table->entries);
 	*table = (struct mount_table){ 0 };

@@ -8,6 +8,7 @@ struct mount_entry {
 	char *path;
 	char *root; /* the directory of its file system that it shows: "/", unless it is a bind mount */
 	char *type;
+	char *upper_dir; /* of an overlay; else NULL */
 	bool is_stagefs;
 	struct daemon_id daemon; /* if it is */
 };
