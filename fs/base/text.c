@@ -147,6 +147,29 @@ int parse_cpus(const char *text, bool *cpus)
 	}
 }
 
+ssize_t read_text_line(FILE *file, bool cr_ends, char *line, size_t most)
+{
+	size_t len = 0;
+	int byte;
+
+	while ((byte = getc_unlocked(file)) != EOF && byte != '\n' && !(cr_ends && byte == '\r')) {
+		if (!byte)
+			return -EILSEQ;
+		if (len == most)
+			return -E2BIG;
+		line[len++] = (char)byte;
+	}
+	line[len] = '\0';
+	if (ferror(file))
+		return -EIO;
+	return byte == EOF && !len ? 0 : (ssize_t)len + 1;
+}
+
+char *skip_byte_order_mark(char *line)
+{
+	return strncmp(line, "\xef\xbb\xbf", 3) == 0 ? line + 3 : line;
+}
+
 struct size_text size_text(uint64_t bytes)
 {
 	struct size_text size;

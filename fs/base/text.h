@@ -2,6 +2,9 @@
 #ifndef STAGEFS_BASE_TEXT_H
 #define STAGEFS_BASE_TEXT_H
 
+#include <stdio.h>
+#include <sys/types.h>
+
 #include "fs/base/util.h"
 
 #define MAX_CPUS 8192
@@ -16,6 +19,15 @@ int parse_share(const char *text, double *share);
 int parse_time(const char *text, int64_t *ns);
 /* "0,1", "48-51", "0-63:16": as taskset's --cpu-list. `cpus` has MAX_CPUS elements. */
 int parse_cpus(const char *text, bool *cpus);
+
+/*
+ * Reads a line of a user's text file into `line`, which has `most` + 1 bytes, without its line feed. With `cr_ends`,
+ * a carriage return ends it too. Returns its length plus 1, or 0 at the end of the file. -EILSEQ for a NUL byte,
+ * -E2BIG for a longer line, and -EIO, with errno set, if the file cannot be read.
+ */
+ssize_t read_text_line(FILE *file, bool cr_ends, char *line, size_t most);
+/* What follows UTF-8's byte-order mark, which Windows editors write; `line` itself if it has none. */
+char *skip_byte_order_mark(char *line);
 
 struct size_text {
 	char text[16];

@@ -8,8 +8,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "fs/base/text.h"
+
 #define BLANKS " \t\r\v\f"
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 static int check_size(uint64_t lines, uint64_t bytes, struct reason *why)
 {
@@ -73,23 +74,17 @@ static int measure(struct manifest *manifest, struct reason *why)
 /* Returns 1, or 0 at the end. */
 static int read_line(struct manifest *manifest, struct reason *why)
 {
-	size_t len = 0;
-	int byte;
+	const ssize_t got = read_text_line(manifest->file, false, manifest->text, MANIFEST_LINE_MOST_BYTES);
+	size_t len = (size_t)got - 1;
 
 	manifest->line++;
-	while ((byte = getc_unlocked(manifest->file)) != EOF && byte != '\n') {
-		if (!byte)
-			return reason_set(why, -EILSEQ, "it holds a NUL byte; if the file is UTF-16, save it as UTF-8");
-		if (len == MANIFEST_LINE_MOST_BYTES)
-			return reason_set(why, -E2BIG, "it is longer than the limit of %llu bytes",
-					  MANIFEST_LINE_MOST_BYTES);
-		manifest->text[len++] = (char)byte;
-	}
-	if (ferror(manifest->file))
-		return refuse_unread(why);
-	if (byte == EOF && !len)
-		return 0;
-	manifest->bytes += len + 1;
+	if (got == -EILSEQ)
+		return reason_set(why, -EILSEQ, "it holds a NUL byte; if the file is UTF-16, save it as UTF-8");
+	if (got == -E2BIG)
+		return reason_set(why, -E2BIG, "it is longer than the limit of %llu bytes", MANIFEST_LINE_MOST_BYTES);
+	if (got <= 0)
+		return got ? refuse_unread(why) : 0;
+	manifest->bytes += (uint64_t)got;
 	if (check_size(manifest->line, manifest->bytes, why) != 0)
 		return -E2BIG;
 	while (len && strchr(BLANKS, manifest->text[len - 1]))
@@ -133,14 +128,11 @@ int manifest_next(struct manifest *manifest, struct reason *why)
 	if (more < 0)
 		return more;
 	while ((more = read_line(manifest, why)) > 0) {
-		char *text = manifest->text;
-		bool has_return;
+		/* On any line, since manifests get joined with cat. */
+		char *text = skip_byte_order_mark(manifest->text);
+		const bool has_return = strchr(text, '\r');
 		size_t count;
 
-		/* On any line, since manifests get joined with cat. */
-		if (!strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)))
-			text += strlen(BYTE_ORDER_MARK);
-		has_return = strchr(text, '\r');
 		count = *text == '#' ? 0 : split(text, manifest->names);
 		if (count == 2 && *manifest->names[0] && *manifest->names[1])
 			return 1;

@@ -19,7 +19,6 @@
 #define CALL_EVERY_MS 250
 #define MOST_JOBS 256
 #define MOST_KNOWN_DIRS 100000
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 enum {
 	OPT_LIST,
@@ -193,32 +192,17 @@ static void refuse_list(const char *cause)
 			     strcmp(settings.list, "-") ? settings.list : "on standard input", cause);
 }
 
-/* Returns whether the list is worth reading on. `line` has room for a NUL. */
-static bool take_line(char *line, size_t len, bool is_first)
+/* The list's read(). The paths read so far are sent before any wait, since its writer may be waiting for them. */
+static ssize_t read_more(void *fd, char *buffer, size_t size)
 {
-	if (memchr(line, '\0', len)) {
-		refuse_list("it holds NUL bytes; write one path a line, in UTF-8");
-		return false;
-	}
-	line[len] = '\0';
-	if (is_first && !strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)))
-		line += strlen(BYTE_ORDER_MARK);
-	if (line[strspn(line, " \t")])
-		add_path(line);
-	return !run.broken;
-}
-
-/* Returns 0 at the end. What was read so far is sent before any wait, since its writer may be waiting for it. */
-static ssize_t read_more(int fd, char *buffer, size_t size)
-{
-	struct pollfd input = { .fd = fd, .events = POLLIN };
+	struct pollfd input = { .fd = *(int *)fd, .events = POLLIN };
 	ssize_t got = -1;
 
 	for (int wait_ms = 0; got < 0 && !run.broken; wait_ms = CALL_EVERY_MS) {
 		if (poll(&input, 1, wait_ms) <= 0)
 			send_paths(false);
-		else if ((got = read(fd, buffer, size)) < 0 && errno != EINTR && errno != EAGAIN)
-			return -errno;
+		else if ((got = read(input.fd, buffer, size)) < 0 && errno != EINTR && errno != EAGAIN)
+			return -1;
 	}
 	return MAX(got, 0);
 }
@@ -226,31 +210,22 @@ static ssize_t read_more(int fd, char *buffer, size_t size)
 /* Lines end in LF, CR or both: the empty ones between do no harm. */
 static void read_list(int fd)
 {
-	static char buffer[16 * PATH_MAX];
-	size_t held = 0, nr_lines = 0;
-	ssize_t got;
+	FILE *list = fopencookie(&fd, "r", (cookie_io_functions_t){ .read = read_more });
+	char line[PATH_MAX + 1];
+	ssize_t got = -EIO;
 
-	while ((got = read_more(fd, buffer + held, sizeof(buffer) - 1 - held)) > 0) {
-		size_t start = 0;
+	for (size_t n = 0; list && (got = read_text_line(list, true, line, PATH_MAX)) > 0 && !run.broken; n++) {
+		const char *path = n ? line : skip_byte_order_mark(line);
 
-		for (size_t end = held + (size_t)got; held < end; held++) {
-			if (held - start > PATH_MAX) {
-				refuse_list("a line is longer than the limit of 4096 bytes");
-				return;
-			}
-			if (buffer[held] != '\n' && buffer[held] != '\r')
-				continue;
-			if (!take_line(buffer + start, held - start, !nr_lines++))
-				return;
-			start = held + 1;
-		}
-		held -= start;
-		memmove(buffer, buffer + start, held);
+		if (path[strspn(path, " \t")])
+			add_path(path);
 	}
-	if (got < 0)
-		refuse_list(strerror((int)-got));
-	else if (!run.broken)
-		take_line(buffer, held, !nr_lines);
+	if (got < 0 && !run.broken)
+		refuse_list(got == -EILSEQ  ? "it holds NUL bytes; write one path a line, in UTF-8"
+			    : got == -E2BIG ? "a line is longer than the limit of 4096 bytes"
+					    : strerror(errno));
+	if (list)
+		fclose(list);
 }
 
 static int run_prefetch(int argc, char **argv)
