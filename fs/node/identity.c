@@ -42,28 +42,22 @@ static bool has_data(const char *path)
 	return found;
 }
 
-int store_identify(const char *path, struct store_identity *identity, struct reason *why)
+int store_identify(const char *path, struct superblock *superblock, bool *in_use, struct reason *why)
 {
 	struct flock probe = { .l_type = F_RDLCK };
 	char *name = xasprintf("%s/" SUPERBLOCK_FILE, path);
 	int fd = open(name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC), err = -errno;
-	struct superblock superblock;
 
 	free(name);
-	*identity = (struct store_identity){ 0 };
+	*in_use = false;
 	if (fd < 0 && err == -ENOENT && has_data(path))
 		return reason_set(why, -EUCLEAN,
 				  "the store %s is damaged: its identity file is missing; " RESCUE_ADVICE, path);
 	if (fd < 0)
 		return reason_set(why, err, "cannot open the store %s: %s", path, strerror(-err));
-	identity->in_use = !fcntl(fd, F_OFD_GETLK, &probe) && probe.l_type != F_UNLCK;
-	err = read_identity(fd, path, &superblock, why);
+	*in_use = !fcntl(fd, F_OFD_GETLK, &probe) && probe.l_type != F_UNLCK;
+	err = read_identity(fd, path, superblock, why);
 	close(fd);
-	memcpy(identity->job_id, superblock.job_id, JOB_ID_BYTES);
-	identity->node = superblock.node;
-	identity->nr_nodes = superblock.nr_nodes;
-	identity->disk = superblock.disk;
-	identity->nr_disks = superblock.nr_disks;
 	return err;
 }
 

@@ -17,10 +17,12 @@
 /* A store grows as it is copied into its own job; and what is copied into one goes with it at `down`. */
 static bool is_own_store(const struct task *task, const char *path)
 {
-	struct store_identity identity;
+	struct superblock superblock;
 	struct reason why;
+	bool in_use;
 
-	return !store_identify(path, &identity, &why) && !memcmp(identity.job_id, task->request->job_id, JOB_ID_BYTES);
+	return !store_identify(path, &superblock, &in_use, &why) &&
+	       !memcmp(superblock.job_id, task->request->job_id, JOB_ID_BYTES);
 }
 
 static int list_entries(struct task *task, DIR *dir)

@@ -130,18 +130,19 @@ static struct folder_set set_of(const json_t *origins)
 static int check_folder(const json_t *origin, bool *in_use, struct reason *why)
 {
 	char *path = json_get_bytes(origin, "path");
-	struct store_identity identity = { 0 };
+	struct superblock superblock;
+	bool is_open;
 	uint8_t job_id[JOB_ID_BYTES];
-	int err = store_identify(path, &identity, why);
+	int err = store_identify(path, &superblock, &is_open, why);
 
-	*in_use |= identity.in_use;
+	*in_use |= is_open;
 	if (err == -ENOENT)
 		reason_set(why, err, "the store %s is damaged: its identity file is missing", path);
 	else if (!err && json_get_int(origin, "format") != ORIGIN_FORMAT)
 		err = reason_set(why, -EPROTO, "the store %s is from a newer StageFS; resume it with that", path);
 	else if (!err && (!json_get_hex(origin, "job_id", job_id, sizeof(job_id)) ||
-			  memcmp(job_id, identity.job_id, sizeof(job_id)) != 0 ||
-			  identity.node != json_get_int(origin, "node")))
+			  memcmp(job_id, superblock.job_id, sizeof(job_id)) != 0 ||
+			  superblock.node != json_get_int(origin, "node")))
 		err = reason_set(why, -EINVAL, "the store %s holds the files of another job or node", path);
 	free(path);
 	return err;
@@ -260,7 +261,7 @@ int stores_find_for_removal(struct reason *why)
 {
 	const uint32_t nr_numbers = store_names_node() ? job.nr_nodes : 1;
 	const int64_t deadline_ns = awake_ns() + DYING_NS;
-	struct store_identity identity;
+	struct superblock superblock;
 	bool in_use = false;
 
 	for (uint32_t i = 0; i < nr_numbers && !job.store_path; i++)
@@ -269,8 +270,7 @@ int stores_find_for_removal(struct reason *why)
 		node.store_number = job.self;
 	while (in_use && awake_ns() < deadline_ns) {
 		usleep(DYING_POLL_US);
-		store_identify(job.store_path, &identity, why);
-		in_use = identity.in_use;
+		store_identify(job.store_path, &superblock, &in_use, why);
 	}
 	if (in_use)
 		return reason_set(why, -EBUSY,
