@@ -1,5 +1,5 @@
 stagefsd = executable('stagefsd',
-  'stagefsd/backing.c', 'stagefsd/broadcast.c', 'stagefsd/clear.c', 'stagefsd/cpus.c', 'stagefsd/discover.c',
+  'stagefsd/backing.c', 'stagefsd/clear.c', 'stagefsd/cpus.c', 'stagefsd/discover.c',
   'stagefsd/find_stores.c', 'stagefsd/folder.c', 'stagefsd/limits.c', 'stagefsd/main.c', 'stagefsd/mount_point.c',
   'stagefsd/node.c', 'stagefsd/probe.c', 'stagefsd/queries.c', 'stagefsd/ranks.c', 'stagefsd/record_copy.c',
   'stagefsd/rejoin.c', 'stagefsd/relay.c', 'stagefsd/report.c', 'stagefsd/shutdown.c', 'stagefsd/start.c',

@@ -6,50 +6,49 @@
 #include "fs/client/space.h"
 
 #include "fs/client/vfs.h"
+#include "fs/net/broadcast.h"
 #include "fs/proto/reclaim.h"
 
-#define ASK_WIDTH 64
 #define EXACT_UP_TO_NODES 16
 #define MAX_LAG_NS NS_PER_S
-
-struct tally {
-	uint32_t op;
-	struct space total;
-};
 
 static struct group_commit tallies;
 static struct space last_total;
 static int64_t last_total_ns;
 
 /* A node that does not answer adds nothing: its space is of no use to anyone. */
-static int ask_node(void *arg, size_t node)
+static struct space sum_replies(const struct broadcast *broadcast)
 {
-	struct tally *tally = arg;
-	struct space space;
+	struct space total = { 0 };
 
-	if (node_is_lost((uint32_t)node) ||
-	    rpc_ask((uint32_t)node, tally->op, NULL, tally->op == OP_ROOM ? &space : NULL) || tally->op != OP_ROOM)
-		return 0;
-	tally->total.used_bytes += space.used_bytes;
-	tally->total.free_bytes += space.free_bytes;
-	tally->total.used_inodes += space.used_inodes;
-	tally->total.free_inodes += space.free_inodes;
-	return 0;
+	for (uint32_t node = 0; node < job.nr_nodes; node++) {
+		const struct space *space = broadcast->nodes[node].reply;
+
+		if (!space)
+			continue;
+		total.used_bytes += space->used_bytes;
+		total.free_bytes += space->free_bytes;
+		total.used_inodes += space->used_inodes;
+		total.free_inodes += space->free_inodes;
+	}
+	return total;
 }
 
 static int take_tally(void *arg)
 {
 	/* A close on one node lets a second purge, which frees space on a third. */
 	static const uint32_t ops[] = { OP_DRAIN, OP_PURGE, OP_ROOM };
-	struct tally tally = { 0 };
+	struct broadcast broadcast = broadcast_begin();
 
 	(void)arg;
 	for (size_t i = 0; i < ARRAY_SIZE(ops); i++) {
-		tally.op = ops[i];
-		fiber_each(job.nr_nodes, ASK_WIDTH, ask_node, &tally);
+		for (uint32_t node = 0; node < job.nr_nodes; node++)
+			broadcast.nodes[node].lost = node_is_lost(node);
+		broadcast_call(&broadcast, &(struct broadcast_call){ .op = ops[i], .end = job.nr_nodes });
 	}
-	last_total = tally.total;
+	last_total = sum_replies(&broadcast);
 	last_total_ns = monotonic_ns();
+	broadcast_end(&broadcast);
 	return 0;
 }
 

@@ -37,6 +37,7 @@ struct job {
 	int64_t timeout_ns;	 /* how long a silent node is waited for */
 	enum layout root_layout; /* of a new file system */
 	uint64_t capacity_bytes; /* the most that this node stores; 0 for what the disk allows */
+	uint32_t fan_out;	 /* the most groups of a broadcast; 0 for the default */
 	bool no_passthrough;
 	bool allow_other;
 	char *backing_path; /* the directory that the mount is a cache of, with links followed; or NULL */

@@ -6,7 +6,7 @@ control_common_lib = static_library('stagefs-control-common',
   dependencies: control_common_deps)
 control_common_dep = declare_dependency(link_with: control_common_lib, dependencies: control_common_deps)
 
-control_lib = static_library('stagefs-control', 'server.c', dependencies: [control_common_dep, proto_dep])
+control_lib = static_library('stagefs-control', 'ask.c', 'server.c', dependencies: [control_common_dep, proto_dep])
 control_dep = declare_dependency(link_with: control_lib, dependencies: [control_common_dep, proto_dep])
 
 control_client_lib = static_library('stagefs-control-client', 'find.c', 'reach.c', 'request.c', 'resolve.c',

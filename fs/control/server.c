@@ -345,41 +345,6 @@ static int serve_node(struct rpc *rpc)
 	return -EMSGSIZE;
 }
 
-static int call_node(uint32_t node, const json_t *request, json_t **answer)
-{
-	char *text = line_encode("", request);
-	const struct nothing nothing = { 0 };
-	struct rpc rpc = { .req = &nothing, .in = text, .in_len = strlen(text), .out_cap = RPC_MAX_PAYLOAD };
-	int err = -EMSGSIZE;
-
-	/* Only the pages that the reply fills take memory. */
-	rpc.out = xmalloc(rpc.out_cap);
-	if (rpc.in_len <= RPC_MAX_PAYLOAD)
-		err = rpc_call(node, OP_CONTROL, &rpc);
-	*answer = err < 0 ? NULL : json_read(rpc.out, rpc.out_len);
-	free(rpc.out);
-	free(text);
-	if (*answer)
-		return 0;
-	return err == -EMSGSIZE ? err : -EHOSTDOWN;
-}
-
-int control_ask(uint32_t node, const char *name, json_t *args, json_t **reply, struct reason *why)
-{
-	json_t *answer = NULL, *request = json_pack("{s:i, s:s, s:o}", "version", CONTROL_VERSION, "command", name,
-						    "args", args ? json_incref(args) : json_object());
-	int err = node < job.nr_nodes ? call_node(node, request, &answer) : -EINVAL;
-
-	json_decref(request);
-	if (err == -EHOSTDOWN && why)
-		return reason_set(why, err, "node %u (%s) does not answer", node, job.nodes[node].host);
-	if (err)
-		return why ? reason_set(why, err, "cannot ask node %u: %s", node, strerror(-err)) : err;
-	err = answer_unpack(answer, reply, why);
-	json_decref(answer);
-	return err;
-}
-
 int control_start(const char *name, struct reason *why)
 {
 	struct rlimit files = { 0 };

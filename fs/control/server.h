@@ -7,6 +7,7 @@
 
 #include "fs/control/json.h"
 #include "fs/loop/loop.h"
+#include "fs/net/broadcast.h"
 
 struct control_call;
 
@@ -28,7 +29,7 @@ int control_fail(struct control_call *call, int err, const char *format, ...) __
  */
 int control_event(struct control_call *call, json_t *event);
 
-/* Whether the call came over the control socket. Only then does the reply not cross the network in the clear. */
+/* Whether the call came over the control socket. If not, the reply may cross the network unencrypted. */
 bool control_is_local(const struct control_call *call);
 /* Whether the client has exited or hung up. Never true of a call from a node. */
 bool control_client_gone(const struct control_call *call);
@@ -41,6 +42,22 @@ int control_wait(struct control_call *call, struct waitq *queue, int64_t deadlin
  * reply each take at most RPC_MAX_PAYLOAD as text (-EMSGSIZE).
  */
 int control_ask(uint32_t node, const char *name, json_t *args, json_t **reply, struct reason *why);
+
+/* A series of commands to the job's nodes, over a broadcast. A node that fails to answer once is not asked again. */
+struct control_group {
+	struct broadcast net;
+	json_t **replies; /* by node, to the last command; NULL if it failed */
+	uint32_t nr_lost;
+	json_t *errors; /* of all commands, from nodes that did answer: json_bytes(), each with its node's name */
+};
+
+struct control_group control_group_begin(void);
+/* These wait. `args` is borrowed, and may be NULL. A node may get a command twice. */
+void control_ask_one(struct control_group *group, uint32_t node, const char *name, json_t *args);
+void control_ask_all(struct control_group *group, const char *name, json_t *args);
+/* For a command after which a node relays nothing any more. */
+void control_ask_leaves_first(struct control_group *group, const char *name, json_t *args);
+void control_group_end(struct control_group *group);
 
 /* The rest is for the daemon's main. Binds the socket called `name` (see names.h), and serves it and OP_CONTROL. */
 int control_start(const char *name, struct reason *why);

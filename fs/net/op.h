@@ -50,9 +50,16 @@ struct hello_req {
 	uint8_t address[28];
 };
 
+/* Asks a node to pass a call on to the nodes from `first` to before `end`: see broadcast.h. */
+struct broadcast_req {
+	uint32_t op, first, end, out_cap;
+	uint32_t leaves_first, hurried;
+};
+
 #define NET_OPS(X)                                                          \
 	X(1, PING, nothing, number_rep, RPC_UPKEEP | RPC_UNHELD | RPC_SLOW) \
 	X(2, CONTROL, nothing, nothing, RPC_UNHELD | RPC_SLOW)              \
+	X(210, BROADCAST, broadcast_req, nothing, RPC_UNHELD | RPC_SLOW)    \
 	X(60, HELLO, hello_req, hello_req, RPC_UPKEEP | RPC_UNHELD)         \
 	X(61, AWAITED, number_rep, nothing, RPC_UPKEEP | RPC_UNHELD)
 

@@ -15,13 +15,13 @@
 #include "fs/client/vfs.h"
 #include "fs/cluster/address.h"
 #include "fs/control/server.h"
+#include "fs/net/broadcast.h"
 #include "fs/net/rpc.h"
 #include "fs/net/tcp.h"
 #include "fs/node/node.h"
 #include "fs/node/store.h"
 #include "staging/prefetch/replication.h"
 #include "staging/transfer/staging.h"
-#include "tools/stagefsd/broadcast.h"
 #include "tools/stagefsd/node.h"
 
 #define INPUTS_PER_CHILD 300
@@ -103,7 +103,7 @@ static int serve(void *arg)
 	replication_init();
 	queries_init();
 	report_init();
-	broadcast_init();
+	broadcast_serve();
 	MUST(control_start(control_name.text, &why) == 0 && rpc_start() == 0);
 	fs_recover();
 	return 0;

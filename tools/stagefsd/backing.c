@@ -11,7 +11,6 @@
 #include "staging/common/view.h"
 #include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
-#include "tools/stagefsd/broadcast.h"
 #include "tools/stagefsd/node.h"
 
 #define SLICE_NS (250 * NS_PER_MS)
@@ -181,10 +180,10 @@ static int serve_drain(struct control_call *call, json_t *args, json_t *reply)
 	return json_object_set(reply, "warnings", drain.warnings);
 }
 
-bool node_drain_job(struct control_call *call, struct broadcast *broadcast, const json_t *down, json_t *reply)
+bool node_drain_job(struct control_call *call, struct control_group *group, const json_t *down, json_t *reply)
 {
 	const bool hurried = json_get_bool(down, "force"), discard = json_get_bool(down, "discard");
-	const bool keep = json_get_bool(down, "keep") || broadcast->nr_lost;
+	const bool keep = json_get_bool(down, "keep") || group->nr_lost;
 	const int64_t began_ns = awake_ns();
 	json_t *args = json_pack("{s:b, s:b}", "keep", keep, "discard", discard), *said;
 	bool told = false;
@@ -193,8 +192,8 @@ bool node_drain_job(struct control_call *call, struct broadcast *broadcast, cons
 		const bool abandon = control_client_gone(call) || (hurried && awake_ns() > began_ns + HURRIED_NS);
 
 		json_object_set_new(args, "abandon", json_boolean(abandon));
-		broadcast_one(broadcast, 0, "stop-drain", args);
-		said = broadcast->nodes[0].reply;
+		control_ask_one(group, 0, "stop-drain", args);
+		said = group->replies[0];
 		if (!told && json_get_bool(said, "running"))
 			told = control_event(call, json_pack("{s:b}", "draining", true)) == 0;
 	} while (json_get_bool(said, "running"));

@@ -88,7 +88,7 @@ void stop_init(void);
 
 /* backing.c. Without --backing, all but the last do nothing. */
 struct control_call;
-struct broadcast;
+struct control_group;
 /* Sets job.backing_path, once job.mount_path is set. */
 int node_find_backing(struct reason *why);
 /* Before rpc_start(), and after it: whether node 0 has the same directory. */
@@ -98,7 +98,7 @@ int node_check_backing(struct reason *why);
 json_t *node_backing_status(bool flusher_answers);
 /* For the leader of `down`, once nothing is mounted. Returns whether all is written back, and tells why not in `reply`.
  */
-bool node_drain_job(struct control_call *call, struct broadcast *broadcast, const json_t *down, json_t *reply);
+bool node_drain_job(struct control_call *call, struct control_group *group, const json_t *down, json_t *reply);
 
 /* relay.c: the whole of a run with ARGUMENT_RELAY. Returns the exit status. */
 int relay_main(const char *target);

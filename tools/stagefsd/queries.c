@@ -6,6 +6,7 @@
 
 #include "fs/base/text.h"
 #include "fs/client/vfs.h"
+#include "fs/control/server.h"
 #include "fs/control/startup.h"
 #include "fs/fuse/mount.h"
 #include "fs/net/nodes.h"
@@ -17,7 +18,6 @@
 #include "fs/storage/disk.h"
 #include "fs/storage/space.h"
 #include "staging/transfer/staging.h"
-#include "tools/stagefsd/broadcast.h"
 #include "tools/stagefsd/node.h"
 
 #define LIST_BATCH 128
@@ -119,7 +119,7 @@ static json_t *node_row(uint32_t n, json_t *said, json_t *transfers)
 static int serve_status(struct control_call *call, json_t *args, json_t *reply)
 {
 	json_t *rows = json_array(), *transfers = json_array();
-	struct broadcast broadcast = broadcast_begin();
+	struct control_group group = control_group_begin();
 	uint64_t used = 0, available = 0;
 	struct space space;
 
@@ -127,17 +127,17 @@ static int serve_status(struct control_call *call, json_t *args, json_t *reply)
 	(void)args;
 	/* vfs_space() waits for removals to free their space; with a node lost it would only wait for that node again.
 	 */
-	broadcast_all(&broadcast, "hello", NULL);
-	if (broadcast.nr_lost == 0 && node.store_is_open)
+	control_ask_all(&group, "hello", NULL);
+	if (group.nr_lost == 0 && node.store_is_open)
 		vfs_space(&space);
-	broadcast_all(&broadcast, "node-status", NULL);
+	control_ask_all(&group, "node-status", NULL);
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		json_array_append_new(rows, node_row(n, broadcast.nodes[n].reply, transfers));
-		used += (uint64_t)json_get_int(broadcast.nodes[n].reply, "used_bytes");
-		available += (uint64_t)json_get_int(broadcast.nodes[n].reply, "free_bytes");
+		json_array_append_new(rows, node_row(n, group.replies[n], transfers));
+		used += (uint64_t)json_get_int(group.replies[n], "used_bytes");
+		available += (uint64_t)json_get_int(group.replies[n], "free_bytes");
 	}
-	json_object_set_new(reply, "backing", node_backing_status(!broadcast.nodes[0].lost));
-	broadcast_end(&broadcast);
+	json_object_set_new(reply, "backing", node_backing_status(!group.net.nodes[0].lost));
+	control_group_end(&group);
 	json_object_set_new(reply, "version", json_string(STAGEFS_VERSION));
 	set_count(reply, "used_bytes", used);
 	set_count(reply, "free_bytes", available);

@@ -9,8 +9,8 @@
 #include <string.h>
 
 #include "fs/cluster/job.h"
+#include "fs/control/server.h"
 #include "fs/meta/file.h"
-#include "tools/stagefsd/broadcast.h"
 #include "tools/stagefsd/node.h"
 
 static int serve_space(struct control_call *call, json_t *args, json_t *reply)
@@ -39,16 +39,16 @@ static int serve_here(struct control_call *call, json_t *args, json_t *reply)
 	return json_object_set_new(reply, "signalled", json_integer(count.signalled));
 }
 
-/* Leaves one node in the broadcast for each host, so that no rank gets the signal twice. */
-static void pick_nodes(struct broadcast *broadcast, const char *callers_space)
+/* Leaves one node in the group for each host, so that no rank gets the signal twice. */
+static void pick_nodes(struct control_group *group, const char *callers_space)
 {
 	json_t *seen = json_pack("{s:b}", callers_space, true);
 
-	broadcast_all(broadcast, "ranks-space", NULL);
+	control_ask_all(group, "ranks-space", NULL);
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		const char *space = json_get_word(broadcast->nodes[n].reply, "space");
+		const char *space = json_get_word(group->replies[n], "space");
 
-		broadcast->nodes[n].lost |= json_object_get(seen, space) != NULL;
+		group->net.nodes[n].lost |= json_object_get(seen, space) != NULL;
 		json_object_set_new(seen, space, json_true());
 	}
 	json_decref(seen);
@@ -56,19 +56,19 @@ static void pick_nodes(struct broadcast *broadcast, const char *callers_space)
 
 static int serve_ranks(struct control_call *call, json_t *args, json_t *reply)
 {
-	struct broadcast broadcast = broadcast_begin();
+	struct control_group group = control_group_begin();
 	struct ranks_count sum = { 0 };
 
 	(void)call;
-	pick_nodes(&broadcast, json_get_word(args, "space"));
-	broadcast_all(&broadcast, "ranks-here", args);
+	pick_nodes(&group, json_get_word(args, "space"));
+	control_ask_all(&group, "ranks-here", args);
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		sum.running += json_get_int(broadcast.nodes[n].reply, "running");
-		sum.signalled += json_get_int(broadcast.nodes[n].reply, "signalled");
+		sum.running += json_get_int(group.replies[n], "running");
+		sum.signalled += json_get_int(group.replies[n], "signalled");
 	}
 	json_object_set_new(reply, "running", json_integer(sum.running));
 	json_object_set_new(reply, "signalled", json_integer(sum.signalled));
-	broadcast_end(&broadcast);
+	control_group_end(&group);
 	return 0;
 }
 
@@ -81,12 +81,12 @@ static int serve_stopping_here(struct control_call *call, json_t *args, json_t *
 
 static int serve_stopping(struct control_call *call, json_t *args, json_t *reply)
 {
-	struct broadcast broadcast = broadcast_begin();
+	struct control_group group = control_group_begin();
 
 	(void)call, (void)reply;
-	broadcast.hurried = true;
-	broadcast_all(&broadcast, "stopping-here", args);
-	broadcast_end(&broadcast);
+	group.net.hurried = true;
+	control_ask_all(&group, "stopping-here", args);
+	control_group_end(&group);
 	return 0;
 }
 

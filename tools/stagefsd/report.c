@@ -160,7 +160,7 @@ struct candidate {
 
 struct job_report {
 	struct control_call *call;
-	bool *lost; /* by node: not to be waited for again */
+	struct control_group group;
 	struct candidate *files;
 	size_t nr_files;
 	json_t *finalists; /* the arguments of the second round */
@@ -171,10 +171,10 @@ static json_t *ask(struct job_report *report, size_t n, const char *name, json_t
 {
 	json_t *reply = NULL;
 
-	if (n >= job.nr_nodes || report->lost[n] || control_client_gone(report->call))
+	if (n >= job.nr_nodes || report->group.net.nodes[n].lost || control_client_gone(report->call))
 		return NULL;
 	if (control_ask((uint32_t)n, name, args, &reply, NULL) != 0)
-		report->lost[n] = true;
+		report->group.net.nodes[n].lost = true;
 	return reply;
 }
 
@@ -232,11 +232,10 @@ static void choose_finalists(struct job_report *report)
 	report->finalists = json_pack("{s:o}", "inos", inos);
 }
 
-static int add_node_files(void *arg, size_t n)
+static void add_node_files(struct job_report *report, const json_t *said)
 {
-	struct job_report *report = arg;
-	json_t *said = ask(report, n, "node-files", report->finalists), *value;
 	const char *key;
+	json_t *value;
 
 	for (size_t i = 0; i < report->nr_files; i++) {
 		json_t *sum = report->files[i].row, *share = json_array_get(json_object_get(said, "files"), i);
@@ -246,8 +245,6 @@ static int add_node_files(void *arg, size_t n)
 				sum, key,
 				count((uint64_t)json_get_int(sum, key) + (uint64_t)json_integer_value(value)));
 	}
-	json_decref(said);
-	return 0;
 }
 
 /* Puts the name that `said` holds before `*path`. Returns its directory, or 0 if it holds none. */
@@ -295,8 +292,10 @@ static json_t *busiest_files(struct job_report *report)
 	json_t *rows = json_array();
 
 	choose_finalists(report);
-	if (report->nr_files)
-		fiber_each(job.nr_nodes, ASKED_AT_ONCE, add_node_files, report);
+	if (report->nr_files && !control_client_gone(report->call))
+		control_ask_all(&report->group, "node-files", report->finalists);
+	for (uint32_t n = 0; n < job.nr_nodes; n++)
+		add_node_files(report, report->group.replies[n]);
 	for (size_t i = 0; i < report->nr_files; i++) {
 		files[i].weight = (uint64_t)json_get_int(files[i].row, "weight");
 		json_object_del(files[i].row, "weight");
@@ -324,7 +323,7 @@ static int serve_report(struct control_call *call, json_t *args, json_t *reply)
 {
 	struct job_report report = {
 		.call = call,
-		.lost = xcalloc(job.nr_nodes, sizeof(bool)),
+		.group = control_group_begin(),
 		.files = xcalloc((size_t)job.nr_nodes * NR_FILES_SHOWN, sizeof(struct candidate)),
 	};
 	int err = fiber_each(job.nr_nodes, ASKED_AT_ONCE, pass_node_on, &report);
@@ -339,7 +338,7 @@ static int serve_report(struct control_call *call, json_t *args, json_t *reply)
 		json_object_set_new(reply, "files", busiest_files(&report));
 	}
 	free(report.files);
-	free(report.lost);
+	control_group_end(&report.group);
 	return err;
 }
 

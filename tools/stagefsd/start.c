@@ -14,6 +14,7 @@
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
 #include "fs/fuse/mount.h"
+#include "fs/net/broadcast.h"
 #include "fs/net/nodes.h"
 #include "fs/net/rpc.h"
 #include "fs/net/tcp.h"
@@ -24,7 +25,6 @@
 #include "staging/prefetch/replication.h"
 #include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
-#include "tools/stagefsd/broadcast.h"
 #include "tools/stagefsd/find_stores.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/mount_point.h"
@@ -201,6 +201,8 @@ int order_open(const json_t *order, json_t *answer, struct reason *why)
 	    address_parse(json_get_word(order, "address"), &opening.address) != 0)
 		err = refuse_order(why);
 	job.timeout_ns = options_timeout_ns(&node.options);
+	/* A site that forbids nodes to launch one another still lets their daemons talk. */
+	job.fan_out = MIN(options_fan_out(&node.options), JOB_FAN_OUT);
 	job.root_layout = node.options.layout;
 	job.allow_other = node.options.text[OPTION_ALLOW_OTHER] != NULL;
 	job.no_passthrough = node.options.text[OPTION_NO_PASSTHROUGH] != NULL;
@@ -293,7 +295,7 @@ static int serve(void *arg)
 	ranks_init();
 	rejoin_init();
 	stop_init();
-	broadcast_init();
+	broadcast_serve();
 	err = node_start_backing(joining->why);
 	if (!err)
 		err = control_start(daemon_name(&node.tag, job.self).text, joining->why);

@@ -18,11 +18,11 @@
 #include "fs/base/crash.h"
 #include "fs/base/log.h"
 #include "fs/control/record.h"
+#include "fs/control/server.h"
 #include "fs/fuse/mount.h"
 #include "fs/meta/inode.h"
 #include "fs/net/nodes.h"
 #include "staging/transfer/staging.h"
-#include "tools/stagefsd/broadcast.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/node.h"
 
@@ -207,52 +207,51 @@ static int serve_alone(struct control_call *call, json_t *args, json_t *reply)
 
 /* The leader's part */
 
-static bool any_says(const struct broadcast *broadcast, const char *key)
+static bool any_says(const struct control_group *group, const char *key)
 {
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		if (json_get_bool(broadcast->nodes[n].reply, key))
+		if (json_get_bool(group->replies[n], key))
 			return true;
 	return false;
 }
 
-static int64_t sum_of(const struct broadcast *broadcast, const char *key)
+static int64_t sum_of(const struct control_group *group, const char *key)
 {
 	int64_t sum = 0;
 
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		sum += json_get_int(broadcast->nodes[n].reply, key);
+		sum += json_get_int(group->replies[n], key);
 	return sum;
 }
 
-static int await_transfers(struct control_call *call, struct broadcast *broadcast)
+static int await_transfers(struct control_call *call, struct control_group *group)
 {
 	json_t *args = json_pack("{s:I}", "wait_ns", (json_int_t)WAIT_SLICE_NS);
 	int64_t progress = -1, moved_ns = 0;
 
-	for (broadcast_all(broadcast, "stop-wait", NULL);
-	     any_says(broadcast, "running") && !control_client_gone(call);) {
+	for (control_ask_all(group, "stop-wait", NULL); any_says(group, "running") && !control_client_gone(call);) {
 		if (progress < 0)
 			control_event(call, json_pack("{s:b}", "waiting", true));
-		if (broadcast->nr_lost == 0 || sum_of(broadcast, "progress") != progress)
+		if (group->nr_lost == 0 || sum_of(group, "progress") != progress)
 			moved_ns = awake_ns();
-		progress = sum_of(broadcast, "progress");
+		progress = sum_of(group, "progress");
 		if (awake_ns() - moved_ns > STALL_NS)
 			break;
-		broadcast_all(broadcast, "stop-wait", args);
+		control_ask_all(group, "stop-wait", args);
 	}
 	json_decref(args);
 	return control_client_gone(call) ? -EPIPE : 0;
 }
 
-static int check_idle(struct control_call *call, struct broadcast *broadcast)
+static int check_idle(struct control_call *call, struct control_group *group)
 {
 	uint32_t first = 0, nr_busy = 0;
 	char *mount, others[64] = "";
 	int64_t count;
 
-	broadcast_all(broadcast, "stop-check", NULL);
+	control_ask_all(group, "stop-check", NULL);
 	for (uint32_t n = job.nr_nodes; n-- > 0;)
-		if (json_get_int(broadcast->nodes[n].reply, "open_files") > 0) {
+		if (json_get_int(group->replies[n], "open_files") > 0) {
 			first = n;
 			nr_busy++;
 		}
@@ -260,8 +259,8 @@ static int check_idle(struct control_call *call, struct broadcast *broadcast)
 		return 0;
 	if (nr_busy > 1)
 		snprintf(others, sizeof(others), ", as on %u more node%s", nr_busy - 1, nr_busy > 2 ? "s" : "");
-	mount = json_get_bytes(broadcast->nodes[first].reply, "mount");
-	count = json_get_int(broadcast->nodes[first].reply, "open_files");
+	mount = json_get_bytes(group->replies[first], "mount");
+	count = json_get_int(group->replies[first], "open_files");
 	control_fail(call, -EBUSY,
 		     "node %u (%s): the mount %s is busy with %lld open file%s%s; end the programs that use it, or "
 		     "give --force. The job still runs",
@@ -270,92 +269,92 @@ static int check_idle(struct control_call *call, struct broadcast *broadcast)
 	return -EBUSY;
 }
 
-static int claim(struct control_call *call, struct broadcast *broadcast, json_t *leader)
+static int claim(struct control_call *call, struct control_group *group, json_t *leader)
 {
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		broadcast_one(broadcast, n, "stop-claim", leader);
-		if (json_get_bool(broadcast->nodes[n].reply, "granted"))
+		control_ask_one(group, n, "stop-claim", leader);
+		if (json_get_bool(group->replies[n], "granted"))
 			return 0;
-		if (!broadcast->nodes[n].lost)
+		if (!group->net.nodes[n].lost)
 			break;
 	}
 	return control_fail(call, -EALREADY, "another 'stagectl down' is stopping this job");
 }
 
 /* Node 0 knows what patterns have left out. Returns a new object, as staging_unsaved(), or NULL. */
-static json_t *search_unsaved(struct broadcast *broadcast, bool marks)
+static json_t *search_unsaved(struct control_group *group, bool marks)
 {
 	json_t *args = json_pack("{s:b}", "marks", marks);
 	uint32_t searcher = 0;
 
-	broadcast_one(broadcast, searcher, "stop-search", args);
-	if (broadcast->nodes[searcher].lost)
-		broadcast_one(broadcast, searcher = job.self, "stop-search", args);
+	control_ask_one(group, searcher, "stop-search", args);
+	if (group->net.nodes[searcher].lost)
+		control_ask_one(group, searcher = job.self, "stop-search", args);
 	json_decref(args);
-	return json_incref(json_object_get(broadcast->nodes[searcher].reply, "unsaved"));
+	return json_incref(json_object_get(group->replies[searcher], "unsaved"));
 }
 
 /* Returns whether every node has vouched for its store. With --backing, the drain answers for the files. */
-static bool tally(struct broadcast *broadcast, bool files_count, json_t *reply)
+static bool tally(struct control_group *group, bool files_count, json_t *reply)
 {
 	json_t *failed = json_array(), *unsaved;
 	bool complete = true;
 
-	broadcast_all(broadcast, "stop-tally", NULL);
+	control_ask_all(group, "stop-tally", NULL);
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		json_t *said = broadcast->nodes[n].reply;
+		json_t *said = group->replies[n];
 
 		complete &= said != NULL;
 		json_array_extend(failed, json_object_get(said, "failed_outs"));
 	}
 	json_object_set_new(reply, "failed_outs", failed);
 	complete &= json_array_size(failed) == 0;
-	if (!files_count || job.backing_path || (complete && !any_says(broadcast, "any_unsaved")))
+	if (!files_count || job.backing_path || (complete && !any_says(group, "any_unsaved")))
 		return complete;
-	unsaved = search_unsaved(broadcast, false);
+	unsaved = search_unsaved(group, false);
 	json_object_set_new(reply, "unsaved", unsaved);
 	return complete && unsaved && json_get_int(unsaved, "count") == 0;
 }
 
-static void close_stores(struct broadcast *broadcast, bool remove, json_t *reply)
+static void close_stores(struct control_group *group, bool remove, json_t *reply)
 {
 	json_t *args = json_pack("{s:b}", "remove", remove);
 	json_t *lost = json_array(), *stores = json_array();
 
-	broadcast_all(broadcast, "stop-close", args);
+	control_ask_all(group, "stop-close", args);
 	json_decref(args);
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		if (broadcast->nodes[n].lost)
+		if (group->net.nodes[n].lost)
 			json_array_append_new(lost, json_pack("{s:i, s:s}", "node", (int)n, "host", job.nodes[n].host));
 		else if (!remove)
-			json_array_append(stores, json_object_get(broadcast->nodes[n].reply, "store"));
+			json_array_append(stores, json_object_get(group->replies[n], "store"));
 	json_object_set_new(reply, "kept", json_boolean(!remove));
 	json_object_set_new(reply, "stores", stores);
 	json_object_set_new(reply, "lost", lost);
 	json_object_set_new(reply, "resume_command", json_bytes(node.resume_command));
 }
 
-static void stop_transfers(struct broadcast *broadcast)
+static void stop_transfers(struct control_group *group)
 {
 	json_t *lost = json_array(), *args = json_pack("{s:o}", "lost", lost);
 
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		if (broadcast->nodes[n].lost)
+		if (group->net.nodes[n].lost)
 			json_array_append_new(lost, json_integer(n));
 	/* Node 0 directs the transfers: it cancels them while the others' workers still answer. */
-	broadcast_one(broadcast, 0, "stop-transfers", args);
-	broadcast_all(broadcast, "stop-transfers", args);
+	control_ask_one(group, 0, "stop-transfers", args);
+	control_ask_all(group, "stop-transfers", args);
 	json_decref(args);
 }
 
 /* Returns whether every store is marked. */
-static bool mark_removing(struct broadcast *broadcast)
+static bool mark_removing(struct control_group *group)
 {
-	broadcast_all(broadcast, "stop-mark", NULL);
-	return broadcast->nr_lost == 0;
+	control_ask_all(group, "stop-mark", NULL);
+	return group->nr_lost == 0;
 }
 
-static void stop_everywhere(struct control_call *call, struct broadcast *broadcast, const json_t *args, json_t *leader,
+static void stop_everywhere(struct control_call *call, struct control_group *group, const json_t *args, json_t *leader,
 			    json_t *reply)
 {
 	const bool files_count = !json_get_bool(args, "drop_unsaved") &&
@@ -366,37 +365,37 @@ static void stop_everywhere(struct control_call *call, struct broadcast *broadca
 	crash_point("down-claimed");
 	node.leads_down = true;
 	if (job.backing_path) {
-		broadcast_all(broadcast, "stop-unmount", NULL);
-		safe = node_drain_job(call, broadcast, args, reply);
+		control_ask_all(group, "stop-unmount", NULL);
+		safe = node_drain_job(call, group, args, reply);
 	}
-	stop_transfers(broadcast);
-	broadcast_all(broadcast, "stop-unmount", NULL);
-	safe &= tally(broadcast, files_count, reply);
+	stop_transfers(group);
+	control_ask_all(group, "stop-unmount", NULL);
+	safe &= tally(group, files_count, reply);
 	remove = json_get_bool(args, "discard") || (safe && !json_get_bool(args, "keep"));
-	close_stores(broadcast, remove && (mark_removing(broadcast) || json_get_bool(args, "discard")), reply);
-	broadcast_all_inward(broadcast, "stop-exit", leader);
-	json_object_set(reply, "errors", broadcast->errors);
+	close_stores(group, remove && (mark_removing(group) || json_get_bool(args, "discard")), reply);
+	control_ask_leaves_first(group, "stop-exit", leader);
+	json_object_set(reply, "errors", group->errors);
 }
 
 static int serve_down(struct control_call *call, json_t *args, json_t *reply)
 {
 	json_t *leader = json_pack("{s:i, s:I}", "leader", (int)job.self, "pid", (json_int_t)table_pid(job.self));
-	struct broadcast broadcast = broadcast_begin();
+	struct control_group group = control_group_begin();
 	int err = 0;
 
-	broadcast.hurried = json_get_bool(args, "force");
-	if (broadcast.hurried)
-		broadcast_all(&broadcast, "hello", NULL);
-	else if ((err = await_transfers(call, &broadcast)) == 0)
-		err = check_idle(call, &broadcast);
-	broadcast.hurried = false;
+	group.net.hurried = json_get_bool(args, "force");
+	if (group.net.hurried)
+		control_ask_all(&group, "hello", NULL);
+	else if ((err = await_transfers(call, &group)) == 0)
+		err = check_idle(call, &group);
+	group.net.hurried = false;
 	if (!err)
-		err = claim(call, &broadcast, leader);
+		err = claim(call, &group, leader);
 	if (!err) {
-		stop_everywhere(call, &broadcast, args, leader, reply);
+		stop_everywhere(call, &group, args, leader, reply);
 		control_after_reply(call, node_exit);
 	}
-	broadcast_end(&broadcast);
+	control_group_end(&group);
 	json_decref(leader);
 	return err;
 }
@@ -415,16 +414,16 @@ static bool write_back_fails(void)
 /* For `run`, which is about to save them. */
 static int serve_unsaved(struct control_call *call, json_t *args, json_t *reply)
 {
-	struct broadcast broadcast = broadcast_begin();
+	struct control_group group = control_group_begin();
 	json_t *unsaved = NULL;
-	int err = await_transfers(call, &broadcast);
+	int err = await_transfers(call, &group);
 
 	(void)args;
-	if (!err && (!job.backing_path || write_back_fails()) && !(unsaved = search_unsaved(&broadcast, true)))
+	if (!err && (!job.backing_path || write_back_fails()) && !(unsaved = search_unsaved(&group, true)))
 		err = control_fail(call, -ESHUTDOWN, "the job is stopping");
 	json_object_update(reply, unsaved);
 	json_decref(unsaved);
-	broadcast_end(&broadcast);
+	control_group_end(&group);
 	return err;
 }
 

@@ -1,6 +1,7 @@
 """Starting and stopping through a tree, and through a launcher that starts all nodes at once."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -112,6 +113,21 @@ def test_nodes_below_dead_ones_are_still_asked_and_stopped(words, scratch):
     assert [node["node"] for node in nodes_of(scratch / "m/0", status=1) if node["state"] != "up"] == dead
     assert stagectl("down", scratch / "m/0", "--discard").stderr.count("did not answer") == 3
     assert_nothing_left(scratch)
+
+
+def test_statfs_and_report_count_the_nodes_below_dead_ones(words, scratch):
+    def size_in_nodes():
+        space = os.statvfs(scratch / "m/0")
+        return round(space.f_blocks * space.f_frsize / (64 << 20))
+
+    stagectl(*words("", "--capacity", "64M"))
+    assert size_in_nodes() == COUNT
+    (scratch / "m/11/f").write_text("far")
+    nodes, dead = nodes_of(scratch / "m/0"), [1, 6, 7]
+    kill(*(nodes[node]["pid"] for node in dead))
+    assert size_in_nodes() == COUNT - len(dead)
+    report = json.loads(stagectl("report", "--json", scratch / "m/0", status=None).stdout)
+    assert [(file["path"], file["nodes"]) for file in report["files"]] == [("/f", 1)]
 
 
 def at_once(scratch, store, body):
