@@ -1,0 +1,61 @@
+"""What the scripts in this folder share: running commands, a slow file system, and a directory to work in."""
+
+import argparse
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Optional, Union
+
+KIB = 1 << 10
+MIB = 1 << 20
+PROGRAM = f"measure-{Path(sys.argv[0]).name}"
+Word = Union[str, int, Path]
+
+
+def run(*words: object) -> str:
+    """Returns the command's output, and ends the script if it fails."""
+    command = list(map(str, words))
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{done.stderr}{PROGRAM}: {shlex.join(command)} exited with {done.returncode}")
+    return done.stdout
+
+
+def verdict(what: str, value: float, target: float, most: bool = True) -> None:
+    met = value <= target if most else value >= target
+    print(f"  {what}: {value:.3f} (target: at {'most' if most else 'least'} {target}; {'met' if met else 'MISSED'})",
+          flush=True)
+
+
+def start_faultfs(stack: ExitStack, build: Path, real: Path, view: Path, control: Path) -> None:
+    """Until `stack` ends, `view` shows `real`, as slowly as the files in `control` say."""
+    words = [build / "tests/harness/faultfs", real, view, control]
+    faultfs = stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE))
+    stack.callback(faultfs.terminate)
+    if not faultfs.stdout or not faultfs.stdout.readline():
+        sys.exit(f"{PROGRAM}: faultfs did not start")
+
+
+def make_parser(description: Optional[str], parts: Iterable[str] = ()) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    if parts:
+        parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default")
+    parser.add_argument("--build", type=Path, default=Path(__file__).resolve().parents[2] / "build")
+    parser.add_argument("--dir", type=Path, help="a directory on the disk to measure; by default the temporary one")
+    return parser
+
+
+@contextmanager
+def work_directory(parent: Optional[Path]) -> Iterator[Path]:
+    """A new directory, which is removed at the end, after SIGTERM too."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    top = Path(tempfile.mkdtemp(prefix=f"{PROGRAM}-", dir=parent)).resolve()
+    try:
+        yield top
+    finally:
+        run("rm", "-rf", "--one-file-system", top)
