@@ -56,6 +56,9 @@ extern const struct command save_unsaved_step, drop_unsaved_step;
 /* As `stagectl out MOUNT TARGET`, but only for the files that are unsaved. Returns the exit status. */
 int stage_out_unsaved(char *mount, char *target);
 
+/* The path of stagefsd, which lies beside this program. The caller frees it. NULL, after saying why, without /proc. */
+char *daemon_path(void);
+
 /* Each prints one line to standard error, after "stagectl: ", with control characters made printable. */
 void notice(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void warning(const char *format, ...) __attribute__((format(printf, 1, 2)));

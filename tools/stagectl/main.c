@@ -75,6 +75,17 @@ int usage_error(const char *format, ...)
 	return EXIT_USAGE;
 }
 
+char *daemon_path(void)
+{
+	char self[PATH_MAX] = "";
+	const char *slash = readlink("/proc/self/exe", self, sizeof(self) - 1) < 0 ? NULL : strrchr(self, '/');
+
+	if (slash)
+		return xasprintf("%.*s/stagefsd", (int)(slash - self), self);
+	failure("cannot find stagefsd, since /proc/self/exe cannot be read; mount /proc");
+	return NULL;
+}
+
 static void print_overview(FILE *stream)
 {
 	fputs("Usage: stagectl COMMAND [OPTION]...\n"

@@ -16,7 +16,7 @@
 
 #define PROBE_S 20
 
-static char *daemon_path(void)
+static char *probe_program(void)
 {
 	char self[PATH_MAX] = "";
 	char *slash = readlink("/proc/self/exe", self, sizeof(self) - 1) < 0 ? NULL : strrchr(self, '/');
@@ -64,7 +64,7 @@ static int listen_to(int fd, json_t **found, struct reason *said)
 
 json_t *probe(const char *what, const char *first, const char *second)
 {
-	char *words[] = { daemon_path(), ARGUMENT_PROBE, (char *)what, (char *)first, (char *)second, NULL };
+	char *words[] = { probe_program(), ARGUMENT_PROBE, (char *)what, (char *)first, (char *)second, NULL };
 	struct reason said = { "" };
 	json_t *found = NULL;
 	pid_t pid = 0;

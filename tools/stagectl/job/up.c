@@ -85,15 +85,11 @@ static int settle_hosts(void)
 	return 0;
 }
 
-/* It lies beside stagectl, in the build folder and under any prefix. */
 static int find_daemon(void)
 {
-	char self[PATH_MAX] = "", *slash;
-
-	if (readlink("/proc/self/exe", self, sizeof(self) - 1) < 0 || !(slash = strrchr(self, '/')))
-		return failure("cannot find stagefsd, since /proc/self/exe cannot be read; mount /proc");
-	*slash = '\0';
-	up.program = xasprintf("%s/stagefsd", self);
+	up.program = daemon_path();
+	if (!up.program)
+		return EXIT_FAILED;
 	if (access(up.program, X_OK) != 0)
 		return failure("cannot run %s: %s; install stagefsd beside stagectl", up.program, strerror(errno));
 	up.directory = getcwd(NULL, 0);

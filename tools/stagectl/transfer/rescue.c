@@ -196,7 +196,6 @@ static bool is_launched(const char *host)
 static int settle_hosts(void)
 {
 	const char *list = launching.text[OPTION_HOSTS], *launcher = launching.text[OPTION_LAUNCHER];
-	char self[PATH_MAX] = "", *slash;
 	struct reason why;
 
 	if (!list)
@@ -205,10 +204,9 @@ static int settle_hosts(void)
 		return usage_error("bad --hosts: %s", why.text);
 	if (*list == '@' && hosts_read_file(list + 1, &request.hosts, &why))
 		return failure("%s", why.text);
-	if (readlink("/proc/self/exe", self, sizeof(self) - 1) < 0 || !(slash = strrchr(self, '/')))
-		return failure("cannot find stagefsd, since /proc/self/exe cannot be read; mount /proc");
-	*slash = '\0';
-	request.launch.program = xasprintf("%s/stagefsd", self);
+	request.launch.program = daemon_path();
+	if (!request.launch.program)
+		return EXIT_FAILED;
 	request.launch.directory = getcwd(NULL, 0);
 	/* Once for each host, since a launcher for all of them starts nothing if one is down. */
 	request.launch.launcher = launcher ? launcher : batch_host_launcher();
