@@ -88,7 +88,7 @@ static int compare_ranks(const void *a, const void *b)
 	return strverscmp(json_get_word(first, "host"), json_get_word(second, "host"));
 }
 
-/* The forms in which a list may name a host, from the surest on. */
+/* The forms in which a list may name a host, most reliable first. */
 enum name_kind {
 	NAME_HOST,
 	NAME_ALIAS,
@@ -102,7 +102,7 @@ static size_t key_length(const char *name, enum name_kind name_kind)
 	return strcspn(name, name_kind == NAME_SHORT_HOST ? "." : "/");
 }
 
-/* `unassigned` maps a name to the places in the list that have it and are still free, last first. */
+/* `unassigned` maps a name to the unassigned indexes in the host list that have it, last first. */
 static void try_name(json_t *unassigned, const char *name, enum name_kind name_kind, struct launched_process *arrival,
 		     json_t *tickets)
 {

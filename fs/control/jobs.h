@@ -1,4 +1,4 @@
-/* What this host knows of the user's jobs: find.c gathers it, reach.c connects with it, and `up` and `down` read it. */
+/* The user's jobs, as seen from this host: find.c gathers it, reach.c connects with it, and `up` and `down` read it. */
 #ifndef STAGEFS_CONTROL_JOBS_H
 #define STAGEFS_CONTROL_JOBS_H
 
@@ -19,7 +19,7 @@ struct connection {
 
 /* request.c: `args` is borrowed, and may be NULL. */
 int connection_send(struct connection *connection, const char *name, json_t *args, int64_t deadline_ns);
-/* The next line, or NULL with *err set. `said`, unless it is NULL, gets the last that the launcher has printed. */
+/* The next line, or NULL with *err set. `said`, unless it is NULL, gets the launcher's latest output. */
 const char *connection_line(struct connection *connection, int64_t deadline_ns, struct reason *said, int *err);
 void connection_close(struct connection *connection);
 

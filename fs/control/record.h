@@ -1,7 +1,7 @@
 /*
  * What `up` and each daemon leave on their hosts: a job's options, hosts and mount points. With it, a host with no
  * daemon reaches the job, and `down` clears up after daemons that died. It holds no secret, but it does hold a command
- * that gets run, so it is believed only in a folder that is the user's and closed to all others.
+ * that gets run, so it is trusted only in a folder that is the user's and closed to all others.
  */
 #ifndef STAGEFS_CONTROL_RECORD_H
 #define STAGEFS_CONTROL_RECORD_H

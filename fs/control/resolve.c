@@ -13,7 +13,7 @@
 #include "fs/cluster/job.h"
 #include "fs/control/mounts.h"
 
-/* Neither it nor anything above it is a link. Paths tend to come a directory at a time. */
+/* Caches one path that has no link in it, since successive paths often share a directory. */
 static char *plain;
 
 void jobs_refresh(void)

@@ -87,7 +87,7 @@ static json_t *error_answer(int err, const char *message)
 	return json_pack("{s:i, s:o}", "errno", -err, "message", json_bytes(*message ? message : strerror(-err)));
 }
 
-/* A quarter of the places is kept for looking at the job and for stopping things. */
+/* A quarter of the client slots is reserved for commands that show the job's state or stop something. */
 static bool has_room_for(const char *name)
 {
 	static const char *const urgent[] = { "hello", "status", "down", "transfer-cancel" };

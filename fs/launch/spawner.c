@@ -312,7 +312,7 @@ static void signal_all(struct spawner *spawner, int number)
 	await_exits(spawner, NULL, TERM_NS);
 }
 
-/* A hub gives a last report, which has its launchers' last words. */
+/* A hub gives a last report, which has its launchers' last output. */
 static void send_last_order(struct spawner *spawner, json_t *order)
 {
 	json_t *end = json_pack("{s:s, s:O?}", "step", "end", "order", order);

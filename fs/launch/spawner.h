@@ -1,5 +1,5 @@
 /*
- * Daemons that have been launched, while they still take orders over their launchers' pipes (see startup.h).
+ * Launches stagefsd on many hosts, and gives it orders over the launchers' pipes (see startup.h).
  *
  * A spawner runs a bounded number of launchers. With more nodes than that, each launcher starts a hub, which leads a
  * spawner of its own: it gets one order a round for all of its nodes, and gives one answer. Callers see only the

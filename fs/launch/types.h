@@ -5,7 +5,7 @@
 #include "fs/cluster/launcher.h"
 #include "fs/control/lines.h"
 
-/* Of those that have failed, the later explains more. */
+/* The last three are failures. A later one is more likely the cause of the others'. */
 enum member_state {
 	MEMBER_ABSENT, /* not launched, or given up */
 	MEMBER_READY,  /* has answered */
@@ -29,7 +29,7 @@ struct spawned_node {
 	struct launcher_link *link;
 	bool due;      /* an order is still to be sent */
 	json_t *order; /* the part of it that is this member's alone, or NULL */
-	char *problem; /* in its hub's words */
+	char *problem; /* why it failed, as its hub has reported */
 };
 
 struct spawner {

@@ -14,7 +14,7 @@
 #include "tools/stagefsd/node.h"
 
 #define SLICE_NS (250 * NS_PER_MS)
-/* `down --force` waits for no data, but does let the flusher find out that there is none. */
+/* `down --force` waits for no data, but gives the flusher a moment to find that nothing is dirty. */
 #define HURRIED_NS NS_PER_S
 
 /* What tells this node's directory from one of the same name on another node. */
@@ -87,7 +87,7 @@ int node_check_backing(struct reason *why)
 
 	if (!job.backing_path || job.self == 0)
 		return 0;
-	/* A node that is restarted while node 0 is away has shown it before. */
+	/* A node that is restarted while node 0 is away passed this check at its first start. */
 	if (control_ask(0, "backing-seen", NULL, &reply, why) != 0)
 		return node.restarted ? 0 : -EHOSTDOWN;
 	ours = describe();

@@ -18,7 +18,7 @@
 #define GREETING_NS (2 * NS_PER_S)
 #define DEATH_NS (5 * NS_PER_S)
 
-/* One that was only cut off can flush its store, which then outlasts a restart of the host. */
+/* A daemon that was only cut off can still flush its store, which then survives a reboot. */
 static int stop_daemon(const char *name, bool force, struct reason *why)
 {
 	int err = neighbour_ask(name, "hello", NULL, GREETING_NS, NULL, why);

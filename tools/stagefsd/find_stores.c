@@ -14,7 +14,7 @@
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/node.h"
 
-/* Where nodes share a directory each sees every store, and one that sees its own need not tell of them all. */
+/* Where nodes share a directory, each sees every store. A node that finds its own lists only so many others. */
 #define MOST_OTHERS 16
 
 /* The mount may be spelt as it was then, {job} and all, or in any way that leads to the same place. */
@@ -224,7 +224,7 @@ json_t *stores_list(bool anywhere)
 	bool sees_all;
 
 	list_for_number(job.self, rows);
-	/* Then what lies under the other numbers is seen by the nodes that have them. */
+	/* If all nodes see the same directories, each of the others looks under its own number. */
 	sees_all =
 		node.options.nr_local_nodes || (node.nr_bases && medium_of(node.store_bases[0]).kind == MEDIUM_NETWORK);
 	if (!anywhere || !store_names_node() || (sees_all && json_array_size(rows)))

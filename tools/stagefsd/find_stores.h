@@ -10,7 +10,7 @@
 #define DYING_POLL_US 50000
 
 /*
- * A row for each store in sight, ahead of all those of this node's number: "path", "job_id", "node", "nr_nodes",
+ * A row for each store that this host sees, this node's own first: "path", "job_id", "node", "nr_nodes",
  * "started_ns", "store_number" (see node.h), "in_use", its marks, and "error" if it cannot be resumed. With `anywhere`,
  * it also looks where --store leads for other nodes' numbers. It changes node.store_bases.
  */
@@ -18,7 +18,7 @@ json_t *stores_list(bool anywhere);
 
 /* Sets job.store_path and job.disk_paths to this node's kept folders of job.id, in node.store_bases. */
 int stores_take(struct reason *why);
-/* Likewise, but it takes what there is and wherever it is, only to remove it. Fails if a daemon has one open. */
+/* The same for removing them: an incomplete set will do, under any number. Fails if a daemon has one open. */
 int stores_find_for_removal(struct reason *why);
 
 #endif

@@ -243,7 +243,7 @@ static int remove_folder(const char *path, struct reason *why)
 	return 0;
 }
 
-/* One disk's failure does not spare the others. */
+/* Goes on to the other disks after a failure. */
 static int each_folder(int (*fn)(const char *path, struct reason *why), struct reason *why)
 {
 	int err = 0;

@@ -11,13 +11,13 @@
 
 #define ORIGIN_FILE "origin"
 #define ORIGIN_FORMAT 1
-/* Empty files in a node's first folder, by which what a killed `up` or `down` left is told from a kept job. */
+/* Empty files in a node's first folder. They tell the leftovers of a killed `up` or `down` from a kept job. */
 #define MARK_STARTING "starting"
 #define MARK_REMOVING "removing"
 
 /*
- * Sets node.store_bases, from --store and node.place or the environment; job.mount_path is known. Adds to `warnings`,
- * if not NULL. One that cannot be used is left out, and gives an error; ENOENT only if there is no other.
+ * Sets node.store_bases, from --store and node.store_number or the environment; job.mount_path is known. Adds to
+ * `warnings`, if not NULL. One that cannot be used is left out, and gives an error; ENOENT only if there is no other.
  */
 int folder_choose_bases(json_t *warnings, struct reason *why);
 /* Whether a base is on the same file system as an earlier one. */
@@ -27,10 +27,10 @@ bool folder_base_shares_disk(uint32_t base);
 int folders_make(int64_t started_ns, struct reason *why);
 /* Takes over `path`, as the folder of the next disk. */
 void folder_add(char *path);
-/* Sets or clears a mark. A disk that has no room for it goes without. */
+/* Sets or clears a mark. A failure, as on a full disk, is ignored. */
 void folders_mark(const char *mark, bool set);
 
-/* Brings the files by which the folders are found and told apart to the disks. */
+/* Flushes the files "origin" and "identity", without which a store cannot be resumed. */
 int folders_flush(struct reason *why);
 int folders_remove(struct reason *why);
 

@@ -67,7 +67,7 @@ static int make_one(const char *path, json_t *made)
 	return 0;
 }
 
-/* Each is judged once it is there, since another user may have been quicker. `made` is NULL for the log. */
+/* Each is checked once it exists, since another user may have been quicker. `made` is NULL for the log. */
 static int make_directories(const char *path, json_t *made, const char *option, struct reason *why)
 {
 	char *part = xstrdup(path);

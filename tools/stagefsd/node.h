@@ -1,4 +1,4 @@
-/* This daemon's life: what it was told, what it has set up, and the parts that start, stop and describe it. */
+/* This daemon's settings and state, and the functions that start, stop and describe it. */
 #ifndef STAGEFS_STAGEFSD_NODE_H
 #define STAGEFS_STAGEFSD_NODE_H
 
@@ -50,7 +50,7 @@ void node_stop_staging(void);
 void node_unmount(void);
 /* Also removes the mount point, if the job made it. */
 int node_close_store(bool keep, struct reason *why);
-/* That alone, where it is safe. Blocks. */
+/* Removes only the mount point, if the job made it and nothing is mounted there. Blocks. */
 void node_remove_mount_point(void);
 
 /* Has the main thread end the process. Any thread may call. */

@@ -1,6 +1,6 @@
 /*
  * "ranks": counts or signals what `stagectl run` started, on every host of the job but the one that asks.
- * "stopping": tells every node that it is being stopped, or that it has then ended well.
+ * "stopping": tells every node that the command is being stopped, or that it then exited with 0.
  */
 #include "fs/control/ranks.h"
 

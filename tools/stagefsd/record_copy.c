@@ -25,7 +25,7 @@ static void check_record(const struct tag *tag, json_t *record)
 		    !daemon_lives(daemon_name(tag, (uint32_t)json_integer_value(copier)).text))) {
 		if (both_have(record, "job_id"))
 			json_object_set(ours, RECORD_UNSUBMITTED, json_object_get(record, RECORD_UNSUBMITTED));
-		/* That job's stores or mount point are ours now. */
+		/* This job has taken over that job's stores or mount point. */
 		record_remove(tag);
 	}
 }

@@ -79,7 +79,7 @@ int64_t table_pid(uint32_t n)
 	return rows[n].pid;
 }
 
-/* A node's word on itself always counts; another's only if it is later than what we know. */
+/* A node's report on itself is always taken; one from a third node only if it is newer than ours. */
 static void hear_of(const json_t *row, bool first_hand)
 {
 	const uint64_t n = (uint64_t)json_get_int(row, "node");

@@ -222,7 +222,7 @@ int order_open(const json_t *order, json_t *answer, struct reason *why)
 	return err;
 }
 
-/* That of "join", until "commit". */
+/* The node table that "join" brought, kept until "commit". */
 static json_t *first_table;
 
 struct joining {
@@ -243,7 +243,7 @@ static int refuse_unreached(const struct joining *joining, uint32_t peer)
 		job.nodes[peer].host, (int)strcspn(address, "/"), address, (int)json_get_int(row, "port"));
 }
 
-/* Its parent in a tree from node 0, and the next node: so every node is both heard and reached, and none by many. */
+/* Calls its parent in a tree from node 0, and the next node. So every node calls and is called, and none by many. */
 static int reach_neighbour(void *arg, size_t i)
 {
 	uint32_t peer = i == 0 ? job.self / JOB_FAN_OUT : (job.self + 1) % job.nr_nodes;
@@ -350,7 +350,7 @@ int order_join(const json_t *order, json_t *answer, struct reason *why)
 	return err;
 }
 
-/* Else a power cut would leave nothing by which to find what the job has flushed. The start need not wait for it. */
+/* Without this, the stores could not be found after a power cut. The start need not wait for it. */
 static void flush_folders(void *arg)
 {
 	struct reason why;

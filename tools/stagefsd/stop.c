@@ -5,11 +5,11 @@
  *   claim           one node picks one leader, so that two `down`s cannot decide differently about the stores
  *   unmount, drain  with --backing only
  *   transfers, unmount
- *   tally           nothing can write any more, so this is the last word on what is unsaved
+ *   tally           nothing can write any more, so the count of unsaved files is final
  *   mark            if the stores are to go, all are marked so before any is removed
  *   close, exit     no mount needs any store now
  *
- * Stores are removed only if every node has vouched that nothing is unsaved or owed, or the user said --discard.
+ * Stores are removed only if every node reports no unsaved file and no failed stage-out, or the user said --discard.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -294,7 +294,7 @@ static json_t *search_unsaved(struct control_group *group, bool marks)
 	return json_incref(json_object_get(group->replies[searcher], "unsaved"));
 }
 
-/* Returns whether every node has vouched for its store. With --backing, the drain answers for the files. */
+/* Returns whether every node reports that its store may go. With --backing, the drain has checked the files. */
 static bool tally(struct control_group *group, bool files_count, json_t *reply)
 {
 	json_t *failed = json_array(), *unsaved;

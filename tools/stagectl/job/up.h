@@ -9,7 +9,7 @@
 #include "fs/control/jobs.h"
 #include "fs/launch/spawner.h"
 
-/* Besides an exit status. These causes are told only once the launchers have had their last word. */
+/* Besides an exit status. These are reported only after the launchers have ended, so as to quote their output. */
 #define SPAWNER_FAILED (-1)
 #define NONE_TO_RESTART (-2)
 
@@ -36,7 +36,7 @@ struct start {
 
 extern struct start up;
 
-/* up.c: the job that seems to run on our mount and hosts, or NULL; and the failure that it is to start another. */
+/* up.c: the job that seems to run on our mount and hosts, or NULL; and the error for starting a second one. */
 struct job_handle *up_running_job(void);
 int up_refuse_second_job(void);
 /* `about` is a daemon's reply to "hello". */

@@ -172,7 +172,7 @@ static void consider(size_t node, struct spawned_node *member)
 	if (!member) {
 		add_problem(node, "its host is not among those given", "");
 	} else if (member->dropped) {
-		/* Its launcher has the last word later. */
+		/* up_tell_restart() reports it, with its launcher's output. */
 	} else if (json_get_bool(row, "in_use")) {
 		if (!json_is_object(json_object_get(discovery_of(member), "running")))
 			warning("node %zu (%s) does not answer, but it is not dead: its daemon has the store open",

@@ -71,7 +71,7 @@ int up_launch(void)
 	if (!err || (err == -EIO && resumes()))
 		err = spawner_launch(&up.spawner, &how);
 	if (!err && up.spawner.nr_taken_over)
-		warning("nodes could not start others, so this host did; '--fan-out all' spares that try");
+		warning("nodes could not start others, so this host did; '--fan-out all' skips that attempt");
 	json_decref(hosts);
 	free(launcher);
 	/* The secret comes next: no core dump of this process from here on. A program that it runs is not affected. */

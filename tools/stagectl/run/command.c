@@ -124,7 +124,7 @@ static struct ranks_count signal_ranks(int signal, bool everyone)
 	return count;
 }
 
-/* A file that is closed between the two counts as half written, unless the second comes. */
+/* Called when a stop begins, and again if the command then exits with 0. Else files closed since count as partial. */
 static void tell_of_stop(bool ended_well)
 {
 	struct job_handle *handle;

@@ -1,4 +1,4 @@
-/* Tries the targets of `stagectl run` while nothing is at stake. It leaves nothing behind, not even a directory. */
+/* Tries the targets of `stagectl run` before the command runs. It leaves nothing behind, not even a directory. */
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>

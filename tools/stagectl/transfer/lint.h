@@ -7,7 +7,7 @@
 
 #include "fs/base/util.h"
 
-/* Each returns 0, or -EINVAL with the cause and the cure. */
+/* Each returns 0, or -EINVAL with the mistake and how to fix it. */
 
 /*
  * A name passes if it exists, or if it is in `other` too, which may be NULL. No shell has seen a path `from_file`, so

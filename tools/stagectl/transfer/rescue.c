@@ -1,4 +1,4 @@
-/* `stagectl rescue`: its words, and what it prints. staging/rescue does the work. */
+/* `stagectl rescue`: its options, and what it prints. staging/rescue does the work. */
 #include "staging/rescue/rescue.h"
 
 #include <inttypes.h>

@@ -273,7 +273,7 @@ static int run_in_background(const struct pair_list *list)
 static int start(struct pair_list *list)
 {
 	transfer_complete_spec(&typed, list);
-	/* First, so that this one may make up for them. */
+	/* Earlier failed stage-outs go first, so that this one can clear them. */
 	if (saves_results(list))
 		unsubmitted_deliver(list->job);
 	return typed.given[OPT_ASYNC] ? run_in_background(list) : run_in_foreground(list);

@@ -9,10 +9,10 @@
 
 /* Takes over `request`. */
 void unsubmitted_add(struct job_handle *handle, json_t *request);
-/* The same, for one that has failed if this process ends before unsubmitted_withdraw(). */
+/* The same in advance: it counts as failed if this process ends before unsubmitted_withdraw(). */
 void unsubmitted_announce(struct job_handle *handle, json_t *request);
 void unsubmitted_withdraw(void);
-/* Tells the job of them, as far as it listens. */
+/* Submits them to the job. Those that it does not take stay in the record. */
 void unsubmitted_deliver(struct job_handle *handle);
 bool unsubmitted_any(const struct job_handle *handle);
 /* Copies those of earlier records of the same stores into a new one. */
