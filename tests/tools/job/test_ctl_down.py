@@ -129,6 +129,7 @@ def test_down_waits_for_transfers(start_job, scratch):
     assert [transfer["direction"] for transfer in job.status()["transfers"]] == ["out"]
     stagectl("down", job.mounts[1])
     assert (scratch / "result").read_bytes() == data and tree(job.stores[1]) == []
+    wait_until(lambda: not job.running(), "the daemons have ended")
 
 
 @pytest.mark.slow
