@@ -33,7 +33,8 @@ def test_killed_runs_leave_the_last_whole_checkpoint(place, how, scope, options)
 
 @pytest.mark.medium
 @pytest.mark.parametrize("options, into, end, status, size", [
-    (["--backup"], ">", "true", 0, 1), ([], ">", "kill $$", 143, MIB), ([], "1<>", "kill $$", 143, MIB)])
+    (["--backup"], ">", "true", 0, 1), ([], ">", "kill $$", 143, MIB),
+    (["--no-passthrough"], "1<>", "kill $$", 143, MIB)])
 def test_a_chain_of_runs_with_whole_checkpoints_keeps_two(place, options, into, end, status, size):
     (place.case / "ck").write_text("0" * size)
     for step in "123":
