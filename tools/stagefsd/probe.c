@@ -3,12 +3,12 @@
  * Each has a process to itself, since a driver or a seccomp filter may hang or kill it.
  */
 #include <fcntl.h>
+#include <fuse_lowlevel.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 #ifdef HAVE_LIBURING
-#include <fuse_lowlevel.h>
 #include <liburing.h>
 #endif
 
