@@ -37,8 +37,8 @@ struct access {
 static struct {
 	MDB_dbi tables[DB_NR_TABLES];
 	MDB_txn *change; /* between db_begin() and its end, unless it has been abandoned */
-	int change_err;
-	MDB_txn *view; /* for reads outside a change */
+	int change_err;	 /* why that change has failed; 0 outside one */
+	MDB_txn *view;	 /* for reads outside a change */
 	bool view_open;
 	MDB_cursor *cursors[DB_NR_TABLES]; /* of whichever of the two is in use */
 	bool closed;
@@ -184,11 +184,13 @@ static void misread(int code)
 
 static int try_read(struct access *access)
 {
-	/* After a failed put the change is lost anyway, and its commit will say so. */
-	bool is_lost = db.change && db.change_err;
-	int code = try_access(access);
+	int code;
 
-	if (code && code != MDB_NOTFOUND && !is_lost)
+	/* A failed change deletes nothing more, so a loop that deletes what it finds would never end. */
+	if (db.change_err)
+		return -EIO;
+	code = try_access(access);
+	if (code && code != MDB_NOTFOUND)
 		misread(code);
 	if (code == MDB_NOTFOUND)
 		return -ENOENT;
@@ -219,8 +221,9 @@ int db_begin(enum db_need need)
 	db.refusals += err == -ENOSPC;
 	if (err)
 		return err;
+	err = to_errno(try_access(&(struct access){ .verb = BEGIN }));
 	db.change_err = 0;
-	return to_errno(try_access(&(struct access){ .verb = BEGIN }));
+	return err;
 }
 
 void db_put(enum db_table table, struct db_bytes key, struct db_bytes value)
@@ -250,6 +253,7 @@ void db_abort(void)
 	close_cursors();
 	mdb_txn_abort(db.change);
 	db.change = NULL;
+	db.change_err = 0;
 	if (db_observer)
 		db_observer->ended(false);
 }
@@ -257,11 +261,11 @@ void db_abort(void)
 int db_commit(void)
 {
 	MDB_txn *change = db.change;
-	int err;
+	int err = db.change_err;
 
-	if (db.change_err) {
+	if (err) {
 		db_abort();
-		return db.change_err;
+		return err;
 	}
 	close_cursors();
 	db.change = NULL;

@@ -138,6 +138,11 @@ static void a_record_that_cannot_be_read_is_no_absence(void)
 	assert_int_equal(db_begin(DB_FREES), 0);
 	db_put(DB_DECISIONS, DB_BYTES(key), (struct db_bytes){ "too long", 8 });
 	assert_int_equal(db_commit(), 0);
+	/* A change that has failed deletes nothing, so a loop that deletes what it finds must find no more. */
+	assert_int_equal(db_begin(DB_FREES), 0);
+	assert_int_equal(db_read(DB_DECISIONS, DB_BYTES(key), &(uint8_t){ 0 }, 1), -EIO);
+	assert_int_equal(entry_get(ROOT_INO, "a", &(struct entry){ 0 }), -EIO);
+	assert_int_equal(db_commit(), -EIO);
 	assert_int_equal(ask(OP_TXN_OUTCOME, 60, "g", false), -EIO);
 	assert_int_equal(look_up("a"), 0);
 }
