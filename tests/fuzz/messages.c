@@ -233,6 +233,7 @@ static int begin_transfer(void *arg)
 	if (!err) {
 		transfer->members = xcalloc(job.nr_nodes, sizeof(*transfer->members));
 		transfer->state = STATE_RUNNING;
+		transfer->pass = transfer->id;
 	}
 	return err;
 }
