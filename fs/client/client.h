@@ -1,4 +1,4 @@
-/* The client: what turns the calls of vfs.h into requests to homes and owners. Here is how it is started. */
+/* The client: what turns the calls of vfs.h into requests to homes and owners. This starts it. */
 #ifndef STAGEFS_CLIENT_CLIENT_H
 #define STAGEFS_CLIENT_CLIENT_H
 

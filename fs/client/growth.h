@@ -1,4 +1,6 @@
-/* This node's side of keeping kernels' sizes true: see fs/meta/coherence/growth.h, and fs/proto/grant.h for inflation.
+/*
+ * The client's side of keeping each kernel's file sizes current: see fs/meta/coherence/growth.h, and fs/proto/grant.h
+ * for inflation.
  */
 #ifndef STAGEFS_CLIENT_GROWTH_H
 #define STAGEFS_CLIENT_GROWTH_H

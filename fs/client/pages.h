@@ -1,4 +1,4 @@
-/* This node's side of keeping kernels' page caches true: see fs/meta/coherence/pages.h. */
+/* The client's side of keeping the kernels' page caches coherent: see fs/meta/coherence/pages.h. */
 #ifndef STAGEFS_CLIENT_PAGES_H
 #define STAGEFS_CLIENT_PAGES_H
 

@@ -5,8 +5,8 @@
  * survives the death of the daemon. A failed put or delete makes the commit fail, so callers check only that.
  * What a read returns is borrowed until the next change or wait, and is not aligned: copy it out.
  *
- * A read returns 0, -ENOENT if there is no such record, or -EIO. One that fails within a change makes the commit
- * fail. One that fails outside has changes refused for a second.
+ * A read returns 0, -ENOENT if there is no such record, or -EIO. If one fails within a change, so do all later reads
+ * in it, and its commit. After any failed read, db_begin() fails for a second.
  */
 #ifndef STAGEFS_DB_DB_H
 #define STAGEFS_DB_DB_H

@@ -26,7 +26,7 @@
 #define MAX_STEP_BYTES (64 * MIB)
 #define CHECK_NS (100 * NS_PER_MS)
 #define RETRY_NS (200 * NS_PER_MS)
-/* Tries at a return take no more than one part in so many of the time. */
+/* Attempts to go back to the disk take at most 1 / RETRY_SHARE of the time. */
 #define RETRY_SHARE 10
 
 static struct {
@@ -44,8 +44,8 @@ static void heal(void *arg)
 
 	(void)arg;
 	log_error("the disk of %s fails (%s): %s", file.path, strerror(-dbmap.cause),
-		  dbmap.place == IN_FALLBACK ? "names are kept in memory, and only removals and stage-out change them"
-					     : "some names cannot be read, and none can change");
+		  dbmap.place == IN_FALLBACK ? "metadata is kept in memory, and only removals and stage-out change it"
+					     : "some metadata cannot be read, and none can be changed");
 	while (dbmap.place != ON_DISK && dbmap.user) {
 		int64_t start_ns;
 
@@ -238,7 +238,7 @@ static int return_to_disk(void)
 	file.synced_commits = commits;
 	fallback_drop(job.id, job.self);
 	close(fallback);
-	log_info("the disk of %s works again, and the names are back on it", file.path);
+	log_info("the disk of %s works again, and the metadata is back on it", file.path);
 	return flush_folder();
 }
 

@@ -14,7 +14,7 @@
 /* So much is copied between two yields. */
 #define COPY_BYTES (128 * KIB)
 #define MAX_KEY_BYTES 511
-/* Tries at a new file that fail take no more than one part in so many of the time. */
+/* Failed attempts to write a new file take at most 1 / RETRY_SHARE of the time. */
 #define RETRY_SHARE 10
 
 struct journal_file {

@@ -15,7 +15,7 @@
 #define PROTOCOL_MINOR 31
 #define MAX_BACKGROUND 1024
 
-/* Above all no write-back cache: it writes whole pages, and so undoes what other nodes wrote beside ours. */
+/* Never the write-back cache: it writes whole pages, and so undoes what other nodes wrote beside ours. */
 #define WANTED_FLAGS                                                                                   \
 	(FUSE_ASYNC_READ | FUSE_ASYNC_DIO | FUSE_ATOMIC_O_TRUNC | FUSE_BIG_WRITES | FUSE_POSIX_LOCKS | \
 	 FUSE_FLOCK_LOCKS | FUSE_DO_READDIRPLUS | FUSE_READDIRPLUS_AUTO | FUSE_DONT_MASK | INIT_MAX_PAGES)
@@ -80,7 +80,7 @@ int device_start(int fd, bool want_passthrough, struct features *features)
 	reply.flags_high = (uint32_t)(flags >> 32);
 	reply.max_stack_depth = flags & INIT_PASSTHROUGH ? 1 : 0;
 	*features = (struct features){ flags & INIT_PASSTHROUGH, flags & INIT_DIRECT_MMAP };
-	/* Before Linux 3.15 the reply ended there. */
+	/* Before Linux 3.15 the reply ends after max_write. */
 	return device_reply(request.header.unique, &reply,
 			    request.init.minor < 23 ? offsetof(struct init_out, time_gran) : sizeof(reply));
 }

@@ -219,7 +219,7 @@ static enum pin pin_to_ask_for(struct kernel_file *file, bool writable)
 		return PIN_NONE;
 	if (!writable)
 		return !has_backing() || file->backing_id || hold_room(file) ? PIN_READ : PIN_NONE;
-	/* A capacity can be kept to, and copies can give way, only if writes are seen. */
+	/* Only if the daemon sees the writes can it enforce a capacity, or drop replicas to make room. */
 	return job.capacity_bytes || replicas_bytes() ? PIN_MAP : PIN_WRITE;
 }
 

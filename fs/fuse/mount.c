@@ -50,7 +50,6 @@ static struct {
 	char *buffer;	       /* for the next request */
 	struct ticket *ticket; /* the same */
 	uint64_t nr_read;
-
 	struct list releases;
 	struct waitq released;
 	bool passthrough;

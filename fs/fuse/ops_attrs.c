@@ -52,7 +52,6 @@ static uint32_t translate_changes(uint32_t fuse_bits)
 static int check_empty_change(uid_t uid, uint64_t ino)
 {
 	const struct open_file *file = open_file_find(ino);
-
 	struct found found;
 	int err;
 

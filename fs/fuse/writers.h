@@ -1,5 +1,5 @@
 /*
- * Whether those who write through one of the kernel's open files leave it in good order. If not, the file is torn.
+ * Whether those who write through one of the kernel's open files close it cleanly. If not, the file is torn.
  *
  * Processes share an open file by inheriting it, and each sends a flush when it closes a descriptor or ends. The
  * failure of one tears the file if it opened the file or wrote to it, or if the file was never written at all.

@@ -4,7 +4,7 @@
 
 #include "fs/base/list.h"
 
-/* A keeper of descriptors that are only a convenience. It stays in use for good. */
+/* Something that caches descriptors, and can close them. It stays registered for good. */
 struct reclaimer {
 	bool (*close_one)(void); /* returns false if it has none; must not wait */
 	bool is_costly;		 /* it is asked only when the others have none */

@@ -124,7 +124,6 @@ static int serve_renew(struct rpc *call)
 
 void backing_serve(void)
 {
-
 	rpc_serve(OP_COMMITTED, serve_committed);
 	rpc_serve(OP_RENEW, serve_renew);
 }

@@ -189,7 +189,6 @@ static int serve_awaited(struct rpc *call)
 static int handle(uint32_t op, struct rpc *call, union fixed_part *rep)
 {
 	static const union fixed_part empty;
-
 	struct rpc view = *call;
 	int result;
 
@@ -229,7 +228,6 @@ static int answer_hello(const struct request *request, struct hello_req *rep)
 static int handle_request(struct request *request, struct rpc *call, union fixed_part *rep)
 {
 	uint32_t op = request->header.op;
-
 	int result = -EIO;
 
 	await_release(op);

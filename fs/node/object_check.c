@@ -112,7 +112,7 @@ static int collect(struct object_check *check, struct db_key *from)
 static int fail_to_read(const struct object_check *check, int err)
 {
 	return reason_set(check->why, err,
-			  "cannot read the database of the store %s; 'stagectl rescue' copies out what is whole",
+			  "cannot read the database of the store %s; 'stagectl rescue' copies out what is intact",
 			  job.store_path);
 }
 
@@ -130,7 +130,7 @@ static int name_damage(const struct object_check *check, const struct expected *
 		return 0;
 	return reason_set(check->why, -EUCLEAN,
 			  "the store of node %u (%s) is damaged: %s, and should hold %" PRIu64 " bytes of the file "
-			  "'%s'; 'stagectl rescue' copies out what is whole",
+			  "'%s'; 'stagectl rescue' copies out what is intact",
 			  node, job.nodes[node].host, words, sent->length, inode.name);
 }
 

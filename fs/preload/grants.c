@@ -210,7 +210,7 @@ static int ask(struct file *file, bool write, uint64_t offset, uint64_t len, str
 	if (!file->epochs && map_epochs(file, &grant))
 		return -ENOENT;
 	store = find_store(file, &grant.store);
-	/* A copy may have been dropped since the answer. */
+	/* A replica may have been dropped since the answer. */
 	if (store < 0)
 		return store == -ENOENT && grant.answer == GRANT_LENT ? 0 : -ENOENT;
 	if (grant.answer == GRANT_LENT || grant.valid_us)

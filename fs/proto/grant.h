@@ -18,7 +18,7 @@
  *
  * A grant on a file whose home is another node ends with the node's session there, and is then asked for again.
  *
- * A read-only copy (fs/storage/replicas.h) is only lent. The loan ends with the node's lease on the file, and the copy
+ * A replica (fs/storage/replicas.h) is only lent. The loan ends with the node's lease on the file, and the replica
  * may be cut at any moment: so a read counts only if it began in time, and the epoch is still the same after it.
  */
 #ifndef STAGEFS_PROTO_GRANT_H
@@ -41,7 +41,7 @@ enum grant_answer {
 	GRANT_GIVEN = 1, /* bytes first to end - 1, which include the asked offset */
 	GRANT_NOT_HERE,	 /* use the mount for bytes first to end - 1, which include the asked offset */
 	GRANT_NEVER,	 /* use the mount for this kind of access (reading, or writing) through this handle */
-	GRANT_LENT,	 /* as GRANT_GIVEN, for reading a copy */
+	GRANT_LENT,	 /* as GRANT_GIVEN, for reading a replica */
 };
 
 /* A file's name, and what fstat() must say of it: in a container, the name may mean another file. */

@@ -330,7 +330,7 @@ struct object_req {
 	uint64_t ino, offset, len;
 	uint32_t generation;
 	uint16_t disk;
-	uint16_t action; /* PART; for OBJECT_WRITE, 1 to append instead */
+	uint16_t action; /* for OP_OBJECT; for OP_OBJECT_WRITE, 1 to append instead */
 };
 
 struct object_rep {

@@ -7,7 +7,7 @@
 
 /* Opens the folder below `store_fd`, and counts what it holds. */
 int disk_open(uint32_t disk, int store_fd);
-/* Use write error.h, which remembers a failure. */
+/* Callers use flush_all_objects(), which remembers a failure. */
 int disk_sync(uint32_t disk);
 /* `visit` may wait. */
 int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino));

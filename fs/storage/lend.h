@@ -1,4 +1,4 @@
-/* Objects that processes use without the daemon, by a grant or by passthrough. fs/proto/local.h has the most of it. */
+/* Objects that processes use without the daemon, by a grant or by passthrough. See also fs/proto/local.h. */
 #ifndef STAGEFS_STORAGE_LEND_H
 #define STAGEFS_STORAGE_LEND_H
 

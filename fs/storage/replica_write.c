@@ -1,4 +1,4 @@
-/* Adds chunks to copies. */
+/* Adds chunks to replicas. */
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>

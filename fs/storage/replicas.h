@@ -23,7 +23,7 @@ bool replicas_make_room(uint32_t disk, uint64_t bytes);
 /* Whether any that were last used at or after `since_ns` (monotonic_ns) have had to go. */
 bool replicas_shed_since(int64_t since_ns);
 
-/* Empties the folders of copies. They take new ones between these two calls. Both wait. */
+/* Both empty the folders of replicas, and wait. Replicas can be made only between the two calls. */
 void replicas_start(void);
 void replicas_stop(void);
 

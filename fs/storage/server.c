@@ -338,9 +338,8 @@ static int check_strays(uint64_t ino, uint32_t disk)
 	if (!object_is_locked_by_stray(ino, disk))
 		return 0;
 	if (last_refused != ino)
-		log_warning(
-			"inode %llu cannot be changed until a process closes it that had it locked on the old mount",
-			(unsigned long long)ino);
+		log_warning("inode %llu cannot be changed until the process that locked it on the old mount closes it",
+			    (unsigned long long)ino);
 	last_refused = ino;
 	return -EIO;
 }

@@ -37,10 +37,10 @@ uint32_t space_next_disk(uint64_t bytes)
 static int serve_room(struct rpc *call)
 {
 	struct store_space here = store_space();
-	/* Copies give way to any write, so their room is free. */
-	uint64_t copies = MIN(replicas_bytes(), here.used_bytes);
+	/* Replicas are dropped for any write, so their room counts as free. */
+	uint64_t droppable = MIN(replicas_bytes(), here.used_bytes);
 
-	*(struct space *)call->rep = (struct space){ here.used_bytes - copies, here.free_bytes + copies,
+	*(struct space *)call->rep = (struct space){ here.used_bytes - droppable, here.free_bytes + droppable,
 						     here.used_inodes, here.free_inodes };
 	return 0;
 }

@@ -1,6 +1,6 @@
 /*
- * Notices that someone else has shortened, replaced, deleted or written to a store file, and gives its object a write
- * error. A file is compared with its entry in the object index whenever it is opened or its length is asked for, and
+ * Notices that someone else has shortened, replaced, deleted or written to a store file, and records a write error for
+ * it. A file is compared with its entry in the object index whenever it is opened or its length is asked for, and
  * once a second while it is open; a read or a write compares only its length. For fibers; nothing waits.
  */
 #ifndef STAGEFS_STORAGE_TAMPER_H

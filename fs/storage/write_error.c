@@ -107,7 +107,7 @@ static void record(const struct object *object, int err, enum harm harm)
 {
 	if (!remember(object, err, harm))
 		return;
-	log_error("the disk of %s has not taken the data of inode %" PRIx64 ": %s", job.disk_paths[object->disk],
+	log_error("the disk of %s failed to write the data of inode %" PRIx64 ": %s", job.disk_paths[object->disk],
 		  object->ino, strerror(-err));
 	/* Reading ahead would fill the cache with stale pages. */
 	posix_fadvise(object->fd, 0, 0, POSIX_FADV_RANDOM);
@@ -119,7 +119,7 @@ void write_error_tampered(struct object *object, const char *how)
 	char path[PATH_MAX];
 
 	if (remember(object, -EIO, HARM_LOST) && disk_path(object->disk, object->ino, path, sizeof(path)))
-		log_error("%s has been %s by someone else, and its data gives EIO", path, how);
+		log_error("%s has been %s by someone else, so reading its data fails with EIO", path, how);
 }
 
 bool write_error_is_lost(const struct object *object)

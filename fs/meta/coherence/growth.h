@@ -1,5 +1,5 @@
 /*
- * Keeps kernels' sizes true. Mappings, splice, copy_file_range, AIO and appends go by the size that the kernel has, and
+ * Keeps each kernel's file sizes current. Mappings, splice, copy_file_range, AIO and appends use the kernel's size, and
  * never ask for it. So while a file is open in another node's kernel, a writer reports each write that extends it, and
  * home tells those kernels before the write returns.
  */

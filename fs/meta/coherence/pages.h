@@ -1,5 +1,5 @@
 /*
- * Keeps kernels' page caches true. Only mappings, splice and AIO fill them, so this is the uncommon case: a node says
+ * Keeps the page caches coherent. Only mappings, splice and AIO fill them, so this is the uncommon case: a node says
  * so before it reads its first page, home tells the writers, and from then on they report each write to home, which
  * has those pages dropped. That lasts until the node closes the file.
  */

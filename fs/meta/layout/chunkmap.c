@@ -106,7 +106,7 @@ void chunkmap_set(const struct inode *inode, uint64_t first, uint64_t end, uint3
 
 	if (inode->flags & INODE_AT_HOME || first >= end)
 		return;
-	/* Neighbours of the same volume become object of the new extent. */
+	/* Neighbours of the same volume become part of the new extent. */
 	if (first && !chunkmap_find_at(inode, first - 1, &extent) && extent.volume == volume)
 		first = extent.first;
 	if (!chunkmap_find_at(inode, end, &extent) && extent.volume == volume)

@@ -49,7 +49,7 @@ static int copy_run(const struct move *move, uint64_t offset, uint64_t len)
 }
 
 /* Returns whether there was anything to copy, or -errno. */
-static int replica_chunk(const struct move *move)
+static int copy_chunk(const struct move *move)
 {
 	uint64_t end = move->chunk.offset + move->chunk.len;
 	struct object_rep data, hole = { .value = move->chunk.offset };
@@ -119,7 +119,7 @@ int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes)
 		err = act(&move, move.from, OBJECT_FENCE, offset, &fenced);
 	crash_point("spill-fenced");
 	if (!err)
-		err = replica_chunk(&move);
+		err = copy_chunk(&move);
 	/* What fsync has promised must hold in the new place before the old one is given up. */
 	if (err > 0)
 		err = act(&move, move.to, OBJECT_SYNC, offset, NULL);

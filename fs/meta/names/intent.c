@@ -319,9 +319,7 @@ static void on_coordinator_gone(uint32_t node)
 
 int intent_serve(void)
 {
-	static struct node_hooks hooks = { .lost = on_coordinator_gone,
-
-					   .restarted = on_coordinator_gone };
+	static struct node_hooks hooks = { .lost = on_coordinator_gone, .restarted = on_coordinator_gone };
 	struct db_bytes key, value;
 	int err = db_seek(DB_INTENTS, (struct db_bytes){ 0 }, &key, &value);
 
