@@ -18,7 +18,7 @@
 static int ask_for_attr(uint64_t ino, uint32_t op, struct found *found)
 {
 	struct note_req note = note_take(ino);
-	struct stamp stamp = cache_stamp();
+	struct cache_stamp stamp = cache_stamp();
 	struct attr_rep rep;
 	int err = home_ask(ino, op, &note, &rep);
 
@@ -68,7 +68,7 @@ struct wanted {
 };
 
 /* Runs of `wanted` that have one home. */
-struct batch {
+struct getattr_batch {
 	const struct wanted *wanted;
 	size_t count;
 };
@@ -82,11 +82,11 @@ static int by_ino(const void *a, const void *b)
 
 static int get_batch(void *arg, size_t index)
 {
-	const struct batch *batch = (const struct batch *)arg + index;
+	const struct getattr_batch *batch = (const struct getattr_batch *)arg + index;
 	uint64_t *inos = xcalloc(batch->count, sizeof(*inos));
 	struct attr_rep *reps = xcalloc(batch->count, sizeof(*reps));
 	struct rpc call = { .in = inos, .in_len = batch->count * sizeof(*inos), .out = reps };
-	struct stamp stamp = cache_stamp();
+	struct cache_stamp stamp = cache_stamp();
 
 	call.out_cap = batch->count * sizeof(*reps);
 	for (size_t i = 0; i < batch->count; i++)
@@ -102,7 +102,7 @@ static int get_batch(void *arg, size_t index)
 void vfs_getattr_many(const uint64_t *inos, size_t count, struct found *found)
 {
 	struct wanted *wanted = xcalloc(count, sizeof(*wanted));
-	struct batch *batches = xcalloc(count, sizeof(*batches));
+	struct getattr_batch *batches = xcalloc(count, sizeof(*batches));
 	size_t nr_wanted = 0, nr_batches = 0;
 
 	for (size_t i = 0; i < count; i++) {
@@ -138,7 +138,7 @@ int vfs_setattr(enum origin origin, uint64_t ino, const struct attr_change *chan
 					 .change = *change,
 					 .from_kernel = origin == FROM_KERNEL };
 	struct attr_rep rep;
-	struct stamp stamp;
+	struct cache_stamp stamp;
 	struct found unused;
 	int err;
 

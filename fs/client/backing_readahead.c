@@ -15,7 +15,7 @@
 #define MAX_RUNNING 32
 #define LOAD_WIDTH 4
 
-struct run {
+struct load_run {
 	struct open_file *file;
 	uint64_t first, end;
 };
@@ -26,7 +26,7 @@ static uint64_t running_chunks;
 static int load_range(struct open_file *file, uint64_t first, uint64_t end)
 {
 	for (int tries = 0; first < end;) {
-		struct piece piece;
+		struct located_range piece;
 		int err = locate(file, first * CHUNK_BYTES, (end - first) * CHUNK_BYTES, &piece);
 
 		if (!err && piece.node == BACKING_NODE)
@@ -42,7 +42,7 @@ static int load_range(struct open_file *file, uint64_t first, uint64_t end)
 
 static void load_ahead(void *arg)
 {
-	struct run *run = arg;
+	struct load_run *run = arg;
 
 	load_range(run->file, run->first, run->end);
 	nr_running--;
@@ -63,9 +63,9 @@ static uint64_t step_chunks(uint64_t window)
 
 static void start_run(struct open_file *file, uint64_t first, uint64_t end)
 {
-	struct run *run = xmalloc(sizeof(*run));
+	struct load_run *run = xmalloc(sizeof(*run));
 
-	*run = (struct run){ file, first, end };
+	*run = (struct load_run){ file, first, end };
 	file->refs++;
 	nr_running++;
 	running_chunks += end - first;
@@ -112,7 +112,7 @@ void backing_readahead_follow(struct handle *handle, uint64_t offset, uint64_t l
 
 static int load_step(void *arg, size_t i)
 {
-	const struct run *all = arg;
+	const struct load_run *all = arg;
 	const uint64_t step = step_chunks(window_chunks()), first = all->first + i * step;
 
 	return load_range(all->file, first, MIN(first + step, all->end));
@@ -121,7 +121,7 @@ static int load_step(void *arg, size_t i)
 int vfs_load(struct handle *handle, uint64_t offset, uint64_t len)
 {
 	const uint64_t step = step_chunks(window_chunks());
-	struct run all = { handle->file, offset / CHUNK_BYTES, 0 };
+	struct load_run all = { handle->file, offset / CHUNK_BYTES, 0 };
 	struct found found;
 	int err = has_backing() ? vfs_getattr(handle->file->ino, &found) : 1;
 

@@ -17,20 +17,20 @@
 #define NR_SLOTS 4096
 
 /* Attributes have subkey 0, and names their hash. */
-struct item {
+struct cache_item {
 	struct table_link by_key;
 	struct expiry_link life;
 	int64_t until_ns;
 };
 
 struct attr_item {
-	struct item item;
+	struct cache_item item;
 	struct attr attr;
 	bool times_leased;
 };
 
 struct name_item {
-	struct item item;
+	struct cache_item item;
 	struct lookup_rep entry;
 	int64_t kernel_until_ns;
 	char name[];
@@ -42,12 +42,12 @@ static struct table items;
 static struct expiry lives = { .expire = expire };
 static uint64_t last_serial, changed_at[NR_SLOTS];
 
-static struct item *find(uint64_t ino, uint64_t subkey)
+static struct cache_item *find(uint64_t ino, uint64_t subkey)
 {
-	return table_find(&items, ino, subkey, struct item, by_key);
+	return table_find(&items, ino, subkey, struct cache_item, by_key);
 }
 
-static void destroy(struct item *item)
+static void destroy(struct cache_item *item)
 {
 	if (!item)
 		return;
@@ -58,12 +58,12 @@ static void destroy(struct item *item)
 
 static void expire(struct expiry_link *link)
 {
-	destroy(container_of(link, struct item, life));
+	destroy(container_of(link, struct cache_item, life));
 }
 
 static void *get(uint64_t ino, uint64_t subkey, size_t bytes)
 {
-	struct item *item = find(ino, subkey);
+	struct cache_item *item = find(ino, subkey);
 
 	if (!item) {
 		item = xcalloc(1, bytes);
@@ -83,14 +83,14 @@ static void note_change(uint64_t ino, uint64_t subkey)
 	*slot(ino, subkey) = ++last_serial;
 }
 
-static bool may_cache(uint64_t ino, uint64_t subkey, struct stamp stamp)
+static bool may_cache(uint64_t ino, uint64_t subkey, struct cache_stamp stamp)
 {
 	return *slot(ino, subkey) <= stamp.serial && items.count < MAX_ITEMS;
 }
 
-struct stamp cache_stamp(void)
+struct cache_stamp cache_stamp(void)
 {
-	return (struct stamp){ last_serial, monotonic_ns() + LEASE_NS };
+	return (struct cache_stamp){ last_serial, monotonic_ns() + LEASE_NS };
 }
 
 static int64_t times_until_ns(const struct attr_item *cached)
@@ -108,7 +108,7 @@ bool cache_get_attr(uint64_t ino, struct found *found)
 	return true;
 }
 
-void cache_put_attr(const struct attr_rep *rep, struct stamp stamp, struct found *found)
+void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct found *found)
 {
 	struct attr_item *cached;
 
@@ -186,7 +186,7 @@ bool cache_guess_name(uint64_t dir, const char *name, struct lookup_rep *entry)
 	return cached && cached->entry.ino;
 }
 
-void cache_put_name(uint64_t dir, const char *name, const struct lookup_rep *entry, struct stamp stamp)
+void cache_put_name(uint64_t dir, const char *name, const struct lookup_rep *entry, struct cache_stamp stamp)
 {
 	uint64_t hash = entry_hash(name);
 	struct name_item *cached;

@@ -9,18 +9,18 @@
 
 #include "fs/client/vfs.h"
 
-struct stamp {
+struct cache_stamp {
 	uint64_t serial;
 	int64_t until_ns; /* when a lease that is asked for now would end */
 };
 
 void cache_serve(void);
-struct stamp cache_stamp(void);
+struct cache_stamp cache_stamp(void);
 
 /* found->attr_until_ns is 0 if a directory's times may be out of date. */
 bool cache_get_attr(uint64_t ino, struct found *found);
 /* Fills in `found` from the reply, and caches it if it may. */
-void cache_put_attr(const struct attr_rep *rep, struct stamp stamp, struct found *found);
+void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct found *found);
 void cache_drop_attr(uint64_t ino);
 /* Shows this node's change of a directory in its times. */
 void cache_touch_dir(uint64_t dir, int64_t time_ns);
@@ -28,7 +28,7 @@ void cache_touch_dir(uint64_t dir, int64_t time_ns);
 bool cache_get_name(uint64_t dir, const char *name, struct lookup_rep *entry);
 /* What the name last was, lease or not. */
 bool cache_guess_name(uint64_t dir, const char *name, struct lookup_rep *entry);
-void cache_put_name(uint64_t dir, const char *name, const struct lookup_rep *entry, struct stamp stamp);
+void cache_put_name(uint64_t dir, const char *name, const struct lookup_rep *entry, struct cache_stamp stamp);
 /* Stops believing the name. With `kernel_keeps`, a recall of it still reaches the kernel for a while. */
 void cache_drop_name(uint64_t dir, const char *name, bool kernel_keeps);
 

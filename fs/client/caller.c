@@ -122,7 +122,7 @@ bool caller_appends(struct handle *handle, pid_t thread, uint64_t offset, size_t
 {
 	struct open_file *file = handle->file;
 	const bool may_follow = file->append.may_go_on && offset == file->append.next_offset;
-	struct piece piece;
+	struct located_range piece;
 
 	if (flags & O_APPEND)
 		return offset == file->growth.least || may_follow || !has_flag(thread, flags, RWF_NOAPPEND);

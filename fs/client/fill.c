@@ -19,7 +19,7 @@ static void fill_group(struct fill *fills, size_t count)
 	struct object_fill *objects = xcalloc(count, sizeof(*objects));
 
 	for (size_t i = 0; i < count; i++) {
-		struct piece piece;
+		struct located_range piece;
 
 		if (fills[i].len && !locate_for_writing(fills[i].handle->file, 0, fills[i].len, &piece) &&
 		    piece.node == job.self && piece.req.len == fills[i].len)

@@ -77,13 +77,13 @@ static struct granted *hold(struct handle *handle, uint32_t disk)
 	return &file->grants->disks[disk];
 }
 
-static void span_chunks(struct piece *piece, uint64_t first, uint64_t end)
+static void span_chunks(struct located_range *piece, uint64_t first, uint64_t end)
 {
 	piece->req.offset = first * CHUNK_BYTES;
 	piece->req.len = MIN(end * CHUNK_BYTES, FILE_MAX_BYTES) - piece->req.offset;
 }
 
-static void refuse(struct grant *grant, const struct piece *piece)
+static void refuse(struct grant *grant, const struct located_range *piece)
 {
 	grant->end = MAX(grant->end, piece->req.offset + piece->req.len);
 }
@@ -109,7 +109,7 @@ static void grant_reading(struct handle *handle, struct grant *grant)
 	uint64_t chunk = grant->offset / CHUNK_BYTES;
 	struct granted *granted;
 	struct extent extent;
-	struct piece piece;
+	struct located_range piece;
 
 	/* A shared mapping may hold newer bytes, which the kernel writes back before a read through the mount. */
 	if ((file->caches_pages && file->nr_writable) || lend_replica(file, grant))
@@ -146,7 +146,7 @@ static uint64_t plan_end(struct handle *handle, uint64_t first, uint64_t end, co
 	return handle->run_end;
 }
 
-static bool allocate(struct open_file *file, struct lent *lent, struct piece *piece)
+static bool allocate(struct open_file *file, struct lent *lent, struct located_range *piece)
 {
 	piece->req.action = OBJECT_RESERVE;
 	return lend_make_room(lent, piece->req.len) && !piece_call(file, piece, OP_OBJECT, &(struct rpc){ 0 });
@@ -159,7 +159,7 @@ static void grant_writing(struct handle *handle, struct grant *grant)
 	struct granted *granted;
 	struct extent extent;
 	struct object_rep now;
-	struct piece piece;
+	struct located_range piece;
 	bool short_of_room;
 
 	if (locate_for_writing(file, grant->offset, MAX(grant->len, 1), &piece) ||

@@ -73,7 +73,7 @@ ssize_t vfs_write_for(pid_t thread, int flags, struct handle *handle, const void
 struct loan {
 	const void *data[2];
 	size_t len[2];
-	struct slot *slots[2];
+	struct readahead_slot *slots[2];
 };
 
 /* Call it for each of a process's reads. Returns whether it has the answer; if not, vfs_read() does. Waits. */

@@ -10,7 +10,7 @@
 #define EXTENTS_PER_REPLY (MAX_CLAIM_CHUNKS + 32)
 
 static void cut_piece(const struct open_file *file, uint64_t offset, uint64_t len, uint64_t end_chunk, uint32_t volume,
-		      struct piece *piece)
+		      struct located_range *piece)
 {
 	piece->node = volume == NO_VOLUME ? NO_NODE : volume_is_backing(volume) ? BACKING_NODE : volume_node(volume);
 	piece->revision = volume_revision(volume);
@@ -23,7 +23,7 @@ static void cut_piece(const struct open_file *file, uint64_t offset, uint64_t le
 	};
 }
 
-int locate(struct open_file *file, uint64_t offset, uint64_t len, struct piece *piece)
+int locate(struct open_file *file, uint64_t offset, uint64_t len, struct located_range *piece)
 {
 	const struct map_req req = { file->ino, offset / CHUNK_BYTES };
 	struct extent extents[EXTENTS_PER_REPLY];
@@ -87,7 +87,7 @@ int become_writer(struct open_file *file)
 	return err;
 }
 
-int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, struct piece *piece)
+int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, struct located_range *piece)
 {
 	uint64_t chunk = offset / CHUNK_BYTES;
 	struct extent extent;
@@ -120,7 +120,7 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 	return 0;
 }
 
-int piece_call(struct open_file *file, const struct piece *piece, uint32_t op, struct rpc *call)
+int piece_call(struct open_file *file, const struct located_range *piece, uint32_t op, struct rpc *call)
 {
 	int result;
 

@@ -25,7 +25,7 @@ int check_name(const char *name)
 static int ask_for_entry(uint64_t dir, const char *name, struct lookup_rep *entry, struct found *found)
 {
 	const struct ino_req req = { dir };
-	struct stamp stamp = cache_stamp();
+	struct cache_stamp stamp = cache_stamp();
 	struct attr_rep attr;
 	struct rpc call = { .req = &req, .rep = entry, .in = name, .in_len = strlen(name), .out = &attr };
 	int err;
@@ -110,7 +110,7 @@ int vfs_resolve(const char *path, struct found *found)
 	return err;
 }
 
-static int unpack_listing(const struct rpc *call, struct stamp stamp, struct dir_entry *entries, int count)
+static int unpack_listing(const struct rpc *call, struct cache_stamp stamp, struct dir_entry *entries, int count)
 {
 	const struct list_req *req = call->req;
 	const char *at = call->out;
@@ -142,7 +142,7 @@ static int list(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t
 	const struct list_req req = { dir, cookie, (uint32_t)MIN(most, MAX_LIST_BYTES), with_leases };
 	struct rpc call = { .req = &req,
 			    .out_cap = MIN(req.most * (sizeof(struct listed) + NAME_BYTES), MAX_LIST_BYTES) };
-	struct stamp stamp = cache_stamp();
+	struct cache_stamp stamp = cache_stamp();
 	int count;
 
 	call.out = xmalloc(call.out_cap);

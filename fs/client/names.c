@@ -46,7 +46,7 @@ static void forget_touched(const struct txn *txn, bool done)
 static int run_once(struct txn *txn)
 {
 	const struct step *first = &txn->steps[0];
-	struct stamp stamp;
+	struct cache_stamp stamp;
 	int err;
 
 	for (size_t i = 0; i < txn->nr_steps; i++)

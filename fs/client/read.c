@@ -19,19 +19,19 @@
 #define PAUSE_NS (100 * NS_PER_MS)
 
 /* A size, and the generation in which it holds. */
-struct known_size {
+struct size_hint {
 	bool valid;
 	uint64_t bytes;
 	uint32_t generation;
 };
 
-static struct known_size take_size(struct open_file *file, const struct attr *attr)
+static struct size_hint take_size(struct open_file *file, const struct attr *attr)
 {
 	map_learn(&file->map, attr->generation, NULL, 0, false);
-	return (struct known_size){ true, attr->size, attr->generation };
+	return (struct size_hint){ true, attr->size, attr->generation };
 }
 
-static int ask_size(struct open_file *file, struct known_size *size)
+static int ask_size(struct open_file *file, struct size_hint *size)
 {
 	struct found found;
 	int err = vfs_getattr(file->ino, &found);
@@ -47,7 +47,7 @@ static int ask_size(struct open_file *file, struct known_size *size)
 }
 
 /* Gives -ESTALE when the piece is to be located again. `loads_left` bounds the race with eviction. */
-static int read_from_backing(struct piece *piece, void *buffer, int *loads_left)
+static int read_from_backing(struct located_range *piece, void *buffer, int *loads_left)
 {
 	const uint64_t chunk = piece->req.offset / CHUNK_BYTES;
 	int err = (*loads_left)-- > 0 ? load_chunks(piece->req.ino, chunk, chunk + 1) : -ENOSPC;
@@ -78,7 +78,7 @@ void replica_renew(struct open_file *file)
 static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset,
 			  int loads_left)
 {
-	struct known_size size = { 0 };
+	struct size_hint size = { 0 };
 	struct found found;
 	size_t done = 0;
 
@@ -91,7 +91,7 @@ static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer
 	for (int remaps = 0; done < len && (!size.valid || offset + done < size.bytes);) {
 		uint64_t at = offset + done, want = MIN(len - done, size.valid ? size.bytes - at : len);
 		struct rpc call = { .out = (char *)buffer + done };
-		struct piece piece;
+		struct located_range piece;
 		int got = replica_is_leased(file->ino, &found) ? (int)replica_read(&found.attr, call.out, want, at) : 0;
 
 		if (got) {
@@ -138,7 +138,7 @@ ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offse
 	return open_file_read(handle->file, handle->from_kernel, buffer, len, offset);
 }
 
-static int seek_in_backing(const struct piece *piece, int whence, uint64_t *found)
+static int seek_in_backing(const struct located_range *piece, int whence, uint64_t *found)
 {
 	int64_t result =
 		backing_hooks ? backing_hooks->seek(piece->req.ino, piece->revision, piece->req.offset, whence) : -EIO;
@@ -150,7 +150,7 @@ static int seek_in_backing(const struct piece *piece, int whence, uint64_t *foun
 int64_t vfs_seek(struct handle *handle, uint64_t offset, int whence)
 {
 	struct open_file *file = handle->file;
-	struct known_size size;
+	struct size_hint size;
 	int err = whence == SEEK_DATA || whence == SEEK_HOLE ? ask_size(file, &size) : -EINVAL;
 
 	if (err || offset >= size.bytes)
@@ -158,7 +158,7 @@ int64_t vfs_seek(struct handle *handle, uint64_t offset, int whence)
 	for (int remaps = 0; offset < size.bytes;) {
 		struct object_rep found = { 0 };
 		struct rpc call = { .rep = &found };
-		struct piece piece;
+		struct located_range piece;
 		uint64_t end;
 
 		err = locate(file, offset, size.bytes - offset, &piece);

@@ -22,9 +22,9 @@
 /* How long a file that had no lease is left alone. */
 #define PAUSE_NS (100 * NS_PER_MS)
 
-struct slot {
+struct readahead_slot {
 	struct expiry_link idle;
-	struct slot **home; /* where its stream points to it, or NULL */
+	struct readahead_slot **home; /* where its stream points to it, or NULL */
 	unsigned int refs;
 	struct open_file *file; /* while it is being filled */
 	struct waitq filled;
@@ -36,7 +36,7 @@ struct slot {
 struct readahead {
 	uint64_t next_offset, run_bytes, run_reads;
 	int64_t paused_until_ns;
-	struct slot *slots[WINDOW_CHUNKS + 1]; /* by chunk, in a ring */
+	struct readahead_slot *slots[WINDOW_CHUNKS + 1]; /* by chunk, in a ring */
 };
 
 static void on_idle(struct expiry_link *link);
@@ -44,7 +44,7 @@ static void on_idle(struct expiry_link *link);
 static struct expiry idle_slots = { .life_ns = 5 * NS_PER_S, .expire = on_idle };
 static size_t nr_slots;
 
-static void put(struct slot *slot)
+static void put(struct readahead_slot *slot)
 {
 	if (!slot || --slot->refs)
 		return;
@@ -53,7 +53,7 @@ static void put(struct slot *slot)
 	nr_slots--;
 }
 
-static void evict(struct slot *slot)
+static void evict(struct readahead_slot *slot)
 {
 	if (!slot)
 		return;
@@ -64,7 +64,7 @@ static void evict(struct slot *slot)
 
 static void on_idle(struct expiry_link *link)
 {
-	evict(container_of(link, struct slot, idle));
+	evict(container_of(link, struct readahead_slot, idle));
 }
 
 static void evict_before(struct readahead *readahead, uint64_t chunk)
@@ -85,7 +85,7 @@ void readahead_end(struct handle *handle)
 
 static void fill(void *arg)
 {
-	struct slot *slot = arg;
+	struct readahead_slot *slot = arg;
 
 	slot->len = open_file_read(slot->file, true, slot->data, CHUNK_BYTES, slot->chunk * CHUNK_BYTES);
 	open_file_put(slot->file);
@@ -94,14 +94,14 @@ static void fill(void *arg)
 	put(slot);
 }
 
-static struct slot **place_of(struct readahead *readahead, uint64_t chunk)
+static struct readahead_slot **place_of(struct readahead *readahead, uint64_t chunk)
 {
 	return &readahead->slots[chunk % ARRAY_SIZE(readahead->slots)];
 }
 
-static struct slot *find(struct readahead *readahead, uint64_t chunk, uint64_t version)
+static struct readahead_slot *find(struct readahead *readahead, uint64_t chunk, uint64_t version)
 {
-	struct slot *slot = *place_of(readahead, chunk);
+	struct readahead_slot *slot = *place_of(readahead, chunk);
 
 	return slot && slot->chunk == chunk && slot->version == version ? slot : NULL;
 }
@@ -117,13 +117,15 @@ static bool is_known_local(const struct open_file *file, uint64_t chunk)
 
 static void fetch(struct handle *handle, uint64_t chunk, uint64_t version)
 {
-	struct slot *slot, **home = place_of(handle->readahead, chunk);
+	struct readahead_slot *slot, **home = place_of(handle->readahead, chunk);
 
 	if (find(handle->readahead, chunk, version) || is_known_local(handle->file, chunk) || nr_slots == MAX_SLOTS)
 		return;
 	evict(*home);
 	*home = slot = xmalloc(sizeof(*slot));
-	*slot = (struct slot){ .home = home, .refs = 2, .file = handle->file, .chunk = chunk, .version = version };
+	*slot = (struct readahead_slot){
+		.home = home, .refs = 2, .file = handle->file, .chunk = chunk, .version = version
+	};
 	slot->data = buffer_get(CHUNK_BYTES);
 	slot->file->refs++;
 	nr_slots++;
@@ -156,7 +158,7 @@ static bool has_lease(struct handle *handle, struct found *found)
 static bool lend(struct readahead *readahead, const struct attr *attr, size_t len, uint64_t offset, struct loan *loan)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(loan->slots) && len; i++) {
-		struct slot *slot = find(readahead, offset / CHUNK_BYTES, attr->version);
+		struct readahead_slot *slot = find(readahead, offset / CHUNK_BYTES, attr->version);
 		size_t within = offset % CHUNK_BYTES;
 
 		if (!slot)

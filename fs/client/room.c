@@ -18,7 +18,7 @@ enum remedy {
 	TRIED_ALL = TRIED_RECLAIMING_EVERYWHERE + 3,
 };
 
-static int spill(struct open_file *file, const struct piece *piece)
+static int spill(struct open_file *file, const struct located_range *piece)
 {
 	const struct spill_req req = {
 		.ino = file->ino,
@@ -34,7 +34,7 @@ static int spill(struct open_file *file, const struct piece *piece)
 }
 
 /* With a backing directory: evicts, else spills, else waits. `in_vain` counts the tries that have freed nothing. */
-static int evict_or_wait(struct open_file *file, const struct piece *piece, int *in_vain)
+static int evict_or_wait(struct open_file *file, const struct located_range *piece, int *in_vain)
 {
 	const uint64_t bytes = piece->req.offset % disk_block_bytes() + piece->req.len;
 	int result = reclaim_ask(piece->node, piece->req.disk, bytes, false);
@@ -51,7 +51,7 @@ static int evict_or_wait(struct open_file *file, const struct piece *piece, int 
 	return *in_vain > MAX_TRIES_IN_VAIN ? -ENOSPC : MIN(result, 0);
 }
 
-int room_for_piece(struct open_file *file, const struct piece *piece, struct room_tries *tries)
+int room_for_piece(struct open_file *file, const struct located_range *piece, struct room_tries *tries)
 {
 	int err;
 
@@ -77,7 +77,7 @@ int room_for_piece(struct open_file *file, const struct piece *piece, struct roo
 static int ready_end(struct open_file *file, size_t len, int err, int *in_vain)
 {
 	struct found found;
-	struct piece piece;
+	struct located_range piece;
 	int result = vfs_getattr(file->ino, &found);
 
 	if (!result && err == -ENODATA)

@@ -10,7 +10,7 @@ struct room_tries {
 	int in_vain; /* with a backing directory: how many of them have freed nothing */
 };
 
-int room_for_piece(struct open_file *file, const struct piece *piece, struct room_tries *tries);
+int room_for_piece(struct open_file *file, const struct located_range *piece, struct room_tries *tries);
 /* Before an append, and after one that home has refused with `err`. */
 void room_before_append(size_t len);
 int room_for_append(struct open_file *file, size_t len, int err, struct room_tries *tries);

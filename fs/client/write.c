@@ -26,7 +26,7 @@ static int fill_piece(struct handle *handle, const void *data, uint64_t offset, 
 		/* A spill moves one chunk, so a piece that did not fit is tried again a chunk at a time. */
 		uint64_t most = tries.nr_tries ? CHUNK_BYTES - offset % CHUNK_BYTES : CHUNK_BYTES;
 		struct rpc call = { .in = data };
-		struct piece piece;
+		struct located_range piece;
 		int result = locate_for_writing(file, offset, tries.nr_tries ? MIN(len, most) : len, &piece);
 
 		if (result)
@@ -146,7 +146,7 @@ ssize_t vfs_write_for(pid_t thread, int flags, struct handle *handle, const void
 static int punch(struct open_file *file, uint64_t offset, uint64_t len)
 {
 	for (int remaps = 0; len;) {
-		struct piece piece;
+		struct located_range piece;
 		int err = locate(file, offset, len, &piece);
 
 		if (err)

@@ -20,7 +20,7 @@ static const char *const table_names[DB_NR_TABLES] = {
 };
 
 /* One call of LMDB's. */
-struct access {
+struct lmdb_call {
 	enum {
 		BEGIN,
 		PUT,
@@ -116,7 +116,7 @@ static int open_view(MDB_env *env)
 	return code;
 }
 
-static int find(MDB_txn *txn, struct access *access)
+static int find(MDB_txn *txn, struct lmdb_call *access)
 {
 	MDB_cursor **cursor = &db.cursors[access->table];
 	int code = access->verb == MOVE && !*cursor ? mdb_cursor_open(txn, db.tables[access->table], cursor) : 0;
@@ -133,7 +133,7 @@ static int find(MDB_txn *txn, struct access *access)
 
 static int run_access(MDB_env *env, void *arg)
 {
-	struct access *access = arg;
+	struct lmdb_call *access = arg;
 	MDB_stat stat = { 0 };
 	MDB_txn *txn;
 	int code;
@@ -154,7 +154,7 @@ static int run_access(MDB_env *env, void *arg)
 	return code;
 }
 
-static int try_access(struct access *access)
+static int try_access(struct lmdb_call *access)
 {
 	int code = dbmap_guard(run_access, access);
 
@@ -182,7 +182,7 @@ static void misread(int code)
 		close_view();
 }
 
-static int try_read(struct access *access)
+static int try_read(struct lmdb_call *access)
 {
 	int code;
 
@@ -221,14 +221,14 @@ int db_begin(enum db_need need)
 	db.refusals += err == -ENOSPC;
 	if (err)
 		return err;
-	err = to_errno(try_access(&(struct access){ .verb = BEGIN }));
+	err = to_errno(try_access(&(struct lmdb_call){ .verb = BEGIN }));
 	db.change_err = 0;
 	return err;
 }
 
 void db_put(enum db_table table, struct db_bytes key, struct db_bytes value)
 {
-	struct access access = { .verb = PUT, .table = table, .key = to_val(key), .value = to_val(value) };
+	struct lmdb_call access = { .verb = PUT, .table = table, .key = to_val(key), .value = to_val(value) };
 
 	if (db_observer)
 		db_observer->changed(table, key, &value);
@@ -238,7 +238,7 @@ void db_put(enum db_table table, struct db_bytes key, struct db_bytes value)
 
 void db_delete(enum db_table table, struct db_bytes key)
 {
-	struct access access = { .verb = DELETE, .table = table, .key = to_val(key) };
+	struct lmdb_call access = { .verb = DELETE, .table = table, .key = to_val(key) };
 	int code;
 
 	if (db_observer)
@@ -277,7 +277,7 @@ int db_commit(void)
 
 int db_get(enum db_table table, struct db_bytes key, struct db_bytes *value)
 {
-	struct access access = { .verb = GET, .table = table, .key = to_val(key) };
+	struct lmdb_call access = { .verb = GET, .table = table, .key = to_val(key) };
 	const int err = try_read(&access);
 
 	if (!err)
@@ -302,7 +302,7 @@ int db_read(enum db_table table, struct db_bytes key, void *value, size_t len)
 
 static int move_cursor(enum db_table table, MDB_cursor_op how, MDB_val at, struct db_bytes *key, struct db_bytes *value)
 {
-	struct access access = { .verb = MOVE, .table = table, .how = how, .key = at };
+	struct lmdb_call access = { .verb = MOVE, .table = table, .how = how, .key = at };
 	const int err = try_read(&access);
 
 	if (err)
@@ -347,7 +347,7 @@ int db_seek_within(enum db_table table, uint64_t first, uint64_t from, uint64_t 
 
 uint64_t db_count(enum db_table table)
 {
-	struct access access = { .verb = COUNT, .table = table };
+	struct lmdb_call access = { .verb = COUNT, .table = table };
 
 	return try_access(&access) ? 0 : access.value.mv_size;
 }

@@ -20,7 +20,7 @@ struct names {
 	char note[NAME_BYTES], copy[NAME_BYTES];
 };
 
-struct note {
+struct fallback_note {
 	uint64_t mount_id;
 	int64_t cause;
 };
@@ -72,7 +72,7 @@ static int open_own(const char *name)
 	return -1;
 }
 
-static bool read_note(struct note *note)
+static bool read_note(struct fallback_note *note)
 {
 	int fd = open_own(own.note);
 	bool found = fd >= 0 && read(fd, note, sizeof(*note)) == sizeof(*note);
@@ -84,7 +84,7 @@ static bool read_note(struct note *note)
 
 int fallback_find(const char *path, int *cause, struct reason *why)
 {
-	struct note note = { 0 };
+	struct fallback_note note = { 0 };
 	struct stat file;
 	bool noted;
 	int fd;
@@ -140,7 +140,7 @@ static int fill(int fd, const char *map, size_t used_bytes, size_t map_bytes)
 
 static bool write_note(int cause)
 {
-	const struct note note = { own_mount_id, cause };
+	const struct fallback_note note = { own_mount_id, cause };
 	int fd = create(own.note);
 	bool written = fd >= 0 && write(fd, &note, sizeof(note)) == sizeof(note);
 

@@ -24,14 +24,14 @@ struct journal_file {
 };
 
 /* A struct journal_batch and its entries. */
-struct batch {
+struct journal_buffer {
 	char *data;
 	size_t len, room;
 };
 
 static struct {
 	struct journal_file current, next; /* `next` is being filled, and gets the changes too */
-	struct batch change;
+	struct journal_buffer change;
 	uint64_t most_bytes;
 	int64_t retry_ns;
 	bool is_renewing, is_removed;
@@ -44,7 +44,7 @@ static int last_error(void)
 	return errno == EDQUOT || errno == EFBIG ? -ENOSPC : -errno;
 }
 
-static void add_bytes(struct batch *batch, const void *data, size_t len)
+static void add_bytes(struct journal_buffer *batch, const void *data, size_t len)
 {
 	if (batch->len + len > batch->room) {
 		batch->room = 2 * (batch->len + len);
@@ -55,7 +55,7 @@ static void add_bytes(struct batch *batch, const void *data, size_t len)
 	batch->len += len;
 }
 
-static void add_entry(struct batch *batch, enum journal_verb verb, enum db_table table, struct db_bytes key,
+static void add_entry(struct journal_buffer *batch, enum journal_verb verb, enum db_table table, struct db_bytes key,
 		      struct db_bytes value)
 {
 	const struct journal_entry entry = { verb, table, (uint16_t)key.len, (uint32_t)value.len };
@@ -68,7 +68,7 @@ static void add_entry(struct batch *batch, enum journal_verb verb, enum db_table
 }
 
 /* Under the node lock, like the commit itself: both only go to the page cache. */
-static void append(struct journal_file *file, const struct batch *batch)
+static void append(struct journal_file *file, const struct journal_buffer *batch)
 {
 	struct journal_batch head = { .bytes = batch->len - sizeof(head) };
 
@@ -100,7 +100,7 @@ static int flush(struct journal_file *file)
 }
 
 /* A record that changes meanwhile is appended again, so the copy need not be of one moment. */
-static int copy_table(enum db_table table, struct batch *batch)
+static int copy_table(enum db_table table, struct journal_buffer *batch)
 {
 	char last[MAX_KEY_BYTES];
 	struct db_bytes from = { last, 0 }, key, value;
@@ -120,7 +120,7 @@ static int copy_table(enum db_table table, struct batch *batch)
 
 static int fill_next(void)
 {
-	struct batch batch = { 0 };
+	struct journal_buffer batch = { 0 };
 	int err = 0;
 
 	for (enum db_table table = 0; table <= JOURNAL_LAST_TABLE && !err; table++)

@@ -49,7 +49,7 @@ struct node_head {
 	uint16_t flags, key_len;
 };
 
-struct node {
+struct btree_node {
 	struct node_head head;
 	struct db_bytes key;
 	size_t bytes;
@@ -195,7 +195,7 @@ static size_t nr_nodes(const struct page *page)
 }
 
 /* Returns whether it lies within the page. */
-static bool get_node(const struct walk *walk, const struct page *page, size_t i, struct node *node)
+static bool get_node(const struct walk *walk, const struct page *page, size_t i, struct btree_node *node)
 {
 	size_t at = page->offsets[i];
 
@@ -235,7 +235,7 @@ static bool nodes_are_sound(const struct walk *walk, const struct page *page, st
 	bool is_branch = page->flags == PAGE_BRANCH;
 	struct db_bytes last = { 0 };
 	size_t bytes = page->upper;
-	struct node node;
+	struct btree_node node;
 
 	for (size_t i = 0; i < nr_nodes(page); i++) {
 		if (!get_node(walk, page, i, &node))
@@ -272,7 +272,7 @@ static struct page *read_overflow(const struct walk *walk, size_t number, size_t
 	return NULL;
 }
 
-static void visit_record(struct walk *walk, const struct node *node, bool doubtful)
+static void visit_record(struct walk *walk, const struct btree_node *node, bool doubtful)
 {
 	struct db_bytes value = { (const char *)node->key.data + node->key.len, node->head.number };
 	struct page *overflow = NULL;
@@ -297,7 +297,7 @@ static void visit_page(struct walk *walk, size_t number, unsigned int depth, str
 static void visit_nodes(struct walk *walk, const struct page *page, unsigned int depth, struct bounds bounds,
 			bool doubtful)
 {
-	struct node node, next;
+	struct btree_node node, next;
 
 	for (size_t i = 0; i < nr_nodes(page); i++) {
 		struct bounds below = bounds;

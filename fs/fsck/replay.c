@@ -9,7 +9,7 @@
 /* Far more than one change can hold. */
 #define MAX_BATCH_BYTES (64 * MIB)
 
-struct item {
+struct replay_item {
 	struct journal_entry entry;
 	size_t at; /* where its key lies among the bytes, so a later item has a higher one */
 };
@@ -17,12 +17,12 @@ struct item {
 struct replay {
 	char *bytes;
 	size_t len, room;
-	struct item *items;
+	struct replay_item *items;
 	size_t nr_items, item_room;
 	bool is_copied;
 };
 
-static void add_item(struct replay *replay, struct item item)
+static void add_item(struct replay *replay, struct replay_item item)
 {
 	if (replay->nr_items == replay->item_room) {
 		replay->item_room = 2 * replay->item_room + 1;
@@ -37,7 +37,7 @@ static bool take_entries(struct replay *replay, size_t end)
 	const size_t nr_items = replay->nr_items;
 	bool is_copied = replay->is_copied;
 	size_t at = replay->len;
-	struct item item;
+	struct replay_item item;
 
 	while (at + sizeof(item.entry) <= end) {
 		memcpy(&item.entry, replay->bytes + at, sizeof(item.entry));
@@ -76,7 +76,7 @@ static bool read_batch(struct replay *replay, int fd, uint64_t *offset, uint64_t
 	return take_entries(replay, replay->len + head.bytes);
 }
 
-static int compare_keys(const struct item *a, const struct item *b, const char *bytes)
+static int compare_keys(const struct replay_item *a, const struct replay_item *b, const char *bytes)
 {
 	int order = a->entry.table - b->entry.table;
 
@@ -86,7 +86,7 @@ static int compare_keys(const struct item *a, const struct item *b, const char *
 
 static int by_key_and_age(const void *one, const void *other, void *bytes)
 {
-	const struct item *a = one, *b = other;
+	const struct replay_item *a = one, *b = other;
 	int order = compare_keys(a, b, bytes);
 
 	return order ? order : (a->at > b->at) - (a->at < b->at);
@@ -103,7 +103,7 @@ bool journal_replay(int fd, void (*visit)(void *arg, enum db_table table, struct
 	if (replay.nr_items)
 		qsort_r(replay.items, replay.nr_items, sizeof(*replay.items), by_key_and_age, replay.bytes);
 	for (size_t i = 0; i < replay.nr_items && replay.is_copied; i++) {
-		const struct item *item = &replay.items[i];
+		const struct replay_item *item = &replay.items[i];
 		const struct db_bytes key = { replay.bytes + item->at, item->entry.key_len };
 
 		if (item->entry.verb == JOURNAL_PUT &&

@@ -32,7 +32,7 @@
 #define MAX_QUEUED 8192
 #define STOP_NS (2 * NS_PER_S)
 
-struct request {
+struct mount_request {
 	struct list release_link; /* of a RELEASE, until it has been carried out */
 	uint64_t serial;
 	const struct fuse_op *op;
@@ -56,7 +56,7 @@ static struct {
 	const char *path_reason;
 } mnt = { .path_reason = "nothing is mounted" };
 
-static void await_abandoned(struct request *request)
+static void await_abandoned(struct mount_request *request)
 {
 	/* An abandoned write may be looking for room, and so draining: it must not wait for its own release. */
 	if (request->fuse.opcode == FUSE_RELEASE && interrupt_must_wait(&request->fuse, false)) {
@@ -71,7 +71,7 @@ static void await_abandoned(struct request *request)
 
 static void serve(void *arg)
 {
-	struct request *request = arg;
+	struct mount_request *request = arg;
 	int64_t began_ns = request->op->kind == CALL_UNCOUNTED ? 0 : monotonic_ns();
 
 	await_abandoned(request);
@@ -98,10 +98,10 @@ static void serve(void *arg)
 
 static void start_request(size_t len)
 {
-	struct request *request = xmalloc(sizeof(*request) + (len <= COPIED_BYTES ? len : 0));
+	struct mount_request *request = xmalloc(sizeof(*request) + (len <= COPIED_BYTES ? len : 0));
 	char *bytes = mnt.buffer + REQUEST_OFFSET;
 
-	*request = (struct request){ .serial = ++mnt.nr_read };
+	*request = (struct mount_request){ .serial = ++mnt.nr_read };
 	if (len <= COPIED_BYTES) {
 		bytes = memcpy(request->copy, bytes, len);
 	} else {
@@ -164,12 +164,12 @@ static bool has_queued_requests(void)
 static void drain(void)
 {
 	uint64_t last = mnt.nr_read + MAX_QUEUED;
-	const struct request *oldest;
+	const struct mount_request *oldest;
 
 	while (mnt.nr_read < last && has_queued_requests())
 		fiber_yield();
 	last = mnt.nr_read;
-	while ((oldest = list_first(&mnt.releases, struct request, release_link)) && oldest->serial <= last)
+	while ((oldest = list_first(&mnt.releases, struct mount_request, release_link)) && oldest->serial <= last)
 		waitq_wait(&mnt.released, NO_DEADLINE);
 	file_table_check_mapped();
 }

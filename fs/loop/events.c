@@ -15,7 +15,7 @@
 #define CROWDED_PAUSE_NS (200 * NS_PER_MS)
 
 /* The serial tells an event of this watch from a late one of an earlier watch on the same descriptor. */
-struct slot {
+struct watch_slot {
 	struct watch *watch;
 	uint32_t serial;
 };
@@ -23,7 +23,7 @@ struct slot {
 static struct {
 	int epoll_fd;
 	struct watch interrupter;
-	struct slot *slots; /* by descriptor */
+	struct watch_slot *slots; /* by descriptor */
 	size_t nr_slots;
 	struct watch *calling;
 	struct waitq call_ended;
@@ -111,8 +111,8 @@ int watch_add(struct watch *watch, int fd, uint32_t wanted, void (*fn)(struct wa
 	if ((size_t)fd >= events.nr_slots) {
 		size_t nr_slots = (size_t)fd * 2 + 16;
 
-		events.slots = xrealloc(events.slots, nr_slots * sizeof(struct slot));
-		memset(events.slots + events.nr_slots, 0, (nr_slots - events.nr_slots) * sizeof(struct slot));
+		events.slots = xrealloc(events.slots, nr_slots * sizeof(struct watch_slot));
+		memset(events.slots + events.nr_slots, 0, (nr_slots - events.nr_slots) * sizeof(struct watch_slot));
 		events.nr_slots = nr_slots;
 	}
 	if (events.slots[fd].watch)
@@ -153,7 +153,7 @@ void watch_remove(struct watch *watch)
 
 static void dispatch(const struct epoll_event *event)
 {
-	struct slot *slot = &events.slots[(uint32_t)event->data.u64];
+	struct watch_slot *slot = &events.slots[(uint32_t)event->data.u64];
 
 	if (!slot->watch || slot->serial != event->data.u64 >> 32)
 		return;

@@ -16,14 +16,14 @@ _Static_assert(sizeof(struct attr) == 112 && offsetof(struct inode, name) == 128
 #define NUMBERS_PER_BATCH 4096
 
 /* Stored. */
-struct counters {
+struct stored_counters {
 	uint64_t next_serial;
 	uint32_t incarnation, unused;
 };
 
 static const struct db_bytes counters_key = { "counters", 8 };
 static struct {
-	struct counters stored;
+	struct stored_counters stored;
 	uint64_t next_serial;
 	int64_t reopened_ns;
 } inodes;
@@ -128,7 +128,7 @@ int64_t inode_reopened_ns(void)
 uint64_t inode_next_number(void)
 {
 	if (inodes.next_serial == inodes.stored.next_serial) {
-		struct counters raised = inodes.stored;
+		struct stored_counters raised = inodes.stored;
 
 		raised.next_serial += NUMBERS_PER_BATCH;
 		if (raised.next_serial >> INO_SERIAL_BITS || db_begin(DB_FREES))

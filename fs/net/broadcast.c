@@ -19,7 +19,7 @@ struct relayed_reply {
 	uint32_t lost, len;
 };
 
-struct subtree {
+struct broadcast_subtree {
 	struct broadcast *broadcast;
 	struct broadcast_call call;
 	uint32_t nr_groups;
@@ -45,7 +45,7 @@ static void set_reply(struct broadcast_node *node, int result, const void *reply
 
 static int call_directly(void *arg, size_t i)
 {
-	const struct subtree *tree = arg;
+	const struct broadcast_subtree *tree = arg;
 	const struct broadcast_call *call = &tree->call;
 	const size_t rep_len = rpc_find_op(call->op)->rep_len;
 	struct call_timeout timeout = { .node = call->first + (uint32_t)i };
@@ -70,7 +70,7 @@ static int call_directly(void *arg, size_t i)
 	return 0;
 }
 
-static int unpack_replies(const struct subtree *group, const char *at, size_t left)
+static int unpack_replies(const struct broadcast_subtree *group, const char *at, size_t left)
 {
 	const size_t rep_len = rpc_find_op(group->call.op)->rep_len;
 
@@ -90,7 +90,7 @@ static int unpack_replies(const struct subtree *group, const char *at, size_t le
 	return 0;
 }
 
-static int call_through(const struct subtree *group, uint32_t relay)
+static int call_through(const struct broadcast_subtree *group, uint32_t relay)
 {
 	const struct broadcast_call *call = &group->call;
 	const struct rpc_op *op = rpc_find_op(call->op);
@@ -127,10 +127,10 @@ static int call_through(const struct subtree *group, uint32_t relay)
 /* Each group makes two tasks, which run side by side: its first node, and the rest. */
 static int call_half_group(void *arg, size_t task)
 {
-	const struct subtree *tree = arg;
+	const struct broadcast_subtree *tree = arg;
 	const uint64_t count = tree->call.end - tree->call.first, group = task / 2;
 	const uint32_t offset = (uint32_t)(group * count / tree->nr_groups), relay = tree->call.first + offset;
-	struct subtree rest = *tree;
+	struct broadcast_subtree rest = *tree;
 
 	rest.call.first = relay + 1;
 	rest.call.end = tree->call.first + (uint32_t)((group + 1) * count / tree->nr_groups);
@@ -142,8 +142,9 @@ static int call_half_group(void *arg, size_t task)
 
 void broadcast_call(struct broadcast *broadcast, const struct broadcast_call *call)
 {
-	struct subtree tree = { broadcast, *call,
-				tree_groups(call->end - call->first, job.fan_out ? job.fan_out : JOB_FAN_OUT) };
+	struct broadcast_subtree tree = {
+		broadcast, *call, tree_groups(call->end - call->first, job.fan_out ? job.fan_out : JOB_FAN_OUT)
+	};
 
 	fiber_each(2 * (size_t)tree.nr_groups, CALLS_AT_ONCE, call_half_group, &tree);
 }

@@ -178,14 +178,14 @@ int route_await(struct route *route, const bool *done, bool patient)
 	return err;
 }
 
-struct operation {
+struct fabric_op {
 	struct region *region;
 	size_t len;
 	bool is_read;
 	uint64_t address, key;
 };
 
-static int try_post(const struct route *route, const struct operation *op)
+static int try_post(const struct route *route, const struct fabric_op *op)
 {
 	struct region *region = op->region;
 	void *desc = fi_mr_desc(region->mr);
@@ -199,7 +199,7 @@ static int try_post(const struct route *route, const struct operation *op)
 }
 
 /* EAGAIN means a full queue, a connection being made, or a dead peer; nothing tells when it is over. */
-static int post(struct route *route, const struct operation *op)
+static int post(struct route *route, const struct fabric_op *op)
 {
 	int64_t deadline_ns;
 	int err;
@@ -216,7 +216,7 @@ static int post(struct route *route, const struct operation *op)
 	return err;
 }
 
-static int perform(struct route *route, const struct operation *op)
+static int perform(struct route *route, const struct fabric_op *op)
 {
 	struct region *region = op->region;
 	int err = post(route, op);
@@ -232,10 +232,10 @@ static int perform(struct route *route, const struct operation *op)
 
 int route_send(struct route *route, struct region *region, size_t len)
 {
-	return perform(route, &(struct operation){ .region = region, .len = len });
+	return perform(route, &(struct fabric_op){ .region = region, .len = len });
 }
 
 int route_read(struct route *route, struct region *region, size_t len, uint64_t address, uint64_t key)
 {
-	return perform(route, &(struct operation){ region, len, true, address, key });
+	return perform(route, &(struct fabric_op){ region, len, true, address, key });
 }

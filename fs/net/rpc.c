@@ -48,7 +48,7 @@ struct pending {
 	struct waitq ended;
 };
 
-struct request {
+struct rpc_request {
 	struct conn *conn;
 	struct message_header header;
 	union fixed_part req;
@@ -135,7 +135,7 @@ static uint32_t to_clock_ms(int64_t ns)
 	return (uint32_t)(ns / NS_PER_MS);
 }
 
-static bool is_late(const struct request *request, int64_t now_ns)
+static bool is_late(const struct rpc_request *request, int64_t now_ns)
 {
 	return request->header.clock_ms && (int32_t)(to_clock_ms(now_ns) - request->header.clock_ms) > 0;
 }
@@ -146,9 +146,9 @@ static uint64_t key_of(uint32_t op, const void *req)
 }
 
 /* Whether a write with that key that came before `own` (NULL: any) may have been given up by its caller. */
-static bool follows_late_write(uint64_t key, const struct request *own)
+static bool follows_late_write(uint64_t key, const struct rpc_request *own)
 {
-	list_for_each(request, &rpc.writing, struct request, writing_link) {
+	list_for_each(request, &rpc.writing, struct rpc_request, writing_link) {
 		if (request == own)
 			break;
 		if (request->key == key && is_late(request, monotonic_ns()))
@@ -157,13 +157,13 @@ static bool follows_late_write(uint64_t key, const struct request *own)
 	return false;
 }
 
-static void await_late_writes(uint64_t key, const struct request *own)
+static void await_late_writes(uint64_t key, const struct rpc_request *own)
 {
 	while (follows_late_write(key, own))
 		waitq_wait(&rpc.written, NO_DEADLINE);
 }
 
-static bool is_awaited(const struct request *request)
+static bool is_awaited(const struct rpc_request *request)
 {
 	const struct number_rep id = { request->header.id };
 	int64_t now = monotonic_ns();
@@ -207,7 +207,7 @@ static int handle(uint32_t op, struct rpc *call, union fixed_part *rep)
 	return result;
 }
 
-static void free_request(struct request *request)
+static void free_request(struct rpc_request *request)
 {
 	buffer_put(request->payload, request->header.payload_len);
 	ticket_return(&request->ticket);
@@ -219,13 +219,13 @@ static bool is_large(uint32_t op, size_t bytes)
 	return has_flag(op, RPC_BULK) && bytes > CONN_PROMPT_BYTES;
 }
 
-static int answer_hello(const struct request *request, struct hello_req *rep)
+static int answer_hello(const struct rpc_request *request, struct hello_req *rep)
 {
 	peer_describe_self(rep, false);
 	return peer_greeted(peer_of(request->conn->node), &request->req.hello, request->conn);
 }
 
-static int handle_request(struct request *request, struct rpc *call, union fixed_part *rep)
+static int handle_request(struct rpc_request *request, struct rpc *call, union fixed_part *rep)
 {
 	uint32_t op = request->header.op;
 	int result = -EIO;
@@ -247,7 +247,7 @@ static int handle_request(struct request *request, struct rpc *call, union fixed
 
 static void serve_request(void *arg)
 {
-	struct request *request = arg;
+	struct rpc_request *request = arg;
 	struct message_header reply = { .id = request->header.id, .op = request->header.op };
 	union fixed_part rep;
 	struct rpc call = {
@@ -279,7 +279,7 @@ static int request_arriving(struct conn *conn, const struct message_header *head
 			    bool may_wait)
 {
 	struct quota *quota = memory_is_short() ? &short_memory_quota : &rpc.large_requests;
-	struct request *request;
+	struct rpc_request *request;
 
 	if (!rpc_find_op(header->op) || header->fixed_len != rpc.ops[header->op].row.req_len ||
 	    header->payload_len > RPC_MAX_PAYLOAD || header->out_cap > RPC_MAX_PAYLOAD)
@@ -302,7 +302,7 @@ static int request_arriving(struct conn *conn, const struct message_header *head
 static void start_deferred(void *arg)
 {
 	(void)arg;
-	for (struct request *request; (request = list_first(&rpc.deferred, struct request, deferred_link));) {
+	for (struct rpc_request *request; (request = list_first(&rpc.deferred, struct rpc_request, deferred_link));) {
 		if (memory_is_short())
 			ticket_take(&request->ticket, &short_memory_quota);
 		list_remove(&request->deferred_link);
@@ -312,7 +312,7 @@ static void start_deferred(void *arg)
 
 static void request_arrived(struct conn *conn, const struct message_header *header, void *owner)
 {
-	struct request *request = owner;
+	struct rpc_request *request = owner;
 
 	conn_get(conn);
 	if (!is_counted(header->op) || request->ticket.quota || (list_empty(&rpc.deferred) && !memory_is_short())) {

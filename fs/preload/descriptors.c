@@ -37,7 +37,7 @@ enum {
 
 static _Atomic uint16_t table[NR_FDS];
 static _Atomic unsigned table_end; /* entries from here on are 0 */
-static struct file files[NR_FILES];
+static struct preload_file files[NR_FILES];
 static long our_pid;
 static bool eager;
 
@@ -64,12 +64,12 @@ static bool replace(int fd, unsigned from, unsigned to)
 	return atomic_compare_exchange_strong(&table[fd], &expected, (uint16_t)to);
 }
 
-static unsigned index_of(const struct file *file)
+static unsigned index_of(const struct preload_file *file)
 {
 	return (unsigned)(file - files);
 }
 
-static void clear(struct file *file)
+static void clear(struct preload_file *file)
 {
 	for (int i = 0; i < file->nr_stores; i++) {
 		int fd = atomic_exchange(&file->stores[i].fd, -1);
@@ -93,7 +93,7 @@ static void clear(struct file *file)
 	file->taken = false;
 }
 
-static bool hold(struct file *file)
+static bool hold(struct preload_file *file)
 {
 	int refs = atomic_load(&file->refs);
 
@@ -102,21 +102,21 @@ static bool hold(struct file *file)
 	return refs;
 }
 
-static void release(struct file *file)
+static void release(struct preload_file *file)
 {
 	if (atomic_fetch_sub(&file->refs, 1) == 1)
 		clear(file);
 }
 
 /* In a signal handler, the call that it would wait for may be the one that it interrupted. */
-static void wait_for_calls(struct file *file)
+static void wait_for_calls(struct preload_file *file)
 {
 	for (int naps = 0; atomic_load(&file->refs) > 1 && !thread.depth && naps < MAX_NAPS; naps++)
 		system_nap();
 }
 
 /* The program wants the number of a store's descriptor: the file is dropped, but that number is not closed. */
-static void surrender(int fd, struct file *file)
+static void surrender(int fd, struct preload_file *file)
 {
 	unsigned own = FIRST_OWN + index_of(file);
 
@@ -202,7 +202,7 @@ static long lowest_own_fd(void)
 	return (long)MIN(HIGH_FD, limit.rlim_cur - limit.rlim_cur / 4);
 }
 
-int descriptors_keep(struct file *file, int fd)
+int descriptors_keep(struct preload_file *file, int fd)
 {
 	int high = (int)SYS(fcntl, fd, F_DUPFD_CLOEXEC, lowest_own_fd());
 	unsigned entry;
@@ -219,9 +219,9 @@ int descriptors_keep(struct file *file, int fd)
 	return entry != BARRED && replace(high, entry, FIRST_OWN + index_of(file)) ? high : -EBUSY;
 }
 
-static struct file *new_file(int fd)
+static struct preload_file *new_file(int fd)
 {
-	for (struct file *file = files; file < files + NR_FILES; file++) {
+	for (struct preload_file *file = files; file < files + NR_FILES; file++) {
 		if (!file->taken && !atomic_exchange(&file->taken, true)) {
 			file->fd = fd;
 			file->inflated_epoch = -1;
@@ -232,7 +232,7 @@ static struct file *new_file(int fd)
 	return NULL;
 }
 
-static void read_flags(struct file *file)
+static void read_flags(struct preload_file *file)
 {
 	const long flags = file->flags = SYS(fcntl, file->fd, F_GETFL);
 	struct statx info;
@@ -246,9 +246,9 @@ static void read_flags(struct file *file)
 		((flags & O_ACCMODE) == O_WRONLY || (flags & O_ACCMODE) == O_RDWR) && !(flags & (O_APPEND | O_DSYNC));
 }
 
-static struct file *engage(int fd, unsigned entry)
+static struct preload_file *engage(int fd, unsigned entry)
 {
-	struct file *file = new_file(fd);
+	struct preload_file *file = new_file(fd);
 
 	if (!file) {
 		replace(fd, entry, 0);
@@ -264,7 +264,7 @@ static struct file *engage(int fd, unsigned entry)
 	return file;
 }
 
-static struct file *consider(int fd, unsigned calls, bool write, size_t len)
+static struct preload_file *consider(int fd, unsigned calls, bool write, size_t len)
 {
 	bool due = eager || calls == SMALL_CALLS;
 	int64_t size;
@@ -286,7 +286,7 @@ static struct file *consider(int fd, unsigned calls, bool write, size_t len)
 	return NULL;
 }
 
-static bool is_unchanged(struct file *file)
+static bool is_unchanged(struct preload_file *file)
 {
 	const _Atomic uint32_t *epochs = file->epochs;
 	const uint32_t epoch = epochs ? epochs[file->epoch_index] : 0;
@@ -302,9 +302,9 @@ static bool is_unchanged(struct file *file)
 	return true;
 }
 
-static struct file *hold_entry(int fd, unsigned entry)
+static struct preload_file *hold_entry(int fd, unsigned entry)
 {
-	struct file *file = &files[entry - FIRST_FILE];
+	struct preload_file *file = &files[entry - FIRST_FILE];
 
 	if ((thread.maybe_child && !descriptors_are_ours()) || !hold(file))
 		return NULL;
@@ -321,10 +321,10 @@ bool descriptors_may_matter(int fd)
 	return (unsigned)fd < NR_FDS && atomic_load_explicit(&table[fd], memory_order_relaxed) != FOREIGN;
 }
 
-struct file *descriptors_get(int fd, bool write, size_t len)
+struct preload_file *descriptors_get(int fd, bool write, size_t len)
 {
 	unsigned entry = (unsigned)fd < NR_FDS ? table[fd] : FOREIGN;
-	struct file *file;
+	struct preload_file *file;
 
 	if (entry == FOREIGN || entry == BARRED || entry >= FIRST_OWN)
 		return NULL;
@@ -335,7 +335,7 @@ struct file *descriptors_get(int fd, bool write, size_t len)
 	return file;
 }
 
-void descriptors_put(struct file *file)
+void descriptors_put(struct preload_file *file)
 {
 	release(file);
 	thread.depth--;
@@ -351,7 +351,7 @@ static void after_fork(void)
 	if (thread.depth)
 		return;
 	our_pid = SYS(getpid, 0);
-	for (struct file *file = files; file < files + NR_FILES; file++) {
+	for (struct preload_file *file = files; file < files + NR_FILES; file++) {
 		if (file->taken) {
 			file->refs = 0;
 			clear(file);

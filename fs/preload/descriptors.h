@@ -13,8 +13,8 @@
 void descriptors_start(void);
 
 /* The file for a call of `len` bytes, to be put afterwards; NULL if the call is none of the library's business. */
-struct file *descriptors_get(int fd, bool write, size_t len);
-void descriptors_put(struct file *file);
+struct preload_file *descriptors_get(int fd, bool write, size_t len);
+void descriptors_put(struct preload_file *file);
 /* False if the number is known to be none of the library's business. */
 bool descriptors_may_matter(int fd);
 
@@ -31,6 +31,6 @@ bool descriptors_let_go(void);
 bool descriptors_are_ours(void);
 
 /* Copies `fd` to a high number that belongs to `file`. Returns that, or -errno. */
-int descriptors_keep(struct file *file, int fd);
+int descriptors_keep(struct preload_file *file, int fd);
 
 #endif

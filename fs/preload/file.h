@@ -36,7 +36,7 @@ struct store {
 	_Atomic int64_t used_ns; /* when we last began to write to it */
 };
 
-struct file {
+struct preload_file {
 	/* descriptors.c */
 	_Atomic bool taken;
 	_Atomic int refs; /* one for the table, and one for each call under way */

@@ -39,7 +39,7 @@ static int open_named(struct grant_file *name, int mode)
 	return -ESTALE;
 }
 
-static int map_epochs(struct file *file, struct grant *grant)
+static int map_epochs(struct preload_file *file, struct grant *grant)
 {
 	int fd = open_named(&grant->epochs, O_RDONLY);
 	long address;
@@ -58,7 +58,7 @@ static int map_epochs(struct file *file, struct grant *grant)
 }
 
 /* Returns an index of file->stores, or -errno. */
-static int find_store(struct file *file, struct grant_file *name)
+static int find_store(struct preload_file *file, struct grant_file *name)
 {
 	int fd, kept, count = file->nr_stores;
 
@@ -89,7 +89,7 @@ static int64_t now_ns(void)
 	return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-static bool is_epoch(const struct file *file, const struct run *run)
+static bool is_epoch(const struct preload_file *file, const struct run *run)
 {
 	const _Atomic uint32_t *epochs = file->epochs;
 
@@ -97,12 +97,12 @@ static bool is_epoch(const struct file *file, const struct run *run)
 }
 
 /* The epochs are mapped at the first grant. Until then all runs are refusals, which can do no harm. */
-static bool is_current(const struct file *file, const struct run *run)
+static bool is_current(const struct preload_file *file, const struct run *run)
 {
 	return (!file->epochs || is_epoch(file, run)) && (!run->until_ns || now_ns() < run->until_ns);
 }
 
-bool grants_held(const struct file *file, const struct run *run)
+bool grants_held(const struct preload_file *file, const struct run *run)
 {
 	if (!run->until_ns)
 		return true;
@@ -111,7 +111,7 @@ bool grants_held(const struct file *file, const struct run *run)
 }
 
 /* The new run swallows its like where they touch, and displaces others where they overlap. */
-static void remember(struct file *file, struct access *access, struct run run)
+static void remember(struct preload_file *file, struct access *access, struct run run)
 {
 	unsigned kept = 0;
 
@@ -137,7 +137,7 @@ static void remember(struct file *file, struct access *access, struct run run)
 }
 
 /* Reads without a lock: what it saw counts only if `changes` was even and has stayed. */
-static bool recall(struct file *file, const struct access *access, uint64_t offset, struct run *run)
+static bool recall(struct preload_file *file, const struct access *access, uint64_t offset, struct run *run)
 {
 	unsigned changes = atomic_load_explicit(&file->changes, memory_order_acquire);
 
@@ -165,7 +165,7 @@ static uint64_t least_length(const struct store *store, uint32_t epoch)
 }
 
 /* A write would make a hole of what someone else has cut off. The daemon is told, and refuses it. */
-static bool is_shortened(struct file *file, const struct run *run)
+static bool is_shortened(struct preload_file *file, const struct run *run)
 {
 	struct store *store = &file->stores[run->store];
 	struct grant_note note = { .kind = NOTE_SHORTENED, .offset = store->ino };
@@ -184,7 +184,7 @@ static bool is_shortened(struct file *file, const struct run *run)
 }
 
 /* Returns 0, or -errno: -EAGAIN if it is worth asking again. */
-static int ask(struct file *file, bool write, uint64_t offset, uint64_t len, struct run *run)
+static int ask(struct preload_file *file, bool write, uint64_t offset, uint64_t len, struct run *run)
 {
 	struct grant grant = { .version = GRANT_VERSION, .write = write, .offset = offset, .len = len };
 	const int64_t asked_ns = now_ns();
@@ -220,7 +220,7 @@ static int ask(struct file *file, bool write, uint64_t offset, uint64_t len, str
 	return 0;
 }
 
-static bool learn(struct file *file, bool write, uint64_t offset, uint64_t len, struct run *run)
+static bool learn(struct preload_file *file, bool write, uint64_t offset, uint64_t len, struct run *run)
 {
 	int err;
 
@@ -243,7 +243,7 @@ static bool is_worth_asking(struct access *access, const struct run *known, uint
 	return access->nr_runs < FILE_NR_RUNS || len >= LARGE_CALL_BYTES || ++access->detours % DETOURS_IF_CROWDED == 0;
 }
 
-int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len, struct run *run)
+int grants_find(struct preload_file *file, bool write, uint64_t offset, uint64_t *len, struct run *run)
 {
 	struct access *access = &file->access[write];
 	bool known = recall(file, access, offset, run);
@@ -256,7 +256,7 @@ int grants_find(struct file *file, bool write, uint64_t offset, uint64_t *len, s
 	return run->store == NO_STORE || (write && is_shortened(file, run)) ? -1 : file->stores[run->store].fd;
 }
 
-static bool inflate(struct file *file, const struct run *run)
+static bool inflate(struct preload_file *file, const struct run *run)
 {
 	if (!run->may_inflate || !offsets_is_private(file->fd) || !is_epoch(file, run) || !sizes_inflate(file->fd))
 		return false;
@@ -269,7 +269,7 @@ static bool inflate(struct file *file, const struct run *run)
 	return false;
 }
 
-bool grants_wrote(struct file *file, struct run *run, uint64_t offset, uint64_t len)
+bool grants_wrote(struct preload_file *file, struct run *run, uint64_t offset, uint64_t len)
 {
 	struct grant_note note = { .kind = NOTE_WROTE, .offset = offset, .len = len };
 	struct store *store = &file->stores[run->store];

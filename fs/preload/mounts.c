@@ -19,7 +19,7 @@
 static _Atomic uint64_t answers[NR_ANSWERS];
 
 /* Lines have no limit, so they are read a byte at a time, and only the start of each word is kept. */
-struct scan {
+struct mountinfo_parser {
 	uint32_t minor;
 	char word[32];
 	unsigned len, field;
@@ -74,7 +74,7 @@ static bool names_our_user(const char *options)
 	return *id == ',' && (user == geteuid() || user == outer_user());
 }
 
-static void take_word(struct scan *scan)
+static void take_word(struct mountinfo_parser *scan)
 {
 	if (scan->field == DEVICE_FIELD) {
 		scan->is_device = names_device(scan->word, scan->minor);
@@ -85,7 +85,7 @@ static void take_word(struct scan *scan)
 	scan->after_dash = strcmp(scan->word, "-") == 0;
 }
 
-static void take_byte(struct scan *scan, char byte)
+static void take_byte(struct mountinfo_parser *scan, char byte)
 {
 	if (byte != ' ' && byte != '\n') {
 		if (scan->len < sizeof(scan->word) - 1)
@@ -105,7 +105,7 @@ static void take_byte(struct scan *scan, char byte)
 static bool is_listed(uint32_t minor)
 {
 	long len, fd = SYS(openat, AT_FDCWD, "/proc/self/mountinfo", O_RDONLY | O_CLOEXEC);
-	struct scan scan = { .minor = minor };
+	struct mountinfo_parser scan = { .minor = minor };
 	char bytes[1024] = "";
 
 	if (fd < 0)

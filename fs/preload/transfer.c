@@ -71,7 +71,7 @@ static long move(const struct call *call, int fd, uint64_t *len)
 	return call->write ? SYS(pwrite64, fd, start, *len, call->offset) : SYS(pread64, fd, start, *len, call->offset);
 }
 
-static ssize_t move_all(struct file *file, struct call *call)
+static ssize_t move_all(struct preload_file *file, struct call *call)
 {
 	bool store_failed = false;
 	ssize_t done = 0;
@@ -111,7 +111,7 @@ static void give_back(int fd, const struct call *call)
 		offsets_share(fd);
 }
 
-static ssize_t move_at_file_offset(struct file *file, struct call *call)
+static ssize_t move_at_file_offset(struct preload_file *file, struct call *call)
 {
 	long end = SYS(lseek, file->fd, call->left, SEEK_CUR);
 	ssize_t result;
@@ -125,7 +125,7 @@ static ssize_t move_at_file_offset(struct file *file, struct call *call)
 	return result;
 }
 
-static ssize_t move_if_exact(struct file *file, struct call *call, bool at_file_offset)
+static ssize_t move_if_exact(struct preload_file *file, struct call *call, bool at_file_offset)
 {
 	unsigned ticket;
 	ssize_t result;
@@ -146,7 +146,7 @@ ssize_t transfer(int fd, bool write, const struct iovec *parts, int nr_parts, of
 {
 	struct call call = { write, parts, 0, (uint64_t)offset, total_bytes(parts, nr_parts) };
 	ssize_t result = DECLINED;
-	struct file *file;
+	struct preload_file *file;
 
 	if (!call.left || offset < AT_FILE_OFFSET || offset > LONG_MAX - (long)call.left)
 		return DECLINED;

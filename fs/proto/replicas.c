@@ -7,7 +7,7 @@
 #define ASK_WIDTH 64
 
 /* Files, and the nodes that are to hear of them. */
-struct notice {
+struct replica_notice {
 	uint32_t op;
 	struct number_rep req;
 	struct replica_id *ids;
@@ -18,7 +18,7 @@ struct notice {
 
 static int tell_chosen(void *arg, size_t node)
 {
-	struct notice *notice = arg;
+	struct replica_notice *notice = arg;
 	struct number_rep rep = { 0 };
 	struct rpc call = { .req = &notice->req, .rep = &rep, .in = notice->ids };
 
@@ -38,7 +38,7 @@ static int by_ino(const void *a, const void *b)
 /* Takes the next run of the errand's files that have one home, until there is none. */
 static int tell_homes(void *arg, size_t unused)
 {
-	struct notice *rest = arg;
+	struct replica_notice *rest = arg;
 	uint8_t *chosen = rest->chosen ? xmalloc(job.nr_nodes) : NULL;
 
 	(void)unused;
@@ -60,7 +60,7 @@ static int tell_homes(void *arg, size_t unused)
 	return 0;
 }
 
-static void ask_homes(struct notice notice)
+static void ask_homes(struct replica_notice notice)
 {
 	const size_t width = MIN(MIN(notice.count, job.nr_nodes), ASK_WIDTH);
 
@@ -72,13 +72,13 @@ static void ask_homes(struct notice notice)
 
 void replicas_announce(struct replica_id *ids, size_t count, uint32_t holder)
 {
-	ask_homes((struct notice){ .op = OP_REPLICAS_ANNOUNCE, .req = { holder }, .ids = ids, .count = count });
+	ask_homes((struct replica_notice){ .op = OP_REPLICAS_ANNOUNCE, .req = { holder }, .ids = ids, .count = count });
 }
 
 void replicas_where(struct replica_id *ids, size_t count, uint64_t *bytes)
 {
 	for (size_t at = 0; at < count; at += REPLICA_IDS_PER_CALL) {
-		struct notice notice = { .op = OP_REPLICAS_HOLDERS, .ids = ids + at, .bytes = bytes };
+		struct replica_notice notice = { .op = OP_REPLICAS_HOLDERS, .ids = ids + at, .bytes = bytes };
 
 		notice.count = MIN(count - at, REPLICA_IDS_PER_CALL);
 		notice.chosen = xcalloc(job.nr_nodes, 1);
@@ -91,7 +91,7 @@ void replicas_where(struct replica_id *ids, size_t count, uint64_t *bytes)
 
 void replicas_withdraw(struct replica_id *ids, size_t count, uint8_t *chosen)
 {
-	struct notice notice = { .op = OP_REPLICAS_WITHDRAW, .ids = ids, .count = count };
+	struct replica_notice notice = { .op = OP_REPLICAS_WITHDRAW, .ids = ids, .count = count };
 
 	notice.chosen = chosen;
 	fiber_each(job.nr_nodes, ASK_WIDTH, tell_chosen, &notice);

@@ -12,13 +12,13 @@
 #include "fs/storage/object_table.h"
 #include "fs/storage/space.h"
 
-struct slot {
+struct fill_slot {
 	struct object *object; /* locked, with room reserved; or NULL if the file is left undone */
 	uint64_t reserved_bytes, used_bytes;
 	int fd;
 };
 
-static void take_object(const struct object_req *req, struct slot *slot)
+static void take_object(const struct object_req *req, struct fill_slot *slot)
 {
 	struct object *object;
 
@@ -36,7 +36,7 @@ static void take_object(const struct object_req *req, struct slot *slot)
 }
 
 /* Without the node lock. */
-static void write_file(struct object_fill *fill, struct slot *slot)
+static void write_file(struct object_fill *fill, struct fill_slot *slot)
 {
 	struct stat file;
 
@@ -47,7 +47,7 @@ static void write_file(struct object_fill *fill, struct slot *slot)
 	slot->used_bytes = fstat(slot->fd, &file) ? 0 : (uint64_t)file.st_blocks * S_BLKSIZE;
 }
 
-static void put_object(const struct slot *slot, uint64_t len)
+static void put_object(const struct fill_slot *slot, uint64_t len)
 {
 	struct object *object = slot->object;
 
@@ -66,7 +66,7 @@ void objects_fill(struct object_fill *fills, size_t count)
 {
 	/* New files share a folder, and threads that wait for its lock in the kernel spin. */
 	static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
-	struct slot *slots = xcalloc(count, sizeof(*slots));
+	struct fill_slot *slots = xcalloc(count, sizeof(*slots));
 
 	for (size_t i = 0; i < count; i++)
 		take_object(&fills[i].req, &slots[i]);

@@ -11,7 +11,7 @@
 #include "fs/meta/coherence/pages.h"
 #include "fs/meta/coherence/session.h"
 
-struct waiter {
+struct lock_waiter {
 	struct list link;
 	struct lock wanted;
 	uint64_t ticket;
@@ -34,7 +34,7 @@ static void grant_waiters(struct locks *locks)
 {
 	for (bool granted = true; granted;) {
 		granted = false;
-		list_for_each(waiter, &locks->waiters, struct waiter, link) {
+		list_for_each(waiter, &locks->waiters, struct lock_waiter, link) {
 			if (lockset_find_conflict(&locks->held, &waiter->wanted))
 				continue;
 			lockset_set(&locks->held, &waiter->wanted);
@@ -71,7 +71,7 @@ static struct lock *find_lasting_conflict(struct locks *locks, const struct lock
 	return conflict;
 }
 
-static void end_wait(struct waiter *waiter, int err)
+static void end_wait(struct lock_waiter *waiter, int err)
 {
 	waiter->err = err;
 	list_remove(&waiter->link);
@@ -79,7 +79,7 @@ static void end_wait(struct waiter *waiter, int err)
 }
 
 /* The search sees each link at another time, so a cycle must be found twice. */
-static bool is_deadlocked(struct locks *locks, const struct waiter *waiter)
+static bool is_deadlocked(struct locks *locks, const struct lock_waiter *waiter)
 {
 	const struct deadlock_req search = { .origin_owner = waiter->wanted.owner, .origin_node = waiter->wanted.node };
 
@@ -91,7 +91,7 @@ static bool is_deadlocked(struct locks *locks, const struct waiter *waiter)
 
 static int wait_for(struct locks *locks, const struct lock *wanted, uint64_t ticket)
 {
-	struct waiter waiter = { .wanted = *wanted, .ticket = ticket };
+	struct lock_waiter waiter = { .wanted = *wanted, .ticket = ticket };
 
 	list_append(&locks->waiters, &waiter.link);
 	grant_waiters(locks);
@@ -111,7 +111,7 @@ static int cancel(struct locks *locks, uint32_t node, const struct lock_req *req
 {
 	int err = -ENOENT;
 
-	list_for_each(waiter, &locks->waiters, struct waiter, link) {
+	list_for_each(waiter, &locks->waiters, struct lock_waiter, link) {
 		if (waiter->wanted.node == node && waiter->wanted.handle == req->handle &&
 		    (!req->ticket || waiter->ticket == req->ticket)) {
 			end_wait(waiter, -EINTR);
@@ -264,7 +264,7 @@ static void for_each_file(void (*fn)(struct locks *locks, uint32_t node), uint32
 
 static void end_waits(struct locks *locks, uint32_t node)
 {
-	list_for_each(waiter, &locks->waiters, struct waiter, link)
+	list_for_each(waiter, &locks->waiters, struct lock_waiter, link)
 		if (waiter->wanted.node == node)
 			end_wait(waiter, -ENOLINK);
 }

@@ -10,7 +10,7 @@
 #define REMIND_WIDTH 1024
 #define TELL_WIDTH 64
 
-struct session {
+struct home_session {
 	uint32_t node;
 	long nr_opens;
 	int64_t heard_ns;
@@ -27,14 +27,14 @@ struct session {
 
 static struct {
 	struct session_parts parts;
-	struct session **all;
+	struct home_session **all;
 	bool rejoined, in_grace;
 	struct waitq changed;
 } sessions;
 
-static struct session *session_of(uint32_t node)
+static struct home_session *session_of(uint32_t node)
 {
-	struct session *session;
+	struct home_session *session;
 
 	if (!sessions.all)
 		sessions.all = xcalloc(job.nr_nodes, sizeof(void *));
@@ -49,7 +49,7 @@ static struct session *session_of(uint32_t node)
 	return session;
 }
 
-static void suspend(struct session *session)
+static void suspend(struct home_session *session)
 {
 	session->suspended = true;
 	session->epoch++;
@@ -60,7 +60,7 @@ static void suspend(struct session *session)
 	waitq_wake_all(&sessions.changed);
 }
 
-static void lose_locks(struct session *session)
+static void lose_locks(struct home_session *session)
 {
 	suspend(session);
 	session->locks = LOCKS_LOST;
@@ -70,7 +70,7 @@ static void lose_locks(struct session *session)
 /* Does nothing if the node has begun to restore its session meanwhile, since that replaces them. */
 static void drop_opens(void *arg)
 {
-	struct session *session = arg;
+	struct home_session *session = arg;
 	uint64_t epoch = session->epoch;
 
 	mutex_lock(&session->restoring);
@@ -79,7 +79,7 @@ static void drop_opens(void *arg)
 	mutex_unlock(&session->restoring);
 }
 
-static void expire(struct session *session)
+static void expire(struct home_session *session)
 {
 	if (session->locks != LOCKS_LOST)
 		log_warning("node %u (%s) has lost its locks here", session->node, job.nodes[session->node].host);
@@ -93,7 +93,7 @@ static void on_overdue(struct timer *timer);
 /* Silence is judged by the call, so that a pause of this node does not count against the other. */
 static void check(void *arg)
 {
-	struct session *session = arg;
+	struct home_session *session = arg;
 	int64_t heard_ns = session->heard_ns;
 	bool cannot_renew = rpc_ask(session->node, OP_REMIND, NULL, NULL) == -EHOSTUNREACH;
 
@@ -108,7 +108,7 @@ static void check(void *arg)
 
 static void on_overdue(struct timer *timer)
 {
-	struct session *session = container_of(timer, struct session, overdue);
+	struct home_session *session = container_of(timer, struct home_session, overdue);
 
 	if (monotonic_ns() < session->heard_ns + OVERDUE_NS) {
 		timer_set(timer, session->heard_ns + OVERDUE_NS, on_overdue);
@@ -118,7 +118,7 @@ static void on_overdue(struct timer *timer)
 	}
 }
 
-static void watch(struct session *session)
+static void watch(struct home_session *session)
 {
 	if (session->nr_opens && !timer_is_set(&session->overdue))
 		timer_set(&session->overdue, session->heard_ns + OVERDUE_NS, on_overdue);
@@ -126,7 +126,7 @@ static void watch(struct session *session)
 
 void session_count_opens(uint32_t node, int more)
 {
-	struct session *session;
+	struct home_session *session;
 
 	if (node == job.self)
 		return;
@@ -140,7 +140,7 @@ void session_count_opens(uint32_t node, int more)
 
 int session_admit(uint32_t node)
 {
-	struct session *session = session_of(node);
+	struct home_session *session = session_of(node);
 
 	while (sessions.in_grace && !session->suspended)
 		waitq_wait(&sessions.changed, NO_DEADLINE);
@@ -156,7 +156,7 @@ uint64_t session_epoch(uint32_t node)
 
 void session_outwait(uint32_t node)
 {
-	struct session *session = session_of(node);
+	struct home_session *session = session_of(node);
 	int64_t left_ns = session->heard_ns + SESSION_LEASE_NS + SESSION_RENEW_NS / 2 - monotonic_ns();
 
 	if (node == job.self)
@@ -186,7 +186,7 @@ void session_tell(struct telling *telling, size_t count)
 
 static int serve_keep(struct rpc *call)
 {
-	struct session *session = session_of(call->from);
+	struct home_session *session = session_of(call->from);
 
 	if (session->suspended)
 		return -ENOLINK;
@@ -196,7 +196,7 @@ static int serve_keep(struct rpc *call)
 
 static int serve_suspend(struct rpc *call)
 {
-	struct session *session = session_of(call->from);
+	struct home_session *session = session_of(call->from);
 
 	if (session->locks == LOCKS_FORGOTTEN && !sessions.in_grace)
 		session->locks = LOCKS_LOST;
@@ -206,7 +206,7 @@ static int serve_suspend(struct rpc *call)
 	return 0;
 }
 
-static bool take_rows(struct session *session, const struct holding *rows, size_t len)
+static bool take_rows(struct home_session *session, const struct holding *rows, size_t len)
 {
 	size_t count = len / sizeof(*rows);
 
@@ -229,7 +229,7 @@ static bool lists_locks(const struct holding *rows, size_t count)
 }
 
 /* A node that cannot have its locks is sent back to the start, where it is told so until it has surely heard. */
-static int restore(struct session *session, struct holding *rows, size_t count)
+static int restore(struct home_session *session, struct holding *rows, size_t count)
 {
 	bool too_late = session->locks == LOCKS_LOST || (session->locks == LOCKS_FORGOTTEN && !sessions.in_grace);
 	uint64_t epoch = session->epoch;
@@ -254,7 +254,7 @@ static int restore(struct session *session, struct holding *rows, size_t count)
 static int serve_restore(struct rpc *call)
 {
 	const struct restore_req *req = call->req;
-	struct session *session = session_of(call->from);
+	struct home_session *session = session_of(call->from);
 	struct holding *rows;
 	size_t count;
 	int err;
