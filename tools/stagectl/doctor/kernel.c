@@ -224,7 +224,8 @@ static const struct limit_rule limit_rules[] = {
 	  "A daemon maps far more than it uses. If 'up' fails for lack of memory, lift it with 'ulimit -v "
 	  "unlimited'." },
 	{ "locked-memory", RLIMIT_MEMLOCK, false, true, ENOUGH_LOCKED_BYTES, VERDICT_NOTE,
-	  "This matters only to --transport fabric on RDMA hardware. Lift it with 'ulimit -l unlimited'." },
+	  "This matters to --transport fabric on RDMA hardware, and to saving files from a failing disk. Lift it with "
+	  "'ulimit -l unlimited'." },
 };
 
 void check_limits(void)
