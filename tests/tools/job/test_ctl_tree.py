@@ -11,7 +11,7 @@ import pytest
 
 from harness import leftovers
 from harness.host import HERE, stagectl, wait_until
-from harness.signals import kill
+from harness.signals import kill, stopped
 from harness.stagectl import daemons, one_message, run_processes, script, tree
 
 COUNT = 12  # three levels, with a fan-out of 2
@@ -128,6 +128,30 @@ def test_statfs_and_report_count_the_nodes_below_dead_ones(words, scratch):
     assert size_in_nodes() == COUNT - len(dead)
     report = json.loads(stagectl("report", "--json", scratch / "m/0", status=None).stdout)
     assert [(file["path"], file["nodes"]) for file in report["files"]] == [("/f", 1)]
+
+
+@pytest.mark.slow
+def test_a_silent_relay_hides_no_node_below_it_and_keeps_the_stores(words, scratch):
+    stagectl(*words("", "--capacity", "64M", "--timeout", "3s"))
+    nodes, silent = nodes_of(scratch / "m/0"), [6, 7]  # a relay, and the first relay below it
+    with stopped(*(nodes[node]["pid"] for node in silent)):
+        space = os.statvfs(scratch / "m/0")
+        assert round(space.f_blocks * space.f_frsize / (64 << 20)) == COUNT - len(silent)
+        assert [node["node"] for node in nodes_of(scratch / "m/0", status=1) if node["state"] != "up"] == silent
+        done = stagectl("down", scratch / "m/0", status=1)
+        kill(*(nodes[node]["pid"] for node in silent))
+    assert done.stderr.count("did not answer") == len(silent)
+    wait_until(lambda: not daemons(), "the nodes that answered have stopped")
+    stagectl(*words("", "--resume"))
+    assert len(nodes_of(scratch / "m/0")) == COUNT
+
+
+def test_an_unsaved_file_below_a_relay_keeps_the_stores(words, scratch):
+    stagectl(*words())
+    (scratch / "m/11/f").write_text("far")
+    assert "/f" in stagectl("down", scratch / "m/0", status=1).stderr
+    stagectl(*words("", "--resume"))
+    assert (scratch / "m/0/f").read_text() == "far"
 
 
 def at_once(scratch, store, body):
