@@ -13,6 +13,7 @@
 
 #define CALLS_AT_ONCE 256
 #define HURRIED_NS (3 * NS_PER_S)
+#define WATCH_EVERY_NS MIN(job.timeout_ns / 50, NS_PER_S)
 
 struct relayed_reply {
 	int32_t result;
@@ -28,6 +29,11 @@ struct broadcast_subtree {
 struct call_timeout {
 	struct timer timer;
 	uint32_t node;
+};
+
+struct relay_watch {
+	struct timer timer;
+	uint32_t relay, end; /* its group is the nodes between them */
 };
 
 static void give_up(struct timer *timer)
@@ -90,6 +96,19 @@ static int unpack_replies(const struct broadcast_subtree *group, const char *at,
 	return 0;
 }
 
+/* Neighbours often fall silent together. Pinging those below a quiet relay lets their timeouts run beside its own. */
+static void watch_relay(struct timer *timer)
+{
+	const struct relay_watch *watch = container_of(timer, struct relay_watch, timer);
+
+	if (!node_is_quiet(watch->relay)) {
+		timer_set(timer, awake_ns() + WATCH_EVERY_NS, watch_relay);
+		return;
+	}
+	for (uint32_t node = watch->relay + 1; node < watch->end && node - watch->relay <= CALLS_AT_ONCE; node++)
+		node_suspect(node);
+}
+
 static int call_through(const struct broadcast_subtree *group, uint32_t relay)
 {
 	const struct broadcast_call *call = &group->call;
@@ -104,6 +123,7 @@ static int call_through(const struct broadcast_subtree *group, uint32_t relay)
 		.hurried = group->broadcast->hurried,
 	};
 	struct rpc rpc = { .req = &req, .in_len = count + op->req_len + call->in_len };
+	struct relay_watch watch = { .relay = relay, .end = call->end };
 	uint8_t *in = xcalloc(1, rpc.in_len);
 	int err;
 
@@ -116,7 +136,9 @@ static int call_through(const struct broadcast_subtree *group, uint32_t relay)
 	rpc.in = in;
 	rpc.out_cap = MIN(count * (sizeof(struct relayed_reply) + op->rep_len + call->out_cap), RPC_MAX_PAYLOAD);
 	rpc.out = xmalloc(rpc.out_cap);
+	timer_set(&watch.timer, awake_ns() + WATCH_EVERY_NS, watch_relay);
 	err = rpc_call(relay, OP_BROADCAST, &rpc);
+	timer_cancel(&watch.timer);
 	if (!err)
 		err = unpack_replies(group, rpc.out, rpc.out_len);
 	free(rpc.out);

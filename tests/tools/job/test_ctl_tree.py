@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -144,6 +145,23 @@ def test_a_silent_relay_hides_no_node_below_it_and_keeps_the_stores(words, scrat
     wait_until(lambda: not daemons(), "the nodes that answered have stopped")
     stagectl(*words("", "--resume"))
     assert len(nodes_of(scratch / "m/0")) == COUNT
+
+
+@pytest.mark.slow
+def test_statfs_pings_the_nodes_below_a_silent_relay_before_that_is_lost(start_job):
+    """Else their timeouts would begin only when the relay's has ended."""
+    job, relay, nr_below = start_job(70, "--timeout", "120s"), 35, 34
+    pids = job.pids
+
+    def descriptors():
+        return len(os.listdir(f"/proc/{pids[0]}/fd"))
+
+    os.statvfs(job.mounts[0])
+    before = descriptors()
+    with ThreadPoolExecutor(1) as pool, stopped(pids[relay]):
+        space = pool.submit(os.statvfs, job.mounts[0])
+        wait_until(lambda: descriptors() >= before + nr_below, "node 0 has connected to them")
+    assert space.result().f_blocks
 
 
 def test_an_unsaved_file_below_a_relay_keeps_the_stores(words, scratch):
