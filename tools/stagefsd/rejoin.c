@@ -21,7 +21,7 @@
 /* How long the start waits for silent nodes to hear the news. */
 #define TELL_NS (3 * NS_PER_S)
 
-static struct row {
+static struct daemon_row {
 	struct address address;
 	uint16_t port;
 	int64_t pid;
@@ -133,7 +133,7 @@ static void tell_all(void *arg)
 
 static void tell_late(void *arg)
 {
-	tell(NULL, (size_t)((struct row *)arg - rows));
+	tell(NULL, (size_t)((struct daemon_row *)arg - rows));
 }
 
 static void on_return(uint32_t n)
