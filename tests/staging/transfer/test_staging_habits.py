@@ -21,6 +21,7 @@ def top(pytestconfig, nothing_left_behind):
 @pytest.mark.parametrize("target, cause", [
     ("$SCRATCH/e", "variable"), ("out/${USER}/e", "variable"), ("run_$SLURM_JOB_ID", "variable"),
     ("$(pwd)/e", "variable"), ("`pwd`/e", "variable"), ("~/e", "'~'"), ("~me/e", "'~'"), ("host:/e", "host"),
+    ("host:e", "host"), ("node17:e/f", "host"), ("login:2024", "host"),
     ("me@host:e", "host"), ("out/*", "wildcard"), ("out-{job}/e", "braces"), ("'out/e'", "quotes"),
     ("\u201cout/e\u201d", "quotes"), ("#results", "comment"), ("out/e;", "separator"), ("out/e\\", "backslash"),
     ('"out/e "', "blank"), ("out/e\u00a0", "invisible")])
@@ -36,7 +37,8 @@ def test_a_manifests_source_is_refused(top, scratch, source, cause):
 
 
 @pytest.mark.parametrize("target, cause", [("$SCRATCH/e", "variable"), ("out/${USER}", "variable"), ("~/e", "'~'"),
-                                           ("login:/e", "host"), ("out\r", "carriage return")])
+                                           ("run_$SLURM_JOB_ID", "variable"), ("run_${n}/e", "variable"),
+                                           ("login:e", "host"), ("login:/e", "host"), ("out\r", "carriage return")])
 def test_a_target_that_the_shell_has_not_expanded_is_refused(top, scratch, target, cause):
     assert cause in stagectl("out", top, target, cwd=scratch, status=1).stderr
     assert cause in stagectl("up", "--mount", target, cwd=scratch, status=1).stderr
@@ -49,6 +51,12 @@ def test_such_names_pass_if_they_exist_or_are_the_sources_own(top, scratch):
              cwd=scratch)
     stagectl("out", top / "b.nc", "it's *{a,b}$x", cwd=scratch)
     assert texts(scratch) == {"$DIR/a": "a", "new/Main$Inner.class": "d", "it's *{a,b}$x": "b"}
+
+
+@pytest.mark.parametrize("target", ["run-2024-05-01T10:30:00", "./host:e"])
+def test_a_colon_that_follows_no_host_passes(top, scratch, target):
+    stagectl("out", top / "a.h5", target, cwd=scratch)
+    assert (scratch / target).read_text() == "a"
 
 
 @pytest.mark.parametrize("text", ["", "\n", "# nothing yet\r\n", "\ufeff"])

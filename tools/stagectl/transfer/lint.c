@@ -13,6 +13,7 @@
 #define CURLY "\xe2\x80[\x98\x99\x9c\x9d]"
 #define HIDDEN "\xc2\xa0|\xe2\x80[\x8b\xaf]|\xef\xbb\xbf"
 #define NAME "[A-Za-z_][A-Za-z0-9_]*"
+#define HOST "[A-Za-z0-9_.-]"
 #define SUFFIX "\\.[A-Za-z][A-Za-z0-9]*"
 /* No mistake in a path is without one of these. */
 #define PATH_SIGNS "$`~:\r*?{'#,;\\ \xc2\xe2\xef"
@@ -28,13 +29,15 @@ static const struct mistake {
 	unsigned int where;
 	const char *expression, *message;
 } mistakes[] = {
-	{ IN_WORD, "^\\$(" NAME "|\\{" NAME "\\})$", "a variable that no shell has expanded; write its value" },
+	{ IN_WORD, "^\\$" NAME "$|\\$([A-Z][A-Z_]|\\{" NAME "\\}|\\(.*\\))",
+	  "a variable that no shell has expanded; write its value" },
 	{ IN_FILE | IN_PATTERN, "\\$[A-Za-z_{(]|^`", "a variable, which is not expanded here; write its value" },
 	{ IN_WORD | IN_FILE | FIRST_ONLY, "^~[A-Za-z0-9_.-]*$",
 	  "a '~' that no shell has expanded; write the full path" },
 	{ IN_PATTERN, "^(~|\\.\\.?)/", "a directory before it that no path has here; begin it with '/' for the top" },
-	{ IN_WORD | IN_FILE | FIRST_ONLY, "^[A-Za-z0-9_.@-]+:$|^[A-Za-z0-9_.-]+@[A-Za-z0-9_.-]+:",
-	  "a host's name, but only paths of this host can be staged" },
+	/* A colon between digits is more likely a time of day. */
+	{ IN_WORD | IN_FILE | FIRST_ONLY, "^" HOST "+:([^0-9]|$)|^" HOST "*([A-Za-z]|@" HOST "+):",
+	  "a host's name, but only paths of this host can be staged; if it is none, put ./ before it" },
 	{ IN_WORD | IN_PATTERN, "\r$", "a carriage return at its end; save the script with line feeds" },
 	{ IN_FILE, "[*?]", "a wildcard, which is not expanded here; name the directory, and give --include" },
 	{ IN_FILE, "\\{.*\\}", "braces, which are not expanded here; write each path out" },
