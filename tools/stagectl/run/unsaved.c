@@ -55,31 +55,36 @@ char *unsaved_parent(const struct run_plan *plan)
 	return parent ? parent : xstrdup(".");
 }
 
-/* The files' own modes may rely on a target that is closed to others, so this is closed too. */
-static int make_private(const char *parent, char **path)
+/* The files' own modes may rely on a target that is closed to others, so this is closed too. NULL if it fails. */
+static char *make_private(const char *parent)
 {
 	struct resolved_path resolved;
 	struct reason why;
+	char *path = NULL;
 	int status = 0;
 
-	if (resolve_path(parent, &resolved, &why) != 0)
-		return failure("%s", why.text);
+	if (resolve_path(parent, &resolved, &why) != 0) {
+		failure("%s", why.text);
+		return NULL;
+	}
 	if (resolved.job)
 		status = failure("%s is in a StageFS mount", resolved.path);
 	else
 		make_directories(resolved.path, true);
-	for (bool made = false; !status && !made;) {
+	while (!status) {
 		char *name = xasprintf("stagefs-unsaved-%08x", (unsigned int)realtime_ns());
 
-		free(*path);
-		*path = path_join(resolved.path, name);
+		path = path_join(resolved.path, name);
 		free(name);
-		made = mkdir(*path, S_IRWXU) == 0;
-		if (!made && errno != EEXIST)
-			status = failure("cannot make %s: %s", *path, strerror(errno));
+		if (mkdir(path, S_IRWXU) == 0)
+			break;
+		if (errno != EEXIST)
+			status = failure("cannot make %s: %s", path, strerror(errno));
+		free(path);
+		path = NULL;
 	}
 	resolved_free(&resolved);
-	return status;
+	return path;
 }
 
 static int flush_directory(const char *path)
@@ -95,10 +100,10 @@ static int flush_directory(const char *path)
 
 static int save(char *mount, const char *parent)
 {
-	char *target = NULL;
-	int status = make_private(parent, &target);
+	char *target = make_private(parent);
+	int status = EXIT_FAILED;
 
-	if (!status) {
+	if (target) {
 		warning("no --out took them, so they go to %s", target);
 		if (batch_job_id() && medium_of(target).kind != MEDIUM_NETWORK)
 			warning("that is this node's own disk, which many sites erase when the batch job ends");
