@@ -34,6 +34,7 @@ static const struct option_field fields[] = {
 	FIELD(replicate, "replicate"),
 	FIELD(manifest, "manifest"),
 	FIELD(after_failure, "after_failure"),
+	FIELD(made_up_patterns, "made_up_patterns"),
 	FIELD(unsaved_only, "unsaved_only"),
 	FIELD(sweep, "sweep"),
 	FIELD(bytes_per_s, "bwlimit"),

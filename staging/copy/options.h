@@ -13,15 +13,16 @@ enum placement {
 
 struct options {
 	bool verify, remove, atomic, backup, overwrite, dereference, dry_run, replicate;
-	bool manifest;	    /* the pairs are from one */
-	bool after_failure; /* of the command of `stagectl run`, which wrote the sources */
-	bool remove_late;   /* a source may be needed twice, so none is removed until all are copied */
-	bool unsaved_only;  /* goes by the marks of staging_unsaved(), and leaves the top directory as it is */
-	bool sweep;	    /* copies nothing, and only clears this job's temporary files */
-	bool again;	    /* some of the work may be done already, by a pass or a transfer that was cut short */
-	bool last_pass;	    /* a node that is lost now is a failure */
-	bool *lost;	    /* by node; NULL if none was lost when the pass began */
-	bool resumed;	    /* a target on the mount that was written since `begun_ns` stays */
+	bool manifest;	       /* the pairs are from one */
+	bool after_failure;    /* of the command of `stagectl run`, which wrote the sources */
+	bool made_up_patterns; /* by `stagectl run`, so what they leave out still counts as unsaved */
+	bool remove_late;      /* a source may be needed twice, so none is removed until all are copied */
+	bool unsaved_only;     /* goes by the marks of staging_unsaved(), and leaves the top directory as it is */
+	bool sweep;	       /* copies nothing, and only clears this job's temporary files */
+	bool again;	       /* some of the work may be done already, by a pass or a transfer that was cut short */
+	bool last_pass;	       /* a node that is lost now is a failure */
+	bool *lost;	       /* by node; NULL if none was lost when the pass began */
+	bool resumed;	       /* a target on the mount that was written since `begun_ns` stays */
 	int64_t begun_ns;
 	/* Whether another leader may have run a transfer that was begun after this one; and when, or 0. */
 	bool overtaken;

@@ -298,7 +298,7 @@ static void settle_stage_out(const struct transfer *transfer)
 {
 	failed_outs_clear(transfer);
 	unsaved_pass_links(transfer->options.links);
-	if (transfer->counts[COUNT_LEFT_OUT])
+	if (transfer->counts[COUNT_LEFT_OUT] && !transfer->options.made_up_patterns)
 		left_out_record(transfer);
 }
 

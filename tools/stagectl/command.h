@@ -7,6 +7,8 @@
 
 /* Set by `run` for its stage-outs, if its command has failed. */
 #define AFTER_FAILURE_VARIABLE "STAGEFS_COMMAND_FAILED"
+/* Set by `run` for a stage-out whose patterns it has made up: the user has not given up what they leave out. */
+#define MADE_UP_PATTERNS_VARIABLE "STAGEFS_PATTERNS_MADE_UP"
 
 enum {
 	EXIT_DONE = 0,

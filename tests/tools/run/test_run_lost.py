@@ -5,7 +5,7 @@ import os
 import pytest
 
 from harness import leftovers
-from harness.host import HERE, stagectl
+from harness.host import HERE, run, stagectl
 
 # Arguments: the directory of the mounts, the signal, and the node that gets it.
 COMMAND = f"""
@@ -39,6 +39,22 @@ def test_a_pattern_in_a_lost_directory_saves_what_is_whole(options, scratch):
     stagectl("run", *options, "--out", scratch / "m0/lost/*.h5", scratch / "out", "--", "sh", "-c", command, scratch,
              "KILL", 2, status=125)
     assert [(path.name, path.read_text()) for path in scratch.glob("out/**/*.*")] == [("c.h5", "whole\n")]
+
+
+def test_the_patterns_that_run_makes_up_give_no_file_up(start_job, scratch):
+    """As when a node that was lost at the match has returned for the stage-out that stands in for it."""
+    job = start_job(1)
+    for name in ("a.h5", "a.log"):
+        (job.mounts[0] / name).write_text(name)
+    run("env", "STAGEFS_PATTERNS_MADE_UP=1", HERE.programs["stagectl"], "out", "--include=*.h5", "--exclude=*",
+        job.mounts[0], scratch / "out")
+    assert "a.log" in job.stagectl("down", job.mounts[0], status=1).stderr
+
+
+def test_what_a_pattern_in_a_lost_directory_misses_is_saved_too(options, scratch):
+    stagectl("run", *options, "--out", scratch / "m0/*/b.h5", scratch / "out", "--", "sh", "-c", COMMAND, scratch,
+             "KILL", 2, status=125)
+    assert [path.read_text() for path in scratch.glob("stagefs-unsaved-*/safe/a.h5")] == ["saved\n"]
 
 
 def test_a_dead_node_fails_the_run_though_all_was_saved(options, scratch):

@@ -112,7 +112,9 @@ static void start_salvage(const struct run_pair *pair, const char *source)
 	word_add(&words, "--backup");
 	pattern_as_filter(source, &words);
 	word_add(&words, pair->paths.words[pair->paths.count - 1]);
+	setenv(MADE_UP_PATTERNS_VARIABLE, "1", 1);
 	start_step(&words, STDERR_FILENO, STDERR_FILENO);
+	unsetenv(MADE_UP_PATTERNS_VARIABLE);
 }
 
 /* The shell saw the sources of an --out before they existed. Returns whether this one was a pattern that matched. */

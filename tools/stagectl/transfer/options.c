@@ -232,6 +232,7 @@ void transfer_complete_spec(struct transfer_args *args, const struct pair_list *
 	for (size_t i = 0; i < ARRAY_SIZE(flags); i++)
 		json_object_set_new(args->spec, flags[i].key, json_boolean(args->given[flags[i].option]));
 	json_object_set_new(args->spec, "after_failure", json_boolean(getenv(AFTER_FAILURE_VARIABLE)));
+	json_object_set_new(args->spec, "made_up_patterns", json_boolean(getenv(MADE_UP_PATTERNS_VARIABLE)));
 	json_object_set_new(args->spec, "mount", json_bytes(list->mount));
 	json_object_set_new(args->spec, "view", json_integer((json_int_t)view_of_mounts()));
 	json_object_set(args->spec, "links", list->links);
