@@ -8,6 +8,7 @@
 #include "fs/control/server.h"
 #include "fs/proto/backing.h"
 #include "staging/copy/engine.h"
+#include "staging/copy/real_place.h"
 
 /* Cuts `path` down to the nearest directory that exists, and stamps that. */
 static int probe(struct mover *mover, enum end end, char *path, struct stamp *stamp)
@@ -86,12 +87,27 @@ static int flush(json_t *paths, bool audit)
 	return failed ? -E_UNDRAINED : 0;
 }
 
-void backed_clear_way(const char *target)
+/* Returns whether the target is in the backing directory, or holds it. */
+static bool flush_overlap(const char *target, const char *backing)
 {
-	const char *below = job.backing_path ? path_below(target, job.backing_path) : NULL;
+	const char *below = path_within(backing, target) ? "" : path_below(target, backing);
 
 	if (below)
 		flush(json_pack("[o]", json_bytes(*below ? below : "/")), false);
+	return below;
+}
+
+void backed_clear_way(const char *target)
+{
+	char *real_target, *real_backing;
+
+	if (!job.backing_path || flush_overlap(target, job.backing_path))
+		return;
+	real_target = real_place_of(target);
+	real_backing = real_place_of(job.backing_path);
+	flush_overlap(real_target, real_backing);
+	free(real_backing);
+	free(real_target);
 }
 
 static int write_back(const struct batch *batch)

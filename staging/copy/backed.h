@@ -6,8 +6,9 @@
 #include "staging/copy/mover.h"
 
 /*
- * Before a stage-out to any place in the backing directory: waits for write-back of that place. A later
- * rename or removal would take the copy along. If that fails, the stage-out may be what saves the files, so it goes on.
+ * Before a stage-out to any place in the backing directory, by whatever path: waits for write-back of that place. A
+ * later rename or removal would take the copy along. If that fails, the stage-out may be what saves the files, so it
+ * goes on.
  */
 void backed_clear_way(const char *target);
 /* Sets ITEM_BACKED and ITEM_LEFT, once the sources are stamped. For a stage-out it waits for write-back, and stamps

@@ -215,3 +215,17 @@ def test_a_link_into_the_mount_is_named(start_job, home):
     job = start_job(1, "--backing", home)
     shell(job, "ln -s $PWD/f inward; ln -s f relative")
     assert [line.split()[3] for line in flush(job).splitlines()] == [f"{home}/inward"]
+
+
+@pytest.mark.root("to mount")
+@pytest.mark.parametrize("bound, target", [(".", "run/old"), ("run", "old")])
+def test_write_back_does_not_undo_a_stage_out_by_another_path(start_job, home, scratch, cleanup, bound, target):
+    host, other = Namespace(), HERE.mkdir(scratch / "other")
+    cleanup.callback(host.close)
+    write(home, {"run/old": "old"})
+    host.run("mount", "--bind", home / bound, other)
+    job = start_job(2, "--backing", home, host=host)
+    shell(job, "echo new > a; mv run/old run/moved", 1)
+    job.stagectl("out", "--remove", job.mounts[1] / "a", other / target)
+    job.down()
+    assert texts(home) == {"run/old": "new\n", "run/moved": "old"}
