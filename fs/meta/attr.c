@@ -189,6 +189,16 @@ static void drop_setid(struct attr *attr)
 	attr->mode &= ~(uint32_t)(attr->mode & S_IXGRP ? S_ISUID | S_ISGID : S_ISUID);
 }
 
+/* The kernel passes on a whole mode, whatever was typed. A first chmod that changes nothing must mean all of it. */
+static bool only_adjusts(const struct attr *attr, uint32_t mode)
+{
+	const uint32_t changed = (attr->mode ^ mode) & ALLPERMS;
+
+	if (changed & (S_IRWXG | S_IRWXO) & (S_ISDIR(attr->mode) ? ACCESSPERMS : DEFFILEMODE))
+		return false;
+	return attr->marks & MARK_MODE_CHOSEN ? attr->marks & MARK_MODE_ADJUSTED : changed;
+}
+
 static uint16_t marks_after(const struct attr *attr, const struct attr_change *change)
 {
 	uint32_t marks = attr->marks;
@@ -196,7 +206,10 @@ static uint16_t marks_after(const struct attr *attr, const struct attr_change *c
 	if (change->what & SET_MARKS)
 		return (uint16_t)change->marks;
 	if (change->what & SET_MODE) {
-		marks = (marks & ~(MARK_UMASK | MARK_NO_MODE)) | MARK_MODE_CHOSEN;
+		if (only_adjusts(attr, change->mode))
+			marks |= MARK_MODE_CHOSEN | MARK_MODE_ADJUSTED;
+		else
+			marks = (marks & ~(MARK_UMASK | MARK_NO_MODE | MARK_MODE_ADJUSTED)) | MARK_MODE_CHOSEN;
 		if (S_ISDIR(attr->mode) && (attr->mode ^ change->mode) & S_ISGID)
 			marks = (marks & ~MARK_SETGID_CLEARED) | (attr->mode & S_ISGID ? MARK_SETGID_CLEARED : 0);
 	}

@@ -101,7 +101,8 @@ enum {
 	MARK_GROUP_LOST = 1 << 12,     /* its original has a group that the user is not in */
 	MARK_ACL = 1 << 13,	       /* its original has an ACL, which it keeps as a private attribute */
 	MARK_REWRITTEN = 1 << 14,      /* a copy of an outside file has been emptied, or written in full */
-	MARKS_CHOSEN = MARK_MODE_CHOSEN | MARK_OWNER_CHOSEN,
+	MARK_MODE_ADJUSTED = 1 << 15,  /* no chmod has changed who else may read or write it, as with u+x */
+	MARKS_CHOSEN = MARK_MODE_CHOSEN | MARK_OWNER_CHOSEN | MARK_MODE_ADJUSTED,
 };
 
 enum {

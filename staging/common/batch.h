@@ -75,6 +75,7 @@ enum {
 	ITEM_TORN = 1 << 18,   /* the source may be half written, so the file that it replaces is kept */
 	ITEM_DROP_PREV = 1 << 19, /* an older NAME.prev may go for that, or for a backup */
 	ITEM_OVERWRITE = 1 << 20,
+	ITEM_SUPPLANTS = 1 << 21, /* on the mount it has taken the path of the file that the target is a copy of */
 	ITEM_PRIVATE =
 		1 << 28, /* its temporary file stays closed to others; who gives it its name gives it its permissions */
 };
@@ -134,6 +135,7 @@ enum {
 	BATCH_TOP = 1 << 3,	   /* a directory in it is itself the top, which patterns do not judge */
 	BATCH_SALVAGED = 1 << 4,   /* goes to lost+found */
 	BATCH_UNFILTERED = 1 << 5, /* where it was is not known, so patterns with paths cannot judge it */
+	BATCH_OWN_ACLS = 1 << 6,   /* is in or below a directory that was staged in with an ACL */
 };
 
 struct batch {

@@ -11,6 +11,7 @@
 #include <sys/stat.h>
 
 #include "fs/base/crash.h"
+#include "staging/copy/displaced.h"
 #include "staging/copy/engine.h"
 #include "staging/copy/sync_state.h"
 
@@ -160,6 +161,7 @@ static int rename_batch(void *arg, size_t i)
 	fence_check(group->mover, batch);
 	drop_failed(group->mover, batch, "renaming");
 	keep_plan(group->mover, batch);
+	displaced_before_commit(batch);
 	/* A copy that no record tells of may have a name that was never flushed. */
 	if (has_any(batch, ITEM_TEMP | ITEM_UNPROVEN))
 		fence_commit(group->mover, batch);
@@ -240,6 +242,7 @@ static int conclude(void *arg, size_t i)
 	struct mover *mover = group->mover;
 	struct batch *batch = group->batches[i];
 
+	displaced_after_commit(batch);
 	if (batch->dir[batch_mount_end(batch)].in_mount)
 		sync_state_put_copies(batch);
 	crash_point("stage-recorded");

@@ -36,8 +36,8 @@ enum phase {
 
 void engine_init(void);
 /*
- * Before an existing directory is filled, gives it the mode and group that the job has chosen: new files inherit from
- * them, and may rely on them to stay unseen. The batch, whose item is the directory, stays the caller's.
+ * Before a directory is filled, gives it its ACLs, or the mode and group that the job has chosen: new files inherit
+ * from them, and may rely on them to stay unseen. The batch, whose item is the directory, stays the caller's.
  */
 void begin_dir(struct mover *mover, struct batch *dir);
 

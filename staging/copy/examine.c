@@ -303,6 +303,8 @@ static void compare(struct mover *mover, struct batch *batch)
 		item->old = item->stamp[TARGET];
 		item->synced_permissions =
 			err || needs_closing_again(item, record) ? 0 : sync_state_permissions(record, &item->old);
+		if (!err && sync_state_is_supplanted(batch, item, record))
+			item->flags |= ITEM_SUPPLANTS;
 		if (S_ISDIR(mode))
 			item->err = -EISDIR;
 		else if (mode && !S_ISREG(mode) && !S_ISLNK(mode))

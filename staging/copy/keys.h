@@ -25,6 +25,8 @@ enum key_kind {
 	/* On the leader, whatever the transfer */
 	KEY_RULES = 12,	   /* the digest of patterns */
 	KEY_LEFT_OUT = 13, /* the hash of a source, that digest, and whether patterns saw the source's name */
+	/* Sync state too */
+	KEY_BACKUP = 14, /* and the inode of a file on the mount whose copy has become NAME.prev */
 };
 
 /* Big-endian, so that keys sort. */

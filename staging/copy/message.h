@@ -159,7 +159,8 @@ struct unwatch_req {
 	X(135, ROLL_CALL, nothing, nothing, RPC_SLOW)		/* waits for movers of old passes */ \
 	X(136, NODES_LOST, nothing, nothing, RPC_SLOW)		/* their numbers */                  \
 	X(137, TURN, nothing, turns, RPC_SLOW)			/* see transfer/leader.c */          \
-	X(138, CLEAR_FAILED_OUTS, clear_req, nothing, RPC_SLOW) /* see transfer/failed_outs.c */
+	X(138, CLEAR_FAILED_OUTS, clear_req, nothing, RPC_SLOW) /* see transfer/failed_outs.c */     \
+	X(139, DISPLACE, nothing, nothing, RPC_SLOW)		/* see displaced.c */
 
 #define TRANSFER_OPS(X) LEADER_OPS(X) MOVER_OPS(X) NODE_OPS(X)
 

@@ -191,12 +191,16 @@ static int link_item(struct mount_task *task, struct item *item)
 	return err ? err : mount_stamp(&first, &item->stamp[TARGET]);
 }
 
+uint64_t mount_copy_mark_of(uint64_t dir_hash, uint64_t name_hash)
+{
+	return (table_hash(dir_hash, name_hash) & SAVED_COPY) | (SAVED_VERSION + 1);
+}
+
 uint64_t mount_copy_mark(const struct batch *batch, const struct item *item)
 {
 	const enum end external = batch_mount_end(batch) == SOURCE ? TARGET : SOURCE;
 
-	return (table_hash(path_hash(batch->dir[external].path), path_hash(item->name[external])) & SAVED_COPY) |
-	       (SAVED_VERSION + 1);
+	return mount_copy_mark_of(path_hash(batch->dir[external].path), path_hash(item->name[external]));
 }
 
 static int mark_saved(struct mount_task *task, struct item *item)
@@ -207,9 +211,6 @@ static int mark_saved(struct mount_task *task, struct item *item)
 	const uint64_t copy = mount_copy_mark(task->batch, item);
 	const struct attr_change change = { .what = SET_SAVED, .saved_version = source->version | copy };
 
-	if (item->old_source && !item->kept)
-		vfs_setattr(FROM_DAEMON, item->old_source,
-			    &(struct attr_change){ .what = SET_UNSAVED, .saved_version = copy }, NULL);
 	/* After a failure it still counts as unsaved, which loses nothing. */
 	if (!source->writers && (source->unsaved || is_new_copy) && !(item->flags & ITEM_OTHER_NAME))
 		vfs_setattr(FROM_DAEMON, source->ino, &change, NULL);

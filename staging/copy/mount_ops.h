@@ -25,7 +25,8 @@ int mount_look_up(uint64_t dir, const char *name, struct found *found);
 /* Stamps what `found` describes; a file that seems to have writers is first looked at again, exactly. */
 int mount_stamp(struct found *found, struct stamp *stamp);
 int mount_restamp(uint64_t ino, struct stamp *stamp);
-/* The bits of SAVED_COPY for the item's external end. */
+/* The bits of SAVED_COPY for an external file, and for the item's external end. */
+uint64_t mount_copy_mark_of(uint64_t dir_hash, uint64_t name_hash);
 uint64_t mount_copy_mark(const struct batch *batch, const struct item *item);
 /* Clears the temporary name, which a killed transfer may have left. */
 int mount_discard(struct mount_task *task, struct item *item);

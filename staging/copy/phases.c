@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include "fs/node/store.h"
+#include "staging/copy/displaced.h"
 #include "staging/copy/engine.h"
 #include "staging/copy/inode_scan.h"
 #include "staging/copy/sync_state.h"
@@ -89,17 +90,35 @@ static bool takes_no_attrs(const struct mover *mover, const struct batch *dir)
 }
 
 /* What the job has chosen for a directory is passed on once, so that it does not undo a later choice at the target. */
-void begin_dir(struct mover *mover, struct batch *dir)
+static bool has_news_for_existing(struct batch *dir)
 {
 	struct item *item = &dir->items[0];
 	struct copy_record record;
+
+	if (sync_state_get_copies(dir, &record))
+		return has_chosen_permissions(dir);
+	if (sync_state_is_supplanted(dir, item, &record)) {
+		item->flags |= ITEM_SUPPLANTS;
+		return true;
+	}
+	if (!has_chosen_permissions(dir))
+		return false;
+	item->synced_permissions = sync_state_permissions(&record, &item->old);
+	return item->synced_permissions != stamp_permissions(&item->stamp[SOURCE]);
+}
+
+static bool has_acls_for_new(const struct batch *dir)
+{
+	return dir->flags & BATCH_OWN_ACLS && !(dir->items[0].stamp[SOURCE].marks & MARK_MADE);
+}
+
+void begin_dir(struct mover *mover, struct batch *dir)
+{
+	struct item *item = &dir->items[0];
 	struct batch *open;
 
-	if (!has_chosen_permissions(dir) || dir->flags & BATCH_FRESH || takes_no_attrs(mover, dir))
-		return;
-	if (!sync_state_get_copies(dir, &record))
-		item->synced_permissions = sync_state_permissions(&record, &item->old);
-	if (item->synced_permissions == stamp_permissions(&item->stamp[SOURCE]))
+	if (!dir->dir[SOURCE].in_mount || takes_no_attrs(mover, dir) ||
+	    !(dir->flags & BATCH_FRESH ? has_acls_for_new(dir) : has_news_for_existing(dir)))
 		return;
 	open = batch_of(dir, item);
 	open->items[0].stamp[SOURCE].mode |= S_IRWXU;
@@ -115,7 +134,9 @@ static void finish_dir(struct mover *mover, struct batch *dir)
 	if (takes_no_attrs(mover, dir))
 		return;
 	copy_attrs(mover, dir, mover_flush_policy(mover, 1));
-	if (has_chosen_permissions(dir) && !dir->items[0].err)
+	/* A stage-in passes on nothing that the job has chosen. */
+	if (!dir->items[0].err && (dir->dir[SOURCE].in_mount ||
+				   (dir->dir[TARGET].in_mount && !(dir->items[0].stamp[TARGET].marks & MARKS_CHOSEN))))
 		sync_state_put_copies(dir);
 }
 
@@ -221,6 +242,7 @@ void engine_init(void)
 	join_init();
 	dispatch_init();
 	sync_state_init();
+	displaced_init();
 	walk_init();
 	place_init();
 	piece_init();

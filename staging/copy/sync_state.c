@@ -15,8 +15,7 @@ struct copy_entry {
 	struct copy_record record;
 };
 
-/* Finds the first record of the key's external file, from the key on, and leaves its key there. */
-static int seek_copy(struct key *key, struct copy_record *record)
+int sync_state_seek_copy(struct key *key, struct copy_record *record)
 {
 	struct db_bytes value;
 	const int err = key_seek(key, offsetof(struct key, third), &value);
@@ -27,10 +26,10 @@ static int seek_copy(struct key *key, struct copy_record *record)
 	return 0;
 }
 
-static int next_copy(struct key *key, struct copy_record *record)
+int sync_state_next_copy(struct key *key, struct copy_record *record)
 {
 	key->third = htobe64(be64toh(key->third) + 1);
-	return key->third ? seek_copy(key, record) : -ENOENT;
+	return key->third ? sync_state_seek_copy(key, record) : -ENOENT;
 }
 
 static bool tells_of_target(const struct copy_record *record, const struct copy_record *wanted)
@@ -52,7 +51,7 @@ static int find_copy(const struct copy_entry *wanted, struct copy_record *found)
 		return unless_absent(err);
 	/* The file in the mount may have been moved. */
 	key.third = 0;
-	for (err = seek_copy(&key, &other); !err; err = next_copy(&key, &other)) {
+	for (err = sync_state_seek_copy(&key, &other); !err; err = sync_state_next_copy(&key, &other)) {
 		if (other.ino == wanted->record.ino) {
 			*found = other;
 			return 0;
@@ -72,7 +71,8 @@ static void store_copy(const struct copy_entry *entry)
 	/* A stage-out supersedes earlier ones. Places that the file was staged in to are kept: they must not go back.
 	 */
 	key.third = 0;
-	for (bool more = !entry->record.from_in && !seek_copy(&key, &other); more; more = !next_copy(&key, &other))
+	for (bool more = !entry->record.from_in && !sync_state_seek_copy(&key, &other); more;
+	     more = !sync_state_next_copy(&key, &other))
 		if (!other.from_in || other.ino == entry->record.ino)
 			db_delete(DB_STAGING, DB_BYTES(key));
 	db_put(DB_STAGING, DB_BYTES(entry->key), DB_BYTES(entry->record));
@@ -206,6 +206,12 @@ static int send_copies(const struct batch *batch, uint32_t op, struct copy_recor
 int sync_state_get_copies(const struct batch *batch, struct copy_record *records)
 {
 	return send_copies(batch, OP_GET_COPIES, records);
+}
+
+bool sync_state_is_supplanted(const struct batch *batch, const struct item *item, const struct copy_record *record)
+{
+	return batch->dir[SOURCE].in_mount && record->ino && record->ino != item->stamp[SOURCE].ino &&
+	       record->path_hash_in_mount == sync_state_path_hash(batch, item);
 }
 
 uint32_t sync_state_permissions(const struct copy_record *record, const struct stamp *target)

@@ -6,6 +6,7 @@
 #define STAGEFS_STAGING_COPY_SYNC_STATE_H
 
 #include "staging/common/request.h"
+#include "staging/copy/keys.h"
 
 #define PIECE_MOST_BLOCKS 32
 /* The version of a file that was copied while it had writers. */
@@ -49,10 +50,16 @@ uint64_t sync_state_path_hash(const struct batch *batch, const struct item *item
  * stage-out, about any that was equal to the target as it is now.
  */
 int sync_state_get_copies(const struct batch *batch, struct copy_record *records);
+/* Whether the record is of another file that had the path of a stage-out's source. */
+bool sync_state_is_supplanted(const struct batch *batch, const struct item *item, const struct copy_record *record);
 /* For an item's `synced_permissions`. */
 uint32_t sync_state_permissions(const struct copy_record *record, const struct stamp *target);
 /* Records that each item's two stamps go together. */
 int sync_state_put_copies(const struct batch *batch);
+
+/* On its node: finds the first record of the key's external file, from the key on, and leaves its key there. */
+int sync_state_seek_copy(struct key *key, struct copy_record *record);
+int sync_state_next_copy(struct key *key, struct copy_record *record);
 
 /* For a batch's only item. A missing record reads as zeros. */
 int sync_state_get_temp(const struct batch *batch, struct temp_record *record);

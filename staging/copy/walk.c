@@ -218,7 +218,9 @@ static struct batch *batch_below(const struct batch *parent)
 	free(dir[SOURCE].path);
 	free(dir[TARGET].path);
 	here->top_len = parent->flags & BATCH_TOP ? strlen(here->dir[TARGET].path) : parent->top_len;
-	here->flags = parent->flags & (BATCH_FOLLOWED | BATCH_SALVAGED | BATCH_UNFILTERED);
+	here->flags = parent->flags & (BATCH_FOLLOWED | BATCH_SALVAGED | BATCH_UNFILTERED | BATCH_OWN_ACLS);
+	if (here->dir[SOURCE].in_mount && item->stamp[SOURCE].marks & MARK_ACL)
+		here->flags |= BATCH_OWN_ACLS;
 	memcpy(batch_add_named(here, ".", ".")->stamp, item->stamp, sizeof(item->stamp));
 	here->items[0].old = item->stamp[TARGET];
 	return here;

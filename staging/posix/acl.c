@@ -66,6 +66,11 @@ int acl_write(const struct held_file *file, struct acl acl)
 	return -1;
 }
 
+void acl_remove_default(const struct held_file *file)
+{
+	removexattr(file->path, names[ACL_POSIX_DEFAULT]);
+}
+
 static uint32_t posix_group_rights(struct acl acl)
 {
 	struct posix_acl_xattr_entry entry;

@@ -21,6 +21,8 @@ struct acl {
 int acl_read(const struct held_file *file, struct acl *acl);
 /* An empty one removes the POSIX ACL that the file has. As setxattr(), it returns -1 and sets errno. */
 int acl_write(const struct held_file *file, struct acl acl);
+/* Of a directory. It does nothing where there are no POSIX ACLs. */
+void acl_remove_default(const struct held_file *file);
 
 /*
  * The group's bits of a file with an ACL are the most that any entry gives. Returns the mode in which they are the

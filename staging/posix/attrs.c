@@ -102,6 +102,9 @@ int attrs_set(struct held_file *file, const struct attrs *attrs, uint32_t *lost)
 		.base = attrs->base,
 		.user_umask = attrs->user_umask,
 		.in_sync = attrs->what & ATTRS_IN_SYNC,
+		.is_remade = attrs->what & ATTRS_REMADE,
+		.keeps_own_acls = attrs->what & ATTRS_OWN_ACLS,
+		.stays_open = attrs->what & ATTRS_STAYS_OPEN,
 		/* A Lustre client that has written keeps the file open, and its late close brings its time back. A
 		 * chmod makes it close now (LU-13374). */
 		.always_chmod = sets_times && S_ISREG(file->stamp.mode) && !(attrs->what & ATTRS_WRITTEN),

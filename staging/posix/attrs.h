@@ -12,6 +12,9 @@ enum {
 	ATTRS_ALL = ATTRS_XATTRS | ATTRS_PERMISSIONS | ATTRS_TIMES,
 	ATTRS_IN_SYNC = 1 << 4, /* see struct permissions */
 	ATTRS_WRITTEN = 1 << 5, /* it has just been written through this descriptor, and has no attributes */
+	ATTRS_REMADE = 1 << 6,	/* these three: see struct permissions */
+	ATTRS_OWN_ACLS = 1 << 7,
+	ATTRS_STAYS_OPEN = 1 << 8,
 };
 
 struct attrs {

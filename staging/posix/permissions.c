@@ -16,7 +16,7 @@ struct base base_own(const struct stamp *now, bool is_new)
 void base_clear(struct base *base)
 {
 	free(base->acl.data);
-	*base = (struct base){ 0 };
+	memset(base, 0, sizeof(*base));
 }
 
 static int base_from(struct base *base, const struct held_file *file, bool is_new)
@@ -80,10 +80,11 @@ int base_from_trial(struct base *base, struct named trial, struct creation how)
 	return err;
 }
 
+/* What the job has made may have it from a set-group-ID directory, and may have left that since. */
 static bool has_own_group(const struct stamp *source)
 {
 	return source->marks & MARK_OWNER_CHOSEN ||
-	       (source->gid != getegid() && (!(source->marks & MARK_MADE) || !geteuid()));
+	       (source->gid != getegid() && (!(source->marks & MARK_MADE) || !geteuid() || group_member(source->gid)));
 }
 
 bool permissions_are_plain(const struct stamp *source)
@@ -133,24 +134,48 @@ static uint32_t mode_over_old(uint32_t old, const struct stamp *source, mode_t a
 	return mode & ~(asked & S_IRWXG ? 0 : S_IRWXG) & ~(asked & S_IRWXO ? 0 : S_IRWXO);
 }
 
+/* The mode of a copy whose source the job has given no chmod. */
+static uint32_t default_mode(const struct permissions *wanted, uint32_t base_mode, mode_t asked)
+{
+	const struct stamp *source = wanted->source;
+	const bool is_dir = S_ISDIR(source->mode);
+	uint32_t own = source->mode & (S_IRWXU | SPECIAL_BITS);
+
+	if (!wanted->base->is_new && !is_dir)
+		return mode_over_old(base_mode, source, asked);
+	/* The owner's rights may have been lent, by a transfer that was cut short. */
+	if (!wanted->base->is_new)
+		return base_mode & ~(S_IRWXU & ~own) & ~(wanted->is_remade ? (S_IRWXG | S_IRWXO) & ~asked : 0);
+	/* The set-group-ID bit that a directory has inherited goes with the group. */
+	if (is_dir && source->marks & MARK_MADE && !(has_own_group(source) && choose_group(wanted) == source->gid))
+		own &= ~S_ISGID;
+	return (base_mode & asked & (S_IRWXG | S_IRWXO)) | own;
+}
+
+/* What `mode` gives the group and others, and `limit` does not. The right to run a file goes with that to read it. */
+static uint32_t rights_beyond(uint32_t mode, uint32_t limit, bool is_dir)
+{
+	const uint32_t beyond = mode & ~limit & (S_IRWXG | S_IRWXO);
+
+	return is_dir ? beyond : (beyond & DEFFILEMODE) | (beyond & READ_BITS) >> 2;
+}
+
 /* `base_mode` is the base's, or that of the source's own ACL. */
 static uint32_t choose_mode(const struct permissions *wanted, uint32_t base_mode, mode_t asked)
 {
 	const struct stamp *source = wanted->source;
 	const bool is_dir = S_ISDIR(source->mode);
 	const uint32_t inherited = is_dir && !(source->marks & MARK_SETGID_CLEARED) ? base_mode & S_ISGID : 0;
-	uint32_t own = source->mode & (S_IRWXU | SPECIAL_BITS);
+	uint32_t mode;
 
 	if (wanted->in_sync)
-		return is_dir ? base_mode & ~(S_IRWXU & ~own) : base_mode & ~(SPECIAL_BITS & ~own);
-	if (source->marks & MARK_MODE_CHOSEN)
-		return (source->mode & ALLPERMS) | inherited;
-	/* The owner's rights may have been lent, by a transfer that was cut short. */
-	if (!wanted->base->is_new)
-		return is_dir ? base_mode & ~(S_IRWXU & ~own) : mode_over_old(base_mode, source, asked);
-	if (is_dir && source->marks & MARK_MADE)
-		own &= ~S_ISGID;
-	return (base_mode & asked & (S_IRWXG | S_IRWXO)) | own | inherited;
+		return base_mode & ~((is_dir ? S_IRWXU : SPECIAL_BITS) & ~source->mode);
+	mode = default_mode(wanted, base_mode, asked);
+	if (source->marks & MARK_MODE_ADJUSTED)
+		mode = source->mode & ALLPERMS & ~rights_beyond(source->mode, mode, is_dir);
+	else if (source->marks & MARK_MODE_CHOSEN)
+		mode = source->mode & ALLPERMS;
+	return mode | inherited;
 }
 
 /* Owners that cannot be kept are no failure. Returns how many changes it has made. */
@@ -217,10 +242,15 @@ static int settle_acl(struct held_file *file, const struct permissions *wanted, 
 {
 	const struct base *base = wanted->base;
 	mode_t asked = creation_of(wanted->source, wanted->user_umask).mode;
+	const bool inherits_nothing = wanted->keeps_own_acls && base->is_new && !(wanted->source->marks & MARK_MADE);
 	int done = 0;
 
+	if (inherits_nothing && S_ISDIR(file->stamp.mode) && !wanted->default_acl.len)
+		acl_remove_default(file);
 	if (base->is_new && wanted->default_acl.len)
 		done = tolerate_loss(acl_write(file, wanted->default_acl), LOST_ACLS, lost);
+	if (!done && inherits_nothing && !wanted->acl.len && !acl_write(file, wanted->acl))
+		return (int)choose_mode(wanted, asked | (base->mode & S_ISGID), asked);
 	if (!done && base->is_new && wanted->acl.len && has_group)
 		done = set_acl(file, wanted->acl, lost);
 	if (done)

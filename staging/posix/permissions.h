@@ -32,9 +32,11 @@ struct permissions {
 	struct acl acl, default_acl; /* that the source was staged in with */
 	const struct base *base;
 	mode_t user_umask;
-	bool in_sync;	   /* the source's have not changed since it was last copied to or from this target */
-	bool stays_open;   /* a directory that is still to be filled */
-	bool always_chmod; /* even if the mode is right */
+	bool in_sync;	/* the source's have not changed since it was last copied to or from this target */
+	bool is_remade; /* a directory that the job has put in the place of the target's: as closed as it was made */
+	bool keeps_own_acls; /* a new copy of what was staged in takes nothing from its directory's default ACL */
+	bool stays_open;     /* a directory that is still to be filled */
+	bool always_chmod;   /* even if the mode is right */
 };
 
 /* Returns how many changes it has made. Keeps the file's stamp up to date. */

@@ -157,7 +157,7 @@ static void commit_whole(struct saving *saving, struct dentry *dentry)
 	int err = target_enter(&saving->target, dentry->parent);
 
 	if (err >= 0 && !inode->outcome->has_attrs)
-		err = target_set_attrs(&saving->target, &saving->catalog, inode, dentry->parent, dentry->name);
+		err = target_set_attrs(&saving->target, inode, dentry->parent, dentry->name);
 	if (err == -E_TAMPERED)
 		inode->outcome->err = err;
 	else if (err < 0 && !dentry->parent->err)
@@ -277,7 +277,7 @@ static void finish_directories(struct saving *saving)
 		if (!inode || !S_ISDIR(inode->mode) || inode->trust != TRUST_SOUND || dentry->err ||
 		    !(dentry->parent ? dentry->is_tried : target->top_is_new || target_takes_choice(target, dentry)))
 			continue;
-		err = target_finish_dir(target, &saving->catalog, dentry);
+		err = target_finish_dir(target, dentry);
 		if (err)
 			tell_failure(saving, dentry, "set all its attributes", err);
 	}
@@ -290,7 +290,7 @@ void save_all(struct saving *saving)
 	for (size_t host = 0; host < saving->nr_hosts; host++)
 		slices_by_host[host] = ROWS_OF(struct slice);
 	tree_plan(&saving->catalog, &saving->tree);
-	target_start(&saving->target, saving->tree.top);
+	target_start(&saving->target, &saving->catalog, saving->tree.top);
 	for (size_t done = 0; done < saving->tree.count && !copy_interrupted;)
 		done = save_group(saving, done, slices_by_host);
 	target_end_work(&saving->target);

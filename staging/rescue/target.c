@@ -165,6 +165,84 @@ bool target_takes_choice(const struct target *target, const struct dentry *dir)
 	return target->trusts_owners && is_sound(dir) && dir->inode->marks & MARKS_CHOSEN;
 }
 
+struct attribute_source {
+	const struct catalog *catalog;
+	uint64_t ino;
+};
+
+static ssize_t list_attributes(void *arg, char *names, size_t size)
+{
+	const struct attribute_source *source = arg;
+	size_t used = 0;
+
+	rows_for_each_of(attribute, &source->catalog->attributes, source->ino, struct attribute) {
+		const size_t len = strlen(attribute->name) + 1;
+
+		if (size && len > size - used)
+			break;
+		if (size)
+			memcpy(names + used, attribute->name, len);
+		used += len;
+	}
+	return (ssize_t)used;
+}
+
+static ssize_t get_attribute(void *arg, const char *name, void *value, size_t size)
+{
+	const struct attribute_source *source = arg;
+
+	rows_for_each_of(attribute, &source->catalog->attributes, source->ino, struct attribute) {
+		if (strcmp(attribute->name, name) != 0 || attribute->value_len > size)
+			continue;
+		memcpy(value, attribute_value(attribute), attribute->value_len);
+		return (ssize_t)attribute->value_len;
+	}
+	return -ENODATA;
+}
+
+static int set_attrs(struct target *target, const struct catalog_inode *inode, struct held_file *file,
+		     const struct base *base, uint32_t what)
+{
+	struct attribute_source attributes = { target->catalog, inode->key.first };
+	struct attrs attrs = { what, source_of(target, inode), .base = base, .user_umask = target->umask };
+	char *buffer = rows_next(&target->catalog->attributes, attributes.ino, NULL) ? xmalloc(BLOCK_BYTES) : NULL;
+	struct item item = { 0 };
+	int result;
+
+	if (buffer && xattrs_load(&(struct request){ 0 }, &item, buffer,
+				  &(struct xattr_source){ list_attributes, get_attribute, &attributes }))
+		target->lost |= LOST_XATTRS;
+	attrs.xattrs = (struct xattr_list){ buffer, item.xattrs_len };
+	result = attrs_set(file, &attrs, &target->lost);
+	free(buffer);
+	return MIN(result, 0);
+}
+
+/* No rescue knows whether the job has seen a directory that is there, so one that it has made counts as made again. */
+static uint32_t dir_rules(const struct dentry *dir)
+{
+	return (dir->has_own_acls ? ATTRS_OWN_ACLS : 0) |
+	       (dir->parent && dir->inode->marks & MARK_MADE ? ATTRS_REMADE : 0);
+}
+
+/* What is made in it inherits from its ACLs, and is hidden by its mode. A failure shows at the end. */
+static void begin_dir(struct target *target, struct dentry *dir, int fd)
+{
+	struct held_file file;
+	struct base own;
+
+	dir->has_own_acls =
+		(dir->parent && dir->parent->has_own_acls) || (is_sound(dir) && dir->inode->marks & MARK_ACL);
+	if (!is_sound(dir) || !(dir_rules(dir) & (dir->is_new ? ATTRS_OWN_ACLS : ATTRS_REMADE)))
+		return;
+	dir->is_like_top = false;
+	/* Root gives the top away only at the end. */
+	if ((!dir->parent && !geteuid() && source_of(target, dir->inode).uid) || file_hold_open(fd, &file))
+		return;
+	own = base_own(&file.stamp, dir->is_new);
+	set_attrs(target, dir->inode, &file, &own, ATTRS_PERMISSIONS | ATTRS_STAYS_OPEN | dir_rules(dir));
+}
+
 /* New files inherit from what the job has chosen. Returns whether there is such. A failure shows at the end. */
 static bool begin_existing(struct target *target, const struct dentry *dir, int fd)
 {
@@ -178,8 +256,9 @@ static bool begin_existing(struct target *target, const struct dentry *dir, int 
 }
 
 /* A new top is closed as far as the root was before anything goes into it. Root gives it away only at the end. */
-void target_start(struct target *target, struct dentry *top)
+void target_start(struct target *target, const struct catalog *catalog, struct dentry *top)
 {
+	target->catalog = catalog;
 	target->top = top;
 	top->is_new = target->top_is_new;
 	top->is_like_top = !top->is_new || changes_no_defaults(target, top);
@@ -194,6 +273,7 @@ void target_start(struct target *target, struct dentry *top)
 	}
 	if (!top->is_new && begin_existing(target, top, target->top_fd))
 		top->is_like_top = false;
+	begin_dir(target, top, target->top_fd);
 }
 
 /* If someone has moved the directory, ".." is not the one that we came from. */
@@ -270,6 +350,8 @@ static int go_down(struct target *target, struct dentry *dir)
 		dir_refresh(fd);
 	if (!dir->err && make_err)
 		begin_existing(target, dir, fd);
+	if (!dir->err && (is_new || make_err))
+		begin_dir(target, dir, fd);
 	return dir->err;
 }
 
@@ -330,59 +412,6 @@ int target_make_special(struct target *target, const struct catalog_inode *inode
 	return mknodat(target->work_fd, name.text, (inode->mode & S_IFMT) | 0600, inode->rdev) ? -errno : 0;
 }
 
-struct attribute_source {
-	const struct catalog *catalog;
-	uint64_t ino;
-};
-
-static ssize_t list_attributes(void *arg, char *names, size_t size)
-{
-	const struct attribute_source *source = arg;
-	size_t used = 0;
-
-	rows_for_each_of(attribute, &source->catalog->attributes, source->ino, struct attribute) {
-		const size_t len = strlen(attribute->name) + 1;
-
-		if (size && len > size - used)
-			break;
-		if (size)
-			memcpy(names + used, attribute->name, len);
-		used += len;
-	}
-	return (ssize_t)used;
-}
-
-static ssize_t get_attribute(void *arg, const char *name, void *value, size_t size)
-{
-	const struct attribute_source *source = arg;
-
-	rows_for_each_of(attribute, &source->catalog->attributes, source->ino, struct attribute) {
-		if (strcmp(attribute->name, name) != 0 || attribute->value_len > size)
-			continue;
-		memcpy(value, attribute_value(attribute), attribute->value_len);
-		return (ssize_t)attribute->value_len;
-	}
-	return -ENODATA;
-}
-
-static int set_attrs(struct target *target, const struct catalog *catalog, const struct catalog_inode *inode,
-		     struct held_file *file, const struct base *base)
-{
-	struct attribute_source attributes = { catalog, inode->key.first };
-	struct attrs attrs = { ATTRS_ALL, source_of(target, inode), .base = base, .user_umask = target->umask };
-	char *buffer = rows_next(&catalog->attributes, attributes.ino, NULL) ? xmalloc(BLOCK_BYTES) : NULL;
-	struct item item = { 0 };
-	int result;
-
-	if (buffer && xattrs_load(&(struct request){ 0 }, &item, buffer,
-				  &(struct xattr_source){ list_attributes, get_attribute, &attributes }))
-		target->lost |= LOST_XATTRS;
-	attrs.xattrs = (struct xattr_list){ buffer, item.xattrs_len };
-	result = attrs_set(file, &attrs, &target->lost);
-	free(buffer);
-	return MIN(result, 0);
-}
-
 /* The work directory is the place for a trial where it serves, since nothing is left there if the rescue is killed. */
 static int find_base(struct target *target, const struct stamp *source, struct dentry *dir, const char *name)
 {
@@ -402,8 +431,7 @@ static int find_base(struct target *target, const struct stamp *source, struct d
 			       creation_of(source, target->umask));
 }
 
-int target_set_attrs(struct target *target, const struct catalog *catalog, const struct catalog_inode *inode,
-		     struct dentry *dir, const char *name)
+int target_set_attrs(struct target *target, const struct catalog_inode *inode, struct dentry *dir, const char *name)
 {
 	const struct stamp source = source_of(target, inode);
 	const struct work_name own = work_name(inode->key.first);
@@ -420,10 +448,11 @@ int target_set_attrs(struct target *target, const struct catalog *catalog, const
 		return err;
 	if (S_ISREG(inode->mode) && file.stamp.size != inode->outcome->size)
 		return close_checked(file.fd, -E_TAMPERED);
-	return close_checked(file.fd, set_attrs(target, catalog, inode, &file, &target->base));
+	return close_checked(file.fd, set_attrs(target, inode, &file, &target->base,
+						ATTRS_ALL | (dir->has_own_acls ? ATTRS_OWN_ACLS : 0)));
 }
 
-int target_finish_dir(struct target *target, const struct catalog *catalog, struct dentry *dir)
+int target_finish_dir(struct target *target, struct dentry *dir)
 {
 	const int fd = target_enter(target, dir);
 	struct held_file file;
@@ -434,7 +463,7 @@ int target_finish_dir(struct target *target, const struct catalog *catalog, stru
 		return err;
 	own = base_own(&file.stamp, dir->is_new);
 	own.mode &= ~dir->lent_mode;
-	return set_attrs(target, catalog, dir->inode, &file, &own);
+	return set_attrs(target, dir->inode, &file, &own, ATTRS_ALL | dir_rules(dir));
 }
 
 int target_commit(struct target *target, uint64_t ino, struct dentry *dir, const char *name, uint32_t flags,

@@ -12,6 +12,7 @@
 struct target {
 	char *path, *work_path;
 	int top_fd, work_fd;
+	const struct catalog *catalog;
 	struct dentry *top;
 	bool top_is_new;
 	bool flushes_each;  /* no one call flushes its whole file system */
@@ -30,7 +31,7 @@ struct target {
 
 /* Makes the directory, and those above it, if need be. Refuses one that is in a store, or holds this job's. */
 int target_open(struct target *target, const char *path, const uint8_t *job_id, struct reason *why);
-void target_start(struct target *target, struct dentry *top);
+void target_start(struct target *target, const struct catalog *catalog, struct dentry *top);
 /* Returns a descriptor of the directory, made if need be, that is good until the next call; or -errno. */
 int target_enter(struct target *target, struct dentry *dir);
 /* Removes the work directory, which changes the top's time. */
@@ -41,12 +42,11 @@ int target_close(struct target *target);
 /* Makes, in the work directory, what is neither a directory nor a regular file. */
 int target_make_special(struct target *target, const struct catalog_inode *inode, const char *link_target);
 /* Gives the inode's work file the attributes, permissions and times that it is to have as `name` in `dir`. */
-int target_set_attrs(struct target *target, const struct catalog *catalog, const struct catalog_inode *inode,
-		     struct dentry *dir, const char *name);
+int target_set_attrs(struct target *target, const struct catalog_inode *inode, struct dentry *dir, const char *name);
 /* Whether the job has chosen a mode or group for the directory, which then goes even to one that was there. */
 bool target_takes_choice(const struct target *target, const struct dentry *dir);
 /* As target_set_attrs(), for a directory, once it is full. */
-int target_finish_dir(struct target *target, const struct catalog *catalog, struct dentry *dir);
+int target_finish_dir(struct target *target, struct dentry *dir);
 
 enum {
 	COMMIT_MORE_NAMES = 1 << 0, /* it stays in the work directory too */

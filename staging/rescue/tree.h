@@ -13,6 +13,7 @@ struct dentry {
 	/* Of a directory, once it has been made or tried. */
 	bool is_tried, is_new;
 	bool is_like_top;   /* a new file gets there what it would get in the top */
+	bool has_own_acls;  /* it, or one above it, was staged in with an ACL */
 	uint32_t lent_mode; /* rights that its owner has for now */
 	int err;
 	uint64_t target_ino;

@@ -145,10 +145,23 @@ int file_read(struct task *task, struct item *item)
 	return err;
 }
 
-/* Whether a new file can be made with its final permissions, which saves two calls. */
-static bool is_made_as_it_ends(const struct item *item)
+/* A file that was staged in, and renamed over another, has brought its permissions along. */
+static bool is_renamed_input(const struct item *item)
 {
-	return !item->old.mode && !(item->flags & ITEM_PRIVATE) && permissions_are_plain(&item->stamp[SOURCE]);
+	return item->flags & ITEM_SUPPLANTS && !(item->stamp[SOURCE].marks & MARK_MADE);
+}
+
+static bool keeps_own_acls(const struct task *task, const struct item *item)
+{
+	return is_renamed_input(item) ||
+	       (task->batch->flags & BATCH_OWN_ACLS && !(item->stamp[SOURCE].marks & MARK_MADE));
+}
+
+/* Whether a new file can be made with its final permissions, which saves two calls. */
+static bool is_made_as_it_ends(const struct task *task, const struct item *item)
+{
+	return !item->old.mode && !(item->flags & ITEM_PRIVATE) && !keeps_own_acls(task, item) &&
+	       permissions_are_plain(&item->stamp[SOURCE]);
 }
 
 static struct name trial_name(const struct task *task, const struct item *item)
@@ -162,7 +175,8 @@ static int find_base(struct task *task, const struct item *item)
 	const struct stamp *source = &item->stamp[SOURCE];
 	const struct name trial = trial_name(task, item);
 	const struct named old = { task->dir_fd, item->name[TARGET] };
-	const int err = item->old.mode ? base_from_old(&task->base, old, source, NULL) : -ENOENT;
+	const int err =
+		item->old.mode && !is_renamed_input(item) ? base_from_old(&task->base, old, source, NULL) : -ENOENT;
 
 	if (err != -ENOENT)
 		return err;
@@ -179,7 +193,8 @@ static int close_as_made(const struct task *task, const struct item *item, struc
 	struct base new = { 0 };
 	int err;
 
-	if (!item->old_source || !(source->marks & MARK_UMASK) || (source->mode & S_IRWXG && source->mode & S_IRWXO))
+	if (!(item->old_source || item->flags & ITEM_SUPPLANTS) || !(source->marks & MARK_UMASK) ||
+	    (source->mode & S_IRWXG && source->mode & S_IRWXO))
 		return 0;
 	err = base_from_trial(&new, (struct named){ task->dir_fd, trial.text }, creation_of(source, 0));
 	source->marks &= ~((new.mode &S_IRWXG ? 0 : S_IRWXG) | (new.mode &S_IRWXO ? 0 : S_IRWXO));
@@ -201,6 +216,14 @@ static int set_attrs(struct task *task, const struct item *item, struct held_fil
 		err = find_base(task, item);
 	if (!err && !own && !attrs.base->is_new)
 		err = close_as_made(task, item, &attrs.source);
+	if (S_ISDIR(attrs.source.mode) && item->flags & ITEM_SUPPLANTS) {
+		/* If the trial fails, the umask counts. It moves the directory's time. */
+		close_as_made(task, item, &attrs.source);
+		err = stamp_opened(file->fd, &file->stamp);
+		attrs.what |= ATTRS_REMADE;
+	}
+	if (keeps_own_acls(task, item))
+		attrs.what |= ATTRS_OWN_ACLS;
 	if (!attrs.base->is_new && item->synced_permissions == stamp_permissions(&attrs.source))
 		attrs.what |= ATTRS_IN_SYNC;
 	return err ? err : attrs_set(file, &attrs, &task->request->lost);
@@ -283,7 +306,7 @@ static int write_link(struct task *task, struct item *item)
 /* Returns the open file. */
 static int write_file(struct task *task, struct item *item)
 {
-	const bool as_it_ends = is_made_as_it_ends(item);
+	const bool as_it_ends = is_made_as_it_ends(task, item);
 	int fd = create_temp(task, item, as_it_ends ? creation_of(&item->stamp[SOURCE], 0) : PRIVATE_FILE), err;
 	struct held_file file;
 	struct base own;

@@ -82,7 +82,7 @@ static struct attrs attrs_of(const struct task *task, const struct nsop *op, con
 	attrs.what = (op->flags & NSOP_XATTRS ? ATTRS_XATTRS | ATTRS_PRUNE : 0) |
 		     (op->flags & (NSOP_MODE | NSOP_OWNER) ? ATTRS_PERMISSIONS : 0) |
 		     (op->flags & NSOP_TIMES ? ATTRS_TIMES : 0);
-	attrs.source.marks &= MARK_SETGID_CLEARED | MARK_ATIME_SET;
+	attrs.source.marks &= MARK_SETGID_CLEARED | MARK_ATIME_SET | MARK_MODE_ADJUSTED;
 	attrs.source.marks |= MARK_MADE | MARK_MODE_CHOSEN | (op->flags & NSOP_OWNER ? MARK_OWNER_CHOSEN : 0);
 	return attrs;
 }

@@ -387,7 +387,8 @@ static uint32_t differences(const struct flush_pass *pass, const struct dirty_in
 	const bool by_the_way = inode->name && pass->filter->count && attr->mtime_ns == attr->ctime_ns;
 	uint32_t flags = 0;
 
-	if ((applied->mode != attr->mode || (applied->marks ^ attr->marks) & MARK_MODE_CHOSEN) && !S_ISLNK(attr->mode))
+	if ((applied->mode != attr->mode || (applied->marks ^ attr->marks) & (MARK_MODE_CHOSEN | MARK_MODE_ADJUSTED)) &&
+	    !S_ISLNK(attr->mode))
 		flags |= NSOP_MODE;
 	if (applied->uid != attr->uid || applied->gid != attr->gid)
 		flags |= NSOP_OWNER | NSOP_MODE;

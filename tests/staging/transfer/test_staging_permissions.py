@@ -166,6 +166,72 @@ def test_a_new_file_in_the_place_of_an_input_is_as_closed_as_it_was_made(start_j
     assert not differences(target, twin)
 
 
+@pytest.mark.parametrize("way", ["out", "backing", "rescue"])
+def test_a_directory_that_is_made_again_is_as_closed_as_it_was_made(start_job, twins, sh, way):
+    target, twin = twins("mkdir closed shared; echo old >closed/f")
+    script = "rm -r closed shared; mkdir -m 700 closed; mkdir -m 750 shared; echo old >closed/f"
+    sh(twin, script)
+    work_through(way, start_job, target, sh, script, staged_in=True)
+    assert not differences(target, twin)
+
+
+def test_a_private_directory_does_not_close_a_target_that_the_job_never_saw(bb, twins, sh):
+    target, _ = twins("chmod 2775 .")
+    sh(bb, "mkdir -m 700 work; echo new >work/f")
+    stage("out", bb / "work", target)
+    assert stat.S_IMODE(target.stat().st_mode) == 0o2775
+
+
+@pytest.mark.parametrize("way", ["out", "backing"])
+@pytest.mark.parametrize("change", ["true", "echo more | tee -a one >>two"], ids=["as it was", "changed"])
+def test_an_input_that_is_renamed_over_another_keeps_its_own_permissions(start_job, twins, sh, way, change):
+    target, twin = twins(f"{INPUTS} echo one >one; {LARGE} >two; echo two >>two; chmod 640 one two")
+    script = f"{change}; mv one acl.small; mv two staff.large; mv acl.large open.small"
+    sh(twin, script)
+    work_through(way, start_job, target, sh, script, staged_in=True)
+    assert not differences(target, twin).keys() & permissions(twin).keys()
+
+
+@pytest.mark.parametrize("way", ["out", "backing", "rescue"])
+def test_what_is_moved_out_of_a_projects_directory_keeps_its_group(start_job, twins, sh, way):
+    target, twin = twins("mkdir project; chgrp $GROUP project; chmod 2770 project")
+    script = f"""
+        umask 027; cd project; echo new >small; {LARGE} >large; mkdir made; echo new >made/small
+        mv small large made .."""
+    sh(twin, script)
+    work_through(way, start_job, target, sh, script, staged_in=True)
+    assert not differences(target, twin)
+
+
+@pytest.mark.parametrize("way", ["out", "rescue"])
+def test_a_default_acl_in_a_new_place_goes_to_what_the_job_made_and_to_nothing_else(start_job, twins, sh, scratch, way):
+    source, twin = twins(f"""
+        mkdir -p run/older; echo old | tee run/small >run/older/small; {LARGE} >run/large; chmod 640 run/small
+        setfacl -d -m u:4242:rwx,g::---,o::--- . run""")
+    script = f"for d in . run run/older; do (cd $d; echo new >new; {LARGE} >big; mkdir made; echo new >made/f); done"
+    sh(twin, script)
+    job = start_job(2)
+    stage("in", source, job.mounts[0])
+    sh(job.mounts[1], script)
+    if way == "out":
+        stage("out", job.mounts[0], scratch / "copy")
+    else:
+        job.down("--keep")
+        HERE.stagectl("rescue", *job.stores, scratch / "copy")
+    assert not differences(scratch / "copy", twin)
+
+
+@pytest.mark.parametrize("way", ["out", "backing", "rescue"])
+def test_a_chmod_that_gives_others_nothing_to_read_opens_nothing(start_job, twins, sh, way):
+    target, twin = twins("echo old >script; chmod 600 script; chmod 700 .; setfacl -d -m g::---,o::--- .")
+    script = f"""
+        echo new >script; echo new >small; {LARGE} >large; mkdir made
+        chmod u+x script small large; chmod u+x small; chmod a-w large; chmod +t made ."""
+    sh(twin, script)
+    work_through(way, start_job, target, sh, script)
+    assert not differences(target, twin)
+
+
 def test_a_private_file_does_not_take_the_mode_of_an_open_target(bb, twins, sh):
     target, _ = twins("echo old >key; echo old >chosen")
     sh(bb, "mv $(mktemp -p .) key; echo new >chosen; chmod 640 chosen")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 
@@ -247,3 +248,24 @@ def test_a_resumed_job_takes_new_input_but_keeps_its_saved_work(scratch, start_j
     job.up("--resume")
     assert stage("in", write(scratch / "second", {"input": "second", "ck": "step 0"}), bb)["skipped"] == 1
     assert texts(bb) == {"input": "second", "ck": "step 900"}
+
+
+@pytest.mark.parametrize("steps, unsaved", [
+    ("out --backup M/a T; out --backup M/b T; out M/c c", ""),
+    ("out --backup M/a T; out --backup M/b T; out --backup M/c T", "a"),
+    ("out M/a T; chmod; out --backup M/b T; out --backup M/c T", "a"),
+    ("out M/a T; chmod; out --overwrite M/b T; out M/c c", "a"),
+    ("out M/a T.prev; out M/b T; out --backup M/c T", "a"),
+    ("in T M/input; out --backup M/a T; out --backup M/b T; out M/c c", "input"),
+], ids=["kept as backup", "pushed out", "touched", "overwritten", "under the backup's name", "original"])
+def test_a_file_whose_copy_the_job_has_displaced_is_unsaved(start_job, scratch, steps, unsaved):
+    job = start_job(2)
+    mount = write(job.mounts[1], {"a": "first", "b": "second", "c": "third"})
+    write(scratch, {"T": "original"} if steps.startswith("in") else {})
+    for step in steps.split("; "):
+        if step == "chmod":
+            (scratch / "T").chmod(0o600)
+        else:
+            stagectl(*(word.replace("M/", f"{mount}/") for word in step.split()), cwd=scratch)
+    said = job.stagectl("down", mount, status=1 if unsaved else 0).stderr
+    assert "".join(re.findall(r"/(a|b|c|input)\b", said)) == unsaved, said
