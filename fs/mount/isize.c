@@ -50,13 +50,25 @@ static bool may_be_inflated(uint64_t ino)
 	return kernel && kernel->nr_inflations != kernel->nr_deflations;
 }
 
-static void raise_later(void *ino)
+void isize_reached(uint64_t ino, uint64_t size)
 {
+	struct known_size *kernel = known_size(ino);
+
+	if (kernel && size < GRANT_INFLATED_BYTES)
+		kernel->sure_bytes = MAX(kernel->sure_bytes, size);
+}
+
+static void raise_later(void *arg)
+{
+	const uint64_t ino = *(uint64_t *)arg;
+
+	free(arg);
 	for (int shift = EARLIEST_SHIFT; shift >= 0; shift -= 2) {
 		fiber_sleep(KERNEL_LETS_GO_NS >> shift);
-		vfs_raise_again(*(uint64_t *)ino);
+		if (known_size(ino))
+			known_size(ino)->sure_bytes = 0;
+		vfs_raise_again(ino);
 	}
-	free(ino);
 }
 
 /* The caller may have yet to take in that reply, which would undo a raise. Nothing tells when it has. */
@@ -83,6 +95,7 @@ void isize_raise(uint64_t ino, uint64_t size)
 		isize_refresh(ino);
 	outlast_forced_size(ino);
 	notify_raise_size(ino, size, has_pages);
+	isize_reached(ino, size);
 }
 
 void isize_opened(const struct handle *handle, int flags)
@@ -90,22 +103,21 @@ void isize_opened(const struct handle *handle, int flags)
 	const uint64_t ino = handle->file->ino, size = vfs_least_size(handle);
 	struct known_size *kernel = known_size(ino);
 	const bool is_first = handle->file->growth.nr_kernel_handles == 1;
-	bool doubted;
 
 	if (kernel && flags & O_TRUNC) {
 		kernel->forced_ns = monotonic_ns();
+		kernel->sure_bytes = 0;
 		/* The kernel will set its size to 0, though another node has written since the truncation. */
 		if (size)
 			outlast_forced_size(ino);
 	}
 	if (!kernel || flags & O_TRUNC)
 		return;
-	doubted = kernel->doubted;
-	kernel->doubted = false;
-	if (size > kernel->given_bytes || (doubted && size && size == kernel->given_bytes))
-		isize_raise(ino, size);
-	else if (may_be_inflated(ino) || (is_first && size < kernel->given_bytes))
+	if (may_be_inflated(ino) || (is_first && size < kernel->given_bytes))
 		isize_refresh(ino);
+	kernel = known_size(ino);
+	if (kernel && vfs_least_size(handle) > kernel->sure_bytes)
+		isize_raise(ino, vfs_least_size(handle));
 }
 
 int isize_inflate(struct handle *handle)

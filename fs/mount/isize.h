@@ -16,6 +16,8 @@ uint64_t isize_named(uint64_t dir, const char *name);
 
 /* Before the reply to an OPEN: the file may have changed since the kernel looked at it. Waits, unless O_TRUNC. */
 void isize_opened(const struct handle *handle, int flags);
+/* The kernel has been told of this size, or takes it from the reply to a write. Does not wait. */
+void isize_reached(uint64_t ino, uint64_t size);
 /* Answers the preload library's fallocate(): see fs/base/grant.h. */
 int isize_inflate(struct handle *handle);
 /*

@@ -91,8 +91,6 @@ void known_dropped(uint64_t ino, uint32_t mark)
 
 	if (rights && rights->nr_cached == mark)
 		rights->cached_until_ns = 0;
-	if (find(ino))
-		find(ino)->size.doubted = true;
 }
 
 static void remember(struct known *known, const struct attr *attr)
@@ -109,6 +107,7 @@ static void count_entry(const struct found *found)
 		known = xcalloc(1, sizeof(*known) + (S_ISREG(found->attr.mode) ? 0 : sizeof(found->attr)));
 		table_insert(&inodes, &known->by_ino, found->attr.ino, 0);
 		known_take_rights(&found->attr);
+		known->size.sure_bytes = found->attr.size;
 	}
 	known->nr_entries++;
 	known->handed_ns = found->attr_until_ns ? monotonic_ns() : known->handed_ns;
@@ -175,8 +174,10 @@ static uint64_t give_size(const struct attr *attr)
 	struct known_size *kernel = known_size(attr->ino);
 	const uint64_t size = vfs_size_for_kernel(attr);
 
-	if (kernel)
+	if (kernel) {
 		kernel->given_bytes = size;
+		kernel->sure_bytes = MIN(kernel->sure_bytes, size);
+	}
 	/* With the file closed, no inflation can overtake this reply. */
 	if (kernel && !open_file_find(attr->ino))
 		kernel->nr_deflations = kernel->nr_inflations;

@@ -211,6 +211,8 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t si
 		result = write_for_process(fuse_req_ctx(req)->pid, handle, data, size, (uint64_t)offset, info->flags);
 	counters_data(ino, true, result, began_ns);
 	result = still_locked(handle, result);
+	if (result > 0 && !info->writepage)
+		isize_reached(ino, (uint64_t)offset + (uint64_t)result);
 	writers_wrote(opened_writers(info->fh), info->writepage ? 0 : info->lock_owner, (uint64_t)offset, size, result);
 	reply_written(req, result);
 }
@@ -341,14 +343,21 @@ static ssize_t copy(struct handle *from, uint64_t from_offset, struct handle *to
 static void op_copy_file_range(fuse_req_t req, fuse_ino_t from_ino, off_t from_offset, struct fuse_file_info *from,
 			       fuse_ino_t to_ino, off_t to_offset, struct fuse_file_info *to, size_t len, int flags)
 {
-	const int err = drop_unseen_setid(req, opened_handle(to->fh));
-	const ssize_t result = err ? err
-				   : copy(opened_handle(from->fh), (uint64_t)from_offset, opened_handle(to->fh),
-					  (uint64_t)to_offset, MIN(len, MAX_COPY_BYTES));
+	struct handle *target = opened_handle(to->fh);
+	ssize_t result;
 
 	(void)from_ino;
 	(void)to_ino;
 	(void)flags;
+	/* After our copy the kernel would discard whole pages, with any stores beside it. Now it copies by itself. */
+	if (target->file->nr_mappable) {
+		reply_status(req, -EOPNOTSUPP);
+		return;
+	}
+	result = drop_unseen_setid(req, target);
+	if (!result)
+		result = copy(opened_handle(from->fh), (uint64_t)from_offset, target, (uint64_t)to_offset,
+			      MIN(len, MAX_COPY_BYTES));
 	writers_wrote(opened_writers(to->fh), 0, (uint64_t)to_offset, (size_t)MAX(result, 0), result);
 	reply_written(req, result);
 }

@@ -187,10 +187,12 @@ def test_direct_and_synchronous_io(dirs, node, flag):
 @pytest.mark.parametrize("copy", [lambda source, target: os.sendfile(target, source, None, 700 * KIB),
                                   lambda source, target: os.copy_file_range(source, target, 700 * KIB)],
                          ids=["sendfile", "copy_file_range"])
-def test_the_kernel_copies_between_files(dirs, node, copy):
+@pytest.mark.parametrize("access", [os.O_WRONLY, os.O_RDWR], ids=["write only", "mappable"])
+def test_the_kernel_copies_between_files(dirs, node, copy, access):
     data = noise(3 * CHUNK + 17)
     (dirs[0] / "source").write_bytes(data)
-    with opened(dirs[node] / "source", os.O_RDONLY) as source, opened(dirs[node] / "target") as target:
+    with opened(dirs[node] / "source", os.O_RDONLY) as source, \
+            opened(dirs[node] / "target", access | os.O_CREAT) as target:
         os.lseek(source, 3, os.SEEK_SET)
         os.write(target, b"head:")
         while copy(source, target):

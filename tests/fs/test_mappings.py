@@ -87,6 +87,17 @@ def test_a_read_into_a_mapping_outlasts_the_dropping_of_its_pages(dirs, mapper, 
     assert_everywhere(dirs, "f", b"old" + data + b"." * 7)
 
 
+@pytest.mark.concurrent
+def test_a_copy_into_a_page_undoes_no_store_beside_it(dirs, mapper):
+    (dirs[0] / "f").write_bytes(bytes(4000))
+    agent = mapper(dirs[0] / "f")
+    with opened(dirs[0] / "source") as source, opened(dirs[0] / "f") as fd:
+        os.write(source, b"\1")
+        with meanwhile(lambda: os.copy_file_range(source, fd, 1, 0, 0)):
+            agent.do("for at in range(4000): pages[at] = 1; time.sleep(0.00001)\npages.flush()")
+    assert_everywhere(dirs, "f", b"\1" * 4000)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--capacity", "1G"]], ids=["in the store", "dropped"])
 def test_the_twins_of_a_large_mapping_take_little_memory(start_job, options):

@@ -212,6 +212,22 @@ def test_appends_of_two_nodes_at_once_stay_whole(dirs, preloaded, plain, kind, w
                         for node in range(2)]
 
 
+def test_flagged_appends_that_open_the_file_each_time_lose_nothing(dirs, plain):
+    agents = [plain() for _ in range(4)]
+    if not may_see_calls(agents[0]):
+        pytest.skip("this host hides a process's system calls from the daemon")
+    for number, agent in enumerate(agents):
+        agent.begin("""for turn in range(500):
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
+    os.pwritev(fd, [letter], 0, os.RWF_APPEND)
+    os.close(fd)
+    time.sleep(turn % 7 / 3000)
+None""", path=str(dirs[number % 2] / "f"), letter=bytes([number]))
+    for agent in agents:
+        agent.finish()
+    assert sorted((dirs[0] / "f").read_bytes()) == sorted([0, 1, 2, 3] * 500)
+
+
 def test_rwf_noappend_writes_in_place(dirs, plain):
     (dirs[0] / "f").write_bytes(b"header body")
     agent = opener(plain(), dirs[1] / "f", os.O_WRONLY | os.O_APPEND)
