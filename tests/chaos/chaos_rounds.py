@@ -3,6 +3,7 @@
 import collections
 import os
 import random
+import re
 import signal
 import time
 from datetime import datetime, timezone
@@ -15,6 +16,7 @@ from harness.disks import Tmpfs
 from harness.files import error_of
 from harness.host import wait_until
 
+KEPT_VERSION = re.compile(r"\.(prev|conflict-[0-9a-f]{8})$")
 TIMEOUT_S = 0.5
 # One call may need several lost nodes in turn, wait for a lease, and queue behind other lanes' calls in the kernel.
 BOUND_S = 10 * TIMEOUT_S + 10
@@ -198,7 +200,12 @@ class Chaos:
         # mount takes a while to be noticed.
         wait_until(self.flush_leaves_no_temporary, "a flush leaves no temporary file")
         there = {str(path.relative_to(self.backing)): None if path.is_dir() else digest(path.read_bytes())
-                 for path in self.backing.rglob("*")}
+                 for path in self.backing.rglob("*") if not KEPT_VERSION.search(path.name)}
+        # A file whose writer met a fault leaves the version before it. No other cause may leave one.
+        conflicts = [line for log in self.job.logs.iterdir() for line in log.read_text().splitlines()
+                     if "conflict: " in line and "was not closed in good order" not in line]
+        if conflicts:
+            raise Wrong(f"write-back took its own work for another's: {conflicts}")
         wanted = {**dict.fromkeys(DIRECTORIES), **found,
                   **{f"{top}/{name}": digest(b"") for top in DIRECTORIES for name in FIXTURES}}
         for number in range(LANES):
