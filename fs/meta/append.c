@@ -88,19 +88,23 @@ static int append_locked(struct file *file, const struct rpc *call, uint64_t *of
 	return done ? (int)done : result;
 }
 
-static int append(struct file *file, struct rpc *call)
+static int append(struct file *file, struct rpc *call, uint64_t *offset)
 {
 	struct inode inode;
-	uint64_t offset = 0;
 	int result = file_lock(file, &inode);
 
 	if (result)
 		return result;
-	result = file->nr_writers ? append_locked(file, call, &offset) : -EIO;
+	result = file->nr_writers ? append_locked(file, call, offset) : -EIO;
+	if (result > 0) {
+		struct size_req *rep = call->rep;
+
+		*rep = (struct size_req){ file->ino, *offset + (uint64_t)result, inode.attr.generation, false };
+		/* An append through the pin may have come in between, and pushed this one further. */
+		if (file->pin == PIN_WRITE && !size_read_locked(file, &inode))
+			rep->size = inode.attr.size;
+	}
 	file_unlock(file);
-	if (result > 0)
-		*(struct size_req *)call->rep =
-			(struct size_req){ file->ino, offset + (uint64_t)result, inode.attr.generation, false };
 	return result;
 }
 
@@ -118,20 +122,20 @@ static void take_turn(struct file *file, uint32_t node, uint64_t call)
 static int serve_append(struct rpc *call)
 {
 	const struct append_req *req = call->req;
-	const struct size_req *rep = call->rep;
 	struct file *file = file_get(req->ino);
+	uint64_t offset = 0;
 	int result;
 
 	if (req->call && file->append.node == call->from && file->append.call == req->call) {
-		result = append(file, call);
+		result = append(file, call, &offset);
 	} else {
 		gate_lock(&file->appends);
 		take_turn(file, call->from, req->call);
-		result = append(file, call);
+		result = append(file, call, &offset);
 		gate_unlock(&file->appends);
 	}
 	if (result > 0)
-		pages_drop(file, rep->size - (uint64_t)result, 0, NO_NODE);
+		pages_drop(file, offset, 0, NO_NODE);
 	file_put(file);
 	return result;
 }
