@@ -21,9 +21,10 @@ static char prefix[48];
 void isize_refresh(uint64_t ino)
 {
 	struct known_size *kernel = known_size(ino);
-	uint64_t key[2];
+	uint64_t key[2], most_bytes;
 	uint32_t nr_inflations;
 	char *path;
+	bool looked;
 
 	if (!kernel || (!*prefix && getrandom(key, sizeof(key), 0) != sizeof(key)))
 		return;
@@ -31,8 +32,14 @@ void isize_refresh(uint64_t ino)
 		snprintf(prefix, sizeof(prefix), ".stagefs-%016" PRIx64 "%016" PRIx64 "-", key[0], key[1]);
 	nr_inflations = kernel->nr_inflations;
 	path = xasprintf("%s/%s%" PRIu64, job.mount_path, prefix, ino);
-	if (notify_look_at(path) && (kernel = known_size(ino)))
+	most_bytes = kernel->most_bytes;
+	kernel->most_bytes = 0;
+	looked = notify_look_at(path);
+	kernel = known_size(ino);
+	if (kernel && looked)
 		kernel->nr_deflations = nr_inflations;
+	else if (kernel)
+		kernel->most_bytes = MAX(kernel->most_bytes, most_bytes);
 	free(path);
 }
 
@@ -54,8 +61,10 @@ void isize_reached(uint64_t ino, uint64_t size)
 {
 	struct known_size *kernel = known_size(ino);
 
-	if (kernel && size < GRANT_INFLATED_BYTES)
-		kernel->sure_bytes = MAX(kernel->sure_bytes, size);
+	if (!kernel || size >= GRANT_INFLATED_BYTES)
+		return;
+	kernel->least_bytes = MAX(kernel->least_bytes, size);
+	kernel->most_bytes = MAX(kernel->most_bytes, size);
 }
 
 static void raise_later(void *arg)
@@ -66,7 +75,7 @@ static void raise_later(void *arg)
 	for (int shift = EARLIEST_SHIFT; shift >= 0; shift -= 2) {
 		fiber_sleep(KERNEL_LETS_GO_NS >> shift);
 		if (known_size(ino))
-			known_size(ino)->sure_bytes = 0;
+			known_size(ino)->least_bytes = 0;
 		vfs_raise_again(ino);
 	}
 }
@@ -106,17 +115,17 @@ void isize_opened(const struct handle *handle, int flags)
 
 	if (kernel && flags & O_TRUNC) {
 		kernel->forced_ns = monotonic_ns();
-		kernel->sure_bytes = 0;
+		kernel->least_bytes = kernel->most_bytes = 0;
 		/* The kernel will set its size to 0, though another node has written since the truncation. */
 		if (size)
 			outlast_forced_size(ino);
 	}
 	if (!kernel || flags & O_TRUNC)
 		return;
-	if (may_be_inflated(ino) || (is_first && size < kernel->given_bytes))
+	if (may_be_inflated(ino) || (is_first && size < kernel->most_bytes))
 		isize_refresh(ino);
 	kernel = known_size(ino);
-	if (kernel && vfs_least_size(handle) > kernel->sure_bytes)
+	if (kernel && vfs_least_size(handle) > kernel->least_bytes)
 		isize_raise(ino, vfs_least_size(handle));
 }
 

@@ -107,7 +107,7 @@ static void count_entry(const struct found *found)
 		known = xcalloc(1, sizeof(*known) + (S_ISREG(found->attr.mode) ? 0 : sizeof(found->attr)));
 		table_insert(&inodes, &known->by_ino, found->attr.ino, 0);
 		known_take_rights(&found->attr);
-		known->size.sure_bytes = found->attr.size;
+		known->size.least_bytes = found->attr.size;
 	}
 	known->nr_entries++;
 	known->handed_ns = found->attr_until_ns ? monotonic_ns() : known->handed_ns;
@@ -175,8 +175,8 @@ static uint64_t give_size(const struct attr *attr)
 	const uint64_t size = vfs_size_for_kernel(attr);
 
 	if (kernel) {
-		kernel->given_bytes = size;
-		kernel->sure_bytes = MIN(kernel->sure_bytes, size);
+		kernel->most_bytes = MAX(kernel->most_bytes, size);
+		kernel->least_bytes = MIN(kernel->least_bytes, size);
 	}
 	/* With the file closed, no inflation can overtake this reply. */
 	if (kernel && !open_file_find(attr->ino))

@@ -20,8 +20,8 @@ bool known_may_be_cached(uint64_t ino, uint32_t *mark);
 void known_dropped(uint64_t ino, uint32_t mark);
 
 struct known_size {
-	uint64_t given_bytes; /* in the latest attributes */
-	uint64_t sure_bytes;  /* it has at least this, even if it threw away attributes that something overtook */
+	/* It lies between these, even if the kernel threw away attributes that something overtook. */
+	uint64_t least_bytes, most_bytes;
 	int64_t forced_ns; /* of the latest reply whose size the kernel takes even if it has since heard of another */
 	uint32_t nr_inflations, nr_deflations; /* it may be inflated while they differ: see fs/base/grant.h */
 };

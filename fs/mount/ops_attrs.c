@@ -86,6 +86,9 @@ static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int to_se
 		err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
 	if (!err && id == ino_of(id))
 		known_take_rights(&found.attr);
+	/* The kernel is sure to take the size too. */
+	if (!err && id == ino_of(id) && known_size(id))
+		known_size(id)->most_bytes = 0;
 	if (err)
 		reply_status(req, err);
 	else
