@@ -73,6 +73,8 @@ def mark_who_runs(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # The virtual machine's tests take one worker for minutes, so they start first.
+    items.sort(key=lambda item: "guest" not in item.fixturenames)
     for item in items:
         mark_who_runs(item)
         # The tests that share the virtual machine or a job, or else a file, stay on one worker.

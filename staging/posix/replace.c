@@ -109,6 +109,7 @@ static int keep(struct named name, const struct stamp *found, struct replacement
 		kept = KEPT_CONFLICT;
 		err = keep_conflict(name, found, how, linking);
 	}
+	crash_point("stage-backup");
 	if (!err)
 		how->kept = kept;
 	return err;

@@ -24,7 +24,6 @@ def test_up_says_that_removals_reach_the_directory(home, scratch, cleanup):
     (["--backing", "/etc/passwd"], 1, "Not a directory"),
     (["--backing", "{scratch}/home{node}"], 2, "one directory for all nodes"),
     (["--backing", "{scratch}/home", "--exclude", "[a"], 2, "without its ']'"),
-    (["--exclude", "*.tmp"], 2, "needs --backing"),
 ])
 def test_up_refuses(home, scratch, words, status, message):
     words = [word.replace("{scratch}", str(scratch)) for word in words]

@@ -25,7 +25,11 @@ def proc_file(pid, name):
 
 
 def alive(pid):
-    return proc_file(pid, "stat").rpartition(") ")[2][:1] not in ("", "Z", "X")
+    """A killed process's first thread may end before the others."""
+    with suppress(OSError):
+        return any(proc_file(pid, f"task/{thread}/stat").rpartition(") ")[2][:1] not in ("", "Z", "X")
+                   for thread in os.listdir(f"/proc/{pid}/task"))
+    return False
 
 
 def processes(root):

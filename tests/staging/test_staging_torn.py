@@ -45,7 +45,8 @@ WHOLE = {
 }
 
 
-@pytest.fixture(scope="module", params=["direct_io", "passthrough"])
+@pytest.fixture(scope="module",
+                params=["direct_io", pytest.param("passthrough", marks=pytest.mark.root("for FUSE passthrough"))])
 def pair(request, pytestconfig, nothing_left_behind):
     """A two-node job whose writes take that way."""
     options = ["--layout", "local"] if request.param == "passthrough" else ["--no-passthrough"]
@@ -82,10 +83,10 @@ def test_a_torn_file_keeps_its_last_whole_version(bb, scratch, case):
 
 @pytest.mark.parametrize("case", WHOLE)
 def test_a_whole_file_replaces_its_own_last_version(pair, bb, scratch, case):
-    if pair.kind == "passthrough" and ("inherited" in case or "in place" in case):
-        pytest.skip("nobody sees who writes what")
-    assert "warning" not in out_after(WHOLE[case], bb, scratch)
-    assert texts(scratch) == texts(bb)
+    # With passthrough nobody sees who writes what, so the old version is kept to be safe.
+    in_doubt = pair.kind == "passthrough" and ("inherited" in case or "in place" in case)
+    assert ("warning" in out_after(WHOLE[case], bb, scratch)) == in_doubt
+    assert texts(scratch) == texts(bb) | ({"ck.prev": "whole"} if in_doubt else {})
 
 
 @pytest.mark.parametrize("end, kept", [("die()", {"ck.prev": "whole"}), ("os._exit(0)", {})])
