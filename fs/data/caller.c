@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/utsname.h>
 
 #include "fs/base/clock.h"
 #include "fs/base/proc.h"
@@ -64,8 +65,24 @@ struct system_call caller_find_call(pid_t thread, int flags)
 	return find_call(thread, flags & O_DIRECT ? ASYNC_PATIENCE_NS : PATIENCE_NS);
 }
 
+/* Before Linux 5.7, a look waits for a lock that execve() holds while it walks the path, and so for our own reply. */
+static bool may_look_during_walk(void)
+{
+	static long version;
+	struct utsname kernel;
+	char *at;
+
+	if (!version && !uname(&kernel)) {
+		version = 1000 * strtol(kernel.release, &at, 10);
+		version += *at ? strtol(at + 1, NULL, 10) : 0;
+	}
+	return version >= 5007;
+}
+
 bool caller_needs_no_times(pid_t thread)
 {
+	if (!may_look_during_walk())
+		return false;
 	switch (find_call(thread, ASYNC_PATIENCE_NS).number) {
 #ifdef SYS_open
 	case SYS_open:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 import time
 from contextlib import ExitStack
 
@@ -54,6 +55,15 @@ def test_a_node_that_is_busy_in_a_directory_sees_another_s_change_in_its_times(d
         os.mknod(dirs[viewer] / f"own{number}")
         os.mknod(dirs[changer] / f"other{number}")
         assert times(dirs[viewer]) == times(dirs[changer])
+
+
+def test_a_program_starts_from_a_changing_directory_beside_a_mapping(dirs, start_agent):
+    """Both make the daemon look at the caller in /proc, which execve() locks for a while."""
+    shutil.copy(shutil.which("true"), dirs[0] / "program")
+    start_agent(dirs[1] / "mapped").do("os.write(fd, b'x'), (pages := mmap.mmap(fd, 0))[0]")
+    for number in range(10):
+        os.mknod(dirs[2] / f"f{number}")
+        assert run(dirs[1] / "program", status=None).returncode == 0
 
 
 def test_a_directorys_times_follow_what_is_staged_into_it(start_job, scratch):
