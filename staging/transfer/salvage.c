@@ -176,7 +176,7 @@ static bool handle_unreachable(struct salvage *salvage, struct unreachable *subt
 	const bool is_open = trace->kind == TRACE_UNKNOWN || S_ISDIR(trace->mode);
 
 	report_unreachable(salvage, subtree, trace);
-	if (is_open && mover->options.again && !mover->options.dry_run)
+	if (is_open && mover->options.again && !mover->options.dry_run && owns_all_temps())
 		remove_temps(mover, subtree->path[TARGET]);
 	if (subtree->is_top)
 		choose_top(salvage, subtree, trace->mode);

@@ -1,11 +1,14 @@
 #include "staging/writeback/backing_index.h"
 
 #include <endian.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "fs/proto/names.h"
+
+#define KEPT_PREFIX ".stagefs-%08" PRIx32 "-"
 
 _Static_assert(offsetof(struct backing_dentry, name) == 32 && sizeof(struct revision) == 152, "store format");
 
@@ -122,12 +125,27 @@ int index_revision_name(uint64_t ino, uint32_t revision, struct backing_dentry *
 	return count;
 }
 
+struct name name_for_keeping(uint64_t ino, uint32_t revision)
+{
+	struct name name;
+
+	snprintf(name.text, sizeof(name.text), KEPT_PREFIX "%" PRIx64 "-%" PRIx32 ".kept", job_tag(job.id), ino,
+		 revision);
+	return name;
+}
+
 bool name_is_hidden(const char *name)
 {
+	char prefix[32];
 	uint64_t hash;
 	uint32_t tag;
 
-	return temp_name_parse(name, &tag, &hash) && tag == job_tag(job.id);
+	if (*name != '.')
+		return false;
+	if (temp_name_parse(name, &tag, &hash))
+		return tag == job_tag(job.id);
+	snprintf(prefix, sizeof(prefix), KEPT_PREFIX, job_tag(job.id));
+	return !strncmp(name, prefix, strlen(prefix));
 }
 
 void index_drop(const struct backing_dentry *dentry)

@@ -23,7 +23,7 @@ int index_begin(void);
 enum index_kind {
 	KEY_NAME = 'n',	     /* directory, hash: struct backing_dentry */
 	KEY_NAME_OF = 'o',   /* inode, directory, hash */
-	KEY_HIDDEN = 'h',    /* directory, hash: of each name that temp_file_name() made */
+	KEY_HIDDEN = 'h',    /* directory, hash: of each name that name_is_hidden() knows */
 	KEY_REVISION = 'e',  /* inode, number: struct revision */
 	KEY_LINKED = 'l',    /* device and inode number of a file there with several names: our inode */
 	KEY_OPLOG = 'a',     /* place in the batch: struct oplog_record, while it is under way */
@@ -59,6 +59,9 @@ bool index_next_hidden(struct backing_dentry *at);
 bool index_dir_name(uint64_t ino, struct backing_dentry *dentry);
 /* A name of that revision; a hidden one only if it has no other. Returns how many it has, counting up to 2. */
 int index_revision_name(uint64_t ino, uint32_t revision, struct backing_dentry *dentry);
+/* For what the job did not write. If the job dies, nobody takes it for a temporary file, and later jobs show it. */
+struct name name_for_keeping(uint64_t ino, uint32_t revision);
+/* Whether name_for_keeping() or temp_file_name() made it. */
 bool name_is_hidden(const char *name);
 
 /* Takes the place of what had that name. */

@@ -55,8 +55,9 @@ static bool is_unheard_of(uint64_t dir, const char *name)
 	uint64_t hash;
 	uint32_t tag;
 
-	return !temp_name_parse(name, &tag, &hash) && entry_get(dir, name, &entry) == -ENOENT &&
-	       !index_lookup(dir, name, &dentry) && !changelog_has_entry(dir, name);
+	return !temp_name_parse(name, &tag, &hash) && !name_is_hidden(name) &&
+	       entry_get(dir, name, &entry) == -ENOENT && !index_lookup(dir, name, &dentry) &&
+	       !changelog_has_entry(dir, name);
 }
 
 static void take_attrs(struct inode *inode, const struct stamp *stamp)

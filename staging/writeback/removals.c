@@ -46,12 +46,22 @@ static struct queued_op removing(struct flush_pass *pass, const struct backing_d
 	return queued;
 }
 
+/* A directory that the job has made may hold older files. */
+static struct name hidden_name(const struct backing_dentry *name)
+{
+	struct revision revision;
+	const bool may_be_older = S_ISDIR(name->type) || (revision_get(name->ino, name->revision, &revision) &&
+							  revision_was_found(&revision) &&
+							  !(revision.flags & (REVISION_TEMP | REVISION_FRESH)));
+
+	return (may_be_older ? name_for_keeping : temp_file_name)(name->ino, name->revision);
+}
+
 static struct queued_op hiding(struct flush_pass *pass, const struct backing_dentry *name, uint64_t dir)
 {
 	struct queued_op queued = { .record = { .kind = NSOP_RENAME, .from = *name }, .arg = pass };
 
-	queued.record.to =
-		dentry_make(dir, temp_file_name(name->ino, name->revision).text, name->ino, name->revision, name->type);
+	queued.record.to = dentry_make(dir, hidden_name(name).text, name->ino, name->revision, name->type);
 	queued.record.flags = flags_of(name) & (REVISION_TEMP | REVISION_FRESH) ? NSOP_OURS : 0;
 	dirs_enter(pass, name->dir);
 	dirs_enter(pass, dir);

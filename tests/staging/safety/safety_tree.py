@@ -5,6 +5,7 @@ import stat
 import struct
 from collections import namedtuple
 from contextlib import suppress
+from itertools import filterfalse
 
 from harness.files import error_of, opened
 from harness.host import run
@@ -50,11 +51,15 @@ def rights_of(path):
     return Rights(f"{stat.S_IMODE(info.st_mode):o}", info.st_gid, (_acl(path, "access"), _acl(path, "default")))
 
 
+def _is_temporary(name):
+    return name.startswith(".stagefs-") and not name.endswith(".kept")
+
+
 def _stamps(top):
     found = {}
     for directory, subdirectories, files in os.walk(top):
-        subdirectories[:] = [name for name in subdirectories if not name.startswith(".stagefs-")]
-        for name in (name for name in subdirectories + files if not name.startswith(".stagefs-")):
+        subdirectories[:] = filterfalse(_is_temporary, subdirectories)
+        for name in filterfalse(_is_temporary, subdirectories + files):
             info = os.lstat(f"{directory}/{name}")
             found[os.path.relpath(f"{directory}/{name}", top)] = (info.st_ino, info.st_ctime_ns, info.st_mtime_ns)
     return found

@@ -119,6 +119,37 @@ def test_so_does_a_link(start_job, home, script, after):
     assert names(home) == after and [os.readlink(home / name) for name in after[:1]] == ["/far/away"][:len(after)]
 
 
+@pytest.mark.parametrize("source, target", [("other", "run"), ("other", ".")])
+def test_a_stage_out_into_the_directory_leaves_write_backs_files_alone(start_job, home, source, target):
+    content = noise(24 * MIB)
+    write(home, {"run/data": "old\n", "other/run/f": "f"})
+    job = start_job(1, "--backing", home, "--exclude", "*.tmp", "--capacity", "8M", "--no-passthrough")
+    shell(job, "mv run/data run/a.tmp", 0)
+    flush(job)
+    with open(job.mounts[0] / "run/open", "wb", buffering=0) as file:
+        file.write(content)
+        stage("out", job.mounts[0] / source, home / target)
+    assert (job.mounts[0] / "run/a.tmp").read_text() == "old\n"
+    job.down()
+    assert (home / "run/open").read_bytes() == content and (home / "run/a.tmp").read_text() == "old\n"
+
+
+@pytest.mark.parametrize("script", ["mv run/data run/a.tmp", "mv run run.tmp", "mv run/data a.tmp; echo 1 > run/data",
+                                    "mkdir new; mv run/data new; $FLUSH; mv new new.tmp"])
+def test_what_was_there_before_the_job_never_passes_for_a_temporary_file(start_job, home, script):
+    write(home, {"run/data": "old\n"})
+    job = start_job(2, "--backing", home, "--exclude", "*.tmp")
+    for step in script.split("$FLUSH;"):
+        shell(job, step, 1)
+        flush(job)
+    assert not list(job.mounts[0].rglob(".stagefs-*"))
+    kill(job, 0, 1)
+    job.destroy()
+    later = start_job(1, "--backing", home)
+    [kept] = [name for name, text in texts(later.mounts[0]).items() if text == "old\n"]
+    assert ".kept" in kept
+
+
 @pytest.mark.parametrize("script, source, target, after", [
     ("echo new > a; rm run/old", "a", "run/old", {"run/old": "new\n"}),
     ("echo new > run/a; mv run moved", "moved", "run", {"run/a": "new\n", "run/old": "old"})])
