@@ -113,7 +113,7 @@ def shake_hands(address, secret):
 
 
 def protocol_version():
-    return int(re.search(r"define PROTOCOL_VERSION (\d+)", (SOURCE / "fs/proto/protocol.h").read_text())[1])
+    return int(re.search(r"define PROTOCOL_VERSION (\d+)", (SOURCE / "fs/net/op.h").read_text())[1])
 
 
 def test_a_recorded_handshake_cannot_be_replayed(start_job, scratch):
