@@ -71,6 +71,29 @@ void acl_remove_default(const struct held_file *file)
 	removexattr(file->path, names[ACL_POSIX_DEFAULT]);
 }
 
+static bool follows_mode(const struct posix_acl_xattr_entry *entry)
+{
+	const uint16_t tag = le16toh(entry->e_tag);
+
+	return tag == ACL_USER_OBJ || tag == ACL_MASK || tag == ACL_OTHER;
+}
+
+bool acl_same_but_for_mode(struct acl a, struct acl b)
+{
+	struct posix_acl_xattr_entry left, right;
+
+	if (!a.len || a.len != b.len || a.data[0] != ACL_POSIX_ACCESS || b.data[0] != ACL_POSIX_ACCESS)
+		return a.len == b.len && (!a.len || !memcmp(a.data, b.data, a.len));
+	for (size_t at = 1 + sizeof(struct posix_acl_xattr_header); at + sizeof(left) <= a.len; at += sizeof(left)) {
+		memcpy(&left, a.data + at, sizeof(left));
+		memcpy(&right, b.data + at, sizeof(right));
+		if (left.e_tag != right.e_tag || left.e_id != right.e_id ||
+		    (left.e_perm != right.e_perm && !follows_mode(&left)))
+			return false;
+	}
+	return true;
+}
+
 static uint32_t posix_group_rights(struct acl acl)
 {
 	struct posix_acl_xattr_entry entry;

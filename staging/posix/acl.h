@@ -23,6 +23,8 @@ int acl_read(const struct held_file *file, struct acl *acl);
 int acl_write(const struct held_file *file, struct acl acl);
 /* Of a directory. It does nothing where there are no POSIX ACLs. */
 void acl_remove_default(const struct held_file *file);
+/* Whether they differ in no more than a chmod changes in a POSIX ACL. */
+bool acl_same_but_for_mode(struct acl a, struct acl b);
 
 /*
  * The group's bits of a file with an ACL are the most that any entry gives. Returns the mode in which they are the

@@ -201,6 +201,15 @@ static int has_acl(const struct held_file *file, struct acl acl)
 	return err ? err : has;
 }
 
+static bool has_entries_of(const struct held_file *file, struct acl acl)
+{
+	struct acl now;
+	const bool has = !acl_read(file, &now) && acl_same_but_for_mode(now, acl);
+
+	free(now.data);
+	return has;
+}
+
 /* Returns 1 if the file has it now, 0 if it cannot, or -errno. */
 static int set_acl(struct held_file *file, struct acl acl, uint32_t *lost)
 {
@@ -259,7 +268,7 @@ static int settle_acl(struct held_file *file, const struct permissions *wanted, 
 	if (done < 0)
 		return done;
 	/* The mount shows less than the source's ACL gives. */
-	if (wanted->acl.len && has_acl(file, wanted->acl) > 0)
+	if (wanted->acl.len && has_entries_of(file, wanted->acl))
 		asked |= S_IRWXG;
 	return (int)choose_mode(wanted, done ? base->mode : acl_safe_mode(base->acl, base->mode), asked);
 }

@@ -232,6 +232,22 @@ def test_a_chmod_that_gives_others_nothing_to_read_opens_nothing(start_job, twin
     assert not differences(target, twin)
 
 
+@pytest.mark.parametrize("way", ["out", "rescue"])
+def test_a_target_keeps_the_mask_that_its_acl_was_given_during_the_job(start_job, twins, sh, way):
+    target, twin = twins("echo old >f; chmod 600 f; setfacl -m u:4242:rw -m m::r f")
+    job = start_job(2)
+    stage("in", target, job.mounts[0])
+    sh(target, "chmod g+w f")
+    sh(job.mounts[1], "echo new >f")
+    sh(twin, "chmod g+w f; echo new >f")
+    if way == "out":
+        stage("out", "--overwrite", job.mounts[0], target)
+    else:
+        job.down("--keep")
+        HERE.stagectl("rescue", "--overwrite", *job.stores, target)
+    assert not differences(target, twin)
+
+
 def test_a_private_file_does_not_take_the_mode_of_an_open_target(bb, twins, sh):
     target, _ = twins("echo old >key; echo old >chosen")
     sh(bb, "mv $(mktemp -p .) key; echo new >chosen; chmod 640 chosen")
