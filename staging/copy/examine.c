@@ -248,6 +248,14 @@ static bool is_later_work(const struct item *item, const struct options *options
 	       !looks_alike(source, target);
 }
 
+/* A file that was staged out while it was open stays the job's unsaved work, and does not become an input. */
+static bool is_own_copy_of_open_file(const struct item *item, const struct copy_record *record)
+{
+	return item->history == TARGET_CHANGED && !record->from_in && record->ino == item->stamp[TARGET].ino &&
+	       (record->torn || record->version == NO_VERSION) &&
+	       looks_alike(&item->stamp[SOURCE], &item->stamp[TARGET]);
+}
+
 static void compare_item(struct mover *mover, const struct batch *batch, struct item *item,
 			 const struct copy_record *record)
 {
@@ -271,6 +279,11 @@ static void compare_item(struct mover *mover, const struct batch *batch, struct 
 	/* A later command may have found the target in place, or may have had a leader that cannot be asked. */
 	if (!in_mount && mover->options.overtaken && (target_is_foreign(item) || item->history == TARGET_OTHERS_COPY))
 		item->history = TARGET_UNCHECKED;
+	if (in_mount && record && !mover->options.overwrite && is_own_copy_of_open_file(item, record)) {
+		mover->counts[COUNT_UNCHANGED]++;
+		item->err = -E_DONE_WITH;
+		return;
+	}
 	if (in_mount && target_is_foreign(item))
 		weigh_work(mover, batch, item);
 	if (is_worth_comparing(&mover->options, item))

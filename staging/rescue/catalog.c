@@ -64,6 +64,7 @@ static void add_inode(struct catalog *catalog, const struct record *record)
 					 .marks = stored->attr.marks,
 					 .flags = stored->flags,
 					 .disk = stored->disk,
+					 .is_saved = attr_is_saved(&stored->attr),
 					 .trust = record->doubtful ? TRUST_DOUBTFUL : TRUST_SOUND };
 }
 

@@ -413,7 +413,8 @@ int target_make_special(struct target *target, const struct catalog_inode *inode
 }
 
 /* The work directory is the place for a trial where it serves, since nothing is left there if the rescue is killed. */
-static int find_base(struct target *target, const struct stamp *source, struct dentry *dir, const char *name)
+static int find_base(struct target *target, const struct stamp *source, struct dentry *dir, const char *name,
+		     struct stamp *old)
 {
 	const int dir_fd = target_enter(target, dir);
 	const struct dentry *like = dir->is_like_top ? NULL : dir;
@@ -421,7 +422,7 @@ static int find_base(struct target *target, const struct stamp *source, struct d
 	int err = dir_fd < 0 ? dir_fd : -ENOENT;
 
 	if (dir_fd >= 0 && !dir->is_new && S_ISREG(source->mode))
-		err = base_from_old(&target->base, (struct named){ dir_fd, name }, source, NULL);
+		err = base_from_old(&target->base, (struct named){ dir_fd, name }, source, old);
 	if (err != -ENOENT || dir_fd < 0)
 		return err;
 	if (like != target->base_dir)
@@ -431,25 +432,35 @@ static int find_base(struct target *target, const struct stamp *source, struct d
 			       creation_of(source, target->umask));
 }
 
+/* A copy has its source's time. */
+static bool is_copy_of(const struct stamp *old, const struct catalog_inode *inode)
+{
+	return inode->is_saved && S_ISREG(old->mode) && old->size == inode->outcome->size &&
+	       old->mtime_ns == inode->mtime_ns;
+}
+
 int target_set_attrs(struct target *target, const struct catalog_inode *inode, struct dentry *dir, const char *name)
 {
 	const struct stamp source = source_of(target, inode);
 	const struct work_name own = work_name(inode->key.first);
 	const struct named work = { target->work_fd, own.text };
+	uint32_t what = ATTRS_ALL | (dir->has_own_acls ? ATTRS_OWN_ACLS : 0);
+	struct stamp old = { 0 };
 	struct held_file file;
 	int err;
 
 	if (S_ISLNK(inode->mode))
 		return attrs_set_unopened(work, &source, &target->lost);
-	err = find_base(target, &source, dir, name);
+	err = find_base(target, &source, dir, name, &old);
+	if (!target->base.is_new && !(source.marks & MARKS_CHOSEN) && is_copy_of(&old, inode))
+		what |= ATTRS_IN_SYNC;
 	if (!err)
 		err = file_hold(work, &file);
 	if (err)
 		return err;
 	if (S_ISREG(inode->mode) && file.stamp.size != inode->outcome->size)
 		return close_checked(file.fd, -E_TAMPERED);
-	return close_checked(file.fd, set_attrs(target, inode, &file, &target->base,
-						ATTRS_ALL | (dir->has_own_acls ? ATTRS_OWN_ACLS : 0)));
+	return close_checked(file.fd, set_attrs(target, inode, &file, &target->base, what));
 }
 
 int target_finish_dir(struct target *target, struct dentry *dir)

@@ -296,6 +296,7 @@ class Machine:
         target, options = self.case if self.chance(0.7) else self.new_target(), self.some("--overwrite")
         if options:
             self.allow_overwriting(".")
+        self.permissions.rescue(NAMES)
         if self.stagectl("rescue", *self.job.stores, target, *options, statuses=(0, 1)).returncode:
             return
         self.check_all_saved("by a rescue that succeeded")

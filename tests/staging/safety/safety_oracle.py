@@ -158,6 +158,11 @@ class Permissions:
         self.made[new] = self.made.get(old, 0o666)
         self.chosen[new] |= self.chosen[old] | self._allowed_if_new(old) | {self._direct(new, self.made[new])}
 
+    def rescue(self, names):
+        """A rescue cannot know that a target which differs is this file's, and opens it no further than it has been."""
+        for name in names:
+            self.chosen[name] |= {Rights(rights.mode, None, None) for rights in self.if_new[name] if is_private(rights)}
+
     def accept(self, name, path, is_another_file=False):
         """Someone outside has changed this. In place of another file, the job's may return with its own rights."""
         if is_another_file:

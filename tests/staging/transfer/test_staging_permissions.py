@@ -248,6 +248,26 @@ def test_a_target_keeps_the_mask_that_its_acl_was_given_during_the_job(start_job
     assert not differences(target, twin)
 
 
+@pytest.mark.parametrize("way", ["out", "rescue"])
+def test_an_input_that_the_job_left_alone_keeps_the_mode_that_it_was_given_meanwhile(start_job, twins, sh, way):
+    target, _ = twins("echo old >f; chmod 600 f")
+    job = start_job(2)
+    stage("in", target, job.mounts[0])
+    sh(target, "chmod 644 f")
+    if way == "out":
+        stage("out", job.mounts[0], target)
+    else:
+        job.down("--keep")
+        HERE.stagectl("rescue", *job.stores, target)
+    assert stat.S_IMODE((target / "f").stat().st_mode) == 0o644
+
+
+def test_a_rescue_opens_no_private_input_that_took_the_name_of_one_with_its_size_and_time(start_job, twins, sh):
+    target, _ = twins("echo key >key; echo pub >public; chmod 600 key; chmod 644 public; touch -r key public")
+    work_through("rescue", start_job, target, sh, "mv key public", staged_in=True)
+    assert ((target / "public").read_text(), stat.S_IMODE((target / "public").stat().st_mode)) == ("key\n", 0o600)
+
+
 def test_a_private_file_does_not_take_the_mode_of_an_open_target(bb, twins, sh):
     target, _ = twins("echo old >key; echo old >chosen")
     sh(bb, "mv $(mktemp -p .) key; echo new >chosen; chmod 640 chosen")

@@ -89,6 +89,16 @@ def test_a_whole_file_replaces_its_own_last_version(pair, bb, scratch, case):
     assert texts(scratch) == texts(bb) | ({"ck.prev": "whole"} if in_doubt else {})
 
 
+def test_a_file_that_went_out_while_open_is_still_the_jobs_work_after_a_stage_in(bb, scratch):
+    with open(bb / "log", "wb", buffering=0) as log:
+        log.write(b"result")
+        HERE.stagectl("out", bb, scratch)
+    HERE.stagectl("in", scratch, bb)
+    (scratch / "log").write_text("someone else's")
+    HERE.stagectl("out", bb, scratch)
+    assert sorted(texts(scratch).values()) == ["result", "someone else's"]
+
+
 @pytest.mark.parametrize("end, kept", [("die()", {"ck.prev": "whole"}), ("os._exit(0)", {})])
 def test_a_writer_with_the_preload_library(bb, scratch, end, kept):
     script = OPEN + "[os.write(fd, b'new' * 4096) for _ in range(64)]; " + end
