@@ -24,7 +24,8 @@ static bool is_torn(const struct item *item)
 
 static uint32_t keeping_flags(const struct options *options, const struct item *item)
 {
-	const bool backs_up = options->backup && item->history != TARGET_EQUAL && !(item->flags & ITEM_UNPROVEN);
+	const bool backs_up =
+		options->backup && item->history != TARGET_EQUAL && !(item->flags & (ITEM_UNPROVEN | ITEM_CURRENT));
 	const uint32_t backup = backs_up ? ITEM_BACKUP : 0;
 
 	if (options->overwrite)

@@ -138,6 +138,15 @@ def test_someone_elses_prev_is_kept_too(scratch, bb, options):
     assert kept(scratch) == {"ck": "HAole", "ck.prev": "whole", "ck.prev.conflict": {"theirs"}}
 
 
+@pytest.mark.parametrize("early", ["a", "d/b"])
+def test_a_copy_that_is_only_linked_again_gets_no_backup(scratch, bb, early):
+    os.link(write(bb, {"d/b": "new"}) / "d/b", bb / "a")
+    stage("out", "--backup", bb / early, scratch / early)
+    stage("out", "--backup", bb, scratch)
+    assert texts(scratch) == {"a": "new", "d/b": "new"}
+    assert (scratch / "a").samefile(scratch / "d/b")
+
+
 def test_backups_on_the_mount_lose_no_work(scratch, bb):
     write(scratch, {"file": "input"})
     for work in ("first", "second"):
