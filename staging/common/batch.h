@@ -75,7 +75,8 @@ enum {
 	ITEM_TORN = 1 << 18,   /* the source may be half written, so the file that it replaces is kept */
 	ITEM_DROP_PREV = 1 << 19, /* an older NAME.prev may go for that, or for a backup */
 	ITEM_OVERWRITE = 1 << 20,
-	ITEM_SUPPLANTS = 1 << 21, /* on the mount it has taken the path of the file that the target is a copy of */
+	ITEM_SUPPLANTS = 1 << 21,    /* on the mount it has taken the path of the file that the target is a copy of */
+	ITEM_FOREIGN_PREV = 1 << 22, /* NAME.prev is a version that the job never read or wrote */
 	ITEM_PRIVATE =
 		1 << 28, /* its temporary file stays closed to others; who gives it its name gives it its permissions */
 };

@@ -160,6 +160,7 @@ static void judge(struct mover *mover, const struct batch *batch, struct item *i
 	same[external] = external_same(record, &item->stamp[external], &item->stamp[mount]);
 	if (same[TARGET])
 		item->nonce = record->nonce;
+	item->flags |= record->foreign_prev ? ITEM_FOREIGN_PREV : 0;
 	if (same[TARGET] && mount == SOURCE && record->ino != item->stamp[SOURCE].ino)
 		item->old_source = record->ino;
 	if (same[SOURCE] && same[TARGET]) {

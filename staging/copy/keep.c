@@ -79,7 +79,8 @@ static uint32_t fate_of_prev(const struct options *options, const struct batch *
 	if (batch->dir[TARGET].in_mount)
 		is_spare = target_has_copy(prev);
 	else
-		is_spare = options->backup && !target_is_foreign(item) && is_backup_of(options, prev, &item->old);
+		is_spare = options->backup && !target_is_foreign(item) && !(item->flags & ITEM_FOREIGN_PREV) &&
+			   is_backup_of(options, prev, &item->old);
 	return is_spare ? ITEM_DROP_PREV : ITEM_SHIFT_PREV;
 }
 

@@ -168,6 +168,11 @@ uint64_t sync_state_path_hash(const struct batch *batch, const struct item *item
 	return table_hash(path_hash(batch->dir[mount].path), path_hash(item->name[mount]));
 }
 
+static bool has_foreign_prev(const struct item *item)
+{
+	return item->kept == KEPT_PREV ? item->history >= TARGET_UNSEEN : item->flags & ITEM_FOREIGN_PREV;
+}
+
 static int send_copies(const struct batch *batch, uint32_t op, struct copy_record *records)
 {
 	const enum end mount = batch_mount_end(batch), external = external_end(batch);
@@ -194,6 +199,7 @@ static int send_copies(const struct batch *batch, uint32_t op, struct copy_recor
 			.permissions = stamp_permissions(in),
 			.from_in = mount == TARGET || (item->flags & ITEM_FROM_IN),
 			.torn = in->torn,
+			.foreign_prev = has_foreign_prev(item),
 		};
 	}
 	call.in_len = batch->count * sizeof(*entries);

@@ -22,11 +22,13 @@ struct copy_record {
 	uint64_t nonce;
 #if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
 	uint16_t from_in;     /* the external file is the original */
-	uint16_t torn;	      /* the one in the mount was not whole */
+	uint8_t torn;	      /* the one in the mount was not whole */
+	uint8_t foreign_prev; /* see ITEM_FOREIGN_PREV */
 	uint32_t permissions; /* stamp_permissions() of the one in the mount, or 0 */
 #else
 	uint32_t permissions;
-	uint16_t torn, from_in;
+	uint8_t foreign_prev, torn;
+	uint16_t from_in;
 #endif
 };
 

@@ -125,6 +125,7 @@ class Permissions:
         self.chosen = defaultdict(set)  # by name: what the job has asked for, in place of what is outside
         self.if_new = defaultdict(set)  # what it may have if there was nothing outside
         self.made = {}
+        self.renamed = {}  # {old name: new name}
 
     def _direct(self, name, mode):
         if not self.twin.exists():
@@ -156,6 +157,7 @@ class Permissions:
 
     def rename(self, old, new):
         self.made[new] = self.made.get(old, 0o666)
+        self.renamed = {name: new if now == old else now for name, now in {**self.renamed, old: old}.items()}
         self.chosen[new] |= self.chosen[old] | self._allowed_if_new(old) | {self._direct(new, self.made[new])}
 
     def rescue(self, names):
@@ -171,6 +173,9 @@ class Permissions:
         if path.exists():
             self.last[name] = rights_of(path)
             self.if_new[name].add(self.last[name])
+            # A rename that has yet to be written back takes their change along.
+            if name in self.renamed:
+                self.chosen[self.renamed[name]].add(self.last[name])
 
     def check(self, case, settled):
         """New directories may get their rights last, so they count only if no transfer or write-back is unfinished."""

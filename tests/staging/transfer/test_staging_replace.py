@@ -138,6 +138,14 @@ def test_someone_elses_prev_is_kept_too(scratch, bb, options):
     assert kept(scratch) == {"ck": "HAole", "ck.prev": "whole", "ck.prev.conflict": {"theirs"}}
 
 
+@pytest.mark.parametrize("between", [[], ["plain"]])
+def test_the_jobs_backups_do_not_push_out_a_version_that_it_never_saw(scratch, bb, between):
+    write(scratch, {"ck": "earlier job"})
+    for text in ["first", *between, "second", "third"]:
+        stage("out", *([] if text == "plain" else ["--backup"]), write(bb, {"ck": text}), scratch)
+    assert kept(scratch) == {"ck": "third", "ck.prev": "second", "ck.prev.conflict": {"earlier job"}}
+
+
 @pytest.mark.parametrize("early", ["a", "d/b"])
 def test_a_copy_that_is_only_linked_again_gets_no_backup(scratch, bb, early):
     os.link(write(bb, {"d/b": "new"}) / "d/b", bb / "a")
@@ -262,7 +270,7 @@ def test_a_resumed_job_takes_new_input_but_keeps_its_saved_work(scratch, start_j
 @pytest.mark.parametrize("steps, unsaved", [
     ("out --backup M/a T; out --backup M/b T; out M/c c", ""),
     ("out --backup M/a T; out --backup M/b T; out --backup M/c T", "a"),
-    ("out M/a T; chmod; out --backup M/b T; out --backup M/c T", "a"),
+    ("out M/a T; chmod; out --backup M/b T; out --backup M/c T", ""),
     ("out M/a T; chmod; out --overwrite M/b T; out M/c c", "a"),
     ("out M/a T.prev; out M/b T; out --backup M/c T", "a"),
     ("in T M/input; out --backup M/a T; out --backup M/b T; out M/c c", "input"),
@@ -278,3 +286,5 @@ def test_a_file_whose_copy_the_job_has_displaced_is_unsaved(start_job, scratch, 
             stagectl(*(word.replace("M/", f"{mount}/") for word in step.split()), cwd=scratch)
     said = job.stagectl("down", mount, status=1 if unsaved else 0).stderr
     assert "".join(re.findall(r"/(a|b|c|input)\b", said)) == unsaved, said
+    outside = {path.read_text() for path in scratch.glob("[Tc]*")}
+    assert outside >= {text for name, text in {"a": "first", "b": "second", "c": "third"}.items() if name != unsaved}
