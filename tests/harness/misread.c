@@ -17,21 +17,21 @@ static bool fails(MDB_dbi table)
 	return table < MAX_TABLES && !access(switches[table], F_OK);
 }
 
-int mdb_dbi_open(MDB_txn *txn, const char *name, unsigned int flags, MDB_dbi *table)
+int mdb_dbi_open(MDB_txn *txn, const char *name, unsigned int flags, MDB_dbi *dbi)
 {
-	const int code = REAL(mdb_dbi_open)(txn, name, flags, table);
+	const int code = REAL(mdb_dbi_open)(txn, name, flags, dbi);
 
-	if (!code && name && *table < MAX_TABLES)
-		snprintf(switches[*table], PATH_MAX, "%s/%d-%s", getenv("STAGEFS_TEST_MISREAD"), (int)getpid(), name);
+	if (!code && name && *dbi < MAX_TABLES)
+		snprintf(switches[*dbi], PATH_MAX, "%s/%d-%s", getenv("STAGEFS_TEST_MISREAD"), (int)getpid(), name);
 	return code;
 }
 
-int mdb_get(MDB_txn *txn, MDB_dbi table, MDB_val *key, MDB_val *value)
+int mdb_get(MDB_txn *txn, MDB_dbi dbi, MDB_val *key, MDB_val *data)
 {
-	return fails(table) ? MDB_CORRUPTED : REAL(mdb_get)(txn, table, key, value);
+	return fails(dbi) ? MDB_CORRUPTED : REAL(mdb_get)(txn, dbi, key, data);
 }
 
-int mdb_cursor_get(MDB_cursor *cursor, MDB_val *key, MDB_val *value, MDB_cursor_op how)
+int mdb_cursor_get(MDB_cursor *cursor, MDB_val *key, MDB_val *data, MDB_cursor_op op)
 {
-	return fails(mdb_cursor_dbi(cursor)) ? MDB_CORRUPTED : REAL(mdb_cursor_get)(cursor, key, value, how);
+	return fails(mdb_cursor_dbi(cursor)) ? MDB_CORRUPTED : REAL(mdb_cursor_get)(cursor, key, data, op);
 }

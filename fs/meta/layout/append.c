@@ -17,9 +17,11 @@ static int own(struct file *file, uint32_t writer, uint64_t chunk, struct inode 
 	const struct claim_req req = {
 		.ino = file->ino, .first = chunk, .end = chunk + 1, .disk = chunk % job.nr_disks
 	};
-	int err = inode_get(file->ino, inode);
-	int count = err ? err : claim_list(file, inode, chunk, extent, 1);
+	int count, err = inode_get(file->ino, inode);
 
+	if (err)
+		return err;
+	count = claim_list(file, inode, chunk, extent, 1);
 	if (count < 0 || (count && extent->first <= chunk && !extent->tentative))
 		return MIN(count, 0);
 	err = claim_chunks(file, writer, &req);
