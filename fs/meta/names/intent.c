@@ -234,6 +234,14 @@ static int count_steps(const struct step *steps, size_t len)
 	return (int)count;
 }
 
+static bool newborn_is_valid(const struct newborn *newborn, size_t len)
+{
+	const size_t fixed = offsetof(struct newborn, target);
+
+	return len > fixed && len <= sizeof(*newborn) && !newborn->target[len - fixed - 1] &&
+	       newborn->inode.name_len <= NAME_BYTES;
+}
+
 /* -EAGAIN if it would have to wait for another change and may not, or if the change was given up meanwhile. */
 static int serve_share(struct rpc *call, bool decides)
 {
@@ -246,7 +254,7 @@ static int serve_share(struct rpc *call, bool decides)
 		return count;
 	if (extra) {
 		newborn = (const void *)((const struct step *)call->in + count);
-		if (call->from != job.self)
+		if (call->from != job.self || !newborn_is_valid(newborn, extra))
 			return -EPROTO;
 	}
 	return decides ? decide(req, call->in, (size_t)count, newborn, call->rep)

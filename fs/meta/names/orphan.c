@@ -94,7 +94,8 @@ void orphan_record(uint64_t ino)
 static int serve_make(struct rpc *call)
 {
 	const struct inode *inode = call->in;
-	int err = call->from == job.self ? db_begin(DB_GROWS) : -EPROTO;
+	const bool is_valid = call->from == job.self && call->in_len == sizeof(*inode) && !inode->name_len;
+	int err = is_valid ? db_begin(DB_GROWS) : -EPROTO;
 
 	if (err)
 		return err;

@@ -159,6 +159,8 @@ class Permissions:
         self.made[new] = self.made.get(old, 0o666)
         self.renamed = {name: new if now == old else now for name, now in {**self.renamed, old: old}.items()}
         self.chosen[new] |= self.chosen[old] | self._allowed_if_new(old) | {self._direct(new, self.made[new])}
+        # An input gets in a new place what cp would give it there.
+        self.chosen[new] |= {self._direct(new, int(rights.mode, 8)) for rights in self.if_new[old]}
 
     def rescue(self, names):
         """A rescue cannot know that a target which differs is this file's, and opens it no further than it has been."""
