@@ -183,6 +183,8 @@ static int send_copies(const struct batch *batch, uint32_t op, struct copy_recor
 
 	batch_for_each(item, batch) {
 		const struct stamp *in = &item->stamp[mount], *out = &item->stamp[external];
+		/* A stage-in passes on nothing that the job has chosen, so the next stage-out still has to. */
+		const bool owes_choice = mount == TARGET && item->flags & ITEM_REFRESH && in->marks & MARKS_CHOSEN;
 
 		entry->key =
 			key_of(KEY_COPIES, dir, path_hash(item->name[external]), sync_state_path_hash(batch, item));
@@ -190,13 +192,13 @@ static int send_copies(const struct batch *batch, uint32_t op, struct copy_recor
 			.path_hash_in_mount = sync_state_path_hash(batch, item),
 			.ino = in->ino,
 			.version = in->writers ? NO_VERSION : in->version,
-			.ctime_ns = in->ctime_ns,
+			.ctime_ns = owes_choice ? 0 : in->ctime_ns,
 			.external_ino = out->ino,
 			.external_size = out->size,
 			.external_mtime_ns = out->mtime_ns,
 			.external_ctime_ns = out->ctime_ns,
 			.nonce = item->nonce,
-			.permissions = stamp_permissions(in),
+			.permissions = owes_choice ? 0 : stamp_permissions(in),
 			.from_in = mount == TARGET || (item->flags & ITEM_FROM_IN),
 			.torn = in->torn,
 			.foreign_prev = has_foreign_prev(item),

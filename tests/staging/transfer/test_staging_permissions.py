@@ -268,6 +268,20 @@ def test_a_rescue_opens_no_private_input_that_took_the_name_of_one_with_its_size
     assert ((target / "public").read_text(), stat.S_IMODE((target / "public").stat().st_mode)) == ("key\n", 0o600)
 
 
+@pytest.mark.parametrize("name", ["f", "d", "."])
+def test_the_stage_in_of_a_resumed_job_does_not_undo_its_chmod(start_job, twins, sh, name):
+    target, twin = twins("mkdir d; echo old >f")
+    job = start_job(2)
+    stage("in", target, job.mounts[0])
+    sh(job.mounts[1], f"chmod go-rwx {name}")
+    sh(twin, f"chmod go-rwx {name}")
+    job.down("--keep")
+    job.up("--resume")
+    stage("in", target, job.mounts[0])
+    stage("out", job.mounts[0], target)
+    assert not differences(target, twin) and not (target / name).stat().st_mode & 0o77
+
+
 def test_a_private_file_does_not_take_the_mode_of_an_open_target(bb, twins, sh):
     target, _ = twins("echo old >key; echo old >chosen")
     sh(bb, "mv $(mktemp -p .) key; echo new >chosen; chmod 640 chosen")
