@@ -297,6 +297,8 @@ class Machine:
         if options:
             self.allow_overwriting(".")
         self.permissions.rescue(NAMES)
+        # To a job that is resumed afterwards, this is someone else's work.
+        self.edited |= set(NAMES) if target == self.case else set()
         if self.stagectl("rescue", *self.job.stores, target, *options, statuses=(0, 1)).returncode:
             return
         self.check_all_saved("by a rescue that succeeded")

@@ -171,6 +171,9 @@ class Permissions:
         """Someone outside has changed this. In place of another file, the job's may return with its own rights."""
         if is_another_file:
             self.chosen[name] |= self._allowed_if_new(name)
+            # The job's file, which gave others nothing, gives them nothing in its place either.
+            if path.exists() and any(rights.mode.endswith("0") for rights in self.if_new[name]):
+                self.chosen[name].add(Rights(rights_of(path).mode[:-1] + "0", None, None))
         self.last.pop(name, None)
         if path.exists():
             self.last[name] = rights_of(path)
