@@ -229,6 +229,12 @@ static bool follows_in_order(const struct dirty_inode *file, const struct backin
 	       revision_get(there.ino, there.revision, &revision) && revision.flags & REVISION_TORN;
 }
 
+/* An open file takes its new name along with the version that is there, which may be only a beginning. */
+static bool is_outdated(const struct dirty_inode *file, const struct revision *revision)
+{
+	return file_is_in_flux(file) && revision->version != file->state.attr.version;
+}
+
 static void plan_from(struct flush_pass *pass, struct queued_op *queued, enum use use)
 {
 	struct oplog_record *record = &queued->record;
@@ -237,7 +243,8 @@ static void plan_from(struct flush_pass *pass, struct queued_op *queued, enum us
 	revision_get(record->from.ino, record->from.revision, &revision);
 	record->kind = use == LEAVES ? NSOP_RENAME : NSOP_LINK;
 	record->flags = revision.flags & REVISION_FRESH ? NSOP_OURS : 0;
-	if (revision.flags & REVISION_TORN && !follows_in_order(inode_of(queued), &record->to))
+	if ((revision.flags & REVISION_TORN && !follows_in_order(inode_of(queued), &record->to)) ||
+	    is_outdated(inode_of(queued), &revision))
 		record->flags |= NSOP_TORN;
 	record->to.revision = record->from.revision;
 	if (use != STAYS)

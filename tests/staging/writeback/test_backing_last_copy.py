@@ -119,6 +119,18 @@ def test_so_does_a_link(start_job, home, script, after):
     assert names(home) == after and [os.readlink(home / name) for name in after[:1]] == ["/far/away"][:len(after)]
 
 
+def test_an_outdated_version_of_an_open_file_replaces_nothing_without_a_copy(start_job, home):
+    write(home, {"ck": "whole", "next": "begun"})
+    job = start_job(2, "--backing", home)
+    with open(job.mounts[1] / "next", "ab", buffering=0) as file:
+        file.write(b" and finished")
+        os.rename(job.mounts[1] / "next", job.mounts[1] / "ck")
+        flush(job)
+        assert "whole" in texts(home).values()
+    job.down()
+    assert (home / "ck").read_text() == "begun and finished"
+
+
 @pytest.mark.parametrize("source, target", [("other", "run"), ("other", ".")])
 def test_a_stage_out_into_the_directory_leaves_write_backs_files_alone(start_job, home, source, target):
     content = noise(24 * MIB)
