@@ -77,6 +77,7 @@ enum {
 	ITEM_OVERWRITE = 1 << 20,
 	ITEM_SUPPLANTS = 1 << 21,    /* on the mount it has taken the path of the file that the target is a copy of */
 	ITEM_FOREIGN_PREV = 1 << 22, /* NAME.prev is a version that the job never read or wrote */
+	ITEM_FROM_OUT = 1 << 23,     /* if it is current, then because it was staged out */
 	ITEM_PRIVATE =
 		1 << 28, /* its temporary file stays closed to others; who gives it its name gives it its permissions */
 };

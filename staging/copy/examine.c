@@ -164,7 +164,7 @@ static void judge(struct mover *mover, const struct batch *batch, struct item *i
 	if (same[TARGET] && mount == SOURCE && record->ino != item->stamp[SOURCE].ino)
 		item->old_source = record->ino;
 	if (same[SOURCE] && same[TARGET]) {
-		item->flags |= ITEM_CURRENT | (record->from_in ? ITEM_FROM_IN : 0);
+		item->flags |= ITEM_CURRENT | (record->from_in ? ITEM_FROM_IN : ITEM_FROM_OUT);
 		item->flags |= record->ctime_ns == item->stamp[mount].ctime_ns ? 0 : ITEM_REFRESH;
 		if (!record->from_in && mount == SOURCE && record->external_ctime_ns == item->stamp[external].ctime_ns)
 			item->flags |= ITEM_ALL_OURS;

@@ -185,6 +185,7 @@ static int send_copies(const struct batch *batch, uint32_t op, struct copy_recor
 		const struct stamp *in = &item->stamp[mount], *out = &item->stamp[external];
 		/* A stage-in passes on nothing that the job has chosen, so the next stage-out still has to. */
 		const bool owes_choice = mount == TARGET && item->flags & ITEM_REFRESH && in->marks & MARKS_CHOSEN;
+		const bool is_own_copy = item->flags & ITEM_CURRENT && item->flags & ITEM_FROM_OUT;
 
 		entry->key =
 			key_of(KEY_COPIES, dir, path_hash(item->name[external]), sync_state_path_hash(batch, item));
@@ -199,7 +200,7 @@ static int send_copies(const struct batch *batch, uint32_t op, struct copy_recor
 			.external_ctime_ns = out->ctime_ns,
 			.nonce = item->nonce,
 			.permissions = owes_choice ? 0 : stamp_permissions(in),
-			.from_in = mount == TARGET || (item->flags & ITEM_FROM_IN),
+			.from_in = (mount == TARGET && !is_own_copy) || (item->flags & ITEM_FROM_IN),
 			.torn = in->torn,
 			.foreign_prev = has_foreign_prev(item),
 		};

@@ -138,6 +138,15 @@ def test_someone_elses_prev_is_kept_too(scratch, bb, options):
     assert kept(scratch) == {"ck": "HAole", "ck.prev": "whole", "ck.prev.conflict": {"theirs"}}
 
 
+@pytest.mark.parametrize("options", [[], ["--verify"]])
+def test_a_stage_in_of_the_jobs_own_copy_does_not_make_a_result_an_input(scratch, bb, options):
+    stage("out", write(bb, {"f": "result"}), scratch)
+    stage("in", *options, scratch, bb)
+    write(scratch, {"f": "someone else's"})
+    stage("out", bb, scratch)
+    assert kept(scratch) == {"f": "result", "f.conflict": {"someone else's"}}
+
+
 @pytest.mark.parametrize("between", [[], ["plain"]])
 def test_the_jobs_backups_do_not_push_out_a_version_that_it_never_saw(scratch, bb, between):
     write(scratch, {"ck": "earlier job"})
