@@ -229,10 +229,14 @@ static bool follows_in_order(const struct dirty_inode *file, const struct backin
 	       revision_get(there.ino, there.revision, &revision) && revision.flags & REVISION_TORN;
 }
 
-/* An open file takes its new name along with the version that is there, which may be only a beginning. */
-static bool is_outdated(const struct dirty_inode *file, const struct revision *revision)
+/* An open file takes another's name along with the version that is there, which may be only a beginning. */
+static bool supplants_unfinished(const struct dirty_inode *file, const struct revision *revision,
+				 const struct backing_dentry *name)
 {
-	return file_is_in_flux(file) && revision->version != file->state.attr.version;
+	struct backing_dentry there;
+
+	return file_is_in_flux(file) && revision->version != file->state.attr.version &&
+	       !(index_lookup(name->dir, name->name.text, &there) && there.ino == file->ino);
 }
 
 static void plan_from(struct flush_pass *pass, struct queued_op *queued, enum use use)
@@ -244,7 +248,7 @@ static void plan_from(struct flush_pass *pass, struct queued_op *queued, enum us
 	record->kind = use == LEAVES ? NSOP_RENAME : NSOP_LINK;
 	record->flags = revision.flags & REVISION_FRESH ? NSOP_OURS : 0;
 	if ((revision.flags & REVISION_TORN && !follows_in_order(inode_of(queued), &record->to)) ||
-	    is_outdated(inode_of(queued), &revision))
+	    supplants_unfinished(inode_of(queued), &revision, &record->to))
 		record->flags |= NSOP_TORN;
 	record->to.revision = record->from.revision;
 	if (use != STAYS)
