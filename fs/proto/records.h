@@ -2,6 +2,8 @@
 #ifndef STAGEFS_PROTO_RECORDS_H
 #define STAGEFS_PROTO_RECORDS_H
 
+#include <sys/stat.h>
+
 #include "fs/proto/types.h"
 
 #define DIR_BYTES 4096
@@ -73,6 +75,12 @@ struct sync_mark {
 static inline int64_t dir_moved_ns(const struct attr *dir)
 {
 	return (int64_t)dir->saved_version;
+}
+
+/* Of a copy of an outside file: whether a program may have given it another name since. */
+static inline bool attr_was_renamed(const struct attr *attr)
+{
+	return S_ISDIR(attr->mode) ? dir_moved_ns(attr) > (int64_t)SAVED_VERSION : !attr->saved_version;
 }
 
 #endif

@@ -65,6 +65,7 @@ static void add_inode(struct catalog *catalog, const struct record *record)
 					 .flags = stored->flags,
 					 .disk = stored->disk,
 					 .is_saved = attr_is_saved(&stored->attr),
+					 .was_renamed = attr_was_renamed(&stored->attr),
 					 .trust = record->doubtful ? TRUST_DOUBTFUL : TRUST_SOUND };
 }
 

@@ -218,11 +218,23 @@ static int set_attrs(struct target *target, const struct catalog_inode *inode, s
 	return MIN(result, 0);
 }
 
+/* Whether it has come to its path in `dir` by a rename, so that what has that path in the target is not its original.
+ */
+static bool has_moved(const struct catalog_inode *inode, const struct dentry *dir)
+{
+	bool moved = inode->was_renamed;
+
+	for (; dir && !moved; dir = dir->parent)
+		moved = is_sound(dir) && dir->inode->was_renamed;
+	return moved;
+}
+
 /* No rescue knows whether the job has seen a directory that is there, so one that it has made counts as made again. */
 static uint32_t dir_rules(const struct dentry *dir)
 {
-	return (dir->has_own_acls ? ATTRS_OWN_ACLS : 0) |
-	       (dir->parent && dir->inode->marks & MARK_MADE ? ATTRS_REMADE : 0);
+	const bool is_remade = dir->parent && (dir->inode->marks & MARK_MADE || has_moved(dir->inode, dir->parent));
+
+	return (dir->has_own_acls ? ATTRS_OWN_ACLS : 0) | (is_remade ? ATTRS_REMADE : 0);
 }
 
 /* What is made in it inherits from its ACLs, and is hidden by its mode. A failure shows at the end. */
@@ -414,7 +426,7 @@ int target_make_special(struct target *target, const struct catalog_inode *inode
 
 /* The work directory is the place for a trial where it serves, since nothing is left there if the rescue is killed. */
 static int find_base(struct target *target, const struct stamp *source, struct dentry *dir, const char *name,
-		     struct stamp *old)
+		     bool takes_after_old, struct stamp *old)
 {
 	const int dir_fd = target_enter(target, dir);
 	const struct dentry *like = dir->is_like_top ? NULL : dir;
@@ -423,7 +435,7 @@ static int find_base(struct target *target, const struct stamp *source, struct d
 
 	if (dir_fd >= 0 && !dir->is_new && S_ISREG(source->mode))
 		err = base_from_old(&target->base, (struct named){ dir_fd, name }, source, old);
-	if (err != -ENOENT || dir_fd < 0)
+	if (err ? err != -ENOENT || dir_fd < 0 : takes_after_old)
 		return err;
 	if (like != target->base_dir)
 		base_clear(&target->base);
@@ -439,11 +451,20 @@ static bool is_copy_of(const struct stamp *old, const struct catalog_inode *inod
 	       old->mtime_ns == inode->mtime_ns;
 }
 
+/* The job may never have seen the file that a renamed input replaces, so whoever was shut out of that one stays so. */
+static int close_like(const struct held_file *file, const struct stamp *old)
+{
+	const uint32_t closed = (old->mode & S_IRWXG ? 0 : S_IRWXG) | (old->mode & S_IRWXO ? 0 : S_IRWXO);
+
+	return file->stamp.mode & closed && chmod(file->path, file->stamp.mode & ALLPERMS & ~closed) ? -errno : 0;
+}
+
 int target_set_attrs(struct target *target, const struct catalog_inode *inode, struct dentry *dir, const char *name)
 {
 	const struct stamp source = source_of(target, inode);
 	const struct work_name own = work_name(inode->key.first);
 	const struct named work = { target->work_fd, own.text };
+	const bool is_renamed_input = !(source.marks & MARK_MADE) && !dir->is_new && has_moved(inode, dir);
 	uint32_t what = ATTRS_ALL | (dir->has_own_acls ? ATTRS_OWN_ACLS : 0);
 	struct stamp old = { 0 };
 	struct held_file file;
@@ -451,7 +472,8 @@ int target_set_attrs(struct target *target, const struct catalog_inode *inode, s
 
 	if (S_ISLNK(inode->mode))
 		return attrs_set_unopened(work, &source, &target->lost);
-	err = find_base(target, &source, dir, name, &old);
+	err = find_base(target, &source, dir, name, !is_renamed_input, &old);
+	what |= is_renamed_input && old.mode ? ATTRS_OWN_ACLS : 0;
 	if (!target->base.is_new && !(source.marks & MARKS_CHOSEN) && is_copy_of(&old, inode))
 		what |= ATTRS_IN_SYNC;
 	if (!err)
@@ -460,7 +482,10 @@ int target_set_attrs(struct target *target, const struct catalog_inode *inode, s
 		return err;
 	if (S_ISREG(inode->mode) && file.stamp.size != inode->outcome->size)
 		return close_checked(file.fd, -E_TAMPERED);
-	return close_checked(file.fd, set_attrs(target, inode, &file, &target->base, what));
+	err = set_attrs(target, inode, &file, &target->base, what);
+	if (!err && is_renamed_input && S_ISREG(old.mode) && !(source.marks & MARK_MODE_CHOSEN))
+		err = close_like(&file, &old);
+	return close_checked(file.fd, err);
 }
 
 int target_finish_dir(struct target *target, struct dentry *dir)

@@ -182,7 +182,7 @@ def test_a_private_directory_does_not_close_a_target_that_the_job_never_saw(bb, 
     assert stat.S_IMODE(target.stat().st_mode) == 0o2775
 
 
-@pytest.mark.parametrize("way", ["out", "backing"])
+@pytest.mark.parametrize("way", ["out", "backing", "rescue"])
 @pytest.mark.parametrize("change", ["true", "echo more | tee -a one >>two"], ids=["as it was", "changed"])
 def test_an_input_that_is_renamed_over_another_keeps_its_own_permissions(start_job, twins, sh, way, change):
     target, twin = twins(f"{INPUTS} echo one >one; {LARGE} >two; echo two >>two; chmod 640 one two")
@@ -190,6 +190,32 @@ def test_an_input_that_is_renamed_over_another_keeps_its_own_permissions(start_j
     sh(twin, script)
     work_through(way, start_job, target, sh, script, staged_in=True)
     assert not differences(target, twin).keys() & permissions(twin).keys()
+
+
+@pytest.mark.parametrize("way", ["out", "backing", "rescue"])
+def test_so_does_one_whose_directory_takes_anothers_place(start_job, twins, sh, way):
+    target, twin = twins("""
+        mkdir -p shared/sub; echo old >shared/sub/f; chgrp $GROUP shared/sub/f; setfacl -m u:4242:r shared/sub/f
+        mkdir -m 700 own own/sub; echo mine >own/sub/f; chmod 640 own/sub/f""")
+    script = "rm -r shared; mv own shared"
+    sh(twin, script)
+    work_through(way, start_job, target, sh, script, staged_in=True)
+    assert not differences(target, twin).keys() & permissions(twin).keys()
+
+
+@pytest.mark.parametrize("way", ["out", "rescue"])
+def test_a_renamed_input_opens_no_file_that_the_job_never_saw(start_job, twins, sh, way):
+    target, source = twins("echo input >input; chmod 644 input")
+    sh(target, "echo secret >result; chmod 600 result")
+    job = start_job(2)
+    stage("in", source, job.mounts[0])
+    sh(job.mounts[1], "mv input result")
+    if way == "out":
+        stage("out", job.mounts[0], target)
+    else:
+        job.down("--keep")
+        HERE.stagectl("rescue", *job.stores, target)
+    assert (target / "result").read_text() == "input\n" and stat.S_IMODE((target / "result").stat().st_mode) == 0o600
 
 
 @pytest.mark.parametrize("way", ["out", "backing", "rescue"])
