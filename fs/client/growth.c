@@ -241,7 +241,9 @@ static int serve_shared(struct rpc *call)
 {
 	struct open_file *file = open_file_find(((const struct ino_req *)call->req)->ino);
 
-	if (file)
+	if (file && file->growth.inflated)
+		growth_distrust(file);
+	else if (file)
 		growth_share(file);
 	return 0;
 }

@@ -202,6 +202,13 @@ def test_a_truncation_that_races_a_write_leaves_no_kernel_a_false_size(job, dirs
                    "every kernel has the size")
 
 
+def test_a_writers_kernel_gets_the_true_size_once_another_node_opens_the_file(dirs, start_agent):
+    writer = start_agent(dirs[0] / "f")
+    writer.do("os.write(fd, b'x' * 100)")
+    with opened(dirs[1] / "f"):
+        wait_until(lambda: kept_size(f"/proc/{writer.process.pid}/fd/{writer.do('fd')}") == 100, "it has the size")
+
+
 def test_a_file_that_keeps_being_replaced_is_never_missing_or_partial(dirs):
     (dirs[0] / "current").write_text("0" * 100)
 
