@@ -4,7 +4,7 @@ from __future__ import annotations
 import math
 from xml.sax.saxutils import escape
 
-from .table import Cell, Record, Row, figure, method, ratio_figure
+from .table import Cell, Row, figure, ratio_figure
 
 FONT_SIZE = 12
 LETTER_WIDTH = 7.4  # generous, since the viewer picks the font
@@ -89,10 +89,10 @@ def row_labels(row: Row, y: float, phase_left: float, rate_right: float) -> list
     return [text(phase_left, y + 14, row.phase), text(rate_right, y + 14, rate, "end", ALARM if base.failed else FAINT)]
 
 
-def svg(record: Record, rows: list[Row]) -> str:
-    base, *names = [target["name"] for target in record["targets"]]
+def svg(targets: list[str], rows: list[Row], method: str) -> str:
+    base, *names = targets
     notes = ["Logarithmic scale: orange is slower, blue is faster. Black lines span the rounds"
-             + ("; a row's best is bold." if len(names) > 1 else "."), method(record)]
+             + ("; a row's best is bold." if len(names) > 1 else "."), method]
     phase_left = MARGIN + max((width_of(row.workload) * 1.1 for row in rows), default=0) + 8
     rate_right = phase_left + max((width_of(row.phase) for row in rows), default=0) + max(RATE_WIDTH, width_of(base))
     panels = make_panels(names, rows, rate_right + PANEL_GAP)

@@ -208,6 +208,10 @@ def compare(args: argparse.Namespace, version: str) -> Record:
     return record
 
 
+def draw(record: Record, rows: list[table.Row]) -> str:
+    return chart.svg(table.target_names(record), rows, table.method(record))
+
+
 def load(args: argparse.Namespace) -> Record:
     if args.targets:
         raise ValueError("--from runs nothing, so it takes no directories")
@@ -218,7 +222,7 @@ def load(args: argparse.Namespace) -> Record:
                 raise RunFailed(f"{args.source} has format {record['format']}; use the release that wrote it")
             rows = table.make_rows(record, None)
             table.markdown(record, rows)
-            chart.svg(record, rows)
+            draw(record, rows)
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
             raise RunFailed(f"{args.source} was not written by stagecompare --json") from None
     return record
@@ -230,7 +234,7 @@ def write_results(args: argparse.Namespace, record: Record) -> None:
     sys.stdout.buffer.write(text.encode(errors="replace"))
     sys.stdout.flush()
     saved = json.dumps(record, indent=1) + "\n"
-    for path, content in (args.json, saved), (args.table, text), (args.chart, chart.svg(record, rows)):
+    for path, content in (args.json, saved), (args.table, text), (args.chart, draw(record, rows)):
         if path:
             with open(path, "w", encoding="utf-8", errors="replace") as file:
                 file.write(content)

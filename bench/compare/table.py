@@ -56,8 +56,12 @@ def ratio_figure(ratio: float) -> str:
     return f"{ratio:.2f}" if 0.1 <= ratio < 10 else figure(ratio, 2)
 
 
+def target_names(record: Record) -> list[str]:
+    return [target["name"] for target in record["targets"]]
+
+
 def workload_rows(record: Record, label: str) -> list[Row]:
-    names = [target["name"] for target in record["targets"]]
+    names = target_names(record)
     runs = [run for run in record["runs"] if run["workload"] == label]
     failed = {run["target"] for run in runs if "error" in run}
     rows: dict[str, Row] = {}
@@ -121,7 +125,7 @@ def workload_lines(record: Record) -> list[str]:
 
 
 def markdown(record: Record, rows: list[Row]) -> str:
-    names = [escape(target["name"]) for target in record["targets"]]
+    names = [escape(name) for name in target_names(record)]
     lines = [table_line(["Workload", "Phase", *names]), table_line(["---", "---"] + ["---:"] * len(names))]
     for row in rows:
         cells = [cell_text(row, cell, i == 0) for i, cell in enumerate(row.cells)]

@@ -30,6 +30,8 @@ static const struct setting common_settings[] = {
 	OPT_FLAG("read-only", 0, &run.read_only, "read and check what an earlier run with --keep left"),
 	OPT_FLAG("overwrite", 0, &run.overwrite, "replace files that have the workload's names"),
 	OPT_COUNT("seed", 0, &run.seed, 0, UINT32_MAX, "changes the data and the random orders"),
+	OPT_SIZE("touch-memory", 0, &run.touch_bytes, 0, 1LL << 40,
+		 "memory that each rank uses and frees before a repeat; for virtual machines"),
 	OPT_FLAG("dry-run", 0, &run.dry_run, "only check the options against the ranks"),
 	OPT_FLAG("json", 0, &run.json, "print the results as JSON"),
 	{ 0 },
@@ -108,6 +110,7 @@ static void run_repeats(const struct workload *workload)
 	report_find_file_system();
 	for (run.repeat = 0; run.repeat < run.repeats; run.repeat++) {
 		run.generation = run.read_only ? 0 : run.repeats - 1 - run.repeat;
+		run_touch_memory();
 		workload->repeat();
 		if (!run.keep || run.repeat < run.repeats - 1)
 			files_remove();

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -176,13 +177,35 @@ void *run_resize(void *old, size_t count, size_t size)
 	return memory;
 }
 
-char *run_buffer(double bytes)
+static void check_memory(double bytes)
 {
 	double host_bytes = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
 
 	if (run_max(bytes * map.ranks_here > host_bytes))
 		run_refuse("these sizes need %.1f GiB of memory a rank, more than a host has for its ranks",
 			   bytes / (1 << 30));
+}
+
+void run_touch_memory(void)
+{
+	size_t bytes = (size_t)run.touch_bytes;
+	void *memory;
+
+	if (!bytes)
+		return;
+	check_memory((double)bytes);
+	memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (memory == MAP_FAILED)
+		run_fail("cannot get %zu bytes of memory for --touch-memory", bytes);
+	(void)madvise(memory, bytes, MADV_HUGEPAGE); /* the large blocks are the ones that go back to the host */
+	memset(memory, 1, bytes);
+	run_barrier(); /* or one rank would touch what another has just freed */
+	munmap(memory, bytes);
+}
+
+char *run_buffer(double bytes)
+{
+	check_memory(bytes);
 	free(buffer);
 	if (posix_memalign((void **)&buffer, BUFFER_ALIGN, (size_t)bytes + 1))
 		run_fail("cannot get %.0f bytes of memory; choose smaller sizes", bytes);

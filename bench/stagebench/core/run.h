@@ -18,7 +18,7 @@
 struct bench_run {
 	/* From the command line. */
 	const char *dir_template;
-	int64_t nodes, repeats, seed;
+	int64_t nodes, repeats, seed, touch_bytes;
 	bool keep, fsync, json, shift, overwrite, read_only, write_only, dry_run;
 
 	const char *workload;
@@ -65,5 +65,10 @@ void *run_alloc(size_t count, size_t size);
 void *run_resize(void *old, size_t count, size_t size);
 /* Collective: the rank's one data buffer, aligned for O_DIRECT and touched. Refuses what the host cannot hold. */
 char *run_buffer(double bytes);
+/*
+ * Collective. A virtual machine may hand free memory back to its host, and the next touch of it then costs more than a
+ * write to the page cache. This leaves run.touch_bytes a rank free and still backed, for a second or two.
+ */
+void run_touch_memory(void);
 
 #endif
