@@ -7,6 +7,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "fs/fuse/outbox.h"
 #include "fs/loop/buffer.h"
 #include "fs/loop/loop.h"
 #include "fs/proto/types.h"
@@ -23,8 +24,9 @@
 
 /* A descriptor of our own, whose number is never reused: threads may be about to write to it when the mount ends. */
 static int device_fd = -1;
+static bool defers_replies;
 
-/* `code` is 0 for a reply, or the kind of notification. */
+/* `code` is the error of a reply, or the kind of notification. A notification follows all earlier replies. */
 static int send_message(uint64_t unique, int code, const void *first, size_t first_len, const void *second,
 			size_t second_len)
 {
@@ -35,7 +37,20 @@ static int send_message(uint64_t unique, int code, const void *first, size_t fir
 		{ (void *)second, second_len },
 	};
 
+	if (!unique) {
+		outbox_flush();
+	} else if (first_len + second_len < LARGE_REPLY_BYTES && defers_replies) {
+		outbox_put(device_fd, pieces, ARRAY_SIZE(pieces));
+		return 0;
+	}
 	return writev(device_fd, pieces, ARRAY_SIZE(pieces)) < 0 ? -errno : 0;
+}
+
+void device_defer_replies(bool defers)
+{
+	defers_replies = defers;
+	if (!defers)
+		outbox_flush();
 }
 
 static uint64_t choose_flags(const struct init_in *init, bool want_passthrough)
@@ -94,6 +109,7 @@ void device_stop(void)
 {
 	int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
 
+	outbox_flush();
 	if (device_fd >= 0 && (nowhere < 0 || dup3(nowhere, device_fd, O_CLOEXEC) < 0))
 		close(device_fd);
 	if (nowhere >= 0)

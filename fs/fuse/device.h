@@ -29,6 +29,12 @@ struct opened {
 	int backing_id;
 };
 
+/*
+ * Whether small replies go through outbox.h, where none is seen to fail. While the mount lasts, the kernel refuses only
+ * a second reply to a request.
+ */
+void device_defer_replies(bool defers);
+
 /* These return -errno if the kernel no longer waits for the answer. */
 int device_reply(uint64_t unique, const void *body, size_t len);
 /* `entry` is NULL unless the request makes a file. */

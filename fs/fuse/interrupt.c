@@ -92,13 +92,17 @@ static void look(struct timer *timer)
 		last_abandoned = request->pid;
 		list_remove(&request->link);
 		list_append(&abandoned, &request->link);
+		/* Its handler must see its own reply fail. */
+		device_defer_replies(false);
 		device_reply_error(request->unique, EINTR);
 	}
 }
 
 /* The kernel sends it only for a request that has been read, so one that is not found has been answered. */
-static void note_interrupt(uint64_t unique)
+void interrupt_note(uint64_t unique)
 {
+	if (!timer_is_set(&next_look))
+		timer_set(&next_look, monotonic_ns() + LOOK_NS, look);
 	list_for_each(request, &running, struct fuse_request, link) {
 		if (request->unique != unique)
 			continue;
@@ -112,13 +116,11 @@ void interrupt_add(struct fuse_request *request)
 {
 	const bool is_flush = request->opcode == FUSE_FLUSH;
 
-	if (request->opcode == FUSE_INTERRUPT)
-		note_interrupt(request->in.interrupt.unique);
 	list_append(&running, &request->link);
 	/* A killed process may have thousands of files to close. */
 	if (is_flush && request->pid && request->pid == last_abandoned)
 		timer_set(&next_look, monotonic_ns() + NS_PER_MS, look);
-	else if ((request->opcode == FUSE_INTERRUPT || is_flush) && !timer_is_set(&next_look))
+	else if (is_flush && !timer_is_set(&next_look))
 		timer_set(&next_look, monotonic_ns() + LOOK_NS, look);
 }
 
@@ -127,6 +129,7 @@ void interrupt_remove(struct fuse_request *request)
 	list_remove(&request->link);
 	if (!request->abandoned)
 		return;
+	device_defer_replies(list_empty(&abandoned));
 	waitq_wake_all(&ended);
 	/* The kernel was spared the recall of its own change, and then told that it failed. */
 	if (request->changed_id && kernel_hooks) {

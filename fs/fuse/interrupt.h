@@ -10,6 +10,8 @@
 
 /* For each request as it is read. Does not wait. */
 void interrupt_add(struct fuse_request *request);
+/* For an INTERRUPT, once all requests that were read before it have been added. Does not wait. */
+void interrupt_note(uint64_t unique);
 /* After its handler. */
 void interrupt_remove(struct fuse_request *request);
 

@@ -1,4 +1,11 @@
-/* The FUSE session: mounting, reading requests into fibers, and unmounting. */
+/*
+ * The FUSE session: mounting, reading requests into fibers, and unmounting.
+ *
+ * Several threads may read at once, and nothing tells which of them got the earlier request. That matters where no
+ * caller waits for the earlier one: a RELEASE comes before what its process does next, and an INTERRUPT after its
+ * request. So a request starts only when the reads that overlapped its own have ended. A RELEASE starts at once, and so
+ * does a large WRITE, whose copies are worth making side by side.
+ */
 #include "fs/fuse/mount.h"
 
 #include <fcntl.h>
@@ -19,6 +26,7 @@
 #include "fs/fuse/isize.h"
 #include "fs/fuse/notifier.h"
 #include "fs/fuse/notify.h"
+#include "fs/fuse/outbox.h"
 #include "fs/fuse/passthrough.h"
 #include "fs/loop/buffer.h"
 #include "fs/net/quota.h"
@@ -32,9 +40,16 @@
 #define MAX_QUEUED 8192
 #define STOP_NS (2 * NS_PER_S)
 
+struct reader {
+	struct list link;
+	uint64_t number;
+};
+
 struct mount_request {
 	struct list release_link; /* of a RELEASE, until it has been carried out */
 	uint64_t serial;
+	struct list held_link;
+	uint64_t last_reader; /* that had begun when it was read */
 	const struct fuse_op *op;
 	struct fuse_request fuse;
 	struct ticket *ticket; /* if memory was short */
@@ -44,12 +59,14 @@ struct mount_request {
 
 static struct {
 	struct fuse_session *session;
-	bool mounted, reading;
+	bool mounted, was_ended;
 	struct watch watch;
 	void (*ended)(void);
 	char *buffer;	       /* for the next request */
 	struct ticket *ticket; /* the same */
-	uint64_t nr_read;
+	uint64_t nr_read, last_reader;
+	struct list readers, held; /* oldest first */
+	struct waitq read_ended;
 	struct list releases;
 	struct waitq released;
 	bool passthrough;
@@ -75,7 +92,6 @@ static void serve(void *arg)
 	int64_t began_ns = request->op->kind == CALL_UNCOUNTED ? 0 : monotonic_ns();
 
 	await_abandoned(request);
-
 	if (!request->fuse.abandoned)
 		dispatch_run(request->op, &request->fuse);
 	interrupt_remove(&request->fuse);
@@ -96,17 +112,25 @@ static void serve(void *arg)
 	free(request);
 }
 
-static void start_request(size_t len)
+static void keep_buffer(char *buffer)
+{
+	if (mnt.buffer)
+		buffer_put(mnt.buffer, BUFFER_POOLED_BYTES);
+	mnt.buffer = buffer;
+}
+
+/* Takes over the buffer. */
+static void start_request(char *buffer, size_t len)
 {
 	struct mount_request *request = xmalloc(sizeof(*request) + (len <= COPIED_BYTES ? len : 0));
-	char *bytes = mnt.buffer + REQUEST_OFFSET;
+	char *bytes = buffer + REQUEST_OFFSET;
 
-	*request = (struct mount_request){ .serial = ++mnt.nr_read };
+	*request = (struct mount_request){ .serial = ++mnt.nr_read, .last_reader = mnt.last_reader };
 	if (len <= COPIED_BYTES) {
 		bytes = memcpy(request->copy, bytes, len);
+		keep_buffer(buffer);
 	} else {
-		request->buffer = mnt.buffer;
-		mnt.buffer = NULL;
+		request->buffer = buffer;
 	}
 	request->op = dispatch_parse(bytes, len, &request->fuse);
 	if (request->fuse.opcode == FUSE_RELEASE)
@@ -114,7 +138,36 @@ static void start_request(size_t len)
 	request->ticket = mnt.ticket;
 	mnt.ticket = NULL;
 	interrupt_add(&request->fuse);
-	fiber_spawn(serve, request);
+	if (request->fuse.opcode == FUSE_RELEASE || request->buffer)
+		fiber_spawn(serve, request);
+	else
+		list_append(&mnt.held, &request->held_link);
+}
+
+static bool readers_have_ended(uint64_t last)
+{
+	const struct reader *oldest = list_first(&mnt.readers, struct reader, link);
+
+	return !oldest || oldest->number > last;
+}
+
+static void start_held(void)
+{
+	list_for_each(request, &mnt.held, struct mount_request, held_link) {
+		if (!readers_have_ended(request->last_reader))
+			break;
+		list_remove(&request->held_link);
+		fiber_spawn(serve, request);
+	}
+	waitq_wake_all(&mnt.read_ended);
+}
+
+static void await_readers(void)
+{
+	const uint64_t last = mnt.last_reader;
+
+	while (!readers_have_ended(last))
+		waitq_wait(&mnt.read_ended, NO_DEADLINE);
 }
 
 /* Requests stay with the kernel meanwhile. */
@@ -130,24 +183,33 @@ static void await_ticket(void *arg)
 
 static void on_request(struct watch *watch, uint32_t events)
 {
+	struct reader reader = { 0 };
+	char *buffer;
 	ssize_t len;
+	bool has_ended;
 
 	if (events == EPOLLIN && !mnt.ticket && memory_is_short()) {
 		watch_change(watch, 0);
 		fiber_spawn(await_ticket, NULL);
 		return;
 	}
-	if (!mnt.buffer)
-		mnt.buffer = buffer_get(BUFFER_POOLED_BYTES);
-	mnt.reading = true;
+	buffer = mnt.buffer ? mnt.buffer : buffer_get(BUFFER_POOLED_BYTES);
+	mnt.buffer = NULL;
+	reader.number = ++mnt.last_reader;
+	list_append(&mnt.readers, &reader.link);
 	loop_hold_begin();
-	len = read(watch->fd, mnt.buffer + REQUEST_OFFSET, REQUEST_BYTES);
+	len = read(watch->fd, buffer + REQUEST_OFFSET, REQUEST_BYTES);
 	loop_hold_end();
-	mnt.reading = false;
-	if (len > 0) {
-		start_request((size_t)len);
-	} else if (len == 0 || errno == ENODEV || errno == ECONNABORTED) {
+	has_ended = len == 0 || (len < 0 && (errno == ENODEV || errno == ECONNABORTED));
+	list_remove(&reader.link);
+	if (len > 0)
+		start_request(buffer, (size_t)len);
+	else
+		keep_buffer(buffer);
+	start_held();
+	if (has_ended && !mnt.was_ended) {
 		log_warning("the mount was ended from outside");
+		mnt.was_ended = true;
 		watch_stop(watch);
 		kernel_hooks = NULL;
 		mnt.ended();
@@ -158,7 +220,9 @@ static bool has_queued_requests(void)
 {
 	struct pollfd device = { .fd = mnt.watch.fd, .events = POLLIN };
 
-	return kernel_hooks && (mnt.reading || (poll(&device, 1, 0) > 0 && device.revents == POLLIN));
+	/* A reply may release the next request, as that to a write-back does. */
+	outbox_flush();
+	return kernel_hooks && poll(&device, 1, 0) > 0 && device.revents == POLLIN;
 }
 
 static void drain(void)
@@ -168,9 +232,13 @@ static void drain(void)
 
 	while (mnt.nr_read < last && has_queued_requests())
 		fiber_yield();
+	await_readers();
 	last = mnt.nr_read;
+	/* Now none of those is held any longer. */
+	await_readers();
 	while ((oldest = list_first(&mnt.releases, struct mount_request, release_link)) && oldest->serial <= last)
 		waitq_wait(&mnt.released, NO_DEADLINE);
+	outbox_flush();
 	file_table_check_mapped();
 }
 
@@ -252,6 +320,8 @@ int mount_start(const char *path, const char *source, void (*ended)(void), struc
 		mount_stop();
 		return reason_set(why, err, "cannot start FUSE on %s: %s", path, strerror(-err));
 	}
+	mnt.watch.is_reentrant = true;
+	device_defer_replies(true);
 	kernel_hooks = &hooks;
 	return 0;
 }

@@ -19,6 +19,7 @@
 #include "fs/base/thread.h"
 #include "fs/cluster/launcher.h"
 #include "fs/fuse/device.h"
+#include "fs/fuse/outbox.h"
 #include "fs/loop/loop.h"
 
 #define SOCKET_FD STDIN_FILENO
@@ -183,6 +184,7 @@ void notifier_send(struct invalidation *what)
 	int err = notifier.tried ? 0 : start();
 
 	notifier.tried = true;
+	outbox_flush();
 	if (err)
 		log_warning("cannot start the process that drops the kernel's caches: %s", strerror(-err));
 	if (notifier.running && send(notifier.watch.fd, what, sizeof(*what), MSG_DONTWAIT | MSG_NOSIGNAL) > 0) {

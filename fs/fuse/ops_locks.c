@@ -3,6 +3,7 @@
 
 #include "fs/base/memory.h"
 #include "fs/fuse/file_table.h"
+#include "fs/fuse/interrupt.h"
 #include "fs/fuse/ops.h"
 #include "fs/loop/loop.h"
 
@@ -84,10 +85,9 @@ static int op_getlk(struct fuse_request *request)
 			    sizeof(struct fuse_lk_out));
 }
 
-/* It took effect as it was read: see interrupt.h. */
 static int op_interrupt(struct fuse_request *request)
 {
-	(void)request;
+	interrupt_note(request->in.interrupt.unique);
 	return ANSWERED;
 }
 

@@ -2,8 +2,8 @@
 #include <limits.h>
 #include <poll.h>
 #include <sched.h>
+#include <stdatomic.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -17,7 +17,13 @@
 /* The serial tells an event of this watch from a late one of an earlier watch on the same descriptor. */
 struct watch_slot {
 	struct watch *watch;
-	uint32_t serial;
+	uint32_t serial, wanted;
+};
+
+struct watch_call {
+	struct list link;
+	const struct watch *watch;
+	bool muted; /* so that other threads do not find the same event again and again */
 };
 
 static struct {
@@ -25,12 +31,12 @@ static struct {
 	struct watch interrupter;
 	struct watch_slot *slots; /* by descriptor */
 	size_t nr_slots;
-	struct watch *calling;
+	struct list calls;
 	struct waitq call_ended;
 	struct timer **heap; /* from index 1 */
 	size_t nr_timers, heap_cap;
-	int64_t sleep_until_ns; /* 0 while awake */
-	bool expected;
+	int64_t sleep_until_ns; /* 0 once the sleeper is awake or interrupted */
+	bool has_sleeper;
 } events;
 
 static void heap_place(struct timer *timer, size_t slot)
@@ -119,6 +125,7 @@ int watch_add(struct watch *watch, int fd, uint32_t wanted, void (*fn)(struct wa
 		return -EEXIST;
 	*watch = (struct watch){ .fn = fn, .fd = fd };
 	events.slots[fd].serial++;
+	events.slots[fd].wanted = wanted;
 	err = control(EPOLL_CTL_ADD, fd, wanted);
 	if (!err)
 		events.slots[fd].watch = watch;
@@ -132,8 +139,10 @@ static bool is_active(const struct watch *watch)
 
 void watch_change(struct watch *watch, uint32_t wanted)
 {
-	if (is_active(watch))
-		control(EPOLL_CTL_MOD, watch->fd, wanted);
+	if (!is_active(watch))
+		return;
+	events.slots[watch->fd].wanted = wanted;
+	control(EPOLL_CTL_MOD, watch->fd, wanted);
 }
 
 void watch_stop(struct watch *watch)
@@ -144,22 +153,49 @@ void watch_stop(struct watch *watch)
 	events.slots[watch->fd].watch = NULL;
 }
 
+static struct watch_call *find_call(const struct watch *watch)
+{
+	list_for_each(call, &events.calls, struct watch_call, link)
+		if (call->watch == watch)
+			return call;
+	return NULL;
+}
+
 void watch_remove(struct watch *watch)
 {
 	watch_stop(watch);
-	while (events.calling == watch)
+	while (find_call(watch))
 		waitq_wait(&events.call_ended, NO_DEADLINE);
+}
+
+/* NULL if the watch has stopped since the event. */
+static struct watch *watch_of(const struct epoll_event *event)
+{
+	const struct watch_slot *slot = &events.slots[(uint32_t)event->data.u64];
+
+	return slot->serial == event->data.u64 >> 32 ? slot->watch : NULL;
 }
 
 static void dispatch(const struct epoll_event *event)
 {
-	struct watch_slot *slot = &events.slots[(uint32_t)event->data.u64];
+	const int fd = (int)(uint32_t)event->data.u64;
+	const uint32_t ready = event->events & (events.slots[fd].wanted | EPOLLERR | EPOLLHUP);
+	struct watch *watch = watch_of(event);
+	struct watch_call call = { .watch = watch }, *other;
 
-	if (!slot->watch || slot->serial != event->data.u64 >> 32)
+	if (!watch || !ready)
 		return;
-	events.calling = slot->watch;
-	slot->watch->fn(slot->watch, event->events);
-	events.calling = NULL;
+	other = watch->is_reentrant ? NULL : find_call(watch);
+	if (other) {
+		other->muted = true;
+		control(EPOLL_CTL_MOD, fd, EPOLLONESHOT);
+		return;
+	}
+	list_append(&events.calls, &call.link);
+	watch->fn(watch, ready);
+	list_remove(&call.link);
+	if (call.muted && watch_of(event))
+		control(EPOLL_CTL_MOD, fd, events.slots[fd].wanted);
 	waitq_wake_all(&events.call_ended);
 }
 
@@ -174,15 +210,10 @@ static int sleep_ms(void)
 	return left_ns <= 0 ? 0 : (int)MIN((left_ns + NS_PER_MS - 1) / NS_PER_MS, INT_MAX);
 }
 
-void loop_expect_event(void)
-{
-	events.expected = true;
-}
-
-/* Looks for events without sleeping, and lets anyone else who wants the core have it. Only one thread is in here. */
+/* Looks for events without sleeping, and lets anyone else who wants the core have it. */
 static int spin(struct epoll_event *ready, int most)
 {
-	static int64_t crowded_until_ns;
+	static _Atomic int64_t crowded_until_ns;
 	int64_t began_ns = monotonic_ns(), now = began_ns;
 	int count = 0;
 
@@ -197,21 +228,27 @@ static int spin(struct epoll_event *ready, int most)
 	return count;
 }
 
-void events_poll(bool may_sleep)
+void events_collect(enum poll_mode mode, struct event_batch *batch)
 {
-	struct epoll_event ready[32];
-	int count, timeout_ms = may_sleep ? sleep_ms() : 0;
-	bool spins = timeout_ms && events.expected;
+	const int timeout_ms = mode == POLL_SLEEP ? sleep_ms() : 0;
 
-	events.expected = false;
+	events.has_sleeper |= mode == POLL_SLEEP;
 	loop_hold_begin();
-	count = spins ? spin(ready, ARRAY_SIZE(ready)) : 0;
-	if (!count)
-		count = epoll_wait(events.epoll_fd, ready, ARRAY_SIZE(ready), timeout_ms);
+	if (mode == POLL_SPIN)
+		batch->count = spin(batch->ready, ARRAY_SIZE(batch->ready));
+	else
+		batch->count = epoll_wait(events.epoll_fd, batch->ready, ARRAY_SIZE(batch->ready), timeout_ms);
 	loop_hold_end();
-	events.sleep_until_ns = 0;
-	for (int i = 0; i < count; i++)
-		dispatch(&ready[i]);
+	if (mode == POLL_SLEEP) {
+		events.has_sleeper = false;
+		events.sleep_until_ns = 0;
+	}
+}
+
+void events_dispatch(const struct event_batch *batch)
+{
+	for (int i = 0; i < batch->count; i++)
+		dispatch(&batch->ready[i]);
 	fire_timers();
 }
 
@@ -235,7 +272,9 @@ static void on_interrupt(struct watch *watch, uint32_t ready)
 	eventfd_t count;
 
 	(void)ready;
-	eventfd_read(watch->fd, &count);
+	/* Else the sleeper would find no event, and sleep on. */
+	if (!events.has_sleeper)
+		eventfd_read(watch->fd, &count);
 }
 
 int events_open(void)

@@ -4,9 +4,16 @@
  * A thread with no fiber to run polls for events, unless another does; then it rests. So a light load stays on one
  * thread, and a request costs no hand-over. A thread that leaves for long calls another. For one that leaves briefly
  * a resting thread stands by: it looks in every STANDBY_NS, and takes over if nothing has moved.
+ *
+ * When events keep waiting behind those that were just taken, the loop is busy: another thread is called, up to one for
+ * each core, and all of them poll. Each takes a request from the kernel, runs it and answers it, and holds the lock
+ * only for the handler. A thread that is away counts for no core, so calls that turn out to block fill the disk's
+ * queue.
  */
 #include <malloc.h>
+#include <sched.h>
 #include <semaphore.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,6 +35,16 @@
 #define STANDBY_NS (2 * NS_PER_MS)
 #define RUNS_PER_POLL 32
 #define SPARE_FIBERS 64
+/* More would only wait for the lock. */
+#define MAX_AWAKE 8
+#define MAX_SPINNING 2
+#define COUNT_CORES_NS NS_PER_S
+/* A single process too leaves two requests at times, as after a close, but not this often in a row. */
+#define BUSY_POLLS 3
+#define POLLS_PER_PROBE 7
+#define BUSY_NS NS_PER_MS
+/* About as long as a handler takes, and less than falling asleep. */
+#define LOCK_TRIES 200
 
 struct thread {
 	struct context context;
@@ -35,6 +52,10 @@ struct thread {
 	sem_t wake;
 	struct fiber *fiber; /* that it runs, or is away with */
 	bool called;
+	enum poll_mode next_poll; /* for as long as it finds nothing to do */
+	void (*deferred)(void *arg);
+	void *deferred_arg;
+	bool is_away;
 };
 
 struct fiber {
@@ -49,13 +70,17 @@ static struct {
 	/* A semaphore, since it is taken on one stack and given up on another. It guards the rest. */
 	sem_t lock;
 	struct list ready, yielded, spare, resting;
-	size_t nr_threads, nr_spare, nr_away, runs_since_poll;
+	size_t nr_spare, runs_since_poll, nr_woken;
+	/* Each thread rests, is away, waits for events, or is awake. */
+	size_t nr_threads, nr_away, nr_waiting, nr_awake;
+	atomic_uint nr_cores;
+	unsigned int polls_since_probe, busy_polls;
 	struct fiber *running;
 	struct thread *standby;
 	struct waitq room_away;
 	uint64_t progress;
-	int64_t no_threads_until_ns;
-	bool polling;
+	int64_t no_threads_until_ns, busy_until_ns, count_cores_ns;
+	bool expects_event;
 } loop;
 
 static _Thread_local struct thread *thread_self;
@@ -67,18 +92,46 @@ static __attribute__((noinline)) struct thread *this_thread(void)
 	return thread_self;
 }
 
+static void relax(void)
+{
+#if defined(__x86_64__)
+	__builtin_ia32_pause();
+#elif defined(__aarch64__)
+	__asm__ volatile("isb");
+#endif
+}
+
 static void lock(void)
 {
-	int saved = errno;
+	int saved = errno, tries = loop.nr_cores > 1 ? LOCK_TRIES : 0;
 
-	while (sem_wait(&loop.lock))
+	for (; tries && sem_trywait(&loop.lock); tries--)
+		relax();
+	while (!tries && sem_wait(&loop.lock))
 		continue;
 	errno = saved;
 }
 
 static void unlock(void)
 {
+	struct thread *self = this_thread();
+
 	sem_post(&loop.lock);
+	if (self && self->deferred) {
+		self->deferred(self->deferred_arg);
+		self->deferred = NULL;
+	}
+}
+
+void loop_defer(void (*fn)(void *arg), void *arg)
+{
+	this_thread()->deferred = fn;
+	this_thread()->deferred_arg = arg;
+}
+
+void loop_expect_event(void)
+{
+	loop.expects_event = true;
 }
 
 struct fiber *fiber_self(void)
@@ -96,12 +149,12 @@ void fiber_park(void)
 void fiber_wake(struct fiber *fiber)
 {
 	list_append(&loop.ready, &fiber->link);
+	loop.nr_woken++;
 }
 
 void fiber_yield(void)
 {
 	list_append(&loop.yielded, &loop.running->link);
-	events_interrupt();
 	fiber_park();
 }
 
@@ -156,24 +209,82 @@ static void run_fiber(struct thread *self, struct fiber *fiber)
 	}
 }
 
-static void poll_events(void)
+static bool call_thread(void);
+
+/* --cpus and the batch system may change it at any time. */
+static size_t count_cores(int64_t now_ns)
 {
-	loop.polling = true;
+	cpu_set_t cores;
+
+	if (now_ns >= loop.count_cores_ns) {
+		loop.nr_cores = sched_getaffinity(0, sizeof(cores), &cores) ? CPU_SETSIZE : CPU_COUNT(&cores);
+		loop.count_cores_ns = now_ns + COUNT_CORES_NS;
+	}
+	return loop.nr_cores;
+}
+
+static bool probe_for_events(void)
+{
+	bool pending;
+
+	unlock();
+	pending = events_pending();
+	lock();
+	return pending;
+}
+
+/* After a poll that has woken fibers. The probe is a system call, so most polls go without. */
+static void gauge_load(size_t nr_woken)
+{
+	int64_t now_ns;
+
+	if (!loop.busy_polls && ++loop.polls_since_probe < POLLS_PER_PROBE)
+		return;
+	loop.polls_since_probe = 0;
+	if (nr_woken == 1 && !probe_for_events()) {
+		loop.busy_polls = 0;
+		return;
+	}
+	if (++loop.busy_polls < BUSY_POLLS)
+		return;
+	loop.busy_polls = 0;
+	now_ns = monotonic_ns();
+	loop.busy_until_ns = now_ns + BUSY_NS;
+	if (!loop.nr_waiting && loop.nr_awake < MIN(count_cores(now_ns), MAX_AWAKE))
+		call_thread();
+}
+
+static void poll_events(struct thread *self, enum poll_mode mode)
+{
+	const bool waits = mode != POLL_LOOK;
+	struct event_batch batch;
+	size_t nr_woken;
+
 	loop.runs_since_poll = 0;
-	events_poll(list_empty(&loop.ready) && list_empty(&loop.yielded));
-	loop.polling = false;
+	loop.nr_awake -= waits;
+	loop.nr_waiting += waits;
+	events_collect(mode, &batch);
+	loop.nr_waiting -= waits;
+	loop.nr_awake += waits;
+	nr_woken = loop.nr_woken;
+	events_dispatch(&batch);
+	nr_woken = loop.nr_woken - nr_woken;
 	list_for_each(fiber, &loop.yielded, struct fiber, link) {
 		list_remove(&fiber->link);
 		fiber_wake(fiber);
 	}
+	self->next_poll = batch.count > 0 ? POLL_LOOK : MIN(mode + 1, POLL_SLEEP);
+	if (nr_woken)
+		gauge_load(nr_woken);
 }
 
+/* Whether something may be left undone unless another thread is called. */
 static bool unattended(void)
 {
-	return !loop.polling || !list_empty(&loop.ready);
+	return !loop.nr_awake && (!loop.nr_waiting || !list_empty(&loop.ready) || !list_empty(&loop.yielded));
 }
 
-/* Returns, out of loop.resting, when there is work for this thread. */
+/* Returns when there is work for this thread, which is in loop.resting until then. */
 static void rest(struct thread *self)
 {
 	while (!self->called) {
@@ -195,8 +306,31 @@ static void rest(struct thread *self)
 				break;
 		}
 	}
+	loop.nr_awake += !self->called;
 	self->called = false;
+	self->next_poll = POLL_LOOK;
 	list_remove(&self->link);
+}
+
+static void find_work(struct thread *self)
+{
+	const bool is_busy = loop.busy_until_ns && monotonic_ns() < loop.busy_until_ns;
+	const bool may_spin = loop.expects_event && loop.nr_waiting < (is_busy ? MAX_SPINNING : 1);
+
+	if (!is_busy)
+		loop.busy_until_ns = 0;
+	if (is_busy && self->next_poll == POLL_LOOK) {
+		poll_events(self, POLL_LOOK);
+	} else if (may_spin && self->next_poll != POLL_SLEEP) {
+		loop.expects_event = false;
+		poll_events(self, POLL_SPIN);
+	} else if (!loop.nr_waiting) {
+		poll_events(self, POLL_SLEEP);
+	} else {
+		loop.nr_awake--;
+		list_append(&loop.resting, &self->link);
+		rest(self);
+	}
 }
 
 static void *thread_main(void *arg)
@@ -211,13 +345,16 @@ static void *thread_main(void *arg)
 		struct fiber *fiber = list_first(&loop.ready, struct fiber, link);
 
 		loop.progress++;
-		if (fiber && (loop.polling || loop.runs_since_poll < RUNS_PER_POLL)) {
+		if (self->deferred) {
+			unlock();
+			lock();
+		} else if (fiber && (loop.nr_waiting || loop.runs_since_poll < RUNS_PER_POLL)) {
+			self->next_poll = POLL_LOOK;
 			run_fiber(self, fiber);
-		} else if (!loop.polling) {
-			poll_events();
+		} else if (fiber || !list_empty(&loop.yielded)) {
+			poll_events(self, POLL_LOOK);
 		} else {
-			list_append(&loop.resting, &self->link);
-			rest(self);
+			find_work(self);
 		}
 	}
 	return NULL;
@@ -273,6 +410,7 @@ static bool call_thread(void)
 	if (loop.standby == thread)
 		loop.standby = NULL;
 	thread->called = true;
+	loop.nr_awake++;
 	sem_post(&thread->wake);
 	return true;
 }
@@ -293,28 +431,43 @@ static bool may_leave(enum blocking how)
 	return true;
 }
 
-void blocking_begin(enum blocking how)
+static void go_away(enum blocking how)
 {
-	while (how != LEAVE_SEND && !may_leave(how))
+	while (!may_leave(how))
 		waitq_wait(&loop.room_away, NO_DEADLINE);
+	this_thread()->is_away = true;
 	loop.nr_away++;
+	loop.nr_awake--;
 	loop.progress++;
-	if (unattended() &&
-	    (how >= BLOCKING_LONG || (how == BLOCKING_COPY && (!list_empty(&loop.ready) || events_pending())))) {
+	if (!unattended())
+		return;
+	if (how >= BLOCKING_LONG || (how == BLOCKING_COPY && (!list_empty(&loop.ready) || events_pending()))) {
 		call_thread();
-	} else if (unattended() && !loop.standby) {
+	} else if (!loop.standby) {
 		loop.standby = spare_thread();
 		if (loop.standby)
 			sem_post(&loop.standby->wake);
 	}
+}
+
+void blocking_begin(enum blocking how)
+{
+	if (how != LEAVE_SEND)
+		go_away(how);
 	unlock();
 }
 
 void blocking_end(void)
 {
+	struct thread *self = this_thread();
+
 	lock();
-	loop.running = this_thread()->fiber;
+	loop.running = self->fiber;
+	if (!self->is_away)
+		return;
+	self->is_away = false;
 	loop.nr_away--;
+	loop.nr_awake++;
 	/* Unless a long absence would be let in, the first who waits may not be the one who can go. */
 	if (loop.nr_away < MAX_AWAY_LONG && loop.nr_threads >= loop.nr_away + MIN_THREADS)
 		waitq_wake_one(&loop.room_away);
@@ -373,6 +526,7 @@ int loop_start(void)
 	mallopt(M_ARENA_MAX, 1);
 #endif
 	sem_init(&loop.lock, 0, 0);
+	count_cores(monotonic_ns());
 	while (!err && loop.nr_threads < MIN_THREADS)
 		err = add_thread();
 	if (!err) {

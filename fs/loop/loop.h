@@ -37,7 +37,7 @@ int fiber_each(size_t count, size_t width, int (*fn)(void *arg, size_t i), void 
 int fiber_wait_fd(int fd, short events, int64_t deadline_ns);
 
 enum blocking {
-	LEAVE_SEND,	/* as the next, for a call that cannot block: it never waits for a thread that a disk holds */
+	LEAVE_SEND,	/* for a call that cannot block: no thread takes over, so it never waits for one */
 	BLOCKING_BRIEF, /* microseconds as a rule: another thread takes over only if it lasts a millisecond or two */
 	BLOCKING_COPY,	/* under a millisecond: the same, but at once if other work is waiting already */
 	BLOCKING_LONG,	/* another thread takes over at once */
@@ -48,6 +48,12 @@ enum blocking {
 void blocking_begin(enum blocking how);
 /* Takes the node lock again. Leaves errno as it was. */
 void blocking_end(void);
+
+/*
+ * Has this thread call fn(arg) without the node lock, as soon as the caller waits, ends or gives up the lock. `fn` must
+ * not block. It replaces an earlier one that has not been called yet.
+ */
+void loop_defer(void (*fn)(void *arg), void *arg);
 
 /* Where fibers wait for a change. Zeroed, it is ready for use. */
 struct waitq {
@@ -94,12 +100,13 @@ static inline bool timer_is_set(const struct timer *timer)
 }
 
 /*
- * Calls `fn` while a descriptor is ready (epoll's events, level-triggered). `fn` must not wait, but may use
- * loop_hold_begin(). Watches are called one at a time, so only a fiber or timer can run during one that holds.
+ * Calls `fn` while a descriptor is ready (epoll's events, level-triggered), and perhaps once more. `fn` must not wait,
+ * but may use loop_hold_begin(). Anything else may run meanwhile, but the same watch only if it is reentrant.
  */
 struct watch {
 	void (*fn)(struct watch *watch, uint32_t events);
 	int fd;
+	bool is_reentrant; /* set after watch_add() */
 };
 
 int watch_add(struct watch *watch, int fd, uint32_t wanted, void (*fn)(struct watch *watch, uint32_t events));
@@ -112,7 +119,7 @@ void watch_remove(struct watch *watch);
 /* Another event is likely within microseconds: worth a short look before sleeping, since waking takes longer. */
 void loop_expect_event(void);
 
-/* In a watch: drops the node lock around a non-blocking copy. */
+/* In a watch: drops the node lock around a system call that cannot block. */
 void loop_hold_begin(void);
 void loop_hold_end(void);
 

@@ -292,11 +292,21 @@ static void await_room(void *arg)
 	waitq_wake_all(&stream->settled);
 }
 
+static ssize_t receive(const struct stream *stream, void *to, size_t len)
+{
+	ssize_t got;
+
+	loop_hold_begin();
+	got = recv(stream->watch.fd, to, len, 0);
+	loop_hold_end();
+	return got;
+}
+
 static ssize_t receive_small(struct stream *stream)
 {
-	static char bytes[SMALL_BYTES];
-	ssize_t got = recv(stream->watch.fd, bytes, sizeof(bytes), 0);
-	size_t used = got > 0 ? consume(stream, bytes, (size_t)got) : 0;
+	char bytes[SMALL_BYTES];
+	const ssize_t got = receive(stream, bytes, sizeof(bytes));
+	const size_t used = got > 0 ? consume(stream, bytes, (size_t)got) : 0;
 
 	if (got > 0 && stream->stalled) {
 		stream->held_len = (size_t)got - used;
@@ -309,11 +319,8 @@ static ssize_t receive_small(struct stream *stream)
 
 static ssize_t receive_large(struct stream *stream)
 {
-	ssize_t got;
+	const ssize_t got = receive(stream, stream->at, stream->missing);
 
-	loop_hold_begin();
-	got = recv(stream->watch.fd, stream->at, stream->missing, 0);
-	loop_hold_end();
 	if (got > 0)
 		advance(stream, (size_t)got);
 	return got;
@@ -355,7 +362,7 @@ static void skip_sent(struct msghdr *message, size_t sent)
 }
 
 /* The caller holds `sending`. */
-static void send_pieces(struct stream *stream, struct iovec *pieces, size_t count, bool large)
+static void send_pieces(struct stream *stream, struct iovec *pieces, size_t count)
 {
 	struct msghdr message = { .msg_iov = pieces, .msg_iovlen = count };
 	int fd = stream->watch.fd;
@@ -363,11 +370,9 @@ static void send_pieces(struct stream *stream, struct iovec *pieces, size_t coun
 	while (message.msg_iovlen && !stream->conn.broken) {
 		ssize_t sent;
 
-		if (large)
-			blocking_begin(LEAVE_SEND);
+		blocking_begin(LEAVE_SEND);
 		sent = sendmsg(fd, &message, MSG_NOSIGNAL);
-		if (large)
-			blocking_end();
+		blocking_end();
 		if (sent >= 0) {
 			skip_sent(&message, (size_t)sent);
 		} else if (errno != EAGAIN) {
@@ -384,7 +389,7 @@ static void send_clear(struct stream *stream, const struct message_header *heade
 	struct iovec pieces[] = { { (void *)header, sizeof(*header) }, body[0], body[1] };
 
 	mutex_lock(&stream->sending);
-	send_pieces(stream, pieces, ARRAY_SIZE(pieces), is_large(header));
+	send_pieces(stream, pieces, ARRAY_SIZE(pieces));
 	mutex_unlock(&stream->sending);
 }
 
@@ -420,7 +425,7 @@ static void send_sealed(struct stream *stream, const struct message_header *head
 
 	mutex_lock(&stream->sending);
 	if (sealed && seal_head(stream, &head, &sealed_head))
-		send_pieces(stream, pieces, ARRAY_SIZE(pieces), is_large(header));
+		send_pieces(stream, pieces, ARRAY_SIZE(pieces));
 	else
 		conn_break(&stream->conn);
 	mutex_unlock(&stream->sending);
