@@ -31,12 +31,14 @@ static int ask_for_attr(uint64_t ino, uint32_t op, struct found *found)
 
 int vfs_getattr(uint64_t ino, struct found *found)
 {
+	cache_extend(ino, LEASE_ATTR);
 	return cache_get_attr(ino, found) && found->attr_until_ns ? 0 : ask_for_attr(ino, OP_GETATTR, found);
 }
 
 /* The kernel asks before each change in a directory just as it does for stat(), and home need not hear of that. */
 int vfs_stat(uint64_t ino, pid_t thread, struct found *found)
 {
+	cache_extend(ino, LEASE_ATTR);
 	if (cache_get_attr(ino, found) &&
 	    (found->attr_until_ns || (caller_needs_no_times(thread) && cache_get_attr(ino, found))))
 		return 0;
@@ -71,6 +73,7 @@ struct wanted {
 struct getattr_batch {
 	const struct wanted *wanted;
 	size_t count;
+	struct getattr_many_req req;
 };
 
 static int by_ino(const void *a, const void *b)
@@ -85,7 +88,7 @@ static int get_batch(void *arg, size_t index)
 	const struct getattr_batch *batch = (const struct getattr_batch *)arg + index;
 	uint64_t *inos = xcalloc(batch->count, sizeof(*inos));
 	struct attr_rep *reps = xcalloc(batch->count, sizeof(*reps));
-	struct rpc call = { .in = inos, .in_len = batch->count * sizeof(*inos), .out = reps };
+	struct rpc call = { .req = &batch->req, .in = inos, .in_len = batch->count * sizeof(*inos), .out = reps };
 	struct cache_stamp stamp = cache_stamp();
 
 	call.out_cap = batch->count * sizeof(*reps);
@@ -99,11 +102,26 @@ static int get_batch(void *arg, size_t index)
 	return 0;
 }
 
+static void ask_homes(struct wanted *wanted, size_t count, bool at_once)
+{
+	struct getattr_batch *batches = xcalloc(count + 1, sizeof(*batches));
+	size_t nr_batches = 0;
+
+	qsort(wanted, count, sizeof(*wanted), by_ino);
+	for (size_t i = 0; i < count; i++) {
+		if (!i || ino_node(wanted[i].ino) != ino_node(wanted[i - 1].ino) ||
+		    batches[nr_batches - 1].count == INODES_PER_CALL)
+			batches[nr_batches++] = (struct getattr_batch){ .wanted = &wanted[i], .req.at_once = at_once };
+		batches[nr_batches - 1].count++;
+	}
+	fiber_each(nr_batches, HOME_WIDTH, get_batch, batches);
+	free(batches);
+}
+
 void vfs_getattr_many(const uint64_t *inos, size_t count, struct found *found)
 {
 	struct wanted *wanted = xcalloc(count, sizeof(*wanted));
-	struct getattr_batch *batches = xcalloc(count, sizeof(*batches));
-	size_t nr_wanted = 0, nr_batches = 0;
+	size_t nr_wanted = 0;
 
 	for (size_t i = 0; i < count; i++) {
 		found[i] = (struct found){ 0 };
@@ -113,22 +131,25 @@ void vfs_getattr_many(const uint64_t *inos, size_t count, struct found *found)
 		else
 			wanted[nr_wanted++] = (struct wanted){ inos[i], &found[i] };
 	}
-	qsort(wanted, nr_wanted, sizeof(*wanted), by_ino);
-	for (size_t i = 0; i < nr_wanted; i++) {
-		if (!i || ino_node(wanted[i].ino) != ino_node(wanted[i - 1].ino) ||
-		    batches[nr_batches - 1].count == INODES_PER_CALL)
-			batches[nr_batches++].wanted = &wanted[i];
-		batches[nr_batches - 1].count++;
-	}
-	fiber_each(nr_batches, HOME_WIDTH, get_batch, batches);
+	ask_homes(wanted, nr_wanted, false);
 	/* A lease from one home may have been recalled while another answered. */
-	for (size_t i = 0; i < count; i++) {
-		struct found cached;
+	for (size_t i = 0; i < count; i++)
+		found[i].attr_until_ns = 0;
+	free(wanted);
+}
 
-		if (!cache_get_attr(inos[i], &cached) || cached.attr_until_ns != found[i].attr_until_ns)
-			found[i].attr_until_ns = 0;
+void vfs_lease_attrs(const struct dir_entry *entries, size_t count)
+{
+	struct wanted *wanted = xcalloc(count, sizeof(*wanted));
+	size_t nr_wanted = 0;
+	struct found unused;
+
+	for (size_t i = 0; i < count; i++) {
+		cache_extend(entries[i].ino, LEASE_ATTR);
+		if (!cache_get_attr(entries[i].ino, &unused))
+			wanted[nr_wanted++] = (struct wanted){ entries[i].ino, &unused };
 	}
-	free(batches);
+	ask_homes(wanted, nr_wanted, true);
 	free(wanted);
 }
 

@@ -6,21 +6,29 @@
 #include "fs/base/table.h"
 #include "fs/client/epochs.h"
 #include "fs/client/kernel.h"
+#include "fs/client/listing.h"
+#include "fs/client/term.h"
 #include "fs/loop/expiry.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/local.h"
 #include "fs/proto/protocol.h"
 #include "fs/proto/timing.h"
 
-#define MAX_ITEMS 200000
+#define MAX_ITEMS 400000
+#define MAX_LISTINGS_BYTES (32 * MIB)
 /* Keys share these, so a recall may needlessly keep another key's reply from being cached. */
 #define NR_SLOTS 4096
+/* After a recall has had to outwait a name in the kernel, all names are brief for so long. */
+#define WARY_NS (30 * LEASE_NS)
 
-/* Attributes have subkey 0, and names their hash. */
+/* Keyed as a struct lease_key. A directory's times are in the item of its attributes. */
 struct cache_item {
 	struct table_link by_key;
-	struct expiry_link life;
+	struct expiry_link life; /* its link is in `resting` once that is over */
 	int64_t until_ns;
+	uint64_t serial; /* when it was asked for */
+	bool lasts;	 /* terms extend it */
+	bool rests;
 };
 
 struct attr_item {
@@ -32,15 +40,24 @@ struct attr_item {
 struct name_item {
 	struct cache_item item;
 	struct lookup_rep entry;
-	int64_t kernel_until_ns;
+	int64_t since_ns, kernel_until_ns;
 	char name[];
+};
+
+struct listing_item {
+	struct cache_item item;
+	struct listing_copy listing;
 };
 
 static void expire(struct expiry_link *link);
 
 static struct table items;
 static struct expiry lives = { .expire = expire };
+static struct list resting; /* the longest unused first */
+static size_t listings_bytes;
 static uint64_t last_serial, changed_at[NR_SLOTS];
+static unsigned int nr_changes[NR_SLOTS]; /* that the kernel has under way, by directory */
+static int64_t wary_until_ns;
 
 static struct cache_item *find(uint64_t ino, uint64_t subkey)
 {
@@ -51,6 +68,10 @@ static void destroy(struct cache_item *item)
 {
 	if (!item)
 		return;
+	if (item->by_key.subkey == LEASE_LISTING) {
+		listings_bytes -= listing_bytes(&((struct listing_item *)item)->listing);
+		listing_free(&((struct listing_item *)item)->listing);
+	}
 	expiry_remove(&item->life);
 	table_remove(&items, &item->by_key);
 	free(item);
@@ -58,7 +79,32 @@ static void destroy(struct cache_item *item)
 
 static void expire(struct expiry_link *link)
 {
-	destroy(container_of(link, struct cache_item, life));
+	struct cache_item *item = container_of(link, struct cache_item, life);
+
+	item->rests = true;
+	if (item->lasts)
+		list_append(&resting, &link->link);
+	else
+		destroy(item);
+}
+
+static void revive(struct cache_item *item)
+{
+	item->rests = false;
+	expiry_renew(&lives, &item->life);
+}
+
+static bool make_room(void)
+{
+	while (items.count >= MAX_ITEMS || listings_bytes >= MAX_LISTINGS_BYTES) {
+		struct cache_item *oldest = list_first(&resting, struct cache_item, life.link);
+
+		if (!oldest)
+			return false;
+		list_remove_first(&resting);
+		destroy(oldest);
+	}
+	return true;
 }
 
 static void *get(uint64_t ino, uint64_t subkey, size_t bytes)
@@ -69,8 +115,42 @@ static void *get(uint64_t ino, uint64_t subkey, size_t bytes)
 		item = xcalloc(1, bytes);
 		table_insert(&items, &item->by_key, ino, subkey);
 	}
-	expiry_renew(&lives, &item->life);
+	revive(item);
 	return item;
+}
+
+static void begin_lease(struct cache_item *item, struct cache_stamp stamp)
+{
+	item->until_ns = stamp.until_ns;
+	item->serial = stamp.serial;
+	item->lasts = !stamp.is_brief;
+}
+
+static void end_lease(struct cache_item *item)
+{
+	item->until_ns = 0;
+	item->lasts = false;
+}
+
+static int64_t leased_until_ns(const struct cache_item *item)
+{
+	return MAX(item->until_ns, item->lasts ? term_covers_until_ns(ino_node(item->by_key.key), item->serial) : 0);
+}
+
+static bool is_leased(const struct cache_item *item)
+{
+	return item && leased_until_ns(item) > monotonic_ns();
+}
+
+void cache_extend(uint64_t ino, uint64_t part)
+{
+	struct cache_item *item = find(ino, part);
+
+	if (!item || !item->lasts)
+		return;
+	if (item->rests)
+		revive(item);
+	term_extend(ino_node(ino), leased_until_ns(item));
 }
 
 static uint64_t *slot(uint64_t ino, uint64_t subkey)
@@ -85,24 +165,42 @@ static void note_change(uint64_t ino, uint64_t subkey)
 
 static bool may_cache(uint64_t ino, uint64_t subkey, struct cache_stamp stamp)
 {
-	return *slot(ino, subkey) <= stamp.serial && items.count < MAX_ITEMS;
+	return *slot(ino, subkey) <= stamp.serial && make_room();
 }
 
 struct cache_stamp cache_stamp(void)
 {
-	return (struct cache_stamp){ last_serial, monotonic_ns() + LEASE_NS };
+	return (struct cache_stamp){ last_serial, monotonic_ns() + LEASE_NS, false };
+}
+
+static uint64_t next_serial(void)
+{
+	return ++last_serial;
+}
+
+static void exclude(struct lease_key key)
+{
+	const uint64_t subkey = key.part == LEASE_TIMES ? LEASE_ATTR : key.part;
+	struct cache_item *item = find(key.ino, subkey);
+
+	note_change(key.ino, subkey);
+	if (item && item->rests)
+		destroy(item);
+	else if (item)
+		item->lasts = false;
 }
 
 static int64_t times_until_ns(const struct attr_item *cached)
 {
-	return cached->times_leased ? cached->item.until_ns : 0;
+	return cached->times_leased ? leased_until_ns(&cached->item) : 0;
 }
 
 bool cache_get_attr(uint64_t ino, struct found *found)
 {
-	const struct attr_item *cached = (struct attr_item *)find(ino, 0);
+	const struct cache_item *item = find(ino, LEASE_ATTR);
+	const struct attr_item *cached = (const struct attr_item *)item;
 
-	if (!cached || cached->item.until_ns <= monotonic_ns())
+	if (!is_leased(item))
 		return false;
 	*found = (struct found){ .attr = cached->attr, .attr_until_ns = times_until_ns(cached) };
 	return true;
@@ -113,37 +211,39 @@ void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct
 	struct attr_item *cached;
 
 	*found = (struct found){ .attr = rep->attr, .links_in_doubt = rep->links_in_doubt };
-	if (!rep->leased || !may_cache(rep->attr.ino, 0, stamp))
+	if (!rep->leased || !may_cache(rep->attr.ino, LEASE_ATTR, stamp))
 		return;
-	cached = get(rep->attr.ino, 0, sizeof(*cached));
+	cached = get(rep->attr.ino, LEASE_ATTR, sizeof(*cached));
 	cached->attr = rep->attr;
-	cached->item.until_ns = stamp.until_ns;
 	cached->times_leased = rep->times_leased;
+	/* These two end with no change of the inode's record. */
+	stamp.is_brief = rep->attr.writers || rep->attr.torn;
+	begin_lease(&cached->item, stamp);
 	found->attr_until_ns = times_until_ns(cached);
 }
 
 void cache_drop_attr(uint64_t ino)
 {
-	note_change(ino, 0);
-	destroy(find(ino, 0));
+	note_change(ino, LEASE_ATTR);
+	destroy(find(ino, LEASE_ATTR));
 	if (replica_exists(ino))
 		grant_revoke(ino);
 }
 
 void cache_touch_dir(uint64_t dir, int64_t time_ns)
 {
-	struct attr_item *cached = (struct attr_item *)find(dir, 0);
+	struct attr_item *cached = (struct attr_item *)find(dir, LEASE_ATTR);
 
-	note_change(dir, 0);
+	note_change(dir, LEASE_ATTR);
 	if (cached)
 		cached->attr.mtime_ns = cached->attr.ctime_ns = time_ns;
 }
 
 static void drop_times(uint64_t dir)
 {
-	struct attr_item *cached = (struct attr_item *)find(dir, 0);
+	struct attr_item *cached = (struct attr_item *)find(dir, LEASE_ATTR);
 
-	note_change(dir, 0);
+	note_change(dir, LEASE_ATTR);
 	if (cached)
 		cached->times_leased = false;
 }
@@ -171,7 +271,7 @@ bool cache_get_name(uint64_t dir, const char *name, struct lookup_rep *entry)
 {
 	const struct name_item *cached = find_name(dir, entry_hash(name), name);
 
-	if (!cached || cached->item.until_ns <= monotonic_ns())
+	if (!cached || !is_leased(&cached->item))
 		return false;
 	*entry = cached->entry;
 	return true;
@@ -194,41 +294,139 @@ void cache_put_name(uint64_t dir, const char *name, const struct lookup_rep *ent
 	if (!may_cache(dir, hash, stamp))
 		return;
 	cached = get_name(dir, hash, name);
+	if (!cached->since_ns || cached->entry.ino != entry->ino)
+		cached->since_ns = monotonic_ns();
 	cached->entry = *entry;
-	cached->item.until_ns = entry->leased ? stamp.until_ns : 0;
+	if (entry->leased)
+		begin_lease(&cached->item, stamp);
+	else
+		end_lease(&cached->item);
 	/* An older answer that is still on its way must not replace this one. */
 	note_change(dir, hash);
 }
 
 int64_t vfs_name_until_ns(uint64_t dir, const char *name, uint64_t ino)
 {
-	struct name_item *cached = find_name(dir, entry_hash(name), name);
+	const struct name_item *cached = find_name(dir, entry_hash(name), name);
 
-	if (!cached || cached->entry.ino != ino || !cached->item.until_ns)
-		return 0;
-	cached->kernel_until_ns = monotonic_ns() + KERNEL_LETS_GO_NS;
-	return cached->item.until_ns;
+	return cached && cached->entry.ino == ino ? leased_until_ns(&cached->item) : 0;
 }
 
-void cache_drop_name(uint64_t dir, const char *name, bool kernel_keeps)
+static unsigned int *changes_in(uint64_t dir)
+{
+	return &nr_changes[table_hash(dir, 0) % NR_SLOTS];
+}
+
+/* Only a guess at how long it will stay as it is. */
+static int64_t quiet_for_ns(uint64_t dir)
+{
+	const struct attr_item *cached = (struct attr_item *)find(dir, LEASE_ATTR);
+
+	if (!cached || !cached->times_leased || *changes_in(dir) || monotonic_ns() < wary_until_ns)
+		return 0;
+	return realtime_ns() - MAX(cached->attr.ctime_ns, 0);
+}
+
+static void keep_for_kernel(struct name_item *cached, int64_t until_ns)
+{
+	cached->kernel_until_ns = MAX(cached->kernel_until_ns, until_ns);
+	revive(&cached->item);
+}
+
+int64_t vfs_lend_name(uint64_t dir, const char *name, uint64_t ino)
+{
+	struct name_item *cached = find_name(dir, entry_hash(name), name);
+	const int64_t now = monotonic_ns();
+	int64_t for_ns, until_ns;
+
+	if (!cached || cached->entry.ino != ino || !is_leased(&cached->item))
+		return 0;
+	/* Programs make a name right after they have missed it, and often on all nodes at once. */
+	for_ns = MIN(quiet_for_ns(dir), ino ? LEASE_NS : now - cached->since_ns);
+	if (for_ns < QUIET_NS)
+		for_ns = ino ? KERNEL_NAME_NS : 0;
+	if (!for_ns)
+		return 0;
+	until_ns = MIN(leased_until_ns(&cached->item), now + for_ns);
+	keep_for_kernel(cached, MAX(until_ns + KERNEL_NAME_NS, now + KERNEL_LETS_GO_NS));
+	return until_ns;
+}
+
+int64_t cache_kernel_keeps_until_ns(uint64_t dir, const char *name)
+{
+	const struct name_item *cached = find_name(dir, entry_hash(name), name);
+
+	return cached ? cached->kernel_until_ns : 0;
+}
+
+void cache_drop_name(uint64_t dir, const char *name, int64_t kernel_until_ns)
 {
 	uint64_t hash = entry_hash(name);
 	struct name_item *cached;
 
 	note_change(dir, hash);
-	if (!kernel_keeps) {
+	if (!kernel_until_ns) {
 		destroy(find(dir, hash));
 		return;
 	}
 	cached = get_name(dir, hash, name);
-	cached->item.until_ns = 0;
-	cached->kernel_until_ns = monotonic_ns() + KERNEL_LETS_GO_NS;
+	end_lease(&cached->item);
+	keep_for_kernel(cached, kernel_until_ns);
+}
+
+void cache_begin_change(uint64_t dir)
+{
+	++*changes_in(dir);
+}
+
+void cache_end_change(uint64_t dir)
+{
+	--*changes_in(dir);
+}
+
+int cache_list(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t most)
+{
+	const struct cache_item *item = find(dir, LEASE_LISTING);
+
+	return is_leased(item) ? listing_read(&((const struct listing_item *)item)->listing, cookie, entries, most)
+			       : -ENODATA;
+}
+
+void cache_put_listing(const struct list_req *req, const struct dir_entry *entries, size_t count, bool ends,
+		       struct cache_stamp stamp)
+{
+	struct listing_item *cached;
+
+	if (!may_cache(req->dir, LEASE_LISTING, stamp))
+		return;
+	cached = (struct listing_item *)find(req->dir, LEASE_LISTING);
+	if (!cached || !is_leased(&cached->item)) {
+		destroy(find(req->dir, LEASE_LISTING));
+		if (req->cookie >= FIRST_COOKIE)
+			return;
+		cached = get(req->dir, LEASE_LISTING, sizeof(*cached));
+		begin_lease(&cached->item, stamp);
+	} else if (req->cookie != listing_last_cookie(&cached->listing)) {
+		return;
+	}
+	listings_bytes -= listing_bytes(&cached->listing);
+	listing_append(&cached->listing, entries, count);
+	listings_bytes += listing_bytes(&cached->listing);
+	cached->listing.ends = ends;
+}
+
+void cache_drop_listing(uint64_t dir)
+{
+	note_change(dir, LEASE_LISTING);
+	destroy(find(dir, LEASE_LISTING));
 }
 
 static int recall_name(uint64_t dir, const struct rpc *call)
 {
+	const int64_t now = monotonic_ns();
 	char name[NAME_BYTES + 1];
 	struct name_item *cached;
+	int64_t kernel_until_ns;
 	int err = entry_copy_name(name, call->in, call->in_len);
 
 	if (err)
@@ -237,19 +435,28 @@ static int recall_name(uint64_t dir, const struct rpc *call)
 	cached = find_name(dir, entry_hash(name), name);
 	if (!cached)
 		return 0;
-	cached->item.until_ns = 0;
-	if (kernel_hooks && cached->kernel_until_ns > monotonic_ns())
-		kernel_hooks->drop_name(dir, name, cached->kernel_until_ns);
+	end_lease(&cached->item);
+	revive(&cached->item);
+	kernel_until_ns = cached->kernel_until_ns;
+	cached->kernel_until_ns = MIN(kernel_until_ns, now + KERNEL_LETS_GO_NS);
+	cached->since_ns = 0;
+	if (kernel_hooks && kernel_until_ns > now && !kernel_hooks->drop_name(dir, name, kernel_until_ns) &&
+	    kernel_until_ns > now + KERNEL_LETS_GO_NS)
+		wary_until_ns = monotonic_ns() + WARY_NS;
 	return 0;
 }
 
 static int serve_recall(struct rpc *call)
 {
-	const struct recall_req *req = call->req;
+	const struct lease_key *req = call->req;
 
 	if (call->in_len)
 		return recall_name(req->ino, call);
-	if (req->only_times)
+	if (req->part == LEASE_LISTING) {
+		cache_drop_listing(req->ino);
+		return 0;
+	}
+	if (req->part == LEASE_TIMES)
 		drop_times(req->ino);
 	else
 		cache_drop_attr(req->ino);
@@ -261,5 +468,6 @@ static int serve_recall(struct rpc *call)
 void cache_serve(void)
 {
 	lives.life_ns = LEASE_NS + KERNEL_LETS_GO_NS;
+	terms_start((struct term_user){ exclude, next_serial });
 	rpc_serve(OP_RECALL, serve_recall);
 }

@@ -1,5 +1,6 @@
 /*
- * The names and attributes that this node holds leases on. Nothing here waits, bar the handler of recalls.
+ * The names, absent names, listings and attributes that this node holds leases on. Nothing here waits, bar
+ * cache_extend() and the handler of recalls.
  *
  * A recall can overtake the reply that granted the lease. So a request takes a stamp before it is sent, and its
  * reply is cached only if nothing has been recalled or changed under that key since.
@@ -12,10 +13,14 @@
 struct cache_stamp {
 	uint64_t serial;
 	int64_t until_ns; /* when a lease that is asked for now would end */
+	bool is_brief;	  /* no term extends it */
 };
 
 void cache_serve(void);
 struct cache_stamp cache_stamp(void);
+
+/* Before a look at that part of the inode (struct lease_key): keeps its lease going, if there is one. */
+void cache_extend(uint64_t ino, uint64_t part);
 
 /* found->attr_until_ns is 0 if a directory's times may be out of date. */
 bool cache_get_attr(uint64_t ino, struct found *found);
@@ -25,11 +30,23 @@ void cache_drop_attr(uint64_t ino);
 /* Shows this node's change of a directory in its times. */
 void cache_touch_dir(uint64_t dir, int64_t time_ns);
 
+/* An absent name has inode 0. */
 bool cache_get_name(uint64_t dir, const char *name, struct lookup_rep *entry);
 /* What the name last was, lease or not. */
 bool cache_guess_name(uint64_t dir, const char *name, struct lookup_rep *entry);
 void cache_put_name(uint64_t dir, const char *name, const struct lookup_rep *entry, struct cache_stamp stamp);
-/* Stops believing the name. With `kernel_keeps`, a recall of it still reaches the kernel for a while. */
-void cache_drop_name(uint64_t dir, const char *name, bool kernel_keeps);
+/* Stops believing the name. A recall of it still reaches the kernel until `kernel_until_ns`, unless that is 0. */
+void cache_drop_name(uint64_t dir, const char *name, int64_t kernel_until_ns);
+int64_t cache_kernel_keeps_until_ns(uint64_t dir, const char *name);
+/* Around the kernel's own change in the directory: meanwhile it is lent names there only briefly. */
+void cache_begin_change(uint64_t dir);
+void cache_end_change(uint64_t dir);
+
+/* As vfs_list(), or -ENODATA. */
+int cache_list(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t most);
+/* Keeps a leased answer to `req` if it is the first piece, or goes on from the last. */
+void cache_put_listing(const struct list_req *req, const struct dir_entry *entries, size_t count, bool ends,
+		       struct cache_stamp stamp);
+void cache_drop_listing(uint64_t dir);
 
 #endif

@@ -7,8 +7,8 @@
 
 /* Each is called in a fiber, and may wait. */
 struct kernel_hooks {
-	/* The kernel has let go of the name by `deadline_ns` in any case. */
-	void (*drop_name)(uint64_t dir, const char *name, int64_t deadline_ns);
+	/* The kernel has let go of the name by `deadline_ns` in any case. Returns whether it did so earlier. */
+	bool (*drop_name)(uint64_t dir, const char *name, int64_t deadline_ns);
 	/* Must not wait for any page. */
 	void (*drop_attr)(uint64_t ino);
 	/* A length of 0 reaches to the end. Returns false if the kernel is still at it after a few seconds. */
@@ -25,6 +25,15 @@ struct kernel_hooks {
 
 /* NULL while nothing is mounted. */
 extern const struct kernel_hooks *kernel_hooks;
+
+/* As vfs_lookup(). Once several in one directory have cost a call, it fetches that directory's other files ahead. */
+int vfs_lookup_ahead(uint64_t dir, const char *name, struct found *found);
+/*
+ * The kernel is told before the next wait that the name is `ino`, or with 0 absent. Returns until when it may keep
+ * that, or 0. Dropping a name needs the directory's lock, whose holder may be waiting for the very change, so that a
+ * recall has to outwait the name. So it is kept for no longer than its directory has been quiet.
+ */
+int64_t vfs_lend_name(uint64_t dir, const char *name, uint64_t ino);
 
 /*
  * After vfs_lookup() gave -EIO: finds a file whose size a lost node keeps from being known, so that it can still be

@@ -5,14 +5,32 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/base/table.h"
 #include "fs/client/cache.h"
+#include "fs/client/kernel.h"
 #include "fs/client/open_file.h"
+#include "fs/loop/loop.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/reclaim.h"
+#include "fs/proto/timing.h"
 
 #define MAX_LIST_BYTES (64 * KIB)
 /* How often a name is looked up again because its inode was removed in between. */
 #define MAX_LOOKUPS 64
+/* So many entries are fetched ahead after each run of so many lookups in one directory that cost a call. */
+#define AHEAD_ENTRIES 256
+#define AHEAD_MISSES 6
+#define AHEAD_MOST_PASSES 16
+#define AHEAD_DIRECTORIES 4096
+
+struct ahead {
+	uint64_t dir, cookie;
+	uint32_t nr_misses;
+	uint16_t nr_passes; /* misses that a whole pass has not cured count for less */
+	bool is_busy;
+};
+
+static struct ahead aheads[AHEAD_DIRECTORIES];
 
 int check_name(const char *name)
 {
@@ -25,15 +43,17 @@ int check_name(const char *name)
 static int ask_for_entry(uint64_t dir, const char *name, struct lookup_rep *entry, struct found *found)
 {
 	const struct ino_req req = { dir };
-	struct cache_stamp stamp = cache_stamp();
+	struct cache_stamp stamp;
 	struct attr_rep attr;
 	struct rpc call = { .req = &req, .rep = entry, .in = name, .in_len = strlen(name), .out = &attr };
 	int err;
 
 	if (found)
 		found->attr.ino = 0;
+	cache_extend(dir, entry_hash(name));
 	if (cache_get_name(dir, name, entry))
-		return 0;
+		return entry->ino ? 0 : -ENOENT;
+	stamp = cache_stamp();
 	call.out_cap = found ? sizeof(attr) : 0;
 	err = reclaim_call(entry_node(dir, entry_hash(name)), OP_LOOKUP, &call);
 	if (err)
@@ -41,7 +61,7 @@ static int ask_for_entry(uint64_t dir, const char *name, struct lookup_rep *entr
 	cache_put_name(dir, name, entry, stamp);
 	if (found && call.out_len == sizeof(attr))
 		cache_put_attr(&attr, stamp, found);
-	return 0;
+	return entry->ino ? 0 : -ENOENT;
 }
 
 int find_entry(uint64_t dir, const char *name, struct lookup_rep *entry)
@@ -65,7 +85,7 @@ int vfs_lookup(uint64_t dir, const char *name, struct found *found)
 			break;
 		}
 		if ((!err || err == -ESTALE) && tries < MAX_LOOKUPS) {
-			cache_drop_name(dir, name, true);
+			cache_drop_name(dir, name, monotonic_ns() + KERNEL_LETS_GO_NS);
 			err = 0;
 		} else if (!err) {
 			break;
@@ -137,40 +157,101 @@ static int unpack_listing(const struct rpc *call, struct cache_stamp stamp, stru
 	return count;
 }
 
-static int list(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t most, bool with_leases)
+static int ask_for_listing(struct list_req req, struct dir_entry *entries)
 {
-	const struct list_req req = { dir, cookie, (uint32_t)MIN(most, MAX_LIST_BYTES), with_leases };
-	struct rpc call = { .req = &req,
-			    .out_cap = MIN(req.most * (sizeof(struct listed) + NAME_BYTES), MAX_LIST_BYTES) };
+	struct list_rep rep;
+	struct rpc call = { .req = &req, .rep = &rep };
 	struct cache_stamp stamp = cache_stamp();
 	int count;
 
+	call.out_cap = MIN(req.most * (sizeof(struct listed) + NAME_BYTES), MAX_LIST_BYTES);
 	call.out = xmalloc(call.out_cap);
-	count = reclaim_call(entry_node(dir, cookie), OP_LIST, &call);
+	count = reclaim_call(entry_node(req.dir, req.cookie), OP_LIST, &call);
 	if (count > 0)
 		count = unpack_listing(&call, stamp, entries, count);
+	if (count >= 0 && rep.leased)
+		cache_put_listing(&req, entries, (size_t)count, rep.ends, stamp);
 	free(call.out);
+	return count;
+}
+
+static bool has_leases(uint64_t dir, const struct dir_entry *entries, int count)
+{
+	struct lookup_rep entry;
+
+	for (int i = 0; i < count; i++)
+		if (!cache_get_name(dir, entries[i].name, &entry))
+			return false;
+	return true;
+}
+
+static int list(struct list_req req, struct dir_entry *entries, size_t most)
+{
+	int count;
+
+	req.most = (uint32_t)MIN(most, MAX_LIST_BYTES);
+	cache_extend(req.dir, LEASE_LISTING);
+	count = cache_list(req.dir, req.cookie, entries, req.most);
+	if (count < 0 || (req.with_leases && !has_leases(req.dir, entries, count)))
+		count = ask_for_listing(req, entries);
+	if (count > 0 && req.with_leases)
+		vfs_lease_attrs(entries, (size_t)count);
 	return count;
 }
 
 int vfs_list(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t most)
 {
-	return list(dir, cookie, entries, most, false);
+	return list((struct list_req){ .dir = dir, .cookie = cookie }, entries, most);
 }
 
 int vfs_list_with_attrs(uint64_t dir, uint64_t cookie, struct dir_entry *entries, struct found *found, size_t most)
 {
-	int count = list(dir, cookie, entries, most, true);
-	uint64_t *inos;
+	const int count = list((struct list_req){ .dir = dir, .cookie = cookie, .with_leases = true }, entries, most);
 
-	if (count <= 0)
-		return count;
-	inos = xcalloc((size_t)count, sizeof(*inos));
-	for (int i = 0; i < count; i++)
-		inos[i] = entries[i].ino;
-	vfs_getattr_many(inos, (size_t)count, found);
-	for (int i = 0; i < count; i++)
-		found[i].name_until_ns = found[i].attr.nlink ? vfs_name_until_ns(dir, entries[i].name, inos[i]) : 0;
-	free(inos);
+	for (int i = 0; i < count; i++) {
+		if (cache_get_attr(entries[i].ino, &found[i]) && found[i].attr_until_ns)
+			found[i].name_until_ns = vfs_name_until_ns(dir, entries[i].name, entries[i].ino);
+		else
+			found[i] = (struct found){ 0 };
+	}
 	return count;
+}
+
+static void fetch_ahead(void *arg)
+{
+	struct ahead *ahead = arg;
+	struct dir_entry *entries = xmalloc(AHEAD_ENTRIES * sizeof(*entries));
+	const struct list_req req = { ahead->dir, ahead->cookie, .with_leases = true, .is_ahead = true };
+	const int count = list(req, entries, AHEAD_ENTRIES);
+
+	ahead->cookie = count > 0 ? entries[count - 1].cookie : 0;
+	ahead->nr_passes += count <= 0 && ahead->nr_passes < AHEAD_MOST_PASSES;
+	ahead->nr_misses = 0;
+	ahead->is_busy = false;
+	free(entries);
+}
+
+static void note_miss(uint64_t dir)
+{
+	struct ahead *ahead = &aheads[table_hash(dir, 0) % AHEAD_DIRECTORIES];
+
+	if (ahead->is_busy)
+		return;
+	if (ahead->dir != dir)
+		*ahead = (struct ahead){ .dir = dir };
+	ahead->is_busy = ++ahead->nr_misses >= (uint32_t)AHEAD_MISSES << ahead->nr_passes;
+	if (ahead->is_busy)
+		fiber_spawn(fetch_ahead, ahead);
+}
+
+int vfs_lookup_ahead(uint64_t dir, const char *name, struct found *found)
+{
+	struct lookup_rep entry;
+	const bool is_known = cache_guess_name(dir, name, &entry);
+	const int err = vfs_lookup(dir, name, found);
+
+	if (!err && !is_known && found->name_until_ns && found->attr_until_ns && !S_ISDIR(found->attr.mode) &&
+	    !(home_is_here(dir) && home_is_here(found->attr.ino)))
+		note_miss(dir);
+	return err;
 }

@@ -13,6 +13,7 @@
 #include "fs/proto/backing.h"
 #include "fs/proto/local.h"
 #include "fs/proto/reclaim.h"
+#include "fs/proto/timing.h"
 
 /* How often a change is planned again because an entry changed after it was looked up. */
 #define MAX_PLANS 1000
@@ -34,6 +35,8 @@ static void forget_touched(const struct txn *txn, bool done)
 	for (size_t i = 0; i < txn->nr_steps; i++) {
 		const struct step *step = &txn->steps[i];
 
+		if (step->kind == STEP_ENTRY)
+			cache_drop_listing(step->dir);
 		if (step->kind != STEP_ENTRY)
 			cache_drop_attr(step->ino);
 		else if (step_changes_links(step))
@@ -43,28 +46,51 @@ static void forget_touched(const struct txn *txn, bool done)
 	}
 }
 
+/* Returns until when the kernel may keep any of the names, since a rename carries that from one to the other. */
+static int64_t begin_kernels_change(struct txn *txn)
+{
+	const int64_t brief_ns = monotonic_ns() + KERNEL_LETS_GO_NS;
+	int64_t until_ns = brief_ns;
+
+	for (const struct step *step = txn->steps; step < txn->steps + txn->nr_steps; step++)
+		if (step->kind == STEP_ENTRY && step->old_ino)
+			until_ns = MAX(until_ns, cache_kernel_keeps_until_ns(step->dir, step->name));
+	for (const struct step *step = txn->steps; step < txn->steps + txn->nr_steps; step++) {
+		if (step->kind != STEP_ENTRY)
+			continue;
+		cache_begin_change(step->dir);
+		cache_drop_name(step->dir, step->name, until_ns);
+		cache_drop_listing(step->dir);
+	}
+	txn->kernel_carries = until_ns > brief_ns;
+	return until_ns;
+}
+
 static int run_once(struct txn *txn)
 {
 	const struct step *first = &txn->steps[0];
-	struct cache_stamp stamp;
-	int err;
+	int64_t kernel_until_ns = txn->from_kernel ? begin_kernels_change(txn) : 0;
+	struct cache_stamp stamp = cache_stamp();
+	const int err = txn_run(txn);
+	const struct lookup_rep set = { first->ino, first->type, true };
 
-	for (size_t i = 0; i < txn->nr_steps; i++)
-		if (txn->steps[i].kind == STEP_ENTRY && txn->from_kernel)
-			cache_drop_name(txn->steps[i].dir, txn->steps[i].name, true);
-	stamp = cache_stamp();
-	err = txn_run(txn);
 	stamp.until_ns = txn->name_until_ns;
+	stamp.is_brief = true;
+	kernel_until_ns = MAX(kernel_until_ns, monotonic_ns() + KERNEL_LETS_GO_NS);
 	forget_touched(txn, !err);
 	if (!err && first->ino && txn->name_until_ns)
-		cache_put_name(first->dir, first->name, &(struct lookup_rep){ first->ino, first->type, true }, stamp);
+		cache_put_name(first->dir, first->name, &set, stamp);
 	for (size_t i = 0; i < txn->nr_steps; i++) {
 		const struct step *step = &txn->steps[i];
 
+		if (step->kind != STEP_ENTRY)
+			continue;
+		if (txn->from_kernel)
+			cache_end_change(step->dir);
 		/* A lookup that ran beside the change may have cached what was there before. */
-		if (step->kind == STEP_ENTRY && step->old_ino &&
+		if ((step->old_ino || txn->from_kernel) &&
 		    (err || i || !step->ino || !vfs_name_until_ns(step->dir, step->name, step->ino)))
-			cache_drop_name(step->dir, step->name, err || step->ino);
+			cache_drop_name(step->dir, step->name, err || step->ino ? kernel_until_ns : 0);
 	}
 	return err;
 }
@@ -138,6 +164,7 @@ int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct ne
 	int err = check_new(name, what);
 
 	/* Its times are of no use here. */
+	cache_extend(dir, LEASE_ATTR);
 	if (!err && !cache_get_attr(dir, found))
 		err = vfs_getattr(dir, found);
 	if (err)

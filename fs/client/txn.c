@@ -52,7 +52,7 @@ static struct attempt *begin_attempt(struct txn *txn, uint32_t decider)
 		.coordinator = job.self,
 		.decider = decider,
 		.may_wait = true,
-		.from_kernel = txn->from_kernel,
+		.from_kernel = txn->kernel_carries ? KERNEL_CARRIES : txn->from_kernel,
 	};
 	list_append(&attempts, &attempt->link);
 	attempt->req.done_below = list_first(&attempts, struct attempt, link)->req.id;

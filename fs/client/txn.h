@@ -14,8 +14,8 @@
 struct txn {
 	struct step steps[MAX_STEPS];
 	size_t nr_steps;
-	const struct newborn *newborn; /* for STEP_NEW */
-	bool from_kernel;
+	const struct newborn *newborn;	  /* for STEP_NEW */
+	bool from_kernel, kernel_carries; /* see KERNEL_CARRIES */
 	/* If set, it is called under the job-wide lock on moving directories, and an error ends the change. */
 	int (*check_move)(const struct txn *txn);
 	/* Results */

@@ -28,7 +28,7 @@ struct found {
 /* Names */
 
 int vfs_lookup(uint64_t dir, const char *name, struct found *found);
-/* Until when the name may be cached as `ino`, or 0. Notes that the kernel may be given it now. Does not wait. */
+/* Until when the name may be cached as `ino`, or 0. Does not wait. */
 int64_t vfs_name_until_ns(uint64_t dir, const char *name, uint64_t ino);
 /* Follows a path from the root, through no symbolic link (-ELOOP); a link at its end is itself the result. */
 int vfs_resolve(const char *path, struct found *found);
@@ -70,6 +70,8 @@ int vfs_list_with_attrs(uint64_t dir, uint64_t cookie, struct dir_entry *entries
 int vfs_getattr(uint64_t ino, struct found *found);
 /* Attributes of many inodes, with one call to each home. An inode that could not be had gets attr.ino 0. */
 void vfs_getattr_many(const uint64_t *inos, size_t count, struct found *found);
+/* Caches the attributes of those entries that home can lease without a wait, with at most one call to each home. */
+void vfs_lease_attrs(const struct dir_entry *entries, size_t count);
 /* As vfs_getattr(), once every node has worked off the closes that its kernel has queued: attr.writers is exact. */
 int vfs_getattr_settled(uint64_t ino, struct found *found);
 /* `found` may be NULL. */

@@ -216,6 +216,6 @@ enum origin alias_origin(uint64_t node_id)
 		return FROM_DAEMON;
 	/* A rename may carry a cached name into the directory. */
 	if (dir)
-		dir->cached_until_ns = MAX(dir->cached_until_ns, monotonic_ns() + KERNEL_LETS_GO_NS);
+		dir->cached_until_ns = MAX(dir->cached_until_ns, monotonic_ns() + LEASE_NS + KERNEL_LETS_GO_NS);
 	return FROM_KERNEL;
 }

@@ -20,6 +20,8 @@
 #define WANTED_FLAGS                                                                                   \
 	(FUSE_ASYNC_READ | FUSE_ASYNC_DIO | FUSE_ATOMIC_O_TRUNC | FUSE_BIG_WRITES | FUSE_POSIX_LOCKS | \
 	 FUSE_FLOCK_LOCKS | FUSE_DO_READDIRPLUS | FUSE_READDIRPLUS_AUTO | FUSE_DONT_MASK | INIT_MAX_PAGES)
+/* A link's target never changes, and no inode number is used twice. */
+#define WANTED_NAME_FLAGS (FUSE_PARALLEL_DIROPS | INIT_CACHE_SYMLINKS)
 #define WANTED_NEW_FLAGS (INIT_KILLPRIV_V2 | INIT_EXTENDED | INIT_DIRECT_MMAP | INIT_PASSTHROUGH)
 
 /* A descriptor of our own, whose number is never reused: threads may be about to write to it when the mount ends. */
@@ -58,7 +60,8 @@ static uint64_t choose_flags(const struct init_in *init, bool want_passthrough)
 	const uint64_t offered =
 		init->flags & INIT_EXTENDED ? (uint64_t)init->flags_high << 32 | init->flags : init->flags;
 	/* For the tests, which cannot all boot a kernel from before 6.6. */
-	const uint64_t wanted = WANTED_FLAGS | (getenv("STAGEFS_TEST_OLD_KERNEL") ? 0 : WANTED_NEW_FLAGS);
+	const uint64_t wanted =
+		WANTED_FLAGS | WANTED_NAME_FLAGS | (getenv("STAGEFS_TEST_OLD_KERNEL") ? 0 : WANTED_NEW_FLAGS);
 
 	return offered & wanted & ~(want_passthrough ? 0 : INIT_PASSTHROUGH);
 }

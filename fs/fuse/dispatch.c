@@ -73,4 +73,6 @@ void dispatch_run(const struct fuse_op *op, struct fuse_request *request)
 
 	if (result != ANSWERED)
 		device_reply_error(request->unique, MAX(-result, 0));
+	if (op->kind == CALL_CREATE || op->kind == CALL_REMOVE || op->kind == CALL_RENAME)
+		ops_names_settle(request, result);
 }

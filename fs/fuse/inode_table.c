@@ -23,7 +23,7 @@ struct rights {
 struct known_inode {
 	struct table_link by_ino;
 	uint64_t nr_entries;
-	int64_t handed_ns;
+	int64_t arriving_until_ns;
 	struct rights rights;
 	struct known_size size;
 	struct attr last[]; /* one, unless it is a regular file */
@@ -110,7 +110,6 @@ static void count_entry(const struct found *found)
 		known->size.least_bytes = found->attr.size;
 	}
 	known->nr_entries++;
-	known->handed_ns = found->attr_until_ns ? monotonic_ns() : known->handed_ns;
 	remember(known, &found->attr);
 }
 
@@ -141,7 +140,7 @@ int64_t inode_table_arriving_until_ns(uint64_t ino)
 {
 	const struct known_inode *known = find(ino);
 
-	return known ? known->handed_ns + KERNEL_LETS_GO_NS : 0;
+	return known ? known->arriving_until_ns : 0;
 }
 
 uint32_t inode_table_mode(uint64_t ino)
@@ -217,24 +216,32 @@ static struct timespec time_to_cache(uint64_t node_id, int64_t until_ns, int64_t
 	return ns_to_timespec(MAX(until_ns - now, 0));
 }
 
-struct fuse_entry_out inode_table_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
+static struct fuse_entry_out describe_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found,
+					    int64_t attr_for_ns)
 {
 	uint64_t node_id = alias_add(parent_id, name, &found->attr, pid);
 	bool is_file_alias = node_id != found->attr.ino && !S_ISDIR(found->attr.mode);
 	struct timespec attr_for, name_for;
+	struct known_inode *known;
 
 	/* What is done through the alias would not show in the attributes that are cached under the inode's own number.
 	 */
 	if (is_file_alias)
 		device_drop_inode(found->attr.ino, -1, 0);
 	count_entry(found);
+	known = find(found->attr.ino);
 	/* As in the reply to a create or link. */
 	if (!pid || found->attr.nlink > 1)
-		find(found->attr.ino)->size.forced_ns = monotonic_ns();
-	/* The kernel cannot be told to drop an inode that it is still setting up, so attributes in an entry are brief.
-	 */
-	attr_for = time_to_cache(node_id, hand_over(found), KERNEL_NAME_NS);
-	name_for = time_to_cache(parent_id, is_file_alias ? 0 : found->name_until_ns, KERNEL_NAME_NS);
+		known->size.forced_ns = monotonic_ns();
+	attr_for = time_to_cache(node_id, hand_over(found), attr_for_ns);
+	/* The kernel cannot be told to drop an inode that it is still setting up, so a recall may have to try again. */
+	if (attr_for.tv_sec || attr_for.tv_nsec)
+		known->arriving_until_ns =
+			MAX(known->arriving_until_ns, monotonic_ns() + timespec_to_ns(attr_for) + KERNEL_NAME_NS);
+	name_for = time_to_cache(
+		parent_id,
+		is_file_alias || !found->name_until_ns ? 0 : vfs_lend_name(ino_of(parent_id), name, found->attr.ino),
+		LEASE_NS);
 	return (struct fuse_entry_out){
 		.nodeid = node_id,
 		.entry_valid = (uint64_t)name_for.tv_sec,
@@ -243,6 +250,25 @@ struct fuse_entry_out inode_table_entry(pid_t pid, uint64_t parent_id, const cha
 		.attr_valid_nsec = (uint32_t)attr_for.tv_nsec,
 		.attr = to_kernel(&found->attr),
 	};
+}
+
+/* The kernel takes the attributes in the reply to a change even if a drop has overtaken them. */
+struct fuse_entry_out inode_table_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
+{
+	return describe_entry(pid, parent_id, name, found, KERNEL_NAME_NS);
+}
+
+struct fuse_entry_out inode_table_found(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
+{
+	return describe_entry(pid, parent_id, name, found, LEASE_NS);
+}
+
+struct fuse_entry_out inode_table_absent(uint64_t parent_id, const char *name)
+{
+	const struct timespec valid_for = time_to_cache(parent_id, vfs_lend_name(ino_of(parent_id), name, 0), LEASE_NS);
+
+	return (struct fuse_entry_out){ .entry_valid = (uint64_t)valid_for.tv_sec,
+					.entry_valid_nsec = (uint32_t)valid_for.tv_nsec };
 }
 
 void inode_table_reply_attr(const struct fuse_request *request, const struct found *found)

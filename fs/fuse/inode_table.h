@@ -10,6 +10,10 @@
  * caller forgets it.
  */
 struct fuse_entry_out inode_table_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found);
+/* The same for a lookup or a listing. */
+struct fuse_entry_out inode_table_found(pid_t pid, uint64_t parent_id, const char *name, const struct found *found);
+/* For a lookup that has found nothing. */
+struct fuse_entry_out inode_table_absent(uint64_t parent_id, const char *name);
 /* Counts another entry for an inode that the kernel knows, or returns false. */
 bool inode_table_count_again(uint64_t ino);
 void inode_table_forget(uint64_t node_id, uint64_t count);

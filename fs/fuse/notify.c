@@ -69,10 +69,11 @@ static bool post(const struct notice *model, const char *name, int64_t deadline_
 	return done;
 }
 
-void notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
+bool notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
 {
-	post(&(struct notice){ .what = { .ino = alias_cached(dir), .kind = DROP_NAME }, .expires_ns = deadline_ns },
-	     name, deadline_ns);
+	return post(
+		&(struct notice){ .what = { .ino = alias_cached(dir), .kind = DROP_NAME }, .expires_ns = deadline_ns },
+		name, deadline_ns);
 }
 
 bool notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)

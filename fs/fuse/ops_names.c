@@ -9,21 +9,26 @@
 #include "fs/client/kernel.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/isize.h"
+#include "fs/fuse/notify.h"
 #include "fs/fuse/ops.h"
 #include "fs/fuse/passthrough.h"
+#include "fs/proto/timing.h"
 
 /* The least room that an entry takes in a listing, without and with attributes. */
 #define DIRENT_BYTES 32
 #define DIRENT_PLUS_BYTES 160
 #define MAX_LISTED 512
 
-static int reply_entry(const struct fuse_request *request, const struct found *found)
+static int send_entry(const struct fuse_request *request, struct fuse_entry_out entry)
 {
-	const struct fuse_entry_out entry = inode_table_entry(request->pid, request->node_id, request->data, found);
-
 	if (device_reply(request->unique, &entry, sizeof(entry)))
 		inode_table_forget(entry.nodeid, 1);
 	return ANSWERED;
+}
+
+static int reply_entry(const struct fuse_request *request, const struct found *found)
+{
+	return send_entry(request, inode_table_entry(request->pid, request->node_id, request->data, found));
 }
 
 static int op_lookup(struct fuse_request *request)
@@ -34,12 +39,15 @@ static int op_lookup(struct fuse_request *request)
 
 	if (passthrough_answer_lookup(request->unique, dir, request->data))
 		return ANSWERED;
-	err = named ? vfs_getattr(named, &found) : vfs_lookup(dir, request->data, &found);
+	err = named ? vfs_getattr(named, &found) : vfs_lookup_ahead(dir, request->data, &found);
 	if (named)
 		alias_end_sighting(request->pid);
 	else if (err == -EIO)
 		err = vfs_lookup_damaged(dir, request->data, &found);
-	return err ? err : reply_entry(request, &found);
+	if (err == -ENOENT && !named)
+		return send_entry(request, inode_table_absent(request->node_id, request->data));
+	return err ? err
+		   : send_entry(request, inode_table_found(request->pid, request->node_id, request->data, &found));
 }
 
 static int op_forget(struct fuse_request *request)
@@ -140,6 +148,21 @@ static int op_rename(struct fuse_request *request)
 	return err;
 }
 
+/* The change may have happened though the kernel was not told so, and home recalls nothing from the node that asked. */
+void ops_names_settle(const struct fuse_request *request, int result)
+{
+	const bool renames = request->opcode == FUSE_RENAME || request->opcode == FUSE_RENAME2;
+
+	if (!request->abandoned && result != -EIO &&
+	    (request->opcode != FUSE_CREATE || result >= 0 || result == -EEXIST))
+		return;
+	if (!request->data_len || !kernel_hooks)
+		return;
+	notify_drop_name(ino_of(request->node_id), request->data, monotonic_ns() + LEASE_NS);
+	if (renames && kernel_hooks)
+		notify_drop_name(ino_of(request->in.rename.newdir), second_name(request), monotonic_ns() + LEASE_NS);
+}
+
 struct listing {
 	uint64_t dir;
 	bool plus;
@@ -160,7 +183,7 @@ static bool add_entry(struct listing *listing, const struct dir_entry *entry, co
 		return false;
 	/* A directory may have moved, and only a lookup tells whether the kernel could follow. */
 	if (found && !S_ISDIR(entry->type))
-		plus = inode_table_entry(0, listing->dir, entry->name, found);
+		plus = inode_table_found(0, listing->dir, entry->name, found);
 	at = mempcpy(memset(at, 0, len), &plus, plus_len);
 	memcpy(mempcpy(at, &dirent, FUSE_NAME_OFFSET), entry->name, dirent.namelen);
 	listing->used += len;

@@ -7,6 +7,7 @@
 #include <sys/ioctl.h>
 
 #define INIT_MAX_PAGES (1ULL << 22)
+#define INIT_CACHE_SYMLINKS (1ULL << 23)
 #define INIT_KILLPRIV_V2 (1ULL << 28)
 #define INIT_EXTENDED (1ULL << 30)
 #define INIT_DIRECT_MMAP (1ULL << 36)

@@ -97,9 +97,13 @@ static int serve_get_many(struct rpc *call)
 	if (call->out_cap < count * sizeof(*reps))
 		return -EPROTO;
 	call->out_len = count * sizeof(*reps);
-	for (size_t i = 0; i < count; i++)
-		if (!attr_get_at_once(inos[i], call->from, &reps[i]))
+	for (size_t i = 0; i < count; i++) {
+		if (attr_get_at_once(inos[i], call->from, &reps[i]))
+			continue;
+		if (!((const struct getattr_many_req *)call->req)->at_once)
 			return fiber_each(count, GET_WIDTH, get_one_of_many, call);
+		reps[i] = (struct attr_rep){ 0 };
+	}
 	return 0;
 }
 

@@ -6,6 +6,7 @@
 
 #include "fs/cluster/job.h"
 #include "fs/db/db.h"
+#include "fs/meta/coherence/lease.h"
 #include "fs/meta/coherence/replica_holders.h"
 #include "fs/meta/xattr.h"
 #include "fs/proto/backing.h"
@@ -57,6 +58,7 @@ void inode_put(const struct inode *inode)
 
 	db_put(DB_INODES, DB_BYTES(key), (struct db_bytes){ inode, offsetof(struct inode, name) + inode->name_len });
 	replica_holders_note(inode->attr.ino, inode->attr.version);
+	lease_outdate_attr(inode->attr.ino, false);
 }
 
 int inode_save(const struct inode *inode)
@@ -77,6 +79,7 @@ void inode_delete(uint64_t ino)
 	db_delete(DB_INODES, DB_BYTES(key));
 	xattr_delete_all(ino);
 	replica_holders_note(ino, VERSION_GONE);
+	lease_outdate_attr(ino, true);
 	backing_note_inode(ino);
 }
 

@@ -7,6 +7,7 @@
 #include "fs/db/db.h"
 #include "fs/meta/backing.h"
 #include "fs/meta/coherence/growth.h"
+#include "fs/meta/coherence/lease.h"
 #include "fs/meta/coherence/pages.h"
 #include "fs/meta/coherence/session.h"
 #include "fs/meta/layout/claim.h"
@@ -149,6 +150,8 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	}
 	if (req->writable && !file->nr_writable)
 		file->resting_version = inode->attr.version;
+	if (req->writable)
+		lease_outdate_attr(file->ino, false);
 	opener = file_add_opener(file, call->from);
 	file->nr_writable += req->writable && !opener->writable;
 	opener->writable |= req->writable;

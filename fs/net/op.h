@@ -10,7 +10,7 @@
 
 #include "fs/base/util.h"
 
-#define PROTOCOL_VERSION 5
+#define PROTOCOL_VERSION 6
 
 /* Numbers below 100 are the network's and the file system's, and the rest staging's. */
 #define RPC_MAX_OPS 256

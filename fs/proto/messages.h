@@ -45,7 +45,10 @@ struct xattr_req {
 	uint32_t from_kernel, remove;
 };
 
-/* The request's payload is the name. Attributes come along, as the reply's payload, if the entry's node is home. */
+/*
+ * The request's payload is the name. Attributes come along, as the reply's payload, if the entry's node is home.
+ * Inode 0 is a lease on the name's absence.
+ */
 struct lookup_rep {
 	uint64_t ino;
 	uint32_t type, leased;
@@ -53,7 +56,19 @@ struct lookup_rep {
 
 struct list_req {
 	uint64_t dir, cookie;
-	uint32_t most, with_leases;
+	uint32_t most;
+	uint16_t with_leases; /* on the names */
+	uint16_t is_ahead;    /* nobody has asked for it yet, so -EBUSY unless it is cheap and likely to last */
+};
+
+struct list_rep {
+	uint32_t leased; /* the listing itself */
+	uint32_t ends;
+};
+
+/* The payload is a row of inode numbers, and the reply's one of struct attr_rep. */
+struct getattr_many_req {
+	uint32_t at_once, unused; /* leaves out what home would have to wait for */
 };
 
 /* The reply's payload is a row of these, each followed by its name. */
@@ -63,10 +78,24 @@ struct listed {
 	uint16_t name_len, leased;
 };
 
-/* With a name as payload, of that entry in directory `ino`; else of the inode's attributes. */
-struct recall_req {
-	uint64_t ino;
-	uint32_t only_times, unused;
+/* What of an inode a lease covers: one of these, or the entry whose name has that hash. */
+enum {
+	LEASE_ATTR,
+	LEASE_TIMES, /* of a directory */
+	LEASE_LISTING,
+};
+
+/* As a RECALL's request, with an entry's name as payload. */
+struct lease_key {
+	uint64_t ino, part;
+};
+
+#define MAX_EXCLUDED 16384
+
+/* The request is the last `heard`, or 0. The reply's payload is a row of struct lease_key, which are not extended. */
+struct extend_rep {
+	uint64_t heard;
+	uint32_t restart, unused; /* nor is any other lease that has been asked for so far */
 };
 
 /* Changes of names: see fs/client/txn.h. Steps are the payload. */
@@ -89,6 +118,9 @@ struct step {
 	char name[NAME_BYTES + 1];
 };
 
+/* In a rename, a kernel keeps the new name for as long as it would have kept the old one, which may be LEASE_NS. */
+#define KERNEL_CARRIES 2
+
 /* Stored. */
 struct txn_req {
 	uint64_t id;	     /* unique to the coordinator, through its restarts too */
@@ -97,7 +129,7 @@ struct txn_req {
 	uint32_t coordinator, decider;
 	uint32_t part;		/* tells apart the shares of one change that a node prepares */
 	uint32_t may_wait;	/* the coordinator holds nothing yet, so waiting cannot deadlock */
-	uint32_t from_kernel;	/* the coordinator's kernel asked for this, and needs no recall */
+	uint32_t from_kernel;	/* the coordinator's kernel asked for this, and needs no recall; or KERNEL_CARRIES */
 	uint32_t shared;	/* other nodes have prepared, and may ask for the outcome */
 	uint32_t commit;	/* TXN_FINISH */
 	uint32_t newborn_bytes; /* how many at the payload's end are a struct newborn, and no steps */

@@ -8,14 +8,14 @@
 /* To a metadata server. Those of a session have RPC_UNHELD, and wait in session_admit() instead. */
 #define META_OPS(X)                                                   \
 	X(5, GETATTR, note_req, attr_rep, 0)                          \
-	X(6, GETATTR_MANY, nothing, nothing, 0)                       \
+	X(6, GETATTR_MANY, getattr_many_req, nothing, 0)              \
 	X(7, GETATTR_SETTLED, note_req, attr_rep, 0)                  \
 	X(8, SETATTR, setattr_req, attr_rep, 0)                       \
 	X(9, GETXATTR, xattr_req, nothing, 0)                         \
 	X(10, LISTXATTR, ino_req, nothing, 0)                         \
 	X(11, SETXATTR, xattr_req, nothing, 0)                        \
 	X(12, LOOKUP, ino_req, lookup_rep, 0)                         \
-	X(13, LIST, list_req, nothing, 0)                             \
+	X(13, LIST, list_req, list_rep, 0)                            \
 	X(14, PARENT, ino_req, number_rep, 0)                         \
 	X(16, TXN_PREPARE, txn_req, nothing, 0)                       \
 	X(17, TXN_DECIDE, txn_req, txn_rep, 0)                        \
@@ -47,6 +47,7 @@
 	X(69, STAT, note_req, attr_rep, 0)                            \
 	X(73, FOLLOW_HOLDERS, deadlock_req, nothing, 0)               \
 	X(75, GREW, size_req, grew_rep, 0)                            \
+	X(85, EXTEND, number_rep, extend_rep, 0)                      \
 	X(90, NEW_INO, nothing, number_rep, 0)                        \
 	X(91, MAKE_UNNAMED, nothing, nothing, 0)                      \
 	X(92, REPLICAS_ANNOUNCE, number_rep, nothing, 0)              \
@@ -69,7 +70,7 @@
 
 /* To a client. */
 #define CLIENT_OPS(X)                                            \
-	X(15, RECALL, recall_req, nothing, 0)                    \
+	X(15, RECALL, lease_key, nothing, 0)                     \
 	X(26, GIVE_BACK, ino_req, give_back, 0)                  \
 	X(31, WATCHED, ino_req, nothing, 0)                      \
 	X(33, DROP_PAGES, pages_req, nothing, 0)                 \

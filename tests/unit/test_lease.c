@@ -4,12 +4,12 @@
 #include "fs/meta/coherence/lease.h"
 #include "tests/unit/peers.h"
 
-static struct recall_req recalled;
+static struct lease_key recalled;
 static char recalled_name[NAME_BYTES + 1];
 
 static int note_recall(struct rpc *call)
 {
-	recalled = *(const struct recall_req *)call->req;
+	recalled = *(const struct lease_key *)call->req;
 	*(char *)mempcpy(recalled_name, call->in, call->in_len) = '\0';
 	return 0;
 }
@@ -51,7 +51,7 @@ static void names_and_times_have_leases_of_their_own(void)
 	lease_unbar(lease_bar_name(30, 1000, "name", NO_NODE));
 	assert_string_equal(recalled_name, "name");
 	lease_unbar(lease_bar_times(30, NO_NODE));
-	assert_true(recalled.ino == 30 && recalled.only_times && !*recalled_name);
+	assert_true(recalled.ino == 30 && recalled.part == LEASE_TIMES && !*recalled_name);
 	assert_int_equal(peers[3].nr_calls[OP_RECALL], 0);
 }
 

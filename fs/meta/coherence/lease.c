@@ -6,15 +6,12 @@
 #include "fs/base/table.h"
 #include "fs/cluster/job.h"
 #include "fs/loop/expiry.h"
+#include "fs/meta/coherence/term.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/protocol.h"
 
-/* Subkeys beside the hashes of names, which are higher. */
-enum {
-	OF_ATTR,
-	OF_TIMES,	   /* of a directory */
-	OF_DIRECTORY_HEAT, /* has no holders: only counts recalls of the directory's names */
-};
+/* The part that has no holders, and only counts recalls of a directory's names. No hash is so high. */
+#define DIRECTORY_HEAT UINT64_MAX
 
 /*
  * After this many recalls from other nodes, with no lease's time between them, grants pause: of a directory's names
@@ -23,16 +20,21 @@ enum {
 #define CONTENDED_RECALLS 4
 #define CALM_NS (50 * NS_PER_MS)
 #define RECALL_WIDTH 64
-/* Bounds the memory that a fast walk of a large tree takes. */
-#define MAX_LEASES 200000
+/* Bounds the memory that a walk of a large tree takes. It takes a lease's time to get rid of one. */
+#define MAX_LEASES 400000
+#define MAX_RESTING (MAX_LEASES / 4 * 3)
 
 struct lease {
 	struct table_link by_key;
 	struct expiry_link life;
-	int64_t until_ns;  /* when the last grant ends */
-	int64_t barred_ns; /* when it was last changed */
-	uint32_t *holders; /* sorted */
+	struct list rest;   /* once only terms can keep it alive */
+	int64_t granted_ns; /* the last time */
+	int64_t until_ns;   /* when the last grant ends */
+	int64_t barred_ns;  /* when it was last changed */
+	uint32_t *holders;  /* sorted */
 	uint32_t nr_holders, nr_bars, nr_recalls;
+	bool lasts;	  /* terms extend it */
+	bool is_unwanted; /* it will not rest */
 	struct mutex recalling;
 };
 
@@ -41,43 +43,113 @@ static void expire(struct expiry_link *item);
 static struct {
 	struct table table;
 	struct expiry lives;
+	struct list resting; /* the oldest first */
+	size_t nr_resting;
 } leases = { .lives.expire = expire };
 
 void lease_start(void)
 {
 	leases.lives.life_ns = LEASE_NS + KERNEL_LETS_GO_NS;
+	terms_serve();
+}
+
+static struct lease_key key_of(const struct lease *lease)
+{
+	return (struct lease_key){ lease->by_key.key, lease->by_key.subkey };
+}
+
+static void stop_resting(struct lease *lease)
+{
+	leases.nr_resting -= list_linked(&lease->rest);
+	list_remove(&lease->rest);
+}
+
+static void revive(struct lease *lease)
+{
+	stop_resting(lease);
+	expiry_renew(&leases.lives, &lease->life);
 }
 
 static void free_if_unused(struct lease *lease)
 {
-	if (lease->nr_bars || list_linked(&lease->life.link))
+	if (lease->nr_bars || list_linked(&lease->life.link) || (lease->nr_holders && list_linked(&lease->rest)))
 		return;
+	stop_resting(lease);
 	table_remove(&leases.table, &lease->by_key);
 	free(lease->holders);
 	free(lease);
 }
 
-static void expire(struct expiry_link *item)
+static int64_t held_until_ns(const struct lease *lease, uint32_t node)
 {
-	free_if_unused(container_of(item, struct lease, life));
+	return MAX(lease->until_ns, lease->lasts ? term_until_ns(node, lease->granted_ns) : 0);
 }
 
-static struct lease *get(uint64_t ino, uint64_t subkey)
+/* It ends with the holders' present terms. */
+static void stop_extending(struct lease *lease)
 {
-	struct lease *lease = table_find(&leases.table, ino, subkey, struct lease, by_key);
+	for (uint32_t i = 0; lease->lasts && i < lease->nr_holders; i++) {
+		lease->until_ns = held_until_ns(lease, lease->holders[i]);
+		term_exclude(lease->holders[i], key_of(lease));
+	}
+	if (lease->lasts)
+		revive(lease);
+	lease->lasts = false;
+}
+
+static void retire(struct lease *lease)
+{
+	stop_extending(lease);
+	stop_resting(lease);
+	lease->is_unwanted = true;
+	free_if_unused(lease);
+}
+
+static void expire(struct expiry_link *item)
+{
+	struct lease *lease = container_of(item, struct lease, life);
+
+	lease->nr_recalls = 0;
+	if (lease->nr_holders && (lease->lasts || (lease->by_key.subkey == LEASE_ATTR && !lease->is_unwanted))) {
+		list_append(&leases.resting, &lease->rest);
+		leases.nr_resting++;
+	}
+	free_if_unused(lease);
+	if (leases.nr_resting > MAX_RESTING)
+		retire(list_first(&leases.resting, struct lease, rest));
+}
+
+static struct lease *find(uint64_t ino, uint64_t part)
+{
+	return table_find(&leases.table, ino, part, struct lease, by_key);
+}
+
+static struct lease *get(uint64_t ino, uint64_t part)
+{
+	struct lease *lease = find(ino, part);
 
 	if (!lease) {
 		lease = xcalloc(1, sizeof(*lease));
-		table_insert(&leases.table, &lease->by_key, ino, subkey);
+		table_insert(&leases.table, &lease->by_key, ino, part);
 	}
 	return lease;
+}
+
+void lease_outdate_attr(uint64_t ino, bool is_gone)
+{
+	struct lease *lease = find(ino, LEASE_ATTR);
+
+	if (lease && is_gone)
+		retire(lease);
+	else if (lease)
+		stop_extending(lease);
 }
 
 static void add_holder(struct lease *lease, uint32_t node, int64_t for_ns)
 {
 	uint32_t at = 0;
 
-	expiry_renew(&leases.lives, &lease->life);
+	revive(lease);
 	lease->until_ns = MAX(lease->until_ns, lease->life.due_ns - LEASE_NS + MIN(for_ns, LEASE_NS));
 	while (at < lease->nr_holders && lease->holders[at] < node)
 		at++;
@@ -88,32 +160,41 @@ static void add_holder(struct lease *lease, uint32_t node, int64_t for_ns)
 	lease->holders[at] = node;
 }
 
-static bool grant(uint64_t ino, uint64_t subkey, uint32_t node)
+static bool grant(uint64_t ino, uint64_t part, uint32_t node)
 {
+	const int64_t now = monotonic_ns();
 	struct lease *lease;
 
-	if (leases.table.count >= MAX_LEASES)
+	if (leases.table.count >= MAX_LEASES && !find(ino, part))
 		return false;
-	lease = get(ino, subkey);
-	if (lease->nr_bars || (lease->nr_recalls >= CONTENDED_RECALLS && monotonic_ns() < lease->barred_ns + CALM_NS))
+	lease = get(ino, part);
+	if (lease->nr_bars || (lease->nr_recalls >= CONTENDED_RECALLS && now < lease->barred_ns + CALM_NS))
 		return false;
 	add_holder(lease, node, LEASE_NS);
+	lease->granted_ns = now;
+	lease->lasts = true;
+	lease->is_unwanted = false;
 	return true;
 }
 
 bool lease_grant_attr(uint64_t ino, uint32_t node)
 {
-	return grant(ino, OF_ATTR, node);
+	return grant(ino, LEASE_ATTR, node);
 }
 
 bool lease_grant_times(uint64_t dir, uint32_t node)
 {
-	return grant(dir, OF_TIMES, node);
+	return grant(dir, LEASE_TIMES, node);
+}
+
+bool lease_grant_listing(uint64_t dir, uint32_t node)
+{
+	return grant(dir, LEASE_LISTING, node);
 }
 
 bool lease_is_contended(uint64_t dir)
 {
-	const struct lease *heat = table_find(&leases.table, dir, OF_DIRECTORY_HEAT, struct lease, by_key);
+	const struct lease *heat = find(dir, DIRECTORY_HEAT);
 
 	return heat && heat->nr_recalls >= CONTENDED_RECALLS;
 }
@@ -124,31 +205,42 @@ bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t n
 	return (of_directory || !lease_is_contended(dir)) && grant(dir, hash, node);
 }
 
-void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node)
+void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node, int64_t for_ns)
 {
-	add_holder(get(dir, hash), node, KERNEL_NAME_NS);
+	add_holder(get(dir, hash), node, for_ns);
 }
 
 struct recall {
-	struct recall_req req;
 	const char *name;
-	const uint32_t *holders;
 	uint32_t origin;
-	int64_t until_ns;
+	struct holder {
+		struct term_recall pending;
+		uint32_t node;
+		int64_t until_ns;
+	} * holders;
 	bool from_others;
 };
 
 static int recall_from(void *arg, size_t i)
 {
 	struct recall *recall = arg;
-	struct rpc call = { .req = &recall->req, .in = recall->name, .in_len = strlen(recall->name) };
+	struct holder *holder = &recall->holders[i];
+	const struct lease_key key = holder->pending.key;
+	struct rpc call = { .req = &key, .in = recall->name, .in_len = strlen(recall->name) };
+	bool answered = false;
 
-	if (recall->holders[i] == recall->origin)
-		return 0;
-	/* The daemon's own changes, such as a file's first write, recall from this node as a matter of course. */
-	recall->from_others |= recall->holders[i] != job.self || recall->origin != NO_NODE;
-	if (rpc_call_until(recall->holders[i], OP_RECALL, &call, recall->until_ns) < 0)
-		fiber_sleep(recall->until_ns - monotonic_ns());
+	if (holder->until_ns > monotonic_ns()) {
+		/* The daemon's own changes, such as a file's first write, recall from this node as a matter of course.
+		 */
+		recall->from_others |= holder->node != job.self || recall->origin != NO_NODE;
+		answered = rpc_call_until(holder->node, OP_RECALL, &call, holder->until_ns) >= 0;
+	}
+	term_end_recall(&holder->pending);
+	if (!answered) {
+		term_exclude(holder->node, key);
+		if (holder->until_ns > monotonic_ns())
+			fiber_sleep(holder->until_ns - monotonic_ns());
+	}
 	return 0;
 }
 
@@ -156,28 +248,47 @@ static void count_recall(struct lease *lease)
 {
 	lease->nr_recalls++;
 	if (lease->nr_recalls <= CONTENDED_RECALLS)
-		expiry_renew(&leases.lives, &lease->life);
+		revive(lease);
+}
+
+/* Leaves only the origin among the holders, and returns how many others there were. */
+static size_t take_holders(struct lease *lease, struct recall *recall)
+{
+	const int64_t now = monotonic_ns();
+	const uint32_t nr_holders = lease->nr_holders;
+	size_t count = 0;
+
+	lease->nr_holders = 0;
+	for (uint32_t i = 0; i < nr_holders; i++) {
+		const uint32_t node = lease->holders[i];
+		struct holder *holder = &recall->holders[count];
+
+		if (node == recall->origin) {
+			lease->holders[lease->nr_holders++] = node;
+			continue;
+		}
+		*holder = (struct holder){ { .key = key_of(lease) }, node, held_until_ns(lease, node) };
+		term_begin_recall(node, &holder->pending, lease->until_ns <= now && now < holder->until_ns);
+		count++;
+	}
+	return count;
 }
 
 static void recall_all(struct lease *lease, const char *name, uint32_t origin)
 {
-	uint32_t *holders = lease->holders, nr_holders = lease->nr_holders;
-	const struct recall_req req = { .ino = lease->by_key.key, .only_times = lease->by_key.subkey == OF_TIMES };
-	struct recall recall = { req, name, holders, origin, lease->until_ns, false };
+	struct recall recall = { .name = name, .origin = origin };
+	size_t count;
 
-	if (!nr_holders || (nr_holders == 1 && holders[0] == origin))
+	if (!lease->nr_holders)
 		return;
-	lease->holders = NULL;
-	lease->nr_holders = 0;
-	if (lease->until_ns > monotonic_ns()) {
-		for (uint32_t i = 0; i < nr_holders; i++)
-			if (holders[i] == origin)
-				add_holder(lease, origin, 0);
-		fiber_each(nr_holders, RECALL_WIDTH, recall_from, &recall);
-	}
-	free(holders);
+	recall.holders = xmalloc(lease->nr_holders * sizeof(*recall.holders));
+	count = take_holders(lease, &recall);
+	/* An origin that has given its request up may have asked for the lease since. */
+	stop_extending(lease);
+	fiber_each(count, RECALL_WIDTH, recall_from, &recall);
+	free(recall.holders);
 	if (recall.from_others)
-		count_recall(*name ? get(lease->by_key.key, OF_DIRECTORY_HEAT) : lease);
+		count_recall(*name ? get(lease->by_key.key, DIRECTORY_HEAT) : lease);
 }
 
 static struct lease *bar(struct lease *lease, const char *name, uint32_t origin)
@@ -191,12 +302,17 @@ static struct lease *bar(struct lease *lease, const char *name, uint32_t origin)
 
 struct lease *lease_bar_attr(uint64_t ino, uint32_t origin)
 {
-	return bar(get(ino, OF_ATTR), "", origin);
+	return bar(get(ino, LEASE_ATTR), "", origin);
 }
 
 struct lease *lease_bar_times(uint64_t dir, uint32_t origin)
 {
-	return bar(get(dir, OF_TIMES), "", origin);
+	return bar(get(dir, LEASE_TIMES), "", origin);
+}
+
+struct lease *lease_bar_listing(uint64_t dir, uint32_t origin)
+{
+	return bar(get(dir, LEASE_LISTING), "", origin);
 }
 
 struct lease *lease_bar_name(uint64_t dir, uint64_t hash, const char *name, uint32_t origin)

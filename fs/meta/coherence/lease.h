@@ -1,8 +1,9 @@
 /*
- * Who may cache an inode's attributes, or a name, as their home records it.
+ * Who may cache an inode's attributes, a name, its absence or a listing, as their home records it.
  *
  * A holder counts a lease from when it asked, and home from when it granted, so home always outwaits it. A change
- * first bars what it will alter: that recalls every lease, and grants none until the change is done.
+ * first bars what it will alter: that recalls every lease, and grants none until the change is done. Until then,
+ * a holder can have its leases extended (term.h).
  */
 #ifndef STAGEFS_META_COHERENCE_LEASE_H
 #define STAGEFS_META_COHERENCE_LEASE_H
@@ -17,11 +18,15 @@ void lease_start(void);
 bool lease_grant_attr(uint64_t ino, uint32_t node);
 /* A directory's times change with each entry, while every path through it needs only its other attributes. */
 bool lease_grant_times(uint64_t dir, uint32_t node);
+bool lease_grant_listing(uint64_t dir, uint32_t node);
 bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t node);
-/* Makes `node` a holder even of a barred name: for the name that the barring change gives it. The lease
- * lasts only KERNEL_NAME_NS, since the maker of a name seldom looks it up, and whoever removes it would have to recall
- * it. */
-void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node);
+/*
+ * Makes `node` a holder even of a barred name: for the name that the barring change gives it. The lease is never
+ * extended, since the maker of a name seldom looks it up, and whoever removes it would have to recall it.
+ */
+void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node, int64_t for_ns);
+/* The inode's record changes, if only in what needs no recall. Holders see that within LEASE_NS. */
+void lease_outdate_attr(uint64_t ino, bool is_gone);
 /* Whether names in `dir` are recalled too often to be worth caching. */
 bool lease_is_contended(uint64_t dir);
 
@@ -29,6 +34,7 @@ bool lease_is_contended(uint64_t dir);
  */
 struct lease *lease_bar_attr(uint64_t ino, uint32_t origin);
 struct lease *lease_bar_times(uint64_t dir, uint32_t origin);
+struct lease *lease_bar_listing(uint64_t dir, uint32_t origin);
 struct lease *lease_bar_name(uint64_t dir, uint64_t hash, const char *name, uint32_t origin);
 void lease_unbar(struct lease *lease);
 

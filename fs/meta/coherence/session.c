@@ -5,6 +5,7 @@
 
 #include "fs/base/log.h"
 #include "fs/loop/loop.h"
+#include "fs/meta/coherence/term.h"
 
 #define OVERDUE_NS (job.timeout_ns / 3)
 #define REMIND_WIDTH 1024
@@ -301,6 +302,7 @@ void session_rejoin(void)
 	int64_t leases_end_ns = monotonic_ns() + LEASE_NS + KERNEL_LETS_GO_NS;
 
 	sessions.rejoined = sessions.in_grace = true;
+	terms_rejoin();
 	nodes_rejoin();
 	rpc_hold(true);
 	fiber_each(job.nr_nodes, REMIND_WIDTH, remind, NULL);

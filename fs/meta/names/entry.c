@@ -52,7 +52,7 @@ int entry_check_empty(uint64_t dir)
 	return err ? unless_absent(err) : -ENOTEMPTY;
 }
 
-int entry_list(const struct list_req *req, uint32_t node, void *out, size_t out_cap, size_t *out_len)
+int entry_list(const struct list_req *req, struct rpc *call, bool *ends)
 {
 	struct db_key start = db_key(req->dir, req->cookie + 1);
 	struct db_bytes key, value;
@@ -62,21 +62,22 @@ int entry_list(const struct list_req *req, uint32_t node, void *out, size_t out_
 	for (; !err && db_key_first(key) == req->dir && count < req->most; err = db_next(DB_ENTRIES, &key, &value)) {
 		struct listed listed;
 		struct entry entry;
-		char *at = (char *)out + *out_len;
+		char *at = (char *)call->out + call->out_len;
 
 		if (value.len <= sizeof(entry) || value.len > sizeof(entry) + NAME_BYTES)
 			return -EIO;
 		memcpy(&entry, value.data, sizeof(entry));
 		listed = (struct listed){ entry.ino, db_key_second(key), entry.type, value.len - sizeof(entry), false };
-		if (*out_len + sizeof(listed) + listed.name_len > out_cap)
+		if (call->out_len + sizeof(listed) + listed.name_len > call->out_cap)
 			break;
 		listed.leased =
-			req->with_leases && lease_grant_name(req->dir, listed.cookie, S_ISDIR(entry.type), node);
+			req->with_leases && lease_grant_name(req->dir, listed.cookie, S_ISDIR(entry.type), call->from);
 		memcpy(at, &listed, sizeof(listed));
 		memcpy(at + sizeof(listed), (const char *)value.data + sizeof(entry), listed.name_len);
-		*out_len += sizeof(listed) + listed.name_len;
+		call->out_len += sizeof(listed) + listed.name_len;
 		count++;
 	}
+	*ends = err || db_key_first(key) != req->dir;
 	return unless_absent(err) ? err : (int)count;
 }
 

@@ -2,6 +2,7 @@
 #ifndef STAGEFS_META_NAMES_ENTRY_H
 #define STAGEFS_META_NAMES_ENTRY_H
 
+#include "fs/net/rpc.h"
 #include "fs/proto/names.h"
 
 /* -ENOENT if there is none, and -ENOSPC if another name has its hash. */
@@ -10,8 +11,8 @@ int entry_get(uint64_t dir, const char *name, struct entry *entry);
 void entry_set(uint64_t dir, const char *name, struct entry entry);
 /* -ENOTEMPTY if the directory has an entry. */
 int entry_check_empty(uint64_t dir);
-/* Packs a listing as the reply to LIST from `node`. Returns how many entries it holds. */
-int entry_list(const struct list_req *req, uint32_t node, void *out, size_t out_cap, size_t *out_len);
+/* Packs a listing as the reply to LIST. Returns how many entries it holds, and tells whether they are the last. */
+int entry_list(const struct list_req *req, struct rpc *call, bool *ends);
 
 /* Before `name` in `dir` is said to be missing; with NULL, before `dir` is listed or said to be empty. Waits. */
 int entry_import(uint64_t dir, const char *name);

@@ -108,7 +108,8 @@ static int apply_and_commit(const struct share *share)
 
 		/* The kernel that asked keeps the name, so later changes must tell it. */
 		if (step->kind == STEP_ENTRY && step->ino && req->from_kernel)
-			lease_force_name(step->dir, entry_hash(step->name), req->coordinator);
+			lease_force_name(step->dir, entry_hash(step->name), req->coordinator,
+					 req->from_kernel == KERNEL_CARRIES ? LEASE_NS : KERNEL_NAME_NS);
 		step_applied(step);
 	}
 	return err;

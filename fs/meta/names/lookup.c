@@ -11,14 +11,31 @@
 #include "fs/meta/names/pending.h"
 #include "fs/net/rpc.h"
 
-static int check_directory(uint64_t ino)
+static int get_directory(uint64_t ino, struct inode *dir)
 {
-	struct inode dir;
-	int err = inode_get(ino, &dir);
+	int err = inode_get(ino, dir);
 
 	if (err)
 		return err == -ESTALE ? -ENOENT : err;
-	return S_ISDIR(dir.attr.mode) ? 0 : -ENOTDIR;
+	return S_ISDIR(dir->attr.mode) ? 0 : -ENOTDIR;
+}
+
+/* Until it has been listed, a directory can gain names from the backing directory, and no change bars those. */
+static bool is_quiet(const struct inode *dir)
+{
+	return dir->attr.nlink && !(dir->flags & INODE_UNLISTED) && dir->attr.ctime_ns < realtime_ns() - QUIET_NS;
+}
+
+static int answer_absent(uint64_t ino, const char *name, bool may_lease, struct rpc *call)
+{
+	struct lookup_rep *rep = call->rep;
+	struct inode dir;
+	int err = get_directory(ino, &dir);
+
+	if (err)
+		return err;
+	rep->leased = may_lease && is_quiet(&dir) && lease_grant_name(ino, entry_hash(name), false, call->from);
+	return rep->leased ? 0 : -ENOENT;
 }
 
 static int serve_lookup(struct rpc *call)
@@ -37,10 +54,8 @@ static int serve_lookup(struct rpc *call)
 	if (err)
 		return err;
 	err = entry_get(req->ino, probe.name, &entry);
-	if (err) {
-		err = err == -EIO ? err : check_directory(req->ino);
-		return err ? err : -ENOENT;
-	}
+	if (err)
+		return err == -EIO ? err : answer_absent(req->ino, probe.name, err == -ENOENT, call);
 	rep->ino = entry.ino;
 	rep->type = entry.type;
 	rep->leased = lease_grant_name(req->ino, entry_hash(probe.name), S_ISDIR(entry.type), call->from);
@@ -55,12 +70,23 @@ static int serve_lookup(struct rpc *call)
 static int serve_list(struct rpc *call)
 {
 	const struct list_req *req = call->req;
-	int count = entry_import(req->dir, NULL);
+	struct list_rep *rep = call->rep;
+	struct inode dir;
+	int count = req->is_ahead ? 0 : entry_import(req->dir, NULL);
+	bool ends = true;
 
 	pending_catch_up(req->dir);
-	if (!count && req->cookie < INT64_MAX)
-		count = entry_list(req, call->from, call->out, call->out_cap, &call->out_len);
-	return count ? count : check_directory(req->dir);
+	if (!count)
+		count = get_directory(req->dir, &dir);
+	if (count)
+		return count;
+	if (req->is_ahead && (dir.flags & INODE_UNLISTED || lease_is_contended(req->dir)))
+		return -EBUSY;
+	if (req->cookie < INT64_MAX)
+		count = entry_list(req, call, &ends);
+	rep->ends = ends;
+	rep->leased = count >= 0 && is_quiet(&dir) && lease_grant_listing(req->dir, call->from);
+	return count;
 }
 
 static int serve_parent(struct rpc *call)

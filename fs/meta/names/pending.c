@@ -135,9 +135,11 @@ void pending_bar_leases(struct share *share)
 	for (size_t i = 0; i < share->nr_steps; i++) {
 		const struct step *step = &share->intent.steps[i];
 
-		if (step->kind == STEP_ENTRY && step->old_ino)
+		if (step->kind == STEP_ENTRY) {
 			share->bars[share->nr_bars++] =
 				lease_bar_name(step->dir, entry_hash(step->name), step->name, origin);
+			share->bars[share->nr_bars++] = lease_bar_listing(step->dir, origin);
+		}
 		if (step_changes_links(step))
 			share->bars[share->nr_bars++] = lease_bar_attr(step->dir, origin);
 		else if (step->kind == STEP_ENTRY)

@@ -16,7 +16,7 @@ struct share {
 	struct list link;
 	struct intent intent;
 	size_t nr_steps;
-	struct lease *bars[2 * MAX_STEPS];
+	struct lease *bars[3 * MAX_STEPS];
 	size_t nr_bars;
 	bool prepared;
 	struct timer overdue;

@@ -191,8 +191,8 @@ class Chaos:
         return not list(self.backing.rglob(".stagefs-*"))
 
     def all_reach_all(self):
-        """Each node judges for itself who is lost, and `status` shows only one's view. A listing is never cached."""
-        return not any(error_of(os.listdir, mount / directory) for mount in self.mounts for directory in DIRECTORIES)
+        """Each node judges for itself who is lost, and `status` shows only one's view. No xattr is ever cached."""
+        return not any(error_of(os.listxattr, mount / directory) for mount in self.mounts for directory in DIRECTORIES)
 
     def compare_backing(self, found):
         wait_until(self.all_reach_all, "the nodes have taken each other back")

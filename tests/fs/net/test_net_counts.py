@@ -64,7 +64,7 @@ def test_another_nodes_directory(seen):
     job, dirs = seen
     with costs(job, 2, least=1):
         create(dirs[2])
-    with costs(job, 2, least=1):
+    with costs(job, 2):
         each(os.stat, dirs[0])
     with costs(job, 3, least=1):
         each(os.unlink, dirs[2])
