@@ -7,6 +7,7 @@
 #include "fs/base/filetime.h"
 #include "fs/client/cache.h"
 #include "fs/client/caller.h"
+#include "fs/client/leased_open.h"
 #include "fs/client/note.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/local.h"
@@ -163,6 +164,7 @@ int vfs_setattr(enum origin origin, uint64_t ino, const struct attr_change *chan
 	struct found unused;
 	int err;
 
+	leased_open_report(ino);
 	cache_drop_attr(ino);
 	stamp = cache_stamp();
 	do

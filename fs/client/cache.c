@@ -6,6 +6,7 @@
 #include "fs/base/table.h"
 #include "fs/client/epochs.h"
 #include "fs/client/kernel.h"
+#include "fs/client/leased_open.h"
 #include "fs/client/listing.h"
 #include "fs/client/term.h"
 #include "fs/loop/expiry.h"
@@ -210,7 +211,9 @@ void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct
 {
 	struct attr_item *cached;
 
-	*found = (struct found){ .attr = rep->attr, .links_in_doubt = rep->links_in_doubt };
+	*found = (struct found){ .attr = rep->attr,
+				 .links_in_doubt = rep->links_in_doubt,
+				 .written_unseen = rep->written_unseen };
 	if (!rep->leased || !may_cache(rep->attr.ino, LEASE_ATTR, stamp))
 		return;
 	cached = get(rep->attr.ino, LEASE_ATTR, sizeof(*cached));
@@ -462,7 +465,7 @@ static int serve_recall(struct rpc *call)
 		cache_drop_attr(req->ino);
 	if (kernel_hooks)
 		kernel_hooks->drop_attr(req->ino);
-	return 0;
+	return leased_open_report(req->ino);
 }
 
 void cache_serve(void)

@@ -5,6 +5,7 @@
 #include "fs/client/epochs.h"
 #include "fs/client/growth.h"
 #include "fs/client/handle.h"
+#include "fs/client/leased_open.h"
 #include "fs/client/lock.h"
 #include "fs/client/mapping.h"
 #include "fs/client/pages.h"
@@ -43,6 +44,7 @@ void client_serve(void)
 	caller_serve();
 	growth_serve_client();
 	handle_serve();
+	leased_open_serve();
 	job_space_serve();
 	lock_serve_client();
 	mapping_serve();

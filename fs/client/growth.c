@@ -234,7 +234,7 @@ void growth_distrust(struct open_file *file)
 {
 	growth_share(file);
 	if (file->growth.nr_kernel_handles)
-		spawn_for(file, refresh);
+		open_file_repair(file, REPAIR_SIZE);
 }
 
 static int serve_shared(struct rpc *call)

@@ -6,13 +6,16 @@
 
 #include "fs/base/filetime.h"
 #include "fs/base/log.h"
+#include "fs/client/cache.h"
 #include "fs/client/epochs.h"
 #include "fs/client/grant.h"
 #include "fs/client/growth.h"
+#include "fs/client/leased_open.h"
 #include "fs/client/mapping.h"
 #include "fs/client/note.h"
 #include "fs/client/readahead.h"
 #include "fs/client/session.h"
+#include "fs/proto/backing.h"
 #include "fs/proto/local.h"
 
 #define HELD_PAUSE_NS (10 * NS_PER_MS)
@@ -28,38 +31,86 @@ static int send_note(uint64_t ino, uint32_t op)
 	return err;
 }
 
-static int tell_open(struct open_file *file, bool writable, enum pin wanted, bool by_kernel)
-{
+/* What an open wants, and what it finds. */
+struct opening {
+	bool writable, by_kernel;
+	enum pin wanted;
+	const struct kept_pages *kept; /* if the kernel would cache pages */
+	bool is_quiet, is_leased;
+	uint64_t version, size;
+};
 
+/* An open of a file that lies partly in the backing directory has home look whether it has changed there. */
+static bool may_skip_home(const struct opening *opening, const struct attr *attr)
+{
+	const struct kept_pages *kept = opening->kept;
+	const bool is_same = kept->has_version && kept->version == attr->version;
+
+	/* An earlier open has shown that no pin is to be had. */
+	return (!opening->wanted || is_same) &&
+	       (!has_backing() || (is_same && kept->was_stored && attr->generation <= kept->stored_generation));
+}
+
+static bool open_under_lease(struct open_file *file, struct opening *opening)
+{
+	struct found found;
+
+	if (!opening->kept || file->nr_writable || file->pin || !cache_get_attr(file->ino, &found) ||
+	    found.attr.writers)
+		return false;
+	if (file->nr_handles ? !file->caches_pages || !file->growth.nr_kernel_handles || opening->wanted
+			     : !may_skip_home(opening, &found.attr) || !leased_open_begin(file, &found))
+		return false;
+	opening->is_quiet = opening->is_leased = true;
+	opening->version = found.attr.version;
+	opening->size = found.attr.size;
+	return true;
+}
+
+static int tell_open(struct open_file *file, struct opening *opening)
+{
+	struct found found;
 	const struct open_req req = {
 		.ino = file->ino,
-		.pin = wanted,
-		.by_kernel = by_kernel && !file->growth.nr_kernel_handles,
-		.writable = writable,
-		.has_replica = replica_is_intact(file->ino),
+		.pin = opening->wanted,
+		.by_kernel = opening->by_kernel && !file->growth.nr_kernel_handles,
+		.writable = opening->writable,
+		.has_copy = replica_is_intact(file->ino) || (opening->kept && opening->kept->exist),
+		.caches = opening->kept && !file->nr_writable && !file->pin &&
+			  (!file->met_writer || cache_get_attr(file->ino, &found)),
 	};
 	struct open_rep rep;
 	int err;
 
-	if (file->nr_handles && (!writable || file->nr_writable) && MIN(wanted, PIN_MAP) <= file->pin && !req.by_kernel)
+	if (file->nr_handles && (!req.writable || file->nr_writable) && MIN(opening->wanted, PIN_MAP) <= file->pin &&
+	    !req.by_kernel && !req.caches)
 		return 0;
+	leased_open_report(file->ino);
+	file->nr_watching += req.caches;
 	err = session_ask(file, OP_OPEN, &req, &rep);
+	file->nr_watching -= req.caches;
 	if (err)
 		return err;
 	file->pin = rep.pin;
 	file->pin_disk = rep.pin_disk;
+	file->caches_pages |= rep.is_quiet;
+	file->met_writer = req.caches ? !rep.is_quiet : file->met_writer;
 	map_learn(&file->map, rep.generation, &rep.first, rep.first.end ? 1 : 0, false);
 	growth_learn(file, rep.generation, rep.size);
+	opening->is_quiet = rep.is_quiet;
+	opening->version = rep.version;
+	opening->size = file->growth.least;
 	return 0;
 }
 
-int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **result)
+static int open_handle(uint64_t ino, int flags, struct opening opening, struct handle **result)
 {
-	bool writable = (flags & O_ACCMODE) != O_RDONLY;
+	const enum origin origin = opening.by_kernel ? FROM_KERNEL : FROM_DAEMON;
 	struct found emptied = { 0 };
 	struct open_file *file;
 	int err = 0;
 
+	opening.writable = (flags & O_ACCMODE) != O_RDONLY;
 	if (flags & O_TRUNC)
 		err = vfs_setattr(origin, ino, &(struct attr_change){ .what = SET_SIZE }, &emptied);
 	/* The kernel puts every open of a file in passthrough, if one is. */
@@ -71,25 +122,53 @@ int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted
 	growth_learn(file, emptied.attr.generation, 0);
 	mutex_lock(&file->mutex);
 	/* Write-back is finishing a copy, and may have to open the file for that. */
-	while ((err = tell_open(file, writable, wanted, origin == FROM_KERNEL)) == -EINPROGRESS) {
+	while (!open_under_lease(file, &opening) && (err = tell_open(file, &opening)) == -EINPROGRESS) {
 		mutex_unlock(&file->mutex);
 		fiber_sleep(HELD_PAUSE_NS);
 		mutex_lock(&file->mutex);
 	}
 	if (!err) {
-		if (origin == FROM_KERNEL)
+		if (opening.by_kernel)
 			growth_opened(file, flags & O_TRUNC);
 		file->nr_handles++;
 		file->is_revoked = false;
-		file->nr_writable += writable;
-		if (writable && file->caches_pages)
+		file->nr_writable += opening.writable;
+		if (opening.writable && file->caches_pages)
 			grant_revoke(ino);
-		*result = handle_new(file, writable, origin == FROM_KERNEL);
+		*result = handle_new(file, opening.writable, opening.by_kernel);
+		(*result)->is_quiet = opening.is_quiet;
+		(*result)->must_check_replica = opening.is_leased;
+		(*result)->version = opening.version;
+		(*result)->size = opening.size;
 	}
 	mutex_unlock(&file->mutex);
 	if (err)
 		open_file_put(file);
 	return err;
+}
+
+int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **result)
+{
+	return open_handle(ino, flags, (struct opening){ .by_kernel = origin == FROM_KERNEL, .wanted = wanted },
+			   result);
+}
+
+int vfs_open_reading(uint64_t ino, enum pin wanted, struct kept_pages kept, struct handle **result)
+{
+	if (!home_is_here(ino))
+		cache_extend(ino, LEASE_ATTR);
+	return open_handle(ino, O_RDONLY, (struct opening){ .by_kernel = true, .wanted = wanted, .kept = &kept },
+			   result);
+}
+
+bool vfs_is_stored(const struct handle *handle)
+{
+	struct extent extent = { 0 };
+
+	while (extent.end < chunks_for(handle->size))
+		if (!map_find(&handle->file->map, extent.end, &extent))
+			return false;
+	return true;
 }
 
 int vfs_open(enum origin origin, uint64_t ino, int flags, struct handle **handle)
@@ -150,7 +229,8 @@ int vfs_close(struct handle *handle)
 		growth_closed(file);
 	file->nr_handles--;
 	file->nr_writable -= handle->writable;
-	if (!file->nr_handles || (handle->writable && !file->nr_writable))
+	file->nr_cached -= handle->cached;
+	if (file->nr_handles ? handle->writable && !file->nr_writable : !leased_open_end(file))
 		err = tell_close(file);
 	mutex_unlock(&file->mutex);
 	open_file_put(file);
@@ -172,6 +252,15 @@ int vfs_check(struct handle *handle)
 {
 	return handle->writable && handle->id <= handle->file->spoilt_id ? handle->file->spoilt_err
 									 : vfs_check_locks(handle);
+}
+
+int vfs_check_reading(struct handle *handle)
+{
+	if (handle->must_check_replica) {
+		handle->must_check_replica = false;
+		replica_is_intact(handle->file->ino);
+	}
+	return vfs_check(handle);
 }
 
 int vfs_flush(struct handle *handle, uint64_t lock_owner)
@@ -211,15 +300,73 @@ int vfs_fsync_dir(uint64_t dir)
 	return send_note(dir, OP_SYNC);
 }
 
+static bool has_outlived_lease(const struct open_file *file)
+{
+	return file->leased.until_ns && file->leased.until_ns <= monotonic_ns();
+}
+
+/* Returns 0 if home is sure to tell this node of changes. */
+static int check_watch(struct open_file *file)
+{
+	if (has_outlived_lease(file))
+		leased_open_report(file->ino);
+	return file->leased.until_ns ? 0 : session_check(file);
+}
+
 int vfs_watch_pages(struct handle *handle)
 {
 	struct open_file *file = handle->file;
 	const struct ino_req req = { file->ino };
-	int err = file->caches_pages ? session_check(file) : session_ask(file, OP_WATCH, &req, NULL);
+	int err = file->caches_pages ? check_watch(file) : 0;
 
+	if (err || file->caches_pages) {
+		file->spare_drops += file->spare_drops || !file->nr_cached;
+		return err;
+	}
+	file->nr_watching++;
+	err = session_ask(file, OP_WATCH, &req, NULL);
+	file->nr_watching--;
 	if (!err && !file->caches_pages && file->nr_writable)
 		grant_revoke(file->ino);
 	file->caches_pages |= !err;
+	file->spare_drops++;
+	return err;
+}
+
+void vfs_read_cached(struct handle *handle)
+{
+	handle->cached = true;
+	handle->file->nr_cached++;
+}
+
+bool vfs_doubts_pages(uint64_t ino)
+{
+	struct open_file *file = open_file_find(ino);
+
+	if (!file || (!file->nr_cached && !file->caches_pages))
+		return false;
+	list_for_each(handle, &file->locking, struct handle, locking_link)
+		if (handle->lost_lock)
+			return true;
+	if (file->leased.until_ns)
+		return has_outlived_lease(file);
+	return !session_is_leased(file) || (file->session && file->session->in_doubt) || file->nr_repairs;
+}
+
+int vfs_getattr_for_reading(struct handle *handle, struct found *found)
+{
+	struct open_file *file = handle->file;
+	int err = check_watch(file);
+
+	while (!err && file->nr_repairs)
+		waitq_wait(&file->repaired, NO_DEADLINE);
+	if (!err)
+		err = vfs_check_locks(handle);
+	if (!err)
+		err = vfs_getattr(file->ino, found);
+	/* After a drop the kernel throws our answer away, and so must ask for the size again. */
+	if (!err && found->written_unseen && kernel_hooks && kernel_hooks->drop_pages(file->ino, 0, 0) && kernel_hooks)
+		kernel_hooks->refresh_size(file->ino);
 	return err;
 }
 

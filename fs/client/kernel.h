@@ -59,6 +59,22 @@ int vfs_make_unnamed(uint64_t dir, const struct new_inode *what, struct found *f
 
 /* As vfs_open(), and asks for a pin. The node keeps a pin until its last handle is closed. */
 int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted, struct handle **result);
+
+/* What the kernel may have of a file from earlier opens: see fs/fuse/kept_pages.h. */
+struct kept_pages {
+	uint64_t version;
+	uint32_t stored_generation;
+	bool exist, has_version;
+	bool was_stored; /* vfs_is_stored() was true at a close, in that generation */
+};
+
+/*
+ * The same for a kernel that would read through its cache. If nobody is changing the file and there is no pin, the
+ * handle is quiet: it has the file's version, and any change from then on has the pages dropped.
+ */
+int vfs_open_reading(uint64_t ino, enum pin wanted, struct kept_pages kept, struct handle **result);
+/* Whether no part of a quiet file lies only in the backing directory, as far as this node knows. */
+bool vfs_is_stored(const struct handle *handle);
 enum pin vfs_pin(const struct handle *handle);
 /* The disk that the pin is on. */
 uint32_t vfs_pin_disk(const struct handle *handle);
@@ -89,8 +105,16 @@ struct loan {
 bool vfs_borrow(struct handle *handle, size_t len, uint64_t offset, struct loan *loan);
 void vfs_return(struct loan *loan);
 
-/* Before the kernel caches pages: from here until the last close, writes on any node have them dropped. */
+/* Before the kernel is given pages: writes on any node will have them dropped. */
 int vfs_watch_pages(struct handle *handle);
+/* Before the open is answered: the kernel's read() will go through its cache. */
+void vfs_read_cached(struct handle *handle);
+/*
+ * Such a read() asks for attributes once the kernel's have run out, and that is all that we see of it. So they are not
+ * to be cached while the first is true, and the second answers the question: it returns once the pages are current.
+ */
+bool vfs_doubts_pages(uint64_t ino);
+int vfs_getattr_for_reading(struct handle *handle, struct found *found);
 /* Before the open is answered: the kernel may dirty pages of its cache through a mapping of this handle. */
 void vfs_allow_mapping(struct handle *handle);
 /* Before the kernel's cache is given `pages`, which it fills up to `len` with zeros. */
@@ -113,6 +137,8 @@ int vfs_lock(struct handle *handle, struct lock_req req, struct lock_range *conf
 int vfs_check_locks(struct handle *handle);
 /* The same; or why vfs_write_back() has failed while the handle was open for writing. */
 int vfs_check(struct handle *handle);
+/* The same, before each read or grant. */
+int vfs_check_reading(struct handle *handle);
 /* Ends all that was locked through the handle. vfs_close() does so too. */
 int vfs_end_locks(struct handle *handle);
 

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "fs/client/leased_open.h"
 #include "fs/client/revoke.h"
 #include "fs/client/session.h"
 #include "fs/proto/lockset.h"
@@ -83,6 +84,7 @@ int vfs_lock(struct handle *handle, struct lock_req req, struct lock_range *conf
 
 	if (takes && handle->lost_lock)
 		return -EIO;
+	leased_open_report(handle->file->ino);
 	if (takes && !list_linked(&handle->locking_link))
 		list_append(&handle->file->locking, &handle->locking_link);
 	req.ino = handle->file->ino;

@@ -7,6 +7,7 @@
 #include "fs/base/filetime.h"
 #include "fs/client/cache.h"
 #include "fs/client/kernel.h"
+#include "fs/client/leased_open.h"
 #include "fs/client/lookup.h"
 #include "fs/client/txn.h"
 #include "fs/net/rpc.h"
@@ -95,6 +96,14 @@ static int run_once(struct txn *txn)
 	return err;
 }
 
+/* Home does not recall from the node whose kernel asked, and so would not hear of its leased opens. */
+static void report_opens(const struct txn *txn)
+{
+	for (size_t i = 0; i < txn->nr_steps; i++)
+		if (txn->steps[i].kind != STEP_ENTRY)
+			leased_open_report(txn->steps[i].ino);
+}
+
 static int run(struct txn *txn)
 {
 	int seen[MAX_STEPS] = { 0 };
@@ -102,7 +111,9 @@ static int run(struct txn *txn)
 	int err;
 
 	do {
+		report_opens(txn);
 		err = run_once(txn);
+		report_opens(txn);
 		again = false;
 		for (size_t i = 0; i < txn->nr_steps; i++)
 			again |= reclaim_retry(step_node(&txn->steps[i]), err, &seen[i]);

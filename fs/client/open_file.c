@@ -18,19 +18,24 @@ struct session *session_find(uint32_t node)
 	return sessions ? sessions[node] : NULL;
 }
 
-static void join_session(struct open_file *file)
+struct session *session_get(uint32_t node)
 {
-	const uint32_t node = ino_node(file->ino);
-
-	if (node == job.self || node >= job.nr_nodes)
-		return;
 	if (!sessions)
 		sessions = xcalloc(job.nr_nodes, sizeof(void *));
 	if (!sessions[node]) {
 		sessions[node] = xcalloc(1, sizeof(struct session));
 		sessions[node]->home = node;
 	}
-	file->session = sessions[node];
+	return sessions[node];
+}
+
+static void join_session(struct open_file *file)
+{
+	const uint32_t node = ino_node(file->ino);
+
+	if (node == job.self || node >= job.nr_nodes)
+		return;
+	file->session = session_get(node);
 	list_append(&file->session->files, &file->session_link);
 }
 
@@ -79,6 +84,38 @@ struct handle *handle_new(struct open_file *file, bool writable, bool from_kerne
 		.file = file, .id = ++last_handle_id, .writable = writable, .from_kernel = from_kernel
 	};
 	return handle;
+}
+
+static void end_repair(struct open_file *file)
+{
+	if (!--file->nr_repairs)
+		waitq_wake_all(&file->repaired);
+	open_file_put(file);
+}
+
+static void repair_pages(void *arg)
+{
+	struct open_file *file = arg;
+
+	if (kernel_hooks)
+		kernel_hooks->drop_pages(file->ino, 0, 0);
+	end_repair(file);
+}
+
+static void repair_size(void *arg)
+{
+	struct open_file *file = arg;
+
+	if (kernel_hooks)
+		kernel_hooks->refresh_size(file->ino);
+	end_repair(file);
+}
+
+void open_file_repair(struct open_file *file, enum repair what)
+{
+	file->refs++;
+	file->nr_repairs++;
+	fiber_spawn(what == REPAIR_PAGES ? repair_pages : repair_size, file);
 }
 
 void open_file_begin_write_back(struct open_file *file)

@@ -6,6 +6,7 @@
 #include "fs/client/kernel.h"
 #include "fs/client/map.h"
 #include "fs/client/twins.h"
+#include "fs/loop/expiry.h"
 
 /* See growth.h. */
 struct growth {
@@ -53,6 +54,16 @@ struct session {
 	bool renewing;
 };
 
+/* See leased_open.h. */
+struct leased_open {
+	int64_t until_ns; /* of the lease; 0 unless the open relies on one */
+	bool is_listed;	  /* by a restore of the session, so home may know of it after all */
+	struct expiry_link age;
+	struct mutex reporting;
+	struct timer overdue;
+	int report_err;
+};
+
 /* An object that the preload library has grants on. */
 struct granted {
 	struct lent *lent;
@@ -75,6 +86,7 @@ struct open_file {
 	struct list locks;	 /* that this node holds */
 	struct session *session; /* if home is another node */
 	struct list session_link;
+	struct leased_open leased;
 	enum pin pin;
 	uint32_t pin_disk;
 	bool is_marked_locked, must_revoke, is_revoked; /* see revoke.h; the last, if no open has come since */
@@ -91,6 +103,12 @@ struct open_file {
 	/* Page caches: see fs/meta/coherence/pages.h. Writes are reported while the two counts differ. */
 	bool caches_pages;
 	uint64_t times_watched, times_unwatched;
+	unsigned int nr_watching; /* requests under way after which it caches pages */
+	unsigned int nr_cached;	  /* handles whose read() goes through the kernel's cache */
+	uint64_t spare_drops;	  /* before all pages are given up: see serve_drop_pages() */
+	bool met_writer;	  /* home has said at an open that the file is not quiet */
+	unsigned int nr_repairs;  /* see open_file_repair() */
+	struct waitq repaired;
 	unsigned int nr_mappable; /* see vfs_allow_mapping() */
 	struct twins twins;
 	unsigned int nr_writing_back; /* dirty pages, and reports of them, that are under way */
@@ -108,6 +126,10 @@ struct handle {
 	struct open_file *file;
 	uint64_t id;
 	bool writable, mappable, from_kernel;
+	bool is_quiet;		 /* see vfs_open_reading() */
+	bool cached, kept_pages; /* the kernel reads it through its cache, and has pages from an earlier open */
+	bool must_check_replica; /* the open has left that to the first read, as there may be none */
+	uint64_t version, size;	 /* of a quiet one, when it was opened */
 	struct list locking_link;
 	bool lost_lock;
 	bool asked, granted, was_inflated;  /* the preload library's doing */
@@ -118,6 +140,11 @@ struct handle {
 	struct readahead *readahead; /* its read-ahead */
 };
 
+enum repair {
+	REPAIR_PAGES,
+	REPAIR_SIZE,
+};
+
 /* Made if need be. The caller puts it. */
 struct open_file *open_file_get(uint64_t ino);
 void open_file_put(struct open_file *file);
@@ -126,6 +153,10 @@ struct open_file *open_file_find(uint64_t ino);
 struct handle *handle_new(struct open_file *file, bool writable, bool from_kernel);
 /* NULL if no file of that node has been open here. */
 struct session *session_find(uint32_t node);
+struct session *session_get(uint32_t node);
+
+/* In the background, has the kernel drop the file's pages or ask for its size, as it may have missed a change. */
+void open_file_repair(struct open_file *file, enum repair what);
 
 void open_file_begin_write_back(struct open_file *file);
 void open_file_end_write_back(struct open_file *file);

@@ -61,13 +61,28 @@ static int serve_watched(struct rpc *call)
 	return 0;
 }
 
+/*
+ * Returns 1 while the kernel may have pages left. Each write costs a drop until it has none, so a node takes only as
+ * many drops of a range as it has read pages beside a writer, and then gives up them all.
+ */
 static int serve_drop_pages(struct rpc *call)
 {
 	const struct pages_req *req = call->req;
+	struct open_file *file = open_file_find(req->ino);
+	bool keeps;
 
-	if (kernel_hooks)
+	if (!file || !kernel_hooks)
+		return 0;
+	if (file->caches_pages && (file->spare_drops || file->nr_mappable || file->leased.until_ns)) {
+		file->spare_drops -= file->spare_drops != 0;
 		kernel_hooks->drop_pages(req->ino, req->offset, req->len);
-	return 0;
+		return 1;
+	}
+	file->refs++;
+	file->caches_pages = false;
+	keeps = !kernel_hooks->drop_pages(req->ino, 0, 0) || file->caches_pages || file->nr_watching;
+	open_file_put(file);
+	return keeps;
 }
 
 void pages_serve_client(void)

@@ -16,13 +16,6 @@
 /* The first try may only find that an old connection has ended. */
 #define RENEW_TRIES 2
 
-static void drop_pages(void *ino)
-{
-	if (kernel_hooks)
-		kernel_hooks->drop_pages(*(uint64_t *)ino, 0, 0);
-	free(ino);
-}
-
 /* Home may have had news for us. A writer asks for its chunks again, and so waits for a truncation under way. */
 static void distrust_caches(struct session *session)
 {
@@ -30,12 +23,8 @@ static void distrust_caches(struct session *session)
 		grant_revoke(file->ino);
 		if (file->is_writer)
 			map_forget(&file->map);
-		if (file->caches_pages) {
-			uint64_t *ino = xmalloc(sizeof(*ino));
-
-			*ino = file->ino;
-			fiber_spawn(drop_pages, ino);
-		}
+		if (file->caches_pages && !file->leased.until_ns)
+			open_file_repair(file, REPAIR_PAGES);
 	}
 }
 
@@ -90,6 +79,7 @@ static void lose_locks(struct session *session)
 
 static struct holding describe_file(struct open_file *file)
 {
+	file->leased.is_listed = true;
 	return (struct holding){
 		.lock.ino = file->ino,
 		.written_ns = note_take(file->ino).written_ns,
@@ -268,14 +258,24 @@ int session_ask(struct open_file *file, uint32_t op, const void *req, void *rep)
 	return session_call(file, op, &call);
 }
 
-/* Home misses a renewal. If we have nothing open, it has missed a close. */
+int session_report(struct open_file *file)
+{
+	return call_home(file->session, OP_REPORT_OPEN, &(struct rpc){ .req = &(struct ino_req){ file->ino } });
+}
+
+void session_doubt(struct open_file *file)
+{
+	file->session->in_doubt = true;
+	open_file_repair(file, REPAIR_PAGES);
+	timer_set(&file->session->timer, monotonic_ns(), on_timer);
+}
+
+/* Home misses a renewal. If we have nothing open, it has missed a close, or presumes an open. */
 static int serve_remind(struct rpc *call)
 {
-	struct session *session = session_find(call->from);
+	struct session *session = session_get(call->from);
 	int err;
 
-	if (!session)
-		return 0;
 	session->in_doubt |= list_empty(&session->files);
 	err = group_commit_join(&session->renewals, renew, session);
 	return err && node_is_lost(session->home) ? -EHOSTUNREACH : err;

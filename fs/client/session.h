@@ -10,6 +10,10 @@ void sessions_serve(void);
 /* A call to the file's home that changes what this node holds there. The caller notes the change before it waits. */
 int session_call(struct open_file *file, uint32_t op, struct rpc *call);
 int session_ask(struct open_file *file, uint32_t op, const void *req, void *rep);
+/* For leased_open.h. The first does not restore the session, as that needs mutexes at home. The second does not wait.
+ */
+int session_report(struct open_file *file);
+void session_doubt(struct open_file *file);
 /* Whether home is sure not to have given this node's locks away. Does not wait. */
 bool session_is_leased(struct open_file *file);
 /* Returns 0 if home is sure to know what this node holds. Waits only if the lease has run out. */

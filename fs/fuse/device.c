@@ -16,10 +16,14 @@
 #define PROTOCOL_MINOR 31
 #define MAX_BACKGROUND 1024
 
-/* Never the write-back cache: it writes whole pages, and so undoes what other nodes wrote beside ours. */
-#define WANTED_FLAGS                                                                                   \
-	(FUSE_ASYNC_READ | FUSE_ASYNC_DIO | FUSE_ATOMIC_O_TRUNC | FUSE_BIG_WRITES | FUSE_POSIX_LOCKS | \
-	 FUSE_FLOCK_LOCKS | FUSE_DO_READDIRPLUS | FUSE_READDIRPLUS_AUTO | FUSE_DONT_MASK | INIT_MAX_PAGES)
+/*
+ * Never the write-back cache: it writes whole pages, and so undoes what other nodes wrote beside ours. With
+ * AUTO_INVAL_DATA a cached read() needs valid attributes, so it ends with their lease even if the daemon is stopped.
+ */
+#define WANTED_FLAGS                                                                                              \
+	(FUSE_ASYNC_READ | FUSE_ASYNC_DIO | FUSE_ATOMIC_O_TRUNC | FUSE_BIG_WRITES | FUSE_POSIX_LOCKS |            \
+	 FUSE_FLOCK_LOCKS | FUSE_DO_READDIRPLUS | FUSE_READDIRPLUS_AUTO | FUSE_DONT_MASK | FUSE_AUTO_INVAL_DATA | \
+	 INIT_MAX_PAGES)
 /* A link's target never changes, and no inode number is used twice. */
 #define WANTED_NAME_FLAGS (FUSE_PARALLEL_DIROPS | INIT_CACHE_SYMLINKS)
 #define WANTED_NEW_FLAGS (INIT_KILLPRIV_V2 | INIT_EXTENDED | INIT_DIRECT_MMAP | INIT_PASSTHROUGH)
@@ -124,6 +128,7 @@ int device_reply_open(uint64_t unique, const struct fuse_entry_out *entry, struc
 	static const uint32_t flags[] = {
 		[OPEN_DAEMON] = FOPEN_DIRECT_IO | OPEN_PARALLEL_WRITES,
 		[OPEN_CACHED] = 0,
+		[OPEN_KEPT] = FOPEN_KEEP_CACHE,
 		[OPEN_MAP_THROUGH] = FOPEN_DIRECT_IO | OPEN_PASSTHROUGH,
 		[OPEN_THROUGH] = OPEN_PASSTHROUGH,
 	};

@@ -19,6 +19,7 @@ void device_stop(void);
 enum open_mode {
 	OPEN_DAEMON,	  /* every read and write comes to the daemon */
 	OPEN_CACHED,	  /* reads go through the page cache */
+	OPEN_KEPT,	  /* the same, and the open does not empty that */
 	OPEN_MAP_THROUGH, /* as OPEN_DAEMON, but mappings use the store's file */
 	OPEN_THROUGH,	  /* all data goes to the store's file */
 };

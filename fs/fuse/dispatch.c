@@ -37,6 +37,8 @@ static void note_uses(const struct fuse_op *op, struct fuse_request *request)
 		request->changed_id = request->node_id;
 	if (op->opcode == FUSE_SETATTR && in->setattr.valid & FATTR_FH)
 		request->handles[0] = in->setattr.fh;
+	if (op->opcode == FUSE_GETATTR && in->getattr.getattr_flags & FUSE_GETATTR_FH)
+		request->handles[0] = in->getattr.fh;
 	if (op->opcode == OPCODE_COPY) {
 		request->handles[1] = in->copy.to_fh;
 		request->changed_id = in->copy.to_node_id;

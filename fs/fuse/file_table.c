@@ -11,6 +11,8 @@
 
 #include "fs/client/open_file.h"
 #include "fs/cluster/counters.h"
+#include "fs/fuse/inode_table.h"
+#include "fs/fuse/kept_pages.h"
 #include "fs/proto/backing.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/object_table.h"
@@ -105,6 +107,7 @@ static void unlock_file(struct kernel_file *file)
 static void close_handle(struct kernel_handle *handle)
 {
 	writers_end(&handle->writers);
+	kept_pages_release(handle->handle);
 	vfs_close(handle->handle);
 	list_remove(&handle->link);
 	free(handle);
@@ -223,8 +226,24 @@ static enum pin pin_to_ask_for(struct kernel_file *file, bool writable)
 	return job.capacity_bytes || replicas_bytes() ? PIN_MAP : PIN_WRITE;
 }
 
-static enum open_mode mode_of(const struct kernel_file *file, const struct kernel_handle *handle)
+/* Prefetching follows a reader through a large file by its reads. */
+static bool is_followed(uint64_t ino)
 {
+	return read_follower && known_size(ino) && known_size(ino)->most_bytes > CHUNK_BYTES;
+}
+
+static int open_handle(uint64_t ino, int flags, enum pin wanted, struct handle **handle)
+{
+	if ((flags & (O_ACCMODE | O_TRUNC | O_DIRECT)) != O_RDONLY || !known_pages(ino) || is_followed(ino))
+		return vfs_open_pinned(FROM_KERNEL, ino, flags, wanted, handle);
+	return vfs_open_reading(ino, wanted, kept_pages_of(ino), handle);
+}
+
+/* May wait. */
+static enum open_mode choose_mode(const struct kernel_file *file, const struct kernel_handle *handle)
+{
+	if (kept_pages_open(handle->handle))
+		return OPEN_KEPT;
 	if (file->backing_id)
 		return handle->writable && vfs_pin(handle->handle) != PIN_WRITE ? OPEN_MAP_THROUGH : OPEN_THROUGH;
 	/* Such a kernel maps only what it caches. */
@@ -241,7 +260,7 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 	*handle = (struct kernel_handle){ .file = file, .writable = (flags & O_ACCMODE) != O_RDONLY };
 	leave_passthrough(file);
 	wanted = pin_to_ask_for(file, handle->writable);
-	err = vfs_open_pinned(FROM_KERNEL, ino, flags, wanted, &handle->handle);
+	err = open_handle(ino, flags, wanted, &handle->handle);
 	if (err) {
 		free(handle);
 	} else {
@@ -251,13 +270,15 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 		list_remove(&file->mapped_link);
 		file->nr_handles++;
 		list_append(&state.handles, &handle->link);
-		*opened = (struct opened){ (uintptr_t)handle, mode_of(file, handle), file->backing_id };
+		*opened = (struct opened){ (uintptr_t)handle, choose_mode(file, handle), file->backing_id };
+		if (opened->mode == OPEN_CACHED || opened->mode == OPEN_KEPT)
+			vfs_read_cached(handle->handle);
 		if (handle->writable)
 			handle->writers = (struct writers){ handle->handle, thread, .unseen = file->backing_id != 0 };
 		if ((flags & O_ACCMODE) == O_RDWR && !file->backing_id && state.features.direct_mmap)
 			vfs_allow_mapping(handle->handle);
 		/* We shall see none of its reads. */
-		if (file->backing_id)
+		if (file->backing_id || handle->handle->kept_pages)
 			handle_note_read(handle->handle, FILE_MAX_BYTES);
 		counters_opened(ino, handle->writable, opened->mode == OPEN_THROUGH);
 	}

@@ -26,6 +26,7 @@ struct known_inode {
 	int64_t arriving_until_ns;
 	struct rights rights;
 	struct known_size size;
+	struct kept_pages pages;
 	struct attr last[]; /* one, unless it is a regular file */
 };
 
@@ -70,7 +71,8 @@ static int64_t hand_over(const struct found *found)
 		inode_table_take_rights(attr);
 		rights->settle_ns = monotonic_ns() + SETTLE_NS;
 	}
-	if (!found->attr_until_ns || (rights->settle_ns && rights->settle_ns > monotonic_ns()))
+	if (!found->attr_until_ns || (rights->settle_ns && rights->settle_ns > monotonic_ns()) ||
+	    vfs_doubts_pages(attr->ino))
 		return 0;
 	rights->nr_cached = ++nr_cached;
 	rights->cached_until_ns = MAX(rights->cached_until_ns, found->attr_until_ns + KERNEL_LETS_GO_NS);
@@ -166,6 +168,13 @@ struct known_size *known_size(uint64_t ino)
 	struct known_inode *known = find(ino);
 
 	return known ? &known->size : NULL;
+}
+
+struct kept_pages *known_pages(uint64_t ino)
+{
+	struct known_inode *known = find(ino);
+
+	return known ? &known->pages : NULL;
 }
 
 static uint64_t give_size(const struct attr *attr)

@@ -2,6 +2,7 @@
 #ifndef STAGEFS_FUSE_INODE_TABLE_H
 #define STAGEFS_FUSE_INODE_TABLE_H
 
+#include "fs/client/kernel.h"
 #include "fs/fuse/alias.h"
 #include "fs/fuse/device.h"
 #include "fs/fuse/request.h"
@@ -31,8 +32,9 @@ struct known_size {
 	uint32_t nr_inflations, nr_deflations; /* it may be inflated while they differ: see fs/proto/grant.h */
 };
 
-/* NULL if the kernel does not know the inode. Borrowed until the next wait. */
+/* Both give NULL if the kernel does not know the inode. Borrowed until the next wait. */
 struct known_size *known_size(uint64_t ino);
+struct kept_pages *known_pages(uint64_t ino);
 /* Until when an entry for the inode may still be on its way into the kernel's cache; 0 if there is none. */
 int64_t inode_table_arriving_until_ns(uint64_t ino);
 /* The mode that the kernel was last told, or 0. */

@@ -98,7 +98,7 @@ static void outlast_forced_size(uint64_t ino)
 void isize_raise(uint64_t ino, uint64_t size)
 {
 	const struct open_file *file = open_file_find(ino);
-	const bool has_pages = file && file->caches_pages;
+	const bool has_pages = file && (file->caches_pages || file->nr_cached);
 
 	if (may_be_inflated(ino))
 		isize_refresh(ino);

@@ -14,10 +14,14 @@ static int op_getattr(struct fuse_request *request)
 {
 	const uint64_t ino = ino_of(request->node_id);
 	struct found found;
-	/* The kernel names a handle only when it wants the size. */
-	int err = request->in.getattr.getattr_flags & FUSE_GETATTR_FH ? vfs_getattr(ino, &found)
-								      : vfs_stat(ino, request->pid, &found);
+	/* The kernel names a handle only when it wants the size, or is about to read from its cache. */
+	struct handle *handle = request->handles[0] ? file_table_handle(request->handles[0]) : NULL;
+	int err;
 
+	if (!handle)
+		err = vfs_stat(ino, request->pid, &found);
+	else
+		err = handle->cached ? vfs_getattr_for_reading(handle, &found) : vfs_getattr(ino, &found);
 	if (!err && found.links_in_doubt)
 		err = -EIO;
 	if (err && (err != -ESTALE || !inode_table_remains(ino, &found)))

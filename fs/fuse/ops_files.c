@@ -10,6 +10,7 @@
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/isize.h"
+#include "fs/fuse/kept_pages.h"
 #include "fs/fuse/maps.h"
 #include "fs/fuse/ops.h"
 #include "fs/loop/buffer.h"
@@ -157,10 +158,12 @@ static int op_read(struct fuse_request *request)
 	const size_t size = in->size;
 	struct handle *handle = file_table_handle(in->fh);
 	int64_t began_ns = monotonic_ns();
-	ssize_t len = vfs_check(handle);
+	ssize_t len = vfs_check_reading(handle);
 	struct loan loan = { 0 };
 	void *buffer = NULL;
 
+	if (fills_cache)
+		kept_pages_fill(ino);
 	if (!len && fills_cache)
 		len = vfs_watch_pages(handle);
 	if (!len && vfs_borrow(handle, size, offset, &loan)) {
@@ -300,7 +303,7 @@ static int give_grant(const struct fuse_request *request)
 	memcpy(&grant, request->data, sizeof(grant));
 	grant.answer = GRANT_NEVER;
 	if (grant.version == GRANT_VERSION && !file_table_is_passthrough(fh) && !(grant.write && may_be_setid) &&
-	    !vfs_check(handle))
+	    !vfs_check_reading(handle))
 		vfs_grant(handle, &grant);
 	if (grant.write && grant.answer == GRANT_GIVEN)
 		writers_wrote(file_table_writers(fh), 0, grant.offset, grant.len, (ssize_t)grant.len);

@@ -25,6 +25,7 @@ static void answer(const struct inode *inode, uint32_t node, struct attr_rep *re
 	rep->attr.writers = file_count_writable(ino);
 	rep->attr.resting = file_is_resting(inode);
 	rep->attr.torn = file_is_torn(inode);
+	rep->written_unseen = pages_are_written_unseen(ino, node);
 	/* A file with writers is unsettled. An inode with no name goes without a recall. */
 	rep->leased = !(inode->flags & INODE_UNSETTLED) && inode->attr.nlink && lease_grant_attr(ino, node);
 	rep->times_leased = rep->leased && (!S_ISDIR(inode->attr.mode) || lease_grant_times(ino, node));

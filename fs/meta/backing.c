@@ -90,6 +90,11 @@ static int take_on(uint64_t ino, const struct attr *new, uint64_t *version)
 	return db_commit();
 }
 
+static bool is_being_read(const struct file *file)
+{
+	return file->was_read && file->nr_openers;
+}
+
 static int renew_locked(struct file *file, struct inode *inode, struct rpc *call)
 {
 	const struct attr *new = call->req;
@@ -98,11 +103,12 @@ static int renew_locked(struct file *file, struct inode *inode, struct rpc *call
 
 	if (new->size > FILE_MAX_BYTES)
 		return -EFBIG;
-	if (!(inode->flags & INODE_BACKED) || (file->was_read && file->nr_openers))
+	if (!(inode->flags & INODE_BACKED) || is_being_read(file))
 		return -EBUSY;
 	file_void_loads(file);
+	/* Leased opens come to light. */
 	barred = lease_bar_attr(file->ino, NO_NODE);
-	err = evict_all(file);
+	err = is_being_read(file) ? -EBUSY : evict_all(file);
 	if (!err)
 		err = take_on(file->ino, new, &((struct number_rep *)call->rep)->value);
 	lease_unbar(barred);

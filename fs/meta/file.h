@@ -54,6 +54,7 @@ struct file {
 	struct mutex mutex;
 	struct opener *openers;
 	uint32_t nr_openers, nr_writable, nr_writers, nr_caching;
+	uint64_t times_watched; /* how often a node has said that it caches pages */
 	/* While there is a pin, every chunk is at its volume, whose object is as long as the file. */
 	enum pin pin;
 	uint32_t pin_volume;

@@ -1,7 +1,7 @@
 meta_lib = static_library('stagefs-meta',
   'attr.c', 'backing.c', 'coherence/deadlock.c', 'coherence/growth.c', 'coherence/lease.c', 'coherence/lock.c',
   'coherence/pages.c', 'coherence/replica_holders.c', 'coherence/session.c', 'coherence/term.c',
-  'file.c', 'inode.c', 'layout/append.c',
+  'coherence/leased_opens.c', 'file.c', 'inode.c', 'layout/append.c',
   'layout/chunkmap.c', 'layout/claim.c', 'layout/evict.c', 'layout/load.c', 'layout/place.c', 'layout/size.c',
   'layout/spill.c', 'names/entry.c', 'names/intent.c', 'names/lookup.c', 'names/orphan.c', 'names/pending.c',
   'names/step.c', 'open.c', 'server.c', 'sync.c', 'xattr.c', 'xattr_ops.c',

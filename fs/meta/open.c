@@ -106,11 +106,13 @@ static int pin_for_writing(struct file *file, uint32_t volume, enum pin pin)
 
 static int grant_pin(struct file *file, const struct inode *inode, uint32_t node, enum pin wanted)
 {
-	/* Another kernel's pages could not be dropped after writes that no daemon sees. */
-	bool may_write = inode->flags & INODE_AT_HOME && node == job.self && wanted == PIN_WRITE && !file->nr_caching;
+	bool may_write = inode->flags & INODE_AT_HOME && node == job.self && wanted == PIN_WRITE;
 
-	/* Nor could its size be raised. */
-	may_write &= !growth_is_open_elsewhere(file, node);
+	/* Leased opens come to light. */
+	if (may_write && !file->nr_writers)
+		lease_unbar(lease_bar_attr(file->ino, NO_NODE));
+	/* After writes that no daemon sees, another kernel's pages could not be dropped, nor its size be raised. */
+	may_write &= !file->nr_caching && !growth_is_open_elsewhere(file, node);
 	if (file->pin == PIN_READ && volume_node(file->pin_volume) == node && wanted > PIN_READ)
 		return pin_for_writing(file, file->pin_volume, may_write ? PIN_WRITE : PIN_MAP);
 	if (!file->pin && may_write)
@@ -155,10 +157,14 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	opener = file_add_opener(file, call->from);
 	file->nr_writable += req->writable && !opener->writable;
 	opener->writable |= req->writable;
-	file->was_read |= req->has_replica;
+	file->was_read |= req->has_copy;
 	if (req->by_kernel)
 		rep->size = open_for_kernel(file, call->from, is_written, inode);
-	rep->pin = volume_node(file->pin_volume) == call->from ? file->pin : PIN_NONE;
+	rep->pin = (uint8_t)(volume_node(file->pin_volume) == call->from ? file->pin : PIN_NONE);
+	rep->is_quiet = req->caches && !file->nr_writable && !(inode->flags & INODE_UNSETTLED) && !rep->pin;
+	rep->version = inode->attr.version;
+	if (rep->is_quiet)
+		pages_watch(file, call->from);
 	rep->pin_disk = (uint16_t)volume_disk(file->pin_volume);
 	rep->generation = inode->attr.generation;
 	/* It is only a start: the node asks for what it lacks. */
@@ -360,7 +366,7 @@ static int reopen(void *arg, size_t i)
 	if (row->by_kernel)
 		growth_add_kernel(file, restoring->node);
 	mutex_unlock(&file->mutex);
-	if (!err && row->caches && !file_add_opener(file, restoring->node)->caches)
+	if (!err && row->caches)
 		pages_watch(file, restoring->node);
 	file_put(file);
 	return err;

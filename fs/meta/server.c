@@ -4,6 +4,7 @@
 #include "fs/meta/backing.h"
 #include "fs/meta/coherence/growth.h"
 #include "fs/meta/coherence/lease.h"
+#include "fs/meta/coherence/leased_opens.h"
 #include "fs/meta/coherence/lock.h"
 #include "fs/meta/coherence/pages.h"
 #include "fs/meta/coherence/replica_holders.h"
@@ -35,6 +36,7 @@ int meta_serve(void)
 	open_serve();
 	orphan_serve();
 	pages_serve();
+	leased_opens_serve();
 	replica_holders_serve();
 	spill_serve();
 	sync_serve();

@@ -29,7 +29,8 @@ struct attr_rep {
 	struct attr attr;
 	uint16_t leased;
 	uint16_t times_leased;	 /* a directory's times have a lease of their own */
-	uint32_t links_in_doubt; /* a lost node has decided whether it gained or lost a name */
+	uint16_t links_in_doubt; /* a lost node has decided whether it gained or lost a name */
+	uint16_t written_unseen; /* another node may write to it by passthrough */
 };
 
 struct setattr_req {
@@ -154,12 +155,16 @@ struct open_req {
 	uint16_t pin; /* the most that is wanted */
 	uint16_t by_kernel;
 	uint16_t writable;
-	uint16_t has_replica; /* the sender may read without asking where the data is */
+	uint8_t has_copy; /* a replica or pages: the sender may read without asking where the data is */
+	uint8_t caches;	  /* its kernel is to keep pages, if the file is quiet */
 };
 
 struct open_rep {
-	uint16_t pin, pin_disk;
+	uint8_t pin;
+	uint8_t is_quiet; /* `caches` was asked for, and nobody has the file open for writing */
+	uint16_t pin_disk;
 	uint32_t generation;
+	uint64_t version;
 	uint64_t size;	     /* if it was opened by the kernel */
 	struct extent first; /* a start on the map; empty if there is none to cache */
 };

@@ -48,6 +48,7 @@
 	X(73, FOLLOW_HOLDERS, deadlock_req, nothing, 0)               \
 	X(75, GREW, size_req, grew_rep, 0)                            \
 	X(85, EXTEND, number_rep, extend_rep, 0)                      \
+	X(87, REPORT_OPEN, ino_req, nothing, RPC_UNHELD)              \
 	X(90, NEW_INO, nothing, number_rep, 0)                        \
 	X(91, MAKE_UNNAMED, nothing, nothing, 0)                      \
 	X(92, REPLICAS_ANNOUNCE, number_rep, nothing, 0)              \
@@ -83,7 +84,8 @@
 	X(72, FOLLOW_WAIT, deadlock_req, nothing, 0)             \
 	X(74, SHARED, ino_req, nothing, 0)                       \
 	X(76, SIZE, size_req, nothing, 0)                        \
-	X(77, APPEND_END, append_req, nothing, 0)
+	X(77, APPEND_END, append_req, nothing, 0)                \
+	X(88, REPORT_OPENS, nothing, nothing, 0)
 
 /* To a node as both home and owner: see fs/node/object_check.c. */
 #define CHECK_OPS(X) X(59, CHECK_OBJECTS, nothing, nothing, RPC_UNHELD)

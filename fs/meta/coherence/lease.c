@@ -45,12 +45,18 @@ static struct {
 	struct expiry lives;
 	struct list resting; /* the oldest first */
 	size_t nr_resting;
+	void (*unanswered)(uint64_t ino, uint32_t node, int64_t until_ns);
 } leases = { .lives.expire = expire };
 
 void lease_start(void)
 {
 	leases.lives.life_ns = LEASE_NS + KERNEL_LETS_GO_NS;
 	terms_serve();
+}
+
+void lease_on_unanswered(void (*hook)(uint64_t ino, uint32_t node, int64_t until_ns))
+{
+	leases.unanswered = hook;
 }
 
 static struct lease_key key_of(const struct lease *lease)
@@ -238,6 +244,8 @@ static int recall_from(void *arg, size_t i)
 	term_end_recall(&holder->pending);
 	if (!answered) {
 		term_exclude(holder->node, key);
+		if (key.part == LEASE_ATTR && leases.unanswered)
+			leases.unanswered(key.ino, holder->node, holder->until_ns);
 		if (holder->until_ns > monotonic_ns())
 			fiber_sleep(holder->until_ns - monotonic_ns());
 	}

@@ -4,21 +4,45 @@
 
 #include "fs/meta/coherence/session.h"
 
-static void tell(const struct file *file, bool writable, struct telling telling)
+static void tell_writable(const struct file *file, uint32_t op)
 {
+	struct telling telling = { .op = op, .req = &(struct ino_req){ file->ino }, .spared = NO_NODE };
 	size_t count;
 
-	telling.nodes = file_list_nodes(file, writable, &count);
+	telling.nodes = file_list_nodes(file, true, &count);
 	session_tell(&telling, count);
 	free(telling.nodes);
 }
 
+static void unwatch(struct file *file, uint32_t node)
+{
+	struct opener *opener = file_opener(file, node);
+
+	if (opener && opener->caches) {
+		opener->caches = false;
+		file->nr_caching--;
+	}
+}
+
+/* A node answers 1 while it has pages left. Its word that it caches again may overtake its answer. */
 void pages_drop(struct file *file, uint64_t offset, uint64_t len, uint32_t spared)
 {
 	const struct pages_req req = { .ino = file->ino, .offset = offset, .len = len };
+	const uint64_t times_watched = file->times_watched;
+	struct telling telling = { .op = OP_DROP_PAGES, .req = &req, .spared = spared };
+	uint32_t *asked;
+	size_t count;
 
-	if (file->nr_caching)
-		tell(file, false, (struct telling){ .op = OP_DROP_PAGES, .req = &req, .spared = spared });
+	if (!file->nr_caching)
+		return;
+	asked = file_list_nodes(file, false, &count);
+	telling.nodes = file_list_nodes(file, false, &count);
+	session_tell(&telling, count);
+	for (size_t i = 0; i < count && times_watched == file->times_watched; i++)
+		if (telling.nodes[i] == NO_NODE && asked[i] != spared)
+			unwatch(file, asked[i]);
+	free(telling.nodes);
+	free(asked);
 }
 
 static bool writes_unseen(const struct file *file, uint32_t node)
@@ -58,20 +82,25 @@ uint32_t *pages_before_lock(uint64_t ino, uint32_t node, size_t *count)
 
 void pages_tell_setid(const struct file *file)
 {
-	const struct ino_req req = { file->ino };
-
-	tell(file, true, (struct telling){ .op = OP_SETID, .req = &req, .spared = NO_NODE });
+	tell_writable(file, OP_SETID);
 }
 
 void pages_watch(struct file *file, uint32_t node)
 {
-	const struct ino_req req = { file->ino };
 	struct opener *opener = file_add_opener(file, node);
 
+	file->times_watched++;
 	file->nr_caching += !opener->caches;
 	opener->caches = true;
 	if (file->nr_writers)
-		tell(file, true, (struct telling){ .op = OP_WATCHED, .req = &req, .spared = NO_NODE });
+		tell_writable(file, OP_WATCHED);
+}
+
+bool pages_are_written_unseen(uint64_t ino, uint32_t reader)
+{
+	const struct file *file = file_find(ino);
+
+	return file && file->pin >= PIN_MAP && volume_node(file->pin_volume) != reader;
 }
 
 static int serve_watch(struct rpc *call)

@@ -1,7 +1,8 @@
 /*
- * Keeps the page caches coherent. Only mappings, splice and AIO fill them, so this is the uncommon case: a node says
- * so before it reads its first page, home tells the writers, and from then on they report each write to home, which
- * has those pages dropped. That lasts until the node closes the file.
+ * Keeps the page caches of open files coherent. A node says that it caches pages when it opens a quiet file or reports
+ * a leased open (fs/client/leased_open.h), and else before it reads its first page. Home tells the writers, and from
+ * then on they report each write to home, which has those pages dropped. That lasts until the node closes the file, or
+ * answers a drop by giving up all its pages.
  */
 #ifndef STAGEFS_META_COHERENCE_PAGES_H
 #define STAGEFS_META_COHERENCE_PAGES_H
@@ -10,8 +11,10 @@
 
 void pages_serve(void);
 
-/* Notes that the node's kernel caches pages, and tells the writers. Never with the mutex held. */
+/* Notes that the node's kernel caches pages, and tells the writers. If there are any, never with the mutex held. */
 void pages_watch(struct file *file, uint32_t node);
+/* Whether pages of `reader` may go out of date without a drop. */
+bool pages_are_written_unseen(uint64_t ino, uint32_t reader);
 /* Has every kernel but that of `spared` drop the range (to the end, if `len` is 0). Never with the mutex held. */
 void pages_drop(struct file *file, uint64_t offset, uint64_t len, uint32_t spared);
 /* The same for the whole file, if `node` may have written to it by passthrough. */

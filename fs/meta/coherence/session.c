@@ -155,6 +155,11 @@ uint64_t session_epoch(uint32_t node)
 	return session_of(node)->epoch;
 }
 
+void session_suspend(uint32_t node)
+{
+	suspend(session_of(node));
+}
+
 void session_outwait(uint32_t node)
 {
 	struct home_session *session = session_of(node);

@@ -35,6 +35,8 @@ int session_admit(uint32_t node);
 /* Changes whenever the session is suspended. */
 uint64_t session_epoch(uint32_t node);
 void session_count_opens(uint32_t node, int more);
+/* The node may hold something other than home believes. */
+void session_suspend(uint32_t node);
 /* For a node that has missed news: suspends its session, and waits until it no longer relies on it. */
 void session_outwait(uint32_t node);
 

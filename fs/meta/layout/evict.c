@@ -4,6 +4,7 @@
 
 #include "fs/base/crash.h"
 #include "fs/cluster/job.h"
+#include "fs/meta/coherence/lease.h"
 #include "fs/meta/layout/claim.h"
 #include "fs/meta/sync.h"
 #include "fs/proto/protocol.h"
@@ -134,6 +135,9 @@ static int evict_locked(struct file *file, struct inode *inode, struct rpc *call
 		return unless_absent(err);
 	if (!(inode->flags & INODE_BACKED) || file_next_loading(file, req->first) < req->end)
 		return -EBUSY;
+	/* From now on each open must come here, so that the backing directory is looked at. */
+	if (!file->pin && !chunkmap_backing_bytes(inode))
+		lease_unbar(lease_bar_attr(file->ino, NO_NODE));
 	return evict_range(file, range);
 }
 

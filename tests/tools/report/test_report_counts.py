@@ -21,7 +21,7 @@ def test_calls_bytes_sizes_and_files(start_job):
     write(a / "run/deep/old", MIB // 2, 6)
     write(b / "run/deep/old", 100, 7)
     os.rename(c / "run/deep/old", c / "run/deep/new")
-    with open(c / "run/deep/new", "rb", buffering=0) as file:
+    with open(c / "run/deep/new", "r+b", buffering=0) as file:
         assert len(os.pread(file.fileno(), 8 * KIB, 2 * MIB)) == 8 * KIB
         assert os.pread(file.fileno(), 8 * KIB, 3 * MIB) == b""
     write(a / "log", 10, 3, flags=os.O_APPEND)

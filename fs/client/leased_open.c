@@ -1,0 +1,139 @@
+#include "fs/client/leased_open.h"
+
+#include <stdlib.h>
+
+#include "fs/client/growth.h"
+#include "fs/client/session.h"
+#include "fs/proto/timing.h"
+
+/* An open that lasts this long is reported, and a report must be answered this long before the lease ends. */
+#define UNREPORTED_NS (LEASE_NS / 16)
+#define LEAST_LEASE_NS (4 * UNREPORTED_NS)
+#define REPORT_WIDTH 16
+
+static void on_old(struct expiry_link *link);
+
+static struct expiry ages = { .expire = on_old };
+
+bool leased_open_begin(struct open_file *file, const struct found *found)
+{
+	if (!file->session || file->session->in_doubt || found->attr_until_ns < monotonic_ns() + LEAST_LEASE_NS)
+		return false;
+	file->leased.until_ns = found->attr_until_ns;
+	file->leased.is_listed = false;
+	file->caches_pages = true;
+	expiry_renew(&ages, &file->leased.age);
+	map_learn(&file->map, found->attr.generation, NULL, 0, false);
+	growth_learn(file, found->attr.generation, found->attr.size);
+	return true;
+}
+
+static void stop_relying(struct open_file *file)
+{
+	file->leased.until_ns = 0;
+	expiry_remove(&file->leased.age);
+}
+
+bool leased_open_end(struct open_file *file)
+{
+	bool is_unknown;
+
+	mutex_lock(&file->leased.reporting);
+	is_unknown = file->leased.until_ns && !file->leased.is_listed;
+	stop_relying(file);
+	mutex_unlock(&file->leased.reporting);
+	file->caches_pages &= !is_unknown;
+	return is_unknown;
+}
+
+/* Home may go on without us. */
+static void on_overdue(struct timer *timer)
+{
+	struct open_file *file = container_of(timer, struct open_file, leased.overdue);
+
+	stop_relying(file);
+	session_doubt(file);
+}
+
+static int report(struct open_file *file)
+{
+	const int64_t due_ns = file->leased.until_ns - UNREPORTED_NS;
+	int err;
+
+	timer_set(&file->leased.overdue, due_ns, on_overdue);
+	file->nr_watching++;
+	err = session_report(file);
+	file->nr_watching--;
+	timer_cancel(&file->leased.overdue);
+	if (file->leased.until_ns && (err || monotonic_ns() > due_ns))
+		on_overdue(&file->leased.overdue);
+	stop_relying(file);
+	/* Home notes the open of a suspended session too. */
+	return err == -ENOLINK ? 0 : err;
+}
+
+static bool is_unreported(const struct open_file *file)
+{
+	return file->leased.until_ns || file->leased.reporting.held;
+}
+
+int leased_open_report(uint64_t ino)
+{
+	struct open_file *file = open_file_find(ino);
+	int err;
+
+	if (!file || !is_unreported(file))
+		return 0;
+	file->refs++;
+	mutex_lock(&file->leased.reporting);
+	if (file->leased.until_ns)
+		file->leased.report_err = report(file);
+	err = file->leased.report_err;
+	mutex_unlock(&file->leased.reporting);
+	open_file_put(file);
+	return err;
+}
+
+static void report_in_background(void *arg)
+{
+	struct open_file *file = arg;
+
+	leased_open_report(file->ino);
+	open_file_put(file);
+}
+
+static void on_old(struct expiry_link *link)
+{
+	struct open_file *file = container_of(link, struct open_file, leased.age);
+
+	file->refs++;
+	fiber_spawn(report_in_background, file);
+}
+
+static int report_one(void *inos, size_t i)
+{
+	return leased_open_report(((const uint64_t *)inos)[i]);
+}
+
+static int serve_report_all(struct rpc *call)
+{
+	uint64_t *inos = NULL;
+	size_t count = 0;
+	int err;
+
+	list_for_each(file, &session_get(call->from)->files, struct open_file, session_link) {
+		if (is_unreported(file)) {
+			inos = xrealloc(inos, (count + 1) * sizeof(*inos));
+			inos[count++] = file->ino;
+		}
+	}
+	err = fiber_each(count, REPORT_WIDTH, report_one, inos);
+	free(inos);
+	return err;
+}
+
+void leased_open_serve(void)
+{
+	ages.life_ns = UNREPORTED_NS;
+	rpc_serve(OP_REPORT_OPENS, serve_report_all);
+}

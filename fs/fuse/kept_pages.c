@@ -1,0 +1,64 @@
+#include "fs/fuse/kept_pages.h"
+
+#include "fs/client/open_file.h"
+#include "fs/fuse/inode_table.h"
+#include "fs/fuse/notify.h"
+#include "fs/proto/local.h"
+
+struct kept_pages kept_pages_of(uint64_t ino)
+{
+	return known_pages(ino) ? *known_pages(ino) : (struct kept_pages){ 0 };
+}
+
+/*
+ * The kernel would drop them by itself, but only after our reply, and a second open that keeps them could overtake
+ * that. Pages that come during the drop count as new ones.
+ */
+static bool drop(uint64_t ino)
+{
+	bool done;
+
+	*known_pages(ino) = (struct kept_pages){ 0 };
+	done = notify_drop_pages(ino, 0, 0);
+	if (!done)
+		kept_pages_fill(ino);
+	return done && known_pages(ino);
+}
+
+bool kept_pages_open(struct handle *handle)
+{
+	const uint64_t ino = handle->file->ino;
+	struct kept_pages *pages = known_pages(ino);
+
+	/* A dirty page that could not be written back differs from the file in any version. */
+	if (pages && handle->writable)
+		pages->has_version = false;
+	if (!pages || !handle->is_quiet)
+		return false;
+	handle->kept_pages = pages->exist && pages->has_version && pages->version == handle->version;
+	if (pages->exist && !handle->kept_pages && !drop(ino))
+		return false;
+	pages = known_pages(ino);
+	pages->has_version = true;
+	pages->version = handle->version;
+	/* We may see none of its reads. */
+	for (uint32_t disk = 0; handle->kept_pages && disk < job.nr_disks; disk++)
+		lru_read(ino, disk, 0, FILE_MAX_BYTES);
+	return true;
+}
+
+void kept_pages_fill(uint64_t ino)
+{
+	if (known_pages(ino))
+		known_pages(ino)->exist = true;
+}
+
+void kept_pages_release(const struct handle *handle)
+{
+	struct kept_pages *pages = known_pages(handle->file->ino);
+
+	if (pages && handle->is_quiet && vfs_is_stored(handle)) {
+		pages->was_stored = true;
+		pages->stored_generation = handle->file->map.generation;
+	}
+}

@@ -1,0 +1,13 @@
+/*
+ * Home's side of fs/client/leased_open.h.
+ *
+ * A change does not wait for a holder whose lease has run out. That node is asked for its opens in the background, and
+ * the file is not freed meanwhile. A silent one counts as having the file open until it has restored its session, or
+ * is dead.
+ */
+#ifndef STAGEFS_META_COHERENCE_LEASED_OPENS_H
+#define STAGEFS_META_COHERENCE_LEASED_OPENS_H
+
+void leased_opens_serve(void);
+
+#endif
