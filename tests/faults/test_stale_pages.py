@@ -1,0 +1,102 @@
+"""Pages that a kernel has kept, and opens that home has not heard of, when their node is stopped or cut off."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from harness.faults import in_the_kernel, once_back, refusal
+from harness.files import CHUNK, assert_same, noise, opened
+from harness.host import wait_until
+from harness.signals import stopped
+
+TIMEOUT = 1
+OPTIONS = ("--timeout", f"{TIMEOUT}s", "--no-passthrough")
+OPEN = "(fd := os.open(path, os.O_RDONLY))"
+
+
+def make(path, data):
+    path.write_bytes(data)
+    os.utime(path, (1, 1))
+    os.statvfs(path)
+
+
+def overwrite(path, data):
+    """The time is put back, since a new one would have the kernel drop the pages by itself."""
+    with opened(path) as fd:
+        os.pwrite(fd, data, 0)
+    os.utime(path, (1, 1))
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("is_reported", [False, True])
+def test_a_stopped_daemons_kernel_reads_no_old_page(start_job, start_agent, scratch, is_reported):
+    job = start_job(2, *OPTIONS)
+    make(job.mounts[0] / "f", b"old")
+    reader = start_agent(scratch / "unused")
+    reader.do(OPEN + "\nos.pread(fd, 9, 0)", path=str(job.mounts[1] / "f"))
+    if is_reported:
+        reader.do("flock(fd, LOCK_SH)\nflock(fd, LOCK_UN)")
+    with stopped(job.pids[1]):
+        overwrite(job.mounts[0] / "f", b"newer")
+        reader.begin("os.pread(fd, 9, 0)")
+        wait_until(lambda: in_the_kernel(reader.process.pid) or not reader.is_waiting(), "the read has begun")
+    try:
+        assert reader.finish() == b"newer"
+    except OSError:
+        assert once_back(reader.do, "os.pread(fd, 9, 0)") == b"newer"
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("pause", [0, TIMEOUT / 2])
+def test_a_file_that_is_removed_while_its_reader_is_stopped_stays_usable(start_job, pause):
+    """After the pause the lease has run out, and home recalls nothing."""
+    job = start_job(2, *OPTIONS)
+    for name in ("f", "only seen"):
+        make(job.mounts[0] / name, noise(CHUNK))
+    (job.mounts[1] / "only seen").stat()
+    with opened(job.mounts[1] / "f", os.O_RDONLY) as fd, stopped(job.pids[1]):
+        time.sleep(pause)
+        for name in ("f", "only seen"):
+            (job.mounts[0] / name).unlink()
+        os.statvfs(job.mounts[0])
+        os.kill(job.pids[1], signal.SIGCONT)
+        assert_same(once_back(os.pread, fd, CHUNK, 0), noise(CHUNK))
+    wait_until(lambda: job.status(None)["nodes"][0]["used_bytes"] == 0, "the removed files have gone")
+
+
+@pytest.mark.medium
+def test_a_node_that_is_cut_off_keeps_no_old_page(make_cluster, start_job, start_agent, scratch):
+    cluster = make_cluster(2)
+    job = start_job(cluster, *OPTIONS)
+    here, there = (node.path(job.mounts[0]) for node in cluster.nodes)
+    for name in ("open", "closed"):
+        make(here / name, b"old")
+    assert (there / "closed").read_bytes() == b"old"
+    reader, victim = start_agent(scratch / "unused"), start_agent(scratch / "unused")
+    reader.do(OPEN + "\nos.pread(fd, 9, 0)", path=str(there / "open"))
+    victim.do(OPEN + "\nview = mmap.mmap(fd, 0, prot=mmap.PROT_READ)\nview[:]", path=str(there / "open"))
+    cluster.set_link("n2", False)
+    for name in ("open", "closed"):
+        overwrite(here / name, b"new")
+    victim.begin("view[:]")
+    assert victim.process.wait() == -signal.SIGBUS
+    assert refusal(reader, "os.pread(fd, 9, 0)") == "EIO"
+    assert refusal(reader, "open(path).read()", path=str(there / "closed")) == "EIO"
+    cluster.set_link("n2", True)
+    assert once_back(reader.do, "os.pread(fd, 9, 0)") == once_back((there / "closed").read_bytes) == b"new"
+
+
+@pytest.mark.medium
+def test_a_cached_descriptor_that_has_lost_its_lock_reads_nothing(start_job, start_agent, scratch):
+    job = start_job(2, *OPTIONS)
+    make(job.mounts[0] / "f", b"old")
+    holder = start_agent(scratch / "unused")
+    holder.do(OPEN + "\nflock(fd, LOCK_SH)\nos.pread(fd, 9, 0)", path=str(job.mounts[1] / "f"))
+    with stopped(job.pids[1]):
+        start_agent(job.mounts[0] / "f").do("flock(fd, LOCK_EX)\nos.close(fd)")
+    os.statvfs(job.mounts[0])
+    for _ in range(2):
+        assert once_back((job.mounts[1] / "f").read_bytes) == b"old"
+        assert refusal(holder, "os.pread(fd, 3, 0)") == "EIO"
