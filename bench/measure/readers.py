@@ -40,7 +40,7 @@ class Reader:
 
     def calls(self) -> float:
         with open(self.paths[0], "rb", buffering=0) as file:
-            self.check(sum(iter(lambda: file.readinto(self.buffer), 0)), self.size)
+            self.check(sum(file.readinto(self.buffer) or 0 for _ in range(0, self.size, MIB)), self.size)
         return self.size / MIB
 
     def mapping(self) -> float:
