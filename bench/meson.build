@@ -104,7 +104,7 @@ endforeach
 stagebench = executable('stagebench', bench_sources,
   c_args: '-DWORKLOADS=' + bench_rows,
   include_directories: top_inc,
-  dependencies: bench_deps,
+  dependencies: [bench_deps, threads_dep],
   install: true)
 
 # stagecompare is packed into one file, so that it works from any prefix with no module path.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.bench import bench, extents, its_mpi, moved, only, phases, result, sizes, trace
+from harness.bench import bench, extents, flip, its_mpi, moved, only, phases, result, sizes, trace
 from harness.host import run
 
 ATHDF = "Blast.out2.00000.athdf"
@@ -154,3 +154,41 @@ def test_dl_compute_time_is_no_stall(tmp_path):
     stalled = report["metrics"]["stalled_seconds"]["median"]
     assert 0 < stalled <= seconds - 8 * 0.01
     assert report["metrics"]["stalled_share"]["median"] == pytest.approx(stalled / seconds)
+
+
+def test_dl_sequential_gives_each_rank_whole_files_in_order(tmp_path):
+    both = trace("dl --files 5 --samples-per-file 3 --sample-size 100 --batch 2 --sequential --epochs 1", tmp_path, 2)
+    assert [extents(calls, "pread") for calls in both] == [[(0, 100), (100, 100), (200, 100)] * n for n in (3, 2)]
+    assert len({call.path for calls in both for call in only(calls, "pread")}) == 5
+
+
+@pytest.mark.parametrize("more", ["", "--readers 3", "--readers 3 --sequential", "--readers 64"])
+def test_dl_reads_and_checks_files_of_unequal_sizes(tmp_path, more):
+    words = f"dl --files 41 --samples-per-file 3 --sample-size 1000 --size-spread 900 --batch 4 --keep {more}"
+    report, lengths = result(words, tmp_path, ranks=2), sizes(tmp_path).values()
+    assert 300 <= min(lengths) < 1500 and 4500 < max(lengths) <= 5700
+    assert [phase["bytes"] for phase in report["phases"]] == [sum(lengths)] * 3
+    assert report["checked_bytes"] == 2 * sum(lengths) and "accelerator_utilisation" not in report["metrics"]
+    flip(tmp_path / "train/000000/0000000040.dat", 299)
+    assert "40.dat at offset 299" in bench(words, "--dir", tmp_path, "--read-only", ranks=2, status=1).stderr
+
+
+def test_dl_utilisation_leaves_out_only_the_wait_for_the_first_batch(tmp_path):
+    def metrics(files):
+        report = result(f"dl --files {files} --sample-size 1k --batch 2 --epochs 1 --compute 1ms", tmp_path)
+        return {name: value["median"] for name, value in report["metrics"].items()}
+
+    one_batch = metrics(2)
+    assert one_batch["stalled_share"] > 0 and one_batch["accelerator_utilisation"] == 1
+    assert 0 < metrics(20)["accelerator_utilisation"] < 1
+
+
+@pytest.mark.parametrize("preset, shape", [("unet3d", (1, 146600628, 7, 4, 0.323)),
+                                           ("resnet50", (1251, 114660, 400, 8, 0.224)),
+                                           ("cosmoflow", (1, 2828486, 1, 4, 0.0035))])
+def test_mlperf_presets_have_its_shapes_and_claim_no_score(tmp_path, preset, shape):
+    report = result(f"dl --preset {preset} --files 1 --epochs 1", tmp_path)
+    names = "samples-per-file", "sample-size", "batch", "readers", "compute"
+    assert tuple(report["parameters"][name] for name in names) == shape
+    assert "no official score" in report["preset_note"]
+    assert 0 < report["metrics"]["accelerator_utilisation"]["median"] <= 1

@@ -209,6 +209,7 @@ def test_a_failed_command_fails_the_run(tmp_path):
     ("r2d2 --grid 2,1,1", "needs 2 ranks"),
     ("r2d2 --cells 8,8", "or three"),
     ("r2d2 --cells 8", "at least 24 cells"),
+    ("dl --preset unet3d --sample-size 1m", "must be less than --sample-size"),
     ("dl --read-only --write-only", "nothing to do"),
 ])
 def test_wrong_words_are_refused_before_any_io(tmp_path, words, message):
@@ -219,7 +220,8 @@ def test_wrong_words_are_refused_before_any_io(tmp_path, words, message):
 
 
 @pytest.mark.parametrize("words, message", [("nicam", "regions"), ("argot", "cannot share 128 cells"),
-                                            ("athena --blocks 2", "a block each")])
+                                            ("athena --blocks 2", "a block each"),
+                                            ("dl --sequential --files 2 --samples-per-file 9", "a file each")])
 def test_an_impossible_decomposition_is_refused_once(tmp_path, words, message):
     assert bench(words, "--dir", tmp_path / "new", ranks=3, status=2).stderr.count(message) == 1
     assert not list(tmp_path.iterdir())

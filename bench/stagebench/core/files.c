@@ -20,7 +20,7 @@ struct made {
 static struct made *made;
 static size_t nr_made, made_room;
 static bool made_top;
-static int64_t checked_bytes;
+static _Atomic int64_t checked_bytes;
 
 /* Returns the part below run.dir. */
 static const char *format_path(char path[PATH_MAX], const char *format, va_list args)

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <mpi.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,12 +33,12 @@ static char *buffer;
 
 void run_start_mpi(void)
 {
-	int started;
+	int started, provided;
 
 	MPI_Initialized(&started);
 	if (started)
 		return;
-	MPI_Init(NULL, NULL);
+	MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &provided); /* a workload's thread may call run_fail() */
 	MPI_Comm_rank(MPI_COMM_WORLD, &run.rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &run.nr_ranks);
 }
@@ -68,9 +69,11 @@ static void complain(const char *message)
 
 void run_fail(const char *format, ...)
 {
+	static pthread_mutex_t failing = PTHREAD_MUTEX_INITIALIZER;
 	char message[MESSAGE_BYTES];
 	va_list args;
 
+	pthread_mutex_lock(&failing); /* for good: one thread reports */
 	va_start(args, format);
 	vsnprintf(message, sizeof(message), format, args);
 	va_end(args);
