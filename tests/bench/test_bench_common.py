@@ -210,6 +210,7 @@ def test_a_failed_command_fails_the_run(tmp_path):
     ("r2d2 --cells 8,8", "or three"),
     ("r2d2 --cells 8", "at least 24 cells"),
     ("dl --preset unet3d --sample-size 1m", "must be less than --sample-size"),
+    ("dl --touch-memory 2t", "between 0 and"),
     ("dl --read-only --write-only", "nothing to do"),
 ])
 def test_wrong_words_are_refused_before_any_io(tmp_path, words, message):

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from harness import leftovers
+from harness.bench import speed_rows
 from harness.host import BUILD, SOURCE, run
 
 SPEED, TRAINING = SOURCE / "bench/measure/speed", SOURCE / "bench/measure/training"
@@ -35,10 +36,6 @@ for line in sys.stdin:
 """
 
 
-def rows(output):
-    return [[cell.strip() for cell in line.split("|")[2:-1]] for line in output.splitlines() if line[:2] == "| "][1:]
-
-
 def measure(script, scratch, *words, **options):
     work = scratch / "work"
     work.mkdir(exist_ok=True)
@@ -55,13 +52,20 @@ def test_speed_writes_the_chosen_rows_as_a_table_and_a_chart(scratch):
     output = measure(SPEED, scratch, "import-backing", "import", "--rounds", 2, "--environment", environment,
                      "--table", scratch / "table", "--chart", scratch / "chart", env={"LD_PRELOAD": ""}).stdout
     assert (scratch / "table").read_text() == output and "Medians of 2 alternating rounds; 2 nodes" in output
-    assert [row[0] for row in rows(output)] == ["import numpy, scipy, h5py, pandas", "That import with --backing"]
+    assert [row[1] for row in speed_rows(output)] == [
+        "import numpy, scipy, h5py, pandas", "That import with --backing"]
     shown = [element.text for element in ElementTree.parse(scratch / "chart").iter()]
-    assert all(cell in shown for row in rows(output) for cell in row)
+    assert all(cell in shown for row in speed_rows(output) for cell in row[1:])
 
     raw, plain, preloaded = "raw ", "node1 ", "node1 libstagefs-preload.so"
     calls = re.sub(r"/.*/(\w+)/env/bin/python", r"\1", (scratch / "imports").read_text()).splitlines()
     assert calls == [raw, plain, preloaded, raw, plain, preloaded, raw, preloaded, plain] * 2
+
+
+@pytest.mark.slow
+def test_speed_runs_the_ways_of_reading_that_the_demo_does_not(scratch):
+    output = measure(SPEED, scratch, "map-neighbour", "unpack", "cold-small", "--rounds", 1, "--columns", "exec").stdout
+    assert [float(row[3]) > 0 for row in speed_rows(output)] == [True] * 3
 
 
 def test_the_readers_refuse_to_time_a_short_read(scratch):
@@ -77,7 +81,7 @@ def test_training_times_the_first_or_second_reading_of_a_new_job(scratch):
     python.write_text(TRAINER.format(python=sys.executable, log=scratch / "log"))
     python.chmod(0o755)
     output = measure(TRAINING, scratch, "--python", python, "--files", 150, "--weights-mib", 16, "--rounds", 2).stdout
-    assert [row[1:] for row in rows(output)] == (
+    assert [row[2:] for row in speed_rows(output)] == (
         [["600 files/s", "0.50"]] * 4 + [["600 files/s", "0.25"]] + [["64.0 MiB/s", "0.50"]] * 2)
     on_mounts = [call[:4] for call in map(json.loads, (scratch / "log").read_text().splitlines()) if call[4]]
     four, ten = (["epoch", workers, 150, [108 << 10]] for workers in (4, 10))

@@ -46,6 +46,11 @@ def phases(report):
     return {phase["name"]: phase for phase in report["phases"]}
 
 
+def speed_rows(text):
+    """The cells of a table that bench/measure/speed or training printed, without its head."""
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line[:2] == "| "][1:]
+
+
 def sizes(directory):
     return {str(path.relative_to(directory)): path.stat().st_size for path in directory.rglob("*") if path.is_file()}
 

@@ -1,5 +1,6 @@
 """tools/demo and tools/setup."""
 
+import glob
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import subprocess
 import pytest
 
 from harness import leftovers
+from harness.bench import speed_rows
 from harness.host import HERE, SOURCE, run, wait_until
 
 DEMO, SETUP = SOURCE / "tools/demo", SOURCE / "tools/setup"
@@ -16,24 +18,21 @@ DEMO, SETUP = SOURCE / "tools/demo", SOURCE / "tools/setup"
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-@pytest.mark.root("for the second half of the table")
-def test_the_demo_compares_results_and_speeds_and_cleans_up(scratch, bench_mpi):
-    output = run(DEMO, env={"TMPDIR": scratch, **bench_mpi.environment}).stdout
+def test_the_demo_compares_results_prints_the_readmes_rows_and_cleans_up(scratch, bench_mpi):
+    output = run(DEMO, env={"TMPDIR": scratch, "ROUNDS": 1, **bench_mpi.environment}).stdout
     assert "The results are the same as on the raw disk." in output
-    plain, privileged = output.partition("Without privileges")[2].split("With FUSE passthrough")
-    for part, count in [(plain, 6), (privileged, 2)]:
-        rows = [tuple(map(float, row)) for row in re.findall(r"(\d+) +(\d+) +(\d+\.\d\d)$", part, re.MULTILINE)]
-        assert len(rows) == count
-        assert all(ratio == pytest.approx(job / disk, rel=0.1, abs=0.02) for disk, job, ratio in rows)
+    shown, published = speed_rows(output), speed_rows((SOURCE / "README.md").read_text().partition("## Limits")[0])
+    assert len(shown) == 7 and [row[:2] for row in shown] == [row[:2] for row in published]
+    assert all(row[2].endswith("/s") and float(row[3]) > 0 and float(row[4]) > 0 for row in shown)
     assert os.listdir(scratch) == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", ["node0", "node0/case1/output"])
+@pytest.mark.parametrize("moment", ["node0", "node0/case1/output", "measure-speed-*/job/node1"])
 def test_the_demo_cleans_up_after_ctrl_c(scratch, bench_mpi, moment):
     demo = HERE.start("env", "--default-signal=INT", DEMO, env={"TMPDIR": scratch, **bench_mpi.environment},
                       stdout=subprocess.DEVNULL, start_new_session=True)
-    wait_until(lambda: any(os.path.exists(work / moment) for work in scratch.glob("stagefs-demo.*")),
+    wait_until(lambda: any(glob.glob(f"{scratch}/stagefs-demo.*/{moment}")),
                "the demo has come that far", 60)
     os.killpg(demo.pid, signal.SIGINT)
     assert demo.wait() == 130
