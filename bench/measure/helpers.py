@@ -36,7 +36,7 @@ def verdict(what: str, value: float, target: float, most: bool = True) -> None:
 
 def forget(*paths: Path) -> None:
     """Drops the files below each path from the page cache."""
-    os.sync()
+    run("sync", "--file-system", *paths)
     for path in paths:
         for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
             fd = os.open(file, os.O_RDONLY)

@@ -136,7 +136,7 @@ def measure(options: argparse.Namespace, workload: Workload) -> list[table.Row]:
 
     def sample(column: str) -> dict[str, float]:
         place = place_of(column)
-        os.sync()
+        run("sync", "--file-system", raw.top)
         rates = workload.sample(place)
         if workload.new_job:
             stack.close()
