@@ -48,6 +48,13 @@ struct stamp {
 
 /* Whether two stamps of one path show the same content. Inode numbers outside the mount may differ between nodes. */
 bool stamp_same(const struct stamp *a, const struct stamp *b, bool in_mount);
+
+/* It takes as much room as its length, so a search for holes would gain nothing. */
+static inline bool stamp_is_dense(const struct stamp *stamp)
+{
+	return stamp->used_bytes >= stamp->size;
+}
+
 /* Changes when the job changes who may use the file. Never 0. Stored. */
 uint32_t stamp_permissions(const struct stamp *stamp);
 

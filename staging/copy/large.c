@@ -55,7 +55,7 @@ static bool next_piece(struct driver *driver, uint64_t *offset)
 	*offset = driver->next;
 	if (driver->mover->stop && *offset < size)
 		err = -ECANCELED;
-	else if (!driver->result.err && *offset < size && size > len)
+	else if (!driver->result.err && *offset < size && size > len && !stamp_is_dense(&item->stamp[SOURCE]))
 		err = find_data(driver, offset);
 	if (err && !driver->result.err)
 		driver->result = (struct piece_result){ err, STEP_READING };

@@ -115,7 +115,7 @@ static int copy_blocks(struct piece *piece)
 {
 	const struct stamp *source = &piece->batch->items[0].stamp[SOURCE];
 	/* --bwlimit is paid ahead, unless it is not known how much of a block is data. */
-	const bool sparse = source->used_bytes < source->size;
+	const bool sparse = !stamp_is_dense(source);
 	struct mover *mover = piece->mover;
 	int err = 0;
 

@@ -20,8 +20,9 @@ struct block_file {
 	struct table_link link; /* its key is the handle */
 	int fd, direct_fd;	/* the second may be -1 */
 	bool writing;
-	unsigned int refs;  /* requests at work on it, and one for the table; under files_lock */
-	struct stamp stamp; /* when it was opened */
+	unsigned int refs;	       /* requests at work on it, and one for the table; under files_lock */
+	struct stamp stamp;	       /* when it was opened */
+	uint64_t data_first, data_end; /* the latest run that was found to have no hole */
 };
 
 static pthread_mutex_t files_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -179,16 +180,6 @@ static int move_segments(struct task *task, struct block_file *file)
 	return 0;
 }
 
-/* Asking for the next hole can cost a walk over all of a file's extents, so a file that has none is not asked. */
-static int64_t file_seek(void *arg, uint64_t offset, int whence)
-{
-	struct block_file *file = arg;
-
-	if (whence == SEEK_HOLE && file->stamp.used_bytes >= file->stamp.size && file->stamp.size > 64 * MIB)
-		return (int64_t)file->stamp.size;
-	return fd_seek(&file->fd, offset, whence);
-}
-
 static int64_t dense_seek(void *arg, uint64_t offset, int whence)
 {
 	const struct block_file *file = arg;
@@ -196,6 +187,27 @@ static int64_t dense_seek(void *arg, uint64_t offset, int whence)
 	if (offset >= file->stamp.size)
 		return -ENXIO;
 	return (int64_t)(whence == SEEK_DATA ? offset : file->stamp.size);
+}
+
+/*
+ * A question about holes can cost a walk over all extents, or a message to every stripe. So a dense file is not asked,
+ * and another only once for each run of data. To take a hole for data is always safe.
+ */
+static int64_t file_seek(void *arg, uint64_t offset, int whence)
+{
+	struct block_file *file = arg;
+	int64_t found;
+
+	if (stamp_is_dense(&file->stamp) && file->stamp.size > BLOCK_BYTES)
+		return dense_seek(file, offset, whence);
+	if (file->data_first <= offset && offset < file->data_end)
+		return (int64_t)(whence == SEEK_DATA ? offset : file->data_end);
+	found = fd_seek(&file->fd, offset, whence);
+	if (whence == SEEK_HOLE && found >= 0) {
+		file->data_first = offset;
+		file->data_end = (uint64_t)found;
+	}
+	return found;
 }
 
 static int check_same(const struct block_file *file)
@@ -222,7 +234,7 @@ static int seek(struct request *request, struct block_file *file)
 static int read_block(struct task *task, struct block_file *file)
 {
 	struct request *request = task->request;
-	const bool dense = request->flags & WITH_SAME_STAMP && file->stamp.used_bytes >= file->stamp.size;
+	const bool dense = request->flags & WITH_SAME_STAMP && stamp_is_dense(&file->stamp);
 	int err = file->writing ? -EBADF : request_find_segments(request, dense ? dense_seek : file_seek, file);
 
 	request->data_out = request->len;

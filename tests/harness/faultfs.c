@@ -11,6 +11,7 @@
  *   delay     opening, listing, reading, writing, flushing and renaming each take so many microseconds more
  *   lookup    and so does looking at a file by its name
  *   attributes   changes of modes and times are logged too
+ *   seeks     questions about holes are answered and logged, if this is there before the first
  *   hang      reads and writes wait
  * If CONTROL/log exists, reads, writes, flushes and renames are appended to it, with the ID of the process that asked.
  * A read's line ends in the number of its bytes.
@@ -169,6 +170,15 @@ static int do_read(const char *path, char *data, size_t len, off_t offset, struc
 	return got;
 }
 
+static off_t do_lseek(const char *path, off_t offset, int whence, struct fuse_file_info *file)
+{
+	if (!setting("seeks"))
+		return -ENOSYS;
+	record("seek", path, "");
+	offset = lseek((int)file->fh, offset, whence);
+	return offset < 0 ? -errno : offset;
+}
+
 static int do_write(const char *path, const char *data, size_t len, off_t offset, struct fuse_file_info *file)
 {
 	const char flipped = (char)(data[0] ^ 1);
@@ -293,6 +303,7 @@ int main(int argc, char **argv)
 		.create = do_create,
 		.open = do_open,
 		.read = do_read,
+		.lseek = do_lseek,
 		.write = do_write,
 		.flush = do_flush,
 		.release = do_release,

@@ -88,6 +88,18 @@ def test_holes_stay_holes(scratch, bb, size, offsets):
             assert os.pread(file.fileno(), 9000, offset) == noise(8192, offset) + bytes(808)
 
 
+def test_a_source_is_asked_about_holes_only_where_it_may_have_them(pfs, bb):
+    files = {"dense": big(2 * PIECE + 5), "short": big(5 * MIB), "holed": big(PIECE) + bytes(PIECE)}
+    write(pfs.backing, {**files, "holed": big(PIECE)})
+    os.truncate(pfs.backing / "holed", 2 * PIECE)
+    pfs.set(seeks=1, log="")
+    assert stage("in", pfs.path, bb)["bytes"] == 3 * PIECE + 5 * MIB + 5
+    asked = [entry[2] for entry in pfs.log() if entry[1] == "seek"]
+    assert set(asked) == {"/holed"} and len(asked) <= 5
+    for name, content in files.items():
+        assert_same((bb / name).read_bytes(), content)
+
+
 def test_a_file_that_several_nodes_wrote_comes_out_whole(scratch, bbs):
     content = big(2 * PIECE + 3 * MIB)
     (bbs[0] / "shared").touch()
