@@ -1,6 +1,8 @@
 /*
  * Chunks are fetched only under a lease on the file's attributes, which means that it has no writer, and used only
  * under a lease that shows the same version. So they need no recall of their own.
+ *
+ * A chunk of another node that is read a second time is fetched in the same way, and then kept as a replica.
  */
 #include "fs/client/readahead.h"
 
@@ -8,13 +10,18 @@
 
 #include "fs/client/backing_readahead.h"
 #include "fs/client/cache.h"
+#include "fs/client/locate.h"
 #include "fs/client/read.h"
+#include "fs/client/reread.h"
 #include "fs/loop/buffer.h"
 #include "fs/loop/expiry.h"
 #include "fs/proto/local.h"
+#include "fs/proto/replicas.h"
 
 #define WINDOW_CHUNKS 8
 #define MAX_SLOTS 96
+/* A slow disk must leave slots for reading ahead. */
+#define MAX_KEEPING 32
 /* A reader is sequential after this many reads in a row, and is a chunk further ahead for each STEP_BYTES. */
 #define SEQUENTIAL_READS 2
 #define STEP_BYTES (512 * KIB)
@@ -39,10 +46,17 @@ struct readahead {
 	struct readahead_slot *slots[WINDOW_CHUNKS + 1]; /* by chunk, in a ring */
 };
 
+/* A slot that is on its way into a replica. */
+struct keeping {
+	struct readahead_slot *slot; /* NULL if this is free */
+	struct attr attr;
+};
+
 static void on_idle(struct expiry_link *link);
 
 static struct expiry idle_slots = { .life_ns = 5 * NS_PER_S, .expire = on_idle };
 static size_t nr_slots;
+static struct keeping keepings[MAX_KEEPING];
 
 static void put(struct readahead_slot *slot)
 {
@@ -177,10 +191,94 @@ static bool lend(struct readahead *readahead, const struct attr *attr, size_t le
 	return !len;
 }
 
+static void keep(void *arg)
+{
+	struct keeping *keeping = arg;
+	struct readahead_slot *slot = keeping->slot;
+	const struct attr attr = keeping->attr;
+	bool is_first = false;
+
+	while (slot->file)
+		waitq_wait(&slot->filled, NO_DEADLINE);
+	if (slot->len == (ssize_t)MIN(attr.size - slot->chunk * CHUNK_BYTES, CHUNK_BYTES))
+		is_first = replica_put_unasked(&attr, slot->chunk, slot->data, (size_t)slot->len);
+	keeping->slot = NULL;
+	put(slot);
+	if (is_first)
+		replicas_announce(&(struct replica_id){ attr.ino, attr.version, 0 }, 1, job.self);
+}
+
+/* NULL if the chunk is on its way already, or too many are. */
+static struct keeping *free_keeping(uint64_t ino, uint64_t chunk)
+{
+	struct keeping *found = NULL;
+
+	for (struct keeping *keeping = keepings; keeping < keepings + MAX_KEEPING; keeping++) {
+		if (!keeping->slot)
+			found = keeping;
+		else if (keeping->attr.ino == ino && keeping->slot->chunk == chunk)
+			return NULL;
+	}
+	return found;
+}
+
+static bool is_remote(struct open_file *file, uint64_t offset)
+{
+	struct located_range piece;
+
+	return !locate(file, offset, 1, &piece) && piece.node < job.nr_nodes && piece.node != job.self;
+}
+
+/* Returns whether the chunk is in one of the handle's slots now. */
+static bool start_keeping(struct handle *handle, const struct reread *reread)
+{
+	const uint64_t chunk = reread->offset / CHUNK_BYTES;
+	struct keeping *keeping;
+	struct found found;
+
+	if (!is_remote(handle->file, reread->offset) || !has_lease(handle, &found) || reread->offset >= found.attr.size)
+		return false;
+	/* It may have been other content then, so this is the first time. */
+	if (reread->version != (uint32_t)found.attr.version) {
+		reread_note(found.attr.ino, found.attr.version, reread->offset, 1, &(struct reread){ 0 });
+		return false;
+	}
+	keeping = free_keeping(found.attr.ino, chunk);
+	if (!keeping || !replicas_welcome_unasked(reread->first_ns))
+		return false;
+	fetch(handle, chunk, found.attr.version);
+	*keeping = (struct keeping){ find(handle->readahead, chunk, found.attr.version), found.attr };
+	if (!keeping->slot)
+		return false;
+	keeping->slot->refs++;
+	fiber_spawn(keep, keeping);
+	return true;
+}
+
+/* A first read is only noted, which takes no message. Returns whether any chunk is being kept. */
+static bool keep_if_reread(struct handle *handle, size_t len, uint64_t offset)
+{
+	struct open_file *file = handle->file;
+	struct found found;
+	const bool leased = cache_get_attr(file->ino, &found);
+	const uint64_t end = MIN(offset + len, leased ? found.attr.size : FILE_MAX_BYTES);
+	struct reread reread;
+	bool any = false;
+
+	for (uint64_t at = offset, next; at < end; at = next) {
+		next = MIN((at / CHUNK_BYTES + 1) * CHUNK_BYTES, end);
+		if (!is_known_local(file, at / CHUNK_BYTES) &&
+		    reread_note(file->ino, leased ? found.attr.version : 0, at, next - at, &reread))
+			any |= start_keeping(handle, &reread);
+	}
+	return any;
+}
+
 bool vfs_borrow(struct handle *handle, size_t len, uint64_t offset, struct loan *loan)
 {
 	uint64_t chunk = offset / CHUNK_BYTES, end;
 	struct readahead *readahead = handle->readahead;
+	bool sequential, kept;
 	struct found found;
 
 	*loan = (struct loan){ 0 };
@@ -190,11 +288,14 @@ bool vfs_borrow(struct handle *handle, size_t len, uint64_t offset, struct loan 
 		return false;
 	if (!readahead)
 		readahead = handle->readahead = xcalloc(1, sizeof(*readahead));
-	if (!follow(readahead, len, offset) || !has_lease(handle, &found) || offset >= found.attr.size)
+	sequential = follow(readahead, len, offset);
+	replica_renew(handle->file);
+	kept = keep_if_reread(handle, len, offset);
+	if ((!sequential && !kept) || !has_lease(handle, &found) || offset >= found.attr.size)
 		return false;
 	evict_before(readahead, chunk);
 	end = MIN(chunk + 1 + MIN(readahead->run_bytes / STEP_BYTES, WINDOW_CHUNKS), chunks_for(found.attr.size));
-	for (uint64_t ahead = chunk; ahead < end; ahead++)
+	for (uint64_t ahead = chunk; sequential && ahead < end; ahead++)
 		fetch(handle, ahead, found.attr.version);
 	if (lend(readahead, &found.attr, MIN(len, found.attr.size - offset), offset, loan))
 		return true;

@@ -17,6 +17,7 @@
 #include "fs/storage/disk.h"
 #include "fs/storage/object_table.h"
 #include "fs/storage/reclaim.h"
+#include "fs/storage/replicas.h"
 
 #define FIRST_CHECK_NS NS_PER_MS
 #define LAST_CHECK_NS NS_PER_S
@@ -29,6 +30,7 @@ struct kernel_file {
 	struct mutex mutex;
 	int backing_id; /* 0 outside passthrough */
 	struct object *object;
+	bool is_written_unseen;
 	uint64_t held_bytes;	    /* see reclaim_hold() */
 	struct kernel_handle *kept; /* released by the kernel, but perhaps still mapped */
 	struct list mapped_link;    /* while that is all that is left */
@@ -140,6 +142,9 @@ static void leave_passthrough(struct kernel_file *file)
 		writers_check_mapping(&file->kept->writers);
 	timer_cancel(&file->check);
 	file->check_after_ns = 0;
+	if (file->is_written_unseen)
+		replicas_end_unseen_writes();
+	file->is_written_unseen = false;
 	device_backing_close(file->backing_id);
 	file->backing_id = 0;
 	object_unhold(file->object);
@@ -223,7 +228,7 @@ static enum pin pin_to_ask_for(struct kernel_file *file, bool writable)
 	if (!writable)
 		return !has_backing() || file->backing_id || hold_room(file) ? PIN_READ : PIN_NONE;
 	/* Only if the daemon sees the writes can it enforce a capacity, or drop replicas to make room. */
-	return job.capacity_bytes || replicas_bytes() ? PIN_MAP : PIN_WRITE;
+	return job.capacity_bytes || replicas_outweigh_passthrough() ? PIN_MAP : PIN_WRITE;
 }
 
 /* Prefetching follows a reader through a large file by its reads. */
@@ -248,6 +253,13 @@ static enum open_mode choose_mode(const struct kernel_file *file, const struct k
 		return handle->writable && vfs_pin(handle->handle) != PIN_WRITE ? OPEN_MAP_THROUGH : OPEN_THROUGH;
 	/* Such a kernel maps only what it caches. */
 	return state.features.direct_mmap || handle->writable ? OPEN_DAEMON : OPEN_CACHED;
+}
+
+static void begin_unseen_writes(struct kernel_file *file)
+{
+	if (!file->is_written_unseen)
+		replicas_begin_unseen_writes();
+	file->is_written_unseen = true;
 }
 
 int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened)
@@ -281,6 +293,8 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 		if (file->backing_id || handle->handle->kept_pages)
 			handle_note_read(handle->handle, FILE_MAX_BYTES);
 		counters_opened(ino, handle->writable, opened->mode == OPEN_THROUGH);
+		if (handle->writable && opened->mode == OPEN_THROUGH)
+			begin_unseen_writes(file);
 	}
 	if (!file->backing_id)
 		reclaim_hold(&file->held_bytes, 0);

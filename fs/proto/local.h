@@ -99,4 +99,17 @@ size_t replica_read(const struct attr *attr, void *buffer, size_t len, uint64_t 
 /* Fills in the run and file of a GRANT_LENT. Returns its bytes from the asked offset on, or 0. */
 uint64_t replica_lend(const struct attr *attr, struct grant *grant);
 
+/*
+ * Unasked replicas are those of what was read twice. They take only spare room, and are the first to go. The first of
+ * these does not wait.
+ */
+
+/* Whether there is room for a chunk, if need be in place of unasked replicas that were last used before `since_ns`. */
+bool replicas_welcome_unasked(int64_t since_ns);
+/* `attr` was under a lease before the data was read. Returns whether this began a replica, which home must hear of. */
+bool replica_put_unasked(const struct attr *attr, uint64_t chunk, const void *data, size_t len);
+/* Nothing makes room for passthrough writes. So there are no unasked replicas from such a pin until its end. */
+void replicas_begin_unseen_writes(void);
+void replicas_end_unseen_writes(void);
+
 #endif

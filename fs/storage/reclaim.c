@@ -158,6 +158,9 @@ int reclaim_make(uint32_t disk, uint64_t bytes)
 		return 0;
 	if (bytes > disk_total_bytes())
 		return -ENOSPC;
+	while (replicas_shed_unasked(bytes))
+		if (fits(disk, bytes))
+			return 1;
 	mutex_lock(&reclaim.evicting);
 	if (!fits(disk, bytes))
 		evict_until_it_fits(disk, bytes);

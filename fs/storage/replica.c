@@ -25,19 +25,25 @@
 #define HEADROOM_SHARE 16
 #define HEADROOM_MOST_BYTES (1024 * MIB)
 #define HEADROOM_MOST_INODES 65536
+/* Unasked ones leave this share of what the node could hold, since other programs cannot make them give way. */
+#define UNASKED_SPARE_SHARE 4
+/* So many are quickly dropped, and quickly fetched again. */
+#define UNASKED_CHEAP_BYTES (1024 * MIB)
 
 static struct {
 	bool open, reaping;
 	struct table by_ino;
-	struct list by_use, withdrawn;
+	struct list by_use[2], withdrawn; /* the first by "is it unasked?" */
+	uint64_t unasked_bytes;
+	unsigned int nr_unseen_writers;
 	uint64_t last_serial;
-	int64_t spare_since_ns; /* while a replica looks for room: those used since then stay */
-	int64_t shed_use_ns;	/* the latest use of any that had to go */
-} all = { .spare_since_ns = INT64_MAX };
+	int64_t shed_use_ns; /* the latest use of any that had to go */
+} all;
 
 void replica_count(struct replica *replica, int64_t more_bytes)
 {
 	replica->used_bytes += (uint64_t)more_bytes;
+	all.unasked_bytes += replica->unasked ? (uint64_t)more_bytes : 0;
 	disk_count_replicas(replica->disk, more_bytes);
 }
 
@@ -90,7 +96,15 @@ void replica_touch(struct replica *replica)
 {
 	replica->used_ns = monotonic_ns();
 	list_remove(&replica->by_use);
-	list_append(&all.by_use, &replica->by_use);
+	list_append(&all.by_use[replica->unasked], &replica->by_use);
+}
+
+void replica_set_unasked(struct replica *replica, bool unasked)
+{
+	all.unasked_bytes -= replica->unasked ? replica->used_bytes : 0;
+	all.unasked_bytes += unasked ? replica->used_bytes : 0;
+	replica->unasked = unasked;
+	replica_touch(replica);
 }
 
 bool replica_holds(const struct replica *replica, uint64_t chunk, size_t *index)
@@ -174,37 +188,48 @@ static uint64_t cut(struct replica *replica, uint64_t bytes)
 	return freed;
 }
 
-static struct replica *next_victim(void)
+static struct replica *oldest(bool unasked, int64_t before_ns)
+{
+	struct replica *replica = list_first(&all.by_use[unasked], struct replica, by_use);
+
+	return replica && replica->used_ns < before_ns ? replica : NULL;
+}
+
+static struct replica *next_victim(int64_t unasked_before_ns, int64_t asked_before_ns)
 {
 	struct replica *replica = list_first(&all.withdrawn, struct replica, by_use);
 
-	if (replica)
-		return replica;
-	replica = list_first(&all.by_use, struct replica, by_use);
-	return replica && replica->used_ns < all.spare_since_ns ? replica : NULL;
+	replica = replica ? replica : oldest(true, unasked_before_ns);
+	return replica ? replica : oldest(false, asked_before_ns);
 }
 
-bool replicas_shed(uint64_t bytes)
+static bool shed(uint64_t bytes, int64_t unasked_before_ns, int64_t asked_before_ns)
 {
 	bool any = false;
 	struct replica *replica;
 
-	for (uint64_t freed = 0; (!any || freed < bytes) && (replica = next_victim()); any = true) {
-		if (!replica->withdrawn)
+	for (uint64_t freed = 0; (!any || freed < bytes) && (replica = next_victim(unasked_before_ns, asked_before_ns));
+	     any = true) {
+		if (!replica->withdrawn && !replica->unasked)
 			all.shed_use_ns = MAX(all.shed_use_ns, replica->used_ns);
 		freed += cut(replica, MAX(bytes - freed, 1));
 	}
 	return any;
 }
 
+bool replicas_shed(uint64_t bytes)
+{
+	return shed(bytes, INT64_MAX, INT64_MAX);
+}
+
 bool replicas_shed_before(uint64_t bytes, int64_t ns)
 {
-	bool any;
+	return shed(bytes, INT64_MAX, ns);
+}
 
-	all.spare_since_ns = ns;
-	any = replicas_shed(bytes);
-	all.spare_since_ns = INT64_MAX;
-	return any;
+bool replicas_shed_unasked(uint64_t bytes)
+{
+	return shed(bytes, INT64_MAX, 0);
 }
 
 bool replicas_shed_since(int64_t since_ns)
@@ -288,7 +313,7 @@ bool replica_keep(const struct replica_id *id, uint64_t chunk)
 	size_t index;
 
 	if (replica)
-		replica_touch(replica);
+		replica_set_unasked(replica, false);
 	return replica && replica_holds(replica, chunk, &index);
 }
 
@@ -297,9 +322,10 @@ struct replica_id *replicas_list(uint32_t node, size_t *count)
 	struct replica_id *ids = xcalloc(all.by_ino.count + 1, sizeof(*ids));
 
 	*count = 0;
-	list_for_each(replica, &all.by_use, struct replica, by_use)
-		if (ino_node(replica->id.ino) == node)
-			ids[(*count)++] = replica->id;
+	for (size_t i = 0; i < ARRAY_SIZE(all.by_use); i++)
+		list_for_each(replica, &all.by_use[i], struct replica, by_use)
+			if (ino_node(replica->id.ino) == node)
+				ids[(*count)++] = replica->id;
 	return ids;
 }
 
@@ -321,15 +347,54 @@ bool replicas_find_room(uint32_t disk, uint64_t bytes, int64_t since_ns)
 {
 	bool fits;
 
-	all.spare_since_ns = since_ns;
-	while (!(fits = leaves_headroom(disk, bytes)) && replicas_shed(bytes))
+	while (!(fits = leaves_headroom(disk, bytes)) && replicas_shed_before(bytes, since_ns))
 		;
 	while (fits && !disk_reserve(disk, bytes))
-		fits = replicas_shed(bytes);
-	all.spare_since_ns = INT64_MAX;
+		fits = replicas_shed_before(bytes, since_ns);
 	if (fits)
 		disk_unreserve(disk, bytes);
 	return fits;
+}
+
+bool replicas_have_room(uint32_t disk, uint64_t bytes)
+{
+	return leaves_headroom(disk, bytes) && disk_fits(disk, bytes);
+}
+
+bool replicas_take_unasked(void)
+{
+	return all.open && !all.nr_unseen_writers;
+}
+
+bool replicas_welcome_unasked(int64_t since_ns)
+{
+	unsigned int nr_steps = 0;
+
+	if (!replicas_take_unasked())
+		return false;
+	/* To push out what has been used since would make every pass over too large a set miss all of it. */
+	while (disk_space().free_bytes < disk_total_bytes() / UNASKED_SPARE_SHARE + CHUNK_BYTES)
+		if (!all.unasked_bytes || !shed(CHUNK_BYTES, since_ns, 0) ||
+		    ++nr_steps == REAP_STEP_BYTES / CHUNK_BYTES)
+			return false;
+	return true;
+}
+
+bool replicas_outweigh_passthrough(void)
+{
+	return replicas_bytes() > MIN(all.unasked_bytes, UNASKED_CHEAP_BYTES);
+}
+
+void replicas_begin_unseen_writes(void)
+{
+	all.nr_unseen_writers++;
+	while (replicas_shed_unasked(REAP_STEP_BYTES))
+		fiber_yield();
+}
+
+void replicas_end_unseen_writes(void)
+{
+	all.nr_unseen_writers--;
 }
 
 struct replica *replica_make(const struct replica_id *id)

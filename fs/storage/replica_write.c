@@ -121,3 +121,33 @@ int replica_put(const struct replica_id *id, const struct replica_chunk *chunk, 
 	replica_unref(replica);
 	return err;
 }
+
+bool replica_put_unasked(const struct attr *attr, uint64_t chunk, const void *data, size_t len)
+{
+	const struct replica_id id = { attr->ino, attr->version, 0 };
+	const struct replica_chunk whole = { chunk, data, len, attr->used_bytes < attr->size };
+	const struct held_chunk held = measure(&whole);
+	struct replica *replica = replica_find(id.ino);
+	bool is_new;
+	size_t index;
+
+	if (replica && !replica_check(replica))
+		replica = NULL;
+	if (!replicas_take_unasked() || (replica && (!replica->id.version || replica->id.version > id.version)))
+		return false;
+	replica = replica_find_exactly(&id);
+	is_new = !replica;
+	if (replica && replica_holds(replica, chunk, &index))
+		return false;
+	if (is_new)
+		replica = replica_make(&id);
+	replica_set_unasked(replica, is_new || replica->unasked);
+	replica->refs++;
+	if (replicas_have_room(replica->disk, held.used_bytes))
+		fill(replica, &whole, held);
+	else if (!replica->used_bytes)
+		replica_discard(replica);
+	is_new &= !replica->withdrawn;
+	replica_unref(replica);
+	return is_new;
+}

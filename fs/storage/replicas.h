@@ -18,6 +18,10 @@
 bool replicas_shed(uint64_t bytes);
 /* The same, but only those that were last used before `ns` (monotonic_ns). */
 bool replicas_shed_before(uint64_t bytes, int64_t ns);
+/* The same, but only unasked ones. */
+bool replicas_shed_unasked(uint64_t bytes);
+/* Whether there are any that should not be dropped just so that a file can be written by passthrough. */
+bool replicas_outweigh_passthrough(void);
 /* Drops them until disk_room(disk) is at least `bytes`. Returns whether it now is. */
 bool replicas_make_room(uint32_t disk, uint64_t bytes);
 /* Whether any that were last used at or after `since_ns` (monotonic_ns) have had to go. */
@@ -40,7 +44,8 @@ struct replica_chunk {
 
 /* Makes room by dropping only replicas that were last used before `since_ns`; else -ENOSPC. Waits. */
 int replica_put(const struct replica_id *id, const struct replica_chunk *chunk, int64_t since_ns);
-/* Whether the chunk is here. That counts as a use. Given both a version and a draft, the draft becomes that version. */
+/* Whether the chunk is here. That counts as a use, and as asking for the replica. Given both a version and a draft, the
+ * draft becomes that version. */
 bool replica_keep(const struct replica_id *id, uint64_t chunk);
 /* Drops a few of the chunks before this one. Returns whether there were any. */
 bool replica_forget_before(uint64_t ino, uint64_t chunk);
