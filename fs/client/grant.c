@@ -16,6 +16,7 @@
 #include "fs/client/pages.h"
 #include "fs/client/read.h"
 #include "fs/client/session.h"
+#include "fs/client/tallies.h"
 #include "fs/cluster/counters.h"
 #include "fs/proto/local.h"
 
@@ -37,6 +38,7 @@ void grant_end(struct handle *handle)
 {
 	struct grants *grants = handle->file->grants;
 
+	tally_end(handle);
 	if (!handle->granted || --grants->nr_handles)
 		return;
 	grant_notice_writes(handle->file);
@@ -91,15 +93,12 @@ static void refuse(struct grant *grant, const struct located_range *piece)
 static bool lend_replica(struct open_file *file, struct grant *grant)
 {
 	struct found found;
-	uint64_t bytes;
 
 	replica_renew(file);
-	bytes = replica_is_leased(file->ino, &found) ? replica_lend(&found.attr, grant) : 0;
-	if (!bytes)
+	if (!replica_is_leased(file->ino, &found) || !replica_lend(&found.attr, grant))
 		return false;
 	grant->answer = GRANT_LENT;
 	grant->valid_us = (uint32_t)(MAX(found.attr_until_ns - monotonic_ns(), 0) / NS_PER_US);
-	counters_granted(file->ino, false, bytes);
 	return true;
 }
 
@@ -226,6 +225,8 @@ void vfs_grant(struct handle *handle, struct grant *grant)
 	if (read_follower && !grant->write)
 		grant->end = MIN(grant->end, (chunk + FOLLOWED_CHUNKS) * CHUNK_BYTES);
 	end_with_session(handle->file, grant);
+	if (grant->answer != GRANT_NOT_HERE)
+		tally_describe(handle, grant);
 }
 
 static int note_shortened(const struct grants *grants, uint64_t store_ino)
@@ -261,6 +262,9 @@ int vfs_note(struct handle *handle, pid_t thread, struct grant_note *note)
 	case NOTE_APPENDING:
 		if (note->len || handle->appending_thread == thread)
 			handle->appending_thread = note->len ? thread : 0;
+		return 0;
+	case NOTE_UNCOUNTED:
+		counters_preload_uncounted();
 		return 0;
 	case NOTE_TELL:
 		if (note->offset == handle->append_offset)

@@ -133,6 +133,7 @@ struct handle {
 	struct list locking_link;
 	bool lost_lock;
 	bool asked, granted, was_inflated;  /* the preload library's doing */
+	uint16_t tally;			    /* see tallies.h */
 	pid_t appending_thread;		    /* see NOTE_APPENDING */
 	uint64_t append_offset, append_end; /* where the kernel believes that its last append ended, and the truth */
 	uint64_t run_first, run_end;	    /* the chunks of its latest unbroken run of write grants */

@@ -106,7 +106,7 @@ static inline struct file_counts *use_file(uint64_t ino, uint64_t bytes)
 
 uint64_t file_counts_weight(const struct file_counts *file)
 {
-	return file->bytes[0] + file->bytes[1] + file->granted_bytes + (file->calls + file->opens) * CALL_WEIGHT_BYTES;
+	return file->bytes[0] + file->bytes[1] + (file->calls + file->opens) * CALL_WEIGHT_BYTES;
 }
 
 void counters_call(enum call_kind kind, int64_t began_ns)
@@ -147,11 +147,27 @@ void counters_opened(uint64_t ino, bool write, bool passthrough)
 	file->passthrough_opens += passthrough;
 }
 
-void counters_granted(uint64_t ino, bool write, uint64_t bytes)
+void counters_preload(uint64_t ino, bool write, uint64_t calls, uint64_t bytes)
 {
-	counters.grants[write]++;
-	counters.granted_bytes[write] += bytes;
-	use_file(ino, bytes)->granted_bytes += bytes;
+	struct file_counts *file = ino ? use_file(ino, bytes) : &(struct file_counts){ 0 };
+
+	counters.preload_calls[write] += calls;
+	counters.preload_bytes[write] += bytes;
+	step_at(monotonic_ns())->bytes[write] += bytes;
+	file->bytes[write] += bytes;
+	file->preload_bytes += bytes;
+}
+
+void counters_preload_uncounted(void)
+{
+	counters.preload_uncounted++;
+}
+
+void counters_passthrough(uint64_t ino, uint64_t bytes)
+{
+	counters.passthrough_bytes += bytes;
+	step_at(monotonic_ns())->bytes[true] += bytes;
+	use_file(ino, bytes)->bytes[true] += bytes;
 }
 
 void counters_piece(bool from_kernel, bool write, bool remote, int64_t result)

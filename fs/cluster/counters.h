@@ -54,7 +54,7 @@ struct reach_counts {
 };
 
 struct timeline_step {
-	uint64_t bytes[2]; /* through the mount */
+	uint64_t bytes[2]; /* by programs */
 	uint64_t staged_bytes, calls;
 };
 
@@ -65,7 +65,8 @@ struct counters {
 	struct reach_counts mount[2], staging[2];
 	uint64_t served_bytes[2]; /* in this node's store, for other nodes */
 	uint64_t opens, passthrough_opens[2];
-	uint64_t grants[2], granted_bytes[2];
+	uint64_t passthrough_bytes; /* written */
+	uint64_t preload_calls[2], preload_bytes[2], preload_uncounted;
 	uint64_t files_dropped; /* from the table, to make room */
 	struct timeline_step timeline[NR_TIMELINE_STEPS];
 };
@@ -73,7 +74,7 @@ struct counters {
 struct file_counts {
 	uint64_t ino;	 /* 0 in a free slot */
 	uint64_t weight; /* how busy it is; includes the weight of the file whose slot it took */
-	uint64_t bytes[2], calls, ns, opens, passthrough_opens, granted_bytes;
+	uint64_t bytes[2], calls, ns, opens, passthrough_opens, preload_bytes;
 };
 
 void counters_start(void);
@@ -83,8 +84,12 @@ void counters_call(enum call_kind kind, int64_t began_ns);
 /* A read or write of the kernel's. `result` is its length, or -errno. */
 void counters_data(uint64_t ino, bool write, int64_t result, int64_t began_ns);
 void counters_opened(uint64_t ino, bool write, bool passthrough);
-/* The preload library may now use `bytes` of the store's file. */
-void counters_granted(uint64_t ino, bool write, uint64_t bytes);
+/* What the preload library has moved by itself since it was last looked at. `ino` is 0 if it is not known. */
+void counters_preload(uint64_t ino, bool write, uint64_t calls, uint64_t bytes);
+/* A process moves a file's data without counting it. */
+void counters_preload_uncounted(void);
+/* Passthrough writes have made a file grow by so much. */
+void counters_passthrough(uint64_t ino, uint64_t bytes);
 /* Data that a client on this node has moved, and that its owner has moved for another node. Errors count for nothing.
  */
 void counters_piece(bool from_kernel, bool write, bool remote, int64_t result);

@@ -31,6 +31,7 @@ struct kernel_file {
 	int backing_id; /* 0 outside passthrough */
 	struct object *object;
 	bool is_written_unseen;
+	int64_t counted_bytes;	    /* what unseen_bytes() last gave */
 	uint64_t held_bytes;	    /* see reclaim_hold() */
 	struct kernel_handle *kept; /* released by the kernel, but perhaps still mapped */
 	struct list mapped_link;    /* while that is all that is left */
@@ -123,6 +124,32 @@ static bool is_mapped(const struct kernel_file *file)
 	return false;
 }
 
+/* How much of the object is not the daemon's doing. Only a change of this means anything. */
+static int64_t unseen_bytes(const struct kernel_file *file)
+{
+	struct object_rep now;
+
+	if (object_stat(file->object, &now))
+		return file->counted_bytes;
+	return (int64_t)(MIN(now.length, now.used_bytes) - file->object->written_bytes);
+}
+
+static void count_unseen_writes(struct kernel_file *file)
+{
+	const int64_t before = file->counted_bytes;
+
+	if (file->is_written_unseen)
+		file->counted_bytes = unseen_bytes(file);
+	if (file->counted_bytes > before)
+		counters_passthrough(file->by_ino.key, (uint64_t)(file->counted_bytes - before));
+}
+
+void file_table_count_passthrough(void)
+{
+	list_for_each(handle, &state.handles, struct kernel_handle, link)
+		count_unseen_writes(handle->file);
+}
+
 static void on_check(struct timer *timer);
 
 /* With the mutex held: ends passthrough if nothing uses it any more. */
@@ -142,6 +169,7 @@ static void leave_passthrough(struct kernel_file *file)
 		writers_check_mapping(&file->kept->writers);
 	timer_cancel(&file->check);
 	file->check_after_ns = 0;
+	count_unseen_writes(file);
 	if (file->is_written_unseen)
 		replicas_end_unseen_writes();
 	file->is_written_unseen = false;
@@ -257,9 +285,12 @@ static enum open_mode choose_mode(const struct kernel_file *file, const struct k
 
 static void begin_unseen_writes(struct kernel_file *file)
 {
-	if (!file->is_written_unseen)
-		replicas_begin_unseen_writes();
+	count_unseen_writes(file);
+	if (file->is_written_unseen)
+		return;
+	file->counted_bytes = unseen_bytes(file);
 	file->is_written_unseen = true;
+	replicas_begin_unseen_writes();
 }
 
 int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened)
@@ -271,6 +302,8 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 
 	*handle = (struct kernel_handle){ .file = file, .writable = (flags & O_ACCMODE) != O_RDONLY };
 	leave_passthrough(file);
+	if (flags & O_TRUNC)
+		count_unseen_writes(file);
 	wanted = pin_to_ask_for(file, handle->writable);
 	err = open_handle(ino, flags, wanted, &handle->handle);
 	if (err) {

@@ -23,5 +23,7 @@ bool file_table_is_passthrough(uint64_t fh);
 /* Closes the files that only a mapping had kept open, if that has ended. */
 void file_table_check_mapped(void);
 uint64_t file_table_count(void);
+/* Brings the count of what passthrough has written up to now. Does not wait. */
+void file_table_count_passthrough(void);
 
 #endif

@@ -18,18 +18,22 @@
 #include <sys/resource.h>
 #include <sys/sysmacros.h>
 
+#include "fs/preload/cached.h"
 #include "fs/preload/mounts.h"
 #include "fs/preload/system.h"
 #include "fs/proto/grant.h"
 
 #define NR_FILES 256
 #define SMALL_CALLS 3 /* as many as a grant costs */
+/* A descriptor that is left to the kernel's cache is looked at again after so many small calls, or fewer large ones. */
+#define RESTING_CALLS 512
 /* Above what select() can watch; much higher, and each fork would copy a large table. */
 #define HIGH_FD 1024
 
 /* An entry below these counts the small calls so far. */
 enum {
-	FOREIGN = SMALL_CALLS + 1,
+	FIRST_RESTING = SMALL_CALLS + 1, /* counts on while the kernel's cache serves it */
+	FOREIGN = FIRST_RESTING + RESTING_CALLS,
 	BARRED,
 	FIRST_FILE,			   /* the program's descriptor of files[entry - FIRST_FILE] */
 	FIRST_OWN = FIRST_FILE + NR_FILES, /* a store's descriptor of files[entry - FIRST_OWN] */
@@ -83,6 +87,7 @@ static void clear(struct preload_file *file)
 	if (file->epochs)
 		SYS(munmap, file->epochs, GRANT_EPOCHS_BYTES);
 	file->epochs = NULL;
+	file->tally = NULL;
 	file->nr_stores = 0;
 	file->asking = false;
 	file->changes = 0;
@@ -269,6 +274,12 @@ static struct preload_file *consider(int fd, unsigned calls, bool write, size_t 
 	bool due = eager || calls == SMALL_CALLS;
 	int64_t size;
 
+	if (calls >= FIRST_RESTING) {
+		const size_t next = calls + 1 + len / LARGE_CALL_BYTES;
+
+		replace(fd, calls, next < FOREIGN ? (unsigned)next : SMALL_CALLS);
+		return NULL;
+	}
 	extend_table(fd);
 	if (due || len >= LARGE_CALL_BYTES) {
 		if (!descriptors_are_ours())
@@ -278,9 +289,11 @@ static struct preload_file *consider(int fd, unsigned calls, bool write, size_t 
 			replace(fd, calls, FOREIGN);
 			return NULL;
 		}
-		/* Programs read small files into large buffers. */
-		if (due || write || size >= LARGE_CALL_BYTES)
-			return engage(fd, calls);
+		if (!eager && !write && cached_serves_better(fd, (uint64_t)size, due)) {
+			replace(fd, calls, due || size >= CACHED_SMALL_BYTES ? FIRST_RESTING : calls + 1);
+			return NULL;
+		}
+		return engage(fd, calls);
 	}
 	replace(fd, calls, calls + 1);
 	return NULL;

@@ -47,9 +47,10 @@ struct preload_file {
 	_Atomic bool asking;
 	_Atomic unsigned changes;
 	const _Atomic uint32_t *_Atomic epochs;
-	uint32_t epoch_index, daemon;	/* set before `epochs` */
-	_Atomic uint32_t checked_epoch; /* in which the number was last seen to mean this file */
-	_Atomic int64_t inflated_epoch; /* or -1 */
+	uint32_t epoch_index, daemon;	   /* set before `epochs` */
+	_Atomic uint32_t checked_epoch;	   /* in which the number was last seen to mean this file */
+	_Atomic int64_t inflated_epoch;	   /* or -1 */
+	struct grant_tally *_Atomic tally; /* set before the first run in a store */
 	_Atomic int nr_stores;
 	struct store stores[FILE_NR_STORES];
 	struct access access[2]; /* by "is it a write?" */

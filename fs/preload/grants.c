@@ -14,10 +14,13 @@
 #include "fs/preload/offsets.h"
 #include "fs/preload/sizes.h"
 #include "fs/preload/system.h"
+#include "fs/preload/tallies.h"
 #include "fs/proto/grant.h"
 
 /* Bytes that were elsewhere, a hole above all, may have come here since. */
 #define DETOURS_IF_ELSEWHERE 64
+/* The kernel's cache answers a reader's small calls so fast that it would feel those questions. */
+#define DETOURS_IF_CACHED 1024
 /* Small calls that jump about in more runs than we keep should not pay for a question each. */
 #define DETOURS_IF_CROWDED 8
 #define LEAST_EPOCH_BITS 16
@@ -215,6 +218,8 @@ static int ask(struct preload_file *file, bool write, uint64_t offset, uint64_t 
 		return store == -ENOENT && grant.answer == GRANT_LENT ? 0 : -ENOENT;
 	if (grant.answer == GRANT_LENT || grant.valid_us)
 		run->until_ns = asked_ns + grant.valid_us * 1000LL;
+	if (!file->tally)
+		file->tally = tallies_find(file->fd, &grant);
 	run->store = (int16_t)store;
 	file->stores[store].least = pack_least(grant.store_bytes, grant.epoch);
 	return 0;
@@ -236,10 +241,14 @@ static bool learn(struct preload_file *file, bool write, uint64_t offset, uint64
 }
 
 /* `known` is what was said of these bytes before, or NULL. */
-static bool is_worth_asking(struct access *access, const struct run *known, uint64_t len)
+static bool is_worth_asking(const struct preload_file *file, struct access *access, const struct run *known,
+			    uint64_t len)
 {
+	const bool may_be_cached = (file->flags & O_ACCMODE) == O_RDONLY && len < LARGE_CALL_BYTES;
+
 	if (known)
-		return known->store == NO_STORE && ++access->detours % DETOURS_IF_ELSEWHERE == 0;
+		return known->store == NO_STORE &&
+		       ++access->detours % (may_be_cached ? DETOURS_IF_CACHED : DETOURS_IF_ELSEWHERE) == 0;
 	return access->nr_runs < FILE_NR_RUNS || len >= LARGE_CALL_BYTES || ++access->detours % DETOURS_IF_CROWDED == 0;
 }
 
@@ -248,7 +257,7 @@ int grants_find(struct preload_file *file, bool write, uint64_t offset, uint64_t
 	struct access *access = &file->access[write];
 	bool known = recall(file, access, offset, run);
 
-	if (is_worth_asking(access, known ? run : NULL, *len))
+	if (is_worth_asking(file, access, known ? run : NULL, *len))
 		known = learn(file, write, offset, *len, run);
 	if (!known)
 		return -1;

@@ -17,6 +17,7 @@
 #include "fs/preload/offsets.h"
 #include "fs/preload/sizes.h"
 #include "fs/preload/system.h"
+#include "fs/proto/grant.h"
 
 /* The kernel cuts longer calls short, to a length that depends on its page size. */
 #define MAX_CALL_BYTES 0x7fff0000UL
@@ -71,9 +72,16 @@ static long move(const struct call *call, int fd, uint64_t *len)
 	return call->write ? SYS(pwrite64, fd, start, *len, call->offset) : SYS(pread64, fd, start, *len, call->offset);
 }
 
+static void add_to_tally(struct grant_tally *tally, bool write, bool is_first_part, long bytes)
+{
+	if (is_first_part)
+		atomic_fetch_add_explicit(&tally->calls[write], 1, memory_order_relaxed);
+	atomic_fetch_add_explicit(&tally->bytes[write], (uint64_t)bytes, memory_order_relaxed);
+}
+
 static ssize_t move_all(struct preload_file *file, struct call *call)
 {
-	bool store_failed = false;
+	bool store_failed = false, counted = false;
 	ssize_t done = 0;
 
 	advance(call, 0);
@@ -86,6 +94,10 @@ static ssize_t move_all(struct preload_file *file, struct call *call)
 		if (store >= 0 && moved > 0 &&
 		    !(call->write ? grants_wrote(file, &run, call->offset, (uint64_t)moved) : grants_held(file, &run)))
 			moved = 0;
+		if (store >= 0 && moved > 0) {
+			add_to_tally(file->tally, call->write, !counted, moved);
+			counted = true;
+		}
 		if (moved > 0) {
 			advance(call, (size_t)moved);
 			done += moved;

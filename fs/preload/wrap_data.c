@@ -1,10 +1,12 @@
-/* The wrappers of the calls that read, write and seek. */
+/* The wrappers of the calls that read, write and seek, and of those that ask about terminals. */
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <sys/ioctl.h>
 
 #include "fs/preload/descriptors.h"
+#include "fs/preload/mounts.h"
 #include "fs/preload/sizes.h"
 #include "fs/preload/system.h"
 #include "fs/preload/transfer.h"
@@ -120,9 +122,30 @@ GOES_BY_SIZE(splice, (int from, off_t *from_offset, int to, off_t *to_offset, si
 GOES_BY_SIZE(copy_file_range, (int from, off_t *from_offset, int to, off_t *to_offset, size_t len, unsigned flags),
 	     (from, from_offset, to, to_offset, len, flags))
 
+/* Python, Perl and Fortran ask this of each file that they open, and the kernel would ask the daemon. Sets errno. */
+static bool is_surely_no_terminal(int fd)
+{
+	if (!descriptors_may_matter(fd) || mounts_file_size(fd) < 0 || SYS(fcntl, fd, F_GETFL) & O_PATH)
+		return false;
+	errno = ENOTTY;
+	return true;
+}
+
+WRAPPER(int, isatty, (int fd))
+{
+	return is_surely_no_terminal(fd) ? 0 : NEXT(isatty)(fd);
+}
+
+WRAPPER(int, tcgetattr, (int fd, void *settings))
+{
+	return is_surely_no_terminal(fd) ? -1 : NEXT(tcgetattr)(fd, settings);
+}
+
 WRAPPER(int, ioctl, (int fd, unsigned long command, ...))
 {
 	TAKE_LAST(void *, argument, command);
+	if (command == TIOCGWINSZ && is_surely_no_terminal(fd))
+		return -1;
 	if (command == FIONREAD && descriptors_may_matter(fd))
 		sizes_deflate(fd);
 	return NEXT(ioctl)(fd, command, argument);

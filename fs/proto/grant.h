@@ -20,6 +20,9 @@
  *
  * A replica (fs/storage/replicas.h) is only lent. The loan ends with the node's lease on the file, and the replica
  * may be cut at any moment: so a read counts only if it began in time, and the epoch is still the same after it.
+ *
+ * The process counts what it moves, for `stagectl report`, in a tally of the handle's. Tallies lie in System V shared
+ * memory, which goes with its last user, and where no disk can fail or hold up a store.
  */
 #ifndef STAGEFS_PROTO_GRANT_H
 #define STAGEFS_PROTO_GRANT_H
@@ -27,7 +30,7 @@
 #include <stdint.h>
 #include <sys/ioctl.h>
 
-#define GRANT_VERSION 2
+#define GRANT_VERSION 3
 #define GRANT_PATH_BYTES 1024
 /* The epochs file is an array of uint32_t, to be mapped shared and read-only. The last changes if the daemon dies. */
 #define GRANT_NR_EPOCHS 1023
@@ -36,6 +39,8 @@
 /* Appends raise an inflated size further, by less than the span. */
 #define GRANT_INFLATED_BYTES (0x5354414700000000ULL)
 #define GRANT_INFLATED_SPAN (1ULL << 48)
+
+#define GRANT_NR_TALLIES 4095
 
 enum grant_answer {
 	GRANT_GIVEN = 1, /* bytes first to end - 1, which include the asked offset */
@@ -50,6 +55,17 @@ struct grant_file {
 	char path[GRANT_PATH_BYTES];
 };
 
+/* Each by "is it a write?". The process adds, and the daemon takes out. */
+struct grant_tally {
+	_Alignas(64) _Atomic uint64_t calls[2];
+	_Atomic uint64_t bytes[2];
+};
+
+struct grant_tallies {
+	uint64_t cookie; /* in a container, the identifier may mean other memory */
+	struct grant_tally each[GRANT_NR_TALLIES];
+};
+
 struct grant {
 	/* The question */
 	uint32_t version;
@@ -62,8 +78,11 @@ struct grant {
 	uint64_t first, end;
 	uint32_t daemon; /* the last word of the epochs file */
 	uint32_t may_inflate;
-	uint64_t known_bytes;	  /* a write that ends here or before needs no note */
-	uint64_t store_bytes;	  /* with GRANT_GIVEN: how long that file is at least, while the epoch lasts */
+	uint64_t known_bytes;	 /* a write that ends here or before needs no note */
+	uint64_t store_bytes;	 /* with GRANT_GIVEN: how long that file is at least, while the epoch lasts */
+	uint64_t tallies_cookie; /* these three with GRANT_GIVEN and GRANT_LENT */
+	int32_t tallies_id;
+	uint32_t tally;
 	struct grant_file store;  /* with GRANT_GIVEN. A file may have one on each of the node's disks */
 	struct grant_file epochs; /* the same for all files of a mount */
 };
@@ -73,6 +92,7 @@ enum grant_note_kind {
 	NOTE_APPENDING, /* while `len` is 1, this thread's writes have RWF_APPEND */
 	NOTE_SHORTENED, /* someone else has cut off the end of the store file whose inode number is `offset` */
 	NOTE_TELL, /* `offset` is the descriptor's. It is put right if it comes from an append that another overtook */
+	NOTE_UNCOUNTED, /* the process cannot reach the tallies */
 };
 
 struct grant_note {

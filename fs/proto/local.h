@@ -96,8 +96,8 @@ bool replica_is_intact(uint64_t ino);
 bool replica_has(const struct attr *attr, uint64_t chunk);
 /* Reads within the file's size, and at most to the chunk's end. Returns how much; 0 if no replica can serve. */
 size_t replica_read(const struct attr *attr, void *buffer, size_t len, uint64_t offset);
-/* Fills in the run and file of a GRANT_LENT. Returns its bytes from the asked offset on, or 0. */
-uint64_t replica_lend(const struct attr *attr, struct grant *grant);
+/* Fills in the run and file of a GRANT_LENT. Returns whether there is one. */
+bool replica_lend(const struct attr *attr, struct grant *grant);
 
 /*
  * Unasked replicas are those of what was read twice. They take only spare room, and are the first to go. The first of

@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "fs/cluster/counters.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/lru.h"
 #include "fs/storage/object_table.h"
@@ -58,7 +57,6 @@ bool lend_make_room(struct lent *lent, uint64_t bytes)
 bool lend_grant(struct lent *lent, const struct object_req *range, struct grant *grant)
 {
 	struct object *object = lent->object;
-	struct object_rep now = { .length = FILE_MAX_BYTES };
 
 	if (object_check(object) || !disk_path(object->disk, object->ino, grant->store.path, GRANT_PATH_BYTES) ||
 	    !grant_identify(object->fd, &grant->store) || object_share(object, range->generation))
@@ -74,9 +72,6 @@ bool lend_grant(struct lent *lent, const struct object_req *range, struct grant 
 	grant->first = range->offset;
 	grant->end = range->offset + range->len;
 	spans_add(&object->granted, (struct span){ grant->first / CHUNK_BYTES, chunks_for(grant->end) });
-	if (grant->write || !object_stat(object, &now))
-		counters_granted(object->ino, grant->write,
-				 MAX(MIN(grant->end, now.length), grant->offset) - grant->offset);
 	return true;
 }
 

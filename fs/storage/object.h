@@ -25,7 +25,8 @@ struct object {
 	bool doubted;		 /* the generation could not be read */
 	uint32_t generation;	 /* requests of an older one are refused */
 	uint64_t used_bytes;
-	struct spans granted; /* the chunks that processes hold grants on */
+	uint64_t written_bytes; /* by the daemon, since it took the object up */
+	struct spans granted;	/* the chunks that processes hold grants on */
 	/* Reads and writes run side by side. Whatever must not overlap them takes the mutex and waits for them to end.
 	 */
 	struct mutex mutex;

@@ -78,7 +78,7 @@ size_t replica_read(const struct attr *attr, void *buffer, size_t len, uint64_t 
 	return done ? len : 0;
 }
 
-uint64_t replica_lend(const struct attr *attr, struct grant *grant)
+bool replica_lend(const struct attr *attr, struct grant *grant)
 {
 	struct replica *replica = usable(attr);
 	size_t at, first, last;
@@ -86,7 +86,7 @@ uint64_t replica_lend(const struct attr *attr, struct grant *grant)
 
 	if (!replica || !replica_check(replica) || !replica_holds(replica, grant->offset / CHUNK_BYTES, &at) ||
 	    !replica_path(replica, grant->store.path, GRANT_PATH_BYTES) || stat(grant->store.path, &file))
-		return 0;
+		return false;
 	for (first = at; first && at - first < LENT_MOST_CHUNKS; first--)
 		if (replica->chunks[first - 1].chunk + 1 != replica->chunks[first].chunk)
 			break;
@@ -98,6 +98,5 @@ uint64_t replica_lend(const struct attr *attr, struct grant *grant)
 	grant->store.ino = file.st_ino;
 	grant->first = replica->chunks[first].chunk * CHUNK_BYTES;
 	grant->end = MIN((replica->chunks[last].chunk + 1) * CHUNK_BYTES, FILE_MAX_BYTES);
-
-	return MAX(MIN(grant->end, attr->size), grant->offset + 1) - grant->offset;
+	return true;
 }

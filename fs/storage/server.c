@@ -151,6 +151,7 @@ static int write_object(struct object *object, const struct object_req *req, str
 					  : 0);
 	result = written < 0 ? disk_failed(object->disk, disk_error()) : (int)written;
 	lru_wrote(object->ino, object->disk, req->offset, (uint64_t)MAX(result, 0));
+	object->written_bytes += (uint64_t)MAX(result, 0);
 	object_changed(object);
 	disk_unreserve(object->disk, (uint64_t)reserved);
 	return result;

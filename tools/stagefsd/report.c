@@ -9,8 +9,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/client/tallies.h"
 #include "fs/cluster/counters.h"
 #include "fs/control/server.h"
+#include "fs/fuse/file_table.h"
 #include "fs/fuse/mount.h"
 #include "fs/meta/inode.h"
 #include "fs/storage/space.h"
@@ -42,9 +44,10 @@ static json_t *direction_json(const struct counters *all, bool write)
 {
 	const struct reach_counts *staging = &all->staging[write];
 
-	return json_pack("{s:o, s:{s:o}, s:{s:o, s:o}, s:{s:o, s:o, s:o}, s:o}", "daemon", data_json(all, write),
-			 "passthrough", "opens", count(all->passthrough_opens[write]), "preload", "grants",
-			 count(all->grants[write]), "granted_bytes", count(all->granted_bytes[write]), "staging",
+	return json_pack("{s:o, s:{s:o, s:o}, s:{s:o, s:o}, s:{s:o, s:o, s:o}, s:o}", "daemon", data_json(all, write),
+			 "passthrough", "opens", count(all->passthrough_opens[write]), "bytes",
+			 count(write ? all->passthrough_bytes : 0), "preload", "calls",
+			 count(all->preload_calls[write]), "bytes", count(all->preload_bytes[write]), "staging",
 			 "bytes", count(staging->local + staging->remote), "local_bytes", count(staging->local),
 			 "remote_bytes", count(staging->remote), "served_bytes", count(all->served_bytes[write]));
 }
@@ -60,9 +63,9 @@ static json_t *io_json(const struct counters *all)
 		json_object_set_new(
 			metadata, names[i],
 			json_pack("{s:o, s:o}", "calls", count(all->calls[i].calls), "ns", count(all->calls[i].ns)));
-	return json_pack("{s:o, s:o, s:o, s:o, s:o}", "write", direction_json(all, true), "read",
+	return json_pack("{s:o, s:o, s:o, s:o, s:o, s:o}", "write", direction_json(all, true), "read",
 			 direction_json(all, false), "metadata", metadata, "opens", count(all->opens), "files_dropped",
-			 count(all->files_dropped));
+			 count(all->files_dropped), "preload_uncounted", count(all->preload_uncounted));
 }
 
 static json_t *timeline_json(const struct counters *all, size_t nr_steps)
@@ -102,6 +105,8 @@ static int serve_node_report(struct control_call *call, json_t *args, json_t *re
 	if (!node.store_is_open)
 		return control_fail(call, -ESHUTDOWN, "it is stopping");
 	space = store_space();
+	tallies_collect();
+	file_table_count_passthrough();
 	all = counters_read(&nr_steps);
 	json_object_set_new(reply, "data_path", json_string(mount_passthrough(&reason) ? "passthrough" : "direct_io"));
 	json_object_set_new(reply, "elapsed_ns", json_integer(monotonic_ns() - all->started_ns));
@@ -128,7 +133,7 @@ static int serve_node_files(struct control_call *call, json_t *args, json_t *rep
 							      count(file->bytes[false]), "calls", count(file->calls),
 							      "ns", count(file->ns), "opens", count(file->opens),
 							      "passthrough_opens", count(file->passthrough_opens),
-							      "granted_bytes", count(file->granted_bytes), "nodes", 1,
+							      "preload_bytes", count(file->preload_bytes), "nodes", 1,
 							      "weight", count(file_counts_weight(file))));
 	}
 	return json_object_set_new(reply, "files", rows);

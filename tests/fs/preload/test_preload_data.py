@@ -140,7 +140,7 @@ def test_a_stopped_process_holds_up_no_truncation(dirs, preloaded):
 
 @pytest.mark.parametrize("cached_first", [False, True])
 def test_a_granted_read_sees_a_mapping_of_its_node(dirs, preloaded, cached_first):
-    (dirs[0] / "f").write_bytes(bytes(8192))
+    (dirs[0] / "f").write_bytes(bytes(8 * MIB))  # a small one would be left to the kernel's cache
     agent = preloaded()
     agent.do("(fd := os.open(path, os.O_RDONLY))", path=str(dirs[0] / "f"))
     if cached_first:

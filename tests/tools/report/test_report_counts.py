@@ -2,10 +2,11 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
-from harness.host import stagectl
+from harness.host import HERE, stagectl
 from harness.report import KIB, MIB, ids, report_of, write
 
 
@@ -94,21 +95,65 @@ def test_passthrough_is_owned_up_to(start_job):
         pytest.skip("this kernel has no passthrough")
     write(job.mounts[0] / "f", KIB, 10)
     report = report_of(job)
-    assert (report["total"]["write_bytes"], report["total"]["passthrough_opens"]) == (0, 1)
-    assert [(file["path"], file["passthrough_opens"]) for file in report["files"]] == [("/f", 1)]
+    assert (report["total"]["write_bytes"], report["total"]["passthrough_opens"]) == (10 * KIB, 1)
+    assert [(file["path"], file["write_bytes"], file["passthrough_opens"]) for file in report["files"]] == [
+        ("/f", 10 * KIB, 1)]
     assert "1 of 1 open used passthrough" in job.stagectl("report", job.mounts[0]).stdout
+    with open(job.mounts[0] / "f", "wb", buffering=0) as file:
+        file.write(bytes(8 * KIB))
+        assert report_of(job)["total"]["write_bytes"] == 18 * KIB, "an open file counts too"
+        with open(job.mounts[0] / "f", "ab") as appender:
+            appender.write(bytes(4 * KIB))
+    assert report_of(job)["total"]["write_bytes"] == 22 * KIB
 
 
-def test_small_writes_get_advice_and_preload_is_owned_up_to(start_job):
+def test_small_writes_get_advice_and_preload_is_counted(start_job):
     job = start_job(1, "--no-passthrough")
     write(job.mounts[0] / "small", 8 * KIB - 1, 1023)
     write(job.mounts[0] / "large", 8 * KIB, 77)
     assert "93% of writes are under 8 KiB: use 'stagectl exec'" in job.stagectl("report", job.mounts[0]).stdout
     job.stagectl("exec", "dd", "if=/dev/zero", f"of={job.mounts[0]}/direct", "bs=4k", "count=2000")
     report = report_of(job)
-    assert report["total"]["io"]["write"]["preload"]["grants"] > 0 and "preload" in ids(report["unseen"])
+    assert report["total"]["io"]["write"]["preload"]["calls"] > 1900 and "preload" not in ids(report["unseen"])
     [file] = [file for file in report["files"] if file["path"] == "/direct"]
-    assert file["calls"] < 100 and 0 < file["granted_bytes"] == report["total"]["granted_bytes"]
+    assert file["calls"] < 100 and 0 < file["preload_bytes"] == report["total"]["preload_bytes"]
+    assert file["write_bytes"] == 2000 * 4 * KIB
+    written = (8 * KIB - 1) * 1023 + 8 * KIB * 77 + 2000 * 4 * KIB
+    assert report["total"]["write_bytes"] == sum(report["total"]["timeline"]["write_bytes"]) == written
+
+
+WRITER = """
+import os, sys
+fd = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT)
+for at in range(3):
+    os.pwrite(fd, bytes(1 << 20), 0)
+os.pread(fd, 1 << 19, 0)
+print(flush=True)
+input()
+"""
+
+
+def test_preload_is_counted_while_a_file_is_open_and_after_a_kill(start_job, cleanup):
+    job = start_job(1, "--no-passthrough")
+    writer = cleanup.enter_context(HERE.start(HERE.programs["stagectl"], "exec", sys.executable, "-c", WRITER,
+                                              job.mounts[0] / "f", stdin=-1, stdout=-1))
+    cleanup.callback(writer.kill)
+    writer.stdout.readline()
+    for _ in range(2):
+        io = report_of(job)["total"]["io"]
+        assert (io["write"]["preload"], io["read"]["preload"]) == ({"calls": 3, "bytes": 3 * MIB},
+                                                                   {"calls": 1, "bytes": MIB // 2})
+        writer.kill()
+        writer.wait()
+
+
+@pytest.mark.root("for an IPC namespace")
+def test_preload_that_cannot_count_is_owned_up_to(start_job):
+    job = start_job(1, "--no-passthrough")
+    job.stagectl("exec", "unshare", "--ipc", "dd", "if=/dev/zero", f"of={job.mounts[0]}/f", "bs=1M", "count=3")
+    report = report_of(job)
+    assert (report["total"]["write_bytes"], "preload" in ids(report["unseen"])) == (0, True)
+    assert (job.mounts[0] / "f").stat().st_size == 3 * MIB
 
 
 def test_a_lost_node_leaves_a_report_of_the_rest(start_job):

@@ -42,18 +42,17 @@ static const json_t *direction(const json_t *report, bool write)
 	return member_at(report, write ? "total.io.write" : "total.io.read");
 }
 
-/* A file that is open for writing may be read too. */
-static bool some_unseen(const json_t *report, bool write)
+static bool all_writes_counted(const json_t *report)
 {
-	const json_t *way = direction(report, write), *writes = direction(report, true);
-
-	return count_at(way, "passthrough.opens") || count_at(way, "preload.grants") ||
-	       count_at(writes, "passthrough.opens") || count_at(writes, "preload.grants");
+	return !count_at(report, "total.io.write.passthrough.opens") && !count_at(report, "total.io.preload_uncounted");
 }
 
+/* The kernel's cache may have served any number of reads. */
 static const char *if_seen(const json_t *report, bool write)
 {
-	return some_unseen(report, write) ? " through the daemons" : "";
+	return write && all_writes_counted(report) && !count_at(report, "total.io.write.preload.calls")
+		       ? ""
+		       : " through the daemons";
 }
 
 static bool mostly_remote(const json_t *way)
@@ -73,7 +72,7 @@ static void advise_on_sizes(json_t *report, bool write)
 		return;
 	if (mostly_remote(way))
 		remedy = "use larger buffers or collective MPI-IO, since most of the data crosses the network";
-	else if (count_at(way, "preload.grants"))
+	else if (count_at(way, "preload.calls"))
 		remedy = "use larger buffers, since 'stagectl exec' did not take these calls";
 	say(report, "advice", write ? "small-writes" : "small-reads", "%u%% of %s%s are under 8 KiB: %s.",
 	    percent(small, calls), write ? "writes" : "reads", if_seen(report, write), remedy);
@@ -111,7 +110,7 @@ static void advise_on_imbalance(json_t *report)
 	unsigned int share;
 	uint64_t node;
 
-	if (!some_unseen(report, true) && stands_out(report, "write_bytes", &node, &share))
+	if (all_writes_counted(report) && stands_out(report, "write_bytes", &node, &share))
 		say(report, "advice", "one-writer",
 		    "Node %" PRIu64
 		    " wrote %u%% of all bytes: let ranks on every node write, so that every disk works.",
@@ -185,6 +184,7 @@ static void list_unseen(json_t *report)
 	const json_t *total = json_object_get(report, "total");
 	uint64_t down = json_array_size(json_object_get(report, "nodes")) - count_at(report, "nodes_up");
 	uint64_t through = count_at(total, "passthrough_opens"), opens = count_at(total, "io.opens");
+	uint64_t uncounted = count_at(total, "io.preload_uncounted");
 
 	if (down)
 		say(report, "unseen", "nodes-down",
@@ -194,21 +194,21 @@ static void list_unseen(json_t *report)
 	if (through)
 		say(report, "unseen", "passthrough",
 		    "%" PRIu64 " of %" PRIu64 " open%s used passthrough: the kernel reads and writes those files "
-		    "itself, so their calls and bytes are not counted. 'stagectl up --no-passthrough' counts them, "
-		    "at a cost in speed.",
+		    "itself. Their growth counts as written; their calls, reads and overwrites are not counted. "
+		    "'stagectl up --no-passthrough' counts them, at a cost in speed.",
 		    through, opens, plural(opens));
-	if (count_at(total, "io.write.preload.grants") || count_at(total, "io.read.preload.grants"))
+	if (uncounted)
 		say(report, "unseen", "preload",
-		    "The preload library ('stagectl exec') was granted %s to use directly. Its calls are not counted, "
-		    "and it may have moved more or less than that.",
-		    size_text(count_at(total, "granted_bytes")).text);
+		    "For %" PRIu64 " open%s, the preload library could not reach the daemon's System V shared memory, "
+		    "as in a container with its own IPC namespace. What it moved there is not counted.",
+		    uncounted, plural(uncounted));
 	if (count_at(total, "io.files_dropped"))
 		say(report, "unseen", "many-files",
 		    "A node used more files than it keeps counts for. Totals are exact; a file that was idle while "
 		    "many others passed may show too little.");
 	say(report, "unseen", "kernel",
-	    "What the kernel answers from its caches (names, attributes, mapped pages) is not counted. Times are those "
-	    "in the daemons, summed over calls that may overlap.");
+	    "What the kernel answers from its caches (names, attributes, and pages that were read before) is not "
+	    "counted, and what it reads ahead is. Times are those in the daemons, summed over calls that may overlap.");
 }
 
 void report_advise(json_t *report)

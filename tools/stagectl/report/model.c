@@ -84,6 +84,11 @@ static uint64_t both_ways(const json_t *io, const char *path)
 	return count_at(json_object_get(io, "write"), path) + count_at(json_object_get(io, "read"), path);
 }
 
+static uint64_t direct_bytes(const json_t *way)
+{
+	return count_at(way, "preload.bytes") + count_at(way, "passthrough.bytes");
+}
+
 static void set_count(json_t *object, const char *key, uint64_t count)
 {
 	json_object_set_new(object, key, json_integer(plus(count, 0)));
@@ -94,6 +99,8 @@ static void summarize(json_t *row)
 {
 	const json_t *io = json_object_get(row, "io");
 	uint64_t calls = both_ways(io, "daemon.calls"), ns = both_ways(io, "daemon.ns");
+	const uint64_t direct_writes = direct_bytes(json_object_get(io, "write"));
+	const uint64_t direct_reads = direct_bytes(json_object_get(io, "read"));
 	const char *name;
 	json_t *kind;
 
@@ -101,14 +108,14 @@ static void summarize(json_t *row)
 		calls += count_at(kind, "calls");
 		ns += count_at(kind, "ns");
 	}
-	set_count(row, "write_bytes", count_at(io, "write.daemon.bytes"));
-	set_count(row, "read_bytes", count_at(io, "read.daemon.bytes"));
-	set_count(row, "local_bytes", both_ways(io, "daemon.local_bytes"));
+	set_count(row, "write_bytes", count_at(io, "write.daemon.bytes") + direct_writes);
+	set_count(row, "read_bytes", count_at(io, "read.daemon.bytes") + direct_reads);
+	set_count(row, "local_bytes", both_ways(io, "daemon.local_bytes") + direct_writes + direct_reads);
 	set_count(row, "remote_bytes", both_ways(io, "daemon.remote_bytes"));
 	set_count(row, "staged_bytes", both_ways(io, "staging.bytes"));
 	set_count(row, "served_bytes", both_ways(io, "served_bytes"));
 	set_count(row, "passthrough_opens", both_ways(io, "passthrough.opens"));
-	set_count(row, "granted_bytes", both_ways(io, "preload.granted_bytes"));
+	set_count(row, "preload_bytes", both_ways(io, "preload.bytes"));
 	set_count(row, "calls", calls);
 	set_count(row, "ns", ns);
 }

@@ -88,12 +88,13 @@ static void print_paths(FILE *stream, const json_t *io)
 				size_at(way, "staging.bytes").text, size_at(way, "staging.local_bytes").text,
 				size_at(way, "staging.remote_bytes").text);
 		if (count_at(way, "passthrough.opens"))
-			fprintf(stream, "%-5s %-13s %11s  (opens: %" PRIu64 ")\n", names[i], "passthrough", "not seen",
+			fprintf(stream, "%-5s %-13s %11s  (%sopens: %" PRIu64 ")\n", names[i], "passthrough",
+				i ? "not seen" : size_at(way, "passthrough.bytes").text, i ? "" : "growth of files; ",
 				count_at(way, "passthrough.opens"));
-		if (count_at(way, "preload.grants"))
-			fprintf(stream, "%-5s %-13s %11s  (grants: %" PRIu64 ", for %s)\n", names[i], "preload",
-				"not seen", count_at(way, "preload.grants"),
-				size_at(way, "preload.granted_bytes").text);
+		if (count_at(way, "preload.calls"))
+			fprintf(stream, "%-5s %-13s %11s %11s %11s %11" PRIu64 "\n", names[i], "preload",
+				size_at(way, "preload.bytes").text, size_at(way, "preload.bytes").text,
+				size_text(0).text, count_at(way, "preload.calls"));
 	}
 }
 
@@ -215,7 +216,7 @@ static void print_files(FILE *stream, const json_t *files)
 			"OPENS", "NODES");
 	json_array_foreach(files, i, file) {
 		char *marks = xasprintf("%s%s%s", count_at(file, "passthrough_opens") ? "  [passthrough]" : "",
-					count_at(file, "granted_bytes") ? "  [preload]" : "",
+					count_at(file, "preload_bytes") ? "  [preload]" : "",
 					json_get_bool(file, "removed") ? "  [removed]" : "");
 
 		fprintf(stream, "%10s %10s %10" PRIu64 " %9s %7" PRIu64 " %5" PRIu64 "  ",
