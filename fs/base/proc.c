@@ -4,16 +4,28 @@
 #include <stdio.h>
 #include <unistd.h>
 
-bool proc_read(pid_t thread, const char *name, char *text, size_t size)
+int proc_open(pid_t thread, const char *name)
 {
-	ssize_t len;
-	int fd;
+	char path[64];
 
-	snprintf(text, size, "/proc/%d/task/%d/%s", (int)thread, (int)thread, name);
-	fd = open(text, O_RDONLY | O_CLOEXEC);
-	len = fd < 0 ? 0 : read(fd, text, size - 1);
-	if (fd >= 0)
-		close(fd);
+	snprintf(path, sizeof(path), "/proc/%d/task/%d/%s", (int)thread, (int)thread, name);
+	return open(path, O_RDONLY | O_CLOEXEC);
+}
+
+bool proc_read_open(int fd, char *text, size_t size)
+{
+	const ssize_t len = fd < 0 ? 0 : pread(fd, text, size - 1, 0);
+
 	text[len < 0 ? 0 : len] = '\0';
 	return len > 0;
+}
+
+bool proc_read(pid_t thread, const char *name, char *text, size_t size)
+{
+	const int fd = proc_open(thread, name);
+	const bool shown = proc_read_open(fd, text, size);
+
+	if (fd >= 0)
+		close(fd);
+	return shown;
 }

@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/utsname.h>
+#include <unistd.h>
 
 #include "fs/base/clock.h"
 #include "fs/base/proc.h"
@@ -41,6 +42,33 @@ static bool look_at(pid_t thread, const char *name, char *text, size_t size)
 	return shown;
 }
 
+/* Opening costs more than reading, and the same thread mostly calls again. The file never shows a later thread. */
+static bool look_at_call(pid_t thread, char *text, size_t size)
+{
+	static struct kept_file {
+		pid_t thread;
+		int fd;
+	} kept = { .fd = -1 };
+	int fd = kept.fd;
+	const bool is_same = kept.thread == thread;
+	bool shown;
+
+	kept.fd = -1;
+	blocking_begin(BLOCKING_BRIEF);
+	shown = is_same && proc_read_open(fd, text, size);
+	if (!shown) {
+		if (fd >= 0)
+			close(fd);
+		fd = proc_open(thread, "syscall");
+		shown = proc_read_open(fd, text, size);
+	}
+	blocking_end();
+	if (kept.fd >= 0)
+		close(kept.fd);
+	kept = (struct kept_file){ thread, fd };
+	return shown;
+}
+
 /* A thread's arguments show only once it has gone to sleep. */
 static struct system_call find_call(pid_t thread, int64_t patience_ns)
 {
@@ -48,7 +76,7 @@ static struct system_call find_call(pid_t thread, int64_t patience_ns)
 	struct system_call call = { .number = -1 };
 	char text[256], *at;
 
-	while (look_at(thread, "syscall", text, sizeof(text)) && text[0] == 'r' && awake_ns() < deadline_ns) {
+	while (look_at_call(thread, text, sizeof(text)) && text[0] == 'r' && awake_ns() < deadline_ns) {
 		blocking_begin(BLOCKING_BRIEF);
 		sched_yield();
 		blocking_end();

@@ -11,6 +11,7 @@
 #include "fs/loop/fiber.h"
 
 #define SPIN_NS (50 * NS_PER_US)
+#define MAX_REPEATS 7
 #define CROWDED_NS NS_PER_MS
 #define CROWDED_PAUSE_NS (200 * NS_PER_MS)
 
@@ -228,10 +229,20 @@ static int spin(struct epoll_event *ready, int most)
 	return count;
 }
 
+static bool may_repeat(const struct event_batch *batch)
+{
+	const struct watch *watch = batch->count == 1 ? watch_of(batch->ready) : NULL;
+
+	return watch && watch->is_reentrant && batch->nr_repeats < MAX_REPEATS;
+}
+
 void events_collect(enum poll_mode mode, struct event_batch *batch)
 {
 	const int timeout_ms = mode == POLL_SLEEP ? sleep_ms() : 0;
 
+	batch->nr_repeats = mode == POLL_AGAIN && may_repeat(batch) ? batch->nr_repeats + 1 : 0;
+	if (batch->nr_repeats)
+		return;
 	events.has_sleeper |= mode == POLL_SLEEP;
 	loop_hold_begin();
 	if (mode == POLL_SPIN)

@@ -16,6 +16,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "fs/base/log.h"
 #include "fs/base/memory.h"
@@ -52,9 +53,11 @@ struct thread {
 	sem_t wake;
 	struct fiber *fiber; /* that it runs, or is away with */
 	bool called;
+	struct event_batch batch; /* of its last poll */
 	enum poll_mode next_poll; /* for as long as it finds nothing to do */
 	void (*deferred)(void *arg);
 	void *deferred_arg;
+	struct thread *to_wake; /* likewise: else it might take the core from the lock's holder */
 	bool is_away;
 };
 
@@ -117,10 +120,24 @@ static void unlock(void)
 	struct thread *self = this_thread();
 
 	sem_post(&loop.lock);
-	if (self && self->deferred) {
+	if (!self)
+		return;
+	if (self->to_wake)
+		sem_post(&self->to_wake->wake);
+	if (self->deferred)
 		self->deferred(self->deferred_arg);
-		self->deferred = NULL;
-	}
+	self->to_wake = NULL;
+	self->deferred = NULL;
+}
+
+static void wake_thread(struct thread *thread)
+{
+	struct thread *self = this_thread();
+
+	if (self && !self->to_wake)
+		self->to_wake = thread;
+	else
+		sem_post(&thread->wake);
 }
 
 void loop_defer(void (*fn)(void *arg), void *arg)
@@ -211,16 +228,17 @@ static void run_fiber(struct thread *self, struct fiber *fiber)
 
 static bool call_thread(void);
 
-/* --cpus and the batch system may change it at any time. */
-static size_t count_cores(int64_t now_ns)
+/* Callers need cores too, and get half of the machine's. */
+static unsigned int count_cores(void)
 {
-	cpu_set_t cores;
+	/* For the tests, whose machines may have too few for a second thread. */
+	const char *given = getenv("STAGEFS_TEST_CORES");
+	long count = given ? strtol(given, NULL, 10) : sysconf(_SC_NPROCESSORS_ONLN) / 2;
+	cpu_set_t own;
 
-	if (now_ns >= loop.count_cores_ns) {
-		loop.nr_cores = sched_getaffinity(0, sizeof(cores), &cores) ? CPU_SETSIZE : CPU_COUNT(&cores);
-		loop.count_cores_ns = now_ns + COUNT_CORES_NS;
-	}
-	return loop.nr_cores;
+	if (!given && !sched_getaffinity(0, sizeof(own), &own))
+		count = MIN(count, CPU_COUNT(&own));
+	return (unsigned int)MAX(MIN(count, MAX_AWAKE), 1);
 }
 
 static bool probe_for_events(void)
@@ -250,30 +268,36 @@ static void gauge_load(size_t nr_woken)
 	loop.busy_polls = 0;
 	now_ns = monotonic_ns();
 	loop.busy_until_ns = now_ns + BUSY_NS;
-	if (!loop.nr_waiting && loop.nr_awake < MIN(count_cores(now_ns), MAX_AWAKE))
+	/* --cpus and the batch system may change them at any time. */
+	if (now_ns >= loop.count_cores_ns) {
+		loop.nr_cores = count_cores();
+		loop.count_cores_ns = now_ns + COUNT_CORES_NS;
+	}
+	if (!loop.nr_waiting && loop.nr_awake < loop.nr_cores)
 		call_thread();
 }
 
 static void poll_events(struct thread *self, enum poll_mode mode)
 {
-	const bool waits = mode != POLL_LOOK;
-	struct event_batch batch;
+	const bool waits = mode > POLL_LOOK;
 	size_t nr_woken;
 
 	loop.runs_since_poll = 0;
 	loop.nr_awake -= waits;
 	loop.nr_waiting += waits;
-	events_collect(mode, &batch);
+	events_collect(mode, &self->batch);
 	loop.nr_waiting -= waits;
 	loop.nr_awake += waits;
 	nr_woken = loop.nr_woken;
-	events_dispatch(&batch);
+	events_dispatch(&self->batch);
 	nr_woken = loop.nr_woken - nr_woken;
 	list_for_each(fiber, &loop.yielded, struct fiber, link) {
 		list_remove(&fiber->link);
 		fiber_wake(fiber);
 	}
-	self->next_poll = batch.count > 0 ? POLL_LOOK : MIN(mode + 1, POLL_SLEEP);
+	self->next_poll = self->batch.count > 0 ? POLL_LOOK : waits ? POLL_SLEEP : POLL_SPIN;
+	if (!nr_woken)
+		self->batch.count = 0;
 	if (nr_woken)
 		gauge_load(nr_woken);
 }
@@ -320,7 +344,7 @@ static void find_work(struct thread *self)
 	if (!is_busy)
 		loop.busy_until_ns = 0;
 	if (is_busy && self->next_poll == POLL_LOOK) {
-		poll_events(self, POLL_LOOK);
+		poll_events(self, POLL_AGAIN);
 	} else if (may_spin && self->next_poll != POLL_SLEEP) {
 		loop.expects_event = false;
 		poll_events(self, POLL_SPIN);
@@ -343,15 +367,16 @@ static void *thread_main(void *arg)
 	rest(self);
 	for (;;) {
 		struct fiber *fiber = list_first(&loop.ready, struct fiber, link);
+		const bool has_yielded = !list_empty(&loop.yielded);
 
 		loop.progress++;
-		if (self->deferred) {
+		if (self->deferred || self->to_wake) {
 			unlock();
 			lock();
-		} else if (fiber && (loop.nr_waiting || loop.runs_since_poll < RUNS_PER_POLL)) {
+		} else if (fiber && (loop.runs_since_poll < RUNS_PER_POLL || (loop.nr_waiting && !has_yielded))) {
 			self->next_poll = POLL_LOOK;
 			run_fiber(self, fiber);
-		} else if (fiber || !list_empty(&loop.yielded)) {
+		} else if (fiber || has_yielded) {
 			poll_events(self, POLL_LOOK);
 		} else {
 			find_work(self);
@@ -411,7 +436,7 @@ static bool call_thread(void)
 		loop.standby = NULL;
 	thread->called = true;
 	loop.nr_awake++;
-	sem_post(&thread->wake);
+	wake_thread(thread);
 	return true;
 }
 
@@ -446,7 +471,7 @@ static void go_away(enum blocking how)
 	} else if (!loop.standby) {
 		loop.standby = spare_thread();
 		if (loop.standby)
-			sem_post(&loop.standby->wake);
+			wake_thread(loop.standby);
 	}
 }
 
@@ -526,7 +551,6 @@ int loop_start(void)
 	mallopt(M_ARENA_MAX, 1);
 #endif
 	sem_init(&loop.lock, 0, 0);
-	count_cores(monotonic_ns());
 	while (!err && loop.nr_threads < MIN_THREADS)
 		err = add_thread();
 	if (!err) {

@@ -14,6 +14,7 @@ void fiber_park(void);
 void fiber_wake(struct fiber *fiber);
 
 enum poll_mode {
+	POLL_AGAIN, /* as the next, but may spare the system call by giving the batch's last event again */
 	POLL_LOOK,  /* returns at once */
 	POLL_SPIN,  /* looks for some microseconds */
 	POLL_SLEEP, /* until an event or a timer is due: for one thread at a time */
@@ -21,7 +22,7 @@ enum poll_mode {
 
 struct event_batch {
 	struct epoll_event ready[32];
-	int count;
+	int count, nr_repeats;
 };
 
 int events_open(void);

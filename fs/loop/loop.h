@@ -106,7 +106,7 @@ static inline bool timer_is_set(const struct timer *timer)
 struct watch {
 	void (*fn)(struct watch *watch, uint32_t events);
 	int fd;
-	bool is_reentrant; /* set after watch_add() */
+	bool is_reentrant; /* set after watch_add(); under load it is also called on a guess */
 };
 
 int watch_add(struct watch *watch, int fd, uint32_t wanted, void (*fn)(struct watch *watch, uint32_t events));

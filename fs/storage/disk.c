@@ -10,12 +10,12 @@
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/statvfs.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "fs/base/log.h"
 #include "fs/cluster/job.h"
 #include "fs/db/dbfile.h"
-#include "fs/loop/loop.h"
 #include "fs/storage/object_index.h"
 
 /* Data leaves this much of the disk to the database, so that a full node can still record a spill or a removal. */
@@ -24,6 +24,8 @@
 #define RECHECK_BYTES (16 * MIB)
 #define RETEST_NS (200 * NS_PER_MS)
 #define TELL_AGAIN_NS (10 * NS_PER_S)
+/* A copy of this size takes long enough to be worth waking another thread. */
+#define LONG_BYTES (128 * KIB)
 #define TEST_FILE "test"
 
 /* Files lie in 256 folders, each of which takes 4096 inodes of a home in a row. */
@@ -189,6 +191,36 @@ int disk_open_for_reading(uint32_t disk, uint64_t ino)
 	fd = openat(disks[disk].fd, name.text, O_RDONLY | O_CLOEXEC);
 	blocking_end();
 	return fd >= 0 ? fd : errno == ENOENT && object_index_find(disk, ino) ? -EIO : -errno;
+}
+
+enum blocking disk_blocking_for(size_t bytes)
+{
+	return bytes >= LONG_BYTES ? BLOCKING_COPY : BLOCKING_BRIEF;
+}
+
+/*
+ * What is cached is copied with no change of thread. For the rest another thread takes over at once, and may start the
+ * next read. RWF_NOWAIT is only a hint here: tmpfs refuses it, and Linux 5.9 and 5.10 may give 0 before the end.
+ */
+ssize_t disk_read(int fd, void *buffer, size_t len, uint64_t offset)
+{
+	size_t done = 0;
+	ssize_t got;
+
+	blocking_begin(disk_blocking_for(len));
+	while ((got = preadv2(fd, &(struct iovec){ (char *)buffer + done, len - done }, 1, (off_t)(offset + done),
+			      RWF_NOWAIT)) > 0 &&
+	       (done += (size_t)got) < len)
+		continue;
+	if (got < 0 && errno == EAGAIN) {
+		blocking_end();
+		blocking_begin(BLOCKING_LONG);
+	}
+	/* A short read may be an error part of the way, which only the next one tells from the end. */
+	while (done < len && (got = pread(fd, (char *)buffer + done, len - done, (off_t)(offset + done))) > 0)
+		done += (size_t)got;
+	blocking_end();
+	return got < 0 && done < len ? -errno : (ssize_t)done;
 }
 
 int disk_create_file(uint32_t disk, uint64_t ino)

@@ -27,14 +27,7 @@
 #include "fs/storage/tamper.h"
 #include "fs/storage/write_error.h"
 
-/* A copy of this size takes long enough to be worth waking another thread. */
-#define LONG_BYTES (128 * KIB)
 #define FIEMAP_EXTENTS 512
-
-static enum blocking blocking_for(size_t bytes)
-{
-	return bytes >= LONG_BYTES ? BLOCKING_COPY : BLOCKING_BRIEF;
-}
 
 /* The next data or hole at or after `offset`, or `end` if there is none before that. */
 static int64_t seek(int fd, uint64_t offset, uint64_t end, int whence)
@@ -101,23 +94,21 @@ static int64_t admit(const struct object *object, uint64_t offset, uint64_t len)
 
 static int read_object(struct object *object, const struct object_req *req, struct rpc *call)
 {
-	size_t len = MIN(req->len, call->out_cap), done = 0;
-	int fd = object->fd, err = write_error_check(object, req->offset, len, false);
+	const size_t len = MIN(req->len, call->out_cap);
+	const int err = write_error_check(object, req->offset, len, false);
 	const uint64_t least = tamper_least_length(object);
-	ssize_t got = 1;
+	ssize_t got;
 
-	if (fd < 0 || err)
+	if (object->fd < 0 || err)
 		return err;
-	blocking_begin(blocking_for(len));
-	/* A short read may be an error part of the way, which only the next one tells from the end. */
-	while (done < len && (got = pread(fd, (char *)call->out + done, len - done, (off_t)(req->offset + done))) > 0)
-		done += (size_t)got;
-	blocking_end();
-	if (!got && req->offset + done < least)
+	got = disk_read(object->fd, call->out, len, req->offset);
+	if (got < 0)
+		return disk_failed(object->disk, (int)got);
+	if ((size_t)got < len && req->offset + (size_t)got < least)
 		return tamper_found_short(object);
-	call->out_len = done;
-	lru_read(object->ino, object->disk, req->offset, done);
-	return got < 0 ? disk_failed(object->disk, -errno) : (int)done;
+	call->out_len = (size_t)got;
+	lru_read(object->ino, object->disk, req->offset, call->out_len);
+	return (int)got;
 }
 
 static int check_for_writing(struct object *object, uint64_t offset, uint64_t len)
@@ -138,7 +129,7 @@ static int write_object(struct object *object, const struct object_req *req, str
 	if (reserved < 0)
 		return (int)reserved;
 	tamper_begin_change(object);
-	blocking_begin(blocking_for(data.iov_len));
+	blocking_begin(disk_blocking_for(data.iov_len));
 	if (req->action == OBJECT_MERGE)
 		written = merge_write(fd, data.iov_base, data.iov_len, req->offset, is_pinned);
 	else if (req->action)
@@ -273,7 +264,7 @@ static int set_length(struct object *object, const struct object_req *req, uint6
 	if (req->action != OBJECT_RESIZE)
 		wanted = req->action == OBJECT_CUT ? MIN(wanted, length) : MAX(wanted, length);
 	tamper_begin_resize(object, wanted);
-	blocking_begin(blocking_for(length - MIN(length, wanted)));
+	blocking_begin(disk_blocking_for(length - MIN(length, wanted)));
 	if (wanted != length || req->action != OBJECT_PIN)
 		err = ftruncate(fd, (off_t)wanted) ? disk_error() : 0;
 	if (!err && req->action == OBJECT_PIN)
