@@ -10,6 +10,7 @@ if cmocka_dep.found()
     'intent': [meta_dep, peers_dep],
     'json': [control_common_dep],
     'lease': [meta_dep, peers_dep],
+    'loop': [proto_dep, peers_dep, declare_dependency(sources: files('../fs/fuse/outbox.c'))],
     'map': [client_dep],
     'rpc': [proto_dep, peers_dep],
     'settings': [cluster_dep],
