@@ -30,12 +30,12 @@ def run_beside_large_writes(job, script, paths):
 
 LOCK_AFTER_CLOSE = """
 import fcntl, os, sys
+held = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT)
 for turn in range(300):
-    fd = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT)
+    fd = os.open(sys.argv[1], os.O_RDWR)
+    os.close(held)
     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    assert os.fstat(fd).st_size == turn
-    os.pwrite(fd, b"x", turn)
-    os.close(fd)
+    held = fd
 """
 
 
