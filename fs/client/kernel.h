@@ -63,6 +63,7 @@ int vfs_open_pinned(enum origin origin, uint64_t ino, int flags, enum pin wanted
 /* What the kernel may have of a file from earlier opens: see fs/fuse/kept_pages.h. */
 struct kept_pages {
 	uint64_t version;
+	uint64_t read_bytes; /* of that version, through the daemon */
 	uint32_t stored_generation;
 	bool exist, has_version;
 	bool was_stored; /* vfs_is_stored() was true at a close, in that generation */

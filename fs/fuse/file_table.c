@@ -275,7 +275,7 @@ static int open_handle(uint64_t ino, int flags, enum pin wanted, struct handle *
 /* May wait. */
 static enum open_mode choose_mode(const struct kernel_file *file, const struct kernel_handle *handle)
 {
-	if (kept_pages_open(handle->handle))
+	if (kept_pages_open(handle->handle) && (!state.features.direct_mmap || kept_pages_will_pay(handle->handle)))
 		return OPEN_KEPT;
 	if (file->backing_id)
 		return handle->writable && vfs_pin(handle->handle) != PIN_WRITE ? OPEN_MAP_THROUGH : OPEN_THROUGH;

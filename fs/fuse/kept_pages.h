@@ -15,6 +15,9 @@
 struct kept_pages kept_pages_of(uint64_t ino);
 /* Before each open is answered, one at a time for a file. Returns whether the kernel may keep what it has. */
 bool kept_pages_open(struct handle *handle);
+/* After that has said so: whether read() should go through the cache. */
+bool kept_pages_will_pay(const struct handle *handle);
+void kept_pages_count_read(uint64_t ino, size_t len);
 /* Before the kernel's cache is given pages. */
 void kept_pages_fill(uint64_t ino);
 void kept_pages_release(const struct handle *handle);

@@ -181,6 +181,7 @@ static int op_read(struct fuse_request *request)
 	if (len > 0 && !fills_cache && maps_take_read(request->pid, (int)in->flags, ino, &loan, offset))
 		len = -EIO;
 	counters_data(ino, false, len, began_ns);
+	kept_pages_count_read(ino, (size_t)MAX(len, 0));
 	if (len >= 0)
 		device_reply_data(request->unique, loan.data, loan.len);
 	vfs_return(&loan);

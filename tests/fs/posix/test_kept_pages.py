@@ -95,6 +95,22 @@ def test_reading_or_mapping_again_asks_no_daemon(own_job):
     assert reads(own_job) == before
 
 
+def test_large_files_that_are_read_once_stop_filling_the_cache(start_job):
+    def reads_for(name):
+        before = reads(job)
+        with open(job.mounts[0] / name, "rb", buffering=0) as file:
+            while file.read(CHUNK):
+                pass
+        return reads(job) - before
+
+    job = start_job(1, "--no-passthrough")
+    for name, chunks in ("a", 64), ("b", 8), ("c", 8):
+        (job.mounts[0] / name).touch()
+        os.truncate(job.mounts[0] / name, chunks * CHUNK)
+    settle(job)
+    assert [reads_for(name) > 0 for name in "abbbcc"] == [True, True, True, False, True, False]
+
+
 def test_opening_a_quiet_file_sends_no_message(own_job):
     """Leases end, and an open that a busy machine drags out is reported, so a few messages remain."""
     names = [f"f{number}" for number in range(10)]
