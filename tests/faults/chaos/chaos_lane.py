@@ -13,10 +13,11 @@ import random
 import struct
 import time
 import traceback
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from chaos_model import Content, Names, Wrong
 from harness.files import CHUNK, KIB
+from harness.kernel_io import Mapping
 
 NODES = 4
 DIRECTORIES = [f"d{node}" for node in range(NODES)]
@@ -26,6 +27,7 @@ FAILURES = {errno.EIO, errno.ENOSPC, errno.ENOTCONN, errno.ECONNABORTED, errno.E
 MOST_DOUBTS = 2
 MOST_HELD = 4
 MOST_BYTES = 3 * CHUNK
+VIEWED_BYTES = 20 * KIB
 NOWHERE = -1
 PAUSE_S = 0.001
 FAILED_PAUSE_S = 0.01
@@ -60,6 +62,7 @@ class Lane:
         self.contents = collections.defaultdict(Content)
         self.tops = {}
         self.held = []
+        self.view = None
         self.lock_holder = None
         self.lock_may_linger = False
         self.history = collections.deque(maxlen=4000)
@@ -234,13 +237,14 @@ class Lane:
     def may_change(self, held):
         return held.flags != os.O_RDONLY and self.contents[held.inode].doubts < MOST_DOUBTS
 
-    def write(self, held):
+    def write(self, held, offset=None):
         content, appends = self.contents[held.inode], held.flags & os.O_APPEND
         if not self.may_change(held) or appends and (content.may_be_torn_at_the_end() or content.size > MOST_BYTES):
             return self.read(held)
         long = not appends and self.random.random() < 0.04
         start, length = self.random.randrange(CHUNK // 2), CHUNK + 9 if long else self.random.randrange(1, 20 * KIB)
-        data, offset = self.noise[start:start + length], None if appends else self.any_offset()
+        data = self.noise[start:start + length]
+        offset = self.any_offset() if offset is None and not appends else offset
         try:
             taken = self.call(held.node, f"write {held.inode} by {held.fd} at {offset} for {length}", os.pwrite,
                               held.fd, data, offset or 0)
@@ -278,6 +282,70 @@ class Lane:
         except Failed:
             if self.random.random() < 0.3:
                 self.let_go(held)
+            raise
+
+    # Pages that a kernel keeps
+
+    def open_apart(self, names, path, node, flags):
+        """A descriptor that no other step uses, or None if there is no such file."""
+        top, name = self.place(node, path)
+        fd = self.call(node, f"open {path} with {flags:o}", os.open, name, flags, dir_fd=top, answers=[errno.ENOENT])
+        if isinstance(fd, OSError):
+            return names.check_lookup(path, None)
+        self.hold(names, path, fd, node, flags)
+        return self.held.pop()
+
+    def read_and_map(self, held):
+        """A mapping ends where a page cannot be had, and may lag behind a writer that passes through."""
+        def load(length):
+            with closing(Mapping(held.fd, length, False)) as mapping:
+                return mapping.load(length, 0)
+
+        content, length = self.contents[held.inode], len(self.read(held, 0, VIEWED_BYTES))
+        if length and not content.doubts and not self.passthrough:
+            got = self.call(held.node, f"map {held.inode} by {held.fd}", load, length, answers=[errno.ENODEV])
+            if isinstance(got, bytes):
+                content.check_read(0, len(got), got)
+
+    def end_view(self):
+        view, self.view = self.view, None
+        if view:
+            self.close(view[2].fd, view[2].node)
+
+    def change_viewed(self, names, path):
+        held = self.open_apart(names, path, self.any_node(), os.O_RDWR)
+        if held:
+            try:
+                self.truncate(held) if self.random.random() < 0.1 else self.write(held, 0)
+            finally:
+                self.close(held.fd, held.node)
+
+    def use_view(self):
+        """One node reads a file, another changes it, and the first reads again, even if it is stopped or cut off."""
+        if self.view:
+            names, path, held = self.view
+            self.change_viewed(names, path)
+            self.read_and_map(held)
+            if self.random.random() < 0.5:
+                return
+            self.end_view()
+            node = held.node
+            if self.board.stopped_nodes[node] or self.random.random() < 0.3:
+                return
+            self.change_viewed(names, path)
+        else:
+            names, node = self.random.choice(self.files), self.any_node()
+            path = self.random.choice(names.all)
+        if held := self.open_apart(names, path, node, os.O_RDONLY):
+            self.view = names, path, held
+            self.read_and_map(held)
+
+    def use_view_or_end_it(self):
+        try:
+            self.use_view()
+        except Failed:
+            if self.random.random() < 0.3:
+                self.end_view()
             raise
 
     # Locks
@@ -337,6 +405,7 @@ class Lane:
     def run(self):
         actions = {self.use_file: 20, self.change_file: 10, self.open: 4, self.stat: 4, self.change_folder: 3,
                    self.use_lock: 3, self.list: 1}
+        actions[self.use_view_or_end_it] = 6
         while self.board.running.value:
             try:
                 self.random.choices(list(actions), actions.values())[0]()
@@ -372,6 +441,7 @@ class Lane:
     def settle(self, closes_all):
         """With every node back: checks all that the lane has, and returns {path: its digest, or None for a folder}."""
         found, named = {}, set()
+        self.end_view()
         for names in [*self.files, self.folders]:
             inodes = {path: self.insist(lambda: self.look_up(names, self.any_node(), path)) for path in names.all}
             names.settle({path: inode for path, inode in inodes.items() if inode})

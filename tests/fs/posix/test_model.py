@@ -184,6 +184,44 @@ class Machine(RuleBasedStateMachine):
             errors = [os.close(fd) if isinstance(fd, int) else fd for fd in pair]
             self.same(errors[1], errors[0])
 
+    @rule(reader=nodes, writer=nodes, pick=picks, offset=offsets, length=lengths, seed=picks, read=readers,
+          verb=st.sampled_from(["write", "write", "store", "punch", "truncate"]), stays_open=st.booleans())
+    def read_change_and_read_again(self, reader, writer, pick, offset, length, seed, read, verb, stays_open):
+        """The time is put back, since a new one would have the reader's kernel drop its pages by itself."""
+        names = [name for name in self.existing() if stat.S_ISREG((self.disk / name).lstat().st_mode)]
+        if not names:
+            return
+        name = names[pick % len(names)]
+        offset %= (self.disk / name).stat().st_size + 1
+
+        def begin(node, flags):
+            self.handles.append(tuple(os.open(top / name, flags) for top in (self.disk, self.mounts[node])))
+            self.map(-1, flags == os.O_RDWR)
+
+        def end():
+            self.unmap(-1)
+            self.close(-1)
+
+        def look():
+            self.load(-1, offset, length)
+            self.by_handle(-1, lambda fd: os.utime(fd, ns=(1, 1)))
+            self.read(-1, offset, length, read)
+
+        begin(reader, os.O_RDONLY)
+        look()
+        if not stays_open:
+            end()
+        begin(writer, os.O_RDWR)
+        {"write": lambda: self.write(-1, offset, length, seed), "store": lambda: self.store([-1], offset, length, seed),
+         "punch": lambda: self.fallocate(-1, offset, length, files.PUNCH_HOLE),
+         "truncate": lambda: self.ftruncate(-1, offset)}[verb]()
+        self.by_handle(-1, lambda fd: os.utime(fd, ns=(1, 1)))
+        end()
+        if not stays_open:
+            begin(reader, os.O_RDONLY)
+        look()
+        end()
+
     @with_open_file
     @rule(pick=picks)
     def close(self, pick):
