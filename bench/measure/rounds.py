@@ -70,8 +70,8 @@ def make_table_parser(description: str | None, rounds: int, columns: str) -> arg
     add("--rounds", type=int, default=os.environ.get("ROUNDS") or rounds, help=f"$ROUNDS, or else {rounds}")
     add("--columns", type=lambda text: list(dict.fromkeys(text.split(","))), default=columns, metavar="LIST",
         help=f"of {', '.join(COLUMNS)}; the last needs root ({columns})")
-    add("--table", type=argparse.FileType("w"), metavar="FILE", help="also write the Markdown table here")
-    add("--chart", type=argparse.FileType("w"), metavar="FILE", help="write an SVG chart")
+    add("--table", type=Path, metavar="FILE", help="also write the Markdown table here")
+    add("--chart", type=Path, metavar="FILE", help="write an SVG chart")
     add("--verbose", action="store_true", help="print every round's rate")
     return parser
 
@@ -90,6 +90,9 @@ def choose(parser: argparse.ArgumentParser, options: argparse.Namespace, workloa
         parser.error("passthrough needs root")
     if options.rounds < 1:
         parser.error("--rounds starts at 1")
+    for path in options.table, options.chart:
+        if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+            parser.error(f"cannot write {path}")
     if not shutil.which(options.build / "tools/stagectl"):
         sys.exit(f"{PROGRAM}: there is no {options.build}/tools/stagectl; build first, or give --build")
     for workload in workloads:
@@ -168,10 +171,11 @@ def publish(options: argparse.Namespace, workloads: list[Workload]) -> None:
               f"{len(os.sched_getaffinity(0))} cores; Linux {os.uname().release.partition('-')[0]}; "
               f"{'a plain user' if os.geteuid() else 'root'}.")
     rows: list[table.Row] = []
+    shown: list[str] = []
 
     def show(text: str) -> None:
-        for file in filter(None, (sys.stdout, options.table)):
-            print(text, file=file, flush=True)
+        print(text, flush=True)
+        shown.append(f"{text}\n")
 
     show(f"| {'':<14} | {'Work':<48} | {names[0]:>16} |" + "".join(f" {name:>11} |" for name in names[1:]))
     show(f"|{'-' * 16}|{'-' * 50}|{'-' * 17}:|" + f"{'-' * 12}:|" * len(options.columns))
@@ -186,5 +190,7 @@ def publish(options: argparse.Namespace, workloads: list[Workload]) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     show(f"\n{method}")
+    if options.table:
+        options.table.write_text("".join(shown))
     if options.chart:
-        print(chart.svg(["the raw disk", *names[1:]], rows, method), end="", file=options.chart, flush=True)
+        options.chart.write_text(chart.svg(["the raw disk", *names[1:]], rows, method))

@@ -238,3 +238,11 @@ def test_help_and_version():
         assert f"\n  {workload} " in overview
         assert f"stagebench {workload} --dir" in run(STAGEBENCH, workload, "--help").stdout
     assert re.match(r"stagebench \d+\.\d+\.\d+\n", run(STAGEBENCH, "--version").stdout)
+
+
+def test_touched_memory_is_free_again_before_each_repeat_writes(tmp_path):
+    tracing = ["strace", "-o", tmp_path / "trace", "-y", "-e", "trace=munmap,write"]
+    bench("ior -w -b 4k -t 4k -i 2 --touch-memory 12345k --dir", tmp_path / "d", prefix=tracing)
+    calls = [line.partition("(")[0] for line in (tmp_path / "trace").read_text().splitlines()
+             if f", {12345 << 10})" in line or "/testFile>" in line]
+    assert calls == ["munmap", "write"] * 2

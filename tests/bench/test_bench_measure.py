@@ -99,6 +99,7 @@ def test_training_says_what_it_needs_when_the_trainer_ends(scratch):
     (SPEED, "--environment /nowhere", "no /nowhere/bin/python"),
     (SPEED, "--columns plain,fast", "the columns are"),
     (SPEED, "--rounds 0", "starts at 1"),
+    (SPEED, "--chart /nowhere/speed.svg", "cannot write"),
     (TRAINING, "--weights-mib 10", "multiple of 16"),
     (TRAINING, "--python /nowhere", "no program /nowhere"),
 ])
