@@ -207,7 +207,6 @@ ssize_t disk_read(int fd, void *buffer, size_t len, uint64_t offset)
 	size_t done = 0;
 	ssize_t got;
 
-	blocking_begin(disk_blocking_for(len));
 	while ((got = preadv2(fd, &(struct iovec){ (char *)buffer + done, len - done }, 1, (off_t)(offset + done),
 			      RWF_NOWAIT)) > 0 &&
 	       (done += (size_t)got) < len)
@@ -219,7 +218,6 @@ ssize_t disk_read(int fd, void *buffer, size_t len, uint64_t offset)
 	/* A short read may be an error part of the way, which only the next one tells from the end. */
 	while (done < len && (got = pread(fd, (char *)buffer + done, len - done, (off_t)(offset + done))) > 0)
 		done += (size_t)got;
-	blocking_end();
 	return got < 0 && done < len ? -errno : (ssize_t)done;
 }
 

@@ -22,10 +22,10 @@ int disk_fault(uint32_t disk);
 int disk_open_file(uint32_t disk, uint64_t ino, bool create);
 /* The same, for a disk that takes no writes. */
 int disk_open_for_reading(uint32_t disk, uint64_t ino);
-/* Returns how many bytes it read, which are fewer only at the file's end, or -errno. Waits. */
-ssize_t disk_read(int fd, void *buffer, size_t len, uint64_t offset);
 /* How to give up the node lock for a copy to or from the page cache. */
 enum blocking disk_blocking_for(size_t bytes);
+/* For a fiber that has done so. Returns how many bytes it read, which are fewer only at the file's end, or -errno. */
+ssize_t disk_read(int fd, void *buffer, size_t len, uint64_t offset);
 /* For use without the node lock: returns a new file's descriptor, or -1. disk_count_new_file() follows, with the lock.
  */
 int disk_create_file(uint32_t disk, uint64_t ino);

@@ -6,6 +6,7 @@
 
 #include "fs/loop/loop.h"
 #include "fs/proto/grant.h"
+#include "fs/storage/disk.h"
 #include "fs/storage/replica.h"
 
 #define LENT_MOST_CHUNKS 64
@@ -45,9 +46,9 @@ static bool read_fully(const struct replica *replica, void *buffer, size_t len, 
 	bool done;
 	int fd;
 
-	blocking_begin(len >= 128 * KIB ? BLOCKING_COPY : BLOCKING_BRIEF);
+	blocking_begin(disk_blocking_for(len));
 	fd = replica_open(replica, O_RDONLY | O_NOATIME);
-	done = fd >= 0 && pread(fd, buffer, len, (off_t)offset) == (ssize_t)len;
+	done = fd >= 0 && disk_read(fd, buffer, len, offset) == (ssize_t)len;
 	if (fd >= 0)
 		close(fd);
 	blocking_end();

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "fs/loop/loop.h"
+#include "fs/storage/disk.h"
 #include "fs/storage/replica.h"
 
 /* The length of the run of blocks from `at` that are all holes, or all not. */
@@ -77,7 +78,7 @@ static int fill(struct replica *replica, const struct replica_chunk *chunk, stru
 
 	replica_count(replica, held.used_bytes);
 	replica->nr_writing++;
-	blocking_begin(chunk->len >= 128 * KIB ? BLOCKING_COPY : BLOCKING_BRIEF);
+	blocking_begin(disk_blocking_for(chunk->len));
 	err = write_chunk(replica, chunk, &end);
 	blocking_end();
 	replica->nr_writing--;

@@ -95,13 +95,15 @@ static int64_t admit(const struct object *object, uint64_t offset, uint64_t len)
 static int read_object(struct object *object, const struct object_req *req, struct rpc *call)
 {
 	const size_t len = MIN(req->len, call->out_cap);
-	const int err = write_error_check(object, req->offset, len, false);
+	const int fd = object->fd, err = write_error_check(object, req->offset, len, false);
 	const uint64_t least = tamper_least_length(object);
 	ssize_t got;
 
-	if (object->fd < 0 || err)
+	if (fd < 0 || err)
 		return err;
-	got = disk_read(object->fd, call->out, len, req->offset);
+	blocking_begin(disk_blocking_for(len));
+	got = disk_read(fd, call->out, len, req->offset);
+	blocking_end();
 	if (got < 0)
 		return disk_failed(object->disk, (int)got);
 	if ((size_t)got < len && req->offset + (size_t)got < least)
