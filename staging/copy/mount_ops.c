@@ -15,6 +15,7 @@
 #define LIST_STEP 256
 #define LIST_STEPS 16
 #define REMOTE_WIDTH 16
+#define ITEMS_PER_TURN 16
 
 int mount_stamp(struct found *found, struct stamp *stamp)
 {
@@ -248,16 +249,29 @@ static int run_item(void *arg, size_t i)
 	return 0;
 }
 
+/* A new file's home is the node that makes it. */
+static bool is_all_local(const struct mount_task *task)
+{
+	const enum request_op op = task->request->op;
+
+	return job.nr_nodes == 1 || ((op == DO_WRITE || op == DO_COMMIT) && home_is_here(task->dir));
+}
+
 void mount_each(struct mount_task *task, mount_item_fn *fn, bool in_order)
 {
 	struct item_loop loop = { task, fn };
 
 	/* Calls to other nodes are worth having in flight together. */
-	if (job.nr_nodes > 1 && task->batch->count > 1 && !in_order)
+	if (!is_all_local(task) && task->batch->count > 1 && !in_order) {
 		fiber_each(task->batch->count, REMOTE_WIDTH, run_item, &loop);
-	else
-		for (size_t i = 0; i < task->batch->count; i++)
-			run_item(&loop, i);
+		return;
+	}
+	for (size_t i = 0; i < task->batch->count; i++) {
+		run_item(&loop, i);
+		/* Other nodes cannot begin their part until this one has answered them. */
+		if (i % ITEMS_PER_TURN == ITEMS_PER_TURN - 1)
+			fiber_yield();
+	}
 }
 
 static int run_items(struct mount_task *task)

@@ -13,10 +13,13 @@
 #define NOTES_MOST_BYTES (160 * KIB)
 #define WARNINGS_MOST_BYTES (48 * KIB)
 #define PLAN_MOST_LINES 4096
-/* How far ahead of the others a node may get, for the sake of keeping tiny files with their directory. */
+/* See slack_for(). */
 #define TINY_COST (64 * KIB)
 #define LEAST_SLACK (16 * KIB)
 #define SLACK_DIVISOR 8
+/* Large directories come in bursts, which even out by themselves if there are several. */
+#define CROWD_FILES 128
+#define CROWD_SLACK (32 * MIB)
 
 /* The transfer whose running pass the request names, which each does in its first field; or NULL. */
 static struct transfer *running(const struct rpc *call)
@@ -179,11 +182,22 @@ static uint32_t least_loaded(const struct transfer_node *members, uint32_t from)
 	return least;
 }
 
+/* How far a node may be ahead and still get a file. A small one is much cheaper at its directory's home. */
+static uint64_t slack_for(const struct transfer *transfer, uint64_t cost, bool in_crowd)
+{
+	const uint64_t share = transfer->total_load / job.nr_nodes / SLACK_DIVISOR;
+
+	if (cost < TINY_COST)
+		return MAX(share, in_crowd ? CROWD_SLACK : LEAST_SLACK);
+	return in_crowd && cost < MIB ? share : 0;
+}
+
 static int serve_assign(struct rpc *call)
 {
 	struct transfer *transfer = running(call);
 	const struct assign_req *req = call->req;
 	const bool sticks = req->preferred_node < job.nr_nodes;
+	const bool in_crowd = call->in_len >= CROWD_FILES * sizeof(uint64_t);
 	struct transfer_node *members;
 	uint64_t floor, cost;
 	uint32_t node;
@@ -197,10 +211,8 @@ static int serve_assign(struct rpc *call)
 	if (sticks)
 		node = req->preferred_node;
 	for (size_t at = 0; !err && at + sizeof(cost) <= call->in_len; at += sizeof(cost)) {
-		const uint64_t slack = MAX(LEAST_SLACK, transfer->total_load / job.nr_nodes / SLACK_DIVISOR);
-
 		memcpy(&cost, (const char *)call->in + at, sizeof(cost));
-		if (members[node].load > floor + (cost < TINY_COST ? slack : 0)) {
+		if (members[node].load > floor + slack_for(transfer, cost, in_crowd)) {
 			node = least_loaded(members, node);
 			floor = members[node].load;
 		}

@@ -35,3 +35,19 @@ def test_a_small_file_is_read_without_a_grant(job, preloaded, size):
     before = questions(job)
     assert agent.do("file = open(path, 'rb')\nlen(file.read())", path=str(path)) == size
     assert (questions(job), own_descriptors(agent.process.pid)) == (before, [])
+
+
+def test_a_large_file_is_left_to_the_cache_only_if_that_holds_it(job, preloaded):
+    path = job.mounts[0] / "large"
+    path.write_bytes(noise(4 * MIB))
+    agent = preloaded()
+    agent.do("fd = os.open(path, os.O_RDONLY)\nlen(os.read(fd, 1 << 20))", path=str(path))
+    assert own_descriptors(agent.process.pid)
+    has_cachestat = agent.do("libc.syscall(451, fd, bytes(16), ctypes.create_string_buffer(40), 0)") == 0
+    agent.do("os.close(fd)")
+    if not has_cachestat:
+        pytest.skip("this kernel has no cachestat")
+    path.read_bytes()
+    before = questions(job)
+    agent.do("fd = os.open(path, os.O_RDONLY)\n[len(os.read(fd, 4096)) for _ in range(1024)]", path=str(path))
+    assert (questions(job), own_descriptors(agent.process.pid)) == (before, [])

@@ -260,6 +260,11 @@ def test_a_stage_in_is_spread_evenly(scratch, trio, bb):
     assert [node["bytes"] for node in stage("in", scratch / "d", bb / "d")["nodes"]] == [30 * 64 * KIB] * 3
 
 
+def test_tiny_files_of_large_directories_stay_at_their_homes(scratch, trio, bb):
+    stage("in", write(scratch / "in", {f"{top}/{number}": "x" for top in "abc" for number in range(200)}), bb / "in")
+    assert sorted(list(trio.where(bb / "in" / top)) for top in "abc") == [[0], [1], [2]]
+
+
 @pytest.mark.medium
 def test_one_summary_line_and_progress_only_where_it_is_wanted(scratch, bb):
     write(scratch, {"file": big(4 * MIB)})
