@@ -23,7 +23,7 @@ struct found {
 	struct attr attr;
 	int64_t attr_until_ns, name_until_ns;
 	bool links_in_doubt; /* only a lost node knows whether attr.nlink is still true; never leased */
-	bool written_unseen; /* another node may write to it by passthrough; never leased */
+	bool written_unseen; /* another node may change it before this one's pages are dropped; never leased */
 };
 
 /* Names */

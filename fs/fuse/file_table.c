@@ -323,7 +323,7 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 		if ((flags & O_ACCMODE) == O_RDWR && !file->backing_id && state.features.direct_mmap)
 			vfs_allow_mapping(handle->handle);
 		/* We shall see none of its reads. */
-		if (file->backing_id || handle->handle->kept_pages)
+		if (file->backing_id)
 			handle_note_read(handle->handle, FILE_MAX_BYTES);
 		counters_opened(ino, handle->writable, opened->mode == OPEN_THROUGH);
 		if (handle->writable && opened->mode == OPEN_THROUGH)

@@ -30,7 +30,7 @@ struct attr_rep {
 	uint16_t leased;
 	uint16_t times_leased;	 /* a directory's times have a lease of their own */
 	uint16_t links_in_doubt; /* a lost node has decided whether it gained or lost a name */
-	uint16_t written_unseen; /* another node may write to it by passthrough */
+	uint16_t written_unseen; /* see pages_are_written_unseen() */
 };
 
 struct setattr_req {

@@ -122,8 +122,13 @@ class Mapping:
     def sync(self):
         _checked(libc.msync(c_long(self.address), c_long(self.length), _MS_SYNC))
 
+    def unmap(self):
+        if self.length:
+            _checked(libc.munmap(c_long(self.address), c_long(self.length)))
+        self.length = 0
+
     def close(self):
-        _checked(libc.munmap(c_long(self.address), c_long(self.length)))
+        self.unmap()
         os.close(self.fd)
 
 

@@ -100,7 +100,12 @@ bool pages_are_written_unseen(uint64_t ino, uint32_t reader)
 {
 	const struct file *file = file_find(ino);
 
-	return file && file->pin >= PIN_MAP && volume_node(file->pin_volume) != reader;
+	if (!file || !file->nr_writers)
+		return false;
+	for (uint32_t i = 0; file->nr_caching && i < file->nr_openers; i++)
+		if (file->openers[i].node != reader && file->openers[i].writes && file->openers[i].caches)
+			return true;
+	return file->pin >= PIN_MAP && volume_node(file->pin_volume) != reader;
 }
 
 static int serve_watch(struct rpc *call)

@@ -13,7 +13,7 @@ void pages_serve(void);
 
 /* Notes that the node's kernel caches pages, and tells the writers. If there are any, never with the mutex held. */
 void pages_watch(struct file *file, uint32_t node);
-/* Whether pages of `reader` may go out of date without a drop. */
+/* Whether another node may write by passthrough, which drops no page, or through a mapping, which drops them late. */
 bool pages_are_written_unseen(uint64_t ino, uint32_t reader);
 /* Has every kernel but that of `spared` drop the range (to the end, if `len` is 0). Never with the mutex held. */
 void pages_drop(struct file *file, uint64_t offset, uint64_t len, uint32_t spared);

@@ -184,17 +184,23 @@ def test_a_removed_file_stays_usable_where_home_knew_of_no_open(job, dirs, remov
         assert_same(os.pread(replaced, 2 * CHUNK, 0), DATA)
 
 
-@pytest.mark.root("for FUSE passthrough")
-def test_a_cached_read_sees_stores_through_a_passthrough_mapping(start_job):
-    job = start_job(2)
+def test_a_cached_read_sees_stores_through_a_mapping_that_has_ended(start_job, data_path):
+    job = start_job(2, *data_path)
     (job.mounts[0] / "f").write_bytes(DATA)
     settle(job)
     with opened(job.mounts[1] / "f", os.O_RDONLY) as reader, opened(job.mounts[0] / "f", os.O_RDONLY):
-        with opened(job.mounts[0] / "f") as writer, mmap.mmap(writer, 0) as view:
-            for number in range(5):
-                view[:1] = b"%d" % number
-                view.flush()
-                assert os.pread(reader, 1, 0) == b"%d" % number
+        with opened(job.mounts[0] / "f") as writer:
+            views = [kernel_io.Mapping(writer, KIB, True) for _ in range(50)]
+            try:
+                while views:
+                    mark = b"%02d" % len(views)
+                    views[-1].store(mark, 0)
+                    views[-1].unmap()
+                    assert os.pread(reader, 2, 0) == mark
+                    os.close(views.pop().fd)
+            finally:
+                for view in views:
+                    view.close()
 
 
 @pytest.mark.concurrent

@@ -125,6 +125,18 @@ def test_a_file_that_changed_before_any_of_it_was_read_is_the_new_one(home, star
     assert_everywhere(job.mounts, "f", noise(4 * MIB, 2))
 
 
+def test_a_file_that_changed_after_its_eviction_is_the_new_one_though_the_kernel_kept_it(home, start_job):
+    (home / "f").write_bytes(b"old" * 1000)
+    (home / "filler").write_bytes(bytes(12 * MIB))
+    job = start_job(2, "--backing", home, "--capacity", "4M", "--no-passthrough")
+    for _ in range(3):
+        assert (job.mounts[1] / "f").read_bytes() == b"old" * 1000
+    (job.mounts[1] / "filler").read_bytes()
+    assert not job.where(job.mounts[1] / "f").get(1)
+    (home / "f").write_bytes(b"newer" * 1000)
+    assert (job.mounts[1] / "f").read_bytes() == b"newer" * 1000
+
+
 def test_a_reader_never_gets_a_mix_of_two_versions(home, start_job):
     old, new = noise(3 * MIB, 1), noise(3 * MIB, 2)
     (home / "f").write_bytes(old)
