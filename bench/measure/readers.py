@@ -5,6 +5,7 @@ and prints what they did a second. Each goes through its share once, and again u
 """
 from __future__ import annotations
 
+import contextlib
 import json
 import mmap
 import multiprocessing
@@ -16,6 +17,7 @@ from collections.abc import Callable
 
 BLOCK, MIB = 4096, 1 << 20
 RANDOM_READS = 1000
+TOUCHED_MIB = 384
 
 
 class Reader:
@@ -57,6 +59,14 @@ class Reader:
         return len(self.blocks)
 
 
+def touch_memory() -> None:
+    """As stagebench --touch-memory does, for the pages that a single pass brings into the cache."""
+    with mmap.mmap(-1, TOUCHED_MIB * MIB, mmap.MAP_PRIVATE) as memory:
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[::BLOCK] = bytes(len(memory) // BLOCK)
+
+
 def rate(ways: list[Callable[[], float]], seconds: float) -> float:
     context = multiprocessing.get_context("fork")
     barrier, results = context.Barrier(len(ways)), context.SimpleQueue()
@@ -82,4 +92,6 @@ def rate(ways: list[Callable[[], float]], seconds: float) -> float:
 if __name__ == "__main__":
     order = json.load(sys.stdin)
     readers = [Reader(number, len(order["shares"]), share) for number, share in enumerate(order["shares"])]
+    if not order["seconds"]:
+        touch_memory()
     print(rate([getattr(reader, order["way"]) for reader in readers], order["seconds"]))

@@ -64,8 +64,9 @@ def test_speed_writes_the_chosen_rows_as_a_table_and_a_chart(scratch):
 
 @pytest.mark.slow
 def test_speed_runs_the_ways_of_reading_that_the_demo_does_not(scratch):
-    output = measure(SPEED, scratch, "map-neighbour", "unpack", "--rounds", 1, "--columns", "exec").stdout
-    assert [float(row[3]) > 0 for row in speed_rows(output)] == [True] * 2
+    output = measure(SPEED, scratch, "map-neighbour", "second", "unpack",
+                     "--rounds", 1, "--columns", "exec").stdout
+    assert [float(row[3]) > 0 for row in speed_rows(output)] == [True] * 3
 
 
 def test_the_readers_refuse_to_time_a_short_read(scratch):
