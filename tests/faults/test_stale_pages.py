@@ -14,6 +14,8 @@ from harness.signals import stopped
 TIMEOUT = 1
 OPTIONS = ("--timeout", f"{TIMEOUT}s", "--no-passthrough")
 OPEN = "(fd := os.open(path, os.O_RDONLY))"
+# Beyond the end that it knows, the kernel would ask in any case.
+READS = "os.pread(fd, 3, 0), os.pread(fd, 9, 0)"
 
 
 def make(path, data):
@@ -40,12 +42,12 @@ def test_a_stopped_daemons_kernel_reads_no_old_page(start_job, start_agent, scra
         reader.do("flock(fd, LOCK_SH)\nflock(fd, LOCK_UN)")
     with stopped(job.pids[1]):
         overwrite(job.mounts[0] / "f", b"newer")
-        reader.begin("os.pread(fd, 9, 0)")
+        reader.begin(READS)
         wait_until(lambda: in_the_kernel(reader.process.pid) or not reader.is_waiting(), "the read has begun")
     try:
-        assert reader.finish() == b"newer"
+        assert reader.finish() == (b"new", b"newer")
     except OSError:
-        assert once_back(reader.do, "os.pread(fd, 9, 0)") == b"newer"
+        assert once_back(reader.do, READS) == (b"new", b"newer")
 
 
 @pytest.mark.medium
@@ -82,7 +84,7 @@ def test_a_node_that_is_cut_off_keeps_no_old_page(make_cluster, start_job, start
         overwrite(here / name, b"new")
     victim.begin("view[:]")
     assert victim.process.wait() == -signal.SIGBUS
-    assert refusal(reader, "os.pread(fd, 9, 0)") == "EIO"
+    assert refusal(reader, READS) == "EIO"
     assert refusal(reader, "open(path).read()", path=str(there / "closed")) == "EIO"
     cluster.set_link("n2", True)
     assert once_back(reader.do, "os.pread(fd, 9, 0)") == once_back((there / "closed").read_bytes) == b"new"
