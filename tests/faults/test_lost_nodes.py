@@ -49,7 +49,12 @@ def test_a_lost_chunk_is_never_taken_for_the_end(start_job):
     kill(job.pids[1])
     with pytest.raises(OSError):
         (job.mounts[0] / "f").read_bytes()
+    # Through the kernel's cache, as at a disk's bad sector, the pages before it are handed back first.
     with opened(job.mounts[0] / "f", os.O_RDONLY) as fd:
+        assert os.pread(fd, 20, CHUNK - 10) == noise(3 * CHUNK)[CHUNK - 10:CHUNK]
+        assert error_of(os.pread, fd, 10, CHUNK) == "EIO"
+        assert os.fstat(fd).st_size == 3 * CHUNK
+    with opened(job.mounts[0] / "f") as fd:
         assert error_of(os.pread, fd, 20, CHUNK - 10) == "EIO"
     job.destroy()
 

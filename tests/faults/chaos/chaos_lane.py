@@ -7,6 +7,7 @@ import collections
 import errno
 import fcntl
 import hashlib
+import mmap
 import multiprocessing
 import os
 import random
@@ -224,8 +225,10 @@ class Lane:
         got = self.call(held.node, f"read {held.inode} by {held.fd} at {offset} for {length}", os.pread, held.fd,
                         length, offset)
         content = self.contents[held.inode]
-        # The kernel splits a long read, and hands back the first parts if a later one fails. The rest must follow.
-        while len(got) < length and len(got) >= CHUNK // 2 and offset + len(got) < content.size:
+        # The kernel splits a long read, and a cached one at pages, and hands back the first parts if a later one fails.
+        # The rest must follow.
+        while 0 < len(got) < length and offset + len(got) < content.size and (
+                len(got) >= CHUNK // 2 or held.flags == os.O_RDONLY and (offset + len(got)) % mmap.PAGESIZE == 0):
             more = self.call(held.node, f"read {held.inode} on", os.pread, held.fd, length - len(got),
                              offset + len(got))
             got += more
