@@ -136,6 +136,9 @@ int peer_call(uint32_t op, struct rpc *call, bool is_late)
 		waitq_wait(&reply.answered, NO_DEADLINE);
 	if (call->rep)
 		memcpy(call->rep, reply.fixed, reply.header.fixed_len);
+	call->out_len = MIN(reply.header.payload_len, call->out_cap);
+	if (call->out_len)
+		memcpy(call->out, reply.payload, call->out_len);
 	conn->user = NULL;
 	conn_put(conn);
 	return reply.header.result;

@@ -75,6 +75,72 @@ static void a_busy_directory_leases_only_its_subdirectories(void)
 	assert_true(lease_grant_name(50, hash, true, 2));
 }
 
+static struct extend_rep extended[NR_NODES];
+static struct lease_key excluded[16];
+
+/* Returns how many leases are left out. */
+static size_t extend(uint32_t node)
+{
+	const struct number_rep heard = { extended[node].heard };
+	struct rpc call = { node, &heard, &extended[node], .out = excluded, .out_cap = sizeof(excluded) };
+
+	assert_int_equal(peer_call(OP_EXTEND, &call, false), 0);
+	return call.out_len / sizeof(*excluded);
+}
+
+static void outlive_leases(void)
+{
+	fiber_sleep(LEASE_NS + KERNEL_LETS_GO_NS + NS_PER_MS);
+}
+
+static void only_a_holder_with_a_term_is_called_and_the_other_hears_later(void)
+{
+	assert_true(lease_grant_attr(60, 2) && lease_grant_attr(60, 3));
+	extend(3);
+	outlive_leases();
+	extend(2);
+	lease_unbar(lease_bar_attr(60, NO_NODE));
+	assert_int_equal(peers[2].nr_calls[OP_RECALL], 1);
+	assert_int_equal(peers[3].nr_calls[OP_RECALL], 0);
+	assert_int_equal(extend(2), 0);
+	/* Until it is known to have heard. */
+	for (uint64_t heard = extended[3].heard, tries = 0; tries < 2; tries++) {
+		extended[3].heard = heard;
+		assert_int_equal(extend(3), 1);
+		assert_true(excluded[0].ino == 60 && excluded[0].part == LEASE_ATTR && !extended[3].restart);
+	}
+	assert_int_equal(extend(3), 0);
+}
+
+static int extend_during_recall(struct rpc *call)
+{
+	(void)call;
+	assert_int_equal(extend(2), 1);
+	assert_int_equal(excluded[0].ino, 70);
+	return 0;
+}
+
+static void a_term_that_overtakes_a_recall_leaves_its_lease_out(void)
+{
+	extend(2);
+	peers[2].handlers[OP_RECALL] = extend_during_recall;
+	assert_true(lease_grant_attr(70, 2));
+	lease_unbar(lease_bar_attr(70, NO_NODE));
+	assert_int_equal(peers[2].nr_calls[OP_RECALL], 1);
+}
+
+static void a_holder_that_falls_far_behind_starts_afresh(void)
+{
+	for (uint64_t ino = 1000; ino <= 1000 + MAX_EXCLUDED; ino++) {
+		assert_true(lease_grant_attr(ino, 3));
+		lease_outdate_attr(ino, false);
+	}
+	assert_int_equal(extend(3), 0);
+	assert_true(extended[3].restart);
+	extend(3);
+	assert_false(extended[3].restart);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -83,6 +149,9 @@ int main(void)
 		fiber_test(names_and_times_have_leases_of_their_own),
 		fiber_test(a_silent_holder_is_outwaited),
 		fiber_test(a_busy_directory_leases_only_its_subdirectories),
+		fiber_test(only_a_holder_with_a_term_is_called_and_the_other_hears_later),
+		fiber_test(a_term_that_overtakes_a_recall_leaves_its_lease_out),
+		fiber_test(a_holder_that_falls_far_behind_starts_afresh),
 	};
 
 	peers_begin(4 * NS_PER_S, serve);

@@ -25,6 +25,8 @@ DIRECTORIES = [f"d{node}" for node in range(NODES)]
 # These make a listing take several calls, and must be in every one.
 FIXTURES = {f"{number:0200}" for number in range(40)}
 FAILURES = {errno.EIO, errno.ENOSPC, errno.ENOTCONN, errno.ECONNABORTED, errno.ESTALE}
+# Each lane also has a directory that it seldom changes, so that nodes cache its listing and its absent names.
+QUIET_S = 0.25
 MOST_DOUBTS = 2
 MOST_HELD = 4
 MOST_BYTES = 3 * CHUNK
@@ -60,6 +62,8 @@ class Lane:
         self.noise = self.random.randbytes(2 * CHUNK).replace(b"\0", b"\1")
         self.files = [Names([f"{top}/{kind}{number}" for top in DIRECTORIES]) for kind in "ab"]
         self.folders = Names([f"{top}/folder{number}" for top in DIRECTORIES])
+        self.quiet = Names([f"{quiet_directory(number)}/{name}" for name in "abc"])
+        self.watcher, self.quiet_since = 0, 0
         self.contents = collections.defaultdict(Content)
         self.tops = {}
         self.held = []
@@ -150,12 +154,12 @@ class Lane:
         if isinstance(result, int):
             self.hold(names, path, result, node, os.O_RDWR)
 
-    def change_file(self):
+    def change_file(self, names=None):
         def create(name, dir_fd):
             return os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=dir_fd)
 
         verb = self.random.choice(["make", "make", "remove", "link", "rename", "rename"])
-        self.change(self.random.choice(self.files), verb,
+        self.change(names or self.random.choice(self.files), verb,
                     {"make": create, "remove": os.unlink, "link": os.link, "rename": os.rename})
 
     def change_folder(self):
@@ -176,17 +180,37 @@ class Lane:
         names = self.random.choice([*self.files, self.folders])
         self.look_up(names, self.any_node(), self.random.choice(names.all))
 
-    def list(self, directory=None):
-        node, directory = self.any_node(), directory or self.random.choice(DIRECTORIES)
+    def listing(self, node, directory):
         fd = self.call(node, f"open {directory}", os.open, ".", os.O_RDONLY, dir_fd=self.top(node, directory))
         try:
-            listed = self.call(node, f"list {directory}", os.listdir, fd)
+            return self.call(node, f"list {directory}", os.listdir, fd)
         finally:
             self.close(fd, node)
+
+    def list(self, directory=None):
+        directory = directory or self.random.choice(DIRECTORIES)
+        listed = self.listing(self.any_node(), directory)
         if not FIXTURES <= set(listed):
             raise Wrong(f"the listing of {directory} lacks {len(FIXTURES - set(listed))} names that never change")
         for names in [*self.files, self.folders]:
             names.check_listing(directory, listed, self.board.nodes_lost.value)
+
+    def look_at_quiet(self, node):
+        directory = quiet_directory(self.number)
+        for path in self.quiet.all:
+            self.look_up(self.quiet, node, path)
+        self.quiet.check_listing(directory, self.listing(node, directory), self.board.nodes_lost.value)
+
+    def watch_quiet(self):
+        """One node looks again and again, and once more right after a change, even if it is stopped by then."""
+        if time.monotonic() < self.quiet_since + QUIET_S:
+            return None if self.board.stopped_nodes[self.watcher] else self.look_at_quiet(self.watcher)
+        watcher, self.watcher = self.watcher, self.any_node()
+        try:
+            self.change_file(self.quiet)
+        finally:
+            self.quiet_since = time.monotonic()
+        self.look_at_quiet(watcher)
 
     # Content
 
@@ -407,7 +431,7 @@ class Lane:
 
     def run(self):
         actions = {self.use_file: 20, self.change_file: 10, self.open: 4, self.stat: 4, self.change_folder: 3,
-                   self.use_lock: 3, self.list: 1}
+                   self.use_lock: 3, self.list: 1, self.watch_quiet: 4}
         actions[self.use_view_or_end_it] = 6
         while self.board.running.value:
             try:
@@ -445,7 +469,7 @@ class Lane:
         """With every node back: checks all that the lane has, and returns {path: its digest, or None for a folder}."""
         found, named = {}, set()
         self.end_view()
-        for names in [*self.files, self.folders]:
+        for names in [*self.files, self.folders, self.quiet]:
             inodes = {path: self.insist(lambda: self.look_up(names, self.any_node(), path)) for path in names.all}
             names.settle({path: inode for path, inode in inodes.items() if inode})
             named |= set(inodes.values())
@@ -457,6 +481,7 @@ class Lane:
                     found[path] = digest(data)
         for directory in DIRECTORIES:
             self.insist(self.list, directory)
+        self.insist(lambda: self.look_at_quiet(self.any_node()))
         self.insist(self.take_free_lock)
         for held in [held for held in self.held if closes_all or self.contents[held.inode].doubts]:
             self.let_go(held)
@@ -477,6 +502,10 @@ class Lane:
 
 def digest(data):
     return f"{len(data)} bytes, {hashlib.blake2s(data, digest_size=8).hexdigest()}"
+
+
+def quiet_directory(number):
+    return f"quiet{number}"
 
 
 def lock_path(number):

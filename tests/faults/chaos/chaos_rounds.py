@@ -9,7 +9,7 @@ import time
 from datetime import datetime, timezone
 
 import chaos_lane
-from chaos_lane import DIRECTORIES, FIXTURES, FORK, NODES, NOWHERE, Board, digest, lock_path
+from chaos_lane import DIRECTORIES, FIXTURES, FORK, NODES, NOWHERE, Board, digest, lock_path, quiet_directory
 from chaos_model import Wrong
 from harness import leftovers
 from harness.disks import Tmpfs
@@ -91,6 +91,7 @@ class Chaos:
                 (mount / directory / name).touch()
         for number in range(LANES):
             (self.mounts[number % NODES] / lock_path(number)).touch()
+            (self.mounts[number % NODES] / quiet_directory(number)).mkdir()
 
     def note(self, what):
         self.events.append((time.time(), what))
@@ -206,7 +207,7 @@ class Chaos:
                      if "conflict: " in line and "was not closed in good order" not in line]
         if conflicts:
             raise Wrong(f"write-back took its own work for another's: {conflicts}")
-        wanted = {**dict.fromkeys(DIRECTORIES), **found,
+        wanted = {**dict.fromkeys([*DIRECTORIES, *map(quiet_directory, range(LANES))]), **found,
                   **{f"{top}/{name}": digest(b"") for top in DIRECTORIES for name in FIXTURES}}
         for number in range(LANES):
             # A write under a lost lock may still land.

@@ -21,6 +21,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from harness import files, kernel_io
 from harness.files import CHUNK, assert_same
 from harness.host import HERE, SOURCE
+from harness.trees import QUIET_S
 
 SECONDS = float(os.environ.get("STAGEFS_TEST_MODEL_SECONDS", 0))
 NOISE = files.noise(2 * CHUNK + 256)
@@ -64,6 +65,7 @@ class Machine(RuleBasedStateMachine):
         self.mappings = []  # the same
         # By the disk's inode: files that a call touched which need not move it.
         self.unsure_mtime = set()
+        self.has_rested = False
 
     def existing(self, directory=""):
         for entry in sorted(os.scandir(f"{self.disk}/{directory}"), key=lambda entry: entry.name):
@@ -173,6 +175,25 @@ class Machine(RuleBasedStateMachine):
                      lambda name: {key: os.getxattr(name, key) for key in os.listxattr(name)},
                      lambda name: Path(name).read_bytes()):
             self.by_name(node, look, path)
+
+    def look_at_tree(self, node, names):
+        for name in names:
+            for look in (os.lstat, lambda name: sorted(os.listdir(name))):
+                self.same(outcome(look, f"{self.mounts[node]}/{name}"), outcome(look, f"{self.disk}/{name}"))
+
+    @rule(reader=nodes, writer=nodes, old=old_paths, new=new_paths, rests=st.sampled_from([False] * 11 + [True]),
+          verb=st.sampled_from(["mkdir", "symlink", "link", "remove", "rename", "chmod", "truncate"]))
+    def look_change_and_look_again(self, reader, writer, old, new, rests, verb):
+        names = {".", *(name for path in (old, new) for name in (self.name(path), os.path.dirname(self.name(path))))}
+        for _ in range(2 * (rests and not self.has_rested)):
+            time.sleep(QUIET_S)
+            self.look_at_tree(reader, sorted(names))
+            self.has_rested = True
+        self.look_at_tree(reader, sorted(names))
+        arguments = {"mkdir": (new, 0o755), "symlink": (new, "a"), "link": (old, new), "remove": (old, os.unlink),
+                     "rename": (old, new, 0), "chmod": (old, 0o741), "truncate": (old, 100)}
+        getattr(self, verb)(writer, *arguments[verb])
+        self.look_at_tree(reader, sorted(names))
 
     @rule(node=nodes, path=st.one_of(old_paths, new_paths), flags=open_flags)
     def open(self, node, path, flags):
