@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <string.h>
 
+#include "fs/fuse/inode_table.h"
 #include "fs/fuse/ops.h"
 
 #define NR_OPCODES 64
@@ -71,8 +72,11 @@ const struct fuse_op *dispatch_parse(const char *bytes, size_t len, struct fuse_
 
 void dispatch_run(const struct fuse_op *op, struct fuse_request *request)
 {
-	const int result = op->handler(request);
+	int result;
 
+	if (request->handles[0])
+		inode_table_arrived(request->node_id);
+	result = op->handler(request);
 	if (result != ANSWERED)
 		device_reply_error(request->unique, MAX(-result, 0));
 	if (op->kind == CALL_CREATE || op->kind == CALL_REMOVE || op->kind == CALL_RENAME)

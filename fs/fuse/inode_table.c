@@ -24,6 +24,7 @@ struct known_inode {
 	struct table_link by_ino;
 	uint64_t nr_entries;
 	int64_t arriving_until_ns;
+	uint64_t created_in; /* the directory, until the reply to the create is known to have arrived */
 	struct rights rights;
 	struct known_size size;
 	struct kept_pages pages;
@@ -265,6 +266,31 @@ static struct fuse_entry_out describe_entry(pid_t pid, uint64_t parent_id, const
 struct fuse_entry_out inode_table_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
 {
 	return describe_entry(pid, parent_id, name, found, KERNEL_NAME_NS);
+}
+
+struct fuse_entry_out inode_table_created(uint64_t parent_id, const char *name, const struct found *found)
+{
+	const struct fuse_entry_out entry = inode_table_entry(0, parent_id, name, found);
+
+	if (entry.attr_valid_nsec)
+		find(found->attr.ino)->created_in = ino_of(parent_id);
+	return entry;
+}
+
+uint64_t inode_table_created_in(uint64_t ino, int64_t *until_ns)
+{
+	const struct known_inode *known = find(ino);
+
+	*until_ns = known ? known->arriving_until_ns : 0;
+	return known && known->created_in && *until_ns > monotonic_ns() ? known->created_in : 0;
+}
+
+void inode_table_arrived(uint64_t ino)
+{
+	struct known_inode *known = find(ino);
+
+	if (known)
+		known->created_in = 0;
 }
 
 struct fuse_entry_out inode_table_found(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)

@@ -13,6 +13,13 @@
 struct fuse_entry_out inode_table_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found);
 /* The same for a lookup or a listing. */
 struct fuse_entry_out inode_table_found(pid_t pid, uint64_t parent_id, const char *name, const struct found *found);
+/*
+ * The same for a new file, whose attributes the kernel takes even after a drop. So a drop first waits until the reply
+ * has arrived, which a request about an open file proves. Till then, the second gives its directory, and else 0.
+ */
+struct fuse_entry_out inode_table_created(uint64_t parent_id, const char *name, const struct found *found);
+uint64_t inode_table_created_in(uint64_t ino, int64_t *until_ns);
+void inode_table_arrived(uint64_t ino);
 /* For a lookup that has found nothing. */
 struct fuse_entry_out inode_table_absent(uint64_t parent_id, const char *name);
 /* Counts another entry for an inode that the kernel knows, or returns false. */

@@ -76,16 +76,33 @@ bool notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
 		name, deadline_ns);
 }
 
+void notify_drop_name_soon(uint64_t dir, const char *name)
+{
+	post(&(struct notice){ .what = { .ino = alias_cached(dir), .kind = DROP_NAME }, .expires_ns = NO_DEADLINE },
+	     name, monotonic_ns());
+}
+
 bool notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
 {
 	return post(&(struct notice){ .what = { .ino = ino, .offset = offset, .len = len }, .expires_ns = NO_DEADLINE },
 		    "", awake_ns() + PAGES_NS);
 }
 
+/* The creator holds the directory's lock until it has taken in our reply. No name can be "/". */
+static void await_creator(uint64_t ino)
+{
+	int64_t until_ns;
+	const uint64_t dir = inode_table_created_in(ino, &until_ns);
+
+	if (dir && notify_drop_name(dir, "/", until_ns))
+		inode_table_arrived(ino);
+}
+
 void notify_drop_attr(uint64_t ino)
 {
 	uint32_t mark;
 
+	await_creator(ino);
 	while (inode_table_may_be_cached(ino, &mark)) {
 		uint64_t node_id = alias_cached(ino);
 		int err;

@@ -5,6 +5,7 @@
 #include "fs/base/util.h"
 
 bool notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns);
+void notify_drop_name_soon(uint64_t dir, const char *name);
 void notify_drop_attr(uint64_t ino);
 bool notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len);
 /* See isize.h. The second returns whether it was done in time. */

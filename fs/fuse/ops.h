@@ -7,7 +7,7 @@
 
 extern const struct fuse_op ops_names[], ops_attrs[], ops_files[], ops_locks[];
 
-/* After the answer to a change of names. Waits. */
+/* After the answer to a change of names. */
 void ops_names_settle(const struct fuse_request *request, int result);
 
 static inline int answer(const struct fuse_request *request, const void *body, size_t len)

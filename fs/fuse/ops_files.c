@@ -104,6 +104,15 @@ static int open_existing(const struct fuse_request *request, struct found *found
 	return err == -ENOENT || err == -ESTALE ? -EAGAIN : err;
 }
 
+static void lease_new_attr(uint64_t dir, struct found *found)
+{
+	struct found leased;
+
+	if (dir == alias_cached(ino_of(dir)) && !vfs_getattr(found->attr.ino, &leased) && leased.attr_until_ns &&
+	    leased.attr.version == found->attr.version)
+		*found = leased;
+}
+
 /* TMPFILE too. */
 static int op_create(struct fuse_request *request)
 {
@@ -115,6 +124,7 @@ static int op_create(struct fuse_request *request)
 	struct fuse_entry_out entry;
 	struct opened opened = { 0 };
 	struct found found;
+	bool is_new = false;
 	int err = -EAGAIN;
 
 	for (int tries = 0; err == -EAGAIN && tries < MAX_CREATES; tries++) {
@@ -122,6 +132,7 @@ static int op_create(struct fuse_request *request)
 			err = vfs_make_unnamed(ino_of(dir), &what, &found);
 		else
 			err = vfs_make(alias_origin(dir), ino_of(dir), request->data, &what, &found);
+		is_new = !err;
 		if (!err)
 			err = file_table_open(found.attr.ino, flags & ~O_TRUNC, request->pid, &opened);
 		else if (err == -EEXIST && !(flags & O_EXCL))
@@ -131,8 +142,11 @@ static int op_create(struct fuse_request *request)
 		return err;
 	/* Opening may have waited, and leases may have been recalled meanwhile. */
 	found.attr_until_ns = 0;
+	/* The kernel checks the new file's permissions next, and would ask for its attributes. */
+	if (is_new && request->opcode == FUSE_CREATE && !opened.backing_id)
+		lease_new_attr(dir, &found);
 	found.name_until_ns = vfs_name_until_ns(ino_of(dir), request->data, found.attr.ino);
-	entry = inode_table_entry(0, dir, request->data, &found);
+	entry = inode_table_created(dir, request->data, &found);
 	if (flags & O_TRUNC)
 		isize_opened(file_table_handle(opened.fh), flags);
 	if (device_reply_open(request->unique, &entry, opened)) {

@@ -12,7 +12,6 @@
 #include "fs/fuse/notify.h"
 #include "fs/fuse/ops.h"
 #include "fs/fuse/passthrough.h"
-#include "fs/proto/timing.h"
 
 /* The least room that an entry takes in a listing, without and with attributes. */
 #define DIRENT_BYTES 32
@@ -158,9 +157,9 @@ void ops_names_settle(const struct fuse_request *request, int result)
 		return;
 	if (!request->data_len || !kernel_hooks)
 		return;
-	notify_drop_name(ino_of(request->node_id), request->data, monotonic_ns() + LEASE_NS);
-	if (renames && kernel_hooks)
-		notify_drop_name(ino_of(request->in.rename.newdir), second_name(request), monotonic_ns() + LEASE_NS);
+	notify_drop_name_soon(ino_of(request->node_id), request->data);
+	if (renames)
+		notify_drop_name_soon(ino_of(request->in.rename.newdir), second_name(request));
 }
 
 struct listing {

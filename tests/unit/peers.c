@@ -125,6 +125,7 @@ int peer_call(uint32_t op, struct rpc *call, bool is_late)
 					       .op = op,
 					       .fixed_len = rpc_find_op(op)->req_len,
 					       .payload_len = (uint32_t)call->in_len,
+					       .out_cap = (uint32_t)call->out_cap,
 					       .clock_ms = is_late ? (uint32_t)(monotonic_ns() / NS_PER_MS - 1000) | 1
 								   : 0 };
 	struct conn *conn = new_conn(call->from, serving, 1);
