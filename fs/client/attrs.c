@@ -41,7 +41,8 @@ int vfs_stat(uint64_t ino, pid_t thread, struct found *found)
 {
 	cache_extend(ino, LEASE_ATTR);
 	if (cache_get_attr(ino, found) &&
-	    (found->attr_until_ns || (caller_needs_no_times(thread) && cache_get_attr(ino, found))))
+	    (found->attr_until_ns ||
+	     (!home_is_here(ino) && caller_needs_no_times(thread) && cache_get_attr(ino, found))))
 		return 0;
 	return ask_for_attr(ino, OP_STAT, found);
 }
@@ -139,13 +140,15 @@ void vfs_getattr_many(const uint64_t *inos, size_t count, struct found *found)
 	free(wanted);
 }
 
-void vfs_lease_attrs(const struct dir_entry *entries, size_t count)
+void vfs_lease_attrs(uint64_t dir, const struct dir_entry *entries, size_t count)
 {
 	struct wanted *wanted = xcalloc(count, sizeof(*wanted));
 	size_t nr_wanted = 0;
 	struct found unused;
 
 	for (size_t i = 0; i < count; i++) {
+		if (!vfs_name_until_ns(dir, entries[i].name, entries[i].ino))
+			continue;
 		cache_extend(entries[i].ino, LEASE_ATTR);
 		if (!cache_get_attr(entries[i].ino, &unused))
 			wanted[nr_wanted++] = (struct wanted){ entries[i].ino, &unused };

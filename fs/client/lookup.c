@@ -195,7 +195,7 @@ static int list(struct list_req req, struct dir_entry *entries, size_t most)
 	if (count < 0 || (req.with_leases && !has_leases(req.dir, entries, count)))
 		count = ask_for_listing(req, entries);
 	if (count > 0 && req.with_leases)
-		vfs_lease_attrs(entries, (size_t)count);
+		vfs_lease_attrs(req.dir, entries, (size_t)count);
 	return count;
 }
 

@@ -71,8 +71,8 @@ int vfs_list_with_attrs(uint64_t dir, uint64_t cookie, struct dir_entry *entries
 int vfs_getattr(uint64_t ino, struct found *found);
 /* Attributes of many inodes, with one call to each home. An inode that could not be had gets attr.ino 0. */
 void vfs_getattr_many(const uint64_t *inos, size_t count, struct found *found);
-/* Caches the attributes of those entries that home can lease without a wait, with at most one call to each home. */
-void vfs_lease_attrs(const struct dir_entry *entries, size_t count);
+/* Caches the attributes of the entries whose names are leased, if home need not wait, with one call to each home. */
+void vfs_lease_attrs(uint64_t dir, const struct dir_entry *entries, size_t count);
 /* As vfs_getattr(), once every node has worked off the closes that its kernel has queued: attr.writers is exact. */
 int vfs_getattr_settled(uint64_t ino, struct found *found);
 /* `found` may be NULL. */

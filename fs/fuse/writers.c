@@ -7,6 +7,21 @@
 
 #include "fs/base/proc.h"
 
+/* A thread that makes many files closes one after the other, and opening this costs more than reading it. */
+static bool read_statm(pid_t thread, char *text, size_t size)
+{
+	static pid_t last_thread;
+	static int fd = -1;
+
+	if (thread == last_thread && proc_read_open(fd, text, size))
+		return true;
+	if (fd >= 0)
+		close(fd);
+	last_thread = thread;
+	fd = proc_open(thread, "statm");
+	return proc_read_open(fd, text, size);
+}
+
 /*
  * Whether the thread is ending by a signal or with a failure status, or /proc does not show it.
  *
@@ -17,7 +32,7 @@ static bool may_have_failed(pid_t thread)
 {
 	char text[2 * KIB], *at;
 
-	if (!proc_read(thread, "statm", text, sizeof(text)))
+	if (!read_statm(thread, text, sizeof(text)))
 		return true;
 	if (text[0] != '0')
 		return false;

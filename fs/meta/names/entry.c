@@ -52,7 +52,7 @@ int entry_check_empty(uint64_t dir)
 	return err ? unless_absent(err) : -ENOTEMPTY;
 }
 
-int entry_list(const struct list_req *req, struct rpc *call, bool *ends)
+int entry_list(const struct list_req *req, struct rpc *call, bool leases_own, bool *ends)
 {
 	struct db_key start = db_key(req->dir, req->cookie + 1);
 	struct db_bytes key, value;
@@ -70,8 +70,8 @@ int entry_list(const struct list_req *req, struct rpc *call, bool *ends)
 		listed = (struct listed){ entry.ino, db_key_second(key), entry.type, value.len - sizeof(entry), false };
 		if (call->out_len + sizeof(listed) + listed.name_len > call->out_cap)
 			break;
-		listed.leased =
-			req->with_leases && lease_grant_name(req->dir, listed.cookie, S_ISDIR(entry.type), call->from);
+		listed.leased = req->with_leases && (!leases_own || home_is_here(entry.ino)) &&
+				lease_grant_name(req->dir, listed.cookie, S_ISDIR(entry.type), call->from);
 		memcpy(at, &listed, sizeof(listed));
 		memcpy(at + sizeof(listed), (const char *)value.data + sizeof(entry), listed.name_len);
 		call->out_len += sizeof(listed) + listed.name_len;

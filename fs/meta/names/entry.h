@@ -11,8 +11,9 @@ int entry_get(uint64_t dir, const char *name, struct entry *entry);
 void entry_set(uint64_t dir, const char *name, struct entry entry);
 /* -ENOTEMPTY if the directory has an entry. */
 int entry_check_empty(uint64_t dir);
-/* Packs a listing as the reply to LIST. Returns how many entries it holds, and tells whether they are the last. */
-int entry_list(const struct list_req *req, struct rpc *call, bool *ends);
+/* Packs a listing as the reply to LIST. Returns how many entries it holds, and tells whether they are the last. With
+ * `leases_own`, only the names of this node's inodes are leased. */
+int entry_list(const struct list_req *req, struct rpc *call, bool leases_own, bool *ends);
 
 /* Before `name` in `dir` is said to be missing; with NULL, before `dir` is listed or said to be empty. Waits. */
 int entry_import(uint64_t dir, const char *name);

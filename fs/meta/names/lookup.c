@@ -73,7 +73,7 @@ static int serve_list(struct rpc *call)
 	struct list_rep *rep = call->rep;
 	struct inode dir;
 	int count = req->is_ahead ? 0 : entry_import(req->dir, NULL);
-	bool ends = true;
+	bool leases_own, ends = true;
 
 	pending_catch_up(req->dir);
 	if (!count)
@@ -82,8 +82,11 @@ static int serve_list(struct rpc *call)
 		return count;
 	if (req->is_ahead && (dir.flags & INODE_UNLISTED || lease_is_contended(req->dir)))
 		return -EBUSY;
+	/* Were each of the nodes that fill a directory to lease all its names, each removal would have to call them
+	 * all. */
+	leases_own = req->is_ahead && call->from != job.self && dir.attr.ctime_ns > realtime_ns() - LEASE_NS;
 	if (req->cookie < INT64_MAX)
-		count = entry_list(req, call, &ends);
+		count = entry_list(req, call, leases_own, &ends);
 	rep->ends = ends;
 	rep->leased = count >= 0 && is_quiet(&dir) && lease_grant_listing(req->dir, call->from);
 	return count;

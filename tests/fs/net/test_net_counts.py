@@ -79,6 +79,20 @@ def test_nodes_that_change_one_directory_side_by_side(seen):
                 os.mknod(dirs[node] / f"{name}.{node}")
 
 
+def test_stat_in_a_directory_that_others_fill_leaves_little_to_recall(seen):
+    def recalls():
+        return sum(node["network"]["recalls_sent"] for node in job.status()["nodes"])
+
+    job, dirs = seen
+    for name in NAMES:
+        os.mknod(dirs[2] / name)
+    for name in NAMES[:12]:
+        os.stat(dirs[0] / name)
+    before = recalls()
+    each(os.unlink, dirs[2])
+    assert recalls() - before < len(NAMES) / 2
+
+
 def test_removing_a_third_nodes_file(seen):
     """The kernel looks a name up before it removes it."""
     job, dirs = seen
