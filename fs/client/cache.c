@@ -171,7 +171,7 @@ static bool may_cache(uint64_t ino, uint64_t subkey, struct cache_stamp stamp)
 
 struct cache_stamp cache_stamp(void)
 {
-	return (struct cache_stamp){ last_serial, monotonic_ns() + LEASE_NS, false };
+	return (struct cache_stamp){ ++last_serial, monotonic_ns() + LEASE_NS, false };
 }
 
 static uint64_t next_serial(void)
@@ -304,8 +304,8 @@ void cache_put_name(uint64_t dir, const char *name, const struct lookup_rep *ent
 		begin_lease(&cached->item, stamp);
 	else
 		end_lease(&cached->item);
-	/* An older answer that is still on its way must not replace this one. */
-	note_change(dir, hash);
+	/* No older answer may replace this one. Nor, after our own change, may any that is still on its way. */
+	*slot(dir, hash) = stamp.is_brief ? ++last_serial : stamp.serial;
 }
 
 int64_t vfs_name_until_ns(uint64_t dir, const char *name, uint64_t ino)

@@ -99,6 +99,8 @@ static void only_a_holder_with_a_term_is_called_and_the_other_hears_later(void)
 	extend(3);
 	outlive_leases();
 	extend(2);
+	/* A grant to one holder prolongs no other's. */
+	assert_true(lease_grant_attr(60, 1));
 	lease_unbar(lease_bar_attr(60, NO_NODE));
 	assert_int_equal(peers[2].nr_calls[OP_RECALL], 1);
 	assert_int_equal(peers[3].nr_calls[OP_RECALL], 0);

@@ -23,17 +23,22 @@
 /* Bounds the memory that a walk of a large tree takes. It takes a lease's time to get rid of one. */
 #define MAX_LEASES 400000
 #define MAX_RESTING (MAX_LEASES / 4 * 3)
+#define MAX_RESTING_HOLDERS (4 << 20)
+
+struct holder {
+	uint32_t node;
+	bool lasts;	  /* its terms extend the lease */
+	int64_t until_ns; /* when its last grant ends */
+};
 
 struct lease {
 	struct table_link by_key;
 	struct expiry_link life;
-	struct list rest;   /* once only terms can keep it alive */
-	int64_t granted_ns; /* the last time */
-	int64_t until_ns;   /* when the last grant ends */
-	int64_t barred_ns;  /* when it was last changed */
-	uint32_t *holders;  /* sorted */
+	struct list rest;	/* once only terms can keep it alive */
+	int64_t barred_ns;	/* when it was last changed */
+	struct holder *holders; /* sorted */
 	uint32_t nr_holders, nr_bars, nr_recalls;
-	bool lasts;	  /* terms extend it */
+	bool lasts;	  /* for some holder */
 	bool is_unwanted; /* it will not rest */
 	struct mutex recalling;
 };
@@ -44,7 +49,7 @@ static struct {
 	struct table table;
 	struct expiry lives;
 	struct list resting; /* the oldest first */
-	size_t nr_resting;
+	size_t nr_resting, nr_resting_holders;
 	void (*unanswered)(uint64_t ino, uint32_t node, int64_t until_ns);
 } leases = { .lives.expire = expire };
 
@@ -66,7 +71,10 @@ static struct lease_key key_of(const struct lease *lease)
 
 static void stop_resting(struct lease *lease)
 {
-	leases.nr_resting -= list_linked(&lease->rest);
+	if (!list_linked(&lease->rest))
+		return;
+	leases.nr_resting--;
+	leases.nr_resting_holders -= lease->nr_holders;
 	list_remove(&lease->rest);
 }
 
@@ -78,29 +86,32 @@ static void revive(struct lease *lease)
 
 static void free_if_unused(struct lease *lease)
 {
-	if (lease->nr_bars || list_linked(&lease->life.link) || (lease->nr_holders && list_linked(&lease->rest)))
+	if (lease->nr_bars || list_linked(&lease->life.link) || list_linked(&lease->rest))
 		return;
-	stop_resting(lease);
 	table_remove(&leases.table, &lease->by_key);
 	free(lease->holders);
 	free(lease);
 }
 
-static int64_t held_until_ns(const struct lease *lease, uint32_t node)
+static int64_t held_until_ns(const struct holder *holder)
 {
-	return MAX(lease->until_ns, lease->lasts ? term_until_ns(node, lease->granted_ns) : 0);
+	const int64_t granted_ns = holder->until_ns - leases.lives.life_ns;
+
+	return MAX(holder->until_ns, holder->lasts ? term_until_ns(holder->node, granted_ns) : 0);
 }
 
 /* It ends with the holders' present terms. */
 static void stop_extending(struct lease *lease)
 {
-	for (uint32_t i = 0; lease->lasts && i < lease->nr_holders; i++) {
-		lease->until_ns = held_until_ns(lease, lease->holders[i]);
-		term_exclude(lease->holders[i], key_of(lease));
-	}
-	if (lease->lasts)
-		revive(lease);
+	if (!lease->lasts)
+		return;
 	lease->lasts = false;
+	revive(lease);
+	for (struct holder *holder = lease->holders; holder < lease->holders + lease->nr_holders; holder++) {
+		if (holder->lasts)
+			term_exclude(holder->node, key_of(lease));
+		*holder = (struct holder){ holder->node, false, held_until_ns(holder) };
+	}
 }
 
 static void retire(struct lease *lease)
@@ -119,9 +130,10 @@ static void expire(struct expiry_link *item)
 	if (lease->nr_holders && (lease->lasts || (lease->by_key.subkey == LEASE_ATTR && !lease->is_unwanted))) {
 		list_append(&leases.resting, &lease->rest);
 		leases.nr_resting++;
+		leases.nr_resting_holders += lease->nr_holders;
 	}
 	free_if_unused(lease);
-	if (leases.nr_resting > MAX_RESTING)
+	while (leases.nr_resting > MAX_RESTING || leases.nr_resting_holders > MAX_RESTING_HOLDERS)
 		retire(list_first(&leases.resting, struct lease, rest));
 }
 
@@ -151,19 +163,22 @@ void lease_outdate_attr(uint64_t ino, bool is_gone)
 		stop_extending(lease);
 }
 
-static void add_holder(struct lease *lease, uint32_t node, int64_t for_ns)
+static struct holder *add_holder(struct lease *lease, uint32_t node, int64_t for_ns)
 {
+	struct holder *holder;
 	uint32_t at = 0;
 
 	revive(lease);
-	lease->until_ns = MAX(lease->until_ns, lease->life.due_ns - LEASE_NS + MIN(for_ns, LEASE_NS));
-	while (at < lease->nr_holders && lease->holders[at] < node)
+	while (at < lease->nr_holders && lease->holders[at].node < node)
 		at++;
-	if (at < lease->nr_holders && lease->holders[at] == node)
-		return;
-	lease->holders = xrealloc(lease->holders, (lease->nr_holders + 1) * sizeof(node));
-	memmove(&lease->holders[at + 1], &lease->holders[at], (lease->nr_holders++ - at) * sizeof(node));
-	lease->holders[at] = node;
+	if (at == lease->nr_holders || lease->holders[at].node != node) {
+		lease->holders = xrealloc(lease->holders, (lease->nr_holders + 1) * sizeof(*holder));
+		memmove(&lease->holders[at + 1], &lease->holders[at], (lease->nr_holders++ - at) * sizeof(*holder));
+		lease->holders[at] = (struct holder){ .node = node };
+	}
+	holder = &lease->holders[at];
+	holder->until_ns = MAX(holder->until_ns, lease->life.due_ns - LEASE_NS + MIN(for_ns, LEASE_NS));
+	return holder;
 }
 
 static bool grant(uint64_t ino, uint64_t part, uint32_t node)
@@ -176,8 +191,7 @@ static bool grant(uint64_t ino, uint64_t part, uint32_t node)
 	lease = get(ino, part);
 	if (lease->nr_bars || (lease->nr_recalls >= CONTENDED_RECALLS && now < lease->barred_ns + CALM_NS))
 		return false;
-	add_holder(lease, node, LEASE_NS);
-	lease->granted_ns = now;
+	add_holder(lease, node, LEASE_NS)->lasts = true;
 	lease->lasts = true;
 	lease->is_unwanted = false;
 	return true;
@@ -216,28 +230,29 @@ void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node, int64_t for_ns
 	add_holder(get(dir, hash), node, for_ns);
 }
 
+struct recalled {
+	struct term_recall pending;
+	uint32_t node;
+	int64_t until_ns;
+};
+
 struct recall {
 	const char *name;
 	uint32_t origin;
-	struct holder {
-		struct term_recall pending;
-		uint32_t node;
-		int64_t until_ns;
-	} * holders;
+	struct recalled *holders;
 	bool from_others;
 };
 
 static int recall_from(void *arg, size_t i)
 {
 	struct recall *recall = arg;
-	struct holder *holder = &recall->holders[i];
+	struct recalled *holder = &recall->holders[i];
 	const struct lease_key key = holder->pending.key;
 	struct rpc call = { .req = &key, .in = recall->name, .in_len = strlen(recall->name) };
 	bool answered = false;
 
 	if (holder->until_ns > monotonic_ns()) {
-		/* The daemon's own changes, such as a file's first write, recall from this node as a matter of course.
-		 */
+		/* The daemon's own changes, such as a first write, recall from this node as a matter of course. */
 		recall->from_others |= holder->node != job.self || recall->origin != NO_NODE;
 		answered = rpc_call_until(holder->node, OP_RECALL, &call, holder->until_ns) >= 0;
 	}
@@ -266,17 +281,18 @@ static size_t take_holders(struct lease *lease, struct recall *recall)
 	const uint32_t nr_holders = lease->nr_holders;
 	size_t count = 0;
 
+	revive(lease);
 	lease->nr_holders = 0;
 	for (uint32_t i = 0; i < nr_holders; i++) {
-		const uint32_t node = lease->holders[i];
-		struct holder *holder = &recall->holders[count];
+		const struct holder holder = lease->holders[i];
+		struct recalled *recalled = &recall->holders[count];
 
-		if (node == recall->origin) {
-			lease->holders[lease->nr_holders++] = node;
+		if (holder.node == recall->origin) {
+			lease->holders[lease->nr_holders++] = holder;
 			continue;
 		}
-		*holder = (struct holder){ { .key = key_of(lease) }, node, held_until_ns(lease, node) };
-		term_begin_recall(node, &holder->pending, lease->until_ns <= now && now < holder->until_ns);
+		*recalled = (struct recalled){ { .key = key_of(lease) }, holder.node, held_until_ns(&holder) };
+		term_begin_recall(holder.node, &recalled->pending, holder.until_ns <= now && now < recalled->until_ns);
 		count++;
 	}
 	return count;
