@@ -21,6 +21,7 @@
 #define NR_SLOTS 4096
 /* After a recall has had to outwait a name in the kernel, all names are brief for so long. */
 #define WARY_NS (30 * LEASE_NS)
+#define QUIET_FACTOR 4
 
 /* Keyed as a struct lease_key. A directory's times are in the item of its attributes. */
 struct cache_item {
@@ -324,10 +325,12 @@ static unsigned int *changes_in(uint64_t dir)
 static int64_t quiet_for_ns(uint64_t dir)
 {
 	const struct attr_item *cached = (struct attr_item *)find(dir, LEASE_ATTR);
+	int64_t quiet_ns;
 
 	if (!cached || !cached->times_leased || *changes_in(dir) || monotonic_ns() < wary_until_ns)
 		return 0;
-	return realtime_ns() - MAX(cached->attr.ctime_ns, 0);
+	quiet_ns = realtime_ns() - MAX(cached->attr.ctime_ns, 0);
+	return quiet_ns < QUIET_NS ? 0 : QUIET_FACTOR * MIN(quiet_ns, LEASE_NS);
 }
 
 static void keep_for_kernel(struct name_item *cached, int64_t until_ns)

@@ -31,7 +31,7 @@ int vfs_lookup_ahead(uint64_t dir, const char *name, struct found *found);
 /*
  * The kernel is told before the next wait that the name is `ino`, or with 0 absent. Returns until when it may keep
  * that, or 0. Dropping a name needs the directory's lock, whose holder may be waiting for the very change, so that a
- * recall has to outwait the name. So it is kept for no longer than its directory has been quiet.
+ * recall has to outwait the name. So it is kept for long only in a directory that has been quiet.
  */
 int64_t vfs_lend_name(uint64_t dir, const char *name, uint64_t ino);
 

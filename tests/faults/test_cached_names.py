@@ -1,4 +1,4 @@
-"""A node that cannot be told of a change has stopped believing its caches, and its kernel's, when the change returns."""
+"""A node that cannot be told of a change no longer believes its caches, or its kernel's, once that has returned."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
