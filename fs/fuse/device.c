@@ -10,11 +10,13 @@
 #include "fs/fuse/outbox.h"
 #include "fs/loop/buffer.h"
 #include "fs/loop/loop.h"
+#include "fs/proto/timing.h"
 #include "fs/proto/types.h"
 
 #define LARGE_REPLY_BYTES (64 * KIB)
 #define PROTOCOL_MINOR 31
 #define MAX_BACKGROUND 1024
+#define LATE_NS (KERNEL_NAME_NS / 2)
 
 /*
  * Never the write-back cache: it writes whole pages, and so undoes what other nodes wrote beside ours. With
@@ -46,7 +48,7 @@ static int send_message(uint64_t unique, int code, const void *first, size_t fir
 	if (!unique) {
 		outbox_flush();
 	} else if (first_len + second_len < LARGE_REPLY_BYTES && defers_replies) {
-		outbox_put(device_fd, pieces, ARRAY_SIZE(pieces));
+		outbox_put(device_fd, pieces, ARRAY_SIZE(pieces), (struct deadline){ 0 });
 		return 0;
 	}
 	return writev(device_fd, pieces, ARRAY_SIZE(pieces)) < 0 ? -errno : 0;
@@ -110,6 +112,42 @@ int device_start(int fd, bool want_passthrough, struct features *features)
 int device_reply(uint64_t unique, const void *body, size_t len)
 {
 	return send_message(unique, 0, body, len, NULL, 0);
+}
+
+static void clear_attr_timeout(char *bytes, size_t len)
+{
+	(void)len;
+	memset(bytes, 0, offsetof(struct fuse_attr_out, dummy));
+}
+
+/* The entry in the reply to a lookup has no name after it. */
+static void clear_entry_timeouts(char *bytes, size_t len)
+{
+	const size_t first = offsetof(struct fuse_entry_out, entry_valid), end = offsetof(struct fuse_entry_out, attr);
+	struct fuse_direntplus row;
+
+	for (size_t at = 0; at < len; at += FUSE_DIRENTPLUS_SIZE(&row)) {
+		memset(bytes + at + first, 0, end - first);
+		if (len - at < sizeof(row))
+			break;
+		memcpy(&row, bytes + at, sizeof(row));
+	}
+}
+
+int device_reply_leased(uint64_t unique, void *body, size_t len, bool has_entries, int64_t began_ns)
+{
+	struct fuse_out_header header = { (uint32_t)(sizeof(header) + len), 0, unique };
+	const struct iovec pieces[] = { { &header, sizeof(header) }, { body, len } };
+	const struct deadline deadline = { began_ns + LATE_NS,
+					   has_entries ? clear_entry_timeouts : clear_attr_timeout };
+
+	if (len < LARGE_REPLY_BYTES && defers_replies) {
+		outbox_put(device_fd, pieces, ARRAY_SIZE(pieces), deadline);
+		return 0;
+	}
+	if (monotonic_ns() > deadline.due_ns)
+		deadline.amend(body, len);
+	return device_reply(unique, body, len);
 }
 
 void device_stop(void)

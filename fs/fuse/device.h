@@ -38,6 +38,11 @@ void device_defer_replies(bool defers);
 
 /* These return -errno if the kernel no longer waits for the answer. */
 int device_reply(uint64_t unique, const void *body, size_t len);
+/*
+ * For attributes, an entry or a listing with entries, whose timeouts were reckoned after `began_ns`. The kernel counts
+ * them from when it gets them, so they are cleared if the daemon has been held up since.
+ */
+int device_reply_leased(uint64_t unique, void *body, size_t len, bool has_entries, int64_t began_ns);
 /* `entry` is NULL unless the request makes a file. */
 int device_reply_open(uint64_t unique, const struct fuse_entry_out *entry, struct opened opened);
 /* Sends two pieces, of which the second may be empty. Waits, if they are large. */

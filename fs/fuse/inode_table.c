@@ -309,6 +309,7 @@ struct fuse_entry_out inode_table_absent(uint64_t parent_id, const char *name)
 void inode_table_reply_attr(const struct fuse_request *request, const struct found *found)
 {
 	struct known_inode *known = find(found->attr.ino);
+	const int64_t began_ns = monotonic_ns();
 	struct fuse_attr_out out = { .attr = to_kernel(&found->attr) };
 	struct timespec valid_for;
 
@@ -319,5 +320,5 @@ void inode_table_reply_attr(const struct fuse_request *request, const struct fou
 	valid_for = time_to_cache(request->node_id, hand_over(found), LEASE_NS);
 	out.attr_valid = (uint64_t)valid_for.tv_sec;
 	out.attr_valid_nsec = (uint32_t)valid_for.tv_nsec;
-	device_reply(request->unique, &out, sizeof(out));
+	device_reply_leased(request->unique, &out, sizeof(out), false, began_ns);
 }

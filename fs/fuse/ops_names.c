@@ -18,16 +18,25 @@
 #define DIRENT_PLUS_BYTES 160
 #define MAX_LISTED 512
 
-static int send_entry(const struct fuse_request *request, struct fuse_entry_out entry)
+static int reply_entry(const struct fuse_request *request, const struct found *found)
 {
+	const struct fuse_entry_out entry = inode_table_entry(request->pid, request->node_id, request->data, found);
+
 	if (device_reply(request->unique, &entry, sizeof(entry)))
 		inode_table_forget(entry.nodeid, 1);
 	return ANSWERED;
 }
 
-static int reply_entry(const struct fuse_request *request, const struct found *found)
+/* `found` is NULL if the name is absent. */
+static int reply_lookup(const struct fuse_request *request, const struct found *found)
 {
-	return send_entry(request, inode_table_entry(request->pid, request->node_id, request->data, found));
+	const int64_t began_ns = monotonic_ns();
+	struct fuse_entry_out entry = found ? inode_table_found(request->pid, request->node_id, request->data, found)
+					    : inode_table_absent(request->node_id, request->data);
+
+	if (device_reply_leased(request->unique, &entry, sizeof(entry), true, began_ns) && found)
+		inode_table_forget(entry.nodeid, 1);
+	return ANSWERED;
 }
 
 static int op_lookup(struct fuse_request *request)
@@ -44,9 +53,8 @@ static int op_lookup(struct fuse_request *request)
 	else if (err == -EIO)
 		err = vfs_lookup_damaged(dir, request->data, &found);
 	if (err == -ENOENT && !named)
-		return send_entry(request, inode_table_absent(request->node_id, request->data));
-	return err ? err
-		   : send_entry(request, inode_table_found(request->pid, request->node_id, request->data, &found));
+		return reply_lookup(request, NULL);
+	return err ? err : reply_lookup(request, &found);
 }
 
 static int op_forget(struct fuse_request *request)
@@ -167,6 +175,7 @@ struct listing {
 	bool plus;
 	char *buffer;
 	size_t size, used;
+	int64_t filled_ns;
 };
 
 /* Returns whether there was room. `found` may be NULL. */
@@ -210,6 +219,7 @@ static int add_entries(struct listing *listing, uint64_t dir, uint64_t cookie)
 	int count =
 		found ? vfs_list_with_attrs(dir, cookie, entries, found, most) : vfs_list(dir, cookie, entries, most);
 
+	listing->filled_ns = monotonic_ns();
 	for (int i = 0; i < count; i++)
 		if (!add_entry(listing, &entries[i], found && found[i].name_until_ns ? &found[i] : NULL))
 			break;
@@ -221,16 +231,18 @@ static int add_entries(struct listing *listing, uint64_t dir, uint64_t cookie)
 static int op_readdir(struct fuse_request *request)
 {
 	const struct fuse_read_in *in = &request->in.read;
-	struct listing listing = { request->node_id, request->opcode == FUSE_READDIRPLUS, xmalloc(in->size), in->size,
-				   0 };
+	struct listing listing = { request->node_id, request->opcode == FUSE_READDIRPLUS, xmalloc(in->size),
+				   .size = in->size };
 	int result = in->offset < FIRST_COOKIE - 1 ? add_dots(&listing, ino_of(listing.dir), in->offset) : 0;
 
 	if (!result)
 		result = add_entries(&listing, ino_of(listing.dir), in->offset);
-	if (!result)
-		result = answer(request, listing.buffer, listing.used);
+	if (!result && listing.plus)
+		device_reply_leased(request->unique, listing.buffer, listing.used, true, listing.filled_ns);
+	else if (!result)
+		device_reply(request->unique, listing.buffer, listing.used);
 	free(listing.buffer);
-	return result;
+	return result ? result : ANSWERED;
 }
 
 static int op_fsyncdir(struct fuse_request *request)

@@ -17,7 +17,8 @@ struct outbox {
 	atomic_uint turn; /* odd while it is full */
 	int fd;
 	char *bytes;
-	size_t len, cap;
+	size_t len, cap, first_len;
+	struct deadline deadline;
 };
 
 static struct outbox *_Atomic outboxes;
@@ -37,12 +38,14 @@ static void write_out(void *arg)
 
 	if (!outbox || outbox->turn % 2 == 0)
 		return;
+	if (outbox->deadline.amend && monotonic_ns() > outbox->deadline.due_ns)
+		outbox->deadline.amend(outbox->bytes + outbox->first_len, outbox->len - outbox->first_len);
 	while (write(outbox->fd, outbox->bytes, outbox->len) < 0 && errno == EINTR)
 		continue;
 	outbox->turn++;
 }
 
-void outbox_put(int fd, const struct iovec *pieces, size_t count)
+void outbox_put(int fd, const struct iovec *pieces, size_t count, struct deadline deadline)
 {
 	struct outbox *outbox = *own_outbox();
 
@@ -53,6 +56,8 @@ void outbox_put(int fd, const struct iovec *pieces, size_t count)
 	}
 	write_out(outbox);
 	outbox->fd = fd;
+	outbox->deadline = deadline;
+	outbox->first_len = pieces->iov_len;
 	outbox->len = 0;
 	for (const struct iovec *piece = pieces; piece < pieces + count; piece++) {
 		if (outbox->len + piece->iov_len > outbox->cap) {

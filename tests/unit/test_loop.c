@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <semaphore.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -89,7 +90,7 @@ static struct {
 static void put_reply(void *arg)
 {
 	(void)arg;
-	outbox_put(full.ends[1], &(struct iovec){ "reply", 5 }, 1);
+	outbox_put(full.ends[1], &(struct iovec){ "reply", 5 }, 1, (struct deadline){ 0 });
 	sem_post(&full.was_put);
 }
 
@@ -128,13 +129,32 @@ static void a_reply_is_written_at_the_next_wait_and_in_order(void)
 	int ends[2];
 
 	assert_int_equal(pipe2(ends, O_CLOEXEC | O_NONBLOCK), 0);
-	outbox_put(ends[1], &(struct iovec){ "one", 3 }, 1);
+	outbox_put(ends[1], &(struct iovec){ "one", 3 }, 1, (struct deadline){ 0 });
 	assert_int_equal(read(ends[0], bytes, sizeof(bytes)), -1);
-	outbox_put(ends[1], (struct iovec[]){ { "t", 1 }, { NULL, 0 }, { "wo", 2 } }, 3);
+	outbox_put(ends[1], (struct iovec[]){ { "t", 1 }, { NULL, 0 }, { "wo", 2 } }, 3, (struct deadline){ 0 });
 	blocking_begin(LEAVE_SEND);
 	blocking_end();
 	assert_int_equal(read(ends[0], bytes, sizeof(bytes)), 6);
 	assert_string_equal(bytes, "onetwo");
+}
+
+static void cross_out(char *bytes, size_t len)
+{
+	memset(bytes, 'x', len);
+}
+
+static void only_a_late_reply_is_amended(void)
+{
+	const struct iovec pieces[] = { { "a", 1 }, { "bc", 2 } };
+	char bytes[8] = "";
+	int ends[2];
+
+	assert_int_equal(pipe2(ends, O_CLOEXEC | O_NONBLOCK), 0);
+	outbox_put(ends[1], pieces, 2, (struct deadline){ NO_DEADLINE, cross_out });
+	outbox_put(ends[1], pieces, 2, (struct deadline){ monotonic_ns() - 1, cross_out });
+	outbox_flush();
+	assert_int_equal(read(ends[0], bytes, sizeof(bytes)), 6);
+	assert_string_equal(bytes, "abcaxx");
 }
 
 static int serve_nothing(void *unused)
@@ -150,6 +170,7 @@ int main(void)
 		fiber_test(a_reentrant_watch_is_called_side_by_side_and_waited_for),
 		fiber_test(a_flush_waits_for_the_replies_of_other_threads),
 		fiber_test(a_reply_is_written_at_the_next_wait_and_in_order),
+		fiber_test(only_a_late_reply_is_amended),
 	};
 
 	peers_begin(NS_PER_S, serve_nothing);
