@@ -47,6 +47,9 @@ def test_every_kind_of_call_can_be_killed(far, start_agent):
             agent.process.send_signal(signal.SIGTERM if number % 2 else signal.SIGKILL)
         wait_until(lambda: all(agent.process.poll() is not None for agent in agents), "all have ended")
     assert [(far.mounts[0] / f"{number}/f").read_text() for number in range(len(CALLS))] == ["Data"] * len(CALLS)
+    # The killed fsync goes on, and keeps its file open until the disk is done.
+    wait_until(lambda: not far.stagectl("down", far.mounts[0], "--discard", status=None).returncode, "all is closed")
+    wait_until(lambda: not far.running(), "the daemons have ended")
 
 
 @pytest.mark.slow
