@@ -12,6 +12,7 @@
 #include "fs/loop/loop.h"
 #include "fs/proto/timing.h"
 #include "fs/proto/types.h"
+#include "fs/storage/disk.h"
 
 #define LARGE_REPLY_BYTES (64 * KIB)
 #define PROTOCOL_MINOR 31
@@ -181,7 +182,7 @@ int device_reply_data(uint64_t unique, const void *const data[2], const size_t l
 	int err;
 
 	if (large)
-		blocking_begin(BLOCKING_COPY);
+		blocking_begin(disk_blocking_for(len[0] + len[1]));
 	err = send_message(unique, 0, data[0], len[0], data[1], len[1]);
 	if (large)
 		blocking_end();

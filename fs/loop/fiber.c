@@ -39,6 +39,7 @@
 /* More would only wait for the lock. */
 #define MAX_AWAKE 8
 #define MAX_SPINNING 2
+#define MAX_FAILED_SPINS 7
 #define COUNT_CORES_NS NS_PER_S
 /* A single process too leaves two requests at times, as after a close, but not this often in a row. */
 #define BUSY_POLLS 3
@@ -77,7 +78,7 @@ static struct {
 	/* Each thread rests, is away, waits for events, or is awake. */
 	size_t nr_threads, nr_away, nr_waiting, nr_awake;
 	atomic_uint nr_cores;
-	unsigned int polls_since_probe, busy_polls;
+	unsigned int polls_since_probe, busy_polls, failed_spins, spins_to_skip;
 	struct fiber *running;
 	struct thread *standby;
 	struct waitq room_away;
@@ -148,7 +149,17 @@ void loop_defer(void (*fn)(void *arg), void *arg)
 
 void loop_expect_event(void)
 {
-	loop.expects_event = true;
+	if (loop.spins_to_skip)
+		loop.spins_to_skip--;
+	else
+		loop.expects_event = true;
+}
+
+/* Spins that keep failing are for a caller that computes between its calls, or that waits for this very core. */
+static void note_spin(bool found)
+{
+	loop.failed_spins = found ? 0 : MIN(loop.failed_spins + 1, MAX_FAILED_SPINS);
+	loop.spins_to_skip = (1U << loop.failed_spins) / 4;
 }
 
 struct fiber *fiber_self(void)
@@ -288,6 +299,8 @@ static void poll_events(struct thread *self, enum poll_mode mode)
 	events_collect(mode, &self->batch);
 	loop.nr_waiting -= waits;
 	loop.nr_awake += waits;
+	if (mode == POLL_SPIN)
+		note_spin(self->batch.count > 0);
 	nr_woken = loop.nr_woken;
 	events_dispatch(&self->batch);
 	nr_woken = loop.nr_woken - nr_woken;
