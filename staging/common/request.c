@@ -66,20 +66,46 @@ uint32_t mode_for_other_group(uint32_t mode)
 	return (mode & ~(S_IRWXG | S_IRWXO)) | both << 3 | both;
 }
 
-int request_find_segments(struct request *request, int64_t (*seek)(void *file, uint64_t offset, int whence), void *file)
+void hole_finder_assume(struct hole_finder *finder, const struct stamp *stamp, uint64_t least_bytes)
+{
+	if (!stamp_is_dense(stamp) || stamp->size < least_bytes)
+		return;
+	finder->is_dense = true;
+	finder->data_first = 0;
+	finder->data_end = stamp->size;
+}
+
+int64_t hole_finder_seek(struct hole_finder *finder, uint64_t offset, int whence)
+{
+	int64_t found;
+
+	if (finder->data_first <= offset && offset < finder->data_end)
+		return (int64_t)(whence == SEEK_DATA ? offset : finder->data_end);
+	if (finder->is_dense)
+		return -ENXIO;
+	found = finder->seek(finder->file, offset, whence);
+	if (whence == SEEK_HOLE && found >= 0) {
+		finder->data_first = offset;
+		finder->data_end = (uint64_t)found;
+	}
+	return found;
+}
+
+int request_find_segments(struct request *request, struct hole_finder *finder)
 {
 	const uint64_t end = request->offset + request->len;
 	uint64_t at = request->offset;
 
 	request->nr_segments = 0;
 	for (;;) {
-		int64_t data = seek(file, at, SEEK_DATA), hole;
+		int64_t data = hole_finder_seek(finder, at, SEEK_DATA), hole;
 
 		request->next = data < 0 ? NO_MORE_DATA : (uint64_t)data;
 		if (data < 0 || (uint64_t)data >= end)
 			return data < 0 && data != -ENXIO ? (int)data : 0;
 		/* The last segment takes all that is left. */
-		hole = request->nr_segments == MOST_SEGMENTS - 1 ? (int64_t)end : seek(file, data, SEEK_HOLE);
+		hole = request->nr_segments == MOST_SEGMENTS - 1 ? (int64_t)end
+								 : hole_finder_seek(finder, data, SEEK_HOLE);
 		if (hole <= data)
 			return hole < 0 && hole != -ENXIO ? (int)hole : -E_CHANGED;
 		at = MIN((uint64_t)hole, end);

@@ -124,9 +124,22 @@ uint32_t mode_to_keep(const struct stamp *source, uint32_t uid, uint32_t gid);
 /* For a copy that cannot have its group: neither the old group nor the new one gains anything. */
 uint32_t mode_for_other_group(uint32_t mode);
 
-/* Fills in a request's segments and `next`. `seek` is lseek() with -errno. */
-int request_find_segments(struct request *request, int64_t (*seek)(void *file, uint64_t offset, int whence),
-			  void *file);
+/*
+ * Finds the holes of an open file. A question about them can cost a walk over all extents, or a message to every
+ * stripe. So a dense file is not asked, and another only once for each run of data. To take a hole for data is safe.
+ */
+struct hole_finder {
+	int64_t (*seek)(void *file, uint64_t offset, int whence); /* lseek() with -errno */
+	void *file;
+	uint64_t data_first, data_end; /* a run that has no hole */
+	bool is_dense;		       /* that is the whole file */
+};
+
+/* In a file of less than `least_bytes`, blocks that are not its data could hide a hole that is worth keeping. */
+void hole_finder_assume(struct hole_finder *finder, const struct stamp *stamp, uint64_t least_bytes);
+int64_t hole_finder_seek(struct hole_finder *finder, uint64_t offset, int whence);
+/* Fills in a request's segments and `next`. */
+int request_find_segments(struct request *request, struct hole_finder *finder);
 
 /* An entry of DO_LIST's answer. */
 struct list_entry {

@@ -16,6 +16,7 @@
 struct request_file {
 	struct table_link link; /* its key is the request's handle */
 	struct handle *handle;
+	struct hole_finder holes;
 };
 
 static struct table files;
@@ -221,6 +222,11 @@ int mount_create(struct mount_task *task, struct item *item)
 	return err ? err : close_checked(handle, vfs_setattr(FROM_DAEMON, item->stamp[TARGET].ino, &size, NULL));
 }
 
+static int64_t seek(void *handle, uint64_t offset, int whence)
+{
+	return vfs_seek(handle, offset, whence);
+}
+
 int mount_open(struct mount_task *task)
 {
 	struct request *request = task->request;
@@ -235,19 +241,18 @@ int mount_open(struct mount_task *task)
 		return close_checked(handle, err);
 	file = xcalloc(1, sizeof(*file));
 	file->handle = handle;
+	file->holes = (struct hole_finder){ .seek = seek, .file = handle };
+	if (request->end == SOURCE)
+		hole_finder_assume(&file->holes, &task->batch->items[0].stamp[SOURCE], BLOCK_BYTES);
 	request->handle = ++last_handle;
 	table_insert(&files, &file->link, request->handle, 0);
 	return 0;
 }
 
-static int64_t seek(void *handle, uint64_t offset, int whence)
+static int read_block(struct request *request, struct request_file *file, char *buffer)
 {
-	return vfs_seek(handle, offset, whence);
-}
-
-static int read_block(struct request *request, struct handle *handle, char *buffer)
-{
-	int err = request_find_segments(request, seek, handle);
+	struct handle *handle = file->handle;
+	int err = request_find_segments(request, &file->holes);
 
 	for (uint32_t i = 0; !err && i < request->nr_segments; i++) {
 		const struct segment *segment = &request->segments[i];
@@ -280,9 +285,9 @@ int mount_block_request(struct request *request, char *buffer)
 	switch (request->op) {
 	case DO_SEEK:
 		request->len = 0;
-		return request_find_segments(request, seek, handle);
+		return request_find_segments(request, &file->holes);
 	case DO_READ_BLOCK:
-		return read_block(request, handle, buffer);
+		return read_block(request, file, buffer);
 	case DO_WRITE_BLOCK:
 		return write_block(request, handle, buffer);
 	case DO_CLOSE:

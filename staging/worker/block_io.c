@@ -20,9 +20,9 @@ struct block_file {
 	struct table_link link; /* its key is the handle */
 	int fd, direct_fd;	/* the second may be -1 */
 	bool writing;
-	unsigned int refs;	       /* requests at work on it, and one for the table; under files_lock */
-	struct stamp stamp;	       /* when it was opened */
-	uint64_t data_first, data_end; /* the latest run that was found to have no hole */
+	unsigned int refs;  /* requests at work on it, and one for the table; under files_lock */
+	struct stamp stamp; /* when it was opened */
+	struct hole_finder holes;
 };
 
 static pthread_mutex_t files_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -70,6 +70,8 @@ static int open_both(struct task *task, struct block_file *file)
 	if (fstat(file->fd, &st) || fcntl(file->fd, F_SETFL, 0))
 		return -errno;
 	file->stamp = stamp_of(&st);
+	file->holes = (struct hole_finder){ .seek = fd_seek, .file = &file->fd };
+	hole_finder_assume(&file->holes, &file->stamp, BLOCK_BYTES);
 	if (is_temp)
 		err = temp_check(file->fd, &file->stamp, &item->temp);
 	else if (!S_ISREG(st.st_mode) || !(request->flags & WITH_ANY_STAMP || is_expected(file, expected)))
@@ -180,36 +182,6 @@ static int move_segments(struct task *task, struct block_file *file)
 	return 0;
 }
 
-static int64_t dense_seek(void *arg, uint64_t offset, int whence)
-{
-	const struct block_file *file = arg;
-
-	if (offset >= file->stamp.size)
-		return -ENXIO;
-	return (int64_t)(whence == SEEK_DATA ? offset : file->stamp.size);
-}
-
-/*
- * A question about holes can cost a walk over all extents, or a message to every stripe. So a dense file is not asked,
- * and another only once for each run of data. To take a hole for data is always safe.
- */
-static int64_t file_seek(void *arg, uint64_t offset, int whence)
-{
-	struct block_file *file = arg;
-	int64_t found;
-
-	if (stamp_is_dense(&file->stamp) && file->stamp.size > BLOCK_BYTES)
-		return dense_seek(file, offset, whence);
-	if (file->data_first <= offset && offset < file->data_end)
-		return (int64_t)(whence == SEEK_DATA ? offset : file->data_end);
-	found = fd_seek(&file->fd, offset, whence);
-	if (whence == SEEK_HOLE && found >= 0) {
-		file->data_first = offset;
-		file->data_end = (uint64_t)found;
-	}
-	return found;
-}
-
 static int check_same(const struct block_file *file)
 {
 	struct stamp after;
@@ -224,8 +196,8 @@ static int seek(struct request *request, struct block_file *file)
 
 	request->len = 0;
 	if (!(request->flags & WITH_HOLE))
-		return request_find_segments(request, file_seek, file);
-	hole = file_seek(file, request->offset, SEEK_HOLE);
+		return request_find_segments(request, &file->holes);
+	hole = hole_finder_seek(&file->holes, request->offset, SEEK_HOLE);
 	request->next = hole == -ENXIO ? request->offset : (uint64_t)hole;
 	return hole == -ENXIO ? 0 : (int)MIN(hole, 0);
 }
@@ -234,9 +206,11 @@ static int seek(struct request *request, struct block_file *file)
 static int read_block(struct task *task, struct block_file *file)
 {
 	struct request *request = task->request;
-	const bool dense = request->flags & WITH_SAME_STAMP && stamp_is_dense(&file->stamp);
-	int err = file->writing ? -EBADF : request_find_segments(request, dense ? dense_seek : file_seek, file);
+	int err;
 
+	if (request->flags & WITH_SAME_STAMP)
+		hole_finder_assume(&file->holes, &file->stamp, 0);
+	err = file->writing ? -EBADF : request_find_segments(request, &file->holes);
 	request->data_out = request->len;
 	return err ? err : move_segments(task, file);
 }

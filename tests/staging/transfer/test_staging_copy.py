@@ -6,7 +6,7 @@ import re
 import subprocess
 
 import pytest
-from harness.files import KIB, MIB, assert_same, noise
+from harness.files import KIB, MIB, assert_same, noise, opened
 from harness.host import HERE, run, stagectl
 from harness.staging import PIECE, big, causes, describe, stage, temps, texts, write
 
@@ -98,6 +98,20 @@ def test_a_source_is_asked_about_holes_only_where_it_may_have_them(pfs, bb):
     assert set(asked) == {"/holed"} and len(asked) <= 5
     for name, content in files.items():
         assert_same((bb / name).read_bytes(), content)
+
+
+def test_a_stage_out_asks_no_other_node_about_a_dense_files_holes(scratch, trio, bb):
+    def calls():
+        return sum(node["network"]["calls_sent"] for node in trio.status()["nodes"])
+
+    stage("in", write(scratch, {"dense": big(9 * PIECE)}) / "dense", bb)
+    with opened(bb / "dense", os.O_RDONLY) as fd:
+        before = calls()
+        assert os.lseek(fd, 0, os.SEEK_HOLE) == 9 * PIECE
+        assert calls() > before, "the question goes to other nodes"
+    before, seconds = calls(), stage("out", bb / "dense", scratch / "out")["seconds"]
+    # Asking for each block would take over 200. The nodes also report their progress.
+    assert calls() - before < 130 + 50 * seconds
 
 
 def test_a_file_that_several_nodes_wrote_comes_out_whole(scratch, bbs):
