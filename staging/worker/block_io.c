@@ -8,6 +8,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/sysmacros.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -140,9 +142,8 @@ static void file_put(struct block_file *file)
 }
 
 /* Cuts the segments into reads or writes. Returns how many. */
-static size_t plan_ios(const struct task *task, const struct block_file *file, struct io *ios)
+static size_t plan_ios(const struct request *request, const struct block_file *file, char *buffer, struct io *ios)
 {
-	const struct request *request = task->request;
 	size_t count = 0;
 
 	for (uint32_t i = 0; i < request->nr_segments; i++) {
@@ -156,7 +157,7 @@ static size_t plan_ios(const struct task *task, const struct block_file *file, s
 			ios[count++] = (struct io){
 				.kind = file->writing ? IO_WRITE : IO_READ,
 				.fd = direct ? file->direct_fd : file->fd,
-				.data = task->buffer + at,
+				.data = buffer + at,
 				.len = len,
 				.offset = request->offset + at,
 			};
@@ -165,10 +166,10 @@ static size_t plan_ios(const struct task *task, const struct block_file *file, s
 	return count;
 }
 
-static int move_segments(struct task *task, struct block_file *file)
+static int run_ios(const struct request *request, const struct block_file *file, char *buffer)
 {
 	struct io ios[MOST_SEGMENTS * (BLOCK_BYTES / IO_BYTES + 1)];
-	size_t count = plan_ios(task, file, ios);
+	size_t count = plan_ios(request, file, buffer, ios);
 
 	io_run(ios, count);
 	for (size_t i = 0; i < count; i++) {
@@ -180,6 +181,32 @@ static int move_segments(struct task *task, struct block_file *file)
 			return ios[i].result < 0 ? (int)ios[i].result : -E_CHANGED;
 	}
 	return 0;
+}
+
+/* This thread's, or NULL. Shared memory, like the channel's, seldom gets huge pages. */
+static char *huge_page(void)
+{
+	static _Thread_local void *page;
+
+	if (!page && !posix_memalign(&page, BLOCK_BYTES, BLOCK_BYTES))
+		madvise(page, BLOCK_BYTES, MADV_HUGEPAGE);
+	return page;
+}
+
+/* A block device may move one stretch of memory twice as fast as hundreds of scattered pages. That repays a copy. */
+static int move_segments(struct task *task, struct block_file *file)
+{
+	const struct request *request = task->request;
+	const bool is_whole = request->nr_segments == 1 && request->segments[0].len == BLOCK_BYTES;
+	char *page = is_whole && file->direct_fd >= 0 && major(file->stamp.dev) ? huge_page() : NULL;
+	int err;
+
+	if (page && file->writing)
+		memcpy(page, task->buffer, BLOCK_BYTES);
+	err = run_ios(request, file, page ? page : task->buffer);
+	if (page && !file->writing && !err)
+		memcpy(task->buffer, page, BLOCK_BYTES);
+	return err;
 }
 
 static int check_same(const struct block_file *file)
