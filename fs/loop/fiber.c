@@ -5,10 +5,10 @@
  * thread, and a request costs no hand-over. A thread that leaves for long calls another. For one that leaves briefly
  * a resting thread stands by: it looks in every STANDBY_NS, and takes over if nothing has moved.
  *
- * When events keep waiting behind those that were just taken, the loop is busy: another thread is called, up to one for
- * each core, and all of them poll. Each takes a request from the kernel, runs it and answers it, and holds the lock
- * only for the handler. A thread that is away counts for no core, so calls that turn out to block fill the disk's
- * queue.
+ * When events keep waiting behind those that were just taken, the loop is busy for a while. Then a thread that takes an
+ * event and leaves nobody polling calls another, up to one for each core. Each takes a request from the kernel, runs it
+ * and answers it, and holds the lock only for the handler. A thread that is away counts for no core, so calls that turn
+ * out to block fill the disk's queue.
  */
 #include <malloc.h>
 #include <sched.h>
@@ -38,13 +38,14 @@
 #define SPARE_FIBERS 64
 /* More would only wait for the lock. */
 #define MAX_AWAKE 8
-#define MAX_SPINNING 2
+#define MAX_WAITING 3
 #define MAX_FAILED_SPINS 7
 #define COUNT_CORES_NS NS_PER_S
 /* A single process too leaves two requests at times, as after a close, but not this often in a row. */
 #define BUSY_POLLS 3
+#define BUSY_THREADS 3
 #define POLLS_PER_PROBE 7
-#define BUSY_NS NS_PER_MS
+#define BUSY_NS (5 * NS_PER_MS)
 /* About as long as a handler takes, and less than falling asleep. */
 #define LOCK_TRIES 200
 
@@ -77,6 +78,7 @@ static struct {
 	size_t nr_spare, runs_since_poll, nr_woken;
 	/* Each thread rests, is away, waits for events, or is awake. */
 	size_t nr_threads, nr_away, nr_waiting, nr_awake;
+	size_t nr_called; /* awake, but not running yet */
 	atomic_uint nr_cores;
 	unsigned int polls_since_probe, busy_polls, failed_spins, spins_to_skip;
 	struct fiber *running;
@@ -262,6 +264,13 @@ static bool probe_for_events(void)
 	return pending;
 }
 
+static bool is_busy(void)
+{
+	if (loop.busy_until_ns && monotonic_ns() >= loop.busy_until_ns)
+		loop.busy_until_ns = 0;
+	return loop.busy_until_ns != 0;
+}
+
 /* After a poll that has woken fibers. The probe is a system call, so most polls go without. */
 static void gauge_load(size_t nr_woken)
 {
@@ -270,7 +279,7 @@ static void gauge_load(size_t nr_woken)
 	if (!loop.busy_polls && ++loop.polls_since_probe < POLLS_PER_PROBE)
 		return;
 	loop.polls_since_probe = 0;
-	if (nr_woken == 1 && !probe_for_events()) {
+	if (nr_woken == 1 && loop.nr_awake < BUSY_THREADS && !probe_for_events()) {
 		loop.busy_polls = 0;
 		return;
 	}
@@ -284,8 +293,6 @@ static void gauge_load(size_t nr_woken)
 		loop.nr_cores = count_cores();
 		loop.count_cores_ns = now_ns + COUNT_CORES_NS;
 	}
-	if (!loop.nr_waiting && loop.nr_awake < loop.nr_cores)
-		call_thread();
 }
 
 static void poll_events(struct thread *self, enum poll_mode mode)
@@ -309,10 +316,13 @@ static void poll_events(struct thread *self, enum poll_mode mode)
 		fiber_wake(fiber);
 	}
 	self->next_poll = self->batch.count > 0 ? POLL_LOOK : waits ? POLL_SLEEP : POLL_SPIN;
-	if (!nr_woken)
+	if (!nr_woken) {
 		self->batch.count = 0;
-	if (nr_woken)
-		gauge_load(nr_woken);
+		return;
+	}
+	gauge_load(nr_woken);
+	if (!loop.nr_waiting && !loop.nr_called && loop.nr_awake < loop.nr_cores && is_busy())
+		call_thread();
 }
 
 /* Whether something may be left undone unless another thread is called. */
@@ -344,6 +354,7 @@ static void rest(struct thread *self)
 		}
 	}
 	loop.nr_awake += !self->called;
+	loop.nr_called -= self->called;
 	self->called = false;
 	self->next_poll = POLL_LOOK;
 	list_remove(&self->link);
@@ -351,12 +362,11 @@ static void rest(struct thread *self)
 
 static void find_work(struct thread *self)
 {
-	const bool is_busy = loop.busy_until_ns && monotonic_ns() < loop.busy_until_ns;
-	const bool may_spin = loop.expects_event && loop.nr_waiting < (is_busy ? MAX_SPINNING : 1);
+	const bool busy = is_busy();
+	const bool may_spin =
+		busy && loop.nr_cores > 1 ? loop.nr_waiting < MAX_WAITING : loop.expects_event && !loop.nr_waiting;
 
-	if (!is_busy)
-		loop.busy_until_ns = 0;
-	if (is_busy && self->next_poll == POLL_LOOK) {
+	if (busy && self->next_poll == POLL_LOOK) {
 		poll_events(self, POLL_AGAIN);
 	} else if (may_spin && self->next_poll != POLL_SLEEP) {
 		loop.expects_event = false;
@@ -448,6 +458,7 @@ static bool call_thread(void)
 	if (loop.standby == thread)
 		loop.standby = NULL;
 	thread->called = true;
+	loop.nr_called++;
 	loop.nr_awake++;
 	wake_thread(thread);
 	return true;
