@@ -167,7 +167,7 @@ static void note_change(uint64_t ino, uint64_t subkey)
 
 static bool may_cache(uint64_t ino, uint64_t subkey, struct cache_stamp stamp)
 {
-	return *slot(ino, subkey) <= stamp.serial && make_room();
+	return ino_node(ino) < job.nr_nodes && *slot(ino, subkey) <= stamp.serial && make_room();
 }
 
 struct cache_stamp cache_stamp(void)

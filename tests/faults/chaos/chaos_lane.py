@@ -206,8 +206,11 @@ class Lane:
         if time.monotonic() < self.quiet_since + QUIET_S:
             return None if self.board.stopped_nodes[self.watcher] else self.look_at_quiet(self.watcher)
         watcher, self.watcher = self.watcher, self.any_node()
+        if not self.board.stopped_nodes[watcher]:
+            self.look_at_quiet(watcher)
         try:
-            self.change_file(self.quiet)
+            for _ in range(3):
+                self.change_file(self.quiet)
         finally:
             self.quiet_since = time.monotonic()
         self.look_at_quiet(watcher)

@@ -128,12 +128,15 @@ def test_a_change_long_after_the_last_look_is_seen(start_job, scratch, reader, b
 def test_a_name_that_the_kernel_has_carried_through_a_rename_is_recalled(start_job):
     job = start_job(2)
     (job.mounts[0] / "old").touch()
-    time.sleep(0.7)
+    (job.mounts[0] / "busy").mkdir()
+    time.sleep(0.3)
     (job.mounts[1] / "old").stat()
-    (job.mounts[1] / "old").rename(job.mounts[1] / "new")
+    # So that the new name's absence gets no lease.
+    (job.mounts[0] / "busy/other").touch()
+    (job.mounts[1] / "old").rename(job.mounts[1] / "busy/new")
     time.sleep(0.2)
-    (job.mounts[0] / "new").rename(job.mounts[0] / "newer")
-    assert not (job.mounts[1] / "new").exists()
+    (job.mounts[0] / "busy/new").rename(job.mounts[0] / "busy/newer")
+    assert not (job.mounts[1] / "busy/new").exists()
 
 
 def test_a_name_may_appear_in_a_backing_directory_that_has_not_been_listed(start_job, scratch):
