@@ -9,27 +9,18 @@
 
 struct holder {
 	uint32_t node;
-	int64_t reported_ns; /* it has reported all the opens that it had then */
-	struct group_commit questions;
+	int64_t reported_ns;	/* it has reported all the opens that it had then */
+	struct list suspicions; /* the oldest first */
+	bool is_asked;
 };
 
 struct suspicion {
-	struct holder *holder;
+	struct list link;
 	struct file *file;
+	int64_t since_ns;
 };
 
 static struct holder *holders; /* by node */
-
-static int ask(void *arg)
-{
-	struct holder *holder = arg;
-	const int64_t asked_ns = monotonic_ns();
-	const int err = node_is_lost(holder->node) ? -EIO : rpc_ask(holder->node, OP_REPORT_OPENS, NULL, NULL);
-
-	if (!err)
-		holder->reported_ns = asked_ns;
-	return err;
-}
 
 static void presume_open(struct file *file, uint32_t node)
 {
@@ -44,12 +35,25 @@ static void presume_open(struct file *file, uint32_t node)
 
 static void clear_up(void *arg)
 {
-	struct suspicion *suspicion = arg;
+	struct holder *holder = arg;
 
-	if (group_commit_join(&suspicion->holder->questions, ask, suspicion->holder))
-		presume_open(suspicion->file, suspicion->holder->node);
-	file_put(suspicion->file);
-	free(suspicion);
+	while (!list_empty(&holder->suspicions)) {
+		const int64_t asked_ns = monotonic_ns();
+		const int err = node_is_lost(holder->node) ? -EIO : rpc_ask(holder->node, OP_REPORT_OPENS, NULL, NULL);
+
+		if (!err)
+			holder->reported_ns = asked_ns;
+		list_for_each(suspicion, &holder->suspicions, struct suspicion, link) {
+			if (!err && suspicion->since_ns > asked_ns)
+				break;
+			if (err)
+				presume_open(suspicion->file, holder->node);
+			file_put(suspicion->file);
+			list_remove_first(&holder->suspicions);
+			free(suspicion);
+		}
+	}
+	holder->is_asked = false;
 }
 
 /* A holder that has answered no recall may have been stopped before it could report an open. */
@@ -60,8 +64,11 @@ static void suspect(uint64_t ino, uint32_t node, int64_t until_ns)
 	if (node == job.self || holders[node].reported_ns >= until_ns)
 		return;
 	suspicion = xmalloc(sizeof(*suspicion));
-	*suspicion = (struct suspicion){ &holders[node], file_get(ino) };
-	fiber_spawn(clear_up, suspicion);
+	*suspicion = (struct suspicion){ .file = file_get(ino), .since_ns = monotonic_ns() };
+	list_append(&holders[node].suspicions, &suspicion->link);
+	if (!holders[node].is_asked)
+		fiber_spawn(clear_up, &holders[node]);
+	holders[node].is_asked = true;
 }
 
 /* The change that is recalling the lease may hold the mutex. It must find the open, whatever the session's state. */
