@@ -10,14 +10,23 @@
 #define UNREPORTED_NS (LEASE_NS / 16)
 #define LEAST_LEASE_NS (4 * UNREPORTED_NS)
 #define REPORT_WIDTH 16
+/* Inodes share these, so a bar may needlessly send another's open to home. */
+#define NR_BARS 256
 
 static void on_old(struct expiry_link *link);
 
 static struct expiry ages = { .expire = on_old };
+static unsigned int bars[NR_BARS];
+
+static unsigned int *bars_of(uint64_t ino)
+{
+	return &bars[table_hash(ino, 0) % NR_BARS];
+}
 
 bool leased_open_begin(struct open_file *file, const struct found *found)
 {
-	if (!file->session || file->session->in_doubt || found->attr_until_ns < monotonic_ns() + LEAST_LEASE_NS)
+	if (!file->session || file->session->in_doubt || *bars_of(file->ino) ||
+	    found->attr_until_ns < monotonic_ns() + LEAST_LEASE_NS)
 		return false;
 	file->leased.until_ns = found->attr_until_ns;
 	file->leased.is_listed = false;
@@ -92,6 +101,17 @@ int leased_open_report(uint64_t ino)
 	mutex_unlock(&file->leased.reporting);
 	open_file_put(file);
 	return err;
+}
+
+void leased_open_bar(uint64_t ino)
+{
+	++*bars_of(ino);
+	leased_open_report(ino);
+}
+
+void leased_open_unbar(uint64_t ino)
+{
+	--*bars_of(ino);
 }
 
 static void report_in_background(void *arg)

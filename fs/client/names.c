@@ -96,12 +96,11 @@ static int run_once(struct txn *txn)
 	return err;
 }
 
-/* Home does not recall from the node whose kernel asked, and so would not hear of its leased opens. */
-static void report_opens(const struct txn *txn)
+static void each_inode(const struct txn *txn, void (*fn)(uint64_t ino))
 {
 	for (size_t i = 0; i < txn->nr_steps; i++)
 		if (txn->steps[i].kind != STEP_ENTRY)
-			leased_open_report(txn->steps[i].ino);
+			fn(txn->steps[i].ino);
 }
 
 static int run(struct txn *txn)
@@ -111,9 +110,9 @@ static int run(struct txn *txn)
 	int err;
 
 	do {
-		report_opens(txn);
+		each_inode(txn, leased_open_bar);
 		err = run_once(txn);
-		report_opens(txn);
+		each_inode(txn, leased_open_unbar);
 		again = false;
 		for (size_t i = 0; i < txn->nr_steps; i++)
 			again |= reclaim_retry(step_node(&txn->steps[i]), err, &seen[i]);
