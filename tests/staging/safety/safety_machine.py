@@ -155,7 +155,7 @@ class Machine:
     def new_job(self):
         self.backing = self.chance(0.35)
         self.excludes = self.chance(0.3)
-        self.edited, self.unflushed, self.modes = set(), set(), {}
+        self.edited, self.unflushed, self.vacated, self.modes = set(), set(), set(), {}
         self.interrupted = False  # whether a stage-out may have failed
         self.versions.start_job()
         self.permissions.start_job()
@@ -409,7 +409,7 @@ class Machine:
         mode, path = 0o600 if self.chance(0.2) else 0o666, self.mount() / name
         self.say(f"open {path} {flag} {mode:o}; write: {label(version)}")
         if old is None:
-            self.permissions.make(name, mode, in_place_of_another=bool(self.versions.seen[name]))
+            self.permissions.make(name, mode, name in self.vacated or bool(self.versions.seen[name]))
         self.versions.put(name, version, old)
         self.held[name] = version
         self.do("fd = globals()[name] = os.open(path, os.O_WRONLY | os.O_CREAT | flag, mode)\nos.write(fd, data)",
@@ -435,6 +435,7 @@ class Machine:
 
     def note_gone(self, name, but=None):
         """With --backing, what the job removes is removed outside too."""
+        self.vacated.add(name)
         if self.backing:
             self.versions.release(self.versions.seen[name] - self.versions.within(but))
 
