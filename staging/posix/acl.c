@@ -150,13 +150,14 @@ uint32_t acl_safe_mode(struct acl acl, uint32_t mode)
 	return mode & ~(S_IRWXG & ~(rights << 3));
 }
 
-static ssize_t list_names(void *fd, char *list, size_t size)
+static ssize_t list_names(void *held, char *list, size_t size)
 {
-	const ssize_t len = flistxattr(*(int *)fd, list, size);
+	const struct held_file *file = held;
+	const ssize_t len = file->is_open ? flistxattr(file->fd, list, size) : listxattr(file->path, list, size);
 	size_t used = 0;
 
 	if (len <= 0 || !size)
-		return len < 0 ? -errno : len;
+		return len >= 0 ? len : errno == EACCES ? 0 : -errno;
 	/* Each of our names is shorter than the one that it stands for. */
 	for (size_t at = 0; at < (size_t)len;) {
 		const char *name = list + at;
@@ -183,18 +184,22 @@ static ssize_t get_acl(const struct held_file *file, bool is_default, char *valu
 	return plain || means_none(len) ? -ENODATA : len;
 }
 
-static ssize_t get_value(void *fd, const char *name, void *value, size_t size)
+/* Those of a file that the user may not read are left out. */
+static ssize_t get_value(void *held, const char *name, void *value, size_t size)
 {
-	const struct held_file file = { .fd = *(int *)fd, .is_open = true };
+	const struct held_file *file = held;
 	ssize_t len;
 
-	if (xattr_is_acl(name))
-		return get_acl(&file, !strcmp(name, XATTR_DEFAULT_ACL), value, size);
-	len = fgetxattr(file.fd, name, value, size);
-	return len < 0 ? -errno : len;
+	if (xattr_is_acl(name)) {
+		len = get_acl(file, !strcmp(name, XATTR_DEFAULT_ACL), value, size);
+	} else {
+		len = file->is_open ? fgetxattr(file->fd, name, value, size) : getxattr(file->path, name, value, size);
+		len = len < 0 ? -errno : len;
+	}
+	return len == -EACCES && !file->is_open ? -ENODATA : len;
 }
 
-struct xattr_source acl_and_xattrs_of(int *fd)
+struct xattr_source acl_and_xattrs_of(struct held_file *file)
 {
-	return (struct xattr_source){ list_names, get_value, fd };
+	return (struct xattr_source){ list_names, get_value, file };
 }

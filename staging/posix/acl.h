@@ -33,6 +33,6 @@ bool acl_same_but_for_mode(struct acl a, struct acl b);
 uint32_t acl_safe_mode(struct acl acl, uint32_t mode);
 
 /* As xattrs_load() wants them: a file's user attributes, and under XATTR_ACL and XATTR_DEFAULT_ACL its ACLs. */
-struct xattr_source acl_and_xattrs_of(int *fd);
+struct xattr_source acl_and_xattrs_of(struct held_file *file);
 
 #endif

@@ -267,7 +267,10 @@ static int settle_acl(struct held_file *file, const struct permissions *wanted, 
 	done = base->is_own ? 1 : has_group || !base->acl.len ? pass_acl(file, base, lost) : 0;
 	if (done < 0)
 		return done;
-	/* The mount shows less than the source's ACL gives. */
+	/* A backing directory's file shows its ACL's mask in place of its group's rights. */
+	if (base->is_new)
+		asked = acl_safe_mode(wanted->acl, asked);
+	/* A staged one shows less than its ACL gives. */
 	if (wanted->acl.len && has_entries_of(file, wanted->acl))
 		asked |= S_IRWXG;
 	return (int)choose_mode(wanted, done ? base->mode : acl_safe_mode(base->acl, base->mode), asked);

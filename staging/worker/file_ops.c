@@ -112,7 +112,8 @@ static int read_content(struct task *task, struct item *item, int fd)
 /* From here on the mode is the one that is safe without the ACL, wherever that may not follow. */
 static int read_xattrs(struct task *task, struct item *item, int fd)
 {
-	const struct xattr_source source = acl_and_xattrs_of(&fd);
+	struct held_file file = { .fd = fd, .is_open = true };
+	const struct xattr_source source = acl_and_xattrs_of(&file);
 	const int err = xattrs_load(task->request, item, task->buffer, &source);
 	struct stamp *stamp = &item->stamp[SOURCE];
 	struct xattr acl;

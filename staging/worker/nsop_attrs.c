@@ -1,24 +1,9 @@
 /* Reading and setting attributes in a backing directory. */
 #include <fcntl.h>
 #include <stdlib.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 
 #include "staging/worker/nsop_run.h"
-
-static ssize_t list_xattrs(void *path, char *names, size_t size)
-{
-	ssize_t len = llistxattr(path, names, size);
-
-	return len >= 0 ? len : errno == EACCES ? 0 : -errno;
-}
-
-static ssize_t get_xattr(void *path, const char *name, void *value, size_t size)
-{
-	ssize_t len = lgetxattr(path, name, value, size);
-
-	return len >= 0 ? len : errno == EACCES ? -ENODATA : -errno;
-}
 
 static int read_target(struct task *task, struct nsop *op, const struct op_path *to)
 {
@@ -30,13 +15,16 @@ static int read_target(struct task *task, struct nsop *op, const struct op_path 
 
 static int read_xattrs(struct task *task, struct nsop *op, const struct op_path *to)
 {
-	char *path = xasprintf("/proc/self/fd/%d/%s", to->dir_fd, to->name);
+	struct held_file file;
+	const struct xattr_source source = acl_and_xattrs_of(&file);
 	struct item item = { .data_at = op->data_at };
-	int err =
-		xattrs_load(task->request, &item, task->buffer, &(struct xattr_source){ list_xattrs, get_xattr, path });
+	int err = file_hold((struct named){ to->dir_fd, to->name }, &file);
 
+	if (err)
+		return err;
+	err = xattrs_load(task->request, &item, task->buffer, &source);
 	op->xattrs_len = item.xattrs_len;
-	free(path);
+	close(file.fd);
 	return err;
 }
 

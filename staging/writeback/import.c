@@ -106,8 +106,10 @@ static void put_inode(struct inode *inode, const struct stat_query *query)
 		inode->attr.size = query->data_len - 1;
 		xattr_put(ino, XATTR_TARGET, query->data, inode->attr.size);
 	}
-	for (size_t done = 0; query->xattrs_len && xattrs_next(xattrs_of(&item, query->data), &done, &xattr);)
+	for (size_t done = 0; query->xattrs_len && xattrs_next(xattrs_of(&item, query->data), &done, &xattr);) {
 		xattr_put(ino, xattr.name, xattr.value, xattr.len);
+		inode->attr.marks |= xattr_is_acl(xattr.name) ? MARK_ACL : 0;
+	}
 	inode_put(inode);
 	revision.applied = applied_of(&inode->attr, changelog_xattr_sum(ino));
 	revision.unseen_subdirs = S_ISDIR(inode->attr.mode) ? inode->attr.nlink - 2 : 0;

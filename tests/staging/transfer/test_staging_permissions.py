@@ -218,6 +218,19 @@ def test_a_renamed_input_opens_no_file_that_the_job_never_saw(start_job, twins, 
     assert (target / "result").read_text() == "input\n" and stat.S_IMODE((target / "result").stat().st_mode) == 0o600
 
 
+@pytest.mark.parametrize("way", ["out", "rescue"])
+def test_a_copy_from_a_cache_to_another_place_has_its_originals_permissions(start_job, twins, sh, scratch, way):
+    source, twin = twins(INPUTS)
+    job = start_job(2, "--backing", source)
+    sh(job.mounts[1], "cat *.small *.large */input >/dev/null")
+    if way == "out":
+        stage("out", job.mounts[0], scratch / "copy")
+    else:
+        job.down("--keep")
+        HERE.stagectl("rescue", *job.stores, scratch / "copy")
+    assert not differences(scratch / "copy", twin)
+
+
 @pytest.mark.parametrize("way", ["out", "backing", "rescue"])
 def test_what_is_moved_out_of_a_projects_directory_keeps_its_group(start_job, twins, sh, way):
     target, twin = twins("mkdir project; chgrp $GROUP project; chmod 2770 project")
