@@ -92,8 +92,11 @@ void inode_table_dropped(uint64_t ino, uint32_t mark)
 {
 	struct rights *rights = rights_of(ino);
 
-	if (rights && rights->nr_cached == mark)
-		rights->cached_until_ns = 0;
+	if (!rights || rights->nr_cached != mark)
+		return;
+	rights->cached_until_ns = 0;
+	if (find(ino))
+		find(ino)->arriving_until_ns = 0;
 }
 
 static void remember(struct known_inode *known, const struct attr *attr)

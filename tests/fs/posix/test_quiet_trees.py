@@ -2,6 +2,7 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -137,6 +138,23 @@ def test_a_name_that_the_kernel_has_carried_through_a_rename_is_recalled(start_j
     time.sleep(0.2)
     (job.mounts[0] / "busy/new").rename(job.mounts[0] / "busy/newer")
     assert not (job.mounts[1] / "busy/new").exists()
+
+
+@pytest.mark.medium
+def test_nodes_that_remove_each_others_cached_names_at_once_both_finish(start_job):
+    """Each holds the directory's lock, which the other's recall needs."""
+    def remove(node):
+        for name in NAMES[node:40:2]:
+            os.unlink(job.mounts[node] / "d" / name)
+            assert not (job.mounts[1 - node] / "d" / name).exists()
+
+    job = start_job(2, *BRIEF_LEASES)
+    fill(job.mounts[0] / "d")
+    time.sleep(0.3)
+    for mount in job.mounts:
+        assert all((mount / "d" / name).exists() for name in NAMES[:40])
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(remove, [0, 1]))
 
 
 def test_a_name_may_appear_in_a_backing_directory_that_has_not_been_listed(start_job, scratch):
