@@ -360,12 +360,24 @@ static void rest(struct thread *self)
 	list_remove(&self->link);
 }
 
+static void begin_rest(struct thread *self)
+{
+	loop.nr_awake--;
+	list_append(&loop.resting, &self->link);
+	rest(self);
+}
+
 static void find_work(struct thread *self)
 {
 	const bool busy = is_busy();
 	const bool may_spin =
 		busy && loop.nr_cores > 1 ? loop.nr_waiting < MAX_WAITING : loop.expects_event && !loop.nr_waiting;
 
+	/* Threads come back from the disks unasked, and under steady load each would always find a request. */
+	if (loop.nr_awake > MAX_AWAKE) {
+		begin_rest(self);
+		return;
+	}
 	if (busy && self->next_poll == POLL_LOOK) {
 		poll_events(self, POLL_AGAIN);
 	} else if (may_spin && self->next_poll != POLL_SLEEP) {
@@ -374,9 +386,7 @@ static void find_work(struct thread *self)
 	} else if (!loop.nr_waiting) {
 		poll_events(self, POLL_SLEEP);
 	} else {
-		loop.nr_awake--;
-		list_append(&loop.resting, &self->link);
-		rest(self);
+		begin_rest(self);
 	}
 }
 

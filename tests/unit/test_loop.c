@@ -81,6 +81,59 @@ static void a_reentrant_watch_is_called_side_by_side_and_waited_for(void)
 	close(slow.watch.fd);
 }
 
+#define NR_ABSENT 24
+
+static struct {
+	struct watch watch;
+	unsigned int nr_absent, nr_inside;
+	sem_t may_come_back, may_return;
+} crowd;
+
+static void be_absent(void *arg)
+{
+	(void)arg;
+	crowd.nr_absent++;
+	blocking_begin(BLOCKING_LONG);
+	sem_wait(&crowd.may_come_back);
+	blocking_end();
+	crowd.nr_absent--;
+}
+
+static void on_endless(struct watch *watch, uint32_t events)
+{
+	(void)watch;
+	(void)events;
+	crowd.nr_inside++;
+	loop_hold_begin();
+	sem_wait(&crowd.may_return);
+	loop_hold_end();
+}
+
+/* As after many cold reads, on a node whose processes never let the queue of requests run empty. */
+static void threads_that_come_back_do_not_all_stay_at_work(void)
+{
+	sem_init(&crowd.may_come_back, 0, 0);
+	sem_init(&crowd.may_return, 0, 0);
+	for (int i = 0; i < NR_ABSENT; i++)
+		fiber_spawn(be_absent, NULL);
+	while (crowd.nr_absent < NR_ABSENT)
+		fiber_yield();
+	assert_int_equal(watch_add(&crowd.watch, eventfd(1, EFD_CLOEXEC), EPOLLIN, on_endless), 0);
+	crowd.watch.is_reentrant = true;
+	while (crowd.nr_absent) {
+		blocking_begin(BLOCKING_LONG);
+		sem_post(&crowd.may_come_back);
+		usleep(CHANCE_US / 10);
+		blocking_end();
+	}
+	assert_in_range(crowd.nr_inside, 0, NR_ABSENT * 2 / 3);
+	watch_stop(&crowd.watch);
+	for (unsigned int i = 0; i < crowd.nr_inside; i++)
+		sem_post(&crowd.may_return);
+	watch_remove(&crowd.watch);
+	close(crowd.watch.fd);
+}
+
 static struct {
 	int ends[2];
 	sem_t was_put;
@@ -168,6 +221,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		fiber_test(a_watch_is_called_by_one_thread_and_misses_nothing),
 		fiber_test(a_reentrant_watch_is_called_side_by_side_and_waited_for),
+		fiber_test(threads_that_come_back_do_not_all_stay_at_work),
 		fiber_test(a_flush_waits_for_the_replies_of_other_threads),
 		fiber_test(a_reply_is_written_at_the_next_wait_and_in_order),
 		fiber_test(only_a_late_reply_is_amended),
