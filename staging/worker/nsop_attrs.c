@@ -60,12 +60,15 @@ int nsop_stat(struct task *task, struct nsop *op, const struct op_path *to)
 	return S_ISLNK(found->mode) ? read_target(task, op, to) : read_xattrs(task, op, to);
 }
 
+static struct xattr_list xattrs_in(const struct task *task, const struct nsop *op)
+{
+	return (struct xattr_list){ task->buffer + op->data_at, op->xattrs_len };
+}
+
 /* The flusher has compared, so what a namespace op names is to be set as it says, and nothing else. */
 static struct attrs attrs_of(const struct task *task, const struct nsop *op, const struct base *own)
 {
-	struct attrs attrs = { .source = op->wanted,
-			       .xattrs = { task->buffer + op->data_at, op->xattrs_len },
-			       .base = own };
+	struct attrs attrs = { .source = op->wanted, .xattrs = xattrs_in(task, op), .base = own };
 
 	attrs.what = (op->flags & NSOP_XATTRS ? ATTRS_XATTRS | ATTRS_PRUNE : 0) |
 		     (op->flags & (NSOP_MODE | NSOP_OWNER) ? ATTRS_PERMISSIONS : 0) |
@@ -147,6 +150,7 @@ static int pass_permissions(struct task *task, const struct nsop *op, const stru
 	if (!err && op->flags & NSOP_IN_SYNC)
 		attrs.what |= ATTRS_IN_SYNC;
 	if (err == -ENOENT) {
+		attrs.xattrs = xattrs_in(task, op);
 		base_clear(&task->base);
 		err = base_from_trial(&task->base, (struct named){ from->dir_fd, trial.text },
 				      creation_of(&op->wanted, 0));
@@ -166,5 +170,23 @@ int nsop_pass_permissions(struct task *task, const struct nsop *op, const struct
 	else
 		err = pass_permissions(task, op, from, &file);
 	close(file.fd);
+	return MIN(err, 0);
+}
+
+int nsop_make_dir(struct task *task, const struct nsop *op, struct named name)
+{
+	struct attrs attrs = { .what = ATTRS_PERMISSIONS | ATTRS_STAYS_OPEN,
+			       .source = op->wanted,
+			       .xattrs = xattrs_in(task, op) };
+	struct held_file dir;
+	struct base own;
+	int err = attrs_make_dir(name, &op->wanted, 0, &task->request->lost);
+
+	if (err || !op->xattrs_len || (err = file_hold(name, &dir)))
+		return err;
+	own = base_own(&dir.stamp, true);
+	attrs.base = &own;
+	err = S_ISDIR(dir.stamp.mode) ? attrs_set(&dir, &attrs, &task->request->lost) : -ENOTDIR;
+	close(dir.fd);
 	return MIN(err, 0);
 }

@@ -200,7 +200,7 @@ static int make_dir(struct task *task, struct nsop *op, struct op_path *to)
 {
 	const struct named name = { to->dir_fd, to->name };
 	struct stamp found;
-	int err = to->dir_fd < 0 ? to->dir_fd : attrs_make_dir(name, &op->wanted, 0, &task->request->lost);
+	int err = to->dir_fd < 0 ? to->dir_fd : nsop_make_dir(task, op, name);
 
 	if (err == -EEXIST && !op_path_stamp(to, &found) && S_ISDIR(found.mode)) {
 		op->flags |= NSOP_WAS_THERE;
@@ -208,7 +208,7 @@ static int make_dir(struct task *task, struct nsop *op, struct op_path *to)
 		return !geteuid() && op->wanted.uid && op->wanted.uid != found.uid ? -EACCES : 0;
 	}
 	if (err == -EEXIST && (err = take_name(op, NULL, to)) >= 0)
-		err = attrs_make_dir(name, &op->wanted, 0, &task->request->lost);
+		err = nsop_make_dir(task, op, name);
 	to->changed |= !err;
 	return err;
 }

@@ -20,5 +20,7 @@ int nsop_stat(struct task *task, struct nsop *op, const struct op_path *to);
 int nsop_setattr(struct task *task, struct nsop *op, const struct op_path *to);
 /* Gives the temporary file `from`, which is closed to others, the permissions of the file that it follows. */
 int nsop_pass_permissions(struct task *task, const struct nsop *op, const struct op_path *from);
+/* With the ACLs that the op brings. */
+int nsop_make_dir(struct task *task, const struct nsop *op, struct named name);
 
 #endif

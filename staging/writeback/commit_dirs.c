@@ -138,6 +138,7 @@ static void make(struct flush_pass *pass, struct dirty_inode *dir)
 	struct queued_op queued;
 	struct backing_dentry there;
 	bool hidden;
+	int err;
 
 	oplog_run_if_related(dir->ino, parent, entry->name);
 	if (!dir->in_scope || !index_has_dir(parent) || pace.stopped) {
@@ -150,7 +151,11 @@ static void make(struct flush_pass *pass, struct dirty_inode *dir)
 	queued.done = on_made;
 	queued.arg = pass;
 	dirs_enter(pass, parent);
-	oplog_queue(&queued);
+	err = attrs_add_acls(&queued);
+	if (err)
+		commit_missed(pass, dir, err == -ESTALE ? AGAIN : FAILED, err);
+	else
+		oplog_queue(&queued);
 }
 
 void dirs_make(struct flush_pass *pass)
@@ -292,7 +297,9 @@ static void repair(struct flush_pass *pass, struct dirty_inode *dir)
 		struct queued_op queued = making(step, name_of(step->ino));
 
 		queued.record.applied.mode |= S_IFDIR;
-		err = oplog_run_now(&queued);
+		err = attrs_add_acls(&queued);
+		if (!err)
+			err = oplog_run_now(&queued);
 		step->repaired = !err;
 	}
 	free(way);

@@ -201,6 +201,45 @@ static void on_committed(const struct queued_op *queued, int err)
 	commit_missed(pass, inode_of(queued), err ? FAILED : AGAIN, err);
 }
 
+static ssize_t list_xattrs(void *ino, char *names, size_t size)
+{
+	return vfs_listxattr(*(uint64_t *)ino, names, size);
+}
+
+static ssize_t list_acls(void *ino, char *names, size_t size)
+{
+	static const char acls[] = XATTR_ACL "\0" XATTR_DEFAULT_ACL;
+
+	(void)ino;
+	if (size >= sizeof(acls))
+		memcpy(names, acls, sizeof(acls));
+	return sizeof(acls);
+}
+
+static ssize_t get_xattr(void *ino, const char *name, void *value, size_t size)
+{
+	return vfs_getxattr(*(uint64_t *)ino, name, value, size);
+}
+
+static int load_xattrs(uint64_t ino, ssize_t (*list)(void *ino, char *names, size_t size), struct queued_op *queued)
+{
+	char *buffer = xmalloc(BLOCK_BYTES);
+	struct request request = { 0 };
+	struct item item = { 0 };
+	int err = xattrs_load(&request, &item, buffer, &(struct xattr_source){ list, get_xattr, &ino });
+
+	queued->xattrs_len = err ? 0 : item.xattrs_len;
+	if (queued->xattrs_len)
+		queued->data = memcpy(xmalloc(item.xattrs_len), buffer, item.xattrs_len);
+	free(buffer);
+	return err;
+}
+
+int attrs_add_acls(struct queued_op *queued)
+{
+	return queued->record.applied.marks & MARK_ACL ? load_xattrs(queued->record.to.ino, list_acls, queued) : 0;
+}
+
 static int plan_making(const struct dirty_inode *file, struct queued_op *queued)
 {
 	struct oplog_record *record = &queued->record;
@@ -239,7 +278,7 @@ static bool supplants_unfinished(const struct dirty_inode *file, const struct re
 	       !(index_lookup(name->dir, name->name.text, &there) && there.ino == file->ino);
 }
 
-static void plan_from(struct flush_pass *pass, struct queued_op *queued, enum use use)
+static int plan_from(struct flush_pass *pass, struct queued_op *queued, enum use use)
 {
 	struct oplog_record *record = &queued->record;
 	struct revision revision = { 0 };
@@ -253,6 +292,7 @@ static void plan_from(struct flush_pass *pass, struct queued_op *queued, enum us
 	record->to.revision = record->from.revision;
 	if (use != STAYS)
 		dirs_enter(pass, record->from.dir);
+	return revision.flags & REVISION_PRIVATE ? attrs_add_acls(queued) : 0;
 }
 
 static void commit_name(struct flush_pass *pass, struct dirty_inode *file, const struct dirty_entry *entry,
@@ -261,7 +301,7 @@ static void commit_name(struct flush_pass *pass, struct dirty_inode *file, const
 	const struct attr *attr = &file->state.attr;
 	struct queued_op queued = { .record.from = *source, .is_held = is_held, .done = on_committed, .arg = pass };
 	const struct item_status status = removals_displace(pass, entry, file);
-	int err = 0;
+	int err;
 
 	if (status.outcome) {
 		commit_missed(pass, file, status.outcome, status.err);
@@ -271,10 +311,7 @@ static void commit_name(struct flush_pass *pass, struct dirty_inode *file, const
 	queued.record.applied = applied_of(attr, 0);
 	queued.record.atime_ns = attr->atime_ns;
 	dirs_enter(pass, entry->dir->ino);
-	if (use)
-		plan_from(pass, &queued, use);
-	else
-		err = plan_making(file, &queued);
+	err = use ? plan_from(pass, &queued, use) : plan_making(file, &queued);
 	if (err) {
 		commit_missed(pass, file, err == -ESTALE ? AGAIN : FAILED, err);
 		return;
@@ -342,30 +379,6 @@ void commit_file(struct flush_pass *pass, struct dirty_inode *file)
 	}
 }
 
-static ssize_t list_xattrs(void *inode, char *names, size_t size)
-{
-	return vfs_listxattr(((struct dirty_inode *)inode)->ino, names, size);
-}
-
-static ssize_t get_xattr(void *inode, const char *name, void *value, size_t size)
-{
-	return vfs_getxattr(((struct dirty_inode *)inode)->ino, name, value, size);
-}
-
-static int load_xattrs(struct dirty_inode *inode, struct queued_op *queued)
-{
-	char *buffer = xmalloc(BLOCK_BYTES);
-	struct request request = { 0 };
-	struct item item = { 0 };
-	int err = xattrs_load(&request, &item, buffer, &(struct xattr_source){ list_xattrs, get_xattr, inode });
-
-	queued->xattrs_len = err ? 0 : item.xattrs_len;
-	if (queued->xattrs_len)
-		queued->data = memcpy(xmalloc(item.xattrs_len), buffer, item.xattrs_len);
-	free(buffer);
-	return err;
-}
-
 static void tell_of_lost_mode(const struct backing_dentry *name)
 {
 	char *path = index_path(name->dir, name->name.text);
@@ -422,7 +435,7 @@ void attrs_follow(struct flush_pass *pass, struct dirty_inode *inode, const stru
 	queued.record.applied = applied_of(&inode->state.attr, inode->state.xattr_sum);
 	queued.record.atime_ns = inode->state.attr.atime_ns;
 	if (queued.record.flags & NSOP_XATTRS)
-		err = load_xattrs(inode, &queued);
+		err = load_xattrs(inode->ino, list_xattrs, &queued);
 	if (err)
 		pass_set_status(pass, &inode->status, err == -ESTALE ? AGAIN : FAILED, err);
 	else if (queued.record.flags)

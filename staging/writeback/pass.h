@@ -265,6 +265,8 @@ struct dirty_entry *file_needs_temp(struct flush_pass *pass, const struct dirty_
 void commit_file(struct flush_pass *pass, struct dirty_inode *file);
 /* Once their names are done. */
 void commit_files_finish(struct flush_pass *pass, struct dirty_inode **files, size_t count);
+/* For a name that may find no original left to take after: without its ACL, the mode would open it to its group. */
+int attrs_add_acls(struct queued_op *queued);
 /* Queues whatever makes the revision's attributes the dirty inode's. */
 void attrs_follow(struct flush_pass *pass, struct dirty_inode *inode, const struct backing_dentry *name);
 

@@ -231,6 +231,17 @@ def test_a_copy_from_a_cache_to_another_place_has_its_originals_permissions(star
     assert not differences(scratch / "copy", twin)
 
 
+def test_what_someone_has_removed_is_written_back_with_its_acl(start_job, twins, sh):
+    target, twin = twins(INPUTS)
+    job = start_job(2, "--backing", target)
+    sh(job.mounts[1], "cat acl.* guarded/input >/dev/null")
+    sh(target, "rm -r acl.* guarded")
+    for where in twin, job.mounts[1]:
+        sh(where, "for name in acl.* guarded/input; do echo more >>$name; done; echo new >guarded/new")
+    job.down()
+    assert not differences(target, twin)
+
+
 @pytest.mark.parametrize("way", ["out", "backing", "rescue"])
 def test_what_is_moved_out_of_a_projects_directory_keeps_its_group(start_job, twins, sh, way):
     target, twin = twins("mkdir project; chgrp $GROUP project; chmod 2770 project")
