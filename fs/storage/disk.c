@@ -36,7 +36,7 @@ struct file_name {
 struct disk {
 	int fd;
 	dev_t device;
-	bool hides_mapped_writes, has_steady_attrs;
+	bool is_memory, has_steady_attrs;
 	int fault;
 	uint64_t replica_bytes;
 	uint64_t reserved_bytes;  /* for writes under way */
@@ -373,7 +373,15 @@ uint32_t disk_next(uint64_t bytes, uint32_t *failing)
 
 bool disk_hides_mapped_writes(uint32_t disk)
 {
-	return disks[disk].hides_mapped_writes;
+	return disks[disk].is_memory;
+}
+
+bool disk_any_is_memory(void)
+{
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++)
+		if (disks[disk].is_memory)
+			return true;
+	return false;
 }
 
 bool disk_has_steady_attrs(uint32_t disk)
@@ -494,7 +502,7 @@ int disk_open(uint32_t disk, int store_fd)
 	if (disks[disk].fd < 0 || fstatvfs(disks[disk].fd, &fs) || fstat(disks[disk].fd, &folder))
 		return -errno;
 	disks[disk].device = folder.st_dev;
-	disks[disk].hides_mapped_writes =
+	disks[disk].is_memory =
 		fstatfs(disks[disk].fd, &kind) || kind.f_type == TMPFS_MAGIC || kind.f_type == RAMFS_MAGIC;
 	disks[disk].has_steady_attrs = kind.f_type == EXT4_SUPER_MAGIC || kind.f_type == XFS_SUPER_MAGIC ||
 				       (uint32_t)kind.f_type == BTRFS_SUPER_MAGIC || kind.f_type == TMPFS_MAGIC;

@@ -54,6 +54,8 @@ bool disk_is_down_to_spared(void);
 uint32_t disk_next(uint64_t bytes, uint32_t *failing);
 /* Whether a write through a mapping can leave a file's modification time as it was. */
 bool disk_hides_mapped_writes(uint32_t disk);
+/* Whether a store lies on tmpfs or its like. */
+bool disk_any_is_memory(void);
 /* Whether a file's inode number and modification time are known to change only when someone changes the file. */
 bool disk_has_steady_attrs(uint32_t disk);
 struct space disk_space(void);

@@ -27,6 +27,8 @@
 #define HEADROOM_MOST_INODES 65536
 /* Unasked ones leave this share of what the node could hold, since other programs cannot make them give way. */
 #define UNASKED_SPARE_SHARE 4
+/* Each file's record takes about 200 bytes of memory. */
+#define UNASKED_MOST_FILES (2 << 20)
 /* So many are quickly dropped, and quickly fetched again. */
 #define UNASKED_CHEAP_BYTES (1024 * MIB)
 
@@ -363,7 +365,8 @@ bool replicas_have_room(uint32_t disk, uint64_t bytes)
 
 bool replicas_take_unasked(void)
 {
-	return all.open && !all.nr_unseen_writers;
+	/* In memory they would count against the job's limit, and the kernel could not take them back. */
+	return all.open && !all.nr_unseen_writers && (job.capacity_bytes || !disk_any_is_memory());
 }
 
 bool replicas_welcome_unasked(int64_t since_ns)
@@ -373,7 +376,8 @@ bool replicas_welcome_unasked(int64_t since_ns)
 	if (!replicas_take_unasked())
 		return false;
 	/* To push out what has been used since would make every pass over too large a set miss all of it. */
-	while (disk_space().free_bytes < disk_total_bytes() / UNASKED_SPARE_SHARE + CHUNK_BYTES)
+	while (all.by_ino.count >= UNASKED_MOST_FILES ||
+	       disk_space().free_bytes < disk_total_bytes() / UNASKED_SPARE_SHARE + CHUNK_BYTES)
 		if (!all.unasked_bytes || !shed(CHUNK_BYTES, since_ns, 0) ||
 		    ++nr_steps == REAP_STEP_BYTES / CHUNK_BYTES)
 			return false;

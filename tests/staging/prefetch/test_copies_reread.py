@@ -5,9 +5,15 @@ import os
 
 import pytest
 from harness.files import KIB, MIB, assert_same, noise, opened
-from harness.host import wait_until
+from harness.host import run, wait_until
 from harness.prefetch import await_no_copies, bytes_read, copy_bytes, remote_reads
 from harness.staging import big, stage, write
+
+
+@pytest.fixture
+def on_disk(scratch):
+    if run("stat", "-f", "-c", "%T", scratch).stdout.strip() in ("tmpfs", "ramfs"):
+        pytest.skip("a store in memory keeps nothing unasked")
 
 
 def read_cold(path, step=MIB):
@@ -27,7 +33,7 @@ def keep(job, name, content, step=MIB):
 
 
 @pytest.mark.parametrize("backing", [False, True], ids=["staged", "backing"])
-def test_a_second_read_is_the_last_to_cross_the_network(start_job, pfs, backing):
+def test_a_second_read_is_the_last_to_cross_the_network(start_job, on_disk, pfs, backing):
     files = {"tiny": noise(100), "small": noise(108 * KIB), "large": big(5 * MIB + 7)}
     total = sum(map(len, files.values()))
     write(pfs.backing, files)
@@ -42,7 +48,11 @@ def test_a_second_read_is_the_last_to_cross_the_network(start_job, pfs, backing)
     assert copy_bytes(job) == [0, 0], "nothing is kept of own data, or of a first read"
     for name, content in files.items():
         assert_same(read_cold(job.mounts[1] / name), content)
-    wait_until(lambda: job.where(job.mounts[0]) == {0: total, 1: total}, "node 1 has replicas")
+    wait_until(lambda: job.where(job.mounts[0]).get(1, 0) > MIB, "the second read has left replicas")
+    # A first read does not count if it came between two leases.
+    for name, content in files.items():
+        keep(job, name, content)
+    assert job.where(job.mounts[0]) == {0: total, 1: total}
     before = remote_reads(job)
     for name, content in files.items():
         assert_same(read_cold(job.mounts[1] / name), content)
@@ -50,7 +60,7 @@ def test_a_second_read_is_the_last_to_cross_the_network(start_job, pfs, backing)
     job.stagectl("down", job.mounts[0])
 
 
-def test_a_change_is_seen_at_once_and_frees_the_room(start_job):
+def test_a_change_is_seen_at_once_and_frees_the_room(start_job, on_disk):
     job = start_job(2, "--no-passthrough", "--layout", "local")
     content = noise(2 * MIB + 5)
     write(job.mounts[0], {"f": content})
@@ -96,8 +106,25 @@ def test_they_go_before_what_was_loaded_from_the_backing_directory(start_job, pf
     assert bytes_read(pfs) == 19 * MIB
 
 
+@pytest.mark.root("to mount a tmpfs")
+@pytest.mark.parametrize("capacity", [[], ["--capacity", "32M"]], ids=["unbounded", "bounded"])
+def test_a_store_in_memory_keeps_them_only_within_a_capacity(start_job, scratch, cleanup, capacity):
+    disk = scratch / "job0/s1"
+    disk.mkdir(parents=True)
+    run("mount", "-t", "tmpfs", "-o", "size=64M", "none", disk)
+    cleanup.callback(run, "umount", "--lazy", disk)
+    job = start_job(2, "--no-passthrough", "--layout", "local", *capacity)
+    content = noise(2 * MIB)
+    write(job.mounts[0], {"f": content})
+    if capacity:
+        keep(job, "f", content)
+    for _ in range(5):
+        assert_same(read_cold(job.mounts[1] / "f"), content)
+    assert copy_bytes(job) == [0, len(content) if capacity else 0]
+
+
 @pytest.mark.root("for FUSE passthrough")
-def test_passthrough_writes_find_none_in_their_way(start_job):
+def test_passthrough_writes_find_none_in_their_way(start_job, on_disk):
     job = start_job(2, "--layout", "local")
     if job.status()["nodes"][0]["data_path"] != "passthrough":
         pytest.skip("this kernel has no passthrough")
