@@ -22,10 +22,18 @@ Word = Union[str, int, Path]
 def run(*words: object, given: str | None = None) -> str:
     """Returns the command's output, and ends the script if it fails."""
     command = list(map(str, words))
-    done = subprocess.run(command, input=given, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{done.stderr}{PROGRAM}: {shlex.join(command)} exited with {done.returncode}")
-    return done.stdout
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            output, errors = process.communicate(given)
+        except (KeyboardInterrupt, SystemExit):
+            # A `stagectl up` that was killed as it cleans up would leave daemons that `down` cannot find yet.
+            process.terminate()
+            process.wait()
+            raise
+    if process.returncode:
+        sys.exit(f"{errors}{PROGRAM}: {shlex.join(command)} exited with {process.returncode}")
+    return output
 
 
 def verdict(what: str, value: float, target: float, most: bool = True) -> None:
