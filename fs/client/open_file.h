@@ -96,7 +96,7 @@ struct open_file {
 	struct map map;
 	int64_t replica_pause_ns; /* it had no lease, so its replica is left alone until then */
 	struct growth growth;
-	struct mutex appending; /* keeps the requests of an asynchronous append in order */
+	struct mutex appending; /* one request at a time uses `append` */
 	struct append_call append;
 	unsigned int nr_unshared_writes; /* the kernel's that are under way, and began while growth was not reported */
 	int64_t written_ns, noted_ns;	 /* our last write, and the last that home has heard of */
@@ -136,6 +136,7 @@ struct handle {
 	uint16_t tally;			    /* see tallies.h */
 	pid_t appending_thread;		    /* see NOTE_APPENDING */
 	uint64_t append_offset, append_end; /* where the kernel believes that its last append ended, and the truth */
+	struct mutex append_turn;	    /* keeps the requests of an asynchronous append in order */
 	uint64_t run_first, run_end;	    /* the chunks of its latest unbroken run of write grants */
 	struct backing_readahead backing_readahead;
 	struct readahead *readahead; /* its read-ahead */

@@ -2,9 +2,10 @@
  * The FUSE session: mounting, reading requests into fibers, and unmounting.
  *
  * Several threads may read at once, and nothing tells which of them got the earlier request. That matters where no
- * caller waits for the earlier one: a RELEASE comes before what its process does next, and an INTERRUPT after its
- * request. So a request starts only when the reads that overlapped its own have ended. A RELEASE starts at once, and so
- * does a large WRITE, whose copies are worth making side by side.
+ * caller waits for the earlier one: a RELEASE comes before what its process does next, an INTERRUPT after its request,
+ * and the pieces of an asynchronous append are queued all at once. So a request starts only when the reads that
+ * overlapped its own have ended. A RELEASE starts at once, and so does a large WRITE that is no append, whose copies
+ * are worth making side by side.
  */
 #include "fs/fuse/mount.h"
 
@@ -119,6 +120,17 @@ static void keep_buffer(char *buffer)
 	mnt.buffer = buffer;
 }
 
+/* Where the request goes in mnt.held. The kernel numbers the pieces of an append in order. */
+static struct list *place_among_held(const struct fuse_request *request)
+{
+	if (request_is_append(request))
+		list_for_each(other, &mnt.held, struct mount_request, held_link)
+			if (request_is_append(&other->fuse) && other->fuse.handles[0] == request->handles[0] &&
+			    other->fuse.unique > request->unique)
+				return &other->held_link;
+	return &mnt.held;
+}
+
 /* Takes over the buffer. */
 static void start_request(char *buffer, size_t len)
 {
@@ -138,10 +150,10 @@ static void start_request(char *buffer, size_t len)
 	request->ticket = mnt.ticket;
 	mnt.ticket = NULL;
 	interrupt_add(&request->fuse);
-	if (request->fuse.opcode == FUSE_RELEASE || request->buffer)
+	if (request->fuse.opcode == FUSE_RELEASE || (request->buffer && !request_is_append(&request->fuse)))
 		fiber_spawn(serve, request);
 	else
-		list_append(&mnt.held, &request->held_link);
+		list_append(place_among_held(&request->fuse), &request->held_link);
 }
 
 static bool readers_have_ended(uint64_t last)

@@ -219,7 +219,7 @@ static ssize_t write_for_process(pid_t thread, struct handle *handle, const char
 	return err ? err : len;
 }
 
-static int op_write(struct fuse_request *request)
+static ssize_t carry_out_write(const struct fuse_request *request)
 {
 	const struct fuse_write_in *in = &request->in.write;
 	const bool is_dirty_page = in->write_flags & FUSE_WRITE_CACHE;
@@ -241,6 +241,20 @@ static int op_write(struct fuse_request *request)
 	if (result > 0 && !is_dirty_page)
 		isize_reached(ino, in->offset + (uint64_t)result);
 	writers_wrote(file_table_writers(in->fh), is_dirty_page ? 0 : in->lock_owner, in->offset, in->size, result);
+	return result;
+}
+
+/* The pieces of an asynchronous append start in order, and must take their turns before anything waits. */
+static int op_write(struct fuse_request *request)
+{
+	struct mutex *turn = request_is_append(request) ? &file_table_handle(request->in.fh)->append_turn : NULL;
+	ssize_t result;
+
+	if (turn)
+		mutex_lock(turn);
+	result = carry_out_write(request);
+	if (turn)
+		mutex_unlock(turn);
 	return reply_written(request, result);
 }
 

@@ -2,6 +2,7 @@
 #ifndef STAGEFS_FUSE_REQUEST_H
 #define STAGEFS_FUSE_REQUEST_H
 
+#include <fcntl.h>
 #include <limits.h>
 #include <sys/types.h>
 
@@ -29,6 +30,12 @@ struct fuse_request {
 	void (*on_interrupt)(void *arg);
 	void *interrupt_arg;
 };
+
+static inline bool request_is_append(const struct fuse_request *request)
+{
+	return request->opcode == FUSE_WRITE && request->in.write.flags & O_APPEND &&
+	       !(request->in.write.write_flags & FUSE_WRITE_CACHE);
+}
 
 /* A handler returns this if it has answered, or if no answer is due. Else 0 or -errno, which is then the answer. */
 #define ANSWERED INT_MAX

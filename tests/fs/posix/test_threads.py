@@ -8,6 +8,7 @@ import pytest
 
 from harness.files import CHUNK, KIB, meanwhile, noise, opened, together
 from harness.host import HERE
+from harness.kernel_io import aio_write
 from harness.rescue import data_file
 
 pytestmark = pytest.mark.concurrent
@@ -81,3 +82,15 @@ def test_readers_of_a_partly_cached_store_get_every_byte(job, node):
                 assert os.pread(fd, size, offset) == content[offset:offset + size]
 
     together(read, [job.mounts[node] / "f"] * 8)
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_the_pieces_of_an_asynchronous_append_keep_their_order(job, node):
+    """The kernel queues them all at once."""
+    content = noise(16 * CHUNK + 5)
+    for _ in range(8):
+        (job.mounts[0] / "f").write_bytes(b"")
+        with opened(job.mounts[node] / "f", os.O_WRONLY | os.O_APPEND | os.O_DIRECT) as fd:
+            assert aio_write(fd, content, 0) == len(content)
+        is_in_order = (job.mounts[0] / "f").read_bytes() == content
+        assert is_in_order
