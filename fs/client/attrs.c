@@ -7,6 +7,7 @@
 #include "fs/base/filetime.h"
 #include "fs/client/cache.h"
 #include "fs/client/caller.h"
+#include "fs/client/kernel.h"
 #include "fs/client/leased_open.h"
 #include "fs/client/note.h"
 #include "fs/net/rpc.h"
@@ -227,6 +228,8 @@ static int change_xattr(struct xattr_req req, const char *name, const void *valu
 		memcpy(payload + req.name_len, value, size);
 	err = reclaim_call(ino_node(req.ino), OP_SETXATTR, &call);
 	cache_drop_attr(req.ino);
+	if (req.from_kernel && kernel_hooks)
+		kernel_hooks->outdate_attr(req.ino);
 	free(payload);
 	return err;
 }

@@ -21,6 +21,8 @@ struct kernel_hooks {
 	/* The first never lowers the kernel's size of the file. The second has the kernel ask for it. */
 	void (*raise_size)(uint64_t ino, uint64_t size);
 	void (*refresh_size)(uint64_t ino);
+	/* Before the reply to the kernel's own change of a directory, or of a ctime alone. Does not wait. */
+	void (*outdate_attr)(uint64_t ino);
 };
 
 /* NULL while nothing is mounted. */

@@ -44,6 +44,8 @@ static void forget_touched(const struct txn *txn, bool done)
 			cache_drop_attr(step->dir);
 		else if (done)
 			cache_touch_dir(step->dir, txn->time_ns);
+		if (done && txn->from_kernel && kernel_hooks && (step->kind == STEP_ENTRY || step->kind == STEP_MOVE))
+			kernel_hooks->outdate_attr(step->kind == STEP_ENTRY ? step->dir : step->ino);
 	}
 }
 
@@ -83,15 +85,19 @@ static int run_once(struct txn *txn)
 		cache_put_name(first->dir, first->name, &set, stamp);
 	for (size_t i = 0; i < txn->nr_steps; i++) {
 		const struct step *step = &txn->steps[i];
+		int64_t removed_until_ns = 0;
 
 		if (step->kind != STEP_ENTRY)
 			continue;
+		/* Unless it holds the directory's lock, the kernel may have been lent what came after a removal. */
 		if (txn->from_kernel)
 			cache_end_change(step->dir);
+		else
+			removed_until_ns = cache_kernel_keeps_until_ns(step->dir, step->name);
 		/* A lookup that ran beside the change may have cached what was there before. */
 		if ((step->old_ino || txn->from_kernel) &&
 		    (err || i || !step->ino || !vfs_name_until_ns(step->dir, step->name, step->ino)))
-			cache_drop_name(step->dir, step->name, err || step->ino ? kernel_until_ns : 0);
+			cache_drop_name(step->dir, step->name, err || step->ino ? kernel_until_ns : removed_until_ns);
 	}
 	return err;
 }

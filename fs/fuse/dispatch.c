@@ -72,13 +72,16 @@ const struct fuse_op *dispatch_parse(const char *bytes, size_t len, struct fuse_
 
 void dispatch_run(const struct fuse_op *op, struct fuse_request *request)
 {
+	const bool changes_names = op->kind == CALL_CREATE || op->kind == CALL_REMOVE || op->kind == CALL_RENAME;
 	int result;
 
 	if (request->handles[0])
 		inode_table_arrived(request->node_id);
+	if (changes_names)
+		inode_table_taken_in(ino_of(request->node_id), request->pid);
 	result = op->handler(request);
 	if (result != ANSWERED)
 		device_reply_error(request->unique, MAX(-result, 0));
-	if (op->kind == CALL_CREATE || op->kind == CALL_REMOVE || op->kind == CALL_RENAME)
+	if (changes_names)
 		ops_names_settle(request, result);
 }

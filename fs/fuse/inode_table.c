@@ -13,10 +13,12 @@
  * not dropped.
  */
 #define SETTLE_NS (100 * NS_PER_MS)
+#define ANY_THREAD (-1)
 
 struct rights {
 	uint32_t mode, uid, gid;
 	uint32_t nr_cached; /* the number of its latest reply that the kernel may keep */
+	pid_t told;	    /* the thread that may have yet to take in such a reply, or 0 */
 	int64_t settle_ns, cached_until_ns;
 };
 
@@ -61,7 +63,7 @@ void inode_table_take_rights(const struct attr *attr)
 }
 
 /* Returns until when the kernel may cache them. */
-static int64_t hand_over(const struct found *found)
+static int64_t hand_over(const struct found *found, pid_t pid)
 {
 	const struct attr *attr = &found->attr;
 	struct rights *rights = rights_of(attr->ino);
@@ -76,6 +78,7 @@ static int64_t hand_over(const struct found *found)
 	    vfs_doubts_pages(attr->ino))
 		return 0;
 	rights->nr_cached = ++nr_cached;
+	rights->told = pid && (!rights->told || rights->told == pid) ? pid : ANY_THREAD;
 	rights->cached_until_ns = MAX(rights->cached_until_ns, found->attr_until_ns + KERNEL_LETS_GO_NS);
 	return found->attr_until_ns;
 }
@@ -97,6 +100,24 @@ void inode_table_dropped(uint64_t ino, uint32_t mark)
 	rights->cached_until_ns = 0;
 	if (find(ino))
 		find(ino)->arriving_until_ns = 0;
+}
+
+void inode_table_outdate(uint64_t ino)
+{
+	struct rights *rights = rights_of(ino);
+
+	if (!rights || !rights->told)
+		return;
+	rights->told = 0;
+	device_drop_inode(alias_cached(ino), -1, 0);
+}
+
+void inode_table_taken_in(uint64_t ino, pid_t pid)
+{
+	struct rights *rights = rights_of(ino);
+
+	if (rights && rights->told == pid)
+		rights->told = 0;
 }
 
 static void remember(struct known_inode *known, const struct attr *attr)
@@ -246,7 +267,7 @@ static struct fuse_entry_out describe_entry(pid_t pid, uint64_t parent_id, const
 	/* As in the reply to a create or link. */
 	if (!pid || found->attr.nlink > 1)
 		known->size.forced_ns = monotonic_ns();
-	attr_for = time_to_cache(node_id, hand_over(found), attr_for_ns);
+	attr_for = time_to_cache(node_id, hand_over(found, pid), attr_for_ns);
 	/* The kernel cannot be told to drop an inode that it is still setting up, so a recall may have to try again. */
 	if (attr_for.tv_sec || attr_for.tv_nsec)
 		known->arriving_until_ns =
@@ -268,12 +289,12 @@ static struct fuse_entry_out describe_entry(pid_t pid, uint64_t parent_id, const
 /* The kernel takes the attributes in the reply to a change even if a drop has overtaken them. */
 struct fuse_entry_out inode_table_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
 {
-	return describe_entry(pid, parent_id, name, found, KERNEL_NAME_NS);
+	return describe_entry(pid, parent_id, name, found, 0);
 }
 
 struct fuse_entry_out inode_table_created(uint64_t parent_id, const char *name, const struct found *found)
 {
-	const struct fuse_entry_out entry = inode_table_entry(0, parent_id, name, found);
+	const struct fuse_entry_out entry = describe_entry(0, parent_id, name, found, KERNEL_NAME_NS);
 
 	if (entry.attr_valid_nsec)
 		find(found->attr.ino)->created_in = ino_of(parent_id);
@@ -320,7 +341,7 @@ void inode_table_reply_attr(const struct fuse_request *request, const struct fou
 	alias_used(request->node_id, request->pid);
 	if (known)
 		remember(known, &found->attr);
-	valid_for = time_to_cache(request->node_id, hand_over(found), LEASE_NS);
+	valid_for = time_to_cache(request->node_id, hand_over(found, request->pid), LEASE_NS);
 	out.attr_valid = (uint64_t)valid_for.tv_sec;
 	out.attr_valid_nsec = (uint32_t)valid_for.tv_nsec;
 	device_reply_leased(request->unique, &out, sizeof(out), false, began_ns);

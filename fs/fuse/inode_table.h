@@ -31,6 +31,12 @@ void inode_table_take_rights(const struct attr *attr);
 /* Whether the kernel may trust attributes of it. A drop that begins now gives `mark` back when it has succeeded. */
 bool inode_table_may_be_cached(uint64_t ino, uint32_t *mark);
 void inode_table_dropped(uint64_t ino, uint32_t mark);
+/*
+ * After some changes of its own the kernel only marks attributes as stale, and an earlier reply that another thread
+ * takes in later would make them valid again. The first forestalls that; the second spares it a drop.
+ */
+void inode_table_outdate(uint64_t ino);
+void inode_table_taken_in(uint64_t ino, pid_t pid);
 
 struct known_size {
 	/* It lies between these, even if the kernel threw away attributes that something overtook. */

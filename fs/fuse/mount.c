@@ -23,6 +23,7 @@
 #include "fs/base/memory.h"
 #include "fs/fuse/dispatch.h"
 #include "fs/fuse/file_table.h"
+#include "fs/fuse/inode_table.h"
 #include "fs/fuse/interrupt.h"
 #include "fs/fuse/isize.h"
 #include "fs/fuse/notifier.h"
@@ -255,8 +256,8 @@ static void drain(void)
 }
 
 static const struct kernel_hooks hooks = {
-	notify_drop_name,   notify_drop_attr,	      notify_drop_pages, drain,
-	passthrough_revoke, passthrough_find_mapping, isize_raise,	 isize_refresh,
+	notify_drop_name, notify_drop_attr, notify_drop_pages,	 drain, passthrough_revoke, passthrough_find_mapping,
+	isize_raise,	  isize_refresh,    inode_table_outdate,
 };
 
 static struct fuse_session *new_session(const char *source)

@@ -97,6 +97,8 @@ static int op_setattr(struct fuse_request *request)
 	/* The kernel is sure to take the size too. */
 	if (id == ino_of(id) && known_size(id))
 		known_size(id)->most_bytes = 0;
+	/* Older kernels take this reply even if a drop has overtaken it. */
+	found.attr_until_ns = 0;
 	inode_table_reply_attr(request, &found);
 	return ANSWERED;
 }

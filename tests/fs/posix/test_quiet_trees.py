@@ -1,6 +1,8 @@
 """Nodes and their kernels cache the names, absent names, listings and attributes of what nobody is changing."""
 
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -164,3 +166,27 @@ def test_a_name_may_appear_in_a_backing_directory_that_has_not_been_listed(start
     assert not (job.mounts[1] / "d/late").exists()
     (scratch / "backing/d/late").touch()
     assert (job.mounts[1] / "d/late").exists()
+
+
+SLOW_LOOKUPS = """
+import os, sys
+print(flush=True)
+os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+while True:
+    os.makedirs(sys.argv[1], exist_ok=True)
+"""
+
+
+def test_a_slow_lookup_does_not_undo_this_nodes_change_to_a_directory(dirs):
+    """Making a directory that exists has the kernel look it up, and take in its attributes when it next runs."""
+    top = dirs[0] / "top"
+    top.mkdir()
+    with subprocess.Popen([sys.executable, "-c", SLOW_LOOKUPS, top], stdout=subprocess.PIPE) as looker:
+        try:
+            looker.stdout.readline()
+            for change, links in [(os.mkdir, 3), (os.rmdir, 2)] * 200:
+                change(top / "sub")
+                time.sleep(0.002)
+                assert top.stat().st_nlink == links
+        finally:
+            looker.kill()
