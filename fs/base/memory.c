@@ -7,10 +7,11 @@
 #define MARGIN_BYTES (48 * MIB)
 /* The heap grows without telling. */
 #define LOOK_NS (20 * NS_PER_MS)
+#define SMALL_CACHE_DIVISOR 32
 
 static struct {
-	int64_t look_ns;
-	bool is_short, told;
+	int64_t look_ns, cache_look_ns;
+	bool is_short, told, is_ample;
 } memory;
 
 static bool can_map(size_t bytes)
@@ -37,6 +38,17 @@ bool memory_is_short(void)
 		log_warning("short of memory, so this node is slower and refuses to wait for locks; raise 'ulimit -v'");
 	memory.told |= memory.is_short;
 	return memory.is_short;
+}
+
+bool memory_bounds(size_t size, size_t most)
+{
+	if (size >= most || size < most / SMALL_CACHE_DIVISOR)
+		return size >= most;
+	if (monotonic_ns() >= memory.cache_look_ns) {
+		memory.cache_look_ns = monotonic_ns() + LOOK_NS;
+		memory.is_ample = can_map(2 * MARGIN_BYTES);
+	}
+	return !memory.is_ample;
 }
 
 void memory_has_grown(void)

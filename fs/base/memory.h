@@ -11,6 +11,8 @@
 bool memory_is_short(void);
 /* Whether so much more could be mapped, and leave half of that. */
 bool memory_has_room(size_t bytes);
+/* Whether a cache that holds `size` has reached its limit: `most`, or a small part of that before memory gets short. */
+bool memory_bounds(size_t size, size_t most);
 /* After mapping some. */
 void memory_has_grown(void);
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/memory.h"
 #include "fs/base/table.h"
 #include "fs/client/epochs.h"
 #include "fs/client/kernel.h"
@@ -98,7 +99,7 @@ static void revive(struct cache_item *item)
 
 static bool make_room(void)
 {
-	while (items.count >= MAX_ITEMS || listings_bytes >= MAX_LISTINGS_BYTES) {
+	while (memory_bounds(items.count, MAX_ITEMS) || memory_bounds(listings_bytes, MAX_LISTINGS_BYTES)) {
 		struct cache_item *oldest = list_first(&resting, struct cache_item, life.link);
 
 		if (!oldest)

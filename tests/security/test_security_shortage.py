@@ -153,6 +153,14 @@ def test_requests_take_turns_when_memory_is_short(short, start_job):
     assert set(outcomes) <= {0, errno.ENOLCK}
 
 
+def test_leases_stop_growing_before_memory_runs_out(start_job):
+    job = start_job(1, "--no-passthrough")
+    with with_memory_for(job.pids[0], 30):
+        for number in range(80_000):
+            with pytest.raises(FileNotFoundError):
+                os.lstat(f"{job.mounts[0]}/{number:0255}")
+
+
 @pytest.mark.parametrize("most", [4 * MIB, 50 * MIB])
 def test_files_below_the_size_limit_are_staged_and_larger_ones_refused(most, start_job, scratch):
     job = start_job(2, "--no-passthrough", host=limited(HERE, fsize=most))

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/memory.h"
 #include "fs/base/table.h"
 #include "fs/cluster/job.h"
 #include "fs/loop/expiry.h"
@@ -133,7 +134,8 @@ static void expire(struct expiry_link *item)
 		leases.nr_resting_holders += lease->nr_holders;
 	}
 	free_if_unused(lease);
-	while (leases.nr_resting > MAX_RESTING || leases.nr_resting_holders > MAX_RESTING_HOLDERS)
+	while (memory_bounds(leases.nr_resting, MAX_RESTING) ||
+	       memory_bounds(leases.nr_resting_holders, MAX_RESTING_HOLDERS))
 		retire(list_first(&leases.resting, struct lease, rest));
 }
 
@@ -186,7 +188,7 @@ static bool grant(uint64_t ino, uint64_t part, uint32_t node)
 	const int64_t now = monotonic_ns();
 	struct lease *lease;
 
-	if (leases.table.count >= MAX_LEASES && !find(ino, part))
+	if (memory_bounds(leases.table.count, MAX_LEASES) && !find(ino, part))
 		return false;
 	lease = get(ino, part);
 	if (lease->nr_bars || (lease->nr_recalls >= CONTENDED_RECALLS && now < lease->barred_ns + CALM_NS))
