@@ -451,10 +451,14 @@ static bool is_copy_of(const struct stamp *old, const struct catalog_inode *inod
 	       old->mtime_ns == inode->mtime_ns;
 }
 
-/* The job may never have seen the file that a renamed input replaces, so whoever was shut out of that one stays so. */
+/*
+ * The job may never have seen the file that a renamed input replaces, or that may be its own earlier copy, which
+ * someone has closed since. So nobody gains the right to read or write. The right to run goes with that to read.
+ */
 static int close_like(const struct held_file *file, const struct stamp *old)
 {
-	const uint32_t closed = (old->mode & S_IRWXG ? 0 : S_IRWXG) | (old->mode & S_IRWXO ? 0 : S_IRWXO);
+	const uint32_t lacking = ~old->mode & DEFFILEMODE & ~S_IRWXU;
+	const uint32_t closed = lacking | (lacking & (S_IRGRP | S_IROTH)) >> 2;
 
 	return file->stamp.mode & closed && chmod(file->path, file->stamp.mode & ALLPERMS & ~closed) ? -errno : 0;
 }

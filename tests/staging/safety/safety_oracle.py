@@ -166,6 +166,10 @@ class Permissions:
         """A rescue cannot know that a target which differs is this file's, and opens it no further than it has been."""
         for name in names:
             self.chosen[name] |= {Rights(rights.mode, None, None) for rights in self.if_new[name] if is_private(rights)}
+            if name in self.renamed.values() and name in self.last:
+                limit = int(self.last[name].mode, 8) | 0o700
+                self.chosen[name] |= {Rights(f"{int(rights.mode, 8) & limit:o}", None, None)
+                                      for rights in self.chosen[name] if rights.mode}
 
     def accept(self, name, path, is_another_file=False):
         """Someone outside has changed this. In place of another file, the job's may return with its own rights."""

@@ -218,6 +218,19 @@ def test_a_renamed_input_opens_no_file_that_the_job_never_saw(start_job, twins, 
     assert (target / "result").read_text() == "input\n" and stat.S_IMODE((target / "result").stat().st_mode) == 0o600
 
 
+def test_a_rescue_keeps_a_later_chmod_in_a_directory_that_was_renamed_and_saved(start_job, twins, sh):
+    target, _ = twins("mkdir d; echo old >d/f; chmod 664 d/f")
+    job = start_job(2)
+    stage("in", target, job.mounts[0])
+    sh(job.mounts[1], "mv d e")
+    stage("out", job.mounts[0], target)
+    sh(target, "chmod 644 e/f")
+    sh(job.mounts[1], "echo more >>e/f")
+    job.down("--keep")
+    HERE.stagectl("rescue", *job.stores, target)
+    assert ((target / "e/f").read_text(), stat.S_IMODE((target / "e/f").stat().st_mode)) == ("old\nmore\n", 0o644)
+
+
 @pytest.mark.parametrize("way", ["out", "rescue"])
 def test_a_copy_from_a_cache_to_another_place_has_its_originals_permissions(start_job, twins, sh, scratch, way):
     source, twin = twins(INPUTS)
