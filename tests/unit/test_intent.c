@@ -52,11 +52,15 @@ static int ask(uint32_t op, uint64_t id, const char *name, bool commit)
 			 false);
 }
 
-/* As a client does, which waits for a prepared change. */
+/* As a client does, which waits for a prepared change. Once the root is quiet, absence comes as a lease. */
 static int look_up(const char *name)
 {
-	return home_call(ROOT_INO, OP_LOOKUP,
-			 &(struct rpc){ .req = &(struct ino_req){ ROOT_INO }, .in = name, .in_len = strlen(name) });
+	const struct ino_req req = { ROOT_INO };
+	struct lookup_rep entry;
+	struct rpc call = { .req = &req, .rep = &entry, .in = name, .in_len = strlen(name) };
+	const int err = home_call(ROOT_INO, OP_LOOKUP, &call);
+
+	return err || entry.ino ? err : -ENOENT;
 }
 
 static int say_committed_if_odd(struct rpc *call)
