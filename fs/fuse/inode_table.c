@@ -13,6 +13,8 @@
  * not dropped.
  */
 #define SETTLE_NS (100 * NS_PER_MS)
+/* The kernel counts from when the caller runs again, so part of a long time is held back for one that is late. */
+#define LATENESS_DIVISOR 8
 #define ANY_THREAD (-1)
 
 struct rights {
@@ -244,10 +246,10 @@ static struct fuse_attr to_kernel(const struct attr *attr)
 
 static struct timespec time_to_cache(uint64_t node_id, int64_t until_ns, int64_t most_ns)
 {
-	int64_t now = monotonic_ns();
+	const int64_t now = monotonic_ns();
+	const int64_t for_ns = MAX(alias_cache_until_ns(node_id, MIN(until_ns, now + most_ns)) - now, 0);
 
-	until_ns = alias_cache_until_ns(node_id, MIN(until_ns, now + most_ns));
-	return ns_to_timespec(MAX(until_ns - now, 0));
+	return ns_to_timespec(for_ns - MAX(for_ns - KERNEL_NAME_NS, 0) / LATENESS_DIVISOR);
 }
 
 static struct fuse_entry_out describe_entry(pid_t pid, uint64_t parent_id, const char *name, const struct found *found,
