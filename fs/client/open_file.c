@@ -58,6 +58,7 @@ struct open_file *open_file_get(uint64_t ino)
 	if (!file) {
 		file = xcalloc(1, sizeof(*file));
 		file->ino = ino;
+		file->padding.first = NO_PADDING;
 		table_insert(&open_files, &file->by_ino, ino, 0);
 		join_session(file);
 	}

@@ -64,6 +64,14 @@ struct leased_open {
 	int report_err;
 };
 
+#define NO_PADDING UINT64_MAX
+
+/* See fs/fuse/padding.h. */
+struct padding {
+	uint64_t first, first_since_drop; /* offsets */
+	struct mutex dropping, looking;
+};
+
 /* An object that the preload library has grants on. */
 struct granted {
 	struct lent *lent;
@@ -109,6 +117,7 @@ struct open_file {
 	bool met_writer;	  /* home has said at an open that the file is not quiet */
 	unsigned int nr_repairs;  /* see open_file_repair() */
 	struct waitq repaired;
+	struct padding padding;
 	unsigned int nr_mappable; /* see vfs_allow_mapping() */
 	struct twins twins;
 	unsigned int nr_writing_back; /* dirty pages, and reports of them, that are under way */

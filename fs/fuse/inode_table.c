@@ -204,11 +204,24 @@ struct kept_pages *known_pages(uint64_t ino)
 	return known ? &known->pages : NULL;
 }
 
+bool inode_table_shows_padding(uint64_t ino, uint64_t size)
+{
+	const struct open_file *file = open_file_find(ino);
+
+	return file && file->nr_cached && size > file->padding.first && known_size(ino) &&
+	       size > known_size(ino)->peak_bytes;
+}
+
 static uint64_t give_size(const struct attr *attr)
 {
 	struct known_size *kernel = known_size(attr->ino);
 	const uint64_t size = vfs_size_for_kernel(attr);
 
+	/* The kernel throws away a reply that a drop overtakes. */
+	if (inode_table_shows_padding(attr->ino, size))
+		device_drop_inode(attr->ino, -1, 0);
+	else if (kernel)
+		known_size_may_reach(kernel, size);
 	if (kernel) {
 		kernel->most_bytes = MAX(kernel->most_bytes, size);
 		kernel->least_bytes = MIN(kernel->least_bytes, size);

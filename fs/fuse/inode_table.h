@@ -41,13 +41,24 @@ void inode_table_taken_in(uint64_t ino, pid_t pid);
 struct known_size {
 	/* It lies between these, even if the kernel threw away attributes that something overtook. */
 	uint64_t least_bytes, most_bytes;
+	/* A bound that only a look at the kernel lowers, and the most that it was told since that began: see padding.h.
+	 */
+	uint64_t peak_bytes, recent_bytes;
 	int64_t forced_ns; /* of the latest reply whose size the kernel takes even if it has since heard of another */
 	uint32_t nr_inflations, nr_deflations; /* it may be inflated while they differ: see fs/proto/grant.h */
 };
 
+static inline void known_size_may_reach(struct known_size *kernel, uint64_t size)
+{
+	kernel->peak_bytes = MAX(kernel->peak_bytes, size);
+	kernel->recent_bytes = MAX(kernel->recent_bytes, size);
+}
+
 /* Both give NULL if the kernel does not know the inode. Borrowed until the next wait. */
 struct known_size *known_size(uint64_t ino);
 struct kept_pages *known_pages(uint64_t ino);
+/* Whether a cached read() would return padding if the kernel were given this size: see padding.h. */
+bool inode_table_shows_padding(uint64_t ino, uint64_t size);
 /* Until when an entry for the inode may still be on its way into the kernel's cache; 0 if there is none. */
 int64_t inode_table_arriving_until_ns(uint64_t ino);
 /* The mode that the kernel was last told, or 0. */

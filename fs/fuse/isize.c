@@ -1,53 +1,36 @@
 #include "fs/fuse/isize.h"
 
 #include <fcntl.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/random.h>
 
+#include "fs/base/clock.h"
 #include "fs/client/open_file.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/notify.h"
+#include "fs/fuse/padding.h"
 #include "fs/proto/timing.h"
 
 /* A caller has mostly taken in its reply long before KERNEL_LETS_GO_NS, so a raise is repeated early too. */
 #define EARLIEST_SHIFT 8
 
-/* Chosen at random, so that it is no name of the user's. */
-static char prefix[48];
-
 void isize_refresh(uint64_t ino)
 {
 	struct known_size *kernel = known_size(ino);
-	uint64_t key[2], most_bytes;
+	uint64_t most_bytes, unused;
 	uint32_t nr_inflations;
-	char *path;
 	bool looked;
 
-	if (!kernel || (!*prefix && getrandom(key, sizeof(key), 0) != sizeof(key)))
+	if (!kernel)
 		return;
-	if (!*prefix)
-		snprintf(prefix, sizeof(prefix), ".stagefs-%016" PRIx64 "%016" PRIx64 "-", key[0], key[1]);
 	nr_inflations = kernel->nr_inflations;
-	path = xasprintf("%s/%s%" PRIu64, job.mount_path, prefix, ino);
 	most_bytes = kernel->most_bytes;
 	kernel->most_bytes = 0;
-	looked = notify_look_at(path);
+	looked = notify_look_at_inode(ino, 0, awake_ns() + NOTIFY_LOOK_NS, &unused);
 	kernel = known_size(ino);
 	if (kernel && looked)
 		kernel->nr_deflations = nr_inflations;
 	else if (kernel)
 		kernel->most_bytes = MAX(kernel->most_bytes, most_bytes);
-	free(path);
-}
-
-uint64_t isize_named(uint64_t dir, const char *name)
-{
-	if (dir != ROOT_INO || !*prefix || strncmp(name, prefix, strlen(prefix)) != 0)
-		return 0;
-	return strtoull(name + strlen(prefix), NULL, 10);
 }
 
 static bool may_be_inflated(uint64_t ino)
@@ -65,6 +48,7 @@ void isize_reached(uint64_t ino, uint64_t size)
 		return;
 	kernel->least_bytes = MAX(kernel->least_bytes, size);
 	kernel->most_bytes = MAX(kernel->most_bytes, size);
+	known_size_may_reach(kernel, size);
 }
 
 static void raise_later(void *arg)
@@ -102,6 +86,10 @@ void isize_raise(uint64_t ino, uint64_t size)
 
 	if (may_be_inflated(ino))
 		isize_refresh(ino);
+	if (!padding_drop(ino, size))
+		return;
+	if (known_size(ino))
+		known_size_may_reach(known_size(ino), size);
 	outlast_forced_size(ino);
 	notify_raise_size(ino, size, has_pages);
 	isize_reached(ino, size);

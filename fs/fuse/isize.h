@@ -11,8 +11,6 @@
 
 void isize_raise(uint64_t ino, uint64_t size);
 void isize_refresh(uint64_t ino);
-/* The inode that such a name stands for, or 0. */
-uint64_t isize_named(uint64_t dir, const char *name);
 
 /* Before the reply to an OPEN: the file may have changed since the kernel looked at it. Waits, unless O_TRUNC. */
 void isize_opened(const struct handle *handle, int flags);

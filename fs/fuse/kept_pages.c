@@ -3,6 +3,7 @@
 #include "fs/client/open_file.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/notify.h"
+#include "fs/fuse/padding.h"
 #include "fs/proto/local.h"
 
 #define LARGE_BYTES (4 * MIB)
@@ -49,6 +50,8 @@ bool kept_pages_open(struct handle *handle)
 		pages->read_bytes = 0;
 	pages->has_version = true;
 	pages->version = handle->version;
+	if (handle->kept_pages)
+		padding_add(handle, handle->size);
 	/* We may see none of its reads. */
 	for (uint32_t disk = 0; handle->kept_pages && disk < job.nr_disks; disk++)
 		lru_read(ino, disk, 0, FILE_MAX_BYTES);

@@ -28,10 +28,14 @@
 #define MAX_LOOKS 16
 #define EXIT_NS NS_PER_S
 
+struct answer {
+	uint64_t id, len;
+};
+
 /* The kernel throws an answer away if the inode has changed since the question. */
-static void look_at(const char *path)
+static uint64_t look_at(const char *path)
 {
-	struct statx told, kept;
+	struct statx told, kept = { 0 };
 	const int fd = open(path, O_PATH | O_CLOEXEC);
 
 	for (int tries = 0; fd >= 0 && tries < MAX_LOOKS; tries++)
@@ -41,16 +45,17 @@ static void look_at(const char *path)
 			break;
 	if (fd >= 0)
 		close(fd);
+	return kept.stx_size;
 }
 
-static void invalidate(const struct invalidation *what)
+static void invalidate(struct invalidation *what)
 {
 	if (what->kind == DROP_NAME)
 		device_drop_name(what->ino, what->name);
 	else if (what->kind == RAISE_SIZE)
 		device_raise_size(what->ino, what->len);
 	else if (what->kind == LOOK_AT)
-		look_at(what->name);
+		what->len = look_at(what->name);
 	else
 		device_drop_inode(what->ino, (int64_t)what->offset, (int64_t)what->len);
 }
@@ -66,7 +71,7 @@ static void *work(void *arg)
 	while (recv(SOCKET_FD, &what, sizeof(what), 0) == sizeof(what)) {
 		what.name[sizeof(what.name) - 1] = '\0';
 		invalidate(&what);
-		send(SOCKET_FD, &what.id, sizeof(what.id), MSG_NOSIGNAL);
+		send(SOCKET_FD, &(struct answer){ what.id, what.len }, sizeof(struct answer), MSG_NOSIGNAL);
 	}
 	nr_working--;
 	return arg;
@@ -103,7 +108,7 @@ int mount_notifier_main(void)
 
 struct sent {
 	struct list link;
-	uint64_t id;
+	struct invalidation *what;
 	bool done;
 	struct waitq ended;
 };
@@ -127,15 +132,17 @@ static void hang_up(void)
 
 static void on_answer(struct watch *watch, uint32_t events)
 {
-	uint64_t id;
-	ssize_t len = recv(watch->fd, &id, sizeof(id), MSG_DONTWAIT);
+	struct answer answer;
+	ssize_t len = recv(watch->fd, &answer, sizeof(answer), MSG_DONTWAIT);
 
 	(void)events;
-	if (len == sizeof(id)) {
+	if (len == sizeof(answer)) {
 		list_for_each(sent, &notifier.sent, struct sent, link) {
-			sent->done |= sent->id == id;
-			if (sent->done)
-				waitq_wake_all(&sent->ended);
+			if (sent->what->id != answer.id)
+				continue;
+			sent->what->len = answer.len;
+			sent->done = true;
+			waitq_wake_all(&sent->ended);
 		}
 	} else if (len >= 0 || errno != EAGAIN) {
 		log_warning("the process that drops the kernel's caches has ended; the daemon takes over");
@@ -180,9 +187,10 @@ static int start(void)
 
 void notifier_send(struct invalidation *what)
 {
-	struct sent sent = { .id = what->id = ++notifier.last_id };
+	struct sent sent = { .what = what };
 	int err = notifier.tried ? 0 : start();
 
+	what->id = ++notifier.last_id;
 	notifier.tried = true;
 	outbox_flush();
 	if (err)

@@ -19,7 +19,7 @@ enum invalidation_kind {
 	DROP_PAGES,
 	DROP_NAME,
 	RAISE_SIZE, /* to `len` */
-	LOOK_AT,    /* stat() of the path in `name` */
+	LOOK_AT,    /* stat() of the path in `name`; `len` becomes the size */
 };
 
 struct invalidation {

@@ -5,8 +5,11 @@
  */
 #include "fs/fuse/notify.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 
 #include "fs/base/clock.h"
 #include "fs/fuse/inode_table.h"
@@ -15,8 +18,6 @@
 
 #define RETRY_NS NS_PER_MS
 #define PAGES_NS (5 * NS_PER_S)
-/* A look needs the root's lock, which a create with O_TRUNC there holds while it truncates. */
-#define LOOK_NS (2 * NS_PER_S)
 #define ARRIVAL_NS NS_PER_S
 
 struct notice {
@@ -29,6 +30,8 @@ struct notice {
 
 static unsigned int nr_threads;
 static struct waitq thread_ended;
+/* Chosen at random, so that it is no name of the user's. */
+static char prefix[48];
 
 static void put(struct notice *notice)
 {
@@ -53,7 +56,8 @@ static void deliver(void *arg)
 	put(notice);
 }
 
-static bool post(const struct notice *model, const char *name, int64_t deadline_ns)
+/* `model` gets the answer. */
+static bool post(struct notice *model, const char *name, int64_t deadline_ns)
 {
 	struct notice *notice = xmalloc(sizeof(*notice));
 	bool done;
@@ -65,6 +69,7 @@ static bool post(const struct notice *model, const char *name, int64_t deadline_
 	while (!notice->done && !waitq_wait(&notice->ended, deadline_ns))
 		continue;
 	done = notice->done;
+	model->what.len = notice->what.len;
 	put(notice);
 	return done;
 }
@@ -121,8 +126,7 @@ void notify_drop_attr(uint64_t ino)
 
 void notify_raise_size(uint64_t ino, uint64_t size, bool has_pages)
 {
-	const struct notice notice = { .what = { .ino = ino, .len = size, .kind = RAISE_SIZE },
-				       .expires_ns = NO_DEADLINE };
+	struct notice notice = { .what = { .ino = ino, .len = size, .kind = RAISE_SIZE }, .expires_ns = NO_DEADLINE };
 	const int64_t began_ns = awake_ns();
 
 	if (has_pages) {
@@ -142,9 +146,36 @@ void notify_raise_size(uint64_t ino, uint64_t size, bool has_pages)
 	}
 }
 
-bool notify_look_at(const char *path)
+bool notify_look_at(const char *path, int64_t deadline_ns, uint64_t *size)
 {
-	return post(&(struct notice){ .what.kind = LOOK_AT, .expires_ns = NO_DEADLINE }, path, awake_ns() + LOOK_NS);
+	struct notice notice = { .what.kind = LOOK_AT, .expires_ns = NO_DEADLINE };
+	const bool done = post(&notice, path, deadline_ns);
+
+	*size = notice.what.len;
+	return done;
+}
+
+bool notify_look_at_inode(uint64_t ino, unsigned int variant, int64_t deadline_ns, uint64_t *size)
+{
+	uint64_t key[2];
+	char *path;
+	bool looked;
+
+	if (!*prefix && getrandom(key, sizeof(key), 0) != sizeof(key))
+		return false;
+	if (!*prefix)
+		snprintf(prefix, sizeof(prefix), ".stagefs-%016" PRIx64 "%016" PRIx64 "-", key[0], key[1]);
+	path = xasprintf("%s/%s%" PRIu64 "-%u", job.mount_path, prefix, ino, variant);
+	looked = notify_look_at(path, deadline_ns, size);
+	free(path);
+	return looked;
+}
+
+uint64_t notify_named_inode(uint64_t dir, const char *name)
+{
+	if (dir != ROOT_INO || !*prefix || strncmp(name, prefix, strlen(prefix)) != 0)
+		return 0;
+	return strtoull(name + strlen(prefix), NULL, 10);
 }
 
 void notify_wait_idle(int64_t deadline_ns)

@@ -7,21 +7,31 @@
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/ops.h"
+#include "fs/fuse/padding.h"
 
 #define BLOCK_BYTES 4096
+
+static int get_attr(const struct fuse_request *request, struct found *found)
+{
+	const uint64_t ino = ino_of(request->node_id);
+	/* The kernel names a handle only when it wants the size, or is about to read from its cache. */
+	struct handle *handle = request->handles[0] ? file_table_handle(request->handles[0]) : NULL;
+
+	if (!handle)
+		return vfs_stat(ino, request->pid, found);
+	return handle->cached ? vfs_getattr_for_reading(handle, found) : vfs_getattr(ino, found);
+}
 
 static int op_getattr(struct fuse_request *request)
 {
 	const uint64_t ino = ino_of(request->node_id);
 	struct found found;
-	/* The kernel names a handle only when it wants the size, or is about to read from its cache. */
-	struct handle *handle = request->handles[0] ? file_table_handle(request->handles[0]) : NULL;
-	int err;
+	int err = get_attr(request, &found);
 
-	if (!handle)
-		err = vfs_stat(ino, request->pid, &found);
-	else
-		err = handle->cached ? vfs_getattr_for_reading(handle, &found) : vfs_getattr(ino, &found);
+	if (!err && inode_table_shows_padding(ino, found.attr.size)) {
+		padding_drop(ino, found.attr.size);
+		err = get_attr(request, &found);
+	}
 	if (!err && found.links_in_doubt)
 		err = -EIO;
 	if (err && (err != -ESTALE || !inode_table_remains(ino, &found)))
@@ -95,8 +105,10 @@ static int op_setattr(struct fuse_request *request)
 	if (id == ino_of(id))
 		inode_table_take_rights(&found.attr);
 	/* The kernel is sure to take the size too. */
-	if (id == ino_of(id) && known_size(id))
+	if (id == ino_of(id) && known_size(id)) {
 		known_size(id)->most_bytes = 0;
+		known_size_may_reach(known_size(id), found.attr.size);
+	}
 	/* Older kernels take this reply even if a drop has overtaken it. */
 	found.attr_until_ns = 0;
 	inode_table_reply_attr(request, &found);

@@ -13,6 +13,7 @@
 #include "fs/fuse/kept_pages.h"
 #include "fs/fuse/maps.h"
 #include "fs/fuse/ops.h"
+#include "fs/fuse/padding.h"
 #include "fs/loop/buffer.h"
 
 /* How often a create goes round between a name that is taken and one that is gone. */
@@ -164,6 +165,36 @@ static ssize_t still_locked(struct handle *handle, ssize_t result)
 	return err ? err : result;
 }
 
+/* `buffer` is got when it is first needed. */
+static ssize_t read_into(struct handle *handle, size_t size, uint64_t offset, struct loan *loan, void **buffer)
+{
+	ssize_t len;
+
+	if (vfs_borrow(handle, size, offset, loan))
+		return (ssize_t)(loan->len[0] + loan->len[1]);
+	if (!*buffer)
+		*buffer = buffer_get(size);
+	len = vfs_read(handle, *buffer, size, offset);
+	loan->data[0] = *buffer;
+	loan->len[0] = (size_t)len;
+	return len;
+}
+
+static ssize_t read_for_cache(struct handle *handle, size_t size, uint64_t offset, struct loan *loan, void **buffer)
+{
+	ssize_t len;
+
+	kept_pages_fill(handle->file->ino);
+	len = vfs_watch_pages(handle);
+	for (unsigned int tries = 0; len >= 0; tries++) {
+		len = isize_check_fill(handle, offset, read_into(handle, size, offset, loan, buffer));
+		if (len < 0 || (size_t)len == size || padding_admit(handle, offset + (uint64_t)len, tries))
+			break;
+		vfs_return(loan);
+	}
+	return len >= 0 && vfs_note_pages(handle, loan, size, offset) ? -EIO : len;
+}
+
 static int op_read(struct fuse_request *request)
 {
 	const struct fuse_read_in *in = &request->in.read;
@@ -176,21 +207,10 @@ static int op_read(struct fuse_request *request)
 	struct loan loan = { 0 };
 	void *buffer = NULL;
 
-	if (fills_cache)
-		kept_pages_fill(ino);
 	if (!len && fills_cache)
-		len = vfs_watch_pages(handle);
-	if (!len && vfs_borrow(handle, size, offset, &loan)) {
-		len = (ssize_t)(loan.len[0] + loan.len[1]);
-	} else if (!len) {
-		loan.data[0] = buffer = buffer_get(size);
-		len = vfs_read(handle, buffer, size, offset);
-		loan.len[0] = (size_t)len;
-	}
-	if (fills_cache)
-		len = isize_check_fill(handle, offset, len);
-	if (len >= 0 && fills_cache && vfs_note_pages(handle, &loan, size, offset))
-		len = -EIO;
+		len = read_for_cache(handle, size, offset, &loan, &buffer);
+	else if (!len)
+		len = read_into(handle, size, offset, &loan, &buffer);
 	len = still_locked(handle, len);
 	if (len > 0 && !fills_cache && maps_take_read(request->pid, (int)in->flags, ino, &loan, offset))
 		len = -EIO;
@@ -298,7 +318,11 @@ static int op_fallocate(struct fuse_request *request)
 		return isize_inflate(handle);
 	if (!err)
 		err = drop_unseen_setid(request->uid, handle);
-	return tear_on_failure(handle, err ? err : vfs_fallocate(handle, (int)in->mode, in->offset, in->length));
+	if (!err)
+		err = vfs_fallocate(handle, (int)in->mode, in->offset, in->length);
+	if (!err && !(in->mode & FALLOC_FL_KEEP_SIZE))
+		isize_reached(handle->file->ino, in->offset + in->length);
+	return tear_on_failure(handle, err);
 }
 
 static int reply_ioctl(const struct fuse_request *request, const void *out)
@@ -396,6 +420,8 @@ static int op_copy_file_range(struct fuse_request *request)
 	if (!result)
 		result = copy(file_table_handle(in->from_fh), in->from_offset, target, in->to_offset,
 			      MIN(in->len, MAX_COPY_BYTES));
+	if (result > 0)
+		isize_reached(target->file->ino, in->to_offset + (uint64_t)result);
 	writers_wrote(file_table_writers(in->to_fh), 0, in->to_offset, (size_t)MAX(result, 0), result);
 	return reply_written(request, result);
 }

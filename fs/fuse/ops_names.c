@@ -8,7 +8,6 @@
 
 #include "fs/client/kernel.h"
 #include "fs/fuse/inode_table.h"
-#include "fs/fuse/isize.h"
 #include "fs/fuse/notify.h"
 #include "fs/fuse/ops.h"
 #include "fs/fuse/passthrough.h"
@@ -41,7 +40,7 @@ static int reply_lookup(const struct fuse_request *request, const struct found *
 
 static int op_lookup(struct fuse_request *request)
 {
-	const uint64_t dir = ino_of(request->node_id), named = isize_named(dir, request->data);
+	const uint64_t dir = ino_of(request->node_id), named = notify_named_inode(dir, request->data);
 	struct found found = { 0 };
 	int err;
 

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/base/clock.h"
 #include "fs/cluster/job.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/maps.h"
@@ -49,7 +50,7 @@ bool passthrough_revoke(uint64_t ino)
 	/* The walk ends at the socket, and so asks nothing more. */
 	path = xasprintf("%s/%s/none", job.mount_path, revocation.name);
 	list_append(&revocations, &revocation.link);
-	looked = notify_look_at(path);
+	looked = notify_look_at(path, awake_ns() + NOTIFY_LOOK_NS, &(uint64_t){ 0 });
 	list_remove(&revocation.link);
 	free(path);
 	return looked && revocation.done;

@@ -82,10 +82,10 @@ def test_a_node_that_is_cut_off_keeps_no_old_page(make_cluster, start_job, start
     cluster.set_link("n2", False)
     for name in ("open", "closed"):
         overwrite(here / name, b"new")
-    victim.begin("view[:]")
-    assert victim.process.wait() == -signal.SIGBUS
     assert refusal(reader, READS) == "EIO"
     assert refusal(reader, "open(path).read()", path=str(there / "closed")) == "EIO"
+    victim.begin("view[:]")
+    assert victim.process.wait() == -signal.SIGBUS
     cluster.set_link("n2", True)
     assert once_back(reader.do, "os.pread(fd, 9, 0)") == once_back((there / "closed").read_bytes) == b"new"
 

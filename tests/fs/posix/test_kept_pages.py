@@ -86,13 +86,17 @@ def test_reading_or_mapping_again_asks_no_daemon(own_job):
         (mount / f"f{node}").write_bytes(DATA)
     settle(own_job)
     paths = [own_job.mounts[1] / name for name in ("f0", "f1")]
-    for path in paths:
-        assert_same(path.read_bytes(), DATA)
-    before = reads(own_job)
-    for path in paths:
-        assert_same(path.read_bytes(), DATA)
-        assert_same(mapped(path), DATA)
-    assert reads(own_job) == before
+
+    def reads_in_a_round():
+        before = reads(own_job)
+        for path in paths:
+            assert_same(path.read_bytes(), DATA)
+            assert_same(mapped(path), DATA)
+        return reads(own_job) - before
+
+    assert reads_in_a_round()
+    # A node that is slow to report an open drops its pages, and so may a kernel that is short of memory.
+    assert any(not reads_in_a_round() for _ in range(3))
 
 
 def test_large_files_that_are_read_once_stop_filling_the_cache(start_job):
@@ -221,3 +225,16 @@ def test_readers_that_come_and_go_never_see_an_older_value_than_was_written(job,
                 os.pwrite(fd, b"%08d" % number, 0)
                 written = number
             settle(job)
+
+
+@pytest.mark.concurrent
+def test_a_cached_read_never_returns_the_padding_of_a_page(job, dirs):
+    def read_the_end(fd):
+        assert b"\0" not in os.pread(fd, 4 * KIB, 0)
+
+    for name in "abcde":
+        (dirs[0] / name).write_bytes(b"x" * 100)
+        settle(job)
+        with opened(dirs[1] / name, os.O_RDONLY) as fd, meanwhile(*3 * [lambda: read_the_end(fd)]):
+            for _ in range(30):
+                (dirs[0] / name).write_bytes(b"x" * 100)
