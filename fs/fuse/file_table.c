@@ -30,7 +30,7 @@ struct kernel_file {
 	struct mutex mutex;
 	int backing_id; /* 0 outside passthrough */
 	struct object *object;
-	bool is_written_unseen;
+	bool is_written_unseen, bars_replicas;
 	int64_t counted_bytes;	    /* what unseen_bytes() last gave */
 	uint64_t held_bytes;	    /* see reclaim_hold() */
 	struct kernel_handle *kept; /* released by the kernel, but perhaps still mapped */
@@ -170,9 +170,9 @@ static void leave_passthrough(struct kernel_file *file)
 	timer_cancel(&file->check);
 	file->check_after_ns = 0;
 	count_unseen_writes(file);
-	if (file->is_written_unseen)
+	if (file->bars_replicas)
 		replicas_end_unseen_writes();
-	file->is_written_unseen = false;
+	file->is_written_unseen = file->bars_replicas = false;
 	device_backing_close(file->backing_id);
 	file->backing_id = 0;
 	object_unhold(file->object);
@@ -290,6 +290,16 @@ static void begin_unseen_writes(struct kernel_file *file)
 		return;
 	file->counted_bytes = unseen_bytes(file);
 	file->is_written_unseen = true;
+}
+
+/* The daemon sees no store into a passthrough mapping either. */
+static void prepare_for_writes(struct kernel_file *file, int access, enum open_mode mode)
+{
+	if (mode == OPEN_THROUGH)
+		begin_unseen_writes(file);
+	if (file->bars_replicas || !(mode == OPEN_THROUGH || (mode == OPEN_MAP_THROUGH && access == O_RDWR)))
+		return;
+	file->bars_replicas = true;
 	replicas_begin_unseen_writes();
 }
 
@@ -326,8 +336,8 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 		if (file->backing_id)
 			handle_note_read(handle->handle, FILE_MAX_BYTES);
 		counters_opened(ino, handle->writable, opened->mode == OPEN_THROUGH);
-		if (handle->writable && opened->mode == OPEN_THROUGH)
-			begin_unseen_writes(file);
+		if (handle->writable)
+			prepare_for_writes(file, flags & O_ACCMODE, opened->mode);
 	}
 	if (!file->backing_id)
 		reclaim_hold(&file->held_bytes, 0);

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import pytest
 from harness.files import KIB, MIB, assert_same, noise, opened
@@ -139,3 +140,31 @@ def test_passthrough_writes_find_none_in_their_way(start_job, on_disk):
     report = json.loads(job.stagectl("report", job.mounts[0], "--json").stdout)
     assert report["total"]["io"]["write"]["daemon"]["bytes"] == 0
     keep(job, "f", content)
+
+
+STORE_INTO_MAPPING = """
+import mmap, os, sys
+reader = os.open(sys.argv[1], os.O_RDONLY)  # puts the file into passthrough
+fd = os.open(sys.argv[1], os.O_RDWR)
+os.ftruncate(fd, 32 << 20)
+with mmap.mmap(fd, 0) as mapped:
+    mapped[:] = b"x" * len(mapped)
+    mapped.flush()
+"""
+
+
+@pytest.mark.root("for FUSE passthrough, and to mount a tmpfs")
+def test_they_give_way_to_a_passthrough_mapping(start_job, scratch, cleanup):
+    disk = scratch / "job0/s1"
+    disk.mkdir(parents=True)
+    run("mount", "-t", "tmpfs", "-o", "size=48M", "none", disk)
+    cleanup.callback(run, "umount", "--lazy", disk)
+    job = start_job(2, "--layout", "local", "--capacity", "48M")
+    if job.status()["nodes"][0]["data_path"] != "passthrough":
+        pytest.skip("this kernel has no passthrough")
+    content = big(20 * MIB)
+    write(job.mounts[1], {"own": b"old"})
+    write(job.mounts[0], {"f": content})
+    keep(job, "f", content)
+    run(sys.executable, "-c", STORE_INTO_MAPPING, job.mounts[1] / "own")
+    assert_same((job.mounts[0] / "own").read_bytes(), b"x" * (32 * MIB))
