@@ -87,6 +87,7 @@ enum {
 	ITEM_FROM_OUT = 1 << 23,     /* if it is current, then because it was staged out */
 	ITEM_PRIVATE =
 		1 << 28, /* its temporary file stays closed to others; who gives it its name gives it its permissions */
+	ITEM_HOLED = 1 << 29, /* the source may have holes, however much room it takes */
 };
 
 /* What the job knows of a target that is to be replaced. From TARGET_UNSEEN on, it is not the job's to lose. */

@@ -45,6 +45,24 @@ static int find_data(struct driver *driver, uint64_t *offset)
 	return err;
 }
 
+/* Room that was allocated and never written counts as used. It mostly lies at the end, or else in the middle. */
+static void probe_for_holes(struct driver *driver)
+{
+	struct item *item = &driver->batch->items[0];
+	const uint64_t size = item->stamp[SOURCE].size, probes[] = { size - 1, size / 2 };
+
+	item->flags |= ITEM_HOLED;
+	if (!stamp_is_dense(&item->stamp[SOURCE]))
+		return;
+	for (size_t i = 0; size > piece_bytes(size) && i < ARRAY_SIZE(probes); i++) {
+		uint64_t found = probes[i];
+
+		if (find_data(driver, &found) || found != probes[i])
+			return;
+	}
+	item->flags &= ~ITEM_HOLED;
+}
+
 static bool next_piece(struct driver *driver, uint64_t *offset)
 {
 	const struct item *item = &driver->batch->items[0];
@@ -55,7 +73,7 @@ static bool next_piece(struct driver *driver, uint64_t *offset)
 	*offset = driver->next;
 	if (driver->mover->stop && *offset < size)
 		err = -ECANCELED;
-	else if (!driver->result.err && *offset < size && size > len && !stamp_is_dense(&item->stamp[SOURCE]))
+	else if (!driver->result.err && *offset < size && size > len && item->flags & ITEM_HOLED)
 		err = find_data(driver, offset);
 	if (err && !driver->result.err)
 		driver->result = (struct piece_result){ err, STEP_READING };
@@ -89,6 +107,7 @@ static struct piece_result run_pieces(struct mover *mover, struct batch *batch, 
 		MIN(size / piece_bytes(size) + 1, MIN((size_t)PIECES_PER_NODE * job.nr_nodes, MOST_IN_FLIGHT));
 	struct driver driver = { .mover = mover, .batch = batch, .old_nonce = old_nonce };
 
+	probe_for_holes(&driver);
 	fiber_each(width, width, drive, &driver);
 	return driver.result;
 }

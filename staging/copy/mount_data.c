@@ -242,7 +242,7 @@ int mount_open(struct mount_task *task)
 	file = xcalloc(1, sizeof(*file));
 	file->handle = handle;
 	file->holes = (struct hole_finder){ .seek = seek, .file = handle };
-	if (request->end == SOURCE)
+	if (request->end == SOURCE && !(task->batch->items[0].flags & ITEM_HOLED))
 		hole_finder_assume(&file->holes, &task->batch->items[0].stamp[SOURCE], BLOCK_BYTES);
 	request->handle = ++last_handle;
 	table_insert(&files, &file->link, request->handle, 0);

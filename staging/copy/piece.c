@@ -113,9 +113,8 @@ static int copy_block(struct piece *piece, uint64_t offset, uint64_t *written)
 /* Reads the source, and writes the target if that is open. */
 static int copy_blocks(struct piece *piece)
 {
-	const struct stamp *source = &piece->batch->items[0].stamp[SOURCE];
 	/* --bwlimit is paid ahead, unless it is not known how much of a block is data. */
-	const bool sparse = !stamp_is_dense(source);
+	const bool sparse = piece->batch->items[0].flags & ITEM_HOLED;
 	struct mover *mover = piece->mover;
 	int err = 0;
 

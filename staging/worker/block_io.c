@@ -73,7 +73,8 @@ static int open_both(struct task *task, struct block_file *file)
 		return -errno;
 	file->stamp = stamp_of(&st);
 	file->holes = (struct hole_finder){ .seek = fd_seek, .file = &file->fd };
-	hole_finder_assume(&file->holes, &file->stamp, BLOCK_BYTES);
+	if (!(item->flags & ITEM_HOLED))
+		hole_finder_assume(&file->holes, &file->stamp, BLOCK_BYTES);
 	if (is_temp)
 		err = temp_check(file->fd, &file->stamp, &item->temp);
 	else if (!S_ISREG(st.st_mode) || !(request->flags & WITH_ANY_STAMP || is_expected(file, expected)))

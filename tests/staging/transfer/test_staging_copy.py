@@ -95,9 +95,24 @@ def test_a_source_is_asked_about_holes_only_where_it_may_have_them(pfs, bb):
     pfs.set(seeks=1, log="")
     assert stage("in", pfs.path, bb)["bytes"] == 3 * PIECE + 5 * MIB + 5
     asked = [entry[2] for entry in pfs.log() if entry[1] == "seek"]
-    assert set(asked) == {"/holed"} and len(asked) <= 5
+    assert asked.count("/short") == 0 and asked.count("/dense") <= 2 and 0 < asked.count("/holed") <= 5
     for name, content in files.items():
         assert_same((bb / name).read_bytes(), content)
+
+
+@pytest.mark.parametrize("way", ["in", "out"])
+@pytest.mark.parametrize("offsets", [[0], [0, 3 * PIECE - MIB]], ids=["head", "head and tail"])
+def test_room_that_was_allocated_and_never_written_is_not_copied(scratch, bb, way, offsets):
+    source, target = (scratch / "f", bb / "f") if way == "in" else (bb / "f", scratch / "f")
+    source.touch()
+    with opened(source) as fd:
+        os.posix_fallocate(fd, 0, 3 * PIECE)
+        for offset in offsets:
+            os.pwrite(fd, noise(MIB), offset)
+        if os.lseek(fd, 0, os.SEEK_HOLE) == 3 * PIECE:
+            pytest.skip("this file system takes such room for data")
+    assert stage(way, source, target)["bytes"] < 2 * PIECE
+    assert_same(target.read_bytes(), source.read_bytes())
 
 
 def test_a_stage_out_asks_no_other_node_about_a_dense_files_holes(scratch, trio, bb):
