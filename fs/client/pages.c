@@ -80,7 +80,11 @@ static int serve_drop_pages(struct rpc *call)
 	}
 	file->refs++;
 	file->caches_pages = false;
-	keeps = !kernel_hooks->drop_pages(req->ino, 0, 0) || file->caches_pages || file->nr_watching;
+	keeps = !kernel_hooks->drop_pages(req->ino, 0, 0);
+	/* It may be held up at an earlier page, whose read waits for a silent node. */
+	if (keeps && kernel_hooks && req->offset)
+		kernel_hooks->drop_pages(req->ino, req->offset, req->len);
+	keeps |= file->caches_pages || file->nr_watching;
 	open_file_put(file);
 	return keeps;
 }

@@ -3,12 +3,14 @@
 import os
 import signal
 import time
+from contextlib import closing
 
 import pytest
 
 from harness.faults import in_the_kernel, once_back, refusal
 from harness.files import CHUNK, assert_same, noise, opened
 from harness.host import wait_until
+from harness.kernel_io import Mapping
 from harness.signals import stopped
 
 TIMEOUT = 1
@@ -102,3 +104,20 @@ def test_a_cached_descriptor_that_has_lost_its_lock_reads_nothing(start_job, sta
     for _ in range(2):
         assert once_back((job.mounts[1] / "f").read_bytes) == b"old"
         assert refusal(holder, "os.pread(fd, 3, 0)") == "EIO"
+
+
+@pytest.mark.medium
+def test_a_page_that_waits_for_a_stopped_node_keeps_no_other_page_old(start_job):
+    job = start_job(3, "--timeout", "30s", "--no-passthrough")
+    (job.mounts[0] / "f").touch()
+    for node, offset, length in (2, CHUNK, 3), (0, 2 * CHUNK, 8 * CHUNK):
+        with opened(job.mounts[node] / "f") as fd:
+            os.pwrite(fd, b"o" * length, offset)
+        os.statvfs(job.mounts[node])
+    with opened(job.mounts[1] / "f", os.O_RDONLY) as fd, closing(Mapping(fd, 10 * CHUNK, False)) as view:
+        assert view.load(3, 6 * CHUNK) == b"ooo"
+        with opened(job.mounts[0] / "f") as writer, stopped(job.pids[2]):
+            os.posix_fadvise(fd, CHUNK, 3, os.POSIX_FADV_WILLNEED)
+            os.pwrite(writer, b"new", 6 * CHUNK)
+            assert not view.has_page(6 * CHUNK)
+        assert view.load(3, 6 * CHUNK) == b"new"

@@ -119,6 +119,11 @@ class Mapping:
 
         _through_pipe(write)
 
+    def has_page(self, offset):
+        found = ctypes.c_ubyte()
+        _checked(libc.mincore(c_long(self.address + offset), c_long(1), ctypes.byref(found)))
+        return bool(found.value & 1)
+
     def sync(self):
         _checked(libc.msync(c_long(self.address), c_long(self.length), _MS_SYNC))
 
