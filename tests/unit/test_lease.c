@@ -143,6 +143,25 @@ static void a_holder_that_falls_far_behind_starts_afresh(void)
 	assert_false(extended[3].restart);
 }
 
+static uint32_t nr_unanswered[NR_NODES];
+
+static void note_unanswered(uint64_t ino, uint32_t node, int64_t until_ns)
+{
+	nr_unanswered[node] += ino == 80 && until_ns <= monotonic_ns();
+}
+
+static void a_holder_is_not_forgotten_in_silence(void)
+{
+	lease_on_unanswered(note_unanswered);
+	assert_true(lease_grant_attr(80, 1));
+	/* As many as home will have. */
+	for (uint64_t ino = 100000; ino < 1000000 && lease_grant_attr(ino, 2);)
+		ino++;
+	for (int tries = 0; tries < 10 && !nr_unanswered[1]; tries++)
+		outlive_leases();
+	assert_int_equal(nr_unanswered[1], 1);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -154,6 +173,7 @@ int main(void)
 		fiber_test(only_a_holder_with_a_term_is_called_and_the_other_hears_later),
 		fiber_test(a_term_that_overtakes_a_recall_leaves_its_lease_out),
 		fiber_test(a_holder_that_falls_far_behind_starts_afresh),
+		fiber_test(a_holder_is_not_forgotten_in_silence),
 	};
 
 	peers_begin(4 * NS_PER_S, serve);

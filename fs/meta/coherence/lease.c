@@ -41,6 +41,7 @@ struct lease {
 	uint32_t nr_holders, nr_bars, nr_recalls;
 	bool lasts;	  /* for some holder */
 	bool is_unwanted; /* it will not rest */
+	bool is_gone;	  /* its inode is */
 	struct mutex recalling;
 };
 
@@ -89,6 +90,9 @@ static void free_if_unused(struct lease *lease)
 {
 	if (lease->nr_bars || list_linked(&lease->life.link) || list_linked(&lease->rest))
 		return;
+	if (lease->by_key.subkey == LEASE_ATTR && !lease->is_gone && leases.unanswered)
+		for (uint32_t i = 0; i < lease->nr_holders; i++)
+			leases.unanswered(lease->by_key.key, lease->holders[i].node, lease->holders[i].until_ns);
 	table_remove(&leases.table, &lease->by_key);
 	free(lease->holders);
 	free(lease);
@@ -159,9 +163,12 @@ void lease_outdate_attr(uint64_t ino, bool is_gone)
 {
 	struct lease *lease = find(ino, LEASE_ATTR);
 
-	if (lease && is_gone)
+	if (!lease)
+		return;
+	lease->is_gone = is_gone;
+	if (is_gone)
 		retire(lease);
-	else if (lease)
+	else
 		stop_extending(lease);
 }
 

@@ -13,7 +13,10 @@
 struct lease;
 
 void lease_start(void);
-/* The hook hears of each holder of attributes that a bar leaves out or gets no answer from. It must not wait. */
+/*
+ * The hook hears of each holder of attributes that a bar leaves out or gets no answer from, or whose lease is
+ * forgotten. It must not wait.
+ */
 void lease_on_unanswered(void (*hook)(uint64_t ino, uint32_t node, int64_t until_ns));
 
 /* Each returns whether `node` may cache. */
