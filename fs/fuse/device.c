@@ -181,6 +181,7 @@ int device_reply_data(uint64_t unique, const void *const data[2], const size_t l
 	bool large = len[0] + len[1] >= LARGE_REPLY_BYTES;
 	int err;
 
+	loop_count_copied(len[0] + len[1]);
 	if (large)
 		blocking_begin(disk_blocking_for(len[0] + len[1]));
 	err = send_message(unique, 0, data[0], len[0], data[1], len[1]);

@@ -138,6 +138,7 @@ static void start_request(char *buffer, size_t len)
 	struct mount_request *request = xmalloc(sizeof(*request) + (len <= COPIED_BYTES ? len : 0));
 	char *bytes = buffer + REQUEST_OFFSET;
 
+	loop_count_copied(len);
 	*request = (struct mount_request){ .serial = ++mnt.nr_read, .last_reader = mnt.last_reader };
 	if (len <= COPIED_BYTES) {
 		bytes = memcpy(request->copy, bytes, len);

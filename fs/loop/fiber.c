@@ -9,6 +9,9 @@
  * event and leaves nobody polling calls another, up to one for each core. Each takes a request from the kernel, runs it
  * and answers it, and holds the lock only for the handler. A thread that is away counts for no core, so calls that turn
  * out to block fill the disk's queue.
+ *
+ * Only copying gains from further threads. Requests without data are served faster by one, whose core has the daemon's
+ * state in its cache. So threads join in proportion to the bytes that are copied for each fiber that is woken.
  */
 #include <malloc.h>
 #include <sched.h>
@@ -46,6 +49,8 @@
 #define BUSY_THREADS 3
 #define POLLS_PER_PROBE 7
 #define BUSY_NS (5 * NS_PER_MS)
+#define BYTES_PER_THREAD (32 * KIB)
+#define WAKINGS_PER_SAMPLE 256
 /* About as long as a handler takes, and less than falling asleep. */
 #define LOCK_TRIES 200
 
@@ -78,8 +83,10 @@ static struct {
 	size_t nr_spare, runs_since_poll, nr_woken;
 	/* Each thread rests, is away, waits for events, or is awake. */
 	size_t nr_threads, nr_away, nr_waiting, nr_awake;
-	size_t nr_called; /* awake, but not running yet */
-	atomic_uint nr_cores;
+	size_t nr_called;     /* awake, but not running yet */
+	atomic_uint nr_cores; /* that are worth using now */
+	unsigned int most_cores, least_cores;
+	size_t copied_bytes, sample_start; /* since nr_woken was that */
 	unsigned int polls_since_probe, busy_polls, failed_spins, spins_to_skip;
 	struct fiber *running;
 	struct thread *standby;
@@ -242,7 +249,7 @@ static void run_fiber(struct thread *self, struct fiber *fiber)
 static bool call_thread(void);
 
 /* Callers need cores too, and get half of the machine's. */
-static unsigned int count_cores(void)
+static void count_cores(void)
 {
 	/* For the tests, whose machines may have too few for a second thread. */
 	const char *given = getenv("STAGEFS_TEST_CORES");
@@ -251,7 +258,25 @@ static unsigned int count_cores(void)
 
 	if (!given && !sched_getaffinity(0, sizeof(own), &own))
 		count = MIN(count, CPU_COUNT(&own));
-	return (unsigned int)MAX(MIN(count, MAX_AWAKE), 1);
+	loop.most_cores = (unsigned int)MAX(MIN(count, MAX_AWAKE), 1);
+	loop.least_cores = given ? loop.most_cores : 1;
+}
+
+void loop_count_copied(size_t bytes)
+{
+	loop.copied_bytes += bytes;
+}
+
+static void choose_cores(void)
+{
+	const size_t nr_woken = loop.nr_woken - loop.sample_start;
+
+	if (nr_woken < WAKINGS_PER_SAMPLE)
+		return;
+	loop.nr_cores =
+		(unsigned int)MIN(loop.least_cores + loop.copied_bytes / nr_woken / BYTES_PER_THREAD, loop.most_cores);
+	loop.copied_bytes = 0;
+	loop.sample_start = loop.nr_woken;
 }
 
 static bool probe_for_events(void)
@@ -290,9 +315,10 @@ static void gauge_load(size_t nr_woken)
 	loop.busy_until_ns = now_ns + BUSY_NS;
 	/* --cpus and the batch system may change them at any time. */
 	if (now_ns >= loop.count_cores_ns) {
-		loop.nr_cores = count_cores();
+		count_cores();
 		loop.count_cores_ns = now_ns + COUNT_CORES_NS;
 	}
+	choose_cores();
 }
 
 static void poll_events(struct thread *self, enum poll_mode mode)
@@ -374,7 +400,7 @@ static void find_work(struct thread *self)
 		busy && loop.nr_cores > 1 ? loop.nr_waiting < MAX_WAITING : loop.expects_event && !loop.nr_waiting;
 
 	/* Threads come back from the disks unasked, and under steady load each would always find a request. */
-	if (loop.nr_awake > MAX_AWAKE) {
+	if (loop.nr_awake > (busy && !loop.nr_away ? MAX(loop.nr_cores, 1) : MAX_AWAKE)) {
 		begin_rest(self);
 		return;
 	}

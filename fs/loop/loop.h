@@ -119,6 +119,9 @@ void watch_remove(struct watch *watch);
 /* Another event is likely within microseconds: worth a short look before sleeping, since waking takes longer. */
 void loop_expect_event(void);
 
+/* Tells of data that was copied outside the node lock, which is what further threads can share. */
+void loop_count_copied(size_t bytes);
+
 /* In a watch: drops the node lock around a system call that cannot block. */
 void loop_hold_begin(void);
 void loop_hold_end(void);

@@ -299,6 +299,7 @@ static ssize_t receive(const struct stream *stream, void *to, size_t len)
 	loop_hold_begin();
 	got = recv(stream->watch.fd, to, len, 0);
 	loop_hold_end();
+	loop_count_copied((size_t)MAX(got, 0));
 	return got;
 }
 
@@ -374,6 +375,7 @@ static void send_pieces(struct stream *stream, struct iovec *pieces, size_t coun
 		sent = sendmsg(fd, &message, MSG_NOSIGNAL);
 		blocking_end();
 		if (sent >= 0) {
+			loop_count_copied((size_t)sent);
 			skip_sent(&message, (size_t)sent);
 		} else if (errno != EAGAIN) {
 			conn_break(&stream->conn);
