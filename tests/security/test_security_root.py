@@ -269,7 +269,8 @@ def test_the_preload_library_takes_grants_from_its_own_users_mounts_alone(plain_
     (scratch / "fuse.conf").write_text("user_allow_other\n")
     stranger.root.run("mount", "--bind", scratch / "fuse.conf", "/etc/fuse.conf")
     job = start_job(1, "--allow-other", host=plain_user)
-    plain_user.run("sh", "-c", f"echo data > {job.mounts[0]}/f")
-    words = ["exec", PYTHON, "-c", USE, job.mounts[0] / "f"]
-    for host, has_grant in ((plain_user, True), (stranger.root, False), (stranger, False)):
+    for number, (host, has_grant) in enumerate(((plain_user, True), (stranger.root, False), (stranger, False))):
+        # A small file, or one that has been read, would be left to the kernel's cache.
+        plain_user.run("sh", "-c", f"yes data | head -c 4M > {job.mounts[0]}/{number}")
+        words = ["exec", PYTHON, "-c", USE, job.mounts[0] / str(number)]
         assert (str(job.stores[0]) in host.stagectl(*words, cwd="/").stdout) == has_grant
