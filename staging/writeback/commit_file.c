@@ -268,13 +268,13 @@ static bool follows_in_order(const struct dirty_inode *file, const struct backin
 	       revision_get(there.ino, there.revision, &revision) && revision.flags & REVISION_TORN;
 }
 
-/* An open file takes another's name along with the version that is there, which may be only a beginning. */
+/* An open or torn file takes another's name along with the version that is there, which may be only a beginning. */
 static bool supplants_unfinished(const struct dirty_inode *file, const struct revision *revision,
 				 const struct backing_dentry *name)
 {
 	struct backing_dentry there;
 
-	return file_is_in_flux(file) && revision->version != file->state.attr.version &&
+	return (file_is_in_flux(file) || file->state.attr.torn) && revision->version != file->state.attr.version &&
 	       !(index_lookup(name->dir, name->name.text, &there) && there.ino == file->ino);
 }
 
@@ -325,6 +325,42 @@ static void commit_name(struct flush_pass *pass, struct dirty_inode *file, const
 	oplog_queue(&queued);
 }
 
+/* If the version that is to be committed is torn, finds the whole one before it. */
+static bool find_last_whole(const struct dirty_inode *file, struct revision *whole)
+{
+	struct revision latest;
+	bool found = false;
+
+	if (!revision_latest(file->ino, &latest) || latest.version != file->version || !(latest.flags & REVISION_TORN))
+		return false;
+	for (struct revision at = { 0 }; revision_next(file->ino, &at) && at.number < latest.number;) {
+		if (at.flags & (REVISION_TEMP | REVISION_TORN))
+			continue;
+		*whole = at;
+		found = true;
+	}
+	return found;
+}
+
+/* A file that was renamed and then torn would lose its whole version with the old name. So that is renamed first. */
+static void bring_last_whole(struct flush_pass *pass, struct dirty_inode *file, const struct dirty_entry *entry)
+{
+	const uint64_t version = file->version;
+	struct source_search search = { 0 };
+	struct backing_dentry there;
+	struct revision whole;
+
+	if (!find_last_whole(file, &whole) ||
+	    (index_lookup(entry->dir->ino, entry->name, &there) && there.ino == file->ino))
+		return;
+	file->version = whole.version;
+	if (find_source(pass, file, &search) == LEAVES) {
+		commit_name(pass, file, entry, &search.source, LEAVES);
+		oplog_run_queued();
+	}
+	file->version = version;
+}
+
 /* Someone else's version keeps the name, and ours gets a conflict name. */
 static void commit_with_gaps(struct flush_pass *pass, struct dirty_inode *file, const struct backing_dentry *hidden)
 {
@@ -366,6 +402,8 @@ void commit_file(struct flush_pass *pass, struct dirty_inode *file)
 
 		pass_yield();
 		oplog_run_if_related(file->ino, entry->dir->ino, entry->name);
+		if (file->status.outcome <= OPEN)
+			bring_last_whole(pass, file, entry);
 		if (file->status.outcome > OPEN || is_fulfilled(file, entry, &name))
 			continue;
 		use = find_source(pass, file, &search);

@@ -131,6 +131,18 @@ def test_an_outdated_version_of_an_open_file_replaces_nothing_without_a_copy(sta
     assert (home / "ck").read_text() == "begun and finished"
 
 
+@pytest.mark.parametrize("name", ["ck", "new", "d/new"])
+@pytest.mark.parametrize("opening", ["1<>", ">"], ids=["in place", "emptied"])
+def test_a_file_that_is_renamed_and_then_torn_keeps_its_whole_version(start_job, home, name, opening):
+    write(home, {"ck": "older", "next": "whole", "d/other": ""})
+    job = start_job(2, "--backing", home)
+    script = f"mv next {name}; exec {opening}{name}; printf XX; kill -9 $$"
+    assert subprocess.run(["sh", "-c", script], cwd=job.mounts[1]).returncode == -9
+    job.down()
+    assert (home / name).read_text().startswith("XX") and "whole" in texts(home).values()
+    assert not (home / "next").exists()
+
+
 @pytest.mark.parametrize("source, target", [("other", "run"), ("other", ".")])
 def test_a_stage_out_into_the_directory_leaves_write_backs_files_alone(start_job, home, source, target):
     content = noise(24 * MIB)
