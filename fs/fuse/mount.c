@@ -40,6 +40,8 @@
 #define REQUEST_BYTES (BUFFER_POOLED_BYTES - REQUEST_OFFSET)
 /* Under steady load the queue is never empty. No more than this can have been in it when a drain began. */
 #define MAX_QUEUED 8192
+/* A held request has taken neither its stack nor its buffer yet, so memory_is_short() cannot tell of too many. */
+#define MAX_HELD 16
 #define STOP_NS (2 * NS_PER_S)
 
 struct reader {
@@ -68,6 +70,8 @@ static struct {
 	struct ticket *ticket; /* the same */
 	uint64_t nr_read, last_reader;
 	struct list readers, held; /* oldest first */
+	size_t nr_held;
+	bool awaits_ticket, is_paused;
 	struct waitq read_ended;
 	struct list releases;
 	struct waitq released;
@@ -152,10 +156,22 @@ static void start_request(char *buffer, size_t len)
 	request->ticket = mnt.ticket;
 	mnt.ticket = NULL;
 	interrupt_add(&request->fuse);
-	if (request->fuse.opcode == FUSE_RELEASE || (request->buffer && !request_is_append(&request->fuse)))
+	if (request->fuse.opcode == FUSE_RELEASE || (request->buffer && !request_is_append(&request->fuse))) {
 		fiber_spawn(serve, request);
-	else
+	} else {
 		list_append(place_among_held(&request->fuse), &request->held_link);
+		mnt.nr_held++;
+	}
+}
+
+/* During a pause, requests stay with the kernel. */
+static void pause_or_resume(void)
+{
+	const bool is_paused = mnt.awaits_ticket || mnt.nr_held >= MAX_HELD;
+
+	if (is_paused != mnt.is_paused)
+		watch_change(&mnt.watch, is_paused ? 0 : EPOLLIN);
+	mnt.is_paused = is_paused;
 }
 
 static bool readers_have_ended(uint64_t last)
@@ -171,8 +187,10 @@ static void start_held(void)
 		if (!readers_have_ended(request->last_reader))
 			break;
 		list_remove(&request->held_link);
+		mnt.nr_held--;
 		fiber_spawn(serve, request);
 	}
+	pause_or_resume();
 	waitq_wake_all(&mnt.read_ended);
 }
 
@@ -184,7 +202,6 @@ static void await_readers(void)
 		waitq_wait(&mnt.read_ended, NO_DEADLINE);
 }
 
-/* Requests stay with the kernel meanwhile. */
 static void await_ticket(void *arg)
 {
 	struct ticket *ticket = xcalloc(1, sizeof(*ticket));
@@ -192,7 +209,8 @@ static void await_ticket(void *arg)
 	(void)arg;
 	ticket_take(ticket, &short_memory_quota);
 	mnt.ticket = ticket;
-	watch_change(&mnt.watch, EPOLLIN);
+	mnt.awaits_ticket = false;
+	pause_or_resume();
 }
 
 static void on_request(struct watch *watch, uint32_t events)
@@ -203,7 +221,8 @@ static void on_request(struct watch *watch, uint32_t events)
 	bool has_ended;
 
 	if (events == EPOLLIN && !mnt.ticket && memory_is_short()) {
-		watch_change(watch, 0);
+		mnt.awaits_ticket = true;
+		pause_or_resume();
 		fiber_spawn(await_ticket, NULL);
 		return;
 	}

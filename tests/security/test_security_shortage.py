@@ -153,6 +153,22 @@ def test_requests_take_turns_when_memory_is_short(short, start_job):
     assert set(outcomes) <= {0, errno.ENOLCK}
 
 
+def test_requests_do_not_pile_up_behind_a_slow_read_of_another(start_job, monkeypatch):
+    """While one thread takes a large write from the kernel, others take reads, which would all start at once."""
+    monkeypatch.setenv("STAGEFS_TEST_CORES", "8")
+    job = start_job(2, "--no-passthrough", "--layout", "local", "--transport", "tcp")
+    (job.mounts[0] / "f").write_bytes(CONTENT)
+
+    def work(number):
+        with open(job.mounts[1] / "f", "r+b", buffering=0) as file:
+            for _ in range(3):
+                os.pwrite(file.fileno(), CONTENT[:1 if number % 8 else MIB], 0)
+                assert os.pread(file.fileno(), MIB, 0) == CONTENT
+
+    with with_memory_for(job.pids[1], 60):
+        side_by_side(work, 200)
+
+
 def test_leases_stop_growing_before_memory_runs_out(start_job):
     job = start_job(1, "--no-passthrough")
     with with_memory_for(job.pids[0], 30):
