@@ -155,7 +155,10 @@ def test_a_changed_byte_is_never_believed(cluster, start_job):
     job = start_job(cluster, "--transport", "tcp", "--layout", "local")
     here, there = mounts_of(job)
     content = random.Random(1).randbytes(2 * MIB)
-    (here / "read").write_bytes(content)
+    # Only the first reading of a file is sure to cross the cable.
+    for place in PLACES:
+        (here / f"before{place}").write_bytes(content)
+        (here / f"read{place}").write_bytes(content)
     (here / "written").write_bytes(bytes(len(content)))
 
     def write():
@@ -163,9 +166,9 @@ def test_a_changed_byte_is_never_believed(cluster, start_job):
             return file.write(content)
 
     for place in PLACES:
-        wait_until(lambda: unless_eio((there / "read").read_bytes), "the connections are open")
+        wait_until(lambda: unless_eio((there / f"before{place}").read_bytes), "the connections are open")
         cluster.cable.set("flip", place)
-        assert unless_eio((there / "read").read_bytes) in (content, None)
+        assert unless_eio((there / f"read{place}").read_bytes) in (content, None)
         cluster.cable.set("flip", place)
         written = unless_eio(write) or 0
         stored = (here / "written").read_bytes()
@@ -173,7 +176,8 @@ def test_a_changed_byte_is_never_believed(cluster, start_job):
         for at in range(written, len(content), 4096):
             assert stored[at:at + 4096] in (content[at:at + 4096], bytes(4096))
     cluster.cable.set("flip", -1)
-    assert (there / "read").read_bytes() == content
+    for place in PLACES:
+        assert (there / f"read{place}").read_bytes() == content
     assert sum(path.read_text().count("was changed on its way") for path in job.logs.iterdir()) >= len(PLACES)
 
 
