@@ -306,9 +306,10 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 		err = check_cut_at(&inode, size);
 	if (err)
 		return err;
-	file->sizes.shrunk |= size < inode.attr.size;
 	/* An equal size cuts too: that frees what was reserved beyond the end. */
 	cuts = (size <= inode.attr.size && (inode.attr.size || inode.attr.used_bytes)) || file->pin;
+	/* A write may come between our look at the size and the cut. */
+	file->sizes.shrunk |= size < inode.attr.size || (cuts && file->nr_writers);
 	if (cuts && !owners_answer(file->ino))
 		return -EIO;
 	/* The store may refuse such a length, and that must be known before anything is recorded. */
