@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/crash.h"
 #include "fs/cluster/counters.h"
 #include "fs/cluster/job.h"
@@ -20,6 +21,8 @@
 #include "fs/proto/protocol.h"
 
 #define GRACE_NS (200 * NS_PER_MS)
+#define BUSY_NS (500 * NS_PER_MS)
+#define BUSY_PAUSE_NS (2 * NS_PER_MS)
 #define BATCH 32
 #define DROP_WIDTH 16
 #define LOOK_AGAIN_NS (50 * NS_PER_MS)
@@ -313,10 +316,8 @@ static void on_grace_over(struct expiry_link *item)
 	orphans.purge_planned = true;
 }
 
-/* Frees at once the space that is waiting for its grace to end. */
-static int serve_purge(struct rpc *call)
+static int purge_early(void)
 {
-	(void)call;
 	list_for_each(orphan, &orphans.graces.items, struct orphan, grace.link) {
 		if (has_owners(orphan->ino)) {
 			expiry_remove(&orphan->grace);
@@ -324,6 +325,29 @@ static int serve_purge(struct rpc *call)
 		}
 	}
 	return group_commit_join(&orphans.purges, purge_due, NULL);
+}
+
+/* Whether one with data is not open, but in use for the moment, as while a node is asked for its opens. */
+static bool is_any_busy(void)
+{
+	list_for_each(orphan, &orphans.graces.items, struct orphan, grace.link) {
+		const struct file *file = file_find(orphan->ino);
+
+		if (file && !file->nr_openers && has_owners(orphan->ino))
+			return true;
+	}
+	return false;
+}
+
+/* Frees at once the space that is waiting for its grace to end. */
+static int serve_purge(struct rpc *call)
+{
+	const int64_t deadline_ns = awake_ns() + BUSY_NS;
+
+	(void)call;
+	while (is_any_busy() && awake_ns() < deadline_ns)
+		fiber_sleep(BUSY_PAUSE_NS);
+	return purge_early();
 }
 
 void orphan_serve(void)
