@@ -225,8 +225,10 @@ void vfs_grant(struct handle *handle, struct grant *grant)
 	if (read_follower && !grant->write)
 		grant->end = MIN(grant->end, (chunk + FOLLOWED_CHUNKS) * CHUNK_BYTES);
 	end_with_session(handle->file, grant);
-	if (grant->answer != GRANT_NOT_HERE)
-		tally_describe(handle, grant);
+	if (grant->answer == GRANT_NOT_HERE)
+		return;
+	counters_granted(grant->write);
+	tally_describe(handle, grant);
 }
 
 static int note_shortened(const struct grants *grants, uint64_t store_ino)

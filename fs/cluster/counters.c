@@ -147,6 +147,11 @@ void counters_opened(uint64_t ino, bool write, bool passthrough)
 	file->passthrough_opens += passthrough;
 }
 
+void counters_granted(bool write)
+{
+	counters.grants[write]++;
+}
+
 void counters_preload(uint64_t ino, bool write, uint64_t calls, uint64_t bytes)
 {
 	struct file_counts *file = ino ? use_file(ino, bytes) : &(struct file_counts){ 0 };

@@ -66,7 +66,7 @@ struct counters {
 	uint64_t served_bytes[2]; /* in this node's store, for other nodes */
 	uint64_t opens, passthrough_opens[2];
 	uint64_t passthrough_bytes; /* written */
-	uint64_t preload_calls[2], preload_bytes[2], preload_uncounted;
+	uint64_t grants[2], preload_calls[2], preload_bytes[2], preload_uncounted;
 	uint64_t files_dropped; /* from the table, to make room */
 	struct timeline_step timeline[NR_TIMELINE_STEPS];
 };
@@ -84,6 +84,7 @@ void counters_call(enum call_kind kind, int64_t began_ns);
 /* A read or write of the kernel's. `result` is its length, or -errno. */
 void counters_data(uint64_t ino, bool write, int64_t result, int64_t began_ns);
 void counters_opened(uint64_t ino, bool write, bool passthrough);
+void counters_granted(bool write);
 /* What the preload library has moved by itself since it was last looked at. `ino` is 0 if it is not known. */
 void counters_preload(uint64_t ino, bool write, uint64_t calls, uint64_t bytes);
 /* A process moves a file's data without counting it. */

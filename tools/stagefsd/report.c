@@ -44,12 +44,13 @@ static json_t *direction_json(const struct counters *all, bool write)
 {
 	const struct reach_counts *staging = &all->staging[write];
 
-	return json_pack("{s:o, s:{s:o, s:o}, s:{s:o, s:o}, s:{s:o, s:o, s:o}, s:o}", "daemon", data_json(all, write),
-			 "passthrough", "opens", count(all->passthrough_opens[write]), "bytes",
-			 count(write ? all->passthrough_bytes : 0), "preload", "calls",
-			 count(all->preload_calls[write]), "bytes", count(all->preload_bytes[write]), "staging",
-			 "bytes", count(staging->local + staging->remote), "local_bytes", count(staging->local),
-			 "remote_bytes", count(staging->remote), "served_bytes", count(all->served_bytes[write]));
+	return json_pack("{s:o, s:{s:o, s:o}, s:{s:o, s:o, s:o}, s:{s:o, s:o, s:o}, s:o}", "daemon",
+			 data_json(all, write), "passthrough", "opens", count(all->passthrough_opens[write]), "bytes",
+			 count(write ? all->passthrough_bytes : 0), "preload", "grants", count(all->grants[write]),
+			 "calls", count(all->preload_calls[write]), "granted_bytes", count(all->preload_bytes[write]),
+			 "staging", "bytes", count(staging->local + staging->remote), "local_bytes",
+			 count(staging->local), "remote_bytes", count(staging->remote), "served_bytes",
+			 count(all->served_bytes[write]));
 }
 
 static json_t *io_json(const struct counters *all)
@@ -133,7 +134,7 @@ static int serve_node_files(struct control_call *call, json_t *args, json_t *rep
 							      count(file->bytes[false]), "calls", count(file->calls),
 							      "ns", count(file->ns), "opens", count(file->opens),
 							      "passthrough_opens", count(file->passthrough_opens),
-							      "preload_bytes", count(file->preload_bytes), "nodes", 1,
+							      "granted_bytes", count(file->preload_bytes), "nodes", 1,
 							      "weight", count(file_counts_weight(file))));
 	}
 	return json_object_set_new(reply, "files", rows);

@@ -116,7 +116,7 @@ def test_small_writes_get_advice_and_preload_is_counted(start_job):
     report = report_of(job)
     assert report["total"]["io"]["write"]["preload"]["calls"] > 1900 and "preload" not in ids(report["unseen"])
     [file] = [file for file in report["files"] if file["path"] == "/direct"]
-    assert file["calls"] < 100 and 0 < file["preload_bytes"] == report["total"]["preload_bytes"]
+    assert file["calls"] < 100 and 0 < file["granted_bytes"] == report["total"]["granted_bytes"]
     assert file["write_bytes"] == 2000 * 4 * KIB
     written = (8 * KIB - 1) * 1023 + 8 * KIB * 77 + 2000 * 4 * KIB
     assert report["total"]["write_bytes"] == sum(report["total"]["timeline"]["write_bytes"]) == written
@@ -141,8 +141,9 @@ def test_preload_is_counted_while_a_file_is_open_and_after_a_kill(start_job, cle
     writer.stdout.readline()
     for _ in range(2):
         io = report_of(job)["total"]["io"]
-        assert (io["write"]["preload"], io["read"]["preload"]) == ({"calls": 3, "bytes": 3 * MIB},
-                                                                   {"calls": 1, "bytes": MIB // 2})
+        ways = io["write"]["preload"], io["read"]["preload"]
+        assert [(way["calls"], way["granted_bytes"]) for way in ways] == [(3, 3 * MIB), (1, MIB // 2)]
+        assert all(way["grants"] for way in ways)
         writer.kill()
         writer.wait()
 

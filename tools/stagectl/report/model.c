@@ -86,7 +86,7 @@ static uint64_t both_ways(const json_t *io, const char *path)
 
 static uint64_t direct_bytes(const json_t *way)
 {
-	return count_at(way, "preload.bytes") + count_at(way, "passthrough.bytes");
+	return count_at(way, "preload.granted_bytes") + count_at(way, "passthrough.bytes");
 }
 
 static void set_count(json_t *object, const char *key, uint64_t count)
@@ -115,7 +115,7 @@ static void summarize(json_t *row)
 	set_count(row, "staged_bytes", both_ways(io, "staging.bytes"));
 	set_count(row, "served_bytes", both_ways(io, "served_bytes"));
 	set_count(row, "passthrough_opens", both_ways(io, "passthrough.opens"));
-	set_count(row, "preload_bytes", both_ways(io, "preload.bytes"));
+	set_count(row, "granted_bytes", both_ways(io, "preload.granted_bytes"));
 	set_count(row, "calls", calls);
 	set_count(row, "ns", ns);
 }

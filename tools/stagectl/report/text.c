@@ -93,7 +93,7 @@ static void print_paths(FILE *stream, const json_t *io)
 				count_at(way, "passthrough.opens"));
 		if (count_at(way, "preload.calls"))
 			fprintf(stream, "%-5s %-13s %11s %11s %11s %11" PRIu64 "\n", names[i], "preload",
-				size_at(way, "preload.bytes").text, size_at(way, "preload.bytes").text,
+				size_at(way, "preload.granted_bytes").text, size_at(way, "preload.granted_bytes").text,
 				size_text(0).text, count_at(way, "preload.calls"));
 	}
 }
@@ -216,7 +216,7 @@ static void print_files(FILE *stream, const json_t *files)
 			"OPENS", "NODES");
 	json_array_foreach(files, i, file) {
 		char *marks = xasprintf("%s%s%s", count_at(file, "passthrough_opens") ? "  [passthrough]" : "",
-					count_at(file, "preload_bytes") ? "  [preload]" : "",
+					count_at(file, "granted_bytes") ? "  [preload]" : "",
 					json_get_bool(file, "removed") ? "  [removed]" : "");
 
 		fprintf(stream, "%10s %10s %10" PRIu64 " %9s %7" PRIu64 " %5" PRIu64 "  ",
