@@ -42,11 +42,17 @@ static bool may_be_renamed(const struct stamp *file)
 
 /*
  * Whether it got its name by a rename, and has not been touched since the target arrived. After a failure the user has
- * not asked for backups, so it must also look like the work of the very rename that brought the target.
+ * not asked for backups, and an earlier job may have kept it for another reason. So in those cases it must also look
+ * like the work of the very rename that brought the target.
  */
-static bool is_backup_of(const struct options *options, const struct stamp *prev, const struct stamp *old)
+static bool is_backup_of(const struct options *options, const struct stamp *prev, const struct item *item)
 {
-	if (options->after_failure && (!may_be_renamed(old) || prev->ctime_ns < old->ctime_ns - RENAME_SLACK_NS))
+	const struct stamp *old = &item->old;
+
+	if (options->after_failure && !may_be_renamed(old))
+		return false;
+	if ((options->after_failure || item->history != TARGET_SAVED_WHOLE) &&
+	    prev->ctime_ns < old->ctime_ns - RENAME_SLACK_NS)
 		return false;
 	return may_be_renamed(prev) && prev->ctime_ns <= old->ctime_ns + RENAME_SLACK_NS;
 }
@@ -80,7 +86,7 @@ static uint32_t fate_of_prev(const struct options *options, const struct batch *
 		is_spare = target_has_copy(prev);
 	else
 		is_spare = options->backup && !target_is_foreign(item) && !(item->flags & ITEM_FOREIGN_PREV) &&
-			   is_backup_of(options, prev, &item->old);
+			   is_backup_of(options, prev, item);
 	return is_spare ? ITEM_DROP_PREV : ITEM_SHIFT_PREV;
 }
 

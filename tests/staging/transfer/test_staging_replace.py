@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 
 import pytest
 
@@ -153,6 +154,18 @@ def test_the_jobs_backups_do_not_push_out_a_version_that_it_never_saw(scratch, b
     for text in ["first", *between, "second", "third"]:
         stage("out", *([] if text == "plain" else ["--backup"]), write(bb, {"ck": text}), scratch)
     assert kept(scratch) == {"ck": "third", "ck.prev": "second", "ck.prev.conflict": {"earlier job"}}
+
+
+def test_a_backup_does_not_push_out_what_was_kept_of_an_earlier_target(scratch, bb):
+    write(scratch, {"case/f": "last whole"})
+    os.utime(scratch / "case/f", (1, 1))
+    os.rename(scratch / "case/f", scratch / "case/f.prev")
+    time.sleep(1.1)
+    write(scratch, {"case/f": "later"})
+    stage("in", scratch / "case/f", bb / "f")
+    (bb / "f").write_text("new")
+    stage("out", bb / "f", scratch / "case/f", "--backup")
+    assert sorted(texts(scratch / "case").values()) == ["last whole", "later", "new"]
 
 
 @pytest.mark.parametrize("early", ["a", "d/b"])
