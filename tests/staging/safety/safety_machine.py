@@ -339,6 +339,9 @@ class Machine:
         options = [] if self.backing else options
         if "--overwrite" in options:
             self.allow_overwriting(part)
+        # A new backup may take the place of one that the job has read.
+        for name in NAMES if "--backup" in options else []:
+            self.versions.release(self.versions.seen[f"{name}.prev"])
         if not target.parent.exists():
             self.permissions.make("new")
         # What the user's own pattern leaves out may be dropped.
