@@ -103,7 +103,7 @@ def test_the_preload_library_reads_copies_and_never_stale_ones(start_job, scratc
         return reader.stdout.readline().strip()
 
     assert seen() == "{1}"
-    assert read_counts(job, "daemon", "bytes")[1] < MIB < read_counts(job, "preload", "bytes")[1]
+    assert read_counts(job, "daemon", "bytes")[1] < MIB < read_counts(job, "preload", "granted_bytes")[1]
     run("sleep", str(pause))
     with opened(job.mounts[0] / "f") as fd:
         # A node that holds no lease is not called: its processes must know by themselves that the loan is over.
