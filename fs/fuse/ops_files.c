@@ -166,18 +166,23 @@ static ssize_t still_locked(struct handle *handle, ssize_t result)
 }
 
 /* `buffer` is got when it is first needed. */
-static ssize_t read_into(struct handle *handle, size_t size, uint64_t offset, struct loan *loan, void **buffer)
+static ssize_t read_copy(struct handle *handle, size_t size, uint64_t offset, struct loan *loan, void **buffer)
 {
 	ssize_t len;
 
-	if (vfs_borrow(handle, size, offset, loan))
-		return (ssize_t)(loan->len[0] + loan->len[1]);
 	if (!*buffer)
 		*buffer = buffer_get(size);
 	len = vfs_read(handle, *buffer, size, offset);
 	loan->data[0] = *buffer;
 	loan->len[0] = (size_t)len;
 	return len;
+}
+
+static ssize_t read_into(struct handle *handle, size_t size, uint64_t offset, struct loan *loan, void **buffer)
+{
+	if (vfs_borrow(handle, size, offset, loan))
+		return (ssize_t)(loan->len[0] + loan->len[1]);
+	return read_copy(handle, size, offset, loan, buffer);
 }
 
 static ssize_t read_for_cache(struct handle *handle, size_t size, uint64_t offset, struct loan *loan, void **buffer)
@@ -187,7 +192,9 @@ static ssize_t read_for_cache(struct handle *handle, size_t size, uint64_t offse
 	kept_pages_fill(handle->file->ino);
 	len = vfs_watch_pages(handle);
 	for (unsigned int tries = 0; len >= 0; tries++) {
-		len = isize_check_fill(handle, offset, read_into(handle, size, offset, loan, buffer));
+		/* Read-ahead would take a further try for the program's second reading. */
+		len = (tries ? read_copy : read_into)(handle, size, offset, loan, buffer);
+		len = isize_check_fill(handle, offset, len);
 		if (len < 0 || (size_t)len == size || padding_admit(handle, offset + (uint64_t)len, tries))
 			break;
 		vfs_return(loan);

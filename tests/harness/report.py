@@ -33,7 +33,7 @@ def write(path, size, count, offset=0, flags=0):
 def no_io():
     moved = {"bytes": 0, "local_bytes": 0, "remote_bytes": 0}
     return {"daemon": {**moved, "calls": 0, "ns": 0, "sizes": []}, "staging": moved, "served_bytes": 0,
-            "passthrough": {"opens": 0, "bytes": 0}, "preload": {"calls": 0, "bytes": 0}}
+            "passthrough": {"opens": 0, "bytes": 0}, "preload": {"grants": 0, "calls": 0, "granted_bytes": 0}}
 
 
 def made_up_node(number, **counts):
