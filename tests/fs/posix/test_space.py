@@ -86,8 +86,8 @@ def test_a_full_job_keeps_what_was_written_and_works_again_after_a_removal(start
     with opened(job.mounts[0] / "big") as fd:
         assert os.pwrite(fd, b"overwriting takes no room", CHUNK - 3) == 25
     os.unlink(job.mounts[2] / "big")
-    (job.mounts[1] / "again").write_bytes(data[:-SLACK])
-    assert_everywhere(job.mounts, "again", data[:-SLACK])
+    (job.mounts[1] / "again").write_bytes(data[:-nodes * SLACK])
+    assert_everywhere(job.mounts, "again", data[:-nodes * SLACK])
     assert_everywhere(job.mounts, "early", b"kept")
 
 
