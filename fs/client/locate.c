@@ -58,7 +58,8 @@ static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t
 	if (len) {
 		req.first = offset / CHUNK_BYTES;
 		req.end = MIN(chunks_for(offset + len), req.first + (disk == NO_VOLUME ? 1 : MAX_CLAIM_CHUNKS));
-		req.ahead = map_plan_ahead(&file->map, req.first, req.end);
+		/* What lies beyond a stage-in's piece is meant for another node. */
+		req.ahead = file->growth.nr_kernel_handles ? map_plan_ahead(&file->map, req.first, req.end) : 0;
 	}
 	req.unused_chunks = map_give_back(&file->map);
 	err = session_call(file, OP_CLAIM, &call);
