@@ -480,13 +480,14 @@ class Machine:
         self.say(f"outside: {how} {path}", label(content) if how not in ("remove", "chmod") else "")
         if how in ("replace", "remove"):
             path.unlink(missing_ok=True)
+        is_another_file = not path.exists()
         if how == "chmod":
             path.chmod(self.random.choice([0o600, 0o640, 0o660]))
         else:
             self.versions.release(self.versions.within(old))
         if how not in ("remove", "chmod"):
             path.write_bytes(content)
-        self.permissions.accept(name, path, is_another_file=how in ("replace", "remove"))
+        self.permissions.accept(name, path, is_another_file)
         if not no_job(self):
             self.edited.add(name)
 
