@@ -77,6 +77,14 @@ def differences(top, model):
             if found.get(name) != expected.get(name)}
 
 
+def save(way, job, target, *options):
+    if way == "out":
+        stage("out", *options, job.mounts[0], target)
+    else:
+        job.down("--keep")
+        HERE.stagectl("rescue", *options, *job.stores, target)
+
+
 def work_through(way, start_job, target, sh, script, staged_in=False):
     job = start_job(2, *(["--backing", target] if way == "backing" else []))
     if staged_in and way != "backing":
@@ -126,11 +134,7 @@ def test_a_copy_in_another_place_is_as_closed_as_its_original(start_job, twins, 
     job = start_job(2)
     stage("in", source, job.mounts[0])
     assert stat.S_IMODE((job.mounts[1] / "acl.small").stat().st_mode) == 0o600
-    if way == "out":
-        stage("out", job.mounts[0], scratch / "copy")
-    else:
-        job.down("--keep")
-        HERE.stagectl("rescue", *job.stores, scratch / "copy")
+    save(way, job, scratch / "copy")
     assert not differences(scratch / "copy", source)
 
 
@@ -210,11 +214,7 @@ def test_a_renamed_input_opens_no_file_that_the_job_never_saw(start_job, twins, 
     job = start_job(2)
     stage("in", source, job.mounts[0])
     sh(job.mounts[1], "mv input result")
-    if way == "out":
-        stage("out", job.mounts[0], target)
-    else:
-        job.down("--keep")
-        HERE.stagectl("rescue", *job.stores, target)
+    save(way, job, target)
     assert (target / "result").read_text() == "input\n" and stat.S_IMODE((target / "result").stat().st_mode) == 0o600
 
 
@@ -236,11 +236,7 @@ def test_a_copy_from_a_cache_to_another_place_has_its_originals_permissions(star
     source, twin = twins(INPUTS)
     job = start_job(2, "--backing", source)
     sh(job.mounts[1], "cat *.small *.large */input >/dev/null")
-    if way == "out":
-        stage("out", job.mounts[0], scratch / "copy")
-    else:
-        job.down("--keep")
-        HERE.stagectl("rescue", *job.stores, scratch / "copy")
+    save(way, job, scratch / "copy")
     assert not differences(scratch / "copy", twin)
 
 
@@ -276,11 +272,7 @@ def test_a_default_acl_in_a_new_place_goes_to_what_the_job_made_and_to_nothing_e
     job = start_job(2)
     stage("in", source, job.mounts[0])
     sh(job.mounts[1], script)
-    if way == "out":
-        stage("out", job.mounts[0], scratch / "copy")
-    else:
-        job.down("--keep")
-        HERE.stagectl("rescue", *job.stores, scratch / "copy")
+    save(way, job, scratch / "copy")
     assert not differences(scratch / "copy", twin)
 
 
@@ -303,11 +295,7 @@ def test_a_target_keeps_the_mask_that_its_acl_was_given_during_the_job(start_job
     sh(target, "chmod g+w f")
     sh(job.mounts[1], "echo new >f")
     sh(twin, "chmod g+w f; echo new >f")
-    if way == "out":
-        stage("out", "--overwrite", job.mounts[0], target)
-    else:
-        job.down("--keep")
-        HERE.stagectl("rescue", "--overwrite", *job.stores, target)
+    save(way, job, target, "--overwrite")
     assert not differences(target, twin)
 
 
@@ -317,11 +305,7 @@ def test_an_input_that_the_job_left_alone_keeps_the_mode_that_it_was_given_meanw
     job = start_job(2)
     stage("in", target, job.mounts[0])
     sh(target, "chmod 644 f")
-    if way == "out":
-        stage("out", job.mounts[0], target)
-    else:
-        job.down("--keep")
-        HERE.stagectl("rescue", *job.stores, target)
+    save(way, job, target)
     assert stat.S_IMODE((target / "f").stat().st_mode) == 0o644
 
 
