@@ -1,5 +1,5 @@
 project('stagefs', 'c',
-  version: '0.3.0',
+  version: '0.4.0',
   license: 'BSD-3-Clause',
   meson_version: '>= 0.56',
   default_options: ['c_std=c11', 'warning_level=2', 'buildtype=debugoptimized'])
