@@ -38,6 +38,8 @@ struct job {
 	enum layout root_layout; /* of a new file system */
 	uint64_t capacity_bytes; /* the most that this node stores; 0 for what the disk allows */
 	uint32_t fan_out;	 /* the most groups of a broadcast; 0 for the default */
+	uint32_t copies;	 /* 1 or 2; 0 until a store that is resumed has told */
+	uint32_t epoch;		 /* with two copies: how often this node has been rebuilt */
 	bool no_passthrough;
 	bool allow_other;
 	char *backing_path; /* the directory that the mount is a cache of, with links followed; or NULL */
@@ -58,6 +60,23 @@ void job_assign_homes(void);
 static inline uint32_t home_node(uint32_t home)
 {
 	return home < job.nr_nodes ? job.home_nodes[home] : home;
+}
+
+static inline bool job_is_mirrored(void)
+{
+	return job.copies > 1;
+}
+
+/* The node that keeps the second copy of `node`: half the job away, since neighbours often share a chassis. */
+static inline uint32_t partner_of(uint32_t node, uint32_t nr_nodes)
+{
+	return (node + nr_nodes / 2) % nr_nodes;
+}
+
+/* The node whose second copy `node` keeps. */
+static inline uint32_t ward_of(uint32_t node, uint32_t nr_nodes)
+{
+	return (node + nr_nodes - nr_nodes / 2) % nr_nodes;
 }
 
 /* Keeps the memory of this process and its children out of core dumps, which sites collect and users pass on. */

@@ -98,6 +98,9 @@ static const char *read_value(struct job_options *options, enum job_option optio
 		return options->fabric || strcmp(value, "tcp") == 0 ? NULL : "give tcp or fabric";
 	case OPTION_LAYOUT:
 		return parse_layout(value, &options->layout) == 0 ? NULL : "give auto, local or stripe";
+	case OPTION_COPIES:
+		options->copies = strcmp(value, "1") == 0 ? 1 : strcmp(value, "2") == 0 ? 2 : 0;
+		return options->copies ? NULL : "give 1 or 2";
 	case OPTION_FAN_OUT:
 		return read_fan_out(options, value);
 	case OPTION_CPUS:

@@ -34,6 +34,8 @@
 	X(TRUST_NETWORK, "trust-network", NULL, true,                                                                  \
 	  "neither encrypt nor sign what hosts send to each other;\n--transport fabric implies it")                    \
 	X(LAYOUT, "layout", "NAME", false, "where new data goes: auto (default), local or stripe")                     \
+	X(COPIES, "copies", "1|2", true,                                                                               \
+	  "with 2, names and closed files survive the loss of any one node\n(default: 1)")                             \
 	X(CAPACITY, "capacity", "SIZE", true, "the most that one node stores: 64M, 1.5T, or 80% of its disk")          \
 	X(CPUS, "cpus", "LIST", true, "the cores that the daemon may use: 0,1 or 48-51")                               \
 	X(NO_PASSTHROUGH, "no-passthrough", NULL, true, "move all data through the daemon")                            \
@@ -60,6 +62,7 @@ struct job_options {
 	uint32_t nr_stores;
 	uint32_t nr_local_nodes;
 	uint32_t fan_out;
+	uint32_t copies; /* 0 if not given */
 	bool fabric;
 	enum layout layout;
 	uint64_t capacity_bytes;

@@ -17,11 +17,12 @@
 #define RPC_MAX_FIXED_BYTES 256
 
 enum rpc_flag {
-	RPC_BULK = 1 << 0,   /* takes the connection for bulk data */
-	RPC_NESTS = 1 << 1,  /* its handler makes bulk calls itself */
-	RPC_SLOW = 1 << 2,   /* may rightly take long, so that is no sign of trouble elsewhere */
-	RPC_UPKEEP = 1 << 3, /* only keeps in touch: it is not counted, nor deferred when memory is short */
-	RPC_UNHELD = 1 << 4, /* passes rpc_hold() */
+	RPC_BULK = 1 << 0,    /* takes the connection for bulk data */
+	RPC_NESTS = 1 << 1,   /* its handler makes bulk calls itself */
+	RPC_SLOW = 1 << 2,    /* may rightly take long, so that is no sign of trouble elsewhere */
+	RPC_UPKEEP = 1 << 3,  /* only keeps in touch: it is not counted, nor deferred when memory is short */
+	RPC_UNHELD = 1 << 4,  /* passes rpc_hold() */
+	RPC_UNGATED = 1 << 5, /* neither it nor its reply waits at the gate (gate.h), as with RPC_UPKEEP */
 };
 
 struct rpc_op {

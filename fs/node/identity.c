@@ -61,36 +61,25 @@ int store_identify(const char *path, struct superblock *superblock, bool *in_use
 	return err;
 }
 
-static void describe(uint32_t disk, bool stopped, struct superblock *superblock)
-{
-	*superblock = (struct superblock){
-		.node = job.self, .nr_nodes = job.nr_nodes, .disk = disk, .nr_disks = job.nr_disks, .stopped = stopped
-	};
-	memcpy(superblock->job_id, job.id, JOB_ID_BYTES);
-	superblock_set_boot(superblock);
-	snprintf(superblock->backing, sizeof(superblock->backing), "%s", job.backing_path ? job.backing_path : "");
-}
-
-static int write_identity(uint32_t disk, bool stopped)
-{
-	char text[SUPERBLOCK_MAX_BYTES];
-	struct superblock superblock;
-	ssize_t written;
-	size_t len;
-
-	describe(disk, stopped, &superblock);
-	len = superblock_print(&superblock, text);
-	written = pwrite(identity_fds[disk], text, len, 0);
-	if (written < 0)
-		return -errno;
-	return (size_t)written == len ? 0 : -ENOSPC;
-}
-
 static int write_and_flush(uint32_t disk, bool stopped)
 {
-	int err = write_identity(disk, stopped);
+	struct superblock superblock;
 
-	return err || !fdatasync(identity_fds[disk]) ? err : -errno;
+	superblock_describe(disk, stopped, &superblock);
+	return superblock_write(identity_fds[disk], &superblock);
+}
+
+/* The store decides, unless the option was given. */
+static int take_copies(const struct superblock *superblock, const char *path, struct reason *why)
+{
+	const uint32_t copies = superblock->mirrored ? 2 : 1;
+
+	if (job.copies && job.copies != copies)
+		return reason_set(why, -EINVAL, "the store %s is of a job with --copies %u; resume it with that", path,
+				  copies);
+	job.copies = copies;
+	job.epoch = superblock->epoch;
+	return 0;
 }
 
 static int check_backing(const struct superblock *superblock, const char *path, struct reason *why)
@@ -122,11 +111,13 @@ static int check_kept(uint32_t disk, int dir_fd, const char *path, struct reason
 	if (err)
 		return err;
 	if (memcmp(superblock.job_id, job.id, JOB_ID_BYTES) != 0 || superblock.node != job.self ||
-	    superblock.nr_nodes != job.nr_nodes || superblock.disk != disk || superblock.nr_disks != job.nr_disks)
+	    superblock.nr_nodes != job.nr_nodes || superblock.disk != disk || superblock.nr_disks != job.nr_disks ||
+	    superblock.is_second)
 		return reason_set(why, -EINVAL,
 				  "the store %s belongs to another job, node or disk, or its identity file is damaged",
 				  path);
 	err = check_backing(&superblock, path, why);
+	err = err ? err : take_copies(&superblock, path, why);
 	return err || disk ? err : check_database(dir_fd, path, &superblock, why);
 }
 
@@ -161,7 +152,7 @@ static void seal(void)
 	struct superblock superblock;
 	int dir_fd, err;
 
-	describe(0, true, &superblock);
+	superblock_describe(0, true, &superblock);
 	blocking_begin(BLOCKING_LONG);
 	dir_fd = open(job.store_path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	err = dir_fd < 0 ? -errno : store_seal(dir_fd, &superblock);

@@ -12,6 +12,7 @@
 #include "fs/db/fallback.h"
 #include "fs/db/journal.h"
 #include "fs/meta/inode.h"
+#include "fs/mirror/second.h"
 #include "fs/node/identity.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/flush.h"
@@ -86,6 +87,8 @@ int store_open(const char *path, struct reason *why)
 	err = open_folder(0, path, why);
 	for (uint32_t disk = 1; disk < job.nr_disks && !err; disk++)
 		err = open_folder(disk, job.disk_paths[disk], why);
+	if (!err && job_is_mirrored())
+		err = second_open(why);
 	if (err)
 		return err;
 	return write_error_load() ? reason_set(why, -EIO, "cannot read the database of the store %s", path) : 0;

@@ -31,6 +31,20 @@ void superblock_set_boot(struct superblock *superblock)
 	read_boot_id(superblock->boot_id);
 }
 
+void superblock_describe(uint32_t disk, bool stopped, struct superblock *superblock)
+{
+	*superblock = (struct superblock){ .node = job.self,
+					   .nr_nodes = job.nr_nodes,
+					   .disk = disk,
+					   .nr_disks = job.nr_disks,
+					   .stopped = stopped,
+					   .mirrored = job_is_mirrored(),
+					   .epoch = job.epoch };
+	memcpy(superblock->job_id, job.id, JOB_ID_BYTES);
+	superblock_set_boot(superblock);
+	snprintf(superblock->backing, sizeof(superblock->backing), "%s", job.backing_path ? job.backing_path : "");
+}
+
 bool superblock_is_unclean(const struct superblock *superblock)
 {
 	char boot_id[BOOT_ID_CHARS + 1];
@@ -45,10 +59,14 @@ size_t superblock_print(const struct superblock *superblock, char *text)
 
 	end += sprintf(
 		end, HEADING "format %u\njob %s\nnode %u\nnodes %u\ndisk %u\ndisks %u\nendian %s\nboot %s\nstate %s\n",
-		*superblock->backing ? FORMAT_BACKED : FORMAT_PLAIN,
+		superblock->mirrored   ? FORMAT_MIRRORED
+		: *superblock->backing ? FORMAT_BACKED
+				       : FORMAT_PLAIN,
 		sodium_bin2hex(job_hex, sizeof(job_hex), superblock->job_id, JOB_ID_BYTES), superblock->node,
 		superblock->nr_nodes, superblock->disk, superblock->nr_disks, OUR_ORDER, superblock->boot_id,
 		superblock->stopped ? STOPPED : RUNNING);
+	if (superblock->mirrored)
+		end += sprintf(end, "copy %d\nepoch %u\n", superblock->is_second ? 2 : 1, superblock->epoch);
 	if (!*superblock->backing)
 		return (size_t)(end - text);
 	end = stpcpy(end, "backing ");
@@ -100,7 +118,10 @@ static void read_fields(const char *text, struct superblock *superblock)
 					   .nr_nodes = number_field(text, "nodes"),
 					   .disk = number_field(text, "disk"),
 					   .nr_disks = number_field(text, "disks"),
-					   .stopped = field_is(text, "state", STOPPED) };
+					   .stopped = field_is(text, "state", STOPPED),
+					   .mirrored = number_field(text, "format") == FORMAT_MIRRORED,
+					   .is_second = field_is(text, "copy", "2"),
+					   .epoch = number_field(text, "epoch") };
 	sodium_hex2bin(superblock->job_id, JOB_ID_BYTES, job_hex, strnlen(job_hex, 2 * sizeof(superblock->job_id)),
 		       NULL, NULL, NULL);
 	memcpy(superblock->boot_id, boot_id, MIN(strcspn(boot_id, "\n"), sizeof(superblock->boot_id) - 1));
@@ -114,10 +135,10 @@ static int parse(const char *text, size_t len, const char *path, struct superblo
 	char again[SUPERBLOCK_MAX_BYTES];
 
 	read_fields(text, superblock);
-	if (format > FORMAT_BACKED)
+	if (format > FORMAT_MIRRORED)
 		return reason_set(why, -EPROTONOSUPPORT,
 				  "the store %s has format %u, and this release reads up to %u; use a newer StageFS",
-				  path, format, FORMAT_BACKED);
+				  path, format, FORMAT_MIRRORED);
 	if (format == FORMAT_BACKED && !*superblock->backing)
 		return reason_set(why, -EPROTONOSUPPORT,
 				  "the store %s has format %u but names no backing directory, so it is damaged or from "
@@ -151,4 +172,15 @@ int superblock_read(int fd, const char *path, struct superblock *superblock, str
 		return superblock_parse(text, (size_t)len, path, superblock, why);
 	*superblock = (struct superblock){ 0 };
 	return reason_set(why, -errno, "cannot read the identity file of the store %s: %s", path, strerror(errno));
+}
+
+int superblock_write(int fd, const struct superblock *superblock)
+{
+	char text[SUPERBLOCK_MAX_BYTES];
+	const size_t len = superblock_print(superblock, text);
+	const ssize_t written = pwrite(fd, text, len, 0);
+
+	if (written >= 0 && (size_t)written != len)
+		return -ENOSPC;
+	return written < 0 || fdatasync(fd) ? -errno : 0;
 }

@@ -10,6 +10,7 @@
 #define SUPERBLOCK_FILE "identity"
 #define FORMAT_PLAIN 1
 #define FORMAT_BACKED 2
+#define FORMAT_MIRRORED 3
 #define SUPERBLOCK_MAX_BYTES (512 + 3 * PATH_MAX)
 
 struct superblock {
@@ -17,10 +18,15 @@ struct superblock {
 	uint32_t node, nr_nodes;
 	uint32_t disk, nr_disks;
 	bool stopped;
+	bool mirrored;	/* of a job with --copies 2; only then do the next two count */
+	bool is_second; /* it is the second copy of `node`, inside the store of its partner */
+	uint32_t epoch;
 	char boot_id[64];
 	char backing[PATH_MAX]; /* empty without --backing */
 };
 
+/* That of this node's own store. */
+void superblock_describe(uint32_t disk, bool stopped, struct superblock *superblock);
 /* Fills in the boot id of the running kernel. */
 void superblock_set_boot(struct superblock *superblock);
 /* Whether its machine went down while the store was open. */
@@ -31,5 +37,7 @@ size_t superblock_print(const struct superblock *superblock, char *text);
 /* `path` names the store in `why`. -EPROTONOSUPPORT for a store that this build cannot read, -EUCLEAN for damage. */
 int superblock_parse(const char *text, size_t len, const char *path, struct superblock *superblock, struct reason *why);
 int superblock_read(int fd, const char *path, struct superblock *superblock, struct reason *why);
+/* Writes it in place, and flushes it. */
+int superblock_write(int fd, const struct superblock *superblock);
 
 #endif

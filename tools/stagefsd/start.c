@@ -203,6 +203,7 @@ int order_open(const json_t *order, json_t *answer, struct reason *why)
 	job.timeout_ns = options_timeout_ns(&node.options);
 	/* A site that forbids nodes to launch one another still lets their daemons talk. */
 	job.fan_out = MIN(options_fan_out(&node.options), JOB_FAN_OUT);
+	job.copies = node.resumed ? node.options.copies : MAX(node.options.copies, 1);
 	job.root_layout = node.options.layout;
 	job.allow_other = node.options.text[OPTION_ALLOW_OTHER] != NULL;
 	job.no_passthrough = node.options.text[OPTION_NO_PASSTHROUGH] != NULL;

@@ -85,6 +85,15 @@ static int settle_hosts(void)
 	return 0;
 }
 
+static int check_copies(void)
+{
+	if (up.options.copies > MAX(MAX(up.hosts.count, up.options.nr_local_nodes), 1))
+		return usage_error(
+			"--copies 2 keeps the second copy on another node, and this job has only one; give it "
+			"more, or leave --copies out");
+	return 0;
+}
+
 static int find_daemon(void)
 {
 	up.program = daemon_path();
@@ -238,8 +247,8 @@ static int tell_of_backing(void)
 
 static int run_up(int argc, char **argv)
 {
-	static int (*const steps[])(void) = { check_excludes, settle_hosts, settle_paths,   find_daemon,
-					      settle_mount,   start_job,    tell_of_backing };
+	static int (*const steps[])(void) = { check_excludes, settle_hosts, check_copies, settle_paths,
+					      find_daemon,    settle_mount, start_job,	  tell_of_backing };
 	struct reason why;
 	int status = 0;
 
