@@ -24,6 +24,7 @@ struct job_node {
 	char *host;
 	struct sockaddr_storage address;
 	socklen_t address_len;
+	uint32_t epoch; /* a daemon of a lower one was given up, and is refused */
 };
 
 struct job {
@@ -39,7 +40,8 @@ struct job {
 	uint64_t capacity_bytes; /* the most that this node stores; 0 for what the disk allows */
 	uint32_t fan_out;	 /* the most groups of a broadcast; 0 for the default */
 	uint32_t copies;	 /* 1 or 2; 0 until a store that is resumed has told */
-	uint32_t epoch;		 /* with two copies: how often this node has been rebuilt */
+	uint32_t epoch;		 /* with two copies: rises whenever a command gives this node up */
+	bool stands_in;		 /* it serves a lost node's second copy, on the partner's host, and changes no data */
 	bool no_passthrough;
 	bool allow_other;
 	char *backing_path; /* the directory that the mount is a cache of, with links followed; or NULL */
@@ -47,6 +49,7 @@ struct job {
 	char *store_path;   /* this node's private folder */
 	/* Its private folder on each disk. The first is store_path. */
 	char *disk_paths[JOB_MAX_DISKS];
+	char *copy_paths[JOB_MAX_DISKS]; /* of a stand-in: the second copy's folder on each disk */
 	uint32_t nr_disks;
 };
 

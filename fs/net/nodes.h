@@ -38,6 +38,12 @@ void node_pause(uint32_t node);
 /* Takes it for silent now, and fails the calls that wait for it. Does not wait. */
 void node_give_up(uint32_t node);
 
+/*
+ * Takes the node's daemons of lower epochs for dead, and refuses them from now on. If that means this very daemon, the
+ * process ends. Does not wait.
+ */
+void node_fence(uint32_t node, uint32_t epoch);
+
 /* Each may be NULL, and must not wait: it spawns a fiber for that. */
 struct node_hooks {
 	void (*lost)(uint32_t node);	  /* again if a silent node turns out to be dead */

@@ -47,6 +47,7 @@ struct hello_req {
 	uint64_t boot;	   /* random: names this run of the daemon */
 	uint32_t rejoined; /* it replaces one that died while the job ran */
 	uint32_t bulk;	   /* which of the caller's two connections this is */
+	uint32_t epoch, your_epoch;
 	uint32_t address_len;
 	uint8_t address[28];
 };

@@ -14,6 +14,7 @@
 
 #include <sodium.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
@@ -129,6 +130,30 @@ void node_give_up(uint32_t node)
 {
 	if (node != job.self && node < job.nr_nodes && !node_is_lost(node))
 		lose(peer_of(node), NODE_SILENT, "it was given up");
+}
+
+static void break_all(struct peer *peer)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(peer->channels); i++) {
+		if (peer->channels[i].conn)
+			conn_break(peer->channels[i].conn);
+		if (peer->channels[i].incoming)
+			conn_break(peer->channels[i].incoming);
+	}
+}
+
+void node_fence(uint32_t node, uint32_t epoch)
+{
+	/* As if killed: an orderly stop would go on writing, and a dead mount keeps programs off the bare directory. */
+	if (node == job.self && epoch > job.epoch) {
+		log_error("the job has given node %u up, so this daemon ends; its store is kept", node);
+		_exit(1);
+	}
+	if (node == job.self || node >= job.nr_nodes || epoch <= job.nodes[node].epoch)
+		return;
+	job.nodes[node].epoch = epoch;
+	break_all(peer_of(node));
+	lose(peer_of(node), NODE_DEAD, "it was given up");
 }
 
 void peer_heard(struct peer *peer, int64_t now_ns)
@@ -456,13 +481,17 @@ void nodes_rejoin(void)
 	peers.rejoined = true;
 }
 
-void peer_describe_self(struct hello_req *hello, bool bulk)
+void peer_describe_self(const struct peer *to, struct hello_req *hello, bool bulk)
 {
 	const struct job_node *self = &job.nodes[job.self];
 
 	while (!peers.boot)
 		randombytes_buf(&peers.boot, sizeof(peers.boot));
-	*hello = (struct hello_req){ .boot = peers.boot, .rejoined = peers.rejoined, .bulk = bulk };
+	*hello = (struct hello_req){ .boot = peers.boot,
+				     .rejoined = peers.rejoined,
+				     .bulk = bulk,
+				     .epoch = job.epoch,
+				     .your_epoch = job.nodes[to->node].epoch };
 	hello->address_len = MIN(self->address_len, (uint32_t)sizeof(hello->address));
 	memcpy(hello->address, &self->address, hello->address_len);
 }
@@ -474,12 +503,7 @@ static void note_restart(struct peer *peer, const struct hello_req *hello)
 	log_info("node %u (%s) has a new daemon", peer->node, job.nodes[peer->node].host);
 	memcpy(&address, hello->address, hello->address_len);
 	node_set_address(peer->node, &address, hello->address_len);
-	for (size_t i = 0; i < ARRAY_SIZE(peer->channels); i++) {
-		if (peer->channels[i].conn)
-			conn_break(peer->channels[i].conn);
-		if (peer->channels[i].incoming)
-			conn_break(peer->channels[i].incoming);
-	}
+	break_all(peer);
 	list_for_each(hooks, &peers.hooks, struct node_hooks, link)
 		if (hooks->restarted)
 			hooks->restarted(peer->node);
@@ -492,6 +516,12 @@ int peer_greeted(struct peer *peer, const struct hello_req *hello, struct conn *
 
 	if (hello->address_len > sizeof(hello->address) || peer->node == job.self)
 		return -EPROTO;
+	if (job_is_mirrored()) {
+		node_fence(job.self, hello->your_epoch);
+		if (hello->epoch < job.nodes[peer->node].epoch)
+			return -ESTALE;
+		job.nodes[peer->node].epoch = hello->epoch;
+	}
 	peer->boot = hello->boot;
 	if (restarted)
 		note_restart(peer, hello);

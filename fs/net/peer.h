@@ -59,8 +59,9 @@ uint32_t peer_patient_until_ms(const struct peer *peer);
 /* The node has sent something just now. */
 void peer_heard(struct peer *peer, int64_t now_ns);
 
-void peer_describe_self(struct hello_req *hello, bool bulk);
-/* Takes in what the node says of itself, over its connection `incoming`, or in a reply (NULL). */
+void peer_describe_self(const struct peer *to, struct hello_req *hello, bool bulk);
+/* Takes in what the node says of itself, over its connection `incoming`, or in a reply (NULL). -ESTALE: it is fenced.
+ */
 int peer_greeted(struct peer *peer, const struct hello_req *hello, struct conn *incoming);
 void peer_incoming_closed(struct conn *conn);
 /* For a ping's reply: whether bytes have come on the node's bulk connection since the last, or we hold them back. */

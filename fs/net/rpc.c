@@ -221,7 +221,7 @@ static bool is_large(uint32_t op, size_t bytes)
 
 static int answer_hello(const struct rpc_request *request, struct hello_req *rep)
 {
-	peer_describe_self(rep, false);
+	peer_describe_self(peer_of(request->conn->node), rep, false);
 	return peer_greeted(peer_of(request->conn->node), &request->req.hello, request->conn);
 }
 
@@ -421,9 +421,11 @@ static struct conn *connect_and_greet(struct peer *peer, bool bulk, int64_t dead
 
 	if (!conn)
 		return NULL;
-	peer_describe_self(&hello, bulk);
+	peer_describe_self(peer, &hello, bulk);
 	if (!conn->broken && !call_over(peer, &pending) && !peer_greeted(peer, &pending.rep.hello, NULL))
 		return conn;
+	if (pending.result == -ESTALE)
+		node_fence(job.self, job.epoch + 1);
 	conn_break(conn);
 	conn_put(conn);
 	errno = ECONNRESET;

@@ -78,7 +78,7 @@ static int take_copies(const struct superblock *superblock, const char *path, st
 		return reason_set(why, -EINVAL, "the store %s is of a job with --copies %u; resume it with that", path,
 				  copies);
 	job.copies = copies;
-	job.epoch = superblock->epoch;
+	job.epoch = MAX(job.epoch, superblock->epoch);
 	return 0;
 }
 
