@@ -2,6 +2,7 @@
 
 #include "fs/base/clock.h"
 #include "fs/client/open_file.h"
+#include "fs/fuse/grace.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/notify.h"
 
@@ -10,6 +11,7 @@
 #define MAX_LOOKS 12
 /* Reads that were under way at the first drop may be older than the size. */
 #define MAX_DROPS 2
+#define GRACE_NS (5 * NS_PER_S)
 
 void padding_add(struct handle *handle, uint64_t end)
 {
@@ -30,7 +32,8 @@ bool padding_drop(uint64_t ino, uint64_t size)
 	mutex_lock(&file->padding.dropping);
 	for (int drops = 0; drops < MAX_DROPS && in_time && inode_table_shows_padding(ino, size); drops++) {
 		file->padding.first_since_drop = NO_PADDING;
-		in_time = notify_drop_pages(ino, file->padding.first, 0);
+		/* read() takes the page first and the size later, and a drop does not wait for one that is between. */
+		in_time = notify_drop_pages(ino, file->padding.first, 0) && grace_wait(ino, awake_ns() + GRACE_NS);
 		file->padding.first = file->padding.first_since_drop;
 	}
 	mutex_unlock(&file->padding.dropping);
