@@ -125,6 +125,8 @@ int vfs_note_pages(struct handle *handle, const struct loan *pages, size_t len, 
 /* Does what a store through a mapping of the file would, once the pages that are there have been written and dropped.
  */
 int vfs_store_for_mapping(uint64_t ino, const void *buffer, size_t len, uint64_t offset);
+/* Has the kernel write back and drop that part of the file, if a mapping may have changed it. */
+int vfs_take_stores(struct handle *handle, uint64_t offset, size_t len);
 /* Writes the bytes that have changed in the kernel's dirty pages. Other kernels drop theirs by the next vfs_flush(). */
 ssize_t vfs_write_back(struct handle *handle, const void *buffer, size_t len, uint64_t offset);
 /* At every close(): shows this node's writes in the file's times everywhere, and ends `lock_owner`'s fcntl locks. */

@@ -60,6 +60,11 @@ static int write_and_drop_patiently(struct open_file *file, uint64_t offset, uin
 	return 0;
 }
 
+int vfs_take_stores(struct handle *handle, uint64_t offset, size_t len)
+{
+	return write_and_drop_patiently(handle->file, offset, len);
+}
+
 static void evict(void *arg)
 {
 	(void)arg;

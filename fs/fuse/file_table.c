@@ -45,6 +45,7 @@ struct kernel_handle {
 	struct kernel_file *file;
 	struct handle *handle;
 	bool writable;
+	bool is_for_mapping; /* see GRANT_MAPPING_FLAGS */
 	struct writers writers;
 };
 
@@ -74,6 +75,16 @@ struct writers *file_table_writers(uint64_t fh)
 bool file_table_is_passthrough(uint64_t fh)
 {
 	return from_fh(fh)->file->backing_id != 0;
+}
+
+bool file_table_is_for_mapping(uint64_t fh)
+{
+	return from_fh(fh)->is_for_mapping;
+}
+
+int file_table_before_direct_io(uint64_t fh, uint64_t offset, size_t len)
+{
+	return state.features.direct_mmap ? 0 : vfs_take_stores(from_fh(fh)->handle, offset, len);
 }
 
 uint64_t file_table_count(void)
@@ -280,7 +291,7 @@ static enum open_mode choose_mode(const struct kernel_file *file, const struct k
 	if (file->backing_id)
 		return handle->writable && vfs_pin(handle->handle) != PIN_WRITE ? OPEN_MAP_THROUGH : OPEN_THROUGH;
 	/* Such a kernel maps only what it caches. */
-	return state.features.direct_mmap || handle->writable ? OPEN_DAEMON : OPEN_CACHED;
+	return state.features.direct_mmap || (handle->writable && !handle->is_for_mapping) ? OPEN_DAEMON : OPEN_CACHED;
 }
 
 static void begin_unseen_writes(struct kernel_file *file)
@@ -311,6 +322,7 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 	int err;
 
 	*handle = (struct kernel_handle){ .file = file, .writable = (flags & O_ACCMODE) != O_RDONLY };
+	handle->is_for_mapping = !state.features.direct_mmap && (flags & GRANT_MAPPING_FLAGS) == GRANT_MAPPING_FLAGS;
 	leave_passthrough(file);
 	if (flags & O_TRUNC)
 		count_unseen_writes(file);
@@ -326,11 +338,12 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 		file->nr_handles++;
 		list_append(&state.handles, &handle->link);
 		*opened = (struct opened){ (uintptr_t)handle, choose_mode(file, handle), file->backing_id };
-		if (opened->mode == OPEN_CACHED || opened->mode == OPEN_KEPT)
+		if (!handle->writable && (opened->mode == OPEN_CACHED || opened->mode == OPEN_KEPT))
 			vfs_read_cached(handle->handle);
 		if (handle->writable)
 			handle->writers = (struct writers){ handle->handle, thread, .unseen = file->backing_id != 0 };
-		if ((flags & O_ACCMODE) == O_RDWR && !file->backing_id && state.features.direct_mmap)
+		if ((flags & O_ACCMODE) == O_RDWR && !file->backing_id &&
+		    (state.features.direct_mmap || handle->is_for_mapping))
 			vfs_allow_mapping(handle->handle);
 		/* We shall see none of its reads. */
 		if (file->backing_id)

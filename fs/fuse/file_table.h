@@ -19,6 +19,9 @@ void file_table_release(uint64_t fh);
 struct handle *file_table_handle(uint64_t fh);
 struct writers *file_table_writers(uint64_t fh);
 bool file_table_is_passthrough(uint64_t fh);
+bool file_table_is_for_mapping(uint64_t fh);
+/* Before a read or write that goes past the kernel's cache: only from Linux 6.6 on has it written its dirty pages. */
+int file_table_before_direct_io(uint64_t fh, uint64_t offset, size_t len);
 
 /* Closes the files that only a mapping had kept open, if that has ended. */
 void file_table_check_mapped(void);

@@ -214,6 +214,8 @@ static int op_read(struct fuse_request *request)
 	struct loan loan = { 0 };
 	void *buffer = NULL;
 
+	if (!len && !fills_cache)
+		len = file_table_before_direct_io(in->fh, offset, size);
 	if (!len && fills_cache)
 		len = read_for_cache(handle, size, offset, &loan, &buffer);
 	else if (!len)
@@ -257,6 +259,8 @@ static ssize_t carry_out_write(const struct fuse_request *request)
 
 	if (is_dirty_page)
 		writers_check_mapping(file_table_writers(in->fh));
+	else if (!result)
+		result = file_table_before_direct_io(in->fh, in->offset, in->size);
 	if (!result && in->write_flags & WRITE_DROPS_SETID)
 		result = drop_setid(ino, vfs_mode_for_writing(handle, inode_table_mode(ino)));
 	if (!result && is_dirty_page)
@@ -298,6 +302,8 @@ static int op_flush(struct fuse_request *request)
 	const struct fuse_flush_in *in = &request->in.flush;
 
 	writers_close(file_table_writers(in->fh), in->lock_owner, request->pid);
+	if (file_table_is_for_mapping(in->fh))
+		return 0;
 	return tear_on_failure(file_table_handle(in->fh), vfs_flush(file_table_handle(in->fh), in->lock_owner));
 }
 

@@ -15,8 +15,24 @@ extern struct hidden __stop_stagefs_hidden[] __attribute__((visibility("hidden")
 
 static struct hidden libc_syscall = { .name = "syscall" };
 
+/* Before glibc 2.34 a look-up allocates, so a call from an allocator that is starting must not need one. */
 long system_call(long number, long a, long b, long c, long d, long e, long f)
 {
+#if defined(__x86_64__)
+	register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+
+	__asm__ volatile("syscall"
+			 : "+a"(number)
+			 : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+			 : "rcx", "r11", "memory");
+	return number;
+#elif defined(__aarch64__)
+	register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b, x2 __asm__("x2") = c;
+	register long x3 __asm__("x3") = d, x4 __asm__("x4") = e, x5 __asm__("x5") = f;
+
+	__asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x5) : "memory");
+	return x0;
+#else
 	int saved = errno;
 	long result = ((long (*)(long, ...))system_next(&libc_syscall))(number, a, b, c, d, e, f);
 
@@ -25,6 +41,7 @@ long system_call(long number, long a, long b, long c, long d, long e, long f)
 		errno = saved;
 	}
 	return result;
+#endif
 }
 
 bool system_stat(int fd, struct statx *info)

@@ -27,6 +27,7 @@
 #ifndef STAGEFS_PROTO_GRANT_H
 #define STAGEFS_PROTO_GRANT_H
 
+#include <fcntl.h>
 #include <stdint.h>
 #include <sys/ioctl.h>
 
@@ -99,6 +100,13 @@ struct grant_note {
 	uint32_t kind, may_inflate;
 	uint64_t offset, len;
 };
+
+/*
+ * Before Linux 6.6, only a descriptor that goes through the kernel's cache can be mapped shared, and writes through one
+ * would not be exact. So the library opens the file again, with flags that mean nothing together, maps that descriptor
+ * and closes it. That close ends no lock.
+ */
+#define GRANT_MAPPING_FLAGS (O_RDWR | O_ASYNC | O_NONBLOCK | O_DSYNC)
 
 /* Any failure means: use the mount. */
 #define GRANT_IOCTL _IOWR('S', 0xb5, struct grant)
