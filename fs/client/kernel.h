@@ -144,6 +144,8 @@ int vfs_check_locks(struct handle *handle);
 int vfs_check(struct handle *handle);
 /* The same, before each read or grant. */
 int vfs_check_reading(struct handle *handle);
+/* For a new handle that stands in for another: it fails as that would, if this node loses a lock on the file. */
+void vfs_share_locks(struct handle *handle);
 /* Ends all that was locked through the handle. vfs_close() does so too. */
 int vfs_end_locks(struct handle *handle);
 

@@ -94,6 +94,12 @@ int vfs_lock(struct handle *handle, struct lock_req req, struct lock_range *conf
 	return err || !takes ? err : vfs_check_locks(handle);
 }
 
+void vfs_share_locks(struct handle *handle)
+{
+	handle->shares_locks = true;
+	list_append(&handle->file->locking, &handle->locking_link);
+}
+
 int vfs_end_locks(struct handle *handle)
 {
 	if (!list_linked(&handle->locking_link))

@@ -345,6 +345,8 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 		if ((flags & O_ACCMODE) == O_RDWR && !file->backing_id &&
 		    (state.features.direct_mmap || handle->is_for_mapping))
 			vfs_allow_mapping(handle->handle);
+		if (handle->is_for_mapping)
+			vfs_share_locks(handle->handle);
 		/* We shall see none of its reads. */
 		if (file->backing_id)
 			handle_note_read(handle->handle, FILE_MAX_BYTES);

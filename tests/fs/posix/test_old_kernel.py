@@ -1,10 +1,15 @@
-"""Before Linux 6.6 a direct_io handle cannot be mapped, so read-only handles use the page cache. They stay exact."""
+"""Before Linux 6.6 a direct_io handle cannot be mapped. So read-only handles use the page cache, and the preload
+library maps a writable file through a handle of its own. Both stay exact."""
 
 import os
+from fcntl import LOCK_EX, LOCK_NB, lockf
 
 import pytest
 
+from harness.faults import once_back
 from harness.files import CHUNK, assert_same, error_of, meanwhile, noise, opened
+from harness.preload import LIBRARY
+from harness.signals import stopped
 
 ROLES = pytest.mark.parametrize("writer, reader", [(0, 0), (0, 1), (1, 0), (1, 2)])
 
@@ -17,7 +22,55 @@ def mounts(request, start_job, monkeypatch):
     return job.mounts
 
 
-def test_only_a_read_only_handle_can_be_mapped_shared(mounts, start_agent):
+@pytest.fixture
+def mapper(start_agent, monkeypatch):
+    """mapper(path): an Agent that has the library, and will map the file at `pages = mmap.mmap(fd, 0)`."""
+    def start(path):
+        with monkeypatch.context() as patch:
+            patch.setenv("LD_PRELOAD", str(LIBRARY))
+            return start_agent(path)
+
+    return start
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_stores_reads_and_writes_keep_their_order(mounts, mapper, node):
+    (mounts[0] / "f").write_bytes(b"." * 9000)
+    agent = mapper(mounts[node] / "f")
+    assert agent.do("pages = mmap.mmap(fd, 0)\npages[:3] = b'map'\nos.pread(fd, 4, 0)") == b"map."
+    assert agent.do("pages[:3] = b'old'\nos.pwrite(fd, b'new', 1)\npages[:5]") == b"onew."
+    with opened(mounts[2] / "f") as fd:
+        agent.do("pages[5000] = ord('a')\n0")
+        os.pwrite(fd, b"b", 5001)
+        assert agent.do("pages.flush()\npages[5000:5003]") == os.pread(fd, 3, 5000) == b"ab."
+
+
+def test_mapping_a_file_ends_no_lock_and_leaves_no_descriptor(mounts, mapper):
+    (mounts[0] / "f").write_bytes(b"data")
+    agent = mapper(mounts[1] / "f")
+    agent.do("lockf(fd, LOCK_EX)\ncount = len(os.listdir('/proc/self/fd'))\npages = mmap.mmap(fd, 0)\n0")
+    assert agent.do("len(os.listdir('/proc/self/fd')) - count") == 1, "Python keeps a copy of `fd`"
+    with opened(mounts[2] / "f") as fd:
+        assert error_of(lockf, fd, LOCK_EX | LOCK_NB) == "EAGAIN"
+
+
+@pytest.mark.slow
+def test_a_mapping_is_lost_with_its_descriptors_lock(start_job, monkeypatch, mapper):
+    monkeypatch.setenv("STAGEFS_TEST_OLD_KERNEL", "1")
+    job = start_job(2, "--timeout", "2s")
+    (job.mounts[0] / "f").write_bytes(b"old")
+    agent = mapper(job.mounts[1] / "f")
+    agent.do("lockf(fd, LOCK_EX)\npages = mmap.mmap(fd, 0)\nout, into = os.pipe()\n0")
+    with opened(job.mounts[0] / "f") as fd:
+        with stopped(job.pids[1]):
+            lockf(fd, LOCK_EX)
+        once_back(os.pwrite, fd, b"new", 0)
+        assert once_back((job.mounts[1] / "f").stat).st_size == 3
+        assert error_of(agent.do, "os.write(into, pages)") == "EFAULT"
+
+
+def test_without_the_library_only_a_read_only_handle_can_be_mapped_shared(mounts, start_agent, monkeypatch):
+    monkeypatch.delenv("LD_PRELOAD", raising=False)
     (mounts[0] / "f").write_bytes(noise(CHUNK + 5))
     agent = start_agent(mounts[1] / "f")
     assert error_of(agent.do, "mmap.mmap(fd, 0)") == "ENODEV"

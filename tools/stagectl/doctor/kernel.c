@@ -108,8 +108,10 @@ static void check_passthrough(const json_t *trial, const char *store)
 	if (json_get_bool(trial, "direct_mmap"))
 		finding("mmap", VERDICT_OK, NULL, "files that are open for writing can be mapped shared");
 	else
-		finding("mmap", VERDICT_NOTE, "Have programs read and write such files. Other mappings work.",
-			"before Linux 6.6, a file that is open for writing cannot be mapped shared");
+		finding("mmap", VERDICT_NOTE,
+			"Start programs that use SQLite, LMDB or numpy.memmap with 'stagectl exec'.",
+			"before Linux 6.6, a shared mapping of a file that is open for writing needs the preload "
+			"library");
 }
 
 bool check_fuse(const char *store, bool point_given)
