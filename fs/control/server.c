@@ -20,6 +20,7 @@
 #include "fs/control/lines.h"
 #include "fs/control/names.h"
 #include "fs/loop/shortage.h"
+#include "fs/net/gate.h"
 #include "fs/net/rpc.h"
 
 #define HEARTBEAT_NS NS_PER_S
@@ -160,8 +161,10 @@ static int send_message(struct client *client, json_t *message)
 
 int control_event(struct control_call *call, json_t *event)
 {
-	if (call->client)
+	if (call->client) {
+		gate_pass();
 		return send_message(call->client, json_pack("{s:o}", "event", event));
+	}
 	json_decref(event);
 	return 0;
 }
@@ -209,6 +212,7 @@ static void run_request(void *arg)
 	timer_set(&client->heartbeat, awake_ns() + HEARTBEAT_NS, beat);
 	nr_running++;
 	answer = answer_request(&call, client->request);
+	gate_pass();
 	nr_running--;
 	timer_cancel(&client->heartbeat);
 	send_message(client, answer);

@@ -44,9 +44,26 @@ static struct {
 	bool closed;
 	uint64_t misreads, refusals;
 	int64_t doubt_until_ns;
+	struct db_observer *observers;
 } db;
 
-const struct db_observer *db_observer;
+void db_observe(struct db_observer *observer)
+{
+	observer->next = db.observers;
+	db.observers = observer;
+}
+
+static void tell_change(enum db_table table, struct db_bytes key, const struct db_bytes *value)
+{
+	for (const struct db_observer *observer = db.observers; observer; observer = observer->next)
+		observer->changed(table, key, value);
+}
+
+static void tell_end(bool committed)
+{
+	for (const struct db_observer *observer = db.observers; observer; observer = observer->next)
+		observer->ended(committed);
+}
 
 struct db_key db_key(uint64_t first, uint64_t second)
 {
@@ -230,8 +247,7 @@ void db_put(enum db_table table, struct db_bytes key, struct db_bytes value)
 {
 	struct lmdb_call access = { .verb = PUT, .table = table, .key = to_val(key), .value = to_val(value) };
 
-	if (db_observer)
-		db_observer->changed(table, key, &value);
+	tell_change(table, key, &value);
 	if (!db.change_err)
 		db.change_err = to_errno(try_access(&access));
 }
@@ -241,8 +257,7 @@ void db_delete(enum db_table table, struct db_bytes key)
 	struct lmdb_call access = { .verb = DELETE, .table = table, .key = to_val(key) };
 	int code;
 
-	if (db_observer)
-		db_observer->changed(table, key, NULL);
+	tell_change(table, key, NULL);
 	code = db.change_err ? 0 : try_access(&access);
 	if (code && code != MDB_NOTFOUND)
 		db.change_err = to_errno(code);
@@ -254,8 +269,7 @@ void db_abort(void)
 	mdb_txn_abort(db.change);
 	db.change = NULL;
 	db.change_err = 0;
-	if (db_observer)
-		db_observer->ended(false);
+	tell_end(false);
 }
 
 int db_commit(void)
@@ -270,8 +284,7 @@ int db_commit(void)
 	close_cursors();
 	db.change = NULL;
 	err = to_errno(dbmap_commit(change));
-	if (db_observer)
-		db_observer->ended(!err);
+	tell_end(!err);
 	return err;
 }
 

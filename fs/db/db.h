@@ -83,12 +83,15 @@ static inline int unless_absent(int err)
 	return err == -ENOENT ? 0 : err;
 }
 
-/* If set, hears of each put, of each delete (with NULL), and of the change's end. Must not wait, nor use the database.
- */
-extern const struct db_observer {
+/* Hears of each put, of each delete (with NULL), and of the change's end. Must not wait, nor use the database. */
+struct db_observer {
 	void (*changed)(enum db_table table, struct db_bytes key, const struct db_bytes *value);
 	void (*ended)(bool committed);
-} * db_observer;
+	struct db_observer *next;
+};
+
+/* `observer` stays in use for good. */
+void db_observe(struct db_observer *observer);
 
 /* How many changes a full disk has refused. */
 uint64_t db_refusals(void);

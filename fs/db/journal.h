@@ -8,42 +8,10 @@
 #ifndef STAGEFS_DB_JOURNAL_H
 #define STAGEFS_DB_JOURNAL_H
 
-#include <sodium.h>
+#include "fs/db/journal_file.h"
 
-#include "fs/db/db.h"
-
-#define JOURNAL_FILE "journal"
 /* The tables after it describe a backing directory, and a rescue has no use for them. */
 #define JOURNAL_LAST_TABLE DB_STAGING
-
-/* Stored, with `bytes` of entries after it. A batch counts whole or not at all. */
-struct journal_batch {
-	uint64_t sum; /* see journal_sum() */
-	uint64_t bytes;
-};
-
-enum journal_verb {
-	JOURNAL_PUT,
-	JOURNAL_DELETE,
-	JOURNAL_COPIED, /* every record has been put by now */
-};
-
-/* Stored, with the key and the value after it. */
-struct journal_entry {
-	uint8_t verb, table;
-	uint16_t key_len;
-	uint32_t value_len;
-};
-
-/* `last_sum` is that of the batch before, or 0. */
-static inline uint64_t journal_sum(uint64_t last_sum, const void *entries, size_t bytes)
-{
-	const uint64_t key[2] = { last_sum, bytes };
-	uint64_t sum;
-
-	crypto_shorthash_siphash24((uint8_t *)&sum, entries, bytes, (const uint8_t *)key);
-	return sum;
-}
 
 /* Makes every committed change outlast a power cut. Waits. */
 int journal_sync(void);

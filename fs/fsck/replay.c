@@ -1,5 +1,6 @@
 #include "fs/fsck/replay.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -19,6 +20,7 @@ struct replay {
 	size_t len, room;
 	struct replay_item *items;
 	size_t nr_items, item_room;
+	enum db_table last_table;
 	bool is_copied;
 };
 
@@ -44,7 +46,7 @@ static bool take_entries(struct replay *replay, size_t end)
 		item.at = at + sizeof(item.entry);
 		at = item.at + item.entry.key_len + item.entry.value_len;
 		is_copied |= item.entry.verb == JOURNAL_COPIED;
-		if (item.entry.verb < JOURNAL_COPIED && item.entry.table <= JOURNAL_LAST_TABLE)
+		if (item.entry.verb < JOURNAL_COPIED && item.entry.table <= replay->last_table)
 			add_item(replay, item);
 	}
 	if (at != end) {
@@ -71,9 +73,11 @@ static bool read_batch(struct replay *replay, int fd, uint64_t *offset, uint64_t
 		    (ssize_t)head.bytes ||
 	    journal_sum(*last_sum, replay->bytes + replay->len, head.bytes) != head.sum)
 		return false;
+	if (!take_entries(replay, replay->len + head.bytes))
+		return false;
 	*offset += sizeof(head) + head.bytes;
 	*last_sum = head.sum;
-	return take_entries(replay, replay->len + head.bytes);
+	return true;
 }
 
 static int compare_keys(const struct replay_item *a, const struct replay_item *b, const char *bytes)
@@ -92,14 +96,14 @@ static int by_key_and_age(const void *one, const void *other, void *bytes)
 	return order ? order : (a->at > b->at) - (a->at < b->at);
 }
 
-bool journal_replay(int fd, void (*visit)(void *arg, enum db_table table, struct db_bytes key, struct db_bytes value),
-		    void *arg)
+static bool replay_file(int fd, enum db_table last_table, uint64_t least_bytes, replay_visitor *visit, void *arg)
 {
-	struct replay replay = { 0 };
+	struct replay replay = { .last_table = last_table };
 	uint64_t offset = 0, last_sum = 0;
 
 	while (read_batch(&replay, fd, &offset, &last_sum))
 		;
+	replay.is_copied &= offset >= least_bytes;
 	if (replay.nr_items)
 		qsort_r(replay.items, replay.nr_items, sizeof(*replay.items), by_key_and_age, replay.bytes);
 	for (size_t i = 0; i < replay.nr_items && replay.is_copied; i++) {
@@ -114,4 +118,25 @@ bool journal_replay(int fd, void (*visit)(void *arg, enum db_table table, struct
 	free(replay.items);
 	free(replay.bytes);
 	return replay.is_copied;
+}
+
+bool journal_replay(int fd, replay_visitor *visit, void *arg)
+{
+	return replay_file(fd, JOURNAL_LAST_TABLE, 0, visit, arg);
+}
+
+bool journal_replay_second(int dir_fd, replay_visitor *visit, void *arg)
+{
+	const int flags = O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC;
+	int fd = openat(dir_fd, JOURNAL_FILE, flags), end_fd = openat(dir_fd, JOURNAL_END_FILE, flags);
+	uint64_t least_bytes;
+	const bool is_whole = fd >= 0 && end_fd >= 0 &&
+			      pread(end_fd, &least_bytes, sizeof(least_bytes), 0) == sizeof(least_bytes) &&
+			      replay_file(fd, DB_NR_TABLES - 1, least_bytes, visit, arg);
+
+	if (end_fd >= 0)
+		close(end_fd);
+	if (fd >= 0)
+		close(fd);
+	return is_whole;
 }

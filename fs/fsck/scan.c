@@ -49,7 +49,8 @@ __attribute__((format(printf, 2, 3))) static void damaged(struct scan *scan, con
 	va_start(args, format);
 	vsnprintf(what, sizeof(what), format, args);
 	va_end(args);
-	reason_set(scan->why, 0, "the store %s is damaged: its database " DATABASE_FILE " %s", scan->path, what);
+	reason_set(scan->why, 0, "the store %s is damaged: its %s %s", scan->path,
+		   scan->superblock->is_second ? JOURNAL_FILE : "database " DATABASE_FILE, what);
 }
 
 static void tell_gap(const struct scan *scan, enum store_table table, uint64_t first, uint64_t last)
@@ -150,7 +151,9 @@ static int open_current(struct scan *scan, int dir_fd)
 
 bool store_disk_failed(int dir_fd, const struct superblock *superblock)
 {
-	int fd = superblock->disk ? -ENOENT : fallback_open(dir_fd, superblock->job_id, superblock->node);
+	int fd = superblock->disk || superblock->is_second
+			 ? -ENOENT
+			 : fallback_open(dir_fd, superblock->job_id, superblock->node);
 
 	if (fd >= 0)
 		close(fd);
@@ -161,6 +164,8 @@ static void on_replayed(void *arg, enum db_table table, struct db_bytes key, str
 {
 	struct scan *scan = arg;
 
+	if (table > JOURNAL_LAST_TABLE)
+		return;
 	scan->table = (enum store_table)table;
 	on_record(scan, key, value, false);
 	if (scan->in_gap)
@@ -216,12 +221,23 @@ static bool replay_if_torn(struct scan *scan, int dir_fd)
 	return replayed;
 }
 
+static void read_second(struct scan *scan, int dir_fd)
+{
+	if (journal_replay_second(dir_fd, on_replayed, scan))
+		return;
+	damaged(scan, "is missing, cut short or changed");
+	for (enum store_table table = 0; table < TABLE_OTHER; table++)
+		tell_gap(scan, table, 0, UINT64_MAX);
+}
+
 int store_scan(int dir_fd, const char *path, const struct superblock *superblock, const struct scan_sink *sink,
 	       struct reason *why)
 {
 	struct scan scan = { .path = path, .superblock = superblock, .sink = sink, .why = why };
 
-	if (!replay_if_torn(&scan, dir_fd))
+	if (superblock->is_second)
+		read_second(&scan, dir_fd);
+	else if (!replay_if_torn(&scan, dir_fd))
 		read_database(&scan, dir_fd);
 	return scan.nr_faults ? -EUCLEAN : 0;
 }

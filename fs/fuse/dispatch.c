@@ -5,6 +5,7 @@
 
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/ops.h"
+#include "fs/net/gate.h"
 
 #define NR_OPCODES 64
 
@@ -79,7 +80,10 @@ void dispatch_run(const struct fuse_op *op, struct fuse_request *request)
 		inode_table_arrived(request->node_id);
 	if (changes_names)
 		inode_table_taken_in(ino_of(request->node_id), request->pid);
-	result = op->handler(request);
+	result = request->changed_id && gate_check() ? gate_check() : op->handler(request);
+	/* A handler that answers by itself looks again by itself. */
+	if (!result && request->changed_id)
+		result = gate_check();
 	if (result != ANSWERED)
 		device_reply_error(request->unique, MAX(-result, 0));
 	if (changes_names)

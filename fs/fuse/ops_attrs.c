@@ -8,6 +8,7 @@
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/ops.h"
 #include "fs/fuse/padding.h"
+#include "fs/net/gate.h"
 
 #define BLOCK_BYTES 4096
 
@@ -100,6 +101,8 @@ static int op_setattr(struct fuse_request *request)
 		err = vfs_check_locks(file_table_handle(in->fh));
 	if (!err)
 		err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
+	if (!err)
+		err = gate_check();
 	if (err)
 		return err;
 	if (id == ino_of(id))

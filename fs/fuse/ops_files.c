@@ -15,6 +15,7 @@
 #include "fs/fuse/ops.h"
 #include "fs/fuse/padding.h"
 #include "fs/loop/buffer.h"
+#include "fs/net/gate.h"
 
 /* How often a create goes round between a name that is taken and one that is gone. */
 #define MAX_CREATES 1000
@@ -133,6 +134,7 @@ static int op_create(struct fuse_request *request)
 			err = vfs_make_unnamed(ino_of(dir), &what, &found);
 		else
 			err = vfs_make(alias_origin(dir), ino_of(dir), request->data, &what, &found);
+		err = err ? err : gate_check();
 		is_new = !err;
 		if (!err)
 			err = file_table_open(found.attr.ino, flags & ~O_TRUNC, request->pid, &opened);

@@ -11,6 +11,7 @@
 #include "fs/fuse/notify.h"
 #include "fs/fuse/ops.h"
 #include "fs/fuse/passthrough.h"
+#include "fs/net/gate.h"
 
 /* The least room that an entry takes in a listing, without and with attributes. */
 #define DIRENT_BYTES 32
@@ -82,6 +83,7 @@ static int make(const struct fuse_request *request, struct new_inode what)
 	what.gid = request->gid;
 	what.umask &= ACCESSPERMS;
 	err = vfs_make(alias_origin(request->node_id), ino_of(request->node_id), request->data, &what, &found);
+	err = err ? err : gate_check();
 	return err ? err : reply_entry(request, &found);
 }
 
@@ -125,6 +127,7 @@ static int op_link(struct fuse_request *request)
 
 	alias_end_sighting(request->pid);
 	err = vfs_link(alias_origin(dir), ino_of(request->in.link.oldnodeid), ino_of(dir), request->data, &found);
+	err = err ? err : gate_check();
 	return err ? err : reply_entry(request, &found);
 }
 

@@ -10,9 +10,9 @@
 
 #include "fs/base/util.h"
 
-#define PROTOCOL_VERSION 6
+#define PROTOCOL_VERSION 7
 
-/* Numbers below 100 are the network's and the file system's, and the rest staging's. */
+/* Numbers below 100 are the network's and the file system's, 220 to 249 the second copy's, and the rest staging's. */
 #define RPC_MAX_OPS 256
 #define RPC_MAX_FIXED_BYTES 256
 
@@ -23,6 +23,7 @@ enum rpc_flag {
 	RPC_UPKEEP = 1 << 3,  /* only keeps in touch: it is not counted, nor deferred when memory is short */
 	RPC_UNHELD = 1 << 4,  /* passes rpc_hold() */
 	RPC_UNGATED = 1 << 5, /* neither it nor its reply waits at the gate (gate.h), as with RPC_UPKEEP */
+	RPC_HOME = 1 << 6,    /* it answers from the database, so its reply waits there even within the node */
 };
 
 struct rpc_op {

@@ -18,6 +18,7 @@
 #include "fs/cluster/job.h"
 #include "fs/loop/buffer.h"
 #include "fs/net/fabric.h"
+#include "fs/net/gate.h"
 #include "fs/net/peer.h"
 #include "fs/net/quota.h"
 #include "fs/net/stream.h"
@@ -128,6 +129,12 @@ static void await_release(uint32_t op)
 static bool is_counted(uint32_t op)
 {
 	return !has_flag(op, RPC_UPKEEP);
+}
+
+static void pass_gate(uint32_t op)
+{
+	if (!has_flag(op, RPC_UPKEEP | RPC_UNGATED))
+		gate_pass();
 }
 
 static uint32_t to_clock_ms(int64_t ns)
@@ -266,6 +273,7 @@ static void serve_request(void *arg)
 	call.out = call.out_cap ? buffer_get(call.out_cap) : NULL;
 	rpc.counts.calls_served += is_counted(reply.op);
 	reply.result = handle_request(request, &call, &rep);
+	pass_gate(reply.op);
 	reply.clock_ms = to_clock_ms(monotonic_ns());
 	reply.fixed_len = reply.result < 0 ? 0 : rpc.ops[reply.op].row.rep_len;
 	reply.payload_len = (uint32_t)call.out_len;
@@ -445,6 +453,7 @@ static int call_peer(struct peer *peer, struct pending *pending)
 {
 	int result;
 
+	pass_gate(pending->sent.op);
 	pending->call->delivery = RPC_UNSENT;
 	pending->sent.conn = peer_connection(peer, has_flag(pending->sent.op, RPC_BULK));
 	if (!pending->sent.conn)
@@ -456,10 +465,15 @@ static int call_peer(struct peer *peer, struct pending *pending)
 
 static int call_self(uint32_t op, struct rpc *call, union fixed_part *rep)
 {
+	int result;
+
 	await_release(op);
 	if (!list_empty(&rpc.writing) && key_of(op, call->req))
 		await_late_writes(key_of(op, call->req), NULL);
-	return handle(op, call, rep);
+	result = handle(op, call, rep);
+	if (has_flag(op, RPC_HOME))
+		pass_gate(op);
+	return result;
 }
 
 int rpc_call(uint32_t node, uint32_t op, struct rpc *call)

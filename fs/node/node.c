@@ -3,6 +3,7 @@
 #include "fs/client/client.h"
 #include "fs/meta/coherence/session.h"
 #include "fs/meta/server.h"
+#include "fs/mirror/mirror.h"
 #include "fs/node/object_check.h"
 #include "fs/storage/server.h"
 
@@ -12,6 +13,7 @@ int fs_init(void)
 	client_serve();
 	storage_serve();
 	object_check_serve();
+	mirror_serve();
 	return meta_serve();
 }
 

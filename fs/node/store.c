@@ -12,7 +12,7 @@
 #include "fs/db/fallback.h"
 #include "fs/db/journal.h"
 #include "fs/meta/inode.h"
-#include "fs/mirror/second.h"
+#include "fs/mirror/mirror.h"
 #include "fs/node/identity.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/flush.h"
@@ -87,8 +87,8 @@ int store_open(const char *path, struct reason *why)
 	err = open_folder(0, path, why);
 	for (uint32_t disk = 1; disk < job.nr_disks && !err; disk++)
 		err = open_folder(disk, job.disk_paths[disk], why);
-	if (!err && job_is_mirrored())
-		err = second_open(why);
+	if (!err)
+		err = mirror_open(why);
 	if (err)
 		return err;
 	return write_error_load() ? reason_set(why, -EIO, "cannot read the database of the store %s", path) : 0;
@@ -106,11 +106,18 @@ int store_sync(void)
 	return flush_with(journal_sync);
 }
 
+void store_freeze(void)
+{
+	db_close();
+	mirror_stop();
+}
+
 int store_close(bool keep)
 {
 	int err;
 
-	db_close();
+	store_freeze();
+	mirror_close(keep);
 	if (!keep) {
 		db_discard();
 		return 0;

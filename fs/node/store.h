@@ -14,9 +14,11 @@
  */
 int store_open(const char *path, struct reason *why);
 
+/* In a fiber. From here on the database refuses changes, and the partner has those that it could be sent. */
+void store_freeze(void);
 /*
- * In a fiber, last of all: from here on the database refuses changes. With `keep`, flushes the store to the disk and
- * marks it as cleanly stopped. The caller removes the folder of a store that is not kept.
+ * In a fiber, last of all: freezes the store, and with `keep`, flushes it to the disk and marks it as cleanly stopped.
+ * The caller removes the folder of a store that is not kept.
  */
 int store_close(bool keep);
 

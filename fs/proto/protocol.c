@@ -1,8 +1,10 @@
 #include "fs/proto/protocol.h"
 
+#define HOME_OP_ROW(number, name, req, rep, flags) RPC_OP_ROW(number, name, req, rep, (flags) | RPC_HOME)
+
 void protocol_define(void)
 {
-	static const struct rpc_op ops[] = { FS_OPS(RPC_OP_ROW) };
+	static const struct rpc_op ops[] = { META_OPS(HOME_OP_ROW) OTHER_OPS(RPC_OP_ROW) };
 
 	rpc_define(ops, ARRAY_SIZE(ops));
 }

@@ -90,7 +90,8 @@
 /* To a node as both home and owner: see fs/node/object_check.c. */
 #define CHECK_OPS(X) X(59, CHECK_OBJECTS, nothing, nothing, RPC_UNHELD)
 
-#define FS_OPS(X) META_OPS(X) STORAGE_OPS(X) CLIENT_OPS(X) CHECK_OPS(X)
+#define OTHER_OPS(X) STORAGE_OPS(X) CLIENT_OPS(X) CHECK_OPS(X)
+#define FS_OPS(X) META_OPS(X) OTHER_OPS(X)
 
 enum {
 	FS_OPS(RPC_OP_NUMBER)

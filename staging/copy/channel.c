@@ -18,6 +18,7 @@
 #include "fs/base/log.h"
 #include "fs/base/memory.h"
 #include "fs/loop/shortage.h"
+#include "fs/net/gate.h"
 #include "staging/common/channels.h"
 #include "staging/copy/dispatch.h"
 
@@ -296,6 +297,7 @@ int channel_call(struct mover *mover, struct worker_channel *channel)
 	const int64_t since_ns = awake_ns();
 	int err;
 
+	gate_pass();
 	if (send(channel->fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) != 1) {
 		retire(channel->worker);
 		return -E_WORKER;

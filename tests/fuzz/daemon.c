@@ -95,7 +95,10 @@ static int serve(void *arg)
 	struct reason why;
 
 	(void)arg;
+	job.copies = 2;
 	MUST(store_open(job.store_path, &why) == 0);
+	/* It keeps its ward's second copy, but nobody could keep its own. */
+	job.copies = 1;
 	node.store_is_open = true;
 	listen_and_make_table();
 	MUST(fs_init() == 0);

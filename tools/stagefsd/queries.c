@@ -9,6 +9,8 @@
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
 #include "fs/fuse/mount.h"
+#include "fs/mirror/link.h"
+#include "fs/mirror/ship.h"
 #include "fs/net/nodes.h"
 #include "fs/net/rpc.h"
 #include "fs/net/tcp.h"
@@ -74,13 +76,37 @@ static json_t *disk_status(void)
 	return disk;
 }
 
+static json_t *second_copy_row(uint32_t n, enum protection protection, int err)
+{
+	static const char *const states[] = {
+		[PROTECTED] = "current", [CATCHING_UP] = "catching_up", [UNPROTECTED] = "behind", [CUT_OFF] = "behind"
+	};
+	const char *cause = err == -EHOSTDOWN || err == -ESHUTDOWN ? "it is not up" : strerror(-err);
+
+	return json_pack("{s:i, s:s, s:s?, s:b}", "partner", (int)partner_of(n, job.nr_nodes), "state",
+			 states[protection], "error", protection >= UNPROTECTED ? cause : NULL, "refuses_changes",
+			 protection == CUT_OFF);
+}
+
+static json_t *second_copy_status(void)
+{
+	enum protection protection;
+	int err;
+
+	if (!job_is_mirrored())
+		return json_null();
+	protection = mirror_protection(&err);
+	return second_copy_row(job.self, protection, err);
+}
+
 static int serve_node_status(struct control_call *call, json_t *args, json_t *reply)
 {
 	const char *reason = "the node is not mounted";
 	struct store_space space;
 	bool passthrough;
 
-	(void)args;
+	if (json_get_bool(args, "check_partner"))
+		link_probe();
 	if (!node.store_is_open)
 		return control_fail(call, -ESHUTDOWN, "it is stopping");
 	space = store_space();
@@ -99,6 +125,7 @@ static int serve_node_status(struct control_call *call, json_t *args, json_t *re
 	json_object_set_new(reply, "data_path", json_string(passthrough ? "passthrough" : "direct_io"));
 	json_object_set_new(reply, "data_path_reason", json_bytes(reason));
 	json_object_set_new(reply, "disk", disk_status());
+	json_object_set_new(reply, "second_copy", second_copy_status());
 	json_object_set_new(reply, "network", network_status());
 	/* A read that fails would fail this whole answer. */
 	return json_object_set_new(reply, "transfers",
@@ -116,9 +143,31 @@ static json_t *node_row(uint32_t n, json_t *said, json_t *transfers)
 	return row;
 }
 
+/* Returns whether any one node could be lost. An idle node need not have noticed that its partner is. */
+static bool settle_protection(json_t *rows)
+{
+	bool is_protected = job_is_mirrored();
+	json_t *row;
+	size_t n;
+
+	json_array_foreach(rows, n, row) {
+		const json_t *copy = json_object_get(row, "second_copy");
+		const json_t *partner = json_array_get(rows, partner_of((uint32_t)n, job.nr_nodes));
+
+		if (json_is_object(copy) && !json_is_object(json_object_get(partner, "second_copy")))
+			json_object_set_new(
+				row, "second_copy",
+				second_copy_row((uint32_t)n,
+						json_get_bool(copy, "refuses_changes") ? CUT_OFF : UNPROTECTED,
+						-EHOSTDOWN));
+		is_protected &= strcmp(json_get_word(json_object_get(row, "second_copy"), "state"), "current") == 0;
+	}
+	return is_protected;
+}
+
 static int serve_status(struct control_call *call, json_t *args, json_t *reply)
 {
-	json_t *rows = json_array(), *transfers = json_array();
+	json_t *rows = json_array(), *transfers = json_array(), *wish;
 	struct control_group group = control_group_begin();
 	uint64_t used = 0, available = 0;
 	struct space space;
@@ -130,7 +179,9 @@ static int serve_status(struct control_call *call, json_t *args, json_t *reply)
 	control_ask_all(&group, "hello", NULL);
 	if (group.nr_lost == 0 && node.store_is_open)
 		vfs_space(&space);
-	control_ask_all(&group, "node-status", NULL);
+	wish = json_pack("{s:b}", "check_partner", group.nr_lost == 0);
+	control_ask_all(&group, "node-status", wish);
+	json_decref(wish);
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
 		json_array_append_new(rows, node_row(n, group.replies[n], transfers));
 		used += (uint64_t)json_get_int(group.replies[n], "used_bytes");
@@ -141,6 +192,8 @@ static int serve_status(struct control_call *call, json_t *args, json_t *reply)
 	json_object_set_new(reply, "version", json_string(STAGEFS_VERSION));
 	set_count(reply, "used_bytes", used);
 	set_count(reply, "free_bytes", available);
+	set_count(reply, "copies", job_is_mirrored() ? 2 : 1);
+	json_object_set_new(reply, "protected", json_boolean(settle_protection(rows)));
 	json_object_set_new(reply, "nodes", rows);
 	return json_object_set_new(reply, "transfers", transfers);
 }

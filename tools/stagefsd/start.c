@@ -14,6 +14,8 @@
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
 #include "fs/fuse/mount.h"
+#include "fs/mirror/mirror.h"
+#include "fs/mirror/ship.h"
 #include "fs/net/broadcast.h"
 #include "fs/net/nodes.h"
 #include "fs/net/rpc.h"
@@ -281,6 +283,19 @@ static int check_root(struct reason *why)
 	return err ? reason_set(why, err, "cannot read the root directory from node 0: %s", strerror(-err)) : 0;
 }
 
+static int await_protection(struct reason *why)
+{
+	const uint32_t partner = partner_of(job.self, job.nr_nodes);
+	const int err = mirror_await_protected();
+
+	if (!err)
+		return 0;
+	return reason_set(why, err, "node %u (%s) cannot keep its second copy: %s; %s", partner,
+			  job.nodes[partner].host, strerror(-err),
+			  err == -EHOSTDOWN ? "choose another --network, or look for a firewall"
+					    : "choose another --store");
+}
+
 static int serve(void *arg)
 {
 	struct joining *joining = arg;
@@ -308,7 +323,10 @@ static int serve(void *arg)
 	err = rpc_start();
 	if (err)
 		return reason_set(joining->why, err, "cannot serve other nodes: %s", strerror(-err));
+	mirror_start();
 	err = reach_job(joining);
+	if (!err && job_is_mirrored() && !node.resumed)
+		err = await_protection(joining->why);
 	if (!err && node.resumed)
 		err = object_check_run(joining->why);
 	if (err)

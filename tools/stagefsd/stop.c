@@ -6,6 +6,7 @@
  *   unmount, drain  with --backing only
  *   transfers, unmount
  *   tally           nothing can write any more, so the count of unsaved files is final
+ *   freeze          with --copies 2: every partner gets the last changes while it still takes them
  *   mark            if the stores are to go, all are marked so before any is removed
  *   close, exit     no mount needs any store now
  *
@@ -22,6 +23,7 @@
 #include "fs/fuse/mount.h"
 #include "fs/meta/inode.h"
 #include "fs/net/nodes.h"
+#include "fs/node/store.h"
 #include "staging/transfer/staging.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/node.h"
@@ -129,6 +131,13 @@ static int serve_search(struct control_call *call, json_t *args, json_t *reply)
 		filter_add(&scratch, false, node.options.excludes[i]);
 	json_object_set_new(reply, "unsaved", staging_unsaved(&scratch, json_get_bool(args, "marks")));
 	filter_clear(&scratch);
+	return 0;
+}
+
+static int serve_freeze(struct control_call *call, json_t *args, json_t *reply)
+{
+	(void)call, (void)args, (void)reply;
+	store_freeze();
 	return 0;
 }
 
@@ -371,6 +380,8 @@ static void stop_everywhere(struct control_call *call, struct control_group *gro
 	stop_transfers(group);
 	control_ask_all(group, "stop-unmount", NULL);
 	safe &= tally(group, files_count, reply);
+	if (job_is_mirrored())
+		control_ask_all(group, "stop-freeze", NULL);
 	remove = json_get_bool(args, "discard") || (safe && !json_get_bool(args, "keep"));
 	close_stores(group, remove && (mark_removing(group) || json_get_bool(args, "discard")), reply);
 	control_ask_leaves_first(group, "stop-exit", leader);
@@ -438,6 +449,7 @@ void stop_init(void)
 	control_serve("stop-unmount", serve_unmount);
 	control_serve("stop-tally", serve_tally);
 	control_serve("stop-search", serve_search);
+	control_serve("stop-freeze", serve_freeze);
 	control_serve("stop-mark", serve_mark_removing);
 	control_serve("stop-alone", serve_alone);
 	control_serve("stop-close", serve_close);

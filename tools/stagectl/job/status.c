@@ -176,6 +176,29 @@ static void print_disk_faults(const json_t *nodes)
 	}
 }
 
+static void print_second_copies(const json_t *status)
+{
+	const json_t *node;
+	size_t n;
+
+	puts(json_get_bool(status, "protected") ? "Copies: 2; the job is protected against the loss of any one node"
+						: "Copies: 2; the job is NOT PROTECTED against the loss of a node");
+	json_array_foreach(json_object_get(status, "nodes"), n, node) {
+		const json_t *copy = json_object_get(node, "second_copy");
+		const char *state = json_get_word(copy, "state");
+		const int partner = (int)json_get_int(copy, "partner");
+
+		if (strcmp(state, "catching_up") == 0)
+			printf("  node %zu is bringing its second copy on node %d up to date\n", n, partner);
+		if (strcmp(state, "behind") == 0)
+			printf("  node %zu cannot keep its second copy on node %d: %s%s\n", n, partner,
+			       json_get_word(copy, "error"),
+			       json_get_bool(copy, "refuses_changes")
+				       ? "; no other node can witness that, so changes are refused"
+				       : "");
+	}
+}
+
 static void print_status(const json_t *status, size_t nr_up)
 {
 	const json_t *nodes = json_object_get(status, "nodes"), *transfers = json_object_get(status, "transfers"),
@@ -185,6 +208,8 @@ static void print_status(const json_t *status, size_t nr_up)
 	print_nodes(nodes);
 	printf("\nNodes: %zu of %zu up\n", nr_up, json_array_size(nodes));
 	printf("Space: %s used, %s free\n", size_of(status, "used_bytes").text, size_of(status, "free_bytes").text);
+	if (json_get_int(status, "copies") > 1)
+		print_second_copies(status);
 	print_disk_faults(nodes);
 	print_data_paths(nodes);
 	print_transport(nodes);
@@ -208,8 +233,8 @@ static json_t *status_of_dead(const json_t *record)
 	json_array_foreach(json_object_get(record, "nodes"), n, member)
 		json_array_append_new(
 			rows, down_node_row((uint32_t)n, json_get_word(member, "host"), json_get_int(member, "pid")));
-	return json_pack("{s:s, s:i, s:i, s:o, s:[]}", "version", STAGEFS_VERSION, "used_bytes", 0, "free_bytes", 0,
-			 "nodes", rows, "transfers");
+	return json_pack("{s:s, s:i, s:i, s:n, s:b, s:o, s:[]}", "version", STAGEFS_VERSION, "used_bytes", 0,
+			 "free_bytes", 0, "copies", "protected", false, "nodes", rows, "transfers");
 }
 
 static const char *advice_on(const json_t *node)

@@ -1,0 +1,3 @@
+#include "fs/net/gate.h"
+
+struct gate gate;

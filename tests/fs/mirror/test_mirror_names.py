@@ -1,0 +1,199 @@
+"""With --copies 2, the partner has every name that was acknowledged, or the stores know that it has not."""
+
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from harness.disks import Tmpfs
+from harness.faults import ENDLESS, SHORT, once_back, resume
+from harness.files import MIB, error_of, noise, together
+from harness.host import HERE, stagectl, wait_until
+from harness.job import Job
+from harness.namespaces import Namespace
+from harness.rescue import fill, folder
+from harness.second_copy import (BACKING, COPIES, assert_copied, await_protected, copied_names, copied_records,
+                                 is_current, kill, protection, second_folder)
+from harness.stagectl import one_message
+
+
+@contextmanager
+def paused(job, *nodes):
+    for node in nodes:
+        os.kill(job.pids[node], signal.SIGSTOP)
+    try:
+        wait_until(lambda: all("T (stopped)" in open(f"/proc/{job.pids[node]}/task/{task}/status").read()
+                               for node in nodes for task in os.listdir(f"/proc/{job.pids[node]}/task")),
+                   "the daemons have stopped")
+        yield
+    finally:
+        for node in nodes:
+            os.kill(job.pids[node], signal.SIGCONT)
+
+
+def test_bad_uses_of_the_option_are_refused(scratch, start_job):
+    mount = ("--mount", scratch / "m{node}")
+    one_message(stagectl("up", *mount, "--nodes", 2, "--copies", 3, status=2), "give 1 or 2")
+    for nodes in ((), ("--nodes", 1), ("--hosts", "localhost,localhost")):
+        one_message(stagectl("up", *mount, *nodes, *COPIES, status=2), "only one")
+    assert "only one" in stagectl("run", "--mount", scratch / "m", *COPIES, "--", "true", status=None).stderr
+    job = start_job(2, "--copies", 1)
+    assert protection(job) == (False, [None, None]) and job.status()["copies"] == 1
+    job.down("--keep")
+    assert "format 1\n" in (folder(job.stores[0]) / "identity").read_text()
+    assert not {"second", "editions"} & set(os.listdir(folder(job.stores[0])))
+    assert "--copies 1" in stagectl("up", *job.options, *COPIES, "--resume", status=1).stderr
+
+
+def test_the_partner_has_every_record_through_renewals_and_restarts(start_job, scratch):
+    def churn(number, mount):
+        path = mount / f"d{number % 3}/churn{number}"
+        path.touch()
+        for turn in range(20):
+            os.setxattr(path, "user.large", noise(60_000, turn))
+            path = path.rename(mount / f"d{turn % 3}/churn{number}-{turn}")
+
+    job = start_job(3, *COPIES)
+    assert protection(job) == (True, ["current"] * 3)
+    assert "is protected" in job.stagectl("status", job.mounts[0]).stdout
+    fill(job.mounts)
+    (job.mounts[0] / "d0").chmod(0o750)
+    together(churn, job.mounts * 4)
+    job.stagectl("out", job.mounts[0] / "d2", scratch / "out")
+    for node in range(3):
+        assert_copied(job, node)
+        wait_until(lambda: (second_folder(job, node) / "journal").stat().st_size < 3 * MIB, "the journal is renewed")
+    job.down("--keep")
+    assert all(is_current(job, node) for node in range(3))
+    assert "state stopped\ncopy 2\n" in (second_folder(job, 0) / "identity").read_text()
+    assert "--copies 2" in stagectl("up", *job.options, "--copies", 1, "--resume", status=1).stderr
+    shutil.rmtree(second_folder(job, 1))
+    del job.options[-2:]
+    job.up("--resume")
+    await_protected(job)
+    for node in range(3):
+        assert_copied(job, node)
+
+
+def test_nothing_shows_before_the_partner_has_it(start_job):
+    job = start_job(3, *COPIES, *ENDLESS)
+    own = folder(job.stores[0]) / "journal"
+    assert_copied(job, 0)
+    with ThreadPoolExecutor() as pool:
+        with paused(job, 1):
+            made = pool.submit(os.mkdir, job.mounts[0] / "held")
+            wait_until(lambda: b"held" in own.read_bytes(), "node 0 has committed the name")
+            seen = pool.submit(os.listdir, job.mounts[2])
+            with pytest.raises(TimeoutError):
+                seen.result(0.3)
+            assert not made.done() and "held" not in copied_names(job, 0)
+        made.result()
+        assert "held" in seen.result() and "held" in copied_names(job, 0)
+    assert protection(job)[0]
+
+
+@pytest.mark.parametrize("fault", ["dead", "silent"])
+def test_a_copy_that_fell_behind_is_on_record_until_it_has_caught_up(start_job, fault):
+    def go_on():
+        assert protection(job) == (False, ["behind", None, "current"]) and is_current(job, 0)
+        (job.mounts[0] / "unprotected").mkdir()
+        assert not is_current(job, 0) and is_current(job, 1) and is_current(job, 2)
+        said = job.stagectl("status", job.mounts[2], status=1).stdout
+        assert "NOT PROTECTED" in said and "node 0 cannot keep its second copy on node 1" in said
+
+    job = start_job(3, *COPIES, *SHORT)
+    if fault == "dead":
+        kill(job, 1)
+        go_on()
+        resume(job)
+    else:
+        with paused(job, 1):
+            go_on()
+    await_protected(job)
+    assert is_current(job, 0) and "unprotected" in copied_names(job, 0)
+
+
+def test_a_copy_stays_behind_when_its_node_dies_before_the_partner_is_back(start_job):
+    job = start_job(3, *COPIES, *SHORT)
+    with paused(job, 1):
+        (job.mounts[0] / "unprotected").mkdir()
+        kill(job, 0)
+    wait_until(lambda: protection(job, 1)[1][:2] == [None, "current"], "node 1 is back")
+    assert not is_current(job, 0)
+    resume(job)
+    await_protected(job)
+    assert is_current(job, 0) and "unprotected" in copied_names(job, 0)
+
+
+def test_without_a_witness_no_change_is_acknowledged_and_all_can_be_saved(start_job, scratch):
+    job = start_job(2, *COPIES)
+    top = job.mounts[0]
+    (top / "results").mkdir()
+    (top / "results/f").write_text("kept")
+    kill(job, 1)
+    for change in (lambda: (top / "new").mkdir(), lambda: (top / "results/f").write_text("lost"),
+                   lambda: (top / "results/f").unlink(), lambda: (top / "file").touch()):
+        assert error_of(change) == "EIO"
+    assert "changes are refused" in job.stagectl("status", top, status=1).stdout
+    job.stagectl("out", top / "results", scratch / "out", status=None)
+    assert (scratch / "out/f").read_text() == "kept" and is_current(job, 0)
+    resume(job)
+    once_back((top / "later").mkdir)
+    await_protected(job)
+    assert_copied(job, 0)
+
+
+def test_a_node_that_is_cut_off_acknowledges_nothing(start_job, make_cluster):
+    cluster = make_cluster(3)
+    job = start_job(cluster, *COPIES, *SHORT)
+    top = cluster.nodes[0].path(job.mounts[0])
+    cluster.set_link("n1", False)
+    assert error_of((top / "in doubt").mkdir) == "EIO" and error_of((top / "refused").mkdir) == "EIO"
+    assert is_current(job, 0)
+    cluster.set_link("n1", True)
+    await_protected(job)
+    assert "refused" not in os.listdir(top) and copied_names(job, 0) == set(os.listdir(top))
+
+
+@pytest.mark.root("to mount a small disk")
+def test_a_partner_whose_disk_is_full_is_its_own_witness(start_job, scratch, cleanup):
+    host = Namespace()
+    cleanup.callback(host.close)
+    job = Job(scratch / "job", 2, [*COPIES, *SHORT], host)
+    cleanup.callback(job.close)
+    disk = Tmpfs(host, job.stores[1], "size=32m")
+    job.up()
+    top = host.path(job.mounts[0])
+    disk.fill()
+    (top / "reserved").mkdir()
+    assert protection(job)[0] and "reserved" in copied_names(job, 0)
+    for turn in range(50):
+        os.setxattr(top / "reserved", "user.large", noise(60_000, turn))
+    assert not protection(job)[0] and not is_current(job, 0)
+    wait_until(lambda: "No space left" in job.stagectl("status", job.mounts[0]).stdout, "status names the cause")
+    disk.unfill()
+    await_protected(job)
+    assert is_current(job, 0)
+    assert_copied(job, 0)
+
+
+def test_a_journal_that_someone_cut_is_sent_again(start_job):
+    job = start_job(2, *COPIES)
+    (job.mounts[0] / "name").mkdir()
+    os.truncate(second_folder(job, 0) / "journal", 100)
+    await_protected(job)
+    assert copied_names(job, 0) == {"name"}
+
+
+def test_the_tables_of_a_backing_directory_and_each_disk_have_their_copy(start_job, scratch, home):
+    for node in range(2):
+        HERE.mkdir(scratch / f"more{node}")
+    job = start_job(2, *COPIES, "--backing", home, "--store", scratch / "more{node}")
+    (job.mounts[1] / "result").write_text("written back")
+    job.stagectl("flush", job.mounts[0])
+    assert any(table == BACKING and b"result" in value for (table, _), value in copied_records(job, 0).items())
+    identity = (folder(scratch / "more1") / "second/identity").read_text()
+    assert "format 3\n" in identity and "node 0\nnodes 2\ndisk 1\ndisks 2\n" in identity and str(home) in identity
