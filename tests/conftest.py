@@ -25,8 +25,10 @@ JOB_KINDS = {f"{layout}-{path}": ["--layout", layout, *options]
              for layout in ("auto", "local", "stripe") for path, options in DATA_PATHS.items()}
 # A cache that is too small for most tests, so that their files are written back, evicted and loaded as they go.
 JOB_KINDS["backing"] = ["--capacity", "8M", "--no-passthrough"]
+USUAL_KINDS = ",".join(JOB_KINDS)
+JOB_KINDS.update({f"copies-{path}": ["--copies", 2, *options] for path, options in DATA_PATHS.items()})
 # The kind "disk" is no job at all but one plain directory, which shows whether a test asks for the right thing.
-CHOSEN_KINDS = os.environ.get("STAGEFS_TEST_JOBS", "all").replace("all", ",".join(JOB_KINDS)).split(",")
+CHOSEN_KINDS = os.environ.get("STAGEFS_TEST_JOBS", "all").replace("all", USUAL_KINDS).split(",")
 # When tools/check is root, it runs these folders' tests as a plain user, but for those that need root.
 USER_FOLDERS = {"nfs", "posix", "prefetch", "preload", "rescue", "run", "safety", "transfer", "writeback"}
 ROOT_FIXTURES = {"make_cluster": "to make network namespaces", "tmpfs": "to mount a tmpfs",

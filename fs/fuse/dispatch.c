@@ -82,7 +82,7 @@ void dispatch_run(const struct fuse_op *op, struct fuse_request *request)
 		inode_table_taken_in(ino_of(request->node_id), request->pid);
 	result = request->changed_id && gate_check() ? gate_check() : op->handler(request);
 	/* A handler that answers by itself looks again by itself. */
-	if (!result && request->changed_id)
+	if (!result && (request->changed_id || op->kind == CALL_SYNC))
 		result = gate_check();
 	if (result != ANSWERED)
 		device_reply_error(request->unique, MAX(-result, 0));

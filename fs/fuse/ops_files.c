@@ -35,6 +35,16 @@ static int drop_unseen_setid(uid_t uid, struct handle *handle)
 	return uid ? drop_setid(handle->file->ino, vfs_mode_for_writing(handle, 0)) : 0;
 }
 
+/* The node may have been cut off while the file was made or emptied. */
+static int check_opened(const struct fuse_request *request, struct opened opened)
+{
+	const int err = request->changed_id ? gate_check() : 0;
+
+	if (err)
+		file_table_release(opened.fh);
+	return err;
+}
+
 static int op_open(struct fuse_request *request)
 {
 	const uint64_t ino = request->node_id;
@@ -48,6 +58,8 @@ static int op_open(struct fuse_request *request)
 		err = drop_setid(ino, inode_table_mode(ino));
 	if (!err)
 		err = file_table_open(ino, flags, request->pid, &opened);
+	if (!err)
+		err = check_opened(request, opened);
 	if (err)
 		return err;
 	isize_opened(file_table_handle(opened.fh), flags);
@@ -134,13 +146,14 @@ static int op_create(struct fuse_request *request)
 			err = vfs_make_unnamed(ino_of(dir), &what, &found);
 		else
 			err = vfs_make(alias_origin(dir), ino_of(dir), request->data, &what, &found);
-		err = err ? err : gate_check();
 		is_new = !err;
 		if (!err)
 			err = file_table_open(found.attr.ino, flags & ~O_TRUNC, request->pid, &opened);
 		else if (err == -EEXIST && !(flags & O_EXCL))
 			err = open_existing(request, &found, &opened);
 	}
+	if (!err)
+		err = check_opened(request, opened);
 	if (err)
 		return err;
 	/* Opening may have waited, and leases may have been recalled meanwhile. */

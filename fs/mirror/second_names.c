@@ -155,6 +155,8 @@ static int serve_parcel(struct rpc *call)
 			names.link = 0;
 			drop_next();
 		}
+		if (err == -ENOSPC)
+			db_make_room(journal_most_bytes(names.current.bytes));
 	}
 	mutex_unlock(&names.mutex);
 	return err;

@@ -93,6 +93,29 @@ static bool on_one_host(const json_t *nodes)
 	return true;
 }
 
+int plan_check_partners(const json_t *nodes, bool only_warns)
+{
+	const uint32_t count = on_one_host(nodes) ? 0 : (uint32_t)json_array_size(nodes);
+
+	for (uint32_t n = 0; n < count; n++) {
+		const uint32_t partner = partner_of(n, count);
+		char *text;
+
+		if (!json_equal(json_object_get(json_array_get(nodes, n), "network_namespace"),
+				json_object_get(json_array_get(nodes, partner), "network_namespace")))
+			continue;
+		text = xasprintf("node %u (%s) and node %u (%s), which keeps its second copy, are one host", n,
+				 host_of(nodes, n), partner, host_of(nodes, partner));
+		if (only_warns)
+			warning("%s", text);
+		else
+			failure("%s; name each host once, or list the nodes of one host together", text);
+		free(text);
+		return only_warns ? 0 : EXIT_FAILED;
+	}
+	return 0;
+}
+
 static struct address_list addresses_of(const json_t *node)
 {
 	const json_t *texts = json_object_get(node, "addresses"), *text;

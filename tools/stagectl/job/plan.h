@@ -11,6 +11,8 @@
 void plan_warn(const json_t *nodes);
 /* Refuses nodes that would mount on top of each other. */
 int plan_check_mounts(const json_t *nodes);
+/* With two copies, and all of a job's nodes: that no node shares its host with its partner, unless all do. */
+int plan_check_partners(const json_t *nodes, bool only_warns);
 /* Sets each node's "address". */
 int plan_addresses(json_t *nodes);
 /* The same for a node that had the address `old`, and is to meet one that has the address `running`. */

@@ -206,6 +206,8 @@ static int plan(void)
 {
 	int status = plan_check_mounts(up.nodes);
 
+	if (!status && !up.running && up.options.copies > 1)
+		status = plan_check_partners(up.nodes, resumes());
 	if (status || up.running)
 		return status ? status : plan_return();
 	if (!resumes())
