@@ -75,6 +75,17 @@ def test_athena_restarts_on_other_ranks(tmp_path, formats):
         assert again["parameters"]["blocks"] == 8 and again["checked_bytes"] == written["checked_bytes"] > 16000
 
 
+def test_athena_goes_on_from_a_restart_file(tmp_path):
+    words = "athena --block-size 4 --blocks 3 --formats rst,vtk,hst --outputs 3 --keep"
+    bench(words, "--dir", tmp_path)
+    whole = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    (tmp_path / "Blast.00002.rst").write_text("torn")
+    bench(words, "--dir", tmp_path, "--restart", 2)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == whole
+    flip(tmp_path / "Blast.00001.rst", 9000)
+    assert "wrong data" in bench(words, "--dir", tmp_path, "--restart", 2, "--write-only", status=1).stderr
+
+
 def test_nicam_rewrites_the_header_for_every_record(tmp_path):
     calls = trace("nicam --preset gl5 --outputs 2 --keep", tmp_path, ranks=2)[1]
     found = sizes(tmp_path / "d")

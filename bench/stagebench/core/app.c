@@ -97,7 +97,7 @@ void app_write_outputs(double (*write_output)(int64_t number))
 	double lost = 0;
 
 	computed = 0;
-	for (int64_t number = 0; number < app.outputs; number++) {
+	for (int64_t number = app.first_output; number < app.outputs; number++) {
 		app_compute();
 		lost += write_output(number);
 		lost += timed_command("after command", app.after, number);

@@ -8,6 +8,7 @@
 
 struct app {
 	int64_t outputs;
+	int64_t first_output; /* an earlier run has written those before it */
 	double compute_seconds;
 	bool spin;
 	const char *after, *finish;

@@ -4,6 +4,7 @@
  */
 #include <fcntl.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "bench/stagebench/workloads/athena.h"
 
@@ -36,6 +37,8 @@ static const struct setting settings[] = {
 	OPT_TRIPLE("mesh", 0, mesh.root, 1, 1 << 20, "cells of the root grid"),
 	OPT_COUNT("blocks", 0, &mesh.nr_blocks, 1, MAX_BLOCKS, "blocks in all; refining a block of --mesh adds 7"),
 	OPT_COUNT("restart-ranks", 0, &restart_ranks, 1, INT_MAX, "read the rst files with only this many ranks"),
+	OPT_COUNT("restart", 0, &app.first_output, 0, 99999,
+		  "this many outputs exist: read the last one's rst, and write the rest anew"),
 	OPT_WORD(SET_NAME, "id", 0, &mesh.id, "NAME", "the problem's name, which starts every file's"),
 	{ 0 },
 };
@@ -97,7 +100,7 @@ static int64_t count_blocks(void)
 {
 	int64_t found = 0;
 
-	if (!run.read_only || !(formats & (RST | ATHDF)))
+	if (!(run.read_only || app.first_output) || !(formats & (RST | ATHDF)))
 		return (blocks_per_rank ? blocks_per_rank : DEFAULT_BLOCKS_PER_RANK) * run.nr_ranks;
 	if (run.rank == 0)
 		found = formats & RST ? rst_blocks_in_file(&mesh) : athdf_blocks_in_file(&mesh);
@@ -146,6 +149,11 @@ static void plan(void)
 	mesh.xdmf = formats & XDMF;
 	if (mesh.xdmf && !(formats & ATHDF))
 		run_refuse("xdmf describes an athdf file; add athdf to --formats");
+	if (app.first_output && (!(formats & RST) || app.first_output >= app.outputs))
+		run_refuse("--restart needs rst among --formats, and must be less than --outputs");
+	if (app.first_output && (run.read_only || run.repeats > 1))
+		run_refuse("--restart goes on with one run, so it cannot have --read-only or --repeat");
+	run.overwrite |= app.first_output > 0;
 	if (formats & (ATHDF | RST | FINAL))
 		mpiio_check_names(mesh.id);
 	plan_mesh();
@@ -248,7 +256,7 @@ static void claim_all(void)
 {
 	struct bench_file file;
 
-	for (int64_t number = 0; number < app.outputs; number++) {
+	for (int64_t number = app.first_output; number < app.outputs; number++) {
 		for (int64_t i = 0; formats & VTK && i < written.count; i++) {
 			name_vtk(&file, written.first + i, number);
 			file_claim(&file);
@@ -261,8 +269,10 @@ static void claim_all(void)
 	if (run.rank == 0 && formats & FINAL)
 		rst_claim(&mesh, RST_FINAL);
 	name_hst(&file);
-	if (run.rank == 0 && formats & HST)
+	if (run.rank == 0 && formats & HST && !app.first_output)
 		file_claim(&file);
+	else if (run.rank == 0 && formats & HST && truncate(file.path, app.first_output * HST_LINE_BYTES))
+		run_fail_errno("truncate", file.path);
 	run_agree();
 }
 
@@ -312,6 +322,8 @@ static void read_all(void)
 
 static void repeat(void)
 {
+	if (app.first_output)
+		rst_read(&mesh, &restarted, app.first_output - 1);
 	if (!run.read_only) {
 		claim_all();
 		app_write_outputs(write_output);
