@@ -379,6 +379,16 @@ static int serve_give_back(struct rpc *call)
 	return 0;
 }
 
+static int serve_new_map(struct rpc *call)
+{
+	const struct size_req *req = call->req;
+	struct open_file *file = open_file_find(req->ino);
+
+	if (file)
+		map_learn(&file->map, req->generation, NULL, 0, false);
+	return 0;
+}
+
 static int serve_setid(struct rpc *call)
 {
 	struct open_file *file = open_file_find(((const struct ino_req *)call->req)->ino);
@@ -407,6 +417,7 @@ void handle_serve(void)
 {
 
 	rpc_serve(OP_GIVE_BACK, serve_give_back);
+	rpc_serve(OP_NEW_MAP, serve_new_map);
 	rpc_serve(OP_SETID, serve_setid);
 	rpc_serve(OP_ASK_NOTE, serve_ask_note);
 	rpc_serve(OP_DRAIN, serve_drain);

@@ -57,7 +57,21 @@ static int read_from_backing(struct located_range *piece, void *buffer, int *loa
 		return err ? err : -ESTALE;
 	*loads_left = 0;
 	piece->req.len = MIN(piece->req.len, CHUNK_BYTES - piece->req.offset % CHUNK_BYTES);
-	return load_past_store(piece->req.ino, buffer, piece->req.len, piece->req.offset);
+	return load_past_store(piece->req.ino, buffer, piece->req.len, piece->req.offset, false);
+}
+
+/* The owner has not answered. Home lets this through only if the backing directory holds the file as it is. */
+static int read_past_owner(struct open_file *file, struct located_range *piece, void *buffer)
+{
+	struct located_range now;
+	int result;
+
+	piece->req.len = MIN(piece->req.len, CHUNK_BYTES - piece->req.offset % CHUNK_BYTES);
+	result = load_past_store(piece->req.ino, buffer, piece->req.len, piece->req.offset, true);
+	if (result != -ESTALE)
+		return result;
+	map_forget(&file->map);
+	return locate(file, piece->req.offset, piece->req.len, &now) || now.node == piece->node ? -EIO : -ESTALE;
 }
 
 bool replica_is_leased(uint64_t ino, struct found *found)
@@ -105,6 +119,8 @@ static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer
 			got = read_from_backing(&piece, call.out, &loads_left);
 		else if (!got && piece.node != NO_NODE)
 			got = piece_call(file, &piece, OP_OBJECT_READ, &call);
+		if (got == -EIO && call.delivery != RPC_ANSWERED && has_backing())
+			got = read_past_owner(file, &piece, call.out);
 		if (got < 0 && (got != -ESTALE || !call.out_cap || ++remaps > MAX_REMAPS))
 			return got;
 		counters_piece(from_kernel, false, piece.node != job.self, got);
@@ -172,6 +188,11 @@ int64_t vfs_seek(struct handle *handle, uint64_t offset, int whence)
 			err = seek_in_backing(&piece, whence, &found.value);
 		else
 			err = piece_call(file, &piece, OP_OBJECT, &call);
+		/* It may still be readable, and to take a hole for data is safe. */
+		if (err == -EIO && call.delivery != RPC_ANSWERED && has_backing()) {
+			found.value = whence == SEEK_DATA ? offset : end;
+			err = 0;
+		}
 		if (err && (err != -ESTALE || ++remaps > MAX_REMAPS))
 			return err;
 		if (!err && found.value < end)

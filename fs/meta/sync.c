@@ -73,6 +73,9 @@ static int sync_objects(const struct inode *before)
 	struct inode now;
 	int err = owners_ask(&req, &owners);
 
+	/* The backing directory has flushed it too, so a node that is lost does not matter. */
+	if (err == -EIO && before->flags & INODE_BACKED)
+		owners.count = err = 0;
 	err = err ? err : inode_get(req.ino, &now);
 	if (!err && now.attr.generation == before->attr.generation && !(before->flags & INODE_CUTTING)) {
 		for (size_t i = 0; i < owners.count && !err; i++) {

@@ -66,7 +66,7 @@ int load_chunks(uint64_t ino, uint64_t first, uint64_t end);
 /* The chunk at `offset`, which is to be changed: waits for room, and else has another node load it. */
 int load_for_writing(uint64_t ino, uint64_t offset);
 /* Reads within one chunk, and keeps nothing. Returns how much; -ESTALE if the caller must look for the chunk again. */
-int load_past_store(uint64_t ino, void *buffer, size_t len, uint64_t offset);
+int load_past_store(uint64_t ino, void *buffer, size_t len, uint64_t offset, bool past_owner);
 
 /* Lending an object to processes, for their grants. Only the first, the last and lend_make_room() wait. */
 

@@ -252,7 +252,8 @@ struct space_req {
 struct load_req {
 	uint64_t ino, first, end;
 	uint64_t ticket; /* the sender's name for this load */
-	uint32_t disk, unused;
+	uint32_t disk;
+	uint32_t past_owner; /* with no disk: also a chunk that has an owner, if the file is INODE_BACKED */
 };
 
 /* What to read: bytes from chunk `first` on. `end` is 0 if that chunk is no longer in the backing directory. */

@@ -85,7 +85,8 @@
 	X(74, SHARED, ino_req, nothing, 0)                       \
 	X(76, SIZE, size_req, nothing, 0)                        \
 	X(77, APPEND_END, append_req, nothing, 0)                \
-	X(88, REPORT_OPENS, nothing, nothing, 0)
+	X(88, REPORT_OPENS, nothing, nothing, 0)                 \
+	X(110, NEW_MAP, size_req, nothing, 0)
 
 /* To a node as both home and owner: see fs/node/object_check.c. */
 #define CHECK_OPS(X) X(59, CHECK_OBJECTS, nothing, nothing, RPC_UNHELD)

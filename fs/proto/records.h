@@ -55,6 +55,9 @@ struct entry {
 	uint32_t type, unused;
 };
 
+/* In `vacant`: it has no claim, but its object may still have data. See fs/meta/layout/disown.h. */
+#define OWNER_STALE 2
+
 /* A volume that has, or once had, a claim. Stored. */
 struct owner {
 	uint64_t length, used_bytes; /* of its object, when the file was last settled */

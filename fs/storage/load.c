@@ -264,10 +264,10 @@ int load_for_writing(uint64_t ino, uint64_t offset)
 	return err;
 }
 
-int load_past_store(uint64_t ino, void *buffer, size_t len, uint64_t offset)
+int load_past_store(uint64_t ino, void *buffer, size_t len, uint64_t offset, bool past_owner)
 {
 	const uint64_t chunk = offset / CHUNK_BYTES, within = offset % CHUNK_BYTES;
-	struct loading loading = { .req = { ino, chunk, chunk + 1, .disk = NO_VOLUME },
+	struct loading loading = { .req = { ino, chunk, chunk + 1, .disk = NO_VOLUME, .past_owner = past_owner },
 				   .buffer = buffer,
 				   .offset = offset };
 	int ended, err;

@@ -1,6 +1,7 @@
 /* Paths and made-up names: see path.h. Nothing here touches a file system. */
 #include "staging/common/path.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -107,6 +108,14 @@ bool temp_name_parse(const char *name, uint32_t *job_tag, uint64_t *name_hash)
 	*job_tag = (uint32_t)strtoul(tag, NULL, 16);
 	*name_hash = strtoull(hash, NULL, 16);
 	return true;
+}
+
+bool name_is_leftover(const char *name)
+{
+	uint64_t hash;
+	uint32_t tag;
+
+	return temp_name_parse(name, &tag, &hash) || fnmatch(TEMP_PREFIX "*.kept", name, 0) == 0;
 }
 
 bool backup_name(const char *name, struct name *backup)

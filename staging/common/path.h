@@ -41,6 +41,8 @@ struct name {
 struct name temp_name(uint32_t job_tag, const char *name);
 /* Whether `name` is such a name; if so gives its tag, and path_hash() of the name that it stands for. */
 bool temp_name_parse(const char *name, uint32_t *job_tag, uint64_t *name_hash);
+/* Whether it is such a name, or one under which write-back keeps a file for a while. Of any job. */
+bool name_is_leftover(const char *name);
 /* NAME.prev. Returns false if that is too long. */
 bool backup_name(const char *name, struct name *backup);
 /* Where the other version goes when both sides changed. `mark` is unique to the transfer. */

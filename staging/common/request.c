@@ -126,7 +126,8 @@ bool listed_put(struct request *request, char *buffer, uint64_t ino, const char 
 	if (!strcmp(name, ".") || !strcmp(name, ".."))
 		return true;
 	/* Half-written files are no part of a source. */
-	if (temp_name_parse(name, &tag, &hash) != !!(request->flags & WITH_TEMPS_ONLY))
+	if (!(request->flags & WITH_TEMPS_TOO) &&
+	    temp_name_parse(name, &tag, &hash) != !!(request->flags & WITH_TEMPS_ONLY))
 		return true;
 	if (!fits(request->data_out, sizeof(ino) + len))
 		return false;

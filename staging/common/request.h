@@ -66,6 +66,8 @@ enum {
 		1 << 20, /* outside, DO_OPEN and WITH_RESUME: whatever the file looks like; the second resizes it */
 	WITH_SAME_STAMP = 1 << 21, /* outside, DO_READ_BLOCK and DO_SEEK: -E_CHANGED if it has changed since DO_OPEN */
 	WITH_HOLE = 1 << 22,	   /* outside, DO_SEEK: finds a hole instead */
+	WITH_TEMPS_TOO = 1 << 28,  /* DO_LIST */
+	WITH_DIRS_ONLY = 1 << 29, /* outside, DO_LIST: of the real names, only those that are known to be directories */
 };
 
 /* What a target turned out unable to keep. */

@@ -44,7 +44,9 @@ static int list_entries(struct task *task, DIR *dir)
 			return -E_OURS;
 		if (strlen(entry->d_name) > NAME_BYTES)
 			return -ENAMETOOLONG;
-		if (!listed_put(request, task->buffer, entry->d_ino, entry->d_name))
+		if ((!(request->flags & WITH_DIRS_ONLY) || entry->d_type == DT_DIR ||
+		     name_is_leftover(entry->d_name)) &&
+		    !listed_put(request, task->buffer, entry->d_ino, entry->d_name))
 			break;
 		request->next = entry->d_off;
 	}

@@ -7,6 +7,7 @@
 #include "staging/writeback/content.h"
 #include "staging/writeback/import.h"
 #include "staging/writeback/import_internal.h"
+#include "staging/writeback/leftovers.h"
 #include "staging/writeback/oplog.h"
 
 #define GROUP_WIDTH 8
@@ -48,7 +49,7 @@ static void page_fill(struct name_page *page, const char *buffer, size_t len)
 
 static int list_path(struct name_page *page, const char *path, uint64_t cookie)
 {
-	struct request request = { .op = DO_LIST, .end = TARGET, .offset = cookie };
+	struct request request = { .op = DO_LIST, .end = TARGET, .flags = WITH_TEMPS_TOO, .offset = cookie };
 	struct batch *batch = backing_io_batch(path);
 	struct worker_channel *channel;
 	int err = backing_io_begin(&channel);
@@ -57,6 +58,8 @@ static int list_path(struct name_page *page, const char *path, uint64_t cookie)
 		err = backing_io_run(channel, batch, &request);
 		if (!err)
 			page_fill(page, backing_io_buffer(channel), request.data_out);
+		for (size_t i = 0; i < page->count; i++)
+			leftovers_note(path, page->names[i]);
 		page->next = err ? 0 : request.next;
 		backing_io_end(channel);
 	}

@@ -4,6 +4,6 @@ writeback_lib = static_library('stagefs-writeback',
   'commit_order.c', 'content.c', 'copy_large.c', 'copy_piece.c', 'copy_small.c', 'dirty_classify.c', 'dirty_collect.c',
   'excluded.c', 'flush_request.c', 'flusher.c', 'import.c', 'import_list.c', 'locate.c', 'oplog.c', 'oplog_apply.c',
   'oplog_pack.c', 'owner_access.c', 'pass.c', 'removals.c', 'report.c', 'scope.c', 'temp_file.c', 'temp_writes.c',
-  'writer_hold.c',
+  'leftovers.c', 'writer_hold.c',
   dependencies: [staging_dep, sodium_dep])
 writeback_dep = declare_dependency(link_with: writeback_lib, dependencies: [staging_dep])

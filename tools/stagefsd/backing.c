@@ -11,6 +11,7 @@
 #include "staging/common/view.h"
 #include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
+#include "staging/writeback/leftovers.h"
 #include "tools/stagefsd/node.h"
 
 #define SLICE_NS (250 * NS_PER_MS)
@@ -24,7 +25,7 @@ static struct {
 } seen;
 
 static struct {
-	bool running, abandoned, keep, discard;
+	bool running, abandoned, keep, discard, hurried;
 	int result;
 	json_t *failures, *warnings;
 	struct waitq ended;
@@ -153,6 +154,8 @@ static void run_drain(void *arg)
 
 		drain.result = drain.result ? drain.result : err;
 	}
+	if (!drain.abandoned && !drain.hurried)
+		leftovers_report(drain.warnings);
 	drain.running = false;
 	waitq_wake_all(&drain.ended);
 }
@@ -169,6 +172,7 @@ static int serve_drain(struct control_call *call, json_t *args, json_t *reply)
 		drain.running = true;
 		drain.keep = json_get_bool(args, "keep");
 		drain.discard = json_get_bool(args, "discard");
+		drain.hurried = json_get_bool(args, "hurried");
 		fiber_spawn(run_drain, NULL);
 	}
 	drain.abandoned |= json_get_bool(args, "abandon");
@@ -185,7 +189,7 @@ bool node_drain_job(struct control_call *call, struct control_group *group, cons
 	const bool hurried = json_get_bool(down, "force"), discard = json_get_bool(down, "discard");
 	const bool keep = json_get_bool(down, "keep") || group->nr_lost;
 	const int64_t began_ns = awake_ns();
-	json_t *args = json_pack("{s:b, s:b}", "keep", keep, "discard", discard), *said;
+	json_t *args = json_pack("{s:b, s:b, s:b}", "keep", keep, "discard", discard, "hurried", hurried), *said;
 	bool told = false;
 
 	do {

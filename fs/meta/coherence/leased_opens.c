@@ -7,6 +7,8 @@
 #include "fs/meta/coherence/pages.h"
 #include "fs/meta/coherence/session.h"
 
+#define LOOK_NS (10 * NS_PER_MS)
+
 struct holder {
 	uint32_t node;
 	int64_t reported_ns;	/* it has reported all the opens that it had then */
@@ -69,6 +71,21 @@ static void suspect(uint64_t ino, uint32_t node, int64_t until_ns)
 	if (!holders[node].is_asked)
 		fiber_spawn(clear_up, &holders[node]);
 	holders[node].is_asked = true;
+}
+
+static bool is_suspected(const struct file *file, const struct holder *holder)
+{
+	list_for_each(suspicion, &holder->suspicions, struct suspicion, link)
+		if (suspicion->file == file)
+			return true;
+	return false;
+}
+
+void leased_opens_await(const struct file *file)
+{
+	for (uint32_t node = 0; node < job.nr_nodes; node++)
+		while (is_suspected(file, &holders[node]))
+			fiber_sleep(LOOK_NS);
 }
 
 /* The change that is recalling the lease may hold the mutex. It must find the open, whatever the session's state. */

@@ -8,6 +8,10 @@
 #ifndef STAGEFS_META_COHERENCE_LEASED_OPENS_H
 #define STAGEFS_META_COHERENCE_LEASED_OPENS_H
 
+#include "fs/meta/file.h"
+
 void leased_opens_serve(void);
+/* After a recall: waits until all who may have the file open are among its openers. */
+void leased_opens_await(const struct file *file);
 
 #endif

@@ -190,6 +190,20 @@ int owners_ask(const struct object_req *req, struct owners *owners)
 	return err ? err : fiber_each(owners->count, ASK_WIDTH, ask_owner, &(struct asking){ req, owners });
 }
 
+bool owners_answer(uint64_t ino)
+{
+	struct owners owners = { 0 };
+	bool all = !owners_list(ino, false, &owners);
+	uint32_t *nodes = xcalloc(owners.count + 1, sizeof(*nodes));
+
+	for (size_t i = 0; i < owners.count; i++)
+		nodes[i] = volume_node(owners.rows[i].volume);
+	all = all && nodes_answer(nodes, owners.count);
+	free(nodes);
+	owners_free(&owners);
+	return all;
+}
+
 void owners_free(struct owners *owners)
 {
 	free(owners->rows);
@@ -201,6 +215,14 @@ void owner_put(uint64_t ino, const struct owner *owner)
 	struct db_key key = db_key(ino, owner->volume);
 
 	db_put(DB_OWNERS, DB_BYTES(key), DB_BYTES(*owner));
+}
+
+bool owner_is_stale(uint64_t ino, uint32_t volume)
+{
+	struct owner owner;
+	const int err = job.backing_path && volume_node(volume) != job.self ? owner_get(ino, volume, &owner) : -ENOENT;
+
+	return err ? err != -ENOENT : owner.vacant == OWNER_STALE;
 }
 
 void owner_add(uint64_t ino, uint32_t volume)
@@ -216,4 +238,54 @@ void owner_delete(uint64_t ino, uint32_t volume)
 	struct db_key key = db_key(ino, volume);
 
 	db_delete(DB_OWNERS, DB_BYTES(key));
+}
+
+int chunkmap_find_own(const struct inode *inode, struct extent range, struct extent *own)
+{
+	int err = 0;
+
+	for (uint64_t at = range.first; at < range.end && !(err = chunkmap_find(inode, at, own)); at = own->end) {
+		own->first = MAX(own->first, at);
+		own->end = MIN(own->end, range.end);
+		if (own->volume == range.volume && own->first < own->end)
+			return 0;
+	}
+	return err ? err : -ENOENT;
+}
+
+int chunkmap_give_to_backing(const struct inode *inode, struct extent range)
+{
+	const uint64_t end = chunks_for(inode->attr.size);
+	struct extent own;
+	int err = 0;
+
+	while (!err && !(err = chunkmap_find_own(inode, range, &own)) && !(err = db_begin(DB_FREES))) {
+		for (int i = 0; i < EXTENTS_PER_CHANGE && !chunkmap_find_own(inode, range, &own); i++) {
+			chunkmap_set(inode, own.first, MIN(own.end, end), backing_volume(0));
+			chunkmap_set(inode, MAX(own.first, end), own.end, NO_VOLUME);
+			range.first = own.end;
+		}
+		err = db_commit();
+	}
+	return unless_absent(err);
+}
+
+int owner_record(uint64_t ino, const struct owner *owner)
+{
+	int err = db_begin(DB_FREES);
+
+	if (err)
+		return err;
+	owner_put(ino, owner);
+	return db_commit();
+}
+
+int owner_empty(const struct inode *inode, uint32_t volume)
+{
+	const struct object_req req = { .ino = inode->attr.ino,
+					.generation = inode->attr.generation,
+					.action = OBJECT_CUT };
+	const int err = volume_ask(volume, req, NULL);
+
+	return err ? err : owner_record(inode->attr.ino, &(struct owner){ .volume = volume, .vacant = true });
 }

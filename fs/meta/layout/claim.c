@@ -6,6 +6,7 @@
 #include "fs/meta/coherence/growth.h"
 #include "fs/meta/coherence/lease.h"
 #include "fs/meta/coherence/session.h"
+#include "fs/meta/layout/disown.h"
 #include "fs/meta/layout/place.h"
 #include "fs/proto/backing.h"
 
@@ -122,6 +123,8 @@ static bool find_holes(const struct inode *inode, uint64_t first, uint64_t end, 
 
 static void give(const struct inode *inode, uint64_t first, uint64_t end, uint32_t volume)
 {
+	if (owner_is_stale(inode->attr.ino, volume))
+		volume = volume_of(job.self, volume_disk(volume));
 	chunkmap_set(inode, first, end, volume);
 	owner_add(inode->attr.ino, volume);
 }
@@ -187,6 +190,11 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 
 	if (err)
 		return err;
+	disown_lost(file);
+	if (!full && !node_is_lost(node))
+		err = disown_cut_stale(file->ino, target);
+	if (err)
+		return err;
 	check_stripe(file, req);
 	err = begin_writing(file, node, &inode);
 	if (err)
@@ -200,7 +208,8 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 	else if (inode.attr.layout == LAYOUT_LOCAL && (full || node != job.self))
 		fill_holes(&inode, req, volume_of(job.self, req->first % job.nr_disks), 0);
 	else
-		ahead = fill_holes(&inode, req, target, full ? 0 : MIN(req->ahead, MAX_AHEAD_CHUNKS));
+		ahead = fill_holes(&inode, req, target,
+				   full || owner_is_stale(file->ino, target) ? 0 : MIN(req->ahead, MAX_AHEAD_CHUNKS));
 	inode.attr.version++;
 	inode_put(&inode);
 	crash_point("claim-begun");

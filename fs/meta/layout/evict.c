@@ -6,10 +6,9 @@
 #include "fs/cluster/job.h"
 #include "fs/meta/coherence/lease.h"
 #include "fs/meta/layout/claim.h"
+#include "fs/meta/layout/disown.h"
 #include "fs/meta/sync.h"
 #include "fs/proto/protocol.h"
-
-#define EXTENTS_PER_CHANGE 512
 
 static struct object_req range_of(const struct inode *inode, struct extent range, enum object_action action)
 {
@@ -38,56 +37,12 @@ static int fence(struct file *file, struct inode *inode, struct extent range, st
 	return err;
 }
 
-/* Finds the first run of chunks within `range` that its volume holds. */
-static int find_own(const struct inode *inode, struct extent range, struct extent *own)
-{
-	int err = 0;
-
-	for (uint64_t at = range.first; at < range.end && !(err = chunkmap_find(inode, at, own)); at = own->end) {
-		own->first = MAX(own->first, at);
-		own->end = MIN(own->end, range.end);
-		if (own->volume == range.volume && own->first < own->end)
-			return 0;
-	}
-	return err ? err : -ENOENT;
-}
-
-static int give_to_backing(const struct inode *inode, struct extent range)
-{
-	const uint64_t end = chunks_for(inode->attr.size);
-	struct extent own;
-	int err = 0;
-
-	while (!err && !(err = find_own(inode, range, &own)) && !(err = db_begin(DB_FREES))) {
-		for (int i = 0; i < EXTENTS_PER_CHANGE && !find_own(inode, range, &own); i++) {
-			chunkmap_set(inode, own.first, MIN(own.end, end), backing_volume(0));
-			chunkmap_set(inode, MAX(own.first, end), own.end, NO_VOLUME);
-			range.first = own.end;
-		}
-		err = db_commit();
-	}
-	crash_point("evict-mapped");
-	return unless_absent(err);
-}
-
-static int record_owner(uint64_t ino, const struct owner *owner)
-{
-	int err = db_begin(DB_FREES);
-
-	if (err)
-		return err;
-	owner_put(ino, owner);
-	return db_commit();
-}
-
 /* The record never says that the object is longer than it is, nor that one with data is vacant. */
 static int vacate(const struct inode *inode, uint32_t volume)
 {
-	int err = record_owner(inode->attr.ino, &(struct owner){ .volume = volume });
+	const int err = owner_record(inode->attr.ino, &(struct owner){ .volume = volume });
 
-	if (!err)
-		err = volume_ask(volume, range_of(inode, (struct extent){ 0 }, OBJECT_CUT), NULL);
-	return err ? err : record_owner(inode->attr.ino, &(struct owner){ .volume = volume, .vacant = true });
+	return err ? err : owner_empty(inode, volume);
 }
 
 static int evict_range(struct file *file, struct extent range)
@@ -99,11 +54,12 @@ static int evict_range(struct file *file, struct extent range)
 	int err = fence(file, &inode, range, &object);
 
 	if (!err)
-		err = give_to_backing(&inode, range);
+		err = chunkmap_give_to_backing(&inode, range);
 	if (err)
 		return err;
+	crash_point("evict-mapped");
 	sync_before_evicting(file->ino);
-	if (!object.granted && list_empty(&file->loads) && find_own(&inode, all, &own) == -ENOENT)
+	if (!object.granted && list_empty(&file->loads) && chunkmap_find_own(&inode, all, &own) == -ENOENT)
 		return vacate(&inode, range.volume);
 	return volume_ask(range.volume, range_of(&inode, range, OBJECT_PUNCH), NULL);
 }
@@ -132,7 +88,7 @@ static int evict_locked(struct file *file, struct inode *inode, struct rpc *call
 		return -EPROTO;
 	err = owner_get(file->ino, range.volume, &owner);
 	if (err || owner.vacant)
-		return unless_absent(err);
+		return err ? unless_absent(err) : disown_cut_stale(file->ino, range.volume);
 	if (!(inode->flags & INODE_BACKED) || file_next_loading(file, req->first) < req->end)
 		return -EBUSY;
 	/* From now on each open must come here, so that the backing directory is looked at. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "fs/cluster/job.h"
+#include "fs/meta/layout/disown.h"
 #include "fs/meta/layout/size.h"
 #include "fs/proto/protocol.h"
 
@@ -80,7 +81,15 @@ static int begin_locked(struct file *file, struct inode *inode, struct rpc *call
 	if (req->first >= req->end || req->end - req->first > MAX_LOAD_CHUNKS ||
 	    (req->disk != NO_VOLUME && req->disk >= job.nr_disks))
 		return -EPROTO;
+	/* The cut voids this load too, so its node begins another. */
+	if (req->disk != NO_VOLUME && owner_is_stale(file->ino, volume_of(call->from, req->disk)))
+		return disown_cut_stale(file->ino, volume_of(call->from, req->disk));
 	err = chunkmap_find_at(inode, req->first, &extent);
+	/* A reader whom the owner does not answer. The map stays, since the owner may return, and have the last copy.
+	 */
+	if (!err && !volume_is_backing(extent.volume) && req->disk == NO_VOLUME && req->past_owner &&
+	    inode->flags & INODE_BACKED)
+		extent.volume = backing_volume(0);
 	if (err || !volume_is_backing(extent.volume))
 		return unless_absent(err);
 	if (busy == req->first)

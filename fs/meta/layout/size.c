@@ -6,6 +6,7 @@
 #include "fs/base/crash.h"
 #include "fs/base/filetime.h"
 #include "fs/db/db.h"
+#include "fs/meta/layout/disown.h"
 #include "fs/meta/sync.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/protocol.h"
@@ -271,21 +272,6 @@ int64_t size_count_used(const struct file *file)
 	return bytes;
 }
 
-/* A truncation that an owner misses keeps the whole file from use until that node is back. */
-static bool owners_answer(uint64_t ino)
-{
-	struct owners owners = { 0 };
-	bool all = !owners_list(ino, false, &owners);
-	uint32_t *nodes = xcalloc(owners.count + 1, sizeof(*nodes));
-
-	for (size_t i = 0; i < owners.count; i++)
-		nodes[i] = volume_node(owners.rows[i].volume);
-	all = all && nodes_answer(nodes, owners.count);
-	free(nodes);
-	owners_free(&owners);
-	return all;
-}
-
 /* -ENODATA if `size` lies within a chunk in the backing directory: the caller loads that, and asks again. */
 static int check_cut_at(const struct inode *inode, uint64_t size)
 {
@@ -299,9 +285,11 @@ static int check_cut_at(const struct inode *inode, uint64_t size)
 int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 {
 	struct inode inode;
-	int err = size_read_locked(file, &inode);
 	bool cuts;
+	int err;
 
+	disown_lost(file);
+	err = size_read_locked(file, &inode);
 	if (!err && size < inode.attr.size)
 		err = check_cut_at(&inode, size);
 	if (err)
@@ -310,6 +298,7 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 	cuts = (size <= inode.attr.size && (inode.attr.size || inode.attr.used_bytes)) || file->pin;
 	/* A write may come between our look at the size and the cut. */
 	file->sizes.shrunk |= size < inode.attr.size || (cuts && file->nr_writers);
+	/* A truncation that an owner misses keeps the whole file from use until that node is back. */
 	if (cuts && !owners_answer(file->ino))
 		return -EIO;
 	/* The store may refuse such a length, and that must be known before anything is recorded. */

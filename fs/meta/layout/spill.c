@@ -10,6 +10,7 @@
 #include "fs/db/db.h"
 #include "fs/db/journal.h"
 #include "fs/loop/buffer.h"
+#include "fs/meta/layout/disown.h"
 #include "fs/meta/layout/place.h"
 #include "fs/proto/protocol.h"
 
@@ -113,7 +114,9 @@ int spill_chunk(struct file *file, uint64_t chunk, uint64_t bytes)
 	move.to = place_find_room(bytes, move.from);
 	if (move.to == NO_VOLUME)
 		return -ENOSPC;
-	err = raise_generation(file, &move);
+	err = disown_cut_stale(file->ino, move.to);
+	if (!err)
+		err = raise_generation(file, &move);
 	crash_point("spill-begun");
 	if (!err)
 		err = act(&move, move.from, OBJECT_FENCE, offset, &fenced);

@@ -1,0 +1,74 @@
+#include "fs/meta/layout/disown.h"
+
+#include "fs/meta/coherence/lease.h"
+#include "fs/meta/coherence/leased_opens.h"
+#include "fs/meta/coherence/session.h"
+#include "fs/meta/layout/chunkmap.h"
+#include "fs/meta/sync.h"
+#include "fs/proto/backing.h"
+
+/* A dead daemon has no map. Whoever asks for a new one waits for the mutex. */
+static int withdraw_maps(struct file *file)
+{
+	struct size_req req = { .ino = file->ino };
+	struct inode inode;
+	int err = inode_begin(file->ino, &inode, DB_FREES);
+
+	if (err)
+		return err;
+	req.generation = ++inode.attr.generation;
+	inode_put(&inode);
+	err = db_commit();
+	/* Openers may be added during a call, but only the mutex's holder removes one. */
+	for (uint32_t i = 0; i < file->nr_openers && !err; i++) {
+		const uint32_t node = file->openers[i].node;
+
+		if (rpc_ask(node, OP_NEW_MAP, &req, NULL) && node_state(node) != NODE_DEAD)
+			err = -EBUSY;
+	}
+	return err;
+}
+
+static int disown(uint64_t ino, uint32_t volume)
+{
+	struct inode inode;
+	int err = inode_get(ino, &inode);
+
+	if (!err)
+		err = chunkmap_give_to_backing(&inode, (struct extent){ .end = FILE_MAX_CHUNKS, .volume = volume });
+	return err ? err : owner_record(ino, &(struct owner){ .volume = volume, .vacant = OWNER_STALE });
+}
+
+void disown_lost(struct file *file)
+{
+	struct owners owners = { 0 };
+	struct lease *barred;
+	struct inode inode;
+	int err;
+
+	if (!has_backing() || inode_get(file->ino, &inode) || !(inode.flags & INODE_BACKED) || owners_answer(file->ino))
+		return;
+	file_void_loads(file);
+	barred = lease_bar_attr(file->ino, NO_NODE);
+	leased_opens_await(file);
+	err = file->pin || sessions_may_be_hidden() ? -EBUSY : withdraw_maps(file);
+	if (!err)
+		err = owners_list(file->ino, false, &owners);
+	for (size_t i = 0; i < owners.count && !err; i++)
+		if (node_is_lost(volume_node(owners.rows[i].volume)))
+			err = disown(file->ino, owners.rows[i].volume);
+	lease_unbar(barred);
+	owners_free(&owners);
+}
+
+int disown_cut_stale(uint64_t ino, uint32_t volume)
+{
+	struct inode inode;
+	int err;
+
+	if (!owner_is_stale(ino, volume))
+		return 0;
+	sync_before_evicting(ino);
+	err = inode_get(ino, &inode);
+	return err ? err : owner_empty(&inode, volume);
+}
