@@ -6,6 +6,7 @@
 #include "fs/meta/coherence/session.h"
 
 enum command_state command_state;
+int64_t command_restarted_ns;
 
 static struct table files;
 
@@ -97,7 +98,8 @@ bool file_ends_whole(const struct file *file)
 
 bool file_was_stopped(const struct inode *inode)
 {
-	return inode->flags & INODE_STOPPED && command_state != COMMAND_ENDED_WELL;
+	return inode->flags & INODE_STOPPED &&
+	       (command_state != COMMAND_ENDED_WELL || inode->attr.ctime_ns < command_restarted_ns);
 }
 
 bool file_is_torn(const struct inode *inode)

@@ -82,6 +82,8 @@ extern enum command_state {
 	COMMAND_STOPS,
 	COMMAND_ENDED_WELL,
 } command_state;
+/* When it was last started again, or 0. However it ends then, that says nothing for what it had closed before. */
+extern int64_t command_restarted_ns;
 
 /* The state of `ino`, made if need be. The caller puts it. */
 struct file *file_get(uint64_t ino);

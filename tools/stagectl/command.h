@@ -54,7 +54,9 @@ extern const struct command rescue_command, prefetch_command, flush_command;
 /* Not for users, but steps of `run`. One takes MOUNT DIR; the other is a `down` for which no file is unsaved. */
 #define STEP_SAVE_UNSAVED "--save-unsaved"
 #define STEP_DROP_UNSAVED "--drop-unsaved"
-extern const struct command save_unsaved_step, drop_unsaved_step;
+/* Takes MOUNT and a JSON array of the nodes that are known to be lost; prints another once that is no longer true. */
+#define STEP_WATCH "--watch-nodes"
+extern const struct command save_unsaved_step, drop_unsaved_step, watch_step;
 /* As `stagectl out MOUNT TARGET`, but only for the files that are unsaved. Returns the exit status. */
 int stage_out_unsaved(char *mount, char *target);
 

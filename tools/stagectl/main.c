@@ -221,6 +221,8 @@ static int dispatch(int argc, char **argv)
 		return run_command(&save_unsaved_step, argc - 1, argv + 1);
 	if (strcmp(argv[1], STEP_DROP_UNSAVED) == 0)
 		return run_command(&drop_unsaved_step, argc - 1, argv + 1);
+	if (strcmp(argv[1], STEP_WATCH) == 0)
+		return run_command(&watch_step, argc - 1, argv + 1);
 	if (strcmp(argv[1], "--version") == 0) {
 		puts("stagectl " STAGEFS_VERSION);
 		return EXIT_DONE;

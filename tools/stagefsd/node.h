@@ -84,6 +84,7 @@ void rejoin_init(void);
 void queries_init(void);
 void report_init(void);
 void ranks_init(void);
+void watch_init(void);
 void stop_init(void);
 
 /* backing.c. Without --backing, all but the last do nothing. */

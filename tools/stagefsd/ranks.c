@@ -1,6 +1,7 @@
 /*
  * "ranks": counts or signals what `stagectl run` started, on every host of the job but the one that asks.
- * "stopping": tells every node that the command is being stopped, or that it then exited with 0.
+ * "stopping": tells every node that the command is being stopped, that it then exited with 0, or that it starts
+ * "again".
  */
 #include "fs/control/ranks.h"
 
@@ -76,6 +77,10 @@ static int serve_stopping_here(struct control_call *call, json_t *args, json_t *
 {
 	(void)call, (void)reply;
 	command_state = json_get_bool(args, "ended_well") ? COMMAND_ENDED_WELL : COMMAND_STOPS;
+	if (json_get_bool(args, "again")) {
+		command_state = COMMAND_RUNS;
+		command_restarted_ns = realtime_ns();
+	}
 	return 0;
 }
 

@@ -309,6 +309,7 @@ static int serve(void *arg)
 	queries_init();
 	report_init();
 	ranks_init();
+	watch_init();
 	rejoin_init();
 	stop_init();
 	broadcast_serve();

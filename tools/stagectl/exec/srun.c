@@ -145,9 +145,11 @@ static int rewrite(const char *srun, char **argv, struct word_list *words)
 	word_add(words, "--job-name=");
 	while (*argv) {
 		struct srun_request asked = { getenv("SLURM_REMOTE_CWD"), NULL, false };
+		const size_t first = words->count;
 		char *directory;
 
 		argv = read_options(srun, argv, words, &asked);
+		changed |= hosts_steer_srun(words, first);
 		if (*argv && strcmp(*argv, ":") != 0 && !asked.contained &&
 		    (directory = in_mount(asked.directory ? asked.directory : "."))) {
 			if (asked.obstacle)

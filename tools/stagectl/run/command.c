@@ -13,18 +13,22 @@
 #include "tools/stagectl/exec/srun.h"
 #include "tools/stagectl/run/run.h"
 
-/* A third of Slurm's usual KillWait, which leaves the rest to the stage-out. */
 #define SHORT_GRACE_NS (10 * NS_PER_S)
 /* For launchers to end by themselves once their ranks have, and for the killed to go. */
 #define SETTLE_NS (2 * NS_PER_S)
+/* For launchers to pass SIGTERM on. With a node lost they would not end by themselves. */
+#define PASS_ON_NS (NS_PER_S / 2)
 #define FIRST_POLL_NS (10 * NS_PER_MS)
 #define LAST_POLL_NS NS_PER_S
+#define CAUSE_LOSS (-1)
 #define EXIT_CANNOT_RUN 126
 #define EXIT_NOT_FOUND 127
 
-static struct {
+static struct command_turn {
 	const struct run_plan *plan;
 	struct time_limit limit;
+	int64_t kill_wait_ns;
+	unsigned int restart;
 	char mark[RANKS_MARK_LEN + 1];
 	pid_t pid; /* 0 once it is reaped */
 	bool job_unreachable;
@@ -48,6 +52,7 @@ static void become_command(int verdict_fd)
 
 	setenv("STAGEFS_MOUNT", plan->mount, 1);
 	ranks_mark(command.mark);
+	hosts_export(command.restart);
 	srun_stand_in();
 	err = plan->directory ? enter(plan->directory) : 0;
 	if (err) {
@@ -97,6 +102,18 @@ static bool has_ended(void)
 	return !command.pid;
 }
 
+/* Every wait for the command goes through here. */
+static int next_signal(int64_t deadline_ns)
+{
+	const int signal = child_next_signal(deadline_ns);
+
+	if (signal == SIGCHLD)
+		loss_heed();
+	else if (signal)
+		command.outcome.is_last = true;
+	return signal;
+}
+
 /* On this host, and through the daemons on the others. */
 static struct ranks_count signal_ranks(int signal, bool everyone)
 {
@@ -124,15 +141,15 @@ static struct ranks_count signal_ranks(int signal, bool everyone)
 	return count;
 }
 
-/* Called when a stop begins, and again if the command then exits with 0. Else files closed since count as partial. */
-static void tell_of_stop(bool ended_well)
+/* Files that are closed once a stop has "begun" count as partial, unless the command has then "ended_well". */
+static void tell_of_stop(const char *news)
 {
 	struct job_handle *handle;
 	json_t *reply = NULL;
 	struct reason why;
 
 	if (!command.job_unreachable && !job_find(command.plan->mount, &handle, &why))
-		job_request(handle, "stopping", json_pack("{s:b}", "ended_well", ended_well), &reply, &why);
+		job_request(handle, "stopping", json_pack("{s:b}", news, true), &reply, &why);
 	json_decref(reply);
 }
 
@@ -141,8 +158,8 @@ static bool is_warning(int signal)
 	return signal == 0 || signal == SIGUSR1 || signal == SIGUSR2;
 }
 
-/* `cause` is a signal, or 0 for the time limit. */
-static int64_t grace_ns(int cause)
+/* `cause` is a signal, 0 for the time limit, or CAUSE_LOSS. */
+static int64_t full_grace_ns(int cause)
 {
 	const struct time_limit *limit = &command.limit;
 
@@ -151,6 +168,16 @@ static int64_t grace_ns(int cause)
 	if (!is_warning(cause) || limit->end_ns == NEVER)
 		return SHORT_GRACE_NS;
 	return MAX(MIN(limit->end_ns - limit->stop_ns, time_left_ns(limit->end_ns)) / 2, SHORT_GRACE_NS);
+}
+
+/* Slurm's SIGTERM leaves KillWait for everything. Ranks that have lost a node can do little with their share. */
+static int64_t grace_ns(int cause)
+{
+	if (cause == SIGTERM && loss_count())
+		return MIN(full_grace_ns(cause), command.kill_wait_ns / 3);
+	if (cause == SIGTERM && command.plan->grace_ns == NOT_GIVEN)
+		return MIN(full_grace_ns(cause), command.kill_wait_ns / 2);
+	return full_grace_ns(cause);
 }
 
 /* Returns whether all of it has ended by the deadline, which a signal can bring forward. */
@@ -168,7 +195,7 @@ static bool await_all(int64_t deadline_ns)
 		}
 		if (awake_ns() >= deadline_ns)
 			return false;
-		signal = child_next_signal(until_ns);
+		signal = next_signal(until_ns);
 		if (signal == SIGINT && command.interrupted)
 			return false;
 		command.interrupted |= signal == SIGINT;
@@ -179,12 +206,17 @@ static bool await_all(int64_t deadline_ns)
 
 static void stop(int cause)
 {
-	const int64_t deadline_ns = awake_ns() + grace_ns(cause);
+	const int64_t began_ns = awake_ns();
 	const int signal = command.plan->signal;
+	int64_t deadline_ns;
 
 	command.outcome.stopped = true;
 	command.interrupted = cause == SIGINT;
-	tell_of_stop(false);
+	tell_of_stop("begun");
+	loss_look_now(true);
+	deadline_ns = began_ns + grace_ns(cause);
+	if (cause == CAUSE_LOSS && command.limit.end_ns != NEVER)
+		deadline_ns = MIN(deadline_ns, began_ns + time_left_ns(command.limit.end_ns) / 2);
 	/* A launcher may be about to start its ranks, or to end. If they still cannot be found, it is the only way. */
 	if (!signal_ranks(signal, false).signalled && !await_all(MIN(deadline_ns, awake_ns() + SETTLE_NS)) &&
 	    !signal_ranks(signal, false).signalled)
@@ -193,7 +225,10 @@ static void stop(int cause)
 		return;
 	notice("the command has not ended within its grace time; killing it");
 	signal_ranks(SIGKILL, false);
-	if (await_all(awake_ns() + SETTLE_NS))
+	/* Only its launcher can end a rank on a host that has lost its daemon. */
+	if (loss_count())
+		signal_ranks(SIGTERM, true);
+	if (await_all(awake_ns() + (loss_count() ? PASS_ON_NS : SETTLE_NS)))
 		return;
 	signal_ranks(SIGKILL, true);
 	if (await_all(awake_ns() + SETTLE_NS))
@@ -203,34 +238,79 @@ static void stop(int cause)
 		command.outcome.status = EXIT_SIGNAL_BASE + SIGKILL;
 }
 
-static void watch(void)
+/* Returns when the command is to be stopped for the nodes that are lost now. `until_ns` is the last answer. */
+static int64_t follow_loss(int64_t until_ns)
 {
-	while (!has_ended()) {
-		const int signal = child_next_signal(command.limit.stop_ns);
+	if (!loss_count())
+		return NEVER;
+	if (until_ns != NEVER)
+		return until_ns;
+	notice("the command is stopped in %.3g s, unless it ends or all nodes are back",
+	       (double)grace_ns(CAUSE_LOSS) / NS_PER_S);
+	return awake_ns() + grace_ns(CAUSE_LOSS);
+}
 
-		if (signal == SIGCHLD || (signal == 0 && !limit_is_near(command.plan, &command.limit)))
+/* Returns whether the command has ended by itself. */
+static bool watch(void)
+{
+	for (int64_t until_ns = NEVER; !has_ended(); until_ns = follow_loss(until_ns)) {
+		const int64_t stop_ns = command.limit.stop_ns;
+		const int signal = next_signal(
+			until_ns == NEVER ? stop_ns : awake_ns() + MIN(time_left_ns(until_ns), time_left_ns(stop_ns)));
+
+		if (signal == SIGCHLD)
 			continue;
-		notice("%s: stopping the command, and then staging out",
-		       signal ? strsignal(signal) : "the time limit is near");
-		stop(signal);
-		return;
+		if (signal || limit_is_near(command.plan, &command.limit)) {
+			notice("%s: stopping the command, and then staging out",
+			       signal ? strsignal(signal) : "the time limit is near");
+			command.outcome.is_last = true;
+			stop(signal);
+			command.outcome.cut_short = loss_count() && command.outcome.status;
+			return false;
+		}
+		if (!time_left_ns(until_ns)) {
+			notice("stopping the command, which has lost a node");
+			command.outcome.cut_short = true;
+			stop(CAUSE_LOSS);
+			return false;
+		}
 	}
+	return true;
+}
+
+/* A launcher may learn of a loss before the daemons do, and Slurm's SIGTERM may be on its way. */
+static void clear_up(void)
+{
+	const bool had_lost = loss_count();
+
+	loss_begin_last_look();
+	while (loss_is_looking())
+		if (next_signal(NEVER) == SIGTERM)
+			loss_look_now(true);
+	command.outcome.cut_short = (had_lost || loss_count()) && command.outcome.status;
 	if (await_all(awake_ns() + SETTLE_NS))
 		return;
 	warning("the command has left processes running; stopping them before the stage-out");
 	stop(SIGTERM);
 }
 
-struct outcome command_run(const struct run_plan *plan, struct time_limit limit)
+struct outcome command_run(const struct run_plan *plan, struct time_limit limit, unsigned int restart)
 {
-	command.plan = plan;
-	command.limit = limit;
+	const int64_t kill_wait_ns = restart ? command.kill_wait_ns : limit_kill_wait_ns();
+
+	command =
+		(struct command_turn){ .plan = plan, .limit = limit, .kill_wait_ns = kill_wait_ns, .restart = restart };
 	command.outcome.status = EXIT_RUN_FAILED;
+	if (restart)
+		tell_of_stop("again");
 	command.outcome.started = sodium_init() >= 0 && start();
-	if (command.outcome.started)
-		watch();
-	if (command.outcome.stopped && !command.outcome.status)
-		tell_of_stop(true);
+	if (command.outcome.started) {
+		loss_watch(plan->mount);
+		if (watch())
+			clear_up();
+	}
+	if (command.outcome.stopped && !command.outcome.status && !command.outcome.cut_short)
+		tell_of_stop("ended_well");
 	while (!command.outcome.started && !has_ended())
 		child_next_signal(NEVER);
 	return command.outcome;

@@ -12,7 +12,8 @@
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run/run.h"
 
-#define SQUEUE_WAIT_NS (15 * NS_PER_S)
+#define QUERY_WAIT_NS (15 * NS_PER_S)
+#define LEAST_KILL_WAIT_SECONDS 5 /* slurmd waits so long whatever is set */
 /* Two answers about one end may differ by this much, since they are in whole seconds. */
 #define SQUEUE_ERROR_NS (2 * NS_PER_S)
 #define RESERVE_SHARE 20 /* one part in so many */
@@ -40,7 +41,7 @@ static int64_t read_duration(const char *text)
 	return -1;
 }
 
-static void become_squeue(const char *id, int output_fd)
+static void become_query(char *const *argv, int output_fd)
 {
 	/* The user's own defaults could filter the job out. */
 	for (size_t i = 0; environ[i];) {
@@ -52,28 +53,28 @@ static void become_squeue(const char *id, int output_fd)
 	}
 	dup2(output_fd, STDOUT_FILENO);
 	dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDERR_FILENO);
-	execlp("squeue", "squeue", "--noheader", "--jobs", id, "--format", "%A %l %L", NULL);
+	execvp(argv[0], argv);
 	_exit(EXIT_FAILED);
 }
 
-/* A job array's ID lists all its tasks, so the line is picked by its first word. */
-static bool read_squeue(FILE *lines, const char *id, int64_t *limit_s, int64_t *left_s)
+/* Finds the line that begins with the word `key`, and reads the two words after that as durations. */
+static bool read_answer(FILE *lines, const char *key, int64_t seconds[2])
 {
 	char line[256], *rest;
 
 	while (fgets(line, sizeof(line), lines)) {
 		const char *first = strtok_r(line, " \n", &rest);
 
-		if (first && strcmp(first, id) == 0) {
-			*limit_s = read_duration(strtok_r(NULL, " \n", &rest));
-			*left_s = read_duration(strtok_r(NULL, " \n", &rest));
+		if (first && strcmp(first, key) == 0) {
+			seconds[0] = read_duration(strtok_r(NULL, " =\n", &rest));
+			seconds[1] = read_duration(strtok_r(NULL, " \n", &rest));
 			return true;
 		}
 	}
 	return false;
 }
 
-static bool ask_squeue(const char *id, int64_t *limit_s, int64_t *left_s)
+static bool query(char *const *argv, const char *key, int64_t seconds[2])
 {
 	bool answered = false;
 	FILE *lines;
@@ -84,11 +85,11 @@ static bool ask_squeue(const char *id, int64_t *limit_s, int64_t *left_s)
 		return false;
 	pid = fork();
 	if (pid == 0)
-		become_squeue(id, ends[1]);
+		become_query(argv, ends[1]);
 	close(ends[1]);
 	lines = fdopen(ends[0], "r");
-	if (lines && wait_ready(ends[0], POLLIN, awake_ns() + SQUEUE_WAIT_NS) == 0)
-		answered = read_squeue(lines, id, limit_s, left_s);
+	if (lines && wait_ready(ends[0], POLLIN, awake_ns() + QUERY_WAIT_NS) == 0)
+		answered = read_answer(lines, key, seconds);
 	if (lines)
 		fclose(lines);
 	if (pid > 0) {
@@ -96,6 +97,16 @@ static bool ask_squeue(const char *id, int64_t *limit_s, int64_t *left_s)
 		waitpid(pid, NULL, 0);
 	}
 	return answered;
+}
+
+int64_t limit_kill_wait_ns(void)
+{
+	int64_t seconds[2];
+
+	if (!getenv("SLURM_JOB_ID") || !query((char *[]){ "scontrol", "show", "config", NULL }, "KillWait", seconds) ||
+	    seconds[0] < 0)
+		return NEVER;
+	return MAX(seconds[0], LEAST_KILL_WAIT_SECONDS) * NS_PER_S;
 }
 
 static int64_t number_from(const char *variable)
@@ -110,12 +121,17 @@ static bool ask_slurm(int64_t *limit_s, int64_t *left_s)
 {
 	const int64_t now = realtime_ns() / NS_PER_S, end = MIN(number_from("SLURM_JOB_END_TIME"), now + MOST_SECONDS);
 	const int64_t start = number_from("SLURM_JOB_START_TIME");
-	const char *id = getenv("SLURM_JOB_ID");
+	char *id = getenv("SLURM_JOB_ID");
+	int64_t seconds[2];
 
 	if (!id || !*id)
 		return false;
-	if (ask_squeue(id, limit_s, left_s))
+	/* A job array's ID lists all its tasks. */
+	if (query((char *[]){ "squeue", "--noheader", "--jobs", id, "--format", "%A %l %L", NULL }, id, seconds)) {
+		*limit_s = seconds[0];
+		*left_s = seconds[1];
 		return *limit_s >= 0 && *left_s >= 0;
+	}
 	*left_s = MAX(end - now, 0);
 	*limit_s = start && start < end ? end - start : *left_s;
 	return end != 0;

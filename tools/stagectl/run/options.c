@@ -19,6 +19,8 @@ enum {
 	OPT_RESERVE,
 	OPT_SIGNAL,
 	OPT_GRACE,
+	OPT_SPARES,
+	OPT_RESTARTS,
 	NR_OWN_OPTIONS,
 	FIRST_PAIR_OPTION = NR_OWN_OPTIONS + NR_JOB_OPTIONS,
 };
@@ -34,13 +36,18 @@ static struct command_option options[FIRST_PAIR_OPTION + NR_TRANSFER_OPTIONS + 1
 	[OPT_SIGNAL] = { "signal", "SIG", "what the ranks get when they are to stop (default: TERM)" },
 	[OPT_GRACE] = { "grace", "TIME",
 			"how long they then have before they are killed\n(default: half the reserve, at least 10s; 10s "
-			"after SIGTERM or SIGINT)" },
+			"after SIGTERM or SIGINT);\nalso how long the command may go on after a node is lost (10s)" },
+	[OPT_SPARES] = { "spares", "N",
+			 "hold the last N hosts back; rebuild a lost node on one of them, and\nstart the command again "
+			 "(implies --copies 2)" },
+	[OPT_RESTARTS] = { "restarts", "N", "start it again at most N times (default: the number of spares)" },
 };
 
 static struct run_plan plan = {
 	.reserve_ns = NOT_GIVEN, .time_limit_ns = NOT_GIVEN, .grace_ns = NOT_GIVEN, .signal = SIGTERM
 };
 static struct job_options job_options;
+static int64_t nr_spares, nr_restarts = NOT_GIVEN;
 
 void word_add(struct word_list *list, const char *word)
 {
@@ -202,6 +209,17 @@ static int take_signal(const char *value)
 	return 0;
 }
 
+static int take_count(size_t index, const char *value, int64_t *count)
+{
+	uint64_t number;
+
+	if (parse_count(value, JOB_MAX_NODES, &number) != 0)
+		return usage_error("bad --%s '%s': give a number from 0 to %d", options[index].name, value,
+				   JOB_MAX_NODES);
+	*count = (int64_t)number;
+	return 0;
+}
+
 static int take_path(size_t index, const char *value, char **path)
 {
 	free(*path);
@@ -243,6 +261,10 @@ static int take_option(size_t index, const char *value)
 		return take_time(index, value, &plan.reserve_ns);
 	case OPT_GRACE:
 		return take_time(index, value, &plan.grace_ns);
+	case OPT_SPARES:
+		return take_count(index, value, &nr_spares);
+	case OPT_RESTARTS:
+		return take_count(index, value, &nr_restarts);
 	case OPT_SIGNAL:
 		return take_signal(value);
 	default:
@@ -268,6 +290,21 @@ static int check_pair(const struct run_pair *pair)
 	return 0;
 }
 
+/* With one copy, a restart helps only if no more than a daemon was lost. Stores that are resumed know how many they
+ * have. */
+static int plan_restarts(void)
+{
+	plan.nr_restarts = (unsigned int)(nr_restarts == NOT_GIVEN ? nr_spares : nr_restarts);
+	plan.rebuilds = job_options.copies != 1;
+	if (nr_spares && !plan.rebuilds)
+		return usage_error("a spare is filled from the lost node's second copy, so --spares needs --copies 2");
+	if (nr_spares && job_options.nr_local_nodes)
+		return usage_error("--spares holds hosts back, and --nodes has only this one; give --restarts instead");
+	if (plan.nr_restarts && !job_options.copies && !job_options.text[OPTION_RESUME])
+		add_option(&plan.up_options, option_name(OPTION_COPIES), "2");
+	return nr_spares ? hosts_hold_back(job_options.text[OPTION_HOSTS], (size_t)nr_spares) : 0;
+}
+
 static int run_run(int argc, char **argv)
 {
 	struct reason why;
@@ -283,6 +320,8 @@ static int run_run(int argc, char **argv)
 			return EXIT_USAGE;
 	if (plan.time_limit_ns != NOT_GIVEN && plan.reserve_ns >= plan.time_limit_ns)
 		return usage_error("--reserve leaves nothing of --time-limit for the command");
+	if (plan_restarts())
+		return EXIT_USAGE;
 	plan.command = argv;
 	plan.backed = job_options.text[OPTION_BACKING] != NULL;
 	plan.resume = job_options.text[OPTION_RESUME] != NULL;
@@ -302,13 +341,16 @@ const struct command run_job_command = {
 	.name = "run",
 	.operands = "--mount DIR [OPTION]... [--in SRC DST]... [--out SRC DST]... -- COMMAND...",
 	.summary = "Mount, stage in, run a command, stage out and unmount.",
-	.details = "It takes the options of 'up', and those of 'in' and 'out', which apply to the pair before them.\n"
-		   "Each --out target is tried before the command starts. The command finds the mount in\n"
-		   "$STAGEFS_MOUNT. On SIGTERM, SIGINT, SIGHUP, SIGUSR1 or SIGUSR2, or when only the reserve is left,\n"
-		   "its ranks get --signal. If it failed or was stopped, the stage-out has --backup.\n"
-		   "What no --out took is saved in stagefs-unsaved-XXXXXXXX, beside the first target.\n"
-		   "The exit status is 125 if up, in, out or down failed, and else the command's (128 + N for a\n"
-		   "signal). In a batch script, put 'exec' before it, so that scancel does not end the shell first.\n",
+	.details =
+		"It takes the options of 'up', and those of 'in' and 'out', which apply to the pair before them.\n"
+		"Each --out target is tried before the command starts. The command finds the mount in\n"
+		"$STAGEFS_MOUNT. On SIGTERM, SIGINT, SIGHUP, SIGUSR1 or SIGUSR2, or when only the reserve is left,\n"
+		"its ranks get --signal. If it failed or was stopped, the stage-out has --backup.\n"
+		"So they do if a node is lost and the command has not ended after --grace. With --spares or\n"
+		"--restarts it then starts again, with $STAGEFS_RESTART counted up, on the hosts in $STAGEFS_HOSTS.\n"
+		"What no --out took is saved in stagefs-unsaved-XXXXXXXX, beside the first target.\n"
+		"The exit status is 125 if up, in, out or down failed, and else the command's (128 + N for a\n"
+		"signal). In a batch script, put 'exec' before it, so that scancel does not end the shell first.\n",
 	.examples = "  exec stagectl run --mount /tmp/bb --in \"$SCRATCH/case\" /tmp/bb --chdir /tmp/bb \\\n"
 		    "      --out /tmp/bb \"$SCRATCH/case\" -- srun ./sim\n"
 		    "  stagectl run --mount /tmp/bb --out /tmp/bb/ckpt /lustre/ckpt --atomic \\\n"

@@ -1,6 +1,7 @@
 /*
  * `stagectl run`: up, in, the command, out, down.
  *
+ * After the loss of a node, the command may get further turns, with an `up --resume` before each.
  * Until the command starts, a signal or the time limit gives the run up. Once it has started, every --out is tried
  * whatever happens, then what they missed is saved, and the stores are removed only if all that succeeded.
  */
@@ -92,12 +93,17 @@ static bool ask_job(const char *name, const char *option, const char *other, int
 	return await_steps(0);
 }
 
-static bool bring_up(void)
+static bool bring_up(bool again)
 {
 	struct word_list words = { 0 };
 
 	word_add(&words, "up");
 	word_add_all(&words, &run.plan->up_options);
+	hosts_add_option(&words);
+	if (again)
+		word_add(&words, "--resume");
+	if (again && run.plan->rebuilds)
+		word_add(&words, "--rebuild");
 	start_step(&words, STDERR_FILENO, STDERR_FILENO);
 	return await_steps(0);
 }
@@ -202,18 +208,73 @@ static void make_working_directory(void)
 	resolved_free(&resolved);
 }
 
-static bool prepare(void)
+static bool may_start(void)
 {
 	int signal;
 
-	if (run.given_up || run_try(run.plan) != 0 || !stage(DIRECTION_IN, false))
-		return false;
-	make_working_directory();
 	while ((signal = child_next_signal(0)))
 		heed(signal);
 	if (!run.given_up)
 		heed(0);
 	return !run.given_up;
+}
+
+static bool prepare(void)
+{
+	if (run.given_up || run_try(run.plan) != 0 || !stage(DIRECTION_IN, false))
+		return false;
+	make_working_directory();
+	return may_start();
+}
+
+/* Returns whether any has got another host. */
+static bool place_lost_nodes(void)
+{
+	bool moved = false;
+
+	for (size_t i = 0; i < loss_count(); i++)
+		if (hosts_replace(loss_node(i))) {
+			notice("the spare %s takes the place of node %zu", hosts_of_node(loss_node(i)), loss_node(i));
+			moved = true;
+		}
+	return moved;
+}
+
+/* A node that gets no spare is tried on its own host. A spare may have failed too, and then the next has its turn. */
+static bool restore_nodes(void)
+{
+	for (bool first = true; loss_count() && may_start(); first = false) {
+		if (!place_lost_nodes() && !first)
+			return false;
+		bring_up(true);
+		hosts_learn(run.plan->mount);
+		loss_look_now(run.given_up);
+	}
+	return may_start();
+}
+
+static struct outcome run_with_restarts(void)
+{
+	struct outcome outcome = command_run(run.plan, run.limit, 0);
+
+	for (unsigned int restart = 1; outcome.cut_short && !outcome.is_last && run.plan->nr_restarts; restart++) {
+		struct outcome next;
+
+		if (restart > run.plan->nr_restarts) {
+			notice("no restart is left; saving what there is");
+			break;
+		}
+		if (!restore_nodes()) {
+			notice("the command cannot be started again; saving what there is");
+			break;
+		}
+		notice("starting the command again (restart %u of at most %u)", restart, run.plan->nr_restarts);
+		next = command_run(run.plan, run.limit, restart);
+		if (!next.started)
+			break;
+		outcome = next;
+	}
+	return outcome;
 }
 
 static bool ends_with(const char *text, const char *end)
@@ -316,13 +377,13 @@ static int finish(struct outcome outcome)
 	if (outcome.status && stages_out())
 		notice("the command ended with status %d; files that the stage-out replaces are kept as NAME.prev",
 		       outcome.status);
-	if (outcome.status)
+	if (outcome.status || outcome.cut_short)
 		setenv(AFTER_FAILURE_VARIABLE, "1", 1);
 	saved = stage(DIRECTION_OUT, outcome.status != 0 || outcome.stopped);
 	saved &= save_unsaved();
 	if (run.plan->report)
 		keep_report(run.plan->report);
-	return bring_down(!saved) && saved ? outcome.status : EXIT_RUN_FAILED;
+	return bring_down(!saved) && saved && !outcome.cut_short ? outcome.status : EXIT_RUN_FAILED;
 }
 
 int run_job(const struct run_plan *plan)
@@ -339,10 +400,11 @@ int run_job(const struct run_plan *plan)
 		failure("no more than the reserve is left of the job's time limit; give a shorter --reserve");
 		return EXIT_RUN_FAILED;
 	}
-	if (!bring_up())
+	if (!bring_up(false))
 		return run.signal ? EXIT_SIGNAL_BASE + run.signal : EXIT_RUN_FAILED;
+	hosts_learn(plan->mount);
 	if (!prepare())
 		return abandon(EXIT_RUN_FAILED);
-	outcome = command_run(plan, run.limit);
+	outcome = run_with_restarts();
 	return outcome.started ? finish(outcome) : abandon(outcome.status);
 }

@@ -37,6 +37,8 @@ struct run_plan {
 	char *directory, *report;		     /* or NULL */
 	int64_t reserve_ns, time_limit_ns, grace_ns; /* or NOT_GIVEN */
 	int signal;
+	unsigned int nr_restarts; /* at most */
+	bool rebuilds;		  /* the job may have second copies */
 	char **command;
 };
 
@@ -75,6 +77,8 @@ struct time_limit {
 struct time_limit limit_find(const struct run_plan *plan);
 /* Whether only the reserve is left. Before it says so, it asks Slurm again, and may move the limit. */
 bool limit_is_near(const struct run_plan *plan, struct time_limit *limit);
+/* Slurm's KillWait: the time from its SIGTERM to its SIGKILL. NEVER if that is not known. */
+int64_t limit_kill_wait_ns(void);
 /* Warns if scancel would end the batch script that called us. */
 void limit_check_caller(void);
 
@@ -92,15 +96,48 @@ pid_t child_start_step(const struct word_list *words, int output_fd, int error_f
 /* Returns true once it has ended, with the status that a shell would give. */
 bool child_reap(pid_t pid, int *status);
 
+/* hosts.c: the hosts in use, and the spares. */
+
+/* `typed` is the value of --hosts, or NULL. Returns 0, or usage_error(). */
+int hosts_hold_back(const char *typed, size_t nr_spares);
+/* Adds the --hosts that `up` needs, if any are held back. */
+void hosts_add_option(struct word_list *words);
+/* After each `up`, whether or not it succeeded. */
+void hosts_learn(const char *mount);
+size_t hosts_count(void);
+const char *hosts_of_node(size_t node);
+/* Puts the next spare in that node's place, unless none is left, or the node is on this host, which is not lost. */
+bool hosts_replace(size_t node);
+/* In the command's process: sets the variables that tell it of all this. */
+void hosts_export(unsigned int restart);
+/* Below the command: adds to srun's options, which begin at `first`, those for the spares. Returns whether it did. */
+bool hosts_steer_srun(struct word_list *words, size_t first);
+
+/* loss.c: which nodes are lost. It says so whenever that changes. */
+
+/* Takes all for up, and follows them until the next of the two looks below. */
+void loss_watch(const char *mount);
+/* After a SIGCHLD. */
+void loss_heed(void);
+/* Has all nodes asked once more, which may take the job's timeout. */
+void loss_begin_last_look(void);
+bool loss_is_looking(void);
+/* The same, and waits. In a hurry, a node that takes a few seconds is lost. */
+void loss_look_now(bool hurried);
+size_t loss_count(void);
+size_t loss_node(size_t i);
+
 /* command.c: the user's command. */
 
 struct outcome {
 	bool started;
-	bool stopped; /* we signalled some of it */
+	bool stopped;	/* we signalled some of it */
+	bool cut_short; /* by the loss of a node */
+	bool is_last;	/* a signal or the time limit has ended the run */
 	int status;
 };
 
-/* Returns when nothing of it runs any more, on any node. */
-struct outcome command_run(const struct run_plan *plan, struct time_limit limit);
+/* Returns when nothing of it runs any more, on any node that answers. `restart` counts from 0. */
+struct outcome command_run(const struct run_plan *plan, struct time_limit limit, unsigned int restart);
 
 #endif

@@ -1,0 +1,117 @@
+/*
+ * "watch": replies with the nodes that are "lost", as soon as they are others than those "known"; or without "known",
+ * after one look. Nodes learn of a loss only by calling, so for as long as someone watches, all are asked again and
+ * again.
+ */
+#include <stdlib.h>
+
+#include "fs/base/clock.h"
+#include "fs/cluster/job.h"
+#include "fs/control/server.h"
+#include "fs/net/nodes.h"
+#include "tools/stagefsd/node.h"
+
+#define PAUSE_NS MIN(job.timeout_ns / 10, NS_PER_S)
+/* For each so many nodes the pause is longer by as much again, up to the timeout. */
+#define NODES_PER_PAUSE 256
+/* How long a node that another has lost gets to answer. */
+#define LAST_CHANCE_NS (NS_PER_S / 2)
+
+struct last_chance {
+	struct timer timer;
+	uint32_t node;
+};
+
+static struct waitq changed;
+
+static void give_up(struct timer *timer)
+{
+	node_give_up(container_of(timer, struct last_chance, timer)->node);
+}
+
+static void give_last_chance(void *arg)
+{
+	struct last_chance *chance = arg;
+
+	timer_set(&chance->timer, awake_ns() + LAST_CHANCE_NS, give_up);
+	node_answers(chance->node);
+	timer_cancel(&chance->timer);
+	free(chance);
+}
+
+/* Else each node would wait out a timeout of its own when the saving begins. */
+static int serve_here(struct control_call *call, json_t *args, json_t *reply)
+{
+	const json_t *number;
+	size_t i;
+
+	(void)call;
+	json_array_foreach(json_object_get(args, "lost"), i, number) {
+		const uint64_t n = (uint64_t)json_integer_value(number);
+		struct last_chance *chance;
+
+		if (n >= job.nr_nodes || node_is_lost((uint32_t)n))
+			continue;
+		chance = xcalloc(1, sizeof(*chance));
+		chance->node = (uint32_t)n;
+		fiber_spawn(give_last_chance, chance);
+	}
+	return node.stopping ? json_object_set_new(reply, "stopping", json_true()) : 0;
+}
+
+/* Tells all nodes of those in `lost`, which it takes over. Returns those that did not answer. */
+static json_t *call_roll(json_t *lost, bool hurried, bool *stopping)
+{
+	struct control_group group = control_group_begin();
+	json_t *args = json_pack("{s:o}", "lost", lost), *missing = json_array();
+
+	group.net.hurried = hurried;
+	control_ask_all(&group, "watch-here", args);
+	for (uint32_t n = 0; n < job.nr_nodes; n++) {
+		if (group.net.nodes[n].lost)
+			json_array_append_new(missing, json_integer(n));
+		*stopping |= json_get_bool(group.replies[n], "stopping");
+	}
+	control_group_end(&group);
+	json_decref(args);
+	return missing;
+}
+
+static int serve_watch(struct control_call *call, json_t *args, json_t *reply)
+{
+	const int64_t pause_ns = MIN(PAUSE_NS * (1 + job.nr_nodes / NODES_PER_PAUSE), job.timeout_ns);
+	const json_t *known = json_object_get(args, "known");
+	const bool hurried = json_get_bool(args, "hurried");
+	bool stopping = false;
+
+	if (!control_is_local(call))
+		return -EPERM;
+	do {
+		json_t *lost = call_roll(json_array(), hurried, &stopping);
+
+		/* The second call also shows whether only a connection had broken. */
+		if (json_array_size(lost) && !json_equal(lost, known))
+			lost = call_roll(lost, hurried, &stopping);
+		json_object_set_new(reply, "lost", lost);
+		if (stopping)
+			return control_fail(call, -ESHUTDOWN, "the job is stopping");
+		if (!json_equal(lost, known))
+			return 0;
+	} while (control_wait(call, &changed, monotonic_ns() + pause_ns) != -EPIPE);
+	return -EPIPE;
+}
+
+static void on_change(uint32_t n)
+{
+	(void)n;
+	waitq_wake_all(&changed);
+}
+
+void watch_init(void)
+{
+	static struct node_hooks hooks = { .lost = on_change, .returned = on_change };
+
+	nodes_watch(&hooks);
+	control_serve("watch", serve_watch);
+	control_serve("watch-here", serve_here);
+}
