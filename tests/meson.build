@@ -6,6 +6,7 @@ if cmocka_dep.found()
   # 'NAME': [DEPENDENCIES] builds and runs unit/test_NAME.c.
   unit_tests = {
     'counters': [cluster_dep, declare_dependency(link_args: '-Wl,--wrap=monotonic_ns')],
+    'editions': [mirror_dep],
     'grace': [proto_dep, peers_dep, declare_dependency(sources: files('../fs/fuse/grace.c'))],
     'hosts': [cluster_dep],
     'intent': [meta_dep, peers_dep],

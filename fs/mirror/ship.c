@@ -15,6 +15,7 @@
 #define RETRY_NS MIN(job.timeout_ns / 10, NS_PER_S)
 /* Attempts that fail take at most 1 / RETRY_SHARE of the time. */
 #define RETRY_SHARE 10
+#define LONGEST_PAUSE_NS (60 * NS_PER_S)
 
 static struct {
 	uint32_t told[1 + MAX_WITNESSES]; /* the partner, and the witnesses */
@@ -24,7 +25,7 @@ static struct {
 	bool is_behind;			/* that is on record */
 	bool has_news;			/* one who is told has returned, or did not take the floor */
 	bool is_stopped;
-	int failure; /* of the last attempt to catch up */
+	bool has_failed; /* the last link ended before the copy was whole */
 	struct mutex turn, deciding;
 	struct waitq changed, news;
 } ship;
@@ -72,7 +73,8 @@ static void give_up_copy(int err)
 	gate.is_cut_off = !ship.is_behind;
 	/* A link that has begun meanwhile may lack what failed. */
 	link_break(err);
-	waitq_wake_all(&ship.news);
+	if (ship.has_news)
+		waitq_wake_all(&ship.news);
 	if (ship.is_stopped || (was_cut_off && gate.is_cut_off))
 		return;
 	log_error("node %u (%s) does not take the second copy: %s; %s", partner(), job.nodes[partner()].host,
@@ -159,26 +161,32 @@ static int declare_whole(uint64_t link)
 	return err;
 }
 
-static int catch_up(void)
+static void make_whole(uint64_t link)
 {
-	uint64_t link;
-	int err = link_open();
+	const int err = mirror_catch_up_data && !job.stands_in ? mirror_catch_up_data() : 0;
 
-	if (err)
-		return err;
-	ship.data_link = link = link_id();
-	gate.is_cut_off = false;
-	waitq_wake_all(&ship.changed);
-	err = mirror_catch_up_data && !job.stands_in ? mirror_catch_up_data() : 0;
 	if (err && link_id() == link && !ship.is_stopped)
 		link_break(node_is_lost(partner()) ? -EHOSTDOWN : err);
-	err = err ? err : declare_whole(link);
-	if (err)
-		return err;
-	if (ship.whole_link || ship.failure)
+	if (err || declare_whole(link))
+		return;
+	if (ship.whole_link || ship.has_failed)
 		log_info("the second copy on node %u (%s) is current", partner(), job.nodes[partner()].host);
 	ship.whole_link = link;
-	return 0;
+	ship.has_failed = false;
+	waitq_wake_all(&ship.changed);
+}
+
+/* It may wait for whoever is at the gate, which may wait for the next link. So another fiber opens that. */
+static void keep_whole(void *arg)
+{
+	(void)arg;
+	for (;;) {
+		while (link_state() != LINK_UP || carries_data())
+			waitq_wait(&ship.changed, NO_DEADLINE);
+		ship.data_link = link_id();
+		waitq_wake_all(&ship.changed);
+		make_whole(ship.data_link);
+	}
 }
 
 static bool has_to_tell(void)
@@ -199,27 +207,40 @@ static void tell_again(void)
 
 static void pause_after_failure(int64_t spent_ns)
 {
-	const int64_t pause_ns = link_error() == -EHOSTDOWN ? RETRY_NS : MAX(RETRY_NS, RETRY_SHARE * spent_ns);
+	const int64_t pause_ns = link_error() == -EHOSTDOWN ? 0 : MIN(RETRY_SHARE * spent_ns, LONGEST_PAUSE_NS);
 
-	waitq_wait(&ship.news, node_is_lost(partner()) && !has_to_tell() ? NO_DEADLINE : monotonic_ns() + pause_ns);
+	if (node_is_lost(partner()) && !has_to_tell())
+		waitq_wait(&ship.news, NO_DEADLINE);
+	else
+		waitq_wait(&ship.news, monotonic_ns() + MAX(pause_ns, RETRY_NS));
 }
 
-static void keep_current(void *arg)
+/* Returns when it has ended, and whether it had made the copy whole. */
+static bool run_link(void)
+{
+	uint64_t link;
+
+	if (link_open())
+		return false;
+	link = link_id();
+	gate.is_cut_off = false;
+	waitq_wake_all(&ship.changed);
+	while (link_id() == link)
+		waitq_wait(&ship.changed, NO_DEADLINE);
+	return ship.whole_link == link;
+}
+
+static void keep_linked(void *arg)
 {
 	(void)arg;
 	while (!ship.is_stopped) {
 		int64_t began_ns;
 
-		if (link_state() == LINK_UP) {
-			waitq_wait(&ship.changed, NO_DEADLINE);
-			continue;
-		}
 		if (has_to_tell())
 			tell_again();
 		began_ns = monotonic_ns();
-		ship.failure = catch_up();
-		waitq_wake_all(&ship.changed);
-		if (link_state() == LINK_DOWN)
+		ship.has_failed = !run_link() && link_state() == LINK_DOWN;
+		if (ship.has_failed)
 			pause_after_failure(monotonic_ns() - began_ns);
 	}
 }
@@ -268,7 +289,8 @@ void ship_start(void)
 	link_start(on_link_ended);
 	nodes_watch(&hooks);
 	gate.wait = wait_at_gate;
-	fiber_spawn(keep_current, NULL);
+	fiber_spawn(keep_linked, NULL);
+	fiber_spawn(keep_whole, NULL);
 }
 
 void ship_stop(void)
@@ -287,9 +309,8 @@ enum protection mirror_protection(int *err)
 	if (link_state() == LINK_UP && ship.whole_link == link_id())
 		return PROTECTED;
 	/* The attempts on a partner that keeps failing are no news. */
-	return link_state() == LINK_DOWN || (link_state() == LINK_OPENING && ship.failure && *err != -EHOSTDOWN)
-		       ? UNPROTECTED
-		       : CATCHING_UP;
+	return link_state() == LINK_DOWN || (ship.has_failed && *err != -EHOSTDOWN && *err != -ESHUTDOWN) ? UNPROTECTED
+													  : CATCHING_UP;
 }
 
 bool mirror_is_protected(void)

@@ -1,6 +1,6 @@
 /*
  * Keeps this node's second copy current, or else on record as out of date (editions.h): only then does anything pass
- * the gate. One fiber brings the partner up to date, at the start and whenever the link has ended. For fibers.
+ * the gate. The partner is brought up to date at the start, and whenever the link has ended. For fibers.
  */
 #ifndef STAGEFS_MIRROR_SHIP_H
 #define STAGEFS_MIRROR_SHIP_H
@@ -24,7 +24,7 @@ int mirror_fall_behind(int err);
 
 /*
  * If set, sends the data that the partner lacks. It runs after the names, on every new link. A copy that was current
- * stays so meanwhile. It must return soon once link_id() has changed, since the gate may wait for the next link.
+ * stays so meanwhile. It must return soon once link_id() has changed, since mirror_send() may wait for its next run.
  */
 extern int (*mirror_catch_up_data)(void);
 

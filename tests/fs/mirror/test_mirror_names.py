@@ -2,13 +2,11 @@
 
 import os
 import shutil
-import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
-from harness.disks import Tmpfs
+from harness.disks import Ext4, Tmpfs
 from harness.faults import ENDLESS, SHORT, once_back, resume
 from harness.files import MIB, error_of, noise, together
 from harness.host import HERE, stagectl, wait_until
@@ -17,21 +15,8 @@ from harness.namespaces import Namespace
 from harness.rescue import fill, folder
 from harness.second_copy import (BACKING, COPIES, assert_copied, await_protected, copied_names, copied_records,
                                  is_current, kill, protection, second_folder)
-from harness.stagectl import one_message
-
-
-@contextmanager
-def paused(job, *nodes):
-    for node in nodes:
-        os.kill(job.pids[node], signal.SIGSTOP)
-    try:
-        wait_until(lambda: all("T (stopped)" in open(f"/proc/{job.pids[node]}/task/{task}/status").read()
-                               for node in nodes for task in os.listdir(f"/proc/{job.pids[node]}/task")),
-                   "the daemons have stopped")
-        yield
-    finally:
-        for node in nodes:
-            os.kill(job.pids[node], signal.SIGCONT)
+from harness.signals import stopped
+from harness.stagectl import one_message, script
 
 
 def test_bad_uses_of_the_option_are_refused(scratch, start_job):
@@ -83,7 +68,7 @@ def test_nothing_shows_before_the_partner_has_it(start_job):
     own = folder(job.stores[0]) / "journal"
     assert_copied(job, 0)
     with ThreadPoolExecutor() as pool:
-        with paused(job, 1):
+        with stopped(job.pids[1]):
             made = pool.submit(os.mkdir, job.mounts[0] / "held")
             wait_until(lambda: b"held" in own.read_bytes(), "node 0 has committed the name")
             seen = pool.submit(os.listdir, job.mounts[2])
@@ -110,7 +95,7 @@ def test_a_copy_that_fell_behind_is_on_record_until_it_has_caught_up(start_job, 
         go_on()
         resume(job)
     else:
-        with paused(job, 1):
+        with stopped(job.pids[1]):
             go_on()
     await_protected(job)
     assert is_current(job, 0) and "unprotected" in copied_names(job, 0)
@@ -118,7 +103,7 @@ def test_a_copy_that_fell_behind_is_on_record_until_it_has_caught_up(start_job, 
 
 def test_a_copy_stays_behind_when_its_node_dies_before_the_partner_is_back(start_job):
     job = start_job(3, *COPIES, *SHORT)
-    with paused(job, 1):
+    with stopped(job.pids[1]):
         (job.mounts[0] / "unprotected").mkdir()
         kill(job, 0)
     wait_until(lambda: protection(job, 1)[1][:2] == [None, "current"], "node 1 is back")
@@ -178,6 +163,53 @@ def test_a_partner_whose_disk_is_full_is_its_own_witness(start_job, scratch, cle
     await_protected(job)
     assert is_current(job, 0)
     assert_copied(job, 0)
+
+
+@pytest.mark.root("to mount a disk that fails")
+def test_a_partner_whose_disk_fails_is_given_up_before_a_witness(scratch, cleanup):
+    host = Namespace()
+    cleanup.callback(host.close)
+    disk = Ext4(host, scratch / "disk")
+    cleanup.callback(disk.close)
+    job = Job(scratch / "job", 3, COPIES, host)
+    cleanup.callback(job.destroy)
+    job.stores[1].rmdir()
+    job.stores[1].symlink_to(disk.path)
+    job.up()
+    job.stores[1] = disk.path
+    disk.go_read_only()
+    (host.path(job.mounts[0]) / "unprotected").mkdir()
+    assert protection(job)[1][0] == "behind" and not is_current(job, 0)
+    assert "on node 1: Read-only file system" in job.stagectl("status", job.mounts[0]).stdout
+
+
+def test_the_partner_has_all_that_was_acknowledged_when_the_daemons_are_killed(start_job):
+    def make_until_killed(node):
+        made = []
+        while not error_of((job.mounts[node] / f"d{node}/{len(made)}").mkdir):
+            made.append(str(len(made)))
+        return made
+
+    job = start_job(2, *COPIES)
+    for node, mount in enumerate(job.mounts):
+        (mount / f"d{node}").mkdir()
+    with ThreadPoolExecutor() as pool:
+        results = [pool.submit(make_until_killed, node) for node in range(2)]
+        try:
+            wait_until(lambda: all("50" in copied_names(job, node) for node in range(2)), "both are at work")
+        finally:
+            kill(job, 0, 1)
+    for node, result in enumerate(results):
+        assert is_current(job, node) and set(result.result()) <= copied_names(job, node)
+
+
+def test_a_partner_on_the_same_host_is_refused(make_cluster, scratch):
+    cluster = make_cluster(2)
+    enter = cluster.launcher.replace("{host}", '"$host"')
+    launcher = script(scratch / "alias", f'host=${{1%-*}}; shift; exec {enter} "$@"')
+    done = cluster.nodes[0].stagectl("up", "--hosts", "n1-a,n2-a,n1-b,n2-b", "--launcher", f"{launcher} {{host}}",
+                                     *COPIES, "--mount", cluster.disk / "m{node}", "--store", cluster.disk, status=1)
+    one_message(done, "node 0 (n1-a) and node 2 (n1-b)", "one host")
 
 
 def test_a_journal_that_someone_cut_is_sent_again(start_job):
