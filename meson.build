@@ -24,6 +24,7 @@ fuse_dep = dependency('fuse3', version: '>= 3.3')
 lmdb_dep = dependency('lmdb')
 sodium_dep = dependency('libsodium')
 jansson_dep = dependency('jansson')
+xxhash_dep = dependency('libxxhash', version: '>= 0.8')
 
 subdir('fs')
 subdir('staging')

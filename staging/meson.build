@@ -1,4 +1,3 @@
-xxhash_dep = dependency('libxxhash', version: '>= 0.8')
 # Without liburing, a pool of threads does its work.
 uring_dep = dependency('liburing', required: false)
 

@@ -10,12 +10,13 @@
 #include "fs/client/mapping.h"
 #include "fs/client/pages.h"
 #include "fs/client/revoke.h"
+#include "fs/client/secure.h"
 #include "fs/client/session.h"
 #include "fs/client/space.h"
 
-static bool is_pinned(uint64_t ino)
+static enum pin pin_of(uint64_t ino)
 {
-	return open_file_find(ino) && open_file_find(ino)->pin;
+	return open_file_find(ino) ? open_file_find(ino)->pin : PIN_NONE;
 }
 
 static bool is_writable(uint64_t ino)
@@ -36,7 +37,7 @@ static int before_change(uint64_t ino)
 	return revoke_if_due(file);
 }
 
-const struct local_client client_for_storage = { grant_revoke, is_pinned, is_writable, before_change };
+const struct local_client client_for_storage = { grant_revoke, pin_of, is_writable, before_change };
 
 void client_serve(void)
 {
@@ -49,5 +50,6 @@ void client_serve(void)
 	lock_serve_client();
 	mapping_serve();
 	pages_serve_client();
+	secure_serve();
 	sessions_serve();
 }

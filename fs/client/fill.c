@@ -8,6 +8,7 @@
 #include "fs/client/growth.h"
 #include "fs/client/locate.h"
 #include "fs/client/pages.h"
+#include "fs/client/secure.h"
 #include "fs/cluster/counters.h"
 #include "fs/proto/local.h"
 
@@ -29,6 +30,8 @@ static void fill_group(struct fill *fills, size_t count)
 	for (size_t i = 0; i < count; i++) {
 		struct open_file *file = objects[i].done ? fills[i].handle->file : NULL;
 
+		if (file)
+			secure_later(file, volume_of(job.self, objects[i].req.disk));
 		fills[i].done =
 			file && !open_file_wrote(file, 0, fills[i].len, false) &&
 			!growth_wrote(file, (struct extension){ fills[i].len, objects[i].req.generation, false });

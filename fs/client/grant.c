@@ -15,6 +15,7 @@
 #include "fs/client/note.h"
 #include "fs/client/pages.h"
 #include "fs/client/read.h"
+#include "fs/client/secure.h"
 #include "fs/client/session.h"
 #include "fs/client/tallies.h"
 #include "fs/cluster/counters.h"
@@ -175,8 +176,9 @@ static void grant_writing(struct handle *handle, struct grant *grant)
 	granted = hold(handle, piece.req.disk);
 	/* Writes that must be reported to page caches go through the daemon. */
 	if (!granted || !(short_of_room ? allocate(file, granted->lent, &piece) : lend_may_grow(granted->lent, 0)) ||
-	    file->times_watched != file->times_unwatched)
+	    file->times_watched != file->times_unwatched || !lend_for_writing(granted->lent, &piece.req, grant))
 		return;
+	secure_later(file, volume_of(job.self, piece.req.disk));
 	if (!lend_grant(granted->lent, &piece.req, grant)) {
 		map_forget(&file->map);
 		return;
@@ -239,13 +241,28 @@ static int note_shortened(const struct grants *grants, uint64_t store_ino)
 	return 0;
 }
 
+static int copy_written(struct open_file *file, uint64_t offset, uint64_t len)
+{
+	int err = 0;
+
+	for (uint32_t disk = 0; disk < job.nr_disks && !err; disk++) {
+		if (!file->grants->disks[disk].written)
+			continue;
+		err = lend_wrote(file->grants->disks[disk].lent, offset, len);
+		secure_later(file, volume_of(job.self, disk));
+	}
+	return err;
+}
+
 static int note_write(struct open_file *file, struct grant_note *note)
 {
 	/* A truncation may have cut the write since. */
 	const uint64_t length = grant_written_length(file), offset = MIN(note->offset, length);
 	const struct extension write = { offset + MIN(note->len, length - offset), growth_generation(file), false };
-	int err = write.end > offset ? open_file_wrote(file, offset, write.end - offset, false) : 0;
+	int err = write.end > offset ? copy_written(file, offset, write.end - offset) : 0;
 
+	if (!err && write.end > offset)
+		err = open_file_wrote(file, offset, write.end - offset, false);
 	if (!err)
 		err = growth_wrote(file, write);
 	file->growth.notes_awaited -= file->growth.notes_awaited != 0;

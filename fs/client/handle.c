@@ -14,6 +14,7 @@
 #include "fs/client/mapping.h"
 #include "fs/client/note.h"
 #include "fs/client/readahead.h"
+#include "fs/client/secure.h"
 #include "fs/client/session.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/local.h"
@@ -56,7 +57,7 @@ static bool open_under_lease(struct open_file *file, struct opening *opening)
 	struct found found;
 
 	if (!opening->kept || file->nr_writable || file->pin || !cache_get_attr(file->ino, &found) ||
-	    found.attr.writers)
+	    found.attr.writers || may_have_gaps(found.attr.torn))
 		return false;
 	if (file->nr_handles ? !file->caches_pages || !file->growth.nr_kernel_handles || opening->wanted
 			     : !may_skip_home(opening, &found.attr) || !leased_open_begin(file, &found))
@@ -216,7 +217,7 @@ static int tell_close(struct open_file *file)
 int vfs_close(struct handle *handle)
 {
 	struct open_file *file = handle->file;
-	int unlocked = vfs_end_locks(handle), err = 0;
+	int secured = secure_writes(handle), unlocked = vfs_end_locks(handle), err = 0;
 
 	readahead_end(handle);
 	grant_end(handle);
@@ -235,7 +236,7 @@ int vfs_close(struct handle *handle)
 	mutex_unlock(&file->mutex);
 	open_file_put(file);
 	free(handle);
-	return err ? err : unlocked;
+	return secured ? secured : err ? err : unlocked;
 }
 
 void vfs_tear(struct handle *handle)
@@ -274,7 +275,9 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner)
 
 	grant_flush(handle);
 	open_file_await_write_backs(handle->file);
-	err = send_note(handle->file->ino, OP_NOTE);
+	err = secure_writes(handle);
+	if (!err)
+		err = send_note(handle->file->ino, OP_NOTE);
 	if (!err)
 		err = growth_report_unseen(handle->file);
 	if (!err)
@@ -292,6 +295,8 @@ int vfs_fsync(struct handle *handle)
 
 	open_file_await_write_backs(handle->file);
 	err = send_note(handle->file->ino, OP_SYNC);
+	if (!err)
+		err = secure_after_sync(handle->file);
 	return err ? err : growth_report_unseen(handle->file);
 }
 

@@ -74,6 +74,7 @@ void open_file_put(struct open_file *file)
 	leave_session(file);
 	lockset_drop(&file->locks, job.self, 0);
 	map_free(&file->map);
+	free(file->unsecured.volumes);
 	free(file);
 }
 

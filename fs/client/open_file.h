@@ -84,6 +84,14 @@ struct grants {
 	struct granted disks[JOB_MAX_DISKS];
 };
 
+/* See secure.h. */
+struct unsecured {
+	uint32_t *volumes;
+	size_t count;
+	uint64_t nr_restarts; /* of other nodes, before the first of those writes */
+	struct group_commit rounds;
+};
+
 struct open_file {
 	struct table_link by_ino;
 	uint64_t ino;
@@ -104,6 +112,7 @@ struct open_file {
 	struct map map;
 	int64_t replica_pause_ns; /* it had no lease, so its replica is left alone until then */
 	struct growth growth;
+	struct unsecured unsecured;
 	struct mutex appending; /* one request at a time uses `append` */
 	struct append_call append;
 	unsigned int nr_unshared_writes; /* the kernel's that are under way, and began while growth was not reported */

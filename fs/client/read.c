@@ -154,6 +154,27 @@ ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offse
 	return open_file_read(handle->file, handle->from_kernel, buffer, len, offset);
 }
 
+size_t vfs_readable(struct handle *handle, uint64_t offset, size_t len)
+{
+	struct located_range piece;
+
+	len = MIN(len, FILE_MAX_BYTES - MIN(offset, FILE_MAX_BYTES));
+	for (size_t done = 0; done < len && job_is_mirrored(); done += piece.req.len) {
+		struct object_rep gap = { 0 };
+
+		if (locate(handle->file, offset + done, len - done, &piece))
+			return 0;
+		piece.req.action = OBJECT_SEEK_GAP;
+		if (piece.node >= job.nr_nodes)
+			continue;
+		if (piece_call(handle->file, &piece, OP_OBJECT, &(struct rpc){ .rep = &gap }))
+			return done;
+		if (gap.value < piece.req.offset + piece.req.len)
+			return MAX(gap.value, offset) - offset;
+	}
+	return job_is_mirrored() ? len : 0;
+}
+
 static int seek_in_backing(const struct located_range *piece, int whence, uint64_t *found)
 {
 	int64_t result =
@@ -223,10 +244,10 @@ int vfs_extents(uint64_t ino, uint64_t first, struct extent *extents, size_t mos
 	return (int)count;
 }
 
-int vfs_where(uint64_t ino, uint64_t *bytes)
+int vfs_where(uint64_t ino, struct held_bytes *held)
 {
 	const struct ino_req req = { ino };
-	struct rpc call = { .req = &req, .out = bytes, .out_cap = job.nr_nodes * sizeof(*bytes) };
+	struct rpc call = { .req = &req, .out = held, .out_cap = job.nr_nodes * sizeof(*held) };
 
 	return home_call(ino, OP_WHERE, &call);
 }

@@ -102,6 +102,9 @@ int vfs_close(struct handle *handle);
 ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offset);
 ssize_t vfs_write(struct handle *handle, const void *buffer, size_t len, uint64_t offset);
 
+/* After a read has failed with EIO: how many of those bytes come before the first that was lost with a node. */
+size_t vfs_readable(struct handle *handle, uint64_t offset, size_t len);
+
 /* The whole content of a new file, which `handle` has open for writing unless `len` is 0. */
 struct fill {
 	struct handle *handle;
@@ -141,8 +144,8 @@ int vfs_drop_cache(struct handle *handle, uint64_t offset, uint64_t len);
  * Mind volume_is_backing().
  */
 int vfs_extents(uint64_t ino, uint64_t first, struct extent *extents, size_t most);
-/* Sets bytes[n], for each of the job's nodes, to how many of the file's bytes node n holds; holes are not counted. */
-int vfs_where(uint64_t ino, uint64_t *bytes);
+/* Sets held[n], for each of the job's nodes; holes are not counted. */
+int vfs_where(uint64_t ino, struct held_bytes *held);
 
 /* The sum over all stores, once removals that have returned have freed their space. Up to 1 s old if many ask. */
 int vfs_space(struct space *space);

@@ -7,6 +7,7 @@
 #include "fs/client/locate.h"
 #include "fs/client/pages.h"
 #include "fs/client/room.h"
+#include "fs/client/secure.h"
 #include "fs/client/write.h"
 #include "fs/cluster/counters.h"
 #include "fs/proto/backing.h"
@@ -36,8 +37,10 @@ static int fill_piece(struct handle *handle, const void *data, uint64_t offset, 
 		call.in_len = data ? piece.req.len * (action == OBJECT_MERGE ? 2 : 1) : 0;
 		result = piece_call(file, &piece, data ? OP_OBJECT_WRITE : OP_OBJECT, &call);
 		counters_piece(handle->from_kernel, true, piece.node != job.self, data ? result : 0);
-		if (result >= 0)
+		if (result >= 0) {
+			secure_later(file, volume_of(piece.node, piece.req.disk));
 			return data ? result : (int)piece.req.len;
+		}
 		if (result == -ESTALE)
 			remaps++;
 		else if (result != -ENOSPC || (result = room_for_piece(file, &piece, &tries)))
@@ -99,7 +102,7 @@ static ssize_t append(struct handle *handle, pid_t thread, const void *buffer, s
 {
 	struct open_file *file = handle->file;
 	struct append_req req = { .ino = file->ino };
-	struct size_req rep = { 0 };
+	struct append_rep rep = { 0 };
 	struct rpc call = { .req = &req, .rep = &rep, .in = buffer, .in_len = MIN(len, CHUNK_BYTES) };
 	int err, result = caller_begin_append(file, thread, offset, len, &req.call);
 
@@ -110,6 +113,8 @@ static ssize_t append(struct handle *handle, pid_t thread, const void *buffer, s
 	if (!home_is_here(file->ino))
 		counters_piece(true, true, true, result);
 	if (result > 0) {
+		secure_later(file, rep.volumes[0]);
+		secure_later(file, rep.volumes[1]);
 		file->written_ns = realtime_ns();
 		handle->append_offset = offset + (uint64_t)result;
 		handle->append_end = rep.size;

@@ -8,6 +8,7 @@
 
 #define COUNTERS_KEY "counters"
 #define WRITE_ERROR_TAG "flaw"
+#define GAPS_TAG "gaps"
 #define COUNTERS_BYTES 16
 #define EXTENT_BYTES 16
 
@@ -61,13 +62,13 @@ static bool is_type(uint32_t type)
 					       S_ISSOCK(type) || S_ISCHR(type) || S_ISBLK(type));
 }
 
-/* See fs/storage/write_error.c. */
-static bool parse_write_error(const struct superblock *superblock, struct record *record)
+/* See fs/storage/write_error.c. An object with gaps (fs/storage/gaps.c) counts as one that has lost writes. */
+static bool parse_write_error(const struct superblock *superblock, struct record *record, bool is_of_gaps)
 {
 	uint64_t key[3];
-	uint32_t value[2];
+	uint32_t value[2] = { 0, true };
 
-	if (record->key.len != sizeof(key) || !copy_value(record, value, sizeof(value)))
+	if (record->key.len != sizeof(key) || (!is_of_gaps && !copy_value(record, value, sizeof(value))))
 		return false;
 	memcpy(key, record->key.data, sizeof(key));
 	record->write_error.ino = value[1] ? key[1] : 0;
@@ -75,12 +76,16 @@ static bool parse_write_error(const struct superblock *superblock, struct record
 	return is_inode(superblock, key[1]) && key[2] < JOB_MAX_DISKS;
 }
 
+static bool has_tag(const struct record *record, const char *tag)
+{
+	return record->key.len > strlen(tag) && !memcmp(record->key.data, tag, strlen(tag) + 1);
+}
+
 static bool parse_setting(const struct superblock *superblock, struct record *record)
 {
 	record->write_error.ino = 0;
-	if (record->key.len >= sizeof(WRITE_ERROR_TAG) &&
-	    !memcmp(record->key.data, WRITE_ERROR_TAG, sizeof(WRITE_ERROR_TAG)))
-		return parse_write_error(superblock, record);
+	if (has_tag(record, WRITE_ERROR_TAG) || has_tag(record, GAPS_TAG))
+		return parse_write_error(superblock, record, has_tag(record, GAPS_TAG));
 	return record->key.len != strlen(COUNTERS_KEY) ||
 	       memcmp(record->key.data, COUNTERS_KEY, record->key.len) != 0 || record->value.len == COUNTERS_BYTES;
 }

@@ -266,8 +266,8 @@ static enum pin pin_to_ask_for(struct kernel_file *file, bool writable)
 		return PIN_NONE;
 	if (!writable)
 		return !has_backing() || file->backing_id || hold_room(file) ? PIN_READ : PIN_NONE;
-	/* Only if the daemon sees the writes can it enforce a capacity, or drop replicas to make room. */
-	return job.capacity_bytes || replicas_outweigh_passthrough() ? PIN_MAP : PIN_WRITE;
+	/* Only if the daemon sees the writes can it enforce a capacity, copy them, or drop replicas to make room. */
+	return job.capacity_bytes || job_is_mirrored() || replicas_outweigh_passthrough() ? PIN_MAP : PIN_WRITE;
 }
 
 /* Prefetching follows a reader through a large file by its reads. */

@@ -200,6 +200,15 @@ static ssize_t read_into(struct handle *handle, size_t size, uint64_t offset, st
 	return read_copy(handle, size, offset, loan, buffer);
 }
 
+/* A read stops short before a gap, and the next one fails. */
+static ssize_t read_for_process(struct handle *handle, size_t size, uint64_t offset, struct loan *loan, void **buffer)
+{
+	ssize_t len = read_into(handle, size, offset, loan, buffer);
+	const size_t readable = len == -EIO ? vfs_readable(handle, offset, size) : 0;
+
+	return readable ? read_copy(handle, readable, offset, loan, buffer) : len;
+}
+
 static ssize_t read_for_cache(struct handle *handle, size_t size, uint64_t offset, struct loan *loan, void **buffer)
 {
 	ssize_t len;
@@ -234,7 +243,7 @@ static int op_read(struct fuse_request *request)
 	if (!len && fills_cache)
 		len = read_for_cache(handle, size, offset, &loan, &buffer);
 	else if (!len)
-		len = read_into(handle, size, offset, &loan, &buffer);
+		len = read_for_process(handle, size, offset, &loan, &buffer);
 	len = still_locked(handle, len);
 	if (len > 0 && !fills_cache && maps_take_read(request->pid, (int)in->flags, ino, &loan, offset))
 		len = -EIO;

@@ -161,7 +161,8 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	if (req->by_kernel)
 		rep->size = open_for_kernel(file, call->from, is_written, inode);
 	rep->pin = (uint8_t)(volume_node(file->pin_volume) == call->from ? file->pin : PIN_NONE);
-	rep->is_quiet = req->caches && !file->nr_writable && !(inode->flags & INODE_UNSETTLED) && !rep->pin;
+	rep->is_quiet = req->caches && !file->nr_writable && !(inode->flags & INODE_UNSETTLED) && !rep->pin &&
+			!may_have_gaps(inode->flags & INODE_TORN);
 	rep->version = inode->attr.version;
 	if (rep->is_quiet)
 		pages_watch(file, call->from);
@@ -399,15 +400,19 @@ static int where_locked(struct file *file, struct inode *inode, struct rpc *call
 {
 	const struct object_req req = { .ino = file->ino, .action = OBJECT_HELD };
 	struct owners owners = { 0 };
-	uint64_t *bytes = call->out;
-	int err = call->out_cap < job.nr_nodes * sizeof(*bytes) ? -EPROTO : owners_ask(&req, &owners);
+	struct held_bytes *held = call->out;
+	int err = call->out_cap < job.nr_nodes * sizeof(*held) ? -EPROTO : owners_ask(&req, &owners);
 
 	(void)inode;
 	for (uint32_t node = 0; node < job.nr_nodes && !err; node++)
-		bytes[node] = 0;
-	for (size_t i = 0; i < owners.count && !err; i++)
-		bytes[volume_node(owners.rows[i].volume)] += owners.reps[i].value;
-	call->out_len = job.nr_nodes * sizeof(*bytes);
+		held[node] = (struct held_bytes){ 0 };
+	for (size_t i = 0; i < owners.count && !err; i++) {
+		const uint32_t node = volume_node(owners.rows[i].volume);
+
+		held[node].own += owners.reps[i].value;
+		held[partner_of(node, job.nr_nodes)].second += owners.reps[i].second_bytes;
+	}
+	call->out_len = job.nr_nodes * sizeof(*held);
 	owners_free(&owners);
 	return err;
 }

@@ -4,16 +4,29 @@
 
 #include "fs/base/log.h"
 #include "fs/cluster/job.h"
+#include "fs/mirror/catch_up.h"
 #include "fs/mirror/editions.h"
 #include "fs/mirror/protocol.h"
 #include "fs/mirror/second.h"
+#include "fs/mirror/second_data.h"
 #include "fs/mirror/second_names.h"
 #include "fs/mirror/ship.h"
+#include "fs/mirror/ship_data.h"
+#include "fs/mirror/stand_in_data.h"
 
 /* A stand-in's store is thrown away, so it can neither keep a copy nor bear witness. */
 int mirror_open(struct reason *why)
 {
-	return job_is_mirrored() && !job.stands_in ? second_open(why) : 0;
+	int err;
+
+	if (!job_is_mirrored())
+		return 0;
+	if (job.stands_in)
+		return stand_in_data_open(why);
+	err = second_open(why);
+	if (!err)
+		second_data_count();
+	return err;
 }
 
 static int serve_floor(struct rpc *call)
@@ -30,12 +43,17 @@ void mirror_serve(void)
 	rpc_define(ops, ARRAY_SIZE(ops));
 	rpc_serve(OP_MIRROR_FLOOR, serve_floor);
 	second_names_serve();
+	second_data_serve();
 }
 
 void mirror_start(void)
 {
-	if (job_is_mirrored())
-		ship_start();
+	if (!job_is_mirrored())
+		return;
+	if (!job.stands_in)
+		ship_data_start();
+	mirror_catch_up_data = catch_up_data;
+	ship_start();
 }
 
 void mirror_stop(void)

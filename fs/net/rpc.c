@@ -102,6 +102,11 @@ void rpc_order(uint32_t op, uint64_t (*key_of)(const void *req))
 	rpc.ops[op].key_of = key_of;
 }
 
+void rpc_nest(uint32_t op)
+{
+	rpc.ops[op].row.flags |= RPC_NESTS;
+}
+
 uint64_t rpc_count_sent(uint32_t op)
 {
 	return rpc.ops[op].nr_sent;

@@ -48,6 +48,9 @@ void rpc_serve(uint32_t op, rpc_handler *handler);
  */
 void rpc_order(uint32_t op, uint64_t (*key_of)(const void *req));
 
+/* Gives the operation RPC_NESTS, for this job. */
+void rpc_nest(uint32_t op);
+
 int rpc_call(uint32_t node, uint32_t op, struct rpc *call);
 /* A call without payloads. */
 int rpc_ask(uint32_t node, uint32_t op, const void *req, void *rep);

@@ -20,6 +20,7 @@
 #include "fs/net/rpc.h"
 #include "fs/proto/protocol.h"
 #include "fs/storage/disk.h"
+#include "fs/storage/gaps.h"
 #include "fs/storage/object_table.h"
 #include "fs/storage/write_error.h"
 
@@ -29,6 +30,7 @@
 struct expected {
 	uint64_t ino, length;
 	uint32_t volume, generation;
+	uint32_t is_backed, unused;
 };
 
 struct object_check {
@@ -78,6 +80,7 @@ static int expect(uint64_t ino, uint32_t volume, struct inode *inode, struct exp
 	if (err || !inode->attr.nlink)
 		return err == -ESTALE ? 0 : err;
 	expected->generation = inode->attr.generation;
+	expected->is_backed = (inode->flags & INODE_BACKED) != 0;
 	err = owner_get(ino, volume, &owner);
 	return err ? unless_absent(err) : least_length(inode, &owner, &expected->length);
 }
@@ -223,11 +226,14 @@ static size_t count_sound(const struct expected *rows, size_t count, struct reas
 {
 	size_t nr_sound = 0;
 
-	blocking_begin(BLOCKING_LONG);
-	while (nr_sound < count && object_is_sound(&rows[nr_sound], words))
-		nr_sound++;
-	blocking_end();
-	return nr_sound;
+	for (;; nr_sound++) {
+		blocking_begin(BLOCKING_LONG);
+		while (nr_sound < count && object_is_sound(&rows[nr_sound], words))
+			nr_sound++;
+		blocking_end();
+		if (nr_sound == count || !gaps_exist(rows[nr_sound].ino, volume_disk(rows[nr_sound].volume)))
+			return nr_sound;
+	}
 }
 
 static void mark_damaged(const struct expected *row)
@@ -236,6 +242,20 @@ static void mark_damaged(const struct expected *row)
 
 	write_error_tampered(object, "shortened or deleted");
 	object_put(object);
+}
+
+/*
+ * Returns whether the damage can be left to give EIO. A second copy lacks what was only cached, and one that has lost
+ * a file is still all that is left of the others.
+ */
+static bool put_up_with(const struct expected *row, uint32_t home)
+{
+	if (job_is_mirrored() && row->is_backed)
+		return !gaps_add(row->ino, volume_disk(row->volume), (struct span){ 0, FILE_MAX_BYTES });
+	if (!job.epoch && !job.stands_in && (!rejoin.has_started || rejoin.homes[home].has_checked))
+		return false;
+	mark_damaged(row);
+	return true;
 }
 
 /*
@@ -250,8 +270,8 @@ static int serve_check(struct rpc *call)
 	const int err = count ? 0 : check_as_home(call->from, &words);
 	size_t done = count ? count_sound(rows, count, &words) : !err;
 
-	while (done < count && rejoin.has_started && !rejoin.homes[call->from].has_checked) {
-		mark_damaged(&rows[done++]);
+	while (done < count && put_up_with(&rows[done], call->from)) {
+		done++;
 		done += count_sound(rows + done, count - done, &words);
 	}
 	call->out_len = MIN(strlen(words.text), call->out_cap);

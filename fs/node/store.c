@@ -16,6 +16,7 @@
 #include "fs/node/identity.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/flush.h"
+#include "fs/storage/gaps.h"
 #include "fs/storage/reclaim.h"
 #include "fs/storage/replicas.h"
 #include "fs/storage/write_error.h"
@@ -91,7 +92,9 @@ int store_open(const char *path, struct reason *why)
 		err = mirror_open(why);
 	if (err)
 		return err;
-	return write_error_load() ? reason_set(why, -EIO, "cannot read the database of the store %s", path) : 0;
+	return write_error_load() || gaps_load()
+		       ? reason_set(why, -EIO, "cannot read the database of the store %s", path)
+		       : 0;
 }
 
 static int flush_with(int (*flush_names)(void))

@@ -13,7 +13,7 @@
 struct local_client {
 	/* Has this node's processes ask again for their grants on the file. */
 	void (*revoke_grants)(uint64_t ino);
-	bool (*is_pinned)(uint64_t ino);
+	enum pin (*pin_of)(uint64_t ino);
 	bool (*is_writable)(uint64_t ino);
 	/* Before one of the file's objects is changed. Returns -EIO if that must not happen. */
 	int (*before_change)(uint64_t ino);
@@ -68,7 +68,7 @@ int load_for_writing(uint64_t ino, uint64_t offset);
 /* Reads within one chunk, and keeps nothing. Returns how much; -ESTALE if the caller must look for the chunk again. */
 int load_past_store(uint64_t ino, void *buffer, size_t len, uint64_t offset, bool past_owner);
 
-/* Lending an object to processes, for their grants. Only the first, the last and lend_make_room() wait. */
+/* Lending an object to processes, for their grants. The first, the last and lend_make_room() wait. */
 
 struct lent;
 
@@ -79,6 +79,13 @@ int lend_stat(struct lent *lent, struct object_rep *rep);
 bool lend_may_grow(const struct lent *lent, uint64_t bytes);
 /* Before that many are allocated for a grant. Returns whether there is room. */
 bool lend_make_room(struct lent *lent, uint64_t bytes);
+/*
+ * Before a write grant. With two copies, narrows the range to begin at the asked offset, so that what may change is
+ * known; and refuses bytes that the partner has been promised, whose changes must go to it at once. Waits.
+ */
+bool lend_for_writing(struct lent *lent, struct object_req *range, struct grant *grant);
+/* A process has written there, perhaps after its grant was revoked. Waits. */
+int lend_wrote(struct lent *lent, uint64_t offset, uint64_t len);
 /* Fills in a GRANT_GIVEN, and keeps the range's chunks here. Returns false if its generation has ended. */
 bool lend_grant(struct lent *lent, const struct object_req *range, struct grant *grant);
 /* A process has found the store file with that inode number too short. */

@@ -234,6 +234,12 @@ struct append_req {
 	uint64_t call; /* the same in all requests of one call; 0 if none can follow. See fs/client/caller.h */
 };
 
+struct append_rep {
+	uint64_t size;
+	uint32_t generation, unused;
+	uint32_t volumes[2]; /* where its first and its last byte went */
+};
+
 /* Asks for the node's roomiest disk other than `disk` (which may be NO_VOLUME), and answers with it. */
 struct disk_room {
 	uint64_t bytes;
@@ -259,7 +265,8 @@ struct load_req {
 /* What to read: bytes from chunk `first` on. `end` is 0 if that chunk is no longer in the backing directory. */
 struct load_rep {
 	uint64_t end, len;
-	uint32_t revision, unused;
+	uint32_t revision;
+	uint32_t is_backed; /* the whole file is as the backing directory has it */
 };
 
 struct load_end_req {
@@ -350,7 +357,11 @@ struct holding {
 
 enum object_action {
 	OBJECT_STAT,
-	OBJECT_HELD,   /* as OBJECT_STAT, and counts the bytes that are not in holes */
+	OBJECT_HELD,	 /* as OBJECT_STAT, and counts the bytes that are not in holes */
+	OBJECT_SECURE,	 /* as OBJECT_STAT, and brings the second copy up to date */
+	OBJECT_SETTLE,	 /* the same, but goes on if the partner cannot take it */
+	OBJECT_ADOPT,	 /* OBJECT_SECURE, also of what was only cached from the backing directory */
+	OBJECT_SEEK_GAP, /* gives the first lost byte in the range, or its end */
 	OBJECT_FENCE,  /* refuses older generations from now on, and waits for their I/O; -EBUSY for a granted range */
 	OBJECT_CUT,    /* OBJECT_FENCE, and ends the object at `offset` if it is longer */
 	OBJECT_RESIZE, /* OBJECT_FENCE, and ends the object at `offset` */
@@ -373,10 +384,13 @@ struct object_req {
 
 struct object_rep {
 	uint64_t length, used_bytes;
-	uint64_t value;	    /* OBJECT_HELD, OBJECT_SEEK_DATA, OBJECT_SEEK_HOLE */
+	uint64_t value;	    /* OBJECT_HELD, and those that seek */
 	int64_t written_ns; /* the store file's modification time; 0 if nothing wrote since OBJECT_PIN */
 	uint32_t granted; /* a process holds a grant (fs/proto/grant.h), so the object keeps its chunks through a cut */
 	uint32_t hides_writes; /* OBJECT_PIN: a write through a mapping may leave written_ns alone, as on tmpfs */
+	uint64_t second_bytes; /* OBJECT_HELD: how many of those its partner holds too */
+	uint64_t first_lost;   /* with `has_gaps`: see fs/storage/gaps.h */
+	uint32_t has_gaps, has_lost_end;
 };
 
 #endif

@@ -28,7 +28,7 @@
 	X(24, MAP, map_req, map_rep, 0)                               \
 	X(25, CLAIM, claim_req, map_rep, RPC_UNHELD)                  \
 	X(27, SPILL, spill_req, nothing, 0)                           \
-	X(28, APPEND, append_req, size_req, RPC_BULK | RPC_NESTS)     \
+	X(28, APPEND, append_req, append_rep, RPC_BULK | RPC_NESTS)   \
 	X(29, WHERE, ino_req, nothing, 0)                             \
 	X(30, WATCH, ino_req, nothing, RPC_UNHELD)                    \
 	X(32, WROTE, pages_req, nothing, 0)                           \

@@ -65,6 +65,14 @@ struct owner {
 	uint32_t volume;
 };
 
+/* Objects lie in so many folders, each of which takes 4096 inodes of a home in a row. */
+#define OBJECT_FOLDERS 256
+
+static inline unsigned int object_folder(uint64_t ino)
+{
+	return ((ino >> 12) + ino_home(ino)) % OBJECT_FOLDERS;
+}
+
 /* What fsync has promised is kept as this extended attribute. */
 #define XATTR_SYNCED "stagefs.synced"
 

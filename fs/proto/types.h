@@ -89,6 +89,12 @@ struct attr {
 	uint16_t marks;
 };
 
+/* Such a file is not read through the kernel's cache, which would fail the whole page that has a gap's first byte. */
+static inline bool may_have_gaps(bool is_torn)
+{
+	return is_torn && job_is_mirrored();
+}
+
 /* Where a file's permissions, access time and content come from, which decides how it is copied out. Stored. */
 enum {
 	MARK_UMASK = 077,	       /* the bits that its maker asked for, and that the umask took */
@@ -133,6 +139,11 @@ struct extent {
 	uint64_t first, end;
 	uint32_t volume;
 	uint32_t tentative; /* claimed ahead by a writer, which may give it back: not to be cached */
+};
+
+/* How much of a file one node holds: as an owner, and as its ward's partner. */
+struct held_bytes {
+	uint64_t own, second;
 };
 
 struct space {

@@ -16,19 +16,21 @@
 #include "fs/base/log.h"
 #include "fs/cluster/job.h"
 #include "fs/db/dbfile.h"
+#include "fs/proto/records.h"
 #include "fs/storage/object_index.h"
 
 /* Data leaves this much of the disk to the database, so that a full node can still record a spill or a removal. */
 #define SPARED_BYTES (4 * MIB)
 /* The disk's free space is looked up again after this much has been written. */
 #define RECHECK_BYTES (16 * MIB)
+/* With two copies, writes that are not counted yet matter only below this much room. */
+#define AMPLE_BYTES (4096 * MIB)
 #define RETEST_NS (200 * NS_PER_MS)
 #define TELL_AGAIN_NS (10 * NS_PER_S)
 /* A copy of this size takes long enough to be worth waking another thread. */
 #define LONG_BYTES (128 * KIB)
 #define TEST_FILE "test"
 
-/* Files lie in 256 folders, each of which takes 4096 inodes of a home in a row. */
 struct file_name {
 	char text[32];
 };
@@ -38,7 +40,8 @@ struct disk {
 	dev_t device;
 	bool is_memory, has_steady_attrs;
 	int fault;
-	uint64_t replica_bytes;
+	uint64_t used_bytes, replica_bytes, second_bytes;
+	bool is_short;
 	uint64_t reserved_bytes;  /* for writes under way */
 	uint64_t unchecked_bytes; /* may be written before the disk is asked again */
 };
@@ -51,14 +54,15 @@ static struct {
 	uint64_t used_bytes, replica_bytes, reserved_bytes, nr_files;
 	uint64_t total_bytes;
 	uint32_t turn;
+	bool knows_shares;
+	struct shares at_partner;
 } all;
 
 static struct file_name name_of(uint64_t ino)
 {
 	struct file_name name;
 
-	snprintf(name.text, sizeof(name.text), "%02x/%" PRIx64, (unsigned int)(((ino >> 12) + ino_home(ino)) & 0xff),
-		 ino);
+	snprintf(name.text, sizeof(name.text), "%02x/%" PRIx64, object_folder(ino), ino);
 	return name;
 }
 
@@ -230,16 +234,39 @@ void disk_count_new_file(uint32_t disk, uint64_t ino, uint64_t used_bytes)
 {
 	object_index_add(disk, ino);
 	all.nr_files++;
-	disk_count(0, used_bytes);
+	disk_count(disk, 0, used_bytes);
 }
 
-void disk_count(uint64_t before_bytes, uint64_t now_bytes)
+void disk_count(uint32_t disk, uint64_t before_bytes, uint64_t now_bytes)
 {
 	/* A disk may add index blocks to a file after we have counted it, so more can come back than went out. */
 	all.used_bytes -= MIN(all.used_bytes, before_bytes);
 	all.used_bytes += now_bytes;
-	if (!all.nr_files)
-		all.used_bytes = 0;
+	disks[disk].used_bytes += now_bytes - MIN(disks[disk].used_bytes, before_bytes);
+	if (all.nr_files)
+		return;
+	all.used_bytes = 0;
+	for (uint32_t each = 0; each < job.nr_disks; each++)
+		disks[each].used_bytes = 0;
+}
+
+bool disk_needs_exact_count(uint32_t disk)
+{
+	return job.capacity_bytes || disks[disk].is_short;
+}
+
+uint64_t second_bytes(void)
+{
+	uint64_t bytes = 0;
+
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++)
+		bytes += disks[disk].second_bytes;
+	return bytes;
+}
+
+void disk_count_second(uint32_t disk, int64_t more_bytes)
+{
+	disks[disk].second_bytes = (uint64_t)MAX((int64_t)disks[disk].second_bytes + more_bytes, 0);
 }
 
 int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_bytes, size_t count)
@@ -266,7 +293,7 @@ int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_
 	}
 	blocking_end();
 	all.nr_files -= MIN(all.nr_files, removed);
-	disk_count(freed_bytes, 0);
+	disk_count(disk, freed_bytes, 0);
 	return disk_failed(disk, err);
 }
 
@@ -286,14 +313,23 @@ void disk_count_replicas(uint32_t disk, int64_t more_bytes)
 	all.replica_bytes += (uint64_t)more_bytes;
 }
 
+static uint64_t own_capacity(void)
+{
+	const uint64_t half = job.capacity_bytes / 2;
+
+	if (!job_is_mirrored())
+		return job.capacity_bytes;
+	return all.at_partner.capacity_bytes ? MIN(half, all.at_partner.capacity_bytes) : half;
+}
+
 static uint64_t room_in_capacity(void)
 {
 	uint64_t used_bytes = all.used_bytes + replicas_bytes();
 
-	return job.capacity_bytes ? job.capacity_bytes - MIN(job.capacity_bytes, used_bytes) : UINT64_MAX;
+	return job.capacity_bytes ? own_capacity() - MIN(own_capacity(), used_bytes) : UINT64_MAX;
 }
 
-static uint64_t room_on_disk(uint32_t disk, struct statvfs *fs)
+static uint64_t free_on_disk(uint32_t disk, struct statvfs *fs)
 {
 	uint64_t bytes;
 
@@ -302,6 +338,83 @@ static uint64_t room_on_disk(uint32_t disk, struct statvfs *fs)
 	bytes = (uint64_t)fs->f_bavail * fs->f_frsize;
 	/* The journal takes up to twice as much as the records do. */
 	return bytes - MIN(bytes, SPARED_BYTES + (disk ? 0 : 2 * db_used_bytes()));
+}
+
+/* What a disk's device holds for this node, which may have several folders on it. */
+struct holdings {
+	uint64_t own_bytes, replica_bytes, second_bytes;
+};
+
+static struct holdings holdings_on(uint32_t disk)
+{
+	struct holdings held = { 0 };
+
+	for (const struct disk *each = disks; each < disks + job.nr_disks; each++) {
+		if (each->device != disks[disk].device)
+			continue;
+		held.own_bytes += each->used_bytes;
+		held.replica_bytes += each->replica_bytes;
+		held.second_bytes += each->second_bytes;
+	}
+	return held;
+}
+
+static uint64_t half_of(struct holdings held, uint64_t free_bytes)
+{
+	return (free_bytes + held.own_bytes + held.replica_bytes + held.second_bytes) / 2;
+}
+
+static uint64_t room_on_disk(uint32_t disk, struct statvfs *fs)
+{
+	const uint64_t free_bytes = free_on_disk(disk, fs);
+	struct holdings held;
+	uint64_t room;
+
+	if (!job_is_mirrored())
+		return free_bytes;
+	if (job.stands_in)
+		return 0;
+	held = holdings_on(disk);
+	room = half_of(held, free_bytes);
+	room = MIN(room - MIN(room, held.own_bytes + held.replica_bytes), free_bytes);
+	if (all.knows_shares)
+		room = MIN(room,
+			   all.at_partner.disk_bytes[disk] - MIN(all.at_partner.disk_bytes[disk], held.own_bytes));
+	disks[disk].is_short = room < AMPLE_BYTES;
+	return room;
+}
+
+struct shares disk_shares_for_ward(void)
+{
+	struct shares shares = { .capacity_bytes = job.capacity_bytes / 2 };
+
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		const struct holdings held = holdings_on(disk);
+		const uint64_t free_bytes = free_on_disk(disk, &(struct statvfs){ 0 });
+
+		shares.disk_bytes[disk] =
+			MIN(half_of(held, free_bytes), free_bytes + held.replica_bytes + held.second_bytes);
+	}
+	return shares;
+}
+
+void disk_take_shares(const struct shares *at_partner)
+{
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		const uint64_t bytes = at_partner->disk_bytes[disk];
+
+		if (bytes < disks[disk].used_bytes + AMPLE_BYTES && bytes != all.at_partner.disk_bytes[disk])
+			disks[disk].unchecked_bytes = 0;
+	}
+	all.at_partner = *at_partner;
+	all.knows_shares = true;
+}
+
+bool disk_takes_second(uint32_t disk, uint64_t bytes)
+{
+	struct statvfs fs;
+
+	return fstatvfs(disks[disk].fd, &fs) || (uint64_t)fs.f_bavail * fs.f_frsize >= bytes + SPARED_BYTES / 4;
 }
 
 uint64_t disk_room(uint32_t disk)
@@ -317,7 +430,7 @@ bool disk_is_down_to_spared(void)
 	struct statvfs fs;
 
 	disks[0].unchecked_bytes = 0;
-	return !room_on_disk(0, &fs);
+	return !free_on_disk(0, &fs);
 }
 
 static bool has_room(uint32_t disk, uint64_t bytes)
@@ -405,7 +518,8 @@ static bool repeats_a_device(uint32_t disk)
 struct space disk_space(void)
 {
 	/* The capacity is for data. Index blocks that a disk adds later could carry the count past it. */
-	struct space space = { .used_bytes = job.capacity_bytes ? job.capacity_bytes - room_in_capacity()
+	struct space space = { .used_bytes = job.capacity_bytes ? MIN(all.used_bytes + replicas_bytes(),
+								      job.capacity_bytes / MAX(job.copies, 1))
 								: all.used_bytes + replicas_bytes() };
 
 	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
@@ -473,7 +587,7 @@ int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino))
 {
 	int err = 0;
 
-	for (unsigned int number = 0; number <= 0xff && !err; number++)
+	for (unsigned int number = 0; number < OBJECT_FOLDERS && !err; number++)
 		err = each_in_folder(disk, number, visit);
 	return err;
 }

@@ -37,11 +37,30 @@ bool disk_path(uint32_t disk, uint64_t ino, char *path, size_t size);
 int disk_remove_files(uint32_t disk, const uint64_t *inos, const uint64_t *used_bytes, size_t count);
 
 /* Notes that a file takes `now_bytes`, no longer `before_bytes`. */
-void disk_count(uint64_t before_bytes, uint64_t now_bytes);
+void disk_count(uint32_t disk, uint64_t before_bytes, uint64_t now_bytes);
+/* Whether the disk's own free space is not enough to go by, so that each write is to be counted at once. */
+bool disk_needs_exact_count(uint32_t disk);
 /* What replicas take of the node's capacity, and of one disk. */
 uint64_t replicas_bytes(void);
 uint64_t replicas_bytes_on(uint32_t disk);
 void disk_count_replicas(uint32_t disk, int64_t more_bytes);
+
+/*
+ * With two copies, half of a node's room is kept for its ward. So its own data may take half of its capacity and of
+ * each disk, and no more than its partner keeps for it. Then what a write was admitted for has room at both.
+ */
+struct shares {
+	uint64_t capacity_bytes; /* 0 if there is no such limit */
+	uint64_t disk_bytes[JOB_MAX_DISKS];
+};
+
+struct shares disk_shares_for_ward(void);
+void disk_take_shares(const struct shares *at_partner);
+/* What the ward's data takes here. */
+uint64_t second_bytes(void);
+void disk_count_second(uint32_t disk, int64_t more_bytes);
+/* Whether so much more of it would leave the database some room. */
+bool disk_takes_second(uint32_t disk, uint64_t bytes);
 
 /* Sets aside room for a write that is about to start, if capacity and disk allow; disk_unreserve() follows it. */
 bool disk_reserve(uint32_t disk, uint64_t bytes);

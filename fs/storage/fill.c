@@ -7,10 +7,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/proto/protocol.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/lru.h"
 #include "fs/storage/object_table.h"
+#include "fs/storage/second_copy.h"
 #include "fs/storage/space.h"
+
+#define SECURE_WIDTH 16
 
 struct fill_slot {
 	struct object *object; /* locked, with room reserved; or NULL if the file is left undone */
@@ -22,7 +26,7 @@ static void take_object(const struct object_req *req, struct fill_slot *slot)
 {
 	struct object *object;
 
-	if (!req->len || req->disk >= job.nr_disks)
+	if (!req->len || job.stands_in || req->disk >= job.nr_disks)
 		return;
 	object = object_take(req->ino, req->disk);
 	slot->reserved_bytes = roundup(req->len, disk_block_bytes());
@@ -55,11 +59,24 @@ static void put_object(const struct fill_slot *slot, uint64_t len)
 		object->fd = slot->fd;
 		object->used_bytes = slot->used_bytes;
 		disk_count_new_file(object->disk, object->ino, slot->used_bytes);
+		if (second_copy)
+			second_copy->changed(object, CHANGE_WRITE, (struct span){ 0, len });
 		lru_wrote(object->ino, object->disk, 0, len);
 	}
 	disk_unreserve(object->disk, slot->reserved_bytes);
 	object_unlock(object);
 	object_put(object);
+}
+
+/* Side by side, since they are about to be closed one after the other. A failure shows then. */
+static int secure_filled(void *fills, size_t i)
+{
+	const struct object_fill *fill = (const struct object_fill *)fills + i;
+
+	if (fill->done)
+		volume_ask(volume_of(job.self, fill->req.disk),
+			   (struct object_req){ .ino = fill->req.ino, .action = OBJECT_SECURE }, NULL);
+	return 0;
 }
 
 void objects_fill(struct object_fill *fills, size_t count)
@@ -81,4 +98,6 @@ void objects_fill(struct object_fill *fills, size_t count)
 		if (slots[i].object)
 			put_object(&slots[i], fills[i].req.len);
 	free(slots);
+	if (second_copy)
+		fiber_each(count, SECURE_WIDTH, secure_filled, fills);
 }

@@ -9,6 +9,7 @@
 #include "fs/storage/object_table.h"
 #include "fs/storage/reclaim.h"
 #include "fs/storage/replicas.h"
+#include "fs/storage/second_copy.h"
 #include "fs/storage/tamper.h"
 
 /* The last few chunks of room are left to the daemon. */
@@ -52,6 +53,32 @@ bool lend_make_room(struct lent *lent, uint64_t bytes)
 		return false;
 	lent->allocated = true;
 	return true;
+}
+
+bool lend_for_writing(struct lent *lent, struct object_req *range, struct grant *grant)
+{
+	const uint64_t end = range->offset + range->len;
+	int64_t refused_end;
+
+	if (!second_copy)
+		return true;
+	refused_end = second_copy->lend(lent->object, (struct span){ grant->offset, end });
+	if (refused_end > 0)
+		grant->end = (uint64_t)refused_end;
+	range->offset = grant->offset;
+	range->len = end - range->offset;
+	return !refused_end;
+}
+
+int lend_wrote(struct lent *lent, uint64_t offset, uint64_t len)
+{
+	struct object *object = lent->object;
+	const struct span chunks = { offset / CHUNK_BYTES, chunks_for(offset + len) };
+
+	if (!second_copy || spans_find(&object->granted, chunks).first >= chunks.end)
+		return 0;
+	second_copy->changed(object, CHANGE_WRITE, (struct span){ offset, offset + len });
+	return second_copy->pass_on(object);
 }
 
 bool lend_grant(struct lent *lent, const struct object_req *range, struct grant *grant)

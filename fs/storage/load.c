@@ -13,7 +13,10 @@
 #include "fs/proto/names.h"
 #include "fs/proto/reclaim.h"
 #include "fs/storage/disk.h"
+#include "fs/storage/object_index.h"
+#include "fs/storage/object_table.h"
 #include "fs/storage/reclaim.h"
+#include "fs/storage/second_copy.h"
 #include "fs/storage/space.h"
 
 #define MAX_TRIES 100
@@ -157,12 +160,45 @@ static int tell_end(const struct loading *loading, bool done, uint64_t length)
 	return home_ask(req.ino, OP_LOAD_END, &req, NULL);
 }
 
+/* If the second copy cannot be given up, the chunks are read past the store. */
+static int forgo_second_copy(struct loading *loading)
+{
+	int err;
+
+	if (loading->voided)
+		return -EAGAIN;
+	loading->writing = true;
+	err = second_copy->forgo(loading->req.ino, loading->req.disk);
+	loading->writing = false;
+	waitq_wake_all(&loading->changed);
+	return err ? -ENOSPC : 0;
+}
+
+/* A file that is emptied adopts nothing, and may have kept its empty object. */
+static int adopt_cached(const struct loading *loading)
+{
+	struct object *object;
+	const int err = object_get(loading->req.ino, loading->req.disk, false, &object);
+
+	if (err)
+		return err;
+	second_copy->changed(object, CHANGE_WRITE, (struct span){ 0 });
+	object_put(object);
+	return 0;
+}
+
 static int fill_object(struct loading *loading)
 {
-	const struct object_req look = { .ino = loading->req.ino, .action = OBJECT_STAT };
+	const struct object_req look = { .ino = loading->req.ino,
+					 .action =
+						 second_copy && !loading->rep.is_backed ? OBJECT_SECURE : OBJECT_STAT };
 	struct object_rep object = { 0 };
 	int ended, err = reserve(loading);
 
+	if (!err && second_copy && loading->rep.is_backed)
+		err = forgo_second_copy(loading);
+	else if (!err && second_copy && object_index_is_cached(loading->req.disk, look.ino))
+		err = adopt_cached(loading);
 	/* A crash may have left bytes there. */
 	if (!err)
 		err = clear_object(loading);

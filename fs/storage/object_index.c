@@ -9,7 +9,7 @@
 
 struct row {
 	struct table_link by_place;
-	uint64_t bits;
+	uint32_t bits, cached_bits;
 	struct object_index_entry entries[INOS_PER_ROW];
 };
 
@@ -20,9 +20,9 @@ static struct row *find(uint32_t disk, uint64_t ino)
 	return table_find(&rows, ino / INOS_PER_ROW, disk, struct row, by_place);
 }
 
-static uint64_t bit_of(uint64_t ino)
+static uint32_t bit_of(uint64_t ino)
 {
-	return 1ULL << ino % INOS_PER_ROW;
+	return 1U << ino % INOS_PER_ROW;
 }
 
 void object_index_add(uint32_t disk, uint64_t ino)
@@ -34,6 +34,7 @@ void object_index_add(uint32_t disk, uint64_t ino)
 		table_insert(&rows, &row->by_place, ino / INOS_PER_ROW, disk);
 	}
 	row->bits |= bit_of(ino);
+	row->cached_bits &= ~bit_of(ino);
 	row->entries[ino % INOS_PER_ROW] = (struct object_index_entry){ 0 };
 }
 
@@ -52,6 +53,21 @@ struct object_index_entry *object_index_find(uint32_t disk, uint64_t ino)
 	struct row *row = find(disk, ino);
 
 	return row && row->bits & bit_of(ino) ? &row->entries[ino % INOS_PER_ROW] : NULL;
+}
+
+bool object_index_is_cached(uint32_t disk, uint64_t ino)
+{
+	const struct row *row = find(disk, ino);
+
+	return row && row->bits & row->cached_bits & bit_of(ino);
+}
+
+void object_index_set_cached(uint32_t disk, uint64_t ino, bool is_cached)
+{
+	struct row *row = find(disk, ino);
+
+	if (row)
+		row->cached_bits = (row->cached_bits & ~bit_of(ino)) | (is_cached ? bit_of(ino) : 0);
 }
 
 struct object_index_entry object_index_describe(const struct statx *file, bool has_steady_attrs)

@@ -11,8 +11,10 @@
 #include "fs/db/db.h"
 #include "fs/loop/shortage.h"
 #include "fs/storage/disk.h"
+#include "fs/storage/gaps.h"
 #include "fs/storage/lru.h"
 #include "fs/storage/object_index.h"
+#include "fs/storage/second_copy.h"
 #include "fs/storage/tamper.h"
 #include "fs/storage/write_error.h"
 
@@ -33,12 +35,15 @@ static struct {
 } objects;
 
 int (*object_vouch)(uint64_t ino);
+const struct second_copy_hooks *second_copy;
+ssize_t (*stand_in_read)(uint64_t ino, uint32_t disk, void *buffer, size_t len, uint64_t offset);
 
 int object_stat(struct object *object, struct object_rep *rep)
 {
 	struct statx file;
 
 	*rep = (struct object_rep){ .granted = object->granted.count != 0 };
+	gaps_describe(object->ino, object->disk, rep);
 	if (!object->nr_holds)
 		list_remove(&object->uncounted_link);
 	if (object->fd < 0)
@@ -49,7 +54,7 @@ int object_stat(struct object *object, struct object_rep *rep)
 	rep->used_bytes = file.stx_blocks * S_BLKSIZE;
 	rep->written_ns = timespec_to_ns((struct timespec){ file.stx_mtime.tv_sec, file.stx_mtime.tv_nsec });
 	if (file.stx_nlink)
-		disk_count(object->used_bytes, rep->used_bytes);
+		disk_count(object->disk, object->used_bytes, rep->used_bytes);
 	object->used_bytes = rep->used_bytes;
 	return 0;
 }
@@ -64,7 +69,7 @@ static void recount(struct object *object)
 int object_check(struct object *object)
 {
 	recount(object);
-	return write_error_lost_writes(object) ? -EIO : 0;
+	return write_error_lost_writes(object) || gaps_exist(object->ino, object->disk) ? -EIO : 0;
 }
 
 int object_check_all(uint64_t ino)
@@ -86,7 +91,7 @@ void object_changed(struct object *object)
 {
 	if (!list_linked(&object->uncounted_link))
 		list_append(&objects.uncounted, &object->uncounted_link);
-	if (job.capacity_bytes)
+	if (disk_needs_exact_count(object->disk))
 		recount(object);
 }
 
@@ -259,19 +264,25 @@ static int open_if_needed(struct object *object, bool create)
 	return err;
 }
 
-int object_get(uint64_t ino, uint32_t disk, bool create, struct object **result)
+static int get(uint64_t ino, uint32_t disk, bool create, struct object **result)
 {
-	struct object *object;
-	int err;
+	struct object *object = object_take(ino, disk);
+	const int err = object->doubted ? -EIO : open_if_needed(object, create);
 
-	if (disk >= job.nr_disks || (object_vouch && object_vouch(ino)))
-		return -EIO;
-	object = object_take(ino, disk);
-	err = object->doubted ? -EIO : open_if_needed(object, create);
 	if (err)
 		object_put(object);
 	*result = err ? NULL : object;
 	return err;
+}
+
+int object_get(uint64_t ino, uint32_t disk, bool create, struct object **result)
+{
+	return disk >= job.nr_disks || (object_vouch && object_vouch(ino)) ? -EIO : get(ino, disk, create, result);
+}
+
+int object_get_unchecked(uint64_t ino, uint32_t disk, struct object **result)
+{
+	return get(ino, disk, false, result);
 }
 
 int object_make_writable(struct object *object)
@@ -372,6 +383,8 @@ int object_drop(uint32_t disk, const uint64_t *inos, size_t count)
 
 	if (disk >= job.nr_disks)
 		return -EIO;
+	if (second_copy)
+		second_copy->drop(disk, inos, count);
 	used_bytes = xcalloc(count, sizeof(*used_bytes));
 	for (size_t i = 0; i < count; i++) {
 		lru_forget(inos[i], disk);
@@ -379,7 +392,9 @@ int object_drop(uint32_t disk, const uint64_t *inos, size_t count)
 	}
 	err = disk_remove_files(disk, inos, used_bytes, count);
 	free(used_bytes);
-	for (size_t i = 0; i < count && !err; i++)
+	for (size_t i = 0; i < count && !err; i++) {
 		write_error_clear(inos[i], disk);
+		err = gaps_fill(inos[i], disk, (struct span){ 0, FILE_MAX_BYTES });
+	}
 	return err ? err : forget_generations(disk, inos, count);
 }

@@ -10,6 +10,8 @@ extern int (*object_vouch)(uint64_t ino);
 
 /* The caller puts the object. Without `create`, its fd may be -1, or for reading only. Waits. */
 int object_get(uint64_t ino, uint32_t disk, bool create, struct object **result);
+/* The same without `create`, and without object_vouch(), so that it waits for no node. */
+int object_get_unchecked(uint64_t ino, uint32_t disk, struct object **result);
 void object_put(struct object *object);
 /* For an object that was got without `create`: returns the disk's error if it cannot be written. Waits. */
 int object_make_writable(struct object *object);
@@ -28,7 +30,7 @@ int object_lend(uint64_t ino, uint32_t disk, struct object **object);
 int object_stat(struct object *object, struct object_rep *rep);
 /* Returns -EIO if a process that has the store file open might get wrong bytes from it. */
 int object_check(struct object *object);
-/* After a write: counts its space, at once if the node has a capacity and else when someone asks. */
+/* After a write: counts its space, at once if disk_needs_exact_count() and else when someone asks. */
 void object_changed(struct object *object);
 void object_count_all(void);
 

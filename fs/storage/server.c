@@ -12,17 +12,21 @@
 #include "fs/cluster/counters.h"
 #include "fs/cluster/job.h"
 #include "fs/loop/shortage.h"
+#include "fs/net/gate.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/protocol.h"
 #include "fs/storage/disk.h"
+#include "fs/storage/gaps.h"
 #include "fs/storage/load.h"
 #include "fs/storage/lru.h"
 #include "fs/storage/merge.h"
 #include "fs/storage/object.h"
+#include "fs/storage/object_index.h"
 #include "fs/storage/object_table.h"
 #include "fs/storage/reclaim.h"
 #include "fs/storage/replicas.h"
+#include "fs/storage/second_copy.h"
 #include "fs/storage/space.h"
 #include "fs/storage/tamper.h"
 #include "fs/storage/write_error.h"
@@ -92,6 +96,27 @@ static int64_t admit(const struct object *object, uint64_t offset, uint64_t len)
 	return space_reserve(object->disk, bytes) ? (int64_t)bytes : -ENOSPC;
 }
 
+static bool meets_gap(const struct object *object, uint64_t offset, uint64_t len)
+{
+	return gaps_find(object->ino, object->disk, (struct span){ offset, offset + len }).first < offset + len;
+}
+
+/* What is loaded into an object that has no second copy leaves it without one. */
+static void note_change(struct object *object, const struct object_req *req, enum object_change change, uint64_t offset,
+			uint64_t len)
+{
+	if (second_copy && (req->generation != LOAD_GENERATION || !object_index_is_cached(object->disk, object->ino)))
+		second_copy->changed(object, change, (struct span){ offset, offset + len });
+}
+
+/* Returns `result`, unless the partner lacks what it must have of the change. */
+static int pass_on(struct object *object, int result)
+{
+	const int err = second_copy ? second_copy->pass_on(object) : 0;
+
+	return result < 0 || !err ? result : err;
+}
+
 static int read_object(struct object *object, const struct object_req *req, struct rpc *call)
 {
 	const size_t len = MIN(req->len, call->out_cap);
@@ -99,6 +124,13 @@ static int read_object(struct object *object, const struct object_req *req, stru
 	const uint64_t least = tamper_least_length(object);
 	ssize_t got;
 
+	if (meets_gap(object, req->offset, len))
+		return -EIO;
+	if (stand_in_read && !err) {
+		got = stand_in_read(object->ino, object->disk, call->out, len, req->offset);
+		call->out_len = (size_t)MAX(got, 0);
+		return (int)got;
+	}
 	if (fd < 0 || err)
 		return err;
 	blocking_begin(disk_blocking_for(len));
@@ -123,9 +155,11 @@ static int check_for_writing(struct object *object, uint64_t offset, uint64_t le
 static int write_object(struct object *object, const struct object_req *req, struct rpc *call)
 {
 	const struct iovec data = { (void *)call->in, req->action == OBJECT_MERGE ? req->len : call->in_len };
-	const bool is_pinned = req->action == OBJECT_MERGE && local_client->is_pinned(object->ino);
+	const bool is_pinned = req->action == OBJECT_MERGE && local_client->pin_of(object->ino);
 	int fd = object->fd, result = check_for_writing(object, req->offset, data.iov_len);
 	int64_t reserved = result ? result : admit(object, req->offset, data.iov_len);
+	const bool appends = req->action && req->action != OBJECT_MERGE;
+	const uint64_t least = tamper_least_length(object);
 	ssize_t written;
 
 	if (reserved < 0)
@@ -134,15 +168,16 @@ static int write_object(struct object *object, const struct object_req *req, str
 	blocking_begin(disk_blocking_for(data.iov_len));
 	if (req->action == OBJECT_MERGE)
 		written = merge_write(fd, data.iov_base, data.iov_len, req->offset, is_pinned);
-	else if (req->action)
+	else if (appends)
 		written = pwritev2(fd, &data, 1, 0, RWF_APPEND);
 	else
 		written = pwrite(fd, data.iov_base, data.iov_len, (off_t)req->offset);
 	blocking_end();
-	tamper_end_change(object, written > 0 && (!req->action || req->action == OBJECT_MERGE)
-					  ? req->offset + (uint64_t)written
-					  : 0);
 	result = written < 0 ? disk_failed(object->disk, disk_error()) : (int)written;
+	/* A write that fails may have changed some of its range. */
+	note_change(object, req, CHANGE_WRITE, appends ? least : req->offset,
+		    appends ? FILE_MAX_BYTES - least : data.iov_len);
+	tamper_end_change(object, written > 0 && !appends ? req->offset + (uint64_t)written : 0);
 	lru_wrote(object->ino, object->disk, req->offset, (uint64_t)MAX(result, 0));
 	object->written_bytes += (uint64_t)MAX(result, 0);
 	object_changed(object);
@@ -157,6 +192,8 @@ static int merge_object(struct object *object, const struct object_req *req, str
 
 	if (!req->len || call->in_len != 2 * req->len)
 		return -EPROTO;
+	if (meets_gap(object, req->offset, req->len))
+		return -EIO;
 	object_unshare(object);
 	object_lock(object);
 	do
@@ -192,6 +229,10 @@ static int allocate(struct object *object, const struct object_req *req, int mod
 	if (err && punches && !fstat(fd, &file) && (uint64_t)file.st_size <= req->offset)
 		err = 0;
 	blocking_end();
+	if (punches)
+		note_change(object, req, CHANGE_PUNCH, req->offset, req->len);
+	else if (!mode)
+		note_change(object, req, CHANGE_WRITE, req->offset + req->len, 0);
 	tamper_end_change(object, err || mode ? 0 : req->offset + req->len);
 	object_changed(object);
 	disk_unreserve(object->disk, (uint64_t)reserved);
@@ -213,7 +254,8 @@ static int act_shared(struct object *object, const struct object_req *req, struc
 		return allocate(object, req, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE);
 	default:
 		/* What was lost looks like a hole. */
-		if (tamper_check_length(object) || write_error_lost_writes(object)) {
+		if (tamper_check_length(object) || write_error_lost_writes(object) ||
+		    meets_gap(object, req->offset, req->len)) {
 			rep->value = req->offset + (req->action == OBJECT_SEEK_DATA ? 0 : req->len);
 			return 0;
 		}
@@ -224,6 +266,17 @@ static int act_shared(struct object *object, const struct object_req *req, struc
 		rep->value = (uint64_t)found;
 		return (int)MIN(found, 0);
 	}
+}
+
+/* The partner has the new bytes before it hears that they are lost no more. */
+static int finish_change(struct object *object, const struct object_req *req, bool writes, int result)
+{
+	const uint64_t filled = writes ? (uint64_t)result : req->action == OBJECT_PUNCH ? req->len : 0;
+	int err;
+
+	result = pass_on(object, result);
+	err = result < 0 ? 0 : gaps_fill(object->ino, object->disk, (struct span){ req->offset, req->offset + filled });
+	return err ? err : result;
 }
 
 static int share_once(struct rpc *call, bool create,
@@ -242,6 +295,8 @@ static int share_once(struct rpc *call, bool create,
 	if (!result) {
 		result = act(object, req, call);
 		object_unshare(object);
+		if (second_copy && act != read_object && (act != act_shared || req->action <= OBJECT_PUNCH))
+			result = finish_change(object, req, act != act_shared, result);
 	}
 	object_put(object);
 	return result;
@@ -272,6 +327,8 @@ static int set_length(struct object *object, const struct object_req *req, uint6
 	if (!err && req->action == OBJECT_PIN)
 		err = futimens(fd, never_written) ? -errno : 0;
 	blocking_end();
+	if (!err && wanted != length)
+		note_change(object, req, CHANGE_LENGTH, wanted, 0);
 	tamper_end_resize(object);
 	if (err && object->write_err)
 		err = object->write_err;
@@ -284,7 +341,7 @@ static int set_length(struct object *object, const struct object_req *req, uint6
 static int act_alone(struct object *object, const struct object_req *req, struct object_rep *rep)
 {
 	const struct span range = { req->offset / CHUNK_BYTES, chunks_for(req->offset + req->len) };
-	int err;
+	int passed, err;
 
 	object_make_writable(object);
 	object_lock(object);
@@ -301,28 +358,70 @@ static int act_alone(struct object *object, const struct object_req *req, struct
 		err = set_length(object, req, rep->length);
 		err = err ? err : object_stat(object, rep);
 	}
+	if (!err && (req->action == OBJECT_CUT || req->action == OBJECT_RESIZE))
+		err = gaps_fill(object->ino, object->disk, (struct span){ req->offset, FILE_MAX_BYTES });
 	/* More files pass through a cache than its disk may have inodes. */
 	if (!err && has_backing() && req->action == OBJECT_CUT && !req->offset)
 		object_discard(object);
 	rep->hides_writes = disk_hides_mapped_writes(object->disk);
 	object_unlock(object);
-	return err;
+	if (req->action == OBJECT_FENCE)
+		return err;
+	/* The cut itself needs no room, and reaches the partner first. */
+	passed = pass_on(object, 0);
+	return err || passed == -ENOSPC ? err : passed;
 }
 
-static int look(struct object *object, enum object_action action, struct object_rep *rep)
+static int flush_one_copy(void *object, size_t is_second)
 {
-	int fd = object->fd, err = object_stat(object, rep);
-	int64_t result;
+	return is_second ? second_copy->secure(object, true) : write_error_flush(object);
+}
 
-	if (err || fd < 0 || action == OBJECT_STAT)
-		return err;
-	if (action == OBJECT_SYNC)
-		return write_error_flush(object);
+static int count_held(const struct object *object, struct object_rep *rep)
+{
+	const uint64_t secured = MIN(second_copy ? second_copy->secured_end(object) : 0, rep->length);
+	const int fd = object->fd;
+	int64_t before, after;
+
 	blocking_begin(BLOCKING_LONG);
-	result = count_data(fd, 0, rep->length);
+	before = count_data(fd, 0, secured);
+	after = count_data(fd, secured, rep->length);
 	blocking_end();
-	rep->value = (uint64_t)result;
-	return (int)MIN(result, 0);
+	rep->second_bytes = (uint64_t)before;
+	rep->value = (uint64_t)(before + after);
+	return (int)MIN(MIN(before, after), 0);
+}
+
+static int adopt(struct object *object)
+{
+	load_void(object->ino, object->disk, 0, FILE_MAX_BYTES);
+	if (object_index_is_cached(object->disk, object->ino))
+		second_copy->changed(object, CHANGE_WRITE, (struct span){ 0 });
+	return second_copy->secure(object, false);
+}
+
+static int look(struct object *object, const struct object_req *req, struct object_rep *rep)
+{
+	int err = object_stat(object, rep);
+
+	if (req->action == OBJECT_SEEK_GAP)
+		rep->value = gaps_find(object->ino, object->disk, (struct span){ req->offset, req->offset + req->len })
+				     .first;
+	if (err || req->action == OBJECT_STAT || req->action == OBJECT_SEEK_GAP)
+		return err;
+	if (req->action == OBJECT_HELD)
+		return count_held(object, rep);
+	/* Nothing is to be recorded of an object whose rest may yet come back with its node. */
+	if (job.stands_in)
+		return rep->has_lost_end || req->action == OBJECT_ADOPT ? -EIO : 0;
+	if (req->action == OBJECT_SYNC)
+		return fiber_each(second_copy ? 2 : 1, 2, flush_one_copy, object);
+	if (!second_copy)
+		return 0;
+	if (req->action == OBJECT_ADOPT)
+		return adopt(object);
+	err = second_copy->secure(object, false);
+	return req->action == OBJECT_SECURE ? err : 0;
 }
 
 static int check_strays(uint64_t ino, uint32_t disk)
@@ -340,7 +439,7 @@ static int check_strays(uint64_t ino, uint32_t disk)
 
 static int before_change(uint64_t ino, uint32_t disk)
 {
-	const int err = check_strays(ino, disk);
+	const int err = job.stands_in ? -EIO : check_strays(ino, disk);
 
 	return err ? err : local_client->before_change(ino);
 }
@@ -364,15 +463,25 @@ static bool changes_content(const struct object_req *req)
 	       req->action == OBJECT_PUNCH;
 }
 
+/* Home's record of why the bytes may go must not be lost with this node, if it is home. */
+static bool frees_data(const struct object_req *req)
+{
+	return req->action == OBJECT_CUT || req->action == OBJECT_RESIZE || req->action == OBJECT_PUNCH;
+}
+
 static int serve_object(struct rpc *call)
 {
 	const struct object_req *req = call->req;
-	bool looks = req->action == OBJECT_STAT || req->action == OBJECT_HELD || req->action == OBJECT_SYNC;
+	bool looks = req->action < OBJECT_FENCE || req->action == OBJECT_SYNC;
 	struct object *object;
 	int err;
 
 	if (req->action > OBJECT_SEEK_HOLE)
 		return -EPROTO;
+	if (job.stands_in && changed_ino(req))
+		return -EIO;
+	if (frees_data(req) && (err = gate_pass()))
+		return err;
 	if (changes_content(req) && (err = before_change(req->ino, req->disk)))
 		return err;
 	if (req->action == OBJECT_CUT || req->action == OBJECT_RESIZE)
@@ -384,7 +493,7 @@ static int serve_object(struct rpc *call)
 	err = object_get(req->ino, req->disk, req->action == OBJECT_PIN || req->action == OBJECT_RESIZE, &object);
 	if (err)
 		return err;
-	err = looks ? look(object, req->action, call->rep) : act_alone(object, req, call->rep);
+	err = looks ? look(object, req, call->rep) : act_alone(object, req, call->rep);
 	object_put(object);
 	return err;
 }
@@ -410,7 +519,11 @@ static int serve_write(struct rpc *call)
 
 static int serve_drop(struct rpc *call)
 {
-	return object_drop(((const struct object_req *)call->req)->disk, call->in, call->in_len / sizeof(uint64_t));
+	const int err = job.stands_in ? -EIO : gate_pass();
+
+	return err ? err
+		   : object_drop(((const struct object_req *)call->req)->disk, call->in,
+				 call->in_len / sizeof(uint64_t));
 }
 
 void storage_serve(void)

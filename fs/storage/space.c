@@ -6,6 +6,7 @@
 #include "fs/storage/disk.h"
 #include "fs/storage/object_table.h"
 #include "fs/storage/replicas.h"
+#include "fs/storage/second_copy.h"
 
 struct store_space store_space(void)
 {
@@ -36,10 +37,14 @@ uint32_t space_next_disk(uint64_t bytes)
 
 static int serve_room(struct rpc *call)
 {
-	struct store_space here = store_space();
-	/* Replicas are dropped for any write, so their room counts as free. */
-	uint64_t droppable = MIN(replicas_bytes(), here.used_bytes);
+	struct store_space here;
+	uint64_t droppable;
 
+	if (second_copy)
+		second_copy->ask_room();
+	here = store_space();
+	/* Replicas are dropped for any write, so their room counts as free. */
+	droppable = MIN(replicas_bytes(), here.used_bytes);
 	*(struct space *)call->rep = (struct space){ here.used_bytes - droppable, here.free_bytes + droppable,
 						     here.used_inodes, here.free_inodes };
 	return 0;

@@ -33,6 +33,32 @@ void spans_add(struct spans *spans, struct span span)
 	spans->count = spans->count + 1 - (to - from);
 }
 
+void spans_add_all(struct spans *spans, const struct spans *more)
+{
+	for (size_t i = 0; i < more->count; i++)
+		spans_add(spans, more->runs[i]);
+}
+
+void spans_remove(struct spans *spans, struct span span)
+{
+	const size_t from = search(spans, span.first + 1);
+	struct span before, after;
+	size_t to = from;
+
+	while (to < spans->count && spans->runs[to].first < span.end)
+		to++;
+	if (to == from || span.first >= span.end)
+		return;
+	before = (struct span){ spans->runs[from].first, span.first };
+	after = (struct span){ span.end, spans->runs[to - 1].end };
+	memmove(&spans->runs[from], &spans->runs[to], (spans->count - to) * sizeof(span));
+	spans->count -= to - from;
+	if (before.first < before.end)
+		spans_add(spans, before);
+	if (after.first < after.end)
+		spans_add(spans, after);
+}
+
 struct span spans_find(const struct spans *spans, struct span range)
 {
 	const size_t at = search(spans, range.first + 1);

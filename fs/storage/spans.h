@@ -1,4 +1,4 @@
-/* A set of chunks, kept as runs. Zeroed, it is empty. Nothing here waits. */
+/* A set of chunks or bytes, kept as runs. Zeroed, it is empty. Nothing here waits. */
 #ifndef STAGEFS_STORAGE_SPANS_H
 #define STAGEFS_STORAGE_SPANS_H
 
@@ -14,7 +14,9 @@ struct spans {
 };
 
 void spans_add(struct spans *spans, struct span span);
-/* The first run of the set's chunks within `range`; if there is none, an empty one at its end. */
+void spans_add_all(struct spans *spans, const struct spans *more);
+void spans_remove(struct spans *spans, struct span span);
+/* The first run of the set within `range`; if there is none, an empty one at its end. */
 struct span spans_find(const struct spans *spans, struct span range);
 void spans_clear(struct spans *spans);
 

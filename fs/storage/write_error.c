@@ -96,7 +96,8 @@ static bool remember(const struct object *object, int err, enum harm harm)
 	write_error->what.harm = harm;
 	if (harm != HARM_UNFLUSHED)
 		local_client->revoke_grants(object->ino);
-	if (!db_begin(DB_FREES)) {
+	/* What a stand-in finds is about the second copy, and its records would reach the node's own store. */
+	if (!job.stands_in && !db_begin(DB_FREES)) {
 		db_put(DB_SETTINGS, DB_BYTES(key), DB_BYTES(write_error->what));
 		db_commit();
 	}

@@ -116,6 +116,7 @@ static int serve_node_status(struct control_call *call, json_t *args, json_t *re
 	set_count(reply, "used_bytes", space.used_bytes);
 	set_count(reply, "free_bytes", space.free_bytes);
 	set_count(reply, "copy_bytes", replicas_bytes());
+	set_count(reply, "second_bytes", second_bytes());
 	set_count(reply, "inodes", space.used_inodes);
 	json_object_set_new(reply, "mount", json_bytes(job.mount_path));
 	json_object_set_new(reply, "store", json_bytes(job.store_path));
@@ -269,7 +270,7 @@ static int serve_layout(struct control_call *call, json_t *args, json_t *reply)
 
 /* Sums up the files below a directory. What is removed meanwhile is left out, and hard links count once. */
 struct usage_scan {
-	uint64_t *bytes, *file_bytes; /* by node */
+	struct held_bytes *held, *file_held; /* by node */
 	uint64_t *copy_bytes;
 	struct replica_id files[LIST_BATCH]; /* whose copies are still to be counted */
 	size_t nr_files;
@@ -313,9 +314,11 @@ static int count_inode(struct usage_scan *scan, uint64_t ino, uint32_t mode)
 	if (!err && found.attr.nlink > 1 && met_before(scan, ino))
 		return 0;
 	if (!err)
-		err = vfs_where(ino, scan->file_bytes);
-	for (uint32_t n = 0; !err && n < job.nr_nodes; n++)
-		scan->bytes[n] += scan->file_bytes[n];
+		err = vfs_where(ino, scan->file_held);
+	for (uint32_t n = 0; !err && n < job.nr_nodes; n++) {
+		scan->held[n].own += scan->file_held[n].own;
+		scan->held[n].second += scan->file_held[n].second;
+	}
 	if (!err)
 		scan->files[scan->nr_files++] = (struct replica_id){ .ino = ino, .version = found.attr.version };
 	if (scan->nr_files == LIST_BATCH)
@@ -341,12 +344,23 @@ static int count_directory(struct control_call *call, struct usage_scan *scan, u
 	return err ? err : count == -ESTALE || count == -ENOENT ? 0 : count;
 }
 
+static json_t *holder_row(const struct usage_scan *scan, uint32_t n)
+{
+	json_t *row = json_pack("{s:i, s:s}", "node", (int)n, "host", job.nodes[n].host);
+
+	set_count(row, "bytes", scan->held[n].own + scan->copy_bytes[n]);
+	set_count(row, "copy_bytes", scan->copy_bytes[n]);
+	if (job_is_mirrored())
+		set_count(row, "second_bytes", scan->held[n].second);
+	return row;
+}
+
 static int serve_where(struct control_call *call, json_t *args, json_t *reply)
 {
 	struct usage_scan scan = { .linked = json_object(),
-				   .bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)),
+				   .held = xcalloc(job.nr_nodes, sizeof(struct held_bytes)),
 				   .copy_bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)),
-				   .file_bytes = xcalloc(job.nr_nodes, sizeof(uint64_t)) };
+				   .file_held = xcalloc(job.nr_nodes, sizeof(struct held_bytes)) };
 	json_t *rows = json_array();
 	struct found found;
 	int err = resolve(args, &found);
@@ -357,17 +371,14 @@ static int serve_where(struct control_call *call, json_t *args, json_t *reply)
 		err = count_directory(call, &scan, scan.pending[--scan.nr_pending]);
 	count_copies(&scan);
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		if (scan.bytes[n] || scan.copy_bytes[n])
-			json_array_append_new(
-				rows, json_pack("{s:i, s:s, s:I, s:I}", "node", (int)n, "host", job.nodes[n].host,
-						"bytes", (json_int_t)scan.bytes[n] + (json_int_t)scan.copy_bytes[n],
-						"copy_bytes", (json_int_t)scan.copy_bytes[n]));
+		if (scan.held[n].own || scan.held[n].second || scan.copy_bytes[n])
+			json_array_append_new(rows, holder_row(&scan, n));
 	json_object_set_new(reply, "nodes", rows);
 	json_decref(scan.linked);
 	free(scan.pending);
-	free(scan.file_bytes);
+	free(scan.file_held);
 	free(scan.copy_bytes);
-	free(scan.bytes);
+	free(scan.held);
 	return err;
 }
 

@@ -14,6 +14,7 @@
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
 #include "fs/fuse/mount.h"
+#include "fs/mirror/catch_up.h"
 #include "fs/mirror/mirror.h"
 #include "fs/mirror/ship.h"
 #include "fs/net/broadcast.h"
@@ -345,6 +346,7 @@ static int mount_here(void *why)
 	const int err = mount_start(job.mount_path, daemon_name(&node.tag, job.self).text, mount_ended, why);
 
 	node.mount_started = node.mounted = !err;
+	catch_up_allow();
 	return err;
 }
 

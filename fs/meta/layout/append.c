@@ -31,7 +31,8 @@ static int own(struct file *file, uint32_t writer, uint64_t chunk, struct inode 
 }
 
 /* Returns how many bytes were written: those that fall within one extent, at most. Without data, sets room aside. */
-static int write_piece(struct file *file, uint32_t writer, const void *data, size_t len, uint64_t offset)
+static int write_piece(struct file *file, uint32_t writer, const void *data, size_t len, uint64_t offset,
+		       uint32_t *volume)
 {
 	uint64_t chunk = offset / CHUNK_BYTES;
 
@@ -47,6 +48,7 @@ static int write_piece(struct file *file, uint32_t writer, const void *data, siz
 		/* After -ENODATA the sender loads the chunk, and asks again. */
 		if (result || volume_is_backing(extent.volume))
 			return result ? result : -ENODATA;
+		*volume = extent.volume;
 		req.generation = inode.attr.generation;
 		req.disk = (uint16_t)volume_disk(extent.volume);
 		call.in_len = inode.flags & INODE_AT_HOME ? len : MIN(len, CHUNK_BYTES - offset % CHUNK_BYTES);
@@ -69,6 +71,7 @@ static int write_piece(struct file *file, uint32_t writer, const void *data, siz
 
 static int append_locked(struct file *file, const struct rpc *call, uint64_t *offset)
 {
+	uint32_t *volumes = ((struct append_rep *)call->rep)->volumes;
 	struct inode inode;
 	size_t done = 0, beyond;
 	int result = size_read_locked(file, &inode);
@@ -81,13 +84,14 @@ static int append_locked(struct file *file, const struct rpc *call, uint64_t *of
 	/* A writer that may wait for room must get all of its record in, or none. */
 	beyond = (*offset % CHUNK_BYTES + call->in_len) - MIN(*offset % CHUNK_BYTES + call->in_len, CHUNK_BYTES);
 	if (has_backing() && beyond &&
-	    (result = write_piece(file, call->from, NULL, beyond, *offset + call->in_len - beyond)))
+	    (result = write_piece(file, call->from, NULL, beyond, *offset + call->in_len - beyond, &volumes[1])))
 		return result;
 	while (done < call->in_len) {
 		result = write_piece(file, call->from, (const char *)call->in + done, call->in_len - done,
-				     *offset + done);
+				     *offset + done, &volumes[1]);
 		if (result <= 0)
 			break;
+		volumes[0] = done ? volumes[0] : volumes[1];
 		done += (size_t)result;
 	}
 	return done ? (int)done : result;
@@ -102,9 +106,10 @@ static int append(struct file *file, struct rpc *call, uint64_t *offset)
 		return result;
 	result = file->nr_writers ? append_locked(file, call, offset) : -EIO;
 	if (result > 0) {
-		struct size_req *rep = call->rep;
+		struct append_rep *rep = call->rep;
 
-		*rep = (struct size_req){ file->ino, *offset + (uint64_t)result, inode.attr.generation, false };
+		rep->size = *offset + (uint64_t)result;
+		rep->generation = inode.attr.generation;
 		/* An append through the pin may have come in between, and pushed this one further. */
 		if (file->pin == PIN_WRITE && !size_read_locked(file, &inode))
 			rep->size = inode.attr.size;

@@ -28,8 +28,10 @@ static void count_writer(struct file *file, uint32_t node)
 /* Opens a change of the database, in which the caller puts the inode. */
 static int begin_writing(struct file *file, uint32_t node, struct inode *inode)
 {
-	int err;
+	int err = file_adopt_cached(file);
 
+	if (err)
+		return err;
 	/* Nothing waits between the end of the bar and the mark that the file is unsettled. */
 	if (!file->nr_writers)
 		lease_unbar(lease_bar_attr(file->ino, NO_NODE));

@@ -100,6 +100,7 @@ static int begin_locked(struct file *file, struct inode *inode, struct rpc *call
 	rep->end = MIN(MIN(req->end, extent.end), busy);
 	rep->len = MIN(rep->end * CHUNK_BYTES, size) - MIN(req->first * CHUNK_BYTES, size);
 	rep->revision = volume_revision(extent.volume);
+	rep->is_backed = (inode->flags & INODE_BACKED) != 0;
 	load = xmalloc(sizeof(*load));
 	*load = (struct load){
 		.file = file_get(file->ino), .ticket = req->ticket, .first = req->first, .end = rep->end

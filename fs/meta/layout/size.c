@@ -43,24 +43,6 @@ static int record_objects(struct inode *inode, const struct owners *owners, uint
 	return db_commit();
 }
 
-static int settle(struct file *file, struct inode *inode)
-{
-	const struct object_req req = { .ino = file->ino, .action = OBJECT_STAT };
-	struct owners owners = { 0 };
-	int err = owners_ask(&req, &owners);
-
-	if (!err)
-		err = inode_get(file->ino, inode);
-	for (size_t i = 0; i < owners.count && !err; i++)
-		if (inode->flags & INODE_UNSEEN && !file->was_pinned && owners.reps[i].written_ns)
-			inode_touch(inode, MAX(owners.reps[i].written_ns, inode->mtime_set_ns + 1));
-	if (!err)
-		err = record_objects(inode, &owners,
-				     INODE_UNSETTLED | INODE_UNSEEN | (file_ends_whole(file) ? INODE_TORN : 0));
-	owners_free(&owners);
-	return err;
-}
-
 /* Makes owners and chunk map agree with the recorded size. It can be repeated until it has succeeded. */
 static int complete_cut(struct file *file, struct inode *inode)
 {
@@ -100,6 +82,66 @@ static int complete_cut(struct file *file, struct inode *inode)
 	free(kept);
 	owners_free(&owners);
 	return err;
+}
+
+/*
+ * Raises `size` to include the first lost byte of an object whose end was lost, so that nobody reads the file to its
+ * end without an error. If none of that is in the volume's chunks, nothing can be missing.
+ */
+static int reach_lost_end(const struct inode *inode, uint32_t volume, const struct object_rep *rep, uint64_t *size)
+{
+	struct extent extent = { .end = rep->first_lost / CHUNK_BYTES };
+	int err;
+
+	if (!rep->has_lost_end)
+		return 0;
+	while (!(err = chunkmap_find(inode, extent.end, &extent)) && extent.volume != volume)
+		continue;
+	if (!err)
+		*size = MAX(*size, MAX(rep->first_lost, extent.first * CHUNK_BYTES) + 1);
+	return unless_absent(err);
+}
+
+/* A file with gaps is torn. Where an end was lost, a cut at the new size ends the gap there. */
+static int note_gaps(struct file *file, struct inode *inode, const struct owners *owners)
+{
+	int err = 0;
+
+	for (size_t i = 0; i < owners->count && !err; i++) {
+		if (!owners->reps[i].has_gaps)
+			continue;
+		file->in_order = false;
+		inode->flags |= INODE_TORN;
+		if (owners->reps[i].has_lost_end && !(inode->flags & INODE_CUTTING)) {
+			inode->flags |= INODE_CUTTING;
+			inode->attr.generation++;
+			inode->attr.version++;
+		}
+		err = reach_lost_end(inode, owners->rows[i].volume, &owners->reps[i], &inode->attr.size);
+	}
+	return err;
+}
+
+static int settle(struct file *file, struct inode *inode)
+{
+	const struct object_req req = { .ino = file->ino, .action = job_is_mirrored() ? OBJECT_SETTLE : OBJECT_STAT };
+	struct owners owners = { 0 };
+	int err = owners_ask(&req, &owners);
+	bool was_cutting;
+
+	if (!err)
+		err = inode_get(file->ino, inode);
+	for (size_t i = 0; i < owners.count && !err; i++)
+		if (inode->flags & INODE_UNSEEN && !file->was_pinned && owners.reps[i].written_ns)
+			inode_touch(inode, MAX(owners.reps[i].written_ns, inode->mtime_set_ns + 1));
+	was_cutting = !err && inode->flags & INODE_CUTTING;
+	if (!err && !was_cutting)
+		err = note_gaps(file, inode, &owners);
+	if (!err)
+		err = record_objects(inode, &owners,
+				     INODE_UNSETTLED | INODE_UNSEEN | (file_ends_whole(file) ? INODE_TORN : 0));
+	owners_free(&owners);
+	return err || was_cutting || !(inode->flags & INODE_CUTTING) ? err : complete_cut(file, inode);
 }
 
 int file_lock(struct file *file, struct inode *inode)
@@ -146,7 +188,7 @@ struct lengths {
 	size_t nr_asked;
 };
 
-static int ask_length(const struct file *file, struct lengths *lengths, uint32_t volume)
+static int ask_length(const struct file *file, const struct inode *inode, struct lengths *lengths, uint32_t volume)
 {
 	const struct object_req req = { .ino = file->ino, .action = OBJECT_STAT };
 	struct object_rep rep;
@@ -158,6 +200,7 @@ static int ask_length(const struct file *file, struct lengths *lengths, uint32_t
 			return 0;
 	err = volume_ask(volume, req, &rep);
 	err = err ? err : unless_absent(owner_get(file->ino, volume, &owner));
+	err = err ? err : reach_lost_end(inode, volume, &rep, &lengths->size);
 	if (err)
 		return err;
 	lengths->asked = xrealloc(lengths->asked, (lengths->nr_asked + 1) * sizeof(volume));
@@ -179,12 +222,12 @@ static int ask_lengths(const struct file *file, const struct inode *inode, struc
 
 	/* A lost owner matters only if the end of the file may be with it. */
 	for (size_t i = 0; i < owners.count && asked_all; i++)
-		asked_all = !ask_length(file, lengths, owners.rows[i].volume);
+		asked_all = !ask_length(file, inode, lengths, owners.rows[i].volume);
 	if (!err && !asked_all && inode->flags & INODE_AT_HOME)
-		err = ask_length(file, lengths, inode_home_volume(inode));
+		err = ask_length(file, inode, lengths, inode_home_volume(inode));
 	while (!err && !asked_all && !(found = chunkmap_find_before(inode, extent.first, &extent)) &&
 	       extent.end > lengths->size / CHUNK_BYTES)
-		err = volume_is_backing(extent.volume) ? 0 : ask_length(file, lengths, extent.volume);
+		err = volume_is_backing(extent.volume) ? 0 : ask_length(file, inode, lengths, extent.volume);
 	owners_free(&owners);
 	return err ? err : unless_absent(found);
 }
@@ -282,6 +325,21 @@ static int check_cut_at(const struct inode *inode, uint64_t size)
 	return !err && volume_is_backing(extent.volume) ? -ENODATA : unless_absent(err);
 }
 
+int file_adopt_cached(struct file *file)
+{
+	const struct object_req req = { .ino = file->ino, .action = OBJECT_ADOPT };
+	struct owners owners = { 0 };
+	struct inode inode;
+	int err;
+
+	if (!job_is_mirrored() || !has_backing() || inode_get(file->ino, &inode) || !(inode.flags & INODE_BACKED))
+		return 0;
+	file_void_loads(file);
+	err = owners_ask(&req, &owners);
+	owners_free(&owners);
+	return err;
+}
+
 int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 {
 	struct inode inode;
@@ -292,6 +350,8 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 	err = size_read_locked(file, &inode);
 	if (!err && size < inode.attr.size)
 		err = check_cut_at(&inode, size);
+	if (!err && size)
+		err = file_adopt_cached(file);
 	if (err)
 		return err;
 	/* An equal size cuts too: that frees what was reserved beyond the end. */

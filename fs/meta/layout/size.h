@@ -21,6 +21,11 @@ int size_read(struct file *file, struct inode *inode);
 int size_read_locked(struct file *file, struct inode *inode);
 /* The room that a file with writers takes; or -1 if size_read() has that right, or an owner is lost. */
 int64_t size_count_used(const struct file *file);
+/*
+ * For the holder of the mutex, before the file ceases to be INODE_BACKED: with two copies, gives the chunks that were
+ * only cached a second one.
+ */
+int file_adopt_cached(struct file *file);
 /* For the holder of the mutex, which has barred the attributes' leases. */
 int size_set_locked(struct file *file, uint64_t size, int64_t time_ns);
 

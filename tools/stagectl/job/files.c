@@ -38,13 +38,18 @@ static void print_holders(const char *typed, const json_t *nodes)
 	printf("%s:%s\n", path, json_array_size(nodes) ? "" : " no data");
 	json_array_foreach(nodes, i, node) {
 		long long bytes = json_get_int(node, "bytes"), copied = json_get_int(node, "copy_bytes");
+		long long second = json_get_int(node, "second_bytes");
 
 		printf("  node %d (%s): %lld bytes (%s)", (int)json_get_int(node, "node"), json_get_word(node, "host"),
-		       bytes, size_text((uint64_t)bytes).text);
-		if (copied == bytes)
+		       bytes ? bytes : second, size_text((uint64_t)(bytes ? bytes : second)).text);
+		if (!bytes)
+			printf(", a second copy");
+		else if (copied == bytes)
 			printf(", a copy");
 		else if (copied)
 			printf(", %s of them a copy", size_text((uint64_t)copied).text);
+		if (bytes && second)
+			printf(", and a second copy of %s more", size_text((uint64_t)second).text);
 		putchar('\n');
 	}
 	free(path);
