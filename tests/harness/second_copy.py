@@ -2,10 +2,9 @@
 
 import json
 import os
-import signal
 import struct
 
-from harness import leftovers
+from harness import signals
 from harness.files import opened
 from harness.host import wait_until
 from harness.rescue import folder
@@ -80,6 +79,4 @@ def await_protected(job):
 
 
 def kill(job, *nodes):
-    for node in nodes:
-        os.kill(job.pids[node], signal.SIGKILL)
-    wait_until(lambda: not any(leftovers.alive(job.pids[node]) for node in nodes), "the daemons have died")
+    signals.kill(*(job.pids[node] for node in nodes))
