@@ -2,7 +2,7 @@
 
 # One row for each workload: its name, and its files in workloads/.
 bench_workloads = [
-  ['ior', ['ior.c', 'ior_api.c']],
+  ['ior', ['ior.c', 'ior_api.c', 'ior_deck.c']],
   ['mdtest', ['mdtest.c']],
   ['athena', ['athena.c', 'athena_athdf.c', 'athena_rst.c']],
   ['nicam', ['nicam.c']],

@@ -90,8 +90,11 @@ static void check_launcher(void)
 	}
 }
 
-static void plan(const struct workload *workload)
+/* Returns false if there is no such test. */
+static bool plan(const struct workload *workload, int test)
 {
+	if (workload->choose_test ? !workload->choose_test(test) : test > 0)
+		return false;
 	if (workload->choose_dir)
 		workload->choose_dir();
 	if (!run.dir_template)
@@ -102,6 +105,7 @@ static void plan(const struct workload *workload)
 	check_launcher();
 	run_place_ranks();
 	workload->plan();
+	return true;
 }
 
 static void run_repeats(const struct workload *workload)
@@ -109,10 +113,10 @@ static void run_repeats(const struct workload *workload)
 	files_open_dir();
 	report_find_file_system();
 	for (run.repeat = 0; run.repeat < run.repeats; run.repeat++) {
-		run.generation = run.read_only ? 0 : run.repeats - 1 - run.repeat;
+		run.generation = run.read_only || run.names_differ ? 0 : run.repeats - 1 - run.repeat;
 		run_touch_memory();
 		workload->repeat();
-		if (!run.keep || run.repeat < run.repeats - 1)
+		if (!run.keep || (run.repeat < run.repeats - 1 && !run.names_differ))
 			files_remove();
 	}
 }
@@ -122,6 +126,7 @@ int main(int argc, char **argv)
 	const struct setting *tables[4] = { common_settings };
 	const struct workload *workload;
 	const struct preset *preset;
+	int nr_tests = 0;
 
 	if (argc < 2)
 		run_refuse("name a workload");
@@ -141,10 +146,18 @@ int main(int argc, char **argv)
 		print_help(workload);
 		return 0;
 	}
-	plan(workload);
-	if (!run.dry_run) {
+	/* A mistake in a late test is found before the first has run. */
+	while (plan(workload, nr_tests))
+		nr_tests++;
+	for (int test = 0; test < nr_tests && !run.dry_run; test++) {
+		if (workload->choose_test)
+			plan(workload, test);
+		if (test > 0 && run.rank == 0 && !run.json)
+			putchar('\n');
 		run_repeats(workload);
 		report_print(tables, preset);
+		results_forget();
+		files_forget();
 	}
 	MPI_Finalize();
 	return 0;

@@ -190,7 +190,7 @@ def test_a_failed_command_fails_the_run(tmp_path):
     ("ior -a NCMPI", "POSIX|MPIIO|HDF5"),
     ("ior -c", "-c needs"),
     ("ior -B -b 100 -t 100", "multiple of 512"),
-    ("ior -O lustreStripeCount=4", "-O takes only"),
+    ("ior -O lustreStripeCount=4", "cannot do lustreStripeCount=4"),
     ("ior -q", "no option -q"),
     ("ior -i", "needs a value"),
     ("ior stray", "not an option"),

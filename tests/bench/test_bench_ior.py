@@ -1,5 +1,7 @@
 """ior and mdtest make the calls that IOR and mdtest make for the same options."""
 
+import json
+
 import pytest
 
 from harness.bench import bench, extents, moved, only, phases, result, sizes, trace
@@ -46,6 +48,60 @@ def test_a_users_lines_work_as_they_are(tmp_path):
     assert sizes(tmp_path) == {"f.00000000": 8192, "f.00000001": 8192}
 
 
+DECK = """A title, which IOR passes over
+IOR START
+    api=posix  # or MPIIO
+    testFile = /lustre/elsewhere/f
+    blockSize=8K, transferSize=4k
+    filePerProc=1
+    multiFile=1
+    repetitions=2
+    keepFile=1
+    writeFile=1
+    verbose=1
+    useFileView=0
+    numTasks=2
+RUN
+    writeFile=0
+    readFile=1
+    reorderTasksConstant=1
+run
+    API=MPIIO
+    filePerProc=0
+    multiFile=0
+    keepFile=0
+    writeFile=1
+    segmentCount=3
+IOR STOP
+nor is this read
+"""
+
+
+def test_a_deck_runs_each_test_with_the_settings_before_it(tmp_path):
+    (tmp_path / "deck").write_text("\ufeff" + DECK, newline="\r\n")
+    output = bench("ior --json -e -f", tmp_path / "deck", "--dir", tmp_path / "d", ranks=2).stdout
+    reports = json.loads("[" + output.replace('\n{"format"', ',{"format"') + "]")
+    assert [{name: phase["bytes"] for name, phase in phases(report).items()} for report in reports] == [
+        {"write": 16384}, {"read": 16384}, {"write": 49152, "read": 49152}]
+    assert [(report["parameters"]["api"], report["checked_bytes"], report["flushed"]) for report in reports] == [
+        ("POSIX", 0, True), ("POSIX", 32768, False), ("MPIIO", 98304, True)]
+    assert sizes(tmp_path / "d") == {f"f.0000000{rank}.{repeat}": 8192 for rank in range(2) for repeat in range(2)}
+
+
+@pytest.mark.parametrize("old, new, words", [
+    ("segmentCount=3", "segmentCount=three", "line 24: -s, --segments: 'three' is not"),
+    ("segmentCount=3", "segmentCont=3", "line 24: 'segmentCont' is not"),
+    ("segmentCount=3", "transferSize=3k", "test 3: the block size"),
+    ("useFileView=0", "useFileView=1", "line 12: stagebench cannot do useFileView=1"),
+    ("keepFile=0", "keepFile=no", "line 22: keepFile takes 0 or 1"),
+    ("IOR START", "", "has no line IOR START"),
+])
+def test_a_wrong_deck_is_refused_before_its_first_test(tmp_path, old, new, words):
+    (tmp_path / "deck").write_text(DECK.replace(old, new))
+    assert words in bench("ior -f", tmp_path / "deck", "--dir", tmp_path / "d", status=2).stderr
+    assert not (tmp_path / "d").exists()
+
+
 def test_an_existing_file_is_used_and_left(tmp_path):
     (tmp_path / "f").write_bytes(b"x" * 10000)
     bench("ior -E -b 4k -t 4k -o", tmp_path / "f")
@@ -81,7 +137,7 @@ def test_mdtest_moves_a_stride_further_in_each_phase(tmp_path):
 
 
 def test_mdtest_phases_can_be_separate_runs(tmp_path):
-    tree = "mdtest -F -z 2 -b 2 -L -I 1 -w 5 -e 5"
+    tree = "mdtest -V 1 -F -z 2 -b 2 -L -I 1 -w 5 -e 5"
     bench(tree, "-C", "-d", tmp_path)
     assert sizes(tmp_path) == {
         f"test-dir.0-0/mdtest_tree.0/mdtest_tree.{(leaf - 1) // 2}/mdtest_tree.{leaf}/file.mdtest.0.{leaf}": 5

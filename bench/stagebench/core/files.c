@@ -191,3 +191,11 @@ void files_remove(void)
 	if (made_top && run.repeat == run.repeats - 1)
 		remove_dir(run.dir);
 }
+
+void files_forget(void)
+{
+	while (nr_made)
+		free(made[--nr_made].path);
+	made_top = false;
+	checked_bytes = 0;
+}

@@ -36,5 +36,7 @@ void files_mkdir(const char *format, ...) PRINTF(1, 2);
 void files_open_dir(void);
 /* Collective: removes what was made since the last call, and after the last repeat run.dir too, if it was made. */
 void files_remove(void);
+/* Before another test: what is left stays, and nothing counts as checked. */
+void files_forget(void);
 
 #endif

@@ -163,7 +163,7 @@ static int parse_list(const struct setting *s, const char *text)
 	}
 }
 
-static void set_value(const struct setting *s, const char *text)
+void options_set(const struct setting *s, const char *text)
 {
 	switch (s->type) {
 	case SET_FLAG:
@@ -227,12 +227,12 @@ static void build_parser(struct option_parser *p, const struct setting *const *t
 static void apply(const struct option_parser *p, int code, const char *text)
 {
 	if (code >= CODE_FIRST_ROW) {
-		set_value(p->rows[code - CODE_FIRST_ROW], text);
+		options_set(p->rows[code - CODE_FIRST_ROW], text);
 		return;
 	}
 	for (int i = 0; i < p->nr_rows; i++)
 		if (p->rows[i]->letter == code)
-			set_value(p->rows[i], text + (*text == '=')); /* IOR takes -t=4k too */
+			options_set(p->rows[i], text + (*text == '=')); /* IOR takes -t=4k too */
 }
 
 static void scan(struct option_parser *p, int argc, char **argv, bool store)

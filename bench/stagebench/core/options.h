@@ -60,6 +60,8 @@ struct preset {
  */
 bool options_parse(int argc, char **argv, const struct setting *const *tables, const struct preset *presets,
 		   const struct preset **chosen);
+/* Refuses what is wrong. A flag takes no notice of `text`. */
+void options_set(const struct setting *s, const char *text);
 void options_print(const struct setting *table);
 /* The value as it would be typed; NULL if it has none. The text lasts until the next call. */
 const char *options_value(const struct setting *setting);

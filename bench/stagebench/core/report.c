@@ -45,6 +45,7 @@ void report_find_file_system(void)
 	struct mntent *entry;
 	FILE *table;
 
+	*facts.mount = '\0';
 	if (run.rank != 0 || !realpath(run.dir, path))
 		return;
 	table = setmntent("/proc/self/mounts", "r");

@@ -4,11 +4,21 @@
 #include <assert.h>
 #include <mpi.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 struct results results;
 
 static double started, discount;
+
+void results_forget(void)
+{
+	for (int i = 0; i < results.nr_phases; i++)
+		free(results.phases[i].samples);
+	for (int i = 0; i < results.nr_metrics; i++)
+		free(results.metrics[i].samples);
+	memset(&results, 0, sizeof(results));
+}
 
 void phase_start(void)
 {

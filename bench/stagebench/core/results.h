@@ -43,6 +43,9 @@ struct results {
 
 extern struct results results;
 
+/* Before another test. */
+void results_forget(void);
+
 /* Collective: the ranks leave a barrier together, and their clocks start. */
 void phase_start(void);
 /* Takes time that this rank spent on making or checking data off its clock. */

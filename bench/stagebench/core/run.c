@@ -53,7 +53,7 @@ void run_refuse(const char *format, ...)
 	va_end(args);
 	run_start_mpi();
 	if (run.rank == 0)
-		fprintf(stderr, "stagebench: %s\nTry 'stagebench %s%s--help'.\n", message,
+		fprintf(stderr, "stagebench: %s%s\nTry 'stagebench %s%s--help'.\n", run.place, message,
 			run.workload ? run.workload : "", run.workload ? " " : "");
 	MPI_Finalize();
 	exit(2);
@@ -295,6 +295,8 @@ void run_place_ranks(void)
 	size_t count = (size_t)run.nr_ranks;
 
 	fill_in_dir();
+	if (map.names)
+		return;
 	map.names = run_alloc(count, sizeof(host_name));
 	map.host_rank = run_alloc(count, sizeof(int));
 	map.node = run_alloc(count, sizeof(int));

@@ -22,6 +22,8 @@ struct bench_run {
 	bool keep, fsync, json, shift, overwrite, read_only, write_only, dry_run;
 
 	const char *workload;
+	char place[PATH_MAX]; /* where in a file of settings we are, for run_refuse() to begin with */
+	bool names_differ;    /* between repeats, so that --keep keeps the files of each */
 	int rank, nr_ranks, nr_nodes, nr_hosts;
 	int repeat;
 	/* Differs between repeats, so that stale data cannot pass; 0 in the last, so that --read-only knows it. */

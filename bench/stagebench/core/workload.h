@@ -15,6 +15,11 @@ struct workload {
 	const struct setting *settings;
 	const struct preset *presets;
 	bool application; /* takes app_settings too */
+	/*
+	 * Optional and collective, where one command line can stand for several tests: makes the settings those of test
+	 * `number`, counted from 0, or returns false if there is none. It leaves run.dir_template as it was typed.
+	 */
+	bool (*choose_test)(int number);
 	/* Optional: works out run.dir_template from the workload's own options. */
 	void (*choose_dir)(void);
 	/* Collective, before anything is written: refuses what cannot be done, and fills in what was left open. */

@@ -12,20 +12,21 @@
 
 #include "bench/stagebench/core/workload.h"
 #include "bench/stagebench/workloads/ior.h"
+#include "bench/stagebench/workloads/ior_deck.h"
 
 #define MAX_BYTES (1LL << 52)
 #define HDF5_FIRST_DATA 2048
 
-static struct {
+static struct ior_options {
 	int api;
-	int64_t block, transfer, segments, hops;
+	int64_t block, transfer, segments, hops, tasks;
 	bool per_rank, collective, random, write, read, check_write, check_read;
 	bool direct, existing, sync_each, barriers, wear_out;
 	double deadline, delay;
-	const char *path;
+	const char *path, *deck, *hints;
 } opt = { .block = 1 << 20, .transfer = 256 << 10, .segments = 1, .hops = 1 };
 
-static const char *base_name = "testFile";
+static const char *base_name;
 static char *buffer;
 static double clock_seconds; /* what one reading of the clock costs; it counts with small transfers */
 
@@ -38,25 +39,7 @@ struct ior_pass {
 	uint64_t order;
 };
 
-static void set_directives(const char *text)
-{
-	static const struct {
-		const char *name;
-		bool *value;
-	} known[] = { { "useO_DIRECT=", &opt.direct }, { "stoneWallingWearOut=", &opt.wear_out } };
-
-	for (const char *at = text; *at; at += *at == ',') {
-		size_t length = strcspn(at, ","), i = 0;
-
-		while (i < COUNT_OF(known) &&
-		       (length != strlen(known[i].name) + 1 || strncasecmp(at, known[i].name, length - 1) != 0))
-			i++;
-		if (i == COUNT_OF(known) || !strchr("01", at[length - 1]))
-			run_refuse("-O takes only useO_DIRECT and stoneWallingWearOut, as 0 or 1, not '%s'", text);
-		*known[i].value = at[length - 1] == '1';
-		at += length;
-	}
-}
+static void set_directives(const char *text);
 
 static const struct setting settings[] = {
 	OPT_WORD(SET_CHOICE, "api", 'a', &opt.api, "POSIX|MPIIO|HDF5", "the interface"),
@@ -79,6 +62,10 @@ static const struct setting settings[] = {
 	OPT_FLAG("barriers", 'g', &opt.barriers, "barriers after open and before close"),
 	OPT_SECONDS("delay", 'd', &opt.delay, "pause before writing and before reading"),
 	OPT_COUNT("shift-nodes", 'Q', &opt.hops, 1, INT_MAX, "how many nodes away -C reads"),
+	OPT_FLAG("multi-file", 'm', &run.names_differ, "another file for each repeat"),
+	OPT_WORD(SET_TEXT, "script", 'f', &opt.deck, "FILE",
+		 "run an input deck's tests; other options are its defaults"),
+	OPT_COUNT(NULL, 'N', &opt.tasks, 0, INT_MAX, "accepted unless it is below the number of ranks"),
 	OPT_FLAG(NULL, 'C', &run.shift, "--shift"),
 	OPT_FLAG(NULL, 'e', &run.fsync, "--fsync"),
 	OPT_FLAG(NULL, 'k', &run.keep, "--keep"),
@@ -87,8 +74,8 @@ static const struct setting settings[] = {
 	{ .letter = 'O',
 	  .type = SET_CALL,
 	  .call = set_directives,
-	  .argument = "NAME=1",
-	  .help = "useO_DIRECT or stoneWallingWearOut" },
+	  .argument = "NAME=VALUE",
+	  .help = "directives of an input deck, with commas between" },
 	OPT_FLAG(NULL, 'v', NULL, "accepted; changes nothing"),
 	{ 0 },
 };
@@ -99,26 +86,141 @@ static const struct preset presets[] = {
 	{ 0 },
 };
 
+/* IOR's directives, and the variables of the settings that they stand for. */
+static const struct {
+	const char *name;
+	const void *value;
+} directives[] = {
+	{ "api", &opt.api },
+	{ "blockSize", &opt.block },
+	{ "transferSize", &opt.transfer },
+	{ "segmentCount", &opt.segments },
+	{ "filePerProc", &opt.per_rank },
+	{ "collective", &opt.collective },
+	{ "randomOffset", &opt.random },
+	{ "writeFile", &opt.write },
+	{ "readFile", &opt.read },
+	{ "checkWrite", &opt.check_write },
+	{ "checkRead", &opt.check_read },
+	{ "testFile", &opt.path },
+	{ "deadlineForStonewalling", &opt.deadline },
+	{ "stoneWallingWearOut", &opt.wear_out },
+	{ "useO_DIRECT", &opt.direct },
+	{ "--posix.odirect", &opt.direct },
+	{ "useExistingTestFile", &opt.existing },
+	{ "fsyncPerWrite", &opt.sync_each },
+	{ "intraTestBarriers", &opt.barriers },
+	{ "interTestDelay", &opt.delay },
+	{ "taskPerNodeOffset", &opt.hops },
+	{ "multiFile", &run.names_differ },
+	{ "numTasks", &opt.tasks },
+	{ "reorderTasks", &run.shift },
+	{ "reorderTasksConstant", &run.shift },
+	{ "fsync", &run.fsync },
+	{ "keepFile", &run.keep },
+	{ "repetitions", &run.repeats },
+	{ "setTimeStampSignature", &run.seed },
+};
+
+/* These concern IOR's output, its data, or when it gives up. */
+static const char idle_directives[] =
+	"verbose debug platform refNum showHints showHelp summaryAlways summaryFormat outlierThreshold quitOnError "
+	"keepFileWithError warningAsErrors singleXferAttempt maxTimeDuration storeFileOffset dataPacketType numNodes "
+	"numTasksOnNode0 reorderTasksRandomSeed";
+/* These would change what is measured, unless they are 0. */
+static const char missing_directives[] =
+	"uniqueDir reorderTasksRandom preallocate useFileView useSharedFilePointer useStridedDatatype noFill "
+	"individualDataSets memoryPerTask memoryPerNode interIODelay minTimeDuration dualMount allocateBufferOnGPU "
+	"GPUDirect stoneWallingWearOutIterations lustreStripeCount lustreStripeSize lustreIgnoreLocks gpfsHintAccess "
+	"gpfsReleaseToken";
+
+static bool is_among(const char *name, const char *names)
+{
+	for (size_t length; *names; names += length + (names[length] == ' ')) {
+		length = strcspn(names, " ");
+		if (length == strlen(name) && strncasecmp(names, name, length) == 0)
+			return true;
+	}
+	return false;
+}
+
+static const struct setting *find_directive(const char *name)
+{
+	for (size_t i = 0; i < COUNT_OF(directives); i++)
+		for (const struct setting *s = settings; s->help; s++)
+			if (s->value == directives[i].value && strcasecmp(name, directives[i].name) == 0)
+				return s;
+	return NULL;
+}
+
+static void set_directive(const char *name, const char *value)
+{
+	const struct setting *s = find_directive(name);
+	const bool is_zero = strcmp(value, "0") == 0, is_one = strcmp(value, "1") == 0;
+
+	if (s && s->type != SET_FLAG)
+		options_set(s, value);
+	else if (s && (is_zero || is_one))
+		*(bool *)s->value = is_one;
+	else if (s)
+		run_refuse("%s takes 0 or 1, not '%.80s'", name, value);
+	else if (is_among(name, "hintsFileName"))
+		opt.hints = *value ? value : NULL;
+	else if (is_among(name, missing_directives) ? !is_zero : is_among(name, "setAlignment") && !is_one)
+		run_refuse("stagebench cannot do %s=%.80s; leave it out", name, value);
+	else if (!is_among(name, missing_directives) && !is_among(name, idle_directives) &&
+		 !is_among(name, "setAlignment"))
+		run_refuse("'%.80s' is not one of the directives of IOR that stagebench knows", name);
+}
+
+static void set_directives(const char *text)
+{
+	deck_apply_line(text, set_directive);
+}
+
+/* Planning changes settings, so each test starts again from the command line. */
+static bool choose_test(int number)
+{
+	static struct ior_options typed;
+	static struct bench_run typed_run;
+
+	if (!typed.block) {
+		if (opt.path && run.dir_template)
+			run_refuse("give -o or --dir, not both");
+		if (opt.deck)
+			deck_read(opt.deck);
+		typed = opt;
+		typed_run = run;
+	}
+	opt = typed;
+	run.dir_template = typed_run.dir_template;
+	run.repeats = typed_run.repeats;
+	run.seed = typed_run.seed;
+	run.keep = typed_run.keep;
+	run.fsync = typed_run.fsync;
+	run.shift = typed_run.shift;
+	run.read_only = typed_run.read_only;
+	run.names_differ = typed_run.names_differ;
+	return opt.deck ? deck_apply(number, set_directive) : number == 0;
+}
+
+/* --dir moves the file that a deck names. */
 static void choose_dir(void)
 {
 	static char dir[PATH_MAX];
 	const char *slash = opt.path ? strrchr(opt.path, '/') : NULL;
 
-	if (opt.path && run.dir_template)
-		run_refuse("give -o or --dir, not both");
-	if (!run.dir_template)
-		run.dir_template = ".";
-	if (!opt.path)
-		return;
-	base_name = slash ? slash + 1 : opt.path;
+	base_name = slash ? slash + 1 : opt.path ? opt.path : "testFile";
 	if (!*base_name)
 		run_refuse("-o names a file; for a directory, use --dir");
 	if (strstr(base_name, "{rank}") || strstr(base_name, "{node}"))
 		run_refuse("{rank} and {node} belong in the directory of -o; -F gives each rank a file");
-	if (slash) {
+	if (!run.dir_template && slash) {
 		snprintf(dir, sizeof(dir), "%.*s", slash == opt.path ? 1 : (int)(slash - opt.path), opt.path);
 		run.dir_template = dir;
 	}
+	if (!run.dir_template)
+		run.dir_template = ".";
 }
 
 static void plan_passes(void)
@@ -153,6 +255,11 @@ static double time_the_clock(void)
 static void plan(void)
 {
 	plan_passes();
+	if (opt.tasks && opt.tasks < run.nr_ranks)
+		run_refuse("numTasks is %" PRId64 ", but stagebench uses all %d ranks; start fewer", opt.tasks,
+			   run.nr_ranks);
+	if (opt.hints && opt.api != IOR_POSIX)
+		run_refuse("stagebench cannot do hintsFileName; give the hints to MPI itself, as in $ROMIO_HINTS");
 	if (opt.block % opt.transfer)
 		run_refuse("the block size (-b %" PRId64 ") must be a multiple of the transfer size (-t %" PRId64 ")",
 			   opt.block, opt.transfer);
@@ -184,10 +291,13 @@ static int64_t segment_bytes(void)
 
 static void name_file(struct bench_file *file, int owner)
 {
+	char rank[16] = "", repeat[16] = "";
+
 	if (opt.per_rank)
-		file_name(file, 0, "%s.%08d", base_name, owner);
-	else
-		file_name(file, 0, "%s", base_name);
+		snprintf(rank, sizeof(rank), ".%08d", owner);
+	if (run.names_differ)
+		snprintf(repeat, sizeof(repeat), ".%d", run.repeat);
+	file_name(file, 0, "%s%s%s", base_name, rank, repeat);
 }
 
 /* IOR replaces whatever has the name. That is safe only for a file that an earlier run of this kept. */
@@ -358,6 +468,7 @@ const struct workload ior_workload = {
 	.summary = "Bulk I/O through POSIX, MPI-IO or HDF5, with IOR's options",
 	.settings = settings,
 	.presets = presets,
+	.choose_test = choose_test,
 	.choose_dir = choose_dir,
 	.plan = plan,
 	.repeat = repeat,

@@ -27,7 +27,7 @@ enum action {
 };
 
 static struct {
-	int64_t items, per_dir, depth, branches, write_bytes, read_bytes, stride;
+	int64_t items, per_dir, depth, branches, write_bytes, read_bytes, stride, verbosity;
 	bool does[NR_ACTIONS], only_dirs, only_files, unique, leaves, random, sync_phases;
 	double deadline, delay;
 	int api;
@@ -66,6 +66,7 @@ static const struct setting settings[] = {
 	OPT_FLAG(NULL, 'P', NULL, "accepted; rates and times are always printed"),
 	OPT_FLAG(NULL, 't', NULL, "accepted; the tree is always timed apart"),
 	OPT_FLAG(NULL, 'v', NULL, "accepted; changes nothing"),
+	OPT_COUNT(NULL, 'V', &opt.verbosity, 0, INT_MAX, "accepted; changes nothing"),
 	{ 0 },
 };
 
