@@ -2,6 +2,9 @@
  * Reads host lists. Entries are parted by commas, semicolons and white space; brackets hold Slurm's ranges; what tells
  * an MPI launcher how many ranks to start is dropped. A name that comes out is safe as a word of a command: it holds
  * nothing that a shell would act on, and does not look like an option. Ranges are counted before they are expanded.
+ *
+ * Text of several lines may be a table, whose further columns are no hosts. A line that gives an address and a name is
+ * one host. Any other line of a table may have several hosts only if their names differ in nothing but numbers.
  */
 #include "fs/cluster/hosts.h"
 
@@ -26,6 +29,7 @@ struct host_parser {
 	void *seen; /* a tsearch() tree of the list's names */
 	uint64_t mentions;
 	const char *entry; /* the one being read */
+	bool is_file, is_table;
 	struct reason *why;
 };
 
@@ -242,25 +246,109 @@ static char *next_word(char **at, bool *after_comma, char *cut)
 	return word;
 }
 
-static int parse_line(struct host_parser *parser, char *line)
+static bool is_address(const char *text)
 {
-	bool after_comma, after_host = false, after_count = false;
-	char cut = '\0', *word;
-	int err = 0;
+	struct in_addr address;
 
-	line[strcspn(line, "#")] = '\0';
-	close_up(line);
-	while (!err && (word = next_word(&line, &after_comma, &cut))) {
-		/* Grid Engine writes "HOST COUNT QUEUE@HOST CORES". */
-		if (after_count && !after_comma && strchr(word, '@'))
-			break;
-		after_count = after_host && !after_comma && is_count(word);
-		if (after_count || !*word || (after_host && strchr(word, '=')))
-			continue;
-		err = add_entry(parser, word);
-		after_host = true;
+	return inet_pton(AF_INET, text, &address) == 1 || is_ipv6(text);
+}
+
+/* Skips a number, a range or a count of ranks. */
+static const char *skip_numbers(const char *at)
+{
+	while (*at && strchr(DIGITS ":[", *at))
+		at += *at == '[' ? strcspn(at, "]") + (strchr(at, ']') != NULL) : 1;
+	return at;
+}
+
+static bool are_alike(const char *a, const char *b)
+{
+	if (is_ipv6(a) && is_ipv6(b))
+		return true;
+	while (*(a = skip_numbers(a)) == *(b = skip_numbers(b)) && *a) {
+		a++;
+		b++;
 	}
+	return *a == *b;
+}
+
+/* What /etc/hosts has on every host. */
+static bool is_standard_name(const char *name)
+{
+	return strncmp(name, "localhost", strlen("localhost")) == 0 || strncmp(name, "ip6-", strlen("ip6-")) == 0;
+}
+
+struct host_line {
+	char *rest, cut;
+	const char *first;
+	bool after_comma; /* the last entry */
+};
+
+/* Passes over what tells a launcher how many ranks to start. */
+static char *next_entry(const struct host_parser *parser, struct host_line *line)
+{
+	bool after_count = false;
+	char *word;
+
+	while ((word = next_word(&line->rest, &line->after_comma, &line->cut))) {
+		/* Grid Engine writes "HOST COUNT QUEUE@HOST CORES". */
+		if (after_count && !line->after_comma && strchr(word, '@'))
+			return NULL;
+		after_count = line->first && is_count(word) &&
+			      (!line->after_comma || (parser->is_table && !is_count(line->first)));
+		if (!after_count && *word && !(line->first && strchr(word, '=')))
+			break;
+	}
+	if (!line->first)
+		line->first = word;
+	return word;
+}
+
+static int refuse_column(struct host_parser *parser, const struct host_line *line, const char *entry)
+{
+	return reason_set(parser->why, -EINVAL,
+			  "cannot tell whether '%.80s' is a host, or says something about '%.80s': write one host on "
+			  "each line, and # before a remark",
+			  entry, line->first);
+}
+
+/* The name is what schedulers and this host know it by. As in /etc/hosts, more names may follow an address. */
+static int add_named_address(struct host_parser *parser, struct host_line *line, char *name)
+{
+	for (const char *alias; (alias = next_entry(parser, line));)
+		if (name == line->first || is_address(alias))
+			return refuse_column(parser, line, alias);
+	return parser->is_table && is_standard_name(name) ? 0 : add_entry(parser, name);
+}
+
+static int parse_line(struct host_parser *parser, char *text)
+{
+	struct host_line line = { .rest = text };
+	char *first, *entry;
+	int err;
+
+	text[strcspn(text, "#")] = '\0';
+	close_up(text);
+	first = next_entry(parser, &line);
+	if (!first)
+		return 0;
+	entry = next_entry(parser, &line);
+	if (entry && is_address(first) != is_address(entry) && !strpbrk(is_address(first) ? entry : first, "[") &&
+	    (parser->is_table || (parser->is_file && !line.after_comma)))
+		return add_named_address(parser, &line, is_address(first) ? entry : first);
+	for (err = add_entry(parser, first); !err && entry; entry = err ? NULL : next_entry(parser, &line))
+		err = parser->is_table && !are_alike(first, entry) ? refuse_column(parser, &line, entry)
+								   : add_entry(parser, entry);
 	return err;
+}
+
+static bool has_several_lines(const char *text)
+{
+	size_t count = 0;
+
+	for (; count < 2 && *(text += strspn(text, BLANKS "\r\n,;")); text += strcspn(text, "\r\n"))
+		count += *text != '#';
+	return count > 1;
 }
 
 /* Editors and web pages leave these where they cannot be seen: byte-order marks, no-break and zero-width spaces. */
@@ -280,13 +368,14 @@ static void keep_name(void *name)
 }
 
 /* Changes `text`. On failure, `line_nr` is the line at fault, or 0 if it is the whole. */
-static int parse_text(char *text, struct host_list *list, size_t *line_nr, struct reason *why)
+static int parse_text(char *text, bool is_file, struct host_list *list, size_t *line_nr, struct reason *why)
 {
-	struct host_parser parser = { .list = list, .why = why };
+	struct host_parser parser = { .list = list, .is_file = is_file, .why = why };
 	int err = 0;
 
 	*list = (struct host_list){ 0 };
 	blank_invisibles(text);
+	parser.is_table = has_several_lines(text);
 	for (*line_nr = 0; !err && *text; ++*line_nr) {
 		char *line = text, *end = text + strcspn(text, "\r\n");
 
@@ -308,7 +397,7 @@ int hosts_parse(const char *text, struct host_list *list, struct reason *why)
 {
 	char *copy = xstrdup(text);
 	size_t line_nr;
-	int err = parse_text(copy, list, &line_nr, why);
+	int err = parse_text(copy, false, list, &line_nr, why);
 
 	free(copy);
 	return err;
@@ -369,7 +458,7 @@ int hosts_read_file(const char *path, struct host_list *list, struct reason *why
 		if (strlen(text) < (size_t)len)
 			err = reason_set(&cause, -EINVAL, "it holds a NUL byte; save it as plain text");
 		else
-			err = parse_text(text, list, &line_nr, &cause);
+			err = parse_text(text, true, list, &line_nr, &cause);
 	}
 	free(text);
 	if (err && line_nr)

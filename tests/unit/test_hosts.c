@@ -55,6 +55,13 @@ static void spellings(void **state)
 		{ "a 4 all.q@a UNDEFINED\nb 2 all.q@b 0,1", "a b" },
 		{ "\xef\xbb\xbf# nodes\r\n\r\na # first\r\n\tb\xc2\xa0\r\n#c\rd", "a b d" },
 		{ "\"a\",'b'", "a b" },
+		{ "127.0.0.1 localhost\n::1 ip6-localhost ip6-loopback\n10.0.0.1 n1.site n1\n10.0.0.2\tn2",
+		  "n1.site n2" },
+		{ "n1 10.0.0.1\nn2,fd00::2 slots=4", "n1 n2" },
+		{ "n1,4\nn2;4\nn3 0,1", "n1 n2 n3" },
+		{ "r1n1 r1n2:4\nr2n[1-2],r10n1", "r1n1 r1n2 r2n1 r2n2 r10n1" },
+		{ "10.0.0.1 10.0.0.2\nfd00::a fd00::b", "10.0.0.1 10.0.0.2 fd00::a fd00::b" },
+		{ "# all\n10.0.0.1,b gpu1\n\n", "10.0.0.1 b gpu1" },
 	};
 	struct host_list list;
 	struct reason why;
@@ -79,6 +86,10 @@ static void refusals(void **state)
 		{ "n[a-c]", "bad range" },
 		{ "n[[1-2]]", "bad range" },
 		{ "n[1-99999999999999999999]", "bad range" },
+		{ "n1 idle\nn2 idle", "whether 'idle' is a host" },
+		{ "n1,n1-ib\nn2,n2-ib", "whether 'n1-ib' is a host" },
+		{ "n1 np=4 gpu\nn2 np=4", "whether 'gpu' is a host" },
+		{ "10.0.0.1 a 10.0.0.2 b\nc", "whether '10.0.0.2' is a host" },
 		{ "n1]", "no host name" },
 		{ "-oProxyCommand", "no host name" },
 		{ "a$(b)", "no host name" },
@@ -128,6 +139,8 @@ static void files(void **state)
 	assert_hosts(&list, "n m");
 	assert_int_equal(read_bytes("\xfe\xff\0n\0\n\0m", 8, &list, &why), 0);
 	assert_hosts(&list, "n m");
+	assert_int_equal(read_bytes("10.0.0.1 n\n", 11, &list, &why), 0);
+	assert_hosts(&list, "n");
 	assert_int_equal(read_bytes("a\0b", 3, &list, &why), -EINVAL);
 	assert_int_equal(read_bytes("a\r\n\r\nb!\r\n", 9, &list, &why), -EINVAL);
 	assert_non_null(strstr(why.text, "line 3: 'b!'"));
