@@ -93,15 +93,19 @@ static void make_progress(void *arg)
 	(void)arg;
 	for (;;) {
 		bool any = read_completions();
+		int may_sleep;
 
 		if (any)
 			endpoint.busy_ns = monotonic_ns();
-		if (provider.wait_fd < 0 || !list_empty(&endpoint.unposted))
-			nap(&endpoint.work, endpoint.busy_ns);
-		else if (fi_trywait(provider.fabric, &queue, 1) == FI_SUCCESS)
+		may_sleep = provider.wait_fd < 0 || !list_empty(&endpoint.unposted)
+				    ? -FI_ENOSYS
+				    : fi_trywait(provider.fabric, &queue, 1);
+		if (may_sleep == -FI_EAGAIN)
+			fiber_yield();
+		else if (may_sleep == FI_SUCCESS && provider.wakes_by_itself)
 			waitq_wait(&endpoint.work, NO_DEADLINE);
 		else
-			fiber_yield();
+			nap(&endpoint.work, endpoint.busy_ns);
 	}
 }
 

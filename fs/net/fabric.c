@@ -8,6 +8,9 @@
  *
  * A small payload travels in the note. A large one is offered: the note names a region, the receiver reads it by
  * RMA once it has room, and answers that it is taken.
+ *
+ * Slingshot gives each job step a virtual network of its own, and a step of one node often none. So a restarted node
+ * cannot reach the others by the fabric, and its links carry everything on their tethers.
  */
 #include "fs/net/fabric.h"
 
@@ -34,7 +37,8 @@ struct token {
 
 struct greeting {
 	struct token token;
-	char provider[64];
+	uint64_t network;  /* see virtual_network() */
+	char provider[56]; /* empty if the node has none */
 	uint8_t address[PROVIDER_ADDRESS_BYTES];
 };
 
@@ -62,6 +66,7 @@ struct link {
 	struct token token;
 	struct greeting peer;
 	bool calling, greeted;
+	bool is_routed;
 	struct list offers;
 };
 
@@ -80,6 +85,7 @@ struct fetch {
 
 static struct {
 	const struct conn_ops *accepted_ops;
+	const char *provider; /* NULL unless it is open */
 	struct table links;
 	struct quota offering, fetching;
 	uint64_t last_offer;
@@ -169,7 +175,7 @@ static void link_send(struct conn *conn, const struct message_header *header, co
 	struct ticket ticket = { 0 };
 	int err = 0;
 
-	if (header->op == OP_CONTROL || header->op == OP_HELLO) {
+	if (!link->is_routed || header->op == OP_CONTROL || header->op == OP_HELLO) {
 		conn_send(link->tether, header, fixed, payload);
 	} else if (sizeof(note) + header->fixed_len + header->payload_len <= NOTE_BYTES) {
 		err = send_note(link, &note, fixed, payload);
@@ -310,22 +316,35 @@ static void link_free(struct conn *conn)
 	free(link_of(conn));
 }
 
+/* The first of these numbers is the one that libfabric's provider uses. 0 if there is none. */
+static uint64_t virtual_network(void)
+{
+	const char *numbers = getenv("SLINGSHOT_VNIS");
+
+	return numbers ? strtoull(numbers, NULL, 10) : 0;
+}
+
 static void send_greeting(struct link *link)
 {
 	struct message_header header = { .op = OP_GREETING, .fixed_len = sizeof(struct greeting) };
-	struct greeting greeting = { .token = link->token };
+	struct greeting greeting = { .token = link->token, .network = virtual_network() };
 
-	snprintf(greeting.provider, sizeof(greeting.provider), "%s", provider.info->fabric_attr->prov_name);
+	snprintf(greeting.provider, sizeof(greeting.provider), "%s", fabric.provider ? fabric.provider : "");
 	memcpy(greeting.address, provider.address, sizeof(greeting.address));
 	conn_send(link->tether, &header, &greeting, NULL);
 }
 
 static int take_greeting(struct link *link)
 {
-	const char *ours = provider.info->fabric_attr->prov_name;
+	const char *ours = fabric.provider;
 	int most = sizeof(link->peer.provider) - 1;
 
-	if (strncmp(link->peer.provider, ours, (size_t)most) == 0)
+	if (!ours || !*link->peer.provider || link->peer.network != virtual_network()) {
+		log_info("node %u shares no fabric with this one, so calls between them go over TCP", link->conn.node);
+		return 0;
+	}
+	link->is_routed = strncmp(link->peer.provider, ours, (size_t)most) == 0;
+	if (link->is_routed)
 		return route_open(&link->route, link->conn.node, link->peer.address);
 	log_error("node %u uses libfabric's provider %.*s, and this node %s; set "
 		  "FI_PROVIDER alike on all nodes",
@@ -425,7 +444,7 @@ static struct conn *link_connect(uint32_t node, const struct conn_ops *ops, int6
 
 static int link_accept_start(const struct conn_ops *ops)
 {
-	int err = endpoint_start(on_note);
+	int err = fabric.provider ? endpoint_start(on_note) : 0;
 
 	fabric.accepted_ops = ops;
 	return err ? err : tcp_transport.accept_start(&tether_ops);
@@ -433,18 +452,24 @@ static int link_accept_start(const struct conn_ops *ops)
 
 static const struct transport fabric_transport = { link_connect, link_accept_start, link_send, link_shut, link_free };
 
-int fabric_open(const struct sockaddr_storage *address, const struct transport **transport, struct reason *why)
+int fabric_open(const struct sockaddr_storage *address, bool optional, const struct transport **transport,
+		struct reason *why)
 {
-	int err = provider_open(address, why);
+	const int err = provider_open(address, why);
 
-	if (!err)
-		*transport = &fabric_transport;
-	return err;
+	if (err && !optional)
+		return err;
+	if (err)
+		log_warning("this node's calls go over TCP: %s", why->text);
+	else
+		fabric.provider = provider.info->fabric_attr->prov_name;
+	*transport = &fabric_transport;
+	return 0;
 }
 
 void fabric_count(struct fabric_counts *counts)
 {
-	counts->provider = provider.info ? provider.info->fabric_attr->prov_name : NULL;
+	counts->provider = fabric.provider;
 	counts->messages = fabric.nr_notes;
 	counts->dropped = fabric.nr_dropped;
 	counts->rma_bytes = fabric.rma_bytes;

@@ -7,7 +7,8 @@
 #include "fs/net/conn.h"
 
 /* As rpc_use_fabric(). */
-int fabric_open(const struct sockaddr_storage *address, const struct transport **transport, struct reason *why);
+int fabric_open(const struct sockaddr_storage *address, bool optional, const struct transport **transport,
+		struct reason *why);
 /* Calls `fn` with the name of each provider that could carry a job, best first. Opens none. Not in a fiber. */
 int fabric_list_providers(void (*fn)(void *arg, const char *name), void *arg, struct reason *why);
 

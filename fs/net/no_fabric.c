@@ -1,9 +1,11 @@
 /* What a build without libfabric's headers says to --transport fabric. */
 #include "fs/net/fabric.h"
 
-int fabric_open(const struct sockaddr_storage *address, const struct transport **transport, struct reason *why)
+int fabric_open(const struct sockaddr_storage *address, bool optional, const struct transport **transport,
+		struct reason *why)
 {
 	(void)address;
+	(void)optional;
 	(void)transport;
 	return reason_set(why, -ENOSYS,
 			  "this StageFS was built without libfabric; build it with -Dfabric=enabled, "
@@ -14,7 +16,7 @@ int fabric_list_providers(void (*fn)(void *arg, const char *name), void *arg, st
 {
 	(void)fn;
 	(void)arg;
-	return fabric_open(NULL, NULL, why);
+	return fabric_open(NULL, false, NULL, why);
 }
 
 void fabric_count(struct fabric_counts *counts)

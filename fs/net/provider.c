@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "fs/cluster/job.h"
 
@@ -37,11 +38,21 @@ static void set_defaults(void)
 		{ "FI_MR_CACHE_MONITOR", "disabled" },
 		/* The default of 4096 receive buffers takes 70 MiB. */
 		{ "FI_OFI_RXM_MSG_RX_SIZE", "128" },
+		/* libfuse forks to run fusermount3. Without these EFA then aborts, and verbs and cxi lose pinned pages.
+		 */
+		{ "FI_EFA_FORK_SAFE", "1" },
+		{ "RDMAV_FORK_SAFE", "1" },
+		{ "CXI_FORK_SAFE", "1" },
+		{ "CXI_FORK_SAFE_HP", "1" },
 	};
 	char nodes[16];
 
 	for (size_t i = 0; i < ARRAY_SIZE(settings); i++)
 		setenv(settings[i][0], settings[i][1], 0);
+	/* These may be there for the application. EFA refuses either in a process that may fork. */
+	unsetenv("FI_EFA_USE_HUGE_PAGE");
+	if (access("/sys/module/efa", F_OK) == 0)
+		unsetenv("RDMAV_HUGEPAGES_SAFE");
 	snprintf(nodes, sizeof(nodes), "%u", MAX(job.nr_nodes, 256));
 	setenv("FI_UNIVERSE_SIZE", nodes, 0);
 }
@@ -135,6 +146,21 @@ int provider_list(void (*fn)(void *arg, const char *name), void *arg, struct rea
 	return 0;
 }
 
+/*
+ * These wait on sockets or on the adapter's interrupts. Others may hand out a descriptor that only their own progress
+ * makes readable, as psm2 and psm3 do. FI_PROGRESS_MANUAL does not tell the two kinds apart.
+ */
+static bool wakes_by_itself(const char *name)
+{
+	static const char *const known[] = { "tcp", "net", "verbs" };
+	const size_t len = strcspn(name, ";");
+
+	for (size_t i = 0; i < ARRAY_SIZE(known); i++)
+		if (len == strlen(known[i]) && strncmp(name, known[i], len) == 0)
+			return true;
+	return false;
+}
+
 static int open_queue(void)
 {
 	struct fi_cq_attr attr = { .size = QUEUE_ENTRIES, .format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_FD };
@@ -142,6 +168,7 @@ static int open_queue(void)
 	if (fi_cq_open(provider.domain, &attr, &provider.cq, NULL) == 0) {
 		if (fi_control(&provider.cq->fid, FI_GETWAIT, &provider.wait_fd) != 0)
 			provider.wait_fd = -1;
+		provider.wakes_by_itself = wakes_by_itself(provider.info->fabric_attr->prov_name);
 		return 0;
 	}
 	attr.wait_obj = FI_WAIT_NONE;

@@ -17,7 +17,8 @@ struct provider {
 	struct fid_av *av;
 	struct fid_cq *cq;
 	struct fid_ep *ep;
-	int wait_fd; /* readable when the completion queue needs reading; -1 if it has to be polled */
+	int wait_fd;	      /* readable when the completion queue needs reading; -1 if it has to be polled */
+	bool wakes_by_itself; /* the descriptor is known to become readable while nobody calls the provider */
 	uint8_t address[PROVIDER_ADDRESS_BYTES];
 	const char *(*strerror)(int err);
 };

@@ -75,7 +75,8 @@ static struct region *create(size_t size)
 
 	region->size = size;
 	region->bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	err = region->bytes == MAP_FAILED ? -FI_ENOMEM : enroll(region);
+	/* After a fork, our next write would go to a copy of the page that the adapter has. */
+	err = region->bytes == MAP_FAILED || madvise(region->bytes, size, MADV_DONTFORK) ? -FI_ENOMEM : enroll(region);
 	if (!err)
 		return region;
 	log_error("cannot register %zu bytes with libfabric: %s; raise 'ulimit -l'", size, provider.strerror(-err));

@@ -557,9 +557,9 @@ int rpc_listen(struct sockaddr_storage *address, socklen_t address_len)
 	return tcp_listen(address, address_len);
 }
 
-int rpc_use_fabric(const struct sockaddr_storage *address, struct reason *why)
+int rpc_use_fabric(const struct sockaddr_storage *address, bool optional, struct reason *why)
 {
-	return fabric_open(address, &rpc.transport, why);
+	return fabric_open(address, optional, &rpc.transport, why);
 }
 
 void rpc_use_transport(const struct transport *transport)

@@ -64,9 +64,9 @@ void rpc_hold(bool held);
 int rpc_listen(struct sockaddr_storage *address, socklen_t address_len);
 /*
  * Has calls travel over libfabric, on the network of `address`. Every node of the job does so or none, before
- * rpc_start(), and not in a fiber.
+ * rpc_start(), and not in a fiber. If it is `optional`, a node that can open no provider reaches the others over TCP.
  */
-int rpc_use_fabric(const struct sockaddr_storage *address, struct reason *why);
+int rpc_use_fabric(const struct sockaddr_storage *address, bool optional, struct reason *why);
 /* In place of tcp, before rpc_start(). */
 void rpc_use_transport(const struct transport *transport);
 /* Starts to accept peers. The job's table and secret are complete, and every handler is registered. */

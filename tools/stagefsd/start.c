@@ -181,7 +181,7 @@ static int use_fabric(const struct address *address, struct reason *why)
 	struct sockaddr_storage socket;
 
 	address_to_socket(address, 0, &socket);
-	return rpc_use_fabric(&socket, why);
+	return rpc_use_fabric(&socket, node.restarted, why);
 }
 
 /* What a node sends over the loopback interface never leaves its host. */

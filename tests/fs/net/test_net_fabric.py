@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from harness import leftovers
 from harness.faults import once_back
 from harness.files import KIB, MIB, assert_same, error_of, noise, opened, together
 from harness.host import HERE, run, stagectl, wait_until
@@ -132,6 +133,42 @@ def test_hosts_use_their_own_addresses(make_cluster, start_job):
     assert networks(job)[1]["rma_bytes"] >= len(data)
     bound = re.findall(r" (\S+):\d+ ", cluster.nodes[1].run("ss", "-Hlnt").stdout)
     assert bound == [cluster.addresses["n2"]] * 2
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("name", ["efa", "psm3"])
+def test_providers_that_must_be_polled_or_told_of_forks(scratch, plain_user, start_job, monkeypatch, name):
+    """A plain user's daemon forks to mount."""
+    run("cc", "-shared", "-fPIC", Path(__file__).with_name("odd_fabric.c"), "-o", scratch / "libfabric.so.1",
+        *run("pkg-config", "--cflags", "libfabric").stdout.split())
+    real = run("pkg-config", "--variable=libdir", "libfabric").stdout.strip()
+    for variable, value in {"LD_LIBRARY_PATH": scratch, "REAL_LIBFABRIC": f"{real}/libfabric.so.1",
+                            "ODD_PROVIDER": name, "FI_EFA_USE_HUGE_PAGE": 1}.items():
+        monkeypatch.setenv(variable, str(value))
+    job = start_job(2, *FABRIC, host=plain_user)
+    (scratch / "data").write_bytes(noise(3 * MIB))
+    plain_user.run("cp", scratch / "data", job.mounts[0] / "f")
+    plain_user.run("cmp", scratch / "data", job.mounts[1] / "f")
+    assert [network["provider"] for network in networks(job)] == [name] * 2
+    assert networks(job)[1]["rma_bytes"] >= 2 * MIB
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("variable, value", [("SLINGSHOT_VNIS", "8,100"), ("FI_PROVIDER", "absent")])
+def test_a_node_that_returns_outside_the_jobs_fabric_uses_tcp(start_job, monkeypatch, variable, value):
+    monkeypatch.setenv("SLINGSHOT_VNIS", "7,100")
+    job = start_job(3, *FABRIC)
+    data = noise(3 * MIB)
+    (job.mounts[1] / "f").write_bytes(data)
+    os.kill(job.pids[1], signal.SIGKILL)
+    wait_until(lambda: not leftovers.alive(job.pids[1]), "the daemon has died")
+    monkeypatch.setenv(variable, value)
+    job.up("--resume")
+    (job.mounts[0] / "g").write_bytes(data)
+    for node, name in (0, "f"), (1, "g"), (2, "g"):
+        assert_same(once_back((job.mounts[node] / name).read_bytes), data)
+    assert [network["rma_bytes"] > 0 for network in networks(job)] == [False, False, True]
+    assert networks(job)[1]["fabric_messages"] == 0
 
 
 def test_a_killed_peer_gives_eio(start_job):
