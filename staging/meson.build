@@ -1,5 +1,5 @@
-# Without liburing, a pool of threads does its work.
-uring_dep = dependency('liburing', required: false)
+# Without liburing 2.0, which RHEL 8 lacks, a pool of threads does its work.
+uring_dep = dependency('liburing', version: '>= 2.0', required: get_option('uring'))
 
 # What stagectl, the daemon and its worker process all use.
 staging_common_lib = static_library('stagefs-staging-common',
