@@ -5,6 +5,7 @@ if cmocka_dep.found()
   peers_dep = declare_dependency(sources: files('unit/peers.c'))
   # 'NAME': [DEPENDENCIES] builds and runs unit/test_NAME.c.
   unit_tests = {
+    'cgroup': [base_dep],
     'counters': [cluster_dep, declare_dependency(link_args: '-Wl,--wrap=monotonic_ns')],
     'editions': [mirror_dep],
     'grace': [proto_dep, peers_dep, declare_dependency(sources: files('../fs/fuse/grace.c'))],

@@ -1,4 +1,5 @@
 base_lib = static_library('stagefs-base',
+  'cgroup.c',
   'clock.c', 'crash.c', 'filetime.c', 'log.c', 'memory.c', 'mountinfo.c', 'paths.c', 'proc.c', 'table.c', 'text.c',
   'thread.c', 'util.c',
   include_directories: top_inc, dependencies: threads_dep)

@@ -79,6 +79,24 @@ void context_entered(void)
 #endif
 }
 
+/* A processor that lacks the feature takes either instruction for one that does nothing. */
+bool context_has_shadow_stack(void)
+{
+#if defined(__x86_64__)
+	uint64_t pointer = 0;
+
+	__asm__ volatile(".byte 0xf3, 0x48, 0x0f, 0x1e, 0xc8" : "+a"(pointer)); /* rdsspq %rax */
+	return pointer != 0;
+#elif defined(__aarch64__)
+	register uint64_t lacks __asm__("x16") = 1;
+
+	__asm__ volatile("hint #40" : "+r"(lacks)); /* chkfeat x16 */
+	return !lacks;
+#else
+	return false;
+#endif
+}
+
 void context_destroy(struct context *context)
 {
 #ifdef WITH_ASAN
@@ -104,7 +122,11 @@ void context_switch(struct context *from, struct context *to)
 #if defined(WITH_ASAN) || defined(WITH_TSAN)
 	swapcontext(&from->registers, &to->registers);
 #else
-	/* swapcontext() makes a system call for the signal mask, which is the same in all of ours. */
+	/* Only swapcontext() changes shadow stacks. But it makes a system call for a signal mask that never differs. */
+	if (context_has_shadow_stack()) {
+		swapcontext(&from->registers, &to->registers);
+		return;
+	}
 	from->can_resume = true;
 	if (_setjmp(from->resume))
 		return;

@@ -21,6 +21,8 @@ void context_of_thread(struct context *context);
 /* Makes a stack on which `entry` runs at the first switch. It calls context_entered() first, and never returns. */
 void context_create(struct context *context, void (*entry)(void));
 void context_entered(void);
+/* Whether the processor checks returns against a second stack. libc makes one for each context, and never frees it. */
+bool context_has_shadow_stack(void);
 void context_destroy(struct context *context);
 void context_switch(struct context *from, struct context *to);
 

@@ -21,6 +21,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/cgroup.h"
 #include "fs/base/log.h"
 #include "fs/base/memory.h"
 #include "fs/base/thread.h"
@@ -237,7 +238,8 @@ static void run_fiber(struct thread *self, struct fiber *fiber)
 	self->fiber = loop.running = NULL;
 	if (fiber->fn)
 		return;
-	if (loop.nr_spare < SPARE_FIBERS && (loop.nr_spare < SPARE_FIBERS / 8 || !memory_is_short())) {
+	if ((loop.nr_spare < SPARE_FIBERS && (loop.nr_spare < SPARE_FIBERS / 8 || !memory_is_short())) ||
+	    context_has_shadow_stack()) {
 		list_append(&loop.spare, &fiber->link);
 		loop.nr_spare++;
 	} else {
@@ -258,6 +260,9 @@ static void count_cores(void)
 
 	if (!given && !sched_getaffinity(0, sizeof(own), &own))
 		count = MIN(count, CPU_COUNT(&own));
+	/* More threads would use the quota up early, and then all would stand still for the rest of its period. */
+	if (!given)
+		count = (long)MIN((uint64_t)count, cgroup_limits().cores);
 	loop.most_cores = (unsigned int)MAX(MIN(count, MAX_AWAKE), 1);
 	loop.least_cores = given ? loop.most_cores : 1;
 }
