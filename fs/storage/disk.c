@@ -13,6 +13,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "fs/base/cgroup.h"
 #include "fs/base/log.h"
 #include "fs/cluster/job.h"
 #include "fs/db/dbfile.h"
@@ -30,6 +31,10 @@
 /* A copy of this size takes long enough to be worth waking another thread. */
 #define LONG_BYTES (128 * KIB)
 #define TEST_FILE "test"
+#define END_MARK_OFFSET ((off_t)1 << 62)
+/* A store in memory leaves the rest of the job one part in so many of its limit, beyond what that has taken. */
+#define SPARED_MEMORY_SHARE 8
+#define MEMORY_LOOK_NS (5 * NS_PER_MS)
 
 struct file_name {
 	char text[32];
@@ -38,7 +43,7 @@ struct file_name {
 struct disk {
 	int fd;
 	dev_t device;
-	bool is_memory, has_steady_attrs;
+	bool is_memory, has_steady_attrs, speculates;
 	int fault;
 	uint64_t used_bytes, replica_bytes, second_bytes;
 	bool is_short;
@@ -225,6 +230,20 @@ ssize_t disk_read(int fd, void *buffer, size_t len, uint64_t offset)
 	return got < 0 && done < len ? -errno : (ssize_t)done;
 }
 
+bool disk_speculates(uint32_t disk)
+{
+	return disks[disk].speculates;
+}
+
+/*
+ * XFS speculates only beyond a file's last extent. An extent size hint would stop it too, but ends delayed allocation:
+ * a small hint slows small writes and scatters them over the disk, and a large one is what each small file takes.
+ */
+void disk_mark_end(int fd)
+{
+	fallocate(fd, FALLOC_FL_KEEP_SIZE, END_MARK_OFFSET, 1);
+}
+
 int disk_create_file(uint32_t disk, uint64_t ino)
 {
 	return create_file(disks[disk].fd, name_of(ino));
@@ -329,6 +348,23 @@ static uint64_t room_in_capacity(void)
 	return job.capacity_bytes ? own_capacity() - MIN(own_capacity(), used_bytes) : UINT64_MAX;
 }
 
+/* Files on tmpfs count as the job's memory, and beyond its limit the kernel kills where a disk would give ENOSPC. */
+static uint64_t room_in_memory(void)
+{
+	static int64_t look_ns;
+	static uint64_t room;
+
+	if (room != UINT64_MAX && monotonic_ns() >= look_ns) {
+		const struct cgroup_limits limits = cgroup_limits();
+		const uint64_t spared =
+			limits.memory_bytes == UINT64_MAX ? 0 : limits.memory_bytes / SPARED_MEMORY_SHARE;
+
+		room = limits.memory_left_bytes - MIN(limits.memory_left_bytes, spared);
+		look_ns = monotonic_ns() + MEMORY_LOOK_NS;
+	}
+	return room;
+}
+
 static uint64_t free_on_disk(uint32_t disk, struct statvfs *fs)
 {
 	uint64_t bytes;
@@ -336,6 +372,8 @@ static uint64_t free_on_disk(uint32_t disk, struct statvfs *fs)
 	if (fstatvfs(disks[disk].fd, fs))
 		*fs = (struct statvfs){ 0 };
 	bytes = (uint64_t)fs->f_bavail * fs->f_frsize;
+	if (disks[disk].is_memory)
+		bytes = MIN(bytes, room_in_memory());
 	/* The journal takes up to twice as much as the records do. */
 	return bytes - MIN(bytes, SPARED_BYTES + (disk ? 0 : 2 * db_used_bytes()));
 }
@@ -620,6 +658,7 @@ int disk_open(uint32_t disk, int store_fd)
 		fstatfs(disks[disk].fd, &kind) || kind.f_type == TMPFS_MAGIC || kind.f_type == RAMFS_MAGIC;
 	disks[disk].has_steady_attrs = kind.f_type == EXT4_SUPER_MAGIC || kind.f_type == XFS_SUPER_MAGIC ||
 				       (uint32_t)kind.f_type == BTRFS_SUPER_MAGIC || kind.f_type == TMPFS_MAGIC;
+	disks[disk].speculates = kind.f_type == XFS_SUPER_MAGIC;
 	all.block_bytes = MAX(MAX(fs.f_frsize, S_BLKSIZE), all.block_bytes);
 	return is_new ? 0 : disk_each_file(disk, count_file);
 }

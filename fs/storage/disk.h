@@ -30,6 +30,14 @@ ssize_t disk_read(int fd, void *buffer, size_t len, uint64_t offset);
  */
 int disk_create_file(uint32_t disk, uint64_t ino);
 void disk_count_new_file(uint32_t disk, uint64_t ino, uint64_t used_bytes);
+/*
+ * Once a file is this long, XFS sets as much again aside beyond each write that extends it. That counts as used, and
+ * stays for good when the next write skips the chunks of other nodes.
+ */
+#define SPECULATION_BYTES (64 * KIB)
+bool disk_speculates(uint32_t disk);
+/* Stops that until the file is next truncated, with one block far beyond its end. Needs no node lock. */
+void disk_mark_end(int fd);
 /* Writes the path of the file to `path`. Returns whether it fits. */
 bool disk_path(uint32_t disk, uint64_t ino, char *path, size_t size);
 /* Returns the first error, a missing file being none. `used_bytes[i]` is what was counted for it, or UNCOUNTED. */

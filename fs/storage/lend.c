@@ -88,6 +88,8 @@ bool lend_grant(struct lent *lent, const struct object_req *range, struct grant 
 	if (object_check(object) || !disk_path(object->disk, object->ino, grant->store.path, GRANT_PATH_BYTES) ||
 	    !grant_identify(object->fd, &grant->store) || object_share(object, range->generation))
 		return false;
+	if (grant->write)
+		object_mark_end(object);
 	object_unshare(object);
 	reclaim_hold(&lent->held_bytes, object->used_bytes);
 	if (grant->write)
@@ -126,6 +128,7 @@ static void trim(struct object *object)
 		if (!ftruncate(object->fd, (off_t)now.length))
 			object_changed(object);
 		tamper_end_change(object, 0);
+		object->has_end_mark = false;
 	}
 	object_unlock(object);
 }

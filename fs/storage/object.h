@@ -20,6 +20,7 @@ struct object {
 	int fd;	       /* -1 while there is no store file */
 	int write_err; /* why `fd` is for reading only, or 0 */
 	bool looked_for;
+	bool has_end_mark;	 /* see disk_mark_end() */
 	bool is_stray;		 /* see strays.h: none of its chunks may move */
 	bool is_locked_by_stray; /* see revoke.h */
 	bool doubted;		 /* the generation could not be read */

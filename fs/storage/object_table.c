@@ -87,6 +87,20 @@ int object_check_all(uint64_t ino)
 	return err;
 }
 
+void object_mark_end(struct object *object)
+{
+	const int fd = object->fd;
+
+	if (object->has_end_mark || !disk_speculates(object->disk))
+		return;
+	tamper_begin_change(object);
+	blocking_begin(BLOCKING_BRIEF);
+	disk_mark_end(fd);
+	blocking_end();
+	tamper_end_change(object, 0);
+	object->has_end_mark = true;
+}
+
 void object_changed(struct object *object)
 {
 	if (!list_linked(&object->uncounted_link))

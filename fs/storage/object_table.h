@@ -30,6 +30,8 @@ int object_lend(uint64_t ino, uint32_t disk, struct object **object);
 int object_stat(struct object *object, struct object_rep *rep);
 /* Returns -EIO if a process that has the store file open might get wrong bytes from it. */
 int object_check(struct object *object);
+/* Before a write that may extend a long file: see disk_mark_end(). The caller shares the object. Waits. */
+void object_mark_end(struct object *object);
 /* After a write: counts its space, at once if disk_needs_exact_count() and else when someone asks. */
 void object_changed(struct object *object);
 void object_count_all(void);

@@ -40,6 +40,8 @@ static int write_chunk(const struct replica *replica, const struct replica_chunk
 	const uint64_t offset = chunk->chunk * CHUNK_BYTES;
 	int fd = replica_open(replica, O_WRONLY | O_CREAT), err = MIN(fd, 0);
 
+	if (!err && offset && disk_speculates(replica->disk))
+		disk_mark_end(fd);
 	for (size_t at = 0, len; !err && (at += run_of(chunk, at, true)) < chunk->len; at += len) {
 		ssize_t written;
 

@@ -164,6 +164,8 @@ static int write_object(struct object *object, const struct object_req *req, str
 
 	if (reserved < 0)
 		return (int)reserved;
+	if (MAX(req->offset, tamper_least_length(object)) >= SPECULATION_BYTES)
+		object_mark_end(object);
 	tamper_begin_change(object);
 	blocking_begin(disk_blocking_for(data.iov_len));
 	if (req->action == OBJECT_MERGE)
@@ -330,6 +332,7 @@ static int set_length(struct object *object, const struct object_req *req, uint6
 	if (!err && wanted != length)
 		note_change(object, req, CHANGE_LENGTH, wanted, 0);
 	tamper_end_resize(object);
+	object->has_end_mark = false;
 	if (err && object->write_err)
 		err = object->write_err;
 	if (!err && !wanted)

@@ -55,6 +55,14 @@ class Tmpfs(Disk):
         host.run("mount", "-t", "tmpfs", "-o", options, "none", path)
 
 
+class Xfs(Disk):
+    def __init__(self, host, path):
+        super().__init__(host, path)
+        image = path.with_suffix(".image")
+        host.script([["truncate", "--size", "1G", image], ["/usr/sbin/mkfs.xfs", "-q", image],
+                     ["mount", "-o", "loop", image, path], ["rm", image]])
+
+
 class Ext4(Disk):
     """On a loop device, whose image lies on tests/harness/faultfs.c. With no journal it outlives failed writes."""
 

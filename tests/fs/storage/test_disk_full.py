@@ -9,6 +9,8 @@ import pytest
 from harness.disks import Ext4, Tmpfs
 from harness.failing_disks import write_durably
 from harness.files import MIB, assert_same, error_of, noise, opened
+from harness.host import wait_until
+from harness.namespaces import Namespace
 
 pytestmark = pytest.mark.root("to mount disks")
 
@@ -88,3 +90,26 @@ def test_a_stage_out_whose_records_outgrow_a_full_disk_works_and_outlives_the_da
     assert os.listdir(rig.mounts[1]) == ["names"]
     rig.disk.unfill()
     rig.check_recovery()
+
+
+def test_a_store_in_memory_ends_below_the_jobs_memory_limit(scratch, cleanup, start_job):
+    host = Namespace()
+    cleanup.callback(host.close)
+    for path in "/sys/fs/cgroup", host.mkdir(scratch / "job0"):
+        host.run("mount", "-t", "tmpfs", "-o", "size=1G", "none", path)
+    groups = host.path("/sys/fs/cgroup")
+    (groups / "memory").mkdir()
+
+    def take(used):
+        for name, text in {"memory.max": 64 * MIB, "memory/memory.limit_in_bytes": 64 * MIB,
+                           "memory.stat": f"anon {used}", "memory/memory.stat": f"total_rss {used}"}.items():
+            (groups / name).write_text(f"{text}\n")
+
+    take(16 * MIB)
+    job = start_job(1, "--no-passthrough", host=host)
+    job.stores = [host.path(job.stores[0])]
+    top = host.path(job.mounts[0])
+    assert 24 * MIB < shutil.disk_usage(top).free < 48 * MIB
+    take(60 * MIB)
+    wait_until(lambda: shutil.disk_usage(top).free == 0, "df shows no room")
+    assert error_of((top / "f").write_bytes, bytes(32 * MIB)) == "ENOSPC"
