@@ -4,27 +4,22 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/base/cgroup.h"
 #include "fs/base/text.h"
 #include "fs/cluster/launcher.h"
 #include "fs/cluster/options.h"
 
 /*
- * srun takes options from the environment, where the job has left those of its application. These would clash with
- * ours, narrow the step, or take its output from us.
+ * flux exec takes a host's place in the list, not its name; a job's tasks see the list of that job alone. It would keep
+ * its output in stdio's buffer. stdbuf changes that with a library, which is not for the daemon.
  */
-#define SRUN_UNSET                                                                                                 \
-	"-u SLURM_CPUS_PER_TASK -u SRUN_CPUS_PER_TASK -u SLURM_TRES_PER_TASK -u SLURM_CPUS_PER_GPU -u SLURM_GPUS " \
-	"-u SLURM_GPUS_PER_NODE -u SLURM_GPUS_PER_TASK -u SLURM_GPUS_PER_SOCKET -u SLURM_GPU_BIND "                \
-	"-u SLURM_NTASKS_PER_GPU -u SLURM_NTASKS_PER_CORE -u SLURM_NTASKS_PER_SOCKET -u SLURM_MEM_PER_CPU "        \
-	"-u SLURM_MEM_PER_GPU -u SLURM_MEM_PER_NODE -u SLURM_DISTRIBUTION -u SLURM_HOSTFILE -u SLURM_EXACT "       \
-	"-u SLURM_EXCLUSIVE -u SLURM_HINT -u SLURM_LABELIO -u SLURM_UNBUFFEREDIO -u SLURM_STDINMODE "              \
-	"-u SLURM_STDOUTMODE -u SLURM_STDERRMODE -u SLURM_TIMELIMIT"
-/* The step reserves nothing, and one daemon's death does not end the others. */
-#define SRUN_OPTIONS                                                                                        \
-	"--job-name=stagefsd --ntasks-per-node=1 --overlap --mem=0 --cpu-bind=none --mpi=none --gres=none " \
-	"--kill-on-bad-exit=0 --wait=0 --no-kill --export=ALL --chdir=/"
+#define FLUX_LAUNCHER                                                                                             \
+	"sh -c 'rank=$(flux hostlist --find=\"$1\" local) && shift && exec stdbuf -oL flux exec --quiet --dir=/ " \
+	"--rank=\"$rank\" ${FLUX_JOB_ID:+--jobid=$FLUX_JOB_ID} env -u LD_PRELOAD \"$@\"' flux {host}"
 
-/* In the order in which batch_job_id() looks. Of one scheduler's rows, the first that is set counts. */
+const char *const store_variables[] = { "SLURM_TMPDIR", "PJM_LOCALTMP", "TMPDIR", NULL };
+
+/* Of one scheduler's rows, the first that is set counts. */
 static const struct source {
 	const char *id, *hosts;
 	bool is_file;
@@ -44,7 +39,48 @@ static const char *variable(const char *name)
 
 static bool runs_under(const char *id)
 {
-	return batch_job_id() && variable(id) == batch_job_id();
+	return batch_job_variable() && strcmp(batch_job_variable(), id) == 0;
+}
+
+bool batch_is_flux(void)
+{
+	return variable("FLUX_URI") && !runs_under("SLURM_JOB_ID");
+}
+
+static int ask_flux(struct host_list *hosts, struct reason *why)
+{
+	struct reason cause;
+	char *list = command_output((const char *[]){ "flux", "hostlist", "local", NULL }, NULL, &cause);
+	const int err = list ? hosts_parse(list, hosts, &cause) : -EIO;
+
+	free(list);
+	if (err)
+		reason_set(why, err,
+			   "cannot learn the job's nodes from 'flux hostlist': %.800s; name them with --hosts",
+			   cause.text);
+	return err;
+}
+
+static bool is_named_as_launch_node(const char *host)
+{
+	static const char *const words[] = { "batch", "launch", "login" };
+
+	for (size_t i = 0; i < ARRAY_SIZE(words); i++)
+		if (memmem(host, strcspn(host, "."), words[i], strlen(words[i])))
+			return true;
+	return false;
+}
+
+/* LSF may list first a host that runs only the script, which many jobs share. With IBM's CSM it always does. */
+static void drop_launch_node(struct host_list *hosts)
+{
+	char **names = hosts->names;
+
+	if (hosts->count < 2 || !(variable("CSM_ALLOCATION_ID") ||
+				  (is_named_as_launch_node(names[0]) && !is_named_as_launch_node(names[1]))))
+		return;
+	free(names[0]);
+	memmove(names, names + 1, --hosts->count * sizeof(*names));
 }
 
 static int read_source(const struct source *source, struct host_list *hosts, struct reason *why)
@@ -56,6 +92,8 @@ static int read_source(const struct source *source, struct host_list *hosts, str
 	if (err)
 		reason_set(why, err, "cannot learn the batch job's nodes from $%s: %.800s; name them with --hosts",
 			   source->hosts, cause.text);
+	else if (runs_under("LSB_JOBID"))
+		drop_launch_node(hosts);
 	return err;
 }
 
@@ -63,6 +101,8 @@ int batch_hosts(struct host_list *hosts, struct reason *why)
 {
 	const char *missing = NULL;
 
+	if (batch_is_flux())
+		return ask_flux(hosts, why);
 	/* The usual variables describe only its first part, and the others would silently lack the mount. */
 	if (runs_under("SLURM_JOB_ID") && variable("SLURM_HET_SIZE"))
 		return reason_set(why, -ENOTSUP,
@@ -80,7 +120,7 @@ int batch_hosts(struct host_list *hosts, struct reason *why)
 		why, -ENOENT,
 		"this is batch job %.100s, but $%s is not set: name its nodes with --hosts, or give --nodes 1 "
 		"for this host alone",
-		batch_job_id(), missing ? missing : "");
+		batch_job_id(), missing ? missing : "FLUX_URI");
 }
 
 static bool is_on_path(const char *name)
@@ -106,8 +146,8 @@ bool batch_launches(void)
 static char *srun_words(uint32_t count, const char *hosts)
 {
 	char *id = shell_quote(batch_job_id());
-	char *words = xasprintf("env " SRUN_UNSET " srun " SRUN_OPTIONS " --jobid=%s --nodes=%u --ntasks=%u%s%s", id,
-				count, count, hosts ? " --nodelist=" : "", hosts ? hosts : "");
+	char *words = xasprintf(STEP_LAUNCHER " --jobid=%s --nodes=%u --ntasks=%u%s%s", id, count, count,
+				hosts ? " --nodelist=" : "", hosts ? hosts : "");
 
 	free(id);
 	return words;
@@ -117,6 +157,8 @@ char *batch_host_launcher(void)
 {
 	if (batch_launches())
 		return srun_words(1, "{host}");
+	if (batch_is_flux())
+		return xstrdup(FLUX_LAUNCHER);
 	return xstrdup(runs_under("PJM_JOBID") ? "pjrsh {host}" : DEFAULT_LAUNCHER);
 }
 
@@ -130,4 +172,38 @@ char *batch_whole_launcher(const struct host_list *hosts, bool named)
 	words = srun_words(hosts->count, list);
 	free(list);
 	return words;
+}
+
+char *batch_directory(void)
+{
+	for (size_t i = 0; batch_job_id() && store_variables[i]; i++) {
+		const char *path = variable(store_variables[i]);
+		int len = path ? (int)strlen(path) : 0;
+
+		while (len > 1 && path[len - 1] == '/')
+			len--;
+		if (path && *path == '/' && access(path, W_OK | X_OK) == 0)
+			return xasprintf("%.*s", len, path);
+	}
+	return NULL;
+}
+
+/* Under a cgroup's limit the kernel shrinks the cache in time. Version 1's count, as Slurm reads it, leaves it out. */
+bool batch_kills_for_page_cache(void)
+{
+	struct cgroup_limits limits;
+	struct reason why;
+	char *settings;
+	bool kills;
+
+	if (!batch_launches() || !(variable("SLURM_MEM_PER_NODE") || variable("SLURM_MEM_PER_CPU")))
+		return false;
+	limits = cgroup_limits();
+	if (!limits.is_unified || limits.memory_bytes != UINT64_MAX)
+		return false;
+	settings = command_output((const char *[]){ "scontrol", "show", "config", NULL }, NULL, &why);
+	kills = settings && strstr(settings, "jobacct_gather/cgroup") && strcasestr(settings, "OverMemoryKill") &&
+		!strcasestr(settings, "NoOverMemoryKill") && !strcasestr(settings, "no_file_cache");
+	free(settings);
+	return kills;
 }

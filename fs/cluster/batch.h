@@ -1,11 +1,12 @@
-/* The batch job that this process is in, as its scheduler's environment describes it: Slurm, PBS, LSF or Fujitsu TCS.
- */
+/* The batch job that this process is in, as its scheduler describes it: Slurm, Flux, PBS, LSF or Fujitsu TCS. */
 #ifndef STAGEFS_CLUSTER_BATCH_H
 #define STAGEFS_CLUSTER_BATCH_H
 
 #include "fs/cluster/hosts.h"
 
-/* The job's nodes, in the scheduler's order. Only inside a batch job. */
+/* An instance of Flux has nodes, but an ID only if another has started it. */
+bool batch_is_flux(void);
+/* The job's nodes, in the scheduler's order. Only inside a batch job, or Flux. */
 int batch_hosts(struct host_list *hosts, struct reason *why);
 
 /* The default launcher with {host}, inside a batch job or not. The caller frees it. */
@@ -14,5 +15,12 @@ char *batch_host_launcher(void);
 char *batch_whole_launcher(const struct host_list *hosts, bool named);
 /* Whether the scheduler starts the daemons, this host's too. */
 bool batch_launches(void);
+
+/* The variables that may name a node's local disk, best first, and then NULL. */
+extern const char *const store_variables[4];
+/* The first of those directories that can be written to; NULL if none, or outside a batch job. The caller frees it. */
+char *batch_directory(void);
+/* Whether Slurm would end the job for the size of its page cache, which nothing here makes the kernel shrink. */
+bool batch_kills_for_page_cache(void);
 
 #endif

@@ -3,6 +3,8 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <fnmatch.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,9 +12,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "fs/base/clock.h"
 #include "fs/base/text.h"
 
 #define BLANKS " \t\r\n"
+#define COMMAND_WAIT_NS (15 * NS_PER_S)
 
 /* Copies one word without its quoting, and returns where it ended; NULL if a quote is left open. */
 static const char *read_word(const char *at, char *word)
@@ -207,6 +211,40 @@ int child_interpose(void (*carry)(void *arg, int from_fd, int to_fd), void *arg)
 	return status ? -EAGAIN : 0;
 }
 
+static void unset_matching(const char *pattern)
+{
+	for (size_t i = 0; environ[i];) {
+		char *name = xasprintf("%.*s", (int)strcspn(environ[i], "="), environ[i]);
+
+		if (fnmatch(pattern, name, 0) != 0 || !strchr(environ[i], '=') || unsetenv(name) != 0)
+			i++;
+		free(name);
+	}
+}
+
+/*
+ * srun reads most of its options from the environment too. These would clash with ours, narrow the step, take its input
+ * or output from us, or run something else in it. What finds the controller, the job and its network must stay.
+ */
+static void prepare_step(void)
+{
+	char **patterns = words_split(
+		"SRUN_* SLURM_NTASKS* SLURM_NPROCS SLURM_N*_PER_* SLURM_CPUS_PER_* SLURM_CPU_* SLURM_CORE_SPEC "
+		"SLURM_THREAD* SLURM_HINT SLURM_MEM_* SLURM_GPU* SLURM_GRES* SLURM_STEP_GRES SLURM_TRES_* SLURM_EXACT "
+		"SLURM_EXCLUSIVE SLURM_OVERCOMMIT SLURM_DIST* SLURM_HOSTFILE SLURM_ARBITRARY_NODELIST SLURM_CONSTRAINT "
+		"SLURM_SPREAD_* SLURM_USE_MIN_NODES SLURM_RESV_PORTS SLURM_STD*MODE SLURM_OPEN_MODE SLURM_LABELIO "
+		"SLURM_UNBUFFEREDIO SLURM_DEBUG SLURMD_DEBUG SLURM_TIMELIMIT SLURM_SIGNAL SLURM_DEPENDENCY SLURM_WAIT "
+		"SLURM_KILL_BAD_EXIT SLURM_MPI_TYPE SLURM_EXPORT_ENV SLURM_REMOTE_CWD SLURM_WORKING_DIR SLURM_BCAST* "
+		"SLURM_COMPRESS SLURM_SEND_LIBS SLURM_BURST_BUFFER SLURM_SRUN_MULTI SLURM_EXTERNAL_LAUNCHER "
+		"SLURM_PROLOG SLURM_EPILOG SLURM_TASK_PROLOG SLURM_TASK_EPILOG SLURM_PROFILE SLURM_ACCTG_FREQ");
+
+	for (size_t i = 0; patterns && patterns[i]; i++)
+		unset_matching(patterns[i]);
+	words_free(patterns);
+	/* Or one node's want of memory could end all daemons. An older srun would refuse this as an option. */
+	setenv("SLURM_OOM_KILL_STEP", "0", 1);
+}
+
 static void prepare_whole(void)
 {
 	/* Daemons take these for the launcher's word on how many it has started, and in which order. */
@@ -228,6 +266,8 @@ void launcher_exec(const struct launch *launch)
 
 	if (launcher_is_whole(launch->launcher))
 		prepare_whole();
+	if (launch->launcher && strncmp(launch->launcher, STEP_LAUNCHER, strlen(STEP_LAUNCHER)) == 0)
+		prepare_step();
 	if (words)
 		execvp(words[0], words);
 	dprintf(STDERR_FILENO, "cannot run %s: %s\n", words ? words[0] : launch->launcher,
@@ -297,4 +337,63 @@ char *output_tail_quote(const struct output_tail *said)
 	if (end > words)
 		memcpy(end, "\"", 2);
 	return words;
+}
+
+/* Returns whether the output has ended in time. */
+static bool collect_output(struct child *child, FILE *output, struct output_tail *said)
+{
+	const int64_t deadline_ns = awake_ns() + COMMAND_WAIT_NS;
+
+	while ((child->output_fd >= 0 || child->error_fd >= 0) && time_left_ns(deadline_ns)) {
+		struct pollfd fds[] = { { child->output_fd, POLLIN, 0 }, { child->error_fd, POLLIN, 0 } };
+		char text[4096];
+		ssize_t len;
+
+		poll(fds, ARRAY_SIZE(fds), (int)(sleep_time_ns(deadline_ns) / NS_PER_MS) + 1);
+		output_tail_read(said, &child->error_fd);
+		len = child->output_fd < 0 ? 0 : read(child->output_fd, text, sizeof(text));
+		if (len > 0)
+			fwrite(text, 1, (size_t)len, output);
+		else if (len == 0 || errno != EAGAIN)
+			close_once(&child->output_fd);
+	}
+	return child->output_fd < 0;
+}
+
+char *command_output(const char *const *words, const char *unset, struct reason *why)
+{
+	struct output_tail said = { "" };
+	char *text = NULL, *quoted;
+	struct child child;
+	int status = 0, err = child_fork(&(struct launch){ .same_session = true }, &child);
+	FILE *output;
+	size_t len;
+
+	if (err) {
+		reason_set(why, err, "cannot run %s: %s", words[0], strerror(-err));
+		return NULL;
+	}
+	if (child.pid == 0) {
+		if (unset)
+			unset_matching(unset);
+		execvp(words[0], (char *const *)words);
+		dprintf(STDERR_FILENO, "%s\n", strerror(errno));
+		_exit(127);
+	}
+	close_once(&child.input_fd);
+	output = open_memstream(&text, &len);
+	if (!output || !collect_output(&child, output, &said)) {
+		err = -ETIMEDOUT;
+		kill(child.pid, SIGKILL);
+	}
+	close_once(&child.output_fd);
+	close_once(&child.error_fd);
+	waitpid(child.pid, &status, 0);
+	if (output && fclose(output) == 0 && !err && status == 0)
+		return text;
+	quoted = output_tail_quote(&said);
+	reason_set(why, -EIO, "%s %s%s", words[0], err ? "gave no answer" : "failed", quoted);
+	free(quoted);
+	free(text);
+	return NULL;
 }

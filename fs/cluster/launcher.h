@@ -8,6 +8,13 @@
 
 /* ssh has no terminal here to ask for a password on; without BatchMode it would try empty ones. */
 #define DEFAULT_LAUNCHER "ssh -o BatchMode=yes {host}"
+/*
+ * How the default launcher begins in a Slurm job. The step reserves nothing, and one daemon's death does not end the
+ * others. It is run without the options that the job has left in the environment for its application.
+ */
+#define STEP_LAUNCHER                                                                                            \
+	"srun --job-name=stagefsd --ntasks-per-node=1 --overlap --mem=0 --cpu-bind=none --mpi=none --gres=none " \
+	"--kill-on-bad-exit=0 --wait=0 --no-kill --export=ALL --chdir=/"
 
 /* Splits at blanks, with a shell's quotes and backslashes but none of its expansions. NULL if a quote is left open. */
 char **words_split(const char *text);
@@ -60,6 +67,12 @@ void output_tail_add_line(struct output_tail *said, const char *line);
 bool output_tail_read(struct output_tail *said, int *fd);
 /* ', saying "..."' on one line, or nothing. The caller frees it. */
 char *output_tail_quote(const struct output_tail *said);
+
+/*
+ * Runs one of a scheduler's commands, without the variables that match `unset` unless that is NULL. Returns its output,
+ * which the caller frees; or NULL, with the cause, if it fails or takes too long.
+ */
+char *command_output(const char *const *words, const char *unset, struct reason *why);
 
 /* Closes *fd unless it is -1, and sets it to -1. */
 void close_once(int *fd);

@@ -218,17 +218,38 @@ char *options_resume_command(const struct job_options *options, const char *batc
 	return command;
 }
 
-const char *batch_job_id(void)
+/* Flux begins an ID with a hooked f, or with a plain one where the locale lacks that, and reads both. */
+static const char *plain_id(const char *id)
 {
-	static const char *const variables[] = { "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PJM_JOBID" };
+	static const char hooked_f[] = "\xc6\x92";
+	static char plain[32];
+
+	if (strncmp(id, hooked_f, strlen(hooked_f)) != 0)
+		return id;
+	snprintf(plain, sizeof(plain), "f%s", id + strlen(hooked_f));
+	return plain;
+}
+
+const char *batch_job_variable(void)
+{
+	/* Flux may run inside any of the others, and hides only Slurm's variables from its jobs. */
+	static const char *const variables[] = { "SLURM_JOB_ID", "FLUX_ENCLOSING_ID", "PBS_JOBID", "LSB_JOBID",
+						 "PJM_JOBID" };
 
 	for (size_t i = 0; i < ARRAY_SIZE(variables); i++) {
 		const char *id = getenv(variables[i]);
 
 		if (id && *id)
-			return id;
+			return variables[i];
 	}
 	return NULL;
+}
+
+const char *batch_job_id(void)
+{
+	const char *variable = batch_job_variable(), *id = variable ? getenv(variable) : NULL;
+
+	return id ? plain_id(id) : NULL;
 }
 
 char *pattern_expand(const char *pattern, uint32_t node, const char *batch_id)

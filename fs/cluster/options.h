@@ -25,7 +25,7 @@
 	  "start a node on each host: a,b or n[01-16,20] or @FILE\n(default: the batch job's nodes)")                  \
 	X(LAUNCHER, "launcher", "WORDS", true,                                                                         \
 	  "the command that starts a program on {host}; without {host}, on\nevery node at once (default: srun in a "   \
-	  "Slurm job, else ssh)")                                                                                      \
+	  "Slurm job, flux exec in Flux,\nelse ssh)")                                                                  \
 	X(FAN_OUT, "fan-out", "N|all", true,                                                                           \
 	  "the most launchers that one host runs; nodes start the rest\n(default: 64)")                                \
 	X(NETWORK, "network", "IFACE|CIDR", true,                                                                      \
@@ -60,6 +60,7 @@ struct job_options {
 	char *text[NR_JOB_OPTIONS];  /* as typed: NULL if not given, "" for one that takes no value */
 	char *stores[JOB_MAX_DISKS]; /* every --store; text[OPTION_STORE] stays NULL */
 	uint32_t nr_stores;
+	char *batch_directory; /* batch_directory() where `up` ran, for daemons whose launcher drops the variables */
 	uint32_t nr_local_nodes;
 	uint32_t fan_out;
 	uint32_t copies; /* 0 if not given */
@@ -87,6 +88,8 @@ char *options_resume_command(const struct job_options *options, const char *batc
 
 /* The ID of the batch job that this process is in, or NULL. */
 const char *batch_job_id(void);
+/* The variable that holds it, or NULL. */
+const char *batch_job_variable(void);
 /* `pattern` with {node} and, unless `batch_id` is NULL, {job} filled in. The caller frees it. */
 char *pattern_expand(const char *pattern, uint32_t node, const char *batch_id);
 

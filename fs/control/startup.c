@@ -44,6 +44,7 @@ json_t *options_to_json(const struct job_options *options)
 	for (uint32_t disk = 0; disk < options->nr_stores; disk++)
 		json_array_append_new(stores, json_bytes(options->stores[disk]));
 	json_object_set_new(value, "stores", stores);
+	json_object_set_new(value, "batch_directory", json_bytes(options->batch_directory));
 	for (size_t i = 0; i < options->nr_excludes; i++)
 		json_array_append_new(excludes, json_bytes(options->excludes[i]));
 	json_object_set_new(value, "excludes", excludes);
@@ -64,6 +65,7 @@ int options_from_json(const json_t *value, struct job_options *options, struct r
 	const json_t *stores = json_object_get(value, "stores"), *excludes = json_object_get(value, "excludes");
 	int err = 0;
 
+	options->batch_directory = json_get_bytes(value, "batch_directory");
 	for (enum job_option option = 0; !err && option < NR_JOB_OPTIONS; option++)
 		err = take_option(options, option, json_object_get(value, option_name(option)), why);
 	for (size_t disk = 0; !err && disk < json_array_size(stores); disk++)

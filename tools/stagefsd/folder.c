@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "fs/base/paths.h"
+#include "fs/cluster/batch.h"
 #include "fs/control/medium.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
@@ -49,22 +50,53 @@ static int add_base(char *path, struct reason *why)
 	return err;
 }
 
-static int choose_default(struct reason *why)
-{
-	const char *candidates[] = { getenv("SLURM_TMPDIR"), getenv("PJM_LOCALTMP"), getenv("TMPDIR"), "/tmp" };
-	int err = -ENOENT;
-	char *path;
-
-	for (size_t i = 0; err && i < ARRAY_SIZE(candidates); i++)
-		if (candidates[i] && *candidates[i] == '/' && path_follow(candidates[i], NULL, &path) == 0)
-			err = add_base(path, why);
-	return err;
-}
-
 static void add_warning(json_t *warnings, char *text)
 {
 	json_array_append_new(warnings, json_bytes(text));
 	free(text);
+}
+
+static bool try_base(const char *typed, struct reason *why)
+{
+	char *path;
+
+	return typed && *typed == '/' && path_follow(typed, NULL, &path) == 0 && add_base(path, why) == 0;
+}
+
+/* A scheduler may make the job's own directory only on its first host. The directory above is on the same disk. */
+static bool try_batch_directory(const char *path, struct reason *why)
+{
+	const char *slash = strrchr(path, '/');
+	char *number, *parent;
+	bool found = try_base(path, why);
+
+	if (found || !slash || !node.batch_id)
+		return found;
+	number = xasprintf("%.*s", (int)strcspn(node.batch_id, ".["), node.batch_id);
+	parent = xasprintf("%.*s", (int)(slash - path), path);
+	found = strstr(slash, number) && try_base(parent, why);
+	free(parent);
+	free(number);
+	return found;
+}
+
+/* ssh hands on none of the job's variables, so a daemon that lacks them goes by what `up` saw. */
+static int choose_default(json_t *warnings, struct reason *why)
+{
+	const char *wanted = batch_job_id() ? NULL : node.options.batch_directory;
+	bool found = wanted && try_batch_directory(wanted, why);
+
+	if (found)
+		return 0;
+	for (size_t i = 0; !found && store_variables[i]; i++)
+		found = try_base(getenv(store_variables[i]), why);
+	if (!found && !try_base("/tmp", why))
+		return -ENOENT;
+	if (wanted && warnings)
+		add_warning(warnings, xasprintf("it cannot use the job's directory %s, and stores in %s; --store names "
+						"another",
+						wanted, node.store_bases[0]));
+	return 0;
 }
 
 static void warn_of_base(const char *path, json_t *warnings)
@@ -103,7 +135,7 @@ int folder_choose_bases(json_t *warnings, struct reason *why)
 
 	while (node.nr_bases)
 		free(node.store_bases[--node.nr_bases]);
-	err = node.options.nr_stores ? 0 : choose_default(why);
+	err = node.options.nr_stores ? 0 : choose_default(warnings, why);
 	for (uint32_t i = 0; i < node.options.nr_stores; i++) {
 		struct reason cause;
 		char *path;

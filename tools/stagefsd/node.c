@@ -20,6 +20,7 @@ static void forget_settings(void)
 	for (size_t i = 0; i < node.options.nr_excludes; i++)
 		free(node.options.excludes[i]);
 	free(node.options.excludes);
+	free(node.options.batch_directory);
 	node.options = (struct job_options){ 0 };
 	free(node.host);
 	free(node.batch_id);

@@ -52,6 +52,8 @@ def test_over_real_ssh_the_host_that_ran_up_is_restarted_from_another(make_site)
 @pytest.mark.parametrize("env, text, shell, hosts", [
     ({"LSB_JOBID": 1, "LSB_DJOB_HOSTFILE": "{file}", "LSB_HOSTS": "other"}, "n1\nn1\nn2\n", "ssh", ["n1", "n2"]),
     ({"LSB_JOBID": 1, "LSB_MCPU_HOSTS": "n2 4 n1 4 "}, "", "ssh", ["n2", "n1"]),
+    ({"LSB_JOBID": 1, "LSB_MCPU_HOSTS": "batch3 1 n1 42 n2 42"}, "", "ssh", ["n1", "n2"]),
+    ({"LSB_JOBID": 1, "CSM_ALLOCATION_ID": 9, "LSB_DJOB_HOSTFILE": "{file}"}, "n708\nn1\nn2\n", "ssh", ["n1", "n2"]),
     ({"PJM_JOBID": 1, "PJM_O_NODEINF": "{file}"}, "192.0.2.2\n192.0.2.1\n", "pjrsh", ["192.0.2.2", "192.0.2.1"]),
     ({"SLURM_JOB_ID": 1, "SLURM_JOB_NODELIST": "n[1-2]"}, "", "ssh", ["n1", "n2"]),  # in a container without srun
 ])
@@ -71,7 +73,66 @@ def test_the_schedulers_nodes_and_remote_shell(env, text, shell, hosts, make_clu
     assert all(leftovers.mounts("/tmp/bb", node.holder.pid) for node in cluster.nodes)
 
 
+def write_program(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+
+
+def test_nodes_store_in_the_jobs_directory_although_ssh_drops_its_name(make_cluster, scratch, cleanup):
+    cluster = make_cluster(4)
+    wanted = cluster.disk / "jobs/pbs.7.server"
+    for node, path in zip(cluster.nodes, [wanted, wanted, wanted.parent]):
+        node.run("mkdir", "-p", path)
+    write_program(scratch / "ssh", f'shift 2; exec env -u TMPDIR -u PBS_JOBID {cluster.rsh} "$@"')
+    (scratch / "nodes").write_text("\n".join(cluster.names))
+    env = {"PATH": f"{scratch}:{os.environ['PATH']}", "PBS_JOBID": "7.server", "PBS_NODEFILE": scratch / "nodes",
+           "TMPDIR": wanted}
+    host = cluster.nodes[0]
+    cleanup.callback(host.stagectl, "down", env=env)
+    errors = host.stagectl("up", "--mount", "/tmp/bb", env=env).stderr
+    assert f"node 3 (n4): it cannot use the job's directory {wanted}, and stores in /tmp" in errors
+    nodes = json.loads(host.stagectl("status", "--json", env=env).stdout)["nodes"]
+    assert [os.path.dirname(node["store"]) for node in nodes] == [*map(str, [wanted, wanted, wanted.parent]), "/tmp"]
+
+
+def test_flux_names_the_nodes_starts_the_daemons_and_tells_the_time_left(make_cluster, scratch):
+    """Debian has no Flux. This stand-in answers the three commands as version 0.88 does, and buffers its output too."""
+    cluster = make_cluster(3)
+    write_program(scratch / "flux", f"""case $* in
+        "hostlist local") echo 'n[1-3]' ;;
+        "hostlist --find=n"?" local") echo $((${{2#*=n}} - 1)) ;;
+        "job timeleft") echo 0 ;;
+        "exec --quiet --dir=/ --rank="*) host=n$((${{4#*=}} + 1)); shift 4
+            {cluster.directory}/enter $host "$@" | cut -b 1- ;;
+        *) exit 1 ;;
+        esac""")
+    env = {"PATH": f"{scratch}:{os.environ['PATH']}", "FLUX_URI": "local:///run/flux", "FLUX_ENCLOSING_ID": "ƒD2e",
+           "LSB_JOBID": 1}
+    host, place = cluster.nodes[0], ["--mount", "/tmp/bb-{job}", "--store", cluster.disk]
+    host.stagectl("up", *place, env=env)
+    try:
+        assert hosts_of(host, env=env | {"FLUX_ENCLOSING_ID": "fD2e"}) == cluster.names
+        assert all(list(leftovers.mounts("/tmp/bb-fD2e", node.holder.pid)) for node in cluster.nodes)
+    finally:
+        host.stagectl("down", env=env)
+    assert "time limit" in host.stagectl("run", *place, "--", "sleep", 60, env=env, status=None).stderr
+
+
+def test_srun_gets_the_job_but_not_the_options_of_its_application(scratch):
+    write_program(scratch / "srun", f"env > {scratch}/seen")
+    kept = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_CONF": "/c", "SLURM_NETWORK": "job_vni",
+            "SLURM_STEPMGR": "n1", "SLURM_TMPDIR": "/nvme"}
+    dropped = dict.fromkeys(["SRUN_OUTPUT", "SRUN_ERROR", "SRUN_INPUT", "SRUN_SEGMENT_SIZE", "SLURM_NTASKS_PER_TRES",
+                             "SLURM_TRES_BIND", "SLURM_MEM_BIND", "SLURM_OOM_KILL_STEP"], "1")
+    stagectl("up", "--mount", scratch / "m", env={"PATH": f"{scratch}:{os.environ['PATH']}", **kept, **dropped},
+             status=1)
+    seen = dict(line.split("=", 1) for line in (scratch / "seen").read_text().splitlines()
+                if line.startswith(("SLURM_", "SRUN_")))
+    assert seen == kept | {"SLURM_OOM_KILL_STEP": "0"}
+
+
 @pytest.mark.parametrize("env, cause", [
+    ({"FLUX_URI": "local:///nonexistent", "PATH": "/nonexistent"}, "flux failed"),
     ({"PBS_JOBID": 1}, "$PBS_NODEFILE is not set"),
     ({"PJM_JOBID": 1, "PJM_O_NODEINF": "/nonexistent"}, "No such file"),
     ({"SLURM_JOB_ID": 1, "SLURM_JOB_NODELIST": "n[2-1]"}, "bad range"),

@@ -11,7 +11,9 @@ def test_one_step_leaves_the_application_everything_and_lives_until_down(make_si
     site = make_site("slurm")
     job = site.submit(f"""set -e
         export SRUN_CPUS_PER_TASK=2 SLURM_LABELIO=1 SLURM_EXPORT_ENV=NONE
-        stagectl up --mount /tmp/bb --store {site.cluster.disk}
+        SLURM_NTASKS_PER_TRES=2 SLURM_SRUN_MULTI=1 SLURM_THREADS_PER_CORE=4 SLURM_TASK_PROLOG=/bin/false \\
+            SLURM_GRES_FLAGS=enforce-binding SLURM_BCAST=/nonexistent/ SRUN_OUTPUT=none SRUN_INPUT=none \\
+            stagectl up --mount /tmp/bb --store {site.cluster.disk}
         unset SLURM_LABELIO SLURM_EXPORT_ENV
         stagectl status --json > status.json
         squeue -s -h -o %j | sort | xargs

@@ -10,6 +10,7 @@
 
 #include "fs/base/paths.h"
 #include "fs/base/text.h"
+#include "fs/cluster/batch.h"
 #include "fs/cluster/options.h"
 #include "fs/control/medium.h"
 #include "fs/control/mounts.h"
@@ -118,10 +119,10 @@ char *check_store(const char *typed, const char *origin)
 
 char *check_default_stores(void)
 {
-	static const char *const variables[] = { "SLURM_TMPDIR", "PJM_LOCALTMP", "TMPDIR", NULL };
+	const char *const *variables = store_variables;
 	char *first = NULL;
 
-	for (size_t i = 0; i < ARRAY_SIZE(variables); i++) {
+	for (size_t i = 0; i < ARRAY_SIZE(store_variables); i++) {
 		const char *typed = variables[i] ? getenv(variables[i]) : "/tmp";
 		char *origin, *usable;
 

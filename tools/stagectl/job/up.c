@@ -72,7 +72,8 @@ static int settle_hosts(void)
 	for (char *at = up.this_host; *at; at++)
 		if (*at <= ' ' || *at > '~' || *at == '/')
 			*at = '_';
-	if (!list && !up.options.nr_local_nodes && up.batch_id && batch_hosts(&up.hosts, &why) != 0)
+	if (!list && !up.options.nr_local_nodes && (up.batch_id || batch_is_flux()) &&
+	    batch_hosts(&up.hosts, &why) != 0)
 		return failure("%s", why.text);
 	if (list && *list != '@' && hosts_parse(list, &up.hosts, &why) != 0)
 		return usage_error("bad --hosts: %s", why.text);
@@ -259,6 +260,7 @@ static int run_up(int argc, char **argv)
 	if (sodium_init() < 0)
 		return failure("cannot get random numbers for the job's secret");
 	up.batch_id = batch_job_id();
+	up.options.batch_directory = batch_directory();
 	for (size_t i = 0; !status && i < ARRAY_SIZE(steps); i++)
 		status = steps[i]();
 	return status;

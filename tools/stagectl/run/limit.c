@@ -1,18 +1,15 @@
 /* When the batch job ends, and so when `stagectl run` must stop its command. */
-#include <fcntl.h>
-#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "fs/base/clock.h"
-#include "fs/control/lines.h"
+#include "fs/cluster/batch.h"
+#include "fs/cluster/launcher.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run/run.h"
 
-#define QUERY_WAIT_NS (15 * NS_PER_S)
 #define LEAST_KILL_WAIT_SECONDS 5 /* slurmd waits so long whatever is set */
 /* Two answers about one end may differ by this much, since they are in whole seconds. */
 #define SQUEUE_ERROR_NS (2 * NS_PER_S)
@@ -41,61 +38,24 @@ static int64_t read_duration(const char *text)
 	return -1;
 }
 
-static void become_query(char *const *argv, int output_fd)
-{
-	/* The user's own defaults could filter the job out. */
-	for (size_t i = 0; environ[i];) {
-		char *name = xasprintf("%.*s", (int)strcspn(environ[i], "="), environ[i]);
-
-		if (strncmp(name, "SQUEUE_", strlen("SQUEUE_")) != 0 || !strchr(environ[i], '=') || unsetenv(name) != 0)
-			i++;
-		free(name);
-	}
-	dup2(output_fd, STDOUT_FILENO);
-	dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDERR_FILENO);
-	execvp(argv[0], argv);
-	_exit(EXIT_FAILED);
-}
-
 /* Finds the line that begins with the word `key`, and reads the two words after that as durations. */
-static bool read_answer(FILE *lines, const char *key, int64_t seconds[2])
-{
-	char line[256], *rest;
-
-	while (fgets(line, sizeof(line), lines)) {
-		const char *first = strtok_r(line, " \n", &rest);
-
-		if (first && strcmp(first, key) == 0) {
-			seconds[0] = read_duration(strtok_r(NULL, " =\n", &rest));
-			seconds[1] = read_duration(strtok_r(NULL, " \n", &rest));
-			return true;
-		}
-	}
-	return false;
-}
-
 static bool query(char *const *argv, const char *key, int64_t seconds[2])
 {
+	struct reason why;
+	/* The user's own defaults could filter the job out. */
+	char *lines = command_output((const char *const *)argv, "SQUEUE_*", &why), *rest;
 	bool answered = false;
-	FILE *lines;
-	int ends[2];
-	pid_t pid;
 
-	if (pipe2(ends, O_CLOEXEC) != 0)
-		return false;
-	pid = fork();
-	if (pid == 0)
-		become_query(argv, ends[1]);
-	close(ends[1]);
-	lines = fdopen(ends[0], "r");
-	if (lines && wait_ready(ends[0], POLLIN, awake_ns() + QUERY_WAIT_NS) == 0)
-		answered = read_answer(lines, key, seconds);
-	if (lines)
-		fclose(lines);
-	if (pid > 0) {
-		kill(pid, SIGKILL);
-		waitpid(pid, NULL, 0);
+	for (char *next = lines; next && !answered;) {
+		const char *first = strtok_r(strsep(&next, "\n"), " ", &rest);
+
+		answered = first && strcmp(first, key) == 0;
+		if (answered) {
+			seconds[0] = read_duration(strtok_r(NULL, " =", &rest));
+			seconds[1] = read_duration(strtok_r(NULL, " ", &rest));
+		}
 	}
+	free(lines);
 	return answered;
 }
 
@@ -137,6 +97,20 @@ static bool ask_slurm(int64_t *limit_s, int64_t *left_s)
 	return end != 0;
 }
 
+/* Flux tells only what is left, so its first answer stands for the limit. With no limit, that is 2^32 - 1 s. */
+static bool ask_flux(int64_t *limit_s, int64_t *left_s)
+{
+	static const char *const words[] = { "flux", "job", "timeleft", NULL };
+	static int64_t most_s;
+	struct reason why;
+	char *text = batch_is_flux() ? command_output(words, NULL, &why) : NULL;
+
+	*left_s = text ? read_duration(strtok(text, "\n")) : -1;
+	*limit_s = most_s = MAX(most_s, *left_s);
+	free(text);
+	return *left_s >= 0;
+}
+
 static struct time_limit limit_of(const struct run_plan *plan, int64_t limit_ns, int64_t end_ns)
 {
 	const int64_t reserve_ns = plan->reserve_ns == NOT_GIVEN ? limit_ns / RESERVE_SHARE : plan->reserve_ns;
@@ -153,7 +127,7 @@ struct time_limit limit_find(const struct run_plan *plan)
 		awake_keep_time();
 		return limit_of(plan, plan->time_limit_ns, awake_ns() + plan->time_limit_ns);
 	}
-	if (!ask_slurm(&limit_s, &left_s))
+	if (!ask_slurm(&limit_s, &left_s) && !ask_flux(&limit_s, &left_s))
 		return (struct time_limit){ NEVER, NEVER };
 	return limit_of(plan, limit_s * NS_PER_S, monotonic_ns() + left_s * NS_PER_S);
 }
