@@ -158,6 +158,8 @@ int options_check(const struct job_options *options, struct reason *why)
 		return reason_set(why, -EINVAL, "--mount is missing: name the directory to mount on");
 	if (text[OPTION_NODES] && text[OPTION_HOSTS])
 		return reason_set(why, -EINVAL, "give --nodes or --hosts, not both");
+	if (text[OPTION_REBUILD] && !text[OPTION_RESUME])
+		return reason_set(why, -EINVAL, "--rebuild needs --resume");
 	if (options->nr_local_nodes > 1 && !text[OPTION_LAUNCHER] && !strstr(text[OPTION_MOUNT], "{node}"))
 		return reason_set(
 			why, -EINVAL,

@@ -42,6 +42,9 @@
 	X(ALLOW_OTHER, "allow-other", NULL, true, "let other users into the mount, where the site permits it")         \
 	X(LOG, "log", "DIR", true, "keep the daemons' logs there")                                                     \
 	X(RESUME, "resume", NULL, false, "open the stores that a job with this --mount and --store kept")              \
+	X(REBUILD, "rebuild", NULL, false,                                                                             \
+	  "with --resume: remake each store that is gone from its second\ncopy, on the host that now has its place "   \
+	  "in --hosts")                                                                                                \
 	X(TIMEOUT, "timeout", "TIME", true, "how long a silent node is waited for (default: 10s)")                     \
 	X(BACKING, "backing", "DIR", true,                                                                             \
 	  "make the mount a write-back cache of DIR: what you change or\nremove on the mount is changed or removed "   \

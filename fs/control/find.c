@@ -94,6 +94,17 @@ struct job_handle *jobs_list(void)
 	return jobs;
 }
 
+struct job_handle *job_just_started(const struct tag *tag)
+{
+	struct job_handle *handle = note_job(tag);
+
+	connection_close(&handle->connection);
+	handle->unreachable = false;
+	records_each(note_record);
+	daemons_here(note_socket);
+	return handle;
+}
+
 bool job_counts(const struct job_handle *handle)
 {
 	return !batch_job_id() || tag_of_batch(&handle->tag, batch_job_id());

@@ -43,6 +43,8 @@ struct job_handle {
 struct job_handle *jobs_list(void);
 /* Among those, or NULL. */
 struct job_handle *job_with_tag(const struct tag *tag);
+/* For one that has got new daemons since the list was made. */
+struct job_handle *job_just_started(const struct tag *tag);
 /* The StageFS mount, anyone's, that `path` lies in; or NULL. */
 const struct mount_entry *stagefs_mount_of(const char *path);
 /* Inside a batch job, only what it started counts. */
@@ -56,6 +58,8 @@ const char *job_label(struct job_handle *handle);
 /* Whether `path`, which has its links followed, is one of the job's mount points. */
 bool job_has_mount(struct job_handle *handle, const char *path);
 
+/* For a command that saves files: if set, a lost node on the way of a path is given up, and gets a stand-in. */
+extern bool jobs_want_stand_ins;
 /* Fills in the job and the inner path from `place->path` alone, if that lies in a mount of the user's on this host. */
 bool resolve_in_local_mount(struct resolved_path *resolved);
 /* As stat(2), which would hang on a stopped daemon's mount. Of a file in a mount it tells only st_mode and st_uid. */

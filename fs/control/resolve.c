@@ -16,6 +16,8 @@
 /* Caches one path that has no link in it, since successive paths often share a directory. */
 static char *plain;
 
+bool jobs_want_stand_ins;
+
 void jobs_refresh(void)
 {
 	free(plain);
@@ -95,7 +97,8 @@ static json_t *ask_about(struct job_handle *handle, const char *inside)
 	json_t *reply = NULL;
 	struct reason why;
 
-	job_request(handle, "readlink", json_pack("{s:o}", "path", json_bytes(inside)), &reply, &why);
+	job_request(handle, "readlink",
+		    json_pack("{s:o, s:b}", "path", json_bytes(inside), "stand_in", jobs_want_stand_ins), &reply, &why);
 	return reply;
 }
 

@@ -353,13 +353,15 @@ int control_start(const char *name, struct reason *why)
 {
 	struct rlimit files = { 0 };
 
+	rpc_serve(OP_CONTROL, serve_node);
+	if (!name)
+		return 0;
 	/* Each takes two descriptors, and most must be left for the store and for peers. */
 	getrlimit(RLIMIT_NOFILE, &files);
 	max_clients = MIN(MAX_CLIENTS, files.rlim_cur / 8);
 	listen_fd = socket_listen(name);
 	if (listen_fd < 0)
 		return reason_set(why, listen_fd, "cannot open the control socket: %s", strerror(-listen_fd));
-	rpc_serve(OP_CONTROL, serve_node);
 	fiber_spawn(accept_clients, NULL);
 	return 0;
 }

@@ -59,7 +59,7 @@ void control_ask_all(struct control_group *group, const char *name, json_t *args
 void control_ask_leaves_first(struct control_group *group, const char *name, json_t *args);
 void control_group_end(struct control_group *group);
 
-/* The rest is for the daemon's main. Binds the socket called `name` (see names.h), and serves it and OP_CONTROL. */
+/* The rest is for the daemon's main. Serves OP_CONTROL, and the socket `name` (names.h) unless that is NULL. */
 int control_start(const char *name, struct reason *why);
 /* In a handler: calls fn() once the reply is on its way to stagectl, or the client has gone. */
 void control_after_reply(struct control_call *call, void (*fn)(void));

@@ -77,10 +77,11 @@ int options_from_json(const json_t *value, struct job_options *options, struct r
 
 json_t *down_node_row(uint32_t node, const char *host, int64_t pid)
 {
-	return json_pack("{s:i, s:s, s:I, s:s, s:i, s:i, s:i, s:i, s:i, s:n, s:n, s:n, s:n, s:n, s:n, s:n, s:n, s:n}",
-			 "node", (int)node, "host", host, "pid", (json_int_t)pid, "state", "down", "used_bytes", 0,
-			 "free_bytes", 0, "copy_bytes", 0, "second_bytes", 0, "inodes", 0, "mount", "store", "stores",
-			 "data_path", "data_path_reason", "network", "disk", "second_copy", "cause");
+	return json_pack(
+		"{s:i, s:s, s:I, s:b, s:s, s:i, s:i, s:i, s:i, s:i, s:n, s:n, s:n, s:n, s:n, s:n, s:n, s:n, s:n}",
+		"node", (int)node, "host", host, "pid", (json_int_t)pid, "stand_in", false, "state", "down",
+		"used_bytes", 0, "free_bytes", 0, "copy_bytes", 0, "second_bytes", 0, "inodes", 0, "mount", "store",
+		"stores", "data_path", "data_path_reason", "network", "disk", "second_copy", "cause");
 }
 
 json_t *json_hex(const uint8_t *bytes, size_t len)

@@ -7,6 +7,7 @@
  *   discover for --resume: options; it lists the kept stores in sight, and says whether their job runs on this host
  *   ask      it passes a request on to a daemon of that job
  *   leave    it is not needed, since its node runs; it exits
+ *   restore  for --resume with two copies: it helps to make a store from its second copy (tools/stagefsd/restore.h)
  *   prepare  options and node number; it checks the host, makes the mount point, lists addresses and kept stores
  *   open     job ID and address; it opens the store and gives its port
  *   join     the secret and the node table; it serves, reaches its neighbours, and mounts

@@ -13,6 +13,7 @@
 #include "fs/db/journal.h"
 #include "fs/meta/inode.h"
 #include "fs/mirror/mirror.h"
+#include "fs/mirror/restore.h"
 #include "fs/node/identity.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/flush.h"
@@ -43,6 +44,8 @@ static int open_database(int dir_fd, const char *path, bool is_new, struct reaso
 		err = reason_set(why, -EUCLEAN, "the store %s is damaged: its database is missing", path);
 	else
 		err = db_open(db_path, &space, why);
+	if (!err && job.stands_in)
+		err = restore_records(job.copy_paths[0], why);
 	free(db_path);
 	return err;
 }

@@ -650,7 +650,9 @@ int disk_open(uint32_t disk, int store_fd)
 
 	if (!is_new && errno != EEXIST)
 		return -errno;
-	disks[disk].fd = openat(store_fd, "data", O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+	/* A stand-in's is a link to the second copy's. */
+	disks[disk].fd =
+		openat(store_fd, "data", O_RDONLY | O_DIRECTORY | (job.stands_in ? 0 : O_NOFOLLOW) | O_CLOEXEC);
 	if (disks[disk].fd < 0 || fstatvfs(disks[disk].fd, &fs) || fstat(disks[disk].fd, &folder))
 		return -errno;
 	disks[disk].device = folder.st_dev;

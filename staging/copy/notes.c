@@ -161,6 +161,9 @@ static void tell_failure(struct mover *mover, const struct batch *batch, const s
 	char *target = shortened(note_path(mover, batch, item, TARGET));
 	const char *why = cause(item->err == -E_LOST && S_ISDIR(item->stamp[SOURCE].mode) ? -E_LOST_DIR : item->err);
 
+	if (item->err == -EIO && job_is_mirrored() && !batch->dir[TARGET].in_mount &&
+	    (item->stamp[SOURCE].torn || item->stamp[SOURCE].writers))
+		why = "It is incomplete: it was being written, and a part of it cannot be read";
 	json_object_set_new(note, "cause", json_string(why));
 	json_object_set_new(note, "message",
 			    taken(xasprintf("%s: cannot stage %s %s to %s: %s (while %s)%s", job.nodes[job.self].host,

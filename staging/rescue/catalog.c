@@ -96,12 +96,14 @@ static void add_extent(struct catalog *catalog, const struct record *record)
 	extent->volume = record->extent.volume;
 }
 
-static void add_holding(struct rows *rows, uint64_t ino, uint32_t volume, uint64_t length, int64_t written_ns)
+static struct object_length *add_holding(struct rows *rows, uint64_t ino, uint32_t volume, uint64_t length,
+					 int64_t written_ns)
 {
 	struct object_length *holding = rows_add(rows, ino, volume);
 
 	holding->length = length;
 	holding->written_ns = written_ns;
+	return holding;
 }
 
 static void add_intent(struct catalog *catalog, const struct record *record)
@@ -170,11 +172,11 @@ static void take_gap(void *arg, enum store_table table, uint64_t first, uint64_t
 	add_gap(intake->catalog, volume_node(intake->volume), table, first, last);
 }
 
-static void take_object(void *arg, uint64_t ino, uint64_t length, int64_t written_ns)
+static void take_object(void *arg, uint64_t ino, uint64_t length, int64_t written_ns, bool is_open)
 {
 	const struct intake *intake = arg;
 
-	add_holding(&intake->catalog->objects, ino, intake->volume, length, written_ns);
+	add_holding(&intake->catalog->objects, ino, intake->volume, length, written_ns)->is_open = is_open;
 }
 
 struct store_sink catalog_sink(struct intake *intake)

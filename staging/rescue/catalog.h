@@ -51,6 +51,7 @@ struct object_length {
 	struct row_key key;
 	uint64_t length;
 	int64_t written_ns;
+	bool is_open; /* see struct store_sink */
 };
 
 /* Keyed by the inode and a serial number. */

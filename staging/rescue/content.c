@@ -150,8 +150,11 @@ static void plan_extent(const struct content_plan *plan, uint32_t volume, uint64
 		add_slice(plan, store, offset, MIN(end, length));
 		if (rows_find(&catalog->write_errors, plan->ino, volume))
 			outcome_lose(plan->outcome, offset, end, volume, LOSS_UNWRITTEN);
+		else if (object && object->is_open)
+			outcome_lose(plan->outcome, MAX(offset, length), end, volume, LOSS_NOT_COPIED);
 		else
 			outcome_lose(plan->outcome, MAX(offset, length), recorded, volume, LOSS_SHORT_OBJECT);
+		plan->outcome->size_unknown |= object && object->is_open && limit > plan->outcome->size;
 	}
 }
 

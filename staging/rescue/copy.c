@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "fs/fsck/sums.h"
 #include "staging/posix/create.h"
 #include "staging/posix/diskio.h"
 #include "staging/posix/fstype.h"
@@ -91,6 +92,30 @@ static void copy_slice(struct slice *slice, int to, char *buffer)
 	close(from);
 }
 
+static void copy_from_second(struct slice *slice, int to, char *buffer)
+{
+	uint64_t at = slice->key.second;
+	const uint64_t end = at + slice->len;
+	struct second_object from;
+
+	slice->read_err = second_object_open(stores_second_fd(slice->index), slice->key.first, O_RDONLY, &from);
+	if (slice->read_err)
+		return;
+	while (!slice->write_err && (at = MAX(at, second_object_seek_data(&from, at))) < end) {
+		const ssize_t got =
+			second_object_read(&from, buffer, MIN(end - at, CHUNK_BYTES - at % CHUNK_BYTES), at);
+
+		if (got <= 0)
+			slice->read_err = got ? (int)got : -ENODATA;
+		else
+			slice->write_err = write_at(to, buffer, (size_t)got, at);
+		if (copy_interrupted)
+			slice->write_err = -EINTR;
+		at += got > 0 ? (size_t)got : SUMMED_BYTES - at % SUMMED_BYTES;
+	}
+	second_object_close(&from);
+}
+
 static int open_target(int work_fd, const struct slice *slice, struct temp_mark *mark)
 {
 	int fd;
@@ -110,7 +135,7 @@ static void copy_file(const struct copying *copying, struct slice *first, char *
 	int fd = open_target(copying->work_fd, first, &mark), err = MIN(fd, 0);
 
 	for (struct slice *slice = first; !err && slice < end && slice->key.first == first->key.first; slice++) {
-		copy_slice(slice, fd, buffer);
+		(stores_second_fd(slice->index) < 0 ? copy_slice : copy_from_second)(slice, fd, buffer);
 		err = slice->write_err;
 	}
 	if (!err && first->creates)

@@ -16,6 +16,7 @@ enum fact_kind {
 	FACT_DOUBTFUL_RECORD,
 	FACT_GAP,
 	FACT_OBJECT,
+	FACT_OPEN_OBJECT,
 	FACT_END,
 };
 
@@ -81,9 +82,9 @@ static void put_gap(void *stream, enum store_table table, uint64_t first, uint64
 	put_numbers(stream, FACT_GAP, table, first, last);
 }
 
-static void put_object(void *stream, uint64_t ino, uint64_t length, int64_t written_ns)
+static void put_object(void *stream, uint64_t ino, uint64_t length, int64_t written_ns, bool is_open)
 {
-	put_numbers(stream, FACT_OBJECT, ino, length, (uint64_t)written_ns);
+	put_numbers(stream, is_open ? FACT_OPEN_OBJECT : FACT_OBJECT, ino, length, (uint64_t)written_ns);
 }
 
 json_t *dump_write(int work_fd, uint32_t volume, size_t index)
@@ -112,8 +113,8 @@ static bool pass_on(const struct fact *fact, const char *bytes, const struct sup
 	memcpy(numbers, bytes, sizeof(numbers));
 	if (fact->kind == FACT_GAP) {
 		sink->gap(sink->arg, (enum store_table)MIN(numbers[0], TABLE_OTHER), numbers[1], numbers[2]);
-	} else if (fact->kind == FACT_OBJECT) {
-		sink->object(sink->arg, numbers[0], numbers[1], (int64_t)numbers[2]);
+	} else if (fact->kind == FACT_OBJECT || fact->kind == FACT_OPEN_OBJECT) {
+		sink->object(sink->arg, numbers[0], numbers[1], (int64_t)numbers[2], fact->kind == FACT_OPEN_OBJECT);
 	} else if (record_parse(superblock, fact->table, (struct db_bytes){ bytes, fact->key_len },
 				(struct db_bytes){ bytes + fact->key_len, fact->value_len }, &record)) {
 		record.doubtful = fact->kind == FACT_DOUBTFUL_RECORD;

@@ -28,6 +28,7 @@ static json_t *loss_to_json(const struct loss *loss)
 		[LOSS_SHORT_OBJECT] = "data file missing or too short",
 		[LOSS_UNREADABLE] = "unreadable",
 		[LOSS_UNWRITTEN] = "its disk has lost writes, or someone changed its data file",
+		[LOSS_NOT_COPIED] = "being written when its node was lost",
 		[LOSS_IN_BACKING] = "in the backing directory",
 	};
 	json_t *range = json_pack("{s:I, s:I, s:s}", "offset", (json_int_t)loss->key.first, "length",

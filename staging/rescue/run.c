@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#include "staging/rescue/choose.h"
 #include "staging/rescue/save.h"
 #include "staging/rescue/unflushed.h"
 
@@ -158,7 +159,12 @@ static int choose_stores(struct saving *saving, const json_t *answers, struct re
 		return reason_set(why, -ENOENT,
 				  "no store%s was found; name the --store directories, or folders in them",
 				  saving->request->job ? " of that job" : "");
-	return err ? err : drop_twins(saving, why);
+	if (err)
+		return err;
+	saving->result->damaged_stores += choose_copies(&saving->catalog, saving->request->warn);
+	if (!saving->catalog.stores.count)
+		return reason_set(why, -ENOENT, "no store that can be used was found");
+	return drop_twins(saving, why);
 }
 
 static void warn_of_unclean(const struct saving *saving, const struct catalog_volume *store)

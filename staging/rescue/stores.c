@@ -15,8 +15,12 @@
 #include "fs/cluster/launcher.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
+#include "fs/fsck/sums.h"
+#include "fs/mirror/second.h"
+#include "staging/rescue/evidence.h"
 
 #define ORIGIN_FILE "origin"
+#define REBUILDING_FILE "rebuilding"
 #define FOLDER_PREFIX "stagefs-"
 
 struct open_store {
@@ -199,15 +203,52 @@ static void add_missing(json_t *answer, char *text)
 	free(text);
 }
 
+/* Takes over `row`. Only with two copies is there a choice, for which damage must be known in advance. */
+static void add_store(struct open_store *store, json_t *row, json_t *evidence, json_t *answer)
+{
+	struct reason why;
+
+	store->data_fd = store_open_file(store->dir_fd, DATA_FOLDER, O_DIRECTORY);
+	describe(store, row);
+	json_object_set(row, "evidence", evidence);
+	json_object_set_new(row, "is_second", json_boolean(store->superblock.is_second));
+	if (evidence && !store->superblock.disk && !store->superblock.is_second &&
+	    (store->data_fd < 0 ||
+	     store_scan(store->dir_fd, store->path, &store->superblock, &(struct scan_sink){ 0 }, &why)))
+		json_object_set_new(row, "unreadable", json_true());
+	json_array_append_new(json_object_get(answer, "stores"), row);
+	stores = xrealloc(stores, (nr_stores + 1) * sizeof(*store));
+	stores[nr_stores++] = *store;
+}
+
+static void add_second(const struct open_store *keeper, json_t *evidence, json_t *answer)
+{
+	struct open_store store = { .path = xasprintf("%s/" SECOND_FOLDER, keeper->path),
+				    .folder = keeper->folder,
+				    .dir_fd = store_open_file(keeper->dir_fd, SECOND_FOLDER, O_DIRECTORY),
+				    .lock_fd = -1,
+				    .data_fd = -1 };
+	struct reason why;
+
+	if (store.dir_fd >= 0 && !read_label(store.dir_fd, store.path, &store.superblock, &why) &&
+	    store.superblock.is_second)
+		add_store(&store, json_object(), evidence, answer);
+	else
+		close_store(&store);
+}
+
 /* Takes over `dir_fd` and `path`. */
 static void add_source(int dir_fd, char *path, const json_t *request, json_t *answer)
 {
 	struct open_store store = { .path = path, .dir_fd = dir_fd, .lock_fd = -1, .data_fd = -1 };
-	json_t *row = json_object();
+	json_t *row = json_object(), *evidence;
 	struct reason why;
 	int err = identify(&store, row, &why);
-	bool wanted = !fstat(dir_fd, &store.folder) && is_wanted(&store, json_get_word(request, "job"));
+	bool wanted = !fstat(dir_fd, &store.folder) && is_wanted(&store, json_get_word(request, "job")) &&
+		      !has_file(dir_fd, REBUILDING_FILE);
 
+	if (!err && store.superblock.is_second)
+		err = reason_set(&why, -EINVAL, "%s is a second copy; name the store around it", path);
 	if (!err && wanted)
 		err = lock(&store, &why);
 	if (err == -ENODATA)
@@ -219,11 +260,11 @@ static void add_source(int dir_fd, char *path, const json_t *request, json_t *an
 		close_store(&store);
 		return;
 	}
-	store.data_fd = store_open_file(dir_fd, "data", O_DIRECTORY);
-	describe(&store, row);
-	json_array_append_new(json_object_get(answer, "stores"), row);
-	stores = xrealloc(stores, (nr_stores + 1) * sizeof(store));
-	stores[nr_stores++] = store;
+	evidence = evidence_read(dir_fd);
+	add_store(&store, row, evidence, answer);
+	if (evidence)
+		add_second(&store, evidence, answer);
+	json_decref(evidence);
 }
 
 static void add_path(const char *path, const json_t *request, json_t *answer)
@@ -331,10 +372,29 @@ static int list_folder(const struct open_store *store, unsigned int number, cons
 		else if (!S_ISREG(file.st_mode))
 			err = -EUCLEAN;
 		else
-			sink->object(sink->arg, ino, (uint64_t)file.st_size, timespec_to_ns(file.st_mtim));
+			sink->object(sink->arg, ino, (uint64_t)file.st_size, timespec_to_ns(file.st_mtim), false);
 	}
 	err = errno ? -errno : err;
 	closedir(listing);
+	return err;
+}
+
+static int list_second_folder(const struct open_store *store, unsigned int number, const struct store_sink *sink)
+{
+	uint64_t *inos = NULL;
+	size_t count = 0;
+	int err = objects_list(store->dir_fd, NULL, number, &inos, &count);
+
+	for (size_t i = 0; !err && i < count; i++) {
+		struct second_object object;
+
+		if (ino_home(inos[i]) >= store->superblock.nr_nodes ||
+		    (err = second_object_open(store->dir_fd, inos[i], O_RDONLY, &object)))
+			continue;
+		sink->object(sink->arg, inos[i], object.state.length, object.state.mtime_ns, object.state.is_open);
+		second_object_close(&object);
+	}
+	free(inos);
 	return err;
 }
 
@@ -343,7 +403,7 @@ static int list_objects(const struct open_store *store, const struct store_sink 
 	int err = MIN(store->data_fd, 0);
 
 	for (unsigned int number = 0; number <= 0xff && store->data_fd >= 0; number++) {
-		int failed = list_folder(store, number, sink);
+		int failed = (store->superblock.is_second ? list_second_folder : list_folder)(store, number, sink);
 
 		err = err ? err : failed;
 	}
@@ -367,6 +427,11 @@ json_t *stores_scan(size_t index, const struct store_sink *sink)
 	    err)
 		json_object_set_new(result, "damage", json_bytes(why.text));
 	return result;
+}
+
+int stores_second_fd(size_t index)
+{
+	return index < nr_stores && stores[index].superblock.is_second ? stores[index].dir_fd : -1;
 }
 
 int stores_open_object(size_t index, uint64_t ino)

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "fs/control/server.h"
+#include "fs/net/nodes.h"
 #include "staging/common/view.h"
 #include "staging/transfer/transfer.h"
 
@@ -317,6 +318,10 @@ static int command_add(struct control_call *call, json_t *args, json_t *reply)
 	json_object_set_new(options, "origin", json_integer(job.self));
 	json_object_set_new(options, "same_view",
 			    json_boolean((uint64_t)json_get_int(options, "view") == view_of_mounts()));
+	/* Node 0's stand-in has its records of what was copied, and so is the one to lead. */
+	if (job_is_mirrored() && options && json_get_bool(args, "out") && !json_get_bool(options, "early") &&
+	    !node_answers(0))
+		control_ask(job.self, "stand-in", NULL, NULL, NULL);
 	err = ask_leader(call, options ? leader_choose() : leader_for(args), "leader-add", args, reply);
 	if (err || !json_get_bool(args, "follow"))
 		return err;

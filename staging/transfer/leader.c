@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/control/server.h"
 #include "fs/net/nodes.h"
 #include "staging/copy/engine.h"
 #include "staging/transfer/transfer.h"
@@ -198,6 +199,24 @@ static int tell_of_lost(void *news, size_t node)
 	return 0;
 }
 
+/* A stage-out gives up the nodes that do not answer, as far as their second copies can take their place. */
+static void call_stand_ins(struct transfer *transfer)
+{
+	json_t *reply = NULL, *refusal;
+	size_t i;
+
+	if (!job_is_mirrored() || !transfer->directions[true] || transfer->options.dry_run || transfer->options.sweep)
+		return;
+	control_ask(job.self, "stand-in", NULL, &reply, NULL);
+	json_array_foreach(json_object_get(reply, "refusals"), i, refusal) {
+		char *line = json_bytes_dup(refusal);
+
+		transfer_warn(transfer, "%s", line ? line : "");
+		free(line);
+	}
+	json_decref(reply);
+}
+
 void roll_call(struct transfer *transfer)
 {
 	bool *lost = NULL;
@@ -206,6 +225,7 @@ void roll_call(struct transfer *transfer)
 	struct rpc news = { .in = nodes };
 	bool needed = transfer->options.again || transfer->options.dry_run;
 
+	call_stand_ins(transfer);
 	for (uint32_t node = 0; node < job.nr_nodes; node++)
 		needed |= node_is_lost(node);
 	if (needed)

@@ -146,15 +146,12 @@ static int flush_here(struct control_call *call, json_t *args, json_t *reply)
 	return err;
 }
 
-static int serve_flush(struct control_call *call, json_t *args, json_t *reply)
+static int flush_through_flusher(struct control_call *call, json_t *args, json_t *reply)
 {
 	struct reason why;
 	json_t *answer;
 	int err;
 
-	if (!job.backing_path)
-		return control_fail(call, -EINVAL,
-				    "the job has no backing directory; start it with 'up --backing DIR', or use 'out'");
 	if (job.self == FLUSHER)
 		return flush_here(call, args, reply);
 	err = control_ask(FLUSHER, "flush", args, &answer, &why);
@@ -163,6 +160,34 @@ static int serve_flush(struct control_call *call, json_t *args, json_t *reply)
 	json_object_update(reply, answer);
 	json_decref(answer);
 	return 0;
+}
+
+static bool start_stand_ins(void)
+{
+	json_t *reply = NULL;
+	const bool started = !control_ask(job.self, "stand-in", NULL, &reply, NULL) && json_get_bool(reply, "started");
+
+	json_decref(reply);
+	return started;
+}
+
+/* With "stand_in", a node that is lost before or meanwhile is given up, if it has a second copy. */
+static int serve_flush(struct control_call *call, json_t *args, json_t *reply)
+{
+	const bool gives_up = job_is_mirrored() && json_get_bool(args, "stand_in");
+	int err;
+
+	if (!job.backing_path)
+		return control_fail(call, -EINVAL,
+				    "the job has no backing directory; start it with 'up --backing DIR', or use 'out'");
+	json_object_del(args, "stand_in");
+	if (gives_up)
+		start_stand_ins();
+	do
+		err = flush_through_flusher(call, args, reply);
+	while (gives_up && (err == -EHOSTDOWN || json_array_size(json_object_get(reply, "failures"))) &&
+	       start_stand_ins());
+	return err;
 }
 
 static void on_node_returned(uint32_t node)

@@ -29,7 +29,7 @@ static int stop_daemon(const char *name, bool force, struct reason *why)
 }
 
 /* The kernel says which process has the socket, so no stale or reused process ID is ever killed. */
-static int end_daemon(bool force, struct reason *why)
+int node_end_daemon(bool force, struct reason *why)
 {
 	struct daemon_name name = daemon_name(&node.tag, job.self);
 	int fd = socket_connect(name.text);
@@ -65,8 +65,10 @@ static int clear_mount_and_stores(bool remove, struct reason *why)
 		node_remove_mount_point();
 	if (err >= 0 && remove)
 		err = folders_remove(why);
-	if (err >= 0 && remove)
+	if (err >= 0 && remove) {
+		stores_remove_unfinished();
 		store_forget();
+	}
 	if (err >= 0 && remove && base_err && base_err != -ENOENT)
 		err = reason_set(why, base_err, "%s", base_why.text);
 	if (err >= 0)
@@ -84,6 +86,6 @@ int order_clear(const json_t *order, json_t *answer, struct reason *why)
 	if (!err)
 		err = node_path(OPTION_MOUNT, node.options.text[OPTION_MOUNT], &job.mount_path, why);
 	if (!err)
-		err = end_daemon(json_get_bool(order, "force"), why);
+		err = node_end_daemon(json_get_bool(order, "force"), why);
 	return err ? err : clear_mount_and_stores(json_get_bool(order, "remove"), why);
 }

@@ -144,6 +144,8 @@ int order_discover(const json_t *order, json_t *answer, struct reason *why)
 	else
 		json_object_set_new(answer, "store", json_bytes(node.store_bases[0]));
 	list_stores(answer);
+	/* For a rebuild. Whoever starts a daemon reports a failure. */
+	node_list_addresses(answer, &cause);
 	/* It may be a running node's, and so not ours to remove if the start is undone. */
 	free(job.mount_path);
 	job.mount_path = NULL;

@@ -11,11 +11,14 @@
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
 #include "fs/node/store.h"
+#include "staging/rescue/evidence.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/node.h"
 
 /* Where nodes share a directory, each sees every store. A node that finds its own lists only so many others. */
 #define MOST_OTHERS 16
+/* Of the set of all folders with MARK_REBUILDING. */
+#define UNFINISHED_KEY "unfinished"
 
 /* The mount may be spelt as it was then, {job} and all, or in any way that leads to the same place. */
 static bool is_for_this_mount(const json_t *origin)
@@ -34,16 +37,22 @@ static char *set_key(const char *job_id, int64_t number)
 	return xasprintf("%s %lld", job_id, (long long)number);
 }
 
+/* A store that was given up may lie beside the one that was rebuilt. Only the latest is listed. */
 static void add_origin(json_t *sets, json_t *origin, int folder_fd, char *path)
 {
-	char *key = set_key(json_get_word(origin, "job_id"), json_get_int(origin, "node"));
+	const bool is_unfinished = faccessat(folder_fd, MARK_REBUILDING, F_OK, 0) == 0;
+	char *key = is_unfinished ? xstrdup(UNFINISHED_KEY)
+				  : set_key(json_get_word(origin, "job_id"), json_get_int(origin, "node"));
+	const json_t *rival = is_unfinished ? NULL : json_array_get(json_object_get(sets, key), 0);
+	const int64_t lead = rival ? json_get_int(origin, "epoch") - json_get_int(rival, "epoch") : 0;
 
 	json_object_set_new(origin, "path", json_bytes(path));
 	json_object_set_new(origin, MARK_STARTING, json_boolean(faccessat(folder_fd, MARK_STARTING, F_OK, 0) == 0));
 	json_object_set_new(origin, MARK_REMOVING, json_boolean(faccessat(folder_fd, MARK_REMOVING, F_OK, 0) == 0));
-	if (!json_object_get(sets, key))
+	if (!json_object_get(sets, key) || lead > 0)
 		json_object_set_new(sets, key, json_array());
-	json_array_append(json_object_get(sets, key), origin);
+	if (lead >= 0)
+		json_array_append(json_object_get(sets, key), origin);
 	free(key);
 	free(path);
 }
@@ -175,6 +184,18 @@ static int check_set(const struct folder_set *set, bool *in_use, struct reason *
 	return err;
 }
 
+static json_t *evidence_of(const json_t *origin)
+{
+	char *path = json_get_bytes(origin, "path");
+	const int fd = private_folder_open(AT_FDCWD, path);
+	json_t *evidence = fd < 0 ? NULL : evidence_read(fd);
+
+	if (fd >= 0)
+		close(fd);
+	free(path);
+	return evidence;
+}
+
 static void add_row(json_t *rows, const json_t *origins)
 {
 	const struct folder_set set = set_of(origins);
@@ -188,6 +209,7 @@ static void add_row(json_t *rows, const json_t *origins)
 	if (err)
 		json_object_set_new(set.first, "error", json_bytes(why.text));
 	json_object_set_new(set.first, "damaged", json_boolean(err == -EUCLEAN || err == -ENOENT || err == -EIO));
+	json_object_set_new(set.first, "evidence", evidence_of(set.first));
 	json_object_set_new(set.first, "in_use", json_boolean(in_use));
 	json_object_set_new(set.first, "store_number", json_integer(node.store_number));
 	json_array_insert(rows, json_get_int(set.first, "node") == job.self ? 0 : json_array_size(rows), set.first);
@@ -199,6 +221,7 @@ static void list_for_number(uint32_t store_number, json_t *rows)
 	size_t others_left = node.options.nr_local_nodes ? 0 : MOST_OTHERS;
 	const char *key;
 
+	json_object_del(sets, UNFINISHED_KEY);
 	json_object_foreach(sets, key, origins) {
 		const json_t *own = own_set(sets, json_get_word(json_array_get(origins, 0), "job_id"));
 
@@ -255,6 +278,23 @@ int stores_take(struct reason *why)
 	bool in_use = false;
 
 	return take_set(list_sets(), true, &in_use, why);
+}
+
+void stores_remove_unfinished(void)
+{
+	json_t *sets = list_sets(), *job_id = json_hex(job.id, sizeof(job.id)), *origin;
+	struct reason why;
+	size_t i;
+
+	json_array_foreach(json_object_get(sets, UNFINISHED_KEY), i, origin) {
+		char *path = json_get_bytes(origin, "path");
+
+		if (json_equal(json_object_get(origin, "job_id"), job_id) && json_get_int(origin, "node") == job.self)
+			folder_remove(path, &why);
+		free(path);
+	}
+	json_decref(job_id);
+	json_decref(sets);
 }
 
 int stores_find_for_removal(struct reason *why)

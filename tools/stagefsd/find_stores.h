@@ -11,8 +11,8 @@
 
 /*
  * A row for each store that this host sees, this node's own first: "path", "job_id", "node", "nr_nodes",
- * "started_ns", "store_number" (see node.h), "in_use", its marks, and "error" if it cannot be resumed. With `anywhere`,
- * it also looks where --store leads for other nodes' numbers. It changes node.store_bases.
+ * "started_ns", "store_number" (see node.h), "in_use", its marks, its "evidence" (evidence.h), and "error" if it cannot
+ * be resumed. With `anywhere`, it also looks where --store leads for other nodes' numbers. It changes node.store_bases.
  */
 json_t *stores_list(bool anywhere);
 
@@ -20,5 +20,7 @@ json_t *stores_list(bool anywhere);
 int stores_take(struct reason *why);
 /* The same for removing them: an incomplete set will do, under any number. Fails if a daemon has one open. */
 int stores_find_for_removal(struct reason *why);
+/* Removes what rebuilds of this node that were cut short have left in node.store_bases. */
+void stores_remove_unfinished(void);
 
 #endif

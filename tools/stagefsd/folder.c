@@ -165,13 +165,15 @@ void folder_add(char *path)
 
 void folders_mark(const char *mark, bool set)
 {
-	char *path = job.store_path ? xasprintf("%s/%s", job.store_path, mark) : NULL;
+	for (uint32_t disk = strcmp(mark, MARK_REBUILDING) == 0 ? job.nr_disks : MIN(job.nr_disks, 1); disk--;) {
+		char *path = xasprintf("%s/%s", job.disk_paths[disk], mark);
 
-	if (path && set)
-		mknod(path, S_IFREG | 0600, 0);
-	else if (path)
-		unlink(path);
-	free(path);
+		if (set)
+			mknod(path, S_IFREG | 0600, 0);
+		else
+			unlink(path);
+		free(path);
+	}
 }
 
 static int write_origin(uint32_t disk, int64_t started_ns)
@@ -186,13 +188,15 @@ static int write_origin(uint32_t disk, int64_t started_ns)
 			   "disk", (int)disk, "nr_disks", (int)node.nr_bases, "started_ns", (json_int_t)started_ns,
 			   "mount_option", json_bytes(node.options.text[OPTION_MOUNT]), "mount",
 			   json_bytes(job.mount_path));
+	if (job.epoch)
+		json_object_set_new(origin, "epoch", json_integer(job.epoch));
 	err = private_file_write(fd, ORIGIN_FILE, origin);
 	json_decref(origin);
 	close(fd);
 	return err;
 }
 
-static int make_folder(uint32_t disk, int64_t started_ns, struct reason *why)
+static int make_folder(uint32_t disk, int64_t started_ns, const char *mark, struct reason *why)
 {
 	const char *base = node.store_bases[disk];
 	char *path = xasprintf("%s/stagefs-%u-node%u-XXXXXX", base, geteuid(), job.self);
@@ -202,7 +206,7 @@ static int make_folder(uint32_t disk, int64_t started_ns, struct reason *why)
 		free(path);
 	} else {
 		folder_add(path);
-		folders_mark(MARK_STARTING, true);
+		folders_mark(mark, true);
 		err = write_origin(disk, started_ns);
 	}
 	if (err == -EPERM && job.disk_paths[disk])
@@ -213,12 +217,12 @@ static int make_folder(uint32_t disk, int64_t started_ns, struct reason *why)
 	return 0;
 }
 
-int folders_make(int64_t started_ns, struct reason *why)
+int folders_make(int64_t started_ns, const char *mark, struct reason *why)
 {
 	int err = 0;
 
 	for (uint32_t disk = 0; !err && disk < node.nr_bases; disk++)
-		err = make_folder(disk, started_ns, why);
+		err = make_folder(disk, started_ns, mark, why);
 	return err;
 }
 
@@ -257,7 +261,7 @@ static int remove_entry(const char *path, const struct stat *info, int type, str
 	return (type == FTW_DP ? rmdir(path) : unlink(path)) == 0 || errno == ENOENT ? 0 : errno;
 }
 
-static int remove_folder(const char *path, struct reason *why)
+int folder_remove(const char *path, struct reason *why)
 {
 	int fd = private_folder_open(AT_FDCWD, path), err = fd < 0 ? fd : 0;
 
@@ -295,5 +299,5 @@ int folders_flush(struct reason *why)
 
 int folders_remove(struct reason *why)
 {
-	return each_folder(remove_folder, why);
+	return each_folder(folder_remove, why);
 }

@@ -14,6 +14,8 @@
 /* Empty files in a node's first folder. They tell the leftovers of a killed `up` or `down` from a kept job. */
 #define MARK_STARTING "starting"
 #define MARK_REMOVING "removing"
+/* This one is in each folder of a store that a rebuild has yet to finish, which counts for nothing. */
+#define MARK_REBUILDING "rebuilding"
 
 /*
  * Sets node.store_bases, from --store and node.store_number or the environment; job.mount_path is known. Adds to
@@ -23,8 +25,8 @@ int folder_choose_bases(json_t *warnings, struct reason *why);
 /* Whether a base is on the same file system as an earlier one. */
 bool folder_base_shares_disk(uint32_t base);
 
-/* Sets job.store_path and job.disk_paths to new folders; find_stores.h does so for kept ones. */
-int folders_make(int64_t started_ns, struct reason *why);
+/* Sets job.store_path and job.disk_paths to new folders, with that mark; find_stores.h does so for kept ones. */
+int folders_make(int64_t started_ns, const char *mark, struct reason *why);
 /* Takes over `path`, as the folder of the next disk. */
 void folder_add(char *path);
 /* Sets or clears a mark. A failure, as on a full disk, is ignored. */
@@ -33,5 +35,7 @@ void folders_mark(const char *mark, bool set);
 /* Flushes the files "origin" and "identity", without which a store cannot be resumed. */
 int folders_flush(struct reason *why);
 int folders_remove(struct reason *why);
+/* Any folder of the user's own, with all that it holds. */
+int folder_remove(const char *path, struct reason *why);
 
 #endif

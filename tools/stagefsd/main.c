@@ -30,6 +30,8 @@
 #include "staging/common/channels.h"
 #include "staging/rescue/rescue.h"
 #include "tools/stagefsd/node.h"
+#include "tools/stagefsd/restore.h"
+#include "tools/stagefsd/stand_in.h"
 
 enum stage {
 	STAGE_NEW,
@@ -58,6 +60,9 @@ static const struct transition {
 	{ "commit", STAGE_JOINED, STAGE_RUNNING, order_commit },
 	{ "discover", STAGE_NEW, STAGE_NEW, order_discover },
 	{ "ask", STAGE_NEW, STAGE_NEW, order_ask },
+	{ "restore", STAGE_NEW, STAGE_NEW, order_restore },
+	{ "restore-here", STAGE_NEW, STAGE_NEW, order_restore_here },
+	{ "stand-in", STAGE_NEW, STAGE_PREPARED, order_stand_in },
 	{ "leave", STAGE_NEW, STAGE_DONE, order_leave },
 	{ "clear", STAGE_NEW, STAGE_DONE, order_clear },
 };
@@ -93,6 +98,7 @@ static _Noreturn void stop_and_exit(bool keep, int status)
 
 static _Noreturn void undo_start(void)
 {
+	restore_undo();
 	node.leaves_others = node.restarted;
 	stop_and_exit(node.resumed, 1);
 }
@@ -139,6 +145,9 @@ static void take_orders(void)
 	}
 	if (!err || err == -EAGAIN)
 		return;
+	/* Its partner has ended, without which it can change nothing. */
+	if (job.stands_in)
+		_exit(0);
 	if (stage != STAGE_RUNNING)
 		undo_start();
 	lines_free(&lines);

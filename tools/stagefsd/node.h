@@ -66,6 +66,14 @@ int order_join(const json_t *order, json_t *answer, struct reason *why);
 int order_commit(const json_t *order, json_t *answer, struct reason *why);
 int order_clear(const json_t *order, json_t *answer, struct reason *why);
 
+/* start.c: listens on the order's "address", over the transport that the options ask for, and answers with the "port".
+ */
+int node_listen(const json_t *order, json_t *answer, struct reason *why);
+/* start.c: answers with this host's "addresses" and its "network_namespace". */
+int node_list_addresses(json_t *answer, struct reason *why);
+/* clear.c: ends this node's daemon, if this host still has one. Blocks. */
+int node_end_daemon(bool force, struct reason *why);
+
 /* discover.c: asks a daemon on this host, and blocks. Takes over `args`. -ETIMEDOUT after so long a silence. */
 int neighbour_ask(const char *daemon, const char *command, json_t *args, int64_t silence_ns, json_t **reply,
 		  struct reason *why);
@@ -75,7 +83,9 @@ void node_leave_record(json_t *record, const json_t *table);
 
 /* rejoin.c: fills job.nodes in from the table of "join". Returns whether that was sound. */
 bool table_read(const json_t *table);
+json_t *table_write(void);
 int64_t table_pid(uint32_t number);
+bool table_has_stand_in(uint32_t number);
 /* Straight after a restarted daemon's rpc_start(): tells all nodes of it. Returns whether any that ran has heard. */
 bool rejoin_announce(void);
 

@@ -21,6 +21,7 @@
 #include "fs/storage/space.h"
 #include "staging/transfer/staging.h"
 #include "tools/stagefsd/node.h"
+#include "tools/stagefsd/stand_in.h"
 
 #define LIST_BATCH 128
 
@@ -109,6 +110,8 @@ static int serve_node_status(struct control_call *call, json_t *args, json_t *re
 		link_probe();
 	if (!node.store_is_open)
 		return control_fail(call, -ESHUTDOWN, "it is stopping");
+	if (job.stands_in)
+		return json_object_set_new(reply, "transfers", staging_transfers());
 	space = store_space();
 	passthrough = node.mounted && mount_passthrough(&reason);
 	json_object_set_new(reply, "state", json_string(node.mounted ? "up" : "unmounted"));
@@ -141,6 +144,8 @@ static json_t *node_row(uint32_t n, json_t *said, json_t *transfers)
 	json_object_update_existing(row, said);
 	if (!said && node_is_lost(n))
 		json_object_set_new(row, "cause", json_string(node_state(n) == NODE_DEAD ? "dead" : "silent"));
+	if (said && table_has_stand_in(n))
+		json_object_update_new(row, json_pack("{s:s, s:b}", "cause", "dead", "stand_in", true));
 	return row;
 }
 
@@ -204,6 +209,8 @@ static int resolve(const json_t *args, struct found *found)
 	char *path = json_get_bytes(args, "path");
 	int err = !path ? -EINVAL : !node.store_is_open ? -ESHUTDOWN : vfs_resolve(path, found);
 
+	if (err == -EIO && json_get_bool(args, "stand_in") && stand_ins_start())
+		err = vfs_resolve(path, found);
 	free(path);
 	return err == -ESTALE ? -ENOENT : err;
 }

@@ -15,6 +15,7 @@
 #include "fs/control/startup.h"
 #include "fs/net/nodes.h"
 #include "fs/node/node.h"
+#include "tools/stagefsd/fence.h"
 #include "tools/stagefsd/node.h"
 
 #define TELL_WIDTH 256
@@ -27,7 +28,7 @@ static struct daemon_row {
 	int64_t pid;
 	int64_t restarted_ns; /* 0 for the job's first daemon */
 	char *former_host;    /* a fiber may still be using it */
-	bool starts_too, told;
+	bool starts_too, stands_in, told;
 } * rows;
 
 static struct waitq all_told;
@@ -44,6 +45,7 @@ static bool take_row(uint32_t n, const json_t *row)
 	rows[n].port = (uint16_t)json_get_int(row, "port");
 	rows[n].pid = json_get_int(row, "pid");
 	rows[n].restarted_ns = json_get_int(row, "restarted_ns");
+	rows[n].stands_in = json_get_bool(row, "stands_in");
 	if (!peer->host || strcmp(peer->host, json_get_word(row, "host")) != 0) {
 		free(rows[n].former_host);
 		rows[n].former_host = peer->host;
@@ -54,9 +56,9 @@ static bool take_row(uint32_t n, const json_t *row)
 
 static json_t *row_json(uint32_t n)
 {
-	return json_pack("{s:i, s:s, s:s, s:i, s:I, s:I}", "node", (int)n, "host", job.nodes[n].host, "address",
+	return json_pack("{s:i, s:s, s:s, s:i, s:I, s:I, s:b}", "node", (int)n, "host", job.nodes[n].host, "address",
 			 address_text(&rows[n].address).text, "port", rows[n].port, "pid", (json_int_t)rows[n].pid,
-			 "restarted_ns", (json_int_t)rows[n].restarted_ns);
+			 "restarted_ns", (json_int_t)rows[n].restarted_ns, "stands_in", rows[n].stands_in);
 }
 
 bool table_read(const json_t *table)
@@ -79,6 +81,20 @@ int64_t table_pid(uint32_t n)
 	return rows[n].pid;
 }
 
+bool table_has_stand_in(uint32_t n)
+{
+	return rows[n].stands_in;
+}
+
+json_t *table_write(void)
+{
+	json_t *table = json_array();
+
+	for (uint32_t n = 0; n < job.nr_nodes; n++)
+		json_array_append_new(table, row_json(n));
+	return table;
+}
+
 /* A node's report on itself is always taken; one from a third node only if it is newer than ours. */
 static void hear_of(const json_t *row, bool first_hand)
 {
@@ -91,7 +107,8 @@ static void hear_of(const json_t *row, bool first_hand)
 		return;
 	len = address_to_socket(&rows[n].address, rows[n].port, &socket);
 	node_set_address((uint32_t)n, &socket, len);
-	log_info("node %u was restarted, on %s", (unsigned int)n, job.nodes[n].host);
+	if (!rows[n].stands_in)
+		log_info("node %u was restarted, on %s", (unsigned int)n, job.nodes[n].host);
 }
 
 static int serve_returned(struct control_call *call, json_t *args, json_t *reply)
@@ -100,6 +117,13 @@ static int serve_returned(struct control_call *call, json_t *args, json_t *reply
 
 	(void)call;
 	hear_of(args, true);
+	/* After a rebuild it names another host. */
+	if (json_is_string(json_object_get(args, "resume_command"))) {
+		free(node.resume_command);
+		node.resume_command = json_get_bytes(args, "resume_command");
+	}
+	fence_learn(json_object_get(args, "lineage"));
+	json_object_set_new(reply, "lineage", json_deep_copy(fence_lineage()));
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
 		if (rows[n].restarted_ns)
 			json_array_append_new(newcomers, row_json(n));
@@ -115,10 +139,14 @@ static int tell(void *arg, size_t n)
 	if (n == job.self || rows[n].told)
 		return 0;
 	own = row_json(job.self);
+	json_object_set_new(own, "lineage", json_deep_copy(fence_lineage()));
+	if (node.options.text[OPTION_REBUILD] && !job.stands_in)
+		json_object_set_new(own, "resume_command", json_bytes(node.resume_command));
 	if (control_ask((uint32_t)n, "returned", own, &reply, NULL) == 0)
 		rows[n].told = true;
 	json_array_foreach(json_object_get(reply, "newcomers"), i, row)
 		hear_of(row, false);
+	fence_learn(json_object_get(reply, "lineage"));
 	json_decref(reply);
 	json_decref(own);
 	return 0;
@@ -161,22 +189,18 @@ bool rejoin_announce(void)
 /* All that a dead node needs to come back. */
 static int serve_rejoin(struct control_call *call, json_t *args, json_t *reply)
 {
-	json_t *table;
-
 	(void)args;
 	if (!control_is_local(call))
 		return -EPERM;
 	if (!node.committed || node.stopping)
 		return control_fail(call, -EBUSY, "the job at %s is just %s; try again when that is over",
 				    job.mount_path, node.stopping ? "stopping" : "starting");
-	table = json_array();
-	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		json_array_append_new(table, row_json(n));
-	return json_object_update_new(reply,
-				      json_pack("{s:i, s:o, s:o, s:o, s:o, s:o, s:O}", "node", (int)job.self, "table",
-						table, "secret", json_hex(job.secret, sizeof(job.secret)), "options",
-						options_to_json(&node.options), "batch_id", json_bytes(node.batch_id),
-						"resume_command", json_bytes(node.resume_command), "made", node.made));
+	json_object_set_new(reply, "lineage", json_deep_copy(fence_lineage()));
+	return json_object_update_new(
+		reply, json_pack("{s:i, s:o, s:o, s:o, s:o, s:o, s:O}", "node", (int)job.self, "table", table_write(),
+				 "secret", json_hex(job.secret, sizeof(job.secret)), "options",
+				 options_to_json(&node.options), "batch_id", json_bytes(node.batch_id),
+				 "resume_command", json_bytes(node.resume_command), "made", node.made));
 }
 
 void rejoin_init(void)

@@ -12,6 +12,7 @@
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/mount_point.h"
 #include "tools/stagefsd/node.h"
+#include "tools/stagefsd/stand_in.h"
 
 static struct mutex stopping;
 
@@ -67,6 +68,12 @@ int node_close_store(bool keep, struct reason *why)
 	static bool closed;
 	int err = 0;
 
+	/* Its partner removes its folders. */
+	if (job.stands_in) {
+		node.store_is_open = false;
+		return 0;
+	}
+	stand_in_end();
 	mutex_lock(&stopping);
 	if (node.store_is_open) {
 		node.store_is_open = false;

@@ -28,10 +28,12 @@
 #include "staging/prefetch/replication.h"
 #include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
+#include "tools/stagefsd/fence.h"
 #include "tools/stagefsd/find_stores.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/mount_point.h"
 #include "tools/stagefsd/node.h"
+#include "tools/stagefsd/stand_in.h"
 
 static int refuse_order(struct reason *why)
 {
@@ -70,7 +72,7 @@ static int open_chosen_log(struct reason *why)
 	return err;
 }
 
-static int list_addresses(json_t *answer, struct reason *why)
+int node_list_addresses(json_t *answer, struct reason *why)
 {
 	const char *network = node.options.text[OPTION_NETWORK];
 	struct address_list list = { 0 };
@@ -80,6 +82,7 @@ static int list_addresses(json_t *answer, struct reason *why)
 	for (size_t i = 0; i < list.count; i++)
 		json_array_append_new(texts, json_string(address_text(&list.items[i]).text));
 	json_object_set_new(answer, "addresses", texts);
+	json_object_set_new(answer, "network_namespace", namespace_identity("net"));
 	free(list.items);
 	return err;
 }
@@ -112,7 +115,7 @@ int order_prepare(const json_t *order, json_t *answer, struct reason *why)
 	if (!err)
 		err = folder_choose_bases(warnings, why);
 	if (!err)
-		err = list_addresses(answer, why);
+		err = node_list_addresses(answer, why);
 	if (!err)
 		err = mount_point_prepare(job.mount_path, node.made, why);
 	if (err)
@@ -122,7 +125,6 @@ int order_prepare(const json_t *order, json_t *answer, struct reason *why)
 	if (!node.options.text[OPTION_RESUME])
 		json_object_set_new(answer, "kept", stores_list(false));
 	json_object_set_new(answer, "mount_namespace", namespace_identity("mnt"));
-	json_object_set_new(answer, "network_namespace", namespace_identity("net"));
 	return 0;
 }
 
@@ -153,21 +155,25 @@ struct opening {
 	struct reason *why;
 };
 
-static int open_and_listen(void *arg)
+static int open_store(void *why)
+{
+	struct reason cause;
+	const int err = store_open(job.store_path, &cause);
+
+	if (err == -ENOSPC || err == -EDQUOT)
+		return reason_set(why, err, "%.900s; free some space there%s", cause.text,
+				  node.resumed ? "" : ", or choose another --store");
+	node.store_is_open = !err;
+	return err ? reason_set(why, err, "%s", cause.text) : 0;
+}
+
+static int start_listening(void *arg)
 {
 	struct opening *opening = arg;
 	struct sockaddr_storage socket;
-	socklen_t len = address_to_socket(&opening->address, 0, &socket);
-	struct reason cause;
-	int err = store_open(job.store_path, &cause);
+	const socklen_t len = address_to_socket(&opening->address, 0, &socket);
+	const int err = rpc_listen(&socket, len);
 
-	if (err == -ENOSPC || err == -EDQUOT)
-		return reason_set(opening->why, err, "%.900s; free some space there%s", cause.text,
-				  node.resumed ? "" : ", or choose another --store");
-	if (err)
-		return reason_set(opening->why, err, "%s", cause.text);
-	node.store_is_open = true;
-	err = rpc_listen(&socket, len);
 	if (err)
 		return reason_set(opening->why, err,
 				  "cannot listen on %s: %s; bring that interface up, or choose another --network",
@@ -194,15 +200,29 @@ static int choose_encryption(const struct address *address, struct reason *why)
 			  "check its configuration, or give --trust-network");
 }
 
-int order_open(const json_t *order, json_t *answer, struct reason *why)
+int node_listen(const json_t *order, json_t *answer, struct reason *why)
 {
 	struct opening opening = { .why = why };
+	int err = address_parse(json_get_word(order, "address"), &opening.address) ? refuse_order(why) : 0;
+
+	if (!err)
+		err = choose_encryption(&opening.address, why);
+	if (!err && node.options.fabric)
+		err = use_fabric(&opening.address, why);
+	if (!err)
+		err = loop_call(start_listening, &opening);
+	json_object_set_new(answer, "port", json_integer(opening.port));
+	return err;
+}
+
+int order_open(const json_t *order, json_t *answer, struct reason *why)
+{
 	int err = 0;
 
 	node.resumed = node.options.text[OPTION_RESUME] != NULL;
-	if (!json_get_hex(order, "job_id", job.id, sizeof(job.id)) ||
-	    address_parse(json_get_word(order, "address"), &opening.address) != 0)
+	if (!json_get_hex(order, "job_id", job.id, sizeof(job.id)))
 		err = refuse_order(why);
+	job.epoch = (uint32_t)json_get_int(order, "epoch");
 	job.timeout_ns = options_timeout_ns(&node.options);
 	/* A site that forbids nodes to launch one another still lets their daemons talk. */
 	job.fan_out = MIN(options_fan_out(&node.options), JOB_FAN_OUT);
@@ -211,18 +231,16 @@ int order_open(const json_t *order, json_t *answer, struct reason *why)
 	job.allow_other = node.options.text[OPTION_ALLOW_OTHER] != NULL;
 	job.no_passthrough = node.options.text[OPTION_NO_PASSTHROUGH] != NULL;
 	if (!err)
-		err = choose_encryption(&opening.address, why);
-	if (!err && node.options.fabric)
-		err = use_fabric(&opening.address, why);
+		err = node_listen(order, answer, why);
 	if (!err)
 		err = settle_capacity(why);
-	if (!err)
-		err = node.resumed ? stores_take(why) : folders_make(json_get_int(order, "started_ns"), why);
+	if (!err && !job.stands_in)
+		err = node.resumed ? stores_take(why)
+				   : folders_make(json_get_int(order, "started_ns"), MARK_STARTING, why);
 	crash_point("start-folders");
 	if (!err)
-		err = loop_call(open_and_listen, &opening);
+		err = loop_call(open_store, why);
 	crash_point("start-opened");
-	json_object_set_new(answer, "port", json_integer(opening.port));
 	return err;
 }
 
@@ -230,7 +248,7 @@ int order_open(const json_t *order, json_t *answer, struct reason *why)
 static json_t *first_table;
 
 struct joining {
-	const json_t *table;
+	const json_t *table, *lineage;
 	uint32_t contact; /* for a restart: a node that runs */
 	struct reason *why;
 	bool alone; /* no such node has answered */
@@ -313,10 +331,13 @@ static int serve(void *arg)
 	watch_init();
 	rejoin_init();
 	stop_init();
+	fence_init();
+	stand_in_init();
+	fence_start(joining->lineage);
 	broadcast_serve();
 	err = node_start_backing(joining->why);
 	if (!err)
-		err = control_start(daemon_name(&node.tag, job.self).text, joining->why);
+		err = control_start(job.stands_in ? NULL : daemon_name(&node.tag, job.self).text, joining->why);
 	if (err)
 		return err;
 	strays_adopt();
@@ -352,8 +373,8 @@ static int mount_here(void *why)
 
 int order_join(const json_t *order, json_t *answer, struct reason *why)
 {
-	struct joining joining = { json_object_get(order, "table"), (uint32_t)json_get_int(order, "contact"), why,
-				   false };
+	struct joining joining = { json_object_get(order, "table"), json_object_get(order, "lineage"),
+				   (uint32_t)json_get_int(order, "contact"), why, false };
 	int lock_fd = -1;
 	int err = json_get_hex(order, "secret", job.secret, sizeof(job.secret)) ? 0 : refuse_order(why);
 
@@ -363,9 +384,9 @@ int order_join(const json_t *order, json_t *answer, struct reason *why)
 		err = refuse_order(why);
 	if (!err)
 		err = loop_call(serve, &joining);
-	if (!err)
+	if (!err && !job.stands_in)
 		err = mount_point_claim(job.mount_path, &lock_fd, why);
-	if (!err)
+	if (!err && !job.stands_in)
 		err = loop_call(mount_here, why);
 	close_once(&lock_fd);
 	json_object_set_new(answer, "alone", json_boolean(joining.alone));
@@ -387,18 +408,21 @@ static int note_committed(void *arg)
 {
 	(void)arg;
 	node.committed = true;
-	fiber_spawn(flush_folders, NULL);
+	if (!job.stands_in)
+		fiber_spawn(flush_folders, NULL);
 	staging_begin();
 	return 0;
 }
 
 int order_commit(const json_t *order, json_t *answer, struct reason *why)
 {
-	int err = node.options.text[OPTION_LOG] ? 0 : log_to(job.store_path, "log", why);
+	int err = node.options.text[OPTION_LOG] || job.stands_in ? 0 : log_to(job.store_path, "log", why);
 
 	(void)answer;
 	if (err)
 		return err;
+	if (job.stands_in)
+		return loop_call(note_committed, NULL);
 	crash_point("start-commit");
 	folders_mark(MARK_STARTING, false);
 	folders_mark(MARK_REMOVING, false);

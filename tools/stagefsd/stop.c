@@ -27,6 +27,7 @@
 #include "staging/transfer/staging.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/node.h"
+#include "tools/stagefsd/stand_in.h"
 
 /* How often a leader that waits for transfers looks whether its client is still there. */
 #define WAIT_SLICE_NS NS_PER_S
@@ -329,14 +330,20 @@ static void close_stores(struct control_group *group, bool remove, json_t *reply
 {
 	json_t *args = json_pack("{s:b}", "remove", remove);
 	json_t *lost = json_array(), *stores = json_array();
+	bool *stood_in = xcalloc(job.nr_nodes, sizeof(*stood_in));
 
+	for (uint32_t n = 0; n < job.nr_nodes; n++)
+		stood_in[n] = table_has_stand_in(n) && !group->net.nodes[n].lost;
 	control_ask_all(group, "stop-close", args);
 	json_decref(args);
 	for (uint32_t n = 0; n < job.nr_nodes; n++)
-		if (group->net.nodes[n].lost)
-			json_array_append_new(lost, json_pack("{s:i, s:s}", "node", (int)n, "host", job.nodes[n].host));
+		if (group->net.nodes[n].lost || stood_in[n])
+			json_array_append_new(lost, json_pack("{s:i, s:s, s:b}", "node", (int)n, "host",
+							      job.nodes[n].host, "stand_in", stood_in[n]));
 		else if (!remove)
 			json_array_append(stores, json_object_get(group->replies[n], "store"));
+	free(stood_in);
+	json_object_set_new(reply, "copies", json_integer(job.copies));
 	json_object_set_new(reply, "kept", json_boolean(!remove));
 	json_object_set_new(reply, "stores", stores);
 	json_object_set_new(reply, "lost", lost);
@@ -395,6 +402,10 @@ static int serve_down(struct control_call *call, json_t *args, json_t *reply)
 	int err = 0;
 
 	group.net.hurried = json_get_bool(args, "force");
+	/* A stand-in is of use only to write back, or to tell whether the stores may go. */
+	if (!group.net.hurried &&
+	    (job.backing_path || !(json_get_bool(args, "keep") || json_get_bool(args, "discard"))))
+		stand_ins_start();
 	if (group.net.hurried)
 		control_ask_all(&group, "hello", NULL);
 	else if ((err = await_transfers(call, &group)) == 0)
@@ -427,9 +438,11 @@ static int serve_unsaved(struct control_call *call, json_t *args, json_t *reply)
 {
 	struct control_group group = control_group_begin();
 	json_t *unsaved = NULL;
-	int err = await_transfers(call, &group);
+	int err;
 
 	(void)args;
+	stand_ins_start();
+	err = await_transfers(call, &group);
 	if (!err && (!job.backing_path || write_back_fails()) && !(unsaved = search_unsaved(&group, true)))
 		err = control_fail(call, -ESHUTDOWN, "the job is stopping");
 	json_object_update(reply, unsaved);

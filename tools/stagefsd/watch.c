@@ -68,7 +68,7 @@ static json_t *call_roll(json_t *lost, bool hurried, bool *stopping)
 	group.net.hurried = hurried;
 	control_ask_all(&group, "watch-here", args);
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
-		if (group.net.nodes[n].lost)
+		if (group.net.nodes[n].lost || table_has_stand_in(n))
 			json_array_append_new(missing, json_integer(n));
 		*stopping |= json_get_bool(group.replies[n], "stopping");
 	}

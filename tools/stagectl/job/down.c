@@ -66,11 +66,16 @@ static json_t *outcome_of_dead(const struct job_handle *handle)
 			 json_object_get(handle->record, "resume_command"));
 }
 
-static void tell_clearers(struct spawner *spawner, const struct job_handle *handle, bool remove)
+/* Its second copy has taken its place, so its daemon and its host no longer matter. */
+static bool was_given_up(const json_t *lost, size_t i)
+{
+	return json_get_bool(json_array_get(lost, i), "stand_in");
+}
+
+static void tell_clearers(struct spawner *spawner, const struct job_handle *handle, const json_t *lost, bool remove)
 {
 	static const char *const copied[] = { "nr_nodes", "job_id", "batch_id", "options", "made" };
-	json_t *order = json_pack("{s:s, s:s, s:b, s:b}", "step", "clear", "tag", handle->tag.text, "force",
-				  given[FORCE], "remove", remove);
+	json_t *order = json_pack("{s:s, s:s, s:b}", "step", "clear", "tag", handle->tag.text, "remove", remove);
 
 	/* A daemon that is cut off may wait for the others while it stops. */
 	spawner->timeout_ns += 10 * NS_PER_S + (given[FORCE] ? 0 : 3 * job_timeout_ns(handle));
@@ -79,7 +84,10 @@ static void tell_clearers(struct spawner *spawner, const struct job_handle *hand
 	spawner_tell_all(spawner, order);
 	for (struct spawned_node *member = spawner->members; member < spawner->members + spawner->count; member++)
 		if (member->state == MEMBER_ASKED)
-			spawner_tell(member, json_pack("{s:i, s:s}", "node", (int)member->node, "host", member->host));
+			spawner_tell(
+				member,
+				json_pack("{s:i, s:s, s:b}", "node", (int)member->node, "host", member->host, "force",
+					  given[FORCE] || was_given_up(lost, (size_t)(member - spawner->members))));
 	spawner_await(spawner);
 }
 
@@ -119,21 +127,23 @@ static void launch_clearers(struct spawner *spawner, const json_t *record, const
 /* Runs stagefsd once more on each lost node. Returns whether all are clear. */
 static bool clear_nodes(const struct job_handle *handle, const json_t *lost, bool remove)
 {
-	size_t nr_failed = 0;
+	size_t nr_failed = 0, nr_told = 0;
 	struct spawner spawner;
 
 	launch_clearers(&spawner, handle->record, lost);
 	if (!spawner.interrupted)
-		tell_clearers(&spawner, handle, remove);
+		tell_clearers(&spawner, handle, lost, remove);
 	spawner_end(&spawner, NULL);
 	for (size_t i = 0; i < spawner.count && !spawner.interrupted; i++) {
 		const struct spawned_node *member = &spawner.members[i];
 		char *problem;
 
-		if (member->state == MEMBER_READY || ++nr_failed > MAX_LINES)
+		nr_failed += member->state != MEMBER_READY && !was_given_up(lost, i);
+		if (member->state == MEMBER_READY || ++nr_told > MAX_LINES)
 			continue;
 		problem = member_failure(&spawner, member);
-		failure("node %u (%s): cannot clear up: %s", member->node, member->host, problem);
+		notice("%snode %u (%s): cannot clear up: %s", was_given_up(lost, i) ? "warning: " : "", member->node,
+		       member->host, problem);
 		free(problem);
 	}
 	if (spawner.interrupted)
@@ -191,8 +201,9 @@ static void tell_lost(const json_t *outcome)
 		return;
 	}
 	for (size_t i = 0; i < MIN(json_array_size(lost), MAX_LINES); i++)
-		warning("node %d (%s) did not answer", (int)json_get_int(json_array_get(lost, i), "node"),
-			json_get_word(json_array_get(lost, i), "host"));
+		warning("node %d (%s) did not answer%s", (int)json_get_int(json_array_get(lost, i), "node"),
+			json_get_word(json_array_get(lost, i), "host"),
+			was_given_up(lost, i) ? ", so its second copy took its place" : "");
 	if (json_array_size(lost) > MAX_LINES)
 		warning("nor did %zu more nodes", json_array_size(lost) - MAX_LINES);
 }
@@ -206,7 +217,9 @@ static void tell_kept(const json_t *outcome)
 	/* Not through notice(): this line is for pasting, so it must stand exactly as it is. */
 	fprintf(stderr, "  %s\n", command ? command : "stagectl up --resume, with the options that started the job");
 	if (json_array_size(json_object_get(outcome, "lost")))
-		notice("if a node's store is gone for good, 'stagectl rescue' copies out what the others hold");
+		notice("if a node's store is gone for good, %s",
+		       json_get_int(outcome, "copies") > 1 ? "add --rebuild, and put a spare host in its place"
+							   : "'stagectl rescue' copies out what the others hold");
 	if (store && batch_job_id())
 		warning("many sites erase a node's disk when the batch job ends; save the results before then");
 	free(store);

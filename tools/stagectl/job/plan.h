@@ -22,6 +22,8 @@ int plan_return_address(json_t *node, json_t *old, const json_t *running);
 
 /* Warns of the newest kept job but that of `except`, which may be NULL. */
 void plan_warn_of_old_stores(const json_t *hosts, const char *except);
+/* The ID of the job that plan_resume() will try, borrowed; NULL if there is none with a node for each host. */
+const char *plan_job_to_resume(const json_t *hosts);
 /* Picks the newest job that can be resumed, and sets each host's "row" to the one of its "kept" that it is to open. */
 int plan_resume(json_t *hosts, uint8_t *job_id);
 /* The row in a host's "kept" for that node of that job, or NULL. */

@@ -236,6 +236,15 @@ static int assign_hosts(json_t *hosts, const char *job_id)
 	return status;
 }
 
+const char *plan_job_to_resume(const json_t *hosts)
+{
+	json_t *jobs = list_jobs(hosts);
+	const json_t *row = row_of(best_job(jobs, NULL, false));
+
+	json_decref(jobs);
+	return json_get_int(row, "nr_nodes") == (int64_t)json_array_size(hosts) ? json_get_word(row, "job_id") : NULL;
+}
+
 int plan_resume(json_t *hosts, uint8_t *job_id)
 {
 	json_t *jobs = list_jobs(hosts);

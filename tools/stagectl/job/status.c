@@ -241,6 +241,8 @@ static const char *advice_on(const json_t *node)
 {
 	const char *cause = json_get_word(node, "cause");
 
+	if (json_get_bool(node, "stand_in"))
+		return ": its second copy stands in; the job's 'stagectl up' with --resume --rebuild brings it back";
 	if (strcmp(cause, "dead") == 0)
 		return ": its daemon has ended; the job's 'stagectl up' with --resume restarts it";
 	return *cause ? ": it does not answer, and is taken back when it does" : "";

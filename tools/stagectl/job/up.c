@@ -209,7 +209,8 @@ static int start_job(void)
 		spawner_release(&up.spawner);
 		plan_warn(up.nodes);
 		forget_dead_jobs();
-		return up.running ? up_tell_restart(true) : EXIT_DONE;
+		status = up.running ? up_tell_restart(true) : EXIT_DONE;
+		return !status && up.options.text[OPTION_REBUILD] && up_lineage() ? up_await_protection() : status;
 	}
 	spawner_end(&up.spawner, json_pack("{s:s, s:O}", "step", "abort", "made", up.made));
 	if (!up.running)

@@ -13,6 +13,8 @@
 #define SPAWNER_FAILED (-1)
 #define NONE_TO_RESTART (-2)
 
+#define UP_MOST_LINES 10 /* of one kind */
+
 struct start {
 	struct job_options options;
 	const char *batch_id;
@@ -32,6 +34,7 @@ struct start {
 	json_t *made;	     /* the directories that any node has made */
 	json_t *discoveries; /* for --resume: each member's answer to "discover" */
 	json_t *running;     /* to restart nodes: the running job's reply to "rejoin" */
+	json_t *evidence;    /* the evidence_sum() of each job with two copies in the discoveries, by its ID */
 };
 
 extern struct start up;
@@ -46,6 +49,9 @@ int up_refuse_running(const json_t *about);
 int up_launch(void);
 /* The options as daemons get them. */
 json_t *up_daemon_options(void);
+/* These two are those of the running job, if there is one. */
+json_t *up_job_options(void);
+json_t *up_batch_id(void);
 /* Sets up.starting and up.job_id for a new job. */
 int up_choose_new(void);
 int up_start_nodes(void);
@@ -54,5 +60,19 @@ int up_start_nodes(void);
 int up_choose_stores(void);
 /* Says which nodes were restarted, and why others were not. Returns the exit status. */
 int up_tell_restart(bool done);
+/* Sets up.discoveries, and judges their stores. Returns as spawner_await(). */
+int up_discover(void);
+json_t *up_discovery(const struct spawned_node *member);
+/* Passes a request on to the running job. Takes over `args`. The reply is the member's answer. */
+int up_ask(struct spawned_node *contact, const char *command, json_t *args);
+
+/* up_restore.c: gives an "error" to each store in up.discoveries that is outdated. */
+void up_judge_stores(void);
+/* Borrowed. NULL unless the job that starts has had two copies before. */
+json_t *up_lineage(void);
+/* Makes the stores that need it from their second copies, or says why not. `contact` is NULL unless the job runs. */
+int up_restore_stores(const char *job_id, struct spawned_node *contact);
+/* After a rebuild: waits until every node has its second copy again. Returns the exit status. */
+int up_await_protection(void);
 
 #endif

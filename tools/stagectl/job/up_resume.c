@@ -11,36 +11,46 @@
 #include "tools/stagectl/job/plan.h"
 #include "tools/stagectl/job/up.h"
 
-#define MAX_LINES 10
-
 static json_t *about;	 /* the greeting of the daemon that speaks for the running job */
 static json_t *problems; /* lines on its nodes that may be dead, and are not restarted */
 
-static json_t *discovery_of(const struct spawned_node *member)
+json_t *up_discovery(const struct spawned_node *member)
 {
 	return json_array_get(up.discoveries, (size_t)(member - up.spawner.members));
 }
 
-static int discover(void)
+int up_discover(void)
 {
 	int err;
 
+	for (size_t i = 0; i < up.spawner.count; i++)
+		up.spawner.members[i].node = (uint32_t)i;
 	spawner_tell_all(&up.spawner, json_pack("{s:s, s:s, s:i, s:o, s:o}", "step", "discover", "tag", up.tag.text,
 						"nr_nodes", (int)up.spawner.count, "batch_id", json_bytes(up.batch_id),
 						"options", up_daemon_options()));
 	for (struct spawned_node *member = up.spawner.members; member < up.spawner.members + up.spawner.count; member++)
 		if (member->state == MEMBER_ASKED)
 			spawner_tell(member, json_pack("{s:i, s:s}", "node", (int)member->node, "host", member->host));
+	up.spawner.timeout_ns += DISCOVER_NS;
 	err = spawner_await(&up.spawner);
+	up.spawner.timeout_ns -= DISCOVER_NS;
 	json_decref(up.discoveries);
 	up.discoveries = json_array();
 	for (struct spawned_node *member = up.spawner.members; member < up.spawner.members + up.spawner.count;
 	     member++) {
 		json_array_append_new(up.discoveries,
 				      member->state == MEMBER_READY ? json_copy(member->answer) : json_object());
-		json_object_set_new(discovery_of(member), "host", json_string(member->host));
+		json_object_set_new(up_discovery(member), "host", json_string(member->host));
 	}
+	up_judge_stores();
 	return err;
+}
+
+/* A daemon that was given up may not know it yet. */
+static bool was_given_up(const json_t *discovery, const json_t *running)
+{
+	return json_get_bool(find_store_row(discovery, json_get_word(running, "job_id"), json_get_int(running, "node")),
+			     "outdated");
 }
 
 /* The member beside a daemon of the running job, or NULL. One that has begun to stop goes first. */
@@ -50,18 +60,19 @@ static struct spawned_node *find_contact(void)
 
 	for (struct spawned_node *member = up.spawner.members; member < up.spawner.members + up.spawner.count;
 	     member++) {
-		json_t *running = json_object_get(discovery_of(member), "running");
+		json_t *running = json_object_get(up_discovery(member), "running");
 
-		if (json_is_object(running) && (!contact || json_get_bool(running, "stopping"))) {
+		if (json_is_object(running) && !was_given_up(up_discovery(member), running) &&
+		    (!contact || json_get_bool(running, "stopping"))) {
 			contact = member;
-			about = running;
+			json_decref(about);
+			about = json_incref(running);
 		}
 	}
 	return contact;
 }
 
-/* Takes over `args`. */
-static int ask(struct spawned_node *contact, const char *command, json_t *args)
+int up_ask(struct spawned_node *contact, const char *command, json_t *args)
 {
 	spawner_tell(contact,
 		     json_pack("{s:s, s:O, s:O, s:s, s:o}", "step", "ask", "tag", json_object_get(about, "tag"), "node",
@@ -71,14 +82,20 @@ static int ask(struct spawned_node *contact, const char *command, json_t *args)
 
 static int choose_all(void)
 {
-	int status = plan_resume(up.discoveries, up.job_id);
+	const char *job_id = plan_job_to_resume(up.discoveries);
+	int status = job_id ? up_restore_stores(job_id, NULL) : 0;
 
+	if (!status)
+		status = plan_resume(up.discoveries, up.job_id);
+	if (status == EXIT_FAILED && up_lineage() && !up.options.text[OPTION_REBUILD])
+		notice("this job has second copies: with --rebuild, a store that is gone is remade on the host in its "
+		       "place");
 	if (!status)
 		status = up_refuse_second_job();
 	for (size_t i = 0; !status && i < up.spawner.count; i++) {
 		struct spawned_node *member = &up.spawner.members[i];
 
-		member->node = (uint32_t)json_get_int(json_object_get(discovery_of(member), "row"), "node");
+		member->node = (uint32_t)json_get_int(json_object_get(up_discovery(member), "row"), "node");
 		up.starting[member->node] = member;
 		up.nr_starting++;
 	}
@@ -111,7 +128,7 @@ static void find_local_holders(struct spawned_node **holders)
 			const size_t i = (n + step) % up.spawner.count;
 
 			if (holders[n] || taken[i] ||
-			    !find_store_row(discovery_of(&up.spawner.members[i]), job_id, (int64_t)n))
+			    !find_store_row(up_discovery(&up.spawner.members[i]), job_id, (int64_t)n))
 				continue;
 			holders[n] = &up.spawner.members[i];
 			taken[i] = true;
@@ -144,8 +161,8 @@ static json_t *find_holders(struct spawned_node **holders)
 	return new_hosts;
 }
 
-/* A host that is new to the job stands in for a node whose own was left out, if it has that node's store. */
-static struct spawned_node *find_stand_in(json_t *new_hosts, size_t node)
+/* A host that is new to the job takes a node whose own was left out, if it has that node's store. */
+static struct spawned_node *find_new_host(json_t *new_hosts, size_t node)
 {
 	const json_t *index;
 	const char *host;
@@ -153,7 +170,7 @@ static struct spawned_node *find_stand_in(json_t *new_hosts, size_t node)
 	json_object_foreach(new_hosts, host, index) {
 		struct spawned_node *member = &up.spawner.members[json_integer_value(index)];
 
-		if (!find_store_row(discovery_of(member), json_get_word(about, "job_id"), (int64_t)node))
+		if (!find_store_row(up_discovery(member), json_get_word(about, "job_id"), (int64_t)node))
 			continue;
 		json_object_del(new_hosts, host);
 		return member;
@@ -164,7 +181,7 @@ static struct spawned_node *find_stand_in(json_t *new_hosts, size_t node)
 static void consider(size_t node, struct spawned_node *member)
 {
 	json_t *row =
-		member ? find_store_row(discovery_of(member), json_get_word(about, "job_id"), (int64_t)node) : NULL;
+		member ? find_store_row(up_discovery(member), json_get_word(about, "job_id"), (int64_t)node) : NULL;
 	char *error = json_get_bytes(row, "error");
 
 	if (member)
@@ -173,15 +190,17 @@ static void consider(size_t node, struct spawned_node *member)
 		add_problem(node, "its host is not among those given", "");
 	} else if (member->dropped) {
 		/* up_tell_restart() reports it, with its launcher's output. */
-	} else if (json_get_bool(row, "in_use")) {
-		if (!json_is_object(json_object_get(discovery_of(member), "running")))
+	} else if (json_get_bool(row, "in_use") && !json_get_bool(row, "outdated")) {
+		if (!json_is_object(json_object_get(up_discovery(member), "running")))
 			warning("node %zu (%s) does not answer, but it is not dead: its daemon has the store open",
 				node, member->host);
 	} else if (!row || error) {
 		add_problem(node, row ? error : "its store is missing from --store",
-			    "; 'stagectl out' saves the files that do not need it");
+			    up_lineage() && !up.options.text[OPTION_REBUILD] && !json_get_bool(row, "outdated")
+				    ? "; --rebuild remakes it from its second copy"
+				    : "; 'stagectl out' saves the files that do not need it");
 	} else {
-		json_object_set(discovery_of(member), "row", row);
+		json_object_set(up_discovery(member), "row", row);
 		up.starting[up.nr_starting++] = member;
 	}
 	free(error);
@@ -192,11 +211,11 @@ static int dismiss_rest(void)
 	struct spawned_node *const end = up.spawner.members + up.spawner.count;
 
 	for (struct spawned_node *member = up.spawner.members; member < end; member++)
-		if (!member->dropped && !json_object_get(discovery_of(member), "row"))
+		if (!member->dropped && !json_object_get(up_discovery(member), "row"))
 			spawner_tell(member, json_pack("{s:s}", "step", "leave"));
 	spawner_await(&up.spawner);
 	for (struct spawned_node *member = up.spawner.members; member < end; member++)
-		if (!json_object_get(discovery_of(member), "row"))
+		if (!json_object_get(up_discovery(member), "row"))
 			spawner_drop(member);
 	return up.spawner.interrupted ? SPAWNER_FAILED : 0;
 }
@@ -208,15 +227,26 @@ static int choose_dead(void)
 
 	problems = json_array();
 	for (size_t n = 0; n < up.spawner.count; n++)
-		consider(n, holders[n] ? holders[n] : find_stand_in(new_hosts, n));
+		consider(n, holders[n] ? holders[n] : find_new_host(new_hosts, n));
 	json_decref(new_hosts);
 	free(holders);
 	return up.nr_starting ? dismiss_rest() : NONE_TO_RESTART;
 }
 
+static int ask_of_job(struct spawned_node *contact)
+{
+	if (up_ask(contact, "rejoin", json_object()) != 0)
+		return SPAWNER_FAILED;
+	json_decref(up.running);
+	up.running = json_incref(contact->answer);
+	up_judge_stores();
+	return 0;
+}
+
 static int restart(struct spawned_node *contact)
 {
 	struct tag tag;
+	int status;
 
 	if (!tag_parse(json_get_word(about, "tag"), &tag) || (up.batch_id && !tag_of_batch(&tag, up.batch_id)) ||
 	    json_get_int(about, "nr_nodes") != (int64_t)up.spawner.count)
@@ -224,32 +254,30 @@ static int restart(struct spawned_node *contact)
 	for (size_t i = 0; i < up.spawner.count; i++)
 		if (up.spawner.members[i].state != MEMBER_READY)
 			spawner_drop(&up.spawner.members[i]);
-	if (ask(contact, "rejoin", json_object()) != 0)
-		return SPAWNER_FAILED;
-	up.running = json_incref(contact->answer);
-	up.tag = tag;
 	json_get_hex(about, "job_id", up.job_id, sizeof(up.job_id));
+	if (ask_of_job(contact) != 0)
+		return SPAWNER_FAILED;
+	up.tag = tag;
 	json_array_extend(up.made, json_object_get(up.running, "made"));
 	/* A node that returns may have to wait for others that are silent. */
 	up.spawner.timeout_ns += 2 * json_get_int(about, "timeout_ns");
-	return choose_dead();
+	status = up_restore_stores(json_get_word(about, "job_id"), contact);
+	/* That may have taken long. */
+	if (!status && up_lineage())
+		status = ask_of_job(contact);
+	return status ? status : choose_dead();
 }
 
 int up_choose_stores(void)
 {
-	const int64_t patience_ns = up.spawner.timeout_ns;
-	struct spawned_node *contact;
-	int err;
+	int err = up_discover();
+	struct spawned_node *contact = find_contact();
 
-	up.spawner.timeout_ns += DISCOVER_NS;
-	err = discover();
-	up.spawner.timeout_ns = patience_ns;
-	contact = find_contact();
 	/* A `down` was killed with the daemon that led it. What it had left to do comes first. */
 	if (contact && err != -EINTR && json_get_bool(about, "stopping")) {
-		if (ask(contact, "down", json_pack("{s:b, s:b}", "keep", true, "force", true)) != 0)
+		if (up_ask(contact, "down", json_pack("{s:b, s:b}", "keep", true, "force", true)) != 0)
 			return SPAWNER_FAILED;
-		err = discover();
+		err = up_discover();
 		contact = find_contact();
 	}
 	if (err == -EINTR || (err && !contact))
@@ -261,26 +289,26 @@ int up_tell_restart(bool done)
 {
 	for (const struct spawned_node *member = up.spawner.members; member < up.spawner.members + up.spawner.count;
 	     member++) {
-		const bool discovered = json_object_get(discovery_of(member), "kept") != NULL;
-		const bool failed = member->dropped && json_object_get(discovery_of(member), "row");
+		const bool discovered = json_object_get(up_discovery(member), "kept") != NULL;
+		const bool failed = member->dropped && json_object_get(up_discovery(member), "row");
 		char *problem = !discovered || failed ? member_failure(&up.spawner, member) : NULL;
 
 		if (problem)
 			add_problem(member->node, discovered ? "" : "cannot tell whether it is dead: ", problem);
 		free(problem);
 	}
-	for (size_t i = 0; done && i < MIN(up.nr_starting, MAX_LINES); i++)
+	for (size_t i = 0; done && i < MIN(up.nr_starting, UP_MOST_LINES); i++)
 		notice("restarted node %u (%s)", up.starting[i]->node, up.starting[i]->host);
-	if (done && up.nr_starting > MAX_LINES)
-		notice("and %zu more nodes", up.nr_starting - MAX_LINES);
-	for (size_t i = 0; i < MIN(json_array_size(problems), MAX_LINES); i++) {
+	if (done && up.nr_starting > UP_MOST_LINES)
+		notice("and %zu more nodes", up.nr_starting - UP_MOST_LINES);
+	for (size_t i = 0; i < MIN(json_array_size(problems), UP_MOST_LINES); i++) {
 		char *line = json_bytes_dup(json_array_get(problems, i));
 
 		failure("%s", line);
 		free(line);
 	}
-	if (json_array_size(problems) > MAX_LINES)
-		failure("nor were %zu more nodes", json_array_size(problems) - MAX_LINES);
+	if (json_array_size(problems) > UP_MOST_LINES)
+		failure("nor were %zu more nodes", json_array_size(problems) - UP_MOST_LINES);
 	if (json_array_size(problems))
 		return EXIT_FAILED;
 	return done ? EXIT_DONE : up_refuse_running(about);

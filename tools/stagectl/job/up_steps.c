@@ -8,6 +8,7 @@
 #include "fs/cluster/batch.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
+#include "staging/rescue/lineage.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/job/plan.h"
 #include "tools/stagectl/job/up.h"
@@ -89,15 +90,16 @@ json_t *up_daemon_options(void)
 }
 
 /* A node that returns has the settings of its job, apart from those that concern it alone. */
-static json_t *job_options(void)
+json_t *up_job_options(void)
 {
-	static const enum job_option own[] = { OPTION_LOG,     OPTION_CPUS,  OPTION_CAPACITY, OPTION_NO_PASSTHROUGH,
-					       OPTION_NETWORK, OPTION_RESUME };
+	static const enum job_option own[] = { OPTION_LOG,     OPTION_CPUS,   OPTION_CAPACITY, OPTION_NO_PASSTHROUGH,
+					       OPTION_NETWORK, OPTION_RESUME, OPTION_REBUILD };
 	json_t *typed = up_daemon_options(), *options;
 
 	if (!up.running)
 		return typed;
 	options = json_copy(json_object_get(up.running, "options"));
+	json_object_del(options, option_name(OPTION_REBUILD));
 	for (size_t i = 0; i < ARRAY_SIZE(own); i++)
 		if (up.options.text[own[i]])
 			json_object_set(options, option_name(own[i]), json_object_get(typed, option_name(own[i])));
@@ -107,7 +109,7 @@ static json_t *job_options(void)
 	return options;
 }
 
-static json_t *job_batch_id(void)
+json_t *up_batch_id(void)
 {
 	return up.running ? json_incref(json_object_get(up.running, "batch_id")) : json_bytes(up.batch_id);
 }
@@ -147,8 +149,8 @@ static int prepare(void)
 	int err;
 
 	spawner_tell_all(&up.spawner, json_pack("{s:s, s:s, s:i, s:o, s:o, s:b}", "step", "prepare", "tag", up.tag.text,
-						"nr_nodes", (int)up.spawner.count, "batch_id", job_batch_id(),
-						"options", job_options(), "restart", up.running != NULL));
+						"nr_nodes", (int)up.spawner.count, "batch_id", up_batch_id(), "options",
+						up_job_options(), "restart", up.running != NULL));
 	for (size_t i = 0; i < up.nr_starting; i++) {
 		struct spawned_node *member = up.starting[i];
 		const json_t *discovery = json_array_get(up.discoveries, (size_t)(member - up.spawner.members));
@@ -188,13 +190,27 @@ static json_t *address_in_job(int64_t node)
 	return json_object_get(json_array_get(json_object_get(up.running, "table"), (size_t)node), "address");
 }
 
+/* The job's own, but for the hosts that it has now. */
+static char *resume_command_after_rebuild(void)
+{
+	struct job_options options = { 0 };
+	json_t *text = up_job_options();
+	struct reason why;
+
+	json_object_set_new(text, option_name(OPTION_HOSTS), json_bytes(up.options.text[OPTION_HOSTS]));
+	options_from_json(text, &options, &why);
+	json_decref(text);
+	return options_resume_command(&options, up.batch_id);
+}
+
 static int plan_return(void)
 {
 	int status = 0;
 	json_t *node;
 	size_t i;
 
-	up.resume_command = json_get_bytes(up.running, "resume_command");
+	up.resume_command = up.options.text[OPTION_REBUILD] ? resume_command_after_rebuild()
+							    : json_get_bytes(up.running, "resume_command");
 	json_array_foreach(up.nodes, i, node)
 		if (!status)
 			status = plan_return_address(node, address_in_job(json_get_int(node, "node")),
@@ -223,12 +239,15 @@ static int plan(void)
 
 static int open_stores(void)
 {
+	const json_t *lineage = up_lineage();
+
 	spawner_tell_all(&up.spawner, json_pack("{s:s, s:o, s:I, s:O}", "step", "open", "job_id",
 						json_hex(up.job_id, sizeof(up.job_id)), "started_ns",
 						(json_int_t)realtime_ns(), "made", up.made));
 	for (size_t i = 0; i < up.nr_starting; i++)
 		spawner_tell(up.starting[i],
-			     json_pack("{s:O}", "address", json_object_get(json_array_get(up.nodes, i), "address")));
+			     json_pack("{s:O, s:I}", "address", json_object_get(json_array_get(up.nodes, i), "address"),
+				       "epoch", (json_int_t)lineage_get(lineage, up.starting[i]->node).daemon));
 	return settle_round(spawner_await(&up.spawner));
 }
 
@@ -273,9 +292,10 @@ static json_t *job_secret(void)
 static int join(void)
 {
 	fill_table();
-	spawner_tell_all(&up.spawner, json_pack("{s:s, s:o, s:O, s:o, s:O?}", "step", "join", "secret", job_secret(),
-						"table", table, "resume_command", json_bytes(up.resume_command),
-						"contact", json_object_get(up.running, "node")));
+	spawner_tell_all(&up.spawner,
+			 json_pack("{s:s, s:o, s:O, s:o, s:O?, s:O?}", "step", "join", "secret", job_secret(), "table",
+				   table, "resume_command", json_bytes(up.resume_command), "contact",
+				   json_object_get(up.running, "node"), "lineage", up_lineage()));
 	if (settle_round(spawner_await(&up.spawner)) != 0)
 		return SPAWNER_FAILED;
 	for (size_t i = 0; i < up.nr_starting; i++)
@@ -295,7 +315,7 @@ static json_t *job_record(void)
 		(int)up.spawner.count, "launcher", json_bytes(up.launcher), "program", json_bytes(up.program),
 		"directory", json_bytes(up.directory), "start_timeout_ms",
 		(json_int_t)(options_start_timeout_ns(&up.options) / NS_PER_MS), "job_id",
-		json_hex(up.job_id, sizeof(up.job_id)), "batch_id", job_batch_id(), "options", job_options(), "made",
+		json_hex(up.job_id, sizeof(up.job_id)), "batch_id", up_batch_id(), "options", up_job_options(), "made",
 		up.made, "resume_command", json_bytes(up.resume_command), "fan_out", (json_int_t)up.spawner.fan_out);
 
 	free(mount);

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/control/client.h"
+#include "fs/control/jobs.h"
 #include "staging/common/path.h"
 #include "tools/stagectl/command.h"
 
@@ -105,7 +105,7 @@ static int flush_some(struct job_handle *handle, const json_t *paths, size_t *ne
 		json_array_append(some, json_array_get(paths, *next));
 		bytes += json_dumpb(json_array_get(paths, *next), NULL, 0, JSON_ENCODE_ANY | JSON_ENSURE_ASCII) + 2;
 	}
-	if (job_request(handle, "flush", json_pack("{s:o}", "paths", some), &reply, &why) != 0)
+	if (job_request(handle, "flush", json_pack("{s:o, s:b}", "paths", some, "stand_in", true), &reply, &why) != 0)
 		return failure("%s", why.text);
 	status = report(reply);
 	json_decref(reply);
@@ -121,6 +121,7 @@ static int run(int argc, char **argv)
 
 	if ((mount || !argc) && job_find(mount, &handle, &why) != 0)
 		return failure("%s", why.text);
+	jobs_want_stand_ins = true;
 	paths = json_array();
 	for (int i = 0; i < argc; i++)
 		if (add_path(argv[i], &handle, paths) != EXIT_DONE)

@@ -291,6 +291,8 @@ static int run_transfer(enum direction direction, int argc, char **argv)
 		return status;
 	if (direction == DIRECTION_OUT)
 		announce(argc, argv);
+	jobs_want_stand_ins =
+		direction == DIRECTION_OUT && !typed.given[OPT_DRY_RUN] && !json_get_bool(typed.spec, "early");
 	transfer_gather_pairs(&typed, direction, argc, argv, &list, &refusal);
 	if (refusal.text[0]) {
 		report_refusal(&list, &refusal);

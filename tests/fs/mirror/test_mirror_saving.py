@@ -1,0 +1,165 @@
+"""With two copies and a node lost, `out`, `flush`, `down` and `rescue` save everything under its own name."""
+
+import os
+import signal
+
+import pytest
+
+from harness import leftovers, rescue
+from harness.faults import SHORT
+from harness.files import CHUNK, error_of, noise, opened
+from harness.host import wait_until
+from harness.lost_node import assert_saved, assert_tree, filled, lose, node_status, rebuild, settle, up, wipe
+from harness.second_copy import COPIES, await_protected, kill, second_folder
+from harness.staging import big, causes, stage, start, texts, wait_for_bytes
+
+
+@pytest.mark.medium
+def test_out_and_down_do_without_node_0(start_job, scratch):
+    job = start_job(3, *COPIES)
+    wanted = filled(job)
+    lose(job, 0)
+    assert stage("out", job.mounts[1], scratch / "saved")["errors"] == []
+    assert_saved(scratch / "saved", wanted)
+    row = node_status(job, 0, 1)
+    assert (row["state"], row["stand_in"]) == ("down", True)
+    assert "its second copy took its place" in job.down().stderr
+    assert not [path for store in job.stores for path in store.iterdir()]
+
+
+@pytest.mark.slow
+def test_a_node_that_only_died_loses_nothing_by_an_out(start_job, scratch):
+    job = start_job(3, *COPIES)
+    top, unflushed = job.mounts[0], noise(CHUNK + 5)
+    (job.mounts[1] / "d").mkdir()
+    for name in ("closed", "removed"):
+        (job.mounts[1] / "d" / name).write_text(name)
+    settle(job)
+    fd = os.open(job.mounts[1] / "d/open", os.O_WRONLY | os.O_CREAT)
+    os.write(fd, unflushed)
+    kill(job, 1)
+    error_of(os.close, fd)
+    assert "incomplete" in causes(stage("out", top, scratch / "saved", status=1))["open"]
+    assert texts(scratch / "saved") == {"d/closed": "closed", "d/removed": "removed"}
+    (top / "d/removed").unlink()
+    (top / "d/closed").rename(top / "d/renamed")
+    up(job)
+    for mount in job.mounts:
+        assert {path.name: path.read_bytes() for path in (mount / "d").iterdir()} == {
+            "renamed": b"closed", "open": unflushed}
+    await_protected(job)
+    assert not list(job.stores[2].glob("*/stand-in"))
+
+
+@pytest.mark.slow
+def test_a_stage_out_outlives_the_loss_of_a_node(start_job, scratch):
+    job = start_job(3, *COPIES)
+    content = big(12 * CHUNK)
+    (job.mounts[2] / "d").mkdir()
+    for number in range(3):
+        (job.mounts[2] / f"d/{number}").write_bytes(content)
+    settle(job)
+    number = start("out", "--bwlimit", "24M", job.mounts[0], scratch / "saved")
+    wait_for_bytes(job, number, 1)
+    lose(job, 2)
+    job.stagectl("wait", number, "--mount", job.mounts[0])
+    assert {path.name: path.read_bytes() == content for path in (scratch / "saved/d").iterdir()} == dict.fromkeys(
+        "012", True)
+
+
+@pytest.mark.slow
+def test_flush_does_without_the_node_that_writes_back(start_job, home):
+    (home / "old").write_text("old")
+    job = start_job(3, *COPIES, "--backing", home)
+    assert (job.mounts[0] / "old").read_text() == "old"
+    (job.mounts[0] / "d").mkdir()
+    for node, mount in enumerate(job.mounts):
+        (mount / f"d/{node}").write_text(str(node))
+    (job.mounts[1] / "old").rename(job.mounts[1] / "d/old")
+    settle(job)
+    lose(job, 0)
+    job.stagectl("flush", job.mounts[1] / "d")
+    job.stagectl("flush", "--mount", job.mounts[1])
+    assert texts(home) == {"d/0": "0", "d/1": "1", "d/2": "2", "d/old": "old"}
+    job.down()
+
+
+@pytest.mark.slow
+def test_a_stopped_daemon_that_was_given_up_ends_when_it_goes_on(start_job, scratch):
+    job = start_job(3, *COPIES, *SHORT)
+    (job.mounts[1] / "d").mkdir()
+    (job.mounts[1] / "d/f").write_text("before")
+    settle(job)
+    await_protected(job)
+    os.kill(job.pids[1], signal.SIGSTOP)
+    stage("out", "--remove", job.mounts[0] / "d", scratch / "saved")
+    assert texts(scratch / "saved") == {"f": "before"}
+    os.kill(job.pids[1], signal.SIGCONT)
+    wait_until(lambda: not leftovers.alive(job.pids[1]), "the old daemon has ended")
+    assert error_of((job.mounts[1] / "late").write_text, "late") == "ENOTCONN"
+    job.down("--keep", status=0)
+    up(job)
+    assert texts(job.mounts[1]) == {}
+
+
+@pytest.mark.medium
+def test_losing_a_node_with_its_partner_leaves_errors_and_salvage(start_job, scratch):
+    job = start_job(4, *COPIES)
+    wanted = filled(job)
+    lose(job, 1, 3)
+    said = job.stagectl("out", job.mounts[0], scratch / "saved", status=1).stderr
+    assert "no second copy can take the place of node 1" in said
+    assert (scratch / "saved/d2/own2").exists() and not (scratch / "saved/spanning").exists()
+    rescue.assert_nothing_wrong(scratch / "saved", wanted)
+    assert "its partner's store, which kept its second copy, is missing too" in rebuild(job, status=1)
+    job.down("--keep", status=None)
+    assert len(rescue.rescue(*job.stores, scratch / "rescued", status=1)["missing_stores"]) == 2
+    rescue.assert_nothing_wrong(scratch / "rescued", wanted)
+
+
+def test_a_copy_that_has_fallen_behind_is_never_used(start_job, scratch):
+    job = start_job(3, *COPIES)
+    (job.mounts[0] / "f").write_text("old")
+    kill(job, 1)
+    (job.mounts[0] / "f").write_text("new")
+    kill(job, 0, 2)
+    wipe(job, 0)
+    assert "its second copy is out of date" in rebuild(job, status=1)
+    result = rescue.rescue(*job.stores, scratch / "rescued", status=1)
+    assert result["missing_stores"] == [{"node": 0}] and "so it is not used" in result["said"]
+    assert texts(scratch / "rescued") == {}
+
+
+def test_rescue_takes_the_second_copy_of_any_node_that_is_missing(start_job, scratch):
+    job = start_job(3, *COPIES)
+    wanted = filled(job)
+    job.down("--keep")
+    for node in range(3):
+        target = scratch / f"without{node}"
+        assert rescue.rescue(*job.stores[:node], *job.stores[node + 1:], target)["complete"]
+        assert rescue.describe(target) == wanted
+    up(job)
+    assert_tree(job.mounts[0], wanted)
+
+
+def test_rescue_names_what_a_second_copy_lacks_or_has_wrong(start_job, scratch):
+    job = start_job(3, *COPIES)
+    for name in ("whole", "changed"):
+        (job.mounts[1] / name).write_bytes(noise(CHUNK))
+    changed = (job.mounts[1] / "changed").stat().st_ino
+    settle(job)
+    fd = os.open(job.mounts[1] / "open", os.O_WRONLY | os.O_CREAT)
+    os.write(fd, b"flushed")
+    os.fsync(fd)
+    os.write(fd, b" and more")
+    lose(job, 1)
+    error_of(os.close, fd)
+    job.down("--keep", status=None)
+    [copy] = second_folder(job, 1).glob(f"data/*/{changed:x}")
+    rescue.flip(copy, 70000)
+    problems = rescue.rescue(*job.stores, scratch / "rescued", status=1)["problems"]
+    assert {name: problem["kind"] for name, problem in problems.items()} == dict.fromkeys(["changed", "open"],
+                                                                                          "incomplete")
+    assert sorted(path.name for path in (scratch / "rescued").iterdir()) == ["lost+found", "whole"]
+    with opened(scratch / "rescued" / problems["open"]["saved_as"], os.O_RDONLY) as saved:
+        assert os.read(saved, 100) == b"flushed"
