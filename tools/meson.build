@@ -1,6 +1,7 @@
 stagefsd = executable('stagefsd',
   'stagefsd/backing.c', 'stagefsd/clear.c', 'stagefsd/cpus.c', 'stagefsd/discover.c',
   'stagefsd/find_stores.c', 'stagefsd/folder.c', 'stagefsd/limits.c', 'stagefsd/main.c', 'stagefsd/mount_point.c',
+  'stagefsd/mount.c', 'stagefsd/namespace.c', 'stagefsd/outsiders.c',
   'stagefsd/node.c', 'stagefsd/probe.c', 'stagefsd/queries.c', 'stagefsd/ranks.c', 'stagefsd/record_copy.c',
   'stagefsd/rejoin.c', 'stagefsd/relay.c', 'stagefsd/report.c', 'stagefsd/shutdown.c', 'stagefsd/start.c',
   'stagefsd/fence.c', 'stagefsd/fetch.c', 'stagefsd/helper.c', 'stagefsd/lend.c', 'stagefsd/restore.c',
@@ -21,6 +22,7 @@ report_lib = static_library('stagefs-report',
 report_dep = declare_dependency(link_with: report_lib, dependencies: control_common_dep)
 
 stagectl = executable('stagectl',
+  'stagectl/exec/enter.c', 'stagectl/exec/ssh.c', 'stagectl/exec/streams.c', 'stagectl/run/in_place.c',
   'stagectl/doctor/directories.c', 'stagectl/doctor/kernel.c', 'stagectl/doctor/main.c', 'stagectl/doctor/probe.c',
   'stagectl/exec/exec.c', 'stagectl/exec/srun.c', 'stagectl/job/down.c', 'stagectl/job/files.c', 'stagectl/job/plan.c',
   'stagectl/job/plan_resume.c', 'stagectl/job/status.c', 'stagectl/job/up.c', 'stagectl/job/up_resume.c',
@@ -36,5 +38,9 @@ stagectl = executable('stagectl',
     '-DSTAGEFS_FULL_LIBDIR="@0@"'.format(get_option('prefix') / get_option('libdir'))],
   dependencies: [control_client_dep, launch_dep, report_dep, rescue_dep, staging_common_dep],
   install: true)
+
+# Like the preload library, it enters programs that were built without a sanitizer.
+shared_library('stagefs-enter', 'stagectl/exec/adopt.c', include_directories: top_inc,
+  override_options: ['b_sanitize=none', 'b_lto=false'], install: true)
 
 subdir('stagefs-shim')

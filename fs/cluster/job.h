@@ -13,6 +13,9 @@
 
 #define NO_NODE UINT32_MAX
 
+/* "TAG:DIR", in a command whose processes must all enter that job's namespace. Our own launches stay outside. */
+#define NAMESPACE_VARIABLE "STAGEFS_NAMESPACE"
+
 /* The rule that picks a new chunk's node. The numbers are stored. */
 enum layout {
 	LAYOUT_AUTO = 0,
@@ -44,8 +47,10 @@ struct job {
 	bool stands_in;		 /* it serves a lost node's second copy, on the partner's host, and changes no data */
 	bool no_passthrough;
 	bool allow_other;
+	bool own_ids_only;  /* the mount was made in a user namespace, which has no other user or group */
 	char *backing_path; /* the directory that the mount is a cache of, with links followed; or NULL */
 	char *mount_path;   /* this node's, absolute and with links followed */
+	char *root_path;    /* leads the daemon's processes to the mount, even if that is in another namespace */
 	char *store_path;   /* this node's private folder */
 	/* Its private folder on each disk. The first is store_path. */
 	char *disk_paths[JOB_MAX_DISKS];

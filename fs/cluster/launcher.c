@@ -14,6 +14,7 @@
 
 #include "fs/base/clock.h"
 #include "fs/base/text.h"
+#include "fs/cluster/job.h"
 
 #define BLANKS " \t\r\n"
 #define COMMAND_WAIT_NS (15 * NS_PER_S)
@@ -264,6 +265,7 @@ void launcher_exec(const struct launch *launch)
 {
 	char **words = command_line(launch);
 
+	unsetenv(NAMESPACE_VARIABLE);
 	if (launcher_is_whole(launch->launcher))
 		prepare_whole();
 	if (launch->launcher && strncmp(launch->launcher, STEP_LAUNCHER, strlen(STEP_LAUNCHER)) == 0)

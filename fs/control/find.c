@@ -161,6 +161,36 @@ const struct mount_entry *stagefs_mount_of(const char *path)
 	return entry && entry->is_stagefs ? entry : NULL;
 }
 
+/* The user has named no mount point for such a job. */
+static bool runs_in_place(const struct job_handle *handle, const char *path)
+{
+	const json_t *options = json_object_get(handle->record, "options");
+	char *pattern = json_get_bool(options, "in_place") ? json_get_bytes(options, "backing") : NULL;
+	char *batch_id = json_get_bytes(handle->record, "batch_id"), *followed = NULL;
+	char *typed = pattern ? pattern_expand(pattern, 0, batch_id) : NULL;
+	const bool does = typed && path_follow(typed, NULL, &followed) == 0 && strcmp(followed, path) == 0;
+
+	free(followed);
+	free(typed);
+	free(batch_id);
+	free(pattern);
+	return does;
+}
+
+static int find_in_place(const char *path, struct job_handle **found, struct reason *why)
+{
+	for (struct job_handle *handle = jobs; handle; handle = handle->next) {
+		if (!job_counts(handle) || !runs_in_place(handle, path))
+			continue;
+		if (*found)
+			return reason_set(why, -ENOTUNIQ,
+					  "several of your jobs run in %.400s; name the mount of one: %s, %s", path,
+					  job_label(*found), job_label(handle));
+		*found = handle;
+	}
+	return 0;
+}
+
 static int find_by_mount(const char *mount, struct job_handle **found, struct reason *why)
 {
 	struct resolved_path resolved;
@@ -173,7 +203,10 @@ static int find_by_mount(const char *mount, struct job_handle **found, struct re
 	for (struct job_handle *handle = jobs; handle && !*found; handle = handle->next)
 		if (job_counts(handle) && handle->record && job_has_mount(handle, resolved.path))
 			*found = handle;
+	err = *found ? 0 : find_in_place(resolved.path, found, why);
 	resolved_free(&resolved);
+	if (err)
+		return err;
 	if (!*found)
 		return reason_set(why, -ENOENT, "no job of yours has a mount at %s; 'stagectl up' starts one", mount);
 	return 0;

@@ -36,6 +36,9 @@ static int add_entry(const struct mountinfo *mount, void *arg)
 	/* Anyone can choose a source; the kernel vouches for user_id. */
 	if (entry.is_stagefs && user_id)
 		entry.daemon.uid = (uid_t)strtoul(user_id, NULL, 10);
+	/* That is the ID in the namespace where it was mounted, which may be the one around ours. */
+	if (entry.is_stagefs && entry.daemon.uid == outer_uid())
+		entry.daemon.uid = geteuid();
 	free(user_id);
 	if (!(table->count & (table->count + 1)))
 		table->entries = xrealloc(table->entries, 2 * (table->count + 1) * sizeof(entry));

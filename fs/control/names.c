@@ -61,11 +61,28 @@ bool tag_of_batch(const struct tag *tag, const char *batch_id)
 	return strncmp(tag->text, hex, sizeof(hex) - 1) == 0;
 }
 
+uid_t outer_uid(void)
+{
+	FILE *map = fopen("/proc/self/uid_map", "re");
+	uid_t uid = geteuid();
+	char line[64], *at;
+
+	while (map && fgets(line, sizeof(line), map)) {
+		const unsigned long inner = strtoul(line, &at, 10), outer = strtoul(at, &at, 10);
+
+		if (geteuid() - inner < strtoul(at, NULL, 10))
+			uid = (uid_t)(outer + geteuid() - inner);
+	}
+	if (map)
+		fclose(map);
+	return uid;
+}
+
 struct daemon_name daemon_name(const struct tag *tag, uint32_t node)
 {
 	struct daemon_name name;
 
-	snprintf(name.text, sizeof(name.text), PREFIX "%u-%s-%u", geteuid(), tag->text, node);
+	snprintf(name.text, sizeof(name.text), PREFIX "%u-%s-%u", outer_uid(), tag->text, node);
 	return name;
 }
 
@@ -156,7 +173,7 @@ void daemons_here(void (*fn)(const struct daemon_id *id))
 
 		line[strcspn(line, "\n")] = '\0';
 		/* Every connection is listed under the same name; only the listener has this flag. */
-		if (name && strstr(line, " 00010000 ") && daemon_name_parse(name + 2, &id) && id.uid == geteuid())
+		if (name && strstr(line, " 00010000 ") && daemon_name_parse(name + 2, &id) && id.uid == outer_uid())
 			fn(&id);
 	}
 	fclose(table);

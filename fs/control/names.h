@@ -39,6 +39,8 @@ struct daemon_id {
 	uint32_t node;
 };
 
+/* The ID in names: the user's outside this user namespace, so that `unshare -r` changes none. */
+uid_t outer_uid(void);
 /* Of one of this user's daemons. */
 struct daemon_name daemon_name(const struct tag *tag, uint32_t node);
 bool daemon_name_parse(const char *name, struct daemon_id *id);

@@ -71,7 +71,7 @@ static bool has_mark(pid_t pid, const char *mark)
 	return found;
 }
 
-static bool is_launcher(const char *name)
+bool ranks_is_launcher(const char *name)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(launchers); i++)
 		if (fnmatch(launchers[i], name, 0) == 0)
@@ -95,7 +95,7 @@ static bool read_status(struct process *process, int signal)
 		*value++ = '\0';
 		value[strcspn(value, "\n")] = '\0';
 		if (strcmp(line, "Name:") == 0)
-			process->launcher = is_launcher(value);
+			process->launcher = ranks_is_launcher(value);
 		else if (strcmp(line, "State:") == 0)
 			ended = *value == 'Z' || *value == 'X';
 		else if (strcmp(line, "PPid:") == 0)

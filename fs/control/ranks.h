@@ -32,4 +32,7 @@ struct ranks_count ranks_signal(const struct ranks_order *order);
 /* Equal for those who see the same processes, of whom only one should signal them. The caller frees it. */
 char *ranks_space(void);
 
+/* Whether a process of this name only starts others. */
+bool ranks_is_launcher(const char *name);
+
 #endif

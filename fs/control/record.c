@@ -69,7 +69,7 @@ json_t *private_file_read(int folder_fd, const char *name)
 
 static int write_in(const char *place, const struct tag *tag, const json_t *record)
 {
-	char *folder = xasprintf("%s/stagefs-job-%u-%s-XXXXXX", place, geteuid(), tag->text);
+	char *folder = xasprintf("%s/stagefs-job-%u-%s-XXXXXX", place, outer_uid(), tag->text);
 	int fd, err;
 
 	if (!mkdtemp(folder)) {
@@ -146,7 +146,7 @@ static void visit_folder(struct visit *visit, int place_fd, const char *name, co
 
 static void visit_all(struct visit *visit)
 {
-	char *prefix = xasprintf("stagefs-job-%u-", geteuid());
+	char *prefix = xasprintf("stagefs-job-%u-", outer_uid());
 	size_t len = strlen(prefix);
 
 	for (size_t i = 0; i < ARRAY_SIZE(places); i++) {

@@ -33,6 +33,7 @@
 
 /* A descriptor of our own, whose number is never reused: threads may be about to write to it when the mount ends. */
 static int device_fd = -1;
+static int spare_fd = -1;
 static bool defers_replies;
 
 /* `code` is the error of a reply, or the kind of notification. A notification follows all earlier replies. */
@@ -195,11 +196,17 @@ void device_reply_error(uint64_t unique, int err)
 	send_message(unique, -err, NULL, 0, NULL, 0);
 }
 
+void device_give_spare(int fd)
+{
+	spare_fd = fd;
+}
+
 int device_clone(void)
 {
 	uint32_t original = (uint32_t)device_fd;
-	int err, fd = open("/dev/fuse", O_RDWR | O_NONBLOCK | O_CLOEXEC);
+	int err, fd = spare_fd >= 0 ? spare_fd : open("/dev/fuse", O_RDWR | O_NONBLOCK | O_CLOEXEC);
 
+	spare_fd = -1;
 	if (fd >= 0 && !ioctl(fd, FUSE_DEV_IOC_CLONE, &original))
 		return fd;
 	err = -errno;

@@ -52,6 +52,8 @@ void device_reply_error(uint64_t unique, int err);
 
 /* Another connection to the mount, or -errno. When one is closed, only the requests that were read from it fail. */
 int device_clone(void);
+/* An unused /dev/fuse for it, where one that the daemon opens would not do. */
+void device_give_spare(int fd);
 /* For the process that is given it. The second waits for one request at most, and fails it. */
 void device_adopt(int fd);
 void device_refuse_request(int timeout_ms);

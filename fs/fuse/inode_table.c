@@ -5,6 +5,7 @@
 
 #include "fs/base/table.h"
 #include "fs/client/open_file.h"
+#include "fs/fuse/own_ids.h"
 #include "fs/proto/timing.h"
 
 /*
@@ -237,7 +238,7 @@ static struct fuse_attr to_kernel(const struct attr *attr)
 	const struct timespec atime = ns_to_timespec(attr->atime_ns), mtime = ns_to_timespec(attr->mtime_ns),
 			      ctime = ns_to_timespec(attr->ctime_ns);
 
-	return (struct fuse_attr){
+	return own_ids_show((struct fuse_attr){
 		.ino = attr->ino,
 		.size = give_size(attr),
 		.blocks = attr->used_bytes / S_BLKSIZE,
@@ -254,7 +255,7 @@ static struct fuse_attr to_kernel(const struct attr *attr)
 		.rdev = (uint32_t)attr->rdev,
 		/* Programs size their buffers by this. */
 		.blksize = S_ISREG(attr->mode) ? CHUNK_BYTES : 0,
-	};
+	});
 }
 
 static struct timespec time_to_cache(uint64_t node_id, int64_t until_ns, int64_t most_ns)

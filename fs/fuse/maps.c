@@ -59,7 +59,7 @@ struct mapped *maps_list(pid_t pid, size_t *count)
 	*count = 0;
 	blocking_begin(BLOCKING_LONG);
 	/* With these flags the kernel asks the daemon nothing. */
-	maps = statx(AT_FDCWD, job.mount_path, AT_STATX_DONT_SYNC, 0, &mount) ? NULL : fopen(path, "re");
+	maps = statx(AT_FDCWD, job.root_path, AT_STATX_DONT_SYNC, 0, &mount) ? NULL : fopen(path, "re");
 	while (maps && getline(&line, &size, maps) > 0) {
 		if (parse_mapping(line, &mount, &mapped)) {
 			list = xrealloc(list, (*count + 1) * sizeof(*list));

@@ -62,7 +62,8 @@ struct mount_request {
 };
 
 static struct {
-	struct fuse_session *session;
+	struct fuse_session *session; /* NULL if the mount was made for us */
+	int fd;
 	bool mounted, was_ended;
 	struct watch watch;
 	void (*ended)(void);
@@ -324,34 +325,43 @@ static int mount_and_listen(const char *path, char *said, size_t size)
 
 static int agree_with_kernel(struct features *features)
 {
-	int fd = fuse_session_fd(mnt.session), err = fcntl(fd, F_SETFL, O_NONBLOCK) ? -errno : 0;
+	int err = fcntl(mnt.fd, F_SETFL, O_NONBLOCK) ? -errno : 0;
 
 	if (!err)
-		err = fiber_wait_fd(fd, POLLIN, awake_ns() + job.timeout_ns);
-	return err ? err : device_start(fd, !job.no_passthrough, features);
+		err = fiber_wait_fd(mnt.fd, POLLIN, awake_ns() + job.timeout_ns);
+	return err ? err : device_start(mnt.fd, !job.no_passthrough, features);
 }
 
-int mount_start(const char *path, const char *source, void (*ended)(void), struct reason *why)
+int mount_make(const char *path, const char *source, struct reason *why)
 {
-	struct features features = { 0 };
 	char said[512];
-	int err;
 
-	mnt.ended = ended;
 	mnt.session = new_session(source);
 	if (!mnt.session)
 		return reason_set(why, -EINVAL, "cannot mount %s: libfuse refused our options", path);
-	if (mount_and_listen(path, said, sizeof(said)))
-		return reason_set(why, -EIO, "cannot mount %s: %s", path, *said ? said : "fusermount3 failed");
+	if (!mount_and_listen(path, said, sizeof(said)))
+		return fuse_session_fd(mnt.session);
+	fuse_session_destroy(mnt.session);
+	mnt.session = NULL;
+	return reason_set(why, -EIO, "cannot mount %s: %s", path, *said ? said : "fusermount3 failed");
+}
+
+int mount_start(int fd, void (*ended)(void), struct reason *why)
+{
+	struct features features = { 0 };
+	int err;
+
+	mnt.ended = ended;
+	mnt.fd = fd;
 	mnt.mounted = true;
 	err = agree_with_kernel(&features);
 	if (!err) {
 		mnt.path_reason = file_table_start(features, &mnt.passthrough);
-		err = watch_add(&mnt.watch, fuse_session_fd(mnt.session), EPOLLIN, on_request);
+		err = watch_add(&mnt.watch, fd, EPOLLIN, on_request);
 	}
 	if (err) {
 		mount_stop();
-		return reason_set(why, err, "cannot start FUSE on %s: %s", path, strerror(-err));
+		return reason_set(why, err, "cannot start FUSE on %s: %s", job.mount_path, strerror(-err));
 	}
 	mnt.watch.is_reentrant = true;
 	device_defer_replies(true);
@@ -371,7 +381,10 @@ void mount_stop(void)
 	watch_remove(&mnt.watch);
 
 	device_stop();
-	fuse_session_unmount(mnt.session);
+	if (mnt.session)
+		fuse_session_unmount(mnt.session);
+	else
+		close(mnt.fd);
 }
 
 uint64_t mount_open_files(void)

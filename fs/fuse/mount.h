@@ -5,11 +5,16 @@
 #include "fs/base/util.h"
 
 /*
- * Mounts on `path`, an empty directory, and returns once the kernel has agreed on the session. `source` is the name
- * that the mount table shows. `ended` is called, and must not wait, if something other than mount_stop() ends the
- * session. The reason for a failure holds fusermount3's own words, if it gave any.
+ * Mounts on `path`, an empty directory, and returns the device's descriptor. `source` is the name that the mount table
+ * shows. The reason for a failure holds fusermount3's own words, if it gave any.
  */
-int mount_start(const char *path, const char *source, void (*ended)(void), struct reason *why);
+int mount_make(const char *path, const char *source, struct reason *why);
+
+/*
+ * Serves that device, or one that was mounted in a namespace, and returns once the kernel has agreed on the session.
+ * `ended` is called, and must not wait, if something other than mount_stop() ends the session.
+ */
+int mount_start(int fd, void (*ended)(void), struct reason *why);
 
 /* Ends the session and detaches the mount, busy or not. Calls that are under way fail. */
 void mount_stop(void);

@@ -165,7 +165,7 @@ bool notify_look_at_inode(uint64_t ino, unsigned int variant, int64_t deadline_n
 		return false;
 	if (!*prefix)
 		snprintf(prefix, sizeof(prefix), ".stagefs-%016" PRIx64 "%016" PRIx64 "-", key[0], key[1]);
-	path = xasprintf("%s/%s%" PRIu64 "-%u", job.mount_path, prefix, ino, variant);
+	path = xasprintf("%s/%s%" PRIu64 "-%u", job.root_path, prefix, ino, variant);
 	looked = notify_look_at(path, deadline_ns, size);
 	free(path);
 	return looked;

@@ -60,7 +60,8 @@ static uint32_t translate_changes(uint32_t fuse_bits)
 
 	for (size_t i = 0; i < ARRAY_SIZE(bits); i++)
 		what |= fuse_bits & bits[i].fuse ? bits[i].ours : 0;
-	return what;
+	/* These can only be the IDs that the file shows already, as when cp -p copies them from its neighbour. */
+	return job.own_ids_only ? what & ~(uint32_t)(SET_UID | SET_GID) : what;
 }
 
 /* The kernel lets anyone call chown(-1, -1), and leaves it to us who may clear set-ID bits that way. */

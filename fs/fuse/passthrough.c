@@ -48,7 +48,7 @@ bool passthrough_revoke(uint64_t ino)
 	randombytes_buf(&key, sizeof(key));
 	snprintf(revocation.name, sizeof(revocation.name), ".stagefs-revoke-%016" PRIx64, key);
 	/* The walk ends at the socket, and so asks nothing more. */
-	path = xasprintf("%s/%s/none", job.mount_path, revocation.name);
+	path = xasprintf("%s/%s/none", job.root_path, revocation.name);
 	list_append(&revocations, &revocation.link);
 	looked = notify_look_at(path, awake_ns() + NOTIFY_LOOK_NS, &(uint64_t){ 0 });
 	list_remove(&revocation.link);

@@ -9,6 +9,9 @@
 #define AFTER_FAILURE_VARIABLE "STAGEFS_COMMAND_FAILED"
 /* Set by `run` for a stage-out whose patterns it has made up: the user has not given up what they leave out. */
 #define MADE_UP_PATTERNS_VARIABLE "STAGEFS_PATTERNS_MADE_UP"
+/* Set by `run` for its `up`: the second as well if the command is to run in place. */
+#define FOR_RUN_VARIABLE "STAGEFS_FOR_RUN"
+#define IN_PLACE_VARIABLE "STAGEFS_IN_PLACE"
 
 enum {
 	EXIT_DONE = 0,

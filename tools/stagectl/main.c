@@ -10,6 +10,7 @@
 
 #include "fs/base/text.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/exec/enter.h"
 #include "tools/stagectl/exec/srun.h"
 
 #define HELP_COLUMN 26
@@ -217,6 +218,10 @@ static int dispatch(int argc, char **argv)
 		return srun_main(argv + 1);
 	if (strcmp(argv[1], ARGUMENT_ENTER) == 0)
 		return enter_main(argv + 1);
+	if (strcmp(argv[1], ARGUMENT_ADOPT) == 0)
+		return adopt_main(argv + 1);
+	if (strcmp(argv[1], ARGUMENT_SSH) == 0)
+		return ssh_main(argv + 1);
 	if (strcmp(argv[1], STEP_SAVE_UNSAVED) == 0)
 		return run_command(&save_unsaved_step, argc - 1, argv + 1);
 	if (strcmp(argv[1], STEP_DROP_UNSAVED) == 0)

@@ -21,6 +21,8 @@ static int check_base(const char *path, struct reason *why)
 
 	if (path_below(path, job.mount_path))
 		return reason_set(why, -EINVAL, "the store %s is inside the mount point; choose another --store", path);
+	if (node.options.in_place && job.backing_path && path_below(path, job.backing_path))
+		return reason_set(why, -EINVAL, "the store %s is inside --backing; choose another --store", path);
 	if (stat(path, &info) != 0)
 		return reason_set(why, -errno, "cannot use the store %s: %s; %s", path, strerror(errno),
 				  errno == ENOENT ? "make that directory, or choose another --store"

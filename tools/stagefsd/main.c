@@ -29,6 +29,7 @@
 #include "fs/loop/loop.h"
 #include "staging/common/channels.h"
 #include "staging/rescue/rescue.h"
+#include "tools/stagefsd/namespace.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/restore.h"
 #include "tools/stagefsd/stand_in.h"
@@ -290,6 +291,8 @@ int main(int argc, char **argv)
 		return relay_main(value_of(argument, ARGUMENT_RELAY));
 	if (argc > 2 && strcmp(argv[1], ARGUMENT_PROBE) == 0)
 		return probe_main(argc - 2, argv + 2);
+	if (argc > 1 && strcmp(argv[1], NAMESPACE_HELPER_FLAG) == 0)
+		return namespace_helper_main(argc - 2, argv + 2);
 	if (strcmp(argument, "--version") == 0)
 		return puts("stagefsd " STAGEFS_VERSION) < 0 || fflush(stdout) != 0;
 	if (strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0)

@@ -12,25 +12,18 @@
 #include "fs/base/table.h"
 #include "fs/cluster/launcher.h"
 #include "fs/control/mounts.h"
+#include "fs/control/namespace.h"
 #include "staging/common/path.h"
 
 #define TURN_NS (5 * NS_PER_S)
 #define TURN_POLL_US 1000
 
-static const char *boot_id(void)
-{
-	static char id[64];
-	int fd;
+enum lock_kind {
+	LOCK_TURN,
+	LOCK_USE,
+};
 
-	if (*id)
-		return id;
-	fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
-	if (fd < 0 || read(fd, id, 36) != 36)
-		gethostname(id, sizeof(id) - 1);
-	if (fd >= 0)
-		close(fd);
-	return id;
-}
+static int use_fd = -1;
 
 static json_t *identity_of(const struct stat *info)
 {
@@ -119,24 +112,54 @@ void remove_made(const char *path, const json_t *made)
 	free(part);
 }
 
+/* Daemons lock bytes of /dev/fuse: all can open that, and no other host shares it. */
+static struct flock byte_for(const char *name, enum lock_kind kind)
+{
+	const uint64_t hash = table_hash(path_hash(name), (uint64_t)namespace_inode("mnt"));
+
+	return (struct flock){ .l_type = F_WRLCK, .l_start = (off_t)(hash >> 3 << 1 | kind), .l_len = 1 };
+}
+
 /*
  * Mounts stack, and only the topmost can be unmounted, whoever's it is. So daemons take turns between looking at a
- * mount point and mounting or unmounting there. They lock a byte of /dev/fuse: all can open that, and no other host
- * shares it. Since anyone could hold the lock for ever, we go on without it after a while. Returns what to close, or
- * -1.
+ * mount point and mounting or unmounting there. Since anyone could hold the lock for ever, we go on without it after a
+ * while.
  */
-static int lock_mount_point(const char *path)
+int lock_mount_point(const char *path)
 {
 	const int64_t deadline_ns = awake_ns() + TURN_NS;
 	const int fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
-	struct flock turn = { .l_type = F_WRLCK, .l_len = 1 };
-	struct stat mounts = { 0 };
+	const struct flock turn = byte_for(path, LOCK_TURN);
 
-	stat("/proc/self/ns/mnt", &mounts);
-	turn.l_start = (off_t)(table_hash(path_hash(path), mounts.st_ino) >> 2);
 	while (fcntl(fd, F_OFD_SETLK, &turn) != 0 && errno == EAGAIN && time_left_ns(deadline_ns))
 		usleep(TURN_POLL_US);
 	return fd;
+}
+
+void mount_point_occupy(const char *path)
+{
+	const struct flock use = byte_for(path, LOCK_USE);
+
+	use_fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
+	fcntl(use_fd, F_OFD_SETLK, &use);
+}
+
+bool mount_point_is_occupied(const char *path)
+{
+	struct flock use = byte_for(path, LOCK_USE);
+	int fd = use_fd >= 0 ? dup(use_fd) : open("/dev/fuse", O_RDWR | O_CLOEXEC);
+	const bool occupied = fcntl(fd, F_OFD_GETLK, &use) == 0 && use.l_type != F_UNLCK;
+
+	close_once(&fd);
+	return occupied;
+}
+
+static int refuse_occupied(const char *path, struct reason *why)
+{
+	if (!mount_point_is_occupied(path))
+		return 0;
+	return reason_set(why, -EBUSY, "the mount point %s is busy: another job is using it; choose another --mount",
+			  path);
 }
 
 /* Returns 1 if it has cleared a dead mount, 0 if nothing is in the way, or -errno. */
@@ -202,6 +225,8 @@ int mount_point_prepare(const char *path, json_t *made, struct reason *why)
 	do
 		err = clear_one(path, why);
 	while (err > 0);
+	if (!err)
+		err = refuse_occupied(path, why);
 	close_once(&lock_fd);
 	if (err)
 		return err;
@@ -231,7 +256,7 @@ int mount_point_claim(const char *path, int *lock_fd, struct reason *why)
 			why, -EBUSY,
 			"the mount point %s is busy: another job has just mounted there; choose another --mount", path);
 	mounts_free(&table);
-	return err;
+	return err ? err : refuse_occupied(path, why);
 }
 
 int log_to(const char *directory, const char *name, struct reason *why)

@@ -16,6 +16,12 @@ json_t *namespace_identity(const char *kind);
 int mount_point_prepare(const char *path, json_t *made, struct reason *why);
 /* Just before mounting: fails if another job was quicker. None can mount there until the caller closes `*lock_fd`. */
 int mount_point_claim(const char *path, int *lock_fd, struct reason *why);
+/* The lock itself, for any name. Returns what to close, or -1. */
+int lock_mount_point(const char *path);
+/* Until this process ends, other jobs find the mount point busy, although their mount table shows nothing there. */
+void mount_point_occupy(const char *path);
+/* By another process. */
+bool mount_point_is_occupied(const char *path);
 /* Removes `path` and its parents, for as long as they are empty and in `made`. */
 void remove_made(const char *path, const json_t *made);
 

@@ -5,6 +5,7 @@
 #include "fs/cluster/options.h"
 #include "fs/control/json.h"
 #include "fs/control/names.h"
+#include "fs/control/neighbour.h"
 #include "fs/proto/protocol.h"
 
 /* Until the "join" step only the main thread uses this, itself or through loop_call(); afterwards, fibers. */
@@ -45,6 +46,14 @@ int limits_check(json_t *warnings, struct reason *why);
 /* cpus.c: confines this process, and all that it starts, to the cores in --cpus. */
 int cpus_confine(const char *list, json_t *warnings, struct reason *why);
 
+/* mount.c: on the main thread, once the node serves. */
+int node_mount(struct reason *why);
+
+/* outsiders.c: a fiber for a node that has a namespace. */
+void outsiders_watch(void *unused);
+/* A new value: the name of the last program that it has ended, or null. */
+json_t *outsiders_ended(void);
+
 /* shutdown.c: the steps of stopping, in order. Each runs in a fiber, and does nothing if there is nothing to do. */
 void node_stop_staging(void);
 void node_unmount(void);
@@ -73,10 +82,6 @@ int node_listen(const json_t *order, json_t *answer, struct reason *why);
 int node_list_addresses(json_t *answer, struct reason *why);
 /* clear.c: ends this node's daemon, if this host still has one. Blocks. */
 int node_end_daemon(bool force, struct reason *why);
-
-/* discover.c: asks a daemon on this host, and blocks. Takes over `args`. -ETIMEDOUT after so long a silence. */
-int neighbour_ask(const char *daemon, const char *command, json_t *args, int64_t silence_ns, json_t **reply,
-		  struct reason *why);
 
 /* record_copy.c: leaves the job's record on this host unless it is there. `record` lacks its "nodes". Blocks. */
 void node_leave_record(json_t *record, const json_t *table);

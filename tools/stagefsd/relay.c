@@ -20,7 +20,7 @@ static bool pass_on(int from, int to)
 
 int relay_main(const char *target)
 {
-	char *name = xasprintf("stagefs-%u-%s", geteuid(), target);
+	char *name = xasprintf("stagefs-%u-%s", outer_uid(), target);
 	int fd = socket_connect(name);
 	struct pollfd ends[] = { { .fd = STDIN_FILENO, .events = POLLIN }, { .fd = fd, .events = POLLIN } };
 

@@ -58,7 +58,8 @@ void node_remove_mount_point(void)
 	const bool shared = job.nr_nodes > 1 && !strstr(node.options.text[OPTION_MOUNT], "{node}");
 
 	/* Removing a directory takes every mount on it away, a later job's or another host's. And a mount may hang. */
-	if (!(entry && entry->is_stagefs) && !(shared && node.leaves_others))
+	if (!(entry && entry->is_stagefs) && !mount_point_is_occupied(job.mount_path) &&
+	    !(shared && node.leaves_others))
 		remove_made(job.mount_path, node.made);
 	mounts_free(&table);
 }

@@ -13,8 +13,6 @@
 #include "fs/cluster/launcher.h"
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
-#include "fs/fuse/mount.h"
-#include "fs/mirror/catch_up.h"
 #include "fs/mirror/mirror.h"
 #include "fs/mirror/ship.h"
 #include "fs/net/broadcast.h"
@@ -32,6 +30,7 @@
 #include "tools/stagefsd/find_stores.h"
 #include "tools/stagefsd/folder.h"
 #include "tools/stagefsd/mount_point.h"
+#include "tools/stagefsd/namespace.h"
 #include "tools/stagefsd/node.h"
 #include "tools/stagefsd/stand_in.h"
 
@@ -284,13 +283,6 @@ static int reach_job(struct joining *joining)
 	return 0;
 }
 
-static void mount_ended(void)
-{
-	if (node.mounted)
-		log_warning("%s was unmounted; the store goes on serving the other nodes", job.mount_path);
-	node.mounted = false;
-}
-
 static int check_root(struct reason *why)
 {
 	struct attr_change change = { .what = SET_LAYOUT, .layout = node.options.layout };
@@ -329,6 +321,7 @@ static int serve(void *arg)
 	report_init();
 	ranks_init();
 	watch_init();
+	namespace_init();
 	rejoin_init();
 	stop_init();
 	fence_init();
@@ -362,20 +355,10 @@ static int serve(void *arg)
 	return err ? err : backing_recover(joining->why);
 }
 
-static int mount_here(void *why)
-{
-	const int err = mount_start(job.mount_path, daemon_name(&node.tag, job.self).text, mount_ended, why);
-
-	node.mount_started = node.mounted = !err;
-	catch_up_allow();
-	return err;
-}
-
 int order_join(const json_t *order, json_t *answer, struct reason *why)
 {
 	struct joining joining = { json_object_get(order, "table"), json_object_get(order, "lineage"),
 				   (uint32_t)json_get_int(order, "contact"), why, false };
-	int lock_fd = -1;
 	int err = json_get_hex(order, "secret", job.secret, sizeof(job.secret)) ? 0 : refuse_order(why);
 
 	node.resume_command = json_get_bytes(order, "resume_command");
@@ -385,10 +368,7 @@ int order_join(const json_t *order, json_t *answer, struct reason *why)
 	if (!err)
 		err = loop_call(serve, &joining);
 	if (!err && !job.stands_in)
-		err = mount_point_claim(job.mount_path, &lock_fd, why);
-	if (!err && !job.stands_in)
-		err = loop_call(mount_here, why);
-	close_once(&lock_fd);
+		err = node_mount(why);
 	json_object_set_new(answer, "alone", json_boolean(joining.alone));
 	return err;
 }

@@ -24,7 +24,7 @@ PATH = "/usr/bin:/bin"
 ATHENA = "stagebench athena --preset blast --formats rst"
 SHIPPED = ["share/stagefs/slurm/prolog", "share/stagefs/slurm/epilog", "share/stagefs/examples/one-line.sh",
            "share/bash-completion/completions/stagectl", "share/doc/stagefs/docs/guide/install.md", "bin/stagecompare",
-           "share/stagefs/stagefs-shim/srun"]
+           "share/stagefs/stagefs-shim/srun", "share/stagefs/stagefs-shim/remote/ssh"]
 
 
 @pytest.fixture

@@ -33,7 +33,8 @@ printf '#!/bin/sh\\ntouch "$1"\\n' >sim; chmod +x sim; mkdir sub
 srun -l --nodes 1 -vn 1 --exact -o log.%t sim by-name
 stagectl exec "$(PATH=/usr/bin:/usr/local/bin command -v srun)" -N1 -n1 -D sub -- ../sim by-option
 srun -N1 -n1 --chdir ~ touch outside
-srun --multi-prog sim || touch refused
+echo '0 ./sim by-list' >list; srun -N1 -n1 --multi-prog list
+srun --bcast sim || touch refused
 """
 
 
@@ -59,8 +60,8 @@ def test_a_normal_end_a_failure_and_a_script_that_calls_srun(make_site, bench_mp
 
     assert scripted_job.wait() == ("COMPLETED", 0)
     assert "couldn't chdir" not in scripted_job.output()
-    assert "--multi-prog cannot start its tasks" in scripted_job.output()
-    made = ("by-name", "sub/by-option", "refused", "../outside", "../log.0")
+    assert "--bcast cannot start its tasks" in scripted_job.output()
+    made = ("by-name", "by-list", "sub/by-option", "refused", "../outside", "../log.0")
     assert [name for name in made if not (scripted / name).exists()] == []
     site.assert_clean()
 

@@ -8,12 +8,10 @@
 #include "fs/base/text.h"
 #include "fs/control/client.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/exec/enter.h"
 #include "tools/stagectl/exec/srun.h"
 
 #define LIBRARY "libstagefs-preload.so"
-/* As a shell's, so that they can be told from the command's own. */
-#define EXIT_CANNOT_RUN 126
-#define EXIT_NOT_FOUND 127
 
 static bool print;
 
@@ -37,23 +35,23 @@ static const char *cut_name(char *path)
 }
 
 /* The library that belongs to this program, wherever the two were moved. Fills in PATH_MAX bytes. */
-static int find_library(char *library)
+static int find_library(const char *name, char *library)
 {
 	static const char *const places[] = { "../fs/preload", "../" STAGEFS_LIBDIR, ".", STAGEFS_FULL_LIBDIR };
 	char own[PATH_MAX] = "";
 	bool found = false;
 
 	if (readlink("/proc/self/exe", own, sizeof(own) - 1) < 0)
-		return failure("cannot find " LIBRARY ", since /proc/self/exe cannot be read; mount /proc");
+		return failure("cannot find %s, since /proc/self/exe cannot be read; mount /proc", name);
 	cut_name(own);
 	for (size_t i = 0; i < ARRAY_SIZE(places) && !found; i++) {
-		char *path = xasprintf("%s/%s/" LIBRARY, places[i][0] == '/' ? "" : own, places[i]);
+		char *path = xasprintf("%s/%s/%s", places[i][0] == '/' ? "" : own, places[i], name);
 
 		found = realpath(path, library) && access(library, R_OK) == 0;
 		free(path);
 	}
 	if (!found)
-		return failure("cannot find " LIBRARY " in %s/../" STAGEFS_LIBDIR "; install StageFS again", own);
+		return failure("cannot find %s in %s/../" STAGEFS_LIBDIR "; install StageFS again", name, own);
 	if (strpbrk(library, ": $"))
 		return failure("LD_PRELOAD cannot name %s; install StageFS in a path with no space, colon or '$'",
 			       library);
@@ -82,6 +80,17 @@ static void add_to_variable(const char *name, const char *separators, const char
 	value = old && *old ? xasprintf("%s%c%s", old, separators[0], item) : xstrdup(item);
 	setenv(name, value, 1);
 	free(value);
+}
+
+int preload_library(const char *name)
+{
+	char library[PATH_MAX];
+
+	if (find_library(name, library))
+		return EXIT_FAILED;
+	/* Last, so that a profiler which is there already still sees every call. */
+	add_to_variable("LD_PRELOAD", ": ", library);
+	return EXIT_DONE;
 }
 
 /* Where execvp() will find `name`, with links followed. Fills in PATH_MAX bytes. */
@@ -215,13 +224,11 @@ static int run_exec(int argc, char **argv)
 		return usage_error("--print runs no command, and takes one mount, not also '%s'", argv[1]);
 	if (!print && !argc)
 		return usage_error("'exec' needs a command");
-	if (find_library(library))
-		return EXIT_FAILED;
 	if (print)
-		return print_needs(library, argv[0]);
-	/* Last, so that a profiler which is there already still sees every call. */
-	add_to_variable("LD_PRELOAD", ": ", library);
-	return become(argc, argv);
+		return find_library(LIBRARY, library) ? EXIT_FAILED : print_needs(library, argv[0]);
+	if (enter_if_outside())
+		return EXIT_CANNOT_ENTER;
+	return preload_library(LIBRARY) ? EXIT_FAILED : become(argc, argv);
 }
 
 static const struct command_option options[] = {

@@ -239,7 +239,7 @@ static int tell_of_backing(void)
 	char *path = up.options.text[OPTION_BACKING] ? pattern_expand(up.options.text[OPTION_BACKING], 0, up.batch_id)
 						     : NULL;
 
-	if (path)
+	if (path && !up.options.in_place)
 		notice("the mount is a cache of %s: what is changed or removed on the mount is changed or removed "
 		       "there",
 		       path);
@@ -262,6 +262,8 @@ static int run_up(int argc, char **argv)
 		return failure("cannot get random numbers for the job's secret");
 	up.batch_id = batch_job_id();
 	up.options.batch_directory = batch_directory();
+	up.options.for_run = getenv(FOR_RUN_VARIABLE) != NULL;
+	up.options.in_place = getenv(IN_PLACE_VARIABLE) != NULL;
 	for (size_t i = 0; !status && i < ARRAY_SIZE(steps); i++)
 		status = steps[i]();
 	return status;

@@ -10,6 +10,7 @@
 #include "fs/base/paths.h"
 #include "fs/control/ranks.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/exec/enter.h"
 #include "tools/stagectl/exec/srun.h"
 #include "tools/stagectl/run/run.h"
 
@@ -21,8 +22,6 @@
 #define FIRST_POLL_NS (10 * NS_PER_MS)
 #define LAST_POLL_NS NS_PER_S
 #define CAUSE_LOSS (-1)
-#define EXIT_CANNOT_RUN 126
-#define EXIT_NOT_FOUND 127
 
 static struct command_turn {
 	const struct run_plan *plan;
@@ -50,12 +49,12 @@ static void become_command(int verdict_fd)
 	const struct run_plan *plan = command.plan;
 	int status = EXIT_RUN_FAILED, err;
 
-	setenv("STAGEFS_MOUNT", plan->mount, 1);
 	ranks_mark(command.mark);
 	hosts_export(command.restart);
 	srun_stand_in();
-	err = plan->directory ? enter(plan->directory) : 0;
-	if (err) {
+	if (command_enter(plan) != 0) {
+		status = EXIT_RUN_FAILED;
+	} else if ((err = plan->directory ? enter(plan->directory) : 0)) {
 		failure("cannot enter --chdir %s on this host: %s", plan->directory, path_strerror(err));
 	} else {
 		char *here = plan->directory ? getcwd(NULL, 0) : NULL;
@@ -81,6 +80,8 @@ static bool start(void)
 
 	randombytes_buf(random, sizeof(random));
 	sodium_bin2hex(command.mark, sizeof(command.mark), random, sizeof(random));
+	if (command_find_mount(command.plan) != 0)
+		return false;
 	if (pipe2(ends, O_CLOEXEC) != 0)
 		return !failure("cannot start the command: %s", strerror(errno));
 	command.pid = child_fork_patiently();

@@ -313,6 +313,8 @@ static int run_run(int argc, char **argv)
 
 	if (argc == 0)
 		return usage_error("the command is missing; put it after '--'");
+	if (in_place_choose(&plan, &job_options))
+		return EXIT_RUN_FAILED;
 	if (options_check(&job_options, &why) != 0)
 		return usage_error("%s", why.text);
 	for (size_t i = 0; i < plan.nr_pairs; i++)
@@ -330,6 +332,8 @@ static int run_run(int argc, char **argv)
 	if (err)
 		failure("cannot use --mount %.200s: %s", mount, strerror(-err));
 	free(mount);
+	if (!err)
+		in_place_translate(&plan);
 	/* The stage-out itself would refuse these only after the command. */
 	for (size_t i = 0; !err && i < plan.nr_pairs; i++)
 		if (transfer_check_patterns(&plan.pairs[i].args, plan.mount, &why))
@@ -339,9 +343,10 @@ static int run_run(int argc, char **argv)
 
 const struct command run_job_command = {
 	.name = "run",
-	.operands = "--mount DIR [OPTION]... [--in SRC DST]... [--out SRC DST]... -- COMMAND...",
+	.operands = "{--backing DIR | --mount DIR} [OPTION]... [--in SRC DST]... [--out SRC DST]... -- COMMAND...",
 	.summary = "Mount, stage in, run a command, stage out and unmount.",
 	.details =
+		"With --backing and no --mount, the command runs in place: it finds the cache at DIR's own path.\n"
 		"It takes the options of 'up', and those of 'in' and 'out', which apply to the pair before them.\n"
 		"Each --out target is tried before the command starts. The command finds the mount in\n"
 		"$STAGEFS_MOUNT. On SIGTERM, SIGINT, SIGHUP, SIGUSR1 or SIGUSR2, or when only the reserve is left,\n"
@@ -351,7 +356,8 @@ const struct command run_job_command = {
 		"What no --out took is saved in stagefs-unsaved-XXXXXXXX, beside the first target.\n"
 		"The exit status is 125 if up, in, out or down failed, and else the command's (128 + N for a\n"
 		"signal). In a batch script, put 'exec' before it, so that scancel does not end the shell first.\n",
-	.examples = "  exec stagectl run --mount /tmp/bb --in \"$SCRATCH/case\" /tmp/bb --chdir /tmp/bb \\\n"
+	.examples = "  exec stagectl run --backing \"$SCRATCH/case\" -- stagectl exec srun ./sim\n"
+		    "  exec stagectl run --mount /tmp/bb --in \"$SCRATCH/case\" /tmp/bb --chdir /tmp/bb \\\n"
 		    "      --out /tmp/bb \"$SCRATCH/case\" -- srun ./sim\n"
 		    "  stagectl run --mount /tmp/bb --out /tmp/bb/ckpt /lustre/ckpt --atomic \\\n"
 		    "      --time-limit 12h --reserve 15m --signal USR1 -- mpiexec ./sim /tmp/bb/ckpt\n",

@@ -374,6 +374,9 @@ static int finish(struct outcome outcome)
 
 	run.ending = true;
 	jobs_refresh();
+	/* After a loss, there may be no time to wait for an answer. */
+	if (!loss_count() && command_has_strayed(run.plan))
+		outcome.status = EXIT_RUN_FAILED;
 	if (outcome.status && stages_out())
 		notice("the command ended with status %d; files that the stage-out replaces are kept as NAME.prev",
 		       outcome.status);

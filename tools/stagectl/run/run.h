@@ -31,6 +31,7 @@ struct run_pair {
 struct run_plan {
 	struct word_list up_options;
 	char *mount; /* node 0's, from the root */
+	char *place; /* the backing directory, with links followed, if the command runs in place; else NULL */
 	bool resume, discard, backed;
 	struct run_pair *pairs;
 	size_t nr_pairs;
@@ -63,6 +64,19 @@ void down_tell_unsaved(const json_t *unsaved, const char *mount, const char *bef
 bool pattern_match(const char *source, struct word_list *found);
 /* Adds the options and source with which `out` takes all that the pattern may match, and perhaps more. */
 void pattern_as_filter(const char *source, struct word_list *words);
+
+/* in_place.c: where the command finds the mount. Those that return an exit status have said why. */
+
+struct job_options;
+/* Tells `up` that it serves `run`. With --backing alone, sets plan->place and makes up a mount point. */
+int in_place_choose(struct run_plan *plan, struct job_options *options);
+/* In place, has the pairs name the mount where they name the backing directory for its sake. */
+void in_place_translate(struct run_plan *plan);
+/* The first learns where the mount is. The second, in the command's process, brings it there. */
+int command_find_mount(const struct run_plan *plan);
+int command_enter(const struct run_plan *plan);
+/* Afterwards: whether a daemon had to end one of its processes, which had stayed outside. Says so. */
+bool command_has_strayed(const struct run_plan *plan);
 
 /* try.c: finds what would fail only after the command. Says why, and returns an exit status. The job is up. */
 int run_try(const struct run_plan *plan);

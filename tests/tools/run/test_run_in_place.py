@@ -1,0 +1,156 @@
+"""`run --backing DIR` with no --mount, and mounting without fusermount3: every process sees the cache, or none runs."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from harness.runs import finish, write_script
+
+from harness import leftovers
+from harness.host import run, wait_until
+
+WAYS = {"fusermount3": [], "no-helper": ["setpriv", "--no-new-privs"]}
+CACHED = 'test "$(stat -f -c %T "$CASE")" = fuseblk'
+# As a launcher's daemon: it is outside, and starts one program with the environment and directory that it is sent.
+LAUNCHER = """#!/bin/bash
+mapfile -d '' settings <"$0.settings"
+cd "$CASE" && exec env "${settings[@]}" "$@"
+"""
+SEND = 'env -0 >"$HOME/launcher.settings"'
+
+
+class User:
+    def __init__(self, host, before):
+        self.host, self.home, self.before = host, host.home, before
+        self.case, self.store = host.mkdir(host.home / "the case"), host.mkdir(host.home / "store")
+        self.env = {"CASE": self.case, "HOME": self.home, "TMPDIR": self.store,
+                    "PATH": f"{host.programs['stagectl'].parent}:/usr/bin:/bin"}
+        self.sh('printf old >input')
+
+    def sh(self, script, **options):
+        return self.host.run("sh", "-ec", script, cwd=self.case, env=self.env, **options)
+
+    def line(self, script, options):
+        place = [] if "--mount" in options else ["--backing", self.case]
+        return [*self.before, "stagectl", "run", *place, *options, "--", "sh", "-ec", script]
+
+    def run(self, script, *options, env=None, **more):
+        return self.host.run(*self.line(script, options), cwd=self.case, env=self.env | (env or {}), **more)
+
+    def start(self, before, *options, after=":", env=None):
+        """Returns once the command has done `before`. finish() lets it go on."""
+        process = self.host.start(*self.line(f"{before}; echo ready; cat; {after}", options), cwd=self.case,
+                                  env=self.env | (env or {}), text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+                                  stderr=subprocess.PIPE)
+        assert process.stdout.readline() == "ready\n", process.communicate()
+        return process
+
+    def launch(self, *words, status=0):
+        return self.host.run(write_script(self.home / "launcher", LAUNCHER), *words, env=self.env, status=status)
+
+
+@pytest.fixture(params=WAYS)
+def user(request, plain_user):
+    return User(plain_user, WAYS[request.param])
+
+
+@pytest.fixture
+def usual_user(plain_user):
+    return User(plain_user, [])
+
+
+def test_every_path_leads_to_the_cache_and_the_directory_gets_the_results(user):
+    user.sh('mkdir sub; ln -s "$CASE/sub" absolute; ln -s "$CASE" ../alias; echo gone >stale')
+    user.run(f"""{CACHED}; test "$PWD" = "$CASE"; test "$STAGEFS_MOUNT" = "$CASE"
+        for path in . "$CASE" absolute/ ../alias/; do test "$(stat -f -c %T "$path")" = fuseblk; done
+        grep -q '^CapEff:.0*$' /proc/self/status
+        cat input >"$CASE/absolute/copy"; rm ../alias/stale; printf new >input; echo scratch >a.tmp
+        stagectl exec dd if=/dev/zero of=large bs=1M count=3 status=none; stagectl flush .""",
+             "--nodes", 2, "--exclude", "*.tmp", "--report", "report.json", "--out", "a.tmp", user.home / "taken")
+    assert sorted(os.listdir(user.case)) == ["absolute", "input", "large", "report.json", "sub"]
+    assert [(user.case / name).read_text() for name in ("input", "sub/copy", "../taken")] == ["new", "old", "scratch\n"]
+    assert (user.case / "large").read_bytes() == bytes(3 << 20)
+    assert not os.listdir(user.store)
+
+
+def test_other_jobs_keep_the_directory_and_a_process_from_a_launcher_is_brought_in(user):
+    process = user.start(f"echo cached >a.tmp; {SEND}", "--exclude", "*.tmp", "--nodes", 1, env={"PBS_JOBID": 1})
+    script = write_script(user.home / "script", '#!/bin/sh\ncat a.tmp; printf "[%s]" "$0" "$@"')
+    assert user.launch(script, "", "a b").stdout == f"cached\n[{script}][][a b]"
+    user.sh(f"! {CACHED}; test ! -e a.tmp; cat input")
+    user.run(f"{CACHED}; test ! -e a.tmp", "--nodes", 1, env={"PBS_JOBID": 2})
+    # The next job of a chain inherits the environment of the one that has submitted it.
+    user.host.run("bash", "-c", 'mapfile -d "" all <"$HOME/launcher.settings"; env "${all[@]}" PBS_JOBID=3 sh -c "$0"',
+                  f"! {CACHED}", env=user.env)
+    assert json.loads(user.sh('stagectl status "$CASE" --json').stdout)["backing"]["path"] == str(user.case)
+    finish(process, 0)
+
+
+@pytest.mark.medium
+def test_a_static_program_from_a_launcher_is_ended_unless_exec_brings_it_in(usual_user):
+    user, program = usual_user, usual_user.home / "static"
+    run("cc", "-static", "-x", "c", "-o", program, "-",
+        input='#include <unistd.h>\nint main(void) { return access("a.tmp", F_OK) ? pause() : 0; }')
+    process = user.start(f"touch a.tmp; {SEND}", "--exclude", "*.tmp")
+    user.launch("stagectl", "exec", program)
+    user.launch(program, status=-9)
+    assert "have the launcher run 'stagectl exec static'" in finish(process, 125)
+
+
+def test_a_later_job_resumes_the_stores(usual_user):
+    user = usual_user
+    user.run("echo kept >a.tmp", "--exclude", "*.tmp", "--nodes", 1, "--out", "missing", user.home / "nowhere",
+             env={"PBS_JOBID": 1}, status=125)
+    user.run("mv a.tmp a; touch missing", "--resume", "--exclude", "*.tmp", "--nodes", 1, "--out", "missing",
+             user.home / "nowhere", env={"PBS_JOBID": 2})
+    assert (user.case / "a").read_text() == "kept\n" and not os.listdir(user.store)
+
+
+def test_what_cannot_work_in_place_is_refused(usual_user):
+    user = usual_user
+    assert "is inside --backing" in user.run("touch ran", "--store", user.case, status=125).stderr
+    user.before = ["unshare", "-r", "sh", "-ec", 'echo 0 >/proc/sys/user/max_user_namespaces; exec "$@"', "sh",
+                   "setpriv", "--bounding-set=-sys_admin"]
+    assert "user.max_user_namespaces" in user.run("touch ran", status=125).stderr
+    assert os.listdir(user.case) == ["input"] and not os.listdir(user.store)
+
+
+def test_without_the_helper_a_hosts_nodes_mount_in_one_namespace_that_no_other_job_disturbs(plain_user):
+    user = User(plain_user, WAYS["no-helper"])
+    place = ["--nodes", 2, "--mount", user.home / "bb{node}"]
+    process = user.start("echo one >../bb0/file", *place, "--out", user.home / "bb0", user.home / "saved",
+                         after="cp ../bb1/file ../bb1/copy")
+    assert os.listdir(user.home / "bb0") == []
+    assert "is busy" in user.host.stagectl("up", *place, env=user.env, status=1).stderr
+    finish(process, 0)
+    assert (user.home / "saved/copy").read_text() == "one\n" and not (user.home / "bb0").exists()
+    refusal = user.host.run(*user.before, "stagectl", "up", *place, env=user.env, status=1).stderr
+    assert "use 'stagectl run'" in refusal
+
+
+@pytest.mark.root("to give files to others")
+def test_without_the_helper_files_of_a_project_and_of_colleagues_keep_their_rights(plain_user):
+    user, project = User(plain_user, WAYS["no-helper"]), 2000
+    plain_user.prefix[plain_user.prefix.index("--clear-groups")] = f"--groups={project}"
+    run("sh", "-ec", f"""chgrp -R {project} .; chmod 2775 .; mkdir -m 2775 shared; echo theirs >closed
+        chown 1234 shared closed""", cwd=user.case)
+    user.run("echo more >>input; cp -p input shared/copy; cat closed; ! (echo mine >closed)")
+    assert (user.case / "shared/copy").read_text() == "oldmore\n" and (user.case / "closed").read_text() == "theirs\n"
+    assert {(user.case / name).stat().st_gid for name in ("input", "shared/copy")} == {project}
+
+
+def test_the_owner_commands_a_job_from_a_user_namespace(usual_user):
+    usual_user.run('touch ../bb/file; unshare -rm stagectl out "$STAGEFS_MOUNT" saved',
+                   "--mount", usual_user.home / "bb")
+    assert os.listdir(usual_user.case / "saved") == ["file"]
+
+
+def test_after_a_killed_daemon_the_command_gets_errors_and_never_the_bare_directory(user):
+    process = user.start(":", after='! cat "$CASE/input"')
+    pid = json.loads(user.sh('stagectl status "$CASE" --json').stdout)["nodes"][0]["pid"]
+    os.kill(pid, 9)
+    wait_until(lambda: not leftovers.alive(pid), "the daemon is dead")
+    assert "not connected" in finish(process, 125)
+    assert not [point for point in leftovers.mounts(pid=getattr(user.host, "holder", process).pid)
+                if "-cache-" in point.name]
