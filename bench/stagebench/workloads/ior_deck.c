@@ -8,7 +8,7 @@
 
 #include "bench/stagebench/core/run.h"
 
-#define BLANKS " \t\r\v\f"
+#define BLANKS " \t\v\f"
 #define MAX_DECK_BYTES (1 << 20)
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
@@ -107,8 +107,12 @@ void deck_read(const char *path)
 	read_text();
 	rest = deck.text + (strncmp(deck.text, BYTE_ORDER_MARK, 3) == 0 ? 3 : 0);
 	while (rest) {
-		char *line = strsep(&rest, "\n");
+		const size_t length = strcspn(rest, "\r\n");
+		const bool has_both = strncmp(rest + length, "\r\n", 2) == 0;
+		char *line = strsep(&rest, "\r\n");
 
+		if (has_both)
+			rest++;
 		line = trim(strsep(&line, "#"));
 		point_at("line", ++deck.line);
 		if (!started)
