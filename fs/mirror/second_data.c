@@ -119,6 +119,9 @@ static int write_blocks(struct put *put)
 	const uint64_t rest = req->offset + count * SUMMED_BYTES, end = roundup(req->offset + req->len, SUMMED_BYTES);
 	int err = 0;
 
+	if (rest > put->file_bytes && MAX(req->offset, put->file_bytes) >= SPECULATION_BYTES &&
+	    disk_speculates(req->disk))
+		disk_mark_end(fd);
 	for (size_t first = 0, next = 0; first < count && !err; first = next) {
 		const size_t at = first * SUMMED_BYTES;
 

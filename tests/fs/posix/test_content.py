@@ -214,11 +214,18 @@ def test_vectors_and_append_set_by_fcntl(dirs, start_agent, node):
 
 
 @AT
-def test_an_impossible_size_is_refused_and_harms_nothing(dirs, node):
+def test_an_impossible_size_is_refused_and_harms_nothing(dirs, node, scratch):
+    with opened(scratch / "f") as fd:
+        disk_takes_any_size = not error_of(os.ftruncate, fd, 2**63 - 1)  # as XFS does
     (dirs[0] / "f").write_bytes(b"safe")
     with opened(dirs[node] / "f") as fd:
         assert error_of(os.pwrite, fd, b"xx", 2**63 - 1) in ("EFBIG", "EINVAL")
-        assert error_of(fallocate, fd, 0, 2**63 - MIB, MIB - 1) in ("EFBIG", "ENOSPC")
+        if disk_takes_any_size:
+            fallocate(fd, 0, 2**63 - MIB, MIB - 1)
+            assert os.fstat(fd).st_size == 2**63 - 1 and os.pread(fd, 10, 2**62) == bytes(10)
+            os.ftruncate(fd, 4)
+        else:
+            assert error_of(fallocate, fd, 0, 2**63 - MIB, MIB - 1) in ("EFBIG", "ENOSPC")
         assert os.pread(fd, 10, 2**62) == b""
     assert_everywhere(dirs, "f", b"safe")
 

@@ -58,3 +58,11 @@ def test_a_growing_file_and_small_ones_fit_a_capacity(start_on_xfs):
         for _ in range(7 * 16):
             assert os.write(fd, bytes(64 * KIB)) == 64 * KIB
     assert sum(job.used_bytes()) <= 7 * MIB + 102 * 4 * KIB
+
+
+def test_a_second_copy_takes_its_length(start_on_xfs):
+    host, job = start_on_xfs(2, "--copies", 2)
+    for node, mount in enumerate(job.mounts):
+        host.run("/usr/bin/python3", "-c", WRITER, mount / "f", node)
+    stored = [part.stat().st_blocks * 512 for store in job.stores for part in store.glob("*/**/data/*/*")]
+    assert 32 * MIB <= sum(stored) <= 32 * MIB + 128 * KIB
