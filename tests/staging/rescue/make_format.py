@@ -1,4 +1,4 @@
-"""Makes format1.tar.xz or format2.tar.xz with the first release. The tests only read them, so run this just to change
+"""Makes formatN.tar.xz with the first release that has format N. The tests only read them, so run this just to change
 one.
 
     sudo unshare --mount --uts /usr/bin/python3 tests/staging/rescue/make_format.py BUILD FORMAT
@@ -21,11 +21,13 @@ from harness import leftovers  # noqa: E402
 from harness.files import CHUNK, error_of, opened  # noqa: E402
 from harness.host import Host, run, wait_until  # noqa: E402
 from harness.rescue import describe, fill, folder  # noqa: E402
+from harness.signals import kill  # noqa: E402
 
 TOP = Path("/mnt")
 MOUNTS = [TOP / f"m{node}" for node in range(3)]
 STORES = [TOP / f"s{node}" for node in range(3)]
 BACKING, IMAGE = TOP / "dir", TOP / "dir.ext4"
+SPANNING = b"".join(bytes([number]) * CHUNK for number in (1, 2, 3)) + b"end"
 
 
 def stop(pids):
@@ -39,11 +41,15 @@ def start(host, *options):
                   *options)
 
 
+def daemons(host):
+    return [node["pid"] for node in json.loads(host.stagectl("status", MOUNTS[0], "--json").stdout)["nodes"]]
+
+
 def make_format1(host):
     """The job is stopped cleanly in the middle of a rename that is prepared and decided, and with an orphan open."""
     start(host)
-    pids = [node["pid"] for node in json.loads(host.stagectl("status", MOUNTS[0], "--json").stdout)["nodes"]]
-    fill(MOUNTS, spanning=b"".join(bytes([number]) * CHUNK for number in (1, 2, 3)) + b"end")
+    pids = daemons(host)
+    fill(MOUNTS, SPANNING)
     (MOUNTS[1] / "d1/cut").write_bytes(b"c" * 9000)
     os.truncate(MOUNTS[1] / "d1/cut", 10)
     (MOUNTS[1] / "d1/moving").write_text("renamed as the job stopped")
@@ -110,6 +116,22 @@ def make_format2(host):
     return wanted
 
 
+def make_format3(host):
+    """Node 2 has been lost and rebuilt, and node 1 has meanwhile gone on without it."""
+    start(host, "--copies", 2)
+    fill(MOUNTS, SPANNING)
+    for mount in MOUNTS:
+        os.statvfs(mount)
+    kill(daemons(host)[2])
+    shutil.rmtree(folder(STORES[2]))
+    (MOUNTS[1] / "d1/unprotected").write_text("written while the partner was lost")
+    start(host, "--resume", "--rebuild")
+    (MOUNTS[2] / "d2/later").write_text("written after the rebuild")
+    wanted = describe(MOUNTS[2])
+    host.stagectl("down", MOUNTS[0], "--keep")
+    return wanted
+
+
 def anonymous(member):
     member.uid = member.gid = 0
     member.uname = member.gname = ""
@@ -123,12 +145,12 @@ def main():
     shutil.copytree(f"/proc/self/fd/{build}/tools", TOP / "build/tools", ignore=shutil.ignore_patterns("*.p"))
     for store in STORES:
         store.mkdir()
-    make = {"1": make_format1, "2": make_format2}[sys.argv[2]]
+    make = {"1": make_format1, "2": make_format2, "3": make_format3}[sys.argv[2]]
     (TOP / "wanted.json").write_text(json.dumps(make(Host(TOP / "build")), indent=1))
-    for path in (folder(store) / "identity" for store in STORES):
+    for path in TOP.glob("s?/**/identity"):
         assert "state stopped" in path.read_text()
         path.write_text(re.sub("boot .*", "boot " + "0" * 36, path.read_text()))
-        (path.parent / "log").unlink()
+        (path.parent / "log").unlink(missing_ok=True)
     with tarfile.open(Path(__file__).with_name(f"format{sys.argv[2]}.tar.xz"), "w:xz") as archive:
         for path in (*STORES, TOP / "wanted.json", *TOP.glob(IMAGE.name)):
             archive.add(path, path.name, filter=anonymous)

@@ -1,4 +1,4 @@
-"""Stores that the first release wrote (see make_format.py), and those of a job with a backing directory."""
+"""Stores that earlier releases wrote (see make_format.py), and those of a job with a backing directory."""
 
 import json
 import os
@@ -9,8 +9,10 @@ import pytest
 from harness.files import CHUNK, noise, opened
 from harness.host import BUILD, HERE, run, stagectl
 from harness.job import Job
+from harness.lost_node import rebuild, wipe
 from harness.namespaces import Namespace
 from harness.rescue import describe, edit, folder, rescue
+from harness.second_copy import await_protected
 
 # What the mount showed when the job of format 2 was stopped.
 CACHED = {"loaded": b"loaded", "saved": b"written back", "replaced": b"its successor",
@@ -96,6 +98,24 @@ def test_a_rescue_of_format_2_saves_what_was_not_written_back(scratch):
     saved = contents(scratch / "out")
     assert saved.pop(result["problems"]["patched"]["saved_as"]) == bytes(CHUNK) + UNCACHED["patched"][CHUNK:]
     assert saved == CACHED and os.readlink(scratch / "out/new/link") == "result"
+
+
+@pytest.mark.root("to read the files in those stores, which are root's")
+@pytest.mark.parametrize("lost", [None, 1, 2])
+def test_format_3_opens_whole_without_any_one_store(scratch, cleanup, lost):
+    job = Job(scratch / "old", 3)
+    cleanup.callback(job.close)
+    unpack(job, "format3.tar.xz")
+    if lost is not None:
+        wipe(job, lost)
+    rescue(*(store for node, store in enumerate(job.stores) if node != lost), scratch / "out")
+    assert describe(scratch / "out") == job.wanted
+    if lost is None:
+        job.up("--resume")
+    else:
+        rebuild(job)
+    assert describe(job.mounts[0]) == job.wanted
+    await_protected(job)
 
 
 def test_a_cache_is_format_2_and_opens_only_with_its_directory(start_job, scratch):
