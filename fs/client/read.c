@@ -60,7 +60,8 @@ static int read_from_backing(struct located_range *piece, void *buffer, int *loa
 	return load_past_store(piece->req.ino, buffer, piece->req.len, piece->req.offset, false);
 }
 
-/* The owner has not answered. Home lets this through only if the backing directory holds the file as it is. */
+/* The owner has not answered, or has been rebuilt. Home lets this through only if the backing directory holds the file
+ * as it is. */
 static int read_past_owner(struct open_file *file, struct located_range *piece, void *buffer)
 {
 	struct located_range now;
@@ -119,7 +120,7 @@ static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer
 			got = read_from_backing(&piece, call.out, &loads_left);
 		else if (!got && piece.node != NO_NODE)
 			got = piece_call(file, &piece, OP_OBJECT_READ, &call);
-		if (got == -EIO && call.delivery != RPC_ANSWERED && has_backing())
+		if (got == -EIO && has_backing() && (call.delivery != RPC_ANSWERED || (job_is_mirrored() && call.req)))
 			got = read_past_owner(file, &piece, call.out);
 		if (got < 0 && (got != -ESTALE || !call.out_cap || ++remaps > MAX_REMAPS))
 			return got;

@@ -64,7 +64,8 @@ static void pin_for_reading(struct file *file, uint32_t node)
 
 	if (size_read_locked(file, &inode) || !inode.attr.size || !is_sole_owner(file->ino, node, &owner))
 		return;
-	if ((file->nr_writers && !(inode.flags & INODE_AT_HOME)) || chunkmap_backing_bytes(&inode))
+	if ((file->nr_writers && !(inode.flags & INODE_AT_HOME)) || chunkmap_backing_bytes(&inode) ||
+	    owner_has_gaps(file->ino, owner.volume))
 		return;
 	if (owner.length != inode.attr.size && ready_object(file, owner.volume, &inode, NULL))
 		return;

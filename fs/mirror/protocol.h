@@ -35,8 +35,7 @@ struct floor_req {
 enum {
 	PUT_CUT = 1 << 0,   /* first, the object ends at `cut_to` if it is longer */
 	PUT_STATE = 1 << 1, /* after the range, it gets `state` */
-	PUT_FLUSH = 1 << 2, /* last, it is brought to the disk */
-	PUT_KNOWN = 1 << 3, /* it has been given a state before */
+	PUT_KNOWN = 1 << 2, /* it has been given a state before */
 };
 
 /* The payload is the sums, and the range's first bytes. The rest of the range is zeros. Empty, it asks for room. */

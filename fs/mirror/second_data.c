@@ -22,6 +22,7 @@ struct put {
 	const uint64_t *sums;
 	const char *data;
 	size_t data_len;
+	bool has_room;
 	struct second_object object;
 	uint64_t file_bytes; /* the length of its data file */
 	int64_t more_bytes;  /* that it takes afterwards */
@@ -155,7 +156,7 @@ static int look_at_data(struct put *put, int sign)
 }
 
 /* Without the node lock. */
-static int change(struct put *put, bool has_room)
+static int change(struct put *put)
 {
 	const struct put_req *req = put->req;
 	int err = look_at_data(put, -1);
@@ -165,7 +166,7 @@ static int change(struct put *put, bool has_room)
 	if (req->flags & PUT_CUT)
 		err = cut(put);
 	if (!err && req->len)
-		err = has_room ? write_blocks(put) : -ENOSPC;
+		err = put->has_room ? write_blocks(put) : -ENOSPC;
 	if (!err && req->flags & PUT_STATE) {
 		err = look_at_data(put, 0);
 		if (!err && (!req->state.is_open || put->file_bytes < req->state.length))
@@ -179,10 +180,10 @@ static int change(struct put *put, bool has_room)
 static int put_once(struct put *put)
 {
 	const struct put_req *req = put->req;
-	const bool has_room = !put->data_len || disk_takes_second(req->disk, put->data_len);
 	const int dir_fd = second_dir_fd(req->disk);
 	int err;
 
+	put->has_room = !put->data_len || disk_takes_second(req->disk, put->data_len);
 	put->more_bytes = 0;
 	mutex_lock(turn_of(req->ino, req->disk));
 	blocking_begin(disk_blocking_for(put->data_len));
@@ -190,27 +191,12 @@ static int put_once(struct put *put)
 	/* Someone has removed it, and the owner would take a part for the whole. */
 	if (!err && req->flags & PUT_KNOWN && !put->object.has_state)
 		err = -EUCLEAN;
-	err = err ? err : change(put, has_room);
+	err = err ? err : change(put);
 	second_object_close(&put->object);
 	blocking_end();
 	mutex_unlock(turn_of(req->ino, req->disk));
 	disk_count_second(req->disk, put->more_bytes);
 	return err == -EDQUOT ? -ENOSPC : err;
-}
-
-static int flush(uint64_t ino, uint32_t disk)
-{
-	const int dir_fd = second_dir_fd(disk);
-	struct second_object object;
-	int err;
-
-	blocking_begin(BLOCKING_LONG);
-	err = second_object_open(dir_fd, ino, O_RDONLY, &object);
-	if (!err && (fdatasync(object.data_fd) || fdatasync(object.sums_fd)))
-		err = disk_error();
-	second_object_close(&object);
-	blocking_end();
-	return err == -ENOENT ? 0 : err;
 }
 
 static bool is_valid_range(uint64_t offset, uint64_t len)
@@ -236,8 +222,6 @@ static int serve_put(struct rpc *call)
 		while (((err = put_once(&put)) == -ENOSPC && replicas_shed(CHUNK_BYTES)) || descriptors_make_room(err))
 			continue;
 	rep->is_full = err == -ENOSPC;
-	if (!err && req->flags & PUT_FLUSH)
-		err = flush(req->ino, req->disk);
 	rep->shares = disk_shares_for_ward();
 	return rep->is_full ? 0 : err;
 }

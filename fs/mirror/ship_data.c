@@ -30,7 +30,6 @@ enum round {
 	ROUND_OWED,   /* what changes are waiting for */
 	ROUND_BEHIND, /* that, and some of the rest */
 	ROUND_SECURE, /* all */
-	ROUND_FLUSH,  /* all, to the partner's disk */
 };
 
 /* An object whose second copy differs, or is marked as open. */
@@ -50,7 +49,7 @@ struct pending {
 	/* Copying behind the writer */
 	uint64_t unsent_bytes, used_bytes;
 	bool is_following;
-	int64_t changed_ns;
+	int64_t changed_ns, written_ns; /* by our clock, and by the store file's */
 	struct timer look;
 };
 
@@ -167,7 +166,7 @@ struct plan {
 
 static void take_changes(struct pending *pending, struct plan *plan)
 {
-	uint64_t end = plan->kind >= ROUND_SECURE ? FILE_MAX_BYTES : pending->secured;
+	uint64_t end = plan->kind == ROUND_SECURE ? FILE_MAX_BYTES : pending->secured;
 	uint64_t left = plan->kind == ROUND_BEHIND ? BEHIND_ROUND_BYTES : 0;
 
 	spans_remove(&pending->changed, (struct span){ plan->sending.length, UINT64_MAX });
@@ -201,12 +200,12 @@ static int begin_round(struct pending *pending, struct plan *plan)
 		return err;
 	plan->sending.length = now.length;
 	plan->mtime_ns = object->nr_changing || is_written_anywhere(object) ? 0 : now.written_ns;
-	plan->compares = plan->kind >= ROUND_SECURE && is_written_anywhere(object);
+	plan->compares = plan->kind == ROUND_SECURE && is_written_anywhere(object);
 	plan->cut_to = pending->cut_to;
 	plan->nr_owed = pending->nr_owed;
 	pending->cut_to = NO_CUT;
 	pending->used_bytes = now.used_bytes;
-	pending->is_open &= plan->kind < ROUND_SECURE;
+	pending->is_open &= plan->kind != ROUND_SECURE;
 	if (!pending->is_open)
 		pending->secured = now.length;
 	take_changes(pending, plan);
@@ -239,7 +238,7 @@ static int send_state(struct pending *pending, const struct plan *plan, struct s
 	struct piece piece;
 	int err = piece_read(&plan->sending, bytes, &piece);
 
-	req.flags |= PUT_STATE | (plan->kind == ROUND_FLUSH ? PUT_FLUSH : 0);
+	req.flags |= PUT_STATE;
 	req.state = (struct second_state){ .length = pending->secured, .is_open = pending->is_open };
 	if (!pending->is_open && pending->nr_owed == plan->nr_owed)
 		req.state.mtime_ns = plan->mtime_ns;
@@ -278,7 +277,7 @@ static int carry_out(struct pending *pending, struct plan *plan)
 static int send_changes(struct pending *pending, struct object *object, enum round kind, uint64_t link)
 {
 	const bool is_known = pending->link == link, was_open = pending->is_open;
-	struct plan plan = { .sending = { object, link }, .kind = is_known ? kind : MAX(kind, ROUND_SECURE) };
+	struct plan plan = { .sending = { object, link }, .kind = is_known ? kind : ROUND_SECURE };
 	int err;
 
 	pending->is_open_there &= is_known;
@@ -391,10 +390,11 @@ static void look_at_grants(struct pending *pending)
 	struct object *object = object_take(pending->ino, pending->disk);
 	struct object_rep now;
 
-	if (!object_stat(object, &now) &&
-	    now.used_bytes >= pending->used_bytes + (pending->granted.count + 1) * BEHIND_BYTES) {
-		pending->unsent_bytes = BEHIND_BYTES;
+	if (!object_stat(object, &now) && now.written_ns != pending->written_ns) {
+		pending->written_ns = now.written_ns;
 		pending->changed_ns = monotonic_ns();
+		if (now.used_bytes >= pending->used_bytes + (pending->granted.count + 1) * BEHIND_BYTES)
+			pending->unsent_bytes = BEHIND_BYTES;
 		follow_if_due(pending);
 	}
 	object_put(object);
@@ -488,26 +488,16 @@ static int64_t lend(struct object *object, struct span bytes)
 	return result;
 }
 
-static int flush_only(const struct object *object)
-{
-	const struct put_req req = { .ino = object->ino, .disk = object->disk, .flags = PUT_FLUSH };
-
-	return mirror_send(OP_SECOND_PUT, &(struct rpc){ .req = &req });
-}
-
-static int secure(struct object *object, bool flush)
+static int secure(struct object *object)
 {
 	struct pending *pending;
 	int err;
 
-	if (!find(object->ino, object->disk)) {
-		if (object->fd < 0 || object_index_is_cached(object->disk, object->ino))
-			return 0;
-		if (shipping.whole_link == link_id() && !is_written_anywhere(object))
-			return flush ? flush_only(object) : 0;
-	}
+	if (!find(object->ino, object->disk) && (object->fd < 0 || object_index_is_cached(object->disk, object->ino) ||
+						 (shipping.whole_link == link_id() && !is_written_anywhere(object))))
+		return 0;
 	pending = pending_get(object->ino, object->disk);
-	err = do_round(pending, flush ? ROUND_FLUSH : ROUND_SECURE);
+	err = do_round(pending, ROUND_SECURE);
 	pending_put(pending);
 	return err;
 }

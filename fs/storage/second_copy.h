@@ -21,8 +21,8 @@ struct second_copy_hooks {
 	/* Before a process may write to the range unseen. Returns 0, or where the part ends that it may not, or -errno.
 	 */
 	int64_t (*lend)(struct object *object, struct span bytes);
-	/* Brings the partner all that has been written, and with `flush` to its disk. */
-	int (*secure)(struct object *object, bool flush);
+	/* Brings the partner all that has been written. */
+	int (*secure)(struct object *object);
 	/* Does not wait. From where on the partner may lack the object's bytes. */
 	uint64_t (*secured_end)(const struct object *object);
 	/* Before objects are removed. */

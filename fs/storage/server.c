@@ -375,9 +375,9 @@ static int act_alone(struct object *object, const struct object_req *req, struct
 	return err || passed == -ENOSPC ? err : passed;
 }
 
-static int flush_one_copy(void *object, size_t is_second)
+static int flush_or_secure(void *object, size_t is_second)
 {
-	return is_second ? second_copy->secure(object, true) : write_error_flush(object);
+	return is_second ? second_copy->secure(object) : write_error_flush(object);
 }
 
 static int count_held(const struct object *object, struct object_rep *rep)
@@ -395,12 +395,15 @@ static int count_held(const struct object *object, struct object_rep *rep)
 	return (int)MIN(MIN(before, after), 0);
 }
 
+/* What has gaps is better taken from the backing directory again. */
 static int adopt(struct object *object)
 {
+	if (gaps_exist(object->ino, object->disk))
+		return -EIO;
 	load_void(object->ino, object->disk, 0, FILE_MAX_BYTES);
 	if (object_index_is_cached(object->disk, object->ino))
 		second_copy->changed(object, CHANGE_WRITE, (struct span){ 0 });
-	return second_copy->secure(object, false);
+	return second_copy->secure(object);
 }
 
 static int look(struct object *object, const struct object_req *req, struct object_rep *rep)
@@ -418,12 +421,12 @@ static int look(struct object *object, const struct object_req *req, struct obje
 	if (job.stands_in)
 		return rep->has_lost_end || req->action == OBJECT_ADOPT ? -EIO : 0;
 	if (req->action == OBJECT_SYNC)
-		return fiber_each(second_copy ? 2 : 1, 2, flush_one_copy, object);
+		return fiber_each(second_copy ? 2 : 1, 2, flush_or_secure, object);
 	if (!second_copy)
 		return 0;
 	if (req->action == OBJECT_ADOPT)
 		return adopt(object);
-	err = second_copy->secure(object, false);
+	err = second_copy->secure(object);
 	return req->action == OBJECT_SECURE ? err : 0;
 }
 

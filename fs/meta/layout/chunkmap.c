@@ -204,6 +204,14 @@ bool owners_answer(uint64_t ino)
 	return all;
 }
 
+bool owner_has_gaps(uint64_t ino, uint32_t volume)
+{
+	struct object_rep rep;
+
+	return job_is_mirrored() &&
+	       !volume_ask(volume, (struct object_req){ .ino = ino, .action = OBJECT_STAT }, &rep) && rep.has_gaps;
+}
+
 void owners_free(struct owners *owners)
 {
 	free(owners->rows);

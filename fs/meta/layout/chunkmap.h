@@ -42,6 +42,8 @@ int owners_list(uint64_t ino, bool with_vacant, struct owners *owners);
 /* Lists those that are not vacant, and sends each `req`, side by side. It and the next wait. */
 int owners_ask(const struct object_req *req, struct owners *owners);
 bool owners_answer(uint64_t ino);
+/* Asks the volume. See fs/storage/gaps.h. */
+bool owner_has_gaps(uint64_t ino, uint32_t volume);
 void owners_free(struct owners *owners);
 /* These three work within a change. */
 void owner_put(uint64_t ino, const struct owner *owner);

@@ -39,26 +39,52 @@ static int disown(uint64_t ino, uint32_t volume)
 	return err ? err : owner_record(ino, &(struct owner){ .volume = volume, .vacant = OWNER_STALE });
 }
 
-void disown_lost(struct file *file)
+static void disown_all(struct file *file, const struct owners *owners)
 {
-	struct owners owners = { 0 };
 	struct lease *barred;
-	struct inode inode;
 	int err;
 
-	if (!has_backing() || inode_get(file->ino, &inode) || !(inode.flags & INODE_BACKED) || owners_answer(file->ino))
-		return;
 	file_void_loads(file);
 	barred = lease_bar_attr(file->ino, NO_NODE);
 	leased_opens_await(file);
 	err = file->pin || sessions_may_be_hidden() ? -EBUSY : withdraw_maps(file);
-	if (!err)
-		err = owners_list(file->ino, false, &owners);
-	for (size_t i = 0; i < owners.count && !err; i++)
-		if (node_is_lost(volume_node(owners.rows[i].volume)))
-			err = disown(file->ino, owners.rows[i].volume);
+	for (size_t i = 0; i < owners->count && !err; i++)
+		err = disown(file->ino, owners->rows[i].volume);
 	lease_unbar(barred);
+}
+
+static void disown_lacking(struct file *file, bool with_lost)
+{
+	struct owners owners = { 0 };
+	struct inode inode;
+	size_t count = 0;
+	int err;
+
+	if (!has_backing() || inode_get(file->ino, &inode) || !(inode.flags & INODE_BACKED))
+		return;
+	with_lost = with_lost && !owners_answer(file->ino);
+	err = owners_list(file->ino, false, &owners);
+	for (size_t i = 0; i < owners.count && !err; i++) {
+		const uint32_t volume = owners.rows[i].volume;
+
+		if (node_is_lost(volume_node(volume)) ? with_lost : owner_has_gaps(file->ino, volume))
+			owners.rows[count++] = owners.rows[i];
+	}
+	owners.count = count;
+	if (count)
+		disown_all(file, &owners);
 	owners_free(&owners);
+}
+
+void disown_lost(struct file *file)
+{
+	disown_lacking(file, true);
+}
+
+void disown_rebuilt(struct file *file)
+{
+	if (job_is_mirrored())
+		disown_lacking(file, false);
 }
 
 int disown_cut_stale(uint64_t ino, uint32_t volume)

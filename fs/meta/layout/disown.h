@@ -12,6 +12,8 @@
 
 /* For the holder of the mutex, before a change of content. If it cannot be done, the lost chunks give EIO. Waits. */
 void disown_lost(struct file *file);
+/* Likewise, but only for nodes that were rebuilt, from a second copy that lacked what was only cached. */
+void disown_rebuilt(struct file *file);
 /* Likewise, before a volume gets chunks: cuts its object if it is stale. */
 int disown_cut_stale(uint64_t ino, uint32_t volume);
 

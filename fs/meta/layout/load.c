@@ -84,6 +84,8 @@ static int begin_locked(struct file *file, struct inode *inode, struct rpc *call
 	/* The cut voids this load too, so its node begins another. */
 	if (req->disk != NO_VOLUME && owner_is_stale(file->ino, volume_of(call->from, req->disk)))
 		return disown_cut_stale(file->ino, volume_of(call->from, req->disk));
+	if (req->past_owner)
+		disown_rebuilt(file);
 	err = chunkmap_find_at(inode, req->first, &extent);
 	/* A reader whom the owner does not answer. The map stays, since the owner may return, and have the last copy.
 	 */

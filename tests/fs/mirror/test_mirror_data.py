@@ -52,6 +52,7 @@ def change_at_random(fd, dice):
     ])()
 
 
+@pytest.mark.concurrent
 def test_every_kind_of_change_is_at_the_partner_after_close(start_job, scratch):
     def churn(number, mount):
         dice = random.Random(number)
@@ -170,6 +171,7 @@ def test_a_partner_that_was_away_gets_what_it_lacks_and_no_more(start_job):
     assert_data_copied(job)
 
 
+@pytest.mark.concurrent
 def test_writers_go_on_through_restarts_of_the_partner_and_the_owner(start_job, agent):
     job = start_job(3, *COPIES, *SHORT, "--no-passthrough")
     writers = [agent(env={**os.environ, "LD_PRELOAD": library}) for library in ("", str(LIBRARY))]

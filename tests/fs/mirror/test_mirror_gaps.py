@@ -1,0 +1,150 @@
+"""After a rebuild, a file that was being written keeps what was acknowledged, and the rest gives EIO."""
+
+import os
+
+import pytest
+
+from harness import lost_node
+from harness.agent import Agent
+from harness.backing import flush
+from harness.faults import SHORT, once_back, refusal
+from harness.files import MIB, assert_same, error_of, noise, opened
+from harness.preload import LIBRARY
+from harness.second_copy import COPIES
+from harness.second_data import BLOCK, assert_data_copied, copied, copy_file
+
+# So that no pause of the test lets the daemon secure the file by itself.
+KEEP_WRITING = """
+import threading
+def keep_writing(fd):
+    while go_on and os.write(fd, b"m" * 100):
+        time.sleep(0.02)
+go_on = True
+threading.excepthook = lambda error: None
+os.write(fd, data)
+threading.Thread(target=keep_writing, args=[fd], daemon=True).start()"""
+
+
+@pytest.fixture
+def writer(cleanup):
+    def start(path, library=""):
+        agent = Agent(env={**os.environ, "LD_PRELOAD": str(library)})
+        cleanup.callback(agent.kill)
+        agent.do("fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)\nNone", path=str(path))
+        return agent
+
+    return start
+
+
+def read_until_error(path):
+    content = b""
+    with opened(path, os.O_RDONLY) as fd:
+        while not (error := error_of(os.pread, fd, MIB, len(content))):
+            more = os.pread(fd, MIB, len(content))
+            if not more:
+                break
+            content += more
+    return content, error
+
+
+@pytest.mark.medium
+def test_what_was_acknowledged_stays_and_the_rest_is_a_gap(start_job, writer):
+    job = start_job(3, *COPIES, *SHORT, "--no-passthrough")
+    synced, later = noise(2 * MIB + 100), noise(6 * MIB, 1)
+    kept = {"plain": synced, "preloaded": synced, "foreign": synced, "new": b"", "flushed": synced}
+    (job.mounts[0] / "foreign").touch()
+    agents = {name: writer(job.mounts[1] / name, LIBRARY if name == "preloaded" else "") for name in kept}
+    for name, agent in agents.items():
+        if kept[name]:
+            agent.do("os.write(fd, data)\nos.fsync(fd)", data=synced)
+        if name in ("plain", "preloaded"):
+            kept[name] = synced[:9] + later[:100_000] + synced[100_009:]
+            agent.do("os.pwrite(fd, data, 9)", data=later[:100_000])
+        if name != "flushed":
+            agent.do(KEEP_WRITING, data=later)
+    for node in (1, 2, 1):
+        lost_node.lose(job, node)
+        for agent in agents.values():
+            agent.kill()
+        lost_node.rebuild(job)
+        for name, content in kept.items():
+            got, error = once_back(read_until_error, job.mounts[node] / name)
+            assert_same(got, content, name)
+            size = (job.mounts[0] / name).stat().st_size
+            assert (size, error) == ((len(content), None) if name == "flushed" else (len(content) + 1, "EIO")), name
+    top = job.mounts[2]
+    with open(top / "plain", "ab") as log:
+        log.write(b"goes on")
+    assert read_until_error(top / "plain") == (kept["plain"], "EIO")
+    with opened(top / "plain") as fd:
+        os.pwrite(fd, b"!", len(synced))
+    os.truncate(top / "preloaded", len(synced))
+    (top / "new").write_bytes(b"again")
+    (top / "foreign").unlink()
+    lost_node.settle(job)
+    assert_data_copied(job)
+    lost_node.lose(job, 1)
+    lost_node.rebuild(job)
+    assert [read_until_error(top / name) for name in ("plain", "preloaded", "new")] == [
+        (kept["plain"] + b"!goes on", None), (kept["preloaded"], None), (b"again", None)]
+
+
+def test_a_survivor_learns_that_its_writes_were_lost(start_job, writer):
+    job = start_job(3, *COPIES, *SHORT, "--no-passthrough")
+    path = job.mounts[0] / "f"
+    path.touch()
+    (job.mounts[1] / "f").write_bytes(b"closed")
+    survivor = writer(path)
+    survivor.do("os.lseek(fd, 0, os.SEEK_END)" + KEEP_WRITING, data=b"lost")
+    lost_node.lose(job, 1)
+    survivor.do("None", go_on=False)
+    lost_node.rebuild(job)
+    assert read_until_error(path) == (b"closed", "EIO")
+    assert refusal(survivor, "os.fsync(fd)") == refusal(survivor, "os.close(fd)") == "EIO"
+    assert read_until_error(path) == (b"closed", "EIO")
+
+
+def test_a_wrong_sum_costs_one_block_and_a_missing_copy_one_file(start_job):
+    job = start_job(3, *COPIES, *SHORT)
+    content = noise(MIB + 5 * BLOCK)
+    for name in ("rotten", "missing", "sound"):
+        (job.mounts[1] / name).write_bytes(content)
+    rotten, missing = (copy_file(job, 1, (job.mounts[1] / name).stat().st_ino) for name in ("rotten", "missing"))
+    lost_node.settle(job)
+    lost_node.lose(job, 1)
+    with opened(rotten) as fd:
+        os.pwrite(fd, b"rot", MIB + BLOCK + 9)
+    missing.unlink()
+    lost_node.rebuild(job)
+    for mount in job.mounts[:2]:
+        assert read_until_error(mount / "rotten") == (content[:MIB + BLOCK], "EIO")
+        with opened(mount / "rotten", os.O_RDONLY) as fd:
+            assert os.pread(fd, MIB, MIB + 2 * BLOCK) == content[MIB + 2 * BLOCK:]
+        assert read_until_error(mount / "missing") == (b"", "EIO")
+        assert read_until_error(mount / "sound") == (content, None)
+
+
+def test_a_rebuilt_cache_takes_from_the_backing_directory_again(start_job, scratch):
+    content = noise(2 * MIB + 5)
+    (scratch / "dir").mkdir()
+    for name in ("read", "written", "dirty"):
+        (scratch / "dir" / name).write_bytes(content)
+    job = start_job(3, *COPIES, *SHORT, "--backing", scratch / "dir", "--exclude", "scratch")
+    top = job.mounts[1]
+    for name in ("read", "written", "dirty"):
+        assert_same((top / name).read_bytes(), content)
+    (top / "scratch").write_bytes(content)
+    with opened(top / "dirty") as fd:
+        os.pwrite(fd, b"dirty", 0)
+    assert copied(job, 1, (top / "dirty").stat().st_ino).content == b"dirty" + content[5:]
+    lost_node.settle(job)
+    lost_node.lose(job, 1)
+    lost_node.rebuild(job)
+    with opened(job.mounts[2] / "written") as fd:
+        once_back(os.pwrite, fd, b"dirty", 0)
+    for mount in job.mounts:
+        for name in ("read", "scratch", "written", "dirty"):
+            assert_same((mount / name).read_bytes(), content if name in ("read", "scratch") else b"dirty" + content[5:])
+    assert sum(job.where(top / "read").values()) >= MIB, "it is cached again"
+    flush(job)
+    assert_same((scratch / "dir/written").read_bytes(), b"dirty" + content[5:])
