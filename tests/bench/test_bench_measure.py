@@ -1,4 +1,4 @@
-"""bench/measure/speed and bench/measure/training: what they do and print, and not how fast."""
+"""The scripts of bench/measure: what they do and print, and not how fast."""
 
 import json
 import os
@@ -107,3 +107,12 @@ def test_training_says_what_it_needs_when_the_trainer_ends(scratch):
 def test_a_wrong_command_line_is_refused_before_any_work(scratch, script, words, message):
     done = measure(script, scratch, *words.split(), status=2)
     assert message in done.stderr and not done.stdout
+
+
+@pytest.mark.slow
+def test_second_copy_compares_with_one_copy_and_with_cp(scratch):
+    output = measure(SOURCE / "bench/measure/second-copy", scratch, "creates", "rebuild", "--rounds", 1, "--mib", 2,
+                     "--files", 10).stdout
+    assert re.findall(r"target: at least ([\d.]+)", output) == ["0.4", "0.8"]
+    assert "files/s with two copies" in output and "cp on that disk" in output
+    assert "start at 1" in measure(SOURCE / "bench/measure/second-copy", scratch, "--mib", 0, status=2).stderr
