@@ -71,6 +71,14 @@ const struct fuse_op *dispatch_parse(const char *bytes, size_t len, struct fuse_
 	return op;
 }
 
+/* Changes wait for the partner by themselves, and what only ends something must not be refused. */
+static bool tells_something(uint32_t opcode)
+{
+	return opcode == FUSE_LOOKUP || opcode == FUSE_GETATTR || opcode == FUSE_READLINK || opcode == FUSE_OPEN ||
+	       opcode == FUSE_READ || opcode == FUSE_LSEEK || opcode == FUSE_READDIR || opcode == FUSE_READDIRPLUS ||
+	       opcode == FUSE_GETXATTR || opcode == FUSE_LISTXATTR;
+}
+
 void dispatch_run(const struct fuse_op *op, struct fuse_request *request)
 {
 	const bool changes_names = op->kind == CALL_CREATE || op->kind == CALL_REMOVE || op->kind == CALL_RENAME;
@@ -80,7 +88,9 @@ void dispatch_run(const struct fuse_op *op, struct fuse_request *request)
 		inode_table_arrived(request->node_id);
 	if (changes_names)
 		inode_table_taken_in(ino_of(request->node_id), request->pid);
-	result = request->changed_id && gate_check() ? gate_check() : op->handler(request);
+	result = gate.confirm && tells_something(request->opcode) ? gate.confirm(false) : 0;
+	if (!result)
+		result = request->changed_id && gate_check() ? gate_check() : op->handler(request);
 	/* A handler that answers by itself looks again by itself. */
 	if (!result && (request->changed_id || op->kind == CALL_SYNC))
 		result = gate_check();

@@ -13,6 +13,7 @@
 #include "fs/mirror/ship.h"
 #include "fs/mirror/ship_data.h"
 #include "fs/mirror/stand_in_data.h"
+#include "fs/mirror/standing.h"
 
 /* A stand-in's store is thrown away, so it can neither keep a copy nor bear witness. */
 int mirror_open(struct reason *why)
@@ -54,6 +55,7 @@ void mirror_start(void)
 		ship_data_start();
 	mirror_catch_up_data = catch_up_data;
 	ship_start();
+	standing_start();
 }
 
 void mirror_stop(void)

@@ -155,6 +155,8 @@ static int serve_parcel(struct rpc *call)
 			names.link = 0;
 			drop_next();
 		}
+		if (names.current.fd >= 0)
+			disk_spare_for_stand_in(names.current.bytes);
 		if (err == -ENOSPC)
 			db_make_room(journal_most_bytes(names.current.bytes));
 	}

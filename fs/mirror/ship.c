@@ -1,6 +1,7 @@
 #include "fs/mirror/ship.h"
 
 #include <string.h>
+#include <unistd.h>
 
 #include "fs/base/log.h"
 #include "fs/cluster/job.h"
@@ -68,8 +69,14 @@ static void give_up_copy(int err)
 {
 	const bool was_cut_off = gate.is_cut_off;
 
+	/* Its own store is thrown away, so whatever it answered from here on would be forgotten. */
+	if (job.stands_in && !ship.is_stopped) {
+		log_error("the stand-in for node %u ends, since its second copy takes no changes: %s", job.self,
+			  strerror(-err));
+		_exit(1);
+	}
 	ship.edition++;
-	ship.is_behind = !ship.is_stopped && !job.stands_in && tell_floor();
+	ship.is_behind = !ship.is_stopped && tell_floor();
 	gate.is_cut_off = !ship.is_behind;
 	/* A link that has begun meanwhile may lack what failed. */
 	link_break(err);

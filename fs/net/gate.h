@@ -9,6 +9,11 @@
 
 extern struct gate {
 	void (*wait)(void); /* NULL with one copy */
+	/*
+	 * Likewise. -EIO if this node may have been given up, and so must tell programs nothing and write nothing back.
+	 * Either of two nodes that are cut off may be the one, and only `strictly` refuses both. May wait.
+	 */
+	int (*confirm)(bool strictly);
 	/* Changes reach no other node, and none knows that. All passes, so that what the node has can be saved. */
 	bool is_cut_off;
 } gate;

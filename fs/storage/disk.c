@@ -55,7 +55,7 @@ static struct disk disks[JOB_MAX_DISKS];
 
 /* Of all disks together. */
 static struct {
-	uint64_t block_bytes;
+	uint64_t block_bytes, stand_in_bytes;
 	uint64_t used_bytes, replica_bytes, reserved_bytes, nr_files;
 	uint64_t total_bytes;
 	uint32_t turn;
@@ -375,7 +375,12 @@ static uint64_t free_on_disk(uint32_t disk, struct statvfs *fs)
 	if (disks[disk].is_memory)
 		bytes = MIN(bytes, room_in_memory());
 	/* The journal takes up to twice as much as the records do. */
-	return bytes - MIN(bytes, SPARED_BYTES + (disk ? 0 : 2 * db_used_bytes()));
+	return bytes - MIN(bytes, SPARED_BYTES + (disk ? 0 : 2 * db_used_bytes() + all.stand_in_bytes));
+}
+
+void disk_spare_for_stand_in(uint64_t journal_bytes)
+{
+	all.stand_in_bytes = 3 * journal_bytes;
 }
 
 /* What a disk's device holds for this node, which may have several folders on it. */

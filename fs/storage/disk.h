@@ -66,6 +66,8 @@ struct shares disk_shares_for_ward(void);
 void disk_take_shares(const struct shares *at_partner);
 /* What the ward's data takes here. */
 uint64_t second_bytes(void);
+/* Has data leave room for what a stand-in makes of a second copy's journal of that size: a database, and the next. */
+void disk_spare_for_stand_in(uint64_t journal_bytes);
 void disk_count_second(uint32_t disk, int64_t more_bytes);
 /* Whether so much more of it would leave the database some room. */
 bool disk_takes_second(uint32_t disk, uint64_t bytes);

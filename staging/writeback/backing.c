@@ -17,6 +17,7 @@
 #include "staging/writeback/writer_hold.h"
 
 #define NODE_WIDTH 64
+#define MOST_FLUSHES 4
 #define POLL_NS (200 * NS_PER_MS)
 
 static struct filter filter;
@@ -175,7 +176,7 @@ static bool start_stand_ins(void)
 static int serve_flush(struct control_call *call, json_t *args, json_t *reply)
 {
 	const bool gives_up = job_is_mirrored() && json_get_bool(args, "stand_in");
-	int err;
+	int err, tries = 0;
 
 	if (!job.backing_path)
 		return control_fail(call, -EINVAL,
@@ -185,8 +186,8 @@ static int serve_flush(struct control_call *call, json_t *args, json_t *reply)
 		start_stand_ins();
 	do
 		err = flush_through_flusher(call, args, reply);
-	while (gives_up && (err == -EHOSTDOWN || json_array_size(json_object_get(reply, "failures"))) &&
-	       start_stand_ins());
+	while (gives_up && ++tries < MOST_FLUSHES &&
+	       (err == -EHOSTDOWN || json_array_size(json_object_get(reply, "failures"))) && start_stand_ins());
 	return err;
 }
 

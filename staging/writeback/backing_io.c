@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "fs/net/gate.h"
 #include "staging/copy/dispatch.h"
 
 struct anchor backing_anchor;
@@ -32,11 +33,20 @@ void backing_io_end(struct worker_channel *channel)
 	channels_release();
 }
 
+static bool writes(const struct request *request)
+{
+	return request->op == DO_NSOPS || request->op == DO_CREATE || request->op == DO_WRITE ||
+	       request->op == DO_WRITE_BLOCK || request->op == DO_CLEAR_RANGE || request->op == DO_SET_ATTRS;
+}
+
 int backing_io_run(struct worker_channel *channel, struct batch *batch, struct request *request)
 {
 	struct worker_channel *own = NULL;
 	int err = channel ? 0 : backing_io_begin(&own);
 
+	/* Another daemon may be writing back in its place. */
+	if (!err && gate.confirm && writes(request))
+		err = gate.confirm(true);
 	memcpy(request->job_id, job.id, JOB_ID_BYTES);
 	request->anchor = backing_anchor;
 	request->data_out = request->lost = 0;

@@ -11,8 +11,8 @@ from harness.second_copy import kill
 
 def settle(job):
     """A file counts as closed in good order only once the kernel has released it, which `statvfs` waits for."""
-    for node, mount in enumerate(job.mounts):
-        os.statvfs(job.cluster.nodes[node].path(mount) if hasattr(job, "cluster") else mount)
+    for mount in job.mounts:
+        os.statvfs(job.host.path(mount))
 
 
 def filled(job):

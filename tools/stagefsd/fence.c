@@ -80,6 +80,12 @@ static int serve_fence(struct control_call *call, json_t *args, json_t *reply)
 	return 0;
 }
 
+bool fence_node_answers(uint32_t number)
+{
+	/* The first may only find that an old connection has ended. */
+	return !rpc_ask(number, OP_PING, NULL, NULL) || !rpc_ask(number, OP_PING, NULL, NULL);
+}
+
 bool fence_out(uint32_t number)
 {
 	struct control_group group = control_group_begin();
@@ -105,7 +111,7 @@ static int serve_give_up(struct control_call *call, json_t *args, json_t *reply)
 	(void)call;
 	if (!job_is_mirrored() || number >= job.nr_nodes)
 		return -EINVAL;
-	if (node_answers((uint32_t)number) && !table_has_stand_in((uint32_t)number))
+	if (fence_node_answers((uint32_t)number) && !table_has_stand_in((uint32_t)number))
 		return json_object_set_new(reply, "answers", json_true());
 	json_object_set_new(reply, "partner_knows", json_boolean(fence_out((uint32_t)number)));
 	return json_object_set_new(reply, "epoch", json_integer(job.nodes[number].epoch));

@@ -12,6 +12,8 @@ void fence_start(const json_t *first);
 int fence_learn(const json_t *news);
 /* The same for one node. */
 int fence_raise(uint32_t number, struct least_epochs least);
+/* Whether the node answers now. node_answers() would take a word of a moment ago for that. */
+bool fence_node_answers(uint32_t number);
 /* Has every node that answers refuse all daemons that the node has had. Returns whether its partner does. */
 bool fence_out(uint32_t number);
 

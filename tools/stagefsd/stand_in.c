@@ -279,7 +279,7 @@ static int serve_start_here(struct control_call *call, json_t *args, json_t *rep
 	mutex_lock(&stand_in.starting);
 	if (!node.committed || node.stopping)
 		err = reason_set(&why, -EBUSY, "its partner is just %s", node.stopping ? "stopping" : "starting");
-	else if (!node_answers(ward) && !(err = replace_ward(ward, &why)))
+	else if (!fence_node_answers(ward) && !(err = replace_ward(ward, &why)))
 		log_info("standing in for node %u (%s)", ward, job.nodes[ward].host);
 	mutex_unlock(&stand_in.starting);
 	json_object_set_new(reply, "stands_in", json_boolean(table_has_stand_in(ward)));
@@ -343,6 +343,9 @@ static int serve_start_all(struct control_call *call, json_t *args, json_t *repl
 
 void stand_in_init(void)
 {
+	/* After a daemon that was killed. */
+	if (job_is_mirrored() && node.resumed && !job.stands_in)
+		remove_folders();
 	control_serve("evidence", serve_evidence);
 	control_serve("stand-in", serve_start_all);
 	control_serve("stand-in-here", serve_start_here);

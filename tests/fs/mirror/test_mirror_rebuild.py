@@ -179,7 +179,7 @@ def test_a_spare_host_takes_the_place_of_one_that_is_cut_off(make_cluster, start
     old_pid = job.pids[1]
     rebuild(job, "--hosts", "n1,n4,n3")
     (spare / "d/f").write_text("rewritten")
-    assert error_of((old / "d/late").write_text, "late") in ("EIO", "ENOTCONN")
+    assert error_of((old / "d/f").read_text) == error_of((old / "d/late").write_text, "late") == "EIO"
     cluster.set_link("n2", True)
     wait_until(lambda: not leftovers.alive(old_pid), "the old daemon has ended")
     assert texts(cluster.nodes[0].path(mount)) == {"d/f": "rewritten"}

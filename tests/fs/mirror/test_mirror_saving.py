@@ -6,10 +6,13 @@ import signal
 import pytest
 
 from harness import leftovers, rescue
+from harness.disks import Tmpfs
 from harness.faults import SHORT
 from harness.files import CHUNK, error_of, noise, opened
 from harness.host import wait_until
+from harness.job import Job
 from harness.lost_node import assert_saved, assert_tree, filled, lose, node_status, rebuild, settle, up, wipe
+from harness.namespaces import Namespace
 from harness.second_copy import COPIES, await_protected, kill, second_folder
 from harness.staging import big, causes, stage, start, texts, wait_for_bytes
 
@@ -49,6 +52,30 @@ def test_a_node_that_only_died_loses_nothing_by_an_out(start_job, scratch):
             "renamed": b"closed", "open": unflushed}
     await_protected(job)
     assert not list(job.stores[2].glob("*/stand-in"))
+
+
+@pytest.mark.slow
+@pytest.mark.root("to mount a small disk")
+def test_a_job_that_has_filled_its_disks_is_saved_too(scratch, cleanup):
+    host = Namespace()
+    cleanup.callback(host.close)
+    job = Job(scratch / "job", 3, COPIES, host)
+    cleanup.callback(job.close)
+    Tmpfs(host, job.stores[2], "size=64m")
+    job.up()
+    (host.path(job.mounts[1]) / "d").mkdir()
+    for number in range(150):
+        (host.path(job.mounts[1]) / f"d/{number}").mkdir()
+        os.setxattr(host.path(job.mounts[1]) / f"d/{number}", "user.large", noise(50_000))
+    (host.path(job.mounts[1]) / "result").write_text("result")
+    (host.path(job.mounts[2]) / "full").mkdir()
+    job.stagectl("layout", job.mounts[2] / "full", "local")
+    assert error_of((host.path(job.mounts[2]) / "full/ballast").write_bytes, big(64 * CHUNK)) == "ENOSPC"
+    assert error_of((host.path(job.mounts[1]) / "ballast").write_bytes, big(64 * CHUNK)) in (None, "ENOSPC")
+    settle(job)
+    kill(job, 1)
+    stage("out", job.mounts[0] / "result", scratch / "saved", host=host)
+    assert (scratch / "saved").read_text() == "result"
 
 
 @pytest.mark.slow
@@ -95,8 +122,8 @@ def test_a_stopped_daemon_that_was_given_up_ends_when_it_goes_on(start_job, scra
     stage("out", "--remove", job.mounts[0] / "d", scratch / "saved")
     assert texts(scratch / "saved") == {"f": "before"}
     os.kill(job.pids[1], signal.SIGCONT)
+    assert error_of((job.mounts[1] / "d/f").read_text) in ("ENOTCONN", "ECONNABORTED")
     wait_until(lambda: not leftovers.alive(job.pids[1]), "the old daemon has ended")
-    assert error_of((job.mounts[1] / "late").write_text, "late") == "ENOTCONN"
     job.down("--keep", status=0)
     up(job)
     assert texts(job.mounts[1]) == {}
@@ -163,3 +190,17 @@ def test_rescue_names_what_a_second_copy_lacks_or_has_wrong(start_job, scratch):
     assert sorted(path.name for path in (scratch / "rescued").iterdir()) == ["lost+found", "whole"]
     with opened(scratch / "rescued" / problems["open"]["saved_as"], os.O_RDONLY) as saved:
         assert os.read(saved, 100) == b"flushed"
+
+
+@pytest.mark.slow
+def test_a_node_that_is_cut_off_writes_nothing_back(make_cluster, start_job, home):
+    cluster = make_cluster(2)
+    job = start_job(cluster, *COPIES, *SHORT, "--backing", home)
+    top = cluster.nodes[0].path(job.mounts[0])
+    assert os.listdir(top) == []
+    cluster.set_link("n1", False)
+    assert error_of((top / "in doubt").mkdir) == "EIO"
+    wait_until(lambda: job.status(None)["backing"]["error_count"], "write-back has been tried")
+    assert os.listdir(home) == []
+    cluster.set_link("n1", True)
+    wait_until(lambda: os.listdir(home) == ["in doubt"], "it has been written back")

@@ -1,0 +1,91 @@
+#include "fs/mirror/standing.h"
+
+#include "fs/cluster/job.h"
+#include "fs/loop/loop.h"
+#include "fs/mirror/editions.h"
+#include "fs/net/gate.h"
+#include "fs/net/rpc.h"
+
+#define LEASE_NS MIN(job.timeout_ns / 4, NS_PER_S)
+/* The witnesses are asked only if the partner takes longer. */
+#define HEAD_START_NS (LEASE_NS / 8)
+
+static struct {
+	struct voucher {
+		uint32_t node;
+		bool is_asked;
+	} vouchers[1 + MAX_WITNESSES];
+	size_t count;
+	int64_t until_ns;
+	struct timer head_start;
+	struct waitq answered;
+} standing;
+
+static void ping(void *arg)
+{
+	struct voucher *voucher = arg;
+	const int64_t asked_ns = monotonic_ns();
+
+	if (!rpc_ask(voucher->node, OP_PING, NULL, NULL))
+		standing.until_ns = MAX(standing.until_ns, asked_ns + LEASE_NS);
+	voucher->is_asked = false;
+	waitq_wake_all(&standing.answered);
+}
+
+static void ask(struct voucher *voucher)
+{
+	if (voucher->is_asked || node_is_lost(voucher->node))
+		return;
+	voucher->is_asked = true;
+	fiber_spawn(ping, voucher);
+}
+
+static void ask_witnesses(struct timer *timer)
+{
+	(void)timer;
+	for (size_t i = 1; i < standing.count && standing.until_ns - monotonic_ns() < LEASE_NS / 2; i++)
+		ask(&standing.vouchers[i]);
+}
+
+static void renew(void)
+{
+	ask(standing.vouchers);
+	if (node_is_quiet(standing.vouchers->node))
+		ask_witnesses(NULL);
+	else if (!timer_is_set(&standing.head_start))
+		timer_set(&standing.head_start, monotonic_ns() + HEAD_START_NS, ask_witnesses);
+}
+
+static size_t count_vouchers(enum node_state state)
+{
+	size_t count = 0;
+
+	for (size_t i = 0; i < standing.count; i++)
+		count += node_state(standing.vouchers[i].node) == state;
+	return count;
+}
+
+/* The dead give nobody up. */
+static int confirm(bool strictly)
+{
+	const int64_t now_ns = monotonic_ns();
+
+	if (standing.until_ns - now_ns < LEASE_NS / 2)
+		renew();
+	while (now_ns >= standing.until_ns && count_vouchers(NODE_UP)) {
+		renew();
+		waitq_wait(&standing.answered, monotonic_ns() + HEAD_START_NS);
+	}
+	return now_ns < standing.until_ns || (standing.count == 1 && !strictly) || !count_vouchers(NODE_SILENT) ? 0
+														: -EIO;
+}
+
+void standing_start(void)
+{
+	uint32_t nodes[1 + MAX_WITNESSES] = { partner_of(job.self, job.nr_nodes) };
+
+	standing.count = 1 + witnesses_of(job.self, job.nr_nodes, nodes + 1);
+	for (size_t i = 0; i < standing.count; i++)
+		standing.vouchers[i].node = nodes[i];
+	gate.confirm = confirm;
+}
