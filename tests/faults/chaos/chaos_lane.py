@@ -7,6 +7,7 @@ import collections
 import errno
 import fcntl
 import hashlib
+import itertools
 import mmap
 import multiprocessing
 import os
@@ -16,7 +17,7 @@ import time
 import traceback
 from contextlib import closing, suppress
 
-from chaos_model import Content, Names, Wrong
+from chaos_model import Content, Names, Protection, Wrong
 from harness.files import CHUNK, KIB
 from harness.kernel_io import Mapping
 
@@ -36,7 +37,7 @@ PAUSE_S = 0.001
 FAILED_PAUSE_S = 0.01
 
 FORK = multiprocessing.get_context("fork")
-Held = collections.namedtuple("Held", "fd node inode flags")
+Held = collections.namedtuple("Held", "fd node inode flags serial")
 
 
 class Failed(Exception):
@@ -50,6 +51,8 @@ class Board:
         self.running = FORK.RawValue("b", False)
         self.stopped_nodes = FORK.RawArray("b", NODES)
         self.nodes_lost = FORK.RawValue("b", False)
+        self.losses = FORK.RawValue("q", 0)
+        self.standing_in = FORK.RawValue("b", False)
         self.node = FORK.RawValue("i", NOWHERE)
         self.calls = FORK.RawValue("q", 0)
 
@@ -65,6 +68,8 @@ class Lane:
         self.quiet = Names([f"{quiet_directory(number)}/{name}" for name in "abc"])
         self.watcher, self.quiet_since = 0, 0
         self.contents = collections.defaultdict(Content)
+        self.protections = collections.defaultdict(Protection)
+        self.serials = itertools.count()
         self.tops = {}
         self.held = []
         self.view = None
@@ -132,6 +137,19 @@ class Lane:
             return True
         return False
 
+    def close_held(self, held):
+        if self.close(held.fd, held.node):
+            self.protections[held.inode].closed(held.serial, self.board.losses.value)
+
+    def may_be_incomplete(self, inode):
+        """For good, or until the node that a stand-in serves is back."""
+        protection = self.protections[inode]
+        return protection.note(self.board.losses.value) or bool(protection.unsecured and self.board.standing_in.value)
+
+    def check_size(self, inode, size):
+        if not self.may_be_incomplete(inode):
+            self.contents[inode].check_size(size)
+
     # Names
 
     def change(self, names, verb, functions):
@@ -173,7 +191,7 @@ class Lane:
             return names.check_lookup(path, None)
         names.check_lookup(path, info.st_ino, None if names is self.folders else info.st_nlink)
         if names is not self.folders:
-            self.contents[info.st_ino].check_size(info.st_size)
+            self.check_size(info.st_ino, info.st_size)
         return info.st_ino
 
     def stat(self):
@@ -224,7 +242,9 @@ class Lane:
             self.close(fd, node)
             raise
         names.check_lookup(path, inode)
-        self.held.append(Held(fd, node, inode, flags))
+        self.held.append(Held(fd, node, inode, flags, next(self.serials)))
+        if self.passthrough and flags != os.O_RDONLY:
+            self.protections[inode].begin_writing(self.held[-1].serial, self.board.losses.value)
 
     def open(self, names=None, path=None, flags=None):
         names, node = names or self.random.choice(self.files), self.any_node()
@@ -239,7 +259,7 @@ class Lane:
 
     def let_go(self, held):
         self.held.remove(held)
-        self.close(held.fd, held.node)
+        self.close_held(held)
 
     def any_offset(self):
         """Mostly small; else about the end of a chunk, so that files span nodes at little cost."""
@@ -261,11 +281,12 @@ class Lane:
             got += more
             if not more:
                 break
-        content.check_read(offset, length, got)
+        content.check_read(offset, len(got) if self.may_be_incomplete(held.inode) else length, got)
         return got
 
     def may_change(self, held):
-        return held.flags != os.O_RDONLY and self.contents[held.inode].doubts < MOST_DOUBTS
+        return (held.flags != os.O_RDONLY and self.contents[held.inode].doubts < MOST_DOUBTS and
+                not self.may_be_incomplete(held.inode))
 
     def write(self, held, offset=None):
         content, appends = self.contents[held.inode], held.flags & os.O_APPEND
@@ -275,19 +296,27 @@ class Lane:
         start, length = self.random.randrange(CHUNK // 2), CHUNK + 9 if long else self.random.randrange(1, 20 * KIB)
         data = self.noise[start:start + length]
         offset = self.any_offset() if offset is None and not appends else offset
+        ranges = self.protections[held.inode].begin_writing(held.serial, self.board.losses.value)
         try:
             taken = self.call(held.node, f"write {held.inode} by {held.fd} at {offset} for {length}", os.pwrite,
                               held.fd, data, offset or 0)
         except Failed:
             content.write(offset, data, False)
             raise
+        if not appends:
+            ranges.append((offset, offset + taken))
         content.write(offset, data[:taken], True)
         content.write(None if appends else offset + taken, data[taken:], False)
 
     def truncate(self, held):
-        content, size = self.contents[held.inode], self.random.choice([0, self.any_offset()])
+        size = self.random.choice([0, self.any_offset()])
         if not self.may_change(held):
             return self.read(held)
+        self.resize(held, size)
+
+    def resize(self, held, size):
+        content = self.contents[held.inode]
+        self.protections[held.inode].truncate(size)
         try:
             self.call(held.node, f"truncate {held.inode} by {held.fd} to {size}", os.ftruncate, held.fd, size)
         except Failed:
@@ -297,7 +326,7 @@ class Lane:
 
     def measure(self, held):
         size = self.call(held.node, f"fstat {held.inode} by {held.fd}", os.fstat, held.fd).st_size
-        self.contents[held.inode].check_size(size)
+        self.check_size(held.inode, size)
 
     def use_file(self):
         usable = [held for held in self.held if not self.board.stopped_nodes[held.node]]
@@ -348,7 +377,7 @@ class Lane:
             try:
                 self.truncate(held) if self.random.random() < 0.1 else self.write(held, 0)
             finally:
-                self.close(held.fd, held.node)
+                self.close_held(held)
 
     def use_view(self):
         """One node reads a file, another changes it, and the first reads again, even if it is stopped or cut off."""
@@ -462,6 +491,31 @@ class Lane:
         finally:
             self.let_go(held)
 
+    def read_through(self, held):
+        """What a program gets that reads to the end. None if that ends in EIO."""
+        got = b""
+        while more := self.call(held.node, f"read {held.inode} through", os.pread, held.fd, CHUNK, len(got),
+                                answers=[errno.EIO]):
+            if isinstance(more, OSError):
+                self.contents[held.inode].check_read(0, len(got), got)
+                return None
+            got += more
+        self.contents[held.inode].check_read(0, self.contents[held.inode].size + 1, got)
+        return got
+
+    def empty_incomplete(self, names, path):
+        """It has all that was secured, and does not pass for whole unless it is."""
+        held = self.open_apart(names, path, self.any_node(), os.O_RDWR)
+        try:
+            for start, end in self.protections[held.inode].secured:
+                if len(self.read(held, start, end - start)) < end - start:
+                    raise Failed(f"{path} lacks some of the bytes from {start} to {end}, which were acknowledged")
+            self.counts["incomplete files" if self.read_through(held) is None else "open files that were whole"] += 1
+            self.resize(held, 0)
+        finally:
+            self.close(held.fd, held.node)
+        del self.protections[held.inode]
+
     def take_free_lock(self):
         if self.lock_holder:
             self.unlock()
@@ -472,6 +526,8 @@ class Lane:
         """With every node back: checks all that the lane has, and returns {path: its digest, or None for a folder}."""
         found, named = {}, set()
         self.end_view()
+        for held in [held for held in self.held if self.may_be_incomplete(held.inode)]:
+            self.let_go(held)
         for names in [*self.files, self.folders, self.quiet]:
             inodes = {path: self.insist(lambda: self.look_up(names, self.any_node(), path)) for path in names.all}
             names.settle({path: inode for path, inode in inodes.items() if inode})
@@ -479,6 +535,8 @@ class Lane:
             for path in filter(inodes.get, inodes):
                 found[path] = None
                 if names is not self.folders:
+                    if self.may_be_incomplete(inodes[path]):
+                        self.insist(self.empty_incomplete, names, path)
                     data = self.insist(self.read_whole, names, path)
                     self.contents[inodes[path]].settle(data)
                     found[path] = digest(data)
@@ -494,6 +552,7 @@ class Lane:
                 self.forget_mount(node)
         for inode in set(self.contents) - named - {held.inode for held in self.held}:
             del self.contents[inode]
+            self.protections.pop(inode, None)
         return found
 
     def figures(self):

@@ -82,6 +82,36 @@ class Content:
         return [[len(layer) for layer in world] for world in self.worlds]
 
 
+class Protection:
+    """What of one file must survive the loss of a node with its store: the writes whose descriptor was closed with
+    success. While there are others, a loss makes it incomplete, and any byte but those may give EIO."""
+
+    def __init__(self):
+        self.unsecured = {}
+        self.secured = []
+        self.losses_then = 0
+        self.incomplete = False
+
+    def note(self, losses):
+        """`losses` rises when a loss begins, and again when it is mended. Returns whether the file is incomplete."""
+        self.incomplete |= bool(self.unsecured) and (losses != self.losses_then or losses % 2 == 1)
+        self.losses_then = losses
+        return self.incomplete
+
+    def begin_writing(self, writer, losses):
+        """Returns the list of the writer's ranges, to which those that return are added."""
+        self.note(losses)
+        return self.unsecured.setdefault(writer, [])
+
+    def closed(self, writer, losses):
+        self.note(losses)
+        self.secured = [*self.secured, *self.unsecured.pop(writer, [])][-16:]
+
+    def truncate(self, size):
+        for ranges in [self.secured, *self.unsecured.values()]:
+            ranges[:] = [(start, min(end, size)) for start, end in ranges if start < size]
+
+
 def _apply(names, change):
     """Returns the errno that POSIX gives, or 0, and the names afterwards."""
     verb, name, other = change

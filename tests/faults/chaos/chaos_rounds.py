@@ -69,11 +69,11 @@ class LaneProcess:
 
 
 class Chaos:
-    def __init__(self, cluster, start_job, seed, options=(), backing=None, bound_s=BOUND_S):
+    def __init__(self, cluster, start_job, seed, options=(), backing=None, bound_s=BOUND_S, timeout_s=TIMEOUT_S):
         self.cluster, self.backing, self.seed = cluster, backing, seed
         self.disks = [Tmpfs(node, cluster.disk / "store", "size=96m") for node in cluster.nodes]
         options = [*options, "--backing", backing] if backing else options
-        self.job = start_job(cluster, "--timeout", f"{TIMEOUT_S}s", *options)
+        self.job = start_job(cluster, "--timeout", f"{timeout_s}s", *options)
         self.mounts = [node.path(self.job.mounts[0]) for node in cluster.nodes]
         self.populate()
         passthrough = "--no-passthrough" not in options

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from chaos_losses import LOSSES, Losses
 from chaos_model import Wrong
 from chaos_rounds import Chaos
 
@@ -16,11 +17,11 @@ WAYS = {"daemon": ["--no-passthrough"], "passthrough": [], "backing": ["--capaci
 
 @pytest.fixture
 def make_chaos(request, make_cluster, start_job, scratch, cleanup):
-    def make(way="daemon", **settings):
+    def make(way="daemon", kind=Chaos, **settings):
         backing = scratch / "backing" if way == "backing" else None
         if backing:
             backing.mkdir()
-        chaos = Chaos(make_cluster(4), start_job, SEED, WAYS[way], backing, **settings)
+        chaos = kind(make_cluster(4), start_job, SEED, WAYS[way], backing, **settings)
         cleanup.callback(chaos.close)
         return chaos
 
@@ -65,6 +66,23 @@ def test_no_answer_is_wrong_through_each_kind_of_fault(make_chaos):
     for faults in ([("kill", 1), ("fill", 2)], [("stop", 2), ("cut", 3)], [("fill all", 0), ("kill all", 0)]):
         play(chaos, 1, faults, True)
     assert {"EIO", "ENOTCONN"} <= set(chaos.figures()["calls"])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(120 + 60 * ROUNDS)
+@pytest.mark.parametrize("way", WAYS if "STAGEFS_TEST_CHAOS" in os.environ else ["daemon"])
+def test_nothing_acknowledged_is_lost_with_a_node_and_its_store(make_chaos, way):
+    """Unless rounds are asked for, each node is lost once, and none is silent: so no timeout need be short."""
+    if "STAGEFS_TEST_CHAOS" in os.environ:
+        chaos = make_chaos(way, Losses, timeout_s=2)
+        play(chaos, ROUNDS)
+    else:
+        chaos = make_chaos(way, Losses, timeout_s=10)
+        for node, loss in enumerate(list(LOSSES)[:4]):
+            play(chaos, 1, loss, node)
+    figures = chaos.figures()
+    print(json.dumps(figures))
+    assert figures["faults"].get("was unprotected", 0) <= figures["rounds"] // 10
 
 
 def zero_the_data(chaos, found):
