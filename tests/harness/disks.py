@@ -59,7 +59,7 @@ class Xfs(Disk):
     def __init__(self, host, path):
         super().__init__(host, path)
         image = path.with_suffix(".image")
-        host.script([["truncate", "--size", "1G", image], ["/usr/sbin/mkfs.xfs", "-q", image],
+        host.script([["truncate", "--size", "64G", image], ["/usr/sbin/mkfs.xfs", "-q", image],
                      ["mount", "-o", "loop", image, path], ["rm", image]])
 
 
