@@ -32,7 +32,7 @@ static struct group find_group(const char *list, const char *root, const char *c
 	while (lines && (!group.directory || group.is_unified) && getline(&line, &room, lines) > 0) {
 		char *path = line, *controllers = strsep(&path, ":") && path ? strsep(&path, ":") : NULL;
 
-		if (!path || (*controllers && !lists(controllers, controller)))
+		if (!controllers || !path || (*controllers && !lists(controllers, controller)))
 			continue;
 		path[strcspn(path, "\n")] = '\0';
 		free(group.directory);
