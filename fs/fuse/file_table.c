@@ -11,6 +11,7 @@
 
 #include "fs/client/open_file.h"
 #include "fs/cluster/counters.h"
+#include "fs/cluster/inputs.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/kept_pages.h"
 #include "fs/proto/backing.h"
@@ -351,6 +352,8 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 		if (file->backing_id)
 			handle_note_read(handle->handle, FILE_MAX_BYTES);
 		counters_opened(ino, handle->writable, opened->mode == OPEN_THROUGH);
+		if ((flags & O_ACCMODE) != O_WRONLY && !(flags & O_TRUNC))
+			inputs_note_opened(ino);
 		if (handle->writable)
 			prepare_for_writes(file, flags & O_ACCMODE, opened->mode);
 	}

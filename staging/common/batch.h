@@ -85,6 +85,8 @@ enum {
 	ITEM_SUPPLANTS = 1 << 21,    /* on the mount it has taken the path of the file that the target is a copy of */
 	ITEM_FOREIGN_PREV = 1 << 22, /* NAME.prev is a version that the job never read or wrote */
 	ITEM_FROM_OUT = 1 << 23,     /* if it is current, then because it was staged out */
+	ITEM_EARLY = 1 << 24,	     /* the target is an early copy, as its pass has left it */
+	ITEM_SET_ASIDE = 1 << 25, /* what was at the target before any early copy lies under aside_name(), or is to */
 	ITEM_PRIVATE =
 		1 << 28, /* its temporary file stays closed to others; who gives it its name gives it its permissions */
 	ITEM_HOLED = 1 << 29, /* the source may have holes, however much room it takes */
@@ -146,6 +148,8 @@ enum {
 	BATCH_SALVAGED = 1 << 4,   /* goes to lost+found */
 	BATCH_UNFILTERED = 1 << 5, /* where it was is not known, so patterns with paths cannot judge it */
 	BATCH_OWN_ACLS = 1 << 6,   /* is in or below a directory that was staged in with an ACL */
+	BATCH_EARLY = 1 << 7,	   /* for the sync state: these are early copies ... */
+	BATCH_MOVED = 1 << 8,	   /* ... or --remove takes their sources */
 };
 
 struct batch {

@@ -10,6 +10,7 @@
 
 #define TEMP_PREFIX ".stagefs-"
 #define TEMP_SUFFIX ".tmp"
+#define ASIDE_SUFFIX ".kept"
 #define TAG_DIGITS 8
 #define HASH_DIGITS 16
 #define HEX_DIGITS "0123456789abcdef"
@@ -133,4 +134,28 @@ struct name conflict_name(const char *name, uint32_t mark)
 		mark ^= (uint32_t)path_hash(name);
 	snprintf(aside.text, sizeof(aside.text), "%.*s.conflict-%08" PRIx32, room, name, mark);
 	return aside;
+}
+
+struct name aside_name(uint32_t job_tag, const char *name, bool is_foreign)
+{
+	const int room = NAME_BYTES - (int)strlen(TEMP_PREFIX "." ASIDE_SUFFIX) - TAG_DIGITS;
+	struct name aside;
+
+	if (is_foreign)
+		return conflict_name(name, job_tag);
+	if (strlen(name) <= (size_t)room)
+		snprintf(aside.text, sizeof(aside.text), TEMP_PREFIX "%08" PRIx32 ".%.*s" ASIDE_SUFFIX, job_tag, room,
+			 name);
+	else
+		snprintf(aside.text, sizeof(aside.text), TEMP_PREFIX "%08" PRIx32 ".%.*s%016" PRIx64 ASIDE_SUFFIX,
+			 job_tag, room - HASH_DIGITS, name, path_hash(name));
+	return aside;
+}
+
+bool aside_name_is_own(uint32_t job_tag, const char *name)
+{
+	const size_t len = strlen(TEMP_PREFIX ".") + TAG_DIGITS;
+
+	return name[0] == '.' && !strncmp(name, aside_name(job_tag, "", false).text, len) &&
+	       !strcmp(strrchr(name, '.'), ASIDE_SUFFIX);
 }

@@ -47,5 +47,12 @@ bool name_is_leftover(const char *name);
 bool backup_name(const char *name, struct name *backup);
 /* Where the other version goes when both sides changed. `mark` is unique to the transfer. */
 struct name conflict_name(const char *name, uint32_t mark);
+/*
+ * Where a file waits that an early copy has replaced. One that the job has never seen is no less visible than after a
+ * stage-out; any other is hidden.
+ */
+struct name aside_name(uint32_t job_tag, const char *name, bool is_foreign);
+/* Whether it is such a hidden name, and this job's. */
+bool aside_name_is_own(uint32_t job_tag, const char *name);
 
 #endif

@@ -127,7 +127,8 @@ bool listed_put(struct request *request, char *buffer, uint64_t ino, const char 
 		return true;
 	/* Half-written files are no part of a source. */
 	if (!(request->flags & WITH_TEMPS_TOO) &&
-	    temp_name_parse(name, &tag, &hash) != !!(request->flags & WITH_TEMPS_ONLY))
+	    (temp_name_parse(name, &tag, &hash) != !!(request->flags & WITH_TEMPS_ONLY) ||
+	     aside_name_is_own(job_tag(request->job_id), name)))
 		return true;
 	if (!fits(request->data_out, sizeof(ino) + len))
 		return false;

@@ -38,6 +38,8 @@ enum request_op {
 	DO_DISCARD,    /* removes the temporary file */
 	DO_MARK_SAVED, /* inside: records that this version has a copy outside */
 	DO_REMOVE,     /* inside: removes the source, unless it has changed or is open for writing */
+	DO_RETRACT, /* outside: removes the target if it is still `old`, or an empty directory; see worker/retract.c */
+	DO_SETTLE_ASIDE, /* outside: does with what was set aside as DO_COMMIT would have done with `old` */
 	/* On a batch's only item, and then on its `handle` */
 	DO_OPEN,	/* for the range `offset`, `len` */
 	DO_SEEK,	/* sets `next` to the first data at or after `offset` */
@@ -61,6 +63,7 @@ enum {
 	WITH_NO_CACHE = 1 << 8,	  /* DO_OPEN */
 	WITH_SPARING =
 		1 << 9, /* outside, DO_COMMIT: -E_NEWER for a target that has been written since it was examined */
+	WITH_ORDER = 1 << 10,  /* outside, DO_COMMIT: after a failure the rest get -EAGAIN */
 	WITH_FINISH = 1 << 19, /* outside, WITH_RESUME: cuts it to its content, since nobody writes to it for now */
 	WITH_ANY_STAMP =
 		1 << 20, /* outside, DO_OPEN and WITH_RESUME: whatever the file looks like; the second resizes it */

@@ -11,6 +11,7 @@
 #include <sys/stat.h>
 
 #include "fs/base/crash.h"
+#include "fs/cluster/inputs.h"
 #include "staging/copy/displaced.h"
 #include "staging/copy/engine.h"
 #include "staging/copy/sync_state.h"
@@ -53,6 +54,16 @@ static void weigh_loss(const struct mover *mover, const struct batch *batch, str
 		item->flags |= ITEM_TEMP;
 }
 
+/* The command goes on during an early pass, and may do what it likes with its files. */
+static bool is_no_failure(const struct mover *mover, const struct item *item)
+{
+	if (item->err == -E_DONE_WITH || (item->err == -ECANCELED && mover->stop) || mover->options.sweep)
+		return true;
+	return mover->options.early &&
+	       (item->err == -E_CHANGED || item->err == -E_LOST || item->err == -EHOSTDOWN || item->err == -ENOENT ||
+		item->err == -ESTALE || item->err == -E_NEWER || item->err == -EAGAIN);
+}
+
 void drop_failed(struct mover *mover, struct batch *batch, const char *step)
 {
 	struct batch *failed = batch_take(batch, has_error, NULL), *temps;
@@ -72,7 +83,7 @@ void drop_failed(struct mover *mover, struct batch *batch, const char *step)
 		weigh_loss(mover, failed, item);
 	batch_free(batch_take(failed, is_worth_keeping, mover));
 	batch_for_each(item, failed) {
-		if (item->err != -E_DONE_WITH && !(item->err == -ECANCELED && mover->stop) && !mover->options.sweep)
+		if (!is_no_failure(mover, item))
 			note_failure(mover, failed, item, step);
 		item->err = 0;
 	}
@@ -185,13 +196,25 @@ static uint32_t what_was_lost(const struct stamp *source, const struct stamp *ta
 
 static void tell(struct mover *mover, const struct batch *batch, const struct item *item)
 {
-	mover->counts[item->flags & ITEM_CURRENT ? COUNT_UNCHANGED : COUNT_FILES]++;
-	if (item->flags & ITEM_CURRENT)
+	const uint64_t bytes = S_ISREG(item->stamp[SOURCE].mode) ? item->stamp[SOURCE].size : 0;
+
+	if ((item->flags & (ITEM_CURRENT | ITEM_EARLY)) == ITEM_CURRENT) {
+		mover->counts[COUNT_UNCHANGED]++;
 		return;
-	mover->counts[COUNT_COMMITTED_BYTES] += S_ISREG(item->stamp[SOURCE].mode) ? item->stamp[SOURCE].size : 0;
+	}
+	if (item->flags & ITEM_CURRENT) {
+		mover->counts[COUNT_TOTAL_FILES]++;
+		mover->counts[COUNT_TOTAL_BYTES] += bytes;
+		mover->counts[COUNT_DONE_BYTES] += bytes;
+		mover->counts[COUNT_REUSED_BYTES] += bytes;
+	}
+	mover->counts[COUNT_FILES]++;
+	mover->counts[COUNT_COMMITTED_BYTES] += bytes;
 	mover->counts[COUNT_SALVAGED] += !!(batch->flags & BATCH_SALVAGED);
 	if (!batch->dir[TARGET].in_mount)
 		note_lost(mover, batch, what_was_lost(&item->stamp[SOURCE], &item->stamp[TARGET]));
+	else if (bytes && !(item->flags & ITEM_OTHER_NAME))
+		inputs_note_staged(item->stamp[TARGET].ino, bytes, batch->dir[TARGET].path, item->name[TARGET]);
 	if (batch->dir[SOURCE].in_mount && S_ISLNK(item->stamp[SOURCE].mode) && mount_leads_in(mover, item))
 		note_warning(mover, batch, item,
 			     "is a link into the mount, so its copy leads nowhere after the job; make it relative, or "
@@ -208,6 +231,12 @@ static bool must_stay(const struct item *item, const void *batch)
 {
 	return item->stamp[SOURCE].writers || (item->flags & (ITEM_FOLLOWED | ITEM_BACKED)) ||
 	       (((const struct batch *)batch)->flags & BATCH_SALVAGED);
+}
+
+static bool keeps_its_record(const struct item *item, const void *unused)
+{
+	(void)unused;
+	return item->flags & ITEM_CURRENT && !(item->flags & ITEM_UNPROVEN);
 }
 
 void remove_sources(struct mover *mover, struct batch *batch)
@@ -233,7 +262,8 @@ static bool is_still_needed(const struct item *item, const void *mover)
 	const struct options *options = &((const struct mover *)mover)->options;
 	const char *suffix = strrchr(item->name[SOURCE], '.');
 
-	return item->stamp[SOURCE].nlink > 1 || options->remove_late || (suffix && !strcmp(suffix, BACKUP_SUFFIX));
+	return item->stamp[SOURCE].nlink > 1 || options->remove_late || item->flags & ITEM_EARLY ||
+	       (suffix && !strcmp(suffix, BACKUP_SUFFIX));
 }
 
 static int conclude(void *arg, size_t i)
@@ -241,10 +271,11 @@ static int conclude(void *arg, size_t i)
 	struct batch_group *group = arg;
 	struct mover *mover = group->mover;
 	struct batch *batch = group->batches[i];
+	bool recorded;
 
 	displaced_after_commit(batch);
-	if (batch->dir[batch_mount_end(batch)].in_mount)
-		sync_state_put_copies(batch);
+	batch->flags |= mover->options.remove ? BATCH_MOVED : 0;
+	recorded = !batch->dir[batch_mount_end(batch)].in_mount || !sync_state_put_copies(batch);
 	crash_point("stage-recorded");
 	batch_for_each(item, batch)
 		tell(mover, batch, item);
@@ -258,6 +289,9 @@ static int conclude(void *arg, size_t i)
 		return 0;
 	}
 	batch_free(batch_take(batch, must_stay, batch));
+	/* By the record that they still have, their copies would be removed after them. */
+	if (!recorded)
+		batch_free(batch_take(batch, keeps_its_record, NULL));
 	spool_put(&mover->removals, batch_take(batch, is_still_needed, mover));
 	remove_sources(mover, batch);
 	return 0;
@@ -269,6 +303,21 @@ static void name_group(struct batch_group *group)
 	flush(group, false);
 	crash_point("stage-named");
 	fiber_each(group->count, GROUP_WIDTH, conclude, group);
+}
+
+/* Only the leader knows the order in which they may get their names. */
+static int hand_in(void *arg, size_t i)
+{
+	struct batch_group *group = arg;
+	struct mover *mover = group->mover;
+	struct batch *batch = group->batches[i];
+	struct rpc call = { .req = &(struct pass_req){ mover->id } };
+
+	if (batch->count && mover_call_with_batch(mover, leader_of(mover->id), OP_HAND_IN, &call, batch))
+		batch_fail(batch, -E_DONE_WITH);
+	drop_failed(mover, batch, "");
+	batch_free(batch);
+	return 0;
 }
 
 static void run_group(struct batch_group *group)
@@ -284,6 +333,10 @@ static void run_group(struct batch_group *group)
 	crash_point("stage-flushed");
 	if (options->verify)
 		fiber_each(group->count, GROUP_WIDTH, verify, group);
+	if (options->early) {
+		fiber_each(group->count, GROUP_WIDTH, hand_in, group);
+		return;
+	}
 	if (!options->atomic || mover->commits.committed) {
 		name_group(group);
 		return;

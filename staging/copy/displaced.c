@@ -150,7 +150,7 @@ void displaced_before_commit(struct batch *batch)
 			item->flags = (item->flags & ~ITEM_DROP_PREV) | ITEM_SHIFT_PREV;
 }
 
-void displaced_after_commit(const struct batch *batch)
+int displaced_after_commit(const struct batch *batch)
 {
-	tell(batch, false);
+	return tell(batch, false);
 }

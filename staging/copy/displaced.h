@@ -11,6 +11,6 @@ void displaced_init(void);
 /* Before the renames, for the items with ITEM_DROP_PREV. If it cannot be recorded, their NAME.prev is kept. */
 void displaced_before_commit(struct batch *batch);
 /* After the renames, and before the sync state gets the new copies. */
-void displaced_after_commit(const struct batch *batch);
+int displaced_after_commit(const struct batch *batch);
 
 #endif

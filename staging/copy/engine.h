@@ -72,7 +72,11 @@ static inline bool owns_all_temps(void)
 	return !job.backing_path;
 }
 
-/* remove_temps.c: removes this job's temporary files from a tree outside the mount. */
+/* remove_temps.c */
+
+/* The page of a target directory after the one that `request` had, which the caller frees; or NULL. */
+char *list_target_page(struct mover *mover, struct batch *here, struct request *request);
+/* Removes this job's temporary files from a tree outside the mount. */
 void remove_temps(struct mover *mover, const char *target);
 
 /* examine.c */

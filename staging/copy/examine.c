@@ -78,6 +78,14 @@ static void forgive_moved(struct mover *mover, struct batch *batch)
 	batch_free(gone);
 }
 
+/* An early pass names each file that it wants, and a directory may have taken the name since. */
+static bool is_unwanted(const struct options *options, const struct stamp *source)
+{
+	if (options->early)
+		return S_ISDIR(source->mode) || source->writers;
+	return options->unsaved_only && !source->unsaved && !source->writers;
+}
+
 static void sift(struct mover *mover, struct batch *batch)
 {
 	if (mover->options.again && mover->options.remove && batch->dir[SOURCE].in_mount)
@@ -87,8 +95,7 @@ static void sift(struct mover *mover, struct batch *batch)
 
 		if (batch->flags & BATCH_FOLLOWED)
 			item->flags |= ITEM_FOLLOWED;
-		if (mover->options.unsaved_only && !item->err && !item->stamp[SOURCE].unsaved &&
-		    !item->stamp[SOURCE].writers) {
+		if (!item->err && is_unwanted(&mover->options, &item->stamp[SOURCE])) {
 			item->err = -E_DONE_WITH;
 		} else if (!admitted(mover, batch, item)) {
 			mover->counts[COUNT_LEFT_OUT]++;
@@ -161,6 +168,11 @@ static void judge(struct mover *mover, const struct batch *batch, struct item *i
 	if (same[TARGET])
 		item->nonce = record->nonce;
 	item->flags |= record->foreign_prev ? ITEM_FOREIGN_PREV : 0;
+	if (same[TARGET] && mount == SOURCE && record->traits & COPY_EARLY) {
+		item->flags |= ITEM_EARLY;
+		/* Its successor starts from the permissions of what was there before. */
+		item->synced_permissions = same[SOURCE] ? item->synced_permissions : 0;
+	}
 	if (same[TARGET] && mount == SOURCE && record->ino != item->stamp[SOURCE].ino)
 		item->old_source = record->ino;
 	if (same[SOURCE] && same[TARGET]) {
@@ -192,6 +204,9 @@ static bool is_worth_comparing(const struct options *options, const struct item 
 {
 	const struct stamp *source = &item->stamp[SOURCE];
 
+	/* What it finds in place would count as the job's from then on. */
+	if (options->early)
+		return false;
 	if (item->history == TARGET_UNCHECKED || (options->again && (options->backup || target_is_foreign(item))))
 		return true;
 	return target_is_foreign(item) && !options->overwrite &&
@@ -349,9 +364,11 @@ static void tally(struct mover *mover, struct batch *batch)
 	batch_for_each(item, batch) {
 		const struct stamp *source = &item->stamp[SOURCE];
 		const bool more_to_do = options->verify || options->remove || options->replicate || source->nlink > 1 ||
-					(item->flags & ITEM_REFRESH) ||
+					options->early || (item->flags & (ITEM_REFRESH | ITEM_EARLY)) ||
 					(batch->dir[SOURCE].in_mount && source->unsaved);
 
+		if (options->early && !(item->flags & ITEM_EARLY))
+			item->flags &= ~ITEM_REFRESH;
 		if (!(item->flags & ITEM_CURRENT)) {
 			mover->counts[COUNT_TOTAL_FILES]++;
 			mover->counts[COUNT_TOTAL_BYTES] += S_ISREG(source->mode) ? source->size : 0;
@@ -400,7 +417,9 @@ static void examine_stamped(struct mover *mover, struct tree_walk *walk, struct 
 	look_at_targets(mover, batch);
 	backed_judge(mover, batch);
 	tally(mover, batch);
-	links_claim(mover, batch);
+	/* The stage-out at the end joins the names again. */
+	if (!mover->options.early)
+		links_claim(mover, batch);
 	place_and_copy(mover, batch);
 }
 
@@ -436,7 +455,7 @@ void examine(struct mover *mover, struct tree_walk *walk, struct batch *batch)
 		batch->count = 0;
 	dispatch_op(mover, batch, SOURCE, DO_STAT, 0, NULL);
 	backed_mark(mover, batch);
-	if (mover->options.dereference && batch->dir[SOURCE].in_mount)
+	if (mover->options.dereference && !mover->options.early && batch->dir[SOURCE].in_mount)
 		links = batch_take(batch, is_link, NULL);
 	examine_stamped(mover, walk, batch);
 	if (links)

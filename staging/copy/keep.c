@@ -22,17 +22,25 @@ static bool is_torn(const struct item *item)
 	return item->stamp[SOURCE].torn || item->stamp[SOURCE].writers;
 }
 
+/* A command that fails may have closed what it had not finished, and the early copy may be the last good one. */
+static bool keeps_early_copy(const struct options *options, const struct item *item)
+{
+	return item->flags & ITEM_EARLY &&
+	       (options->keeps_early || (options->after_failure && item->stamp[SOURCE].size < item->old.size));
+}
+
+/* A backup is of what was there before any early copy, and is made when that is settled. */
 static uint32_t keeping_flags(const struct options *options, const struct item *item)
 {
-	const bool backs_up =
-		options->backup && item->history != TARGET_EQUAL && !(item->flags & (ITEM_UNPROVEN | ITEM_CURRENT));
+	const bool backs_up = options->backup && !options->early && item->history != TARGET_EQUAL &&
+			      !(item->flags & (ITEM_UNPROVEN | ITEM_CURRENT | ITEM_EARLY));
 	const uint32_t backup = backs_up ? ITEM_BACKUP : 0;
 
-	if (options->overwrite)
+	if (options->overwrite && !options->early)
 		return ITEM_OVERWRITE | backup;
 	if (item->history >= TARGET_BOTH_CHANGED || (target_is_foreign(item) && !backup))
 		return ITEM_CONFLICT;
-	return backup | (is_torn(item) ? ITEM_TORN : 0);
+	return backup | (is_torn(item) || keeps_early_copy(options, item) ? ITEM_TORN : 0);
 }
 
 static bool may_be_renamed(const struct stamp *file)
@@ -85,8 +93,8 @@ static uint32_t fate_of_prev(const struct options *options, const struct batch *
 	if (batch->dir[TARGET].in_mount)
 		is_spare = target_has_copy(prev);
 	else
-		is_spare = options->backup && !target_is_foreign(item) && !(item->flags & ITEM_FOREIGN_PREV) &&
-			   is_backup_of(options, prev, item);
+		is_spare = options->backup && !target_is_foreign(item) &&
+			   !(item->flags & (ITEM_FOREIGN_PREV | ITEM_EARLY)) && is_backup_of(options, prev, item);
 	return is_spare ? ITEM_DROP_PREV : ITEM_SHIFT_PREV;
 }
 
@@ -160,7 +168,8 @@ static const char *why_kept(const struct options *options, const struct item *it
 	if (target_is_foreign(item))
 		return reasons[item->history];
 	if (item->flags & ITEM_TORN)
-		return "may be incomplete";
+		return item->flags & ITEM_EARLY && !is_torn(item) ? "may belong to an incomplete checkpoint"
+								  : "may be incomplete";
 	if (options->backup && item->old.mode)
 		return "cannot have a backup called .prev";
 	return "has a target that was changed during the copy";
@@ -173,7 +182,8 @@ void keep_tell(struct mover *mover, const struct batch *batch, const struct item
 
 	if (item->kept == KEPT_PREV)
 		backup_name(item->name[TARGET], &kept);
-	if (item->kept == KEPT_CONFLICT || (item->kept == KEPT_PREV && !mover->options.backup))
+	if (item->kept == KEPT_CONFLICT ||
+	    (item->kept == KEPT_PREV && (!mover->options.backup || item->flags & ITEM_EARLY)))
 		note_warning(mover, batch, item, "%s: the target's version is kept beside the copy, as %s", why,
 			     kept.text);
 	if (item->kept == KEPT_PREV && item->flags & ITEM_SHIFT_PREV)

@@ -27,6 +27,9 @@ enum key_kind {
 	KEY_LEFT_OUT = 13, /* the hash of a source, that digest, and whether patterns saw the source's name */
 	/* Sync state too */
 	KEY_BACKUP = 14, /* and the inode of a file on the mount whose copy has become NAME.prev */
+	/* On node 0: the hash of a target's path */
+	KEY_EARLY = 15,
+	KEY_ORIGINAL = 16,
 };
 
 /* Big-endian, so that keys sort. */

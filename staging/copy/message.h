@@ -41,6 +41,7 @@ enum stop {
 	X(UNCHANGED, "unchanged")                                                     \
 	X(SKIPPED, "skipped")                                                         \
 	X(REMOVED, "removed")                                                         \
+	X(DELETED, "deleted")                                                         \
 	X(CONFLICTS, "conflicts")                                                     \
 	X(SALVAGED, "salvaged") /* of the files: those in lost+found */               \
 	X(FAILED, "failed")
@@ -133,7 +134,8 @@ struct unwatch_req {
 	X(106, LINKS_FIND, pass_req, nothing, RPC_SLOW)                                              \
 	X(107, DISCONNECTED, pass_req, nothing, RPC_SLOW) /* rows of struct inode_link */            \
 	X(108, RIVALS, pass_req, nothing, RPC_SLOW)	  /* -> enum rivals */                       \
-	X(109, UNWATCH, unwatch_req, nothing, RPC_SLOW | RPC_UNHELD)
+	X(109, UNWATCH, unwatch_req, nothing, RPC_SLOW | RPC_UNHELD)                                 \
+	X(114, HAND_IN, pass_req, nothing, RPC_SLOW) /* a batch of an early pass, for the leader to commit */
 
 /* To a node's mover. */
 #define MOVER_OPS(X)                                                                                    \

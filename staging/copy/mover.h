@@ -118,7 +118,7 @@ void note_warning(struct mover *mover, const struct batch *batch, const struct i
 void note_lost(struct mover *mover, const struct batch *batch, uint32_t lost);
 /* Likewise, for a `bit` above those. */
 void note_once(struct mover *mover, uint32_t bit, const char *format, ...) __attribute__((format(printf, 3, 4)));
-/* What --dry-run would copy. */
+/* What --dry-run would copy, or delete if the item has no source. */
 void note_plan(struct mover *mover, const struct batch *batch, const struct item *item);
 
 #endif

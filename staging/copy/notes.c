@@ -254,5 +254,7 @@ void note_plan(struct mover *mover, const struct batch *batch, const struct item
 	json_t *note = item_note(mover, batch, item, "plan");
 
 	json_object_set_new(note, "bytes", json_integer((json_int_t)item->stamp[SOURCE].size));
+	if (!item->stamp[SOURCE].mode)
+		json_object_set_new(note, "delete", json_true());
 	queue(mover, note);
 }

@@ -32,6 +32,13 @@ static const struct option_field fields[] = {
 	FIELD(dereference, "dereference"),
 	FIELD(dry_run, "dry_run"),
 	FIELD(replicate, "replicate"),
+	FIELD(delete, "delete"),
+	FIELD(early, "early"),
+	FIELD(hurried, "hurried"),
+	FIELD(keeps_early, "keeps_early"),
+	FIELD(run_pair, "run_pair"),
+	FIELD(every_ns, "every_ns"),
+	FIELD(late_ns, "late_ns"),
 	FIELD(manifest, "manifest"),
 	FIELD(after_failure, "after_failure"),
 	FIELD(made_up_patterns, "made_up_patterns"),
@@ -130,7 +137,8 @@ int options_parse(json_t *json, struct options *options, struct reason *why)
 	int err;
 
 	*options = (struct options){
-		.remove_late = json_get_bool(json, "dereference") || json_get_bool(json, "sources_overlap"),
+		.remove_late = json_get_bool(json, "dereference") || json_get_bool(json, "sources_overlap") ||
+			       json_get_bool(json, "delete"),
 		.lost = parse_lost(json_object_get(json, "lost")),
 		.max_writers = max_writers > 0 ? MIN(max_writers, JOB_MAX_NODES) : DEFAULT_MAX_WRITERS,
 		.umask = ~json_get_int(json, "umask_allows") & (S_IRWXG | S_IRWXO),

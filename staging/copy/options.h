@@ -13,6 +13,13 @@ enum placement {
 
 struct options {
 	bool verify, remove, atomic, backup, overwrite, dereference, dry_run, replicate;
+	bool delete;
+	bool early;	   /* a pass of `run --every`: see transfer/early/early.h */
+	uint64_t run_pair; /* names the --out of `stagectl run` that this is a pass or the end of; or 0 */
+	bool hurried;	   /* the pass may be the last before the end */
+	bool keeps_early;  /* early copies that are replaced may be the last whole set */
+	int64_t every_ns;
+	int64_t late_ns;       /* how long ago that round of passes began, with its first pair */
 	bool manifest;	       /* the pairs are from one */
 	bool after_failure;    /* of the command of `stagectl run`, which wrote the sources */
 	bool made_up_patterns; /* by `stagectl run`, so what they leave out still counts as unsaved */

@@ -25,8 +25,7 @@ static void handle_names(struct mover *mover, struct batch *batch, bool temps, s
 	batch->count = 0;
 }
 
-/* Returns the page, which the caller frees; or NULL. */
-static char *list_page(struct mover *mover, struct batch *here, struct request *request)
+char *list_target_page(struct mover *mover, struct batch *here, struct request *request)
 {
 	struct worker_channel *channel;
 	char *text = NULL;
@@ -49,7 +48,7 @@ static void visit_names(struct mover *mover, struct batch *here, bool temps, str
 	uint32_t tag;
 
 	do {
-		char *text = list_page(mover, here, &request);
+		char *text = list_target_page(mover, here, &request);
 
 		if (!text)
 			break;

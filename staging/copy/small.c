@@ -69,7 +69,7 @@ void copy_attrs(struct mover *mover, struct batch *batch, uint32_t flags)
 void copy_again(struct mover *mover, struct batch *batch, uint32_t flags)
 {
 	batch_for_each(item, batch)
-		item->err = ++item->attempts < MOST_ATTEMPTS ? 0 : -E_CHANGED;
+		item->err = ++item->attempts < MOST_ATTEMPTS && !mover->options.early ? 0 : -E_CHANGED;
 	dispatch_op(mover, batch, SOURCE, DO_STAT, flags, NULL);
 	batch_for_each(item, batch)
 		if (!item->err && !S_ISREG(item->stamp[SOURCE].mode) && !S_ISLNK(item->stamp[SOURCE].mode))

@@ -75,7 +75,10 @@ static void store_copy(const struct copy_entry *entry)
 	     more = !sync_state_next_copy(&key, &other))
 		if (!other.from_in || other.ino == entry->record.ino)
 			db_delete(DB_STAGING, DB_BYTES(key));
-	db_put(DB_STAGING, DB_BYTES(entry->key), DB_BYTES(entry->record));
+	if (entry->record.ino)
+		db_put(DB_STAGING, DB_BYTES(entry->key), DB_BYTES(entry->record));
+	else
+		db_delete(DB_STAGING, DB_BYTES(entry->key));
 }
 
 static bool holds_entries(const struct rpc *call)
@@ -201,6 +204,8 @@ static int send_copies(const struct batch *batch, uint32_t op, struct copy_recor
 			.nonce = item->nonce,
 			.permissions = owes_choice ? 0 : stamp_permissions(in),
 			.from_in = (mount == TARGET && !is_own_copy) || (item->flags & ITEM_FROM_IN),
+			.traits = (batch->flags & BATCH_EARLY ? COPY_EARLY : 0) |
+				  (batch->flags & BATCH_MOVED ? 0 : COPY_FOLLOWS),
 			.torn = in->torn,
 			.foreign_prev = has_foreign_prev(item),
 		};
@@ -231,6 +236,39 @@ uint32_t sync_state_permissions(const struct copy_record *record, const struct s
 int sync_state_put_copies(const struct batch *batch)
 {
 	return send_copies(batch, OP_PUT_COPIES, NULL);
+}
+
+bool sync_state_describes(const struct copy_record *record, const struct stamp *external)
+{
+	/* Each further hard link moves the change time. */
+	return record->ino && external->mode && record->external_ino == external->ino &&
+	       record->external_size == external->size && record->external_mtime_ns == external->mtime_ns &&
+	       (record->external_ctime_ns == external->ctime_ns || (!record->from_in && external->nlink > 1));
+}
+
+void sync_state_restamp(struct copy_record *record, const struct stamp *external)
+{
+	if (record->external_ino == external->ino && record->external_size == external->size &&
+	    record->external_mtime_ns == external->mtime_ns)
+		record->external_ctime_ns = external->ctime_ns;
+}
+
+int sync_state_put_records(const struct batch *batch, const struct copy_record *records)
+{
+	const uint64_t dir = dir_hash(batch);
+	struct copy_entry *entries = xmalloc((batch->count + 1) * sizeof(*entries));
+	struct rpc call = { .in = entries, .in_len = batch->count * sizeof(*entries) };
+	int err;
+
+	for (size_t i = 0; i < batch->count; i++) {
+		const uint64_t name = path_hash(batch->items[i].name[external_end(batch)]);
+
+		entries[i] =
+			(struct copy_entry){ key_of(KEY_COPIES, dir, name, records[i].path_hash_in_mount), records[i] };
+	}
+	err = batch->count ? staging_call(dir % job.nr_nodes, OP_PUT_COPIES, &call) : 0;
+	free(entries);
+	return err;
 }
 
 static int send_one(const struct batch *batch, enum key_kind kind, uint64_t offset, const void *put, void *got,

@@ -12,6 +12,12 @@
 /* The version of a file that was copied while it had writers. */
 #define NO_VERSION UINT64_MAX
 
+/* Stored. */
+enum {
+	COPY_EARLY = 1 << 0,   /* an early pass has made it, and no stage-out has confirmed it */
+	COPY_FOLLOWS = 1 << 1, /* the file stayed on the mount, so if it is gone, the job has removed or renamed it */
+};
+
 /* Stored. At the end of a copy, these two files were equal. An `ino` of 0 says that nothing is known. */
 struct copy_record {
 	uint64_t path_hash_in_mount; /* a hash of the file in the mount's path */
@@ -21,14 +27,14 @@ struct copy_record {
 	int64_t external_mtime_ns, external_ctime_ns;
 	uint64_t nonce;
 #if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
-	uint16_t from_in;     /* the external file is the original */
+	uint8_t from_in;      /* the external file is the original */
+	uint8_t traits;	      /* COPY_ bits */
 	uint8_t torn;	      /* the one in the mount was not whole */
 	uint8_t foreign_prev; /* see ITEM_FOREIGN_PREV */
 	uint32_t permissions; /* stamp_permissions() of the one in the mount, or 0 */
 #else
 	uint32_t permissions;
-	uint8_t foreign_prev, torn;
-	uint16_t from_in;
+	uint8_t foreign_prev, torn, traits, from_in;
 #endif
 };
 
@@ -58,6 +64,12 @@ bool sync_state_is_supplanted(const struct batch *batch, const struct item *item
 uint32_t sync_state_permissions(const struct copy_record *record, const struct stamp *target);
 /* Records that each item's two stamps go together. */
 int sync_state_put_copies(const struct batch *batch);
+/* Whether an external file is as the record has it. */
+bool sync_state_describes(const struct copy_record *record, const struct stamp *external);
+/* The same has been done to its names, and it now looks like this. */
+void sync_state_restamp(struct copy_record *record, const struct stamp *external);
+/* Stores one given record for each item, under the record's own path in the mount. */
+int sync_state_put_records(const struct batch *batch, const struct copy_record *records);
 
 /* On its node: finds the first record of the key's external file, from the key on, and leaves its key there. */
 int sync_state_seek_copy(struct key *key, struct copy_record *record);

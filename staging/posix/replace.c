@@ -64,13 +64,15 @@ static int put_aside(struct named name, const struct stamp *found, const char *a
 	return linking && errno == EEXIST ? -EEXIST : or_errno(renameat(name.dir_fd, name.name, name.dir_fd, aside));
 }
 
-static int keep_conflict(struct named name, const struct stamp *found, struct replacement *how, bool linking)
+/* These three keep the file at `name` beside `own`, which is the name that it has or had. */
+static int keep_conflict(struct named name, const char *own, const struct stamp *found, struct replacement *how,
+			 bool linking)
 {
 	int err = -EEXIST;
 
 	for (int tries = 0; err == -EEXIST && tries < MOST_CONFLICT_MARKS; tries++) {
 		how->mark += tries > 0;
-		err = put_aside(name, found, conflict_name(name.name, how->mark).text, linking);
+		err = put_aside(name, found, conflict_name(own, how->mark).text, linking);
 	}
 	return err;
 }
@@ -82,17 +84,19 @@ static int clear_prev(struct named prev, struct replacement *how)
 
 	if (how->flags & REPLACE_DROP_PREV)
 		return unlinkat(prev.dir_fd, prev.name, 0) ? -EEXIST : 0;
-	if (!(how->flags & REPLACE_SHIFT_PREV) || look(prev, &found) || keep_conflict(prev, &found, how, false))
+	if (!(how->flags & REPLACE_SHIFT_PREV) || look(prev, &found) ||
+	    keep_conflict(prev, prev.name, &found, how, false))
 		return -EEXIST;
 	return 0;
 }
 
-static int keep_prev(struct named name, const struct stamp *found, struct replacement *how, bool linking)
+static int keep_prev(struct named name, const char *own, const struct stamp *found, struct replacement *how,
+		     bool linking)
 {
 	struct name prev;
 	int err;
 
-	if (!backup_name(name.name, &prev))
+	if (!backup_name(own, &prev))
 		return -EEXIST;
 	err = put_aside(name, found, prev.text, linking);
 	if (err != -EEXIST || clear_prev((struct named){ name.dir_fd, prev.text }, how))
@@ -101,13 +105,14 @@ static int keep_prev(struct named name, const struct stamp *found, struct replac
 	return put_aside(name, found, prev.text, linking);
 }
 
-static int keep(struct named name, const struct stamp *found, struct replacement *how, enum kept kept, bool linking)
+static int keep(struct named name, const char *own, const struct stamp *found, struct replacement *how, enum kept kept,
+		bool linking)
 {
-	int err = kept == KEPT_PREV ? keep_prev(name, found, how, linking) : -EEXIST;
+	int err = kept == KEPT_PREV ? keep_prev(name, own, found, how, linking) : -EEXIST;
 
 	if (err == -EEXIST) {
 		kept = KEPT_CONFLICT;
-		err = keep_conflict(name, found, how, linking);
+		err = keep_conflict(name, own, found, how, linking);
 	}
 	crash_point("stage-backup");
 	if (!err)
@@ -123,16 +128,28 @@ static bool take_free_name(struct named from, struct named to)
 }
 
 /* A backup is wanted even of a file that only grew; but a file's equal is not to push out an older one. */
-static bool needs_no_copy(struct named from, const struct stamp *new, struct named to, const struct stamp *found,
-			  const struct replacement *how)
+static bool needs_no_copy(struct named from, const struct stamp *new, struct named to, const char *own,
+			  const struct stamp *found, const struct replacement *how)
 {
 	struct stamp there;
 	struct name prev;
 
 	if (how->flags & REPLACE_BACKUP &&
-	    (new->size != found->size || !backup_name(to.name, &prev) || stamp_now(to.dir_fd, prev.text, &there)))
+	    (new->size != found->size || !backup_name(own, &prev) || stamp_now(to.dir_fd, prev.text, &there)))
 		return false;
 	return content_within(to, found, from);
+}
+
+static int set_aside(struct named name, const struct stamp *found, struct replacement *how)
+{
+	int err;
+
+	if (S_ISDIR(found->mode))
+		return -EISDIR;
+	if (!stamp_unchanged(&how->expected, found))
+		return -E_NEWER;
+	err = put_aside(name, found, how->aside, true);
+	return err == -EEXIST ? keep(name, name.name, found, how, KEPT_CONFLICT, true) : err;
 }
 
 static int keep_if_due(struct named from, struct named to, const struct stamp *found, struct replacement *how)
@@ -144,9 +161,9 @@ static int keep_if_due(struct named from, struct named to, const struct stamp *f
 	if (err || kept == KEPT_NOTHING)
 		return err;
 	err = stamp_now(from.dir_fd, from.name, &new);
-	if (err || needs_no_copy(from, &new, to, found, how))
+	if (err || needs_no_copy(from, &new, to, to.name, found, how))
 		return err;
-	return keep(to, found, how, kept, !S_ISDIR(new.mode) && !S_ISDIR(found->mode));
+	return keep(to, to.name, found, how, kept, !S_ISDIR(new.mode) && !S_ISDIR(found->mode));
 }
 
 /* A rename between two names of one file does nothing. */
@@ -167,7 +184,10 @@ static void take_back(struct named name, const struct stamp *found, struct repla
 
 	if (how->kept == KEPT_PREV)
 		backup_name(name.name, &aside);
-	if (how->kept && !look(name, &there) && same_inode(found, &there) && !unlinkat(name.dir_fd, aside.text, 0))
+	else if (how->aside && !how->kept)
+		snprintf(aside.text, sizeof(aside.text), "%s", how->aside);
+	if ((how->kept || how->aside) && !look(name, &there) && same_inode(found, &there) &&
+	    !unlinkat(name.dir_fd, aside.text, 0))
 		how->kept = KEPT_NOTHING;
 }
 
@@ -181,7 +201,7 @@ int replace(struct named from, struct named to, struct replacement *how)
 		return 0;
 	err = look(to, &found);
 	if (!err && found.mode)
-		err = keep_if_due(from, to, &found, how);
+		err = how->aside ? set_aside(to, &found, how) : keep_if_due(from, to, &found, how);
 	if (err)
 		return err;
 	crash_point("stage-rename");
@@ -202,5 +222,27 @@ int replace_make_way(struct named name, struct replacement *how)
 		err = judge(name, &found, how, &kept);
 	if (err || !found.mode)
 		return err;
-	return kept == KEPT_NOTHING ? 1 : keep(name, &found, how, kept, false);
+	return kept == KEPT_NOTHING ? 1 : keep(name, name.name, &found, how, kept, false);
+}
+
+int replace_settle(struct named name, const char *aside, struct replacement *how)
+{
+	const struct named old = { name.dir_fd, aside };
+	enum kept kept = KEPT_NOTHING;
+	struct stamp found, new;
+	int err = look(old, &found);
+
+	how->kept = KEPT_NOTHING;
+	if (err || !found.mode)
+		return err;
+	/* Setting it aside has moved its ctime. */
+	how->expected.ctime_ns = found.ctime_ns;
+	err = judge(old, &found, how, &kept);
+	if (!err)
+		err = look(name, &new);
+	if (err)
+		return err;
+	if (new.mode && (kept == KEPT_NOTHING || needs_no_copy(name, &new, old, name.name, &found, how)))
+		return or_errno(unlinkat(old.dir_fd, old.name, 0));
+	return keep(old, name.name, &found, how, new.mode ? kept : KEPT_CONFLICT, false);
 }

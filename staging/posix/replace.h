@@ -23,6 +23,7 @@ struct replacement {
 	uint32_t flags;
 	uint32_t mark; /* for conflict_name(). It is raised while that name is taken. */
 	enum kept kept;
+	const char *aside; /* optional: whatever is in the way is kept, and under this name if that is free */
 	/* Optional: whether the caller may touch an unexpected file. Returns 0, or the error. */
 	int (*permit)(const struct replacement *how, struct named name, const struct stamp *found);
 };
@@ -30,5 +31,7 @@ struct replacement {
 int replace(struct named from, struct named to, struct replacement *how);
 /* Frees a name for a directory, or for good. Returns 1 if it has left there a file that may be removed. */
 int replace_make_way(struct named name, struct replacement *how);
+/* For a file that replace() has kept as `aside`, and that `name` has replaced: removes it, or keeps it as is due. */
+int replace_settle(struct named name, const char *aside, struct replacement *how);
 
 #endif

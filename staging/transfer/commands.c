@@ -19,7 +19,7 @@ static int parse_pair(const json_t *json, const struct options *options, struct 
 {
 	*pair = (struct pair){ json_get_int(json, "flags") & (PAIR_UNKNOWN | (PAIR_REQUIRED - 1)),
 			       { json_get_bytes(json, "source"), json_get_bytes(json, "target") } };
-	if ((pair->flags & PAIR_OUT) && !options->dry_run && !options->unsaved_only)
+	if ((pair->flags & PAIR_OUT) && !options->dry_run && !options->unsaved_only && !options->early)
 		pair->flags |= PAIR_REQUIRED;
 	for (int end = SOURCE; end <= TARGET; end++)
 		if (!pair->path[end] || !path_valid(pair->path[end]))
@@ -173,7 +173,11 @@ static int serve_unwatch(struct rpc *call)
 	const struct unwatch_req *req = call->req;
 	struct transfer *transfer = transfer_find(req->id);
 
-	if (req->saw_end) {
+	if (transfer && transfer->options.early) {
+		transfer->unwatched = true;
+		if (transfer_ended(transfer))
+			transfer_release(transfer);
+	} else if (req->saw_end) {
 		history_drop_row(KEY_UNWAITED, req->id, 0);
 		if (transfer && transfer_ended(transfer) && json_array_size(transfer->more_lost))
 			transfer_release(transfer);

@@ -116,10 +116,13 @@ static int put_new_json(enum key_kind kind, uint64_t id, json_t *json)
 int history_save(const struct transfer *transfer, enum state state, bool ran_through)
 {
 	const struct options *options = &transfer->options;
-	json_t *description = transfer_describe(transfer);
 	const char unwaited = 1;
+	json_t *description;
 	int err;
 
+	if (options->early)
+		return 0;
+	description = transfer_describe(transfer);
 	description_set_state(description, state_names[state]);
 	err = put_new_json(KEY_TRANSFER, transfer->id,
 			   json_pack("{s:i, s:o, s:O, s:I, s:I, s:b, s:b, s:{s:o, s:i, s:b}}", "format", RECORD_FORMAT,

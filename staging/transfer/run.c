@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 
 #include "staging/copy/engine.h"
-#include "staging/transfer/transfer.h"
+#include "staging/transfer/early/early.h"
 
 #define NODES_AT_ONCE 256
 #define MOST_PASSES 64
@@ -269,6 +269,16 @@ static void salvage(struct pass *pass)
 			      "was found by the names that the others record");
 }
 
+/* Both go by what the mount has, so --remove comes after them. */
+static void tidy(struct pass *pass)
+{
+	if (pass->transfer->stop || pass->lost_node)
+		return;
+	early_settle(pass->transfer, pass->mover);
+	mover_report(pass->mover);
+	delete_run(pass->transfer, pass->mover);
+}
+
 static void finish(struct pass *pass)
 {
 	struct transfer *transfer = pass->transfer;
@@ -279,8 +289,11 @@ static void finish(struct pass *pass)
 	if ((!transfer->options.atomic || commit(pass)) && !transfer->stop && !pass->lost_node) {
 		phase(pass, PHASE_LINKS, 0);
 		phase(pass, PHASE_SETTLE, 0);
+		tidy(pass);
 		if (transfer->options.remove)
 			phase(pass, PHASE_REMOVE, 0);
+	} else {
+		tidy(pass);
 	}
 	for (uint64_t level = 0; !transfer->stop && (level = phase(pass, PHASE_DIRS, level));)
 		;
@@ -316,12 +329,20 @@ static void run_pass(struct transfer *transfer)
 {
 	struct pass pass = { .transfer = transfer };
 	int err = mover_get(transfer->pass, &pass.mover);
+	bool ready;
 
 	if (err) {
 		node_failed(transfer, job.self, err);
 		return;
 	}
-	if (prepare(&pass)) {
+	ready = prepare(&pass);
+	if (ready && transfer->early) {
+		early_copy(transfer, pass.mover);
+		settle(&pass);
+		early_commit(transfer, pass.mover);
+		settle(&pass);
+	} else if (ready) {
+		early_make_way(transfer, pass.mover);
 		walk_pairs(&pass);
 		finish(&pass);
 	}
@@ -378,10 +399,28 @@ static void forget_pass(struct transfer *transfer)
 	transfer->options.again = true;
 }
 
+/* It is tried once, and gives no node up: that is for the stage-out at the end. */
+static void run_early(struct transfer *transfer)
+{
+	if (early_plan(transfer)) {
+		turn_take(transfer);
+		transfer->pass = transfer->id;
+		if (!transfer->stop)
+			run_pass(transfer);
+		transfer->pass = 0;
+		turn_give(transfer);
+	}
+	early_end(transfer);
+}
+
 void transfer_run(struct transfer *transfer)
 {
 	uint64_t *unchanged = &transfer->counts[COUNT_UNCHANGED];
 
+	if (transfer->options.early) {
+		run_early(transfer);
+		return;
+	}
 	for (size_t count = 1, vain = 0, most_lost = 0;; count++) {
 		/* Other nodes may still be in a pass of the daemon before this one. */
 		const uint64_t number = job.incarnation * (uint64_t)MOST_PASSES + count;
@@ -390,6 +429,7 @@ void transfer_run(struct transfer *transfer)
 
 		turn_take(transfer);
 		nr_lost = plan_pass(transfer, count == MOST_PASSES || vain == MOST_VAIN_PASSES);
+		early_look(transfer);
 		transfer->pass = pass_id;
 		if (!transfer->stop)
 			run_pass(transfer);

@@ -109,10 +109,13 @@ void transfer_note(struct transfer *transfer, json_t *note)
 	}
 	transfer->warned_once |= once;
 	transfer->nr_warnings += !failure;
-	if (json_object_get(note, "failed_out") && !transfer->options.dry_run && !transfer->options.unsaved_only)
+	if (json_object_get(note, "failed_out") && !transfer->options.dry_run && !transfer->options.unsaved_only &&
+	    !transfer->options.early)
 		record_failed_out(transfer, json_object_get(note, "failed_out"));
 	json_object_del(note, "failed_out");
-	log_note(transfer, note, failure);
+	/* Every early pass would say the same again; `run` tells each thing once. */
+	if (!transfer->options.early)
+		log_note(transfer, note, failure);
 	len = json_dumpb(note, NULL, 0, JSON_COMPACT);
 	if (transfer->notes_bytes + len <= (failure ? NOTES_MOST_BYTES : WARNINGS_MOST_BYTES)) {
 		transfer->notes_bytes += len;

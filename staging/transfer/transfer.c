@@ -162,6 +162,9 @@ int transfer_add(struct transfer *transfer, const struct pair *pairs, size_t cou
 
 static bool clash(const struct transfer *one, const struct transfer *other)
 {
+	/* The sources of one --out may differ from pass to pass. */
+	if (one->options.run_pair && one->options.run_pair == other->options.run_pair)
+		return true;
 	for (const struct subtree *a = one->subtrees; a < one->subtrees + one->nr_subtrees; a++)
 		for (const struct subtree *b = other->subtrees; b < other->subtrees + other->nr_subtrees; b++)
 			if (a->in_mount == b->in_mount && (a->changes || b->changes) &&
@@ -182,9 +185,15 @@ static struct transfer *blocker(const struct transfer *transfer)
 	return NULL;
 }
 
+/* It saves nothing for good, and leaves nothing to be repeated. */
+static bool is_passing(const struct transfer *transfer)
+{
+	return transfer->options.dry_run || transfer->options.sweep || transfer->options.early;
+}
+
 static void await_write_back(const struct transfer *transfer)
 {
-	if (transfer->options.dry_run || transfer->options.sweep || transfer->counts[COUNT_FAILED])
+	if (is_passing(transfer) || transfer->counts[COUNT_FAILED])
 		return;
 	for (size_t i = 0; i < transfer->nr_subtrees && !transfer->stop; i++)
 		if (!transfer->subtrees[i].in_mount && transfer->subtrees[i].changes)
@@ -213,7 +222,7 @@ static void run_when_ready(void *arg)
 /* A command that is repeated must not trip over what was done for it before, nor wait for that at its old pace. */
 static void follow_resumed(struct transfer *transfer)
 {
-	if (transfer->options.dry_run || transfer->options.sweep || !resume_is_repeated_by(transfer))
+	if (is_passing(transfer) || !resume_is_repeated_by(transfer))
 		return;
 	transfer->options.again = true;
 	list_for_each(earlier, &transfers, struct transfer, link) {
@@ -224,6 +233,18 @@ static void follow_resumed(struct transfer *transfer)
 		earlier->bandwidth_free_ns = 0;
 		if (earlier->state == STATE_RUNNING)
 			transfer_stop(earlier, STOP_AGAIN);
+	}
+}
+
+/* Nothing that was asked for waits for the copying of an early pass. */
+static void interrupt_early(const struct transfer *transfer)
+{
+	list_for_each(earlier, &transfers, struct transfer, link) {
+		if (!earlier->options.early || earlier->state == STATE_DRAFT || transfer->options.early ||
+		    !clash(transfer, earlier))
+			continue;
+		earlier->superseded |= earlier->options.run_pair == transfer->options.run_pair;
+		transfer_stop(earlier, STOP_INTERRUPTED);
 	}
 }
 
@@ -238,6 +259,7 @@ int transfer_start(struct transfer *transfer)
 		return err;
 	crash_point("stage-queued");
 	follow_resumed(transfer);
+	interrupt_early(transfer);
 	list_remove(&transfer->link);
 	list_append(&transfers, &transfer->link);
 	fiber_spawn(run_when_ready, transfer);
@@ -306,7 +328,7 @@ static void settle_stage_out(const struct transfer *transfer)
 void transfer_end(struct transfer *transfer)
 {
 	const enum stop stop = transfer->stop;
-	const bool passing = transfer->options.sweep || transfer->options.dry_run;
+	const bool passing = is_passing(transfer);
 	const bool ran_through = passing || (!stop && !transfer->all_in_doubt);
 	const bool chose_nothing = patterns_chose_nothing(transfer);
 	enum state state;
@@ -329,8 +351,9 @@ void transfer_end(struct transfer *transfer)
 	if (ran_through)
 		history_drop_rows(KEY_PAIR, transfer->id);
 	set_state(transfer, state);
-	/* One that cannot be recorded, or not with all its lost files, stays in memory. */
-	if (!err && !json_array_size(transfer->more_lost))
+	/* One that cannot be recorded, or not with all its lost files, stays in memory. So does an early pass, until it
+	 * is told of. */
+	if (transfer->options.early ? transfer->unwatched : !err && !json_array_size(transfer->more_lost))
 		transfer_release(transfer);
 }
 
@@ -356,7 +379,7 @@ void transfer_stop(struct transfer *transfer, enum stop stop)
 		return;
 	transfer->stop = stop;
 	transfer->was_interrupted |= stop < STOP_CANCELLED;
-	if (stop > STOP_AGAIN) {
+	if (stop > STOP_AGAIN && !transfer->options.early) {
 		history_drop_row(KEY_SPEC, transfer->id, 0);
 		log_info("transfer %" PRIu64 ": stopping", transfer->id);
 	}
@@ -375,6 +398,7 @@ void staging_init(void)
 	serve_init();
 	leader_init();
 	failed_outs_init();
+	early_init();
 	resume_init();
 }
 
@@ -389,8 +413,11 @@ int staging_wait_idle(int64_t deadline_ns)
 	for (;;) {
 		bool busy = false;
 
-		list_for_each(transfer, &transfers, struct transfer, link)
+		list_for_each(transfer, &transfers, struct transfer, link) {
+			if (transfer->options.early && transfer->state != STATE_DRAFT)
+				transfer_stop(transfer, STOP_INTERRUPTED);
 			busy |= transfer->state != STATE_DRAFT && !transfer_ended(transfer);
+		}
 		if (!busy)
 			return 0;
 		if (waitq_wait(&transfers_changed, deadline_ns))

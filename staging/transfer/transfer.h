@@ -73,7 +73,11 @@ struct transfer {
 	uint64_t committed_before; /* files that earlier passes copied, and that this one will find unchanged */
 	uint32_t failed_out_nodes[MOST_LEADERS]; /* other nodes that keep failed stage-outs */
 	size_t nr_failed_out_nodes;
-	json_t *plan; /* --dry-run's lines that stagectl has not fetched yet */
+	struct early_pass *early;
+	bool superseded;       /* an early pass has been stopped for the stage-out at the end */
+	bool has_early_in_way; /* see early_make_way() */
+	bool unwatched;	       /* its stagectl has gone */
+	json_t *plan;	       /* --dry-run's lines that stagectl has not fetched yet */
 };
 
 /* transfer.c */
@@ -222,6 +226,14 @@ void left_out_clear(struct table *cache);
 
 /* unsaved.c: the links at these paths count as saved, since a stage-out was asked for what they lead to. */
 void unsaved_pass_links(const json_t *paths);
+/* Of the backing directory, with no name in it that the job has used. A listing would bring in all that lies below. */
+bool dir_is_unvisited(uint64_t dir);
+
+/* delete.c: --delete, once all has been copied. */
+void delete_run(struct transfer *transfer, struct mover *mover);
+
+/* early/pass.c; see early/early.h. */
+void early_init(void);
 
 /* commands.c */
 void commands_init(void);

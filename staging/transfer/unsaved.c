@@ -77,8 +77,7 @@ static bool is_scratch(const struct unsaved_search *search, const char *path, bo
 	       (!is_dir && temp_name_parse(path_name(path), &tag, &hash));
 }
 
-/* Of the backing directory, with no name in it that the job has used. A listing would bring in all that lies below. */
-static bool is_unvisited(uint64_t dir)
+bool dir_is_unvisited(uint64_t dir)
 {
 	struct db_bytes value;
 	struct inode inode;
@@ -145,7 +144,7 @@ static void judge(struct searched_dir *dir, const struct dir_entry *entry, struc
 	if (err) {
 		if (err != -ESTALE && !is_scratch(search, path, is_dir))
 			count_unreadable(dir, path);
-	} else if (is_dir && !is_scratch(search, path, true) && !is_unvisited(entry->ino)) {
+	} else if (is_dir && !is_scratch(search, path, true) && !dir_is_unvisited(entry->ino)) {
 		add_dir(search, dir, path, &found->attr);
 	} else if (S_ISREG(entry->type) || S_ISLNK(entry->type)) {
 		judge_file(dir, path, found);

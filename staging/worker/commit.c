@@ -82,11 +82,18 @@ int names_clear_link(struct task *task, struct item *item)
 	return left > 0 ? or_errno(unlinkat(task->dir_fd, item->name[TARGET], 0)) : left;
 }
 
+struct name name_aside(const struct task *task, const struct item *item, bool is_foreign)
+{
+	return aside_name(job_tag(task->request->job_id), item->name[TARGET], is_foreign);
+}
+
 static int commit(struct task *task, struct item *item)
 {
 	const struct name temp = request_name(task->request, item);
+	const struct name aside = name_aside(task, item, item->flags & ITEM_CONFLICT);
 	const struct stamp *source = &item->stamp[SOURCE];
 	struct replacement how = { .expected = item->old,
+				   .aside = item->flags & ITEM_SET_ASIDE ? aside.text : NULL,
 				   .flags = replace_flags(item),
 				   .mark = task->request->conflict_mark,
 				   .permit = task->request->flags & WITH_SPARING ? spare_written : NULL };
@@ -115,11 +122,49 @@ static int commit(struct task *task, struct item *item)
 int names_commit(struct task *task)
 {
 	const bool later = flush_later(task);
+	bool halted = false;
 
-	batch_for_each(item, task->batch)
+	batch_for_each(item, task->batch) {
 		if (!item->err && (item->flags & ITEM_TEMP))
-			item->err = commit(task, item);
+			item->err = halted ? -EAGAIN : commit(task, item);
+		halted |= item->err && task->request->flags & WITH_ORDER;
+	}
 	return later ? 0 : dir_flush(task->dir_fd);
+}
+
+/* A later job tells a backup by the time at which its successor arrived. */
+static int arrive_again(struct task *task, struct item *item)
+{
+	struct stamp *copy = &item->stamp[TARGET], now;
+	const struct timespec times[] = { { .tv_nsec = UTIME_OMIT }, ns_to_timespec(copy->mtime_ns) };
+
+	if (stamp_now(task->dir_fd, item->name[TARGET], &now) || !stamp_unchanged(copy, &now) ||
+	    utimensat(task->dir_fd, item->name[TARGET], times, AT_SYMLINK_NOFOLLOW))
+		return 0;
+	return stamp_now(task->dir_fd, item->name[TARGET], copy);
+}
+
+static int settle_aside(struct task *task, struct item *item, bool is_foreign)
+{
+	struct replacement how = { .expected = item->old,
+				   .flags = replace_flags(item),
+				   .mark = task->request->conflict_mark };
+	const int err = replace_settle((struct named){ task->dir_fd, item->name[TARGET] },
+				       name_aside(task, item, is_foreign).text, &how);
+
+	if (err || !how.kept)
+		return err;
+	item->kept = how.kept;
+	item->kept_mark = how.mark;
+	return how.kept == KEPT_PREV ? arrive_again(task, item) : 0;
+}
+
+int names_settle_aside(struct task *task)
+{
+	batch_for_each(item, task->batch)
+		for (int is_foreign = 0; is_foreign < 2 && !item->err; is_foreign++)
+			item->err = settle_aside(task, item, is_foreign);
+	return dir_flush(task->dir_fd);
 }
 
 int name_discard(struct task *task, struct item *item)

@@ -170,14 +170,27 @@ static struct name trial_name(const struct task *task, const struct item *item)
 	return temp_name(job_tag(task->request->job_id), request_name(task->request, item).text);
 }
 
+/* An early copy only stands in for what was there before it, if anything was. */
+static int base_from_target(struct task *task, const struct item *item)
+{
+	const struct stamp *source = &item->stamp[SOURCE];
+	int err = -ENOENT;
+
+	if (!(item->flags & ITEM_EARLY))
+		return base_from_old(&task->base, (struct named){ task->dir_fd, item->name[TARGET] }, source, NULL);
+	for (int is_foreign = 0; is_foreign < 2 && err == -ENOENT; is_foreign++)
+		err = base_from_old(&task->base,
+				    (struct named){ task->dir_fd, name_aside(task, item, is_foreign).text }, source,
+				    NULL);
+	return err;
+}
+
 /* For a temporary file that is still closed to others. */
 static int find_base(struct task *task, const struct item *item)
 {
 	const struct stamp *source = &item->stamp[SOURCE];
 	const struct name trial = trial_name(task, item);
-	const struct named old = { task->dir_fd, item->name[TARGET] };
-	const int err =
-		item->old.mode && !is_renamed_input(item) ? base_from_old(&task->base, old, source, NULL) : -ENOENT;
+	const int err = item->old.mode && !is_renamed_input(item) ? base_from_target(task, item) : -ENOENT;
 
 	if (err != -ENOENT)
 		return err;

@@ -42,6 +42,8 @@ static const struct {
 	[DO_LINK] = { .each = name_link, .in_dir = true },
 	[DO_COMMIT] = { .whole = names_commit, .in_dir = true },
 	[DO_DISCARD] = { .each = name_discard, .in_dir = true },
+	[DO_RETRACT] = { .whole = names_retract, .in_dir = true },
+	[DO_SETTLE_ASIDE] = { .whole = names_settle_aside, .in_dir = true },
 	[DO_OPEN] = { .whole = block_open, .in_dir = true },
 };
 

@@ -79,6 +79,11 @@ int names_commit(struct task *task);
 /* Frees the target's name, which is a symbolic link's, for a directory. */
 int names_clear_link(struct task *task, struct item *item);
 int name_discard(struct task *task, struct item *item);
+struct name name_aside(const struct task *task, const struct item *item, bool is_foreign);
+int names_settle_aside(struct task *task);
+
+/* retract.c */
+int names_retract(struct task *task);
 
 /* block_io.c */
 int block_open(struct task *task);

@@ -1,7 +1,9 @@
 """What the tests of `stagectl run` share: a place to run in, and a rank that writes a checkpoint when signalled."""
 
 import os
+import signal
 import subprocess
+from pathlib import Path
 
 from harness import leftovers
 from harness.host import HERE, wait_until
@@ -59,6 +61,39 @@ class Place:
         assert not leftovers.mounts(self.directory)
         assert not self.mount.exists()
         assert bool(os.listdir(self.store)) == kept
+
+
+class Passes:
+    """The early passes of a `run`, which are paused at first."""
+
+    def __init__(self, run_pid):
+        [self.pid] = wait_until(lambda: [pid for pid in self._children(run_pid) if Path(f"/proc/{pid}/comm").read_text()
+                                         == "stagectl-every\n"], "the passes have begun")
+        self.pause()
+
+    @staticmethod
+    def _children(pid):
+        return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+    @staticmethod
+    def _stat(pid):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+    def pause(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        wait_until(lambda: self._stat(self.pid)[0] == "T" and all(
+            self._stat(pid)[0] == "Z" for pid in self._children(self.pid)), "no pass is running")
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    def run(self, count):
+        """The page faults of its children grow with each that has ended."""
+        self.resume()
+        for _ in range(count):
+            faults = self._stat(self.pid)[8]
+            wait_until(lambda: self._stat(self.pid)[8] != faults, "a pass has ended")
+        self.pause()
 
 
 def finish(process, status):

@@ -12,6 +12,8 @@
 /* Set by `run` for its `up`: the second as well if the command is to run in place. */
 #define FOR_RUN_VARIABLE "STAGEFS_FOR_RUN"
 #define IN_PLACE_VARIABLE "STAGEFS_IN_PLACE"
+/* Set by `run` for a stage-out: the number under which the early passes of that --out ran. */
+#define RUN_PAIR_VARIABLE "STAGEFS_RUN_PAIR"
 
 enum {
 	EXIT_DONE = 0,

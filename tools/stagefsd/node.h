@@ -98,6 +98,11 @@ bool rejoin_announce(void);
 void rejoin_init(void);
 void queries_init(void);
 void report_init(void);
+
+/* unread.c */
+void unread_init(void);
+/* What was staged in and never read: "files", "bytes" and the "largest". A JSON null if a node does not answer. */
+json_t *unread_gather(void);
 void ranks_init(void);
 void watch_init(void);
 void stop_init(void);

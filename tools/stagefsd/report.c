@@ -325,6 +325,14 @@ static int serve_transfer_history(struct control_call *call, json_t *args, json_
 	return json_object_set_new(reply, "transfers", staging_history());
 }
 
+static bool all_answer(const struct job_report *report)
+{
+	for (uint32_t n = 0; n < job.nr_nodes; n++)
+		if (report->group.net.nodes[n].lost)
+			return false;
+	return true;
+}
+
 static int serve_report(struct control_call *call, json_t *args, json_t *reply)
 {
 	struct job_report report = {
@@ -342,6 +350,7 @@ static int serve_report(struct control_call *call, json_t *args, json_t *reply)
 		json_decref(said);
 		json_object_set_new(reply, "mount", json_bytes(job.mount_path));
 		json_object_set_new(reply, "files", busiest_files(&report));
+		json_object_set_new(reply, "unread", all_answer(&report) ? unread_gather() : json_null());
 	}
 	free(report.files);
 	control_group_end(&report.group);
@@ -351,6 +360,7 @@ static int serve_report(struct control_call *call, json_t *args, json_t *reply)
 void report_init(void)
 {
 	counters_start();
+	unread_init();
 	control_serve("report", serve_report);
 	control_serve("node-report", serve_node_report);
 	control_serve("node-files", serve_node_files);

@@ -8,17 +8,19 @@ import shutil
 import signal
 import time
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from subprocess import DEVNULL
 
 import safety_tree
-from safety_oracle import Permissions, Versions, check_access_times, label
+from safety_oracle import Permissions, Versions, check_access_times, holds, label
 from safety_tree import NAMES
 
 from harness import signals
 from harness.agent import Agent
 from harness.files import MIB
 from harness.job import Job
+from harness.runs import Passes
 from harness.staging import worker_of
 
 SCRATCH = "x.tmp"
@@ -64,7 +66,7 @@ class Machine:
         self.job = Job(directory / "job", 2)
         self.versions, self.permissions = Versions(), Permissions(directory / "twin")
         self.state, self.program, self.run, self.held = "none", None, None, {}
-        self.backing, self.settled = False, True
+        self.backing, self.settled, self.passes = False, True, None
         self.outside.mkdir()
         safety_tree.populate(self.case, self.whole_content)
         for name in (".", "d", *NAMES):
@@ -85,7 +87,8 @@ class Machine:
         self.permissions.check_copies(self.found, self.versions)
         check_access_times(case, self.versions.work)
         if staging(self):
-            self.versions.check_mount(safety_tree.contents(self.mount()))
+            self.versions.check_mount(mount := safety_tree.contents(self.mount()))
+            self.removed -= mount.keys()
 
     def close(self):
         for name, entry in sorted(self.found.items()):
@@ -138,7 +141,7 @@ class Machine:
 
     def check_all_saved(self, when):
         self.check()
-        unsaved = self.versions.unsaved()
+        unsaved = self.versions.needs_saving()
         self.versions.check_saved(self.found, lambda version, name: version in unsaved and not self.is_scratch(name),
                                   when)
 
@@ -156,6 +159,8 @@ class Machine:
         self.backing = self.chance(0.35)
         self.excludes = self.chance(0.3)
         self.edited, self.unflushed, self.vacated, self.modes = set(), set(), set(), {}
+        self.removed = set()  # the names that the job itself has left empty
+        self.had_passes = False
         self.interrupted = False  # whether a stage-out may have failed
         self.versions.start_job()
         self.permissions.start_job()
@@ -203,22 +208,41 @@ class Machine:
             self.new_job()
         top, words = self.job.mounts[0], self.up_options()
         self.run = {"out": None if self.backing else self.random.choice([".", ".", ".", "d", None]),
-                    "discard": not self.backing and self.chance(0.15)}
+                    "discard": not self.backing and self.chance(0.15), "delete": self.some("--delete")}
+        every = self.run["out"] and self.chance(0.75)
         if not self.backing and self.chance(0.8):
             words += ["--in", self.case, top]
         if self.run["out"]:
-            words += ["--out", top / self.run["out"], self.case / self.run["out"], *self.some("--atomic")]
+            words += ["--out", top / self.run["out"], self.case / self.run["out"], *self.some("--atomic", "--backup"),
+                      *self.run["delete"], "--every", "50ms" if every else "never"]
+            self.run["backup"] = "--backup" in words
         words += ["--discard"] * self.run["discard"]
         self.say("stagectl run", shlex.join(map(str, words)), "-- PROGRAM &")
         with self.run_log.open("w") as log:
             self.start_program([self.job.host.programs["stagectl"], "run", *words, "--"], stderr=log, cwd=self.outside)
         self.note_started()
+        if every:
+            self.passes, self.had_passes = Passes(self.program.process.pid), True
         if self.run["out"]:
             self.make_parent(f"{self.run['out']}/file")
+
+    @step(12, lambda machine: running(machine) and machine.passes)
+    def pass_early(self):
+        """They run only here and before a kill, since the colleague's steps go by what was last found outside."""
+        self.say("early passes")
+        self.before_passes()
+        self.passes.run(self.random.randint(5, 8))
+
+    def before_passes(self):
+        self.settled = False
+        self.versions.early |= self.versions.unsaved().keys()
+        self.versions.unconfirmed |= self.versions.unsaved().keys()
 
     def end_program(self, how):
         """`how` is an exit status, or else a signal."""
         self.say("the program ends:", repr(how))
+        if self.run and self.run["out"] and running(self):
+            self.before_out(self.run["out"], self.run["delete"] + ["--backup"] * self.run["backup"])
         if not isinstance(how, signal.Signals):
             for name in list(self.held):
                 self.close_file(name)
@@ -227,7 +251,7 @@ class Machine:
             os.kill(self.program.process.pid if how == signal.SIGTERM else self.program_pid, how)
         status = self.program.process.wait()
         self.program.kill()
-        self.program, self.held = None, {}
+        self.program, self.passes, self.held = None, None, {}
         if self.run:
             self.note_run_ended(status, 128 + how if isinstance(how, signal.Signals) else how)
 
@@ -263,13 +287,20 @@ class Machine:
         if self.backing and self.chance(0.6):
             self.say("stagectl flush &")
             flush = self.job.host.start(self.job.host.programs["stagectl"], "flush", self.mount(), stderr=DEVNULL)
+        elif self.passes and self.chance(0.5):
+            self.say("early passes &")
+            self.before_passes()
+            self.passes.resume()
         elif not self.backing and self.chance(0.6):
+            self.versions.unconfirmed.clear()
             self.stagectl("out", "--async", self.mount(), self.case, *self.some("--atomic", "--remove"))
             self.settled = False
         time.sleep(self.random.random() / 50)
         yield
         if flush:
             flush.wait()
+        if self.passes:
+            self.passes.pause()
 
     @step(0.5, running)
     def kill_workers(self):
@@ -329,19 +360,35 @@ class Machine:
                                   if not Path(name).is_relative_to(part)}
         self.make_parent(part)
         self.modes.clear()
+        self.versions.unconfirmed.clear()
         self.stagectl("in", self.case / part, self.mount() / part, *options, statuses=(0, 1) if self.held else (0,))
+
+    def before_out(self, part, options):
+        # A new backup may take the place of one that the job has read.
+        for name in NAMES if "--backup" in options else []:
+            self.versions.release(self.versions.seen[f"{name}.prev"])
+        mount = safety_tree.contents(self.mount()) if "--delete" in options else {}
+        for name in self.removed if "--delete" in options else []:
+            places = [entry.content for path, entry in self.found.items() if Path(name).is_relative_to(part) and
+                      fnmatch(path, f"case/{name}") | fnmatch(path, f"case/*.stagefs-*.{Path(name).name}.kept")]
+            doomed = {version for version in self.versions.seen[name] if holds(places, version)}
+            self.versions.release(doomed)
+            # What lives on under another name is then the job's to save.
+            for other, version in mount.items():
+                if version in doomed:
+                    self.versions.work[version] = other
+                    self.versions.unconfirmed.add(version)
 
     @step(7, running)
     def stage_out(self):
         part = self.part_of(self.mount()) if staging(self) else "."
         target = self.case / part if self.backing or self.chance(0.9) else self.new_target()
-        options = self.some("--atomic", "--backup", "--verify", "--remove", "--overwrite", "--exclude=/a")
+        options = self.some("--atomic", "--backup", "--verify", "--remove", "--overwrite", "--exclude=/a", "--delete")
         options = [] if self.backing else options
         if "--overwrite" in options:
             self.allow_overwriting(part)
-        # A new backup may take the place of one that the job has read.
-        for name in NAMES if "--backup" in options else []:
-            self.versions.release(self.versions.seen[f"{name}.prev"])
+        self.versions.unconfirmed.clear()
+        self.before_out(part, [option for option in options if option != "--delete" or target == self.case / part])
         if not target.parent.exists():
             self.permissions.make("new")
         # What the user's own pattern leaves out may be dropped.
@@ -352,6 +399,9 @@ class Machine:
             self.interrupted = True
             return
         self.settled |= target == self.case
+        if target == self.case / part:
+            self.versions.confirm({version for version, name in self.versions.work.items()
+                                   if Path(name).is_relative_to(part) and not self.backing})
         self.versions.check_saved(safety_tree.scan(self.outside), lambda version, name: name not in self.held
                                   and Path(name).is_relative_to(part), "by an out that succeeded")
         if target == self.case and "--exclude=/a" not in options:
@@ -439,6 +489,10 @@ class Machine:
     def note_gone(self, name, but=None):
         """With --backing, what the job removes is removed outside too."""
         self.vacated.add(name)
+        self.removed.add(name)
+        self.versions.given_up |= self.versions.seen[name] & self.versions.early
+        if self.had_passes:
+            self.permissions.take_back(name)
         if self.backing:
             self.versions.release(self.versions.seen[name] - self.versions.within(but))
 

@@ -2,6 +2,7 @@
 
 1. Nothing unsaved is deleted unless the user said so.
 2. A file is replaced without a copy only by its own, whole successor.
+   An early copy goes only if the job has removed or renamed its file, and with --delete so does any copy of that.
 3. A copy is never more open, or less the project's, than the user chose.
 
 Every write makes a version that differs from all others. A file holds a version if it starts with it, since a file that
@@ -47,6 +48,9 @@ class Versions:
     def start_job(self):
         self.seen = defaultdict(set)  # by name: what the job has read or written there
         self.work = {}  # {version: name}: what the job wrote, and has not dropped since
+        self.early = set()  # versions that only an early pass can have brought to their names
+        self.unconfirmed = set()  # versions whose copies do not count as saved
+        self.given_up = set()  # early ones that the job has removed or renamed, so that their copies may go
 
     def within(self, content):
         return {version for version in self.serials if holds([content], version)}
@@ -68,6 +72,13 @@ class Versions:
     def release(self, versions):
         for version in versions:
             self.owed.pop(version, None)
+
+    def confirm(self, versions):
+        self.early -= versions
+        self.given_up -= versions
+
+    def needs_saving(self):
+        return self.unsaved().keys() | self.unconfirmed
 
     def unsaved(self):
         return {version: name for version, name in self.work.items() if version not in self.arrived}
@@ -95,6 +106,7 @@ class Versions:
         contents, in_case = ([entry.content for entry in found.values()] for found in (outside, case))
         self._note_arrivals(contents, {name: case[name].content for name in NAMES if name in case})
         self.release([version for version in self.owed if self._is_superseded(version, in_case)])
+        self.release([version for version in self.given_up if not holds(contents, version)])
         for version, name in self.owed.items():
             assert holds(contents, version), f"replaced without a copy: {label(version)} of {name}"
 
@@ -161,6 +173,10 @@ class Permissions:
         self.chosen[new] |= self.chosen[old] | self._allowed_if_new(old) | {self._direct(new, self.made[new])}
         # An input gets in a new place what cp would give it there.
         self.chosen[new] |= {self._direct(new, int(rights.mode, 8)) for rights in self.if_new[old]}
+
+    def take_back(self, name):
+        """An early copy may go, and what was there before it return; the next file there starts from that."""
+        self.chosen[name] |= self._allowed_if_new(name)
 
     def rescue(self, names):
         """A rescue cannot know that a target which differs is this file's, and opens it no further than it has been."""

@@ -178,3 +178,21 @@ def test_bad_words_and_files_that_cannot_be_written(start_job, scratch):
     for path in scratch / "no/such", "/dev/full":
         done = job.stagectl("report", job.mounts[0], "--html", path, status=1)
         assert f"cannot write the report to {path}" in done.stderr and "I/O of 1 node" in done.stdout
+
+
+def test_what_was_staged_in_and_never_read_is_named(start_job, scratch):
+    job = start_job(3)
+    (scratch / "case").mkdir()
+    for size, name in enumerate(["read", "read elsewhere", "unread", "removed", "overwritten"], 1):
+        (scratch / "case" / name).write_bytes(bytes(size * MIB // 4))
+    stagectl("in", scratch / "case", job.mounts[0] / "case")
+    (job.mounts[1] / "case/read").read_bytes()
+    (job.mounts[2] / "case/read elsewhere").read_bytes()
+    (job.mounts[0] / "case/removed").unlink()
+    (job.mounts[0] / "case/overwritten").write_text("new")
+    stagectl("out", job.mounts[0], scratch / "out")
+    assert report_of(job)["unread"] == {"files": 3, "bytes": 3 * MIB, "largest": [
+        {"path": f"/case/{name}", "bytes": size * MIB // 4}
+        for name, size in [("overwritten", 5), ("removed", 4), ("unread", 3)]]}
+    text = stagectl("report", job.mounts[1]).stdout
+    assert "Staged in and never read: 3 files" in text and "/case/unread" in text

@@ -214,6 +214,7 @@ json_t *report_build(json_t *rows, const json_t *reply)
 			   "advice", "unseen", "total", total, "imbalance", imbalance_of(nodes), "files",
 			   member_or_null(reply, "files"), "transfers", member_or_null(reply, "transfers"), "nodes",
 			   nodes);
+	json_object_set(report, "unread", member_or_null(reply, "unread"));
 	report_advise(report);
 	return report;
 }

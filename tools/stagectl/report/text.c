@@ -227,6 +227,21 @@ static void print_files(FILE *stream, const json_t *files)
 	}
 }
 
+static void print_unread(FILE *stream, const json_t *unread)
+{
+	const json_t *largest = json_object_get(unread, "largest"), *file;
+	const uint64_t count = count_at(unread, "files");
+	size_t i;
+
+	if (count)
+		fprintf(stream, "\nStaged in and never read: %" PRIu64 " file%s, %s%s\n", count, count == 1 ? "" : "s",
+			size_at(unread, "bytes").text, count > json_array_size(largest) ? "; the largest:" : "");
+	json_array_foreach(largest, i, file) {
+		fprintf(stream, "%10s  ", size_at(file, "bytes").text);
+		print_name(stream, json_object_get(file, "path"), "");
+	}
+}
+
 static void print_transfers(FILE *stream, const json_t *transfers)
 {
 	const json_t *latest = json_object_get(transfers, "latest");
@@ -266,6 +281,7 @@ void report_print_text(FILE *stream, const json_t *report)
 	if (count_at(report, "nodes_up") > 1 && (count_at(report, "total.ns") || count_at(report, "total.used_bytes")))
 		print_imbalance(stream, json_object_get(report, "imbalance"));
 	print_files(stream, json_object_get(report, "files"));
+	print_unread(stream, json_object_get(report, "unread"));
 	print_transfers(stream, json_object_get(report, "transfers"));
 	print_remarks(stream, "Not seen", json_object_get(report, "unseen"));
 }

@@ -215,6 +215,8 @@ static void stop(int cause)
 	command.interrupted = cause == SIGINT;
 	tell_of_stop("begun");
 	loss_look_now(true);
+	if (cause == SIGTERM || cause == CAUSE_LOSS)
+		every_hurry();
 	deadline_ns = began_ns + grace_ns(cause);
 	if (cause == CAUSE_LOSS && command.limit.end_ns != NEVER)
 		deadline_ns = MIN(deadline_ns, began_ns + time_left_ns(command.limit.end_ns) / 2);
@@ -246,6 +248,7 @@ static int64_t follow_loss(int64_t until_ns)
 		return NEVER;
 	if (until_ns != NEVER)
 		return until_ns;
+	every_hurry();
 	notice("the command is stopped in %.3g s, unless it ends or all nodes are back",
 	       (double)grace_ns(CAUSE_LOSS) / NS_PER_S);
 	return awake_ns() + grace_ns(CAUSE_LOSS);

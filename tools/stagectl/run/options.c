@@ -9,9 +9,12 @@
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run/run.h"
 
+#define DEFAULT_EVERY_NS (300 * NS_PER_S)
+
 enum {
 	OPT_IN,
 	OPT_OUT,
+	OPT_EVERY,
 	OPT_DISCARD,
 	OPT_CHDIR,
 	OPT_REPORT,
@@ -28,6 +31,9 @@ enum {
 static struct command_option options[FIRST_PAIR_OPTION + NR_TRANSFER_OPTIONS + 1] = {
 	[OPT_IN] = { "in", "SRC DST", "stage in before the command; repeat it for more" },
 	[OPT_OUT] = { "out", "SRC DST", "stage out after the command, in the order given" },
+	[OPT_EVERY] = { "every", "TIME",
+			"after an --out: how often closed files leave while the command runs\n(default: 5m), or "
+			"never" },
 	[OPT_DISCARD] = { "discard", NULL, "drop what no --out took, rather than save it in stagefs-unsaved-XXXXXXXX" },
 	[OPT_CHDIR] = { "chdir", "DIR", "run the command there; inside the mount, it is made if missing" },
 	[OPT_REPORT] = { "report", "FILE", "keep the job's report: HTML for .html, JSON for .json, else text" },
@@ -126,7 +132,9 @@ static int take_pair(enum direction direction, const char *word)
 	const char *after = strncmp(word, "--manifest", strlen("--manifest")) ? NULL : word + strlen("--manifest");
 
 	plan.pairs = xrealloc(plan.pairs, (plan.nr_pairs + 1) * sizeof(*plan.pairs));
-	plan.pairs[plan.nr_pairs++] = (struct run_pair){ .direction = direction };
+	plan.pairs[plan.nr_pairs++] =
+		(struct run_pair){ .direction = direction,
+				   .every_ns = direction == DIRECTION_OUT ? DEFAULT_EVERY_NS : NEVER };
 	if (after && (!*after || *after == '=')) {
 		plan.pairs[plan.nr_pairs - 1].manifest = expand(*after ? after + 1 : "");
 		return 0;
@@ -152,6 +160,8 @@ static int take_pair_option(size_t index, const char *value)
 				   "--manifest FILE");
 	if (pair->direction == DIRECTION_IN && index == OPT_REMOVE)
 		return usage_error("--remove goes after --out; a stage-in never removes its source");
+	if (pair->direction == DIRECTION_IN && index == OPT_DELETE)
+		return usage_error("--delete goes after --out; a stage-in deletes nothing");
 	if (pair->direction == DIRECTION_OUT && (index == OPT_PLACE || index == OPT_REPLICATE))
 		return usage_error("--%s goes after --in; a stage-out runs where the data lies", name);
 	if (index != OPT_ASYNC)
@@ -184,6 +194,20 @@ static int take_time(size_t index, const char *value, int64_t *ns)
 {
 	if ((parse_time(value, ns) != 0 && !parse_clock(value, ns)) || (index == OPT_TIME_LIMIT && *ns == 0))
 		return usage_error("bad --%s '%s': give a time such as 90s, 10m, 1.5h or 1:30:00", options[index].name,
+				   value);
+	return 0;
+}
+
+static int take_every(const char *value)
+{
+	struct run_pair *pair = plan.nr_pairs ? &plan.pairs[plan.nr_pairs - 1] : NULL;
+
+	if (!pair || pair->direction != DIRECTION_OUT)
+		return usage_error("--every goes after the --out that it applies to");
+	if (strcmp(value, "never") == 0)
+		pair->every_ns = NEVER;
+	else if ((parse_time(value, &pair->every_ns) != 0 && !parse_clock(value, &pair->every_ns)) || !pair->every_ns)
+		return usage_error("bad --every '%s': give a time above 0, such as 90s, 10m or 1:30:00, or never",
 				   value);
 	return 0;
 }
@@ -248,6 +272,8 @@ static int take_option(size_t index, const char *value)
 		return take_pair(DIRECTION_IN, value);
 	case OPT_OUT:
 		return take_pair(DIRECTION_OUT, value);
+	case OPT_EVERY:
+		return take_every(value);
 	case OPT_DISCARD:
 		plan.discard = true;
 		return 0;

@@ -160,7 +160,9 @@ static void start_transfer(const struct run_pair *pair, bool backup)
 	word_add_all(&words, &paths);
 	word_list_clear(&paths);
 	/* Standard output is the command's. */
+	every_name_pair(pair);
 	start_step(&words, pair->args.given[OPT_JSON] ? STDOUT_FILENO : STDERR_FILENO, STDERR_FILENO);
+	unsetenv(RUN_PAIR_VARIABLE);
 }
 
 /* One stage-out that fails does not hold back the others. */
@@ -408,6 +410,8 @@ int run_job(const struct run_plan *plan)
 	hosts_learn(plan->mount);
 	if (!prepare())
 		return abandon(EXIT_RUN_FAILED);
+	every_start(plan);
 	outcome = run_with_restarts();
+	every_stop();
 	return outcome.started ? finish(outcome) : abandon(outcome.status);
 }

@@ -26,6 +26,7 @@ struct run_pair {
 	struct word_list options;  /* to pass on to `in` or `out` */
 	struct transfer_args args; /* the same, parsed */
 	char *manifest;
+	int64_t every_ns; /* or NEVER */
 };
 
 struct run_plan {
@@ -77,6 +78,14 @@ int command_find_mount(const struct run_plan *plan);
 int command_enter(const struct run_plan *plan);
 /* Afterwards: whether a daemon had to end one of its processes, which had stayed outside. Says so. */
 bool command_has_strayed(const struct run_plan *plan);
+
+/* every.c: early passes of the --out pairs, in a child, from the first call until the second. Neither waits. */
+void every_start(const struct run_plan *plan);
+void every_stop(void);
+/* The end may be near: begins a round at once, after the one that runs. It goes on without nodes that are lost. */
+void every_hurry(void);
+/* Sets RUN_PAIR_VARIABLE. */
+void every_name_pair(const struct run_pair *pair);
 
 /* try.c: finds what would fail only after the command. Says why, and returns an exit status. The job is up. */
 int run_try(const struct run_plan *plan);

@@ -26,6 +26,7 @@ const struct command_option transfer_options[NR_TRANSFER_OPTIONS + 1] = {
 	[OPT_BACKUP] = { "backup", NULL, "keep each replaced file as NAME.prev" },
 	[OPT_OVERWRITE] = { "overwrite", NULL, "replace whatever is at the target, and keep no copy of it" },
 	[OPT_REMOVE] = { "remove", NULL, "out: free each file on the mount once its copy is safe" },
+	[OPT_DELETE] = { "delete", NULL, "out: remove from DST what the job had there and has removed or renamed" },
 	[OPT_PLACE] = { "place", "RULE", "in: spread (default), node:N, block:K or cyclic" },
 	[OPT_REPLICATE] = { "replicate", NULL, "in: also put a read-only copy on every node" },
 	[OPT_BWLIMIT] = { "bwlimit", "RATE", "at most so many bytes a second over all nodes (500M)" },
@@ -135,6 +136,8 @@ int transfer_check(const struct transfer_args *args, enum direction direction, i
 	if (given[OPT_REMOVE] && direction == DIRECTION_IN)
 		return usage_error("--remove frees files on the mount, so it goes with 'out'; a stage-in never removes "
 				   "its source");
+	if (given[OPT_DELETE] && direction == DIRECTION_IN)
+		return usage_error("--delete tidies the target of 'out'; a stage-in deletes nothing");
 	if (given[OPT_PLACE] && direction == DIRECTION_OUT)
 		return usage_error("--place goes with 'in'; a stage-out runs where the data lies");
 	if (given[OPT_REPLICATE] && direction == DIRECTION_OUT)
@@ -223,7 +226,9 @@ void transfer_complete_spec(struct transfer_args *args, const struct pair_list *
 		const char *key;
 	} flags[] = { { OPT_MANIFEST, "manifest" }, { OPT_VERIFY, "verify" },	    { OPT_REMOVE, "remove" },
 		      { OPT_ATOMIC, "atomic" },	    { OPT_BACKUP, "backup" },	    { OPT_DEREFERENCE, "dereference" },
-		      { OPT_DRY_RUN, "dry_run" },   { OPT_REPLICATE, "replicate" }, { OPT_OVERWRITE, "overwrite" } };
+		      { OPT_DRY_RUN, "dry_run" },   { OPT_REPLICATE, "replicate" }, { OPT_OVERWRITE, "overwrite" },
+		      { OPT_DELETE, "delete" } };
+	const char *run_pair = getenv(RUN_PAIR_VARIABLE);
 	const mode_t mask = umask(0);
 
 	umask(mask);
@@ -233,6 +238,7 @@ void transfer_complete_spec(struct transfer_args *args, const struct pair_list *
 		json_object_set_new(args->spec, flags[i].key, json_boolean(args->given[flags[i].option]));
 	json_object_set_new(args->spec, "after_failure", json_boolean(getenv(AFTER_FAILURE_VARIABLE)));
 	json_object_set_new(args->spec, "made_up_patterns", json_boolean(getenv(MADE_UP_PATTERNS_VARIABLE)));
+	json_object_set_new(args->spec, "run_pair", json_integer(run_pair ? strtoll(run_pair, NULL, 10) : 0));
 	json_object_set_new(args->spec, "mount", json_bytes(list->mount));
 	json_object_set_new(args->spec, "view", json_integer((json_int_t)view_of_mounts()));
 	json_object_set(args->spec, "links", list->links);

@@ -17,6 +17,7 @@ enum {
 	OPT_BACKUP,
 	OPT_OVERWRITE,
 	OPT_REMOVE,
+	OPT_DELETE,
 	OPT_PLACE,
 	OPT_REPLICATE,
 	OPT_BWLIMIT,
@@ -49,5 +50,14 @@ void transfer_gather_pairs(struct transfer_args *args, enum direction direction,
 json_t *transfer_spec(struct transfer_args *args);
 /* Adds the flags, and what the pairs have shown. */
 void transfer_complete_spec(struct transfer_args *args, const struct pair_list *list);
+
+enum pass_result {
+	PASS_DONE,
+	PASS_FAILED,
+	PASS_HELD_BACK, /* files that may soon be ready have been left for later */
+};
+
+/* transfer.c: one early pass, for a process that does nothing else. `args` has "early" in its spec. */
+enum pass_result stage_out_early(const struct transfer_args *args, int argc, char **argv);
 
 #endif

@@ -22,12 +22,16 @@ static struct transfer_args typed;
 static struct job_handle *volatile watched_job;
 static volatile sig_atomic_t interrupted;
 
+static bool saves_results(const struct pair_list *list)
+{
+	return list->has_out && !typed.given[OPT_DRY_RUN] && !json_get_bool(typed.spec, "early");
+}
+
 /* The request that carries the next pairs. */
 static json_t *next_request(const struct pair_list *list, size_t *sent, int64_t id)
 {
 	json_t *pairs = json_array();
-	json_t *args = json_pack("{s:I, s:o, s:b}", "id", (json_int_t)id, "pairs", pairs, "out",
-				 list->has_out && !typed.given[OPT_DRY_RUN]);
+	json_t *args = json_pack("{s:I, s:o, s:b}", "id", (json_int_t)id, "pairs", pairs, "out", saves_results(list));
 
 	for (size_t bytes = 0; *sent < list->count && bytes < REQUEST_BYTES; ++*sent) {
 		const struct typed_pair *pair = &list->pairs[*sent];
@@ -57,11 +61,6 @@ static int send_pairs(const struct pair_list *list, json_t **args, struct reason
 		json_decref(reply);
 	}
 	return 0;
-}
-
-static bool saves_results(const struct pair_list *list)
-{
-	return list->has_out && !typed.given[OPT_DRY_RUN];
 }
 
 static json_t *failed_pair(const char *source, unsigned int flags)
@@ -325,6 +324,44 @@ int stage_out_unsaved(char *mount, char *target)
 	return run_out(2, (char *[]){ mount, target, NULL });
 }
 
+/* The lines of a manifest that stage in wait for the end. */
+static void drop_stage_ins(struct pair_list *list)
+{
+	size_t kept = 0;
+
+	for (size_t i = 0; i < list->count; i++) {
+		if (list->pairs[i].flags & PAIR_OUT) {
+			list->pairs[kept++] = list->pairs[i];
+		} else {
+			free(list->pairs[i].source);
+			free(list->pairs[i].target);
+		}
+	}
+	list->count = kept;
+}
+
+enum pass_result stage_out_early(const struct transfer_args *args, int argc, char **argv)
+{
+	struct pair_list list = { 0 };
+	struct watcher watcher = { 0 };
+	struct reason why = { "" };
+
+	typed = *args;
+	transfer_gather_pairs(&typed, DIRECTION_OUT, argc, argv, &list, &why);
+	drop_stage_ins(&list);
+	if (!why.text[0] && list.count) {
+		transfer_complete_spec(&typed, &list);
+		watched_job = list.job;
+		/* `run` itself tells of a lost node. */
+		if (start_and_follow(&list, &watcher, &why) == -EINVAL)
+			failure("%s", why.text);
+	}
+	pairs_clear(&list);
+	if (json_get_int(watcher.latest, "failed"))
+		return PASS_FAILED;
+	return json_get_int(watcher.latest, "skipped") ? PASS_HELD_BACK : PASS_DONE;
+}
+
 static int take_option(size_t index, const char *value)
 {
 	return transfer_take_option(&typed, index, value);
@@ -332,7 +369,7 @@ static int take_option(size_t index, const char *value)
 
 static bool is_only_for_out(size_t index)
 {
-	return index == OPT_REMOVE || index == OPT_MAX_WRITERS;
+	return index == OPT_REMOVE || index == OPT_DELETE || index == OPT_MAX_WRITERS;
 }
 
 static bool is_only_for_in(size_t index)
@@ -340,10 +377,10 @@ static bool is_only_for_in(size_t index)
 	return index == OPT_PLACE || index == OPT_REPLICATE;
 }
 
-#define SHAPE                                                                                              \
-	"With one SRC, DST becomes a copy of it; a single file goes inside DST if that is a directory\n"   \
-	"or ends in '/'. Several go inside DST. Nothing at DST is deleted, only replaced. Repeating the\n" \
-	"command copies only what is missing or changed.\n"
+#define SHAPE                                                                                                   \
+	"With one SRC, DST becomes a copy of it; a single file goes inside DST if that is a directory\n"        \
+	"or ends in '/'. Several go inside DST. Nothing at DST is deleted, except by out --delete. Repeating\n" \
+	"the command copies only what is missing or changed.\n"
 
 const struct command in_command = {
 	.name = "in",

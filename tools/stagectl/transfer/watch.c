@@ -115,7 +115,9 @@ static void show_planned(struct watcher *watcher, json_t *entry)
 	for (size_t i = 0; i < ARRAY_SIZE(paths); i++) {
 		char *shown = printable(paths[i]);
 
-		if (!watcher->json)
+		if (!watcher->json && json_get_bool(entry, "delete"))
+			printf(i ? "%s\n" : "delete ", shown);
+		else if (!watcher->json)
 			printf(i ? " -> %s\n" : "%s", shown);
 		free(shown);
 		free(paths[i]);
@@ -155,6 +157,7 @@ static void print_summary(const struct watcher *watcher)
 	static const char *const others[][2] = { { "salvaged", "of them in lost+found" },
 						 { "unchanged", "unchanged" },
 						 { "removed", "removed" },
+						 { "deleted", "deleted at the target" },
 						 { "skipped", "skipped" },
 						 { "conflicts", "kept in both versions" },
 						 { "failed", "failed" } };
