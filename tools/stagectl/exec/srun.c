@@ -270,7 +270,7 @@ static int rewrite(const char *srun, char **argv, struct word_list *words)
 		int result;
 
 		argv = read_options(srun, argv, words, &asked);
-		changed |= hosts_steer_srun(words, first);
+		changed |= srun_hosts_add(words, first);
 		result = *argv && strcmp(*argv, ":") != 0 ? rewrite_part(&asked, *argv, words) : 0;
 		if (result < 0)
 			return -1;

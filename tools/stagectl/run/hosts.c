@@ -9,9 +9,6 @@
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/run/run.h"
 
-/* For our stand-in for srun: the batch job's hosts that are not in use. */
-#define UNUSED_VARIABLE "STAGEFS_RUN_UNUSED"
-#define RESTART_VARIABLE "STAGEFS_RESTART"
 /* A longer variable would keep any program from starting. */
 #define MOST_LIST_BYTES (127 * KIB)
 
@@ -28,20 +25,12 @@ static char *join(const struct word_list *list)
 	return hosts_join(&(struct host_list){ list->words, (uint32_t)list->count });
 }
 
-static void add_option(struct word_list *words, const char *name, const char *value)
-{
-	char *word = xasprintf("--%s=%s", name, value);
-
-	word_add(words, word);
-	free(word);
-}
-
 void hosts_add_option(struct word_list *words)
 {
 	char *list = hosts.spares.count ? join(&hosts.used) : NULL;
 
 	if (list)
-		add_option(words, option_name(OPTION_HOSTS), list);
+		word_add_option(words, option_name(OPTION_HOSTS), list);
 	free(list);
 }
 
@@ -51,7 +40,7 @@ int hosts_hold_back(const char *typed, size_t nr_spares)
 	struct reason why;
 	int status = 0;
 
-	if (!typed && !batch_job_id())
+	if (!typed && !batch_job_id() && !batch_is_flux())
 		return usage_error("--spares holds hosts back, so it needs --hosts or a batch job");
 	if (!typed	    ? batch_hosts(&all, &why)
 	    : *typed == '@' ? hosts_read_file(typed + 1, &all, &why)
@@ -205,54 +194,8 @@ void hosts_export(unsigned int restart)
 
 	set_number(RESTART_VARIABLE, restart);
 	if (strlen(list) <= MOST_LIST_BYTES)
-		setenv("STAGEFS_HOSTS", list, 1);
+		setenv(HOSTS_VARIABLE, list, 1);
 	if (hosts.spares.count && getenv("SLURM_JOB_ID"))
 		export_allocation(list);
 	free(list);
-}
-
-/* The value of srun's --exclude, if that is what the word begins. */
-static const char *excluded_by(char *const *word)
-{
-	if (strcmp(*word, "-x") == 0 || strcmp(*word, "--exclude") == 0)
-		return word[1];
-	if (strncmp(*word, "--exclude=", strlen("--exclude=")) == 0)
-		return *word + strlen("--exclude=");
-	return strncmp(*word, "-x", strlen("-x")) == 0 ? *word + strlen("-x") : NULL;
-}
-
-/* srun heeds only the last --exclude, and reads a file if that has a slash. */
-static void add_exclude(struct word_list *words, const char *unused, const char *users)
-{
-	struct host_list in_file = { 0 };
-	struct reason why;
-	char *theirs =
-		users && strchr(users, '/') && !hosts_read_file(users, &in_file, &why) ? hosts_join(&in_file) : NULL;
-	char *list = users ? xasprintf("%s,%s", unused, theirs ? theirs : users) : xstrdup(unused);
-
-	add_option(words, "exclude", list);
-	hosts_free(&in_file);
-	free(list);
-	free(theirs);
-}
-
-/*
- * No variable keeps srun off a host. And a step that has lost one keeps its CPUs on the others until Slurm has noticed,
- * which takes minutes; but steps that ask for CPUs of their own are meant to wait for each other.
- */
-bool hosts_steer_srun(struct word_list *words, size_t first)
-{
-	const char *unused = getenv(UNUSED_VARIABLE), *restart = getenv(RESTART_VARIABLE), *users = NULL;
-	bool overlaps = restart && strcmp(restart, "0") != 0 && !getenv("SLURM_EXACT") && !getenv("SLURM_EXCLUSIVE");
-
-	if (!unused)
-		return false;
-	for (char **word = words->words + first; *word; word++) {
-		users = excluded_by(word) ? excluded_by(word) : users;
-		overlaps &= strcmp(*word, "--exact") != 0 && strncmp(*word, "--exclusive", strlen("--exclusive")) != 0;
-	}
-	add_exclude(words, unused, users);
-	if (overlaps)
-		word_add(words, "--overlap");
-	return true;
 }

@@ -165,6 +165,15 @@ void loss_look_now(bool hurried)
 	take(ask(loss.mount, NULL, hurried));
 }
 
+void loss_start_stand_ins(void)
+{
+	struct job_handle *handle;
+	struct reason why;
+
+	if (loss_count() && job_find(loss.mount, &handle, &why) == 0)
+		job_request(handle, "stand-in", NULL, NULL, &why);
+}
+
 size_t loss_count(void)
 {
 	return json_array_size(loss.lost);

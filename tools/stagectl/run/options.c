@@ -99,7 +99,7 @@ static char *expand(const char *path)
 	return pattern_expand(path, 0, batch_job_id());
 }
 
-static void add_option(struct word_list *list, const char *name, const char *value)
+void word_add_option(struct word_list *list, const char *name, const char *value)
 {
 	char *word = xasprintf("--%s%s%s", name, value ? "=" : "", value ? value : "");
 
@@ -165,7 +165,7 @@ static int take_pair_option(size_t index, const char *value)
 	if (pair->direction == DIRECTION_OUT && (index == OPT_PLACE || index == OPT_REPLICATE))
 		return usage_error("--%s goes after --in; a stage-out runs where the data lies", name);
 	if (index != OPT_ASYNC)
-		add_option(&pair->options, name, value);
+		word_add_option(&pair->options, name, value);
 	return transfer_take_option(&pair->args, index, value);
 }
 
@@ -300,7 +300,7 @@ static int take_option(size_t index, const char *value)
 		return take_pair_option(index - FIRST_PAIR_OPTION, value);
 	if (option_set(&job_options, (enum job_option)(index - NR_OWN_OPTIONS), value, &why) != 0)
 		return usage_error("%s", why.text);
-	add_option(&plan.up_options, options[index].name, value);
+	word_add_option(&plan.up_options, options[index].name, value);
 	return 0;
 }
 
@@ -327,7 +327,7 @@ static int plan_restarts(void)
 	if (nr_spares && job_options.nr_local_nodes)
 		return usage_error("--spares holds hosts back, and --nodes has only this one; give --restarts instead");
 	if (plan.nr_restarts && !job_options.copies && !job_options.text[OPTION_RESUME])
-		add_option(&plan.up_options, option_name(OPTION_COPIES), "2");
+		word_add_option(&plan.up_options, option_name(OPTION_COPIES), "2");
 	return nr_spares ? hosts_hold_back(job_options.text[OPTION_HOSTS], (size_t)nr_spares) : 0;
 }
 

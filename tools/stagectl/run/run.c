@@ -384,6 +384,7 @@ static int finish(struct outcome outcome)
 		       outcome.status);
 	if (outcome.status || outcome.cut_short)
 		setenv(AFTER_FAILURE_VARIABLE, "1", 1);
+	loss_start_stand_ins();
 	saved = stage(DIRECTION_OUT, outcome.status != 0 || outcome.stopped);
 	saved &= save_unsaved();
 	if (run.plan->report)

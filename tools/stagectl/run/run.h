@@ -46,6 +46,8 @@ struct run_plan {
 
 void word_add(struct word_list *list, const char *word);
 void word_add_all(struct word_list *list, const struct word_list *more);
+/* --NAME=VALUE; `value` may be NULL. */
+void word_add_option(struct word_list *list, const char *name, const char *value);
 void word_list_clear(struct word_list *list);
 
 /* run.c: carries it out, and returns the exit status. */
@@ -121,6 +123,10 @@ bool child_reap(pid_t pid, int *status);
 
 /* hosts.c: the hosts in use, and the spares. */
 
+#define HOSTS_VARIABLE "STAGEFS_HOSTS"
+#define RESTART_VARIABLE "STAGEFS_RESTART"
+#define UNUSED_VARIABLE "STAGEFS_RUN_UNUSED" /* the Slurm job's other hosts */
+
 /* `typed` is the value of --hosts, or NULL. Returns 0, or usage_error(). */
 int hosts_hold_back(const char *typed, size_t nr_spares);
 /* Adds the --hosts that `up` needs, if any are held back. */
@@ -133,8 +139,9 @@ const char *hosts_of_node(size_t node);
 bool hosts_replace(size_t node);
 /* In the command's process: sets the variables that tell it of all this. */
 void hosts_export(unsigned int restart);
-/* Below the command: adds to srun's options, which begin at `first`, those for the spares. Returns whether it did. */
-bool hosts_steer_srun(struct word_list *words, size_t first);
+
+/* srun_hosts.c: adds to srun's options, which begin at `first`, those for a job with spares. Returns whether it did. */
+bool srun_hosts_add(struct word_list *words, size_t first);
 
 /* loss.c: which nodes are lost. It says so whenever that changes. */
 
@@ -147,6 +154,8 @@ void loss_begin_last_look(void);
 bool loss_is_looking(void);
 /* The same, and waits. In a hurry, a node that takes a few seconds is lost. */
 void loss_look_now(bool hurried);
+/* Has second copies serve for the lost nodes. `out` would do that only after its patterns had been matched. */
+void loss_start_stand_ins(void);
 size_t loss_count(void);
 size_t loss_node(size_t i);
 
