@@ -61,3 +61,31 @@ def test_restarts_are_counted_and_only_for_a_lost_node(run, scratch):
 ])
 def test_spares_that_cannot_work_are_refused(run, words, message):
     assert message in run("true", *words.split(), nodes=(), status=2).stderr
+
+
+@pytest.mark.medium
+def test_a_spare_that_has_failed_is_passed_over(make_cluster, scratch):
+    """The launcher does not know the first spare."""
+    cluster = make_cluster(4)
+    mount = cluster.disk / "bb"
+    script = f"""
+        host=$(echo $STAGEFS_HOSTS | cut -d, -f2)
+        {cluster.rsh} $host "echo $STAGEFS_HOSTS >{mount}/$STAGEFS_RESTART"
+        [ $STAGEFS_RESTART = 1 ] && exit
+        hit KILL 1
+        exit 1"""
+    done = cluster.nodes[0].stagectl(
+        "run", "--hosts", "n1,n2,n3,gone,n4", "--spares", 2, "--launcher", cluster.launcher, "--mount", mount,
+        "--store", cluster.disk, "--out", mount, scratch / "out", "--", "bash", "-c", HIT + script)
+    assert "the spare gone takes the place of node 1" in done.stderr
+    assert {path.name: path.read_text() for path in (scratch / "out").iterdir()} == {
+        "0": "n1,n2,n3\n", "1": "n1,n4,n3\n"}
+
+
+@pytest.mark.medium
+def test_after_the_last_restart_all_is_saved_from_the_second_copy(run, scratch):
+    script = "mkdir -p m1/d; echo kept >m1/d/$STAGEFS_RESTART; hit KILL 1; rm -rf store/*-node1-*; exit 3"
+    said = run(script, "--restarts", 1, "--out", "m0/d/*", "matched", status=125).stderr
+    assert "no restart is left" in said and "cannot list" not in said
+    for saved in scratch / "out/d", scratch / "matched":
+        assert {path.name: path.read_text() for path in saved.iterdir()} == {"0": "kept\n", "1": "kept\n"}
