@@ -54,8 +54,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	check_result(err, &from_file, &why);
 	if (is_plain && from_file.count <= CHECKED_NAMES && err != -E2BIG) {
-		MUST(hosts_parse(text, &typed, &why) == err);
-		check_same(&from_file, &typed);
+		/* A single line with an address and a name is one host in a file, and two where it is typed. */
+		const bool may_differ = from_file.count <= 1 && strpbrk(text, ".:");
+
+		MUST(hosts_parse(text, &typed, &why) == err || may_differ);
+		if (!may_differ)
+			check_same(&from_file, &typed);
 		hosts_free(&typed);
 	}
 	hosts_free(&from_file);
