@@ -99,11 +99,12 @@ def test_a_store_in_memory_ends_below_the_jobs_memory_limit(scratch, cleanup, st
         host.run("mount", "-t", "tmpfs", "-o", "size=1G", "none", path)
     groups = host.path("/sys/fs/cgroup")
     (groups / "memory").mkdir()
+    for name in "memory.max", "memory/memory.limit_in_bytes":
+        (groups / name).write_text(f"{64 * MIB}\n")
 
     def take(used):
-        for name, text in {"memory.max": 64 * MIB, "memory/memory.limit_in_bytes": 64 * MIB,
-                           "memory.stat": f"anon {used}", "memory/memory.stat": f"total_rss {used}"}.items():
-            (groups / name).write_text(f"{text}\n")
+        (groups / "memory.stat").write_text(f"anon {used}\n")
+        (groups / "memory/memory.stat").write_text(f"total_rss {used}\n")
 
     take(16 * MIB)
     job = start_job(1, "--no-passthrough", host=host)

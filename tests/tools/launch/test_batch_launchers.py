@@ -8,6 +8,7 @@ import pytest
 
 from harness import leftovers, mpi
 from harness.host import stagectl, wait_until
+from harness.namespaces import Namespace
 
 
 def running():
@@ -129,6 +130,27 @@ def test_srun_gets_the_job_but_not_the_options_of_its_application(scratch):
     seen = dict(line.split("=", 1) for line in (scratch / "seen").read_text().splitlines()
                 if line.startswith(("SLURM_", "SRUN_")))
     assert seen == kept | {"SLURM_OOM_KILL_STEP": "0"}
+
+
+@pytest.mark.root("to put files in place of the cgroups")
+@pytest.mark.parametrize("settings, limit, warns", [
+    ("OverMemoryKill", "max", True), ("OverMemoryKill,no_file_cache", "max", False), ("OverMemoryKill", 1 << 30, False),
+    ("(null)", "max", False)])
+def test_up_warns_where_slurm_would_kill_for_the_page_cache(scratch, cleanup, settings, limit, warns):
+    host = Namespace()
+    cleanup.callback(host.close)
+    host.run("mount", "-t", "tmpfs", "none", "/sys/fs/cgroup")
+    host.path("/sys/fs/cgroup/memory.max").write_text(f"{limit}\n")
+    (scratch / "groups").write_text("0::/job_1/step_batch\n")
+    write_program(scratch / "srun", "exit 1")
+    write_program(scratch / "scontrol",
+                  f"echo 'JobAcctGatherType = jobacct_gather/cgroup\nJobAcctGatherParams = {settings}'")
+    env = {"PATH": f"{scratch}:{os.environ['PATH']}", "SLURM_JOB_ID": 1, "SLURM_MEM_PER_NODE": 1000}
+    cleanup.callback(host.stagectl, "down", scratch / "m", env=env)
+    done = host.run("sh", "-ec", 'mount --bind "$0" /proc/$$/cgroup; exec "$@"', scratch / "groups",
+                    host.programs["stagectl"], "up", "--nodes", 1, "--mount", scratch / "m", "--store", scratch,
+                    env=env)
+    assert ("counts cached files as the job's memory" in done.stderr) == warns
 
 
 @pytest.mark.parametrize("env, cause", [
