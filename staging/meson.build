@@ -13,7 +13,8 @@ subdir('transfer')
 
 staging_lib = static_library('stagefs-staging', copy_sources, transfer_sources,
   'worker/block_io.c', 'worker/dir_ops.c', 'worker/file_ops.c', 'worker/syncfs.c', 'worker/main.c',
-  'worker/anchor.c', 'worker/nsop_attrs.c', 'worker/nsop_run.c', 'worker/mounts.c', 'worker/commit.c', 'worker/retract.c',
+  'worker/anchor.c', 'worker/nsop_attrs.c', 'worker/nsop_data.c', 'worker/nsop_run.c', 'worker/mounts.c',
+  'worker/commit.c', 'worker/retract.c',
   dependencies: [posix_dep, control_dep, node_dep])
 staging_dep = declare_dependency(link_with: staging_lib, dependencies: [posix_dep, control_dep, node_dep])
 

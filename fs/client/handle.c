@@ -34,7 +34,7 @@ static int send_note(uint64_t ino, uint32_t op)
 
 /* What an open wants, and what it finds. */
 struct opening {
-	bool writable, by_kernel;
+	bool writable, appends, by_kernel;
 	enum pin wanted;
 	const struct kept_pages *kept; /* if the kernel would cache pages */
 	bool is_quiet, is_leased;
@@ -76,6 +76,7 @@ static int tell_open(struct open_file *file, struct opening *opening)
 		.pin = opening->wanted,
 		.by_kernel = opening->by_kernel && !file->growth.nr_kernel_handles,
 		.writable = opening->writable,
+		.appends = opening->appends,
 		.has_copy = replica_is_intact(file->ino) || (opening->kept && opening->kept->exist),
 		.caches = opening->kept && !file->nr_writable && !file->pin &&
 			  (!file->met_writer || cache_get_attr(file->ino, &found)),
@@ -112,6 +113,7 @@ static int open_handle(uint64_t ino, int flags, struct opening opening, struct h
 	int err = 0;
 
 	opening.writable = (flags & O_ACCMODE) != O_RDONLY;
+	opening.appends = flags & O_APPEND;
 	if (flags & O_TRUNC)
 		err = vfs_setattr(origin, ino, &(struct attr_change){ .what = SET_SIZE }, &emptied);
 	/* The kernel puts every open of a file in passthrough, if one is. */

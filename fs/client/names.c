@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "fs/base/filetime.h"
+#include "fs/client/acl.h"
 #include "fs/client/cache.h"
 #include "fs/client/kernel.h"
 #include "fs/client/leased_open.h"
@@ -109,6 +110,16 @@ static void each_inode(const struct txn *txn, void (*fn)(uint64_t ino))
 			fn(txn->steps[i].ino);
 }
 
+int vfs_change_names(struct txn *txn)
+{
+	int err;
+
+	each_inode(txn, leased_open_bar);
+	err = run_once(txn);
+	each_inode(txn, leased_open_unbar);
+	return err;
+}
+
 static int run(struct txn *txn)
 {
 	int seen[MAX_STEPS] = { 0 };
@@ -116,9 +127,7 @@ static int run(struct txn *txn)
 	int err;
 
 	do {
-		each_inode(txn, leased_open_bar);
-		err = run_once(txn);
-		each_inode(txn, leased_open_unbar);
+		err = vfs_change_names(txn);
 		again = false;
 		for (size_t i = 0; i < txn->nr_steps; i++)
 			again |= reclaim_retry(step_node(&txn->steps[i]), err, &seen[i]);
@@ -172,20 +181,14 @@ static int shape(struct inode *inode, const struct attr *dir, const char *name, 
 	return 0;
 }
 
-int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct new_inode *what, struct found *found)
+/* `found` has the directory at first. */
+static int make(enum origin origin, uint64_t dir, const char *name, const struct new_inode *what, struct found *found)
 {
 	struct newborn newborn;
 	struct txn txn = { .newborn = &newborn, .from_kernel = origin == FROM_KERNEL };
 	uint64_t ino;
-	int err = check_new(name, what);
+	int err = shape(&newborn.inode, &found->attr, name, what);
 
-	/* Its times are of no use here. */
-	cache_extend(dir, LEASE_ATTR);
-	if (!err && !cache_get_attr(dir, found))
-		err = vfs_getattr(dir, found);
-	if (err)
-		return err == -ESTALE ? -ENOENT : err;
-	err = shape(&newborn.inode, &found->attr, name, what);
 	if (err)
 		return err;
 	ino = newborn.inode.attr.ino;
@@ -202,20 +205,39 @@ int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct ne
 	return 0;
 }
 
+int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct new_inode *what, struct found *found)
+{
+	struct new_inode shaped = *what;
+	struct heritage heritage;
+	int err = check_new(name, what);
+
+	/* Its times are of no use here. */
+	cache_extend(dir, LEASE_ATTR);
+	if (!err && !cache_get_attr(dir, found))
+		err = vfs_getattr(dir, found);
+	if (err)
+		return err == -ESTALE ? -ENOENT : err;
+	err = heritage_begin(&heritage, &found->attr, &shaped);
+	return heritage_end(&heritage, err ? err : make(origin, dir, name, &shaped, found), found);
+}
+
 int vfs_make_unnamed(uint64_t dir, const struct new_inode *what, struct found *found)
 {
+	struct new_inode shaped = *what;
+	struct heritage heritage;
 	struct inode inode = { 0 };
 	int err = vfs_getattr(dir, found);
 
 	if (err || !found->attr.nlink)
 		return err && err != -ESTALE ? err : -ENOENT;
-	err = shape(&inode, &found->attr, "", what);
+	err = heritage_begin(&heritage, &found->attr, &shaped);
+	err = err ? err : shape(&inode, &found->attr, "", &shaped);
 	if (err)
-		return err;
+		return heritage_end(&heritage, err, found);
 	inode.attr.nlink = 0;
 	err = reclaim_call(job.self, OP_MAKE_UNNAMED, &(struct rpc){ .in = &inode, .in_len = sizeof(inode) });
 	*found = (struct found){ .attr = inode.attr };
-	return err;
+	return heritage_end(&heritage, err, found);
 }
 
 int vfs_link(enum origin origin, uint64_t ino, uint64_t dir, const char *name, struct found *found)

@@ -7,14 +7,16 @@
 
 #include "fs/client/vfs.h"
 #include "fs/net/broadcast.h"
+#include "fs/proto/backing.h"
 #include "fs/proto/reclaim.h"
 
 #define EXACT_UP_TO_NODES 16
 #define MAX_LAG_NS NS_PER_S
 
-static struct group_commit tallies;
+static struct group_commit tallies, dirty_tallies;
+static uint64_t last_dirty_bytes;
 static struct space last_total;
-static int64_t last_total_ns;
+static int64_t last_total_ns, last_dirty_ns;
 
 /* A node that does not answer adds nothing: its space is of no use to anyone. */
 static struct space sum_replies(const struct broadcast *broadcast)
@@ -52,6 +54,20 @@ static int take_tally(void *arg)
 	return 0;
 }
 
+static int tally_dirty(void *arg)
+{
+	struct broadcast broadcast = broadcast_begin();
+
+	(void)arg;
+	for (uint32_t node = 0; node < job.nr_nodes; node++)
+		broadcast.nodes[node].lost = node_is_lost(node);
+	broadcast_call(&broadcast, &(struct broadcast_call){ .op = OP_DIRTY_SPACE, .end = job.nr_nodes });
+	last_dirty_bytes = sum_replies(&broadcast).used_bytes;
+	last_dirty_ns = monotonic_ns();
+	broadcast_end(&broadcast);
+	return 0;
+}
+
 /* Whether more than a few nodes have asked within the same second. */
 static bool is_one_of_many(uint32_t node)
 {
@@ -74,16 +90,31 @@ static bool is_one_of_many(uint32_t node)
 static int serve_job_space(struct rpc *call)
 {
 	const struct space_req *req = call->req;
+	const bool lags = req->may_lag && is_one_of_many(call->from);
+	struct space *space = call->rep;
 
-	if (!req->may_lag || !is_one_of_many(call->from) || monotonic_ns() - last_total_ns > MAX_LAG_NS)
+	if (!lags || monotonic_ns() - last_total_ns > MAX_LAG_NS)
 		group_commit_join(&tallies, take_tally, NULL);
-	*(struct space *)call->rep = last_total;
+	if (req->clean_is_free && (!lags || monotonic_ns() - last_dirty_ns > MAX_LAG_NS))
+		group_commit_join(&dirty_tallies, tally_dirty, NULL);
+	*space = last_total;
+	if (req->clean_is_free && last_dirty_bytes < space->used_bytes) {
+		space->free_bytes += space->used_bytes - last_dirty_bytes;
+		space->used_bytes = last_dirty_bytes;
+	}
 	return 0;
 }
 
 int vfs_space(struct space *space)
 {
 	const struct space_req req = { .may_lag = job.nr_nodes > EXACT_UP_TO_NODES };
+
+	return reclaim_ask_space(&req, space);
+}
+
+int vfs_statfs(struct space *space)
+{
+	const struct space_req req = { .may_lag = job.nr_nodes > EXACT_UP_TO_NODES, .clean_is_free = has_backing() };
 
 	return reclaim_ask_space(&req, space);
 }

@@ -54,6 +54,10 @@ int vfs_rename(enum origin origin, uint64_t dir, const char *name, uint64_t new_
 /* Removes a file's name only if it is still `ino`, at `version`, and no node has it open for writing; else -EBUSY. */
 int vfs_unlink_unchanged(uint64_t dir, const char *name, uint64_t ino, uint64_t version);
 
+/* Any change that the caller has put together: see txn.h. It never waits for room. */
+struct txn;
+int vfs_change_names(struct txn *txn);
+
 struct dir_entry {
 	uint64_t ino;
 	uint64_t cookie; /* where the listing goes on after this entry: at least FIRST_COOKIE, and below 2^63 */
@@ -149,5 +153,7 @@ int vfs_where(uint64_t ino, struct held_bytes *held);
 
 /* The sum over all stores, once removals that have returned have freed their space. Up to 1 s old if many ask. */
 int vfs_space(struct space *space);
+/* The same, but what the backing directory holds too counts as free. */
+int vfs_statfs(struct space *space);
 
 #endif

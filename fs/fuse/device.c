@@ -10,6 +10,7 @@
 #include "fs/fuse/outbox.h"
 #include "fs/loop/buffer.h"
 #include "fs/loop/loop.h"
+#include "fs/proto/backing.h"
 #include "fs/proto/timing.h"
 #include "fs/proto/types.h"
 #include "fs/storage/disk.h"
@@ -71,7 +72,7 @@ static uint64_t choose_flags(const struct init_in *init, bool want_passthrough)
 	const uint64_t wanted =
 		WANTED_FLAGS | WANTED_NAME_FLAGS | (getenv("STAGEFS_TEST_OLD_KERNEL") ? 0 : WANTED_NEW_FLAGS);
 
-	return offered & wanted & ~(want_passthrough ? 0 : INIT_PASSTHROUGH);
+	return offered & (wanted | (has_backing() ? FUSE_POSIX_ACL : 0)) & ~(want_passthrough ? 0 : INIT_PASSTHROUGH);
 }
 
 int device_start(int fd, bool want_passthrough, struct features *features)

@@ -249,10 +249,10 @@ static struct fuse_attr to_kernel(const struct attr *attr)
 		.mtimensec = (uint32_t)mtime.tv_nsec,
 		.ctimensec = (uint32_t)ctime.tv_nsec,
 		.mode = attr->mode,
-		.nlink = attr->nlink,
+		.nlink = attr->nlink + (S_ISREG(attr->mode) && attr->nlink ? (uint32_t)attr->unseen_links : 0),
 		.uid = attr->uid,
 		.gid = attr->gid,
-		.rdev = (uint32_t)attr->rdev,
+		.rdev = S_ISREG(attr->mode) ? 0 : (uint32_t)attr->rdev,
 		/* Programs size their buffers by this. */
 		.blksize = S_ISREG(attr->mode) ? CHUNK_BYTES : 0,
 	});

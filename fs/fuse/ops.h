@@ -16,4 +16,7 @@ static inline int answer(const struct fuse_request *request, const void *body, s
 	return ANSWERED;
 }
 
+/* Whether the process that has made the request is in the group. */
+bool request_is_in_group(const struct fuse_request *request, gid_t group);
+
 #endif

@@ -3,12 +3,15 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/client/acl.h"
+#include "fs/client/cache.h"
 #include "fs/client/open_file.h"
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/ops.h"
 #include "fs/fuse/padding.h"
 #include "fs/net/gate.h"
+#include "fs/proto/backing.h"
 
 #define BLOCK_BYTES 4096
 
@@ -29,6 +32,8 @@ static int op_getattr(struct fuse_request *request)
 	struct found found;
 	int err = get_attr(request, &found);
 
+	if (!err && backing_use_inode(&found.attr))
+		err = get_attr(request, &found);
 	if (!err && inode_table_shows_padding(ino, found.attr.size)) {
 		padding_drop(ino, found.attr.size);
 		err = get_attr(request, &found);
@@ -124,16 +129,80 @@ static bool is_users(const char *name)
 	return !strncmp(name, "user.", strlen("user."));
 }
 
+/* Returns whether the name is that of an ACL, and the mount has those. */
+static bool find_acl_kind(const char *name, enum acl_kind *kind)
+{
+	*kind = strcmp(name, POSIX_ACL_DEFAULT) ? ACL_POSIX_ACCESS : ACL_POSIX_DEFAULT;
+	return has_backing() && (*kind == ACL_POSIX_DEFAULT || !strcmp(name, POSIX_ACL_ACCESS));
+}
+
+static int get_acl(uint64_t ino, enum acl_kind kind, char *value, size_t size)
+{
+	struct found found;
+	char *acl = NULL;
+	int len = cache_get_attr(ino, &found) ? 0 : vfs_getattr(ino, &found);
+
+	len = len ? len : vfs_get_acl(&found.attr, kind, &acl);
+	if (len > 0)
+		len = (int)posix_acl_drop_unmapped(acl, (size_t)len);
+	if (len > 0 && size && (size_t)len <= size)
+		memcpy(value, acl, (size_t)len);
+	free(acl);
+	return !len ? -ENODATA : len > 0 && size && (size_t)len > size ? -ERANGE : len;
+}
+
+static int list_xattrs(uint64_t ino, char *names, size_t size)
+{
+	static const char *const acls[] = {
+		[ACL_POSIX_ACCESS] = POSIX_ACL_ACCESS, [ACL_POSIX_DEFAULT] = POSIX_ACL_DEFAULT
+	};
+	int len = vfs_listxattr(ino, names, size);
+
+	for (size_t kind = 0; has_backing() && len >= 0 && kind < ARRAY_SIZE(acls); kind++) {
+		const size_t more = strlen(acls[kind]) + 1;
+		const int found = get_acl(ino, (enum acl_kind)kind, NULL, 0);
+
+		if (found == -ENODATA)
+			continue;
+		if (found < 0 || (size && (size_t)len + more > size))
+			return found < 0 ? found : -ERANGE;
+		if (size)
+			memcpy(names + len, acls[kind], more);
+		len += (int)more;
+	}
+	return len;
+}
+
+/* The kernel has checked that the caller may. */
+static int set_acl(const struct fuse_request *request, enum acl_kind kind, const void *acl, size_t len)
+{
+	const uint64_t ino = ino_of(request->node_id);
+	struct found found;
+	int err = vfs_getattr(ino, &found);
+	const bool drops =
+		!err && found.attr.mode & S_ISGID && request->uid && !request_is_in_group(request, found.attr.gid);
+
+	if (!err)
+		err = vfs_set_acl(alias_origin(request->node_id), ino, kind, acl, len,
+				  drops ? SET_ACL_DROPS_SETGID : 0);
+	if (!err && request->node_id == ino && !vfs_getattr(ino, &found))
+		inode_table_take_rights(&found.attr);
+	return err;
+}
+
 /* LISTXATTR too. A size of 0 asks for the length. */
 static int op_getxattr(struct fuse_request *request)
 {
 	const uint64_t ino = ino_of(request->node_id);
 	const size_t size = request->in.getxattr.size;
 	char *value = xmalloc(size);
+	enum acl_kind kind;
 	int result;
 
 	if (request->opcode == FUSE_LISTXATTR)
-		result = vfs_listxattr(ino, value, size);
+		result = list_xattrs(ino, value, size);
+	else if (find_acl_kind(request->data, &kind))
+		result = get_acl(ino, kind, value, size);
 	else
 		result = is_users(request->data) ? vfs_getxattr(ino, request->data, value, size) : -EOPNOTSUPP;
 	if (result >= 0 && size)
@@ -149,7 +218,10 @@ static int op_setxattr(struct fuse_request *request)
 {
 	const struct setxattr_in *in = &request->in.setxattr;
 	const char *name = request->data;
+	enum acl_kind kind;
 
+	if (find_acl_kind(name, &kind))
+		return set_acl(request, kind, name + strlen(name) + 1, in->size);
 	if (!is_users(name))
 		return -EOPNOTSUPP;
 	return vfs_setxattr(alias_origin(request->node_id), ino_of(request->node_id), name, name + strlen(name) + 1,
@@ -158,6 +230,10 @@ static int op_setxattr(struct fuse_request *request)
 
 static int op_removexattr(struct fuse_request *request)
 {
+	enum acl_kind kind;
+
+	if (find_acl_kind(request->data, &kind))
+		return set_acl(request, kind, NULL, 0);
 	if (!is_users(request->data))
 		return -EOPNOTSUPP;
 	return vfs_removexattr(alias_origin(request->node_id), ino_of(request->node_id), request->data);
@@ -167,7 +243,7 @@ static int op_statfs(struct fuse_request *request)
 {
 	struct fuse_kstatfs fs = { .bsize = BLOCK_BYTES, .frsize = BLOCK_BYTES, .namelen = NAME_BYTES };
 	struct space space;
-	const int err = vfs_space(&space);
+	const int err = vfs_statfs(&space);
 
 	if (err)
 		return err;

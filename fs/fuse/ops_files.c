@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "fs/base/proc.h"
+#include "fs/client/cache.h"
 #include "fs/client/open_file.h"
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/inode_table.h"
@@ -16,6 +17,7 @@
 #include "fs/fuse/padding.h"
 #include "fs/loop/buffer.h"
 #include "fs/net/gate.h"
+#include "fs/proto/backing.h"
 
 /* How often a create goes round between a name that is taken and one that is gone. */
 #define MAX_CREATES 1000
@@ -45,13 +47,23 @@ static int check_opened(const struct fuse_request *request, struct opened opened
 	return err;
 }
 
+/* A listing renews the kernel's names with no lookup. -ESTALE has it look this one up after all. */
+static int check_still_there(uint64_t ino)
+{
+	struct found found;
+
+	if (!has_backing() || !cache_get_attr(ino, &found) || !backing_use_inode(&found.attr))
+		return 0;
+	return vfs_getattr(ino, &found) || found.attr.nlink ? 0 : -ESTALE;
+}
+
 static int op_open(struct fuse_request *request)
 {
 	const uint64_t ino = request->node_id;
 	const int flags = (int)request->in.open.flags;
 	struct opened opened;
 	/* Under an alias: the kernel looks the name up again, and then gets the inode's own number. */
-	int err = ino == ino_of(ino) ? 0 : -ESTALE;
+	int err = ino == ino_of(ino) ? check_still_there(ino) : -ESTALE;
 
 	alias_end_sighting(request->pid);
 	if (!err && request->in.open.open_flags & OPEN_DROPS_SETID)
@@ -68,7 +80,7 @@ static int op_open(struct fuse_request *request)
 	return ANSWERED;
 }
 
-static bool is_in_group(const struct fuse_request *request, gid_t group)
+bool request_is_in_group(const struct fuse_request *request, gid_t group)
 {
 	char status[16 * KIB], *end;
 	const char *at = proc_read(request->pid, "status", status, sizeof(status)) ? strstr(status, "\nGroups:") : NULL;
@@ -93,7 +105,7 @@ static int check_access(const struct fuse_request *request, const struct attr *a
 		wanted |= W_OK;
 	if (uid == attr->uid)
 		allowed >>= 6;
-	else if (is_in_group(request, attr->gid))
+	else if (request_is_in_group(request, attr->gid))
 		allowed >>= 3;
 	return !uid || (allowed & wanted) == wanted ? 0 : -EACCES;
 }
@@ -107,6 +119,9 @@ static int open_existing(const struct fuse_request *request, struct found *found
 	/* ESTALE has the kernel start over, and so follow a link or open a FIFO. */
 	if (!err && !S_ISREG(found->attr.mode))
 		return S_ISDIR(found->attr.mode) ? -EISDIR : -ESTALE;
+	/* Likewise, only the kernel goes by an ACL. */
+	if (!err && found->attr.marks & MARK_ACL && has_backing() && request->uid && request->uid != found->attr.uid)
+		return -ESTALE;
 	if (!err)
 		err = check_access(request, &found->attr, flags);
 	if (!err && request->in.create.open_flags & OPEN_DROPS_SETID)

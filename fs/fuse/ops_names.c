@@ -12,6 +12,7 @@
 #include "fs/fuse/ops.h"
 #include "fs/fuse/passthrough.h"
 #include "fs/net/gate.h"
+#include "fs/proto/backing.h"
 
 /* The least room that an entry takes in a listing, without and with attributes. */
 #define DIRENT_BYTES 32
@@ -48,6 +49,9 @@ static int op_lookup(struct fuse_request *request)
 	if (passthrough_answer_lookup(request->unique, dir, request->data))
 		return ANSWERED;
 	err = named ? vfs_getattr(named, &found) : vfs_lookup_ahead(dir, request->data, &found);
+	if (!named &&
+	    (err == -ENOENT ? backing_use_absent(dir, request->data) : !err && backing_use_inode(&found.attr)))
+		err = vfs_lookup(dir, request->data, &found);
 	if (named)
 		alias_end_sighting(request->pid);
 	else if (err == -EIO)
@@ -237,6 +241,8 @@ static int op_readdir(struct fuse_request *request)
 				   .size = in->size };
 	int result = in->offset < FIRST_COOKIE - 1 ? add_dots(&listing, ino_of(listing.dir), in->offset) : 0;
 
+	if (!result && !in->offset)
+		backing_use_listing(ino_of(listing.dir));
 	if (!result)
 		result = add_entries(&listing, ino_of(listing.dir), in->offset);
 	if (!result && listing.plus)

@@ -3,8 +3,11 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "fs/meta/coherence/growth.h"
 #include "fs/meta/coherence/lease.h"
+#include "fs/meta/coherence/pages.h"
 #include "fs/meta/coherence/session.h"
+#include "fs/meta/dirty_space.h"
 #include "fs/meta/layout/evict.h"
 #include "fs/meta/layout/size.h"
 #include "fs/proto/backing.h"
@@ -63,7 +66,7 @@ static int committed_locked(struct file *file, struct inode *inode, struct rpc *
 		err = db_begin(DB_FREES);
 	if (err)
 		return err;
-	inode->flags |= INODE_BACKED;
+	inode->flags = (inode->flags | INODE_BACKED) & ~INODE_CUT;
 	inode->attr.saved_version = req->version;
 	inode_put(inode);
 	return db_commit();
@@ -95,23 +98,36 @@ static bool is_being_read(const struct file *file)
 	return file->was_read && file->nr_openers;
 }
 
+/* In a fiber of its own, since a kernel drops pages only after its reads, and one of those may have asked for this. */
+static void tell_readers(void *file)
+{
+	pages_drop(file, 0, 0, NO_NODE);
+	growth_truncated(file, NO_NODE);
+	file_put(file);
+}
+
 static int renew_locked(struct file *file, struct inode *inode, struct rpc *call)
 {
-	const struct attr *new = call->req;
+	const struct renew_req *req = call->req;
+	const struct attr *new = &req->attr;
 	struct lease *barred;
 	int err;
 
 	if (new->size > FILE_MAX_BYTES)
 		return -EFBIG;
-	if (!(inode->flags & INODE_BACKED) || is_being_read(file))
+	if (!(inode->flags & INODE_BACKED) || (is_being_read(file) && !req->under_readers))
 		return -EBUSY;
 	file_void_loads(file);
 	/* Leased opens come to light. */
 	barred = lease_bar_attr(file->ino, NO_NODE);
-	err = is_being_read(file) ? -EBUSY : evict_all(file);
+	err = is_being_read(file) && !req->under_readers ? -EBUSY : evict_all(file);
 	if (!err)
 		err = take_on(file->ino, new, &((struct number_rep *)call->rep)->value);
 	lease_unbar(barred);
+	if (!err && file->nr_openers) {
+		file->sizes.shrunk |= new->size < inode->attr.size;
+		fiber_spawn(tell_readers, file_get(file->ino));
+	}
 	return err;
 }
 
@@ -132,4 +148,5 @@ void backing_serve(void)
 {
 	rpc_serve(OP_COMMITTED, serve_committed);
 	rpc_serve(OP_RENEW, serve_renew);
+	dirty_space_serve();
 }

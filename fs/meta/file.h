@@ -66,6 +66,7 @@ struct file {
 				   */
 	/* Since the first of those who have it open for writing opened it: see file_is_torn(). */
 	bool began_whole;	/* it was whole then, or has been emptied since */
+	bool appends_only;	/* each of them has opened it with O_APPEND */
 	bool in_order;		/* none of them has torn it */
 	uint64_t written_bytes; /* by those who have closed it */
 	struct group_commit syncs, stats;

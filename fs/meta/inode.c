@@ -29,6 +29,8 @@ static struct {
 	int64_t reopened_ns;
 } inodes;
 
+void (*inode_watcher)(uint64_t ino, const struct inode *inode);
+
 int inode_get(uint64_t ino, struct inode *inode)
 {
 	struct db_key key = db_key(ino, 0);
@@ -59,6 +61,8 @@ void inode_put(const struct inode *inode)
 	db_put(DB_INODES, DB_BYTES(key), (struct db_bytes){ inode, offsetof(struct inode, name) + inode->name_len });
 	replica_holders_note(inode->attr.ino, inode->attr.version);
 	lease_outdate_attr(inode->attr.ino, false);
+	if (inode_watcher)
+		inode_watcher(inode->attr.ino, inode);
 }
 
 int inode_save(const struct inode *inode)
@@ -80,6 +84,8 @@ void inode_delete(uint64_t ino)
 	xattr_delete_all(ino);
 	replica_holders_note(ino, VERSION_GONE);
 	lease_outdate_attr(ino, true);
+	if (inode_watcher)
+		inode_watcher(ino, NULL);
 	backing_note_inode(ino);
 }
 

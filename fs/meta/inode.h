@@ -24,6 +24,9 @@ int inode_save(const struct inode *inode);
 /* Within a change of the database: the record, and its extended attributes. */
 void inode_delete(uint64_t ino);
 
+/* If set, hears of each record that is put, and with NULL of each that is deleted. Must not wait. */
+extern void (*inode_watcher)(uint64_t ino, const struct inode *inode);
+
 /* Notes a change of the content at `time_ns`, unless a later one is known. Returns whether the inode changed. */
 bool inode_touch(struct inode *inode, int64_t time_ns);
 /* Takes in a writer's note of its last write. */

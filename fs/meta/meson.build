@@ -1,10 +1,9 @@
 meta_lib = static_library('stagefs-meta',
-  'attr.c', 'backing.c', 'coherence/deadlock.c', 'coherence/growth.c', 'coherence/lease.c', 'coherence/lock.c',
-  'coherence/pages.c', 'coherence/replica_holders.c', 'coherence/session.c', 'coherence/term.c',
-  'coherence/leased_opens.c', 'file.c', 'inode.c', 'layout/append.c',
-  'layout/chunkmap.c', 'layout/claim.c', 'layout/disown.c', 'layout/evict.c', 'layout/load.c',
-  'layout/place.c', 'layout/size.c', 'layout/spill.c',
-  'names/entry.c', 'names/intent.c', 'names/lookup.c', 'names/orphan.c', 'names/pending.c',
-  'names/step.c', 'open.c', 'server.c', 'sync.c', 'xattr.c', 'xattr_ops.c',
+  'attr.c', 'backing.c', 'coherence/deadlock.c', 'coherence/growth.c', 'coherence/lease.c', 'coherence/leased_opens.c',
+  'coherence/lock.c', 'coherence/pages.c', 'coherence/replica_holders.c', 'coherence/session.c', 'coherence/term.c',
+  'dirty_space.c', 'file.c', 'inode.c', 'layout/append.c', 'layout/chunkmap.c', 'layout/claim.c', 'layout/disown.c',
+  'layout/evict.c', 'layout/load.c', 'layout/place.c', 'layout/size.c', 'layout/spill.c', 'names/entry.c',
+  'names/intent.c', 'names/lookup.c', 'names/orphan.c', 'names/pending.c', 'names/step.c', 'open.c', 'server.c',
+  'sync.c', 'xattr.c', 'xattr_acl.c', 'xattr_ops.c',
   dependencies: db_dep)
 meta_dep = declare_dependency(link_with: meta_lib, dependencies: db_dep)

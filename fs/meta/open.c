@@ -154,6 +154,8 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	if (req->writable && !file->nr_writable)
 		file->resting_version = inode->attr.version;
 	if (req->writable)
+		file->appends_only = req->appends && (is_first_writable || file->appends_only);
+	if (req->writable)
 		lease_outdate_attr(file->ino, false);
 	opener = file_add_opener(file, call->from);
 	file->nr_writable += req->writable && !opener->writable;

@@ -7,6 +7,7 @@
 #include "fs/meta/coherence/lease.h"
 #include "fs/meta/inode.h"
 #include "fs/meta/xattr.h"
+#include "fs/meta/xattr_acl.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/protocol.h"
 
@@ -127,7 +128,11 @@ static int serve_set(struct rpc *call)
 	if (call->in_len - req->name_len > XATTR_SIZE_MAX)
 		return -E2BIG;
 	barred = lease_bar_attr(req->ino, req->from_kernel ? call->from : NO_NODE);
-	err = change(call, name);
+	if (!strcmp(name, POSIX_ACL_ACCESS) || !strcmp(name, POSIX_ACL_DEFAULT))
+		err = xattr_set_acl(req->ino, strcmp(name, POSIX_ACL_ACCESS) ? ACL_POSIX_DEFAULT : ACL_POSIX_ACCESS,
+				    (const char *)call->in + req->name_len, call->in_len - req->name_len, req->flags);
+	else
+		err = change(call, name);
 	lease_unbar(barred);
 	return err;
 }

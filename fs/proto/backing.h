@@ -8,10 +8,32 @@
 #ifndef STAGEFS_PROTO_BACKING_H
 #define STAGEFS_PROTO_BACKING_H
 
+#include <sys/stat.h>
+
 #include "fs/proto/types.h"
 
 /* Takes `len` bytes that belong at `offset`. May wait. */
 typedef int backing_sink(void *arg, const void *data, size_t len, uint64_t offset);
+
+enum use_kind {
+	USE_FILE, /* anything but a directory */
+	USE_DIR,
+	USE_ABSENT,  /* `name` was missed in `dir` */
+	USE_LISTING, /* of `dir` */
+	NR_USES,
+};
+
+/* What a program has asked the mount about. */
+struct backing_use {
+	enum use_kind kind;
+	uint64_t dir, ino;
+	const char *name; /* or "" */
+};
+
+static inline struct backing_use backing_use_of(const struct attr *attr)
+{
+	return (struct backing_use){ S_ISDIR(attr->mode) ? USE_DIR : USE_FILE, attr->parent, attr->ino, "" };
+}
 
 struct backing_hooks {
 	/*
@@ -30,6 +52,11 @@ struct backing_hooks {
 	int (*hurry)(uint64_t *sweeps);
 	/* Looks whether someone else has changed the file there, and if so tries backing_renew(). Waits. */
 	int (*recheck)(uint64_t ino);
+	/*
+	 * Now and then has the mount take in what someone else has changed there. Returns whether it has waited for
+	 * that, so that what the caller has found is to be found again.
+	 */
+	bool (*use)(const struct backing_use *use);
 	/* At a file's home: whether write-back needs it to stand still just now, so that a new writer is to wait. */
 	bool (*holds_up)(uint64_t ino);
 	/* Whether --exclude keeps that path, from the mount's root, from being written back. */
@@ -53,6 +80,11 @@ static inline bool has_backing(void)
 void backing_note_entry(uint64_t dir, const char *name);
 void backing_note_inode(uint64_t ino);
 
+/* The hook `use`, for the mount. Without a backing directory, these return false. */
+bool backing_use_inode(const struct attr *attr);
+bool backing_use_absent(uint64_t dir, const char *name);
+bool backing_use_listing(uint64_t dir);
+
 /* For write-back. These call the file's home, and wait. */
 
 /*
@@ -64,8 +96,8 @@ int backing_committed(uint64_t ino, uint64_t version);
 /*
  * Has an INODE_BACKED file show what someone else has put in its place: drops what is cached, and takes size,
  * used_bytes, mode and times from `attr`, whose version it sets. -EBUSY if the file has changed here, or those who
- * have it open may have read some of it.
+ * have it open may have read some of it; that does not count `under_readers`.
  */
-int backing_renew(uint64_t ino, struct attr *attr);
+int backing_renew(uint64_t ino, struct attr *attr, bool under_readers);
 
 #endif

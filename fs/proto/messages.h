@@ -39,6 +39,13 @@ struct setattr_req {
 	uint32_t from_kernel, unused;
 };
 
+/* In place of setxattr()'s flags, for POSIX_ACL_ACCESS and POSIX_ACL_DEFAULT, which an empty value removes. */
+enum {
+	SET_ACL_INHERITED = 1 << 8, /* it is what a copy gets from its directory too */
+	SET_ACL_EXACT = 1 << 9,	    /* a copy is to have just this, even if it is none; an empty one removes nothing */
+	SET_ACL_DROPS_SETGID = 1 << 10,
+};
+
 /* The payload is the name, and for SETXATTR the value after it. */
 struct xattr_req {
 	uint64_t ino;
@@ -154,7 +161,7 @@ struct open_req {
 	uint64_t ino;
 	uint16_t pin; /* the most that is wanted */
 	uint16_t by_kernel;
-	uint16_t writable;
+	uint8_t writable, appends;
 	uint8_t has_copy; /* a replica or pages: the sender may read without asking where the data is */
 	uint8_t caches;	  /* its kernel is to keep pages, if the file is quiet */
 };
@@ -247,7 +254,8 @@ struct disk_room {
 };
 
 struct space_req {
-	uint32_t may_lag, unused;
+	uint32_t may_lag;
+	uint32_t clean_is_free; /* what the backing directory holds too counts as free */
 };
 
 /* The backing directory: see fs/meta/layout/load.h and evict.h */
@@ -289,6 +297,11 @@ struct evict_req {
 
 struct committed_req {
 	uint64_t ino, version;
+};
+
+struct renew_req {
+	struct attr attr;
+	uint64_t under_readers;
 };
 
 struct room_req {

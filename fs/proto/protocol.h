@@ -38,7 +38,8 @@
 	X(49, LOAD_END, load_end_req, nothing, 0)                     \
 	X(51, EVICT, evict_req, nothing, 0)                           \
 	X(52, COMMITTED, committed_req, nothing, 0)                   \
-	X(53, RENEW, attr, number_rep, 0)                             \
+	X(53, RENEW, renew_req, number_rep, 0)                        \
+	X(57, DIRTY_SPACE, nothing, space, 0)                         \
 	X(62, KEEP, nothing, nothing, RPC_UPKEEP | RPC_UNHELD)        \
 	X(64, SUSPEND, nothing, suspend_rep, RPC_UPKEEP | RPC_UNHELD) \
 	X(65, RESTORE, restore_req, nothing, RPC_UPKEEP | RPC_UNHELD) \

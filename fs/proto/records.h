@@ -19,6 +19,7 @@ enum {
 	INODE_UNLISTED = 1 << 5,  /* a directory that may have more names in the backing directory */
 	INODE_TORN = 1 << 6,	  /* it has been changed, and not closed in good order since */
 	INODE_STOPPED = 1 << 7,	  /* it was changed and closed while the job's command was being stopped */
+	INODE_CUT = 1 << 12,	  /* it has been shortened since the backing directory last held it */
 };
 
 /* Stored, up to the end of the name. */

@@ -75,7 +75,10 @@ struct attr {
 	uint64_t parent; /* the directory that it was last given a name in */
 	uint64_t size;
 	uint64_t used_bytes;
-	uint64_t rdev;
+	union {
+		uint64_t rdev;
+		uint64_t unseen_links; /* of a regular file: its names in the backing directory that the mount lacks */
+	};
 	int64_t atime_ns, mtime_ns, ctime_ns;
 	/* Rises when the content may have changed. Two equal versions, both seen with no writers, are one content. */
 	uint64_t version;

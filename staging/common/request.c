@@ -158,7 +158,7 @@ bool xattr_is_users(const char *name)
 
 bool xattr_is_acl(const char *name)
 {
-	return !strcmp(name, XATTR_ACL) || !strcmp(name, XATTR_DEFAULT_ACL);
+	return !strcmp(name, XATTR_ACL) || !strcmp(name, XATTR_DEFAULT_ACL) || !strcmp(name, XATTR_CHOSEN_ACLS);
 }
 
 /* Appends one attribute at `*at`. One that has gone since it was listed is left out. */

@@ -8,6 +8,7 @@
 #define STAGEFS_STAGING_COMMON_REQUEST_H
 
 #include "fs/cluster/job.h"
+#include "fs/proto/acl.h"
 #include "staging/common/batch.h"
 
 #define BLOCK_BYTES (2 * MIB) /* the buffer */
@@ -68,8 +69,9 @@ enum {
 	WITH_ANY_STAMP =
 		1 << 20, /* outside, DO_OPEN and WITH_RESUME: whatever the file looks like; the second resizes it */
 	WITH_SAME_STAMP = 1 << 21, /* outside, DO_READ_BLOCK and DO_SEEK: -E_CHANGED if it has changed since DO_OPEN */
-	WITH_HOLE = 1 << 22,	   /* outside, DO_SEEK: finds a hole instead */
-	WITH_TEMPS_TOO = 1 << 28,  /* DO_LIST */
+	WITH_GROWTH = 1 << 23, /* outside, DO_OPEN: the file may have changed, if it is the same one and no shorter */
+	WITH_HOLE = 1 << 22,   /* outside, DO_SEEK: finds a hole instead */
+	WITH_TEMPS_TOO = 1 << 28, /* DO_LIST */
 	WITH_DIRS_ONLY = 1 << 29, /* outside, DO_LIST: of the real names, only those that are known to be directories */
 };
 
@@ -168,10 +170,7 @@ struct xattr_list {
 	size_t len;
 };
 
-/* Beside user attributes, a list may hold these: see staging/posix/acl.h. The mount keeps them to itself. */
-#define XATTR_ACL "stagefs.acl"
-#define XATTR_DEFAULT_ACL "stagefs.default_acl"
-
+/* Beside user attributes, a list may hold those of fs/proto/acl.h. */
 bool xattr_is_users(const char *name);
 bool xattr_is_acl(const char *name);
 

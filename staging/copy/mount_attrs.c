@@ -51,7 +51,7 @@ struct new_inode mount_new_inode(const struct stamp *source, uint32_t mode)
 /* The mount lists no private attribute. */
 static ssize_t list_xattrs(void *file, char *names, size_t size)
 {
-	static const char acls[] = XATTR_ACL "\0" XATTR_DEFAULT_ACL;
+	static const char acls[] = XATTR_ACL_NAMES;
 	const struct stamp *stamp = file;
 	const ssize_t len = vfs_listxattr(stamp->ino, names, size);
 

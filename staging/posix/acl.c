@@ -16,8 +16,8 @@
 #define NFS4_EXECUTE 0x20
 
 static const char *const names[] = {
-	[ACL_POSIX_ACCESS] = "system.posix_acl_access",
-	[ACL_POSIX_DEFAULT] = "system.posix_acl_default",
+	[ACL_POSIX_ACCESS] = POSIX_ACL_ACCESS,
+	[ACL_POSIX_DEFAULT] = POSIX_ACL_DEFAULT,
 	[ACL_NFS4] = "system.nfs4_acl",
 };
 
@@ -94,19 +94,6 @@ bool acl_same_but_for_mode(struct acl a, struct acl b)
 	return true;
 }
 
-static uint32_t posix_group_rights(struct acl acl)
-{
-	struct posix_acl_xattr_entry entry;
-
-	for (size_t at = 1 + sizeof(struct posix_acl_xattr_header); at + sizeof(entry) <= acl.len;
-	     at += sizeof(entry)) {
-		memcpy(&entry, acl.data + at, sizeof(entry));
-		if (le16toh(entry.e_tag) == ACL_GROUP_OBJ)
-			return le16toh(entry.e_perm);
-	}
-	return 0;
-}
-
 static bool is_called(const char *who, uint32_t len, const char *name)
 {
 	return len == strlen(name) && !memcmp(who, name, len);
@@ -144,8 +131,8 @@ uint32_t acl_safe_mode(struct acl acl, uint32_t mode)
 	bool plain;
 
 	if (acl.len && acl.data[0] == ACL_POSIX_ACCESS)
-		rights = posix_group_rights(acl);
-	else if (acl.len && acl.data[0] == ACL_NFS4)
+		return posix_acl_safe_mode(acl.data + 1, acl.len - 1, mode);
+	if (acl.len && acl.data[0] == ACL_NFS4)
 		rights = nfs4_group_rights(acl, &plain);
 	return mode & ~(S_IRWXG & ~(rights << 3));
 }

@@ -4,13 +4,6 @@
 
 #include "staging/posix/held.h"
 
-/* The numbers are stored. */
-enum acl_kind {
-	ACL_POSIX_ACCESS,
-	ACL_POSIX_DEFAULT,
-	ACL_NFS4,
-};
-
 /* A byte for the kind, and then the attribute's value; empty if there is none. The mount stores this form. */
 struct acl {
 	char *data;
@@ -28,7 +21,7 @@ bool acl_same_but_for_mode(struct acl a, struct acl b);
 
 /*
  * The group's bits of a file with an ACL are the most that any entry gives. Returns the mode in which they are the
- * rights of the file's own group: the one that is safe without the ACL.
+ * rights of the file's own group, and nobody whom it names gains any: the one that is safe without the ACL.
  */
 uint32_t acl_safe_mode(struct acl acl, uint32_t mode);
 

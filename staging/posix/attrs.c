@@ -95,10 +95,12 @@ int attrs_set(struct held_file *file, const struct attrs *attrs, uint32_t *lost)
 {
 	const struct base own = base_own(&file->stamp, false);
 	const bool sets_times = attrs->what & ATTRS_TIMES && times_differ(file, attrs);
+	const struct acl chosen = stored_acl(attrs, XATTR_CHOSEN_ACLS);
 	struct permissions wanted = {
 		.source = &attrs->source,
 		.acl = stored_acl(attrs, XATTR_ACL),
 		.default_acl = stored_acl(attrs, XATTR_DEFAULT_ACL),
+		.chosen_acls = chosen.len ? (uint8_t)chosen.data[0] : 0,
 		.base = attrs->base,
 		.user_umask = attrs->user_umask,
 		.in_sync = attrs->what & ATTRS_IN_SYNC,

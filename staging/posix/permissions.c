@@ -246,18 +246,59 @@ static int pass_acl(struct held_file *file, const struct base *base, uint32_t *l
 	return err ? err : set_acl(file, base->acl, lost);
 }
 
+static int set_plain_acl(struct held_file *file, uint32_t mode, uint32_t *lost)
+{
+	char plain[1 + PLAIN_ACL_BYTES] = { ACL_POSIX_ACCESS };
+	const int had_none = has_acl(file, (struct acl){ 0 });
+	int result;
+
+	if (had_none)
+		return MIN(had_none, 0);
+	posix_acl_of_mode(plain + 1, mode);
+	result = acl_write(file, (struct acl){ plain, sizeof(plain) });
+	/* An NFSv4 ACL follows the mode. */
+	if (result && errno == EOPNOTSUPP)
+		return 0;
+	result = tolerate_loss(result, LOST_ACLS, lost);
+	return result ? result : stamp_now(file->fd, "", &file->stamp);
+}
+
+/* The job has said who may use the file, so nothing of the target's own stays. Returns as settle_acl(). */
+static int settle_chosen_acl(struct held_file *file, const struct permissions *wanted, bool has_group, uint32_t *lost)
+{
+	const struct stamp *source = wanted->source;
+	const struct acl acl = { memcpy(xmalloc(wanted->acl.len), wanted->acl.data, wanted->acl.len), wanted->acl.len };
+	uint32_t mode = source->mode & ALLPERMS;
+	int done = 0;
+
+	if (S_ISDIR(source->mode) && !(source->marks & MARK_SETGID_CLEARED))
+		mode |= wanted->base->mode & S_ISGID;
+	posix_acl_set_mode(acl.data + 1, acl.len - 1, mode);
+	if (has_group && acl.len > 1 + PLAIN_ACL_BYTES)
+		done = set_acl(file, acl, lost);
+	if (!done) {
+		mode = acl_safe_mode(acl, mode);
+		done = set_plain_acl(file, has_group ? mode : mode_for_other_group(mode), lost);
+	}
+	free(acl.data);
+	return done < 0 ? done : (int)mode;
+}
+
 /* Gives the file the ACL that is due. Returns the mode that goes with it, or -errno. */
 static int settle_acl(struct held_file *file, const struct permissions *wanted, bool has_group, uint32_t *lost)
 {
 	const struct base *base = wanted->base;
 	mode_t asked = creation_of(wanted->source, wanted->user_umask).mode;
 	const bool inherits_nothing = wanted->keeps_own_acls && base->is_new && !(wanted->source->marks & MARK_MADE);
+	const bool chose_default = wanted->chosen_acls & CHOSEN_DEFAULT_ACL;
 	int done = 0;
 
-	if (inherits_nothing && S_ISDIR(file->stamp.mode) && !wanted->default_acl.len)
+	if ((inherits_nothing || chose_default) && S_ISDIR(file->stamp.mode) && !wanted->default_acl.len)
 		acl_remove_default(file);
-	if (base->is_new && wanted->default_acl.len)
+	if ((base->is_new || chose_default) && wanted->default_acl.len)
 		done = tolerate_loss(acl_write(file, wanted->default_acl), LOST_ACLS, lost);
+	if (!done && wanted->chosen_acls & CHOSEN_ACCESS_ACL && wanted->acl.len)
+		return settle_chosen_acl(file, wanted, has_group, lost);
 	if (!done && inherits_nothing && !wanted->acl.len && !acl_write(file, wanted->acl))
 		return (int)choose_mode(wanted, asked | (base->mode & S_ISGID), asked);
 	if (!done && base->is_new && wanted->acl.len && has_group)

@@ -29,7 +29,8 @@ bool permissions_are_plain(const struct stamp *source);
 
 struct permissions {
 	const struct stamp *source;
-	struct acl acl, default_acl; /* that the source was staged in with */
+	struct acl acl, default_acl; /* that the source was staged in with, or has been given */
+	uint8_t chosen_acls;	     /* as XATTR_CHOSEN_ACLS */
 	const struct base *base;
 	mode_t user_umask;
 	bool in_sync;	/* the source's have not changed since it was last copied to or from this target */

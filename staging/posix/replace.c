@@ -200,6 +200,7 @@ int replace(struct named from, struct named to, struct replacement *how)
 	if (!how->expected.mode && take_free_name(from, to))
 		return 0;
 	err = look(to, &found);
+	how->was_expected = !err && is_expected(how, &found);
 	if (!err && found.mode)
 		err = how->aside ? set_aside(to, &found, how) : keep_if_due(from, to, &found, how);
 	if (err)

@@ -23,6 +23,7 @@ struct replacement {
 	uint32_t flags;
 	uint32_t mark; /* for conflict_name(). It is raised while that name is taken. */
 	enum kept kept;
+	bool was_expected; /* what replace() has found in the way */
 	const char *aside; /* optional: whatever is in the way is kept, and under this name if that is free */
 	/* Optional: whether the caller may touch an unexpected file. Returns 0, or the error. */
 	int (*permit)(const struct replacement *how, struct named name, const struct stamp *found);

@@ -24,4 +24,11 @@ static inline bool stamp_unchanged(const struct stamp *known, const struct stamp
 				      (known->ctime_ns == now->ctime_ns || known->nlink != now->nlink));
 }
 
+/* Whether it is the same file, and could have been appended to. */
+static inline bool stamp_extends(const struct stamp *now, const struct stamp *known)
+{
+	return S_ISREG(now->mode) && now->mode == known->mode && now->ino == known->ino && now->uid == known->uid &&
+	       now->gid == known->gid && now->size >= known->size;
+}
+
 #endif

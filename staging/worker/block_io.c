@@ -55,6 +55,14 @@ static bool is_expected(const struct block_file *file, const struct stamp *expec
 		(fs_traits(file->fd) & (FS_CACHES_NAMES | FS_OWN_NUMBERS)) != FS_CACHES_NAMES);
 }
 
+static bool has_only_grown(const struct block_file *file, const struct stamp *expected)
+{
+	struct stamp now = file->stamp;
+
+	now.ino = fs_traits(file->fd) & FS_OWN_NUMBERS ? expected->ino : now.ino;
+	return stamp_extends(&now, expected);
+}
+
 static int open_both(struct task *task, struct block_file *file)
 {
 	const struct request *request = task->request;
@@ -77,6 +85,8 @@ static int open_both(struct task *task, struct block_file *file)
 		hole_finder_assume(&file->holes, &file->stamp, BLOCK_BYTES);
 	if (is_temp)
 		err = temp_check(file->fd, &file->stamp, &item->temp);
+	else if (request->flags & WITH_GROWTH)
+		err = has_only_grown(file, expected) ? 0 : -E_CHANGED;
 	else if (!S_ISREG(st.st_mode) || !(request->flags & WITH_ANY_STAMP || is_expected(file, expected)))
 		err = -E_CHANGED;
 	if (err)

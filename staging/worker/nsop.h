@@ -21,6 +21,9 @@ enum nsop_kind {
 	NSOP_REMOVE,   /* of `to` */
 	NSOP_SETATTR,  /* gives `to` those attributes of `wanted` that the flags name */
 	NSOP_FSYNC,    /* of the directory `to` */
+	/* These two are never logged. They give -E_CHANGED unless `to` is `target`. */
+	NSOP_READ,  /* the data at `offset`; without any, sets `offset` to where the next begins */
+	NSOP_WRITE, /* and flushes, the data at `offset`; without any, makes that the file's size */
 };
 
 /* The numbers are stored. */
@@ -36,11 +39,18 @@ enum {
 
 	NSOP_IN_SYNC = 1 << 15, /* the permissions on the mount are as they were for `previous` */
 
+	NSOP_FOREIGN = 1 << 16,	 /* the job has not read `target`, so that is kept */
+	NSOP_PROBE = 1 << 17,	 /* STAT: also NSOP_WRITABLE and NSOP_FIXED */
+	NSOP_APPEND = 1 << 18,	 /* WRITE: at the end, wherever that is by then */
+	NSOP_MAY_GROW = 1 << 19, /* READ, WRITE: someone else may have appended to `target` */
 	/* Results */
 	NSOP_SET_ASIDE = 1 << 8, /* under conflict_name(), with the mark as it is now */
 	NSOP_WAS_THERE = 1 << 9, /* CREATE found the directory; REMOVE left one that is not empty */
 	NSOP_UNFLUSHED = 1 << 10,
-	NSOP_KEPT_PREV = 1 << 11, /* what it has replaced is NAME.prev */
+	NSOP_KEPT_PREV = 1 << 11,   /* what it has replaced is NAME.prev */
+	NSOP_AS_EXPECTED = 1 << 12, /* what it has replaced was `target` */
+	NSOP_WRITABLE = 1 << 13,    /* we may write to the file, or give ourselves that right */
+	NSOP_FIXED = 1 << 14,	    /* we may not replace it */
 };
 
 struct nsop {
@@ -51,6 +61,7 @@ struct nsop {
 	uint32_t previous_at;			/* likewise an earlier revision of `from`; or 0 */
 	uint32_t data_at, data_len, xattrs_len; /* as in struct item */
 	uint32_t granted; /* by STAT: our R_OK, W_OK and X_OK, if an ACL gives more than the mode shows; else 0 */
+	uint64_t offset;
 	struct stamp source, target;   /* what `from` and `to` are expected to be */
 	struct stamp from_dir, to_dir; /* likewise their directories, if we act for other users; else zeroed */
 	struct stamp previous, wanted;

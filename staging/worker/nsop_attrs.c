@@ -49,6 +49,8 @@ int nsop_stat(struct task *task, struct nsop *op, const struct op_path *to)
 	const struct stamp *found = &op->result;
 	int err = op_path_stamp(to, &op->result);
 
+	if (!err && S_ISREG(found->mode) && op->flags & NSOP_PROBE)
+		op->flags |= nsop_probe(to, found);
 	if (err || !found->mode || !(op->flags & NSOP_FULL_STAT))
 		return err;
 	if (S_ISDIR(found->mode) && dir_is_ours(task, to->dir_fd, to->dir, to->name, found))
@@ -149,8 +151,9 @@ static int pass_permissions(struct task *task, const struct nsop *op, const stru
 
 	if (!err && op->flags & NSOP_IN_SYNC)
 		attrs.what |= ATTRS_IN_SYNC;
-	if (err == -ENOENT) {
+	if (err == -ENOENT || xattrs_find(xattrs_in(task, op), XATTR_CHOSEN_ACLS, &(struct xattr){ 0 }))
 		attrs.xattrs = xattrs_in(task, op);
+	if (err == -ENOENT) {
 		base_clear(&task->base);
 		err = base_from_trial(&task->base, (struct named){ from->dir_fd, trial.text },
 				      creation_of(&op->wanted, 0));

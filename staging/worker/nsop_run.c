@@ -101,12 +101,14 @@ static int check_sticky(const struct replacement *how, struct named name, const 
 /* With `from`, that takes the name `to`. Without, returns as replace_make_way(). */
 static int take_name(struct nsop *op, const struct named *from, struct op_path *to)
 {
-	const uint32_t flags = REPLACE_DIRS | (op->flags & NSOP_TORN ? REPLACE_TORN : 0);
+	const uint32_t flags = REPLACE_DIRS | (op->flags & NSOP_TORN ? REPLACE_TORN : 0) |
+			       (op->flags & NSOP_FOREIGN ? REPLACE_FOREIGN : 0);
 	struct nsop_replacement ours = { { op->target, flags, op->mark, .permit = check_sticky }, op->wanted.uid };
 	const struct named name = { to->dir_fd, to->name };
 	const int result = from ? replace(*from, name, &ours.how) : replace_make_way(name, &ours.how);
 
 	op->mark = ours.how.mark;
+	op->flags |= ours.how.was_expected ? NSOP_AS_EXPECTED : 0;
 	op->flags |= ours.how.kept == KEPT_CONFLICT ? NSOP_SET_ASIDE : ours.how.kept == KEPT_PREV ? NSOP_KEPT_PREV : 0;
 	to->changed |= ours.how.kept != KEPT_NOTHING || (from && !result);
 	return result;
@@ -348,6 +350,8 @@ static int do_one(struct nsop_batch *run, struct nsop *op)
 		return -EACCES;
 	if (op->kind == NSOP_STAT)
 		return nsop_stat(run->task, op, &run->to);
+	if (op->kind == NSOP_READ || op->kind == NSOP_WRITE)
+		return (op->kind == NSOP_READ ? nsop_read : nsop_write)(run->task, op, &run->to);
 	err = change(run, op);
 	if (!err && op->kind != NSOP_REMOVE && op->kind != NSOP_FSYNC)
 		stamp_again(op, &run->to);

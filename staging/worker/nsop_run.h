@@ -23,4 +23,10 @@ int nsop_pass_permissions(struct task *task, const struct nsop *op, const struct
 /* With the ACLs that the op brings. */
 int nsop_make_dir(struct task *task, const struct nsop *op, struct named name);
 
+/* nsop_data.c */
+int nsop_read(struct task *task, struct nsop *op, const struct op_path *to);
+int nsop_write(struct task *task, struct nsop *op, const struct op_path *to);
+/* NSOP_WRITABLE and NSOP_FIXED, of a file that exists. */
+uint32_t nsop_probe(const struct op_path *to, const struct stamp *found);
+
 #endif

@@ -4,6 +4,7 @@
  */
 #include <stdlib.h>
 
+#include "staging/writeback/compare.h"
 #include "staging/writeback/oplog_pack.h"
 #include "staging/writeback/pass.h"
 
@@ -51,7 +52,12 @@ static int judge(struct audit *audit, const struct backing_dentry *name, const s
 		return query->err == -EACCES ? 0 : query->err;
 	if (!revision_get(name->ino, name->revision, &revision) || revision.flags & (REVISION_GAPS | REVISION_MISSING))
 		return 0;
-	if (query->stamp.mode && (!revision.number || stamp_has_content(&query->stamp, &revision.stamp)))
+	if (query->stamp.mode && (!revision_is_jobs(&revision) || stamp_has_content(&query->stamp, &revision.stamp)))
+		return 0;
+	/* Someone else has only appended to it. */
+	if (!audit->claims && stamp_extends(&query->stamp, &revision.stamp) &&
+	    compare_start(&(struct outside_file){ name->ino, name->revision, query->path, query->stamp, false },
+			  revision.stamp.size) > 0)
 		return 0;
 	return write_again(audit, name, query);
 }
@@ -74,11 +80,14 @@ static void stat_names(struct audit *audit)
 static enum walk_step visit(void *arg, const struct backing_dentry *name)
 {
 	struct audit *audit = arg;
+	struct revision revision;
 	char *path;
 
 	if (pace.stopped || name_is_hidden(name->name.text))
 		return WALK_PAST;
-	if (S_ISDIR(name->type) || (!name->revision && !audit->claims) || !(path = oplog_path_at(name)))
+	if (S_ISDIR(name->type) ||
+	    (!audit->claims && !(revision_get(name->ino, name->revision, &revision) && revision_is_jobs(&revision))) ||
+	    !(path = oplog_path_at(name)))
 		return WALK_INTO;
 	audit->names[audit->count] = *name;
 	audit->queries[audit->count++] = (struct stat_query){ .path = path };

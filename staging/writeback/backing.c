@@ -14,6 +14,7 @@
 #include "staging/writeback/import.h"
 #include "staging/writeback/oplog.h"
 #include "staging/writeback/pass.h"
+#include "staging/writeback/watch.h"
 #include "staging/writeback/writer_hold.h"
 
 #define NODE_WIDTH 64
@@ -224,6 +225,7 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 					.is_excluded = is_excluded };
 	rpc_define(ops, ARRAY_SIZE(ops));
 	content_init(&hooks);
+	backing_watch_init(&hooks);
 	backing_hooks = &hooks;
 	changelog_init();
 	nodes_watch(&node_hooks);

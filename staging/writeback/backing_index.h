@@ -21,17 +21,20 @@ int index_begin(void);
 
 /* A key is one of these and three numbers. */
 enum index_kind {
-	KEY_NAME = 'n',	     /* directory, hash: struct backing_dentry */
-	KEY_NAME_OF = 'o',   /* inode, directory, hash */
-	KEY_HIDDEN = 'h',    /* directory, hash: of each name that name_is_hidden() knows */
-	KEY_REVISION = 'e',  /* inode, number: struct revision */
-	KEY_LINKED = 'l',    /* device and inode number of a file there with several names: our inode */
-	KEY_OPLOG = 'a',     /* place in the batch: struct oplog_record, while it is under way */
-	KEY_UNFLUSHED = 'u', /* directory */
-	KEY_TOUCHED = 'd',   /* directory: write-back has changed its time or mode, and is to set them again */
-	KEY_ANCHOR = 'm',    /* struct anchor */
-	KEY_CONFLICT = 'c',  /* serial number: a line for the user */
-	KEY_PATTERNS = 'x',  /* the sum of those of --exclude; 0 while names are still to be judged by new ones */
+	KEY_NAME = 'n',	      /* directory, hash: struct backing_dentry */
+	KEY_NAME_OF = 'o',    /* inode, directory, hash */
+	KEY_HIDDEN = 'h',     /* directory, hash: of each name that name_is_hidden() knows */
+	KEY_REVISION = 'e',   /* inode, number: struct revision */
+	KEY_LINKED = 'l',     /* device and inode number of a file there with several names: our inode */
+	KEY_OPLOG = 'a',      /* place in the batch: struct oplog_record, while it is under way */
+	KEY_UNFLUSHED = 'u',  /* directory */
+	KEY_TOUCHED = 'd',    /* directory: write-back has changed its time or mode, and is to set them again */
+	KEY_ANCHOR = 'm',     /* struct anchor */
+	KEY_CONFLICT = 'c',   /* serial number: a line for the user */
+	KEY_IN_PLACE = 'w',   /* inode: the block that is being written in place */
+	KEY_LOG_BACKUP = 'p', /* a log's inode, and the number under which what it has replaced is kept */
+	KEY_ADOPTING = 'i',   /* a new inode: the struct backing_dentry that it gets, if the mount takes it in */
+	KEY_PATTERNS = 'x',   /* the sum of those of --exclude; 0 while names are still to be judged by new ones */
 };
 
 struct index_key {
@@ -103,10 +106,17 @@ enum {
 	REVISION_TWIN = 1 << 5,	    /* is another inode's too, which had lost its names before this one was seen */
 	REVISION_SPARE =
 		1 << 6, /* a temporary file that is given up, since the latest revision has all that is in it */
-	REVISION_MISSING = 1 << 7, /* an audit has not found it as it was, and a new one is to be written */
-	REVISION_YIELDS = 1 << 8,  /* ... under a conflict name, since someone else's later work has the name */
-	REVISION_FOUND = 1 << 9,   /* descends from one that the job did not write */
-	REVISION_TORN = 1 << 10,   /* was not closed in good order, so what it replaces is kept */
+	REVISION_MISSING = 1 << 7,  /* an audit has not found it as it was, and a new one is to be written */
+	REVISION_YIELDS = 1 << 8,   /* ... under a conflict name, since someone else's later work has the name */
+	REVISION_FOUND = 1 << 9,    /* descends from one that the job did not write */
+	REVISION_TORN = 1 << 10,    /* was not closed in good order, so what it replaces is kept */
+	REVISION_LOG = 1 << 11,	    /* is the start of a file that is still open */
+	REVISION_CHANGED = 1 << 12, /* the job has changed it in place */
+	REVISION_THEIRS = 1 << 13,  /* someone else has written to it since the job did */
+	REVISION_SEALED = 1 << 14,  /* cannot be changed in place */
+	REVISION_UNREAD =
+		1 << 16, /* the mount has taken it in unasked, so it is kept if it is replaced or removed unread */
+	REVISION_NEWCOMER = 1 << 17, /* ... but not if it is removed, since the name was new too */
 	REVISION_PRIVATE =
 		1 << 15, /* is closed to others until its first name, when it takes after its previous revision */
 };
@@ -121,10 +131,26 @@ struct revision {
 	uint64_t version;   /* of the inode, whose content it is */
 	struct stamp stamp; /* of a temporary file, only the size: it is at least that long */
 	struct applied_attrs applied;
-	/* Of a directory that is not listed yet: */
-	uint32_t unseen_subdirs;
-	uint32_t listing_tries;
+	union {
+		/* Of a directory that is not listed yet */
+		struct {
+			uint32_t unseen_subdirs, listing_tries;
+		};
+		/* Of a file that both we and someone else have appended to: our part after the size in `stamp` */
+		struct {
+			uint32_t bytes, sum;
+		} shared;
+	};
 };
+
+/* The version of a revision that is being changed in place, and so is none that the mount has had. */
+#define VERSION_PARTIAL UINT64_MAX
+
+/* Whether what it holds is the job's work, of which the stores may have the last copy. */
+static inline bool revision_is_jobs(const struct revision *revision)
+{
+	return (revision->number || revision->flags & REVISION_CHANGED) && !(revision->flags & REVISION_THEIRS);
+}
 
 /* Whether the file was there before the job had it. Directories that the job makes have no version. */
 static inline bool revision_was_found(const struct revision *revision)

@@ -16,7 +16,7 @@
 struct located {
 	struct stamp stamp;
 	struct name name;
-	uint64_t is_temp;
+	uint32_t is_temp, may_grow;
 	char dir[PATH_MOST_BYTES + 1];
 };
 
@@ -45,6 +45,7 @@ static int serve_locate(struct rpc *call)
 	located->stamp = source.stamp;
 	located->name = source.name;
 	located->is_temp = source.is_temp;
+	located->may_grow = source.may_grow;
 	if (strlen(source.dir) < sizeof(located->dir))
 		call->out_len = (size_t)(stpcpy(located->dir, source.dir) + 1 - (char *)located);
 	free(source.dir);
@@ -76,8 +77,9 @@ static int locate(const struct backing_read *fetch, struct located *located)
 /* A temporary file changes all the time, but what is missing from its end must not pass for a hole. */
 static int check_temp(const struct located *located, struct worker_channel *channel)
 {
-	return located->is_temp ? temp_file_check_length(channel, located->dir, located->name.text, located->stamp.size)
-				: 0;
+	return located->is_temp || located->may_grow
+		       ? temp_file_check_length(channel, located->dir, located->name.text, located->stamp.size)
+		       : 0;
 }
 
 static int read_blocks(struct backing_read *fetch, const struct located *located, struct worker_channel *channel,
@@ -130,7 +132,7 @@ static int use(struct backing_read *fetch, const struct located *located)
 	int err = backing_io_begin(&channel);
 
 	batch_add_named(batch, located->name.text, located->name.text)->stamp[SOURCE] = located->stamp;
-	request.flags = located->is_temp ? WITH_ANY_STAMP : WITH_SAME_STAMP;
+	request.flags = located->is_temp ? WITH_ANY_STAMP : located->may_grow ? WITH_GROWTH : WITH_SAME_STAMP;
 	if (!err) {
 		err = backing_io_run(channel, batch, &request);
 		request.len = 0;

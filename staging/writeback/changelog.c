@@ -5,7 +5,9 @@
 #include <xxhash.h>
 
 #include "fs/cluster/job.h"
+#include "fs/meta/xattr.h"
 #include "fs/net/rpc.h"
+#include "fs/proto/acl.h"
 #include "fs/proto/names.h"
 #include "fs/proto/protocol.h"
 #include "staging/writeback/changelog.h"
@@ -24,12 +26,30 @@ uint64_t place_of(uint64_t dir, const char *name)
 	return XXH3_64bits_withSeed(name, strlen(name), dir);
 }
 
+bool changelog_has_chosen_acls(uint64_t ino)
+{
+	return !xattr_get(ino, XATTR_CHOSEN_ACLS, &(struct db_bytes){ 0 });
+}
+
+static uint64_t sum_chosen_acls(uint64_t ino)
+{
+	static const char names[] = XATTR_ACL_NAMES;
+	struct db_bytes value;
+	uint64_t sum = 0;
+
+	if (changelog_has_chosen_acls(ino))
+		for (const char *name = names; name < names + sizeof(names); name += strlen(name) + 1)
+			if (!xattr_get(ino, name, &value))
+				sum = XXH3_64bits_withSeed(value.data, value.len, sum);
+	return sum;
+}
+
 uint64_t changelog_xattr_sum(uint64_t ino)
 {
 	const struct db_key first = db_key(ino, 0);
 	char start[sizeof(ino) + 5];
 	struct db_bytes key, value;
-	uint64_t sum = 0;
+	uint64_t sum = sum_chosen_acls(ino);
 
 	memcpy(mempcpy(start, &first, sizeof(ino)), "user.", sizeof(start) - sizeof(ino));
 	for (bool more = !db_seek(DB_XATTRS, DB_BYTES(start), &key, &value);

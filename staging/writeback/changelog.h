@@ -49,7 +49,8 @@ static inline int unless_misread(uint64_t misreads, int result)
 
 /* Stands for one name in one directory. */
 uint64_t place_of(uint64_t dir, const char *name);
-/* Of the user attributes of an inode whose home this is. */
+/* Both of an inode whose home this is. The sum is of its user attributes, and of the ACLs that the job has set. */
+bool changelog_has_chosen_acls(uint64_t ino);
 uint64_t changelog_xattr_sum(uint64_t ino);
 
 /* At a home. */
@@ -106,6 +107,8 @@ int changelog_renote(uint64_t dir, bool uncovered);
 int changelog_renote_name(uint64_t dir, const char *name);
 /* Has a regular file count as not written back. -ENODATA if the stores hold none of its content. */
 int changelog_rewrite(uint64_t ino);
+/* Whether there is a note with that key: 1, 0 or -errno. */
+int changelog_is_noted(uint64_t id, uint64_t hash);
 /* hold_begin() and hold_end(), at the file's home. */
 int changelog_hold(uint64_t ino);
 void changelog_release(uint64_t ino);

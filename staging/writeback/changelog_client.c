@@ -133,6 +133,11 @@ int changelog_rewrite(uint64_t ino)
 	return home_ask(ino, OP_WB_REWRITE, &(struct ino_req){ ino }, NULL);
 }
 
+int changelog_is_noted(uint64_t id, uint64_t hash)
+{
+	return home_ask(id, OP_WB_IS_NOTED, &(struct change_ack){ id, hash, 0 }, NULL);
+}
+
 int changelog_hold(uint64_t ino)
 {
 	return home_ask(ino, OP_WB_HOLD, &(struct ino_req){ ino }, NULL);

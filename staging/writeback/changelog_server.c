@@ -51,6 +51,8 @@ static int describe_one(void *arg, size_t i)
 	file = file_find(ino);
 	described->state =
 		(struct inode_state){ .attr = inode.attr, .flags = inode.flags, .is_open = file && file->nr_openers };
+	described->state.has_chosen_acls = inode.attr.marks & MARK_ACL && changelog_has_chosen_acls(ino);
+	described->state.appends = file && file->nr_writable && file->appends_only;
 	described->state.attr.writers = file_count_writable(ino);
 	described->state.attr.resting = file_is_resting(&inode);
 	described->state.attr.torn = file_is_torn(&inode);
@@ -200,6 +202,15 @@ static int serve_rewrite(struct rpc *call)
 	return err;
 }
 
+static int serve_is_noted(struct rpc *call)
+{
+	const struct change_ack *req = call->req;
+	const uint64_t misreads = db_misreads();
+	struct stored_change record;
+
+	return unless_misread(misreads, change_get(req->id, req->hash, &record));
+}
+
 static int serve_hold(struct rpc *call)
 {
 	return hold_begin(ino_in(call));
@@ -252,6 +263,7 @@ void changelog_init(void)
 	rpc_serve(OP_WB_RENOTE_NAME, serve_renote_name);
 	rpc_serve(OP_WB_COUNT_DIRTY, serve_count_dirty);
 	rpc_serve(OP_WB_REWRITE, serve_rewrite);
+	rpc_serve(OP_WB_IS_NOTED, serve_is_noted);
 	rpc_serve(OP_WB_HOLD, serve_hold);
 	rpc_serve(OP_WB_RELEASE, serve_release);
 }

@@ -7,6 +7,7 @@
 #include "fs/base/paths.h"
 #include "fs/client/vfs.h"
 #include "staging/writeback/pass.h"
+#include "staging/writeback/watch.h"
 
 #define COMMITTED_WIDTH 32
 #define SEVERAL_CLOSES 3
@@ -201,19 +202,26 @@ static void on_committed(const struct queued_op *queued, int err)
 	commit_missed(pass, inode_of(queued), err ? FAILED : AGAIN, err);
 }
 
+static ssize_t list_acls(void *ino, char *names, size_t size)
+{
+	(void)ino;
+	if (size >= sizeof(XATTR_ACL_NAMES))
+		memcpy(names, XATTR_ACL_NAMES, sizeof(XATTR_ACL_NAMES));
+	return sizeof(XATTR_ACL_NAMES);
+}
+
 static ssize_t list_xattrs(void *ino, char *names, size_t size)
 {
 	return vfs_listxattr(*(uint64_t *)ino, names, size);
 }
 
-static ssize_t list_acls(void *ino, char *names, size_t size)
+static ssize_t list_xattrs_and_acls(void *ino, char *names, size_t size)
 {
-	static const char acls[] = XATTR_ACL "\0" XATTR_DEFAULT_ACL;
+	const ssize_t len = list_xattrs(ino, names, size);
 
-	(void)ino;
-	if (size >= sizeof(acls))
-		memcpy(names, acls, sizeof(acls));
-	return sizeof(acls);
+	if (len < 0 || (size && size - (size_t)len < sizeof(XATTR_ACL_NAMES)))
+		return len < 0 ? len : -E2BIG;
+	return len + list_acls(ino, size ? names + len : NULL, size);
 }
 
 static ssize_t get_xattr(void *ino, const char *name, void *value, size_t size)
@@ -289,6 +297,10 @@ static int plan_from(struct flush_pass *pass, struct queued_op *queued, enum use
 	if ((revision.flags & REVISION_TORN && !follows_in_order(inode_of(queued), &record->to)) ||
 	    supplants_unfinished(inode_of(queued), &revision, &record->to))
 		record->flags |= NSOP_TORN;
+	if (revision.flags & REVISION_LOG && revision.flags & REVISION_FRESH) {
+		record->flags |= NSOP_TORN;
+		record->version = inode_next_number();
+	}
 	record->to.revision = record->from.revision;
 	if (use != STAYS)
 		dirs_enter(pass, record->from.dir);
@@ -334,7 +346,7 @@ static bool find_last_whole(const struct dirty_inode *file, struct revision *who
 	if (!revision_latest(file->ino, &latest) || latest.version != file->version || !(latest.flags & REVISION_TORN))
 		return false;
 	for (struct revision at = { 0 }; revision_next(file->ino, &at) && at.number < latest.number;) {
-		if (at.flags & (REVISION_TEMP | REVISION_TORN))
+		if (at.flags & (REVISION_TEMP | REVISION_TORN | REVISION_LOG))
 			continue;
 		*whole = at;
 		found = true;
@@ -456,7 +468,9 @@ static uint32_t differences(const struct flush_pass *pass, const struct dirty_in
 		flags |= NSOP_OWNER | NSOP_MODE;
 	if (applied->mtime_ns != attr->mtime_ns && (!by_the_way || applied->mtime_ns == TIME_TOUCHED))
 		flags |= NSOP_TIMES;
-	return flags | (applied->xattr_sum != inode->state.xattr_sum ? NSOP_XATTRS : 0);
+	if (applied->xattr_sum != inode->state.xattr_sum)
+		flags |= NSOP_XATTRS | (inode->state.has_chosen_acls ? NSOP_MODE : 0);
+	return flags;
 }
 
 void attrs_follow(struct flush_pass *pass, struct dirty_inode *inode, const struct backing_dentry *name)
@@ -472,7 +486,9 @@ void attrs_follow(struct flush_pass *pass, struct dirty_inode *inode, const stru
 	queued.record.flags = differences(pass, inode, &revision.applied);
 	queued.record.applied = applied_of(&inode->state.attr, inode->state.xattr_sum);
 	queued.record.atime_ns = inode->state.attr.atime_ns;
-	if (queued.record.flags & NSOP_XATTRS)
+	if (queued.record.flags & NSOP_MODE && inode->state.has_chosen_acls)
+		err = load_xattrs(inode->ino, list_xattrs_and_acls, &queued);
+	else if (queued.record.flags & NSOP_XATTRS)
 		err = load_xattrs(inode->ino, list_xattrs, &queued);
 	if (err)
 		pass_set_status(pass, &inode->status, err == -ESTALE ? AGAIN : FAILED, err);
@@ -495,6 +511,7 @@ static int tell_home(void *arg, size_t i)
 	if (file->status.outcome || !S_ISREG(file->state.attr.mode) || file->state.flags & INODE_BACKED ||
 	    !is_fulfilled(file, list_first(&file->entries, struct dirty_entry, of_target), &name))
 		return 0;
+	watch_note_current(&file->state.attr);
 	err = index_check() ? -EIO : backing_committed(file->ino, file->version);
 	if (!err)
 		pace_note_freeing();

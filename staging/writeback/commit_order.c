@@ -4,6 +4,7 @@
  */
 #include <stdlib.h>
 
+#include "staging/writeback/in_place.h"
 #include "staging/writeback/pass.h"
 
 #define GRACE_NS NS_PER_S
@@ -17,6 +18,7 @@
 #define AHEAD_BYTES_PER_NODE (16 * MIB)
 #define AHEAD_SMALL_GROUPS 4
 #define AHEAD_MOST 256
+#define PLAN_WIDTH 16
 
 struct commit_group {
 	struct list link;
@@ -26,6 +28,8 @@ struct commit_group {
 	struct dirty_inode *with_temp[GROUP_MOST];
 	size_t nr_with_temp;
 	struct temp_write *write;
+	struct flush_pass *pass;
+	struct in_place *plans; /* by the place in `files` */
 };
 
 struct commit_queue {
@@ -168,7 +172,8 @@ static bool may_go_on(struct flush_pass *pass, struct dirty_inode *file)
 	return file->status.outcome <= OPEN;
 }
 
-static void prepare(struct flush_pass *pass, struct commit_group *group, struct dirty_inode *file)
+/* Returns whether its content is to be written. */
+static bool prepare(struct flush_pass *pass, struct dirty_inode *file)
 {
 	struct revision latest;
 
@@ -180,7 +185,7 @@ static void prepare(struct flush_pass *pass, struct commit_group *group, struct 
 		if (!file->status.outcome && !index_has_dir(entry->dir->ino))
 			commit_missed(pass, file, entry->dir->status.outcome ? HELD : AGAIN, 0);
 	if (file->status.outcome)
-		return;
+		return false;
 	file->version = file->state.attr.version;
 	if (file_is_in_flux(file)) {
 		file->version = revision_latest(file->ino, &latest) ? latest.version : 0;
@@ -190,8 +195,35 @@ static void prepare(struct flush_pass *pass, struct commit_group *group, struct 
 		pass_set_status(pass, &file->status, AGAIN, 0);
 		if (file->note.first_closed_ns)
 			pass_lower_barrier(pass, file);
-	} else if (may_go_on(pass, file) && file_needs_temp(pass, file)) {
-		group->with_temp[group->nr_with_temp++] = file;
+	} else {
+		return may_go_on(pass, file) && file_needs_temp(pass, file);
+	}
+	return false;
+}
+
+static int plan_in_place(void *arg, size_t i)
+{
+	const struct commit_group *group = arg;
+
+	if (group->with_temp[i])
+		in_place_plan(group->pass, group->with_temp[i], &group->plans[i]);
+	return 0;
+}
+
+/* Decides how each file's content gets there, and leaves those in `with_temp` that need a temporary file. */
+static void plan_group(struct commit_group *group)
+{
+	group->plans = xcalloc(group->count, sizeof(*group->plans));
+	for (size_t i = 0; i < group->count; i++)
+		group->with_temp[i] = prepare(group->pass, group->files[i]) ? group->files[i] : NULL;
+	fiber_each(group->count, PLAN_WIDTH, plan_in_place, group);
+	for (size_t i = 0; i < group->count; i++) {
+		const int err = group->plans[i].err;
+
+		if (err)
+			commit_missed(group->pass, group->files[i], err == -ESTALE ? AGAIN : FAILED, err);
+		else if (group->with_temp[i] && !group->plans[i].how)
+			group->with_temp[group->nr_with_temp++] = group->files[i];
 	}
 }
 
@@ -215,8 +247,8 @@ static void begin_group(struct commit_queue *queue)
 		group->bytes += bytes;
 	}
 	dirty_describe(group->files, group->count);
-	for (size_t i = 0; i < group->count; i++)
-		prepare(queue->pass, group, group->files[i]);
+	group->pass = queue->pass;
+	plan_group(group);
 	if (group->nr_with_temp)
 		group->write = write_start(queue->pass, group->with_temp, group->nr_with_temp);
 	list_append(&queue->groups, &group->link);
@@ -256,6 +288,11 @@ static void end_first_group(struct commit_queue *queue)
 		/* A file that was closed before it may not be among the notes. */
 		if (!file->status.outcome && is_dirty(file) && file->closed_young && !pass->pinned && !file->busy)
 			commit_missed(pass, file, AGAIN, 0);
+		/* Its change shows at once, so what comes before it must have arrived. */
+		if (group->plans[i].how)
+			oplog_run_queued();
+		if (group->plans[i].how && !file->status.outcome && may_go_on(pass, file))
+			in_place_commit(pass, file, &group->plans[i]);
 		if (file->version && may_go_on(pass, file))
 			commit_file(pass, file);
 	}
@@ -265,6 +302,7 @@ static void end_first_group(struct commit_queue *queue)
 	list_remove_first(&queue->groups);
 	queue->nr_groups--;
 	queue->bytes -= group->bytes;
+	free(group->plans);
 	free(group);
 }
 

@@ -29,6 +29,7 @@ struct revision_location {
 	struct name name;
 	struct stamp stamp; /* what it must still look like, unless it is a temporary file */
 	bool is_temp;
+	bool may_grow; /* it is changing, but not in the chunks that are read from it */
 };
 
 /*
@@ -44,6 +45,12 @@ int flusher_locate(uint64_t ino, uint32_t number, struct revision_location *sour
  * -E_CHANGED_EXTERNALLY. It must not wait for content_write() either.
  */
 int flusher_recheck(uint64_t ino);
+
+/*
+ * The same, although nobody has failed to read. -EBUSY if the inode cannot take in the new content just now, and
+ * -E_CHANGED_EXTERNALLY if it has the last copy of the job's own. It tells nobody.
+ */
+int flusher_renew(uint64_t ino);
 
 /* Whether the backing directory itself is there: its file system may be away for a while. Waits. */
 bool flusher_root_is_there(void);

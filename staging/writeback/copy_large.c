@@ -14,6 +14,7 @@
 #include "staging/copy/mount_ops.h"
 #include "staging/copy/wait_group.h"
 #include "staging/writeback/backing_index.h"
+#include "staging/writeback/compare.h"
 #include "staging/writeback/content.h"
 #include "staging/writeback/report.h"
 
@@ -515,6 +516,16 @@ static void run_passes(struct copy_pass *pass)
 		run_pass(pass);
 }
 
+/* A later append then need not read the file back. */
+static void remember_sums(const struct copy_progress *progress)
+{
+	sums_forget(progress->by_ino.key);
+	list_for_each(record, &progress->records, struct piece_state, link)
+		for (uint64_t i = 0; i < PIECE_CHUNKS; i++)
+			sums_remember(progress->by_ino.key, progress->revision,
+				      record->by_place.subkey * PIECE_CHUNKS + i, record->sums[i]);
+}
+
 void large_write(struct temp_file *temp)
 {
 	static bool ready;
@@ -524,6 +535,8 @@ void large_write(struct temp_file *temp)
 		piece_slots.free = MIN((size_t)PIECES_PER_NODE * job.nr_nodes, MAX_PIECES);
 	ready = true;
 	run_passes(&pass);
+	if (temp->whole)
+		remember_sums(pass.progress);
 	if (temp->whole || temp->err == -ESTALE || !give_quota_back(&pass))
 		content_forget(temp->ino);
 }

@@ -33,8 +33,7 @@ static bool is_zero(const char *data, size_t len)
 	return !len || (!data[0] && !memcmp(data, data + 1, len - 1));
 }
 
-/* Zeros at the end do not count, since an object may end before its chunk does. Odd, and so no special value. */
-static uint64_t chunk_sum(const char *data, size_t len)
+uint64_t chunk_sum(const char *data, size_t len)
 {
 	uint64_t sum;
 

@@ -4,6 +4,7 @@
 #include "fs/client/vfs.h"
 #include "staging/copy/mount_ops.h"
 #include "staging/writeback/backing_index.h"
+#include "staging/writeback/compare.h"
 #include "staging/writeback/content.h"
 
 /* A channel makes its files one after another, so calls are short unless there are files enough for many. */
@@ -149,6 +150,8 @@ static int send_group(void *groups, size_t index)
 		temp->err = err ? err : smalls[i].err;
 		if (temp->err != -E_LARGE)
 			content_forget(temp->ino);
+		if (temp->err != -E_LARGE)
+			sums_forget(temp->ino);
 		if (temp->err)
 			continue;
 		temp->whole = true;

@@ -7,6 +7,7 @@
 
 #include "fs/proto/names.h"
 #include "staging/writeback/pass.h"
+#include "staging/writeback/watch.h"
 
 #define NODE_WIDTH 64
 #define SKEW_NS (5 * NS_PER_MS)
@@ -257,6 +258,7 @@ static void await_the_dying(struct flush_pass *pass)
 static void collect_all(struct flush_pass *pass)
 {
 	ask_nodes(pass);
+	adoptions_settle(0);
 	pass_get_inode(pass, ROOT_INO);
 	for (uint64_t dir = 0; dirs_next_touched(&dir); pass_yield())
 		add_with_ancestors(pass, dir)->touched = true;

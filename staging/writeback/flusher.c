@@ -144,6 +144,8 @@ static void plan_next(const struct flush_pass *pass)
 		plan_pass(now + AGAIN_NS);
 	if (pass->has_open)
 		plan_pass(flusher.temps_due_ns);
+	if (pass->logs_due_ns)
+		plan_pass(pass->logs_due_ns);
 }
 
 static void end_hurry(const struct flush_pass *pass, uint64_t freeings)
@@ -221,6 +223,7 @@ static void run(void *arg)
 void flusher_start(const struct filter *filter)
 {
 	flusher.filter = filter;
+	pace.started = true;
 	fiber_spawn(run, NULL);
 }
 

@@ -16,6 +16,7 @@
 #include "staging/writeback/backing_io.h"
 #include "staging/writeback/import_internal.h"
 #include "staging/writeback/oplog.h"
+#include "staging/writeback/watch.h"
 
 #define CHANGE_BYTES_PER_NAME (4 * KIB)
 #define CHANGE_MOST_BYTES (64 * KIB)
@@ -75,6 +76,7 @@ static void take_attrs(struct inode *inode, const struct stamp *stamp)
 	attr->nlink = S_ISDIR(stamp->mode) ? MAX(stamp->nlink, 2) : 1;
 	attr->size = S_ISDIR(stamp->mode) ? DIR_BYTES : stamp->size;
 	attr->used_bytes = S_ISREG(stamp->mode) ? stamp->used_bytes : 0;
+	attr->unseen_links = S_ISREG(stamp->mode) && stamp->nlink ? stamp->nlink - 1 : 0;
 	inode->flags |= S_ISDIR(stamp->mode) ? INODE_UNLISTED : 0;
 }
 
@@ -89,12 +91,11 @@ static void show_granted(struct attr *attr, uint32_t granted)
 	attr->mode = (attr->mode & ~(S_IRWXU | S_ISUID)) | granted << 6;
 }
 
-/* Within a change: the inode, its attributes and its revision. */
-static void put_inode(struct inode *inode, const struct stat_query *query)
+void import_shape(struct inode *inode, const struct stat_query *query, uint32_t revision_flags)
 {
 	const struct item item = { .data_len = query->data_len, .xattrs_len = query->xattrs_len };
 	const uint64_t ino = inode->attr.ino;
-	struct revision revision = { .ino = ino, .version = 1, .stamp = query->stamp };
+	struct revision revision = { .ino = ino, .flags = revision_flags, .version = 1, .stamp = query->stamp };
 	struct xattr xattr;
 
 	take_attrs(inode, &query->stamp);
@@ -110,7 +111,7 @@ static void put_inode(struct inode *inode, const struct stat_query *query)
 		xattr_put(ino, xattr.name, xattr.value, xattr.len);
 		inode->attr.marks |= xattr_is_acl(xattr.name) ? MARK_ACL : 0;
 	}
-	inode_put(inode);
+	watch_note_current(&inode->attr);
 	revision.applied = applied_of(&inode->attr, changelog_xattr_sum(ino));
 	revision.unseen_subdirs = S_ISDIR(inode->attr.mode) ? inode->attr.nlink - 2 : 0;
 	revision_put(&revision);
@@ -129,6 +130,7 @@ static uint64_t join(const struct stamp *stamp)
 	    revision.stamp.size != stamp->size || revision.stamp.mtime_ns != stamp->mtime_ns)
 		return 0;
 	inode.attr.nlink++;
+	inode.attr.unseen_links -= inode.attr.unseen_links != 0;
 	inode_put(&inode);
 	/* A pass that is writing the file does not know this name. */
 	if (S_ISREG(inode.attr.mode) && !(inode.flags & INODE_BACKED))
@@ -190,7 +192,8 @@ static void put_name(struct import_batch *group, size_t i, uint64_t ino, uint32_
 	} else {
 		inode.name_len = (uint32_t)strlen(group->names[i]);
 		memcpy(inode.name, group->names[i], inode.name_len);
-		put_inode(&inode, &group->queries[i]);
+		import_shape(&inode, &group->queries[i], 0);
+		inode_put(&inode);
 		if (linked)
 			note_linked(stamp, ino);
 	}
@@ -353,7 +356,8 @@ int import_root(void)
 	if (!err)
 		err = inode_begin(ROOT_INO, &root, DB_GROWS);
 	if (!err) {
-		put_inode(&root, &query);
+		import_shape(&root, &query, 0);
+		inode_put(&root);
 		db_put(DB_BACKING, DB_BYTES(key), DB_BYTES(backing_anchor));
 		err = db_commit();
 	}

@@ -9,6 +9,7 @@
 #include "staging/writeback/import_internal.h"
 #include "staging/writeback/leftovers.h"
 #include "staging/writeback/oplog.h"
+#include "staging/writeback/watch.h"
 
 #define GROUP_WIDTH 8
 /* A directory that has been changed so often is listed if it is small, which spares later creates a stat each. */
@@ -88,6 +89,23 @@ static int page_read(uint64_t dir, uint64_t cookie, struct name_page *page)
 	}
 }
 
+int import_each_name(uint64_t dir, void (*take)(void *arg, const char *name), void *arg)
+{
+	uint64_t cookie = 0;
+	int err;
+
+	do {
+		struct name_page page;
+
+		err = page_read(dir, cookie, &page);
+		for (size_t i = 0; !err && i < page.count; i++)
+			take(arg, page.names[i]);
+		cookie = page.next;
+		page_free(&page);
+	} while (!err && cookie);
+	return err;
+}
+
 static int import_part(void *arg, size_t i)
 {
 	const struct name_page *page = arg;
@@ -133,6 +151,8 @@ static int list_locked(uint64_t dir, uint64_t most)
 		page_free(&page);
 	} while (!err && cookie);
 	err = unless_misread(misreads, err);
+	if (!err)
+		watch_note_listed(dir);
 	return err ? err : mark_listed(dir);
 }
 
@@ -175,8 +195,15 @@ static bool list_if_busy(uint64_t dir)
 int import_names(uint64_t dir, const char *name)
 {
 	const uint64_t misreads = db_misreads();
+	int err;
 
+	adoptions_settle(dir);
 	if (!name)
 		return unless_misread(misreads, list(dir, 0));
-	return unless_misread(misreads, list_if_busy(dir) ? 0 : import_group(dir, &name, 1));
+	if (watch_is_polled(dir, name))
+		return 0;
+	err = unless_misread(misreads, list_if_busy(dir) ? 0 : import_group(dir, &name, 1));
+	if (!err)
+		watch_note_missed(dir, name);
+	return err;
 }

@@ -2,13 +2,25 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/clock.h"
 #include "fs/client/vfs.h"
 #include "fs/cluster/job.h"
+#include "staging/writeback/compare.h"
 #include "staging/writeback/content.h"
+#include "staging/writeback/in_place.h"
 #include "staging/writeback/oplog.h"
 #include "staging/writeback/report.h"
+#include "staging/writeback/watch.h"
 
 #define EXTENTS_PER_CALL 256
+#define GROWING_SLOTS 64
+#define GROWING_NS (2 * NS_PER_S)
+
+/* Files that someone else has just been seen to append to. They may never stand still for as long as a read takes. */
+static struct {
+	uint64_t ino;
+	int64_t until_ns;
+} growing[GROWING_SLOTS];
 
 /* A file that is being looked at. */
 struct recheck_lock {
@@ -18,6 +30,17 @@ struct recheck_lock {
 };
 
 static struct table checks;
+
+static void note_growing(uint64_t ino)
+{
+	growing[ino % GROWING_SLOTS].ino = ino;
+	growing[ino % GROWING_SLOTS].until_ns = monotonic_ns() + GROWING_NS;
+}
+
+static bool is_growing(uint64_t ino)
+{
+	return growing[ino % GROWING_SLOTS].ino == ino && monotonic_ns() < growing[ino % GROWING_SLOTS].until_ns;
+}
 
 static int find_source(uint64_t ino, uint32_t number, struct revision_location *source)
 {
@@ -32,7 +55,14 @@ static int find_source(uint64_t ino, uint32_t number, struct revision_location *
 	    (revision.flags & REVISION_TEMP && revision.flags & REVISION_LOST))
 		return -E_CHANGED_EXTERNALLY;
 	*source = (struct revision_location){ index_path(name.dir, "."), name.name, revision.stamp,
-					      revision.flags & REVISION_TEMP };
+					      revision.flags & REVISION_TEMP, false };
+	source->may_grow = !source->is_temp && !revision.shared.bytes &&
+			   (in_place_is_under_way(ino, &source->stamp.size) || is_growing(ino));
+	if (source->dir && revision.flags & REVISION_UNREAD && !db_begin(DB_FREES)) {
+		revision.flags &= ~(REVISION_UNREAD | REVISION_NEWCOMER);
+		revision_put(&revision);
+		db_commit();
+	}
 	return source->dir ? 0 : -E_CHANGED_EXTERNALLY;
 }
 
@@ -41,6 +71,7 @@ int flusher_locate(uint64_t ino, uint32_t number, struct revision_location *sour
 	uint64_t misreads;
 	int err = 0;
 
+	adoptions_settle(ino);
 	while (!err && oplog_affects(ino))
 		err = oplog_wait();
 	if (err)
@@ -53,7 +84,7 @@ int flusher_locate(uint64_t ino, uint32_t number, struct revision_location *sour
 	return err;
 }
 
-static int renew(struct revision *revision, const struct stamp *stamp)
+static int renew(struct revision *revision, const struct stamp *stamp, bool under_readers)
 {
 	struct attr attr = { .size = stamp->size, .used_bytes = stamp->used_bytes, .mode = stamp->mode };
 	int err;
@@ -61,11 +92,16 @@ static int renew(struct revision *revision, const struct stamp *stamp)
 	attr.atime_ns = stamp->atime_ns;
 	attr.mtime_ns = stamp->mtime_ns;
 	attr.ctime_ns = stamp->ctime_ns;
-	err = S_ISREG(stamp->mode) && S_ISREG(revision->stamp.mode) ? backing_renew(revision->ino, &attr) : -EBUSY;
+	err = S_ISREG(stamp->mode) && S_ISREG(revision->stamp.mode) ? backing_renew(revision->ino, &attr, under_readers)
+								    : -EBUSY;
 	if (err)
 		return err;
 	if (!revision_get(revision->ino, revision->number, revision))
 		return -EBUSY;
+	sums_forget(revision->ino);
+	if (!stamp_has_content(stamp, &revision->stamp))
+		revision->flags = (revision->flags & ~(REVISION_LOG | REVISION_TORN)) | REVISION_THEIRS;
+	revision->shared.bytes = revision->shared.sum = 0;
 	revision->version = attr.version;
 	revision->applied.mode = attr.mode;
 	revision->applied.mtime_ns = attr.mtime_ns;
@@ -106,26 +142,68 @@ static int is_all_stored(uint64_t ino)
 	return count ? count : 1;
 }
 
-/* What the job has written is not dropped from the stores for someone else's version. 1, 0 or -errno. Waits. */
-static int is_last_copy(const struct revision *revision, const struct stamp *found)
+static struct outside_file outside_of(const struct revision *revision, const struct stat_query *query)
 {
-	if (!revision->number || revision->flags & REVISION_FRESH || !found->mode ||
-	    stamp_has_content(found, &revision->stamp))
-		return 0;
-	return is_all_stored(revision->ino);
+	return (struct outside_file){ revision->ino, revision->number, query->path, query->stamp, false };
 }
 
-static int judge(struct revision *revision, const struct stat_query *query)
+/* What the job has written is not dropped from the stores for someone else's version. 1, 0 or -errno. Waits. */
+static int is_last_copy(const struct revision *revision, const struct stat_query *query)
+{
+	const struct outside_file theirs = outside_of(revision, query);
+	int result;
+
+	if (!revision_is_jobs(revision) || revision->flags & REVISION_FRESH || !query->stamp.mode ||
+	    stamp_has_content(&query->stamp, &revision->stamp))
+		return 0;
+	result = is_all_stored(revision->ino);
+	if (result <= 0 || !S_ISREG(query->stamp.mode))
+		return result;
+	result = compare_start(&theirs, revision->stamp.size);
+	return result < 0 && result != -EACCES ? result : result <= 0;
+}
+
+static bool has_grown(const struct revision *revision, const struct stamp *found)
+{
+	return stamp_extends(found, &revision->stamp) && found->size > revision->stamp.size;
+}
+
+/*
+ * Those who are reading a file may go on with its new content only where that is what they wait for: it has been
+ * appended to, or it is small and has been edited in place. Returns 1 if they may go on with the old content instead.
+ */
+static int take_in(struct revision *revision, const struct stat_query *query, bool unasked)
+{
+	const struct outside_file theirs = outside_of(revision, query);
+	const bool grew = has_grown(revision, &query->stamp), is_shared = revision->shared.bytes;
+	const bool is_edited =
+		query->stamp.ino == revision->stamp.ino && MAX(query->stamp.size, revision->stamp.size) <= CHUNK_BYTES;
+	int err = renew(revision, &query->stamp, is_shared || (unasked && is_edited));
+
+	if (err == -EBUSY && grew && !is_shared &&
+	    (is_growing(revision->ino) || compare_last_stored(&theirs, revision->stamp.size) > 0))
+		err = unasked ? renew(revision, &query->stamp, true) : 1;
+	if (err >= 0 && grew)
+		note_growing(revision->ino);
+	return err;
+}
+
+static int judge(struct revision *revision, const struct stat_query *query, bool unasked)
 {
 	const bool ours =
 		revision->flags & REVISION_FRESH && query->stamp.mode && query->stamp.size == revision->stamp.size;
 	const struct stamp expected = revision_expects(revision);
+	const bool is_news = !stamp_has_content(&query->stamp, &revision->stamp);
 	int err = has_other_rights(&revision->stamp, &query->stamp) ? -EBUSY : 0;
 
 	if (!err && !ours && !stamp_unchanged(&expected, &query->stamp))
-		err = renew(revision, &query->stamp);
+		err = take_in(revision, query, unasked);
+	if (err > 0 || (err == -EBUSY && unasked))
+		return MIN(err, 0);
 	if (err == -EBUSY)
 		return give_up(revision->ino, revision->number, query->path, !query->stamp.mode);
+	if (!err && unasked && is_news)
+		revision->flags = (revision->flags & ~REVISION_UNREAD) | (query->stamp.size ? REVISION_UNREAD : 0);
 	if (!err)
 		err = db_begin(DB_FREES);
 	if (err)
@@ -147,7 +225,7 @@ static char *path_of_latest(uint64_t ino, struct revision *revision)
 }
 
 /* Returns 1 if a operation of ours came in between. */
-static int recheck_once(uint64_t ino)
+static int recheck_once(uint64_t ino, bool unasked)
 {
 	const uint64_t move_clock = oplog_move_clock(), misreads = db_misreads();
 	struct revision before, after;
@@ -158,22 +236,24 @@ static int recheck_once(uint64_t ino)
 	if (!query.path)
 		return unless_misread(misreads, -E_CHANGED_EXTERNALLY);
 	backing_stat(&query, 1, NSOP_FULL_STAT);
-	last_copy = query.err ? query.err : is_last_copy(&before, &query.stamp);
+	last_copy = query.err ? query.err : is_last_copy(&before, &query);
 	path_after = path_of_latest(ino, &after);
 	if (db_misreads() != misreads)
 		err = -EIO;
+	else if (in_place_is_under_way(ino, &(uint64_t){ 0 }))
+		err = 0;
 	else if (oplog_affects(ino) || move_clock != oplog_move_clock() || !path_after ||
 		 strcmp(path_after, query.path) != 0 || memcmp(&before, &after, sizeof(before)) != 0)
 		err = 1;
 	else
-		err = last_copy < 0 ? last_copy : last_copy ? -E_CHANGED_EXTERNALLY : judge(&after, &query);
+		err = last_copy < 0 ? last_copy : last_copy ? -E_CHANGED_EXTERNALLY : judge(&after, &query, unasked);
 	free(path_after);
 	free((char *)query.path);
 	free(query.data);
 	return unless_misread(misreads, err);
 }
 
-int flusher_recheck(uint64_t ino)
+static int recheck(uint64_t ino, bool unasked)
 {
 	struct recheck_lock *check = table_find(&checks, ino, 0, struct recheck_lock, by_ino);
 	int err = 1;
@@ -186,7 +266,7 @@ int flusher_recheck(uint64_t ino)
 	mutex_lock(&check->mutex);
 	while (err > 0)
 		if (!oplog_affects(ino))
-			err = recheck_once(ino);
+			err = recheck_once(ino, unasked);
 		else if (oplog_wait())
 			err = -EIO;
 	mutex_unlock(&check->mutex);
@@ -195,6 +275,17 @@ int flusher_recheck(uint64_t ino)
 		free(check);
 	}
 	return err;
+}
+
+int flusher_recheck(uint64_t ino)
+{
+	adoptions_settle(ino);
+	return recheck(ino, false);
+}
+
+int flusher_renew(uint64_t ino)
+{
+	return recheck(ino, true);
 }
 
 bool flusher_root_is_there(void)

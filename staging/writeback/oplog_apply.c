@@ -85,13 +85,14 @@ void oplog_apply(const struct oplog_record *record, const struct nsop *op)
 	const bool made_again = record->kind == NSOP_CREATE && !op->err && old.ino == record->to.ino &&
 				S_ISDIR(old.type) && !(op->flags & NSOP_WAS_THERE);
 	const bool kept = op->flags & (NSOP_SET_ASIDE | NSOP_KEPT_PREV);
+	const bool for_now = kept && replaces && log_backup_note(record, op, &old);
 	struct revision revision;
 	bool known;
 
 	if (kept && replaces)
 		note_kept(&old);
 	known = revision_get(record->to.ino, record->to.revision, &revision);
-	if (kept || made_again || (record->kind == NSOP_REMOVE && op->flags & NSOP_WAS_THERE))
+	if ((kept && !for_now) || made_again || (record->kind == NSOP_REMOVE && op->flags & NSOP_WAS_THERE))
 		tell_conflict(record, op);
 	if (!op->err && record->kind == NSOP_CREATE && (!known || made_again)) {
 		revision = made_revision(record, op);
@@ -104,7 +105,8 @@ void oplog_apply(const struct oplog_record *record, const struct nsop *op)
 	if (!op->err && (record->kind == NSOP_RENAME || record->kind == NSOP_LINK))
 		revision.flags &= ~REVISION_PRIVATE;
 	if (known && op->result.mode) {
-		revision.stamp = op->result;
+		if (!S_ISREG(op->result.mode) || !revision.shared.bytes)
+			revision.stamp = op->result;
 		revision_put(&revision);
 	}
 	if (op->err || record->kind == NSOP_SETATTR)

@@ -53,6 +53,7 @@ static int stat_some(struct worker_channel *channel, struct stat_query *queries,
 		struct stat_query *query = &queries[done];
 
 		*query = (struct stat_query){ .path = query->path, .stamp = op->result, .granted = op->granted };
+		query->probed = op->flags & (NSOP_WRITABLE | NSOP_FIXED);
 		query->err = op->err == -E_NO_ROOM ? -E2BIG : op->err;
 		if (!query->err && len && op->data_at + len <= BLOCK_BYTES) {
 			query->data = memcpy(xmalloc(len), buffer + op->data_at, len);
@@ -152,11 +153,22 @@ static bool pack_previous(char *buffer, size_t *used, const struct oplog_record 
 	return op->previous_at;
 }
 
+static bool destroys_unread(const struct oplog_record *record)
+{
+	struct backing_dentry there;
+	struct revision revision;
+
+	return !name_is_hidden(record->to.name.text) && index_lookup(record->to.dir, record->to.name.text, &there) &&
+	       revision_get(there.ino, there.revision, &revision) && revision.flags & REVISION_UNREAD &&
+	       !(record->kind == NSOP_REMOVE && revision.flags & REVISION_NEWCOMER);
+}
+
 bool oplog_pack(char *buffer, size_t *used, const struct queued_op *queued, struct nsop *op)
 {
 	const struct oplog_record *record = &queued->record;
 
 	*op = (struct nsop){ .kind = record->kind, .flags = record->flags, .mark = record->mark };
+	op->flags |= destroys_unread(record) ? NSOP_FOREIGN : 0;
 	op->target = stamp_at(&record->to);
 	op->to_dir = stamp_of_dir(record->to.dir);
 	op->from_dir = stamp_of_dir(record->from.dir);

@@ -13,7 +13,7 @@ struct oplog_record {
 	uint32_t mark, unused;
 	struct backing_dentry from,
 		to;	  /* `to` names the inode and revision that it is about; ROOT_INO has the name "." */
-	uint64_t version; /* NSOP_CREATE */
+	uint64_t version; /* NSOP_CREATE; or for a log that gets its name, the number for what it replaces */
 	int64_t atime_ns;
 	struct applied_attrs applied; /* NSOP_CREATE and NSOP_SETATTR; else only the uid, on whose behalf it is done */
 };
@@ -37,6 +37,7 @@ struct stat_query {
 	struct stamp stamp;
 	char *data; /* with NSOP_FULL_STAT, for the caller to free */
 	uint32_t data_len, xattrs_len;
+	uint32_t probed;  /* NSOP_WRITABLE and NSOP_FIXED */
 	uint32_t granted; /* as in struct nsop */
 };
 

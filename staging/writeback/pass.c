@@ -304,6 +304,8 @@ static void take_steps(struct flush_pass *pass)
 	commit_in_order(pass);
 	dirs_repair(pass);
 	removals_run(pass);
+	logs_run(pass);
+	log_backups_settle(pass);
 	writes_for_open_files(pass);
 	dirs_set_attrs(pass);
 	pass_for_each_inode(inode, pass)
@@ -325,6 +327,8 @@ void pass_run(struct flush_pass *pass)
 
 	if (err)
 		pass_error(pass, "cannot finish changing", job.backing_path, err);
+	if (!err)
+		in_place_recover();
 	if (!err && pass->tidying)
 		excluded_keep_found(pass);
 	if (!err && pass->discards)

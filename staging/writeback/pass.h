@@ -8,7 +8,9 @@
  *   commit_order.c    orders files, and renames of directories, by when they were closed or renamed
  *   temp_writes.c     meanwhile writes the files' content, side by side, to temporary files with hidden names
  *   commit_file.c     commits a file: gives it its real names and attributes
- *   removals.c        removes, last of all, and only as far as the barrier allows
+ * in_place.c        or appends to the file that is there, or overwrites it
+ * logs.c            gives logs their names while they are open, and lets them grow there
+ * removals.c        removes, last of all, and only as far as the barrier allows
  *   audit.c           for `down` and `out`: checks that what was committed is still there
  *   owner_access.c    keeps a plain user's files readable there until the job ends
  *
@@ -56,6 +58,7 @@ struct dirty_inode {
 	bool described, named, alive, in_scope, keeps_note;
 	bool young; /* it was noted while the nodes were being asked */
 	bool closed_young, was_in_flux;
+	bool is_shown; /* it is an open log, and grows under its own name */
 	/* It is closed again and again, and counts as closed until its temporary file has failed to catch up. */
 	bool busy;
 
@@ -88,7 +91,7 @@ struct pace {
 	bool wants_room;   /* a writer waits, and nothing has become free since it began to */
 	bool wants_sweep;  /* a writer has waited since open files last made room */
 	bool express_asks; /* a flush of certain paths waits for the pass to end */
-	bool stopped;
+	bool started, stopped;
 	uint64_t freeings, sweeps;
 	struct waitq changed; /* any of these has, or a write has ended */
 	uint64_t written_bytes, written_files;
@@ -120,6 +123,7 @@ struct flush_pass {
 
 	/* Results */
 	struct message_list general_errors; /* that concern everything: a lost node, say */
+	int64_t logs_due_ns;		    /* when open files are to be looked at again; or 0 */
 	bool failed, again, has_open, interrupted;
 	bool transient_failure; /* something has failed for a cause that may go away by itself */
 	bool outrun;		/* a removal was held only because the mount kept changing */
@@ -269,6 +273,13 @@ void commit_files_finish(struct flush_pass *pass, struct dirty_inode **files, si
 int attrs_add_acls(struct queued_op *queued);
 /* Queues whatever makes the revision's attributes the dirty inode's. */
 void attrs_follow(struct flush_pass *pass, struct dirty_inode *inode, const struct backing_dentry *name);
+
+/* in_place.c. Before a pass: finds out what became of the blocks that were cut short. */
+void in_place_recover(void);
+
+/* logs.c and log_backups.c */
+void logs_run(struct flush_pass *pass);
+void log_backups_settle(struct flush_pass *pass);
 
 /* audit.c */
 void audit_run(struct flush_pass *pass);

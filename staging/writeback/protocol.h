@@ -16,7 +16,9 @@ struct inode_state {
 	uint64_t place, xattr_sum;
 	int32_t err; /* -ESTALE: it is gone */
 	uint16_t flags;
-	uint8_t is_open;
+	bool is_open : 1;
+	bool has_chosen_acls : 1;
+	bool appends : 1; /* it is open with O_APPEND */
 	uint8_t in_order; /* each change that has not been committed was closed in good order */
 };
 
@@ -57,6 +59,11 @@ struct locate_req {
 	uint32_t revision, unused;
 };
 
+/* A struct backing_use, whose name is the payload. The reply says for how many nanoseconds the look counts. */
+struct look_req {
+	uint64_t kind, dir, ino;
+};
+
 struct small_req {
 	uint32_t count, flags; /* the flags are those of the worker's request */
 };
@@ -87,7 +94,8 @@ struct write_piece_req {
 	X(150, WB_WAKE, nothing, nothing, 0)                         \
 	X(151, WB_HURRY, nothing, number_rep, RPC_UNHELD | RPC_SLOW) \
 	X(152, WB_LOCATE, locate_req, nothing, 0)                    \
-	X(153, WB_RECHECK, ino_req, nothing, RPC_UNHELD | RPC_SLOW)
+	X(153, WB_RECHECK, ino_req, nothing, RPC_UNHELD | RPC_SLOW)  \
+	X(154, WB_LOOK, look_req, number_rep, RPC_UNHELD | RPC_SLOW)
 
 /*
  * To a home: see changelog.h. The payloads, of the request -> of the reply:
@@ -108,7 +116,8 @@ struct write_piece_req {
 	X(167, WB_COUNT_DIRTY, nothing, dirty_count, 0) \
 	X(168, WB_REWRITE, ino_req, nothing, 0)         \
 	X(169, WB_HOLD, ino_req, nothing, 0)            \
-	X(170, WB_RELEASE, ino_req, nothing, 0)
+	X(170, WB_RELEASE, ino_req, nothing, 0)         \
+	X(171, WB_IS_NOTED, change_ack, nothing, 0)
 
 /*
  * To the nodes that move data:

@@ -29,6 +29,9 @@ static bool is_needed(struct flush_pass *pass, const struct backing_dentry *name
 
 	if (S_ISDIR(name->type) || dirty_inode_is_gone(inode) || !revision_latest(name->ino, &latest))
 		return false;
+	/* It is to be set aside, and not hidden. */
+	if (latest.flags & REVISION_UNREAD && inode->described && !inode->alive && !inode->state.is_open)
+		return false;
 	/* A link can be made anew, but one from before the job must outlast an excluded name. */
 	if (!S_ISREG(name->type) && !(inode->alive && revision_was_found(&latest)))
 		return false;

@@ -64,6 +64,9 @@ void copier_end(struct worker_channel *channel);
 /* In a handler: the directory after `head_len` bytes of payload, or NULL. Borrowed. */
 const char *content_dir(const struct rpc *call, size_t head_len);
 
+/* Zeros at the end do not count, since an object may end before its chunk does. Odd, and so no special value. */
+uint64_t chunk_sum(const char *data, size_t len);
+
 /* Those that turn out not to be small get -E_LARGE. */
 void small_write(struct temp_file **temps, size_t count);
 void large_write(struct temp_file *temp);

@@ -100,13 +100,14 @@ static void promote(struct temp_file *temp, const struct write_member *member)
 
 /*
  * An open file may be closed unchanged. As the latest revision, its temporary file could then neither get a name nor
- * go.
+ * go. And whether a file is to be changed in place is decided when it has been closed.
  */
 static bool is_redundant(const struct temp_file *temp, const struct write_member *member)
 {
 	struct revision latest;
 
-	return member->was_open && revision_latest(temp->ino, &latest) && latest.version == temp->version;
+	return member->was_open && revision_latest(temp->ino, &latest) &&
+	       (latest.version == temp->version || latest.version == VERSION_PARTIAL || latest.stamp.nlink > 1);
 }
 
 static void run_write(void *arg)
@@ -324,6 +325,13 @@ static bool is_open_with_data(const struct dirty_inode *file)
 	return index_has_dir(list_first(&file->entries, struct dirty_entry, of_target)->dir->ino);
 }
 
+/* A file that only grows will be appended to, so it needs a temporary file only to make room. */
+static bool only_grows(const struct dirty_inode *file)
+{
+	return file->is_shown || (file->state.appends && !(file->state.flags & INODE_CUT) &&
+				  revision_latest(file->ino, &(struct revision){ 0 }));
+}
+
 static void write_open(struct flush_pass *pass, struct dirty_inode **files, size_t count, bool waits)
 {
 	struct temp_write *write = write_start(pass, files, count);
@@ -333,7 +341,8 @@ static void write_open(struct flush_pass *pass, struct dirty_inode **files, size
 	if (!waits || !write_await(pass, write))
 		count = 0;
 	for (size_t i = 0; i < count; i++)
-		if (write->temps[i].err && write->temps[i].err != -ESTALE)
+		if (write->temps[i].err && write->temps[i].err != -ESTALE &&
+		    !(write->temps[i].err == -EACCES && write->temps[i].stays_private))
 			pass_set_status(pass, &files[i]->status, FAILED, write->temps[i].err);
 		else if (write->temps[i].whole)
 			pass_set_status(pass, &files[i]->status, AGAIN, 0);
@@ -348,9 +357,10 @@ void writes_for_open_files(struct flush_pass *pass)
 	struct dirty_inode **files = pass_pick(pass, is_open_with_data, NULL, &count);
 
 	for (size_t i = 0; i < count; i++, pass_yield())
-		if (waits ? writes_await_file(pass, files[i]->ino)
-			  : pass->temps_due && !writes_include(files[i]->ino) &&
-				    files[i]->note.first_ns + LONG_OPEN_NS <= realtime_ns())
+		if ((sweeps || !only_grows(files[i])) &&
+		    (waits ? writes_await_file(pass, files[i]->ino)
+			   : pass->temps_due && !writes_include(files[i]->ino) &&
+				     files[i]->note.first_ns + LONG_OPEN_NS <= realtime_ns()))
 			files[due++] = files[i];
 	for (size_t done = 0; done < due && !pass_should_end(pass); done += OPEN_GROUP_MOST)
 		write_open(pass, files + done, MIN(due - done, OPEN_GROUP_MOST), waits);

@@ -10,6 +10,7 @@
  *   rate      reads and writes together move so many KiB a second
  *   delay     opening, listing, reading, writing, flushing and renaming each take so many microseconds more
  *   lookup    and so does looking at a file by its name
+ *   lookups   looking at a file by its name is logged too
  *   attributes   changes of modes and times are logged too
  *   seeks     questions about holes are answered and logged, if this is there before the first
  *   hang      reads and writes wait
@@ -116,6 +117,8 @@ static int do_getattr(const char *path, struct stat *st, struct fuse_file_info *
 
 	if (!file && (err || !S_ISDIR(st->st_mode)))
 		linger("lookup");
+	if (!file && setting("lookups"))
+		record("lookup", path, "");
 	if (setting("seconds"))
 		st->st_atim.tv_nsec = st->st_mtim.tv_nsec = st->st_ctim.tv_nsec = 0;
 	return err;

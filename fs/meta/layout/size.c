@@ -369,6 +369,7 @@ int size_set_locked(struct file *file, uint64_t size, int64_t time_ns)
 		err = inode_begin(file->ino, &inode, DB_FREES);
 	if (err)
 		return err;
+	inode.flags |= has_backing() && size < inode.attr.size ? INODE_CUT : 0;
 	inode.attr.size = size;
 	inode.flags &= ~(INODE_BACKED | (size ? 0 : INODE_TORN | INODE_STOPPED));
 	inode.flags |= file->nr_writable ? INODE_TORN : 0;

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from subprocess import DEVNULL
@@ -19,6 +19,7 @@ from safety_tree import NAMES
 from harness import signals
 from harness.agent import Agent
 from harness.files import MIB
+from harness.host import wait_until
 from harness.job import Job
 from harness.runs import Passes
 from harness.staging import worker_of
@@ -67,6 +68,7 @@ class Machine:
         self.versions, self.permissions = Versions(), Permissions(directory / "twin")
         self.state, self.program, self.run, self.held = "none", None, None, {}
         self.backing, self.settled, self.passes = False, True, None
+        self.watched, self.unseen, self.no_logs = False, set(), set()
         self.outside.mkdir()
         safety_tree.populate(self.case, self.whole_content)
         for name in (".", "d", *NAMES):
@@ -83,6 +85,8 @@ class Machine:
         case = {os.path.relpath(name, "case"): entry for name, entry in self.found.items()
                 if Path(name).is_relative_to("case")}
         self.versions.check_outside(self.found, case)
+        for name in self.held.keys() & self.no_logs & case.keys() if backed(self) else ():
+            assert case[name].content != self.held[name], f"the open {name} passes for a finished one"
         self.permissions.check(case, self.settled)
         self.permissions.check_copies(self.found, self.versions)
         check_access_times(case, self.versions.work)
@@ -98,6 +102,7 @@ class Machine:
             self.program.kill()
         self.job.destroy()
         os.umask(0o022)
+        os.environ.pop("STAGEFS_TEST_WATCH_MS", None)
 
     # What the steps are made of.
 
@@ -168,6 +173,10 @@ class Machine:
         os.umask(mask)
 
     def up_options(self):
+        """A cache sees a colleague's change at once, or else as late as can be: never."""
+        self.watched, self.unseen, self.touched = self.backing and no_job(self) and self.chance(0.6), set(), set()
+        os.environ["STAGEFS_TEST_WATCH_MS"] = "0" if self.watched else "-1"
+        self.say("STAGEFS_TEST_WATCH_MS =", os.environ["STAGEFS_TEST_WATCH_MS"])
         return [*self.job.options, "--log", self.job.logs, *["--resume"] * stopped(self),
                 *["--backing", self.case] * self.backing, *["--exclude", "*.tmp"] * self.excludes]
 
@@ -431,9 +440,23 @@ class Machine:
             (self.mount() / parent).mkdir()
             self.permissions.make(parent)
 
+    def await_edit(self, name):
+        def content(top):
+            with suppress(FileNotFoundError):
+                return (top / name).read_bytes()
+
+        self.unseen.remove(name)
+        self.flush()
+        wait_until(lambda: {*map(content, self.job.mounts)} == {content(self.case)}, f"the mounts show their {name}")
+        if content(self.case):
+            self.versions.take_in(name, content(self.case))
+
     def look(self, name):
         """Reads a file that is about to be changed, and returns its content, or None if there is none."""
         self.make_parent(name)
+        if name in self.unseen:
+            self.await_edit(name)
+        self.touched.add(name)
         self.unflushed.add(name)
         self.modes.pop(name, None)
         self.settled &= not self.backing
@@ -465,6 +488,7 @@ class Machine:
             self.permissions.make(name, mode, name in self.vacated or bool(self.versions.seen[name]))
         self.versions.put(name, version, old)
         self.held[name] = version
+        (self.no_logs.discard if name == "log" or flag == "O_APPEND" else self.no_logs.add)(name)
         self.do("fd = globals()[name] = os.open(path, os.O_WRONLY | os.O_CREAT | flag, mode)\nos.write(fd, data)",
                 name=f"fd of {name}", path=str(path), flag=getattr(os, flag), mode=mode, data=data)
         if self.chance(0.65):
@@ -524,6 +548,9 @@ class Machine:
     def edit_outside(self):
         name, how = self.random.choice(NAMES), self.random.choice(["write", "append", "replace", "remove", "chmod"])
         path = self.case / name
+        # What the job has written stays on the mount if they remove it, and a scratch file is the job's own affair.
+        if backed(self) and self.watched and (self.is_scratch(name) or (how == "remove" and name in self.touched)):
+            return
         # Nothing can notice a write that falls between a comparison and a rename.
         if backed(self) and name in self.unflushed:
             self.flush()
@@ -532,6 +559,10 @@ class Machine:
         old = self.found[f"case/{name}"].content if f"case/{name}" in self.found else b""
         content = self.whole_content(old if how == "append" else b"")
         self.say(f"outside: {how} {path}", label(content) if how not in ("remove", "chmod") else "")
+        if self.backing and how == "append" and not no_job(self):
+            self.versions.appended.append((old, content[len(old):]))
+        if backed(self) and self.watched:
+            self.unseen.add(name)
         if how in ("replace", "remove"):
             path.unlink(missing_ok=True)
         is_another_file = not path.exists()

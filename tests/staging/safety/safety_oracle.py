@@ -6,7 +6,8 @@
 3. A copy is never more open, or less the project's, than the user chose.
 
 Every write makes a version that differs from all others. A file holds a version if it starts with it, since a file that
-only grew may replace its own beginning.
+only grew may replace its own beginning. Where the job and a colleague both append, each one's part may lie among the
+other's.
 """
 
 import re
@@ -18,10 +19,6 @@ from safety_tree import ACL_OWNING_GROUP, NAMES, OLD_ACCESS_S, Rights, make_dire
 
 def label(version):
     return b"+".join(dict.fromkeys(re.findall(rb"v\d+(?= )", version))).decode()
-
-
-def holds(contents, version):
-    return any(content and content.startswith(version) for content in contents)
 
 
 def is_private(rights):
@@ -43,6 +40,7 @@ class Versions:
         self.owed = {}  # {whole version: name}: it must be outside somewhere
         self.successors = []  # (name, version, the versions that it may replace if it is whole)
         self.at_name = {}
+        self.appended = []  # (what a colleague found, what they appended), while a cache had the file
         self.start_job()
 
     def start_job(self):
@@ -52,14 +50,31 @@ class Versions:
         self.unconfirmed = set()  # versions whose copies do not count as saved
         self.given_up = set()  # early ones that the job has removed or renamed, so that their copies may go
 
+    def holds(self, contents, version):
+        def without_theirs(content):
+            for _, piece in (row for row in self.appended if version.startswith(row[0]) and row[1] not in version):
+                content = content.replace(piece, b"", 1)
+            return content
+
+        return any(content and (content.startswith(version) or without_theirs(content).startswith(version))
+                   for content in contents)
+
     def within(self, content):
-        return {version for version in self.serials if holds([content], version)}
+        return {version for version in self.serials if self.holds([content], version)}
 
     def close(self, version):
         self.serials.setdefault(version, len(self.serials))
 
     def read(self, name, content):
         self.seen[name] |= self.within(content)
+
+    def take_in(self, name, content):
+        """The mount now shows what a colleague has made of the file, which stands for all that it holds."""
+        held = self.within(content)
+        self.close(content)
+        if any([self.work.pop(version) for version in held if self.work.get(version) == name]):
+            self.work[content] = name
+        self.read(name, content)
 
     def put(self, name, version, old, is_work=True):
         """The job writes or renames `version` to a name that had `old`."""
@@ -85,7 +100,7 @@ class Versions:
 
     def _note_arrivals(self, contents, at_name):
         for version in {*self.serials, *(version for _, version, _ in self.successors)} - self.arrived:
-            if holds(contents, version):
+            if self.holds(contents, version):
                 self.arrived.add(version)
                 if version in self.serials:
                     self.owed[version] = self.work.get(version, "a file")
@@ -98,7 +113,7 @@ class Versions:
             if old in replaced:
                 # What was kept for the sake of a torn file is needed only until the name has a later whole one.
                 later = [new for new in self.within(self.at_name.get(name)) if self.serials[new] > self.serials[old]]
-                if later or (version in self.serials and holds(in_case, version)):
+                if later or (version in self.serials and self.holds(in_case, version)):
                     return True
         return False
 
@@ -106,21 +121,21 @@ class Versions:
         contents, in_case = ([entry.content for entry in found.values()] for found in (outside, case))
         self._note_arrivals(contents, {name: case[name].content for name in NAMES if name in case})
         self.release([version for version in self.owed if self._is_superseded(version, in_case)])
-        self.release([version for version in self.given_up if not holds(contents, version)])
+        self.release([version for version in self.given_up if not self.holds(contents, version)])
         for version, name in self.owed.items():
-            assert holds(contents, version), f"replaced without a copy: {label(version)} of {name}"
+            assert self.holds(contents, version), f"replaced without a copy: {label(version)} of {name}"
 
     def check_mount(self, mount):
         """What is unsaved is still there, under whatever name."""
         for version, name in self.unsaved().items():
-            assert holds(mount.values(), version), f"replaced on the mount: the unsaved {label(version)} of {name}"
+            assert self.holds(mount.values(), version), f"replaced on the mount: the unsaved {label(version)} of {name}"
         self.work = {content: name for name, content in mount.items() if content in self.work}
         for name, content in mount.items():
             self.read(name, content)
 
     def check_saved(self, outside, chosen, when):
         for version, name in self.work.items():
-            assert not chosen(version, name) or holds([entry.content for entry in outside.values()], version), (
+            assert not chosen(version, name) or self.holds([entry.content for entry in outside.values()], version), (
                 f"not saved {when}: {label(version)} of {name}")
 
 

@@ -10,3 +10,15 @@ def start_on_pfs(pfs, start_job, cleanup):
         return job
 
     return start
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Each use of the mount that reaches a daemon looks at the backing directory."""
+    monkeypatch.setenv("STAGEFS_TEST_WATCH_MS", "0")
+
+
+@pytest.fixture
+def unwatched(monkeypatch):
+    """The job acts as in the moment before it sees what someone else has changed, however long the test takes."""
+    monkeypatch.setenv("STAGEFS_TEST_WATCH_MS", "-1")

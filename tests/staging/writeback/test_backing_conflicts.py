@@ -11,6 +11,8 @@ from harness.backing import backing, flush, names, shell, unmarked
 from harness.files import MIB, noise
 from harness.staging import big, kill, temps, texts, write
 
+pytestmark = pytest.mark.usefixtures("unwatched")
+
 
 @pytest.mark.parametrize("ours, theirs, after", [
     ("echo ours > f", "f", {"f": "ours\n", "f.conflict": "new"}),

@@ -13,6 +13,8 @@ from harness.host import HERE
 from harness.namespaces import Namespace
 from harness.staging import big, kill, stage, temps, texts, write
 
+pytestmark = pytest.mark.usefixtures("unwatched")
+
 
 def write_results(start_job, home):
     write(home, {"run/input": "input"})

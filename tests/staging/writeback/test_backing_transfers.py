@@ -11,6 +11,8 @@ from harness.files import MIB, noise, opened
 from harness.host import wait_until
 from harness.staging import describe, kill, stage, texts, write
 
+pytestmark = pytest.mark.usefixtures("unwatched")
+
 
 @pytest.mark.parametrize("options", [[], ["--replicate"], ["--replicate", "--verify"]])
 def test_staging_a_tree_in_to_its_own_place_changes_nothing(start_job, home, options):

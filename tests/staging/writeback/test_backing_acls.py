@@ -1,0 +1,83 @@
+"""POSIX ACLs on a cache are those of its directory, and `df` counts what that holds as free."""
+
+import os
+
+import pytest
+
+from harness import files
+from harness.backing import flush, shell
+from harness.files import MIB, noise
+from harness.host import HERE, wait_until
+from harness.security import NEEDS_STRANGER, STRANGER, Stranger
+from harness.staging import write
+
+BEFORE = """echo 1 > shared; chmod 600 shared; setfacl -m u:4242:rw shared; echo 2 > plain
+            mkdir project; setfacl -d -m u:4343:rw,g::r,o::- project; echo 3 > project/old"""
+
+
+def acls(top):
+    paths = sorted(str(path.relative_to(top)) for path in top.rglob("*"))
+    return HERE.run("getfacl", "-n", *paths, cwd=top).stdout
+
+
+@pytest.mark.parametrize("script", [
+    "cp -p shared copy; cp -p plain project/plain; cp -a project twin; cp -p shared plain",
+    "setfacl -m u:5:r,g:6:- plain; setfacl -b shared; chmod g-w project/old; echo more > project/old",
+    "echo 4 > project/new; mkdir project/sub; echo 5 > project/sub/f; mkfifo project/pipe; echo 6 > shared",
+    "setfacl -k project; echo 4 > project/new; mkdir project/sub; echo 5 > project/sub/f",
+    "mkdir d d/sub; echo 4 > d/before; echo 5 > d/sub/f; setfacl -d -m u:7:rwx d; echo 6 > d/after",
+    "setfacl -x u:4242 shared; setfacl -m u:8:r shared; echo 4 >> shared; setfacl -m u:9:r project",
+])
+def test_the_mount_and_its_directory_get_the_acls_that_a_local_one_does(start_job, home, scratch, script):
+    twin = HERE.mkdir(scratch / "twin")
+    for top in (home, twin):
+        HERE.run("sh", "-ec", BEFORE, cwd=top)
+    job = start_job(2, "--backing", home)
+    assert acls(job.mounts[0]) == acls(twin)
+    shell(job, script, 1)
+    HERE.run("sh", "-ec", script, cwd=twin)
+    assert acls(job.mounts[0]) == acls(job.mounts[1]) == acls(twin)
+    assert flush(job) == "" and acls(home) == acls(twin)
+
+
+def test_where_an_acl_cannot_be_kept_nobody_gains_by_that(start_on_pfs, pfs):
+    job = start_on_pfs(1)
+    pfs.set(setxattr=95)
+    shell(job, """echo 1 > mask; chmod 600 mask; setfacl -m u:4242:rw mask
+                  echo 2 > denied; chmod 644 denied; setfacl -m u:4242:- denied""")
+    assert "did not take some ACLs" in flush(job)
+    assert [(pfs.backing / name).stat().st_mode & 0o777 for name in ("mask", "denied")] == [0o600, 0o600]
+
+
+@pytest.mark.root(NEEDS_STRANGER)
+def test_other_users_get_what_an_acl_says_and_no_more(start_job, home):
+    stranger = Stranger(HERE)
+    job = start_job(2, "--backing", home, "--allow-other")
+    shell(job, f"""chmod 755 .; echo 1 > given; chmod 600 given; setfacl -m u:{STRANGER}:r given
+                   echo 2 > denied; chmod 644 denied; setfacl -m u:{STRANGER}:- denied""")
+    given, denied = job.mounts[1] / "given", job.mounts[1] / "denied"
+    assert stranger.run("cat", given).stdout == "1\n"
+    assert stranger.is_denied("cat", denied)
+    stranger.run("setfacl", "-b", denied, status=1)
+    shell(job, f"setfacl -m u:{STRANGER}:-,u:4242:r given")
+    assert stranger.is_denied("cat", given)
+
+
+def test_df_counts_only_what_is_still_to_be_written_back(start_job, home):
+    def used_mib(mount):
+        space = os.statvfs(mount)
+        assert space.f_blocks * space.f_frsize == 16 * MIB
+        return round((space.f_blocks - space.f_bavail) * space.f_frsize / MIB)
+
+    write(home, {"input": noise(12 * MIB)})
+    job = start_job(2, "--backing", home, "--capacity", "8M", "--exclude", "*.tmp")
+    shell(job, "cat input > /dev/null", 1)
+    assert used_mib(job.mounts[0]) == 0
+    write(job.mounts[1], {"scratch.tmp": noise(2 * MIB)})
+    with files.opened(job.mounts[0] / "result") as fd:
+        os.write(fd, noise(3 * MIB))
+        assert used_mib(job.mounts[0]) == used_mib(job.mounts[1]) == 5
+    flush(job)
+    assert used_mib(job.mounts[1]) == 2
+    shell(job, "rm scratch.tmp")
+    wait_until(lambda: used_mib(job.mounts[1]) == 0, "all is free")
