@@ -13,7 +13,7 @@ from pathlib import Path
 from subprocess import DEVNULL
 
 import safety_tree
-from safety_oracle import Permissions, Versions, check_access_times, holds, label
+from safety_oracle import Permissions, Versions, check_access_times, label
 from safety_tree import NAMES
 
 from harness import signals
@@ -380,7 +380,7 @@ class Machine:
         for name in self.removed if "--delete" in options else []:
             places = [entry.content for path, entry in self.found.items() if Path(name).is_relative_to(part) and
                       fnmatch(path, f"case/{name}") | fnmatch(path, f"case/*.stagefs-*.{Path(name).name}.kept")]
-            doomed = {version for version in self.versions.seen[name] if holds(places, version)}
+            doomed = {version for version in self.versions.seen[name] if self.versions.holds(places, version)}
             self.versions.release(doomed)
             # What lives on under another name is then the job's to save.
             for other, version in mount.items():
