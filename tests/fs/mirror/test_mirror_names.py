@@ -33,6 +33,7 @@ def test_bad_uses_of_the_option_are_refused(scratch, start_job):
     assert "--copies 1" in stagectl("up", *job.options, *COPIES, "--resume", status=1).stderr
 
 
+@pytest.mark.concurrent
 def test_the_partner_has_every_record_through_renewals_and_restarts(start_job, scratch):
     def churn(number, mount):
         path = mount / f"d{number % 3}/churn{number}"
@@ -80,7 +81,7 @@ def test_nothing_shows_before_the_partner_has_it(start_job):
     assert protection(job)[0]
 
 
-@pytest.mark.parametrize("fault", ["dead", "silent"])
+@pytest.mark.parametrize("fault", ["dead", pytest.param("silent", marks=pytest.mark.medium)])
 def test_a_copy_that_fell_behind_is_on_record_until_it_has_caught_up(start_job, fault):
     def go_on():
         assert protection(job) == (False, ["behind", None, "current"]) and is_current(job, 0)
@@ -101,6 +102,7 @@ def test_a_copy_that_fell_behind_is_on_record_until_it_has_caught_up(start_job, 
     assert is_current(job, 0) and "unprotected" in copied_names(job, 0)
 
 
+@pytest.mark.medium
 def test_a_copy_stays_behind_when_its_node_dies_before_the_partner_is_back(start_job):
     job = start_job(3, *COPIES, *SHORT)
     with stopped(job.pids[1]):
@@ -113,6 +115,7 @@ def test_a_copy_stays_behind_when_its_node_dies_before_the_partner_is_back(start
     assert is_current(job, 0) and "unprotected" in copied_names(job, 0)
 
 
+@pytest.mark.medium
 def test_without_a_witness_no_change_is_acknowledged_and_all_can_be_saved(start_job, scratch):
     job = start_job(2, *COPIES)
     top = job.mounts[0]
@@ -123,7 +126,7 @@ def test_without_a_witness_no_change_is_acknowledged_and_all_can_be_saved(start_
                    lambda: (top / "results/f").unlink(), lambda: (top / "file").touch()):
         assert error_of(change) == "EIO"
     assert "changes are refused" in job.stagectl("status", top, status=1).stdout
-    job.stagectl("out", top / "results", scratch / "out", status=None)
+    job.stagectl("out", top / "results", scratch / "out")
     assert (scratch / "out/f").read_text() == "kept" and is_current(job, 0)
     resume(job)
     once_back((top / "later").mkdir)
@@ -131,6 +134,7 @@ def test_without_a_witness_no_change_is_acknowledged_and_all_can_be_saved(start_
     assert_copied(job, 0)
 
 
+@pytest.mark.medium
 def test_a_node_that_is_cut_off_acknowledges_nothing(start_job, make_cluster):
     cluster = make_cluster(3)
     job = start_job(cluster, *COPIES, *SHORT)
