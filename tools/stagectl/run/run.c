@@ -20,6 +20,9 @@
 #include "fs/control/jobs.h"
 #include "tools/stagectl/command.h"
 
+/* To bring the lost nodes back on the same hosts. */
+#define MOST_TRIES 2
+
 static struct {
 	const struct run_plan *plan;
 	struct time_limit limit;
@@ -245,9 +248,14 @@ static bool place_lost_nodes(void)
 /* A node that gets no spare is tried on its own host. A spare may have failed too, and then the next has its turn. */
 static bool restore_nodes(void)
 {
-	for (bool first = true; loss_count() && may_start(); first = false) {
-		if (!place_lost_nodes() && !first)
+	for (int tries = 0; loss_count() && may_start(); tries++) {
+		if (place_lost_nodes())
+			tries = 0;
+		if (tries == MOST_TRIES)
 			return false;
+		/* A daemon that has just been killed may still hold its store. */
+		if (tries)
+			sleep(1);
 		bring_up(true);
 		hosts_learn(run.plan->mount);
 		loss_look_now(run.given_up);
