@@ -13,8 +13,8 @@
 
 /* The tree may be huge, and the job's time is running out. */
 #define MOST_DIRS 256
+#define LEAST_DIRS 8
 #define SEARCH_NS NS_PER_S
-#define PATIENCE_NS (2 * SEARCH_NS)
 
 static struct {
 	json_t *paths; /* as json_bytes(); at most REPORT_MOST_LINES */
@@ -94,7 +94,7 @@ static void search(void *arg)
 	forget_the_gone();
 	dirs[0] = xstrdup(job.backing_path);
 	for (size_t i = 0; i < nr_dirs; i++) {
-		if (!i || time_left_ns(deadline_ns))
+		if (i < LEAST_DIRS || time_left_ns(deadline_ns))
 			look_in(dirs[i], dirs, &nr_dirs);
 		free(dirs[i]);
 	}
@@ -110,7 +110,7 @@ void leftovers_report(json_t *warnings)
 		fiber_spawn(search, NULL);
 	}
 	if (found.searching)
-		waitq_wait(&found.searched, awake_ns() + PATIENCE_NS);
+		waitq_wait(&found.searched, awake_ns() + job.timeout_ns);
 	for (size_t i = 0; i < json_array_size(found.paths); i++) {
 		char *path = json_bytes_dup(json_array_get(found.paths, i));
 		char *line = xasprintf("%s is another job's temporary file%s%s", path,

@@ -9,7 +9,7 @@
 
 /* For each name that a listing finds in the directory at this absolute path. */
 void leftovers_note(const char *dir, const char *name);
-/* At the flusher, when the job ends: looks for more, and appends a line for each. Waits for a second or so at most. */
+/* At the flusher, when the job ends: looks for more, and appends a line for each. Waits, for the timeout at most. */
 void leftovers_report(json_t *warnings);
 
 #endif

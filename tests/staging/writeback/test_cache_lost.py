@@ -26,10 +26,11 @@ def cached_on_node_2(start_job, home, *names):
 
 def test_files_are_read_and_changed_without_the_node_and_its_old_bytes_never_return(start_job, home, scratch):
     job = cached_on_node_2(start_job, home, "read", "patched", "replaced", "appended")
-    here, back = job.mounts[1], job.mounts[2]
+    here, back = job.mounts[0], job.mounts[2]
     patched = DATA[:MIB] + b"new" + DATA[MIB + 3:]
-    with open(job.mounts[0] / "patched", "rb", buffering=0) as early:
-        assert early.read(1) == DATA[:1]
+    # Such a descriptor bypasses the kernel's cache, and keeps its node's map of the file.
+    with open(job.mounts[1] / "patched", "r+b", buffering=0) as early:
+        assert early.read() == DATA
         kill(job, 2)
         with open(here / "read", "rb") as file:
             assert os.lseek(file.fileno(), 0, os.SEEK_DATA) == 0 and file.read() == DATA
