@@ -55,7 +55,8 @@ RESULTS = {
                               "results/step1/checkpoint.tmp": None, "case/checkpoint.tmp": None},
     "restarts.md": {"case/checkpoint": "3", "case/checkpoint.prev": None},
     "python.md": {"model/weights": "3 venv"},
-    "lost-node.md": {"saved/a": "one", "saved/b": "two", "rescued/a": "one", "rescued/b": "two"},
+    "lost-node.md": {"saved/a": "one", "saved/b": "two", "rescued/a": "one", "rescued/b": "two",
+                     "restarted/answer": "42"},
     "messages.md": {"results/answer": "42"},
 }
 
