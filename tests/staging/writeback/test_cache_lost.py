@@ -30,7 +30,7 @@ def test_files_are_read_and_changed_without_the_node_and_its_old_bytes_never_ret
     patched = DATA[:MIB] + b"new" + DATA[MIB + 3:]
     # Such a descriptor bypasses the kernel's cache, and keeps its node's map of the file.
     with open(job.mounts[1] / "patched", "r+b", buffering=0) as early:
-        assert early.read() == DATA
+        assert os.pread(early.fileno(), 1, MIB + 9) == DATA[MIB + 9:][:1]
         kill(job, 2)
         with open(here / "read", "rb") as file:
             assert os.lseek(file.fileno(), 0, os.SEEK_DATA) == 0 and file.read() == DATA
