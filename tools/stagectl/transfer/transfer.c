@@ -330,11 +330,14 @@ static void drop_stage_ins(struct pair_list *list)
 	size_t kept = 0;
 
 	for (size_t i = 0; i < list->count; i++) {
-		if (list->pairs[i].flags & PAIR_OUT) {
-			list->pairs[kept++] = list->pairs[i];
+		const struct typed_pair pair = list->pairs[i];
+
+		list->pairs[i] = (struct typed_pair){ 0 };
+		if (pair.flags & PAIR_OUT) {
+			list->pairs[kept++] = pair;
 		} else {
-			free(list->pairs[i].source);
-			free(list->pairs[i].target);
+			free(pair.source);
+			free(pair.target);
 		}
 	}
 	list->count = kept;
