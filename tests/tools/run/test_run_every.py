@@ -225,7 +225,7 @@ def test_markers_follow_their_data_and_trouble_is_told_once(pfs, job):
     pfs.set(write=errno.EDQUOT)
     write(job.other, {"step/data": "data"})
     write(job.work, {"flat": "data", "step/DONE": "", "DONE": ""})
-    wait_until(lambda: "step/data" in job.log.read_text(), "the failure is told")
+    wait_until(lambda: job.log.read_text().count("Disk quota exceeded") == 2, "the failures are told")
     job.passes(2)
     assert not [name for name in os.listdir(pfs.backing) if not name.startswith(".stagefs-")]
     pfs.start_log()
