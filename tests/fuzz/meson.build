@@ -14,7 +14,7 @@ if get_option('c_args').contains('-fsanitize=fuzzer-no-link')
   endforeach
 
   # These have all of stagefsd's code. Of the two main()s, libFuzzer's comes first.
-  foreach name : ['control', 'messages']
+  foreach name : ['control', 'messages', 'rebuild']
     fuzzers += executable(name, name + '.c', 'daemon.c',
       objects: stagefsd.extract_all_objects(recursive: false),
       dependencies: [control_dep, launch_dep, mount_dep, staging_dep, prefetch_dep, writeback_dep, rescue_dep],
