@@ -39,6 +39,7 @@ struct job {
 	uint32_t own_home;	 /* the home of the inodes that this node makes */
 	uint32_t incarnation;	 /* how often this node's store has been opened */
 	int64_t timeout_ns;	 /* how long a silent node is waited for */
+	int64_t vacant_ns;	 /* for how long, at least, this node had no daemon before this one */
 	enum layout root_layout; /* of a new file system */
 	uint64_t capacity_bytes; /* the most that this node stores; 0 for what the disk allows */
 	uint32_t fan_out;	 /* the most groups of a broadcast; 0 for the default */

@@ -17,12 +17,14 @@ enum node_state {
 	NODE_DEAD,   /* no daemon is at its address */
 };
 
-/* These three do not wait. */
+/* These four do not wait. */
 enum node_state node_state(uint32_t node);
 static inline bool node_is_lost(uint32_t node)
 {
 	return node_state(node) != NODE_UP;
 }
+/* For how long it has been known to be dead; else 0. */
+int64_t node_dead_for_ns(uint32_t node);
 /* Whether it is lost, or has left a call and a ping unanswered for a tenth of the timeout (at most a second). */
 bool node_is_quiet(uint32_t node);
 

@@ -78,6 +78,11 @@ enum node_state node_state(uint32_t node)
 	return find(node) ? find(node)->state : NODE_UP;
 }
 
+int64_t node_dead_for_ns(uint32_t node)
+{
+	return node_state(node) == NODE_DEAD ? monotonic_ns() - find(node)->lost_ns : 0;
+}
+
 bool node_is_quiet(uint32_t node)
 {
 	return find(node) && (find(node)->state != NODE_UP || find(node)->silent_ticks >= QUIET_TICKS);
@@ -113,7 +118,7 @@ static void lose(struct peer *peer, enum node_state state, const char *why)
 		return;
 	log_error("cannot reach node %u (%s): %s", peer->node, job.nodes[peer->node].host, why);
 	peer->state = state;
-	peer->awaited_ns = monotonic_ns();
+	peer->awaited_ns = peer->lost_ns = monotonic_ns();
 	waitq_wake_all(&peer->changed);
 	list_for_each(hooks, &peers.hooks, struct node_hooks, link)
 		if (hooks->lost)

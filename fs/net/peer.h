@@ -26,7 +26,7 @@ struct peer {
 	struct timer tick;
 	unsigned int silent_ticks, nr_moves;
 	bool pinging;
-	int64_t heard_ns, awaited_ns;
+	int64_t heard_ns, awaited_ns, lost_ns;
 	/* Its clock showed at least `clock_ms` at our `clock_read_ns`. */
 	uint32_t clock_ms;
 	int64_t clock_read_ns;

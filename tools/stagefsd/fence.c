@@ -83,7 +83,10 @@ static int serve_fence(struct control_call *call, json_t *args, json_t *reply)
 bool fence_node_answers(uint32_t number)
 {
 	/* The first may only find that an old connection has ended. */
-	return !rpc_ask(number, OP_PING, NULL, NULL) || !rpc_ask(number, OP_PING, NULL, NULL);
+	for (int tries = 0; tries < 2; tries++)
+		if (!rpc_ask(number, OP_PING, NULL, NULL))
+			return true;
+	return false;
 }
 
 bool fence_out(uint32_t number)
@@ -113,6 +116,7 @@ static int serve_give_up(struct control_call *call, json_t *args, json_t *reply)
 		return -EINVAL;
 	if (fence_node_answers((uint32_t)number) && !table_has_stand_in((uint32_t)number))
 		return json_object_set_new(reply, "answers", json_true());
+	json_object_set_new(reply, "vacant_ns", json_integer(node_dead_for_ns((uint32_t)number)));
 	json_object_set_new(reply, "partner_knows", json_boolean(fence_out((uint32_t)number)));
 	return json_object_set_new(reply, "epoch", json_integer(job.nodes[number].epoch));
 }

@@ -25,7 +25,7 @@ struct fetch {
 	uint32_t lender, disk, folder;
 	int store_fd, scratch_fd, folder_fd;
 	struct lent_object *objects; /* of that folder */
-	size_t count;
+	size_t count, room;
 	bool link_failed;
 	int err; /* the first; the others then stop */
 };
@@ -248,7 +248,10 @@ static int list_folder(struct fetch *fetch)
 		struct rpc call = { .req = &req, .out_cap = most * sizeof(*fetch->objects) };
 		int err;
 
-		fetch->objects = xrealloc(fetch->objects, (fetch->count + most) * sizeof(*fetch->objects));
+		if (fetch->count + most > fetch->room) {
+			fetch->room = fetch->count + most;
+			fetch->objects = xrealloc(fetch->objects, fetch->room * sizeof(*fetch->objects));
+		}
 		call.out = fetch->objects + fetch->count;
 		err = ask(fetch, OP_LEND_LIST, &call);
 		if (err)

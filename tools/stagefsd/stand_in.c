@@ -181,7 +181,7 @@ static int outdate_names(uint32_t ward, uint32_t epoch, struct reason *why)
 	return err ? reason_set(why, err, "cannot write to the store %s: %s", job.store_path, strerror(-err)) : 0;
 }
 
-static int launch(uint32_t ward, struct reason *why)
+static int launch(uint32_t ward, int64_t vacant_ns, struct reason *why)
 {
 	const uint32_t epoch = job.nodes[ward].epoch + 1;
 	json_t *table = table_write();
@@ -192,10 +192,10 @@ static int launch(uint32_t ward, struct reason *why)
 		err = outdate_names(ward, epoch, why);
 	crash_point("stand-in-recorded");
 	if (!err)
-		err = ask(json_pack("{s:s, s:o, s:O, s:o, s:i, s:o}", "step", "join", "secret",
-				    json_hex(job.secret, sizeof(job.secret)), "table", table, "resume_command",
-				    json_bytes(node.resume_command), "contact", (int)job.self, "lineage",
-				    json_deep_copy(fence_lineage())),
+		err = ask(json_pack("{s:s, s:I, s:o, s:O, s:o, s:i, s:o}", "step", "join", "vacant_ns",
+				    (json_int_t)vacant_ns, "secret", json_hex(job.secret, sizeof(job.secret)), "table",
+				    table, "resume_command", json_bytes(node.resume_command), "contact", (int)job.self,
+				    "lineage", json_deep_copy(fence_lineage())),
 			  NULL, why);
 	if (!err)
 		err = ask(json_pack("{s:s}", "step", "commit"), NULL, why);
@@ -257,6 +257,7 @@ static int check_copy(uint32_t ward, struct reason *why)
 /* The copy is judged first so as to give up no node in vain, and again when that can no longer go on without it. */
 static int replace_ward(uint32_t ward, struct reason *why)
 {
+	const int64_t vacant_ns = node_dead_for_ns(ward);
 	int err = check_copy(ward, why);
 
 	if (err)
@@ -264,7 +265,7 @@ static int replace_ward(uint32_t ward, struct reason *why)
 	end_running();
 	fence_out(ward);
 	err = check_copy(ward, why);
-	return err ? err : launch(ward, why);
+	return err ? err : launch(ward, vacant_ns, why);
 }
 
 static int serve_start_here(struct control_call *call, json_t *args, json_t *reply)

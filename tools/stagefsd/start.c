@@ -361,6 +361,7 @@ int order_join(const json_t *order, json_t *answer, struct reason *why)
 				   (uint32_t)json_get_int(order, "contact"), why, false };
 	int err = json_get_hex(order, "secret", job.secret, sizeof(job.secret)) ? 0 : refuse_order(why);
 
+	job.vacant_ns = MAX(json_get_int(order, "vacant_ns"), 0);
 	node.resume_command = json_get_bytes(order, "resume_command");
 	first_table = json_incref(json_object_get(order, "table"));
 	if (!err && (joining.contact >= job.nr_nodes || !table_read(joining.table)))

@@ -304,7 +304,7 @@ static int remind(void *arg, size_t node)
 
 void session_rejoin(void)
 {
-	int64_t leases_end_ns = monotonic_ns() + LEASE_NS + KERNEL_LETS_GO_NS;
+	int64_t leases_end_ns = monotonic_ns() - job.vacant_ns + LEASE_NS + KERNEL_LETS_GO_NS;
 
 	sessions.rejoined = sessions.in_grace = true;
 	terms_rejoin();

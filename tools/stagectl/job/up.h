@@ -35,6 +35,7 @@ struct start {
 	json_t *discoveries; /* for --resume: each member's answer to "discover" */
 	json_t *running;     /* to restart nodes: the running job's reply to "rejoin" */
 	json_t *evidence;    /* the evidence_sum() of each job with two copies in the discoveries, by its ID */
+	int64_t *vacated_ns; /* by node: since when one that was given up has had no daemon, or 0; or NULL for all */
 };
 
 extern struct start up;

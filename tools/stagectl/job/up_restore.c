@@ -18,8 +18,10 @@
 
 /* Each follows a change in which nodes are given up. */
 #define MOST_LOOKS 6
-#define FIRST_PAUSE_US 10000
-#define LAST_PAUSE_US 500000
+/* The pause between two looks at the job is such a share of the time so far, within these bounds. */
+#define PAUSE_SHARE 20
+#define LEAST_PAUSE_NS (10 * NS_PER_MS)
+#define MOST_PAUSE_NS NS_PER_S
 #define OBSTACLE_NS (5 * NS_PER_S)
 
 struct place {
@@ -224,6 +226,9 @@ static int give_up(struct spawned_node *contact, size_t node)
 			"answer",
 			node, partner_at(node)->member->host);
 	place->fenced = (uint32_t)json_get_int(contact->answer, "epoch");
+	if (!up.vacated_ns)
+		up.vacated_ns = xcalloc(plan.count, sizeof(*up.vacated_ns));
+	up.vacated_ns[node] = monotonic_ns() - json_get_int(contact->answer, "vacant_ns");
 	return 0;
 }
 
@@ -436,14 +441,16 @@ static char *find_obstacle(const json_t *status)
 int up_await_protection(void)
 {
 	struct job_handle *handle = job_just_started(&up.tag);
-	int64_t clear_ns = awake_ns(), pause_us = FIRST_PAUSE_US;
+	const int64_t began_ns = awake_ns();
+	int64_t clear_ns = began_ns;
 	int status = -1;
 	sigset_t none;
 
 	/* The spawner has blocked those that interrupt. */
 	sigemptyset(&none);
 	sigprocmask(SIG_SETMASK, &none, NULL);
-	for (; status < 0; pause_us = MIN(2 * pause_us, LAST_PAUSE_US)) {
+	while (status < 0) {
+		const int64_t pause_ns = MIN(MAX((awake_ns() - began_ns) / PAUSE_SHARE, LEAST_PAUSE_NS), MOST_PAUSE_NS);
 		json_t *reply = NULL;
 		struct reason why;
 		char *obstacle =
@@ -456,7 +463,7 @@ int up_await_protection(void)
 		else if (awake_ns() - clear_ns > job_timeout_ns(handle) + OBSTACLE_NS)
 			status = failure("the job runs, but is not protected: %s", obstacle);
 		if (status < 0)
-			usleep((useconds_t)pause_us);
+			usleep((useconds_t)(pause_ns / NS_PER_US));
 		free(obstacle);
 		json_decref(reply);
 	}

@@ -296,6 +296,12 @@ static int join(void)
 			 json_pack("{s:s, s:o, s:O, s:o, s:O?, s:O?}", "step", "join", "secret", job_secret(), "table",
 				   table, "resume_command", json_bytes(up.resume_command), "contact",
 				   json_object_get(up.running, "node"), "lineage", up_lineage()));
+	/* The leases that its last daemon gave have been running out since then. */
+	for (size_t i = 0; up.vacated_ns && i < up.nr_starting; i++)
+		if (up.vacated_ns[up.starting[i]->node])
+			spawner_tell(up.starting[i],
+				     json_pack("{s:I}", "vacant_ns",
+					       (json_int_t)(monotonic_ns() - up.vacated_ns[up.starting[i]->node])));
 	if (settle_round(spawner_await(&up.spawner)) != 0)
 		return SPAWNER_FAILED;
 	for (size_t i = 0; i < up.nr_starting; i++)
