@@ -50,7 +50,12 @@ class Losses(Chaos):
         kill(self.job, node)
 
     def stop_all(self):
+        """The lanes rest until the job is back, and then leave its dead mounts."""
         kill(self.job, *(node for node in range(NODES) if leftovers.alive(self.job.pids[node])))
+        if self.lanes[0].busy:
+            self.stop_lanes()
+        for lane in self.lanes:
+            lane.board.stops.value += 1
 
     def rebuild(self, status=0, crash=None):
         self.note(f"rebuild, to crash at {crash}")
@@ -75,7 +80,7 @@ class Losses(Chaos):
         host, words = self.save_words(node)
         host.run(*words, status=None)
 
-    # The faults. Each finds the lanes running, and leaves them so, with every node back.
+    # The faults. Each finds the lanes running, and ends with every node back.
 
     def lose(self, node):
         self.strike(node)
@@ -132,7 +137,6 @@ class Losses(Chaos):
         if self.is_current(node):
             self.check_saved(found, out.returncode, said)
         self.mend_loss()
-        self.start_lanes()
 
     def check_saved(self, found, status, said):
         wanted = {**found, **{f"{top}/{name}": digest(b"") for top in DIRECTORIES for name in FIXTURES}}
@@ -189,6 +193,8 @@ class Losses(Chaos):
         self.start_lanes()
         self.pause(self.random.uniform(0.05, 0.3))
         getattr(self, loss)(node)
+        if not self.lanes[0].busy:
+            self.start_lanes()
         self.pause(0.08)
         self.stop_lanes()
         self.settle()

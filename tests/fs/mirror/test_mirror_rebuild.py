@@ -23,7 +23,7 @@ def stop(job, *lost):
     kill(job, *(node for node in range(len(job.pids)) if node not in lost))
 
 
-@pytest.mark.parametrize("nodes", [2, 3])
+@pytest.mark.parametrize("nodes", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_stopped_job_survives_the_loss_of_each_node_in_turn(start_job, nodes):
     job = start_job(nodes, *COPIES)
     wanted = filled(job)
@@ -118,7 +118,7 @@ def test_only_a_job_with_two_copies_can_be_rebuilt(start_job):
     assert "the job has no second copies" in rebuild(job, status=1)
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 def test_a_rebuild_that_crashes_anywhere_can_be_repeated(start_job):
     job = start_job(3, *COPIES)
     wanted = filled(job)
@@ -148,7 +148,7 @@ def test_crashes_on_the_way_to_a_stand_in_and_back_lose_nothing(start_job, scrat
         assert_tree(job.mounts[1], wanted)
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 @pytest.mark.parametrize("point, victim, name", [("prepare-recorded", 1, "d1/own1"), ("change-decided", 0, "d2/own1")])
 def test_a_rename_is_whole_or_absent_when_a_node_is_lost_in_it(start_job, point, victim, name):
     job = start_job(3, *COPIES)

@@ -129,7 +129,7 @@ def test_a_stopped_daemon_that_was_given_up_ends_when_it_goes_on(start_job, scra
     assert texts(job.mounts[1]) == {}
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 def test_losing_a_node_with_its_partner_leaves_errors_and_salvage(start_job, scratch):
     job = start_job(4, *COPIES)
     wanted = filled(job)
