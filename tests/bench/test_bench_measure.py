@@ -113,6 +113,6 @@ def test_a_wrong_command_line_is_refused_before_any_work(scratch, script, words,
 def test_second_copy_compares_with_one_copy_and_with_cp(scratch):
     output = measure(SOURCE / "bench/measure/second-copy", scratch, "creates", "rebuild", "--rounds", 1, "--mib", 2,
                      "--files", 10).stdout
-    assert re.findall(r"target: at least ([\d.]+)", output) == ["0.4", "0.8"]
-    assert "files/s with two copies" in output and "cp on that disk" in output
+    assert re.search(r"files/s with two copies.*\n  ratio: [\d.]+ \(target: at least 0.4;", output)
+    assert re.search(r"Rebuilding 4 MiB: .* cp on that disk", output)
     assert "start at 1" in measure(SOURCE / "bench/measure/second-copy", scratch, "--mib", 0, status=2).stderr
