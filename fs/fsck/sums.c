@@ -126,13 +126,19 @@ void second_object_close(struct second_object *object)
 	object->data_fd = object->sums_fd = -1;
 }
 
+int second_object_forget(int dir_fd, uint64_t ino)
+{
+	return unlinkat(dir_fd, path_of(SUMS_FOLDER, ino).text, 0) && errno != ENOENT ? -errno : 0;
+}
+
 int second_object_remove(int dir_fd, uint64_t ino, uint64_t *used_bytes)
 {
 	const struct path data = path_of(DATA_FOLDER, ino);
+	const int err = second_object_forget(dir_fd, ino);
 	struct stat file;
 
-	if (unlinkat(dir_fd, path_of(SUMS_FOLDER, ino).text, 0) && errno != ENOENT)
-		return -errno;
+	if (err)
+		return err;
 	if (fstatat(dir_fd, data.text, &file, AT_SYMLINK_NOFOLLOW) || unlinkat(dir_fd, data.text, 0))
 		return errno == ENOENT ? 0 : -errno;
 	*used_bytes += (uint64_t)file.st_blocks * S_BLKSIZE;

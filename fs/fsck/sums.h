@@ -49,6 +49,8 @@ uint64_t sums_digest(const uint64_t *sums, size_t count);
 /* Where the sum of the block at `offset` lies in the file of sums. */
 uint64_t sum_position(uint64_t offset);
 int second_object_set_state(struct second_object *object, struct second_state state);
+/* Removes its sums, so that nothing in it is trusted any more. */
+int second_object_forget(int dir_fd, uint64_t ino);
 /* Adds what its data took to `used_bytes`. A missing file is no error. */
 int second_object_remove(int dir_fd, uint64_t ino, uint64_t *used_bytes);
 

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "fs/base/table.h"
+#include "fs/db/dbfile.h"
 #include "fs/loop/buffer.h"
 #include "fs/loop/shortage.h"
 #include "fs/mirror/protocol.h"
@@ -38,6 +39,21 @@ static struct mutex *turn_of(uint64_t ino, uint32_t disk)
 static int check_disk(uint32_t disk)
 {
 	return second_check() ? second_check() : disk < job.nr_disks ? 0 : -EPROTO;
+}
+
+/*
+ * Without the node lock. The kernel tells once of a write-back that has failed, and then takes the pages for clean. So
+ * such an object loses its state, and is sent anew.
+ */
+static int open_object(int dir_fd, uint64_t ino, int flags, struct second_object *object)
+{
+	const int err = second_object_open(dir_fd, ino, flags, object);
+
+	if (err || !object->has_state ||
+	    !(db_failed_writes(object->sums_fd) || (object->data_fd >= 0 && db_failed_writes(object->data_fd))))
+		return err;
+	second_object_close(object);
+	return second_object_forget(dir_fd, ino) ? -EIO : second_object_open(dir_fd, ino, flags, object);
 }
 
 static int write_fully(int fd, const void *data, size_t len, uint64_t offset)
@@ -187,8 +203,8 @@ static int put_once(struct put *put)
 	put->more_bytes = 0;
 	mutex_lock(turn_of(req->ino, req->disk));
 	blocking_begin(disk_blocking_for(put->data_len));
-	err = second_object_open(dir_fd, req->ino, O_RDWR | O_CREAT, &put->object);
-	/* Someone has removed it, and the owner would take a part for the whole. */
+	err = open_object(dir_fd, req->ino, O_RDWR | O_CREAT, &put->object);
+	/* It has been lost here, and the owner would take a part for the whole. */
 	if (!err && req->flags & PUT_KNOWN && !put->object.has_state)
 		err = -EUCLEAN;
 	err = err ? err : change(put);
@@ -261,7 +277,7 @@ static bool describe(int dir_fd, uint64_t ino, struct listed_object *row, uint64
 	struct stat file;
 
 	*row = (struct listed_object){ .ino = ino };
-	if (second_object_open(dir_fd, ino, O_RDONLY, &object))
+	if (open_object(dir_fd, ino, O_RDONLY, &object))
 		return false;
 	row->length = object.state.length;
 	if (!fstat(object.data_fd, &file)) {

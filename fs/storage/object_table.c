@@ -1,6 +1,7 @@
 #include "fs/storage/object_table.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -296,7 +297,15 @@ int object_get(uint64_t ino, uint32_t disk, bool create, struct object **result)
 
 int object_get_unchecked(uint64_t ino, uint32_t disk, struct object **result)
 {
-	return get(ino, disk, false, result);
+	int err = get(ino, disk, false, result);
+	char path[PATH_MAX];
+
+	if (err == -EIO && disk_path(disk, ino, path, sizeof(path)) && access(path, F_OK) && errno == ENOENT) {
+		*result = object_take(ino, disk);
+		write_error_tampered(*result, "deleted");
+		err = 0;
+	}
+	return err;
 }
 
 int object_make_writable(struct object *object)

@@ -10,7 +10,8 @@ extern int (*object_vouch)(uint64_t ino);
 
 /* The caller puts the object. Without `create`, its fd may be -1, or for reading only. Waits. */
 int object_get(uint64_t ino, uint32_t disk, bool create, struct object **result);
-/* The same without `create`, and without object_vouch(), so that it waits for no node. */
+/* The same without `create`, and without object_vouch(), so that it waits for no node. If someone has deleted the store
+ * file, the object comes with a write error. */
 int object_get_unchecked(uint64_t ino, uint32_t disk, struct object **result);
 void object_put(struct object *object);
 /* For an object that was got without `create`: returns the disk's error if it cannot be written. Waits. */

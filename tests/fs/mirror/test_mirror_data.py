@@ -10,7 +10,7 @@ import pytest
 
 from harness.agent import Agent
 from harness.backing import flush
-from harness.disks import Tmpfs
+from harness.disks import Ext4, Tmpfs
 from harness.faults import SHORT, once_back, resume
 from harness.files import MIB, assert_same, error_of, fallocate, noise, opened, together
 from harness.host import wait_until
@@ -262,3 +262,46 @@ def test_what_the_backing_directory_holds_has_no_second_copy(start_job, scratch)
     assert job.where(path).get(1, 0) < 3 * MIB
     assert_same(path.read_bytes(), content[:5] + b"dirty" + content[10:])
     assert not copy_file(job, 1, ino)
+
+
+@pytest.mark.root("to mount a disk that fails")
+def test_a_copy_whose_disk_has_lost_writes_is_sent_again(scratch, cleanup):
+    host = Namespace()
+    cleanup.callback(host.close)
+    disk = Ext4(host, scratch / "disk", journal=False)
+    cleanup.callback(disk.close)
+    job = Job(scratch / "job", 3, [*COPIES, *SHORT], host)
+    cleanup.callback(job.destroy)
+    job.stores[1].rmdir()
+    job.stores[1].symlink_to(disk.path)
+    job.up()
+    job.stores[1] = disk.path
+    path = host.path(job.mounts[0]) / "f"
+    path.write_bytes(noise(MIB))
+    disk.fail("write")
+    disk.flush()
+    disk.fail()
+    with opened(path) as fd:
+        os.pwrite(fd, b"one block", 0)
+    await_protected(job)
+    disk.flush()
+    with opened(copy_file(job, 0, path.stat().st_ino)) as fd:
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    assert_data_copied(job)
+
+
+def test_a_deleted_store_file_leaves_the_rest_protected(start_job):
+    job = start_job(3, *COPIES, *SHORT, "--no-passthrough")
+    for name in ("deleted", "kept"):
+        (job.mounts[0] / name).write_bytes(noise(BLOCK))
+    ino = (job.mounts[0] / "deleted").stat().st_ino
+    os.statvfs(job.mounts[0])
+    kill(job, 0)
+    resume(job)
+    await_protected(job)
+    objects_in(folders(job, 0)[0])[ino].unlink()
+    kill(job, 1)
+    resume(job)
+    await_protected(job)
+    assert error_of((job.mounts[0] / "deleted").read_bytes) == "EIO"
+    assert copied(job, 0, ino) == (noise(BLOCK), False)
