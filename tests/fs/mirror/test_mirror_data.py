@@ -208,13 +208,14 @@ def fill_up(path):
 
 
 def test_half_of_the_capacity_is_for_the_second_copy(start_job):
-    job = start_job(3, *COPIES, "--capacity", "8M")
+    half = 4 * MIB + 16 * BLOCK  # a disk may add blocks of its own to four chunks
+    job = start_job(3, *COPIES, "--capacity", 2 * half)
     space = os.statvfs(job.mounts[0])
-    assert space.f_blocks * space.f_frsize == space.f_bavail * space.f_frsize == 12 * MIB
-    assert 11 * MIB <= fill_up(job.mounts[0] / "spilt") <= 12 * MIB
+    assert space.f_blocks * space.f_frsize == space.f_bavail * space.f_frsize == 3 * half
+    assert fill_up(job.mounts[0] / "spilt") == 12 * MIB
     assert os.statvfs(job.mounts[0]).f_bavail * space.f_frsize < MIB
     assert_data_copied(job)
-    assert all(node["used_bytes"] + node["second_bytes"] <= 8 * MIB + 65536 for node in job.status()["nodes"])
+    assert all(node["used_bytes"] + node["second_bytes"] <= 2 * half for node in job.status()["nodes"])
     assert sum(second_bytes(job, job.mounts[0] / "spilt").values()) == (job.mounts[0] / "spilt").stat().st_size
 
 
