@@ -215,9 +215,12 @@ static int decide(struct dirty_inode *file, struct target *target, struct in_pla
 		describe_at_rest(file);
 	plan->attr = file->state.attr;
 	plan->attr.size = plan->open_size ? plan->open_size : plan->attr.size;
-	/* It has not come to rest. If it must not be replaced, it waits for a later pass. */
+	/* It has not come to rest. Unless it is to be replaced, it waits for a later pass. */
 	if (!plan->open_size && plan->attr.writers && !plan->attr.resting) {
-		plan->how = must || plan->shares || revision->flags & REVISION_LOG ? APPENDS : NOT_IN_PLACE;
+		const bool grows =
+			revision->flags & REVISION_LOG || (file->state.appends && !(file->state.flags & INODE_CUT));
+
+		plan->how = must || plan->shares || grows ? APPENDS : NOT_IN_PLACE;
 		return 0;
 	}
 	grown = must || plan->shares || plan->open_size || is_worth_appending(revision, &plan->attr)

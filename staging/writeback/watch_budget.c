@@ -86,7 +86,7 @@ static enum verdict take_look(struct watched *thing, int64_t now)
 {
 	struct ration *ration = &thing->rations[thing->is_repeated];
 	const int64_t ahead_ns = MAX(ration->spent_until_ns - now, 0);
-	const bool is_crowded = ration->nr_things > BURST;
+	const bool is_crowded = thing->rations[0].nr_things + thing->rations[1].nr_things > BURST;
 	const bool is_starved = thing->refused_ns && thing->refused_ns + STARVED_NS < now;
 
 	if (watch_period_ns() && ahead_ns >= (is_crowded && !is_starved ? CROWDED_BURST : BURST) * LOOK_NS) {
@@ -109,6 +109,7 @@ enum verdict watch_budget_ask(struct watch_budget *budget, const struct backing_
 	} else if (now < (*thing)->due_ns || (*thing)->began_ns) {
 		return LOOK_NOT;
 	} else {
+		(*thing)->refused_ns = (*thing)->is_repeated ? (*thing)->refused_ns : 0;
 		leave(budget, *thing);
 		enter(budget, *thing, true);
 	}

@@ -89,3 +89,12 @@ def test_down_writes_again_what_was_removed_at_the_server(nfs):
     nfs.server("rm $NFS/f")
     nfs.n1("stagectl down $BB")
     nfs.assert_holds({"f": "large1", "stays": "small1"})
+
+
+def test_a_job_is_steered_from_the_server_and_appends_in_place(nfs):
+    nfs.server("echo old > $NFS/control; cp $SAMPLES/large1 $NFS/f; ln $NFS/f $NFS/link")
+    nfs.up("--backing $NFS")
+    nfs.n2("cat $BB/control; test ! -e $BB/STOP; echo more >> $BB/f; stagectl flush $BB")
+    nfs.server("echo more | cat $SAMPLES/large1 - | cmp - $NFS/link; echo new > $NFS/control; touch $NFS/STOP")
+    nfs.n2("until test -e $BB/STOP && grep -q new $BB/control; do sleep 0.2; done")
+    assert nfs.status()["backing"]["conflict_count"] == 0

@@ -189,7 +189,7 @@ def test_a_half_written_file_does_not_reach_its_other_links(start_job, home, scr
     assert unmarked(home) == {"f": "half", "f.prev": "whole"} and (scratch / "link").read_text() == "whole"
 
 
-@pytest.mark.root("makes another user's files")
+@pytest.mark.root("to make another user's files")
 @pytest.mark.parametrize("mode", [0o755, 0o1777])
 def test_a_writable_file_in_a_colleagues_directory_drains(start_job, plain_user, mode):
     home = write(plain_user.home / "project", {"shorter": OLD, "longer": "old\n", "table": "old\n"})
