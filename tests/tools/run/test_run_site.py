@@ -5,14 +5,18 @@ import os
 import shlex
 import signal
 import subprocess
+import tempfile
 import time
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from harness.runs import RANK, await_ranks, checkpoints, finish, write_script
 
 from harness import leftovers, mpi
 from harness.host import BUILD, SOURCE, run, wait_until
-from harness.site import SshSite
+from harness.namespaces import Cluster
+from harness.site import SlurmSite, SshSite
 
 PROGRAM = ["sh", "-c", 'hostname >"part.$SLURM_PROCID"']
 PARTS = {"part.0": "n1\n", "part.1": "n2\n", "part.2": "n3\n"}
@@ -112,6 +116,33 @@ def test_the_prolog_mounts_on_request_and_the_epilog_spares_what_is_unsaved(make
                       mount, "rescued", "--", "true")
     assert parts(site.home / "rescued") == PARTS
     site.assert_clean()
+
+
+@pytest.mark.slow
+@pytest.mark.root("to make network namespaces")
+def test_where_each_job_has_its_own_mounts_every_node_has_the_prologs(cleanup, scratch, request):
+    # The job's own /tmp would hide the site.
+    top = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="sfs-", dir="/var/tmp")))
+    top.chmod(0o755)
+    site = SlurmSite(cleanup.enter_context(closing(Cluster(top, 2, request.config.run_root))))
+    request.node.sites = [cleanup.enter_context(closing(site))]
+    (site.directory / "job_container.conf").write_text("AutoBasePath=true\nBasePath=/run/jobs\n")
+    install_scripts(scratch, STAGECTL=site.build / "tools/stagectl", STORES=f"({site.cluster.disk})",
+                    MOUNT_PARENT="/run/stagefs")
+    site.start(f"Prolog={scratch}/prolog", f"Epilog={scratch}/epilog", "PrologFlags=Contain",
+               "JobContainerType=job_container/tmpfs")
+    SshSite.start(site)
+    site.cluster.login.run("scontrol", "update", "NodeName=n[1-2]", "AvailableFeatures=stagefs",
+                           "ActiveFeatures=stagefs", env=site.settings())
+    case = site.login.mkdir(site.home / "case")
+    job = site.submit(f"""set -e; bb=/run/stagefs/$SLURM_JOB_ID
+        srun env -C $bb {shlex.join(PROGRAM)}
+        stagectl out $bb ~/saved
+        stagectl run --backing {case} --store {site.cluster.disk} -- srun stat -f -c %T {case}""",
+                      "--constraint=stagefs")
+    assert job.wait() == ("COMPLETED", 0), job.output() + (scratch / "scripts.log").read_text()
+    assert parts(site.home / "saved") == {"part.0": "n1\n", "part.1": "n2\n"}
+    assert job.output().count("fuseblk\n") == 2
 
 
 @pytest.mark.medium
