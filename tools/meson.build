@@ -22,7 +22,8 @@ report_lib = static_library('stagefs-report',
 report_dep = declare_dependency(link_with: report_lib, dependencies: control_common_dep)
 
 stagectl = executable('stagectl',
-  'stagectl/exec/enter.c', 'stagectl/exec/ssh.c', 'stagectl/exec/streams.c', 'stagectl/run/in_place.c',
+  'stagectl/exec/enter.c', 'stagectl/exec/ssh.c', 'stagectl/exec/streams.c', 'stagectl/job/kept.c',
+  'stagectl/run/in_place.c',
   'stagectl/doctor/directories.c', 'stagectl/doctor/kernel.c', 'stagectl/doctor/main.c', 'stagectl/doctor/probe.c',
   'stagectl/exec/exec.c', 'stagectl/exec/srun.c', 'stagectl/job/down.c', 'stagectl/job/files.c', 'stagectl/job/plan.c',
   'stagectl/job/plan_resume.c', 'stagectl/job/status.c', 'stagectl/job/up.c', 'stagectl/job/up_resume.c',

@@ -48,6 +48,17 @@ def test_the_page_shows_names_as_text(start_job, scratch):
 
 
 @pytest.mark.slow
+def test_no_table_is_cut_off_at_the_pages_full_width(scratch):
+    row = made_up_node(0, **{f"{way}__daemon__{name}": 123_456_789_000 for way in ("read", "write")
+                             for name in ("bytes", "local_bytes", "remote_bytes", "calls", "ns")})
+    assert in_browser(render(scratch, [row])[2], """
+        document.body.style.cssText = "box-sizing: border-box; width: 1200px";
+        return [...document.querySelectorAll(".scroll")].filter(box => box.scrollWidth > box.clientWidth)
+            .map(box => box.closest("section").id);
+    """) == []
+
+
+@pytest.mark.slow
 def test_thousands_of_nodes(scratch):
     rows = [made_up_node(n, write__daemon__bytes=128 * MIB, write__daemon__ns=SECOND) for n in range(2048)]
     for row in rows:

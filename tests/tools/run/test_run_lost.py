@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from harness.runs import write_script
 
 from harness import leftovers
 from harness.host import HERE, run, stagectl
@@ -78,3 +79,16 @@ def test_exclude_is_ups_only_before_any_pair(options, scratch):
     stagectl("run", *options, "--exclude", "a", "--out", scratch / "m0", scratch / "out", "--exclude", "*.tmp", "--",
              "touch", scratch / "m0/a", scratch / "m0/a.tmp")
     assert os.listdir(scratch / "out") == ["a"] and not list(scratch.glob("stagefs-unsaved-*"))
+
+
+def test_the_advice_comes_once_and_saves_the_rest_without_the_dead_host(scratch, cleanup):
+    (scratch / "store").mkdir()
+    launcher = write_script(scratch / "launch", f'#!/bin/sh\ntest -e {scratch}/dead.$1 && exit 255\nshift; exec "$@"')
+    cleanup.callback(stagectl, "down", scratch / "m0", "--force", "--discard", status=None)
+    said = stagectl("run", "--hosts", "a,b,c", "--launcher", f"{launcher} {{host}}", "--mount", scratch / "m{node}",
+                    "--store", scratch / "store", "--timeout", "2s", "--", "sh", "-c", f"touch dead.c {COMMAND}",
+                    scratch, "KILL", 2, status=125, cwd=scratch).stderr
+    assert said.count("up --resume") == 1 and "once c is back" in said
+    [rescue] = [line for line in said.splitlines() if line.startswith("  stagectl rescue --hosts a,b ")]
+    run("sh", "-c", f"{HERE.programs['stagectl'].parent}/{rescue.strip()}", cwd=scratch, status=None)
+    assert (scratch / "rescued/safe/a.h5").read_text() == "saved\n"

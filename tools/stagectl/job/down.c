@@ -10,6 +10,7 @@
 #include "fs/control/startup.h"
 #include "fs/launch/spawner.h"
 #include "tools/stagectl/command.h"
+#include "tools/stagectl/job/kept.h"
 #include "tools/stagectl/run/run.h"
 #include "tools/stagectl/transfer/unsubmitted.h"
 
@@ -208,24 +209,6 @@ static void tell_lost(const json_t *outcome)
 		warning("nor did %zu more nodes", json_array_size(lost) - MAX_LINES);
 }
 
-static void tell_kept(const json_t *outcome)
-{
-	char *command = json_get_bytes(outcome, "resume_command");
-	char *store = json_bytes_dup(json_array_get(json_object_get(outcome, "stores"), 0));
-
-	notice("the stores are kept%s%s; to open them again, run:", store ? ", such as " : "", store ? store : "");
-	/* Not through notice(): this line is for pasting, so it must stand exactly as it is. */
-	fprintf(stderr, "  %s\n", command ? command : "stagectl up --resume, with the options that started the job");
-	if (json_array_size(json_object_get(outcome, "lost")))
-		notice("if a node's store is gone for good, %s",
-		       json_get_int(outcome, "copies") > 1 ? "add --rebuild, and put a spare host in its place"
-							   : "'stagectl rescue' copies out what the others hold");
-	if (store && batch_job_id())
-		warning("many sites erase a node's disk when the batch job ends; save the results before then");
-	free(store);
-	free(command);
-}
-
 /* Returns whether the backing directory lacks something. */
 static bool tell_drain(const json_t *outcome)
 {
@@ -261,7 +244,7 @@ void down_tell_unsaved(const json_t *unsaved, const char *mount, const char *bef
 		notice("  and %s%lld more", json_get_int(unsaved, "unreadable") ? "at least " : "", more);
 }
 
-static int tell_outcome(const json_t *outcome, const char *mount)
+static int tell_outcome(const struct job_handle *handle, const json_t *outcome, const char *mount)
 {
 	const json_t *failed = json_object_get(outcome, "failed_outs"), *errors = json_object_get(outcome, "errors");
 	const json_t *unsaved = json_object_get(outcome, "unsaved");
@@ -274,7 +257,7 @@ static int tell_outcome(const json_t *outcome, const char *mount)
 		notice("resume the job, and then save them with 'stagectl out' or drop them with 'stagectl down "
 		       "--discard'");
 	if (kept)
-		tell_kept(outcome);
+		kept_tell(handle, outcome);
 	return json_array_size(errors) || (kept && (!given[KEEP] || json_array_size(failed) || undrained)) ? EXIT_FAILED
 													   : EXIT_DONE;
 }
@@ -335,7 +318,7 @@ static int run_down(int argc, char **argv)
 	mount = xstrdup(job_label(handle));
 	tell_lost(outcome);
 	status = clear_up(handle, outcome);
-	status |= tell_outcome(outcome, mount);
+	status |= tell_outcome(handle, outcome, mount);
 	free(mount);
 	json_decref(outcome);
 	return status;

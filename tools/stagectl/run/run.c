@@ -303,7 +303,9 @@ static void keep_report(const char *path)
 		make_directories(followed, false);
 	free(followed);
 	if (ends_with(path, ".html") || ends_with(path, ".htm")) {
-		written = ask_job("report", "--html", path, STDERR_FILENO, STDERR_FILENO);
+		fd = open("/dev/null", O_WRONLY | O_CLOEXEC);
+		written = ask_job("report", "--html", path, fd, STDERR_FILENO);
+		close(fd);
 	} else if ((fd = path_open(path, O_WRONLY | O_CREAT | O_TRUNC)) >= 0) {
 		written = ask_job("report", ends_with(path, ".json") ? "--json" : NULL, NULL, fd, STDERR_FILENO);
 		written &= close(fd) == 0;
