@@ -48,6 +48,7 @@ struct job {
 	bool stands_in;		 /* it serves a lost node's second copy, on the partner's host, and changes no data */
 	bool no_passthrough;
 	bool allow_other;
+	bool hides_ids;	    /* the mount's only user is in a user namespace */
 	bool own_ids_only;  /* the mount was made in a user namespace, which has no other user or group */
 	char *backing_path; /* the directory that the mount is a cache of, with links followed; or NULL */
 	char *mount_path;   /* this node's, absolute and with links followed */

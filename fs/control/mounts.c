@@ -128,6 +128,20 @@ bool mount_is_dead(const struct mount_entry *entry)
 	return !daemon_lives(daemon_name(&entry->daemon.tag, entry->daemon.node).text) && kernel_says_dead(entry->path);
 }
 
+void mount_explain_refusal(const char *path, struct reason *said)
+{
+	struct mount_table table = mounts_read();
+	const struct mount_entry *entry = mounts_find(&table, path);
+
+	if (entry && strstr(said->text, "mounting over filesystem type"))
+		reason_set(said, 0,
+			   "fusermount3 does not mount on %.600s, since that is on %.100s; choose a --mount on a local "
+			   "disk "
+			   "or in /dev/shm",
+			   path, entry->type);
+	mounts_free(&table);
+}
+
 /* Returns 0, or -errno with the program's own words in `said`. */
 static int run_fusermount(const char *path, char *said, size_t room)
 {

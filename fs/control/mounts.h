@@ -29,6 +29,8 @@ ssize_t read_link_outside(const char *path, char *target);
 
 /* Whether this StageFS mount of the user's has lost its daemon. Blocks for a few seconds at most. */
 bool mount_is_dead(const struct mount_entry *entry);
+/* If fusermount3 has refused the file system at `path` by its magic number, names it and the remedy instead. */
+void mount_explain_refusal(const char *path, struct reason *said);
 /* Detaches the user's mount at `path`, busy or not. Blocks. */
 int mount_detach(const char *path, struct reason *why);
 /* Detaches every dead mount of a job that is in sight. Returns how many, or -errno. */

@@ -9,6 +9,7 @@
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/ops.h"
+#include "fs/fuse/own_ids.h"
 #include "fs/fuse/padding.h"
 #include "fs/net/gate.h"
 #include "fs/proto/backing.h"
@@ -145,6 +146,8 @@ static int get_acl(uint64_t ino, enum acl_kind kind, char *value, size_t size)
 	len = len ? len : vfs_get_acl(&found.attr, kind, &acl);
 	if (len > 0)
 		len = (int)posix_acl_drop_unmapped(acl, (size_t)len);
+	if (len > PLAIN_ACL_BYTES && job.hides_ids)
+		len = (int)own_ids_show_acl(acl, (size_t)len, found.attr.gid);
 	if (len > 0 && size && (size_t)len <= size)
 		memcpy(value, acl, (size_t)len);
 	free(acl);
@@ -181,10 +184,17 @@ static int set_acl(const struct fuse_request *request, enum acl_kind kind, const
 	int err = vfs_getattr(ino, &found);
 	const bool drops =
 		!err && found.attr.mode & S_ISGID && request->uid && !request_is_in_group(request, found.attr.gid);
+	char *old = NULL, *merged = NULL;
+	const int old_len = !err && job.hides_ids && len > PLAIN_ACL_BYTES ? vfs_get_acl(&found.attr, kind, &old) : 0;
 
+	if (old_len > 0)
+		acl = merged = own_ids_take_acl(acl, &len, old, (size_t)old_len);
+	err = err ? err : MIN(old_len, 0);
 	if (!err)
 		err = vfs_set_acl(alias_origin(request->node_id), ino, kind, acl, len,
 				  drops ? SET_ACL_DROPS_SETGID : 0);
+	free(merged);
+	free(old);
 	if (!err && request->node_id == ino && !vfs_getattr(ino, &found))
 		inode_table_take_rights(&found.attr);
 	return err;

@@ -1,13 +1,22 @@
 /*
- * A mount that was made in a user namespace, which has no ID but the user's own. The kernel would change no inode with
- * another owner or group there, such as a project's.
+ * What the command's user namespace needs, which has no ID but the user's own. If the mount was made in there, the
+ * kernel would change no inode with another owner or group, such as a project's. And wherever it was made, the kernel
+ * lets the command set no ACL that names another, so that `cp -p` would fail on each file that has inherited one.
  */
 #ifndef STAGEFS_FUSE_OWN_IDS_H
 #define STAGEFS_FUSE_OWN_IDS_H
 
+#include "fs/base/util.h"
 #include "fs/fuse/wire.h"
 
-/* On such a mount, shows a file as the user's, with the rights that they really have. */
+/* If the mount was made inside, shows a file as the user's, with the rights that they really have. */
 struct fuse_attr own_ids_show(struct fuse_attr attr);
+/* Hides the entries of others, and returns the new length. */
+size_t own_ids_show_acl(char *acl, size_t len, uint32_t file_gid);
+/*
+ * What to store for an ACL that the command sets over `old`, which it changes: the file keeps its hidden entries, bar
+ * those that the ACL's source may have lacked. Updates *len. The caller frees the result.
+ */
+char *own_ids_take_acl(const void *acl, size_t *len, char *old, size_t old_len);
 
 #endif

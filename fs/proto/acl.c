@@ -127,3 +127,98 @@ size_t posix_acl_drop_unmapped(void *acl, size_t len)
 	}
 	return HEAD_BYTES + kept * ENTRY_BYTES;
 }
+
+static bool is_hidden(struct acl_entry entry, const struct acl_viewer *viewer)
+{
+	return (entry.tag == ACL_USER && entry.id != viewer->uid) ||
+	       (entry.tag == ACL_GROUP && entry.id != viewer->gid);
+}
+
+/* What the viewer's groups may do, if it takes a hidden entry to tell; else -1. */
+static int hidden_rights(const void *acl, size_t len, const struct acl_viewer *viewer, uint32_t file_gid)
+{
+	bool is_needed = false;
+	int rights = 0;
+
+	for (size_t i = 0; i < count_entries(len); i++) {
+		const struct acl_entry entry = get(acl, i);
+
+		if (entry.tag == ACL_USER && entry.id == viewer->uid)
+			return -1;
+		if (entry.tag & (ACL_GROUP_OBJ | ACL_GROUP) &&
+		    viewer->is_member(entry.tag == ACL_GROUP ? entry.id : file_gid)) {
+			rights |= entry.rights;
+			is_needed |= is_hidden(entry, viewer);
+		}
+	}
+	return is_needed ? rights : -1;
+}
+
+static bool withholds(const void *acl, size_t len, const struct acl_viewer *viewer)
+{
+	const uint32_t mode = posix_acl_mode(acl, len), mask = mode >> 3 & S_IRWXO;
+	uint32_t group = 0;
+
+	for (size_t i = 0; i < count_entries(len); i++)
+		group |= get(acl, i).tag == ACL_GROUP_OBJ ? get(acl, i).rights : 0;
+	for (size_t i = 0; i < count_entries(len); i++) {
+		const struct acl_entry entry = get(acl, i);
+
+		if (is_hidden(entry, viewer) &&
+		    ((entry.tag == ACL_USER ? group : 0) | mode) & mask & ~(uint32_t)entry.rights)
+			return true;
+	}
+	return false;
+}
+
+size_t posix_acl_hide(void *acl, size_t len, const struct acl_viewer *viewer, uint32_t file_gid)
+{
+	const int rights = hidden_rights(acl, len, viewer, file_gid);
+	size_t kept = 0;
+
+	if (withholds(acl, len, viewer))
+		return len;
+	for (size_t i = 0; i < count_entries(len); i++)
+		if (!is_hidden(get(acl, i), viewer))
+			put(acl, kept++, get(acl, i));
+	if (rights >= 0) {
+		for (size_t i = kept++; i > 1; i--)
+			put(acl, i, get(acl, i - 1));
+		put(acl, 1, (struct acl_entry){ ACL_USER, (uint16_t)rights, viewer->uid });
+	}
+	return HEAD_BYTES + kept * ENTRY_BYTES;
+}
+
+size_t posix_acl_keep_common(void *acl, size_t len, const void *other, size_t other_len)
+{
+	size_t kept = 0;
+
+	for (size_t i = 0; i < count_entries(len); i++) {
+		struct acl_entry entry = get(acl, i);
+		bool stays = !(entry.tag & (ACL_USER | ACL_GROUP));
+
+		for (size_t k = 0; !stays && k < count_entries(other_len); k++)
+			if (get(other, k).tag == entry.tag && get(other, k).id == entry.id) {
+				entry.rights &= get(other, k).rights;
+				stays = true;
+			}
+		if (stays)
+			put(acl, kept++, entry);
+	}
+	return HEAD_BYTES + kept * ENTRY_BYTES;
+}
+
+size_t posix_acl_unhide(void *merged, const void *acl, size_t len, const void *old, size_t old_len,
+			const struct acl_viewer *viewer)
+{
+	size_t count = 0, k = 0;
+
+	memcpy(merged, acl, HEAD_BYTES);
+	for (size_t i = 0; i < count_entries(len); i++) {
+		for (; k < count_entries(old_len) && get(old, k).tag < get(acl, i).tag; k++)
+			if (is_hidden(get(old, k), viewer))
+				put(merged, count++, get(old, k));
+		put(merged, count++, get(acl, i));
+	}
+	return HEAD_BYTES + count * ENTRY_BYTES;
+}

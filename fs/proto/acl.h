@@ -42,4 +42,21 @@ uint32_t posix_acl_safe_mode(const void *acl, size_t len, uint32_t mode);
 /* Leaves out the users and groups that this user namespace has no number for. Returns the new length. */
 size_t posix_acl_drop_unmapped(void *acl, size_t len);
 
+/* A process in a user namespace can name no user or group but its own. */
+struct acl_viewer {
+	uint32_t uid, gid;
+	bool (*is_member)(uint32_t gid);
+};
+
+/*
+ * Leaves out the entries that name others, and gives the viewer one instead if groups among them applied. Changes
+ * nothing if one of them withholds a right, since a copy would then give too much. Returns the new length.
+ */
+size_t posix_acl_hide(void *acl, size_t len, const struct acl_viewer *viewer, uint32_t file_gid);
+/* Removes each entry that names a user or group, unless `other` has it too. Returns the new length. */
+size_t posix_acl_keep_common(void *acl, size_t len, const void *other, size_t other_len);
+/* Writes `acl` with the hidden entries of `old` to `merged`, which has room for both. Returns its length. */
+size_t posix_acl_unhide(void *merged, const void *acl, size_t len, const void *old, size_t old_len,
+			const struct acl_viewer *viewer);
+
 #endif

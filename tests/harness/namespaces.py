@@ -14,6 +14,9 @@ from harness.host import BUILD, SOURCE, Host
 
 # Reserved for documentation, and joined to nothing outside the cluster's own namespaces.
 SUBNET = "192.0.2"
+# Words that run a command as on a site that allows no user namespace. The limit is that of one which they make.
+NO_NAMESPACES = ["unshare", "-r", "sh", "-ec", 'echo 0 >/proc/sys/user/max_user_namespaces; exec "$@"', "sh",
+                 "setpriv", "--bounding-set=-sys_admin"]
 
 
 class Namespace(Host):

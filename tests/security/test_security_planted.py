@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -206,3 +207,17 @@ def test_the_check_for_planted_links_changes_no_paths_meaning(start_job, scratch
     assert (scratch / "file").read_text() == "kept"
     job.stagectl("report", job.mounts[0], "--html", "/proc/self/cwd/../io.html", cwd=job.logs)
     assert (job.directory / "io.html").exists()
+
+
+def test_a_mount_point_on_which_another_users_job_is_starting_is_busy(plain_user, stranger, tmp, scratch):
+    options = ["--mount", tmp / "bb", "--store", tmp]
+    # The first job's daemon makes the mount point, and never gets the next order.
+    launcher = script(scratch / "launch", """shift; sed -u '/"open"/d' | "$@\"""")
+    first = plain_user.start(plain_user.programs["stagectl"], "up", *options, "--hosts", "a", "--launcher",
+                             f"{launcher} {{host}}", stderr=subprocess.DEVNULL)
+    try:
+        wait_until((tmp / "bb").exists, "the first job has made the mount point")
+        assert "is busy" in stranger.stagectl("up", *options, status=1).stderr
+    finally:
+        first.terminate()
+        first.wait()

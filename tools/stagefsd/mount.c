@@ -7,6 +7,7 @@
 
 #include "fs/base/log.h"
 #include "fs/cluster/launcher.h"
+#include "fs/control/mounts.h"
 #include "fs/fuse/device.h"
 #include "fs/loop/loop.h"
 #include "fs/mirror/catch_up.h"
@@ -41,12 +42,14 @@ static int start(void *why)
 /* `why` has the reason why the host's own way failed. */
 static int mount_in_namespace(struct reason *why)
 {
-	const struct reason first = *why;
+	struct reason first, second;
 	struct inner_mount inner;
-	struct reason second;
-	int err;
+	/* A mount may have spread here from a namespace whose daemons take their own turns. */
+	int err = mount_point_check_free(job.mount_path, why);
 
-	if (job.allow_other)
+	mount_explain_refusal(job.mount_path, why);
+	first = *why;
+	if (err || job.allow_other)
 		return -EPERM;
 	if (!node.options.for_run)
 		return reason_set(why, -EPERM, "%.800s; or use 'stagectl run', which can mount without fusermount3",
@@ -54,7 +57,6 @@ static int mount_in_namespace(struct reason *why)
 	err = namespace_make(daemon_name(&node.tag, job.self).text, &inner, &second);
 	if (err)
 		return reason_set(why, err, "%.600s; and %.300s", first.text, second.text);
-	mount_point_occupy(job.mount_path);
 	device_fd = inner.device_fd;
 	device_give_spare(inner.spare_fd);
 	job.root_path = xasprintf("/proc/%d/fd/%d", (int)getpid(), inner.root_fd);
@@ -62,10 +64,11 @@ static int mount_in_namespace(struct reason *why)
 	return 0;
 }
 
-static int show_in_place(struct reason *why)
+int node_show_in_place(struct reason *why)
 {
 	struct reason cause;
-	const int err = namespace_make(NULL, NULL, &cause);
+	const int err =
+		node.options.in_place && node.mounted && !job.own_ids_only ? namespace_make(NULL, NULL, &cause) : 0;
 
 	return err ? reason_set(why, err, "cannot run in place in %.600s: %.200s; give a --mount, and use that path",
 				job.backing_path, cause.text)
@@ -74,13 +77,16 @@ static int show_in_place(struct reason *why)
 
 int node_mount(struct reason *why)
 {
-	int lock_fd = -1, err = mount_point_claim(job.mount_path, &lock_fd, why);
+	int lock_fd = lock_mount_point(job.mount_path), err = mount_point_check_free(job.mount_path, why);
 
 	job.root_path = job.mount_path;
 	if (!err && loop_call(mount_on_host, why) != 0)
 		err = mount_in_namespace(why);
+	if (!job.own_ids_only)
+		mount_point_vacate();
+	job.hides_ids = job.own_ids_only || (node.options.in_place && geteuid() != 0 && !job.allow_other);
 	if (!err)
 		err = loop_call(start, why);
 	close_once(&lock_fd);
-	return !err && node.options.in_place && !job.own_ids_only ? show_in_place(why) : err;
+	return err;
 }

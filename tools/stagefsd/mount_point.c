@@ -14,14 +14,11 @@
 #include "fs/control/mounts.h"
 #include "fs/control/namespace.h"
 #include "staging/common/path.h"
+#include "tools/stagefsd/node.h"
 
 #define TURN_NS (5 * NS_PER_S)
 #define TURN_POLL_US 1000
-
-enum lock_kind {
-	LOCK_TURN,
-	LOCK_USE,
-};
+#define RANGE_BYTES ((off_t)1 << 24)
 
 static int use_fd = -1;
 
@@ -112,12 +109,18 @@ void remove_made(const char *path, const json_t *made)
 	free(part);
 }
 
-/* Daemons lock bytes of /dev/fuse: all can open that, and no other host shares it. */
-static struct flock byte_for(const char *name, enum lock_kind kind)
+/*
+ * Daemons lock bytes of /dev/fuse: all can open that, and no other host shares it. Each name has a range, whose first
+ * byte is for taking turns. Each job that occupies the mount point holds one of the others.
+ */
+static off_t range_of(const char *name)
 {
-	const uint64_t hash = table_hash(path_hash(name), (uint64_t)namespace_inode("mnt"));
+	return (off_t)(table_hash(path_hash(name), (uint64_t)namespace_inode("mnt")) >> 2) & -RANGE_BYTES;
+}
 
-	return (struct flock){ .l_type = F_WRLCK, .l_start = (off_t)(hash >> 3 << 1 | kind), .l_len = 1 };
+static off_t our_byte(const char *path)
+{
+	return range_of(path) + 2 + (off_t)(path_hash(node.tag.text) % (RANGE_BYTES - 3));
 }
 
 /*
@@ -129,37 +132,43 @@ int lock_mount_point(const char *path)
 {
 	const int64_t deadline_ns = awake_ns() + TURN_NS;
 	const int fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
-	const struct flock turn = byte_for(path, LOCK_TURN);
+	const struct flock turn = { .l_type = F_WRLCK, .l_start = range_of(path), .l_len = 1 };
 
 	while (fcntl(fd, F_OFD_SETLK, &turn) != 0 && errno == EAGAIN && time_left_ns(deadline_ns))
 		usleep(TURN_POLL_US);
 	return fd;
 }
 
-void mount_point_occupy(const char *path)
+static bool is_locked(int fd, off_t start, off_t end)
 {
-	const struct flock use = byte_for(path, LOCK_USE);
+	struct flock range = { .l_type = F_WRLCK, .l_start = start, .l_len = end - start };
 
-	use_fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
-	fcntl(use_fd, F_OFD_SETLK, &use);
+	return fcntl(fd, F_OFD_GETLK, &range) == 0 && range.l_type != F_UNLCK;
 }
 
 bool mount_point_is_occupied(const char *path)
 {
-	struct flock use = byte_for(path, LOCK_USE);
-	int fd = use_fd >= 0 ? dup(use_fd) : open("/dev/fuse", O_RDWR | O_CLOEXEC);
-	const bool occupied = fcntl(fd, F_OFD_GETLK, &use) == 0 && use.l_type != F_UNLCK;
+	int fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
+	const bool occupied = is_locked(fd, range_of(path) + 1, our_byte(path)) ||
+			      is_locked(fd, our_byte(path) + 1, range_of(path) + RANGE_BYTES);
 
 	close_once(&fd);
 	return occupied;
 }
 
-static int refuse_occupied(const char *path, struct reason *why)
+static int occupy(const char *path, struct reason *why)
 {
-	if (!mount_point_is_occupied(path))
-		return 0;
-	return reason_set(why, -EBUSY, "the mount point %s is busy: another job is using it; choose another --mount",
-			  path);
+	if (mount_point_is_occupied(path))
+		return reason_set(why, -EBUSY,
+				  "the mount point %s is busy: another job is using it; choose another --mount", path);
+	use_fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
+	fcntl(use_fd, F_OFD_SETLK, &(struct flock){ .l_type = F_RDLCK, .l_start = our_byte(path), .l_len = 1 });
+	return 0;
+}
+
+void mount_point_vacate(void)
+{
+	close_once(&use_fd);
 }
 
 /* Returns 1 if it has cleared a dead mount, 0 if nothing is in the way, or -errno. */
@@ -226,7 +235,7 @@ int mount_point_prepare(const char *path, json_t *made, struct reason *why)
 		err = clear_one(path, why);
 	while (err > 0);
 	if (!err)
-		err = refuse_occupied(path, why);
+		err = occupy(path, why);
 	close_once(&lock_fd);
 	if (err)
 		return err;
@@ -242,21 +251,18 @@ int mount_point_prepare(const char *path, json_t *made, struct reason *why)
 	return check_empty(path, why);
 }
 
-int mount_point_claim(const char *path, int *lock_fd, struct reason *why)
+int mount_point_check_free(const char *path, struct reason *why)
 {
-	struct mount_table table;
-	const struct mount_entry *entry;
-	int err = 0;
+	struct mount_table table = mounts_read();
+	const struct mount_entry *entry = mounts_find(&table, path);
+	const bool taken = entry && entry->is_stagefs;
 
-	*lock_fd = lock_mount_point(path);
-	table = mounts_read();
-	entry = mounts_find(&table, path);
-	if (entry && entry->is_stagefs)
-		err = reason_set(
-			why, -EBUSY,
-			"the mount point %s is busy: another job has just mounted there; choose another --mount", path);
 	mounts_free(&table);
-	return err ? err : refuse_occupied(path, why);
+	return taken ? reason_set(
+			       why, -EBUSY,
+			       "the mount point %s is busy: another job has just mounted there; choose another --mount",
+			       path)
+		     : 0;
 }
 
 int log_to(const char *directory, const char *name, struct reason *why)

@@ -14,14 +14,16 @@ json_t *namespace_identity(const char *kind);
  * point itself, so `up` pools these lists and whoever leaves a directory last removes it.
  */
 int mount_point_prepare(const char *path, json_t *made, struct reason *why);
-/* Just before mounting: fails if another job was quicker. None can mount there until the caller closes `*lock_fd`. */
-int mount_point_claim(const char *path, int *lock_fd, struct reason *why);
-/* The lock itself, for any name. Returns what to close, or -1. */
-int lock_mount_point(const char *path);
-/* Until this process ends, other jobs find the mount point busy, although their mount table shows nothing there. */
-void mount_point_occupy(const char *path);
-/* By another process. */
+/*
+ * From then until this, other jobs find the mount point busy, although their mount table shows nothing there. The
+ * second says whether another job holds it so.
+ */
+void mount_point_vacate(void);
 bool mount_point_is_occupied(const char *path);
+/* No other daemon looks at, or mounts on, what has this name until the caller closes the result, unless that is -1. */
+int lock_mount_point(const char *path);
+/* Fails if another job has mounted there since. */
+int mount_point_check_free(const char *path, struct reason *why);
 /* Removes `path` and its parents, for as long as they are empty and in `made`. */
 void remove_made(const char *path, const json_t *made);
 

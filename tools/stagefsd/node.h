@@ -46,8 +46,9 @@ int limits_check(json_t *warnings, struct reason *why);
 /* cpus.c: confines this process, and all that it starts, to the cores in --cpus. */
 int cpus_confine(const char *list, json_t *warnings, struct reason *why);
 
-/* mount.c: on the main thread, once the node serves. */
+/* mount.c, on the main thread: once the node serves, and once all have mounted, so that a namespace shows them all. */
 int node_mount(struct reason *why);
+int node_show_in_place(struct reason *why);
 
 /* outsiders.c: a fiber for a node that has a namespace. */
 void outsiders_watch(void *unused);

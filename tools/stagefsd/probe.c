@@ -7,6 +7,7 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mount.h>
 #include <unistd.h>
 #ifdef HAVE_LIBURING
 #include <liburing.h>
@@ -17,6 +18,7 @@
 #include "fs/control/startup.h"
 #include "fs/fuse/device.h"
 #include "fs/net/fabric.h"
+#include "tools/stagefsd/namespace.h"
 #include "tools/stagefsd/node.h"
 
 #define INIT_WAIT_NS (5 * NS_PER_S)
@@ -43,6 +45,36 @@ static int greet_kernel(int fd, struct features *features)
 	return err ? err : device_start(fd, true, features);
 }
 
+static int try_session(int fd, const char *store, json_t *found)
+{
+	struct features features = { 0 };
+	const int err = greet_kernel(fd, &features);
+
+	json_object_set_new(found, "passthrough_error",
+			    json_integer(features.passthrough ? -try_backing_file(store) : ENOSYS));
+	json_object_set_new(found, "direct_mmap", json_boolean(features.direct_mmap));
+	device_stop();
+	return err;
+}
+
+/* Any directory will do, since nobody else sees the mount. Detached, it lasts for as long as its root is open. */
+static int probe_namespace(const char *store, json_t *found)
+{
+	struct inner_mount inner;
+	struct reason why;
+	int err = namespace_unshare(&why);
+
+	json_object_set_new(found, "unshared", json_boolean(!err));
+	if (!err)
+		err = namespace_mount("/proc", "stagefs-doctor", &inner, &why);
+	if (err) {
+		fputs(why.text, stderr);
+		return err;
+	}
+	umount2("/proc", MNT_DETACH);
+	return try_session(inner.device_fd, store, found);
+}
+
 /* libfuse and fusermount3 say on standard error why they failed. */
 static int probe_mount(const char *point, const char *store, json_t *found)
 {
@@ -50,16 +82,11 @@ static int probe_mount(const char *point, const char *store, json_t *found)
 	char *words[] = { "stagefsd", "-o", "default_permissions,subtype=stagefs-doctor", NULL };
 	struct fuse_args args = FUSE_ARGS_INIT(ARRAY_SIZE(words) - 1, words);
 	struct fuse_session *session = fuse_session_new(&args, &no_ops, sizeof(no_ops), NULL);
-	struct features features = { 0 };
 	int err = session && fuse_session_mount(session, point) == 0 ? 0 : -EIO;
 
 	if (!err) {
-		err = greet_kernel(fuse_session_fd(session), &features);
-		json_object_set_new(found, "passthrough_error",
-				    json_integer(features.passthrough ? -try_backing_file(store) : ENOSYS));
-		json_object_set_new(found, "direct_mmap", json_boolean(features.direct_mmap));
+		err = try_session(fuse_session_fd(session), store, found);
 		json_object_set_new(found, "libfuse", json_bytes(fuse_pkgversion()));
-		device_stop();
 		fuse_session_unmount(session);
 	}
 	if (session)
@@ -108,6 +135,8 @@ int probe_main(int argc, char **argv)
 
 	if (argc == 3 && strcmp(argv[0], "mount") == 0)
 		err = probe_mount(argv[1], argv[2], found);
+	else if (argc == 2 && strcmp(argv[0], "namespace") == 0)
+		err = probe_namespace(argv[1], found);
 	else if (argc == 1 && strcmp(argv[0], "io_uring") == 0)
 		err = probe_io_uring();
 	else if (argc == 1 && strcmp(argv[0], "fabric") == 0)

@@ -61,6 +61,7 @@ void node_remove_mount_point(void)
 	if (!(entry && entry->is_stagefs) && !mount_point_is_occupied(job.mount_path) &&
 	    !(shared && node.leaves_others))
 		remove_made(job.mount_path, node.made);
+	mount_point_vacate();
 	mounts_free(&table);
 }
 

@@ -400,6 +400,8 @@ int order_commit(const json_t *order, json_t *answer, struct reason *why)
 	int err = node.options.text[OPTION_LOG] || job.stands_in ? 0 : log_to(job.store_path, "log", why);
 
 	(void)answer;
+	if (!err)
+		err = node_show_in_place(why);
 	if (err)
 		return err;
 	if (job.stands_in)

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from harness.host import HERE, run, stagectl
+from harness.namespaces import NO_NAMESPACES
 
 
 def doctor(*options, host=HERE, before=(), status=0, env=None):
@@ -68,10 +69,29 @@ def test_a_plain_user_with_low_limits(plain_user):
     assert found["fabric"][0]["providers"] == []
 
 
+def test_a_sandbox_without_the_helper_says_which_way_works(plain_user):
+    found = doctor(host=plain_user, before=["setpriv", "--no-new-privs"])
+    assert statuses(found, "fusermount3") == statuses(found, "trial-mount") == ["warning"]
+    assert "no_new_privs" in found["fusermount3"][0]["text"] and "stagectl run" in found["trial-mount"][0]["advice"]
+    assert statuses(found, "namespace") == ["ok"] and "instead of" in found["namespace"][0]["text"]
+
+
 def test_a_sandbox_that_forbids_mounting(plain_user):
-    found = doctor(host=plain_user, before=["setpriv", "--no-new-privs"], status=1)
+    found = doctor(host=plain_user, before=["setpriv", "--no-new-privs", *NO_NAMESPACES], status=1)
     assert statuses(found, "fusermount3") == statuses(found, "trial-mount") == ["failed"]
-    assert "no_new_privs" in found["fusermount3"][0]["text"]
+    assert statuses(found, "namespace") == ["note"] and "max_user_namespaces" in found["namespace"][0]["text"]
+
+
+@pytest.mark.root("to mount in a namespace")
+def test_a_mount_point_on_ramfs_is_named_with_a_remedy(plain_user):
+    memory = plain_user.mkdir(plain_user.home / "memory")
+    run("nsenter", f"--target={plain_user.holder.pid}", "--mount",
+        "mount", "-t", "ramfs", "-o", "mode=1777", "none", memory)
+    options = ["--mount", memory / "bb", "--store", plain_user.home]
+    for message in (plain_user.stagectl("up", *options, status=1).stderr,
+                    doctor(*options, host=plain_user, status=1)["mount-point"][0]["text"]):
+        assert "that is on ramfs; choose a --mount" in message and "0x" not in message
+    plain_user.stagectl("run", *options, "--discard", "--", "sh", "-c", f"stat -f -c %T {memory}/bb | grep fuse")
 
 
 @pytest.mark.root("to mount in a namespace")

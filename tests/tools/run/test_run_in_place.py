@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 
 import pytest
@@ -9,6 +10,7 @@ from harness.runs import finish, write_script
 
 from harness import leftovers
 from harness.host import run, wait_until
+from harness.namespaces import NO_NAMESPACES
 
 WAYS = {"fusermount3": [], "no-helper": ["setpriv", "--no-new-privs"]}
 CACHED = 'test "$(stat -f -c %T "$CASE")" = fuseblk'
@@ -25,6 +27,7 @@ class User:
         self.host, self.home, self.before = host, host.home, before
         self.case, self.store = host.mkdir(host.home / "the case"), host.mkdir(host.home / "store")
         self.env = {"CASE": self.case, "HOME": self.home, "TMPDIR": self.store,
+                    "ASAN_OPTIONS": f"{os.environ['ASAN_OPTIONS']}:verify_asan_link_order=0",
                     "PATH": f"{host.programs['stagectl'].parent}:/usr/bin:/bin"}
         self.sh('printf old >input')
 
@@ -110,8 +113,7 @@ def test_a_later_job_resumes_the_stores(usual_user):
 def test_what_cannot_work_in_place_is_refused(usual_user):
     user = usual_user
     assert "is inside --backing" in user.run("touch ran", "--store", user.case, status=125).stderr
-    user.before = ["unshare", "-r", "sh", "-ec", 'echo 0 >/proc/sys/user/max_user_namespaces; exec "$@"', "sh",
-                   "setpriv", "--bounding-set=-sys_admin"]
+    user.before = NO_NAMESPACES
     assert "user.max_user_namespaces" in user.run("touch ran", status=125).stderr
     assert os.listdir(user.case) == ["input"] and not os.listdir(user.store)
 
@@ -140,6 +142,16 @@ def test_without_the_helper_files_of_a_project_and_of_colleagues_keep_their_righ
     assert {(user.case / name).stat().st_gid for name in ("input", "shared/copy")} == {project}
 
 
+def test_copies_keep_a_projects_acl_and_gain_no_entry_that_their_source_lacks(user):
+    user.sh("""setfacl -m u:4242:r input; mkdir project; setfacl -d -m g:2000:rwx,o::- project
+        echo data >project/old; cp -p project/old project/native""")
+    user.run("ls -l . project; cp -p project/old project/copy; cp -p input project/private; setfacl -m o::r input")
+    acls = {name: user.sh(f"getfacl -cn {name}").stdout for name in ("input", "project/native", "project/copy",
+                                                                     "project/private")}
+    assert acls["project/copy"] == acls["project/native"] and "group:2000" in acls["project/copy"]
+    assert "user:4242:r" in acls["input"] and "group:2000" not in acls["project/private"]
+
+
 def test_the_owner_commands_a_job_from_a_user_namespace(usual_user):
     usual_user.run('touch ../bb/file; unshare -rm stagectl out "$STAGEFS_MOUNT" saved',
                    "--mount", usual_user.home / "bb")
@@ -148,9 +160,16 @@ def test_the_owner_commands_a_job_from_a_user_namespace(usual_user):
 
 def test_after_a_killed_daemon_the_command_gets_errors_and_never_the_bare_directory(user):
     process = user.start(":", after='! cat "$CASE/input"')
-    pid = json.loads(user.sh('stagectl status "$CASE" --json').stdout)["nodes"][0]["pid"]
-    os.kill(pid, 9)
-    wait_until(lambda: not leftovers.alive(pid), "the daemon is dead")
+    [node] = json.loads(user.sh('stagectl status "$CASE" --json').stdout)["nodes"]
+    os.kill(node["pid"], signal.SIGKILL)
+    wait_until(lambda: not leftovers.alive(node["pid"]), "the daemon is dead")
     assert "not connected" in finish(process, 125)
-    assert not [point for point in leftovers.mounts(pid=getattr(user.host, "holder", process).pid)
-                if "-cache-" in point.name]
+    user.host.run("test", "!", "-e", node["mount"])
+
+
+@pytest.mark.medium
+def test_a_restart_finds_the_cache_in_place_again(user):
+    user.run(f"""{CACHED}; echo $STAGEFS_RESTART >>turns; test $STAGEFS_RESTART = 0 || exit 0
+        kill -KILL $(stagectl status "$CASE" | awk '$1 ~ /^[0-9]$/ && $1 == 1 {{print $4}}'); exec sleep 60""",
+             "--nodes", 2, "--restarts", 1, "--grace", "0.1s", "--timeout", "2s")
+    assert (user.case / "turns").read_text() == "0\n1\n"

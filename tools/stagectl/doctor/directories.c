@@ -14,6 +14,7 @@
 #include "fs/cluster/options.h"
 #include "fs/control/medium.h"
 #include "fs/control/mounts.h"
+#include "staging/common/path.h"
 #include "tools/stagectl/doctor/doctor.h"
 
 #define LITTLE_ROOM_BYTES (1024 * MIB)
@@ -142,6 +143,18 @@ char *check_default_stores(void)
 	return first;
 }
 
+static void explain(json_t *trial, const char *point)
+{
+	char *said = json_get_bytes(trial, "said"), *parent = path_parent(point);
+	struct reason words;
+
+	reason_set(&words, 0, "%s", said);
+	mount_explain_refusal(parent, &words);
+	json_object_set_new(trial, "said", json_bytes(words.text));
+	free(parent);
+	free(said);
+}
+
 json_t *try_mount(const char *parent, const char *store)
 {
 	char *point = xasprintf("%s/.stagefs-doctor-XXXXXX", parent);
@@ -154,6 +167,7 @@ json_t *try_mount(const char *parent, const char *store)
 	sigprocmask(SIG_BLOCK, &all, &before);
 	if (mkdtemp(point)) {
 		trial = probe("mount", point, store ? store : parent);
+		explain(trial, point);
 		if (rmdir(point) != 0 && mount_detach(point, &why) == 0)
 			rmdir(point);
 	}

@@ -9,7 +9,7 @@ enum verdict {
 	VERDICT_OK,
 	VERDICT_NOTE,	 /* something optional is missing */
 	VERDICT_WARNING, /* a job would run, but badly */
-	VERDICT_FAILED,	 /* `up` would fail */
+	VERDICT_FAILED,	 /* no job would start */
 };
 
 /* `advice` may be NULL. Returns the finding, borrowed, for more members. */

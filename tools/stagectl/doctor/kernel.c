@@ -70,7 +70,7 @@ static const char *fusermount_fault(const char *path, const char **advice)
 }
 
 /* The trial has the last word: root needs no helper, and a site may give it capabilities instead. */
-static void check_fusermount(bool mounted)
+static void check_fusermount(bool mounted, enum verdict if_not)
 {
 	char *path = find_fusermount();
 	const char *advice, *fault = fusermount_fault(path, &advice), *name = path ? path : "fusermount3";
@@ -81,7 +81,7 @@ static void check_fusermount(bool mounted)
 		finding("fusermount3", VERDICT_NOTE, advice, "%s %s; you can mount, but other users may not", name,
 			fault);
 	else
-		finding("fusermount3", VERDICT_FAILED, advice, "%s %s", name, fault);
+		finding("fusermount3", if_not, advice, "%s %s", name, fault);
 	free(path);
 }
 
@@ -114,10 +114,28 @@ static void check_passthrough(const json_t *trial, const char *store)
 			"library");
 }
 
+static void check_namespace(const json_t *trial, bool helper_works)
+{
+	char *said = json_get_bytes(trial, "said");
+
+	if (!json_get_int(trial, "error"))
+		finding("namespace", VERDICT_OK, NULL, "works, so 'stagectl run' can run in place%s",
+			helper_works ? "" : ", and mounts in a user namespace instead of through fusermount3");
+	else if (json_get_bool(trial, "unshared"))
+		finding("namespace", VERDICT_NOTE, "Running in place works where fusermount3 does.", "%s", said);
+	else
+		finding("namespace", VERDICT_NOTE,
+			"Give 'stagectl run' a --mount. To run in place, ask the site to allow user namespaces.", "%s",
+			said);
+	free(said);
+}
+
 bool check_fuse(const char *store, bool point_given)
 {
 	const bool has_device = check_device();
 	json_t *trial = has_device ? try_mount("/tmp", store) : NULL;
+	json_t *inner = has_device ? probe("namespace", store ? store : "/tmp", NULL) : NULL;
+	const bool run_mounts = inner && !json_get_int(inner, "error");
 	char *said;
 	bool mounted;
 
@@ -125,17 +143,20 @@ bool check_fuse(const char *store, bool point_given)
 		trial = try_mount(store, store);
 	mounted = trial && !json_get_int(trial, "error");
 	said = json_get_bytes(trial, "said");
-	check_fusermount(mounted);
-	if (mounted) {
+	check_fusermount(mounted, run_mounts ? VERDICT_WARNING : VERDICT_FAILED);
+	if (mounted)
 		finding("trial-mount", VERDICT_OK, NULL, "works, with libfuse %s", json_get_word(trial, "libfuse"));
-		check_passthrough(trial, store);
-	} else if (has_device) {
-		/* A site may allow mounts in some places only. */
-		finding("trial-mount", point_given || !trial ? VERDICT_WARNING : VERDICT_FAILED,
-			"Show the site this message, or try another place with --mount.", "%s",
-			trial ? said : "not tried: no directory can be made in /tmp or a store");
-	}
+	else if (has_device) /* A site may allow mounts in some places only. */
+		finding("trial-mount", point_given || !trial || run_mounts ? VERDICT_WARNING : VERDICT_FAILED,
+			run_mounts ? "Use 'stagectl run', which does without it. 'stagectl up' cannot mount there."
+				   : "Show the site this message, or try another place with --mount.",
+			"%s", trial ? said : "not tried: no directory can be made in /tmp or a store");
+	if (inner)
+		check_namespace(inner, mounted);
+	if (mounted || run_mounts)
+		check_passthrough(mounted ? trial : inner, store);
 	free(said);
+	json_decref(inner);
 	json_decref(trial);
 	return has_device;
 }

@@ -154,9 +154,9 @@ const struct command doctor_command = {
 	.name = "doctor",
 	.operands = "[--store DIR]... [--mount DIR]... [--json]",
 	.summary = "Check what this host allows, and say what to do about the rest.",
-	.details = "It looks at stores, FUSE, passthrough, io_uring, fabric providers and limits, on this host alone:\n"
-		   "run it on a compute node. It mounts a temporary directory for an instant. The exit status is 1\n"
-		   "if a check failed, which means that 'stagectl up' would.\n",
+	.details = "It looks at stores, FUSE, namespaces, passthrough, io_uring, fabric providers and limits, on this\n"
+		   "host alone: run it on a compute node. It mounts a temporary directory for an instant. The exit\n"
+		   "status is 1 if a check failed, which means that no job would start.\n",
 	.examples = "  stagectl doctor\n"
 		    "  srun -N1 stagectl doctor --store /nvme --mount /tmp/bb\n",
 	.options = options,
