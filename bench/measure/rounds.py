@@ -3,10 +3,12 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -70,6 +72,7 @@ def make_table_parser(description: str | None, rounds: int, columns: str) -> arg
     add("--rounds", type=int, default=os.environ.get("ROUNDS") or rounds, help=f"$ROUNDS, or else {rounds}")
     add("--columns", type=lambda text: list(dict.fromkeys(text.split(","))), default=columns, metavar="LIST",
         help=f"of {', '.join(COLUMNS)}; the last needs root ({columns})")
+    add("--in-place", action="store_true", help="start the jobs with 'stagectl run --backing', and measure inside")
     add("--table", type=Path, metavar="FILE", help="also write the Markdown table here")
     add("--chart", type=Path, metavar="FILE", help="write an SVG chart")
     add("--verbose", action="store_true", help="print every round's rate")
@@ -101,12 +104,32 @@ def choose(parser: argparse.ArgumentParser, options: argparse.Namespace, workloa
 
 
 @contextmanager
+def job_in_place(place: Place, directory: Path, words: list[Word]) -> Iterator[Place]:
+    """Programs join the command's namespace. One path cannot show both nodes, so they use each one's own mount."""
+    stagectl = str(place.stagectl)
+    line = [stagectl, "run", "--nodes", NODES, "--store", place.store, "--backing", directory, *words, "--",
+            "sh", "-c", "echo $STAGEFS_NAMESPACE; exec cat"]
+    with subprocess.Popen(list(map(str, line)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as command:
+        tag = command.stdout.readline().partition(":")[0] if command.stdout else ""
+        if not tag:
+            sys.exit(f"{PROGRAM}: the job did not start")
+        mount = json.loads(run(stagectl, "status", directory, "--json"))["nodes"][0]["mount"]
+        yield replace(place, template=f"{mount[:-1]}{{node}}", prefix=(stagectl, "--enter", f"--job={tag}", "."))
+
+
+@contextmanager
 def job(options: argparse.Namespace, workload: Workload, raw: Place, passthrough: bool) -> Iterator[Place]:
     stagectl, top = options.build.resolve() / "tools/stagectl", raw.top / ("passthrough" if passthrough else "job")
     place = Place(raw.top, str(top / "node{node}"), top / "store", stagectl)
     words: list[Word] = ["--layout", "local"] if passthrough else [] if os.geteuid() else ["--no-passthrough"]
-    words += ["--backing", raw.store] if workload.backing else []
     place.store.mkdir(parents=True, exist_ok=True)
+    if options.in_place:
+        with job_in_place(place, raw.store if workload.backing else Path(tempfile.mkdtemp(dir=top)), words) as place:
+            if not workload.backing:
+                workload.prepare(place)
+            yield place
+        return
+    words += ["--backing", raw.store] if workload.backing else []
     try:
         run(stagectl, "up", "--nodes", NODES, "--mount", place.template, "--store", place.store, *words)
         if not workload.backing:
@@ -135,10 +158,13 @@ def measure(options: argparse.Namespace, workload: Workload) -> list[table.Row]:
         if passthrough not in jobs:
             jobs[passthrough] = stack.enter_context(job(options, workload, raw, passthrough))
         place = jobs[passthrough]
-        return replace(place, prefix=(str(place.stagectl), "exec")) if column == "exec" else place
+        return replace(place, prefix=(*place.prefix, str(place.stagectl), "exec")) if column == "exec" else place
 
     def sample(column: str) -> dict[str, float]:
         place = place_of(column)
+        # Write-back would otherwise take its time from the next column.
+        for cache in jobs.values() if options.in_place else ():
+            run(cache.stagectl, "flush", cache.on(0))
         run("sync", "--file-system", raw.top)
         rates = workload.sample(place)
         if workload.new_job:
@@ -169,7 +195,7 @@ def publish(options: argparse.Namespace, workloads: list[Workload]) -> None:
     names = ["Raw disk", *(COLUMNS[column] for column in options.columns)]
     method = (f"Medians of {options.rounds} alternating round{'s' * (options.rounds != 1)}; {NODES} nodes on "
               f"{len(os.sched_getaffinity(0))} cores; Linux {os.uname().release.partition('-')[0]}; "
-              f"{'a plain user' if os.geteuid() else 'root'}.")
+              f"{'a plain user' if os.geteuid() else 'root'}{', in place' * options.in_place}.")
     rows: list[table.Row] = []
     shown: list[str] = []
 

@@ -69,6 +69,12 @@ def test_speed_runs_the_ways_of_reading_that_the_demo_does_not(scratch):
     assert [float(row[3]) > 0 for row in speed_rows(output)] == [True] * 3
 
 
+@pytest.mark.slow
+def test_speed_measures_in_place(scratch):
+    output = measure(SPEED, scratch, "second", "--rounds", 1, "--columns", "exec", "--in-place").stdout
+    assert float(speed_rows(output)[0][3]) > 0 and ", in place." in output
+
+
 def test_the_readers_refuse_to_time_a_short_read(scratch):
     (scratch / "whole").write_bytes(b"x" * 100)
     (scratch / "short").write_bytes(b"x" * 99)
