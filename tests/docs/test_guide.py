@@ -50,11 +50,11 @@ python3 -m venv --without-pip scratch/venv
 # What each page's examples must leave in $SCRATCH. None stands for a file that must not be there.
 RESULTS = {
     "install.md": {},
-    "first-job.md": {"case/checkpoint": "1", "results/checkpoint": "2"},
+    "first-job.md": {"case/checkpoint": "2", "results/checkpoint": "3"},
     "staging-or-backing.md": {"results/step1/checkpoint": "1", "results/step2/checkpoint": "1", "case/checkpoint": "1",
                               "results/step1/checkpoint.tmp": None, "case/checkpoint.tmp": None},
     "restarts.md": {"case/checkpoint": "3", "case/checkpoint.prev": None},
-    "python.md": {"model/weights": "3 venv"},
+    "python.md": {"model/weights": "3 venv", "in-place/weights": "3 venv"},
     "lost-node.md": {"saved/a": "one", "saved/b": "two", "rescued/a": "one", "rescued/b": "two",
                      "restarted/answer": "42"},
     "messages.md": {"results/answer": "42"},
