@@ -38,7 +38,7 @@ static const struct option_field fields[] = {
 	FIELD(keeps_early, "keeps_early"),
 	FIELD(run_pair, "run_pair"),
 	FIELD(every_ns, "every_ns"),
-	FIELD(late_ns, "late_ns"),
+	FIELD(round_ns, "round_ns"),
 	FIELD(manifest, "manifest"),
 	FIELD(after_failure, "after_failure"),
 	FIELD(made_up_patterns, "made_up_patterns"),

@@ -19,9 +19,9 @@ struct options {
 	bool hurried;	   /* the pass may be the last before the end */
 	bool keeps_early;  /* early copies that are replaced may be the last whole set */
 	int64_t every_ns;
-	int64_t late_ns;       /* how long ago that round of passes began, with its first pair */
-	bool manifest;	       /* the pairs are from one */
-	bool after_failure;    /* of the command of `stagectl run`, which wrote the sources */
+	int64_t round_ns;   /* when that round of passes began with its first pair, by the clock of stagectl's host */
+	bool manifest;	    /* the pairs are from one */
+	bool after_failure; /* of the command of `stagectl run`, which wrote the sources */
 	bool made_up_patterns; /* by `stagectl run`, so what they leave out still counts as unsaved */
 	bool remove_late;      /* a source may be needed twice, so none is removed until all are copied */
 	bool unsaved_only;     /* goes by the marks of staging_unsaved(), and leaves the top directory as it is */

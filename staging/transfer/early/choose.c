@@ -261,7 +261,7 @@ int choose_files(struct early_pass *pass)
 	const struct options *options = &pass->transfer->options;
 	int err = ledger_load(&pass->ledger);
 
-	pass->begun_ns = options->begun_ns - options->late_ns;
+	pass->begun_ns = MIN(options->begun_ns, options->round_ns);
 	pass->patience_ns = MAX(options->every_ns, LEAST_PATIENCE_NS);
 	pass->barrier_ns = INT64_MAX;
 	pass->scan = (struct scan){ .visit = visit, .arg = pass, .transfer = pass->transfer };

@@ -130,6 +130,7 @@ def test_closed_files_outlive_their_node_and_open_ones_wait(job):
     (job.other / "big").write_bytes(content := big(PIECE + 1))
     write(job.other, {"restart": "newer"})
     job.passes()
+    assert (job.case / "restart").read_text() == "newer"
     assert not (job.case / "log").exists() and not job.job.status()["transfers"]
     assert json.loads(stagectl("report", job.work, "--json").stdout)["transfers"]["count"] == 1
     signals.kill(job.job.pids[1])

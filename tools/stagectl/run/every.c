@@ -32,7 +32,9 @@
 
 static pid_t pacer;
 static int64_t started_ns;
-static bool hurried; /* the round that runs */
+/* Of the round that runs */
+static int64_t round_realtime_ns;
+static bool hurried;
 
 static int64_t pair_number(const struct run_pair *pair)
 {
@@ -88,7 +90,7 @@ static bool gather_paths(const struct run_pair *pair, struct word_list *paths, s
 	return true;
 }
 
-static enum pass_result run_pass(const struct run_pair *pair, int64_t round_ns)
+static enum pass_result run_pass(const struct run_pair *pair)
 {
 	struct transfer_args args = pair->args;
 	struct word_list paths = { 0 };
@@ -103,7 +105,7 @@ static enum pass_result run_pass(const struct run_pair *pair, int64_t round_ns)
 	json_object_set_new(spec, "early", json_true());
 	json_object_set_new(spec, "hurried", json_boolean(hurried));
 	json_object_set_new(spec, "every_ns", json_integer(pair->every_ns));
-	json_object_set_new(spec, "late_ns", json_integer(awake_ns() - round_ns));
+	json_object_set_new(spec, "round_ns", json_integer(round_realtime_ns));
 	return stage_out_early(&args, (int)paths.count, paths.words);
 }
 
@@ -136,7 +138,7 @@ static pid_t fork_dependent(void)
 	return pid;
 }
 
-static enum pass_result start_and_await(const struct run_pair *pair, int64_t round_ns)
+static enum pass_result start_and_await(const struct run_pair *pair)
 {
 	char *line = NULL;
 	int ends[2], status = 0;
@@ -149,7 +151,7 @@ static enum pass_result start_and_await(const struct run_pair *pair, int64_t rou
 	pid = fork_dependent();
 	if (pid == 0) {
 		dup2(ends[1], STDERR_FILENO);
-		_exit((int)run_pass(pair, round_ns));
+		_exit((int)run_pass(pair));
 	}
 	close(ends[1]);
 	said = fdopen(ends[0], "r");
@@ -196,12 +198,13 @@ static _Noreturn void pace(const struct run_plan *plan)
 		while ((signal = child_next_signal(next_ns)) && signal != HURRY_SIGNAL)
 			;
 		hurried = signal;
+		round_realtime_ns = realtime_ns();
 		round_ns = awake_ns();
 		for (size_t i = 0; i < plan->nr_pairs; i++) {
 			const struct run_pair *pair = &plan->pairs[i];
 
 			if (schedules[i].due_ns <= round_ns || (hurried && pair->every_ns != NEVER))
-				schedule_next(&schedules[i], round_ns, pair->every_ns, start_and_await(pair, round_ns));
+				schedule_next(&schedules[i], round_ns, pair->every_ns, start_and_await(pair));
 		}
 	}
 }
