@@ -444,6 +444,8 @@ static void changed(struct object *object, enum object_change change, struct spa
 	if (change == CHANGE_LENGTH) {
 		pending->secured = MIN(pending->secured, bytes.first);
 		pending->cut_to = MIN(pending->cut_to, bytes.first);
+		/* Its home then takes it for vacant, and would never hear of a lost end. */
+		pending->is_open &= bytes.first || pending->granted.count;
 	}
 	if (bytes.first < bytes.end)
 		spans_add(&pending->changed, bytes);

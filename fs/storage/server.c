@@ -329,7 +329,7 @@ static int set_length(struct object *object, const struct object_req *req, uint6
 	if (!err && req->action == OBJECT_PIN)
 		err = futimens(fd, never_written) ? -errno : 0;
 	blocking_end();
-	if (!err && wanted != length)
+	if (!err && (wanted != length || (!wanted && req->action == OBJECT_CUT)))
 		note_change(object, req, CHANGE_LENGTH, wanted, 0);
 	tamper_end_resize(object);
 	object->has_end_mark = false;

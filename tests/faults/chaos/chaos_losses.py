@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from chaos_lane import DIRECTORIES, FIXTURES, NODES, digest
 from chaos_model import Wrong
-from chaos_rounds import Chaos
+from chaos_rounds import KEPT_VERSION, Chaos
 from harness import leftovers
 from harness.host import HERE, wait_until
 from harness.second_copy import COPIES, await_protected, is_current, kill
@@ -139,10 +139,11 @@ class Losses(Chaos):
         self.mend_loss()
 
     def check_saved(self, found, status, said):
+        """A torn file that a second pass copies again keeps the first copy beside it."""
         wanted = {**found, **{f"{top}/{name}": digest(b"") for top in DIRECTORIES for name in FIXTURES}}
         wanted = {path: content for path, content in wanted.items() if content}
         there = {str(path.relative_to(self.target)): digest(path.read_bytes()) for path in self.target.rglob("*")
-                 if path.is_file()}
+                 if path.is_file() and not KEPT_VERSION.search(path.name)}
         if status or there != wanted:
             raise Wrong(f"`out` exited with {status}, and is wrong about {there.items() ^ wanted.items()}: {said}")
 

@@ -110,6 +110,20 @@ def test_a_rebuild_checks_the_sums(start_job):
         assert os.pread(fd, 4096, 0) + os.pread(fd, 4096, 2 * CHUNK - 4096) == content[:4096] + content[-4096:]
 
 
+def test_a_file_that_was_emptied_after_its_last_write_has_lost_nothing(start_job):
+    job = start_job(3, *COPIES, "--no-passthrough")
+    (job.mounts[0] / "f").touch()
+    fd = os.open(job.mounts[1] / "f", os.O_WRONLY)
+    os.write(fd, b"gone")
+    os.ftruncate(fd, 0)
+    stop(job, 1)
+    error_of(os.close, fd)
+    rebuild(job)
+    with opened(job.mounts[1] / "f") as fd:
+        os.write(fd, b"new")
+    assert (job.mounts[0] / "f").read_text() == "new"
+
+
 def test_only_a_job_with_two_copies_can_be_rebuilt(start_job):
     job = start_job(2)
     assert "--rebuild needs --resume" in job.stagectl("up", *job.options, "--rebuild", status=2).stderr

@@ -204,3 +204,20 @@ def test_a_node_that_is_cut_off_writes_nothing_back(make_cluster, start_job, hom
     assert os.listdir(home) == []
     cluster.set_link("n1", True)
     wait_until(lambda: os.listdir(home) == ["in doubt"], "it has been written back")
+
+
+@pytest.mark.slow
+def test_down_and_rescue_do_without_a_host_that_cannot_be_reached(make_cluster, start_job, scratch):
+    cluster = make_cluster(3)
+    job = start_job(cluster, *COPIES)
+    mount = job.mounts[0]
+    (cluster.nodes[1].path(mount) / "f").write_text("made on n2")
+    os.statvfs(cluster.nodes[1].path(mount))
+    kill(job, 1)
+    cluster.nodes[1].run("umount", "--lazy", mount)
+    rescue.edit(cluster.directory / "enter", b"\nn2)", b"\ngone)")
+    said = job.down(status=1).stderr
+    assert "1 written file was never staged out" in said and "warning: node 1 (n2): cannot clear up" in said
+    assert rescue.rescue("--hosts", "n1,n2,n3", "--launcher", cluster.launcher, cluster.disk / "store",
+                         scratch / "rescued", host=job.host)["complete"]
+    assert texts(scratch / "rescued") == {"f": "made on n2"}

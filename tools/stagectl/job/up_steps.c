@@ -193,7 +193,7 @@ static json_t *address_in_job(int64_t node)
 /* The job's own, but for the hosts that it has now. */
 static char *resume_command_after_rebuild(void)
 {
-	struct job_options options = { 0 };
+	static struct job_options options;
 	json_t *text = up_job_options();
 	struct reason why;
 
