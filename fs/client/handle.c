@@ -266,6 +266,19 @@ int vfs_check_reading(struct handle *handle)
 	return vfs_check(handle);
 }
 
+static int pass_on_one(void *arg, size_t i)
+{
+	struct handle *handle = arg;
+
+	return i ? send_note(handle->file->ino, OP_NOTE) : secure_writes(handle);
+}
+
+/* Each waits for a partner, and neither needs the other. */
+static int pass_on_writes(struct handle *handle)
+{
+	return fiber_each(2, handle->file->unsecured.count ? 2 : 1, pass_on_one, handle);
+}
+
 int vfs_flush(struct handle *handle, uint64_t lock_owner)
 {
 	const struct lock_req unlock = {
@@ -277,9 +290,7 @@ int vfs_flush(struct handle *handle, uint64_t lock_owner)
 
 	grant_flush(handle);
 	open_file_await_write_backs(handle->file);
-	err = secure_writes(handle);
-	if (!err)
-		err = send_note(handle->file->ino, OP_NOTE);
+	err = pass_on_writes(handle);
 	if (!err)
 		err = growth_report_unseen(handle->file);
 	if (!err)
