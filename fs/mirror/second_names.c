@@ -86,12 +86,15 @@ static bool has_length(int fd, uint64_t bytes)
 }
 
 /* A write only reaches the page cache, and so succeeds on a failing disk, and on a file that someone has removed. */
-static int look_at_current(void)
+static int look_at_current(bool closely)
 {
-	names.looked_ns = monotonic_ns();
-	if (!has_length(names.current.fd, names.current.bytes) || !has_length(names.end_fd, sizeof(uint64_t)))
+	/* An append would hide that it was cut. */
+	if (!has_length(names.current.fd, names.current.bytes))
 		return -EUCLEAN;
-	return db_failed_writes(names.current.fd);
+	if (!closely)
+		return 0;
+	names.looked_ns = monotonic_ns();
+	return has_length(names.end_fd, sizeof(uint64_t)) ? db_failed_writes(names.current.fd) : -EUCLEAN;
 }
 
 static int add_changes(const struct rpc *call)
@@ -100,7 +103,7 @@ static int add_changes(const struct rpc *call)
 
 	if (names.current.fd < 0)
 		return err;
-	err = !call->in_len || monotonic_ns() - names.looked_ns > LOOK_EVERY_NS ? look_at_current() : 0;
+	err = look_at_current(!call->in_len || monotonic_ns() - names.looked_ns > LOOK_EVERY_NS);
 	err = err ? err : journal_file_append(&names.current, call->in, call->in_len);
 	return err ? err : record_end(names.current.bytes);
 }
