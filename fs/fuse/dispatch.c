@@ -89,11 +89,12 @@ void dispatch_run(const struct fuse_op *op, struct fuse_request *request)
 	if (changes_names)
 		inode_table_taken_in(ino_of(request->node_id), request->pid);
 	result = gate.confirm && tells_something(request->opcode) ? gate.confirm(false) : 0;
+	request->nr_cuts = gate.nr_cuts;
 	if (!result)
 		result = request->changed_id && gate_check() ? gate_check() : op->handler(request);
 	/* A handler that answers by itself looks again by itself. */
 	if (!result && (request->changed_id || op->kind == CALL_SYNC))
-		result = gate_check();
+		result = gate_check_since(request->nr_cuts);
 	if (result != ANSWERED)
 		device_reply_error(request->unique, MAX(-result, 0));
 	if (changes_names)

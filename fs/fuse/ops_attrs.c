@@ -109,7 +109,7 @@ static int op_setattr(struct fuse_request *request)
 	if (!err)
 		err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
 	if (!err)
-		err = gate_check();
+		err = gate_check_since(request->nr_cuts);
 	if (err)
 		return err;
 	if (id == ino_of(id))

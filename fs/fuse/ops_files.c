@@ -40,7 +40,7 @@ static int drop_unseen_setid(uid_t uid, struct handle *handle)
 /* The node may have been cut off while the file was made or emptied. */
 static int check_opened(const struct fuse_request *request, struct opened opened)
 {
-	const int err = request->changed_id ? gate_check() : 0;
+	const int err = request->changed_id ? gate_check_since(request->nr_cuts) : 0;
 
 	if (err)
 		file_table_release(opened.fh);

@@ -87,7 +87,7 @@ static int make(const struct fuse_request *request, struct new_inode what)
 	what.gid = request->gid;
 	what.umask &= ACCESSPERMS;
 	err = vfs_make(alias_origin(request->node_id), ino_of(request->node_id), request->data, &what, &found);
-	err = err ? err : gate_check();
+	err = err ? err : gate_check_since(request->nr_cuts);
 	return err ? err : reply_entry(request, &found);
 }
 
@@ -131,7 +131,7 @@ static int op_link(struct fuse_request *request)
 
 	alias_end_sighting(request->pid);
 	err = vfs_link(alias_origin(dir), ino_of(request->in.link.oldnodeid), ino_of(dir), request->data, &found);
-	err = err ? err : gate_check();
+	err = err ? err : gate_check_since(request->nr_cuts);
 	return err ? err : reply_entry(request, &found);
 }
 

@@ -20,6 +20,7 @@ struct fuse_request {
 	union fuse_in in;
 	const char *data; /* what follows that: names, each with its NUL, or bytes */
 	size_t data_len;
+	uint64_t nr_cuts; /* the gate's, when it began */
 	/* For interrupt.h. */
 	uint64_t changed_id; /* the inode whose content, attributes or entries it changes, or 0 */
 	uint64_t handles[2]; /* that it uses, or 0 */

@@ -348,6 +348,13 @@ static int serve_announce(struct rpc *call)
 	return 0;
 }
 
+static bool notes_saving(const void *req)
+{
+	const uint32_t what = ((const struct setattr_req *)req)->change.what;
+
+	return what == SET_SAVED || what == SET_UNSAVED;
+}
+
 void attr_serve(void)
 {
 	rpc_serve(OP_GETATTR, serve_get);
@@ -356,5 +363,6 @@ void attr_serve(void)
 	rpc_serve(OP_GETATTR_SETTLED, serve_get_settled);
 	rpc_serve(OP_GETATTR_RECORDED, serve_get_recorded);
 	rpc_serve(OP_SETATTR, serve_set);
+	rpc_allow_saving(OP_SETATTR, notes_saving);
 	rpc_serve(OP_REPLICAS_ANNOUNCE, serve_announce);
 }

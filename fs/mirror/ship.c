@@ -77,6 +77,7 @@ static void give_up_copy(int err)
 	}
 	ship.edition++;
 	ship.is_behind = !ship.is_stopped && tell_floor();
+	gate.nr_cuts += !ship.is_behind && !gate.is_cut_off;
 	gate.is_cut_off = !ship.is_behind;
 	/* A link that has begun meanwhile may lack what failed. */
 	link_break(err);

@@ -14,14 +14,21 @@ extern struct gate {
 	 * Either of two nodes that are cut off may be the one, and only `strictly` refuses both. May wait.
 	 */
 	int (*confirm)(bool strictly);
-	/* Changes reach no other node, and none knows that. All passes, so that what the node has can be saved. */
+	/* Changes reach no other node, and none knows that. What saves the node's files passes, and no more. */
 	bool is_cut_off;
+	uint64_t nr_cuts; /* how often it has become so */
 } gate;
 
 /* -EIO while no change may be acknowledged to a program. Does not wait. */
 static inline int gate_check(void)
 {
 	return gate.is_cut_off ? -EIO : 0;
+}
+
+/* For a change that began at `nr_cuts`. It may have passed the open gate, even if that holds again by now. */
+static inline int gate_check_since(uint64_t nr_cuts)
+{
+	return gate.nr_cuts == nr_cuts ? gate_check() : -EIO;
 }
 
 /* Waits, and then returns gate_check(). */

@@ -24,6 +24,7 @@ enum rpc_flag {
 	RPC_UNHELD = 1 << 4,  /* passes rpc_hold() */
 	RPC_UNGATED = 1 << 5, /* neither it nor its reply waits at the gate (gate.h), as with RPC_UPKEEP */
 	RPC_HOME = 1 << 6,    /* it answers from the database, so its reply waits there even within the node */
+	RPC_CHANGES = 1 << 7, /* another node acts on its effect, so a node that is cut off (gate.h) refuses it */
 };
 
 struct rpc_op {
@@ -45,9 +46,10 @@ struct number_rep {
 
 /* What each end of a new connection says of itself. */
 struct hello_req {
-	uint64_t boot;	   /* random: names this run of the daemon */
-	uint32_t rejoined; /* it replaces one that died while the job ran */
-	uint32_t bulk;	   /* which of the caller's two connections this is */
+	uint64_t boot;	    /* random: names this run of the daemon */
+	uint16_t rejoined;  /* it replaces one that died while the job ran */
+	uint16_t stands_in; /* for its node, on the second copy */
+	uint32_t bulk;	    /* which of the caller's two connections this is */
 	uint32_t epoch, your_epoch;
 	uint32_t address_len;
 	uint8_t address[28];

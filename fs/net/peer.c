@@ -496,7 +496,8 @@ void peer_describe_self(const struct peer *to, struct hello_req *hello, bool bul
 				     .rejoined = peers.rejoined,
 				     .bulk = bulk,
 				     .epoch = job.epoch,
-				     .your_epoch = job.nodes[to->node].epoch };
+				     .your_epoch = job.nodes[to->node].epoch,
+				     .stands_in = job.stands_in };
 	hello->address_len = MIN(self->address_len, (uint32_t)sizeof(hello->address));
 	memcpy(hello->address, &self->address, hello->address_len);
 }
@@ -528,6 +529,7 @@ int peer_greeted(struct peer *peer, const struct hello_req *hello, struct conn *
 		job.nodes[peer->node].epoch = hello->epoch;
 	}
 	peer->boot = hello->boot;
+	peer->stands_in = hello->stands_in;
 	if (restarted)
 		note_restart(peer, hello);
 	if (!incoming)

@@ -25,7 +25,7 @@ struct peer {
 	struct waitq changed, probe_wanted;
 	struct timer tick;
 	unsigned int silent_ticks, nr_moves;
-	bool pinging;
+	bool pinging, stands_in;
 	int64_t heard_ns, awaited_ns, lost_ns;
 	/* Its clock showed at least `clock_ms` at our `clock_read_ns`. */
 	uint32_t clock_ms;

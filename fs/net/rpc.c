@@ -31,6 +31,7 @@ struct operation {
 	struct rpc_op row;
 	rpc_handler *handler;
 	uint64_t (*key_of)(const void *req);
+	bool (*saves)(const void *req);
 	uint64_t nr_sent;
 };
 
@@ -102,6 +103,11 @@ void rpc_order(uint32_t op, uint64_t (*key_of)(const void *req))
 	rpc.ops[op].key_of = key_of;
 }
 
+void rpc_allow_saving(uint32_t op, bool (*saves)(const void *req))
+{
+	rpc.ops[op].saves = saves;
+}
+
 void rpc_nest(uint32_t op)
 {
 	rpc.ops[op].row.flags |= RPC_NESTS;
@@ -136,9 +142,14 @@ static bool is_counted(uint32_t op)
 	return !has_flag(op, RPC_UPKEEP);
 }
 
+static bool is_gated(uint32_t op)
+{
+	return !has_flag(op, RPC_UPKEEP | RPC_UNGATED);
+}
+
 static void pass_gate(uint32_t op)
 {
-	if (!has_flag(op, RPC_UPKEEP | RPC_UNGATED))
+	if (is_gated(op))
 		gate_pass();
 }
 
@@ -155,6 +166,19 @@ static bool is_late(const struct rpc_request *request, int64_t now_ns)
 static uint64_t key_of(uint32_t op, const void *req)
 {
 	return rpc.ops[op].key_of && req ? rpc.ops[op].key_of(req) : 0;
+}
+
+/*
+ * A node that is cut off may be rebuilt from a copy that lacks its latest changes, so no other node may build on them.
+ * A stand-in has no programs, and must settle what its node had begun before that can be saved.
+ */
+static bool is_refused(uint32_t node, uint32_t op, const void *req)
+{
+	if (!gate.is_cut_off || !is_gated(op) || peer_of(node)->stands_in)
+		return false;
+	if (req && rpc.ops[op].saves && rpc.ops[op].saves(req))
+		return false;
+	return has_flag(op, RPC_CHANGES) || key_of(op, req);
 }
 
 /* Whether a write with that key that came before `own` (NULL: any) may have been given up by its caller. */
@@ -248,7 +272,7 @@ static int handle_request(struct rpc_request *request, struct rpc *call, union f
 		list_append(&rpc.writing, &request->writing_link);
 		await_late_writes(request->key, request);
 	}
-	if (is_awaited(request))
+	if (is_awaited(request) && !is_refused(call->from, op, call->req))
 		result = op == OP_HELLO ? answer_hello(request, &rep->hello) : handle(op, call, rep);
 	if (request->key) {
 		list_remove(&request->writing_link);
@@ -279,6 +303,10 @@ static void serve_request(void *arg)
 	rpc.counts.calls_served += is_counted(reply.op);
 	reply.result = handle_request(request, &call, &rep);
 	pass_gate(reply.op);
+	if (is_refused(call.from, reply.op, call.req)) {
+		reply.result = -EIO;
+		call.out_len = 0;
+	}
 	reply.clock_ms = to_clock_ms(monotonic_ns());
 	reply.fixed_len = reply.result < 0 ? 0 : rpc.ops[reply.op].row.rep_len;
 	reply.payload_len = (uint32_t)call.out_len;
@@ -460,6 +488,8 @@ static int call_peer(struct peer *peer, struct pending *pending)
 
 	pass_gate(pending->sent.op);
 	pending->call->delivery = RPC_UNSENT;
+	if (is_refused(peer->node, pending->sent.op, pending->call->req))
+		return -EIO;
 	pending->sent.conn = peer_connection(peer, has_flag(pending->sent.op, RPC_BULK));
 	if (!pending->sent.conn)
 		return -EIO;

@@ -48,6 +48,9 @@ void rpc_serve(uint32_t op, rpc_handler *handler);
  */
 void rpc_order(uint32_t op, uint64_t (*key_of)(const void *req));
 
+/* For an operation with RPC_CHANGES: requests of which `saves` is true go on while the node is cut off. */
+void rpc_allow_saving(uint32_t op, bool (*saves)(const void *req));
+
 /* Gives the operation RPC_NESTS, for this job. */
 void rpc_nest(uint32_t op);
 

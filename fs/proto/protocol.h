@@ -6,68 +6,68 @@
 #include "fs/proto/messages.h"
 
 /* To a metadata server. Those of a session have RPC_UNHELD, and wait in session_admit() instead. */
-#define META_OPS(X)                                                   \
-	X(5, GETATTR, note_req, attr_rep, 0)                          \
-	X(6, GETATTR_MANY, getattr_many_req, nothing, 0)              \
-	X(7, GETATTR_SETTLED, note_req, attr_rep, 0)                  \
-	X(8, SETATTR, setattr_req, attr_rep, 0)                       \
-	X(9, GETXATTR, xattr_req, nothing, 0)                         \
-	X(10, LISTXATTR, ino_req, nothing, 0)                         \
-	X(11, SETXATTR, xattr_req, nothing, 0)                        \
-	X(12, LOOKUP, ino_req, lookup_rep, 0)                         \
-	X(13, LIST, list_req, list_rep, 0)                            \
-	X(14, PARENT, ino_req, number_rep, 0)                         \
-	X(16, TXN_PREPARE, txn_req, nothing, 0)                       \
-	X(17, TXN_DECIDE, txn_req, txn_rep, 0)                        \
-	X(18, TXN_FINISH, txn_req, nothing, 0)                        \
-	X(19, TXN_OUTCOME, txn_req, nothing, 0)                       \
-	X(20, OPEN, open_req, open_rep, RPC_UNHELD)                   \
-	X(21, CLOSE, close_req, nothing, RPC_UNHELD)                  \
-	X(22, NOTE, note_req, nothing, 0)                             \
-	X(23, SYNC, note_req, nothing, 0)                             \
-	X(24, MAP, map_req, map_rep, 0)                               \
-	X(25, CLAIM, claim_req, map_rep, RPC_UNHELD)                  \
-	X(27, SPILL, spill_req, nothing, 0)                           \
-	X(28, APPEND, append_req, append_rep, RPC_BULK | RPC_NESTS)   \
-	X(29, WHERE, ino_req, nothing, 0)                             \
-	X(30, WATCH, ino_req, nothing, RPC_UNHELD)                    \
-	X(32, WROTE, pages_req, nothing, 0)                           \
-	X(34, LOCK, lock_req, lock_range, RPC_UNHELD | RPC_SLOW)      \
-	X(36, PURGE, nothing, nothing, 0)                             \
-	X(48, LOAD_BEGIN, load_req, load_rep, 0)                      \
-	X(49, LOAD_END, load_end_req, nothing, 0)                     \
-	X(51, EVICT, evict_req, nothing, 0)                           \
-	X(52, COMMITTED, committed_req, nothing, 0)                   \
-	X(53, RENEW, renew_req, number_rep, 0)                        \
-	X(57, DIRTY_SPACE, nothing, space, 0)                         \
-	X(62, KEEP, nothing, nothing, RPC_UPKEEP | RPC_UNHELD)        \
-	X(64, SUSPEND, nothing, suspend_rep, RPC_UPKEEP | RPC_UNHELD) \
-	X(65, RESTORE, restore_req, nothing, RPC_UPKEEP | RPC_UNHELD) \
-	X(66, GETATTR_RECORDED, ino_req, attr_rep, 0)                 \
-	X(68, SYNC_PATH, entry_req, entry_req, 0)                     \
-	X(69, STAT, note_req, attr_rep, 0)                            \
-	X(73, FOLLOW_HOLDERS, deadlock_req, nothing, 0)               \
-	X(75, GREW, size_req, grew_rep, 0)                            \
-	X(85, EXTEND, number_rep, extend_rep, 0)                      \
-	X(87, REPORT_OPEN, ino_req, nothing, RPC_UNHELD)              \
-	X(90, NEW_INO, nothing, number_rep, 0)                        \
-	X(91, MAKE_UNNAMED, nothing, nothing, 0)                      \
-	X(92, REPLICAS_ANNOUNCE, number_rep, nothing, 0)              \
+#define META_OPS(X)                                                               \
+	X(5, GETATTR, note_req, attr_rep, 0)                                      \
+	X(6, GETATTR_MANY, getattr_many_req, nothing, 0)                          \
+	X(7, GETATTR_SETTLED, note_req, attr_rep, 0)                              \
+	X(8, SETATTR, setattr_req, attr_rep, RPC_CHANGES)                         \
+	X(9, GETXATTR, xattr_req, nothing, 0)                                     \
+	X(10, LISTXATTR, ino_req, nothing, 0)                                     \
+	X(11, SETXATTR, xattr_req, nothing, RPC_CHANGES)                          \
+	X(12, LOOKUP, ino_req, lookup_rep, 0)                                     \
+	X(13, LIST, list_req, list_rep, 0)                                        \
+	X(14, PARENT, ino_req, number_rep, 0)                                     \
+	X(16, TXN_PREPARE, txn_req, nothing, RPC_CHANGES)                         \
+	X(17, TXN_DECIDE, txn_req, txn_rep, RPC_CHANGES)                          \
+	X(18, TXN_FINISH, txn_req, nothing, RPC_CHANGES)                          \
+	X(19, TXN_OUTCOME, txn_req, nothing, RPC_CHANGES)                         \
+	X(20, OPEN, open_req, open_rep, RPC_UNHELD)                               \
+	X(21, CLOSE, close_req, nothing, RPC_UNHELD)                              \
+	X(22, NOTE, note_req, nothing, 0)                                         \
+	X(23, SYNC, note_req, nothing, 0)                                         \
+	X(24, MAP, map_req, map_rep, 0)                                           \
+	X(25, CLAIM, claim_req, map_rep, RPC_UNHELD | RPC_CHANGES)                \
+	X(27, SPILL, spill_req, nothing, RPC_CHANGES)                             \
+	X(28, APPEND, append_req, append_rep, RPC_BULK | RPC_NESTS | RPC_CHANGES) \
+	X(29, WHERE, ino_req, nothing, 0)                                         \
+	X(30, WATCH, ino_req, nothing, RPC_UNHELD)                                \
+	X(32, WROTE, pages_req, nothing, 0)                                       \
+	X(34, LOCK, lock_req, lock_range, RPC_UNHELD | RPC_SLOW)                  \
+	X(36, PURGE, nothing, nothing, 0)                                         \
+	X(48, LOAD_BEGIN, load_req, load_rep, 0)                                  \
+	X(49, LOAD_END, load_end_req, nothing, 0)                                 \
+	X(51, EVICT, evict_req, nothing, 0)                                       \
+	X(52, COMMITTED, committed_req, nothing, 0)                               \
+	X(53, RENEW, renew_req, number_rep, 0)                                    \
+	X(57, DIRTY_SPACE, nothing, space, 0)                                     \
+	X(62, KEEP, nothing, nothing, RPC_UPKEEP | RPC_UNHELD)                    \
+	X(64, SUSPEND, nothing, suspend_rep, RPC_UPKEEP | RPC_UNHELD)             \
+	X(65, RESTORE, restore_req, nothing, RPC_UPKEEP | RPC_UNHELD)             \
+	X(66, GETATTR_RECORDED, ino_req, attr_rep, 0)                             \
+	X(68, SYNC_PATH, entry_req, entry_req, 0)                                 \
+	X(69, STAT, note_req, attr_rep, 0)                                        \
+	X(73, FOLLOW_HOLDERS, deadlock_req, nothing, 0)                           \
+	X(75, GREW, size_req, grew_rep, 0)                                        \
+	X(85, EXTEND, number_rep, extend_rep, 0)                                  \
+	X(87, REPORT_OPEN, ino_req, nothing, RPC_UNHELD)                          \
+	X(90, NEW_INO, nothing, number_rep, 0)                                    \
+	X(91, MAKE_UNNAMED, nothing, nothing, 0)                                  \
+	X(92, REPLICAS_ANNOUNCE, number_rep, nothing, 0)                          \
 	X(93, REPLICAS_HOLDERS, nothing, nothing, 0)
 
 /* To a storage server. */
-#define STORAGE_OPS(X)                                     \
-	X(37, ROOM, nothing, space, 0)                     \
-	X(39, OBJECT, object_req, object_rep, 0)           \
-	X(40, OBJECT_READ, object_req, nothing, RPC_BULK)  \
-	X(41, OBJECT_WRITE, object_req, nothing, RPC_BULK) \
-	X(42, OBJECT_DROP, object_req, nothing, 0)         \
-	X(43, DISK_ROOM, disk_room, disk_room, 0)          \
-	X(50, LOADING, load_end_req, nothing, 0)           \
-	X(54, MAKE_ROOM, room_req, nothing, 0)             \
-	X(55, LOAD_HERE, load_here_req, nothing, 0)        \
-	X(56, NAMES_ROOM, nothing, nothing, 0)             \
-	X(94, REPLICAS_HELD, nothing, number_rep, 0)       \
+#define STORAGE_OPS(X)                                       \
+	X(37, ROOM, nothing, space, 0)                       \
+	X(39, OBJECT, object_req, object_rep, 0)             \
+	X(40, OBJECT_READ, object_req, nothing, RPC_BULK)    \
+	X(41, OBJECT_WRITE, object_req, nothing, RPC_BULK)   \
+	X(42, OBJECT_DROP, object_req, nothing, RPC_CHANGES) \
+	X(43, DISK_ROOM, disk_room, disk_room, 0)            \
+	X(50, LOADING, load_end_req, nothing, 0)             \
+	X(54, MAKE_ROOM, room_req, nothing, 0)               \
+	X(55, LOAD_HERE, load_here_req, nothing, 0)          \
+	X(56, NAMES_ROOM, nothing, nothing, 0)               \
+	X(94, REPLICAS_HELD, nothing, number_rep, 0)         \
 	X(95, REPLICAS_WITHDRAW, nothing, nothing, 0)
 
 /* To a client. */

@@ -6,17 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness import leftovers
 from harness.disks import Ext4, Tmpfs
 from harness.faults import ENDLESS, SHORT, once_back, resume
 from harness.files import MIB, error_of, noise, together
 from harness.host import HERE, stagectl, wait_until
 from harness.job import Job
+from harness.lost_node import rebuild, settle, up, wipe
 from harness.namespaces import Namespace
 from harness.rescue import fill, folder
 from harness.second_copy import (BACKING, COPIES, assert_copied, await_protected, copied_names, copied_records,
                                  is_current, kill, protection, second_folder)
 from harness.signals import stopped
 from harness.stagectl import one_message, script
+from harness.staging import stage, texts
 
 
 def test_bad_uses_of_the_option_are_refused(scratch, start_job):
@@ -147,6 +150,47 @@ def test_a_node_that_is_cut_off_acknowledges_nothing(start_job, make_cluster):
     assert "refused" not in os.listdir(top) and copied_names(job, 0) == set(os.listdir(top))
 
 
+@pytest.mark.medium
+def test_a_node_without_a_witness_refuses_other_nodes_too(start_job):
+    job = start_job(6, *COPIES)
+    (job.mounts[0] / "file").touch()
+    (job.mounts[4] / "own").mkdir()
+    settle(job)
+    top = job.mounts[4]
+    kill(job, 1, 2, 3, 5)
+    for change in (lambda: os.setxattr(top, "user.in-doubt", b""), (top / "new").mkdir, lambda: top.chmod(0o711),
+                   lambda: (top / "file").write_text("lost"), lambda: (top / "file").rename(top / "own/file")):
+        assert error_of(change) == "EIO"
+    (top / "own/unprotected").mkdir()
+    assert is_current(job, 0) and not is_current(job, 4)
+    resume(job)
+    await_protected(job)
+    assert set(once_back(os.listdir, top)) == {"file", "own"} == copied_names(job, 0)
+    assert top.stat().st_mode & 0o777 != 0o711 and (top / "file").read_text() == ""
+
+
+@pytest.mark.slow
+def test_a_job_of_two_is_saved_and_rebuilt_after_a_loss_in_a_rename(start_job, scratch):
+    job = start_job(2, *COPIES)
+    for node, mount in enumerate(job.mounts):
+        (mount / f"d{node}").mkdir()
+        (mount / f"d{node}/own{node}").write_text(f"of {node}")
+    settle(job)
+    kill(job, 1)
+    up(job, env={"STAGEFS_TEST_CRASH": "finish-begun"})
+    await_protected(job)
+    top = job.mounts[0]
+    error_of(os.rename, top / "d1/own1", top / "d0/own1")
+    wait_until(lambda: not leftovers.alive(job.pids[1]), "the daemon has died")
+    wipe(job, 1)
+    assert error_of((top / "refused").mkdir) == "EIO"
+    assert stage("out", top, scratch / "saved")["errors"] == []
+    assert texts(scratch / "saved") == {"d0/own0": "of 0", "d0/own1": "of 1"}
+    rebuild(job)
+    assert protection(job)[0] and texts(job.mounts[1]) == texts(scratch / "saved")
+    (top / "later").mkdir()
+
+
 @pytest.mark.root("to mount a small disk")
 def test_a_partner_whose_disk_is_full_is_its_own_witness(start_job, scratch, cleanup):
     host = Namespace()
@@ -205,6 +249,11 @@ def test_the_partner_has_all_that_was_acknowledged_when_the_daemons_are_killed(s
             kill(job, 0, 1)
     for node, result in enumerate(results):
         assert is_current(job, node) and set(result.result()) <= copied_names(job, node)
+    resume(job)
+    await_protected(job)
+    for node, result in enumerate(results):
+        assert set(result.result()) <= set(os.listdir(job.mounts[1 - node] / f"d{node}"))
+        assert_copied(job, node)
 
 
 def test_a_partner_on_the_same_host_is_refused(make_cluster, scratch):
@@ -216,12 +265,15 @@ def test_a_partner_on_the_same_host_is_refused(make_cluster, scratch):
     one_message(done, "node 0 (n1-a) and node 2 (n1-b)", "one host")
 
 
-def test_a_journal_that_someone_cut_is_sent_again(start_job):
+@pytest.mark.parametrize("later", [[], ["later"]])
+def test_a_journal_that_someone_cut_is_sent_again(start_job, later):
     job = start_job(2, *COPIES)
     (job.mounts[0] / "name").mkdir()
     os.truncate(second_folder(job, 0) / "journal", 100)
+    for name in later:
+        (job.mounts[0] / name).mkdir()
     await_protected(job)
-    assert copied_names(job, 0) == {"name"}
+    assert copied_names(job, 0) == {"name", *later}
 
 
 def test_the_tables_of_a_backing_directory_and_each_disk_have_their_copy(start_job, scratch, home):
