@@ -8,6 +8,7 @@
 
 #include "fs/base/crash.h"
 #include "fs/cluster/job.h"
+#include "fs/net/gate.h"
 #include "fs/net/nodes.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/names.h"
@@ -212,6 +213,9 @@ static int fill_object(struct loading *loading)
 		err = -EAGAIN;
 	if (err)
 		clear_object(loading);
+	/* A node that may change nothing reads past its store. */
+	if (err == -EIO && gate_check())
+		err = -ENOSPC;
 	crash_point("load-written");
 	ended = tell_end(loading, !err, object.length);
 	return err ? err : ended;

@@ -9,8 +9,8 @@
 
 enum object_change {
 	CHANGE_WRITE,  /* by a program, which will close or flush the file; an allocation too */
-	CHANGE_PUNCH,  /* these two are complete in themselves */
-	CHANGE_LENGTH, /* to the start of the range */
+	CHANGE_RANGE,  /* a punch or a load, which is complete in itself */
+	CHANGE_LENGTH, /* likewise; to the start of the range */
 };
 
 struct second_copy_hooks {

@@ -101,12 +101,13 @@ static bool meets_gap(const struct object *object, uint64_t offset, uint64_t len
 	return gaps_find(object->ino, object->disk, (struct span){ offset, offset + len }).first < offset + len;
 }
 
-/* What is loaded into an object that has no second copy leaves it without one. */
+/* A load has no writer, and so home would never settle an end that was lost during one. */
 static void note_change(struct object *object, const struct object_req *req, enum object_change change, uint64_t offset,
 			uint64_t len)
 {
-	if (second_copy && (req->generation != LOAD_GENERATION || !object_index_is_cached(object->disk, object->ino)))
-		second_copy->changed(object, change, (struct span){ offset, offset + len });
+	if (second_copy)
+		second_copy->changed(object, req->generation == LOAD_GENERATION ? CHANGE_RANGE : change,
+				     (struct span){ offset, offset + len });
 }
 
 /* Returns `result`, unless the partner lacks what it must have of the change. */
@@ -232,7 +233,7 @@ static int allocate(struct object *object, const struct object_req *req, int mod
 		err = 0;
 	blocking_end();
 	if (punches)
-		note_change(object, req, CHANGE_PUNCH, req->offset, req->len);
+		note_change(object, req, CHANGE_RANGE, req->offset, req->len);
 	else if (!mode)
 		note_change(object, req, CHANGE_WRITE, req->offset + req->len, 0);
 	tamper_end_change(object, err || mode ? 0 : req->offset + req->len);

@@ -306,3 +306,26 @@ def test_a_deleted_store_file_leaves_the_rest_protected(start_job):
     await_protected(job)
     assert error_of((job.mounts[0] / "deleted").read_bytes) == "EIO"
     assert copied(job, 0, ino) == (noise(BLOCK), False)
+
+
+def test_what_is_loaded_of_a_changed_file_is_copied(start_job, scratch, agent):
+    content = noise(3 * MIB)
+    (scratch / "dir").mkdir()
+    (scratch / "dir/f").write_bytes(content)
+    job = start_job(2, *COPIES, "--backing", scratch / "dir", "--no-passthrough")
+    agent().do("fd = os.open(path, os.O_WRONLY)\nos.write(fd, b'dirty')", path=str(job.mounts[0] / "f"))
+    assert_same((job.mounts[1] / "f").read_bytes(), b"dirty" + content[5:])
+    copy = copied(job, 1, (job.mounts[1] / "f").stat().st_ino)
+    assert copy == (bytes(MIB) + content[MIB:], False)
+
+
+def test_a_node_without_a_witness_still_reads_the_backing_directory(start_job, scratch):
+    content = noise(24 * MIB)
+    (scratch / "dir").mkdir()
+    (scratch / "dir/f").write_bytes(content)
+    job = start_job(2, *COPIES, *SHORT, "--backing", scratch / "dir", "--no-passthrough")
+    with opened(job.mounts[0] / "f", os.O_RDONLY) as fd:
+        assert os.pread(fd, 5, 0) == content[:5]
+    kill(job, 1)
+    wait_until(lambda: error_of(os.utime, job.mounts[0]) == "EIO", "node 0 refuses changes")
+    assert_same((job.mounts[0] / "f").read_bytes(), content)
