@@ -71,19 +71,31 @@ static bool is_named_as_launch_node(const char *host)
 	return false;
 }
 
+/* The variable reads "HOST SLOTS HOST SLOTS ...". */
+static bool first_host_runs_ranks(void)
+{
+	const char *slots = variable("LSB_MCPU_HOSTS");
+
+	return slots && strtol(slots + strcspn(slots, " "), NULL, 10) > 1;
+}
+
 /* LSF may list first a host that runs only the script, which many jobs share. With IBM's CSM it always does. */
-static void drop_launch_node(struct host_list *hosts)
+static void drop_launch_node(struct host_list *hosts, char **launch_node)
 {
 	char **names = hosts->names;
 
-	if (hosts->count < 2 || !(variable("CSM_ALLOCATION_ID") ||
-				  (is_named_as_launch_node(names[0]) && !is_named_as_launch_node(names[1]))))
+	if (hosts->count < 2 || first_host_runs_ranks() ||
+	    !(variable("CSM_ALLOCATION_ID") ||
+	      (is_named_as_launch_node(names[0]) && !is_named_as_launch_node(names[1]))))
 		return;
-	free(names[0]);
+	if (launch_node)
+		*launch_node = names[0];
+	else
+		free(names[0]);
 	memmove(names, names + 1, --hosts->count * sizeof(*names));
 }
 
-static int read_source(const struct source *source, struct host_list *hosts, struct reason *why)
+static int read_source(const struct source *source, struct host_list *hosts, char **launch_node, struct reason *why)
 {
 	const char *value = variable(source->hosts);
 	struct reason cause;
@@ -93,11 +105,11 @@ static int read_source(const struct source *source, struct host_list *hosts, str
 		reason_set(why, err, "cannot learn the batch job's nodes from $%s: %.800s; name them with --hosts",
 			   source->hosts, cause.text);
 	else if (runs_under("LSB_JOBID"))
-		drop_launch_node(hosts);
+		drop_launch_node(hosts, launch_node);
 	return err;
 }
 
-int batch_hosts(struct host_list *hosts, struct reason *why)
+int batch_hosts(struct host_list *hosts, char **launch_node, struct reason *why)
 {
 	const char *missing = NULL;
 
@@ -112,7 +124,7 @@ int batch_hosts(struct host_list *hosts, struct reason *why)
 		if (!runs_under(sources[i].id))
 			continue;
 		if (variable(sources[i].hosts))
-			return read_source(&sources[i], hosts, why);
+			return read_source(&sources[i], hosts, launch_node, why);
 		if (!missing)
 			missing = sources[i].hosts;
 	}

@@ -6,8 +6,11 @@
 
 /* An instance of Flux has nodes, but an ID only if another has started it. */
 bool batch_is_flux(void);
-/* The job's nodes, in the scheduler's order. Only inside a batch job, or Flux. */
-int batch_hosts(struct host_list *hosts, struct reason *why);
+/*
+ * The job's nodes, in the scheduler's order. Only inside a batch job, or Flux. If it leaves LSF's launch node out, it
+ * sets `launch_node`, unless that is NULL, and the caller frees the name.
+ */
+int batch_hosts(struct host_list *hosts, char **launch_node, struct reason *why);
 
 /* The default launcher with {host}, inside a batch job or not. The caller frees it. */
 char *batch_host_launcher(void);

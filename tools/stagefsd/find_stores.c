@@ -80,13 +80,15 @@ static void list_base(const char *base, json_t *sets)
 	free(prefix);
 }
 
-/* An array of origins for each job and node that has folders in node.store_bases, under its set_key(). */
+/* An array of origins for each job and node that has folders in this node's bases, under its set_key(). */
 static json_t *list_sets(void)
 {
 	json_t *sets = json_object();
 
 	for (uint32_t i = 0; i < node.nr_bases; i++)
 		list_base(node.store_bases[i], sets);
+	if (node.other_base)
+		list_base(node.other_base, sets);
 	return sets;
 }
 

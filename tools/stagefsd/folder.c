@@ -82,18 +82,30 @@ static bool try_batch_directory(const char *path, struct reason *why)
 	return found;
 }
 
+static bool try_own_default(struct reason *why)
+{
+	for (size_t i = 0; store_variables[i]; i++)
+		if (try_base(getenv(store_variables[i]), why))
+			return true;
+	return try_base("/tmp", why);
+}
+
 /* ssh hands on none of the job's variables, so a daemon that lacks them goes by what `up` saw. */
 static int choose_default(json_t *warnings, struct reason *why)
 {
 	const char *wanted = batch_job_id() ? NULL : node.options.batch_directory;
-	bool found = wanted && try_batch_directory(wanted, why);
+	char *own = try_own_default(why) ? node.store_bases[--node.nr_bases] : NULL;
 
-	if (found)
+	if (wanted && try_batch_directory(wanted, why)) {
+		if (own && strcmp(own, node.store_bases[0]) != 0)
+			node.other_base = own;
+		else
+			free(own);
 		return 0;
-	for (size_t i = 0; !found && store_variables[i]; i++)
-		found = try_base(getenv(store_variables[i]), why);
-	if (!found && !try_base("/tmp", why))
+	}
+	if (!own)
 		return -ENOENT;
+	node.store_bases[node.nr_bases++] = own;
 	if (wanted && warnings)
 		add_warning(warnings, xasprintf("it cannot use the job's directory %s, and stores in %s; --store names "
 						"another",
@@ -137,6 +149,8 @@ int folder_choose_bases(json_t *warnings, struct reason *why)
 
 	while (node.nr_bases)
 		free(node.store_bases[--node.nr_bases]);
+	free(node.other_base);
+	node.other_base = NULL;
 	err = node.options.nr_stores ? 0 : choose_default(warnings, why);
 	for (uint32_t i = 0; i < node.options.nr_stores; i++) {
 		struct reason cause;
@@ -157,6 +171,20 @@ int folder_choose_bases(json_t *warnings, struct reason *why)
 					      node.store_bases[i]));
 	}
 	return err;
+}
+
+void folder_follow_kept(const json_t *kept_path)
+{
+	char *path = json_bytes_dup(kept_path), *slash = path ? strrchr(path, '/') : NULL;
+
+	if (slash)
+		*slash = '\0';
+	if (slash && node.other_base && strcmp(path, node.other_base) == 0) {
+		free(node.store_bases[0]);
+		node.store_bases[0] = node.other_base;
+		node.other_base = NULL;
+	}
+	free(path);
 }
 
 void folder_add(char *path)

@@ -22,6 +22,8 @@
  * `warnings`, if not NULL. One that cannot be used is left out, and gives an error; ENOENT only if there is no other.
  */
 int folder_choose_bases(json_t *warnings, struct reason *why);
+/* Makes node.other_base the base, if the kept store that is to be resumed lies there. `kept_path` may be NULL. */
+void folder_follow_kept(const json_t *kept_path);
 /* Whether a base is on the same file system as an earlier one. */
 bool folder_base_shares_disk(uint32_t base);
 

@@ -16,6 +16,7 @@ struct node {
 	char *batch_id;			  /* of the shell that ran `up`, which a launcher need not pass on; or NULL */
 	char *store_bases[JOB_MAX_DISKS]; /* the directories that hold the private folders, in the order typed */
 	uint32_t nr_bases;
+	char *other_base; /* this host's own default, if the batch job's has gone first: a kept store may be there */
 	uint32_t store_number; /* what {node} stands for in --store: its own number, unless its store has moved */
 	char *resume_command;
 	json_t *made; /* the directories that the job made for its mount points: see mount_point.h */

@@ -114,6 +114,8 @@ int order_prepare(const json_t *order, json_t *answer, struct reason *why)
 	if (!err)
 		err = folder_choose_bases(warnings, why);
 	if (!err)
+		folder_follow_kept(json_object_get(order, "kept_path"));
+	if (!err)
 		err = node_list_addresses(answer, why);
 	if (!err)
 		err = mount_point_prepare(job.mount_path, node.made, why);

@@ -54,6 +54,7 @@ def test_over_real_ssh_the_host_that_ran_up_is_restarted_from_another(make_site)
     ({"LSB_JOBID": 1, "LSB_DJOB_HOSTFILE": "{file}", "LSB_HOSTS": "other"}, "n1\nn1\nn2\n", "ssh", ["n1", "n2"]),
     ({"LSB_JOBID": 1, "LSB_MCPU_HOSTS": "n2 4 n1 4 "}, "", "ssh", ["n2", "n1"]),
     ({"LSB_JOBID": 1, "LSB_MCPU_HOSTS": "batch3 1 n1 42 n2 42"}, "", "ssh", ["n1", "n2"]),
+    ({"LSB_JOBID": 1, "LSB_MCPU_HOSTS": "batch1 42 n2 42"}, "", "ssh", ["batch1", "n2"]),
     ({"LSB_JOBID": 1, "CSM_ALLOCATION_ID": 9, "LSB_DJOB_HOSTFILE": "{file}"}, "n708\nn1\nn2\n", "ssh", ["n1", "n2"]),
     ({"PJM_JOBID": 1, "PJM_O_NODEINF": "{file}"}, "192.0.2.2\n192.0.2.1\n", "pjrsh", ["192.0.2.2", "192.0.2.1"]),
     ({"SLURM_JOB_ID": 1, "SLURM_JOB_NODELIST": "n[1-2]"}, "", "ssh", ["n1", "n2"]),  # in a container without srun
@@ -63,7 +64,7 @@ def test_the_schedulers_nodes_and_remote_shell(env, text, shell, hosts, make_clu
     (scratch / "nodes").write_text(text)
     (scratch / shell).write_text(f"""#!/bin/sh
         [ "$1" = -o ] && shift 2
-        host=n${{1##*[.n]}}; shift
+        host=n${{1##*[.nh]}}; shift
         PATH=/usr/bin:/bin exec {cluster.rsh} $host "$@"\n""")
     (scratch / shell).chmod(0o755)
     env = {"PATH": scratch, **{name: str(value).format(file=scratch / "nodes") for name, value in env.items()}}
@@ -94,6 +95,30 @@ def test_nodes_store_in_the_jobs_directory_although_ssh_drops_its_name(make_clus
     assert f"node 3 (n4): it cannot use the job's directory {wanted}, and stores in /tmp" in errors
     nodes = json.loads(host.stagectl("status", "--json", env=env).stdout)["nodes"]
     assert [os.path.dirname(node["store"]) for node in nodes] == [*map(str, [wanted, wanted, wanted.parent]), "/tmp"]
+
+
+@pytest.mark.medium
+def test_stores_in_tmp_and_on_the_launch_node_are_resumed_and_removed_by_default(make_cluster, scratch, cleanup):
+    """That is where version 0.3 put them."""
+    cluster = make_cluster(3)
+    write_program(scratch / "ssh", f"""host=n${{3##*[nh]}}; shift 3
+        exec env -u TMPDIR -u LSB_JOBID {cluster.rsh} $host "$@" """)
+    outside = {"PATH": f"{scratch}:{os.environ['PATH']}"}
+    env = outside | {"LSB_JOBID": 7, "LSB_MCPU_HOSTS": "batch1 1 n2 42 n3 42", "TMPDIR": cluster.disk}
+    host = cluster.nodes[0]
+    host.stagectl("up", "--mount", "/tmp/bb", "--hosts", "batch1,n2,n3", env=outside)
+    cluster.nodes[2].run("sh", "-c", "echo kept > /tmp/bb/f")
+    host.stagectl("down", "--keep", env=outside)
+    assert all(list(node.path("/tmp").glob("stagefs-*-node*")) for node in cluster.nodes)
+    cleanup.callback(host.stagectl, "down", "--discard", env=env, status=None)
+    host.stagectl("up", "--mount", "/tmp/bb", "--resume", env=env)
+    assert hosts_of(host, env=env) == ["batch1", "n2", "n3"]
+    assert cluster.nodes[1].run("cat", "/tmp/bb/f").stdout == "kept\n"
+    pid = json.loads(host.stagectl("status", "--json", env=env).stdout)["nodes"][2]["pid"]
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not leftovers.alive(pid), "the daemon has died")
+    host.stagectl("down", "--discard", env=env)
+    assert [path for node in cluster.nodes for path in node.path("/tmp").glob("stagefs-*-node*")] == []
 
 
 def test_flux_names_the_nodes_starts_the_daemons_and_tells_the_time_left(make_cluster, scratch):

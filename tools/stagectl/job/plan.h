@@ -22,7 +22,9 @@ int plan_return_address(json_t *node, json_t *old, const json_t *running);
 
 /* Warns of the newest kept job but that of `except`, which may be NULL. */
 void plan_warn_of_old_stores(const json_t *hosts, const char *except);
-/* The ID of the job that plan_resume() will try, borrowed; NULL if there is none with a node for each host. */
+/* How many nodes the job has that plan_resume() will try; 0 if there is none. */
+int64_t plan_count_kept_nodes(const json_t *hosts);
+/* The ID of that job, borrowed; NULL if there is none with a node for each host. */
 const char *plan_job_to_resume(const json_t *hosts);
 /* Picks the newest job that can be resumed, and sets each host's "row" to the one of its "kept" that it is to open. */
 int plan_resume(json_t *hosts, uint8_t *job_id);

@@ -236,12 +236,25 @@ static int assign_hosts(json_t *hosts, const char *job_id)
 	return status;
 }
 
-const char *plan_job_to_resume(const json_t *hosts)
+/* Borrowed from `hosts`, or NULL. */
+static const json_t *best_row(const json_t *hosts)
 {
 	json_t *jobs = list_jobs(hosts);
 	const json_t *row = row_of(best_job(jobs, NULL, false));
 
 	json_decref(jobs);
+	return row;
+}
+
+int64_t plan_count_kept_nodes(const json_t *hosts)
+{
+	return json_get_int(best_row(hosts), "nr_nodes");
+}
+
+const char *plan_job_to_resume(const json_t *hosts)
+{
+	const json_t *row = best_row(hosts);
+
 	return json_get_int(row, "nr_nodes") == (int64_t)json_array_size(hosts) ? json_get_word(row, "job_id") : NULL;
 }
 

@@ -73,7 +73,7 @@ static int settle_hosts(void)
 		if (*at <= ' ' || *at > '~' || *at == '/')
 			*at = '_';
 	if (!list && !up.options.nr_local_nodes && (up.batch_id || batch_is_flux()) &&
-	    batch_hosts(&up.hosts, &why) != 0)
+	    batch_hosts(&up.hosts, &up.launch_node, &why) != 0)
 		return failure("%s", why.text);
 	if (list && *list != '@' && hosts_parse(list, &up.hosts, &why) != 0)
 		return usage_error("bad --hosts: %s", why.text);
@@ -190,7 +190,7 @@ static void report_worst_failure(void)
 	free(problem);
 }
 
-static int start_job(void)
+static int try_to_start(void)
 {
 	const bool resume = up.options.text[OPTION_RESUME] != NULL;
 	int status = resume ? 0 : up_refuse_second_job();
@@ -219,7 +219,24 @@ static int start_job(void)
 		report_worst_failure();
 	else if (status == NONE_TO_RESTART)
 		up_tell_restart(false);
-	return EXIT_FAILED;
+	return status == LACKS_LAUNCH_NODE ? status : EXIT_FAILED;
+}
+
+static int start_job(void)
+{
+	const int status = try_to_start();
+	struct reason why;
+	char *list;
+
+	if (status != LACKS_LAUNCH_NODE)
+		return status;
+	spawner_free(&up.spawner);
+	hosts_free(&up.hosts);
+	list = xasprintf("%s,%s", up.launch_node, up.options.text[OPTION_HOSTS]);
+	replace_option(OPTION_HOSTS, list);
+	free(up.launch_node);
+	up.launch_node = NULL;
+	return hosts_parse(list, &up.hosts, &why) ? failure("%s", why.text) : try_to_start();
 }
 
 static int check_excludes(void)

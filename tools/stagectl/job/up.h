@@ -12,6 +12,8 @@
 /* Besides an exit status. These are reported only after the launchers have ended, so as to quote their output. */
 #define SPAWNER_FAILED (-1)
 #define NONE_TO_RESTART (-2)
+/* No failure yet: the kept job has one node more, so LSF's launch node may have a store. */
+#define LACKS_LAUNCH_NODE (-3)
 
 #define UP_MOST_LINES 10 /* of one kind */
 
@@ -21,7 +23,8 @@ struct start {
 	char this_host[HOST_NAME_MAX + 1];
 	struct host_list hosts; /* empty for a job on this host */
 	bool hosts_named;
-	char *launcher; /* NULL if every daemon is started directly */
+	char *launch_node; /* LSF's, if it was left out of those */
+	char *launcher;	   /* NULL if every daemon is started directly */
 	char *program, *directory;
 	char *mount; /* node 0's, as this host spells it */
 	struct tag tag;

@@ -282,6 +282,10 @@ int up_choose_stores(void)
 	}
 	if (err == -EINTR || (err && !contact))
 		return SPAWNER_FAILED;
+	if (up.launch_node && !up.options.text[OPTION_REBUILD] &&
+	    (contact ? json_get_int(about, "nr_nodes") : plan_count_kept_nodes(up.discoveries)) ==
+		    (int64_t)up.spawner.count + 1)
+		return LACKS_LAUNCH_NODE;
 	return contact ? restart(contact) : choose_all();
 }
 

@@ -154,10 +154,11 @@ static int prepare(void)
 	for (size_t i = 0; i < up.nr_starting; i++) {
 		struct spawned_node *member = up.starting[i];
 		const json_t *discovery = json_array_get(up.discoveries, (size_t)(member - up.spawner.members));
+		const json_t *row = json_object_get(discovery, "row");
 
-		spawner_tell(member, json_pack("{s:i, s:s, s:O?}", "node", (int)member->node, "host", member->host,
-					       "store_number",
-					       json_object_get(json_object_get(discovery, "row"), "store_number")));
+		spawner_tell(member, json_pack("{s:i, s:s, s:O?, s:O?}", "node", (int)member->node, "host",
+					       member->host, "store_number", json_object_get(row, "store_number"),
+					       "kept_path", json_object_get(row, "path")));
 	}
 	err = spawner_await(&up.spawner);
 	for (size_t i = 0; i < up.nr_starting; i++) {
@@ -228,8 +229,7 @@ static int plan(void)
 		return status ? status : plan_return();
 	if (batch_kills_for_page_cache())
 		warning("this site's Slurm counts cached files as the job's memory, and kills a job that has more than "
-			"it "
-			"asked for; ask for room for what each node stores, or ask the administrator for "
+			"it asked for; ask for room for what each node stores, or ask the administrator for "
 			"JobAcctGatherParams=no_file_cache");
 	if (!resumes())
 		plan_warn_of_old_stores(up.nodes, NULL);

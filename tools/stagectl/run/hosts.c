@@ -42,7 +42,7 @@ int hosts_hold_back(const char *typed, size_t nr_spares)
 
 	if (!typed && !batch_job_id() && !batch_is_flux())
 		return usage_error("--spares holds hosts back, so it needs --hosts or a batch job");
-	if (!typed	    ? batch_hosts(&all, &why)
+	if (!typed	    ? batch_hosts(&all, NULL, &why)
 	    : *typed == '@' ? hosts_read_file(typed + 1, &all, &why)
 			    : hosts_parse(typed, &all, &why))
 		return usage_error("%s%s", typed ? "bad --hosts: " : "", why.text);
@@ -154,7 +154,7 @@ static void export_unused(void)
 
 	for (size_t n = 0; n < hosts.used.count; n++)
 		json_object_set_new(used, hosts.used.words[n], json_true());
-	batch_hosts(&all, &why);
+	batch_hosts(&all, NULL, &why);
 	for (size_t i = 0; i < all.count; i++)
 		if (!json_object_get(used, all.names[i]))
 			word_add(&unused, all.names[i]);
