@@ -278,6 +278,20 @@ static bool is_standard_name(const char *name)
 	return strncmp(name, "localhost", strlen("localhost")) == 0 || strncmp(name, "ip6-", strlen("ip6-")) == 0;
 }
 
+/* What sinfo, bhosts and spreadsheets put above and below the hosts. */
+static bool is_caption(const char *entry)
+{
+	static const char *const words[] = {
+		"total", "totals", "sum", "hostname", "hostnames", "host_name", "nodelist"
+	};
+	const size_t len = strcspn(entry, ":");
+
+	for (size_t i = 0; i < ARRAY_SIZE(words); i++)
+		if (len == strlen(words[i]) && strncasecmp(entry, words[i], len) == 0)
+			return true;
+	return false;
+}
+
 struct host_line {
 	char *rest, cut;
 	const char *first;
@@ -332,6 +346,11 @@ static int parse_line(struct host_parser *parser, char *text)
 	first = next_entry(parser, &line);
 	if (!first)
 		return 0;
+	if (parser->is_table && is_caption(first))
+		return reason_set(parser->why, -EINVAL,
+				  "'%.*s' looks like a table's heading or sum, not a host: remove that line, or put # "
+				  "before it",
+				  (int)strcspn(first, ":"), first);
 	entry = next_entry(parser, &line);
 	if (entry && is_address(first) != is_address(entry) && !strpbrk(is_address(first) ? entry : first, "[") &&
 	    (parser->is_table || (parser->is_file && !line.after_comma)))
