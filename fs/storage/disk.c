@@ -34,6 +34,7 @@
 #define END_MARK_OFFSET ((off_t)1 << 62)
 /* A store in memory leaves the rest of the job one part in so many of its limit, beyond what that has taken. */
 #define SPARED_MEMORY_SHARE 8
+#define MOST_SPARED_MEMORY_BYTES (1024 * MIB)
 #define MEMORY_LOOK_NS (5 * NS_PER_MS)
 
 struct file_name {
@@ -356,8 +357,9 @@ static uint64_t room_in_memory(void)
 
 	if (room != UINT64_MAX && monotonic_ns() >= look_ns) {
 		const struct cgroup_limits limits = cgroup_limits();
-		const uint64_t spared =
+		const uint64_t share =
 			limits.memory_bytes == UINT64_MAX ? 0 : limits.memory_bytes / SPARED_MEMORY_SHARE;
+		const uint64_t spared = MIN(share, MOST_SPARED_MEMORY_BYTES);
 
 		room = limits.memory_left_bytes - MIN(limits.memory_left_bytes, spared);
 		look_ns = monotonic_ns() + MEMORY_LOOK_NS;

@@ -114,3 +114,8 @@ def test_a_store_in_memory_ends_below_the_jobs_memory_limit(scratch, cleanup, st
     take(60 * MIB)
     wait_until(lambda: shutil.disk_usage(top).free == 0, "df shows no room")
     assert error_of((top / "f").write_bytes, bytes(32 * MIB)) == "ENOSPC"
+    take(60 << 30)
+    for name in "memory.max", "memory/memory.limit_in_bytes":
+        (groups / "new").write_text(f"{64 << 30}\n")
+        (groups / "new").rename(groups / name)
+    wait_until(lambda: shutil.disk_usage(top).free > 512 * MIB, "a job that uses most of much memory has room")
