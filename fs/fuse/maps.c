@@ -120,14 +120,18 @@ static bool is_private_memory(pid_t thread, const struct reading *reading)
 /* False if the call is on another file: the request is then an asynchronous one. */
 static bool find_offset(pid_t thread, unsigned long fd, uint64_t ino, struct reading *reading)
 {
-	char name[32], text[256];
-	const char *at;
+	char name[32], link[64], text[256];
+	struct statx file;
+	bool is_same;
 
 	snprintf(name, sizeof(name), "fdinfo/%d", (int)fd);
+	snprintf(link, sizeof(link), "/proc/%d/fd/%d", (int)thread, (int)fd);
 	blocking_begin(BLOCKING_LONG);
-	at = proc_read(thread, name, text, sizeof(text)) ? strstr(text, "\nino:") : NULL;
+	/* fdinfo has the inode's number only from Linux 5.14 on. */
+	is_same = !statx(AT_FDCWD, link, AT_STATX_DONT_SYNC, STATX_INO, &file) && file.stx_ino == ino &&
+		  proc_read(thread, name, text, sizeof(text));
 	blocking_end();
-	if (!at || strtoull(at + strlen("\nino:"), NULL, 10) != ino)
+	if (!is_same)
 		return false;
 	if (reading->offset < 0)
 		reading->offset = strtoll(text + strlen("pos:"), NULL, 10);

@@ -2,12 +2,14 @@
 library maps a writable file through a handle of its own. Both stay exact."""
 
 import os
+import sys
 from fcntl import LOCK_EX, LOCK_NB, lockf
 
 import pytest
 
 from harness.faults import once_back
 from harness.files import CHUNK, assert_same, error_of, meanwhile, noise, opened
+from harness.host import run
 from harness.preload import LIBRARY
 from harness.signals import stopped
 
@@ -52,6 +54,26 @@ def test_mapping_a_file_ends_no_lock_and_leaves_no_descriptor(mounts, mapper):
     assert agent.do("len(os.listdir('/proc/self/fd')) - count") == 1, "Python keeps a copy of `fd`"
     with opened(mounts[2] / "f") as fd:
         assert error_of(lockf, fd, LOCK_EX | LOCK_NB) == "EAGAIN"
+
+
+def test_a_fixed_address_is_never_left_free_for_another_thread(start_job, monkeypatch, scratch):
+    """The kernel unmaps what is there before it finds that it must refuse a descriptor. This file has no name."""
+    monkeypatch.setenv("STAGEFS_TEST_OLD_KERNEL", "1")
+    script = """import ctypes as c, mmap, os, sys
+fd = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT)
+os.unlink(sys.argv[1])
+os.write(fd, b"data")
+call, MAP_FIXED = c.CDLL(None).mmap, 0x10
+call.restype, call.argtypes = c.c_void_p, [c.c_void_p, c.c_size_t, c.c_int, c.c_int, c.c_int, c.c_long]
+room = call(None, 4096, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+assert call(room, 4096, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | MAP_FIXED, fd, 0) == room
+c.memmove(room, b"d4", 2)
+assert os.pread(fd, 9, 0) == b"d4ta"
+"""
+    run("strace", "-o", scratch / "trace", "-e", "trace=mmap", "-E", f"LD_PRELOAD={LIBRARY}", sys.executable, "-IS",
+        "-c", script, start_job(1).mounts[0] / "f")
+    refused = [line for line in (scratch / "trace").read_text().splitlines() if "ENODEV" in line]
+    assert refused and not any("MAP_FIXED" in line for line in refused)
 
 
 @pytest.mark.slow
