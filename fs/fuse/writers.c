@@ -3,9 +3,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "fs/base/proc.h"
+#include "fs/client/open_file.h"
 
 /* A thread that makes many files closes one after the other, and opening this costs more than reading it. */
 static bool read_statm(pid_t thread, char *text, size_t size)
@@ -52,6 +54,18 @@ static bool is_same_process(pid_t thread, pid_t other)
 	return thread == other || access(path, F_OK) == 0;
 }
 
+/* The thread itself if /proc does not show it. Most lead their process, which costs less to ask. */
+static pid_t process_of(pid_t thread)
+{
+	char text[256];
+	const char *at;
+
+	if (!syscall(SYS_tgkill, thread, thread, 0) || !proc_read(thread, "status", text, sizeof(text)))
+		return thread;
+	at = strstr(text, "\nTgid:");
+	return at ? (pid_t)strtol(at + strlen("\nTgid:"), NULL, 10) : thread;
+}
+
 static size_t find_owner(const struct writers *writers, uint64_t owner)
 {
 	size_t at = 0;
@@ -87,6 +101,8 @@ void writers_close(struct writers *writers, uint64_t owner, pid_t thread)
 
 	if (has_written)
 		writers->owners[at] = writers->owners[--writers->nr_owners];
+	if (writers->handle && thread != writers->last_closer)
+		writers->last_process = writers->handle->mappable || writers->unseen ? process_of(thread) : thread;
 	writers->last_closer = thread;
 	if (!writers->handle || !may_have_failed(thread))
 		return;
@@ -97,7 +113,10 @@ void writers_close(struct writers *writers, uint64_t owner, pid_t thread)
 
 void writers_check_mapping(const struct writers *writers)
 {
-	if (writers->handle && writers->last_closer && may_have_failed(writers->last_closer))
+	const pid_t thread = writers->last_closer, process = writers->last_process;
+
+	/* A mapping also outlives the thread that made it. */
+	if (writers->handle && thread && may_have_failed(is_same_process(process, thread) ? thread : process))
 		vfs_tear(writers->handle);
 }
 

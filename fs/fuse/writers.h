@@ -13,7 +13,8 @@
 struct writers {
 	struct handle *handle; /* NULL if it is open only for reading */
 	pid_t opener, last_closer;
-	uint64_t *owners; /* have written since they last closed a descriptor */
+	pid_t last_process; /* the last closer's, where there may be a mapping */
+	uint64_t *owners;   /* have written since they last closed a descriptor */
 	size_t nr_owners;
 	uint64_t written_end;
 	bool wrote;

@@ -16,6 +16,9 @@ OPEN = "fd = os.open('ck', os.O_RDWR | os.O_TRUNC); "
 WRITE = OPEN + "os.write(fd, b'new'); "
 MAP = (OPEN + "os.ftruncate(fd, 3); libc = ctypes.CDLL(None); libc.mmap.restype = ctypes.c_void_p; "
        "at = libc.mmap(None, 3, 3, mmap.MAP_SHARED, fd, 0); os.close(fd); ctypes.memmove(at, b'new', 3); ")
+MAP_IN_THREAD = (f"thread = threading.Thread(target=exec, args=({MAP!r}, globals())); thread.start(); thread.join()\n"
+                 "while len(os.listdir('/proc/self/task')) > 1: time.sleep(0.001)\n"
+                 "ctypes.memmove(at, b'N', 1); ")
 KILLED = "if not os.fork():\n " + WRITE + "die()\nos.wait()\n"
 
 TORN = {
@@ -29,6 +32,8 @@ TORN = {
     "the parent is killed between writers": OPEN + "subprocess.run(['echo', 'new'], stdout=fd); die()",
     "only a mapping is left": MAP + "[open('ck').close() or time.sleep(0.2) for _ in range(3)]; "
                                     "ctypes.memmove(at, b'N', 1); die()",
+    "a thread's mapping is left": MAP_IN_THREAD + "[open('ck').close() or time.sleep(0.2) for _ in range(3)]; "
+                                                  "ctypes.memmove(at, b'M', 1); die()",
     "appended to later": KILLED + "open('ck', 'a').write('er')",
     "patched later": KILLED + "open('ck', 'r+').write('N')",
 }
@@ -87,6 +92,13 @@ def test_a_whole_file_replaces_its_own_last_version(pair, bb, scratch, case):
     in_doubt = pair.kind == "passthrough" and ("inherited" in case or "in place" in case)
     assert ("warning" in out_after(WHOLE[case], bb, scratch)) == in_doubt
     assert texts(scratch) == texts(bb) | ({"ck.prev": "whole"} if in_doubt else {})
+
+
+@pytest.mark.parametrize("pair", ["direct_io"], indirect=True)
+def test_a_thread_that_has_mapped_a_file_may_end(bb, scratch):
+    script = MAP_IN_THREAD + "at = ctypes.c_void_p(at); libc.msync(at, 3, 4); libc.munmap(at, 3)"
+    assert "warning" not in out_after(script, bb, scratch)
+    assert texts(scratch) == {"ck": "New"}
 
 
 def test_a_file_that_went_out_while_open_is_still_the_jobs_work_after_a_stage_in(bb, scratch):
