@@ -148,7 +148,7 @@ static int get_acl(uint64_t ino, enum acl_kind kind, char *value, size_t size)
 		len = (int)posix_acl_drop_unmapped(acl, (size_t)len);
 	if (len > PLAIN_ACL_BYTES && job.hides_ids)
 		len = (int)own_ids_show_acl(acl, (size_t)len, found.attr.gid);
-	if (len > 0 && size && (size_t)len <= size)
+	if (acl && len > 0 && (size_t)len <= size)
 		memcpy(value, acl, (size_t)len);
 	free(acl);
 	return !len ? -ENODATA : len > 0 && size && (size_t)len > size ? -ERANGE : len;

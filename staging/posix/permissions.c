@@ -289,19 +289,21 @@ static int settle_acl(struct held_file *file, const struct permissions *wanted, 
 {
 	const struct base *base = wanted->base;
 	mode_t asked = creation_of(wanted->source, wanted->user_umask).mode;
-	const bool inherits_nothing = wanted->keeps_own_acls && base->is_new && !(wanted->source->marks & MARK_MADE);
+	/* What the job has made inherits from the target's directory, as that is now, and not from the mount's. */
+	const bool brings_acls = base->is_new && !(wanted->source->marks & MARK_MADE);
+	const bool inherits_nothing = wanted->keeps_own_acls && brings_acls;
 	const bool chose_default = wanted->chosen_acls & CHOSEN_DEFAULT_ACL;
 	int done = 0;
 
 	if ((inherits_nothing || chose_default) && S_ISDIR(file->stamp.mode) && !wanted->default_acl.len)
 		acl_remove_default(file);
-	if ((base->is_new || chose_default) && wanted->default_acl.len)
+	if ((brings_acls || chose_default) && wanted->default_acl.len)
 		done = tolerate_loss(acl_write(file, wanted->default_acl), LOST_ACLS, lost);
 	if (!done && wanted->chosen_acls & CHOSEN_ACCESS_ACL && wanted->acl.len)
 		return settle_chosen_acl(file, wanted, has_group, lost);
 	if (!done && inherits_nothing && !wanted->acl.len && !acl_write(file, wanted->acl))
 		return (int)choose_mode(wanted, asked | (base->mode & S_ISGID), asked);
-	if (!done && base->is_new && wanted->acl.len && has_group)
+	if (!done && brings_acls && wanted->acl.len && has_group)
 		done = set_acl(file, wanted->acl, lost);
 	if (done)
 		return done < 0 ? done : (int)choose_mode(wanted, file->stamp.mode & ALLPERMS, ACCESSPERMS);
@@ -313,7 +315,9 @@ static int settle_acl(struct held_file *file, const struct permissions *wanted, 
 		asked = acl_safe_mode(wanted->acl, asked);
 	/* A staged one shows less than its ACL gives. */
 	if (wanted->acl.len && has_entries_of(file, wanted->acl))
-		asked |= S_IRWXG;
+		asked |= S_IRWXG | (wanted->acl.data[0] == ACL_POSIX_ACCESS
+					    ? posix_acl_mode(wanted->acl.data + 1, wanted->acl.len - 1) & S_IRWXO
+					    : 0);
 	return (int)choose_mode(wanted, done ? base->mode : acl_safe_mode(base->acl, base->mode), asked);
 }
 

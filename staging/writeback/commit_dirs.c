@@ -354,9 +354,11 @@ static void restrict_dir(const struct dirty_inode *dir)
 	applied->mode = (attr->mode & ~ACCESSPERMS) | (revision.applied.mode & (attr->mode | S_IRWXU) & ACCESSPERMS);
 	if (applied->gid != revision.applied.gid)
 		queued.record.flags |= NSOP_OWNER;
-	else if (applied->mode == revision.applied.mode)
+	else if (applied->mode == revision.applied.mode &&
+		 !(dir->state.has_chosen_acls && dir->state.xattr_sum != revision.applied.xattr_sum))
 		return;
-	oplog_queue(&queued);
+	if (!dir->state.has_chosen_acls || !attrs_add_acls(&queued))
+		oplog_queue(&queued);
 }
 
 void dirs_restrict(struct flush_pass *pass)

@@ -1,5 +1,6 @@
 """POSIX ACLs on a cache are those of its directory, and `df` counts what that holds as free."""
 
+import errno
 import os
 
 import pytest
@@ -40,9 +41,30 @@ def test_the_mount_and_its_directory_get_the_acls_that_a_local_one_does(start_jo
     assert flush(job) == "" and acls(home) == acls(twin)
 
 
+def test_a_new_file_gets_the_default_acl_that_the_directory_has_by_then(start_job, home):
+    HERE.run("sh", "-ec", BEFORE, cwd=home)
+    job = start_job(1, "--backing", home)
+    shell(job, "ls project")
+    HERE.run("setfacl", "-d", "-x", "u:4343", home / "project")
+    shell(job, "mkdir project/sub; echo 4 > project/new; echo 5 > project/sub/f")
+    flush(job)
+    assert "4343" not in HERE.run("getfacl", "-Rn", "sub", "new", cwd=home / "project").stdout
+
+
+def test_a_directory_shuts_someone_out_before_its_new_files_arrive(start_on_pfs, pfs):
+    (pfs.backing / "d").mkdir()
+    job = start_on_pfs(1)
+    pfs.set(attributes=1, log="", setxattr=errno.EOPNOTSUPP)
+    shell(job, "setfacl -m u:4242:- d; echo secret > d/f")
+    flush(job)
+    done = [entry[1] for entry in pfs.log() if entry[1] == "write" or entry[1:3] == ("chmod", "/d")]
+    assert done[0] == "chmod" and "write" in done
+    assert (pfs.backing / "d").stat().st_mode & 0o777 == 0o700
+
+
 def test_where_an_acl_cannot_be_kept_nobody_gains_by_that(start_on_pfs, pfs):
     job = start_on_pfs(1)
-    pfs.set(setxattr=95)
+    pfs.set(setxattr=errno.EOPNOTSUPP)
     shell(job, """echo 1 > mask; chmod 600 mask; setfacl -m u:4242:rw mask
                   echo 2 > denied; chmod 644 denied; setfacl -m u:4242:- denied""")
     assert "did not take some ACLs" in flush(job)
