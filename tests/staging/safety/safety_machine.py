@@ -488,7 +488,9 @@ class Machine:
             self.permissions.make(name, mode, name in self.vacated or bool(self.versions.seen[name]))
         self.versions.put(name, version, old)
         self.held[name] = version
-        (self.no_logs.discard if name == "log" or flag == "O_APPEND" else self.no_logs.add)(name)
+        # An `out` copies a scratch file even while it is open, with a warning.
+        may_show = name == "log" or flag == "O_APPEND" or self.is_scratch(name)
+        (self.no_logs.discard if may_show else self.no_logs.add)(name)
         self.do("fd = globals()[name] = os.open(path, os.O_WRONLY | os.O_CREAT | flag, mode)\nos.write(fd, data)",
                 name=f"fd of {name}", path=str(path), flag=getattr(os, flag), mode=mode, data=data)
         if self.chance(0.65):

@@ -79,7 +79,10 @@ class Versions:
     def put(self, name, version, old, is_work=True):
         """The job writes or renames `version` to a name that had `old`."""
         self.work.pop(old, None)
-        self.successors.append((name, version, self.seen[name] - {version}))
+        # A version that never got out leaves it to its own successor to replace those before it, also after a rename.
+        earlier = {each for _, new, replaced in self.successors if new == old and old not in self.arrived
+                   for each in replaced}
+        self.successors.append((name, version, (self.seen[name] | earlier) - {version}))
         self.seen[name].add(version)
         if is_work:
             self.work[version] = name
