@@ -98,6 +98,17 @@ static struct pending *pending_get(uint64_t ino, uint32_t disk)
 	return pending;
 }
 
+/* A look at the object may have found the length of a first change that the partner has yet to hear of. */
+static struct pending *pending_of(const struct object *object)
+{
+	const bool is_new = !find(object->ino, object->disk);
+	struct pending *pending = pending_get(object->ino, object->disk);
+
+	if (is_new && object->nr_changing && object->was_empty)
+		pending->is_known_there = false;
+	return pending;
+}
+
 static void on_look(struct timer *timer);
 
 static void pending_put(struct pending *pending)
@@ -436,7 +447,7 @@ static void changed(struct object *object, enum object_change change, struct spa
 
 	if (was_cached && change != CHANGE_WRITE)
 		return;
-	pending = pending_get(object->ino, object->disk);
+	pending = pending_of(object);
 	if (was_cached) {
 		object_index_set_cached(object->disk, object->ino, false);
 		forget_changes(pending);
@@ -476,7 +487,7 @@ static int pass_on(struct object *object)
 
 static int64_t lend(struct object *object, struct span bytes)
 {
-	struct pending *pending = pending_get(object->ino, object->disk);
+	struct pending *pending = pending_of(object);
 	int64_t result = bytes.first < pending->secured ? (int64_t)pending->secured : 0;
 
 	if (!result) {
@@ -498,7 +509,7 @@ static int secure(struct object *object)
 	if (!find(object->ino, object->disk) && (object->fd < 0 || object_index_is_cached(object->disk, object->ino) ||
 						 (shipping.whole_link == link_id() && !is_written_anywhere(object))))
 		return 0;
-	pending = pending_get(object->ino, object->disk);
+	pending = pending_of(object);
 	err = do_round(pending, ROUND_SECURE);
 	pending_put(pending);
 	return err;

@@ -63,7 +63,8 @@ int tamper_check_length(struct object *object)
 
 void tamper_begin_change(struct object *object)
 {
-	object->nr_changing++;
+	if (!object->nr_changing++)
+		object->was_empty = !tamper_least_length(object);
 }
 
 void tamper_end_change(struct object *object, uint64_t end)

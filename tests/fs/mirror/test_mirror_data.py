@@ -5,6 +5,7 @@ import mmap
 import os
 import random
 import shutil
+import threading
 
 import pytest
 
@@ -329,3 +330,24 @@ def test_a_node_without_a_witness_still_reads_the_backing_directory(start_job, s
     kill(job, 1)
     wait_until(lambda: error_of(os.utime, job.mounts[0]) == "EIO", "node 0 refuses changes")
     assert_same((job.mounts[0] / "f").read_bytes(), content)
+
+
+@pytest.mark.concurrent
+def test_a_look_at_a_file_during_its_first_write_costs_no_protection(start_job):
+    def write_or_look(number, _):
+        if number:
+            while not done.is_set():
+                os.stat(paths[-1])
+            return
+        try:
+            for turn in range(20):
+                with opened(job.mounts[0] / str(turn)) as fd:
+                    paths.append(job.mounts[0] / str(turn))
+                    os.write(fd, data)
+        finally:
+            done.set()
+
+    job = start_job(2, *COPIES, "--no-passthrough")
+    paths, done, data = [job.mounts[0]], threading.Event(), noise(MIB)
+    together(write_or_look, range(2))
+    assert not [path for path in job.logs.iterdir() if "second copy" in path.read_text()]
