@@ -154,7 +154,7 @@ def test_crashes_on_the_way_to_a_stand_in_and_back_lose_nothing(start_job, scrat
         await_protected(job)
         kill(job, 1)
         job.stagectl("out", job.mounts[0] / "empty", scratch / "saved", status=None)
-        assert not leftovers.alive(job.pids[2])
+        wait_until(lambda: not leftovers.alive(job.pids[2]), "the partner has crashed")
         kill(job, 0)
         for later in ["loaded", "installed"] if point == "stand-in-recorded" else []:
             up(job, status=1, env={"STAGEFS_TEST_CRASH": f"rebuild-{later}"})
