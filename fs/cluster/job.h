@@ -15,6 +15,8 @@
 
 /* "TAG:DIR", in a command whose processes must all enter that job's namespace. Our own launches stay outside. */
 #define NAMESPACE_VARIABLE "STAGEFS_NAMESPACE"
+/* Open MPI hands variables with this prefix to its ranks, even through a launcher that drops all others. */
+#define OPEN_MPI_PREFIX "OMPI_"
 
 /* The rule that picks a new chunk's node. The numbers are stored. */
 enum layout {

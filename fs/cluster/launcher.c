@@ -266,6 +266,7 @@ void launcher_exec(const struct launch *launch)
 	char **words = command_line(launch);
 
 	unsetenv(NAMESPACE_VARIABLE);
+	unsetenv(OPEN_MPI_PREFIX NAMESPACE_VARIABLE);
 	if (launcher_is_whole(launch->launcher))
 		prepare_whole();
 	if (launch->launcher && strncmp(launch->launcher, STEP_LAUNCHER, strlen(STEP_LAUNCHER)) == 0)

@@ -21,7 +21,7 @@ int namespace_helper_main(int argc, char **argv);
 
 /* The helper's steps, for a process with one thread. */
 int namespace_unshare(struct reason *why);
-int namespace_mount(const char *path, const char *source, struct inner_mount *mount, struct reason *why);
+int namespace_mount(const char *path, const char *source, struct inner_mount *inner, struct reason *why);
 
 /* Registers its commands. */
 void namespace_init(void);

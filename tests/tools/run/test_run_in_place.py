@@ -95,7 +95,8 @@ def test_a_static_program_from_a_launcher_is_ended_unless_exec_brings_it_in(usua
     user, program = usual_user, usual_user.home / "static"
     run("cc", "-static", "-x", "c", "-o", program, "-",
         input='#include <unistd.h>\nint main(void) { return access("a.tmp", F_OK) ? pause() : 0; }')
-    process = user.start(f"touch a.tmp; {SEND}", "--exclude", "*.tmp")
+    # These are all that Open MPI passes through rsh.
+    process = user.start(f"touch a.tmp; {SEND.replace('env -0', 'env -0 | grep -z ^OMPI_')}", "--exclude", "*.tmp")
     user.launch("stagectl", "exec", program)
     user.launch(program, status=-9)
     assert "have the launcher run 'stagectl exec static'" in finish(process, 125)

@@ -64,6 +64,7 @@ def run_case(site, before):
     state = job.wait()
     log = (case / "log").read_text()
     assert state == ("COMPLETED", 0) and log.endswith("the script has ended\n"), log
+    assert ("fuseblk fuseblk fuseblk" in log) == bool(before)
     (case / "log").unlink()
     left = snapshot(case)
     run("rm", "-r", case, *site.home.glob("ready.*"))

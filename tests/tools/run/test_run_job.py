@@ -139,7 +139,7 @@ def test_someone_elses_open_file_does_not_leave_the_job_running(place):
 @pytest.mark.parametrize("name, start", [("r.json", "{"), ("r.html", "<!doctype html"), ("r.txt", "")])
 def test_the_report_takes_its_form_from_its_name(place, name, start):
     done = place.run("--discard", "--report", f"new/{name}", "--", "sh", "-c", "echo data >bb/telltale")
-    assert "Busiest" not in done.stdout + done.stderr
+    assert "telltale" not in done.stdout + done.stderr
     text = (place.directory / "new" / name).read_text()
     assert "telltale" in text and text.lower().startswith(start) and (start or text[0] not in "{<")
 

@@ -124,7 +124,7 @@ static void look(const char *value, const char *stagectl, const char *typed)
 
 __attribute__((constructor)) static void adopt(void)
 {
-	const char *value = getenv(NAMESPACE_VARIABLE), *stagectl = getenv(STAGECTL_VARIABLE);
+	const char *value = either_form(NAMESPACE_VARIABLE), *stagectl = either_form(STAGECTL_VARIABLE);
 	const char *typed = (const char *)getauxval(AT_EXECFN); /* NOLINT(performance-no-int-to-ptr) */
 	const int saved = errno;
 

@@ -63,12 +63,13 @@ int cannot_run(const char *program)
 
 bool enter_is_needed(struct tag *tag, const char **directory)
 {
-	const char *value = getenv(NAMESPACE_VARIABLE);
+	const char *value = either_form(NAMESPACE_VARIABLE);
 
 	/* A batch job that the command has submitted inherits its environment. */
 	if (!value || !tag_parse(value, tag) || value[TAG_LEN] != ':' ||
 	    (batch_job_id() && !tag_of_batch(tag, batch_job_id()))) {
 		unsetenv(NAMESPACE_VARIABLE);
+		unsetenv(OPEN_MPI_PREFIX NAMESPACE_VARIABLE);
 		return false;
 	}
 	*directory = value + TAG_LEN + 1;
@@ -95,8 +96,10 @@ int enter_pass_on(const struct tag *tag, const char *directory)
 	char *self = realpath("/proc/self/exe", NULL);
 
 	setenv(NAMESPACE_VARIABLE, value, 1);
+	setenv(OPEN_MPI_PREFIX NAMESPACE_VARIABLE, value, 1);
+	setenv(OPEN_MPI_PREFIX STAGECTL_VARIABLE, self ? self : "stagectl", 1);
 	setenv(ENTERED_VARIABLE, here, 1);
-	setenv(STAGECTL_VARIABLE, self ? self : "/proc/self/exe", 1);
+	setenv(STAGECTL_VARIABLE, self ? self : "stagectl", 1);
 	free(self);
 	free(here);
 	free(value);

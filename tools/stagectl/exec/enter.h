@@ -22,6 +22,8 @@
 /* Tells the library that this srun or ssh has its words rewritten already. */
 #define REWRITTEN_VARIABLE "STAGEFS_REWRITTEN"
 
+#define either_form(name) (getenv(name) ? getenv(name) : getenv(OPEN_MPI_PREFIX name))
+
 #define EXIT_CANNOT_ENTER 125
 /* As a shell's, so that they can be told from the command's own. */
 #define EXIT_CANNOT_RUN 126
