@@ -9,7 +9,7 @@ import pytest
 from harness import leftovers
 from harness.disks import Ext4, Tmpfs
 from harness.faults import ENDLESS, SHORT, once_back, resume
-from harness.files import MIB, error_of, noise, together
+from harness.files import MIB, error_of, noise, opened, together
 from harness.host import HERE, stagectl, wait_until
 from harness.job import Job
 from harness.lost_node import rebuild, settle, up, wipe
@@ -142,8 +142,11 @@ def test_a_node_that_is_cut_off_acknowledges_nothing(start_job, make_cluster):
     cluster = make_cluster(3)
     job = start_job(cluster, *COPIES, *SHORT)
     top = cluster.nodes[0].path(job.mounts[0])
-    cluster.set_link("n1", False)
-    assert error_of((top / "in doubt").mkdir) == "EIO" and error_of((top / "refused").mkdir) == "EIO"
+    with opened(top, os.O_RDONLY) as fd:
+        cluster.set_link("n1", False)
+        # It needs no lookup, which would be refused first.
+        assert error_of(os.fchmod, fd, 0o750) == "EIO"
+    assert error_of((top / "refused").mkdir) == "EIO"
     assert is_current(job, 0)
     cluster.set_link("n1", True)
     await_protected(job)
@@ -229,6 +232,28 @@ def test_a_partner_whose_disk_fails_is_given_up_before_a_witness(scratch, cleanu
     (host.path(job.mounts[0]) / "unprotected").mkdir()
     assert protection(job)[1][0] == "behind" and not is_current(job, 0)
     assert "on node 1: Read-only file system" in job.stagectl("status", job.mounts[0]).stdout
+
+
+@pytest.mark.root("to mount a disk that fails")
+def test_a_node_whose_only_witness_has_a_failed_disk_is_still_saved(scratch, cleanup):
+    host = Namespace()
+    cleanup.callback(host.close)
+    disk = Ext4(host, scratch / "disk")
+    cleanup.callback(disk.close)
+    job = Job(scratch / "job", 2, COPIES, host)
+    cleanup.callback(job.destroy)
+    job.stores[1].rmdir()
+    job.stores[1].symlink_to(disk.path)
+    job.up()
+    tops = [host.path(mount) for mount in job.mounts]
+    (tops[0] / "result").touch()
+    (tops[1] / "result").write_text("kept")
+    settle(job)
+    disk.go_read_only()
+    assert error_of(tops[1].chmod, 0o750) == "EIO" and protection(job)[1][0] == "behind"
+    job.stagectl("out", job.mounts[1], scratch / "out")
+    assert texts(scratch / "out") == {"result": "kept"}
+    one_message(job.down(status=1), "cannot remove the store", "Read-only file system")
 
 
 def test_the_partner_has_all_that_was_acknowledged_when_the_daemons_are_killed(start_job):
