@@ -105,6 +105,8 @@ static void find_differing(struct folder *folder, const struct listing *ours, co
 
 		if (may_differ(folder->disk, our, their))
 			folder->differing[folder->nr_differing++] = ino;
+		else
+			object_index_set_copied(folder->disk, ino, their);
 	}
 }
 

@@ -44,7 +44,7 @@ struct pending {
 	struct spans changed, granted; /* bytes */
 	uint64_t nr_owed, nr_paid;     /* changes that must not return before a round */
 	bool is_open;		       /* it has been written since it was secured */
-	bool is_known_there, is_open_there;
+	bool is_open_there;
 	uint64_t length_there;
 	/* Copying behind the writer */
 	uint64_t unsent_bytes, used_bytes;
@@ -91,21 +91,9 @@ static struct pending *pending_get(uint64_t ino, uint32_t disk)
 		pending = xmalloc(sizeof(*pending));
 		*pending = (struct pending){ .ino = ino, .disk = disk, .link = shipping.whole_link, .cut_to = NO_CUT };
 		pending->secured = pending->length_there = known ? known->length : 0;
-		pending->is_known_there = pending->secured;
 		table_insert(&shipping.table, &pending->by_ino, ino, disk);
 	}
 	pending->refs++;
-	return pending;
-}
-
-/* A look at the object may have found the length of a first change that the partner has yet to hear of. */
-static struct pending *pending_of(const struct object *object)
-{
-	const bool is_new = !find(object->ino, object->disk);
-	struct pending *pending = pending_get(object->ino, object->disk);
-
-	if (is_new && object->nr_changing && object->was_empty)
-		pending->is_known_there = false;
 	return pending;
 }
 
@@ -137,7 +125,8 @@ static void forget_changes(struct pending *pending)
 	pending->unsent_bytes = 0;
 	pending->nr_paid = pending->nr_owed;
 	pending->is_open = pending->granted.count;
-	pending->is_open_there = pending->is_known_there = false;
+	pending->is_open_there = false;
+	object_index_set_copied(pending->disk, pending->ino, false);
 	pending->length_there = 0;
 }
 
@@ -233,7 +222,7 @@ static int reconcile(struct pending *pending, struct plan *plan)
 
 	if (is_known < 0)
 		return is_known;
-	pending->is_known_there = is_known;
+	object_index_set_copied(pending->disk, pending->ino, is_known);
 	if (ship_data_is_same(pending->disk, &theirs, plan->sending.length, plan->mtime_ns))
 		return 0;
 	plan->compares = is_known;
@@ -259,7 +248,7 @@ static int send_state(struct pending *pending, const struct plan *plan, struct s
 	piece_free(&piece);
 	if (err)
 		return err;
-	pending->is_known_there = true;
+	object_index_set_copied(pending->disk, pending->ino, true);
 	pending->is_open_there = req.state.is_open;
 	pending->length_there = req.state.length;
 	return 0;
@@ -272,7 +261,7 @@ static int carry_out(struct pending *pending, struct plan *plan)
 	int err = 0;
 
 	req.cut_to = req.flags ? plan->cut_to : 0;
-	plan->sending.flags = pending->is_known_there ? PUT_KNOWN : 0;
+	plan->sending.flags = object_index_is_copied(pending->disk, pending->ino) ? PUT_KNOWN : 0;
 	if (plan->compares && plan->sending.length)
 		spans_add(&plan->bytes, (struct span){ 0, plan->sending.length });
 	if (!plan->compares && pieces_are_one(&plan->bytes, &all))
@@ -447,7 +436,7 @@ static void changed(struct object *object, enum object_change change, struct spa
 
 	if (was_cached && change != CHANGE_WRITE)
 		return;
-	pending = pending_of(object);
+	pending = pending_get(object->ino, object->disk);
 	if (was_cached) {
 		object_index_set_cached(object->disk, object->ino, false);
 		forget_changes(pending);
@@ -487,7 +476,7 @@ static int pass_on(struct object *object)
 
 static int64_t lend(struct object *object, struct span bytes)
 {
-	struct pending *pending = pending_of(object);
+	struct pending *pending = pending_get(object->ino, object->disk);
 	int64_t result = bytes.first < pending->secured ? (int64_t)pending->secured : 0;
 
 	if (!result) {
@@ -509,7 +498,7 @@ static int secure(struct object *object)
 	if (!find(object->ino, object->disk) && (object->fd < 0 || object_index_is_cached(object->disk, object->ino) ||
 						 (shipping.whole_link == link_id() && !is_written_anywhere(object))))
 		return 0;
-	pending = pending_of(object);
+	pending = pending_get(object->ino, object->disk);
 	err = do_round(pending, ROUND_SECURE);
 	pending_put(pending);
 	return err;

@@ -35,9 +35,8 @@ struct object {
 	struct waitq unshared;
 	struct group_commit flushes;
 	int64_t next_check_ns;	  /* for failed writes */
-	unsigned int nr_changing; /* these three are tamper.h's */
+	unsigned int nr_changing; /* these two are tamper.h's */
 	bool is_resizing;
-	bool was_empty; /* before the changes that are under way */
 };
 
 /* Begin and end I/O that may overlap other such I/O. -ESTALE for an old generation. */

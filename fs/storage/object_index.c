@@ -9,7 +9,7 @@
 
 struct row {
 	struct table_link by_place;
-	uint32_t bits, cached_bits;
+	uint16_t bits, cached_bits, copied_bits;
 	struct object_index_entry entries[INOS_PER_ROW];
 };
 
@@ -35,6 +35,7 @@ void object_index_add(uint32_t disk, uint64_t ino)
 	}
 	row->bits |= bit_of(ino);
 	row->cached_bits &= ~bit_of(ino);
+	row->copied_bits &= ~bit_of(ino);
 	row->entries[ino % INOS_PER_ROW] = (struct object_index_entry){ 0 };
 }
 
@@ -68,6 +69,21 @@ void object_index_set_cached(uint32_t disk, uint64_t ino, bool is_cached)
 
 	if (row)
 		row->cached_bits = (row->cached_bits & ~bit_of(ino)) | (is_cached ? bit_of(ino) : 0);
+}
+
+bool object_index_is_copied(uint32_t disk, uint64_t ino)
+{
+	const struct row *row = find(disk, ino);
+
+	return row && row->bits & row->copied_bits & bit_of(ino);
+}
+
+void object_index_set_copied(uint32_t disk, uint64_t ino, bool is_copied)
+{
+	struct row *row = find(disk, ino);
+
+	if (row)
+		row->copied_bits = (row->copied_bits & ~bit_of(ino)) | (is_copied ? bit_of(ino) : 0);
 }
 
 struct object_index_entry object_index_describe(const struct statx *file, bool has_steady_attrs)

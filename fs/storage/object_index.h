@@ -23,6 +23,9 @@ struct object_index_entry *object_index_find(uint32_t disk, uint64_t ino);
 /* Whether it holds only chunks of a file that the backing directory has, and so has no second copy. */
 bool object_index_is_cached(uint32_t disk, uint64_t ino);
 void object_index_set_cached(uint32_t disk, uint64_t ino, bool is_cached);
+/* Whether the partner is known to have had a second copy. An object's length cannot tell: a write may be under way. */
+bool object_index_is_copied(uint32_t disk, uint64_t ino);
+void object_index_set_copied(uint32_t disk, uint64_t ino, bool is_copied);
 
 /* What object_index_describe() needs to be told of a file. */
 #define OBJECT_STATX (STATX_BASIC_STATS | STATX_BTIME)

@@ -63,8 +63,7 @@ int tamper_check_length(struct object *object)
 
 void tamper_begin_change(struct object *object)
 {
-	if (!object->nr_changing++)
-		object->was_empty = !tamper_least_length(object);
+	object->nr_changing++;
 }
 
 void tamper_end_change(struct object *object, uint64_t end)

@@ -90,6 +90,7 @@ def test_every_kind_of_change_is_at_the_partner_after_close(start_job, scratch):
     assert not [path for stores in (job.stores, disks) for node in range(3)
                 for path in folders(job, node, stores)[1].glob("*/*/*")]
     assert [node["second_bytes"] for node in job.status()["nodes"]] == [0] * 3
+    assert "unprotected" not in job.log_tails()
 
 
 @pytest.mark.parametrize("preloaded", [False, True])
