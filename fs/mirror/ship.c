@@ -96,7 +96,8 @@ static void await_grace(void)
 		fiber_sleep(GRACE_NS);
 }
 
-int mirror_fall_behind(int err)
+/* The partner will lack something, for the reason `err`. Returns as mirror_send(). */
+static int fall_behind(int err)
 {
 	link_break(err);
 	mutex_lock(&ship.deciding);
@@ -150,9 +151,9 @@ int mirror_send(uint32_t op, struct rpc *call)
 	while (is_holding() && link_state() != LINK_DOWN && !carries_data())
 		waitq_wait(&ship.changed, NO_DEADLINE);
 	if (!carries_data())
-		return is_holding() ? mirror_fall_behind(link_error()) : gate_check();
+		return is_holding() ? fall_behind(link_error()) : gate_check();
 	err = rpc_call(partner(), op, call);
-	return err < 0 ? mirror_fall_behind(call->delivery == RPC_ANSWERED ? err : -EHOSTDOWN) : gate_check();
+	return err < 0 ? fall_behind(call->delivery == RPC_ANSWERED ? err : -EHOSTDOWN) : gate_check();
 }
 
 /* The gate holds again before the copy can be taken for current. */

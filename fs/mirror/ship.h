@@ -19,8 +19,6 @@ void ship_stop(void);
 int mirror_send(uint32_t op, struct rpc *call);
 /* False if mirror_send() would send nothing, and return 0. Does not wait. */
 bool mirror_is_linked(void);
-/* The partner will lack something, for the reason `err`. Returns as mirror_send(). */
-int mirror_fall_behind(int err);
 
 /*
  * If set, sends the data that the partner lacks. It runs after the names, on every new link. A copy that was current

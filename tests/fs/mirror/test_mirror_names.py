@@ -216,36 +216,34 @@ def test_a_partner_whose_disk_is_full_is_its_own_witness(start_job, scratch, cle
     assert_copied(job, 0)
 
 
-@pytest.mark.root("to mount a disk that fails")
-def test_a_partner_whose_disk_fails_is_given_up_before_a_witness(scratch, cleanup):
+def job_with_a_disk_that_fails(nodes, scratch, cleanup):
+    """It is node 1's."""
     host = Namespace()
     cleanup.callback(host.close)
     disk = Ext4(host, scratch / "disk")
     cleanup.callback(disk.close)
-    job = Job(scratch / "job", 3, COPIES, host)
+    job = Job(scratch / "job", nodes, COPIES, host)
     cleanup.callback(job.destroy)
     job.stores[1].rmdir()
     job.stores[1].symlink_to(disk.path)
     job.up()
+    return job, disk
+
+
+@pytest.mark.root("to mount a disk that fails")
+def test_a_partner_whose_disk_fails_is_given_up_before_a_witness(scratch, cleanup):
+    job, disk = job_with_a_disk_that_fails(3, scratch, cleanup)
     job.stores[1] = disk.path
     disk.go_read_only()
-    (host.path(job.mounts[0]) / "unprotected").mkdir()
+    (job.host.path(job.mounts[0]) / "unprotected").mkdir()
     assert protection(job)[1][0] == "behind" and not is_current(job, 0)
     assert "on node 1: Read-only file system" in job.stagectl("status", job.mounts[0]).stdout
 
 
 @pytest.mark.root("to mount a disk that fails")
 def test_a_node_whose_only_witness_has_a_failed_disk_is_still_saved(scratch, cleanup):
-    host = Namespace()
-    cleanup.callback(host.close)
-    disk = Ext4(host, scratch / "disk")
-    cleanup.callback(disk.close)
-    job = Job(scratch / "job", 2, COPIES, host)
-    cleanup.callback(job.destroy)
-    job.stores[1].rmdir()
-    job.stores[1].symlink_to(disk.path)
-    job.up()
-    tops = [host.path(mount) for mount in job.mounts]
+    job, disk = job_with_a_disk_that_fails(2, scratch, cleanup)
+    tops = [job.host.path(mount) for mount in job.mounts]
     (tops[0] / "result").touch()
     (tops[1] / "result").write_text("kept")
     settle(job)
