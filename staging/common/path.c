@@ -152,10 +152,15 @@ struct name aside_name(uint32_t job_tag, const char *name, bool is_foreign)
 	return aside;
 }
 
+bool aside_name_is_hidden(const char *name)
+{
+	const size_t len = strlen(TEMP_PREFIX);
+
+	return !strncmp(name, TEMP_PREFIX, len) && strspn(name + len, HEX_DIGITS) == TAG_DIGITS &&
+	       name[len + TAG_DIGITS] == '.' && !strcmp(strrchr(name, '.'), ASIDE_SUFFIX);
+}
+
 bool aside_name_is_own(uint32_t job_tag, const char *name)
 {
-	const size_t len = strlen(TEMP_PREFIX ".") + TAG_DIGITS;
-
-	return name[0] == '.' && !strncmp(name, aside_name(job_tag, "", false).text, len) &&
-	       !strcmp(strrchr(name, '.'), ASIDE_SUFFIX);
+	return aside_name_is_hidden(name) && strtoul(name + strlen(TEMP_PREFIX), NULL, 16) == job_tag;
 }

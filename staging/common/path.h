@@ -52,7 +52,8 @@ struct name conflict_name(const char *name, uint32_t mark);
  * stage-out; any other is hidden.
  */
 struct name aside_name(uint32_t job_tag, const char *name, bool is_foreign);
-/* Whether it is such a hidden name, and this job's. */
+/* Whether it is such a hidden name: of any job, or of this one. */
+bool aside_name_is_hidden(const char *name);
 bool aside_name_is_own(uint32_t job_tag, const char *name);
 
 #endif

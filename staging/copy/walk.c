@@ -167,13 +167,29 @@ static void start_examining(struct tree_walk *walk, struct batch *batch)
 	wait_group_start_or_run(&walk->group, &walk->mover->examiners, run_examine, task_new(walk, batch));
 }
 
+/* It is for the user to judge. On the mount it would be in the program's way, and --delete might take it. */
+static bool is_left_aside(struct mover *mover, const struct batch *here, const char *name)
+{
+	struct batch *aside;
+
+	if (here->dir[SOURCE].in_mount || !aside_name_is_hidden(name))
+		return false;
+	aside = batch_like(here);
+	note_warning(mover, aside, batch_add_named(aside, name, name),
+		     "is not staged in: it is the version that another job replaced while its command ran, and that "
+		     "job has not finished its stage-out; if it has ended, rename this file or remove it");
+	batch_free(aside);
+	return true;
+}
+
 static void examine_page(struct tree_walk *walk, const struct batch *here, const struct listing_page *page)
 {
 	for (size_t i = 0; i < page->count && !walk->mover->stop;) {
 		struct batch *batch = batch_like(here);
 
 		for (; i < page->count && batch->count < BATCH_MOST_ITEMS; i++)
-			batch_add_named(batch, page->entries[i].name, page->entries[i].name);
+			if (!is_left_aside(walk->mover, here, page->entries[i].name))
+				batch_add_named(batch, page->entries[i].name, page->entries[i].name);
 		start_examining(walk, batch);
 	}
 }

@@ -77,8 +77,10 @@ static void meet(struct scan *scan, struct scan_dir *dir, const char *const name
 		found->moved_ns = MAX(dir->moved_ns, dir_moved_ns(attr));
 		return;
 	}
-	if (admitted && (S_ISREG(attr->mode) || S_ISLNK(attr->mode)))
+	if (admitted && (S_ISREG(attr->mode) || S_ISLNK(attr->mode))) {
+		dir->nr_files++;
 		scan->visit(scan->arg, dir, name, attr);
+	}
 	free(source);
 	free(target);
 }

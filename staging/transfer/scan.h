@@ -9,7 +9,8 @@
 struct scan_dir {
 	struct scan_dir *parent; /* NULL for one that only holds a pair's source */
 	char *path[2];
-	size_t index; /* in the scan; one above it has a lower one */
+	size_t index;	 /* in the scan; one above it has a lower one */
+	size_t nr_files; /* that were visited */
 	uint32_t top_len;
 	bool is_top; /* patterns do not judge it, or for one without a parent, what it holds */
 	struct attr attr;

@@ -5,7 +5,7 @@
  *   - A file may be a marker for those that were closed before it, in its directory or below. It never overtakes them.
  *   - Files whose paths differ only in numbers, and that are written at the same time, are one set.
  *   - So are files of one directory that are rewritten at the same time.
- *   - A young directory with an open file in it is still being filled.
+ *   - A file that has shrunk by half may be one that its writers have yet to open again.
  *   - A file that was made after a removed one, or soon after the removal, may be meant to take its place.
  *
  * A log stays open for ever, and may look like any of these. So there is a limit to the wait: the pass's patience.
@@ -19,9 +19,9 @@
 
 /* More than the nodes' clocks differ, and than lies between making a file and opening it. */
 #define FILE_QUIET_NS (200 * NS_PER_MS)
-/* More than lies between one file of a checkpoint and the next. */
-#define DIR_QUIET_NS NS_PER_S
 #define LEAST_PATIENCE_NS (10 * NS_PER_S)
+/* A file that has shrunk rests for this part of the patience. */
+#define SHRUNK_REST 5
 
 /* A file that the latest pass of its pair has held back, or found being rewritten. To forget it only makes it wait
  * longer. */
@@ -34,9 +34,22 @@ struct waiter {
 static struct table waiters_by_target;
 static struct list waiters;
 
+static int64_t waited_ns(const struct early_pass *pass, const struct early_file *file)
+{
+	return file->waiting_ns ? pass->begun_ns - file->waiting_ns : 0;
+}
+
 static bool is_overdue(const struct early_pass *pass, const struct early_file *file)
 {
-	return file->waiting_ns && pass->begun_ns - file->waiting_ns > pass->patience_ns;
+	return waited_ns(pass, file) > pass->patience_ns;
+}
+
+/* Early copies replace each other without a backup, and a program may empty its file first and fill it later. */
+static int64_t rest_ns(const struct early_pass *pass, const struct early_file *file, const struct early_entry *copy)
+{
+	const bool has_shrunk = copy && file->size < copy->record.size / 2 && !is_overdue(pass, file);
+
+	return has_shrunk ? MAX(pass->patience_ns / SHRUNK_REST, FILE_QUIET_NS) : FILE_QUIET_NS;
 }
 
 static bool is_at_target(const struct scan_dir *dir, const char *name, const struct attr *attr,
@@ -53,7 +66,7 @@ static bool is_at_target(const struct scan_dir *dir, const char *name, const str
 }
 
 static void add_file(struct early_pass *pass, struct early_file file, const char *const name[2],
-		     const struct attr *attr)
+		     const struct attr *attr, const struct early_entry *copy)
 {
 	const struct waiter *waiter = table_find(&waiters_by_target, file.target_hash, pass->transfer->options.run_pair,
 						 struct waiter, by_target);
@@ -62,6 +75,7 @@ static void add_file(struct early_pass *pass, struct early_file file, const char
 	file.name[TARGET] = xstrdup(name[TARGET]);
 	file.ino = attr->ino;
 	file.version = attr->version;
+	file.size = attr->size;
 	file.shape = path_shape(file.dir->path[SOURCE], name[SOURCE]);
 	file.ctime_ns = attr->ctime_ns;
 	file.mtime_ns = attr->mtime_ns;
@@ -69,8 +83,10 @@ static void add_file(struct early_pass *pass, struct early_file file, const char
 	file.time_ns = MAX(attr->ctime_ns, file.dir->moved_ns);
 	file.waiting_ns = waiter ? waiter->since_ns : 0;
 	file.is_link = S_ISLNK(attr->mode);
-	file.state =
-		attr->torn || attr->writers || file.time_ns > pass->begun_ns - FILE_QUIET_NS ? FILE_OPEN : FILE_CHOSEN;
+	file.is_abandoned = attr->torn && !attr->writers;
+	file.state = attr->torn || attr->writers || file.time_ns > pass->begun_ns - rest_ns(pass, &file, copy)
+			     ? FILE_OPEN
+			     : FILE_CHOSEN;
 	if (!(pass->nr_files & (pass->nr_files + 1)))
 		pass->files = xrealloc(pass->files, 2 * (pass->nr_files + 1) * sizeof(file));
 	pass->files[pass->nr_files++] = file;
@@ -106,7 +122,7 @@ static void visit(void *arg, struct scan_dir *dir, const char *const name[2], co
 	if (is_left || (options->lost && file.is_rewrite))
 		return;
 	if (!is_at_target(dir, name[TARGET], attr, is_its_own ? entry : NULL))
-		add_file(pass, file, name, attr);
+		add_file(pass, file, name, attr, is_its_own ? entry : NULL);
 	else if (is_its_own)
 		pass->newest_ns = MAX(pass->newest_ns, entry->record.born_ns);
 }
@@ -133,6 +149,10 @@ static bool waits_for(const struct early_pass *pass, const struct early_file *fi
 {
 	const bool is_patient = !is_overdue(pass, file) && !is_overdue(pass, open);
 
+	if (open->is_abandoned && file->born_ns > open->ctime_ns)
+		return false;
+	if (open->is_rewrite && file->is_rewrite)
+		return MAX(waited_ns(pass, file), waited_ns(pass, open)) / LONG_PATIENCE <= pass->patience_ns;
 	if (open->born_ns > file->mtime_ns)
 		return open->is_rewrite && is_patient;
 	return is_patient || (!open->is_rewrite && file->mtime_ns - open->born_ns < pass->patience_ns);
@@ -143,44 +163,20 @@ static void hold_sets(struct early_pass *pass)
 	for (struct early_file *first = pass->files, *end; first && first < pass->files + pass->nr_files; first = end) {
 		end = end_of_shape(pass, first);
 		for (struct early_file *file = first; file < end; file++)
+			file->has_closed_peer = end[-1].state != FILE_OPEN;
+		for (struct early_file *file = first; file < end; file++)
 			for (const struct early_file *open = first;
 			     file->state == FILE_CHOSEN && open->state == FILE_OPEN; open++)
 				file->state = waits_for(pass, file, open) ? FILE_HELD : FILE_CHOSEN;
 	}
 }
 
-static bool is_filling(const struct early_pass *pass, const struct scan_dir *dir)
-{
-	const struct early_dir *state = pass_dir(pass, dir);
-	const int64_t since_ns = MAX(dir->attr.atime_ns, dir_moved_ns(&dir->attr));
-
-	if (!dir->parent || dir->is_top)
-		return false;
-	if (pass_dir(pass, dir->parent)->is_filling)
-		return true;
-	return pass->begun_ns - since_ns < pass->patience_ns &&
-	       (state->has_open || state->latest_ns > pass->begun_ns - DIR_QUIET_NS);
-}
-
 static void hold_dirs(struct early_pass *pass)
 {
-	files_for_each(file, pass) {
-		struct early_dir *dir = pass_dir(pass, file->dir);
-
-		dir->latest_ns = MAX(dir->latest_ns, file->time_ns);
-		dir->has_open |= file->state == FILE_OPEN;
-		dir->has_rewrite |= file->state == FILE_OPEN && file->is_rewrite && !is_overdue(pass, file);
-	}
-	for (size_t i = pass->scan.nr_dirs; i-- > 0;) {
-		const struct scan_dir *parent = pass->scan.dirs[i]->parent;
-
-		if (!parent)
-			continue;
-		pass_dir(pass, parent)->latest_ns = MAX(pass_dir(pass, parent)->latest_ns, pass->dirs[i].latest_ns);
-		pass_dir(pass, parent)->has_open |= pass->dirs[i].has_open;
-	}
-	for (size_t i = 0; i < pass->scan.nr_dirs; i++)
-		pass->dirs[i].is_filling = is_filling(pass, pass->scan.dirs[i]);
+	find_filling_dirs(pass);
+	files_for_each(file, pass)
+		pass_dir(pass, file->dir)->has_rewrite |=
+			file->state == FILE_OPEN && file->is_rewrite && !is_overdue(pass, file);
 	/* Where files are being rewritten, the target would hold some old ones and some new. */
 	files_for_each(file, pass) {
 		const struct early_dir *dir = pass_dir(pass, file->dir);
@@ -256,13 +252,20 @@ static void note_gone(struct early_pass *pass)
 	}
 }
 
+static int64_t patience_ns(const struct options *options)
+{
+	const char *ms = getenv("STAGEFS_TEST_PATIENCE_MS");
+
+	return ms ? strtoll(ms, NULL, 10) * NS_PER_MS : MAX(options->every_ns, LEAST_PATIENCE_NS);
+}
+
 int choose_files(struct early_pass *pass)
 {
 	const struct options *options = &pass->transfer->options;
 	int err = ledger_load(&pass->ledger);
 
 	pass->begun_ns = MIN(options->begun_ns, options->round_ns);
-	pass->patience_ns = MAX(options->every_ns, LEAST_PATIENCE_NS);
+	pass->patience_ns = patience_ns(options);
 	pass->barrier_ns = INT64_MAX;
 	pass->scan = (struct scan){ .visit = visit, .arg = pass, .transfer = pass->transfer };
 	if (!err)

@@ -2,6 +2,7 @@
  * Early passes: the stage-outs that `stagectl run` makes while its command is running. Node 0 leads them.
  *
  *   choose.c   scans the sources, and says which files may leave, and which early copies may go
+ *   filling.c  tells it which directories are still being filled
  *   pass.c     has the engine copy those, and then gives them their names, in order
  *   ledger.c   remembers each early copy, and what was at its target before
  *   settle.c   takes early copies back, and lets a stage-out end as if there had been none

@@ -17,7 +17,7 @@ enum {
 struct early_record {
 	uint64_t run_pair;
 	uint64_t ino; /* on the mount; of a directory, at the target, while it has its temporary name */
-	uint64_t version;
+	uint64_t version, size;
 	int64_t ctime_ns, born_ns;
 	int64_t gone_ns; /* when a pass first missed the file, or 0 */
 	uint32_t flags, unused;

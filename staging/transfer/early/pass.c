@@ -363,6 +363,7 @@ static int put_file(struct early_pass *pass, const struct early_file *file, uint
 	const struct early_record row = { .run_pair = pass->transfer->options.run_pair,
 					  .ino = flags ? file->ino : 0,
 					  .version = file->version,
+					  .size = file->size,
 					  .ctime_ns = file->ctime_ns,
 					  .born_ns = file->born_ns,
 					  .flags = flags | (!dir->parent && dir->is_top ? EARLY_TOP : 0) };

@@ -5,6 +5,9 @@
 #include "staging/transfer/early/ledger.h"
 #include "staging/transfer/scan.h"
 
+/* What looks more like a slow checkpoint than like a log is waited for so many times as long. */
+#define LONG_PATIENCE 12
+
 enum early_state {
 	FILE_OPEN, /* or torn, or changed since the pass began */
 	FILE_HELD, /* for the sake of another */
@@ -19,23 +22,33 @@ enum early_state {
 struct early_file {
 	const struct scan_dir *dir;
 	char *name[2];
-	uint64_t ino, version, shape, target_hash;
+	uint64_t ino, version, size, shape, target_hash;
 	int64_t ctime_ns, mtime_ns, born_ns;
 	int64_t time_ns;    /* its place in the order: its last change, or a later rename above it */
 	int64_t waiting_ns; /* since when it has been held back, or rewritten, whatever its version; or 0 */
 	enum early_state state;
 	bool is_link;
-	bool is_rewrite;   /* the target has an earlier version of it, or of another file at its path */
-	struct item *copy; /* as it was handed in, up to the names; or NULL */
+	bool is_abandoned;    /* torn, and no longer open */
+	bool has_closed_peer; /* another of its shape is ready to leave */
+	bool is_rewrite;      /* the target has an earlier version of it, or of another file at its path */
+	struct item *copy;    /* as it was handed in, up to the names; or NULL */
+};
+
+/* Of the files in and below a directory. Only the count has those that are at the target already. */
+struct activity {
+	int64_t latest_ns, last_born_ns;
+	int64_t first_open_ns; /* the earliest birth of an open one, or INT64_MAX */
+	bool has_large_open;   /* that is not just the next of a series */
+	size_t nr_files;
 };
 
 struct early_dir {
 	int64_t barrier_ns; /* files in it wait from this time on, since one in or below it has not arrived */
-	/* Of all that is below it too */
-	int64_t latest_ns;
-	bool has_open, has_rewrite;
-	size_t nr_chosen;
-	bool is_filling; /* none of its files may leave */
+	struct activity below;
+	const struct scan_dir *fuller; /* a directory like it that has more files; or NULL */
+	bool has_rewrite;
+	size_t nr_chosen; /* below it too */
+	bool is_filling;  /* none of its files may leave */
 	/* Once it is ready for files */
 	struct batch *here;		 /* its item is the directory itself */
 	const struct scan_dir *new_root; /* the highest new directory that it is in, which has a temporary name */
@@ -78,6 +91,9 @@ bool is_behind_barrier(const struct early_pass *pass, const struct early_file *f
 void choose_stale(struct early_pass *pass, struct entry_list *stale);
 /* At the end of the pass. Returns how many files another pass might soon be able to deal with. */
 uint64_t remember_waiting(struct early_pass *pass);
+
+/* filling.c: sets `is_filling`. */
+void find_filling_dirs(struct early_pass *pass);
 
 /* settle.c: removes early copies, and puts back what they had set aside. Sorts the list. */
 void take_back(struct mover *mover, struct entry_list *list);

@@ -286,9 +286,8 @@ struct settlement {
 	struct entry_list own; /* `seen` if the stage-out's walk would come by, and else it is of the same --out */
 	struct entry_list gone;
 	bool has_failed;
-	int64_t newest_unfinished_ns;
-	uint64_t nr_hidden, nr_kept;
-	const char *first_kept;
+	uint64_t nr_hidden, nr_kept, nr_standing;
+	const char *first_kept, *first_standing;
 };
 
 struct pair_key {
@@ -474,9 +473,14 @@ static void settle_some(const struct entry_batch *some, void *arg)
 		return;
 	}
 	let_stand(some, batch_take(some->batch, is_confirmed, some), true);
-	batch_for_each(item, some->batch)
-		if (!all->has_failed && is_unwanted(all, some->entries[item->link_key]))
-			entry_list_add(&all->gone, some->entries[item->link_key]);
+	batch_for_each(item, some->batch) {
+		struct early_entry *entry = some->entries[item->link_key];
+
+		if (!all->has_failed && is_unwanted(all, entry))
+			entry_list_add(&all->gone, entry);
+		if (all->has_failed && entry->record.flags & EARLY_NAMED && !all->nr_standing++)
+			all->first_standing = entry->path[TARGET];
+	}
 	replaced = all->has_failed ? batch_take(some->batch, has_original, some) : NULL;
 	if (replaced && all->transfer->options.backup) {
 		look_at_targets(some, replaced);
@@ -487,24 +491,42 @@ static void settle_some(const struct entry_batch *some, void *arg)
 	batch_free(replaced);
 }
 
-static void note_unfinished(void *arg, struct scan_dir *dir, const char *const name[2], const struct attr *attr)
-{
-	struct settlement *all = arg;
+/* What the mount has in place of the files that are gone. */
+struct successors {
+	int64_t since_ns; /* the latest birth of those */
+	int64_t newest_unfinished_ns;
+	uint64_t bytes; /* of all that was written or renamed since then */
+};
 
-	(void)dir, (void)name;
+static void note_successor(void *arg, struct scan_dir *dir, const char *const name[2], const struct attr *attr)
+{
+	struct successors *found = arg;
+
+	(void)name;
 	if (is_unfinished(attr))
-		all->newest_unfinished_ns = MAX(all->newest_unfinished_ns, born_ns(attr));
+		found->newest_unfinished_ns = MAX(found->newest_unfinished_ns, born_ns(attr));
+	else if (MAX(attr->ctime_ns, dir->moved_ns) >= found->since_ns)
+		found->bytes += attr->size;
 }
 
-/* Whether a file that is not whole was made after one of those that are gone, and so perhaps to take its place. */
-static bool may_be_last_whole(struct settlement *all)
+/*
+ * Whether a file that is not whole was made after one of those that are gone, and so perhaps to take its place. A
+ * command that fails may also have closed that file too soon, or not have begun it.
+ */
+static bool may_be_last_whole(const struct settlement *all)
 {
-	struct scan scan = { .visit = note_unfinished, .arg = all, .transfer = all->transfer };
-	bool may = scan_run(&scan);
+	struct successors found = { 0 };
+	struct scan scan = { .visit = note_successor, .arg = &found, .transfer = all->transfer };
+	bool may;
 
+	entries_for_each(entry, &all->gone)
+		found.since_ns = MAX(found.since_ns, entry->record.born_ns);
+	may = scan_run(&scan);
 	scan_clear(&scan);
 	entries_for_each(entry, &all->gone)
-		may |= !(entry->record.flags & EARLY_DIR) && entry->record.born_ns <= all->newest_unfinished_ns;
+		may |= !(entry->record.flags & EARLY_DIR) &&
+		       (entry->record.born_ns <= found.newest_unfinished_ns ||
+			(all->transfer->options.after_failure && entry->record.size > found.bytes));
 	return may;
 }
 
@@ -537,9 +559,13 @@ void early_settle(struct transfer *transfer, struct mover *mover)
 	if (all.nr_kept)
 		transfer_warn(transfer,
 			      "of the files that the job removed, %" PRIu64
-			      " stay at the target, since a later one is not "
-			      "whole; the first is %.700s",
+			      " stay at the target, since what was to follow them is not whole; the first is %.700s",
 			      all.nr_kept, all.first_kept);
+	if (all.nr_standing)
+		transfer_warn(transfer,
+			      "of the files that were not staged out now, %" PRIu64
+			      " are at the target as they were closed while the command ran; the first is %.700s",
+			      all.nr_standing, all.first_standing);
 	if (all.nr_hidden)
 		transfer_warn(transfer,
 			      "of the files that were replaced while the command ran, %" PRIu64

@@ -72,5 +72,14 @@ def test_a_file_whose_original_is_deleted_is_unsaved(start_job, scratch):
     assert "elsewhere/input" in job.down(status=1).stderr
 
 
+def test_a_later_job_names_and_spares_what_a_killed_one_has_set_aside(bb, scratch):
+    aside = ".stagefs-0123abcd.restart.kept"
+    case = write(scratch / "case", {"old/restart": "early", f"old/{aside}": "original"})
+    assert f"{case}/old/{aside} is not staged in" in stagectl("in", case, bb).stderr
+    run("rm", "-r", bb / "old")
+    stagectl("out", "--delete", bb, case)
+    assert texts(case) == {f"old/{aside}": "original"}
+
+
 def test_a_stage_in_deletes_nothing(scratch):
     assert "deletes nothing" in stagectl("in", "--delete", "a", "b", cwd=scratch, status=2).stderr

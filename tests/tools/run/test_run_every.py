@@ -28,15 +28,18 @@ class Run:
         self.work, self.other = (mount / "work" for mount in self.job.mounts)
         self.case.mkdir()
 
-    def start(self, *options, out=None, every="50ms", **popen_options):
+    def start(self, *options, out=None, every="50ms", patience=3600, crash=None):
+        """`patience` is how many seconds a pass waits for what may be a log."""
         self.every = every
+        env = {**os.environ, "STAGEFS_TEST_PATIENCE_MS": str(int(patience * 1000))}
+        env.update({"STAGEFS_TEST_CRASH": crash} if crash else {})
         words = [*self.job.options, "--log", self.job.logs, "--timeout", "5s", "--in", self.case, self.work,
                  "--out", *(out or [self.work, self.case]), "--every", every, *options,
                  "--out", self.job.mounts[0] / "ticks", self.directory / "ticks", "--every", every]
         self.cleanup.callback(self.job.destroy)
         with self.log.open("w") as log:
             self.command = Agent(map(str, [HERE.programs["stagectl"], "run", *words, "--"]), stderr=log,
-                                 cwd=self.directory, **popen_options)
+                                 cwd=self.directory, env=env)
         self.cleanup.callback(self.command.kill)
         self.command.do("0")
         self.job.pids = [node["pid"] for node in self.job.status()["nodes"]]
@@ -52,6 +55,11 @@ class Run:
 
     def arrives(self, name):
         wait_until((self.case / name).exists, f"{name} has arrived")
+
+    def passes_after(self, seconds):
+        """The same, for a pass that finds all of it so old."""
+        time.sleep(seconds)
+        self.passes()
 
     def hold(self, name, text="half", mode="w"):
         self.command.do("globals()[name] = open(name, mode)\n(globals()[name].write(text), globals()[name].flush())",
@@ -134,7 +142,7 @@ def test_closed_files_outlive_their_node_and_open_ones_wait(job):
     assert not (job.case / "log").exists() and not job.job.status()["transfers"]
     assert json.loads(stagectl("report", job.work, "--json").stdout)["transfers"]["count"] == 1
     signals.kill(job.job.pids[1])
-    job.end(1, expected=125)
+    assert "2 are at the target as they were closed" in job.end(1, expected=125)
     assert (job.case / "big").read_bytes() == content
     assert [(job.case / name).read_text() for name in ("restart", "restart.prev")] == ["newer", "input"]
 
@@ -214,6 +222,68 @@ def test_a_checkpoint_that_is_being_written_does_not_show(job):
     assert not temps(job.case)
 
 
+@pytest.mark.medium
+def test_a_slow_checkpoint_does_not_show_but_a_log_hides_nothing(job):
+    write(job.case, dict.fromkeys(["rank0", "rank1"], "input"))
+    job.start(patience=2)
+    passes = Passes(job.command.process.pid)
+    write(job.work, dict.fromkeys(["step1/fields", "large/fields", "rank0", "results/first", "run1/first"], "half"))
+    held = ["step1/particles", "large/particles", "rank1"]
+    for name in [*held, "results/log", "run1/log"]:
+        job.hold(name)
+    os.truncate(job.work / "large/particles", 1 << 20)
+    passes.resume()
+    job.passes_after(2)
+    job.arrives("results/first")
+    write(job.work, {"run1/later": "half"})
+    job.arrives("run1/later")
+    assert job.shown() == {"rank0": "input", "rank1": "input",
+                           **dict.fromkeys(["results/first", "run1/first", "run1/later"], "half")}
+    for name in held:
+        job.close(name)
+    for name in "step1", "large":
+        job.arrives(name)
+        assert sorted(os.listdir(job.case / name)) == ["fields", "particles"]
+    job.end()
+
+
+@pytest.mark.medium
+def test_a_pause_ends_no_checkpoint(job):
+    write(job.case, dict.fromkeys(["step1/a", "step1/b", "step1/c"], "input"))
+    job.start()
+    write(job.work, {"restart": "the last whole one"})
+    job.passes()
+    write(job.work, {"step2/a": "new"})
+    job.passes_after(1)
+    assert not (job.case / "step2").exists()
+    write(job.work, {"step2/b": "new", "latest": "step2", "restart": ""})
+    job.arrives("latest")
+    job.passes()
+    assert len(os.listdir(job.case / "step2")) == 2 and job.shown()["restart"] == "the last whole one"
+    job.end()
+    assert (job.case / "restart").read_text() == ""
+
+
+def test_a_torn_checkpoint_holds_no_later_one_back(job):
+    job.start()
+    run("sh", "-c", "exec >step1; echo half; kill -9 $$", cwd=job.work, status=-9)
+    write(job.work, {"step2": "whole"})
+    job.arrives("step2")
+    assert job.shown() == {"step2": "whole"}
+    job.end()
+
+
+@pytest.mark.parametrize("successor, stays", [(None, True), ("cut", True), ("no less whole", False)])
+def test_a_failure_leaves_a_removed_checkpoint_that_nothing_replaces(job, successor, stays):
+    job.start()
+    write(job.work, {"step1": "whole"})
+    job.passes()
+    Passes(job.command.process.pid)
+    (job.work / "step1").unlink()
+    write(job.work, {"step2": successor} if successor else {})
+    assert ("stay at the target" in job.end(1)) == (job.case / "step1").exists() == stays
+
+
 @pytest.fixture
 def pfs(scratch):
     with closing(FaultFs(scratch / "faults")) as made:
@@ -273,10 +343,10 @@ def test_what_someone_has_changed_or_the_job_has_staged_out_stays(job):
 
 def test_a_pass_that_is_killed_among_its_renames_loses_nothing(job):
     write(job.case, {"restart": "input"})
-    job.start(env={**os.environ, "STAGEFS_TEST_CRASH": "early-renamed"})
+    job.start(crash="early-renamed")
     write(job.work, {"restart": "newer"})
     wait_until(lambda: not leftovers.alive(job.job.pids[0]), "node 0 has died")
-    job.end(expected=125)
+    assert ".stagefs-*.kept" in job.end(expected=125)
     assert {"input", "newer"} <= set(texts(job.case).values())
     job.job.up("--resume")
     stagectl("out", job.work, job.case)

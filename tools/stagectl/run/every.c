@@ -31,7 +31,7 @@
 #define HURRY_SIGNAL SIGINT
 
 static pid_t pacer;
-static int64_t started_ns;
+static int64_t started_ns, shortest_ns = NEVER;
 /* Of the round that runs */
 static int64_t round_realtime_ns;
 static bool hurried;
@@ -211,11 +211,9 @@ static _Noreturn void pace(const struct run_plan *plan)
 
 void every_start(const struct run_plan *plan)
 {
-	bool wanted = false;
-
 	for (size_t i = 0; i < plan->nr_pairs; i++)
-		wanted |= plan->pairs[i].every_ns != NEVER;
-	if (!wanted)
+		shortest_ns = MIN(shortest_ns, plan->pairs[i].every_ns);
+	if (shortest_ns == NEVER)
 		return;
 	started_ns = realtime_ns();
 	/* So that the child shares no connection. */
@@ -246,4 +244,11 @@ void every_stop(void)
 	if (pacer > 0 && kill(pacer, SIGKILL) == 0)
 		waitpid(pacer, NULL, 0);
 	pacer = 0;
+}
+
+void every_tell_of_asides(void)
+{
+	if (realtime_ns() - started_ns > shortest_ns)
+		notice("files that were replaced at the target while the command ran may be kept beside their "
+		       "successors, as .stagefs-*.kept; see 'ls -a'");
 }

@@ -396,6 +396,8 @@ static int finish(struct outcome outcome)
 		setenv(AFTER_FAILURE_VARIABLE, "1", 1);
 	loss_start_stand_ins();
 	saved = stage(DIRECTION_OUT, outcome.status != 0 || outcome.stopped);
+	if (!saved && loss_count() && loss_node(0) == 0)
+		every_tell_of_asides();
 	saved &= save_unsaved();
 	if (run.plan->report)
 		keep_report(run.plan->report);

@@ -86,6 +86,8 @@ void every_start(const struct run_plan *plan);
 void every_stop(void);
 /* The end may be near: begins a round at once, after the one that runs. It goes on without nodes that are lost. */
 void every_hurry(void);
+/* For when node 0, which alone knows what the passes have set aside, was lost to the stage-out. */
+void every_tell_of_asides(void);
 /* Sets RUN_PAIR_VARIABLE. */
 void every_name_pair(const struct run_pair *pair);
 
