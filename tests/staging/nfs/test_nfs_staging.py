@@ -119,3 +119,18 @@ def test_acls_are_kept_and_inherited(nfs):
         cd $BB; stat -c %a small | grep -x 600; echo more | tee -a small >>large; mkdir new; cd new; {make}""")
     assert [nfs.server(f"cd $NFS/{place}; {show} small large").stdout for place in (".", "copy")] == [before] * 2
     assert len({nfs.server(f"cd $NFS/{place}; {show} d d/small large").stdout for place in ("new", "twin")}) == 1
+
+
+def test_early_passes_rename_and_take_back_what_another_client_has_copied(nfs):
+    nfs.server("cp $SAMPLES/small1 $NFS/restart; cp $SAMPLES/small1 $NFS/removed")
+    nfs.run("--in $NFS $BB --out $BB $NFS --every 200ms", """
+        arrives() { until on server cmp -s $SAMPLES/$1 $NFS/$2; do sleep 0.2; done; }
+        for n in 2 3; do
+            on n2 sh -ec "cd $BB; cp $SAMPLES/small$n removed; cp $SAMPLES/medium$n restart
+                          mkdir step$n; cp $SAMPLES/small$n step$n/data"
+            arrives medium$n restart
+            arrives small$n step$n/data
+        done
+        rm -r $BB/step2 $BB/removed""")
+    nfs.assert_holds({"restart": "medium3", "removed": "small1", "step3/data": "small3"})
+    nfs.server("[ ! -e $NFS/step2 ]")
