@@ -18,6 +18,7 @@ struct deletion {
 	uint64_t *unfinished; /* the shapes of their paths, sorted */
 	size_t nr_unfinished;
 	int64_t newest_unfinished_ns, newest_whole_ns; /* when they were born; the second is of the job's own work */
+	uint64_t made_bytes;			       /* in the whole files of that work */
 	uint64_t nr_spared;
 	struct spool todo, gone_dirs; /* directories to look through, and to remove */
 };
@@ -35,8 +36,10 @@ static void note_source(void *arg, struct scan_dir *dir, const char *const name[
 	const size_t count = deletion->nr_unfinished;
 
 	if (!is_unfinished(attr)) {
-		if (attr->marks & MARK_MADE)
+		if (attr->marks & MARK_MADE) {
 			deletion->newest_whole_ns = MAX(deletion->newest_whole_ns, born_ns(attr));
+			deletion->made_bytes += attr->size;
+		}
 		return;
 	}
 	if (!(count & (count + 1)))
@@ -47,14 +50,18 @@ static void note_source(void *arg, struct scan_dir *dir, const char *const name[
 
 /*
  * A file that is not whole may have been meant to take this one's place: if it has such a name, or if the job has
- * finished nothing since it began that file. A log that was open all along is neither.
+ * finished nothing since it began that file. A log that was open all along is neither. A command that fails may
+ * also have closed the new file too soon, or not have begun it.
  */
 static bool may_be_last_whole(const struct deletion *deletion, const struct batch *batch, const struct item *item)
 {
 	const uint64_t shape = path_shape(batch->dir[SOURCE].path, item->name[SOURCE]);
 
+	if (deletion->mover->options.after_failure &&
+	    (!deletion->newest_whole_ns || item->stamp[TARGET].size > deletion->made_bytes))
+		return true;
 	if (!deletion->nr_unfinished)
-		return deletion->mover->options.after_failure && !deletion->newest_whole_ns;
+		return false;
 	return deletion->newest_unfinished_ns >= deletion->newest_whole_ns ||
 	       bsearch(&shape, deletion->unfinished, deletion->nr_unfinished, sizeof(shape), by_value);
 }

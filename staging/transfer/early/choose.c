@@ -352,12 +352,17 @@ static bool are_stale(const struct early_pass *pass, const struct entry_list *go
 	return true;
 }
 
-static bool holds_any(const struct early_entry *dir, const struct entry_list *files)
+static void keep_dirs_above(const struct early_pass *pass, const struct early_entry *file)
 {
-	entries_for_each(file, files)
-		if (path_within(file->path[TARGET], dir->path[TARGET]))
-			return true;
-	return false;
+	char *path = xstrdup(file->path[TARGET]);
+
+	while (path_go_up(path)) {
+		struct early_entry *dir = ledger_find(&pass->ledger, path);
+
+		if (dir)
+			dir->is_needed = true;
+	}
+	free(path);
 }
 
 static bool is_gone(const struct early_pass *pass, const struct early_entry *entry, bool is_dir)
@@ -368,7 +373,7 @@ static bool is_gone(const struct early_pass *pass, const struct early_entry *ent
 
 void choose_stale(struct early_pass *pass, struct entry_list *stale)
 {
-	struct entry_list gone = { 0 }, needed = { 0 }, together;
+	struct entry_list gone = { 0 }, together;
 
 	entries_for_each(entry, &pass->ledger.all)
 		if (is_gone(pass, entry, false))
@@ -376,20 +381,23 @@ void choose_stale(struct early_pass *pass, struct entry_list *stale)
 	if (gone.count)
 		qsort(gone.entries, gone.count, sizeof(struct early_entry *), by_gone);
 	for (size_t i = 0; i < gone.count; i += together.count) {
-		struct entry_list *list;
+		bool may_go;
 
 		together = (struct entry_list){ gone.entries + i, 1 };
 		while (i + together.count < gone.count && !by_gone(together.entries, together.entries + together.count))
 			together.count++;
-		list = are_stale(pass, &together) ? stale : &needed;
-		entries_for_each(entry, &together)
-			entry_list_add(list, entry);
+		may_go = are_stale(pass, &together);
+		entries_for_each(entry, &together) {
+			if (may_go)
+				entry_list_add(stale, entry);
+			else
+				keep_dirs_above(pass, entry);
+		}
 	}
 	entries_for_each(entry, &pass->ledger.all)
-		if (is_gone(pass, entry, true) && entry->record.gone_ns < pass->begun_ns && !holds_any(entry, &needed))
+		if (is_gone(pass, entry, true) && entry->record.gone_ns < pass->begun_ns && !entry->is_needed)
 			entry_list_add(stale, entry);
 	free(gone.entries);
-	free(needed.entries);
 }
 
 uint64_t remember_waiting(struct early_pass *pass)

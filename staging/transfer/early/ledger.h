@@ -35,6 +35,7 @@ struct early_entry {
 	struct early_record record;
 	char *path[2];
 	bool seen, dropped;
+	bool is_needed; /* a directory, by an early copy in it that has to stay */
 };
 
 /* It owns no entry, but for a ledger's. */

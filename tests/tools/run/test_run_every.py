@@ -275,13 +275,15 @@ def test_a_torn_checkpoint_holds_no_later_one_back(job):
 
 @pytest.mark.parametrize("successor, stays", [(None, True), ("cut", True), ("no less whole", False)])
 def test_a_failure_leaves_a_removed_checkpoint_that_nothing_replaces(job, successor, stays):
-    job.start()
+    write(job.case, {"step0": "input"})
+    job.start("--delete")
     write(job.work, {"step1": "whole"})
     job.passes()
     Passes(job.command.process.pid)
-    (job.work / "step1").unlink()
+    run("rm", "step0", "step1", cwd=job.work)
     write(job.work, {"step2": successor} if successor else {})
-    assert ("stay at the target" in job.end(1)) == (job.case / "step1").exists() == stays
+    assert job.end(1).count("stay at the target") == 2 * stays
+    assert (job.case / "step0").exists() == (job.case / "step1").exists() == stays
 
 
 def test_a_stage_out_that_fails_leaves_the_early_copies_and_says_so(job):
