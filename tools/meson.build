@@ -1,7 +1,7 @@
 stagefsd = executable('stagefsd',
   'stagefsd/backing.c', 'stagefsd/clear.c', 'stagefsd/cpus.c', 'stagefsd/discover.c',
   'stagefsd/find_stores.c', 'stagefsd/folder.c', 'stagefsd/limits.c', 'stagefsd/main.c', 'stagefsd/mount_point.c',
-  'stagefsd/mount.c', 'stagefsd/namespace.c', 'stagefsd/outsiders.c',
+  'stagefsd/mount.c', 'stagefsd/namespace.c', 'stagefsd/old_mount.c', 'stagefsd/outsiders.c',
   'stagefsd/node.c', 'stagefsd/probe.c', 'stagefsd/queries.c', 'stagefsd/ranks.c', 'stagefsd/record_copy.c',
   'stagefsd/rejoin.c', 'stagefsd/relay.c', 'stagefsd/report.c', 'stagefsd/shutdown.c', 'stagefsd/start.c',
   'stagefsd/fence.c', 'stagefsd/fetch.c', 'stagefsd/helper.c', 'stagefsd/lend.c', 'stagefsd/restore.c',

@@ -5,8 +5,9 @@
 #include "fs/base/util.h"
 #include "fs/cluster/job.h"
 
+#define LONGEST_LEASE_NS (2 * NS_PER_S)
 /* Outwaiting a lost holder takes only a part of the timeout. */
-#define LEASE_NS MIN(2 * NS_PER_S, job.timeout_ns / 4)
+#define LEASE_NS MIN(LONGEST_LEASE_NS, job.timeout_ns / 4)
 /* How long a kernel may keep a name in a busy directory, and how long after giving it one we assume that it has let go.
  */
 #define KERNEL_NAME_NS (50 * NS_PER_MS)

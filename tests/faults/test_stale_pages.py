@@ -7,11 +7,11 @@ from contextlib import closing
 
 import pytest
 
-from harness.faults import in_the_kernel, once_back, refusal
-from harness.files import CHUNK, assert_same, noise, opened
+from harness.faults import in_the_kernel, once_back, refusal, resume
+from harness.files import CHUNK, assert_same, error_of, noise, opened
 from harness.host import wait_until
 from harness.kernel_io import Mapping
-from harness.signals import stopped
+from harness.signals import kill, stopped
 
 TIMEOUT = 1
 OPTIONS = ("--timeout", f"{TIMEOUT}s", "--no-passthrough")
@@ -121,3 +121,17 @@ def test_a_page_that_waits_for_a_stopped_node_keeps_no_other_page_old(start_job)
             os.pwrite(writer, b"new", 6 * CHUNK)
             assert not view.has_page(6 * CHUNK)
         assert view.load(3, 6 * CHUNK) == b"new"
+
+
+@pytest.mark.medium
+def test_a_dead_mount_reads_no_old_page_once_its_job_is_resumed(start_job):
+    job = start_job(2, "--no-passthrough")
+    make(job.mounts[0] / "f", b"old")
+    fd = os.open(job.mounts[1] / "f", os.O_RDONLY)
+    assert os.pread(fd, 3, 0) == os.pread(fd, 3, 0) == b"old"
+    kill(*job.pids)
+    resume(job)
+    overwrite(job.mounts[0] / "f", b"new")
+    errors = error_of(os.pread, fd, 3, 0), error_of(os.fstat, fd)
+    error_of(os.close, fd)
+    assert errors == ("ENOTCONN", "ENOTCONN")

@@ -14,6 +14,7 @@
 #include "tools/stagefsd/mount_point.h"
 #include "tools/stagefsd/namespace.h"
 #include "tools/stagefsd/node.h"
+#include "tools/stagefsd/old_mount.h"
 
 static int device_fd;
 
@@ -85,8 +86,10 @@ int node_mount(struct reason *why)
 	if (!job.own_ids_only)
 		mount_point_vacate();
 	job.hides_ids = job.own_ids_only || (node.options.in_place && geteuid() != 0 && !job.allow_other);
-	if (!err)
+	if (!err) {
+		old_mount_note();
 		err = loop_call(start, why);
+	}
 	close_once(&lock_fd);
 	return err;
 }

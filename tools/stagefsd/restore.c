@@ -20,6 +20,7 @@
 #include "tools/stagefsd/helper.h"
 #include "tools/stagefsd/lend.h"
 #include "tools/stagefsd/node.h"
+#include "tools/stagefsd/old_mount.h"
 
 #define SCRATCH_FOLDER "restoring"
 #define BUSY_NS (250 * NS_PER_MS)
@@ -350,7 +351,10 @@ static int finish_store(struct reason *why)
 	if (err)
 		return fail_to_write(0, err, why);
 	crash_point("rebuild-installed");
-	remove_scratch();
+	folders_remove_inside(SCRATCH_FOLDER);
+	/* On a host that has been repaired, the lost node's mount may be there still. */
+	if (restore.is_new)
+		old_mount_note();
 	restore.superblock.nr_disks = job.nr_disks;
 	for (uint32_t disk = job.nr_disks; disk--;) {
 		restore.superblock.disk = disk;

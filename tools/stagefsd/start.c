@@ -32,6 +32,7 @@
 #include "tools/stagefsd/mount_point.h"
 #include "tools/stagefsd/namespace.h"
 #include "tools/stagefsd/node.h"
+#include "tools/stagefsd/old_mount.h"
 #include "tools/stagefsd/stand_in.h"
 
 static int refuse_order(struct reason *why)
@@ -242,6 +243,9 @@ int order_open(const json_t *order, json_t *answer, struct reason *why)
 	if (!err)
 		err = loop_call(open_store, why);
 	crash_point("start-opened");
+	/* In a job that runs, the other homes know those leases, and this one waits when it rejoins. */
+	if (!err && node.resumed && !node.restarted)
+		old_mount_outwait();
 	return err;
 }
 

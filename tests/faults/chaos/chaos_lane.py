@@ -37,7 +37,7 @@ PAUSE_S = 0.001
 FAILED_PAUSE_S = 0.01
 
 FORK = multiprocessing.get_context("fork")
-Held = collections.namedtuple("Held", "fd node inode flags serial stops")
+Held = collections.namedtuple("Held", "fd node inode flags serial")
 
 
 class Failed(Exception):
@@ -52,7 +52,6 @@ class Board:
         self.stopped_nodes = FORK.RawArray("b", NODES)
         self.nodes_lost = FORK.RawValue("b", False)
         self.losses = FORK.RawValue("q", 0)
-        self.stops = FORK.RawValue("q", 0)
         self.standing_in = FORK.RawValue("b", False)
         self.node = FORK.RawValue("i", NOWHERE)
         self.calls = FORK.RawValue("q", 0)
@@ -71,7 +70,6 @@ class Lane:
         self.contents = collections.defaultdict(Content)
         self.protections = collections.defaultdict(Protection)
         self.serials = itertools.count()
-        self.stops = self.tops_stops = 0
         self.tops = {}
         self.held = []
         self.view = None
@@ -117,10 +115,6 @@ class Lane:
 
     def top(self, node, directory):
         """A descriptor, since a path leads to the bare directory while a dead mount is being replaced."""
-        if self.tops_stops != self.stops:
-            self.tops_stops = self.stops
-            for each in range(NODES):
-                self.forget_mount(each)
         if (node, ".") not in self.tops:
             fd = self.call(node, "find the mount", os.open, self.mounts[node], os.O_PATH)
             if mount_id(fd) == mount_id_of(self.mounts[node].parent):
@@ -151,11 +145,6 @@ class Lane:
         """For good, or until the node that a stand-in serves is back."""
         protection = self.protections[inode]
         return protection.note(self.board.losses.value) or bool(protection.unsecured and self.board.standing_in.value)
-
-    def check_is_of_this_job(self, held):
-        """A job whose daemons were all killed may be resumed before the leases of its dead mounts are over."""
-        if held.stops != self.board.stops.value:
-            raise Failed("the descriptor is of a dead mount")
 
     def check_size(self, inode, size):
         if not self.may_be_incomplete(inode):
@@ -253,7 +242,7 @@ class Lane:
             self.close(fd, node)
             raise
         names.check_lookup(path, inode)
-        self.held.append(Held(fd, node, inode, flags, next(self.serials), self.stops))
+        self.held.append(Held(fd, node, inode, flags, next(self.serials)))
         if self.passthrough and flags != os.O_RDONLY:
             self.protections[inode].begin_writing(self.held[-1].serial, self.board.losses.value)
 
@@ -282,7 +271,6 @@ class Lane:
         length = length or self.random.choice([100, 20 * KIB, 20 * KIB, 64 * KIB, CHUNK + 30 * KIB])
         got = self.call(held.node, f"read {held.inode} by {held.fd} at {offset} for {length}", os.pread, held.fd,
                         length, offset)
-        self.check_is_of_this_job(held)
         content = self.contents[held.inode]
         # The kernel splits a long read, and a cached one at pages, and hands back the first parts if a later one fails.
         # The rest must follow.
@@ -338,7 +326,6 @@ class Lane:
 
     def measure(self, held):
         size = self.call(held.node, f"fstat {held.inode} by {held.fd}", os.fstat, held.fd).st_size
-        self.check_is_of_this_job(held)
         self.check_size(held.inode, size)
 
     def use_file(self):
@@ -479,7 +466,6 @@ class Lane:
                    self.use_lock: 3, self.list: 1, self.watch_quiet: 4}
         actions[self.use_view_or_end_it] = 6
         while self.board.running.value:
-            self.stops = self.board.stops.value
             try:
                 self.random.choices(list(actions), actions.values())[0]()
                 time.sleep(PAUSE_S)
@@ -538,7 +524,7 @@ class Lane:
 
     def settle(self, closes_all):
         """With every node back: checks all that the lane has, and returns {path: its digest, or None for a folder}."""
-        found, named, self.stops = {}, set(), self.board.stops.value
+        found, named = {}, set()
         self.end_view()
         for held in [held for held in self.held if self.may_be_incomplete(held.inode)]:
             self.let_go(held)

@@ -13,8 +13,8 @@ from harness import leftovers
 from harness.host import HERE, wait_until
 from harness.second_copy import COPIES, await_protected, is_current, kill
 
-# The methods of Losses, and how often each is chosen. A job that is stopped waits for no lease, which is cheap.
-LOSSES = {"lose_in_a_stage_out": 2, "lose_in_a_rebuild": 3, "lose_in_a_rename": 3, "lose_and_stop": 8, "lose": 4,
+# The methods of Losses, and how often each is chosen.
+LOSSES = {"lose_in_a_stage_out": 2, "lose_in_a_rebuild": 3, "lose_in_a_rename": 3, "lose_and_stop": 4, "lose": 6,
           "lose_and_save": 1, "kill_and_save": 2, "stop_and_give_up": 1, "cut_and_give_up": 1}
 REBUILD_POINTS = ["opened", "loaded", "noted", "installed", "identified", "finished"]
 RENAME_POINTS = ["prepare-recorded", "change-prepared", "decide-recorded", "change-decided", "finish-begun"]
@@ -50,12 +50,7 @@ class Losses(Chaos):
         kill(self.job, node)
 
     def stop_all(self):
-        """The lanes rest until the job is back, and then leave its dead mounts."""
         kill(self.job, *(node for node in range(NODES) if leftovers.alive(self.job.pids[node])))
-        if self.lanes[0].busy:
-            self.stop_lanes()
-        for lane in self.lanes:
-            lane.board.stops.value += 1
 
     def rebuild(self, status=0, crash=None):
         self.note(f"rebuild, to crash at {crash}")
@@ -80,7 +75,7 @@ class Losses(Chaos):
         host, words = self.save_words(node)
         host.run(*words, status=None)
 
-    # The faults. Each finds the lanes running, and ends with every node back.
+    # The faults. Each finds the lanes running, and leaves them so, with every node back.
 
     def lose(self, node):
         self.strike(node)
@@ -137,6 +132,7 @@ class Losses(Chaos):
         if self.is_current(node):
             self.check_saved(found, out.returncode, said)
         self.mend_loss()
+        self.start_lanes()
 
     def check_saved(self, found, status, said):
         """A torn file that a second pass copies again keeps the first copy beside it."""
@@ -194,8 +190,6 @@ class Losses(Chaos):
         self.start_lanes()
         self.pause(self.random.uniform(0.05, 0.3))
         getattr(self, loss)(node)
-        if not self.lanes[0].busy:
-            self.start_lanes()
         self.pause(0.08)
         self.stop_lanes()
         self.settle()

@@ -8,6 +8,7 @@
 #include "fs/cluster/batch.h"
 #include "fs/control/record.h"
 #include "fs/control/startup.h"
+#include "fs/proto/timing.h"
 #include "staging/rescue/lineage.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/job/plan.h"
@@ -241,6 +242,8 @@ static int open_stores(void)
 {
 	const json_t *lineage = up_lineage();
 
+	/* They may have to outwait the leases of their last mounts. */
+	up.spawner.timeout_ns += resumes() ? LONGEST_LEASE_NS : 0;
 	spawner_tell_all(&up.spawner, json_pack("{s:s, s:o, s:I, s:O}", "step", "open", "job_id",
 						json_hex(up.job_id, sizeof(up.job_id)), "started_ns",
 						(json_int_t)realtime_ns(), "made", up.made));
