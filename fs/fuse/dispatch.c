@@ -88,7 +88,7 @@ void dispatch_run(const struct fuse_op *op, struct fuse_request *request)
 		inode_table_arrived(request->node_id);
 	if (changes_names)
 		inode_table_taken_in(ino_of(request->node_id), request->pid);
-	result = gate.confirm && tells_something(request->opcode) ? gate.confirm(false) : 0;
+	result = gate.confirm && tells_something(request->opcode) ? gate.confirm() : 0;
 	request->nr_cuts = gate.nr_cuts;
 	if (!result)
 		result = request->changed_id && gate_check() ? gate_check() : op->handler(request);

@@ -17,6 +17,7 @@ static struct {
 	} vouchers[1 + MAX_WITNESSES];
 	size_t count;
 	int64_t until_ns;
+	bool is_in_doubt; /* one of them has fallen silent since the last answer */
 	struct timer head_start;
 	struct waitq answered;
 } standing;
@@ -26,8 +27,10 @@ static void ping(void *arg)
 	struct voucher *voucher = arg;
 	const int64_t asked_ns = monotonic_ns();
 
-	if (!rpc_ask(voucher->node, OP_PING, NULL, NULL))
+	if (!rpc_ask(voucher->node, OP_PING, NULL, NULL)) {
 		standing.until_ns = MAX(standing.until_ns, asked_ns + LEASE_NS);
+		standing.is_in_doubt = false;
+	}
 	voucher->is_asked = false;
 	waitq_wake_all(&standing.answered);
 }
@@ -65,8 +68,8 @@ static size_t count_vouchers(enum node_state state)
 	return count;
 }
 
-/* The dead give nobody up. */
-static int confirm(bool strictly)
+/* The dead give nobody up, but one that was silent first may have done so. */
+static int confirm(void)
 {
 	const int64_t now_ns = monotonic_ns();
 
@@ -76,16 +79,23 @@ static int confirm(bool strictly)
 		renew();
 		waitq_wait(&standing.answered, monotonic_ns() + HEAD_START_NS);
 	}
-	return now_ns < standing.until_ns || (standing.count == 1 && !strictly) || !count_vouchers(NODE_SILENT) ? 0
-														: -EIO;
+	return now_ns >= standing.until_ns && (standing.is_in_doubt || count_vouchers(NODE_SILENT)) ? -EIO : 0;
+}
+
+static void on_lost(uint32_t node)
+{
+	(void)node;
+	standing.is_in_doubt |= count_vouchers(NODE_SILENT) != 0;
 }
 
 void standing_start(void)
 {
+	static struct node_hooks hooks = { .lost = on_lost };
 	uint32_t nodes[1 + MAX_WITNESSES] = { partner_of(job.self, job.nr_nodes) };
 
 	standing.count = 1 + witnesses_of(job.self, job.nr_nodes, nodes + 1);
 	for (size_t i = 0; i < standing.count; i++)
 		standing.vouchers[i].node = nodes[i];
+	nodes_watch(&hooks);
 	gate.confirm = confirm;
 }

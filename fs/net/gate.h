@@ -9,11 +9,8 @@
 
 extern struct gate {
 	void (*wait)(void); /* NULL with one copy */
-	/*
-	 * Likewise. -EIO if this node may have been given up, and so must tell programs nothing and write nothing back.
-	 * Either of two nodes that are cut off may be the one, and only `strictly` refuses both. May wait.
-	 */
-	int (*confirm)(bool strictly);
+	/* Likewise. -EIO if this node may have been given up: it must tell programs nothing, and write nothing back. */
+	int (*confirm)(void);
 	/* Changes reach no other node, and none knows that. What saves the node's files passes, and no more. */
 	bool is_cut_off;
 	uint64_t nr_cuts; /* how often it has become so */

@@ -46,7 +46,7 @@ int backing_io_run(struct worker_channel *channel, struct batch *batch, struct r
 
 	/* Another daemon may be writing back in its place. */
 	if (!err && gate.confirm && writes(request))
-		err = gate.confirm(true);
+		err = gate.confirm();
 	memcpy(request->job_id, job.id, JOB_ID_BYTES);
 	request->anchor = backing_anchor;
 	request->data_out = request->lost = 0;
