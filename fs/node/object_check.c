@@ -222,6 +222,13 @@ static bool object_is_sound(const struct expected *expected, struct reason *word
 	       reason_set(words, false, "its data file %s has %lld bytes", path, (long long)file.st_size);
 }
 
+/* One that was only cached may have changed in the backing directory meanwhile. */
+static bool take_back(const struct expected *expected, struct reason *words)
+{
+	return job_is_mirrored() && !expected->is_backed &&
+	       disk_take_back(volume_disk(expected->volume), expected->ino) && object_is_sound(expected, words);
+}
+
 static size_t count_sound(const struct expected *rows, size_t count, struct reason *words)
 {
 	size_t nr_sound = 0;
@@ -231,7 +238,8 @@ static size_t count_sound(const struct expected *rows, size_t count, struct reas
 		while (nr_sound < count && object_is_sound(&rows[nr_sound], words))
 			nr_sound++;
 		blocking_end();
-		if (nr_sound == count || !gaps_exist(rows[nr_sound].ino, volume_disk(rows[nr_sound].volume)))
+		if (nr_sound == count || !(take_back(&rows[nr_sound], words) ||
+					   gaps_exist(rows[nr_sound].ino, volume_disk(rows[nr_sound].volume))))
 			return nr_sound;
 	}
 }

@@ -648,6 +648,18 @@ static void count_file(uint32_t disk, uint64_t ino)
 	*object_index_find(disk, ino) = object_index_describe(&file, disks[disk].has_steady_attrs);
 }
 
+bool disk_take_back(uint32_t disk, uint64_t ino)
+{
+	char *path = xasprintf("%s/" UNLISTED_FOLDER "/%" PRIx64, job.disk_paths[disk], ino);
+	const bool is_back =
+		!object_index_find(disk, ino) && !renameat(AT_FDCWD, path, disks[disk].fd, name_of(ino).text);
+
+	free(path);
+	if (is_back)
+		count_file(disk, ino);
+	return is_back;
+}
+
 int disk_open(uint32_t disk, int store_fd)
 {
 	bool is_new = !mkdirat(store_fd, "data", 0700);

@@ -12,6 +12,10 @@ int disk_open(uint32_t disk, int store_fd);
 int disk_sync(uint32_t disk);
 /* `visit` may wait. */
 int disk_each_file(uint32_t disk, void (*visit)(uint32_t disk, uint64_t ino));
+/* In a node's folder on each disk, until its start is over: its objects that its second copy lacked, by their names. */
+#define UNLISTED_FOLDER "unlisted"
+/* Returns whether the object was there, and is now back in its place. */
+bool disk_take_back(uint32_t disk, uint64_t ino);
 
 /* errno, as a caller of the file system should get it. Needs no node lock. */
 int disk_error(void);

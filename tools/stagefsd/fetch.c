@@ -13,6 +13,7 @@
 #include "fs/cluster/launcher.h"
 #include "fs/loop/buffer.h"
 #include "fs/loop/loop.h"
+#include "fs/storage/disk.h"
 #include "fs/storage/gaps.h"
 #include "tools/stagefsd/lend.h"
 
@@ -188,13 +189,26 @@ static int install(const struct arriving_object *object)
 	return err;
 }
 
-/* One that was being written has writes that the copy lacks. Any other may have changes that were never acknowledged.
+/*
+ * A node's own object has all that the copy has, unless it is shorter. It may have more: what was being written, what a
+ * mapping has changed, and what the copy has lost. But a copy that is closed has had the last word on the length.
+ * Returns 1 if it stays.
  */
-static bool may_stay(const struct stat *own, const struct second_state *state)
+static int keep_own(const struct fetch *fetch, const struct lent_object *lent)
 {
-	if (state->is_open)
-		return (uint64_t)own->st_size >= state->length;
-	return (uint64_t)own->st_size == state->length && timespec_to_ns(own->st_mtim) == state->mtime_ns;
+	const struct object_name name = name_of(lent->ino);
+	struct stat own;
+	int fd, result;
+
+	if (fstatat(fetch->folder_fd, name.text, &own, AT_SYMLINK_NOFOLLOW) || !S_ISREG(own.st_mode) ||
+	    (uint64_t)own.st_size < lent->state.length)
+		return 0;
+	if (lent->state.is_open || (uint64_t)own.st_size == lent->state.length)
+		return 1;
+	fd = openat(fetch->folder_fd, name.text, O_WRONLY | O_NOFOLLOW | O_CLOEXEC);
+	result = fd < 0 || ftruncate(fd, (off_t)lent->state.length) ? -errno : 1;
+	close_once(&fd);
+	return result;
 }
 
 static int fetch_object(void *arg, size_t i)
@@ -204,12 +218,10 @@ static int fetch_object(void *arg, size_t i)
 	const struct second_state *state = &object.lent->state;
 	const struct object_name name = name_of(object.lent->ino);
 	const size_t width = MIN(PIECES_AT_ONCE, state->length / PIECE_BYTES + 1);
-	struct stat own;
-	const bool has_own = !fstatat(fetch->folder_fd, name.text, &own, AT_SYMLINK_NOFOLLOW) && S_ISREG(own.st_mode);
-	int err;
+	int err = fetch->err ? fetch->err : keep_own(fetch, object.lent);
 
-	if (fetch->err || (has_own && may_stay(&own, state)))
-		return fetch->err;
+	if (err)
+		return MIN(err, 0);
 	blocking_begin(BLOCKING_BRIEF);
 	object.fd = openat(fetch->scratch_fd, name.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 	blocking_end();
@@ -217,7 +229,7 @@ static int fetch_object(void *arg, size_t i)
 	crash_point("rebuild-fetching");
 	if (!err && object.nr_losses)
 		log_warning("the second copy of inode %s is damaged", name.text);
-	if (!err && !(object.nr_losses && has_own && (uint64_t)own.st_size == state->length))
+	if (!err)
 		err = install(&object);
 	close_once(&object.fd);
 	free(object.losses);
@@ -264,8 +276,20 @@ static int list_folder(struct fetch *fetch)
 	return 0;
 }
 
-/* They are of changes that were never acknowledged, or were removed since, or are cached from a backing directory. */
-static int remove_unlisted(const struct fetch *fetch)
+static int set_aside(const struct fetch *fetch, uint64_t ino)
+{
+	const struct object_name name = name_of(ino);
+	char path[sizeof(UNLISTED_FOLDER) + sizeof(name.text)];
+
+	snprintf(path, sizeof(path), UNLISTED_FOLDER "/%s", name.text);
+	if (mkdirat(fetch->store_fd, UNLISTED_FOLDER, 0700) && errno != EEXIST)
+		return -errno;
+	return renameat(fetch->folder_fd, name.text, fetch->store_fd, path) ? -errno : 0;
+}
+
+/* They are of writes that were never acknowledged, or are cached; or the copy has lost them, as only their homes know.
+ */
+static int set_unlisted_aside(const struct fetch *fetch)
 {
 	uint64_t *inos = NULL;
 	size_t count = 0, listed = 0;
@@ -276,9 +300,8 @@ static int remove_unlisted(const struct fetch *fetch)
 	for (size_t i = 0; !err && i < count; i++) {
 		while (listed < fetch->count && fetch->objects[listed].ino < inos[i])
 			listed++;
-		if ((listed == fetch->count || fetch->objects[listed].ino != inos[i]) &&
-		    unlinkat(fetch->folder_fd, name_of(inos[i]).text, 0))
-			err = -errno;
+		if (listed == fetch->count || fetch->objects[listed].ino != inos[i])
+			err = set_aside(fetch, inos[i]);
 	}
 	blocking_end();
 	free(inos);
@@ -298,7 +321,7 @@ static int fetch_folder(struct fetch *fetch)
 	fetch->folder_fd = openat(fetch->store_fd, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
 	if (fetch->folder_fd < 0)
 		return errno == ENOENT && !fetch->count ? 0 : -errno;
-	err = remove_unlisted(fetch);
+	err = set_unlisted_aside(fetch);
 	if (!err)
 		err = fiber_each(fetch->count, OBJECTS_AT_ONCE, fetch_object, fetch);
 	close_once(&fetch->folder_fd);

@@ -309,6 +309,18 @@ int folder_remove(const char *path, struct reason *why)
 	return 0;
 }
 
+void folders_remove_inside(const char *name)
+{
+	struct reason why;
+
+	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
+		char *path = xasprintf("%s/%s", job.disk_paths[disk], name);
+
+		folder_remove(path, &why);
+		free(path);
+	}
+}
+
 /* Goes on to the other disks after a failure. */
 static int each_folder(int (*fn)(const char *path, struct reason *why), struct reason *why)
 {

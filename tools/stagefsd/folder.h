@@ -37,6 +37,8 @@ void folders_mark(const char *mark, bool set);
 /* Flushes the files "origin" and "identity", without which a store cannot be resumed. */
 int folders_flush(struct reason *why);
 int folders_remove(struct reason *why);
+/* Removes the folder of that name from each, as far as it can. */
+void folders_remove_inside(const char *name);
 /* Any folder of the user's own, with all that it holds. */
 int folder_remove(const char *path, struct reason *why);
 

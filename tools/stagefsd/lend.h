@@ -63,7 +63,7 @@ void lend_serve(void);
 
 /*
  * fetch.c, in a fiber: makes the data in the folders of job.disk_paths that of the copy, and puts its records into the
- * folder `scratch`, which lies in each of them. An object that is there already stays, if it has more than the copy.
+ * folder `scratch`, which lies in each of them. An object that is there already stays, unless it is shorter.
  */
 int fetch_copy(uint32_t lender, const char *scratch, struct reason *why);
 

@@ -58,18 +58,6 @@ static char *scratch_path(uint32_t disk)
 	return xasprintf("%s/" SCRATCH_FOLDER, job.disk_paths[disk]);
 }
 
-static void remove_scratch(void)
-{
-	struct reason why;
-
-	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
-		char *path = scratch_path(disk);
-
-		folder_remove(path, &why);
-		free(path);
-	}
-}
-
 /* It keeps the node lock, so that no fiber makes another file. One that is just doing so is met in the second try. */
 static int abandon(void *arg)
 {
@@ -79,7 +67,7 @@ static int abandon(void *arg)
 	if (restore.is_new && folders_remove(&why))
 		folders_remove(&why);
 	else if (restore.has_scratch)
-		remove_scratch();
+		folders_remove_inside(SCRATCH_FOLDER);
 	_exit(0);
 }
 
@@ -114,7 +102,7 @@ static int make_scratch(struct reason *why)
 	int err = 0;
 
 	restore.has_scratch = true;
-	remove_scratch();
+	folders_remove_inside(SCRATCH_FOLDER);
 	for (uint32_t disk = 0; !err && disk < job.nr_disks; disk++) {
 		char *path = scratch_path(disk);
 

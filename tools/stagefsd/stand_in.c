@@ -68,18 +68,6 @@ static struct {
 	struct waitq ended;
 } stand_in;
 
-static void remove_folders(void)
-{
-	struct reason why;
-
-	for (uint32_t disk = 0; disk < job.nr_disks; disk++) {
-		char *path = xasprintf("%s/" STAND_IN_FOLDER, job.disk_paths[disk]);
-
-		folder_remove(path, &why);
-		free(path);
-	}
-}
-
 static void clear_up(void)
 {
 	struct helper helper = stand_in.helper;
@@ -90,7 +78,7 @@ static void clear_up(void)
 	stand_in.helper.pid = -1;
 	blocking_begin(BLOCKING_LONG);
 	helper_end(&helper);
-	remove_folders();
+	folders_remove_inside(STAND_IN_FOLDER);
 	blocking_end();
 	stand_in.helper.pid = 0;
 	waitq_wake_all(&stand_in.ended);
@@ -153,7 +141,7 @@ static int open_stand_in(uint32_t ward, uint32_t epoch, json_t *table, struct re
 	int err;
 
 	blocking_begin(BLOCKING_LONG);
-	remove_folders();
+	folders_remove_inside(STAND_IN_FOLDER);
 	err = helper_start(&stand_in.helper, why);
 	blocking_end();
 	if (!err)
@@ -346,7 +334,7 @@ void stand_in_init(void)
 {
 	/* After a daemon that was killed. */
 	if (job_is_mirrored() && node.resumed && !job.stands_in)
-		remove_folders();
+		folders_remove_inside(STAND_IN_FOLDER);
 	control_serve("evidence", serve_evidence);
 	control_serve("stand-in", serve_start_all);
 	control_serve("stand-in-here", serve_start_here);

@@ -23,6 +23,7 @@
 #include "fs/node/object_check.h"
 #include "fs/node/store.h"
 #include "fs/node/strays.h"
+#include "fs/storage/disk.h"
 #include "staging/prefetch/replication.h"
 #include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
@@ -380,14 +381,15 @@ int order_join(const json_t *order, json_t *answer, struct reason *why)
 	return err;
 }
 
-/* Without this, the stores could not be found after a power cut. The start need not wait for it. */
-static void flush_folders(void *arg)
+/* Without a flush, the stores could not be found after a power cut. The start need not wait for it. */
+static void settle_folders(void *arg)
 {
 	struct reason why;
 
 	(void)arg;
 	blocking_begin(BLOCKING_LONG);
 	folders_flush(&why);
+	folders_remove_inside(UNLISTED_FOLDER);
 	blocking_end();
 }
 
@@ -396,7 +398,7 @@ static int note_committed(void *arg)
 	(void)arg;
 	node.committed = true;
 	if (!job.stands_in)
-		fiber_spawn(flush_folders, NULL);
+		fiber_spawn(settle_folders, NULL);
 	staging_begin();
 	return 0;
 }

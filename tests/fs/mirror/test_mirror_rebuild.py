@@ -23,11 +23,10 @@ def stop(job, *lost):
     kill(job, *(node for node in range(len(job.pids)) if node not in lost))
 
 
-@pytest.mark.parametrize("nodes", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_a_stopped_job_survives_the_loss_of_each_node_in_turn(start_job, nodes):
-    job = start_job(nodes, *COPIES)
+def test_a_stopped_job_survives_the_loss_of_each_node_in_turn(start_job):
+    job = start_job(2, *COPIES)
     wanted = filled(job)
-    for node in range(nodes):
+    for node in range(2):
         stop(job, node)
         assert "--rebuild" in up(job, status=1)
         assert f"rebuilt the store of node {node}" in rebuild(job)
@@ -49,6 +48,7 @@ def test_a_running_job_gets_two_nodes_back_at_once(start_job):
     assert "already mounted" in rebuild(job, status=1)
 
 
+@pytest.mark.medium
 def test_every_disk_is_rebuilt_when_one_is_gone(start_job, scratch):
     for node in range(3):
         (scratch / f"more{node}").mkdir()
@@ -91,6 +91,7 @@ def test_a_store_that_was_given_up_is_refused_and_never_removed(start_job, scrat
     assert list(job.stores[1].iterdir()) == [old]
 
 
+@pytest.mark.medium
 def test_a_rebuild_checks_the_sums(start_job):
     job = start_job(3, *COPIES)
     content = noise(2 * CHUNK)

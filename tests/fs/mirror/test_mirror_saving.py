@@ -14,6 +14,7 @@ from harness.job import Job
 from harness.lost_node import assert_saved, assert_tree, filled, lose, node_status, rebuild, settle, up, wipe
 from harness.namespaces import Namespace
 from harness.second_copy import COPIES, await_protected, kill, second_folder
+from harness.second_data import copied, copy_file, folders, objects_in, sums_of
 from harness.staging import big, causes, stage, start, texts, wait_for_bytes
 
 
@@ -32,26 +33,42 @@ def test_out_and_down_do_without_node_0(start_job, scratch):
 
 @pytest.mark.slow
 def test_a_node_that_only_died_loses_nothing_by_an_out(start_job, scratch):
+    """Its store is changed here as by a write under way, and by a mapping of the store's own file."""
     job = start_job(3, *COPIES)
     top, unflushed = job.mounts[0], noise(CHUNK + 5)
     (job.mounts[1] / "d").mkdir()
-    for name in ("closed", "removed"):
+    inos = {}
+    for name in ("closed", "removed", "uncopied", "rotten", "mapped"):
         (job.mounts[1] / "d" / name).write_text(name)
+        inos[name] = (job.mounts[1] / "d" / name).stat().st_ino
     settle(job)
+    gone = copy_file(job, 1, inos["uncopied"]), sums_of(copy_file(job, 1, inos["uncopied"]))
+    longer, mapped = (objects_in(folders(job, 1)[0])[inos[name]] for name in ("rotten", "mapped"))
+    rotten = copy_file(job, 1, inos["rotten"])
     fd = os.open(job.mounts[1] / "d/open", os.O_WRONLY | os.O_CREAT)
     os.write(fd, unflushed)
     kill(job, 1)
     error_of(os.close, fd)
-    assert "incomplete" in causes(stage("out", top, scratch / "saved", status=1))["open"]
-    assert texts(scratch / "saved") == {"d/closed": "closed", "d/removed": "removed"}
+    for path in gone:
+        path.unlink()
+    os.truncate(rotten, 1)
+    with open(longer, "ab") as own:
+        own.write(b" and never acknowledged")
+    with open(mapped, "r+b") as own:
+        own.write(b"MAP")
+    failed = causes(stage("out", top, scratch / "saved", status=1))
+    assert "incomplete" in failed["open"] and set(failed) == {"open", "uncopied", "rotten"}
+    assert texts(scratch / "saved") == {"d/closed": "closed", "d/removed": "removed", "d/mapped": "mapped"}
     (top / "d/removed").unlink()
     (top / "d/closed").rename(top / "d/renamed")
     up(job)
     for mount in job.mounts:
         assert {path.name: path.read_bytes() for path in (mount / "d").iterdir()} == {
-            "renamed": b"closed", "open": unflushed}
+            "renamed": b"closed", "open": unflushed, "uncopied": b"uncopied", "rotten": b"rotten", "mapped": b"MAPped"}
     await_protected(job)
+    assert copied(job, 1, inos["uncopied"]).content == b"uncopied"
     assert not list(job.stores[2].glob("*/stand-in"))
+    wait_until(lambda: not list(job.stores[1].glob("*/unlisted")), "what was set aside has gone")
 
 
 @pytest.mark.slow
@@ -204,6 +221,32 @@ def test_a_node_that_is_cut_off_writes_nothing_back(make_cluster, start_job, hom
     assert os.listdir(home) == []
     cluster.set_link("n1", True)
     wait_until(lambda: os.listdir(home) == ["in doubt"], "it has been written back")
+
+
+@pytest.mark.slow
+def test_one_of_two_that_was_given_up_reads_nothing_old(make_cluster, start_job, scratch):
+    """Nor does it once it finds its partner dead, which may have given it up before that."""
+    cluster = make_cluster(2)
+    job = start_job(cluster, *COPIES, *SHORT, "--no-passthrough")
+    mount = job.mounts[0]
+    old = cluster.nodes[1].path(mount)
+    (old / "d").mkdir()
+    (old / "d/f").write_text("old")
+    os.statvfs(old)
+    await_protected(job)
+    fd = os.open(old / "d/f", os.O_RDONLY)
+    cluster.set_link("n2", False)
+    stage("out", mount, scratch / "saved", host=job.host)
+    assert texts(scratch / "saved") == {"d/f": "old"} == texts(cluster.nodes[0].path(mount))
+    errors = [error_of(os.pread, fd, 3, 0)]
+    kill(job, 0)
+    cluster.set_link("n2", True)
+    wait_until(lambda: "refused" in "".join(log.read_text() for log in job.logs.glob("stagefsd-1-*")), "it knows")
+    errors.append(error_of(os.pread, fd, 3, 0))
+    error_of(os.close, fd)
+    assert errors == ["EIO", "EIO"]
+    kill(job, 1)
+    up(job)
 
 
 @pytest.mark.slow
