@@ -17,6 +17,11 @@
 #define NAMESPACE_VARIABLE "STAGEFS_NAMESPACE"
 /* Open MPI hands variables with this prefix to its ranks, even through a launcher that drops all others. */
 #define OPEN_MPI_PREFIX "OMPI_"
+/*
+ * Set from an srun or ssh whose words are rewritten until its program has entered, so also in its helpers. It is "1"
+ * until the library has let that srun or ssh pass.
+ */
+#define REWRITTEN_VARIABLE "STAGEFS_REWRITTEN"
 
 /* The rule that picks a new chunk's node. The numbers are stored. */
 enum layout {

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "fs/base/text.h"
 #include "fs/cluster/address.h"
@@ -224,7 +225,7 @@ char *options_resume_command(const struct job_options *options, const char *batc
 static const char *plain_id(const char *id)
 {
 	static const char hooked_f[] = "\xc6\x92";
-	static char plain[32];
+	static _Thread_local char plain[32];
 
 	if (strncmp(id, hooked_f, strlen(hooked_f)) != 0)
 		return id;
@@ -232,14 +233,24 @@ static const char *plain_id(const char *id)
 	return plain;
 }
 
-const char *batch_job_variable(void)
+const char *environment_get(char *const *environment, const char *name)
+{
+	const size_t len = strlen(name);
+
+	for (; environment && *environment; environment++)
+		if (strncmp(*environment, name, len) == 0 && (*environment)[len] == '=')
+			return *environment + len + 1;
+	return NULL;
+}
+
+static const char *batch_job_variable_in(char *const *environment)
 {
 	/* Flux may run inside any of the others, and hides only Slurm's variables from its jobs. */
 	static const char *const variables[] = { "SLURM_JOB_ID", "FLUX_ENCLOSING_ID", "PBS_JOBID", "LSB_JOBID",
 						 "PJM_JOBID" };
 
 	for (size_t i = 0; i < ARRAY_SIZE(variables); i++) {
-		const char *id = getenv(variables[i]);
+		const char *id = environment_get(environment, variables[i]);
 
 		if (id && *id)
 			return variables[i];
@@ -247,11 +258,22 @@ const char *batch_job_variable(void)
 	return NULL;
 }
 
-const char *batch_job_id(void)
+const char *batch_job_variable(void)
 {
-	const char *variable = batch_job_variable(), *id = variable ? getenv(variable) : NULL;
+	return batch_job_variable_in(environ);
+}
+
+const char *batch_job_id_in(char *const *environment)
+{
+	const char *variable = batch_job_variable_in(environment);
+	const char *id = variable ? environment_get(environment, variable) : NULL;
 
 	return id ? plain_id(id) : NULL;
+}
+
+const char *batch_job_id(void)
+{
+	return batch_job_id_in(environ);
 }
 
 char *pattern_expand(const char *pattern, uint32_t node, const char *batch_id)

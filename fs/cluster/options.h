@@ -95,6 +95,9 @@ char *options_resume_command(const struct job_options *options, const char *batc
 const char *batch_job_id(void);
 /* The variable that holds it, or NULL. */
 const char *batch_job_variable(void);
+/* As getenv() and batch_job_id(), for another process's environment. */
+const char *environment_get(char *const *environment, const char *name);
+const char *batch_job_id_in(char *const *environment);
 /* `pattern` with {node} and, unless `batch_id` is NULL, {job} filled in. The caller frees it. */
 char *pattern_expand(const char *pattern, uint32_t node, const char *batch_id);
 

@@ -2,6 +2,7 @@
 #include "fs/control/ranks.h"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <fnmatch.h>
 #include <signal.h>
 #include <stdio.h>
@@ -9,6 +10,12 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "fs/cluster/launcher.h"
+#include "fs/cluster/options.h"
+
+/* "NAME=ID", of the variable that names the run's batch job. */
+#define BATCH_VARIABLE "SLURM_STAGEFS_RUN_JOB"
 
 /* `srun --export=NONE` hands on only names that start with SLURM_, and Open MPI over ssh only those with OMPI_. */
 static const char *const variables[] = { "STAGEFS_RUN", "SLURM_STAGEFS_RUN", "OMPI_STAGEFS_RUN" };
@@ -37,6 +44,12 @@ struct process_table {
 
 void ranks_mark(const char *mark)
 {
+	/* The parts of a heterogeneous job have IDs of their own. */
+	const char *name = getenv("SLURM_HET_SIZE") ? NULL : batch_job_variable();
+	char *batch = name ? xasprintf("%s=%s", name, getenv(name)) : xstrdup("");
+
+	setenv(BATCH_VARIABLE, batch, 1);
+	free(batch);
 	for (size_t i = 0; i < ARRAY_SIZE(variables); i++)
 		setenv(variables[i], mark, 1);
 }
@@ -49,25 +62,48 @@ static FILE *open_proc(pid_t pid, const char *name)
 	return fopen(path, "re");
 }
 
-static bool has_mark(pid_t pid, const char *mark)
+char **ranks_read_entries(int dir_fd, const char *name, int separator)
 {
-	FILE *file = open_proc(pid, "environ");
-	char *entry = NULL;
-	bool found = false;
-	size_t room = 0;
+	const int fd = openat(dir_fd, name, O_RDONLY | O_CLOEXEC);
+	FILE *file = fd < 0 ? NULL : fdopen(fd, "r");
+	char **entries = xcalloc(1, sizeof(*entries));
+	size_t count = 0, room = 0;
 
-	while (file && !found && getdelim(&entry, &room, '\0', file) > 0) {
-		char *value = strchr(entry, '=');
-
-		if (!value || strcmp(value + 1, mark) != 0)
-			continue;
-		*value = '\0';
-		for (size_t i = 0; i < ARRAY_SIZE(variables); i++)
-			found |= strcmp(entry, variables[i]) == 0;
+	while (file && getdelim(&entries[count], &room, separator, file) > 0) {
+		entries = xrealloc(entries, (++count + 1) * sizeof(*entries));
+		entries[count] = NULL;
+		room = 0;
 	}
 	if (file)
 		fclose(file);
-	free(entry);
+	free(entries[count]);
+	entries[count] = NULL;
+	return entries;
+}
+
+static bool is_of_another_job(char *const *environment)
+{
+	const char *ours = environment_get(environment, BATCH_VARIABLE), *id = ours ? strchr(ours, '=') : NULL;
+	char *name = id ? xasprintf("%.*s", (int)(id - ours), ours) : NULL;
+	const char *theirs = name ? environment_get(environment, name) : NULL;
+
+	free(name);
+	return theirs && *theirs && strcmp(theirs, id + 1) != 0;
+}
+
+static bool has_mark(pid_t pid, const char *mark)
+{
+	char *path = xasprintf("/proc/%d/environ", (int)pid), **environment = ranks_read_entries(AT_FDCWD, path, '\0');
+	bool found = false;
+
+	for (size_t i = 0; i < ARRAY_SIZE(variables); i++) {
+		const char *value = environment_get(environment, variables[i]);
+
+		found |= value && strcmp(value, mark) == 0;
+	}
+	found = found && !is_of_another_job(environment);
+	words_free(environment);
+	free(path);
 	return found;
 }
 

@@ -3,7 +3,8 @@
  *
  * Launchers cannot be asked to do that: srun answers SIGTERM by killing its tasks, and Open MPI follows it with SIGKILL
  * within a second. So the command gets a random mark in its environment, which launchers hand on. A process belongs to
- * the run if it is this user's and has the mark, or descends from one that belongs. No other is ever signalled.
+ * the run if it is this user's and has the mark, or descends from one that belongs. No other is ever signalled. The
+ * mark does not count in another batch job, which has it if the command has submitted that.
  */
 #ifndef STAGEFS_CONTROL_RANKS_H
 #define STAGEFS_CONTROL_RANKS_H
@@ -34,5 +35,7 @@ char *ranks_space(void);
 
 /* Whether a process of this name only starts others. */
 bool ranks_is_launcher(const char *name);
+/* The entries of a file of /proc, as of openat(). They end with NULL, and words_free() frees them. */
+char **ranks_read_entries(int dir_fd, const char *name, int separator);
 
 #endif

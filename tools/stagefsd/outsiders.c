@@ -1,26 +1,30 @@
 /*
  * The last guard of a job's namespace. A static program, or one whose LD_PRELOAD was replaced, stays outside if a
  * launcher other than srun or ssh starts it. It would compute from stale files, and its results would be missed. So it
- * is ended, and `run` says why.
+ * is ended, and `run` says why. Only a process that has the job's random tag in its environment is ever signalled.
  */
 #include <dirent.h>
+#include <elf.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "fs/base/log.h"
 #include "fs/base/paths.h"
+#include "fs/cluster/launcher.h"
+#include "fs/cluster/options.h"
 #include "fs/control/namespace.h"
 #include "fs/control/ranks.h"
 #include "fs/loop/loop.h"
 #include "tools/stagefsd/node.h"
 
 #define ROUND_NS (2 * NS_PER_S)
-/* Far longer than from an exec until the loader has mapped what is to be preloaded. */
+/* One look is many reads, and may straddle an exec. */
 #define SECOND_LOOK_US 500000
 #define COMM_BYTES 32
 
@@ -30,22 +34,6 @@ static struct mutex looking;
 static const char *bare_directory(void)
 {
 	return node.options.in_place ? job.backing_path : job.mount_path;
-}
-
-static bool has_entry(int process_fd, const char *name, int separator, const char *text)
-{
-	const int fd = openat(process_fd, name, O_RDONLY | O_CLOEXEC);
-	FILE *file = fd < 0 ? NULL : fdopen(fd, "r");
-	char *entry = NULL;
-	bool found = false;
-	size_t room = 0;
-
-	while (file && !found && getdelim(&entry, &room, separator, file) > 0)
-		found = strstr(entry, text) != NULL;
-	if (file)
-		fclose(file);
-	free(entry);
-	return found;
 }
 
 static bool leads_in(int dir_fd, const char *name)
@@ -69,25 +57,90 @@ static bool uses_bare_directory(int process_fd)
 	return uses;
 }
 
+static bool has_our_tag(const char *value)
+{
+	struct tag tag;
+
+	return value && tag_parse(value, &tag) && tag_equal(&tag, &node.tag);
+}
+
+/*
+ * A batch job that the command has submitted inherits the tag. So do the helpers of an srun whose tasks will enter,
+ * such as the site's task prolog.
+ */
+static bool is_commands(char *const *environment)
+{
+	const char *batch_id = batch_job_id_in(environment);
+
+	return (has_our_tag(environment_get(environment, NAMESPACE_VARIABLE)) ||
+		has_our_tag(environment_get(environment, OPEN_MPI_PREFIX NAMESPACE_VARIABLE))) &&
+	       (!batch_id || tag_of_batch(&node.tag, batch_id)) && !environment_get(environment, REWRITTEN_VARIABLE);
+}
+
+static bool has_loader(int process_fd)
+{
+	int fd = openat(process_fd, "auxv", O_RDONLY | O_CLOEXEC);
+	unsigned long pairs[64][2] = { 0 };
+	const bool known = read(fd, pairs, sizeof(pairs)) > 0;
+
+	close_once(&fd);
+	for (size_t i = 0; known && i < ARRAY_SIZE(pairs); i++)
+		if (pairs[i][0] == AT_BASE)
+			return pairs[i][1] != 0;
+	return false;
+}
+
+/* The library will see to it, however long the loader takes to fetch that from a busy file system. */
+static bool has_library(int process_fd, char *const *environment)
+{
+	const char *preloaded = environment_get(environment, "LD_PRELOAD");
+	bool has = preloaded && strstr(preloaded, "/" NAMESPACE_LIBRARY) && has_loader(process_fd);
+	char **maps = has ? NULL : ranks_read_entries(process_fd, "maps", '\n');
+
+	for (size_t i = 0; !has && maps[i]; i++)
+		has = strstr(maps[i], "/" NAMESPACE_LIBRARY) != NULL;
+	words_free(maps);
+	return has;
+}
+
+static bool is_outside(int process_fd)
+{
+	struct stat mounts;
+
+	return fstatat(process_fd, "ns/mnt", &mounts, 0) == 0 && (int64_t)mounts.st_ino == namespace_inode("mnt");
+}
+
 /* Fills in its name. */
 static bool is_outsider(int process_fd, char *name, size_t size)
 {
-	char mark[64];
-	struct stat mounts;
+	char **environment;
+	bool strays;
 	ssize_t len;
 	int fd;
 
-	snprintf(mark, sizeof(mark), NAMESPACE_VARIABLE "=%s:", node.tag.text);
-	if (fstatat(process_fd, "ns/mnt", &mounts, 0) != 0 || (int64_t)mounts.st_ino != namespace_inode("mnt") ||
-	    !uses_bare_directory(process_fd) || !has_entry(process_fd, "environ", '\0', mark) ||
-	    has_entry(process_fd, "maps", '\n', "/" NAMESPACE_LIBRARY))
+	if (!is_outside(process_fd) || !uses_bare_directory(process_fd))
+		return false;
+	environment = ranks_read_entries(process_fd, "environ", '\0');
+	strays = is_commands(environment) && !has_library(process_fd, environment);
+	words_free(environment);
+	if (!strays)
 		return false;
 	fd = openat(process_fd, "comm", O_RDONLY | O_CLOEXEC);
 	len = read(fd, name, size - 1);
-	if (fd >= 0)
-		close(fd);
+	close_once(&fd);
 	name[MAX(len - 1, 0)] = '\0';
-	return len > 0 && !ranks_is_launcher(name);
+	/* It may have entered meanwhile. */
+	return len > 0 && !ranks_is_launcher(name) && is_outside(process_fd);
+}
+
+/* By its descriptor, which no later process can take over. Before Linux 5.1, that vouches for the ID just before. */
+static bool end_process(int process_fd, pid_t pid)
+{
+#ifdef SYS_pidfd_send_signal
+	if (syscall(SYS_pidfd_send_signal, process_fd, SIGKILL, NULL, 0) == 0)
+		return true;
+#endif
+	return is_outside(process_fd) && kill(pid, SIGKILL) == 0;
 }
 
 static void look_around(void)
@@ -102,15 +155,14 @@ static void look_around(void)
 		int fd;
 
 		if (pid <= 0 || fstatat(dirfd(proc), entry->d_name, &info, 0) != 0 || info.st_uid != geteuid() ||
-		    (fd = openat(dirfd(proc), entry->d_name, O_PATH | O_CLOEXEC)) < 0)
+		    (fd = openat(dirfd(proc), entry->d_name, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
 			continue;
 		if (is_outsider(fd, name, sizeof(name))) {
 			usleep(waited ? 0 : SECOND_LOOK_US);
-			if (is_outsider(fd, name, sizeof(name))) {
+			if (is_outsider(fd, name, sizeof(name)) && end_process(fd, pid)) {
 				memcpy(last_ended, name, sizeof(name));
-				log_error("ending %s, process %d, which runs outside the job's namespace", name,
+				log_error("ended %s, process %d, which ran outside the job's namespace", name,
 					  (int)pid);
-				kill(pid, SIGKILL);
 				waited = true;
 			}
 		}

@@ -108,11 +108,12 @@ static bool is_either(const char *path, const char *name, const char *other)
 
 static void look(const char *value, const char *stagectl, const char *typed)
 {
+	const char *rewritten = getenv(REWRITTEN_VARIABLE);
 	char path[PATH_MAX];
 
 	if (is_either(typed, "srun", "ssh") && find_program(typed, path) == typed) {
-		if (getenv(REWRITTEN_VARIABLE)) {
-			unsetenv(REWRITTEN_VARIABLE);
+		if (rewritten && *rewritten == '1') {
+			setenv(REWRITTEN_VARIABLE, "0", 1);
 			return;
 		}
 		if (access(stagectl, X_OK) == 0)

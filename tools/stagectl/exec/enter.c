@@ -95,6 +95,7 @@ int enter_pass_on(const struct tag *tag, const char *directory)
 	char *value = xasprintf("%s:%s", tag->text, directory ? directory : ""), *here = where_we_are();
 	char *self = realpath("/proc/self/exe", NULL);
 
+	unsetenv(REWRITTEN_VARIABLE);
 	setenv(NAMESPACE_VARIABLE, value, 1);
 	setenv(OPEN_MPI_PREFIX NAMESPACE_VARIABLE, value, 1);
 	setenv(OPEN_MPI_PREFIX STAGECTL_VARIABLE, self ? self : "stagectl", 1);

@@ -19,8 +19,6 @@
 #define STAGECTL_VARIABLE "STAGEFS_RUN_STAGECTL"
 /* "BOOT:INODE", of the mount namespace in which a process need not look any further. */
 #define ENTERED_VARIABLE "STAGEFS_ENTERED"
-/* Tells the library that this srun or ssh has its words rewritten already. */
-#define REWRITTEN_VARIABLE "STAGEFS_REWRITTEN"
 
 #define either_form(name) (getenv(name) ? getenv(name) : getenv(OPEN_MPI_PREFIX name))
 

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "fs/base/paths.h"
+#include "fs/cluster/job.h"
 #include "fs/control/mounts.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/exec/enter.h"

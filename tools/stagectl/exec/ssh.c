@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "fs/base/text.h"
+#include "fs/cluster/job.h"
 #include "fs/control/namespace.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/exec/enter.h"
