@@ -237,8 +237,7 @@ static struct fuse_attr to_kernel(const struct attr *attr)
 {
 	const struct timespec atime = ns_to_timespec(attr->atime_ns), mtime = ns_to_timespec(attr->mtime_ns),
 			      ctime = ns_to_timespec(attr->ctime_ns);
-
-	return own_ids_show((struct fuse_attr){
+	const struct fuse_attr plain = {
 		.ino = attr->ino,
 		.size = give_size(attr),
 		.blocks = attr->used_bytes / S_BLKSIZE,
@@ -255,7 +254,9 @@ static struct fuse_attr to_kernel(const struct attr *attr)
 		.rdev = S_ISREG(attr->mode) ? 0 : (uint32_t)attr->rdev,
 		/* Programs size their buffers by this. */
 		.blksize = S_ISREG(attr->mode) ? CHUNK_BYTES : 0,
-	});
+	};
+
+	return own_ids_show(plain, attr->marks & MARK_ACL);
 }
 
 static struct timespec time_to_cache(uint64_t node_id, int64_t until_ns, int64_t most_ns)

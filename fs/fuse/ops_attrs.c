@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "fs/client/acl.h"
 #include "fs/client/cache.h"
@@ -85,6 +86,18 @@ static int check_empty_change(uid_t uid, uint64_t ino)
 	return found.attr.mode & (S_ISUID | S_ISGID) ? -EPERM : 0;
 }
 
+/* Where every file shows as the user's, the kernel lets them do all that only an owner may. */
+static int check_true_owner(uint64_t ino)
+{
+	struct found found;
+	int err;
+
+	if (!job.own_ids_only)
+		return 0;
+	err = vfs_getattr(ino, &found);
+	return err || found.attr.uid == geteuid() ? err : -EPERM;
+}
+
 static int op_setattr(struct fuse_request *request)
 {
 	const struct fuse_setattr_in *in = &request->in.setattr;
@@ -106,6 +119,8 @@ static int op_setattr(struct fuse_request *request)
 		change.what |= SET_DROP_SETID;
 	if (in->valid & FATTR_FH && change.what & SET_SIZE)
 		err = vfs_check_locks(file_table_handle(in->fh));
+	if (!err && change.what & SET_MODE && !(change.what & SET_SIZE))
+		err = check_true_owner(ino_of(id));
 	if (!err)
 		err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
 	if (!err)
@@ -189,7 +204,9 @@ static int set_acl(const struct fuse_request *request, enum acl_kind kind, const
 
 	if (old_len > 0)
 		acl = merged = own_ids_take_acl(acl, &len, old, (size_t)old_len);
-	err = err ? err : MIN(old_len, 0);
+	err = err ? err : old_len > 0 && !merged ? -EINVAL : MIN(old_len, 0);
+	if (!err)
+		err = check_true_owner(ino);
 	if (!err)
 		err = vfs_set_acl(alias_origin(request->node_id), ino, kind, acl, len,
 				  drops ? SET_ACL_DROPS_SETGID : 0);

@@ -38,14 +38,17 @@ static bool is_member(uint32_t gid)
 	return false;
 }
 
-struct fuse_attr own_ids_show(struct fuse_attr attr)
+struct fuse_attr own_ids_show(struct fuse_attr attr, bool has_acl)
 {
 	if (!job.own_ids_only)
 		return attr;
 	if (!user.groups)
 		learn_user();
 	if (attr.uid != user.uid) {
-		const uint32_t rights = (is_member(attr.gid) ? attr.mode >> 3 : attr.mode) & S_IRWXO;
+		/* The kernel reads no ACL for an owner. The mask is the most that it gives, and the directory decides.
+		 */
+		const uint32_t group = attr.mode >> 3 & S_IRWXO, others = attr.mode & S_IRWXO;
+		const uint32_t rights = is_member(attr.gid) ? group : has_acl ? group | others : others;
 
 		attr.mode = (attr.mode & ~(S_IRWXU | S_ISUID)) | rights << 6;
 	}
@@ -97,10 +100,19 @@ char *own_ids_take_acl(const void *acl, size_t *len, char *old, size_t old_len)
 {
 	const struct acl_viewer us = viewer();
 	char *merged = xmalloc(*len + old_len);
+	const size_t given_len = *len;
+	bool is_copy = false;
 
 	for (size_t i = 0; i < nr_shown; i++)
-		if (is_same(acl, *len, shown[i].shown, shown[i].shown_len))
+		if (is_same(acl, *len, shown[i].shown, shown[i].shown_len)) {
 			old_len = posix_acl_keep_common(old, old_len, shown[i].whole, shown[i].whole_len);
+			is_copy = true;
+		}
 	*len = posix_acl_unhide(merged, acl, *len, old, old_len, &us);
+	/* Its maker did not know of the hidden entries, so they can be neither kept under its mask nor dropped. */
+	if (!is_copy && *len != given_len) {
+		free(merged);
+		return NULL;
+	}
 	return merged;
 }

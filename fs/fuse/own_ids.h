@@ -10,12 +10,13 @@
 #include "fs/fuse/wire.h"
 
 /* If the mount was made inside, shows a file as the user's, with the rights that they really have. */
-struct fuse_attr own_ids_show(struct fuse_attr attr);
+struct fuse_attr own_ids_show(struct fuse_attr attr, bool has_acl);
 /* Hides the entries of others, and returns the new length. */
 size_t own_ids_show_acl(char *acl, size_t len, uint32_t file_gid);
 /*
  * What to store for an ACL that the command sets over `old`, which it changes: the file keeps its hidden entries, bar
- * those that the ACL's source may have lacked. Updates *len. The caller frees the result.
+ * those that the ACL's source may have lacked. Updates *len. The caller frees the result. That is NULL if `old` has
+ * hidden entries and the ACL is no copy of one that was shown.
  */
 char *own_ids_take_acl(const void *acl, size_t *len, char *old, size_t old_len);
 

@@ -164,8 +164,8 @@ static bool withholds(const void *acl, size_t len, const struct acl_viewer *view
 	for (size_t i = 0; i < count_entries(len); i++) {
 		const struct acl_entry entry = get(acl, i);
 
-		if (is_hidden(entry, viewer) &&
-		    ((entry.tag == ACL_USER ? group : 0) | mode) & mask & ~(uint32_t)entry.rights)
+		if (is_hidden(entry, viewer) && mask &&
+		    ((entry.tag == ACL_USER ? group & mask : 0) | (mode & S_IRWXO)) & ~(entry.rights & mask))
 			return true;
 	}
 	return false;
