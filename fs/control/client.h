@@ -22,6 +22,8 @@ struct resolved_path {
 
 /* Fails only for a path that cannot be followed (empty, a loop of links), or that is in another user's mount. */
 int resolve_path(const char *typed, struct resolved_path *resolved, struct reason *why);
+/* The same for a path that must be a job's. One in the directory of a job that runs in place means its cache. */
+int resolve_in_job(const char *typed, struct resolved_path *resolved, struct reason *why);
 /* For a path in no mount: gives it the job whose mount it would be in, had that answered. Returns whether it did. */
 bool resolve_in_unreachable(struct resolved_path *resolved);
 void resolved_free(struct resolved_path *resolved);

@@ -161,34 +161,57 @@ const struct mount_entry *stagefs_mount_of(const char *path)
 	return entry && entry->is_stagefs ? entry : NULL;
 }
 
-/* The user has named no mount point for such a job. */
-static bool runs_in_place(const struct job_handle *handle, const char *path)
+/* The directory of a job that runs in place, which the caller frees; else NULL. */
+static char *place_of(const struct job_handle *handle)
 {
 	const json_t *options = json_object_get(handle->record, "options");
 	char *pattern = json_get_bool(options, "in_place") ? json_get_bytes(options, "backing") : NULL;
 	char *batch_id = json_get_bytes(handle->record, "batch_id"), *followed = NULL;
 	char *typed = pattern ? pattern_expand(pattern, 0, batch_id) : NULL;
-	const bool does = typed && path_follow(typed, NULL, &followed) == 0 && strcmp(followed, path) == 0;
 
-	free(followed);
+	if (typed)
+		path_follow(typed, NULL, &followed);
 	free(typed);
 	free(batch_id);
 	free(pattern);
-	return does;
+	return followed;
 }
 
-static int find_in_place(const char *path, struct job_handle **found, struct reason *why)
+/* The user has named no mount point for such a job. Unless `exact`, the path may lie below its directory. */
+static int find_in_place(struct resolved_path *resolved, bool exact, struct reason *why)
 {
-	for (struct job_handle *handle = jobs; handle; handle = handle->next) {
-		if (!job_counts(handle) || !runs_in_place(handle, path))
-			continue;
-		if (*found)
-			return reason_set(why, -ENOTUNIQ,
-					  "several of your jobs run in %.400s; name the mount of one: %s, %s", path,
-					  job_label(*found), job_label(handle));
-		*found = handle;
+	int err = 0;
+
+	for (struct job_handle *handle = jobs; handle && !err; handle = handle->next) {
+		char *place = job_counts(handle) ? place_of(handle) : NULL;
+		const char *rest = place ? path_below(resolved->path, place) : NULL;
+
+		if (rest && !(exact && *rest) && resolved->job) {
+			err = reason_set(why, -ENOTUNIQ,
+					 "several of your jobs run in %.400s; name the mount of one: %s, %s", place,
+					 job_label(resolved->job), job_label(handle));
+		} else if (rest && !(exact && *rest)) {
+			resolved->job = handle;
+			resolved->inside = xstrdup(*rest ? rest : "/");
+		}
+		free(place);
 	}
-	return 0;
+	return err;
+}
+
+int resolve_in_job(const char *typed, struct resolved_path *resolved, struct reason *why)
+{
+	int err = resolve_path(typed, resolved, why);
+
+	if (!err && !resolved->job)
+		err = find_in_place(resolved, false, why);
+	if (!err && !resolved->job)
+		err = reason_set(why, -ENOENT,
+				 "%.800s is not in the mount of a running job; 'stagectl status' shows the mounts",
+				 typed);
+	if (err)
+		resolved_free(resolved);
+	return err;
 }
 
 static int find_by_mount(const char *mount, struct job_handle **found, struct reason *why)
@@ -203,7 +226,10 @@ static int find_by_mount(const char *mount, struct job_handle **found, struct re
 	for (struct job_handle *handle = jobs; handle && !*found; handle = handle->next)
 		if (job_counts(handle) && handle->record && job_has_mount(handle, resolved.path))
 			*found = handle;
-	err = *found ? 0 : find_in_place(resolved.path, found, why);
+	if (!*found) {
+		err = find_in_place(&resolved, true, why);
+		*found = resolved.job;
+	}
 	resolved_free(&resolved);
 	if (err)
 		return err;

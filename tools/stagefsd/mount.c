@@ -53,8 +53,9 @@ static int mount_in_namespace(struct reason *why)
 	if (err || job.allow_other)
 		return -EPERM;
 	if (!node.options.for_run)
-		return reason_set(why, -EPERM, "%.800s; or use 'stagectl run', which can mount without fusermount3",
-				  first.text);
+		return reason_set(
+			why, -EPERM, "%.800s; or use 'stagectl run', which can mount without fusermount3%s", first.text,
+			node.resumed ? ": with these same options and '-- true', it saves what the stores hold" : "");
 	err = namespace_make(daemon_name(&node.tag, job.self).text, &inner, &second);
 	if (err)
 		return reason_set(why, err, "%.600s; and %.300s", first.text, second.text);

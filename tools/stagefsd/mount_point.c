@@ -139,11 +139,12 @@ int lock_mount_point(const char *path)
 	return fd;
 }
 
+/* A lock of another shape is not a daemon's, and must not keep every job of the host from starting. */
 static bool is_locked(int fd, off_t start, off_t end)
 {
 	struct flock range = { .l_type = F_WRLCK, .l_start = start, .l_len = end - start };
 
-	return fcntl(fd, F_OFD_GETLK, &range) == 0 && range.l_type != F_UNLCK;
+	return fcntl(fd, F_OFD_GETLK, &range) == 0 && range.l_type == F_RDLCK && range.l_len == 1;
 }
 
 bool mount_point_is_occupied(const char *path)

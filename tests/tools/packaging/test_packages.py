@@ -41,11 +41,12 @@ def run_main_job(user, prefix, kind, setup=""):
     script = f"""set -e
         {setup}
         command -v stagectl; man -w stagebench; stagectl exec printenv LD_PRELOAD
+        stagectl run --backing case --store . -- printenv LD_PRELOAD
         stagectl run --mount bb --store . --in case bb --chdir bb --out bb case -- \\
             stagectl exec {shlex.join(map(str, kind.mpiexec()))} -n 2 {ATHENA} --dir . --keep >/dev/null
         {shlex.join(map(str, kind.mpiexec()))} -n 1 {ATHENA} --dir case --read-only >/dev/null"""
     found = user.run("bash", "-c", script, cwd=user.home, env={"PATH": PATH, "TMPDIR": user.home}).stdout.split()
-    assert len(found) == 3 and all(Path(path).is_relative_to(prefix) for path in found), found
+    assert len(found) == 4 and all(Path(path).is_relative_to(prefix) for path in found), found
     assert os.listdir(case) == ["Blast.00000.rst"]
     assert not list(user.home.glob("stagefs-*"))
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness.runs import finish, write_script
@@ -49,6 +50,13 @@ class User:
         assert process.stdout.readline() == "ready\n", process.communicate()
         return process
 
+    def launch_idle(self, *words):
+        """As launch(), but returns once the last word runs."""
+        process = self.host.start(write_script(self.home / "idle", LAUNCHER.replace("$0", "$HOME/launcher")), *words,
+                                  env=self.env, stdin=subprocess.PIPE)
+        wait_until(lambda: Path(f"/proc/{process.pid}/comm").read_text() == f"{Path(words[-1]).name}\n", "it runs")
+        return process
+
     def launch(self, *words, status=0):
         return self.host.run(write_script(self.home / "launcher", LAUNCHER), *words, env=self.env, status=status)
 
@@ -78,27 +86,46 @@ def test_every_path_leads_to_the_cache_and_the_directory_gets_the_results(user):
 
 
 def test_other_jobs_keep_the_directory_and_a_process_from_a_launcher_is_brought_in(user):
-    process = user.start(f"echo cached >a.tmp; {SEND}", "--exclude", "*.tmp", "--nodes", 1, env={"PBS_JOBID": 1})
+    process = user.start(f"echo cached >a.tmp; mkdir sub; echo flushed >sub/new; {SEND}", "--exclude", "*.tmp",
+                         "--nodes", 1, env={"PBS_JOBID": 1})
     script = write_script(user.home / "script", '#!/bin/sh\ncat a.tmp; printf "[%s]" "$0" "$@"')
     assert user.launch(script, "", "a b").stdout == f"cached\n[{script}][][a b]"
     user.sh(f"! {CACHED}; test ! -e a.tmp; cat input")
     user.run(f"{CACHED}; test ! -e a.tmp", "--nodes", 1, env={"PBS_JOBID": 2})
-    # The next job of a chain inherits the environment of the one that has submitted it.
-    user.host.run("bash", "-c", 'mapfile -d "" all <"$HOME/launcher.settings"; env "${all[@]}" PBS_JOBID=3 sh -c "$0"',
-                  f"! {CACHED}", env=user.env)
     assert json.loads(user.sh('stagectl status "$CASE" --json').stdout)["backing"]["path"] == str(user.case)
-    finish(process, 0)
+    user.sh("stagectl flush sub/new; test $(cat sub/new) = flushed; stagectl where sub/new")
+    # The next job of a chain inherits the environment of the one that has submitted it, and outlives that.
+    with user.launch_idle("PBS_JOBID=3", "sh", "-ec", 'test "$(stat -f -c %T .)" != fuseblk; exec "$0"', "cat") as job:
+        assert "left processes" not in finish(process, 0)
+    assert job.returncode == 0
 
 
 @pytest.mark.medium
-def test_a_static_program_from_a_launcher_is_ended_unless_exec_brings_it_in(usual_user):
-    user, program = usual_user, usual_user.home / "static"
+def test_of_all_that_runs_outside_only_a_static_rank_is_ended(usual_user):
+    user, program, slow = usual_user, usual_user.home / "static", usual_user.home / "slow.so"
     run("cc", "-static", "-x", "c", "-o", program, "-",
         input='#include <unistd.h>\nint main(void) { return access("a.tmp", F_OK) ? pause() : 0; }')
-    # These are all that Open MPI passes through rsh.
-    process = user.start(f"touch a.tmp; {SEND.replace('env -0', 'env -0 | grep -z ^OMPI_')}", "--exclude", "*.tmp")
+    os.mkfifo(slow)
+    # The variables are all that Open MPI passes through rsh.
+    process = user.start(f"""touch a.tmp; {SEND.replace('env -0', 'env -0 | grep -z ^OMPI_')}
+        echo "$LD_PRELOAD" >"$HOME/preloaded\"""", "--exclude", "*.tmp")
     user.launch("stagectl", "exec", program)
-    user.launch(program, status=-9)
+    others, preloaded = {}, (user.home / "preloaded").read_text().strip()
+    try:
+        for name, words in {
+            "the user's own": ["sh", "-c", 'exec env -i OLD="STAGEFS_NAMESPACE=$OMPI_STAGEFS_NAMESPACE" "$0"', program],
+            "a batch job that the command submitted": ["PBS_JOBID=2", program],
+            "the task prolog of a step that enters": ["STAGEFS_REWRITTEN=0", program],
+            "a rank that is still loading": [f"LD_PRELOAD={slow}:{preloaded}", "true"],
+        }.items():
+            others[name] = user.launch_idle(*words)
+        # The daemon looks at the older processes first.
+        user.launch(program, status=-9)
+        assert [name for name, other in others.items() if other.poll() is not None] == []
+    finally:
+        for other in others.values():
+            other.kill()
+            other.communicate()
     assert "have the launcher run 'stagectl exec static'" in finish(process, 125)
 
 
@@ -137,8 +164,10 @@ def test_without_the_helper_files_of_a_project_and_of_colleagues_keep_their_righ
     user, project = User(plain_user, WAYS["no-helper"]), 2000
     plain_user.prefix[plain_user.prefix.index("--clear-groups")] = f"--groups={project}"
     run("sh", "-ec", f"""chgrp -R {project} .; chmod 2775 .; mkdir -m 2775 shared; echo theirs >closed
+        echo granted >granted; chown 1234:1234 granted; setfacl -m g:{project}:r,o::- granted
         chown 1234 shared closed""", cwd=user.case)
-    user.run("echo more >>input; cp -p input shared/copy; cat closed; ! (echo mine >closed)")
+    user.run("""echo more >>input; cp -p input shared/copy; cat closed granted; if chmod u+w closed; then exit 1; fi
+        ! (echo mine >closed)""")
     assert (user.case / "shared/copy").read_text() == "oldmore\n" and (user.case / "closed").read_text() == "theirs\n"
     assert {(user.case / name).stat().st_gid for name in ("input", "shared/copy")} == {project}
 
@@ -146,10 +175,12 @@ def test_without_the_helper_files_of_a_project_and_of_colleagues_keep_their_righ
 def test_copies_keep_a_projects_acl_and_gain_no_entry_that_their_source_lacks(user):
     user.sh("""setfacl -m u:4242:r input; mkdir project; setfacl -d -m g:2000:rwx,o::- project
         echo data >project/old; cp -p project/old project/native""")
-    user.run("ls -l . project; cp -p project/old project/copy; cp -p input project/private; setfacl -m o::r input")
+    user.run("""ls -l . project; cp -p project/old project/copy; cp -p input project/private
+        if setfacl -m o::r project/old; then exit 1; fi; chmod o-r input""")
     acls = {name: user.sh(f"getfacl -cn {name}").stdout for name in ("input", "project/native", "project/copy",
                                                                      "project/private")}
     assert acls["project/copy"] == acls["project/native"] and "group:2000" in acls["project/copy"]
+    assert user.sh("getfacl -cn project/old").stdout == acls["project/native"]
     assert "user:4242:r" in acls["input"] and "group:2000" not in acls["project/private"]
 
 

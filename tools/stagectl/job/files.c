@@ -15,10 +15,8 @@ static json_t *ask_about(const char *typed, const char *request, json_t *args)
 	struct resolved_path resolved;
 	struct reason why;
 
-	if (resolve_path(typed, &resolved, &why) != 0) {
+	if (resolve_in_job(typed, &resolved, &why) != 0) {
 		failure("%s", why.text);
-	} else if (!resolved.job) {
-		failure("%s is not in the mount of a running job; 'stagectl status' shows the mounts", typed);
 	} else {
 		json_object_set_new(args, "path", json_bytes(resolved.inside));
 		if (job_request(resolved.job, request, json_incref(args), &reply, &why) != 0)

@@ -54,10 +54,8 @@ static int add_path(const char *typed, struct job_handle **handle, json_t *paths
 	struct resolved_path resolved;
 	struct reason why;
 
-	if (resolve_path(typed, &resolved, &why) != 0)
+	if (resolve_in_job(typed, &resolved, &why) != 0)
 		status = failure("%s", why.text);
-	else if (!resolved.job)
-		status = failure("%s is not in the mount of a running job; 'stagectl status' shows the mounts", typed);
 	else if (*handle && *handle != resolved.job)
 		status = failure("%s is in another job's mount; flush one job at a time", typed);
 	else
