@@ -48,6 +48,9 @@ static json_t *greet(const struct daemon_id *id, json_t *row)
 		return NULL;
 	if (json_equal(json_object_get(about, "job_id"), json_object_get(row, "job_id"))) {
 		json_object_set_new(about, "tag", json_string(id->tag.text));
+		/* The leader of a `down` still answers for a moment after its reply. */
+		json_object_set_new(about, "is_ending",
+				    json_boolean(json_get_bool(about, "stopping") && !json_get_bool(row, "in_use")));
 		json_object_set_new(row, "in_use", json_true());
 		if (is_on_our_mount(about, id->node))
 			return about;
@@ -76,10 +79,12 @@ static void list_stores(json_t *answer)
 
 	for (;;) {
 		json_t *rows = stores_list(true), *running = find_running(rows);
+		const bool is_dying = running ? json_get_bool(running, "is_ending")
+					      : json_get_bool(json_array_get(rows, 0), "in_use");
 
 		json_object_set_new(answer, "kept", rows);
 		json_object_set_new(answer, "running", running ? running : json_null());
-		if (running || !json_get_bool(json_array_get(rows, 0), "in_use") || awake_ns() >= deadline_ns)
+		if (!is_dying || awake_ns() >= deadline_ns)
 			return;
 		usleep(DYING_POLL_US);
 	}
