@@ -352,13 +352,24 @@ static bool is_wanted(const struct channel *channel)
 	       (peer->state == NODE_UP ? peer->nr_connecting != 0 : channel == peer->channels);
 }
 
-static void dial_once(struct channel *channel)
+/* Returns false if the node has moved meanwhile, and so another fiber dials. */
+static bool dial_once(struct channel *channel)
 {
 	struct peer *peer = channel->peer;
 	unsigned int nr_moves = peer->nr_moves;
 	int64_t deadline_ns = awake_ns() + (peer->state == NODE_UP ? job.timeout_ns : PROBE_NS);
-	struct conn *conn = peers.calls.connect(peer, channel != peer->channels, deadline_ns);
+	struct conn *conn;
 
+	channel->connecting = true;
+	conn = peers.calls.connect(peer, channel != peer->channels, deadline_ns);
+	if (nr_moves != peer->nr_moves) {
+		if (conn) {
+			conn_break(conn);
+			conn_put(conn);
+		}
+		return false;
+	}
+	channel->connecting = false;
 	if (conn) {
 		if (channel->conn)
 			conn_put(channel->conn);
@@ -367,11 +378,12 @@ static void dial_once(struct channel *channel)
 		channel->stuck_ticks = 0;
 		peer_heard(peer, monotonic_ns());
 		waitq_wake_all(&peer->changed);
-	} else if (nr_moves == peer->nr_moves && (errno == ECONNREFUSED || errno == EACCES)) {
+	} else if (errno == ECONNREFUSED || errno == EACCES) {
 		lose(peer, NODE_DEAD, strerror(errno));
 	} else if (errno == EPROTONOSUPPORT) {
 		lose(peer, NODE_SILENT, strerror(errno));
 	}
+	return true;
 }
 
 /* Any other failure may pass, as when a link is down for a moment: the ticks decide when it has lasted too long. */
@@ -381,18 +393,18 @@ static void dial(void *arg)
 	struct peer *peer = channel->peer;
 
 	/* A call that has taken the other channel does not wait for this one, but asks for one try. */
-	if (channel->overdue && !is_wanted(channel))
-		dial_once(channel);
+	if (channel->overdue && !is_wanted(channel) && !dial_once(channel))
+		return;
 	for (int64_t pause_ns = FIRST_PAUSE_NS; is_wanted(channel); pause_ns *= 2) {
 		int64_t began_ns = monotonic_ns();
-		unsigned int nr_moves = peer->nr_moves;
 
-		dial_once(channel);
+		if (!dial_once(channel))
+			return;
 		if (peer->state == NODE_UP)
 			pause_ns = MIN(pause_ns, TICK_NS);
 		else
 			pause_ns = MIN(pause_ns, peer->state == NODE_DEAD ? DEAD_PAUSE_NS : SILENT_PAUSE_NS);
-		if (is_wanted(channel) && nr_moves == peer->nr_moves)
+		if (is_wanted(channel))
 			waitq_wait(&peer->probe_wanted, began_ns + pause_ns);
 	}
 	channel->dialling = false;
@@ -472,13 +484,21 @@ struct conn *peer_connection(struct peer *peer, bool bulk)
 void node_set_address(uint32_t node, const struct sockaddr_storage *address, socklen_t address_len)
 {
 	struct job_node *known = &job.nodes[node];
+	struct peer *peer;
 
 	if (known->address_len == address_len && !memcmp(&known->address, address, address_len))
 		return;
 	memcpy(&known->address, address, address_len);
 	known->address_len = address_len;
-	peer_of(node)->nr_moves++;
-	waitq_wake_all(&peer_of(node)->probe_wanted);
+	peer = peer_of(node);
+	peer->nr_moves++;
+	waitq_wake_all(&peer->probe_wanted);
+	/* A try at a silent daemon may last a whole timeout. */
+	for (size_t i = 0; i < ARRAY_SIZE(peer->channels); i++) {
+		if (peer->channels[i].connecting)
+			fiber_spawn(dial, &peer->channels[i]);
+		peer->channels[i].connecting = false;
+	}
 }
 
 void nodes_rejoin(void)

@@ -10,7 +10,8 @@ struct channel {
 	struct conn *conn;     /* ours, once it has been greeted */
 	struct conn *incoming; /* the node's latest */
 	bool dialling;
-	bool overdue; /* a call has waited for it in vain */
+	bool connecting; /* the fiber that dials is in a try */
+	bool overdue;	 /* a call has waited for it in vain */
 	bool pinging;
 	unsigned int stuck_ticks; /* in which calls waited on it, and only the other channel was heard */
 };
