@@ -404,6 +404,7 @@ static int serve_new_map(struct rpc *call)
 
 	if (file)
 		map_learn(&file->map, req->generation, NULL, 0, false);
+	grant_revoke(req->ino);
 	return 0;
 }
 

@@ -8,6 +8,7 @@
 #include "fs/client/note.h"
 #include "fs/client/pages.h"
 #include "fs/client/revoke.h"
+#include "fs/proto/backing.h"
 #include "fs/proto/lockset.h"
 #include "fs/proto/timing.h"
 
@@ -21,7 +22,7 @@ static void distrust_caches(struct session *session)
 {
 	list_for_each(file, &session->files, struct open_file, session_link) {
 		grant_revoke(file->ino);
-		if (file->is_writer)
+		if (file->is_writer || has_backing())
 			map_forget(&file->map);
 		if (file->caches_pages && !file->leased.until_ns)
 			open_file_repair(file, REPAIR_PAGES);

@@ -8,6 +8,7 @@
 #include "fs/meta/coherence/pages.h"
 #include "fs/meta/coherence/session.h"
 #include "fs/meta/dirty_space.h"
+#include "fs/meta/layout/disown.h"
 #include "fs/meta/layout/evict.h"
 #include "fs/meta/layout/size.h"
 #include "fs/proto/backing.h"
@@ -117,6 +118,7 @@ static int renew_locked(struct file *file, struct inode *inode, struct rpc *call
 		return -EFBIG;
 	if (!(inode->flags & INODE_BACKED) || (is_being_read(file) && !req->under_readers))
 		return -EBUSY;
+	disown_lost(file);
 	file_void_loads(file);
 	/* Leased opens come to light. */
 	barred = lease_bar_attr(file->ino, NO_NODE);

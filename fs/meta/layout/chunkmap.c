@@ -297,3 +297,11 @@ int owner_empty(const struct inode *inode, uint32_t volume)
 
 	return err ? err : owner_record(inode->attr.ino, &(struct owner){ .volume = volume, .vacant = true });
 }
+
+/* The record never says that the object is longer than it is, nor that one with data is vacant. */
+int owner_vacate(const struct inode *inode, uint32_t volume)
+{
+	const int err = owner_record(inode->attr.ino, &(struct owner){ .volume = volume });
+
+	return err ? err : owner_empty(inode, volume);
+}

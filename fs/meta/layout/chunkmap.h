@@ -53,5 +53,7 @@ void owner_delete(uint64_t ino, uint32_t volume);
 int owner_record(uint64_t ino, const struct owner *owner);
 /* Cuts the object of a volume that has no claim, and records it as vacant. Waits. */
 int owner_empty(const struct inode *inode, uint32_t volume);
+/* The same for one whose record still has a length. */
+int owner_vacate(const struct inode *inode, uint32_t volume);
 
 #endif

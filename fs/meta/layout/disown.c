@@ -1,5 +1,7 @@
 #include "fs/meta/layout/disown.h"
 
+#include <stdlib.h>
+
 #include "fs/meta/coherence/lease.h"
 #include "fs/meta/coherence/leased_opens.h"
 #include "fs/meta/coherence/session.h"
@@ -7,11 +9,13 @@
 #include "fs/meta/sync.h"
 #include "fs/proto/backing.h"
 
-/* A dead daemon has no map. Whoever asks for a new one waits for the mutex. */
+/* Whoever asks for a new one waits for the mutex. */
 static int withdraw_maps(struct file *file)
 {
 	struct size_req req = { .ino = file->ino };
+	struct telling telling = { OP_NEW_MAP, &req, NULL, NO_NODE };
 	struct inode inode;
+	size_t count = 0;
 	int err = inode_begin(file->ino, &inode, DB_FREES);
 
 	if (err)
@@ -19,14 +23,14 @@ static int withdraw_maps(struct file *file)
 	req.generation = ++inode.attr.generation;
 	inode_put(&inode);
 	err = db_commit();
-	/* Openers may be added during a call, but only the mutex's holder removes one. */
-	for (uint32_t i = 0; i < file->nr_openers && !err; i++) {
-		const uint32_t node = file->openers[i].node;
-
-		if (rpc_ask(node, OP_NEW_MAP, &req, NULL) && node_state(node) != NODE_DEAD)
-			err = -EBUSY;
-	}
-	return err;
+	if (err)
+		return err;
+	telling.nodes = xcalloc(file->nr_openers + 1, sizeof(*telling.nodes));
+	for (; count < file->nr_openers; count++)
+		telling.nodes[count] = file->openers[count].node;
+	session_tell(&telling, count);
+	free(telling.nodes);
+	return 0;
 }
 
 static int disown(uint64_t ino, uint32_t volume)
@@ -36,7 +40,11 @@ static int disown(uint64_t ino, uint32_t volume)
 
 	if (!err)
 		err = chunkmap_give_to_backing(&inode, (struct extent){ .end = FILE_MAX_CHUNKS, .volume = volume });
-	return err ? err : owner_record(ino, &(struct owner){ .volume = volume, .vacant = OWNER_STALE });
+	if (err || volume_node(volume) != job.self)
+		return err ? err : owner_record(ino, &(struct owner){ .volume = volume, .vacant = OWNER_STALE });
+	/* Home gets the chunks that are kept from stale volumes, so it is never stale itself. */
+	sync_before_evicting(ino);
+	return owner_vacate(&inode, volume);
 }
 
 static void disown_all(struct file *file, const struct owners *owners)

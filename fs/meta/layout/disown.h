@@ -2,8 +2,8 @@
  * Lets a file that the backing directory holds be changed while a node that has cached some of it is lost.
  *
  * That node cannot be fenced, and may return with its object. So its chunks go back to the backing directory only if
- * every node that has the file open has dropped its map, and the volume is OWNER_STALE until its object has been cut.
- * Such a volume gets no chunk of the file.
+ * every node that has the file open has dropped its map and its grants, as one does whose session has lapsed. The
+ * volume is then OWNER_STALE until its object has been cut, and meanwhile gets no chunk of the file.
  */
 #ifndef STAGEFS_META_LAYOUT_DISOWN_H
 #define STAGEFS_META_LAYOUT_DISOWN_H

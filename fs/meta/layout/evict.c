@@ -37,14 +37,6 @@ static int fence(struct file *file, struct inode *inode, struct extent range, st
 	return err;
 }
 
-/* The record never says that the object is longer than it is, nor that one with data is vacant. */
-static int vacate(const struct inode *inode, uint32_t volume)
-{
-	const int err = owner_record(inode->attr.ino, &(struct owner){ .volume = volume });
-
-	return err ? err : owner_empty(inode, volume);
-}
-
 static int evict_range(struct file *file, struct extent range)
 {
 	const struct extent all = { .end = FILE_MAX_CHUNKS, .volume = range.volume };
@@ -60,7 +52,7 @@ static int evict_range(struct file *file, struct extent range)
 	crash_point("evict-mapped");
 	sync_before_evicting(file->ino);
 	if (!object.granted && list_empty(&file->loads) && chunkmap_find_own(&inode, all, &own) == -ENOENT)
-		return vacate(&inode, range.volume);
+		return owner_vacate(&inode, range.volume);
 	return volume_ask(range.volume, range_of(&inode, range, OBJECT_PUNCH), NULL);
 }
 

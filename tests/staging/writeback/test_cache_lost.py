@@ -1,14 +1,19 @@
 """--backing when the node that has cached a file is lost, and what a lost job has left in the directory."""
 
-import errno
 import os
+from contextlib import suppress
 
 import pytest
+from harness.agent import Agent
 from harness.backing import flush
 from harness.faults import SHORT, once_back, resume
+from harness.files import error_of
+from harness.host import wait_until
+from harness.preload import LIBRARY
+from harness.second_copy import COPIES
 from harness.staging import kill
 
-from harness import signals
+from harness import lost_node, signals
 
 MIB = 1 << 20
 DATA = os.urandom(3 * MIB + 5)
@@ -24,6 +29,7 @@ def cached_on_node_2(start_job, home, *names):
     return job
 
 
+@pytest.mark.medium
 def test_files_are_read_and_changed_without_the_node_and_its_old_bytes_never_return(start_job, home, scratch):
     job = cached_on_node_2(start_job, home, "read", "patched", "replaced", "appended")
     here, back = job.mounts[0], job.mounts[2]
@@ -56,17 +62,55 @@ def test_files_are_read_and_changed_without_the_node_and_its_old_bytes_never_ret
         assert {name: (top / name).read_bytes() for name in expected} == expected
 
 
-def test_a_changed_file_is_not_read_from_the_directory_nor_is_one_changed_under_a_silent_reader(start_job, home):
+@pytest.mark.medium
+def test_a_silent_node_holds_up_no_change_and_its_readers_see_it(start_job, home, cleanup):
     job = cached_on_node_2(start_job, home, "changed", "held")
-    with open(job.mounts[2] / "changed", "r+b", buffering=0) as changed, open(job.mounts[2] / "held", "r+b") as held:
+    lost_node.settle(job)
+    readers = [Agent(env={**os.environ, "LD_PRELOAD": library}) for library in ("", str(LIBRARY))]
+    for reader in readers:
+        cleanup.callback(reader.kill)
+        assert reader.do("fd = os.open(path, os.O_RDWR)\nos.pread(fd, 3, 0)",
+                         path=str(job.mounts[2] / "held")) == DATA[:3]
+    with open(job.mounts[2] / "changed", "r+b", buffering=0) as changed:
         changed.write(b"new")
         with signals.stopped(job.pids[2]):
             assert (job.mounts[1] / "held").read_bytes() == DATA
-            for action in (job.mounts[1] / "changed").read_bytes, lambda: os.truncate(job.mounts[1] / "held", 0):
-                with pytest.raises(OSError) as caught:
-                    action()
-                assert caught.value.errno == errno.EIO
-        assert once_back(os.pread, held.fileno(), MIB, 0) == DATA[:MIB]
+            assert error_of((job.mounts[1] / "changed").read_bytes) == "EIO"
+            with open(job.mounts[1] / "held", "r+b") as held:
+                held.write(b"new")
+            for reader in readers:
+                reader.begin("os.pread(fd, 3, 0)")
+                assert reader.is_waiting()
+        for reader in readers:
+            with suppress(OSError):
+                assert reader.finish() == b"new"
+            assert once_back(reader.do, "os.pread(fd, 4, 0)") == b"new" + DATA[3:4]
+
+
+@pytest.mark.medium
+def test_what_someone_else_has_changed_is_read_without_the_node(start_job, home):
+    job = cached_on_node_2(start_job, home, "file")
+    lost_node.settle(job)
+    kill(job, 2)
+    (home / "file").write_bytes(b"new")
+    wait_until(lambda: once_back((job.mounts[0] / "file").read_bytes) == b"new", "the change shows")
+
+
+@pytest.mark.medium
+def test_a_rebuilt_home_writes_anew_what_it_had_cached_itself(start_job, home):
+    (home / "replaced").write_bytes(DATA)
+    (home / "extended").write_bytes(DATA)
+    job = start_job(3, "--backing", home, *COPIES, *SHORT)
+    top = job.mounts[0]
+    assert (top / "replaced").read_bytes() == (top / "extended").read_bytes() == DATA
+    lost_node.settle(job)
+    lost_node.lose(job, 0)
+    lost_node.rebuild(job)
+    once_back((top / "replaced").write_bytes, b"short")
+    with open(top / "extended", "r+b") as file:
+        os.pwrite(file.fileno(), b"far", 5 * MIB + 9)
+    assert (top / "replaced").read_bytes() == b"short"
+    assert (top / "extended").read_bytes() == DATA.ljust(5 * MIB + 9, b"\0") + b"far"
 
 
 def test_another_jobs_temporary_files_are_named_and_left_alone(start_job, home):
