@@ -10,9 +10,9 @@
 #include "fs/base/clock.h"
 #include "fs/cluster/options.h"
 #include "fs/loop/loop.h"
+#include "fs/net/gate.h"
 
 #define CALLS_AT_ONCE 256
-#define HURRIED_NS (3 * NS_PER_S)
 #define WATCH_EVERY_NS MIN(job.timeout_ns / 50, NS_PER_S)
 
 struct relayed_reply {
@@ -66,8 +66,11 @@ static int call_directly(void *arg, size_t i)
 	/* Only the pages that the reply fills take memory. */
 	rpc.rep = xmalloc(rep_len + rpc.out_cap);
 	rpc.out = (char *)rpc.rep + rep_len;
-	if (tree->broadcast->hurried)
-		timer_set(&timeout.timer, awake_ns() + HURRIED_NS, give_up);
+	if (tree->broadcast->patience_ms) {
+		/* Our own wait must not count against the node. */
+		gate_pass();
+		timer_set(&timeout.timer, awake_ns() + tree->broadcast->patience_ms * NS_PER_MS, give_up);
+	}
 	result = rpc_call(timeout.node, call->op, &rpc);
 	timer_cancel(&timeout.timer);
 	node->lost = result < 0 && rpc.delivery != RPC_ANSWERED;
@@ -120,7 +123,7 @@ static int call_through(const struct broadcast_subtree *group, uint32_t relay)
 		.end = call->end,
 		.out_cap = (uint32_t)call->out_cap,
 		.leaves_first = call->leaves_first,
-		.hurried = group->broadcast->hurried,
+		.patience_ms = group->broadcast->patience_ms,
 	};
 	struct rpc rpc = { .req = &req, .in_len = count + op->req_len + call->in_len };
 	struct relay_watch watch = { .relay = relay, .end = call->end };
@@ -199,7 +202,7 @@ static int serve_broadcast(struct rpc *rpc)
 	    req->end > job.nr_nodes || req->out_cap > RPC_MAX_PAYLOAD || rpc->in_len < count + op->req_len)
 		return -EINVAL;
 	broadcast = broadcast_begin();
-	broadcast.hurried = req->hurried;
+	broadcast.patience_ms = req->patience_ms;
 	for (size_t i = 0; i < count; i++)
 		broadcast.nodes[req->first + i].lost = in[i];
 	memcpy(fixed, in + count, op->req_len);

@@ -10,6 +10,8 @@
 
 #include "fs/net/rpc.h"
 
+#define BROADCAST_HURRIED_MS 3000
+
 struct broadcast_node {
 	bool lost;   /* a call to it was not answered, so it gets no more */
 	int result;  /* of the last call */
@@ -20,7 +22,7 @@ struct broadcast_node {
 /* A series of calls. */
 struct broadcast {
 	struct broadcast_node *nodes;
-	bool hurried; /* for calls that are answered at once: a node that takes a few seconds is given up */
+	uint32_t patience_ms; /* for calls that are answered at once; unless 0, a node that takes longer is given up */
 };
 
 struct broadcast_call {

@@ -58,7 +58,7 @@ struct hello_req {
 /* Asks a node to pass a call on to the nodes from `first` to before `end`: see broadcast.h. */
 struct broadcast_req {
 	uint32_t op, first, end, out_cap;
-	uint32_t leaves_first, hurried;
+	uint32_t leaves_first, patience_ms;
 };
 
 #define NET_OPS(X)                                                          \

@@ -274,7 +274,7 @@ static int serve_anywhere(struct control_call *call, json_t *args, json_t *reply
 	bool any = false;
 
 	(void)call;
-	group.net.hurried = json_get_bool(args, "outsiders");
+	group.net.patience_ms = json_get_bool(args, "outsiders") ? BROADCAST_HURRIED_MS : 0;
 	control_ask_all(&group, "namespace", args);
 	for (uint32_t n = 0; n < job.nr_nodes; n++) {
 		json_t *outsider = json_object_get(group.replies[n], "outsider");

@@ -106,12 +106,17 @@ void unread_init(void);
 /* What was staged in and never read: "files", "bytes" and the "largest". A JSON null if a node does not answer. */
 json_t *unread_gather(void);
 void ranks_init(void);
-void watch_init(void);
 void stop_init(void);
+
+/* watch.c */
+struct control_group;
+void watch_init(void);
+/* For a request that may have "patience_ns". The caller passes that on, and each node calls watch_partner(). */
+struct control_group watch_group_begin(const json_t *args);
+void watch_partner(const json_t *args);
 
 /* backing.c. Without --backing, all but the last do nothing. */
 struct control_call;
-struct control_group;
 /* Sets job.backing_path, once job.mount_path is set. */
 int node_find_backing(struct reason *why);
 /* Before rpc_start(), and after it: whether node 0 has the same directory. */

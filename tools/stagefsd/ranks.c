@@ -76,6 +76,7 @@ static int serve_ranks(struct control_call *call, json_t *args, json_t *reply)
 static int serve_stopping_here(struct control_call *call, json_t *args, json_t *reply)
 {
 	(void)call, (void)reply;
+	watch_partner(args);
 	command_state = json_get_bool(args, "ended_well") ? COMMAND_ENDED_WELL : COMMAND_STOPS;
 	if (json_get_bool(args, "again")) {
 		command_state = COMMAND_RUNS;
@@ -86,10 +87,9 @@ static int serve_stopping_here(struct control_call *call, json_t *args, json_t *
 
 static int serve_stopping(struct control_call *call, json_t *args, json_t *reply)
 {
-	struct control_group group = control_group_begin();
+	struct control_group group = watch_group_begin(args);
 
 	(void)call, (void)reply;
-	group.net.hurried = true;
 	control_ask_all(&group, "stopping-here", args);
 	control_group_end(&group);
 	return 0;

@@ -401,16 +401,16 @@ static int serve_down(struct control_call *call, json_t *args, json_t *reply)
 	struct control_group group = control_group_begin();
 	int err = 0;
 
-	group.net.hurried = json_get_bool(args, "force");
+	group.net.patience_ms = json_get_bool(args, "force") ? BROADCAST_HURRIED_MS : 0;
 	/* A stand-in is of use only to write back, or to tell whether the stores may go. */
-	if (!group.net.hurried &&
+	if (!group.net.patience_ms &&
 	    (job.backing_path || !(json_get_bool(args, "keep") || json_get_bool(args, "discard"))))
 		stand_ins_start();
-	if (group.net.hurried)
+	if (group.net.patience_ms)
 		control_ask_all(&group, "hello", NULL);
 	else if ((err = await_transfers(call, &group)) == 0)
 		err = check_idle(call, &group);
-	group.net.hurried = false;
+	group.net.patience_ms = 0;
 	if (!err)
 		err = claim(call, &group, leader);
 	if (!err) {

@@ -93,7 +93,7 @@ def test_athena_loses_a_node_in_a_checkpoint_and_ends_on_a_spare_as_if_undisturb
 
 def test_a_job_that_slurm_ends_for_a_failed_node_saves_its_files_within_kill_wait(make_site):
     """Neither the timeout nor the grace would be over by then."""
-    site = make_site("slurm", "KillWait=15")
+    site = make_site("slurm", "KillWait=10")
     case = site.home / "case"
     job = site.submit(f"""export TMPDIR={site.cluster.disk}
         exec stagectl run --timeout 5m --grace 5m --mount /tmp/bb --chdir /tmp/bb --out /tmp/bb {case} -- bash -c '
@@ -103,8 +103,8 @@ def test_a_job_that_slurm_ends_for_a_failed_node_saves_its_files_within_kill_wai
     job.await_output("ready")
     lose(site, "n2")
     tell_slurm(site, "n2")
-    job.await_output("closed.1")
-    wait_until((case / "open").exists, "the file that was open has been saved")
+    job.await_output("never staged out")
+    assert "closed.1" in job.output()
     assert {path.name: path.read_text() for path in case.glob("[co]*")} == {
         "closed.0": "n1\n", "closed.2": "n3\n", "open": "begun\n"}
     assert job.show()["JobState"] in ("NODE_FAIL", "COMPLETING") and "node 1 (n2) is lost" in job.output()

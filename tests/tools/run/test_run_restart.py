@@ -1,15 +1,18 @@
 """`stagectl run` notices a lost node, stops the command, and with --spares or --restarts starts it again."""
 
 import os
+from subprocess import PIPE
 
 import pytest
 
 from harness import leftovers
 from harness.host import HERE, stagectl
+from harness.runs import write_script
 
 # Arguments: the signal, and the node whose daemon gets it.
 HIT = f"""hit() {{
     pid=$({HERE.programs['stagectl']} status $STAGEFS_MOUNT | awk -v node=$2 '$1 == node {{print $4}}'); kill -$1 $pid
+    while [ $1 = STOP ] && grep -h ^State /proc/$pid/task/*/status | grep -qv stopped; do sleep 0.01; done
 }}
 """
 
@@ -20,8 +23,8 @@ def run(scratch, cleanup):
     (scratch / "store").mkdir()
     cleanup.callback(stagectl, "down", scratch / "m0", "--force", "--discard", status=None)
 
-    def run(script, *options, nodes=("--nodes", 3), status=0):
-        done = stagectl("run", *nodes, "--mount", scratch / "m{node}", "--store", scratch / "store", "--timeout", "2s",
+    def run(script, *options, nodes=("--nodes", 3), timeout=2, status=0):
+        done = stagectl("run", *nodes, "--mount", scratch / "m{node}", "--store", "store", "--timeout", timeout,
                         "--out", scratch / "m0", scratch / "out", *options, "--", "bash", "-c", HIT + script,
                         cwd=scratch, status=status)
         assert not leftovers.mounts(scratch)
@@ -45,6 +48,50 @@ def test_a_node_that_is_back_in_time_stops_nothing(run, scratch):
                              "--timeout", "2s", "--grace", "10m", "--", "bash", "-c", HIT + script, cwd=scratch,
                              stderr=said)
     assert process.wait(60) == 3, (scratch / "said").read_text()
+
+
+@pytest.mark.slow
+def test_a_node_that_is_busy_while_the_command_is_stopped_is_waited_for(run, scratch):
+    script = """trap 'echo last >m2/a; exit 3' TERM; hit STOP 2
+        (env -i sh -c "kill -USR1 $PPID; sleep 3.5; kill -CONT $pid" &)
+        sleep 1000 & wait"""
+    assert "is lost" not in run(script, timeout=600, status=3).stderr
+    assert (scratch / "out/a").read_text() == "last\n"
+
+
+@pytest.mark.slow
+def test_sigterm_waits_out_no_timeout_while_a_node_waits_for_its_silent_partner(run, scratch):
+    """That is node 0, whose daemon `run` asks. Node 2 is still connecting to the lost one when its stand-in starts."""
+    script = """mkdir m0/d m0/own; echo kept >m1/d/a; stat -f m1; hit STOP 1
+        mkdir m0/own/waits &
+        until grep -q request_wait_answer /proc/$!/wchan; do sleep 0.01; done
+        kill -TERM $PPID; sleep 1000"""
+    run(script, "--copies", 2, timeout=600, status=125)
+    assert (scratch / "out/d/a").read_text() == "kept\n"
+
+
+@pytest.mark.medium
+def test_ranks_that_had_no_daemon_are_killed_before_the_next_turn(make_cluster, scratch, cleanup):
+    """As on a real cluster, the second host has processes of its own, and the first cannot see the rank there."""
+    cluster = make_cluster(2)
+    holder = cluster.nodes[1].start("unshare", "--pid", "--mount-proc", "--kill-child", "sh", "-c", "echo; read -r x",
+                                    stdin=PIPE, stdout=PIPE)
+    cleanup.callback(holder.communicate)
+    holder.stdout.readline()
+    enter = f"nsenter -t{holder.pid} -m -n -u --pid=/proc/{holder.pid}/ns/pid_for_children"
+    launcher = write_script(scratch / "rsh", f'#!/bin/sh\n[ $1 = n1 ] || enter="{enter}"\nshift\nexec $enter "$@"\n')
+    script = f"""cd {scratch}
+        [ $STAGEFS_RESTART = 1 ] && exec flock -n lock true
+        {enter} flock -F {scratch}/lock sleep 1000 &>/dev/null &
+        while flock -n lock true; do sleep 0.01; done
+        mount -t tmpfs none /proc/$(cat /proc/$!/task/$!/children)
+        kill -KILL $!
+        pid=$({HERE.programs['stagectl']} status $STAGEFS_MOUNT | awk '$1 == 1 {{print $4}}')
+        {enter} sh -c "kill -KILL $pid"
+        exit 1"""
+    cluster.nodes[0].stagectl("run", "--hosts", "n1,n2", "--launcher", f"{launcher} {{host}}", "--copies", 1,
+                              "--restarts", 1, "--mount", cluster.disk / "bb", "--store", cluster.disk, "--",
+                              "bash", "-c", script)
 
 
 def test_restarts_are_counted_and_only_for_a_lost_node(run, scratch):

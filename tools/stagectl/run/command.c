@@ -22,6 +22,9 @@
 #define FIRST_POLL_NS (10 * NS_PER_MS)
 #define LAST_POLL_NS NS_PER_S
 #define CAUSE_LOSS (-1)
+/* A silent node is waited for during one part in so many of the time that is left, and at least so long. */
+#define PATIENCE_SHARE 4
+#define LEAST_PATIENCE_NS (2 * NS_PER_S)
 
 static struct command_turn {
 	const struct run_plan *plan;
@@ -142,15 +145,29 @@ static struct ranks_count signal_ranks(int signal, bool everyone)
 	return count;
 }
 
+/* To give a node up fails the calls that wait for it, and it may only be busy. `cause` is as for full_grace_ns(). */
+static int64_t patience_ns(int cause)
+{
+	int64_t left_ns = command.limit.end_ns == NEVER ? NEVER : time_left_ns(command.limit.end_ns);
+
+	if (cause == SIGTERM && command.kill_wait_ns == NEVER)
+		return HURRIED_NS;
+	/* Slurm's SIGTERM may come at the very limit. */
+	if (cause == SIGTERM)
+		left_ns = command.kill_wait_ns;
+	return MAX(left_ns / PATIENCE_SHARE, LEAST_PATIENCE_NS);
+}
+
 /* Files that are closed once a stop has "begun" count as partial, unless the command has then "ended_well". */
-static void tell_of_stop(const char *news)
+static void tell_of_stop(const char *news, int64_t patience_ns)
 {
 	struct job_handle *handle;
 	json_t *reply = NULL;
 	struct reason why;
 
 	if (!command.job_unreachable && !job_find(command.plan->mount, &handle, &why))
-		job_request(handle, "stopping", json_pack("{s:b}", news, true), &reply, &why);
+		job_request(handle, "stopping",
+			    json_pack("{s:b, s:I}", news, true, "patience_ns", (json_int_t)patience_ns), &reply, &why);
 	json_decref(reply);
 }
 
@@ -205,16 +222,18 @@ static bool await_all(int64_t deadline_ns)
 	}
 }
 
-static void stop(int cause)
+static void end_ranks(int cause)
 {
-	const int64_t began_ns = awake_ns();
 	const int signal = command.plan->signal;
-	int64_t deadline_ns;
+	int64_t began_ns = awake_ns(), deadline_ns;
 
 	command.outcome.stopped = true;
 	command.interrupted = cause == SIGINT;
-	tell_of_stop("begun");
-	loss_look_now(true);
+	tell_of_stop("begun", patience_ns(cause));
+	loss_look_now(patience_ns(cause));
+	/* Only after SIGTERM is there no time to make up for that wait. */
+	if (cause != SIGTERM)
+		began_ns = awake_ns();
 	if (cause == SIGTERM || cause == CAUSE_LOSS)
 		every_hurry();
 	deadline_ns = began_ns + grace_ns(cause);
@@ -239,6 +258,14 @@ static void stop(int cause)
 	warning("some of the command's processes cannot be killed; staging out all the same");
 	if (command.pid)
 		command.outcome.status = EXIT_SIGNAL_BASE + SIGKILL;
+}
+
+/* A node may come back during the grace, and then needs no spare. */
+static void stop(int cause)
+{
+	end_ranks(cause);
+	if (loss_count())
+		loss_look_now(patience_ns(cause));
 }
 
 /* Returns when the command is to be stopped for the nodes that are lost now. `until_ns` is the last answer. */
@@ -288,9 +315,12 @@ static void clear_up(void)
 	const bool had_lost = loss_count();
 
 	loss_begin_last_look();
-	while (loss_is_looking())
-		if (next_signal(NEVER) == SIGTERM)
-			loss_look_now(true);
+	while (loss_is_looking()) {
+		const int signal = next_signal(command.limit.stop_ns);
+
+		if (signal == SIGTERM || !signal)
+			loss_look_now(patience_ns(signal));
+	}
 	command.outcome.cut_short = (had_lost || loss_count()) && command.outcome.status;
 	if (await_all(awake_ns() + SETTLE_NS))
 		return;
@@ -298,15 +328,26 @@ static void clear_up(void)
 	stop(SIGTERM);
 }
 
+/* Ranks on a node that had no daemon, or was stopped, have missed our signals. Returns whether the run may go on. */
+static bool end_last_turn(void)
+{
+	command.job_unreachable = false;
+	if (signal_ranks(SIGKILL, true).running && !await_all(awake_ns() + SETTLE_NS))
+		warning("some processes of the command's last turn cannot be killed; starting it again all the same");
+	return !command.outcome.is_last;
+}
+
 struct outcome command_run(const struct run_plan *plan, struct time_limit limit, unsigned int restart)
 {
 	const int64_t kill_wait_ns = restart ? command.kill_wait_ns : limit_kill_wait_ns();
 
+	if (restart && !end_last_turn())
+		return (struct outcome){ .started = false };
 	command =
 		(struct command_turn){ .plan = plan, .limit = limit, .kill_wait_ns = kill_wait_ns, .restart = restart };
 	command.outcome.status = EXIT_RUN_FAILED;
 	if (restart)
-		tell_of_stop("again");
+		tell_of_stop("again", NEVER);
 	command.outcome.started = sodium_init() >= 0 && start();
 	if (command.outcome.started) {
 		loss_watch(plan->mount);
@@ -314,7 +355,7 @@ struct outcome command_run(const struct run_plan *plan, struct time_limit limit,
 			clear_up();
 	}
 	if (command.outcome.stopped && !command.outcome.status && !command.outcome.cut_short)
-		tell_of_stop("ended_well");
+		tell_of_stop("ended_well", NEVER);
 	while (!command.outcome.started && !has_ended())
 		child_next_signal(NEVER);
 	return command.outcome;

@@ -23,7 +23,7 @@ static struct {
 } loss;
 
 /* If no daemon answers, all are lost. NULL if nobody can say. */
-static json_t *ask(const char *mount, json_t *known, bool hurried)
+static json_t *ask(const char *mount, json_t *known, int64_t patience_ns)
 {
 	json_t *reply = NULL, *lost;
 	struct job_handle *handle;
@@ -33,8 +33,9 @@ static json_t *ask(const char *mount, json_t *known, bool hurried)
 	if (job_find(mount, &handle, &why) != 0)
 		return NULL;
 	for (int tries = 0; err == -EHOSTDOWN && tries < MAX_TRIES; tries++)
-		err = job_request(handle, "watch", json_pack("{s:O*, s:b}", "known", known, "hurried", hurried), &reply,
-				  &why);
+		err = job_request(handle, "watch",
+				  json_pack("{s:O*, s:I}", "known", known, "patience_ns", (json_int_t)patience_ns),
+				  &reply, &why);
 	lost = handle->unreachable ? json_array() : json_incref(json_object_get(reply, "lost"));
 	for (size_t n = 0; handle->unreachable && n < json_array_size(json_object_get(handle->record, "nodes")); n++)
 		json_array_append_new(lost, json_integer((json_int_t)n));
@@ -49,7 +50,7 @@ static int run_step(int argc, char **argv)
 	if (argc < 1)
 		return usage_error("this is a step of 'stagectl run'");
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
-	lost = ask(argv[0], known, false);
+	lost = ask(argv[0], known, NEVER);
 	if (lost)
 		json_print(stdout, lost);
 	json_decref(known);
@@ -159,10 +160,10 @@ bool loss_is_looking(void)
 	return loss.step;
 }
 
-void loss_look_now(bool hurried)
+void loss_look_now(int64_t patience_ns)
 {
 	end_step();
-	take(ask(loss.mount, NULL, hurried));
+	take(ask(loss.mount, NULL, patience_ns));
 }
 
 void loss_start_stand_ins(void)

@@ -258,7 +258,7 @@ static bool restore_nodes(void)
 			sleep(1);
 		bring_up(true);
 		hosts_learn(run.plan->mount);
-		loss_look_now(run.given_up);
+		loss_look_now(run.given_up ? HURRIED_NS : NEVER);
 	}
 	return may_start();
 }

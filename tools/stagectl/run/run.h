@@ -10,6 +10,8 @@
 #define EXIT_SIGNAL_BASE 128
 #define NEVER INT64_MAX
 #define NOT_GIVEN (-1)
+/* How long a silent node is waited for when we may be killed at any moment. */
+#define HURRIED_NS (3 * NS_PER_S)
 
 /* options.c: the command line. */
 
@@ -154,8 +156,8 @@ void loss_heed(void);
 /* Has all nodes asked once more, which may take the job's timeout. */
 void loss_begin_last_look(void);
 bool loss_is_looking(void);
-/* The same, and waits. In a hurry, a node that takes a few seconds is lost. */
-void loss_look_now(bool hurried);
+/* The same, and waits. A node that is silent for `patience_ns` is lost, even if its timeout is not over. */
+void loss_look_now(int64_t patience_ns);
 /* Has second copies serve for the lost nodes. `out` would do that only after its patterns had been matched. */
 void loss_start_stand_ins(void);
 size_t loss_count(void);

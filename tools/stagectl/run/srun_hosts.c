@@ -20,7 +20,7 @@ static const char *value_of(char *const *words, char letter, const char *name)
 	for (; *words; words++) {
 		const char *word = *words;
 
-		if (word[0] == '-' && word[1] == letter)
+		if (letter && word[0] == '-' && word[1] == letter)
 			value = word[2] ? word + 2 : words[1];
 		else if (strncmp(word, name, len) == 0 && (!word[len] || word[len] == '='))
 			value = word[len] ? word + len + 1 : words[1];
@@ -76,18 +76,21 @@ static int take_seat(size_t host, unsigned int row)
 	return fd < 0 ? fd : fcntl(fd, F_SETFD, 0);
 }
 
-/* With --exclude, srun would put every small step on the first hosts. These get the ones that have fewest steps. */
-static void add_choice(struct word_list *words, uint64_t wanted)
+/*
+ * With --exclude, srun would put every small step on the first hosts. These get the ones that have fewest steps.
+ * Returns whether the step is the first on its hosts; the others count as having one host in common.
+ */
+static bool add_choice(struct word_list *words, uint64_t wanted)
 {
 	const char *list = getenv(HOSTS_VARIABLE);
 	struct host_list used = { 0 };
 	struct word_list chosen = { 0 };
 	struct reason why;
-	bool *is_chosen;
+	bool *is_chosen, is_first = true;
 	int err = 0;
 
 	if (!list || !wanted || wanted > MOST_SEATS || hosts_parse(list, &used, &why) != 0)
-		return;
+		return !take_seat(SIZE_MAX, 0);
 	is_chosen = xcalloc(used.count, sizeof(*is_chosen));
 	for (size_t i = 0; wanted < used.count && chosen.count < wanted && (!err || err == -EADDRINUSE); i++) {
 		const size_t host = i % used.count;
@@ -95,6 +98,7 @@ static void add_choice(struct word_list *words, uint64_t wanted)
 		if (is_chosen[host] || (err = take_seat(host, (unsigned int)(i / used.count))))
 			continue;
 		is_chosen[host] = true;
+		is_first &= i < used.count;
 		word_add(&chosen, used.names[host]);
 	}
 	if (chosen.count == wanted) {
@@ -102,15 +106,18 @@ static void add_choice(struct word_list *words, uint64_t wanted)
 
 		word_add_option(words, "nodelist", names);
 		free(names);
+	} else {
+		is_first = !take_seat(SIZE_MAX, 0);
 	}
 	word_list_clear(&chosen);
 	free(is_chosen);
 	hosts_free(&used);
+	return is_first;
 }
 
 /*
  * A step that has lost a host keeps its CPUs on the others until Slurm has noticed, which takes minutes. But steps that
- * ask for a share of their own are meant to wait for each other.
+ * ask for a share of their own, or that come while another has their hosts, are meant to wait for each other.
  */
 static bool is_to_overlap(char *const *words)
 {
@@ -126,13 +133,12 @@ bool srun_hosts_add(struct word_list *words, size_t first)
 
 	if (!unused || !getenv("SLURM_JOB_ID"))
 		return false;
-	if (is_to_overlap(words->words + first)) {
+	if (add_choice(words, hosts_wanted(words->words + first)) && is_to_overlap(words->words + first)) {
 		word_add(words, "--overlap");
 		/* Else Slurm 22.05 still counts the old step's memory, and refuses. */
-		if (!has_word(words->words + first, "--mem=") && !has_word(words->words + first, "--mem-per-gpu"))
+		if (!value_of(words->words + first, 0, "--mem") && !has_word(words->words + first, "--mem-per-gpu"))
 			word_add(words, "--mem=0");
 	}
-	add_choice(words, hosts_wanted(words->words + first));
 	add_exclude(words, unused, value_of(words->words + first, 'x', "--exclude"));
 	return true;
 }
