@@ -155,25 +155,37 @@ ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offse
 	return open_file_read(handle->file, handle->from_kernel, buffer, len, offset);
 }
 
+int vfs_find_gap(struct handle *handle, uint64_t offset, uint64_t end, struct gap *gap)
+{
+	gap->first = offset;
+	for (int remaps = 0; gap->first < end;) {
+		struct object_rep found = { .value = FILE_MAX_BYTES };
+		struct located_range piece;
+		int err = locate(handle->file, gap->first, FILE_MAX_BYTES - gap->first, &piece);
+
+		if (err)
+			return err;
+		piece.req.action = OBJECT_SEEK_GAP;
+		if (piece.node < job.nr_nodes)
+			err = piece_call(handle->file, &piece, OP_OBJECT, &(struct rpc){ .rep = &found });
+		if (err && (err != -ESTALE || ++remaps > MAX_REMAPS))
+			return err;
+		if (!err && found.value < MIN(end, gap->first + piece.req.len)) {
+			*gap = (struct gap){ MAX(found.value, gap->first), MAX(found.gap_end, gap->first + 1) };
+			return 0;
+		}
+		gap->first = err ? gap->first : MIN(end, gap->first + piece.req.len);
+	}
+	return -ENXIO;
+}
+
 size_t vfs_readable(struct handle *handle, uint64_t offset, size_t len)
 {
-	struct located_range piece;
+	struct gap gap = { offset, offset };
 
-	len = MIN(len, FILE_MAX_BYTES - MIN(offset, FILE_MAX_BYTES));
-	for (size_t done = 0; done < len && job_is_mirrored(); done += piece.req.len) {
-		struct object_rep gap = { 0 };
-
-		if (locate(handle->file, offset + done, len - done, &piece))
-			return 0;
-		piece.req.action = OBJECT_SEEK_GAP;
-		if (piece.node >= job.nr_nodes)
-			continue;
-		if (piece_call(handle->file, &piece, OP_OBJECT, &(struct rpc){ .rep = &gap }))
-			return done;
-		if (gap.value < piece.req.offset + piece.req.len)
-			return MAX(gap.value, offset) - offset;
-	}
-	return job_is_mirrored() ? len : 0;
+	if (job_is_mirrored() && offset < FILE_MAX_BYTES)
+		vfs_find_gap(handle, offset, offset + MIN(len, FILE_MAX_BYTES - offset), &gap);
+	return gap.first - offset;
 }
 
 static int seek_in_backing(const struct located_range *piece, int whence, uint64_t *found)

@@ -106,7 +106,17 @@ int vfs_close(struct handle *handle);
 ssize_t vfs_read(struct handle *handle, void *buffer, size_t len, uint64_t offset);
 ssize_t vfs_write(struct handle *handle, const void *buffer, size_t len, uint64_t offset);
 
-/* After a read has failed with EIO: how many of those bytes come before the first that was lost with a node. */
+/* Bytes that were lost with a node. */
+struct gap {
+	uint64_t first, end;
+};
+
+/*
+ * The first gap from `offset` to before `end`, which it may pass; -ENXIO if there is none. After another error,
+ * `gap->first` is how far the search has come.
+ */
+int vfs_find_gap(struct handle *handle, uint64_t offset, uint64_t end, struct gap *gap);
+/* After a read has failed with EIO: how many of those bytes come before the first gap. */
 size_t vfs_readable(struct handle *handle, uint64_t offset, size_t len);
 
 /* The whole content of a new file, which `handle` has open for writing unless `len` is 0. */

@@ -402,7 +402,8 @@ struct object_rep {
 	uint32_t granted; /* a process holds a grant (fs/proto/grant.h), so the object keeps its chunks through a cut */
 	uint32_t hides_writes; /* OBJECT_PIN: a write through a mapping may leave written_ns alone, as on tmpfs */
 	uint64_t second_bytes; /* OBJECT_HELD: how many of those its partner holds too */
-	uint64_t first_lost;   /* with `has_gaps`: see fs/storage/gaps.h */
+	uint64_t gap_end;      /* OBJECT_SEEK_GAP: where that gap ends, within the range */
+	uint64_t lost_from;    /* with `has_lost_end`: see fs/storage/gaps.h */
 	uint32_t has_gaps, has_lost_end;
 };
 

@@ -113,7 +113,7 @@ void gaps_describe(uint64_t ino, uint32_t disk, struct object_rep *rep)
 		return;
 	rep->has_gaps = true;
 	rep->has_lost_end = gaps_hide_end(ino, disk);
-	rep->first_lost = gaps->bytes.runs[0].first;
+	rep->lost_from = gaps->bytes.runs[gaps->bytes.count - 1].first;
 }
 
 int gaps_fill(uint64_t ino, uint32_t disk, struct span range)

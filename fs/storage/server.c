@@ -411,9 +411,13 @@ static int look(struct object *object, const struct object_req *req, struct obje
 {
 	int err = object_stat(object, rep);
 
-	if (req->action == OBJECT_SEEK_GAP)
-		rep->value = gaps_find(object->ino, object->disk, (struct span){ req->offset, req->offset + req->len })
-				     .first;
+	if (req->action == OBJECT_SEEK_GAP) {
+		const struct span gap =
+			gaps_find(object->ino, object->disk, (struct span){ req->offset, req->offset + req->len });
+
+		rep->value = gap.first;
+		rep->gap_end = gap.end;
+	}
 	if (err || req->action == OBJECT_STAT || req->action == OBJECT_SEEK_GAP)
 		return err;
 	if (req->action == OBJECT_HELD)

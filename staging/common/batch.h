@@ -25,14 +25,15 @@ enum {
 	E_TOO_DEEP,
 	E_WORKER, /* the worker process died, or did not start */
 	E_NO_SPACE_IN_JOB,
-	E_LOST,	     /* some of it is on a node that does not answer */
-	E_LOST_DIR,  /* the same of a directory */
-	E_LOST_WAY,  /* the same of a directory on the way to it */
-	E_NEWER,     /* the target of a stage-out that was held up is later work */
-	E_UNDRAINED, /* write-back, which is to bring it there, fails */
-	E_PLANTED,   /* --dereference has met a link that path_follow() refuses */
-	E_TAMPERED,  /* someone has shortened or replaced a temporary file */
-	E_DONE_WITH, /* no failure: nothing more is to be done for the file */
+	E_LOST,	      /* some of it is on a node that does not answer */
+	E_LOST_DIR,   /* the same of a directory */
+	E_LOST_WAY,   /* the same of a directory on the way to it */
+	E_NEWER,      /* the target of a stage-out that was held up is later work */
+	E_UNDRAINED,  /* write-back, which is to bring it there, fails */
+	E_PLANTED,    /* --dereference has met a link that path_follow() refuses */
+	E_TAMPERED,   /* someone has shortened or replaced a temporary file */
+	E_DONE_WITH,  /* no failure: nothing more is to be done for the file */
+	E_INCOMPLETE, /* it has gaps: see staging/copy/remains.c */
 };
 
 /* What a file looked like at one moment. A mode of 0 says that there is none. */
@@ -87,6 +88,7 @@ enum {
 	ITEM_FROM_OUT = 1 << 23,     /* if it is current, then because it was staged out */
 	ITEM_EARLY = 1 << 24,	     /* the target is an early copy, as its pass has left it */
 	ITEM_SET_ASIDE = 1 << 25, /* what was at the target before any early copy lies under aside_name(), or is to */
+	ITEM_REMAINS = 1 << 26,	  /* the source's gaps count as holes, and it ends where a last one begins */
 	ITEM_PRIVATE =
 		1 << 28, /* its temporary file stays closed to others; who gives it its name gives it its permissions */
 	ITEM_HOLED = 1 << 29, /* the source may have holes, however much room it takes */

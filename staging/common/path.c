@@ -164,3 +164,10 @@ bool aside_name_is_own(uint32_t job_tag, const char *name)
 {
 	return aside_name_is_hidden(name) && strtoul(name + strlen(TEMP_PREFIX), NULL, 16) == job_tag;
 }
+
+char *name_with_number(const char *name, uint64_t number, const char *ending)
+{
+	int room = NAME_BYTES - (int)strlen(ending) - (int)strlen(".0123456789abcdef");
+
+	return xasprintf("%.*s.%" PRIx64 "%s", room, name, number, ending);
+}

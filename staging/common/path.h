@@ -12,6 +12,9 @@
 #define BACKUP_SUFFIX ".prev"
 /* Where a stage-out or a rescue puts what has lost its directory. */
 #define LOST_AND_FOUND "lost+found"
+/* In there, what is left of a file that is not whole. */
+#define INCOMPLETE_FOLDER "incomplete"
+#define INCOMPLETE_ENDING ".incomplete"
 /* How many names are tried for a conflict. */
 #define MOST_CONFLICT_MARKS 1000
 
@@ -45,6 +48,8 @@ bool temp_name_parse(const char *name, uint32_t *job_tag, uint64_t *name_hash);
 bool name_is_leftover(const char *name);
 /* NAME.prev. Returns false if that is too long. */
 bool backup_name(const char *name, struct name *backup);
+/* `name`, cut short if need be, with a dot, the number in hexadecimal and `ending`. The caller frees it. */
+char *name_with_number(const char *name, uint64_t number, const char *ending);
 /* Where the other version goes when both sides changed. `mark` is unique to the transfer. */
 struct name conflict_name(const char *name, uint32_t mark);
 /*

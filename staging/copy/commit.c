@@ -219,7 +219,10 @@ static void tell(struct mover *mover, const struct batch *batch, const struct it
 		note_warning(mover, batch, item,
 			     "is a link into the mount, so its copy leads nowhere after the job; make it relative, or "
 			     "give --dereference");
-	if (item->stamp[SOURCE].writers)
+	if (item->flags & ITEM_REMAINS)
+		note_warning(mover, batch, item, "is incomplete: what is left of it is saved as %s/%s",
+			     batch->dir[TARGET].path, item->name[TARGET]);
+	else if (item->stamp[SOURCE].writers)
 		note_warning(mover, batch, item, "is still open for writing: its copy may be incomplete%s",
 			     mover->options.remove ? ", so it was not removed" : "");
 	else if (item->stamp[SOURCE].torn)

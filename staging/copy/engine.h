@@ -7,6 +7,7 @@
  *   small.c     copies whole batches; large.c and piece.c split one file among nodes
  *   commit.c      flushes, renames, flushes again, records, and frees
  *   keep.c      says which of the replaced files are kept; fence.c spares another leader's work
+ *   remains.c   saves what is left of a file that has gaps
  *   links.c     makes the further names of hard-linked files
  *   inode_scan.c    finds what has lost its directory with a node; remove_temps.c clears up after that node
  *   phases.c    ends a transfer: what must wait until all nodes have copied
@@ -124,6 +125,12 @@ enum piece_step {
 void piece_init(void);
 /* Copies a piece, or compares it if the item is current. `old_nonce` names the copy that the target now is, or is 0. */
 struct piece_result piece_run(struct mover *mover, const struct batch *batch, uint64_t offset, uint64_t old_nonce);
+
+/* remains.c */
+
+/* Those items that have failed for a gap get -E_INCOMPLETE, and the rest of them is saved. The batch stays the
+ * caller's. */
+void remains_save(struct mover *mover, struct batch *batch);
 
 /* commit.c */
 

@@ -227,6 +227,42 @@ static int64_t seek(void *handle, uint64_t offset, int whence)
 	return vfs_seek(handle, offset, whence);
 }
 
+static int64_t seek_around_gaps(void *handle, uint64_t offset, int whence)
+{
+	for (;;) {
+		const int64_t found = vfs_seek(handle, offset, whence);
+		struct gap gap;
+		int err;
+
+		if (found < 0)
+			return found;
+		err = whence == SEEK_DATA ? vfs_find_gap(handle, found, found + 1, &gap)
+					  : vfs_find_gap(handle, offset, found, &gap);
+		if (err)
+			return err == -ENXIO ? found : err;
+		if (whence == SEEK_HOLE)
+			return (int64_t)gap.first;
+		offset = gap.end;
+	}
+}
+
+int mount_measure_remains(struct stamp *stamp)
+{
+	struct gap gap, last = { 0 };
+	struct handle *handle;
+	int err = vfs_open(FROM_DAEMON, stamp->ino, O_RDONLY, &handle);
+
+	if (err)
+		return err;
+	while (!(err = vfs_find_gap(handle, last.end, stamp->size, &gap)))
+		last = (struct gap){ gap.first == last.end ? last.first : gap.first, gap.end };
+	vfs_close(handle);
+	if (err != -ENXIO || !last.end)
+		return err == -ENXIO ? -E_CHANGED : err;
+	stamp->size = last.end >= stamp->size ? last.first : stamp->size;
+	return 0;
+}
+
 int mount_open(struct mount_task *task)
 {
 	struct request *request = task->request;
@@ -242,7 +278,9 @@ int mount_open(struct mount_task *task)
 	file = xcalloc(1, sizeof(*file));
 	file->handle = handle;
 	file->holes = (struct hole_finder){ .seek = seek, .file = handle };
-	if (request->end == SOURCE && !(task->batch->items[0].flags & ITEM_HOLED))
+	if (request->end == SOURCE && task->batch->items[0].flags & ITEM_REMAINS)
+		file->holes.seek = seek_around_gaps;
+	else if (request->end == SOURCE && !(task->batch->items[0].flags & ITEM_HOLED))
 		hole_finder_assume(&file->holes, &task->batch->items[0].stamp[SOURCE], BLOCK_BYTES);
 	request->handle = ++last_handle;
 	table_insert(&files, &file->link, request->handle, 0);
@@ -262,6 +300,24 @@ static int read_block(struct request *request, struct request_file *file, char *
 			err = got < 0 ? (int)got : -E_CHANGED;
 	}
 	return err;
+}
+
+/* A stand-in finds a wrong sum only when it reads, and has a new gap from then on. */
+static int read_around_gaps(struct request *request, struct request_file *file, char *buffer)
+{
+	for (;;) {
+		int err = read_block(request, file, buffer), found = -ENXIO;
+		struct gap gap;
+
+		for (uint32_t i = 0; err == -EIO && found && i < MIN(request->nr_segments, MOST_SEGMENTS - 1); i++) {
+			const uint64_t first = request->offset + request->segments[i].at;
+
+			found = vfs_find_gap(file->handle, first, first + request->segments[i].len, &gap);
+		}
+		if (found)
+			return err;
+		file->holes.data_end = 0;
+	}
 }
 
 /* The file is flushed once, when it is whole; until then the disk is only kept busy. */
@@ -287,7 +343,7 @@ int mount_block_request(struct request *request, char *buffer)
 		request->len = 0;
 		return request_find_segments(request, &file->holes);
 	case DO_READ_BLOCK:
-		return read_block(request, file, buffer);
+		return (file->holes.seek == seek ? read_block : read_around_gaps)(request, file, buffer);
 	case DO_WRITE_BLOCK:
 		return write_block(request, handle, buffer);
 	case DO_CLOSE:

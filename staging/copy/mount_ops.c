@@ -127,6 +127,8 @@ static int stat_item(struct mount_task *task, struct item *item)
 	*stamp = (struct stamp){ .ino = by_number ? stamp->ino : 0 };
 	if (!err)
 		err = mount_stamp(&found, stamp);
+	if (!err && task->request->end == SOURCE && item->flags & ITEM_REMAINS)
+		err = mount_measure_remains(stamp);
 	/* Of a file whose home is lost, its entry still tells the type. */
 	if (err == -EIO && !by_number && strcmp(name.text, ".") != 0 && !find_entry(task->dir, name.text, &entry))
 		stamp->mode = entry.type;

@@ -43,6 +43,8 @@ int mount_load_xattrs(struct mount_task *task, struct item *item);
 int mount_copy_attrs(struct mount_task *task, struct item *item);
 
 /* mount_data.c */
+/* Takes a gap at the end off the size. -E_CHANGED if the file has no gap. */
+int mount_measure_remains(struct stamp *stamp);
 int mount_read(struct mount_task *task, struct item *item);
 void mount_write(struct mount_task *task);
 int mount_verify(struct mount_task *task, struct item *item);

@@ -87,6 +87,8 @@ static const char *cause(int err)
 		return "The directory is on a node that does not answer";
 	case E_LOST_WAY:
 		return "A directory on the way to it is on a node that does not answer";
+	case E_INCOMPLETE:
+		return "It is incomplete: a part of it was lost with a node";
 	case E_NEWER:
 		return "The target was written after the command was given, and is left alone";
 	case E_UNDRAINED:
@@ -161,9 +163,6 @@ static void tell_failure(struct mover *mover, const struct batch *batch, const s
 	char *target = shortened(note_path(mover, batch, item, TARGET));
 	const char *why = cause(item->err == -E_LOST && S_ISDIR(item->stamp[SOURCE].mode) ? -E_LOST_DIR : item->err);
 
-	if (item->err == -EIO && job_is_mirrored() && !batch->dir[TARGET].in_mount &&
-	    (item->stamp[SOURCE].torn || item->stamp[SOURCE].writers))
-		why = "It is incomplete: it was being written, and a part of it cannot be read";
 	json_object_set_new(note, "cause", json_string(why));
 	json_object_set_new(note, "message",
 			    taken(xasprintf("%s: cannot stage %s %s to %s: %s (while %s)%s", job.nodes[job.self].host,

@@ -87,6 +87,7 @@ static void copy_large(struct mover *mover, struct batch *batch)
 		semaphore_down(&mover->drivers);
 		step = large_copy(mover, one);
 		semaphore_up(&mover->drivers);
+		remains_save(mover, one);
 		drop_failed(mover, one, step);
 		commit_add(mover, one);
 	}
@@ -144,6 +145,7 @@ static struct batch *copy_some(struct mover *mover, struct batch *batch)
 		copy_again(mover, changed, 0);
 	batch_merge(again, changed);
 	batch_merge(again, unread);
+	remains_save(mover, again);
 	drop_failed(mover, again, "reading");
 	if (again->count)
 		return again;

@@ -9,7 +9,6 @@
 /* A group of files needs room in the target twice where it replaces files, and is what an interruption loses. */
 #define GROUP_FILES_PER_HOST 8192
 #define GROUP_BYTES (1024 * MIB) /* only for one host: among many, a few large files would leave the rest idle */
-#define INCOMPLETE_ENDING ".incomplete"
 
 static size_t host_of(const struct saving *saving, const struct slice *slice)
 {

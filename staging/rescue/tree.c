@@ -17,13 +17,6 @@ struct pending_dentry {
 	struct dentry *dir;
 };
 
-char *name_with_number(const char *name, uint64_t number, const char *ending)
-{
-	int room = NAME_BYTES - (int)strlen(ending) - (int)strlen(".0123456789abcdef");
-
-	return xasprintf("%.*s.%" PRIx64 "%s", room, name, number, ending);
-}
-
 char *dentry_path(const struct dentry *dentry)
 {
 	size_t len = 0;
@@ -214,7 +207,7 @@ void tree_plan(struct catalog *catalog, struct dentry_tree *tree)
 		add_below(catalog, tree, tree->top);
 	found = add_dentry(tree, tree->top, NULL, name_found_folder(catalog));
 	found->is_found = true;
-	tree->incomplete = add_dentry(tree, found, NULL, xstrdup("incomplete"));
+	tree->incomplete = add_dentry(tree, found, NULL, xstrdup(INCOMPLETE_FOLDER));
 	add_strays(catalog, tree, false);
 	add_strays(catalog, tree, true);
 }

@@ -32,7 +32,5 @@ void tree_free(struct dentry_tree *tree);
 
 /* From the top; "." for that itself. The caller frees it. */
 char *dentry_path(const struct dentry *dentry);
-/* `name`, cut short if need be, with a dot, the number in hexadecimal and `ending`. The caller frees it. */
-char *name_with_number(const char *name, uint64_t number, const char *ending);
 
 #endif

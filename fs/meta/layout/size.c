@@ -90,7 +90,7 @@ static int complete_cut(struct file *file, struct inode *inode)
  */
 static int reach_lost_end(const struct inode *inode, uint32_t volume, const struct object_rep *rep, uint64_t *size)
 {
-	struct extent extent = { .end = rep->first_lost / CHUNK_BYTES };
+	struct extent extent = { .end = rep->lost_from / CHUNK_BYTES };
 	int err;
 
 	if (!rep->has_lost_end)
@@ -98,7 +98,7 @@ static int reach_lost_end(const struct inode *inode, uint32_t volume, const stru
 	while (!(err = chunkmap_find(inode, extent.end, &extent)) && extent.volume != volume)
 		continue;
 	if (!err)
-		*size = MAX(*size, MAX(rep->first_lost, extent.first * CHUNK_BYTES) + 1);
+		*size = MAX(*size, MAX(rep->lost_from, extent.first * CHUNK_BYTES) + 1);
 	return unless_absent(err);
 }
 

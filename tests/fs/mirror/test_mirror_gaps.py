@@ -12,6 +12,7 @@ from harness.files import MIB, assert_same, error_of, noise, opened
 from harness.preload import LIBRARY
 from harness.second_copy import COPIES
 from harness.second_data import BLOCK, assert_data_copied, copied, copy_file
+from harness.staging import causes, stage
 
 # So that no pause of the test lets the daemon secure the file by itself.
 KEEP_WRITING = """
@@ -87,6 +88,45 @@ def test_what_was_acknowledged_stays_and_the_rest_is_a_gap(start_job, writer):
     lost_node.rebuild(job)
     assert [read_until_error(top / name) for name in ("plain", "preloaded", "new")] == [
         (kept["plain"] + b"!goes on", None), (kept["preloaded"], None), (b"again", None)]
+
+
+@pytest.mark.slow
+def test_out_saves_what_is_left_of_a_file_but_not_under_its_name(start_job, scratch, writer):
+    def save(target, *words):
+        result = stage("out", *words, top, target, status=1)
+        assert {name for name, cause in causes(result).items() if "incomplete" in cause} == {*left, "new"}
+        assert sorted(str(path.relative_to(target)) for path in target.rglob("*") if path.is_file()) == sorted(
+            ["whole", *(f"lost+found/incomplete/{name}" for name in names.values())])
+        for name, content in left.items():
+            assert_same((target / "lost+found/incomplete" / names[name]).read_bytes(), content, name)
+        assert (target / "lost+found").stat().st_mode & 0o77 == 0
+
+    job = start_job(3, *COPIES, *SHORT, "--no-passthrough")
+    top, data = job.mounts[0], noise(MIB + 100)
+    left = {"log": b"a week", "shared": data + bytes(16 * MIB - 100) + b"by node 0",
+            "rotten": bytes(BLOCK) + data[BLOCK:2 * BLOCK] + bytes(BLOCK) + data[3 * BLOCK:]}
+    (top / "d").mkdir()
+    for name, content in {"whole": data, "d/log": left["log"], "shared": data, "rotten": data}.items():
+        (job.mounts[1] / name).write_bytes(content)
+    with opened(top / "shared") as fd:
+        os.pwrite(fd, b"by node 0", 17 * MIB)
+    inos = {name: next(top.rglob(name)).stat().st_ino for name in left}
+    names = {name: f"{name}.{ino:x}.incomplete" for name, ino in inos.items()}
+    os.link(top / "d/log", top / "log")
+    lost_node.settle(job)
+    for name, offset in ("d/log", len(left["log"])), ("shared", len(data)), ("new", 0), ("rotten", len(data)):
+        writer(job.mounts[1] / name).do("os.lseek(fd, at, os.SEEK_SET)" + KEEP_WRITING, at=offset, data=b"lost")
+    rotten = copy_file(job, 1, inos["rotten"])
+    lost_node.lose(job, 1)
+    with opened(rotten) as fd:
+        for block in (0, 2):
+            os.pwrite(fd, b"rot", block * BLOCK + 9)
+    for _ in range(2):
+        save(scratch / "by a stand-in")
+    lost_node.rebuild(job)
+    assert (top / "rotten").stat().st_size == len(data) + 1
+    save(scratch / "rebuilt", "--verify", "--remove")
+    assert (top / "shared").exists() and not (top / "whole").exists()
 
 
 def test_a_survivor_learns_that_its_writes_were_lost(start_job, writer):
