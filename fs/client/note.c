@@ -9,7 +9,7 @@ void grant_notice_writes(struct open_file *file)
 		struct granted *granted = &file->grants->disks[disk];
 		struct object_rep now;
 
-		if (!granted->written || lend_stat(granted->lent, &now) || now.written_ns == granted->seen_ns)
+		if (!granted->written || lend_stat(granted->lent, &now) || !lend_shows_write(&now, granted->seen_ns))
 			continue;
 		granted->seen_ns = now.written_ns;
 		file->written_ns = MAX(file->written_ns + 1, filetime_of_write(now.written_ns));

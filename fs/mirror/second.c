@@ -7,8 +7,10 @@
 #include <unistd.h>
 
 #include "fs/fsck/scan.h"
+#include "fs/fsck/sums.h"
 #include "fs/loop/loop.h"
 #include "fs/mirror/editions.h"
+#include "fs/proto/records.h"
 #include "fs/proto/superblock.h"
 
 static struct {
@@ -53,6 +55,23 @@ static bool is_intact(uint32_t disk, const char *path)
 	return is_read && !superblock_is_unclean(&superblock);
 }
 
+/* An object's state may have reached the disk without its bytes, and catching up would go by that. */
+static int distrust(int dir_fd)
+{
+	int err = editions_set_copy(0);
+
+	for (unsigned int folder = 0; folder < OBJECT_FOLDERS && !err; folder++) {
+		uint64_t *inos;
+		size_t count;
+
+		err = objects_list(dir_fd, SUMS_FOLDER, folder, &inos, &count);
+		for (size_t i = 0; i < count && !err; i++)
+			err = second_object_forget(dir_fd, inos[i]);
+		free(inos);
+	}
+	return err;
+}
+
 static int open_folder(uint32_t disk, const char *path)
 {
 	int err;
@@ -62,7 +81,7 @@ static int open_folder(uint32_t disk, const char *path)
 	second.dir_fds[disk] = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
 	if (second.dir_fds[disk] < 0)
 		return -errno;
-	err = is_intact(disk, path) ? 0 : editions_set_copy(0);
+	err = is_intact(disk, path) ? 0 : distrust(second.dir_fds[disk]);
 	return err ? err : write_identity(disk, false);
 }
 

@@ -21,8 +21,6 @@
 #define GRANTS_LOOK_NS (20 * NS_PER_MS)
 /* An object that is left alone for so long is secured without a close. */
 #define IDLE_NS (5 * NS_PER_S)
-/* A file that is written twice within so long may keep its time. */
-#define TICK_NS (20 * NS_PER_MS)
 #define NO_CUT UINT64_MAX
 #define NO_LINK UINT64_MAX
 
@@ -56,7 +54,6 @@ struct pending {
 static struct {
 	struct table table;
 	uint64_t whole_link;
-	int64_t latest_mtime_ns; /* of all that the partner has been given */
 } shipping = { .whole_link = NO_LINK };
 
 static struct pending *find(uint64_t ino, uint32_t disk)
@@ -74,11 +71,9 @@ void ship_data_caught_up(uint64_t link)
 	shipping.whole_link = link;
 }
 
-/* The last that was secured before a link ended may have been written again in the same tick. */
 bool ship_data_is_same(uint32_t disk, const struct listed_object *theirs, uint64_t length, int64_t mtime_ns)
 {
-	return disk_has_steady_attrs(disk) && mtime_ns && theirs->mtime_ns == mtime_ns && theirs->length == length &&
-	       (mtime_ns < shipping.latest_mtime_ns - TICK_NS || mtime_ns > shipping.latest_mtime_ns);
+	return disk_has_steady_attrs(disk) && mtime_ns && theirs->mtime_ns == mtime_ns && theirs->length == length;
 }
 
 static struct pending *pending_get(uint64_t ino, uint32_t disk)
@@ -161,7 +156,7 @@ struct plan {
 	struct spans bytes;
 	uint64_t cut_to, nr_owed;
 	int64_t mtime_ns;
-	bool compares;
+	bool compares, is_same;
 };
 
 static void take_changes(struct pending *pending, struct plan *plan)
@@ -223,7 +218,8 @@ static int reconcile(struct pending *pending, struct plan *plan)
 	if (is_known < 0)
 		return is_known;
 	object_index_set_copied(pending->disk, pending->ino, is_known);
-	if (ship_data_is_same(pending->disk, &theirs, plan->sending.length, plan->mtime_ns))
+	plan->is_same = ship_data_is_same(pending->disk, &theirs, plan->sending.length, plan->mtime_ns);
+	if (plan->is_same)
 		return 0;
 	plan->compares = is_known;
 	plan->cut_to = is_known ? plan->sending.length : 0;
@@ -240,9 +236,9 @@ static int send_state(struct pending *pending, const struct plan *plan, struct s
 
 	req.flags |= PUT_STATE;
 	req.state = (struct second_state){ .length = pending->secured, .is_open = pending->is_open };
-	if (!pending->is_open && pending->nr_owed == plan->nr_owed)
-		req.state.mtime_ns = plan->mtime_ns;
-	shipping.latest_mtime_ns = MAX(shipping.latest_mtime_ns, req.state.mtime_ns);
+	if (!pending->is_open && pending->nr_owed == plan->nr_owed && plan->mtime_ns)
+		req.state.mtime_ns =
+			plan->is_same ? plan->mtime_ns : object_backdate(plan->sending.object, plan->mtime_ns);
 	pending->is_open_there &= pending->is_open;
 	err = err ? err : piece_send(&plan->sending, &piece, req);
 	piece_free(&piece);

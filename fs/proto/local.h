@@ -75,6 +75,8 @@ struct lent;
 /* NULL if it cannot be lent. */
 struct lent *lend_begin(uint64_t ino, uint32_t disk);
 int lend_stat(struct lent *lent, struct object_rep *rep);
+/* Whether an object whose time was `seen_ns` has been written since. */
+bool lend_shows_write(const struct object_rep *now, int64_t seen_ns);
 /* Whether so many more bytes may be kept from eviction. */
 bool lend_may_grow(const struct lent *lent, uint64_t bytes);
 /* Before that many are allocated for a grant. Returns whether there is room. */

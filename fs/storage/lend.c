@@ -39,6 +39,12 @@ int lend_stat(struct lent *lent, struct object_rep *rep)
 	return object_stat(lent->object, rep);
 }
 
+/* See object_backdate(), which may have been called many times. */
+bool lend_shows_write(const struct object_rep *now, int64_t seen_ns)
+{
+	return now->written_ns > seen_ns || now->written_ns < seen_ns - NS_PER_MS;
+}
+
 bool lend_may_grow(const struct lent *lent, uint64_t bytes)
 {
 	return reclaim_may_hold(lent->held_bytes, lent->object->used_bytes + bytes);

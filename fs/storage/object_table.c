@@ -23,6 +23,7 @@
 #define MAX_IDLE 256
 #define IDLE_SHARE 8
 #define HELD_SHARE 4
+#define BACKDATED_NS 251 /* at most; it varies, so that two calls in one tick give different times */
 #define CHECK_NS NS_PER_S
 #define MAX_IDLE_CHECKS 3
 
@@ -100,6 +101,22 @@ void object_mark_end(struct object *object)
 	blocking_end();
 	tamper_end_change(object, 0);
 	object->has_end_mark = true;
+}
+
+int64_t object_backdate(struct object *object, int64_t written_ns)
+{
+	static unsigned int turn;
+	const struct timespec times[] = { { .tv_nsec = UTIME_OMIT },
+					  ns_to_timespec(written_ns - 1 - turn++ % BACKDATED_NS) };
+	struct object_rep now;
+	int err;
+
+	if (object->nr_changing || object_stat(object, &now) || now.written_ns != written_ns)
+		return 0;
+	tamper_begin_change(object);
+	err = futimens(object->fd, times);
+	tamper_end_change(object, 0);
+	return err || object_stat(object, &now) || now.written_ns >= written_ns ? 0 : now.written_ns;
 }
 
 void object_changed(struct object *object)

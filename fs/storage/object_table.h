@@ -33,6 +33,11 @@ int object_stat(struct object *object, struct object_rep *rep);
 int object_check(struct object *object);
 /* Before a write that may extend a long file: see disk_mark_end(). The caller shares the object. Waits. */
 void object_mark_end(struct object *object);
+/*
+ * A write within the same tick of the clock leaves a file's time alone. So this sets a time that is still `written_ns`
+ * back to one that no write gives, and returns that; or 0 if it cannot. Does not wait.
+ */
+int64_t object_backdate(struct object *object, int64_t written_ns);
 /* After a write: counts its space, at once if disk_needs_exact_count() and else when someone asks. */
 void object_changed(struct object *object);
 void object_count_all(void);

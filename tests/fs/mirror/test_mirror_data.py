@@ -6,9 +6,11 @@ import os
 import random
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
+from harness import rescue
 from harness.agent import Agent
 from harness.backing import flush
 from harness.disks import Ext4, Tmpfs
@@ -196,6 +198,41 @@ None""", path=str(job.mounts[0] / f"f{number}"), stop=str(job.directory / "stop"
     assert_data_copied(job)
     writers[0].do("fd = os.open(path, os.O_WRONLY | os.O_APPEND)\nos.write(fd, b'a')\nos.write(fd, b'b')")
     kill(job, 0)
+    resume(job)
+    await_protected(job)
+    assert_data_copied(job)
+
+
+def test_an_overwrite_in_the_tick_of_a_close_is_found_after_a_kill(start_job, agent):
+    job = start_job(3, *COPIES, *SHORT, "--no-passthrough")
+    writer = agent()
+    ino = writer.do("fd = os.open(path, os.O_WRONLY | os.O_CREAT)\nos.write(fd, b'old')\nos.fstat(fd).st_ino",
+                    path=str(job.mounts[0] / "f"))
+    own = objects_in(folders(job, 0)[0])[ino]
+    written = own.stat()
+    while not copied(job, 0, ino).is_open:  # this test has stalled, and the file was secured without a close
+        writer.do("os.pwrite(fd, b'old', 0)")
+        written = own.stat()
+    writer.do("os.close(fd)")
+    os.statvfs(job.mounts[0])
+    kill(job, 0)
+    # What a write leaves that the daemon has not lived to send, where the disk's clock had not yet moved.
+    own.write_bytes(b"new")
+    os.utime(own, ns=(written.st_atime_ns, written.st_mtime_ns))
+    resume(job)
+    await_protected(job)
+    assert copied(job, 0, ino) == (b"new", False)
+
+
+def test_a_copy_that_was_not_flushed_before_a_power_cut_is_sent_again(start_job):
+    job = start_job(3, *COPIES, *SHORT, "--no-passthrough")
+    (job.mounts[0] / "f").write_bytes(noise(MIB))
+    copy = copy_file(job, 0, (job.mounts[0] / "f").stat().st_ino)
+    os.statvfs(job.mounts[0])
+    kill(job, 1)
+    rescue.edit(folders(job, 0)[1] / "identity", Path("/proc/sys/kernel/random/boot_id").read_bytes().strip(),
+                b"00000000-0000-0000-0000-000000000001")
+    copy.write_bytes(bytes(MIB))
     resume(job)
     await_protected(job)
     assert_data_copied(job)
