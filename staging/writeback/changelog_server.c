@@ -195,7 +195,10 @@ static int serve_rewrite(struct rpc *call)
 	int err = file_lock(file, &inode);
 
 	if (!err) {
-		err = rewrite_locked(&inode);
+		/* The stores now have the only copy, which is worth writing back even if it cannot get a second. */
+		file_adopt_cached(file);
+		err = inode_get(file->ino, &inode);
+		err = err ? err : rewrite_locked(&inode);
 		file_unlock(file);
 	}
 	file_put(file);
