@@ -126,6 +126,28 @@ def test_a_copy_is_right_below_its_length_and_follows_the_writer(start_job, agen
     assert "a second copy" in job.stagectl("where", job.mounts[1] / "f").stdout
 
 
+@pytest.mark.concurrent
+def test_ranks_close_a_shared_file_while_others_write_under_grants(start_job, agent):
+    job = start_job(2, *COPIES, "--no-passthrough")
+    path, block, rounds = job.mounts[0] / "f", 300_001, 12
+    path.touch()
+    ranks = [agent(env={**os.environ, "LD_PRELOAD": str(LIBRARY)}) for _ in range(3)]
+    for rank, writer in enumerate(ranks):
+        writer.begin("""
+fd = os.open(path, os.O_WRONLY)
+for turn in range(rounds):
+    os.pwrite(fd, data, (3 * turn + rank) * len(data))
+    if turn % 3 == rank:
+        os.close(os.dup(fd))
+os.utime(fd, ns=(5, 5))
+os.close(fd)""", path=str(path), rank=rank, rounds=rounds, data=noise(block, rank))
+    for writer in ranks:
+        writer.finish()
+    assert copied(job, 0, path.stat().st_ino) == (b"".join(noise(block, rank) for rank in range(3)) * rounds, False)
+    os.statvfs(path)
+    assert path.stat().st_mtime_ns == 5, "securing is not taken for a write"
+
+
 @pytest.mark.root("for FUSE passthrough")
 def test_stores_to_a_passthrough_mapping_are_found(start_job):
     job = start_job(2, *COPIES)
@@ -300,8 +322,14 @@ def test_what_the_backing_directory_holds_has_no_second_copy(start_job, scratch)
     (job.mounts[1] / "other").write_bytes(noise(7 * MIB))
     flush(job)
     assert job.where(path).get(1, 0) < 3 * MIB
+    (job.mounts[1] / "other").unlink()
+    os.statvfs(path)
     assert_same(path.read_bytes(), content[:5] + b"dirty" + content[10:])
     assert not copy_file(job, 1, ino)
+    # It gets one again as soon as the backing directory is found to lack the file.
+    (scratch / "dir/f").unlink()
+    job.stagectl("out", path, scratch / "dir/f")
+    assert copied(job, 1, ino).content == (scratch / "dir/f").read_bytes() == content[:5] + b"dirty" + content[10:]
 
 
 @pytest.mark.root("to mount a disk that fails")
