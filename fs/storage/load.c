@@ -240,6 +240,9 @@ int load_chunks(uint64_t ino, uint64_t first, uint64_t end)
 
 	if (!backing_hooks)
 		return -EIO;
+	/* Its store takes no data, so its readers go past that. */
+	if (job.stands_in)
+		return -ENOSPC;
 	if (other) {
 		while ((other = find_overlap(ino, first, first + 1)))
 			waitq_wait(&other->changed, NO_DEADLINE);
@@ -264,7 +267,7 @@ static int load_here(uint64_t ino, uint64_t chunk, bool may_wait)
 {
 	int err = load_chunks(ino, chunk, chunk + 1);
 
-	for (int tries = 0; err == -ENOSPC && may_wait && tries < MAX_TRIES; tries++) {
+	for (int tries = 0; err == -ENOSPC && may_wait && !job.stands_in && tries < MAX_TRIES; tries++) {
 		err = reclaim_ask(job.self, NO_VOLUME, CHUNK_BYTES, true);
 		if (err < 0)
 			return err == -ENOSPC ? load_chunks(ino, chunk, chunk + 1) : err;

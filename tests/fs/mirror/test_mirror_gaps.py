@@ -188,3 +188,25 @@ def test_a_rebuilt_cache_takes_from_the_backing_directory_again(start_job, scrat
     assert sum(job.where(top / "read").values()) >= MIB, "it is cached again"
     flush(job)
     assert_same((scratch / "dir/written").read_bytes(), b"dirty" + content[5:])
+
+
+@pytest.mark.slow
+def test_a_stand_in_saves_what_only_the_backing_directory_holds(start_job, scratch):
+    content = noise(3 * MIB + 5)
+    wanted = {"cached": content, "small": content[:9000], "dirty": b"dirty" + content[5:], "unread": content}
+    (scratch / "dir").mkdir()
+    for name in wanted:
+        (scratch / "dir" / name).write_bytes(content[:len(wanted[name])])
+    job = start_job(3, *COPIES, *SHORT, "--backing", scratch / "dir")
+    top = job.mounts[1]
+    for name in ("cached", "small"):
+        assert_same((top / name).read_bytes(), wanted[name])
+    with opened(top / "dirty") as fd:
+        os.pwrite(fd, b"dirty", 0)
+    lost_node.settle(job)
+    lost_node.lose(job, 1)
+    stage("out", job.mounts[0], scratch / "saved")
+    for name in wanted:
+        assert_same((scratch / "saved" / name).read_bytes(), wanted[name], name)
+    job.stagectl("flush", "--mount", job.mounts[0])
+    assert_same((scratch / "dir/dirty").read_bytes(), wanted["dirty"])
