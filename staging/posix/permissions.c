@@ -293,6 +293,7 @@ static int settle_acl(struct held_file *file, const struct permissions *wanted, 
 	const bool brings_acls = base->is_new && !(wanted->source->marks & MARK_MADE);
 	const bool inherits_nothing = wanted->keeps_own_acls && brings_acls;
 	const bool chose_default = wanted->chosen_acls & CHOSEN_DEFAULT_ACL;
+	uint32_t mode;
 	int done = 0;
 
 	if ((inherits_nothing || chose_default) && S_ISDIR(file->stamp.mode) && !wanted->default_acl.len)
@@ -318,7 +319,11 @@ static int settle_acl(struct held_file *file, const struct permissions *wanted, 
 		asked |= S_IRWXG | (wanted->acl.data[0] == ACL_POSIX_ACCESS
 					    ? posix_acl_mode(wanted->acl.data + 1, wanted->acl.len - 1) & S_IRWXO
 					    : 0);
-	return (int)choose_mode(wanted, done ? base->mode : acl_safe_mode(base->acl, base->mode), asked);
+	mode = choose_mode(wanted, done ? base->mode : acl_safe_mode(base->acl, base->mode), asked);
+	/* The job has chosen a mask, for an inherited ACL that its copy does not get. */
+	if (wanted->source->marks & MARK_MADE && wanted->acl.len && has_acl(file, (struct acl){ 0 }))
+		mode = acl_safe_mode(wanted->acl, mode);
+	return (int)mode;
 }
 
 int permissions_set(struct held_file *file, const struct permissions *wanted, uint32_t *lost)

@@ -486,7 +486,7 @@ void attrs_follow(struct flush_pass *pass, struct dirty_inode *inode, const stru
 	queued.record.flags = differences(pass, inode, &revision.applied);
 	queued.record.applied = applied_of(&inode->state.attr, inode->state.xattr_sum);
 	queued.record.atime_ns = inode->state.attr.atime_ns;
-	if (queued.record.flags & NSOP_MODE && inode->state.has_chosen_acls)
+	if (queued.record.flags & NSOP_MODE && inode->state.attr.marks & MARK_ACL)
 		err = load_xattrs(inode->ino, list_xattrs_and_acls, &queued);
 	else if (queued.record.flags & NSOP_XATTRS)
 		err = load_xattrs(inode->ino, list_xattrs, &queued);
