@@ -85,7 +85,7 @@ static int tell_open(struct open_file *file, struct opening *opening)
 	int err;
 
 	if (file->nr_handles && (!req.writable || file->nr_writable) && MIN(opening->wanted, PIN_MAP) <= file->pin &&
-	    !req.by_kernel && !req.caches)
+	    !req.by_kernel && !req.caches && !(req.writable && !req.appends && file->told_appends && has_backing()))
 		return 0;
 	leased_open_report(file->ino);
 	file->nr_watching += req.caches;
@@ -93,6 +93,8 @@ static int tell_open(struct open_file *file, struct opening *opening)
 	file->nr_watching -= req.caches;
 	if (err)
 		return err;
+	if (req.writable)
+		file->told_appends = req.appends;
 	file->pin = rep.pin;
 	file->pin_disk = rep.pin_disk;
 	file->caches_pages |= rep.is_quiet;

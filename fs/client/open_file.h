@@ -124,6 +124,7 @@ struct open_file {
 	unsigned int nr_cached;	  /* handles whose read() goes through the kernel's cache */
 	uint64_t spare_drops;	  /* before all pages are given up: see serve_drop_pages() */
 	bool met_writer;	  /* home has said at an open that the file is not quiet */
+	bool told_appends;	  /* home has last heard of a writer with O_APPEND */
 	unsigned int nr_repairs;  /* see open_file_repair() */
 	struct waitq repaired;
 	struct padding padding;

@@ -73,23 +73,27 @@ static int committed_locked(struct file *file, struct inode *inode, struct rpc *
 	return db_commit();
 }
 
-static int take_on(uint64_t ino, const struct attr *new, uint64_t *version)
+static int take_on(uint64_t ino, const struct renew_req *req, uint64_t *version)
 {
+	const struct attr *new = &req->attr;
 	struct inode inode;
 	int err = inode_begin(ino, &inode, DB_GROWS);
 
 	if (err)
 		return err;
-	chunkmap_set(&inode, 0, FILE_MAX_CHUNKS, NO_VOLUME);
-	inode.attr.size = new->size;
-	inode.attr.used_bytes = new->used_bytes;
+	if (req->how != RENEW_ATTRS) {
+		chunkmap_set(&inode, 0, FILE_MAX_CHUNKS, NO_VOLUME);
+		inode.attr.size = new->size;
+		inode.attr.used_bytes = new->used_bytes;
+		inode.attr.generation++;
+		inode.attr.saved_version = ++inode.attr.version;
+		backing_fill(&inode);
+	}
 	inode.attr.mode = S_IFREG | (new->mode &ALLPERMS);
 	inode.attr.atime_ns = new->atime_ns;
 	inode.attr.mtime_ns = new->mtime_ns;
 	inode.attr.ctime_ns = new->ctime_ns;
-	inode.attr.generation++;
-	*version = inode.attr.saved_version = ++inode.attr.version;
-	backing_fill(&inode);
+	*version = inode.attr.version;
 	inode_put(&inode);
 	return db_commit();
 }
@@ -116,17 +120,21 @@ static int renew_locked(struct file *file, struct inode *inode, struct rpc *call
 
 	if (new->size > FILE_MAX_BYTES)
 		return -EFBIG;
-	if (!(inode->flags & INODE_BACKED) || (is_being_read(file) && !req->under_readers))
+	if (!(inode->flags & INODE_BACKED) || (is_being_read(file) && req->how == RENEW_UNREAD))
 		return -EBUSY;
-	disown_lost(file);
-	file_void_loads(file);
+	if (req->how != RENEW_ATTRS) {
+		disown_lost(file);
+		file_void_loads(file);
+	}
 	/* Leased opens come to light. */
 	barred = lease_bar_attr(file->ino, NO_NODE);
-	err = is_being_read(file) && !req->under_readers ? -EBUSY : evict_all(file);
+	err = is_being_read(file) && req->how == RENEW_UNREAD ? -EBUSY : 0;
+	if (!err && req->how != RENEW_ATTRS)
+		err = evict_all(file);
 	if (!err)
-		err = take_on(file->ino, new, &((struct number_rep *)call->rep)->value);
+		err = take_on(file->ino, req, &((struct number_rep *)call->rep)->value);
 	lease_unbar(barred);
-	if (!err && file->nr_openers) {
+	if (!err && file->nr_openers && req->how != RENEW_ATTRS) {
 		file->sizes.shrunk |= new->size < inode->attr.size;
 		fiber_spawn(tell_readers, file_get(file->ino));
 	}

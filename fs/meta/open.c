@@ -12,6 +12,7 @@
 #include "fs/meta/coherence/session.h"
 #include "fs/meta/layout/claim.h"
 #include "fs/meta/names/orphan.h"
+#include "fs/proto/backing.h"
 
 #define RESTORE_WIDTH 16
 
@@ -132,6 +133,22 @@ static uint64_t open_for_kernel(struct file *file, uint32_t node, bool is_writte
 	return is_written && !size_read_locked(file, &exact) ? exact.attr.size : inode->attr.size;
 }
 
+/* `is_start`: the file had nothing of an earlier writer's that is still to be written back. */
+static int record_appending(struct inode *inode, bool appends, bool is_start)
+{
+	const uint16_t flag = appends && (is_start || inode->flags & INODE_APPENDED) ? INODE_APPENDED : 0;
+	int err;
+
+	if (!has_backing() || (inode->flags & INODE_APPENDED) == flag)
+		return 0;
+	err = inode_begin(inode->attr.ino, inode, DB_FREES);
+	if (err)
+		return err;
+	inode->flags = (inode->flags & ~INODE_APPENDED) | flag;
+	inode_put(inode);
+	return db_commit();
+}
+
 static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 {
 	const struct open_req *req = call->req;
@@ -141,10 +158,13 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	const bool is_whole =
 		!(inode->flags & INODE_TORN) && (!file_was_stopped(inode) || command_state == COMMAND_STOPS);
 	const bool is_written = file->nr_writers;
+	const bool is_start = is_first_writable && (inode->flags & INODE_BACKED || !inode->attr.size);
 	int err = req->pin ? grant_pin(file, inode, call->from, req->pin) : 0;
 
 	if (!err && req->pin)
 		err = inode_get(file->ino, inode);
+	if (!err && req->writable)
+		err = record_appending(inode, req->appends, is_start);
 	if (err)
 		return err;
 	if (is_first_writable) {

@@ -40,13 +40,13 @@ int backing_committed(uint64_t ino, uint64_t version)
 	return home_ask(ino, OP_COMMITTED, &(struct committed_req){ ino, version }, NULL);
 }
 
-int backing_renew(uint64_t ino, struct attr *attr, bool under_readers)
+int backing_renew(uint64_t ino, struct attr *attr, enum renewal how)
 {
 	struct number_rep version;
 	int err;
 
 	attr->ino = ino;
-	err = home_ask(ino, OP_RENEW, &(struct renew_req){ *attr, under_readers }, &version);
+	err = home_ask(ino, OP_RENEW, &(struct renew_req){ *attr, how }, &version);
 	if (!err)
 		attr->version = version.value;
 	return err;

@@ -93,11 +93,16 @@ bool backing_use_listing(uint64_t dir);
  */
 int backing_committed(uint64_t ino, uint64_t version);
 
+enum renewal {
+	RENEW_UNREAD,	     /* -EBUSY if those who have it open may have read some of it */
+	RENEW_UNDER_READERS, /* they go on with the new content */
+	RENEW_ATTRS,	     /* the content is the same, and stays */
+};
+
 /*
  * Has an INODE_BACKED file show what someone else has put in its place: drops what is cached, and takes size,
- * used_bytes, mode and times from `attr`, whose version it sets. -EBUSY if the file has changed here, or those who
- * have it open may have read some of it; that does not count `under_readers`.
+ * used_bytes, mode and times from `attr`, whose version it sets. -EBUSY if the file has changed here.
  */
-int backing_renew(uint64_t ino, struct attr *attr, bool under_readers);
+int backing_renew(uint64_t ino, struct attr *attr, enum renewal how);
 
 #endif

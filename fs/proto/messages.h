@@ -301,7 +301,7 @@ struct committed_req {
 
 struct renew_req {
 	struct attr attr;
-	uint64_t under_readers;
+	uint64_t how; /* enum renewal */
 };
 
 struct room_req {

@@ -20,6 +20,7 @@ enum {
 	INODE_TORN = 1 << 6,	  /* it has been changed, and not closed in good order since */
 	INODE_STOPPED = 1 << 7,	  /* it was changed and closed while the job's command was being stopped */
 	INODE_CUT = 1 << 12,	  /* it has been shortened since the backing directory last held it */
+	INODE_APPENDED = 1 << 13, /* all who have opened it for writing since then have used O_APPEND */
 };
 
 /* Stored, up to the end of the name. */

@@ -40,9 +40,10 @@ enum {
 	NSOP_IN_SYNC = 1 << 15, /* the permissions on the mount are as they were for `previous` */
 
 	NSOP_FOREIGN = 1 << 16,	 /* the job has not read `target`, so that is kept */
-	NSOP_PROBE = 1 << 17,	 /* STAT: also NSOP_WRITABLE and NSOP_FIXED */
+	NSOP_PROBE = 1 << 17,	 /* STAT: also NSOP_WRITABLE, NSOP_FIXED and NSOP_CLOSED_DIR */
 	NSOP_APPEND = 1 << 18,	 /* WRITE: at the end, wherever that is by then */
 	NSOP_MAY_GROW = 1 << 19, /* READ, WRITE: someone else may have appended to `target` */
+	NSOP_NO_FLUSH = 1 << 20, /* WRITE: a later one flushes it */
 	/* Results */
 	NSOP_SET_ASIDE = 1 << 8, /* under conflict_name(), with the mark as it is now */
 	NSOP_WAS_THERE = 1 << 9, /* CREATE found the directory; REMOVE left one that is not empty */
@@ -51,6 +52,7 @@ enum {
 	NSOP_AS_EXPECTED = 1 << 12, /* what it has replaced was `target` */
 	NSOP_WRITABLE = 1 << 13,    /* we may write to the file, or give ourselves that right */
 	NSOP_FIXED = 1 << 14,	    /* we may not replace it */
+	NSOP_CLOSED_DIR = 1 << 21,  /* ... nor make a file beside it */
 };
 
 struct nsop {

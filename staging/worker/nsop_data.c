@@ -68,7 +68,7 @@ int nsop_write(struct task *task, struct nsop *op, const struct op_path *to)
 	put = op->data_len
 		      ? io_now((struct io){ IO_WRITE, fd, task->buffer + op->data_at, op->data_len, op->offset, 0 })
 		      : or_errno(ftruncate(fd, (off_t)op->offset));
-	err = put < 0 ? (int)put : or_errno(fsync(fd));
+	err = put < 0 ? (int)put : op->flags & NSOP_NO_FLUSH ? 0 : or_errno(fsync(fd));
 	if (err && op->flags & NSOP_APPEND)
 		take_back(op, fd);
 	if (stamp_now(fd, "", &op->result) && !err)
@@ -85,7 +85,7 @@ uint32_t nsop_probe(const struct op_path *to, const struct stamp *found)
 	/* Write-back opens up a directory of our own. */
 	if (!geteuid() || fstat(to->dir_fd, &dir) || dir.st_uid == geteuid())
 		return writable;
-	if (dir.st_mode & S_ISVTX && found->uid != geteuid())
-		return writable | NSOP_FIXED;
-	return writable | (faccessat(to->dir_fd, ".", W_OK, 0) && errno == EACCES ? NSOP_FIXED : 0);
+	if (faccessat(to->dir_fd, ".", W_OK, 0) && errno == EACCES)
+		return writable | NSOP_FIXED | NSOP_CLOSED_DIR;
+	return writable | (dir.st_mode & S_ISVTX && found->uid != geteuid() ? NSOP_FIXED : 0);
 }

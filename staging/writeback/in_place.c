@@ -168,6 +168,9 @@ static int has_only_grown(const struct dirty_inode *file, struct target *target,
 	if (size < sent || (size == sent && revision->version != VERSION_PARTIAL) ||
 	    (file->state.flags & INODE_CUT && !(revision->flags & REVISION_LOG)))
 		return 0;
+	/* What was written at an offset would be wrong anywhere else. */
+	if (plan->shares && !(file->state.flags & INODE_APPENDED) && !(revision->flags & REVISION_LOG))
+		return 0;
 	if (plan->shares && (size - revision->stamp.size > UINT32_MAX || shuts_someone_out(file, revision)))
 		return 0;
 	same = plan->is_checked ? 1 : compare_start(&target->outside, revision->stamp.size);
@@ -210,6 +213,7 @@ static int decide(struct dirty_inode *file, struct target *target, struct in_pla
 		return 0;
 	target->outside.stamp = query.stamp;
 	target->outside.is_as_recorded = !plan->shares;
+	plan->may_add_names = !(query.probed & NSOP_CLOSED_DIR);
 	must = query.probed & NSOP_FIXED || has_unknown_links(target, &query.stamp);
 	if (!plan->open_size)
 		describe_at_rest(file);
@@ -433,13 +437,29 @@ int in_place_write(struct dirty_inode *file, struct in_place *plan)
 	return err;
 }
 
+/* If the stores are lost meanwhile, a file that is half overwritten must not be all that is left. */
+static int keep_whole(struct flush_pass *pass, uint64_t ino)
+{
+	struct target target;
+	int err = target_open(&target, ino);
+
+	if (!err)
+		err = backup_by_copy(pass, &target.name, &target.outside);
+	target_close(&target);
+	return err;
+}
+
 void in_place_commit(struct flush_pass *pass, struct dirty_inode *file, struct in_place *plan)
 {
 	struct revision revision;
 	int err = plan->attr.writers && !plan->attr.resting ? -EBUSY : 0;
 
+	if (!err && !in_place_prepare(pass, file, plan))
+		err = -E_CHANGED;
+	if (!err && plan->how == OVERWRITES && plan->may_add_names)
+		err = keep_whole(pass, file->ino);
 	if (!err)
-		err = in_place_prepare(pass, file, plan) ? in_place_write(file, plan) : -E_CHANGED;
+		err = in_place_write(file, plan);
 	if (!err) {
 		file->version = plan->attr.version;
 		pace.written_files++;

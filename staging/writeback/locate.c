@@ -84,22 +84,23 @@ int flusher_locate(uint64_t ino, uint32_t number, struct revision_location *sour
 	return err;
 }
 
-static int renew(struct revision *revision, const struct stamp *stamp, bool under_readers)
+static int renew(struct revision *revision, const struct stat_query *query, enum renewal how)
 {
-	struct attr attr = { .size = stamp->size, .used_bytes = stamp->used_bytes, .mode = stamp->mode };
+	const struct stamp *stamp = &query->stamp;
+	struct attr attr = { .size = stamp->size, .used_bytes = stamp->used_bytes };
 	int err;
 
+	attr.mode = refresh_mode(revision->ino, query);
 	attr.atime_ns = stamp->atime_ns;
 	attr.mtime_ns = stamp->mtime_ns;
 	attr.ctime_ns = stamp->ctime_ns;
-	err = S_ISREG(stamp->mode) && S_ISREG(revision->stamp.mode) ? backing_renew(revision->ino, &attr, under_readers)
-								    : -EBUSY;
+	err = S_ISREG(stamp->mode) && S_ISREG(revision->stamp.mode) ? backing_renew(revision->ino, &attr, how) : -EBUSY;
 	if (err)
 		return err;
 	if (!revision_get(revision->ino, revision->number, revision))
 		return -EBUSY;
 	sums_forget(revision->ino);
-	if (!stamp_has_content(stamp, &revision->stamp))
+	if (how != RENEW_ATTRS && !stamp_has_content(stamp, &revision->stamp))
 		revision->flags = (revision->flags & ~(REVISION_LOG | REVISION_TORN)) | REVISION_THEIRS;
 	revision->shared.bytes = revision->shared.sum = 0;
 	revision->version = attr.version;
@@ -147,8 +148,11 @@ static struct outside_file outside_of(const struct revision *revision, const str
 	return (struct outside_file){ revision->ino, revision->number, query->path, query->stamp, false };
 }
 
-/* What the job has written is not dropped from the stores for someone else's version. 1, 0 or -errno. Waits. */
-static int is_last_copy(const struct revision *revision, const struct stat_query *query)
+/*
+ * What the job has written is not dropped from the stores for someone else's version; and a part of it only for a
+ * reader, who could not go on otherwise. 1, 0 or -errno. Waits.
+ */
+static int is_last_copy(const struct revision *revision, const struct stat_query *query, bool unasked)
 {
 	const struct outside_file theirs = outside_of(revision, query);
 	int result;
@@ -156,7 +160,7 @@ static int is_last_copy(const struct revision *revision, const struct stat_query
 	if (!revision_is_jobs(revision) || revision->flags & REVISION_FRESH || !query->stamp.mode ||
 	    stamp_has_content(&query->stamp, &revision->stamp))
 		return 0;
-	result = is_all_stored(revision->ino);
+	result = unasked ? 1 : is_all_stored(revision->ino);
 	if (result <= 0 || !S_ISREG(query->stamp.mode))
 		return result;
 	result = compare_start(&theirs, revision->stamp.size);
@@ -166,6 +170,14 @@ static int is_last_copy(const struct revision *revision, const struct stat_query
 static bool has_grown(const struct revision *revision, const struct stamp *found)
 {
 	return stamp_extends(found, &revision->stamp) && found->size > revision->stamp.size;
+}
+
+/* Whether the job's file has got no more than a chmod or a touch. is_last_copy() has compared what is stored. */
+static bool is_still_ours(const struct revision *revision, const struct stamp *found)
+{
+	return revision_is_jobs(revision) && !(revision->flags & REVISION_FRESH) &&
+	       found->size == revision->stamp.size &&
+	       (stamp_has_content(found, &revision->stamp) || is_all_stored(revision->ino) > 0);
 }
 
 /*
@@ -178,11 +190,11 @@ static int take_in(struct revision *revision, const struct stat_query *query, bo
 	const bool grew = has_grown(revision, &query->stamp), is_shared = revision->shared.bytes;
 	const bool is_edited =
 		query->stamp.ino == revision->stamp.ino && MAX(query->stamp.size, revision->stamp.size) <= CHUNK_BYTES;
-	int err = renew(revision, &query->stamp, is_shared || (unasked && is_edited));
+	int err = renew(revision, query, is_shared || (unasked && is_edited) ? RENEW_UNDER_READERS : RENEW_UNREAD);
 
 	if (err == -EBUSY && grew && !is_shared &&
 	    (is_growing(revision->ino) || compare_last_stored(&theirs, revision->stamp.size) > 0))
-		err = unasked ? renew(revision, &query->stamp, true) : 1;
+		err = unasked ? renew(revision, query, RENEW_UNDER_READERS) : 1;
 	if (err >= 0 && grew)
 		note_growing(revision->ino);
 	return err;
@@ -193,11 +205,12 @@ static int judge(struct revision *revision, const struct stat_query *query, bool
 	const bool ours =
 		revision->flags & REVISION_FRESH && query->stamp.mode && query->stamp.size == revision->stamp.size;
 	const struct stamp expected = revision_expects(revision);
-	const bool is_news = !stamp_has_content(&query->stamp, &revision->stamp);
+	const bool is_same = unasked && is_still_ours(revision, &query->stamp);
+	const bool is_news = !is_same && !stamp_has_content(&query->stamp, &revision->stamp);
 	int err = has_other_rights(&revision->stamp, &query->stamp) ? -EBUSY : 0;
 
 	if (!err && !ours && !stamp_unchanged(&expected, &query->stamp))
-		err = take_in(revision, query, unasked);
+		err = is_same ? renew(revision, query, RENEW_ATTRS) : take_in(revision, query, unasked);
 	if (err > 0 || (err == -EBUSY && unasked))
 		return MIN(err, 0);
 	if (err == -EBUSY)
@@ -236,7 +249,7 @@ static int recheck_once(uint64_t ino, bool unasked)
 	if (!query.path)
 		return unless_misread(misreads, -E_CHANGED_EXTERNALLY);
 	backing_stat(&query, 1, NSOP_FULL_STAT);
-	last_copy = query.err ? query.err : is_last_copy(&before, &query);
+	last_copy = query.err ? query.err : is_last_copy(&before, &query, unasked);
 	path_after = path_of_latest(ino, &after);
 	if (db_misreads() != misreads)
 		err = -EIO;

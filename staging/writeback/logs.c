@@ -172,52 +172,21 @@ static int judge(void *arg, size_t i)
 	return 0;
 }
 
-static int record_revision(const struct revision *revision, const struct backing_dentry *name)
-{
-	const int err = index_begin();
-
-	if (err)
-		return err;
-	revision_put(revision);
-	index_put(name);
-	return db_commit();
-}
-
 /* Makes an empty file the latest revision, under a hidden name. */
 static int make_empty(struct flush_pass *pass, const struct dirty_inode *file)
 {
-	const uint64_t dir = entry_of(file)->dir->ino;
-	struct revision revision = { .ino = file->ino,
-				     .number = revision_new_number(file->ino),
-				     .flags = REVISION_TEMP };
-	const struct backing_dentry name =
-		dentry_make(dir, temp_file_name(file->ino, revision.number).text, file->ino, revision.number, S_IFREG);
-	struct revision latest;
-	struct batch *batch;
-	char *path;
-	int err;
+	struct revision latest, revision = { .ino = file->ino, .number = revision_new_number(file->ino) };
+	struct backing_dentry name;
+	const int err = hidden_file_make(pass, entry_of(file)->dir->ino, &revision, &name);
 
-	dirs_enter(pass, dir);
-	path = index_path(dir, ".");
-	err = !path ? -ENOENT : oplog_doubt() ? oplog_doubt() : record_revision(&revision, &name);
-	batch = temp_file_batch(path ? path : "/", file->ino, revision.number);
-	batch->items[0].flags |= ITEM_PRIVATE;
-	batch->items[0].stamp[SOURCE] =
-		(struct stamp){ .mode = S_IFREG | S_IRUSR | S_IWUSR, .mtime_ns = realtime_ns() };
-	if (!err && !backing_io_run(NULL, batch, &(struct request){ .op = DO_WRITE, .end = TARGET }))
-		backing_io_run(NULL, batch, &(struct request){ .op = DO_STAT, .end = TARGET });
-	err = err ? err : batch->items[0].err;
-	revision.stamp = batch->items[0].stamp[TARGET];
-	batch_free(batch);
-	free(path);
-	if (err || !revision.stamp.mode)
-		return err ? err : -ENOENT;
+	if (err)
+		return err;
 	revision.flags = REVISION_FRESH | REVISION_PRIVATE | REVISION_LOG;
 	if (revision_latest(file->ino, &latest) && revision_was_found(&latest))
 		revision.flags |= REVISION_FOUND;
 	revision.version = VERSION_PARTIAL;
 	revision.applied = applied_of(&file->state.attr, 0);
-	return record_revision(&revision, &name);
+	return hidden_file_record(&revision, &name);
 }
 
 static void give_name(struct flush_pass *pass, struct sighting *sighting)

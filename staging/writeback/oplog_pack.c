@@ -53,7 +53,7 @@ static int stat_some(struct worker_channel *channel, struct stat_query *queries,
 		struct stat_query *query = &queries[done];
 
 		*query = (struct stat_query){ .path = query->path, .stamp = op->result, .granted = op->granted };
-		query->probed = op->flags & (NSOP_WRITABLE | NSOP_FIXED);
+		query->probed = op->flags & (NSOP_WRITABLE | NSOP_FIXED | NSOP_CLOSED_DIR);
 		query->err = op->err == -E_NO_ROOM ? -E2BIG : op->err;
 		if (!query->err && len && op->data_at + len <= BLOCK_BYTES) {
 			query->data = memcpy(xmalloc(len), buffer + op->data_at, len);

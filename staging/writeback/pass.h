@@ -8,9 +8,9 @@
  *   commit_order.c    orders files, and renames of directories, by when they were closed or renamed
  *   temp_writes.c     meanwhile writes the files' content, side by side, to temporary files with hidden names
  *   commit_file.c     commits a file: gives it its real names and attributes
- * in_place.c        or appends to the file that is there, or overwrites it
- * logs.c            gives logs their names while they are open, and lets them grow there
- * removals.c        removes, last of all, and only as far as the barrier allows
+ *   in_place.c        or appends to the file that is there, or overwrites it
+ *   logs.c            gives logs their names while they are open, and lets them grow there
+ *   removals.c        removes, last of all, and only as far as the barrier allows
  *   audit.c           for `down` and `out`: checks that what was committed is still there
  *   owner_access.c    keeps a plain user's files readable there until the job ends
  *
@@ -254,6 +254,10 @@ char *writes_busy_path(void);
 void writes_list_slow(struct message_list *lines);
 /* Brings the temporary files of open files up to date, where that is due. */
 void writes_for_open_files(struct flush_pass *pass);
+/* Makes an empty, private temporary file for the revision's inode and number. Sets its flags and stamp, and `name`. */
+int hidden_file_make(struct flush_pass *pass, uint64_t dir, struct revision *revision, struct backing_dentry *name);
+/* A change of its own. */
+int hidden_file_record(const struct revision *revision, const struct backing_dentry *name);
 
 /* commit_file.c */
 /* For writing. One that is resting, and is to get new names only, counts as closed. */
@@ -278,7 +282,11 @@ void attrs_follow(struct flush_pass *pass, struct dirty_inode *inode, const stru
 void in_place_recover(void);
 
 /* logs.c and log_backups.c */
+struct outside_file;
+
 void logs_run(struct flush_pass *pass);
+/* Before the file at `name` is overwritten in place. It does nothing where we may not read it, or make a file. */
+int backup_by_copy(struct flush_pass *pass, const struct backing_dentry *name, const struct outside_file *file);
 void log_backups_settle(struct flush_pass *pass);
 
 /* audit.c */

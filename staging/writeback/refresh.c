@@ -10,6 +10,7 @@
 #include "fs/client/vfs.h"
 #include "fs/proto/acl.h"
 #include "fs/proto/names.h"
+#include "staging/posix/acl.h"
 #include "staging/writeback/import_internal.h"
 #include "staging/writeback/pass.h"
 #include "staging/writeback/watch.h"
@@ -62,21 +63,35 @@ static bool is_as_known(const struct known *known, const struct stamp *found)
 	return known->there.ino ? stamp_unchanged(&expected, found) : !found->mode;
 }
 
-static bool has_other_acl(uint64_t ino, const struct stat_query *query)
+static struct acl acl_of(const struct stat_query *query)
 {
 	const struct item item = { .data_len = query->data_len, .xattrs_len = query->xattrs_len };
-	struct xattr theirs = { 0 };
-	char *ours;
-	bool differs;
-	int len;
+	struct xattr xattr;
 
-	if (query->xattrs_len && !xattrs_find(xattrs_of(&item, query->data), XATTR_ACL, &theirs))
-		theirs.len = 0;
-	ours = xmalloc(theirs.len + 1);
-	len = vfs_getxattr(ino, XATTR_ACL, ours, theirs.len + 1);
-	differs = theirs.len ? len != (int)theirs.len || memcmp(ours, theirs.value, theirs.len) != 0 : len != -ENODATA;
+	if (!query->xattrs_len || !xattrs_find(xattrs_of(&item, query->data), XATTR_ACL, &xattr))
+		return (struct acl){ 0 };
+	return (struct acl){ (char *)xattr.value, xattr.len };
+}
+
+static bool has_other_acl(uint64_t ino, struct acl theirs, bool but_for_mode)
+{
+	char *ours = xmalloc(theirs.len + 1);
+	const int len = vfs_getxattr(ino, XATTR_ACL, ours, theirs.len + 1);
+	bool is_same = theirs.len ? len == (int)theirs.len : len == -ENODATA;
+
+	if (is_same && theirs.len)
+		is_same = but_for_mode ? acl_same_but_for_mode((struct acl){ ours, theirs.len }, theirs)
+				       : !memcmp(ours, theirs.data, theirs.len);
 	free(ours);
-	return differs;
+	return !is_same;
+}
+
+uint32_t refresh_mode(uint64_t ino, const struct stat_query *query)
+{
+	const struct acl theirs = acl_of(query);
+
+	return theirs.len && has_other_acl(ino, theirs, true) ? acl_safe_mode(theirs, query->stamp.mode)
+							      : query->stamp.mode;
 }
 
 /* Whether the inode can go on, with new content. */
@@ -87,7 +102,7 @@ static bool is_same_file(const struct known *known, const struct attr *attr, con
 	if (!S_ISREG(now->mode) || !S_ISREG(was->mode) || (attr->nlink > 1 && now->ino != was->ino))
 		return false;
 	return revision_is_jobs(&known->revision) || attr->nlink > 1 ||
-	       (now->uid == was->uid && now->gid == was->gid && !has_other_acl(attr->ino, query));
+	       (now->uid == was->uid && now->gid == was->gid && !has_other_acl(attr->ino, acl_of(query), false));
 }
 
 /* Returns 1 if the name is to lead to another inode, or to none. */

@@ -370,3 +370,39 @@ void writes_for_open_files(struct flush_pass *pass)
 		pace.wants_sweep = pace.wants_room;
 	}
 }
+
+int hidden_file_record(const struct revision *revision, const struct backing_dentry *name)
+{
+	const int err = index_begin();
+
+	if (err)
+		return err;
+	revision_put(revision);
+	index_put(name);
+	return db_commit();
+}
+
+int hidden_file_make(struct flush_pass *pass, uint64_t dir, struct revision *revision, struct backing_dentry *name)
+{
+	const uint64_t ino = revision->ino;
+	struct batch *batch;
+	char *path;
+	int err;
+
+	*name = dentry_make(dir, temp_file_name(ino, revision->number).text, ino, revision->number, S_IFREG);
+	revision->flags = REVISION_TEMP;
+	dirs_enter(pass, dir);
+	path = index_path(dir, ".");
+	err = !path ? -ENOENT : oplog_doubt() ? oplog_doubt() : hidden_file_record(revision, name);
+	batch = temp_file_batch(path ? path : "/", ino, revision->number);
+	batch->items[0].flags |= ITEM_PRIVATE;
+	batch->items[0].stamp[SOURCE] =
+		(struct stamp){ .mode = S_IFREG | S_IRUSR | S_IWUSR, .mtime_ns = realtime_ns() };
+	if (!err && !backing_io_run(NULL, batch, &(struct request){ .op = DO_WRITE, .end = TARGET }))
+		backing_io_run(NULL, batch, &(struct request){ .op = DO_STAT, .end = TARGET });
+	err = err ? err : batch->items[0].err;
+	revision->stamp = batch->items[0].stamp[TARGET];
+	batch_free(batch);
+	free(path);
+	return err || revision->stamp.mode ? err : -ENOENT;
+}

@@ -30,6 +30,9 @@ int refresh_inode(uint64_t ino);
 int refresh_name(uint64_t dir, const char *name);
 /* Lists the directory unless its change time is `*listed_ns`, and sets that. Returns how many names it has read. */
 int64_t refresh_listing(uint64_t dir, int64_t *listed_ns);
+/* The mode for an inode that goes on with the ACL that it has: their ACL's mask must not pass for the group's rights.
+ */
+uint32_t refresh_mode(uint64_t ino, const struct stat_query *query);
 
 /* A change of one name on the mount, to what the backing directory has there. */
 struct adoption {

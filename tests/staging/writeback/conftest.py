@@ -22,3 +22,9 @@ def eager(monkeypatch):
 def unwatched(monkeypatch):
     """The job acts as in the moment before it sees what someone else has changed, however long the test takes."""
     monkeypatch.setenv("STAGEFS_TEST_WATCH_MS", "-1")
+
+
+@pytest.fixture(params=["unwatched", "eager"])
+def seen_or_not(request):
+    """For what must hold whether or not the job has seen what someone else has changed."""
+    request.getfixturevalue(request.param)

@@ -51,6 +51,25 @@ def test_a_new_file_gets_the_default_acl_that_the_directory_has_by_then(start_jo
     assert "4343" not in HERE.run("getfacl", "-Rn", "sub", "new", cwd=home / "project").stdout
 
 
+def test_a_mask_does_not_become_the_groups_right_where_a_file_is_moved(start_job, home):
+    HERE.run("sh", "-ec", "mkdir private; setfacl -d -m u:4242:rw,g::-,o::- private", cwd=home)
+    job = start_job(1, "--backing", home)
+    shell(job, "exec 3> private/f; echo secret >&3; chmod 660 private/f; mv private/f f")
+    flush(job)
+    assert "group::---" in acls(home).split("# file: private")[0]
+
+
+def test_nor_where_someone_else_has_given_a_result_an_acl(start_job, home, eager):
+    job = start_job(1, "--backing", home, "--timeout", "2")
+    shell(job, "umask 077; echo secret > f")
+    flush(job)
+    HERE.run("sh", "-ec", "setfacl -m u:4242:r f; touch -d @5 f", cwd=home)
+    wait_until(lambda: (job.mounts[0] / "f").stat().st_mtime == 5, "that shows")
+    shell(job, "cp -p f copy")
+    flush(job)
+    assert acls(home).count("group::---") == 2 and acls(home).count("user:4242:r--") == 1
+
+
 def test_a_directory_shuts_someone_out_before_its_new_files_arrive(start_on_pfs, pfs):
     (pfs.backing / "d").mkdir()
     job = start_on_pfs(1)

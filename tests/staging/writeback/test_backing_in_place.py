@@ -50,6 +50,17 @@ def test_a_file_that_has_not_only_grown_is_replaced_whole(start_job, home, scrip
     assert (home / "f").read_bytes() == (job.mounts[0] / "f").read_bytes() and names(home) == ["f"]
 
 
+@pytest.mark.parametrize("script", ["printf ours > f", "printf ours 1<> f", "printf our >> f; printf ours 1<> f"])
+def test_only_what_the_job_has_appended_goes_after_someone_elses_part(start_job, home, unwatched, script):
+    write(home, {"f": ""})
+    job = start_job(2, "--backing", home)
+    shell(job, "cat f", 1)
+    write(home, {"f": "theirs"})
+    shell(job, f"exec 3>> f; {script}", 1)
+    flush(job)
+    assert unmarked(home) == {"f": "ours", "f.conflict": "theirs"}
+
+
 def test_an_append_that_fails_leaves_no_part_and_holds_up_its_marker(start_on_pfs, pfs):
     write(pfs.backing, {"f": OLD})
     job = start_on_pfs(1)
@@ -162,6 +173,7 @@ def test_hard_links_that_the_mount_has_never_seen_stay_together(start_job, home,
     job = start_job(2, "--backing", home)
     shell(job, script, 1)
     assert flush(job) == "" and (home / "f").samefile(home / "elsewhere/link")
+    assert set(os.listdir(home)) <= {"elsewhere", "f", "g"}
     assert (home / "f").read_bytes() == (job.mounts[0] / "f").read_bytes()
     assert (job.mounts[1] / "elsewhere/link").read_bytes() == (home / "f").read_bytes()
 
@@ -174,6 +186,21 @@ def test_a_copy_of_a_tree_that_was_never_listed_keeps_its_hard_links(start_job, 
     shell(job, "cp -a tree copy")
     flush(job)
     assert (job.mounts[0] / "tree/a/f").stat().st_nlink == 2 and (home / "copy/a/f").samefile(home / "copy/b/f")
+
+
+def test_a_whole_version_outlasts_a_job_that_is_lost_while_it_overwrites(start_job, home, scratch, monkeypatch):
+    write(home, {"f": OLD})
+    os.truncate(home / "f", 9 * MIB)
+    os.link(home / "f", scratch / "link")
+    monkeypatch.setenv("STAGEFS_TEST_CRASH", "backing-in-place:2")
+    job = start_job(1, "--backing", home)
+    monkeypatch.delenv("STAGEFS_TEST_CRASH")
+    write(job.mounts[0], {"f": noise(4 * MIB, 1)})
+    flush(job, status=1)
+    kill(job, 0)
+    [kept] = home.glob("f.conflict-*")
+    assert kept.read_bytes() == OLD.ljust(9 * MIB, b"\0") != (home / "f").read_bytes()
+    assert kept.stat().st_blocks * 512 < 7 * MIB and kept.stat().st_mode & 0o077 == 0
 
 
 def test_a_half_written_file_does_not_reach_its_other_links(start_job, home, scratch):

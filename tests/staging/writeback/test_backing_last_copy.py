@@ -13,8 +13,6 @@ from harness.host import HERE
 from harness.namespaces import Namespace
 from harness.staging import big, kill, stage, temps, texts, write
 
-pytestmark = pytest.mark.usefixtures("unwatched")
-
 
 def write_results(start_job, home):
     write(home, {"run/input": "input"})
@@ -24,7 +22,7 @@ def write_results(start_job, home):
     return job
 
 
-def test_a_stage_out_writes_again_what_someone_has_removed(start_job, home):
+def test_a_stage_out_writes_again_what_someone_has_removed(start_job, home, unwatched):
     job = write_results(start_job, home)
     shutil.rmtree(home / "run")
     stage("out", job.mounts[1] / "run", home / "run")
@@ -35,7 +33,7 @@ def test_a_stage_out_writes_again_what_someone_has_removed(start_job, home):
     assert unmarked(home / "run/sub") == {"result": "result\n", "result.conflict": "theirs"}
 
 
-def test_a_stage_out_fails_for_a_file_that_is_nowhere(start_job, home):
+def test_a_stage_out_fails_for_a_file_that_is_nowhere(start_job, home, unwatched):
     write(home, {"run/input": "input"})
     job = start_job(1, "--backing", home)
     shell(job, "ls -l run")
@@ -43,16 +41,17 @@ def test_a_stage_out_fails_for_a_file_that_is_nowhere(start_job, home):
     assert "input" in job.stagectl("out", job.mounts[0] / "run", home / "run", status=1).stderr
 
 
-def test_down_writes_again_what_the_job_wrote_and_someone_has_removed(start_job, home):
+def test_down_writes_again_what_the_job_wrote_and_someone_has_removed(start_job, home, seen_or_not):
     job = write_results(start_job, home)
     mode = (home / "run/sub/result").stat().st_mode
     shutil.rmtree(home / "run")
+    names(job.mounts[0])
     assert "result; it is written again" in job.down().stderr
     assert names(home) == ["run", "run/link", "run/sub", "run/sub/result"]
     assert texts(home) == {"run/sub/result": "result\n"} and (home / "run/sub/result").stat().st_mode == mode
 
 
-def test_down_keeps_the_jobs_version_beside_a_later_one(start_job, home):
+def test_down_keeps_the_jobs_version_beside_a_later_one(start_job, home, unwatched):
     job = write_results(start_job, home)
     write(home, {"run/sub/result": "theirs", "run/input": "edited"})
     assert "the mount's version is kept" in job.down("--keep").stderr
@@ -66,7 +65,7 @@ def test_down_keeps_the_jobs_version_beside_a_later_one(start_job, home):
     ("mv result moved", {"moved": "result\n", "result.conflict": "theirs"}),
     ("chmod 600 result", {"result": "theirs", "result.conflict": "result\n"}),
 ])
-def test_their_version_does_not_push_the_jobs_out_of_the_stores(start_job, home, script, after):
+def test_their_version_does_not_push_the_jobs_out_of_the_stores(start_job, home, unwatched, script, after):
     job = write_results(start_job, home)
     write(home, {"run/sub/result": "theirs"})
     shell(job, f"cd run/sub; {script}")

@@ -141,6 +141,46 @@ def test_what_the_job_has_saved_is_kept_when_they_edit_or_remove_it(start_job, h
                               "removed": "ours"}
 
 
+@pytest.mark.parametrize("script, shows", [("touch -d @5 f", lambda stat: stat.st_mtime == 5),
+                                           ("chmod 400 f", lambda stat: stat.st_mode & 0o777 == 0o400)])
+def test_the_stores_keep_a_result_of_which_they_change_only_the_attributes(start_job, home, eager, script, shows):
+    job = start_job(2, "--backing", home, *BRIEF)
+    shell(job, "printf ours > f", 1)
+    flush(job)
+    shell(job, f"cd {home}; {script}")
+    wait_until(lambda: shows((job.mounts[0] / "f").stat()), "that shows")
+    (home / "f").unlink()
+    assert "written again" in job.down().stderr and texts(home) == {"f": "ours"}
+
+
+def test_what_the_job_has_appended_to_an_uncached_file_is_kept_when_they_replace_it(start_job, home, eager):
+    write(home, {"f": noise(2 * MIB)})
+    job = start_job(2, "--backing", home, *BRIEF)
+    shell(job, "printf ours >> f", 1)
+    flush(job)
+    replace(home / "f", "theirs")
+    wait_until(lambda: (job.mounts[0] / "f").stat().st_size == 6, "theirs shows")
+    job.down()
+    [kept] = home.glob("f.conflict-*")
+    assert (home / "f").read_text() == "theirs" and kept.read_bytes()[2 * MIB:] == b"ours"
+
+
+def test_a_purge_takes_nothing_of_the_jobs_with_it(start_job, home, eager):
+    write(home, {"saved/input": "input", "open/input": "input", "scratch/input": "input", "read/input": "input"})
+    job = start_job(2, "--backing", home, "--exclude", "*.tmp", *BRIEF)
+    shell(job, "cat */input; mkdir -p made/sub; printf 1 > made/sub/f; printf 2 > saved/f; printf 3 > scratch/f.tmp", 1)
+    flush(job)
+    ours = {"made/sub/f": "1", "saved/f": "2", "open/f": "4"}
+    with open(job.mounts[1] / "open/f", "wb", buffering=0) as held:
+        held.write(b"4")
+        shell(job, f"cd {home}; mkdir ../trash; mv * ../trash")
+        for mount in job.mounts:
+            wait_until(lambda: not any("input" in name or "read" in name for name in names(mount)), "that shows")
+            assert texts(mount) == {**ours, "scratch/f.tmp": "3"}
+    job.down()
+    assert texts(home) == ours
+
+
 @pytest.mark.parametrize("script, after", [
     ("printf ours > f; printf ours > new", {"f": "ours", "new": "ours", "new.conflict": "new"}),
     ("rm f new", {})])
