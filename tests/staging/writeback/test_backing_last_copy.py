@@ -45,7 +45,7 @@ def test_down_writes_again_what_the_job_wrote_and_someone_has_removed(start_job,
     job = write_results(start_job, home)
     mode = (home / "run/sub/result").stat().st_mode
     shutil.rmtree(home / "run")
-    names(job.mounts[0])
+    list(os.walk(job.mounts[0]))
     assert "result; it is written again" in job.down().stderr
     assert names(home) == ["run", "run/link", "run/sub", "run/sub/result"]
     assert texts(home) == {"run/sub/result": "result\n"} and (home / "run/sub/result").stat().st_mode == mode

@@ -23,6 +23,11 @@ def content(path):
         return None
 
 
+def listing(top):
+    """As names(), where a directory may go while it is read."""
+    return sorted(os.path.relpath(f"{path}/{name}", top) for path, dirs, rest in os.walk(top) for name in dirs + rest)
+
+
 def wait_for(job, name, wanted):
     for mount in job.mounts:
         wait_until(lambda: content(mount / name) == wanted, f"{mount / name} is {wanted and wanted[:20]}")
@@ -60,7 +65,7 @@ def test_a_listing_gains_and_loses_what_the_directory_does(start_job, home, eage
     shell(job, f"cd {home}; rm -r gone was_file; mkdir -p made/new was_file; echo 1 > made/new/f; ln -s stays link")
     changed = {name: (home / name).stat().st_ctime_ns for name in (".", "made")}
     for mount in job.mounts:
-        wait_until(lambda: names(mount) == names(home), "the listings agree")
+        wait_until(lambda: listing(mount) == names(home), "the listings agree")
     assert (job.mounts[0] / "made/new/f").read_text() == "1\n" and os.readlink(job.mounts[1] / "link") == "stays"
     assert flush(job) == "" and changed == {name: (home / name).stat().st_ctime_ns for name in changed}
 
@@ -171,11 +176,12 @@ def test_a_purge_takes_nothing_of_the_jobs_with_it(start_job, home, eager):
     shell(job, "cat */input; mkdir -p made/sub; printf 1 > made/sub/f; printf 2 > saved/f; printf 3 > scratch/f.tmp", 1)
     flush(job)
     ours = {"made/sub/f": "1", "saved/f": "2", "open/f": "4"}
+    left = sorted([*ours, "made", "made/sub", "open", "saved", "scratch", "scratch/f.tmp"])
     with open(job.mounts[1] / "open/f", "wb", buffering=0) as held:
         held.write(b"4")
         shell(job, f"cd {home}; mkdir ../trash; mv * ../trash")
         for mount in job.mounts:
-            wait_until(lambda: not any("input" in name or "read" in name for name in names(mount)), "that shows")
+            wait_until(lambda: listing(mount) == left, "the inputs have gone")
             assert texts(mount) == {**ours, "scratch/f.tmp": "3"}
     job.down()
     assert texts(home) == ours
