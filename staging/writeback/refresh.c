@@ -182,6 +182,16 @@ static int check_on_mount(uint64_t dir, const char *name, const struct known *kn
 	return err && err != -ENOENT ? err : (err ? 0 : found.attr.ino) == known->there.ino ? 0 : -ESTALE;
 }
 
+/* Whether that is worth a pause. A result that is missing stays on the mount, and would cost one at every look. */
+static bool may_be_saving(const struct known *known, const struct stamp *found)
+{
+	if (!known->there.ino || S_ISDIR(known->there.type))
+		return false;
+	if (found->mode)
+		return found->size < known->revision.stamp.size;
+	return !revision_is_jobs(&known->revision) || !known->revision.stamp.size;
+}
+
 static int refresh_at(uint64_t dir, const char *name, unsigned int depth)
 {
 	struct known known = know(dir, name);
@@ -199,8 +209,7 @@ static int refresh_at(uint64_t dir, const char *name, unsigned int depth)
 		err = check_at_rest(dir, name, &known);
 		err = err ? err : check_on_mount(dir, name, &known);
 		query.dir = dir;
-		if (!err && !depth && known.there.ino &&
-		    (!query.stamp.mode || query.stamp.size < known.revision.stamp.size))
+		if (!err && !depth && may_be_saving(&known, &query.stamp))
 			fiber_sleep(SAVING_NS);
 		if (!err)
 			backing_stat(&query, 1, NSOP_FULL_STAT);

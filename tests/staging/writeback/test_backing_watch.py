@@ -170,6 +170,7 @@ def test_what_the_job_has_appended_to_an_uncached_file_is_kept_when_they_replace
     assert (home / "f").read_text() == "theirs" and kept.read_bytes()[2 * MIB:] == b"ours"
 
 
+@pytest.mark.medium
 def test_a_purge_takes_nothing_of_the_jobs_with_it(start_job, home, eager):
     write(home, {"saved/input": "input", "open/input": "input", "scratch/input": "input", "read/input": "input"})
     job = start_job(2, "--backing", home, "--exclude", "*.tmp", *BRIEF)
