@@ -432,6 +432,8 @@ static int where_locked(struct file *file, struct inode *inode, struct rpc *call
 	for (size_t i = 0; i < owners.count && !err; i++) {
 		const uint32_t node = volume_node(owners.rows[i].volume);
 
+		if (node >= job.nr_nodes)
+			continue;
 		held[node].own += owners.reps[i].value;
 		held[partner_of(node, job.nr_nodes)].second += owners.reps[i].second_bytes;
 	}
