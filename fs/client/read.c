@@ -181,10 +181,11 @@ int vfs_find_gap(struct handle *handle, uint64_t offset, uint64_t end, struct ga
 
 size_t vfs_readable(struct handle *handle, uint64_t offset, size_t len)
 {
-	struct gap gap = { offset, offset };
+	struct gap gap;
 
-	if (job_is_mirrored() && offset < FILE_MAX_BYTES)
-		vfs_find_gap(handle, offset, offset + MIN(len, FILE_MAX_BYTES - offset), &gap);
+	if (!job_is_mirrored() || offset >= FILE_MAX_BYTES ||
+	    vfs_find_gap(handle, offset, offset + MIN(len, FILE_MAX_BYTES - offset), &gap))
+		return 0;
 	return gap.first - offset;
 }
 

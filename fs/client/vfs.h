@@ -116,7 +116,7 @@ struct gap {
  * `gap->first` is how far the search has come.
  */
 int vfs_find_gap(struct handle *handle, uint64_t offset, uint64_t end, struct gap *gap);
-/* After a read has failed with EIO: how many of those bytes come before the first gap. */
+/* After a read has failed with EIO: how many of those bytes come before the first gap; 0 if none is found. */
 size_t vfs_readable(struct handle *handle, uint64_t offset, size_t len);
 
 /* The whole content of a new file, which `handle` has open for writing unless `len` is 0. */
