@@ -6,6 +6,7 @@
 #include "fs/base/clock.h"
 #include "fs/client/open_file.h"
 #include "fs/fuse/inode_table.h"
+#include "fs/fuse/kept_pages.h"
 #include "fs/fuse/notify.h"
 #include "fs/fuse/padding.h"
 #include "fs/proto/timing.h"
@@ -82,7 +83,8 @@ static void outlast_forced_size(uint64_t ino)
 void isize_raise(uint64_t ino, uint64_t size)
 {
 	const struct open_file *file = open_file_find(ino);
-	const bool has_pages = file && (file->caches_pages || file->nr_cached);
+	/* A mapping whose pages were just dropped is about to read them again, and holds their locks meanwhile. */
+	const bool has_pages = file && (file->caches_pages || file->nr_cached || kept_pages_of(ino).exist);
 
 	if (may_be_inflated(ino))
 		isize_refresh(ino);
