@@ -74,7 +74,8 @@ def test_a_flush_does_not_compare_each_pending_path_with_each_that_it_names(star
     of_names = cost(20000)
     shell(job, "seq 3000 | xargs touch")
     of_pending = cost(1)
-    assert cost(20000) < 5 * (of_names + of_pending)
+    # Write-back's own retries of the pending files fall into some of the samples.
+    assert min(cost(20000) for _ in range(3)) < 5 * (of_names + of_pending)
 
 
 def test_another_node_passes_on_more_paths_than_a_message_holds(start_job, home):
