@@ -184,8 +184,9 @@ static struct process_table list_processes(const struct ranks_order *order)
 /* Walks upwards are bounded, since a PID that was reused during the census can make a loop. */
 static void relate(const struct process_table *processes, struct process *process)
 {
-	struct process *above = process;
+	struct process *above = process->parent;
 
+	process->belongs |= process->marked;
 	for (size_t left = processes->count; above && left && !process->belongs; left--, above = above->parent)
 		process->belongs = above->marked;
 	if (!process->belongs || !(process->launcher || process->handles))

@@ -51,7 +51,7 @@ bool system_stat(int fd, struct statx *info)
 
 bool system_is_file(int fd, uint64_t dev, uint64_t ino)
 {
-	struct statx info;
+	struct statx info = { 0 };
 
 	return system_stat(fd, &info) && makedev(info.stx_dev_major, info.stx_dev_minor) == dev && info.stx_ino == ino;
 }

@@ -535,7 +535,7 @@ void large_write(struct temp_file *temp)
 		piece_slots.free = MIN((size_t)PIECES_PER_NODE * job.nr_nodes, MAX_PIECES);
 	ready = true;
 	run_passes(&pass);
-	if (temp->whole)
+	if (temp->whole && pass.progress)
 		remember_sums(pass.progress);
 	if (temp->whole || temp->err == -ESTALE || !give_quota_back(&pass))
 		content_forget(temp->ino);
