@@ -222,6 +222,14 @@ static bool await_all(int64_t deadline_ns)
 	}
 }
 
+/* A job that restarts has all in second copies, and a pass that misses a node leaves needless versions at the target.
+ */
+static void save_after_loss(void)
+{
+	if (!command.plan->nr_restarts)
+		every_hurry();
+}
+
 static void end_ranks(int cause)
 {
 	const int signal = command.plan->signal;
@@ -234,8 +242,10 @@ static void end_ranks(int cause)
 	/* Only after SIGTERM is there no time to make up for that wait. */
 	if (cause != SIGTERM)
 		began_ns = awake_ns();
-	if (cause == SIGTERM || cause == CAUSE_LOSS)
+	if (cause == SIGTERM)
 		every_hurry();
+	else if (cause == CAUSE_LOSS)
+		save_after_loss();
 	deadline_ns = began_ns + grace_ns(cause);
 	if (cause == CAUSE_LOSS && command.limit.end_ns != NEVER)
 		deadline_ns = MIN(deadline_ns, began_ns + time_left_ns(command.limit.end_ns) / 2);
@@ -275,7 +285,7 @@ static int64_t follow_loss(int64_t until_ns)
 		return NEVER;
 	if (until_ns != NEVER)
 		return until_ns;
-	every_hurry();
+	save_after_loss();
 	notice("the command is stopped in %.3g s, unless it ends or all nodes are back",
 	       (double)grace_ns(CAUSE_LOSS) / NS_PER_S);
 	return awake_ns() + grace_ns(CAUSE_LOSS);
