@@ -11,13 +11,21 @@ from harness.staging import big, start, temps, write
 pytestmark = pytest.mark.medium
 
 
+def has_data(temp):
+    """One may go between the listing and this look."""
+    try:
+        return temp.stat().st_blocks
+    except FileNotFoundError:
+        return False
+
+
 @pytest.mark.parametrize("size", [6 * MIB, 20 * MIB], ids=["one piece", "two pieces"])
 @pytest.mark.parametrize("harm", ["shortened", "replaced"])
 def test_a_temporary_file_that_is_harmed_during_out_fails_it(bb, scratch, size, harm):
     write(bb, {"f": big(size)})
     write(scratch, {"out/f": "old"})
     number = start("out", "--bwlimit", size // 2, bb, scratch / "out")
-    wait_until(lambda: any(temp.stat().st_blocks for temp in temps(scratch / "out")), "it is being written")
+    wait_until(lambda: any(map(has_data, temps(scratch / "out"))), "it is being written")
     [temp] = temps(scratch / "out")
     if harm == "shortened":
         os.truncate(temp, 1000)
