@@ -57,7 +57,8 @@ bool lineage_merge(json_t *lineage, const json_t *news)
 	const json_t *row;
 	const char *key;
 
-	json_object_foreach((json_t *)news, key, row) {
+	json_object_foreach((json_t *)news, key, row)
+	{
 		const unsigned long node = strtoul(key, NULL, 10);
 
 		if (node < JOB_MAX_NODES)
