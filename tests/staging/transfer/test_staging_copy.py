@@ -307,10 +307,13 @@ def test_one_summary_line_and_progress_only_where_it_is_wanted(scratch, bb):
     ours, theirs = pty.openpty()
     process = HERE.start(HERE.programs["stagectl"], *words, bb / "shown", stdout=subprocess.DEVNULL, stderr=theirs)
     assert process.wait() == 0
-    shown = os.read(ours, 65536).decode()
+    os.write(theirs, b"$")
+    shown = ""
+    while not shown.endswith("$"):  # a terminal hands on its text in pieces, and later
+        shown += os.read(ours, 65536).decode()
     os.close(ours)
     os.close(theirs)
-    assert re.match(r"\r\[[# ]{20}\] \d+% of .*/s", shown) and shown.endswith("\r\033[K")
+    assert re.match(r"\r\[[# ]{20}\] \d+% of .*/s", shown) and shown.endswith("\r\033[K$")
     assert not temps(bb)
 
 

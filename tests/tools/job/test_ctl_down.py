@@ -139,7 +139,9 @@ def test_a_down_that_is_interrupted_while_it_waits_stops_nothing(start_job, scra
     terminal, far_end = os.openpty()
     with HERE.start(HERE.programs["stagectl"], "down", job.mounts[1], stderr=far_end) as process:
         os.close(far_end)
-        assert b"waiting for transfers" in os.read(terminal, 1000)
+        said = b""
+        while b"waiting for transfers" not in said:  # a read gives EIO if the program ends first
+            said += os.read(terminal, 1000)
         process.terminate()
     os.close(terminal)
     stagectl("wait", "--mount", job.mounts[0])
