@@ -27,7 +27,8 @@ static void answer(const struct inode *inode, uint32_t node, struct attr_rep *re
 	rep->attr.torn = file_is_torn(inode);
 	rep->written_unseen = pages_are_written_unseen(ino, node);
 	/* A file with writers is unsettled. An inode with no name goes without a recall. */
-	rep->leased = !(inode->flags & INODE_UNSETTLED) && inode->attr.nlink && lease_grant_attr(ino, node);
+	rep->leased = !(inode->flags & INODE_UNSETTLED) && inode->attr.nlink && !file_awaits_command(inode) &&
+		      lease_grant_attr(ino, node);
 	rep->times_leased = rep->leased && (!S_ISDIR(inode->attr.mode) || lease_grant_times(ino, node));
 }
 

@@ -96,10 +96,21 @@ bool file_ends_whole(const struct file *file)
 	return !file->nr_writable && file->began_whole && file->in_order;
 }
 
+static bool is_of_this_turn(const struct inode *inode)
+{
+	return inode->attr.ctime_ns >= MAX(command_restarted_ns, inode_reopened_ns());
+}
+
 bool file_was_stopped(const struct inode *inode)
 {
-	return inode->flags & INODE_STOPPED &&
-	       (command_state != COMMAND_ENDED_WELL || inode->attr.ctime_ns < command_restarted_ns);
+	return inode->flags & INODE_STOPPED && (command_state != COMMAND_ENDED_WELL || !is_of_this_turn(inode));
+}
+
+bool file_awaits_command(const struct inode *inode)
+{
+	const struct file *file = file_find(inode->attr.ino);
+
+	return (file && file_ends_whole(file)) || (file_was_stopped(inode) && is_of_this_turn(inode));
 }
 
 bool file_is_torn(const struct inode *inode)

@@ -111,6 +111,8 @@ bool file_is_resting(const struct inode *inode);
 bool file_is_torn(const struct inode *inode);
 /* Whether that is so because its writers were being stopped, and have not been heard to end well. */
 bool file_was_stopped(const struct inode *inode);
+/* Whether the answer hangs on `command_state`, which changes with no recall. */
+bool file_awaits_command(const struct inode *inode);
 /* Whether the last writer is closing it just now, and leaves it whole. */
 bool file_ends_whole(const struct file *file);
 /* The nodes that may write, or else those that cache pages, in an array that the caller frees. */

@@ -78,8 +78,9 @@ def test_overwrite_keeps_nothing_after_a_failure(place):
 
 @pytest.mark.parametrize("status", [0, 1])
 def test_what_is_closed_during_a_stop_is_whole_only_if_the_command_ends_well(place, status):
-    script = (f"trap 'printf half >input; exit {status}' TERM; echo >{place.directory}/ready.0; "
-              "while :; do sleep 0.02; done")
+    """The look at the file would leave in the node's cache what was so before the command had ended."""
+    script = (f"trap 'printf half >input; sleep 0.2; ls -l input; exit {status}' TERM; "
+              f"echo >{place.directory}/ready.0; while :; do sleep 0.02; done")
     process = place.start(*place.whole, "--", "sh", "-c", script)
     await_ranks(place.directory, 1)
     process.terminate()
