@@ -21,6 +21,8 @@ enum {
 	INODE_STOPPED = 1 << 7,	  /* it was changed and closed while the job's command was being stopped */
 	INODE_CUT = 1 << 12,	  /* it has been shortened since the backing directory last held it */
 	INODE_APPENDED = 1 << 13, /* all who have opened it for writing since then have used O_APPEND */
+	/* It has lost one of several names since it was given its latest, and perhaps that one. */
+	INODE_NAME_UNSURE = 1 << 15,
 };
 
 /* Stored, up to the end of the name. */

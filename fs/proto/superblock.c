@@ -33,7 +33,8 @@ void superblock_set_boot(struct superblock *superblock)
 
 void superblock_describe(uint32_t disk, bool stopped, struct superblock *superblock)
 {
-	*superblock = (struct superblock){ .node = job.self,
+	*superblock = (struct superblock){ .format = FORMAT_CURRENT,
+					   .node = job.self,
 					   .nr_nodes = job.nr_nodes,
 					   .disk = disk,
 					   .nr_disks = job.nr_disks,
@@ -59,12 +60,9 @@ size_t superblock_print(const struct superblock *superblock, char *text)
 
 	end += sprintf(
 		end, HEADING "format %u\njob %s\nnode %u\nnodes %u\ndisk %u\ndisks %u\nendian %s\nboot %s\nstate %s\n",
-		superblock->mirrored   ? FORMAT_MIRRORED
-		: *superblock->backing ? FORMAT_BACKED
-				       : FORMAT_PLAIN,
-		sodium_bin2hex(job_hex, sizeof(job_hex), superblock->job_id, JOB_ID_BYTES), superblock->node,
-		superblock->nr_nodes, superblock->disk, superblock->nr_disks, OUR_ORDER, superblock->boot_id,
-		superblock->stopped ? STOPPED : RUNNING);
+		superblock->format, sodium_bin2hex(job_hex, sizeof(job_hex), superblock->job_id, JOB_ID_BYTES),
+		superblock->node, superblock->nr_nodes, superblock->disk, superblock->nr_disks, OUR_ORDER,
+		superblock->boot_id, superblock->stopped ? STOPPED : RUNNING);
 	if (superblock->mirrored)
 		end += sprintf(end, "copy %d\nepoch %u\n", superblock->is_second ? 2 : 1, superblock->epoch);
 	if (!*superblock->backing)
@@ -114,42 +112,54 @@ static void read_fields(const char *text, struct superblock *superblock)
 {
 	const char *job_hex = field(text, "job"), *boot_id = field(text, "boot");
 
-	*superblock = (struct superblock){ .node = number_field(text, "node"),
-					   .nr_nodes = number_field(text, "nodes"),
-					   .disk = number_field(text, "disk"),
-					   .nr_disks = number_field(text, "disks"),
-					   .stopped = field_is(text, "state", STOPPED),
-					   .mirrored = number_field(text, "format") == FORMAT_MIRRORED,
-					   .is_second = field_is(text, "copy", "2"),
-					   .epoch = number_field(text, "epoch") };
+	*superblock =
+		(struct superblock){ .format =
+					     strncmp(text, HEADING, strlen(HEADING)) ? 0 : number_field(text, "format"),
+				     .node = number_field(text, "node"),
+				     .nr_nodes = number_field(text, "nodes"),
+				     .disk = number_field(text, "disk"),
+				     .nr_disks = number_field(text, "disks"),
+				     .stopped = field_is(text, "state", STOPPED),
+				     .mirrored = *field(text, "copy"),
+				     .is_second = field_is(text, "copy", "2"),
+				     .epoch = number_field(text, "epoch") };
 	sodium_hex2bin(superblock->job_id, JOB_ID_BYTES, job_hex, strnlen(job_hex, 2 * sizeof(superblock->job_id)),
 		       NULL, NULL, NULL);
 	memcpy(superblock->boot_id, boot_id, MIN(strcspn(boot_id, "\n"), sizeof(superblock->boot_id) - 1));
 	read_backing(field(text, "backing"), superblock->backing);
 }
 
+static bool fits_its_format(const struct superblock *superblock)
+{
+	if (superblock->format == FORMAT_CURRENT)
+		return true;
+	if (superblock->mirrored)
+		return superblock->format == FORMAT_MIRRORED;
+	return superblock->format == (*superblock->backing ? FORMAT_BACKED : FORMAT_PLAIN);
+}
+
 /* The fields are read leniently, since the text must then be exactly what they print as. */
 static int parse(const char *text, size_t len, const char *path, struct superblock *superblock, struct reason *why)
 {
-	uint32_t format = strncmp(text, HEADING, strlen(HEADING)) ? 0 : number_field(text, "format");
 	char again[SUPERBLOCK_MAX_BYTES];
 
 	read_fields(text, superblock);
-	if (format > FORMAT_MIRRORED)
+	if (superblock->format > FORMAT_CURRENT)
 		return reason_set(why, -EPROTONOSUPPORT,
 				  "the store %s has format %u, and this release reads up to %u; use a newer StageFS",
-				  path, format, FORMAT_MIRRORED);
-	if (format == FORMAT_BACKED && !*superblock->backing)
+				  path, superblock->format, FORMAT_CURRENT);
+	if (superblock->format == FORMAT_BACKED && !*superblock->backing)
 		return reason_set(why, -EPROTONOSUPPORT,
 				  "the store %s has format %u but names no backing directory, so it is damaged or from "
 				  "a newer StageFS",
-				  path, format);
+				  path, superblock->format);
 	if (field_is(text, "endian", OTHER_ORDER))
 		return reason_set(why, -EPROTONOSUPPORT,
 				  "the store %s was written by a processor of another byte order", path);
-	if (superblock_print(superblock, again) != len || memcmp(again, text, len) != 0 ||
-	    superblock->node >= superblock->nr_nodes || superblock->nr_nodes > JOB_MAX_NODES ||
-	    superblock->disk >= superblock->nr_disks || superblock->nr_disks > JOB_MAX_DISKS)
+	if (!fits_its_format(superblock) || superblock_print(superblock, again) != len ||
+	    memcmp(again, text, len) != 0 || superblock->node >= superblock->nr_nodes ||
+	    superblock->nr_nodes > JOB_MAX_NODES || superblock->disk >= superblock->nr_disks ||
+	    superblock->nr_disks > JOB_MAX_DISKS)
 		return reason_set(why, -EUCLEAN, "the store %s is damaged: its identity file cannot be read", path);
 	return 0;
 }

@@ -8,12 +8,15 @@
 #include "fs/cluster/job.h"
 
 #define SUPERBLOCK_FILE "identity"
+/* Up to 3, the number told the kind of job. From then on only the lines for `mirrored` and `backing` do. */
 #define FORMAT_PLAIN 1
 #define FORMAT_BACKED 2
 #define FORMAT_MIRRORED 3
+#define FORMAT_CURRENT 4
 #define SUPERBLOCK_MAX_BYTES (512 + 3 * PATH_MAX)
 
 struct superblock {
+	uint32_t format;
 	uint8_t job_id[JOB_ID_BYTES];
 	uint32_t node, nr_nodes;
 	uint32_t disk, nr_disks;

@@ -102,12 +102,15 @@ void step_apply(const struct step *step, const struct txn_req *req)
 		inode.attr.nlink = S_ISDIR(inode.attr.mode) ? 0 : inode.attr.nlink - 1;
 		if (!inode.attr.nlink)
 			orphan_record(step->ino);
+		else
+			inode.flags |= INODE_NAME_UNSURE;
 	} else {
 		if (step->kind == STEP_LINK && !inode.attr.nlink++)
 			orphan_forget(step->ino);
 		/* Its copy outside goes by the old name, which the program may well use again. */
 		if (step->kind == STEP_MOVE && req->from_kernel)
 			inode.attr.saved_version = S_ISDIR(inode.attr.mode) ? (uint64_t)time_ns : 0;
+		inode.flags &= ~INODE_NAME_UNSURE;
 		inode.attr.parent = step->dir;
 		inode.name_len = step->name_len;
 		memcpy(inode.name, step->name, step->name_len);

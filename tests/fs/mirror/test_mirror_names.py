@@ -31,7 +31,7 @@ def test_bad_uses_of_the_option_are_refused(scratch, start_job):
     job = start_job(2, "--copies", 1)
     assert protection(job) == (False, [None, None]) and job.status()["copies"] == 1
     job.down("--keep")
-    assert "format 1\n" in (folder(job.stores[0]) / "identity").read_text()
+    assert "\ncopy " not in (folder(job.stores[0]) / "identity").read_text()
     assert not {"second", "editions"} & set(os.listdir(folder(job.stores[0])))
     assert "--copies 1" in stagectl("up", *job.options, *COPIES, "--resume", status=1).stderr
 
@@ -307,4 +307,4 @@ def test_the_tables_of_a_backing_directory_and_each_disk_have_their_copy(start_j
     job.stagectl("flush", job.mounts[0])
     assert any(table == BACKING and b"result" in value for (table, _), value in copied_records(job, 0).items())
     identity = (folder(scratch / "more1") / "second/identity").read_text()
-    assert "format 3\n" in identity and "node 0\nnodes 2\ndisk 1\ndisks 2\n" in identity and str(home) in identity
+    assert "\ncopy 2\n" in identity and "node 0\nnodes 2\ndisk 1\ndisks 2\n" in identity and str(home) in identity

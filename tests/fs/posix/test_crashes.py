@@ -78,7 +78,7 @@ def test_a_dead_owners_chunks_give_an_error_and_never_zeros(start_job):
 
 
 @pytest.mark.parametrize("changes, words", [
-    ({"format 1": "format 2"}, "newer StageFS"),
+    ({"format 4": "format 5"}, "newer StageFS"),
     ({"state stopped": "state running", "boot ": "boot 0"}, "machine went down"),
     ({"job ": "job z"}, "damaged"),
 ])

@@ -129,7 +129,7 @@ def test_newer_foreign_doubled_and_busy_stores_are_refused(kept, scratch, start_
     assert "another job" in rescue(*kept.stores, other.stores[0], out, status=1)["said"]
     copy = shutil.copytree(folder(kept.stores[1]), scratch / "copy")
     assert "copies of one" in rescue(*kept.stores, copy, out, status=1)["said"]
-    edit(copy / "identity", b"format 1", b"format 4")
+    edit(copy / "identity", b"format 4", b"format 5")
     assert "newer StageFS" in rescue(kept.stores[0], copy, out, status=1)["said"]
     assert "no store" in rescue(scratch / "nowhere", out, status=1)["said"]
     stagectl("rescue", out, status=2)

@@ -59,7 +59,7 @@ def test_rescue_and_resume_open_format_1_whole(old, scratch):
     assert "/mnt/results" in stagectl("wait", "--mount", old.mounts[0], "--json", 1).stdout
     assert stagectl("out", "--async", old.mounts[0] / "d2", scratch / "again").stdout == "2\n"
     old.down("--keep")
-    assert all("format 1\n" in (folder(store) / "identity").read_text() for store in old.stores)
+    assert all("format 4\n" in (folder(store) / "identity").read_text() for store in old.stores)
 
 
 def test_a_rename_whose_decision_is_lost_keeps_the_old_name(old, scratch):
@@ -118,7 +118,7 @@ def test_format_3_opens_whole_without_any_one_store(scratch, cleanup, lost):
     await_protected(job)
 
 
-def test_a_cache_is_format_2_and_opens_only_with_its_directory(start_job, scratch):
+def test_a_cache_opens_only_with_its_directory(start_job, scratch):
     backing, other = HERE.mkdir(scratch / "back%\ning"), HERE.mkdir(scratch / "other")
     (backing / "input").write_bytes(noise(3 * CHUNK))
     job = start_job(1, "--backing", backing, "--exclude", "scratch")
@@ -126,7 +126,7 @@ def test_a_cache_is_format_2_and_opens_only_with_its_directory(start_job, scratc
         os.fstat(fd)
     (job.mounts[0] / "scratch").write_text("only here")
     job.down("--keep")
-    assert "format 2\n" in (folder(job.stores[0]) / "identity").read_text()
+    assert "\nbacking " in (folder(job.stores[0]) / "identity").read_text()
     for options in ([], ["--backing", other]):
         assert "back%" in stagectl("up", *job.options[:6], *options, "--resume", status=1).stderr
     result = rescue(job.stores[0], scratch / "out")

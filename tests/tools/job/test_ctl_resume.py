@@ -73,7 +73,7 @@ def replace_in(path, old, new):
     (lambda folder, other: (folder / "identity").unlink(), ["damaged", "stagectl rescue"]),
     (lambda folder, other: (folder / "identity").write_text("noise"), ["damaged", "stagectl rescue"]),
     (lambda folder, other: (folder / "meta.db").unlink(), ["damaged", "database"]),
-    (lambda folder, other: replace_in(folder / "identity", "format 1", "format 99"), ["newer StageFS"]),
+    (lambda folder, other: replace_in(folder / "identity", "format 4", "format 99"), ["newer StageFS"]),
     (lambda folder, other: shutil.copy(other / "identity", folder), ["another job or node"]),
     (lambda folder, other: shutil.copytree(folder, f"{folder}copy"), ["twice"]),
 ])
