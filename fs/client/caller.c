@@ -162,7 +162,7 @@ bool caller_appends(struct handle *handle, pid_t thread, uint64_t offset, size_t
 		return false;
 	/* Only a writer hears whether the file is shared. The write will report any failure. */
 	if (!file->is_writer && len)
-		locate_for_writing(file, offset, len, &piece);
+		locate_for_writing(handle, offset, len, &piece);
 	/* Another node may have appended and closed the file since the kernel took the offset. */
 	if (!growth_is_shared(file) && offset >= file->growth.least && !may_follow && len < LARGE_BYTES)
 		return false;

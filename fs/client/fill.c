@@ -22,7 +22,7 @@ static void fill_group(struct fill *fills, size_t count)
 	for (size_t i = 0; i < count; i++) {
 		struct located_range piece;
 
-		if (fills[i].len && !locate_for_writing(fills[i].handle->file, 0, fills[i].len, &piece) &&
+		if (fills[i].len && !locate_for_writing(fills[i].handle, 0, fills[i].len, &piece) &&
 		    piece.node == job.self && piece.req.len == fills[i].len)
 			objects[i] = (struct object_fill){ piece.req, fills[i].data, false };
 	}

@@ -152,6 +152,15 @@ static bool allocate(struct open_file *file, struct lent *lent, struct located_r
 	return lend_make_room(lent, piece->req.len) && !piece_call(file, piece, OP_OBJECT, &(struct rpc){ 0 });
 }
 
+static void note_stride(struct stride *stride, const struct grant *grant)
+{
+	const uint64_t first = MIN(grant->run_first, grant->offset);
+
+	if (first != stride->first && grant->last_first < grant->last_end)
+		stride_note(stride, grant->last_first, grant->last_end - grant->last_first);
+	stride_note(stride, first, grant->offset + grant->len - first);
+}
+
 static void grant_writing(struct handle *handle, struct grant *grant)
 {
 	struct open_file *file = handle->file;
@@ -162,7 +171,7 @@ static void grant_writing(struct handle *handle, struct grant *grant)
 	struct located_range piece;
 	bool short_of_room;
 
-	if (locate_for_writing(file, grant->offset, MAX(grant->len, 1), &piece) ||
+	if (locate_for_writing(handle, grant->offset, MAX(grant->len, 1), &piece) ||
 	    !map_find(&file->map, chunk, &extent))
 		return;
 	if (piece.node != job.self) {
@@ -218,6 +227,7 @@ void vfs_grant(struct handle *handle, struct grant *grant)
 	if (growth_is_inflated_end(handle, grant->offset))
 		return;
 	if (grant->write) {
+		note_stride(&handle->stride, grant);
 		grant_writing(handle, grant);
 	} else {
 		handle_note_read(handle, grant->offset + grant->len);

@@ -50,21 +50,32 @@ int locate(struct open_file *file, uint64_t offset, uint64_t len, struct located
 	return 0;
 }
 
-/* With the file's mutex held. Claims nothing if `len` is 0. -ENODATA: the first chunk must be loaded. */
-static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t disk)
+static struct claim_req plan_claim(const struct handle *handle, uint64_t offset, uint64_t len, uint32_t disk)
 {
-	struct claim_req req = { .ino = file->ino, .disk = disk };
+	struct open_file *file = handle->file;
+	const struct stride *stride = &handle->stride;
+	struct claim_req req = { .first = offset / CHUNK_BYTES, .disk = disk };
+
+	req.end = MIN(chunks_for(offset + len), req.first + (disk == NO_VOLUME ? 1 : MAX_CLAIM_CHUNKS));
+	req.interleaved = growth_is_shared(file) && offset >= stride->first && offset + len <= stride->end &&
+			  stride_is_interleaved(stride, file->nr_writable);
+	if (req.interleaved)
+		req.ahead = stride_plan_ahead(stride, file->nr_writable);
+	/* What lies beyond a stage-in's piece is meant for another node. */
+	else if (file->growth.nr_kernel_handles)
+		req.ahead = map_plan_ahead(&file->map, req.first, req.end);
+	return req;
+}
+
+/* With the file's mutex held. -ENODATA: the first chunk must be loaded. */
+static int claim(struct open_file *file, struct claim_req req)
+{
 	struct extent extents[EXTENTS_PER_REPLY];
 	struct map_rep rep;
 	struct rpc call = { .req = &req, .rep = &rep, .out = extents, .out_cap = sizeof(extents) };
 	int err;
 
-	if (len) {
-		req.first = offset / CHUNK_BYTES;
-		req.end = MIN(chunks_for(offset + len), req.first + (disk == NO_VOLUME ? 1 : MAX_CLAIM_CHUNKS));
-		/* What lies beyond a stage-in's piece is meant for another node. */
-		req.ahead = file->growth.nr_kernel_handles ? map_plan_ahead(&file->map, req.first, req.end) : 0;
-	}
+	req.ino = file->ino;
 	req.unused_chunks = map_give_back(&file->map);
 	err = session_call(file, OP_CLAIM, &call);
 	if (err)
@@ -75,7 +86,7 @@ static int claim(struct open_file *file, uint64_t offset, uint64_t len, uint32_t
 	if (rep.shared)
 		growth_share(file);
 	map_learn(&file->map, rep.generation, extents, call.out_len / sizeof(extents[0]), true);
-	return len && call.out_len && volume_is_backing(extents[0].volume) ? -ENODATA : 0;
+	return req.end && call.out_len && volume_is_backing(extents[0].volume) ? -ENODATA : 0;
 }
 
 int become_writer(struct open_file *file)
@@ -86,14 +97,15 @@ int become_writer(struct open_file *file)
 		return session_check(file);
 	do {
 		mutex_lock(&file->mutex);
-		err = file->is_writer ? 0 : claim(file, 0, 0, 0);
+		err = file->is_writer ? 0 : claim(file, (struct claim_req){ 0 });
 		mutex_unlock(&file->mutex);
 	} while (reclaim_retry(ino_node(file->ino), err, &seen));
 	return err;
 }
 
-int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, struct located_range *piece)
+int locate_for_writing(const struct handle *handle, uint64_t offset, uint64_t len, struct located_range *piece)
 {
+	struct open_file *file = handle->file;
 	uint64_t chunk = offset / CHUNK_BYTES;
 	struct extent extent;
 	int lapsed = file->is_writer ? session_check(file) : 0;
@@ -113,7 +125,7 @@ int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, st
 		}
 		mutex_lock(&file->mutex);
 		if (!file->is_writer || !map_find(&file->map, chunk, &extent))
-			err = claim(file, offset, len, disk);
+			err = claim(file, plan_claim(handle, offset, len, disk));
 		mutex_unlock(&file->mutex);
 		if (err == -ENODATA)
 			err = load_for_writing(file->ino, offset);

@@ -17,7 +17,7 @@ struct located_range {
 /* Each sets `piece` to the start of the range. */
 int locate(struct open_file *file, uint64_t offset, uint64_t len, struct located_range *piece);
 /* Makes this node a writer, and claims what has no owner yet, or loads it. */
-int locate_for_writing(struct open_file *file, uint64_t offset, uint64_t len, struct located_range *piece);
+int locate_for_writing(const struct handle *handle, uint64_t offset, uint64_t len, struct located_range *piece);
 int become_writer(struct open_file *file);
 
 /* Sends the piece's request to its owner. After -ESTALE the caller locates it again. */

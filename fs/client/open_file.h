@@ -5,6 +5,7 @@
 #include "fs/base/table.h"
 #include "fs/client/kernel.h"
 #include "fs/client/map.h"
+#include "fs/client/stride.h"
 #include "fs/client/twins.h"
 #include "fs/loop/expiry.h"
 
@@ -157,6 +158,7 @@ struct handle {
 	uint64_t append_offset, append_end; /* where the kernel believes that its last append ended, and the truth */
 	struct mutex append_turn;	    /* keeps the requests of an asynchronous append in order */
 	uint64_t run_first, run_end;	    /* the chunks of its latest unbroken run of write grants */
+	struct stride stride;
 	struct backing_readahead backing_readahead;
 	struct readahead *readahead; /* its read-ahead */
 };

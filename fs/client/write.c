@@ -28,7 +28,7 @@ static int fill_piece(struct handle *handle, const void *data, uint64_t offset, 
 		uint64_t most = tries.nr_tries ? CHUNK_BYTES - offset % CHUNK_BYTES : CHUNK_BYTES;
 		struct rpc call = { .in = data };
 		struct located_range piece;
-		int result = locate_for_writing(file, offset, tries.nr_tries ? MIN(len, most) : len, &piece);
+		int result = locate_for_writing(handle, offset, tries.nr_tries ? MIN(len, most) : len, &piece);
 
 		if (result)
 			return result;
@@ -139,6 +139,7 @@ ssize_t vfs_write_for(pid_t thread, int flags, struct handle *handle, const void
 		result = append(handle, thread, buffer, len, offset);
 		mutex_unlock(&file->appending);
 	} else {
+		stride_note(&handle->stride, offset, len);
 		is_unshared = !growth_is_shared(file);
 		file->nr_unshared_writes += is_unshared;
 		result = vfs_write(handle, buffer, len, offset);

@@ -5,6 +5,9 @@
 
 #include "fs/meta/coherence/session.h"
 
+/* Among more, an opener is found by an index, which takes memory for each node of the job. */
+#define FEW_OPENERS (2 + job.nr_nodes / 64)
+
 enum command_state command_state;
 int64_t command_restarted_ns;
 
@@ -34,6 +37,7 @@ void file_put(struct file *file)
 		return;
 	table_remove(&files, &file->by_ino);
 	free(file->openers);
+	free(file->places);
 	free(file);
 }
 
@@ -44,6 +48,8 @@ uint64_t *file_list_all(size_t *count)
 
 struct opener *file_opener(struct file *file, uint32_t node)
 {
+	if (file->places)
+		return node < job.nr_nodes && file->places[node] ? &file->openers[file->places[node] - 1] : NULL;
 	for (uint32_t i = 0; i < file->nr_openers; i++)
 		if (file->openers[i].node == node)
 			return &file->openers[i];
@@ -59,6 +65,13 @@ struct opener *file_add_opener(struct file *file, uint32_t node)
 	file->openers = xrealloc(file->openers, (file->nr_openers + 1) * sizeof(*opener));
 	opener = &file->openers[file->nr_openers++];
 	*opener = (struct opener){ .node = node };
+	if (file->places) {
+		file->places[node] = file->nr_openers;
+	} else if (file->nr_openers > FEW_OPENERS) {
+		file->places = xcalloc(job.nr_nodes, sizeof(*file->places));
+		for (uint32_t i = 0; i < file->nr_openers; i++)
+			file->places[file->openers[i].node] = i + 1;
+	}
 	session_count_opens(node, 1);
 	return opener;
 }
@@ -73,6 +86,10 @@ void file_remove_opener(struct file *file, uint32_t node)
 	file->nr_writers -= opener->writes;
 	file->nr_caching -= opener->caches;
 	*opener = file->openers[--file->nr_openers];
+	if (file->places) {
+		file->places[opener->node] = file->places[node];
+		file->places[node] = 0;
+	}
 	session_count_opens(node, -1);
 }
 

@@ -18,6 +18,7 @@ struct opener {
 	bool caches;			 /* its kernel may hold pages of the file */
 	bool by_kernel, reports_growth;	 /* see growth.h */
 	uint64_t ahead_first, ahead_end; /* chunks that it claimed before it needed them */
+	uint64_t nr_chunks;		 /* that it has been given, without those */
 };
 
 /* See growth.h. */
@@ -53,7 +54,9 @@ struct file {
 	unsigned int refs;
 	struct mutex mutex;
 	struct opener *openers;
+	uint32_t *places; /* once they are many: by node, its index among them plus 1 */
 	uint32_t nr_openers, nr_writable, nr_writers, nr_caching;
+	uint32_t next_dealt;	/* see deal.h */
 	uint64_t times_watched; /* how often a node has said that it caches pages */
 	/* While there is a pin, every chunk is at its volume, whose object is as long as the file. */
 	enum pin pin;

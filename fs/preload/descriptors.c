@@ -91,6 +91,7 @@ static void clear(struct preload_file *file)
 	file->nr_stores = 0;
 	file->asking = false;
 	file->changes = 0;
+	file->run_first = file->run_end = file->last_first = file->last_end = 0;
 	for (int write = 0; write < 2; write++) {
 		file->access[write].allowed = false;
 		file->access[write].nr_runs = 0;

@@ -53,6 +53,8 @@ struct preload_file {
 	struct grant_tally *_Atomic tally; /* set before the first run in a store */
 	_Atomic int nr_stores;
 	struct store stores[FILE_NR_STORES];
+	/* For struct grant. They are only advice, so threads may race. */
+	_Atomic uint64_t run_first, run_end, last_first, last_end;
 	struct access access[2]; /* by "is it a write?" */
 };
 

@@ -189,7 +189,15 @@ static bool is_shortened(struct preload_file *file, const struct run *run)
 /* Returns 0, or -errno: -EAGAIN if it is worth asking again. */
 static int ask(struct preload_file *file, bool write, uint64_t offset, uint64_t len, struct run *run)
 {
-	struct grant grant = { .version = GRANT_VERSION, .write = write, .offset = offset, .len = len };
+	struct grant grant = {
+		.version = GRANT_VERSION,
+		.write = write,
+		.offset = offset,
+		.len = len,
+		.run_first = file->run_first,
+		.last_first = file->last_first,
+		.last_end = file->last_end,
+	};
 	const int64_t asked_ns = now_ns();
 	long err;
 	int store;
@@ -252,11 +260,25 @@ static bool is_worth_asking(const struct preload_file *file, struct access *acce
 	return access->nr_runs < FILE_NR_RUNS || len >= LARGE_CALL_BYTES || ++access->detours % DETOURS_IF_CROWDED == 0;
 }
 
+static void note_stride(struct preload_file *file, uint64_t offset, uint64_t len)
+{
+	const uint64_t first = file->run_first, end = file->run_end;
+
+	if (offset < first || offset > end) {
+		atomic_store_explicit(&file->last_first, first, memory_order_relaxed);
+		atomic_store_explicit(&file->last_end, end, memory_order_relaxed);
+		atomic_store_explicit(&file->run_first, offset, memory_order_relaxed);
+	}
+	atomic_store_explicit(&file->run_end, offset + len, memory_order_relaxed);
+}
+
 int grants_find(struct preload_file *file, bool write, uint64_t offset, uint64_t *len, struct run *run)
 {
 	struct access *access = &file->access[write];
 	bool known = recall(file, access, offset, run);
 
+	if (write)
+		note_stride(file, offset, *len);
 	if (is_worth_asking(file, access, known ? run : NULL, *len))
 		known = learn(file, write, offset, *len, run);
 	if (!known)

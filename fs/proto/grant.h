@@ -31,7 +31,7 @@
 #include <stdint.h>
 #include <sys/ioctl.h>
 
-#define GRANT_VERSION 3
+#define GRANT_VERSION 4
 #define GRANT_PATH_BYTES 1024
 /* The epochs file is an array of uint32_t, to be mapped shared and read-only. The last changes if the daemon dies. */
 #define GRANT_NR_EPOCHS 1023
@@ -72,6 +72,8 @@ struct grant {
 	uint32_t version;
 	uint32_t write; /* 1 only if the process is about to write these bytes */
 	uint64_t offset, len;
+	/* The daemon does not see granted writes: where this one's unbroken run began, and the run before that. */
+	uint64_t run_first, last_first, last_end;
 	/* The answer */
 	uint32_t answer;
 	uint32_t epoch, epoch_index;

@@ -201,13 +201,17 @@ struct map_rep {
 };
 
 #define MAX_CLAIM_CHUNKS 64
+/* Chunks that go to other nodes than the sender are claimed ahead for good, and therefore not far. */
+#define MAX_SPREAD_AHEAD 16
 
 /* Makes the sender a writer, and gives chunks first to end - 1 owners. Replies as MAP does. */
 struct claim_req {
 	uint64_t ino, first, end;
 	struct give_back unused_chunks;
-	uint32_t ahead; /* how many more chunks the sender would like */
-	uint32_t disk;	/* the sender's, for the new chunks; NO_VOLUME if it has no room */
+	uint32_t ahead;	      /* how many more chunks the sender would like */
+	uint32_t disk;	      /* the sender's, for the new chunks; NO_VOLUME if it has no room */
+	uint32_t interleaved; /* see fs/client/stride.h */
+	uint32_t unused;
 };
 
 /* The owner of `chunk` has no room for `bytes` more. */

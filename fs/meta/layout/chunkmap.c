@@ -67,6 +67,17 @@ int chunkmap_find_at(const struct inode *inode, uint64_t chunk, struct extent *e
 	return !err && extent->first > chunk ? -ENOENT : err;
 }
 
+bool chunkmap_find_holes(const struct inode *inode, uint64_t first, uint64_t end, struct extent *holes)
+{
+	struct extent next;
+	bool found;
+
+	while ((found = first < end && !chunkmap_find(inode, first, &next)) && next.first <= first)
+		first = next.end;
+	*holes = (struct extent){ .first = first, .end = found ? MIN(next.first, end) : end };
+	return first < end;
+}
+
 int64_t chunkmap_backing_bytes(const struct inode *inode)
 {
 	struct extent extent = { 0 };

@@ -13,6 +13,8 @@ int chunkmap_find(const struct inode *inode, uint64_t chunk, struct extent *exte
 int chunkmap_find_before(const struct inode *inode, uint64_t chunk, struct extent *extent);
 /* Finds the extent that holds `chunk`. */
 int chunkmap_find_at(const struct inode *inode, uint64_t chunk, struct extent *extent);
+/* Finds the first run of holes within first to end - 1. */
+bool chunkmap_find_holes(const struct inode *inode, uint64_t first, uint64_t end, struct extent *holes);
 /* Finds the first run of chunks within `range` that its volume holds. */
 int chunkmap_find_own(const struct inode *inode, struct extent range, struct extent *own);
 /* How much of the file lies in the backing directory alone, in whole chunks; or -EIO. */

@@ -6,12 +6,10 @@
 #include "fs/meta/coherence/growth.h"
 #include "fs/meta/coherence/lease.h"
 #include "fs/meta/coherence/session.h"
+#include "fs/meta/layout/deal.h"
 #include "fs/meta/layout/disown.h"
 #include "fs/meta/layout/place.h"
 #include "fs/proto/backing.h"
-
-/* Striped chunks have only one possible owner, so they are claimed ahead for good, and therefore not far. */
-#define MAX_STRIPE_AHEAD 16
 
 static void count_writer(struct file *file, uint32_t node)
 {
@@ -111,18 +109,6 @@ int claim_clear_the_way(struct file *file, uint64_t first, uint64_t end)
 	return err;
 }
 
-/* Finds the first run of holes within first to end - 1. */
-static bool find_holes(const struct inode *inode, uint64_t first, uint64_t end, struct extent *holes)
-{
-	struct extent next;
-	bool found;
-
-	while ((found = first < end && !chunkmap_find(inode, first, &next)) && next.first <= first)
-		first = next.end;
-	*holes = (struct extent){ .first = first, .end = found ? MIN(next.first, end) : end };
-	return first < end;
-}
-
 static void give(const struct inode *inode, uint64_t first, uint64_t end, uint32_t volume)
 {
 	if (owner_is_stale(inode->attr.ino, volume))
@@ -131,51 +117,26 @@ static void give(const struct inode *inode, uint64_t first, uint64_t end, uint32
 	owner_add(inode->attr.ino, volume);
 }
 
-static uint32_t stripe_node(uint64_t chunk)
+static void give_dealt(const struct inode *inode, const struct deal *deal)
 {
-	uint32_t node = (uint32_t)((job.self + chunk) % job.nr_nodes);
-
-	while (node_is_lost(node))
-		node = (node + 1) % job.nr_nodes;
-	return node;
-}
-
-static uint64_t stripe_end(const struct claim_req *req)
-{
-	return MIN(req->end + MIN(req->ahead, MAX_STRIPE_AHEAD), FILE_MAX_CHUNKS);
-}
-
-/* Finds out which of a stripe's nodes are lost, since a chunk that went to one could never be written. */
-static void check_stripe(const struct file *file, const struct claim_req *req)
-{
-	uint32_t nodes[MAX_CLAIM_CHUNKS + MAX_STRIPE_AHEAD];
-	size_t count = MIN(MIN(stripe_end(req) - req->first, job.nr_nodes), ARRAY_SIZE(nodes));
-	struct inode inode;
-
-	if (job.nr_nodes == 1 || inode_get(file->ino, &inode) || inode.attr.layout != LAYOUT_STRIPE)
-		return;
-	for (size_t i = 0; i < count; i++)
-		nodes[i] = stripe_node(req->first + i);
-	nodes_answer(nodes, count);
-}
-
-static void stripe_holes(const struct inode *inode, uint64_t first, uint64_t end)
-{
-	struct extent holes;
-
-	for (; find_holes(inode, first, end, &holes); first = holes.first + 1)
-		give(inode, holes.first, holes.first + 1,
-		     volume_of(stripe_node(holes.first), holes.first / job.nr_nodes % job.nr_disks));
+	for (size_t i = 0; i < deal->count; i++)
+		give(inode, deal->chunks[i], deal->chunks[i] + 1, deal_volume(inode, deal, i));
 }
 
 /* Returns what was claimed ahead. */
-static struct extent fill_holes(const struct inode *inode, const struct claim_req *req, uint32_t volume, uint32_t ahead)
+static struct extent fill_holes(struct file *file, const struct inode *inode, const struct claim_req *req,
+				uint32_t volume, uint32_t ahead)
 {
+	struct opener *opener = file_opener(file, volume_node(volume));
 	struct extent holes, extra = { 0 };
 
-	for (uint64_t at = req->first; find_holes(inode, at, req->end, &holes); at = holes.end)
+	for (uint64_t at = req->first; chunkmap_find_holes(inode, at, req->end, &holes); at = holes.end) {
 		give(inode, holes.first, holes.end, volume);
-	if (find_holes(inode, req->end, MIN(req->end + ahead, FILE_MAX_CHUNKS), &holes) && holes.first == req->end) {
+		if (opener)
+			opener->nr_chunks += holes.end - holes.first;
+	}
+	if (chunkmap_find_holes(inode, req->end, MIN(req->end + ahead, FILE_MAX_CHUNKS), &holes) &&
+	    holes.first == req->end) {
 		extra = holes;
 		give(inode, extra.first, extra.end, volume);
 	}
@@ -188,6 +149,8 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 	uint32_t target = full ? place_guess_room((req->end - req->first) * CHUNK_BYTES) : volume_of(node, req->disk);
 	struct extent ahead = { 0 };
 	struct inode inode;
+	struct deal deal;
+	bool is_dealt;
 	int err = claim_clear_the_way(file, req->first, req->end);
 
 	if (err)
@@ -197,7 +160,7 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 		err = disown_cut_stale(file->ino, target);
 	if (err)
 		return err;
-	check_stripe(file, req);
+	is_dealt = deal_plan(file, node, req, &deal);
 	err = begin_writing(file, node, &inode);
 	if (err)
 		return err;
@@ -205,12 +168,12 @@ int claim_chunks(struct file *file, uint32_t node, const struct claim_req *req)
 		target = volume_of(node, 0);
 	if (file->pin)
 		give(&inode, 0, req->end, file->pin_volume);
-	else if (inode.attr.layout == LAYOUT_STRIPE)
-		stripe_holes(&inode, req->first, stripe_end(req));
+	else if (is_dealt)
+		give_dealt(&inode, &deal);
 	else if (inode.attr.layout == LAYOUT_LOCAL && (full || node != job.self))
-		fill_holes(&inode, req, volume_of(job.self, req->first % job.nr_disks), 0);
+		fill_holes(file, &inode, req, volume_of(job.self, req->first % job.nr_disks), 0);
 	else
-		ahead = fill_holes(&inode, req, target,
+		ahead = fill_holes(file, &inode, req, target,
 				   full || owner_is_stale(file->ino, target) ? 0 : MIN(req->ahead, MAX_AHEAD_CHUNKS));
 	inode.attr.version++;
 	inode_put(&inode);

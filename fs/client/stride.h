@@ -1,0 +1,25 @@
+/*
+ * Tells whether a handle's writes are finely interleaved with those of other nodes: whether it writes runs of less than
+ * a chunk, with gaps that this node's other handles do not fill. That is only advice for a claim. Nothing here waits.
+ */
+#ifndef STAGEFS_CLIENT_STRIDE_H
+#define STAGEFS_CLIENT_STRIDE_H
+
+#include "fs/base/util.h"
+
+/* Zeroed, it is ready for use. */
+struct stride {
+	uint64_t first, end;	       /* of the latest unbroken run of writes */
+	uint64_t period;	       /* from the start of the run before it */
+	uint64_t longest;	       /* of the short runs that came just before it */
+	uint64_t nr_short, nr_regular; /* those runs, and how many of the last ones had that period */
+};
+
+/* Before a write. */
+void stride_note(struct stride *stride, uint64_t offset, uint64_t len);
+/* `nr_handles` on this node may be writing in the same way. */
+bool stride_is_interleaved(const struct stride *stride, unsigned int nr_handles);
+/* For one that is: how many further chunks are likely to be shared so widely that no node writes half of one. */
+uint32_t stride_plan_ahead(const struct stride *stride, unsigned int nr_handles);
+
+#endif
