@@ -37,14 +37,23 @@ int vfs_getattr(uint64_t ino, struct found *found)
 	return cache_get_attr(ino, found) && found->attr_until_ns ? 0 : ask_for_attr(ino, OP_GETATTR, found);
 }
 
+int vfs_get_rights(uint64_t ino, struct found *found)
+{
+	cache_extend(ino, LEASE_ATTR);
+	return cache_get_attr(ino, found) ? 0 : ask_for_attr(ino, OP_GETATTR_RIGHTS, found);
+}
+
 /* The kernel asks before each change in a directory just as it does for stat(), and home need not hear of that. */
 int vfs_stat(uint64_t ino, pid_t thread, struct found *found)
 {
+	bool is_cached;
+
 	cache_extend(ino, LEASE_ATTR);
-	if (cache_get_attr(ino, found) &&
-	    (found->attr_until_ns ||
-	     (!home_is_here(ino) && caller_needs_no_times(thread) && cache_get_attr(ino, found))))
+	is_cached = cache_get_attr(ino, found);
+	if (is_cached && found->attr_until_ns)
 		return 0;
+	if ((dir_is_split(ino) || (is_cached && !home_is_here(ino))) && caller_needs_no_times(thread))
+		return vfs_get_rights(ino, found);
 	return ask_for_attr(ino, OP_STAT, found);
 }
 

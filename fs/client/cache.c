@@ -30,6 +30,7 @@ struct cache_item {
 	struct expiry_link life; /* its link is in `resting` once that is over */
 	int64_t until_ns;
 	uint64_t serial; /* when it was asked for */
+	uint32_t node;	 /* that has granted it */
 	bool lasts;	 /* terms extend it */
 	bool rests;
 };
@@ -124,9 +125,14 @@ static void *get(uint64_t ino, uint64_t subkey, size_t bytes)
 
 static void begin_lease(struct cache_item *item, struct cache_stamp stamp)
 {
+	const struct table_link *key = &item->by_key;
+	const bool is_name = key->subkey >= FIRST_COOKIE;
+
 	item->until_ns = stamp.until_ns;
 	item->serial = stamp.serial;
-	item->lasts = !stamp.is_brief;
+	item->node = is_name ? entry_node(key->key, key->subkey) : ino_node(key->key);
+	/* If its directory has split meanwhile, another node may have answered. */
+	item->lasts = !stamp.is_brief && (!is_name || stamp.nr_news == dir_count_news());
 }
 
 static void end_lease(struct cache_item *item)
@@ -137,7 +143,7 @@ static void end_lease(struct cache_item *item)
 
 static int64_t leased_until_ns(const struct cache_item *item)
 {
-	return MAX(item->until_ns, item->lasts ? term_covers_until_ns(ino_node(item->by_key.key), item->serial) : 0);
+	return MAX(item->until_ns, item->lasts ? term_covers_until_ns(item->node, item->serial) : 0);
 }
 
 static bool is_leased(const struct cache_item *item)
@@ -153,7 +159,7 @@ void cache_extend(uint64_t ino, uint64_t part)
 		return;
 	if (item->rests)
 		revive(item);
-	term_extend(ino_node(ino), leased_until_ns(item));
+	term_extend(item->node, leased_until_ns(item));
 }
 
 static uint64_t *slot(uint64_t ino, uint64_t subkey)
@@ -173,7 +179,7 @@ static bool may_cache(uint64_t ino, uint64_t subkey, struct cache_stamp stamp)
 
 struct cache_stamp cache_stamp(void)
 {
-	return (struct cache_stamp){ ++last_serial, monotonic_ns() + LEASE_NS, false };
+	return (struct cache_stamp){ ++last_serial, monotonic_ns() + LEASE_NS, false, dir_count_news() };
 }
 
 static uint64_t next_serial(void)
@@ -244,7 +250,7 @@ void cache_touch_dir(uint64_t dir, int64_t time_ns)
 		cached->attr.mtime_ns = cached->attr.ctime_ns = time_ns;
 }
 
-static void drop_times(uint64_t dir)
+void cache_drop_times(uint64_t dir)
 {
 	struct attr_item *cached = (struct attr_item *)find(dir, LEASE_ATTR);
 
@@ -464,7 +470,7 @@ static int serve_recall(struct rpc *call)
 		return 0;
 	}
 	if (req->part == LEASE_TIMES)
-		drop_times(req->ino);
+		cache_drop_times(req->ino);
 	else
 		cache_drop_attr(req->ino);
 	if (kernel_hooks)

@@ -14,6 +14,7 @@ struct cache_stamp {
 	uint64_t serial;
 	int64_t until_ns; /* when a lease that is asked for now would end */
 	bool is_brief;	  /* no term extends it */
+	uint64_t nr_news; /* see dir_count_news() */
 };
 
 void cache_serve(void);
@@ -27,6 +28,8 @@ bool cache_get_attr(uint64_t ino, struct found *found);
 /* Fills in `found` from the reply, and caches it if it may. */
 void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct found *found);
 void cache_drop_attr(uint64_t ino);
+/* Of a directory; with a split one's times goes its link count. */
+void cache_drop_times(uint64_t dir);
 /* Shows this node's change of a directory in its times. */
 void cache_touch_dir(uint64_t dir, int64_t time_ns);
 

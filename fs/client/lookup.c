@@ -9,9 +9,10 @@
 #include "fs/client/cache.h"
 #include "fs/client/kernel.h"
 #include "fs/client/open_file.h"
+#include "fs/client/shards.h"
 #include "fs/loop/loop.h"
 #include "fs/net/rpc.h"
-#include "fs/proto/reclaim.h"
+#include "fs/proto/protocol.h"
 #include "fs/proto/timing.h"
 
 #define MAX_LIST_BYTES (64 * KIB)
@@ -55,7 +56,7 @@ static int ask_for_entry(uint64_t dir, const char *name, struct lookup_rep *entr
 		return entry->ino ? 0 : -ENOENT;
 	stamp = cache_stamp();
 	call.out_cap = found ? sizeof(attr) : 0;
-	err = reclaim_call(entry_node(dir, entry_hash(name)), OP_LOOKUP, &call);
+	err = entry_call(dir, entry_hash(name), OP_LOOKUP, &call);
 	if (err)
 		return err;
 	cache_put_name(dir, name, entry, stamp);
@@ -69,7 +70,7 @@ int find_entry(uint64_t dir, const char *name, struct lookup_rep *entry)
 	return ask_for_entry(dir, name, entry, NULL);
 }
 
-int vfs_lookup(uint64_t dir, const char *name, struct found *found)
+static int look_up(uint64_t dir, const char *name, bool needs_times, struct found *found)
 {
 	int err = check_name(name);
 
@@ -79,7 +80,9 @@ int vfs_lookup(uint64_t dir, const char *name, struct found *found)
 		err = ask_for_entry(dir, name, &entry, found);
 		if (err)
 			break;
-		err = found->attr.ino ? 0 : vfs_getattr(entry.ino, found);
+		if (!found->attr.ino)
+			err = (needs_times || !dir_is_split(entry.ino) ? vfs_getattr : vfs_get_rights)(entry.ino,
+												       found);
 		if (!err && found->attr.nlink) {
 			found->name_until_ns = vfs_name_until_ns(dir, name, entry.ino);
 			break;
@@ -92,6 +95,11 @@ int vfs_lookup(uint64_t dir, const char *name, struct found *found)
 		}
 	}
 	return err;
+}
+
+int vfs_lookup(uint64_t dir, const char *name, struct found *found)
+{
+	return look_up(dir, name, true, found);
 }
 
 int vfs_lookup_damaged(uint64_t dir, const char *name, struct found *found)
@@ -139,11 +147,7 @@ static int unpack_listing(const struct rpc *call, struct cache_stamp stamp, stru
 	for (int i = 0; i < count; i++) {
 		struct listed listed;
 
-		if (len < sizeof(listed) || (uint32_t)i == req->most)
-			return -EPROTO;
-		memcpy(&listed, at, sizeof(listed));
-		len -= sizeof(listed);
-		if (len < listed.name_len || entry_copy_name(entries[i].name, at + sizeof(listed), listed.name_len))
+		if ((uint32_t)i == req->most || listed_unpack(&at, &len, &listed, entries[i].name))
 			return -EPROTO;
 		entries[i].ino = listed.ino;
 		entries[i].cookie = listed.cookie;
@@ -151,8 +155,6 @@ static int unpack_listing(const struct rpc *call, struct cache_stamp stamp, stru
 		if (listed.leased)
 			cache_put_name(req->dir, entries[i].name, &(struct lookup_rep){ listed.ino, listed.type, true },
 				       stamp);
-		at += sizeof(listed) + listed.name_len;
-		len -= listed.name_len;
 	}
 	return count;
 }
@@ -166,7 +168,7 @@ static int ask_for_listing(struct list_req req, struct dir_entry *entries)
 
 	call.out_cap = MIN(req.most * (sizeof(struct listed) + NAME_BYTES), MAX_LIST_BYTES);
 	call.out = xmalloc(call.out_cap);
-	count = reclaim_call(entry_node(req.dir, req.cookie), OP_LIST, &call);
+	count = shards_list(&call);
 	if (count > 0)
 		count = unpack_listing(&call, stamp, entries, count);
 	if (count >= 0 && rep.leased)
@@ -239,6 +241,9 @@ static void note_miss(uint64_t dir)
 		return;
 	if (ahead->dir != dir)
 		*ahead = (struct ahead){ .dir = dir };
+	/* Or all nodes would begin with the same shard. */
+	if (!ahead->cookie && !ahead->nr_passes && dir_is_split(dir))
+		ahead->cookie = shard_first(job.self, job.nr_nodes);
 	ahead->is_busy = ++ahead->nr_misses >= (uint32_t)AHEAD_MISSES << ahead->nr_passes;
 	if (ahead->is_busy)
 		fiber_spawn(fetch_ahead, ahead);
@@ -248,10 +253,11 @@ int vfs_lookup_ahead(uint64_t dir, const char *name, struct found *found)
 {
 	struct lookup_rep entry;
 	const bool is_known = cache_guess_name(dir, name, &entry);
-	const int err = vfs_lookup(dir, name, found);
+	/* The kernel asks again before it shows attributes that it may not cache. */
+	const int err = look_up(dir, name, false, found);
 
 	if (!err && !is_known && found->name_until_ns && found->attr_until_ns && !S_ISDIR(found->attr.mode) &&
-	    !(home_is_here(dir) && home_is_here(found->attr.ino)))
+	    !(entry_node(dir, entry_hash(name)) == job.self && home_is_here(found->attr.ino)))
 		note_miss(dir);
 	return err;
 }

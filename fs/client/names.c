@@ -41,6 +41,8 @@ static void forget_touched(const struct txn *txn, bool done)
 			cache_drop_listing(step->dir);
 		if (step->kind != STEP_ENTRY)
 			cache_drop_attr(step->ino);
+		else if (dir_is_split(step->dir))
+			cache_drop_times(step->dir);
 		else if (step_changes_links(step))
 			cache_drop_attr(step->dir);
 		else if (done)
@@ -211,10 +213,8 @@ int vfs_make(enum origin origin, uint64_t dir, const char *name, const struct ne
 	struct heritage heritage;
 	int err = check_new(name, what);
 
-	/* Its times are of no use here. */
-	cache_extend(dir, LEASE_ATTR);
-	if (!err && !cache_get_attr(dir, found))
-		err = vfs_getattr(dir, found);
+	if (!err)
+		err = vfs_get_rights(dir, found);
 	if (err)
 		return err == -ESTALE ? -ENOENT : err;
 	err = heritage_begin(&heritage, &found->attr, &shaped);
@@ -226,7 +226,7 @@ int vfs_make_unnamed(uint64_t dir, const struct new_inode *what, struct found *f
 	struct new_inode shaped = *what;
 	struct heritage heritage;
 	struct inode inode = { 0 };
-	int err = vfs_getattr(dir, found);
+	int err = vfs_get_rights(dir, found);
 
 	if (err || !found->attr.nlink)
 		return err && err != -ESTALE ? err : -ENOENT;
@@ -270,7 +270,7 @@ static int check_sticky(uid_t caller, uint64_t dir, uint64_t ino)
 
 	if (!caller || !ino)
 		return 0;
-	err = vfs_getattr(dir, &found);
+	err = vfs_get_rights(dir, &found);
 	if (err || !(found.attr.mode & S_ISVTX) || found.attr.uid == caller)
 		return err == -ESTALE ? -ENOENT : err;
 	err = home_ask(ino, OP_GETATTR_RECORDED, &req, &rep);

@@ -207,13 +207,28 @@ static int try_once(struct txn *txn)
 	return err;
 }
 
+/* Asks where the entries lie, unless there has been news since the try began. */
+static int find_entries(const struct txn *txn, uint64_t nr_news)
+{
+	const bool has_news = nr_news != dir_count_news();
+	int err = 0;
+
+	for (size_t i = 0; i < txn->nr_steps && !has_news && !err; i++)
+		if (txn->steps[i].kind == STEP_ENTRY)
+			err = dir_ask_split(txn->steps[i].dir);
+	return err ? err : nr_news == dir_count_news() ? -EIO : -EAGAIN;
+}
+
 int txn_run(struct txn *txn)
 {
 	int64_t deadline_ns = awake_ns() + MAX_RETRYING_NS;
 
 	for (uint32_t tries = 1;; tries++) {
+		const uint64_t nr_news = dir_count_news();
 		int err = try_once(txn);
 
+		if (err == -EREMOTE)
+			err = find_entries(txn, nr_news);
 		if (err != -EAGAIN)
 			return err;
 		if (awake_ns() > deadline_ns)

@@ -73,6 +73,8 @@ int vfs_list_with_attrs(uint64_t dir, uint64_t cookie, struct dir_entry *entries
 /* Attributes */
 
 int vfs_getattr(uint64_t ino, struct found *found);
+/* The same, but a directory's times and link count may be out of date, and then attr_until_ns is 0. */
+int vfs_get_rights(uint64_t ino, struct found *found);
 /* Attributes of many inodes, with one call to each home. An inode that could not be had gets attr.ino 0. */
 void vfs_getattr_many(const uint64_t *inos, size_t count, struct found *found);
 /* Caches the attributes of the entries whose names are leased, if home need not wait, with one call to each home. */

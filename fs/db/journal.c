@@ -154,6 +154,11 @@ int journal_sync_if_begun(void)
 	return journal.is_begun ? journal_sync() : 0;
 }
 
+bool journal_is_begun(void)
+{
+	return journal.is_begun;
+}
+
 void journal_remove(void)
 {
 	char *path = xasprintf("%s/" JOURNAL_FILE, job.store_path);

@@ -17,6 +17,7 @@
 int journal_sync(void);
 /* The same, if anything has been promised: that is, if this has been asked for before. */
 int journal_sync_if_begun(void);
+bool journal_is_begun(void);
 /* For a database that is closed and flushed. */
 void journal_remove(void);
 

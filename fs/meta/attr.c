@@ -12,6 +12,7 @@
 #include "fs/meta/coherence/replica_holders.h"
 #include "fs/meta/layout/size.h"
 #include "fs/meta/names/pending.h"
+#include "fs/meta/names/tally.h"
 #include "fs/net/rpc.h"
 
 #define DRAIN_WIDTH 64
@@ -25,18 +26,21 @@ static void answer(const struct inode *inode, uint32_t node, struct attr_rep *re
 	rep->attr.writers = file_count_writable(ino);
 	rep->attr.resting = file_is_resting(inode);
 	rep->attr.torn = file_is_torn(inode);
+	tally_show_doubt(&rep->attr);
 	rep->written_unseen = pages_are_written_unseen(ino, node);
 	/* A file with writers is unsettled. An inode with no name goes without a recall. */
 	rep->leased = !(inode->flags & INODE_UNSETTLED) && inode->attr.nlink && !file_awaits_command(inode) &&
 		      lease_grant_attr(ino, node);
-	rep->times_leased = rep->leased && (!S_ISDIR(inode->attr.mode) || lease_grant_times(ino, node));
+	rep->times_leased =
+		rep->leased && (!S_ISDIR(inode->attr.mode) || (tally_is_current(ino) && lease_grant_times(ino, node)));
 }
 
 bool attr_get_at_once(uint64_t ino, uint32_t node, struct attr_rep *rep)
 {
 	struct inode inode;
 
-	if (inode_get(ino, &inode) || inode.flags & (INODE_UNSETTLED | INODE_CUTTING) || pending_changes_links(ino))
+	if (inode_get(ino, &inode) || inode.flags & (INODE_UNSETTLED | INODE_CUTTING) || pending_changes_links(ino) ||
+	    !tally_is_current(ino))
 		return false;
 	answer(&inode, node, rep);
 	return true;
@@ -53,6 +57,8 @@ static int get(uint64_t ino, uint32_t node, struct attr_rep *rep)
 		return 0;
 	/* The change may have returned to its caller. If that cannot be known, the content is still worth having. */
 	in_doubt = pending_changes_links(ino) && pending_wait(&(struct step){ .kind = STEP_LINK, .ino = ino });
+	/* Every path through a directory needs its attributes, so a lost shard must not fail this. */
+	tally_update(ino);
 	file = file_get(ino);
 	err = size_read(file, &inode);
 	if (!err)
@@ -68,6 +74,17 @@ static int serve_get(struct rpc *call)
 	int err = inode_take_note(req);
 
 	return err ? err : get(req->ino, call->from, call->rep);
+}
+
+static int serve_get_rights(struct rpc *call)
+{
+	const uint64_t ino = ((const struct note_req *)call->req)->ino;
+	struct inode inode;
+
+	if (tally_is_current(ino) || pending_changes_links(ino) || inode_get(ino, &inode))
+		return serve_get(call);
+	answer(&inode, call->from, call->rep);
+	return 0;
 }
 
 static int serve_get_recorded(struct rpc *call)
@@ -315,6 +332,7 @@ static int serve_set(struct rpc *call)
 		return err ? err : mark_saved(req, call->from, call->rep);
 	if (req->change.what & SET_SIZE)
 		backing_before_truncate(req->note.ino);
+	tally_update(req->note.ino);
 	file = file_get(req->note.ino);
 	err = file_lock(file, &inode);
 	if (!err) {
@@ -363,6 +381,7 @@ void attr_serve(void)
 	rpc_serve(OP_GETATTR_MANY, serve_get_many);
 	rpc_serve(OP_GETATTR_SETTLED, serve_get_settled);
 	rpc_serve(OP_GETATTR_RECORDED, serve_get_recorded);
+	rpc_serve(OP_GETATTR_RIGHTS, serve_get_rights);
 	rpc_serve(OP_SETATTR, serve_set);
 	rpc_allow_saving(OP_SETATTR, notes_saving);
 	rpc_serve(OP_REPLICAS_ANNOUNCE, serve_announce);

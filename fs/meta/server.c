@@ -17,12 +17,16 @@
 #include "fs/meta/names/intent.h"
 #include "fs/meta/names/lookup.h"
 #include "fs/meta/names/orphan.h"
+#include "fs/meta/names/split.h"
+#include "fs/meta/names/tally.h"
 #include "fs/meta/open.h"
 #include "fs/meta/sync.h"
 #include "fs/meta/xattr_ops.h"
 
 int meta_serve(void)
 {
+	int err;
+
 	lease_start();
 	append_serve();
 	attr_serve();
@@ -40,13 +44,16 @@ int meta_serve(void)
 	replica_holders_serve();
 	spill_serve();
 	sync_serve();
+	tally_serve();
 	xattr_serve();
 	session_serve((struct session_parts){ lock_end_waits, lock_restore, open_restore });
-	return intent_serve();
+	err = split_serve();
+	return err ? err : intent_serve();
 }
 
 void meta_recover(void)
 {
 	intent_recover();
 	orphan_recover();
+	split_recover();
 }

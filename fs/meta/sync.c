@@ -8,7 +8,9 @@
 #include "fs/db/journal.h"
 #include "fs/meta/coherence/pages.h"
 #include "fs/meta/layout/chunkmap.h"
+#include "fs/meta/names/shard.h"
 #include "fs/meta/xattr.h"
+#include "fs/net/broadcast.h"
 #include "fs/proto/names.h"
 #include "fs/proto/protocol.h"
 
@@ -100,8 +102,11 @@ static int check_entered(const struct entry_req *name)
 	const struct db_key key = db_key(name->dir, name->hash);
 	struct entry entry = { 0 };
 	struct db_bytes value;
-	const int err = db_get(DB_ENTRIES, DB_BYTES(key), &value);
+	int err = shard_check(name->dir, name->hash);
 
+	if (err)
+		return err == -EREMOTE && entry_node(name->dir, name->hash) == job.self ? -ESTALE : err;
+	err = db_get(DB_ENTRIES, DB_BYTES(key), &value);
 	if (!err)
 		memcpy(&entry, value.data, MIN(value.len, sizeof(entry)));
 	if (unless_absent(err))
@@ -109,7 +114,10 @@ static int check_entered(const struct entry_req *name)
 	return entry.ino == name->ino ? 0 : -ESTALE;
 }
 
-/* Follows the path upwards while it is this node's, flushes, and answers with the next name. -ESTALE if it breaks. */
+/*
+ * Follows the path upwards while it is this node's, flushes, and answers with the next name. -ESTALE if it breaks. Once
+ * an entry has been found, its hash is 0, and the directory's home goes on.
+ */
 static int serve_sync_path(struct rpc *call)
 {
 	struct entry_req *name = call->rep;
@@ -117,9 +125,14 @@ static int serve_sync_path(struct rpc *call)
 	int err = 0;
 
 	*name = *(const struct entry_req *)call->req;
-	for (size_t depth = 0; !err && name->ino && home_is_here(name->dir); depth++) {
-		err = depth == MAX_DEPTH ? -ESTALE : check_entered(name);
-		err = err ? err : inode_get(name->dir, &dir);
+	for (size_t depth = 0; !err && name->ino; depth++) {
+		if (depth && entry_node(name->dir, name->hash) != job.self)
+			break;
+		err = depth == MAX_DEPTH ? -ESTALE : name->hash ? check_entered(name) : 0;
+		name->hash = 0;
+		if (err || !home_is_here(name->dir))
+			break;
+		err = inode_get(name->dir, &dir);
 		if (err)
 			return err;
 		err = put_mark(&dir, 0);
@@ -162,6 +175,19 @@ static int sync_homes(void *arg)
 	return fiber_each(job.nr_nodes, SYNC_WIDTH, sync_home, arg);
 }
 
+/* Any node may hold an entry of a split directory, or have made one. */
+static int sync_all(void)
+{
+	struct broadcast broadcast = broadcast_begin();
+	int err = 0;
+
+	broadcast_call(&broadcast, &(struct broadcast_call){ .op = OP_SYNC_PATH, .end = job.nr_nodes });
+	for (uint32_t node = 0; node < job.nr_nodes && !err; node++)
+		err = broadcast.nodes[node].result;
+	broadcast_end(&broadcast);
+	return err;
+}
+
 /* An inode knows only its latest name. Its others may be with any node. */
 static int sync_names(const struct inode *inode)
 {
@@ -169,8 +195,15 @@ static int sync_names(const struct inode *inode)
 	int err = 0;
 
 	for (size_t calls = 0; !err && name.ino; calls++, name = next) {
+		struct rpc call = { .req = &name, .rep = &next };
+
 		next = name;
-		err = calls < MAX_DEPTH ? home_ask(name.dir, OP_SYNC_PATH, &name, &next) : -ESTALE;
+		if (calls == MAX_DEPTH)
+			err = -ESTALE;
+		else if (name.hash)
+			err = entry_call(name.dir, name.hash, OP_SYNC_PATH, &call);
+		else
+			err = home_call(name.dir, OP_SYNC_PATH, &call);
 	}
 	if (err == -ESTALE || (!err && !S_ISDIR(inode->attr.mode) && inode->attr.nlink > 1))
 		return fiber_each(job.nr_nodes, SYNC_WIDTH, sync_node, NULL);
@@ -197,7 +230,7 @@ static int sync_file(void *arg)
 	err = err ? err : sync_objects(&inode);
 	err = err ? err : sync_path(file, &inode);
 	if (!err && S_ISDIR(inode.attr.mode))
-		err = group_commit_join(&named.syncs, sync_homes, NULL);
+		err = dir_is_split(file->ino) ? sync_all() : group_commit_join(&named.syncs, sync_homes, NULL);
 	/* It has been removed. */
 	if (err == -ESTALE)
 		err = 0;
@@ -254,8 +287,14 @@ size_t sync_list_nodes(const uint64_t *inos, size_t count, uint32_t *nodes)
 	for (size_t i = 0; i < count; i++) {
 		struct inode inode;
 
-		if (is_marked(inos[i]) && !inode_get(inos[i], &inode) && S_ISREG(inode.attr.mode))
+		if (is_marked(inos[i]) && !inode_get(inos[i], &inode) && S_ISREG(inode.attr.mode)) {
+			struct shard shard;
+
 			nr_nodes = add_node(nodes, add_node(nodes, nr_nodes, job.self), ino_node(inode.attr.parent));
+			/* Every node has a record, also one that has missed the news of the split. */
+			if (!shard_get(inode.attr.parent, &shard))
+				nr_nodes = add_node(nodes, nr_nodes, shard_of(entry_hash(inode.name), job.nr_nodes));
+		}
 	}
 	return nr_nodes;
 }

@@ -20,7 +20,7 @@ void sync_before_freeing(uint64_t ino);
 void sync_before_evicting(uint64_t ino);
 /*
  * Before `count` orphans are deleted: returns how many nodes must flush before their data is freed, so that no name
- * that was flushed leads to it. `nodes` has room for count + 1. Does not wait.
+ * that was flushed leads to it. `nodes` has room for 2 * count + 1. Does not wait.
  */
 size_t sync_list_nodes(const uint64_t *inos, size_t count, uint32_t *nodes);
 /* Passes over those that fail, or are slow to answer. */

@@ -71,7 +71,8 @@ struct list_req {
 
 struct list_rep {
 	uint32_t leased; /* the listing itself */
-	uint32_t ends;
+	uint16_t ends;
+	uint16_t is_split; /* so the entries are to be had from its shards, by SHARD_LIST */
 };
 
 /* The payload is a row of inode numbers, and the reply's one of struct attr_rep. */
@@ -146,6 +147,39 @@ struct txn_req {
 struct txn_rep {
 	uint32_t leased; /* the coordinator may cache the name that step 0 set */
 	uint32_t unused;
+};
+
+/* Split directories: see fs/meta/names/split.h and tally.h */
+
+enum split_action {
+	SPLIT_ENTRIES, /* the payload is as that of LIST's reply */
+	SPLIT_HOLDERS, /* the payload is a row of struct name_holder */
+	SPLIT_FLUSH,
+	SPLIT_FINAL,
+	SPLIT_DROP,
+};
+
+struct split_req {
+	uint64_t dir, attempt;
+	uint32_t action, unused;
+};
+
+struct name_holder {
+	uint64_t hash;
+	uint32_t node, for_ms;
+};
+
+struct tally_req {
+	uint64_t dir;
+	uint32_t rearms, unused; /* the shard is to announce its next change */
+};
+
+struct tally_rep {
+	uint64_t nr_changes;
+	int64_t changed_ns;
+	int32_t subdirs;
+	uint16_t has_entries;
+	uint16_t may_change; /* without announcing it */
 };
 
 /* Open files, at home */

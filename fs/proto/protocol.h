@@ -48,6 +48,12 @@
 	X(69, STAT, note_req, attr_rep, 0)                                        \
 	X(73, FOLLOW_HOLDERS, deadlock_req, nothing, 0)                           \
 	X(75, GREW, size_req, grew_rep, 0)                                        \
+	X(78, SPLIT, split_req, nothing, RPC_CHANGES)                             \
+	X(79, IS_SPLIT, ino_req, nothing, 0)                                      \
+	X(80, SHARD_LIST, list_req, list_rep, 0)                                  \
+	X(81, SHARD_ANNOUNCE, ino_req, nothing, 0)                                \
+	X(82, SHARD_REPORT, tally_req, tally_rep, 0)                              \
+	X(83, GETATTR_RIGHTS, note_req, attr_rep, 0)                              \
 	X(85, EXTEND, number_rep, extend_rep, 0)                                  \
 	X(87, REPORT_OPEN, ino_req, nothing, RPC_UNHELD)                          \
 	X(90, NEW_INO, nothing, number_rep, 0)                                    \

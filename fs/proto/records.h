@@ -2,6 +2,7 @@
 #ifndef STAGEFS_PROTO_RECORDS_H
 #define STAGEFS_PROTO_RECORDS_H
 
+#include <endian.h>
 #include <sys/stat.h>
 
 #include "fs/proto/types.h"
@@ -21,6 +22,7 @@ enum {
 	INODE_STOPPED = 1 << 7,	  /* it was changed and closed while the job's command was being stopped */
 	INODE_CUT = 1 << 12,	  /* it has been shortened since the backing directory last held it */
 	INODE_APPENDED = 1 << 13, /* all who have opened it for writing since then have used O_APPEND */
+	INODE_SPLIT = 1 << 14,	  /* a directory whose entries lie with all nodes: see shard_of() */
 	/* It has lost one of several names since it was given its latest, and perhaps that one. */
 	INODE_NAME_UNSURE = 1 << 15,
 };
@@ -58,6 +60,38 @@ struct entry {
 	uint64_t ino;
 	uint32_t type, unused;
 };
+
+/* The node that holds a split directory's entry. Hashes have 63 bits. */
+static inline uint32_t shard_of(uint64_t hash, uint32_t nr_nodes)
+{
+	return (uint32_t)((hash >> 31) * nr_nodes >> 32);
+}
+
+/* The lowest hash in that node's range; for `nr_nodes`, one above the highest of all. */
+static inline uint64_t shard_first(uint32_t node, uint32_t nr_nodes)
+{
+	return howmany((uint64_t)node << 32, nr_nodes) << 31;
+}
+
+/* Stored in the settings of every node, for a directory that is split or about to be. */
+struct shard {
+	uint64_t attempt;
+	/* Since the split. The counts at home begin with the directory's version and subdirectories. */
+	uint64_t nr_changes;
+	int64_t changed_ns;
+	int32_t subdirs;
+	uint32_t is_final; /* the split is known to have been committed */
+};
+
+struct shard_key {
+	char tag[8];
+	uint64_t dir_be;
+};
+
+static inline struct shard_key shard_key(uint64_t dir)
+{
+	return (struct shard_key){ "shard", htobe64(dir) };
+}
 
 /* In `vacant`: it has no claim, but its object may still have data. See fs/meta/layout/disown.h. */
 #define OWNER_STALE 2

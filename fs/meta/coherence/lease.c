@@ -230,6 +230,10 @@ bool lease_is_contended(uint64_t dir)
 
 bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t node)
 {
+	const struct lease *heat = find(dir, DIRECTORY_HEAT);
+
+	if (heat && heat->nr_bars)
+		return false;
 	/* Paths lead through directories, so those stay cached however busy their neighbours are. */
 	return (of_directory || !lease_is_contended(dir)) && grant(dir, hash, node);
 }
@@ -351,6 +355,30 @@ struct lease *lease_bar_listing(uint64_t dir, uint32_t origin)
 struct lease *lease_bar_name(uint64_t dir, uint64_t hash, const char *name, uint32_t origin)
 {
 	return bar(get(dir, hash), name, origin);
+}
+
+struct lease *lease_bar_names(uint64_t dir, void (*take)(void *arg, uint64_t hash, uint32_t node, int64_t for_ns),
+			      void *arg)
+{
+	struct lease *heat = get(dir, DIRECTORY_HEAT);
+	const int64_t now = monotonic_ns();
+
+	heat->nr_bars++;
+	for (size_t i = 0; i < leases.table.nr_buckets; i++) {
+		for (struct table_link *link = leases.table.buckets[i]; link; link = link->next) {
+			struct lease *lease = container_of(link, struct lease, by_key);
+
+			if (link->key != dir || link->subkey <= LEASE_LISTING)
+				continue;
+			stop_extending(lease);
+			for (struct holder *holder = lease->holders; holder < lease->holders + lease->nr_holders;
+			     holder++)
+				if (holder->until_ns > now)
+					take(arg, link->subkey, holder->node,
+					     MAX(holder->until_ns - now - KERNEL_LETS_GO_NS, 0));
+		}
+	}
+	return heat;
 }
 
 void lease_unbar(struct lease *lease)

@@ -41,6 +41,12 @@ struct lease *lease_bar_attr(uint64_t ino, uint32_t origin);
 struct lease *lease_bar_times(uint64_t dir, uint32_t origin);
 struct lease *lease_bar_listing(uint64_t dir, uint32_t origin);
 struct lease *lease_bar_name(uint64_t dir, uint64_t hash, const char *name, uint32_t origin);
+/*
+ * Grants and extends no lease on any name in `dir`, and recalls none. `take` hears for how long each of them may last,
+ * as lease_force_name() counts that, and must not wait. Nor does this.
+ */
+struct lease *lease_bar_names(uint64_t dir, void (*take)(void *arg, uint64_t hash, uint32_t node, int64_t for_ns),
+			      void *arg);
 void lease_unbar(struct lease *lease);
 
 #endif

@@ -9,16 +9,18 @@
 #include "fs/db/db.h"
 #include "fs/meta/coherence/lease.h"
 #include "fs/meta/inode.h"
+#include "fs/meta/names/shard.h"
 #include "fs/proto/backing.h"
 
 int entry_get(uint64_t dir, const char *name, struct entry *entry)
 {
-	struct db_key key = db_key(dir, entry_hash(name));
+	const uint64_t hash = entry_hash(name);
+	struct db_key key = db_key(dir, hash);
 	size_t name_len = strlen(name);
 	struct db_bytes value;
-	const int err = db_get(DB_ENTRIES, DB_BYTES(key), &value);
+	int err = shard_check(dir, hash);
 
-	if (err)
+	if (err || (err = db_get(DB_ENTRIES, DB_BYTES(key), &value)))
 		return err;
 	if (value.len != sizeof(*entry) + name_len ||
 	    memcmp((const char *)value.data + sizeof(*entry), name, name_len) != 0)
@@ -43,23 +45,30 @@ void entry_set(uint64_t dir, const char *name, struct entry entry)
 		db_delete(DB_ENTRIES, DB_BYTES(key));
 }
 
+static uint64_t range_end(uint64_t dir)
+{
+	return shard_first(held_as_shard(dir) ? job.self + 1 : job.nr_nodes, job.nr_nodes);
+}
+
 int entry_check_empty(uint64_t dir)
 {
 	struct db_bytes value;
-	uint64_t hash;
-	const int err = db_seek_within(DB_ENTRIES, dir, 0, &hash, &value);
+	uint64_t hash = held_as_shard(dir) ? shard_first(job.self, job.nr_nodes) : 0;
+	const int err = db_seek_within(DB_ENTRIES, dir, hash, &hash, &value);
 
-	return err ? unless_absent(err) : -ENOTEMPTY;
+	return err || hash >= range_end(dir) ? unless_absent(err) : -ENOTEMPTY;
 }
 
-int entry_list(const struct list_req *req, struct rpc *call, bool leases_own, bool *ends)
+int entry_list(const struct list_req *req, struct rpc *call, bool leases_own, bool *ends, uint64_t *cookie)
 {
+	const uint64_t end = range_end(req->dir);
 	struct db_key start = db_key(req->dir, req->cookie + 1);
 	struct db_bytes key, value;
 	uint32_t count = 0;
 	int err = db_seek(DB_ENTRIES, DB_BYTES(start), &key, &value);
 
-	for (; !err && db_key_first(key) == req->dir && count < req->most; err = db_next(DB_ENTRIES, &key, &value)) {
+	for (; !err && db_key_first(key) == req->dir && db_key_second(key) < end && count < req->most;
+	     err = db_next(DB_ENTRIES, &key, &value)) {
 		struct listed listed;
 		struct entry entry;
 		char *at = (char *)call->out + call->out_len;
@@ -75,9 +84,10 @@ int entry_list(const struct list_req *req, struct rpc *call, bool leases_own, bo
 		memcpy(at, &listed, sizeof(listed));
 		memcpy(at + sizeof(listed), (const char *)value.data + sizeof(entry), listed.name_len);
 		call->out_len += sizeof(listed) + listed.name_len;
+		*cookie = listed.cookie;
 		count++;
 	}
-	*ends = err || db_key_first(key) != req->dir;
+	*ends = err || db_key_first(key) != req->dir || db_key_second(key) >= end;
 	return unless_absent(err) ? err : (int)count;
 }
 

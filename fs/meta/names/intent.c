@@ -12,7 +12,10 @@
 #include "fs/meta/inode.h"
 #include "fs/meta/names/entry.h"
 #include "fs/meta/names/pending.h"
+#include "fs/meta/names/shard.h"
+#include "fs/meta/names/split.h"
 #include "fs/meta/names/step.h"
+#include "fs/meta/names/tally.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/protocol.h"
 
@@ -63,6 +66,20 @@ static int import_names(const struct step *steps, size_t count)
 	return err;
 }
 
+/* What steps in or on split directories need of other nodes. */
+static int consult_shards(const struct step *steps, size_t count)
+{
+	int err = 0;
+
+	for (size_t i = 0; i < count && !err; i++)
+		if (steps[i].kind == STEP_UNLINK)
+			err = tally_check_empty(steps[i].ino);
+	for (size_t i = 0; i < count && !err; i++)
+		if (steps[i].kind == STEP_ENTRY && held_as_shard(steps[i].dir))
+			err = tally_announce(steps[i].dir);
+	return err;
+}
+
 /* Locks, checks and recalls. On success a change of the database is open, and the caller ends the share. */
 static int begin_share(const struct txn_req *req, const struct step *steps, size_t count, struct share **result)
 {
@@ -78,7 +95,9 @@ static int begin_share(const struct txn_req *req, const struct step *steps, size
 	if (err)
 		return err;
 	share = pending_add(req, steps, count);
-	pending_bar_leases(share);
+	err = consult_shards(steps, count);
+	if (!err)
+		pending_bar_leases(share);
 	for (size_t i = 0; i < count; i++) {
 		if (step_grows(&steps[i]))
 			need = DB_GROWS;
@@ -111,6 +130,7 @@ static int apply_and_commit(const struct share *share)
 			lease_force_name(step->dir, entry_hash(step->name), req->coordinator,
 					 req->from_kernel == KERNEL_CARRIES ? LEASE_NS : KERNEL_NAME_NS);
 		step_applied(step);
+		split_consider(step, req);
 	}
 	return err;
 }

@@ -9,6 +9,8 @@
 #include "fs/meta/inode.h"
 #include "fs/meta/names/entry.h"
 #include "fs/meta/names/pending.h"
+#include "fs/meta/names/shard.h"
+#include "fs/meta/names/tally.h"
 #include "fs/net/rpc.h"
 
 static int get_directory(uint64_t ino, struct inode *dir)
@@ -18,6 +20,17 @@ static int get_directory(uint64_t ino, struct inode *dir)
 	if (err)
 		return err == -ESTALE ? -ENOENT : err;
 	return S_ISDIR(dir->attr.mode) ? 0 : -ENOTDIR;
+}
+
+/* A shard stands for its directory, with times of its own. */
+static int get_shard(uint64_t ino, struct inode *dir)
+{
+	struct shard shard;
+	const int err = shard_get(ino, &shard);
+
+	if (!err)
+		*dir = (struct inode){ .attr = { .nlink = 2, .ctime_ns = shard.changed_ns } };
+	return err == -ENOENT ? -EREMOTE : err;
 }
 
 /* Until it has been listed, a directory can gain names from the backing directory, and no change bars those. */
@@ -30,7 +43,7 @@ static int answer_absent(uint64_t ino, const char *name, bool may_lease, struct 
 {
 	struct lookup_rep *rep = call->rep;
 	struct inode dir;
-	int err = get_directory(ino, &dir);
+	int err = held_as_shard(ino) ? get_shard(ino, &dir) : get_directory(ino, &dir);
 
 	if (err)
 		return err;
@@ -55,7 +68,7 @@ static int serve_lookup(struct rpc *call)
 		return err;
 	err = entry_get(req->ino, probe.name, &entry);
 	if (err)
-		return err == -EIO ? err : answer_absent(req->ino, probe.name, err == -ENOENT, call);
+		return err == -EIO || err == -EREMOTE ? err : answer_absent(req->ino, probe.name, err == -ENOENT, call);
 	rep->ino = entry.ino;
 	rep->type = entry.type;
 	rep->leased = lease_grant_name(req->ino, entry_hash(probe.name), S_ISDIR(entry.type), call->from);
@@ -67,29 +80,54 @@ static int serve_lookup(struct rpc *call)
 	return 0;
 }
 
+static int list_entries(const struct inode *dir, struct rpc *call)
+{
+	const struct list_req *req = call->req;
+	bool leases_own, ends = true;
+	uint64_t cookie;
+	int count = 0;
+
+	if (req->is_ahead && (dir->flags & INODE_UNLISTED || lease_is_contended(req->dir)))
+		return -EBUSY;
+	/* Were each of the nodes that fill a directory to lease all its names, each removal would have to call them
+	 * all. */
+	leases_own = req->is_ahead && call->from != job.self && dir->attr.ctime_ns > realtime_ns() - LEASE_NS;
+	if (req->cookie < INT64_MAX)
+		count = entry_list(req, call, leases_own, &ends, &cookie);
+	((struct list_rep *)call->rep)->ends = ends;
+	return count;
+}
+
 static int serve_list(struct rpc *call)
 {
 	const struct list_req *req = call->req;
 	struct list_rep *rep = call->rep;
 	struct inode dir;
 	int count = req->is_ahead ? 0 : entry_import(req->dir, NULL);
-	bool leases_own, ends = true;
 
 	pending_catch_up(req->dir);
 	if (!count)
 		count = get_directory(req->dir, &dir);
 	if (count)
 		return count;
-	if (req->is_ahead && (dir.flags & INODE_UNLISTED || lease_is_contended(req->dir)))
-		return -EBUSY;
-	/* Were each of the nodes that fill a directory to lease all its names, each removal would have to call them
-	 * all. */
-	leases_own = req->is_ahead && call->from != job.self && dir.attr.ctime_ns > realtime_ns() - LEASE_NS;
-	if (req->cookie < INT64_MAX)
-		count = entry_list(req, call, leases_own, &ends);
-	rep->ends = ends;
-	rep->leased = count >= 0 && is_quiet(&dir) && lease_grant_listing(req->dir, call->from);
+	rep->is_split = dir_is_split(req->dir);
+	if (!rep->is_split)
+		count = list_entries(&dir, call);
+	rep->leased =
+		count >= 0 && is_quiet(&dir) && tally_is_current(req->dir) && lease_grant_listing(req->dir, call->from);
 	return count;
+}
+
+static int serve_list_shard(struct rpc *call)
+{
+	const struct list_req *req = call->req;
+	struct inode dir;
+	int err;
+
+	pending_catch_up(req->dir);
+	err = held_as_shard(req->dir) ? shard_check(req->dir, req->cookie + 1) : -EREMOTE;
+	err = err ? err : get_shard(req->dir, &dir);
+	return err ? err : list_entries(&dir, call);
 }
 
 static int serve_parent(struct rpc *call)
@@ -111,5 +149,6 @@ void lookup_serve(void)
 {
 	rpc_serve(OP_LOOKUP, serve_lookup);
 	rpc_serve(OP_LIST, serve_list);
+	rpc_serve(OP_SHARD_LIST, serve_list_shard);
 	rpc_serve(OP_PARENT, serve_parent);
 }

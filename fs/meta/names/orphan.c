@@ -269,7 +269,7 @@ static struct drop_request *plan_requests(const uint64_t *inos, size_t count, si
 
 static void purge_batch(uint64_t *inos, size_t count)
 {
-	uint32_t nodes[BATCH + 1];
+	uint32_t nodes[2 * BATCH + 1];
 	const size_t nr_nodes = sync_list_nodes(inos, count, nodes);
 	int left = delete_inodes(inos, count);
 	struct drop_request *requests;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "fs/meta/coherence/lease.h"
+#include "fs/meta/names/shard.h"
 #include "fs/net/nodes.h"
 
 #define LOOK_AGAIN_NS MIN(100 * NS_PER_MS, job.timeout_ns / 20)
@@ -76,6 +77,15 @@ bool pending_changes_links(uint64_t ino)
 	return false;
 }
 
+bool pending_changes_entries(uint64_t dir)
+{
+	list_for_each(share, &shares, struct share, link)
+		for (size_t i = 0; i < share->nr_steps; i++)
+			if (share->intent.steps[i].kind == STEP_ENTRY && share->intent.steps[i].dir == dir)
+				return true;
+	return false;
+}
+
 static struct share *find_overdue(uint64_t dir)
 {
 	list_for_each(share, &shares, struct share, link)
@@ -135,15 +145,15 @@ void pending_bar_leases(struct share *share)
 	for (size_t i = 0; i < share->nr_steps; i++) {
 		const struct step *step = &share->intent.steps[i];
 
-		if (step->kind == STEP_ENTRY) {
+		if (step->kind == STEP_ENTRY)
 			share->bars[share->nr_bars++] =
 				lease_bar_name(step->dir, entry_hash(step->name), step->name, origin);
+		/* For a shard, tally_announce() has home recall these. */
+		if (step->kind == STEP_ENTRY && !held_as_shard(step->dir)) {
 			share->bars[share->nr_bars++] = lease_bar_listing(step->dir, origin);
+			share->bars[share->nr_bars++] = step_changes_links(step) ? lease_bar_attr(step->dir, origin)
+										 : lease_bar_times(step->dir, origin);
 		}
-		if (step_changes_links(step))
-			share->bars[share->nr_bars++] = lease_bar_attr(step->dir, origin);
-		else if (step->kind == STEP_ENTRY)
-			share->bars[share->nr_bars++] = lease_bar_times(step->dir, origin);
 		if (step->kind == STEP_LINK || step->kind == STEP_UNLINK || step->kind == STEP_MOVE)
 			share->bars[share->nr_bars++] = lease_bar_attr(step->ino, origin);
 	}

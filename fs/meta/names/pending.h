@@ -36,6 +36,8 @@ int pending_admit(const struct step *steps, size_t count, bool may_wait);
 int pending_wait(const struct step *probe);
 /* Whether a prepared change would give the inode a name, or take one. Does not wait. */
 bool pending_changes_links(uint64_t ino);
+/* Whether any change holds an entry of the directory. Does not wait. */
+bool pending_changes_entries(uint64_t dir);
 /* Waits for the changes in `dir` that may have returned to their callers long since, unless their deciders are lost. */
 void pending_catch_up(uint64_t dir);
 /* Whether a change that has checked its steps would conflict with `probe`. Does not wait. */

@@ -7,22 +7,31 @@
 #include "fs/meta/file.h"
 #include "fs/meta/names/entry.h"
 #include "fs/meta/names/orphan.h"
+#include "fs/meta/names/shard.h"
 #include "fs/meta/sync.h"
 #include "fs/meta/xattr.h"
 #include "fs/proto/backing.h"
 
 #define MAX_LINKS 65000
 
-static int check_entry(const struct step *step)
+static int check_directory(uint64_t ino)
 {
-	struct entry entry = { 0 };
 	struct inode dir;
-	int err = inode_get(step->dir, &dir);
+	const int err = inode_get(ino, &dir);
 
 	if (err || !dir.attr.nlink)
 		return err == -EIO ? err : -ENOENT;
-	if (!S_ISDIR(dir.attr.mode))
-		return -ENOTDIR;
+	return S_ISDIR(dir.attr.mode) ? 0 : -ENOTDIR;
+}
+
+/* A shard hears from tally_announce() that its directory is gone. */
+static int check_entry(const struct step *step)
+{
+	struct entry entry = { 0 };
+	int err = held_as_shard(step->dir) ? 0 : check_directory(step->dir);
+
+	if (err)
+		return err;
 	err = entry_get(step->dir, step->name, &entry);
 	if (err && err != -ENOENT)
 		return err;
@@ -77,6 +86,11 @@ static void apply_entry(const struct step *step, int64_t time_ns)
 
 	entry_set(step->dir, step->name, (struct entry){ .ino = step->ino, .type = step->type });
 	backing_note_entry(step->dir, step->name);
+	if (held_as_shard(step->dir)) {
+		shard_note_change(step, time_ns);
+		return;
+	}
+	backing_note_inode(step->dir);
 	if (inode_get(step->dir, &dir))
 		return;
 	dir.attr.nlink += S_ISDIR(step->type);
@@ -93,13 +107,14 @@ void step_apply(const struct step *step, const struct txn_req *req)
 
 	if (step->kind == STEP_ENTRY)
 		apply_entry(step, time_ns);
-	if (step->kind != STEP_MOVE_LOCK)
-		backing_note_inode(step->kind == STEP_ENTRY ? step->dir : step->ino);
+	else if (step->kind != STEP_MOVE_LOCK)
+		backing_note_inode(step->ino);
 	if (step->kind == STEP_ENTRY || step->kind == STEP_NEW || inode_get(step->ino, &inode))
 		return;
 	inode.attr.ctime_ns = time_ns;
 	if (step->kind == STEP_UNLINK) {
 		inode.attr.nlink = S_ISDIR(inode.attr.mode) ? 0 : inode.attr.nlink - 1;
+		inode.flags &= ~INODE_SPLIT;
 		if (!inode.attr.nlink)
 			orphan_record(step->ino);
 		else
