@@ -48,6 +48,7 @@ struct session {
 	int64_t until_ns; /* of the lease; 0 once it has lapsed */
 	bool in_doubt;	  /* home's record may differ from ours */
 	bool died_in_lease;
+	bool is_one_of_many; /* so it is renewed through relays */
 	unsigned int nr_calls;
 	struct waitq idle;
 	struct group_commit renewals;

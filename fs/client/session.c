@@ -8,6 +8,7 @@
 #include "fs/client/note.h"
 #include "fs/client/pages.h"
 #include "fs/client/revoke.h"
+#include "fs/net/funnel.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/lockset.h"
 #include "fs/proto/timing.h"
@@ -53,7 +54,7 @@ static int call_home(struct session *session, uint32_t op, struct rpc *call)
 	int result;
 
 	session->nr_calls++;
-	result = rpc_call(session->home, op, call);
+	result = (op == OP_KEEP && session->is_one_of_many ? funnel_call : rpc_call)(session->home, op, call);
 	if (!--session->nr_calls)
 		waitq_wake_all(&session->idle);
 	if (call->delivery != RPC_ANSWERED || result == -ENOLINK || (result == -EIO && op == OP_LOCK))
@@ -169,13 +170,21 @@ static int restore(struct session *session)
 	return 0;
 }
 
+static int keep(struct session *session)
+{
+	const int result = call_home(session, OP_KEEP, &(struct rpc){ 0 });
+
+	session->is_one_of_many = result > 0;
+	return MIN(result, 0);
+}
+
 static int renew(void *arg)
 {
 	struct session *session = arg;
 	int err;
 
 	for (int tries = 0;;) {
-		err = session->in_doubt ? restore(session) : call_home(session, OP_KEEP, &(struct rpc){ 0 });
+		err = session->in_doubt ? restore(session) : keep(session);
 		if (err != -ENOLINK && (err != -EIO || node_is_lost(session->home) || ++tries == RENEW_TRIES))
 			return err;
 	}

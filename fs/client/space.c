@@ -1,7 +1,7 @@
 /*
  * MPI-IO calls statfs on every rank at every open. So the first node that is up asks the others on behalf of all, and
  * one round of questions serves everyone who was waiting when it began; while many nodes ask, also those who come just
- * after.
+ * after, and each node then repeats the answer to its own programs.
  */
 #include "fs/client/space.h"
 
@@ -12,6 +12,14 @@
 
 #define EXACT_UP_TO_NODES 16
 #define MAX_LAG_NS NS_PER_S
+
+/* For all programs of this node. */
+struct shared_answer {
+	struct space_req req;
+	struct group_commit asking;
+	struct space space;
+	int64_t until_ns;
+};
 
 static struct group_commit tallies, dirty_tallies;
 static uint64_t last_dirty_bytes;
@@ -92,6 +100,7 @@ static int serve_job_space(struct rpc *call)
 	const struct space_req *req = call->req;
 	const bool lags = req->may_lag && is_one_of_many(call->from);
 	struct space *space = call->rep;
+	int64_t taken_ns;
 
 	if (!lags || monotonic_ns() - last_total_ns > MAX_LAG_NS)
 		group_commit_join(&tallies, take_tally, NULL);
@@ -102,21 +111,45 @@ static int serve_job_space(struct rpc *call)
 		space->free_bytes += space->used_bytes - last_dirty_bytes;
 		space->used_bytes = last_dirty_bytes;
 	}
-	return 0;
+	taken_ns = req->clean_is_free ? MIN(last_total_ns, last_dirty_ns) : last_total_ns;
+	return lags ? (int)(MAX(taken_ns + MAX_LAG_NS - monotonic_ns(), 0) / NS_PER_MS) : 0;
+}
+
+static int ask_for_all(void *arg)
+{
+	struct shared_answer *answer = arg;
+	const int64_t asked_ns = monotonic_ns();
+	int result;
+
+	if (asked_ns < answer->until_ns)
+		return 0;
+	result = reclaim_ask_space(&answer->req, &answer->space);
+	answer->until_ns = asked_ns + MAX(result, 0) * NS_PER_MS;
+	return MIN(result, 0);
+}
+
+static int ask(bool clean_is_free, struct space *space)
+{
+	static struct shared_answer answers[] = { { .req = { .may_lag = true } },
+						  { .req = { .may_lag = true, .clean_is_free = true } } };
+	struct shared_answer *answer = &answers[clean_is_free];
+	int err;
+
+	if (job.nr_nodes <= EXACT_UP_TO_NODES)
+		return reclaim_ask_space(&(struct space_req){ .clean_is_free = clean_is_free }, space);
+	err = group_commit_join(&answer->asking, ask_for_all, answer);
+	*space = answer->space;
+	return err;
 }
 
 int vfs_space(struct space *space)
 {
-	const struct space_req req = { .may_lag = job.nr_nodes > EXACT_UP_TO_NODES };
-
-	return reclaim_ask_space(&req, space);
+	return ask(false, space);
 }
 
 int vfs_statfs(struct space *space)
 {
-	const struct space_req req = { .may_lag = job.nr_nodes > EXACT_UP_TO_NODES, .clean_is_free = has_backing() };
-
-	return reclaim_ask_space(&req, space);
+	return ask(has_backing(), space);
 }
 
 void job_space_serve(void)

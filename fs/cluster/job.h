@@ -49,7 +49,7 @@ struct job {
 	int64_t vacant_ns;	 /* for how long, at least, this node had no daemon before this one */
 	enum layout root_layout; /* of a new file system */
 	uint64_t capacity_bytes; /* the most that this node stores; 0 for what the disk allows */
-	uint32_t fan_out;	 /* the most groups of a broadcast; 0 for the default */
+	uint32_t fan_out;	 /* as the user has limited wide_tree_fan_out(), or 0 */
 	uint32_t copies;	 /* 1 or 2; 0 until a store that is resumed has told */
 	uint32_t epoch;		 /* with two copies: rises whenever a command gives this node up */
 	bool stands_in;		 /* it serves a lost node's second copy, on the partner's host, and changes no data */

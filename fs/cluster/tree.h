@@ -15,4 +15,12 @@ bool tree_is_used(void);
 /* For tests: whatever can go along the tree does, however few nodes want it. */
 bool tree_is_forced(void);
 
+/*
+ * A call to all nodes, or from all, takes a wider tree, since it is small and its time counts. The fan-out is how many
+ * nodes one talks to itself. In a job of a few nodes that is all of them.
+ */
+uint32_t wide_tree_fan_out(void);
+bool wide_tree_is_used(void);
+uint32_t wide_tree_parent(uint32_t node, uint32_t root);
+
 #endif

@@ -6,6 +6,7 @@
 #include "fs/control/lines.h"
 #include "fs/control/names.h"
 #include "fs/control/server.h"
+#include "fs/net/funnel.h"
 
 /* The caller frees it. */
 static char *encode_request(const char *name, json_t *args)
@@ -33,7 +34,8 @@ static int decode_answer(uint32_t node, int result, const char *text, size_t len
 	return err;
 }
 
-int control_ask(uint32_t node, const char *name, json_t *args, json_t **reply, struct reason *why)
+static int ask(int (*make_call)(uint32_t node, uint32_t op, struct rpc *call), uint32_t node, const char *name,
+	       json_t *args, json_t **reply, struct reason *why)
 {
 	struct rpc rpc = { .req = &(struct nothing){ 0 }, .out_cap = RPC_MAX_PAYLOAD };
 	struct reason unused;
@@ -47,11 +49,21 @@ int control_ask(uint32_t node, const char *name, json_t *args, json_t **reply, s
 	rpc.in_len = strlen(text);
 	/* Only the pages that the reply fills take memory. */
 	rpc.out = xmalloc(rpc.out_cap);
-	err = rpc_call(node, OP_CONTROL, &rpc);
+	err = make_call(node, OP_CONTROL, &rpc);
 	err = decode_answer(node, err, rpc.out, rpc.out_len, reply, why);
 	free(rpc.out);
 	free(text);
 	return err;
+}
+
+int control_ask(uint32_t node, const char *name, json_t *args, json_t **reply, struct reason *why)
+{
+	return ask(rpc_call, node, name, args, reply, why);
+}
+
+int control_ask_as_all_do(uint32_t node, const char *name, json_t **reply, struct reason *why)
+{
+	return ask(funnel_call, node, name, NULL, reply, why);
 }
 
 static void take_answer(struct control_group *group, uint32_t n)
@@ -65,6 +77,8 @@ static void take_answer(struct control_group *group, uint32_t n)
 	json_decref(group->replies[n]);
 	group->replies[n] = NULL;
 	err = decode_answer(n, node->result, text, node->reply_len - skip, &group->replies[n], &why);
+	free(node->reply);
+	node->reply = NULL;
 	if (err == -EHOSTDOWN) {
 		node->lost = true;
 	} else if (err) {
@@ -97,6 +111,11 @@ static void ask_nodes(struct control_group *group, struct broadcast_call call, c
 void control_ask_one(struct control_group *group, uint32_t node, const char *name, json_t *args)
 {
 	ask_nodes(group, (struct broadcast_call){ .first = node, .end = node + 1 }, name, args);
+}
+
+void control_ask_range(struct control_group *group, uint32_t first, uint32_t end, const char *name, json_t *args)
+{
+	ask_nodes(group, (struct broadcast_call){ .first = first, .end = end }, name, args);
 }
 
 void control_ask_all(struct control_group *group, const char *name, json_t *args)

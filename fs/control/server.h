@@ -42,6 +42,8 @@ int control_wait(struct control_call *call, struct waitq *queue, int64_t deadlin
  * reply each take at most RPC_MAX_PAYLOAD as text (-EMSGSIZE).
  */
 int control_ask(uint32_t node, const char *name, json_t *args, json_t **reply, struct reason *why);
+/* The same, for a question that every node has for that one: see fs/net/funnel.h. */
+int control_ask_as_all_do(uint32_t node, const char *name, json_t **reply, struct reason *why);
 
 /* A series of commands to the job's nodes, over a broadcast. A node that fails to answer once is not asked again. */
 struct control_group {
@@ -54,6 +56,7 @@ struct control_group {
 struct control_group control_group_begin(void);
 /* These wait. `args` is borrowed, and may be NULL. A node may get a command twice. */
 void control_ask_one(struct control_group *group, uint32_t node, const char *name, json_t *args);
+void control_ask_range(struct control_group *group, uint32_t first, uint32_t end, const char *name, json_t *args);
 void control_ask_all(struct control_group *group, const char *name, json_t *args);
 /* For a command after which a node relays nothing any more. */
 void control_ask_leaves_first(struct control_group *group, const char *name, json_t *args);

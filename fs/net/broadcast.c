@@ -1,6 +1,6 @@
 /*
- * The payload of OP_BROADCAST is a byte for each node of the group, set if it is lost; then the call's fixed part and
- * payload. That of its reply is, for each node, a struct relayed_reply and the node's reply.
+ * The payload of OP_BROADCAST is the numbers of the group's nodes, and then the call's fixed part and payload. That of
+ * its reply is, for each node, a struct relayed_reply and the node's reply.
  */
 #include "fs/net/broadcast.h"
 
@@ -8,7 +8,8 @@
 #include <string.h>
 
 #include "fs/base/clock.h"
-#include "fs/cluster/options.h"
+#include "fs/cluster/job.h"
+#include "fs/cluster/tree.h"
 #include "fs/loop/loop.h"
 #include "fs/net/gate.h"
 
@@ -20,10 +21,13 @@ struct relayed_reply {
 	uint32_t lost, len;
 };
 
-struct broadcast_subtree {
+/* Some of the nodes that are to get a call. */
+struct subtree {
 	struct broadcast *broadcast;
-	struct broadcast_call call;
-	uint32_t nr_groups;
+	const struct broadcast_call *call;
+	const uint32_t *nodes;
+	uint32_t count;
+	uint32_t nr_heard, nr_groups; /* the groups are cut from the first nodes; the others are quiet */
 };
 
 struct call_timeout {
@@ -33,7 +37,8 @@ struct call_timeout {
 
 struct relay_watch {
 	struct timer timer;
-	uint32_t relay, end; /* its group is the nodes between them */
+	uint32_t relay;
+	const struct subtree *group;
 };
 
 static void give_up(struct timer *timer)
@@ -51,18 +56,14 @@ static void set_reply(struct broadcast_node *node, int result, const void *reply
 
 static int call_directly(void *arg, size_t i)
 {
-	const struct broadcast_subtree *tree = arg;
-	const struct broadcast_call *call = &tree->call;
+	const struct subtree *tree = arg;
+	const struct broadcast_call *call = tree->call;
 	const size_t rep_len = rpc_find_op(call->op)->rep_len;
-	struct call_timeout timeout = { .node = call->first + (uint32_t)i };
+	struct call_timeout timeout = { .node = tree->nodes[i] };
 	struct broadcast_node *node = &tree->broadcast->nodes[timeout.node];
 	struct rpc rpc = { .req = call->req, .in = call->in, .in_len = call->in_len, .out_cap = call->out_cap };
 	int result;
 
-	if (node->lost) {
-		set_reply(node, -EIO, NULL, 0);
-		return 0;
-	}
 	/* Only the pages that the reply fills take memory. */
 	rpc.rep = xmalloc(rep_len + rpc.out_cap);
 	rpc.out = (char *)rpc.rep + rep_len;
@@ -79,11 +80,19 @@ static int call_directly(void *arg, size_t i)
 	return 0;
 }
 
-static int unpack_replies(const struct broadcast_subtree *group, const char *at, size_t left)
+static int call_again_if_lost(void *arg, size_t i)
 {
-	const size_t rep_len = rpc_find_op(group->call.op)->rep_len;
+	const struct subtree *tree = arg;
 
-	for (uint32_t n = group->call.first; n < group->call.end; n++) {
+	return tree->broadcast->nodes[tree->nodes[i]].lost ? call_directly(arg, i) : 0;
+}
+
+static int unpack_replies(const struct subtree *group, const char *at, size_t left)
+{
+	const size_t rep_len = rpc_find_op(group->call->op)->rep_len;
+
+	for (uint32_t i = 0; i < group->count; i++) {
+		struct broadcast_node *node = &group->broadcast->nodes[group->nodes[i]];
 		struct relayed_reply head;
 
 		if (left < sizeof(head))
@@ -91,8 +100,8 @@ static int unpack_replies(const struct broadcast_subtree *group, const char *at,
 		memcpy(&head, at, sizeof(head));
 		if (head.len > left - sizeof(head) || (head.result >= 0 && head.len < rep_len))
 			return -EPROTO;
-		group->broadcast->nodes[n].lost |= head.lost != 0;
-		set_reply(&group->broadcast->nodes[n], head.result, at + sizeof(head), head.len);
+		node->lost = head.lost != 0;
+		set_reply(node, head.result, at + sizeof(head), head.len);
 		at += sizeof(head) + head.len;
 		left -= sizeof(head) + head.len;
 	}
@@ -108,36 +117,33 @@ static void watch_relay(struct timer *timer)
 		timer_set(timer, awake_ns() + WATCH_EVERY_NS, watch_relay);
 		return;
 	}
-	for (uint32_t node = watch->relay + 1; node < watch->end && node - watch->relay <= CALLS_AT_ONCE; node++)
-		node_suspect(node);
+	for (uint32_t i = 0; i < MIN(watch->group->count, CALLS_AT_ONCE); i++)
+		node_suspect(watch->group->nodes[i]);
 }
 
-static int call_through(const struct broadcast_subtree *group, uint32_t relay)
+static int call_through(const struct subtree *group, uint32_t relay)
 {
-	const struct broadcast_call *call = &group->call;
+	const struct broadcast_call *call = group->call;
 	const struct rpc_op *op = rpc_find_op(call->op);
-	const size_t count = call->end - call->first;
+	const size_t list_len = group->count * sizeof(*group->nodes);
 	const struct broadcast_req req = {
 		.op = call->op,
-		.first = call->first,
-		.end = call->end,
+		.count = group->count,
 		.out_cap = (uint32_t)call->out_cap,
 		.leaves_first = call->leaves_first,
 		.patience_ms = group->broadcast->patience_ms,
 	};
-	struct rpc rpc = { .req = &req, .in_len = count + op->req_len + call->in_len };
-	struct relay_watch watch = { .relay = relay, .end = call->end };
-	uint8_t *in = xcalloc(1, rpc.in_len);
+	struct rpc rpc = { .req = &req, .in_len = list_len + op->req_len + call->in_len };
+	struct relay_watch watch = { .relay = relay, .group = group };
+	char *in = memcpy(xcalloc(1, rpc.in_len), group->nodes, list_len);
 	int err;
 
-	for (size_t i = 0; i < count; i++)
-		in[i] = group->broadcast->nodes[call->first + i].lost;
 	if (call->req)
-		memcpy(in + count, call->req, op->req_len);
+		memcpy(in + list_len, call->req, op->req_len);
 	if (call->in_len)
-		memcpy(in + count + op->req_len, call->in, call->in_len);
+		memcpy(in + list_len + op->req_len, call->in, call->in_len);
 	rpc.in = in;
-	rpc.out_cap = MIN(count * (sizeof(struct relayed_reply) + op->rep_len + call->out_cap), RPC_MAX_PAYLOAD);
+	rpc.out_cap = MIN(group->count * (sizeof(struct relayed_reply) + op->rep_len + call->out_cap), RPC_MAX_PAYLOAD);
 	rpc.out = xmalloc(rpc.out_cap);
 	timer_set(&watch.timer, awake_ns() + WATCH_EVERY_NS, watch_relay);
 	err = rpc_call(relay, OP_BROADCAST, &rpc);
@@ -149,78 +155,111 @@ static int call_through(const struct broadcast_subtree *group, uint32_t relay)
 	return err;
 }
 
-/* Each group makes two tasks, which run side by side: its first node, and the rest. */
-static int call_half_group(void *arg, size_t task)
-{
-	const struct broadcast_subtree *tree = arg;
-	const uint64_t count = tree->call.end - tree->call.first, group = task / 2;
-	const uint32_t offset = (uint32_t)(group * count / tree->nr_groups), relay = tree->call.first + offset;
-	struct broadcast_subtree rest = *tree;
+static void call_subtree(struct subtree tree);
 
-	rest.call.first = relay + 1;
-	rest.call.end = tree->call.first + (uint32_t)((group + 1) * count / tree->nr_groups);
-	if (task % 2 && rest.call.first < rest.call.end &&
-	    (tree->broadcast->nodes[relay].lost || call_through(&rest, relay) != 0))
-		fiber_each(rest.call.end - rest.call.first, CALLS_AT_ONCE, call_directly, &rest);
-	return task % 2 == tree->call.leaves_first ? call_directly(arg, offset) : 0;
+static void call_group(struct subtree *group, uint32_t relay)
+{
+	const int err = call_through(group, relay);
+
+	if (err == -EMSGSIZE)
+		call_subtree(*group);
+	else if (err)
+		fiber_each(group->count, CALLS_AT_ONCE, call_directly, group);
+	else if (group->call->insists)
+		fiber_each(group->count, CALLS_AT_ONCE, call_again_if_lost, group);
+}
+
+/* Each group makes two tasks, which run side by side: its first node, and the rest. Each quiet node makes one. */
+static int run_task(void *arg, size_t task)
+{
+	const struct subtree *tree = arg;
+	const uint64_t group = task / 2;
+	struct subtree rest = *tree;
+	uint32_t first;
+
+	if (group >= tree->nr_groups)
+		return call_directly(arg, tree->nr_heard + task - 2 * (size_t)tree->nr_groups);
+	first = (uint32_t)(group * tree->nr_heard / tree->nr_groups);
+	rest.nodes += first + 1;
+	rest.count = (uint32_t)((group + 1) * tree->nr_heard / tree->nr_groups) - first - 1;
+	if (task % 2 && rest.count && tree->nodes[first] == job.self)
+		call_subtree(rest);
+	else if (task % 2 && rest.count)
+		call_group(&rest, tree->nodes[first]);
+	return task % 2 == tree->call->leaves_first ? call_directly(arg, first) : 0;
+}
+
+/* A quiet node makes a bad relay, and a relay would begin its own timeout for it. So those are called directly. */
+static void call_subtree(struct subtree tree)
+{
+	uint32_t *sorted = xcalloc(tree.count + 1, sizeof(*sorted)), nr_quiet = 0;
+
+	tree.nr_heard = 0;
+	for (uint32_t i = 0; i < tree.count; i++)
+		sorted[node_is_quiet(tree.nodes[i]) ? tree.count - ++nr_quiet : tree.nr_heard++] = tree.nodes[i];
+	tree.nodes = sorted;
+	tree.nr_groups = tree_groups(tree.nr_heard, wide_tree_fan_out());
+	fiber_each(2 * (size_t)tree.nr_groups + nr_quiet, CALLS_AT_ONCE, run_task, &tree);
+	free(sorted);
 }
 
 void broadcast_call(struct broadcast *broadcast, const struct broadcast_call *call)
 {
-	struct broadcast_subtree tree = {
-		broadcast, *call, tree_groups(call->end - call->first, job.fan_out ? job.fan_out : JOB_FAN_OUT)
-	};
+	uint32_t *nodes = xcalloc(call->end - call->first, sizeof(*nodes)), count = 0;
 
-	fiber_each(2 * (size_t)tree.nr_groups, CALLS_AT_ONCE, call_half_group, &tree);
+	for (uint32_t n = call->first; n < call->end; n++)
+		if (broadcast->nodes[n].lost)
+			set_reply(&broadcast->nodes[n], -EIO, NULL, 0);
+		else
+			nodes[count++] = n;
+	call_subtree((struct subtree){ .broadcast = broadcast, .call = call, .nodes = nodes, .count = count });
+	free(nodes);
 }
 
 static int pack_reply(const struct broadcast_node *node, struct rpc *rpc)
 {
 	const struct relayed_reply head = { node->result, node->lost, (uint32_t)node->reply_len };
-	char *at = (char *)rpc->out + rpc->out_len;
+	const int err = rpc_answer(rpc, &head, sizeof(head));
 
-	if (sizeof(head) + head.len > rpc->out_cap - rpc->out_len)
-		return -EMSGSIZE;
-	memcpy(at, &head, sizeof(head));
-	if (head.len)
-		memcpy(at + sizeof(head), node->reply, head.len);
-	rpc->out_len += sizeof(head) + head.len;
-	return 0;
+	return err ? err : rpc_answer(rpc, node->reply, head.len);
+}
+
+static int relay_call(struct rpc *rpc, const struct broadcast_call *call, const uint32_t *nodes)
+{
+	const struct broadcast_req *req = rpc->req;
+	struct broadcast broadcast = broadcast_begin();
+	int err = 0;
+
+	broadcast.patience_ms = req->patience_ms;
+	call_subtree((struct subtree){ .broadcast = &broadcast, .call = call, .nodes = nodes, .count = req->count });
+	for (uint32_t i = 0; !err && i < req->count; i++)
+		err = pack_reply(&broadcast.nodes[nodes[i]], rpc);
+	broadcast_end(&broadcast);
+	return err;
 }
 
 static int serve_broadcast(struct rpc *rpc)
 {
 	const struct broadcast_req *req = rpc->req;
 	const struct rpc_op *op = rpc_find_op(req->op);
-	const size_t count = req->end - req->first;
-	const uint8_t *in = rpc->in;
+	const size_t list_len = req->count * sizeof(uint32_t);
 	uint64_t fixed[RPC_MAX_FIXED_BYTES / sizeof(uint64_t)];
-	struct broadcast broadcast;
+	struct broadcast_call call = { .op = req->op, .out_cap = req->out_cap, .leaves_first = req->leaves_first };
+	uint32_t *nodes;
 	int err = 0;
 
-	if (!op || req->op == OP_BROADCAST || (op->flags & RPC_UPKEEP) || req->first >= req->end ||
-	    req->end > job.nr_nodes || req->out_cap > RPC_MAX_PAYLOAD || rpc->in_len < count + op->req_len)
+	if (!op || req->op == OP_BROADCAST || (op->flags & RPC_UPKEEP) || !req->count || req->count > job.nr_nodes ||
+	    req->out_cap > RPC_MAX_PAYLOAD || rpc->in_len < list_len + op->req_len)
 		return -EINVAL;
-	broadcast = broadcast_begin();
-	broadcast.patience_ms = req->patience_ms;
-	for (size_t i = 0; i < count; i++)
-		broadcast.nodes[req->first + i].lost = in[i];
-	memcpy(fixed, in + count, op->req_len);
-	broadcast_call(&broadcast, &(struct broadcast_call){
-					   .op = req->op,
-					   .req = fixed,
-					   .in = in + count + op->req_len,
-					   .in_len = rpc->in_len - count - op->req_len,
-					   .out_cap = req->out_cap,
-					   .first = req->first,
-					   .end = req->end,
-					   .leaves_first = req->leaves_first,
-				   });
-	for (uint32_t n = req->first; !err && n < req->end; n++)
-		err = pack_reply(&broadcast.nodes[n], rpc);
-	if (err)
-		rpc->out_len = 0;
-	broadcast_end(&broadcast);
+	nodes = memcpy(xmalloc(list_len), rpc->in, list_len);
+	for (uint32_t i = 0; i < req->count; i++)
+		err = nodes[i] < job.nr_nodes ? err : -EINVAL;
+	call.req = memcpy(fixed, (const char *)rpc->in + list_len, op->req_len);
+	call.in = (const char *)rpc->in + list_len + op->req_len;
+	call.in_len = rpc->in_len - list_len - op->req_len;
+	if (!err)
+		err = relay_call(rpc, &call, nodes);
+	free(nodes);
 	return err;
 }
 

@@ -1,9 +1,9 @@
 /*
  * Makes the same call to every node, along a tree, so that no node has to talk to all others.
  *
- * The nodes are cut into at most job.fan_out groups. The first node of each gets the call, and is also asked to relay
- * it to the rest of its group, in the same way. If it cannot, the caller calls those nodes itself. So a node may get a
- * call twice, and `from` may name a relay.
+ * The nodes are cut into at most wide_tree_fan_out() groups. The first node of each gets the call, and is also asked to
+ * relay it to the rest of its group, in the same way. If it cannot, the caller calls those nodes itself. So a node may
+ * get a call twice, and after the caller has gone on; and `from` may name a relay.
  */
 #ifndef STAGEFS_NET_BROADCAST_H
 #define STAGEFS_NET_BROADCAST_H
@@ -31,6 +31,7 @@ struct broadcast_call {
 	size_t in_len, out_cap;
 	uint32_t first, end; /* the nodes to call */
 	bool leaves_first;   /* a relay gets the call only after its group, since it may not survive it */
+	bool insists;	     /* a node is lost only if this one cannot reach it either, which takes another timeout */
 };
 
 struct broadcast broadcast_begin(void);

@@ -1,4 +1,5 @@
-net_sources = ['broadcast.c', 'cipher.c', 'gate.c', 'handshake.c', 'peer.c', 'quota.c', 'rpc.c', 'stream.c', 'tcp.c']
+net_sources = ['broadcast.c', 'cipher.c', 'funnel.c', 'gate.c', 'handshake.c', 'peer.c', 'quota.c', 'rpc.c',
+  'stream.c', 'tcp.c']
 net_deps = [cluster_dep, loop_dep, sodium_dep, dependency('libcrypto', version: '>= 1.1.1')]
 
 # Only libfabric's headers are used here: the library is loaded when a job asks for it.

@@ -10,7 +10,7 @@
 
 #include "fs/base/util.h"
 
-#define PROTOCOL_VERSION 7
+#define PROTOCOL_VERSION 8
 
 /* Numbers below 100 are the network's and the file system's, 220 to 249 the second copy's, and the rest staging's. */
 #define RPC_MAX_OPS 256
@@ -55,16 +55,22 @@ struct hello_req {
 	uint8_t address[28];
 };
 
-/* Asks a node to pass a call on to the nodes from `first` to before `end`: see broadcast.h. */
+/* Asks a node to pass a call on to `count` others: see broadcast.h. */
 struct broadcast_req {
-	uint32_t op, first, end, out_cap;
+	uint32_t op, count, out_cap;
 	uint32_t leaves_first, patience_ms;
+};
+
+/* A bundle of `count` calls on their way to `node`: see funnel.h. */
+struct funnel_req {
+	uint32_t node, op, count;
 };
 
 #define NET_OPS(X)                                                          \
 	X(1, PING, nothing, number_rep, RPC_UPKEEP | RPC_UNHELD | RPC_SLOW) \
 	X(2, CONTROL, nothing, nothing, RPC_UNHELD | RPC_SLOW)              \
 	X(210, BROADCAST, broadcast_req, nothing, RPC_UNHELD | RPC_SLOW)    \
+	X(211, FUNNEL, funnel_req, nothing, RPC_UNHELD | RPC_SLOW)          \
 	X(60, HELLO, hello_req, hello_req, RPC_UPKEEP | RPC_UNHELD)         \
 	X(61, AWAITED, number_rep, nothing, RPC_UPKEEP | RPC_UNHELD)
 

@@ -9,6 +9,8 @@
  * One connection may get stuck while the other carries pings, as when a switch drops large frames. So a connection on
  * which calls wait in silence is pinged itself, and ended if that does not get through. Such a ping may have to wait
  * behind large requests, so the node says over the other connection whether it is still taking those in.
+ *
+ * A large job closes the connections that it has stopped using, so that no node collects some from every other.
  */
 #include "fs/net/peer.h"
 
@@ -19,6 +21,7 @@
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "fs/cluster/job.h"
+#include "fs/cluster/tree.h"
 #include "fs/loop/shortage.h"
 #include "fs/net/conn.h"
 
@@ -28,6 +31,8 @@
 /* In a larger job, only silence has others pinged, and only those that we are connected to. */
 #define SMALL_JOB_NODES 64
 #define CHECK_WIDTH 256
+/* A connection is closed after once to twice this time. Leases and sessions are renewed more often. */
+#define IDLE_NS MIN(job.timeout_ns / 2, 5 * NS_PER_S)
 
 #define FIRST_PAUSE_NS (20 * NS_PER_MS)
 #define SILENT_PAUSE_NS NS_PER_S
@@ -47,6 +52,7 @@ static struct {
 	uint64_t boot;
 	bool rejoined;
 	int64_t swept_ns;
+	struct timer idle;
 } peers;
 
 void peers_start(struct peer_calls calls)
@@ -352,6 +358,43 @@ static bool is_wanted(const struct channel *channel)
 	       (peer->state == NODE_UP ? peer->nr_connecting != 0 : channel == peer->channels);
 }
 
+/* Returns whether the channel had a connection that no call is using. The next call opens it again. */
+static bool close_if_free(struct channel *channel)
+{
+	if (!channel->conn || !list_empty(&channel->peer->calls) || channel->peer->nr_connecting)
+		return false;
+	conn_break(channel->conn);
+	conn_put(channel->conn);
+	channel->conn = NULL;
+	return true;
+}
+
+static bool close_one(void)
+{
+	for (uint32_t node = 0; node < job.nr_nodes; node++)
+		for (size_t i = ARRAY_SIZE(peers.all[node]->channels); find(node) && i-- > 0;)
+			if (close_if_free(&peers.all[node]->channels[i]))
+				return true;
+	return false;
+}
+
+static void close_idle(struct timer *timer)
+{
+	bool any_left = false;
+
+	for (uint32_t node = 0; node < job.nr_nodes; node++)
+		for (size_t i = 0; find(node) && i < ARRAY_SIZE(peers.all[node]->channels); i++) {
+			struct channel *channel = &peers.all[node]->channels[i];
+
+			if (!channel->used)
+				close_if_free(channel);
+			channel->used = false;
+			any_left |= channel->conn != NULL;
+		}
+	if (any_left)
+		timer_set(timer, monotonic_ns() + IDLE_NS, close_idle);
+}
+
 /* Returns false if the node has moved meanwhile, and so another fiber dials. */
 static bool dial_once(struct channel *channel)
 {
@@ -375,6 +418,9 @@ static bool dial_once(struct channel *channel)
 			conn_put(channel->conn);
 		channel->conn = conn;
 		channel->overdue = false;
+		channel->used = true;
+		if (wide_tree_is_used() && !timer_is_set(&peers.idle))
+			timer_set(&peers.idle, monotonic_ns() + IDLE_NS, close_idle);
 		channel->stuck_ticks = 0;
 		peer_heard(peer, monotonic_ns());
 		waitq_wake_all(&peer->changed);
@@ -410,26 +456,9 @@ static void dial(void *arg)
 	channel->dialling = false;
 }
 
-/* Closes a connection of ours that no call is using. The next call opens it again. */
-static bool close_idle(void)
-{
-	for (uint32_t node = 0; node < job.nr_nodes; node++)
-		for (size_t i = ARRAY_SIZE(peers.all[node]->channels); find(node) && i-- > 0;) {
-			struct channel *channel = &peers.all[node]->channels[i];
-
-			if (!channel->conn || !list_empty(&channel->peer->calls) || channel->peer->nr_connecting)
-				continue;
-			conn_break(channel->conn);
-			conn_put(channel->conn);
-			channel->conn = NULL;
-			return true;
-		}
-	return false;
-}
-
 static void start_dialling(struct channel *channel)
 {
-	static struct reclaimer reclaimer = { .close_one = close_idle, .is_costly = true };
+	static struct reclaimer reclaimer = { .close_one = close_one, .is_costly = true };
 
 	descriptors_add_reclaimer(&reclaimer);
 	if (!channel->dialling)
@@ -457,6 +486,7 @@ static struct conn *choose_connection(struct peer *peer, bool bulk)
 {
 	struct channel *own = &peer->channels[bulk], *other = &peer->channels[!bulk];
 
+	own->used = true;
 	if (is_usable(own->conn))
 		return own->conn;
 	start_dialling(own);

@@ -13,6 +13,7 @@ struct channel {
 	bool connecting; /* the fiber that dials is in a try */
 	bool overdue;	 /* a call has waited for it in vain */
 	bool pinging;
+	bool used;		  /* since idle connections were last closed */
 	unsigned int stuck_ticks; /* in which calls waited on it, and only the other channel was heard */
 };
 

@@ -529,6 +529,28 @@ int rpc_call(uint32_t node, uint32_t op, struct rpc *call)
 	return result;
 }
 
+int rpc_call_for(uint32_t from, uint32_t op, struct rpc *call)
+{
+	union fixed_part rep;
+	int result;
+
+	call->from = from;
+	result = call_self(op, call, &rep);
+	if (result >= 0)
+		memcpy(call->rep, &rep, rpc.ops[op].row.rep_len);
+	return result;
+}
+
+int rpc_answer(struct rpc *call, const void *data, size_t len)
+{
+	if (len > call->out_cap - call->out_len)
+		return -EMSGSIZE;
+	if (len)
+		memcpy((char *)call->out + call->out_len, data, len);
+	call->out_len += len;
+	return 0;
+}
+
 struct detached {
 	uint32_t node;
 	uint32_t op;

@@ -55,10 +55,15 @@ void rpc_allow_saving(uint32_t op, bool (*saves)(const void *req));
 void rpc_nest(uint32_t op);
 
 int rpc_call(uint32_t node, uint32_t op, struct rpc *call);
+/* A call to this node, which another has made by way of relays. */
+int rpc_call_for(uint32_t from, uint32_t op, struct rpc *call);
 /* A call without payloads. */
 int rpc_ask(uint32_t node, uint32_t op, const void *req, void *rep);
 /* A call whose reply is only its result. At the deadline this returns -ETIMEDOUT, and the call goes on by itself. */
 int rpc_call_until(uint32_t node, uint32_t op, struct rpc *call, int64_t deadline_ns);
+
+/* In a handler: appends to the reply's payload. Returns -EMSGSIZE if the caller left no room. */
+int rpc_answer(struct rpc *call, const void *data, size_t len);
 
 /* While `held`, requests without RPC_UNHELD wait, this node's own too. */
 void rpc_hold(bool held);

@@ -1,5 +1,6 @@
 #include "fs/proto/reclaim.h"
 
+#include "fs/net/funnel.h"
 #include "fs/proto/backing.h"
 
 void reclaim_removed_here(void)
@@ -15,7 +16,7 @@ int reclaim_ask_space(const struct space_req *req, struct space *space)
 
 	while (node_is_lost(node))
 		node++;
-	err = rpc_ask(node, OP_JOB_SPACE, req, space);
+	err = funnel_call(node, OP_JOB_SPACE, &(struct rpc){ .req = req, .rep = space });
 	return err == -EIO && node != job.self ? rpc_ask(job.self, OP_JOB_SPACE, req, space) : err;
 }
 

@@ -11,7 +11,7 @@
 void reclaim_removed_here(void);
 /* The same on all nodes. */
 void reclaim_removed_everywhere(void);
-/* OP_JOB_SPACE, to the first node that is up. */
+/* OP_JOB_SPACE, to the first node that is up. Returns for how many milliseconds the answer may be given again. */
 int reclaim_ask_space(const struct space_req *req, struct space *space);
 
 /*

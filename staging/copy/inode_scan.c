@@ -199,7 +199,7 @@ static int tell_link(struct mover *mover, struct rpc *call)
 	if (err)
 		return err;
 	link = link_of(&inode);
-	return staging_answer(call, &link, sizeof(link));
+	return rpc_answer(call, &link, sizeof(link));
 }
 
 /* Each of the requests begins with the pass. */

@@ -6,10 +6,10 @@
 
 static int join(struct mover *mover)
 {
-	struct rpc call = { .req = &(struct pass_req){ mover->id },
+	struct rpc call = { .req = &(struct join_req){ mover->id, mover->instance },
 			    .out = xmalloc(RPC_MAX_PAYLOAD),
 			    .out_cap = RPC_MAX_PAYLOAD };
-	int err = mover_call(mover, leader_of(mover->id), OP_JOIN, &call);
+	int err = staging_call_leader(mover->id, OP_JOIN, &call);
 	json_t *options = err < 0 ? NULL : json_loadb(call.out, call.out_len, 0, NULL);
 	struct reason why;
 

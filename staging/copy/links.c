@@ -25,7 +25,7 @@ static int claim_one(struct rpc *call, const struct batch *batch, const struct i
 	if (first && strlen(path) < PATH_MAX)
 		key_put(key, (struct db_bytes){ path, strlen(path) + 1 });
 	free(path);
-	return unless_absent(err) ? err : staging_answer(call, &first, 1);
+	return unless_absent(err) ? err : rpc_answer(call, &first, 1);
 }
 
 static int give_up_one(struct rpc *call, const struct batch *batch, const struct item *item, const struct key *key)
@@ -42,8 +42,8 @@ static int find_one(struct rpc *call, const struct batch *batch, const struct it
 
 	(void)batch, (void)item;
 	if (err)
-		return err == -ENOENT ? staging_answer(call, "", 1) : err;
-	return staging_answer(call, value.data, value.len);
+		return err == -ENOENT ? rpc_answer(call, "", 1) : err;
+	return rpc_answer(call, value.data, value.len);
 }
 
 /* The payload is a batch. */

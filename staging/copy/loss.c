@@ -40,18 +40,24 @@ static int ask_all(void *unused)
 	return fiber_each(job.nr_nodes, ASK_WIDTH, ask_node, unused);
 }
 
+static bool has_new_loss(const struct mover *mover)
+{
+	for (uint32_t node = 0; node < job.nr_nodes; node++)
+		if (node_is_lost(node) && !mover_knows_lost(mover, node))
+			return true;
+	return false;
+}
+
 bool mover_blames_loss(struct mover *mover)
 {
 	static struct group_commit asking;
 
 	/* A connection that has just broken does not yet say so. */
-	if (!mover->options.lost && !mover->stop)
+	if (!mover->options.lost && !mover->stop && !has_new_loss(mover))
 		group_commit_join(&asking, ask_all, NULL);
-	for (uint32_t node = 0; !mover->stop && node < job.nr_nodes; node++) {
-		if (node_is_lost(node) && !mover_knows_lost(mover, node)) {
-			mover_meet_loss(mover);
-			return true;
-		}
+	if (!mover->stop && has_new_loss(mover)) {
+		mover_meet_loss(mover);
+		return true;
 	}
 	return mover->options.lost || mover->stop;
 }

@@ -62,8 +62,12 @@ struct pass_req {
 	uint64_t pass;
 };
 
+struct join_req {
+	uint64_t pass, mover; /* which of the node's movers of that pass: it may leave, and try to come back */
+};
+
 struct report_req {
-	uint64_t pass, counts[NR_COUNTS];
+	uint64_t pass, mover, serial, counts[NR_COUNTS];
 };
 
 struct throttle_req {
@@ -81,6 +85,7 @@ struct stop_req {
 struct phase_req {
 	uint64_t pass, phase; /* enum phase */
 	uint64_t level;	      /* for PHASE_DIRS */
+	uint64_t serial;      /* within the pass, from 1 */
 };
 
 struct walk_req {
@@ -125,7 +130,7 @@ struct unwatch_req {
 
 /* To the leader of a pass. The comments give the payload, and after the arrow the answer. */
 #define LEADER_OPS(X)                                                                                \
-	X(100, JOIN, pass_req, nothing, RPC_SLOW)	     /* -> the options as JSON; enum stop */ \
+	X(100, JOIN, join_req, nothing, RPC_SLOW)	     /* -> the options as JSON; enum stop */ \
 	X(101, REPORT, report_req, nothing, RPC_SLOW)	     /* notes as JSON -> enum stop */        \
 	X(102, THROTTLE, throttle_req, number_rep, RPC_SLOW) /* -> nanoseconds to wait */            \
 	X(103, ASSIGN, assign_req, nothing, RPC_SLOW)	     /* costs -> a node for each */          \
@@ -178,7 +183,17 @@ void staging_serve(uint32_t op, rpc_handler *handler);
  * call to this node passes rpc_hold(), so that a leader does not take the wait for a pause of its own.
  */
 int staging_call(uint32_t node, uint32_t op, struct rpc *call);
-/* In a handler: appends to the reply's payload. Returns -EMSGSIZE if the caller left no room. */
-int staging_answer(struct rpc *call, const void *data, size_t len);
+/* The same, for what all movers ask. The leader may get it twice, and late: see fs/net/funnel.h. */
+int staging_call_leader(uint64_t pass, uint32_t op, struct rpc *call);
+
+/* Which nodes get a call, and who takes their results. Each may be NULL: for all nodes, and for nobody. */
+struct staging_round {
+	bool (*is_chosen)(void *arg, uint32_t node);
+	void (*take)(void *arg, uint32_t node, int result);
+	void *arg;
+};
+
+/* The same, to many nodes, for a result alone. Each may get it twice, and late: see fs/net/broadcast.h. */
+void staging_call_all(uint32_t op, struct rpc call, struct staging_round nodes);
 
 #endif

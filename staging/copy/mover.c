@@ -9,6 +9,8 @@
 #define REPORT_NS (100 * NS_PER_MS)
 /* Even with nothing to say, so that a mover notices when its leader is gone. */
 #define QUIET_REPORTS 20
+/* For each so many nodes, news waits as long again. */
+#define NODES_PER_TICK 128
 #define FEW_CHANGES 32
 #define LEAVE_NS (12 * NS_PER_S)
 
@@ -36,8 +38,9 @@ static bool has_news(const struct mover *mover)
 static int send_report(struct mover *mover)
 {
 	const size_t len = json_dumpb(mover->notes, NULL, 0, JSON_COMPACT);
-	struct report_req req = { .pass = mover->id };
+	struct report_req req = { .pass = mover->id, .mover = mover->instance, .serial = ++mover->nr_reports };
 	char *notes = xmalloc(len);
+	struct rpc call = { .req = &req, .in = notes, .in_len = len };
 	const int64_t sent_ns = monotonic_ns();
 	int stop;
 
@@ -46,8 +49,9 @@ static int send_report(struct mover *mover)
 	memset(mover->counts, 0, sizeof(mover->counts));
 	json_array_clear(mover->notes);
 	mover->notes_bytes = 0;
-	stop = mover_call(mover, leader_of(mover->id), OP_REPORT,
-			  &(struct rpc){ .req = &req, .in = notes, .in_len = len });
+	/* The leader keeps a dry run waiting for its reader, and would keep a whole bundle waiting. */
+	stop = mover->options.dry_run ? staging_call(leader_of(mover->id), OP_REPORT, &call)
+				      : staging_call_leader(mover->id, OP_REPORT, &call);
 	free(notes);
 	if (stop < 0)
 		mover->err = stop;
@@ -125,16 +129,18 @@ static void mover_free(struct mover *mover)
 
 void mover_run(struct mover *mover)
 {
+	const unsigned int busy_ticks = MIN(1 + job.nr_nodes / NODES_PER_TICK, QUIET_REPORTS);
 
-	for (unsigned int quiet = 0; mover->users || !(mover->ended || mover->err);) {
+	for (unsigned int ticks = 0; mover->users || !(mover->ended || mover->err);) {
 		if (!waitq_wait(&mover->changed, monotonic_ns() + REPORT_NS) || mover->joining || mover->ended ||
 		    mover->err)
 			continue;
 		if (leader_of(mover->id) == job.self)
 			notice_pause(mover);
-		quiet = has_news(mover) ? 0 : quiet + 1;
-		if (quiet % QUIET_REPORTS == 0)
+		if (++ticks >= (has_news(mover) ? busy_ticks : QUIET_REPORTS)) {
+			ticks = 0;
 			mover_catch_up(mover);
+		}
 	}
 	mover_free(mover);
 }
@@ -148,6 +154,7 @@ struct mover *mover_new(uint64_t id)
 	mover->notes = json_array();
 	mover->joining = true;
 	mover->heard_ns = monotonic_ns();
+	mover->instance = (uint64_t)mover->heard_ns;
 	mover->users = 1;
 	mover->walkers.free = 16;
 	mover->examiners.free = 12 * spread;
@@ -186,7 +193,7 @@ int mover_call(struct mover *mover, uint32_t node, uint32_t op, struct rpc *call
 	if (mover_knows_lost(mover, node))
 		return -EHOSTDOWN;
 	result = staging_call(node, op, call);
-	if ((result == -EHOSTDOWN || result == -ECONNRESET) && node != leader_of(mover->id) && op != OP_PHASE)
+	if ((result == -EHOSTDOWN || result == -ECONNRESET) && node != leader_of(mover->id))
 		mover_meet_loss(mover);
 	return result;
 }
@@ -212,7 +219,7 @@ int mover_throttle(struct mover *mover, uint64_t bytes)
 	struct rpc call = { .req = &(struct throttle_req){ mover->id, bytes }, .rep = &wait_ns };
 
 	if (mover->options.bytes_per_s && bytes && !mover->stop &&
-	    !mover_call(mover, leader_of(mover->id), OP_THROTTLE, &call)) {
+	    !staging_call_leader(mover->id, OP_THROTTLE, &call)) {
 		const int64_t until_ns = monotonic_ns() + (int64_t)wait_ns.value;
 
 		while (!mover->stop && monotonic_ns() < until_ns)

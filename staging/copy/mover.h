@@ -29,7 +29,8 @@ struct entry_count {
 
 struct mover {
 	struct list link;
-	uint64_t id; /* of the pass */
+	uint64_t id;	   /* of the pass */
+	uint64_t instance; /* see struct join_req */
 	struct options options;
 	uint32_t via[2]; /* whose worker touches each end, where that is outside the mount */
 
@@ -47,6 +48,12 @@ struct mover {
 	json_t *notes;
 	size_t notes_bytes;
 	struct mutex reporting;
+	uint64_t nr_reports;
+
+	/* The latest phase */
+	struct mutex in_phase;
+	uint64_t phase_serial;
+	int phase_result;
 
 	uint32_t lost; /* LOST_ bits that were warned of */
 	uint64_t nr_changes;

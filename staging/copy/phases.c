@@ -222,7 +222,14 @@ static int serve_phase(struct rpc *call)
 	/* The mover has left early, and what it had not reported is lost. */
 	if (!mover)
 		return -ECONNRESET;
-	result = run_phase(mover, req->phase, req->level);
+	/* A call that comes again must neither repeat the work, nor return before its end. */
+	mutex_lock(&mover->in_phase);
+	if (req->serial > mover->phase_serial) {
+		mover->phase_serial = req->serial;
+		mover->phase_result = run_phase(mover, req->phase, req->level);
+	}
+	result = mover->phase_result;
+	mutex_unlock(&mover->in_phase);
 	err = mover_report(mover);
 	mover_put(mover);
 	return err ? err : result;

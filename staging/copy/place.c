@@ -67,7 +67,7 @@ static void assign(struct mover *mover, uint32_t preferred, const uint64_t *cost
 
 	call.out = nodes;
 	call.out_cap = count * sizeof(*nodes);
-	answered = count && !mover_call(mover, leader_of(mover->id), OP_ASSIGN, &call) && call.out_len == call.out_cap;
+	answered = count && !staging_call_leader(mover->id, OP_ASSIGN, &call) && call.out_len == call.out_cap;
 	for (size_t i = 0; i < count; i++)
 		if (!answered || nodes[i] >= job.nr_nodes)
 			nodes[i] = job.self;

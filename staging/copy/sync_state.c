@@ -106,7 +106,7 @@ static int serve_get_copies(struct rpc *call)
 
 		err = find_copy(&entry, &record);
 		if (!err)
-			err = staging_answer(call, &record, sizeof(record));
+			err = rpc_answer(call, &record, sizeof(record));
 	}
 	return err;
 }
@@ -134,7 +134,7 @@ static int serve_get_progress(struct rpc *call)
 	struct db_bytes value;
 	const int err = db_get(DB_STAGING, DB_BYTES(key), &value);
 
-	return err ? unless_absent(err) : staging_answer(call, value.data, value.len);
+	return err ? unless_absent(err) : rpc_answer(call, value.data, value.len);
 }
 
 static int serve_put_progress(struct rpc *call)

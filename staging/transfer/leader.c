@@ -12,7 +12,6 @@
 
 #define MOST_STANDBYS 16
 #define RETRY_NS (100 * NS_PER_MS)
-#define NODES_AT_ONCE 1024
 
 /* What a node answers to OP_TURN. */
 enum {
@@ -174,10 +173,9 @@ void turn_give(const struct transfer *transfer)
 	turns_note(transfer, nr_claims != 0);
 }
 
-static int call_node(void *members, size_t node)
+static void take_roll(void *members, uint32_t node, int result)
 {
-	((struct transfer_node *)members)[node].lost = staging_call(node, OP_ROLL_CALL, &(struct rpc){ 0 }) != 0;
-	return 0;
+	((struct transfer_node *)members)[node].lost = result != 0;
 }
 
 static int serve_lost(struct rpc *call)
@@ -188,14 +186,6 @@ static int serve_lost(struct rpc *call)
 		memcpy(&node, (const char *)call->in + at, sizeof(node));
 		node_suspect(node);
 	}
-	return 0;
-}
-
-static int tell_of_lost(void *news, size_t node)
-{
-	struct rpc call = *(const struct rpc *)news;
-
-	staging_call(node, OP_NODES_LOST, &call);
 	return 0;
 }
 
@@ -229,7 +219,8 @@ void roll_call(struct transfer *transfer)
 	for (uint32_t node = 0; node < job.nr_nodes; node++)
 		needed |= node_is_lost(node);
 	if (needed)
-		fiber_each(job.nr_nodes, NODES_AT_ONCE, call_node, transfer->members);
+		staging_call_all(OP_ROLL_CALL, (struct rpc){ 0 },
+				 (struct staging_round){ .take = take_roll, .arg = transfer->members });
 	for (uint32_t node = 0; needed && node < job.nr_nodes; node++) {
 		if (transfer->members[node].lost) {
 			lost = lost ? lost : xcalloc(job.nr_nodes, sizeof(*lost));
@@ -242,7 +233,7 @@ void roll_call(struct transfer *transfer)
 	/* Else each node would begin its own timeout only when the walk got to it, one after another. */
 	news.in_len = nr_lost * sizeof(*nodes);
 	if (news.in_len)
-		fiber_each(job.nr_nodes, NODES_AT_ONCE, tell_of_lost, &news);
+		staging_call_all(OP_NODES_LOST, news, (struct staging_round){ 0 });
 	free(nodes);
 }
 

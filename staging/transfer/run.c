@@ -9,7 +9,6 @@
 #include "staging/copy/engine.h"
 #include "staging/transfer/early/early.h"
 
-#define NODES_AT_ONCE 256
 #define MOST_PASSES 64
 /* Passes that began with no more nodes lost than the one before: two nodes may reach the leader, but not each other. */
 #define MOST_VAIN_PASSES 6
@@ -22,7 +21,7 @@ struct pass {
 	struct mover *mover;
 	bool lost_node; /* what it was copying may not have been committed, so nothing is linked to it */
 	enum phase phase;
-	uint64_t level, most;
+	uint64_t nr_phases, most;
 };
 
 static struct batch *batch_for(const struct pair *pair)
@@ -190,11 +189,14 @@ static void lose_member(struct pass *pass, uint32_t node, int err)
 		node_failed(transfer, node, err);
 }
 
-static int phase_on(void *arg, size_t node)
+static bool has_joined(void *pass, uint32_t node)
+{
+	return ((const struct pass *)pass)->transfer->members[node].joined;
+}
+
+static void end_phase_on(void *arg, uint32_t node, int result)
 {
 	struct pass *pass = arg;
-	struct rpc call = { .req = &(struct phase_req){ pass->mover->id, pass->phase, pass->level } };
-	int result = pass->transfer->members[node].joined ? mover_call(pass->mover, node, OP_PHASE, &call) : 0;
 
 	if (result < 0 && pass->phase != PHASE_END) {
 		lose_member(pass, node, result);
@@ -203,27 +205,29 @@ static int phase_on(void *arg, size_t node)
 		pass->transfer->members[node].joined = false;
 	}
 	pass->most = MAX(pass->most, (uint64_t)MAX(result, 0));
-	return 0;
 }
 
 /* Returns the largest of the nodes' results. */
 static uint64_t phase(struct pass *pass, enum phase which, uint64_t level)
 {
+	const struct phase_req req = { pass->mover->id, which, level, ++pass->nr_phases };
+
 	pass->phase = which;
-	pass->level = level;
 	pass->most = 0;
-	fiber_each(job.nr_nodes, NODES_AT_ONCE, phase_on, pass);
+	staging_call_all(OP_PHASE, (struct rpc){ .req = &req },
+			 (struct staging_round){ has_joined, end_phase_on, pass });
 	return pass->most;
 }
 
-static int sync_on(void *arg, size_t node)
+static bool is_living(void *pass, uint32_t node)
 {
-	struct pass *pass = arg;
-	int result = pass->transfer->members[node].lost ? 0 : staging_call(node, OP_SYNC_STORE, &(struct rpc){ 0 });
+	return !((const struct pass *)pass)->transfer->members[node].lost;
+}
 
+static void end_sync_on(void *pass, uint32_t node, int result)
+{
 	if (result)
 		lose_member(pass, node, -abs(result));
-	return 0;
 }
 
 /* Returns whether the files have their names. */
@@ -298,7 +302,8 @@ static void finish(struct pass *pass)
 	for (uint64_t level = 0; !transfer->stop && (level = phase(pass, PHASE_DIRS, level));)
 		;
 	if (transfer->counts[COUNT_UNSYNCED] && !transfer->stop)
-		fiber_each(job.nr_nodes, NODES_AT_ONCE, sync_on, pass);
+		staging_call_all(OP_SYNC_STORE, (struct rpc){ 0 },
+				 (struct staging_round){ is_living, end_sync_on, pass });
 }
 
 /* Nodes that do not see a path for themselves use the worker of the one that was asked, so that one joins first. */

@@ -32,16 +32,23 @@ static struct transfer *running(const struct rpc *call)
 
 static int serve_join(struct rpc *call)
 {
+	const struct join_req *req = call->req;
 	struct transfer *transfer = running(call);
+	struct transfer_node *member;
 	json_t *options;
 
 	if (!transfer)
 		return -ECANCELED;
+	member = &transfer->members[call->from];
 	/* It has left in between, and with it went work that it may have dropped, and failures that it never told of.
 	 */
-	if (transfer->members[call->from].joined)
+	if (member->joined && member->mover != req->mover)
 		return -ECONNRESET;
-	transfer->members[call->from].joined = true;
+	if (member->mover != req->mover) {
+		member->joined = true;
+		member->mover = req->mover;
+		member->nr_reports = 0;
+	}
 	options = options_dump(&transfer->options);
 	call->out_len = json_dumpb(options, call->out, call->out_cap, JSON_COMPACT);
 	json_decref(options);
@@ -128,15 +135,21 @@ void transfer_note(struct transfer *transfer, json_t *note)
 static int serve_report(struct rpc *call)
 {
 	struct transfer *transfer = running(call);
-	const uint64_t *counts = ((const struct report_req *)call->req)->counts;
+	const struct report_req *req = call->req;
+	const uint64_t *counts = req->counts;
 	json_t *notes;
 	int stop;
 
 	if (!transfer)
 		return -ECANCELED;
+	if (req->mover != transfer->members[call->from].mover)
+		return -ECONNRESET;
+	if (req->serial <= transfer->members[call->from].nr_reports)
+		return transfer->stop;
 	notes = json_loadb(call->in, call->in_len, 0, NULL);
 	if (!notes)
 		return -EPROTO;
+	transfer->members[call->from].nr_reports = req->serial;
 	for (size_t i = 0; i < NR_COUNTS; i++)
 		transfer->counts[i] += counts[i];
 	transfer->members[call->from].bytes += counts[COUNT_BYTES];
@@ -221,7 +234,7 @@ static int serve_assign(struct rpc *call)
 		}
 		members[node].load += cost;
 		transfer->total_load += cost;
-		err = staging_answer(call, &node, sizeof(node));
+		err = rpc_answer(call, &node, sizeof(node));
 	}
 	return err;
 }

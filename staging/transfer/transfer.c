@@ -357,20 +357,18 @@ void transfer_end(struct transfer *transfer)
 		transfer_release(transfer);
 }
 
-static int tell_to_stop(void *arg, size_t node)
+static bool has_joined(void *transfer, uint32_t node)
 {
-	const struct transfer *transfer = arg;
-	struct rpc call = { .req = &(struct stop_req){ transfer->pass, transfer->stop } };
-
-	if (transfer->members[node].joined)
-		staging_call(node, OP_STOP_PASS, &call);
-	return 0;
+	return ((const struct transfer *)transfer)->members[node].joined;
 }
 
 static void spread_stop(void *arg)
 {
-	fiber_each(job.nr_nodes, 64, tell_to_stop, arg);
-	transfer_put(arg);
+	struct transfer *transfer = arg;
+
+	staging_call_all(OP_STOP_PASS, (struct rpc){ .req = &(struct stop_req){ transfer->pass, transfer->stop } },
+			 (struct staging_round){ .is_chosen = has_joined, .arg = transfer });
+	transfer_put(transfer);
 }
 
 void transfer_stop(struct transfer *transfer, enum stop stop)

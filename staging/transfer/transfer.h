@@ -55,6 +55,7 @@ struct transfer {
 	int64_t made_ns, started_ns, ended_ns;
 	struct transfer_node {
 		bool joined, lost;
+		uint64_t mover, nr_reports; /* by which a call that comes again is known */
 		uint64_t load, bytes;
 	} * members; /* by node */
 	uint64_t total_load;

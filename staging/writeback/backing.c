@@ -17,7 +17,6 @@
 #include "staging/writeback/watch.h"
 #include "staging/writeback/writer_hold.h"
 
-#define NODE_WIDTH 64
 #define MOST_FLUSHES 4
 #define POLL_NS (200 * NS_PER_MS)
 
@@ -314,27 +313,14 @@ void backing_stop(void)
 	flusher_stop();
 }
 
-static int add_dirty_count(void *arg, size_t node)
-{
-	struct dirty_count *total = arg, count;
-
-	/* What a lost node holds is unknown, which is not nothing. */
-	if (changelog_count_dirty((uint32_t)node, &count))
-		count = (struct dirty_count){ .changes = 1 };
-	total->changes += count.changes;
-	total->files += count.files;
-	total->bytes += count.bytes;
-	return 0;
-}
-
 json_t *backing_status(void)
 {
-	struct dirty_count total = { 0 };
+	struct dirty_count total;
 	json_t *status, *conflicts;
 
 	if (!job.backing_path || job.self != FLUSHER)
 		return NULL;
-	fiber_each(job.nr_nodes, NODE_WIDTH, add_dirty_count, &total);
+	total = changelog_count_dirty();
 	conflicts = json_array();
 	status = json_pack("{s:o, s:I, s:I, s:I, s:I, s:o}", "path", json_bytes(job.backing_path), "dirty_bytes",
 			   (json_int_t)total.bytes, "dirty_files", (json_int_t)total.files, "pending_changes",

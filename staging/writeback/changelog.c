@@ -6,6 +6,7 @@
 
 #include "fs/cluster/job.h"
 #include "fs/meta/xattr.h"
+#include "fs/net/funnel.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/acl.h"
 #include "fs/proto/names.h"
@@ -67,7 +68,8 @@ uint64_t changelog_latest_seq(void)
 static void send_wake(void *arg)
 {
 	(void)arg;
-	for (int64_t pause_ns = NS_PER_S; home.running && home.woken && rpc_ask(FLUSHER, OP_WB_WAKE, NULL, NULL);
+	for (int64_t pause_ns = NS_PER_S;
+	     home.running && home.woken && funnel_call(FLUSHER, OP_WB_WAKE, &(struct rpc){ 0 });
 	     pause_ns = MIN(2 * pause_ns, MOST_WAKE_PAUSE_NS))
 		fiber_sleep(pause_ns);
 }

@@ -78,6 +78,8 @@ extern void (*changelog_watcher)(uint64_t id, uint64_t hash);
 void changelog_collected(void);
 
 rpc_handler changelog_serve_collect, changelog_serve_unpin;
+/* Returns whether there is nothing to collect, and then counts as collecting. */
+rpc_handler changelog_serve_is_clean;
 
 /* At the flusher. All wait. */
 
@@ -112,6 +114,7 @@ int changelog_is_noted(uint64_t id, uint64_t hash);
 /* hold_begin() and hold_end(), at the file's home. */
 int changelog_hold(uint64_t ino);
 void changelog_release(uint64_t ino);
-int changelog_count_dirty(uint32_t node, struct dirty_count *count);
+/* Of all nodes. */
+struct dirty_count changelog_count_dirty(void);
 
 #endif

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/net/rpc.h"
+#include "fs/net/broadcast.h"
 #include "fs/proto/names.h"
 #include "fs/proto/protocol.h"
 #include "staging/writeback/changelog.h"
@@ -148,7 +148,21 @@ void changelog_release(uint64_t ino)
 	home_ask(ino, OP_WB_RELEASE, &(struct ino_req){ ino }, NULL);
 }
 
-int changelog_count_dirty(uint32_t node, struct dirty_count *count)
+struct dirty_count changelog_count_dirty(void)
 {
-	return rpc_ask(node, OP_WB_COUNT_DIRTY, NULL, count);
+	/* What a lost node holds is unknown, which is not nothing. */
+	static const struct dirty_count unknown = { .changes = 1 };
+	struct broadcast all = broadcast_begin();
+	struct dirty_count total = { 0 };
+
+	broadcast_call(&all, &(struct broadcast_call){ .op = OP_WB_COUNT_DIRTY, .end = job.nr_nodes });
+	for (uint32_t node = 0; node < job.nr_nodes; node++) {
+		const struct dirty_count *count = all.nodes[node].reply ? all.nodes[node].reply : &unknown;
+
+		total.changes += count->changes;
+		total.files += count->files;
+		total.bytes += count->bytes;
+	}
+	broadcast_end(&all);
+	return total;
 }

@@ -259,6 +259,7 @@ void changelog_init(void)
 {
 	rpc_serve(OP_WB_MARK, serve_mark);
 	rpc_serve(OP_WB_COLLECT, changelog_serve_collect);
+	rpc_serve(OP_WB_IS_CLEAN, changelog_serve_is_clean);
 	rpc_serve(OP_WB_UNPIN, changelog_serve_unpin);
 	rpc_serve(OP_WB_DESCRIBE, serve_describe);
 	rpc_serve(OP_WB_FORGET, serve_forget);

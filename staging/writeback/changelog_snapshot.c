@@ -144,3 +144,14 @@ int changelog_serve_collect(struct rpc *call)
 	mutex_unlock(&snapshot.mutex);
 	return result;
 }
+
+int changelog_serve_is_clean(struct rpc *call)
+{
+	struct db_bytes key, value;
+
+	(void)call;
+	if (snapshot.nr_pins || db_seek(DB_CHANGES, (struct db_bytes){ 0 }, &key, &value) != -ENOENT)
+		return false;
+	changelog_collected();
+	return true;
+}

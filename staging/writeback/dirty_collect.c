@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/cluster/tree.h"
+#include "fs/net/broadcast.h"
 #include "fs/proto/names.h"
 #include "staging/writeback/pass.h"
 #include "staging/writeback/watch.h"
@@ -19,6 +21,7 @@ struct home {
 	struct flush_pass *pass;
 	struct changelog_mark mark;
 	int64_t ahead_ns; /* its clock, of ours */
+	bool is_clean;
 	int err;
 };
 
@@ -28,16 +31,47 @@ struct home_batch {
 	size_t count;
 };
 
+static int mark_and_compare_clocks(struct home *home, size_t node, struct changelog_mark *mark)
+{
+	const int64_t asked_ns = realtime_ns();
+	const int err = changelog_mark((uint32_t)node, mark);
+
+	home->ahead_ns = mark->now_ns < asked_ns ? mark->now_ns - asked_ns : MAX(mark->now_ns - realtime_ns(), 0);
+	return err;
+}
+
 static int set_mark(void *homes, size_t node)
 {
 	struct home *home = (struct home *)homes + node;
-	const int64_t asked_ns = realtime_ns();
 
-	home->err = changelog_mark((uint32_t)node, &home->mark);
-	if (home->mark.now_ns < asked_ns)
-		home->ahead_ns = home->mark.now_ns - asked_ns;
-	else
-		home->ahead_ns = MAX(home->mark.now_ns - realtime_ns(), 0);
+	home->err = mark_and_compare_clocks(home, node, &home->mark);
+	return 0;
+}
+
+/* Sets the marks through relays, and then finds the nodes that the flusher need not call itself. */
+static void set_marks_and_find_clean(struct home *homes)
+{
+	struct broadcast all = broadcast_begin();
+
+	broadcast_call(&all, &(struct broadcast_call){ .op = OP_WB_MARK, .end = job.nr_nodes, .insists = true });
+	for (uint32_t node = 0; node < job.nr_nodes; node++) {
+		homes[node].err = all.nodes[node].result;
+		if (!homes[node].err)
+			homes[node].mark = *(const struct changelog_mark *)all.nodes[node].reply;
+	}
+	broadcast_call(&all, &(struct broadcast_call){ .op = OP_WB_IS_CLEAN, .end = job.nr_nodes });
+	for (uint32_t node = 0; node < job.nr_nodes; node++)
+		homes[node].is_clean = all.nodes[node].result > 0;
+	broadcast_end(&all);
+}
+
+/* Relays take too long for that. */
+static int compare_clocks(void *homes, size_t node)
+{
+	struct home *home = (struct home *)homes + node;
+
+	if (!home->err && !home->is_clean)
+		home->err = mark_and_compare_clocks(home, node, &(struct changelog_mark){ 0 });
 	return 0;
 }
 
@@ -110,7 +144,7 @@ static int collect(void *homes, size_t node)
 {
 	struct home *home = (struct home *)homes + node;
 
-	if (!home->err)
+	if (!home->err && !home->is_clean)
 		home->err = changelog_collect((uint32_t)node, home->pass->pinned, take_change, home);
 	return 0;
 }
@@ -125,7 +159,12 @@ static void ask_nodes(struct flush_pass *pass)
 		if (strcmp(job.nodes[node].host, job.nodes[FLUSHER].host) != 0)
 			pass->slack_ns = SKEW_NS;
 	}
-	fiber_each(job.nr_nodes, NODE_WIDTH, set_mark, homes);
+	if (wide_tree_is_used()) {
+		set_marks_and_find_clean(homes);
+		fiber_each(job.nr_nodes, NODE_WIDTH, compare_clocks, homes);
+	} else {
+		fiber_each(job.nr_nodes, NODE_WIDTH, set_mark, homes);
+	}
 	fiber_each(job.nr_nodes, NODE_WIDTH, collect, homes);
 	for (uint32_t node = 0; node < job.nr_nodes; node++) {
 		if (!homes[node].err)

@@ -117,7 +117,8 @@ struct write_piece_req {
 	X(168, WB_REWRITE, ino_req, nothing, 0)         \
 	X(169, WB_HOLD, ino_req, nothing, 0)            \
 	X(170, WB_RELEASE, ino_req, nothing, 0)         \
-	X(171, WB_IS_NOTED, change_ack, nothing, 0)
+	X(171, WB_IS_NOTED, change_ack, nothing, 0)     \
+	X(172, WB_IS_CLEAN, nothing, nothing, 0)
 
 /*
  * To the nodes that move data:

@@ -16,6 +16,7 @@
 #include "fs/cluster/address.h"
 #include "fs/control/server.h"
 #include "fs/net/broadcast.h"
+#include "fs/net/funnel.h"
 #include "fs/net/rpc.h"
 #include "fs/net/tcp.h"
 #include "fs/node/node.h"
@@ -107,6 +108,7 @@ static int serve(void *arg)
 	queries_init();
 	report_init();
 	broadcast_serve();
+	funnel_serve();
 	MUST(control_start(control_name.text, &why) == 0 && rpc_start() == 0);
 	fs_recover();
 	return 0;

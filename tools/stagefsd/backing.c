@@ -89,7 +89,7 @@ int node_check_backing(struct reason *why)
 	if (!job.backing_path || job.self == 0)
 		return 0;
 	/* A node that is restarted while node 0 is away passed this check at its first start. */
-	if (control_ask(0, "backing-seen", NULL, &reply, why) != 0)
+	if (control_ask_as_all_do(0, "backing-seen", &reply, why) != 0)
 		return node.restarted ? 0 : -EHOSTDOWN;
 	ours = describe();
 	theirs = json_object_get(reply, "seen");

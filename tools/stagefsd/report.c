@@ -184,10 +184,9 @@ static json_t *ask(struct job_report *report, size_t n, const char *name, json_t
 	return reply;
 }
 
-static int pass_node_on(void *arg, size_t n)
+static int pass_node_on(struct job_report *report, uint32_t n)
 {
-	struct job_report *report = arg;
-	json_t *said = ask(report, n, "node-report", NULL), *file;
+	json_t *said = report->group.replies[n], *file;
 	json_t *row = json_pack("{s:i, s:o, s:s}", "node", (int)n, "host", json_bytes(job.nodes[n].host), "state",
 				said ? "up" : "down");
 	size_t i;
@@ -199,8 +198,23 @@ static int pass_node_on(void *arg, size_t n)
 						    .weight = (uint64_t)json_get_int(file, "weight") };
 	json_object_del(said, "candidates");
 	json_object_update(row, said);
+	report->group.net.nodes[n].lost = !said;
+	report->group.replies[n] = NULL;
 	json_decref(said);
 	return control_event(report->call, row);
+}
+
+/* A few at a time, since their reports are large. */
+static int pass_nodes_on(struct job_report *report)
+{
+	int err = 0;
+
+	for (uint32_t n = 0; !err && n < job.nr_nodes; n++) {
+		if (n % ASKED_AT_ONCE == 0)
+			control_ask_range(&report->group, n, MIN(n + ASKED_AT_ONCE, job.nr_nodes), "node-report", NULL);
+		err = pass_node_on(report, n);
+	}
+	return err;
 }
 
 static int by_ino(const void *first, const void *second)
@@ -340,7 +354,7 @@ static int serve_report(struct control_call *call, json_t *args, json_t *reply)
 		.group = control_group_begin(),
 		.files = xcalloc((size_t)job.nr_nodes * NR_FILES_SHOWN, sizeof(struct candidate)),
 	};
-	int err = fiber_each(job.nr_nodes, ASKED_AT_ONCE, pass_node_on, &report);
+	int err = pass_nodes_on(&report);
 
 	(void)args;
 	if (!err) {

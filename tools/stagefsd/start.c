@@ -11,11 +11,13 @@
 #include "fs/client/vfs.h"
 #include "fs/cluster/address.h"
 #include "fs/cluster/launcher.h"
+#include "fs/cluster/tree.h"
 #include "fs/control/server.h"
 #include "fs/control/startup.h"
 #include "fs/mirror/mirror.h"
 #include "fs/mirror/ship.h"
 #include "fs/net/broadcast.h"
+#include "fs/net/funnel.h"
 #include "fs/net/nodes.h"
 #include "fs/net/rpc.h"
 #include "fs/net/tcp.h"
@@ -228,7 +230,7 @@ int order_open(const json_t *order, json_t *answer, struct reason *why)
 	job.epoch = (uint32_t)json_get_int(order, "epoch");
 	job.timeout_ns = options_timeout_ns(&node.options);
 	/* A site that forbids nodes to launch one another still lets their daemons talk. */
-	job.fan_out = MIN(options_fan_out(&node.options), JOB_FAN_OUT);
+	job.fan_out = options_fan_out(&node.options);
 	job.copies = node.resumed ? node.options.copies : MAX(node.options.copies, 1);
 	job.root_layout = node.options.layout;
 	job.allow_other = node.options.text[OPTION_ALLOW_OTHER] != NULL;
@@ -274,7 +276,7 @@ static int refuse_unreached(const struct joining *joining, uint32_t peer)
 /* Calls its parent in a tree from node 0, and the next node. So every node calls and is called, and none by many. */
 static int reach_neighbour(void *arg, size_t i)
 {
-	uint32_t peer = i == 0 ? job.self / JOB_FAN_OUT : (job.self + 1) % job.nr_nodes;
+	uint32_t peer = i == 0 ? wide_tree_parent(job.self, 0) : (job.self + 1) % job.nr_nodes;
 
 	return control_ask(peer, "hello", NULL, NULL, NULL) == 0 ? 0 : refuse_unreached(arg, peer);
 }
@@ -335,6 +337,7 @@ static int serve(void *arg)
 	stand_in_init();
 	fence_start(joining->lineage);
 	broadcast_serve();
+	funnel_serve();
 	err = node_start_backing(joining->why);
 	if (!err)
 		err = control_start(job.stands_in ? NULL : daemon_name(&node.tag, job.self).text, joining->why);
@@ -356,7 +359,7 @@ static int serve(void *arg)
 		return err;
 	fs_recover();
 	strays_adopt_readers();
-	err = job.self < JOB_FAN_OUT && !node.restarted ? check_root(joining->why) : 0;
+	err = wide_tree_parent(job.self, 0) == 0 && !node.restarted ? check_root(joining->why) : 0;
 	if (!err)
 		err = node_check_backing(joining->why);
 	return err ? err : backing_recover(joining->why);

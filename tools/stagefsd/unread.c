@@ -10,7 +10,7 @@
 #include "staging/common/path.h"
 #include "tools/stagefsd/node.h"
 
-#define ASKED_AT_ONCE 64
+#define ASKED_AT_ONCE 128
 #define BLOCKS_A_MESSAGE 16384
 #define NR_NAMED 20
 #define INPUTS_PER_TURN 65536
@@ -92,69 +92,73 @@ static int serve_unread(struct control_call *call, json_t *args, json_t *reply)
 	return json_object_set_new(reply, "largest", largest);
 }
 
-struct unread {
-	int64_t restarted_ns; /* a daemon has forgotten what was opened before */
-	json_int_t files, bytes;
-	json_t *largest;
-};
-
-/* Takes `args` over. */
-static int ask(size_t n, const char *name, json_t *args, json_t **reply)
+/* Takes `args` over. Returns whether all nodes have replied. */
+static bool ask_all(struct control_group *group, const char *name, json_t *args)
 {
-	const int err = control_ask((uint32_t)n, name, args, reply, NULL);
-
+	control_ask_all(group, name, args);
 	json_decref(args);
-	return err;
+	return !group->nr_lost && !json_array_size(group->errors);
 }
 
-static int gather_opened(void *arg, size_t n)
+/* A daemon has forgotten what was opened before `restarted_ns`. */
+static bool gather_opened(struct control_group *group, json_int_t *restarted_ns)
 {
-	struct unread *unread = arg;
+	for (size_t from = 0, most = BLOCKS_A_MESSAGE; most == BLOCKS_A_MESSAGE; from += BLOCKS_A_MESSAGE) {
+		most = 0;
+		for (uint32_t first = 0, end; first < job.nr_nodes; first = end) {
+			json_t *args = json_pack("{s:I}", "from", (json_int_t)from);
 
-	for (size_t from = 0, count = BLOCKS_A_MESSAGE; count == BLOCKS_A_MESSAGE; from += count) {
-		json_t *said;
-		const int err = ask(n, "node-opened", json_pack("{s:I}", "from", (json_int_t)from), &said);
+			end = MIN(first + ASKED_AT_ONCE, job.nr_nodes);
+			control_ask_range(group, first, end, "node-opened", args);
+			json_decref(args);
+			for (uint32_t n = first; n < end; n++) {
+				json_t *said = group->replies[n];
+				const size_t count = merge_blocks(json_object_get(said, "blocks"));
 
-		if (err)
-			return err;
-		count = merge_blocks(json_object_get(said, "blocks"));
-		unread->restarted_ns = MAX(unread->restarted_ns, json_get_int(said, "restarted_ns"));
-		json_decref(said);
+				if (!said)
+					return false;
+				most = MAX(most, count);
+				*restarted_ns = MAX(*restarted_ns, json_get_int(said, "restarted_ns"));
+				json_object_clear(said);
+			}
+		}
 	}
-	return 0;
+	return true;
 }
 
-static int gather_unread(void *arg, size_t n)
+static bool spread_opened(struct control_group *group)
 {
-	struct unread *unread = arg;
-	json_t *said, *row;
-	size_t i;
-	int err = 0;
+	for (size_t from = 0; job.nr_nodes > 1 && inputs_opened(from); from += BLOCKS_A_MESSAGE)
+		if (!ask_all(group, "node-opened", json_pack("{s:o}", "blocks", blocks_from(from))))
+			return false;
+	return true;
+}
 
-	for (size_t from = 0; !err && n != job.self && inputs_opened(from); from += BLOCKS_A_MESSAGE)
-		err = ask(n, "node-opened", json_pack("{s:o}", "blocks", blocks_from(from)), NULL);
-	if (!err)
-		err = ask(n, "node-unread", json_pack("{s:I}", "since_ns", (json_int_t)unread->restarted_ns), &said);
-	if (err)
-		return err;
-	unread->files += json_get_int(said, "files");
-	unread->bytes += json_get_int(said, "bytes");
-	json_array_foreach(json_object_get(said, "largest"), i, row)
-		rank(unread->largest, json_incref(row));
-	json_decref(said);
-	return 0;
+static json_t *sum_unread(const struct control_group *group)
+{
+	json_t *largest = json_array(), *row;
+	json_int_t files = 0, bytes = 0;
+	size_t i;
+
+	for (uint32_t n = 0; n < job.nr_nodes; n++) {
+		files += json_get_int(group->replies[n], "files");
+		bytes += json_get_int(group->replies[n], "bytes");
+		json_array_foreach(json_object_get(group->replies[n], "largest"), i, row)
+			rank(largest, json_incref(row));
+	}
+	return json_pack("{s:I, s:I, s:o}", "files", files, "bytes", bytes, "largest", largest);
 }
 
 json_t *unread_gather(void)
 {
-	struct unread unread = { .largest = json_array() };
+	struct control_group group = control_group_begin();
+	json_int_t restarted_ns = 0;
+	const bool is_known = gather_opened(&group, &restarted_ns) && spread_opened(&group) &&
+			      ask_all(&group, "node-unread", json_pack("{s:I}", "since_ns", restarted_ns));
+	json_t *unread = is_known ? sum_unread(&group) : json_null();
 
-	if (!fiber_each(job.nr_nodes, ASKED_AT_ONCE, gather_opened, &unread) &&
-	    !fiber_each(job.nr_nodes, ASKED_AT_ONCE, gather_unread, &unread))
-		return json_pack("{s:I, s:I, s:o}", "files", unread.files, "bytes", unread.bytes, "largest",
-				 unread.largest);
-	json_decref(unread.largest);
-	return json_null();
+	control_group_end(&group);
+	return unread;
 }
 
 void unread_init(void)

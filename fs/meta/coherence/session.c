@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "fs/base/log.h"
+#include "fs/cluster/tree.h"
 #include "fs/loop/loop.h"
 #include "fs/meta/coherence/term.h"
 
@@ -29,6 +30,7 @@ struct home_session {
 static struct {
 	struct session_parts parts;
 	struct home_session **all;
+	uint32_t nr_in_use;
 	bool rejoined, in_grace;
 	struct waitq changed;
 } sessions;
@@ -132,7 +134,9 @@ void session_count_opens(uint32_t node, int more)
 	if (node == job.self)
 		return;
 	session = session_of(node);
+	sessions.nr_in_use -= session->nr_opens != 0;
 	session->nr_opens += more;
+	sessions.nr_in_use += session->nr_opens != 0;
 	if (session->nr_opens)
 		watch(session);
 	else
@@ -190,6 +194,7 @@ void session_tell(struct telling *telling, size_t count)
 	fiber_each(count, TELL_WIDTH, tell_one, telling);
 }
 
+/* Returns whether so many nodes renew here that they should do so through relays. */
 static int serve_keep(struct rpc *call)
 {
 	struct home_session *session = session_of(call->from);
@@ -197,7 +202,7 @@ static int serve_keep(struct rpc *call)
 	if (session->suspended)
 		return -ENOLINK;
 	session->heard_ns = monotonic_ns();
-	return 0;
+	return sessions.nr_in_use > wide_tree_fan_out();
 }
 
 static int serve_suspend(struct rpc *call)

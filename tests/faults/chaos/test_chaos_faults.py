@@ -12,7 +12,7 @@ from chaos_rounds import Chaos
 
 ROUNDS, _, SEED = os.environ.get("STAGEFS_TEST_CHAOS", "4").partition(":")
 ROUNDS, SEED = int(ROUNDS), int(SEED or 1)
-WAYS = {"daemon": ["--no-passthrough"], "passthrough": [], "backing": ["--capacity", "3M"]}
+WAYS = {"daemon": ["--no-passthrough"], "passthrough": [], "backing": ["--capacity", "3M", "--fan-out", 2]}
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import leftovers
+from harness.connections import peers
 from harness.host import HERE, stagectl, wait_until
 from harness.signals import kill, stopped
 from harness.stagectl import daemons, one_message, run_processes, script, tree
@@ -150,17 +151,11 @@ def test_a_silent_relay_hides_no_node_below_it_and_keeps_the_stores(words, scrat
 @pytest.mark.slow
 def test_statfs_pings_the_nodes_below_a_silent_relay_before_that_is_lost(start_job):
     """Else their timeouts would begin only when the relay's has ended."""
-    job, relay, nr_below = start_job(70, "--timeout", "120s"), 35, 34
-    pids = job.pids
-
-    def descriptors():
-        return len(os.listdir(f"/proc/{pids[0]}/fd"))
-
+    job, relay, below = start_job(34, "--timeout", "120s"), 17, set(range(18, 25))
     os.statvfs(job.mounts[0])
-    before = descriptors()
-    with ThreadPoolExecutor(1) as pool, stopped(pids[relay]):
+    with ThreadPoolExecutor(1) as pool, stopped(job.pids[relay]):
         space = pool.submit(os.statvfs, job.mounts[0])
-        wait_until(lambda: descriptors() >= before + nr_below, "node 0 has connected to them")
+        wait_until(lambda: below <= peers(job, 0), "node 0 has connected to them")
     assert space.result().f_blocks
 
 
