@@ -4,6 +4,7 @@
 
 #include "fs/client/cache.h"
 #include "fs/client/locate.h"
+#include "fs/client/spread.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/local.h"
 
@@ -92,6 +93,9 @@ void backing_readahead_follow(struct handle *handle, uint64_t offset, uint64_t l
 	uint64_t window, step;
 
 	if (!has_backing() || !len || offset + len > FILE_MAX_BYTES - MAX_WINDOW_CHUNKS * CHUNK_BYTES)
+		return;
+	/* Home loads what is spread. */
+	if (spread_is_likely(handle->file))
 		return;
 	/* Under a grant, a process reads what has been loaded without a word to us. */
 	if (offset != ahead->next_offset && (offset < ahead->next_offset || !ahead->end || chunk > ahead->end))

@@ -38,7 +38,7 @@ struct cache_item {
 struct attr_item {
 	struct cache_item item;
 	struct attr attr;
-	bool times_leased;
+	bool times_leased, is_popular;
 };
 
 struct name_item {
@@ -211,7 +211,9 @@ bool cache_get_attr(uint64_t ino, struct found *found)
 
 	if (!is_leased(item))
 		return false;
-	*found = (struct found){ .attr = cached->attr, .attr_until_ns = times_until_ns(cached) };
+	*found = (struct found){ .attr = cached->attr,
+				 .attr_until_ns = times_until_ns(cached),
+				 .is_popular = cached->is_popular };
 	return true;
 }
 
@@ -227,6 +229,7 @@ void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct
 	cached = get(rep->attr.ino, LEASE_ATTR, sizeof(*cached));
 	cached->attr = rep->attr;
 	cached->times_leased = rep->times_leased;
+	cached->is_popular = rep->popular;
 	/* These two end with no change of the inode's record. */
 	stamp.is_brief = rep->attr.writers || rep->attr.torn;
 	begin_lease(&cached->item, stamp);

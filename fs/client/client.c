@@ -2,6 +2,7 @@
 
 #include "fs/client/cache.h"
 #include "fs/client/caller.h"
+#include "fs/client/demand.h"
 #include "fs/client/epochs.h"
 #include "fs/client/growth.h"
 #include "fs/client/handle.h"
@@ -9,10 +10,14 @@
 #include "fs/client/lock.h"
 #include "fs/client/mapping.h"
 #include "fs/client/pages.h"
+#include "fs/client/parcel.h"
+#include "fs/client/read.h"
 #include "fs/client/revoke.h"
 #include "fs/client/secure.h"
 #include "fs/client/session.h"
 #include "fs/client/space.h"
+#include "fs/client/spread.h"
+#include "fs/cluster/tree.h"
 
 static enum pin pin_of(uint64_t ino)
 {
@@ -22,6 +27,12 @@ static enum pin pin_of(uint64_t ino)
 static bool is_writable(uint64_t ino)
 {
 	return open_file_find(ino) && open_file_find(ino)->nr_writable;
+}
+
+static void note_served(const struct object_req *range, uint32_t reader)
+{
+	if (tree_is_used())
+		demand_note(range->ino, range->offset, range->len, reader);
 }
 
 /* Home cannot be asked whether the locks are lost: it may be waiting for this very change. */
@@ -37,7 +48,7 @@ static int before_change(uint64_t ino)
 	return revoke_if_due(file);
 }
 
-const struct local_client client_for_storage = { grant_revoke, pin_of, is_writable, before_change };
+const struct local_client client_for_storage = { grant_revoke, pin_of, is_writable, note_served, before_change };
 
 void client_serve(void)
 {
@@ -45,11 +56,12 @@ void client_serve(void)
 	caller_serve();
 	growth_serve_client();
 	handle_serve();
-	leased_open_serve();
+	leased_open_serve(spread_extend_lease);
 	job_space_serve();
 	lock_serve_client();
 	mapping_serve();
 	pages_serve_client();
+	parcels_serve(open_file_read);
 	secure_serve();
 	sessions_serve();
 }

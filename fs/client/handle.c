@@ -16,6 +16,7 @@
 #include "fs/client/readahead.h"
 #include "fs/client/secure.h"
 #include "fs/client/session.h"
+#include "fs/client/spread.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/local.h"
 
@@ -37,6 +38,7 @@ struct opening {
 	bool writable, appends, by_kernel;
 	enum pin wanted;
 	const struct kept_pages *kept; /* if the kernel would cache pages */
+	bool is_prepared;	       /* see spread_prepare_open() */
 	bool is_quiet, is_leased;
 	uint64_t version, size;
 };
@@ -47,9 +49,20 @@ static bool may_skip_home(const struct opening *opening, const struct attr *attr
 	const struct kept_pages *kept = opening->kept;
 	const bool is_same = kept->has_version && kept->version == attr->version;
 
+	if (opening->is_prepared)
+		return true;
 	/* An earlier open has shown that no pin is to be had. */
 	return (!opening->wanted || is_same) &&
 	       (!has_backing() || (is_same && kept->was_stored && attr->generation <= kept->stored_generation));
+}
+
+static void prepare_open(struct open_file *file, struct opening *opening)
+{
+	struct found found;
+
+	if (opening->kept && !file->nr_handles && cache_get_attr(file->ino, &found) &&
+	    !may_skip_home(opening, &found.attr))
+		opening->is_prepared = spread_prepare_open(file, opening->wanted);
 }
 
 static bool open_under_lease(struct open_file *file, struct opening *opening)
@@ -77,7 +90,8 @@ static int tell_open(struct open_file *file, struct opening *opening)
 		.by_kernel = opening->by_kernel && !file->growth.nr_kernel_handles,
 		.writable = opening->writable,
 		.appends = opening->appends,
-		.has_copy = replica_is_intact(file->ino) || (opening->kept && opening->kept->exist),
+		.has_copy = replica_is_intact(file->ino) || (opening->kept && opening->kept->exist) ||
+			    spread_is_likely(file),
 		.caches = opening->kept && !file->nr_writable && !file->pin &&
 			  (!file->met_writer || cache_get_attr(file->ino, &found)),
 	};
@@ -95,6 +109,7 @@ static int tell_open(struct open_file *file, struct opening *opening)
 		return err;
 	if (req.writable)
 		file->told_appends = req.appends;
+	file->is_known_reader |= req.has_copy;
 	file->pin = rep.pin;
 	file->pin_disk = rep.pin_disk;
 	file->caches_pages |= rep.is_quiet;
@@ -126,6 +141,7 @@ static int open_handle(uint64_t ino, int flags, struct opening opening, struct h
 	file = open_file_get(ino);
 	growth_learn(file, emptied.attr.generation, 0);
 	mutex_lock(&file->mutex);
+	prepare_open(file, &opening);
 	/* Write-back is finishing a copy, and may have to open the file for that. */
 	while (!open_under_lease(file, &opening) && (err = tell_open(file, &opening)) == -EINPROGRESS) {
 		mutex_unlock(&file->mutex);
@@ -215,6 +231,7 @@ static int tell_close(struct open_file *file)
 	file->noted_ns = file->written_ns;
 	file->pin = MIN(file->pin, req.stays_open ? PIN_READ : PIN_NONE);
 	file->caches_pages &= req.stays_open;
+	file->is_known_reader &= req.stays_open;
 	return session_ask(file, OP_CLOSE, &req, NULL);
 }
 

@@ -4,6 +4,7 @@
 
 #include "fs/client/growth.h"
 #include "fs/client/session.h"
+#include "fs/proto/backing.h"
 #include "fs/proto/timing.h"
 
 /* An open that lasts this long is reported, and a report must be answered this long before the lease ends. */
@@ -17,6 +18,7 @@ static void on_old(struct expiry_link *link);
 
 static struct expiry ages = { .expire = on_old };
 static unsigned int bars[NR_BARS];
+static int64_t (*extend_lease)(struct open_file *file);
 
 static unsigned int *bars_of(uint64_t ino)
 {
@@ -30,7 +32,7 @@ bool leased_open_begin(struct open_file *file, const struct found *found)
 		return false;
 	file->leased.until_ns = found->attr_until_ns;
 	file->leased.is_listed = false;
-	file->caches_pages = true;
+	file->caches_pages = file->is_known_reader = true;
 	expiry_renew(&ages, &file->leased.age);
 	map_learn(&file->map, found->attr.generation, NULL, 0, false);
 	growth_learn(file, found->attr.generation, found->attr.size);
@@ -41,6 +43,7 @@ static void stop_relying(struct open_file *file)
 {
 	file->leased.until_ns = 0;
 	expiry_remove(&file->leased.age);
+	timer_cancel(&file->leased.renewal);
 }
 
 bool leased_open_end(struct open_file *file)
@@ -77,6 +80,9 @@ static int report(struct open_file *file)
 	if (file->leased.until_ns && (err || monotonic_ns() > due_ns))
 		on_overdue(&file->leased.overdue);
 	stop_relying(file);
+	/* It may have taken chunks from a lost owner, and told only the nodes that it knew of. */
+	if (has_backing())
+		map_forget(&file->map);
 	/* Home notes the open of a suspended session too. */
 	return err == -ENOLINK ? 0 : err;
 }
@@ -114,20 +120,54 @@ void leased_open_unbar(uint64_t ino)
 	--*bars_of(ino);
 }
 
-static void report_in_background(void *arg)
+static void on_renewal(struct timer *timer);
+
+static bool still_relies(const struct open_file *file)
+{
+	return file->leased.until_ns > monotonic_ns() && !file->leased.reporting.held;
+}
+
+/*
+ * A recall would have had the open reported. So any lease that begins before the open's own has ended carries that on.
+ * Grants last only as long as a session.
+ */
+static bool renew(struct open_file *file)
+{
+	int64_t until_ns, left_ns;
+
+	if (!still_relies(file) || file->grants || file->session->in_doubt)
+		return false;
+	until_ns = extend_lease(file);
+	if (!until_ns || !still_relies(file))
+		return false;
+	file->leased.until_ns = MAX(file->leased.until_ns, until_ns);
+	left_ns = file->leased.until_ns - monotonic_ns();
+	if (left_ns < LEAST_LEASE_NS)
+		return false;
+	timer_set(&file->leased.renewal, monotonic_ns() + MAX(left_ns - LEASE_NS / 2, UNREPORTED_NS / 2), on_renewal);
+	return true;
+}
+
+static void renew_or_report(void *arg)
 {
 	struct open_file *file = arg;
 
-	leased_open_report(file->ino);
+	if (!renew(file))
+		leased_open_report(file->ino);
 	open_file_put(file);
+}
+
+static void on_renewal(struct timer *timer)
+{
+	struct open_file *file = container_of(timer, struct open_file, leased.renewal);
+
+	file->refs++;
+	fiber_spawn(renew_or_report, file);
 }
 
 static void on_old(struct expiry_link *link)
 {
-	struct open_file *file = container_of(link, struct open_file, leased.age);
-
-	file->refs++;
-	fiber_spawn(report_in_background, file);
+	on_renewal(&container_of(link, struct open_file, leased.age)->leased.renewal);
 }
 
 static int report_one(void *inos, size_t i)
@@ -152,8 +192,9 @@ static int serve_report_all(struct rpc *call)
 	return err;
 }
 
-void leased_open_serve(void)
+void leased_open_serve(int64_t (*extend)(struct open_file *file))
 {
+	extend_lease = extend;
 	ages.life_ns = UNREPORTED_NS;
 	rpc_serve(OP_REPORT_OPENS, serve_report_all);
 }

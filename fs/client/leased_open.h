@@ -1,14 +1,16 @@
 /*
  * Opens that home is not told of. A lease on a file's attributes proves that nobody is changing it, and home recalls
  * that before any change or removal. So a kernel may read the file, and keep its pages, on the lease alone. The open
- * is reported before the lease ends, and from then on is part of the session like any other.
+ * is reported before the lease ends, and from then on is part of the session like any other. That is soon, unless many
+ * nodes hold the lease: then it is kept going for as long as it can be.
  */
 #ifndef STAGEFS_CLIENT_LEASED_OPEN_H
 #define STAGEFS_CLIENT_LEASED_OPEN_H
 
 #include "fs/client/open_file.h"
 
-void leased_open_serve(void);
+/* `extend` keeps the file's lease going and says until when it lasts, or gives 0 to have the open reported. */
+void leased_open_serve(int64_t (*extend)(struct open_file *file));
 
 /* For the first handle of a file, which `found` shows to be leased. Returns whether that will do. Does not wait. */
 bool leased_open_begin(struct open_file *file, const struct found *found);

@@ -3,6 +3,7 @@
 #include "fs/client/growth.h"
 #include "fs/client/pages.h"
 #include "fs/client/session.h"
+#include "fs/client/spread.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/local.h"
 #include "fs/proto/reclaim.h"
@@ -34,6 +35,8 @@ int locate(struct open_file *file, uint64_t offset, uint64_t len, struct located
 	/* Home may have taken chunks from a lost owner without telling us: see fs/meta/layout/disown.h. */
 	if (has_backing() && !session_is_leased(file) && monotonic_ns() >= file->leased.until_ns)
 		map_forget(&file->map);
+	if (!map_find(&file->map, req.first, &extents[0]))
+		spread_learn_map(file);
 	while (!map_find(&file->map, req.first, &extents[0])) {
 		int err = home_call(file->ino, OP_MAP, &call);
 

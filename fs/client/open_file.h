@@ -62,8 +62,21 @@ struct leased_open {
 	bool is_listed;	  /* by a restore of the session, so home may know of it after all */
 	struct expiry_link age;
 	struct mutex reporting;
-	struct timer overdue;
+	struct timer renewal, overdue;
 	int report_err;
+};
+
+/* How many reads are still to go the ordinary way, and how many that were after the last refusal. */
+struct spread_pause {
+	uint32_t left, last;
+};
+
+/* See spread.h. */
+struct spread {
+	struct mutex trial;
+	struct spread_pause pause;
+	uint64_t presumed_first, presumed_end; /* chunks */
+	bool has_asked_map, has_read;
 };
 
 #define NO_PADDING UINT64_MAX
@@ -113,6 +126,8 @@ struct open_file {
 	bool is_writer, may_be_setid;
 	struct map map;
 	int64_t replica_pause_ns; /* it had no lease, so its replica is left alone until then */
+	struct spread spread;
+	bool is_known_reader; /* home knows, or a recall will tell it, that this node may have read some of the file */
 	struct growth growth;
 	struct unsecured unsecured;
 	struct mutex appending; /* one request at a time uses `append` */

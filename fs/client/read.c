@@ -10,6 +10,7 @@
 #include "fs/client/cache.h"
 #include "fs/client/locate.h"
 #include "fs/client/read.h"
+#include "fs/client/spread.h"
 #include "fs/cluster/counters.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/local.h"
@@ -84,10 +85,28 @@ void replica_renew(struct open_file *file)
 {
 	struct found found;
 
-	if (!replica_exists(file->ino) || cache_get_attr(file->ino, &found) || monotonic_ns() < file->replica_pause_ns)
+	if ((!replica_exists(file->ino) && !file->spread.has_read) || cache_get_attr(file->ino, &found) ||
+	    monotonic_ns() < file->replica_pause_ns)
 		return;
 	if (vfs_getattr(file->ino, &found) || !found.attr_until_ns)
 		file->replica_pause_ns = monotonic_ns() + PAUSE_NS;
+}
+
+/* Home lets a change in the backing directory through to an open file only if nobody has read any of it. */
+static size_t read_copy(struct open_file *file, bool from_kernel, bool may_spread, void *buffer, size_t len,
+			uint64_t offset)
+{
+	struct found found;
+	size_t got;
+
+	if (has_backing() && !file->is_known_reader)
+		return 0;
+	got = replica_is_leased(file->ino, &found) ? replica_read(&found.attr, buffer, len, offset) : 0;
+	if (got)
+		counters_piece(from_kernel, false, false, (ssize_t)got);
+	else if (may_spread && (got = spread_read(file, buffer, len, offset)))
+		counters_piece(from_kernel, false, true, (ssize_t)got);
+	return got;
 }
 
 static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer, size_t len, uint64_t offset,
@@ -107,10 +126,9 @@ static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer
 		uint64_t at = offset + done, want = MIN(len - done, size.valid ? size.bytes - at : len);
 		struct rpc call = { .out = (char *)buffer + done };
 		struct located_range piece;
-		int got = replica_is_leased(file->ino, &found) ? (int)replica_read(&found.attr, call.out, want, at) : 0;
+		int got = (int)read_copy(file, from_kernel, loads_left > 0 && !remaps, call.out, want, at);
 
 		if (got) {
-			counters_piece(from_kernel, false, false, got);
 			done += (size_t)got;
 			continue;
 		}
@@ -125,6 +143,7 @@ static ssize_t read_range(struct open_file *file, bool from_kernel, void *buffer
 		if (got < 0 && (got != -ESTALE || !call.out_cap || ++remaps > MAX_REMAPS))
 			return got;
 		counters_piece(from_kernel, false, piece.node != job.self, got);
+		file->is_known_reader |= got > 0 && file->nr_handles;
 		size.valid &= got >= 0 && size.generation == piece.req.generation;
 		done += (size_t)MAX(got, 0);
 		if (got < 0 || (size_t)got == piece.req.len)

@@ -50,6 +50,7 @@ struct readahead {
 struct keeping {
 	struct readahead_slot *slot; /* NULL if this is free */
 	struct attr attr;
+	bool is_spread; /* home believes already that every node has a replica */
 };
 
 static void on_idle(struct expiry_link *link);
@@ -196,6 +197,7 @@ static void keep(void *arg)
 	struct keeping *keeping = arg;
 	struct readahead_slot *slot = keeping->slot;
 	const struct attr attr = keeping->attr;
+	const bool is_spread = keeping->is_spread;
 	bool is_first = false;
 
 	while (slot->file)
@@ -204,7 +206,7 @@ static void keep(void *arg)
 		is_first = replica_put_unasked(&attr, slot->chunk, slot->data, (size_t)slot->len);
 	keeping->slot = NULL;
 	put(slot);
-	if (is_first)
+	if (is_first && !is_spread)
 		replicas_announce(&(struct replica_id){ attr.ino, attr.version, 0 }, 1, job.self);
 }
 
@@ -247,7 +249,8 @@ static bool start_keeping(struct handle *handle, const struct reread *reread)
 	if (!keeping || !replicas_welcome_unasked(reread->first_ns))
 		return false;
 	fetch(handle, chunk, found.attr.version);
-	*keeping = (struct keeping){ find(handle->readahead, chunk, found.attr.version), found.attr };
+	*keeping = (struct keeping){ find(handle->readahead, chunk, found.attr.version), found.attr,
+				     handle->file->spread.has_read };
 	if (!keeping->slot)
 		return false;
 	keeping->slot->refs++;

@@ -1,7 +1,3 @@
-/*
- * A chunk's record has a bit for each of 32 evenly spaced bytes. So a file that is read once, in whatever pieces, never
- * seems to be read again.
- */
 #include "fs/client/reread.h"
 
 #include "fs/base/table.h"
@@ -45,10 +41,17 @@ static uint64_t marks_before(uint64_t within)
 	return (1ULL << (within + MARK_SPACING - 1) / MARK_SPACING) - 1;
 }
 
+uint32_t reread_marks(uint64_t offset, uint64_t len)
+{
+	const uint64_t within = offset % CHUNK_BYTES;
+
+	return (uint32_t)(marks_before(MIN(within + len, CHUNK_BYTES)) - marks_before(within));
+}
+
 bool reread_note(uint64_t ino, uint64_t version, uint64_t offset, uint64_t len, struct reread *reread)
 {
 	const uint64_t within = offset % CHUNK_BYTES;
-	const uint32_t marks = (uint32_t)(marks_before(within + len) - marks_before(within));
+	const uint32_t marks = reread_marks(offset, len);
 	struct record *record;
 
 	if (!marks)

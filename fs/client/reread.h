@@ -14,6 +14,11 @@ struct reread {
 };
 
 /*
+ * A bit for each of a chunk's 32 evenly spaced bytes that the range has. So a file that is read once, in whatever
+ * pieces, never seems to be read again.
+ */
+uint32_t reread_marks(uint64_t offset, uint64_t len);
+/*
  * Notes a read within one chunk. `version` is 0 if it is not known. Returns whether some of it has been read before,
  * and then forgets the chunk.
  */

@@ -24,6 +24,7 @@ struct found {
 	int64_t attr_until_ns, name_until_ns;
 	bool links_in_doubt; /* only a lost node knows whether attr.nlink is still true; never leased */
 	bool written_unseen; /* another node may change it before this one's pages are dropped; never leased */
+	bool is_popular;     /* several other nodes have the lease too */
 };
 
 /* Names */

@@ -9,11 +9,19 @@
 #define MOST_WITHOUT_WIDE_TREE 16U
 #define WIDE_FAN_OUT 8U
 
+static uint32_t rank_of(uint32_t node, uint32_t root)
+{
+	return (node + job.nr_nodes - root) % job.nr_nodes;
+}
+
 uint32_t tree_parent(uint32_t node, uint32_t root)
 {
-	const uint32_t rank = (node + job.nr_nodes - root) % job.nr_nodes;
+	return (root + rank_of(node, root) / 2) % job.nr_nodes;
+}
 
-	return (root + rank / 2) % job.nr_nodes;
+bool tree_has_children(uint32_t node, uint32_t root)
+{
+	return MAX(2 * rank_of(node, root), 1) < job.nr_nodes;
 }
 
 bool tree_is_used(void)

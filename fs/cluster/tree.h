@@ -10,6 +10,7 @@
 
 /* The root is its own parent. */
 uint32_t tree_parent(uint32_t node, uint32_t root);
+bool tree_has_children(uint32_t node, uint32_t root);
 /* In a job of a few nodes, all ask the root. */
 bool tree_is_used(void);
 /* For tests: whatever can go along the tree does, however few nodes want it. */

@@ -22,6 +22,11 @@ static bool is_pooled(size_t bytes)
 	return bytes > SMALL_BYTES && bytes <= BUFFER_POOLED_BYTES;
 }
 
+size_t buffer_memory(size_t bytes)
+{
+	return is_pooled(bytes) ? BUFFER_POOLED_BYTES : bytes;
+}
+
 void *buffer_get(size_t bytes)
 {
 	void *buffer;

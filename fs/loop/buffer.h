@@ -10,5 +10,7 @@
 /* Under the node lock. `bytes` must be the same in both calls. */
 void *buffer_get(size_t bytes);
 void buffer_put(void *buffer, size_t bytes);
+/* The memory that such a buffer may take. */
+size_t buffer_memory(size_t bytes);
 
 #endif

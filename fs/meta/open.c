@@ -208,6 +208,13 @@ static int serve_open(struct rpc *call)
 	return err ? err : file_serve_locked(call, open_locked);
 }
 
+/* Leased opens on other nodes will rely on this one look: see fs/client/parcel.h. */
+static int serve_map_for_opens(struct rpc *call)
+{
+	backing_before_open(((const struct map_req *)call->req)->ino);
+	return rpc_call(job.self, OP_MAP, call);
+}
+
 static bool ends_torn(const struct file *file, const struct inode *inode)
 {
 	if (!file->in_order)
@@ -450,6 +457,7 @@ static int serve_where(struct rpc *call)
 void open_serve(void)
 {
 	rpc_serve(OP_OPEN, serve_open);
+	rpc_serve(OP_MAP_FOR_OPENS, serve_map_for_opens);
 	rpc_serve(OP_CLOSE, serve_close);
 	rpc_serve(OP_NOTE, serve_note);
 	rpc_serve(OP_WHERE, serve_where);

@@ -297,7 +297,7 @@ static void serve_request(void *arg)
 	/* Else two nodes' tickets would wait for each other. */
 	if (has_flag(reply.op, RPC_NESTS))
 		ticket_return(&request->ticket);
-	if (is_large(reply.op, call.out_cap) && !is_large(reply.op, call.in_len) && !request->ticket.quota)
+	else if (is_large(reply.op, call.out_cap) && !is_large(reply.op, call.in_len) && !request->ticket.quota)
 		ticket_take(&request->ticket, &rpc.large_requests);
 	call.out = call.out_cap ? buffer_get(call.out_cap) : NULL;
 	rpc.counts.calls_served += is_counted(reply.op);

@@ -27,7 +27,7 @@ struct note_req {
 
 struct attr_rep {
 	struct attr attr;
-	uint16_t leased;
+	uint8_t leased, popular; /* the second: several other nodes have that lease too */
 	uint16_t times_leased;	 /* a directory's times have a lease of their own */
 	uint16_t links_in_doubt; /* a lost node has decided whether it gained or lost a name */
 	uint16_t written_unseen; /* see pages_are_written_unseen() */
@@ -294,6 +294,22 @@ struct disk_room {
 struct space_req {
 	uint32_t may_lag;
 	uint32_t clean_is_free; /* what the backing directory holds too counts as free */
+};
+
+/* One version's data or map, from a node further up: see fs/client/parcel.h. The reply's payload is what was asked. */
+struct spread_req {
+	uint64_t ino, version, size;
+	uint64_t offset; /* of what `reader` reads, within one chunk */
+	uint32_t len;
+	uint16_t root, reader;
+	uint16_t is_whole;  /* the sender wants all of that chunk */
+	uint16_t is_wanted; /* by many nodes */
+	uint16_t is_sparse, unused;
+};
+
+struct spread_rep {
+	uint32_t generation, age_ms; /* of a map */
+	uint32_t is_shared, unused;  /* another node has asked for those bytes too */
 };
 
 /* The backing directory: see fs/meta/layout/load.h and evict.h */

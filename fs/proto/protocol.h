@@ -40,6 +40,7 @@
 	X(52, COMMITTED, committed_req, nothing, 0)                               \
 	X(53, RENEW, renew_req, number_rep, 0)                                    \
 	X(57, DIRTY_SPACE, nothing, space, 0)                                     \
+	X(58, MAP_FOR_OPENS, map_req, map_rep, 0)                                 \
 	X(62, KEEP, nothing, nothing, RPC_UPKEEP | RPC_UNHELD)                    \
 	X(64, SUSPEND, nothing, suspend_rep, RPC_UPKEEP | RPC_UNHELD)             \
 	X(65, RESTORE, restore_req, nothing, RPC_UPKEEP | RPC_UNHELD)             \
@@ -77,22 +78,24 @@
 	X(95, REPLICAS_WITHDRAW, nothing, nothing, 0)
 
 /* To a client. */
-#define CLIENT_OPS(X)                                            \
-	X(15, RECALL, lease_key, nothing, 0)                     \
-	X(26, GIVE_BACK, ino_req, give_back, 0)                  \
-	X(31, WATCHED, ino_req, nothing, 0)                      \
-	X(33, DROP_PAGES, pages_req, nothing, 0)                 \
-	X(35, DRAIN, ino_req, note_req, 0)                       \
-	X(38, JOB_SPACE, space_req, space, 0)                    \
-	X(63, REMIND, nothing, nothing, RPC_UPKEEP | RPC_UNHELD) \
-	X(67, WRITE_BACK, ino_req, nothing, 0)                   \
-	X(70, ASK_NOTE, ino_req, note_req, 0)                    \
-	X(71, SETID, ino_req, nothing, 0)                        \
-	X(72, FOLLOW_WAIT, deadlock_req, nothing, 0)             \
-	X(74, SHARED, ino_req, nothing, 0)                       \
-	X(76, SIZE, size_req, nothing, 0)                        \
-	X(77, APPEND_END, append_req, nothing, 0)                \
-	X(88, REPORT_OPENS, nothing, nothing, 0)                 \
+#define CLIENT_OPS(X)                                                    \
+	X(15, RECALL, lease_key, nothing, 0)                             \
+	X(26, GIVE_BACK, ino_req, give_back, 0)                          \
+	X(31, WATCHED, ino_req, nothing, 0)                              \
+	X(33, DROP_PAGES, pages_req, nothing, 0)                         \
+	X(35, DRAIN, ino_req, note_req, 0)                               \
+	X(38, JOB_SPACE, space_req, space, 0)                            \
+	X(63, REMIND, nothing, nothing, RPC_UPKEEP | RPC_UNHELD)         \
+	X(67, WRITE_BACK, ino_req, nothing, 0)                           \
+	X(70, ASK_NOTE, ino_req, note_req, 0)                            \
+	X(71, SETID, ino_req, nothing, 0)                                \
+	X(72, FOLLOW_WAIT, deadlock_req, nothing, 0)                     \
+	X(74, SHARED, ino_req, nothing, 0)                               \
+	X(76, SIZE, size_req, nothing, 0)                                \
+	X(77, APPEND_END, append_req, nothing, 0)                        \
+	X(88, REPORT_OPENS, nothing, nothing, 0)                         \
+	X(98, SPREAD_READ, spread_req, spread_rep, RPC_BULK | RPC_NESTS) \
+	X(99, SPREAD_MAP, spread_req, spread_rep, 0)                     \
 	X(110, NEW_MAP, size_req, nothing, 0)
 
 /* To a node as both home and owner: see fs/node/object_check.c. */

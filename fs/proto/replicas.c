@@ -1,7 +1,9 @@
 #include "fs/proto/replicas.h"
 
 #include <stdlib.h>
+#include <string.h>
 
+#include "fs/net/broadcast.h"
 #include "fs/proto/protocol.h"
 
 #define ASK_WIDTH 64
@@ -92,7 +94,18 @@ void replicas_where(struct replica_id *ids, size_t count, uint64_t *bytes)
 void replicas_withdraw(struct replica_id *ids, size_t count, uint8_t *chosen)
 {
 	struct replica_notice notice = { .op = OP_REPLICAS_WITHDRAW, .ids = ids, .count = count };
+	struct broadcast broadcast;
 
 	notice.chosen = chosen;
-	fiber_each(job.nr_nodes, ASK_WIDTH, tell_chosen, &notice);
+	if (memchr(chosen, 0, job.nr_nodes)) {
+		fiber_each(job.nr_nodes, ASK_WIDTH, tell_chosen, &notice);
+		return;
+	}
+	broadcast = broadcast_begin();
+	broadcast_call(&broadcast, &(struct broadcast_call){ .op = notice.op,
+							     .req = &notice.req,
+							     .in = ids,
+							     .in_len = count * sizeof(*ids),
+							     .end = job.nr_nodes });
+	broadcast_end(&broadcast);
 }

@@ -513,6 +513,8 @@ static int serve_read(struct rpc *call)
 {
 	int result = share(call, false, read_object);
 
+	if (result > 0 && call->from != job.self)
+		local_client->note_served(call->req, call->from);
 	counters_served(false, call->from == job.self ? 0 : result);
 	return result;
 }

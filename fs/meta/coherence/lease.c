@@ -21,6 +21,7 @@
 #define CONTENDED_RECALLS 4
 #define CALM_NS (50 * NS_PER_MS)
 #define RECALL_WIDTH 64
+#define POPULAR_HOLDERS 3
 /* Bounds the memory that a walk of a large tree takes. It takes a lease's time to get rid of one. */
 #define MAX_LEASES 400000
 #define MAX_RESTING (MAX_LEASES / 4 * 3)
@@ -219,6 +220,16 @@ bool lease_grant_times(uint64_t dir, uint32_t node)
 bool lease_grant_listing(uint64_t dir, uint32_t node)
 {
 	return grant(dir, LEASE_LISTING, node);
+}
+
+bool lease_is_popular(uint64_t ino)
+{
+	const struct lease *lease = find(ino, LEASE_ATTR);
+	uint32_t count = 0;
+
+	for (uint32_t i = 0; lease && i < lease->nr_holders && count < POPULAR_HOLDERS; i++)
+		count += lease->holders[i].node != job.self;
+	return count == POPULAR_HOLDERS;
 }
 
 bool lease_is_contended(uint64_t dir)

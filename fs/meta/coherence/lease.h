@@ -32,6 +32,8 @@ bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t n
 void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node, int64_t for_ns);
 /* The inode's record changes, if only in what needs no recall. Holders see that within LEASE_NS. */
 void lease_outdate_attr(uint64_t ino, bool is_gone);
+/* Whether several other nodes hold the attributes. */
+bool lease_is_popular(uint64_t ino);
 /* Whether names in `dir` are recalled too often to be worth caching. */
 bool lease_is_contended(uint64_t dir);
 
