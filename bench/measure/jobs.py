@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
-from threading import Barrier
 from typing import Any, Optional
 
 from helpers import PROGRAM, make_parser, run
 
+COUNTERS = "calls_sent", "calls_served", "connections_opened", "connections"
 NODE_STATUS = json.dumps({"version": 1, "command": "node-status", "args": {}}).encode() + b"\n"
 
 
@@ -27,14 +28,15 @@ class Load:
     sent: list[int]
     served: list[int]
     cpu_ms: list[float]
-    connections: list[int]  # that are open, in either direction
+    opened: list[int]  # connections, in either direction
+    connections: list[int]  # that are open at the end
 
     def since(self, before: Load) -> Load:
         def less(now: Sequence[Any], then: Sequence[Any]) -> list[Any]:
             return [a - b for a, b in zip(now, then)]
 
         return Load(less(self.sent, before.sent), less(self.served, before.served), less(self.cpu_ms, before.cpu_ms),
-                    self.connections)
+                    less(self.opened, before.opened), self.connections)
 
 
 def ask_daemon(name: str) -> Any:
@@ -76,9 +78,8 @@ class Job:
         """Since the job began."""
         cpu = list(map(cpu_ms, self.pids))
         networks = [ask_daemon(name)["network"] for name in self.daemons]
-        sent, served, connections = ([network[key] for network in networks]
-                                     for key in ("calls_sent", "calls_served", "connections"))
-        return Load(sent, served, cpu, connections)
+        sent, served, opened, connections = ([network[key] for network in networks] for key in COUNTERS)
+        return Load(sent, served, cpu, opened, connections)
 
     def cost(self, work: Callable[[], object]) -> Load:
         before = self.load()
@@ -87,19 +88,35 @@ class Job:
         return self.load().since(before)
 
     def ranks(self, work: Callable[[int, Path], object], per_node: int = 1) -> None:
-        """Calls work(rank, its node's mount) for all ranks at once, a thread each."""
-        count = self.nodes * per_node
-        together = Barrier(count)
+        """Calls work(rank, its node's mount) for all ranks at once: a process for each node, and a thread a rank."""
+        (all_ready, ready), (go, say_go) = os.pipe(), os.pipe()
 
-        def start(rank: int) -> None:
-            together.wait()
+        def run_rank(rank: int) -> None:
+            os.read(go, 1)
             work(rank, self.mounts[rank // per_node])
 
-        with ThreadPoolExecutor(count) as pool:
-            try:
-                list(pool.map(start, range(count)))
-            finally:
-                together.abort()
+        def run_node(node: int) -> None:
+            os.close(say_go)
+            with ThreadPoolExecutor(per_node) as pool:
+                try:
+                    results = pool.map(run_rank, range(node * per_node, (node + 1) * per_node))
+                finally:
+                    os.close(ready)
+                list(results)
+
+        processes = [get_context("fork").Process(target=run_node, args=[node]) for node in range(self.nodes)]
+        try:
+            for process in processes:
+                process.start()
+        finally:
+            os.close(ready)
+            os.read(all_ready, 1)
+            for fd in all_ready, go, say_go:
+                os.close(fd)
+        for process in processes:
+            process.join()
+        if any(process.exitcode for process in processes):
+            sys.exit(f"{PROGRAM}: a rank has failed")
 
 
 @contextmanager

@@ -121,6 +121,7 @@ uint64_t rpc_count_sent(uint32_t op)
 struct rpc_counts rpc_counts(void)
 {
 	rpc.counts.connections = stream_count();
+	rpc.counts.connections_opened = stream_count_started();
 	fabric_count(&rpc.counts.fabric);
 	return rpc.counts;
 }

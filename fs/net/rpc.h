@@ -82,7 +82,7 @@ int rpc_start(void);
 
 /* Calls are those between nodes, without RPC_UPKEEP. */
 struct rpc_counts {
-	uint64_t calls_sent, calls_served, connections;
+	uint64_t calls_sent, calls_served, connections, connections_opened;
 	struct fabric_counts fabric;
 };
 

@@ -66,7 +66,7 @@ struct stream {
 	struct waitq settled; /* a stall has ended, or a body is opened */
 };
 
-static uint64_t nr_streams;
+static uint64_t nr_streams, nr_started;
 
 static struct stream *stream_of(struct conn *conn)
 {
@@ -93,6 +93,11 @@ bool stream_peer_has_left(struct conn *conn)
 uint64_t stream_count(void)
 {
 	return nr_streams;
+}
+
+uint64_t stream_count_started(void)
+{
+	return nr_started;
 }
 
 static bool is_large(const struct message_header *header)
@@ -467,6 +472,7 @@ struct conn *stream_start(int fd, const struct conn *conn, const struct agreemen
 	stream->agreed = *agreed;
 	stream->arrival.stream = stream;
 	nr_streams++;
+	nr_started++;
 	conn_get(&stream->conn);
 	expect_head(stream);
 	if (!watch_add(&stream->watch, fd, EPOLLIN, on_event))

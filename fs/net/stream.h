@@ -18,5 +18,6 @@ void stream_free(struct conn *conn);
 /* Whether the peer has ended the connection, even if its watch has yet to see that. */
 bool stream_peer_has_left(struct conn *conn);
 uint64_t stream_count(void);
+uint64_t stream_count_started(void);
 
 #endif

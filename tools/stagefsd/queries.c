@@ -57,6 +57,7 @@ static json_t *network_status(void)
 	json_object_set_new(network, "encrypted", json_boolean(tcp_encrypts()));
 	json_object_set_new(network, "trusted", json_boolean(options_trust_network(&node.options)));
 	set_count(network, "connections", counts.connections);
+	set_count(network, "connections_opened", counts.connections_opened);
 	set_count(network, "calls_sent", counts.calls_sent);
 	set_count(network, "calls_served", counts.calls_served);
 	set_count(network, "recalls_sent", rpc_count_sent(OP_RECALL));

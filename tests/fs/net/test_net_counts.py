@@ -104,13 +104,23 @@ def test_removing_a_third_nodes_file(seen):
         each(os.unlink, dirs[0])
 
 
+def measure(script, scratch, *words):
+    build = HERE.programs["stagectl"].parents[1]
+    done = run(SOURCE / "bench/measure" / script, "--build", build, "--dir", scratch, "--json", *words)
+    assert not list(scratch.iterdir())
+    return json.loads(done.stdout)
+
+
 @pytest.mark.slow
 def test_measure_scale_counts_and_predicts(scratch):
-    build = HERE.programs["stagectl"].parents[1]
-    done = run(SOURCE / "bench/measure/scale", "--build", build, "--dir", scratch, "--nodes", "3,4,6", "--json")
-    result = json.loads(done.stdout)
-    measured = {name: runs[-1] for name, runs in result["workloads"].items()}
-    assert measured["own directory"]["calls"] < 5 * 3 * result["files"] <= measured["shared directory"]["calls"]
-    assert result["errors"]["shared directory"]["connections"] == [0]
-    assert result["predictions"]["3400"]["node 0's connections"] >= 3400
-    assert not list(scratch.iterdir())
+    result = measure("scale", scratch, "--nodes", "2,3,4", "--ranks", 2)
+    assert [each["nodes"] for each in result["runs"]] == [2, 3, 4]
+    assert sum(result["runs"][-1]["loads"]["one directory"]["sent"]) >= 3 * 2 * 6 / 2
+    assert all(figure["value"] > 0 and figure["error"] >= 1 for figure in result["predictions"]["3400"].values())
+
+
+@pytest.mark.slow
+def test_measure_hotspots_finds_the_home_of_a_small_directory(scratch):
+    creates, *_ = measure("hotspots", scratch, "directory", "--nodes", 3, "--files", 10)
+    assert creates["by_node"]["served"][1] == creates["most_served"] >= 2 * 10
+    assert creates["calls_ratio"] == pytest.approx(3 * creates["most_served"] / sum(creates["by_node"]["served"]))
