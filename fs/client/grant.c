@@ -11,12 +11,14 @@
 #include "fs/base/filetime.h"
 #include "fs/client/epochs.h"
 #include "fs/client/growth.h"
+#include "fs/client/leased_open.h"
 #include "fs/client/locate.h"
 #include "fs/client/note.h"
 #include "fs/client/pages.h"
 #include "fs/client/read.h"
 #include "fs/client/secure.h"
 #include "fs/client/session.h"
+#include "fs/client/spread.h"
 #include "fs/client/tallies.h"
 #include "fs/cluster/counters.h"
 #include "fs/proto/local.h"
@@ -113,6 +115,10 @@ static void grant_reading(struct handle *handle, struct grant *grant)
 
 	/* A shared mapping may hold newer bytes, which the kernel writes back before a read through the mount. */
 	if ((file->caches_pages && file->nr_writable) || lend_replica(file, grant))
+		return;
+	/* Home is not asked about each chunk that is yet to be loaded. */
+	if (spread_is_likely(file) && !map_find(&file->map, chunk, &extent) &&
+	    (!spread_learn_map(file) || !map_find(&file->map, chunk, &extent)))
 		return;
 	if (locate(file, grant->offset, FILE_MAX_BYTES - grant->offset, &piece) ||
 	    !map_find(&file->map, chunk, &extent))
@@ -236,6 +242,8 @@ void vfs_grant(struct handle *handle, struct grant *grant)
 	/* A reader that prefetching follows must show itself now and then. */
 	if (read_follower && !grant->write)
 		grant->end = MIN(grant->end, (chunk + FOLLOWED_CHUNKS) * CHUNK_BYTES);
+	if (grant->answer == GRANT_GIVEN)
+		leased_open_report_old(handle->file);
 	end_with_session(handle->file, grant);
 	if (grant->answer == GRANT_NOT_HERE)
 		return;

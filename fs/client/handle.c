@@ -91,7 +91,7 @@ static int tell_open(struct open_file *file, struct opening *opening)
 		.writable = opening->writable,
 		.appends = opening->appends,
 		.has_copy = replica_is_intact(file->ino) || (opening->kept && opening->kept->exist) ||
-			    spread_is_likely(file),
+			    (!opening->writable && spread_is_likely(file)),
 		.caches = opening->kept && !file->nr_writable && !file->pin &&
 			  (!file->met_writer || cache_get_attr(file->ino, &found)),
 	};

@@ -109,6 +109,12 @@ int leased_open_report(uint64_t ino)
 	return err;
 }
 
+void leased_open_report_old(struct open_file *file)
+{
+	if (timer_is_set(&file->leased.renewal))
+		leased_open_report(file->ino);
+}
+
 void leased_open_bar(uint64_t ino)
 {
 	++*bars_of(ino);

@@ -21,6 +21,8 @@ bool leased_open_end(struct open_file *file);
  * mutex, here or at home, and waits for no page, so it may be part of a recall. If it fails, home may not know.
  */
 int leased_open_report(uint64_t ino);
+/* The same, if it has gone unreported for longer than most. A grant needs the session. */
+void leased_open_report_old(struct open_file *file);
 /* Around a change of this node's own, for which home recalls nothing here. The first reports, and so waits. */
 void leased_open_bar(uint64_t ino);
 void leased_open_unbar(uint64_t ino);

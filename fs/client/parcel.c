@@ -191,11 +191,10 @@ static bool make_room(size_t bytes)
 }
 
 /* The caller gets a reference, or NULL. Waiting for room could close a circle among the trees of several homes. */
-static struct parcel *join_or_start(uint32_t op, const struct spread_req *req, bool *is_joined)
+static struct parcel *join_or_start(uint32_t op, const struct spread_req *req, uint32_t source, bool *is_joined)
 {
 	struct parcel *parcel = find(req->ino, key_of(op, req), req->version);
 	const size_t cap = reply_bytes(op, req);
-	uint32_t source;
 
 	*is_joined = parcel;
 	if (parcel) {
@@ -204,8 +203,7 @@ static struct parcel *join_or_start(uint32_t op, const struct spread_req *req, b
 		parcel->refs++;
 		return parcel;
 	}
-	source = choose_source(req->root);
-	if (source == NO_NODE || !make_room(memory_of(cap)))
+	if (!make_room(memory_of(cap)))
 		return NULL;
 	parcel = xmalloc(sizeof(*parcel));
 	*parcel = (struct parcel){ .refs = 2, .op = op, .source = source, .req = *req, .asked_ns = monotonic_ns() };
@@ -269,11 +267,15 @@ static int take_from_above(uint32_t op, const struct spread_req *req, struct rpc
 	up.is_whole = op == OP_SPREAD_READ && (req->reader != job.self || tree_has_children(job.self, req->root));
 	for (int tries = 0; err == -EAGAIN && tries < MOST_TRIES; tries++) {
 		struct parcel *parcel;
+		uint32_t source;
 		bool is_joined;
 
 		if (op == OP_SPREAD_READ && take_from_replica(req, call))
 			return 0;
-		parcel = join_or_start(op, &up, &is_joined);
+		source = choose_source(req->root);
+		if (source == NO_NODE)
+			return -EHOSTUNREACH;
+		parcel = join_or_start(op, &up, source, &is_joined);
 		if (!parcel)
 			return -EBUSY;
 		err = await(parcel);
@@ -359,7 +361,11 @@ int parcel_read(const struct attr *attr, void *buffer, size_t len, uint64_t offs
 	req.offset = offset;
 	req.len = (uint32_t)len;
 	req.is_wanted = is_presumed;
-	err = take_data(req, &(struct rpc){ .rep = &rep, .out = buffer });
+	/* The reader holds nothing that others could wait for, so it may wait for room on the way. */
+	for (int tries = 1;
+	     (err = take_data(req, &(struct rpc){ .rep = &rep, .out = buffer })) == -EBUSY && tries < MOST_TRIES;
+	     tries++)
+		fiber_sleep(LOOK_NS / MOST_TRIES * tries);
 	*is_shared = rep.is_shared;
 	return err ? err : (int)len;
 }

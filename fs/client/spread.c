@@ -85,13 +85,30 @@ static bool lies_here(const struct open_file *file, uint64_t chunk)
 	return map_find(&file->map, chunk, &extent) && volume_node(extent.volume) == job.self;
 }
 
+static void begin_pause(struct spread_pause *pause)
+{
+	if (!pause->left)
+		pause->left = pause->last = MIN(MAX(pause->last * PAUSE_FACTOR, FIRST_PAUSE), LONGEST_PAUSE);
+}
+
 bool spread_prepare_open(struct open_file *file, enum pin wanted)
 {
 	struct found found;
 
-	if (!is_leased(file, &found) || !is_worth_a_try(file, &found))
+	if (!is_leased(file, &found))
 		return false;
-	return !found.attr.size || (learn_map(file) && !(wanted && lies_here(file, 0)));
+	if (!is_worth_a_try(file, &found)) {
+		small_files.pause.left -= small_files.pause.left != 0;
+		return false;
+	}
+	if (!found.attr.size)
+		return true;
+	if (!learn_map(file))
+		return false;
+	/* No refusal would ever stop a node that reads its own files. */
+	if (lies_here(file, 0) && found.attr.size < LARGE_BYTES)
+		begin_pause(&small_files.pause);
+	return !wanted || !lies_here(file, 0);
 }
 
 int64_t spread_extend_lease(struct open_file *file)
@@ -127,15 +144,16 @@ static size_t ask(struct open_file *file, const struct attr *attr, void *buffer,
 
 	if (!presumes && attr->size <= PRESUMED_FILE_BYTES && small_files.nr_presumed) {
 		small_files.nr_presumed--;
+		file->spread.presumed_end = 1;
 		presumes = true;
 	}
 	got = parcel_read(attr, buffer, len, offset, presumes, &is_shared);
-	if (got == -ENODATA && !pause->left)
-		pause->left = pause->last = MIN(MAX(pause->last * PAUSE_FACTOR, FIRST_PAUSE), LONGEST_PAUSE);
+	if (got == -ENODATA)
+		begin_pause(pause);
 	if (got < 0)
 		return 0;
 	file->spread.has_read = true;
-	if (is_shared) {
+	if (is_shared || !presumes) {
 		note_shared(&file->spread, offset / CHUNK_BYTES);
 		*pause = (struct spread_pause){ 0 };
 	}
