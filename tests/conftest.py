@@ -186,6 +186,12 @@ def start_job(request, scratch, cleanup):
 
 
 @pytest.fixture
+def relays(monkeypatch):
+    """In the jobs that the test starts, whatever can pass from node to node does."""
+    monkeypatch.setenv("STAGEFS_TEST_RELAYS", "1")
+
+
+@pytest.fixture
 def make_cluster(pytestconfig, scratch, cleanup):
     """make_cluster(N): N hosts in network namespaces."""
     def make(count):

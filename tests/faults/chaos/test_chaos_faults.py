@@ -12,13 +12,16 @@ from chaos_rounds import Chaos
 
 ROUNDS, _, SEED = os.environ.get("STAGEFS_TEST_CHAOS", "4").partition(":")
 ROUNDS, SEED = int(ROUNDS), int(SEED or 1)
-WAYS = {"daemon": ["--no-passthrough"], "passthrough": [], "backing": ["--capacity", "3M", "--fan-out", 2]}
+WAYS = {"daemon": ["--no-passthrough"], "passthrough": [], "backing": ["--capacity", "3M", "--fan-out", 2],
+        "relays": ["--capacity", "8M"]}
 
 
 @pytest.fixture
 def make_chaos(request, make_cluster, start_job, scratch, cleanup):
     def make(way="daemon", kind=Chaos, **settings):
-        backing = scratch / "backing" if way == "backing" else None
+        backing = scratch / "backing" if way in ("backing", "relays") else None
+        if way == "relays":
+            request.getfixturevalue("relays")
         if backing:
             backing.mkdir()
         chaos = kind(make_cluster(4), start_job, SEED, WAYS[way], backing, **settings)

@@ -7,8 +7,6 @@ import signal
 import time
 from contextlib import ExitStack
 
-import pytest
-
 from harness.faults import ENDLESS
 from harness.files import MIB, assert_everywhere, assert_same, noise, opened, together
 from harness.host import wait_until
@@ -17,11 +15,6 @@ from harness.prefetch import await_no_copies, bytes_read, copy_bytes
 NODES = 12
 CONTENT = noise(6 * MIB + 5)
 LEASE_S = 2
-
-
-@pytest.fixture
-def forced(monkeypatch):
-    monkeypatch.setenv("STAGEFS_TEST_RELAYS", "1")
 
 
 def served(job):
@@ -68,7 +61,7 @@ def test_only_what_many_read_is_spread(start_job):
     await_no_copies(job)
 
 
-def test_a_node_in_between_may_be_full_stopped_or_dead(start_job, forced):
+def test_a_node_in_between_may_be_full_stopped_or_dead(start_job, relays):
     job = start_job(5, "--capacity", "48M", "--no-passthrough", *ENDLESS)
     paths = {name: put(job, name, CONTENT)[4] for name in ("full", "stopped", "dead")}
     (job.mounts[2] / "ballast").write_bytes(bytes(47 * MIB))
@@ -84,7 +77,7 @@ def test_a_node_in_between_may_be_full_stopped_or_dead(start_job, forced):
     job.destroy()
 
 
-def test_a_long_open_that_home_has_not_heard_of_sees_a_write_and_outlives_the_name(start_job, forced):
+def test_a_long_open_that_home_has_not_heard_of_sees_a_write_and_outlives_the_name(start_job, relays):
     job = start_job(5, "--no-passthrough")
     changed, removed = put(job, "changed", CONTENT)[4], put(job, "removed", CONTENT)[4]
     with ExitStack() as stack:

@@ -383,5 +383,11 @@ def test_they_do_so_under_exec(job, dirs, scratch):
                   env={"PYTHONPATH": str(SOURCE / "tests"), "STAGEFS_TEST_PRELOAD_EAGER": "1"})
 
 
+@pytest.mark.medium
+@pytest.mark.timeout(SECONDS + 600 if SECONDS else 120)
+def test_they_do_so_through_relays(start_job, relays, scratch):
+    run_machine(start_job(3, "--no-passthrough").mounts, scratch, "daemon", 15)
+
+
 if __name__ == "__main__":
     run_machine([Path(name) for name in sys.argv[3:]], sys.argv[2], sys.argv[1], 12)
