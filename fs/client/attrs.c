@@ -10,6 +10,7 @@
 #include "fs/client/kernel.h"
 #include "fs/client/leased_open.h"
 #include "fs/client/note.h"
+#include "fs/client/relay.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/local.h"
 #include "fs/proto/reclaim.h"
@@ -17,13 +18,26 @@
 #define HOME_WIDTH 16
 #define INODES_PER_CALL 4096
 
+static bool borrow(uint64_t ino, uint32_t op, struct rpc *call, struct cache_stamp *stamp, int *result)
+{
+	return cache_borrow(ino_node(ino), (struct lease_key){ ino, LEASE_ATTR }, op, call, stamp, result);
+}
+
+/* A lease shows that the file has no writers, and then OP_STAT is the same as OP_GETATTR. */
 static int ask_for_attr(uint64_t ino, uint32_t op, struct found *found)
 {
 	struct note_req note = note_take(ino);
 	struct cache_stamp stamp = cache_stamp();
 	struct attr_rep rep;
-	int err = home_ask(ino, op, &note, &rep);
+	struct rpc call = { .req = &note, .rep = &rep };
+	int err;
 
+	if (note.written_ns || op == OP_GETATTR_SETTLED ||
+	    !borrow(ino, op == OP_STAT ? OP_GETATTR : op, &call, &stamp, &err)) {
+		err = home_call(ino, op, &call);
+		if (!err)
+			relay_note_answer(ino_node(ino), rep.popular);
+	}
 	if (err)
 		return err;
 	note_delivered(&note);
@@ -102,13 +116,15 @@ static int get_batch(void *arg, size_t index)
 	struct attr_rep *reps = xcalloc(batch->count, sizeof(*reps));
 	struct rpc call = { .req = &batch->req, .in = inos, .in_len = batch->count * sizeof(*inos), .out = reps };
 	struct cache_stamp stamp = cache_stamp();
+	int err;
 
 	call.out_cap = batch->count * sizeof(*reps);
 	for (size_t i = 0; i < batch->count; i++)
 		inos[i] = batch->wanted[i].ino;
-	if (!home_call(inos[0], OP_GETATTR_MANY, &call))
-		for (size_t i = 0; i < batch->count; i++)
-			cache_put_attr(&reps[i], stamp, batch->wanted[i].found);
+	if (!batch->req.at_once || !borrow(inos[0], OP_GETATTR_MANY, &call, &stamp, &err))
+		err = home_call(inos[0], OP_GETATTR_MANY, &call);
+	for (size_t i = 0; !err && i < batch->count; i++)
+		cache_put_attr(&reps[i], stamp, batch->wanted[i].found);
 	free(reps);
 	free(inos);
 	return 0;
@@ -155,15 +171,22 @@ void vfs_lease_attrs(uint64_t dir, const struct dir_entry *entries, size_t count
 	struct wanted *wanted = xcalloc(count, sizeof(*wanted));
 	size_t nr_wanted = 0;
 	struct found unused;
+	bool lacks_any = false;
 
 	for (size_t i = 0; i < count; i++) {
-		if (!vfs_name_until_ns(dir, entries[i].name, entries[i].ino))
+		const uint64_t ino = entries[i].ino;
+		bool is_lacking;
+
+		if (!vfs_name_until_ns(dir, entries[i].name, ino))
 			continue;
-		cache_extend(entries[i].ino, LEASE_ATTR);
-		if (!cache_get_attr(entries[i].ino, &unused))
-			wanted[nr_wanted++] = (struct wanted){ entries[i].ino, &unused };
+		cache_extend(ino, LEASE_ATTR);
+		is_lacking = !cache_get_attr(ino, &unused);
+		lacks_any |= is_lacking;
+		/* Relays can repeat an answer only to the very same question, whatever each node has cached. */
+		if (is_lacking || cache_would_borrow(ino_node(ino), (struct lease_key){ ino, LEASE_ATTR }))
+			wanted[nr_wanted++] = (struct wanted){ ino, &unused };
 	}
-	ask_homes(wanted, nr_wanted, true);
+	ask_homes(wanted, lacks_any ? nr_wanted : 0, true);
 	free(wanted);
 }
 
@@ -192,8 +215,19 @@ int vfs_setattr(enum origin origin, uint64_t ino, const struct attr_change *chan
 	if (err == -EIO && change->what & SET_SIZE && open_file_find(ino))
 		map_forget(&open_file_find(ino)->map);
 	/* A request that ran beside this one may bring what was there before. */
-	cache_drop_attr(ino);
+	if (change->what & (SET_SAVED | SET_UNSAVED))
+		cache_doubt_attr(ino);
+	else
+		cache_drop_attr(ino);
 	return err;
+}
+
+static int ask_about_xattrs(uint64_t ino, uint32_t op, struct rpc *call)
+{
+	struct cache_stamp unused;
+	int result;
+
+	return borrow(ino, op, call, &unused, &result) ? result : home_call(ino, op, call);
 }
 
 int vfs_getxattr(uint64_t ino, const char *name, void *value, size_t size)
@@ -202,7 +236,7 @@ int vfs_getxattr(uint64_t ino, const char *name, void *value, size_t size)
 	struct rpc call = { .req = &req, .in = name, .in_len = req.name_len, .out = value };
 
 	call.out_cap = MIN(size, XATTR_SIZE_MAX);
-	return home_call(ino, OP_GETXATTR, &call);
+	return ask_about_xattrs(ino, OP_GETXATTR, &call);
 }
 
 int vfs_readlink(uint64_t ino, char *target)
@@ -219,7 +253,7 @@ int vfs_listxattr(uint64_t ino, char *names, size_t size)
 	const struct ino_req req = { ino };
 	struct rpc call = { .req = &req, .out = names, .out_cap = MIN(size, XATTR_LIST_MAX) };
 
-	return home_call(ino, OP_LISTXATTR, &call);
+	return ask_about_xattrs(ino, OP_LISTXATTR, &call);
 }
 
 static int change_xattr(struct xattr_req req, const char *name, const void *value, size_t size)

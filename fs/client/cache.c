@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "fs/base/memory.h"
 #include "fs/base/table.h"
@@ -9,7 +10,9 @@
 #include "fs/client/kernel.h"
 #include "fs/client/leased_open.h"
 #include "fs/client/listing.h"
+#include "fs/client/relay.h"
 #include "fs/client/term.h"
+#include "fs/cluster/tree.h"
 #include "fs/loop/expiry.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/local.h"
@@ -33,12 +36,13 @@ struct cache_item {
 	uint32_t node;	 /* that has granted it */
 	bool lasts;	 /* terms extend it */
 	bool rests;
+	bool is_popular, is_borrowed;
 };
 
 struct attr_item {
 	struct cache_item item;
 	struct attr attr;
-	bool times_leased, is_popular;
+	bool times_leased;
 };
 
 struct name_item {
@@ -62,6 +66,7 @@ static size_t listings_bytes;
 static uint64_t last_serial, changed_at[NR_SLOTS];
 static unsigned int nr_changes[NR_SLOTS]; /* that the kernel has under way, by directory */
 static int64_t wary_until_ns;
+static int64_t doubted_until_ns[NR_SLOTS]; /* by inode */
 
 static struct cache_item *find(uint64_t ino, uint64_t subkey)
 {
@@ -130,7 +135,10 @@ static void begin_lease(struct cache_item *item, struct cache_stamp stamp)
 
 	item->until_ns = stamp.until_ns;
 	item->serial = stamp.serial;
-	item->node = is_name ? entry_node(key->key, key->subkey) : ino_node(key->key);
+	item->is_borrowed = stamp.is_borrowed;
+	item->node = stamp.is_borrowed ? stamp.lender
+		     : is_name	       ? entry_node(key->key, key->subkey)
+				       : ino_node(key->key);
 	/* If its directory has split meanwhile, another node may have answered. */
 	item->lasts = !stamp.is_brief && (!is_name || stamp.nr_news == dir_count_news());
 }
@@ -143,6 +151,8 @@ static void end_lease(struct cache_item *item)
 
 static int64_t leased_until_ns(const struct cache_item *item)
 {
+	if (item->is_borrowed)
+		return item->lasts ? relay_covers_until_ns(item->node, item->serial) : 0;
 	return MAX(item->until_ns, item->lasts ? term_covers_until_ns(item->node, item->serial) : 0);
 }
 
@@ -151,15 +161,76 @@ static bool is_leased(const struct cache_item *item)
 	return item && leased_until_ns(item) > monotonic_ns();
 }
 
+static int64_t *doubt_of(uint64_t ino)
+{
+	return &doubted_until_ns[table_hash(ino, 0) % NR_SLOTS];
+}
+
+static bool is_doubted(uint64_t ino)
+{
+	return *doubt_of(ino) > monotonic_ns();
+}
+
+/* Each node's own directory is on all its paths, so its name alone would have all nodes extend their terms at `node`.
+ */
+static bool crowds(uint32_t node, const struct cache_item *item, const struct cache_item *dir)
+{
+	return item && dir && dir->is_popular && item->by_key.subkey > LEASE_LISTING &&
+	       S_ISDIR(((const struct name_item *)item)->entry.type) && term_is_crowded(node);
+}
+
+/* Not what has just changed, since a recall through relays takes longer. */
+static bool may_borrow(uint32_t node, struct lease_key key)
+{
+	const struct attr_item *inode;
+
+	if (!tree_is_used() || node == job.self || node >= job.nr_nodes ||
+	    (key.part == LEASE_ATTR && is_doubted(key.ino)))
+		return false;
+	inode = (const struct attr_item *)find(key.ino, LEASE_ATTR);
+	/* A split directory's other attributes are of use without its times. */
+	return tree_is_forced() || !inode || (key.part == LEASE_ATTR && dir_is_split(key.ino)) ||
+	       llabs(realtime_ns() - MAX(inode->attr.ctime_ns, 0)) > QUIET_NS;
+}
+
+static bool is_shared(uint32_t node, struct lease_key key)
+{
+	const struct cache_item *item = find(key.ino, key.part);
+
+	return (item && (item->is_popular || (item->is_borrowed && item->lasts))) ||
+	       crowds(node, item, find(key.ino, LEASE_ATTR));
+}
+
+bool cache_would_borrow(uint32_t node, struct lease_key key)
+{
+	return may_borrow(node, key) && (tree_is_forced() || relay_is_likely(node) || is_shared(node, key));
+}
+
+bool cache_borrow(uint32_t node, struct lease_key key, uint32_t op, struct rpc *call, struct cache_stamp *stamp,
+		  int *result)
+{
+	const bool is_borrowed = cache_would_borrow(node, key) && relay_call(node, op, call, result);
+
+	*stamp = cache_stamp();
+	stamp->is_borrowed = is_borrowed;
+	stamp->lender = node;
+	return is_borrowed;
+}
+
+/* A lease that many nodes share is left to end, and then borrowed. */
 void cache_extend(uint64_t ino, uint64_t part)
 {
+	const struct lease_key key = { ino, part };
 	struct cache_item *item = find(ino, part);
 
 	if (!item || !item->lasts)
 		return;
 	if (item->rests)
 		revive(item);
-	term_extend(item->node, leased_until_ns(item));
+	if (item->is_borrowed)
+		relay_extend(item->node);
+	else if (!may_borrow(item->node, key) || !is_shared(item->node, key))
+		term_extend(item->node, leased_until_ns(item));
 }
 
 static uint64_t *slot(uint64_t ino, uint64_t subkey)
@@ -179,7 +250,7 @@ static bool may_cache(uint64_t ino, uint64_t subkey, struct cache_stamp stamp)
 
 struct cache_stamp cache_stamp(void)
 {
-	return (struct cache_stamp){ ++last_serial, monotonic_ns() + LEASE_NS, false, dir_count_news() };
+	return (struct cache_stamp){ ++last_serial, monotonic_ns() + LEASE_NS, .nr_news = dir_count_news() };
 }
 
 static uint64_t next_serial(void)
@@ -213,7 +284,7 @@ bool cache_get_attr(uint64_t ino, struct found *found)
 		return false;
 	*found = (struct found){ .attr = cached->attr,
 				 .attr_until_ns = times_until_ns(cached),
-				 .is_popular = cached->is_popular };
+				 .is_popular = item->is_popular };
 	return true;
 }
 
@@ -224,15 +295,16 @@ void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct
 	*found = (struct found){ .attr = rep->attr,
 				 .links_in_doubt = rep->links_in_doubt,
 				 .written_unseen = rep->written_unseen };
-	if (!rep->leased || !may_cache(rep->attr.ino, LEASE_ATTR, stamp))
+	if (!rep->leased || (stamp.is_borrowed && is_doubted(rep->attr.ino)) ||
+	    !may_cache(rep->attr.ino, LEASE_ATTR, stamp))
 		return;
 	cached = get(rep->attr.ino, LEASE_ATTR, sizeof(*cached));
 	cached->attr = rep->attr;
 	cached->times_leased = rep->times_leased;
-	cached->is_popular = rep->popular;
 	/* These two end with no change of the inode's record. */
 	stamp.is_brief = rep->attr.writers || rep->attr.torn;
 	begin_lease(&cached->item, stamp);
+	cached->item.is_popular = rep->popular;
 	found->attr_until_ns = times_until_ns(cached);
 }
 
@@ -242,6 +314,12 @@ void cache_drop_attr(uint64_t ino)
 	destroy(find(ino, LEASE_ATTR));
 	if (replica_exists(ino))
 		grant_revoke(ino);
+}
+
+void cache_doubt_attr(uint64_t ino)
+{
+	*doubt_of(ino) = monotonic_ns() + LEASE_NS + KERNEL_LETS_GO_NS;
+	cache_drop_attr(ino);
 }
 
 void cache_touch_dir(uint64_t dir, int64_t time_ns)
@@ -315,6 +393,8 @@ void cache_put_name(uint64_t dir, const char *name, const struct lookup_rep *ent
 		begin_lease(&cached->item, stamp);
 	else
 		end_lease(&cached->item);
+	/* To home, all that it lends is popular. */
+	cached->item.is_popular = entry->leased && entry->popular && !stamp.is_borrowed;
 	/* No older answer may replace this one. Nor, after our own change, may any that is still on its way. */
 	*slot(dir, hash) = stamp.is_brief ? ++last_serial : stamp.serial;
 }
@@ -462,10 +542,8 @@ static int recall_name(uint64_t dir, const struct rpc *call)
 	return 0;
 }
 
-static int serve_recall(struct rpc *call)
+static int recall(const struct lease_key *req, const struct rpc *call)
 {
-	const struct lease_key *req = call->req;
-
 	if (call->in_len)
 		return recall_name(req->ino, call);
 	if (req->part == LEASE_LISTING) {
@@ -481,9 +559,15 @@ static int serve_recall(struct rpc *call)
 	return leased_open_report(req->ino);
 }
 
+static int serve_recall(struct rpc *call)
+{
+	return recall(call->req, call);
+}
+
 void cache_serve(void)
 {
 	lives.life_ns = LEASE_NS + KERNEL_LETS_GO_NS;
 	terms_start((struct term_user){ exclude, next_serial });
+	relay_serve_client((struct term_user){ exclude, next_serial }, recall);
 	rpc_serve(OP_RECALL, serve_recall);
 }

@@ -1,6 +1,6 @@
 /*
  * The names, absent names, listings and attributes that this node holds leases on. Nothing here waits, bar
- * cache_extend() and the handler of recalls.
+ * cache_extend(), cache_borrow() and the handler of recalls.
  *
  * A recall can overtake the reply that granted the lease. So a request takes a stamp before it is sent, and its
  * reply is cached only if nothing has been recalled or changed under that key since.
@@ -9,12 +9,15 @@
 #define STAGEFS_CLIENT_CACHE_H
 
 #include "fs/client/vfs.h"
+#include "fs/net/rpc.h"
 
 struct cache_stamp {
 	uint64_t serial;
 	int64_t until_ns; /* when a lease that is asked for now would end */
 	bool is_brief;	  /* no term extends it */
 	uint64_t nr_news; /* see dir_count_news() */
+	bool is_borrowed; /* from `lender`, through relays */
+	uint32_t lender;
 };
 
 void cache_serve(void);
@@ -23,11 +26,23 @@ struct cache_stamp cache_stamp(void);
 /* Before a look at that part of the inode (struct lease_key): keeps its lease going, if there is one. */
 void cache_extend(uint64_t ino, uint64_t part);
 
+/* Whether a question to `node` about that part of an inode is likely to be that of many nodes, and its answer to last.
+ */
+bool cache_would_borrow(uint32_t node, struct lease_key key);
+/*
+ * If so, asks relays (relay.h). Returns whether they have answered; if not, the caller asks `node`. In both cases it
+ * takes the stamp.
+ */
+bool cache_borrow(uint32_t node, struct lease_key key, uint32_t op, struct rpc *call, struct cache_stamp *stamp,
+		  int *result);
+
 /* found->attr_until_ns is 0 if a directory's times may be out of date. */
 bool cache_get_attr(uint64_t ino, struct found *found);
 /* Fills in `found` from the reply, and caches it if it may. */
 void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct found *found);
 void cache_drop_attr(uint64_t ino);
+/* The same, after a change that needs no recall, of which relays may not know yet. */
+void cache_doubt_attr(uint64_t ino);
 /* Of a directory; with a split one's times goes its link count. */
 void cache_drop_times(uint64_t dir);
 /* Shows this node's change of a directory in its times. */

@@ -183,11 +183,14 @@ static int report_one(void *inos, size_t i)
 
 static int serve_report_all(struct rpc *call)
 {
+	const uint64_t home = ((const struct number_rep *)call->req)->value;
 	uint64_t *inos = NULL;
 	size_t count = 0;
 	int err;
 
-	list_for_each(file, &session_get(call->from)->files, struct open_file, session_link) {
+	if (home >= job.nr_nodes)
+		return -EPROTO;
+	list_for_each(file, &session_get((uint32_t)home)->files, struct open_file, session_link) {
 		if (is_unreported(file)) {
 			inos = xrealloc(inos, (count + 1) * sizeof(*inos));
 			inos[count++] = file->ino;

@@ -9,6 +9,7 @@
 #include "fs/client/cache.h"
 #include "fs/client/kernel.h"
 #include "fs/client/open_file.h"
+#include "fs/client/relay.h"
 #include "fs/client/shards.h"
 #include "fs/loop/loop.h"
 #include "fs/net/rpc.h"
@@ -44,6 +45,7 @@ int check_name(const char *name)
 static int ask_for_entry(uint64_t dir, const char *name, struct lookup_rep *entry, struct found *found)
 {
 	const struct ino_req req = { dir };
+	const struct lease_key key = { dir, entry_hash(name) };
 	struct cache_stamp stamp;
 	struct attr_rep attr;
 	struct rpc call = { .req = &req, .rep = entry, .in = name, .in_len = strlen(name), .out = &attr };
@@ -54,14 +56,20 @@ static int ask_for_entry(uint64_t dir, const char *name, struct lookup_rep *entr
 	cache_extend(dir, entry_hash(name));
 	if (cache_get_name(dir, name, entry))
 		return entry->ino ? 0 : -ENOENT;
-	stamp = cache_stamp();
 	call.out_cap = found ? sizeof(attr) : 0;
-	err = entry_call(dir, entry_hash(name), OP_LOOKUP, &call);
+	if (!cache_borrow(entry_node(dir, key.part), key, OP_LOOKUP, &call, &stamp, &err)) {
+		err = entry_call(dir, key.part, OP_LOOKUP, &call);
+		if (!err)
+			relay_note_answer(entry_node(dir, key.part), entry->popular);
+	}
 	if (err)
 		return err;
 	cache_put_name(dir, name, entry, stamp);
 	if (found && call.out_len == sizeof(attr))
 		cache_put_attr(&attr, stamp, found);
+	/* See cache_doubt_attr(). */
+	if (found && stamp.is_borrowed && !found->attr_until_ns)
+		found->attr.ino = 0;
 	return entry->ino ? 0 : -ENOENT;
 }
 
@@ -153,14 +161,15 @@ static int unpack_listing(const struct rpc *call, struct cache_stamp stamp, stru
 		entries[i].cookie = listed.cookie;
 		entries[i].type = listed.type;
 		if (listed.leased)
-			cache_put_name(req->dir, entries[i].name, &(struct lookup_rep){ listed.ino, listed.type, true },
-				       stamp);
+			cache_put_name(req->dir, entries[i].name,
+				       &(struct lookup_rep){ listed.ino, listed.type, .leased = true }, stamp);
 	}
 	return count;
 }
 
 static int ask_for_listing(struct list_req req, struct dir_entry *entries)
 {
+	const struct lease_key key = { req.dir, LEASE_LISTING };
 	struct list_rep rep;
 	struct rpc call = { .req = &req, .rep = &rep };
 	struct cache_stamp stamp = cache_stamp();
@@ -168,7 +177,8 @@ static int ask_for_listing(struct list_req req, struct dir_entry *entries)
 
 	call.out_cap = MIN(req.most * (sizeof(struct listed) + NAME_BYTES), MAX_LIST_BYTES);
 	call.out = xmalloc(call.out_cap);
-	count = shards_list(&call);
+	if (dir_is_split(req.dir) || !cache_borrow(ino_node(req.dir), key, OP_LIST, &call, &stamp, &count))
+		count = shards_list(&call);
 	if (count > 0)
 		count = unpack_listing(&call, stamp, entries, count);
 	if (count >= 0 && rep.leased)

@@ -78,7 +78,7 @@ static int run_once(struct txn *txn)
 	int64_t kernel_until_ns = txn->from_kernel ? begin_kernels_change(txn) : 0;
 	struct cache_stamp stamp = cache_stamp();
 	const int err = txn_run(txn);
-	const struct lookup_rep set = { first->ino, first->type, true };
+	const struct lookup_rep set = { first->ino, first->type, .leased = true };
 
 	stamp.until_ns = txn->name_until_ns;
 	stamp.is_brief = true;

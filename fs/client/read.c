@@ -39,7 +39,7 @@ static int ask_size(struct open_file *file, struct size_hint *size)
 
 	/* A spill raises the generation without a recall, and leaves the size as it is. */
 	if (!err && found.attr.generation < file->map.generation) {
-		cache_drop_attr(file->ino);
+		cache_doubt_attr(file->ino);
 		err = vfs_getattr(file->ino, &found);
 	}
 	if (!err)

@@ -11,7 +11,7 @@ struct term {
 	uint64_t heard;	       /* of home's exclusions */
 	uint64_t first_serial; /* leases that were asked for before it are not extended */
 	struct group_commit calls;
-	bool extends_soon;
+	bool extends_soon, is_crowded;
 };
 
 static struct term *terms;
@@ -34,6 +34,11 @@ int64_t term_covers_until_ns(uint32_t home, uint64_t serial)
 	const struct term *term = term_of(home);
 
 	return serial < term->first_serial ? 0 : term->until_ns;
+}
+
+bool term_is_crowded(uint32_t home)
+{
+	return term_of(home)->is_crowded;
 }
 
 /* The kernel keeps nothing beyond the term, so an early call saves it many requests. To this node that is free. */
@@ -62,6 +67,7 @@ static int ask(void *arg)
 		if (rep.restart)
 			term->first_serial = cache.next_serial();
 		term->heard = rep.heard;
+		term->is_crowded = rep.is_crowded;
 		term->until_ns = asked_ns + LEASE_NS;
 	}
 	free(call.out);

@@ -14,6 +14,8 @@ void terms_start(struct term_user user);
 
 /* Until when a lease lasts that was asked for at `serial`, unless it has been excluded. Does not wait. */
 int64_t term_covers_until_ns(uint32_t home, uint64_t serial);
+/* Whether many other nodes had terms with that home when this one last asked. Does not wait. */
+bool term_is_crowded(uint32_t home);
 /* Asks for a new term if a lease that ends at `until_ns` is near its end. Waits only if it has ended. */
 void term_extend(uint32_t home, int64_t until_ns);
 

@@ -33,7 +33,7 @@ static void answer(const struct inode *inode, uint32_t node, struct attr_rep *re
 		      lease_grant_attr(ino, node);
 	rep->times_leased =
 		rep->leased && (!S_ISDIR(inode->attr.mode) || (tally_is_current(ino) && lease_grant_times(ino, node)));
-	rep->popular = rep->leased && lease_is_popular(ino);
+	rep->popular = rep->leased && lease_is_popular(ino, LEASE_ATTR);
 }
 
 bool attr_get_at_once(uint64_t ino, uint32_t node, struct attr_rep *rep)

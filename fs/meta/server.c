@@ -7,6 +7,7 @@
 #include "fs/meta/coherence/leased_opens.h"
 #include "fs/meta/coherence/lock.h"
 #include "fs/meta/coherence/pages.h"
+#include "fs/meta/coherence/relayed.h"
 #include "fs/meta/coherence/replica_holders.h"
 #include "fs/meta/coherence/session.h"
 #include "fs/meta/layout/append.h"
@@ -41,6 +42,7 @@ int meta_serve(void)
 	orphan_serve();
 	pages_serve();
 	leased_opens_serve();
+	relayed_serve();
 	replica_holders_serve();
 	spill_serve();
 	sync_serve();

@@ -41,6 +41,8 @@ struct backing_hooks {
 	 * NULL all names, and clears the flag. A name that is not there is no error. Waits.
 	 */
 	int (*import)(uint64_t dir, const char *name);
+	/* There too: brings in all names unless they are many. Returns whether it has. Waits. */
+	bool (*list_if_small)(uint64_t dir);
 	/* Both within the change of the database that alters the entry, or the inode whose home this is. */
 	void (*note_entry)(uint64_t dir, const char *name);
 	void (*note_inode)(uint64_t ino);

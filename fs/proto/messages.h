@@ -59,7 +59,8 @@ struct xattr_req {
  */
 struct lookup_rep {
 	uint64_t ino;
-	uint32_t type, leased;
+	uint32_t type;
+	uint16_t leased, popular; /* as in struct attr_rep */
 };
 
 struct list_req {
@@ -104,7 +105,37 @@ struct lease_key {
 /* The request is the last `heard`, or 0. The reply's payload is a row of struct lease_key, which are not extended. */
 struct extend_rep {
 	uint64_t heard;
-	uint32_t restart, unused; /* nor is any other lease that has been asked for so far */
+	uint32_t restart;    /* nor is any other lease that has been asked for so far */
+	uint32_t is_crowded; /* many nodes have terms with this home */
+	int64_t for_ns;	     /* the term, from when the request arrived */
+};
+
+/* Relays: see fs/client/relay.h. */
+
+/* The payload is a request for `op`: its fixed part, then its payload. For a term, only the first two count. */
+struct borrow_req {
+	uint64_t heard;
+	uint32_t home, op;
+	uint32_t out_cap, unused;
+};
+
+/* The payload is the struct lease_key that the answer rests on; then its fixed part and payload, unless it failed. */
+struct borrow_rep {
+	int32_t result;
+	uint32_t nr_keys;
+	uint32_t popular, unused;
+};
+
+static inline size_t borrow_reply_bytes(const struct borrow_req *req)
+{
+	/* Beyond three keys, each stands for a longer part of the answer's payload. */
+	return 3 * sizeof(struct lease_key) + RPC_MAX_FIXED_BYTES + 2 * (size_t)req->out_cap;
+}
+
+/* The payload is as a RECALL's. The result is 1 if a node that may have had the lease was not reached. */
+struct relay_recall_req {
+	struct lease_key key;
+	uint32_t home, origin;
 };
 
 /* Changes of names: see fs/client/txn.h. Steps are the payload. */

@@ -55,7 +55,9 @@
 	X(81, SHARD_ANNOUNCE, ino_req, nothing, 0)                                \
 	X(82, SHARD_REPORT, tally_req, tally_rep, 0)                              \
 	X(83, GETATTR_RIGHTS, note_req, attr_rep, 0)                              \
+	X(84, LEND, borrow_req, borrow_rep, 0)                                    \
 	X(85, EXTEND, number_rep, extend_rep, 0)                                  \
+	X(86, EXTEND_LENT, borrow_req, extend_rep, 0)                             \
 	X(87, REPORT_OPEN, ino_req, nothing, RPC_UNHELD)                          \
 	X(90, NEW_INO, nothing, number_rep, 0)                                    \
 	X(91, MAKE_UNNAMED, nothing, nothing, 0)                                  \
@@ -78,24 +80,27 @@
 	X(95, REPLICAS_WITHDRAW, nothing, nothing, 0)
 
 /* To a client. */
-#define CLIENT_OPS(X)                                                    \
-	X(15, RECALL, lease_key, nothing, 0)                             \
-	X(26, GIVE_BACK, ino_req, give_back, 0)                          \
-	X(31, WATCHED, ino_req, nothing, 0)                              \
-	X(33, DROP_PAGES, pages_req, nothing, 0)                         \
-	X(35, DRAIN, ino_req, note_req, 0)                               \
-	X(38, JOB_SPACE, space_req, space, 0)                            \
-	X(63, REMIND, nothing, nothing, RPC_UPKEEP | RPC_UNHELD)         \
-	X(67, WRITE_BACK, ino_req, nothing, 0)                           \
-	X(70, ASK_NOTE, ino_req, note_req, 0)                            \
-	X(71, SETID, ino_req, nothing, 0)                                \
-	X(72, FOLLOW_WAIT, deadlock_req, nothing, 0)                     \
-	X(74, SHARED, ino_req, nothing, 0)                               \
-	X(76, SIZE, size_req, nothing, 0)                                \
-	X(77, APPEND_END, append_req, nothing, 0)                        \
-	X(88, REPORT_OPENS, nothing, nothing, 0)                         \
-	X(98, SPREAD_READ, spread_req, spread_rep, RPC_BULK | RPC_NESTS) \
-	X(99, SPREAD_MAP, spread_req, spread_rep, 0)                     \
+#define CLIENT_OPS(X)                                                         \
+	X(15, RECALL, lease_key, nothing, 0)                                  \
+	X(26, GIVE_BACK, ino_req, give_back, 0)                               \
+	X(31, WATCHED, ino_req, nothing, 0)                                   \
+	X(33, DROP_PAGES, pages_req, nothing, 0)                              \
+	X(35, DRAIN, ino_req, note_req, 0)                                    \
+	X(38, JOB_SPACE, space_req, space, 0)                                 \
+	X(63, REMIND, nothing, nothing, RPC_UPKEEP | RPC_UNHELD)              \
+	X(67, WRITE_BACK, ino_req, nothing, 0)                                \
+	X(70, ASK_NOTE, ino_req, note_req, 0)                                 \
+	X(71, SETID, ino_req, nothing, 0)                                     \
+	X(72, FOLLOW_WAIT, deadlock_req, nothing, 0)                          \
+	X(74, SHARED, ino_req, nothing, 0)                                    \
+	X(76, SIZE, size_req, nothing, 0)                                     \
+	X(77, APPEND_END, append_req, nothing, 0)                             \
+	X(88, REPORT_OPENS, number_rep, nothing, 0)                           \
+	X(89, RELAY, borrow_req, borrow_rep, RPC_UNHELD | RPC_UNGATED)        \
+	X(96, RELAY_EXTEND, borrow_req, extend_rep, RPC_UNHELD | RPC_UNGATED) \
+	X(97, RELAY_RECALL, relay_recall_req, nothing, 0)                     \
+	X(98, SPREAD_READ, spread_req, spread_rep, RPC_BULK | RPC_NESTS)      \
+	X(99, SPREAD_MAP, spread_req, spread_rep, 0)                          \
 	X(110, NEW_MAP, size_req, nothing, 0)
 
 /* To a node as both home and owner: see fs/node/object_check.c. */

@@ -216,6 +216,7 @@ int backing_start(char *const *excludes, size_t nr_excludes, struct reason *why)
 							: "is empty, or has an unclosed bracket");
 	}
 	hooks = (struct backing_hooks){ .import = import,
+					.list_if_small = import_if_small,
 					.note_entry = note_entry,
 					.note_inode = changelog_note_inode,
 					.hurry = hurry,

@@ -4,8 +4,9 @@
 
 #include "fs/base/util.h"
 
-/* The hook `import`. */
+/* The hooks `import` and `list_if_small`. */
 int import_names(uint64_t dir, const char *name);
+bool import_if_small(uint64_t dir);
 /* The mount has changed that name, so what an import under way has found for it is void. Does not wait. */
 void import_overtaken(uint64_t dir, const char *name);
 /* Make a new job's root stand for the backing directory: before any request is served, and with its attributes. */

@@ -15,6 +15,9 @@
 /* A directory that has been changed so often is listed if it is small, which spares later creates a stat each. */
 #define BUSY_CHANGES 16
 #define SMALL_NAMES_PER_CHANGE 4
+/* So is one in which all nodes miss a name, which spares each of them a call. */
+#define SMALL_NAMES 4096
+#define LARGE_SLOTS 256
 
 /* Some of a directory's names. */
 struct name_page {
@@ -161,8 +164,6 @@ static int list(uint64_t dir, uint64_t most)
 	struct import_listing *listing = table_find(&listings, dir, 0, struct import_listing, by_dir);
 	int err;
 
-	if (listing && most)
-		return -EBUSY;
 	if (!listing) {
 		listing = xcalloc(1, sizeof(*listing));
 		table_insert(&listings, &listing->by_dir, dir, 0);
@@ -189,7 +190,20 @@ static bool list_if_busy(uint64_t dir)
 		return false;
 	revision.listing_tries++;
 	revision_put(&revision);
-	return !db_commit() && !list(dir, inode.attr.version * SMALL_NAMES_PER_CHANGE);
+	return !db_commit() && !table_find(&listings, dir, 0, struct import_listing, by_dir) &&
+	       !list(dir, inode.attr.version * SMALL_NAMES_PER_CHANGE);
+}
+
+bool import_if_small(uint64_t dir)
+{
+	static uint64_t unlistable[LARGE_SLOTS];
+	uint64_t *slot = &unlistable[table_hash(dir, 0) % LARGE_SLOTS];
+
+	if (*slot == dir || !import_is_unlisted(dir))
+		return false;
+	if (list(dir, SMALL_NAMES))
+		*slot = dir;
+	return *slot != dir;
 }
 
 int import_names(uint64_t dir, const char *name)

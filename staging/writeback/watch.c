@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "fs/base/clock.h"
+#include "fs/client/cache.h"
+#include "fs/client/relay.h"
 #include "fs/net/nodes.h"
 #include "fs/proto/names.h"
 #include "staging/writeback/import_internal.h"
@@ -42,13 +44,24 @@ struct look {
 	struct name name;
 };
 
+static struct lease_key key_of(const struct backing_use *use)
+{
+	if (use->kind == USE_ABSENT)
+		return (struct lease_key){ use->dir, entry_hash(use->name) };
+	return use->kind == USE_LISTING ? (struct lease_key){ use->dir, LEASE_LISTING }
+					: (struct lease_key){ use->ino, LEASE_ATTR };
+}
+
+/* What many nodes use goes through relays, each of which takes it for a use of its own. */
 static void ask_flusher(const struct backing_use *use, struct watched *thing)
 {
 	const struct look_req req = { use->kind, use->dir, use->ino };
 	struct number_rep fresh_ns;
 	struct rpc call = { .req = &req, .rep = &fresh_ns, .in = use->name, .in_len = strlen(use->name) };
+	const bool is_shared = thing->is_shared || cache_would_borrow(FLUSHER, key_of(use));
+	const uint32_t source = is_shared ? relay_source(FLUSHER) : FLUSHER;
 
-	if (!rpc_call(FLUSHER, OP_WB_LOOK, &call))
+	if (!rpc_call(source, OP_WB_LOOK, &call) || (source != FLUSHER && !rpc_call(FLUSHER, OP_WB_LOOK, &call)))
 		thing->due_ns = monotonic_ns() + (int64_t)MIN(fresh_ns.value, (uint64_t)watch_period_ns());
 }
 
@@ -109,13 +122,14 @@ static bool is_stuck(const struct watcher *watcher)
 }
 
 /* Returns whether it has waited for a look, and gives the time for which the last one still counts. */
-static bool use_thing(struct watcher *watcher, const struct backing_use *use, int64_t *fresh_ns)
+static bool use_thing(struct watcher *watcher, const struct backing_use *use, bool is_relayed, int64_t *fresh_ns)
 {
 	struct watched *thing;
 	const enum verdict verdict = watch_budget_ask(&watcher->budget, use, &thing);
 	const bool hangs = is_stuck(watcher);
 	bool waits;
 
+	thing->is_shared |= is_relayed;
 	if (verdict != LOOK_NOT && !(hangs && watcher->nr_under_way >= MOST_UNDER_WAY))
 		begin_look(watcher, use, thing);
 	waits = thing->began_ns && verdict != LOOK_LATER && !hangs;
@@ -146,7 +160,7 @@ static bool on_use(const struct backing_use *use)
 {
 	int64_t fresh_ns;
 
-	return watch_period_ns() >= 0 && !node_is_lost(FLUSHER) && use_thing(&asker, use, &fresh_ns);
+	return watch_period_ns() >= 0 && !node_is_lost(FLUSHER) && use_thing(&asker, use, false, &fresh_ns);
 }
 
 static int serve_look(struct rpc *call)
@@ -159,11 +173,13 @@ static int serve_look(struct rpc *call)
 	if (req->kind >= NR_USES || (req->kind == USE_ABSENT && entry_copy_name(name.text, call->in, call->in_len)))
 		return -EPROTO;
 	fresh_ns = listing_is_fresh_for_ns(&looker, &use);
+	if (job.self != FLUSHER)
+		use_thing(&asker, &use, true, &fresh_ns);
 	/* In a directory that is not listed, the lookup itself has asked. */
-	if (pace.stopped || !pace.started || (use.kind == USE_ABSENT && import_is_unlisted(use.dir)))
+	else if (pace.stopped || !pace.started || (use.kind == USE_ABSENT && import_is_unlisted(use.dir)))
 		fresh_ns = watch_period_ns();
 	else if (!fresh_ns)
-		use_thing(&looker, &use, &fresh_ns);
+		use_thing(&looker, &use, false, &fresh_ns);
 	((struct number_rep *)call->rep)->value = (uint64_t)fresh_ns;
 	return 0;
 }
@@ -201,6 +217,5 @@ void watch_note_missed(uint64_t dir, const char *name)
 void backing_watch_init(struct backing_hooks *hooks)
 {
 	hooks->use = on_use;
-	if (job.self == FLUSHER)
-		rpc_serve(OP_WB_LOOK, serve_look);
+	rpc_serve(OP_WB_LOOK, serve_look);
 }

@@ -26,6 +26,7 @@ struct watched {
 	bool is_repeated;
 	/* The caller's */
 	unsigned int nr_users;
+	bool is_shared;	  /* another node has asked this one to pass a look on */
 	int64_t began_ns; /* of the look that is under way; or 0 */
 	int64_t listed_ns;
 	struct waitq ended;

@@ -60,7 +60,7 @@ static json_t *network_status(void)
 	set_count(network, "connections_opened", counts.connections_opened);
 	set_count(network, "calls_sent", counts.calls_sent);
 	set_count(network, "calls_served", counts.calls_served);
-	set_count(network, "recalls_sent", rpc_count_sent(OP_RECALL));
+	set_count(network, "recalls_sent", rpc_count_sent(OP_RECALL) + rpc_count_sent(OP_RELAY_RECALL));
 	set_count(network, "fabric_messages", counts.fabric.messages);
 	set_count(network, "fabric_dropped", counts.fabric.dropped);
 	set_count(network, "rma_bytes", counts.fabric.rma_bytes);

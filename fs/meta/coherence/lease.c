@@ -222,21 +222,25 @@ bool lease_grant_listing(uint64_t dir, uint32_t node)
 	return grant(dir, LEASE_LISTING, node);
 }
 
-bool lease_is_popular(uint64_t ino)
-{
-	const struct lease *lease = find(ino, LEASE_ATTR);
-	uint32_t count = 0;
-
-	for (uint32_t i = 0; lease && i < lease->nr_holders && count < POPULAR_HOLDERS; i++)
-		count += lease->holders[i].node != job.self;
-	return count == POPULAR_HOLDERS;
-}
-
 bool lease_is_contended(uint64_t dir)
 {
 	const struct lease *heat = find(dir, DIRECTORY_HEAT);
 
 	return heat && heat->nr_recalls >= CONTENDED_RECALLS;
+}
+
+uint32_t lease_count_holders(uint64_t ino, uint64_t part)
+{
+	const struct lease *lease = find(ino, part);
+
+	return lease ? lease->nr_holders : 0;
+}
+
+bool lease_is_popular(uint64_t ino, uint64_t part)
+{
+	const uint32_t count = lease_count_holders(ino, part);
+
+	return count >= POPULAR_HOLDERS || (count && holder_is_relay(find(ino, part)->holders[count - 1].node));
 }
 
 bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t node)
@@ -267,24 +271,35 @@ struct recall {
 	bool from_others;
 };
 
+/* Returns a negative error, or whether a node below a relay was not reached. */
+static int send_recall(const struct recall *recall, const struct recalled *holder)
+{
+	const struct relay_recall_req relayed = { holder->pending.key, job.self, recall->origin };
+	struct rpc call = { .req = &relayed.key, .in = recall->name, .in_len = strlen(recall->name) };
+
+	if (!holder_is_relay(holder->node))
+		return rpc_call_until(holder->node, OP_RECALL, &call, holder->until_ns);
+	call.req = &relayed;
+	return rpc_call_until(holder->node - holder_as_relay(0), OP_RELAY_RECALL, &call, holder->until_ns);
+}
+
 static int recall_from(void *arg, size_t i)
 {
 	struct recall *recall = arg;
 	struct recalled *holder = &recall->holders[i];
 	const struct lease_key key = holder->pending.key;
-	struct rpc call = { .req = &key, .in = recall->name, .in_len = strlen(recall->name) };
-	bool answered = false;
+	int result = -ETIMEDOUT;
 
 	if (holder->until_ns > monotonic_ns()) {
 		/* The daemon's own changes, such as a first write, recall from this node as a matter of course. */
 		recall->from_others |= holder->node != job.self || recall->origin != NO_NODE;
-		answered = rpc_call_until(holder->node, OP_RECALL, &call, holder->until_ns) >= 0;
+		result = send_recall(recall, holder);
 	}
 	term_end_recall(&holder->pending);
-	if (!answered) {
+	if (result && key.part == LEASE_ATTR && leases.unanswered)
+		leases.unanswered(key.ino, holder->node, holder->until_ns);
+	if (result < 0) {
 		term_exclude(holder->node, key);
-		if (key.part == LEASE_ATTR && leases.unanswered)
-			leases.unanswered(key.ino, holder->node, holder->until_ns);
 		if (holder->until_ns > monotonic_ns())
 			fiber_sleep(holder->until_ns - monotonic_ns());
 	}
@@ -303,6 +318,7 @@ static size_t take_holders(struct lease *lease, struct recall *recall)
 {
 	const int64_t now = monotonic_ns();
 	const uint32_t nr_holders = lease->nr_holders;
+	bool is_lent = false;
 	size_t count = 0;
 
 	revive(lease);
@@ -317,8 +333,12 @@ static size_t take_holders(struct lease *lease, struct recall *recall)
 		}
 		*recalled = (struct recalled){ { .key = key_of(lease) }, holder.node, held_until_ns(&holder) };
 		term_begin_recall(holder.node, &recalled->pending, holder.until_ns <= now && now < recalled->until_ns);
+		is_lent |= holder_is_relay(holder.node) && now < recalled->until_ns;
 		count++;
 	}
+	/* Its kernel may keep what it has borrowed, and the change may yet fail. */
+	if (is_lent && recall->origin != NO_NODE)
+		add_holder(lease, recall->origin, LEASE_NS);
 	return count;
 }
 

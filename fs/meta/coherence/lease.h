@@ -3,7 +3,7 @@
  *
  * A holder counts a lease from when it asked, and home from when it granted, so home always outwaits it. A change
  * first bars what it will alter: that recalls every lease, and grants none until the change is done. Until then,
- * a holder can have its leases extended (term.h).
+ * a holder can have its leases extended (term.h). Where a `node` is granted one, that may be any holder's number.
  */
 #ifndef STAGEFS_META_COHERENCE_LEASE_H
 #define STAGEFS_META_COHERENCE_LEASE_H
@@ -32,10 +32,11 @@ bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t n
 void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node, int64_t for_ns);
 /* The inode's record changes, if only in what needs no recall. Holders see that within LEASE_NS. */
 void lease_outdate_attr(uint64_t ino, bool is_gone);
-/* Whether several other nodes hold the attributes. */
-bool lease_is_popular(uint64_t ino);
 /* Whether names in `dir` are recalled too often to be worth caching. */
 bool lease_is_contended(uint64_t dir);
+/* Of that part of the inode (struct lease_key). It is popular if it has several, or a relay is one of them. */
+uint32_t lease_count_holders(uint64_t ino, uint64_t part);
+bool lease_is_popular(uint64_t ino, uint64_t part);
 
 /* These wait. `origin`, or NO_NODE, asked for the change and drops its own copy: it is not called, and stays a holder.
  */

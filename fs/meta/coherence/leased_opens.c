@@ -6,6 +6,8 @@
 #include "fs/meta/coherence/lease.h"
 #include "fs/meta/coherence/pages.h"
 #include "fs/meta/coherence/session.h"
+#include "fs/meta/coherence/term.h"
+#include "fs/net/broadcast.h"
 
 #define LOOK_NS (10 * NS_PER_MS)
 
@@ -22,7 +24,7 @@ struct suspicion {
 	int64_t since_ns;
 };
 
-static struct holder *holders; /* by node */
+static struct holder *holders; /* by number */
 
 static void presume_open(struct file *file, uint32_t node)
 {
@@ -35,26 +37,46 @@ static void presume_open(struct file *file, uint32_t node)
 	session_suspend(node);
 }
 
+/* Any node may have borrowed from a relay. Returns whether all have reported. */
+static bool ask_for_reports(uint32_t holder, struct broadcast *broadcast, struct broadcast_call *call)
+{
+	bool have_all = true;
+
+	call->first = holder_is_relay(holder) ? 0 : holder;
+	call->end = holder_is_relay(holder) ? job.nr_nodes : holder + 1;
+	for (uint32_t node = call->first; node < call->end; node++)
+		broadcast->nodes[node].lost = node_is_lost(node);
+	broadcast_call(broadcast, call);
+	for (uint32_t node = call->first; node < call->end; node++)
+		have_all &= !broadcast->nodes[node].result;
+	return have_all;
+}
+
 static void clear_up(void *arg)
 {
 	struct holder *holder = arg;
+	const struct number_rep home = { job.self };
+	struct broadcast_call call = { .op = OP_REPORT_OPENS, .req = &home };
+	struct broadcast broadcast = broadcast_begin();
 
 	while (!list_empty(&holder->suspicions)) {
 		const int64_t asked_ns = monotonic_ns();
-		const int err = node_is_lost(holder->node) ? -EIO : rpc_ask(holder->node, OP_REPORT_OPENS, NULL, NULL);
+		const bool have_all = ask_for_reports(holder->node, &broadcast, &call);
 
-		if (!err)
+		if (have_all)
 			holder->reported_ns = asked_ns;
 		list_for_each(suspicion, &holder->suspicions, struct suspicion, link) {
-			if (!err && suspicion->since_ns > asked_ns)
+			if (suspicion->since_ns > asked_ns)
 				break;
-			if (err)
-				presume_open(suspicion->file, holder->node);
+			for (uint32_t node = call.first; !have_all && node < call.end; node++)
+				if (broadcast.nodes[node].result)
+					presume_open(suspicion->file, node);
 			file_put(suspicion->file);
 			list_remove_first(&holder->suspicions);
 			free(suspicion);
 		}
 	}
+	broadcast_end(&broadcast);
 	holder->is_asked = false;
 }
 
@@ -62,8 +84,11 @@ static void clear_up(void *arg)
 static void suspect(uint64_t ino, uint32_t node, int64_t until_ns)
 {
 	struct suspicion *suspicion;
+	struct inode inode;
 
 	if (node == job.self || holders[node].reported_ns >= until_ns)
+		return;
+	if (holder_is_relay(node) && !inode_get(ino, &inode) && !S_ISREG(inode.attr.mode))
 		return;
 	suspicion = xmalloc(sizeof(*suspicion));
 	*suspicion = (struct suspicion){ .file = file_get(ino), .since_ns = monotonic_ns() };
@@ -83,7 +108,7 @@ static bool is_suspected(const struct file *file, const struct holder *holder)
 
 void leased_opens_await(const struct file *file)
 {
-	for (uint32_t node = 0; node < job.nr_nodes; node++)
+	for (uint32_t node = 0; node < nr_holder_numbers(); node++)
 		while (is_suspected(file, &holders[node]))
 			fiber_sleep(LOOK_NS);
 }
@@ -102,8 +127,8 @@ static int serve_report(struct rpc *call)
 
 void leased_opens_serve(void)
 {
-	holders = xcalloc(job.nr_nodes, sizeof(*holders));
-	for (uint32_t node = 0; node < job.nr_nodes; node++)
+	holders = xcalloc(nr_holder_numbers(), sizeof(*holders));
+	for (uint32_t node = 0; node < nr_holder_numbers(); node++)
 		holders[node].node = node;
 	lease_on_unanswered(suspect);
 	rpc_serve(OP_REPORT_OPEN, serve_report);

@@ -1,26 +1,18 @@
 #include "fs/meta/coherence/term.h"
 
-#include <stdlib.h>
-#include <string.h>
-
-#include "fs/proto/protocol.h"
+#include "fs/proto/exclusions.h"
 #include "fs/proto/timing.h"
 
-/* For all holders together. */
-#define MAX_EXCLUDED_BYTES (16 * MIB)
-#define LEAST_EXCLUDED 64
 /* So that removing a tree which many nodes once read soon stops calling them all for each file. */
 #define MAX_EXTENDED_RECALLS 256
+/* Within a lease's time, in which a holder asks twice. */
+#define CROWDED_TERMS 8
 
 struct term {
 	int64_t until_ns;
-	/* The exclusions that the holder is not known to have heard of. They are numbered from `first` on. */
-	struct lease_key *excluded;
-	size_t nr_excluded;
-	uint64_t first;
+	struct exclusions excluded;
 	struct list recalls;
 	uint32_t nr_extended_recalls;
-	bool must_restart;
 	/* Leases from before the holder's last fresh start ended with the term that it had then. */
 	int64_t restarted_ns, earlier_until_ns;
 };
@@ -28,64 +20,46 @@ struct term {
 static struct term *terms;
 static uint64_t first_number;
 
-static struct term *term_of(uint32_t node)
+static void number_from_first(void)
+{
+	for (uint32_t i = 0; terms && i < nr_holder_numbers(); i++)
+		terms[i].excluded.first = first_number;
+}
+
+static struct term *term_of(uint32_t holder)
 {
 	if (!terms) {
-		terms = xcalloc(job.nr_nodes, sizeof(*terms));
-		for (uint32_t i = 0; i < job.nr_nodes; i++)
-			terms[i].first = first_number;
+		terms = xcalloc(nr_holder_numbers(), sizeof(*terms));
+		number_from_first();
 	}
-	return &terms[node];
+	return &terms[holder];
 }
 
 void terms_rejoin(void)
 {
 	first_number = (uint64_t)realtime_ns();
-	for (uint32_t i = 0; terms && i < job.nr_nodes; i++)
-		terms[i].first = first_number;
+	number_from_first();
 }
 
-int64_t term_until_ns(uint32_t node, int64_t granted_ns)
+int64_t term_until_ns(uint32_t holder, int64_t granted_ns)
 {
-	const struct term *term = term_of(node);
+	const struct term *term = term_of(holder);
 
 	return granted_ns < term->restarted_ns ? term->earlier_until_ns : term->until_ns;
 }
 
-static void give_up(struct term *term)
+void term_exclude(uint32_t holder, struct lease_key key)
 {
-	term->first += term->nr_excluded + 1;
-	term->nr_excluded = 0;
-	free(term->excluded);
-	term->excluded = NULL;
-	term->must_restart = true;
+	exclusions_add(&term_of(holder)->excluded, key);
 }
 
-static void exclude(struct term *term, struct lease_key key)
+void term_begin_recall(uint32_t holder, struct term_recall *recall, bool is_extended)
 {
-	const size_t most = MIN(MAX(MAX_EXCLUDED_BYTES / sizeof(key) / job.nr_nodes, LEAST_EXCLUDED), MAX_EXCLUDED);
-
-	if (term->nr_excluded >= most)
-		give_up(term);
-	if (term->must_restart)
-		return;
-	term->excluded =
-		xrealloc(term->excluded, (term->nr_excluded | (LEAST_EXCLUDED - 1)) * sizeof(key) + sizeof(key));
-	term->excluded[term->nr_excluded++] = key;
-}
-
-void term_exclude(uint32_t node, struct lease_key key)
-{
-	exclude(term_of(node), key);
-}
-
-void term_begin_recall(uint32_t node, struct term_recall *recall, bool is_extended)
-{
-	struct term *term = term_of(node);
+	struct term *term = term_of(holder);
 
 	list_append(&term->recalls, &recall->link);
-	if (is_extended && node != job.self && ++term->nr_extended_recalls == MAX_EXTENDED_RECALLS)
-		give_up(term);
+	if (is_extended && holder != job.self && ++term->nr_extended_recalls == MAX_EXTENDED_RECALLS)
+		exclusions_give_up(&term->excluded);
 }
 
 void term_end_recall(struct term_recall *recall)
@@ -93,45 +67,51 @@ void term_end_recall(struct term_recall *recall)
 	list_remove(&recall->link);
 }
 
-static void forget_heard(struct term *term, uint64_t heard)
+static int extend(struct term *term, uint64_t heard, struct rpc *call)
 {
-	const uint64_t count = heard - term->first;
-
-	if (count > term->nr_excluded) {
-		give_up(term);
-	} else if (count) {
-		term->first = heard;
-		term->nr_excluded -= count;
-		memmove(term->excluded, term->excluded + count, term->nr_excluded * sizeof(*term->excluded));
-	}
-}
-
-static int serve_extend(struct rpc *call)
-{
-	struct term *term = term_of(call->from);
 	struct extend_rep *rep = call->rep;
 	const int64_t now = monotonic_ns();
 
-	forget_heard(term, ((const struct number_rep *)call->req)->value);
+	exclusions_forget_heard(&term->excluded, heard);
 	list_for_each(recall, &term->recalls, struct term_recall, link)
-		exclude(term, recall->key);
-	if (term->nr_excluded * sizeof(*term->excluded) > call->out_cap)
-		give_up(term);
-	*rep = (struct extend_rep){ .heard = term->first + term->nr_excluded, .restart = term->must_restart };
-	if (term->must_restart) {
+		exclusions_add(&term->excluded, recall->key);
+	exclusions_tell(&term->excluded, call);
+	if (rep->restart) {
 		term->restarted_ns = now;
 		term->earlier_until_ns = term->until_ns;
 	}
-	call->out_len = term->nr_excluded * sizeof(*term->excluded);
-	if (call->out_len)
-		memcpy(call->out, term->excluded, call->out_len);
-	term->must_restart = false;
+	rep->for_ns = LEASE_NS;
 	term->nr_extended_recalls = 0;
 	term->until_ns = now + LEASE_NS + KERNEL_LETS_GO_NS;
 	return 0;
 }
 
+/* Counts another node's term, and returns whether there have been many lately. */
+static bool count_term(void)
+{
+	static int64_t asked_ns[CROWDED_TERMS];
+	static size_t oldest;
+	const int64_t now = monotonic_ns();
+	const bool is_crowded = asked_ns[oldest] > now - LEASE_NS;
+
+	asked_ns[oldest] = now;
+	oldest = (oldest + 1) % CROWDED_TERMS;
+	return is_crowded;
+}
+
+static int serve_extend(struct rpc *call)
+{
+	((struct extend_rep *)call->rep)->is_crowded = call->from != job.self && count_term();
+	return extend(term_of(call->from), ((const struct number_rep *)call->req)->value, call);
+}
+
+static int serve_extend_lent(struct rpc *call)
+{
+	return extend(term_of(holder_as_relay(call->from)), ((const struct borrow_req *)call->req)->heard, call);
+}
+
 void terms_serve(void)
 {
 	rpc_serve(OP_EXTEND, serve_extend);
+	rpc_serve(OP_EXTEND_LENT, serve_extend_lent);
 }

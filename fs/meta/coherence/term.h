@@ -9,16 +9,33 @@
 #define STAGEFS_META_COHERENCE_TERM_H
 
 #include "fs/base/list.h"
+#include "fs/cluster/job.h"
 #include "fs/proto/messages.h"
+
+/* A holder's number is its node's. As a relay (relayed.h) the node is another holder, which stands for all below it. */
+static inline uint32_t holder_as_relay(uint32_t node)
+{
+	return job.nr_nodes + node;
+}
+
+static inline bool holder_is_relay(uint32_t holder)
+{
+	return holder >= job.nr_nodes;
+}
+
+static inline uint32_t nr_holder_numbers(void)
+{
+	return 2 * job.nr_nodes;
+}
 
 void terms_serve(void);
 /* This daemon does not know what its predecessor granted. */
 void terms_rejoin(void);
 
 /* When home has outwaited every extension so far of a lease that was last granted at `granted_ns`. */
-int64_t term_until_ns(uint32_t node, int64_t granted_ns);
+int64_t term_until_ns(uint32_t holder, int64_t granted_ns);
 /* No later term extends the lease. */
-void term_exclude(uint32_t node, struct lease_key key);
+void term_exclude(uint32_t holder, struct lease_key key);
 
 /* No term extends a lease while its recall is on the way. One that was not answered is excluded afterwards. */
 struct term_recall {
@@ -27,7 +44,7 @@ struct term_recall {
 };
 
 /* `is_extended` if only the term has kept the lease alive. */
-void term_begin_recall(uint32_t node, struct term_recall *recall, bool is_extended);
+void term_begin_recall(uint32_t holder, struct term_recall *recall, bool is_extended);
 void term_end_recall(struct term_recall *recall);
 
 #endif

@@ -48,6 +48,7 @@ static int answer_absent(uint64_t ino, const char *name, bool may_lease, struct 
 	if (err)
 		return err;
 	rep->leased = may_lease && is_quiet(&dir) && lease_grant_name(ino, entry_hash(name), false, call->from);
+	rep->popular = lease_is_popular(ino, entry_hash(name));
 	return rep->leased ? 0 : -ENOENT;
 }
 
@@ -72,6 +73,7 @@ static int serve_lookup(struct rpc *call)
 	rep->ino = entry.ino;
 	rep->type = entry.type;
 	rep->leased = lease_grant_name(req->ino, entry_hash(probe.name), S_ISDIR(entry.type), call->from);
+	rep->popular = lease_is_popular(req->ino, entry_hash(probe.name));
 	if (home_is_here(entry.ino) && call->out_cap >= sizeof(attr) &&
 	    attr_get_at_once(entry.ino, call->from, &attr)) {
 		memcpy(call->out, &attr, sizeof(attr));
