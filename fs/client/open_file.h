@@ -76,7 +76,7 @@ struct spread {
 	struct mutex trial;
 	struct spread_pause pause;
 	uint64_t presumed_first, presumed_end; /* chunks */
-	bool has_asked_map, has_read;
+	bool has_asked_map, has_read, lies_evenly;
 };
 
 #define NO_PADDING UINT64_MAX

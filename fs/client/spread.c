@@ -49,6 +49,23 @@ bool spread_is_likely(struct open_file *file)
 	return is_leased(file, &found) && is_worth_a_try(file, &found);
 }
 
+/* Whether no node has more than twice an even share. */
+static bool lies_evenly(const struct extent *extents, size_t count)
+{
+	uint64_t *shares = xcalloc(job.nr_nodes, sizeof(*shares)), most = 0, total = 0;
+
+	for (const struct extent *extent = extents; extent < extents + count; extent++) {
+		uint64_t *share =
+			&shares[volume_is_backing(extent->volume) ? 0 : volume_node(extent->volume) % job.nr_nodes];
+
+		*share += extent->end - extent->first;
+		total += extent->end - extent->first;
+		most = MAX(most, *share);
+	}
+	free(shares);
+	return most * job.nr_nodes <= 2 * total;
+}
+
 static bool learn_map(struct open_file *file)
 {
 	struct found before, after;
@@ -64,6 +81,7 @@ static bool learn_map(struct open_file *file)
 	file->spread.has_asked_map = true;
 	has_learnt = count >= 0 && is_leased(file, &after) && after.attr.version == before.attr.version &&
 		     map_learn(&file->map, generation, extents, (size_t)count, false);
+	file->spread.lies_evenly = has_learnt && before.attr.size >= LARGE_BYTES && lies_evenly(extents, (size_t)count);
 	free(extents);
 	return has_learnt;
 }
@@ -168,6 +186,9 @@ static bool should_ask(struct open_file *file, const struct found *found, size_t
 
 	if (is_presumed(&file->spread, chunk) || parcel_is_here(&found->attr, chunk))
 		return true;
+	/* All nodes have written such a file, and each most likely reads the header and then a part of its own. */
+	if (file->spread.lies_evenly && !pause->last && chunk >= file->spread.presumed_end + PRESUMED_CHUNKS)
+		*pause = (struct spread_pause){ LONGEST_PAUSE, LONGEST_PAUSE };
 	if (is_worth_a_try(file, found))
 		return reread_marks(offset, len);
 	pause->left -= pause->left != 0;
