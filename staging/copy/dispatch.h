@@ -60,7 +60,9 @@ json_t *probe_set_end(struct probe_set *set);
  * a container. Returns the path of one that it does not, which the caller frees; or NULL.
  */
 char *probe_witnesses(struct mover *mover, const json_t *witnesses);
+/* --max-writers: the first so many nodes, counted from the one that was asked, write for all. */
+uint32_t probe_writer_for(const struct options *options, uint32_t node);
 /* Sets mover->via. Without probes, everything goes through the node that was asked. */
-void probe_choose_ways(struct mover *mover, const json_t *probes);
+void probe_choose_ways(struct mover *mover, const json_t *probes, uint32_t guide);
 
 #endif

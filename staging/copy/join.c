@@ -6,7 +6,9 @@
 
 static int join(struct mover *mover)
 {
+	struct join_rep rep = { 0 };
 	struct rpc call = { .req = &(struct join_req){ mover->id, mover->instance },
+			    .rep = &rep,
 			    .out = xmalloc(RPC_MAX_PAYLOAD),
 			    .out_cap = RPC_MAX_PAYLOAD };
 	int err = staging_call_leader(mover->id, OP_JOIN, &call);
@@ -19,7 +21,7 @@ static int join(struct mover *mover)
 		err = options_parse(options, &mover->options, &why);
 	}
 	if (!err)
-		probe_choose_ways(mover, mover->options.probes);
+		probe_choose_ways(mover, mover->options.probes, (uint32_t)rep.guide);
 	json_decref(options);
 	return err;
 }
@@ -68,7 +70,7 @@ int mover_serve_batch(struct rpc *call, uint64_t pass, size_t offset, batch_hand
 	return result;
 }
 
-static int serve_sees_target(struct rpc *call)
+static int serve_sees(struct rpc *call)
 {
 	const struct pass_req *req = call->req;
 	struct mover *mover;
@@ -76,12 +78,12 @@ static int serve_sees_target(struct rpc *call)
 
 	if (result)
 		return result;
-	result = mover->via[TARGET] == job.self;
+	result = (mover->via[SOURCE] == job.self) << SOURCE | (mover->via[TARGET] == job.self) << TARGET;
 	mover_put(mover);
 	return result;
 }
 
 void join_init(void)
 {
-	staging_serve(OP_SEES_TARGET, serve_sees_target);
+	staging_serve(OP_SEES, serve_sees);
 }

@@ -66,6 +66,10 @@ struct join_req {
 	uint64_t pass, mover; /* which of the node's movers of that pass: it may leave, and try to come back */
 };
 
+struct join_rep {
+	uint64_t guide; /* the node to compare its view of outside paths with: see probe.c */
+};
+
 struct report_req {
 	uint64_t pass, mover, serial, counts[NR_COUNTS];
 };
@@ -130,7 +134,7 @@ struct unwatch_req {
 
 /* To the leader of a pass. The comments give the payload, and after the arrow the answer. */
 #define LEADER_OPS(X)                                                                                \
-	X(100, JOIN, join_req, nothing, RPC_SLOW)	     /* -> the options as JSON; enum stop */ \
+	X(100, JOIN, join_req, join_rep, RPC_SLOW)	     /* -> the options as JSON; enum stop */ \
 	X(101, REPORT, report_req, nothing, RPC_SLOW)	     /* notes as JSON -> enum stop */        \
 	X(102, THROTTLE, throttle_req, number_rep, RPC_SLOW) /* -> nanoseconds to wait */            \
 	X(103, ASSIGN, assign_req, nothing, RPC_SLOW)	     /* costs -> a node for each */          \
@@ -144,7 +148,7 @@ struct unwatch_req {
 
 /* To a node's mover. */
 #define MOVER_OPS(X)                                                                                    \
-	X(115, SEES_TARGET, pass_req, nothing, RPC_SLOW) /* -> whether it writes there itself */        \
+	X(115, SEES, pass_req, nothing, RPC_SLOW) /* -> a bit for each end that it reaches itself */    \
 	X(116, STOP_PASS, stop_req, nothing, RPC_SLOW)                                                  \
 	X(117, PHASE, phase_req, nothing, RPC_SLOW)                                                     \
 	X(118, WALK, walk_req, nothing, RPC_SLOW)		    /* a batch */                       \

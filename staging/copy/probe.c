@@ -5,6 +5,8 @@
  * So before a node touches an external file system itself, it proves that it sees what the node that was asked sees.
  * For a source, it finds the same directory with the same times. For a target, it finds a file that the other has just
  * made. Any doubt sends its requests through that other node, which is slower and always right.
+ *
+ * In a large job it first tries its guide, a node that has joined earlier: what that has proved holds for it too.
  */
 #include <inttypes.h>
 #include <stdio.h>
@@ -114,7 +116,7 @@ static bool sees_source(struct mover *mover, struct batch *batch)
 	       stamp_same(stamp, &theirs, false) && stamp->version == theirs.version;
 }
 
-static bool sees_target(struct mover *mover, struct batch *batch)
+static bool sees_target(struct mover *mover, uint32_t guide, struct batch *batch)
 {
 	struct item *item = &batch->items[0];
 	bool sees;
@@ -122,14 +124,14 @@ static bool sees_target(struct mover *mover, struct batch *batch)
 	if (mover->options.dry_run)
 		return false;
 	snprintf(item->name[TARGET], sizeof(item->name[TARGET]), "probe %" PRIu32 " %" PRId64, job.self, realtime_ns());
-	sees = !run_on(mover, mover->options.origin, batch, TARGET, DO_CREATE) &&
-	       !run_on(mover, job.self, batch, TARGET, DO_STAT) && S_ISREG(item->stamp[TARGET].mode);
+	sees = !run_on(mover, guide, batch, TARGET, DO_CREATE) && !run_on(mover, job.self, batch, TARGET, DO_STAT) &&
+	       S_ISREG(item->stamp[TARGET].mode);
 	if (item->flags & ITEM_TEMP)
-		run_on(mover, mover->options.origin, batch, TARGET, DO_DISCARD);
+		run_on(mover, guide, batch, TARGET, DO_DISCARD);
 	return sees;
 }
 
-static bool sees_all(struct mover *mover, const json_t *probes, enum end end)
+static bool sees_as(struct mover *mover, uint32_t guide, const json_t *probes, enum end end)
 {
 	bool sees = true, any = false;
 
@@ -141,13 +143,27 @@ static bool sees_all(struct mover *mover, const json_t *probes, enum end end)
 			struct batch *batch = batch_at(path);
 
 			any = true;
-			sees = !run_on(mover, mover->options.origin, batch, end, DO_PROBE) &&
-			       (end == SOURCE ? sees_source(mover, batch) : sees_target(mover, batch));
+			sees = !run_on(mover, guide, batch, end, DO_PROBE) &&
+			       (end == SOURCE ? sees_source(mover, batch) : sees_target(mover, guide, batch));
 			batch_free(batch);
 		}
 		free(path);
 	}
 	return sees && any;
+}
+
+/* A bit for each end. */
+static int seen_by(struct mover *mover, uint32_t node)
+{
+	const int ends = mover_call(mover, node, OP_SEES, &(struct rpc){ .req = &(struct pass_req){ mover->id } });
+
+	return MAX(ends, 0);
+}
+
+static bool sees_all(struct mover *mover, uint32_t guide, int guide_sees, const json_t *probes, enum end end)
+{
+	return (guide_sees & 1 << end && sees_as(mover, guide, probes, end)) ||
+	       sees_as(mover, mover->options.origin, probes, end);
 }
 
 char *probe_witnesses(struct mover *mover, const json_t *witnesses)
@@ -171,24 +187,24 @@ char *probe_witnesses(struct mover *mover, const json_t *witnesses)
 	return NULL;
 }
 
-/* --max-writers: the first so many nodes, counted from the one that was asked, write for all. */
-static uint32_t writer_for(const struct options *options)
+uint32_t probe_writer_for(const struct options *options, uint32_t node)
 {
-	const uint32_t place = (job.self + job.nr_nodes - options->origin) % job.nr_nodes;
+	const uint32_t place = (node + job.nr_nodes - options->origin) % job.nr_nodes;
 
 	return (options->origin + place % options->max_writers) % job.nr_nodes;
 }
 
-void probe_choose_ways(struct mover *mover, const json_t *probes)
+void probe_choose_ways(struct mover *mover, const json_t *probes, uint32_t guide)
 {
-	const uint32_t origin = mover->options.origin, writer = writer_for(&mover->options);
-	struct rpc ask = { .req = &(struct pass_req){ mover->id } };
+	const uint32_t origin = mover->options.origin, writer = probe_writer_for(&mover->options, job.self);
 	bool sees[2] = { false, false };
 
 	if (job.self != origin && json_is_array(probes)) {
-		sees[SOURCE] = sees_all(mover, probes, SOURCE);
-		sees[TARGET] = writer == job.self ? sees_all(mover, probes, TARGET)
-						  : mover_call(mover, writer, OP_SEES_TARGET, &ask) > 0;
+		const int guide_sees = guide == origin ? 0 : seen_by(mover, guide);
+
+		sees[SOURCE] = sees_all(mover, guide, guide_sees, probes, SOURCE);
+		sees[TARGET] = writer == job.self ? sees_all(mover, guide, guide_sees, probes, TARGET)
+						  : seen_by(mover, writer) & 1 << TARGET;
 	}
 	mover->via[SOURCE] = sees[SOURCE] ? job.self : origin;
 	mover->via[TARGET] = sees[TARGET] ? writer : origin;

@@ -167,7 +167,7 @@ static void find_probes(struct pass *pass)
 	/* A file system may have been missed. Without probes, no node trusts its own view. */
 	if (unless_absent(err))
 		json_array_clear(options->probes);
-	probe_choose_ways(pass->mover, options->probes);
+	probe_choose_ways(pass->mover, options->probes, options->origin);
 }
 
 static void node_failed(struct transfer *transfer, uint32_t node, int err)
@@ -313,7 +313,7 @@ static bool prepare(struct pass *pass)
 	const uint32_t origin = transfer->options.origin;
 	struct rpc join = { .req = &(struct pass_req){ pass->mover->id } };
 	const json_t *witnesses = transfer->options.same_view ? NULL : transfer->options.witnesses;
-	int err = mover_call(pass->mover, origin, OP_SEES_TARGET, &join);
+	int err = mover_call(pass->mover, origin, OP_SEES, &join);
 	char *unseen = err < 0 ? NULL : probe_witnesses(pass->mover, witnesses);
 	const bool ready = err >= 0 && !unseen;
 
@@ -397,8 +397,11 @@ static void forget_pass(struct transfer *transfer)
 	counts[COUNT_TOTAL_FILES] = counts[COUNT_FILES];
 	counts[COUNT_TOTAL_BYTES] = counts[COUNT_DONE_BYTES] = counts[COUNT_COMMITTED_BYTES];
 	counts[COUNT_DIRECTORIES] = counts[COUNT_UNCHANGED] = counts[COUNT_SKIPPED] = 0;
-	for (uint32_t node = 0; node < job.nr_nodes; node++)
+	memset(transfer->nr_joiners, 0, sizeof(transfer->nr_joiners));
+	for (uint32_t node = 0; node < job.nr_nodes; node++) {
 		transfer->members[node].joined = false;
+		transfer->members[node].mover = 0;
+	}
 	json_decref(transfer->options.probes);
 	transfer->options.probes = NULL;
 	transfer->options.again = true;

@@ -6,6 +6,8 @@
 
 #include "fs/base/log.h"
 #include "fs/base/text.h"
+#include "fs/cluster/tree.h"
+#include "staging/copy/dispatch.h"
 #include "staging/transfer/disconnected.h"
 #include "staging/transfer/transfer.h"
 
@@ -30,6 +32,23 @@ static struct transfer *running(const struct rpc *call)
 	return transfer && transfer->pass == pass && call->from < job.nr_nodes ? transfer : NULL;
 }
 
+/*
+ * In a large job the members form trees, in the order in which they join. A node waits for its guide and for its
+ * writer, so writers have a tree of their own; and a node that has left is not put in again.
+ */
+static uint32_t choose_guide(struct transfer *transfer, uint32_t node)
+{
+	const struct options *options = &transfer->options;
+	const bool writes = probe_writer_for(options, node) == node;
+	struct transfer_node *tree = transfer->members + (writes ? 0 : options->max_writers);
+	const uint32_t place = transfer->nr_joiners[writes];
+
+	if (!wide_tree_is_used() || transfer->members[node].mover)
+		return options->origin;
+	tree[transfer->nr_joiners[writes]++].joiner = node;
+	return place ? tree[wide_tree_parent(place, 0)].joiner : options->origin;
+}
+
 static int serve_join(struct rpc *call)
 {
 	const struct join_req *req = call->req;
@@ -45,10 +64,12 @@ static int serve_join(struct rpc *call)
 	if (member->joined && member->mover != req->mover)
 		return -ECONNRESET;
 	if (member->mover != req->mover) {
+		member->guide = choose_guide(transfer, call->from);
 		member->joined = true;
 		member->mover = req->mover;
 		member->nr_reports = 0;
 	}
+	((struct join_rep *)call->rep)->guide = member->guide;
 	options = options_dump(&transfer->options);
 	call->out_len = json_dumpb(options, call->out, call->out_cap, JSON_COMPACT);
 	json_decref(options);

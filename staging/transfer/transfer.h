@@ -56,8 +56,11 @@ struct transfer {
 	struct transfer_node {
 		bool joined, lost;
 		uint64_t mover, nr_reports; /* by which a call that comes again is known */
+		uint32_t guide;
+		uint32_t joiner; /* the node in this place of the trees of guides: see serve.c */
 		uint64_t load, bytes;
-	} * members; /* by node */
+	} * members;		/* by node */
+	uint32_t nr_joiners[2]; /* that write through another node, and that do not */
 	uint64_t total_load;
 	int64_t bandwidth_free_ns;
 
