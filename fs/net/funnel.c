@@ -18,6 +18,7 @@
 /* Of one call's payload, and of its reply's. */
 #define MOST_BYTES (16 * KIB)
 #define CALLS_AT_ONCE 256
+#define NOBODY UINT32_MAX
 
 struct bundled_call {
 	uint32_t from, in_len, out_cap;
@@ -47,6 +48,7 @@ struct bundle {
 	struct funnel_req req;
 	struct list parcels;
 	size_t len, out_cap;
+	uint32_t lone_caller; /* whose call has just gone alone, and been answered; or NOBODY */
 };
 
 static struct table gathering;
@@ -99,11 +101,20 @@ static void hand_out(struct bundle *bundle, const char *replies, size_t len)
 	}
 }
 
+static uint32_t only_caller(const struct parcel *parcel)
+{
+	struct bundled_call head;
+
+	memcpy(&head, parcel->calls, sizeof(head));
+	return parcel->count == 1 ? head.from : NOBODY;
+}
+
 static void send_bundle(void *arg)
 {
 	struct bundle *bundle = arg;
 	struct rpc call = { .req = &bundle->req, .out_cap = MIN(bundle->out_cap, RPC_MAX_PAYLOAD) };
 	char *calls = xmalloc(bundle->len);
+	struct bundle *next;
 
 	list_for_each(parcel, &bundle->parcels, struct parcel, link) {
 		memcpy(calls + call.in_len, parcel->calls, parcel->len);
@@ -114,17 +125,28 @@ static void send_bundle(void *arg)
 	call.out = xmalloc(call.out_cap);
 	if (rpc_call(next_relay(bundle->req.node), OP_FUNNEL, &call))
 		call.out_len = 0;
+	next = table_find(&gathering, bundle->req.node, bundle->req.op, struct bundle, by_callee);
+	if (next && bundle->req.count == 1)
+		next->lone_caller = only_caller(list_first(&bundle->parcels, struct parcel, link));
 	hand_out(bundle, call.out, call.out_len);
 	free(call.out);
 	free(calls);
 	free(bundle);
 }
 
-static struct bundle *begin_bundle(uint32_t node, uint32_t op)
+static struct bundle *new_bundle(uint32_t node, uint32_t op)
 {
 	struct bundle *bundle = xcalloc(1, sizeof(*bundle));
 
 	bundle->req = (struct funnel_req){ .node = node, .op = op };
+	bundle->lone_caller = NOBODY;
+	return bundle;
+}
+
+static struct bundle *begin_bundle(uint32_t node, uint32_t op)
+{
+	struct bundle *bundle = new_bundle(node, op);
+
 	table_insert(&gathering, &bundle->by_callee, node, op);
 	return bundle;
 }
@@ -160,6 +182,11 @@ static bool pass_on(uint32_t node, uint32_t op, struct parcel *parcel)
 	if (!bundle) {
 		bundle = begin_bundle(node, op);
 		fiber_spawn(send_bundles, bundle);
+	} else if (!bundle->req.count && bundle->lone_caller != NOBODY && bundle->lone_caller == only_caller(parcel)) {
+		/* One program that calls again and again would wait for company that does not come. */
+		bundle->lone_caller = NOBODY;
+		bundle = new_bundle(node, op);
+		fiber_spawn(send_bundle, bundle);
 	}
 	list_append(&bundle->parcels, &parcel->link);
 	bundle->req.count += parcel->count;

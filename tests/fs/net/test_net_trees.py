@@ -55,6 +55,7 @@ def test_node_0_of_a_large_job_talks_to_few_for_statfs_reports_and_phases(start_
     sent = calls_sent_by_node_0(job, lambda: stage("out", job.mounts[9] / "d", scratch / "out"))
     assert texts(scratch / "out") == {str(node): str(node) for node in range(32)}
     assert sent < 5 * 31, "each of five phases has called each node"
+    assert network(job, 9)["connections"] < 2.5 * 31, "each node has had the one that was asked make a probe"
 
 
 def test_a_flush_calls_only_the_nodes_that_have_changes(start_job, scratch):

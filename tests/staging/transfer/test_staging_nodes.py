@@ -23,6 +23,22 @@ def test_paths_that_only_the_calling_node_sees(make_cluster, start_job):
     assert not [*(cluster.disks[0] / "out").iterdir(), *(cluster.disks[2] / "out").iterdir()]
 
 
+@pytest.mark.medium
+@pytest.mark.parametrize("limit", [[], ["--max-writers", "4"]])
+def test_nodes_that_agree_on_another_directory_do_not_vouch_for_each_other(limit, scratch, make_cluster, start_job):
+    cluster = make_cluster(6)
+    job, caller = start_job(cluster, "--fan-out", 2), cluster.nodes[1]
+    files = {f"{number}/file": str(number) for number in range(12)}
+    top = write(scratch / "top", {f"in/{name}": "an impostor" for name in files})
+    caller.run("mount", "-t", "tmpfs", "none", top)
+    write(caller.path(top / "in"), files)
+
+    assert len(stage("in", top / "in", job.mounts[0] / "d", host=caller)["nodes"]) > 3
+    stage("out", *limit, job.mounts[0] / "d", top / "out", host=caller)
+    assert texts(caller.path(top / "out")) == files
+    assert [path.name for path in top.iterdir()] == ["in"]
+
+
 def test_a_mount_below_a_shared_source_that_only_the_caller_has(scratch, make_cluster, start_job):
     cluster = make_cluster(2)
     job, caller = start_job(cluster), cluster.nodes[1]
