@@ -75,6 +75,8 @@ static bool open_under_lease(struct open_file *file, struct opening *opening)
 	if (file->nr_handles ? !file->caches_pages || !file->growth.nr_kernel_handles || opening->wanted
 			     : !may_skip_home(opening, &found.attr) || !leased_open_begin(file, &found))
 		return false;
+	/* News of an earlier generation's size may still be on its way. */
+	growth_learn(file, found.attr.generation, 0);
 	opening->is_quiet = opening->is_leased = true;
 	opening->version = found.attr.version;
 	opening->size = found.attr.size;

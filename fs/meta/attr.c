@@ -13,9 +13,8 @@
 #include "fs/meta/layout/size.h"
 #include "fs/meta/names/pending.h"
 #include "fs/meta/names/tally.h"
-#include "fs/net/rpc.h"
+#include "fs/net/multicast.h"
 
-#define DRAIN_WIDTH 64
 #define GET_WIDTH 16
 
 static void answer(const struct inode *inode, uint32_t node, struct attr_rep *rep)
@@ -127,60 +126,45 @@ static int serve_get_many(struct rpc *call)
 	return 0;
 }
 
-struct draining {
-	struct ino_req req;
-	uint32_t *nodes;
-};
-
-static int drain_writer(void *arg, size_t i)
+/* Takes in what the nodes answer, and frees their list. A lost node has nothing to tell. */
+static int collect_notes(uint64_t ino, uint32_t op, uint32_t *nodes, size_t count)
 {
-	struct draining *draining = arg;
-	struct note_req note;
-	int err = rpc_ask(draining->nodes[i], OP_DRAIN, &draining->req, &note);
+	struct note_req *notes = xcalloc(count + 1, sizeof(*notes));
+	int err = 0, *results = xcalloc(count + 1, sizeof(*results));
 
-	/* A lost node has no closes to tell of, and still counts among the writers. */
-	if (err)
-		return node_is_lost(draining->nodes[i]) ? 0 : err;
-	return inode_take_note(&note);
+	multicast_ask(nodes, count, op, &(struct ino_req){ ino }, results, notes);
+	for (size_t i = 0; i < count; i++) {
+		const int taken = !results[i] ? inode_take_note(&notes[i]) : node_is_lost(nodes[i]) ? 0 : results[i];
+
+		err = err ? err : taken;
+	}
+	free(results);
+	free(notes);
+	free(nodes);
+	return err;
 }
 
 static int serve_get_settled(struct rpc *call)
 {
 	const struct note_req *req = call->req;
 	const struct file *file = file_find(req->ino);
-	struct draining draining = { .req.ino = req->ino };
 	size_t count = 0;
-	int err;
+	uint32_t *nodes = file ? file_list_nodes(file, true, &count) : NULL;
+	const int err = collect_notes(req->ino, OP_DRAIN, nodes, count);
 
-	if (file)
-		draining.nodes = file_list_nodes(file, true, &count);
-	err = fiber_each(count, DRAIN_WIDTH, drain_writer, &draining);
-	free(draining.nodes);
 	return err ? err : serve_get(call);
 }
 
-static int ask_for_note(void *arg, size_t i)
-{
-	struct draining *draining = arg;
-	struct note_req note;
-
-	if (!node_is_lost(draining->nodes[i]) && !rpc_ask(draining->nodes[i], OP_ASK_NOTE, &draining->req, &note))
-		inode_take_note(&note);
-	return 0;
-}
-
-/* What a lost node has written stays out of it. */
 static int ask_writers(void *arg)
 {
 	struct file *file = arg;
-	struct draining draining = { .req.ino = file->ino, .nodes = xcalloc(file->nr_openers + 1, sizeof(uint32_t)) };
+	uint32_t *nodes = xcalloc(file->nr_openers + 1, sizeof(*nodes));
 	size_t count = 0;
 
 	for (uint32_t i = 0; i < file->nr_openers; i++)
-		if (file->openers[i].writes)
-			draining.nodes[count++] = file->openers[i].node;
-	fiber_each(count, DRAIN_WIDTH, ask_for_note, &draining);
-	free(draining.nodes);
+		if (file->openers[i].writes && !node_is_lost(file->openers[i].node))
+			nodes[count++] = file->openers[i].node;
+	collect_notes(file->ino, OP_ASK_NOTE, nodes, count);
 	file->used_bytes = size_count_used(file);
 	return 0;
 }

@@ -17,6 +17,7 @@ struct opener {
 	bool writes;			 /* and has written, or may write unseen: it is a writer */
 	bool caches;			 /* its kernel may hold pages of the file */
 	bool by_kernel, reports_growth;	 /* see growth.h */
+	uint64_t truncated_to;		 /* the size that its kernel has been told after a truncation */
 	uint64_t ahead_first, ahead_end; /* chunks that it claimed before it needed them */
 	uint64_t nr_chunks;		 /* that it has been given, without those */
 };
@@ -28,6 +29,14 @@ struct kernel_sizes {
 	uint32_t source; /* the node whose kernel knows `wanted` already */
 	uint64_t wanted, told;
 	bool shrunk; /* and kernels have yet to hear of it */
+};
+
+/* What owners have said of a file with writers: see layout/size.c. */
+struct lengths {
+	uint32_t generation, flags; /* of the inode, before they were asked */
+	uint64_t size;
+	int64_t more_used_bytes;
+	int64_t pin_written_ns;
 };
 
 /* Whose call may have more to append. */
@@ -72,7 +81,8 @@ struct file {
 	bool appends_only;	/* each of them has opened it with O_APPEND */
 	bool in_order;		/* none of them has torn it */
 	uint64_t written_bytes; /* by those who have closed it */
-	struct group_commit syncs, stats;
+	struct group_commit syncs, stats, length_rounds;
+	struct lengths lengths; /* of the latest round */
 	int64_t used_bytes;    /* what size_count_used() gave the latest stat */
 	uint64_t synced_names; /* a hash of its names when the path to it was last flushed */
 	struct kernel_sizes sizes;

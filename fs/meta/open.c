@@ -124,15 +124,6 @@ static int grant_pin(struct file *file, const struct inode *inode, uint32_t node
 	return 0;
 }
 
-/* Returns the size. Writes that it does not include are reported. */
-static uint64_t open_for_kernel(struct file *file, uint32_t node, bool is_written, struct inode *inode)
-{
-	struct inode exact;
-
-	growth_add_kernel(file, node);
-	return is_written && !size_read_locked(file, &exact) ? exact.attr.size : inode->attr.size;
-}
-
 /* `is_start`: the file had nothing of an earlier writer's that is still to be written back. */
 static int record_appending(struct inode *inode, bool appends, bool is_start)
 {
@@ -157,7 +148,6 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	const bool is_first_writable = req->writable && !file->nr_writable;
 	const bool is_whole =
 		!(inode->flags & INODE_TORN) && (!file_was_stopped(inode) || command_state == COMMAND_STOPS);
-	const bool is_written = file->nr_writers;
 	const bool is_start = is_first_writable && (inode->flags & INODE_BACKED || !inode->attr.size);
 	int err = req->pin ? grant_pin(file, inode, call->from, req->pin) : 0;
 
@@ -182,7 +172,8 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	opener->writable |= req->writable;
 	file->was_read |= req->has_copy;
 	if (req->by_kernel)
-		rep->size = open_for_kernel(file, call->from, is_written, inode);
+		growth_add_kernel(file, call->from);
+	rep->size = req->by_kernel ? inode->attr.size : 0;
 	rep->pin = (uint8_t)(volume_node(file->pin_volume) == call->from ? file->pin : PIN_NONE);
 	rep->is_quiet = req->caches && !file->nr_writable && !(inode->flags & INODE_UNSETTLED) && !rep->pin &&
 			!may_have_gaps(inode->flags & INODE_TORN);
@@ -196,6 +187,21 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	return 0;
 }
 
+/* Writes that this size does not include are reported. Without the mutex, many opens share one question. */
+static void add_written_size(uint64_t ino, struct open_rep *rep)
+{
+	struct file *file = file_get(ino);
+	struct inode inode;
+
+	if (file->nr_writers && !size_read(file, &inode)) {
+		if (inode.attr.generation != rep->generation)
+			rep->first = (struct extent){ 0 };
+		rep->generation = inode.attr.generation;
+		rep->size = inode.attr.size;
+	}
+	file_put(file);
+}
+
 static int serve_open(struct rpc *call)
 {
 	const struct open_req *req = call->req;
@@ -205,7 +211,11 @@ static int serve_open(struct rpc *call)
 		return err;
 	backing_before_open(req->ino);
 	err = req->writable ? backing_admit_writer(req->ino) : 0;
-	return err ? err : file_serve_locked(call, open_locked);
+	if (!err)
+		err = file_serve_locked(call, open_locked);
+	if (!err && req->by_kernel)
+		add_written_size(req->ino, call->rep);
+	return err;
 }
 
 /* Leased opens on other nodes will rely on this one look: see fs/client/parcel.h. */

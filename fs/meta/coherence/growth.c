@@ -27,6 +27,7 @@ void growth_add_kernel(struct file *file, uint32_t node)
 	size_t count = 0;
 
 	file_add_opener(file, node)->by_kernel = true;
+	file_opener(file, node)->truncated_to = 0;
 	nodes = xcalloc(file->nr_openers, sizeof(*nodes));
 	for (struct opener *opener = file->openers; opener < file->openers + file->nr_openers; opener++) {
 		if (opener->node == node || !opener->writes || opener->reports_growth)
@@ -76,6 +77,24 @@ static void spread(struct file *file, uint32_t generation, uint64_t size, uint32
 	mutex_unlock(&sizes->mutex);
 }
 
+/* Each of many nodes may set the same size, and only the first has news for all. */
+static void tell_truncation(struct file *file, const struct size_req *req, uint32_t origin)
+{
+	uint32_t *nodes = xcalloc(file->nr_openers + 1, sizeof(*nodes));
+	size_t count = 0;
+
+	for (struct opener *opener = file->openers; opener < file->openers + file->nr_openers; opener++) {
+		if (req->shrunk)
+			opener->truncated_to = 0;
+		if (!opener->by_kernel || opener->node == origin || (!req->shrunk && opener->truncated_to >= req->size))
+			continue;
+		opener->truncated_to = req->size;
+		nodes[count++] = opener->node;
+	}
+	session_tell(&(struct telling){ OP_SIZE, req, nodes, NO_NODE }, count);
+	free(nodes);
+}
+
 void growth_truncated(struct file *file, uint32_t origin)
 {
 	struct inode inode;
@@ -85,7 +104,7 @@ void growth_truncated(struct file *file, uint32_t origin)
 		const struct size_req req = { file->ino, inode.attr.size, inode.attr.generation, file->sizes.shrunk };
 
 		file->sizes.shrunk = false;
-		tell_kernels(file, &req, origin);
+		tell_truncation(file, &req, origin);
 	}
 	mutex_unlock(&file->sizes.mutex);
 }

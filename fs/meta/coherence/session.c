@@ -7,10 +7,11 @@
 #include "fs/cluster/tree.h"
 #include "fs/loop/loop.h"
 #include "fs/meta/coherence/term.h"
+#include "fs/net/multicast.h"
 
 #define OVERDUE_NS (job.timeout_ns / 3)
 #define REMIND_WIDTH 1024
-#define TELL_WIDTH 64
+#define OUTWAIT_WIDTH 64
 
 struct home_session {
 	uint32_t node;
@@ -176,22 +177,33 @@ void session_outwait(uint32_t node)
 		fiber_sleep(left_ns);
 }
 
-static int tell_one(void *arg, size_t i)
+static int outwait_one(void *nodes, size_t i)
 {
-	const struct telling *telling = arg;
-	int result =
-		telling->nodes[i] == telling->spared ? 0 : rpc_ask(telling->nodes[i], telling->op, telling->req, NULL);
-
-	if (result < 0)
-		session_outwait(telling->nodes[i]);
-	if (result <= 0)
-		telling->nodes[i] = NO_NODE;
+	session_outwait(((const uint32_t *)nodes)[i]);
 	return 0;
 }
 
 void session_tell(struct telling *telling, size_t count)
 {
-	fiber_each(count, TELL_WIDTH, tell_one, telling);
+	uint32_t *nodes = xcalloc(count + 1, sizeof(*nodes));
+	int *results = xcalloc(count + 1, sizeof(*results));
+	size_t nr_told = 0, nr_failed = 0;
+
+	for (size_t i = 0; i < count; i++)
+		if (telling->nodes[i] != telling->spared)
+			nodes[nr_told++] = telling->nodes[i];
+	multicast_ask(nodes, nr_told, telling->op, telling->req, results, NULL);
+	for (size_t i = 0, told = 0; i < count; i++) {
+		const int result = telling->nodes[i] == telling->spared ? 0 : results[told++];
+
+		if (result < 0)
+			nodes[nr_failed++] = telling->nodes[i];
+		if (result <= 0)
+			telling->nodes[i] = NO_NODE;
+	}
+	fiber_each(nr_failed, OUTWAIT_WIDTH, outwait_one, nodes);
+	free(results);
+	free(nodes);
 }
 
 /* Returns whether so many nodes renew here that they should do so through relays. */

@@ -49,7 +49,7 @@ struct telling {
 
 /*
  * Sends news to `nodes`, and leaves there only those that answer 1. One that does not take it is outwaited: a node
- * whose session has lapsed neither writes nor keeps pages.
+ * whose session has lapsed neither writes nor keeps pages. News may come twice or late, as it goes along a tree.
  */
 void session_tell(struct telling *telling, size_t count);
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "fs/db/db.h"
+#include "fs/net/multicast.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/protocol.h"
 
@@ -193,11 +194,47 @@ static int ask_owner(void *arg, size_t i)
 	return volume_ask(asking->owners->rows[i].volume, *asking->req, &asking->owners->reps[i]);
 }
 
+static int ask_owners_on_disk(void *arg, size_t disk)
+{
+	const struct asking *asking = arg;
+	const struct owners *owners = asking->owners;
+	struct object_rep *reps = xcalloc(owners->count, sizeof(*reps));
+	uint32_t *nodes = xcalloc(owners->count, sizeof(*nodes));
+	int err, *results = xcalloc(owners->count, sizeof(*results));
+	struct object_req req = *asking->req;
+	size_t count = 0;
+
+	req.disk = (uint16_t)disk;
+	for (size_t i = 0; i < owners->count; i++)
+		if (volume_disk(owners->rows[i].volume) == disk)
+			nodes[count++] = volume_node(owners->rows[i].volume);
+	err = multicast_ask(nodes, count, OP_OBJECT, &req, results, reps);
+	for (size_t i = 0, asked = 0; i < owners->count; i++)
+		if (volume_disk(owners->rows[i].volume) == disk)
+			owners->reps[i] = reps[asked++];
+	free(results);
+	free(nodes);
+	free(reps);
+	return err;
+}
+
+/* A cut that a relay delivered late would take later writes with it. */
+static bool may_be_relayed(const struct object_req *req, const struct owners *owners)
+{
+	for (size_t i = 0; i < owners->count; i++)
+		if (volume_disk(owners->rows[i].volume) >= job.nr_disks)
+			return false;
+	return owners->count > job.nr_disks && (req->action == OBJECT_STAT || req->action == OBJECT_HELD ||
+	       req->action == OBJECT_SETTLE || req->action == OBJECT_SYNC);
+}
+
 int owners_ask(const struct object_req *req, struct owners *owners)
 {
 	const int err = owners_list(req->ino, false, owners);
 
 	owners->reps = xcalloc(owners->count, sizeof(*owners->reps));
+	if (!err && may_be_relayed(req, owners))
+		return fiber_each(job.nr_disks, ASK_WIDTH, ask_owners_on_disk, &(struct asking){ req, owners });
 	return err ? err : fiber_each(owners->count, ASK_WIDTH, ask_owner, &(struct asking){ req, owners });
 }
 

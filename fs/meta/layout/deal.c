@@ -25,18 +25,20 @@ static uint64_t count_chunks(const struct file *file)
 	return total;
 }
 
-static bool may_take(const struct file *file, const struct opener *opener, uint64_t total)
+static bool may_take(const struct file *file, const struct opener *opener, uint64_t total, uint32_t percent)
 {
 	return opener && opener->writable && !node_is_quiet(opener->node) &&
-	       opener->nr_chunks * file->nr_writable * 100 <= total * MOST_SHARE_PERCENT;
+	       opener->nr_chunks * file->nr_writable * 100 <= total * percent;
 }
 
 /* `total` is what count_chunks() would give. */
-static uint32_t next_writer(struct file *file, uint32_t claimer, uint64_t total)
+static uint32_t next_writer(struct file *file, uint32_t claimer, const struct claim_req *req, uint64_t total)
 {
+	/* One that claims ahead expects to write little of any chunk. */
+	const uint32_t percent = req->ahead ? 100 : MOST_SHARE_PERCENT;
 	struct opener *opener = file_opener(file, claimer);
 
-	for (uint32_t tries = 0; !may_take(file, opener, total); tries++) {
+	for (uint32_t tries = 0; !may_take(file, opener, total, percent); tries++) {
 		if (tries == file->nr_openers)
 			return claimer;
 		opener = &file->openers[file->next_dealt++ % file->nr_openers];
@@ -65,7 +67,7 @@ bool deal_plan(struct file *file, uint32_t claimer, const struct claim_req *req,
 	for (uint64_t at = req->first; chunkmap_find_holes(&inode, at, end, &holes); at = holes.first + 1) {
 		deal->chunks[deal->count] = holes.first;
 		deal->nodes[deal->count++] =
-			is_striped ? stripe_node(holes.first) : next_writer(file, claimer, total++);
+			is_striped ? stripe_node(holes.first) : next_writer(file, claimer, req, total++);
 	}
 	/* A chunk that went to a lost node could never be written. */
 	nodes_answer(deal->nodes, deal->count);

@@ -180,40 +180,38 @@ int file_serve_locked(struct rpc *call, int (*handler)(struct file *file, struct
 }
 
 /* What the owners that were asked have said. */
-struct lengths {
-	uint64_t size;
-	int64_t more_used_bytes;
-	int64_t pin_written_ns;
+struct survey {
+	struct lengths lengths;
 	uint32_t *asked;
 	size_t nr_asked;
 };
 
-static int ask_length(const struct file *file, const struct inode *inode, struct lengths *lengths, uint32_t volume)
+static int ask_length(const struct file *file, const struct inode *inode, struct survey *survey, uint32_t volume)
 {
 	const struct object_req req = { .ino = file->ino, .action = OBJECT_STAT };
 	struct object_rep rep;
 	struct owner owner = { 0 };
 	int err;
 
-	for (size_t i = 0; i < lengths->nr_asked; i++)
-		if (lengths->asked[i] == volume)
+	for (size_t i = 0; i < survey->nr_asked; i++)
+		if (survey->asked[i] == volume)
 			return 0;
 	err = volume_ask(volume, req, &rep);
 	err = err ? err : unless_absent(owner_get(file->ino, volume, &owner));
-	err = err ? err : reach_lost_end(inode, volume, &rep, &lengths->size);
+	err = err ? err : reach_lost_end(inode, volume, &rep, &survey->lengths.size);
 	if (err)
 		return err;
-	lengths->asked = xrealloc(lengths->asked, (lengths->nr_asked + 1) * sizeof(volume));
-	lengths->asked[lengths->nr_asked++] = volume;
-	lengths->size = MAX(lengths->size, rep.length);
-	lengths->more_used_bytes += (int64_t)(rep.used_bytes - owner.used_bytes);
+	survey->asked = xrealloc(survey->asked, (survey->nr_asked + 1) * sizeof(volume));
+	survey->asked[survey->nr_asked++] = volume;
+	survey->lengths.size = MAX(survey->lengths.size, rep.length);
+	survey->lengths.more_used_bytes += (int64_t)(rep.used_bytes - owner.used_bytes);
 	if (file->pin >= PIN_MAP && volume == file->pin_volume)
-		lengths->pin_written_ns = rep.written_ns;
+		survey->lengths.pin_written_ns = rep.written_ns;
 	return 0;
 }
 
 /* Asks from the highest claim down, until no lower one could reach past what is known. */
-static int ask_lengths(const struct file *file, const struct inode *inode, struct lengths *lengths)
+static int ask_lengths(const struct file *file, const struct inode *inode, struct survey *survey)
 {
 	struct extent extent = { .first = FILE_MAX_CHUNKS };
 	struct owners owners = { 0 };
@@ -222,12 +220,12 @@ static int ask_lengths(const struct file *file, const struct inode *inode, struc
 
 	/* A lost owner matters only if the end of the file may be with it. */
 	for (size_t i = 0; i < owners.count && asked_all; i++)
-		asked_all = !ask_length(file, inode, lengths, owners.rows[i].volume);
+		asked_all = !ask_length(file, inode, survey, owners.rows[i].volume);
 	if (!err && !asked_all && inode->flags & INODE_AT_HOME)
-		err = ask_length(file, inode, lengths, inode_home_volume(inode));
+		err = ask_length(file, inode, survey, inode_home_volume(inode));
 	while (!err && !asked_all && !(found = chunkmap_find_before(inode, extent.first, &extent)) &&
-	       extent.end > lengths->size / CHUNK_BYTES)
-		err = volume_is_backing(extent.volume) ? 0 : ask_length(file, inode, lengths, extent.volume);
+	       extent.end > survey->lengths.size / CHUNK_BYTES)
+		err = volume_is_backing(extent.volume) ? 0 : ask_length(file, inode, survey, extent.volume);
 	owners_free(&owners);
 	return err ? err : unless_absent(found);
 }
@@ -242,17 +240,43 @@ static int note_pinned_writes(struct file *file, struct inode *inode, int64_t wr
 	return inode_save(inode);
 }
 
-/* -EAGAIN if the file was truncated, spilled or settled meanwhile, which the holder of the mutex never sees. */
-static int read_while_written(struct file *file, struct inode *inode)
+static int survey_owners(const struct file *file, struct lengths *lengths)
 {
-	struct lengths lengths = { .size = inode->attr.size };
-	uint32_t generation = inode->attr.generation, flags = inode->flags;
-	int err = ask_lengths(file, inode, &lengths);
+	struct survey survey = { 0 };
+	struct inode inode;
+	int err = inode_get(file->ino, &inode);
 
-	free(lengths.asked);
+	if (err)
+		return err;
+	survey.lengths = (struct lengths){ .generation = inode.attr.generation, .flags = inode.flags, .size = inode.attr.size };
+	err = ask_lengths(file, &inode, &survey);
+	free(survey.asked);
+	*lengths = survey.lengths;
+	return err;
+}
+
+static int survey_for_all(void *arg)
+{
+	struct file *file = arg;
+
+	return survey_owners(file, &file->lengths);
+}
+
+/*
+ * -EAGAIN if the file was truncated, spilled or settled meanwhile, which the holder of the mutex never sees. Others
+ * `share` a round of questions with all who were waiting when it began.
+ */
+static int read_while_written(struct file *file, struct inode *inode, bool share)
+{
+	const uint32_t generation = inode->attr.generation, flags = inode->flags;
+	struct lengths lengths;
+	int err = share ? group_commit_join(&file->length_rounds, survey_for_all, file) : survey_owners(file, &lengths);
+
+	if (share)
+		lengths = file->lengths;
 	if (!err)
 		err = inode_get(file->ino, inode);
-	if (!err && (inode->attr.generation != generation || inode->flags != flags))
+	if (!err && (inode->attr.generation != generation || inode->flags != flags || lengths.generation != generation || lengths.flags != flags))
 		err = -EAGAIN;
 	if (!err)
 		err = note_pinned_writes(file, inode, lengths.pin_written_ns);
@@ -269,7 +293,7 @@ int size_read_locked(struct file *file, struct inode *inode)
 
 	if (err || !(inode->flags & INODE_UNSETTLED))
 		return err;
-	return file->nr_writers ? read_while_written(file, inode) : settle(file, inode);
+	return file->nr_writers ? read_while_written(file, inode, false) : settle(file, inode);
 }
 
 int size_read(struct file *file, struct inode *inode)
@@ -280,7 +304,7 @@ int size_read(struct file *file, struct inode *inode)
 		return err;
 	/* Many nodes may ask at once, so try without the mutex. */
 	if (file->nr_writers && !(inode->flags & INODE_CUTTING)) {
-		err = read_while_written(file, inode);
+		err = read_while_written(file, inode, file->nr_openers > FEW_OWNERS);
 		/* With the writers gone, the answer would be leased though it may predate their last writes. */
 		if (err != -EAGAIN && (err || file->nr_writers))
 			return err;
@@ -291,7 +315,7 @@ int size_read(struct file *file, struct inode *inode)
 	err = size_read_locked(file, inode);
 	/* It stays unsettled, but its size may be known without the owner that failed. */
 	if (err == -EIO && !file->nr_writers && !inode_get(file->ino, inode))
-		err = read_while_written(file, inode);
+		err = read_while_written(file, inode, false);
 	file_unlock(file);
 	return err;
 }

@@ -1,10 +1,17 @@
 """One file that many nodes write: where its chunks go, and what it costs its home."""
 
+import os
+
 import pytest
 
 from harness.agent import Agent
-from harness.files import CHUNK, KIB, MIB, assert_everywhere, noise, opened
+from harness.faults import once_back
+from harness.files import CHUNK, KIB, MIB, assert_everywhere, error_of, noise, opened, together
+from harness.host import wait_until
+from harness.kernel_io import kept_size
+from harness.lost_node import settle
 from harness.preload import LIBRARY, own_descriptors
+from harness.signals import kill, stopped
 
 NODES = 4
 IOR_HARD = 47_008
@@ -70,6 +77,118 @@ def test_large_parts_stay_with_their_writers(ranks, layout):
 def test_a_file_that_one_node_writes_with_gaps_stays_there(start_job, start_agent):
     job = start_job(2)
     writer = start_agent(job.mounts[1] / "f")
-    with opened(job.mounts[0] / "f", flags=0):
+    with opened(job.mounts[0] / "f", os.O_RDONLY):
         writer.do("[os.pwrite(fd, b'x' * size, at) for at, size in pieces]", pieces=strided(0, 8, IOR_HARD, 16 * MIB))
     assert list(job.where(job.mounts[0] / "f")) == [1]
+
+
+class Crowd:
+    """Node 0 is the home of "f", and talks to nodes 1 and 2. Node 1 relays for 3 and 4, and node 2 for 5 and 6."""
+
+    def __init__(self, job, nodes, cleanup):
+        self.job, self.fds = job, {}
+        cleanup.callback(self.close_all)
+        for node in nodes:
+            self.open(node)
+
+    def open(self, node):
+        self.fds[node] = os.open(self.job.mounts[node] / "f", os.O_RDWR | os.O_CREAT)
+
+    def close(self, node):
+        os.close(self.fds.pop(node))
+        os.statvfs(self.job.mounts[node])
+
+    def close_all(self):
+        for node in list(self.fds):
+            error_of(os.close, self.fds.pop(node))
+
+    def kernel_sizes(self):
+        return {kept_size(f"/proc/self/fd/{fd}") for fd in self.fds.values()}
+
+    def counts(self, key):
+        return [node["network"][key] for node in self.job.status()["nodes"]]
+
+
+@pytest.fixture
+def start_crowd(start_job, cleanup):
+    return lambda size, nodes, *options: Crowd(start_job(size, "--fan-out", 2, *options), nodes, cleanup)
+
+
+def test_a_home_asks_many_writers_through_a_few(start_crowd):
+    """A round of calls costs home four, or eight if it is a relay too. Without relays it would cost 15."""
+    size, repeats = 16, 20
+    crowd = start_crowd(size, range(size))
+    for node, fd in crowd.fds.items():
+        os.pwrite(fd, b"x", node * CHUNK)
+    last, end = crowd.fds[size - 1], (size - 1) * CHUNK + 1
+    for rounds, work in (1, lambda n: os.pwrite(last, b"x", end + n)), (1, lambda _: os.fsync(last)), \
+            (2, lambda _: os.fstat(last)):
+        before = crowd.counts("calls_sent")[0]
+        for n in range(repeats):
+            work(n)
+        assert crowd.counts("calls_sent")[0] - before < repeats * rounds * 10
+        assert crowd.kernel_sizes() == {end + repeats}
+    assert os.fstat(crowd.fds[3]).st_blocks >= size * 8
+
+
+def test_a_size_that_every_node_sets_is_told_to_each_once(start_job, cleanup):
+    size = 12
+    crowd = Crowd(start_job(size), range(size), cleanup)
+    before = sum(crowd.counts("calls_sent")) - sum(crowd.counts("recalls_sent"))
+    for fd in crowd.fds.values():
+        os.ftruncate(fd, MIB)
+        assert crowd.kernel_sizes() == {MIB}
+    home = crowd.job.status()["nodes"][0]["network"]
+    assert home["calls_sent"] - home["recalls_sent"] - before < size * size * 3 / 4
+    for length in 5, MIB:
+        os.ftruncate(crowd.fds[1], length)
+        assert crowd.kernel_sizes() == {length}
+
+
+@pytest.mark.parametrize("options", [[], ["--copies", 2]])
+def test_a_checkpoint_that_all_write_through_relays_is_whole(start_crowd, scratch, options):
+    crowd, data = start_crowd(7, [0], *options), noise(14 * MIB)
+
+    def write(node, _):
+        crowd.open(node)
+        for at, size in strided(node - 1, 6, 5 * IOR_HARD, len(data)):
+            os.pwrite(crowd.fds[node], data[at:at + size], at)
+            assert os.fstat(crowd.fds[node]).st_size >= min(at + size, len(data))
+        os.fsync(crowd.fds[node])
+
+    together(lambda number, _: write(number + 1, _), range(6))
+    assert crowd.kernel_sizes() == {len(data)}
+    together(lambda node, _: crowd.close(node), range(7))
+    assert "good order" not in crowd.job.stagectl("out", crowd.job.mounts[0] / "f", scratch / "f").stderr
+    assert (scratch / "f").read_bytes() == data
+
+
+@pytest.mark.parametrize("late", ["close", "open"])
+def test_what_a_stopped_relay_passes_on_late_changes_nothing(start_crowd, scratch, late):
+    crowd = start_crowd(7, [0, 2, 5, 6, 3], "--timeout", "8s")
+    job = crowd.job
+    os.write(crowd.fds[3], b"first")
+    if late == "open":
+        crowd.close(3)
+    with stopped(job.pids[1]):
+        for step in (crowd.close, crowd.open) if late == "close" else (crowd.open, crowd.close):
+            step(3)
+    wait_until(lambda: job.status(None)["nodes"][1]["state"] == "up", "the relay is back")
+    once_back(settle, job)
+    os.pwrite(crowd.fds[0], b"second", 5)
+    assert crowd.kernel_sizes() == {11}
+    crowd.close_all()
+    settle(job)
+    assert job.stagectl("out", job.mounts[0] / "f", scratch / "f").stderr == ""
+
+
+def test_news_goes_past_a_dead_relay(start_crowd):
+    crowd = start_crowd(7, range(7), "--timeout", "2s")
+    os.write(crowd.fds[6], b"first")
+    kill(crowd.job.pids[1], crowd.job.pids[4])
+    for node in 1, 4:
+        error_of(os.close, crowd.fds.pop(node))
+    os.write(crowd.fds[6], b"second")
+    assert crowd.kernel_sizes() == {11}
+    os.fsync(crowd.fds[3])
+    crowd.job.destroy()
