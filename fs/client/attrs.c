@@ -7,6 +7,7 @@
 #include "fs/base/filetime.h"
 #include "fs/client/cache.h"
 #include "fs/client/caller.h"
+#include "fs/client/crowd.h"
 #include "fs/client/kernel.h"
 #include "fs/client/leased_open.h"
 #include "fs/client/note.h"
@@ -34,7 +35,7 @@ static int ask_for_attr(uint64_t ino, uint32_t op, struct found *found)
 
 	if (note.written_ns || op == OP_GETATTR_SETTLED ||
 	    !borrow(ino, op == OP_STAT ? OP_GETATTR : op, &call, &stamp, &err)) {
-		err = home_call(ino, op, &call);
+		err = (op == OP_STAT ? crowd_ask : home_ask)(ino, op, &note, &rep);
 		if (!err)
 			relay_note_answer(ino_node(ino), rep.popular);
 	}

@@ -6,6 +6,7 @@
 
 #include "fs/base/memory.h"
 #include "fs/base/table.h"
+#include "fs/client/crowd.h"
 #include "fs/client/epochs.h"
 #include "fs/client/kernel.h"
 #include "fs/client/leased_open.h"
@@ -295,6 +296,7 @@ void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct
 	*found = (struct found){ .attr = rep->attr,
 				 .links_in_doubt = rep->links_in_doubt,
 				 .written_unseen = rep->written_unseen };
+	crowd_note(rep->attr.ino, rep->attr.writers);
 	if (!rep->leased || (stamp.is_borrowed && is_doubted(rep->attr.ino)) ||
 	    !may_cache(rep->attr.ino, LEASE_ATTR, stamp))
 		return;

@@ -124,6 +124,7 @@ static int spread(struct open_file *file, struct extension write)
 	struct growth *growth = follow(file, write.generation);
 	const uint64_t times_shared = growth->times_shared;
 	struct grew_rep rep;
+	int64_t began_ns;
 	int err;
 
 	if (!growth_is_shared(file) && (write.seen_by_kernel || !growth->nr_kernel_handles)) {
@@ -137,7 +138,9 @@ static int spread(struct open_file *file, struct extension write)
 	raise_kernel(file, write.generation, write.end);
 	if (!growth_is_shared(file) || write.end <= growth->reported)
 		return 0;
-	err = home_ask(file->ino, OP_GREW, &req, &rep);
+	began_ns = monotonic_ns();
+	err = (crowd_may_delay(file->ino, &file->growth_pace) ? crowd_ask : home_ask)(file->ino, OP_GREW, &req, &rep);
+	crowd_time(&file->growth_pace, began_ns);
 	if (err)
 		return err;
 	if (growth_generation(file) == write.generation)

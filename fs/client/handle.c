@@ -7,6 +7,7 @@
 #include "fs/base/filetime.h"
 #include "fs/base/log.h"
 #include "fs/client/cache.h"
+#include "fs/client/crowd.h"
 #include "fs/client/epochs.h"
 #include "fs/client/grant.h"
 #include "fs/client/growth.h"
@@ -26,11 +27,16 @@ static int send_note(uint64_t ino, uint32_t op)
 {
 	struct note_req note = note_take(ino);
 	const bool may_have_written = note.written_ns || (op == OP_NOTE && open_file_find(ino)->pin >= PIN_MAP);
-	int err = may_have_written || op != OP_NOTE ? home_ask(ino, op, &note, NULL) : 0;
+	int result;
 
-	if (!err)
-		note_delivered(&note);
-	return err;
+	if (!may_have_written && op == OP_NOTE)
+		return 0;
+	result = crowd_ask(ino, op, &note, NULL);
+	if (result < 0)
+		return result;
+	crowd_note(ino, (uint32_t)result);
+	note_delivered(&note);
+	return 0;
 }
 
 /* What an open wants, and what it finds. */
@@ -83,10 +89,19 @@ static bool open_under_lease(struct open_file *file, struct opening *opening)
 	return true;
 }
 
+/* When all nodes open a file at once, they have looked it up before any has opened it. */
+static bool joins_crowd(const struct open_file *file, const struct opening *opening)
+{
+	struct found found;
+
+	return opening->by_kernel && (crowd_writes(file->ino) ||
+				      (opening->writable && cache_get_attr(file->ino, &found) && found.is_popular));
+}
+
 static int tell_open(struct open_file *file, struct opening *opening)
 {
 	struct found found;
-	const struct open_req req = {
+	struct open_req req = {
 		.ino = file->ino,
 		.pin = opening->wanted,
 		.by_kernel = opening->by_kernel && !file->growth.nr_kernel_handles,
@@ -105,13 +120,15 @@ static int tell_open(struct open_file *file, struct opening *opening)
 		return 0;
 	leased_open_report(file->ino);
 	file->nr_watching += req.caches;
-	err = session_ask(file, OP_OPEN, &req, &rep);
+	err = session_call_once(file, OP_OPEN, &(struct rpc){ .req = &req, .rep = &rep }, &req.serial,
+				joins_crowd(file, opening));
 	file->nr_watching -= req.caches;
 	if (err)
 		return err;
 	if (req.writable)
 		file->told_appends = req.appends;
 	file->is_known_reader |= req.has_copy;
+	crowd_note(file->ino, (uint32_t)rep.nr_writable);
 	file->pin = rep.pin;
 	file->pin_disk = rep.pin_disk;
 	file->caches_pages |= rep.is_quiet;
@@ -217,9 +234,10 @@ uint32_t vfs_pin_disk(const struct handle *handle)
 	return handle->file->pin_disk;
 }
 
-static int tell_close(struct open_file *file)
+/* A close that is repeated does not give the error of the first, but a kernel has no use for that. */
+static int tell_close(struct open_file *file, bool by_kernel)
 {
-	const struct close_req req = {
+	struct close_req req = {
 		.note = note_take(file->ino),
 		.unused_chunks = map_give_back(&file->map),
 		.written_bytes = file->written_bytes,
@@ -234,7 +252,8 @@ static int tell_close(struct open_file *file)
 	file->pin = MIN(file->pin, req.stays_open ? PIN_READ : PIN_NONE);
 	file->caches_pages &= req.stays_open;
 	file->is_known_reader &= req.stays_open;
-	return session_ask(file, OP_CLOSE, &req, NULL);
+	return session_call_once(file, OP_CLOSE, &(struct rpc){ .req = &req }, &req.serial,
+				 by_kernel && crowd_writes(file->ino));
 }
 
 int vfs_close(struct handle *handle)
@@ -255,7 +274,7 @@ int vfs_close(struct handle *handle)
 	file->nr_writable -= handle->writable;
 	file->nr_cached -= handle->cached;
 	if (file->nr_handles ? handle->writable && !file->nr_writable : !leased_open_end(file))
-		err = tell_close(file);
+		err = tell_close(file, handle->from_kernel);
 	mutex_unlock(&file->mutex);
 	open_file_put(file);
 	free(handle);

@@ -76,11 +76,13 @@ static int claim(struct open_file *file, struct claim_req req)
 	struct extent extents[EXTENTS_PER_REPLY];
 	struct map_rep rep;
 	struct rpc call = { .req = &req, .rep = &rep, .out = extents, .out_cap = sizeof(extents) };
+	const int64_t began_ns = monotonic_ns();
 	int err;
 
 	req.ino = file->ino;
 	req.unused_chunks = map_give_back(&file->map);
-	err = session_call(file, OP_CLAIM, &call);
+	err = session_call_once(file, OP_CLAIM, &call, &req.serial, crowd_may_delay(file->ino, &file->claims_pace));
+	crowd_time(&file->claims_pace, began_ns);
 	if (err)
 		return err;
 	file->is_writer = true;

@@ -25,6 +25,8 @@ struct session *session_get(uint32_t node)
 	if (!sessions[node]) {
 		sessions[node] = xcalloc(1, sizeof(struct session));
 		sessions[node]->home = node;
+		/* It is above all those of an earlier daemon. */
+		sessions[node]->serial = (uint64_t)realtime_ns();
 	}
 	return sessions[node];
 }

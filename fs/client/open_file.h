@@ -3,6 +3,7 @@
 #define STAGEFS_CLIENT_OPEN_FILE_H
 
 #include "fs/base/table.h"
+#include "fs/client/crowd.h"
 #include "fs/client/kernel.h"
 #include "fs/client/map.h"
 #include "fs/client/stride.h"
@@ -48,6 +49,7 @@ struct session {
 	int64_t until_ns; /* of the lease; 0 once it has lapsed */
 	bool in_doubt;	  /* home's record may differ from ours */
 	bool died_in_lease;
+	uint64_t serial;     /* of the last request that went through relays */
 	bool is_one_of_many; /* so it is renewed through relays */
 	unsigned int nr_calls;
 	struct waitq idle;
@@ -125,6 +127,7 @@ struct open_file {
 	struct grants *grants; /* while a handle has any */
 	bool is_writer, may_be_setid;
 	struct map map;
+	struct crowd_pace claims_pace, growth_pace;
 	int64_t replica_pause_ns; /* it had no lease, so its replica is left alone until then */
 	struct spread spread;
 	bool is_known_reader; /* home knows, or a recall will tell it, that this node may have read some of the file */

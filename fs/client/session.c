@@ -8,6 +8,7 @@
 #include "fs/client/note.h"
 #include "fs/client/pages.h"
 #include "fs/client/revoke.h"
+#include "fs/cluster/tree.h"
 #include "fs/net/funnel.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/lockset.h"
@@ -48,13 +49,13 @@ static void extend(struct session *session, int64_t asked_ns)
 		timer_set(&session->timer, asked_ns + SESSION_RENEW_NS, on_timer);
 }
 
-static int call_home(struct session *session, uint32_t op, struct rpc *call)
+static int call_home(struct session *session, uint32_t op, struct rpc *call, bool through_relays)
 {
 	int64_t asked_ns = monotonic_ns();
 	int result;
 
 	session->nr_calls++;
-	result = (op == OP_KEEP && session->is_one_of_many ? funnel_call : rpc_call)(session->home, op, call);
+	result = (through_relays ? funnel_call : rpc_call)(session->home, op, call);
 	if (!--session->nr_calls)
 		waitq_wake_all(&session->idle);
 	if (call->delivery != RPC_ANSWERED || result == -ENOLINK || (result == -EIO && op == OP_LOCK))
@@ -146,7 +147,7 @@ static int restore(struct session *session)
 {
 	int64_t asked_ns = monotonic_ns();
 	struct suspend_rep rep;
-	int err = rpc_ask(session->home, OP_SUSPEND, NULL, &rep);
+	int err = rpc_ask(session->home, OP_SUSPEND, &(struct number_rep){ session->serial }, &rep);
 
 	if (err)
 		return err;
@@ -172,7 +173,7 @@ static int restore(struct session *session)
 
 static int keep(struct session *session)
 {
-	const int result = call_home(session, OP_KEEP, &(struct rpc){ 0 });
+	const int result = call_home(session, OP_KEEP, &(struct rpc){ 0 }, session->is_one_of_many);
 
 	session->is_one_of_many = result > 0;
 	return MIN(result, 0);
@@ -256,7 +257,7 @@ int session_call(struct open_file *file, uint32_t op, struct rpc *call)
 	while (result == -ENOLINK) {
 		result = session->in_doubt ? session_check(file) : 0;
 		if (!result)
-			result = call_home(session, op, call);
+			result = call_home(session, op, call, false);
 	}
 	return result;
 }
@@ -268,9 +269,22 @@ int session_ask(struct open_file *file, uint32_t op, const void *req, void *rep)
 	return session_call(file, op, &call);
 }
 
+int session_call_once(struct open_file *file, uint32_t op, struct rpc *call, uint64_t *serial, bool is_crowded)
+{
+	struct session *session = file->session;
+	int result = -EALREADY;
+
+	if (is_crowded && session && !session->in_doubt && wide_tree_is_used()) {
+		*serial = ++session->serial;
+		result = call_home(session, op, call, true);
+		*serial = 0;
+	}
+	return result == -EALREADY || result == -ENOLINK ? session_call(file, op, call) : result;
+}
+
 int session_report(struct open_file *file)
 {
-	return call_home(file->session, OP_REPORT_OPEN, &(struct rpc){ .req = &(struct ino_req){ file->ino } });
+	return call_home(file->session, OP_REPORT_OPEN, &(struct rpc){ .req = &(struct ino_req){ file->ino } }, false);
 }
 
 void session_doubt(struct open_file *file)

@@ -10,6 +10,9 @@ void sessions_serve(void);
 /* A call to the file's home that changes what this node holds there. The caller notes the change before it waits. */
 int session_call(struct open_file *file, uint32_t op, struct rpc *call);
 int session_ask(struct open_file *file, uint32_t op, const void *req, void *rep);
+/* The same for an open, a claim or a close, which goes through relays if `is_crowded`. `serial` is that field of the
+ * request. */
+int session_call_once(struct open_file *file, uint32_t op, struct rpc *call, uint64_t *serial, bool is_crowded);
 /* For leased_open.h. The first does not restore the session, as that needs mutexes at home. The second does not wait.
  */
 int session_report(struct open_file *file);

@@ -83,8 +83,8 @@ struct file {
 	uint64_t written_bytes; /* by those who have closed it */
 	struct group_commit syncs, stats, length_rounds;
 	struct lengths lengths; /* of the latest round */
-	int64_t used_bytes;    /* what size_count_used() gave the latest stat */
-	uint64_t synced_names; /* a hash of its names when the path to it was last flushed */
+	int64_t used_bytes;	/* what size_count_used() gave the latest stat */
+	uint64_t synced_names;	/* a hash of its names when the path to it was last flushed */
 	struct kernel_sizes sizes;
 	struct append_turn append;
 	struct mutex appends; /* the queue for that turn */

@@ -149,8 +149,10 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	const bool is_whole =
 		!(inode->flags & INODE_TORN) && (!file_was_stopped(inode) || command_state == COMMAND_STOPS);
 	const bool is_start = is_first_writable && (inode->flags & INODE_BACKED || !inode->attr.size);
-	int err = req->pin ? grant_pin(file, inode, call->from, req->pin) : 0;
+	int err = session_check_serial(call->from, req->serial);
 
+	if (!err && req->pin)
+		err = grant_pin(file, inode, call->from, req->pin);
 	if (!err && req->pin)
 		err = inode_get(file->ino, inode);
 	if (!err && req->writable)
@@ -182,6 +184,7 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 		pages_watch(file, call->from);
 	rep->pin_disk = (uint16_t)volume_disk(file->pin_volume);
 	rep->generation = inode->attr.generation;
+	rep->nr_writable = file->nr_writable;
 	/* It is only a start: the node asks for what it lacks. */
 	claim_list(file, inode, 0, &rep->first, 1);
 	return 0;
@@ -205,7 +208,7 @@ static void add_written_size(uint64_t ino, struct open_rep *rep)
 static int serve_open(struct rpc *call)
 {
 	const struct open_req *req = call->req;
-	int err = session_admit(call->from);
+	int err = session_admit_once(call->from, req->serial);
 
 	if (err)
 		return err;
@@ -311,7 +314,7 @@ static int serve_close(struct rpc *call)
 {
 	const struct close_req *req = call->req;
 	struct file *file;
-	int noted, err = session_admit(call->from);
+	int noted, err = session_admit_once(call->from, req->serial);
 
 	if (err)
 		return err;
@@ -319,10 +322,12 @@ static int serve_close(struct rpc *call)
 	noted = inode_take_note(&req->note);
 	pages_drop_unseen(file, call->from);
 	mutex_lock(&file->mutex);
-	err = close_locked(file, call->from, req);
+	err = session_check_serial(call->from, req->serial);
+	if (!err)
+		err = close_locked(file, call->from, req);
 	mutex_unlock(&file->mutex);
 	file_put(file);
-	return noted ? noted : err;
+	return noted && err != -EALREADY ? noted : err;
 }
 
 /* The close never came, and so neither did the note of the last write. */
@@ -430,10 +435,12 @@ static int serve_note(struct rpc *call)
 {
 	const struct note_req *req = call->req;
 	struct file *file = file_get(req->ino);
+	int err;
 
 	pages_drop_unseen(file, call->from);
 	file_put(file);
-	return inode_take_note(req);
+	err = inode_take_note(req);
+	return err ? err : (int)file_count_writable(req->ino);
 }
 
 static int where_locked(struct file *file, struct inode *inode, struct rpc *call)

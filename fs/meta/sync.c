@@ -247,7 +247,7 @@ static int serve_sync(struct rpc *call)
 	if (!err)
 		err = group_commit_join(&file->syncs, sync_file, file);
 	file_put(file);
-	return err;
+	return err ? err : (int)file_count_writable(req->ino);
 }
 
 void sync_serve(void)

@@ -252,12 +252,18 @@ static int unpack_reply(const struct parcel *parcel, const struct rpc_op *op, st
 	return head.result;
 }
 
+/* Only a direct call is refused by a node that is cut off (gate.h). */
+static bool may_be_bundled(const struct rpc_op *op)
+{
+	return op->number != OP_FUNNEL && !(op->flags & RPC_BULK) && !(op->flags & RPC_CHANGES && job_is_mirrored());
+}
+
 int funnel_call(uint32_t node, uint32_t op, struct rpc *call)
 {
 	int result = -EAGAIN;
 
 	if (wide_tree_is_used() && node < job.nr_nodes && node != job.self && !node_is_quiet(node) &&
-	    call->in_len <= MOST_BYTES) {
+	    call->in_len <= MOST_BYTES && may_be_bundled(rpc_find_op(op))) {
 		struct parcel *parcel = pack_call(node, rpc_find_op(op), call);
 
 		if (pass_on(node, op, parcel)) {
@@ -350,8 +356,8 @@ static int serve_funnel(struct rpc *rpc)
 	const struct funnel_req *req = rpc->req;
 	const struct rpc_op *op = rpc_find_op(req->op);
 
-	if (!op || req->op == OP_FUNNEL || (op->flags & (RPC_BULK | RPC_CHANGES)) || req->node >= job.nr_nodes ||
-	    !req->count || req->count > rpc->in_len / sizeof(struct bundled_call) || !rpc->out_cap)
+	if (!op || !may_be_bundled(op) || req->node >= job.nr_nodes || !req->count ||
+	    req->count > rpc->in_len / sizeof(struct bundled_call) || !rpc->out_cap)
 		return -EINVAL;
 	return req->node == job.self ? serve_bundle(rpc) : relay_bundle(rpc);
 }

@@ -1,4 +1,4 @@
-net_sources = ['broadcast.c', 'cipher.c', 'funnel.c', 'gate.c', 'handshake.c', 'peer.c', 'quota.c', 'rpc.c',
+net_sources = ['broadcast.c', 'cipher.c', 'funnel.c', 'gate.c', 'handshake.c', 'multicast.c', 'peer.c', 'quota.c', 'rpc.c',
   'stream.c', 'tcp.c']
 net_deps = [cluster_dep, loop_dep, sodium_dep, dependency('libcrypto', version: '>= 1.1.1')]
 

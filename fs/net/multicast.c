@@ -77,7 +77,8 @@ static size_t ask_along_tree(struct multicast *multicast, size_t count)
 	for (size_t i = 0; i < count; i++)
 		if (multicast->nodes[i] < job.nr_nodes)
 			tree->nodes[multicast->nodes[i]].lost = false;
-	broadcast_call(tree, &(struct broadcast_call){ .op = multicast->op, .req = multicast->req, .end = job.nr_nodes });
+	broadcast_call(tree,
+		       &(struct broadcast_call){ .op = multicast->op, .req = multicast->req, .end = job.nr_nodes });
 	for (size_t i = 0; i < count; i++)
 		nr_unanswered += multicast->nodes[i] >= job.nr_nodes || tree->nodes[multicast->nodes[i]].lost;
 	return nr_unanswered;

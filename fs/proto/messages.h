@@ -16,7 +16,7 @@ struct entry_req {
 
 /*
  * Requests about a file carry a note of the sender's last write to it that home has not heard of (realtime_ns, or
- * 0), so that writes cost home no message.
+ * 0), so that writes cost home no message. The result of NOTE and SYNC is how many nodes have it open for writing.
  */
 struct note_req {
 	uint64_t ino;
@@ -229,6 +229,7 @@ struct open_req {
 	uint8_t writable, appends;
 	uint8_t has_copy; /* a replica or pages: the sender may read without asking where the data is */
 	uint8_t caches;	  /* its kernel is to keep pages, if the file is quiet */
+	uint64_t serial;  /* see session_admit_once() */
 };
 
 struct open_rep {
@@ -237,7 +238,8 @@ struct open_rep {
 	uint16_t pin_disk;
 	uint32_t generation;
 	uint64_t version;
-	uint64_t size;	     /* if it was opened by the kernel */
+	uint64_t size; /* if it was opened by the kernel */
+	uint64_t nr_writable;
 	struct extent first; /* a start on the map; empty if there is none to cache */
 };
 
@@ -252,6 +254,7 @@ struct close_req {
 	uint64_t written_bytes; /* see vfs_count_written() */
 	uint32_t stays_open;	/* only the writing ends */
 	uint32_t torn;		/* see vfs_tear() */
+	uint64_t serial;	/* see session_admit_once() */
 };
 
 /* Asks who owns chunks from `first` on. The reply's payload is a row of struct extent. */
@@ -277,6 +280,7 @@ struct claim_req {
 	uint32_t disk;	      /* the sender's, for the new chunks; NO_VOLUME if it has no room */
 	uint32_t interleaved; /* see fs/client/stride.h */
 	uint32_t unused;
+	uint64_t serial; /* see session_admit_once() */
 };
 
 /* The owner of `chunk` has no room for `bytes` more. */
@@ -432,6 +436,7 @@ enum locks_fate {
 	LOCKS_LOST,
 };
 
+/* The request is the sender's last serial: see session_admit_once(). */
 struct suspend_rep {
 	uint64_t epoch;
 	uint32_t locks, unused; /* enum locks_fate */

@@ -42,7 +42,7 @@
 	X(57, DIRTY_SPACE, nothing, space, 0)                                     \
 	X(58, MAP_FOR_OPENS, map_req, map_rep, 0)                                 \
 	X(62, KEEP, nothing, nothing, RPC_UPKEEP | RPC_UNHELD)                    \
-	X(64, SUSPEND, nothing, suspend_rep, RPC_UPKEEP | RPC_UNHELD)             \
+	X(64, SUSPEND, number_rep, suspend_rep, RPC_UPKEEP | RPC_UNHELD)          \
 	X(65, RESTORE, restore_req, nothing, RPC_UPKEEP | RPC_UNHELD)             \
 	X(66, GETATTR_RECORDED, ino_req, attr_rep, 0)                             \
 	X(68, SYNC_PATH, entry_req, entry_req, 0)                                 \

@@ -20,6 +20,7 @@ struct home_session {
 	struct timer overdue;
 	bool checking;
 	uint64_t epoch;
+	uint64_t last_serial, live_serial; /* the highest that has come, and the one that may still be carried out */
 	bool suspended;
 	enum locks_fate locks;
 	/* What the node has listed so far. */
@@ -57,6 +58,7 @@ static void suspend(struct home_session *session)
 {
 	session->suspended = true;
 	session->epoch++;
+	session->live_serial = 0;
 	free(session->rows);
 	session->rows = NULL;
 	session->nr_rows = 0;
@@ -155,6 +157,27 @@ int session_admit(uint32_t node)
 	return session->suspended ? -ENOLINK : 0;
 }
 
+int session_admit_once(uint32_t node, uint64_t serial)
+{
+	struct home_session *session = session_of(node);
+	const int err = session_admit(node);
+
+	if (err || !serial)
+		return err;
+	if (serial > session->last_serial) {
+		session->last_serial = session->live_serial = serial;
+		return 0;
+	}
+	if (serial == session->live_serial)
+		session->live_serial = 0;
+	return -EALREADY;
+}
+
+int session_check_serial(uint32_t node, uint64_t serial)
+{
+	return !serial || serial == session_of(node)->live_serial ? 0 : -EALREADY;
+}
+
 uint64_t session_epoch(uint32_t node)
 {
 	return session_of(node)->epoch;
@@ -224,6 +247,7 @@ static int serve_suspend(struct rpc *call)
 	if (session->locks == LOCKS_FORGOTTEN && !sessions.in_grace)
 		session->locks = LOCKS_LOST;
 	suspend(session);
+	session->last_serial = MAX(session->last_serial, ((const struct number_rep *)call->req)->value);
 	session->heard_ns = monotonic_ns();
 	*(struct suspend_rep *)call->rep = (struct suspend_rep){ .epoch = session->epoch, .locks = session->locks };
 	return 0;
@@ -305,10 +329,13 @@ static void on_change(uint32_t node)
 
 static void on_restart(uint32_t node)
 {
-	if (!sessions.all || !sessions.all[node])
-		return;
-	lose_locks(sessions.all[node]);
-	fiber_spawn(drop_opens, sessions.all[node]);
+	if (sessions.all && sessions.all[node]) {
+		lose_locks(sessions.all[node]);
+		fiber_spawn(drop_opens, sessions.all[node]);
+	} else if (wide_tree_is_used()) {
+		/* A relay may still hold the old daemon's first open. */
+		suspend(session_of(node));
+	}
 }
 
 static int remind(void *arg, size_t node)

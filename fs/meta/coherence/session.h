@@ -32,6 +32,15 @@ bool sessions_may_be_hidden(void);
 
 /* First in the handler of each request that changes what a node holds. Waits only just after a restart. */
 int session_admit(uint32_t node);
+/*
+ * The same for an open, a claim or a close, which has a serial other than 0 if it may have come through relays, and so
+ * twice or late. Only the first copy of the node's latest such request counts. Any other gets -EALREADY, as does the
+ * first if it has not got the file's mutex by then. The node then repeats it directly, which changes nothing if it has
+ * been done.
+ */
+int session_admit_once(uint32_t node, uint64_t serial);
+/* With that mutex. Does not wait. */
+int session_check_serial(uint32_t node, uint64_t serial);
 /* Changes whenever the session is suspended. */
 uint64_t session_epoch(uint32_t node);
 void session_count_opens(uint32_t node, int more);

@@ -225,7 +225,7 @@ static bool may_be_relayed(const struct object_req *req, const struct owners *ow
 		if (volume_disk(owners->rows[i].volume) >= job.nr_disks)
 			return false;
 	return owners->count > job.nr_disks && (req->action == OBJECT_STAT || req->action == OBJECT_HELD ||
-	       req->action == OBJECT_SETTLE || req->action == OBJECT_SYNC);
+						req->action == OBJECT_SETTLE || req->action == OBJECT_SYNC);
 }
 
 int owners_ask(const struct object_req *req, struct owners *owners)

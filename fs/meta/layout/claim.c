@@ -239,7 +239,9 @@ static int claim_locked(struct file *file, struct inode *inode, struct rpc *call
 	(void)inode;
 	if (req->first > req->end || req->end > FILE_MAX_CHUNKS || req->end - req->first > MAX_CLAIM_CHUNKS)
 		return -EPROTO;
-	err = claim_end_ahead(file, call->from, req->unused_chunks);
+	err = session_check_serial(call->from, req->serial);
+	if (!err)
+		err = claim_end_ahead(file, call->from, req->unused_chunks);
 	if (!err)
 		err = claim_chunks(file, call->from, req);
 	if (!err)
@@ -254,7 +256,7 @@ static int serve_map(struct rpc *call)
 
 static int serve_claim(struct rpc *call)
 {
-	int err = session_admit(call->from);
+	int err = session_admit_once(call->from, ((const struct claim_req *)call->req)->serial);
 
 	return err ? err : file_serve_locked(call, claim_locked);
 }

@@ -248,7 +248,8 @@ static int survey_owners(const struct file *file, struct lengths *lengths)
 
 	if (err)
 		return err;
-	survey.lengths = (struct lengths){ .generation = inode.attr.generation, .flags = inode.flags, .size = inode.attr.size };
+	survey.lengths =
+		(struct lengths){ .generation = inode.attr.generation, .flags = inode.flags, .size = inode.attr.size };
 	err = ask_lengths(file, &inode, &survey);
 	free(survey.asked);
 	*lengths = survey.lengths;
@@ -276,7 +277,8 @@ static int read_while_written(struct file *file, struct inode *inode, bool share
 		lengths = file->lengths;
 	if (!err)
 		err = inode_get(file->ino, inode);
-	if (!err && (inode->attr.generation != generation || inode->flags != flags || lengths.generation != generation || lengths.flags != flags))
+	if (!err && (inode->attr.generation != generation || inode->flags != flags ||
+		     lengths.generation != generation || lengths.flags != flags))
 		err = -EAGAIN;
 	if (!err)
 		err = note_pinned_writes(file, inode, lengths.pin_written_ns);

@@ -91,8 +91,8 @@ class Crowd:
         for node in nodes:
             self.open(node)
 
-    def open(self, node):
-        self.fds[node] = os.open(self.job.mounts[node] / "f", os.O_RDWR | os.O_CREAT)
+    def open(self, node, flags=os.O_RDWR | os.O_CREAT):
+        self.fds[node] = os.open(self.job.mounts[node] / "f", flags)
 
     def close(self, node):
         os.close(self.fds.pop(node))
@@ -149,14 +149,14 @@ def test_a_size_that_every_node_sets_is_told_to_each_once(start_job, cleanup):
 def test_a_checkpoint_that_all_write_through_relays_is_whole(start_crowd, scratch, options):
     crowd, data = start_crowd(7, [0], *options), noise(14 * MIB)
 
-    def write(node, _):
+    def write(_, node):
         crowd.open(node)
         for at, size in strided(node - 1, 6, 5 * IOR_HARD, len(data)):
             os.pwrite(crowd.fds[node], data[at:at + size], at)
             assert os.fstat(crowd.fds[node]).st_size >= min(at + size, len(data))
         os.fsync(crowd.fds[node])
 
-    together(lambda number, _: write(number + 1, _), range(6))
+    together(write, range(1, 7))
     assert crowd.kernel_sizes() == {len(data)}
     together(lambda node, _: crowd.close(node), range(7))
     assert "good order" not in crowd.job.stagectl("out", crowd.job.mounts[0] / "f", scratch / "f").stderr
@@ -171,14 +171,17 @@ def test_what_a_stopped_relay_passes_on_late_changes_nothing(start_crowd, scratc
     if late == "open":
         crowd.close(3)
     with stopped(job.pids[1]):
-        for step in (crowd.close, crowd.open) if late == "close" else (crowd.open, crowd.close):
-            step(3)
+        if late == "open":
+            crowd.open(3)
+        os.close(crowd.fds.pop(3))
+        # This waits for the close. statvfs would wait for the stopped node too.
+        crowd.open(3, os.O_RDONLY)
     wait_until(lambda: job.status(None)["nodes"][1]["state"] == "up", "the relay is back")
     once_back(settle, job)
     os.pwrite(crowd.fds[0], b"second", 5)
     assert crowd.kernel_sizes() == {11}
-    crowd.close_all()
-    settle(job)
+    for node in 0, 2, 5, 6:
+        crowd.close(node)
     assert job.stagectl("out", job.mounts[0] / "f", scratch / "f").stderr == ""
 
 
