@@ -216,6 +216,20 @@ int vfs_list(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t mo
 	return list((struct list_req){ .dir = dir, .cookie = cookie }, entries, most);
 }
 
+int vfs_list_readable(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t most, bool *has_gaps)
+{
+	int count;
+
+	while ((count = vfs_list(dir, cookie, entries, most)) == -EIO && dir_is_split(dir)) {
+		*has_gaps = true;
+		if (cookie < INT64_MAX)
+			cookie = shard_first(shard_of(cookie + 1, job.nr_nodes) + 1, job.nr_nodes) - 1;
+		if (cookie >= INT64_MAX)
+			return 0;
+	}
+	return count;
+}
+
 int vfs_list_with_attrs(uint64_t dir, uint64_t cookie, struct dir_entry *entries, struct found *found, size_t most)
 {
 	const int count = list((struct list_req){ .dir = dir, .cookie = cookie, .with_leases = true }, entries, most);

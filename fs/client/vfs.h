@@ -68,6 +68,8 @@ struct dir_entry {
 
 /* Lists up to `most` entries after `cookie` (0 at first), without "." and "..". Returns how many; 0 at the end. */
 int vfs_list(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t most);
+/* The same, but goes on past the shards that fail, and then sets `has_gaps`. */
+int vfs_list_readable(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t most, bool *has_gaps);
 /* The same, with leases. An entry's `found` holds only if its name_until_ns is not 0. */
 int vfs_list_with_attrs(uint64_t dir, uint64_t cookie, struct dir_entry *entries, struct found *found, size_t most);
 

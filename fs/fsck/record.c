@@ -71,9 +71,16 @@ static bool parse_write_error(const struct superblock *superblock, struct record
 	if (record->key.len != sizeof(key) || (!is_of_gaps && !copy_value(record, value, sizeof(value))))
 		return false;
 	memcpy(key, record->key.data, sizeof(key));
-	record->write_error.ino = value[1] ? key[1] : 0;
-	record->write_error.disk = (uint32_t)key[2];
+	record->setting.flawed_ino = value[1] ? key[1] : 0;
+	record->setting.disk = (uint32_t)key[2];
 	return is_inode(superblock, key[1]) && key[2] < JOB_MAX_DISKS;
+}
+
+static bool parse_shard(const struct superblock *superblock, struct record *record)
+{
+	record->setting.split_dir = record->second;
+	return record->key.len == sizeof(struct shard_key) && is_inode(superblock, record->second) &&
+	       copy_value(record, &record->setting.shard, sizeof(record->setting.shard));
 }
 
 static bool has_tag(const struct record *record, const char *tag)
@@ -83,7 +90,9 @@ static bool has_tag(const struct record *record, const char *tag)
 
 static bool parse_setting(const struct superblock *superblock, struct record *record)
 {
-	record->write_error.ino = 0;
+	record->setting.flawed_ino = record->setting.split_dir = 0;
+	if (has_tag(record, shard_key(0).tag))
+		return parse_shard(superblock, record);
 	if (has_tag(record, WRITE_ERROR_TAG) || has_tag(record, GAPS_TAG))
 		return parse_write_error(superblock, record, has_tag(record, GAPS_TAG));
 	return record->key.len != strlen(COUNTERS_KEY) ||
@@ -116,6 +125,9 @@ static bool parse_entry(const struct superblock *superblock, struct record *reco
 	memcpy(&record->entry, record->value.data, fixed);
 	return copy_name(record->name, (const char *)record->value.data + fixed, record->value.len - fixed) &&
 	       record->second == record_name_hash(superblock->job_id, record->name) &&
+	       is_inode(superblock, record->first) &&
+	       (is_at_home(superblock, record->first) ||
+		shard_of(record->second, superblock->nr_nodes) == superblock->node) &&
 	       is_inode(superblock, record->entry.ino) && record->entry.ino != ROOT_INO && is_type(record->entry.type);
 }
 
@@ -197,7 +209,7 @@ static const struct {
 } tables[] = {
 	[TABLE_SETTINGS] = { "settings", parse_setting, false, false },
 	[TABLE_INODES] = { "inodes", parse_inode, true, true },
-	[TABLE_ENTRIES] = { "entries", parse_entry, true, true },
+	[TABLE_ENTRIES] = { "entries", parse_entry, true, false },
 	[TABLE_XATTRS] = { "xattrs", parse_xattr, false, false },
 	[TABLE_EXTENTS] = { "extents", parse_extent, true, true },
 	[TABLE_OWNERS] = { "owners", parse_owner, true, true },

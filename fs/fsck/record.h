@@ -40,9 +40,11 @@ struct record {
 		} intent;
 		bool committed;
 		struct {
-			uint64_t ino; /* 0 for any other setting, and for a write error that has lost nothing */
+			uint64_t flawed_ino; /* of an object that has lost writes; else 0 */
 			uint32_t disk;
-		} write_error;
+			uint64_t split_dir; /* of a shard; else 0 */
+			struct shard shard;
+		} setting;
 	};
 };
 

@@ -28,6 +28,7 @@ enum {
 	E_LOST,	      /* some of it is on a node that does not answer */
 	E_LOST_DIR,   /* the same of a directory */
 	E_LOST_WAY,   /* the same of a directory on the way to it */
+	E_LOST_NAMES, /* the same of some of a split directory's entries */
 	E_NEWER,      /* the target of a stage-out that was held up is later work */
 	E_UNDRAINED,  /* write-back, which is to bring it there, fails */
 	E_PLANTED,    /* --dereference has met a link that path_follow() refuses */
@@ -74,7 +75,7 @@ enum {
 	ITEM_REFRESH = 1 << 11,	  /* is current, but its mode, times or attributes may not be */
 	ITEM_UNPROVEN =
 		1 << 12, /* the target looks like a copy that no record tells of: current, if it compares equal */
-	ITEM_BY_NUMBER = 1 << 13,  /* the source's directory is lost, so it is found by the inode number in its stamp */
+	ITEM_BY_NUMBER = 1 << 13,  /* the source's entry is lost, so it is found by the inode number in its stamp */
 	ITEM_SHIFT_PREV = 1 << 14, /* an older NAME.prev makes way, and is kept under conflict_name() */
 	ITEM_ALL_OURS =
 		1 << 15, /* the target has only attributes that staging gave it, and loses those the source lacks */

@@ -105,6 +105,7 @@ struct request {
 	uint32_t op, end, flags;
 	int32_t result;
 	uint32_t lost;
+	uint32_t has_gaps; /* DO_LIST has gone past a shard that it could not read */
 	uint32_t conflict_mark;
 	uint32_t umask; /* the user's, for directories that no program has given a mode */
 	uint8_t job_id[JOB_ID_BYTES];

@@ -232,7 +232,7 @@ static void tell(struct mover *mover, const struct batch *batch, const struct it
 
 static bool must_stay(const struct item *item, const void *batch)
 {
-	return item->stamp[SOURCE].writers || (item->flags & (ITEM_FOLLOWED | ITEM_BACKED)) ||
+	return item->stamp[SOURCE].writers || (item->flags & (ITEM_FOLLOWED | ITEM_BACKED | ITEM_BY_NUMBER)) ||
 	       (((const struct batch *)batch)->flags & BATCH_SALVAGED);
 }
 

@@ -1,7 +1,7 @@
 /*
  * An inode records the name that it was last given, so one whose parent is lost is easy to find. But a file may have
  * several names, or have lost the recorded one long ago. So the entries that survive are counted too: a file with fewer
- * than its count of links had the others in lost directories.
+ * than its count of links had the others in lost directories or shards.
  */
 #include "staging/copy/inode_scan.h"
 
@@ -11,6 +11,8 @@
 
 #include "fs/client/lookup.h"
 #include "fs/meta/inode.h"
+#include "fs/meta/names/pending.h"
+#include "fs/meta/names/shard.h"
 #include "staging/copy/join.h"
 
 #define ROWS_A_TURN 4096
@@ -68,6 +70,12 @@ static void add_found(struct inode_scan *scan, const struct inode_link *link)
 		post_found(scan);
 }
 
+/* Else it is a leftover of a split. */
+static bool holds_entry(uint64_t dir, uint64_t hash)
+{
+	return (home_is_here(dir) || shard_is_final(dir)) && !shard_check(dir, hash);
+}
+
 static void count_entry(struct inode_scan *scan, uint64_t dir, struct db_bytes value)
 {
 	struct inode_link link = { .parent = dir };
@@ -79,9 +87,12 @@ static void count_entry(struct inode_scan *scan, uint64_t dir, struct db_bytes v
 	memcpy(&entry, value.data, sizeof(entry));
 	link.ino = entry.ino;
 	link.mode = entry.type;
-	if (!mover_knows_lost(scan->mover, ino_node(entry.ino)))
+	if (!holds_entry(dir, entry_hash(link.name)))
+		return;
+	/* No walk comes by the shards of a directory whose home is lost. */
+	if (!mover_knows_lost(scan->mover, ino_node(entry.ino)) && !mover_knows_lost(scan->mover, ino_node(dir)))
 		scan->named[scan->nr_named++] = entry.ino;
-	else if (S_ISDIR(entry.type))
+	else if (mover_knows_lost(scan->mover, ino_node(entry.ino)) && S_ISDIR(entry.type))
 		add_found(scan, &link);
 }
 
@@ -103,35 +114,60 @@ static uint32_t take_entries(struct entry_count *entries, uint64_t ino)
 	return count;
 }
 
+static bool is_in_lost_shard(const struct mover *mover, const struct inode *inode)
+{
+	const uint64_t dir = inode->attr.parent;
+
+	if (!mover_knows_lost(mover, shard_of(entry_hash(inode->name), job.nr_nodes)))
+		return false;
+	/* This node may have missed the split, and learns of it so. */
+	if (!dir_is_split(dir))
+		find_entry(dir, inode->name, &(struct lookup_rep){ 0 });
+	return dir_is_split(dir);
+}
+
 /* A file that was made or moved during the count has been missed by it. */
-static bool lost_a_name(struct mover *mover, const struct inode *inode)
+static bool is_entered(const struct inode *inode)
 {
 	struct lookup_rep entry;
-	int err;
 
-	if (mover_knows_lost(mover, ino_node(inode->attr.parent)))
-		return true;
-	if (S_ISDIR(inode->attr.mode) || take_entries(&mover->entries, inode->attr.ino) >= inode->attr.nlink)
-		return false;
-	if (inode->attr.nlink > 1)
-		return true;
-	err = find_entry(inode->attr.parent, inode->name, &entry);
-	return err || entry.ino != inode->attr.ino;
+	return !find_entry(inode->attr.parent, inode->name, &entry) && entry.ino == inode->attr.ino;
+}
+
+static void find_names(struct inode_scan *scan, const struct inode *inode)
+{
+	const bool is_dir = S_ISDIR(inode->attr.mode), is_sure = name_is_sure(inode);
+	const uint32_t nr_names = is_dir ? 1 : inode->attr.nlink;
+	const uint32_t nr_entries = take_entries(&scan->mover->entries, inode->attr.ino);
+	const uint32_t nr_missing = nr_names - MIN(nr_names, nr_entries);
+	struct inode_link link = link_of(inode);
+	bool has_lost_one;
+
+	if (mover_knows_lost(scan->mover, ino_node(inode->attr.parent))) {
+		has_lost_one = true;
+	} else if (is_in_lost_shard(scan->mover, inode)) {
+		link.is_exact = is_sure;
+		if (link.is_exact)
+			add_found(scan, &link);
+		has_lost_one = nr_missing > link.is_exact;
+		link.is_exact = false;
+	} else {
+		has_lost_one = !is_dir && nr_missing && (nr_names > 1 || !is_entered(inode));
+	}
+	if (has_lost_one)
+		add_found(scan, &link);
 }
 
 static void find_inode(struct inode_scan *scan, uint64_t ino, struct db_bytes unused)
 {
 	struct inode inode;
-	struct inode_link link;
 	const int err = inode_get(ino, &inode);
 
 	(void)unused;
 	if (err && err != -ESTALE)
 		scan->read_err = err;
-	if (err || !inode.attr.nlink || !inode.name_len || !lost_a_name(scan->mover, &inode))
-		return;
-	link = link_of(&inode);
-	add_found(scan, &link);
+	if (!err && inode.attr.nlink && inode.name_len)
+		find_names(scan, &inode);
 }
 
 /* `visit` may wait. */

@@ -95,6 +95,7 @@ struct phase_req {
 struct walk_req {
 	uint64_t pass, depth;
 	uint64_t nr_above; /* the directories that led here, whose identities precede the batch */
+	uint64_t examines; /* the batch has names in the directory at `depth`, and not a directory to walk */
 };
 
 struct piece_req {

@@ -100,15 +100,17 @@ static int list(struct mount_task *task)
 {
 	struct dir_entry *entries = xmalloc(LIST_STEP * sizeof(*entries));
 	struct request *request = task->request;
+	bool has_gaps = false;
 	int count = 1;
 
 	request->next = request->offset;
 	for (int step = 0; step < LIST_STEPS && count > 0; step++) {
-		count = vfs_list(task->dir, request->next, entries, LIST_STEP);
+		count = vfs_list_readable(task->dir, request->next, entries, LIST_STEP, &has_gaps);
 		for (int i = 0; i < count; i++)
 			listed_put(request, task->buffer, entries[i].ino, entries[i].name);
 		request->next = count > 0 ? entries[count - 1].cookie : 0;
 	}
+	request->has_gaps = has_gaps;
 	free(entries);
 	return MIN(count, 0);
 }
@@ -256,7 +258,8 @@ static bool is_all_local(const struct mount_task *task)
 {
 	const enum request_op op = task->request->op;
 
-	return job.nr_nodes == 1 || ((op == DO_WRITE || op == DO_COMMIT) && home_is_here(task->dir));
+	return job.nr_nodes == 1 ||
+	       ((op == DO_WRITE || op == DO_COMMIT) && home_is_here(task->dir) && !dir_is_split(task->dir));
 }
 
 void mount_each(struct mount_task *task, mount_item_fn *fn, bool in_order)

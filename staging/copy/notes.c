@@ -87,6 +87,8 @@ static const char *cause(int err)
 		return "The directory is on a node that does not answer";
 	case E_LOST_WAY:
 		return "A directory on the way to it is on a node that does not answer";
+	case E_LOST_NAMES:
+		return "Some of the directory's names are on a node that does not answer";
 	case E_INCOMPLETE:
 		return "It is incomplete: a part of it was lost with a node";
 	case E_NEWER:
@@ -156,6 +158,14 @@ static void note_unreachable(struct mover *mover, const struct batch *batch, con
 			"is_top", !!(batch->flags & BATCH_TOP), "followed", !!(batch->flags & BATCH_FOLLOWED)));
 }
 
+void note_lost_names(struct mover *mover, const struct batch *here)
+{
+	queue(mover, json_pack("{s:s, s:o, s:o, s:i, s:I, s:i}", "kind", "unreachable", "source",
+			       json_bytes(here->dir[SOURCE].path), "target", json_bytes(here->dir[TARGET].path),
+			       "top_len", (int)here->top_len, "split_dir", (json_int_t)here->dir[SOURCE].ino, "flags",
+			       (int)(here->flags & ~BATCH_FRESH)));
+}
+
 static void tell_failure(struct mover *mover, const struct batch *batch, const struct item *item, const char *step)
 {
 	json_t *note = item_note(mover, batch, item, "failure");
@@ -168,7 +178,7 @@ static void tell_failure(struct mover *mover, const struct batch *batch, const s
 			    taken(xasprintf("%s: cannot stage %s %s to %s: %s (while %s)%s", job.nodes[job.self].host,
 					    batch->dir[TARGET].in_mount ? "in" : "out", source, target, why, step,
 					    advice(item->err, batch, step))));
-	if (item->err == -E_LOST || item->err == -E_LOST_DIR || item->err == -E_LOST_WAY)
+	if (item->err == -E_LOST || item->err == -E_LOST_DIR || item->err == -E_LOST_WAY || item->err == -E_LOST_NAMES)
 		json_object_set_new(note, "lost", json_true());
 	/* The path that a later stage-out must save. Behind a link, that is not known. */
 	if (!batch->dir[TARGET].in_mount && !(batch->flags & BATCH_SALVAGED))

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #include "fs/base/table.h"
+#include "fs/proto/names.h"
 #include "staging/copy/engine.h"
 
 struct leftover {
@@ -29,6 +30,8 @@ struct tree_walk {
 struct walk_task {
 	struct tree_walk *walk;
 	struct batch *batch;
+	uint32_t node; /* that is to do it */
+	bool examines;
 };
 
 /* One answer to DO_LIST. */
@@ -37,6 +40,7 @@ struct listing_page {
 	struct list_entry *entries;
 	size_t count;
 	uint64_t next;
+	int gap_err; /* why this page or an earlier one lacks the names of a shard; or 0 */
 };
 
 static int by_ino(const void *a, const void *b)
@@ -57,7 +61,7 @@ static void page_clear(struct listing_page *page)
 {
 	free(page->text);
 	free(page->entries);
-	*page = (struct listing_page){ .next = page->next };
+	*page = (struct listing_page){ .next = page->next, .gap_err = page->gap_err };
 }
 
 /* Replaces a page with the next. Inodes are visited in their own order, which is the order on the disk. */
@@ -79,6 +83,8 @@ static int page_turn(struct mover *mover, struct batch *here, enum end end, stru
 	channel_put(channel);
 	if (err)
 		return err;
+	if (request.has_gaps)
+		page->gap_err = mover_blames_loss(mover) ? -E_LOST : -EIO;
 	page->next = request.next;
 	page->entries = xmalloc((request.data_out / sizeof(entry.ino) + 1) * sizeof(entry));
 	for (const char *at = page->text; listed_next(&at, page->text + request.data_out, &entry);)
@@ -144,27 +150,42 @@ static void clear_foreign(struct tree_walk *walk, const struct batch *batch)
 	batch_free(doomed);
 }
 
-static void run_examine(void *arg)
+static void send_task(struct walk_task *task)
+{
+	const struct tree_walk *walk = task->walk;
+	const struct walk_req req = { walk->mover->id, walk->depth + !task->examines, walk->nr_above, task->examines };
+	struct rpc call = { .req = &req, .in = walk->above, .in_len = walk->nr_above * sizeof(*walk->above) };
+
+	batch_fail(task->batch, mover_call_with_batch(walk->mover, task->node, OP_WALK, &call, task->batch));
+	drop_failed(walk->mover, task->batch, "reading");
+	batch_free(task->batch);
+}
+
+static void run_task(void *arg)
 {
 	struct walk_task *task = arg;
 
-	examine(task->walk->mover, task->walk, task->batch);
+	if (task->examines && task->node == job.self)
+		examine(task->walk->mover, task->walk, task->batch);
+	else
+		send_task(task);
 	free(task);
 }
 
-static struct walk_task *task_new(struct tree_walk *walk, struct batch *batch)
+static void start_task(struct tree_walk *walk, struct batch *batch, uint32_t node, bool examines)
 {
+	struct mover *mover = walk->mover;
 	struct walk_task *task = xmalloc(sizeof(*task));
 
-	*task = (struct walk_task){ walk, batch };
-	return task;
+	*task = (struct walk_task){ walk, batch, mover_living(mover, node), examines };
+	wait_group_start_or_run(&walk->group, examines ? &mover->examiners : &mover->walkers, run_task, task);
 }
 
-static void start_examining(struct tree_walk *walk, struct batch *batch)
+static void start_examining(struct tree_walk *walk, struct batch *batch, uint32_t node)
 {
 	if (walk->nr_foreign)
 		clear_foreign(walk, batch);
-	wait_group_start_or_run(&walk->group, &walk->mover->examiners, run_examine, task_new(walk, batch));
+	start_task(walk, batch, node, true);
 }
 
 /* It is for the user to judge. On the mount it would be in the program's way, and --delete might take it. */
@@ -182,15 +203,50 @@ static bool is_left_aside(struct mover *mover, const struct batch *here, const c
 	return true;
 }
 
-static void examine_page(struct tree_walk *walk, const struct batch *here, const struct listing_page *page)
+static uint32_t next_in_turn(void)
 {
+	static uint32_t turn;
+
+	return (job.self + turn++) % job.nr_nodes;
+}
+
+static bool is_split(const struct folder *dir)
+{
+	return dir->in_mount && dir_is_split(dir->ino);
+}
+
+/* No node holds all names of a split directory, so none looks at all. A file on the mount is copied at its home. */
+static uint32_t examiner_for(const struct batch *here, const struct list_entry *first)
+{
+	if (is_split(&here->dir[SOURCE]))
+		return ino_node(first->ino);
+	return is_split(&here->dir[TARGET]) ? next_in_turn() : job.self;
+}
+
+static void examine_page(struct tree_walk *walk, const struct batch *here, struct listing_page *page)
+{
+	const struct folder *source = &here->dir[SOURCE];
+	const bool by_home = is_split(source);
+
 	for (size_t i = 0; i < page->count && !walk->mover->stop;) {
+		const struct list_entry *first = &page->entries[i];
 		struct batch *batch = batch_like(here);
 
-		for (; i < page->count && batch->count < BATCH_MOST_ITEMS; i++)
-			if (!is_left_aside(walk->mover, here, page->entries[i].name))
-				batch_add_named(batch, page->entries[i].name, page->entries[i].name);
-		start_examining(walk, batch);
+		for (; i < page->count && batch->count < BATCH_MOST_ITEMS; i++) {
+			const char *name = page->entries[i].name;
+
+			if (by_home && ino_node(page->entries[i].ino) != ino_node(first->ino))
+				break;
+			/* A lost shard's listing may still have been under its lease. */
+			if (by_home && mover_knows_lost(walk->mover, entry_node(source->ino, entry_hash(name))))
+				page->gap_err = -E_LOST;
+			else if (!is_left_aside(walk->mover, here, name))
+				batch_add_named(batch, name, name);
+		}
+		if (batch->count)
+			start_examining(walk, batch, examiner_for(here, first));
+		else
+			batch_free(batch);
 	}
 }
 
@@ -279,7 +335,11 @@ static int walk_pages(struct tree_walk *walk, struct batch *here, struct listing
 	do
 		examine_page(walk, here, page);
 	while (page->next && !walk->mover->stop && !(err = page_turn(walk->mover, here, SOURCE, page)));
-	return err;
+	if (err || page->gap_err != -E_LOST || here->dir[TARGET].in_mount)
+		return err ? err : page->gap_err;
+	if (!walk->mover->stop && !walk->mover->options.sweep)
+		note_lost_names(walk->mover, here);
+	return 0;
 }
 
 /* The source is listed first, so that one which cannot be read leaves no empty directory behind. */
@@ -317,7 +377,15 @@ static const char *walk_dir(struct tree_walk *walk, struct batch *parent)
 	return step;
 }
 
-static int run_walk(struct mover *mover, struct batch *parent, struct rpc *call)
+static void walk_first(struct tree_walk *walk, struct batch *parent)
+{
+	parent->count = 1;
+	parent->items[0].err = walk->mover->stop ? -ECANCELED : check_depth(walk, parent);
+	drop_failed(walk->mover, parent, parent->items[0].err ? "reading" : walk_dir(walk, parent));
+	batch_free(parent);
+}
+
+static int run_walk(struct mover *mover, struct batch *batch, struct rpc *call)
 {
 	const struct walk_req *req = call->req;
 	struct tree_walk *walk = walk_begin(mover);
@@ -326,10 +394,10 @@ static int run_walk(struct mover *mover, struct batch *parent, struct rpc *call)
 	walk->nr_above = req->nr_above;
 	walk->above = xcalloc(walk->nr_above + 2, sizeof(*walk->above));
 	memcpy(walk->above, call->in, walk->nr_above * sizeof(*walk->above));
-	parent->count = 1;
-	parent->items[0].err = mover->stop ? -ECANCELED : check_depth(walk, parent);
-	drop_failed(mover, parent, parent->items[0].err ? "reading" : walk_dir(walk, parent));
-	batch_free(parent);
+	if (req->examines)
+		examine(mover, walk, batch);
+	else
+		walk_first(walk, batch);
 	walk_end(walk);
 	return 0;
 }
@@ -344,7 +412,6 @@ static int serve_walk(struct rpc *call)
 /* A directory on the mount is walked at its home; a new one gets the next node for its home. */
 static uint32_t walker_for(const struct mover *mover, const struct batch *batch)
 {
-	static uint32_t turn;
 	const struct stamp *mount = &batch->items[0].stamp[batch_mount_end(batch)];
 
 	if (!batch->dir[batch_mount_end(batch)].in_mount)
@@ -353,26 +420,14 @@ static uint32_t walker_for(const struct mover *mover, const struct batch *batch)
 		return MIN(ino_node(mount->ino), job.nr_nodes - 1);
 	if (mover->options.place == PLACE_NODE)
 		return mover->options.place_number;
-	return (job.self + turn++) % job.nr_nodes;
-}
-
-static void send_walk(void *arg)
-{
-	struct walk_task *task = arg;
-	const struct tree_walk *walk = task->walk;
-	const struct walk_req req = { walk->mover->id, walk->depth + 1, walk->nr_above };
-	struct rpc call = { .req = &req, .in = walk->above, .in_len = walk->nr_above * sizeof(*walk->above) };
-	const uint32_t node = mover_living(walk->mover, walker_for(walk->mover, task->batch));
-
-	batch_fail(task->batch, mover_call_with_batch(walk->mover, node, OP_WALK, &call, task->batch));
-	drop_failed(walk->mover, task->batch, "reading");
-	batch_free(task->batch);
-	free(task);
+	return next_in_turn();
 }
 
 void walk_into(struct tree_walk *walk, const struct batch *batch, const struct item *item)
 {
-	wait_group_start_or_run(&walk->group, &walk->mover->walkers, send_walk, task_new(walk, batch_of(batch, item)));
+	struct batch *parent = batch_of(batch, item);
+
+	start_task(walk, parent, walker_for(walk->mover, parent), false);
 }
 
 struct tree_walk *walk_begin(struct mover *mover)
@@ -387,7 +442,7 @@ void walk_named(struct tree_walk *walk, struct batch *batch)
 {
 	/* A directory has no temporary name. Its stamp is there if the caller has looked. */
 	if (batch->count == 1 && S_ISDIR(batch->items[0].stamp[SOURCE].mode)) {
-		wait_group_start_or_run(&walk->group, &walk->mover->examiners, run_examine, task_new(walk, batch));
+		start_task(walk, batch, job.self, true);
 		return;
 	}
 	if (!walk->named_dir || strcmp(walk->named_dir, batch->dir[TARGET].path) != 0) {
@@ -395,7 +450,7 @@ void walk_named(struct tree_walk *walk, struct batch *batch)
 		walk->named_dir = xstrdup(batch->dir[TARGET].path);
 		find_leftovers(walk, batch);
 	}
-	start_examining(walk, batch);
+	start_examining(walk, batch, job.self);
 }
 
 void walk_end(struct tree_walk *walk)

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+_Static_assert(JOB_MAX_NODES - 1 <= UINT16_MAX, "an entry's node fits");
+
 /* Both are keyed by the change's coordinator and id. */
 struct prepared {
 	struct row_key key;
@@ -27,6 +29,9 @@ void catalog_init(struct catalog *catalog)
 				     .attributes = ROWS_OF(struct attribute),
 				     .write_errors = ROWS_OF(struct row_key),
 				     .orphans = ROWS_OF(struct row_key),
+				     .shards = ROWS_OF(struct catalog_shard),
+				     .split_dirs = ROWS_OF(struct row_key),
+				     .entry_gaps = ROWS_OF(struct entry_gap),
 				     .intents = ROWS_OF(struct prepared),
 				     .decisions = ROWS_OF(struct decision) };
 	for (size_t table = 0; table < TABLE_OTHER; table++)
@@ -69,7 +74,7 @@ static void add_inode(struct catalog *catalog, const struct record *record)
 					 .trust = record->doubtful ? TRUST_DOUBTFUL : TRUST_SOUND };
 }
 
-static void add_entry(struct catalog *catalog, const struct record *record)
+static void add_entry(struct catalog *catalog, const struct record *record, uint32_t node)
 {
 	struct catalog_entry *entry = rows_add(&catalog->entries, record->first, record->second);
 
@@ -77,6 +82,15 @@ static void add_entry(struct catalog *catalog, const struct record *record)
 	entry->type = record->entry.type;
 	entry->name = xstrdup(record->name);
 	entry->doubtful = record->doubtful;
+	entry->node = (uint16_t)node;
+}
+
+static void add_shard(struct catalog *catalog, const struct record *record, uint32_t node)
+{
+	struct catalog_shard *shard = rows_add(&catalog->shards, record->setting.split_dir, node);
+
+	shard->changed_ns = record->setting.shard.changed_ns;
+	shard->is_final = record->setting.shard.is_final;
 }
 
 static void add_attribute(struct catalog *catalog, const struct record *record)
@@ -129,10 +143,11 @@ static void add_decision(struct catalog *catalog, const struct record *record)
 static void take_record(void *arg, const struct record *record)
 {
 	static void (*const adders[TABLE_OTHER + 1])(struct catalog *, const struct record *) = {
-		[TABLE_INODES] = add_inode,   [TABLE_ENTRIES] = add_entry,  [TABLE_XATTRS] = add_attribute,
-		[TABLE_EXTENTS] = add_extent, [TABLE_INTENTS] = add_intent, [TABLE_DECISIONS] = add_decision,
+		[TABLE_INODES] = add_inode,   [TABLE_XATTRS] = add_attribute,	[TABLE_EXTENTS] = add_extent,
+		[TABLE_INTENTS] = add_intent, [TABLE_DECISIONS] = add_decision,
 	};
 	const struct intake *intake = arg;
+	const uint32_t node = volume_node(intake->volume);
 	struct catalog *catalog = intake->catalog;
 
 	/* A doubtful name is better than none. Other doubtful records are left to their gap. */
@@ -140,13 +155,16 @@ static void take_record(void *arg, const struct record *record)
 		return;
 	if (adders[record->table])
 		adders[record->table](catalog, record);
+	else if (record->table == TABLE_ENTRIES)
+		add_entry(catalog, record, node);
+	else if (record->table == TABLE_SETTINGS && record->setting.split_dir)
+		add_shard(catalog, record, node);
 	else if (record->table == TABLE_OWNERS && !record->owner.vacant)
 		add_holding(&catalog->owners, record->first, record->owner.volume, record->owner.length, 0);
 	else if (record->table == TABLE_ORPHANS)
 		rows_add(&catalog->orphans, record->first, 0);
-	else if (record->table == TABLE_SETTINGS && record->write_error.ino)
-		rows_add(&catalog->write_errors, record->write_error.ino,
-			 volume_of(volume_node(intake->volume), record->write_error.disk));
+	else if (record->table == TABLE_SETTINGS && record->setting.flawed_ino)
+		rows_add(&catalog->write_errors, record->setting.flawed_ino, volume_of(node, record->setting.disk));
 }
 
 static uint64_t first_inode_of(uint64_t node)
@@ -161,6 +179,8 @@ static void add_gap(struct catalog *catalog, uint32_t node, enum store_table tab
 	/* The keys of decisions are no inodes, so any gap among them stands for the whole node. */
 	if (table == TABLE_DECISIONS)
 		rows_add(&catalog->gaps[table], high, low);
+	else if (table == TABLE_ENTRIES)
+		((struct entry_gap *)rows_add(&catalog->entry_gaps, node, first))->last = last;
 	else if (table < TABLE_OTHER)
 		rows_add(&catalog->gaps[table], MIN(last, high), MAX(first, low));
 }
@@ -239,10 +259,13 @@ static void end_step(struct catalog *catalog, const struct prepared *prepared, b
 		return;
 	if (!committed && step->kind == STEP_NEW)
 		inode->nlink = 0;
-	if (committed && step->kind == STEP_UNLINK && inode->nlink)
+	if (committed && step->kind == STEP_UNLINK && inode->nlink) {
 		inode->nlink = S_ISDIR(inode->mode) ? 0 : inode->nlink - 1;
+		inode->flags |= INODE_NAME_UNSURE;
+	}
 	if (committed && (step->kind == STEP_LINK || step->kind == STEP_MOVE)) {
 		inode->nlink += step->kind == STEP_LINK;
+		inode->flags &= ~INODE_NAME_UNSURE;
 		inode->parent = step->dir;
 		rename_to(&inode->name, step);
 	}
@@ -257,9 +280,12 @@ static void end_intents(struct catalog *catalog)
 		const struct prepared *prepared = rows_at(&catalog->intents, i);
 		const struct decision *decision =
 			rows_find(&catalog->decisions, prepared->key.first, prepared->key.second);
+		struct catalog_inode *inode = catalog_inode(catalog, prepared->step.ino);
 
 		if (decision || !catalog_has_gap(catalog, TABLE_DECISIONS, first_inode_of(prepared->decider)))
 			end_step(catalog, prepared, decision && decision->committed);
+		else if (inode && prepared->step.kind != STEP_ENTRY)
+			inode->flags |= INODE_NAME_UNSURE;
 	}
 }
 
@@ -321,10 +347,11 @@ static void add_unrecorded_inodes(struct catalog *catalog)
 	sort_inodes(&catalog->inodes);
 }
 
-void catalog_settle(struct catalog *catalog)
+void catalog_close(struct catalog *catalog)
 {
-	struct rows *others[] = { &catalog->entries,	&catalog->extents,   &catalog->owners,	    &catalog->objects,
-				  &catalog->attributes, &catalog->decisions, &catalog->write_errors };
+	struct rows *others[] = { &catalog->entries,	  &catalog->extents,	&catalog->owners,
+				  &catalog->objects,	  &catalog->attributes, &catalog->decisions,
+				  &catalog->write_errors, &catalog->shards,	&catalog->entry_gaps };
 
 	for (size_t table = 0; table < TABLE_OTHER; table++) {
 		for (uint32_t node = 0; node < catalog->superblock.nr_nodes; node++)
@@ -335,6 +362,10 @@ void catalog_settle(struct catalog *catalog)
 	for (size_t i = 0; i < ARRAY_SIZE(others); i++)
 		rows_sort(others[i]);
 	sort_inodes(&catalog->inodes);
+}
+
+void catalog_settle(struct catalog *catalog)
+{
 	end_intents(catalog);
 	rows_sort(&catalog->entries);
 	rows_sort(&catalog->orphans);
@@ -346,9 +377,10 @@ void catalog_settle(struct catalog *catalog)
 
 void catalog_free(struct catalog *catalog)
 {
-	struct rows *all[] = { &catalog->stores,     &catalog->inodes,	  &catalog->entries,	 &catalog->extents,
-			       &catalog->owners,     &catalog->objects,	  &catalog->orphans,	 &catalog->intents,
-			       &catalog->attributes, &catalog->decisions, &catalog->write_errors };
+	struct rows *all[] = { &catalog->stores,     &catalog->inodes,	  &catalog->entries,	  &catalog->extents,
+			       &catalog->owners,     &catalog->objects,	  &catalog->orphans,	  &catalog->intents,
+			       &catalog->attributes, &catalog->decisions, &catalog->write_errors, &catalog->shards,
+			       &catalog->split_dirs, &catalog->entry_gaps };
 
 	for (size_t i = 0; i < catalog->inodes.count; i++)
 		free(((struct catalog_inode *)rows_at(&catalog->inodes, i))->name);

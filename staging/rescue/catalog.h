@@ -37,6 +37,20 @@ struct catalog_entry {
 	char *name;
 	uint32_t type;
 	bool doubtful;
+	uint16_t node; /* in whose store it was found */
+};
+
+/* Keyed by the directory and the node. */
+struct catalog_shard {
+	struct row_key key;
+	int64_t changed_ns;
+	bool is_final;
+};
+
+/* Directories whose entries a store may have lost. Keyed by its node and the first of them. */
+struct entry_gap {
+	struct row_key key;
+	uint64_t last;
 };
 
 /* Keyed by the inode and the first chunk. */
@@ -77,6 +91,7 @@ struct catalog {
 	struct rows inodes, entries, extents, owners, objects, attributes;
 	struct rows write_errors; /* keyed as objects: those whose disk has lost writes */
 	struct rows orphans, intents, decisions;
+	struct rows shards, split_dirs, entry_gaps;
 	struct rows gaps[TABLE_OTHER]; /* keyed by the last inode and the first */
 };
 
@@ -88,12 +103,14 @@ struct intake {
 
 void catalog_init(struct catalog *catalog);
 struct store_sink catalog_sink(struct intake *intake);
-/* Once all stores are read: takes the others as lost, and ends half-done changes of names as a resume would. */
+/* Once all stores are read: takes the others as lost, and sorts the rows. */
+void catalog_close(struct catalog *catalog);
+/* Once no leftovers are among the entries: ends half-done changes of names as a resume would. */
 void catalog_settle(struct catalog *catalog);
 void catalog_free(struct catalog *catalog);
 
 int store_superblock(const struct catalog_volume *store, struct superblock *superblock);
-/* Whether records of that inode may be missing from the table, or wrong. */
+/* Whether records of that inode may be missing from the table, or wrong. For entries, see shards.h. */
 bool catalog_has_gap(const struct catalog *catalog, enum store_table table, uint64_t ino);
 
 /* Finds what an fsync has promised of the inode. */

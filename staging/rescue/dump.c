@@ -72,7 +72,8 @@ static void put_numbers(FILE *stream, enum fact_kind kind, uint64_t first, uint6
 
 static void put_record(void *stream, const struct record *record)
 {
-	if (record->table == TABLE_SETTINGS ? record->write_error.ino : record->table < TABLE_OBJECTS)
+	if (record->table == TABLE_SETTINGS ? record->setting.flawed_ino || record->setting.split_dir
+					    : record->table < TABLE_OBJECTS)
 		put_fact(stream, record->doubtful ? FACT_DOUBTFUL_RECORD : FACT_RECORD, record->table, record->key,
 			 record->table == TABLE_ORPHANS ? (struct db_bytes){ "", 0 } : record->value);
 }

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "staging/rescue/save.h"
+#include "staging/rescue/shards.h"
 
 /* Takes over `reason`. */
 static json_t *new_problem(const struct dentry *dentry, const char *kind, char *reason)
@@ -95,12 +96,18 @@ void tell_lost_directory(const struct saving *saving, const struct dentry *dentr
 {
 	uint64_t ino = dentry->inode ? dentry->inode->key.first : ROOT_INO;
 	bool has_store = catalog_store(&saving->catalog, volume_of(ino_home(ino), 0));
+	const char *found = saving->tree.incomplete->parent->name;
+	char *reason;
 
+	if (dir_was_split(&saving->catalog, ino))
+		reason = xasprintf("some of its names were in a store that is missing or damaged; a file whose name is "
+				   "in doubt lies in %s/%" PRIx64,
+				   found, ino);
+	else
+		reason = xasprintf("its records %s; what is found of it lies in %s/%" PRIx64,
+				   has_store ? "are damaged" : "were in a store that is missing", found, ino);
 	saving->result->incomplete++;
-	tell(saving, new_problem(dentry, "directory",
-				 xasprintf("its records %s; what is found of it lies in %s/%" PRIx64,
-					   has_store ? "are damaged" : "were in a store that is missing",
-					   saving->tree.incomplete->parent->name, ino)));
+	tell(saving, new_problem(dentry, "directory", reason));
 }
 
 void tell_failure(const struct saving *saving, const struct dentry *dentry, const char *doing, int err)

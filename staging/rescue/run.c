@@ -6,6 +6,7 @@
 
 #include "staging/rescue/choose.h"
 #include "staging/rescue/save.h"
+#include "staging/rescue/shards.h"
 #include "staging/rescue/unflushed.h"
 
 #define JOB_SHOWN_BYTES 4
@@ -249,7 +250,10 @@ static void read_and_save(struct saving *saving)
 		if (*saving->catalog.superblock.backing)
 			warn_of_cache(saving);
 		saving->result->missing_stores = list_missing(&saving->catalog);
+		catalog_close(&saving->catalog);
+		shards_settle(&saving->catalog);
 		catalog_settle(&saving->catalog);
+		shards_restore_names(&saving->catalog);
 		if (saving->catalog.is_unclean)
 			unflushed_end_renames(&saving->catalog);
 		save_all(saving);

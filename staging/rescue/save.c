@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "staging/rescue/shards.h"
+
 /* A group of files needs room in the target twice where it replaces files, and is what an interruption loses. */
 #define GROUP_FILES_PER_HOST 8192
 #define GROUP_BYTES (1024 * MIB) /* only for one host: among many, a few large files would leave the rest idle */
@@ -233,8 +235,7 @@ static void make_directory(struct saving *saving, struct dentry *dentry)
 	const struct catalog_inode *inode = dentry->inode;
 	int fd;
 
-	if (inode ? inode->trust != TRUST_SOUND || catalog_has_gap(&saving->catalog, TABLE_ENTRIES, inode->key.first)
-		  : !dentry->parent)
+	if (inode ? inode->trust != TRUST_SOUND || dir_has_gap(&saving->catalog, inode->key.first) : !dentry->parent)
 		tell_lost_directory(saving, dentry);
 	if (!inode || inode->trust == TRUST_NONE || !dentry->parent)
 		return;

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "staging/rescue/shards.h"
+
 /* Keyed by the inode, and by a number that falls as its directory's change time rises. */
 struct entry_age {
 	struct row_key key;
@@ -15,8 +17,7 @@ static struct rows list_by_inode(const struct catalog *catalog)
 
 	for (size_t i = 0; i < catalog->entries.count; i++) {
 		struct catalog_entry *entry = rows_at(&catalog->entries, i);
-		const struct catalog_inode *dir = catalog_inode(catalog, entry->key.first);
-		const uint64_t age = (uint64_t)INT64_MAX - (uint64_t)(dir ? dir->ctime_ns : 0);
+		const uint64_t age = (uint64_t)INT64_MAX - (uint64_t)entry_changed_ns(catalog, entry);
 
 		if (entry->ino && !entry->doubtful)
 			((struct entry_age *)rows_add(&ages, entry->ino, age))->entry = entry;
@@ -44,11 +45,13 @@ static bool try_name(struct catalog *catalog, const struct catalog_inode *inode,
 	struct catalog_entry *entry = rows_find(&catalog->entries, parent, hash);
 
 	if (!dir || !S_ISDIR(dir->mode) || dir->trust != TRUST_SOUND || !dir->nlink || (entry && entry->ino) ||
-	    catalog_has_gap(catalog, TABLE_ENTRIES, parent))
+	    entry_is_in_gap(catalog, parent, hash))
 		return false;
 	entry = entry ? entry : rows_add(&catalog->entries, parent, hash);
 	free(entry->name);
-	*entry = (struct catalog_entry){ entry->key, inode->key.first, xstrdup(name), inode->mode & S_IFMT, false };
+	*entry = (struct catalog_entry){
+		.key = entry->key, .ino = inode->key.first, .name = xstrdup(name), .type = inode->mode & S_IFMT
+	};
 	return true;
 }
 

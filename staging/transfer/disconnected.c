@@ -27,6 +27,13 @@ static struct disconnected_inode *remember(struct disconnected *disconnected, co
 	return inode;
 }
 
+static void add_to(struct inode_list *list, struct disconnected_inode *inode)
+{
+	if (!(list->count & (list->count + 1)))
+		list->inodes = xrealloc(list->inodes, 2 * (list->count + 1) * sizeof(struct disconnected_inode *));
+	list->inodes[list->count++] = inode;
+}
+
 int disconnected_add(struct disconnected *disconnected, const struct rpc *call)
 {
 	struct inode_link link;
@@ -43,13 +50,8 @@ int disconnected_add(struct disconnected *disconnected, const struct rpc *call)
 		    temp_name_parse(name, &tag, &hash))
 			continue;
 		inode = remember(disconnected, &link);
-		if (mover_knows_lost(disconnected->mover, ino_node(link.ino)))
-			continue;
-		if (!(disconnected->count & (disconnected->count + 1)))
-			disconnected->inodes =
-				xrealloc(disconnected->inodes,
-					 2 * (disconnected->count + 1) * sizeof(struct disconnected_inode *));
-		disconnected->inodes[disconnected->count++] = inode;
+		if (!mover_knows_lost(disconnected->mover, ino_node(link.ino)))
+			add_to(link.is_exact ? &disconnected->exact : &disconnected->strays, inode);
 	}
 	return 0;
 }
@@ -69,6 +71,31 @@ static int by_parent_and_name(const void *one, const void *other)
 	if (!order)
 		order = S_ISDIR(b->mode) - S_ISDIR(a->mode);
 	return order ? order : (a->ino < b->ino) - (a->ino > b->ino);
+}
+
+static void sort(struct inode_list *list)
+{
+	if (list->count)
+		qsort(list->inodes, list->count, sizeof(struct disconnected_inode *), by_parent_and_name);
+}
+
+/* An inode of an older store may not know that its name is stale. If two have one name, neither is believed. */
+static void doubt_rivals(struct disconnected *disconnected)
+{
+	struct inode_list *exact = &disconnected->exact;
+	size_t kept = 0;
+
+	for (size_t first = 0, end = 0; first < exact->count; first = end) {
+		struct disconnected_inode *inode = exact->inodes[first];
+
+		while (end < exact->count && !compare(exact->inodes[end], inode->parent, inode->name))
+			end++;
+		for (size_t i = first; end > first + 1 && i < end; i++)
+			add_to(&disconnected->strays, exact->inodes[i]);
+		if (end == first + 1)
+			exact->inodes[kept++] = inode;
+	}
+	exact->count = kept;
 }
 
 struct scan_call {
@@ -92,9 +119,9 @@ int disconnected_gather(struct disconnected *disconnected)
 	/* With entries missing from the count, too much is found, and not too little. */
 	scan.op = OP_SCAN_INODES;
 	found = fiber_each(job.nr_nodes, NODES_AT_ONCE, scan_node, &scan);
-	if (disconnected->count)
-		qsort(disconnected->inodes, disconnected->count, sizeof(struct disconnected_inode *),
-		      by_parent_and_name);
+	sort(&disconnected->exact);
+	doubt_rivals(disconnected);
+	sort(&disconnected->strays);
 	return err ? err : found;
 }
 
@@ -102,7 +129,8 @@ void disconnected_clear(struct disconnected *disconnected)
 {
 	for (struct disconnected_inode *inode; (inode = disconnected->all); free(inode))
 		disconnected->all = inode->next;
-	free(disconnected->inodes);
+	free(disconnected->exact.inodes);
+	free(disconnected->strays.inodes);
 	free(disconnected->dirs.buckets);
 	*disconnected = (struct disconnected){ 0 };
 }
@@ -143,21 +171,27 @@ char *disconnected_path(struct disconnected *disconnected, uint64_t dir)
 	return path;
 }
 
-static void step_among_disconnected(const struct disconnected *disconnected, struct trace *trace, const char *name)
+size_t inode_list_seek(const struct inode_list *list, uint64_t parent, const char *name)
 {
-	struct disconnected_inode *const *inodes = disconnected->inodes;
+	size_t low = 0;
 
-	trace->first = 0;
-	for (size_t high = disconnected->count; trace->first < high;) {
-		const size_t middle = trace->first + (high - trace->first) / 2;
+	for (size_t high = list->count; low < high;) {
+		const size_t middle = low + (high - low) / 2;
 
-		if (compare(inodes[middle], trace->parent, name) < 0)
-			trace->first = middle + 1;
+		if (compare(list->inodes[middle], parent, name) < 0)
+			low = middle + 1;
 		else
 			high = middle;
 	}
-	for (trace->end = trace->first;
-	     trace->end < disconnected->count && !compare(inodes[trace->end], trace->parent, name);)
+	return low;
+}
+
+static void step_among(const struct inode_list *list, struct trace *trace, const char *name)
+{
+	struct disconnected_inode *const *inodes = list->inodes;
+
+	trace->first = trace->end = inode_list_seek(list, trace->parent, name);
+	while (trace->end < list->count && !compare(inodes[trace->end], trace->parent, name))
 		trace->end++;
 	trace->mode = trace->first < trace->end ? inodes[trace->first]->mode : 0;
 	trace->ino = trace->mode ? inodes[trace->first]->ino : 0;
@@ -171,9 +205,13 @@ static void step(const struct disconnected *disconnected, struct trace *trace, c
 
 	trace->parent = trace->ino;
 	if (trace->kind == TRACE_LOST) {
-		step_among_disconnected(disconnected, trace, name);
+		step_among(&disconnected->strays, trace, name);
 		return;
 	}
+	step_among(&disconnected->exact, trace, name);
+	trace->kind = TRACE_LIVING;
+	if (trace->mode)
+		return;
 	err = find_entry(trace->parent, name, &entry);
 	trace->ino = err ? 0 : entry.ino;
 	trace->mode = err ? 0 : entry.type;

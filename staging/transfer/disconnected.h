@@ -1,4 +1,4 @@
-/* What survives of the directories that were lost with their nodes, as the leader has gathered it from the others. */
+/* What survives of lost nodes' directories and shards, as the leader has gathered it from the others. */
 #ifndef STAGEFS_STAGING_TRANSFER_DISCONNECTED_H
 #define STAGEFS_STAGING_TRANSFER_DISCONNECTED_H
 
@@ -17,11 +17,16 @@ struct disconnected_inode {
 	char name[];
 };
 
+/* By parent and name, once all are there. */
+struct inode_list {
+	struct disconnected_inode **inodes;
+	size_t count;
+};
+
 struct disconnected {
 	struct mover *mover;
-	struct disconnected_inode **inodes; /* by parent and name, once all are there */
-	size_t count;
-	struct table dirs; /* directories, by inode */
+	struct inode_list exact, strays; /* see `is_exact` in struct inode_link */
+	struct table dirs;		 /* directories, by inode */
 	struct disconnected_inode *all;
 };
 
@@ -30,7 +35,7 @@ struct trace {
 	enum {
 		TRACE_NOTHING,	    /* certainly no such file */
 		TRACE_LIVING,	    /* `ino`, whose home answers */
-		TRACE_DISCONNECTED, /* files of that name in a lost directory, from index `first` */
+		TRACE_DISCONNECTED, /* files of that name in a lost directory, among the strays from `first` */
 		TRACE_LOST,	    /* an inode of a lost node */
 		TRACE_UNKNOWN,	    /* a name on the way is lost */
 	} kind;
@@ -44,6 +49,9 @@ int disconnected_gather(struct disconnected *disconnected);
 /* Takes in the payload of OP_DISCONNECTED. */
 int disconnected_add(struct disconnected *disconnected, const struct rpc *call);
 void disconnected_clear(struct disconnected *disconnected);
+
+/* The index of the first that is not before that name. */
+size_t inode_list_seek(const struct inode_list *list, uint64_t parent, const char *name);
 
 /* The path that `dir` had. The caller frees it. */
 char *disconnected_path(struct disconnected *disconnected, uint64_t dir);

@@ -266,10 +266,9 @@ static void salvage(struct pass *pass)
 
 	transfer->all_in_doubt = true;
 	salvage_run(transfer, pass->mover, settle, pass);
-	settle(pass);
 	if (!transfer->counts[COUNT_FAILED] && !transfer->stop)
 		transfer_fail(transfer,
-			      "a directory above the source is on a node that does not answer; what was copied "
+			      "a name on the way to the source is on a node that does not answer; what was copied "
 			      "was found by the names that the others record");
 }
 

@@ -2,6 +2,9 @@
  * Saves what a stage-out's walk could not reach. Wherever the walk met a lost directory, it has noted an
  * unreachable subtree: a source that could not be read, and its target. A disconnected inode whose path is known is
  * saved if that lies in such a subtree. One whose path is not known may have been in any, and is saved with the first.
+ *
+ * Of a split directory that has only lost shards, the walk has copied the rest. An inode that certainly has its name in
+ * such a shard goes to its own target, as if it had been listed.
  */
 #include <inttypes.h>
 #include <stdio.h>
@@ -17,6 +20,7 @@ struct unreachable {
 	char *path[2];
 	size_t top_len; /* of the directory that gets lost+found, in the target's path */
 	bool is_top, followed;
+	bool is_split; /* only some of its names are lost */
 };
 
 struct salvage {
@@ -26,6 +30,7 @@ struct salvage {
 	struct tree_walk *walk;
 	struct unreachable *unreachable; /* of directories, or of what may be one */
 	size_t count;
+	size_t nr_taken; /* of the transfer's notes */
 };
 
 static struct disconnected *disconnected_of(struct transfer *transfer, struct mover *mover)
@@ -120,7 +125,7 @@ static void add_inode(struct batch *batch, struct disconnected_inode *const *ino
 static void save_inodes(struct salvage *salvage, size_t first, size_t end, const char *source,
 			const struct unreachable *subtree, const char *rest, uint32_t flags)
 {
-	struct disconnected_inode *const *inodes = salvage->disconnected->inodes;
+	struct disconnected_inode *const *inodes = salvage->disconnected->strays.inodes;
 	size_t top_len;
 	const struct folder from = { (char *)source, inodes[first]->parent, true };
 	const struct folder to = { found_path(subtree, rest, &top_len), 0, false };
@@ -157,16 +162,28 @@ static void choose_top(struct salvage *salvage, struct unreachable *subtree, uin
 	batch_free(batch);
 }
 
-static void report_unreachable(struct salvage *salvage, const struct unreachable *subtree, const struct trace *trace)
+static void report_unreachable(struct salvage *salvage, const struct unreachable *subtree, int err)
 {
 	struct batch *batch = batch_at(subtree);
 
 	batch->flags |= BATCH_SALVAGED;
-	batch->items[0].err = trace->kind == TRACE_NOTHING ? -ENOENT : S_ISDIR(trace->mode) ? -E_LOST_DIR : -E_LOST;
-	if (trace->kind == TRACE_UNKNOWN || trace->kind == TRACE_DISCONNECTED)
-		batch->items[0].err = -E_LOST_WAY;
+	batch->items[0].err = err;
 	drop_failed(salvage->mover, batch, "reading");
 	batch_free(batch);
+}
+
+/* A lost node may have been at work there in an earlier pass. */
+static void clear_up(struct mover *mover, const struct unreachable *subtree)
+{
+	if (mover->options.again && !mover->options.dry_run && owns_all_temps())
+		remove_temps(mover, subtree->path[TARGET]);
+}
+
+static int cause_of(const struct trace *trace)
+{
+	if (trace->kind == TRACE_UNKNOWN || trace->kind == TRACE_DISCONNECTED)
+		return -E_LOST_WAY;
+	return trace->kind == TRACE_NOTHING ? -ENOENT : S_ISDIR(trace->mode) ? -E_LOST_DIR : -E_LOST;
 }
 
 /* Returns whether disconnected inodes may lie below it. */
@@ -175,9 +192,9 @@ static bool handle_unreachable(struct salvage *salvage, struct unreachable *subt
 	struct mover *mover = salvage->mover;
 	const bool is_open = trace->kind == TRACE_UNKNOWN || S_ISDIR(trace->mode);
 
-	report_unreachable(salvage, subtree, trace);
-	if (is_open && mover->options.again && !mover->options.dry_run && owns_all_temps())
-		remove_temps(mover, subtree->path[TARGET]);
+	report_unreachable(salvage, subtree, cause_of(trace));
+	if (is_open)
+		clear_up(mover, subtree);
 	if (subtree->is_top)
 		choose_top(salvage, subtree, trace->mode);
 	if (trace->kind == TRACE_DISCONNECTED && !mover->options.atomic) {
@@ -202,20 +219,53 @@ static void walk_on(struct salvage *salvage, const struct unreachable *subtree, 
 	send_batch(salvage, batch);
 }
 
+/* Returns whether disconnected inodes may lie below it. */
+static bool handle_traced(struct salvage *salvage, struct unreachable *subtree)
+{
+	const struct trace trace = disconnected_trace(salvage->disconnected, subtree->path[SOURCE]);
+
+	if (trace.kind != TRACE_LIVING)
+		return handle_unreachable(salvage, subtree, &trace);
+	walk_on(salvage, subtree, &trace);
+	return false;
+}
+
+/* The same. One that is being copied into lost+found lies below another that counts. */
+static bool handle_split(struct salvage *salvage, const struct unreachable *subtree, uint64_t dir, uint32_t flags)
+{
+	const struct inode_list *exact = &salvage->disconnected->exact;
+	struct batch *model = batch_new(&(struct folder){ subtree->path[SOURCE], dir, true },
+					&(struct folder){ subtree->path[TARGET], 0, false });
+	size_t i = inode_list_seek(exact, dir, "");
+
+	model->top_len = subtree->top_len;
+	model->flags = flags;
+	report_unreachable(salvage, subtree, -E_LOST_NAMES);
+	while (i < exact->count && exact->inodes[i]->parent == dir && !salvage->mover->options.atomic &&
+	       !salvage->mover->stop) {
+		struct batch *batch = batch_like(model);
+
+		for (; i < exact->count && exact->inodes[i]->parent == dir && batch->count < BATCH_MOST_ITEMS; i++)
+			add_inode(batch, &exact->inodes[i], true);
+		walk_named(salvage->walk, batch);
+	}
+	batch_free(model);
+	return !(flags & BATCH_SALVAGED);
+}
+
 static void take_unreachable(struct salvage *salvage, const json_t *note)
 {
+	const uint64_t split_dir = json_get_int(note, "split_dir");
 	struct unreachable subtree = { { json_get_bytes(note, "source"), json_get_bytes(note, "target") },
 				       json_get_int(note, "top_len"),
 				       json_get_bool(note, "is_top"),
-				       json_get_bool(note, "followed") };
+				       json_get_bool(note, "followed"),
+				       split_dir };
 	const bool valid = subtree.path[SOURCE] && subtree.path[TARGET] && path_valid(subtree.path[SOURCE]) &&
 			   path_valid(subtree.path[TARGET]) && subtree.top_len <= strlen(subtree.path[TARGET]);
-	const struct trace trace =
-		valid ? disconnected_trace(salvage->disconnected, subtree.path[SOURCE]) : (struct trace){ 0 };
 
-	if (trace.kind == TRACE_LIVING) {
-		walk_on(salvage, &subtree, &trace);
-	} else if (valid && handle_unreachable(salvage, &subtree, &trace)) {
+	if (valid && (split_dir ? handle_split(salvage, &subtree, split_dir, json_get_int(note, "flags"))
+				: handle_traced(salvage, &subtree))) {
 		if (!(salvage->count & (salvage->count + 1)))
 			salvage->unreachable =
 				xrealloc(salvage->unreachable, 2 * (salvage->count + 1) * sizeof(subtree));
@@ -272,7 +322,8 @@ static bool includes_by_path(const json_t *rules)
 
 static void save_directory(struct salvage *salvage, size_t first, size_t end)
 {
-	char *path = disconnected_path(salvage->disconnected, salvage->disconnected->inodes[first]->parent), *rest;
+	char *path = disconnected_path(salvage->disconnected, salvage->disconnected->strays.inodes[first]->parent),
+	     *rest;
 	const struct unreachable *subtree = unreachable_around(salvage, path);
 
 	if (!strncmp(path, SOMEWHERE "/#", strlen(SOMEWHERE "/#"))) {
@@ -291,35 +342,47 @@ static void save_directory(struct salvage *salvage, size_t first, size_t end)
 
 static void save_all(struct salvage *salvage)
 {
-	const struct disconnected *disconnected = salvage->disconnected;
+	const struct inode_list *strays = &salvage->disconnected->strays;
 
 	qsort(salvage->unreachable, salvage->count, sizeof(*salvage->unreachable), by_source_and_target);
-	for (size_t first = 0, end = 0; first < disconnected->count && !salvage->mover->stop; first = end) {
-		while (end < disconnected->count &&
-		       disconnected->inodes[end]->parent == disconnected->inodes[first]->parent)
+	for (size_t first = 0, end = 0; first < strays->count && !salvage->mover->stop; first = end) {
+		while (end < strays->count && strays->inodes[end]->parent == strays->inodes[first]->parent)
 			end++;
 		save_directory(salvage, first, end);
 	}
 }
 
-void salvage_run(struct transfer *transfer, struct mover *mover, void (*settle)(void *arg), void *arg)
+/* A directory that is walked for one note may bring further ones. */
+static void take_notes(struct salvage *salvage, void (*settle)(void *arg), void *arg)
 {
-	struct salvage salvage = { transfer, mover, disconnected_of(transfer, mover), NULL, NULL, 0 };
-	size_t done = 0;
+	const json_t *notes = salvage->transfer->unreachable;
 
-	/* A directory that was traced is walked, and may have unreachable subtrees of its own. */
-	while (done < json_array_size(transfer->unreachable) && !mover->stop) {
-		salvage.walk = walk_begin(mover);
-		for (; done < json_array_size(transfer->unreachable) && !mover->stop; done++)
-			take_unreachable(&salvage, json_array_get(transfer->unreachable, done));
-		walk_end(salvage.walk);
+	while (salvage->nr_taken < json_array_size(notes) && !salvage->mover->stop) {
+		salvage->walk = walk_begin(salvage->mover);
+		while (salvage->nr_taken < json_array_size(notes) && !salvage->mover->stop)
+			take_unreachable(salvage, json_array_get(notes, salvage->nr_taken++));
+		walk_end(salvage->walk);
 		settle(arg);
 	}
+}
+
+void salvage_run(struct transfer *transfer, struct mover *mover, void (*settle)(void *arg), void *arg)
+{
+	struct salvage salvage = { .transfer = transfer,
+				   .mover = mover,
+				   .disconnected = disconnected_of(transfer, mover) };
+
+	take_notes(&salvage, settle, arg);
 	salvage.walk = walk_begin(mover);
 	if (salvage.count && !mover->options.atomic)
 		save_all(&salvage);
 	walk_end(salvage.walk);
+	settle(arg);
+	take_notes(&salvage, settle, arg);
 	for (size_t i = 0; i < salvage.count; i++) {
+		/* Only now is nothing being copied there. */
+		if (salvage.unreachable[i].is_split)
+			clear_up(mover, &salvage.unreachable[i]);
 		free(salvage.unreachable[i].path[SOURCE]);
 		free(salvage.unreachable[i].path[TARGET]);
 	}

@@ -115,13 +115,14 @@ static int list_dir(void *arg, size_t index)
 	struct dir_entry *entries;
 	struct found *found;
 	uint64_t inos[LIST_STEP], cookie = 0;
+	bool has_gaps = false;
 	int got, err = 0;
 
 	if (!dir->parent || dir_is_unvisited(dir->attr.ino))
 		return 0;
 	entries = xmalloc(LIST_STEP * sizeof(*entries));
 	found = xmalloc(LIST_STEP * sizeof(*found));
-	while (!err && (got = vfs_list(dir->attr.ino, cookie, entries, LIST_STEP)) > 0) {
+	while (!err && (got = vfs_list_readable(dir->attr.ino, cookie, entries, LIST_STEP, &has_gaps)) > 0) {
 		for (int i = 0; i < got; i++)
 			inos[i] = entries[i].ino;
 		vfs_getattr_many(inos, (size_t)got, found);
@@ -133,7 +134,7 @@ static int list_dir(void *arg, size_t index)
 	}
 	free(found);
 	free(entries);
-	return err || got == -ESTALE || got == -ENOENT ? err : unless_lost(scan, got);
+	return err || got == -ESTALE || got == -ENOENT ? err : unless_lost(scan, has_gaps ? -EIO : got);
 }
 
 /* Pairs come sorted, so those between the same two directories mostly share this. */

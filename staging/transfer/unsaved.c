@@ -175,9 +175,10 @@ static int search_dir(void *dirs, size_t index)
 	struct dir_entry *entries = xmalloc(LIST_STEP * sizeof(*entries));
 	struct found *found = xmalloc(LIST_STEP * sizeof(*found));
 	uint64_t inos[LIST_STEP], cookie = 0;
+	bool has_gaps = false;
 	int got;
 
-	while ((got = vfs_list(dir->attr.ino, cookie, entries, LIST_STEP)) > 0) {
+	while ((got = vfs_list_readable(dir->attr.ino, cookie, entries, LIST_STEP, &has_gaps)) > 0) {
 		for (int i = 0; i < got; i++)
 			inos[i] = entries[i].ino;
 		vfs_getattr_many(inos, (size_t)got, found);
@@ -186,7 +187,7 @@ static int search_dir(void *dirs, size_t index)
 		cookie = entries[got - 1].cookie;
 		fiber_yield();
 	}
-	if (got < 0 && got != -ESTALE && got != -ENOENT)
+	if (has_gaps || (got < 0 && got != -ESTALE && got != -ENOENT))
 		count_unreadable(dir, dir->path);
 	free(found);
 	free(entries);

@@ -1,6 +1,9 @@
 /*
  * The changelog: what has changed on the mount and is not yet in the backing directory. Each home keeps a note (struct
  * change) in DB_CHANGES for each of its dirty entries and inodes, until the flusher acknowledges it.
+ *
+ * An entry is noted at the node that changes it, which in a split directory is its shard. Notes never move, since a
+ * pass could miss one on its way. So the home may still have a note of an entry that now lies elsewhere.
  */
 #ifndef STAGEFS_STAGING_WRITEBACK_CHANGELOG_H
 #define STAGEFS_STAGING_WRITEBACK_CHANGELOG_H
@@ -29,6 +32,9 @@ struct change {
 	uint64_t closed_seq, closed_version;
 	int64_t removed_ns;
 };
+
+/* In place of an entry's inode: the entry has gone to another node's shard. */
+#define IN_SHARD UINT64_MAX
 
 struct stored_change {
 	struct change change;
@@ -109,8 +115,10 @@ int changelog_renote(uint64_t dir, bool uncovered);
 int changelog_renote_name(uint64_t dir, const char *name);
 /* Has a regular file count as not written back. -ENODATA if the stores hold none of its content. */
 int changelog_rewrite(uint64_t ino);
-/* Whether there is a note with that key: 1, 0 or -errno. */
-int changelog_is_noted(uint64_t id, uint64_t hash);
+/* Whether the directory's entry has a note, or with NULL the inode: 1, 0 or -errno. */
+int changelog_is_noted(uint64_t id, const char *name);
+/* The same at the entry's shard alone, which also tells its inode, or 0. */
+int changelog_ask_shard(uint64_t dir, const char *name, uint64_t *ino);
 /* hold_begin() and hold_end(), at the file's home. */
 int changelog_hold(uint64_t ino);
 void changelog_release(uint64_t ino);

@@ -99,7 +99,7 @@ int changelog_renote(uint64_t dir, bool uncovered)
 		struct renote_rep rep;
 		struct rpc call = { .req = &req, .out = &rep, .out_cap = sizeof(rep) };
 
-		err = home_call(req.dir, OP_WB_RENOTE, &call);
+		err = entry_call(req.dir, req.cookie + 1, OP_WB_RENOTE, &call);
 		if (!err && call.out_len != sizeof(rep))
 			err = -EPROTO;
 		if (err)
@@ -133,9 +133,32 @@ int changelog_rewrite(uint64_t ino)
 	return home_ask(ino, OP_WB_REWRITE, &(struct ino_req){ ino }, NULL);
 }
 
-int changelog_is_noted(uint64_t id, uint64_t hash)
+static int ask_if_noted(uint32_t node, uint64_t id, const char *name, uint64_t *ino)
 {
-	return home_ask(id, OP_WB_IS_NOTED, &(struct change_ack){ id, hash, 0 }, NULL);
+	struct number_rep rep = { 0 };
+	struct rpc call = {
+		.req = &(struct ino_req){ id }, .rep = &rep, .in = name, .in_len = name ? strlen(name) : 0
+	};
+	const int noted = rpc_call(node, OP_WB_IS_NOTED, &call);
+
+	*ino = rep.value;
+	return noted;
+}
+
+int changelog_ask_shard(uint64_t dir, const char *name, uint64_t *ino)
+{
+	const int noted = ask_if_noted(shard_of(entry_hash(name), job.nr_nodes), dir, name, ino);
+
+	/* The directory has been removed meanwhile. */
+	return noted == -EREMOTE ? 1 : noted;
+}
+
+int changelog_is_noted(uint64_t id, const char *name)
+{
+	uint64_t ino;
+	const int noted = ask_if_noted(ino_node(id), id, name, &ino);
+
+	return noted == -EREMOTE && name ? changelog_ask_shard(id, name, &ino) : noted;
 }
 
 int changelog_hold(uint64_t ino)

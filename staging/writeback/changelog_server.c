@@ -5,6 +5,10 @@
 
 #include "fs/cluster/job.h"
 #include "fs/meta/layout/size.h"
+#include "fs/meta/names/entry.h"
+#include "fs/meta/names/pending.h"
+#include "fs/meta/names/shard.h"
+#include "fs/meta/names/tally.h"
 #include "fs/proto/names.h"
 #include "fs/proto/protocol.h"
 #include "staging/writeback/changelog.h"
@@ -39,6 +43,8 @@ static int describe_one(void *arg, size_t i)
 	int err;
 
 	memcpy(&ino, (const char *)call->in + i * sizeof(ino), sizeof(ino));
+	/* A shard that is lost only leaves a directory's times behind. */
+	tally_update(ino);
 	/* The size of a file that is open for writing is of no use, and would cost calls. */
 	err = file_count_writable(ino) ? inode_get(ino, &inode) : read_sized(ino, &inode);
 	/* Nor is that of one that was removed, whose owner may be lost. */
@@ -52,6 +58,7 @@ static int describe_one(void *arg, size_t i)
 	described->state =
 		(struct inode_state){ .attr = inode.attr, .flags = inode.flags, .is_open = file && file->nr_openers };
 	described->state.has_chosen_acls = inode.attr.marks & MARK_ACL && changelog_has_chosen_acls(ino);
+	described->state.has_sure_name = name_is_sure(&inode);
 	described->state.appends = file && file->nr_writable && file->appends_only;
 	described->state.attr.writers = file_count_writable(ino);
 	described->state.attr.resting = file_is_resting(&inode);
@@ -134,14 +141,15 @@ static int serve_renote(struct rpc *call)
 	struct renote_rep rep = { 0 };
 	struct renote_req req = *(const struct renote_req *)call->req;
 	struct db_bytes value;
-	int err = call->out_cap < sizeof(rep) ? -EPROTO : db_begin(DB_FREES);
+	int err = call->out_cap < sizeof(rep) ? -EPROTO : shard_check(req.dir, req.cookie + 1);
+	const uint64_t last = entry_range_end(req.dir) - 1;
 
+	err = err ? err : db_begin(DB_FREES);
 	if (err)
 		return err;
-
 	for (size_t i = 0; i < RENOTE_MOST; i++) {
-		if (db_seek_within(DB_ENTRIES, req.dir, req.cookie + 1, &req.cookie, &value)) {
-			req.cookie = 0;
+		if (db_seek_within(DB_ENTRIES, req.dir, req.cookie + 1, &req.cookie, &value) || req.cookie > last) {
+			req.cookie = last < INT64_MAX ? last : 0;
 			break;
 		}
 		renote(&req, value, &rep);
@@ -207,11 +215,19 @@ static int serve_rewrite(struct rpc *call)
 
 static int serve_is_noted(struct rpc *call)
 {
-	const struct change_ack *req = call->req;
-	const uint64_t misreads = db_misreads();
+	const uint64_t id = ino_in(call), misreads = db_misreads();
+	char name[NAME_BYTES + 1];
 	struct stored_change record;
+	struct entry entry = { 0 };
+	bool is_elsewhere;
 
-	return unless_misread(misreads, change_get(req->id, req->hash, &record));
+	if (!call->in_len)
+		return unless_misread(misreads, change_get(id, 0, &record));
+	if (entry_copy_name(name, call->in, call->in_len))
+		return -EPROTO;
+	is_elsewhere = entry_get(id, name, &entry) == -EREMOTE;
+	((struct number_rep *)call->rep)->value = entry.ino;
+	return unless_misread(misreads, changelog_has_entry(id, name) ? 1 : is_elsewhere ? -EREMOTE : 0);
 }
 
 static int serve_hold(struct rpc *call)

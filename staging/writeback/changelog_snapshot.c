@@ -42,7 +42,10 @@ static void add(struct stored_change *record, bool pin)
 	struct inode inode;
 
 	if (change->hash) {
-		change->ino = entry_get(change->id, record->name, &entry) ? 0 : entry.ino;
+		const int err = entry_get(change->id, record->name, &entry);
+
+		/* Elsewhere, -EREMOTE means that the shard has gone with its directory. */
+		change->ino = !err ? entry.ino : err == -EREMOTE && home_is_here(change->id) ? IN_SHARD : 0;
 	} else if (pin && !inode_get(change->id, &inode) && lacks_backing(&inode)) {
 		snapshot.pins = array_grow(snapshot.pins, snapshot.nr_pins, sizeof(struct file *));
 		snapshot.pins[snapshot.nr_pins++] = file_get(change->id);

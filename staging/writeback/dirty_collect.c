@@ -19,6 +19,8 @@
 
 struct home {
 	struct flush_pass *pass;
+	uint32_t node;
+	struct ack_list *superseded; /* for each node */
 	struct changelog_mark mark;
 	int64_t ahead_ns; /* its clock, of ours */
 	bool is_clean;
@@ -108,6 +110,32 @@ static void to_our_clock(int64_t *time_ns, const struct home *home)
 		*time_ns -= home->ahead_ns;
 }
 
+/* A name may have a note at its shard, and one from before the split at its directory's home. The shard's counts. */
+static void take_entry(const struct home *home, const struct change *change, const char *name)
+{
+	struct flush_pass *pass = home->pass;
+	struct dirty_entry *entry = pass_find_entry(pass, change->id, change->hash);
+	const uint32_t dir_node = ino_node(change->id);
+
+	if (entry) {
+		ack_list_add(&home->superseded[dir_node], change->id, change->hash,
+			     home->node == dir_node ? change->seq : entry->seq);
+		if (home->node == dir_node)
+			return;
+	} else {
+		entry = dirty_add_entry(pass, change->id, name);
+	}
+	entry->node = home->node;
+	entry->seq = change->seq;
+	entry->uncovered = change->moved;
+	entry->first_ns = change->first_ns - home->ahead_ns;
+	entry->time_ns = change->last_ns - home->ahead_ns;
+	/* A pinned pass is not kept waiting by a name that changes again and again. */
+	entry->young = change->seq > home->mark.seq && (!pass->pinned || change->first_ns >= home->mark.now_ns);
+	entry->in_shard = change->ino == IN_SHARD;
+	entry->target = change->ino && !entry->in_shard ? add_with_ancestors(pass, change->ino) : NULL;
+}
+
 static void take_change(void *arg, const struct change *change, const char *name)
 {
 	const struct home *home = arg;
@@ -115,17 +143,7 @@ static void take_change(void *arg, const struct change *change, const char *name
 	struct dirty_inode *inode;
 
 	if (change->hash) {
-		struct dirty_entry *entry = dirty_add_entry(pass, change->id, name);
-
-		entry->seq = change->seq;
-		entry->uncovered = change->moved;
-		entry->first_ns = change->first_ns - home->ahead_ns;
-		entry->time_ns = change->last_ns - home->ahead_ns;
-		/* A pinned pass is not kept waiting by a name that changes again and again. */
-		entry->young = change->seq > home->mark.seq && (!pass->pinned || change->first_ns >= home->mark.now_ns);
-		entry->target = change->ino ? add_with_ancestors(pass, change->ino) : NULL;
-		if (entry->target)
-			entry->target->named = true;
+		take_entry(home, change, name);
 	} else {
 		inode = add_with_ancestors(pass, change->id);
 		inode->note = *change;
@@ -149,13 +167,60 @@ static int collect(void *homes, size_t node)
 	return 0;
 }
 
-static void ask_nodes(struct flush_pass *pass)
+/* The entries that are still to be looked up at their shards. */
+struct shard_queries {
+	struct home *homes;
+	struct dirty_entry **entries;
+};
+
+/* A note that the shard has by now was made after it was asked, so the entry is young. */
+static int ask_shard(void *arg, size_t i)
 {
-	struct home *homes = xcalloc(job.nr_nodes, sizeof(*homes));
+	const struct shard_queries *queries = arg;
+	struct dirty_entry *entry = queries->entries[i];
+	struct home *shard = &queries->homes[shard_of(entry->by_name.subkey, job.nr_nodes)];
+	struct flush_pass *pass = shard->pass;
+	uint64_t ino = 0;
+	const int noted = shard->err ? shard->err : changelog_ask_shard(entry->dir->ino, entry->name, &ino);
+
+	if (noted < 0) {
+		shard->err = noted;
+		table_remove(&pass->entries_by_name, &entry->by_name);
+		list_remove(&entry->link);
+		free(entry);
+		return 0;
+	}
+	entry->young |= noted;
+	entry->time_ns = noted ? realtime_ns() : entry->time_ns;
+	entry->target = ino ? add_with_ancestors(pass, ino) : NULL;
+	return 0;
+}
+
+static void find_targets(struct flush_pass *pass, struct home *homes)
+{
+	struct shard_queries queries = { homes, NULL };
+	size_t count = 0;
+
+	pass_for_each_entry(entry, pass) {
+		if (!entry->in_shard)
+			continue;
+		queries.entries = array_grow(queries.entries, count, sizeof(struct dirty_entry *));
+		queries.entries[count++] = entry;
+	}
+	fiber_each(count, NODE_WIDTH, ask_shard, &queries);
+	free(queries.entries);
+	pass_for_each_entry(entry, pass)
+		if (entry->target)
+			entry->target->named = true;
+}
+
+static void ask_nodes(struct flush_pass *pass, struct home *homes)
+{
+	struct ack_list *superseded = xcalloc(job.nr_nodes, sizeof(*superseded));
 
 	pass->barrier_ns = pass->lasting_barrier_ns = INT64_MAX;
 	for (uint32_t node = 0; node < job.nr_nodes; node++) {
-		homes[node].pass = pass;
+		homes[node] = (struct home){ .pass = pass, .node = node, .superseded = superseded };
 		if (strcmp(job.nodes[node].host, job.nodes[FLUSHER].host) != 0)
 			pass->slack_ns = SKEW_NS;
 	}
@@ -166,6 +231,8 @@ static void ask_nodes(struct flush_pass *pass)
 		fiber_each(job.nr_nodes, NODE_WIDTH, set_mark, homes);
 	}
 	fiber_each(job.nr_nodes, NODE_WIDTH, collect, homes);
+	ack_lists_deliver(superseded);
+	find_targets(pass, homes);
 	for (uint32_t node = 0; node < job.nr_nodes; node++) {
 		if (!homes[node].err)
 			continue;
@@ -175,7 +242,6 @@ static void ask_nodes(struct flush_pass *pass)
 		pass->barrier_ns = pass->lasting_barrier_ns = INT64_MIN;
 		pass->failed = true;
 	}
-	free(homes);
 }
 
 /* New content or attributes go to the names that a file has there already. */
@@ -273,6 +339,44 @@ void dirty_describe_new(struct flush_pass *pass)
 	}
 }
 
+static bool may_lack_entry(const struct dirty_inode *inode)
+{
+	return inode->note.seq && inode->alive && !inode->named && inode->ino != ROOT_INO &&
+	       dir_is_split(inode->state.attr.parent);
+}
+
+static void add_recorded_name(struct flush_pass *pass, struct dirty_inode *inode, const char *name)
+{
+	struct dirty_entry *entry = pass_find_entry(pass, inode->state.attr.parent, entry_hash(name));
+
+	if (entry && (entry->seq || entry->target == inode))
+		return;
+	entry = entry ? entry : dirty_add_entry(pass, inode->state.attr.parent, name);
+	entry->target = inode;
+	entry->first_ns = entry->time_ns = MIN(inode->note.last_ns, inode->state.attr.ctime_ns);
+	inode->named = true;
+}
+
+/* An inode that is sure of its name does without the note of a shard that is lost. */
+static void do_without_lost_shards(struct flush_pass *pass, const struct home *homes)
+{
+	size_t count;
+	struct dirty_inode **inodes = pass_pick(pass, may_lack_entry, NULL, &count);
+
+	for (size_t i = 0; i < count && !pace.stopped; i++, pass_yield()) {
+		struct inode_state state;
+		char *name;
+
+		changelog_describe(&inodes[i]->ino, 1, &state, &name);
+		if (name && state.has_sure_name && state.place == inodes[i]->state.place &&
+		    homes[shard_of(entry_hash(name), job.nr_nodes)].err)
+			add_recorded_name(pass, inodes[i], name);
+		free(name);
+	}
+	dirty_describe_new(pass);
+	free(inodes);
+}
+
 static bool is_dying(const struct dirty_inode *inode)
 {
 	struct backing_dentry name;
@@ -296,7 +400,9 @@ static void await_the_dying(struct flush_pass *pass)
 
 static void collect_all(struct flush_pass *pass)
 {
-	ask_nodes(pass);
+	struct home *homes = xcalloc(job.nr_nodes, sizeof(*homes));
+
+	ask_nodes(pass, homes);
 	adoptions_settle(0);
 	pass_get_inode(pass, ROOT_INO);
 	for (uint64_t dir = 0; dirs_next_touched(&dir); pass_yield())
@@ -309,6 +415,9 @@ static void collect_all(struct flush_pass *pass)
 		if (inode->note.seq || inode->named)
 			add_standing_names(pass, inode);
 	dirty_describe_new(pass);
+	if (pass->barrier_ns == INT64_MIN)
+		do_without_lost_shards(pass, homes);
+	free(homes);
 	await_the_dying(pass);
 	dirty_classify(pass);
 }

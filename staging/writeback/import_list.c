@@ -12,7 +12,10 @@
 #include "staging/writeback/watch.h"
 
 #define GROUP_WIDTH 8
-/* A directory that has been changed so often is listed if it is small, which spares later creates a stat each. */
+/*
+ * A directory that has been changed so often is listed if it has few names for each change. That spares later creates a
+ * stat each, and lets it split.
+ */
 #define BUSY_CHANGES 16
 #define SMALL_NAMES_PER_CHANGE 4
 /* So is one in which all nodes miss a name, which spares each of them a call. */
@@ -139,14 +142,15 @@ static int mark_listed(uint64_t dir)
 static int list_locked(uint64_t dir, uint64_t most)
 {
 	const uint64_t misreads = db_misreads();
-	uint64_t cookie = 0;
+	uint64_t cookie = 0, nr_names = 0;
 	int err;
 
 	do {
 		struct name_page page;
 
 		err = page_read(dir, cookie, &page);
-		if (!err && most && (page.next || page.count > most))
+		nr_names += page.count;
+		if (!err && most && nr_names > most)
 			err = -E2BIG;
 		if (!err)
 			err = fiber_each(howmany(page.count, GROUP_MOST), GROUP_WIDTH, import_part, &page);

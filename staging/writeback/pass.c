@@ -214,15 +214,8 @@ void pace_note_freeing(void)
 	waitq_wake_all(&pace.changed);
 }
 
-struct ack_list {
-	struct change_ack *acks;
-	size_t count;
-};
-
-static void add_ack(struct ack_list *ack_lists, uint64_t id, uint64_t hash, uint64_t seq)
+void ack_list_add(struct ack_list *acks, uint64_t id, uint64_t hash, uint64_t seq)
 {
-	struct ack_list *acks = &ack_lists[ino_node(id)];
-
 	acks->acks = array_grow(acks->acks, acks->count, sizeof(*acks->acks));
 	acks->acks[acks->count++] = (struct change_ack){ id, hash, seq };
 }
@@ -238,6 +231,12 @@ static int deliver(void *ack_lists, size_t node)
 	return 0;
 }
 
+void ack_lists_deliver(struct ack_list *ack_lists)
+{
+	fiber_each(job.nr_nodes, NODE_WIDTH, deliver, ack_lists);
+	free(ack_lists);
+}
+
 static bool has_no_use(const struct dirty_inode *inode)
 {
 	return S_ISREG(inode->state.attr.mode) && inode->alive && inode->named && list_empty(&inode->entries);
@@ -250,13 +249,12 @@ static void forget(struct flush_pass *pass, bool early)
 
 	pass_for_each_entry(entry, pass)
 		if (!early && entry->seq && dirty_entry_status(entry).outcome == DONE)
-			add_ack(ack_lists, entry->dir->ino, entry->by_name.subkey, entry->seq);
+			ack_list_add(&ack_lists[entry->node], entry->dir->ino, entry->by_name.subkey, entry->seq);
 	pass_for_each_inode(inode, pass)
 		if (inode->note.seq && inode->status.outcome == DONE && !inode->keeps_note &&
 		    (!early || has_no_use(inode)))
-			add_ack(ack_lists, inode->ino, 0, inode->note.seq);
-	fiber_each(job.nr_nodes, NODE_WIDTH, deliver, ack_lists);
-	free(ack_lists);
+			ack_list_add(&ack_lists[ino_node(inode->ino)], inode->ino, 0, inode->note.seq);
+	ack_lists_deliver(ack_lists);
 }
 
 /* What was written with gaps is the user's from now on. */

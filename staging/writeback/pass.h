@@ -78,8 +78,10 @@ struct dirty_entry {
 	struct dirty_inode *dir, *target; /* without a target, it is to be removed */
 	uint64_t seq;			  /* of its note; 0 if it has none, and only stands for a name that is there */
 	int64_t first_ns, time_ns;
+	uint32_t node;		   /* that has its note */
 	struct item_status status; /* of a removal, or if it is idle; else the target's counts */
 	bool young, in_scope;
+	bool in_shard;	/* while it is collected: its note did not tell its target */
 	bool idle;	/* nothing is to be done for it */
 	bool uncovered; /* `time_ns` is only when that was noticed */
 	char name[];
@@ -131,7 +133,16 @@ struct flush_pass {
 	bool in_vain;		/* a whole temporary file was missing at its commit, which may repeat for ever */
 };
 
+/* Notes that one node is to drop. */
+struct ack_list {
+	struct change_ack *acks;
+	size_t count;
+};
+
 /* pass.c */
+void ack_list_add(struct ack_list *acks, uint64_t id, uint64_t hash, uint64_t seq);
+/* Takes over a list for each node. */
+void ack_lists_deliver(struct ack_list *ack_lists);
 void pass_run(struct flush_pass *pass);
 void pass_free(struct flush_pass *pass);
 /* Made if need be. */

@@ -18,8 +18,9 @@ struct inode_state {
 	uint16_t flags;
 	bool is_open : 1;
 	bool has_chosen_acls : 1;
-	bool appends : 1; /* it is open with O_APPEND */
-	uint8_t in_order; /* each change that has not been committed was closed in good order */
+	bool has_sure_name : 1; /* see name_is_sure() */
+	bool appends : 1;	/* it is open with O_APPEND */
+	uint8_t in_order;	/* each change that has not been committed was closed in good order */
 };
 
 struct dirty_count {
@@ -104,6 +105,7 @@ struct write_piece_req {
  *   WB_FORGET       an array of struct change_ack
  *   WB_RENOTE       -> struct renote_rep
  *   WB_RENOTE_NAME  the name
+ *   WB_IS_NOTED     the name of an entry, or nothing; the reply is the entry's inode
  */
 #define CHANGES_OPS(X)                                  \
 	X(160, WB_MARK, nothing, changelog_mark, 0)     \
@@ -117,7 +119,7 @@ struct write_piece_req {
 	X(168, WB_REWRITE, ino_req, nothing, 0)         \
 	X(169, WB_HOLD, ino_req, nothing, 0)            \
 	X(170, WB_RELEASE, ino_req, nothing, 0)         \
-	X(171, WB_IS_NOTED, change_ack, nothing, 0)     \
+	X(171, WB_IS_NOTED, ino_req, number_rep, 0)     \
 	X(172, WB_IS_CLEAN, nothing, nothing, 0)
 
 /*

@@ -44,11 +44,11 @@ static struct known know(uint64_t dir, const char *name)
 static int check_at_rest(uint64_t dir, const char *name, const struct known *before)
 {
 	const uint64_t ino = before->there.ino, misreads = db_misreads();
-	int noted = changelog_is_noted(dir, entry_hash(name));
+	int noted = changelog_is_noted(dir, name);
 	struct known now;
 
 	if (!noted && ino && !S_ISDIR(before->there.type))
-		noted = changelog_is_noted(ino, 0);
+		noted = changelog_is_noted(ino, NULL);
 	now = know(dir, name);
 	if (noted || oplog_affects(ino) || now.there.ino != ino || now.move_clock != before->move_clock ||
 	    memcmp(&now.revision, &before->revision, sizeof(now.revision)) != 0)

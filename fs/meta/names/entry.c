@@ -45,7 +45,7 @@ void entry_set(uint64_t dir, const char *name, struct entry entry)
 		db_delete(DB_ENTRIES, DB_BYTES(key));
 }
 
-static uint64_t range_end(uint64_t dir)
+uint64_t entry_range_end(uint64_t dir)
 {
 	return shard_first(held_as_shard(dir) ? job.self + 1 : job.nr_nodes, job.nr_nodes);
 }
@@ -56,12 +56,12 @@ int entry_check_empty(uint64_t dir)
 	uint64_t hash = held_as_shard(dir) ? shard_first(job.self, job.nr_nodes) : 0;
 	const int err = db_seek_within(DB_ENTRIES, dir, hash, &hash, &value);
 
-	return err || hash >= range_end(dir) ? unless_absent(err) : -ENOTEMPTY;
+	return err || hash >= entry_range_end(dir) ? unless_absent(err) : -ENOTEMPTY;
 }
 
 int entry_list(const struct list_req *req, struct rpc *call, bool leases_own, bool *ends, uint64_t *cookie)
 {
-	const uint64_t end = range_end(req->dir);
+	const uint64_t end = entry_range_end(req->dir);
 	struct db_key start = db_key(req->dir, req->cookie + 1);
 	struct db_bytes key, value;
 	uint32_t count = 0;

@@ -11,6 +11,8 @@ int entry_get(uint64_t dir, const char *name, struct entry *entry);
 void entry_set(uint64_t dir, const char *name, struct entry entry);
 /* -ENOTEMPTY if the directory has an entry; of a split one, in this node's range. */
 int entry_check_empty(uint64_t dir);
+/* One above the highest hash of the directory that this node holds. */
+uint64_t entry_range_end(uint64_t dir);
 /* Packs a listing as the reply to LIST. Returns how many entries it holds, and tells whether they are this node's
  * last, and the cookie of the last one if there is any. With `leases_own`, only the names of its own inodes are leased.
  */

@@ -158,3 +158,9 @@ void pending_bar_leases(struct share *share)
 			share->bars[share->nr_bars++] = lease_bar_attr(step->ino, origin);
 	}
 }
+
+bool name_is_sure(const struct inode *inode)
+{
+	return inode->attr.nlink && inode->name_len && !(inode->flags & INODE_NAME_UNSURE) &&
+	       !pending_is_held(&(struct step){ .kind = STEP_LINK, .ino = inode->attr.ino });
+}

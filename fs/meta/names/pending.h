@@ -42,5 +42,7 @@ bool pending_changes_entries(uint64_t dir);
 void pending_catch_up(uint64_t dir);
 /* Whether a change that has checked its steps would conflict with `probe`. Does not wait. */
 bool pending_is_held(const struct step *probe);
+/* Whether the inode certainly has the name that it records, so that this can stand in for an entry that is lost. */
+bool name_is_sure(const struct inode *inode);
 
 #endif
