@@ -4,11 +4,22 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/table.h"
+#include "fs/client/cache.h"
 #include "fs/proto/backing.h"
 #include "fs/proto/messages.h"
 
 #define LIST_ENTRIES 64
 #define USUAL_BYTES 512
+#define NR_BEQUESTS 16
+
+/* What a directory hands down, kept for as long as the lease on its attributes so that a create need not ask home. */
+static struct bequest {
+	uint64_t dir, lease;
+	uint8_t chosen;
+	int len;
+	char *acl;
+} bequests[NR_BEQUESTS];
 
 int vfs_get_acl(const struct attr *attr, enum acl_kind kind, char **acl)
 {
@@ -74,6 +85,25 @@ int vfs_set_acl(enum origin origin, uint64_t ino, enum acl_kind kind, const void
 	return err ? err : set(origin, ino, kind, acl, len, flags);
 }
 
+static int get_bequest(const struct attr *dir, uint8_t *chosen, char **acl)
+{
+	struct bequest *kept = &bequests[table_hash(dir->ino, 0) % NR_BEQUESTS];
+	struct bequest asked = { dir->ino, cache_attr_lease(dir->ino), .len = 0 };
+
+	if (!asked.lease || kept->dir != asked.dir || kept->lease != asked.lease) {
+		asked.len = vfs_getxattr(dir->ino, XATTR_CHOSEN_ACLS, &asked.chosen, sizeof(asked.chosen));
+		if (asked.len >= 0 || asked.len == -ENODATA)
+			asked.len = vfs_get_acl(dir, ACL_POSIX_DEFAULT, &asked.acl);
+		if (asked.len < 0)
+			return asked.len;
+		free(kept->acl);
+		*kept = asked;
+	}
+	*chosen = kept->chosen;
+	*acl = kept->len ? memcpy(xmalloc((size_t)kept->len), kept->acl, (size_t)kept->len) : NULL;
+	return kept->len;
+}
+
 int heritage_begin(struct heritage *heritage, const struct attr *dir, struct new_inode *what)
 {
 	uint8_t chosen = 0;
@@ -82,9 +112,7 @@ int heritage_begin(struct heritage *heritage, const struct attr *dir, struct new
 	*heritage = (struct heritage){ .asked_mode = what->mode };
 	if (!has_backing() || !(dir->marks & MARK_ACL) || what->is_copy || S_ISLNK(what->mode))
 		return 0;
-	len = vfs_getxattr(dir->ino, XATTR_CHOSEN_ACLS, &chosen, sizeof(chosen));
-	if (len >= 0 || len == -ENODATA)
-		len = vfs_get_acl(dir, ACL_POSIX_DEFAULT, &heritage->acl);
+	len = get_bequest(dir, &chosen, &heritage->acl);
 	if (len < 0)
 		return len == -ESTALE ? -ENOENT : len;
 	heritage->len = (size_t)len;

@@ -6,12 +6,12 @@
 
 #include "fs/base/filetime.h"
 #include "fs/client/cache.h"
-#include "fs/client/caller.h"
 #include "fs/client/crowd.h"
 #include "fs/client/kernel.h"
 #include "fs/client/leased_open.h"
 #include "fs/client/note.h"
 #include "fs/client/relay.h"
+#include "fs/client/walk.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/local.h"
 #include "fs/proto/reclaim.h"
@@ -67,7 +67,7 @@ int vfs_stat(uint64_t ino, pid_t thread, struct found *found)
 	is_cached = cache_get_attr(ino, found);
 	if (is_cached && found->attr_until_ns)
 		return 0;
-	if ((dir_is_split(ino) || (is_cached && !home_is_here(ino))) && caller_needs_no_times(thread))
+	if ((dir_is_split(ino) || (is_cached && !home_is_here(ino))) && walk_needs_no_times(thread, ino))
 		return vfs_get_rights(ino, found);
 	return ask_for_attr(ino, OP_STAT, found);
 }

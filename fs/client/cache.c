@@ -289,6 +289,13 @@ bool cache_get_attr(uint64_t ino, struct found *found)
 	return true;
 }
 
+uint64_t cache_attr_lease(uint64_t ino)
+{
+	const struct cache_item *item = find(ino, LEASE_ATTR);
+
+	return is_leased(item) ? item->serial : 0;
+}
+
 void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct found *found)
 {
 	struct attr_item *cached;

@@ -38,6 +38,8 @@ bool cache_borrow(uint32_t node, struct lease_key key, uint32_t op, struct rpc *
 
 /* found->attr_until_ns is 0 if a directory's times may be out of date. */
 bool cache_get_attr(uint64_t ino, struct found *found);
+/* Names the present lease on the attributes, which a change of an extended attribute ends too. 0 without one. */
+uint64_t cache_attr_lease(uint64_t ino);
 /* Fills in `found` from the reply, and caches it if it may. */
 void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct found *found);
 void cache_drop_attr(uint64_t ino);

@@ -7,7 +7,6 @@
 #include <string.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
-#include <sys/utsname.h>
 #include <unistd.h>
 
 #include "fs/base/clock.h"
@@ -70,7 +69,7 @@ static bool look_at_call(pid_t thread, char *text, size_t size)
 }
 
 /* A thread's arguments show only once it has gone to sleep. */
-static struct system_call find_call(pid_t thread, int64_t patience_ns)
+struct system_call caller_look(pid_t thread, int64_t patience_ns)
 {
 	const int64_t deadline_ns = awake_ns() + patience_ns;
 	struct system_call call = { .number = -1 };
@@ -91,52 +90,7 @@ static struct system_call find_call(pid_t thread, int64_t patience_ns)
 
 struct system_call caller_find_call(pid_t thread, int flags)
 {
-	return find_call(thread, flags & O_DIRECT ? ASYNC_PATIENCE_NS : PATIENCE_NS);
-}
-
-/* Before Linux 5.7, a look waits for a lock that execve() holds while it walks the path, and so for our own reply. */
-static bool may_look_during_walk(void)
-{
-	static long version;
-	struct utsname kernel;
-	char *at;
-
-	if (!version && !uname(&kernel)) {
-		version = 1000 * strtol(kernel.release, &at, 10);
-		version += *at ? strtol(at + 1, NULL, 10) : 0;
-	}
-	return version >= 5007;
-}
-
-bool caller_needs_no_times(pid_t thread)
-{
-	if (!may_look_during_walk())
-		return false;
-	switch (find_call(thread, ASYNC_PATIENCE_NS).number) {
-#ifdef SYS_open
-	case SYS_open:
-	case SYS_creat:
-	case SYS_mkdir:
-	case SYS_rmdir:
-	case SYS_link:
-	case SYS_symlink:
-	case SYS_unlink:
-	case SYS_rename:
-#endif
-#ifdef SYS_renameat
-	case SYS_renameat:
-#endif
-	case SYS_openat:
-	case SYS_mkdirat:
-	case SYS_mknodat:
-	case SYS_linkat:
-	case SYS_symlinkat:
-	case SYS_unlinkat:
-	case SYS_renameat2:
-		return true;
-	default:
-		return false;
-	}
+	return caller_look(thread, flags & O_DIRECT ? ASYNC_PATIENCE_NS : PATIENCE_NS);
 }
 
 static bool has_flag(pid_t thread, int flags, unsigned long flag)
@@ -225,7 +179,7 @@ static bool has_ended(const struct append_call *call)
 
 	if (count_writes(before.thread) == before.nr_earlier_calls) {
 		if (!look_at(before.thread, "status", text, sizeof(text)) || !strstr(text, "\nState:\tS") ||
-		    is_write(find_call(before.thread, 0).number) || !kernel_hooks)
+		    is_write(caller_look(before.thread, 0).number) || !kernel_hooks)
 			return false;
 		kernel_hooks->drain();
 		fiber_sleep(LOOK_NS);

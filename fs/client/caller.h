@@ -19,10 +19,10 @@ struct system_call {
 };
 
 void caller_serve(void);
+/* The call in which the thread waits. If it is still running, it is given so long to go to sleep. */
+struct system_call caller_look(pid_t thread, int64_t patience_ns);
 /* The call in which the thread waits for a request on a descriptor with these flags. */
 struct system_call caller_find_call(pid_t thread, int flags);
-/* Whether the thread opens or changes a name, and so asks for a directory's attributes only to check its rights. */
-bool caller_needs_no_times(pid_t thread);
 
 /* Whether the thread's write at `offset` is an append that the kernel may have misplaced. */
 bool caller_appends(struct handle *handle, pid_t thread, uint64_t offset, size_t len, int flags);

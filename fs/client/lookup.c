@@ -260,6 +260,8 @@ static void fetch_ahead(void *arg)
 static void note_miss(uint64_t dir)
 {
 	struct ahead *ahead = &aheads[table_hash(dir, 0) % AHEAD_DIRECTORIES];
+	/* Many nodes have made a split directory's files, and each of those would be asked for attributes. */
+	const uint32_t least = dir_is_split(dir) ? MAX(MIN(job.nr_nodes, AHEAD_ENTRIES), AHEAD_MISSES) : AHEAD_MISSES;
 
 	if (ahead->is_busy)
 		return;
@@ -268,7 +270,7 @@ static void note_miss(uint64_t dir)
 	/* Or all nodes would begin with the same shard. */
 	if (!ahead->cookie && !ahead->nr_passes && dir_is_split(dir))
 		ahead->cookie = shard_first(job.self, job.nr_nodes);
-	ahead->is_busy = ++ahead->nr_misses >= (uint32_t)AHEAD_MISSES << ahead->nr_passes;
+	ahead->is_busy = ++ahead->nr_misses >= least << ahead->nr_passes;
 	if (ahead->is_busy)
 		fiber_spawn(fetch_ahead, ahead);
 }
@@ -281,7 +283,7 @@ int vfs_lookup_ahead(uint64_t dir, const char *name, struct found *found)
 	const int err = look_up(dir, name, false, found);
 
 	if (!err && !is_known && found->name_until_ns && found->attr_until_ns && !S_ISDIR(found->attr.mode) &&
-	    !(entry_node(dir, entry_hash(name)) == job.self && home_is_here(found->attr.ino)))
+	    !((home_is_here(dir) || dir_is_split(dir)) && home_is_here(found->attr.ino)))
 		note_miss(dir);
 	return err;
 }

@@ -24,6 +24,14 @@ static struct {
 	struct group_commit syncs;
 } named;
 
+struct climb {
+	struct table_link by_dir;
+	unsigned int refs;
+	struct group_commit walks;
+};
+
+static struct table climbs;
+
 static bool is_marked(uint64_t ino)
 {
 	struct db_bytes value;
@@ -188,23 +196,53 @@ static int sync_all(void)
 	return err;
 }
 
+/* Has the node that holds `name` go as far as it can, and replaces it with the next one. */
+static int sync_name(struct entry_req *name)
+{
+	const struct entry_req asked = *name;
+	struct rpc call = { .req = &asked, .rep = name };
+
+	return asked.hash ? entry_call(asked.dir, asked.hash, OP_SYNC_PATH, &call)
+			  : home_call(asked.dir, OP_SYNC_PATH, &call);
+}
+
+static int sync_upwards(void *start)
+{
+	struct entry_req name = *(const struct entry_req *)start;
+	int err = 0;
+
+	for (size_t calls = 0; !err && name.ino; calls++)
+		err = calls < MAX_DEPTH ? sync_name(&name) : -ESTALE;
+	return err;
+}
+
+/* One walk from a split directory's home serves all of this node's files that were waiting when it began. */
+static int sync_upwards_together(struct entry_req *start)
+{
+	struct climb *climb = table_find(&climbs, start->dir, 0, struct climb, by_dir);
+	int err;
+
+	if (!climb) {
+		climb = xcalloc(1, sizeof(*climb));
+		table_insert(&climbs, &climb->by_dir, start->dir, 0);
+	}
+	climb->refs++;
+	err = group_commit_join(&climb->walks, sync_upwards, start);
+	if (!--climb->refs) {
+		table_remove(&climbs, &climb->by_dir);
+		free(climb);
+	}
+	return err;
+}
+
 /* An inode knows only its latest name. Its others may be with any node. */
 static int sync_names(const struct inode *inode)
 {
-	struct entry_req name = name_of(inode), next;
-	int err = 0;
+	struct entry_req name = name_of(inode);
+	int err = name.ino ? sync_name(&name) : 0;
 
-	for (size_t calls = 0; !err && name.ino; calls++, name = next) {
-		struct rpc call = { .req = &name, .rep = &next };
-
-		next = name;
-		if (calls == MAX_DEPTH)
-			err = -ESTALE;
-		else if (name.hash)
-			err = entry_call(name.dir, name.hash, OP_SYNC_PATH, &call);
-		else
-			err = home_call(name.dir, OP_SYNC_PATH, &call);
-	}
+	if (!err && name.ino)
+		err = name.hash ? sync_upwards(&name) : sync_upwards_together(&name);
 	if (err == -ESTALE || (!err && !S_ISDIR(inode->attr.mode) && inode->attr.nlink > 1))
 		return fiber_each(job.nr_nodes, SYNC_WIDTH, sync_node, NULL);
 	return err;

@@ -79,7 +79,7 @@ static void look_here(const struct backing_use *use, struct watched *thing)
 	}
 }
 
-static struct watcher asker = { .look = ask_flusher }, looker = { .look = look_here };
+static struct watcher asker = { .budget.is_one_of_many = true, .look = ask_flusher }, looker = { .look = look_here };
 
 static void run_look(void *arg)
 {

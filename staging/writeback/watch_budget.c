@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "fs/base/clock.h"
+#include "fs/proto/names.h"
 #include "staging/writeback/changelog.h"
 
 #define PERIOD_NS (2 * NS_PER_S)
@@ -82,18 +83,19 @@ void watch_budget_note(struct watch_budget *budget, const struct backing_use *us
 		add(budget, use);
 }
 
-static enum verdict take_look(struct watched *thing, int64_t now)
+static enum verdict take_look(struct watched *thing, uint32_t nr_sharers, int64_t now)
 {
 	struct ration *ration = &thing->rations[thing->is_repeated];
 	const int64_t ahead_ns = MAX(ration->spent_until_ns - now, 0);
 	const bool is_crowded = thing->rations[0].nr_things + thing->rations[1].nr_things > BURST;
 	const bool is_starved = thing->refused_ns && thing->refused_ns + STARVED_NS < now;
 
-	if (watch_period_ns() && ahead_ns >= (is_crowded && !is_starved ? CROWDED_BURST : BURST) * LOOK_NS) {
+	if (watch_period_ns() &&
+	    ahead_ns >= ((is_crowded || nr_sharers > 1) && !is_starved ? CROWDED_BURST : BURST) * LOOK_NS) {
 		thing->refused_ns = thing->refused_ns ? thing->refused_ns : now;
 		return LOOK_NOT;
 	}
-	ration->spent_until_ns = now + ahead_ns + LOOK_NS;
+	ration->spent_until_ns = now + ahead_ns + nr_sharers * LOOK_NS;
 	thing->refused_ns = 0;
 	thing->due_ns = now + watch_period_ns();
 	return is_crowded && ahead_ns > 2 * LOOK_NS && watch_period_ns() ? LOOK_LATER : LOOK_NOW;
@@ -102,6 +104,7 @@ static enum verdict take_look(struct watched *thing, int64_t now)
 enum verdict watch_budget_ask(struct watch_budget *budget, const struct backing_use *use, struct watched **thing)
 {
 	const int64_t now = monotonic_ns();
+	bool is_shared;
 
 	*thing = watch_budget_find(budget, use);
 	if (!*thing) {
@@ -113,5 +116,8 @@ enum verdict watch_budget_ask(struct watch_budget *budget, const struct backing_
 		leave(budget, *thing);
 		enter(budget, *thing, true);
 	}
-	return take_look(*thing, now);
+	/* All nodes make files in a split directory, and miss each name once beforehand. */
+	is_shared =
+		budget->is_one_of_many && use->kind == USE_ABSENT && !(*thing)->is_repeated && dir_is_split(use->dir);
+	return take_look(*thing, is_shared ? job.nr_nodes : 1, now);
 }

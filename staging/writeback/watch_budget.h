@@ -37,6 +37,7 @@ struct watch_budget {
 	struct table things;
 	struct list by_age[2]; /* those used once, and again */
 	size_t counts[2];
+	bool is_one_of_many; /* each node has such a budget */
 	struct ration rations[NR_USES][WATCH_GROUPS][2];
 };
 
