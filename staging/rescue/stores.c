@@ -36,7 +36,8 @@ static size_t nr_stores;
 /* The origin file repeats most of the identity, and so stands in for a damaged one. */
 static bool label_from_origin(const json_t *origin, struct superblock *superblock)
 {
-	*superblock = (struct superblock){ .node = (uint32_t)json_get_int(origin, "node"),
+	*superblock = (struct superblock){ .format = FORMAT_CURRENT,
+					   .node = (uint32_t)json_get_int(origin, "node"),
 					   .nr_nodes = (uint32_t)json_get_int(origin, "nr_nodes"),
 					   .disk = (uint32_t)json_get_int(origin, "disk"),
 					   .nr_disks = (uint32_t)json_get_int(origin, "nr_disks") };

@@ -132,6 +132,24 @@ def make_format3(host):
     return wanted
 
 
+def make_format4(host):
+    """The root and `d1` are split, and some files in both record a name that they have lost."""
+    os.environ["STAGEFS_TEST_SPLIT"] = "8"
+    start(host)
+    fill(MOUNTS, SPANNING)
+    for number in range(30):
+        top = MOUNTS[number % 2] / ("d1" if number % 5 else "")
+        (top / f"file{number}").write_text(str(number))
+        if number % 3 == 0:
+            os.link(top / f"file{number}", top / "stale")
+            os.unlink(top / "stale")
+    for mount in MOUNTS:
+        os.statvfs(mount)
+    wanted = describe(MOUNTS[2])
+    host.stagectl("down", MOUNTS[0], "--keep")
+    return wanted
+
+
 def anonymous(member):
     member.uid = member.gid = 0
     member.uname = member.gname = ""
@@ -145,7 +163,7 @@ def main():
     shutil.copytree(f"/proc/self/fd/{build}/tools", TOP / "build/tools", ignore=shutil.ignore_patterns("*.p"))
     for store in STORES:
         store.mkdir()
-    make = {"1": make_format1, "2": make_format2, "3": make_format3}[sys.argv[2]]
+    make = {"1": make_format1, "2": make_format2, "3": make_format3, "4": make_format4}[sys.argv[2]]
     (TOP / "wanted.json").write_text(json.dumps(make(Host(TOP / "build")), indent=1))
     for path in TOP.glob("s?/**/identity"):
         assert "state stopped" in path.read_text()

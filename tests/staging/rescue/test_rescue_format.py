@@ -118,6 +118,19 @@ def test_format_3_opens_whole_without_any_one_store(scratch, cleanup, lost):
     await_protected(job)
 
 
+@pytest.mark.root("to read the files in those stores, which are root's")
+def test_format_4_opens_whole_with_its_split_directories(scratch, cleanup):
+    job = Job(scratch / "old", 3)
+    cleanup.callback(job.close)
+    unpack(job, "format4.tar.xz")
+    rescue(*job.stores, scratch / "out")
+    assert describe(scratch / "out") == job.wanted
+    assert {".", "d1"} <= set(rescue(*job.stores[:2], scratch / "most", status=1)["problems"])
+    assert all((scratch / "most/d1" / f"file{number}").exists() for number in range(30) if number % 5 and number % 3)
+    job.up("--resume")
+    assert describe(job.mounts[0]) == job.wanted
+
+
 def test_a_cache_opens_only_with_its_directory(start_job, scratch):
     backing, other = HERE.mkdir(scratch / "back%\ning"), HERE.mkdir(scratch / "other")
     (backing / "input").write_bytes(noise(3 * CHUNK))

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from harness import leftovers
+from harness import crowd, leftovers
 from harness.files import CHUNK, KIB, MIB, assert_same, noise, opened
 from harness.host import wait_until
 from harness.rescue import data_file, folder, rescue
@@ -162,6 +162,24 @@ def test_half_of_a_later_rename_leaves_a_name(start_job, scratch, behind):
     where = "from" if behind == (2, 3) else "to"
     assert (out / where / "f").read_bytes() == (out / where / "d/f").read_bytes() == b"kept"
     assert not (out / "lost+found").exists()
+
+
+@pytest.mark.medium
+def test_flushed_files_keep_their_names_whichever_stores_have_missed_a_split(start_job, monkeypatch, scratch):
+    crowd.split_early(monkeypatch, crowd.MANY)
+    job = start_job(3, "--no-passthrough")
+    (job.mounts[1] / "d").mkdir()
+    wanted = {f"d/{number}": b"kept" for number in range(crowd.MANY // 2)}
+    for name, content in wanted.items():
+        save(job.mounts[0] / name, content)
+    save(job.mounts[2] / "aside", b"")
+    flushed = copy_stores(job, scratch / "flushed")
+    for number in range(2 * crowd.MANY):
+        (job.mounts[2] / f"d/later{number}").touch()
+    for number, behind in enumerate([(1,), (2,), (0, 2)]):
+        stores = with_records_of(copy_stores(job, scratch / f"later{number}"), flushed, behind)
+        has_all(stores, scratch / f"out{number}", wanted)
+    has_all(lose_databases(job, scratch / "cut"), scratch / "out", wanted)
 
 
 def test_a_file_keeps_its_name_without_what_was_added_later(start_job, scratch):
