@@ -104,6 +104,53 @@ static int get_bequest(const struct attr *dir, uint8_t *chosen, char **acl)
 	return kept->len;
 }
 
+static bool has_acl(uint64_t ino, enum acl_kind kind)
+{
+	struct found found;
+	char *acl = NULL;
+	const bool has =
+		(cache_get_attr(ino, &found) || !vfs_getattr(ino, &found)) && vfs_get_acl(&found.attr, kind, &acl);
+
+	free(acl);
+	return has;
+}
+
+static int pin(const struct attr *attr, enum acl_kind kind)
+{
+	char *acl;
+	const int len = vfs_get_acl(attr, kind, &acl);
+	const int err = len < 0 ? len : set(FROM_DAEMON, attr->ino, kind, acl, (size_t)len, SET_ACL_EXACT);
+
+	free(acl);
+	return err;
+}
+
+int vfs_pin_acls(uint64_t ino, uint64_t new_dir)
+{
+	struct found found;
+	int err;
+
+	if (!has_backing() ||
+	    !(has_acl(new_dir, ACL_POSIX_DEFAULT) || has_acl(ino, ACL_POSIX_ACCESS) ||
+	      has_acl(ino, ACL_POSIX_DEFAULT)) ||
+	    vfs_getattr(ino, &found) || !(found.attr.marks & MARK_MADE) || S_ISLNK(found.attr.mode))
+		return 0;
+	err = pin(&found.attr, ACL_POSIX_ACCESS);
+	if (!err && S_ISDIR(found.attr.mode))
+		err = pin(&found.attr, ACL_POSIX_DEFAULT);
+	return err == -ESTALE ? 0 : err;
+}
+
+int vfs_pin_acls_at(uint64_t dir, const char *name, uint64_t new_dir)
+{
+	struct found found;
+
+	if (!has_backing() || dir == new_dir ||
+	    !(has_acl(dir, ACL_POSIX_DEFAULT) || has_acl(new_dir, ACL_POSIX_DEFAULT)) || vfs_lookup(dir, name, &found))
+		return 0;
+	return vfs_pin_acls(found.attr.ino, new_dir);
+}
+
 int heritage_begin(struct heritage *heritage, const struct attr *dir, struct new_inode *what)
 {
 	uint8_t chosen = 0;

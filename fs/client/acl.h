@@ -10,6 +10,13 @@ int vfs_get_acl(const struct attr *attr, enum acl_kind kind, char **acl);
 /* An empty one removes it. `flags` may be SET_ACL_DROPS_SETGID. */
 int vfs_set_acl(enum origin origin, uint64_t ino, enum acl_kind kind, const void *acl, size_t len, uint32_t flags);
 
+/*
+ * Before a name of `dir` moves to `new_dir`, or an inode gets another name there. In the backing directory, what the
+ * job has made inherits where it first arrives, so if that could change its ACLs, they become its own.
+ */
+int vfs_pin_acls_at(uint64_t dir, const char *name, uint64_t new_dir);
+int vfs_pin_acls(uint64_t ino, uint64_t new_dir);
+
 /* What a new inode gets from its directory's default ACL. */
 struct heritage {
 	bool applies;

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "fs/client/acl.h"
 #include "fs/client/kernel.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/notify.h"
@@ -130,7 +131,10 @@ static int op_link(struct fuse_request *request)
 	int err;
 
 	alias_end_sighting(request->pid);
-	err = vfs_link(alias_origin(dir), ino_of(request->in.link.oldnodeid), ino_of(dir), request->data, &found);
+	err = vfs_pin_acls(ino_of(request->in.link.oldnodeid), ino_of(dir));
+	if (!err)
+		err = vfs_link(alias_origin(dir), ino_of(request->in.link.oldnodeid), ino_of(dir), request->data,
+			       &found);
 	err = err ? err : gate_check_since(request->nr_cuts);
 	return err ? err : reply_entry(request, &found);
 }
@@ -153,8 +157,12 @@ static int op_rename(struct fuse_request *request)
 	const char *name = request->data, *new_name = second_name(request);
 	const unsigned int flags = request->in.rename.flags;
 	const enum origin origin = alias_origin(dir) == FROM_KERNEL ? alias_origin(new_dir) : FROM_DAEMON;
-	const int err = vfs_rename_for(caller_of(request), origin, ino_of(dir), name, ino_of(new_dir), new_name, flags);
+	int err = vfs_pin_acls_at(ino_of(dir), name, ino_of(new_dir));
 
+	if (!err && flags & RENAME_EXCHANGE)
+		err = vfs_pin_acls_at(ino_of(new_dir), new_name, ino_of(dir));
+	if (!err)
+		err = vfs_rename_for(caller_of(request), origin, ino_of(dir), name, ino_of(new_dir), new_name, flags);
 	alias_end_sighting(request->pid);
 	if (!err)
 		alias_renamed(dir, name, new_dir, new_name, flags & RENAME_EXCHANGE);

@@ -44,6 +44,7 @@ enum {
 	NSOP_APPEND = 1 << 18,	 /* WRITE: at the end, wherever that is by then */
 	NSOP_MAY_GROW = 1 << 19, /* READ, WRITE: someone else may have appended to `target` */
 	NSOP_NO_FLUSH = 1 << 20, /* WRITE: a later one flushes it */
+	NSOP_MAKES = 1 << 22,	 /* WRITE: `to` is new, and only for its owner */
 	/* Results */
 	NSOP_SET_ASIDE = 1 << 8, /* under conflict_name(), with the mark as it is now */
 	NSOP_WAS_THERE = 1 << 9, /* CREATE found the directory; REMOVE left one that is not empty */

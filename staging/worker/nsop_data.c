@@ -57,9 +57,21 @@ static void take_back(const struct nsop *op, int fd)
 		fsync(fd);
 }
 
+static int open_new(const struct op_path *to)
+{
+	int fd = to->dir_fd, err;
+
+	if (fd >= 0 && (fd = openat(fd, to->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR)) < 0)
+		fd = -errno;
+	err = fd < 0 ? 0 : dir_flush(to->dir_fd);
+	return err ? close_checked(fd, err) : fd;
+}
+
 int nsop_write(struct task *task, struct nsop *op, const struct op_path *to)
 {
-	const int fd = open_expected(op, to, O_WRONLY | (op->flags & NSOP_APPEND ? O_APPEND : 0));
+	const int fd = op->flags & NSOP_MAKES
+			       ? open_new(to)
+			       : open_expected(op, to, O_WRONLY | (op->flags & NSOP_APPEND ? O_APPEND : 0));
 	ssize_t put;
 	int err;
 

@@ -126,9 +126,7 @@ static void on_made(const struct queued_op *queued, int err)
 
 static struct queued_op making(const struct dirty_inode *dir, struct backing_dentry name)
 {
-	return (struct queued_op){
-		.record = { .kind = NSOP_CREATE, .to = name, .applied = applied_of(&dir->state.attr, 0) }
-	};
+	return (struct queued_op){ .record = { .kind = NSOP_CREATE, .to = name, .applied = attrs_for_new(dir, 0) } };
 }
 
 static void make(struct flush_pass *pass, struct dirty_inode *dir)

@@ -55,6 +55,12 @@ static bool has_content(const struct dirty_inode *file, const struct backing_den
 	       revision->version == file->version && !(revision->flags & (REVISION_TEMP | REVISION_MISSING));
 }
 
+/* In whichever revision. */
+static bool has_name(const struct dirty_inode *file, uint64_t dir, const char *name, struct backing_dentry *there)
+{
+	return index_lookup(dir, name, there) && there->ino == file->ino;
+}
+
 static bool is_fulfilled(const struct dirty_inode *file, const struct dirty_entry *entry, struct backing_dentry *there)
 {
 	struct revision revision;
@@ -163,13 +169,12 @@ static bool was_renewed(const struct backing_dentry *name)
 	       memcmp(&before.stamp, &after.stamp, sizeof(before.stamp)) != 0;
 }
 
-static void warn_if_leading_in(const struct backing_dentry *link, const char *text)
+static void tell_of(const struct backing_dentry *name, const char *before, const char *after)
 {
-	char *path = *text == '/' && path_below(text, job.mount_path) ? index_path(link->dir, link->name.text) : NULL;
+	char *path = index_path(name->dir, name->name.text);
 
 	if (path && !db_begin(DB_FREES)) {
-		report_conflict("%s is a link into the mount, so it leads nowhere after the job; make it relative",
-				path);
+		report_conflict("%s%s%s", before, path, after);
 		db_commit();
 	}
 	free(path);
@@ -183,8 +188,10 @@ static void on_committed(const struct queued_op *queued, int err)
 	struct flush_pass *pass = queued->arg;
 
 	if (!err) {
-		if (queued->data && S_ISLNK(record->to.type))
-			warn_if_leading_in(&record->to, queued->data);
+		if (queued->data && S_ISLNK(record->to.type) && *queued->data == '/' &&
+		    path_below(queued->data, job.mount_path))
+			tell_of(&record->to, "",
+				" is a link into the mount, so it leads nowhere after the job; make it relative");
 		pace.written_files += record->flags & NSOP_OURS && record->kind == NSOP_RENAME;
 		return;
 	}
@@ -243,6 +250,24 @@ static int load_xattrs(uint64_t ino, ssize_t (*list)(void *ino, char *names, siz
 	return err;
 }
 
+bool attrs_defy_dir(const struct dirty_inode *inode)
+{
+	const struct dirty_entry *entry = list_first(&inode->entries, struct dirty_entry, of_target);
+	const struct attr *attr = &inode->state.attr;
+
+	return entry && attr->marks & MARK_MADE && entry->dir->state.attr.mode & S_ISGID &&
+	       entry->dir->state.attr.gid != attr->gid;
+}
+
+struct applied_attrs attrs_for_new(const struct dirty_inode *inode, uint64_t xattr_sum)
+{
+	struct applied_attrs applied = applied_of(&inode->state.attr, xattr_sum);
+
+	if (attrs_defy_dir(inode))
+		applied.marks |= MARK_OWNER_CHOSEN | (applied.mode & S_ISGID ? 0 : MARK_SETGID_CLEARED);
+	return applied;
+}
+
 int attrs_add_acls(struct queued_op *queued)
 {
 	return queued->record.applied.marks & MARK_ACL ? load_xattrs(queued->record.to.ino, list_acls, queued) : 0;
@@ -272,7 +297,7 @@ static bool follows_in_order(const struct dirty_inode *file, const struct backin
 	struct revision revision;
 	struct backing_dentry there;
 
-	return file->state.in_order && index_lookup(name->dir, name->name.text, &there) && there.ino == file->ino &&
+	return file->state.in_order && has_name(file, name->dir, name->name.text, &there) &&
 	       revision_get(there.ino, there.revision, &revision) && revision.flags & REVISION_TORN;
 }
 
@@ -283,7 +308,7 @@ static bool supplants_unfinished(const struct dirty_inode *file, const struct re
 	struct backing_dentry there;
 
 	return (file_is_in_flux(file) || file->state.attr.torn) && revision->version != file->state.attr.version &&
-	       !(index_lookup(name->dir, name->name.text, &there) && there.ino == file->ino);
+	       !has_name(file, name->dir, name->name.text, &there);
 }
 
 static int plan_from(struct flush_pass *pass, struct queued_op *queued, enum use use)
@@ -320,7 +345,7 @@ static void commit_name(struct flush_pass *pass, struct dirty_inode *file, const
 		return;
 	}
 	queued.record.to = dentry_make(entry->dir->ino, entry->name, file->ino, 0, attr->mode);
-	queued.record.applied = applied_of(attr, 0);
+	queued.record.applied = attrs_for_new(file, 0);
 	queued.record.atime_ns = attr->atime_ns;
 	dirs_enter(pass, entry->dir->ino);
 	err = use ? plan_from(pass, &queued, use) : plan_making(file, &queued);
@@ -362,8 +387,7 @@ static void bring_last_whole(struct flush_pass *pass, struct dirty_inode *file, 
 	struct backing_dentry there;
 	struct revision whole;
 
-	if (!find_last_whole(file, &whole) ||
-	    (index_lookup(entry->dir->ino, entry->name, &there) && there.ino == file->ino))
+	if (!find_last_whole(file, &whole) || has_name(file, entry->dir->ino, entry->name, &there))
 		return;
 	file->version = whole.version;
 	if (find_source(pass, file, &search) == LEAVES) {
@@ -429,17 +453,6 @@ void commit_file(struct flush_pass *pass, struct dirty_inode *file)
 	}
 }
 
-static void tell_of_lost_mode(const struct backing_dentry *name)
-{
-	char *path = index_path(name->dir, name->name.text);
-
-	if (path && !db_begin(DB_FREES)) {
-		report_conflict("someone else changed %s; that version keeps its own mode and owner", path);
-		db_commit();
-	}
-	free(path);
-}
-
 static void on_attrs_set(const struct queued_op *queued, int err)
 {
 	struct flush_pass *pass = queued->arg;
@@ -448,7 +461,7 @@ static void on_attrs_set(const struct queued_op *queued, int err)
 	/* It is someone else's now, and so are its attributes. */
 	if (err == -E_CHANGED && (was_renewed(name) || (name->revision && S_ISREG(name->type))) &&
 	    queued->record.flags & NSOP_MODE)
-		tell_of_lost_mode(name);
+		tell_of(name, "someone else changed ", "; that version keeps its own mode and owner");
 	else if (err && err != -E_CHANGED)
 		pass_set_status(pass, &inode_of(queued)->status, FAILED, err);
 }

@@ -213,7 +213,6 @@ static int decide(struct dirty_inode *file, struct target *target, struct in_pla
 		return 0;
 	target->outside.stamp = query.stamp;
 	target->outside.is_as_recorded = !plan->shares;
-	plan->may_add_names = !(query.probed & NSOP_CLOSED_DIR);
 	must = query.probed & NSOP_FIXED || has_unknown_links(target, &query.stamp);
 	if (!plan->open_size)
 		describe_at_rest(file);
@@ -456,7 +455,7 @@ void in_place_commit(struct flush_pass *pass, struct dirty_inode *file, struct i
 
 	if (!err && !in_place_prepare(pass, file, plan))
 		err = -E_CHANGED;
-	if (!err && plan->how == OVERWRITES && plan->may_add_names)
+	if (!err && plan->how == OVERWRITES)
 		err = keep_whole(pass, file->ino);
 	if (!err)
 		err = in_place_write(file, plan);

@@ -20,7 +20,6 @@ struct in_place {
 	int err;	    /* it could not be decided */
 	struct stamp found; /* the file there */
 	bool shares;	    /* someone else appends to it too */
-	bool may_add_names; /* to its directory */
 	struct attr attr;   /* what it is to become */
 	/* Set by the caller for a log, which is still open: its size, and whether its start is known to be the same. */
 	uint64_t open_size;

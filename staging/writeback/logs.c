@@ -1,7 +1,7 @@
 /*
  * A file that stays open gets its name only when it is closed, since it may be a checkpoint. Logs are the exception:
  * they get their name at once, and grow there. Nothing tells for sure which is which, so a log must be lines of text,
- * and must be named, opened or written like one.
+ * and must be named, opened or written like one. Only a name that leaves no doubt lets it take an older file's place.
  */
 #include <fcntl.h>
 #include <fnmatch.h>
@@ -17,14 +17,18 @@
 #define LOG_WIDTH 16
 #define SAMPLE_BYTES 4096
 #define SLOW_STEPS 3
+#define DIGITS "0123456789"
 #define SLOW_BYTES_PER_S (256 * KIB)
 
-static const char *const log_names[] = { "log",	      "log[._-]*", "*[._-]log", "*[._-]log[._-]*",
-					 "*logfile*", "*stdout*",  "*stderr*",	NULL };
+static const char *const log_names[] = { "log",	      "log.*",	     "*[._-]log",
+					 "*.log.*",   "*logfile*",   "*stdout*",
+					 "*stderr*",  "*.err",	     "*.[oe][0-9][0-9][0-9]*",
+					 "nohup.out", "slurm-*.out", "job.out",
+					 "run.out",   NULL };
 static const char *const checkpoint_names[] = { "*ckpt*", "*chk*",   "*check*", "*restart*", "*rst",	"*dump*",
 						"*save*", "*state*", "*snap*",	"*.tmp",     "*.part*", NULL };
-static const char *const output_names[] = { "*.out",  "*.err",	    "*.[oe][0-9]*", "out", "out.txt",
-					    "output", "output.txt", "progress*",    NULL };
+static const char *const output_names[] = { "*.out",	 "out",		 "out.txt",  "output",		"output.txt",
+					    "progress*", "*.[oe][0-9]*", "log[_-]*", "*[._-]log[._-]*", NULL };
 
 /* What the flusher has seen of a file that is open. */
 struct sighting {
@@ -94,15 +98,31 @@ static void note_size(struct sighting *sighting, uint64_t size)
 	sighting->seen_ns = now;
 }
 
-/* Growing slowly is weak evidence, on which nothing is replaced. */
+/* Of such files, a restart takes the one with the highest number. */
+static bool may_be_of_series(const struct dirty_entry *entry)
+{
+	return strpbrk(entry->name, DIGITS) || (entry->dir->name && strpbrk(entry->dir->name, DIGITS));
+}
+
 static bool is_log(const struct sighting *sighting, bool replaces)
 {
-	const char *name = entry_of(sighting->file)->name;
+	const struct dirty_entry *entry = entry_of(sighting->file);
 
-	if (matches(name, log_names))
+	if (matches(entry->name, log_names))
 		return true;
-	return !matches(name, checkpoint_names) && (matches(name, output_names) || sighting->file->state.appends ||
-						    (sighting->slow_steps >= SLOW_STEPS && !replaces));
+	if (replaces || matches(entry->name, checkpoint_names))
+		return false;
+	return matches(entry->name, output_names) || sighting->file->state.appends ||
+	       (sighting->slow_steps >= SLOW_STEPS && !may_be_of_series(entry));
+}
+
+/* Whether anything would be gone from the name. */
+static bool would_replace(const struct dirty_inode *file, const struct backing_dentry *there)
+{
+	struct revision revision;
+
+	return there->ino && (there->ino != file->ino || file->state.flags & INODE_CUT) &&
+	       (!revision_get(there->ino, there->revision, &revision) || revision.stamp.size || revision.shared.bytes);
 }
 
 /* Whether it can start as an empty file: nothing of it is in an earlier revision alone, and no link is left behind. */
@@ -157,7 +177,7 @@ static int judge(void *arg, size_t i)
 		return 0;
 	index_lookup(entry_of(file)->dir->ino, entry_of(file)->name, &there);
 	if (!shown && ((!look->pass->flushing && file->note.first_ns + LOOK_NS > realtime_ns()) ||
-		       !is_log(sighting, there.ino && (there.ino != file->ino || file->state.flags & INODE_CUT))))
+		       !is_log(sighting, would_replace(file, &there))))
 		return 0;
 	if (!shown && (text = ends_in_text(file->ino, sighting->size)) <= 0) {
 		sighting->is_refused = !text;
@@ -185,7 +205,7 @@ static int make_empty(struct flush_pass *pass, const struct dirty_inode *file)
 	if (revision_latest(file->ino, &latest) && revision_was_found(&latest))
 		revision.flags |= REVISION_FOUND;
 	revision.version = VERSION_PARTIAL;
-	revision.applied = applied_of(&file->state.attr, 0);
+	revision.applied = attrs_for_new(file, 0);
 	return hidden_file_record(&revision, &name);
 }
 

@@ -284,6 +284,10 @@ struct dirty_entry *file_needs_temp(struct flush_pass *pass, const struct dirty_
 void commit_file(struct flush_pass *pass, struct dirty_inode *file);
 /* Once their names are done. */
 void commit_files_finish(struct flush_pass *pass, struct dirty_inode **files, size_t count);
+/* Whether the job has made it with another group than its directory would now give it, as before a chmod g+s. */
+bool attrs_defy_dir(const struct dirty_inode *inode);
+/* As applied_of(), for something that is about to be made there. */
+struct applied_attrs attrs_for_new(const struct dirty_inode *inode, uint64_t xattr_sum);
 /* For a name that may find no original left to take after: without its ACL, the mode would open it to its group. */
 int attrs_add_acls(struct queued_op *queued);
 /* Queues whatever makes the revision's attributes the dirty inode's. */
@@ -296,7 +300,7 @@ void in_place_recover(void);
 struct outside_file;
 
 void logs_run(struct flush_pass *pass);
-/* Before the file at `name` is overwritten in place. It does nothing where we may not read it, or make a file. */
+/* Before the file at `name` is overwritten in place. It does nothing if we may not read it. */
 int backup_by_copy(struct flush_pass *pass, const struct backing_dentry *name, const struct outside_file *file);
 void log_backups_settle(struct flush_pass *pass);
 

@@ -206,10 +206,11 @@ struct temp_write *write_start(struct flush_pass *pass, struct dirty_inode **fil
 		write->members[i].write = write;
 		write->members[i].dir = name.dir;
 		write->members[i].was_open = file_is_in_flux(files[i]);
-		write->members[i].applied = applied_of(&files[i]->state.attr, files[i]->state.xattr_sum);
+		write->members[i].applied = attrs_for_new(files[i], files[i]->state.xattr_sum);
 		write->temps[i] = (struct temp_file){ .ino = files[i]->ino, .revision = name.revision };
 		write->temps[i].dir = index_path(name.dir, ".");
-		write->temps[i].stays_private = revision_latest(files[i]->ino, &(struct revision){ 0 });
+		write->temps[i].stays_private =
+			revision_latest(files[i]->ino, &(struct revision){ 0 }) || attrs_defy_dir(files[i]);
 		write->temps[i].evict = pace.wants_sweep;
 		write->temps[i].may_rest =
 			files[i]->state.attr.resting && !write->members[i].was_open && !files[i]->busy;

@@ -26,5 +26,6 @@ def unwatched(monkeypatch):
 
 @pytest.fixture(params=["unwatched", "eager"])
 def seen_or_not(request):
-    """For what must hold whether or not the job has seen what someone else has changed."""
+    """For what must hold whether or not the job has seen what someone else has changed. Says which."""
     request.getfixturevalue(request.param)
+    return request.param == "eager"

@@ -27,6 +27,7 @@ def acls(top):
     "echo 4 > project/new; mkdir project/sub; echo 5 > project/sub/f; mkfifo project/pipe; echo 6 > shared",
     "setfacl -k project; echo 4 > project/new; mkdir project/sub; echo 5 > project/sub/f",
     "mkdir d d/sub; echo 4 > d/before; echo 5 > d/sub/f; setfacl -d -m u:7:rwx d; echo 6 > d/after",
+    "echo 4 > f; ln f project/g; mkdir d project/e; echo 5 > d/f; echo 6 > project/e/f; mv d project; mv project/e .",
     "setfacl -x u:4242 shared; setfacl -m u:8:r shared; echo 4 >> shared; setfacl -m u:9:r project",
 ])
 def test_the_mount_and_its_directory_get_the_acls_that_a_local_one_does(start_job, home, scratch, script):

@@ -50,15 +50,16 @@ def test_a_file_that_has_not_only_grown_is_replaced_whole(start_job, home, scrip
     assert (home / "f").read_bytes() == (job.mounts[0] / "f").read_bytes() and names(home) == ["f"]
 
 
-@pytest.mark.parametrize("script", ["printf ours > f", "printf ours 1<> f", "printf our >> f; printf ours 1<> f"])
-def test_only_what_the_job_has_appended_goes_after_someone_elses_part(start_job, home, unwatched, script):
+@pytest.mark.parametrize("script, on_theirs", [("printf ours > f", None), ("printf ours 1<> f", "oursrs"),
+                                               ("printf our >> f; printf ours 1<> f", "oursrsour")])
+def test_only_the_jobs_appends_go_after_someone_elses_part(start_job, home, seen_or_not, script, on_theirs):
     write(home, {"f": ""})
     job = start_job(2, "--backing", home)
     shell(job, "cat f", 1)
     write(home, {"f": "theirs"})
     shell(job, f"exec 3>> f; {script}", 1)
     flush(job)
-    assert unmarked(home) == {"f": "ours", "f.conflict": "theirs"}
+    assert unmarked(home) == ({"f": on_theirs} if seen_or_not and on_theirs else {"f": "ours", "f.conflict": "theirs"})
 
 
 def test_an_append_that_fails_leaves_no_part_and_holds_up_its_marker(start_on_pfs, pfs):
@@ -230,3 +231,48 @@ def test_a_writable_file_in_a_colleagues_directory_drains(start_job, plain_user,
     assert texts(home) == {"shorter": "new\n", "longer": "".join(f"{n}\n" for n in range(1, 400001)),
                            "table": "old\nrow\n"}
     assert {(home / name).stat().st_uid for name in names(home)} == {0}
+
+
+@pytest.mark.root("to make another user's files")
+@pytest.mark.parametrize("open_above", [False, True])
+def test_a_colleagues_bytes_outlast_a_crash_in_their_closed_directory(start_job, plain_user, monkeypatch, open_above):
+    top = write(plain_user.home / "project", {"theirs/deep/f": OLD})
+    (top / "theirs/deep/f").chmod(0o666)
+    top.chmod(0o777 if open_above else 0o755)
+    monkeypatch.setenv("STAGEFS_TEST_CRASH", "backing-in-place:2")
+    job = start_job(1, "--backing", top, host=plain_user)
+    monkeypatch.delenv("STAGEFS_TEST_CRASH")
+    shell(job, "seq 600000 > theirs/deep/f")
+    flush(job, status=1)
+    kill(job, 0)
+    [kept] = (top if open_above else plain_user.home).glob("f.conflict-*")
+    assert kept.read_bytes() == OLD != (top / "theirs/deep/f").read_bytes() and kept.stat().st_mode & 0o077 == 0
+    job.up("--resume")
+    assert "conflict" not in job.down().stderr and not kept.exists()
+    assert texts(top) == {"theirs/deep/f": "".join(f"{n}\n" for n in range(1, 600001))}
+
+
+@pytest.mark.root("to make another user's files")
+def test_a_file_is_not_overwritten_while_its_copy_has_no_place(start_job, plain_user):
+    top = write(plain_user.home / "project", {"f": "theirs"})
+    (top / "f").chmod(0o666)
+    job = start_job(1, "--backing", top, host=plain_user)
+    plain_user.home.chmod(0o555)
+    shell(job, "printf mine > f")
+    assert "Permission denied" in flush(job, status=1) and texts(top) == {"f": "theirs"}
+    plain_user.home.chmod(0o755)
+    assert flush(job) == "" and texts(top) == {"f": "mine"} and not list(plain_user.home.glob("f.*"))
+
+
+def test_a_text_checkpoint_that_looks_like_a_log_leaves_the_older_one_alone(start_job, home, cleanup):
+    older = dict.fromkeys(["fields.out", "walkers", "log_posterior.txt", "step1.dat", "t1/mesh"], "whole\n")
+    write(home, older)
+    job = start_job(1, "--backing", home)
+    shell(job, "mkdir t2")
+    held = [cleanup.enter_context(open(os.open(job.mounts[0] / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | flags),
+                                       "wb", buffering=0))
+            for name, flags in {"fields.out": 0, "walkers": os.O_APPEND, "log_posterior.txt": 0, "step2.dat": 0,
+                                "t2/mesh": 0, "history": 0}.items()]
+    wait_until(lambda: [file.write(b"row\n") for file in held] and flush(job) and (home / "history").exists(),
+               "the log shows")
+    assert {name: text for name, text in texts(home).items() if ".stagefs-" not in name and name != "history"} == older
