@@ -43,7 +43,7 @@ struct name request_name(const struct request *request, const struct item *item)
 	struct name name;
 
 	if (request->end == TARGET && (item->flags & ITEM_TEMP))
-		return temp_name(job_tag(request->job_id), item->name[TARGET]);
+		return temp_name(request->temp_tag, item->name[TARGET]);
 	memcpy(name.text, item->name[request->end], strlen(item->name[request->end]) + 1);
 	return name;
 }

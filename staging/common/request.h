@@ -107,7 +107,8 @@ struct request {
 	uint32_t lost;
 	uint32_t has_gaps; /* DO_LIST has gone past a shard that it could not read */
 	uint32_t conflict_mark;
-	uint32_t umask; /* the user's, for directories that no program has given a mode */
+	uint32_t umask;	   /* the user's, for directories that no program has given a mode */
+	uint32_t temp_tag; /* of the temporary names */
 	uint8_t job_id[JOB_ID_BYTES];
 	uint32_t data_in, data_out; /* how much of the buffer the request, and its answer, fill */
 	uint32_t batch_len;	    /* packed, on its way to or from the worker */

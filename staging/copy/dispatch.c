@@ -151,6 +151,11 @@ static int run_in_mount(struct mover *mover, struct batch *batch, struct request
 	return err == -EIO ? -E_LOST : err;
 }
 
+uint32_t transfer_tag(bool in_mount)
+{
+	return job_tag(job.id) ^ (job.backing_path && !in_mount);
+}
+
 int dispatch(struct mover *mover, struct batch *batch, struct request *request, struct worker_channel *channel)
 {
 	const bool on_items = request->op >= DO_STAT && request->op < DO_OPEN;
@@ -159,6 +164,7 @@ int dispatch(struct mover *mover, struct batch *batch, struct request *request, 
 	if (on_items && !batch->count)
 		return 0;
 	memcpy(request->job_id, job.id, JOB_ID_BYTES);
+	request->temp_tag = transfer_tag(batch && batch->dir[TARGET].in_mount);
 	request->conflict_mark = mover->options.conflict_mark;
 	request->umask = mover->options.umask;
 	request->data_out = request->lost = 0;

@@ -65,4 +65,10 @@ uint32_t probe_writer_for(const struct options *options, uint32_t node);
 /* Sets mover->via. Without probes, everything goes through the node that was asked. */
 void probe_choose_ways(struct mover *mover, const json_t *probes, uint32_t guide);
 
+/*
+ * The tag of a transfer's temporary files. Write-back's have the job's own, and may hold the only copy of their data.
+ * So where both can meet, a transfer's differ, and it may remove all that have this one.
+ */
+uint32_t transfer_tag(bool in_mount);
+
 #endif

@@ -67,12 +67,6 @@ void walk_end(struct tree_walk *walk);
 /* For examine.c: starts on one of the walk's directories. The batch stays the caller's. */
 void walk_into(struct tree_walk *walk, const struct batch *batch, const struct item *item);
 
-/* Write-back's temporary files have the job's tag too, and may hold the only copy of their data. */
-static inline bool owns_all_temps(void)
-{
-	return !job.backing_path;
-}
-
 /* remove_temps.c */
 
 /* The page of a target directory after the one that `request` had, which the caller frees; or NULL. */

@@ -53,7 +53,7 @@ static void visit_names(struct mover *mover, struct batch *here, bool temps, str
 		if (!text)
 			break;
 		for (const char *at = text; listed_next(&at, text + request.data_out, &entry);) {
-			if (!temps || (temp_name_parse(entry.name, &tag, &hash) && tag == job_tag(job.id)))
+			if (!temps || (temp_name_parse(entry.name, &tag, &hash) && tag == transfer_tag(false)))
 				batch_add_named(batch, entry.name, entry.name);
 			if (batch->count == BATCH_MOST_ITEMS)
 				handle_names(mover, batch, temps, pending);

@@ -101,12 +101,12 @@ static void note_leftover(struct tree_walk *walk, const struct batch *here, cons
 
 	if (!temp_name_parse(name, &tag, &found.name_hash))
 		return;
-	if (tag != job_tag(job.id)) {
+	if (tag != transfer_tag(here->dir[TARGET].in_mount)) {
 		if (!(walk->nr_foreign & (walk->nr_foreign + 1)))
 			walk->foreign = xrealloc(walk->foreign, 2 * (walk->nr_foreign + 1) * sizeof(found));
 		memcpy(found.name, name, strlen(name));
 		walk->foreign[walk->nr_foreign++] = found;
-	} else if (!walk->named_dir && owns_all_temps()) {
+	} else if (!walk->named_dir) {
 		/* No other transfer of this job is at work here. What this one does not resume goes at its end. */
 		own = batch_like(here);
 		batch_add_named(own, name, name);

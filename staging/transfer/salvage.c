@@ -175,7 +175,7 @@ static void report_unreachable(struct salvage *salvage, const struct unreachable
 /* A lost node may have been at work there in an earlier pass. */
 static void clear_up(struct mover *mover, const struct unreachable *subtree)
 {
-	if (mover->options.again && !mover->options.dry_run && owns_all_temps())
+	if (mover->options.again && !mover->options.dry_run)
 		remove_temps(mover, subtree->path[TARGET]);
 }
 

@@ -17,7 +17,7 @@ static bool same_file(int dir_fd, const char *name, const struct stat *other)
 
 static int link_from(struct task *task, struct item *item, int dir_fd, const char *name)
 {
-	const struct name temp = temp_name(job_tag(task->request->job_id), item->name[TARGET]);
+	const struct name temp = temp_name(task->request->temp_tag, item->name[TARGET]);
 	struct stat first;
 	int err;
 

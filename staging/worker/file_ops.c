@@ -167,7 +167,7 @@ static bool is_made_as_it_ends(const struct task *task, const struct item *item)
 
 static struct name trial_name(const struct task *task, const struct item *item)
 {
-	return temp_name(job_tag(task->request->job_id), request_name(task->request, item).text);
+	return temp_name(task->request->temp_tag, request_name(task->request, item).text);
 }
 
 /* An early copy only stands in for what was there before it, if anything was. */
@@ -294,7 +294,7 @@ int file_set_attrs(struct task *task, struct item *item)
 
 static int create_temp(struct task *task, struct item *item, struct creation how)
 {
-	const struct name temp = temp_name(job_tag(task->request->job_id), item->name[TARGET]);
+	const struct name temp = temp_name(task->request->temp_tag, item->name[TARGET]);
 	const int fd = create_file((struct named){ task->dir_fd, temp.text }, how);
 
 	item->temp = (struct temp_mark){ 0 };
@@ -304,7 +304,7 @@ static int create_temp(struct task *task, struct item *item, struct creation how
 
 static int write_link(struct task *task, struct item *item)
 {
-	const struct name temp = temp_name(job_tag(task->request->job_id), item->name[TARGET]);
+	const struct name temp = temp_name(task->request->temp_tag, item->name[TARGET]);
 	const char *text = task->buffer + item->data_at;
 	int err;
 

@@ -49,7 +49,7 @@ int nsop_stat(struct task *task, struct nsop *op, const struct op_path *to)
 	const struct stamp *found = &op->result;
 	int err = op_path_stamp(to, &op->result);
 
-	if (!err && S_ISREG(found->mode) && op->flags & NSOP_PROBE)
+	if (!err && (S_ISREG(found->mode) || S_ISDIR(found->mode)) && op->flags & NSOP_PROBE)
 		op->flags |= nsop_probe(to, found);
 	if (err || !found->mode || !(op->flags & NSOP_FULL_STAT))
 		return err;
@@ -145,7 +145,7 @@ static int find_previous_base(struct task *task, const struct nsop *op)
 static int pass_permissions(struct task *task, const struct nsop *op, const struct op_path *from,
 			    struct held_file *file)
 {
-	const struct name trial = temp_name(job_tag(task->request->job_id), from->name);
+	const struct name trial = temp_name(task->request->temp_tag, from->name);
 	struct attrs attrs = { .what = ATTRS_PERMISSIONS, .source = op->wanted, .base = &task->base };
 	int err = op->previous_at ? find_previous_base(task, op) : -ENOENT;
 

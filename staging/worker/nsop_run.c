@@ -146,7 +146,7 @@ static int move(struct task *task, struct nsop *op, struct op_path *from, struct
 
 static struct name interim_name(const struct nsop_batch *run)
 {
-	return temp_name(job_tag(run->task->request->job_id), run->to.name);
+	return temp_name(run->task->request->temp_tag, run->to.name);
 }
 
 static int make_interim(struct nsop_batch *run, const struct nsop *op, struct named name)

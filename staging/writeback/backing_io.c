@@ -48,6 +48,7 @@ int backing_io_run(struct worker_channel *channel, struct batch *batch, struct r
 	if (!err && gate.confirm && writes(request))
 		err = gate.confirm();
 	memcpy(request->job_id, job.id, JOB_ID_BYTES);
+	request->temp_tag = job_tag(job.id);
 	request->anchor = backing_anchor;
 	request->data_out = request->lost = 0;
 	if (!err)

@@ -6,6 +6,7 @@
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "fs/cluster/job.h"
+#include "staging/copy/dispatch.h"
 #include "staging/writeback/backing_index.h"
 #include "staging/writeback/backing_io.h"
 #include "staging/writeback/oplog_pack.h"
@@ -26,9 +27,12 @@ static struct {
 void leftovers_note(const char *dir, const char *name)
 {
 	json_t *entry;
+	uint64_t hash;
+	uint32_t tag;
 	char *path;
 
-	if (!name_is_leftover(name) || name_is_hidden(name))
+	if (!name_is_leftover(name) || name_is_hidden(name) ||
+	    (temp_name_parse(name, &tag, &hash) && tag == transfer_tag(false)))
 		return;
 	path = path_join(dir, name);
 	entry = json_bytes(path);

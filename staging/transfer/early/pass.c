@@ -170,7 +170,7 @@ static void make_dir(struct early_pass *pass, const struct scan_dir *dir, struct
 	const bool hides = root || !dir->is_top || !pass->transfer->options.hurried;
 
 	if (!root && hides) {
-		const struct name temp = temp_name(job_tag(job.id), item->name[TARGET]);
+		const struct name temp = temp_name(transfer_tag(false), item->name[TARGET]);
 
 		discard_new_root(pass, dir);
 		item->err = put_dir(pass, dir, 0, 0);

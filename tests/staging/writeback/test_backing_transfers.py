@@ -6,12 +6,10 @@ import re
 
 import pytest
 
-from harness.backing import flush, shell
+from harness.backing import flush, shell, unmarked
 from harness.files import MIB, noise, opened
 from harness.host import wait_until
-from harness.staging import describe, kill, stage, texts, write
-
-pytestmark = pytest.mark.usefixtures("unwatched")
+from harness.staging import describe, kill, stage, temps, texts, write
 
 
 @pytest.mark.parametrize("options", [[], ["--replicate"], ["--replicate", "--verify"]])
@@ -34,7 +32,7 @@ def test_staging_a_tree_in_to_its_own_place_changes_nothing(start_job, home, opt
 
 
 @pytest.mark.parametrize("options", [[], ["--remove"], ["--verify"]])
-def test_staging_a_tree_out_to_its_own_place_loses_nothing(start_job, home, options):
+def test_staging_a_tree_out_to_its_own_place_loses_nothing(start_job, home, seen_or_not, options):
     write(home, {"d/input": "input", "d/edited": "old", "d/same.tmp": "AAAA"})
     job = start_job(2, "--backing", home, "--exclude", "*.tmp")
     stage("in", home / "d", job.mounts[0] / "d")
@@ -48,7 +46,8 @@ def test_staging_a_tree_out_to_its_own_place_loses_nothing(start_job, home, opti
         assert {re.sub("-[0-9a-f]{8}$", "", name): text for name, text in texts(home / "d").items()} == {
             **wanted, "edited": "theirs", "same.tmp.conflict": "AAAA"}
         assert flush(job) == ""
-    assert texts(job.mounts[0] / "d") == {**wanted, "edited": "old"}
+    seen = {"edited": "theirs", "same.tmp.conflict": "AAAA"} if seen_or_not else {"edited": "old"}
+    assert unmarked(job.mounts[0] / "d") == wanted | seen
 
 
 def test_such_a_stage_out_saves_exactly_what_is_excluded(start_job, home, scratch):
@@ -90,3 +89,22 @@ def test_a_resumed_stage_in_spares_newer_work_that_has_drained(start_job, home, 
     assert "left alone" in job.stagectl("wait", "--mount", job.mounts[0]).stderr
     job.down()
     assert texts(home) == {"case/restart": "newer"}
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_stage_out_clears_its_own_temporary_files_and_none_of_write_backs(start_job, home, scratch, inside):
+    job = start_job(1, "--backing", home, "--exclude", "*.h5")
+    source, target = job.mounts[0] / "results", (home if inside else scratch) / "target"
+    write(source, {"f.h5": noise(4 * MIB)})
+    shell(job, "mkdir target")
+    with opened(job.mounts[0] / "target/open") as fd:
+        os.write(fd, bytes(MIB))
+        flush(job)
+        drafts = set(temps(home))
+        process = job.host.start(job.host.programs["stagectl"], "out", "--bwlimit", "1K", source, target)
+        wait_until(lambda: set(temps(target)) - drafts, "the copy has begun")
+        process.terminate()
+        process.wait()
+        (source / "f.h5").unlink()
+        stage("out", source, target)
+        assert drafts and set(temps(home)) == drafts and set(temps(target)) <= drafts
