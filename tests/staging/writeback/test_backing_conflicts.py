@@ -11,16 +11,12 @@ from harness.backing import backing, flush, names, shell, unmarked
 from harness.files import MIB, noise
 from harness.staging import big, kill, temps, texts, write
 
-pytestmark = pytest.mark.usefixtures("unwatched")
-
 
 @pytest.mark.parametrize("ours, theirs, after", [
     ("echo ours > f", "f", {"f": "ours\n", "f.conflict": "new"}),
     ("rm f", "f", {"f.conflict": "new"}),
     ("echo ours > tmp; mv tmp f", "f", {"f": "ours\n", "f.conflict": "new"}),
     ("echo ours > g", "g", {"f": "old", "g": "ours\n", "g.conflict": "new"}),
-    ("mv f g", "g/in", {"g": "old", "g.conflict/in": "new"}),
-    ("mkdir g; echo ours > g/in", "g", {"f": "old", "g/in": "ours\n", "g.conflict": "new"}),
     ("rmdir d", "d/in", {"f": "old", "d/in": "new"}),
 ])
 def test_their_version_is_kept(start_job, home, ours, theirs, after):
@@ -33,6 +29,20 @@ def test_their_version_is_kept(start_job, home, ours, theirs, after):
     assert "conflict" in flush(job)
     assert unmarked(home) == after and backing(job)["conflict_count"] == 1
     assert "conflict" in job.down().stderr and "conflict" in job.log_tails()
+
+
+@pytest.mark.parametrize("ours, theirs, unseen, seen", [
+    ("mv f g", "g/in", {"g": "old", "g.conflict/in": "new"}, {"g/f": "old", "g/in": "new"}),
+    ("! mkdir g || echo ours > g/in", "g", {"f": "old", "g/in": "ours\n", "g.conflict": "new"},
+     {"f": "old", "g": "new"}),
+])
+def test_so_is_their_name_of_another_kind(start_job, home, seen_or_not, ours, theirs, unseen, seen):
+    write(home, {"f": "old"})
+    job = start_job(1, "--backing", home)
+    shell(job, "ls -R; cat f")
+    write(home, {theirs: "new"})
+    shell(job, ours)
+    assert ("conflict" in flush(job)) != seen_or_not and unmarked(home) == (seen if seen_or_not else unseen)
 
 
 @pytest.mark.medium
@@ -85,11 +95,11 @@ def test_a_directory_that_they_removed_is_made_again_and_no_link_is_followed(sta
     assert (home / "a/b/f").read_text() == "ours\n" and names(scratch / "elsewhere") == ["b"]
 
 
-def test_a_directory_that_both_made_is_shared(start_job, home):
+def test_a_directory_that_both_made_is_shared(start_job, home, seen_or_not):
     job = start_job(1, "--backing", home)
     shell(job, "ls")
     write(home, {"out/theirs": "theirs"})
-    shell(job, "mkdir out; echo ours > out/ours")
+    shell(job, "mkdir -p out; echo ours > out/ours")
     assert flush(job) == ""
     assert texts(home) == {"out/theirs": "theirs", "out/ours": "ours\n"}
 
@@ -147,13 +157,14 @@ def test_an_open_shows_the_size_of_the_version_that_is_read(start_job, home):
         assert os.read(fd, os.fstat(fd).st_size) == b"much longer"
 
 
-def test_a_mode_that_their_version_does_not_get_is_a_conflict(start_job, home):
+def test_a_mode_that_their_version_does_not_get_is_a_conflict(start_job, home, seen_or_not):
     write(home, {"f": "old"})
     job = start_job(1, "--backing", home)
     shell(job, "cat f")
     write(home, {"f": "newer"})
     shell(job, "chmod 600 f")
-    assert "keeps its own mode" in flush(job) and (job.mounts[0] / "f").read_text() == "newer"
+    assert ("keeps its own mode" in flush(job)) != seen_or_not and (job.mounts[0] / "f").read_text() == "newer"
+    assert ((home / "f").stat().st_mode & 0o777 == 0o600) == seen_or_not
 
 
 def test_nothing_counts_as_removed_while_the_whole_directory_is_away(start_job, home, scratch):

@@ -22,7 +22,7 @@ def write_results(start_job, home):
     return job
 
 
-def test_a_stage_out_writes_again_what_someone_has_removed(start_job, home, unwatched):
+def test_a_stage_out_writes_again_what_someone_has_removed(start_job, home):
     job = write_results(start_job, home)
     shutil.rmtree(home / "run")
     stage("out", job.mounts[1] / "run", home / "run")
@@ -33,7 +33,7 @@ def test_a_stage_out_writes_again_what_someone_has_removed(start_job, home, unwa
     assert unmarked(home / "run/sub") == {"result": "result\n", "result.conflict": "theirs"}
 
 
-def test_a_stage_out_fails_for_a_file_that_is_nowhere(start_job, home, unwatched):
+def test_a_stage_out_fails_for_a_file_that_is_nowhere(start_job, home):
     write(home, {"run/input": "input"})
     job = start_job(1, "--backing", home)
     shell(job, "ls -l run")
@@ -51,7 +51,7 @@ def test_down_writes_again_what_the_job_wrote_and_someone_has_removed(start_job,
     assert texts(home) == {"run/sub/result": "result\n"} and (home / "run/sub/result").stat().st_mode == mode
 
 
-def test_down_keeps_the_jobs_version_beside_a_later_one(start_job, home, unwatched):
+def test_down_keeps_the_jobs_version_beside_a_later_one(start_job, home):
     job = write_results(start_job, home)
     write(home, {"run/sub/result": "theirs", "run/input": "edited"})
     assert "the mount's version is kept" in job.down("--keep").stderr
@@ -65,13 +65,15 @@ def test_down_keeps_the_jobs_version_beside_a_later_one(start_job, home, unwatch
     ("mv result moved", {"moved": "result\n", "result.conflict": "theirs"}),
     ("chmod 600 result", {"result": "theirs", "result.conflict": "result\n"}),
 ])
-def test_their_version_does_not_push_the_jobs_out_of_the_stores(start_job, home, unwatched, script, after):
+def test_their_version_does_not_push_the_jobs_out_of_the_stores(start_job, home, seen_or_not, script, after):
     job = write_results(start_job, home)
     write(home, {"run/sub/result": "theirs"})
     shell(job, f"cd run/sub; {script}")
     assert "someone else changed" in flush(job)
     job.down()
-    assert unmarked(home / "run/sub") == after
+    # Once the job sees their version, that is the one that it renames.
+    assert unmarked(home / "run/sub") == ({"moved": "theirs", "result.conflict": "result\n"}
+                                          if seen_or_not and "moved" in after else after)
 
 
 def test_down_keeps_the_stores_if_that_fails(start_on_pfs, pfs):

@@ -31,7 +31,7 @@ def test_the_mount_shows_the_directory_and_reading_changes_nothing(start_job, ho
     assert describe(home) == before and (home / "a/data").stat().st_ctime_ns == ctime
 
 
-def test_names_are_read_when_first_needed(start_job, home, unwatched):
+def test_names_are_read_when_first_needed(start_job, home, seen_or_not):
     write(home, {"d/one": "1", ".stagefs-00000000-0000000000000000.tmp": "half"})
     job = start_job(2, "--backing", home)
     mount = job.mounts[1]
@@ -42,7 +42,7 @@ def test_names_are_read_when_first_needed(start_job, home, unwatched):
     (mount / "d/one").unlink()
     assert os.listdir(mount / "d") == ["two"] and os.listdir(mount) == ["d"]
     write(home, {"late/x": ""})
-    assert not (mount / "late").exists()
+    assert (mount / "late").exists() == seen_or_not
 
 
 def test_every_kind_of_change_follows(start_job, home):

@@ -137,7 +137,7 @@ def test_a_file_that_changed_after_its_eviction_is_the_new_one_though_the_kernel
     assert (job.mounts[1] / "f").read_bytes() == b"newer" * 1000
 
 
-def test_a_reader_never_gets_a_mix_of_two_versions(home, start_job, unwatched):
+def test_a_reader_never_gets_a_mix_of_two_versions(home, start_job, seen_or_not):
     old, new = noise(3 * MIB, 1), noise(3 * MIB, 2)
     (home / "f").write_bytes(old)
     job = start_job(2, "--backing", home)
