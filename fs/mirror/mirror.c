@@ -60,6 +60,7 @@ void mirror_start(void)
 
 void mirror_stop(void)
 {
+	standing_stop();
 	ship_stop();
 }
 

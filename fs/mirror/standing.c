@@ -9,6 +9,8 @@
 #define LEASE_NS MIN(job.timeout_ns / 4, NS_PER_S)
 /* The witnesses are asked only if the partner takes longer. */
 #define HEAD_START_NS (LEASE_NS / 8)
+/* No command gives a node up that has been silent for less. */
+#define LEAST_SILENCE_NS MIN(job.timeout_ns, 2 * NS_PER_S)
 
 static struct {
 	struct voucher {
@@ -17,8 +19,9 @@ static struct {
 	} vouchers[1 + MAX_WITNESSES];
 	size_t count;
 	int64_t until_ns;
-	bool is_in_doubt; /* one of them has fallen silent since the last answer */
-	struct timer head_start;
+	bool is_in_doubt;	     /* one of them has fallen silent since the last answer */
+	int64_t vouched_ns, lost_ns; /* when the latest that has answered was asked, and when one was last lost */
+	struct timer head_start, beat;
 	struct waitq answered;
 } standing;
 
@@ -29,6 +32,7 @@ static void ping(void *arg)
 
 	if (!rpc_ask(voucher->node, OP_PING, NULL, NULL)) {
 		standing.until_ns = MAX(standing.until_ns, asked_ns + LEASE_NS);
+		standing.vouched_ns = MAX(standing.vouched_ns, asked_ns);
 		standing.is_in_doubt = false;
 	}
 	voucher->is_asked = false;
@@ -68,7 +72,21 @@ static size_t count_vouchers(enum node_state state)
 	return count;
 }
 
-/* The dead give nobody up, but one that was silent first may have done so. */
+/* Without it, a node that no program uses could not tell later whether it has been stopped or cut off. */
+static void beat(struct timer *timer)
+{
+	if (standing.until_ns - monotonic_ns() < LEASE_NS / 2)
+		renew();
+	timer_set(timer, monotonic_ns() + LEASE_NS / 4, beat);
+}
+
+/* The dead give nobody up. But they may have done so before, if either side was silent. */
+static bool may_be_given_up(void)
+{
+	return standing.is_in_doubt || count_vouchers(NODE_SILENT) ||
+	       standing.lost_ns - standing.vouched_ns >= LEAST_SILENCE_NS;
+}
+
 static int confirm(void)
 {
 	const int64_t now_ns = monotonic_ns();
@@ -79,12 +97,14 @@ static int confirm(void)
 		renew();
 		waitq_wait(&standing.answered, monotonic_ns() + HEAD_START_NS);
 	}
-	return now_ns >= standing.until_ns && (standing.is_in_doubt || count_vouchers(NODE_SILENT)) ? -EIO : 0;
+	return now_ns >= standing.until_ns && may_be_given_up() ? -EIO : 0;
 }
 
 static void on_lost(uint32_t node)
 {
-	(void)node;
+	for (size_t i = 0; i < standing.count; i++)
+		if (standing.vouchers[i].node == node)
+			standing.lost_ns = monotonic_ns();
 	standing.is_in_doubt |= count_vouchers(NODE_SILENT) != 0;
 }
 
@@ -98,4 +118,11 @@ void standing_start(void)
 		standing.vouchers[i].node = nodes[i];
 	nodes_watch(&hooks);
 	gate.confirm = confirm;
+	standing.vouched_ns = monotonic_ns();
+	timer_set(&standing.beat, monotonic_ns() + LEASE_NS / 4, beat);
+}
+
+void standing_stop(void)
+{
+	timer_cancel(&standing.beat);
 }

@@ -8,5 +8,6 @@
 
 /* In a fiber. Sets gate.confirm (fs/net/gate.h). */
 void standing_start(void);
+void standing_stop(void);
 
 #endif

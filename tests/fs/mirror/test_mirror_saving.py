@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -144,6 +145,27 @@ def test_a_stopped_daemon_that_was_given_up_ends_when_it_goes_on(start_job, scra
     job.down("--keep", status=0)
     up(job)
     assert texts(job.mounts[1]) == {}
+
+
+@pytest.mark.slow
+def test_nor_does_it_serve_if_all_others_have_died_meanwhile(start_job, start_agent, scratch):
+    job = start_job(2, *COPIES, *SHORT, "--no-passthrough")
+    (job.mounts[1] / "d").mkdir()
+    (job.mounts[1] / "d/f").write_text("old")
+    settle(job)
+    await_protected(job)
+    reader = start_agent(job.mounts[1] / "d/f")
+    reader.do("os.close(fd) or (fd := os.open(path, os.O_RDONLY))", path=str(job.mounts[1] / "d/f"))
+    os.kill(job.pids[1], signal.SIGSTOP)
+    try:
+        stage("out", job.mounts[0] / "d", scratch / "saved")
+        helpers = [int(pid) for path in Path(f"/proc/{job.pids[0]}/task").glob("*/children")
+                   for pid in path.read_text().split()]
+        kill(job, 0)
+        wait_until(lambda: not any(map(leftovers.alive, helpers)), "the stand-in has ended")
+    finally:
+        os.kill(job.pids[1], signal.SIGCONT)
+    assert error_of(reader.do, "os.pread(fd, 3, 0).decode()") == "EIO"
 
 
 @pytest.mark.slow
