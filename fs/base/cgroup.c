@@ -121,3 +121,17 @@ struct cgroup_limits cgroup_limits(void)
 {
 	return cgroup_limits_at("/proc/self/cgroup", "/sys/fs/cgroup");
 }
+
+uint64_t cgroup_batch_job_bytes(void)
+{
+	struct group group = find_group("/proc/self/cgroup", "/sys/fs/cgroup", "memory");
+	char *step = group.directory ? strstr(group.directory + group.root_len, "/step_") : NULL;
+	uint64_t bytes = 0;
+
+	if (step) {
+		*step = '\0';
+		bytes = read_number(&group, "memory.current", NULL, 0, 0);
+	}
+	free(group.directory);
+	return bytes;
+}

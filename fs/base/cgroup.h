@@ -16,4 +16,10 @@ struct cgroup_limits cgroup_limits(void);
 /* The same with other paths in place of /proc/self/cgroup and /sys/fs/cgroup. */
 struct cgroup_limits cgroup_limits_at(const char *list, const char *root);
 
+/*
+ * What Slurm counts as the memory of this process's batch job on this host, with the page cache: version 2's figure for
+ * the group above the job's steps. 0 if there is none.
+ */
+uint64_t cgroup_batch_job_bytes(void);
+
 #endif

@@ -200,22 +200,37 @@ char *batch_directory(void)
 	return NULL;
 }
 
+/* On the node that has fewest CPUs. Their list is like "72(x2),36". */
+static uint64_t slurm_memory_mib(void)
+{
+	uint64_t cpus = UINT64_MAX;
+
+	if (variable("SLURM_MEM_PER_NODE"))
+		return strtoull(variable("SLURM_MEM_PER_NODE"), NULL, 10);
+	if (!variable("SLURM_MEM_PER_CPU"))
+		return 0;
+	for (const char *at = variable("SLURM_JOB_CPUS_PER_NODE"); at;
+	     at = strchr(at, ',') ? strchr(at, ',') + 1 : NULL)
+		cpus = MIN(cpus, strtoull(at, NULL, 10));
+	return strtoull(variable("SLURM_MEM_PER_CPU"), NULL, 10) * (cpus == UINT64_MAX ? 1 : cpus);
+}
+
 /* Under a cgroup's limit the kernel shrinks the cache in time. Version 1's count, as Slurm reads it, leaves it out. */
-bool batch_kills_for_page_cache(void)
+uint64_t batch_fatal_memory_bytes(void)
 {
 	struct cgroup_limits limits;
 	struct reason why;
 	char *settings;
 	bool kills;
 
-	if (!batch_launches() || !(variable("SLURM_MEM_PER_NODE") || variable("SLURM_MEM_PER_CPU")))
-		return false;
+	if (!batch_launches() || !slurm_memory_mib())
+		return 0;
 	limits = cgroup_limits();
-	if (!limits.is_unified || limits.memory_bytes != UINT64_MAX)
-		return false;
+	if (!limits.is_unified || limits.memory_bytes <= slurm_memory_mib() * MIB)
+		return 0;
 	settings = command_output((const char *[]){ "scontrol", "show", "config", NULL }, NULL, &why);
 	kills = settings && strstr(settings, "jobacct_gather/cgroup") && strcasestr(settings, "OverMemoryKill") &&
 		!strcasestr(settings, "NoOverMemoryKill") && !strcasestr(settings, "no_file_cache");
 	free(settings);
-	return kills;
+	return kills ? slurm_memory_mib() * MIB : 0;
 }

@@ -23,7 +23,10 @@ bool batch_launches(void);
 extern const char *const store_variables[4];
 /* The first of those directories that can be written to; NULL if none, or outside a batch job. The caller frees it. */
 char *batch_directory(void);
-/* Whether Slurm would end the job for the size of its page cache, which nothing here makes the kernel shrink. */
-bool batch_kills_for_page_cache(void);
+/*
+ * The memory on a node at which Slurm would end the job, if that counts the page cache and nothing makes the kernel
+ * shrink it; else 0.
+ */
+uint64_t batch_fatal_memory_bytes(void);
 
 #endif

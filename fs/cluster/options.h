@@ -74,8 +74,9 @@ struct job_options {
 	int64_t start_timeout_ns, timeout_ns;
 	char **excludes; /* every --exclude; text[OPTION_EXCLUDE] stays NULL */
 	size_t nr_excludes;
-	bool for_run;  /* its command can be brought into a namespace, so a mount may be made in one */
-	bool in_place; /* that command is to find the mount at the path of --backing */
+	uint64_t fatal_memory_bytes; /* see batch_fatal_memory_bytes() */
+	bool for_run;		     /* its command can be brought into a namespace, so a mount may be made in one */
+	bool in_place;		     /* that command is to find the mount at the path of --backing */
 };
 
 const char *option_name(enum job_option option);

@@ -48,6 +48,7 @@ json_t *options_to_json(const struct job_options *options)
 	for (size_t i = 0; i < options->nr_excludes; i++)
 		json_array_append_new(excludes, json_bytes(options->excludes[i]));
 	json_object_set_new(value, "excludes", excludes);
+	json_object_set_new(value, "fatal_memory_bytes", json_integer((json_int_t)options->fatal_memory_bytes));
 	json_object_set_new(value, "for_run", json_boolean(options->for_run));
 	json_object_set_new(value, "in_place", json_boolean(options->in_place));
 	return value;
@@ -74,6 +75,7 @@ int options_from_json(const json_t *value, struct job_options *options, struct r
 		err = take_option(options, OPTION_STORE, json_array_get(stores, disk), why);
 	for (size_t i = 0; !err && i < json_array_size(excludes); i++)
 		err = take_option(options, OPTION_EXCLUDE, json_array_get(excludes, i), why);
+	options->fatal_memory_bytes = (uint64_t)json_get_int(value, "fatal_memory_bytes");
 	options->for_run = json_get_bool(value, "for_run");
 	options->in_place = json_get_bool(value, "in_place");
 	return err ? err : options_check(options, why);

@@ -18,6 +18,7 @@
 #include "fs/loop/buffer.h"
 #include "fs/net/gate.h"
 #include "fs/proto/backing.h"
+#include "fs/storage/page_cache.h"
 
 /* How often a create goes round between a name that is taken and one that is gone. */
 #define MAX_CREATES 1000
@@ -407,6 +408,7 @@ static int give_grant(const struct fuse_request *request)
 
 	memcpy(&grant, request->data, sizeof(grant));
 	grant.answer = GRANT_NEVER;
+	page_cache_await();
 	if (grant.version == GRANT_VERSION && !file_table_is_passthrough(fh) && !(grant.write && may_be_setid) &&
 	    !vfs_check_reading(handle))
 		vfs_grant(handle, &grant);

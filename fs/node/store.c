@@ -18,6 +18,7 @@
 #include "fs/storage/disk.h"
 #include "fs/storage/flush.h"
 #include "fs/storage/gaps.h"
+#include "fs/storage/page_cache.h"
 #include "fs/storage/reclaim.h"
 #include "fs/storage/replicas.h"
 #include "fs/storage/write_error.h"
@@ -122,6 +123,7 @@ int store_close(bool keep)
 {
 	int err;
 
+	page_cache_stop();
 	store_freeze();
 	mirror_close(keep);
 	if (!keep) {

@@ -19,7 +19,7 @@ static void examine(uint32_t disk, uint64_t ino)
 	fiber_yield();
 }
 
-static int flush_disk(void *arg, size_t disk)
+int flush_disk(void *arg, size_t disk)
 {
 	int err = disk_sync((uint32_t)disk);
 

@@ -24,6 +24,7 @@
 #include "fs/storage/object.h"
 #include "fs/storage/object_index.h"
 #include "fs/storage/object_table.h"
+#include "fs/storage/page_cache.h"
 #include "fs/storage/reclaim.h"
 #include "fs/storage/replicas.h"
 #include "fs/storage/second_copy.h"
@@ -310,6 +311,7 @@ static int share(struct rpc *call, bool create, int (*act)(struct object *, cons
 {
 	int result;
 
+	page_cache_await();
 	while ((result = share_once(call, create, act)) == -ENOSPC && replicas_shed(CHUNK_BYTES))
 		;
 	return result;

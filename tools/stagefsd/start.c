@@ -26,6 +26,7 @@
 #include "fs/node/store.h"
 #include "fs/node/strays.h"
 #include "fs/storage/disk.h"
+#include "fs/storage/page_cache.h"
 #include "staging/prefetch/replication.h"
 #include "staging/transfer/staging.h"
 #include "staging/writeback/backing.h"
@@ -400,8 +401,10 @@ static int note_committed(void *arg)
 {
 	(void)arg;
 	node.committed = true;
-	if (!job.stands_in)
+	if (!job.stands_in) {
 		fiber_spawn(settle_folders, NULL);
+		page_cache_watch(node.options.fatal_memory_bytes);
+	}
 	staging_begin();
 	return 0;
 }

@@ -7,8 +7,10 @@ import signal
 import pytest
 
 from harness import leftovers, mpi
+from harness.files import MIB, noise
 from harness.host import stagectl, wait_until
 from harness.namespaces import Namespace
+from harness.staging import write
 
 
 def running():
@@ -158,24 +160,35 @@ def test_srun_gets_the_job_but_not_the_options_of_its_application(scratch):
 
 
 @pytest.mark.root("to put files in place of the cgroups")
-@pytest.mark.parametrize("settings, limit, warns", [
-    ("OverMemoryKill", "max", True), ("OverMemoryKill,no_file_cache", "max", False), ("OverMemoryKill", 1 << 30, False),
+@pytest.mark.parametrize("settings, limit, empties", [
+    ("OverMemoryKill", "max", True), ("OverMemoryKill,no_file_cache", "max", False), ("OverMemoryKill", 1 << 29, False),
     ("(null)", "max", False)])
-def test_up_warns_where_slurm_would_kill_for_the_page_cache(scratch, cleanup, settings, limit, warns):
-    host = Namespace()
+def test_the_stores_cache_is_emptied_where_slurm_would_kill_for_it(scratch, cleanup, settings, limit, empties):
+    host, mount = Namespace(), scratch / "m"
     cleanup.callback(host.close)
     host.run("mount", "-t", "tmpfs", "none", "/sys/fs/cgroup")
-    host.path("/sys/fs/cgroup/memory.max").write_text(f"{limit}\n")
-    (scratch / "groups").write_text("0::/job_1/step_batch\n")
+    groups = write(host.path("/sys/fs/cgroup"), {"memory.max": f"{limit}\n", "job_1/memory.current": "0\n"})
     write_program(scratch / "srun", "exit 1")
     write_program(scratch / "scontrol",
                   f"echo 'JobAcctGatherType = jobacct_gather/cgroup\nJobAcctGatherParams = {settings}'")
-    env = {"PATH": f"{scratch}:{os.environ['PATH']}", "SLURM_JOB_ID": 1, "SLURM_MEM_PER_NODE": 1000}
-    cleanup.callback(host.stagectl, "down", scratch / "m", env=env)
-    done = host.run("sh", "-ec", 'mount --bind "$0" /proc/$$/cgroup; exec "$@"', scratch / "groups",
-                    host.programs["stagectl"], "up", "--nodes", 1, "--mount", scratch / "m", "--store", scratch,
-                    env=env)
-    assert ("counts cached files as the job's memory" in done.stderr) == warns
+    (scratch / "groups").write_text("0::/job_1/step_batch\n")
+    env = {"PATH": f"{scratch}:{os.environ['PATH']}", "SLURM_JOB_ID": 1, "SLURM_MEM_PER_CPU": 250,
+           "SLURM_JOB_CPUS_PER_NODE": "8(x2),4"}
+    cleanup.callback(host.stagectl, "down", "--discard", mount, env=env)
+    host.run("sh", "-ec", 'mount --bind "$0" /proc/$$/cgroup; exec "$@"', scratch / "groups",
+             host.programs["stagectl"], "up", "--nodes", 1, "--mount", mount, "--store", scratch, env=env)
+    [node] = json.loads(host.stagectl("status", mount, "--json", env=env).stdout)["nodes"]
+    host.run("mount", "--bind", scratch / "groups", f"/proc/{node['pid']}/cgroup")
+    host.path(mount / "f").write_bytes(content := noise(4 * MIB))
+    [stored] = scratch.glob("stagefs-*/data/*/*")
+
+    def is_cached():
+        return int(host.run("fincore", "--noheadings", "--output", "PAGES", stored).stdout) > 0
+
+    (groups / "job_1/memory.current").write_text(f"{800 * MIB}\n")
+    if empties:
+        wait_until(lambda: not is_cached(), "the cache is empty")
+    assert is_cached() != empties and host.path(mount / "f").read_bytes() == content
 
 
 @pytest.mark.parametrize("env, cause", [

@@ -279,6 +279,7 @@ static int run_up(int argc, char **argv)
 		return failure("cannot get random numbers for the job's secret");
 	up.batch_id = batch_job_id();
 	up.options.batch_directory = batch_directory();
+	up.options.fatal_memory_bytes = batch_fatal_memory_bytes();
 	up.options.for_run = getenv(FOR_RUN_VARIABLE) != NULL;
 	up.options.in_place = getenv(IN_PLACE_VARIABLE) != NULL;
 	for (size_t i = 0; !status && i < ARRAY_SIZE(steps); i++)

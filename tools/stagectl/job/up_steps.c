@@ -228,10 +228,6 @@ static int plan(void)
 		status = plan_check_partners(up.nodes, resumes());
 	if (status || up.running)
 		return status ? status : plan_return();
-	if (batch_kills_for_page_cache())
-		warning("this site's Slurm counts cached files as the job's memory, and kills a job that has more than "
-			"it asked for; ask for room for what each node stores, or ask the administrator for "
-			"JobAcctGatherParams=no_file_cache");
 	if (!resumes())
 		plan_warn_of_old_stores(up.nodes, NULL);
 	settle_resume_command();
