@@ -44,6 +44,7 @@ static int serve_hello(struct control_call *call, json_t *args, json_t *reply)
 	json_object_set_new(reply, "stopping", json_boolean(node.stopping));
 	set_count(reply, "pid", (uint64_t)table_pid(job.self));
 	set_count(reply, "timeout_ns", (uint64_t)job.timeout_ns);
+	set_count(reply, "copies", job.copies);
 	free(pattern);
 	return 0;
 }

@@ -46,6 +46,7 @@ struct early_dir {
 	int64_t barrier_ns; /* files in it wait from this time on, since one in or below it has not arrived */
 	struct activity below;
 	const struct scan_dir *fuller; /* a directory like it that has more files; or NULL */
+	bool looks_whole;	       /* it has no fewer than one like it that was done before it was made */
 	bool has_rewrite;
 	size_t nr_chosen; /* below it too */
 	bool is_filling;  /* none of its files may leave */

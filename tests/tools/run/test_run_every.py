@@ -193,14 +193,19 @@ def test_a_torn_checkpoint_leaves_all_of_the_one_before(job):
     assert texts(job.case) == {"rank0": "step 2", "rank1": "half", "rank0.prev": "step 1", "rank1.prev": "step 1"}
 
 
-def test_what_is_left_after_a_loss_leaves_during_the_grace(job):
-    job.start("--grace", "1h", out=[job.job.mounts[0] / "own", job.case / "own"], every="1h")
+@pytest.mark.parametrize("options", [[], ["--restarts", 1, "--copies", 1]], ids=str)
+def test_what_is_left_after_a_loss_leaves_during_the_grace(job, options):
+    job.start("--grace", "1h", *options, out=[job.job.mounts[0] / "own", job.case / "own"], every="1h")
     (job.job.mounts[0] / "own").mkdir()
     write(job.job.mounts[1] / "own", {"lost": "lost"})
     write(job.job.mounts[0] / "own", {"whole": "whole"})
     wait_until(lambda: time.time() > (job.job.mounts[0] / "own/whole").stat().st_ctime + 0.3, "it has been at rest")
     signals.kill(job.job.pids[1])
     job.arrives("own/whole")
+    if options:
+        job.command.process.terminate()
+        assert job.command.process.wait(60) == 125
+        return
     assert "--every" not in job.end(1, expected=125)
 
 
@@ -262,6 +267,21 @@ def test_a_pause_ends_no_checkpoint(job):
     assert len(os.listdir(job.case / "step2")) == 2 and job.shown()["restart"] == "the last whole one"
     job.end()
     assert (job.case / "restart").read_text() == ""
+
+
+@pytest.mark.medium
+def test_a_pause_ends_no_first_checkpoint_and_a_later_one_need_not_wait(job):
+    job.start()
+    write(job.work, {"first/step1/a": "new", "first/step1/b": "new"})
+    write(job.work, {"ckpt/mesh": "new"})
+    job.arrives("first/step1")
+    write(job.work, {"first/step2/fields/a": "new"})
+    job.passes_after(1)
+    assert not (job.case / "ckpt").exists() and not (job.case / "first/step2").exists()
+    write(job.work, {"ckpt/state": "new", "first/step2/fields/b": "new"})
+    job.arrives("first/step2")
+    assert sorted(os.listdir(job.case / "first/step2/fields")) == ["a", "b"] and not (job.case / "ckpt").exists()
+    job.end()
 
 
 def test_a_torn_checkpoint_holds_no_later_one_back(job):

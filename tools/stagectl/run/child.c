@@ -6,8 +6,10 @@
  */
 #include <fcntl.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -58,6 +60,42 @@ pid_t child_fork_patiently(void)
 	while ((pid = fork()) < 0 && errno == EAGAIN && time_left_ns(deadline_ns))
 		usleep(FORK_RETRY_US);
 	return pid;
+}
+
+pid_t child_fork_dependent(void)
+{
+	const pid_t parent = getpid(), pid = fork();
+
+	if (pid == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent))
+		_exit(EXIT_FAILED);
+	return pid;
+}
+
+int child_hear(int (*work)(const void *arg), const void *arg, void (*take)(const char *line, void *state), void *state)
+{
+	char *line = NULL;
+	int ends[2], status = 0;
+	size_t room = 0;
+	FILE *said;
+	pid_t pid;
+
+	if (pipe2(ends, O_CLOEXEC) != 0)
+		return -1;
+	pid = child_fork_dependent();
+	if (pid == 0) {
+		dup2(ends[1], STDERR_FILENO);
+		_exit(work(arg));
+	}
+	close(ends[1]);
+	said = fdopen(ends[0], "r");
+	while (said && getline(&line, &room, said) > 0)
+		take(line, state);
+	free(line);
+	if (said)
+		fclose(said);
+	else
+		close(ends[0]);
+	return pid > 0 && waitpid(pid, &status, 0) == pid && WIFEXITED(status) ? WEXITSTATUS(status) : -1;
 }
 
 void child_restore_signals(void)

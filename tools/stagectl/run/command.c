@@ -33,6 +33,7 @@ static struct command_turn {
 	unsigned int restart;
 	char mark[RANKS_MARK_LEN + 1];
 	pid_t pid; /* 0 once it is reaped */
+	bool outlives_loss;
 	bool job_unreachable;
 	bool interrupted; /* once already */
 	struct outcome outcome;
@@ -222,11 +223,25 @@ static bool await_all(int64_t deadline_ns)
 	}
 }
 
-/* A job that restarts has all in second copies, and a pass that misses a node leaves needless versions at the target.
- */
+/* A resumed job has as many as its stores say, whatever the options. */
+static bool has_second_copies(void)
+{
+	struct job_handle *handle;
+	json_t *reply = NULL;
+	struct reason why;
+	bool has;
+
+	if (!job_find(command.plan->mount, &handle, &why))
+		job_request(handle, "hello", NULL, &reply, &why);
+	has = json_get_int(reply, "copies") > 1;
+	json_decref(reply);
+	return has;
+}
+
+/* A pass that misses a node leaves needless versions at the target of a job that goes on from its second copies. */
 static void save_after_loss(void)
 {
-	if (!command.plan->nr_restarts)
+	if (!command.outlives_loss)
 		every_hurry();
 }
 
@@ -358,6 +373,7 @@ struct outcome command_run(const struct run_plan *plan, struct time_limit limit,
 	command.outcome.status = EXIT_RUN_FAILED;
 	if (restart)
 		tell_of_stop("again", NEVER);
+	command.outlives_loss = plan->nr_restarts && has_second_copies();
 	command.outcome.started = sodium_init() >= 0 && start();
 	if (command.outcome.started) {
 		loss_watch(plan->mount);

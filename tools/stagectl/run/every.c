@@ -90,8 +90,10 @@ static bool gather_paths(const struct run_pair *pair, struct word_list *paths, s
 	return true;
 }
 
-static enum pass_result run_pass(const struct run_pair *pair)
+/* Returns an enum pass_result. */
+static int run_pass(const void *arg)
 {
+	const struct run_pair *pair = arg;
 	struct transfer_args args = pair->args;
 	struct word_list paths = { 0 };
 	json_t *spec = transfer_spec(&args);
@@ -106,16 +108,17 @@ static enum pass_result run_pass(const struct run_pair *pair)
 	json_object_set_new(spec, "hurried", json_boolean(hurried));
 	json_object_set_new(spec, "every_ns", json_integer(pair->every_ns));
 	json_object_set_new(spec, "round_ns", json_integer(round_realtime_ns));
-	return stage_out_early(&args, (int)paths.count, paths.words);
+	return (int)stage_out_early(&args, (int)paths.count, paths.words);
 }
 
 /* What troubles one pass mostly troubles all. */
-static void tell_once(const char *line)
+static void tell_once(const char *line, void *unused)
 {
 	static uint64_t told[MOST_LINES];
 	static size_t nr_told;
 	const uint64_t hash = path_hash(line);
 
+	(void)unused;
 	for (size_t i = 0; i < nr_told; i++)
 		if (told[i] == hash)
 			return;
@@ -129,40 +132,11 @@ static void tell_once(const char *line)
 		notice("no more is said of that until the stage-out at the end");
 }
 
-static pid_t fork_dependent(void)
-{
-	const pid_t parent = getpid(), pid = fork();
-
-	if (pid == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent))
-		_exit(EXIT_FAILED);
-	return pid;
-}
-
 static enum pass_result start_and_await(const struct run_pair *pair)
 {
-	char *line = NULL;
-	int ends[2], status = 0;
-	size_t room = 0;
-	FILE *said;
-	pid_t pid;
+	const int status = child_hear(run_pass, pair, tell_once, NULL);
 
-	if (pipe2(ends, O_CLOEXEC) != 0)
-		return PASS_FAILED;
-	pid = fork_dependent();
-	if (pid == 0) {
-		dup2(ends[1], STDERR_FILENO);
-		_exit((int)run_pass(pair));
-	}
-	close(ends[1]);
-	said = fdopen(ends[0], "r");
-	while (said && getline(&line, &room, said) > 0)
-		tell_once(line);
-	free(line);
-	if (said)
-		fclose(said);
-	else
-		close(ends[0]);
-	return pid > 0 && waitpid(pid, &status, 0) == pid && WIFEXITED(status) ? WEXITSTATUS(status) : PASS_FAILED;
+	return status < 0 ? PASS_FAILED : (enum pass_result)status;
 }
 
 struct schedule {
@@ -218,7 +192,7 @@ void every_start(const struct run_plan *plan)
 	started_ns = realtime_ns();
 	/* So that the child shares no connection. */
 	jobs_refresh();
-	pacer = fork_dependent();
+	pacer = child_fork_dependent();
 	if (pacer < 0)
 		warning("files will leave only at the end, since no process can be started for --every: %s",
 			strerror(errno));

@@ -118,6 +118,10 @@ void child_init(void);
 int child_next_signal(int64_t deadline_ns);
 /* As fork(). At `ulimit -u` it waits a while for other processes to end, as a shell does. */
 pid_t child_fork_patiently(void);
+/* The child is killed when we end. */
+pid_t child_fork_dependent(void);
+/* Does `work` in such a child, and takes each line of its standard error. Returns what `work` did, or -1. */
+int child_hear(int (*work)(const void *arg), const void *arg, void (*take)(const char *line, void *state), void *state);
 /* In a new child: the signals as our caller gave them to us. */
 void child_restore_signals(void);
 /* Runs stagectl with these words, out of reach of the terminal's and the scheduler's signals. Returns -1 on failure. */
