@@ -41,7 +41,8 @@ stagectl = executable('stagectl',
   install: true)
 
 # Like the preload library, it enters programs that were built without a sanitizer.
-shared_library('stagefs-enter', 'stagectl/exec/adopt.c', include_directories: top_inc,
+shared_library('stagefs-enter', 'stagectl/exec/adopt.c', 'stagectl/exec/ids.c', 'stagectl/exec/static_ranks.c',
+  include_directories: top_inc, dependencies: cc.find_library('dl', required: false),
   override_options: ['b_sanitize=none', 'b_lto=false'], install: true)
 
 subdir('stagefs-shim')

@@ -12,6 +12,7 @@
 #include "fs/fuse/ops.h"
 #include "fs/fuse/own_ids.h"
 #include "fs/fuse/padding.h"
+#include "fs/fuse/true_ids.h"
 #include "fs/net/gate.h"
 #include "fs/proto/backing.h"
 
@@ -230,6 +231,8 @@ static int op_getxattr(struct fuse_request *request)
 		result = list_xattrs(ino, value, size);
 	else if (find_acl_kind(request->data, &kind))
 		result = get_acl(ino, kind, value, size);
+	else if (true_ids_has_name(request->data))
+		result = true_ids_get(request, value, size);
 	else
 		result = is_users(request->data) ? vfs_getxattr(ino, request->data, value, size) : -EOPNOTSUPP;
 	if (result >= 0 && size)
@@ -249,6 +252,8 @@ static int op_setxattr(struct fuse_request *request)
 
 	if (find_acl_kind(name, &kind))
 		return set_acl(request, kind, name + strlen(name) + 1, in->size);
+	if (true_ids_has_name(name))
+		return true_ids_set(request, name + strlen(name) + 1, in->size);
 	if (!is_users(name))
 		return -EOPNOTSUPP;
 	return vfs_setxattr(alias_origin(request->node_id), ino_of(request->node_id), name, name + strlen(name) + 1,

@@ -30,8 +30,10 @@ static void learn_user(void)
 }
 
 /* group_member() takes more than a fiber's stack. */
-static bool is_member(uint32_t gid)
+bool own_ids_is_member(uint32_t gid)
 {
+	if (!user.groups)
+		learn_user();
 	for (int i = 0; i < user.nr_groups; i++)
 		if (user.groups[i] == gid)
 			return true;
@@ -48,7 +50,7 @@ struct fuse_attr own_ids_show(struct fuse_attr attr, bool has_acl)
 		/* The kernel reads no ACL for an owner. The mask is the most that it gives, and the directory decides.
 		 */
 		const uint32_t group = attr.mode >> 3 & S_IRWXO, others = attr.mode & S_IRWXO;
-		const uint32_t rights = is_member(attr.gid) ? group : has_acl ? group | others : others;
+		const uint32_t rights = own_ids_is_member(attr.gid) ? group : has_acl ? group | others : others;
 
 		attr.mode = (attr.mode & ~(S_IRWXU | S_ISUID)) | rights << 6;
 	}
@@ -68,7 +70,7 @@ static struct acl_viewer viewer(void)
 {
 	if (!user.groups)
 		learn_user();
-	return (struct acl_viewer){ user.uid, user.groups[0], is_member };
+	return (struct acl_viewer){ user.uid, user.groups[0], own_ids_is_member };
 }
 
 static bool is_same(const void *one, size_t one_len, const void *other, size_t other_len)

@@ -2,6 +2,8 @@
  * What the command's user namespace needs, which has no ID but the user's own. If the mount was made in there, the
  * kernel would change no inode with another owner or group, such as a project's. And wherever it was made, the kernel
  * lets the command set no ACL that names another, so that `cp -p` would fail on each file that has inherited one.
+ *
+ * This is the kernel's view. Programs that have our library get past it: see fs/proto/true_ids.h.
  */
 #ifndef STAGEFS_FUSE_OWN_IDS_H
 #define STAGEFS_FUSE_OWN_IDS_H
@@ -9,6 +11,8 @@
 #include "fs/base/util.h"
 #include "fs/fuse/wire.h"
 
+/* Whether the user is in that group, outside. */
+bool own_ids_is_member(uint32_t gid);
 /* If the mount was made inside, shows a file as the user's, with the rights that they really have. */
 struct fuse_attr own_ids_show(struct fuse_attr attr, bool has_acl);
 /* Hides the entries of others, and returns the new length. */

@@ -5,6 +5,7 @@
 #include "tools/stagefsd/namespace.h"
 
 #include <fcntl.h>
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <sched.h>
 #include <spawn.h>
@@ -24,6 +25,9 @@
 #include "tools/stagefsd/mount_point.h"
 #include "tools/stagefsd/node.h"
 
+/* A node may be rebuilt on another host. */
+#define ADDRESSES_NS (60 * NS_PER_S)
+
 struct descriptors {
 	int user_fd, mount_fd;
 	struct inner_mount mount; /* sent only if there is one */
@@ -36,8 +40,9 @@ union rights {
 
 static struct {
 	int user_fd, mount_fd;
-	int64_t inode; /* 0 while there is none */
-	json_t *seen;  /* the words that "first" has been asked of */
+	int64_t inode;	   /* 0 while there is none */
+	json_t *addresses; /* as keys: those of every network of every node, once they are needed */
+	json_t *seen;	   /* the words that "first" has been asked of */
 } held;
 
 static int write_own(const char *name, char *text)
@@ -242,6 +247,53 @@ static bool has_node_called(const json_t *names)
 	return false;
 }
 
+static int serve_addresses(struct control_call *call, json_t *args, json_t *reply)
+{
+	struct ifaddrs *all;
+
+	(void)call, (void)args;
+	if (getifaddrs(&all) != 0)
+		return -errno;
+	for (const struct ifaddrs *at = all; at; at = at->ifa_next) {
+		char text[NI_MAXHOST];
+
+		if (at->ifa_addr && !getnameinfo(at->ifa_addr, sizeof(struct sockaddr_in6), text, sizeof(text), NULL, 0,
+						 NI_NUMERICHOST))
+			json_object_set_new(reply, text, json_true());
+	}
+	freeifaddrs(all);
+	return 0;
+}
+
+/* A node may go by any name on a network that the job does not use. */
+static bool has_node_at(const json_t *names)
+{
+	static struct mutex asking;
+	static int64_t due_ns;
+	const json_t *name;
+	size_t i;
+
+	mutex_lock(&asking);
+	if (monotonic_ns() >= due_ns) {
+		struct control_group group = control_group_begin();
+		json_t *args = json_object();
+
+		group.net.patience_ms = BROADCAST_HURRIED_MS;
+		control_ask_all(&group, "addresses", args);
+		json_decref(held.addresses);
+		held.addresses = args;
+		for (uint32_t n = 0; n < job.nr_nodes; n++)
+			json_object_update(held.addresses, group.replies[n]);
+		control_group_end(&group);
+		due_ns = monotonic_ns() + ADDRESSES_NS;
+	}
+	mutex_unlock(&asking);
+	json_array_foreach(names, i, name)
+		if (json_is_string(name) && json_object_get(held.addresses, json_string_value(name)))
+			return true;
+	return false;
+}
+
 static bool is_first(const char *word)
 {
 	if (!held.seen)
@@ -252,14 +304,16 @@ static bool is_first(const char *word)
 /* "hosts" asks whether one of these names is a node's; "first", whether nobody here has asked of this word yet. */
 static int serve_here(struct control_call *call, json_t *args, json_t *reply)
 {
+	const json_t *hosts = json_object_get(args, "hosts");
+
 	if (!held.inode && (node.options.in_place || !node.mounted))
 		return control_fail(call, -ENOENT, "its daemon has no mount");
 	json_object_update_new(reply, json_pack("{s:i, s:i, s:i, s:I, s:I, s:o}", "pid", (int)getpid(), "user",
 						held.user_fd, "mnt", held.mount_fd, "inner", (json_int_t)held.inode,
 						"outer", (json_int_t)namespace_inode("mnt"), "directory",
 						json_bytes(node.options.in_place ? job.backing_path : NULL)));
-	if (json_object_get(args, "hosts"))
-		json_object_set_new(reply, "is_node", json_boolean(has_node_called(json_object_get(args, "hosts"))));
+	if (hosts)
+		json_object_set_new(reply, "is_node", json_boolean(has_node_called(hosts) || has_node_at(hosts)));
 	if (json_get_bool(args, "outsiders"))
 		json_object_set_new(reply, "outsider", outsiders_ended());
 	if (*json_get_word(args, "first"))
@@ -290,6 +344,7 @@ static int serve_anywhere(struct control_call *call, json_t *args, json_t *reply
 
 void namespace_init(void)
 {
+	control_serve("addresses", serve_addresses);
 	control_serve("namespace", serve_here);
 	control_serve("namespace-anywhere", serve_anywhere);
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -172,10 +173,48 @@ def test_without_the_helper_files_of_a_project_and_of_colleagues_keep_their_righ
     assert {(user.case / name).stat().st_gid for name in ("input", "shared/copy")} == {project}
 
 
-def test_copies_keep_a_projects_acl_and_gain_no_entry_that_their_source_lacks(user):
+@pytest.mark.root("to give the user several groups")
+def test_copies_and_edits_get_the_groups_and_acls_that_they_would_without_stagefs(user):
+    prefix = user.host.prefix
+    prefix[prefix.index(f"--regid={user.host.gid}")] = "--regid=3000"
+    prefix[prefix.index("--clear-groups")] = "--groups=2000,2001"
+    script = """for name in secret granted denied theirs project/old ../outside; do
+            cp -p $name copy.${name##*/}; cp -p $name project/copy.${name##*/}; done
+        cp -a project twin; mkdir unpacked; tar -c secret project/old | tar -xp -C unpacked; gzip -k secret
+        sed -i s/data/edited/ secret granted denied project/old; chgrp 2001 input; chgrp 3000 project/copy.secret
+        setfacl -m u:7:rw,o::r granted; setfacl -x u:4242 denied; setfacl -d -m g:2000:r twin
+        mkdir -p made/sub; echo data >made/sub/f; mv made project; echo data >f; mv f project
+        python3 -c 'import shutil; shutil.copy2("granted", "by-python")'; cp -p copy.granted ../taken
+        if chgrp 2002 input || setfacl -m u:7:r theirs; then exit 1; fi"""
+    left = []
+    for act in user.sh, user.run:
+        user.sh("""rm -rf ./* ../outside ../taken; mkdir project; chgrp 2001 project; chmod 2770 project
+            setfacl -d -m u:4343:rw,o::- project; for name in input secret granted denied theirs project/old ../outside
+            do echo data >$name; done; chgrp 2000 secret theirs ../outside; chmod 640 secret granted theirs ../outside
+            setfacl -m u:4242:rw,g:2001:r granted ../outside; setfacl -m u:4242:- denied""")
+        os.chown(user.case / "theirs", 1234, -1)
+        act(script)
+        left.append(run("getfacl", "-n", *sorted(os.path.relpath(path, user.case) for path in user.case.rglob("*")),
+                        cwd=user.case).stdout)
+    assert left[1].split("\n\n") == left[0].split("\n\n") and "user:7:rw" in left[0]
+
+
+def test_a_static_rank_enters_however_briefly_it_runs(usual_user):
+    user, launcher, program = usual_user, usual_user.home / "aprun", usual_user.home / "static"
+    run("cc", "-static", "-x", "c", "-o", program, "-",
+        input='#include <unistd.h>\nint main(int count, char **words) { return count != 2 || access(words[1], F_OK); }')
+    # It only writes down what its daemon is to start.
+    shutil.copy("/bin/echo", launcher)
+    process = user.start(f"""touch a.tmp; {SEND}; {launcher} {program} a.tmp >../line
+        test "$({launcher} -n 2 cat {program})" = "2 cat {program}\"""", "--exclude", "*.tmp")
+    user.launch(*(user.home / "line").read_text().split())
+    finish(process, 0)
+
+
+def test_without_the_library_copies_keep_a_projects_acl_and_gain_no_entry_that_their_source_lacks(user):
     user.sh("""setfacl -m u:4242:r input; mkdir project; setfacl -d -m g:2000:rwx,o::- project
         echo data >project/old; cp -p project/old project/native""")
-    user.run("""ls -l . project; cp -p project/old project/copy; cp -p input project/private
+    user.run("""unset LD_PRELOAD; ls -l . project; cp -p project/old project/copy; cp -p input project/private
         if setfacl -m o::r project/old; then exit 1; fi; chmod o-r input""")
     acls = {name: user.sh(f"getfacl -cn {name}").stdout for name in ("input", "project/native", "project/copy",
                                                                      "project/private")}

@@ -93,11 +93,14 @@ def test_ranks_that_ssh_starts_have_the_cache_and_share_memory_and_other_hosts_a
     rank = f"cat {case}/a.tmp; echo $(hostname) $(readlink /proc/self/ns/user) >$(mktemp {case}/rank.XXXXXX)"
     mpich = [mpi.MPICH.tool("mpiexec"), "-launcher", "ssh", "-hosts", "n2:2", "-n", "2", "sh", "-c", rank]
     line = ["stagectl", "run", "--hosts", "n1,n2", "--store", site.cluster.disk, "--backing", case, "--exclude=*.tmp"]
+    site.cluster.nodes[1].run("ip", "address", "add", "198.51.100.2/32", "dev", "lo")
+    site.cluster.nodes[0].run("ip", "route", "add", "198.51.100.2", "via", site.cluster.addresses["n2"])
     done = site.nodes[0].run(*line, "--", "sh", "-ec", f"""echo cached >{case}/a.tmp
         {shlex.join(mpich)}
         echo {shlex.quote(rank)} | LD_PRELOAD= ssh -o BatchMode=yes {site.cluster.addresses['n2']} -q
-        ssh n3 test ! -e {case}/a.tmp""")
-    assert done.stdout == "cached\n" * 3
+        ssh -o HostName=198.51.100.2 alias cat {case}/a.tmp; scp n2:{case}/a.tmp {case}/b.tmp; cat {case}/b.tmp
+        echo flushed >{case}/new; ssh n3 test ! -e {case}/a.tmp '&&' cat {case}/new; rm {case}/new""")
+    assert done.stdout == "cached\n" * 5 + "flushed\n" and "n3 is none of the job's nodes" in done.stderr
     [place] = {path.read_text() for path in case.iterdir()}
     assert place.startswith("n2 ") and len(os.listdir(case)) == 3
     refusal = site.login.run(*line, "--", "touch", case / "ran", status=125).stderr

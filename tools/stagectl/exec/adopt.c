@@ -1,5 +1,5 @@
 /*
- * libstagefs-enter.so, which a command with a namespace has in LD_PRELOAD (see enter.h). It replaces no function.
+ * libstagefs-enter.so, which a command with a namespace has in LD_PRELOAD (see enter.h).
  * Before main(), it hands the process to stagectl if a launcher has started it outside, or if it is an srun or ssh that
  * was called by its full path. The program is started afresh, since it was itself loaded from the bare directory.
  */
@@ -16,6 +16,7 @@
 
 #include "fs/cluster/job.h"
 #include "tools/stagectl/exec/enter.h"
+#include "tools/stagectl/exec/static_ranks.h"
 
 #define BOOT_ID_LEN 36
 
@@ -106,7 +107,7 @@ static bool is_either(const char *path, const char *name, const char *other)
 	return strcmp(basename(path), name) == 0 || strcmp(basename(path), other) == 0;
 }
 
-static void look(const char *value, const char *stagectl, const char *typed)
+static void look(const char *value, const char *stagectl, const char *typed, char **argv)
 {
 	const char *rewritten = getenv(REWRITTEN_VARIABLE);
 	char path[PATH_MAX];
@@ -121,15 +122,17 @@ static void look(const char *value, const char *stagectl, const char *typed)
 	}
 	if (!is_either(typed, "stagectl", "stagefsd") && !has_entered() && !is_safe_here(value))
 		hand_over(stagectl, find_program(typed, path));
+	if (is_other_launcher(typed) && find_program(typed, path) == typed && access(stagectl, X_OK) == 0)
+		bring_static_ranks(typed, argv, stagectl, value);
 }
 
-__attribute__((constructor)) static void adopt(void)
+__attribute__((constructor)) static void adopt(int argc, char **argv)
 {
 	const char *value = either_form(NAMESPACE_VARIABLE), *stagectl = either_form(STAGECTL_VARIABLE);
 	const char *typed = (const char *)getauxval(AT_EXECFN); /* NOLINT(performance-no-int-to-ptr) */
 	const int saved = errno;
 
-	if (value && strchr(value, ':') && stagectl && typed)
-		look(value, stagectl, typed);
+	if (value && strchr(value, ':') && stagectl && typed && argc)
+		look(value, stagectl, typed, argv);
 	errno = saved;
 }

@@ -3,6 +3,7 @@
  * stayed outside would use the bare directory, so it is brought in or does not run:
  *
  * - srun and ssh start their programs through `stagectl --enter`, since they may drop the environment;
+ * - so do other launchers that we know, if the program is static (static_ranks.h);
  * - after any other launcher, the library of adopt.c starts the program again through `stagectl --adopt`.
  */
 #ifndef STAGEFS_STAGECTL_EXEC_ENTER_H

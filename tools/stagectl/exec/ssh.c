@@ -3,11 +3,11 @@
 #include <netdb.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "fs/base/text.h"
 #include "fs/cluster/job.h"
+#include "fs/control/jobs.h"
 #include "fs/control/namespace.h"
 #include "tools/stagectl/command.h"
 #include "tools/stagectl/exec/enter.h"
@@ -16,6 +16,11 @@
 #define LETTERS_WITH_VALUE "BDEFIJLOPQRSWbceilmopw"
 /* With these, ssh runs no command. */
 #define LETTERS_WITHOUT_COMMAND "GNOQVWs"
+
+/* sshd would start the server of scp and sftp outside. */
+#define SFTP_SERVER                                                                                                 \
+	"exec sh -c 'PATH=/usr/libexec/openssh:/usr/lib/openssh:/usr/libexec/ssh:/usr/lib/ssh:/usr/libexec:$PATH; " \
+	"exec sftp-server'"
 
 /* Copies the options and the host to `words`, and returns the command; NULL if there will be none, not even a shell. */
 static char **read_options(char **argv, struct word_list *words)
@@ -40,42 +45,36 @@ static char **read_options(char **argv, struct word_list *words)
 	return has_host && runs ? argv : NULL;
 }
 
+static int print_settings(const void *words)
+{
+	dup2(STDERR_FILENO, STDOUT_FILENO);
+	dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+	execv(*(char *const *)words, words);
+	return EXIT_NOT_FOUND;
+}
+
+static void take_host(const char *line, void *state)
+{
+	const size_t len = strlen("hostname ");
+	char **host = state;
+
+	if (!*host && strncmp(line, "hostname ", len) == 0)
+		*host = xasprintf("%.*s", (int)strcspn(line + len, "\n"), line + len);
+}
+
 /* The host that ssh's own settings make of these words, which the caller frees; NULL if it refuses them. */
 static char *ask_host(const char *ssh, const char *settings, const struct word_list *options)
 {
 	struct word_list words = { 0 };
-	char *line = NULL, *host = NULL;
-	int ends[2];
-	size_t room = 0;
-	FILE *said;
-	pid_t pid;
+	char *host = NULL;
 
-	if (pipe2(ends, O_CLOEXEC) != 0)
-		return NULL;
-	pid = fork();
-	if (pid == 0) {
-		word_add(&words, ssh);
-		word_add(&words, "-G");
-		if (settings)
-			word_add(&words, settings);
-		word_add_all(&words, options);
-		dup2(ends[1], STDOUT_FILENO);
-		dup2(ends[1], STDERR_FILENO);
-		dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-		execv(ssh, words.words);
-		_exit(EXIT_NOT_FOUND);
-	}
-	close(ends[1]);
-	said = fdopen(ends[0], "r");
-	while (said && getline(&line, &room, said) > 0)
-		if (!host && strncmp(line, "hostname ", strlen("hostname ")) == 0)
-			host = xasprintf("%.*s", (int)strcspn(line + strlen("hostname "), "\n"),
-					 line + strlen("hostname "));
-	if (said)
-		fclose(said);
-	if (pid > 0)
-		waitpid(pid, NULL, 0);
-	free(line);
+	word_add(&words, ssh);
+	word_add(&words, "-G");
+	if (settings)
+		word_add(&words, settings);
+	word_add_all(&words, options);
+	child_hear(print_settings, words.words, take_host, &host);
+	word_list_clear(&words);
 	return host;
 }
 
@@ -144,6 +143,47 @@ static char *entrance(const struct tag *tag, char **command)
 	return line;
 }
 
+/* Another host may have the directory too, and must find there what the job has done so far. */
+static void prepare_for_outsider(const struct tag *tag, const char *place, const char *host, char **command)
+{
+	struct job_handle *handle = jobs_list() ? job_with_tag(tag) : NULL;
+	struct reason why = { "'stagectl flush' says why" };
+	json_t *reply = NULL;
+
+	if (!handle || job_request(handle, "flush", json_pack("{s:[]}", "paths"), &reply, &why) ||
+	    json_array_size(json_object_get(reply, "failures")))
+		warning("%s is none of the job's nodes, and may find old files in %s, which cannot be flushed: %s",
+			host, place, why.text);
+	json_decref(reply);
+	while (*command && !strstr(*command, place))
+		command++;
+	if (*command)
+		warning("%s is none of the job's nodes, so it uses %s itself; it finds all closed files there, and the "
+			"job "
+			"sees its changes after a few seconds",
+			host, place);
+}
+
+/* If the words ask for that subsystem as scp and sftp do, takes -s out of `options` and returns a command; else NULL.
+ */
+static char **sftp_as_command(char **argv, struct word_list *options)
+{
+	static char *server[] = { SFTP_SERVER, NULL };
+	char **rest = argv + options->count;
+	struct word_list others = { 0 };
+
+	if (!rest[0] || strcmp(rest[0], "sftp") != 0 || rest[1])
+		return NULL;
+	for (; argv < rest; argv++)
+		if (strcmp(*argv, "-s") != 0)
+			word_add(&others, *argv);
+	word_list_clear(options);
+	if (others.count && read_options(others.words, options))
+		rest = server;
+	word_list_clear(&others);
+	return rest == server ? server : NULL;
+}
+
 int ssh_exec(const char *ssh, char **argv)
 {
 	struct word_list options = { 0 }, words = { 0 };
@@ -156,14 +196,20 @@ int ssh_exec(const char *ssh, char **argv)
 		return execv(ssh, argv);
 	if (!(host = ask_host(ssh, NULL, &options)))
 		host = ask_host(ssh, settings = own_settings(), &options);
+	if (!command)
+		command = sftp_as_command(argv + 1, &options);
 	if (command && (!host || is_node(&tag, host)))
 		line = entrance(&tag, command);
+	else if (command && *place)
+		prepare_for_outsider(&tag, place, host, command);
 	word_add(&words, argv[0]);
 	if (host && settings)
 		word_add(&words, settings);
 	if (line && !*command && isatty(STDIN_FILENO))
 		word_add(&words, "-t");
-	for (size_t i = 1; line ? i <= options.count : argv[i] != NULL; i++)
+	if (line)
+		word_add_all(&words, &options);
+	for (size_t i = 1; !line && argv[i]; i++)
 		word_add(&words, argv[i]);
 	if (line)
 		word_add(&words, line);
