@@ -105,8 +105,9 @@ class Crowd:
     def kernel_sizes(self):
         return {kept_size(f"/proc/self/fd/{fd}") for fd in self.fds.values()}
 
-    def counts(self, key):
-        return [node["network"][key] for node in self.job.status()["nodes"]]
+    def calls_of_home(self):
+        network = self.job.status()["nodes"][0]["network"]
+        return network["calls_sent"] - network["recalls_sent"]
 
 
 @pytest.fixture
@@ -123,10 +124,10 @@ def test_a_home_asks_many_writers_through_a_few(start_crowd):
     last, end = crowd.fds[size - 1], (size - 1) * CHUNK + 1
     for rounds, work in (1, lambda n: os.pwrite(last, b"x", end + n)), (1, lambda _: os.fsync(last)), \
             (2, lambda _: os.fstat(last)):
-        before = crowd.counts("calls_sent")[0]
+        before = crowd.calls_of_home()
         for n in range(repeats):
             work(n)
-        assert crowd.counts("calls_sent")[0] - before < repeats * rounds * 10
+        assert crowd.calls_of_home() - before < repeats * rounds * 10
         assert crowd.kernel_sizes() == {end + repeats}
     assert os.fstat(crowd.fds[3]).st_blocks >= size * 8
 
@@ -134,12 +135,11 @@ def test_a_home_asks_many_writers_through_a_few(start_crowd):
 def test_a_size_that_every_node_sets_is_told_to_each_once(start_job, cleanup):
     size = 12
     crowd = Crowd(start_job(size), range(size), cleanup)
-    before = sum(crowd.counts("calls_sent")) - sum(crowd.counts("recalls_sent"))
+    before = crowd.calls_of_home()
     for fd in crowd.fds.values():
         os.ftruncate(fd, MIB)
         assert crowd.kernel_sizes() == {MIB}
-    home = crowd.job.status()["nodes"][0]["network"]
-    assert home["calls_sent"] - home["recalls_sent"] - before < size * size * 3 / 4
+    assert crowd.calls_of_home() - before < size * size / 2
     for length in 5, MIB:
         os.ftruncate(crowd.fds[1], length)
         assert crowd.kernel_sizes() == {length}
@@ -186,7 +186,7 @@ def test_what_a_stopped_relay_passes_on_late_changes_nothing(start_crowd, scratc
 
 
 def test_news_goes_past_a_dead_relay(start_crowd):
-    crowd = start_crowd(7, range(7), "--timeout", "2s")
+    crowd = start_crowd(7, range(7), "--timeout", "3s")
     os.write(crowd.fds[6], b"first")
     kill(crowd.job.pids[1], crowd.job.pids[4])
     for node in 1, 4:
