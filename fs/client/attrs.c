@@ -52,6 +52,14 @@ int vfs_getattr(uint64_t ino, struct found *found)
 	return cache_get_attr(ino, found) && found->attr_until_ns ? 0 : ask_for_attr(ino, OP_GETATTR, found);
 }
 
+void vfs_keep_lease(uint64_t ino)
+{
+	struct found unused;
+
+	if (!cache_extend(ino, LEASE_ATTR))
+		ask_for_attr(ino, OP_GETATTR, &unused);
+}
+
 int vfs_get_rights(uint64_t ino, struct found *found)
 {
 	cache_extend(ino, LEASE_ATTR);
@@ -216,10 +224,7 @@ int vfs_setattr(enum origin origin, uint64_t ino, const struct attr_change *chan
 	if (err == -EIO && change->what & SET_SIZE && open_file_find(ino))
 		map_forget(&open_file_find(ino)->map);
 	/* A request that ran beside this one may bring what was there before. */
-	if (change->what & (SET_SAVED | SET_UNSAVED))
-		cache_doubt_attr(ino);
-	else
-		cache_drop_attr(ino);
+	cache_drop_attr(ino);
 	return err;
 }
 

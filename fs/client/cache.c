@@ -137,6 +137,7 @@ static void begin_lease(struct cache_item *item, struct cache_stamp stamp)
 	item->until_ns = stamp.until_ns;
 	item->serial = stamp.serial;
 	item->is_borrowed = stamp.is_borrowed;
+	item->is_popular = stamp.is_popular;
 	item->node = stamp.is_borrowed ? stamp.lender
 		     : is_name	       ? entry_node(key->key, key->subkey)
 				       : ino_node(key->key);
@@ -180,58 +181,64 @@ static bool crowds(uint32_t node, const struct cache_item *item, const struct ca
 	       S_ISDIR(((const struct name_item *)item)->entry.type) && term_is_crowded(node);
 }
 
-/* Not what has just changed, since a recall through relays takes longer. */
 static bool may_borrow(uint32_t node, struct lease_key key)
 {
-	const struct attr_item *inode;
+	return tree_is_used() && node != job.self && node < job.nr_nodes &&
+	       !(key.part == LEASE_ATTR && is_doubted(key.ino));
+}
 
-	if (!tree_is_used() || node == job.self || node >= job.nr_nodes ||
-	    (key.part == LEASE_ATTR && is_doubted(key.ino)))
-		return false;
-	inode = (const struct attr_item *)find(key.ino, LEASE_ATTR);
-	/* A split directory's other attributes are of use without its times. */
-	return tree_is_forced() || !inode || (key.part == LEASE_ATTR && dir_is_split(key.ino)) ||
-	       llabs(realtime_ns() - MAX(inode->attr.ctime_ns, 0)) > QUIET_NS;
+/* What has just changed may get no lease, and a recall through relays takes longer. */
+static bool is_settled(const struct cache_item *inode)
+{
+	const struct attr_item *cached = (const struct attr_item *)inode;
+
+	return !cached || llabs(realtime_ns() - MAX(cached->attr.ctime_ns, 0)) > QUIET_NS;
 }
 
 static bool is_shared(uint32_t node, struct lease_key key)
 {
-	const struct cache_item *item = find(key.ino, key.part);
+	const struct cache_item *item = find(key.ino, key.part), *inode = find(key.ino, LEASE_ATTR);
 
-	return (item && (item->is_popular || (item->is_borrowed && item->lasts))) ||
-	       crowds(node, item, find(key.ino, LEASE_ATTR));
+	/* A split directory's other attributes are of use without its times. */
+	if (key.part == LEASE_ATTR && !is_settled(inode) && !dir_is_split(key.ino))
+		return false;
+	return (item && item->is_popular) || crowds(node, item, inode);
 }
 
 bool cache_would_borrow(uint32_t node, struct lease_key key)
 {
-	return may_borrow(node, key) && (tree_is_forced() || relay_is_likely(node) || is_shared(node, key));
+	return may_borrow(node, key) && (tree_is_forced() || is_shared(node, key) ||
+					 (relay_is_likely(node) && is_settled(find(key.ino, LEASE_ATTR))));
 }
 
 bool cache_borrow(uint32_t node, struct lease_key key, uint32_t op, struct rpc *call, struct cache_stamp *stamp,
 		  int *result)
 {
-	const bool is_borrowed = cache_would_borrow(node, key) && relay_call(node, op, call, result);
+	const enum relayed relayed = cache_would_borrow(node, key) ? relay_call(node, op, call, result) : RELAYED_NOT;
 
 	*stamp = cache_stamp();
-	stamp->is_borrowed = is_borrowed;
+	stamp->is_borrowed = relayed != RELAYED_NOT;
+	stamp->is_popular = relayed == RELAYED_TO_MANY;
 	stamp->lender = node;
-	return is_borrowed;
+	return stamp->is_borrowed;
 }
 
-/* A lease that many nodes share is left to end, and then borrowed. */
-void cache_extend(uint64_t ino, uint64_t part)
+bool cache_extend(uint64_t ino, uint64_t part)
 {
 	const struct lease_key key = { ino, part };
 	struct cache_item *item = find(ino, part);
 
 	if (!item || !item->lasts)
-		return;
+		return true;
 	if (item->rests)
 		revive(item);
 	if (item->is_borrowed)
 		relay_extend(item->node);
-	else if (!may_borrow(item->node, key) || !is_shared(item->node, key))
+	else if (may_borrow(item->node, key) && is_shared(item->node, key))
+		return false;
+	else
 		term_extend(item->node, leased_until_ns(item));
+	return true;
 }
 
 static uint64_t *slot(uint64_t ino, uint64_t subkey)
@@ -403,7 +410,7 @@ void cache_put_name(uint64_t dir, const char *name, const struct lookup_rep *ent
 	else
 		end_lease(&cached->item);
 	/* To home, all that it lends is popular. */
-	cached->item.is_popular = entry->leased && entry->popular && !stamp.is_borrowed;
+	cached->item.is_popular = stamp.is_borrowed ? stamp.is_popular : entry->leased && entry->popular;
 	/* No older answer may replace this one. Nor, after our own change, may any that is still on its way. */
 	*slot(dir, hash) = stamp.is_brief ? ++last_serial : stamp.serial;
 }

@@ -17,14 +17,18 @@ struct cache_stamp {
 	bool is_brief;	  /* no term extends it */
 	uint64_t nr_news; /* see dir_count_news() */
 	bool is_borrowed; /* from `lender`, through relays */
+	bool is_popular;  /* they have had the same question from others */
 	uint32_t lender;
 };
 
 void cache_serve(void);
 struct cache_stamp cache_stamp(void);
 
-/* Before a look at that part of the inode (struct lease_key): keeps its lease going, if there is one. */
-void cache_extend(uint64_t ino, uint64_t part);
+/*
+ * Before a look at that part of the inode (struct lease_key): keeps its lease going, if there is one. Returns false if
+ * it leaves that to end instead, since many nodes share it and the next is to be borrowed.
+ */
+bool cache_extend(uint64_t ino, uint64_t part);
 
 /* Whether a question to `node` about that part of an inode is likely to be that of many nodes, and its answer to last.
  */

@@ -294,14 +294,21 @@ int64_t relay_covers_until_ns(uint32_t home, uint64_t serial)
 	return serial < supply->first_serial ? 0 : supply->until_ns;
 }
 
+/* Does not wait. */
+static void renew_if_due(struct supply *supply)
+{
+	if (!has_term(supply, DUE_NS) && !node_is_lost(supply->home))
+		send_for_term(supply);
+}
+
 void relay_extend(uint32_t home)
 {
 	struct supply *supply = supply_of(home);
 
-	if (!has_term(supply, 0))
+	if (has_term(supply, 0))
+		renew_if_due(supply);
+	else
 		renew(supply);
-	else if (!has_term(supply, DUE_NS) && !node_is_lost(home))
-		send_for_term(supply);
 }
 
 static struct digest digest_of(const struct question *question)
@@ -373,7 +380,7 @@ static bool unpack(const struct answer *answer, size_t rep_len, struct rpc *call
 	return true;
 }
 
-bool relay_call(uint32_t home, uint32_t op, struct rpc *call, int *result)
+enum relayed relay_call(uint32_t home, uint32_t op, struct rpc *call, int *result)
 {
 	const struct rpc_op *row = rpc_find_op(op);
 	const uint64_t serial = cache.next_serial();
@@ -381,20 +388,23 @@ bool relay_call(uint32_t home, uint32_t op, struct rpc *call, int *result)
 				     .in_len = row->req_len + call->in_len };
 	char *in = memcpy(xmalloc(question.in_len), call->req, row->req_len);
 	const struct answer *answer;
+	bool is_for_many;
 
 	if (call->in_len)
 		memcpy(in + row->req_len, call->in, call->in_len);
 	question.in = in;
+	/* Not afterwards: it may change the source, whose terms must not cover this answer. */
+	renew_if_due(supply_of(home));
 	answer = borrow(&question, job.self);
 	free(in);
+	is_for_many = answer && is_popular(home, answer);
 	/* To have asked the same before tells nothing of other nodes. */
 	if (!answer || answer->asker != job.self || answer->serial > serial)
-		relay_note_answer(home, answer && is_popular(home, answer));
+		relay_note_answer(home, is_for_many);
 	if (!answer || !unpack(answer, row->rep_len, call))
-		return false;
+		return RELAYED_NOT;
 	*result = answer->rep.result;
-	relay_extend(home);
-	return true;
+	return is_for_many ? RELAYED_TO_MANY : RELAYED_TO_ONE;
 }
 
 static bool is_relayable(const struct borrow_req *req)

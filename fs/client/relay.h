@@ -27,11 +27,17 @@ void relay_note_answer(uint32_t home, bool is_popular);
 /* The node to ask in place of `home`, which may be home itself. Does not wait. */
 uint32_t relay_source(uint32_t home);
 
+enum relayed {
+	RELAYED_NOT,
+	RELAYED_TO_ONE,
+	RELAYED_TO_MANY,
+};
+
 /*
  * As rpc_call() to `home`, but returns whether there is an answer, and gives its result apart. The leases in it are
  * borrowed, and hold as if they were asked for just now.
  */
-bool relay_call(uint32_t home, uint32_t op, struct rpc *call, int *result);
+enum relayed relay_call(uint32_t home, uint32_t op, struct rpc *call, int *result);
 
 /* As term_covers_until_ns() and term_extend(), for borrowed leases. */
 int64_t relay_covers_until_ns(uint32_t home, uint64_t serial);

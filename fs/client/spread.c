@@ -135,7 +135,7 @@ int64_t spread_extend_lease(struct open_file *file)
 
 	if (!is_leased(file, &found) || !(found.is_popular || file->spread.has_read || tree_is_forced()))
 		return 0;
-	cache_extend(file->ino, LEASE_ATTR);
+	vfs_keep_lease(file->ino);
 	return is_leased(file, &found) ? found.attr_until_ns : 0;
 }
 

@@ -76,6 +76,8 @@ int vfs_list_with_attrs(uint64_t dir, uint64_t cookie, struct dir_entry *entries
 /* Attributes */
 
 int vfs_getattr(uint64_t ino, struct found *found);
+/* Has the lease on the attributes go on without a gap, if there is one. */
+void vfs_keep_lease(uint64_t ino);
 /* The same, but a directory's times and link count may be out of date, and then attr_until_ns is 0. */
 int vfs_get_rights(uint64_t ino, struct found *found);
 /* Attributes of many inodes, with one call to each home. An inode that could not be had gets attr.ino 0. */

@@ -292,16 +292,19 @@ static int change_locked(struct file *file, const struct attr_change *change)
 	return inode_save(&inode);
 }
 
-/* It shows in nothing that a kernel caches, and needs no owner. */
+/* It shows in nothing that a kernel caches, and needs no owner. But relays would tell the old mark to whoever asks. */
 static int mark_saved(const struct setattr_req *req, uint32_t node, struct attr_rep *rep)
 {
+	struct lease *barred = lease_is_lent(req->note.ino, LEASE_ATTR) ? lease_bar_attr(req->note.ino, NO_NODE) : NULL;
 	struct inode inode;
 	int err = inode_get(req->note.ino, &inode);
 
-	if (err)
-		return err;
-	change_fields(&inode, &req->change, 0);
-	err = inode_save(&inode);
+	if (!err) {
+		change_fields(&inode, &req->change, 0);
+		err = inode_save(&inode);
+	}
+	if (barred)
+		lease_unbar(barred);
 	return err ? err : get(req->note.ino, node, rep);
 }
 

@@ -2,7 +2,7 @@
  * Shows on the mount what someone else changes in the backing directory. Nothing is polled: a node that uses a name, an
  * inode or a listing has node 0 look at it again, if that was not done lately. So an idle job costs nothing.
  *
- *   watch.c          asks, and answers
+ *   watch.c          asks, and answers; or passes a question on, as a relay (fs/client/relay.h)
  *   watch_budget.c   decides which uses are worth a look, on each node and once more at node 0 for the whole job
  *   refresh.c        at node 0: looks, and decides what follows for the mount
  *   adopt.c          at node 0: changes the mount's names and the backing index together

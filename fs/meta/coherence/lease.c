@@ -229,18 +229,23 @@ bool lease_is_contended(uint64_t dir)
 	return heat && heat->nr_recalls >= CONTENDED_RECALLS;
 }
 
-uint32_t lease_count_holders(uint64_t ino, uint64_t part)
+bool lease_has_many_holders(uint64_t ino, uint64_t part)
 {
 	const struct lease *lease = find(ino, part);
 
-	return lease ? lease->nr_holders : 0;
+	return lease && lease->nr_holders >= POPULAR_HOLDERS;
+}
+
+bool lease_is_lent(uint64_t ino, uint64_t part)
+{
+	const struct lease *lease = find(ino, part);
+
+	return lease && lease->nr_holders && holder_is_relay(lease->holders[lease->nr_holders - 1].node);
 }
 
 bool lease_is_popular(uint64_t ino, uint64_t part)
 {
-	const uint32_t count = lease_count_holders(ino, part);
-
-	return count >= POPULAR_HOLDERS || (count && holder_is_relay(find(ino, part)->holders[count - 1].node));
+	return lease_has_many_holders(ino, part) || lease_is_lent(ino, part);
 }
 
 bool lease_grant_name(uint64_t dir, uint64_t hash, bool of_directory, uint32_t node)

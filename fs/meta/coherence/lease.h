@@ -34,8 +34,9 @@ void lease_force_name(uint64_t dir, uint64_t hash, uint32_t node, int64_t for_ns
 void lease_outdate_attr(uint64_t ino, bool is_gone);
 /* Whether names in `dir` are recalled too often to be worth caching. */
 bool lease_is_contended(uint64_t dir);
-/* Of that part of the inode (struct lease_key). It is popular if it has several, or a relay is one of them. */
-uint32_t lease_count_holders(uint64_t ino, uint64_t part);
+/* Of that part of the inode (struct lease_key). It is lent if a relay holds it, and popular in both cases. */
+bool lease_has_many_holders(uint64_t ino, uint64_t part);
+bool lease_is_lent(uint64_t ino, uint64_t part);
 bool lease_is_popular(uint64_t ino, uint64_t part);
 
 /* These wait. `origin`, or NO_NODE, asked for the change and drops its own copy: it is not called, and stays a holder.

@@ -136,7 +136,7 @@ static void pack(const struct grounds *grounds, size_t rep_len, struct rpc *call
 	*(struct borrow_rep *)call->rep = (struct borrow_rep){
 		.result = grounds->result,
 		.nr_keys = grounds->nr_keys,
-		.popular = grounds->nr_keys && lease_count_holders(grounds->keys[0].ino, grounds->keys[0].part) > 2,
+		.popular = grounds->nr_keys && lease_has_many_holders(grounds->keys[0].ino, grounds->keys[0].part),
 	};
 	if (grounds->result >= 0)
 		at = mempcpy(mempcpy(at, grounds->call.rep, rep_len), grounds->call.out, grounds->call.out_len);
