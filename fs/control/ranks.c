@@ -1,7 +1,6 @@
 /* Reads /proc once into a table that is sorted by PID, and decides from that. */
 #include "fs/control/ranks.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <signal.h>
@@ -11,6 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fs/base/proc.h"
 #include "fs/cluster/launcher.h"
 #include "fs/cluster/options.h"
 
@@ -159,21 +159,19 @@ static int by_pid(const void *one, const void *other)
 static struct process_table list_processes(const struct ranks_order *order)
 {
 	struct process_table processes = { xmalloc(sizeof(struct process)), 0 };
-	DIR *proc = opendir("/proc");
-	const struct dirent *entry;
+	pid_t *pids = proc_processes();
 
-	while (proc && (entry = readdir(proc))) {
-		struct process process = { .pid = (pid_t)strtol(entry->d_name, NULL, 10) };
+	for (const pid_t *pid = pids; *pid; pid++) {
+		struct process process = { .pid = *pid };
 
-		if (process.pid <= 0 || process.pid == getpid() || !read_status(&process, order->signal))
+		if (!read_status(&process, order->signal))
 			continue;
 		process.marked = process.pid == order->command || has_mark(process.pid, order->mark);
 		if (!(processes.count & (processes.count + 1)))
 			processes.all = xrealloc(processes.all, 2 * (processes.count + 1) * sizeof(process));
 		processes.all[processes.count++] = process;
 	}
-	if (proc)
-		closedir(proc);
+	free(pids);
 	qsort(processes.all, processes.count, sizeof(*processes.all), by_pid);
 	for (size_t i = 0; i < processes.count; i++)
 		processes.all[i].parent = bsearch(&(struct process){ .pid = processes.all[i].parent_pid },

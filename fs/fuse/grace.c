@@ -4,9 +4,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "fs/base/clock.h"
 #include "fs/base/proc.h"
@@ -29,61 +27,36 @@ struct runnables {
 	size_t count;
 };
 
-/* How long the thread has run, or -1 if it sleeps or has ended. Unlike `stat`, these files wait for no lock. */
+/* How long the thread has run, or -1 if it sleeps or has ended. */
 static int64_t ran_ns_if_runnable(pid_t thread)
 {
-	char text[256];
-
-	if (!proc_read(thread, "status", text, sizeof(text)) || !strstr(text, "\nState:\tR") ||
-	    !proc_read(thread, "schedstat", text, sizeof(text)))
-		return -1;
-	return strtoll(text, NULL, 10);
-}
-
-/* The next number in a directory of /proc, or 0. */
-static pid_t next_id(DIR *dir)
-{
-	const struct dirent *entry;
-	pid_t id = 0;
-
-	while (!id && dir && (entry = readdir(dir)))
-		id = (pid_t)strtol(entry->d_name, NULL, 10);
-	return id;
+	return proc_state(thread) == 'R' ? proc_ran_ns(thread) : -1;
 }
 
 static void add_threads(struct runnables *runnables, pid_t process)
 {
-	char path[32];
-	struct stat info;
-	DIR *threads;
+	pid_t *threads = proc_threads(process);
 
-	snprintf(path, sizeof(path), "/proc/%d", (int)process);
-	if (stat(path, &info) || (!job.allow_other && info.st_uid != geteuid()))
-		return;
-	snprintf(path, sizeof(path), "/proc/%d/task", (int)process);
-	threads = opendir(path);
-	for (pid_t thread; (thread = next_id(threads));) {
-		const int64_t ran_ns = ran_ns_if_runnable(thread);
+	for (const pid_t *thread = threads; *thread; thread++) {
+		const int64_t ran_ns = ran_ns_if_runnable(*thread);
 
 		if (ran_ns < 0)
 			continue;
 		runnables->each = xrealloc(runnables->each, (runnables->count + 1) * sizeof(*runnables->each));
-		runnables->each[runnables->count++] = (struct runnable){ thread, ran_ns };
+		runnables->each[runnables->count++] = (struct runnable){ *thread, ran_ns };
 	}
-	if (threads)
-		closedir(threads);
+	free(threads);
 }
 
 static struct runnables find_runnables(void)
 {
 	struct runnables runnables = { 0 };
-	DIR *processes = opendir("/proc");
+	pid_t *processes = proc_processes();
 
-	for (pid_t process; (process = next_id(processes));)
-		if (process != getpid())
-			add_threads(&runnables, process);
-	if (processes)
-		closedir(processes);
+	for (const pid_t *process = processes; *process; process++)
+		if (job.allow_other || proc_is_own(*process))
+			add_threads(&runnables, *process);
+	free(processes);
 	return runnables;
 }
 

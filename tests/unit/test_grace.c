@@ -2,6 +2,8 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -9,6 +11,7 @@
 #include <unistd.h>
 
 #include "fs/base/clock.h"
+#include "fs/base/proc.h"
 #include "fs/fuse/grace.h"
 #include "fs/loop/loop.h"
 #include "tests/unit/peers.h"
@@ -41,24 +44,41 @@ static void start_spinners(void)
 	}
 }
 
+struct usage {
+	int64_t ran_ns;
+	unsigned long nr_sleeps;
+};
+
+/* A virtual machine counts time as a thread's in which its host ran another, so a spinner's count proves nothing. */
+static struct usage usage_of(pid_t spinner)
+{
+	static const char label[] = "\nvoluntary_ctxt_switches:";
+	static char status[16 * KIB];
+	struct timespec ran = { 0 };
+	clockid_t clock;
+
+	assert_false(clock_getcpuclockid(spinner, &clock) || clock_gettime(clock, &ran));
+	assert_true(proc_read(spinner, "status", status, sizeof(status)));
+	return (struct usage){ timespec_to_ns(ran), strtoul(strstr(status, label) + strlen(label), NULL, 10) };
+}
+
 static void every_runnable_user_of_the_file_has_run(void)
 {
-	unsigned long before[NR_SPINNERS];
-	int nr_missed = 0;
+	struct usage before[NR_SPINNERS];
 
 	for (int round = 0; round < 5; round++) {
 		for (int i = 0; i < NR_SPINNERS; i++) {
-			while (!counts[i])
+			while (!counts[i] || proc_state(spinners[i]) != 'R')
 				fiber_sleep(NS_PER_MS);
-			before[i] = counts[i];
+			before[i] = usage_of(spinners[i]);
 		}
 		assert_true(grace_wait(file.st_ino, NO_DEADLINE));
-		for (int i = 0; i < NR_SPINNERS; i++)
-			nr_missed += counts[i] == before[i];
+		for (int i = 0; i < NR_SPINNERS; i++) {
+			const struct usage after = usage_of(spinners[i]);
+
+			assert_true(after.ran_ns > before[i].ran_ns || after.nr_sleeps > before[i].nr_sleeps);
+		}
 	}
-	/* A virtual machine may count time as a thread's in which its host ran another. With no wait, most are missed.
-	 */
-	assert_true(nr_missed < NR_SPINNERS / 2);
 }
 
 static void a_stopped_user_is_not_waited_for(void)

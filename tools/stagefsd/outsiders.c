@@ -16,6 +16,7 @@
 
 #include "fs/base/log.h"
 #include "fs/base/paths.h"
+#include "fs/base/proc.h"
 #include "fs/cluster/launcher.h"
 #include "fs/cluster/options.h"
 #include "fs/control/namespace.h"
@@ -145,17 +146,15 @@ static bool end_process(int process_fd, pid_t pid)
 
 static void look_around(void)
 {
-	DIR *proc = opendir("/proc");
+	pid_t *pids = proc_processes();
 	bool waited = false;
 
-	for (const struct dirent *entry; proc && (entry = readdir(proc));) {
-		const pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-		struct stat info;
+	for (const pid_t *next = pids; *next; next++) {
+		const pid_t pid = *next;
+		const int fd = proc_is_own(pid) ? proc_open_directory(pid) : -1;
 		char name[COMM_BYTES];
-		int fd;
 
-		if (pid <= 0 || fstatat(dirfd(proc), entry->d_name, &info, 0) != 0 || info.st_uid != geteuid() ||
-		    (fd = openat(dirfd(proc), entry->d_name, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
+		if (fd < 0)
 			continue;
 		if (is_outsider(fd, name, sizeof(name))) {
 			usleep(waited ? 0 : SECOND_LOOK_US);
@@ -168,8 +167,7 @@ static void look_around(void)
 		}
 		close(fd);
 	}
-	if (proc)
-		closedir(proc);
+	free(pids);
 }
 
 void outsiders_watch(void *unused)
