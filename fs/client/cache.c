@@ -560,8 +560,13 @@ static int recall_name(uint64_t dir, const struct rpc *call)
 
 static int recall(const struct lease_key *req, const struct rpc *call)
 {
-	if (call->in_len)
-		return recall_name(req->ino, call);
+	if (call->in_len) {
+		const int err = recall_name(req->ino, call);
+
+		if (kernel_hooks)
+			kernel_hooks->catch_up();
+		return err;
+	}
 	if (req->part == LEASE_LISTING) {
 		cache_drop_listing(req->ino);
 		return 0;

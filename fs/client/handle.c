@@ -391,6 +391,15 @@ int vfs_watch_pages(struct handle *handle)
 	return err;
 }
 
+int64_t vfs_pages_until_ns(uint64_t ino)
+{
+	const struct open_file *file = open_file_find(ino);
+
+	if (!file || !file->session)
+		return NO_DEADLINE;
+	return file->leased.until_ns ? file->leased.until_ns : file->session->until_ns;
+}
+
 void vfs_read_cached(struct handle *handle)
 {
 	handle->cached = true;

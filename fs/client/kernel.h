@@ -23,6 +23,8 @@ struct kernel_hooks {
 	void (*refresh_size)(uint64_t ino);
 	/* Before the reply to the kernel's own change of a directory, or of a ctime alone. Does not wait. */
 	void (*outdate_attr)(uint64_t ino);
+	/* Last in the recall of a name: deals with threads that were slow to take in a reply. Does not wait. */
+	void (*catch_up)(void);
 };
 
 /* NULL while nothing is mounted. */
@@ -110,6 +112,8 @@ void vfs_return(struct loan *loan);
 
 /* Before the kernel is given pages: writes on any node will have them dropped. */
 int vfs_watch_pages(struct handle *handle);
+/* Until when no write can return without that drop, even if this daemon stops; NO_DEADLINE if none can. */
+int64_t vfs_pages_until_ns(uint64_t ino);
 /* Before the open is answered: the kernel's read() will go through its cache. */
 void vfs_read_cached(struct handle *handle);
 /*
@@ -144,8 +148,11 @@ int vfs_check_locks(struct handle *handle);
 int vfs_check(struct handle *handle);
 /* The same, before each read or grant. */
 int vfs_check_reading(struct handle *handle);
-/* For a new handle that stands in for another: it fails as that would, if this node loses a lock on the file. */
-void vfs_share_locks(struct handle *handle);
+/*
+ * For a new handle that stands in for another in a mapping (GRANT_MAPPING_FLAGS): it fails as that would, if this node
+ * loses a lock on the file.
+ */
+void vfs_stand_in(struct handle *handle);
 /* Ends all that was locked through the handle. vfs_close() does so too. */
 int vfs_end_locks(struct handle *handle);
 

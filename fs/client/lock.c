@@ -94,9 +94,9 @@ int vfs_lock(struct handle *handle, struct lock_req req, struct lock_range *conf
 	return err || !takes ? err : vfs_check_locks(handle);
 }
 
-void vfs_share_locks(struct handle *handle)
+void vfs_stand_in(struct handle *handle)
 {
-	handle->shares_locks = true;
+	handle->is_for_mapping = true;
 	list_append(&handle->file->locking, &handle->locking_link);
 }
 

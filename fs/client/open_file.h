@@ -170,7 +170,7 @@ struct handle {
 	bool must_check_replica; /* the open has left that to the first read, as there may be none */
 	uint64_t version, size;	 /* of a quiet one, when it was opened */
 	struct list locking_link;
-	bool lost_lock, shares_locks;
+	bool lost_lock, is_for_mapping;
 	bool asked, granted, was_inflated;  /* the preload library's doing */
 	uint16_t tally;			    /* see tallies.h */
 	pid_t appending_thread;		    /* see NOTE_APPENDING */

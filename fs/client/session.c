@@ -70,7 +70,7 @@ static void lose_locks(struct session *session)
 	list_for_each(file, &session->files, struct open_file, session_link) {
 		list_for_each(lock, &file->locks, struct lock, link)
 			list_for_each(handle, &file->locking, struct handle, locking_link)
-				handle->lost_lock |= handle->id == lock->handle || handle->shares_locks;
+				handle->lost_lock |= handle->id == lock->handle || handle->is_for_mapping;
 		if (list_empty(&file->locks))
 			continue;
 		log_warning("locks on inode %llu are lost; their descriptors give EIO until they are closed",

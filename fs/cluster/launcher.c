@@ -119,7 +119,7 @@ void close_once(int *fd)
 	*fd = -1;
 }
 
-void close_inherited(void)
+void close_above(int last)
 {
 	DIR *listing = opendir("/proc/self/fd");
 	const struct dirent *entry;
@@ -129,10 +129,15 @@ void close_inherited(void)
 	while ((entry = readdir(listing))) {
 		int fd = (int)strtol(entry->d_name, NULL, 10);
 
-		if (fd > STDERR_FILENO && fd != dirfd(listing))
+		if (fd > last && fd != dirfd(listing))
 			close(fd);
 	}
 	closedir(listing);
+}
+
+void close_inherited(void)
+{
+	close_above(STDERR_FILENO);
 }
 
 static void become_child(const struct launch *launch, const int *standard_fds)

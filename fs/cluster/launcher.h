@@ -78,5 +78,7 @@ char *command_output(const char *const *words, const char *unset, struct reason 
 void close_once(int *fd);
 /* Closes every descriptor above standard error. */
 void close_inherited(void);
+/* The same for the descriptors above `last`. */
+void close_above(int last);
 
 #endif

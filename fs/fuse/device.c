@@ -17,6 +17,8 @@
 
 #define LARGE_REPLY_BYTES (64 * KIB)
 #define PROTOCOL_MINOR 31
+/* That of Linux 5.10, the first that is sure to have it: see struct features. */
+#define OVERTAKING_MINOR 32
 #define MAX_BACKGROUND 1024
 #define LATE_NS (KERNEL_NAME_NS / 2)
 
@@ -106,7 +108,8 @@ int device_start(int fd, bool want_passthrough, struct features *features)
 	reply.flags = (uint32_t)flags;
 	reply.flags_high = (uint32_t)(flags >> 32);
 	reply.max_stack_depth = flags & INIT_PASSTHROUGH ? 1 : 0;
-	*features = (struct features){ flags & INIT_PASSTHROUGH, flags & INIT_DIRECT_MMAP };
+	*features = (struct features){ flags & INIT_PASSTHROUGH, flags & INIT_DIRECT_MMAP,
+				       request.init.minor >= OVERTAKING_MINOR && !getenv("STAGEFS_TEST_OLD_KERNEL") };
 	/* Before Linux 3.15 the reply ends after max_write. */
 	return device_reply(request.header.unique, &reply,
 			    request.init.minor < 23 ? offsetof(struct init_out, time_gran) : sizeof(reply));

@@ -9,6 +9,7 @@
 struct features {
 	bool passthrough;
 	bool direct_mmap;
+	bool drops_overtake; /* it throws away attributes whose inode has been dropped since it asked for them */
 };
 
 /* Reads the kernel's INIT from the mount's descriptor, which must be ready, and answers it. */

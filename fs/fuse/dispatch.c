@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <string.h>
 
+#include "fs/fuse/arrival.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/ops.h"
 #include "fs/net/gate.h"
@@ -84,14 +85,17 @@ void dispatch_run(const struct fuse_op *op, struct fuse_request *request)
 	const bool changes_names = op->kind == CALL_CREATE || op->kind == CALL_REMOVE || op->kind == CALL_RENAME;
 	int result;
 
+	arrival_note_request(request);
 	if (request->handles[0])
 		inode_table_arrived(request->node_id);
 	if (changes_names)
 		inode_table_taken_in(ino_of(request->node_id), request->pid);
 	result = gate.confirm && tells_something(request->opcode) ? gate.confirm() : 0;
 	request->nr_cuts = gate.nr_cuts;
+	if (!result && request->changed_id)
+		result = gate_check();
 	if (!result)
-		result = request->changed_id && gate_check() ? gate_check() : op->handler(request);
+		result = op->handler(request);
 	/* A handler that answers by itself looks again by itself. */
 	if (!result && (request->changed_id || op->kind == CALL_SYNC))
 		result = gate_check_since(request->nr_cuts);

@@ -14,6 +14,8 @@
 #include "fs/cluster/inputs.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/kept_pages.h"
+#include "fs/fuse/notifier.h"
+#include "fs/fuse/watchdog.h"
 #include "fs/proto/backing.h"
 #include "fs/storage/disk.h"
 #include "fs/storage/object_table.h"
@@ -29,6 +31,7 @@ struct kernel_file {
 	struct table_link by_ino;
 	unsigned int refs, nr_handles;
 	struct mutex mutex;
+	uint32_t watchdog_place;
 	int backing_id; /* 0 outside passthrough */
 	struct object *object;
 	bool is_written_unseen, bars_replicas;
@@ -46,7 +49,6 @@ struct kernel_handle {
 	struct kernel_file *file;
 	struct handle *handle;
 	bool writable;
-	bool is_for_mapping; /* see GRANT_MAPPING_FLAGS */
 	struct writers writers;
 };
 
@@ -78,9 +80,12 @@ bool file_table_is_passthrough(uint64_t fh)
 	return from_fh(fh)->file->backing_id != 0;
 }
 
-bool file_table_is_for_mapping(uint64_t fh)
+void file_table_guard_pages(uint64_t fh)
 {
-	return from_fh(fh)->is_for_mapping;
+	struct kernel_file *file = from_fh(fh)->file;
+
+	notifier_start();
+	watchdog_add(&file->watchdog_place, file->by_ino.key);
 }
 
 int file_table_before_direct_io(uint64_t fh, uint64_t offset, size_t len)
@@ -115,6 +120,7 @@ static void unlock_file(struct kernel_file *file)
 	mutex_unlock(&file->mutex);
 	if (--file->refs || file->nr_handles || file->kept)
 		return;
+	watchdog_remove(&file->watchdog_place);
 	table_remove(&state.files, &file->by_ino);
 	free(file);
 }
@@ -292,7 +298,8 @@ static enum open_mode choose_mode(const struct kernel_file *file, const struct k
 	if (file->backing_id)
 		return handle->writable && vfs_pin(handle->handle) != PIN_WRITE ? OPEN_MAP_THROUGH : OPEN_THROUGH;
 	/* Such a kernel maps only what it caches. */
-	return state.features.direct_mmap || (handle->writable && !handle->is_for_mapping) ? OPEN_DAEMON : OPEN_CACHED;
+	return state.features.direct_mmap || (handle->writable && !handle->handle->is_for_mapping) ? OPEN_DAEMON
+												   : OPEN_CACHED;
 }
 
 static void begin_unseen_writes(struct kernel_file *file)
@@ -323,7 +330,6 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 	int err;
 
 	*handle = (struct kernel_handle){ .file = file, .writable = (flags & O_ACCMODE) != O_RDONLY };
-	handle->is_for_mapping = !state.features.direct_mmap && (flags & GRANT_MAPPING_FLAGS) == GRANT_MAPPING_FLAGS;
 	leave_passthrough(file);
 	if (flags & O_TRUNC)
 		count_unseen_writes(file);
@@ -332,6 +338,8 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 	if (err) {
 		free(handle);
 	} else {
+		if (!state.features.direct_mmap && (flags & GRANT_MAPPING_FLAGS) == GRANT_MAPPING_FLAGS)
+			vfs_stand_in(handle->handle);
 		if (wanted && !file->backing_id && vfs_pin(handle->handle))
 			enter_passthrough(file, handle->handle);
 		timer_cancel(&file->check);
@@ -344,10 +352,10 @@ int file_table_open(uint64_t ino, int flags, pid_t thread, struct opened *opened
 		if (handle->writable)
 			handle->writers = (struct writers){ handle->handle, thread, .unseen = file->backing_id != 0 };
 		if ((flags & O_ACCMODE) == O_RDWR && !file->backing_id &&
-		    (state.features.direct_mmap || handle->is_for_mapping))
+		    (state.features.direct_mmap || handle->handle->is_for_mapping))
 			vfs_allow_mapping(handle->handle);
-		if (handle->is_for_mapping)
-			vfs_share_locks(handle->handle);
+		if (opened->mode == OPEN_KEPT && handle->handle->kept_pages)
+			file_table_guard_pages(opened->fh);
 		/* We shall see none of its reads. */
 		if (file->backing_id)
 			handle_note_read(handle->handle, FILE_MAX_BYTES);

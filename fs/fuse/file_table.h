@@ -19,7 +19,8 @@ void file_table_release(uint64_t fh);
 struct handle *file_table_handle(uint64_t fh);
 struct writers *file_table_writers(uint64_t fh);
 bool file_table_is_passthrough(uint64_t fh);
-bool file_table_is_for_mapping(uint64_t fh);
+/* Before the kernel is given pages of the file: see watchdog.h. Does not wait. */
+void file_table_guard_pages(uint64_t fh);
 /* Before a read or write that goes past the kernel's cache: only from Linux 6.6 on has it written its dirty pages. */
 int file_table_before_direct_io(uint64_t fh, uint64_t offset, size_t len);
 

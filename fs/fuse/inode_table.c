@@ -14,8 +14,6 @@
  * not dropped.
  */
 #define SETTLE_NS (100 * NS_PER_MS)
-/* The kernel counts from when the caller runs again, so part of a long time is held back for one that is late. */
-#define LATENESS_DIVISOR 8
 #define ANY_THREAD (-1)
 
 struct rights {
@@ -323,7 +321,7 @@ uint64_t inode_table_created_in(uint64_t ino, int64_t *until_ns)
 	const struct known_inode *known = find(ino);
 
 	*until_ns = known ? known->arriving_until_ns : 0;
-	return known && known->created_in && *until_ns > monotonic_ns() ? known->created_in : 0;
+	return known ? known->created_in : 0;
 }
 
 void inode_table_arrived(uint64_t ino)
@@ -334,9 +332,11 @@ void inode_table_arrived(uint64_t ino)
 		known->created_in = 0;
 }
 
+/* No drop can overtake the reply that brings a directory into the kernel, so its attributes come by a request of their
+ * own. */
 struct fuse_entry_out inode_table_found(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
 {
-	return describe_entry(pid, parent_id, name, found, LEASE_NS);
+	return describe_entry(pid, parent_id, name, found, S_ISDIR(found->attr.mode) ? 0 : LEASE_NS);
 }
 
 struct fuse_entry_out inode_table_absent(uint64_t parent_id, const char *name)
@@ -347,10 +347,9 @@ struct fuse_entry_out inode_table_absent(uint64_t parent_id, const char *name)
 					.entry_valid_nsec = (uint32_t)valid_for.tv_nsec };
 }
 
-void inode_table_reply_attr(const struct fuse_request *request, const struct found *found)
+struct fuse_attr_out inode_table_attr(const struct fuse_request *request, const struct found *found)
 {
 	struct known_inode *known = find(found->attr.ino);
-	const int64_t began_ns = monotonic_ns();
 	struct fuse_attr_out out = { .attr = to_kernel(&found->attr) };
 	struct timespec valid_for;
 
@@ -361,5 +360,5 @@ void inode_table_reply_attr(const struct fuse_request *request, const struct fou
 	valid_for = time_to_cache(request->node_id, hand_over(found, request->pid), LEASE_NS);
 	out.attr_valid = (uint64_t)valid_for.tv_sec;
 	out.attr_valid_nsec = (uint32_t)valid_for.tv_nsec;
-	device_reply_leased(request->unique, &out, sizeof(out), false, began_ns);
+	return out;
 }

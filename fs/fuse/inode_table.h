@@ -7,6 +7,9 @@
 #include "fs/fuse/device.h"
 #include "fs/fuse/request.h"
 
+/* This part of a time beyond KERNEL_NAME_NS is held back, so that a reply may take as much longer: see arrival.h. */
+#define LATENESS_DIVISOR 8
+
 /* Describes and counts an entry for thread `pid`, for a reply that is sent before the next wait. If that fails, the
  * caller forgets it.
  */
@@ -25,7 +28,7 @@ struct fuse_entry_out inode_table_absent(uint64_t parent_id, const char *name);
 /* Counts another entry for an inode that the kernel knows, or returns false. */
 bool inode_table_count_again(uint64_t ino);
 void inode_table_forget(uint64_t node_id, uint64_t count);
-void inode_table_reply_attr(const struct fuse_request *request, const struct found *found);
+struct fuse_attr_out inode_table_attr(const struct fuse_request *request, const struct found *found);
 /* Before a reply that the kernel is sure to take, as that to SETATTR. */
 void inode_table_take_rights(const struct attr *attr);
 /* Whether the kernel may trust attributes of it. A drop that begins now gives `mark` back when it has succeeded. */

@@ -13,6 +13,7 @@
 
 #include "fs/client/kernel.h"
 #include "fs/fuse/alias.h"
+#include "fs/fuse/arrival.h"
 #include "fs/fuse/device.h"
 #include "fs/fuse/notify.h"
 #include "fs/loop/loop.h"
@@ -133,7 +134,7 @@ void interrupt_remove(struct fuse_request *request)
 	waitq_wake_all(&ended);
 	/* The kernel was spared the recall of its own change, and then told that it failed. */
 	if (request->changed_id && kernel_hooks) {
-		notify_drop_attr(ino_of(request->changed_id));
+		arrival_drop_attr(ino_of(request->changed_id));
 		notify_drop_pages(request->changed_id, 0, 0);
 	}
 }

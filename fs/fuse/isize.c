@@ -6,7 +6,6 @@
 #include "fs/base/clock.h"
 #include "fs/client/open_file.h"
 #include "fs/fuse/inode_table.h"
-#include "fs/fuse/kept_pages.h"
 #include "fs/fuse/notify.h"
 #include "fs/fuse/padding.h"
 #include "fs/proto/timing.h"
@@ -82,10 +81,6 @@ static void outlast_forced_size(uint64_t ino)
 /* An inflated size is not raised, and a reply that is on its way could then set it to an older one. */
 void isize_raise(uint64_t ino, uint64_t size)
 {
-	const struct open_file *file = open_file_find(ino);
-	/* A mapping whose pages were just dropped is about to read them again, and holds their locks meanwhile. */
-	const bool has_pages = file && (file->caches_pages || file->nr_cached || kept_pages_of(ino).exist);
-
 	if (may_be_inflated(ino))
 		isize_refresh(ino);
 	if (!padding_drop(ino, size))
@@ -93,7 +88,7 @@ void isize_raise(uint64_t ino, uint64_t size)
 	if (known_size(ino))
 		known_size_may_reach(known_size(ino), size);
 	outlast_forced_size(ino);
-	notify_raise_size(ino, size, has_pages);
+	notify_raise_size(ino, size);
 	isize_reached(ino, size);
 }
 

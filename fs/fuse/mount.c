@@ -21,6 +21,7 @@
 #include "fs/base/clock.h"
 #include "fs/base/log.h"
 #include "fs/base/memory.h"
+#include "fs/fuse/arrival.h"
 #include "fs/fuse/dispatch.h"
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/inode_table.h"
@@ -277,8 +278,9 @@ static void drain(void)
 }
 
 static const struct kernel_hooks hooks = {
-	notify_drop_name, notify_drop_attr, notify_drop_pages,	 drain, passthrough_revoke, passthrough_find_mapping,
-	isize_raise,	  isize_refresh,    inode_table_outdate,
+	notify_drop_name,    arrival_drop_attr,	       notify_drop_pages, drain,
+	passthrough_revoke,  passthrough_find_mapping, isize_raise,	  isize_refresh,
+	inode_table_outdate, arrival_catch_up,
 };
 
 static struct fuse_session *new_session(const char *source)
@@ -356,6 +358,7 @@ int mount_start(int fd, void (*ended)(void), struct reason *why)
 	mnt.mounted = true;
 	err = agree_with_kernel(&features);
 	if (!err) {
+		arrival_start(features);
 		mnt.path_reason = file_table_start(features, &mnt.passthrough);
 		err = watch_add(&mnt.watch, fd, EPOLLIN, on_request);
 	}

@@ -20,23 +20,27 @@
 #include "fs/cluster/launcher.h"
 #include "fs/fuse/device.h"
 #include "fs/fuse/outbox.h"
+#include "fs/fuse/watchdog.h"
 #include "fs/loop/loop.h"
 
 #define SOCKET_FD STDIN_FILENO
 #define DEVICE_FD STDOUT_FILENO
-#define REFUSE_MS 10
+#define TIMER_FD 3
+#define LIST_FD 4
+#define TEND_MS 2
 #define MAX_LOOKS 16
 #define EXIT_NS NS_PER_S
 
 struct answer {
 	uint64_t id, len;
+	int64_t err;
 };
 
 /* The kernel throws an answer away if the inode has changed since the question. */
 static uint64_t look_at(const char *path)
 {
 	struct statx told, kept = { 0 };
-	const int fd = open(path, O_PATH | O_CLOEXEC);
+	const int fd = open(path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
 
 	for (int tries = 0; fd >= 0 && tries < MAX_LOOKS; tries++)
 		if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE, &told) ||
@@ -53,7 +57,7 @@ static void invalidate(struct invalidation *what)
 	if (what->kind == DROP_NAME)
 		device_drop_name(what->ino, what->name);
 	else if (what->kind == RAISE_SIZE)
-		device_raise_size(what->ino, what->len);
+		what->err = device_raise_size(what->ino, what->len);
 	else if (what->kind == LOOK_AT)
 		what->len = look_at(what->name);
 	else
@@ -71,15 +75,25 @@ static void *work(void *arg)
 	while (recv(SOCKET_FD, &what, sizeof(what), 0) == sizeof(what)) {
 		what.name[sizeof(what.name) - 1] = '\0';
 		invalidate(&what);
-		send(SOCKET_FD, &(struct answer){ what.id, what.len }, sizeof(struct answer), MSG_NOSIGNAL);
+		send(SOCKET_FD, &(struct answer){ what.id, what.len, what.err }, sizeof(struct answer), MSG_NOSIGNAL);
 	}
 	nr_working--;
 	return arg;
 }
 
+static void outlast_daemon(void)
+{
+	struct pollfd events[] = { { .fd = SOCKET_FD, .events = POLLRDHUP }, { .fd = TIMER_FD, .events = POLLIN } };
+	uint64_t nr_alarms;
+
+	while (nr_working && !events[0].revents)
+		if (poll(events, ARRAY_SIZE(events), watchdog_tend() ? TEND_MS : -1) > 0 &&
+		    read(TIMER_FD, &nr_alarms, sizeof(nr_alarms)) > 0)
+			watchdog_drop(monotonic_ns());
+}
+
 int mount_notifier_main(void)
 {
-	struct pollfd daemon = { .fd = SOCKET_FD, .events = POLLRDHUP };
 	socklen_t len = sizeof(int);
 	sigset_t all;
 	int type;
@@ -93,14 +107,15 @@ int mount_notifier_main(void)
 	prctl(PR_SET_NAME, "stagefs-notify");
 	/* If it was stopped along with the daemon, it must not keep the dead one's mount waiting. */
 	prctl(PR_SET_PDEATHSIG, SIGCONT);
-	close_inherited();
+	close_above(LIST_FD);
 	device_adopt(DEVICE_FD);
+	watchdog_adopt(LIST_FD);
 	for (int i = 0; i < NOTIFIER_THREADS; i++)
 		nr_working += !thread_start(work, NULL);
-	while (nr_working && poll(&daemon, 1, -1) <= 0)
-		continue;
-	while (nr_working)
-		device_refuse_request(REFUSE_MS);
+	outlast_daemon();
+	watchdog_drop(NO_DEADLINE);
+	while (watchdog_tend() || nr_working)
+		device_refuse_request(TEND_MS);
 	return 0;
 }
 
@@ -141,6 +156,7 @@ static void on_answer(struct watch *watch, uint32_t events)
 			if (sent->what->id != answer.id)
 				continue;
 			sent->what->len = answer.len;
+			sent->what->err = (int)answer.err;
 			sent->done = true;
 			waitq_wake_all(&sent->ended);
 		}
@@ -150,23 +166,41 @@ static void on_answer(struct watch *watch, uint32_t events)
 	}
 }
 
-static int spawn(int socket_fd)
+/* `fds[i]` becomes its descriptor i, by way of a number that is none of those. */
+static int spawn_with(const int fds[LIST_FD + 1])
 {
 	char *argv[] = { "stagefsd", MOUNT_NOTIFIER_FLAG, NULL };
 	posix_spawn_file_actions_t actions;
-	int err, device_fd = device_clone();
+	int copies[LIST_FD + 1], err = 0;
 
-	if (device_fd < 0)
-		return device_fd;
 	posix_spawn_file_actions_init(&actions);
-	err = posix_spawn_file_actions_adddup2(&actions, socket_fd, SOCKET_FD);
-	if (!err)
-		err = posix_spawn_file_actions_adddup2(&actions, device_fd, DEVICE_FD);
+	for (int i = 0; i <= LIST_FD; i++) {
+		copies[i] = fds[i] < 0 || err ? -1 : fcntl(fds[i], F_DUPFD_CLOEXEC, LIST_FD + 1);
+		if (fds[i] >= 0 && !err)
+			err = copies[i] < 0 ? errno : posix_spawn_file_actions_adddup2(&actions, copies[i], i);
+	}
 	if (!err)
 		err = posix_spawn(&notifier.pid, "/proc/self/exe", &actions, NULL, argv, environ);
 	posix_spawn_file_actions_destroy(&actions);
-	close(device_fd);
+	for (int i = 0; i <= LIST_FD; i++)
+		close_once(&copies[i]);
 	return -err;
+}
+
+static int spawn(int socket_fd)
+{
+	struct watchdog_fds watchdog;
+	int err = watchdog_start(&watchdog), device_fd = err ? err : device_clone();
+
+	if (device_fd < 0)
+		return device_fd;
+	err = spawn_with((int[]){ [SOCKET_FD] = socket_fd,
+				  [DEVICE_FD] = device_fd,
+				  [STDERR_FILENO] = -1,
+				  [TIMER_FD] = watchdog.timer,
+				  [LIST_FD] = watchdog.list });
+	close(device_fd);
+	return err;
 }
 
 static int start(void)
@@ -185,16 +219,22 @@ static int start(void)
 	return err;
 }
 
+void notifier_start(void)
+{
+	const int err = notifier.tried ? 0 : start();
+
+	notifier.tried = true;
+	if (err)
+		log_warning("cannot start the process that drops the kernel's caches: %s", strerror(-err));
+}
+
 void notifier_send(struct invalidation *what)
 {
 	struct sent sent = { .what = what };
-	int err = notifier.tried ? 0 : start();
 
+	notifier_start();
 	what->id = ++notifier.last_id;
-	notifier.tried = true;
 	outbox_flush();
-	if (err)
-		log_warning("cannot start the process that drops the kernel's caches: %s", strerror(-err));
 	if (notifier.running && send(notifier.watch.fd, what, sizeof(*what), MSG_DONTWAIT | MSG_NOSIGNAL) > 0) {
 		list_append(&notifier.sent, &sent.link);
 		while (notifier.running && !sent.done)

@@ -4,6 +4,7 @@
  * Such a call can block, unkillably, on a lock whose holder waits for the daemon. In a thread of a daemon that is then
  * killed, it would keep /dev/fuse open, and so the holder waiting, for ever. This process has a connection of its own
  * to the mount. When the daemon has gone it refuses requests until its calls have returned, and then ends.
+ * It also runs watchdog.h.
  */
 #ifndef STAGEFS_FUSE_NOTIFIER_H
 #define STAGEFS_FUSE_NOTIFIER_H
@@ -26,9 +27,12 @@ struct invalidation {
 	uint64_t id; /* set by notifier_send() */
 	uint64_t ino, offset, len;
 	enum invalidation_kind kind;
+	int err; /* what came of RAISE_SIZE */
 	char name[PATH_MAX];
 };
 
+/* Does nothing the second time. */
+void notifier_start(void);
 /* Waits until the kernel has done it. Starts the process at first; if that cannot be had, a thread does the work. */
 void notifier_send(struct invalidation *what);
 void notifier_stop(void);

@@ -19,6 +19,8 @@
 #define RETRY_NS NS_PER_MS
 #define PAGES_NS (5 * NS_PER_S)
 #define ARRIVAL_NS NS_PER_S
+/* Drops that are held up leave these to sizes. */
+#define RAISING_THREADS 2
 
 struct notice {
 	unsigned int refs;
@@ -43,7 +45,7 @@ static void deliver(void *arg)
 {
 	struct notice *notice = arg;
 
-	while (nr_threads == NOTIFIER_THREADS)
+	while (nr_threads >= NOTIFIER_THREADS - (notice->what.kind == RAISE_SIZE ? 0 : RAISING_THREADS))
 		waitq_wait(&thread_ended, NO_DEADLINE);
 	if (monotonic_ns() < notice->expires_ns) {
 		nr_threads++;
@@ -70,15 +72,20 @@ static bool post(struct notice *model, const char *name, int64_t deadline_ns)
 		continue;
 	done = notice->done;
 	model->what.len = notice->what.len;
+	model->what.err = notice->what.err;
 	put(notice);
 	return done;
 }
 
+bool notify_drop_entry(uint64_t dir_id, const char *name, int64_t deadline_ns)
+{
+	return post(&(struct notice){ .what = { .ino = dir_id, .kind = DROP_NAME }, .expires_ns = deadline_ns }, name,
+		    deadline_ns);
+}
+
 bool notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns)
 {
-	return post(
-		&(struct notice){ .what = { .ino = alias_cached(dir), .kind = DROP_NAME }, .expires_ns = deadline_ns },
-		name, deadline_ns);
+	return notify_drop_entry(alias_cached(dir), name, deadline_ns);
 }
 
 void notify_drop_name_soon(uint64_t dir, const char *name)
@@ -93,21 +100,10 @@ bool notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len)
 		    "", awake_ns() + PAGES_NS);
 }
 
-/* The creator holds the directory's lock until it has taken in our reply. No name can be "/". */
-static void await_creator(uint64_t ino)
-{
-	int64_t until_ns;
-	const uint64_t dir = inode_table_created_in(ino, &until_ns);
-
-	if (dir && notify_drop_name(dir, "/", until_ns))
-		inode_table_arrived(ino);
-}
-
 void notify_drop_attr(uint64_t ino)
 {
 	uint32_t mark;
 
-	await_creator(ino);
 	while (inode_table_may_be_cached(ino, &mark)) {
 		uint64_t node_id = alias_cached(ino);
 		int err;
@@ -124,23 +120,17 @@ void notify_drop_attr(uint64_t ino)
 	}
 }
 
-void notify_raise_size(uint64_t ino, uint64_t size, bool has_pages)
+void notify_raise_size(uint64_t ino, uint64_t size)
 {
-	struct notice notice = { .what = { .ino = ino, .len = size, .kind = RAISE_SIZE }, .expires_ns = NO_DEADLINE };
 	const int64_t began_ns = awake_ns();
 
-	if (has_pages) {
-		post(&notice, "", began_ns + PAGES_NS);
-		return;
-	}
 	while (known_size(ino)) {
-		int err;
+		struct notice notice = { .what = { .ino = ino, .len = size, .kind = RAISE_SIZE },
+					 .expires_ns = NO_DEADLINE };
 
-		blocking_begin(BLOCKING_BRIEF);
-		err = device_raise_size(ino, size);
-		blocking_end();
-		/* The kernel has yet to take in our reply to a create. */
-		if (err != -ENOENT || awake_ns() > began_ns + ARRIVAL_NS)
+		/* With -ENOENT, the kernel has yet to take in our reply to a create. */
+		if (!post(&notice, "", began_ns + PAGES_NS) || notice.what.err != -ENOENT ||
+		    awake_ns() > began_ns + ARRIVAL_NS)
 			break;
 		fiber_sleep(RETRY_NS);
 	}

@@ -8,11 +8,13 @@
 #define NOTIFY_LOOK_NS (2 * NS_PER_S)
 
 bool notify_drop_name(uint64_t dir, const char *name, int64_t deadline_ns);
+/* The same under one of the directory's node ids: see alias.h. */
+bool notify_drop_entry(uint64_t dir_id, const char *name, int64_t deadline_ns);
 void notify_drop_name_soon(uint64_t dir, const char *name);
 void notify_drop_attr(uint64_t ino);
 bool notify_drop_pages(uint64_t ino, uint64_t offset, uint64_t len);
 /* See isize.h. The second returns whether it was done in time. */
-void notify_raise_size(uint64_t ino, uint64_t size, bool has_pages);
+void notify_raise_size(uint64_t ino, uint64_t size);
 bool notify_look_at(const char *path, int64_t deadline_ns, uint64_t *size);
 /*
  * A look at a name that stands for the inode. It gives the size that the kernel then has, or 0 if the mount is out of

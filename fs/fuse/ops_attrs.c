@@ -7,6 +7,7 @@
 #include "fs/client/acl.h"
 #include "fs/client/cache.h"
 #include "fs/client/open_file.h"
+#include "fs/fuse/arrival.h"
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/ops.h"
@@ -17,6 +18,18 @@
 #include "fs/proto/backing.h"
 
 #define BLOCK_BYTES 4096
+
+static int reply_attr(const struct fuse_request *request, struct found found)
+{
+	const int64_t began_ns = monotonic_ns();
+	struct fuse_attr_out out;
+
+	found.attr_until_ns = arrival_cache_until_ns(request->node_id, found.attr_until_ns);
+	out = inode_table_attr(request, &found);
+	arrival_expect_attr(request, &out, began_ns);
+	device_reply_leased(request->unique, &out, sizeof(out), false, began_ns);
+	return ANSWERED;
+}
 
 static int get_attr(const struct fuse_request *request, struct found *found)
 {
@@ -33,8 +46,10 @@ static int op_getattr(struct fuse_request *request)
 {
 	const uint64_t ino = ino_of(request->node_id);
 	struct found found;
-	int err = get_attr(request, &found);
+	int err;
 
+	arrival_check_directory(request->node_id);
+	err = get_attr(request, &found);
 	if (!err && backing_use_inode(&found.attr))
 		err = get_attr(request, &found);
 	if (!err && inode_table_shows_padding(ino, found.attr.size)) {
@@ -45,8 +60,7 @@ static int op_getattr(struct fuse_request *request)
 		err = -EIO;
 	if (err && (err != -ESTALE || !inode_table_remains(ino, &found)))
 		return err;
-	inode_table_reply_attr(request, &found);
-	return ANSWERED;
+	return reply_attr(request, found);
 }
 
 static uint32_t translate_changes(uint32_t fuse_bits)
@@ -137,8 +151,7 @@ static int op_setattr(struct fuse_request *request)
 	}
 	/* Older kernels take this reply even if a drop has overtaken it. */
 	found.attr_until_ns = 0;
-	inode_table_reply_attr(request, &found);
-	return ANSWERED;
+	return reply_attr(request, found);
 }
 
 static bool is_users(const char *name)

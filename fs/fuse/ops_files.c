@@ -8,6 +8,7 @@
 #include "fs/base/proc.h"
 #include "fs/client/cache.h"
 #include "fs/client/open_file.h"
+#include "fs/fuse/arrival.h"
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/isize.h"
@@ -155,6 +156,7 @@ static int op_create(struct fuse_request *request)
 	struct opened opened = { 0 };
 	struct found found;
 	bool is_new = false;
+	int64_t began_ns;
 	int err = -EAGAIN;
 
 	for (int tries = 0; err == -EAGAIN && tries < MAX_CREATES; tries++) {
@@ -178,7 +180,9 @@ static int op_create(struct fuse_request *request)
 	if (is_new && request->opcode == FUSE_CREATE && !opened.backing_id)
 		lease_new_attr(dir, &found);
 	found.name_until_ns = vfs_name_until_ns(ino_of(dir), request->data, found.attr.ino);
+	began_ns = monotonic_ns();
 	entry = inode_table_created(dir, request->data, &found);
+	arrival_expect_entry(request, request->data, &entry, began_ns);
 	if (flags & O_TRUNC)
 		isize_opened(file_table_handle(opened.fh), flags);
 	if (device_reply_open(request->unique, &entry, opened)) {
@@ -261,6 +265,8 @@ static int op_read(struct fuse_request *request)
 	else if (!len)
 		len = read_for_process(handle, size, offset, &loan, &buffer);
 	len = still_locked(handle, len);
+	if (len >= 0 && fills_cache)
+		file_table_guard_pages(in->fh);
 	if (len > 0 && !fills_cache && maps_take_read(request->pid, (int)in->flags, ino, &loan, offset))
 		len = -EIO;
 	counters_data(ino, false, len, began_ns);
@@ -342,7 +348,7 @@ static int op_flush(struct fuse_request *request)
 	const struct fuse_flush_in *in = &request->in.flush;
 
 	writers_close(file_table_writers(in->fh), in->lock_owner, request->pid);
-	if (file_table_is_for_mapping(in->fh))
+	if (file_table_handle(in->fh)->is_for_mapping)
 		return 0;
 	return tear_on_failure(file_table_handle(in->fh), vfs_flush(file_table_handle(in->fh), in->lock_owner));
 }

@@ -8,6 +8,7 @@
 
 #include "fs/client/acl.h"
 #include "fs/client/kernel.h"
+#include "fs/fuse/arrival.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/notify.h"
 #include "fs/fuse/ops.h"
@@ -22,8 +23,10 @@
 
 static int reply_entry(const struct fuse_request *request, const struct found *found)
 {
-	const struct fuse_entry_out entry = inode_table_entry(request->pid, request->node_id, request->data, found);
+	const int64_t began_ns = monotonic_ns();
+	struct fuse_entry_out entry = inode_table_entry(request->pid, request->node_id, request->data, found);
 
+	arrival_expect_entry(request, request->data, &entry, began_ns);
 	if (device_reply(request->unique, &entry, sizeof(entry)))
 		inode_table_forget(entry.nodeid, 1);
 	return ANSWERED;
@@ -36,6 +39,7 @@ static int reply_lookup(const struct fuse_request *request, const struct found *
 	struct fuse_entry_out entry = found ? inode_table_found(request->pid, request->node_id, request->data, found)
 					    : inode_table_absent(request->node_id, request->data);
 
+	arrival_expect_entry(request, request->data, &entry, began_ns);
 	if (device_reply_leased(request->unique, &entry, sizeof(entry), true, began_ns) && found)
 		inode_table_forget(entry.nodeid, 1);
 	return ANSWERED;
@@ -147,8 +151,12 @@ static uid_t caller_of(const struct fuse_request *request)
 
 static int op_remove(struct fuse_request *request)
 {
-	return vfs_remove_for(caller_of(request), alias_origin(request->node_id), ino_of(request->node_id),
-			      request->data, request->opcode == FUSE_RMDIR);
+	const int err = vfs_remove_for(caller_of(request), alias_origin(request->node_id), ino_of(request->node_id),
+				       request->data, request->opcode == FUSE_RMDIR);
+
+	if (!err)
+		arrival_removed(request->node_id, request->data);
+	return err;
 }
 
 static int op_rename(struct fuse_request *request)
@@ -164,9 +172,11 @@ static int op_rename(struct fuse_request *request)
 	if (!err)
 		err = vfs_rename_for(caller_of(request), origin, ino_of(dir), name, ino_of(new_dir), new_name, flags);
 	alias_end_sighting(request->pid);
-	if (!err)
-		alias_renamed(dir, name, new_dir, new_name, flags & RENAME_EXCHANGE);
-	return err;
+	if (err)
+		return err;
+	alias_renamed(dir, name, new_dir, new_name, flags & RENAME_EXCHANGE);
+	arrival_renamed(dir, name, new_dir, new_name, flags & RENAME_EXCHANGE);
+	return 0;
 }
 
 /* The change may have happened though the kernel was not told so, and home recalls nothing from the node that asked. */
@@ -190,6 +200,7 @@ struct listing {
 	char *buffer;
 	size_t size, used;
 	int64_t filled_ns;
+	const struct fuse_request *request;
 };
 
 /* Returns whether there was room. `found` may be NULL. */
@@ -204,8 +215,10 @@ static bool add_entry(struct listing *listing, const struct dir_entry *entry, co
 	if (len > listing->size - listing->used)
 		return false;
 	/* A directory may have moved, and only a lookup tells whether the kernel could follow. */
-	if (found && !S_ISDIR(entry->type))
+	if (found && !S_ISDIR(entry->type)) {
 		plus = inode_table_found(0, listing->dir, entry->name, found);
+		arrival_expect_entry(listing->request, entry->name, &plus, listing->filled_ns);
+	}
 	at = mempcpy(memset(at, 0, len), &plus, plus_len);
 	memcpy(mempcpy(at, &dirent, FUSE_NAME_OFFSET), entry->name, dirent.namelen);
 	listing->used += len;
@@ -246,7 +259,7 @@ static int op_readdir(struct fuse_request *request)
 {
 	const struct fuse_read_in *in = &request->in.read;
 	struct listing listing = { request->node_id, request->opcode == FUSE_READDIRPLUS, xmalloc(in->size),
-				   .size = in->size };
+				   .size = in->size, .request = request };
 	int result = in->offset < FIRST_COOKIE - 1 ? add_dots(&listing, ino_of(listing.dir), in->offset) : 0;
 
 	if (!result && !in->offset)

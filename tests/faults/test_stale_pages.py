@@ -1,16 +1,18 @@
 """Pages that a kernel has kept, and opens that home has not heard of, when their node is stopped or cut off."""
 
+import fcntl
 import os
 import signal
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
+from harness import leftovers
 from harness.faults import in_the_kernel, once_back, refusal, resume
 from harness.files import CHUNK, assert_same, error_of, noise, opened
 from harness.host import wait_until
-from harness.kernel_io import Mapping
+from harness.kernel_io import Mapping, splice_read
 from harness.signals import kill, stopped
 
 TIMEOUT = 1
@@ -50,6 +52,35 @@ def test_a_stopped_daemons_kernel_reads_no_old_page(start_job, start_agent, scra
         assert reader.finish() == (b"new", b"newer")
     except OSError:
         assert once_back(reader.do, READS) == (b"new", b"newer")
+
+
+@pytest.mark.medium
+def test_the_kernel_of_a_stopped_or_dead_daemon_splices_no_old_page(start_job):
+    """Mappings, splice and sendfile take whatever page is there. One of them waits for the daemon, and stays locked."""
+    job = start_job(2, *OPTIONS)
+    for name in ("leased", "reported", "own"):
+        make(job.mounts[name == "own"] / name, noise(4 * CHUNK))
+    with ExitStack() as stack:
+        def view_of(name):
+            fd = stack.enter_context(opened(job.mounts[1] / name, os.O_RDONLY))
+            view = stack.enter_context(closing(Mapping(fd, 4 * CHUNK, False)))
+            assert once_back(splice_read, fd, 3, 3 * CHUNK) == noise(4 * CHUNK)[3 * CHUNK:][:3]
+            return view
+
+        views = {name: view_of(name) for name in ("own", "reported")}
+        once_back(fcntl.flock, views["reported"].fd, fcntl.LOCK_UN)
+        views["leased"] = view_of("leased")
+        with stopped(job.pids[1]):
+            os.posix_fadvise(views["reported"].fd, 0, 1, os.POSIX_FADV_WILLNEED)
+            for name in ("leased", "reported"):
+                with opened(job.mounts[0] / name) as fd:
+                    os.pwrite(fd, b"new", 3 * CHUNK)
+                wait_until(lambda: not views[name].has_page(3 * CHUNK), "the old page has gone")
+        for name in ("leased", "reported"):
+            assert once_back(splice_read, views[name].fd, 3, 3 * CHUNK) == b"new"
+        kill(job.pids[1])
+        wait_until(lambda: not views["own"].has_page(3 * CHUNK), "the dead mount has no page")
+        error_of(stack.close)
 
 
 @pytest.mark.medium
@@ -135,3 +166,32 @@ def test_a_dead_mount_reads_no_old_page_once_its_job_is_resumed(start_job):
     errors = error_of(os.pread, fd, 3, 0), error_of(os.fstat, fd)
     error_of(os.close, fd)
     assert errors == ("ENOTCONN", "ENOTCONN")
+
+
+def writes_of(pid):
+    return int(leftovers.proc_file(pid, "io").split("syscw:")[1].split()[0])
+
+
+def helper_of(daemon):
+    children = (pid for thread in os.listdir(f"/proc/{daemon}/task")
+                for pid in leftovers.proc_file(daemon, f"task/{thread}/children").split())
+    return next((int(pid) for pid in children if leftovers.proc_file(pid, "comm") == "stagefs-notify\n"), None)
+
+
+@pytest.mark.medium
+def test_a_daemon_leaves_even_the_size_of_a_file_without_pages_to_its_helper(start_job, start_agent, scratch):
+    """Raising it waits for the last page's lock, which a read may take at any time. No kill ends that wait."""
+    job = start_job(2, "--no-passthrough")
+    make(job.mounts[0] / "read", b"old")
+    with opened(job.mounts[1] / "read", os.O_RDONLY) as fd:
+        os.pread(fd, 3, 0)
+        overwrite(job.mounts[0] / "read", b"new")
+    helper = wait_until(lambda: helper_of(job.pids[1]), "the helper runs")
+    writer = start_agent(scratch / "unused")
+    with opened(job.mounts[1] / "f") as fd:
+        writer.do("(fd := os.open(path, os.O_WRONLY))", path=str(job.mounts[0] / "f"))
+        writer.do("os.write(fd, b'a')")
+        writes = writes_of(helper)
+        writer.do("os.write(fd, b'b')")
+        assert writes_of(helper) > writes
+        assert splice_read(fd, 9, 0) == b"ab"

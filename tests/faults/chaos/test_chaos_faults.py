@@ -22,6 +22,8 @@ def make_chaos(request, make_cluster, start_job, scratch, cleanup):
         backing = scratch / "backing" if way in ("backing", "relays") else None
         if way == "relays":
             request.getfixturevalue("relays")
+        if way in ("relays", "passthrough"):
+            request.getfixturevalue("monkeypatch").setenv("STAGEFS_TEST_LATE_EVERY", "5")
         if backing:
             backing.mkdir()
         chaos = kind(make_cluster(4), start_job, SEED, WAYS[way], backing, **settings)
