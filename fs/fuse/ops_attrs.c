@@ -2,11 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
-#include "fs/client/acl.h"
-#include "fs/client/cache.h"
 #include "fs/client/open_file.h"
+#include "fs/fuse/acls.h"
 #include "fs/fuse/arrival.h"
 #include "fs/fuse/file_table.h"
 #include "fs/fuse/inode_table.h"
@@ -101,18 +99,6 @@ static int check_empty_change(uid_t uid, uint64_t ino)
 	return found.attr.mode & (S_ISUID | S_ISGID) ? -EPERM : 0;
 }
 
-/* Where every file shows as the user's, the kernel lets them do all that only an owner may. */
-static int check_true_owner(uint64_t ino)
-{
-	struct found found;
-	int err;
-
-	if (!job.own_ids_only)
-		return 0;
-	err = vfs_getattr(ino, &found);
-	return err || found.attr.uid == geteuid() ? err : -EPERM;
-}
-
 static int op_setattr(struct fuse_request *request)
 {
 	const struct fuse_setattr_in *in = &request->in.setattr;
@@ -135,7 +121,7 @@ static int op_setattr(struct fuse_request *request)
 	if (in->valid & FATTR_FH && change.what & SET_SIZE)
 		err = vfs_check_locks(file_table_handle(in->fh));
 	if (!err && change.what & SET_MODE && !(change.what & SET_SIZE))
-		err = check_true_owner(ino_of(id));
+		err = own_ids_check_owner(ino_of(id));
 	if (!err)
 		err = vfs_setattr(alias_origin(id), ino_of(id), &change, &found);
 	if (!err)
@@ -159,78 +145,6 @@ static bool is_users(const char *name)
 	return !strncmp(name, "user.", strlen("user."));
 }
 
-/* Returns whether the name is that of an ACL, and the mount has those. */
-static bool find_acl_kind(const char *name, enum acl_kind *kind)
-{
-	*kind = strcmp(name, POSIX_ACL_DEFAULT) ? ACL_POSIX_ACCESS : ACL_POSIX_DEFAULT;
-	return has_backing() && (*kind == ACL_POSIX_DEFAULT || !strcmp(name, POSIX_ACL_ACCESS));
-}
-
-static int get_acl(uint64_t ino, enum acl_kind kind, char *value, size_t size)
-{
-	struct found found;
-	char *acl = NULL;
-	int len = cache_get_attr(ino, &found) ? 0 : vfs_getattr(ino, &found);
-
-	len = len ? len : vfs_get_acl(&found.attr, kind, &acl);
-	if (len > 0)
-		len = (int)posix_acl_drop_unmapped(acl, (size_t)len);
-	if (len > PLAIN_ACL_BYTES && job.hides_ids)
-		len = (int)own_ids_show_acl(acl, (size_t)len, found.attr.gid);
-	if (acl && len > 0 && (size_t)len <= size)
-		memcpy(value, acl, (size_t)len);
-	free(acl);
-	return !len ? -ENODATA : len > 0 && size && (size_t)len > size ? -ERANGE : len;
-}
-
-static int list_xattrs(uint64_t ino, char *names, size_t size)
-{
-	static const char *const acls[] = {
-		[ACL_POSIX_ACCESS] = POSIX_ACL_ACCESS, [ACL_POSIX_DEFAULT] = POSIX_ACL_DEFAULT
-	};
-	int len = vfs_listxattr(ino, names, size);
-
-	for (size_t kind = 0; has_backing() && len >= 0 && kind < ARRAY_SIZE(acls); kind++) {
-		const size_t more = strlen(acls[kind]) + 1;
-		const int found = get_acl(ino, (enum acl_kind)kind, NULL, 0);
-
-		if (found == -ENODATA)
-			continue;
-		if (found < 0 || (size && (size_t)len + more > size))
-			return found < 0 ? found : -ERANGE;
-		if (size)
-			memcpy(names + len, acls[kind], more);
-		len += (int)more;
-	}
-	return len;
-}
-
-/* The kernel has checked that the caller may. */
-static int set_acl(const struct fuse_request *request, enum acl_kind kind, const void *acl, size_t len)
-{
-	const uint64_t ino = ino_of(request->node_id);
-	struct found found;
-	int err = vfs_getattr(ino, &found);
-	const bool drops =
-		!err && found.attr.mode & S_ISGID && request->uid && !request_is_in_group(request, found.attr.gid);
-	char *old = NULL, *merged = NULL;
-	const int old_len = !err && job.hides_ids && len > PLAIN_ACL_BYTES ? vfs_get_acl(&found.attr, kind, &old) : 0;
-
-	if (old_len > 0)
-		acl = merged = own_ids_take_acl(acl, &len, old, (size_t)old_len);
-	err = err ? err : old_len > 0 && !merged ? -EINVAL : MIN(old_len, 0);
-	if (!err)
-		err = check_true_owner(ino);
-	if (!err)
-		err = vfs_set_acl(alias_origin(request->node_id), ino, kind, acl, len,
-				  drops ? SET_ACL_DROPS_SETGID : 0);
-	free(merged);
-	free(old);
-	if (!err && request->node_id == ino && !vfs_getattr(ino, &found))
-		inode_table_take_rights(&found.attr);
-	return err;
-}
-
 /* LISTXATTR too. A size of 0 asks for the length. */
 static int op_getxattr(struct fuse_request *request)
 {
@@ -241,9 +155,9 @@ static int op_getxattr(struct fuse_request *request)
 	int result;
 
 	if (request->opcode == FUSE_LISTXATTR)
-		result = list_xattrs(ino, value, size);
-	else if (find_acl_kind(request->data, &kind))
-		result = get_acl(ino, kind, value, size);
+		result = acls_list(ino, value, size, vfs_listxattr(ino, value, size));
+	else if (acls_find_kind(request->data, &kind))
+		result = acls_get(ino, kind, value, size);
 	else if (true_ids_has_name(request->data))
 		result = true_ids_get(request, value, size);
 	else
@@ -263,8 +177,8 @@ static int op_setxattr(struct fuse_request *request)
 	const char *name = request->data;
 	enum acl_kind kind;
 
-	if (find_acl_kind(name, &kind))
-		return set_acl(request, kind, name + strlen(name) + 1, in->size);
+	if (acls_find_kind(name, &kind))
+		return acls_set(request, kind, name + strlen(name) + 1, in->size);
 	if (true_ids_has_name(name))
 		return true_ids_set(request, name + strlen(name) + 1, in->size);
 	if (!is_users(name))
@@ -277,8 +191,8 @@ static int op_removexattr(struct fuse_request *request)
 {
 	enum acl_kind kind;
 
-	if (find_acl_kind(request->data, &kind))
-		return set_acl(request, kind, NULL, 0);
+	if (acls_find_kind(request->data, &kind))
+		return acls_set(request, kind, NULL, 0);
 	if (!is_users(request->data))
 		return -EOPNOTSUPP;
 	return vfs_removexattr(alias_origin(request->node_id), ino_of(request->node_id), request->data);

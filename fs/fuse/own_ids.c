@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "fs/base/util.h"
+#include "fs/client/vfs.h"
 #include "fs/cluster/job.h"
 #include "fs/proto/acl.h"
 
@@ -117,4 +118,15 @@ char *own_ids_take_acl(const void *acl, size_t *len, char *old, size_t old_len)
 		return NULL;
 	}
 	return merged;
+}
+
+int own_ids_check_owner(uint64_t ino)
+{
+	struct found found;
+	int err;
+
+	if (!job.own_ids_only)
+		return 0;
+	err = vfs_getattr(ino, &found);
+	return err || found.attr.uid == geteuid() ? err : -EPERM;
 }

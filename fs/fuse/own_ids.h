@@ -15,6 +15,8 @@
 bool own_ids_is_member(uint32_t gid);
 /* If the mount was made inside, shows a file as the user's, with the rights that they really have. */
 struct fuse_attr own_ids_show(struct fuse_attr attr, bool has_acl);
+/* So the kernel lets them do all that only an owner may. This gives -EPERM unless they are that. Waits. */
+int own_ids_check_owner(uint64_t ino);
 /* Hides the entries of others, and returns the new length. */
 size_t own_ids_show_acl(char *acl, size_t len, uint32_t file_gid);
 /*
