@@ -5,8 +5,9 @@ import os
 import pytest
 from harness.runs import write_script
 
-from harness import leftovers
+from harness import crowd, leftovers
 from harness.host import HERE, run, stagectl
+from harness.staging import texts
 
 # Arguments: the directory of the mounts, the signal, and the node that gets it.
 COMMAND = f"""
@@ -40,6 +41,15 @@ def test_a_pattern_in_a_lost_directory_saves_what_is_whole(options, scratch):
     stagectl("run", *options, "--out", scratch / "m0/lost/*.h5", scratch / "out", "--", "sh", "-c", command, scratch,
              "KILL", 2, status=125)
     assert [(path.name, path.read_text()) for path in scratch.glob("out/**/*.*")] == [("c.h5", "whole\n")]
+
+
+def test_a_pattern_in_a_split_directory_finds_the_names_of_a_lost_shard(options, scratch, monkeypatch):
+    crowd.split_early(monkeypatch)
+    names = [f"{number}.h5" for number in range(crowd.MANY)]
+    command = COMMAND.replace("    kill", f"    cd $0/m1/safe && echo saved | tee {' '.join(names)} >log\n    kill")
+    stagectl("run", *options, "--out", scratch / "m0/safe/*.h5", scratch / "out", "--", "sh", "-c", command, scratch,
+             "KILL", 2, status=125)
+    assert texts(scratch / "out") == dict.fromkeys(["a.h5", *names], "saved\n")
 
 
 def test_the_patterns_that_run_makes_up_give_no_file_up(start_job, scratch):
