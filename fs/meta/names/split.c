@@ -1,10 +1,12 @@
 #include "fs/meta/names/split.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "fs/base/clock.h"
 #include "fs/base/crash.h"
+#include "fs/base/log.h"
 #include "fs/base/table.h"
 #include "fs/db/journal.h"
 #include "fs/meta/coherence/lease.h"
@@ -98,13 +100,16 @@ static int take_entries(const struct split_req *req, const char *rows, size_t le
 	return err;
 }
 
-static int take_holders(uint64_t dir, const struct name_holder *holders, size_t count)
+static int take_holders(uint64_t dir, const char *rows, size_t len)
 {
-	for (const struct name_holder *holder = holders; holder < holders + count; holder++) {
-		if (holder->node >= 2 * job.nr_nodes || holder->hash < FIRST_COOKIE || holder->hash > INT64_MAX)
+	struct name_holder holder;
+
+	for (; len >= sizeof(holder); rows += sizeof(holder), len -= sizeof(holder)) {
+		memcpy(&holder, rows, sizeof(holder));
+		if (holder.node >= 2 * job.nr_nodes || holder.hash < FIRST_COOKIE || holder.hash > INT64_MAX)
 			return -EPROTO;
-		if (shard_of(holder->hash, job.nr_nodes) == job.self)
-			lease_force_name(dir, holder->hash, holder->node, holder->for_ms * NS_PER_MS);
+		if (shard_of(holder.hash, job.nr_nodes) == job.self)
+			lease_force_name(dir, holder.hash, holder.node, holder.for_ms * NS_PER_MS);
 	}
 	return 0;
 }
@@ -147,7 +152,7 @@ static int serve_split(struct rpc *call)
 	case SPLIT_ENTRIES:
 		return take_entries(req, call->in, call->in_len);
 	case SPLIT_HOLDERS:
-		return take_holders(req->dir, call->in, call->in_len / sizeof(struct name_holder));
+		return take_holders(req->dir, call->in, call->in_len);
 	case SPLIT_FLUSH:
 		return journal_sync();
 	case SPLIT_FINAL:
@@ -306,9 +311,10 @@ static int commit(const struct split *split)
 	inode_put(&inode);
 	crash_point("split-sent");
 	err = db_commit();
-	crash_point("split-recorded");
 	if (err)
 		return err;
+	log_info("directory %" PRIu64 " is split over all nodes", dir);
+	crash_point("split-recorded");
 	dir_set_split(dir, true);
 	tally_create(dir, &own);
 	return 0;
@@ -380,10 +386,12 @@ static void clear_up(void *arg)
 static void split_and_clear_up(void *arg)
 {
 	struct split *split = arg;
+	const int err = try_to_split(split);
 
-	if (!try_to_split(split)) {
+	if (!err) {
 		splits.nr_failures = 0;
 	} else {
+		log_info("directory %" PRIu64 " stays whole for now: %s", split->by_dir.key, strerror(-err));
 		release(split);
 		/* The directory is not tried again meanwhile. */
 		pause_after_failure(splits.nr_failures++);
@@ -438,8 +446,6 @@ static bool should_split(uint64_t dir, const struct txn_req *req)
 {
 	struct inode inode;
 
-	if (!splits.test_changes)
-		return false;
 	if (!splits.test_changes && (job.nr_nodes < CROWD_NODES || !join_crowd(dir, req)))
 		return false;
 	return !inode_get(dir, &inode) && !(inode.flags & INODE_UNLISTED) && inode.attr.version > splits.test_changes &&

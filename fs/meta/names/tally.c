@@ -14,7 +14,7 @@
 #include "fs/proto/protocol.h"
 
 /* Home asks so many shards itself. For more, it asks all nodes along the tree. */
-#define MOST_ASKED_DIRECTLY MAX(16, job.nr_nodes / 8)
+#define MOST_ASKED_DIRECTLY MAX(2, job.nr_nodes / 8)
 #define ASK_WIDTH 64
 
 /* What home knows of a shard. */
@@ -225,7 +225,8 @@ static int run_round(void *arg)
 {
 	struct tally *tally = arg;
 	struct round round = { tally, .req.dir = tally->by_dir.key };
-	const bool is_wide = (tally->nr_removals ? job.nr_nodes : tally->nr_may_change) > MOST_ASKED_DIRECTLY;
+	const uint32_t nr_asked = tally->nr_removals ? job.nr_nodes : tally->nr_may_change;
+	const bool is_wide = nr_asked > MOST_ASKED_DIRECTLY;
 	int err = 0;
 
 	/* Shards that keep changing would all have to tell home again after each round. */
@@ -238,8 +239,8 @@ static int run_round(void *arg)
 	tally->is_asking = true;
 	if (is_wide)
 		ask_all(&round);
-	else
-		fiber_each(job.nr_nodes, ASK_WIDTH, ask_directly, &round);
+	else if (nr_asked)
+		fiber_each(job.nr_nodes, MIN(nr_asked, ASK_WIDTH), ask_directly, &round);
 	tally->is_asking = false;
 	tally->was_calm = !round.found_change;
 	/* The links were left as they were during a doubt. */

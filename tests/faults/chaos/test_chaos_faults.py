@@ -17,13 +17,16 @@ WAYS = {"daemon": ["--no-passthrough"], "passthrough": [], "backing": ["--capaci
 
 
 @pytest.fixture
-def make_chaos(request, make_cluster, start_job, scratch, cleanup):
+def make_chaos(request, make_cluster, start_job, scratch, cleanup, monkeypatch):
     def make(way="daemon", kind=Chaos, **settings):
         backing = scratch / "backing" if way in ("backing", "relays") else None
         if way == "relays":
             request.getfixturevalue("relays")
         if way in ("relays", "passthrough"):
-            request.getfixturevalue("monkeypatch").setenv("STAGEFS_TEST_LATE_EVERY", "5")
+            monkeypatch.setenv("STAGEFS_TEST_LATE_EVERY", "5")
+        # Some runs have their directories split while the faults go on, and the others keep them whole.
+        if way == "passthrough" or kind is Losses:
+            monkeypatch.setenv("STAGEFS_TEST_SPLIT", os.environ.get("STAGEFS_TEST_SPLIT", "60"))
         if backing:
             backing.mkdir()
         chaos = kind(make_cluster(4), start_job, SEED, WAYS[way], backing, **settings)

@@ -21,6 +21,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from harness import files, kernel_io
 from harness.files import CHUNK, assert_same
 from harness.host import HERE, SOURCE
+from harness.splits import count_splits
 from harness.trees import QUIET_S
 
 SECONDS = float(os.environ.get("STAGEFS_TEST_MODEL_SECONDS", 0))
@@ -374,6 +375,15 @@ def run_machine(dirs, scratch, kind, examples):
 @pytest.mark.timeout(SECONDS + 600 if SECONDS else 120)
 def test_three_mounts_behave_like_one_local_directory(job, dirs, scratch):
     run_machine(dirs, scratch, job.kind, 40)
+
+
+@pytest.mark.medium
+@pytest.mark.timeout(SECONDS + 600 if SECONDS else 120)
+def test_they_do_so_while_directories_split(start_job, scratch, monkeypatch):
+    monkeypatch.setenv("STAGEFS_TEST_SPLIT", "2")
+    job = start_job(3, "--no-passthrough")
+    run_machine(job.mounts, scratch, "daemon", 20)
+    assert count_splits(job) > 1
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from harness.disks import Ext4, Tmpfs
 from harness.failing_disks import write_durably
 from harness.files import MIB, assert_same, error_of, noise, opened
 from harness.host import wait_until
+from harness.splits import logs
 from harness.namespaces import Namespace
 
 pytestmark = pytest.mark.root("to mount disks")
@@ -46,6 +47,21 @@ def test_a_full_disk_gives_enospc_and_lets_files_out(make_rig, data_path, make_d
     (rig.mounts[1] / "hog").unlink()
     rig.disk.unfill()
     rig.check_recovery()
+
+
+@pytest.mark.slow
+def test_a_directory_stays_whole_while_a_node_has_no_room_for_names(make_rig, monkeypatch):
+    monkeypatch.setenv("STAGEFS_TEST_SPLIT", "50")
+    rig = make_rig(small_tmpfs)
+    (rig.mounts[1] / "d").mkdir()
+    rig.disk.fill()
+    make_names(rig.mounts[0] / "names")
+    names = sorted(map(str, range(100)))
+    for name in names:
+        (rig.mounts[1] / "d" / name).touch()
+    refusal = f"directory {(rig.mounts[1] / 'd').stat().st_ino} stays whole for now: No space"
+    wait_until(lambda: refusal in logs(rig.job), "the split has been refused")
+    assert sorted(os.listdir(rig.mounts[0] / "d")) == names
 
 
 def test_a_disk_with_no_inode_left_gives_enospc_and_lets_files_out(make_rig, data_path):

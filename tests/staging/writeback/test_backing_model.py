@@ -89,9 +89,10 @@ class BackedMachine(Machine):
 @pytest.mark.timeout(SECONDS + 600 if SECONDS else 300)
 @pytest.mark.parametrize("layout", ["auto", "stripe"])
 def test_three_mounts_and_their_backing_directory_behave_like_one_local_directory(
-        request, start_job, home, scratch, layout):
+        request, monkeypatch, start_job, home, scratch, layout):
     if layout == "stripe":
         request.getfixturevalue("relays")
+        monkeypatch.setenv("STAGEFS_TEST_SPLIT", "2")
     options = settings(max_examples=EXAMPLES, stateful_step_count=60, phases=[Phase.generate], deadline=None,
                        database=None, derandomize=not SECONDS, report_multiple_bugs=False,
                        suppress_health_check=list(HealthCheck))

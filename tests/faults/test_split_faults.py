@@ -1,0 +1,125 @@
+"""A directory splits, or is split, while nodes die, stop or are full."""
+
+import os
+
+import pytest
+
+from harness import leftovers
+from harness.faults import SHORT, once_back, resume
+from harness.files import RENAME_EXCHANGE, error_of, opened, renameat2
+from harness.host import HERE, wait_until
+from harness.signals import kill, stopped
+from harness.splits import count_splits, logs, make_split
+
+FILES = [f"f{number}" for number in range(40)]
+SUBDIRECTORIES = [f"s{number}" for number in range(8)]
+NAMES = FILES + SUBDIRECTORIES
+HOME, SHARD = 1, 2
+
+
+@pytest.fixture
+def ready(start_job, monkeypatch):
+    """ready(*options): a job in which the next change of "d" splits it."""
+    def start(*options):
+        monkeypatch.setenv("STAGEFS_TEST_SPLIT", str(len(NAMES) + 1))
+        job = start_job(3, *SHORT, *options)
+        (job.mounts[HOME] / "d").mkdir()
+        for name in FILES:
+            (job.mounts[0] / "d" / name).write_text(name)
+        for name in SUBDIRECTORIES:
+            (job.mounts[0] / "d" / name).mkdir()
+        return job
+
+    return start
+
+
+def assert_holds(job, files):
+    for directory in (mount / "d" for mount in job.mounts):
+        assert sorted(once_back(os.listdir, directory)) == sorted(files + SUBDIRECTORIES)
+        assert [(directory / name).read_text() for name in files] == files
+        wait_until(lambda: directory.stat().st_nlink == 2 + len(SUBDIRECTORIES), "all shards have been counted")
+
+
+def assert_splits_and_goes(job, files):
+    """Copies from an attempt that failed must not bring back a name that has been removed since."""
+    for name in files[::2]:
+        once_back(os.unlink, job.mounts[0] / "d" / name)
+    make_split(job, job.mounts[HOME] / "d")
+    assert_holds(job, files[1::2])
+    HERE.run("rm", "-r", job.mounts[SHARD] / "d")
+    assert not os.listdir(job.mounts[0])
+
+
+def crash(job, point, victim, action):
+    kill(job.pids[victim])
+    resume(job, env={"STAGEFS_TEST_CRASH": point})
+
+    def has_died():
+        error_of(action)
+        return not leftovers.alive(job.pids[victim])
+
+    wait_until(has_died, "the daemon has died", 60)
+    assert f"crash point {point}" in logs(job)
+    kill(job.pids[victim])
+    resume(job)
+
+
+@pytest.mark.parametrize("point, victim", [
+    pytest.param("split-recorded", HOME, marks=pytest.mark.medium),
+    *(pytest.param(point, HOME, marks=pytest.mark.slow) for point in ("split-begun", "split-sent", "split-announced")),
+    *(pytest.param(point, SHARD, marks=pytest.mark.slow) for point in ("split-taking", "split-taken", "split-told"))])
+def test_a_crash_at_any_step_loses_nothing(ready, point, victim):
+    job = ready()
+    moved = [job.mounts[0] / "d" / name for name in (FILES[0], FILES[1])]
+    crash(job, point, victim, lambda: renameat2(*moved, RENAME_EXCHANGE))
+    if once_back(moved[0].read_text) != FILES[0]:
+        renameat2(*moved, RENAME_EXCHANGE)
+    assert_holds(job, FILES)
+    assert_splits_and_goes(job, FILES)
+
+
+@pytest.mark.slow
+def test_a_removed_directory_stays_removed_if_a_shard_dies_while_it_goes(ready):
+    job = ready()
+    make_split(job, job.mounts[HOME] / "d")
+    HERE.run("find", job.mounts[0] / "d", "-mindepth", 1, "-delete")
+    with opened(job.mounts[0] / "d", os.O_RDONLY) as fd:
+        crash(job, "split-dropping", SHARD, (job.mounts[HOME] / "d").rmdir)
+        assert {once_back(refused_mkdir, name, fd) for name in FILES} == {"ENOENT"}
+
+
+def refused_mkdir(name, fd):
+    try:
+        os.mkdir(name, dir_fd=fd)
+    except FileNotFoundError:
+        return "ENOENT"
+
+
+@pytest.mark.medium
+def test_a_stopped_node_only_puts_the_split_off(ready):
+    job = ready()
+    more = [f"more{number}" for number in range(20)]
+    with stopped(job.pids[SHARD]):
+        for name in more:
+            (job.mounts[0] / "d" / name).write_text(name)
+        assert len(os.listdir(job.mounts[0] / "d")) == len(NAMES + more) and not count_splits(job)
+    assert_splits_and_goes(job, FILES + more)
+
+
+@pytest.mark.slow
+def test_a_lost_shard_takes_only_its_own_names_with_it(ready):
+    job = ready()
+    directory = job.mounts[0] / "d"
+    make_split(job, job.mounts[HOME] / "d")
+    for name in FILES:
+        (directory / name).rename(directory / "moved")
+        (directory / "moved").rename(directory / name)
+    kill(job.pids[SHARD])
+    assert {error_of(os.mkdir, directory / f"new{name}") for name in FILES} == {None, "EIO"}
+    assert error_of(os.listdir, directory) == "EIO" and directory.stat().st_nlink == 1
+    assert error_of(os.rmdir, directory) in ("EIO", "ENOTEMPTY")
+    resume(job)
+    once_back(os.listdir, directory)
+    for path in directory.glob("new*"):
+        path.rmdir()
+    assert_holds(job, FILES)
