@@ -102,9 +102,11 @@ def test_a_stage_out_clears_its_own_temporary_files_and_none_of_write_backs(star
         flush(job)
         drafts = set(temps(home))
         process = job.host.start(job.host.programs["stagectl"], "out", "--bwlimit", "1K", source, target)
-        wait_until(lambda: set(temps(target)) - drafts, "the copy has begun")
+        [own] = wait_until(lambda: set(temps(target)) - drafts, "the copy has begun")
         process.terminate()
         process.wait()
+        wait_until(lambda: all(each["state"] != "running" for each in job.status()["transfers"]), "it has ended")
+        own.write_text("as a killed daemon leaves it")
         (source / "f.h5").unlink()
         stage("out", source, target)
         assert drafts and set(temps(home)) == drafts and set(temps(target)) <= drafts

@@ -98,7 +98,7 @@ __attribute__((constructor)) static void find_mount(void)
 	path = !path ? NULL : path[1] ? path + 1 : getenv("STAGEFS_MOUNT");
 	if (!path || strlen(path) >= sizeof(mount_path))
 		return;
-	memcpy(mount_path, path, strlen(path));
+	memcpy(mount_path, path, strlen(path) + 1);
 	copies_owners = may_copy_owners();
 }
 
@@ -269,12 +269,17 @@ static ssize_t correct_acl(struct file file, const char *name, void *acl, size_t
 
 static void *look_up(void *_Atomic *function, const char *name)
 {
+	void *found = atomic_load_explicit(function, memory_order_relaxed);
 	const int saved = errno;
 
-	if (!*function && !(*function = dlsym(RTLD_NEXT, name)))
+	if (found)
+		return found;
+	found = dlsym(RTLD_NEXT, name);
+	if (!found)
 		dlerror(); /* or the program would take our error for its own */
+	atomic_store_explicit(function, found, memory_order_relaxed);
 	errno = saved;
-	return *function;
+	return found;
 }
 
 /* Begins a function that takes the place of the C library's, which is `next`. Its headers may rename that. */

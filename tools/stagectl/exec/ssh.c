@@ -171,17 +171,17 @@ static char **sftp_as_command(char **argv, struct word_list *options)
 	static char *server[] = { SFTP_SERVER, NULL };
 	char **rest = argv + options->count;
 	struct word_list others = { 0 };
+	bool runs;
 
 	if (!rest[0] || strcmp(rest[0], "sftp") != 0 || rest[1])
 		return NULL;
-	for (; argv < rest; argv++)
+	for (; *argv && argv < rest; argv++)
 		if (strcmp(*argv, "-s") != 0)
 			word_add(&others, *argv);
 	word_list_clear(options);
-	if (others.count && read_options(others.words, options))
-		rest = server;
+	runs = others.count && read_options(others.words, options);
 	word_list_clear(&others);
-	return rest == server ? server : NULL;
+	return runs ? server : NULL;
 }
 
 int ssh_exec(const char *ssh, char **argv)
