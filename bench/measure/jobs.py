@@ -137,6 +137,12 @@ def touch(path: Path) -> None:
     os.close(os.open(path, os.O_CREAT | os.O_WRONLY))
 
 
+def save(path: Path, data: bytes) -> None:
+    with path.open("wb", buffering=0) as file:
+        file.write(data)
+        os.fsync(file)
+
+
 def print_row(row: Iterable[object]) -> None:
     print("|", " | ".join(map(str, row)), "|", flush=True)
 

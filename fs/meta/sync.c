@@ -11,6 +11,7 @@
 #include "fs/meta/names/shard.h"
 #include "fs/meta/xattr.h"
 #include "fs/net/broadcast.h"
+#include "fs/net/funnel.h"
 #include "fs/proto/names.h"
 #include "fs/proto/protocol.h"
 
@@ -184,14 +185,15 @@ static int sync_homes(void *arg)
 }
 
 /* Any node may hold an entry of a split directory, or have made one. */
-static int sync_all(void)
+static int sync_all(bool skips_lost)
 {
 	struct broadcast broadcast = broadcast_begin();
 	int err = 0;
 
-	broadcast_call(&broadcast, &(struct broadcast_call){ .op = OP_SYNC_PATH, .end = job.nr_nodes });
+	broadcast_call(&broadcast,
+		       &(struct broadcast_call){ .op = OP_SYNC_PATH, .end = job.nr_nodes, .insists = true });
 	for (uint32_t node = 0; node < job.nr_nodes && !err; node++)
-		err = broadcast.nodes[node].result;
+		err = skips_lost && node_is_lost(node) ? 0 : broadcast.nodes[node].result;
 	broadcast_end(&broadcast);
 	return err;
 }
@@ -206,13 +208,23 @@ static int sync_name(struct entry_req *name)
 			  : home_call(asked.dir, OP_SYNC_PATH, &call);
 }
 
+/* The same, for a directory's name. Every node's files may have that on their path. */
+static int sync_shared_name(struct entry_req *name)
+{
+	const struct entry_req asked = *name;
+	const uint32_t node = asked.hash ? entry_node(asked.dir, asked.hash) : ino_node(asked.dir);
+	const int err = funnel_call(node, OP_SYNC_PATH, &(struct rpc){ .req = &asked, .rep = name });
+
+	return err == -EREMOTE || err == -ENOSPC ? sync_name(name) : err;
+}
+
 static int sync_upwards(void *start)
 {
 	struct entry_req name = *(const struct entry_req *)start;
 	int err = 0;
 
 	for (size_t calls = 0; !err && name.ino; calls++)
-		err = calls < MAX_DEPTH ? sync_name(&name) : -ESTALE;
+		err = calls < MAX_DEPTH ? sync_shared_name(&name) : -ESTALE;
 	return err;
 }
 
@@ -239,12 +251,12 @@ static int sync_upwards_together(struct entry_req *start)
 static int sync_names(const struct inode *inode)
 {
 	struct entry_req name = name_of(inode);
-	int err = name.ino ? sync_name(&name) : 0;
+	int err = !name.ino ? 0 : S_ISDIR(inode->attr.mode) ? sync_shared_name(&name) : sync_name(&name);
 
 	if (!err && name.ino)
 		err = name.hash ? sync_upwards(&name) : sync_upwards_together(&name);
 	if (err == -ESTALE || (!err && !S_ISDIR(inode->attr.mode) && inode->attr.nlink > 1))
-		return fiber_each(job.nr_nodes, SYNC_WIDTH, sync_node, NULL);
+		return sync_all(true);
 	return err;
 }
 
@@ -268,7 +280,7 @@ static int sync_file(void *arg)
 	err = err ? err : sync_objects(&inode);
 	err = err ? err : sync_path(file, &inode);
 	if (!err && S_ISDIR(inode.attr.mode))
-		err = dir_is_split(file->ino) ? sync_all() : group_commit_join(&named.syncs, sync_homes, NULL);
+		err = dir_is_split(file->ino) ? sync_all(false) : group_commit_join(&named.syncs, sync_homes, NULL);
 	/* It has been removed. */
 	if (err == -ESTALE)
 		err = 0;
