@@ -115,7 +115,7 @@ def measure(script, scratch, *words):
 def test_measure_scale_counts_and_predicts(scratch):
     result = measure("scale", scratch, "--nodes", "2,3,4", "--ranks", 2)
     assert [each["nodes"] for each in result["runs"]] == [2, 3, 4]
-    assert sum(result["runs"][-1]["loads"]["one directory"]["sent"]) >= 3 * 2 * 6 / 2
+    assert sum(result["runs"][-1]["loads"]["one directory"]["sent"]) >= 3 * 2 * 8 / 2
     assert all(figure["value"] > 0 and figure["error"] >= 1 for figure in result["predictions"]["3400"].values())
 
 
