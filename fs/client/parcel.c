@@ -87,28 +87,41 @@ static size_t memory_of(size_t cap)
 	return sizeof(struct parcel) + buffer_memory(cap);
 }
 
-static void put(struct parcel *parcel)
+static void free_if_unused(struct parcel *parcel)
 {
-	if (--parcel->refs)
+	if (parcel->refs || parcel->is_listed)
 		return;
 	all.bytes -= memory_of(parcel->cap);
 	buffer_put(parcel->data, parcel->cap);
 	free(parcel);
 }
 
+static void put(struct parcel *parcel)
+{
+	parcel->refs--;
+	free_if_unused(parcel);
+}
+
+/* For one who has a reference. */
 static void unlist(struct parcel *parcel)
 {
-	if (!parcel || !parcel->is_listed)
-		return;
+	if (parcel->is_listed)
+		table_remove(&all.by_key, &parcel->by_key);
 	parcel->is_listed = false;
-	table_remove(&all.by_key, &parcel->by_key);
 	expiry_remove(&parcel->idle);
-	put(parcel);
+}
+
+static void discard(struct parcel *parcel)
+{
+	if (!parcel)
+		return;
+	unlist(parcel);
+	free_if_unused(parcel);
 }
 
 static void on_idle(struct expiry_link *link)
 {
-	unlist(container_of(link, struct parcel, idle));
+	discard(container_of(link, struct parcel, idle));
 }
 
 static struct parcel *find_any(uint64_t ino, uint64_t key)
@@ -185,7 +198,8 @@ static bool make_room(size_t bytes)
 
 		if (!oldest)
 			return false;
-		unlist(oldest);
+		list_remove_first(&all.idle.items);
+		discard(oldest);
 	}
 	return true;
 }
@@ -210,10 +224,9 @@ static struct parcel *join_or_start(uint32_t op, const struct spread_req *req, u
 	parcel->data = buffer_get(parcel->cap = cap);
 	all.bytes += memory_of(cap);
 	if (op == OP_SPREAD_MAP || req->is_whole) {
-		unlist(find_any(req->ino, key_of(op, req)));
+		discard(find_any(req->ino, key_of(op, req)));
 		table_insert(&all.by_key, &parcel->by_key, req->ino, key_of(op, req));
 		parcel->is_listed = true;
-		parcel->refs++;
 	}
 	fiber_spawn(fetch, parcel);
 	return parcel;
@@ -418,7 +431,7 @@ static void on_restart(uint32_t node)
 {
 	list_for_each(parcel, &all.idle.items, struct parcel, idle.link)
 		if (parcel->req.root == node)
-			unlist(parcel);
+			discard(parcel);
 }
 
 void parcels_serve(parcel_reader *reader)
