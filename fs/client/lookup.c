@@ -65,6 +65,9 @@ static int ask_for_entry(uint64_t dir, const char *name, struct lookup_rep *entr
 	if (err)
 		return err;
 	cache_put_name(dir, name, entry, stamp);
+	/* All who look the name up go on to its inode, whose home may be another. */
+	if (entry->ino && (stamp.is_borrowed ? stamp.is_popular : entry->popular) && call.out_len != sizeof(attr))
+		relay_expect(ino_node(entry->ino));
 	if (found && call.out_len == sizeof(attr))
 		cache_put_attr(&attr, stamp, found);
 	/* See cache_doubt_attr(). */

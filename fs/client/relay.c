@@ -89,6 +89,12 @@ void relay_note_answer(uint32_t home, bool is_popular)
 			is_popular ? MIN(supply->score + 1, MOST_SCORE) : MAX(supply->score - UNPOPULAR_COST, 0);
 }
 
+void relay_expect(uint32_t home)
+{
+	if (tree_is_used() && home < job.nr_nodes)
+		supply_of(home)->score = MAX(supply_of(home)->score, LIKELY_SCORE);
+}
+
 static void restart(struct supply *supply)
 {
 	supply->until_ns = 0;

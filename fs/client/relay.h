@@ -24,6 +24,8 @@ void relay_serve_client(struct term_user user, int (*recall)(const struct lease_
 /* Whether this node's last questions to that home were those of many others too. Neither waits. */
 bool relay_is_likely(uint32_t home);
 void relay_note_answer(uint32_t home, bool is_popular);
+/* The next question to that home is likely to be that of many. Does not wait. */
+void relay_expect(uint32_t home);
 /* The node to ask in place of `home`, which may be home itself. Does not wait. */
 uint32_t relay_source(uint32_t home);
 
