@@ -77,6 +77,7 @@ struct spread_pause {
 struct spread {
 	struct mutex trial;
 	struct spread_pause pause;
+	uint64_t refused_offset;
 	uint64_t presumed_first, presumed_end; /* chunks */
 	bool has_asked_map, has_read, lies_evenly;
 };

@@ -5,6 +5,7 @@
 
 #include "fs/base/memory.h"
 #include "fs/client/demand.h"
+#include "fs/client/reread.h"
 #include "fs/cluster/counters.h"
 #include "fs/cluster/tree.h"
 #include "fs/loop/buffer.h"
@@ -44,7 +45,7 @@ static struct {
 	size_t bytes;
 	unsigned int nr_served;
 	parcel_reader *reader;
-} all = { .idle = { .life_ns = 5 * NS_PER_S, .expire = on_idle } };
+} all = { .idle = { .life_ns = DEMAND_LASTS_NS, .expire = on_idle } };
 
 static struct spread_req request_for(const struct attr *attr)
 {
@@ -134,13 +135,24 @@ static int64_t age_ns(const struct parcel *parcel)
 	return monotonic_ns() - parcel->asked_ns + parcel->rep.age_ms * NS_PER_MS;
 }
 
+/* Someone else may change what lies in the backing directory. */
+static bool is_outdated(const struct parcel *map)
+{
+	const struct extent *extents = (const struct extent *)map->data;
+
+	for (size_t i = 0; i < (size_t)map->result / sizeof(*extents); i++)
+		if (volume_is_backing(extents[i].volume))
+			return age_ns(map) > LEASE_NS;
+	return age_ns(map) > DEMAND_LASTS_NS;
+}
+
 static struct parcel *find(uint64_t ino, uint64_t key, uint64_t version)
 {
 	struct parcel *parcel = find_any(ino, key);
 
 	if (!parcel || parcel->req.version != version)
 		return NULL;
-	return key == MAP_KEY && parcel->is_done && age_ns(parcel) > LEASE_NS ? NULL : parcel;
+	return key == MAP_KEY && parcel->is_done && is_outdated(parcel) ? NULL : parcel;
 }
 
 bool parcel_is_here(const struct attr *attr, uint64_t chunk)
@@ -354,14 +366,21 @@ static int take(uint32_t op, const struct spread_req *req, struct rpc *call)
 	return req->root == job.self ? take_at_home(op, req, call) : take_from_above(op, req, call);
 }
 
+static unsigned int count_readers(const struct spread_req *req)
+{
+	const uint64_t before = reread_marks(req->offset, req->len) ? 0 : req->offset % MARK_SPACING;
+
+	return demand_note(req->ino, req->offset - before, req->len + before, req->reader);
+}
+
 static int take_data(struct spread_req req, struct rpc *call)
 {
 	int err;
 
-	req.is_wanted |= demand_note(req.ino, req.offset, req.len, req.reader) == MANY_READERS;
+	req.is_wanted |= count_readers(&req) == MANY_READERS;
 	err = take(OP_SPREAD_READ, &req, call);
 	/* Others may have come meanwhile. */
-	((struct spread_rep *)call->rep)->is_shared |= demand_note(req.ino, req.offset, req.len, req.reader) > 1;
+	((struct spread_rep *)call->rep)->is_shared |= count_readers(&req) > 1;
 	return err;
 }
 

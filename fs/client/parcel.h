@@ -29,8 +29,8 @@ bool parcel_is_here(const struct attr *attr, uint64_t chunk);
 /* Reads within the file's size and one chunk. Returns `len`; -ENODATA if too few nodes want it; or another error. */
 int parcel_read(const struct attr *attr, void *buffer, size_t len, uint64_t offset, bool is_presumed, bool *is_shared);
 /*
- * Sets `extents` to the start of the map, in an array that the caller frees, and returns their number. Home has done
- * within LEASE_NS what it does before an open.
+ * Sets `extents` to the start of the map, in an array that the caller frees, and returns their number. If some of it
+ * lies in the backing directory, home has done within LEASE_NS what it does before an open.
  */
 int parcel_map(const struct attr *attr, uint32_t *generation, struct extent **extents);
 

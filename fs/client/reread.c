@@ -3,7 +3,6 @@
 #include "fs/base/table.h"
 
 #define NR_SETS (1 << 18)
-#define MARK_SPACING (CHUNK_BYTES / 32)
 /* One in so many records that are pushed out of a full set stays. So some outlast a pass over any amount of data. */
 #define LUCKY_SHARE 16
 

@@ -7,6 +7,8 @@
 
 #include "fs/proto/types.h"
 
+#define MARK_SPACING (CHUNK_BYTES / 32)
+
 struct reread {
 	uint64_t offset;  /* of a byte that has been read twice */
 	uint32_t version; /* the low bits of the file's at the first time, or 0 if that was not known */

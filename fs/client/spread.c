@@ -154,20 +154,40 @@ static void note_shared(struct spread *spread, uint64_t chunk)
 	small_files.nr_presumed = PRESUMED_FILES;
 }
 
+/* A reader that is ahead of all others would be refused again and again. */
+static void look_back(struct spread *spread, const struct attr *attr, uint64_t chunk)
+{
+	const uint64_t offset = spread->refused_offset;
+	bool is_shared;
+	char byte;
+
+	if (!spread->pause.last || spread->lies_evenly || offset / CHUNK_BYTES >= chunk ||
+	    parcel_read(attr, &byte, 1, offset, false, &is_shared) < 0)
+		return;
+	spread->presumed_first = spread->presumed_end = chunk - MIN(chunk, FIRST_PAUSE);
+	note_shared(spread, chunk - 1);
+}
+
 static size_t ask(struct open_file *file, const struct attr *attr, void *buffer, size_t len, uint64_t offset)
 {
 	struct spread_pause *pause = pause_of(file, attr);
 	bool presumes = is_presumed(&file->spread, offset / CHUNK_BYTES), is_shared;
 	int got;
 
+	if (!presumes && attr->size >= LARGE_BYTES) {
+		look_back(&file->spread, attr, offset / CHUNK_BYTES);
+		presumes = is_presumed(&file->spread, offset / CHUNK_BYTES);
+	}
 	if (!presumes && attr->size <= PRESUMED_FILE_BYTES && small_files.nr_presumed) {
 		small_files.nr_presumed--;
 		file->spread.presumed_end = 1;
 		presumes = true;
 	}
 	got = parcel_read(attr, buffer, len, offset, presumes, &is_shared);
-	if (got == -ENODATA)
+	if (got == -ENODATA) {
+		file->spread.refused_offset = offset;
 		begin_pause(pause);
+	}
 	if (got < 0)
 		return 0;
 	file->spread.has_read = true;
@@ -178,7 +198,7 @@ static size_t ask(struct open_file *file, const struct attr *attr, void *buffer,
 	return (size_t)got;
 }
 
-/* A read that touches no mark could never be found to be shared. */
+/* A read that touches no mark is taken for one of its neighbours, which is wrong where ranks interleave. */
 static bool should_ask(struct open_file *file, const struct found *found, size_t len, uint64_t offset)
 {
 	struct spread_pause *pause = pause_of(file, &found->attr);
@@ -190,7 +210,7 @@ static bool should_ask(struct open_file *file, const struct found *found, size_t
 	if (file->spread.lies_evenly && !pause->last && chunk >= file->spread.presumed_end + PRESUMED_CHUNKS)
 		*pause = (struct spread_pause){ LONGEST_PAUSE, LONGEST_PAUSE };
 	if (is_worth_a_try(file, found))
-		return reread_marks(offset, len);
+		return reread_marks(offset, len) || (file->spread.has_read && !file->spread.lies_evenly);
 	pause->left -= pause->left != 0;
 	return false;
 }
