@@ -320,7 +320,7 @@ void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct
 	/* These two end with no change of the inode's record. */
 	stamp.is_brief = rep->attr.writers || rep->attr.torn;
 	begin_lease(&cached->item, stamp);
-	cached->item.is_popular = rep->popular;
+	cached->item.is_popular = stamp.is_borrowed ? stamp.is_popular : rep->popular;
 	found->attr_until_ns = times_until_ns(cached);
 }
 

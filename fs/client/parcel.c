@@ -9,6 +9,7 @@
 #include "fs/cluster/counters.h"
 #include "fs/cluster/tree.h"
 #include "fs/loop/buffer.h"
+#include "fs/proto/backing.h"
 #include "fs/proto/local.h"
 #include "fs/proto/replicas.h"
 #include "fs/proto/timing.h"
@@ -348,12 +349,19 @@ static int map_at_home(const struct spread_req *req, struct rpc *call)
 	return err;
 }
 
+/* Whoever has loaded a chunk serves it, so home hears only the opens of those who go the ordinary way. */
+static bool is_opened_by_many(const struct spread_req *req)
+{
+	return has_backing() && req->size < SPREAD_LARGE_BYTES &&
+	       demand_note(req->ino, 0, 1, req->reader) == MANY_READERS;
+}
+
 /* What is read between two leases that show one version is of that version. */
 static int take_at_home(uint32_t op, const struct spread_req *req, struct rpc *call)
 {
 	int err;
 
-	if (op == OP_SPREAD_READ && !req->is_wanted)
+	if (op == OP_SPREAD_READ && !req->is_wanted && !is_opened_by_many(req))
 		return -ENODATA;
 	if (!is_current(req))
 		return -ESTALE;

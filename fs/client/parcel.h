@@ -13,6 +13,8 @@
 
 #include "fs/client/open_file.h"
 
+/* Smaller files are judged as a whole, since each is read before anything could be learnt of it. */
+#define SPREAD_LARGE_BYTES (8 * MIB)
 /* A map is passed on only as far as this. */
 #define PARCEL_MOST_EXTENTS 4096
 

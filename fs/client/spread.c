@@ -7,8 +7,6 @@
 #include "fs/client/reread.h"
 #include "fs/cluster/tree.h"
 
-/* Smaller files are judged together, since each is read before anything could be learnt of it. */
-#define LARGE_BYTES (8 * MIB)
 /* After a read that others shared, so many files of up to that size are presumed to be shared too. */
 #define PRESUMED_FILES 4
 #define PRESUMED_FILE_BYTES (256 * KIB)
@@ -27,7 +25,7 @@ static struct {
 
 static struct spread_pause *pause_of(struct open_file *file, const struct attr *attr)
 {
-	return attr->size < LARGE_BYTES ? &small_files.pause : &file->spread.pause;
+	return attr->size < SPREAD_LARGE_BYTES ? &small_files.pause : &file->spread.pause;
 }
 
 static bool is_leased(const struct open_file *file, struct found *found)
@@ -81,7 +79,8 @@ static bool learn_map(struct open_file *file)
 	file->spread.has_asked_map = true;
 	has_learnt = count >= 0 && is_leased(file, &after) && after.attr.version == before.attr.version &&
 		     map_learn(&file->map, generation, extents, (size_t)count, false);
-	file->spread.lies_evenly = has_learnt && before.attr.size >= LARGE_BYTES && lies_evenly(extents, (size_t)count);
+	file->spread.lies_evenly =
+		has_learnt && before.attr.size >= SPREAD_LARGE_BYTES && lies_evenly(extents, (size_t)count);
 	free(extents);
 	return has_learnt;
 }
@@ -92,7 +91,7 @@ bool spread_learn_map(struct open_file *file)
 
 	/* All want the same map, whichever part of a large file they read. */
 	return is_leased(file, &found) &&
-	       (is_worth_a_try(file, &found) || (found.is_popular && found.attr.size >= LARGE_BYTES)) &&
+	       (is_worth_a_try(file, &found) || (found.is_popular && found.attr.size >= SPREAD_LARGE_BYTES)) &&
 	       learn_map(file);
 }
 
@@ -124,7 +123,7 @@ bool spread_prepare_open(struct open_file *file, enum pin wanted)
 	if (!learn_map(file))
 		return false;
 	/* No refusal would ever stop a node that reads its own files. */
-	if (lies_here(file, 0) && found.attr.size < LARGE_BYTES)
+	if (lies_here(file, 0) && found.attr.size < SPREAD_LARGE_BYTES)
 		begin_pause(&small_files.pause);
 	return !wanted || !lies_here(file, 0);
 }
@@ -174,7 +173,7 @@ static size_t ask(struct open_file *file, const struct attr *attr, void *buffer,
 	bool presumes = is_presumed(&file->spread, offset / CHUNK_BYTES), is_shared;
 	int got;
 
-	if (!presumes && attr->size >= LARGE_BYTES) {
+	if (!presumes && attr->size >= SPREAD_LARGE_BYTES) {
 		look_back(&file->spread, attr, offset / CHUNK_BYTES);
 		presumes = is_presumed(&file->spread, offset / CHUNK_BYTES);
 	}

@@ -13,6 +13,7 @@
 #include "fs/meta/layout/claim.h"
 #include "fs/meta/names/orphan.h"
 #include "fs/proto/backing.h"
+#include "fs/proto/local.h"
 
 #define RESTORE_WIDTH 16
 
@@ -212,6 +213,8 @@ static int serve_open(struct rpc *call)
 
 	if (err)
 		return err;
+	if (has_backing() && !req->writable && call->from != job.self)
+		local_client->note_served(&(struct object_req){ .ino = req->ino, .len = 1 }, call->from);
 	backing_before_open(req->ino);
 	err = req->writable ? backing_admit_writer(req->ino) : 0;
 	if (!err)
