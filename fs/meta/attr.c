@@ -83,6 +83,7 @@ static int serve_get_rights(struct rpc *call)
 
 	if (tally_is_current(ino) || pending_changes_links(ino) || inode_get(ino, &inode))
 		return serve_get(call);
+	tally_update_soon(ino);
 	answer(&inode, call->from, call->rep);
 	return 0;
 }

@@ -115,8 +115,10 @@ def test_a_lost_shard_takes_only_its_own_names_with_it(ready):
         (directory / name).rename(directory / "moved")
         (directory / "moved").rename(directory / name)
     kill(job.pids[SHARD])
-    assert {error_of(os.mkdir, directory / f"new{name}") for name in FILES} == {None, "EIO"}
-    assert error_of(os.listdir, directory) == "EIO" and directory.stat().st_nlink == 1
+    errors = [error_of(os.mkdir, directory / f"new{name}") for name in FILES]
+    assert set(errors) == {None, "EIO"} and error_of(os.listdir, directory) == "EIO"
+    # Home may have asked the shard just before it died. If not, the links are not counted.
+    assert directory.stat().st_nlink in (1, 2 + len(SUBDIRECTORIES) + errors.count(None))
     assert error_of(os.rmdir, directory) in ("EIO", "ENOTEMPTY")
     resume(job)
     once_back(os.listdir, directory)

@@ -53,8 +53,9 @@ static bool ground_rights(struct grounds *grounds)
 
 	if (ask(grounds) || !rep->leased || !S_ISDIR(rep->attr.mode))
 		return false;
-	rep->times_leased = false;
 	rest_on(grounds, rep->attr.ino, LEASE_ATTR);
+	if (rep->times_leased)
+		rest_on(grounds, rep->attr.ino, LEASE_TIMES);
 	return true;
 }
 

@@ -466,13 +466,13 @@ void split_consider(const struct step *step, const struct txn_req *req)
 
 static int load(uint64_t dir)
 {
-	struct inode inode;
-	struct shard shard;
+	struct inode inode = { 0 };
+	struct shard shard = { 0 };
 	const int err = home_is_here(dir) ? inode_get(dir, &inode) : shard_get(dir, &shard);
 
 	if (err)
 		return err == -ESTALE ? 0 : err;
-	dir_set_split(dir, home_is_here(dir) ? inode.flags & INODE_SPLIT : shard.is_final);
+	dir_set_split(dir, inode.flags & INODE_SPLIT || shard.is_final);
 	if (home_is_here(dir) && dir_is_split(dir))
 		tally_create(dir, NULL);
 	return 0;

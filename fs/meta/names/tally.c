@@ -16,6 +16,7 @@
 /* Home asks so many shards itself. For more, it asks all nodes along the tree. */
 #define MOST_ASKED_DIRECTLY MAX(2, job.nr_nodes / 8)
 #define ASK_WIDTH 64
+#define REFRESH_NS (500 * NS_PER_MS)
 
 /* What home knows of a shard. */
 struct shard_view {
@@ -35,6 +36,7 @@ struct tally {
 	int64_t changed_ns; /* the latest of the changes that are not in the inode */
 	int64_t doubt_ns;   /* 0 unless the last round has missed a shard */
 	struct group_commit rounds;
+	struct timer refresh;
 	struct shard_view shards[];
 };
 
@@ -120,6 +122,7 @@ void tally_destroy(uint64_t dir)
 {
 	struct tally *tally = find(dir);
 
+	timer_cancel(&tally->refresh);
 	table_remove(&tallies, &tally->by_dir);
 	put(tally);
 }
@@ -146,6 +149,7 @@ static int serve_announce(struct rpc *call)
 	if (err)
 		return err;
 	set_may_change(tally, call->from, true);
+	tally_update_soon(dir);
 	lease_unbar(lease_bar_times(dir, NO_NODE));
 	lease_unbar(lease_bar_listing(dir, NO_NODE));
 	return 0;
@@ -249,6 +253,9 @@ static int run_round(void *arg)
 		tally->doubt_ns = round.missed ? realtime_ns() : 0;
 	if (tally->is_unsaved)
 		err = save(tally);
+	/* Those who have the other attributes come back for the times. */
+	if (nr_asked && !tally->nr_may_change)
+		lease_outdate_attr(round.req.dir, false);
 	if (!err && round.found_busy)
 		err = note_for_backing(round.req.dir);
 	return round.missed ? -EIO : err;
@@ -275,6 +282,31 @@ int tally_update(uint64_t ino)
 	err = group_commit_join(&tally->rounds, run_round, tally);
 	put(tally);
 	return err;
+}
+
+static void refresh(void *arg)
+{
+	struct tally *tally = arg;
+
+	if (!tally_update(tally->by_dir.key))
+		tally_update_soon(tally->by_dir.key);
+	put(tally);
+}
+
+static void on_refresh(struct timer *timer)
+{
+	struct tally *tally = container_of(timer, struct tally, refresh);
+
+	tally->refs++;
+	fiber_spawn(refresh, tally);
+}
+
+void tally_update_soon(uint64_t ino)
+{
+	struct tally *tally = find(ino);
+
+	if (!is_current(tally) && !timer_is_set(&tally->refresh))
+		timer_set(&tally->refresh, monotonic_ns() + REFRESH_NS, on_refresh);
 }
 
 void tally_show_doubt(struct attr *attr)

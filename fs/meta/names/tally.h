@@ -2,8 +2,8 @@
  * How the home of a split directory knows its times, its link count and whether it is empty, though changes pass it by.
  *
  * A shard tells home before its first change since home last asked it, and home then recalls the leases on the times
- * and the listing. So home needs to ask only the shards that have told it, and only when someone wants to know. While
- * none has, the inode is current. While the directory is being removed, home lets no shard begin.
+ * and the listing. So home needs to ask only the shards that have told it, and seldom unless someone wants to know.
+ * While none has, the inode is current. While the directory is being removed, home lets no shard begin.
  */
 #ifndef STAGEFS_META_NAMES_TALLY_H
 #define STAGEFS_META_NAMES_TALLY_H
@@ -25,7 +25,10 @@ void tally_destroy(uint64_t dir);
 bool tally_is_current(uint64_t ino);
 /* Has it show every change that has returned. -EIO if it shows all but those of a shard that is lost. Waits. */
 int tally_update(uint64_t ino);
-/* While that is so, makes the attributes say that the directory has changed, and that its links are not counted. */
+/* Does so now and then until it is current, since a kernel caches no attributes without the times. */
+void tally_update_soon(uint64_t ino);
+/* While a shard is lost, makes the attributes say that the directory has changed, and that its links are not counted.
+ */
 void tally_show_doubt(struct attr *attr);
 /*
  * For a change that has locked the directory's removal: 0 if it is empty, which it then stays, or if it is not split.

@@ -6,8 +6,10 @@ import stat
 import pytest
 
 from harness import trees
+from harness.faults import SHORT
 from harness.files import error_of, meanwhile, opened, together
 from harness.host import HERE, wait_until
+from harness.report import report_of
 from harness.splits import count_splits, is_split, make_split
 
 NAMES = [f"f{number}" for number in range(60)]
@@ -25,6 +27,10 @@ def splitting(start_job, monkeypatch):
 
 def served(job):
     return [node["network"]["calls_served"] for node in job.status()["nodes"]]
+
+
+def count_stats(job, node):
+    return report_of(job)["nodes"][node]["io"]["metadata"]["stat"]["calls"]
 
 
 def create(path):
@@ -116,6 +122,25 @@ def test_what_was_cached_before_the_split_or_after_it_is_recalled(splitting, scr
                 make_split(job, job.mounts[0] / when / name / "d")
             trees.change(job.mounts[2] / when, names=[name])
             assert trees.look(job.mounts[1] / when, [name]) == trees.look(twin, [name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_relays", [False, True])
+def test_kernels_cache_its_attributes_again_once_it_is_quiet(request, splitting, by_relays):
+    if by_relays:
+        request.getfixturevalue("relays")
+    job = splitting(1, *SHORT)
+    make_split(job, job.mounts[0] / "d")
+    for name in NAMES:
+        create(job.mounts[2] / "d" / name)
+
+    def is_cached():
+        before = count_stats(job, 2)
+        for _ in range(50):
+            os.stat(job.mounts[2] / "d" / NAMES[0])
+        return count_stats(job, 2) - before < 25
+
+    wait_until(is_cached, "a path through it needs no request")
 
 
 def test_a_listing_goes_on_across_the_split(splitting):
