@@ -143,6 +143,25 @@ def test_kernels_cache_its_attributes_again_once_it_is_quiet(request, splitting,
     wait_until(is_cached, "a path through it needs no request")
 
 
+@pytest.mark.medium
+def test_fsync_flushes_the_shards_that_hold_its_names(splitting):
+    """A node has a journal from its first flush on."""
+    job = splitting(1)
+
+    def flush(path):
+        with opened(path, os.O_RDONLY) as fd:
+            os.fsync(fd)
+        return [bool(list(store.glob("*/journal"))) for store in job.stores]
+
+    make_split(job, job.mounts[0] / "files")
+    for name in NAMES:
+        create(job.mounts[0] / "files" / name)
+    assert [flush(job.mounts[0] / "files" / name) for name in NAMES][-1] == [True] * 3
+    job = splitting(1)
+    make_split(job, job.mounts[0] / "d")
+    assert flush(job.mounts[0] / "d") == [True] * 3
+
+
 def test_a_listing_goes_on_across_the_split(splitting):
     names = {f"{number:0200}" for number in range(400)}
     job = splitting(len(names) + 1)
