@@ -39,6 +39,7 @@ def warm_job(start_job):
 @pytest.mark.medium
 def test_a_relay_sees_its_own_changes_and_passes_their_recalls_on(warm_job, model):
     trees.warm(warm_job.mounts[2])
+    trees.warm(warm_job.mounts[LEAF])
     trees.change(warm_job.mounts[2])
     for node in (LEAF, 2, 1):
         assert trees.look(warm_job.mounts[node]) == model

@@ -65,6 +65,11 @@ def test_paths_in_steady_use_have_their_leases_extended_by_relays(start_job):
     (job.mounts[0] / "run/config").mkdir(parents=True)
     for node, mount in enumerate(job.mounts):
         (mount / f"run/{node}").mkdir()
+    time.sleep(trees.QUIET_S)
+    # After names that no other node asks for, each goes straight to node 0 for its own directory too.
+    for node, mount in enumerate(job.mounts):
+        os.stat(mount / "run/config")
+        assert not any((mount / f"run/{node}.{name}").exists() for name in NAMES[:20])
 
     def use_for_a_lease():
         end = time.monotonic() + LEASE_S
@@ -74,6 +79,9 @@ def test_paths_in_steady_use_have_their_leases_extended_by_relays(start_job):
                 os.stat(mount / f"run/{node}")
             time.sleep(LEASE_S / 20)
 
-    # By itself, each node would ask once or twice.
-    wait_until(lambda: cost(lambda: counts(job, "calls_served")[0], use_for_a_lease)[0] < len(job.mounts) - 2,
-               "few nodes call node 0")
+    def calls_a_lease():
+        served, leases = cost(lambda: counts(job, "calls_served")[0], use_for_a_lease)
+        return served / leases
+
+    # By itself, each node would ask twice.
+    wait_until(lambda: calls_a_lease() < len(job.mounts), "few nodes call node 0")
