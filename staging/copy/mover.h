@@ -118,8 +118,7 @@ bool mover_misses_data(const struct mover *mover, uint64_t ino);
 char *note_path(const struct mover *mover, const struct batch *batch, const struct item *item, enum end end);
 /* `step` is what was being done: "reading", "flushing". */
 void note_failure(struct mover *mover, const struct batch *batch, const struct item *item, const char *step);
-/* The walk of the batch's directory has gone past a lost shard: the leader looks for the inodes that were named there.
- */
+/* The walk of the batch's directory has gone past a lost shard: the leader looks for what was named there. */
 void note_lost_names(struct mover *mover, const struct batch *here);
 /* The text follows the source's path. */
 void note_warning(struct mover *mover, const struct batch *batch, const struct item *item, const char *format, ...)

@@ -222,8 +222,11 @@ static void walk_on(struct salvage *salvage, const struct unreachable *subtree, 
 /* Returns whether disconnected inodes may lie below it. */
 static bool handle_traced(struct salvage *salvage, struct unreachable *subtree)
 {
-	const struct trace trace = disconnected_trace(salvage->disconnected, subtree->path[SOURCE]);
+	struct trace trace = disconnected_trace(salvage->disconnected, subtree->path[SOURCE]);
 
+	/* stagectl could not follow it, and its copy would pass for what it leads to. */
+	if (trace.kind == TRACE_LIVING && S_ISLNK(trace.mode))
+		trace = (struct trace){ .kind = TRACE_UNKNOWN };
 	if (trace.kind != TRACE_LIVING)
 		return handle_unreachable(salvage, subtree, &trace);
 	walk_on(salvage, subtree, &trace);

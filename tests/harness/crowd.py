@@ -3,6 +3,7 @@
 import os
 
 from harness.lost_node import settle
+from harness.splits import make_split
 
 SPLIT_AT = 8
 # Of so many names, some lie in each of three shards, whatever the job's hash.
@@ -14,7 +15,7 @@ def split_early(monkeypatch, at=SPLIT_AT):
 
 
 def fill(job, name):
-    """Fills the directory `name`, which exists. Returns {relative name: the node that made it}. Each file holds its
+    """Splits and fills the directory `name`. Returns {relative name: the node that made it}. Each file holds its
     name. Node 2 makes only plain files; `single*` has had a later name, which is gone."""
     tops, makers = [mount / name for mount in job.mounts], {}
 
@@ -22,6 +23,7 @@ def fill(job, name):
         (tops[node] / path).write_text(path)
         makers[path] = node
 
+    make_split(job, tops[1])
     for number in range(MANY):
         node = number % 2
         write(f"file{number}", node)

@@ -12,6 +12,7 @@ from harness import crowd, leftovers
 from harness.files import CHUNK, KIB, MIB, assert_same, noise, opened
 from harness.host import wait_until
 from harness.rescue import data_file, folder, rescue
+from harness.splits import make_split
 
 PAGE = 4 * KIB
 SEEDS = range(int(os.environ.get("STAGEFS_TEST_SEEDS", 2)))
@@ -165,20 +166,20 @@ def test_half_of_a_later_rename_leaves_a_name(start_job, scratch, behind):
 
 
 @pytest.mark.medium
-def test_flushed_files_keep_their_names_whichever_stores_have_missed_a_split(start_job, monkeypatch, scratch):
+def test_flushed_files_keep_their_names_whether_or_not_a_split_was_flushed(start_job, monkeypatch, scratch):
     crowd.split_early(monkeypatch, crowd.MANY)
     job = start_job(3, "--no-passthrough")
     (job.mounts[1] / "d").mkdir()
     wanted = {f"d/{number}": b"kept" for number in range(crowd.MANY // 2)}
-    for name, content in wanted.items():
-        save(job.mounts[0] / name, content)
-    save(job.mounts[2] / "aside", b"")
+    # The inode records only its latest name, so the others depend on their entries.
+    save(job.mounts[2] / "first", b"kept")
+    for name in [*wanted, "latest"]:
+        os.link(job.mounts[2] / "first", job.mounts[2] / name)
+    save(job.mounts[2] / "first", b"kept")
     flushed = copy_stores(job, scratch / "flushed")
-    for number in range(2 * crowd.MANY):
-        (job.mounts[2] / f"d/later{number}").touch()
-    for number, behind in enumerate([(1,), (2,), (0, 2)]):
-        stores = with_records_of(copy_stores(job, scratch / f"later{number}"), flushed, behind)
-        has_all(stores, scratch / f"out{number}", wanted)
+    make_split(job, job.mounts[2] / "d")
+    # The shards are flushed before the split is committed, so only the home can be behind.
+    has_all(with_records_of(copy_stores(job, scratch / "later"), flushed, [1]), scratch / "behind", wanted)
     has_all(lose_databases(job, scratch / "cut"), scratch / "out", wanted)
 
 

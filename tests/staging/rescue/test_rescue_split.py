@@ -45,7 +45,7 @@ def test_a_split_that_was_cut_short_is_read_as_done_or_not_begun(start_job, monk
     job = start_job(3, *SHORT)
     top, names = job.mounts[1] / "d", []
     (job.mounts[2] / "d").mkdir()
-    while all(map(leftovers.alive, job.pids)) and len(names) < 2 * crowd.MANY:
+    while all(map(leftovers.alive, job.pids)):
         if error_of((top / str(len(names))).mkdir):
             break
         names.append(str(len(names)))
@@ -62,7 +62,7 @@ def test_a_split_that_was_cut_short_is_read_as_done_or_not_begun(start_job, monk
     assert {path.name for path in top.iterdir()} == saved
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 def test_with_two_copies_a_lost_shard_is_saved_and_rebuilt(start_job, monkeypatch, scratch):
     crowd.split_early(monkeypatch)
     job = start_job(3, *COPIES)

@@ -6,6 +6,7 @@ import pytest
 from harness import crowd
 from harness.files import error_of
 from harness.host import wait_until
+from harness.splits import make_split
 from harness.staging import causes, describe, kill, stage, temps, texts, write
 
 LOST_NAMES = "Some of the directory's names are on a node that does not answer"
@@ -22,6 +23,7 @@ def test_a_flat_directory_goes_in_and_out_whole(job, scratch):
     source = write(scratch / "in", {f"file{number}": str(number) for number in range(300)} | {"sub/inner": "inner"})
     os.link(source / "file0", source / "twin")
     bb = job.mounts[1] / "d"
+    make_split(job, bb)
     stage("in", source, bb)
     assert describe(bb) == describe(source)
     assert stage("in", source, bb)["unchanged"] == 302
@@ -40,13 +42,17 @@ def test_a_flat_directory_goes_in_and_out_whole(job, scratch):
 def test_the_files_of_a_lost_shard_are_saved_in_their_places(job, scratch, name):
     (job.mounts[0] / name).mkdir(exist_ok=True)
     makers, top = crowd.fill(job, name), job.mounts[1] / name
+    for number in range(crowd.MANY):
+        (top / f"link{number}").symlink_to("sub0")
     kill(job, 2)
     result = stage("out", "--exclude", "file7", top, scratch / "out", status=1)
     assert causes(result)[top.name] == LOST_NAMES
     del makers["file7"]
     crowd.assert_survivors(texts(scratch / "out"), makers, lost=2)
     assert not temps(scratch / "out")
-    assert stage("out", "--exclude", "file7", top, scratch / "out", status=1)["files"] == 0
+    saved = texts(scratch / "out")
+    stage("out", "--exclude", "file7", top, scratch / "out", status=1)
+    assert texts(scratch / "out") == saved
 
     def hidden():
         """Names stay known while their leases last."""
@@ -57,6 +63,11 @@ def test_the_files_of_a_lost_shard_are_saved_in_their_places(job, scratch, name)
     for path in (hidden()[0], hidden()[-1]):
         stage("out", top / path, scratch / path[0], status=1)
         assert (scratch / path[0]).read_text() == path
+    links = [top / f"link{number}" for number in range(crowd.MANY)]
+    assert all((scratch / "out" / link.name).is_symlink() for link in links)
+    wait_until(lambda: any(error_of(os.lstat, link) for link in links), "a link is out of reach")
+    stage("out", next(link for link in links if error_of(os.lstat, link)), scratch / "led to", status=1)
+    assert not (scratch / "led to").is_symlink()
     job.destroy()
 
 

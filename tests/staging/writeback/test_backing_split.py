@@ -9,6 +9,7 @@ from harness.backing import assert_current, flush, wait_until_drained
 from harness.faults import SHORT, resume
 from harness.files import error_of
 from harness.host import wait_until
+from harness.splits import make_split
 from harness.staging import kill, texts, write
 
 
@@ -24,6 +25,7 @@ def test_what_was_noted_before_the_split_arrives_after_it(start_job, monkeypatch
             files.enter_context(open(tops[1] / f"open{number}", "w")).write(f"open{number}")
         for number in range(2 * crowd.MANY):
             (tops[number % 3] / f"new{number}").write_text("new")
+        make_split(job, tops[1])
         for number in range(0, crowd.MANY, 2):
             os.rename(tops[2] / f"open{number}", tops[2] / f"old{number}")
     for number in range(crowd.MANY):
@@ -58,6 +60,7 @@ def test_what_someone_else_changes_shows_in_a_split_directory(start_job, monkeyp
     write(home, {f"old{number}": "old" for number in range(crowd.MANY)})
     job = start_job(3, "--backing", home)
     write(job.mounts[1], {f"new{number}": "new" for number in range(crowd.MANY)})
+    make_split(job, job.mounts[1])
     wait_until_drained(job)
     for number in range(crowd.MANY):
         (home / f"old{number}").rename(home / f"theirs{number}")
@@ -66,12 +69,12 @@ def test_what_someone_else_changes_shows_in_a_split_directory(start_job, monkeyp
     assert texts(job.mounts[2]) == texts(home) and len(texts(home)) == 2 * crowd.MANY
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 def test_files_whose_names_were_in_a_lost_shard_are_written_back(start_job, monkeypatch, home):
     crowd.split_early(monkeypatch)
     job = start_job(3, "--backing", home, *SHORT)
     top, wanted = job.mounts[1] / "d", {}
-    top.mkdir()
+    make_split(job, top)
     with ExitStack() as files:
         for number in range(crowd.MANY):
             (top / f"sub{number}").mkdir()
