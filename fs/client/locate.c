@@ -60,9 +60,9 @@ static struct claim_req plan_claim(const struct handle *handle, uint64_t offset,
 	struct claim_req req = { .first = offset / CHUNK_BYTES, .disk = disk };
 
 	req.end = MIN(chunks_for(offset + len), req.first + (disk == NO_VOLUME ? 1 : MAX_CLAIM_CHUNKS));
-	req.interleaved = growth_is_shared(file) && offset >= stride->first && offset + len <= stride->end &&
-			  stride_is_interleaved(stride, file->nr_writable);
-	if (req.interleaved)
+	if (growth_is_shared(file) && offset >= stride->first && offset + len <= stride->end)
+		req.nr_interleaved = stride_count_nodes(stride, file->nr_writable);
+	if (req.nr_interleaved)
 		req.ahead = stride_plan_ahead(stride, file->nr_writable);
 	/* What lies beyond a stage-in's piece is meant for another node. */
 	else if (file->growth.nr_kernel_handles)

@@ -31,12 +31,14 @@ void stride_note(struct stride *stride, uint64_t offset, uint64_t len)
 	stride->end = offset + len;
 }
 
-bool stride_is_interleaved(const struct stride *stride, unsigned int nr_handles)
+uint32_t stride_count_nodes(const struct stride *stride, unsigned int nr_handles)
 {
-	const uint64_t run = stride->end - stride->first;
+	const uint64_t run = stride->end - stride->first, own_bytes = MAX(nr_handles, 1) * stride->longest;
 
-	return stride->nr_short >= LEAST_SHORT_RUNS && run < CHUNK_BYTES && run <= 2 * stride->longest &&
-	       stride->period > nr_handles * stride->longest;
+	if (stride->nr_short < LEAST_SHORT_RUNS || run >= CHUNK_BYTES || run > 2 * stride->longest ||
+	    stride->period <= own_bytes)
+		return 0;
+	return (uint32_t)MIN((stride->period - 1) / own_bytes + 1, UINT32_MAX);
 }
 
 uint32_t stride_plan_ahead(const struct stride *stride, unsigned int nr_handles)

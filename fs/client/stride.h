@@ -17,8 +17,8 @@ struct stride {
 
 /* Before a write. */
 void stride_note(struct stride *stride, uint64_t offset, uint64_t len);
-/* `nr_handles` on this node may be writing in the same way. */
-bool stride_is_interleaved(const struct stride *stride, unsigned int nr_handles);
+/* How many nodes seem to take turns, if each has `nr_handles` that write in this way; 0 if it is not interleaved. */
+uint32_t stride_count_nodes(const struct stride *stride, unsigned int nr_handles);
 /* For one that is: how many further chunks are likely to be shared so widely that no node writes half of one. */
 uint32_t stride_plan_ahead(const struct stride *stride, unsigned int nr_handles);
 

@@ -38,6 +38,7 @@ void file_put(struct file *file)
 	table_remove(&files, &file->by_ino);
 	free(file->openers);
 	free(file->places);
+	free(file->shares);
 	free(file);
 }
 

@@ -19,7 +19,7 @@ struct opener {
 	bool by_kernel, reports_growth;	 /* see growth.h */
 	uint64_t truncated_to;		 /* the size that its kernel has been told after a truncation */
 	uint64_t ahead_first, ahead_end; /* chunks that it claimed before it needed them */
-	uint64_t nr_chunks;		 /* that it has been given, without those */
+	uint64_t nr_chunks;		 /* that it has got, without those, until the file has `shares` */
 };
 
 /* See growth.h. */
@@ -65,7 +65,9 @@ struct file {
 	struct opener *openers;
 	uint32_t *places; /* once they are many: by node, its index among them plus 1 */
 	uint32_t nr_openers, nr_writable, nr_writers, nr_caching;
-	uint32_t next_dealt;	/* see deal.h */
+	/* Once chunks have been dealt out (layout/deal.h): how many each node of the job has got, and who was last. */
+	uint64_t *shares;
+	uint32_t last_dealt;
 	uint64_t times_watched; /* how often a node has said that it caches pages */
 	/* While there is a pin, every chunk is at its volume, whose object is as long as the file. */
 	enum pin pin;

@@ -276,9 +276,9 @@ struct map_rep {
 struct claim_req {
 	uint64_t ino, first, end;
 	struct give_back unused_chunks;
-	uint32_t ahead;	      /* how many more chunks the sender would like */
-	uint32_t disk;	      /* the sender's, for the new chunks; NO_VOLUME if it has no room */
-	uint32_t interleaved; /* see fs/client/stride.h */
+	uint32_t ahead;		 /* how many more chunks the sender would like */
+	uint32_t disk;		 /* the sender's, for the new chunks; NO_VOLUME if it has no room */
+	uint32_t nr_interleaved; /* see stride_count_nodes() */
 	uint32_t unused;
 	uint64_t serial; /* see session_admit_once() */
 };

@@ -127,13 +127,11 @@ static void give_dealt(const struct inode *inode, const struct deal *deal)
 static struct extent fill_holes(struct file *file, const struct inode *inode, const struct claim_req *req,
 				uint32_t volume, uint32_t ahead)
 {
-	struct opener *opener = file_opener(file, volume_node(volume));
 	struct extent holes, extra = { 0 };
 
 	for (uint64_t at = req->first; chunkmap_find_holes(inode, at, req->end, &holes); at = holes.end) {
 		give(inode, holes.first, holes.end, volume);
-		if (opener)
-			opener->nr_chunks += holes.end - holes.first;
+		deal_count(file, volume_node(volume), holes.end - holes.first);
 	}
 	if (chunkmap_find_holes(inode, req->end, MIN(req->end + ahead, FILE_MAX_CHUNKS), &holes) &&
 	    holes.first == req->end) {

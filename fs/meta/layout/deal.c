@@ -16,35 +16,68 @@ static uint32_t stripe_node(uint64_t chunk)
 	return node;
 }
 
-static uint64_t count_chunks(const struct file *file)
-{
-	uint64_t total = 0;
+/* The nodes among which chunks are to be even: those that have the file open for writing, or all. */
+struct takers {
+	bool are_all;
+	uint32_t count, most_percent;
+	uint64_t nr_chunks;
+};
 
-	for (uint32_t i = 0; i < file->nr_openers; i++)
-		total += file->openers[i].writable ? file->openers[i].nr_chunks : 0;
-	return total;
+void deal_count(struct file *file, uint32_t node, uint64_t nr_chunks)
+{
+	struct opener *opener = file_opener(file, node);
+
+	if (file->shares)
+		file->shares[node] += nr_chunks;
+	else if (opener)
+		opener->nr_chunks += nr_chunks;
 }
 
-static bool may_take(const struct file *file, const struct opener *opener, uint64_t total, uint32_t percent)
+static bool is_taker(struct file *file, const struct takers *takers, uint32_t node)
 {
-	return opener && opener->writable && !node_is_quiet(opener->node) &&
-	       opener->nr_chunks * file->nr_writable * 100 <= total * percent;
+	const struct opener *opener = takers->are_all ? NULL : file_opener(file, node);
+
+	return takers->are_all || (opener && opener->writable);
 }
 
-/* `total` is what count_chunks() would give. */
-static uint32_t next_writer(struct file *file, uint32_t claimer, const struct claim_req *req, uint64_t total)
+static struct takers find_takers(struct file *file, const struct claim_req *req)
 {
 	/* One that claims ahead expects to write little of any chunk. */
-	const uint32_t percent = req->ahead ? 100 : MOST_SHARE_PERCENT;
-	struct opener *opener = file_opener(file, claimer);
+	struct takers takers = { .are_all = req->nr_interleaved >= job.nr_nodes,
+				 .most_percent = req->ahead ? 100 : MOST_SHARE_PERCENT };
 
-	for (uint32_t tries = 0; !may_take(file, opener, total, percent); tries++) {
-		if (tries == file->nr_openers)
-			return claimer;
-		opener = &file->openers[file->next_dealt++ % file->nr_openers];
+	if (!file->shares) {
+		file->shares = xcalloc(job.nr_nodes, sizeof(*file->shares));
+		for (uint32_t i = 0; i < file->nr_openers; i++)
+			file->shares[file->openers[i].node] = file->openers[i].nr_chunks;
 	}
-	opener->nr_chunks++;
-	return opener->node;
+	for (uint32_t node = 0; node < job.nr_nodes; node++) {
+		if (is_taker(file, &takers, node) && !node_is_quiet(node)) {
+			takers.count++;
+			takers.nr_chunks += file->shares[node];
+		}
+	}
+	return takers;
+}
+
+static bool may_take(struct file *file, const struct takers *takers, uint32_t node)
+{
+	return is_taker(file, takers, node) && !node_is_quiet(node) &&
+	       file->shares[node] * takers->count * 100 <= takers->nr_chunks * takers->most_percent;
+}
+
+static uint32_t next_taker(struct file *file, struct takers *takers, uint32_t claimer)
+{
+	uint32_t node = claimer;
+
+	for (uint32_t tries = 0; !may_take(file, takers, node); tries++) {
+		if (tries == job.nr_nodes)
+			return claimer;
+		node = file->last_dealt = (file->last_dealt + 1) % job.nr_nodes;
+	}
+	file->shares[node]++;
+	takers->nr_chunks++;
+	return node;
 }
 
 bool deal_plan(struct file *file, uint32_t claimer, const struct claim_req *req, struct deal *deal)
@@ -52,22 +85,22 @@ bool deal_plan(struct file *file, uint32_t claimer, const struct claim_req *req,
 	const uint64_t end = MIN(req->end + MIN(req->ahead, MAX_SPREAD_AHEAD), FILE_MAX_CHUNKS);
 	struct extent holes;
 	struct inode inode;
-	uint64_t total;
+	struct takers takers = { 0 };
 	bool is_striped;
 
 	if (inode_get(file->ino, &inode))
 		return false;
 	is_striped = inode.attr.layout == LAYOUT_STRIPE;
-	if (!is_striped && (inode.attr.layout != LAYOUT_AUTO || !req->interleaved || file->nr_writable < 2 ||
+	if (!is_striped && (inode.attr.layout != LAYOUT_AUTO || !req->nr_interleaved || file->nr_writable < 2 ||
 			    req->disk >= job.nr_disks))
 		return false;
-	total = is_striped ? 0 : count_chunks(file);
+	if (!is_striped)
+		takers = find_takers(file, req);
 	deal->claimer = claimer;
 	deal->count = 0;
 	for (uint64_t at = req->first; chunkmap_find_holes(&inode, at, end, &holes); at = holes.first + 1) {
 		deal->chunks[deal->count] = holes.first;
-		deal->nodes[deal->count++] =
-			is_striped ? stripe_node(holes.first) : next_writer(file, claimer, req, total++);
+		deal->nodes[deal->count++] = is_striped ? stripe_node(holes.first) : next_taker(file, &takers, claimer);
 	}
 	/* A chunk that went to a lost node could never be written. */
 	nodes_answer(deal->nodes, deal->count);

@@ -3,6 +3,7 @@
  *
  * Those would all go to the node that is a little ahead. So while several nodes have the file open for writing, the
  * claimer gets a chunk only as long as it has little more than an even share, and otherwise the next of them in turn.
+ * If the gaps leave room for every node of the job, those that have yet to open the file take their turn too.
  */
 #ifndef STAGEFS_META_LAYOUT_DEAL_H
 #define STAGEFS_META_LAYOUT_DEAL_H
@@ -21,5 +22,7 @@ struct deal {
 bool deal_plan(struct file *file, uint32_t claimer, const struct claim_req *req, struct deal *deal);
 /* Where chunk number `i` of the deal goes. Does not wait. */
 uint32_t deal_volume(const struct inode *inode, const struct deal *deal, size_t i);
+/* Notes chunks that a node has got without a deal. Does not wait. */
+void deal_count(struct file *file, uint32_t node, uint64_t nr_chunks);
 
 #endif

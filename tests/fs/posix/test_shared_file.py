@@ -74,6 +74,16 @@ def test_large_parts_stay_with_their_writers(ranks, layout):
     assert_everywhere(job.mounts[3:], "f", data)
 
 
+def test_nodes_that_open_the_file_late_get_their_share(start_job, start_agent):
+    job, length = start_job(8), 32 * MIB
+    start_agent(job.mounts[0] / "f")
+    for node in 1, 2:
+        start_agent(job.mounts[node] / "f").do("[os.pwrite(fd, b'x' * size, at) for at, size in pieces]",
+                                               pieces=strided(node, 8, IOR_HARD, length))
+    shares = job.where(job.mounts[0] / "f")
+    assert len(shares) == 8 and max(shares.values()) <= 2 * sum(shares.values()) / 8, shares
+
+
 def test_a_file_that_one_node_writes_with_gaps_stays_there(start_job, start_agent):
     job = start_job(2)
     writer = start_agent(job.mounts[1] / "f")
