@@ -105,8 +105,10 @@ static uint32_t only_caller(const struct parcel *parcel)
 {
 	struct bundled_call head;
 
+	if (!parcel || parcel->count != 1)
+		return NOBODY;
 	memcpy(&head, parcel->calls, sizeof(head));
-	return parcel->count == 1 ? head.from : NOBODY;
+	return head.from;
 }
 
 static void send_bundle(void *arg)
