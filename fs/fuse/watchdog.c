@@ -3,10 +3,12 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#include "fs/base/log.h"
 #include "fs/base/thread.h"
 #include "fs/fuse/inode_table.h"
 #include "fs/loop/loop.h"
@@ -68,7 +70,13 @@ int watchdog_start(struct watchdog_fds *fds)
 	keeper.fds.list = memfd_create("stagefs-watchdog", MFD_CLOEXEC);
 	keeper.fds.timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
 	*fds = keeper.fds;
-	return fds->list < 0 || fds->timer < 0 || !grow() ? -errno : map_list(fds->list);
+	if (fds->list < 0 || fds->timer < 0)
+		return -errno;
+	/* The notifier's other work does not depend on it. */
+	if (!grow() || map_list(fds->list))
+		log_warning("cannot list open files for the process that drops the kernel's caches: %s",
+			    strerror(errno));
+	return 0;
 }
 
 static void refresh(struct timer *timer);
@@ -182,7 +190,7 @@ static void *drop_pieces(void *unused)
 
 void watchdog_adopt(int list_fd)
 {
-	if (!map_list(list_fd))
+	if (lseek(list_fd, 0, SEEK_END) > 0 && !map_list(list_fd))
 		queue.nr_threads += !thread_start(drop_pieces, NULL);
 }
 
