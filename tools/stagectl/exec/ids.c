@@ -73,7 +73,7 @@ static int find_chown(struct dl_phdr_info *program, size_t size, void *found)
 		}
 	/* Not every loader relocates it. */
 	names += names < program->dlpi_addr ? program->dlpi_addr : 0;
-	*(bool *)found = len && memmem((const void *)names, len, "chown", strlen("chown"));
+	*(bool *)found = names && memmem((const void *)names, len, "chown", strlen("chown"));
 	/* NOLINTEND(performance-no-int-to-ptr) */
 	return 1;
 }
