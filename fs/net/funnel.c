@@ -48,6 +48,7 @@ struct bundle {
 	struct funnel_req req;
 	struct list parcels;
 	size_t len, out_cap;
+	uint32_t caller;      /* if it has one call */
 	uint32_t lone_caller; /* whose call has just gone alone, and been answered; or NOBODY */
 };
 
@@ -129,7 +130,7 @@ static void send_bundle(void *arg)
 		call.out_len = 0;
 	next = table_find(&gathering, bundle->req.node, bundle->req.op, struct bundle, by_callee);
 	if (next && bundle->req.count == 1)
-		next->lone_caller = only_caller(list_first(&bundle->parcels, struct parcel, link));
+		next->lone_caller = bundle->caller;
 	hand_out(bundle, call.out, call.out_len);
 	free(call.out);
 	free(calls);
@@ -191,6 +192,7 @@ static bool pass_on(uint32_t node, uint32_t op, struct parcel *parcel)
 		fiber_spawn(send_bundle, bundle);
 	}
 	list_append(&bundle->parcels, &parcel->link);
+	bundle->caller = only_caller(parcel);
 	bundle->req.count += parcel->count;
 	bundle->len += parcel->len;
 	bundle->out_cap += parcel->out_cap;
