@@ -9,10 +9,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness import leftovers
 from harness.faults import ENDLESS
 from harness.files import CHUNK, opened
 from harness.host import wait_until
+from harness.kernel_io import kept_mtime
 from harness.signals import stopped
 
 # After a lease's 2 s, and the time allowed beyond them, nothing is recalled.
@@ -43,17 +43,12 @@ def locked_pages(job, paths):
     fds = [os.open(job.mounts[1] / path, os.O_RDONLY) for path in paths]
     try:
         with stopped(job.pids[2]):
-            for path, fd in zip(paths, fds):
+            for fd in fds:
                 os.posix_fadvise(fd, CHUNK, 3, os.POSIX_FADV_WILLNEED)
-                os.utime(job.mounts[0] / path, (1, 1))
             yield fds
     finally:
         for fd in fds:
             os.close(fd)
-
-
-def is_held_up(agent):
-    return "\nState:\tD" in leftovers.proc_file(agent.process.pid, "status")
 
 
 @pytest.mark.medium
@@ -75,11 +70,13 @@ def test_a_thread_that_is_late_with_a_reply_leaves_nothing_stale(start_job, star
 
     with locked_pages(job, paths) as fds:
         time.sleep(LAPSE)
+        for path in paths:
+            os.utime(here / path, (1, 1))
         for agent, path, names in zip(agents, paths, watched):
             first = "os.listdir(os.path.dirname(path))" if path == held else "look(path)"
             agent.begin(f"{LOOK}\n{first}\n[look(name) for name in names]", path=str(there / path),
                         names=[str(there / name) for name in names])
-        wait_until(lambda: all(map(is_held_up, agents)), "all wait for their pages")
+        wait_until(lambda: all(kept_mtime(fd) == 1 for fd in fds), "all have the new time, and wait for their pages")
         os.rename(there / "carried/a", there / "carried/z")
         time.sleep(LAPSE)
         os.rename(here / "moved/a", here / "moved/z")

@@ -14,6 +14,7 @@ _IO_SETUP, _IO_GETEVENTS, _IO_SUBMIT = {"x86_64": (206, 208, 209), "aarch64": (0
                                         "ppc64le": (227, 229, 230)}[platform.machine()]
 _MS_SYNC = 4
 _AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_SIZE = -100, 0x4000, 0x200
+_AT_EMPTY_PATH, _STATX_MTIME = 0x1000, 0x40
 _mmap = ctypes.CFUNCTYPE(c_long, *[c_long] * 6, use_errno=True)(("mmap", libc))
 _context = ctypes.c_ulong()
 
@@ -142,3 +143,10 @@ def kept_size(path):
     info = ctypes.create_string_buffer(256)
     _checked(libc.statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_DONT_SYNC, _STATX_SIZE, info))
     return struct.unpack_from("Q", info, 40)[0]
+
+
+def kept_mtime(fd):
+    """The same for the seconds of an open file's time."""
+    info = ctypes.create_string_buffer(256)
+    _checked(libc.statx(fd, b"", _AT_STATX_DONT_SYNC | _AT_EMPTY_PATH, _STATX_MTIME, info))
+    return struct.unpack_from("q", info, 112)[0]
