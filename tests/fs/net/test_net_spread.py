@@ -13,7 +13,8 @@ from harness.host import wait_until
 from harness.prefetch import await_no_copies, bytes_read, copy_bytes
 
 NODES = 12
-CONTENT = noise(6 * MIB + 5)
+# So large that it is judged by itself, whatever a node has read before.
+CONTENT = noise(8 * MIB + 5)
 LEASE_S = 2
 
 
