@@ -83,7 +83,9 @@ static void tell_truncation(struct file *file, const struct size_req *req, uint3
 	uint32_t *nodes = xcalloc(file->nr_openers + 1, sizeof(*nodes));
 	size_t count = 0;
 
-	for (struct opener *opener = file->openers; opener < file->openers + file->nr_openers; opener++) {
+	for (uint32_t i = 0; i < file->nr_openers; i++) {
+		struct opener *opener = &file->openers[i];
+
 		if (req->shrunk)
 			opener->truncated_to = 0;
 		if (!opener->by_kernel || opener->node == origin || (!req->shrunk && opener->truncated_to >= req->size))

@@ -407,11 +407,10 @@ struct lease *lease_bar_names(uint64_t dir, void (*take)(void *arg, uint64_t has
 			if (link->key != dir || link->subkey <= LEASE_LISTING)
 				continue;
 			stop_extending(lease);
-			for (struct holder *holder = lease->holders; holder < lease->holders + lease->nr_holders;
-			     holder++)
-				if (holder->until_ns > now)
-					take(arg, link->subkey, holder->node,
-					     MAX(holder->until_ns - now - KERNEL_LETS_GO_NS, 0));
+			for (uint32_t h = 0; h < lease->nr_holders; h++)
+				if (lease->holders[h].until_ns > now)
+					take(arg, link->subkey, lease->holders[h].node,
+					     MAX(lease->holders[h].until_ns - now - KERNEL_LETS_GO_NS, 0));
 		}
 	}
 	return heat;
