@@ -154,7 +154,7 @@ static int shape(struct inode *inode, const struct attr *dir, const char *name, 
 
 	if (err)
 		return err;
-	*inode = (struct inode){ .attr.ino = ino.value };
+	*inode = (struct inode){ .attr.ino = ino.value, .flags = INODE_HAS_NAME };
 	attr->parent = dir->ino;
 	attr->mode = what->mode & ~what->umask;
 	attr->marks = what->is_copy ? 0 : MARK_MADE | (what->mode & what->umask & MARK_UMASK);
@@ -175,7 +175,7 @@ static int shape(struct inode *inode, const struct attr *dir, const char *name, 
 		   (dir->layout == LAYOUT_LOCAL || job.nr_nodes * job.nr_disks == 1)) {
 		uint32_t disk = job.nr_disks > 1 ? space_next_disk(CHUNK_BYTES) : 0;
 
-		inode->flags = INODE_AT_HOME;
+		inode->flags |= INODE_AT_HOME;
 		inode->disk = disk == NO_VOLUME ? 0 : (uint16_t)disk;
 	}
 	inode->name_len = (uint32_t)strlen(name);
@@ -300,7 +300,7 @@ static int remove_name(uid_t caller, enum origin origin, uint64_t dir, const cha
 		if (err)
 			continue;
 		set_entry(&txn, dir, name, old, (struct lookup_rep){ 0 });
-		txn_add(&txn, STEP_UNLINK, 0, NULL, old.ino)->only_version = only ? only->version : 0;
+		txn_add(&txn, STEP_UNLINK, dir, name, old.ino)->only_version = only ? only->version : 0;
 		err = run(&txn);
 	}
 	return err;
@@ -400,8 +400,8 @@ static int rename_once(enum origin origin, const struct renaming *names)
 	set_entry(&txn, names->dir, names->name, source, exchange ? target : (struct lookup_rep){ 0 });
 	txn_add(&txn, STEP_MOVE, names->new_dir, names->new_name, source.ino);
 	if (target.ino)
-		txn_add(&txn, exchange ? STEP_MOVE : STEP_UNLINK, names->dir, exchange ? names->name : NULL,
-			target.ino);
+		txn_add(&txn, exchange ? STEP_MOVE : STEP_UNLINK, exchange ? names->dir : names->new_dir,
+			exchange ? names->name : names->new_name, target.ino);
 	if (names->dir != names->new_dir && (S_ISDIR(source.type) || S_ISDIR(target.type)))
 		txn.check_move = check_no_loop;
 	err = run(&txn);

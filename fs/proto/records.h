@@ -23,8 +23,8 @@ enum {
 	INODE_CUT = 1 << 12,	  /* it has been shortened since the backing directory last held it */
 	INODE_APPENDED = 1 << 13, /* all who have opened it for writing since then have used O_APPEND */
 	INODE_SPLIT = 1 << 14,	  /* a directory whose entries lie with all nodes: see shard_of() */
-	/* It has lost one of several names since it was given its latest, and perhaps that one. */
-	INODE_NAME_UNSURE = 1 << 15,
+	/* It still has the name that it records. Stores before format 4 do not say; a directory always has. */
+	INODE_HAS_NAME = 1 << 15,
 };
 
 /* Stored, up to the end of the name. */
@@ -35,6 +35,11 @@ struct inode {
 	uint32_t name_len;
 	char name[NAME_BYTES + 1]; /* in attr.parent, so that the file can be saved by name if that directory is lost */
 };
+
+static inline bool inode_has_its_name(const struct inode *inode)
+{
+	return inode->name_len && (S_ISDIR(inode->attr.mode) || inode->flags & INODE_HAS_NAME);
+}
 
 static inline uint32_t inode_home_volume(const struct inode *inode)
 {

@@ -70,6 +70,7 @@ static void add_inode(struct catalog *catalog, const struct record *record)
 					 .flags = stored->flags,
 					 .disk = stored->disk,
 					 .is_saved = attr_is_saved(&stored->attr),
+					 .has_its_name = inode_has_its_name(stored),
 					 .was_renamed = attr_was_renamed(&stored->attr),
 					 .trust = record->doubtful ? TRUST_DOUBTFUL : TRUST_SOUND };
 }
@@ -261,11 +262,11 @@ static void end_step(struct catalog *catalog, const struct prepared *prepared, b
 		inode->nlink = 0;
 	if (committed && step->kind == STEP_UNLINK && inode->nlink) {
 		inode->nlink = S_ISDIR(inode->mode) ? 0 : inode->nlink - 1;
-		inode->flags |= INODE_NAME_UNSURE;
+		inode->has_its_name = false;
 	}
 	if (committed && (step->kind == STEP_LINK || step->kind == STEP_MOVE)) {
 		inode->nlink += step->kind == STEP_LINK;
-		inode->flags &= ~INODE_NAME_UNSURE;
+		inode->has_its_name = true;
 		inode->parent = step->dir;
 		rename_to(&inode->name, step);
 	}
@@ -285,7 +286,7 @@ static void end_intents(struct catalog *catalog)
 		if (decision || !catalog_has_gap(catalog, TABLE_DECISIONS, first_inode_of(prepared->decider)))
 			end_step(catalog, prepared, decision && decision->committed);
 		else if (inode && prepared->step.kind != STEP_ENTRY)
-			inode->flags |= INODE_NAME_UNSURE;
+			inode->has_its_name = false;
 	}
 }
 

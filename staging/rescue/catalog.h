@@ -25,6 +25,7 @@ struct catalog_inode {
 	uint8_t trust;
 	bool is_saved;		      /* unchanged since it was staged in or out, and not renamed */
 	bool was_renamed;	      /* see attr_was_renamed() */
+	bool has_its_name;	      /* for certain */
 	bool is_named;		      /* by an entry */
 	uint32_t nr_dentries;	      /* in the tree, and not yet dealt with */
 	struct file_outcome *outcome; /* while some of those have been begun */

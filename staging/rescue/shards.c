@@ -121,7 +121,7 @@ static struct rows list_claims(const struct catalog *catalog)
 		const struct catalog_inode *inode = rows_at(&catalog->inodes, i);
 		uint64_t hash;
 
-		if (inode->trust != TRUST_SOUND || !inode->nlink || !inode->name || inode->flags & INODE_NAME_UNSURE ||
+		if (inode->trust != TRUST_SOUND || !inode->nlink || !inode->name || !inode->has_its_name ||
 		    !dir_was_split(catalog, inode->parent) || !catalog_inode(catalog, inode->parent))
 			continue;
 		hash = record_name_hash(catalog->superblock.job_id, inode->name);

@@ -79,7 +79,7 @@ static void sort(struct inode_list *list)
 		qsort(list->inodes, list->count, sizeof(struct disconnected_inode *), by_parent_and_name);
 }
 
-/* An inode of an older store may not know that its name is stale. If two have one name, neither is believed. */
+/* A node that has come back may change names during the scan. If two inodes have one name, neither is believed. */
 static void doubt_rivals(struct disconnected *disconnected)
 {
 	struct inode_list *exact = &disconnected->exact;

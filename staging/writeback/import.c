@@ -99,6 +99,7 @@ void import_shape(struct inode *inode, const struct stat_query *query, uint32_t 
 	struct xattr xattr;
 
 	take_attrs(inode, &query->stamp);
+	inode->flags |= INODE_HAS_NAME;
 	if (query->granted && !job.allow_other)
 		show_granted(&inode->attr, query->granted);
 	if (S_ISREG(inode->attr.mode))

@@ -16,7 +16,8 @@ def split_early(monkeypatch, at=SPLIT_AT):
 
 def fill(job, name):
     """Splits and fills the directory `name`. Returns {relative name: the node that made it}. Each file holds its
-    name. Node 2 makes only plain files; `single*` has had a later name, which is gone."""
+    name. Node 2 makes only plain files; `single*` has had a later name, which is gone, and half of `file*` an
+    earlier one."""
     tops, makers = [mount / name for mount in job.mounts], {}
 
     def write(path, node):
@@ -27,6 +28,10 @@ def fill(job, name):
     for number in range(MANY):
         node = number % 2
         write(f"file{number}", node)
+        if number % 4 > 1:
+            os.rename(tops[node] / f"file{number}", tops[node] / "temporary")
+            os.link(tops[node] / "temporary", tops[node] / f"file{number}")
+            os.unlink(tops[node] / "temporary")
         write(f"third{number}", 2)
         (tops[node] / f"sub{number}").mkdir()
         write(f"sub{number}/inner", 1 - node)

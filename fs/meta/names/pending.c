@@ -161,6 +161,6 @@ void pending_bar_leases(struct share *share)
 
 bool name_is_sure(const struct inode *inode)
 {
-	return inode->attr.nlink && inode->name_len && !(inode->flags & INODE_NAME_UNSURE) &&
+	return inode->attr.nlink && inode_has_its_name(inode) &&
 	       !pending_is_held(&(struct step){ .kind = STEP_LINK, .ino = inode->attr.ino });
 }

@@ -117,15 +117,15 @@ void step_apply(const struct step *step, const struct txn_req *req)
 		inode.flags &= ~INODE_SPLIT;
 		if (!inode.attr.nlink)
 			orphan_record(step->ino);
-		else
-			inode.flags |= INODE_NAME_UNSURE;
+		if (!step->name_len || (step->dir == inode.attr.parent && !strcmp(step->name, inode.name)))
+			inode.flags &= ~INODE_HAS_NAME;
 	} else {
 		if (step->kind == STEP_LINK && !inode.attr.nlink++)
 			orphan_forget(step->ino);
 		/* Its copy outside goes by the old name, which the program may well use again. */
 		if (step->kind == STEP_MOVE && req->from_kernel)
 			inode.attr.saved_version = S_ISDIR(inode.attr.mode) ? (uint64_t)time_ns : 0;
-		inode.flags &= ~INODE_NAME_UNSURE;
+		inode.flags |= INODE_HAS_NAME;
 		inode.attr.parent = step->dir;
 		inode.name_len = step->name_len;
 		memcpy(inode.name, step->name, step->name_len);

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from harness import crowd
 from harness.files import CHUNK, noise, opened
 from harness.host import BUILD, HERE, run, stagectl
 from harness.job import Job
@@ -13,6 +14,7 @@ from harness.lost_node import rebuild, wipe
 from harness.namespaces import Namespace
 from harness.rescue import describe, edit, folder, rescue
 from harness.second_copy import await_protected
+from harness.splits import make_split
 
 # What the mount showed when the job of format 2 was stopped.
 CACHED = {"loaded": b"loaded", "saved": b"written back", "replaced": b"its successor",
@@ -60,6 +62,19 @@ def test_rescue_and_resume_open_format_1_whole(old, scratch):
     assert stagectl("out", "--async", old.mounts[0] / "d2", scratch / "again").stdout == "2\n"
     old.down("--keep")
     assert all("format 4\n" in (folder(store) / "identity").read_text() for store in old.stores)
+
+
+@pytest.mark.root("to read the files in those stores, which are root's")
+def test_a_name_that_an_earlier_release_recorded_does_not_stand_in_for_a_lost_one(old, monkeypatch, scratch):
+    """That release did not note when a file lost the name that it records."""
+    crowd.split_early(monkeypatch)
+    old.up("--resume")
+    make_split(old, old.mounts[0])
+    old.down("--keep")
+    rescue(old.stores[0], scratch / "out", status=1)
+    names = {"empty", "link", "n" * 255, "sparse"}
+    placed, found = (names & set(os.listdir(scratch / top)) for top in ("out", "out/lost+found/1"))
+    assert found and found == names - placed
 
 
 def test_a_rename_whose_decision_is_lost_keeps_the_old_name(old, scratch):
