@@ -16,6 +16,8 @@
 #include "fs/proto/backing.h"
 #include "fs/proto/true_ids.h"
 
+#define LINK_ROOM 64
+
 bool true_ids_has_name(const char *name)
 {
 	return job.hides_ids && strncmp(name, TRUE_PREFIX, strlen(TRUE_PREFIX)) == 0;
@@ -38,19 +40,31 @@ static int give(const void *what, int len, void *value, size_t size)
 	return !len ? -ENODATA : len > 0 && size && (size_t)len > size ? -ERANGE : len;
 }
 
-/* The caller has just read the same, so the kernel has it at hand. */
-static int get_outside(const struct fuse_request *request, int fd, void *value, size_t size)
+static const char *kernels_name(const char *name)
 {
-	const char *acl_name = kind_of(request->data) == ACL_POSIX_DEFAULT ? POSIX_ACL_DEFAULT : POSIX_ACL_ACCESS;
+	return kind_of(name) == ACL_POSIX_DEFAULT ? POSIX_ACL_DEFAULT : POSIX_ACL_ACCESS;
+}
+
+/* Whether the request is about a file outside the mount. If so, fills in LINK_ROOM bytes with a path to that. */
+static bool find_outside(const struct fuse_request *request, char *path)
+{
+	const char *number = strchr(request->data + strlen(TRUE_PREFIX), '.');
+
+	if (number)
+		snprintf(path, LINK_ROOM, "/proc/%d/fd/%d", (int)request->pid, (int)strtol(number + 1, NULL, 10));
+	return number;
+}
+
+/* The caller has just read the same, so the kernel has it at hand. */
+static int get_outside(const struct fuse_request *request, const char *path, void *value, size_t size)
+{
 	const bool wants_ids = begins(request->data, TRUE_IDS);
 	struct statx info = { 0 };
-	char path[64];
 	int len;
 
-	snprintf(path, sizeof(path), "/proc/%d/fd/%d", (int)request->pid, fd);
 	blocking_begin(BLOCKING_LONG);
 	len = wants_ids ? statx(AT_FDCWD, path, AT_STATX_DONT_SYNC, STATX_BASIC_STATS, &info)
-			: (int)getxattr(path, acl_name, value, size);
+			: (int)getxattr(path, kernels_name(request->data), value, size);
 	len = len < 0 && errno == ERANGE ? -ERANGE : len < 0 ? -ENODATA : len;
 	blocking_end();
 	if (len < 0 || !wants_ids)
@@ -61,14 +75,14 @@ static int get_outside(const struct fuse_request *request, int fd, void *value, 
 
 int true_ids_get(const struct fuse_request *request, void *value, size_t size)
 {
-	const char *name = request->data, *number = strchr(name + strlen(TRUE_PREFIX), '.');
+	const char *name = request->data;
 	const uint64_t ino = ino_of(request->node_id);
 	struct found found;
-	char *acl = NULL;
+	char *acl = NULL, path[LINK_ROOM];
 	int len;
 
-	if (number)
-		return get_outside(request, (int)strtol(number + 1, NULL, 10), value, size);
+	if (find_outside(request, path))
+		return get_outside(request, path, value, size);
 	len = cache_get_attr(ino, &found) ? 0 : vfs_getattr(ino, &found);
 	if (len)
 		return len;
@@ -107,14 +121,34 @@ static int set_acl(const struct attr *attr, enum acl_kind kind, const void *acl,
 	return vfs_set_acl(FROM_DAEMON, attr->ino, kind, acl, len, drops ? SET_ACL_DROPS_SETGID : 0);
 }
 
+static int set_outside(const char *name, const char *path, const void *value, size_t len)
+{
+	const bool sets_group = begins(name, TRUE_IDS);
+	uint32_t gid;
+	int err;
+
+	if (sets_group && len != sizeof(gid))
+		return -EINVAL;
+	memcpy(&gid, value, MIN(len, sizeof(gid)));
+	blocking_begin(BLOCKING_LONG);
+	err = (sets_group ? chown(path, (uid_t)-1, gid) : setxattr(path, kernels_name(name), value, len, 0)) ? -errno
+													     : 0;
+	blocking_end();
+	return err;
+}
+
 /* The kernel checks nothing for these names, and does not learn from them what has changed. */
 int true_ids_set(const struct fuse_request *request, const void *value, size_t len)
 {
 	const char *name = request->data;
 	const uint64_t ino = ino_of(request->node_id);
 	struct found found;
-	int err = vfs_getattr(ino, &found);
+	char path[LINK_ROOM];
+	int err;
 
+	if (find_outside(request, path))
+		return set_outside(name, path, value, len);
+	err = vfs_getattr(ino, &found);
 	if (err || found.attr.uid != geteuid())
 		return err ? err : -EPERM;
 	if (strcmp(name, TRUE_IDS) == 0)

@@ -2,8 +2,8 @@
  * In a user namespace the kernel lets no ID pass but the user's own. So libstagefs-enter.so exchanges the others with
  * the daemon, which is outside, as extended attributes whose content the kernel does not know.
  *
- * To read that of a file outside the mount, it asks any inode of the mount, and ends the name with a dot and the number
- * of a descriptor of the file.
+ * For a file outside the mount, it turns to any inode of the mount, and ends the name with a dot and the number of a
+ * descriptor of the file. The daemon then acts for it, with no right that the user lacks: only they can use the mount.
  */
 #ifndef STAGEFS_PROTO_TRUE_IDS_H
 #define STAGEFS_PROTO_TRUE_IDS_H

@@ -184,8 +184,10 @@ def test_copies_and_edits_get_the_groups_and_acls_that_they_would_without_stagef
         sed -i s/data/edited/ secret granted denied project/old; chgrp 2001 input; chgrp 3000 project/copy.secret
         setfacl -m u:7:rw,o::r granted; setfacl -x u:4242 denied; setfacl -d -m g:2000:r twin
         mkdir -p made/sub; echo data >made/sub/f; mv made project; echo data >f; mv f project
-        python3 -c 'import shutil; shutil.copy2("granted", "by-python")'; cp -p copy.granted ../taken
-        if chgrp 2002 input || setfacl -m u:7:r theirs; then exit 1; fi"""
+        python3 -c 'import shutil; shutil.copy2("granted", "by-python")'
+        mkdir ../taken; cp -p secret granted denied theirs ../outside ../taken; ln -s secret link; chgrp -h 2001 link
+        mv twin link ../taken; setfacl -m u:7:r ../taken/outside; chgrp 2001 ../taken/outside
+        if chgrp 2002 input || chgrp 2002 ../outside || setfacl -m u:7:r theirs; then exit 1; fi"""
     left = []
     for act in user.sh, user.run:
         user.sh("""rm -rf ./* ../outside ../taken; mkdir project; chgrp 2001 project; chmod 2770 project
@@ -194,9 +196,25 @@ def test_copies_and_edits_get_the_groups_and_acls_that_they_would_without_stagef
             setfacl -m u:4242:rw,g:2001:r granted ../outside; setfacl -m u:4242:- denied""")
         os.chown(user.case / "theirs", 1234, -1)
         act(script)
-        left.append(run("getfacl", "-n", *sorted(os.path.relpath(path, user.case) for path in user.case.rglob("*")),
-                        cwd=user.case).stdout)
+        paths = [*user.case.rglob("*"), *(user.home / "taken").rglob("*")]
+        left.append(run("getfacl", "-nP", *sorted(path.relative_to(user.home) for path in paths), cwd=user.home).stdout)
+        assert (user.home / "taken/link").lstat().st_gid == 2001
     assert left[1].split("\n\n") == left[0].split("\n\n") and "user:7:rw" in left[0]
+
+
+def test_stat_leaves_the_loader_alone_as_a_signal_handler_needs(usual_user):
+    # A lookup would also clear the loader's error. The C library has only one of the first two names.
+    run("cc", "-x", "c", "-o", usual_user.home / "program", "-", "-ldl", input="""#include <dlfcn.h>
+        int main(void) {
+            char info[512];
+            int (*new)(const char *, void *) = dlsym(0, "lstat64");
+            int (*old)(int, const char *, void *) = dlsym(0, "__lxstat64");
+            long (*get)(const char *, const char *, void *, long) = dlsym(0, "lgetxattr");
+            dlopen("/missing", RTLD_NOW);
+            new("input", info), old(1, "input", info), get("input", "user.name", info, sizeof(info));
+            return !dlerror();
+        }""")
+    usual_user.run("../program", "--nodes", 1)
 
 
 def test_a_static_rank_enters_however_briefly_it_runs(usual_user):
@@ -206,6 +224,8 @@ def test_a_static_rank_enters_however_briefly_it_runs(usual_user):
     # It only writes down what its daemon is to start.
     shutil.copy("/bin/echo", launcher)
     process = user.start(f"""touch a.tmp; {SEND}; {launcher} {program} a.tmp >../line
+        for options in "--map-by cat" "-genv NAME true" "-env NAME=value"; do
+            {launcher} $options {program} | grep -q -- "^$options .*stagectl --enter"; done
         test "$({launcher} -n 2 cat {program})" = "2 cat {program}\"""", "--exclude", "*.tmp")
     user.launch(*(user.home / "line").read_text().split())
     finish(process, 0)

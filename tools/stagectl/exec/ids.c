@@ -27,7 +27,7 @@
 #define errno (*__errno_location())
 
 #define NO_ID ((uint32_t)-1)
-#define REMEMBERED_BYTES 512
+#define NAME_ROOM 64
 
 /* As the calls that end in "at" name one. */
 struct file {
@@ -52,13 +52,7 @@ static char mount_path[PATH_MAX];
 static bool copies_owners;
 static atomic_bool is_needless; /* the mount hides nothing from this process */
 
-/* For each kind, the ACL that this thread was given last, and what the kernel would have shown. */
-static _Thread_local struct {
-	char given[REMEMBERED_BYTES], shown[REMEMBERED_BYTES];
-	size_t given_len, shown_len;
-} latest[2];
-
-static int find_chown(struct dl_phdr_info *program, size_t size, void *found)
+static int look_for_chown(struct dl_phdr_info *program, size_t size, void *found)
 {
 	uintptr_t names = 0;
 	size_t len = 0;
@@ -87,7 +81,7 @@ static bool may_copy_owners(void)
 	for (size_t i = 0; i < ARRAY_SIZE(never); i++)
 		if (fnmatch(never[i], program_invocation_short_name, 0) == 0)
 			return false;
-	dl_iterate_phdr(find_chown, &found);
+	dl_iterate_phdr(look_for_chown, &found);
 	return found;
 }
 
@@ -112,29 +106,13 @@ static dev_t device_of(int fd, const char *path)
 	return makedev(info.stx_dev_major, info.stx_dev_minor);
 }
 
-static bool is_mounts(dev_t device)
+static dev_t mounts_device(void)
 {
-	static _Atomic dev_t mounts;
+	static _Atomic dev_t device;
 
-	if (!mounts)
-		mounts = device_of(AT_FDCWD, mount_path);
-	return device && device == mounts;
-}
-
-/* To close a descriptor of this kind drops no lock. */
-static bool hold(struct file file, struct held *held)
-{
-	const int flags = O_PATH | O_CLOEXEC | (file.flags & AT_SYMLINK_NOFOLLOW ? O_NOFOLLOW : 0);
-	const bool has_path = file.path && (*file.path || !(file.flags & AT_EMPTY_PATH));
-
-	if (!*mount_path || is_needless)
-		return false;
-	held->is_ours_to_close = has_path || file.dir_fd == AT_FDCWD;
-	held->fd = held->is_ours_to_close ? (int)syscall(SYS_openat, file.dir_fd, has_path ? file.path : ".", flags)
-					  : file.dir_fd;
-	held->is_on_mount = held->fd >= 0 && is_mounts(device_of(held->fd, ""));
-	snprintf(held->link, sizeof(held->link), "/proc/self/fd/%d", held->fd);
-	return held->fd >= 0;
+	if (!device)
+		device = device_of(AT_FDCWD, mount_path);
+	return device;
 }
 
 static void let_go(const struct held *held)
@@ -143,21 +121,49 @@ static void let_go(const struct held *held)
 		syscall(SYS_close, held->fd);
 }
 
+/* To close a descriptor of this kind drops no lock. */
+static bool hold(struct file file, struct held *held)
+{
+	const int flags = O_PATH | O_CLOEXEC | (file.flags & AT_SYMLINK_NOFOLLOW ? O_NOFOLLOW : 0);
+	const bool has_path = !(file.flags & AT_EMPTY_PATH) || (file.path && *file.path);
+	dev_t device;
+
+	if (!*mount_path || is_needless || !mounts_device())
+		return false;
+	held->is_ours_to_close = has_path || file.dir_fd == AT_FDCWD;
+	held->fd = held->is_ours_to_close ? (int)syscall(SYS_openat, file.dir_fd, has_path ? file.path : ".", flags)
+					  : file.dir_fd;
+	if (held->fd < 0)
+		return false;
+	device = device_of(held->fd, "");
+	held->is_on_mount = device == mounts_device();
+	snprintf(held->link, sizeof(held->link), "/proc/self/fd/%d", held->fd);
+	if (!device)
+		let_go(held);
+	return device;
+}
+
+/* Fills in NAME_ROOM bytes with the attribute that stands for `what` of this file, and returns the path that has it. */
+static const char *address(const struct held *held, const char *what, char *name)
+{
+	snprintf(name, NAME_ROOM, held->is_on_mount ? "%s" : "%s.%d", what, held->fd);
+	return held->is_on_mount ? held->link : mount_path;
+}
+
 /* These two return -errno. */
 static ssize_t ask(const struct held *held, const char *what, void *value, size_t size)
 {
-	char name[64];
-	ssize_t len;
+	char name[NAME_ROOM];
+	const ssize_t len = syscall(SYS_getxattr, address(held, what, name), name, value, size);
 
-	snprintf(name, sizeof(name), "%s.%d", what, held->fd);
-	len = syscall(SYS_getxattr, held->is_on_mount ? held->link : mount_path, held->is_on_mount ? what : name, value,
-		      size);
 	return len < 0 ? -errno : len;
 }
 
 static int tell(const struct held *held, const char *what, const void *value, size_t len)
 {
-	return syscall(SYS_setxattr, held->link, what, value, len, 0) != 0 ? -errno : 0;
+	char name[NAME_ROOM];
+
+	return syscall(SYS_setxattr, address(held, what, name), name, value, len, 0) != 0 ? -errno : 0;
 }
 
 static bool ask_ids(const struct held *held, struct true_ids *ids)
@@ -176,7 +182,7 @@ static void correct(struct file file, dev_t device, uint64_t ino, uint32_t *uid,
 	struct true_ids ids;
 	struct held held;
 
-	if (copies_owners && !is_needless && (is_mounts(device) || *gid != getegid()) && hold(file, &held)) {
+	if (copies_owners && !is_needless && (device == mounts_device() || *gid != getegid()) && hold(file, &held)) {
 		if (ask_ids(&held, &ids) && ids.ino == ino) {
 			*uid = ids.uid;
 			*gid = ids.gid;
@@ -197,7 +203,7 @@ static int change_owner(struct file file, uid_t uid, gid_t gid)
 	/* A program that has not been given the true group may only be passing on the one that all files show. */
 	if (gid == NO_ID || (!copies_owners && gid == getegid()) || !hold(file, &held))
 		return result;
-	if (held.is_on_mount && ask_ids(&held, &ids))
+	if ((held.is_on_mount || gid != getegid()) && ask_ids(&held, &ids))
 		result = uid != NO_ID && uid != ids.uid ? -EPERM : tell(&held, TRUE_IDS, &gid, sizeof(gid));
 	let_go(&held);
 	return result;
@@ -216,22 +222,17 @@ static const char *true_name(int kind)
 	return kind == ACL_POSIX_DEFAULT ? TRUE_DEFAULT_ACL : TRUE_ACCESS_ACL;
 }
 
-/* Outside the mount no entry can be set that names another. A copy there gets what the kernel would have shown. */
-static int set_acl(struct file file, const char *name, const void **acl, size_t *len)
+static int set_acl(struct file file, const char *name, const void *acl, size_t len)
 {
 	const int kind = kind_of(name);
 	struct true_ids ids;
 	struct held held;
 	int result = 1;
 
-	if (kind < 0 || !*acl || *len < PLAIN_ACL_BYTES || !hold(file, &held))
+	if (kind < 0 || !acl || len < PLAIN_ACL_BYTES || !hold(file, &held))
 		return result;
-	if (held.is_on_mount && ask_ids(&held, &ids)) {
-		result = tell(&held, true_name(kind), *acl, *len);
-	} else if (*len == latest[kind].given_len && memcmp(*acl, latest[kind].given, *len) == 0) {
-		*acl = latest[kind].shown;
-		*len = latest[kind].shown_len;
-	}
+	if ((held.is_on_mount || len > PLAIN_ACL_BYTES) && ask_ids(&held, &ids))
+		result = tell(&held, true_name(kind), acl, len);
 	let_go(&held);
 	return result;
 }
@@ -253,39 +254,45 @@ static ssize_t correct_acl(struct file file, const char *name, void *acl, size_t
 	ssize_t true_len = -ENODATA;
 
 	if (kind >= 0 && (len >= 0 || saved == ERANGE || saved == EINVAL) && hold(file, &held)) {
-		latest[kind].given_len = 0;
-		latest[kind].shown_len = size && len > 0 && len <= REMEMBERED_BYTES ? (size_t)len : 0;
-		if (latest[kind].shown_len)
-			memcpy(latest[kind].shown, acl, (size_t)len);
 		if (ask_ids(&held, &ids))
 			true_len = ask(&held, true_name(kind), acl, size);
-		if (latest[kind].shown_len && true_len > 0 && true_len <= REMEMBERED_BYTES)
-			memcpy(latest[kind].given, acl, latest[kind].given_len = (size_t)true_len);
 		let_go(&held);
 	}
 	errno = true_len == -ERANGE ? ERANGE : saved;
 	return true_len == -ERANGE ? -1 : true_len < 0 ? len : true_len;
 }
 
-static void *look_up(void *_Atomic *function, const char *name)
-{
-	void *found = atomic_load_explicit(function, memory_order_relaxed);
-	const int saved = errno;
+/* The C library's function that one of ours takes the place of. */
+struct next {
+	void *_Atomic function; /* NULL if there is none */
+	atomic_bool is_known;
+};
 
-	if (found)
-		return found;
-	found = dlsym(RTLD_NEXT, name);
-	if (!found)
-		dlerror(); /* or the program would take our error for its own */
-	atomic_store_explicit(function, found, memory_order_relaxed);
-	errno = saved;
-	return found;
+static void *look_up(struct next *next, const char *name)
+{
+	if (!next->is_known) {
+		const int saved = errno;
+
+		next->function = dlsym(RTLD_NEXT, name);
+		if (!next->function)
+			dlerror(); /* or the program would take our error for its own */
+		next->is_known = true;
+		errno = saved;
+	}
+	return next->function;
 }
 
-/* Begins a function that takes the place of the C library's, which is `next`. Its headers may rename that. */
-#define WRAP(type, name, ...)                         \
-	type wrap_##name(__VA_ARGS__) __asm__(#name); \
-	static void *_Atomic next_##name;             \
+/*
+ * Begins such a function, which the C library's headers may rename. dlsym() locks and allocates, and a signal handler
+ * may call stat(). So it is looked up at the start, or at a call from an earlier constructor.
+ */
+#define WRAP(type, name, ...)                                      \
+	type wrap_##name(__VA_ARGS__) __asm__(#name);              \
+	static struct next next_##name;                            \
+	__attribute__((constructor)) static void find_##name(void) \
+	{                                                          \
+		look_up(&next_##name, #name);                      \
+	}                                                          \
 	type wrap_##name(__VA_ARGS__)
 #define NEXT(name) ((__typeof__(&wrap_##name))look_up(&next_##name, #name))
 
@@ -310,7 +317,7 @@ WRAP_CHOWN(fchownat, BY_DIR(fd, path, flags), (fd, path, uid, gid, flags), int f
 	}                                                                                              \
 	WRAP(int, set, type where, const char *name, const void *value, size_t len, int flags)         \
 	{                                                                                              \
-		const int result = set_acl(by(where), name, &value, &len);                             \
+		const int result = set_acl(by(where), name, value, len);                               \
                                                                                                        \
 		return result > 0 ? NEXT(set)(where, name, value, len, flags) : finish(result);        \
 	}

@@ -15,15 +15,33 @@
 
 #define ADDED_WORDS 4
 
+static bool is_among(const char *word, const char *const *patterns)
+{
+	while (*patterns && fnmatch(*patterns, word, 0) != 0)
+		patterns++;
+	return *patterns;
+}
+
 bool is_other_launcher(const char *path)
 {
 	static const char *const names[] = { "mpiexec*", "mpirun*", "orterun",	 "prterun", "aprun", "jsrun", "flux",
-					     "blaunch",	 "pbsdsh",  "pbs_tmrsh", "pjrsh",   "qrsh",  "rsh" };
+					     "blaunch",	 "pbsdsh",  "pbs_tmrsh", "pjrsh",   "qrsh",  "rsh",   NULL };
 
-	for (size_t i = 0; i < ARRAY_SIZE(names); i++)
-		if (fnmatch(names[i], basename(path), 0) == 0)
-			return true;
-	return false;
+	return is_among(basename(path), names);
+}
+
+/* How many words after the first are its values, of those that may be named like a program, as in `--map-by node`. */
+static size_t count_values(char **words)
+{
+	static const char *const with_one[] = { "-*-by",       "-*-to",		 "-*launcher",
+						"-*bootstrap", "-launcher-exec", "-bootstrap-exec",
+						"-*-agent",    "-*file",	 "-f",
+						NULL };
+	static const char *const with_two[] = { "-*mca", "-env", "-genv", NULL };
+
+	if (words[1] && is_among(*words, with_two))
+		return strchr(words[1], '=') ? 1 : 2;
+	return is_among(*words, with_one);
 }
 
 static bool is_program(const char *path)
@@ -69,12 +87,12 @@ static bool starts_ranks(const char *path, char **words)
 	       (words[1] && (!strcmp(words[1], "run") || !strcmp(words[1], "submit") || !strcmp(words[1], "exec")));
 }
 
-/* Of each part between colons, only the first program counts: later ones are its arguments. */
+/* Of each part between colons, only the first program counts: later ones are its arguments. Flux's `run` is none. */
 void bring_static_ranks(const char *path, char **words, const char *stagectl, const char *tag)
 {
 	char job[64], program[PATH_MAX], **line, **next;
 	bool has_program = false;
-	size_t count = 0;
+	size_t count = 0, nr_values = strcmp(basename(path), "flux") == 0;
 
 	while (words[count])
 		count++;
@@ -83,7 +101,10 @@ void bring_static_ranks(const char *path, char **words, const char *stagectl, co
 	snprintf(job, sizeof(job), ENTER_JOB "%.*s", (int)strcspn(tag, ":"), tag);
 	*next++ = *words;
 	while (*++words) {
-		if (!has_program && (has_program = find_program(*words, program)) && is_static(program))
+		const bool is_value = nr_values;
+
+		nr_values = is_value ? nr_values - 1 : has_program ? 0 : count_values(words);
+		if (!is_value && !has_program && (has_program = find_program(*words, program)) && is_static(program))
 			next = mempcpy(next, (const char *[ADDED_WORDS]){ stagectl, ARGUMENT_ENTER, job, "." },
 				       ADDED_WORDS * sizeof(*line));
 		has_program &= strcmp(*words, ":") != 0;
