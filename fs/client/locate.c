@@ -53,6 +53,17 @@ int locate(struct open_file *file, uint64_t offset, uint64_t len, struct located
 	return 0;
 }
 
+/*
+ * A rank may write much before any other node has opened the file, and then only its gaps tell it from a lone writer.
+ * A private file is most likely written where it was made, so there they must fit the job exactly. One of two nodes
+ * cannot get more than twice its share anyway.
+ */
+static bool expects_all(const struct handle *handle, uint32_t nr_interleaved)
+{
+	return job.nr_nodes > 2 && nr_interleaved >= job.nr_nodes && stride_suits(&handle->stride, job.nr_nodes) &&
+	       (nr_interleaved == job.nr_nodes || !home_is_here(handle->file->ino));
+}
+
 static struct claim_req plan_claim(const struct handle *handle, uint64_t offset, uint64_t len, uint32_t disk)
 {
 	struct open_file *file = handle->file;
@@ -60,8 +71,11 @@ static struct claim_req plan_claim(const struct handle *handle, uint64_t offset,
 	struct claim_req req = { .first = offset / CHUNK_BYTES, .disk = disk };
 
 	req.end = MIN(chunks_for(offset + len), req.first + (disk == NO_VOLUME ? 1 : MAX_CLAIM_CHUNKS));
-	if (growth_is_shared(file) && offset >= stride->first && offset + len <= stride->end)
+	if (offset >= stride->first && offset + len <= stride->end)
 		req.nr_interleaved = stride_count_nodes(stride, file->nr_writable);
+	req.expects_all = expects_all(handle, req.nr_interleaved);
+	if (!req.expects_all && !growth_is_shared(file))
+		req.nr_interleaved = 0;
 	if (req.nr_interleaved)
 		req.ahead = stride_plan_ahead(stride, file->nr_writable);
 	/* What lies beyond a stage-in's piece is meant for another node. */

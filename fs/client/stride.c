@@ -41,6 +41,11 @@ uint32_t stride_count_nodes(const struct stride *stride, unsigned int nr_handles
 	return (uint32_t)MIN((stride->period - 1) / own_bytes + 1, UINT32_MAX);
 }
 
+bool stride_suits(const struct stride *stride, uint32_t nr_nodes)
+{
+	return stride->nr_regular && stride->period % (nr_nodes * stride->longest) == 0;
+}
+
 uint32_t stride_plan_ahead(const struct stride *stride, unsigned int nr_handles)
 {
 	const uint64_t own_bytes = nr_handles * stride->longest;

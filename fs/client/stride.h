@@ -19,6 +19,8 @@ struct stride {
 void stride_note(struct stride *stride, uint64_t offset, uint64_t len);
 /* How many nodes seem to take turns, if each has `nr_handles` that write in this way; 0 if it is not interleaved. */
 uint32_t stride_count_nodes(const struct stride *stride, unsigned int nr_handles);
+/* For one that is: whether its runs come regularly, and `nr_nodes` with equally many such writers fill the gaps. */
+bool stride_suits(const struct stride *stride, uint32_t nr_nodes);
 /* For one that is: how many further chunks are likely to be shared so widely that no node writes half of one. */
 uint32_t stride_plan_ahead(const struct stride *stride, unsigned int nr_handles);
 

@@ -141,6 +141,7 @@ static int record_appending(struct inode *inode, bool appends, bool is_start)
 	return db_commit();
 }
 
+/* Returns 1 if the reply's size may lack what is being written. */
 static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 {
 	const struct open_req *req = call->req;
@@ -149,6 +150,7 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	const bool is_first_writable = req->writable && !file->nr_writable;
 	const bool is_whole =
 		!(inode->flags & INODE_TORN) && (!file_was_stopped(inode) || command_state == COMMAND_STOPS);
+	const bool is_written = file->nr_writers;
 	const bool is_start = is_first_writable && (inode->flags & INODE_BACKED || !inode->attr.size);
 	int err = session_check_serial(call->from, req->serial);
 
@@ -188,7 +190,7 @@ static int open_locked(struct file *file, struct inode *inode, struct rpc *call)
 	rep->nr_writable = file->nr_writable;
 	/* It is only a start: the node asks for what it lacks. */
 	claim_list(file, inode, 0, &rep->first, 1);
-	return 0;
+	return is_written && req->by_kernel;
 }
 
 /* Writes that this size does not include are reported. Without the mutex, many opens share one question. */
@@ -197,7 +199,7 @@ static void add_written_size(uint64_t ino, struct open_rep *rep)
 	struct file *file = file_get(ino);
 	struct inode inode;
 
-	if (file->nr_writers && !size_read(file, &inode)) {
+	if (!size_read(file, &inode)) {
 		if (inode.attr.generation != rep->generation)
 			rep->first = (struct extent){ 0 };
 		rep->generation = inode.attr.generation;
@@ -219,9 +221,9 @@ static int serve_open(struct rpc *call)
 	err = req->writable ? backing_admit_writer(req->ino) : 0;
 	if (!err)
 		err = file_serve_locked(call, open_locked);
-	if (!err && req->by_kernel)
+	if (err > 0)
 		add_written_size(req->ino, call->rep);
-	return err;
+	return MIN(err, 0);
 }
 
 /* Leased opens on other nodes will rely on this one look: see fs/client/parcel.h. */

@@ -279,8 +279,8 @@ struct claim_req {
 	uint32_t ahead;		 /* how many more chunks the sender would like */
 	uint32_t disk;		 /* the sender's, for the new chunks; NO_VOLUME if it has no room */
 	uint32_t nr_interleaved; /* see stride_count_nodes() */
-	uint32_t unused;
-	uint64_t serial; /* see session_admit_once() */
+	uint32_t expects_all;	 /* even if no other node has opened the file yet */
+	uint64_t serial;	 /* see session_admit_once() */
 };
 
 /* The owner of `chunk` has no room for `bytes` more. */

@@ -91,14 +91,15 @@ bool deal_plan(struct file *file, uint32_t claimer, const struct claim_req *req,
 	if (inode_get(file->ino, &inode))
 		return false;
 	is_striped = inode.attr.layout == LAYOUT_STRIPE;
-	if (!is_striped && (inode.attr.layout != LAYOUT_AUTO || !req->nr_interleaved || file->nr_writable < 2 ||
-			    req->disk >= job.nr_disks))
+	if (!is_striped && (inode.attr.layout != LAYOUT_AUTO || !req->nr_interleaved ||
+			    (file->nr_writable < 2 && !req->expects_all) || req->disk >= job.nr_disks))
 		return false;
-	if (!is_striped)
-		takers = find_takers(file, req);
 	deal->claimer = claimer;
 	deal->count = 0;
 	for (uint64_t at = req->first; chunkmap_find_holes(&inode, at, end, &holes); at = holes.first + 1) {
+		/* This looks at every node, and in a large job most claims find no hole. */
+		if (!is_striped && !deal->count)
+			takers = find_takers(file, req);
 		deal->chunks[deal->count] = holes.first;
 		deal->nodes[deal->count++] = is_striped ? stripe_node(holes.first) : next_taker(file, &takers, claimer);
 	}

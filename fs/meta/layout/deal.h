@@ -3,7 +3,8 @@
  *
  * Those would all go to the node that is a little ahead. So while several nodes have the file open for writing, the
  * claimer gets a chunk only as long as it has little more than an even share, and otherwise the next of them in turn.
- * If the gaps leave room for every node of the job, those that have yet to open the file take their turn too.
+ * If the gaps leave room for every node of the job, those that have yet to open the file take their turn too,
+ * and if the claimer expects them all, it need not have company yet.
  */
 #ifndef STAGEFS_META_LAYOUT_DEAL_H
 #define STAGEFS_META_LAYOUT_DEAL_H

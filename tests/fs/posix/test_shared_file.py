@@ -74,21 +74,38 @@ def test_large_parts_stay_with_their_writers(ranks, layout):
     assert_everywhere(job.mounts[3:], "f", data)
 
 
-def test_nodes_that_open_the_file_late_get_their_share(start_job, start_agent):
-    job, length = start_job(8), 32 * MIB
-    start_agent(job.mounts[0] / "f")
-    for node in 1, 2:
-        start_agent(job.mounts[node] / "f").do("[os.pwrite(fd, b'x' * size, at) for at, size in pieces]",
-                                               pieces=strided(node, 8, IOR_HARD, length))
+def write_strided(agent, rank, nr_ranks, length):
+    agent.do("[os.pwrite(fd, b'x' * size, at) for at, size in pieces]",
+             pieces=strided(rank, nr_ranks, IOR_HARD, length))
+
+
+def assert_even(job):
     shares = job.where(job.mounts[0] / "f")
-    assert len(shares) == 8 and max(shares.values()) <= 2 * sum(shares.values()) / 8, shares
+    assert len(shares) == len(job.mounts) and max(shares.values()) <= 2 * sum(shares.values()) / len(shares), shares
 
 
-def test_a_file_that_one_node_writes_with_gaps_stays_there(start_job, start_agent):
-    job = start_job(2)
+def test_nodes_that_open_the_file_late_get_their_share(start_job, start_agent):
+    job = start_job(8)
+    start_agent(job.mounts[0] / "f")
+    write_strided(start_agent(job.mounts[1] / "f"), 1, 9, 32 * MIB)
+    assert_even(job)
+
+
+@pytest.mark.parametrize("maker, nr_ranks", [(1, NODES), (0, 3 * NODES)])
+def test_a_rank_that_is_done_before_any_other_opens_the_file_keeps_only_its_share(start_job, start_agent, maker,
+                                                                                  nr_ranks):
+    job = start_job(NODES, "--no-passthrough")
+    (job.mounts[maker] / "f").touch()
+    write_strided(start_agent(job.mounts[1] / "f"), 1, nr_ranks, 16 * MIB)
+    assert_even(job)
+
+
+@pytest.mark.parametrize("nodes, nr_places", [(2, 2), (NODES, 2 * NODES)])
+def test_a_file_that_one_node_writes_with_gaps_stays_there(start_job, start_agent, nodes, nr_places):
+    job = start_job(nodes, "--no-passthrough")
     writer = start_agent(job.mounts[1] / "f")
     with opened(job.mounts[0] / "f", os.O_RDONLY):
-        writer.do("[os.pwrite(fd, b'x' * size, at) for at, size in pieces]", pieces=strided(0, 8, IOR_HARD, 16 * MIB))
+        write_strided(writer, 0, nr_places, 16 * MIB)
     assert list(job.where(job.mounts[0] / "f")) == [1]
 
 
@@ -195,6 +212,7 @@ def test_what_a_stopped_relay_passes_on_late_changes_nothing(start_crowd, scratc
     assert job.stagectl("out", job.mounts[0] / "f", scratch / "f").stderr == ""
 
 
+@pytest.mark.medium
 def test_news_goes_past_a_dead_relay(start_crowd):
     crowd = start_crowd(7, range(7), "--timeout", "3s")
     os.write(crowd.fds[6], b"first")
