@@ -190,6 +190,19 @@ def test_a_checkpoint_that_all_write_through_relays_is_whole(start_crowd, scratc
     assert (scratch / "f").read_bytes() == data
 
 
+def test_opens_and_closes_of_a_file_that_many_write_take_relays(start_crowd):
+    def calls_of_relay():
+        return crowd.job.status()["nodes"][1]["network"]["calls_served"]
+
+    crowd, repeats = start_crowd(7, [0, 2, 5, 3], "--timeout", "10m"), 20
+    before = calls_of_relay()
+    for _ in range(repeats):
+        os.close(crowd.fds.pop(3))
+        crowd.open(3)
+    assert calls_of_relay() - before > repeats
+
+
+@pytest.mark.medium
 @pytest.mark.parametrize("late", ["close", "open"])
 def test_what_a_stopped_relay_passes_on_late_changes_nothing(start_crowd, scratch, late):
     crowd = start_crowd(7, [0, 2, 5, 6, 3], "--timeout", "8s")
@@ -214,12 +227,13 @@ def test_what_a_stopped_relay_passes_on_late_changes_nothing(start_crowd, scratc
 
 @pytest.mark.medium
 def test_news_goes_past_a_dead_relay(start_crowd):
+    """When all have the file open, node 3 passes home's news on to nodes 4 to 6."""
     crowd = start_crowd(7, range(7), "--timeout", "3s")
     os.write(crowd.fds[6], b"first")
-    kill(crowd.job.pids[1], crowd.job.pids[4])
-    for node in 1, 4:
+    kill(crowd.job.pids[1], crowd.job.pids[3])
+    for node in 1, 3:
         error_of(os.close, crowd.fds.pop(node))
     os.write(crowd.fds[6], b"second")
     assert crowd.kernel_sizes() == {11}
-    os.fsync(crowd.fds[3])
+    os.fsync(crowd.fds[4])
     crowd.job.destroy()
