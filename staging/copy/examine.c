@@ -86,8 +86,30 @@ static bool is_unwanted(const struct options *options, const struct stamp *sourc
 	return options->unsaved_only && !source->unsaved && !source->writers;
 }
 
+/* No lease is recalled when a file is marked as saved, so its stamp may have the mark that it had before. */
+static void refresh_marks(struct batch *batch)
+{
+	uint64_t *inos = xcalloc(batch->count, sizeof(*inos));
+	struct found *found = xcalloc(batch->count, sizeof(*found)), *now = found;
+	size_t count = 0;
+
+	batch_for_each(item, batch)
+		if (!item->err)
+			inos[count++] = item->stamp[SOURCE].ino;
+	vfs_getattr_many(inos, count, found);
+	batch_for_each(item, batch) {
+		if (!item->err && now->attr.ino && !S_ISDIR(now->attr.mode))
+			item->stamp[SOURCE].unsaved = !attr_is_saved(&now->attr);
+		now += !item->err;
+	}
+	free(found);
+	free(inos);
+}
+
 static void sift(struct mover *mover, struct batch *batch)
 {
+	if (mover->options.unsaved_only && batch->count)
+		refresh_marks(batch);
 	if (mover->options.again && mover->options.remove && batch->dir[SOURCE].in_mount)
 		forgive_moved(mover, batch);
 	batch_for_each(item, batch) {

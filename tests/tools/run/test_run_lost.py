@@ -50,7 +50,7 @@ def test_a_pattern_in_a_split_directory_finds_the_names_of_a_lost_shard(options,
     stagectl("run", *options, "--out", scratch / "m0/safe/*.h5", scratch / "out", "--", "sh", "-c", command, scratch,
              "KILL", 2, status=125)
     assert texts(scratch / "out") == dict.fromkeys(["a.h5", *names], "saved\n")
-    assert [path.read_text() for path in scratch.glob("stagefs-unsaved-*/safe/log")] == ["saved\n"]
+    assert [texts(path) for path in scratch.glob("stagefs-unsaved-*")] == [{"safe/log": "saved\n"}]
 
 
 def test_the_patterns_that_run_makes_up_give_no_file_up(start_job, scratch):
