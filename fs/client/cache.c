@@ -173,8 +173,7 @@ static bool is_doubted(uint64_t ino)
 	return *doubt_of(ino) > monotonic_ns();
 }
 
-/* Each node's own directory is on all its paths, so its name alone would have all nodes extend their terms at `node`.
- */
+/* A node's own directory is on all its paths, so its name alone would have all nodes extend their terms at `node`. */
 static bool crowds(uint32_t node, const struct cache_item *item, const struct cache_item *dir)
 {
 	return item && dir && dir->is_popular && item->by_key.subkey > LEASE_LISTING &&
@@ -296,11 +295,14 @@ bool cache_get_attr(uint64_t ino, struct found *found)
 	return true;
 }
 
+static uint64_t present_lease(const struct cache_item *item)
+{
+	return is_leased(item) ? item->serial : 0;
+}
+
 uint64_t cache_attr_lease(uint64_t ino)
 {
-	const struct cache_item *item = find(ino, LEASE_ATTR);
-
-	return is_leased(item) ? item->serial : 0;
+	return present_lease(find(ino, LEASE_ATTR));
 }
 
 void cache_put_attr(const struct attr_rep *rep, struct cache_stamp stamp, struct found *found)
@@ -502,6 +504,11 @@ int cache_list(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t 
 
 	return is_leased(item) ? listing_read(&((const struct listing_item *)item)->listing, cookie, entries, most)
 			       : -ENODATA;
+}
+
+uint64_t cache_listing_lease(uint64_t dir)
+{
+	return present_lease(find(dir, LEASE_LISTING));
 }
 
 void cache_put_listing(const struct list_req *req, const struct dir_entry *entries, size_t count, bool ends,

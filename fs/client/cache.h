@@ -30,8 +30,7 @@ struct cache_stamp cache_stamp(void);
  */
 bool cache_extend(uint64_t ino, uint64_t part);
 
-/* Whether a question to `node` about that part of an inode is likely to be that of many nodes, and its answer to last.
- */
+/* Whether many nodes are likely to ask `node` about that part of an inode, and the answer to last. */
 bool cache_would_borrow(uint32_t node, struct lease_key key);
 /*
  * If so, asks relays (relay.h). Returns whether they have answered; if not, the caller asks `node`. In both cases it
@@ -68,6 +67,8 @@ void cache_end_change(uint64_t dir);
 
 /* As vfs_list(), or -ENODATA. */
 int cache_list(uint64_t dir, uint64_t cookie, struct dir_entry *entries, size_t most);
+/* As cache_attr_lease(). */
+uint64_t cache_listing_lease(uint64_t dir);
 /* Keeps a leased answer to `req` if it is the first piece, or goes on from the last. */
 void cache_put_listing(const struct list_req *req, const struct dir_entry *entries, size_t count, bool ends,
 		       struct cache_stamp stamp);

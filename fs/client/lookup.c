@@ -10,10 +10,10 @@
 #include "fs/client/kernel.h"
 #include "fs/client/open_file.h"
 #include "fs/client/relay.h"
-#include "fs/client/shards.h"
 #include "fs/loop/loop.h"
 #include "fs/net/rpc.h"
 #include "fs/proto/protocol.h"
+#include "fs/proto/shards.h"
 #include "fs/proto/timing.h"
 
 #define MAX_LIST_BYTES (64 * KIB)
@@ -173,6 +173,7 @@ static int unpack_listing(const struct rpc *call, struct cache_stamp stamp, stru
 static int ask_for_listing(struct list_req req, struct dir_entry *entries)
 {
 	const struct lease_key key = { req.dir, LEASE_LISTING };
+	const uint64_t lease = cache_listing_lease(req.dir);
 	struct list_rep rep;
 	struct rpc call = { .req = &req, .rep = &rep };
 	struct cache_stamp stamp = cache_stamp();
@@ -180,12 +181,17 @@ static int ask_for_listing(struct list_req req, struct dir_entry *entries)
 
 	call.out_cap = MIN(req.most * (sizeof(struct listed) + NAME_BYTES), MAX_LIST_BYTES);
 	call.out = xmalloc(call.out_cap);
-	if (dir_is_split(req.dir) || !cache_borrow(ino_node(req.dir), key, OP_LIST, &call, &stamp, &count))
+	if ((req.with_leases && dir_is_split(req.dir)) ||
+	    !cache_borrow(ino_node(req.dir), key, OP_LIST, &call, &stamp, &count))
 		count = shards_list(&call);
 	if (count > 0)
 		count = unpack_listing(&call, stamp, entries, count);
-	if (count >= 0 && rep.leased)
+	/* A split directory's later pieces have no lease of their own. */
+	if (count >= 0 && (rep.leased || (rep.is_split && lease && lease == cache_listing_lease(req.dir))))
 		cache_put_listing(&req, entries, (size_t)count, rep.ends, stamp);
+	/* The rest would cost each node a call to every other. Relays soon tell whether many want it. */
+	if (count >= 0 && rep.leased && rep.is_split && req.cookie < FIRST_COOKIE)
+		relay_expect(ino_node(req.dir));
 	free(call.out);
 	return count;
 }

@@ -10,6 +10,7 @@
 #include "fs/proto/backing.h"
 #include "fs/proto/names.h"
 #include "fs/proto/records.h"
+#include "fs/proto/shards.h"
 
 /* A question, its answer, and the leases that this rests on. */
 struct grounds {
@@ -99,7 +100,10 @@ static bool ground_listing(struct grounds *grounds)
 	/* That tells nothing about the directory. */
 	if (ask(grounds) == -EBUSY && req->is_ahead)
 		return true;
-	if (grounds->result < 0 || !rep->leased || rep->is_split)
+	if (grounds->result < 0 || !rep->leased)
+		return false;
+	/* A shard has the listing recalled before it changes. Its leases on names are not for home to pass on. */
+	if (rep->is_split && (req->with_leases || (grounds->result = shards_gather(&grounds->call)) < 0))
 		return false;
 	rest_on(grounds, req->dir, LEASE_LISTING);
 	for (size_t at = 0; at < call->out_len; at += sizeof(listed) + listed.name_len) {

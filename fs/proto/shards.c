@@ -1,9 +1,9 @@
-#include "fs/client/shards.h"
+#include "fs/proto/shards.h"
 
 #include "fs/proto/names.h"
 #include "fs/proto/reclaim.h"
 
-static int list_shards(struct rpc *call)
+int shards_gather(struct rpc *call)
 {
 	struct list_req req = *(const struct list_req *)call->req;
 	struct list_rep *whole = call->rep;
@@ -38,13 +38,14 @@ int shards_list(struct rpc *call)
 	struct list_rep *rep = call->rep;
 	int count = 0;
 
-	*rep = (struct list_rep){ .is_split = req->is_ahead && dir_is_split(req->dir) };
+	*rep = (struct list_rep){ .is_split =
+					  (req->is_ahead || req->cookie >= FIRST_COOKIE) && dir_is_split(req->dir) };
 	if (!rep->is_split)
 		count = reclaim_call(ino_node(req->dir), OP_LIST, call);
 	if (count || !rep->is_split)
 		return count;
 	dir_learn_split(req->dir, true);
-	count = list_shards(call);
+	count = shards_gather(call);
 	/* A shard that is gone: the directory has been removed, as a rule. */
 	return count == -EREMOTE ? (dir_ask_split(req->dir) || dir_is_split(req->dir) ? -EIO : -ENOENT) : count;
 }
