@@ -272,14 +272,21 @@ int session_ask(struct open_file *file, uint32_t op, const void *req, void *rep)
 int session_call_once(struct open_file *file, uint32_t op, struct rpc *call, uint64_t *serial, bool is_crowded)
 {
 	struct session *session = file->session;
+	const bool is_relayed = is_crowded && session && !session->in_doubt && wide_tree_is_used();
 	int result = -EALREADY;
 
-	if (is_crowded && session && !session->in_doubt && wide_tree_is_used()) {
+	if (is_relayed) {
 		*serial = ++session->serial;
 		result = call_home(session, op, call, true);
 		*serial = 0;
 	}
-	return result == -EALREADY || result == -ENOLINK ? session_call(file, op, call) : result;
+	if (result != -EALREADY && result != -ENOLINK)
+		return result;
+	result = session_call(file, op, call);
+	/* The copy that was relayed may have succeeded. */
+	if (result == -EIO && is_relayed)
+		session->in_doubt = true;
+	return result;
 }
 
 int session_report(struct open_file *file)

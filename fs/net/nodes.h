@@ -17,7 +17,7 @@ enum node_state {
 	NODE_DEAD,   /* no daemon is at its address */
 };
 
-/* These four do not wait. */
+/* These five do not wait. */
 enum node_state node_state(uint32_t node);
 static inline bool node_is_lost(uint32_t node)
 {
@@ -27,6 +27,8 @@ static inline bool node_is_lost(uint32_t node)
 int64_t node_dead_for_ns(uint32_t node);
 /* Whether it is lost, or has left a call and a ping unanswered for a tenth of the timeout (at most a second). */
 bool node_is_quiet(uint32_t node);
+/* Whether the daemon that last greeted this one for it was a stand-in, which takes no data. */
+bool node_stands_in(uint32_t node);
 
 /* Whether the node answers. Pings it unless it has just been heard, and so waits for up to the timeout. */
 bool node_answers(uint32_t node);

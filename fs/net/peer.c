@@ -94,6 +94,11 @@ bool node_is_quiet(uint32_t node)
 	return find(node) && (find(node)->state != NODE_UP || find(node)->silent_ticks >= QUIET_TICKS);
 }
 
+bool node_stands_in(uint32_t node)
+{
+	return node == job.self ? job.stands_in : find(node) && find(node)->stands_in;
+}
+
 void nodes_watch(struct node_hooks *hooks)
 {
 	list_append(&peers.hooks, &hooks->link);

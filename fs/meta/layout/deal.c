@@ -37,7 +37,7 @@ static bool is_taker(struct file *file, const struct takers *takers, uint32_t no
 {
 	const struct opener *opener = takers->are_all ? NULL : file_opener(file, node);
 
-	return takers->are_all || (opener && opener->writable);
+	return (takers->are_all || (opener && opener->writable)) && !node_is_quiet(node) && !node_stands_in(node);
 }
 
 static struct takers find_takers(struct file *file, const struct claim_req *req)
@@ -52,7 +52,7 @@ static struct takers find_takers(struct file *file, const struct claim_req *req)
 			file->shares[file->openers[i].node] = file->openers[i].nr_chunks;
 	}
 	for (uint32_t node = 0; node < job.nr_nodes; node++) {
-		if (is_taker(file, &takers, node) && !node_is_quiet(node)) {
+		if (is_taker(file, &takers, node)) {
 			takers.count++;
 			takers.nr_chunks += file->shares[node];
 		}
@@ -62,7 +62,7 @@ static struct takers find_takers(struct file *file, const struct claim_req *req)
 
 static bool may_take(struct file *file, const struct takers *takers, uint32_t node)
 {
-	return is_taker(file, takers, node) && !node_is_quiet(node) &&
+	return is_taker(file, takers, node) &&
 	       file->shares[node] * takers->count * 100 <= takers->nr_chunks * takers->most_percent;
 }
 
@@ -111,10 +111,10 @@ bool deal_plan(struct file *file, uint32_t claimer, const struct claim_req *req,
 uint32_t deal_volume(const struct inode *inode, const struct deal *deal, size_t i)
 {
 	const uint64_t chunk = deal->chunks[i];
+	const bool is_striped = inode->attr.layout == LAYOUT_STRIPE;
+	const uint32_t node = is_striped ? stripe_node(chunk) : deal->nodes[i];
+	/* Outside a stripe, a node's turns may come at any regular distance. */
+	const uint64_t turn = is_striped ? chunk / job.nr_nodes : table_hash(inode->attr.ino, chunk);
 
-	if (inode->attr.layout == LAYOUT_STRIPE)
-		return volume_of(stripe_node(chunk), chunk / job.nr_nodes % job.nr_disks);
-	/* A node's turns may come at any regular distance. */
-	return volume_of(node_is_lost(deal->nodes[i]) ? deal->claimer : deal->nodes[i],
-			 table_hash(inode->attr.ino, chunk) % job.nr_disks);
+	return volume_of(node_is_lost(node) || node_stands_in(node) ? deal->claimer : node, turn % job.nr_disks);
 }

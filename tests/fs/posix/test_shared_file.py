@@ -9,7 +9,7 @@ from harness.faults import once_back
 from harness.files import CHUNK, KIB, MIB, assert_everywhere, error_of, noise, opened, together
 from harness.host import wait_until
 from harness.kernel_io import kept_size
-from harness.lost_node import settle
+from harness.lost_node import lose, settle
 from harness.preload import LIBRARY, own_descriptors
 from harness.signals import kill, stopped
 
@@ -98,6 +98,17 @@ def test_a_rank_that_is_done_before_any_other_opens_the_file_keeps_only_its_shar
     (job.mounts[maker] / "f").touch()
     write_strided(start_agent(job.mounts[1] / "f"), 1, nr_ranks, 16 * MIB)
     assert_even(job)
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("layout", ["auto", "stripe"])
+def test_no_chunk_is_dealt_to_a_stand_in(start_job, start_agent, scratch, layout):
+    job = start_job(NODES, "--copies", 2)
+    job.stagectl("layout", job.mounts[0], layout)
+    lose(job, 3)
+    job.stagectl("out", job.mounts[0], scratch / "out")
+    write_strided(start_agent(job.mounts[1] / "f"), 1, NODES, 16 * MIB)
+    assert set(job.where(job.mounts[0] / "f")) == {0, 1, 2}
 
 
 @pytest.mark.parametrize("nodes, nr_places", [(2, 2), (NODES, 2 * NODES)])
