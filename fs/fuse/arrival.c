@@ -1,5 +1,6 @@
 #include "fs/fuse/arrival.h"
 
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -11,12 +12,13 @@
 #include "fs/fuse/inode_table.h"
 #include "fs/fuse/notify.h"
 #include "fs/fuse/outbox.h"
-#include "fs/loop/expiry.h"
+#include "fs/loop/loop.h"
 #include "fs/proto/timing.h"
 
 /* Recalls allow KERNEL_NAME_NS beyond a timeout. Half of that is for the thread, and the rest for the kernel's tick. */
 #define ON_TIME_NS (KERNEL_NAME_NS / 2)
-#define LOOK_NS (ON_TIME_NS / 3)
+#define LOOK_NS (ON_TIME_NS / 6)
+#define KEEP_NS (ON_TIME_NS / 3)
 #define EAGER_LOOK_NS (NS_PER_MS / 2)
 /* Far more CPU time than it takes to take in a reply, and to drop each page of a file whose size or time is new. */
 #define ENOUGH_NS (5 * NS_PER_MS)
@@ -31,15 +33,16 @@ enum stage {
 
 struct reply {
 	struct table_link by_thread; /* until it has arrived */
-	struct expiry_link life;     /* in `under_way`; then, if it was late, in `lingering` */
+	struct list link;	     /* in `under_way`, as long */
+	struct timer lingering;	     /* then, if it was late, until its names have expired */
 	struct list items;
 	unsigned int refs;
 	uint32_t opcode;
 	enum stage stage;
 	bool is_late;
 	int64_t due_ns, next_look_ns, arrived_ns;
-	int64_t ran_ns;	     /* by the thread, at the first look; -1 before */
-	int64_t patience_ns; /* with a thread that sleeps in the kernel, by awake_ns() */
+	int64_t ran_ns;	  /* by the thread, at the first look; 0 before */
+	int64_t doubt_ns; /* when it was first found asleep in the kernel or hidden, by awake_ns() */
 };
 
 /* What a reply says of one inode, or of one absent name. */
@@ -55,12 +58,9 @@ struct item {
 	char name[];
 };
 
-static void on_lingered(struct expiry_link *life);
-
 static struct table threads;
 static struct list under_way;
 static struct timer next_look;
-static struct expiry lingering = { .expire = on_lingered };
 static struct list by_name[NR_BUCKETS], by_dir[NR_BUCKETS];
 static struct waitq changed;
 static bool drops_overtake;
@@ -72,7 +72,6 @@ void arrival_start(struct features features)
 
 	late_every = every ? strtoul(every, NULL, 10) : 0;
 	drops_overtake = features.drops_overtake;
-	lingering.life_ns = LEASE_NS + KERNEL_NAME_NS;
 }
 
 static void put(struct reply *reply)
@@ -87,9 +86,9 @@ static void put(struct reply *reply)
 	free(reply);
 }
 
-static void on_lingered(struct expiry_link *life)
+static void on_lingered(struct timer *timer)
 {
-	put(container_of(life, struct reply, life));
+	put(container_of(timer, struct reply, lingering));
 }
 
 static struct list *late_in(uint64_t dir_id)
@@ -205,7 +204,7 @@ static void keep_leases(void *arg)
 {
 	struct reply *reply = arg;
 
-	for (; reply->stage != ARRIVED; fiber_sleep(LOOK_NS))
+	for (; reply->stage != ARRIVED; fiber_sleep(KEEP_NS))
 		list_for_each(item, &reply->items, struct item, link)
 			if (item->has_attr)
 				vfs_getattr(ino_of(item->node_id), &(struct found){ 0 });
@@ -242,17 +241,21 @@ static void settle_attrs(struct reply *reply)
 
 static void arrive(struct reply *reply)
 {
+	int64_t ends_ns = 0;
+
 	reply->stage = ARRIVED;
 	reply->arrived_ns = monotonic_ns();
 	table_remove(&threads, &reply->by_thread);
-	expiry_remove(&reply->life);
+	list_remove(&reply->link);
 	if (reply->arrived_ns > reply->due_ns)
 		mark_late(reply);
 	settle_attrs(reply);
-	list_for_each(item, &reply->items, struct item, link)
+	list_for_each(item, &reply->items, struct item, link) {
 		supersede(item);
-	if (reply->is_late)
-		expiry_renew(&lingering, &reply->life);
+		ends_ns = MAX(ends_ns, name_ends_ns(item));
+	}
+	if (reply->is_late && ends_ns)
+		timer_set(&reply->lingering, ends_ns, on_lingered);
 	else
 		put(reply);
 }
@@ -267,11 +270,18 @@ static int64_t enough_ns(const struct reply *reply)
 	return ENOUGH_NS + (int64_t)(bytes / BYTES_PER_NS);
 }
 
+/* Whoever waits for a thread that has in truth moved on may be what it waits for. So no guess holds for ever. */
+static enum stage guess(struct reply *reply, enum stage stage, int64_t patience_ns)
+{
+	reply->doubt_ns = reply->doubt_ns ? reply->doubt_ns : awake_ns();
+	return awake_ns() - reply->doubt_ns < patience_ns ? stage : ARRIVED;
+}
+
 /*
  * On its way, a thread can sleep only for a page, an inode, memory, or another's lookup of a name in its listing. Any
  * other sleep is in a later step, and may be for a lock whose holder waits in arrival_check_directory().
  */
-static enum stage stage_of_sleeper(pid_t thread)
+static enum stage stage_of_sleeper(struct reply *reply, pid_t thread)
 {
 	static const struct {
 		const char *word;
@@ -286,9 +296,12 @@ static enum stage stage_of_sleeper(pid_t thread)
 	proc_read(thread, "wchan", function, sizeof(function));
 	for (size_t i = 0; i < ARRAY_SIZE(sleeps); i++)
 		if (strstr(function, sleeps[i].word))
-			return sleeps[i].stage;
+			return guess(reply, sleeps[i].stage, job.timeout_ns);
 	/* It has just been woken. */
-	return proc_state(thread) == 'R' ? UNDER_WAY : ARRIVED;
+	if (proc_state(thread) == 'R')
+		return UNDER_WAY;
+	/* Before Linux 5.16, a kernel without frame pointers mostly names no function. */
+	return !*function || !strcmp(function, "0") ? guess(reply, WAITS_FOR_PAGE, LEASE_NS) : ARRIVED;
 }
 
 /* A signal stops or freezes a thread only on its way out of the kernel. */
@@ -298,18 +311,26 @@ static enum stage find_stage(struct reply *reply)
 	const char state = proc_state(thread);
 	int64_t ran_ns;
 
-	if (state == 'D') {
-		reply->patience_ns = reply->patience_ns ? reply->patience_ns : awake_ns() + job.timeout_ns;
-		return awake_ns() < reply->patience_ns ? stage_of_sleeper(thread) : ARRIVED;
-	}
+	if (state == 'D')
+		return stage_of_sleeper(reply, thread);
+	/* With hidepid, a thread that cannot be traced is refused, or seems to have gone. */
+	if (state == PROC_UNKNOWN || state == PROC_GONE)
+		return kill(thread, 0) && errno == ESRCH ? ARRIVED : guess(reply, UNDER_WAY, LEASE_NS);
 	if (state != 'R')
-		return state == PROC_UNKNOWN ? UNDER_WAY : ARRIVED;
-	ran_ns = proc_ran_ns(thread);
-	if (ran_ns < 0)
 		return ARRIVED;
-	if (reply->ran_ns < 0)
+	/* A kernel that does not count shows 0, or no file. */
+	ran_ns = proc_ran_ns(thread);
+	if (ran_ns <= 0)
+		return ARRIVED;
+	if (!reply->ran_ns)
 		reply->ran_ns = ran_ns;
 	return ran_ns - reply->ran_ns < enough_ns(reply) ? UNDER_WAY : ARRIVED;
+}
+
+/* Looks come closest together when the reply is about to be late. One that has no timeout never is. */
+static int64_t pause_ns(int64_t left_ns)
+{
+	return MAX(left_ns > 0 ? MIN(left_ns / 2, LEASE_NS / 16) : MIN(-left_ns / 2, ON_TIME_NS), LOOK_NS);
 }
 
 /* May free the reply. */
@@ -320,7 +341,7 @@ static void look(struct reply *reply)
 	outbox_flush();
 	reply->stage = find_stage(reply);
 	now = monotonic_ns();
-	reply->next_look_ns = now + MAX((reply->due_ns - now) / 2, LOOK_NS / 2);
+	reply->next_look_ns = now + pause_ns(reply->due_ns - now);
 	if (reply->stage == ARRIVED) {
 		arrive(reply);
 		return;
@@ -335,19 +356,33 @@ static void look(struct reply *reply)
 static void look_around(struct timer *timer)
 {
 	const int64_t now = monotonic_ns();
+	int64_t next_ns = NO_DEADLINE;
 
-	list_for_each(reply, &under_way, struct reply, life.link)
+	list_for_each(reply, &under_way, struct reply, link)
 		if (reply->next_look_ns <= now)
 			look(reply);
-	if (!list_empty(&under_way))
-		timer_set(timer, now + LOOK_NS, look_around);
+	list_for_each(reply, &under_way, struct reply, link)
+		next_ns = MIN(next_ns, reply->next_look_ns);
+	if (next_ns != NO_DEADLINE)
+		timer_set(timer, MAX(next_ns, now + LOOK_NS), look_around);
+}
+
+/*
+ * A look costs as much as several requests, and most threads soon ask again. But where no drop overtakes, a recall
+ * waits for the thread, which takes two looks if it computes.
+ */
+static void plan_first_look(struct reply *reply, int64_t began_ns, int64_t on_time_ns)
+{
+	reply->next_look_ns = MIN(reply->next_look_ns, began_ns + (can_overtake(reply) ? on_time_ns : ON_TIME_NS) / 4);
+	if (!timer_is_set(&next_look) || next_look.deadline_ns > reply->next_look_ns + LOOK_NS)
+		timer_set(&next_look, reply->next_look_ns, look_around);
 }
 
 void arrival_catch_up(void)
 {
 	const int64_t now = monotonic_ns();
 
-	list_for_each(reply, &under_way, struct reply, life.link)
+	list_for_each(reply, &under_way, struct reply, link)
 		if (now > reply->due_ns)
 			mark_late(reply);
 }
@@ -377,13 +412,13 @@ static struct reply *reply_to(const struct fuse_request *request)
 	if (reply)
 		return reply;
 	reply = xmalloc(sizeof(*reply));
-	*reply = (struct reply){ .refs = 1, .opcode = request->opcode, .due_ns = NO_DEADLINE, .ran_ns = -1 };
+	*reply = (struct reply){
+		.refs = 1, .opcode = request->opcode, .due_ns = NO_DEADLINE, .next_look_ns = NO_DEADLINE
+	};
 	if (late_every && ++nr_replies % late_every == 0)
 		reply->due_ns = 0;
 	table_insert(&threads, &reply->by_thread, (uint64_t)request->pid, 0);
-	list_append(&under_way, &reply->life.link);
-	if (!timer_is_set(&next_look))
-		timer_set(&next_look, monotonic_ns() + LOOK_NS, look_around);
+	list_append(&under_way, &reply->link);
 	return reply;
 }
 
@@ -392,13 +427,14 @@ static struct item *expect(const struct fuse_request *request, struct item model
 {
 	const int64_t for_ns =
 		MIN(model.name_for_ns ? model.name_for_ns : attr_for_ns, attr_for_ns ? attr_for_ns : model.name_for_ns);
+	const int64_t on_time_ns = ON_TIME_NS + MAX(for_ns - KERNEL_NAME_NS, 0) / LATENESS_DIVISOR;
 	struct reply *reply = reply_to(request);
 
 	model.has_attr = attr_for_ns != 0;
 	model.lapse_ns = began_ns + for_ns;
 	if (for_ns)
-		reply->due_ns =
-			MIN(reply->due_ns, began_ns + ON_TIME_NS + MAX(for_ns - KERNEL_NAME_NS, 0) / LATENESS_DIVISOR);
+		reply->due_ns = MIN(reply->due_ns, began_ns + on_time_ns);
+	plan_first_look(reply, began_ns, on_time_ns);
 	return add_item(reply, &model, model.dir_id, name);
 }
 
@@ -415,7 +451,7 @@ static void follow(const struct item *item, uint64_t dir_id, const char *name, i
 /* A lookup moves a directory that it finds in a new place, whose lease is another. */
 static void follow_directory(uint64_t node_id, uint64_t dir_id, const char *name)
 {
-	list_for_each(reply, &under_way, struct reply, life.link) {
+	list_for_each(reply, &under_way, struct reply, link) {
 		const struct item *first = list_first(&reply->items, struct item, link);
 
 		if (first && first->node_id == node_id && first->name_for_ns &&
@@ -569,7 +605,7 @@ void arrival_check_directory(uint64_t node_id)
 
 static struct reply *find_awaited(uint64_t ino, bool all)
 {
-	list_for_each(reply, &under_way, struct reply, life.link) {
+	list_for_each(reply, &under_way, struct reply, link) {
 		if (!reply->is_late && !all)
 			continue;
 		list_for_each(item, &reply->items, struct item, link)

@@ -332,8 +332,7 @@ void inode_table_arrived(uint64_t ino)
 		known->created_in = 0;
 }
 
-/* No drop can overtake the reply that brings a directory into the kernel, so its attributes come by a request of their
- * own. */
+/* No drop can overtake the reply that brings a directory into the kernel, so its attributes are asked for apart. */
 struct fuse_entry_out inode_table_found(pid_t pid, uint64_t parent_id, const char *name, const struct found *found)
 {
 	return describe_entry(pid, parent_id, name, found, S_ISDIR(found->attr.mode) ? 0 : LEASE_NS);

@@ -18,10 +18,13 @@
 #define FIRST_FILES 64
 /* Once the timer has gone off, it does so again and again, for the files whose time ends later. */
 #define REPEAT_NS (LEASE_NS / 32)
-/* A drop stops at a page whose read waits for the daemon. So a file is dropped in pieces, by as many threads as stick.
+/*
+ * A drop stops at a page whose read waits for the daemon, and at a dirty one, which it has the daemon write. So a file
+ * is dropped in pieces, and a thread is added whenever all have stuck.
  */
 #define LEAST_PIECE_BYTES (128 * KIB)
 #define MAX_PIECES 1024
+#define MAX_THREADS (2UL * MAX_PIECES)
 #define STUCK_NS (2 * NS_PER_MS)
 
 struct watched {
@@ -216,7 +219,8 @@ bool watchdog_tend(void)
 	bool is_busy;
 
 	pthread_mutex_lock(&queue.lock);
-	if (queue.count && queue.nr_busy == queue.nr_threads && monotonic_ns() > queue.moved_ns + STUCK_NS)
+	if (queue.count && queue.nr_busy == queue.nr_threads && queue.nr_threads < MAX_THREADS &&
+	    monotonic_ns() > queue.moved_ns + STUCK_NS)
 		queue.nr_threads += !thread_start(drop_pieces, NULL);
 	is_busy = queue.count || queue.nr_busy;
 	pthread_mutex_unlock(&queue.lock);

@@ -4,11 +4,14 @@ Here it is held up by a page whose read waits for a stopped node: a reply with a
 """
 
 import os
+import subprocess
 import time
 from contextlib import contextmanager
 
 import pytest
 
+from harness import leftovers
+from harness.agent import Agent
 from harness.faults import ENDLESS
 from harness.files import CHUNK, opened
 from harness.host import wait_until
@@ -88,3 +91,26 @@ def test_a_thread_that_is_late_with_a_reply_leaves_nothing_stale(start_job, star
         assert [agent.finish() for agent in agents] == [[look(here / name) for name in names] for names in watched]
         # A name that is still true is not taken from those who use it.
         assert os.readlink(f"/proc/self/fd/{kept}") == str(there / "kept/a")
+
+
+@pytest.mark.medium
+@pytest.mark.root("to mount /proc")
+def test_a_thread_that_hidepid_hides_is_not_followed_for_ever(start_job, plain_user, cleanup):
+    def turns():
+        threads = os.listdir(f"/proc/{job.pids[0]}/task")
+        return [leftovers.proc_file(job.pids[0], f"task/{thread}/schedstat") for thread in threads]
+
+    def is_asleep():
+        before = turns()
+        time.sleep(0.3)
+        return turns() == before
+
+    subprocess.run(["nsenter", f"--target={plain_user.holder.pid}", "--mount",
+                    "mount", "-t", "proc", "-o", "hidepid=1", "proc", "/proc"], check=True)
+    job = start_job(1, "--timeout", "4s", host=plain_user)
+    plain_user.run("mkdir", job.mounts[0] / "d")
+    hidden = Agent(plain_user.prefix)
+    cleanup.callback(hidden.kill)
+    hidden.do("import ctypes\nctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)", PR_SET_DUMPABLE=4)
+    hidden.do("os.stat(path).st_ino", path=str(job.mounts[0] / "d"))
+    wait_until(is_asleep, "the daemon sleeps")

@@ -84,6 +84,22 @@ def test_the_kernel_of_a_stopped_or_dead_daemon_splices_no_old_page(start_job):
 
 
 @pytest.mark.medium
+def test_changes_to_a_mapping_outlast_a_pause_of_all_daemons(start_job):
+    """Their helpers run on, and drop what they can."""
+    job = start_job(2, "--timeout", "3s", "--no-passthrough")
+    make(job.mounts[0] / "f", bytes(2 * CHUNK))
+    with opened(job.mounts[1] / "f") as fd, closing(Mapping(fd, 2 * CHUNK, True)) as view:
+        view.store(b"before", 0)
+        assert view.load(1, CHUNK) == b"\0"
+        with stopped(*job.pids):
+            wait_until(lambda: not view.has_page(CHUNK), "the clean page has gone")
+        view.store(b"after", 6)
+        assert view.load(1, CHUNK) == b"\0"
+        view.sync()
+    assert_same((job.mounts[0] / "f").read_bytes(), b"beforeafter".ljust(2 * CHUNK, b"\0"))
+
+
+@pytest.mark.medium
 @pytest.mark.parametrize("pause", [0, TIMEOUT / 2])
 def test_a_file_that_is_removed_while_its_reader_is_stopped_stays_usable(start_job, pause):
     """After the pause the lease has run out, and home recalls nothing."""
