@@ -53,10 +53,14 @@ int64_t entry_changed_ns(const struct catalog *catalog, const struct catalog_ent
 	const struct catalog_inode *dir = catalog_inode(catalog, ino);
 	const struct catalog_shard *shard =
 		rows_find(&catalog->shards, ino, holder_of(catalog, ino, entry->key.second));
+	const struct catalog_inode *inode = catalog_inode(catalog, entry->ino);
 
+	if (!dir_was_split(catalog, ino))
+		return dir ? dir->ctime_ns : 0;
 	if (shard && shard->changed_ns)
 		return shard->changed_ns;
-	return dir ? dir->ctime_ns : 0;
+	/* The home's time would count changes that this store has missed. */
+	return inode && inode->parent == ino && inode->name && !strcmp(inode->name, entry->name) ? inode->ctime_ns : 0;
 }
 
 /* The home's flag decides. A shard that has heard of it speaks for a home that is lost, or was not flushed. */

@@ -15,7 +15,7 @@ bool dir_was_split(const struct catalog *catalog, uint64_t dir);
 bool entry_is_in_gap(const struct catalog *catalog, uint64_t dir, uint64_t hash);
 /* The same of any entry of the directory. */
 bool dir_has_gap(const struct catalog *catalog, uint64_t dir);
-/* When the entry's store last knew its directory to change; or 0. */
+/* The latest time at which the entry is known to have been right; or 0. */
 int64_t entry_changed_ns(const struct catalog *catalog, const struct catalog_entry *entry);
 
 #endif

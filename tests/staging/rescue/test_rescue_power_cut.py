@@ -172,15 +172,34 @@ def test_flushed_files_keep_their_names_whether_or_not_a_split_was_flushed(start
     (job.mounts[1] / "d").mkdir()
     wanted = {f"d/{number}": b"kept" for number in range(crowd.MANY // 2)}
     # The inode records only its latest name, so the others depend on their entries.
-    save(job.mounts[2] / "first", b"kept")
+    save(job.mounts[1] / "first", b"kept")
     for name in [*wanted, "latest"]:
-        os.link(job.mounts[2] / "first", job.mounts[2] / name)
-    save(job.mounts[2] / "first", b"kept")
+        os.link(job.mounts[1] / "first", job.mounts[1] / name)
+    sync_directory(job.mounts[1] / "d")
+    assert not (folder(job.stores[2]) / "journal").exists()
     flushed = copy_stores(job, scratch / "flushed")
     make_split(job, job.mounts[2] / "d")
     # The shards are flushed before the split is committed, so only the home can be behind.
     has_all(with_records_of(copy_stores(job, scratch / "later"), flushed, [1]), scratch / "behind", wanted)
     has_all(lose_databases(job, scratch / "cut"), scratch / "out", wanted)
+
+
+@pytest.mark.medium
+def test_a_flushed_move_out_of_a_split_directory_holds_although_the_shards_missed_it(start_job, monkeypatch, scratch):
+    crowd.split_early(monkeypatch, crowd.MANY)
+    job = start_job(3, "--no-passthrough")
+    top, names = job.mounts[1], [str(number) for number in range(crowd.MANY // 2)]
+    for name in ["to", "from", *(f"from/{name}" for name in names)]:
+        (top / name).mkdir()
+    make_split(job, top / "from")
+    sync_directory(top / "from")
+    flushed = copy_stores(job, scratch / "flushed")
+    for name in names:
+        (top / "from" / name).rename(top / "to" / name)
+    sync_directory(top / "to")
+    (top / "from").chmod(0o700)
+    rescue(*with_records_of(copy_stores(job, scratch / "later"), flushed, [0, 2]), scratch / "out", status=1)
+    assert set(os.listdir(scratch / "out/to")) == set(names) and not os.listdir(scratch / "out/from")
 
 
 def test_a_file_keeps_its_name_without_what_was_added_later(start_job, scratch):
