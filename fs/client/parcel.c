@@ -284,14 +284,18 @@ static bool take_from_replica(const struct spread_req *req, struct rpc *call)
 	return call->out_len;
 }
 
-/* A node with children takes whole chunks, since they will want the rest. */
+/*
+ * A node with children takes whole chunks, since they will want the rest. It never passes on an error that would have
+ * them try again, or the tries would multiply at each level.
+ */
 static int take_from_above(uint32_t op, const struct spread_req *req, struct rpc *call)
 {
 	struct spread_req up = *req;
-	int err = -EAGAIN;
+	bool may_retry = true;
+	int err = 0;
 
 	up.is_whole = op == OP_SPREAD_READ && (req->reader != job.self || tree_has_children(job.self, req->root));
-	for (int tries = 0; err == -EAGAIN && tries < MOST_TRIES; tries++) {
+	for (int tries = 0; may_retry && tries < MOST_TRIES; tries++) {
 		struct parcel *parcel;
 		uint32_t source;
 		bool is_joined;
@@ -300,7 +304,7 @@ static int take_from_above(uint32_t op, const struct spread_req *req, struct rpc
 			return 0;
 		source = choose_source(req->root);
 		if (source == NO_NODE)
-			return -EHOSTUNREACH;
+			return -EIO;
 		parcel = join_or_start(op, &up, source, &is_joined);
 		if (!parcel)
 			return -EBUSY;
@@ -308,11 +312,10 @@ static int take_from_above(uint32_t op, const struct spread_req *req, struct rpc
 		if (err >= 0)
 			err = unpack(parcel, req, call);
 		/* Home has refused another reader, and has yet to hear of this one. */
-		else if (err == -EHOSTUNREACH || (err == -ENODATA && is_joined))
-			err = -EAGAIN;
+		may_retry = err == -EHOSTUNREACH || (err == -ENODATA && is_joined);
 		put(parcel);
 	}
-	return err;
+	return err == -EHOSTUNREACH ? -EIO : err;
 }
 
 static bool is_current(const struct spread_req *req)
