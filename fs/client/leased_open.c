@@ -128,6 +128,23 @@ void leased_open_unbar(uint64_t ino)
 
 static void on_renewal(struct timer *timer);
 
+static void report_and_put(void *arg)
+{
+	struct open_file *file = arg;
+
+	leased_open_report(file->ino);
+	open_file_put(file);
+}
+
+/* The lease must not run out while its renewal waits for a silent node. */
+static void on_renewal_late(struct timer *timer)
+{
+	struct open_file *file = container_of(timer, struct open_file, leased.renewal);
+
+	file->refs++;
+	fiber_spawn(report_and_put, file);
+}
+
 static bool still_relies(const struct open_file *file)
 {
 	return file->leased.until_ns > monotonic_ns() && !file->leased.reporting.held;
@@ -143,6 +160,7 @@ static bool renew(struct open_file *file)
 
 	if (!still_relies(file) || file->grants || file->session->in_doubt)
 		return false;
+	timer_set(&file->leased.renewal, file->leased.until_ns - LEAST_LEASE_NS + UNREPORTED_NS, on_renewal_late);
 	until_ns = extend_lease(file);
 	if (!until_ns || !still_relies(file))
 		return false;
@@ -158,9 +176,10 @@ static void renew_or_report(void *arg)
 {
 	struct open_file *file = arg;
 
-	if (!renew(file))
-		leased_open_report(file->ino);
-	open_file_put(file);
+	if (renew(file))
+		open_file_put(file);
+	else
+		report_and_put(file);
 }
 
 static void on_renewal(struct timer *timer)
