@@ -98,7 +98,7 @@ static bool lend_replica(struct open_file *file, struct grant *grant)
 	struct found found;
 
 	replica_renew(file);
-	if (!replica_is_leased(file->ino, &found) || !replica_lend(&found.attr, grant))
+	if (!replica_may_serve(file, &found) || !replica_lend(&found.attr, grant))
 		return false;
 	grant->answer = GRANT_LENT;
 	grant->valid_us = (uint32_t)(MAX(found.attr_until_ns - monotonic_ns(), 0) / NS_PER_US);

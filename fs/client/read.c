@@ -93,13 +93,23 @@ void replica_renew(struct open_file *file)
 }
 
 /* Home lets a change in the backing directory through to an open file only if nobody has read any of it. */
+static bool may_read_copies(const struct open_file *file)
+{
+	return !has_backing() || file->is_known_reader;
+}
+
+bool replica_may_serve(const struct open_file *file, struct found *found)
+{
+	return may_read_copies(file) && replica_is_leased(file->ino, found);
+}
+
 static size_t read_copy(struct open_file *file, bool from_kernel, bool may_spread, void *buffer, size_t len,
 			uint64_t offset)
 {
 	struct found found;
 	size_t got;
 
-	if (has_backing() && !file->is_known_reader)
+	if (!may_read_copies(file))
 		return 0;
 	got = replica_is_leased(file->ino, &found) ? replica_read(&found.attr, buffer, len, offset) : 0;
 	if (got)
