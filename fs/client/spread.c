@@ -77,7 +77,9 @@ static bool learn_map(struct open_file *file)
 	count = parcel_map(&before.attr, &generation, &extents);
 	/* If an owner refuses this map, the tree would only give it again. */
 	file->spread.has_asked_map = true;
+	/* An eviction leaves the version as it is. */
 	has_learnt = count >= 0 && is_leased(file, &after) && after.attr.version == before.attr.version &&
+		     generation >= after.attr.generation &&
 		     map_learn(&file->map, generation, extents, (size_t)count, false);
 	file->spread.lies_evenly =
 		has_learnt && before.attr.size >= SPREAD_LARGE_BYTES && lies_evenly(extents, (size_t)count);

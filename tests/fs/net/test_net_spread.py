@@ -5,12 +5,16 @@ import mmap
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
+
+import pytest
 
 from harness.faults import ENDLESS
 from harness.files import MIB, assert_everywhere, assert_same, noise, opened, together
 from harness.host import wait_until
 from harness.prefetch import await_no_copies, bytes_read, copy_bytes
+from harness.signals import stopped
 
 NODES = 12
 # So large that it is judged by itself, whatever a node has read before.
@@ -22,6 +26,10 @@ def served(job):
     """The bytes that each node has given to others."""
     return [node["io"]["read"]["served_bytes"]
             for node in json.loads(job.stagectl("report", job.mounts[0], "--json").stdout)["nodes"]]
+
+
+def calls_served(job):
+    return [node["network"]["calls_served"] for node in job.status()["nodes"]]
 
 
 def put(job, name, content):
@@ -39,6 +47,7 @@ def read_all(_, path):
     assert_same(path.read_bytes(), CONTENT, path)
 
 
+@pytest.mark.medium
 def test_only_what_many_read_is_spread(start_job):
     job = start_job(NODES, "--no-passthrough")
     paths = put(job, "pair", CONTENT)
@@ -62,6 +71,7 @@ def test_only_what_many_read_is_spread(start_job):
     await_no_copies(job)
 
 
+@pytest.mark.medium
 def test_a_node_in_between_may_be_full_stopped_or_dead(start_job, relays):
     job = start_job(5, "--capacity", "48M", "--no-passthrough", *ENDLESS)
     paths = {name: put(job, name, CONTENT)[4] for name in ("full", "stopped", "dead")}
@@ -78,6 +88,23 @@ def test_a_node_in_between_may_be_full_stopped_or_dead(start_job, relays):
     job.destroy()
 
 
+@pytest.mark.medium
+def test_a_silent_home_does_not_multiply_the_tries_at_each_level(start_job, relays):
+    job = start_job(9, "--no-passthrough", *ENDLESS)
+    paths = put(job, "input", b"")
+    paths[3].write_bytes(CONTENT)
+    paths[3].open().close()
+    with opened(paths[8], os.O_RDONLY) as fd, ThreadPoolExecutor() as pool:
+        before = calls_served(job)[1]
+        os.fstat(fd)
+        with stopped(job.pids[0]):
+            reading = pool.submit(os.pread, fd, 100, 0)
+            wait([reading], LEASE_S)
+        assert reading.result() == CONTENT[:100]
+    assert calls_served(job)[1] - before < 300
+
+
+@pytest.mark.medium
 def test_a_long_open_that_home_has_not_heard_of_sees_a_write_and_outlives_the_name(start_job, relays):
     job = start_job(5, "--no-passthrough")
     changed, removed = put(job, "changed", CONTENT)[4], put(job, "removed", CONTENT)[4]
@@ -105,3 +132,16 @@ def test_a_tree_in_the_backing_directory_is_read_once(start_job, pfs):
     total = sum(map(len, files.values()))
     assert bytes_read(pfs) == total
     assert max(served(job)) <= NODES // 2 * total
+
+
+def test_a_map_from_before_an_eviction_does_not_spare_an_open_its_look(start_job, relays, home, monkeypatch):
+    monkeypatch.setenv("STAGEFS_TEST_WATCH_MS", "-1")
+    (home / "f").write_bytes(b"old" * 1000)
+    (home / "filler").write_bytes(bytes(12 * MIB))
+    job = start_job(4, "--backing", home, "--capacity", "4M", "--no-passthrough")
+    for node in 0, 2:
+        assert (job.mounts[node] / "f").read_bytes() == b"old" * 1000
+    (job.mounts[0] / "filler").read_bytes()
+    assert not job.where(job.mounts[0] / "f").get(0)
+    (home / "f").write_bytes(b"newer" * 1000)
+    assert (job.mounts[3] / "f").read_bytes() == b"newer" * 1000
