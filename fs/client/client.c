@@ -29,10 +29,9 @@ static bool is_writable(uint64_t ino)
 	return open_file_find(ino) && open_file_find(ino)->nr_writable;
 }
 
-static void note_served(const struct object_req *range, uint32_t reader)
+static bool note_served(const struct object_req *range, uint32_t reader)
 {
-	if (tree_is_used())
-		demand_note(range->ino, range->offset, range->len, reader);
+	return tree_is_used() && demand_note(range->ino, range->offset, range->len, reader) == MANY_READERS;
 }
 
 /* Home cannot be asked whether the locks are lost: it may be waiting for this very change. */

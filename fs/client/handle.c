@@ -14,6 +14,7 @@
 #include "fs/client/leased_open.h"
 #include "fs/client/mapping.h"
 #include "fs/client/note.h"
+#include "fs/client/parcel.h"
 #include "fs/client/readahead.h"
 #include "fs/client/secure.h"
 #include "fs/client/session.h"
@@ -128,7 +129,9 @@ static int tell_open(struct open_file *file, struct opening *opening)
 	if (req.writable)
 		file->told_appends = req.appends;
 	file->is_known_reader |= req.has_copy;
-	crowd_note(file->ino, (uint32_t)rep.nr_writable);
+	crowd_note(file->ino, rep.nr_writable);
+	if (rep.is_shared && req.by_kernel && rep.size < SPREAD_LARGE_BYTES)
+		spread_note_company();
 	file->pin = rep.pin;
 	file->pin_disk = rep.pin_disk;
 	file->caches_pages |= rep.is_quiet;

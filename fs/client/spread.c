@@ -110,6 +110,12 @@ static void begin_pause(struct spread_pause *pause)
 		pause->left = pause->last = MIN(MAX(pause->last * PAUSE_FACTOR, FIRST_PAUSE), LONGEST_PAUSE);
 }
 
+void spread_note_company(void)
+{
+	small_files.pause = (struct spread_pause){ 0 };
+	small_files.nr_presumed = PRESUMED_FILES;
+}
+
 bool spread_prepare_open(struct open_file *file, enum pin wanted)
 {
 	struct found found;

@@ -12,6 +12,8 @@
 
 /* Whether the file's next read would be tried that way. Does not wait. */
 bool spread_is_likely(struct open_file *file);
+/* Many have read the small file that this node has just opened the ordinary way. Does not wait. */
+void spread_note_company(void);
 
 /* These wait. */
 

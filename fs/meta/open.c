@@ -216,7 +216,8 @@ static int serve_open(struct rpc *call)
 	if (err)
 		return err;
 	if (has_backing() && !req->writable && call->from != job.self)
-		local_client->note_served(&(struct object_req){ .ino = req->ino, .len = 1 }, call->from);
+		((struct open_rep *)call->rep)->is_shared =
+			local_client->note_served(&(struct object_req){ .ino = req->ino, .len = 1 }, call->from);
 	backing_before_open(req->ino);
 	err = req->writable ? backing_admit_writer(req->ino) : 0;
 	if (!err)

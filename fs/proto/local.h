@@ -15,8 +15,8 @@ struct local_client {
 	void (*revoke_grants)(uint64_t ino);
 	enum pin (*pin_of)(uint64_t ino);
 	bool (*is_writable)(uint64_t ino);
-	/* Another node reads the range from this one, or is about to read it at its owner. */
-	void (*note_served)(const struct object_req *range, uint32_t reader);
+	/* Another node reads the range from this one, or is about to read it at its owner. Returns whether many do. */
+	bool (*note_served)(const struct object_req *range, uint32_t reader);
 	/* Before one of the file's objects is changed. Returns -EIO if that must not happen. */
 	int (*before_change)(uint64_t ino);
 };

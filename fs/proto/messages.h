@@ -239,7 +239,8 @@ struct open_rep {
 	uint32_t generation;
 	uint64_t version;
 	uint64_t size; /* if it was opened by the kernel */
-	uint64_t nr_writable;
+	uint32_t nr_writable;
+	uint32_t is_shared;  /* many nodes have lately read it from the backing directory */
 	struct extent first; /* a start on the map; empty if there is none to cache */
 };
 
