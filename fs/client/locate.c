@@ -10,6 +10,7 @@
 
 /* A claim's reply has room for every chunk of it, and for those that a stripe adds. */
 #define EXTENTS_PER_REPLY (MAX_CLAIM_CHUNKS + 32)
+#define MOST_RANKS_A_NODE 256
 
 static void cut_piece(const struct open_file *file, uint64_t offset, uint64_t len, uint64_t end_chunk, uint32_t volume,
 		      struct located_range *piece)
@@ -60,8 +61,10 @@ int locate(struct open_file *file, uint64_t offset, uint64_t len, struct located
  */
 static bool expects_all(const struct handle *handle, uint32_t nr_interleaved)
 {
-	return job.nr_nodes > 2 && nr_interleaved >= job.nr_nodes && stride_suits(&handle->stride, job.nr_nodes) &&
-	       (nr_interleaved == job.nr_nodes || !home_is_here(handle->file->ino));
+	const uint32_t most = job.nr_nodes * (home_is_here(handle->file->ino) ? 1 : MOST_RANKS_A_NODE);
+
+	return job.nr_nodes > 2 && nr_interleaved >= job.nr_nodes && nr_interleaved <= most &&
+	       stride_suits(&handle->stride, job.nr_nodes);
 }
 
 static struct claim_req plan_claim(const struct handle *handle, uint64_t offset, uint64_t len, uint32_t disk)

@@ -120,6 +120,15 @@ def test_a_file_that_one_node_writes_with_gaps_stays_there(start_job, start_agen
     assert list(job.where(job.mounts[0] / "f")) == [1]
 
 
+def test_gaps_that_no_job_would_fill_do_not_spread_a_file_made_elsewhere(start_job):
+    job = start_job(NODES)
+    (job.mounts[0] / "f").touch()
+    with opened(job.mounts[1] / "f") as fd:
+        for chunk in range(16):
+            os.pwrite(fd, b"x", chunk * CHUNK)
+    assert list(job.where(job.mounts[0] / "f")) == [1]
+
+
 class Crowd:
     """Node 0 is the home of "f", and talks to nodes 1 and 2. Node 1 relays for 3 and 4, and node 2 for 5 and 6."""
 
