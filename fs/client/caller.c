@@ -85,6 +85,9 @@ struct system_call caller_look(pid_t thread, int64_t patience_ns)
 	call.number = strtol(text, &at, 10);
 	for (size_t i = 0; i < ARRAY_SIZE(call.arguments); i++)
 		call.arguments[i] = strtoul(at, &at, 16);
+	/* A worker of io_uring has no stack pointer, and shows whatever call its maker was in (copy_thread). */
+	if (!strtoul(at, NULL, 16))
+		call.number = -1;
 	return call;
 }
 

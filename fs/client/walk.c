@@ -28,6 +28,7 @@ struct look {
 	bool shows_no_times;
 	bool follows;
 	char path[2 * PATH_MAX]; /* of a stat(), from the root; else empty */
+	size_t given_at;	 /* where the caller's own part of it begins */
 };
 
 static unsigned int nr_looks;
@@ -109,8 +110,9 @@ static bool as_fstatat(struct system_call *call)
 }
 
 /* Blocks. */
-static bool read_path(pid_t thread, int base, unsigned long address, char *path)
+static bool read_path(struct look *look, int base, unsigned long address)
 {
+	const pid_t thread = look->thread;
 	char given[PATH_MAX], link[64];
 	const int memory = proc_open(thread, "mem");
 	ssize_t len = memory < 0 ? -1 : pread(memory, given, sizeof(given), (off_t)address);
@@ -123,10 +125,11 @@ static bool read_path(pid_t thread, int base, unsigned long address, char *path)
 		snprintf(link, sizeof(link), "/proc/%d/cwd", (int)thread);
 	else
 		snprintf(link, sizeof(link), "/proc/%d/fd/%d", (int)thread, base);
-	len = *given == '/' ? 0 : readlink(link, path, PATH_MAX);
+	len = *given == '/' ? 0 : readlink(link, look->path, PATH_MAX);
 	if (len < 0 || len == PATH_MAX)
 		return false;
-	snprintf(path + len, PATH_MAX + 1, "%s%s", len ? "/" : "", given);
+	look->given_at = (size_t)len;
+	snprintf(look->path + len, PATH_MAX + 1, "%s%s", len ? "/" : "", given);
 	return true;
 }
 
@@ -139,7 +142,7 @@ static void take_look(struct look *look)
 		return;
 	look->follows = !(call.arguments[3] & AT_SYMLINK_NOFOLLOW);
 	blocking_begin(BLOCKING_BRIEF);
-	if (!read_path(look->thread, (int)call.arguments[0], call.arguments[1], look->path))
+	if (!read_path(look, (int)call.arguments[0], call.arguments[1]))
 		*look->path = '\0';
 	blocking_end();
 }
@@ -177,9 +180,13 @@ static const char *below(const char *path, const char *top)
 	return top && !strncmp(path, top, len) && path[len] == '/' ? path + len : NULL;
 }
 
-/* Whether the path leads through the directory to something else. Only a link or ".." could lead back. */
-static bool ends_below(char *path, bool follows, uint64_t dir)
+/*
+ * Whether the caller's part of the path leads through the directory to something else. Only a link or ".." could lead
+ * back, as it must have if that part begins below it.
+ */
+static bool ends_below(struct look *look, uint64_t dir)
 {
+	char *path = look->path;
 	const char *inside = below(path, job.mount_path) ? below(path, job.mount_path) : below(path, job.backing_path);
 	struct lookup_rep entry = { .ino = ROOT_INO, .type = S_IFDIR };
 	char *rest = inside ? path + (inside - path) : NULL;
@@ -192,8 +199,8 @@ static bool ends_below(char *path, bool follows, uint64_t dir)
 			continue;
 		if (!S_ISDIR(entry.type) || check_name(name))
 			return false;
-		is_below |= entry.ino == dir;
-		if (!rest && !(is_below && follows))
+		is_below |= entry.ino == dir && name >= path + look->given_at;
+		if (!rest && !(is_below && look->follows))
 			return is_below;
 		err = find_entry(entry.ino, name, &entry);
 		if (err)
@@ -214,7 +221,7 @@ bool walk_needs_no_times(pid_t thread, uint64_t dir)
 	look->thread = thread;
 	if (!look_with_patience(look))
 		return false;
-	result = look->shows_no_times || ends_below(look->path, look->follows, dir);
+	result = look->shows_no_times || ends_below(look, dir);
 	free(look);
 	return result;
 }

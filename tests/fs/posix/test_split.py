@@ -217,3 +217,15 @@ def test_it_is_removed_only_while_it_is_empty(splitting, how):
                 os.rmdir(job.mounts[0] / name / name)
                 assert not remove(job.mounts[1] / name)
             assert {error_of(os.mkdir, other, dir_fd=fd) for other in NAMES[:12]} == {"ENOENT"}
+
+
+def test_its_times_are_exact_from_a_subdirectory_that_has_been_renamed(splitting):
+    """/proc then shows a path for the descriptor that leads nowhere."""
+    job = splitting(1)
+    dirs = [mount / "d" for mount in job.mounts]
+    make_split(job, dirs[0])
+    (dirs[0] / NAMES[0]).mkdir()
+    with opened(dirs[1] / NAMES[0], os.O_RDONLY) as fd:
+        for old, new in zip(NAMES, NAMES[1:6]):
+            os.rename(dirs[2] / old, dirs[2] / new)
+            assert os.stat("..", dir_fd=fd).st_mtime_ns == dirs[0].stat().st_mtime_ns
