@@ -8,6 +8,7 @@
 #include "fs/base/table.h"
 #include "fs/client/cache.h"
 #include "fs/client/kernel.h"
+#include "fs/client/named.h"
 #include "fs/client/open_file.h"
 #include "fs/client/relay.h"
 #include "fs/loop/loop.h"
@@ -81,7 +82,7 @@ int find_entry(uint64_t dir, const char *name, struct lookup_rep *entry)
 	return ask_for_entry(dir, name, entry, NULL);
 }
 
-static int look_up(uint64_t dir, const char *name, bool needs_times, struct found *found)
+static int look_up(uint64_t dir, const char *name, enum origin origin, struct found *found)
 {
 	int err = check_name(name);
 
@@ -89,11 +90,16 @@ static int look_up(uint64_t dir, const char *name, bool needs_times, struct foun
 		struct lookup_rep entry;
 
 		err = ask_for_entry(dir, name, &entry, found);
+		/* Transfers have their own way past a lost shard, which tells them that names are missing. */
+		if (err == -EIO && origin == FROM_KERNEL)
+			err = find_named(dir, name, &entry);
 		if (err)
 			break;
-		if (!found->attr.ino)
-			err = (needs_times || !dir_is_split(entry.ino) ? vfs_getattr : vfs_get_rights)(entry.ino,
-												       found);
+		/* The kernel asks again before it shows attributes that it may not cache. */
+		if (!found->attr.ino && origin == FROM_KERNEL && dir_is_split(entry.ino))
+			err = vfs_get_rights(entry.ino, found);
+		else if (!found->attr.ino)
+			err = vfs_getattr(entry.ino, found);
 		if (!err && found->attr.nlink) {
 			found->name_until_ns = vfs_name_until_ns(dir, name, entry.ino);
 			break;
@@ -110,7 +116,7 @@ static int look_up(uint64_t dir, const char *name, bool needs_times, struct foun
 
 int vfs_lookup(uint64_t dir, const char *name, struct found *found)
 {
-	return look_up(dir, name, true, found);
+	return look_up(dir, name, FROM_DAEMON, found);
 }
 
 int vfs_lookup_damaged(uint64_t dir, const char *name, struct found *found)
@@ -288,8 +294,7 @@ int vfs_lookup_ahead(uint64_t dir, const char *name, struct found *found)
 {
 	struct lookup_rep entry;
 	const bool is_known = cache_guess_name(dir, name, &entry);
-	/* The kernel asks again before it shows attributes that it may not cache. */
-	const int err = look_up(dir, name, false, found);
+	const int err = look_up(dir, name, FROM_KERNEL, found);
 
 	if (!err && !is_known && found->name_until_ns && found->attr_until_ns && !S_ISDIR(found->attr.mode) &&
 	    !((home_is_here(dir) || dir_is_split(dir)) && home_is_here(found->attr.ino)))

@@ -17,6 +17,7 @@
 #include "fs/meta/layout/spill.h"
 #include "fs/meta/names/intent.h"
 #include "fs/meta/names/lookup.h"
+#include "fs/meta/names/named.h"
 #include "fs/meta/names/orphan.h"
 #include "fs/meta/names/split.h"
 #include "fs/meta/names/tally.h"
@@ -38,6 +39,7 @@ int meta_serve(void)
 	load_serve();
 	lock_serve();
 	lookup_serve();
+	named_serve();
 	open_serve();
 	orphan_serve();
 	pages_serve();

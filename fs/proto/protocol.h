@@ -62,7 +62,8 @@
 	X(90, NEW_INO, nothing, number_rep, 0)                                    \
 	X(91, MAKE_UNNAMED, nothing, nothing, 0)                                  \
 	X(92, REPLICAS_ANNOUNCE, number_rep, nothing, 0)                          \
-	X(93, REPLICAS_HOLDERS, nothing, nothing, 0)
+	X(93, REPLICAS_HOLDERS, nothing, nothing, 0)                              \
+	X(113, FIND_NAMED, ino_req, lookup_rep, 0)
 
 /* To a storage server. */
 #define STORAGE_OPS(X)                                       \

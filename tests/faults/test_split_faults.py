@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from harness import leftovers
+from harness import crowd, leftovers
 from harness.faults import SHORT, once_back, resume
 from harness.files import RENAME_EXCHANGE, error_of, opened, renameat2
 from harness.host import HERE, wait_until
@@ -125,3 +125,30 @@ def test_a_lost_shard_takes_only_its_own_names_with_it(ready):
     for path in directory.glob("new*"):
         path.rmdir()
     assert_holds(job, FILES)
+
+
+@pytest.mark.medium
+def test_programs_find_whole_files_whose_names_a_lost_shard_had(start_job, monkeypatch):
+    """No name that has gone comes back, and a name that cannot be known is not said to be missing."""
+    crowd.split_early(monkeypatch)
+    job = start_job(3, *SHORT)
+    makers = crowd.fill(job, "d")
+    tops = [mount / "d" for mount in job.mounts[:2]]
+    whole = [name for name, node in makers.items() if node != SHARD and not name.startswith("single")]
+    for turn in range(2):
+        for number in range(crowd.MANY):
+            name = f"turn{turn}.{number}"
+            once_back((tops[number % 2] / f"gone{number}").write_text, name)
+            once_back(os.rename, tops[0] / f"gone{number}", tops[0] / name)
+            whole.append(name)
+        kill(job.pids[SHARD])
+        for top in tops:
+            wait_until(lambda: "EIO" in {error_of(os.stat, top / f"never{n}") for n in range(crowd.MANY)},
+                       "the shard is missed")
+            assert [(top / name).read_text() for name in whole] == whole
+            for kind in "stale", "gone":
+                assert {error_of(os.stat, top / f"{kind}{n}") for n in range(crowd.MANY)} <= {"ENOENT", "EIO"}
+        resume(job)
+        for top in tops:
+            wait_until(lambda: not any(error_of(os.stat, top / f"third{n}") for n in range(crowd.MANY)),
+                       "the shard is back")

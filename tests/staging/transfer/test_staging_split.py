@@ -1,11 +1,11 @@
 """Transfers of split directories: whole, with a shard lost, and with their home lost."""
 
 import os
+from itertools import count
 
 import pytest
 from harness import crowd
 from harness.files import error_of
-from harness.host import wait_until
 from harness.splits import make_split
 from harness.staging import causes, describe, kill, stage, temps, texts, write
 
@@ -54,19 +54,25 @@ def test_the_files_of_a_lost_shard_are_saved_in_their_places(job, scratch, name)
     stage("out", "--exclude", "file7", top, scratch / "out", status=1)
     assert texts(scratch / "out") == saved
 
-    def hidden():
-        """Names stay known while their leases last."""
-        return [path for path in sorted(makers) if makers[path] != 2 and not path.startswith("single")
-                and all(error_of(os.stat, mount / name / path) == "EIO" for mount in job.mounts[:2])]
+    spare = next(spare for spare in map("spare{}".format, count()) if error_of(os.stat, top / spare) == "ENOENT")
 
-    wait_until(lambda: {path[0] for path in hidden()} == {"f", "s"}, "a file and a subdirectory are out of reach")
-    for path in (hidden()[0], hidden()[-1]):
+    def is_in_lost_shard(first, mount):
+        """A rename needs the name's shard, and ends that node's lease on the name."""
+        error = error_of(os.rename, mount / name / first, mount / name / spare)
+        if not error:
+            os.rename(mount / name / spare, mount / name / first)
+        return error == "EIO"
+
+    def find_hidden(form):
+        return next(path for path in map(form.format, range(8, crowd.MANY))
+                    if all(is_in_lost_shard(path.split("/")[0], mount) for mount in job.mounts[:2]))
+
+    for path in (find_hidden("file{}"), find_hidden("sub{}/inner")):
         stage("out", top / path, scratch / path[0], status=1)
         assert (scratch / path[0]).read_text() == path
     links = [top / f"link{number}" for number in range(crowd.MANY)]
     assert all((scratch / "out" / link.name).is_symlink() for link in links)
-    wait_until(lambda: any(error_of(os.lstat, link) for link in links), "a link is out of reach")
-    stage("out", next(link for link in links if error_of(os.lstat, link)), scratch / "led to", status=1)
+    stage("out", top / find_hidden("link{}"), scratch / "led to", status=1)
     assert not (scratch / "led to").is_symlink()
     job.destroy()
 
