@@ -398,7 +398,7 @@ int64_t vfs_pages_until_ns(uint64_t ino)
 {
 	const struct open_file *file = open_file_find(ino);
 
-	if (!file || !file->session)
+	if (!file || !file->nr_handles || !file->session)
 		return NO_DEADLINE;
 	return file->leased.until_ns ? file->leased.until_ns : file->session->until_ns;
 }

@@ -97,15 +97,20 @@ static void set_due(int64_t due_ns)
 	timerfd_settime(keeper.fds.timer, TFD_TIMER_ABSTIME, &alarm, NULL);
 }
 
-/* Returns when the timer must go off for it. Once the time is over, the daemon has seen to the pages by itself. */
-static int64_t update(struct watched *file, int64_t now)
+/*
+ * Returns when the timer must go off for it. A time that is over stands until the notifier has seen it: the daemon
+ * drops the pages too, but may be stopped before it has.
+ */
+static int64_t update(struct watched *file, int64_t now, bool has_new_pages)
 {
 	const uint64_t ino = file->ino;
-	const int64_t until_ns = vfs_pages_until_ns(ino);
+	const int64_t until_ns = MAX(vfs_pages_until_ns(ino), now);
 
+	if (until_ns == now && !has_new_pages && !file->until_ns)
+		return NO_DEADLINE;
 	file->size = known_size(ino) ? known_size(ino)->most_bytes : 0;
-	file->until_ns = until_ns > now ? until_ns : NO_DEADLINE;
-	return until_ns > now ? until_ns : NO_DEADLINE;
+	file->until_ns = until_ns;
+	return until_ns;
 }
 
 static void refresh(struct timer *timer)
@@ -115,7 +120,7 @@ static void refresh(struct timer *timer)
 
 	(void)timer;
 	for (struct watched *file = shared->files; file < shared->files + shared->count; file++) {
-		const int64_t until_ns = file->ino ? update(file, now) : NO_DEADLINE;
+		const int64_t until_ns = file->ino ? update(file, now, false) : NO_DEADLINE;
 
 		due_ns = MIN(due_ns, until_ns);
 	}
@@ -133,7 +138,7 @@ void watchdog_add(uint32_t *place, uint64_t ino)
 	if (!*place)
 		return;
 	shared->files[*place - 1].ino = ino;
-	until_ns = update(&shared->files[*place - 1], monotonic_ns());
+	until_ns = update(&shared->files[*place - 1], monotonic_ns(), true);
 	if (until_ns < keeper.due_ns)
 		set_due(until_ns);
 }

@@ -211,3 +211,23 @@ def test_a_daemon_leaves_even_the_size_of_a_file_without_pages_to_its_helper(sta
         writer.do("os.write(fd, b'b')")
         assert writes_of(helper) > writes
         assert splice_read(fd, 9, 0) == b"ab"
+
+
+@pytest.mark.medium
+def test_a_helper_that_has_slept_through_the_end_of_a_session_still_drops_its_pages(start_job):
+    """The daemon's own drop, of the whole file, then sticks at the first page."""
+    job = start_job(2, *OPTIONS)
+    make(job.mounts[0] / "f", noise(4 * CHUNK))
+    with opened(job.mounts[1] / "f", os.O_RDONLY) as fd, closing(Mapping(fd, 4 * CHUNK, False)) as view:
+        once_back(splice_read, fd, 3, 3 * CHUNK)
+        helper = wait_until(lambda: helper_of(job.pids[1]), "the helper runs")
+        with ExitStack() as asleep:
+            asleep.enter_context(stopped(helper))
+            with stopped(job.pids[1]):
+                time.sleep(TIMEOUT)
+            once_back(os.statvfs, job.mounts[1])
+            with stopped(job.pids[1]):
+                os.posix_fadvise(fd, 0, 1, os.POSIX_FADV_WILLNEED)
+                asleep.close()
+                wait_until(lambda: not view.has_page(3 * CHUNK), "the page has gone")
+        once_back(os.fstat, fd)
