@@ -25,6 +25,8 @@ def ranks(request, start_job, monkeypatch, cleanup):
     with monkeypatch.context() as patch:
         if request.param == "preload":
             patch.setenv("LD_PRELOAD", str(LIBRARY))
+        else:
+            patch.delenv("LD_PRELOAD", raising=False)
         agents = [Agent() for _ in range(2 * NODES)]
     for rank, agent in enumerate(agents):
         cleanup.callback(agent.kill)
