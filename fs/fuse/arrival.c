@@ -164,10 +164,21 @@ static bool can_overtake(const struct reply *reply)
 	return drops_overtake && reply->opcode != FUSE_CREATE;
 }
 
+static void mark_late(struct reply *reply);
+
 static void guard_directory(struct item *item)
 {
 	list_append(late_in(item->dir_id), &item->by_dir);
 	device_drop_inode(item->dir_id, -1, 0);
+	if (drops_overtake)
+		return;
+	/* Attributes of the directory that are under way would undo the drop, so it is repeated when they arrive. */
+	list_for_each(reply, &under_way, struct reply, link) {
+		const struct item *first = list_first(&reply->items, struct item, link);
+
+		if (first && first->has_attr && first->node_id == item->dir_id)
+			mark_late(reply);
+	}
 }
 
 /* May wait for an inode that the kernel is setting up. */
