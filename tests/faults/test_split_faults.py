@@ -1,6 +1,7 @@
 """A directory splits, or is split, while nodes die, stop or are full."""
 
 import os
+import time
 
 import pytest
 
@@ -125,6 +126,25 @@ def test_a_lost_shard_takes_only_its_own_names_with_it(ready):
     for path in directory.glob("new*"):
         path.rmdir()
     assert_holds(job, FILES)
+
+
+@pytest.mark.medium
+def test_a_shard_that_returns_to_a_restarted_home_puts_no_time_back(ready):
+    job = ready()
+    directory = job.mounts[0] / "d"
+    make_split(job, job.mounts[HOME] / "d")
+    for name in FILES:
+        (directory / name).unlink()
+    directory.stat()
+    began_ns = time.time_ns()
+    kill(job.pids[HOME])
+    resume(job)
+    kill(job.pids[SHARD])
+    wait_until(lambda: any(not error_of(os.mknod, directory / name) for name in FILES), "a name has been made", 60)
+    once_back(directory.stat)
+    resume(job)
+    wait_until(lambda: once_back(directory.stat).st_nlink > 1, "all shards have been counted")
+    assert directory.stat().st_mtime_ns > began_ns
 
 
 @pytest.mark.medium

@@ -33,7 +33,7 @@ struct tally {
 	uint32_t nr_may_change;
 	bool is_asking, is_unsaved;
 	bool was_calm;	    /* the last round found no change */
-	int64_t changed_ns; /* the latest of the changes that are not in the inode */
+	int64_t changed_ns; /* the latest of the changes that are not in the inode, or were found during a doubt */
 	int64_t doubt_ns;   /* 0 unless the last round has missed a shard */
 	struct group_commit rounds;
 	struct timer refresh;
@@ -220,9 +220,13 @@ static int save(struct tally *tally)
 		dir.attr.nlink = tally->doubt_ns ? dir.attr.nlink : (uint32_t)MAX(links, 2);
 		err = inode_save(&dir);
 	}
-	if (!err)
-		tally->changed_ns = tally->is_unsaved = 0;
-	return err;
+	if (err)
+		return err;
+	tally->is_unsaved = false;
+	/* A shard that returns may report an earlier change, which must not hide this one. */
+	if (!tally->doubt_ns)
+		tally->changed_ns = 0;
+	return 0;
 }
 
 static int run_round(void *arg)
