@@ -133,7 +133,8 @@ def test_a_node_that_is_cut_off_keeps_no_old_page(make_cluster, start_job, start
         overwrite(here / name, b"new")
     assert refusal(reader, READS) == "EIO"
     assert refusal(reader, "open(path).read()", path=str(there / "closed")) == "EIO"
-    victim.begin("view[:]")
+    with pytest.raises(EOFError):
+        pytest.fail(f"the mapping shows {victim.do('view[:]')}")
     assert victim.process.wait() == -signal.SIGBUS
     cluster.set_link("n2", True)
     assert once_back(reader.do, "os.pread(fd, 9, 0)") == once_back((there / "closed").read_bytes) == b"new"
