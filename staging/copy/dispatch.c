@@ -164,7 +164,7 @@ int dispatch(struct mover *mover, struct batch *batch, struct request *request, 
 	if (on_items && !batch->count)
 		return 0;
 	memcpy(request->job_id, job.id, JOB_ID_BYTES);
-	request->temp_tag = transfer_tag(batch && batch->dir[TARGET].in_mount);
+	request->temp_tag = transfer_tag(batch->dir[TARGET].in_mount);
 	request->conflict_mark = mover->options.conflict_mark;
 	request->umask = mover->options.umask;
 	request->data_out = request->lost = 0;

@@ -104,10 +104,8 @@ static bool may_be_of_series(const struct dirty_entry *entry)
 	return strpbrk(entry->name, DIGITS) || (entry->dir->name && strpbrk(entry->dir->name, DIGITS));
 }
 
-static bool is_log(const struct sighting *sighting, bool replaces)
+static bool is_log(const struct sighting *sighting, const struct dirty_entry *entry, bool replaces)
 {
-	const struct dirty_entry *entry = entry_of(sighting->file);
-
 	if (matches(entry->name, log_names))
 		return true;
 	if (replaces || matches(entry->name, checkpoint_names))
@@ -164,20 +162,21 @@ static int judge(void *arg, size_t i)
 	const struct look *look = arg;
 	struct sighting *sighting = look->sightings[i];
 	const struct dirty_inode *file = sighting->file;
+	const struct dirty_entry *entry = entry_of(file);
 	const bool shown = is_shown(file->ino);
 	struct backing_dentry there = { 0 };
 	struct found found;
 	int text = 1;
 
-	if (sighting->is_refused || writes_include(file->ino) || vfs_getattr(file->ino, &found))
+	if (!entry || sighting->is_refused || writes_include(file->ino) || vfs_getattr(file->ino, &found))
 		return 0;
 	note_size(sighting, found.attr.size);
 	sighting->is_checked &= shown;
 	if (!sighting->size || (shown && sighting->size == sighting->shown_size))
 		return 0;
-	index_lookup(entry_of(file)->dir->ino, entry_of(file)->name, &there);
+	index_lookup(entry->dir->ino, entry->name, &there);
 	if (!shown && ((!look->pass->flushing && file->note.first_ns + LOOK_NS > realtime_ns()) ||
-		       !is_log(sighting, would_replace(file, &there))))
+		       !is_log(sighting, entry, would_replace(file, &there))))
 		return 0;
 	if (!shown && (text = ends_in_text(file->ino, sighting->size)) <= 0) {
 		sighting->is_refused = !text;
