@@ -116,7 +116,8 @@ int mount_notifier_main(void)
 	watchdog_drop(NO_DEADLINE);
 	while (watchdog_tend() || nr_working)
 		device_refuse_request(TEND_MS);
-	return 0;
+	/* Its threads are just ending, and an exit handler that stops them all, as a leak checker's does, can hang. */
+	_exit(0);
 }
 
 /* The daemon's side */
