@@ -52,7 +52,7 @@ bool wide_tree_is_used(void)
 
 uint32_t wide_tree_parent(uint32_t node, uint32_t root)
 {
-	const uint32_t rank = (node + job.nr_nodes - root) % job.nr_nodes;
+	const uint32_t rank = rank_of(node, root);
 
 	return rank ? (root + (rank - 1) / wide_tree_fan_out()) % job.nr_nodes : root;
 }
